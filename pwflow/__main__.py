@@ -1,0 +1,5 @@
+"""`python -m pwflow`."""
+
+from pwflow.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Tasks, paths and resources, as every front end produces them."""

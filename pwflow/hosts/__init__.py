@@ -1,0 +1,1 @@
+"""Hosts files, and the commands that reach a host."""

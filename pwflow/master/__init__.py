@@ -1,0 +1,1 @@
+"""Performs the core's actions and turns what happens into events."""

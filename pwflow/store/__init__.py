@@ -1,0 +1,1 @@
+"""What is kept in `.pwflow/`: journal, lock and run logs."""

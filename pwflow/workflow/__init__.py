@@ -1,0 +1,1 @@
+"""The Workflowfile front end: declarations, rule search, commands and freshness."""

@@ -1,0 +1,201 @@
+"""Path patterns such as `bam/{sample}.bam`: matching a path, filling in wildcards, and `expand`. No file is read.
+
+`{name}` is one or more characters within a path segment, though never of a segment that is `.` or `..`.
+`{name:regex}` is whatever the regex says. `{{` and `}}` are braces. Bad input raises ValueError.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from itertools import product
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Mapping
+    from typing import Any
+
+# One step through a regex: an escape, a character class, or any other character.
+_ATOM = r"(?s)\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|."
+# Holds unless the next character is in a segment that is `.` or `..`.
+_NOT_DOTS = r"(?!(?<![^/])\.\.?(?![^/]))(?!(?<=\.)(?<![^/]\.)\.(?![^/]))"
+_BRACE = re.compile(r"\{\{|\}\}|\{(\w+)([:}])|[{}]")
+
+
+class Pattern:
+    """A parsed pattern. `literals` holds the text around the wildcards in `slots`, so it is longer by one."""
+
+    __slots__ = ("text", "names", "literal_count", "prefix", "suffix", "literals", "slots", "regexes", "fill", "match")
+
+    fill: Callable[[Mapping[str, str]], str]
+    """The path for these wildcards; KeyError if one is missing."""
+    match: Callable[[str], dict[str, str] | None]
+    """The wildcards of a path that fits, else None."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.literals, self.slots, self.regexes = _parse(text)
+        self.names = tuple(dict.fromkeys(self.slots))
+        self.literal_count = sum(map(len, self.literals))
+        self.prefix, self.suffix = self.literals[0], self.literals[-1]
+        # Both run once or more per task, so they are the quickest callable for this pattern, not general methods.
+        literals = [literal.replace("%", "%%") for literal in self.literals]
+        self.fill = _weave(literals, [f"%({name})s" for name in self.slots]).__mod__
+        self.match = self._matcher() if self.regexes else self._first_match
+
+    def __repr__(self) -> str:
+        return f"Pattern({self.text!r})"
+
+    def __reduce__(self) -> tuple[type[Pattern], tuple[str]]:
+        return Pattern, (self.text,)
+
+    def spell(self, name: str) -> str:
+        """One wildcard as it is written in a pattern."""
+        return f"{{{name}:{self.regexes[name]}}}" if name in self.regexes else f"{{{name}}}"
+
+    def may_hold_slash(self, name: str) -> bool:
+        """False only if this wildcard is sure to stay within one path segment."""
+        for atom in re.findall(_ATOM, self.regexes.get(name, "")):
+            if atom in (".", "/", r"\/", r"\D", r"\S", r"\W", r"\x", r"\u", r"\U", r"\N", r"\0"):
+                return True
+            if atom[0] == "[" and (atom == "[" or re.match(atom, "/")):
+                return True
+        return False
+
+    def _first_match(self, path: str) -> dict[str, str] | None:
+        # Compiling waits until now, since the patterns of inputs are only ever filled.
+        if self.match == self._first_match:
+            self.match = self._matcher()
+        return self.match(path)
+
+    def _matcher(self) -> Callable[[str], dict[str, str] | None]:
+        regex = _compile(self._regex(), self.text)
+        fullmatch, names = regex.fullmatch, self.names
+        if len(names) == 1:
+            (only,) = names
+            return lambda path: {only: found[1]} if (found := fullmatch(path)) else None
+        if len(names) == regex.groups == 2:
+            first, second = names
+            return lambda path: {first: found[1], second: found[2]} if (found := fullmatch(path)) else None
+        if len(names) == len(regex.groupindex):
+            return lambda path: found.groupdict() if (found := fullmatch(path)) else None
+        return lambda path: {name: found[name] for name in names} if (found := fullmatch(path)) else None
+
+    def _regex(self) -> str:
+        groups = []
+        for index, name in enumerate(self.slots):
+            body = _embeddable(self.regexes[name], self.text) if name in self.regexes else "[^/]+"
+            group = f"(?P={name})" if name in self.slots[:index] else f"(?P<{name}>{body})"
+            beside = self.literals[index].rpartition("/")[2] + self.literals[index + 1].partition("/")[0]
+            groups.append(group if name in self.regexes or beside.strip(".") else _NOT_DOTS + group)
+        return _weave([re.escape(literal) for literal in self.literals], groups)
+
+
+def _weave(literals: list[str], between: list[str]) -> str:
+    return literals[0] + "".join([item + literals[index] for index, item in enumerate(between, 1)])
+
+
+def _parse(text: str) -> tuple[list[str], list[str], dict[str, str]]:
+    literals, slots, at = [""], [], 0
+    regexes: dict[str, str] = {}
+    while brace := _BRACE.search(text, at):
+        literals[-1] += text[at : brace.start()]
+        at, name = brace.end(), brace[1]
+        if brace[0] in ("{{", "}}"):
+            literals[-1] += brace[0][0]
+            continue
+        if not name or not name.isidentifier():
+            raise ValueError(
+                f"the brace at character {brace.start() + 1} of the pattern {text!r} is not part of a wildcard; "
+                "write {name} or {name:regex}, or double a brace that is part of the path"
+            )
+        if brace[2] == ":":
+            end = _regex_end(text, at)
+            if end == at:
+                raise ValueError(f"the wildcard {name!r} has an empty regex in the pattern {text!r}")
+            if regexes.setdefault(name, text[at:end]) != text[at:end]:
+                raise ValueError(f"the wildcard {name!r} has two different regexes in the pattern {text!r}")
+            at = end + 1
+        slots.append(name)
+        literals.append("")
+    literals[-1] += text[at:]
+    return literals, slots, regexes
+
+
+def _regex_end(text: str, start: int) -> int:
+    depth = 1
+    for atom in re.compile(_ATOM).finditer(text, start):
+        depth += (atom[0] == "{") - (atom[0] == "}")
+        if not depth:
+            return atom.start()
+    raise ValueError(f"a wildcard is never closed in the pattern {text!r}")
+
+
+def _compile(regex: str, text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(regex, re.DOTALL)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"bad regex in the pattern {text!r}: {getattr(error, 'msg', error)}") from None
+
+
+def _embeddable(regex: str, text: str) -> str:
+    """The user's regex, changed so that it means inside a longer one what it means alone."""
+    _compile(regex, text)
+    flags = re.match(r"\(\?([aimsux]+)\)", regex)
+    atoms = re.findall(_ATOM, regex[flags.end() :] if flags else regex)
+    if any(re.fullmatch(r"\\[1-9]", atom) for atom in atoms):
+        raise ValueError(f"groups cannot be referred to by number in the pattern {text!r}; use (?P<x>...) and (?P=x)")
+    # A wildcard is matched whole anyway, and an anchor in the middle of a path would never hold.
+    body = "".join(atom for atom in atoms if atom not in ("^", "$", r"\A", r"\Z"))
+    return f"(?{flags[1]}:{body})" if flags else body
+
+
+def escape(path: str) -> str:
+    """The pattern that fits exactly this path."""
+    return path.replace("{", "{{").replace("}", "}}")
+
+
+def expand(pattern: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], /, **values: Any) -> list[str]:
+    """Fill each pattern with every combination of the values; the last keyword varies fastest.
+
+    A wildcard that is given no value stays in place, so that the result can be the input of a rule.
+    """
+    patterns = [Pattern(text) for text in _texts(pattern)]
+    known = [name for each in patterns for name in each.names]
+    for name in values:
+        if patterns and name not in known:
+            raise ValueError(_no_such_wildcard(name, patterns, known))
+    choices = {name: _texts(value) for name, value in values.items()}
+    paths = []
+    for each in patterns:
+        given = [name for name in choices if name in each.names]
+        literals, columns = each.literals, [choices[name] for name in given]
+        if len(given) < len(each.names):
+            literals = [escape(literal) for literal in literals]
+            columns = [[escape(value) for value in column] for column in columns]
+        fields = [f"{{{given.index(name)}}}" if name in given else escape(each.spell(name)) for name in each.slots]
+        fill = _weave([escape(literal) for literal in literals], fields).format
+        paths += [fill(*row) for row in product(*columns)]
+    return paths
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, (str, bytes, os.PathLike)) and not isinstance(value, list):
+        return [os.fsdecode(value)]
+    try:
+        items = iter(value)
+    except TypeError:
+        return [str(value)]
+    texts = [text for item in items for text in ((item,) if type(item) is str else _texts(item))]
+    # The order of a set differs from run to run, and a changed list of inputs would rerun the task.
+    return sorted(texts) if isinstance(value, (set, frozenset)) else texts
+
+
+def _no_such_wildcard(name: str, patterns: list[Pattern], known: list[str]) -> str:
+    from difflib import get_close_matches
+
+    close = get_close_matches(name, known, n=1)
+    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    return (
+        f"expand() got values for {name!r}, which is no wildcard of {', '.join(repr(p.text) for p in patterns)}{hint}"
+    )

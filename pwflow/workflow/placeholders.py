@@ -1,0 +1,137 @@
+"""Which braces in a command are placeholders, and the text that each one stands for. Knows nothing of the shell."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+
+from pwflow.errors import suggest
+
+RESERVED = frozenset({"input", "output", "input_list", "params", "cores", "mem_mb", "task", "checkpoint"})
+"""The built-in placeholders. No wildcard or task argument may take one of these names."""
+
+HOLE = "\0"
+"""Stands where a placeholder was. No command can hold this character."""
+
+_BRACES = re.compile(r"(\{)?\{(\w+)(?:\.[\w-]+|\[-?[0-9]{1,9}\])*\}(?(1)\})")
+
+
+class Placeholder:
+    """One spelling, such as `{input.reads[0]}`: a name, and the steps from its value to the part that is meant."""
+
+    __slots__ = ("text", "name", "steps")
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.name, *steps = re.split(r"(?=[.\[])", text[1:-1])
+        self.steps = [step[1:] if step[0] == "." else int(step[1:-1]) for step in steps]
+
+    def words(self, values: Mapping[str, object]) -> list[str]:
+        """The value as text: one word, or as many as a list has items."""
+        try:
+            value = values[self.name]
+        except KeyError:
+            raise ValueError(f"{self.text} has no value in this task") from None
+        for step in self.steps:
+            value = self._named(value, step) if isinstance(step, str) else self._numbered(value, step)
+        words: list[str] = [value] if type(value) is str else self._flatten(value)
+        text = "".join(words)
+        if HOLE in text:
+            raise ValueError(f"the value of {self.text} holds a NUL character, which no command can be given")
+        if not text.isascii():
+            try:
+                text.encode(errors="surrogateescape")
+            except UnicodeError:
+                raise ValueError(f"the value of {self.text} is not valid text: {text!a}") from None
+        return words
+
+    def _named(self, value: object, name: str) -> object:
+        known = value if isinstance(value, Mapping) else getattr(value, "_spans", ())
+        if name in known:
+            return value[name]  # type: ignore[index]
+        names = [str(key) for key in known]
+        there_are = f"the names are {', '.join(names)}" if names else "it has no named parts"
+        raise ValueError(f"{self.text}: nothing in {self.name} is named {name!r}{suggest(name, names)}; {there_are}")
+
+    def _numbered(self, value: object, index: int) -> object:
+        if isinstance(value, str) and self.name in ("input", "output"):
+            value = [value]  # an input function may return one path for this task and a list for the next
+        if not isinstance(value, list | tuple | range):
+            raise ValueError(f"{self.text}: only a list can be indexed, and this is {value!r}")
+        if -len(value) <= index < len(value):
+            return value[index]
+        last = f"it has {len(value)}, so the last is [{len(value) - 1}]" if value else "it is empty"
+        raise ValueError(f"{self.text}: the list has no item [{index}]; {last}")
+
+    def _flatten(self, value: object) -> list[str]:
+        if isinstance(value, list | tuple | range):
+            words = []
+            for item in value:
+                if type(item) is str:
+                    words.append(item)
+                else:
+                    words += self._flatten(item)
+            return words
+        if isinstance(value, set | frozenset):
+            return sorted(self._flatten(list(value)))
+        if isinstance(value, Mapping):
+            example = f"{self.text[:-1]}.{next(iter(value), 'name')}}}"
+            raise ValueError(f"{self.text} is a dict; name one of its values, as in {example}")
+        if isinstance(value, bytes | os.PathLike):
+            return [os.fsdecode(value)]
+        return ["" if value is None else str(value)]
+
+
+# Many thousands of distinct commands share a handful of spellings.
+_parsed: dict[str, Placeholder] = {}
+_meant: dict[tuple[str, tuple[str, ...]], str | None] = {}
+
+
+def cut_out(text: str, names: tuple[str, ...]) -> tuple[str, list[Placeholder]]:
+    """Return the command with a HOLE for each placeholder and with `{{input}}` undoubled, and the placeholders."""
+    found: list[Placeholder] = []
+
+    def replace(braces: re.Match[str]) -> str:
+        spelling, name, start = braces[0], braces[2], braces.start()
+        known = name in RESERVED or name in names
+        if braces[1]:
+            return spelling[1:-1] if known or _near_miss(name, names) else spelling
+        if start and text[start - 1] == "$":
+            return spelling
+        if known:
+            found.append(_parsed.get(spelling) or _parsed.setdefault(spelling, Placeholder(spelling)))
+            return HOLE
+        if (meant := _near_miss(name, names)) and not _in_variable(text[:start]):
+            raise ValueError(
+                f"{spelling} is no placeholder (did you mean {spelling.replace(name, meant, 1)}?); "
+                f"if it is plain text, write {{{spelling}}}"
+            )
+        return spelling
+
+    return _BRACES.sub(replace, text), found
+
+
+def _near_miss(word: str, names: tuple[str, ...]) -> str | None:
+    if (word, names) not in _meant:
+        candidates = (name for name in (*names, *sorted(RESERVED)) if len(name) >= 4 and _one_edit(word, name))
+        _meant[word, names] = next(candidates, None)
+    return _meant[word, names]
+
+
+def _one_edit(a: str, b: str) -> bool:
+    """Whether one letter added, dropped or changed, or two neighbours swapped, makes one of the other."""
+    while a and a[:1] == b[:1]:
+        a, b = a[1:], b[1:]
+    return a[1:] in (b, b[1:]) or a == b[1:] or (a[:2] == b[1::-1] and a[2:] == b[2:])
+
+
+def _in_variable(before: str) -> bool:
+    """Whether this text ends inside `${...}`."""
+    opened = []
+    for brace in re.findall(r"\$?\{|\}", before):
+        if brace != "}":
+            opened.append(brace)
+        elif opened:
+            opened.pop()
+    return "${" in opened

@@ -1,0 +1,64 @@
+"""Guesses, from a command's words alone, which of them are the paths of scripts that it runs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+# For each interpreter: the options that give it a program in place of a file, and those that take a value.
+_SHELL = ("c", ("-o", "-O", "+o"))
+_INTERPRETERS: dict[str, tuple[str, tuple[str, ...]]] = {
+    **dict.fromkeys(("bash", "sh", "dash", "zsh", "ksh", "csh", "tcsh"), _SHELL),
+    **dict.fromkeys(("python", "pypy"), ("cm", ("-W", "-X"))),
+    **dict.fromkeys(("perl", "ruby", "node", "julia", "lua", "Rscript"), ("eE", ("-I", "-r", "-t"))),
+    **dict.fromkeys(("source", ".", "tclsh", "php", "octave", "gnuplot"), ("e", ())),
+}
+_FILE_OPTION = frozenset({"awk", "gawk", "mawk", "sed", "jq", "R"})
+_WRAPPERS = frozenset(
+    {"command", "env", "exec", "nice", "nohup", "stdbuf", "time", "timeout", "xargs", "mpirun", "srun"}
+)
+_OF_A_WRAPPER = re.compile(r"-.*|\w+=.*|[0-9.]+[smhd]?|", re.DOTALL)
+
+
+def literal(word: str) -> str:
+    """The text of a word as typed, or nothing if it depends on a placeholder or on the shell."""
+    if re.fullmatch(r"""(?:[^\0\\'"$`*?\[{~(]|'[^'\0]*'|"[^"$`\\\0]*")*""", word):
+        return re.sub(r"""'([^']*)'|"([^"]*)\"""", r"\1\2", word)
+    return ""
+
+
+def find_scripts(commands: Iterable[Sequence[str]]) -> list[str]:
+    """Each command is its words, with an empty one wherever the text is not known."""
+    scripts: list[str] = []
+    for words in commands:
+        if words[0] in ("cd", "pushd"):
+            break  # from here on, a relative path could be anywhere
+        script = _script(words)
+        if script and script not in scripts:
+            scripts.append(script)
+    return scripts
+
+
+def _script(words: Sequence[str]) -> str:
+    program, *rest = words
+    name = program.rpartition("/")[2]
+    if name in _WRAPPERS:
+        start = next((index for index, word in enumerate(rest) if not _OF_A_WRAPPER.fullmatch(word)), None)
+        # After a word that is not known, only an interpreter tells a program from an argument.
+        found = "" if start is None else _script(rest[start:])
+        return "" if start and not rest[start - 1] and found == rest[start] else found
+    if name in _FILE_OPTION:
+        return rest[rest.index("-f") + 1] if "-f" in rest[:-1] else ""
+    interpreter = _INTERPRETERS.get(name.rstrip("0123456789.") or name)
+    if not interpreter:
+        return program if "/" in program else ""
+    inline, with_value = interpreter
+    arguments = iter(rest)
+    for word in arguments:
+        if word in with_value or (interpreter is _SHELL and re.fullmatch(r"-[a-z]+o", word)):
+            next(arguments, None)
+        elif not word.startswith("-"):
+            return word
+        elif word == "-" or (re.fullmatch(r"-[a-zA-Z]{1,4}", word) and word[-1] in inline):
+            break
+    return ""

@@ -1,0 +1,69 @@
+"""`glob` and `match` on real folders."""
+
+import os
+import pickle
+from pathlib import Path
+
+import pytest
+
+from pwflow.remote.finding import glob, match
+
+KEPT = ["a/1.txt", "a/2.txt", "a/deep/3.txt", "b/b.txt", "b/odd\n\udcff.txt", "c._old_x/4.txt", "top.txt"]
+SET_ASIDE = ["a/1.txt._old_", "a/2.txt._fail_", "b._old_2/5.txt", ".pwflow/6.txt", "a/.pwflow-x1/7.txt"]
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for path in map(Path, KEPT + SET_ASIDE):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+
+
+def paths(pattern):
+    return [found.path for found in match(pattern)]
+
+
+def test_glob():
+    assert glob("**/*.txt") == glob("**/**/*.txt") == KEPT
+    assert glob(Path("a/*")) == ["a/1.txt", "a/2.txt", "a/deep"]
+    assert glob(".*/*") == glob(".pwflow/*") == glob("a/.*/*") == glob("nothing") == []
+
+
+def test_match():
+    assert [(m.folder, m.n) for m in match(r"{folder}/{n:\d}.txt")] == [("a", "1"), ("a", "2"), ("c._old_x", "4")]
+    assert paths("{p:.+}.txt") == KEPT
+    assert paths("{x}/{x}.txt") == ["b/b.txt"]
+    assert paths("a/{name}") == ["a/1.txt", "a/2.txt", "a/deep"]
+    assert paths("a/{name}/") == paths("a/d{name:.+}/") == ["a/deep/"]
+    assert paths("{x}/deep/3.txt") == paths(r"a/{x:\S+}3.txt") == paths("a/{x:[^1]+}3.txt") == ["a/deep/3.txt"]
+    assert paths(Path.cwd() / "{x}.txt") == [os.path.abspath("top.txt")]
+    assert paths("top.txt") == ["top.txt"]
+    assert paths("nothing/{x}") == paths("top.txt/{x:.*}") == paths("nothing") == []
+
+
+def test_an_atomic_task_can_look_into_its_own_folder():
+    assert glob("a/.pwflow-x1/*") == paths("a/.pwflow-x1/{name}") == ["a/.pwflow-x1/7.txt"]
+
+
+def test_match_reads_only_folders_that_can_fit(monkeypatch):
+    read, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda folder: read.append(folder) or listdir(folder))
+    assert paths(r"{x:a|z}/{n:\d+}.txt") == ["a/1.txt", "a/2.txt"]
+    assert read == [".", "a/"]
+
+
+def test_match_follows_links_but_not_in_circles():
+    os.symlink("..", "a/up")
+    os.symlink("../b", "a/beside")
+    assert paths("{p:.+}/b.txt") == ["a/beside/b.txt", "b/b.txt"]
+
+
+def test_what_match_returns():
+    (found,) = match("{name}.txt")
+    assert pickle.loads(pickle.dumps(found)) == found
+    assert Path(found) == Path("top.txt")
+    with pytest.raises(AttributeError, match="the names are name, path"):
+        _ = found.nmae
+    with pytest.raises(ValueError, match="rename the wildcard 'path'"):
+        match("{path}.txt")

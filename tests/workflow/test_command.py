@@ -1,0 +1,148 @@
+"""Templates: which braces are placeholders, what they stand for, and which mistakes are caught."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pwflow.remote.view import Paths, Values
+from pwflow.workflow.command import Template
+
+VALUES = {
+    "input": Paths(["ref.fa", "a 1.fq", "b.fq"], {"ref": [0], "reads": [1, 3]}),
+    "output": Paths(["out"]),
+    "params": Values(n=3, on=True, none=None, path=Path("p/q"), items=[1, [2.5]], empty=[], deep={"k": "v"}, nul="\0"),
+    "cores": 4,
+    "sample": "s1",
+}
+
+
+def template(text):
+    return Template(text, ("sample", "n"))
+
+
+@pytest.mark.parametrize(
+    ("text", "rendered"),
+    [
+        ("touch out/1", ["touch", "out/1"]),
+        ("\n  cp {input} {output}\n", ["cp", "ref.fa", "a 1.fq", "b.fq", "out"]),
+        ("x {input.ref} {input.reads[0]} {input[-1]} {input.ref[0]}", ["x", "ref.fa", "a 1.fq", "b.fq", "ref.fa"]),
+        ("x '{input.reads}' -I{input.reads}.z", ["x", "a 1.fq b.fq", "-Ia 1.fq", "b.fq.z"]),
+        ("x -t{cores} {sample} {params.n} {params.on} {params.path}", ["x", "-t4", "s1", "3", "True", "p/q"]),
+        ("x {params.none} {params.empty} {params.items} {params.deep.k}", ["x", "", "1", "2.5", "v"]),
+        ("awk '{print $1} {{print}} {{input}} {{ouput}}'", ["awk", "{print $1} {{print}} {input} {ouput}"]),
+        ("""x '{"a":{"b":{cores}}}'""", ["x", '{"a":{"b":4}}']),
+        ("sort {input} > {output}", "sort ref.fa 'a 1.fq' b.fq > out"),
+        ("echo ${input} ${{input}} ${x:-{ouput}} {a,b} {}", "echo ${input} ${input} ${x:-{ouput}} {a,b} {}"),
+        ("echo {1..{cores}} \\{input} # {input}", "echo {1..4} \\{input} # {input}"),
+    ],
+)
+def test_render(text, rendered):
+    template(text).check(VALUES)
+    assert template(text).render(VALUES) == rendered
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *["", "true", "'echo' a", "cd a", "time x", "X=1 x", "X={sample} x", "%1", "{params.empty}", "{params.none} a"],
+        *["x ~", "x *", "x a\nx b", "x $a", 'x "$a"', "x \\a", "x #a", "x {a,b}", "x a;", "x 'a", "! x", "x [a]"],
+    ],
+)
+def test_what_needs_a_shell(text):
+    assert isinstance(template(text).render(VALUES), str)
+
+
+def test_uses_leaves_out_what_is_not_filled_in():
+    assert template("x {input.ref} '{sample}' ${cores} {{task}} # {output}").uses == {"input", "sample"}
+    assert template("cat <<E\n{output}\nE").uses == {"output"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x {ouput}", "did you mean {output}?"),
+        ("x {ouput[0]}", "did you mean {output[0]}?"),
+        ("x '{inptu.ref}'", "did you mean {input.ref}?"),
+        ("x ${a} {samples}", "write {{samples}}"),
+        ("x {Input}", "did you mean {input}?"),
+        ("cat <<{sample}\nx", "{sample} cannot be filled in safely"),
+        ("echo ${a{sample}}", "variable's name"),
+        ("""echo "${a:-'{sample}'}" """, "single quotes"),
+        ("cat <<A\n$(cat <<B\n{sample}\nB\n)\nA", "inside another"),
+        ("echo it's {sample}", "never closed"),
+        ("echo $(x {sample}", "never closed"),
+        ("echo {sample} " + "$(" * 2000, "nested too deeply"),
+        ("echo \0", "NUL"),
+    ],
+    ids=lambda text: ascii(text[:30]),
+)
+def test_mistakes_in_the_text(text, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        template(text)
+
+
+def test_short_names_and_distant_words_are_no_near_misses():
+    assert template("x '{m} {outputted} {in}'").render({}) == ["x", "{m} {outputted} {in}"]
+
+
+@pytest.mark.parametrize("method", ["check", "render", "show"])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x {input.raeds}", "did you mean 'reads'?"),
+        ("x {output.nope} | y", "no named parts"),
+        ("x {input[7]}", "the last is [2]"),
+        ("x {params.pth}", "did you mean 'path'?"),
+        ("x {params}", "as in {params.n}"),
+        ("x {sample[0]}", "only a list"),
+        ("x {params.nul}", "NUL"),
+        ("x {checkpoint}", "no value"),
+        ("x > {input}", "takes one file"),
+        ("x < {params.empty}", "stands for 0"),
+        *[
+            (text.replace("@", "{sample}"), "must be an integer")
+            for text in ("x $((@))", '(("@"))', "x $[@]", "x ${a:@}", "x ${a[@]}", "a[@]=1", "a=([@]=1)")
+        ],
+        ("[[ {sample} -gt 1 ]]", "must be an integer"),
+        ("[[ 1 -eq '{sample}' ]]", "must be an integer"),
+    ],
+)
+def test_mistakes_in_the_values(text, message, method):
+    made = template(text)
+    with pytest.raises(ValueError, match=re.escape(message)):
+        getattr(made, method)(VALUES)
+
+
+@pytest.mark.parametrize(
+    ("text", "scripts"),
+    [
+        ("python scripts/a.py {input} data.py", ["scripts/a.py"]),
+        ("/usr/bin/python3.11 -u -W ignore 'my script.py' > {output}", ["my script.py"]),
+        ("./tool a | Rscript --vanilla x.R && ./tool b", ["./tool", "x.R"]),
+        ("bash -x run.sh; bash -euo pipefail b.sh", ["run.sh", "b.sh"]),
+        ("awk -v a=1 -f p.awk {input}", ["p.awk"]),
+        ("source env.sh\n. more.sh", ["env.sh", "more.sh"]),
+        ("X=a/b timeout 5m perl a.pl", ["a.pl"]),
+        ("if x=$(bin/a); then time python b.py; fi", ["bin/a", "b.py"]),
+        ("python -c 'print(1)' a.py; python -m mod a.py; perl -ne 'x' a; bash -ec x", []),
+        ("python {input} a.py; python $S; python {sample}.py; cp a.py b/c.py; awk '{print}' a", []),
+        ("cd sub && ./run", []),
+        ("cat <<E\n./no\nE\n# ./no", []),
+        ("./unclosed '", []),
+    ],
+)
+def test_script_words(text, scripts):
+    assert template(text).script_words() == scripts
+
+
+def test_a_plain_command_imports_little():
+    code = (
+        "import sys; from pwflow.workflow.command import Template;"
+        "Template('cp {input} b').render({'input': 'a'}); print(*sys.modules)"
+    )
+    root = Path(__file__).parents[2]
+    loaded = subprocess.check_output([sys.executable, "-S", "-c", code], cwd=root, text=True).split()
+    assert not {"shlex", "dataclasses", "difflib", "pwflow.workflow.shell_syntax"} & set(loaded)

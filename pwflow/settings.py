@@ -1,8 +1,14 @@
-"""The settings of a run, and their defaults."""
+"""The settings of a run, their defaults, and the checks that flags, `pwflow.yml` and programs all go through."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from pwflow.errors import PwflowError, suggest
+from pwflow.units import parse_duration, parse_size
 
 
 class Settings(NamedTuple):
@@ -26,3 +32,130 @@ class Settings(NamedTuple):
     keep_runs: int = 20
     silent: bool = False
     yes: bool = False
+
+
+def make_settings(**values: object) -> Settings:
+    """Check and convert the given settings. None stands for the default; `jobs` may name a hosts file."""
+    checked: dict[str, Any] = {}
+    for given, value in values.items():
+        if given not in _CONVERTERS:
+            raise PwflowError(f"unknown setting '{given}'{suggest(given, _CONVERTERS)}")
+        if value is None:
+            continue
+        try:
+            name, value = convert_setting(given, value)
+        except ValueError as error:
+            raise PwflowError(f"{given}: {error}") from None
+        if name in ("jobs", "hosts") and checked.keys() & {"jobs", "hosts"}:
+            raise PwflowError("give 'jobs' or 'hosts', not both: a hosts file says how many cores each host has")
+        checked[name] = value
+    return Settings(**checked)
+
+
+def convert_setting(name: str, value: object) -> tuple[str, object]:
+    """The field that a value belongs in, and the value as it is kept there. A bad one raises ValueError."""
+    if name == "jobs" and (isinstance(value, os.PathLike) or (isinstance(value, str) and names_hosts_file(value))):
+        name = "hosts"
+    return name, _CONVERTERS[name](value)
+
+
+def names_hosts_file(word: str, directory: str = "") -> bool:
+    """Whether `-j` takes this word as a hosts file."""
+    if word.lower().endswith((".yml", ".yaml")):
+        return True
+    path = os.path.join(directory, os.path.expanduser(word))
+    return os.path.basename(word).startswith("hosts") and os.path.isfile(path)
+
+
+def whole_number(value: object, least: int, most: int = 10**9) -> int:
+    """An integer from a number or its text (`4`, `"04"`, `4.0`), never from a boolean."""
+    found = re.fullmatch(r"([-+]?[0-9]{1,30})(?:\.0*)?", str(value).strip())
+    if not found or int(found[1]) < least:
+        raise ValueError(f"{value!r} is not a whole number of {least} or more")
+    if int(found[1]) > most:
+        raise ValueError(f"{value!r} is over the limit of {most:,}")
+    return int(found[1])
+
+
+def words(value: object) -> tuple[str, ...]:
+    """The words in a list, or in one text with commas or spaces between them."""
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple | set | frozenset) or not all(isinstance(item, str) for item in items):
+        raise ValueError(f"{value!r} is not a list of words")
+    return tuple(dict.fromkeys(word for item in items for word in item.replace(",", " ").split()))
+
+
+def _path(value: object) -> str:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise ValueError(f"{value!r} is not the path of a file")
+    return os.path.expanduser(path)
+
+
+def _interval(value: object) -> float:
+    if (seconds := parse_duration(value)) == 0:
+        raise ValueError("it must be longer than 0 seconds")
+    return seconds
+
+
+def _choice(*choices: str) -> Callable[[object], str]:
+    def convert(value: object) -> str:
+        word = str(value).strip().lower().replace("_", "-")
+        if word not in choices:
+            raise ValueError(f"{value!r} is not one of {', '.join(choices)}{suggest(word, choices)}")
+        return word
+
+    return convert
+
+
+def _switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "y", "1", "false", "no", "off", "n", "0"):
+        raise ValueError(f"{value!r} is neither true nor false")
+    return word in ("true", "yes", "on", "y", "1")
+
+
+def _limits(value: object) -> tuple[tuple[str, int], ...]:
+    items = list(value.items()) if isinstance(value, Mapping) else value
+    limits = {}
+    for item in items if isinstance(items, list | tuple) else words(items):
+        pair = item.split("=") if isinstance(item, str) else item
+        if not isinstance(pair, list | tuple) or len(pair) != 2 or not isinstance(pair[0], str) or not pair[0].strip():
+            raise ValueError(f"{item!r} is not a name with its units, like licence=4")
+        try:
+            limits[pair[0].strip()] = whole_number(pair[1], 1)
+        except ValueError as error:
+            raise ValueError(f"for '{pair[0]}', {error}") from None
+    return tuple(sorted(limits.items()))
+
+
+def _variable_names(value: object) -> tuple[str, ...]:
+    names = words(value)
+    for name in names:
+        if "=" in name:  # the value may be a secret, so it is not repeated
+            raise ValueError(f"give the name '{name.partition('=')[0]}' alone; its value comes from the environment")
+    return names
+
+
+_CONVERTERS: dict[str, Callable[[object], object]] = {
+    "file": _path,
+    "jobs": lambda value: whole_number(value, 1),
+    "hosts": _path,
+    "retry": lambda value: whole_number(value, 0),
+    "host_failures": lambda value: whole_number(value, 0),
+    "failed_target": _choice("rename", "delete", "leave"),
+    "on_failure": _choice("wait", "kill", "continue"),
+    "heartbeat": _interval,
+    "grace": parse_duration,
+    "connect_timeout": _interval,
+    "launches": lambda value: whole_number(value, 1),
+    "file_wait": parse_duration,
+    "queue": _choice("critical", "lifo", "fifo", "lifo-hrf"),
+    "limit": _limits,
+    "hash_limit": parse_size,
+    "pass_env": _variable_names,
+    "ask_over": parse_duration,
+    "keep_runs": lambda value: whole_number(value, 1),
+    "silent": _switch,
+    "yes": _switch,
+}

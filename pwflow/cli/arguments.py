@@ -1,0 +1,190 @@
+"""The command line, read as make reads its own. It is parsed by hand: `-j` looks ahead, and start-up time counts."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pwflow.errors import PwflowError, suggest
+from pwflow.settings import Settings, convert_setting, names_hosts_file
+
+
+class Request(NamedTuple):
+    """Paths are as typed, so they hold once `directory` is entered. A bare `-j` gives the flag `jobs` as None."""
+
+    targets: list[str]
+    params: dict[str, str]
+    directory: str | None
+    mode: str
+    dry: bool
+    always: bool
+    force: bool
+    what_if: list[str]
+    why: list[str]
+    flags: dict[str, object]
+
+
+_MODES = ("question", "touch", "clean", "tasks", "prerequisites", "why", "check_hosts", "show_config")
+_PRESETS: dict[str, tuple[str, object]] = {
+    "silent": ("silent", True),
+    "no_silent": ("silent", False),
+    "yes": ("yes", True),
+    "no_yes": ("yes", False),
+    "keep_going": ("on_failure", "continue"),
+    "no_keep_going": ("on_failure", "wait"),
+}
+_WITH_VALUE = {"directory", "what_if", "why", *Settings._fields} - _PRESETS.keys()
+_OTHER_SPELLINGS = {
+    "file": "-f --makefile",
+    "jobs": "-j",
+    "hosts": "-F --hostfile",
+    "directory": "-C",
+    "dry_run": "-n --just-print --recon",
+    "always_make": "-B",
+    "what_if": "-W --new-file --assume-new",
+    "question": "-q",
+    "touch": "-t",
+    "tasks": "-T",
+    "prerequisites": "-P --prereqs",
+    "keep_going": "-k",
+    "no_keep_going": "-S --stop",
+    "silent": "-s --quiet",
+    "yes": "-y",
+    "force": "",
+    "help": "-h",
+    "version": "-v",
+}
+OPTIONS = {
+    spelling: name
+    for name in (*sorted(_WITH_VALUE), *_MODES, *_PRESETS, *_OTHER_SPELLINGS)
+    for spelling in ("--" + name.replace("_", "-"), *_OTHER_SPELLINGS.get(name, "").split())
+}
+
+_PARAM = r"[^\W\d][\w.-]*="
+_NUMBER = r"[0-9]+(\.[0-9]+)?"
+
+
+class _Item(NamedTuple):
+    """An option, or a `target` or `param` word."""
+
+    name: str
+    spelling: str
+    value: str | None = None
+
+
+def parse_arguments(argv: list[str]) -> Request:
+    items = list(_scan(argv))
+
+    def values(name: str) -> list[str]:
+        return [item.value or "" for item in items if item.name == name]
+
+    directories = [os.path.expanduser(path) for path in values("directory")]
+    directory = os.path.join(*directories) if directories else None
+    items = _join_jobs(items, directory or "")
+    given = {item.name: item.spelling for item in items}
+    if len(set(values("file"))) > 1:
+        raise PwflowError("-f is given twice; use include() to join Workflowfiles")
+    mode = _mode(given)
+    if "force" in given and "target" not in given and mode not in ("help", "version", "why"):
+        raise PwflowError("--force redoes the targets that you name, and none is named; -B redoes everything")
+    return Request(
+        targets=values("target"),
+        params={name: value for name, _, value in (word.partition("=") for word in values("param"))},
+        directory=directory,
+        mode=mode,
+        dry="dry_run" in given,
+        always="always_make" in given,
+        force="force" in given,
+        what_if=values("what_if"),
+        why=values("why"),
+        flags=_flags(items, directory or ""),
+    )
+
+
+def _scan(argv: list[str]) -> Iterator[_Item]:
+    rest = iter(argv)
+    for word in rest:
+        if word == "--":
+            yield from (_Item("target", "--", target) for target in rest)
+        elif word.startswith("--"):
+            spelling, equals, value = word.partition("=")
+            yield _option(spelling.replace("_", "-"), value if equals else None, rest, word)
+        elif word.startswith("-") and word != "-":
+            for end, letter in enumerate(word[1:], 2):
+                takes_rest = OPTIONS.get("-" + letter) in _WITH_VALUE
+                yield _option("-" + letter, word[end:] or None if takes_rest else None, rest, word)
+                if takes_rest:
+                    break
+        else:
+            yield _Item("param" if re.match(_PARAM, word) else "target", "", word)
+
+
+def _option(spelling: str, value: str | None, rest: Iterator[str], word: str) -> _Item:
+    name = OPTIONS.get(spelling)
+    if name is None:
+        typed = word.partition("=")[0]
+        long_names = {known[2:] for known in OPTIONS if known.startswith("--")}
+        begun = [known for known in long_names if known.startswith(typed[2:])] if typed[2:] else []
+        hint = suggest(begun[0] if len(begun) == 1 else typed.lstrip("-"), long_names).replace(" '", " '--")
+        within = "" if typed.replace("_", "-") == spelling else f" in '{typed}'"
+        raise PwflowError(f"unknown option '{spelling}'{within}{hint or '; see pwflow --help'}")
+    if name not in _WITH_VALUE:
+        if value is not None:
+            raise PwflowError(f"{spelling} takes no value")
+    elif value is None and name != "jobs":
+        value = next(rest, None)
+        if value is None or value in OPTIONS:
+            raise PwflowError(f"{spelling} needs a value")
+    return _Item(name, spelling, value)
+
+
+def _join_jobs(items: list[_Item], directory: str) -> list[_Item]:
+    """Give each bare `-j` the next word, if it is meant for it. That can be told only once every `-C` is known."""
+    joined: list[_Item] = []
+    after_bare_jobs = False
+    for item in items:
+        word = item.value or ""
+        may_follow = after_bare_jobs and item.name == "target" and not item.spelling
+        if may_follow and (re.fullmatch(_NUMBER, word) or names_hosts_file(word, directory)):
+            joined[-1] = joined[-1]._replace(value=word)
+        else:
+            joined.append(item)
+        after_bare_jobs = item.name == "jobs" and item.value is None
+    return joined
+
+
+def _mode(given: dict[str, str]) -> str:
+    for mode in ("help", "version"):
+        if mode in given:
+            return mode
+    modes = [name for name in given if name in _MODES]
+    if "dry_run" in given and modes not in (["clean"], ["touch"]):
+        modes.append("dry_run")
+    if len(modes) > 1:
+        raise PwflowError(f"{given[modes[0]]} and {given[modes[1]]} cannot be used together")
+    return modes[0].removesuffix("_run") if modes else "run"
+
+
+def _flags(items: list[_Item], directory: str) -> dict[str, object]:
+    flags: dict[str, object] = {}
+    for item in items:
+        name, value = _PRESETS.get(item.name, (item.name, item.value))
+        if name not in Settings._fields:
+            continue
+        if name == "jobs" and item.value and names_hosts_file(item.value, directory):
+            name = "hosts"
+        try:
+            if value is not None:
+                name, value = convert_setting(name, value)
+            earlier = flags.get(name)
+            if isinstance(earlier, tuple) and isinstance(value, tuple):
+                name, value = convert_setting(name, earlier + value)
+        except ValueError as error:
+            hint = "; -F takes a hosts file of any name" if name == "jobs" else ""
+            raise PwflowError(f"{item.spelling}: {error}{hint}") from None
+        if name in ("jobs", "hosts"):
+            flags.pop("hosts" if name == "jobs" else "jobs", None)
+        flags[name] = value
+    return flags

@@ -1,0 +1,80 @@
+"""The text of `--help`."""
+
+from __future__ import annotations
+
+from pwflow.settings import Settings
+from pwflow.units import show_size
+
+_TEXT = """\
+pwflow: make for clusters
+
+Usage: pwflow [-f FILE] [-j [N | HOSTS.yml]] [options] [name=value] [target]...
+
+Builds the targets, running only the tasks that are out of date. With no target
+it builds the task named 'default', else the first one declared.
+
+  pwflow                   build on all the cores of this machine
+  pwflow -n                show what would run, and why
+  pwflow -j hosts.yml      build on the hosts of a cluster, over SSH
+  pwflow depth=30 a.vcf    set a param() and build one file
+
+What and where:
+  -f, --file FILE          the workflow (Workflowfile, Workflowfile.py)
+  -C, --directory DIR      change to DIR first
+  -j, --jobs [N | HOSTS]   use N local cores, or the hosts in a hosts file
+  -F, --hosts FILE         use the hosts in FILE, whatever its name
+
+Look without building:
+  -n, --dry-run            list the tasks that would run, each with its reason
+  -q, --question           print nothing; exit 1 if there is work to do
+  -T, --tasks              list the tasks and their descriptions
+  -P, --prerequisites      list what each task needs
+      --why TARGET         explain why TARGET would run, or would not
+      --check-hosts        try each host before a long run
+      --show-config        print each setting and where it came from
+
+Redo, accept, remove:
+  -B, --always-make        redo everything that the targets need
+      --force              redo just the named targets
+  -W, --what-if FILE       act as if FILE had changed
+  -t, --touch              accept the existing outputs as up to date
+      --clean              remove what the workflow made (try -n first)
+      --ask-over TIME      ask before a changed action redoes this much (1h)
+  -y, --yes                do not ask
+      --hash-limit SIZE    compare inputs by content up to this size ({hash_size})
+
+When a task fails:
+  -k, --keep-going         go on with all that does not depend on it
+      --on-failure HOW     the other tasks: wait, kill or continue ({on_failure})
+      --retry N            extra attempts (1 with several hosts, else 0)
+      --failed-target HOW  what it wrote: rename, delete or leave ({failed_target})
+      --grace TIME         from TERM to KILL, when a task is stopped ({grace:g}s)
+
+Hosts:
+      --host-failures N    retire a host after over N failures in a row ({host_failures})
+      --heartbeat TIME     between signs of life; 6 missed lose a host ({heartbeat:g}s)
+      --connect-timeout TIME
+                           how long a host may take to answer at first ({connect_timeout:g}s)
+      --launches N         SSH logins in progress at once ({launches})
+      --file-wait TIME     for an input made on another host to appear ({file_wait:g}s)
+      --pass-env NAMES     give tasks only these variables, as in 'PATH,OMP_*'
+
+Scheduling:
+      --queue POLICY       critical, lifo, fifo or lifo-hrf ({queue})
+      --limit NAME=N       units of a resource that tasks claim with uses=
+
+Output:
+  -s, --silent             do not print the tasks as they run
+      --keep-runs N        run logs kept in .pwflow/ ({keep_runs})
+  -h, --help               print this text
+  -v, --version            print the version
+
+Defaults are in brackets. A TIME is like 90, 10m or 1h30m; a SIZE like 64K.
+Settings can also stand in pwflow.yml, as in 'host_failures: 2'; a flag wins.
+Exit status: 0 done, 1 work to do (-q), 2 failed or refused, 128+N signal N.
+"""
+
+
+def help_text() -> str:
+    defaults = Settings()
+    return _TEXT.format(hash_size=show_size(defaults.hash_limit), **defaults._asdict())

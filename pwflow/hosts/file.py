@@ -1,0 +1,137 @@
+"""Reads a hosts file: tells its form from its content, and walks it entry by entry."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from pwflow.errors import PwflowError, suggest
+from pwflow.hosts.entries import HOST_KEYS, Entry, Keys, NotAHost, named, read_keys, read_line, read_mapping
+from pwflow.hosts.merge import find_gateways, merge_hosts
+from pwflow.hosts.spec import Cluster
+from pwflow.hosts.ssh_options import read_ssh_section
+from pwflow.settings import Settings
+from pwflow.yamlfile import Node, parse_yaml, read_text, usual_key
+
+_SECTIONS = ("hosts", "defaults", "ssh")
+_UNSUPPORTED = ("slurm", "batch", "locality", "storage")
+_WORDS_FOR_HOSTS = ("host", "nodes", "machines", "workers", "servers")
+# `threads: 4` has the shape of a host with four cores, so the usual keys of other files are known by name.
+_FOREIGN_KEYS = {"name", "threads", "cpus", "memory", "seed", "samples", "version", *HOST_KEYS, *Settings._fields}
+
+
+def read_hosts(path: str) -> Cluster:
+    text = read_text(path)
+    if not _is_yaml(text, path):
+        is_pbs = os.path.abspath(path) == os.environ.get("PBS_NODEFILE")
+        return _cluster(path, _text_entries(text, path), {}, repeats_to_count=1 if is_pbs else 2)
+    root = parse_yaml(text, path)
+    if not isinstance(root.value, dict):
+        return _cluster(path, _entries(root), {}, repeats_to_count=2)
+
+    keys = {usual_key(key): node for key, node in root.value.items()}
+    for key in _UNSUPPORTED:
+        # `storage: 8` is a host of that name
+        if key in keys and ("hosts" in keys or not str(keys[key].value).isdigit()):
+            raise keys[key].error(f"'{key}' is not supported by this version of pwflow")
+    if not keys.keys() & _SECTIONS:
+        _check_pairs(root.value)
+        return _cluster(path, _entries(root), {})
+    sections = root.fields(_SECTIONS, "section of a hosts file")
+    if "hosts" not in sections:
+        raise PwflowError("there is no 'hosts' section", (path, 0))
+    nothing = Node({}, root.place)
+    options, transport = read_ssh_section(sections.get("ssh", nothing))
+    cluster = _cluster(path, _entries(sections["hosts"]), read_keys(sections.get("defaults", nothing)))
+    return cluster._replace(ssh_options=options, transport=transport)
+
+
+def _cluster(path: str, entries: Iterable[Entry], defaults: Keys, repeats_to_count: int | None = None) -> Cluster:
+    hosts = merge_hosts(entries, defaults, repeats_to_count)
+    if not hosts:
+        raise PwflowError("this file lists no hosts", (path, 0))
+    return Cluster(*find_gateways(hosts, defaults))
+
+
+def _is_yaml(text: str, path: str) -> bool:
+    first = next((line for _, line in _lines(text)), "")
+    if first.startswith("["):  # a list, or a name that starts with a range
+        return path.lower().endswith((".yml", ".yaml", ".json")) or not re.match(r"\[+[0-9]+[-,][0-9]", first)
+    return bool(re.match(r"-(\s|$)|---|%YAML|\{", first) or re.search(r"(?<!:):(\s|$)", first))
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line := line.partition("#")[0].strip():
+            yield number, line
+
+
+def _text_entries(text: str, path: str) -> Iterator[Entry]:
+    last_line, entry = "", None
+    for number, line in _lines(text):
+        try:
+            if entry is None or line != last_line:  # PBS repeats a line for each core
+                last_line, entry = line, read_line(line, (path, number))
+        except NotAHost as error:
+            if entry is None:
+                raise PwflowError(f"this is not a hosts file: {error.message}", error.place) from None
+            raise
+        yield entry
+
+
+def _check_pairs(pairs: dict[str, Node]) -> None:
+    """Refuse a mapping with no `hosts` key unless it is plainly one of hosts or of branches."""
+    for key, node in pairs.items():
+        word = usual_key(key)
+        near = "" if re.search("[0-9]", word) else suggest(word[:80], _SECTIONS)
+        if (near or word in _WORDS_FOR_HOSTS) and not isinstance(node.value, str):
+            raise node.error(f"unknown section {key[:80]!r}{near or suggest('hosts', _SECTIONS)}")
+        if isinstance(node.value, list):
+            fits = word == "localhost" or any(_has_cores_or_range(item) for item in node.value)
+        elif isinstance(node.value, dict):
+            fits = not node.value or any(usual_key(inner) in HOST_KEYS for inner in node.value)
+        else:
+            fits = node.is_null or bool(re.fullmatch(r"-?[0-9]+(\.0*)?", node.value.strip()))
+        if word in _FOREIGN_KEYS or not fits:
+            raise node.error(
+                f"this is not a hosts file: it has no 'hosts' section, and {key[:80]!r} is not a host with its cores"
+            )
+
+
+def _has_cores_or_range(item: Node) -> bool:
+    if isinstance(item.value, str):
+        return bool(re.search(r"[ :=][0-9]|\[", item.value))
+    return isinstance(item.value, dict) and any(usual_key(key) in HOST_KEYS for key in item.value)
+
+
+def _entries(node: Node) -> Iterator[Entry]:
+    if isinstance(node.value, list):
+        for item in node.value:
+            yield from _entries(item)
+    elif isinstance(node.value, str):
+        if node.value != "~":  # `null` is a name, like `no`
+            yield from (read_line(line, node.place) for _, line in _lines(node.value))
+    elif _is_one_host(node.value):
+        yield read_mapping(node)
+    else:
+        for name, value in node.value.items():
+            yield from _pair(name, value)
+
+
+def _is_one_host(mapping: dict[str, Node]) -> bool:
+    return any(key in ("name", "host", "hostname") or key in HOST_KEYS for key in map(usual_key, mapping))
+
+
+def _pair(name: str, node: Node) -> Iterator[Entry]:
+    """`host: cores`, `host: {keys}`, or Pwrake's `branch: [hosts]`."""
+    if isinstance(node.value, str):
+        yield named(name, {} if node.is_null else read_keys(Node({"cores": node}, node.place)), node.place)
+    elif isinstance(node.value, dict):
+        yield named(name, read_keys(node), node.place)
+    else:
+        branch = read_keys(Node({"branch": Node(name, node.place)}, node.place))
+        for entry in _entries(node):
+            if entry.keys.get("branch", branch["branch"]) != branch["branch"]:
+                raise PwflowError(f"this host has another branch than '{name}', which it is listed under", entry.place)
+            yield entry._replace(keys=entry.keys | branch)

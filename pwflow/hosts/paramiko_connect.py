@@ -1,0 +1,178 @@
+"""Opens a checked and authenticated paramiko connection, directly, through a proxy command or through jump hosts."""
+
+from __future__ import annotations
+
+import base64
+import os
+import re
+import socket
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import paramiko
+
+from pwflow.hosts.known_hosts import KnownHost
+from pwflow.hosts.ranges import check_name, check_user
+from pwflow.hosts.ssh_config import HostConfig, matches
+
+_MAX_JUMPS = 16
+_NEVER = 1e6  # for paramiko's own timeouts; the caller keeps one deadline for the whole login
+_DEFAULT_KEYS = ("~/.ssh/id_rsa", "~/.ssh/id_ecdsa", "~/.ssh/id_ed25519")
+_ALGORITHMS = {"ciphers": "ciphers", "macs": "digests", "kexalgorithms": "kex", "hostkeyalgorithms": "key_types"}
+# Passing over one of these in a config file would reach another machine, or trust a key that the user does not.
+_REFUSED = ("CanonicalizeHostname", "BindInterface", "ProxyUseFdpass", "RevokedHostKeys")
+
+Proxies = list["subprocess.Popen[bytes]"]
+
+
+def connect(config: HostConfig, proxies: Proxies, jumps: int = 0) -> paramiko.Transport:
+    """Processes started on the way are added to `proxies`, for the caller to end."""
+    for keyword in _REFUSED:
+        if config.is_on(keyword.lower()):
+            raise ValueError(f"the paramiko transport cannot honour {keyword}, which the ssh config sets")
+    known = KnownHost(config)
+    transport = paramiko.Transport(_open(config, proxies, jumps))
+    transport.banner_timeout = transport.handshake_timeout = transport.auth_timeout = _NEVER
+    transport.use_compression(config.is_on("compression"))
+    offered = transport.get_security_options()
+    for keyword, attribute in _ALGORITHMS.items():
+        if wanted := config.get(keyword):
+            setattr(offered, attribute, _choose(keyword, wanted, getattr(offered, attribute)))
+    # A host has several keys; it must be asked for one that is on record.
+    offered.key_types = sorted(offered.key_types, key=lambda algorithm: not known.knows(algorithm))
+    transport.start_client()
+    known.check(transport.get_remote_server_key().asbytes())
+    _authenticate(transport, config)
+    return transport
+
+
+def _choose(keyword: str, wanted: str, available: Sequence[str]) -> list[str]:
+    patterns = re.sub("(curve25519-sha256)(?=,|$)", r"\1*", wanted.lstrip("+-^")).split(",")
+    named = list(dict.fromkeys(name for pattern in patterns for name in available if matches(name, [pattern])))
+    others = [name for name in available if name not in named]
+    if chosen := {"+": list(available), "-": others, "^": named + others}.get(wanted[0], named):
+        return chosen
+    raise ValueError(f"the paramiko transport has none of the {keyword} '{wanted}'")
+
+
+def _open(config: HostConfig, proxies: Proxies, jumps: int) -> socket.socket | paramiko.Channel:
+    if config.is_on("proxyjump"):
+        if jumps == _MAX_JUMPS:
+            raise ValueError(f"ProxyJump goes through more than {_MAX_JUMPS} hosts; does a jump host jump to itself?")
+        jump = _last_jump(config)
+        try:
+            transport = connect(jump, proxies, jumps + 1)
+        except (ValueError, OSError, EOFError, paramiko.SSHException) as error:
+            if jumps:
+                raise
+            raise ValueError(f"jump host {jump.alias}: {error}") from None
+        return transport.open_channel("direct-tcpip", (config.hostname, config.port), ("127.0.0.1", 0))
+    if config.is_on("proxycommand"):
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = "exec " + config.expand(config.get("proxycommand"))
+            proxies.append(subprocess.Popen(command, shell=True, stdin=theirs.fileno(), stdout=theirs.fileno()))
+        return ours
+    return _dial(config)
+
+
+def _last_jump(config: HostConfig) -> HostConfig:
+    """As with OpenSSH, a jump host takes its settings from the config files, not from the command line."""
+    earlier, _, last = config.expand(config.get("proxyjump")).rpartition(",")
+    found = re.fullmatch(r"(?:ssh://)?(?:(.+)@)?(?:\[(.+)\]|([^:]+))(?::([0-9]+))?", last)
+    if not found:
+        raise ValueError(f"'{last}' is not a jump host; write it like user@host:port")
+    options = {"user": found[1] and check_user(found[1]), "port": found[4], "proxyjump": earlier}
+    return HostConfig(check_name(found[2] or found[3]), [item for item in options.items() if item[1]], config.file)
+
+
+def _dial(config: HostConfig) -> socket.socket:
+    family = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}.get(config.get("addressfamily"), socket.AF_UNSPEC)
+    try:
+        addresses = socket.getaddrinfo(config.hostname, config.port, family, socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        raise ValueError(f"Could not resolve hostname {config.hostname}: {error.strerror}") from None
+    cause = None
+    for family, kind, protocol, _, address in addresses:
+        connection = socket.socket(family, kind, protocol)
+        try:
+            if source := config.get("bindaddress"):
+                connection.bind((source, 0))
+            connection.connect(address)
+        except OSError as error:
+            connection.close()
+            cause = error.strerror
+            continue
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, config.is_on("tcpkeepalive", "yes"))
+        return connection
+    raise ValueError(f"connect to host {config.hostname} port {config.port}: {cause}")
+
+
+def _authenticate(transport: paramiko.Transport, config: HostConfig) -> None:
+    notes: list[str] = []
+    tried = 0
+    for key in _keys(config, notes) if config.is_on("pubkeyauthentication", "yes") else ():
+        tried += 1
+        try:
+            if more := transport.auth_publickey(config.user, key):
+                notes.append(f"the host also wants {' or '.join(more)}")
+                break
+            return
+        except paramiko.BadAuthenticationType as error:
+            notes.append(f"the host takes only {' or '.join(error.allowed_types)}")
+            break
+        except paramiko.SSHException:
+            if not transport.is_active():
+                notes.append("the host closed the connection")
+                break
+    raise ValueError("; ".join([f"Permission denied for {config.user} (keys tried: {tried})", *notes]))
+
+
+def _keys(config: HostConfig, notes: list[str]) -> Iterator[paramiko.PKey]:
+    """The agent's keys that the config names, the key files, then the agent's others."""
+    paths = config.paths("identityfile", _DEFAULT_KEYS)
+    named = {blob for path in paths for blob in _public_blobs(path)}
+    in_agent = _agent_keys(config)
+    yield from (key for key in in_agent if key.asbytes() in named)
+    for path in filter(os.path.exists, paths):
+        try:
+            key = paramiko.PKey.from_path(path)
+        except TypeError:
+            notes.append(f"{path} has a passphrase, so add it to an agent")
+        except Exception as error:  # each key format has errors of its own
+            notes.append(f"{path} cannot be used: {error}")
+        else:
+            for certificate in config.paths("certificatefile"):
+                with suppress(ValueError, OSError):
+                    certified = paramiko.PKey.from_path(path)
+                    certified.load_certificate(certificate)
+                    yield certified
+            yield key
+    if not config.is_on("identitiesonly"):
+        yield from (key for key in in_agent if key.asbytes() not in named)
+
+
+def _public_blobs(path: str) -> Iterator[bytes]:
+    for candidate in (path, path + ".pub"):
+        with suppress(OSError, ValueError, IndexError), open(candidate, "rb") as file:
+            yield base64.b64decode(file.readline().split()[1])
+
+
+def _agent_keys(config: HostConfig) -> Sequence[paramiko.AgentKey]:
+    """paramiko finds the agent through the environment only, so `IdentityAgent` is put there for the moment."""
+    usual = os.environ.get("SSH_AUTH_SOCK", "")
+    agent = config.get("identityagent", "SSH_AUTH_SOCK")
+    if agent.lower() == "none":
+        return ()
+    if re.fullmatch(r"SSH_AUTH_SOCK|\$\w+", agent):
+        os.environ["SSH_AUTH_SOCK"] = os.environ.get(agent.removeprefix("$"), "")
+    else:
+        os.environ["SSH_AUTH_SOCK"] = config.path(agent)
+    try:
+        return paramiko.Agent().get_keys()
+    except paramiko.SSHException:
+        return ()
+    finally:
+        os.environ["SSH_AUTH_SOCK"] = usual

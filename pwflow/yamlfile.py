@@ -1,0 +1,216 @@
+"""Reads YAML and text files as people save them, within fixed limits.
+
+Every value keeps its line, and every scalar stays text: `010`, `1e3` and `no` mean what the reader of that key decides.
+"""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from pwflow.errors import Place, PwflowError, suggest
+
+MAX_BYTES = 8 << 20
+MAX_ALIAS_BYTES = 8 << 20
+MAX_DEPTH = 32
+
+_VALUE_BYTES = 16  # what an alias is charged for each value besides its text, so that empty ones count too
+_MARKS = (  # UTF-32 comes first, because its little-endian mark starts like that of UTF-16
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_INVISIBLE = {0xFEFF: None, 0x200B: None, 0xA0: " ", 0x202F: " ", 0x3000: " ", 0x0C: " "}
+
+
+class Node(NamedTuple):
+    """A value and its place. In a mapping, a value has the place of its key."""
+
+    value: str | list[Node] | dict[str, Node]
+    place: Place
+    is_null: bool = False
+
+    def error(self, message: str) -> PwflowError:
+        return PwflowError(message, self.place)
+
+    def text(self, what: str) -> str:
+        if not isinstance(self.value, str):
+            raise self.error(f"{what} must be a single value, not a list or a mapping")
+        return self.value
+
+    def fields(self, known: Collection[str], what: str) -> dict[str, Node]:
+        """This mapping by its keys' usual spelling. `what` is the noun for one of them, in messages."""
+        if self.is_null:
+            return {}
+        if not isinstance(self.value, dict):
+            raise self.error(f"expected 'key: value' pairs here, each a {what}")
+        found: dict[str, Node] = {}
+        for written, node in self.value.items():
+            key = usual_key(written)
+            if key not in known:
+                hint = suggest(key[:80], known) or f" (known: {', '.join(known)})"
+                raise node.error(f"unknown {what} {written[:80]!r}{hint}")
+            if key in found:
+                raise _twice(written, found[key], node)
+            found[key] = node
+        return found
+
+    def plain(self) -> object:
+        """The value as lists, dicts, strings and None."""
+        if isinstance(self.value, list):
+            return [item.plain() for item in self.value]
+        if isinstance(self.value, dict):
+            return {key: item.plain() for key, item in self.value.items()}
+        return None if self.is_null else self.value
+
+
+def usual_key(written: str) -> str:
+    return re.sub("[- ]", "_", written.strip().lower())
+
+
+def load_yaml(path: str) -> Node:
+    return parse_yaml(read_text(path), path)
+
+
+def read_text(path: str) -> str:
+    """The file's text with plain line ends and spaces. Bytes that are not UTF-8 become U+FFFD: a comment may be so."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise PwflowError(f"cannot read this file: {error.strerror}", (path, 0)) from None
+    if len(data) > MAX_BYTES:
+        raise PwflowError(f"this file is larger than the limit of {MAX_BYTES >> 20} MiB", (path, 0))
+    text = data.decode(_encoding(data), "replace").translate(_INVISIBLE).removesuffix("\x1a")
+    text = re.sub("\r{0,2}\n|[\r\x85\u2028\u2029]", "\n", text)
+    if control := re.search("[\0-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]", text):
+        line = text.count("\n", 0, control.start()) + 1
+        raise PwflowError(f"this is not a text file: it holds the control character {control[0]!r}", (path, line))
+    return text
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    if len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    return "utf-8"
+
+
+def parse_yaml(text: str, path: str) -> Node:
+    """YAML forbids tabs as indentation. They are read here if every usual width that parses means the same."""
+    if "\t" not in text:
+        return _parse(text, path)
+    readings, errors = [], []
+    for spaced in dict.fromkeys(_without_tabs(text, width) for width in (2, 4, 8)):
+        try:
+            readings.append(_parse(spaced, path))
+        except PwflowError as error:
+            errors.append(error)
+    if not readings:
+        raise errors[0]
+    if any(other != readings[0] for other in readings):
+        line = text.count("\n", 0, text.index("\t")) + 1
+        raise PwflowError("the meaning depends on how wide a tab is; indent with spaces only", (path, line))
+    return readings[0]
+
+
+def _without_tabs(text: str, width: int) -> str:
+    return re.sub(r"(?m)^[ \t-]+", lambda indent: indent[0].expandtabs(width), text).replace("\t", " ")
+
+
+def _parse(text: str, path: str) -> Node:
+    import yaml
+
+    try:
+        return _Builder(yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)), path).document()
+    except yaml.MarkedYAMLError as error:
+        # An unclosed quote or bracket is noticed at the end of the file; where it opened is of more use.
+        mark = error.problem_mark
+        if error.context_mark and (not mark or not text[mark.index :].strip()):
+            mark = error.context_mark
+        line = mark.line if mark else 0
+        message = f"this is not valid YAML: {error.problem}"
+        if "flow" in (error.context or "") and re.search(r"\w\[", text.split("\n")[line:][0]):
+            message += "; inside [...] or {...}, put quotes round a name that has a range"
+        raise PwflowError(message, (path, line + 1)) from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise PwflowError(f"this is not valid YAML: {error}", (path, 0)) from None
+
+
+def _twice(key: str, first: Node, second: Node) -> PwflowError:
+    return second.error(f"{key[:80]!r} is given twice, here and on line {first.place[1]}")
+
+
+class _Builder:
+    """Turns the parser's events into nodes, so that a limit stops the reading at the moment it is passed."""
+
+    def __init__(self, events: Iterator[Any], path: str) -> None:
+        self.events = ((type(event).__name__.removesuffix("Event"), event) for event in events)
+        self.path = path
+        self.anchors: dict[str, tuple[Node, int, int]] = {}  # each with its size and height
+        self.size = self.aliased = self.deepest = 0
+
+    def document(self) -> Node:
+        nodes = [self.node(*next(self.events), 0) for kind, _ in self.events if kind == "DocumentStart"]
+        nodes = [node for node in nodes if not node.is_null]
+        if len(nodes) > 1:
+            raise nodes[1].error("a second YAML document starts here; remove the '---' before it")
+        return nodes[0] if nodes else Node("", (self.path, 0), True)
+
+    def node(self, kind: str, event: Any, depth: int) -> Node:
+        place = (self.path, event.start_mark.line + 1)
+        if kind == "Alias":
+            return self.alias(event.anchor, place, depth)
+        size_before, deepest_before = self.size, self.deepest
+        self.deepest = 0
+        self.grow(_VALUE_BYTES, depth, place)
+        if kind == "Scalar":
+            if "\ufffd" in event.value:
+                raise PwflowError("this line is not UTF-8; save the file as UTF-8", place)
+            self.size += len(event.value)
+            node = Node(event.value, place, not event.style and event.value.lower() in ("", "~", "null"))
+        else:
+            children = []
+            while not (child := next(self.events))[0].endswith("End"):
+                children.append(self.node(*child, depth + 1))
+            node = Node(children if kind == "SequenceStart" else _mapping(children), place)
+        if event.anchor:
+            self.anchors[event.anchor] = node, self.size - size_before, self.deepest - depth
+        self.deepest = max(self.deepest, deepest_before)
+        return node
+
+    def alias(self, name: str, place: Place, depth: int) -> Node:
+        if name not in self.anchors:
+            raise PwflowError(f"no finished anchor '&{name}' comes before '*{name}'; quote it if it is text", place)
+        node, size, height = self.anchors[name]
+        self.aliased += size
+        if self.aliased > MAX_ALIAS_BYTES:
+            raise PwflowError(f"aliases expand to more than the limit of {MAX_ALIAS_BYTES >> 20} MiB", place)
+        self.grow(size, depth + height, place)
+        return node._replace(place=place)
+
+    def grow(self, size: int, depth: int, place: Place) -> None:
+        if depth > MAX_DEPTH:
+            raise PwflowError(f"nesting is deeper than the limit of {MAX_DEPTH} levels", place)
+        self.size += size
+        self.deepest = max(self.deepest, depth)
+
+
+def _mapping(children: list[Node]) -> dict[str, Node]:
+    own: dict[str, Node] = {}
+    for key_node, node in zip(children[::2], children[1::2], strict=True):
+        key = key_node.text("a key")
+        if key in own:
+            raise _twice(key, own[key], key_node)
+        own[key] = node._replace(place=key_node.place)
+    if merge := own.pop("<<", None):
+        for source in merge.value if isinstance(merge.value, list) else [merge]:
+            if not isinstance(source.value, dict):
+                raise merge.error("'<<' takes a mapping or a list of mappings")
+            own |= {key: node for key, node in source.value.items() if key not in own}
+    return own

@@ -1,0 +1,125 @@
+"""The worker's pool of lasting Python processes, each of which runs one action at a time."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+from pwflow.remote import processes, protocol
+from pwflow.remote.channel import Channel
+from pwflow.remote.shipping import python_arguments, received_payload
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from pwflow.remote.capture import Relay
+    from pwflow.remote.loop import Loop
+    from pwflow.remote.protocol import Message
+    from pwflow.remote.spawning import Spawner
+
+# If the set-up lines bring another python3, as `module load` or a virtual environment does, the action runs in it.
+_AFTER_SETUP = """pwflow_python=$(command -v python3 || true) pwflow_command=("$@")
+set --
+{setup}
+[ "$(command -v python3 || true)" = "$pwflow_python" ] || pwflow_command[0]=python3
+exec "${{pwflow_command[@]}}"
+"""
+
+
+class Runner:
+    def __init__(self, pool: RunnerPool, order: Message, kind: object) -> None:
+        import socket
+
+        self._pool = pool
+        self._on_result: Callable[[Message], object] | None = None
+        self._known: set[str] = set()
+        self.kind = kind
+        self.alive = True
+        self.pipes = pool.relay.take()
+        payload = received_payload()
+        argv = [sys.executable, *python_arguments("runner", payload, fd=3)]
+        if "setup" in order:
+            argv = [*pool.spawner.bash, "-c", _AFTER_SETUP.format(setup=order["setup"]), "bash", *argv]
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            actions = [*self.pipes.file_actions, (os.POSIX_SPAWN_DUP2, theirs.fileno(), 3)]
+            self.pid = pool.spawner.spawn(argv, pool.spawner.shared_environment(order), actions, self._exited)
+            fd = ours.detach()
+        self._channel = Channel(pool.loop, fd, fd, protocol.UPWARD_LIMIT, self._replied, self._hung_up)
+        self._channel.send((payload or b"") + pool.library)
+
+    def call(self, order: Message, on_result: Callable[[Message], object]) -> None:
+        self._on_result = on_result
+        action = order["action"]
+        if action not in self._known:
+            self._known.add(action)
+            self._channel.send(self._pool.actions[action])
+        variables = self._pool.spawner.own_variables(order)
+        self._channel.send(protocol.encode({"op": "call", "action": action, "env": variables, "view": order["view"]}))
+        self._channel.flush()
+
+    def _replied(self, line: bytes) -> None:
+        self._answer(protocol.decode(line, "status", int))
+
+    def _hung_up(self, problem: str | None) -> None:
+        if problem:
+            self.kill()
+
+    def _exited(self, status: int) -> None:
+        self.alive = False
+        self._channel.close()
+        if self._on_result:
+            cause = {"error": "Python ended before the action returned"} if status == 0 else {}
+            self._answer({"status": status or 1, **cause})
+        else:
+            self._pool.forget(self)
+
+    def _answer(self, result: Message) -> None:
+        on_result, self._on_result = self._on_result, None
+        if on_result:
+            on_result(result)
+
+    def kill(self) -> None:
+        if self.alive:
+            self.alive = False
+            processes.send([-self.pid], signal.SIGKILL)
+
+
+class RunnerPool:
+    def __init__(self, loop: Loop, spawner: Spawner, relay: Relay) -> None:
+        self.loop = loop
+        self.spawner = spawner
+        self.relay = relay
+        self.library = b""
+        self.actions: dict[str, bytes] = {}
+        self._idle: list[Runner] = []
+        self._busy = self._most_busy = 0
+
+    def take(self, order: Message) -> Runner:
+        # Libraries read thread counts and GPU ids once, when they are imported.
+        kind = order["cores"], order.get("env"), order.get("setup")
+        runner = next((runner for runner in reversed(self._idle) if runner.kind == kind), None)
+        if runner:
+            self._idle.remove(runner)
+        else:
+            runner = Runner(self, order, kind)
+        self._busy += 1
+        self._most_busy = max(self._most_busy, self._busy)
+        return runner
+
+    def give_back(self, runner: Runner, reusable: bool) -> None:
+        self._busy -= 1
+        if runner.alive and reusable:
+            self._idle.append(runner)
+            if len(self._idle) <= 2 * self._most_busy:
+                return
+            runner = self._idle.pop(0)
+        runner.kill()
+        self.relay.give_back(runner.pipes)
+
+    def forget(self, runner: Runner) -> None:
+        if runner in self._idle:
+            self._idle.remove(runner)
+            self.relay.give_back(runner.pipes)

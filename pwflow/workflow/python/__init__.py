@@ -1,0 +1,1 @@
+"""Looks inside Python actions, for `packing` and `fingerprint`."""

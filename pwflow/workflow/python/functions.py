@@ -1,0 +1,128 @@
+"""What a function uses, and whether a host can import it. Packing and fingerprints agree because both ask here."""
+
+from __future__ import annotations
+
+import dis
+import linecache
+import re
+import sys
+from collections.abc import Iterable
+from functools import lru_cache
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from pwflow.remote.rebuild_functions import SCRIPTS
+
+CachedFunction: type[Any] = type(lru_cache(print))
+
+
+class Import(NamedTuple):
+    module: str
+    names: tuple[str, ...]  # after `from module import`
+    level: int  # leading dots
+
+
+class Names(NamedTuple):
+    """What some code mentions, with the code nested in it."""
+
+    globals: tuple[str, ...]
+    attributes: frozenset[str]
+    imports: tuple[Import, ...]
+
+
+@lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names:
+    read, attributes, imports = set(), set(code.co_names), []
+    class_locals = {"__name__", "__annotations__"}  # every class body reads these
+    recent: tuple[Any, Any] = (0, None)
+    for instruction in dis.get_instructions(code):
+        operation, argument = instruction.opname, instruction.argval
+        if operation == "EXTENDED_ARG":
+            continue
+        if operation in ("LOAD_GLOBAL", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"):
+            read.add(argument)
+        elif operation == "LOAD_NAME" and argument not in class_locals:
+            read.add(argument)
+        elif operation == "STORE_NAME":
+            class_locals.add(argument)
+        elif operation == "IMPORT_NAME":
+            imports.append(Import(argument, recent[1] or (), recent[0]))
+        elif isinstance(argument, CodeType):
+            inner = names_in(argument)
+            read.update(inner.globals)
+            attributes |= inner.attributes
+            imports += inner.imports
+        recent = (recent[1], argument)
+    return Names(tuple(sorted(read)), frozenset(attributes), tuple(imports))
+
+
+def used_globals(function: FunctionType) -> dict[str, Any]:
+    namespace = function.__globals__
+    return {name: namespace[name] for name in names_in(function.__code__).globals if name in namespace}
+
+
+def own_variables(function: FunctionType) -> dict[str, Any]:
+    """The values of its closure and of its defaults."""
+    code = function.__code__
+    positional = code.co_varnames[: code.co_argcount]
+    variables = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
+    variables.update(function.__kwdefaults__ or {})
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            variables[name] = cell.cell_contents
+        except ValueError:
+            pass  # not assigned yet
+    return variables
+
+
+def used_submodules(code: CodeType, values: Iterable[object]) -> list[str]:
+    """After `import a.b`, a function holds only `a`. Return each such `a.b` that it may reach."""
+    found = [value.__name__ for value in values if type(value) is ModuleType and "__path__" in vars(value)]
+    packages = len(found)
+    for package in found:
+        found += [name for each in sorted(names_in(code).attributes) if (name := f"{package}.{each}") in sys.modules]
+    return found[packages:]
+
+
+def package_of(module_name: object) -> str:
+    return str(module_name).partition(".")[0]
+
+
+def is_master_only(thing: object) -> bool:
+    """Whether a function or class is from a part of pwflow that hosts do not have."""
+    name = getattr(thing, "__module__", None)
+    return package_of(name) == "pwflow" and not str(name).startswith("pwflow.remote")
+
+
+def is_importable(thing: Any) -> bool:
+    """Whether a host gets this function or class by importing its module."""
+    name = getattr(thing, "__module__", None)
+    module = sys.modules.get(name or "")
+    if module is None or name in SCRIPTS:
+        return False
+    found: object = module
+    for part in getattr(thing, "__qualname__", "").split("."):
+        found = getattr(found, part, None)
+    return found is thing and not _declares_workflow(module)
+
+
+@lru_cache(maxsize=1024)
+def _declares_workflow(module: ModuleType) -> bool:
+    """A module that uses `Workflow` is treated like a Workflowfile: it runs on the master only."""
+    if package_of(module.__name__) == "pwflow":
+        return False
+    values = list(vars(module).values())
+    if any(is_master_only(value if type(value) in (type, FunctionType) else type(value)) for value in values):
+        return True
+    if not any(value is sys.modules["pwflow"] for value in values):
+        return False
+    return bool(re.search(r"\.Workflow\b", "".join(linecache.getlines(vars(module).get("__file__") or ""))))
+
+
+def exporting_module(method: MethodType | BuiltinMethodType) -> ModuleType | None:
+    """The module that offers a bound method as a function, as `random` does. Its hidden object is no value to copy."""
+    if isinstance(method.__self__, ModuleType):
+        return None  # a plain function written in C
+    module = sys.modules.get(type(method.__self__).__module__)
+    name = getattr(method, "__name__", "")
+    return module if module and module.__name__ not in SCRIPTS and vars(module).get(name) is method else None

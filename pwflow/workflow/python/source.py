@@ -1,0 +1,113 @@
+"""Finds the `def` or `lambda` that a code object was compiled from. Each file is parsed once."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import linecache
+import warnings
+from collections.abc import Iterator
+from types import CodeType
+from typing import NamedTuple
+
+FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+class Definition(NamedTuple):
+    node: FunctionNode
+    owner: str  # the nearest class round it, which decides how private names are mangled
+    lines: list[str]  # of the whole file
+
+
+def parse(text: str | bytes) -> ast.Module | None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the user saw them when the file was loaded
+        try:
+            return ast.parse(text)
+        except (SyntaxError, ValueError, RecursionError):
+            return None
+
+
+def instructions(code: CodeType) -> list[object]:
+    """What code does, as plain data without file, lines or docstring. It differs between versions of Python."""
+    steps: list[object] = [code.co_varnames[: code.co_argcount]]
+    for step in dis.get_instructions(code):
+        argument = step.argval
+        if isinstance(argument, CodeType):
+            steps.append(instructions(argument))
+        elif step.opname != "NOP":
+            steps.append(
+                (step.opname, sorted(map(ascii, argument)) if type(argument) is frozenset else ascii(argument))
+            )
+    return steps
+
+
+class Sources:
+    def __init__(self) -> None:
+        self._files: dict[str, _File] = {}
+
+    def find(self, code: CodeType) -> Definition | None:
+        name = code.co_filename
+        if name not in self._files:
+            linecache.checkcache(name)
+            self._files[name] = _File("".join(linecache.getlines(name)))
+        return self._files[name].find(code)
+
+
+class _File:
+    def __init__(self, text: str) -> None:
+        self._text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+        self._by_start: dict[tuple[str, int], list[Definition]] = {}
+        self._lambda_shapes: dict[str, object] | None = None
+        lines = self._text.split("\n")
+        tree = parse(self._text)
+        pending: list[tuple[ast.AST, str]] = [(tree, "")] if tree else []
+        while pending:
+            node, owner = pending.pop()
+            if isinstance(node, FunctionNode):
+                self._by_start.setdefault(_start(node), []).append(Definition(node, owner, lines))
+            inner = node.name if isinstance(node, ast.ClassDef) else owner
+            pending += [(child, inner) for child in ast.iter_child_nodes(node)]
+
+    def find(self, code: CodeType) -> Definition | None:
+        found = self._by_start.get((code.co_name, code.co_firstlineno), [])
+        if len(found) > 1:
+            if self._lambda_shapes is None:
+                self._lambda_shapes = self._compile_lambdas()
+            shape = instructions(code)
+            found = [d for d in found if self._lambda_shapes.get(_place(d.node)) == shape]
+        return found[0] if found else None
+
+    def _compile_lambdas(self) -> dict[str, object]:
+        """Return what each lambda compiles to, to tell apart those that share a line.
+
+        Python 3.10 keeps no columns in code, so each lambda is given an extra parameter that spells its place.
+        """
+        tree = parse(self._text)
+        assert tree
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Lambda):
+                node.args.kwonlyargs.insert(0, ast.copy_location(ast.arg(_place(node)), node))
+                node.args.kw_defaults.insert(0, None)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            module = compile(tree, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        return {c.co_varnames[c.co_argcount]: instructions(c) for c in _nested(module) if c.co_name == "<lambda>"}
+
+
+def _place(node: FunctionNode) -> str:
+    return f"{node.lineno}:{node.col_offset}"
+
+
+def _start(node: FunctionNode) -> tuple[str, int]:
+    """The name and first line that its code has."""
+    if isinstance(node, ast.Lambda):
+        return "<lambda>", node.lineno
+    return node.name, (node.decorator_list[0] if node.decorator_list else node).lineno
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _nested(constant)

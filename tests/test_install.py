@@ -1,0 +1,66 @@
+"""`pip install` gives a pwflow that works away from the checkout. These tests need a package index."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import pwflow
+
+ROOT = Path(__file__).parents[1]
+WORKFLOWFILE = """
+file("greeting.txt", [], "echo hello > {output}")
+
+@file("loud.txt", "greeting.txt")
+def shout(t):
+    with open(t.input) as source, open(t.output, "w") as out:
+        out.write(source.read().upper())
+"""
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def run(*command, cwd):
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "GIT_"))}
+    done = subprocess.run(command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    output = done.stdout + done.stderr
+    if done.returncode and "NewConnectionError" in output:
+        pytest.skip("pip cannot reach a package index; go online, or set PIP_INDEX_URL")
+    assert done.returncode == 0, output
+    return done.stdout
+
+
+def as_wheel(source):
+    run(sys.executable, "-m", "build", cwd=source)
+    (wheel,) = source.glob("dist/*.whl")
+    return wheel
+
+
+def as_git_url(source):
+    if not shutil.which("git"):
+        pytest.skip("git is missing; apt install git")
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
+        run("git", *arguments, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_an_installed_pwflow_builds_a_workflow(package, tmp_path):
+    # A copy, so that changes that are not committed count and the build leaves nothing in the checkout.
+    source, project = tmp_path / "source", tmp_path / "project"
+    shutil.copytree(ROOT / "pwflow", source / "pwflow", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    run(tmp_path / "venv/bin/pip", "install", "--no-compile", package(source), cwd=tmp_path)
+    shutil.rmtree(source)
+
+    project.mkdir()
+    (project / "Workflowfile").write_text(WORKFLOWFILE)
+    assert pwflow.__version__ in run(tmp_path / "venv/bin/pwflow", "--version", cwd=project)
+    run(tmp_path / "venv/bin/pwflow", "loud.txt", cwd=project)
+    assert (project / "loud.txt").read_text() == "HELLO\n"

@@ -51,8 +51,7 @@ class Scanner(WordScanner):
     """After `scan`, `commands` holds the words of each command as typed, less assignments and redirections."""
 
     def __init__(self, text: str, left: list[Placeholder], in_document: bool = False) -> None:
-        super().__init__(text, left)
-        self.in_document = in_document
+        super().__init__(text, left, in_document)
         self.commands: list[list[str]] = []
         self.documents: list[Document] = []  # those whose text starts on the next line
         self.depth = 0  # of $( )

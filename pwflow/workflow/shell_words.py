@@ -21,8 +21,9 @@ _UNTIL_BACKTICK = re.compile(r"`((?:[^`\\]|\\.)*)`", re.DOTALL)
 class WordScanner(ABC):
     """Each method starts at its construct, ends after it, and adds the slots that are directly in it to `slots`."""
 
-    def __init__(self, text: str, left: list[Placeholder]) -> None:
+    def __init__(self, text: str, left: list[Placeholder], in_document: bool) -> None:
         self.text = text
+        self.in_document = in_document
         self.left = left  # the placeholders still to come, last first
         self.at = 0
         self.copied = 0
@@ -161,6 +162,8 @@ class WordScanner(ABC):
         while (character := self.next_special("${")) != "}":
             if text.startswith("\\" + HOLE, self.at):
                 raise self.refuse("after a backslash inside ${...}")
+            if self.in_document and (inner := _UNTIL_BACKTICK.match(text, self.at)) and HOLE in inner[1]:
+                raise self.refuse("in backticks inside ${...} in a here-document")  # bash 5.2 misreads $( ) there
             count = len(slots)
             if character == "$" and not text.startswith("$'", self.at):
                 self.dollar(in_quotes, slots)
@@ -181,5 +184,7 @@ class WordScanner(ABC):
             return
         escaped = r'\\([$`\\"])|\\\n' if in_double_quotes else r"\\([$`\\])|\\\n"
         inner = re.sub(escaped, r"\1", found[1])
+        if (len(inner) - len(inner.rstrip("\\"))) % 2:
+            inner += "\\"  # at the very end, a backslash stood for itself
         # A comment or a here-document would take in a parenthesis on its last line.
-        self.replace(len(found[0]), "$( ", *self.scan_apart(inner), "\n)" if re.search(r"#|<<|\\\Z", inner) else ")")
+        self.replace(len(found[0]), "$( ", *self.scan_apart(inner), "\n)" if re.search("#|<<", inner) else ")")

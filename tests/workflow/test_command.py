@@ -72,6 +72,7 @@ def test_uses_leaves_out_what_is_not_filled_in():
         ("echo ${a{sample}}", "variable's name"),
         ("""echo "${a:-'{sample}'}" """, "single quotes"),
         ("cat <<A\n$(cat <<B\n{sample}\nB\n)\nA", "inside another"),
+        ("cat <<A\n${x#`y {sample}`}\nA", "in backticks"),
         ("echo it's {sample}", "never closed"),
         ("echo $(x {sample}", "never closed"),
         ("echo {sample} " + "$(" * 2000, "nested too deeply"),

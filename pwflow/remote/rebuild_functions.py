@@ -124,3 +124,8 @@ def fill_cell(cell: types.CellType, content: tuple[object]) -> None:
 
 def make_cached(function: Callable[..., Any], maxsize: int | None, typed: bool) -> Callable[..., Any]:
     return lru_cache(maxsize, typed)(function)
+
+
+def fill_registry(generic: Any, registry: dict[type, Any]) -> None:
+    for kind, function in registry.items():
+        generic.register(kind, function)

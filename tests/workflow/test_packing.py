@@ -41,6 +41,12 @@ def counted():
     COUNT += 1
     yield
 
+@functools.singledispatch
+def flat(x): return [x]
+
+@flat.register(list)
+def _(items): return [x for item in items for x in flat(item)]
+
 def counter(zebra, apple):
     def add():
         nonlocal zebra
@@ -62,6 +68,7 @@ def action():
     assert (first(), second(), fourth(), long(1), paths(3)) == ("é", 2, 4, 2, 20)
     assert Inner.root / "c" == Path("a/b/c") and WORD.match("X") and environ is os.environ
     assert xml.dom.minidom.parseString("<a/>") and random is sys.modules["random"].random
+    assert flat([1, [2]]) == [1, 2]
     print("functions work")
 '''
 

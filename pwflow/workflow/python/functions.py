@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from pwflow.remote.rebuild_functions import SCRIPTS
 
 CachedFunction: type[Any] = type(lru_cache(print))
+ROUTINES = (FunctionType, BuiltinMethodType, MethodType, CachedFunction)
 
 
 class Import(NamedTuple):
@@ -103,11 +104,11 @@ def is_importable(thing: Any) -> bool:
     found: object = module
     for part in getattr(thing, "__qualname__", "").split("."):
         found = getattr(found, part, None)
-    return found is thing and not _declares_workflow(module)
+    return found is thing and not declares_workflow(module)
 
 
 @lru_cache(maxsize=1024)
-def _declares_workflow(module: ModuleType) -> bool:
+def declares_workflow(module: ModuleType) -> bool:
     """A module that uses `Workflow` is treated like a Workflowfile: it runs on the master only."""
     if package_of(module.__name__) == "pwflow":
         return False

@@ -106,6 +106,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         _refuse_master_only(function)
         if functions.is_importable(function):
             return NotImplemented
+        if function.__globals__ is vars(functools) and hasattr(function, "registry"):  # it holds weak references
+            registry = dict(vars(function)["registry"])
+            return functools.singledispatch, (registry[object],), registry, None, None, rebuild_functions.fill_registry
         code, used = function.__code__, functions.used_globals(function)
         home = self._globals.setdefault(id(function.__globals__), _Globals(function.__globals__))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))

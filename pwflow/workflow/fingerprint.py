@@ -1,0 +1,161 @@
+"""Fingerprints of Python actions and of params: they change when the result may, and for no other reason.
+
+An action's fingerprint covers its code and the values, functions, classes and project modules that it uses. It does
+not depend on comments, layout, the project's location, the hash seed or the version of Python.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from pwflow.workflow.python import functions
+from pwflow.workflow.python.code import CodeDigester, Use
+from pwflow.workflow.python.project import Project
+from pwflow.workflow.python.source import Sources
+from pwflow.workflow.python.syntax import digest, utf8
+from pwflow.workflow.python.values import Digest
+
+_SHORT = 8  # bytes in the digest of a part or a param
+
+
+class Fingerprint(NamedTuple):
+    digest: str
+    parts: dict[str, str]  # by a label that fits "... changed", such as "its code" or "the value THRESHOLD"
+    incomparable: list[str]  # the names of values whose changes would go unnoticed
+
+
+class _Part(NamedTuple):
+    label: str
+    name: str
+    digest: Digest
+
+
+class Fingerprinter:
+    """For one run of the project in `root`. Files, globals and large values are each read once."""
+
+    def __init__(self, root: str) -> None:
+        self._project = Project(root)
+        self._sources = Sources()
+        self._actions: dict[int, tuple[object, Fingerprint]] = {}  # holds each action, so its id stays its own
+        self._homes: dict[int, _Home] = {}
+
+    def action(self, function: Callable[..., object]) -> Fingerprint:
+        if id(function) not in self._actions:
+            self._actions[id(function)] = function, self._home(_home_of(function)).fingerprint(function)
+        return self._actions[id(function)][1]
+
+    def value(self, value: object) -> str | None:
+        """The digest of one param, or None if it cannot be compared."""
+        home = self._home(None)
+        if (scalar := home.values.scalar(value)) is not None:
+            return digest(scalar)[:_SHORT].hex()
+        result = home.values.walk(value)
+        if result.uses:
+            whole = home.combine([_Part("", "", result)])
+            return None if whole.incomparable else whole.digest[: 2 * _SHORT]
+        return result.data[:_SHORT].hex() if result.comparable else None
+
+    def forget_values(self) -> None:
+        """Read values again for the actions still to come, after user code has run that may have changed them."""
+        self._homes.clear()
+
+    def _home(self, namespace: dict[str, Any] | None) -> _Home:
+        if id(namespace) not in self._homes:
+            self._homes[id(namespace)] = _Home(self._project, CodeDigester(self._project, self._sources, namespace))
+        return self._homes[id(namespace)]
+
+
+class _Home:
+    """Fingerprints the actions that share their globals."""
+
+    def __init__(self, project: Project, code: CodeDigester) -> None:
+        self._project = project
+        self._code = code
+        self._used: dict[Hashable, _Part] = {}
+        self.values = code.values
+
+    def fingerprint(self, action: object) -> Fingerprint:
+        return self.combine(list(self._own_parts(action)))
+
+    def combine(self, parts: list[_Part]) -> Fingerprint:
+        """Add to `parts` all that they use, directly or not, and sum them up."""
+        seen: set[Hashable] = set()
+        by_label: dict[str, set[bytes]] = {}
+        for part in parts:
+            by_label.setdefault(part.label, set()).add(part.digest.data)
+            parts += map(self._part_for, part.digest.uses - seen)
+            seen |= part.digest.uses
+        short = {label: digest(*sorted(by_label[label]))[:_SHORT].hex() for label in sorted(by_label)}
+        whole = digest(*[utf8(text) for item in short.items() for text in item]).hex()
+        return Fingerprint(whole, short, sorted({part.name for part in parts if not part.digest.comparable}))
+
+    def _own_parts(self, action: Any) -> Iterator[_Part]:
+        """Take an action apart, down to the function that its user wrote."""
+        walk = self.values.walk
+        depth = 0  # each layer's digest says which it is, so that their order counts
+        while (inner := _inside(action)) is not None:
+            depth += 1
+            if isinstance(action, functools.partial):
+                yield _Part("its arguments", "its arguments", walk([depth, action.args, action.keywords]))
+            elif isinstance(action, MethodType):
+                yield _Part("its object", "self", walk(action.__self__))
+            else:
+                yield _Part("its decorator", "its decorator", walk([depth, action], without=inner))
+            action = inner
+        if not isinstance(action, FunctionType):
+            yield _Part("its object", "self", walk(action))
+        elif self._code.counts_by_name(action) and self._code.is_library_code(action):
+            yield _Part("its code", "", walk(action))
+        elif self._code.counts_by_name(action):
+            yield _Part("its code", "", walk(action)._replace(data=self._code.body(action).data))
+        else:
+            variables = functions.own_variables(action)
+            body = self._code.body(action)
+            yield _Part("its code", "", body._replace(uses=body.uses | self._code.submodules(action, variables)))
+            yield from (self._variable(name, value) for name, value in variables.items())
+
+    def _part_for(self, use: Any) -> _Part:
+        if use not in self._used:
+            self._used[use] = self._look_at(use)
+        return self._used[use]
+
+    def _look_at(self, use: Use) -> _Part:
+        if use.kind == "global":
+            return self._variable(use.name, use.value)
+        if isinstance(use.value, type):
+            return _Part(f"the class {use.name}", use.name, self._code.of_class(use.value))
+        data, imported = self._project.read(use.name)
+        path = self._project.relative(self._project.file_of(use.name) or "")
+        return _Part(f"the module {path}", use.name, Digest(data, frozenset(Use("module", name) for name in imported)))
+
+    def _variable(self, name: str, value: object) -> _Part:
+        kind = next((word for types, word in _KINDS if issubclass(type(value), types)), "value")
+        return _Part(f"the {kind} {name}", name, self.values.walk(value))
+
+
+_KINDS: list[tuple[Any, str]] = [
+    (functions.ROUTINES, "function"),
+    (type, "class"),
+    (ModuleType, "import"),
+]
+
+
+def _inside(action: Any) -> object:
+    """What a partial, a bound method or a decorator's wrapper calls. None if a host imports the wrapper whole."""
+    if isinstance(action, functools.partial):
+        return action.func
+    if isinstance(action, MethodType):
+        return action.__func__
+    if isinstance(action, FunctionType | functions.CachedFunction) and not functions.is_importable(action):
+        return getattr(action, "__wrapped__", None)
+    return None
+
+
+def _home_of(action: object) -> dict[str, Any] | None:
+    """The globals of an action that travels by value."""
+    while (inner := _inside(action)) is not None:
+        action = inner
+    return action.__globals__ if isinstance(action, FunctionType) and not functions.is_importable(action) else None

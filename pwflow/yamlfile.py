@@ -15,7 +15,9 @@ from pwflow.errors import Place, PwflowError, suggest
 MAX_BYTES = 8 << 20
 MAX_ALIAS_BYTES = 8 << 20
 MAX_DEPTH = 32
+MAX_VALUE = 32_768
 
+_TOO_DEEP = f"nesting is deeper than the limit of {MAX_DEPTH} levels"
 _VALUE_BYTES = 16  # what an alias is charged for each value besides its text, so that empty ones count too
 _MARKS = (  # UTF-32 comes first, because its little-endian mark starts like that of UTF-16
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -39,6 +41,8 @@ class Node(NamedTuple):
     def text(self, what: str) -> str:
         if not isinstance(self.value, str):
             raise self.error(f"{what} must be a single value, not a list or a mapping")
+        if len(self.value) > MAX_VALUE:
+            raise self.error(f"{what} is longer than the limit of {MAX_VALUE:,} characters")
         return self.value
 
     def fields(self, known: Collection[str], what: str) -> dict[str, Node]:
@@ -64,7 +68,7 @@ class Node(NamedTuple):
             return [item.plain() for item in self.value]
         if isinstance(self.value, dict):
             return {key: item.plain() for key, item in self.value.items()}
-        return None if self.is_null else self.value
+        return None if self.is_null else self.text("this value")
 
 
 def usual_key(written: str) -> str:
@@ -133,9 +137,11 @@ def _parse(text: str, path: str) -> Node:
         mark = error.problem_mark
         if error.context_mark and (not mark or not text[mark.index :].strip()):
             mark = error.context_mark
-        line = mark.line if mark else 0
-        message = f"this is not valid YAML: {error.problem}"
-        if "flow" in (error.context or "") and re.search(r"\w\[", text.split("\n")[line:][0]):
+        lines = text.rstrip().split("\n")
+        line = min(mark.line if mark else 0, len(lines) - 1)
+        # Some versions of libyaml look ahead, and reach a limit of their own first.
+        message = _TOO_DEEP if "nesting depth" in str(error.problem) else f"this is not valid YAML: {error.problem}"
+        if "flow" in (error.context or "") and re.search(r"\w\[", lines[line]):
             message += "; inside [...] or {...}, put quotes round a name that has a range"
         raise PwflowError(message, (path, line + 1)) from None
     except (yaml.YAMLError, ValueError) as error:
@@ -196,7 +202,7 @@ class _Builder:
 
     def grow(self, size: int, depth: int, place: Place) -> None:
         if depth > MAX_DEPTH:
-            raise PwflowError(f"nesting is deeper than the limit of {MAX_DEPTH} levels", place)
+            raise PwflowError(_TOO_DEEP, place)
         self.size += size
         self.deepest = max(self.deepest, depth)
 

@@ -36,7 +36,8 @@ class NotAHost(PwflowError):
 
 def read_line(line: str, place: Place) -> Entry:
     """`host`, `host 4`, `host:4`, `host slots=4`, or Pwrake's `host cores weight group`."""
-    line = re.sub(" ?= ?", "=", re.sub(", ", ",", " ".join(line.split())))
+    line = " ".join(Node(line, place).text("this line").split())
+    line = re.sub(" ?= ?", "=", line.replace(", ", ","))
     name, *rest = line.split() or [""]
     pairs = []
     if ":" in name and not is_ipv6(name.rpartition("@")[2]):

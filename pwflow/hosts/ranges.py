@@ -8,7 +8,6 @@ import re
 MAX_HOSTS = 100_000
 
 _MAX_NAME = 253
-_MAX_PATTERN = 100_000
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 _USER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,255}")
 _GROUP = re.compile(r"\[\[([^\[\]]*)\]\]|\[([^\[\]]*)\]")
@@ -43,8 +42,6 @@ def is_ipv6(name: str) -> bool:
 
 def expand_names(pattern: str) -> list[str]:
     """The names in `node[01-16]`, `n[1-3,7]`, `r[a-c]n[1-2]`, Pwrake's `n[[01-16]]`, or several with commas between."""
-    if len(pattern) > _MAX_PATTERN:
-        raise ValueError(f"'{pattern[:20]}...' is longer than the limit of {_MAX_PATTERN:,} characters")
     members = [member.strip() for member in _MEMBER.findall(pattern)] or [pattern]
     names: list[str] = []
     for member in members:

@@ -41,6 +41,7 @@ class HostConfig:
         self._read_files()
         if self._wants_final_pass:
             self._is_final_pass = True
+            self.values["hostname"] = [self.hostname]
             self._read_files()
 
     def words(self, keyword: str) -> list[str]:
@@ -129,7 +130,7 @@ class HostConfig:
             try:
                 keyword, value = split_keyword(line)
                 if keyword == "host":
-                    applies = matches(self.alias, _split(value))
+                    applies = matches(self.hostname if self._is_final_pass else self.alias, _split(value))
                 elif keyword == "match":
                     applies = self._match(_split(value))
                 elif applies and keyword == "include":

@@ -77,6 +77,13 @@ def test_large_binary_data_flows_on_all_streams_at_once(client):
     assert (result.returncode, result.stdout == data, len(result.stderr)) == (0, True, 5000000)
 
 
+def test_data_survives_changes_of_the_session_key(client):
+    data = random.Random(2).randbytes(12 << 20)
+    with client.hosts.extra(RekeyLimit="1M") as server:
+        result = client.run(server.name, "cat", feed=data)
+    assert (result.returncode, result.stdout == data) == (0, True), result.stderr
+
+
 def test_a_partial_line_is_not_held_back(client):
     with client.start("node1", "cat") as login:
         for byte in (b"a", b"\xff", b"~"):

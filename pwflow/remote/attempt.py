@@ -1,0 +1,236 @@
+"""One attempt on a worker, from waiting for its inputs to the stamps of its outputs.
+
+It starts nothing and moves no file without a lease, and it reports only when all its processes are gone.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+from time import monotonic
+
+from pwflow.remote import processes
+from pwflow.remote.aside import remove
+from pwflow.remote.machine import memory_kills
+from pwflow.remote.outputs import OutputError, Outputs
+from pwflow.remote.stamps import is_visible, stamp
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Generator
+    from typing import Any
+
+    from pwflow.remote.loop import Timer
+    from pwflow.remote.protocol import Message
+    from pwflow.remote.worker import Worker
+
+    Steps = Generator[None, None, Any]
+
+_STRAGGLER_PATIENCE = 2.0
+
+
+class Attempt:
+    """Its steps are a generator that yields whenever it has to wait; `wake` makes it look again."""
+
+    def __init__(self, worker: Worker, order: Message) -> None:
+        self._worker = worker
+        self._order = order
+        self._outputs = Outputs(order, worker.settings["hash_limit"], worker.settings["failed_target"])
+        self._group: int | None = None
+        self._exit: Message | None = None
+        self._stopped_for: str | None = None
+        self._killing = False
+        self._timers: list[Timer] = []
+        self._result: Message = {"op": "ended", "id": order["id"], "cause": "ok", "seconds": 0}
+        self._steps = self._run()
+
+    def wake(self) -> None:
+        next(self._steps, None)
+
+    def stop(self, cause: str, grace: float) -> None:
+        """TERM now, and KILL after the grace period."""
+        if grace and not self._stopped_for:
+            self._signal(signal.SIGTERM)
+        self._stopped_for = self._stopped_for or cause
+        self._after(grace, self._kill)
+
+    def _kill(self) -> None:
+        self._killing = True
+        self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
+        if self._group:
+            outside = set(self._processes()) - set(processes.find(group=self._group))
+            processes.send([-self._group, *outside], number)
+
+    def _processes(self) -> list[int]:
+        return processes.find(f"{self._worker.mark}{self._order['id']}.", group=self._group)
+
+    def _after(self, delay: float, callback: Callable[[], object]) -> None:
+        self._timers.append(self._worker.loop.call_later(delay, callback))
+
+    def _run(self) -> Steps:
+        result, outputs, lease = self._result, self._outputs, self._worker.lease
+        prepared = False
+        try:
+            if "awaited" in self._order:
+                yield from self._await_inputs()
+            yield from lease.held()
+            yield from self._do(outputs.prepare, outputs.has_directory)
+            prepared = True
+            yield from lease.held()
+            if not self._stopped_for:
+                yield from self._execute()
+            if self._stopped_for:  # even if it made a clean exit of it
+                result["cause"] = self._stopped_for
+            if result["cause"] == "ok":
+                yield from lease.renewed() if outputs.is_atomic else lease.held()
+                outputs.verify()
+                result.update((yield from self._do(outputs.accept, outputs.has_directory)))
+        except OutputError as error:
+            result.update(cause="output", detail=str(error))
+        except (OSError, ValueError) as error:
+            result.update(cause="too_long" if getattr(error, "errno", 0) == errno.E2BIG else "error", detail=str(error))
+        if result["cause"] != "ok" and prepared:
+            yield from lease.held()
+            try:
+                yield from self._do(outputs.reject, outputs.has_directory or outputs.is_atomic)
+                result["cleared"] = True
+            except OSError:
+                pass  # the master still knows the outputs as unfinished
+        if outputs.kept:
+            result["kept"] = outputs.kept
+        for timer in self._timers:
+            timer.cancel()
+        self._worker.attempt_ended(self._order, result)
+
+    def _do(self, work: Callable[[], Any], slow: bool) -> Steps:
+        if not slow:
+            return work()
+        outcome: list[Any] = []
+
+        def done(value: Any, error: Exception | None) -> None:
+            outcome.extend((value, error))
+            self.wake()
+
+        self._worker.loop.in_thread(work, done)
+        while not outcome:
+            yield
+        if outcome[1]:
+            raise outcome[1]
+        return outcome[0]
+
+    def _sleep(self, seconds: float) -> Steps:
+        timer = self._worker.loop.call_later(seconds, self.wake)
+        yield
+        timer.cancel()
+
+    def _await_inputs(self) -> Steps:
+        """Inputs that another host has just written may take a while to show on this one."""
+        unseen = self._order["awaited"]
+        patience = self._worker.settings["file_wait"]
+        began = monotonic()
+
+        def look() -> list[Any]:
+            return [entry for entry in unseen if not is_visible(*entry)]
+
+        while not self._stopped_for:
+            unseen = yield from self._do(look, len(unseen) > 64 or any(path[-1] == "/" for path, _, _ in unseen))
+            if not unseen:
+                return
+            if monotonic() - began > patience:
+                for path, _, mtime in unseen:
+                    seen = stamp(path, -1)
+                    if seen is None or path[-1] == "/" or seen[1] < mtime:  # a newer file was changed, not delayed
+                        raise OSError(f"after {patience:g} s this host still does not see {path} as it was written")
+                return
+            yield from self._sleep(min(0.01 + (monotonic() - began) / 4, 1.0))
+
+    def _execute(self) -> Steps:
+        worker, order, result = self._worker, self._order, self._result
+        checkpoint = order.get("checkpoint")
+        before = checkpoint and (yield from self._do(lambda: stamp(checkpoint, -1), True))
+        began = worker.lease.working_time()
+        if "timeout" in order:
+            self._watch_clock(began + order["timeout"])
+        scratch: list[str] = []
+        runner = worker.runners.take(order) if "action" in order else None
+        pipes = runner.pipes if runner else worker.relay.take()
+        pipes.attempt = order["id"]
+        try:
+            if runner:
+                self._group = runner.pid
+                runner.call(order, self._exited)
+            else:
+                if "input_list" in order:
+                    scratch.append(_write_list(*order["input_list"]))
+                self._group = worker.spawner.start_command(
+                    order, pipes.file_actions, scratch, lambda status: self._exited({"status": status})
+                )
+            while self._exit is None:
+                yield
+            self._note_exit(self._exit)
+            if runner and (self._exit["status"] or self._stopped_for) and runner.alive:
+                runner.kill()  # with whatever the action left running
+            if self._stopped_for or (not (runner and runner.alive) and processes.group_exists(self._group)):
+                yield from self._outlast_stragglers()
+        finally:
+            self._group = None
+            result["seconds"] = round(worker.lease.working_time() - began, 4)
+            tail = pipes.finish()
+            if runner:
+                # What a process holds on a GPU stays held, and that GPU is about to be leased again.
+                worker.runners.give_back(runner, not order.get("env", {}).get("CUDA_VISIBLE_DEVICES"))
+            else:
+                worker.relay.give_back(pipes)
+            for path in scratch:
+                remove(path)
+        if tail:
+            result["tail"] = tail
+        if checkpoint and (result["cause"] != "ok" or self._stopped_for):
+            result["advanced"] = (yield from self._do(lambda: stamp(checkpoint, -1), True)) not in (None, before)
+
+    def _watch_clock(self, deadline: float) -> None:
+        left = deadline - self._worker.lease.working_time()
+        if left > 0:
+            self._after(max(left, 0.05), lambda: self._watch_clock(deadline))
+        elif self._group:
+            self.stop("timeout", self._worker.settings["grace"])
+
+    def _exited(self, outcome: Message) -> None:
+        self._exit = outcome
+        self.wake()
+
+    def _note_exit(self, outcome: Message) -> None:
+        status = outcome["status"]
+        if status:
+            self._result.update(cause="exit", status=status, detail=outcome.get("error", ""))
+            if status in (-signal.SIGKILL, 128 + signal.SIGKILL) or outcome.get("memory"):
+                kills = memory_kills()
+                self._result.update(cause="memory", confirmed=kills != self._worker.memory_kills)
+                self._worker.memory_kills = kills
+
+    def _outlast_stragglers(self) -> Steps:
+        """A process that the command left behind, as `> >(gzip > out)` does, may still be writing."""
+        began = monotonic()
+        written = [os.path.realpath(path) for path in self._outputs.written]
+        while True:
+            left = self._processes() if self._stopped_for else processes.find(group=self._group)
+            if not left:
+                return
+            waited = monotonic() - began
+            if self._killing:
+                processes.send(left, signal.SIGKILL)
+            elif not self._stopped_for and waited > _STRAGGLER_PATIENCE and self._worker.lease.is_held:
+                if self._result["cause"] != "ok" or not any(processes.holds_open(pid, written) for pid in left):
+                    self._result["stragglers"] = len(left)
+                    self._killing = True
+            yield from self._sleep(min(0.002 + waited / 4, 0.5))
+
+
+def _write_list(path: str, inputs: list[str]) -> str:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb") as file:
+        file.writelines(os.fsencode(name) + b"\n" for name in inputs)
+    return path

@@ -1,0 +1,78 @@
+"""The branch process on a gateway: it runs the launch commands that it is handed, and relays lines unread."""
+
+from __future__ import annotations
+
+import os
+from time import monotonic
+
+from pwflow.remote import protocol
+from pwflow.remote.branch import Branch
+from pwflow.remote.channel import Channel, take_standard_streams
+from pwflow.remote.loop import Loop
+from pwflow.remote.machine import raise_file_limit
+from pwflow.remote.shipping import received_payload
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pwflow.remote.protocol import Message
+
+
+class Gateway:
+    _branch: Branch
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._heard_at = monotonic()
+        self._master = Channel(loop, *take_standard_streams(), protocol.DOWNWARD_LIMIT, self._from_master, self._end)
+
+    def _from_master(self, line: bytes) -> None:
+        self._heard_at = monotonic()
+        number, _, rest = line.partition(b" ")
+        if number != b"0":
+            self._branch.send(int(number), rest + b"\n")
+            return
+        message = protocol.decode(rest)
+        if message["op"] == "setup":
+            self._set_up(message)
+        elif message["op"] == "launch":
+            greeting = message["greeting"].encode("ascii")
+            self._branch.launch(message["number"], message["argv"], received_payload(), greeting)
+        elif message["op"] == "drop":
+            self._branch.drop(message["number"], message["cause"])
+
+    def _set_up(self, message: Message) -> None:
+        try:
+            os.chdir(message["workdir"])
+        except OSError:
+            pass  # only relative paths among the ssh options need it, and ssh will name those
+        self._branch = Branch(self._loop, message["launches"], message["timeout"], self._relay, self._report_end)
+        self._beat(message["heartbeat"])
+
+    def _beat(self, interval: float) -> None:
+        if monotonic() - self._heard_at > protocol.ABANDON_SECONDS + protocol.LOST_BEATS * interval:
+            self._end(None)
+        self._say({"op": "beat"})
+        self._loop.call_later(interval, lambda: self._beat(interval))
+
+    def _relay(self, number: int, line: bytes) -> None:
+        self._master.send(b"%d %s\n" % (number, line))
+
+    def _report_end(self, number: int, cause: str) -> None:
+        self._say({"op": "closed", "number": number, "cause": cause})
+
+    def _say(self, message: Message) -> None:
+        self._master.send(b"0 " + protocol.encode(message))
+
+    def _end(self, _: str | None) -> None:
+        if hasattr(self, "_branch"):
+            for number in list(self._branch.open):
+                self._branch.drop(number, "the master is gone")
+        os._exit(0)
+
+
+def main() -> None:
+    raise_file_limit()
+    loop = Loop()
+    Gateway(loop)
+    while True:
+        loop.turn()

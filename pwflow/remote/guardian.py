@@ -1,0 +1,73 @@
+"""The worker's parent. It pauses the tasks when the lease runs out, and kills them when the worker dies.
+
+It touches no shared file system and does nothing else, so it acts even when the worker is stuck or stopped.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+from time import monotonic
+
+from pwflow.remote import processes
+from pwflow.remote.protocol import encode
+
+_STAMP_SIZE = 24
+
+
+class Guardian:
+    """The worker's side: forks, and returns only in the child. `fd` turns readable if the parent dies."""
+
+    def __init__(self, mark: str, read_fd: int, write_fd: int) -> None:
+        leases, self._leases = os.pipe()
+        self.fd, alive = os.pipe()
+        worker = os.fork()
+        if worker:
+            for fd in (self._leases, self.fd, read_fd):
+                os.close(fd)
+            _guard(worker, mark, leases, write_fd)
+        os.close(leases)
+        os.close(alive)
+        os.set_blocking(self._leases, False)
+        os.setsid()
+
+    def extend_lease(self, until: float) -> None:
+        try:
+            os.write(self._leases, b"%*.3f" % (_STAMP_SIZE, until))
+        except OSError:
+            pass
+
+
+def _guard(worker: int, mark: str, leases: int, write_fd: int) -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, lambda *_: processes.send([worker], signal.SIGKILL))
+    until = None
+    paused: set[int] = set()
+    while True:
+        if not select.select([leases], [], [], None if until is None else max(0.0, until - monotonic()))[0]:
+            _pause(worker, mark, paused)
+            until = None
+            continue
+        data = os.read(leases, _STAMP_SIZE * 100)
+        if not data:
+            break
+        until = float(data[-_STAMP_SIZE:])
+        if until > monotonic():
+            processes.send(paused, signal.SIGCONT)
+            paused.clear()
+    if os.waitpid(worker, 0)[1] != 0 and processes.sweep([mark], worker):
+        try:
+            os.write(write_fd, encode({"op": "swept"}))
+        except OSError:
+            pass
+    os._exit(0)
+
+
+def _pause(worker: int, mark: str, paused: set[int]) -> None:
+    while True:  # again, for children that were forked meanwhile
+        running = set(processes.find(mark, session=worker)) - paused - {worker}
+        if not running:
+            return
+        processes.send(running, signal.SIGSTOP)
+        paused |= running

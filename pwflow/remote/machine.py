@@ -1,0 +1,96 @@
+"""What this machine offers to this process: cores, memory and GPUs, within its affinity and cgroup limits."""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+
+def usable_cores(root: str = "") -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in _cgroup_folders("cpu", root):
+        quota = _words(folder + "/cpu.max") or (
+            _words(folder + "/cpu.cfs_quota_us") + _words(folder + "/cpu.cfs_period_us")
+        )
+        if len(quota) == 2 and quota[0].isdigit():
+            cores = min(cores, max(1, int(quota[0]) // int(quota[1])))
+    return cores
+
+
+def usable_memory(root: str = "") -> int:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for folder in _cgroup_folders("memory", root):
+        limit = _words(folder + "/memory.max") or _words(folder + "/memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            memory = min(memory, int(limit[0]))
+    return memory
+
+
+def _cgroup_folders(controller: str, root: str) -> Iterator[str]:
+    """This process's cgroup and those above it, since a limit on any of them binds."""
+    for line in _read(root + "/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root + "/sys/fs/cgroup" + ("/" + controller if controllers else "")
+            parts = [part for part in path.split("/") if part]
+            for depth in range(len(parts) + 1):
+                yield "/".join([mount, *parts[:depth]])
+
+
+def usable_gpus() -> list[str]:
+    """The ids to put in CUDA_VISIBLE_DEVICES."""
+    inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if inherited is not None:
+        ids = [part.strip() for part in inherited.split(",")]
+        return [gpu for gpu in dict.fromkeys(ids) if gpu not in ("", "-1", "NoDevFiles")]
+    program = find_program("nvidia-smi")
+    if program is None:
+        return []
+    import subprocess
+
+    try:
+        listing = subprocess.run([program, "-L"], capture_output=True, timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    return [str(index) for index in range(sum(line.startswith(b"GPU ") for line in listing.splitlines()))]
+
+
+def find_program(name: str) -> str | None:
+    for folder in [*os.environ.get("PATH", "").split(":"), "/usr/bin", "/bin"]:
+        path = os.path.join(folder, name)
+        if folder.startswith("/") and os.access(path, os.X_OK) and not os.path.isdir(path):
+            return path
+    return None
+
+
+def memory_kills() -> int | None:
+    """How many processes the kernel has killed for memory since it booted, where it tells."""
+    words = _words("/proc/vmstat")
+    return int(words[words.index("oom_kill") + 1]) if "oom_kill" in words else None
+
+
+def raise_file_limit(wanted: int = 65536) -> None:
+    """Each connection takes three descriptors, and the usual soft limit is 1,024."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+        except (OSError, ValueError):
+            pass
+
+
+def _words(path: str) -> list[str]:
+    return _read(path).split()
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""

@@ -1,0 +1,134 @@
+"""The care of one attempt's outputs, on the host that writes them.
+
+Nothing is removed here unless it is just as a task made it, or was written by an attempt that did not succeed.
+From the run message: `out`, the paths (a directory ends in "/"); `ours`, the stamps of what earlier successes made;
+`debris`, where an unfinished attempt may have written, each with what lay there before it; `private`, the folder name
+of an atomic attempt; and `litter`, such folders left by earlier ones.
+"""
+
+from __future__ import annotations
+
+import os
+from itertools import takewhile
+
+from pwflow.remote.aside import old_names, put_away_failed, remove, set_aside
+from pwflow.remote.stamps import is_as_made, is_visible, link_target, stamp
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from pwflow.remote.protocol import Message
+
+
+class OutputError(Exception):
+    """The outputs are not as the task declared them."""
+
+
+def private_path(output: str, private: str) -> str:
+    """Where an atomic attempt writes `output`: under its own name, in a private sibling folder."""
+    folder, name = os.path.split(output.rstrip("/"))
+    return os.path.join(folder, private, name) + ("/" if output.endswith("/") else "")
+
+
+class Outputs:
+    def __init__(self, order: Message, hash_limit: int, failed_target: str) -> None:
+        self._order = order
+        self._hash_limit = hash_limit
+        self._policy = failed_target
+        self._declared: list[str] = order["out"]
+        self._paths = self.written = [path.rstrip("/") for path in self._declared]
+        self._folders: list[str] = []
+        self._ours: dict[str, Any] = order.get("ours", {})
+        self.is_atomic = "private" in order
+        self.has_directory = self._paths != self._declared
+        self.kept: list[str] = []
+        if self.is_atomic:
+            self.written = [private_path(path, order["private"]) for path in self._paths]
+            self._folders = list(dict.fromkeys(map(os.path.dirname, self.written)))
+
+    def prepare(self) -> None:
+        for folder in self._order.get("litter", ()):
+            remove(folder)
+        for declared, path, written in zip(self._declared, self._paths, self.written):
+            if os.path.lexists(path):
+                if declared == path and os.path.isdir(path) and not os.path.islink(path):
+                    raise OutputError(f"{path} is a directory; an output that is one must end in '/'")
+                self._clear(path)
+            folder = os.path.dirname(written) if declared == path else written
+            if folder and not os.path.isdir(folder):
+                os.makedirs(folder, exist_ok=True)
+
+    def _clear(self, path: str) -> None:
+        debris = self._order.get("debris", {})
+        try:
+            if path in debris and not (debris[path] and is_visible(path, *debris[path])):
+                put_away_failed(path, path, "delete" if self._policy == "delete" else "rename")
+            else:
+                self._set_aside(path)
+        except FileNotFoundError:
+            pass  # it was there only in this host's cache
+
+    def _set_aside(self, path: str) -> None:
+        ours = path in self._ours and is_as_made(path, self._ours[path])
+        copy = set_aside(path)
+        if not ours:
+            self.kept.append(copy)
+
+    def verify(self) -> None:
+        for declared, path, written in zip(self._declared, self._paths, self.written):
+            if os.path.isdir(written):
+                if declared == path and not os.path.islink(written):
+                    raise OutputError(f"it made a directory of {path}; an output that is one must end in '/'")
+            elif declared != path or not os.path.exists(written):
+                what = "a link to nothing" if os.path.islink(written) else "missing"
+                raise OutputError(f"it ended with status 0, but its output {declared} is {what}")
+
+    def accept(self) -> Message:
+        """Publish the outputs, drop the copies that they replace, and return their stamps."""
+        side_files = self._publish() if self.is_atomic else []
+        result: Message = {"stamps": [self._stamp(path) for path in self._paths]}
+        if side_files:
+            result["side"] = {path: self._stamp(path) for path in side_files}
+        for path, made in self._ours.items():
+            if path in self._paths or path in side_files:
+                for copy in list(takewhile(os.path.lexists, old_names(path)))[-1:]:
+                    if copy not in self.kept and is_as_made(copy, made):
+                        remove(copy)
+        return result
+
+    def _publish(self) -> list[str]:
+        moves = {}
+        for folder in self._folders:
+            for name in sorted(os.listdir(folder)):
+                moves[os.path.join(os.path.dirname(folder), name)] = os.path.join(folder, name)
+        side_files = [path for path in moves if path not in self._paths]
+        for path in side_files + self._paths:  # an output that is there promises that its side files are too
+            if os.path.lexists(path):
+                self._set_aside(path)
+            _move_out(moves[path], path)
+        for folder in self._folders:
+            os.rmdir(folder)
+        return [path for path in side_files if os.path.exists(path)]
+
+    def _stamp(self, path: str) -> list[Any]:
+        found = stamp(path, self._hash_limit)
+        if found is None:
+            raise OutputError(f"its output {path} vanished")
+        return [*found, link_target(path)]
+
+    def reject(self) -> None:
+        for path, written in zip(self._paths, self.written):
+            put_away_failed(written, path, self._policy)
+        if self._policy != "leave":
+            for folder in self._folders:
+                remove(folder)
+
+
+def _move_out(written: str, path: str) -> None:
+    target = link_target(written)
+    if target.startswith("../"):  # a relative link moves up one level with everything else
+        os.symlink(target[3:], path)
+        os.unlink(written)
+    else:
+        os.rename(written, path)

@@ -1,0 +1,98 @@
+"""Finding and signalling everything that a task started, even what left its process group.
+
+Every task carries a mark, `RUN.CONNECTION.ATTEMPT.`, in its environment, so any leading part of a mark names all the
+processes of an attempt, a worker or a run. Without /proc, only process groups are reached.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection, Iterator
+
+MARK = "PWFLOW_MARK"
+_PATIENCE = 10.0
+
+
+def _living() -> Iterator[tuple[int, int, int]]:
+    """The pid, group and session of each other process that is not a zombie."""
+    me = os.getpid()
+    for name in os.listdir("/proc") if os.path.isdir("/proc/self") else ():
+        if name.isdigit() and int(name) != me:
+            fields = _read(int(name), "stat").rpartition(b")")[2].split()
+            if fields and fields[0] not in b"ZX":
+                yield int(name), int(fields[2]), int(fields[3])
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _is_marked(pid: int, marks: Collection[str]) -> bool:
+    # A workflow run by a task adds its mark to the one that it inherits.
+    value = (b"\0" + _read(pid, "environ")).partition(b"\0" + MARK.encode() + b"=")[2].partition(b"\0")[0]
+    return any(word.startswith(tuple(marks)) for word in os.fsdecode(value).split())
+
+
+def find(mark: str | None = None, group: int | None = None, session: int | None = None) -> list[int]:
+    return [
+        pid
+        for pid, its_group, its_session in _living()
+        if its_group == group or its_session == session or (mark and _is_marked(pid, [mark]))
+    ]
+
+
+def send(pids: Collection[int], number: int) -> None:
+    for pid in pids:
+        try:
+            os.kill(pid, number)
+        except OSError:
+            pass
+
+
+def group_exists(group: int) -> bool:
+    try:
+        os.killpg(group, 0)
+    except OSError:
+        return False
+    return True
+
+
+def holds_open(pid: int, paths: Collection[str]) -> bool:
+    """Whether the process has one of these real paths, or a file under one, open."""
+    try:
+        targets = [os.readlink(f"/proc/{pid}/fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd")]
+    except OSError:
+        return False
+    return any((target + "/").startswith(path + "/") for target in targets for path in paths)
+
+
+def sweep(marks: Collection[str], session: int | None = None) -> bool:
+    """Kill the workers and tasks that carry these marks, and the rest of their sessions. True once none is left."""
+    sessions = {session} if session else set()
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        living = list(_living())
+        workers = [pid for pid, _, _ in living if _is_worker(pid, marks)]
+        sessions.update(workers)
+        sessions.update(its_session for pid, _, its_session in living if _is_marked(pid, marks))
+        sessions -= {0, os.getsid(0)}
+        doomed = workers + [pid for pid, _, its_session in living if its_session in sessions]
+        if not doomed:
+            return True
+        send(doomed, signal.SIGKILL)  # workers first, so that none sees its task die and moves its files
+        time.sleep(0.005)
+    return False
+
+
+def _is_worker(pid: int, marks: Collection[str]) -> bool:
+    words = os.fsdecode(_read(pid, "cmdline")).split("\0")
+    return len(words) > 3 and words[-3] == "pwflow-worker" and words[-2].startswith(tuple(marks))

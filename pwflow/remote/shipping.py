@@ -1,0 +1,45 @@
+"""How this package gets into another Python: a one-line first stage, then an exact number of compressed bytes."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+MARKER = b"pwflow:send"
+"""What the first stage prints. Anything before it is login noise."""
+
+# It passes through any login shell inside single quotes, so it holds no quote of that kind, backslash or `!`.
+_FIRST_STAGE = (
+    "import io,sys;sys.path=list(filter(None,sys.path));import zlib;"
+    "link=io.FileIO({fd},closefd=False);{announce}PAYLOAD=io.BufferedReader(link,1).read({size});"
+    "exec(zlib.decompress(PAYLOAD))"
+)
+_ANNOUNCE = 'io.FileIO(1,"w",closefd=False).write(b"pwflow"+b":send");'
+
+
+def received_payload() -> bytes | None:
+    """The bytes that this process was started from, unless it was started from files."""
+    payload: bytes | None = vars(sys.modules["pwflow"]).get("_payload")
+    return payload
+
+
+def build_payload() -> bytes:
+    import zlib
+
+    folder = os.path.dirname(__file__)
+    sources = {}
+    for name in sorted(os.listdir(folder)):
+        if name.endswith(".py"):
+            with open(os.path.join(folder, name), encoding="utf-8") as file:
+                sources["pwflow.remote" + ("" if name == "__init__.py" else "." + name[:-3])] = file.read()
+    boot = sources.pop("pwflow.remote.boot")
+    return zlib.compress(f"SOURCES = {sources!r}\n{boot}".encode())
+
+
+def python_arguments(role: str, payload: bytes | None, fd: int = 0) -> list[str]:
+    """What follows `python` to start a worker, gateway or runner: from files, or from `payload` sent on `fd`."""
+    if payload is None:
+        source = [os.path.join(os.path.dirname(__file__), "boot.py")]
+    else:
+        source = ["-c", _FIRST_STAGE.format(fd=fd, size=len(payload), announce=_ANNOUNCE if fd == 0 else "")]
+    return ["-X", "utf8", *source, f"pwflow-{role}"]

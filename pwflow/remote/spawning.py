@@ -1,0 +1,104 @@
+"""Starting tasks' processes, each in a group of its own, and learning how they ended."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+
+from pwflow.remote.processes import MARK
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from pwflow.remote.loop import Loop
+    from pwflow.remote.protocol import Message
+
+_THREAD_COUNTS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+# Python ignores the first two, and nohup or a shell's `&` the others. A task should inherit none of that.
+_RESET = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP)
+_LONGEST_ARGUMENT = 30_000  # characters of up to four bytes, and Linux allows 128 KiB
+
+
+class Spawner:
+    def __init__(self, loop: Loop, bash: str, mark: str) -> None:
+        self.bash = [bash, "-e", "-o", "pipefail"]
+        self._mark = (os.environ.get(MARK, "") + " " + mark).lstrip()
+        self._environments: dict[int, dict[bytes, bytes]] = {}
+        self._children: dict[int, Callable[[int], object]] = {}
+        loop.on_signal(signal.SIGCHLD, self._reap)
+
+    def own_variables(self, order: Message) -> dict[str, str]:
+        """What differs between any two attempts."""
+        return {"PWFLOW_TASK": order["task"], "PWFLOW_ATTEMPT": str(order["try"]), MARK: f"{self._mark}{order['id']}."}
+
+    def shared_environment(self, order: Message) -> dict[bytes, bytes]:
+        cores = order["cores"]
+        base = self._environments.get(cores)
+        if base is None:
+            base = self._environments[cores] = dict(os.environb)
+            base.update((name.encode(), b"%d" % cores) for name in (*_THREAD_COUNTS, "PWFLOW_CORES"))
+            base[MARK.encode()] = self._mark.encode()
+        environment = base.copy()
+        for name, value in order.get("env", {}).items():
+            environment[os.fsencode(name)] = os.fsencode(value)
+        return environment
+
+    def start_command(
+        self, order: Message, file_actions: list[Any], scratch: list[str], on_exit: Callable[[int], object]
+    ) -> int:
+        """Files that are written for the command are added to `scratch`."""
+        environment = self.shared_environment(order)
+        for name, value in self.own_variables(order).items():
+            environment[name.encode()] = value.encode("utf-8", "surrogateescape")
+        command = order["command"]
+        if type(command) is list:
+            try:
+                return self.spawn(command, environment, file_actions, on_exit)
+            except OSError as error:
+                if error.errno == errno.E2BIG:
+                    raise
+            # bash knows how to run a script with no #! line, and what to say about a missing program.
+            return self.spawn([*self.bash, "-c", '"$@"', "bash", *command], environment, file_actions, on_exit)
+        if len(command) < _LONGEST_ARGUMENT:
+            return self.spawn([*self.bash, "-c", command], environment, file_actions, on_exit)
+        import tempfile
+
+        fd, path = tempfile.mkstemp(prefix="pwflow-", suffix=".sh")
+        scratch.append(path)
+        with open(fd, "wb") as script:
+            script.write(os.fsencode(command))
+        return self.spawn([*self.bash, path], environment, file_actions, on_exit)
+
+    def spawn(
+        self,
+        argv: list[str],
+        environment: dict[bytes, bytes],
+        file_actions: list[Any],
+        on_exit: Callable[[int], object],
+    ) -> int:
+        """`on_exit` is given the exit status, or minus the number of the fatal signal."""
+        pid = os.posix_spawnp(argv[0], argv, environment, file_actions=file_actions, setpgroup=0, setsigdef=_RESET)
+        self._children[pid] = on_exit
+        return pid
+
+    def _reap(self) -> None:
+        while self._children:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return
+            if pid in self._children:
+                self._children.pop(pid)(-os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status))
+
+    @property
+    def groups(self) -> list[int]:
+        return list(self._children)

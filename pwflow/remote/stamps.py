@@ -1,0 +1,139 @@
+"""A file's stamp: its size, its mtime, and a digest of its content if it is small.
+
+A directory's stamp covers everything under it. Its size is its bytes plus its entries, and its "mtime" is a digest of
+their names, sizes and mtimes, which can be compared for equality and nothing else.
+"""
+
+from __future__ import annotations
+
+import os
+from stat import S_ISDIR, S_ISREG
+
+try:
+    from _blake2 import blake2b  # hashlib would load OpenSSL as well
+except ImportError:
+    from hashlib import blake2b
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+    Stamp = tuple[int, int, str]
+
+_SECOND = 1_000_000_000
+_EMPTY = blake2b(digest_size=12).hexdigest()
+
+
+def digest(text: str) -> str:
+    return blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).hexdigest()
+
+
+def stamp(path: str, hash_limit: int) -> Stamp | None:
+    """None if there is no such file. The digest is empty for a file over `hash_limit`, or one that cannot be read."""
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if S_ISDIR(status.st_mode):
+        return _stamp_directory(path, hash_limit)
+    small = status.st_size <= hash_limit and S_ISREG(status.st_mode)
+    return status.st_size, status.st_mtime_ns, content_digest(path, status.st_size) if small else ""
+
+
+def content_digest(path: str, size: int) -> str:
+    if not size:
+        return _EMPTY
+    hasher = blake2b(digest_size=12)
+    try:
+        with open(path, "rb", buffering=0) as file:
+            while size > 0:
+                block = file.read(min(size, 1 << 20))
+                hasher.update(block)
+                size -= len(block) or size
+    except OSError:
+        return ""
+    return hasher.hexdigest()
+
+
+def _stamp_directory(path: str, hash_limit: int) -> Stamp:
+    entries = _walk(path)
+    files = [(name, status) for name, status in entries if status]
+    size = len(entries) + sum(status.st_size for _, status in files)
+    names = "\0".join(name for name, _ in entries)
+    # Seconds and fractions are digested apart, so that `same_time` works for directories too.
+    seconds = digest(names + str([(status.st_size, status.st_mtime_ns // _SECOND) for _, status in files]))
+    fractions = [status.st_mtime_ns % _SECOND for _, status in files]
+    mtime = int(seconds[:12], 16) * _SECOND
+    if any(fractions):
+        mtime += 1 + int(digest(str(fractions)), 16) % (_SECOND - 1)
+    if size > hash_limit:
+        return size, mtime, ""
+    contents = [
+        content_digest(os.path.join(path, name), status.st_size) for name, status in files if S_ISREG(status.st_mode)
+    ]
+    return size, mtime, digest(names + str(contents)) if all(contents) else ""
+
+
+def _walk(root: str) -> list[tuple[str, os.stat_result | None]]:
+    """Everything under `root` in order of name, with None for directories. Links to directories are not entered."""
+    found: list[tuple[str, os.stat_result | None]] = []
+    folders = [""]
+    while folders:
+        folder = folders.pop()
+        with os.scandir(os.path.join(root, folder)) as entries:
+            for entry in entries:
+                name = folder + entry.name
+                if entry.name.startswith(".pwflow"):
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(name + "/")
+                    found.append((name, None))
+                    continue
+                try:
+                    found.append((name, entry.stat(follow_symlinks=entry.is_file())))
+                except FileNotFoundError:
+                    pass
+    found.sort(key=lambda pair: pair[0])
+    return found
+
+
+def last_written(path: str) -> int:
+    """The mtime of a file, or of the newest file under a directory."""
+    status = os.stat(path)
+    if not S_ISDIR(status.st_mode):
+        return status.st_mtime_ns
+    return max((inner.st_mtime_ns for _, inner in _walk(path) if inner), default=status.st_mtime_ns)
+
+
+def same_time(one: int, other: int) -> bool:
+    """Equal, allowing for a mount that shows only whole seconds."""
+    return one == other or (one // _SECOND == other // _SECOND and not (one % _SECOND and other % _SECOND))
+
+
+def is_visible(path: str, size: int, mtime: int) -> bool:
+    """Whether this machine sees the file as the host that wrote it did."""
+    try:
+        seen = stamp(path, -1)
+    except OSError:
+        return False
+    return seen is not None and seen[0] == size and same_time(seen[1], mtime)
+
+
+def link_target(path: str) -> str:
+    try:
+        return os.readlink(path.rstrip("/"))
+    except OSError:
+        return ""
+
+
+def is_as_made(path: str, made: Sequence[Any]) -> bool:
+    """Whether `path` still is what a task left there. `made` is [size, mtime, digest, link target]."""
+    size, mtime, content, link = made
+    target = link_target(path)
+    if link or target:
+        return bool(link == target)
+    seen = stamp(path, size if content else -1)
+    if seen is None or seen[0] != size:
+        return False
+    return bool(seen[2] == content) if content else same_time(seen[1], mtime)

@@ -1,0 +1,194 @@
+"""The process that runs tasks on a host, and dies with its connection.
+
+Attempts that ask for the same resources share a *lane*. The master says how wide each lane may be; what does not fit
+waits here as a backlog, so that a short task needs no round trip before the next one starts.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+from collections import deque
+
+from pwflow.remote import machine, processes, protocol
+from pwflow.remote.attempt import Attempt
+from pwflow.remote.capture import Relay
+from pwflow.remote.channel import Channel, take_standard_streams
+from pwflow.remote.guardian import Guardian
+from pwflow.remote.lease import Lease
+from pwflow.remote.loop import Loop
+from pwflow.remote.runners import RunnerPool
+from pwflow.remote.spawning import Spawner
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pwflow.remote.protocol import Message
+
+_RESULT_DELAY = 0.02
+
+
+class _Lane:
+    def __init__(self) -> None:
+        self.width = self.running = 0
+        self.backlog: deque[Message] = deque()
+
+
+class Worker:
+    settings: Message
+    lease: Lease
+    spawner: Spawner
+    runners: RunnerPool
+
+    def __init__(self, mark: str) -> None:
+        read_fd, write_fd = take_standard_streams()
+        self._guardian = Guardian(mark, read_fd, write_fd)
+        self.mark = mark
+        self.loop = Loop()
+        self.relay = Relay(self.loop, self._send)
+        self.memory_kills = machine.memory_kills()
+        self._master = Channel(self.loop, read_fd, write_fd, protocol.DOWNWARD_LIMIT, self._obey, self._die)
+        self._lanes: dict[int, _Lane] = {}
+        self._attempts: dict[int, Attempt] = {}
+        self._held_results: list[bytes] = []
+        self.loop.on_readable(self._guardian.fd, self._die)
+
+    def serve(self) -> None:
+        while True:
+            self.loop.turn()
+            self._start_what_fits()
+
+    def _send(self, message: Message) -> None:
+        if self._held_results:
+            self._release_results()
+        self._master.send(protocol.encode(message))
+
+    def _release_results(self) -> None:
+        self._master.send(b"".join(self._held_results))
+        self._held_results.clear()
+
+    def _obey(self, line: bytes) -> None:
+        message = protocol.decode(line)
+        op = message["op"]
+        if op == "run":
+            lane = self._lanes.get(message["lane"]) or self._lanes.setdefault(message["lane"], _Lane())
+            lane.width = message["width"]
+            lane.backlog.append(message)
+        elif op == "echo":
+            self.lease.echoed(message["at"])
+            self._guardian.extend_lease(self.lease.until)
+            for attempt in list(self._attempts.values()):
+                attempt.wake()
+        elif op == "credit":
+            self.relay.credit(message["bytes"])
+        elif op == "recall":
+            self._hand_back(set(message["ids"]))
+        elif op == "cancel":
+            self._hand_back({message["id"]})
+            if message["id"] in self._attempts:
+                self._attempts[message["id"]].stop("cancelled", message["grace"])
+        elif op == "library":
+            self.runners.library = line + b"\n"
+        elif op == "action":
+            self.runners.actions[message["id"]] = line + b"\n"
+        elif op == "setup":
+            self._set_up(message)
+        elif op == "bye":
+            processes.send([-group for group in self.spawner.groups], signal.SIGKILL)
+            os._exit(1 if message["sweep"] else 0)
+
+    def _set_up(self, settings: Message) -> None:
+        self.settings = settings
+        bash, gpus = machine.find_program("bash"), machine.usable_gpus()
+        try:
+            os.chdir(os.path.expanduser(settings["workdir"]))
+        except OSError as error:
+            self._refuse(f"cannot enter the working folder {settings['workdir']}: {error.strerror}")
+        if bash is None:
+            self._refuse("bash is not installed there")
+        if settings["sweep"] and not processes.sweep(settings["sweep"]):
+            self._refuse("processes of an earlier attempt are stuck there and cannot be killed")
+        if not settings["inherit"]:
+            os.environ.clear()
+        os.environ.update(settings["env"], PWD=os.getcwd())
+        os.umask(settings["umask"])
+        self.spawner = Spawner(self.loop, str(bash), self.mark)
+        self.runners = RunnerPool(self.loop, self.spawner, self.relay)
+        self.lease = Lease(settings["heartbeat"], self._send)
+        self._send(
+            {
+                "op": "hello",
+                "protocol": protocol.VERSION,
+                "python": sys.version.split()[0],
+                "cores": machine.usable_cores(),
+                "mem": machine.usable_memory(),
+                "gpus": gpus,
+                "workdir": os.getcwd(),
+                "shared": os.path.exists(settings["witness"]),
+                "clock": time.time(),
+            }
+        )
+        self._beat()
+
+    def _refuse(self, cause: str) -> None:
+        self._send({"op": "refuse", "cause": cause})
+        self._master.flush()
+        os._exit(0)
+
+    def _beat(self) -> None:
+        if self.lease.is_abandoned:
+            self._die()
+        self.lease.beat()
+        self.loop.call_later(self.settings["heartbeat"], self._beat)
+
+    def _die(self, _: object = None) -> None:
+        """Leave the files as they are: by now another attempt may own them."""
+        if hasattr(self, "spawner"):
+            processes.send([-group for group in self.spawner.groups], signal.SIGKILL)
+        processes.send(processes.find(self.mark, session=os.getpid()), signal.SIGKILL)
+        os._exit(1)
+
+    def _start_what_fits(self) -> None:
+        for lane in list(self._lanes.values()):
+            while lane.backlog and lane.running < lane.width and self._may_start():
+                order = lane.backlog.popleft()
+                lane.running += 1
+                attempt = self._attempts[order["id"]] = Attempt(self, order)
+                attempt.wake()
+
+    def _may_start(self) -> bool:
+        # An attempt's last output is sent whatever the window, so more attempts must wait for a stuck reader.
+        return self.lease.is_held and self.relay.on_the_way < 16 * protocol.OUTPUT_WINDOW
+
+    def attempt_ended(self, order: Message, result: Message) -> None:
+        del self._attempts[order["id"]]
+        lane = self._lanes[order["lane"]]
+        lane.running -= 1
+        if result["cause"] != "ok":
+            self._hand_back(None)  # the run may be about to stop, or this host to be retired
+            self._send(result)
+        elif len(lane.backlog) > 4 * lane.width:
+            # With plenty to do, results wait to share a message: waking the master costs as much as a short task.
+            if not self._held_results:
+                self.loop.call_later(_RESULT_DELAY, self._release_results)
+            self._held_results.append(protocol.encode(result))
+        else:
+            self._send(result)
+        if not lane.running and not lane.backlog:
+            del self._lanes[order["lane"]]
+
+    def _hand_back(self, wanted: set[int] | None) -> None:
+        """Return these attempts if they have not started; with None, all that were sent ahead."""
+        returned = []
+        for lane in self._lanes.values():
+            ids = {o["id"] for o in lane.backlog if ("ahead" in o if wanted is None else o["id"] in wanted)}
+            if ids:
+                lane.backlog = deque(order for order in lane.backlog if order["id"] not in ids)
+                returned += sorted(ids)
+        if returned:
+            self._send({"op": "returned", "ids": returned})
+
+
+def main() -> None:
+    Worker(sys.argv[2]).serve()

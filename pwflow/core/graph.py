@@ -1,0 +1,197 @@
+"""Who waits for whom, and how long each temp file has to stay. Nothing here recurses.
+
+A temp is deleted once it has no holders and no open gate lies downstream. A group, and a temp that is not there,
+hold their own inputs for as long as they are held, since a reader may yet need to get at those through them.
+"""
+
+from __future__ import annotations
+
+from pwflow.core.messages import Abandon, Action, Check, Delete
+from pwflow.core.state import CHECKING, DONE, FAILED, SKIPPED, WAITING, Node, States
+
+
+class Graph:
+    def __init__(self, states: States, actions: list[Action]) -> None:
+        self._states = states
+        self._actions = actions
+        self.nodes: list[Node] = []
+        self.target_lost = False
+        """Some target has failed or been skipped."""
+
+    def add(self, nodes: list[Node], targets: list[Node]) -> None:
+        self.nodes += nodes
+        self._states.count[WAITING] += len(nodes)
+        for node in nodes:
+            self._hold(node)
+            if node.open_gate:
+                self._count_gate(node.deps, 1)
+                self._pin(node.deps)  # its function reads them in every run
+        for target in targets:
+            target.target = True
+        self._pin(targets)
+        for node in sorted(nodes, key=lambda node: (-node.priority, -node.rank)):
+            if node.state == WAITING:
+                self.wait(node, node.deps)
+
+    def grow(self, gate: Node, nodes: list[Node], deps: list[Node]) -> None:
+        """Close a gate, which now waits for `deps` as well."""
+        earlier, gate.deps = gate.deps, gate.deps + deps
+        self._states.move(gate, WAITING)
+        if gate.pinned:
+            self._pin(deps)
+        if gate.gates:
+            self._count_gate(deps, 1)
+        self.add(nodes, [])
+        for dep in deps:
+            dep.holders += 1
+            if _sees_through(dep):
+                self._hold(dep)
+        gate.open_gate = False
+        if not gate.gates:
+            self._count_gate(earlier, -1)
+        self.wait(gate, deps)
+
+    def wait(self, node: Node, deps: list[Node]) -> None:
+        """Have a waiting node checked once these are done. Temps among them are remade if it must have them."""
+        pending = [(node, deps)]
+        while pending:
+            node, deps = pending.pop()
+            if not node.tolerant and any(dep.state in (FAILED, SKIPPED) for dep in deps):
+                self._states.move(node, SKIPPED)
+                self.spread_failure(node)
+                continue
+            for dep in deps:
+                if dep.state not in (DONE, FAILED, SKIPPED):
+                    dep.waiters.append(node)
+                    node.unmet += 1
+            if node.unmet:
+                continue
+            absent = self.absent_inputs(node) if node.open_gate or (node.pinned and node.group) else None
+            if absent:
+                pending += [(temp, []) for temp in self._revive(absent)] + [(node, absent)]
+            else:
+                self._states.move(node, CHECKING)
+                self._actions.append(Check(node))
+
+    def absent_inputs(self, node: Node) -> list[Node]:
+        """The temps that a node reads and that are gone, are being remade, or could not be remade."""
+        is_optional: dict[Node, bool] = {}
+        pending, seen = [(node, node.tolerant)], set()
+        while pending:
+            reader, optional = pending.pop()
+            for dep in reader.deps:
+                if optional and dep.state in (FAILED, SKIPPED):
+                    continue
+                if dep.temp and not dep.present:
+                    is_optional[dep] = optional and is_optional.get(dep, True)
+                elif dep.stands_for_inputs and (dep, optional) not in seen:
+                    seen.add((dep, optional))
+                    pending.append((dep, optional or dep.tolerant))
+        if is_optional:
+            node.may_lack = frozenset(temp for temp, optional in is_optional.items() if optional)
+        return list(is_optional)
+
+    def fetch(self, node: Node, absent: list[Node]) -> None:
+        """A node that has to run goes back to waiting, until these temps are there again."""
+        self._states.move(node, WAITING)
+        for temp in self._revive(absent):
+            self.wait(temp, [])
+        self.wait(node, absent)
+
+    def _revive(self, absent: list[Node]) -> list[Node]:
+        revived = [temp for temp in absent if temp.state == DONE]
+        for temp in revived:
+            temp.wanted = True
+            self._states.move(temp, WAITING)
+        return revived
+
+    def finish(self, node: Node, present: bool = True) -> None:
+        self._states.move(node, DONE)
+        node.present = present
+        self._let_go([node])
+        self._wake(node)
+
+    def _wake(self, node: Node) -> None:
+        waiters, node.waiters = node.waiters, []
+        for waiter in waiters:
+            if waiter.state == WAITING:
+                waiter.unmet -= 1
+                if not waiter.unmet:
+                    if node.temp:
+                        waiter.rank = max(waiter.rank, node.rank)  # so that the file need not stay long
+                    self.wait(waiter, [])
+
+    def spread_failure(self, node: Node) -> bool:
+        """Skip all that needs a failed or skipped node. True if a target is among them."""
+        reached = False
+        pending = [node]
+        while pending:
+            node = pending.pop()
+            reached |= node.target
+            self._actions.append(Abandon(node))
+            for waiter in node.waiters:
+                if waiter.state == WAITING and not (waiter.tolerant or node in waiter.may_lack):
+                    self._states.move(waiter, SKIPPED)
+                    pending.append(waiter)
+            self._wake(node)
+        self.target_lost |= reached
+        return reached
+
+    def find_cycle(self) -> list[Node]:
+        """When nothing can move although some node waits: the ring that it waits in."""
+        node = next(node for node in self.nodes if node.state == WAITING)
+        trail: dict[Node, int] = {}
+        while node not in trail:
+            trail[node] = len(trail)
+            node = next(dep for dep in node.deps + self.absent_inputs(node) if dep.state == WAITING)
+        return list(trail)[trail[node] :]
+
+    def _hold(self, node: Node) -> None:
+        pending = [node]
+        while pending:
+            node = pending.pop()
+            if not node.holding:
+                node.holding = True
+                for dep in node.deps:
+                    dep.holders += 1
+                    if not dep.holding and _sees_through(dep):
+                        pending.append(dep)
+
+    def _let_go(self, pending: list[Node]) -> None:
+        while pending:
+            node = pending.pop()
+            if node.state != DONE:
+                continue
+            if node.holding and not (node.holders and _sees_through(node)):
+                node.holding = False
+                for dep in node.deps:
+                    dep.holders -= 1
+                    if not dep.holders and (dep.temp or dep.stands_for_inputs):
+                        pending.append(dep)
+            if node.temp and node.present and not (node.holders or node.gates or node.pinned):
+                node.present = node.wanted = False
+                self._actions.append(Delete(node))
+
+    def _pin(self, nodes: list[Node]) -> None:
+        pending = list(nodes)
+        while pending:
+            node = pending.pop()
+            if not node.pinned:
+                node.pinned = node.wanted = True
+                if node.group:
+                    pending += node.deps
+
+    def _count_gate(self, deps: list[Node], change: int) -> None:
+        pending, freed = list(deps), []
+        while pending:
+            node = pending.pop()
+            node.gates += change
+            if node.gates == max(change, 0) and not node.open_gate:
+                pending += node.deps
+                if node.temp and not node.gates:
+                    freed.append(node)
+        self._let_go(freed)
+
+
+def _sees_through(node: Node) -> bool:
+    return node.stands_for_inputs or not node.present

@@ -1,0 +1,125 @@
+"""A host as the core sees it: its state, what it has, and what of that is taken."""
+
+from __future__ import annotations
+
+from collections import deque
+from fnmatch import fnmatchcase
+
+from pwflow.core.state import Attempt
+from pwflow.graph.resources import CORE, Request
+
+UNUSED, STARTING, UP, RETIRED, LOST = "unused", "starting", "up", "retired", "lost"
+
+_HOPEFUL_LOGINS = 3
+
+
+class Lane:
+    """A host's attempts that ask for the same. One from the backlog takes the place of one that ends."""
+
+    __slots__ = ("id", "host", "request", "running", "backlog", "recalled")
+
+    def __init__(self, number: int, host: Host, request: Request) -> None:
+        self.id = number
+        self.host = host
+        self.request = request
+        self.running = 0
+        self.backlog: deque[Attempt] = deque()
+        self.recalled = 0
+
+
+class Host:
+    """`cores`, `mem` and `gpu_count` are what the hosts file says, or None, until the host has greeted."""
+
+    def __init__(
+        self,
+        number: int,
+        name: str,
+        cores: int | None = None,
+        mem: int | None = None,
+        gpu_count: int | None = None,
+        labels: frozenset[str] = frozenset(),
+        is_local: bool = False,
+        only_local_tasks: bool = False,
+    ) -> None:
+        self.id = number
+        self.name = name
+        self.cores = None if cores is None else cores * CORE
+        self.mem = mem
+        self.gpu_count = gpu_count
+        self.labels = labels
+        self.is_local = is_local
+        self.only_local_tasks = only_local_tasks
+        self.state = UNUSED
+        self.was_up = False
+        self.failed_logins = 0
+        self.losses = 0
+        """Since its last success."""
+        self.total_cores = self.free_cores = self.free_mem = 0
+        self.free_gpus: list[str] = []
+        self.lanes: dict[Request, Lane] = {}
+        self.attempts: dict[int, Attempt] = {}
+        self.on_probation = False
+        """It takes only tasks that have failed, until those show whether it is to blame."""
+
+    def __repr__(self) -> str:
+        return f"<{self.name} {self.state}>"
+
+    def come_up(self, cores: int, mem: int, gpus: list[str]) -> None:
+        self.state = UP
+        self.was_up = True
+        self.failed_logins = 0
+        self.cores = self.total_cores = self.free_cores = cores * CORE
+        self.mem = self.free_mem = mem
+        self.gpu_count = len(gpus)
+        self.free_gpus = list(gpus)
+
+    @property
+    def is_expected(self) -> bool:
+        """Whether it is worth waiting for: it is up, on its first login, or was up and may be right back."""
+        return self.state != RETIRED and self.failed_logins < (_HOPEFUL_LOGINS if self.was_up else 1)
+
+    def cores_for(self, request: Request) -> int:
+        return request.cores if request.cores > 0 else max(CORE, self.total_cores + request.cores)
+
+    def claim_of(self, request: Request) -> int:
+        return self.total_cores if request.exclusive else self.cores_for(request)
+
+    def lacks(self, request: Request) -> str | None:
+        """Which property keeps the request off this host even when it is idle, as far as is known."""
+        if not self.is_local if request.local else self.only_local_tasks:
+            return "local"
+        if request.allow and not any(self._is_named(pattern) for pattern in request.allow):
+            return "allow"
+        if request.deny and any(self._is_named(pattern) for pattern in request.deny):
+            return "deny"
+        if not request.labels <= self.labels:
+            return "labels"
+        if self.cores is not None and request.cores > self.cores:
+            return "cores"
+        if self.mem is not None and request.mem > self.mem:
+            return "mem"
+        if self.gpu_count is not None and request.gpus > self.gpu_count:
+            return "gpus"
+        return None
+
+    def _is_named(self, pattern: str) -> bool:
+        return fnmatchcase(self.name.lower(), pattern.lower())
+
+    def has_room(self, request: Request, beside: Request | None = None) -> bool:
+        """Whether the request fits now, without touching what `beside` is waiting for."""
+        cores, mem, gpus = self.free_cores, self.free_mem, len(self.free_gpus)
+        if beside is not None:
+            cores, mem, gpus = cores - self.claim_of(beside), max(0, mem - beside.mem), max(0, gpus - beside.gpus)
+        return self.claim_of(request) <= cores and request.mem <= mem and request.gpus <= gpus
+
+    def take(self, attempt: Attempt) -> None:
+        request = attempt.request
+        self.free_cores -= self.claim_of(request)
+        self.free_mem -= request.mem
+        if request.gpus:
+            attempt.gpus, self.free_gpus = self.free_gpus[: request.gpus], self.free_gpus[request.gpus :]
+
+    def release(self, attempt: Attempt) -> None:
+        self.free_cores += self.claim_of(attempt.request)
+        self.free_mem += attempt.request.mem
+        self.free_gpus += attempt.gpus

@@ -1,0 +1,129 @@
+"""Tasks and attempts as the core sees them, and the only way in which a task's state changes.
+
+    waiting -> checking -> ready -> sent -> running -> done | failed
+
+`sent` is a worker's backlog, and `recalling` a request to give it back. `fenced` waits until an earlier attempt on a
+lost host can no longer write. A retry is checked again; so is a `done` temp that is gone and turns out to be needed.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from pwflow.graph.resources import Request
+
+if TYPE_CHECKING:
+    from pwflow.core.host import Host, Lane
+
+WAITING, CHECKING, READY, SENT, RECALLING = "waiting", "checking", "ready", "sent", "recalling"
+RUNNING, FENCED, DONE, FAILED, SKIPPED = "running", "fenced", "done", "failed", "skipped"
+
+_NEXT = {
+    WAITING: {CHECKING, SKIPPED, FAILED},
+    CHECKING: {DONE, READY, WAITING, FENCED, FAILED},
+    READY: {SENT, FAILED},
+    SENT: {RUNNING, RECALLING, READY, FENCED},
+    RECALLING: {RUNNING, READY, FENCED},
+    RUNNING: {DONE, FAILED, CHECKING, READY, FENCED},
+    FENCED: {CHECKING, FAILED},
+    DONE: {WAITING},
+    FAILED: set(),
+    SKIPPED: set(),
+}
+_ONE_CORE = Request()
+
+
+class Node:
+    """A task that may have to run. The defaults are class attributes, so a plain node stores little."""
+
+    # Given by the front end.
+    group = False
+    """It has no action of its own."""
+    stands_for_inputs = False
+    """Whoever reads it reads its inputs: a group, or a named task."""
+    tolerant = False
+    """A failed input does not stop it."""
+    open_gate = False
+    """It has yet to say which tasks it adds."""
+    temp = False
+    wanted = False
+    """A temp that some reader is sure to need, so it is made if it is missing."""
+    priority: float = 0
+    seconds = 1.0
+    family: object = None
+    """Tasks of one family take about as long as each other."""
+    retries = 0
+
+    # The graph's.
+    target = False
+    pinned = False
+    """Asked for itself, so its files must be there and stay."""
+    present = True
+    holding = False
+    holders = 0
+    """Readers that may still need this temp, or the temps behind this group."""
+    gates = 0
+    """Readers that are open gates or lead to one."""
+    unmet = 0
+    may_lack: frozenset[Node] = frozenset()
+    """Temps that it waits for, but only as optional inputs."""
+
+    # The queue's.
+    path = rank = 0.0
+    depth = 0
+    request = _ONE_CORE
+
+    # Its attempts'.
+    tries = failures = losses = mem_floor = 0
+    had_free_try = False
+    avoid: frozenset[int] = frozenset()
+
+    def __init__(self, number: int, name: str, deps: list[Node], task: Any = None) -> None:
+        self.id = number
+        self.name = name
+        self.deps = deps
+        self.task = task
+        self.state = WAITING
+        self.waiters: list[Node] = []
+
+    def __repr__(self) -> str:
+        return f"<{self.name} {self.state}>"
+
+
+class Attempt:
+    __slots__ = ("id", "node", "number", "host", "lane", "request", "cores", "gpus", "width", "ahead")
+
+    def __init__(self, attempt_id: int, node: Node, host: Host, lane: Lane, ahead: bool) -> None:
+        self.id = attempt_id
+        self.node = node
+        self.number = node.tries
+        self.host = host
+        self.lane = lane
+        self.request = node.request
+        self.cores = host.cores_for(node.request)
+        self.gpus: list[str] = []
+        self.width = 0
+        """How many attempts of its lane may run at once, as of when it is sent."""
+        self.ahead = ahead
+        """Sent as backlog, to start when another of its lane ends."""
+
+    def __repr__(self) -> str:
+        return f"<attempt {self.id} of {self.node.name} on {self.host.name}>"
+
+
+class States:
+    """Counts the nodes in each state. With `stories`, it also keeps each node's history."""
+
+    def __init__(self, stories: bool = False) -> None:
+        self.count = dict.fromkeys(_NEXT, 0)
+        self.stories: dict[int, list[str]] | None = {} if stories else None
+        self.cause: object = None
+
+    def move(self, node: Node, state: str) -> None:
+        if state not in _NEXT[node.state]:
+            raise AssertionError(f"{node.name} cannot go from {node.state} to {state}")
+        self.count[node.state] -= 1
+        self.count[state] += 1
+        if self.stories is not None:
+            self.stories.setdefault(node.id, []).append(f"{node.state} -> {state} on {self.cause}")
+        node.state = state

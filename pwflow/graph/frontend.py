@@ -1,0 +1,106 @@
+"""What a master needs from a front end. The master knows no workflow language, and a front end no host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from pwflow.errors import Place
+from pwflow.graph.resources import Request
+
+
+class Task(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def deps(self) -> Sequence[Task]: ...
+    @property
+    def makes(self) -> Sequence[str]: ...
+    @property
+    def place(self) -> Place: ...
+
+
+class Traits(NamedTuple):
+    """What the core is told of a task before it is checked. See `Node` for the meanings."""
+
+    group: bool
+    stands_for_inputs: bool
+    tolerant: bool
+    open_gate: bool
+    temp: bool
+    wanted: bool
+    priority: float
+    seconds: float
+    family: object
+    retries: int | None
+
+
+class UpToDate(NamedTuple):
+    present: bool
+
+
+class MustRun(NamedTuple):
+    reason: str
+    request: Request
+    seconds: float | None
+    orphan: tuple[str, float] | None
+    """The host where a dead master's attempt may still be running, and the seconds until its lease is surely over."""
+
+
+class Expanded(NamedTuple):
+    tasks: Sequence[Task]
+    """Those that are new to the master, each after its inputs."""
+    deps: Sequence[Task]
+
+
+class Seat(NamedTuple):
+    """Where an attempt is to run."""
+
+    attempt_id: int
+    number: int
+    host: str
+    is_local: bool
+    is_alone: bool
+    """The run has no host but the master's machine."""
+    cores: int
+    mem: int
+    gpus: list[str]
+
+
+class Job(Protocol):
+    """One attempt, from when its start is recorded. Exactly one of accept, reject and withdraw ends it."""
+
+    @property
+    def order(self) -> dict[str, Any]:
+        """The task's part of the worker's run message."""
+
+    @property
+    def parcels(self) -> Sequence[dict[str, str]]:
+        """Messages that a worker must have had, once, before this order. Each has an `id`."""
+
+    def show(self) -> str: ...
+    def accept(self, result: dict[str, Any]) -> None: ...
+    def reject(self, gone: bool, cleared: bool) -> None:
+        """`gone`: its processes are known to have ended. `cleared`: what it wrote has been put away."""
+
+    def withdraw(self) -> None: ...
+
+
+class FrontEnd(Protocol):
+    """Its methods raise PwflowError for what the user has to fix. Only returned callables may run on a thread."""
+
+    def traits(self, tasks: Sequence[Any]) -> list[Traits]: ...
+
+    def unseen(self, task: Any) -> list[tuple[str, int, int]]:
+        """Files from other hosts that the master must see, with this size and mtime, before the check."""
+
+    def unseen_results(self) -> list[tuple[str, int, int]]:
+        """The same for what the user will look at next."""
+
+    def reading_ahead(self, task: Any) -> Callable[[], object] | None:
+        """The slow file reads of a check, if it has any, to be done first."""
+
+    def check(self, task: Any, attempt: int, wanted: bool) -> UpToDate | MustRun | Expanded: ...
+    def start(self, task: Any, seat: Seat) -> Job: ...
+    def abandon(self, task: Any) -> None: ...
+    def deletion(self, task: Any) -> Callable[[], object]: ...

@@ -1,0 +1,40 @@
+"""One key for all the ways to spell a path. Paths inside the project get relative keys, so that it can be moved."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+
+
+def key_of(path: str, root: str) -> str:
+    if "/." not in path and "//" not in path and path[0] not in "./" and path[-1] != "/":
+        return path
+    before, dots, after = path.rpartition("/../")
+    if dots and os.path.islink(before):  # the parent of a link is not where its name suggests
+        path = os.path.join(os.path.realpath(before), "..", after)
+    key = os.path.normpath(path)
+    if key.startswith(("/", "..")):
+        absolute = os.path.normpath(os.path.join(root, key))
+        for spelling in (root, _logical(root, os.environ.get("PWD", root))):
+            if (absolute + "/").startswith(spelling.rstrip("/") + "/"):
+                return absolute[len(spelling) :].lstrip("/") or "."
+    return key
+
+
+@cache
+def _logical(root: str, shown: str) -> str:
+    """The project's folder as the shell names it, which may lead through a link."""
+    return shown if shown.startswith("/") and os.path.realpath(shown) == root else root
+
+
+def parents_of(key: str) -> list[str]:
+    """The folders above a key, nearest first."""
+    parents = []
+    while key := key.rpartition("/")[0]:
+        parents.append(key)
+    return parents
+
+
+def show_name(name: str) -> str:
+    """A name on one line, whatever it holds."""
+    return name if name.isprintable() else repr(name)

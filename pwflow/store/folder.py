@@ -1,0 +1,107 @@
+"""`.pwflow/` as a whole, for one master: its lock, its journal, and what dead masters may have left running."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Callable
+
+from pwflow.errors import PwflowError
+from pwflow.remote.protocol import LOST_BEATS, to_json
+from pwflow.store.journal import RUN, Journal
+from pwflow.store.lock import Lock, machine_id
+from pwflow.store.records import Records, Unfinished
+
+FOLDER = ".pwflow"
+_JOURNAL = os.path.join(FOLDER, "journal")
+
+
+def read_records() -> Records:
+    """For looking: it takes no lock, and writes nothing."""
+    return Records(Journal(_JOURNAL))
+
+
+class StateFolder:
+    """A context manager that holds the lock."""
+
+    def __init__(self, heartbeat: float, say: Callable[[str], object]) -> None:
+        now = time.time()
+        self.run = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1e3):03}{os.urandom(3).hex()}"
+        self._heartbeat = heartbeat
+        self.lock = Lock(FOLDER, self.run, heartbeat, say)
+        self._safe_at: dict[str, float] = {}
+        self._ran_here: set[str] = set()
+
+    def __enter__(self) -> StateFolder:
+        try:
+            os.makedirs(FOLDER, exist_ok=True)
+            self.lock.acquire()
+        except OSError as error:
+            raise cannot_write(error) from None
+        try:
+            self.records = read_records()
+            self.journal = self.records.journal
+            self.journal.open()
+            self._take_over()
+        except BaseException as error:
+            self.lock.release()
+            if isinstance(error, OSError):
+                raise cannot_write(error) from None
+            raise
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            if not self.lock.is_held:
+                self.journal.abandon()
+            self.journal.close()
+        except OSError as error:
+            if kind is None:
+                raise cannot_write(error) from None
+        finally:
+            self.lock.release()
+
+    def _take_over(self) -> None:
+        """Runs that never closed may have left processes. End those on this machine; the rest have a lease."""
+        open_runs = self.journal.tables[RUN]
+        if not open_runs:
+            return
+        from pwflow.remote.processes import sweep
+
+        swept = sweep([run + "." for run in open_runs])
+        unfinished = {attempt.run for attempt in self.records.all_unfinished() if attempt.state == "started"}
+        for run, text in list(open_runs.items()):
+            if run not in unfinished:
+                self.journal.remove(RUN, run)
+                continue
+            about = json.loads(text)
+            if "silent_since" not in about:
+                about["silent_since"] = time.time() - self.lock.dead_for.get(run, 0.0)
+                self.journal.put(RUN, run, to_json(about))
+            lease = LOST_BEATS * about["heartbeat"]
+            self._safe_at[run] = time.monotonic() + min(lease, about["silent_since"] + lease - time.time())
+            if swept and about["machine"] == machine_id():
+                self._ran_here.add(run)
+
+    @property
+    def dead_runs(self) -> list[str]:
+        return list(self._safe_at)
+
+    def orphan_of(self, attempt: Unfinished) -> tuple[str, float] | None:
+        """The host where a dead master's attempt may still be writing, and for how many more seconds."""
+        left = self._safe_at.get(attempt.run, 0.0) - time.monotonic()
+        if attempt.state != "started" or left <= 0 or (not attempt.host and attempt.run in self._ran_here):
+            return None
+        return attempt.host, left
+
+    def open_run(self) -> None:
+        self.journal.put(RUN, self.run, to_json({"heartbeat": self._heartbeat, "machine": machine_id()}))
+
+    def close_run(self) -> None:
+        """Every process of this run is known to be gone."""
+        self.journal.remove(RUN, self.run)
+
+
+def cannot_write(error: OSError) -> PwflowError:
+    return PwflowError(f"cannot keep records in {FOLDER}/: {error.strerror or error}")

@@ -1,0 +1,168 @@
+"""One master for each folder, with no `flock`, and with no stale lock for anyone to remove by hand.
+
+Each contender puts down a file of its own and then lists the others, so of two that race at least one sees the other.
+An owner on this machine is judged by its process; one elsewhere by the mtime of its file, which it keeps touching.
+"""
+
+from __future__ import annotations
+
+import _thread
+import json
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from pwflow.errors import PwflowError
+from pwflow.remote.protocol import LOST_BEATS
+from pwflow.units import show_duration
+
+VERSION = 1
+_RACE_TRIES = 4
+_CLOCK_SLACK = 60
+
+
+def machine_id() -> str:
+    """The same for two processes only if they see the same process ids."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return f"{file.read().strip()} {os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return os.uname().nodename
+
+
+class Lock:
+    def __init__(self, folder: str, run: str, heartbeat: float, say: Callable[[str], object]) -> None:
+        self._folder = folder
+        self.path = os.path.abspath(os.path.join(folder, f"lock.{run}"))
+        self._heartbeat = heartbeat
+        self._say = say
+        self._released = _thread.allocate_lock()
+        self.dead_for: dict[str, float] = {}
+        """For each run that was taken over, the seconds for which it has surely been silent."""
+
+    def acquire(self) -> None:
+        for tries_left in reversed(range(_RACE_TRIES)):
+            self._put_down()
+            try:
+                owner = self._living_rival()
+            except BaseException:
+                os.unlink(self.path)
+                raise
+            if owner is None:
+                self._released.acquire()
+                _thread.start_new_thread(self._keep_touching, ())
+                return
+            os.unlink(self.path)
+            age = max(0.0, time.time() - owner["since"])
+            if age > 1 or not tries_left:
+                raise PwflowError(
+                    f"another pwflow is running in this folder: pid {owner['pid']} on {owner['host']}, "
+                    f"started {show_duration(age)} ago"
+                )
+            time.sleep(os.urandom(1)[0] / 2550)  # both may have stepped back
+
+    def _put_down(self) -> None:
+        owner = {
+            "format": VERSION,
+            "host": os.uname().nodename,
+            "machine": machine_id(),
+            "pid": os.getpid(),
+            "since": time.time(),
+            "heartbeat": self._heartbeat,
+        }
+        try:
+            with open(self.path, "w") as file:
+                json.dump(owner, file)
+        except OSError:
+            _discard(self.path)
+            raise
+
+    def _living_rival(self) -> dict[str, Any] | None:
+        for name in sorted(os.listdir(self._folder)):
+            path = os.path.join(self._folder, name)
+            if not name.startswith("lock.") or name == os.path.basename(self.path):
+                continue
+            try:
+                owner = _read_owner(path)
+                if owner and (
+                    _is_running(owner) if owner["machine"] == machine_id() else self._is_beating(path, owner)
+                ):
+                    return owner
+                if owner:
+                    self.dead_for[name[5:]] = max(0.0, self._silence(path) - owner["heartbeat"])
+                os.unlink(path)
+            except FileNotFoundError:
+                pass
+        return None
+
+    def _silence(self, path: str) -> float:
+        """Both times come from the file server's clock. Opening a file makes NFS look at it anew."""
+        os.utime(self.path)
+        with open(self.path) as ours, open(path) as theirs:
+            return os.fstat(ours.fileno()).st_mtime - os.fstat(theirs.fileno()).st_mtime
+
+    def _is_beating(self, path: str, owner: dict[str, Any]) -> bool:
+        patience = LOST_BEATS * owner["heartbeat"]
+        first = self._silence(path)
+        touched = os.stat(path).st_mtime_ns
+        if first < patience:
+            self._say(
+                f"pid {owner['pid']} on {owner['host']} holds this folder's lock; "
+                f"waiting up to {show_duration(patience - max(first, 0))} to see whether it is alive"
+            )
+        deadline = time.monotonic() + patience
+        while self._silence(path) < patience and time.monotonic() < deadline:
+            if os.stat(path).st_mtime_ns != touched:
+                return True
+            time.sleep(min(owner["heartbeat"] / 4, 0.5))
+        return False
+
+    def _keep_touching(self) -> None:
+        # A thread, since a master that is busy planning is an owner all the same.
+        while not self._released.acquire(timeout=self._heartbeat):
+            try:
+                os.utime(self.path)
+            except OSError:
+                pass
+
+    @property
+    def is_held(self) -> bool:
+        """False once another master has taken this one for dead, or the folder was removed."""
+        return os.path.exists(self.path)
+
+    def release(self) -> None:
+        self._released.release()
+        _discard(self.path)
+
+
+def _read_owner(path: str) -> dict[str, Any] | None:
+    """None for a file that its writer did not live to finish."""
+    for _ in range(10):
+        with open(path, "rb") as file:
+            try:
+                owner: dict[str, Any] = json.load(file)
+                return owner
+            except ValueError:
+                time.sleep(0.05)
+    return None
+
+
+def _is_running(owner: dict[str, Any]) -> bool:
+    import psutil
+
+    try:
+        process = psutil.Process(owner["pid"])
+        # A process that began after the lock was taken has only inherited the number.
+        return bool(process.status() != psutil.STATUS_ZOMBIE and process.create_time() < owner["since"] + _CLOCK_SLACK)
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:
+        return True
+
+
+def _discard(path: str) -> None:
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        pass

@@ -1,0 +1,144 @@
+"""What the journal's values mean: the record of a task's last success, and of an attempt that has not finished.
+
+A success is stored as two digests and a JSON object. The first digest covers all that makes the task fresh, and the
+second the versions of its outputs, so that a run with nothing to do parses no JSON. Long input lists are stored in
+chunks that tasks share.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pwflow.remote.protocol import to_json
+from pwflow.remote.stamps import digest
+from pwflow.store.journal import ALIAS, CHECKPOINT, DONE, LOCATION, SHARED, STARTED, Journal
+
+DIGEST = 16
+"""Characters in each of the two digests."""
+_INLINE, _CHUNK = 16, 64
+
+Input = list[Any]
+"""[path, size, mtime, version]"""
+
+
+class Output(NamedTuple):
+    path: str
+    size: int
+    mtime: int
+    content: str
+    link: str
+    version: str
+    """Changes exactly when readers have to run again."""
+    ours: bool
+    """A task made it, as it now is. Nothing else is ever deleted."""
+
+    @property
+    def as_made(self) -> list[Any]:
+        return [self.size, self.mtime, self.content, self.link]
+
+
+class Success(NamedTuple):
+    action: str
+    settings: dict[str, str]
+    """A digest for each other thing that the result depends on, by its name in messages."""
+    inputs: list[Any]
+    """As stored; see `Records.store_inputs`."""
+    outputs: list[Output]
+    side_files: dict[str, list[Any]]
+    seconds: float | None
+    host: str | None
+
+
+class Unfinished(NamedTuple):
+    run: str
+    host: str
+    outputs: list[str]
+    before: dict[str, list[int]]
+    """The size and mtime of what lay at the outputs' paths before: that is not the attempt's doing."""
+    private: list[str]
+    state: str
+    """started; ended, when its processes are known to be gone; or cleared, when what it wrote is gone too."""
+
+
+class Records:
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.done = journal.tables[DONE]
+        self.started = journal.tables[STARTED]
+        self._aliases = journal.tables[ALIAS]
+
+    def _name_in(self, table: dict[str, str], outputs: Sequence[str]) -> str | None:
+        """A task's records are under its first output, but that may have been another when they were written."""
+        for path in outputs:
+            if path in table:
+                return path
+            if path in self._aliases and (name := json.loads(self._aliases[path])) in table:
+                return str(name)
+        return None
+
+    def success(self, outputs: Sequence[str]) -> Success | None:
+        name = self._name_in(self.done, outputs)
+        if name is None:
+            return None
+        action, settings, inputs, made, *rest = json.loads(self.done[name][2 * DIGEST :])
+        return Success(action, settings, inputs, [Output(*output) for output in made], *rest)
+
+    def put_success(self, quick: str, success: Success) -> str:
+        """Returns the digest of the outputs' versions."""
+        versions = digest(" ".join([output.version for output in success.outputs]))
+        if len(success.outputs) > 1 or self._aliases:
+            self._claim([output.path for output in success.outputs])
+        self.journal.put(DONE, success.outputs[0].path, quick + versions + to_json(success))
+        return versions
+
+    def unfinished(self, outputs: Sequence[str]) -> Unfinished | None:
+        name = self._name_in(self.started, outputs)
+        return None if name is None else Unfinished(*json.loads(self.started[name]))
+
+    def all_unfinished(self) -> list[Unfinished]:
+        return [Unfinished(*json.loads(value)) for value in self.started.values()]
+
+    def put_unfinished(self, attempt: Unfinished) -> None:
+        self.journal.put(STARTED, attempt.outputs[0], to_json(attempt))
+        if len(attempt.outputs) > 1:
+            self._claim(attempt.outputs)
+
+    def _claim(self, outputs: list[str]) -> None:
+        self.journal.remove(ALIAS, outputs[0])
+        name = to_json(outputs[0])
+        for path in outputs[1:]:
+            if self._aliases.get(path) != name:
+                self.journal.put(ALIAS, path, name)
+                self.journal.remove(DONE, path)
+                self.journal.remove(STARTED, path)
+
+    def withdraw(self, name: str) -> None:
+        self.journal.remove(STARTED, name)
+
+    def forget(self, outputs: Sequence[str]) -> None:
+        for path in outputs:
+            for kind in (DONE, STARTED, ALIAS, CHECKPOINT, LOCATION):
+                self.journal.remove(kind, path)
+
+    def share(self, value: object, key: str | None = None) -> str:
+        """Store a value once, however many records refer to it, and return the reference."""
+        text = to_json(value)
+        key = key or digest(text)
+        if key not in self.journal.tables[SHARED]:
+            self.journal.put(SHARED, key, text)
+        return "#" + key
+
+    def shared(self, reference: str) -> Any:
+        return json.loads(self.journal.tables[SHARED].get(reference[1:], "null"))
+
+    def store_inputs(self, inputs: list[Input]) -> list[Any]:
+        if len(inputs) <= _INLINE:
+            return inputs
+        return [self.share(inputs[start : start + _CHUNK]) for start in range(0, len(inputs), _CHUNK)]
+
+    def load_inputs(self, stored: list[Any]) -> list[Input]:
+        if stored and type(stored[0]) is str:
+            return [entry for reference in stored for entry in self.shared(reference) or ()]
+        return stored

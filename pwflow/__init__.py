@@ -1,3 +1,53 @@
-"""Make for clusters."""
+"""Make for clusters. These are all the public names; every module under this package is private."""
 
 __version__ = "0.1.0"
+
+_HOMES = {
+    "errors": ("PwflowError",),
+    "running": ("Result", "RunFailed"),
+    "api": ("Workflow", "file", "rule", "task", "later", "optional", "param", "include", "namespace"),
+    "remote.finding": ("glob", "match"),
+    "remote.patterns": ("expand",),
+    "remote.shell": ("sh",),
+    "remote.view": ("TaskView",),
+}
+__all__ = [
+    "Workflow",
+    "Result",
+    "RunFailed",
+    "PwflowError",
+    "TaskView",
+    "file",
+    "rule",
+    "task",
+    "later",
+    "optional",
+    "param",
+    "include",
+    "namespace",
+    "sh",
+    "glob",
+    "match",
+    "expand",
+]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pwflow.api import Workflow, file, include, later, namespace, optional, param, rule, task
+    from pwflow.errors import PwflowError
+    from pwflow.remote.finding import glob, match
+    from pwflow.remote.patterns import expand
+    from pwflow.remote.shell import sh
+    from pwflow.remote.view import TaskView
+    from pwflow.running import Result, RunFailed
+else:
+
+    def __getattr__(name):
+        # Imported on first use, so that `pwflow --version` and each SSH login do not load the engine.
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(__import__(f"pwflow.{home}", fromlist=names), name)
+        raise AttributeError(f"module 'pwflow' has no attribute {name!r}", name=name, obj=__import__("pwflow"))
+
+    def __dir__():
+        return [*__all__, "__version__"]

@@ -1,0 +1,182 @@
+"""The public names: `Workflow`, and its methods as plain functions for the workflow that is being loaded."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from types import ModuleType, SimpleNamespace
+from typing import Any, TypeVar
+
+from pwflow.errors import PwflowError
+from pwflow.remote.finding import glob, match
+from pwflow.remote.patterns import expand
+from pwflow.remote.shell import sh
+from pwflow.running import Result, Run, collector_paused
+from pwflow.settings import make_settings
+from pwflow.workflow import loading
+from pwflow.workflow.declaration import Action, Declaration, Later, Optional
+from pwflow.workflow.forcing import Forcing
+from pwflow.workflow.parameters import REQUIRED, Parameters
+from pwflow.workflow.plan import Plan
+from pwflow.workflow.registry import Registry
+
+T = TypeVar("T")
+_NAMES = ("file", "rule", "task", "later", "optional", "param", "include", "namespace", "sh", "glob", "match", "expand")
+_in_use: ContextVar[Workflow] = ContextVar("workflow")
+
+
+class Workflow:
+    """A set of declared tasks, for the folder that is current when it is made. `params` are what `param` reads."""
+
+    sh = staticmethod(sh)
+    glob = staticmethod(glob)
+    match = staticmethod(match)
+    expand = staticmethod(expand)
+
+    def __init__(self, params: Mapping[str, object] | None = None) -> None:
+        self._registry = Registry()
+        self._parameters = Parameters(params or {})
+        self._module = ModuleType(loading.MODULE)
+        vars(self._module).update({name: getattr(self, name) for name in _NAMES})
+        self._including: list[str] = []
+        self._included: set[tuple[str, str]] = set()
+
+    def file(self, output: Any, input: Any = (), run: Action | None = None, **properties: Any) -> Declaration:
+        """Declare a task that makes one or more files. Without `run`, the result can decorate a function."""
+        return self._registry.file(output, input, run, properties)
+
+    def rule(self, output: Any, input: Any = (), run: Action | None = None, **properties: Any) -> Declaration:
+        """Declare a task for every path that fits the pattern `output`."""
+        return self._registry.rule(output, input, run, properties)
+
+    def task(self, name: str, input: Any = (), run: Action | None = None, **properties: Any) -> Declaration:
+        """Declare a named task, which runs whenever it is asked for. Declaring it again adds to its inputs."""
+        return self._registry.task(name, input, run, properties)
+
+    def later(self, after: Any, function: Callable[..., Any]) -> Later:
+        """An input that is known only once `after` is built: the paths that `function` then returns."""
+        return self._registry.later(after, function)
+
+    def optional(self, input: Any) -> Optional:
+        """An input that is left out if its task fails."""
+        return Optional(input)
+
+    def param(self, name: str, default: T = REQUIRED) -> T:
+        """The value of `name=value` on the command line, in the type of its default."""
+        value: T = self._parameters.read(name, default)
+        return value
+
+    def include(self, path: str | os.PathLike[str]) -> None:
+        """Run another Workflowfile, once for each namespace. A relative path starts from the including file."""
+        path = os.fspath(path)
+        if self._including:
+            path = os.path.normpath(os.path.join(os.path.dirname(self._including[-1]), path))
+        real = os.path.realpath(path)
+        if real in map(os.path.realpath, self._including):
+            raise PwflowError(f"{path} includes itself: {' -> '.join([*self._including, path])}")
+        if (real, self._registry.scope) in self._included:
+            return
+        self._included.add((real, self._registry.scope))
+        self._registry.sources.append(path)
+        self._including.append(path)
+        try:
+            with self._active(), collector_paused():
+                loading.execute(path, self._module)
+        finally:
+            self._including.pop()
+
+    @contextmanager
+    def namespace(self, name: str) -> Iterator[None]:
+        """Within this block, a task that is declared as `x` is called `name:x`."""
+        if not isinstance(name, str) or not name:
+            raise PwflowError(f"{name!r} cannot be the name of a namespace")
+        outer = self._registry.scope
+        self._registry.scope = f"{outer}{name}:"
+        try:
+            yield
+        finally:
+            self._registry.scope = outer
+
+    def run(self, *targets: Any, **settings: Any) -> Result:
+        """Build the targets. `settings` are those of `pwflow.yml`, such as `jobs=4` or `hosts="hosts.yml"`.
+
+        Raises RunFailed if tasks fail, and PwflowError if the run is refused or cannot go on.
+        """
+        run = Run(make_settings(**settings))
+        if os.getcwd() != self._registry.root:
+            raise PwflowError(f"this workflow is for the folder {self._registry.root}; change back to it first")
+        declared, self._registry = self._registry, self._registry.copy()
+        try:
+            with self._active():
+                plan = self._plan(targets)
+                return run.build(plan, Forcing(plan))
+        finally:
+            self._registry = declared
+
+    def _plan(self, targets: Any) -> Plan:
+        with collector_paused():
+            plan = Plan(self._registry, targets)
+        self._parameters.check_all_read()
+        return plan
+
+    @contextmanager
+    def _active(self) -> Iterator[None]:
+        token = _in_use.set(self)
+        try:
+            yield
+        finally:
+            _in_use.reset(token)
+
+    def _fingerprint(self) -> object:
+        return "the workflow"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An action that says `wf.sh(...)` takes along only what works on a host."""
+        return SimpleNamespace, (), {"sh": sh, "glob": glob, "match": match, "expand": expand}
+
+
+def _current() -> Workflow:
+    try:
+        return _in_use.get()
+    except LookupError:
+        raise PwflowError(
+            "no Workflowfile is being loaded; in a program, use the methods of a pwflow.Workflow()"
+        ) from None
+
+
+def file(output: Any, input: Any = (), run: Action | None = None, **properties: Any) -> Declaration:
+    return _current()._registry.file(output, input, run, properties)
+
+
+def rule(output: Any, input: Any = (), run: Action | None = None, **properties: Any) -> Declaration:
+    return _current()._registry.rule(output, input, run, properties)
+
+
+def task(name: str, input: Any = (), run: Action | None = None, **properties: Any) -> Declaration:
+    return _current()._registry.task(name, input, run, properties)
+
+
+def later(after: Any, function: Callable[..., Any]) -> Later:
+    return _current()._registry.later(after, function)
+
+
+def optional(input: Any) -> Optional:
+    return Optional(input)
+
+
+def param(name: str, default: T = REQUIRED) -> T:
+    return _current().param(name, default)
+
+
+def include(path: str | os.PathLike[str]) -> None:
+    _current().include(path)
+
+
+def namespace(name: str) -> AbstractContextManager[None]:
+    return _current().namespace(name)
+
+
+for _function in (file, rule, task, later, optional, param, include, namespace):
+    _function.__doc__ = getattr(Workflow, _function.__name__).__doc__

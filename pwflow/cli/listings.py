@@ -1,0 +1,101 @@
+"""The lines that -T, -P, -n and --why print."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pwflow.errors import show_place
+from pwflow.graph.paths import key_of, show_name
+from pwflow.workflow.plan import Plan
+from pwflow.workflow.preview import Preview
+from pwflow.workflow.registry import Registry
+from pwflow.workflow.study import Study
+from pwflow.workflow.task import GATE, GROUP, Task
+
+_FEW_FILES = 20
+_MOST_CAUSES = 30
+
+
+def list_tasks(registry: Registry, params: dict[str, object], words: list[str]) -> Iterator[str]:
+    """With `words`, only the tasks whose names hold one of them."""
+    files = list(dict.fromkeys(registry.files.values()))
+    hidden = 0
+    if len(files) > _FEW_FILES and not words:
+        hidden = len(files)
+        files = list({(file.site, file.description): file for file in files if file.description}.values())
+        hidden -= len(files)
+    sections = {
+        "Tasks": list(registry.named.values()),
+        "Files": files,
+        "Rules": [r.declaration for r in registry.rules.all],
+    }
+    for heading, declarations in sections.items():
+        rows = []
+        for declaration in declarations:
+            args = declaration.properties.args
+            name = show_name(str(declaration)) + f"[{','.join(args)}]" * bool(args)
+            if not words or any(word in name for word in words):
+                rows.append((name, declaration.description))
+        if heading == "Files" and hidden:
+            rows.append((f"({hidden:,} more; -T WORD lists those that hold WORD)", ""))
+        yield from _section(heading, rows)
+    if not words:
+        yield from _section("Params", [(f"{name}={default}", "") for name, default in params.items()])
+
+
+def _section(heading: str, rows: list[tuple[str, str]]) -> Iterator[str]:
+    if rows:
+        yield heading + ":"
+        width = min(40, max((len(name) for name, text in rows if text), default=0))
+        yield from (f"  {name:{width}}  {text}".rstrip() for name, text in rows)
+
+
+def list_prerequisites(plan: Plan) -> Iterator[str]:
+    for task in reversed(plan.tasks):
+        if task.has_action or (task.role is GROUP and task.parts):
+            yield show_name(task.name)
+            yield from (f"    {show_name(name)}" for name in dict.fromkeys(_prerequisites(task, plan)))
+
+
+def _prerequisites(task: Task, plan: Plan) -> Iterator[str]:
+    pending: list[str | Task] = list(task.parts.input + task.parts.needs if task.parts else task.reads)[::-1]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, str):
+            yield key_of(item, plan.root)
+        elif item.role is GATE and item not in plan.open_gates and item.parts:
+            pending += item.parts.input[::-1]
+        else:
+            yield item.name
+    reads = set(task.reads)
+    yield from (dep.name for dep in task.deps if dep.has_action and reads.isdisjoint(dep.makes))
+
+
+def list_steps(preview: Preview, with_commands: bool) -> Iterator[str]:
+    for task, reason in preview.steps():
+        yield f"{show_name(task.name)}: {reason}"
+        if with_commands and (command := preview.command(task)):
+            yield "    " + command.replace("\n", "\n    ")
+
+
+def explain(study: Study, preview: Preview, names: list[str]) -> Iterator[str]:
+    """Each named task with its reason, and under it the tasks before it that would run too."""
+    plan, reasons = study.plan, dict(preview.steps())
+    for name in names:
+        named = (task for task in plan.targets if task.name == name)
+        target = next(named, None) or plan.producers.get(key_of(name, plan.root))
+        if target is None:
+            yield f"{show_name(name)}: it is a source file, which no task makes"
+            continue
+        causes, seen, pending = [], {target}, [target]
+        while pending:
+            for dep in pending.pop().deps:
+                if dep not in seen and (dep in reasons or not dep.has_action):
+                    seen.add(dep)
+                    pending.append(dep)
+                    causes += [dep] * (dep in reasons)
+        verdict = reasons.get(target) or ("it needs tasks that would run" if causes else "it is up to date")
+        yield f"{show_name(name)} ({show_place(target.place)}): {verdict}"
+        yield from (f"  {show_name(cause.name)}: {reasons[cause]}" for cause in causes[:_MOST_CAUSES])
+        if len(causes) > _MOST_CAUSES:
+            yield f"  and {len(causes) - _MOST_CAUSES:,} more; -n lists them all"

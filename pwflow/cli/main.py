@@ -1,0 +1,88 @@
+"""The `pwflow` command: picks what to do, and turns its end into a message and an exit status."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from pwflow import __version__
+from pwflow.cli.arguments import Request, parse_arguments
+from pwflow.errors import PwflowError
+
+_REFUSED = 2
+
+
+def main() -> NoReturn:
+    _fill_closed_streams()
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        status = _dispatch(parse_arguments(sys.argv[1:]))
+        sys.stdout.flush()
+    except PwflowError as error:
+        status = _REFUSED
+        _complain(error)
+    except KeyboardInterrupt as interrupt:
+        status = 128 + getattr(interrupt, "signal", signal.SIGINT)
+    except BrokenPipeError:
+        status = 128 + signal.SIGPIPE
+    # Freeing a large graph object by object takes a fifth as long as checking it.
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except (OSError, ValueError):
+            pass
+    os._exit(status)
+
+
+def _fill_closed_streams() -> None:
+    """Otherwise the journal could be opened as descriptor 1, and be printed to."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    sys.stdout = sys.stdout or open(os.devnull, "w")
+    sys.stderr = sys.stderr or open(os.devnull, "w")
+
+
+def _dispatch(request: Request) -> int:
+    if request.mode == "version":
+        print(f"pwflow {__version__}")
+        return 0
+    if request.mode == "help":
+        from pwflow.cli.help import help_text
+
+        print(help_text(), end="")
+        return 0
+    from pwflow.cli.config import load_settings, show_config
+
+    try:
+        os.chdir(request.directory or os.getcwd())
+    except OSError as error:
+        raise PwflowError(f"cannot change to {request.directory or 'the current folder'}: {error.strerror}") from None
+    settings, origins = load_settings(request.flags)
+    if request.mode == "show_config":
+        print(show_config(settings, origins), end="")
+        return 0
+    from pwflow.cli import modes
+
+    return modes.perform(request, settings)
+
+
+def _complain(error: PwflowError) -> None:
+    import linecache
+
+    text = f"pwflow: {error}"
+    if error.place and error.place[1] and not error.place[0].startswith(".pwflow"):
+        line = linecache.getline(*error.place).strip()
+        if line:
+            first, _, rest = text.partition("\n")
+            text = f"{first}\n    {line[:200]}\n{rest}".rstrip()
+    try:
+        print(text, file=sys.stderr)
+    except OSError:
+        pass

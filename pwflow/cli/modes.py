@@ -1,0 +1,129 @@
+"""What the command does with a workflow: build it, or one of the ways of looking at it and tidying it."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pwflow.api import Workflow
+from pwflow.cli.arguments import Request
+from pwflow.graph.paths import show_name
+from pwflow.running import Run, RunFailed, cluster_for, warning_once
+from pwflow.settings import Settings
+from pwflow.store.folder import StateFolder, read_records
+from pwflow.units import count
+from pwflow.workflow.forcing import Forcing
+from pwflow.workflow.loading import find_workflowfile
+from pwflow.workflow.plan import Plan
+from pwflow.workflow.study import Study
+
+_kept: list[object] = []
+"""The process ends without freeing these."""
+
+
+def perform(request: Request, settings: Settings) -> int:
+    if request.mode == "check_hosts":
+        return _check_hosts(settings)
+    # The graph holds no garbage, and the collector would walk all of it again and again.
+    gc.set_threshold(500_000, 50, 1000)
+    run = Run(settings, _confirm if sys.stdin and sys.stdin.isatty() else None) if request.mode == "run" else None
+    workflow = Workflow(request.params)
+    workflow.include(find_workflowfile(settings.file))
+    if request.mode == "tasks":
+        from pwflow.cli.listings import list_tasks
+
+        workflow._parameters.check_all_read()
+        _print(list_tasks(workflow._registry, workflow._parameters.defaults, request.targets))
+        return 0
+    with workflow._active():
+        plan = workflow._plan(request.targets + request.why)
+        forcing = Forcing(plan, request.always, request.force, request.what_if)
+        _kept.extend((plan, run))
+        if run:
+            try:
+                run.build(plan, forcing)
+            except RunFailed:
+                return 2  # the summary has named them
+            return 0
+        with _study(request, settings, plan, forcing) as study:
+            return _look(request, settings, study)
+
+
+@contextmanager
+def _study(request: Request, settings: Settings, plan: Plan, forcing: Forcing) -> Iterator[Study]:
+    warn = warning_once(lambda text: _say("warning: " + text))
+    if request.mode in ("clean", "touch") and not request.dry:
+        with StateFolder(settings.heartbeat, _say) as folder:
+            yield Study(plan, folder.records, settings, forcing, warn)
+    else:
+        yield Study(plan, read_records(), settings, forcing, warn)
+
+
+def _look(request: Request, settings: Settings, study: Study) -> int:
+    from pwflow.cli import listings
+    from pwflow.workflow.preview import Preview
+
+    if request.mode == "clean":
+        return _clean(study, request.dry, settings.silent)
+    if request.mode == "touch":
+        return _touch(study, request.dry, settings.silent)
+    preview = Preview(study)
+    if request.mode == "question":
+        return 1 if next(preview.steps(), None) else 0
+    if request.mode == "prerequisites":
+        _print(listings.list_prerequisites(study.plan))
+    elif request.mode == "why":
+        _print(listings.explain(study, preview, request.why))
+    else:
+        _print(listings.list_steps(preview, with_commands=not settings.silent))
+        due = sum(task.has_action for task, _ in preview.steps())
+        more = ", and `later` may add more" * bool(preview.unknown)
+        _say(f"{count(due, 'task')} would run{more}" if due or more else "nothing to do")
+    return 0
+
+
+def _clean(study: Study, dry: bool, silent: bool) -> int:
+    from pwflow.workflow.cleaning import clean
+
+    for path, reason in clean(study, dry):
+        if reason:
+            _say(f"{show_name(path)} stays: {reason}")
+        elif dry or not silent:
+            print("would remove" if dry else "removed", show_name(path))
+    return 0
+
+
+def _touch(study: Study, dry: bool, silent: bool) -> int:
+    from pwflow.workflow.preview import accept_existing
+
+    accepted, refused = accept_existing(study)
+    for task in accepted if dry or not silent else ():
+        print("would accept" if dry else "accepted", show_name(task.name))
+    for task, cause in refused:
+        _say(f"{show_name(task.name)} is not accepted: {cause}")
+    return 0
+
+
+def _check_hosts(settings: Settings) -> int:
+    from pwflow.master.probe import probe
+    from pwflow.views.hosts_table import hosts_table
+
+    findings = probe(cluster_for(settings), settings)
+    print(hosts_table(findings))
+    return 2 if any(finding.problem for finding in findings) else 0
+
+
+def _confirm() -> bool:
+    print("pwflow: go on? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _print(lines: Iterator[str]) -> None:
+    sys.stdout.writelines(line + "\n" for line in lines)
+
+
+def _say(text: str) -> None:
+    sys.stdout.flush()
+    print("pwflow: " + text, file=sys.stderr)

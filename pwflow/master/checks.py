@@ -1,0 +1,114 @@
+"""Carries out the core's Check and Delete actions without holding up the loop.
+
+Quick checks run in slices of a few milliseconds, and the newest first, so that a finished task's readers are ready
+before its cores are given away. Slow file reads, waits for a file to show, and deletions run on threads.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+
+from pwflow.core.state import Node
+from pwflow.errors import PwflowError
+from pwflow.graph.frontend import Expanded, FrontEnd, MustRun, UpToDate
+from pwflow.remote.loop import Loop
+from pwflow.remote.stamps import is_visible
+
+Outcome = UpToDate | MustRun | Expanded | PwflowError
+Files = list[tuple[str, int, int]]
+
+_SLICE = 0.01
+
+
+class Checks:
+    def __init__(
+        self,
+        loop: Loop,
+        front: FrontEnd,
+        file_wait: float,
+        report: Callable[[Node, Outcome], object],
+        warn: Callable[[str], object],
+    ) -> None:
+        self._loop = loop
+        self._front = front
+        self._file_wait = file_wait
+        self._report = report
+        self._warn = warn
+        self._asked: list[Node] = []
+        self._queue: deque[Callable[[], object] | Node] = deque()
+        self.deleting: dict[Node, bool] = {}
+        """Each with whether a check waits for the deletion to end."""
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._asked or self._queue)
+
+    def ask(self, node: Node) -> None:
+        self._asked.append(node)
+
+    def work(self, may_go_on: Callable[[], bool]) -> None:
+        deadline = monotonic() + _SLICE
+        while (self._asked or self._queue) and monotonic() < deadline and may_go_on():
+            if self._asked:
+                self._queue.extendleft(reversed(self._asked))
+                self._asked.clear()
+            item = self._queue.popleft()
+            if not isinstance(item, Node):
+                item()
+            elif item in self.deleting:
+                self.deleting[item] = True
+            elif unseen := self._front.unseen(item.task):
+                self._await_inputs(item, unseen)
+            else:
+                self._read(item)
+
+    def _await_inputs(self, node: Node, unseen: Files) -> None:
+        def then(left: Files) -> None:
+            if left:
+                cause = f"after {self._file_wait:g} s the master still does not see {left[0][0]} as it was written"
+                self._queue.appendleft(lambda: self._report(node, PwflowError(cause)))
+            else:
+                self._queue.appendleft(lambda: self._read(node))
+
+        self.await_files(unseen, then)
+
+    def await_files(self, files: Files, then: Callable[[Files], object], began: float | None = None) -> None:
+        """Call `then` with what is still not visible: nothing, unless the time is up."""
+        since = began or monotonic()
+
+        def looked(left: Files, _: Exception | None) -> None:
+            waited = monotonic() - since
+            if left and waited < self._file_wait:
+                self._loop.call_later(min(0.01 + waited / 4, 1.0), lambda: self.await_files(left, then, since))
+            else:
+                then(left)
+
+        self._loop.in_thread(lambda: [file for file in files if not is_visible(*file)], looked)
+
+    def _read(self, node: Node) -> None:
+        reading = self._front.reading_ahead(node.task)
+        if reading:
+            # If the reading fails, the check meets the same error and reports it.
+            self._loop.in_thread(reading, lambda *_: self._queue.appendleft(lambda: self._check(node)))
+        else:
+            self._check(node)
+
+    def _check(self, node: Node) -> None:
+        outcome: Outcome
+        try:
+            outcome = self._front.check(node.task, node.tries + 1, node.wanted)
+        except PwflowError as error:
+            outcome = error
+        self._report(node, outcome)
+
+    def delete(self, node: Node) -> None:
+        def deleted(_: object, error: Exception | None) -> None:
+            if error:
+                self._warn(f"cannot delete the temp {node.name}: {error}")
+            if self.deleting.pop(node):
+                self.ask(node)
+
+        self.deleting[node] = False
+        self._loop.in_thread(self._front.deletion(node.task), deleted)

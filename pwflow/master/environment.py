@@ -1,0 +1,30 @@
+"""The variables that a host's tasks inherit from the master."""
+
+from __future__ import annotations
+
+import os
+import re
+from fnmatch import fnmatchcase
+
+_OF_THIS_MACHINE = re.compile(
+    r"HOME|USER|LOGNAME|SHELL|MAIL|HOST|HOSTNAME|HOSTTYPE|MACHTYPE|OSTYPE|PWD|OLDPWD|SHLVL|_|TMPDIR|TMP|TEMP"
+    r"|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|XDG_RUNTIME_DIR|XDG_SESSION_.*|DBUS_.*|SSH_.*|KRB5CCNAME|TMUX.*|STY"
+    r"|CUDA_VISIBLE_DEVICES|ROCR_VISIBLE_DEVICES|SLURMD?_(?!CONF$).*|PBS_.*|LSB_.*|PMIX?_.*|PWFLOW_MARK"
+)
+
+
+def inherited(pass_env: tuple[str, ...] | None, is_local: bool) -> dict[str, str]:
+    """For the master's own machine this is the whole environment; elsewhere it goes on top of the login's."""
+
+    def passes(name: str) -> bool:
+        if _OF_THIS_MACHINE.fullmatch(name):
+            return is_local or name in (pass_env or ())
+        return pass_env is None or (is_local and name == "PATH") or any(fnmatchcase(name, p) for p in pass_env)
+
+    return {name: value for name, value in os.environ.items() if name and passes(name)}
+
+
+def umask() -> int:
+    mask = os.umask(0o077)
+    os.umask(mask)
+    return mask

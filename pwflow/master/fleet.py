@@ -1,0 +1,216 @@
+"""The master's lasting connection to each host: greetings, heartbeats, and the one event of its loss."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from time import monotonic
+from typing import Protocol
+
+from pwflow.hosts.spec import Cluster, HostSpec
+from pwflow.master import environment, reports
+from pwflow.master.reports import Message
+from pwflow.master.routes import Routes
+from pwflow.remote import protocol
+from pwflow.remote.loop import Loop
+from pwflow.remote.machine import raise_file_limit
+from pwflow.settings import Settings
+from pwflow.units import show_duration
+
+_FAREWELL = 5.0
+_MOST_UNSENT = 1 << 20
+_MANY_HOSTS = 200
+_TURNED_DOWN = ("permission denied", "host key", "authentication")
+
+
+class Listener(Protocol):
+    def host_up(self, index: int, hello: Message) -> None: ...
+
+    def host_lost(self, index: int, cause: str, safe_at: float | None, for_good: bool) -> None:
+        """`safe_at` is when its tasks are sure to be paused, or None if they are known to be gone."""
+
+    def heard(self, index: int, message: Message) -> None:
+        """May raise ProtocolError."""
+
+
+class _Connection:
+    def __init__(self, number: int, index: int, mark: str) -> None:
+        self.number = number
+        self.index = index
+        self.mark = mark
+        self.heard_at: float | None = None
+        """None until it has greeted."""
+        self.echoed_at = 0.0
+        self.swept = False
+        self.parcels: set[str] = set()
+
+
+class Fleet:
+    """Hosts are known by their index in `cluster.hosts`."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        cluster: Cluster,
+        settings: Settings,
+        listener: Listener,
+        run: str,
+        witness: str,
+        dead_runs: Sequence[str] = (),
+    ) -> None:
+        """`witness` is a new file in the working folder, by which a host shows that it shares the folder."""
+        self._loop = loop
+        self._specs = cluster.hosts
+        self._settings = settings
+        self._listener = listener
+        self._run = run
+        self._witness = witness
+        self._root = os.getcwd()
+        self._routes = Routes(loop, cluster, settings, self._root, self._heard, self._ended)
+        self._by_number: dict[int, _Connection] = {}
+        self._by_index: dict[int, _Connection] = {}
+        self._to_sweep = [[run + "." for run in dead_runs] for _ in cluster.hosts]
+        self._greeted: set[int] = set()
+        self._closing = False
+        self._watched_at = self._excused_until = monotonic()
+        if len(cluster.hosts) > _MANY_HOSTS:
+            raise_file_limit()
+        self._watch()
+
+    @property
+    def may_have_orphans(self) -> bool:
+        return any(mark.startswith(self._run) for marks in self._to_sweep for mark in marks)
+
+    def connect(self, index: int) -> None:
+        number = next(self._routes.numbers)
+        connection = self._by_number[number] = self._by_index[index] = _Connection(
+            number, index, f"{self._run}.{number}."
+        )
+        self._routes.launch(number, self._specs[index], connection.mark, protocol.encode(self._setup(index)))
+
+    def _setup(self, index: int) -> Message:
+        spec: HostSpec = self._specs[index]
+        settings = self._settings
+        return {
+            "op": "setup",
+            "workdir": spec.workdir or self._root,
+            "witness": self._witness,
+            "env": environment.inherited(settings.pass_env, spec.is_local) | {"PWFLOW_HOST": spec.name},
+            "inherit": not spec.is_local,
+            "umask": environment.umask(),
+            "sweep": self._to_sweep[index],
+            "heartbeat": settings.heartbeat,
+            "grace": settings.grace,
+            "file_wait": settings.file_wait,
+            "hash_limit": settings.hash_limit,
+            "failed_target": settings.failed_target,
+        }
+
+    def send(self, index: int, message: Message, parcels: Sequence[Message] = ()) -> None:
+        connection = self._by_index.get(index)
+        if connection and connection.heard_at is not None:
+            for parcel in parcels:
+                if parcel["id"] not in connection.parcels:
+                    connection.parcels.add(parcel["id"])
+                    self._routes.send(connection.number, protocol.encode(parcel))
+            self._routes.send(connection.number, protocol.encode(message))
+
+    def number_of(self, index: int) -> int | None:
+        """Tells a host's present connection from its earlier ones."""
+        connection = self._by_index.get(index)
+        return connection.number if connection else None
+
+    def _heard(self, number: int, line: bytes) -> None:
+        connection = self._by_number.get(number)
+        if connection is None:
+            return
+        try:
+            message = protocol.decode(line)
+            reports.check(message)
+            if connection.heard_at is None:
+                self._first_words(connection, message)
+                return
+            connection.heard_at = monotonic()
+            if message["op"] == "beat":
+                self._echo(connection, message["at"])
+            elif message["op"] == "swept":
+                connection.swept = True
+                self._drop(connection, "its worker was killed")
+            else:
+                self._listener.heard(connection.index, message)
+        except protocol.ProtocolError as error:
+            self._drop(connection, f"its worker sent {error}")
+
+    def _echo(self, connection: _Connection, at: float) -> None:
+        # A worker that sends beats but reads nothing must not make the echoes pile up.
+        is_due = monotonic() - connection.echoed_at > self._settings.heartbeat / 2
+        if is_due or self._routes.backlog(connection.number) < _MOST_UNSENT:
+            connection.echoed_at = monotonic()
+            self._routes.send(connection.number, protocol.encode({"op": "echo", "at": at}))
+
+    def _first_words(self, connection: _Connection, message: Message) -> None:
+        if message["op"] == "refuse":
+            self._drop(connection, message["cause"][:500], for_good=connection.index not in self._greeted)
+        elif message["op"] != "hello" or message["protocol"] != protocol.VERSION:
+            raise protocol.ProtocolError("something other than a greeting")
+        else:
+            connection.heard_at = monotonic()
+            self._greeted.add(connection.index)
+            self._to_sweep[connection.index] = []
+            self._listener.host_up(connection.index, message)
+
+    def _drop(self, connection: _Connection, cause: str, for_good: bool = False) -> None:
+        self._ended(connection.number, cause, for_good)
+        self._routes.drop(connection.number, cause)
+
+    def _ended(self, number: int, cause: str, for_good: bool = False) -> None:
+        connection = self._by_number.pop(number, None)
+        if connection is None:
+            return
+        index = connection.index
+        del self._by_index[index]
+        if self._closing:
+            return
+        safe_at = None
+        if connection.heard_at is None:
+            # Trying a refused login again and again gets accounts locked.
+            for_good |= any(sign in cause.lower() for sign in _TURNED_DOWN)
+            for_good |= "Python did not start" in cause and index not in self._greeted
+        elif not connection.swept:
+            self._to_sweep[index].append(connection.mark)
+            safe_at = connection.heard_at + protocol.LOST_BEATS * self._settings.heartbeat
+        self._listener.host_lost(index, cause, safe_at, for_good)
+
+    def _watch(self) -> None:
+        now, beat = monotonic(), self._settings.heartbeat
+        if now - self._watched_at > 2 * beat:  # it is we who were away, as after Ctrl-Z
+            self._excused_until = now + protocol.LOST_BEATS * beat
+        self._watched_at = now
+        if now > self._excused_until:
+            cause = f"no sign of life for {show_duration(protocol.LOST_BEATS * beat)}"
+            since = now - protocol.LOST_BEATS * beat
+            self._routes.drop_gateways(cause, since)
+            for connection in list(self._by_number.values()):
+                if connection.heard_at is not None and connection.heard_at < since:
+                    self._drop(connection, cause)
+        self._loop.call_later(beat / 2, self._watch)
+
+    def drop_all(self, cause: str) -> None:
+        for connection in list(self._by_number.values()):
+            self._drop(connection, cause)
+        self._routes.drop_gateways(cause)
+
+    def close(self, sweep: bool) -> None:
+        """Let the workers go. With `sweep`, they also end the processes that tasks have set apart to outlive them."""
+        self._closing = True
+        for connection in list(self._by_number.values()):
+            if connection.heard_at is None:
+                self._drop(connection, "the run is over")
+            else:
+                self.send(connection.index, {"op": "bye", "sweep": sweep})
+        deadline = monotonic() + min(_FAREWELL, protocol.LOST_BEATS * self._settings.heartbeat)
+        while self._by_number and monotonic() < deadline:
+            self._loop.turn(0.1)
+        self.drop_all("the run is over")
+        while not self._routes.is_closed and monotonic() < deadline + _FAREWELL:
+            self._loop.turn(0.1)

@@ -1,0 +1,222 @@
+"""The master's loop: it turns what happens into events for the core, and performs what the core answers."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any
+
+from pwflow.core import messages as m
+from pwflow.core.scheduler import OVER, WORKING, Policy, Scheduler
+from pwflow.core.state import Node
+from pwflow.errors import PwflowError, show_place
+from pwflow.graph.frontend import Expanded, FrontEnd, MustRun, Task, UpToDate
+from pwflow.hosts.spec import Cluster
+from pwflow.locality.postprocess import Postprocess
+from pwflow.locality.providers import WritingHost, Written
+from pwflow.master.attempts import Attempts
+from pwflow.master.checks import Checks, Outcome
+from pwflow.master.fleet import Fleet
+from pwflow.master.interrupts import Interrupts
+from pwflow.master.nodes import Nodes
+from pwflow.master.output import Output, Sink
+from pwflow.master.reports import Message
+from pwflow.master.roster import Roster
+from pwflow.remote.loop import Loop
+from pwflow.remote.protocol import ProtocolError, to_json
+from pwflow.settings import Settings
+from pwflow.store.folder import StateFolder, cannot_write
+from pwflow.store.journal import LOCATION
+
+_LOG_DELAY = 0.25
+
+
+class Master:
+    def __init__(
+        self,
+        front: FrontEnd,
+        cluster: Cluster,
+        settings: Settings,
+        folder: StateFolder,
+        sink: Sink,
+        emit: Callable[..., object],
+        flush_log: Callable[[], object],
+    ) -> None:
+        self._front = front
+        self._settings = settings
+        self._folder = folder
+        self._emit = emit
+        self._flush_log = flush_log
+        self._loop = loop = Loop()
+        self._events: deque[m.Event] = deque()
+        self._roster = roster = Roster(cluster, emit, self._events.append)
+        policy = Policy(settings.queue, settings.on_failure, settings.host_failures, settings.limit)
+        self.core = Scheduler(roster.hosts, policy)
+        witness = os.path.relpath(folder.lock.path)
+        self._fleet = Fleet(loop, roster.cluster, settings, self, folder.run, witness, folder.dead_runs)
+        self._nodes = Nodes(front, (len(cluster.hosts) > 1) if settings.retry is None else settings.retry)
+        self._checks = Checks(loop, front, settings.file_wait, self._checked, self._warn)
+        self._output = Output(loop, self._fleet, sink)
+        self._postprocess = Postprocess(loop, WritingHost(), self._located, self._warn)
+        self.attempts = attempts = Attempts(front, self._fleet, settings, len(roster.hosts) == 1, emit)
+        self.interrupts = Interrupts(loop, settings.grace, self._events.append, self._fleet.drop_all, emit)
+        self.error: PwflowError | None = None
+        """What stopped the run, other than a task."""
+        self.failed: list[str] = []
+        self.excused: list[str] = []
+        self._found_fresh: set[Node] = set()
+        self._lock_checked_at = monotonic()
+        self._performers: dict[type, Callable[[Any], object]] = {
+            m.Check: lambda action: self._checks.ask(action.node),
+            m.Start: self._start,
+            m.Began: lambda action: attempts.began(action.attempt),
+            m.Recall: attempts.recall,
+            m.Cancel: attempts.cancel,
+            m.Accept: self._accept,
+            m.Reject: attempts.reject,
+            m.Withdraw: lambda action: attempts.withdraw(action.attempt),
+            m.Fail: self._fail,
+            m.Abandon: lambda action: front.abandon(action.node.task),
+            m.Delete: lambda action: self._checks.delete(action.node),
+            m.Connect: lambda action: self._fleet.connect(action.host.id),
+            m.Retire: lambda action: emit("host_retired", host=action.host.name, failures=action.failures),
+            m.GiveUp: lambda _: self._stop(roster.no_host_left()),
+        }
+        self.host_up, self.host_lost = roster.host_up, roster.host_lost
+
+    def run(self, tasks: Sequence[Task], targets: Sequence[Task]) -> None:
+        try:
+            self._folder.open_run()
+            self._write_log()
+            self._handle(m.Planned(self._add(tasks), self._nodes.of(targets)))
+            while self._step():
+                deadline = self.core.deadline()
+                busy = self._events or (self._checks.has_work and self._is_working())
+                self._loop.turn(0 if busy else 60 if deadline is None else deadline - monotonic())
+            self._tidy_up()
+        except BaseException:
+            self._fleet.drop_all("the master is stopping")
+            raise
+        finally:
+            self._fleet.close(sweep=self.interrupts.signal is not None)
+            self._loop.close()
+        if not self._fleet.may_have_orphans:
+            self._folder.close_run()
+
+    def _is_working(self) -> bool:
+        return self.core.state == WORKING and not self.interrupts.signal
+
+    def _step(self) -> bool:
+        """Returns whether the run goes on."""
+        if monotonic() - self._lock_checked_at > self._settings.heartbeat:
+            self._lock_checked_at = monotonic()
+            if not self._folder.lock.is_held:
+                raise PwflowError("this run's lock is gone: .pwflow/ was removed, or another pwflow has taken over")
+        while self._events:
+            self._handle(self._events.popleft())
+        self._checks.work(self._is_working)
+        self._handle(m.Tick(monotonic()))
+        try:
+            self._folder.journal.flush(sync=bool(self.attempts.unsynced))
+        except OSError as error:
+            self._stop(cannot_write(error))
+        if self.error:
+            self._events.extend(map(m.Returned, self.attempts.hold_back()))
+        self.attempts.send()
+        return self.core.state != OVER
+
+    def _tidy_up(self) -> None:
+        """The user, and the next run, will look at the results from here, so wait until they can be seen."""
+        unseen = self._front.unseen_results() if self._roster.all_share_the_folder and not self.error else []
+        looked: list[object] = []
+        if unseen:
+            self._checks.await_files(unseen, looked.append)
+        self._postprocess.ask()
+        while self._checks.deleting or not self._postprocess.is_idle or (unseen and not looked):
+            if self.interrupts.signal and not self._checks.deleting:
+                break
+            self._loop.turn()
+
+    def _write_log(self) -> None:
+        self._flush_log()
+        self._loop.call_later(_LOG_DELAY, self._write_log)
+
+    def _handle(self, event: m.Event) -> None:
+        for action in self.core.handle(event):
+            self._performers[type(action)](action)
+
+    def _stop(self, error: PwflowError) -> None:
+        if self.error is None:
+            self.error = error
+            self._events.appendleft(m.Stop("wait"))
+
+    def _warn(self, text: str) -> None:
+        self._emit("warning", text=text)
+
+    def _add(self, tasks: Sequence[Task]) -> list[Node]:
+        nodes = self._nodes.add(tasks)
+        self.attempts.total += sum(not node.group for node in nodes)
+        return nodes
+
+    def _checked(self, node: Node, outcome: Outcome) -> None:
+        if isinstance(outcome, MustRun):
+            self.attempts.reasons[node] = outcome.reason
+            if node in self._found_fresh:  # a temp that is needed after all
+                self._found_fresh.remove(node)
+                self.attempts.total += 1
+            fence = self._roster.fence(node, *outcome.orphan) if outcome.orphan else None
+            self._handle(m.Stale(node, outcome.request, outcome.seconds, fence))
+        elif isinstance(outcome, UpToDate):
+            if not (node.group or node in self._found_fresh):
+                self._found_fresh.add(node)
+                self.attempts.total -= 1
+            self._handle(m.Fresh(node, outcome.present))
+        elif isinstance(outcome, Expanded):
+            self._handle(m.Grew(node, self._add(outcome.tasks), self._nodes.of(outcome.deps)))
+        else:
+            self._handle(m.Unfit(node, str(outcome) if outcome.place != node.task.place else outcome.message))
+
+    def _start(self, action: m.Start) -> None:
+        try:
+            self.attempts.start(action.attempt)
+        except PwflowError as error:
+            self._stop(error)
+
+    def _accept(self, action: m.Accept) -> None:
+        self.attempts.accept(action.attempt)
+        for path in action.attempt.node.task.makes:
+            self._postprocess.add(path, action.attempt.host.name)
+
+    def _located(self, answers: list[tuple[Written, list[str]]]) -> None:
+        for file, hosts in answers:
+            # A task's record names the host that wrote its outputs, so only another answer needs a line.
+            if hosts == [file.host]:
+                self._folder.journal.remove(LOCATION, file.path)
+            else:
+                self._folder.journal.put(LOCATION, file.path, to_json(hosts))
+        self._emit("located", files={file.path: hosts for file, hosts in answers})
+
+    def _fail(self, action: m.Fail) -> None:
+        node = action.node
+        (self.excused if action.excused else self.failed).append(node.name)
+        self._emit(
+            "task_failed",
+            task=node.name,
+            place=show_place(node.task.place),
+            cause=action.cause,
+            optional=action.excused,
+        )
+
+    def heard(self, index: int, message: Message) -> None:
+        op = message["op"]
+        if op == "ended":
+            if self.attempts.owned_by(message["id"], index):
+                self._events.append(self.attempts.ended(message))
+        elif op == "output":
+            self._output.show(index, message)
+        elif op == "returned":
+            self._events.extend(m.Returned(n) for n in reversed(message["ids"]) if self.attempts.owned_by(n, index))
+        else:
+            raise ProtocolError(f"{op!r} out of turn")

@@ -1,0 +1,167 @@
+"""One run, from the lock to the summary. The command and `Workflow.run` both come through here."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from pwflow.errors import Place, PwflowError, show_place
+from pwflow.hosts.spec import Cluster, HostSpec
+from pwflow.settings import Settings
+from pwflow.store.folder import FOLDER, StateFolder, cannot_write
+from pwflow.store.runlog import RunLog
+from pwflow.units import count, show_duration
+from pwflow.views.console import Console
+from pwflow.views.progress import Progress
+from pwflow.workflow.forcing import Forcing
+from pwflow.workflow.plan import Plan
+from pwflow.workflow.recipes import Warn
+from pwflow.workflow.study import Study
+
+
+class Result(NamedTuple):
+    """Tasks are named by their first output, or by their name."""
+
+    ran: tuple[str, ...]
+    """The tasks that ran and succeeded, in the order in which they ended."""
+    up_to_date: int
+    failed: tuple[str, ...] = ()
+    optional_failed: tuple[str, ...] = ()
+
+
+class RunFailed(PwflowError):
+    """Tasks failed. What each of them printed has been shown."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(f"{count(len(result.failed), 'task')} failed: {', '.join(result.failed[:10])}")
+        self.result = result
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, signal: int) -> None:
+        super().__init__()
+        self.signal = signal
+
+
+def cluster_for(settings: Settings) -> Cluster:
+    if settings.hosts is None:
+        return Cluster((HostSpec("localhost", cores=settings.jobs),))
+    from pwflow.hosts.file import read_hosts
+
+    return read_hosts(settings.hosts)
+
+
+def warning_once(show: Callable[[str], object]) -> Warn:
+    shown: set[object] = set()
+
+    def warn(message: str, place: Place | None) -> None:
+        if (message, place) not in shown:
+            shown.add((message, place))
+            show(f"{show_place(place)}: {message}" if place else message)
+
+    return warn
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Planning makes millions of objects and no garbage; looking for some would double its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+class Run:
+    def __init__(self, settings: Settings, confirm: Callable[[], bool] | None = None) -> None:
+        """`confirm` asks the user whether to go on with a costly redo."""
+        self._settings = settings
+        self._confirm = confirm
+        self._cluster = cluster_for(settings)
+        self._console = Console()
+        self._progress = Progress(self._console, settings.silent)
+        self._began = time.monotonic()
+
+    def build(self, plan: Plan, forcing: Forcing) -> Result:
+        """Call with the plan just made: the sources were stamped then."""
+        patience = None
+        try:
+            with StateFolder(self._settings.heartbeat, lambda text: self._console.say("pwflow: " + text)) as folder:
+                try:
+                    self._log = RunLog(FOLDER, folder.run, self._settings.keep_runs)
+                except OSError as error:
+                    raise cannot_write(error) from None
+                try:
+                    return self._build(plan, forcing, folder)
+                finally:
+                    self._log.close()
+        except KeyboardInterrupt:
+            patience = 2.0
+            raise
+        finally:
+            self._console.close(patience)
+
+    def _emit(self, event: str, **details: Any) -> None:
+        details = {"event": event, "time": round(time.time(), 4), **details}
+        self._log.write(details)
+        self._progress.show(details)
+
+    def _build(self, plan: Plan, forcing: Forcing, folder: StateFolder) -> Result:
+        self._emit("run_started", targets=[target.name for target in plan.targets[:100]])
+        with collector_paused():
+            warn = warning_once(lambda text: self._emit("warning", text=text))
+            study = Study(plan, folder.records, self._settings, forcing, warn)
+        self._emit("planned", to_check=len(study.unsettled), hosts=[spec.name for spec in self._cluster.hosts])
+        if not study.unsettled:
+            return self._end(plan, Result((), 0), 0, "done")
+        from pwflow.master.master import Master
+        from pwflow.workflow.build import Build
+
+        self._announce_redo(study)
+        self._console.detach()
+        front = Build(study, folder, lambda text: self._emit("note", text=text))
+        master = Master(front, self._cluster, self._settings, folder, self._console, self._emit, self._log.flush)
+        master.run(study.unsettled, plan.targets)
+        result = Result(tuple(master.attempts.ran), 0, tuple(master.failed), tuple(master.excused))
+        signal, lost = master.interrupts.signal, master.core.graph.target_lost
+        outcome = "interrupted" if signal else "failed" if master.error or lost else "done"
+        if lost and not result.failed:  # a target came to need, through `later`, what had failed as optional
+            result = result._replace(failed=result.optional_failed, optional_failed=())
+        result = self._end(plan, result, master.attempts.total, outcome)
+        if signal:
+            raise Interrupted(signal)
+        if master.error:
+            raise master.error
+        if lost:
+            raise RunFailed(result)
+        return result
+
+    def _announce_redo(self, study: Study) -> None:
+        from pwflow.workflow.preview import costly_redo
+
+        redo = None if self._settings.yes else costly_redo(study)
+        if redo:
+            tasks, seconds, example = redo
+            work = f"{show_duration(seconds)} of recorded work in {count(len(tasks), 'task')}"
+            self._emit("note", text=f"about to redo {work}, only because an action or parameter changed ({example})")
+            if self._confirm and not self._confirm():
+                raise PwflowError("nothing was run; -n lists the reasons, and -t accepts the existing outputs")
+
+    def _end(self, plan: Plan, result: Result, due: int, outcome: str) -> Result:
+        result = result._replace(up_to_date=sum([task.has_action for task in plan.tasks]) - due)
+        self._emit(
+            "run_ended",
+            outcome=outcome,
+            seconds=round(time.monotonic() - self._began, 3),
+            ran=len(result.ran),
+            up_to_date=result.up_to_date,
+            not_run=max(0, due - len(result.ran) - len(result.failed) - len(result.optional_failed)),
+            failed=result.failed,
+            optional_failed=result.optional_failed,
+        )
+        return result

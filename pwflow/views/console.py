@@ -1,0 +1,124 @@
+"""Standard output and error during a run. A slow, unread or closed one never holds up the master.
+
+Pieces from different sources never share a line: a line that was left open is ended before another source writes.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import threading
+
+_GATHERING = 0.02
+_MOST_WAITING = 10_000
+
+Piece = tuple[bytes, object, Callable[[], object] | None]
+
+
+class _Writer:
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self.fd = _descriptor(stream)
+        self.waiting: deque[Piece] = deque()
+        self._open_line: object = None
+        self._thread: threading.Thread | None = None
+        self._closing = False
+
+    def start(self) -> None:
+        import threading
+
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def put(self, piece: Piece) -> None:
+        self.waiting.append(piece)
+        if self._thread is None:
+            self._drain()
+        elif not self._wake.is_set():
+            self._wake.set()
+
+    def _serve(self) -> None:
+        while self.waiting or not self._closing:
+            self._wake.wait()
+            # Waking for each short line would take the interpreter from the master as often.
+            if self._drain() < 65536 and not self._closing:
+                time.sleep(_GATHERING)
+            self._wake.clear()
+            if self.waiting or self._closing:
+                self._wake.set()
+
+    def _drain(self) -> int:
+        pieces = [self.waiting.popleft() for _ in range(len(self.waiting))]
+        chunks = []
+        for data, source, _ in pieces:
+            if data:
+                chunks.append(data if self._open_line in (None, source) else b"\n" + data)
+                self._open_line = None if data.endswith(b"\n") else source
+        self._write(whole := b"".join(chunks))
+        for _, _, done in pieces:
+            if done:
+                done()
+        return len(whole)
+
+    def _write(self, data: bytes) -> None:
+        try:
+            if self.fd is None:
+                self._stream.write(data.decode("utf-8", "replace"))
+                return
+            left = memoryview(data)
+            while left:
+                try:
+                    left = left[os.write(self.fd, left) :]
+                except BlockingIOError:
+                    time.sleep(_GATHERING)
+        except (OSError, ValueError, AttributeError):
+            pass  # nobody is listening any more, which is no reason to lose work
+
+    def close(self, patience: float | None) -> None:
+        if self._thread:
+            self._closing = True
+            self._wake.set()
+            self._thread.join(patience)
+        if self._open_line is not None and self.fd is not None and os.isatty(self.fd):
+            self._write(b"\n")
+
+
+class Console:
+    def __init__(self) -> None:
+        out, err = _Writer(sys.stdout), _Writer(sys.stderr)
+        if out.fd is not None and err.fd is not None and os.path.sameopenfile(out.fd, err.fd):
+            out = err
+        self._writers = {1: out, 2: err}
+
+    def detach(self) -> None:
+        """From now on, write on threads."""
+        for writer in set(self._writers.values()):
+            writer.start()
+
+    def write(self, stream: int, data: bytes, source: object, done: Callable[[], object] | None = None) -> None:
+        self._writers[stream].put((data, source, done))
+
+    def say(self, text: str, may_drop: bool = False) -> None:
+        if not (may_drop and len(self._writers[2].waiting) > _MOST_WAITING):
+            self.write(2, (text + "\n").encode("utf-8", "backslashreplace"), self)
+
+    def close(self, patience: float | None = None) -> None:
+        for writer in set(self._writers.values()):
+            writer.close(patience)
+
+
+def _descriptor(stream: Any) -> int | None:
+    """None for a stream that a notebook or a test has put in place of the real one."""
+    try:
+        stream.flush()
+        os.fstat(stream.fileno())
+        return int(stream.fileno()) if stream in (sys.__stdout__, sys.__stderr__) else None
+    except (OSError, ValueError, AttributeError):
+        return None

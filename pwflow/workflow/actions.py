@@ -1,0 +1,183 @@
+"""A task's action and resources, filled in for one attempt. Mistakes in them are found before anything runs."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from pwflow.errors import PwflowError
+from pwflow.graph.paths import key_of
+from pwflow.graph.resources import Request
+from pwflow.remote.patterns import Pattern
+from pwflow.remote.view import Paths, TaskView, Values
+from pwflow.workflow.declaration import Site
+from pwflow.workflow.plan import Plan
+from pwflow.workflow.properties import DEFAULTS, Properties, read_property
+from pwflow.workflow.recipes import Recipes, Warn
+from pwflow.workflow.stock import Stock
+from pwflow.workflow.task import FILE, Task
+from pwflow.workflow.user_code import explain
+
+if TYPE_CHECKING:
+    from pwflow.workflow.packing import Packer
+
+_MOST_SITES = 2000
+_ONE_CORE = Request()
+
+
+class Actions:
+    def __init__(self, plan: Plan, recipes: Recipes, stock: Stock, warn: Warn) -> None:
+        self._plan = plan
+        self._recipes = recipes
+        self._stock = stock
+        self._warn = warn
+        self._sites: set[Site] = set()
+        self._requests: dict[Properties, Request] = {DEFAULTS: _ONE_CORE}
+
+    @cached_property
+    def packer(self) -> Packer:
+        from pwflow.workflow.packing import Packer
+
+        installed = tuple({prefix + os.sep for prefix in (sys.prefix, sys.base_prefix)})
+        folders = [os.path.abspath(folder) for folder in sys.path]
+        own = [folder for folder in folders if not folder.startswith(installed) and "-packages" not in folder]
+        return Packer([key_of(folder, self._plan.root) for folder in own if os.path.isdir(folder)])
+
+    def validate(self, tasks: list[Task], unsettled: list[Task]) -> None:
+        """Raise for a mistake in any task that may run, and give each line of the workflow its warnings."""
+        last = None
+        for task in tasks:
+            site = task.declaration.site
+            if site is not last and site not in self._sites and task.has_action and len(self._sites) < _MOST_SITES:
+                self._sites.add(last := site)
+                if isinstance(task.declaration.run, str):
+                    self._warn_of_scripts(task)
+                elif task.role is FILE:
+                    self._recipes.fingerprint(task)
+        for task in unsettled:
+            if task.has_action:
+                self.check(task, inputs_are_known=not task.parts)
+
+    def check(self, task: Task, inputs_are_known: bool = True) -> None:
+        run, properties = task.declaration.run, task.declaration.properties
+        if properties.checkpoint:
+            self.checkpoint(task)
+        if callable(run):
+            try:
+                self.packer.pack(run)
+                self.packer.pack_values(self._recipes.params(task))
+            except PwflowError as error:
+                raise PwflowError(error.message, error.place or task.place) from None
+        elif "{" in str(run) or properties.atomic:
+            template = self._recipes.template(task)
+            if properties.atomic and "output" not in template.uses:
+                raise PwflowError("an atomic command must write to {output}, which names a private path", task.place)
+            if "checkpoint" in template.uses and not properties.checkpoint:
+                raise PwflowError("the command uses {checkpoint}, but the task has no checkpoint", task.place)
+            if "mem_mb" in template.uses and not properties.mem:
+                raise PwflowError("the command uses {mem_mb}, but the task has no mem", task.place)
+            if inputs_are_known:
+                if "input_list" in template.uses and any("\n" in path for path in task.input):
+                    raise PwflowError("{input_list} has a path a line, and an input's name holds a newline", task.place)
+                try:
+                    template.check(self.values(task, task.output, 1, 1, "list"))
+                except ValueError as error:
+                    raise PwflowError(str(error), task.place) from None
+
+    def _warn_of_scripts(self, task: Task) -> None:
+        root = self._plan.root
+        parts = task.parts
+        items = [item for item in parts.input + parts.needs if isinstance(item, str)] if parts else task.reads
+        for word in self._recipes.template(task).script_words() if task.role is FILE else ():
+            key = key_of(word, root)
+            if not key.startswith(("/", "..")) and os.path.isfile(key):
+                declared = {key_of(item, root) for item in items}.union(task.makes)
+                if key not in declared and not any(key.startswith(folder + "/") for folder in declared):
+                    message = f"the command runs {word}, but a change to that reruns nothing; add needs={word!r}"
+                    self._warn(message, task.place)
+
+    def values(self, task: Task, output: tuple[str, ...], cores: int, mem: int, input_list: str) -> dict[str, object]:
+        """What a command's placeholders stand for."""
+        uses = self._recipes.template(task).uses
+        values: dict[str, object] = {
+            "task": task.name,
+            "cores": cores,
+            "mem_mb": -(-mem >> 20),
+            "input_list": input_list,
+        }
+        if task.wildcards:
+            values.update(task.wildcards)
+        if "input" in uses:
+            values["input"] = Paths(task.input, task.spans)
+        if "output" in uses:
+            values["output"] = Paths(output, task.declaration.output_spans)
+        if "params" in uses:
+            values["params"] = self._recipes.params(task)
+        if "checkpoint" in uses:
+            values["checkpoint"] = self.checkpoint(task)
+        return values
+
+    def checkpoint(self, task: Task) -> str | None:
+        text = task.declaration.properties.checkpoint
+        if not text or not task.wildcards:
+            path = text
+        else:
+            try:
+                pattern = Pattern(text)
+            except ValueError as error:
+                raise PwflowError(f"checkpoint: {error}", task.place) from None
+            if set(pattern.names) != set(task.wildcards):
+                names = ", ".join(f"{{{name}}}" for name in task.wildcards)
+                raise PwflowError(f"checkpoint: it must hold just {names}, so that each task has its own", task.place)
+            path = pattern.fill(task.wildcards)
+        if path and (key := key_of(path, self._plan.root)) and (key in self._plan.producers or key in (".", "/")):
+            raise PwflowError(f"checkpoint: {path} is also an input or output; give it a path of its own", task.place)
+        return path
+
+    def request(self, task: Task, attempt: int) -> Request:
+        properties = task.declaration.properties
+        request = self._requests.get(properties)
+        if request is None:
+            request = Request(
+                self.computed(task, "cores", attempt),
+                self.computed(task, "mem", attempt),
+                self.computed(task, "gpus", attempt),
+                properties.uses,
+                properties.exclusive,
+                properties.reserve,
+                properties.allow,
+                properties.deny,
+                frozenset(properties.labels),
+                properties.local,
+            )
+            if task.wildcards and not any(map(callable, (properties.cores, properties.mem, properties.gpus))):
+                self._requests[properties] = request
+        return request
+
+    def computed(self, task: Task, name: str, attempt: int) -> Any:
+        """A property that may be a function of `t`."""
+        declaration = task.declaration
+        value = getattr(declaration.properties, name)
+        if not callable(value):
+            return value
+        wildcards = Values(task.wildcards or {})
+        view = TaskView(
+            task.name,
+            Paths(task.input, task.spans),
+            Paths(task.output, declaration.output_spans),
+            wildcards,
+            Values(self._recipes.params(task)),
+            wildcards if declaration.properties.args else Values(),
+            self._stock.total_size(task),
+            attempt,
+        )
+        try:
+            result = value(view)
+        except Exception as error:
+            raise explain(error, f"while finding the {name} of {task.name}", task.place) from None
+        try:
+            return getattr(DEFAULTS, name) if result is None else read_property(name, result)
+        except ValueError as error:
+            raise PwflowError(str(error), task.place) from None

@@ -1,0 +1,188 @@
+"""The Workflowfile front end as a master uses it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from pwflow.errors import PwflowError
+from pwflow.graph.frontend import Expanded, MustRun, Seat, Traits, UpToDate
+from pwflow.remote.stamps import stamp
+from pwflow.store.folder import StateFolder
+from pwflow.store.records import Output
+from pwflow.workflow.cleaning import remove_made
+from pwflow.workflow.job import Job
+from pwflow.workflow.sightings import MASTER, Expected, Sightings
+from pwflow.workflow.study import Study
+from pwflow.workflow.task import ABANDONED, FILE, NAMED, OPTIONAL, Task
+
+_SAMPLES = 8
+
+
+class Build:
+    def __init__(self, study: Study, folder: StateFolder, say: Callable[[str], object]) -> None:
+        self._study = study
+        self._folder = folder
+        self.say = say
+        self.run = folder.run
+        self.plan = study.plan
+        self.records = study.records
+        self.recipes = study.recipes
+        self.actions = study.actions
+        self.freshness = study.freshness
+        self.stock = study.freshness.stock
+        # Only bash can run an exported function, or what the file in BASH_ENV defines.
+        self.shell_functions = {name[10:-2] for name in os.environ if name.startswith("BASH_FUNC_")}
+        self.always_bash = bool(os.environ.get("BASH_ENV"))
+        self._sightings = Sightings()
+        self._same_again: set[Task] = set()
+        self._timeouts: dict[Task, float] = {}
+        self._durations: dict[object, list[float]] = {}
+        for task in self.plan.tasks if self.records.done else ():
+            if task.role is FILE and len(self._durations.get(task.declaration.site, ())) < _SAMPLES:
+                if (seconds := self._recorded_seconds(task)) is not None:
+                    self._durations.setdefault(task.declaration.site, []).append(seconds)
+        known = [seconds for samples in self._durations.values() for seconds in samples]
+        self._usual_seconds = sum(known) / len(known) if known else 1.0
+
+    def _recorded_seconds(self, task: Task) -> float | None:
+        record = self.records.success(task.makes) if task.name in self.records.done else None
+        return record.seconds if record else None
+
+    def traits(self, tasks: Sequence[Task]) -> list[Traits]:
+        wanted = self._wanted_temps(tasks) if any(task.is_temp for task in tasks) else set()
+        traits = []
+        for task in tasks:
+            properties = task.declaration.properties
+            for name, _ in properties.uses:
+                if name not in dict(self._study.settings.limit):
+                    self._study.warn(
+                        f"'{name}' has no limit, so it holds nothing back; set --limit {name}=N", task.place
+                    )
+            traits.append(
+                Traits(
+                    group=not task.has_action,
+                    stands_for_inputs=task.role is not FILE,
+                    tolerant=task.role is OPTIONAL,
+                    open_gate=task in self.plan.open_gates,
+                    temp=task.is_temp,
+                    wanted=task in wanted,
+                    priority=properties.priority,
+                    seconds=self._expected_seconds(task) if task.has_action else 0.0,
+                    family=task.declaration.site,
+                    retries=properties.retry,
+                )
+            )
+        return traits
+
+    def _expected_seconds(self, task: Task) -> float:
+        seconds = task.declaration.properties.time
+        if seconds is None or callable(seconds):
+            seconds = self._recorded_seconds(task)
+        if seconds is None:
+            samples = self._durations.get(task.declaration.site)
+            seconds = sum(samples) / len(samples) if samples else self._usual_seconds
+        return max(float(seconds), 1e-4)
+
+    def _wanted_temps(self, tasks: Sequence[Task]) -> set[Task]:
+        """Temps with a reader that is sure to run. They need not wait for that reader's other inputs to say so."""
+        wanted: set[Task] = set()
+        for task in reversed(tasks):
+            if task.role is NAMED or (
+                (task in wanted or (task.role is FILE and not task.is_temp))
+                and (task.role is not FILE or not all(map(os.path.exists, task.makes)))
+            ):
+                wanted.update(task.deps)
+        return wanted
+
+    def unseen(self, task: Task) -> list[Expected]:
+        if not self._sightings.any_from_others(MASTER):
+            return []
+        return self._sightings.unseen(self._looked_into(task), MASTER)
+
+    def _looked_into(self, task: Task) -> list[Task]:
+        if task in self.plan.open_gates:
+            return task.file_deps()
+        if not (task.has_action and (self.plan.registry.directories or self.plan.registry.rules.directories)):
+            return []
+        task.flatten(self.plan.root)
+        inside = (key for key in task.reads if key not in self.stock.tokens and self.stock.is_source(key))
+        return list({producer: None for key in inside if (producer := self.plan.producers.get(key))})
+
+    def unseen_results(self) -> list[Expected]:
+        return self._sightings.results()
+
+    def reading_ahead(self, task: Task) -> Callable[[], object] | None:
+        if not task.has_action:
+            return None
+        task.flatten(self.plan.root)
+        has_directory = any(path[-1] == "/" for path in task.output)
+        if not (has_directory or self.stock.has_unread(task.reads)):
+            return None
+        record = self.records.success(task.makes)
+        recorded = {entry[0]: entry for entry in self.records.load_inputs(record.inputs)} if record else {}
+        sources = [key for key in task.reads if self.stock.is_source(key)]
+
+        def read() -> None:
+            for key in sources:
+                self.stock.state(key, recorded.get(key))
+            if has_directory:
+                self.freshness.stamped[task] = [stamp(key, -1) for key in task.makes]
+
+        return read
+
+    def check(self, task: Task, attempt: int, wanted: bool) -> UpToDate | MustRun | Expanded:
+        """Call `reading_ahead` first."""
+        if self._sightings.any_from_others(MASTER):
+            self._sightings.seen(self._looked_into(task), MASTER)
+        if task in self.plan.open_gates:
+            return Expanded(*self._study.expand(task))
+        if not task.has_action:
+            return UpToDate(True)
+        try:
+            reason, orphan = "it is a named task", None
+            if task.role is FILE:
+                verdict = self.freshness.judge(task, wanted)
+                if not verdict.reasons:
+                    return UpToDate(verdict.present)
+                reason = "; ".join(verdict.reasons)
+                if verdict.same_again:
+                    self._same_again.add(task)
+                if self._folder.dead_runs and (unfinished := self.records.unfinished(task.makes)):
+                    orphan = self._folder.orphan_of(unfinished)
+            self.stock.token_of(task.reads)
+            if task.parts:
+                self.actions.check(task)
+            if timeout := self.actions.computed(task, "timeout", attempt):
+                self._timeouts[task] = timeout
+            seconds = self.actions.computed(task, "time", attempt)
+            return MustRun(reason, self.actions.request(task, attempt), seconds, orphan)
+        except OSError as error:
+            raise PwflowError(f"cannot look at {error.filename}: {error.strerror}") from None
+
+    def start(self, task: Task, seat: Seat) -> Job:
+        try:
+            job = Job(self, task, seat, self._timeouts.get(task), task in self._same_again)
+        except OSError as error:
+            raise PwflowError(f"cannot prepare {task.name}: {error}", task.place) from None
+        host = MASTER if seat.is_local else seat.host
+        if task.deps and self._sightings.any_from_others(host):
+            if awaited := self._sightings.unseen(task.file_deps(), host):
+                job.order["awaited"] = awaited
+        return job
+
+    def note_made(self, task: Task, outputs: list[Output], seat: Seat, same_again: bool) -> None:
+        host = MASTER if seat.is_local else seat.host
+        if not same_again:
+            self.freshness.remade.add(task)
+        if not seat.is_alone:
+            self._sightings.seen(task.file_deps(), host)
+            self._sightings.written(task, outputs, host)
+
+    def abandon(self, task: Task) -> None:
+        task.status = ABANDONED
+
+    def deletion(self, task: Task) -> Callable[[], object]:
+        self._sightings.deleted(task)
+        return partial(remove_made, self.records.success(task.makes))

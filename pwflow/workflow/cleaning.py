@@ -1,0 +1,64 @@
+"""Deleting what tasks made, and only that: never a file that was adopted, or that has been altered since."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from pwflow.remote.aside import remove
+from pwflow.remote.stamps import is_as_made
+from pwflow.store.journal import CHECKPOINT
+from pwflow.store.records import Success
+from pwflow.workflow.preview import Preview
+from pwflow.workflow.study import Study
+from pwflow.workflow.task import FILE, Task
+
+
+def _made(record: Success | None) -> dict[str, list[Any]]:
+    if record is None:
+        return {}
+    return {output.path: output.as_made for output in record.outputs if output.ours} | record.side_files
+
+
+def remove_made(record: Success | None) -> None:
+    for path, made in _made(record).items():
+        if is_as_made(path, made):
+            remove(path)
+
+
+def clean(study: Study, dry: bool) -> Iterator[tuple[str, str | None]]:
+    """Yields each existing file of the targets' tasks, with the reason why it stays, or None once it is removed."""
+    Preview(study)  # expands what `later` can
+    # Judged first, since a link cannot be told from its target's stamp once the target is gone.
+    verdicts = [(task, _sort_out(study, task)) for task in reversed(study.plan.tasks) if task.role is FILE]
+    for task, files in verdicts:
+        for path, reason in files.items():
+            if not (dry or reason):
+                remove(path)
+            yield path, reason
+        if not dry and not any(files.values()):
+            study.records.forget(task.makes)
+
+
+def _sort_out(study: Study, task: Task) -> dict[str, str | None]:
+    made = _made(study.records.success(task.makes))
+    unfinished = study.records.unfinished(task.makes)
+    files: dict[str, str | None] = {}
+    for path in dict.fromkeys([*task.makes, *made]):
+        if not os.path.lexists(path) or study.plan.producers.get(path, task) is not task:
+            continue
+        if task.declaration.properties.keep:
+            files[path] = "it is marked keep"
+        elif path in made and is_as_made(path, made[path]):
+            files[path] = None
+        elif unfinished and unfinished.state != "cleared":
+            files[path] = "its task did not finish, so who wrote it is not known"
+        else:
+            files[path] = "it was altered after it was made" if path in made else "pwflow did not make it"
+    if not task.declaration.properties.keep:
+        leftovers = list(unfinished.private if unfinished else ())
+        if study.records.journal.tables[CHECKPOINT].get(task.name, "").endswith(" ours"):
+            leftovers.append(str(study.actions.checkpoint(task) or ""))
+        files |= {path: None for path in leftovers if os.path.lexists(path)}
+    return files

@@ -1,0 +1,34 @@
+"""What the user wants redone whether or not it is stale: -B, --force and -W."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pwflow.graph.paths import key_of, show_name
+from pwflow.workflow.plan import Plan
+from pwflow.workflow.task import FILE, Task
+
+
+class Forcing:
+    def __init__(self, plan: Plan, always: bool = False, force: bool = False, what_if: Sequence[str] = ()) -> None:
+        self._always = always
+        self._changed = {key_of(path, plan.root) for path in what_if if path}
+        self._named = set(plan.targets) if plan.targets_were_named and (force or always) else set()
+        self._forced = set(self._named)
+        for target in self._named:
+            if not target.has_action:
+                self._forced.update(target.file_deps())
+        self.is_active = bool(always or self._changed or self._forced)
+        self.unread = [path for path in what_if if not path or key_of(path, plan.root) not in plan.producers]
+
+    def reason(self, task: Task) -> str | None:
+        """For a flattened task."""
+        if task.role is FILE and task.declaration.properties.keep and task not in self._named:
+            return None
+        if self._always or task in self._forced:
+            return "it is forced"
+        if self._changed:
+            for key in task.reads:
+                if key in self._changed:
+                    return f"its input {show_name(key)} is taken as changed"
+        return None

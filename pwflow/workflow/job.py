@@ -1,0 +1,177 @@
+"""One attempt as the front end sees it: the order for the worker, and the records of its start and its end."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from pwflow.graph.frontend import Seat
+from pwflow.remote.aside import set_aside
+from pwflow.remote.outputs import private_path
+from pwflow.remote.stamps import digest, last_written, stamp
+from pwflow.store.folder import FOLDER
+from pwflow.store.journal import CHECKPOINT
+from pwflow.store.records import Output, Unfinished
+from pwflow.workflow.task import FILE, Task
+
+if TYPE_CHECKING:
+    from pwflow.workflow.build import Build
+
+
+class Job:
+    def __init__(self, build: Build, task: Task, seat: Seat, timeout: float | None, same_again: bool) -> None:
+        self._build = build
+        self._task = task
+        self._seat = seat
+        self._same_again = same_again
+        self._token = f"{build.run[-9:]}-{seat.attempt_id}"
+        self._output = task.output
+        self._started: Unfinished | None = None
+        self.parcels: list[dict[str, str]] = []
+        self.order: dict[str, Any] = {"task": task.name, "try": seat.number, "cores": seat.cores}
+        self.order["out"] = [
+            key + "/" if path[-1] == "/" else key for path, key in zip(task.output, task.makes, strict=True)
+        ]
+        properties = task.declaration.properties
+        if timeout:
+            self.order["timeout"] = timeout
+        if properties.atomic:
+            self.order["private"] = private = f".pwflow-{self._token}"
+            self._output = tuple(private_path(path, private) for path in task.output)
+        # Where some tasks lease GPUs, the others must not help themselves to one.
+        environment = {"CUDA_VISIBLE_DEVICES": ",".join(seat.gpus)} if build.plan.registry.uses_gpus else {}
+        if environment or properties.env:
+            self.order["env"] = environment | (properties.env or {})
+        if properties.checkpoint:
+            self._prepare_checkpoint()
+        if callable(task.declaration.run):
+            self._order_call()
+        else:
+            self._order_command()
+        if task.role is FILE:
+            self._record_start()
+
+    def _values(self, output: tuple[str, ...]) -> dict[str, object]:
+        input_list = os.path.join(FOLDER, "lists", self._token)
+        return self._build.actions.values(self._task, output, self._seat.cores, self._seat.mem, input_list)
+
+    def _order_command(self) -> None:
+        task, properties = self._task, self._task.declaration.properties
+        template = self._build.recipes.template(task)
+        values = self._values(self._output) if template.uses else {}
+        if "input_list" in template.uses:
+            self.order["input_list"] = values["input_list"], task.input
+        if properties.setup:
+            self.order["command"] = properties.setup + "\n" + template.script(values)
+            return
+        command = template.render(values)
+        if type(command) is list and (
+            command[0] in self._build.shell_functions
+            or self._build.always_bash
+            or (properties.env and not {"PATH", "BASH_ENV"}.isdisjoint(properties.env))
+        ):
+            command = template.script(values)
+        self.order["command"] = command
+
+    def _order_call(self) -> None:
+        task, seat, build = self._task, self._seat, self._build
+        declaration, packer = task.declaration, build.actions.packer
+        run: Any = declaration.run
+        action, data = packer.pack(run)
+        self.parcels = [
+            {"op": "library", "id": "", "data": packer.library()},
+            {"op": "action", "id": action, "data": data},
+        ]
+        params = build.recipes.params(task)
+        self.order["action"] = action
+        self.order["view"] = {
+            "name": task.name,
+            "input": task.input,
+            "input_spans": task.spans or {},
+            "output": self._output,
+            "output_spans": declaration.output_spans or {},
+            "wildcards": task.wildcards or {},
+            "params": packer.pack_values(params) if params else None,
+            "args": task.wildcards if declaration.properties.args else {},
+            "input_bytes": build.stock.total_size(task),
+            "attempt": seat.number,
+            "cores": seat.cores,
+            "mem_mb": -(-seat.mem >> 20) or None,
+            "host": seat.host,
+            "checkpoint": self.order.get("checkpoint"),
+        }
+        if declaration.properties.setup:
+            self.order["setup"] = declaration.properties.setup
+
+    def _prepare_checkpoint(self) -> None:
+        """Set aside a checkpoint that another action, or other inputs, have led to."""
+        task, build = self._task, self._build
+        path = self.order["checkpoint"] = str(build.actions.checkpoint(task))
+        versions = [(key, build.stock.state(key)[2]) for key in task.reads]
+        basis = digest(f"{build.recipes.action(task)}{sorted(build.recipes.settings(task).items())}{versions}")
+        journal = build.records.journal
+        recorded = journal.tables[CHECKPOINT].get(task.name, "").partition(" ")[0]
+        if recorded != basis:
+            if os.path.exists(path):
+                inputs = [last_written(key) for key in task.reads if os.path.exists(key)]
+                if recorded or max(inputs, default=0) > last_written(path):
+                    build.say(f"{task.name} starts anew; its checkpoint is now {set_aside(path.rstrip('/'))}")
+            journal.put(CHECKPOINT, task.name, basis + (" found" if os.path.exists(path) else " ours"))
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+
+    def _record_start(self) -> None:
+        task, records = self._task, self._build.records
+        self._build.stock.stored_inputs(task.reads)  # they are stamped and read before the command starts
+        self._record = record = records.success(task.makes)
+        if record and not task.declaration.properties.keep:
+            ours = {output.path: output.as_made for output in record.outputs if output.ours}
+            self.order["ours"] = ours | record.side_files
+        self._earlier = earlier = records.unfinished(task.makes)
+        before, private = {}, []
+        debris = earlier.outputs if earlier and earlier.state != "cleared" else ()
+        if earlier and debris:
+            self.order["debris"] = {path: earlier.before.get(path) for path in debris}
+            self.order["litter"] = earlier.private
+            before, private = dict(earlier.before), list(earlier.private)
+        for key in task.makes:
+            if key not in debris and (seen := stamp(key, -1)):
+                before[key] = list(seen[:2])
+        if "private" in self.order:
+            private += dict.fromkeys(os.path.dirname(private_path(key, self.order["private"])) for key in task.makes)
+        host = "" if self._seat.is_local else self._seat.host
+        self._started = Unfinished(self._build.run, host, list(task.makes), before, private, "started")
+        records.put_unfinished(self._started)
+
+    def show(self) -> str:
+        task = self._task
+        if callable(run := task.declaration.run):
+            return f"the Python function {getattr(run, '__name__', type(run).__name__)}"
+        return self._build.recipes.template(task).show(self._values(task.output))
+
+    def accept(self, result: dict[str, Any]) -> None:
+        task, build = self._task, self._build
+        if not self._started:
+            return
+        made = {output.path: output for output in self._record.outputs} if self._record else {}
+        outputs = []
+        for key, (size, mtime, content, link) in zip(task.makes, result["stamps"], strict=True):
+            earlier = made.get(key)
+            if earlier and (self._same_again or (size and content and content == earlier.content)):
+                version = earlier.version
+            else:  # an empty output is a marker, and a large one is not read: both count as changed
+                version = content if size and content else self._token
+            outputs.append(Output(key, size, mtime, content, link, version, True))
+        success = build.freshness.success(task, outputs)
+        success = success._replace(side_files=result.get("side", {}), seconds=result["seconds"], host=self._seat.host)
+        build.freshness.quick.record(task, success)
+        build.note_made(task, outputs, self._seat, self._same_again)
+
+    def reject(self, gone: bool, cleared: bool) -> None:
+        if self._started and gone:
+            self._build.records.put_unfinished(self._started._replace(state="cleared" if cleared else "ended"))
+
+    def withdraw(self) -> None:
+        if self._started and self._earlier:
+            self._build.records.put_unfinished(self._earlier)
+        elif self._started:
+            self._build.records.withdraw(self._task.name)

@@ -1,0 +1,47 @@
+"""Which host wrote what in this run, and who has seen it since. A shared file system may show a new file late."""
+
+from __future__ import annotations
+
+from pwflow.store.records import Output
+from pwflow.workflow.task import Task
+
+Expected = tuple[str, int, int]
+MASTER = ""
+_MOST_RESULTS = 1000
+
+
+class Sightings:
+    def __init__(self) -> None:
+        self._written: dict[Task, tuple[list[Expected], set[str]]] = {}
+        self._unread: dict[Task, None] = {}
+        self._writers: set[str] = set()
+
+    def written(self, task: Task, outputs: list[Output], host: str) -> None:
+        expected = [
+            (output.path + ("/" if path[-1] == "/" else ""), output.size, output.mtime)
+            for path, output in zip(task.output, outputs, strict=True)
+        ]
+        self._written[task] = expected, {host}
+        self._writers.add(host)
+        if host != MASTER and not task.is_temp:
+            self._unread[task] = None
+
+    def any_from_others(self, host: str) -> bool:
+        return len(self._writers) > (host in self._writers)
+
+    def unseen(self, tasks: list[Task], host: str) -> list[Expected]:
+        written = (self._written[task] for task in tasks if task in self._written)
+        return [file for expected, seen_on in written if host not in seen_on for file in expected]
+
+    def seen(self, tasks: list[Task], host: str) -> None:
+        for task in tasks:
+            if task in self._written:
+                self._written[task][1].add(host)
+                self._unread.pop(task, None)
+
+    def deleted(self, task: Task) -> None:
+        self._written.pop(task, None)
+
+    def results(self) -> list[Expected]:
+        """The last files that other hosts wrote and no task has read. What a task has read, it may have moved."""
+        return self.unseen(list(self._unread)[-_MOST_RESULTS:], MASTER)

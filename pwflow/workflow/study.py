@@ -1,0 +1,54 @@
+"""A plan with its records: what every use of a workflow starts from, whether it builds, previews or cleans."""
+
+from __future__ import annotations
+
+from pwflow.errors import PwflowError
+from pwflow.settings import Settings
+from pwflow.store.records import Records
+from pwflow.workflow.actions import Actions
+from pwflow.workflow.changes import some
+from pwflow.workflow.forcing import Forcing
+from pwflow.workflow.freshness import Freshness
+from pwflow.workflow.plan import Plan
+from pwflow.workflow.recipes import Recipes, Warn
+from pwflow.workflow.task import Task
+
+
+class Study:
+    def __init__(self, plan: Plan, records: Records, settings: Settings, forcing: Forcing, warn: Warn) -> None:
+        self.plan = plan
+        self.records = records
+        self.settings = settings
+        self.forcing = forcing
+        self.warn = warn
+        self.recipes = Recipes(plan.root, warn)
+        self.freshness = self.new_freshness(plan.tokens)
+        self.actions = Actions(plan, self.recipes, self.freshness.stock, warn)
+        self.unsettled = self._settle(plan.tasks, plan.targets)
+        """The tasks that may have to run, each after its inputs."""
+        if forcing.unread and not plan.open_gates:
+            warn(f"-W: no task reads {some(forcing.unread)}", None)
+        for attempt in records.all_unfinished():
+            for key in attempt.outputs:
+                if attempt.state != "cleared" and key in plan.tokens and plan.producers[key] is None:
+                    warn(f"{some([key])} is now a source, but it may be half written: its task did not finish", None)
+
+    def new_freshness(self, tokens: dict[str, str]) -> Freshness:
+        return Freshness(
+            self.plan, self.records, self.recipes, self.forcing, self.settings.hash_limit, tokens, self.warn
+        )
+
+    def _settle(self, tasks: list[Task], wanted: list[Task]) -> list[Task]:
+        unsettled = self.freshness.quick.settle(tasks, wanted)
+        self.actions.validate(tasks, unsettled)
+        return unsettled
+
+    def expand(self, gate: Task) -> tuple[list[Task], list[Task]]:
+        """Returns the unsettled tasks that the gate adds, and all that it now waits for."""
+        tasks, deps = self.plan.expand(gate)
+        self.recipes.user_code_ran()
+        try:
+            return self._settle(tasks, deps), deps
+        except PwflowError:
+            self.plan.unlist(tasks)
+            raise

@@ -16,7 +16,7 @@ _HOPEFUL_LOGINS = 3
 class Lane:
     """A host's attempts that ask for the same. One from the backlog takes the place of one that ends."""
 
-    __slots__ = ("id", "host", "request", "running", "backlog", "recalled")
+    __slots__ = ("id", "host", "request", "running", "backlog", "recalled", "followers")
 
     def __init__(self, number: int, host: Host, request: Request) -> None:
         self.id = number
@@ -25,6 +25,8 @@ class Lane:
         self.running = 0
         self.backlog: deque[Attempt] = deque()
         self.recalled = 0
+        self.followers = 0
+        """A lane has followers or a backlog, never both, so the worker cannot give a place to another than we do."""
 
 
 class Host:

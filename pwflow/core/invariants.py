@@ -6,7 +6,7 @@ from collections import Counter
 
 from pwflow.core.host import RETIRED, UP, Host
 from pwflow.core.scheduler import Scheduler
-from pwflow.core.state import DONE, FAILED, FENCED, READY, RECALLING, RUNNING, SENT, SKIPPED, WAITING
+from pwflow.core.state import DONE, FENCED, READY, RECALLING, RUNNING, SENT, WAITING
 
 
 def validate(core: Scheduler) -> None:
@@ -21,13 +21,13 @@ def validate(core: Scheduler) -> None:
     holders = Counter(dep for node in nodes if node.holding for dep in node.deps)
     gates = Counter(dep for node in nodes if node.open_gate or node.gates for dep in node.deps)
     waits = Counter(waiter for node in nodes for waiter in node.waiters)
+    led = {attempt.node: attempt.follows.node for attempt in attempts if attempt.follows}
     for node in nodes:
         _expect((node.holders, node.gates) == (holders[node], gates[node]), f"the holders and gates of {node}")
         if node.state == WAITING:
             _expect(0 < node.unmet == waits[node], f"what {node} waits for")
         if node.state in (READY, SENT, RECALLING, RUNNING):
-            allowed = (DONE, FAILED, SKIPPED) if node.tolerant else (DONE,)
-            _expect(all(dep.state in allowed for dep in node.deps), f"{node} comes after its inputs")
+            _expect(all(dep.state == DONE or dep is led.get(node) for dep in node.deps), f"{node} follows its inputs")
             _expect(not core.graph.absent_inputs(node), f"{node} has its temps")
     for host in core.hosts:
         _validate_host(host)
@@ -51,6 +51,8 @@ def _validate_host(host: Host) -> None:
     _expect(len(gpus) == len(set(gpus)) == host.gpu_count, f"the GPUs of {host}")
     for lane in host.lanes.values():
         _expect(0 < lane.running == sum(attempt.lane is lane for attempt in running), f"a lane of {host}")
+        followers = sum(attempt.lane is lane and attempt.follows is not None for attempt in host.attempts.values())
+        _expect(lane.followers == followers and not (followers and lane.backlog), f"the followers on {host}")
         recalled = sum(attempt.node.state == RECALLING for attempt in lane.backlog)
         _expect(lane.recalled == recalled, f"the recalls from {host}")
 

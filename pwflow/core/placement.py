@@ -1,6 +1,7 @@
 """Puts ready tasks on hosts, and keeps the books of what runs where. A host never runs more than it has.
 
 A lane gets a backlog only of tasks that have proved short, and only from surplus. It is recalled when a host idles.
+When nothing else is ready, a chain of short tasks is sent ahead too, each to follow the one before.
 """
 
 from __future__ import annotations
@@ -11,13 +12,14 @@ from pwflow.core.choice import Chooser
 from pwflow.core.host import UP, Host, Lane
 from pwflow.core.messages import Action, Began, Recall, Start
 from pwflow.core.ready import Line, ReadyQueue
-from pwflow.core.state import RECALLING, RUNNING, SENT, Attempt, Node, States
-from pwflow.graph.resources import CORE
+from pwflow.core.state import CHECKING, RECALLING, RUNNING, SENT, WAITING, Attempt, Node, States
+from pwflow.graph.resources import CORE, Request
 
 _SHORT = 0.05
 _SURPLUS = 16
 _BACKLOG_PER_PLACE = 16
 _LARGEST_BACKLOG = 512
+_LONGEST_CHAIN = 32
 
 
 class Placement:
@@ -36,7 +38,7 @@ class Placement:
         self._awake: dict[Host, None] = {}
         self._asleep: dict[Host, None] = {}
         """Hosts with free cores that found nothing to take when they last looked."""
-        self._changed_lanes: dict[Lane, None] = {}
+        self._begun: list[Attempt] = []
         self._backlogged: dict[Lane, None] = {}
         self._durations: dict[object, float] = {}
 
@@ -70,10 +72,13 @@ class Placement:
             self._send(line, host, ahead=False)
             if host.free_cores:
                 awake[host] = None
-        for lane in list(self._changed_lanes):
-            if self.ready.lines and lane.running:
-                self._fill(lane)
-        self._changed_lanes.clear()
+        begun, self._begun = self._begun, []
+        for attempt in begun:
+            if attempt.id in self.attempts and attempt.host.state == UP and _may_go_ahead(attempt.request):
+                if self.ready.lines:
+                    self._fill(attempt.lane)
+                elif attempt.node.waiters and not self._states.count[CHECKING]:
+                    self._send_followers(attempt)
         if self._backlogged and (awake or self._asleep):
             self._rebalance()
 
@@ -84,31 +89,69 @@ class Placement:
         lane = host.lanes.get(node.request)
         if lane is None:
             lane = host.lanes[node.request] = Lane(next(self._ids), host, node.request)
-        node.tries += 1
-        attempt = Attempt(next(self._ids), node, host, lane, ahead)
-        self.attempts[attempt.id] = host.attempts[attempt.id] = attempt
-        self._states.move(node, SENT)
+        attempt = self._new_attempt(node, lane, ahead)
         lane.backlog.append(attempt)
-        self._actions.append(Start(attempt))
         if ahead:
             self._backlogged[lane] = None
         else:
-            self._begin(lane)
+            self._begin(lane.backlog[0])  # the worker starts a lane's attempts in the order in which they were sent
         attempt.width = lane.running
 
-    def _begin(self, lane: Lane) -> None:
-        """The worker starts a lane's attempts in the order in which they were sent."""
-        attempt = lane.backlog[0]
+    def _new_attempt(self, node: Node, lane: Lane, ahead: bool) -> Attempt:
+        node.tries += 1
+        attempt = Attempt(next(self._ids), node, lane.host, lane, ahead)
+        self.attempts[attempt.id] = lane.host.attempts[attempt.id] = attempt
+        self._states.move(node, SENT)
+        self._actions.append(Start(attempt))
+        return attempt
+
+    def _send_followers(self, first: Attempt) -> None:
+        lane, last, length = first.lane, first, 0
+        while last.follower:
+            last, length = last.follower, length + 1
+        if length > _LONGEST_CHAIN // 2 or lane.backlog or lane.host.on_probation:
+            return
+        while length < _LONGEST_CHAIN and len(last.node.waiters) == 1:
+            node = last.node.waiters[0]
+            if node.state != WAITING or node.unmet > 1 or node.sure_request != lane.request or not self._is_short(node):
+                return
+            node.request = lane.request
+            last.follower = attempt = self._new_attempt(node, lane, ahead=True)
+            attempt.follows, attempt.width = last, lane.running
+            lane.followers += 1
+            last, length = attempt, length + 1
+
+    def cut_followers(self, attempt: Attempt) -> list[Attempt]:
+        """Whatever was to follow an attempt that has not succeeded goes back to waiting for its inputs."""
+        cut = []
+        while attempt.follower:
+            attempt = attempt.follower
+            cut.append(attempt)
+            self.remove(attempt)
+            self._states.move(attempt.node, WAITING)
+            attempt.node.tries -= 1
+        return cut
+
+    def _is_short(self, node: Node) -> bool:
+        return not node.temp and self._durations.get(node.family, _SHORT) < _SHORT
+
+    def _begin(self, attempt: Attempt) -> None:
+        lane = attempt.lane
         self._leave_backlog(attempt)
         lane.running += 1
         lane.host.take(attempt)
         self.chooser.count_units(lane.request, -1)
         self._states.move(attempt.node, RUNNING)
         self._actions.append(Began(attempt))
-        self._changed_lanes[lane] = None
+        self._begun.append(attempt)
 
     def _leave_backlog(self, attempt: Attempt) -> None:
         lane = attempt.lane
+        if attempt.follows:
+            attempt.follows.follower = None
+            attempt.follows = None
+            lane.followers -= 1
+            return
         lane.backlog.remove(attempt)
         lane.recalled -= attempt.node.state == RECALLING
         if not lane.backlog:
@@ -118,16 +161,14 @@ class Placement:
         host, request = lane.host, lane.request
         depth = min(_BACKLOG_PER_PLACE * lane.running, _LARGEST_BACKLOG)
         # Topping up only a half-empty backlog lets one journal sync cover many starts.
-        if len(lane.backlog) > depth // 2 or lane.recalled or host.state != UP:
-            return
-        if request.gpus or request.uses or request.exclusive:
+        if len(lane.backlog) > depth // 2 or lane.recalled or lane.followers:
             return
         while len(lane.backlog) < depth:
             line = self.chooser.choose(host, into=request)
             if line is None or line.size <= _SURPLUS or line.avoid or host in self.chooser.reserved:
                 return
             node = line.head()[3]
-            if node.request != request or node.temp or self._durations.get(node.family, _SHORT) >= _SHORT:
+            if node.request != request or not self._is_short(node):
                 return
             self._send(line, host, ahead=True)
 
@@ -146,6 +187,8 @@ class Placement:
     def recall_all(self, host: Host) -> None:
         for lane in host.lanes.values():
             self._recall(lane, len(lane.backlog))
+        if followers := [attempt.id for attempt in host.attempts.values() if attempt.follows]:
+            self._actions.append(Recall(host, followers))
 
     def _recall(self, lane: Lane, number: int) -> None:
         """A question only: each stays here until the worker returns it, or it turns out to have started."""
@@ -163,6 +206,7 @@ class Placement:
         self._durations[node.family] = max(seconds, self._durations.get(node.family, 0.0) * 0.5)
 
     def remove(self, attempt: Attempt) -> None:
+        """A follower that has not been cut takes the place of a running attempt."""
         host, lane = attempt.host, attempt.lane
         del self.attempts[attempt.id], host.attempts[attempt.id]
         if attempt.node.state == RUNNING:
@@ -171,8 +215,11 @@ class Placement:
             if lane.request.uses:
                 self.chooser.count_units(lane.request, 1)
                 self.wake_all()
-            if lane.backlog:
-                self._begin(lane)
+            if attempt.follower:
+                attempt.follower.node.unmet = 0
+                self._begin(attempt.follower)
+            elif lane.backlog:
+                self._begin(lane.backlog[0])
             elif host.state == UP:
                 self._asleep.pop(host, None)
                 self._awake[host] = None
@@ -185,8 +232,12 @@ class Placement:
             self._asleep.pop(host, None)
 
     def clear(self, host: Host) -> list[Attempt]:
-        """Take every attempt off a lost host, the backlog first so that none of it begins."""
+        """Take the attempts off a lost host whose followers are cut: the backlog first, so that none of it begins."""
         attempts = sorted(host.attempts.values(), key=lambda attempt: attempt.node.state == RUNNING)
         for attempt in attempts:
             self.remove(attempt)
         return attempts
+
+
+def _may_go_ahead(request: Request) -> bool:
+    return not (request.gpus or request.uses or request.exclusive)

@@ -150,6 +150,8 @@ class Scheduler:
         attempt = self.placement.attempts.get(event.attempt)
         if attempt is None or attempt.node.state != RUNNING:
             return
+        if event.outcome != "ok":
+            self._actions += map(m.Withdraw, self.placement.cut_followers(attempt))
         self.placement.remove(attempt)
         node, host = attempt.node, attempt.host
         if event.outcome == "ok":
@@ -201,7 +203,10 @@ class Scheduler:
 
     def _on_returned(self, event: m.Returned) -> None:
         attempt = self.placement.attempts.get(event.attempt)
-        if attempt:
+        if attempt and attempt.follows:
+            self._actions += map(m.Withdraw, self.placement.cut_followers(attempt.follows))
+        elif attempt:
+            self._actions += map(m.Withdraw, self.placement.cut_followers(attempt))
             self.placement.remove(attempt)
             attempt.node.tries -= 1
             self._actions.append(m.Withdraw(attempt))
@@ -223,6 +228,9 @@ class Scheduler:
                 host.failed_logins = 1 << 30
         host.losses += 1
         others = sum(other.state == UP for other in self.hosts)
+        for attempt in list(host.attempts.values()):
+            # They may have started, but need no fence of their own: they wait for a task that has one.
+            self._actions += (m.Reject(follower, "lost", True) for follower in self.placement.cut_followers(attempt))
         for attempt in self.placement.clear(host):
             node = attempt.node
             if node.state == RUNNING:

@@ -2,8 +2,9 @@
 
     waiting -> checking -> ready -> sent -> running -> done | failed
 
-`sent` is a worker's backlog, and `recalling` a request to give it back. `fenced` waits until an earlier attempt on a
-lost host can no longer write. A retry is checked again; so is a `done` temp that is gone and turns out to be needed.
+`sent` is a worker's backlog, and `recalling` a request to give it back. A task that is sure to run may be sent while
+its last input is still being made there, straight from `waiting`. `fenced` waits until an earlier attempt on a lost
+host can no longer write. A retry is checked again; so is a `done` temp that is gone and turns out to be needed.
 """
 
 from __future__ import annotations
@@ -19,10 +20,10 @@ WAITING, CHECKING, READY, SENT, RECALLING = "waiting", "checking", "ready", "sen
 RUNNING, FENCED, DONE, FAILED, SKIPPED = "running", "fenced", "done", "failed", "skipped"
 
 _NEXT = {
-    WAITING: {CHECKING, SKIPPED, FAILED},
+    WAITING: {CHECKING, SENT, SKIPPED, FAILED},
     CHECKING: {DONE, READY, WAITING, FENCED, FAILED},
     READY: {SENT, FAILED},
-    SENT: {RUNNING, RECALLING, READY, FENCED},
+    SENT: {RUNNING, RECALLING, READY, WAITING, FENCED},
     RECALLING: {RUNNING, READY, FENCED},
     RUNNING: {DONE, FAILED, CHECKING, READY, FENCED},
     FENCED: {CHECKING, FAILED},
@@ -53,6 +54,8 @@ class Node:
     family: object = None
     """Tasks of one family take about as long as each other."""
     retries = 0
+    sure_request: Request | None = None
+    """Its request, if it has to run whatever its inputs turn out to be, and needs no check first."""
 
     # The graph's.
     target = False
@@ -91,7 +94,20 @@ class Node:
 
 
 class Attempt:
-    __slots__ = ("id", "node", "number", "host", "lane", "request", "cores", "gpus", "width", "ahead")
+    __slots__ = (
+        "id",
+        "node",
+        "number",
+        "host",
+        "lane",
+        "request",
+        "cores",
+        "gpus",
+        "width",
+        "ahead",
+        "follows",
+        "follower",
+    )
 
     def __init__(self, attempt_id: int, node: Node, host: Host, lane: Lane, ahead: bool) -> None:
         self.id = attempt_id
@@ -106,6 +122,9 @@ class Attempt:
         """How many attempts of its lane may run at once, as of when it is sent."""
         self.ahead = ahead
         """Sent as backlog, to start when another of its lane ends."""
+        self.follows: Attempt | None = None
+        """Until it begins: the attempt that makes its last input, and whose place it takes if that succeeds."""
+        self.follower: Attempt | None = None
 
     def __repr__(self) -> str:
         return f"<attempt {self.id} of {self.node.name} on {self.host.name}>"

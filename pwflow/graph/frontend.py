@@ -33,6 +33,7 @@ class Traits(NamedTuple):
     seconds: float
     family: object
     retries: int | None
+    sure_request: Request | None
 
 
 class UpToDate(NamedTuple):

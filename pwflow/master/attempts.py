@@ -58,6 +58,8 @@ class Attempts:
         order.update(op="run", id=attempt.id, lane=attempt.lane.id, width=attempt.width)
         if attempt.ahead:
             order["ahead"] = True
+        if attempt.follows:
+            order["after"] = attempt.follows.id
         self._unsent.append((host.id, order, job.parcels))
 
     def send(self) -> None:
@@ -87,7 +89,7 @@ class Attempts:
             host=attempt.host.name,
             attempt=attempt.number,
             cores=attempt.cores / CORE,
-            reason=self.reasons.get(attempt.node),
+            reason=self.reasons.get(attempt.node, "it is missing"),
             total=self.total,
         )
 

@@ -26,5 +26,6 @@ class Nodes:
                 node.group, node.stands_for_inputs, node.tolerant, node.open_gate, node.temp, node.wanted = traits[:6]
             node.priority, node.seconds, node.family = traits.priority, traits.seconds, traits.family
             node.retries = self._retries if traits.retries is None else traits.retries
+            node.sure_request = traits.sure_request
             nodes.append(node)
         return nodes

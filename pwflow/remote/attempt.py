@@ -86,7 +86,6 @@ class Attempt:
                 result["cause"] = self._stopped_for
             if result["cause"] == "ok":
                 yield from lease.renewed() if outputs.is_atomic else lease.held()
-                outputs.verify()
                 result.update((yield from self._do(outputs.accept, outputs.has_directory)))
         except OutputError as error:
             result.update(cause="output", detail=str(error))

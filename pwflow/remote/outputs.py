@@ -10,9 +10,10 @@ from __future__ import annotations
 
 import os
 from itertools import takewhile
+from stat import S_ISREG
 
 from pwflow.remote.aside import old_names, put_away_failed, remove, set_aside
-from pwflow.remote.stamps import is_as_made, is_visible, link_target, stamp
+from pwflow.remote.stamps import content_digest, is_as_made, is_visible, link_target, stamp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class Outputs:
         if not ours:
             self.kept.append(copy)
 
-    def verify(self) -> None:
+    def _verify(self) -> None:
         for declared, path, written in zip(self._declared, self._paths, self.written):
             if os.path.isdir(written):
                 if declared == path and not os.path.islink(written):
@@ -86,8 +87,11 @@ class Outputs:
 
     def accept(self) -> Message:
         """Publish the outputs, drop the copies that they replace, and return their stamps."""
+        stamps = None if self.is_atomic or self.has_directory else self._stamp_plain_files()
+        if stamps is None:
+            self._verify()
         side_files = self._publish() if self.is_atomic else []
-        result: Message = {"stamps": [self._stamp(path) for path in self._paths]}
+        result: Message = {"stamps": stamps or [self._stamp(path) for path in self._paths]}
         if side_files:
             result["side"] = {path: self._stamp(path) for path in side_files}
         for path, made in self._ours.items():
@@ -96,6 +100,22 @@ class Outputs:
                     if copy not in self.kept and is_as_made(copy, made):
                         remove(copy)
         return result
+
+    def _stamp_plain_files(self) -> list[Any] | None:
+        """The usual case, at one call for each file. None if any output is something else."""
+        stamps = []
+        for path in self._paths:
+            try:
+                status = os.lstat(path)
+            except OSError:
+                return None
+            if not S_ISREG(status.st_mode):
+                return None
+            size = status.st_size
+            stamps.append(
+                [size, status.st_mtime_ns, content_digest(path, size) if size <= self._hash_limit else "", ""]
+            )
+        return stamps
 
     def _publish(self) -> list[str]:
         moves = {}

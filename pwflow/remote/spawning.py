@@ -24,8 +24,8 @@ _THREAD_COUNTS = (
     "NUMEXPR_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
-# Python ignores the first two, and nohup or a shell's `&` the others. A task should inherit none of that.
-_RESET = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP)
+# A task inherits no ignored signal from Python or nohup. Naming them all also spares libc a call for each.
+_RESET = tuple(int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 _LONGEST_ARGUMENT = 30_000  # characters of up to four bytes, and Linux allows 128 KiB
 
 

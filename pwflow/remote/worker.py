@@ -1,8 +1,4 @@
-"""The process that runs tasks on a host, and dies with its connection.
-
-Attempts that ask for the same resources share a *lane*. The master says how wide each lane may be; what does not fit
-waits here as a backlog, so that a short task needs no round trip before the next one starts.
-"""
+"""The process that runs tasks on a host, and dies with its connection."""
 
 from __future__ import annotations
 
@@ -10,13 +6,13 @@ import os
 import signal
 import sys
 import time
-from collections import deque
 
 from pwflow.remote import machine, processes, protocol
 from pwflow.remote.attempt import Attempt
 from pwflow.remote.capture import Relay
 from pwflow.remote.channel import Channel, take_standard_streams
 from pwflow.remote.guardian import Guardian
+from pwflow.remote.lanes import Lanes
 from pwflow.remote.lease import Lease
 from pwflow.remote.loop import Loop
 from pwflow.remote.runners import RunnerPool
@@ -27,12 +23,6 @@ if TYPE_CHECKING:
     from pwflow.remote.protocol import Message
 
 _RESULT_DELAY = 0.02
-
-
-class _Lane:
-    def __init__(self) -> None:
-        self.width = self.running = 0
-        self.backlog: deque[Message] = deque()
 
 
 class Worker:
@@ -49,9 +39,9 @@ class Worker:
         self.relay = Relay(self.loop, self._send)
         self.memory_kills = machine.memory_kills()
         self._master = Channel(self.loop, read_fd, write_fd, protocol.DOWNWARD_LIMIT, self._obey, self._die)
-        self._lanes: dict[int, _Lane] = {}
+        self._lanes = Lanes()
         self._attempts: dict[int, Attempt] = {}
-        self._held_results: list[bytes] = []
+        self._held_results: list[Message] = []
         self.loop.on_readable(self._guardian.fd, self._die)
 
     def serve(self) -> None:
@@ -65,16 +55,14 @@ class Worker:
         self._master.send(protocol.encode(message))
 
     def _release_results(self) -> None:
-        self._master.send(b"".join(self._held_results))
+        self._master.send(b"".join(map(protocol.encode, self._held_results)))
         self._held_results.clear()
 
     def _obey(self, line: bytes) -> None:
         message = protocol.decode(line)
         op = message["op"]
         if op == "run":
-            lane = self._lanes.get(message["lane"]) or self._lanes.setdefault(message["lane"], _Lane())
-            lane.width = message["width"]
-            lane.backlog.append(message)
+            self._lanes.add(message)
         elif op == "echo":
             self.lease.echoed(message["at"])
             self._guardian.extend_lease(self.lease.until)
@@ -150,42 +138,27 @@ class Worker:
         os._exit(1)
 
     def _start_what_fits(self) -> None:
-        for lane in list(self._lanes.values()):
-            while lane.backlog and lane.running < lane.width and self._may_start():
-                order = lane.backlog.popleft()
-                lane.running += 1
-                attempt = self._attempts[order["id"]] = Attempt(self, order)
-                attempt.wake()
-
-    def _may_start(self) -> bool:
         # An attempt's last output is sent whatever the window, so more attempts must wait for a stuck reader.
-        return self.lease.is_held and self.relay.on_the_way < 16 * protocol.OUTPUT_WINDOW
+        while self._lanes.has_startable and self.lease.is_held and self.relay.on_the_way < 16 * protocol.OUTPUT_WINDOW:
+            order = self._lanes.start()
+            attempt = self._attempts[order["id"]] = Attempt(self, order)
+            attempt.wake()
 
     def attempt_ended(self, order: Message, result: Message) -> None:
         del self._attempts[order["id"]]
-        lane = self._lanes[order["lane"]]
-        lane.running -= 1
-        if result["cause"] != "ok":
+        succeeded = result["cause"] == "ok"
+        if not succeeded:
             self._hand_back(None)  # the run may be about to stop, or this host to be retired
-            self._send(result)
-        elif len(lane.backlog) > 4 * lane.width:
+        if self._lanes.end(order, succeeded) and succeeded:
             # With plenty to do, results wait to share a message: waking the master costs as much as a short task.
             if not self._held_results:
                 self.loop.call_later(_RESULT_DELAY, self._release_results)
-            self._held_results.append(protocol.encode(result))
+            self._held_results.append(result)
         else:
             self._send(result)
-        if not lane.running and not lane.backlog:
-            del self._lanes[order["lane"]]
 
     def _hand_back(self, wanted: set[int] | None) -> None:
-        """Return these attempts if they have not started; with None, all that were sent ahead."""
-        returned = []
-        for lane in self._lanes.values():
-            ids = {o["id"] for o in lane.backlog if ("ahead" in o if wanted is None else o["id"] in wanted)}
-            if ids:
-                lane.backlog = deque(order for order in lane.backlog if order["id"] not in ids)
-                returned += sorted(ids)
+        returned = self._lanes.take_back(wanted)
         if returned:
             self._send({"op": "returned", "ids": returned})
 

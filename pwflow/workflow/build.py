@@ -8,11 +8,14 @@ from functools import partial
 
 from pwflow.errors import PwflowError
 from pwflow.graph.frontend import Expanded, MustRun, Seat, Traits, UpToDate
+from pwflow.graph.resources import Request
 from pwflow.remote.stamps import stamp
 from pwflow.store.folder import StateFolder
 from pwflow.store.records import Output
 from pwflow.workflow.cleaning import remove_made
 from pwflow.workflow.job import Job
+from pwflow.workflow.properties import COMPUTABLE, DEFAULTS
+from pwflow.workflow.registry import LONG_LIST
 from pwflow.workflow.sightings import MASTER, Expected, Sightings
 from pwflow.workflow.study import Study
 from pwflow.workflow.task import ABANDONED, FILE, NAMED, OPTIONAL, Task
@@ -72,9 +75,32 @@ class Build:
                     seconds=self._expected_seconds(task) if task.has_action else 0.0,
                     family=task.declaration.site,
                     retries=properties.retry,
+                    sure_request=self._sure_request(task) if task.deps else None,
                 )
             )
         return traits
+
+    def _sure_request(self, task: Task) -> Request | None:
+        """For a plain command whose output is missing: nothing in its order depends on how its inputs come out."""
+        properties, producers = task.declaration.properties, self.plan.producers
+        if task.role is not FILE or task.parts or len(task.reads) > LONG_LIST or callable(task.declaration.run):
+            return None
+        if properties is not DEFAULTS and (
+            properties.temp
+            or properties.checkpoint
+            or properties.timeout
+            or any(callable(getattr(properties, name)) for name in COMPUTABLE)
+        ):
+            return None
+        if any(dep.role is not FILE or dep.is_temp for dep in task.deps):
+            return None
+        for key in task.reads:
+            producer = producers.get(key)
+            if key not in (producer.makes if producer else self.stock.tokens):  # a directory, or a file in one
+                return None
+        if os.path.lexists(task.name) or (self.records.started and self.records.unfinished(task.makes)):
+            return None
+        return self.actions.request(task, 1)
 
     def _expected_seconds(self, task: Task) -> float:
         seconds = task.declaration.properties.time

@@ -121,7 +121,7 @@ class Job:
 
     def _record_start(self) -> None:
         task, records = self._task, self._build.records
-        self._build.stock.stored_inputs(task.reads)  # they are stamped and read before the command starts
+        self._build.stock.read_sources(task.reads)
         self._record = record = records.success(task.makes)
         if record and not task.declaration.properties.keep:
             ours = {output.path: output.as_made for output in record.outputs if output.ours}

@@ -101,6 +101,13 @@ class Stock:
             return id(reads) not in self._long_lists and any(k not in self._states and self.is_source(k) for k in reads)
         return any(key not in self.tokens for key in reads)
 
+    def read_sources(self, reads: tuple[str, ...]) -> None:
+        """Call before a task starts, so that an edit made while it runs cannot pass for what it read."""
+        if id(reads) not in self._long_lists:
+            for key in reads:
+                if key not in self._states and self.is_source(key):
+                    self.state(key)
+
     def stored_inputs(self, reads: tuple[str, ...]) -> list[Any]:
         """The inputs as a record holds them."""
         if len(reads) <= LONG_LIST:

@@ -1,0 +1,49 @@
+"""Times pwflow beside a peer: alternating runs in one sitting, reported as a ratio with its spread."""
+
+import compileall
+import os
+import statistics
+import subprocess
+import sysconfig
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import pwflow
+
+PWFLOW = str(Path(sysconfig.get_path("scripts")) / "pwflow")
+
+
+def precompile() -> None:
+    """As an installation does. A checkout may have no bytecode, and compiling it is no part of a run."""
+    compileall.compile_dir(Path(pwflow.__file__).parent, quiet=1)
+
+
+class Sample(NamedTuple):
+    seconds: float
+    megabytes: float
+    """Peak memory of the largest process."""
+
+
+def timed(command: Sequence[str], folder: Path, status: int = 0) -> Sample:
+    os.sync()  # or one program would pay for writing out what the other left in the cache
+    began = time.perf_counter()
+    process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, code, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - began
+    process.returncode = os.waitstatus_to_exitcode(code)
+    if process.returncode != status:
+        raise SystemExit(f"{' '.join(command)} in {folder} ended with status {process.returncode}")
+    return Sample(seconds, usage.ru_maxrss / 1024)
+
+
+def compare(name: str, ours: Callable[[], Sample], peer: Callable[[], Sample], peer_name: str, repeats: int) -> None:
+    pairs = [(ours(), peer()) for _ in range(repeats)]
+    ratios = sorted(mine.seconds / theirs.seconds for mine, theirs in pairs)
+    mine, theirs = (statistics.median(pair[side].seconds for pair in pairs) for side in (0, 1))
+    print(
+        f"{name:36} {statistics.median(ratios):5.2f}x ({ratios[0]:.2f}-{ratios[-1]:.2f})  "
+        f"pwflow {mine:.2f} s, {max(pair[0].megabytes for pair in pairs):.0f} MB; {peer_name} {theirs:.2f} s",
+        flush=True,
+    )

@@ -1,0 +1,155 @@
+"""The `project` fixture: a folder with a Workflowfile, driven through the installed `pwflow` command."""
+
+import json
+import os
+import subprocess
+import sysconfig
+import textwrap
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.testbed.waiting import wait_for
+
+PWFLOW = str(Path(sysconfig.get_path("scripts")) / "pwflow")
+
+
+class Run:
+    """One `pwflow` process, in a session of its own, with its output in files."""
+
+    def __init__(self, project, args, prefix=(), env=None, **popen):
+        self._project = project
+        self._earlier_logs = set(project.logs())
+        self._out, self._err = (project.scratch / f"{len(project.runs)}.{name}" for name in ("out", "err"))
+        with self._out.open("wb") as out, self._err.open("wb") as err:
+            options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "start_new_session": True} | popen
+            self.process = subprocess.Popen(
+                [*prefix, PWFLOW, *map(str, args)], cwd=project.path, env=project.env | (env or {}), **options
+            )
+
+    @property
+    def out(self):
+        return self._out.read_bytes().decode(errors="surrogateescape")
+
+    @property
+    def err(self):
+        return self._err.read_bytes().decode(errors="surrogateescape")
+
+    def wait(self, status=0, timeout=120):
+        """With `status=None`, any exit status will do."""
+        try:
+            self.status = self.process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            pytest.fail(f"pwflow did not end:\n{self.err[-3000:]}")
+        assert status in (None, self.status), f"exit status {self.status}:\n{self.out[-2000:]}\n{self.err[-4000:]}"
+        assert "/pwflow/cli/main.py" not in self.err, self.err[-4000:]
+        self._log = self._find_log()
+        return self
+
+    def _find_log(self):
+        return getattr(self, "_log", None) or min(set(self._project.logs()) - self._earlier_logs, default=None)
+
+    def events(self, kind=None, **fields):
+        """From this run's event log, which lags a little while it runs."""
+        log = self._find_log()
+        events = [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log else []
+        return [e for e in events if kind in (None, e["event"]) and all(e.get(k) == v for k, v in fields.items())]
+
+    @property
+    def ran(self):
+        """The tasks that succeeded, sorted."""
+        return sorted(event["task"] for event in self.events("attempt_ended", cause="ok"))
+
+    @property
+    def started(self):
+        """Every attempt's task, in the order of starting."""
+        return [event["task"] for event in self.events("attempt_started")]
+
+    @property
+    def reasons(self):
+        """For -n: each listed task with its reason."""
+        return dict(line.split(": ", 1) for line in self.out.splitlines() if not line.startswith(" "))
+
+
+class Project:
+    def __init__(self, path, scratch):
+        self.path = path
+        self.scratch = scratch
+        """A folder outside the project."""
+        self.runs = []
+        self._tag = str(scratch)
+        self.env = os.environ | {"PWFLOW_TEST_PROJECT": self._tag}
+        path.mkdir(parents=True, exist_ok=True)
+        scratch.mkdir(parents=True, exist_ok=True)
+
+    def __truediv__(self, name):
+        return self.path / name
+
+    def workflow(self, text):
+        return self.write("Workflowfile", textwrap.dedent(text).lstrip("\n"))
+
+    def write(self, name, text=""):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+    def read(self, name):
+        return (self.path / name).read_text()
+
+    def edit(self, old, new, name="Workflowfile"):
+        assert old in self.read(name)
+        self.write(name, self.read(name).replace(old, new))
+
+    def files(self):
+        """Every file but the Workflowfile and the state folder, sorted."""
+        names = (str(path.relative_to(self.path)) for path in self.path.rglob("*") if not path.is_dir())
+        return sorted(name for name in names if name != "Workflowfile" and not name.startswith(".pwflow/"))
+
+    def logs(self):
+        return sorted((self.path / ".pwflow/runs").glob("*.jsonl"))
+
+    def start(self, *args, **options):
+        self.runs.append(Run(self, args, **options))
+        return self.runs[-1]
+
+    def run(self, *args, status=0, **options):
+        return self.start(*args, **options).wait(status)
+
+    def await_file(self, name, text=""):
+        path = self.path / name
+        wait_for(lambda: path.exists() and text in path.read_text(), f"{name} to hold {text!r}")
+
+    def processes(self):
+        """What this project's runs have started and is still alive: masters, logins, workers and tasks."""
+        runs = [log.stem for log in self.logs()]
+        found = []
+        for process in psutil.process_iter():
+            try:
+                ours = process.environ().get("PWFLOW_TEST_PROJECT") == self._tag
+                if ours or any(word.startswith(run) for word in process.cmdline()[-1:] for run in runs):
+                    found.append(process)
+            except psutil.Error:
+                pass
+        return found
+
+    def await_no_processes(self):
+        wait_for(lambda: not self.processes(), "every process of the run to end")
+
+    def close(self):
+        for process in self.processes():
+            try:
+                process.kill()
+            except psutil.Error:
+                pass
+        for run in self.runs:
+            run.process.kill()
+            run.process.wait()
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path / "project", tmp_path / "scratch")
+    yield project
+    project.close()

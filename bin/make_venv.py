@@ -71,6 +71,8 @@ def set_up(kind: str) -> None:
         run(lock, sys.executable, "-m", "venv", str(VENV))
     project = ".[dev]" if kind == "dev" else "."
     run(lock, PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--editable", project)
+    # Where Python is told to write no bytecode, every start would compile the whole package.
+    run(lock, PYTHON, "-m", "compileall", "-qq", "pwflow")
     for name in {"run", kind}:
         stamps[name].write_bytes(wanted)
 

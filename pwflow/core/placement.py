@@ -17,7 +17,8 @@ from pwflow.graph.resources import CORE, Request
 
 _SHORT = 0.05
 _SURPLUS = 16
-_BACKLOG_PER_PLACE = 16
+_BACKLOG_SECONDS = 0.2
+_BACKLOG_PER_PLACE = 64
 _LARGEST_BACKLOG = 512
 _LONGEST_CHAIN = 32
 
@@ -76,7 +77,7 @@ class Placement:
         for attempt in begun:
             if attempt.id in self.attempts and attempt.host.state == UP and _may_go_ahead(attempt.request):
                 if self.ready.lines:
-                    self._fill(attempt.lane)
+                    self._fill(attempt.lane, self._durations.get(attempt.node.family, _SHORT))
                 elif attempt.node.waiters and not self._states.count[CHECKING]:
                     self._send_followers(attempt)
         if self._backlogged and (awake or self._asleep):
@@ -157,9 +158,10 @@ class Placement:
         if not lane.backlog:
             self._backlogged.pop(lane, None)
 
-    def _fill(self, lane: Lane) -> None:
+    def _fill(self, lane: Lane, seconds: float) -> None:
         host, request = lane.host, lane.request
-        depth = min(_BACKLOG_PER_PLACE * lane.running, _LARGEST_BACKLOG)
+        per_place = min(_BACKLOG_PER_PLACE, 1 + int(_BACKLOG_SECONDS / max(seconds, 1e-6)))
+        depth = min(per_place * lane.running, _LARGEST_BACKLOG)
         # Topping up only a half-empty backlog lets one journal sync cover many starts.
         if len(lane.backlog) > depth // 2 or lane.recalled or lane.followers:
             return

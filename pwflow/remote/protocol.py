@@ -29,7 +29,19 @@ OUTPUT_WINDOW = 1 << 20
 PIECE_COST = 256
 """What each piece of output counts for beside its bytes, since many tiny ones take memory too."""
 
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_encoder = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+_parse = json.JSONDecoder().raw_decode
+try:
+    # `encode` sets this up anew for each object, which takes longer than writing a short one.
+    _chunks = vars(json.encoder)["c_make_encoder"](
+        None, _encoder.default, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
+    )
+except (KeyError, TypeError):
+    _chunks = _encoder.iterencode
+
+
+def to_json(value: object) -> str:
+    return "".join(_chunks(value, 0))
 
 
 class ProtocolError(Exception):
@@ -44,10 +56,10 @@ def encode(message: Message) -> bytes:
 def decode(line: bytes, key: str = "op", kind: type = str) -> Message:
     """The object on a line, which must have a `key` of this kind."""
     try:
-        message = json.loads(line.decode("ascii"))
+        message, end = _parse(line.decode("ascii"))
     except (ValueError, RecursionError):
-        message = None
-    if type(message) is not dict or type(message.get(key)) is not kind:
+        message, end = None, 0
+    if end != len(line) or type(message) is not dict or type(message.get(key)) is not kind:
         raise ProtocolError(f"not a message: {line[:80]!r}")
     return message
 

@@ -33,6 +33,7 @@ class Spawner:
     def __init__(self, loop: Loop, bash: str, mark: str) -> None:
         self.bash = [bash, "-e", "-o", "pipefail"]
         self._mark = (os.environ.get(MARK, "") + " " + mark).lstrip()
+        self._path = [(folder or ".") + "/" for folder in os.get_exec_path()]
         self._environments: dict[int, dict[bytes, bytes]] = {}
         self._children: dict[int, Callable[[int], object]] = {}
         loop.on_signal(signal.SIGCHLD, self._reap)
@@ -87,7 +88,12 @@ class Spawner:
         on_exit: Callable[[int], object],
     ) -> int:
         """`on_exit` is given the exit status, or minus the number of the fatal signal."""
-        pid = os.posix_spawnp(argv[0], argv, environment, file_actions=file_actions, setpgroup=0, setsigdef=_RESET)
+        program = argv[0]
+        if "/" not in program:  # left to libc, each folder on PATH would cost a failed exec
+            program = next((path for folder in self._path if os.access(path := folder + argv[0], os.X_OK)), "")
+        pid = os.posix_spawn(
+            program or "/", argv, environment, file_actions=file_actions, setpgroup=0, setsigdef=_RESET
+        )
         self._children[pid] = on_exit
         return pid
 

@@ -22,7 +22,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pwflow.remote.protocol import Message
 
-_RESULT_DELAY = 0.02
+_RESULT_DELAY = 0.05
 
 
 class Worker:

@@ -30,7 +30,7 @@ class Recipes:
         self._root_text = root if root != "/" else "\0"
         self._warn = warn
         self._params: dict[Task, dict[str, Any]] = {}
-        self._templates: dict[Declaration, Template] = {}
+        self._templates: dict[tuple[object, tuple[str, ...]], Template] = {}
         self._fixed: dict[Declaration, dict[str, str]] = {}
         self._identities: dict[Declaration, str] = {}
 
@@ -134,15 +134,15 @@ class Recipes:
         return self._params[task]
 
     def template(self, task: Task) -> Template:
-        declaration = task.declaration
-        template = self._templates.get(declaration)
+        key = task.declaration.run, tuple(task.wildcards or ())
+        template = self._templates.get(key)
         if template is None:
             try:
-                template = Template(str(declaration.run), tuple(task.wildcards or ()))
+                template = Template(str(key[0]), key[1])
             except ValueError as error:
                 raise PwflowError(str(error), task.place) from None
             if template.uses:  # any other is cheaper to make again than to keep
-                self._templates[declaration] = template
+                self._templates[key] = template
         return template
 
 

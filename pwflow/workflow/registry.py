@@ -49,8 +49,8 @@ class Registry:
         site = self.site()
         if type(output) is type(run) is str and not given and output and "\0" not in output:
             # Workflows declare a million of this plain kind.
-            if type(input) is str and input and "\0" not in input:
-                input = (input,)
+            if (type(input) is tuple and not input) or (type(input) is str and input and "\0" not in input):
+                input = (input,) if input else ()
                 return self._add_file(
                     Declaration("file", site, self.scope, (output,), None, input, None, run, DEFAULTS)
                 )

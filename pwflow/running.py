@@ -78,10 +78,13 @@ def collector_paused() -> Iterator[None]:
 
 
 class Run:
-    def __init__(self, settings: Settings, confirm: Callable[[], bool] | None = None) -> None:
+    def __init__(
+        self, settings: Settings, confirm: Callable[[], bool] | None = None, owns_process: bool = False
+    ) -> None:
         """`confirm` asks the user whether to go on with a costly redo."""
         self._settings = settings
         self._confirm = confirm
+        self._owns_process = owns_process
         self._cluster = cluster_for(settings)
         self._console = Console()
         self._progress = Progress(self._console, settings.silent)
@@ -123,6 +126,10 @@ class Run:
         from pwflow.workflow.build import Build
 
         self._announce_redo(study)
+        if self._owns_process:
+            gc.freeze()  # the graph holds no garbage, and the collector would walk all of it again and again
+            gc.set_threshold(50_000, 20, 100)
+            gc.enable()
         self._console.detach()
         front = Build(study, folder, lambda text: self._emit("note", text=text))
         master = Master(front, self._cluster, self._settings, folder, self._console, self._emit, self._log.flush)
@@ -153,7 +160,7 @@ class Run:
                 raise PwflowError("nothing was run; -n lists the reasons, and -t accepts the existing outputs")
 
     def _end(self, plan: Plan, result: Result, due: int, outcome: str) -> Result:
-        result = result._replace(up_to_date=sum([task.has_action for task in plan.tasks]) - due)
+        result = result._replace(up_to_date=plan.count_actions() - due)
         self._emit(
             "run_ended",
             outcome=outcome,

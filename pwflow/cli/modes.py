@@ -26,9 +26,9 @@ _kept: list[object] = []
 def perform(request: Request, settings: Settings) -> int:
     if request.mode == "check_hosts":
         return _check_hosts(settings)
-    # The graph holds no garbage, and the collector would walk all of it again and again.
-    gc.set_threshold(500_000, 50, 1000)
-    run = Run(settings, _confirm if sys.stdin and sys.stdin.isatty() else None) if request.mode == "run" else None
+    gc.disable()  # until there is work to do
+    confirm = _confirm if sys.stdin and sys.stdin.isatty() else None
+    run = Run(settings, confirm, owns_process=True) if request.mode == "run" else None
     workflow = Workflow(request.params)
     workflow.include(find_workflowfile(settings.file))
     if request.mode == "tasks":

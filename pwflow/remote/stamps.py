@@ -22,11 +22,14 @@ if TYPE_CHECKING:
     Stamp = tuple[int, int, str]
 
 _SECOND = 1_000_000_000
+_new_short_hasher = blake2b(digest_size=8).copy  # twice as quick as making one
 _EMPTY = blake2b(digest_size=12).hexdigest()
 
 
 def digest(text: str) -> str:
-    return blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).hexdigest()
+    hasher = _new_short_hasher()
+    hasher.update(text.encode("utf-8", "surrogatepass"))
+    return hasher.hexdigest()
 
 
 def stamp(path: str, hash_limit: int) -> Stamp | None:

@@ -85,6 +85,9 @@ class Records:
         action, settings, inputs, made, *rest = json.loads(self.done[name][2 * DIGEST :])
         return Success(action, settings, inputs, [Output(*output) for output in made], *rest)
 
+    def versions(self, name: str) -> str:
+        return self.done[name][DIGEST : 2 * DIGEST]
+
     def put_success(self, quick: str, success: Success) -> str:
         """Returns the digest of the outputs' versions."""
         versions = digest(" ".join([output.version for output in success.outputs]))

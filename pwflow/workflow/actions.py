@@ -50,7 +50,7 @@ class Actions:
         last = None
         for task in tasks:
             site = task.declaration.site
-            if site is not last and site not in self._sites and task.has_action and len(self._sites) < _MOST_SITES:
+            if site is not last and site not in self._sites and len(self._sites) < _MOST_SITES and task.has_action:
                 self._sites.add(last := site)
                 if isinstance(task.declaration.run, str):
                     self._warn_of_scripts(task)

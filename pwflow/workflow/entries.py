@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pwflow.remote.patterns import Pattern
-from pwflow.remote.view import Paths, Values
+from pwflow.remote.view import Values
 from pwflow.workflow.declaration import Declaration, Later, Optional, Spans
 
 Entries = tuple[Any, ...]
@@ -43,9 +43,12 @@ def _gather(value: Any, entries: list[Any], patterns: bool) -> None:
             entries.append(pattern if pattern.names else pattern.fill({}))
         else:
             entries.append(value if type(value) is str else str.__str__(value))
-    elif isinstance(value, list | tuple | Paths):
-        if not patterns and set(map(type, value)) == {str} and all(value) and "\0" not in "".join(value):
+    elif isinstance(value, list | tuple):
+        kinds = set() if patterns else set(map(type, value))  # long lists are nearly always of one of these two
+        if kinds == {str} and all(value) and "\0" not in "".join(value):
             entries += value
+        elif kinds == {Declaration} and {item.kind for item in value} == {"file"}:
+            entries += [path for item in value for path in item.output]
         else:
             for item in value:
                 _gather(item, entries, patterns)

@@ -14,7 +14,7 @@ from pwflow.workflow.missing import Missing
 from pwflow.workflow.properties import DEFAULTS
 from pwflow.workflow.registry import Registry, claimed_twice
 from pwflow.workflow.search import Search
-from pwflow.workflow.task import LISTING, UNLISTED, UNSETTLED, Parts, Task
+from pwflow.workflow.task import FILE, LISTING, NAMED, UNLISTED, UNSETTLED, Parts, Task
 from pwflow.workflow.user_code import explain
 
 
@@ -113,6 +113,10 @@ class Plan:
             task.status = UNLISTED
         while self.tasks and self.tasks[-1].status == UNLISTED:
             self.tasks.pop()
+
+    def count_actions(self) -> int:
+        roles = [task.role for task in self.tasks]
+        return roles.count(FILE) + roles.count(NAMED)
 
     def is_named(self, task: Task) -> bool:
         return self.targets_were_named and task in self.targets

@@ -10,7 +10,7 @@ from stat import S_ISDIR
 
 from pwflow.errors import PwflowError
 from pwflow.remote.stamps import digest, stamp
-from pwflow.store.records import DIGEST, Records, Success
+from pwflow.store.records import Records, Success
 from pwflow.workflow.forcing import Forcing
 from pwflow.workflow.recipes import Recipes
 from pwflow.workflow.stock import Stock
@@ -53,13 +53,9 @@ class QuickCheck:
                     text += "\0{}\0{} {}".format(key, *stamp(key, -1) or (0, 0))
                 else:
                     text += f"\0{key}\0{status.st_size} {status.st_mtime_ns}"
-        tokens, reads = self._stock.tokens, task.reads
-        inputs = (len(reads) == 1 and tokens.get(reads[0])) or self._stock.token_of(reads)
-        if not record.startswith(digest(f"{text}\0\0{inputs}")):
-            return False
-        for key in task.makes:
-            tokens[key] = f"\0{key}\0{record[DIGEST : 2 * DIGEST]}"
-        return True
+        reads = task.reads
+        inputs = (len(reads) == 1 and self._stock.tokens.get(reads[0])) or self._stock.token_of(reads)
+        return record.startswith(digest(f"{text}\0\0{inputs}"))
 
     def settle(self, tasks: list[Task], wanted: list[Task]) -> list[Task]:
         """Mark what is plainly up to date, and return the rest, each after its inputs.

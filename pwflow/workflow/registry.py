@@ -30,6 +30,7 @@ class Registry:
         self.sources: list[str] = []
         """The Workflowfile and what it includes."""
         self._sites: dict[tuple[int, int], Site] = {}
+        self._last_site: Site | None = None
         self._long_lists: dict[Entries, Entries] = {}
 
     def copy(self) -> Registry:
@@ -42,8 +43,11 @@ class Registry:
     def site(self) -> Site:
         """The user's call, two frames above the caller."""
         frame = sys._getframe(3)
-        key = id(frame.f_code), frame.f_lasti
-        return self._sites.get(key) or self._sites.setdefault(key, Site(frame.f_code, key[1]))
+        site = self._last_site
+        if site is None or site.offset != frame.f_lasti or site.code is not frame.f_code:
+            key = id(frame.f_code), frame.f_lasti
+            site = self._last_site = self._sites.get(key) or self._sites.setdefault(key, Site(frame.f_code, key[1]))
+        return site
 
     def file(self, output: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
         site = self.site()

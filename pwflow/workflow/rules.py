@@ -26,6 +26,13 @@ class Rule:
         )
         """It makes one file, under the name that is asked for, from nothing but paths."""
 
+    def fill_inputs(self, wildcards: dict[str, str]) -> tuple[str, ...]:
+        """For a plain rule."""
+        entries = self.declaration.input
+        if len(entries) == 1:
+            return entries if type(entries[0]) is str else (entries[0].fill(wildcards),)
+        return tuple([entry if type(entry) is str else entry.fill(wildcards) for entry in entries])
+
 
 def _for_keys(pattern: Pattern, root: str) -> Pattern:
     """The pattern that the keys of its paths fit."""

@@ -30,6 +30,7 @@ _DEEPEST = 2_000_000
 _LONGEST_COUNT = 100_000
 _LONGEST_PATH = 4096
 _UNKNOWN: Any = object()
+_NO_DEPS: list[Task] = []  # shared, and never changed
 
 
 class Search:
@@ -64,19 +65,20 @@ class Search:
 
     def _items(self, entries: Entries, owner: Declaration, deps: list[Task]) -> Steps:
         items: list[Any] = []
-        known, named, root = self.known, self._registry.named, self._root
+        registry, known, root, scope = self._registry, self.known, self._root, owner.scope
+        named = registry.named
+        shortcut = None if registry.directories or registry.rules.directories else self._shortcut
         for entry in entries:
             if type(entry) is not str:
                 found = yield self._special(entry, owner)
-            elif (entry in named or owner.scope or entry[-1] == "]") and (name := self._task_name(entry, owner.scope)):
+            elif (scope or entry in named or entry[-1] == "]") and (name := self._task_name(entry, scope)):
                 found = self._named.get(name) or (yield self._named_task(name))
             else:
                 key = key_of(entry, root)
-                found = known.get(key, _UNKNOWN)
-                if found is _UNKNOWN:
-                    found = self._shortcut(key)
-                    if found is _UNKNOWN:
-                        found = yield self._path(key)
+                if key in known:
+                    found = known[key]
+                elif not shortcut or key in self._open or (found := shortcut(key)) is _UNKNOWN:
+                    found = yield self._path(key)
             if found is None:
                 items.append(entry)
             elif type(found) is Missing:
@@ -88,37 +90,35 @@ class Search:
 
     def _shortcut(self, key: str) -> Any:
         """Without the stack: a source, or a task with one output whose few inputs are sources or already known."""
-        registry = self._registry
-        if registry.directories or registry.rules.directories or key in self._open:
-            return _UNKNOWN
-        declaration, wildcards = registry.files.get(key), None
-        if declaration:
-            input, output, properties = declaration.input, declaration.output, declaration.properties
-            if len(output) > 1 or properties.needs or properties.after:
+        registry, known = self._registry, self.known
+        files, rules = registry.files, registry.rules
+        declaration = files.get(key)
+        if declaration is not None:
+            input, output, properties, wildcards = declaration.input, declaration.output, declaration.properties, None
+            if len(output) > 1 or (properties is not DEFAULTS and (properties.needs or properties.after)):
                 return _UNKNOWN
         else:
-            matches = registry.rules.matches(key)
+            matches = rules.matches(key)
             if not matches:
                 return None if self._is_source(key) else _UNKNOWN
             _, rule, wildcards = matches[0]
             if len(matches) > 1 or not rule.is_plain:
                 return _UNKNOWN
             declaration, output = rule.declaration, (key,)
-            input = tuple([entry if type(entry) is str else entry.fill(wildcards) for entry in declaration.input])
+            input = rule.fill_inputs(wildcards)
         if declaration.run is None or declaration.scope or len(input) > LONG_LIST:
             return _UNKNOWN
-        deps, known = [], self.known
+        deps = _NO_DEPS
         for path in input:
             if type(path) is not str or not path or path in registry.named or key_of(path, self._root) is not path:
                 return _UNKNOWN
-            found = known.get(path, _UNKNOWN)
-            if found is _UNKNOWN:
-                if path in registry.files or registry.rules.matches(path) or not self._is_source(path):
+            if path not in known:
+                if path in files or (rules.all and rules.matches(path)) or not self._is_source(path):
                     return _UNKNOWN
-            elif found:
+            elif found := known[path]:
                 if found.role is not FILE:
                     return _UNKNOWN
-                deps.append(found)
+                deps = [*deps, found]
         makes = output if output[0] is key else (key,)
         task = Task(key, FILE, declaration, wildcards, output, makes, input, declaration.input_spans, input, deps)
         known[key] = task

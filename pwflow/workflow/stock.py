@@ -60,13 +60,15 @@ class Stock:
         return self._long_tokens[id(reads)][1]
 
     def _look(self, key: str) -> str:
-        """Stamp a directory, or a file in a directory output, now that the tasks before its reader are done."""
+        """For what is not a plain source. The tasks before its reader are done, so a directory can be stamped."""
         made_as = self._made_as(key)
+        producer = self._producers.get(key)
+        if producer and made_as == key:
+            return f"\0{key}\0{self._records.versions(producer.name)}"
         if made_as:
-            return f"\0{key}{self.tokens[made_as]}"
+            return f"\0{key}{self.tokens.get(made_as) or self._look(made_as)}"
         seen = stamp(key, -1)
         if seen is None:
-            producer = self._producers.get(key)
             maker = f", although {show_name(producer.name)}/ is built" if producer else " any more"
             raise PwflowError(f"its input {show_name(key)} does not exist{maker}")
         self._directories.add(key)
@@ -99,7 +101,7 @@ class Stock:
         """Whether finding their states may take long."""
         if len(reads) > LONG_LIST:
             return id(reads) not in self._long_lists and any(k not in self._states and self.is_source(k) for k in reads)
-        return any(key not in self.tokens for key in reads)
+        return any(key not in self.tokens and self.is_source(key) for key in reads)
 
     def read_sources(self, reads: tuple[str, ...]) -> None:
         """Call before a task starts, so that an edit made while it runs cannot pass for what it read."""

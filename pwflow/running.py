@@ -149,14 +149,14 @@ class Run:
         return result
 
     def _announce_redo(self, study: Study) -> None:
-        from pwflow.workflow.preview import costly_redo
+        from pwflow.workflow.redo import costly_redo
 
-        redo = None if self._settings.yes else costly_redo(study)
+        redo = costly_redo(study)
         if redo:
             tasks, seconds, example = redo
             work = f"{show_duration(seconds)} of recorded work in {count(len(tasks), 'task')}"
             self._emit("note", text=f"about to redo {work}, only because an action or parameter changed ({example})")
-            if self._confirm and not self._confirm():
+            if self._confirm and not self._settings.yes and not self._confirm():
                 raise PwflowError("nothing was run; -n lists the reasons, and -t accepts the existing outputs")
 
     def _end(self, plan: Plan, result: Result, due: int, outcome: str) -> Result:

@@ -68,7 +68,8 @@ def up_to_date(root: Path, repeats: int, size: int = 100_000) -> None:
             goal + "out/%.txt: in/%.txt\n\tcp $< $@\n",
         ),
         "a line each": (
-            f'task("default", [file(f"out/{{i}}.txt", f"in/{{i}}.txt", "cp {{input}} {{output}}") for i in range({size})])',
+            'copy = "cp {input} {output}"\n'
+            f'task("default", [file(f"out/{{i}}.txt", f"in/{{i}}.txt", copy) for i in range({size})])',
             goal + "".join(f"out/{i}.txt: in/{i}.txt\n\tcp $< $@\n" for i in range(size)),
         ),
     }

@@ -30,6 +30,8 @@ class Paths(_Strings):
         return list.__getitem__(self, span[0]) if len(span) == 1 else Paths(self[span[0] : span[1]])
 
     def __getattr__(self, name: str) -> Any:
+        if len(self) == 1 and not name.startswith("_") and hasattr(str, name):
+            return getattr(self[0], name)
         known = ", ".join(self.__dict__.get("_spans", ()))
         raise AttributeError(f"no path is named {name!r}" + (f"; the names are {known}" if known else ""))
 
@@ -40,6 +42,12 @@ class Paths(_Strings):
         if len(self) != 1:
             raise TypeError(f"a list of {len(self)} paths cannot be used as one path; pick one by index or name")
         return list.__getitem__(self, 0)
+
+    def __add__(self, other: Any) -> Any:
+        return self.__fspath__() + other if isinstance(other, str) else super().__add__(other)
+
+    def __radd__(self, other: Any) -> Any:
+        return other + (self.__fspath__() if isinstance(other, str) else list(self))
 
     def __str__(self) -> str:
         return " ".join(self)

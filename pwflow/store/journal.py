@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from zlib import crc32
 
 from pwflow.errors import PwflowError
@@ -32,6 +33,8 @@ class Journal:
             self._load()
         except (FileNotFoundError, NotADirectoryError):
             pass
+        except OSError as error:
+            raise PwflowError(f"cannot read this file: {error.strerror}", (path, 0)) from None
 
     def _load(self) -> None:
         with open(self._path, "rb", buffering=1 << 16) as file:
@@ -42,13 +45,13 @@ class Journal:
             tables, done, started = self.tables, self.tables[DONE], self.tables[STARTED]
             number = 0
             for number, line in enumerate(file, 1):
-                if b"%08x" % crc32(line[8:]) != line[:8]:
-                    self._valid_size = file.tell() - len(line)
-                    self._lines = number - 1
-                    if any(b"%08x" % crc32(rest[8:]) == rest[:8] for rest in file):
+                fields = line[:-1].decode("utf-8", "surrogateescape").split("\t", 3)
+                if b"%08x" % crc32(line[8:]) != line[:8] or len(fields) != 4:
+                    self._lines, self._valid_size = number - 1, file.tell() - len(line)
+                    if not _is_torn(line, file):
                         raise PwflowError(_DAMAGED, (self._path, number + 1))
                     return
-                _, kind, key, value = line[:-1].decode("utf-8", "surrogateescape").split("\t", 3)
+                _, kind, key, value = fields
                 if "\\" in key:
                     key = _unescape(key)
                 if kind == DONE:
@@ -57,8 +60,10 @@ class Journal:
                         started.pop(key, None)
                 elif kind in tables:
                     tables[kind][key] = value
-                else:
+                elif kind.upper() in tables:
                     tables[kind.upper()].pop(key, None)
+                else:
+                    raise PwflowError(_DAMAGED, (self._path, number + 1))
             self._lines, self._valid_size = number, file.tell()
 
     def _judge_header(self, header: bytes, is_all: bool) -> None:
@@ -155,6 +160,16 @@ def _line(kind: str, key: str, value: str) -> bytes:
         key = key.replace("\\", "\\\\").replace("\t", "\\t").replace("\n", "\\n")
     body = f"\t{kind}\t{key}\t{value}\n".encode("utf-8", "surrogateescape")
     return b"%08x%s" % (crc32(body), body)
+
+
+def _is_torn(line: bytes, later: Iterable[bytes]) -> bool:
+    """Whether a bad line is a write that was cut short: it has no end, or a power cut left zeros and no more records.
+
+    Nothing is read after a line with no end, since a running master may be adding to it.
+    """
+    if not line.endswith(b"\n"):
+        return True
+    return b"\0" in line and not any(b"%08x" % crc32(rest[8:]) == rest[:8] for rest in later)
 
 
 def _unescape(key: str) -> str:

@@ -88,7 +88,7 @@ def read_text(path: str) -> str:
         raise PwflowError(f"cannot read this file: {error.strerror}", (path, 0)) from None
     if len(data) > MAX_BYTES:
         raise PwflowError(f"this file is larger than the limit of {MAX_BYTES >> 20} MiB", (path, 0))
-    text = data.decode(_encoding(data), "replace").translate(_INVISIBLE).removesuffix("\x1a")
+    text = data.decode(wide_encoding(data) or "utf-8", "replace").translate(_INVISIBLE).removesuffix("\x1a")
     text = re.sub("\r{0,2}\n|[\r\x85\u2028\u2029]", "\n", text)
     if control := re.search("[\0-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]", text):
         line = text.count("\n", 0, control.start()) + 1
@@ -96,13 +96,14 @@ def read_text(path: str) -> str:
     return text
 
 
-def _encoding(data: bytes) -> str:
+def wide_encoding(data: bytes) -> str | None:
+    """Which UTF-16 or UTF-32 a file is in, if any."""
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
     if len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
         return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8"
+    return None
 
 
 def parse_yaml(text: str, path: str) -> Node:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import linecache
 import os
+import re
 import sys
 from types import ModuleType
 
@@ -14,6 +14,11 @@ from pwflow.workflow.user_code import explain
 MODULE = "__workflow__"
 _USUAL_NAMES = ("Workflowfile", "Workflowfile.py")
 _MAKE_NAMES = ("GNUmakefile", "makefile", "Makefile")
+_PASTED = {
+    r"U\+201[89A-F]": "that is a typographic quote: type a straight one",
+    r"U\+(00A0|200[0-9A]|202F|3000)": "that is a non-breaking or typographic space: type a plain one",
+    r"U\+(200[B-F]|2060|FEFF)": "that character is invisible: type the line again",
+}
 
 
 def find_workflowfile(given: str | None) -> str:
@@ -40,6 +45,8 @@ def execute(path: str, module: ModuleType) -> None:
     try:
         exec(compile(text, path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
+        if isinstance(error, SyntaxError) and error.msg:
+            error.msg += next((f"; {hint}" for codes, hint in _PASTED.items() if re.search(codes, error.msg)), "")
         raise explain(error, fallback=(path, 0)) from None
     finally:
         sys.dont_write_bytecode = outer[2]
@@ -58,26 +65,43 @@ def _read(path: str) -> str:
         folder = os.path.dirname(path)
         beside = os.listdir(folder or ".") if os.path.isdir(folder or ".") and not os.path.exists(path) else []
         raise PwflowError(f"cannot read {path}: {error.strerror}{suggest(os.path.basename(path), beside)}") from None
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"coding" in b"".join(data.split(b"\n", 2)[:2]):
-        import io
-        import tokenize
+    return _decode(data, path)
 
-        try:
-            encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
-        except SyntaxError as error:
-            raise PwflowError(error.msg, (path, 1)) from None
+
+def _decode(data: bytes, path: str) -> str:
+    encoding = _encoding(data, path)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = _plain_line_ends(error.object[: error.start].decode(error.encoding, "replace")).count("\n") + 1
         raise PwflowError(
             f"this line is not {error.encoding.upper()} text; save the file as UTF-8", (path, line)
         ) from None
+    except (LookupError, ValueError):
+        raise PwflowError(f"{encoding} is not an encoding of text", (path, 0)) from None
+    text = _plain_line_ends(text.removesuffix("\x1a"))
     if "\0" in text:
         raise PwflowError(
             "this is not a text file; save it as UTF-8", (path, text.count("\n", 0, text.index("\0")) + 1)
         )
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
+
+
+def _encoding(data: bytes, path: str) -> str:
+    if b"\0" in data:
+        from pwflow.yamlfile import wide_encoding
+
+        return wide_encoding(data) or "utf-8"
+    if b"coding" not in b"".join(data.split(b"\n", 2)[:2]):
+        return "utf-8-sig"
+    import io
+    import tokenize
+
+    try:
+        return tokenize.detect_encoding(io.BytesIO(data).readline)[0]
+    except SyntaxError as error:
+        raise PwflowError(error.msg, (path, 1)) from None
+
+
+def _plain_line_ends(text: str) -> str:
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")

@@ -43,6 +43,8 @@ class Channel:
         return len(self._unsent)
 
     def send(self, data: bytes) -> None:
+        if self.closed:
+            return
         if not self._unsent:
             self._loop.before_waiting.append(self.flush)
         self._unsent += data

@@ -35,14 +35,7 @@ class Link(Channel):
         pipes = [os.pipe() for _ in range(3)]
         ours, theirs = [pipes[0][1], pipes[1][0], pipes[2][0]], [pipes[0][0], pipes[1][1], pipes[2][1]]
         try:
-            # A session of its own keeps the terminal's Ctrl-C and Ctrl-Z from cutting the connection.
-            self._pid = os.posix_spawnp(
-                argv[0],
-                argv,
-                os.environ,
-                file_actions=[(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(theirs)],
-                setsid=True,
-            )
+            self._pid = _spawn(argv, theirs)
         except OSError:
             for fd in ours:
                 os.close(fd)
@@ -50,8 +43,7 @@ class Link(Channel):
         finally:
             for fd in theirs:
                 os.close(fd)
-        # A gateway's lines are its workers' with a number in front.
-        super().__init__(loop, ours[1], ours[0], UPWARD_LIMIT + 32, on_line, self._closed_by_peer)
+        super().__init__(loop, ours[1], ours[0], UPWARD_LIMIT, on_line, self._closed_by_peer)
         self._report_end = on_end
         self._errors_fd = ours[2]
         self._errors = self._noise = b""
@@ -129,3 +121,16 @@ class Link(Channel):
         if self._at_marker is not None and os.WEXITSTATUS(status) != 255:
             return f"Python did not start there: {said or 'the login ended'} (`python:` in the hosts file names it)"
         return said or "the connection closed"
+
+
+def _spawn(argv: list[str], streams: list[int]) -> int:
+    """A session of its own keeps the terminal's Ctrl-C and Ctrl-Z from cutting the connection."""
+    actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)]
+    try:
+        return os.posix_spawnp(argv[0], argv, os.environ, file_actions=actions, setsid=True)
+    except NotImplementedError:  # a Python that was built for an old libc, as conda's are
+        import subprocess
+
+        process = subprocess.Popen(argv, stdin=streams[0], stdout=streams[1], stderr=streams[2], start_new_session=True)
+        process.returncode = 0  # so that subprocess leaves the reaping to us
+        return process.pid

@@ -41,7 +41,7 @@ class Relay:
         if self._reading:
             self._loop.on_readable(fd, reader)
 
-    def forward(self, attempt: int, stream: int, data: bytes) -> None:
+    def forward(self, attempt: int, stream: int, data: bytearray) -> None:
         text = b2a_base64(data, newline=False).decode("ascii")
         self._send({"op": "output", "id": attempt, "stream": stream, "data": text})
         self.credit(-len(data) - PIECE_COST)
@@ -60,7 +60,7 @@ class Pipes:
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
         self._pipes = {1: os.pipe(), 2: os.pipe()}
-        self._partial = {1: b"", 2: b""}
+        self._partial = {1: bytearray(), 2: bytearray()}
         self._tail = b""
         self.attempt = 0
         self.file_actions = [(os.POSIX_SPAWN_DUP2, pipe[1], stream) for stream, pipe in self._pipes.items()]
@@ -79,9 +79,13 @@ class Pipes:
         if not end and len(self._partial[stream]) + len(data) > _LINE_LIMIT:
             end = len(data)
         if end:
-            self._relay.forward(self.attempt, stream, self._partial[stream] + data[:end])
-            self._partial[stream] = b""
+            self._partial[stream] += data[:end]
+            self._forward(stream)
         self._partial[stream] += data[end:]
+
+    def _forward(self, stream: int) -> None:
+        self._relay.forward(self.attempt, stream, self._partial[stream])
+        self._partial[stream].clear()
 
     def finish(self) -> str:
         """Forward what is left, and return the end of all that the attempt printed."""
@@ -93,7 +97,6 @@ class Pipes:
             self._read(stream, 1 << 20)  # the task may have enlarged the pipe
             os.set_blocking(write_fd, True)  # or made it non-blocking, as Node.js does
             if self._partial[stream]:
-                self._relay.forward(self.attempt, stream, self._partial[stream])
-                self._partial[stream] = b""
+                self._forward(stream)
         tail, self._tail = self._tail, b""
         return tail.decode("utf-8", "replace")

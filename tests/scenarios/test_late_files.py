@@ -1,0 +1,90 @@
+"""Outputs that a caching mount shows late, to the next host or to the master."""
+
+import pytest
+
+pytestmark = pytest.mark.usefixtures("sshfs")
+
+
+def run_on(machine, project, hosts, *args, status=0):
+    return project.run("-j", "hosts.yml", *args, prefix=hosts.prefix(machine), status=status)
+
+
+READERS = """
+    task("look", [], "ls -l new changed folder/inner || true", allow="node2")
+    file("new", [], "echo new > {output}", allow="node1", after="look")
+    file("changed", [], "echo changed > {output}", allow="node1", after="look")
+    file("folder/", [], "echo inner > {output}/inner", allow="node1", after="look")
+    rule("{name}.copy", "{name}", "cat {input} > {output}", allow="node2")
+    file("inner.copy", "folder/inner", "cat {input} > {output}", allow="node2")
+    file("never looked for", ["new", "changed", "folder/"], "touch {output}", allow="node1")
+    task("other", "never looked for", "true", allow="node2")
+    task("default", ["new.copy", "changed.copy", "inner.copy", "other"])
+"""
+
+
+@pytest.fixture
+def readers(project, netns_hosts):
+    project.workflow(READERS)
+    project.write("changed", "a longer, older text")
+    (project / "folder").mkdir()
+    netns_hosts.write_hosts(project.path, ["node1 2", "node2 4"])
+
+
+def test_a_reader_waits_until_it_sees_what_was_written(project, netns_hosts, readers):
+    with netns_hosts.cached_mount("node2", project.path):
+        run = run_on("head", project, netns_hosts, "-B", "--retry", "0")
+        assert [project.read(f"{name}.copy") for name in ("new", "changed", "inner")] == [
+            "new\n",
+            "changed\n",
+            "inner\n",
+        ]
+        assert len(run.started) == len(run.ran)
+        assert sorted(run_on("head", project, netns_hosts).started) == ["look", "other"]
+
+
+def test_the_wait_is_bounded_and_holds_up_nobody_else(project, netns_hosts, readers):
+    with netns_hosts.cached_mount("node2", project.path, seconds=600):
+        run = run_on("head", project, netns_hosts, "-B", "--retry", "0", "--file-wait", "4", "-k", status=2)
+    assert "after 4 s this host still does not see new as it was written" in run.err
+    ended = [event["task"] for event in run.events("attempt_ended")]
+    assert "other" in run.ran
+    assert ended.index("other") < ended.index("new.copy")
+    assert not (project / "new.copy").exists()
+
+
+MASTER = """
+    file("list", [], "echo one two > {output}")
+    file("parts/", "list", "for name in $(cat {input}); do echo $name > {output}/$name; done")
+    rule("{name}.up", "parts/{name}", "tr a-z A-Z < {input} > {output}")
+    by_list = later("list", lambda: [name + ".up" for name in open("list").read().split()])
+    by_folder = later("parts/", lambda: glob("parts/*"))
+    file("all", [by_list, by_folder, "parts/one"], "cat {input} > {output}")
+    task("default", "all")
+"""
+
+
+def test_the_writing_host_vouches_for_what_the_master_cannot_see_yet(project, netns_hosts):
+    project.workflow(MASTER)
+    netns_hosts.write_hosts(project.path, ["node1", "node2"])
+    with netns_hosts.cached_mount("node3", project.path, seconds=2):
+        run = run_on("node3", project, netns_hosts, "--retry", "0")
+        assert project.read("all").split() == ["ONE", "TWO", "one", "two", "one"]
+        assert len(run.started) == len(run.ran) == 5
+        assert run_on("node3", project, netns_hosts).started == []
+
+        project.edit("echo one two", "echo one three  ")
+        netns_hosts.run("node3", "sh", "-c", f"until grep -q three {project / 'Workflowfile'}; do sleep 0.1; done")
+        run_on("node3", project, netns_hosts, "--retry", "0")
+        assert project.read("all").split() == ["ONE", "THREE", "one", "three", "one"]
+        assert run_on("node3", project, netns_hosts).started == []
+    assert run_on("head", project, netns_hosts).started == [], "this mount shows fractions of seconds, the other not"
+
+
+def test_a_master_that_never_sees_a_file_says_so_only_where_it_has_to_read_it(project, netns_hosts):
+    project.workflow(MASTER + '    file("plain", "list", "cp {input} {output}")\n')
+    netns_hosts.write_hosts(project.path, ["node1"])
+    with netns_hosts.cached_mount("node3", project.path, seconds=600):
+        run = run_on("node3", project, netns_hosts, "-k", "--file-wait", "1", "plain", "all", status=2)
+    assert "plain" in run.ran
+    assert "the master still does not see list as it was written" in run.err
+    assert not (project / "all").exists()

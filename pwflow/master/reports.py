@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import os
+import re
 from typing import Any
 
 from pwflow.remote.protocol import ProtocolError
+from pwflow.remote.stamps import same_time
+from pwflow.store.folder import FOLDER
 
 Message = dict[str, Any]
 
@@ -12,6 +16,9 @@ _NUMBER = (int, float)
 _STAMP = (int, int, str, str)
 _LARGEST = 1e30
 _MOST_CORES = 1 << 20
+_MOST_GPUS = 1024
+_LONGEST_PATH = 4096
+_LONGEST_TEXT = 20_000
 _REQUIRED: dict[str, dict[str, Any]] = {
     "hello": {
         "protocol": int,
@@ -43,6 +50,7 @@ _OPTIONAL: dict[str, Any] = {
     "side": dict,
 }
 _CAUSES = ("ok", "exit", "memory", "timeout", "output", "cancelled", "too_long", "error")
+_is_digest = re.compile("[0-9a-f]{0,64}").fullmatch
 
 
 def check(message: Message) -> None:
@@ -56,13 +64,60 @@ def check(message: Message) -> None:
         if type(value) is not kind and key != "op" and not _is(value, kind):
             raise ProtocolError(f"a bad {key[:40]!r} in a message {op!r}")
     if op == "ended":
-        stamps = [*message.get("stamps", ()), *message.get("side", {}).values()]
-        if message["cause"] not in _CAUSES or message["seconds"] < 0 or not all(map(_is_stamp, stamps)):
-            raise ProtocolError("a bad result")
-    elif op == "hello" and not (0 < message["cores"] < _MOST_CORES and 0 <= message["mem"] < _LARGEST):
-        raise ProtocolError("a greeting with impossible resources")
+        _check_result(message)
     elif op == "output" and message["stream"] not in (1, 2):
         raise ProtocolError("output on an unknown stream")
+    elif op == "returned" and len(set(message["ids"])) != len(message["ids"]):
+        raise ProtocolError("the same attempt back twice")
+    elif op == "hello" and not _is_possible(message):
+        raise ProtocolError("a greeting with impossible resources")
+
+
+def _check_result(result: Message) -> None:
+    stamps = [*result.get("stamps", ()), *result.get("side", {}).values()]
+    if result["cause"] not in _CAUSES or result["seconds"] < 0 or not all(map(_is_stamp, stamps)):
+        raise ProtocolError("a bad result")
+    for key in ("tail", "detail"):
+        if len(result.get(key, "")) > _LONGEST_TEXT:
+            result[key] = "..." + result[key][-_LONGEST_TEXT:]
+
+
+def check_against(order: Message, result: Message) -> None:
+    """Holds a result to the order that it answers, and takes out claims that cannot be true. Raises ProtocolError.
+
+    Side files are the only paths that a worker can add to the records, and `--clean` and `temp` delete what is there.
+    """
+    if result["cause"] == "ok" and len(result.get("stamps", ())) != len(order["out"]):
+        raise ProtocolError("a result with the wrong number of outputs")
+    if "advanced" in result and "checkpoint" not in order:
+        del result["advanced"]  # it would earn free attempts without end
+    if "side" not in result and "kept" not in result:
+        return
+    side = result.get("side", {})
+    if side and "private" not in order:
+        raise ProtocolError("side files for a task that is not atomic")
+    folders = {os.path.dirname(path.rstrip("/")) for path in order["out"]}
+    for path in (*side, *result.get("kept", ())):
+        if not _lies_in(folders, path):
+            raise ProtocolError(f"a file that is not beside the task's outputs: {path[:80]!r}")
+    ours = order.get("ours", ())
+    result["side"] = {path: made for path, made in side.items() if path in ours or _may_be_new(path)}
+
+
+def _lies_in(folders: set[str], path: str) -> bool:
+    folder, name = os.path.split(path)
+    return _is_path(path) and folder in folders and name not in ("", ".", "..") and os.path.join(folder, name) == path
+
+
+def _may_be_new(path: str) -> bool:
+    """Moving a file into place sets its ctime. The run began when its log was made, by the same file server's clock."""
+    if os.path.basename(path).startswith(FOLDER):
+        return False
+    try:
+        changed, began = os.lstat(path).st_ctime_ns, os.stat(os.path.join(FOLDER, "runs")).st_mtime_ns
+    except OSError:
+        return True  # not yet visible here
+    return changed >= began or same_time(changed, began)
 
 
 def _is(value: Any, kind: Any) -> bool:
@@ -72,4 +127,24 @@ def _is(value: Any, kind: Any) -> bool:
 
 
 def _is_stamp(stamp: Any) -> bool:
-    return type(stamp) is list and tuple(map(type, stamp)) == _STAMP and len(stamp[2]) < 100 and len(stamp[3]) < 5000
+    if type(stamp) is not list or tuple(map(type, stamp)) != _STAMP:
+        return False
+    size, mtime, content, link = stamp
+    return 0 <= size < _LARGEST and abs(mtime) < _LARGEST and bool(_is_digest(content)) and (not link or _is_path(link))
+
+
+def _is_path(text: str) -> bool:
+    # Of the surrogates, only those that stand for a byte can be in a file's name.
+    return len(text) <= _LONGEST_PATH and not re.search("[\0\ud800-\udc7f\udd00-\udfff]", text)
+
+
+def _is_possible(hello: Message) -> bool:
+    words = [hello["python"], *hello["gpus"]]
+    return (
+        0 < hello["cores"] < _MOST_CORES
+        and 0 <= hello["mem"] < _LARGEST
+        and len(hello["gpus"]) <= _MOST_GPUS
+        and len(set(hello["gpus"])) == len(hello["gpus"])
+        and all(len(word) < 200 and word.isprintable() for word in words)
+        and _is_path(hello["workdir"])
+    )

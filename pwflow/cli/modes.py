@@ -96,7 +96,7 @@ def _clean(study: Study, dry: bool, silent: bool) -> int:
 
 
 def _touch(study: Study, dry: bool, silent: bool) -> int:
-    from pwflow.workflow.preview import accept_existing
+    from pwflow.workflow.accepting import accept_existing
 
     accepted, refused = accept_existing(study)
     for task in accepted if dry or not silent else ():

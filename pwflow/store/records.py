@@ -8,7 +8,7 @@ chunks that tasks share.
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pwflow.remote.protocol import to_json
@@ -17,7 +17,7 @@ from pwflow.store.journal import ALIAS, CHECKPOINT, DONE, LOCATION, SHARED, STAR
 
 DIGEST = 16
 """Characters in each of the two digests."""
-_INLINE, _CHUNK = 16, 64
+_CHUNK = 64
 
 Input = list[Any]
 """[path, size, mtime, version]"""
@@ -62,12 +62,17 @@ class Unfinished(NamedTuple):
     """started; ended, when its processes are known to be gone; or cleared, when what it wrote is gone too."""
 
 
+def digest_versions(outputs: list[Output]) -> str:
+    return digest(" ".join([output.version for output in outputs]))
+
+
 class Records:
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
         self.done = journal.tables[DONE]
         self.started = journal.tables[STARTED]
         self._aliases = journal.tables[ALIAS]
+        self._chunks: dict[tuple[str, ...], str] = {}
 
     def _name_in(self, table: dict[str, str], outputs: Sequence[str]) -> str | None:
         """A task's records are under its first output, but that may have been another when they were written."""
@@ -85,12 +90,16 @@ class Records:
         action, settings, inputs, made, *rest = json.loads(self.done[name][2 * DIGEST :])
         return Success(action, settings, inputs, [Output(*output) for output in made], *rest)
 
+    def all_seconds(self) -> Iterator[float]:
+        """How long each recorded success took."""
+        return (Success(*json.loads(value[2 * DIGEST :])).seconds or 0.0 for value in self.done.values())
+
     def versions(self, name: str) -> str:
         return self.done[name][DIGEST : 2 * DIGEST]
 
     def put_success(self, quick: str, success: Success) -> str:
         """Returns the digest of the outputs' versions."""
-        versions = digest(" ".join([output.version for output in success.outputs]))
+        versions = digest_versions(success.outputs)
         if len(success.outputs) > 1 or self._aliases:
             self._claim([output.path for output in success.outputs])
         self.journal.put(DONE, success.outputs[0].path, quick + versions + to_json(success))
@@ -136,10 +145,13 @@ class Records:
     def shared(self, reference: str) -> Any:
         return json.loads(self.journal.tables[SHARED].get(reference[1:], "null"))
 
-    def store_inputs(self, inputs: list[Input]) -> list[Any]:
-        if len(inputs) <= _INLINE:
-            return inputs
-        return [self.share(inputs[start : start + _CHUNK]) for start in range(0, len(inputs), _CHUNK)]
+    def store_inputs(self, keys: tuple[str, ...], describe: Callable[[str], Input]) -> list[Any]:
+        """For a long list. `describe` must say the same of a key for as long as these records are open."""
+        chunks = [keys[start : start + _CHUNK] for start in range(0, len(keys), _CHUNK)]
+        for chunk in chunks:
+            if chunk not in self._chunks:
+                self._chunks[chunk] = self.share([describe(key) for key in chunk])
+        return [self._chunks[chunk] for chunk in chunks]
 
     def load_inputs(self, stored: list[Any]) -> list[Input]:
         if stored and type(stored[0]) is str:

@@ -13,9 +13,9 @@ from pwflow.remote.stamps import stamp
 from pwflow.store.folder import StateFolder
 from pwflow.store.records import Output
 from pwflow.workflow.cleaning import remove_made
+from pwflow.workflow.entries import LONG_LIST
 from pwflow.workflow.job import Job
 from pwflow.workflow.properties import COMPUTABLE, DEFAULTS
-from pwflow.workflow.registry import LONG_LIST
 from pwflow.workflow.sightings import MASTER, Expected, Sightings
 from pwflow.workflow.study import Study
 from pwflow.workflow.task import ABANDONED, FILE, NAMED, OPTIONAL, Task
@@ -39,7 +39,6 @@ class Build:
         self.shell_functions = {name[10:-2] for name in os.environ if name.startswith("BASH_FUNC_")}
         self.always_bash = bool(os.environ.get("BASH_ENV"))
         self._sightings = Sightings()
-        self._same_again: set[Task] = set()
         self._timeouts: dict[Task, float] = {}
         self._durations: dict[object, list[float]] = {}
         for task in self.plan.tasks if self.records.done else ():
@@ -69,7 +68,7 @@ class Build:
                     stands_for_inputs=task.role is not FILE,
                     tolerant=task.role is OPTIONAL,
                     open_gate=task in self.plan.open_gates,
-                    temp=task.is_temp,
+                    temp=task.is_temp and task not in self._study.read_by_later,
                     wanted=task in wanted,
                     priority=properties.priority,
                     seconds=self._expected_seconds(task) if task.has_action else 0.0,
@@ -130,9 +129,9 @@ class Build:
     def _looked_into(self, task: Task) -> list[Task]:
         if task in self.plan.open_gates:
             return task.file_deps()
-        if not (task.has_action and (self.plan.registry.directories or self.plan.registry.rules.directories)):
+        if not (task.has_action and self.plan.registry.has_directories):
             return []
-        task.flatten(self.plan.root)
+        self.plan.flatten(task)
         inside = (key for key in task.reads if key not in self.stock.tokens and self.stock.is_source(key))
         return list({producer: None for key in inside if (producer := self.plan.producers.get(key))})
 
@@ -142,7 +141,7 @@ class Build:
     def reading_ahead(self, task: Task) -> Callable[[], object] | None:
         if not task.has_action:
             return None
-        task.flatten(self.plan.root)
+        self.plan.flatten(task)
         has_directory = any(path[-1] == "/" for path in task.output)
         if not (has_directory or self.stock.has_unread(task.reads)):
             return None
@@ -171,10 +170,12 @@ class Build:
             if task.role is FILE:
                 verdict = self.freshness.judge(task, wanted)
                 if not verdict.reasons:
+                    if not verdict.present and len(task.makes) > 1:  # part of a temp is of no use
+                        remove_made(self.records.success(task.makes))
                     return UpToDate(verdict.present)
                 reason = "; ".join(verdict.reasons)
                 if verdict.same_again:
-                    self._same_again.add(task)
+                    self.freshness.revived.add(task)
                 if self._folder.dead_runs and (unfinished := self.records.unfinished(task.makes)):
                     orphan = self._folder.orphan_of(unfinished)
             self.stock.token_of(task.reads)
@@ -189,7 +190,7 @@ class Build:
 
     def start(self, task: Task, seat: Seat) -> Job:
         try:
-            job = Job(self, task, seat, self._timeouts.get(task), task in self._same_again)
+            job = Job(self, task, seat, self._timeouts.get(task), task in self.freshness.revived)
         except OSError as error:
             raise PwflowError(f"cannot prepare {task.name}: {error}", task.place) from None
         host = MASTER if seat.is_local else seat.host

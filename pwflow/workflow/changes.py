@@ -6,8 +6,8 @@ from typing import Any
 
 from pwflow.graph.paths import show_name
 from pwflow.store.records import Records, Success
+from pwflow.workflow.entries import LONG_LIST
 from pwflow.workflow.recipes import SHAPE, Recipes
-from pwflow.workflow.registry import LONG_LIST
 from pwflow.workflow.stock import TO_BE_MADE, Stock
 from pwflow.workflow.task import Task
 

@@ -29,7 +29,9 @@ def remove_made(record: Success | None) -> None:
 
 def clean(study: Study, dry: bool) -> Iterator[tuple[str, str | None]]:
     """Yields each existing file of the targets' tasks, with the reason why it stays, or None once it is removed."""
-    Preview(study)  # expands what `later` can
+    for task, gate in Preview(study).unknown.items():  # this expands what `later` can
+        if task is gate:
+            yield f"what {gate.name} would add", "it is unknown while that input is not up to date"
     # Judged first, since a link cannot be told from its target's stamp once the target is gone.
     verdicts = [(task, _sort_out(study, task)) for task in reversed(study.plan.tasks) if task.role is FILE]
     for task, files in verdicts:

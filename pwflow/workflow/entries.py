@@ -15,6 +15,8 @@ from pwflow.remote.view import Values
 from pwflow.workflow.declaration import Declaration, Later, Optional, Spans
 
 Entries = tuple[Any, ...]
+LONG_LIST = 16
+"""The work on a list with more entries than this is shared by all the tasks that read it."""
 
 
 def read_entries(value: Any, patterns: bool = False) -> tuple[Entries, Spans | None]:
@@ -89,6 +91,8 @@ def wildcards_in(entries: Entries) -> set[str]:
 
 def fill(entries: Entries, spans: Spans | None, wildcards: dict[str, str]) -> tuple[Entries, Spans | None]:
     """A rule's entries for one task. This calls the user's input functions."""
+    if not entries or (len(entries) > LONG_LIST and set(map(type, entries)) == {str}):
+        return entries, spans
     if spans is None and len(entries) == 1 and _is_function(entries[0]):
         return read_entries(entries[0](Values(wildcards)))
     parts = [_fill_one(entry, wildcards) for entry in entries]

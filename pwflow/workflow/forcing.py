@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pwflow.graph.paths import key_of, show_name
+from pwflow.graph.paths import key_of, parents_of, show_name
 from pwflow.workflow.plan import Plan
 from pwflow.workflow.task import FILE, Task
 
@@ -13,13 +13,14 @@ class Forcing:
     def __init__(self, plan: Plan, always: bool = False, force: bool = False, what_if: Sequence[str] = ()) -> None:
         self._always = always
         self._changed = {key_of(path, plan.root) for path in what_if if path}
+        self._holding_changed = self._changed.union(*map(parents_of, self._changed))
         self._named = set(plan.targets) if plan.targets_were_named and (force or always) else set()
         self._forced = set(self._named)
         for target in self._named:
             if not target.has_action:
                 self._forced.update(target.file_deps())
         self.is_active = bool(always or self._changed or self._forced)
-        self.unread = [path for path in what_if if not path or key_of(path, plan.root) not in plan.producers]
+        self.unread = [path for path in what_if if not (path and _is_read(key_of(path, plan.root), plan))]
 
     def reason(self, task: Task) -> str | None:
         """For a flattened task."""
@@ -29,6 +30,13 @@ class Forcing:
             return "it is forced"
         if self._changed:
             for key in task.reads:
-                if key in self._changed:
+                if key in self._holding_changed or not self._changed.isdisjoint(parents_of(key)):
                     return f"its input {show_name(key)} is taken as changed"
         return None
+
+
+def _is_read(key: str, plan: Plan) -> bool:
+    """Itself, as part of a directory, or as the folder of an input."""
+    if any(path in plan.producers for path in (key, *parents_of(key))):
+        return True
+    return any(path.startswith(key + "/") for path in plan.producers)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import MutableMapping
 from typing import NamedTuple
 
-from pwflow.remote.stamps import last_written, link_target, same_time, stamp
-from pwflow.store.records import Output, Records, Success
+from pwflow.remote.stamps import digest, last_written, link_target, same_time, stamp
+from pwflow.store.records import Output, Records, Success, digest_versions
 from pwflow.workflow.changes import WILL_BE_REMADE, Changes, some
 from pwflow.workflow.forcing import Forcing
 from pwflow.workflow.plan import Plan
@@ -35,7 +37,7 @@ class Freshness:
         recipes: Recipes,
         forcing: Forcing,
         hash_limit: int,
-        tokens: dict[str, str],
+        tokens: MutableMapping[str, str],
         warn: Warn,
     ) -> None:
         self._plan = plan
@@ -45,13 +47,18 @@ class Freshness:
         self._hash_limit = hash_limit
         self._warn = warn
         self.stock = Stock(plan, records, hash_limit, tokens)
-        self.quick = QuickCheck(plan.root, records, recipes, self.stock, forcing)
+        self.quick = QuickCheck(plan, records, recipes, self.stock, forcing)
         self._changes = Changes(records, recipes, self.stock)
         self.remade: set[Task] = set()
         """Tasks that have run in this run, or in a preview would."""
+        self.revived: set[Task] = set()
+        """Temps that this run makes as they were before, so that their other readers stay up to date."""
+        self.spares_kept = True
+        """Whether a stale `keep` passes for up to date, with a warning."""
         self.stamped: dict[Task, list[Stamp | None]] = {}
         """Outputs that were stamped ahead of the check."""
         self._tampered: dict[str, int] = {}
+        """Outputs that were found altered, and when that was done."""
 
     def judge(self, task: Task, wanted: bool) -> Verdict:
         """For a flattened task whose inputs are done. A temp that is gone has to run only if it is `wanted`."""
@@ -84,7 +91,7 @@ class Freshness:
         if not reasons:
             self.accept(task, record, stamps)
             return _gone(task, missing, wanted) if missing else Verdict([])
-        if properties.keep and may_stand:
+        if properties.keep and may_stand and self.spares_kept:
             self._warn(f"{some(list(task.makes))} is kept although {reasons[0]}; --force remakes it", task.place)
             self.accept(task, record, stamps, as_stale=True)
             return Verdict([])
@@ -107,14 +114,22 @@ class Freshness:
                 continue
             if seen[0] != made.size or (made.content and made.content != (stamp(made.path, made.size) or seen)[2]):
                 altered.append(made.path)
-                if seen[1] >= made.mtime:
-                    self._tampered[made.path] = seen[1]
+                written = last_written(made.path)
+                if written != seen[1] or written >= made.mtime:  # a directory's stamp holds no time to compare with
+                    self._tampered[made.path] = written
         return altered
 
     def _read_while_altered(self, task: Task, record: Success) -> list[str]:
         """An altered input may have been remade as it was, but a reader that ended after the edit may have seen it."""
-        ended = record.outputs[0].mtime
-        keys = [key for key in task.reads if self._tampered.get(key, ended) < ended] if self._tampered else None
+        keys = [key for key in task.reads if key in self._tampered] if self._tampered else None
+        if not keys:
+            return []
+        made = record.outputs[0]
+        if task.output[0][-1] != "/":
+            ended = made.mtime
+        else:
+            ended = last_written(made.path) if os.path.exists(made.path) else 0
+        keys = [key for key in keys if self._tampered[key] < ended]
         return [f"its input {some(keys)} was altered before it ended"] if keys else []
 
     def _older_than_inputs(self, task: Task, stamps: list[Stamp | None]) -> list[str]:
@@ -129,19 +144,21 @@ class Freshness:
                     return [f"it has no record, and its input {some([key])} is made anew"]
                 if made is None:
                     continue
-                try:
-                    if last_written(key) > made:
-                        return [f"it has no record, and its input {some([key])} is newer"]
-                except FileNotFoundError:
-                    if producer and producer.is_temp and producer not in seen:
+                if producer and producer.is_temp and (producer in self.revived or not os.path.exists(key)):
+                    if producer not in seen:
                         seen.add(producer)
                         pending.append(producer)
+                elif os.path.exists(key) and last_written(key) > made:
+                    return [f"it has no record, and its input {some([key])} is newer"]
         return []
 
     def accept(self, task: Task, record: Success | None, stamps: list[Stamp | None], as_stale: bool = False) -> None:
         """Record the outputs as they are. With `as_stale`, the reasons to run the task stay for the next check."""
         made = {output.path: output for output in record.outputs} if record else {}
-        outputs = [self._as_found(key, made.get(key), seen) for key, seen in zip(task.makes, stamps, strict=True)]
+        outputs = [
+            self._as_found(key, made.get(key), seen) if seen else made.get(key) or self._never_made(task, key)
+            for key, seen in zip(task.makes, stamps, strict=True)
+        ]
         if not as_stale:
             success = self.success(task, outputs)
             if record:
@@ -151,7 +168,7 @@ class Freshness:
             never = "-" * 16
             self.stock.note_made(outputs, self._records.put_success(never, record._replace(outputs=outputs)))
         else:
-            self.stock.note_made(outputs, "-")
+            self.stock.note_made(outputs, digest_versions(outputs))
 
     def success(self, task: Task, outputs: list[Output]) -> Success:
         action = self._recipes.action(task)
@@ -160,9 +177,16 @@ class Freshness:
         inputs = self.stock.stored_inputs(task.reads)
         return Success(action, self._recipes.settings(task), inputs, outputs, {}, None, None)
 
-    def _as_found(self, key: str, made: Output | None, seen: Stamp | None) -> Output:
-        if seen is None:  # a temp that is gone
-            return made or Output(key, 0, 0, "", "", "never made", False)
+    def basis(self, task: Task) -> str:
+        """A digest of all that a task's result follows from."""
+        versions = [(key, self.stock.state(key)[2]) for key in task.reads]
+        return digest(f"{self._recipes.action(task)}{sorted(self._recipes.settings(task).items())}{versions}")
+
+    def _never_made(self, task: Task, key: str) -> Output:
+        """For a temp that is gone and has no record. Its readers still have to notice a change to what is behind it."""
+        return Output(key, 0, 0, "", "", self.basis(task), False)
+
+    def _as_found(self, key: str, made: Output | None, seen: Stamp) -> Output:
         size, mtime, _ = seen
         if made and made.size == size and (made.mtime == mtime or (not made.content and same_time(made.mtime, mtime))):
             return made._replace(mtime=mtime)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from pwflow.graph.frontend import Seat
 from pwflow.remote.aside import set_aside
 from pwflow.remote.outputs import private_path
-from pwflow.remote.stamps import digest, last_written, stamp
-from pwflow.store.folder import FOLDER
+from pwflow.remote.stamps import last_written, stamp
+from pwflow.store.folder import LISTS
 from pwflow.store.journal import CHECKPOINT
 from pwflow.store.records import Output, Unfinished
 from pwflow.workflow.task import FILE, Task
@@ -52,7 +52,7 @@ class Job:
             self._record_start()
 
     def _values(self, output: tuple[str, ...]) -> dict[str, object]:
-        input_list = os.path.join(FOLDER, "lists", self._token)
+        input_list = os.path.join(LISTS, self._token)
         return self._build.actions.values(self._task, output, self._seat.cores, self._seat.mem, input_list)
 
     def _order_command(self) -> None:
@@ -107,8 +107,7 @@ class Job:
         """Set aside a checkpoint that another action, or other inputs, have led to."""
         task, build = self._task, self._build
         path = self.order["checkpoint"] = str(build.actions.checkpoint(task))
-        versions = [(key, build.stock.state(key)[2]) for key in task.reads]
-        basis = digest(f"{build.recipes.action(task)}{sorted(build.recipes.settings(task).items())}{versions}")
+        basis = build.freshness.basis(task)
         journal = build.records.journal
         recorded = journal.tables[CHECKPOINT].get(task.name, "").partition(" ")[0]
         if recorded != basis:
@@ -162,7 +161,10 @@ class Job:
                 version = content if size and content else self._token
             outputs.append(Output(key, size, mtime, content, link, version, True))
         success = build.freshness.success(task, outputs)
-        success = success._replace(side_files=result.get("side", {}), seconds=result["seconds"], host=self._seat.host)
+        side_files = result.get("side", {})
+        if self._record and self._record.side_files:  # those that it no longer makes are still ours to clean
+            side_files = self._record.side_files | side_files
+        success = success._replace(side_files=side_files, seconds=result["seconds"], host=self._seat.host)
         build.freshness.quick.record(task, success)
         build.note_made(task, outputs, self._seat, self._same_again)
 

@@ -10,6 +10,7 @@ from pwflow.errors import PwflowError, show_place
 from pwflow.graph.paths import key_of, parents_of
 from pwflow.workflow.declaration import Declaration, Site
 from pwflow.workflow.entries import read_entries
+from pwflow.workflow.flattening import Flattener
 from pwflow.workflow.missing import Missing
 from pwflow.workflow.properties import DEFAULTS
 from pwflow.workflow.registry import Registry, claimed_twice
@@ -23,11 +24,12 @@ class Plan:
         self.registry = registry
         self.root = registry.root
         self._search = Search(registry)
-        self.producers = self._search.known
-        """For each key, the task that makes it or the directory that it lies in; None for a source."""
-        self.tokens = self._search.tokens
+        self.producers = self._search.known.producers
+        self.tokens = self._search.known.tokens
+        self.flatten = Flattener(self.root).flatten
         self.open_gates = self._search.gates
         self.tasks: list[Task] = []
+        self._failed_gates: dict[Task, PwflowError] = {}
         self._directories: dict[str, Task] = {}
         self._folders_of_outputs: dict[str, Task] = {}
         self.targets_were_named = bool(targets)
@@ -53,6 +55,9 @@ class Plan:
 
     def expand(self, gate: Task) -> tuple[list[Task], list[Task]]:
         """Call a gate's function. Returns the tasks that are new, and those that the gate now waits for."""
+        if gate in self._failed_gates:
+            del self.open_gates[gate]
+            raise self._failed_gates.pop(gate)
         registry, declaration = self.registry, gate.declaration
         declared = len(registry.files)
         outer, registry.scope = registry.scope, declaration.scope
@@ -73,6 +78,11 @@ class Plan:
         gate.parts = Parts(found[0], None, [])
         gate.deps = gate.deps + deps
         return added, deps
+
+    def fail_again(self, gate: Task, error: PwflowError) -> None:
+        """Open a gate whose expansion has failed. The next one raises the same error, with no call of the function."""
+        self.open_gates[gate] = tuple
+        self._failed_gates[gate] = error
 
     def _check_unclaimed(self, key: str, declaration: Declaration) -> None:
         if key in self.producers:
@@ -122,8 +132,7 @@ class Plan:
         return self.targets_were_named and task in self.targets
 
     def _check(self, tasks: list[Task]) -> None:
-        problems, registry = self._search.problems, self.registry
-        has_directories = registry.directories or registry.rules.directories
+        problems, has_directories = self._search.problems, self.registry.has_directories
         for task in tasks:
             if problems and task in problems:
                 raise problems[task]

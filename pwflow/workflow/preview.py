@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import os
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 
 from pwflow.errors import PwflowError
+from pwflow.graph.paths import show_name
 from pwflow.graph.resources import CORE
-from pwflow.remote.stamps import stamp
-from pwflow.workflow.changes import WILL_BE_REMADE, some
+from pwflow.workflow.changes import some
 from pwflow.workflow.freshness import Freshness, Verdict
 from pwflow.workflow.study import Study
-from pwflow.workflow.task import FILE, NAMED, Task
+from pwflow.workflow.task import FILE, NAMED, UNSETTLED, Task
 
 
 class Preview:
     """A task whose input will be remade is listed, though it will not run if that input comes out the same."""
 
-    def __init__(self, study: Study, expand: bool = True, on_stale: Callable[[Task], bool] | None = None) -> None:
-        """`on_stale` may make a task fresh, and then returns True."""
+    def __init__(self, study: Study, before_run: bool = False, on_stale: Callable[[Task], bool] | None = None) -> None:
+        """With `before_run`, the study stays fit for a build, and errors are left for that to meet.
+
+        `on_stale` may make a task fresh, and then returns True.
+        """
         self._study = study
-        self._expand = expand
+        self._before_run = before_run
         self._on_stale = on_stale
-        self._freshness: Freshness = study.freshness if expand else study.new_freshness(dict(study.plan.tokens))
+        self._freshness: Freshness = (
+            study.new_freshness(ChainMap({}, study.plan.tokens)) if before_run else study.freshness
+        )
         self.order: list[Task] = []
         self.stale: dict[Task, Verdict] = {}
         self.unknown: dict[Task, Task] = {}
@@ -33,28 +39,68 @@ class Preview:
         self._walk()
 
     def _walk(self) -> None:
+        """Visits each task after its inputs. What a `later` adds may need tasks that were further down the list."""
+        visited: set[Task] = set()
+        entered: dict[Task, None] = {}
         pending = self._study.unsettled[::-1]
         while pending:
             task = pending.pop()
-            if task in self._study.plan.open_gates:
-                self._revive(task)
-                if self._expand and not any(dep in self._waiting or dep in self.unknown for dep in task.deps):
-                    pending += [task, *self._study.expand(task)[0][::-1]]
-                    continue
-                self.unknown[task] = task
-            elif gate := next((self.unknown[dep] for dep in task.deps if dep in self.unknown), None):
-                self.unknown[task] = gate
-            elif task.has_action:
-                self._judge(task)
-            elif not self._waiting.isdisjoint(task.deps):
-                self._waiting.add(task)
+            if task in visited:
+                continue
+            if ahead := [dep for dep in task.deps if dep.status == UNSETTLED and dep not in visited]:
+                if task in entered:
+                    raise _circle(task, list(entered))
+                entered[task] = None
+                pending += [task, *ahead[::-1]]
+                continue
+            entered.pop(task, None)
+            if task in self._study.plan.open_gates and self._expand(task):
+                pending.append(task)
+                continue
+            self._visit(task)
+            visited.add(task)
             self.order.append(task)
         for target in self._study.plan.targets:
             if target.role is not NAMED:
                 self._remake([target] if target.role is FILE else target.file_deps(), "it is missing")
+        if self.unknown and self._gone:
+            self._revive_for_unknown()
+
+    def _revive_for_unknown(self) -> None:
+        """A task that waits on `later` is still sure to run if it is a named one, or if its output is missing."""
+        wanted: set[Task] = set()
+        for task in reversed(self.order):
+            if task in self.unknown and task.has_action and (task in wanted or not task.is_temp):
+                if task.role is NAMED or not all(map(os.path.exists, task.makes)):
+                    wanted.update(task.file_deps())
+                    self._revive(task)
+
+    def _expand(self, gate: Task) -> bool:
+        self._revive(gate)
+        if any(dep in self._waiting or dep in self.unknown for dep in gate.deps):
+            return False
+        if self._before_run:
+            return self._study.expand_ahead(gate)
+        self._study.expand(gate)
+        return True
+
+    def _visit(self, task: Task) -> None:
+        if task in self._study.plan.open_gates:
+            self.unknown[task] = task
+        elif self.unknown and (gate := next((self.unknown[dep] for dep in task.deps if dep in self.unknown), None)):
+            self.unknown[task] = gate
+        elif task.has_action:
+            try:
+                self._judge(task)
+            except PwflowError:
+                if not self._before_run:
+                    raise
+                self.unknown[task] = task
+        elif not self._waiting.isdisjoint(task.deps):
+            self._waiting.add(task)
 
     def _judge(self, task: Task) -> None:
-        task.flatten(self._study.plan.root)
+        self._study.plan.flatten(task)
         try:
             verdict = self._freshness.judge(task, False) if task.role is FILE else Verdict(["it is a named task"])
         except OSError as error:
@@ -71,6 +117,7 @@ class Preview:
                 self._freshness.remade.add(task)
                 self._freshness.stock.note_to_be_made(task)
             elif record := self._study.records.success(task.makes):
+                self._freshness.revived.add(task)
                 self._freshness.stock.note_made(record.outputs, "?")
 
     def _revive(self, reader: Task) -> None:
@@ -115,54 +162,12 @@ class Preview:
             raise PwflowError(str(error), task.place) from None
 
 
+def _circle(task: Task, entered: list[Task]) -> PwflowError:
+    names = [show_name(step.name) for step in [*entered[entered.index(task) :], task]]
+    return PwflowError(f"'{names[0]}' depends on itself: " + " <- ".join(names), task.place)
+
+
 def costly_redo(study: Study) -> tuple[list[Task], float, str] | None:
-    """The tasks, and their recorded seconds, that would run only because an action or parameter changed; and why."""
-    records = study.records
-    seconds = {}
-    for task in study.unsettled:
-        if task.name in records.done and (record := records.success(task.makes)) and record.seconds:
-            seconds[task] = record.seconds
-    if sum(seconds.values()) <= study.settings.ask_over:
-        return None
-    preview = Preview(study, expand=False)
-    redone: dict[Task, None] = {}
-    for task in preview.order:
-        verdict = preview.stale.get(task)
-        if verdict and task.role is FILE and not verdict.same_again:
-            own = [reason for reason in verdict.reasons if not reason.endswith(WILL_BE_REMADE)]
-            stale_inputs = [
-                dep for dep in task.file_deps() if dep in preview.stale and not preview.stale[dep].same_again
-            ]
-            if (verdict.recipe_only or not own) and all(dep in redone for dep in stale_inputs):
-                redone[task] = None
-        elif task in preview.unknown and any(dep in redone for dep in task.file_deps()):
-            redone[task] = None
-    total = sum(seconds.get(task, 0.0) for task in redone)
-    if total <= study.settings.ask_over:
-        return None
-    first = next(iter(redone))
-    return [task for task in redone if task in seconds], total, f"{first.name}: {preview.stale[first].reasons[0]}"
+    from pwflow.workflow import redo
 
-
-def accept_existing(study: Study) -> tuple[list[Task], list[tuple[Task, str]]]:
-    """Record stale outputs as up to date. Returns the tasks accepted, and those that could not be, with the cause."""
-    accepted: list[Task] = []
-    refused: dict[Task, str] = {}
-
-    def accept(task: Task) -> bool:
-        if task.role is NAMED:
-            return True
-        unfinished = study.records.unfinished(task.makes)
-        if missing := [key for key in task.makes if not (task.is_temp or os.path.exists(key))]:
-            refused[task] = f"{some(missing)} does not exist"
-        elif blocked := [dep.name for dep in task.file_deps() if dep in refused]:
-            refused[task] = f"its input {some(blocked)} is not accepted"
-        elif unfinished and unfinished.state != "cleared" and not study.plan.is_named(task):
-            refused[task] = "it may be half written; name it to accept it all the same"
-        else:
-            study.freshness.accept(task, study.records.success(task.makes), [stamp(key, -1) for key in task.makes])
-            accepted.append(task)
-        return task not in refused
-
-    Preview(study, on_stale=accept)
-    return accepted, list(refused.items())
+    return redo.costly_redo(study)

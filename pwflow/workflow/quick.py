@@ -12,14 +12,15 @@ from pwflow.errors import PwflowError
 from pwflow.remote.stamps import digest, stamp
 from pwflow.store.records import Records, Success
 from pwflow.workflow.forcing import Forcing
+from pwflow.workflow.plan import Plan
 from pwflow.workflow.recipes import Recipes
 from pwflow.workflow.stock import Stock
 from pwflow.workflow.task import DORMANT, FILE, FRESH, GROUP, OPTIONAL, UNSETTLED, Task
 
 
 class QuickCheck:
-    def __init__(self, root: str, records: Records, recipes: Recipes, stock: Stock, forcing: Forcing) -> None:
-        self._root = root
+    def __init__(self, plan: Plan, records: Records, recipes: Recipes, stock: Stock, forcing: Forcing) -> None:
+        self._flatten = plan.flatten
         self._records = records
         self._recipes = recipes
         self._stock = stock
@@ -73,7 +74,7 @@ class QuickCheck:
                         break
             if status != UNSETTLED and task.role is FILE:
                 if task.parts:
-                    task.flatten(self._root)
+                    self._flatten(task)
                 try:
                     if (forcing and forcing.reason(task)) or not self.passes(task):
                         status = UNSETTLED

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -117,7 +118,9 @@ class Recipes:
 
     def _portable(self, text: str, root: str | None = None) -> str:
         """Moving the project is no reason to run."""
-        return text.replace(root or self._root_text, "\0")
+        root = root or self._root_text
+        # /data/run is no part of /data/run2.
+        return re.sub(rf"{re.escape(root)}(?![\w.-])", "\0", text) if root in text else text
 
     def params(self, task: Task) -> dict[str, Any]:
         given = task.declaration.properties.params

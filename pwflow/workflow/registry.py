@@ -10,11 +10,9 @@ from pwflow.errors import PwflowError, show_place, suggest
 from pwflow.graph.paths import key_of
 from pwflow.workflow.command import RESERVED
 from pwflow.workflow.declaration import Declaration, Later, Site
-from pwflow.workflow.entries import Entries, read_entries, wildcards_in
+from pwflow.workflow.entries import LONG_LIST, Entries, read_entries, wildcards_in
 from pwflow.workflow.properties import DEFAULTS, Properties
 from pwflow.workflow.rules import Rule, RuleIndex
-
-LONG_LIST = 16
 
 
 class Registry:
@@ -39,6 +37,10 @@ class Registry:
         for name, value in vars(self).items():
             setattr(other, name, value.copy() if isinstance(value, dict | list | RuleIndex) else value)
         return other
+
+    @property
+    def has_directories(self) -> bool:
+        return bool(self.directories or self.rules.directories)
 
     def site(self) -> Site:
         """The user's call, two frames above the caller."""

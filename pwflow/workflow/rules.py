@@ -5,6 +5,7 @@ from __future__ import annotations
 from pwflow.graph.paths import key_of
 from pwflow.remote.patterns import Pattern
 from pwflow.workflow.declaration import Declaration
+from pwflow.workflow.entries import LONG_LIST
 
 
 class Rule:
@@ -18,13 +19,15 @@ class Rule:
             raise ValueError("all outputs of a rule must have the same wildcards")
         self.keys = [_for_keys(output, root) for output in self.outputs]
         properties = declaration.properties
+        self.computes_inputs = not all(type(entry) in (str, Pattern) for entry in declaration.input)
         self.is_plain = (
             len(self.outputs) == 1
             and self.keys[0] is self.outputs[0]
             and not (properties.needs or properties.after)
-            and all(type(entry) in (str, Pattern) for entry in declaration.input)
+            and not self.computes_inputs
+            and len(declaration.input) <= LONG_LIST
         )
-        """It makes one file, under the name that is asked for, from nothing but paths."""
+        """It makes one file, under the name that is asked for, from nothing but a few paths."""
 
     def fill_inputs(self, wildcards: dict[str, str]) -> tuple[str, ...]:
         """For a plain rule."""

@@ -6,14 +6,15 @@ machine's view of the file, which may lag behind the host that wrote it.
 
 from __future__ import annotations
 
+from collections.abc import MutableMapping
 from typing import Any
 
 from pwflow.errors import PwflowError
 from pwflow.graph.paths import parents_of, show_name
 from pwflow.remote.stamps import content_digest, digest, stamp
 from pwflow.store.records import Input, Output, Records
+from pwflow.workflow.entries import LONG_LIST
 from pwflow.workflow.plan import Plan
-from pwflow.workflow.registry import LONG_LIST
 from pwflow.workflow.task import Task
 
 State = tuple[int, int, str]
@@ -25,7 +26,7 @@ def version_of(size: int, mtime: int, content: str) -> str:
 
 
 class Stock:
-    def __init__(self, plan: Plan, records: Records, hash_limit: int, tokens: dict[str, str]) -> None:
+    def __init__(self, plan: Plan, records: Records, hash_limit: int, tokens: MutableMapping[str, str]) -> None:
         self._producers = plan.producers
         self._records = records
         self._hash_limit = hash_limit
@@ -115,7 +116,7 @@ class Stock:
         if len(reads) <= LONG_LIST:
             return [[key, *self.state(key)] for key in reads]
         if id(reads) not in self._long_lists:
-            self._long_lists[id(reads)] = reads, self._records.store_inputs([[k, *self.state(k)] for k in reads])
+            self._long_lists[id(reads)] = reads, self._records.store_inputs(reads, lambda key: [key, *self.state(key)])
         return self._long_lists[id(reads)][1]
 
     def total_size(self, task: Task) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import MutableMapping
+
 from pwflow.errors import PwflowError
 from pwflow.settings import Settings
 from pwflow.store.records import Records
@@ -26,6 +28,8 @@ class Study:
         self.actions = Actions(plan, self.recipes, self.freshness.stock, warn)
         self.unsettled = self._settle(plan.tasks, plan.targets)
         """The tasks that may have to run, each after its inputs."""
+        self.read_by_later: set[Task] = set()
+        """What the functions that `expand_ahead` called have read. They read it in every run, so a temp must stay."""
         if forcing.unread and not plan.open_gates:
             warn(f"-W: no task reads {some(forcing.unread)}", None)
         for attempt in records.all_unfinished():
@@ -33,7 +37,7 @@ class Study:
                 if attempt.state != "cleared" and key in plan.tokens and plan.producers[key] is None:
                     warn(f"{some([key])} is now a source, but it may be half written: its task did not finish", None)
 
-    def new_freshness(self, tokens: dict[str, str]) -> Freshness:
+    def new_freshness(self, tokens: MutableMapping[str, str]) -> Freshness:
         return Freshness(
             self.plan, self.records, self.recipes, self.forcing, self.settings.hash_limit, tokens, self.warn
         )
@@ -52,3 +56,15 @@ class Study:
         except PwflowError:
             self.plan.unlist(tasks)
             raise
+
+    def expand_ahead(self, gate: Task) -> bool:
+        """Expand a gate before the master starts. If that fails it stays open, and the master meets the error."""
+        deps, read = gate.deps, gate.file_deps()
+        try:
+            self.expand(gate)
+        except PwflowError as error:
+            gate.deps = deps
+            self.plan.fail_again(gate, error)
+            return False
+        self.read_by_later.update(read)
+        return True

@@ -5,9 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from pwflow.errors import Place
-from pwflow.graph.paths import key_of
 from pwflow.workflow.declaration import Declaration, Spans
-from pwflow.workflow.entries import respan
 
 FILE, NAMED, GROUP, OPTIONAL, GATE = "file", "named", "group", "optional", "gate"
 
@@ -26,7 +24,7 @@ class Parts(NamedTuple):
 class Task:
     """`output` and `input` are spelled as the user did. `makes` and `reads` are keys; `reads` ends with the `needs`.
 
-    While `parts` is set, `input`, `spans` and `reads` are valid only after `flatten`.
+    While `parts` is set, `input`, `spans` and `reads` are valid only after `Plan.flatten`.
     """
 
     __slots__ = (
@@ -86,20 +84,6 @@ class Task:
     def is_temp(self) -> bool:
         return self.role is FILE and self.declaration.properties.temp
 
-    def flatten(self, root: str) -> None:
-        """Put in what the tasks among its inputs stand for. Call it when those are done."""
-        if self.parts:
-            needs: list[str] = []
-            lists = [_stood_for(item, needs) for item in self.parts.input]
-            for item in self.parts.needs:
-                needs += _stood_for(item, needs)
-            self.input = tuple([path for paths in lists for path in paths])
-            self.spans = respan(self.parts.spans, [len(paths) for paths in lists])
-            for name, span in (self.parts.spans or {}).items():
-                if self.spans and len(self.spans[name]) == 1 and type(self.parts.input[span[0]]) is not str:
-                    self.spans[name].append(self.spans[name][0] + 1)  # a list, even if this time it holds one path
-            self.reads = tuple([key_of(path, root) for path in (*self.input, *needs)])
-
     def file_deps(self) -> list[Task]:
         """The file tasks that it waits for, directly or through tasks that stand for others."""
         found, seen, pending = [], set(), self.deps[::-1]
@@ -114,17 +98,13 @@ class Task:
         return found
 
 
-def _stood_for(item: str | Task, needs: list[str]) -> list[str]:
-    paths: list[str] = []
-    seen = set()
-    pending: list[tuple[str | Task, list[str]]] = [(item, paths)]
-    while pending:
-        item, into = pending.pop()
-        if isinstance(item, str):
-            into.append(item)
-        elif item not in seen and item.parts:
-            seen.add(item)
-            if not (item.role is OPTIONAL and any(dep.status == ABANDONED for dep in item.deps)):
-                pending += [(inner, needs) for inner in reversed(item.parts.needs)]
-                pending += [(inner, into) for inner in reversed(item.parts.input)]
-    return paths
+def without_files(
+    name: str,
+    role: str,
+    declaration: Declaration,
+    deps: list[Task],
+    parts: Parts | None = None,
+    wildcards: dict[str, str] | None = None,
+) -> Task:
+    """A task of any role but FILE."""
+    return Task(name, role, declaration, wildcards, (), (), (), None, (), deps, parts)

@@ -18,9 +18,9 @@ class Blame:
         self._allowed = allowed
         self._streaks: dict[Host, dict[Node, str]] = {}
 
-    def is_suspect(self, host: Host, node: Node) -> bool:
-        """Whether some other task's failure there is unexplained."""
-        return any(other is not node for other in self._entries(host, OPEN, PROVED, UNKNOWN))
+    def has_others(self, host: Host, node: Node) -> bool:
+        """Whether some other task has failed there that is not known to fail everywhere."""
+        return any(other is not node for other in self._streaks.get(host, ()))
 
     def failed(self, node: Node, host: Host) -> None:
         """Call before the host is added to `node.avoid`."""
@@ -35,11 +35,10 @@ class Blame:
             # Only open and proved entries can count, and one unknown entry makes a host as suspect as many.
             if streak[node] == EXCUSED or len(self._entries(host, UNKNOWN)) > 1:
                 del streak[node]
+                self._review(host)
 
     def succeeded(self, node: Node, host: Host) -> list[tuple[Host, int]]:
         """Returns the hosts to retire, each with its number of proved failures."""
-        if not self._streaks:
-            return []
         self.forget(host)
         blamed = self._judge(node, node.avoid, PROVED) if node.avoid else []
         proved = [(other, len(self._entries(other, PROVED))) for other in blamed if other.state == UP]
@@ -47,7 +46,7 @@ class Blame:
 
     def forget(self, host: Host) -> list[Node]:
         """End a host's streak, and return the tasks that were in it."""
-        host.on_probation = False
+        host.is_suspect = host.on_probation = False
         return list(self._streaks.pop(host, ()))
 
     def _judge(self, node: Node, host_ids: frozenset[int], verdict: str) -> list[Host]:
@@ -60,6 +59,7 @@ class Blame:
         return hosts
 
     def _review(self, host: Host) -> None:
+        host.is_suspect = bool(self._streaks[host])
         # A host that fails at once would otherwise run through the whole queue before anything is proved.
         host.on_probation = bool(self._entries(host, OPEN)) and len(self._entries(host, OPEN, PROVED)) > self._allowed
 

@@ -1,12 +1,15 @@
 """Which line a free host serves next, and the reservations that keep a wide task from starving.
 
 A line that is passed over often enough reserves what it is short of: room on one host, or units of a named limit.
-Others may still use the rest. A line that holds a reservation ignores those of others, so two cannot block each other.
+Others may still use the rest. A line ignores reservations that are younger than its own, so the oldest is always met.
 """
 
 from __future__ import annotations
 
-from pwflow.core.host import Host
+from itertools import count
+
+from pwflow.core.host import UP, Host
+from pwflow.core.pool import Pool
 from pwflow.core.ready import Entry, Line, ReadyQueue
 from pwflow.graph.resources import CORE, Request
 
@@ -14,99 +17,136 @@ _PATIENCE_WHEN_OUTRANKED = 8
 
 
 class Chooser:
-    def __init__(self, hosts: list[Host], ready: ReadyQueue, limits: dict[str, int]) -> None:
-        self._hosts = hosts
+    def __init__(self, pool: Pool, ready: ReadyQueue, limits: dict[str, int]) -> None:
+        self._pool = pool
         self._ready = ready
         self.limits = limits
         self.free_units = dict(limits)
         self.reserved: dict[Host, Line] = {}
-        self._reserved_units: dict[str, Line] = {}
-
-    def admits(self, host: Host, request: Request, avoid: frozenset[int]) -> bool:
-        if host.lacks(request) or (host.on_probation and not avoid):
-            return False
-        return host.id not in avoid or not self.has_alternative(request, avoid)
-
-    def has_alternative(self, request: Request, avoid: frozenset[int]) -> bool:
-        return any(host.is_expected and host.id not in avoid and not host.lacks(request) for host in self._hosts)
+        self.reserving_limits: list[Line] = []
+        self._seniority = count(1)
+        self.released: list[Host] = []
+        """Hosts whose reservation has ended, for the caller to wake."""
 
     def choose(self, host: Host, into: Request | None = None) -> Line | None:
         """The line to take a task from. With `into`, tasks that ask for that need no room: they join a backlog."""
-        best: tuple[Entry, Line] | None = None
-        blocked: list[tuple[Entry, Line]] = []
-        for line in self._ready.lines.values():
-            head = line.head()
+        while True:
+            best: Line | None = None
+            blocked: list[Line] = []
+            cores, mem = host.free_cores, host.free_mem
+            for line in self._ready.lines.values():
+                request = line.head[3].request
+                if (request.cores > cores or request.mem > mem) and request != into:
+                    blocked.append(line)
+                elif best and not line.reserved_since and (best.reserved_since or best.head < line.head):
+                    if request.gpus or request.uses or request.exclusive or request.cores <= 0:
+                        blocked.append(line)  # or merely outranked, which `_harms` tells apart
+                elif self._pool.admits(host, request, line.avoid):
+                    if not (request == into or self.fits(host, line)):
+                        blocked.append(line)
+                    elif not (best and 0 < best.reserved_since < line.reserved_since):
+                        best = line
+            if best is None or best.reserved_since or not blocked:
+                return best
+            winner = best.head
+            if into and any(line.head < winner and self._admits(host, line) for line in blocked):
+                return None
+            if not self._pass_over(host, blocked, winner):
+                return best
+
+    def _admits(self, host: Host, line: Line) -> bool:
+        return self._pool.admits(host, line.head[3].request, line.avoid)
+
+    def fits(self, host: Host, line: Line) -> bool:
+        request = line.head[3].request
+        if request.uses and not self.places(line):
+            return False
+        rival = self.reserved.get(host)
+        return host.has_room(request, rival.request if rival and _yields(line, rival) else None)
+
+    def places(self, line: Line) -> int:
+        """How many of its tasks the named limits would let start."""
+        places = line.size
+        for name, units in line.largest.uses:
+            if units and name in self.limits:
+                rivals = [rival for rival in self.reserving_limits if _yields(line, rival)]
+                held = max((dict(rival.largest.uses).get(name, 0) for rival in rivals), default=0)
+                places = min(places, max(0, self.free_units[name] - held) // units)
+        return places
+
+    def _pass_over(self, host: Host, blocked: list[Line], winner: Entry) -> bool:
+        """Count it against each line that the winner takes what it is short of. True if one now reserves that."""
+        taken, cores = winner[3].request, host.total_cores // CORE
+        has_reservation = host in self.reserved
+        impatient: list[Line] = []
+        for line in blocked:
+            head = line.head
             request = head[3].request
-            if not self.admits(host, request, line.avoid):
+            if head[0] > winner[0] or ((has_reservation or line.reserved_host) and not request.uses):
                 continue
-            if not (request == into or self._fits(host, line, request)):
-                blocked.append((head, line))
-            elif line.reserved_host or line.reserves_limits:
-                return line
-            elif best is None or head < best[0]:
-                best = head, line
-        if best is None:
-            return None
-        if into is not None and any(head < best[0] for head, _ in blocked):
-            return None
-        for head, line in sorted(blocked, key=lambda pair: pair[0]):
-            if self._pass_over(host, line, head, best[0]):
-                return self.choose(host, into)
-        return best[1]
-
-    def _fits(self, host: Host, line: Line, request: Request) -> bool:
-        privileged = line.reserved_host or line.reserves_limits
-        for name, units in request.uses:
-            if name in self.limits:
-                rival = None if privileged else self._reserved_units.get(name)
-                if units + (dict(rival.largest.uses)[name] if rival else 0) > self.free_units[name]:
-                    return False
-        rival = None if privileged else self.reserved.get(host)
-        return host.has_room(request, rival.head()[3].request if rival else None)
-
-    def _pass_over(self, host: Host, line: Line, head: Entry, winner: Entry) -> bool:
-        """Count it against a line that the winner takes what the line is short of. True if it now reserves that."""
-        request, taken = head[3].request, winner[3].request
-        short = [name for name, units in request.uses if units > self.free_units.get(name, units)]
-        if short:
-            harmed = not line.reserves_limits and any(name in short for name, _ in taken.uses)
-        elif line.reserved_host or host in self.reserved or host.has_room(request):
-            harmed = False
-        elif request.reserve:
-            harmed = True
-        elif request in host.lanes:
-            harmed = False  # one of its own kind will leave just the room that it needs
-        elif request.gpus > len(host.free_gpus):
-            harmed = taken.gpus > 0
-        else:
-            harmed = request.mem <= host.free_mem or taken.mem > 0
-        if not harmed or head[3].priority < winner[3].priority:
+            if self._harms(host, line, request, taken) and self._pool.admits(host, request, line.avoid):
+                line.passed_over += 1
+                if request.reserve or line.passed_over > cores * (1 if head < winner else _PATIENCE_WHEN_OUTRANKED):
+                    impatient.append(line)
+        if not impatient:
             return False
-        line.passed_over += 1
-        patience = host.total_cores // CORE * (1 if head < winner else _PATIENCE_WHEN_OUTRANKED)
-        if line.passed_over <= patience and not request.reserve:
-            return False
-        if short:
+        # The longest wait wins, or a stream of tasks that rank higher could have every reservation.
+        line = min(impatient, key=lambda line: (line.head[0], -line.passed_over, line.head))
+        line.reserved_since = line.reserved_since or next(self._seniority)
+        if self._short_of(line.request):
             line.reserves_limits = True
-            for name, _ in request.uses:
-                self._reserved_units.setdefault(name, line)
+            self.reserving_limits.append(line)
         else:
             line.reserved_host = host
             self.reserved[host] = line
         return True
 
-    def served(self, line: Line) -> bool:
-        """End the line's reservations. True if it had any."""
-        line.passed_over = 0
-        if not (line.reserved_host or line.reserves_limits):
+    def _short_of(self, request: Request) -> list[str]:
+        return [name for name, units in request.uses if units > self.free_units.get(name, units)]
+
+    def _harms(self, host: Host, line: Line, request: Request, taken: Request) -> bool:
+        if request.uses and (short := self._short_of(request)):
+            return not line.reserves_limits and any(name in short for name, _ in taken.uses)
+        if line.reserved_host or host in self.reserved or host.has_room(request):
             return False
+        if request.reserve:
+            return True
+        if request in host.lanes:
+            return False  # one of its own kind will leave just the room that it needs
+        if request.gpus > len(host.free_gpus):
+            return taken.gpus > 0
+        return request.mem <= host.free_mem or taken.mem > 0
+
+    def served(self, line: Line) -> None:
+        line.passed_over = 0
+        if line.reserved_since:
+            self._end_reservations(line)
+
+    def review(self, line: Line) -> None:
+        """End a reservation that can no longer be met."""
+        hosts = [line.reserved_host] if line.reserved_host else self._pool.suited(line.request)
+        if not any(host.state == UP and self._admits(host, line) for host in hosts):
+            self._end_reservations(line)
+
+    def _end_reservations(self, line: Line) -> None:
         if line.reserved_host:
             del self.reserved[line.reserved_host]
-        self._reserved_units = {name: other for name, other in self._reserved_units.items() if other is not line}
-        line.reserved_host, line.reserves_limits = None, False
-        return True
+            self.released.append(line.reserved_host)
+        if line.reserves_limits:
+            self.reserving_limits.remove(line)
+            self._announce_units()
+        line.reserved_since, line.reserved_host, line.reserves_limits = 0, None, False
 
     def count_units(self, request: Request, sign: int) -> None:
         for name, units in request.uses:
             if name in self.limits:
                 self.free_units[name] += sign * units
+        if sign > 0:
+            self._announce_units()
+
+    def _announce_units(self) -> None:
+        self._ready.news.update((line, None) for line in self._ready.lines.values() if line.largest.uses)
+
+
+def _yields(line: Line, rival: Line) -> bool:
+    return not 0 < line.reserved_since <= rival.reserved_since

@@ -7,13 +7,20 @@ hold their own inputs for as long as they are held, since a reader may yet need 
 from __future__ import annotations
 
 from pwflow.core.messages import Abandon, Action, Check, Delete
+from pwflow.core.ranks import hurry
 from pwflow.core.state import CHECKING, DONE, FAILED, SKIPPED, WAITING, Node, States
 
 
 class Graph:
-    def __init__(self, states: States, actions: list[Action]) -> None:
+    def __init__(self, states: States, actions: list[Action], by_rank: bool) -> None:
         self._states = states
         self._actions = actions
+        self._by_rank = by_rank
+        self._required: set[Node] = set()
+        """What a target cannot do without. Worked out only once a target is lost."""
+        self._open_gates = 0
+        self._left_over: list[Node] = []
+        """Temps of an earlier run that nothing needs so far. It may have kept them for what a gate has yet to add."""
         self.nodes: list[Node] = []
         self.target_lost = False
         """Some target has failed or been skipped."""
@@ -24,12 +31,13 @@ class Graph:
         for node in nodes:
             self._hold(node)
             if node.open_gate:
+                self._open_gates += 1
                 self._count_gate(node.deps, 1)
                 self._pin(node.deps)  # its function reads them in every run
         for target in targets:
             target.target = True
         self._pin(targets)
-        for node in sorted(nodes, key=lambda node: (-node.priority, -node.rank)):
+        for node in sorted(nodes, key=lambda node: (-node.priority, -node.rank * self._by_rank)):
             if node.state == WAITING:
                 self.wait(node, node.deps)
 
@@ -41,6 +49,8 @@ class Graph:
             self._pin(deps)
         if gate.gates:
             self._count_gate(deps, 1)
+        if gate in self._required and not gate.tolerant:
+            self._require(deps)
         self.add(nodes, [])
         for dep in deps:
             dep.holders += 1
@@ -49,6 +59,9 @@ class Graph:
         gate.open_gate = False
         if not gate.gates:
             self._count_gate(earlier, -1)
+        self._open_gates -= 1
+        if not self._open_gates:
+            self._let_go(self._left_over)
         self.wait(gate, deps)
 
     def wait(self, node: Node, deps: list[Node]) -> None:
@@ -58,7 +71,7 @@ class Graph:
             node, deps = pending.pop()
             if not node.tolerant and any(dep.state in (FAILED, SKIPPED) for dep in deps):
                 self._states.move(node, SKIPPED)
-                self.spread_failure(node)
+                self._spread_failure(node)
                 continue
             for dep in deps:
                 if dep.state not in (DONE, FAILED, SKIPPED):
@@ -113,15 +126,33 @@ class Graph:
 
     def _wake(self, node: Node) -> None:
         waiters, node.waiters = node.waiters, []
+        temp = node if node.temp else node.frees
         for waiter in waiters:
             if waiter.state == WAITING:
+                if temp and temp.present and not temp.pinned:
+                    hurry(waiter, temp)
                 waiter.unmet -= 1
                 if not waiter.unmet:
-                    if node.temp:
-                        waiter.rank = max(waiter.rank, node.rank)  # so that the file need not stay long
                     self.wait(waiter, [])
 
-    def spread_failure(self, node: Node) -> bool:
+    def fail(self, node: Node) -> bool:
+        """Skip all that needs a failed node. True if a target does, even one that is lost already."""
+        if self._spread_failure(node):
+            return True
+        if self.target_lost and not self._required:
+            self._require([node for node in self.nodes if node.target])
+        return node in self._required
+
+    def _require(self, nodes: list[Node]) -> None:
+        pending = list(nodes)
+        while pending:
+            node = pending.pop()
+            if node not in self._required:
+                self._required.add(node)
+                if not node.tolerant:
+                    pending += node.deps
+
+    def _spread_failure(self, node: Node) -> bool:
         """Skip all that needs a failed or skipped node. True if a target is among them."""
         reached = False
         pending = [node]
@@ -158,6 +189,7 @@ class Graph:
                         pending.append(dep)
 
     def _let_go(self, pending: list[Node]) -> None:
+        """Empties the list."""
         while pending:
             node = pending.pop()
             if node.state != DONE:
@@ -169,8 +201,11 @@ class Graph:
                     if not dep.holders and (dep.temp or dep.stands_for_inputs):
                         pending.append(dep)
             if node.temp and node.present and not (node.holders or node.gates or node.pinned):
-                node.present = node.wanted = False
-                self._actions.append(Delete(node))
+                if self._open_gates and not node.tries:
+                    self._left_over.append(node)
+                else:
+                    node.present = node.wanted = False
+                    self._actions.append(Delete(node))
 
     def _pin(self, nodes: list[Node]) -> None:
         pending = list(nodes)

@@ -53,6 +53,7 @@ class Host:
         self.only_local_tasks = only_local_tasks
         self.state = UNUSED
         self.was_up = False
+        self.is_given_up = False
         self.failed_logins = 0
         self.losses = 0
         """Since its last success."""
@@ -60,6 +61,9 @@ class Host:
         self.free_gpus: list[str] = []
         self.lanes: dict[Request, Lane] = {}
         self.attempts: dict[int, Attempt] = {}
+        self._named: dict[tuple[str, ...], bool] = {}
+        self.is_suspect = False
+        """Something has failed on it since its last success."""
         self.on_probation = False
         """It takes only tasks that have failed, until those show whether it is to blame."""
 
@@ -78,7 +82,9 @@ class Host:
     @property
     def is_expected(self) -> bool:
         """Whether it is worth waiting for: it is up, on its first login, or was up and may be right back."""
-        return self.state != RETIRED and self.failed_logins < (_HOPEFUL_LOGINS if self.was_up else 1)
+        if self.state == RETIRED or self.is_given_up:
+            return False
+        return self.failed_logins < (_HOPEFUL_LOGINS if self.was_up else 1)
 
     def cores_for(self, request: Request) -> int:
         return request.cores if request.cores > 0 else max(CORE, self.total_cores + request.cores)
@@ -86,16 +92,20 @@ class Host:
     def claim_of(self, request: Request) -> int:
         return self.total_cores if request.exclusive else self.cores_for(request)
 
-    def lacks(self, request: Request) -> str | None:
-        """Which property keeps the request off this host even when it is idle, as far as is known."""
+    def is_ruled_out(self, request: Request) -> str | None:
+        """Which property keeps the request off this host whatever its size."""
         if not self.is_local if request.local else self.only_local_tasks:
             return "local"
-        if request.allow and not any(self._is_named(pattern) for pattern in request.allow):
+        if request.allow and not self._is_named(request.allow):
             return "allow"
-        if request.deny and any(self._is_named(pattern) for pattern in request.deny):
+        if request.deny and self._is_named(request.deny):
             return "deny"
-        if not request.labels <= self.labels:
-            return "labels"
+        return None if request.labels <= self.labels else "labels"
+
+    def lacks(self, request: Request) -> str | None:
+        """Which property keeps the request off this host even when it is idle, as far as is known."""
+        if lack := self.is_ruled_out(request):
+            return lack
         if self.cores is not None and request.cores > self.cores:
             return "cores"
         if self.mem is not None and request.mem > self.mem:
@@ -104,8 +114,10 @@ class Host:
             return "gpus"
         return None
 
-    def _is_named(self, pattern: str) -> bool:
-        return fnmatchcase(self.name.lower(), pattern.lower())
+    def _is_named(self, patterns: tuple[str, ...]) -> bool:
+        if patterns not in self._named:
+            self._named[patterns] = any(fnmatchcase(self.name.lower(), pattern.lower()) for pattern in patterns)
+        return self._named[patterns]
 
     def has_room(self, request: Request, beside: Request | None = None) -> bool:
         """Whether the request fits now, without touching what `beside` is waiting for."""

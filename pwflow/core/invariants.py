@@ -2,61 +2,125 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from typing import NoReturn
 
 from pwflow.core.host import RETIRED, UP, Host
 from pwflow.core.scheduler import Scheduler
-from pwflow.core.state import DONE, FENCED, READY, RECALLING, RUNNING, SENT, WAITING
+from pwflow.core.state import DONE, FENCED, READY, RECALLING, RUNNING, SENT, WAITING, Node
+
+_PLACED = frozenset((SENT, RECALLING, RUNNING))
 
 
 def validate(core: Scheduler) -> None:
-    """Raises AssertionError, naming what is wrong."""
-    nodes = core.graph.nodes
-    _expect(+Counter(core.states.count) == Counter(node.state for node in nodes), "the counts of states")
-    attempts = list(core.placement.attempts.values())
-    placed = sorted(node.id for node in nodes if node.state in (SENT, RECALLING, RUNNING))
-    _expect(sorted(attempt.node.id for attempt in attempts) == placed, "one attempt for each placed task")
-    _expect(sum(line.size for line in core.placement.ready.lines.values()) == core.states.count[READY], "the queue")
-    _expect(set(core.fenced) == {node for node in nodes if node.state == FENCED}, "the fenced tasks")
-    holders = Counter(dep for node in nodes if node.holding for dep in node.deps)
-    gates = Counter(dep for node in nodes if node.open_gate or node.gates for dep in node.deps)
-    waits = Counter(waiter for node in nodes for waiter in node.waiters)
-    led = {attempt.node: attempt.follows.node for attempt in attempts if attempt.follows}
-    for node in nodes:
-        _expect((node.holders, node.gates) == (holders[node], gates[node]), f"the holders and gates of {node}")
-        if node.state == WAITING:
-            _expect(0 < node.unmet == waits[node], f"what {node} waits for")
-        if node.state in (READY, SENT, RECALLING, RUNNING):
-            _expect(all(dep.state == DONE or dep is led.get(node) for dep in node.deps), f"{node} follows its inputs")
-            _expect(not core.graph.absent_inputs(node), f"{node} has its temps")
+    """Raises AssertionError, naming what is wrong. Nodes must be numbered from 0, without gaps."""
+    _validate_graph(core)
     for host in core.hosts:
-        _validate_host(host)
-    chooser = core.placement.chooser
-    for name, limit in chooser.limits.items():
-        used = sum(dict(attempt.request.uses).get(name, 0) for attempt in attempts if attempt.node.state == RUNNING)
-        _expect(0 <= limit - used == chooser.free_units[name], f"the limit {name}")
-    for host, line in chooser.reserved.items():
-        _expect(host.state == UP and line.size > 0 and line.reserved_host is host, f"the reservation of {host}")
+        _validate_host(core, host)
+    _validate_queue(core)
 
 
-def _validate_host(host: Host) -> None:
-    if host.state not in (UP, RETIRED):
-        _expect(not host.attempts and not host.lanes, f"{host} has no attempts")
+def _validate_graph(core: Scheduler) -> None:
+    nodes = core.graph.nodes
+    count = dict.fromkeys(core.states.count, 0)
+    holders, gates, waits = [0] * len(nodes), [0] * len(nodes), [0] * len(nodes)
+    for node in nodes:
+        count[node.state] += 1
+        if node.deps:
+            if node.holding:
+                for dep in node.deps:
+                    holders[dep.id] += 1
+            if node.open_gate or node.gates:
+                for dep in node.deps:
+                    gates[dep.id] += 1
+        for waiter in node.waiters:
+            waits[waiter.id] += 1
+    if count != core.states.count:
+        _broken("the counts of states")
+    attempts = {attempt.node: attempt for attempt in core.books.attempts.values()}
+    if not len(attempts) == len(core.books.attempts) == count[SENT] + count[RECALLING] + count[RUNNING]:
+        _broken("one attempt for each placed task")
+    if len(core.fences.times) != count[FENCED] or any(node.state != FENCED for node in core.fences.times):
+        _broken("the fenced tasks")
+    for node in nodes:
+        state = node.state
+        if node.holders != holders[node.id] or node.gates != gates[node.id]:
+            _broken(f"the holders and gates of {node}")
+        if state == WAITING:
+            if not 0 < node.unmet == waits[node.id]:
+                _broken(f"what {node} waits for")
+        elif state in _PLACED:
+            if node not in attempts:
+                _broken(f"{node} has an attempt")
+            if node.deps:
+                leader = attempts[node].follows
+                _validate_inputs(core, node, leader.node if leader else None)
+        elif state == READY and node.deps:
+            _validate_inputs(core, node, None)
+
+
+def _validate_inputs(core: Scheduler, node: Node, leader: Node | None) -> None:
+    for dep in node.deps:
+        if dep.state != DONE and dep is not leader:
+            _broken(f"{node} follows its inputs")
+        if not dep.present or (dep.stands_for_inputs and core.graph.absent_inputs(node)):
+            _broken(f"{node} has its temps")
+
+
+def _validate_host(core: Scheduler, host: Host) -> None:
+    if host.state != UP and host.state != RETIRED:
+        if host.attempts or host.lanes:
+            _broken(f"{host} has no attempts")
         return
-    running = [attempt for attempt in host.attempts.values() if attempt.node.state == RUNNING]
-    cores = sum(host.claim_of(attempt.request) for attempt in running)
-    _expect(0 <= host.total_cores - cores == host.free_cores, f"the cores of {host}")
-    _expect(0 <= (host.mem or 0) - sum(attempt.request.mem for attempt in running) == host.free_mem, f"{host}'s memory")
-    gpus = host.free_gpus + [gpu for attempt in running for gpu in attempt.gpus]
-    _expect(len(gpus) == len(set(gpus)) == host.gpu_count, f"the GPUs of {host}")
+    cores, mem, gpus = host.total_cores, host.mem or 0, host.free_gpus
+    running, following, recalled = [], [], []
+    for attempt in host.attempts.values():
+        if attempt.node.state == RUNNING:
+            running.append(attempt.lane)
+            cores -= host.claim_of(attempt.request)
+            mem -= attempt.request.mem
+            gpus = gpus + attempt.gpus
+        elif attempt.follows:
+            following.append(attempt.lane)
+        elif attempt.node.state == RECALLING:
+            recalled.append(attempt.lane)
+    if not (0 <= cores == host.free_cores and 0 <= mem == host.free_mem):
+        _broken(f"the cores and memory of {host}")
+    if (gpus or host.gpu_count) and not len(gpus) == len(set(gpus)) == host.gpu_count:
+        _broken(f"the GPUs of {host}")
     for lane in host.lanes.values():
-        _expect(0 < lane.running == sum(attempt.lane is lane for attempt in running), f"a lane of {host}")
-        followers = sum(attempt.lane is lane and attempt.follows is not None for attempt in host.attempts.values())
-        _expect(lane.followers == followers and not (followers and lane.backlog), f"the followers on {host}")
-        recalled = sum(attempt.node.state == RECALLING for attempt in lane.backlog)
-        _expect(lane.recalled == recalled, f"the recalls from {host}")
+        if not 0 < lane.running == running.count(lane):
+            _broken(f"a lane of {host}")
+        if lane.followers != following.count(lane) or (lane.followers and lane.backlog):
+            _broken(f"the followers on {host}")
+        is_spare = lane in core.books.spare.get(lane.request, ())
+        if lane.recalled != recalled.count(lane) or is_spare != bool(lane.backlog and not lane.recalled):
+            _broken(f"the recalls from {host}")
 
 
-def _expect(holds: bool, what: str) -> None:
-    if not holds:
-        raise AssertionError(f"broken invariant: {what}")
+def _validate_queue(core: Scheduler) -> None:
+    placement = core.placement
+    ready, chooser = placement.ready, placement.chooser
+    size = 0
+    for line in ready.lines.values():
+        size += line.size
+        if line not in ready.news:
+            for host in placement.asleep:
+                # A line's tasks differ a little in memory, which only a host with nothing else to do must not miss.
+                if host not in chooser.released and not (line.largest.mem and host.attempts):
+                    if chooser.fits(host, line) and core.pool.admits(host, line.request, line.avoid):
+                        _broken(f"{host} does not sleep while {line.head[3]} fits")
+    if size != core.states.count[READY]:
+        _broken("the queue")
+    for name, limit in chooser.limits.items():
+        for attempt in core.books.attempts.values():
+            if attempt.request.uses and attempt.node.state == RUNNING:
+                limit -= dict(attempt.request.uses).get(name, 0)
+        if not 0 <= limit == chooser.free_units[name]:
+            _broken(f"the limit {name}")
+    for host, line in chooser.reserved.items():
+        if not (host.state == UP and line.size > 0 and line.reserved_host is host):
+            _broken(f"the reservation of {host}")
+
+
+def _broken(what: str) -> NoReturn:
+    raise AssertionError(f"broken invariant: {what}")

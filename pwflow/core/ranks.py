@@ -2,9 +2,12 @@
 
 On its own that rule would make every temp before it reads any. So a temp is ranked as its reader is, with the time
 of the temps before it counted in, and ties go by position in the graph, which finishes one chain before the next.
+Once a temp is made, what follows it outranks the temps of its kind for as long as the file is there.
 """
 
 from __future__ import annotations
+
+from math import inf, nextafter
 
 from pwflow.core.state import Node
 
@@ -15,6 +18,8 @@ def assign_ranks(nodes: list[Node], gate: Node | None = None) -> None:
     for node in nodes:
         if gate:
             node.path, node.depth = gate.path, gate.depth + 1
+            if gate.priority > 0:
+                node.priority = max(node.priority, gate.priority)
         for dep in node.deps:
             if dep.temp or dep.group:
                 lead[node] = max(lead.get(node, 0.0), lead.get(dep, 0.0) + dep.seconds)
@@ -34,3 +39,16 @@ def assign_ranks(nodes: list[Node], gate: Node | None = None) -> None:
                     dep.rank = max(dep.rank, node.rank)
                 if node.priority > 0:  # what an urgent task waits for is urgent too
                     urgent[dep] = max(urgent.get(dep, 0), node.priority)
+
+
+def hurry(node: Node, temp: Node) -> None:
+    """Put a task that follows a temp just ahead of that temp's rivals."""
+    node.frees = temp
+    node.rank = max(node.rank, nextafter(temp.rank, inf))
+
+
+def revise_rank(node: Node, seconds: float) -> None:
+    """Its duration could be computed only once its inputs were there."""
+    if not node.temp and not (node.frees and seconds < node.seconds):
+        node.rank += seconds - node.seconds
+        node.seconds = seconds

@@ -2,38 +2,47 @@
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Callable
+from heapq import heappop, heappush
+from math import inf
 
 from pwflow.core.host import Host
+from pwflow.core.pool import Pool
 from pwflow.core.state import Node
 from pwflow.graph.resources import Request
 
 Entry = tuple[float, float, int, Node]
 """Lower goes first. The third part is unique, so that nodes are never compared."""
+Key = tuple[Request, frozenset[int]]
 
 
 class Line:
     """Tasks that ask for the same, but for a few percent of memory, and have failed on the same hosts."""
 
-    def __init__(self, key: tuple[Request, frozenset[int]]) -> None:
+    head: Entry
+
+    def __init__(self, key: Key) -> None:
         self.key = key
-        self.avoid = key[1]
+        self.largest, self.avoid = key
         self.size = 0
-        self.largest = key[0]
         self.passed_over = 0
+        self.reserved_since = 0
+        """Zero, or its place in the order in which lines have made reservations."""
         self.reserved_host: Host | None = None
         self.reserves_limits = False
         self._heap: list[Entry] = []
 
+    @property
+    def request(self) -> Request:
+        return self.head[3].request
+
     def push(self, entry: Entry) -> None:
-        heapq.heappush(self._heap, entry)
+        heappush(self._heap, entry)
 
-    def head(self) -> Entry:
-        return self._heap[0]
+    def pop(self) -> None:
+        heappop(self._heap)
 
-    def pop(self) -> Node:
-        return heapq.heappop(self._heap)[3]
+    def find_head(self) -> None:
+        self.head = self._heap[0]
 
 
 class _StagedLine(Line):
@@ -42,66 +51,94 @@ class _StagedLine(Line):
     LIFO reads files while they are still cached, but on its own it leaves a stage's last tasks to run alone at the end.
     """
 
-    def __init__(self, key: tuple[Request, frozenset[int]], cores: Callable[[], int]) -> None:
+    def __init__(self, key: Key, pool: Pool) -> None:
         super().__init__(key)
-        self._cores = cores
-        self._stages: dict[tuple[float, int], list[Entry]] = {}
+        self._pool = pool
+        self._stacks: dict[tuple[float, int], list[Entry]] = {}
+        # Both heaps drop what has left only when it comes to the top.
+        self._stages: list[tuple[float, int]] = []
+        self._left: set[float] = set()
 
     def push(self, entry: Entry) -> None:
-        heapq.heappush(self._stages.setdefault((entry[3].priority, entry[3].depth), []), entry)
+        super().push(entry)
+        stage = entry[0], -entry[3].depth
+        if stage not in self._stacks:
+            self._stacks[stage] = []
+            heappush(self._stages, stage)
+        self._stacks[stage].append(entry)
 
-    def _stage(self) -> tuple[float, int]:
-        deepest = max(self._stages)
-        if len(self._stages[deepest]) <= self._cores():
-            return deepest
-        return min(self._stages, key=lambda stage: self._stages[stage][0])
+    def pop(self) -> None:
+        self._stacks[self.head[0], -self.head[3].depth].pop()
+        self._left.add(self.head[1])
 
-    def head(self) -> Entry:
-        return self._stages[self._stage()][0]
-
-    def pop(self) -> Node:
-        stage = self._stage()
-        node = heapq.heappop(self._stages[stage])[3]
-        if not self._stages[stage]:
-            del self._stages[stage]
-        return node
+    def find_head(self) -> None:
+        while self._heap[0][1] in self._left:
+            self._left.remove(heappop(self._heap)[1])
+        while not self._stacks[self._stages[0]]:
+            del self._stacks[heappop(self._stages)]
+        deepest = self._stacks[self._stages[0]]
+        self.head = deepest[-1] if len(deepest) <= self._pool.cores else self._heap[0]
 
 
 class ReadyQueue:
-    def __init__(self, policy: str, cores: Callable[[], int]) -> None:
+    def __init__(self, policy: str, pool: Pool) -> None:
         self._policy = policy
-        self._cores = cores
+        self._pool = pool
         self._arrivals = 0
-        self.lines: dict[tuple[Request, frozenset[int]], Line] = {}
+        self.lines: dict[Key, Line] = {}
+        self.news: dict[Line, None] = {}
+        """Lines that may suit a host which found nothing to take when it last looked."""
 
     def find(self, node: Node) -> Line | None:
-        return self.lines.get(_key(node))
+        return self.lines.get(_key(node.request, node.avoid))
 
-    def push(self, node: Node) -> None:
-        key = _key(node)
-        line = self.lines.get(key)
-        if line is None:
-            line = self.lines[key] = _StagedLine(key, self._cores) if self._policy == "lifo-hrf" else Line(key)
-        if node.request.mem > line.largest.mem:
-            line.largest = node.request
+    def plain_line(self, request: Request) -> Line | None:
+        """The line of the tasks that have failed nowhere."""
+        return self.lines.get(_key(request, frozenset()))
+
+    def push(self, node: Node) -> Line:
         self._arrivals += 1
-        if self._policy == "critical":
+        if node.avoid:
+            order = -inf  # a host may be idle until this shows whether it is to blame
+        elif self._policy == "critical":
             order = -node.rank
         else:
             order = self._arrivals if self._policy == "fifo" else -self._arrivals
-        line.push((-node.priority, order, node.id, node))
+        entry = -node.priority, order, node.id, node
+        key = _key(node.request, node.avoid)
+        line = self.lines.get(key)
+        if line is None:
+            is_staged = self._policy == "lifo-hrf" and not node.avoid
+            line = self.lines[key] = _StagedLine(key, self._pool) if is_staged else Line(key)
+            line.head = entry
+            self.news[line] = None
+        if node.request.mem > line.largest.mem:
+            line.largest = node.request
+        line.push(entry)
         line.size += 1
+        self.find_head(line)
+        return line
 
     def pop(self, line: Line) -> Node:
+        node = line.head[3]
+        line.pop()
         line.size -= 1
-        if not line.size:
+        if line.size:
+            self.find_head(line)
+        else:
             del self.lines[line.key]
-        return line.pop()
+            self.news.pop(line, None)
+        return node
+
+    def find_head(self, line: Line) -> None:
+        before = line.head[3].request.mem
+        line.find_head()
+        if before and self._pool.too_small_for(before) != self._pool.too_small_for(line.request.mem):
+            self.news[line] = None
 
 
-def _key(node: Node) -> tuple[Request, frozenset[int]]:
-    request = node.request
+def _key(request: Request, avoid: frozenset[int]) -> Key:
     if request.mem:  # computed sizes would give every task a line of its own
         dropped = max(0, request.mem.bit_length() - 4)
-        request = request._replace(mem=request.mem >> dropped << dropped)
-    return request, node.avoid
+        request = Request(request.cores, request.mem >> dropped << dropped, *request[2:])
+    return request, avoid

@@ -74,11 +74,17 @@ class Node:
     # The queue's.
     path = rank = 0.0
     depth = 0
+    frees: Node | None = None
+    """A temp that was still there when this task's turn came nearer, and that may be waiting for it."""
     request = _ONE_CORE
 
     # Its attempts'.
-    tries = failures = losses = mem_floor = 0
+    tries = failures = mem_floor = 0
+    lost_on: tuple[int, ...] = ()
+    """The hosts that were lost while it ran there, once for each time."""
     had_free_try = False
+    was_stranded = False
+    """It was sent ahead to a host that was then lost. It may be the cause, so it is not sent ahead again."""
     avoid: frozenset[int] = frozenset()
 
     def __init__(self, number: int, name: str, deps: list[Node], task: Any = None) -> None:

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from pwflow.core.host import RETIRED, Host
+from pwflow.core.pool import Pool
 from pwflow.graph.resources import CORE, Request
 from pwflow.units import count, show_size
 
 
-def why_unfit(request: Request, hosts: list[Host], limits: dict[str, int]) -> str | None:
+def why_unfit(request: Request, pool: Pool, limits: dict[str, int]) -> str | None:
     """None if some host, present or expected, could run it."""
     for name, units in request.uses:
         if units > limits.get(name, units):
             return f"it uses {units} of '{name}', and the limit is {limits[name]}"
-    if any(host.is_expected and not host.lacks(request) for host in hosts):
+    if any(pool.able(request)):
         return None
-    gone = [host for host in hosts if not host.lacks(request)]
+    gone = [host for host in pool.hosts if not host.lacks(request)]
     if gone:
         listed = ", ".join(f"{host.name} ({'retired' if host.state == RETIRED else 'lost'})" for host in gone[:5])
         return f"no host that can run it is left: {listed}"
     by_lack: dict[str | None, list[Host]] = {}
-    for host in hosts:
+    for host in pool.hosts:
         by_lack.setdefault(host.lacks(request), []).append(host)
     by_lack.pop("local", None)
     return "no host can run it: " + "; ".join(_explain(lack, request, these) for lack, these in by_lack.items())

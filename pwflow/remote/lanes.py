@@ -72,8 +72,7 @@ class Lanes:
             if order["id"] in self._followers:
                 lane.backlog.appendleft(self._followers.pop(order["id"]))
                 lane.followers -= 1
-        if not lane.running and not lane.backlog:
-            del self._lanes[order["lane"]]
+        self._close_if_empty(order["lane"])
         return len(lane.backlog) + lane.followers > _PLENTY * lane.width and bool(lane.backlog)
 
     def take_back(self, wanted: set[int] | None) -> list[int]:
@@ -88,8 +87,13 @@ class Lanes:
                 else:
                     lane.backlog.remove(order)
                 self._drop(order, lane)
+                self._close_if_empty(order["lane"])
                 taken.append(order["id"])
         return taken
+
+    def _close_if_empty(self, number: int) -> None:
+        if not self._lanes[number].running and not self._lanes[number].backlog:
+            del self._lanes[number]
 
     def _drop(self, order: Message | None, lane: _Lane) -> None:
         """It has not succeeded, so nothing that follows it will start."""

@@ -11,8 +11,7 @@ from pwflow.errors import show_place
 from pwflow.graph.frontend import FrontEnd, Job, Seat
 from pwflow.graph.resources import CORE
 from pwflow.master.fleet import Fleet
-from pwflow.master.reports import Message
-from pwflow.remote.protocol import ProtocolError
+from pwflow.master.reports import Message, check_against
 from pwflow.settings import Settings
 
 _RESUME_LATER = 75
@@ -100,8 +99,7 @@ class Attempts:
     def ended(self, result: Message) -> m.Ended:
         attempt, job = self._jobs[result["id"]]
         cause = result["cause"]
-        if cause == "ok" and len(result.get("stamps", ())) != len(job.order["out"]):
-            raise ProtocolError("a result with the wrong number of outputs")
+        check_against(job.order, result)
         self._results[attempt.id] = result
         if result.get("advanced") and (cause == "timeout" or (cause, result.get("status")) == ("exit", _RESUME_LATER)):
             outcome = "advanced"
@@ -119,7 +117,9 @@ class Attempts:
     def reject(self, action: m.Reject) -> None:
         attempt = action.attempt
         job = self._jobs.pop(attempt.id)[1]
-        result = self._results.pop(attempt.id, None) or {"cause": "lost"}
+        result = self._results.pop(attempt.id, None)
+        if result is None or action.outcome == "lost":
+            result = {"cause": "lost"}
         cleared = result.get("cleared", False) and self._settings.failed_target != "leave"
         job.reject(gone=action.outcome != "lost", cleared=cleared)
         details = self._describe(attempt, result) | {"again": action.again}
@@ -136,6 +136,7 @@ class Attempts:
         self._emit("attempt_ended", **details)
 
     def withdraw(self, attempt: Attempt) -> None:
+        self._results.pop(attempt.id, None)
         entry = self._jobs.pop(attempt.id, None)
         if entry:
             entry[1].withdraw()

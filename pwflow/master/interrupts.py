@@ -1,4 +1,4 @@
-"""Ctrl-C, TERM and HUP. The first gives tasks their grace period; a second does not wait."""
+"""Ctrl-C, TERM and HUP. The first gives tasks their grace period; a further Ctrl-C does not wait."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ class Interrupts:
 
     def _caught(self, number: int) -> None:
         is_first = self.signal is None
+        if not is_first and number != signal.SIGINT:
+            return  # a closing terminal, `timeout` and Slurm each send theirs twice
         self.signal = self.signal or number
         self._emit("interrupted", signal=number, grace=self._grace if is_first else 0)
         self._post(Stop("kill" if is_first else "now"))

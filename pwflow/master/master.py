@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
@@ -31,6 +31,7 @@ from pwflow.store.folder import StateFolder, cannot_write
 from pwflow.store.journal import LOCATION
 
 _LOG_DELAY = 0.25
+_MOST_RETURNS = 1000
 
 
 class Master:
@@ -67,6 +68,8 @@ class Master:
         self.failed: list[str] = []
         self.excused: list[str] = []
         self._found_fresh: set[Node] = set()
+        self._returns: Counter[int | None] = Counter()
+        """For each connection, how often it has handed tasks back since it last ran one."""
         self._lock_checked_at = monotonic()
         self._performers: dict[type, Callable[[Any], object]] = {
             m.Check: lambda action: self._checks.ask(action.node),
@@ -110,14 +113,12 @@ class Master:
 
     def _step(self) -> bool:
         """Returns whether the run goes on."""
-        if monotonic() - self._lock_checked_at > self._settings.heartbeat:
-            self._lock_checked_at = monotonic()
-            if not self._folder.lock.is_held:
-                raise PwflowError("this run's lock is gone: .pwflow/ was removed, or another pwflow has taken over")
+        self._check_lock()
         while self._events:
             self._handle(self._events.popleft())
         self._checks.work(self._is_working)
         self._handle(m.Tick(monotonic()))
+        self._check_lock()  # again, since user code may have taken any time
         try:
             self._folder.journal.flush(sync=bool(self.attempts.unsynced))
         except OSError as error:
@@ -126,6 +127,12 @@ class Master:
             self._events.extend(map(m.Returned, self.attempts.hold_back()))
         self.attempts.send()
         return self.core.state != OVER
+
+    def _check_lock(self) -> None:
+        if monotonic() - self._lock_checked_at > self._settings.heartbeat:
+            self._lock_checked_at = monotonic()
+            if not self._folder.lock.is_held:
+                raise PwflowError("this run's lock is gone: .pwflow/ was removed, or another pwflow has taken over")
 
     def _tidy_up(self) -> None:
         """The user, and the next run, will look at the results from here, so wait until they can be seen."""
@@ -214,9 +221,15 @@ class Master:
         if op == "ended":
             if self.attempts.owned_by(message["id"], index):
                 self._events.append(self.attempts.ended(message))
+                if self._returns:
+                    del self._returns[self._fleet.number_of(index)]
         elif op == "output":
             self._output.show(index, message)
         elif op == "returned":
+            connection = self._fleet.number_of(index)
+            self._returns[connection] += 1
+            if self._returns[connection] > _MOST_RETURNS:
+                raise ProtocolError("every task back, and ran none")
             self._events.extend(m.Returned(n) for n in reversed(message["ids"]) if self.attempts.owned_by(n, index))
         else:
             raise ProtocolError(f"{op!r} out of turn")

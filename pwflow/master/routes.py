@@ -147,7 +147,7 @@ class Routes:
             if message["op"] == "closed" and type(worker) is int and worker in gateway.workers:
                 gateway.workers.remove(worker)
                 del self._through[worker]
-                self._on_end(worker, str(message.get("cause")))
+                self._on_end(worker, str(message.get("cause"))[:1000])
 
     def _ended(self, number: int, cause: str) -> None:
         gateway = self._gateways.pop(number, None)

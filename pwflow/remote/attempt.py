@@ -76,7 +76,7 @@ class Attempt:
         try:
             if "awaited" in self._order:
                 yield from self._await_inputs()
-            yield from lease.held()
+            yield from lease.renewed() if outputs.is_atomic else lease.held()
             yield from self._do(outputs.prepare, outputs.has_directory)
             prepared = True
             yield from lease.held()
@@ -165,22 +165,29 @@ class Attempt:
                 if "input_list" in order:
                     scratch.append(_write_list(*order["input_list"]))
                 self._group = worker.spawner.start_command(
-                    order, pipes.file_actions, scratch, lambda status: self._exited({"status": status})
+                    order, pipes, scratch, lambda status: self._exited({"status": status})
                 )
             while self._exit is None:
                 yield
             self._note_exit(self._exit)
-            if runner and (self._exit["status"] or self._stopped_for) and runner.alive:
-                runner.kill()  # with whatever the action left running
-            if self._stopped_for or (not (runner and runner.alive) and processes.group_exists(self._group)):
-                yield from self._outlast_stragglers()
+            if self._exit["status"] or self._stopped_for:
+                if runner:
+                    runner.kill()  # with whatever the action left running
+                # Also outside its group, where `timeout` puts a command: the next attempt must have the files alone.
+                yield from self._outlast_stragglers(self._processes)
+            elif runner:
+                if runner.has_run_programs():
+                    yield from self._outlast_stragglers(self._writers)
+            elif processes.group_exists(self._group):
+                yield from self._outlast_stragglers(lambda: processes.find(group=self._group))
         finally:
             self._group = None
             result["seconds"] = round(worker.lease.working_time() - began, 4)
             tail = pipes.finish()
             if runner:
                 # What a process holds on a GPU stays held, and that GPU is about to be leased again.
-                worker.runners.give_back(runner, not order.get("env", {}).get("CUDA_VISIBLE_DEVICES"))
+                had_gpus = order.get("env", {}).get("CUDA_VISIBLE_DEVICES")
+                worker.runners.give_back(runner, reusable=not (had_gpus or self._stopped_for))
             else:
                 worker.relay.give_back(pipes)
             for path in scratch:
@@ -210,22 +217,26 @@ class Attempt:
                 self._result.update(cause="memory", confirmed=kills != self._worker.memory_kills)
                 self._worker.memory_kills = kills
 
-    def _outlast_stragglers(self) -> Steps:
-        """A process that the command left behind, as `> >(gzip > out)` does, may still be writing."""
-        began = monotonic()
+    def _writers(self) -> list[int]:
+        """The processes of its group that have an output open. A runner's other children may serve later actions."""
         written = [os.path.realpath(path) for path in self._outputs.written]
-        while True:
-            left = self._processes() if self._stopped_for else processes.find(group=self._group)
-            if not left:
-                return
-            waited = monotonic() - began
+        others = set(processes.find(group=self._group)) - {self._group or 0}
+        return [pid for pid in others if processes.is_writing(pid, written)]
+
+    def _outlast_stragglers(self, find: Callable[[], list[int]]) -> Steps:
+        """A process that the command left behind, as `> >(gzip > out)` does, may still be writing."""
+        clock = self._worker.lease.working_time
+        began = busy_at = clock()
+        while left := (self._processes if self._stopped_for else find)():
             if self._killing:
                 processes.send(left, signal.SIGKILL)
-            elif not self._stopped_for and waited > _STRAGGLER_PATIENCE and self._worker.lease.is_held:
-                if self._result["cause"] != "ok" or not any(processes.holds_open(pid, written) for pid in left):
-                    self._result["stragglers"] = len(left)
-                    self._killing = True
-            yield from self._sleep(min(0.002 + waited / 4, 0.5))
+            elif self._stopped_for or (self._result["cause"] == "ok" and self._writers()):
+                busy_at = clock()
+            elif clock() - busy_at > _STRAGGLER_PATIENCE:
+                self._result["stragglers"] = len(left)
+                self._killing = True
+                continue
+            yield from self._sleep(min(0.002 + (clock() - began) / 4, 0.5) if self._worker.lease.is_held else 0.5)
 
 
 def _write_list(path: str, inputs: list[str]) -> str:

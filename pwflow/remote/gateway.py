@@ -63,11 +63,14 @@ class Gateway:
     def _say(self, message: Message) -> None:
         self._master.send(b"0 " + protocol.encode(message))
 
-    def _end(self, _: str | None) -> None:
+    def _end(self, problem: str | None) -> None:
         if hasattr(self, "_branch"):
             for number in list(self._branch.open):
                 self._branch.drop(number, "the master is gone")
-        os._exit(0)
+        try:
+            os.write(2, (problem or "").encode())  # the master shows it as the cause
+        finally:
+            os._exit(0)
 
 
 def main() -> None:

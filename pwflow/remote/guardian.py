@@ -11,9 +11,10 @@ import signal
 from time import monotonic
 
 from pwflow.remote import processes
-from pwflow.remote.protocol import encode
+from pwflow.remote.protocol import ABANDON_SECONDS, encode
 
 _STAMP_SIZE = 24
+_LONGEST_PAUSE = 5.0
 
 
 class Guardian:
@@ -24,9 +25,9 @@ class Guardian:
         self.fd, alive = os.pipe()
         worker = os.fork()
         if worker:
-            for fd in (self._leases, self.fd, read_fd):
-                os.close(fd)
-            _guard(worker, mark, leases, write_fd)
+            os.close(self._leases)
+            os.close(self.fd)
+            _guard(worker, mark, leases, read_fd, write_fd)
         os.close(leases)
         os.close(alive)
         os.set_blocking(self._leases, False)
@@ -39,29 +40,42 @@ class Guardian:
             pass
 
 
-def _guard(worker: int, mark: str, leases: int, write_fd: int) -> None:
+def _guard(worker: int, mark: str, leases: int, read_fd: int, write_fd: int) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: processes.send([worker], signal.SIGKILL))
     until = None
     paused: set[int] = set()
     while True:
-        if not select.select([leases], [], [], None if until is None else max(0.0, until - monotonic()))[0]:
+        if select.select([leases], [], [], None if until is None else _until_next_look(until))[0]:
+            data = os.read(leases, _STAMP_SIZE * 100)
+            if not data:
+                break
+            until = float(data[-_STAMP_SIZE:])
+            if until > monotonic():
+                processes.send(paused, signal.SIGCONT)
+                paused.clear()
+        elif until is not None:
             _pause(worker, mark, paused)
-            until = None
-            continue
-        data = os.read(leases, _STAMP_SIZE * 100)
-        if not data:
-            break
-        until = float(data[-_STAMP_SIZE:])
-        if until > monotonic():
-            processes.send(paused, signal.SIGCONT)
-            paused.clear()
+            if _is_closed(read_fd) or monotonic() > until + ABANDON_SECONDS:
+                processes.send([worker], signal.SIGKILL)
     if os.waitpid(worker, 0)[1] != 0 and processes.sweep([mark], worker):
         try:
             os.write(write_fd, encode({"op": "swept"}))
         except OSError:
             pass
     os._exit(0)
+
+
+def _until_next_look(until: float) -> float:
+    """It looks again and again once the lease is out: a worker that was held up may still start what it had begun."""
+    left = until - monotonic()
+    return left if left > 0 else min(0.01 - left / 4, _LONGEST_PAUSE)
+
+
+def _is_closed(connection: int) -> bool:
+    poller = select.poll()
+    poller.register(connection, getattr(select, "POLLRDHUP", 0))  # a pipe's hang-up is reported unasked
+    return bool(poller.poll(0))
 
 
 def _pause(worker: int, mark: str, paused: set[int]) -> None:

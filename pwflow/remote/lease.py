@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from time import monotonic
 
-from pwflow.remote.protocol import ABANDON_SECONDS, LEASE_BEATS
+from pwflow.remote.protocol import LEASE_BEATS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,10 +27,6 @@ class Lease:
     @property
     def is_held(self) -> bool:
         return monotonic() < self.until
-
-    @property
-    def is_abandoned(self) -> bool:
-        return monotonic() > self.until + ABANDON_SECONDS
 
     def beat(self) -> None:
         self._last_sent = monotonic()

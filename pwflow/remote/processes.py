@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import signal
 import time
+from stat import S_IWUSR
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def _living() -> Iterator[tuple[int, int, int]]:
 
 def _read(pid: int, name: str) -> bytes:
     try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.read()
     except OSError:
         return b""
@@ -66,13 +67,25 @@ def group_exists(group: int) -> bool:
     return True
 
 
-def holds_open(pid: int, paths: Collection[str]) -> bool:
-    """Whether the process has one of these real paths, or a file under one, open."""
+def children_tally(pid: int) -> bytes:
+    """Changes whenever the process has waited for a child: it is the count of their page faults."""
+    return b"".join(_read(pid, "stat").rpartition(b")")[2].split()[8:9])
+
+
+def is_writing(pid: int, paths: Collection[str]) -> bool:
+    """Whether the process has one of these real paths, or a file under one, open for writing."""
     try:
-        targets = [os.readlink(f"/proc/{pid}/fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd")]
+        links = [f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")]
     except OSError:
         return False
-    return any((target + "/").startswith(path + "/") for target in targets for path in paths)
+    folders = tuple(path + "/" for path in paths)
+    for link in links:
+        try:
+            if (os.readlink(link) + "/").startswith(folders) and os.lstat(link).st_mode & S_IWUSR:
+                return True
+        except OSError:
+            pass  # closed meanwhile
+    return False
 
 
 def sweep(marks: Collection[str], session: int | None = None) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import sys
 
@@ -37,6 +36,7 @@ class Runner:
         self._known: set[str] = set()
         self.kind = kind
         self.alive = True
+        self._children_seen = b"0"
         self.pipes = pool.relay.take()
         payload = received_payload()
         argv = [sys.executable, *python_arguments("runner", payload, fd=3)]
@@ -44,8 +44,8 @@ class Runner:
             argv = [*pool.spawner.bash, "-c", _AFTER_SETUP.format(setup=order["setup"]), "bash", *argv]
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            actions = [*self.pipes.file_actions, (os.POSIX_SPAWN_DUP2, theirs.fileno(), 3)]
-            self.pid = pool.spawner.spawn(argv, pool.spawner.shared_environment(order), actions, self._exited)
+            environment = pool.spawner.shared_environment(order)
+            self.pid = pool.spawner.spawn(argv, environment, self.pipes, self._exited, fd3=theirs.fileno())
             fd = ours.detach()
         self._channel = Channel(pool.loop, fd, fd, protocol.UPWARD_LIMIT, self._replied, self._hung_up)
         self._channel.send((payload or b"") + pool.library)
@@ -59,6 +59,11 @@ class Runner:
         variables = self._pool.spawner.own_variables(order)
         self._channel.send(protocol.encode({"op": "call", "action": action, "env": variables, "view": order["view"]}))
         self._channel.flush()
+
+    def has_run_programs(self) -> bool:
+        """Since this was last asked. It is far cheaper than looking for what they left behind."""
+        before, self._children_seen = self._children_seen, processes.children_tally(self.pid)
+        return before != self._children_seen
 
     def _replied(self, line: bytes) -> None:
         self._answer(protocol.decode(line, "status", int))

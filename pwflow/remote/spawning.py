@@ -6,13 +6,15 @@ import errno
 import os
 import signal
 
+from pwflow.remote.lifeline import Lifeline
+from pwflow.remote.machine import raise_file_limit
 from pwflow.remote.processes import MARK
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
 
+    from pwflow.remote.capture import Pipes
     from pwflow.remote.loop import Loop
     from pwflow.remote.protocol import Message
 
@@ -27,6 +29,7 @@ _THREAD_COUNTS = (
 # A task inherits no ignored signal from Python or nohup. Naming them all also spares libc a call for each.
 _RESET = tuple(int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 _LONGEST_ARGUMENT = 30_000  # characters of up to four bytes, and Linux allows 128 KiB
+_MANY_AT_ONCE = 128  # each takes up to six descriptors, of the usual 1,024
 
 
 class Spawner:
@@ -36,6 +39,8 @@ class Spawner:
         self._path = [(folder or ".") + "/" for folder in os.get_exec_path()]
         self._environments: dict[int, dict[bytes, bytes]] = {}
         self._children: dict[int, Callable[[int], object]] = {}
+        self._lifelines: dict[Pipes, Lifeline] = {}
+        self._life = os.pipe()[0]
         loop.on_signal(signal.SIGCHLD, self._reap)
 
     def own_variables(self, order: Message) -> dict[str, str]:
@@ -54,9 +59,7 @@ class Spawner:
             environment[os.fsencode(name)] = os.fsencode(value)
         return environment
 
-    def start_command(
-        self, order: Message, file_actions: list[Any], scratch: list[str], on_exit: Callable[[int], object]
-    ) -> int:
+    def start_command(self, order: Message, pipes: Pipes, scratch: list[str], on_exit: Callable[[int], object]) -> int:
         """Files that are written for the command are added to `scratch`."""
         environment = self.shared_environment(order)
         for name, value in self.own_variables(order).items():
@@ -64,38 +67,50 @@ class Spawner:
         command = order["command"]
         if type(command) is list:
             try:
-                return self.spawn(command, environment, file_actions, on_exit)
+                return self.spawn(command, environment, pipes, on_exit)
             except OSError as error:
                 if error.errno == errno.E2BIG:
                     raise
             # bash knows how to run a script with no #! line, and what to say about a missing program.
-            return self.spawn([*self.bash, "-c", '"$@"', "bash", *command], environment, file_actions, on_exit)
+            return self.spawn([*self.bash, "-c", '"$@"', "bash", *command], environment, pipes, on_exit)
         if len(command) < _LONGEST_ARGUMENT:
-            return self.spawn([*self.bash, "-c", command], environment, file_actions, on_exit)
+            return self.spawn([*self.bash, "-c", command], environment, pipes, on_exit)
         import tempfile
 
         fd, path = tempfile.mkstemp(prefix="pwflow-", suffix=".sh")
         scratch.append(path)
         with open(fd, "wb") as script:
-            script.write(os.fsencode(command))
-        return self.spawn([*self.bash, path], environment, file_actions, on_exit)
+            # bash has it open by then, and a worker that is killed could not remove it.
+            script.write(b'command -p rm -f -- "$0" || true; ' + os.fsencode(command))
+        return self.spawn([*self.bash, path], environment, pipes, on_exit)
 
     def spawn(
         self,
         argv: list[str],
         environment: dict[bytes, bytes],
-        file_actions: list[Any],
+        pipes: Pipes,
         on_exit: Callable[[int], object],
+        fd3: int | None = None,
     ) -> int:
         """`on_exit` is given the exit status, or minus the number of the fatal signal."""
         program = argv[0]
         if "/" not in program:  # left to libc, each folder on PATH would cost a failed exec
             program = next((path for folder in self._path if os.access(path := folder + argv[0], os.X_OK)), "")
-        pid = os.posix_spawn(
-            program or "/", argv, environment, file_actions=file_actions, setpgroup=0, setsigdef=_RESET
-        )
+            if not program:
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), argv[0])
+        lifeline = self._lifelines.get(pipes) or self._new_lifeline(pipes)
+        channel = [] if fd3 is None else [(os.POSIX_SPAWN_DUP2, fd3, 3)]
+        actions = [*pipes.file_actions, *channel, *lifeline.file_actions]
+        pid = os.posix_spawn(program, argv, environment, file_actions=actions, setpgroup=0, setsigdef=_RESET)
+        lifeline.tie(pid)
         self._children[pid] = on_exit
         return pid
+
+    def _new_lifeline(self, pipes: Pipes) -> Lifeline:
+        if len(self._lifelines) == _MANY_AT_ONCE:
+            raise_file_limit()
+        lifeline = self._lifelines[pipes] = Lifeline(self._life)
+        return lifeline
 
     def _reap(self) -> None:
         while self._children:

@@ -104,6 +104,7 @@ class Worker:
         self.spawner = Spawner(self.loop, str(bash), self.mark)
         self.runners = RunnerPool(self.loop, self.spawner, self.relay)
         self.lease = Lease(settings["heartbeat"], self._send)
+        self._guardian.extend_lease(self.lease.until + settings["heartbeat"])  # in case no echo ever comes
         self._send(
             {
                 "op": "hello",
@@ -125,17 +126,18 @@ class Worker:
         os._exit(0)
 
     def _beat(self) -> None:
-        if self.lease.is_abandoned:
-            self._die()
         self.lease.beat()
         self.loop.call_later(self.settings["heartbeat"], self._beat)
 
-    def _die(self, _: object = None) -> None:
+    def _die(self, problem: str | None = None) -> None:
         """Leave the files as they are: by now another attempt may own them."""
         if hasattr(self, "spawner"):
             processes.send([-group for group in self.spawner.groups], signal.SIGKILL)
         processes.send(processes.find(self.mark, session=os.getpid()), signal.SIGKILL)
-        os._exit(1)
+        try:
+            os.write(2, (problem or "").encode())  # the master shows it as the cause
+        finally:
+            os._exit(1)
 
     def _start_what_fits(self) -> None:
         # An attempt's last output is sent whatever the window, so more attempts must wait for a stuck reader.

@@ -14,6 +14,7 @@ from pwflow.store.lock import Lock, machine_id
 from pwflow.store.records import Records, Unfinished
 
 FOLDER = ".pwflow"
+LISTS = os.path.join(FOLDER, "lists")
 _JOURNAL = os.path.join(FOLDER, "journal")
 
 
@@ -53,7 +54,9 @@ class StateFolder:
 
     def __exit__(self, kind: object, *_: object) -> None:
         try:
-            if not self.lock.is_held:
+            if self.lock.is_held:
+                _remove_lists()
+            else:
                 self.journal.abandon()
             self.journal.close()
         except OSError as error:
@@ -101,6 +104,14 @@ class StateFolder:
     def close_run(self) -> None:
         """Every process of this run is known to be gone."""
         self.journal.remove(RUN, self.run)
+
+
+def _remove_lists() -> None:
+    """The files behind `{input_list}`. A worker removes its own, unless it is killed."""
+    if os.path.isdir(LISTS):
+        import shutil
+
+        shutil.rmtree(LISTS, ignore_errors=True)
 
 
 def cannot_write(error: OSError) -> PwflowError:

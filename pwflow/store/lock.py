@@ -18,8 +18,9 @@ from pwflow.remote.protocol import LOST_BEATS
 from pwflow.units import show_duration
 
 VERSION = 1
-_RACE_TRIES = 4
+_FIELDS = {"host", "machine", "pid", "born", "since", "heartbeat"}
 _CLOCK_SLACK = 60
+_COARSE_TICK = 2.0
 
 
 def machine_id() -> str:
@@ -42,25 +43,26 @@ class Lock:
         """For each run that was taken over, the seconds for which it has surely been silent."""
 
     def acquire(self) -> None:
-        for tries_left in reversed(range(_RACE_TRIES)):
+        while True:
             self._put_down()
             try:
-                owner = self._living_rival()
+                rival = self._living_rival()
             except BaseException:
-                os.unlink(self.path)
+                _discard(self.path)
                 raise
-            if owner is None:
+            if rival is None and self.is_held:
                 self._released.acquire()
                 _thread.start_new_thread(self._keep_touching, ())
                 return
-            os.unlink(self.path)
-            age = max(0.0, time.time() - owner["since"])
-            if age > 1 or not tries_left:
+            _discard(self.path)
+            # A rival that has stepped back too is no owner. Of any that race, the last to look here tries again.
+            time.sleep(os.urandom(1)[0] / 2550)
+            if rival and os.path.exists(rival[0]):
+                owner = rival[1]
                 raise PwflowError(
                     f"another pwflow is running in this folder: pid {owner['pid']} on {owner['host']}, "
-                    f"started {show_duration(age)} ago"
+                    f"started {show_duration(max(0.0, time.time() - owner['since']))} ago"
                 )
-            time.sleep(os.urandom(1)[0] / 2550)  # both may have stepped back
 
     def _put_down(self) -> None:
         owner = {
@@ -68,6 +70,7 @@ class Lock:
             "host": os.uname().nodename,
             "machine": machine_id(),
             "pid": os.getpid(),
+            "born": _birth(os.getpid()),
             "since": time.time(),
             "heartbeat": self._heartbeat,
         }
@@ -78,7 +81,7 @@ class Lock:
             _discard(self.path)
             raise
 
-    def _living_rival(self) -> dict[str, Any] | None:
+    def _living_rival(self) -> tuple[str, dict[str, Any]] | None:
         for name in sorted(os.listdir(self._folder)):
             path = os.path.join(self._folder, name)
             if not name.startswith("lock.") or name == os.path.basename(self.path):
@@ -88,7 +91,7 @@ class Lock:
                 if owner and (
                     _is_running(owner) if owner["machine"] == machine_id() else self._is_beating(path, owner)
                 ):
-                    return owner
+                    return path, owner
                 if owner:
                     self.dead_for[name[5:]] = max(0.0, self._silence(path) - owner["heartbeat"])
                 os.unlink(path)
@@ -103,9 +106,10 @@ class Lock:
             return os.fstat(ours.fileno()).st_mtime - os.fstat(theirs.fileno()).st_mtime
 
     def _is_beating(self, path: str, owner: dict[str, Any]) -> bool:
-        patience = LOST_BEATS * owner["heartbeat"]
         first = self._silence(path)
         touched = os.stat(path).st_mtime_ns
+        # Some mounts show only whole seconds.
+        patience = LOST_BEATS * owner["heartbeat"] + (0 if touched % 1_000_000_000 else _COARSE_TICK)
         if first < patience:
             self._say(
                 f"pid {owner['pid']} on {owner['host']} holds this folder's lock; "
@@ -141,11 +145,23 @@ def _read_owner(path: str) -> dict[str, Any] | None:
     for _ in range(10):
         with open(path, "rb") as file:
             try:
-                owner: dict[str, Any] = json.load(file)
-                return owner
+                owner = json.load(file)
             except ValueError:
                 time.sleep(0.05)
+                continue
+        if type(owner) is dict and _FIELDS <= owner.keys():
+            return owner
+        raise PwflowError(f"{path} is not a lock of this version of pwflow; if none is running here, delete it")
     return None
+
+
+def _birth(pid: int) -> str | None:
+    """Tells a process from a later one with its number, as in a restarted container. None without /proc."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()[19].decode()
+    except (OSError, IndexError):
+        return None
 
 
 def _is_running(owner: dict[str, Any]) -> bool:
@@ -153,8 +169,11 @@ def _is_running(owner: dict[str, Any]) -> bool:
 
     try:
         process = psutil.Process(owner["pid"])
-        # A process that began after the lock was taken has only inherited the number.
-        return bool(process.status() != psutil.STATUS_ZOMBIE and process.create_time() < owner["since"] + _CLOCK_SLACK)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return False
+        if owner["born"] and (born := _birth(owner["pid"])):
+            return bool(born == owner["born"])
+        return bool(process.create_time() < owner["since"] + _CLOCK_SLACK)
     except psutil.NoSuchProcess:
         return False
     except psutil.AccessDenied:

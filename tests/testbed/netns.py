@@ -66,7 +66,8 @@ class NetnsHosts(SshFiles):
         The command is a child of the process that these start. Signal it through `processes`, or by its process group.
         """
         enter = f"{_tool('nsenter')} --target {self._inits[host].pid} --net --pid --mount --uts --ipc"
-        return ["sh", "-c", f'exec {enter} env -C "$PWD" "$@"', "sh"]
+        # nsenter's own fork would stop itself when the command is stopped, and then never reap it.
+        return ["sh", "-c", f'exec {enter} --no-fork {_tool("unshare")} --fork env -C "$PWD" "$@"', "sh"]
 
     def run(self, host: str, *command: str | Path) -> str:
         """The output of a command that must succeed."""
@@ -99,18 +100,14 @@ class NetnsHosts(SshFiles):
     def thaw(self, host: str) -> None:
         """Undo `freeze`. What was already stopped before it stays so."""
         for process in self._frozen.pop(host, []):
-            with suppress(psutil.NoSuchProcess):
-                parent = process.parent()
-                _signal(process, signal.SIGCONT)
-                if parent and parent.name() == "nsenter":  # it stops itself when its child stops
-                    _signal(parent, signal.SIGCONT)
+            _signal(process, signal.SIGCONT)
 
     def kill(self, host: str) -> None:
         """End every process and mount. Peers see their connections close, unless the host is cut first."""
         if machine := self._machines.pop(host, None):
             if init := self._inits.pop(host, None):
                 _signal(init, signal.SIGKILL)
-            self.thaw(host)  # a stopped nsenter would never reap its child, and the namespace would stay
+            self._frozen.pop(host, None)
             machine.communicate()
 
     def boot(self, host: str) -> None:

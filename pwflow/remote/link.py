@@ -119,6 +119,8 @@ class Link(Channel):
         if os.WIFSIGNALED(status):
             return said or f"the connection was ended by signal {os.WTERMSIG(status)}"
         if self._at_marker is not None and os.WEXITSTATUS(status) != 255:
+            if "-X is reserved" in text:
+                said = "it is Python 2, and pwflow needs 3.8 or later"
             return f"Python did not start there: {said or 'the login ended'} (`python:` in the hosts file names it)"
         return said or "the connection closed"
 

@@ -162,3 +162,9 @@ def test_checking_hosts_fails_if_any_is_bad(project, ssh_hosts):
     run = project.run("--check-hosts", "-j", ssh_hosts.write_hosts(project.path, hosts), status=2)
     assert re.search("node2 +FAILED: Python did not start.*\nnode3 +FAILED: cannot enter", run.out)
     assert run.out.endswith("1 of 3 hosts usable, with 2 cores\n")
+
+
+def test_python_2_is_known_by_its_complaint(project, ssh_hosts):
+    python = script(project, "python", "echo '-X is reserved for implementation-specific arguments' >&2; exit 2")
+    run = project.run("--check-hosts", "-j", ssh_hosts.write_hosts(project.path, ["node1"], python=python), status=2)
+    assert "it is Python 2, and pwflow needs 3.8 or later" in run.out

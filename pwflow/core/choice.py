@@ -1,12 +1,14 @@
 """Which line a free host serves next, and the reservations that keep a wide task from starving.
 
 A line that is passed over often enough reserves what it is short of: room on one host, or units of a named limit.
-Others may still use the rest. A line ignores reservations that are younger than its own, so the oldest is always met.
+Others may still use the rest. A line ignores the reservations of a lower priority, and those that are younger than its
+own, so one of them can always be met.
 """
 
 from __future__ import annotations
 
 from itertools import count
+from math import inf
 
 from pwflow.core.host import UP, Host
 from pwflow.core.pool import Pool
@@ -31,21 +33,7 @@ class Chooser:
     def choose(self, host: Host, into: Request | None = None) -> Line | None:
         """The line to take a task from. With `into`, tasks that ask for that need no room: they join a backlog."""
         while True:
-            best: Line | None = None
-            blocked: list[Line] = []
-            cores, mem = host.free_cores, host.free_mem
-            for line in self._ready.lines.values():
-                request = line.head[3].request
-                if (request.cores > cores or request.mem > mem) and request != into:
-                    blocked.append(line)
-                elif best and not line.reserved_since and (best.reserved_since or best.head < line.head):
-                    if request.gpus or request.uses or request.exclusive or request.cores <= 0:
-                        blocked.append(line)  # or merely outranked, which `_harms` tells apart
-                elif self._pool.admits(host, request, line.avoid):
-                    if not (request == into or self.fits(host, line)):
-                        blocked.append(line)
-                    elif not (best and 0 < best.reserved_since < line.reserved_since):
-                        best = line
+            best, blocked = self._survey(host, into)
             if best is None or best.reserved_since or not blocked:
                 return best
             winner = best.head
@@ -53,6 +41,30 @@ class Chooser:
                 return None
             if not self._pass_over(host, blocked, winner):
                 return best
+
+    def _survey(self, host: Host, into: Request | None) -> tuple[Line | None, list[Line]]:
+        """The best line that fits, and those that may not. Most are told apart without a call, as there can be many."""
+        best: Line | None = None
+        blocked: list[Line] = []
+        cores, mem, top = host.free_cores, host.free_mem, -inf
+        if rival := self.reserved.get(host):
+            cores, mem, _ = host.room_beside(rival.request)
+            top = rival.head[0]
+        for line in self._ready.lines.values():
+            head = line.head
+            request = head[3].request
+            is_plain = not line.reserved_since and head[0] >= top
+            if is_plain and (request.cores > cores or request.mem > mem) and request != into:
+                blocked.append(line)
+            elif is_plain and best and best.head < head:
+                if request.gpus or request.uses or request.exclusive or request.cores <= 0:
+                    blocked.append(line)
+            elif self._pool.admits(host, request, line.avoid):
+                if not (request == into or self.fits(host, line)):
+                    blocked.append(line)
+                elif best is None or (_standing(line), head) < (_standing(best), best.head):
+                    best = line
+        return best, blocked
 
     def _admits(self, host: Host, line: Line) -> bool:
         return self._pool.admits(host, line.head[3].request, line.avoid)
@@ -148,5 +160,10 @@ class Chooser:
         self._ready.news.update((line, None) for line in self._ready.lines.values() if line.largest.uses)
 
 
+def _standing(line: Line) -> tuple[float, float]:
+    """Lower goes first."""
+    return line.head[0], line.reserved_since or inf
+
+
 def _yields(line: Line, rival: Line) -> bool:
-    return not 0 < line.reserved_since <= rival.reserved_since
+    return _standing(rival) < _standing(line)

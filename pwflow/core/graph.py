@@ -97,7 +97,7 @@ class Graph:
                     continue
                 if dep.temp and not dep.present:
                     is_optional[dep] = optional and is_optional.get(dep, True)
-                elif dep.stands_for_inputs and (dep, optional) not in seen:
+                elif dep.covers_temps and (dep, optional) not in seen:
                     seen.add((dep, optional))
                     pending.append((dep, optional or dep.tolerant))
         if is_optional:
@@ -121,6 +121,10 @@ class Graph:
     def finish(self, node: Node, present: bool = True) -> None:
         self._states.move(node, DONE)
         node.present = present
+        if node.stands_for_inputs:
+            node.covers_temps = any(
+                dep.covers_temps or (dep.temp and not (dep.pinned and dep.present)) for dep in node.deps
+            )
         self._let_go([node])
         self._wake(node)
 
@@ -198,7 +202,7 @@ class Graph:
                 node.holding = False
                 for dep in node.deps:
                     dep.holders -= 1
-                    if not dep.holders and (dep.temp or dep.stands_for_inputs):
+                    if not dep.holders and (dep.temp or dep.covers_temps):
                         pending.append(dep)
             if node.temp and node.present and not (node.holders or node.gates or node.pinned):
                 if self._open_gates and not node.tries:
@@ -229,4 +233,4 @@ class Graph:
 
 
 def _sees_through(node: Node) -> bool:
-    return node.stands_for_inputs or not node.present
+    return node.covers_temps or not node.present

@@ -121,10 +121,13 @@ class Host:
 
     def has_room(self, request: Request, beside: Request | None = None) -> bool:
         """Whether the request fits now, without touching what `beside` is waiting for."""
-        cores, mem, gpus = self.free_cores, self.free_mem, len(self.free_gpus)
-        if beside is not None:
-            cores, mem, gpus = cores - self.claim_of(beside), max(0, mem - beside.mem), max(0, gpus - beside.gpus)
-        return self.claim_of(request) <= cores and request.mem <= mem and request.gpus <= gpus
+        cores, mem, gpus = self.room_beside(beside) if beside else (self.free_cores, self.free_mem, len(self.free_gpus))
+        return request.mem <= mem and request.gpus <= gpus and self.claim_of(request) <= cores
+
+    def room_beside(self, request: Request) -> tuple[int, int, int]:
+        """The free cores, memory and GPUs that a waiting request will not need."""
+        cores = self.free_cores - self.claim_of(request)
+        return cores, max(0, self.free_mem - request.mem), max(0, len(self.free_gpus) - request.gpus)
 
     def take(self, attempt: Attempt) -> None:
         request = attempt.request

@@ -62,7 +62,7 @@ def _validate_inputs(core: Scheduler, node: Node, leader: Node | None) -> None:
     for dep in node.deps:
         if dep.state != DONE and dep is not leader:
             _broken(f"{node} follows its inputs")
-        if not dep.present or (dep.stands_for_inputs and core.graph.absent_inputs(node)):
+        if not dep.present or (dep.covers_temps and core.graph.absent_inputs(node)):
             _broken(f"{node} has its temps")
 
 

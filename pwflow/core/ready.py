@@ -131,9 +131,10 @@ class ReadyQueue:
         return node
 
     def find_head(self, line: Line) -> None:
-        before = line.head[3].request.mem
+        before = line.head
         line.find_head()
-        if before and self._pool.too_small_for(before) != self._pool.too_small_for(line.request.mem):
+        mem, too_small_for = before[3].request.mem, self._pool.too_small_for
+        if line.head[0] < before[0] or (mem and too_small_for(mem) != too_small_for(line.request.mem)):
             self.news[line] = None
 
 

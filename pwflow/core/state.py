@@ -62,6 +62,8 @@ class Node:
     pinned = False
     """Asked for itself, so its files must be there and stay."""
     present = True
+    covers_temps = False
+    """It is done, and stands for temps that are gone or may go. No other group has to be looked into."""
     holding = False
     holders = 0
     """Readers that may still need this temp, or the temps behind this group."""

@@ -1,0 +1,121 @@
+"""The cost of one dispatch in the core alone, and how it grows with the ready tasks and with the hosts.
+
+python -m benchmarks.dispatch [--repeats N] [CASE ...]
+
+A dispatch is one turn of a steady run: an attempt ends, a new task is planned, checked and queued, and one is placed.
+"""
+
+import argparse
+import gc
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+from random import Random
+from typing import NamedTuple
+
+from pwflow.core import messages as m
+from pwflow.core.host import Host
+from pwflow.core.scheduler import Policy, Scheduler
+from pwflow.core.state import READY, Attempt, Node
+from pwflow.graph.resources import CORE, Request
+
+GB = 1 << 30
+DISPATCHES = 2000
+_CORES, _MEM = 8, 64 * GB
+
+Asks = Callable[[Random], Request]
+
+
+class Case(NamedTuple):
+    title: str
+    waiting: Asks
+    moving: Asks | None = None
+    """If given, half of each host is taken for good, and such tasks run one at a time, ahead of those that wait."""
+    policy: Policy = Policy()
+
+
+def _one_core(_: Random) -> Request:
+    return Request()
+
+
+def _wide(random: Random) -> Request:
+    return Request(cores=random.randint(5, _CORES) * CORE)
+
+
+def _computed_mem(low: float, high: float) -> Asks:
+    return lambda random: Request(mem=int(low * GB * (high / low) ** random.random()))
+
+
+CASES = {
+    "wide": Case("too wide for any free slot", _wide, _one_core),
+    "wide-mem": Case("computed mem, too large for any free slot", _computed_mem(33, 64), _computed_mem(0.1, 8)),
+    "mem": Case("computed mem from 0.1 to 64 GB, hosts full", _computed_mem(0.1, 64)),
+    "plain": Case("one core each, hosts full", _one_core),
+    "hrf": Case("the same under lifo-hrf", _one_core, policy=Policy("lifo-hrf")),
+    "limit": Case("held by a named limit", lambda _: Request(uses=(("x", 1),)), policy=Policy(limits=(("x", 2),))),
+    "pinned": Case("too wide, beside tasks for one host", _wide, lambda _: Request(allow=("node0",))),
+}
+
+
+class Bench:
+    def __init__(self, case: Case, ready: int, hosts: int) -> None:
+        self._case = case
+        self._random = Random(0)
+        self._core = Scheduler([Host(number, f"node{number}") for number in range(hosts)], case.policy)
+        self._running: deque[Attempt] = deque()
+        self._planned = 0
+        if case.moving:
+            self._plan(lambda _: Request(cores=_CORES // 2 * CORE, mem=_MEM // 2 + 1), hosts)
+            self._running.clear()
+            self._plan(case.moving, 1, priority=1)
+        while (missing := ready - self._core.states.count[READY]) > 0:
+            self._plan(case.waiting, missing)
+
+    def _plan(self, asks: Asks, number: int, priority: int = 0) -> None:
+        nodes = [Node(self._planned + index, "task", [], asks(self._random)) for index in range(number)]
+        self._planned += number
+        for node in nodes:
+            node.priority = priority
+        events: deque[m.Event] = deque([m.Planned(nodes, nodes)])
+        while events:
+            for action in self._core.handle(events.popleft()):
+                if type(action) is m.Check:
+                    events.append(m.Stale(action.node, action.node.task))
+                elif type(action) is m.Connect:
+                    events.append(m.HostUp(action.host, _CORES, _MEM, []))
+        self._running += (action.attempt for action in self._core.handle(m.Tick(0.0)) if type(action) is m.Began)
+
+    def measure(self) -> float:
+        """Microseconds of CPU time for each dispatch."""
+        case = self._case
+        began = time.process_time()
+        for _ in range(DISPATCHES):
+            self._core.handle(m.Ended(self._running.popleft().id, "ok", 1.0))
+            self._plan(case.moving or case.waiting, 1, priority=bool(case.moving))
+        return (time.process_time() - began) / DISPATCHES * 1e6
+
+
+def cost(case: Case, ready: int, hosts: int, repeats: int) -> float:
+    gc.collect()
+    bench = Bench(case, ready, hosts)
+    return statistics.median(bench.measure() for _ in range(repeats))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="The cost of one dispatch in the core.")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    if unknown := [name for name in options.cases if name not in CASES]:
+        parser.error(f"no such case: {unknown[0]}")
+    gc.disable()  # its passes over all tasks would land on whichever dispatch happens to set them off
+    print(f"{'microseconds a dispatch':44}{'100 ready':>10}{'100,000':>10}{'ratio':>7}{'1,000 hosts':>13}{'ratio':>7}")
+    for name in options.cases or CASES:
+        case = CASES[name]
+        few, many, spread = (cost(case, *size, options.repeats) for size in ((100, 4), (100_000, 4), (100_000, 1000)))
+        print(f"{case.title:44}{few:10.1f}{many:10.1f}{many / few:7.2f}{spread:13.1f}{spread / many:7.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

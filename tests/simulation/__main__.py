@@ -1,0 +1,59 @@
+"""python -m tests.simulation --seeds 100000"""
+
+import argparse
+import os
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+from tests.simulation.history import replay, simulate
+
+_BATCH = 100
+_FAILURES_SHOWN = 5
+
+
+def run_batch(seeds: range) -> tuple[Counter[str], list[str], float]:
+    reached: Counter[str] = Counter()
+    failures = []
+    began = time.process_time()
+    for seed in seeds:
+        try:
+            reached.update(list(+simulate(seed)))
+        except AssertionError as error:
+            failures.append(str(error))
+    return reached, failures, time.process_time() - began
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description="Simulate runs with faults.")
+    parser.add_argument("--seeds", type=int, default=1000, help="how many (default 1000)")
+    parser.add_argument("--first", type=int, default=0, help="the first seed (default 0)")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes (default: one for each core)")
+    parser.add_argument("--replay", type=int, metavar="SEED", help="print all that happens under one seed")
+    options = parser.parse_args()
+    if options.seeds < 1 or options.jobs < 1:
+        parser.error("--seeds and --jobs must be at least 1")
+    if options.replay is not None:
+        log, failure = replay(options.replay)
+        print(*log, failure or "passed", sep="\n")
+        return bool(failure)
+    seeds = range(options.first, options.first + options.seeds)
+    reached: Counter[str] = Counter()
+    failed, busy, began = 0, 0.0, time.monotonic()
+    with ProcessPoolExecutor(options.jobs) as pool:
+        batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
+        for counts, failures, seconds in pool.map(run_batch, batches):
+            reached += counts
+            busy += seconds
+            for failure in failures:
+                failed += 1
+                print(failure if failed <= _FAILURES_SHOWN else failure.splitlines()[0], flush=True)
+    print("seeds that reached each path:", *(f"{reached[path]:9,}  {path}" for path in sorted(reached)), sep="\n")
+    elapsed = time.monotonic() - began
+    print(f"{len(seeds):,} seeds, {failed} failed, in {elapsed:.0f} s; {busy / len(seeds) * 1e3:.1f} ms of CPU a seed")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

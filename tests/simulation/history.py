@@ -1,0 +1,223 @@
+"""What one seed stands for: runs with faults and edits, then a calm run, then one that must do nothing."""
+
+import traceback
+from collections import Counter
+from math import inf
+
+from pwflow.core.scheduler import Policy
+from pwflow.remote import lease
+from tests.simulation.master import SILENCE, Run
+from tests.simulation.records import Journal
+from tests.simulation.worker import crash
+from tests.simulation.workflow import FILE, GATE, GROUP, LIMITS, NAMED, OPTIONAL, Task, files_behind
+from tests.simulation.world import HALF_WRITTEN, Violation, World
+
+QUEUES = ("critical", "lifo", "fifo", "lifo-hrf")
+_LONGEST_RUN = 2000.0
+_MISHAPS = (
+    ["failed"],
+    ["failed"],
+    ["failed"] * 2,
+    ["memory"],
+    ["memory"] * 2,
+    ["advanced"] * 2,
+    ["crash"],
+    ["crash"] * 4,
+)
+
+
+class History:
+    def __init__(self, seed: int, verbose: bool = False, use_invariants: bool = True) -> None:
+        self.world = World(seed, verbose)
+        self._random = self.world.random
+        self._workflow = self.world.workflow
+        self._journal = Journal()
+        self._use_invariants = use_invariants
+        self.run: Run
+
+    def play(self) -> None:
+        real_clock, lease.monotonic = lease.monotonic, self.world.host_clock
+        try:
+            self._troubled_run()
+            while self._random.random() < 0.4:
+                self._edit()
+                self._troubled_run()
+            self._edit()
+            self._calm_runs()
+        finally:
+            lease.monotonic = real_clock
+
+    def _begin(self, on_failure: str) -> Run:
+        random = self._random
+        policy = Policy(random.choice(QUEUES), on_failure, random.choice((0, 1, 2)), tuple(LIMITS.items()))
+        self.world.note("a run begins:", policy)
+        self.run = Run(self.world, self._journal, policy, self._use_invariants)
+        self.run.begin()
+        return self.run
+
+    def _finish(self, run: Run) -> None:
+        world = self.world
+        limit = world.now + _LONGEST_RUN
+        while not run.has_ended:
+            world.advance()
+            if world.now > limit:
+                stuck = next((node.task for node in run.core.graph.nodes if node.state != "done"), None)
+                raise Violation("hang: the run does not end", stuck)
+
+    def _troubled_run(self) -> None:
+        world, random, workflow = self.world, self._random, self._workflow
+        trouble = random.choice((0, 0.03, 0.2))
+        for task in workflow.tasks:
+            task.mishaps = list(random.choice(_MISHAPS)) if random.random() < trouble else []
+        for machine in world.machines:
+            machine.is_bad = random.random() < 0.08
+        run = self._begin(random.choice(("wait", "kill", "continue", "continue")))
+        span = 4 * world.latency + sum(task.seconds for task in workflow.tasks) * random.choice((0.1, 0.3, 1))
+        for _ in range(random.choice((0, 1, 2, 2, 4))):
+            world.within(span, self._strike, run)
+        self._finish(run)
+        if run.has_succeeded:
+            self._check_success(run)
+
+    def _strike(self, run: Run) -> None:
+        world, random = self.world, self._random
+        if run.has_ended or not run.workers:
+            return
+        worker = random.choice(list(run.workers.values()))
+        machine, until = worker.machine, world.now + random.random() * 2.5 * SILENCE
+        fault = random.choice(
+            (
+                "link stalls",
+                "link stalls one way",
+                "link breaks",
+                "host stalls",
+                "host dies",
+                "worker killed",
+                "master killed",
+                "interrupt",
+            )
+        )
+        world.note(fault, machine.name, f"until {until:.3f}")
+        world.reached[fault] += 1
+        if fault == "link stalls":
+            worker.stall(until)
+        elif fault == "link stalls one way":
+            link = random.choice((worker.up, worker.down))
+            link.stalled_until = max(link.stalled_until, until)
+        elif fault == "link breaks":  # the master learns of it at once, and the worker much later
+            worker.stall(until)
+            worker.down.lose_the_rest()
+            run.drop(worker)
+        elif fault == "host stalls":
+            machine.stalled_until = max(machine.stalled_until, until)
+            for each in [worker, *machine.workers]:
+                each.stall(until)
+        elif fault == "host dies":
+            crash(world, machine, random.choice((1.0, 20.0, inf)))
+        elif fault == "worker killed":
+            worker.die()
+            worker.up.send([{"op": "swept"}])
+        elif fault == "master killed":
+            for each in run.workers.values():
+                each.stall(random.choice((0, until)))
+            run.end()
+            world.reached["journal tail lost"] += self._journal.lose_tail(random) > 0
+        else:
+            run.interrupt("kill")
+            if random.random() < 0.5:
+                world.within(1.0, run.interrupt, "now")
+
+    def _edit(self) -> None:
+        task = self._random.choice(self._workflow.files)
+        chance = self._random.random()
+        if chance < 0.25:
+            self.world.note("the user edits", task.name)
+            task.version += 1
+        elif chance < 0.6:
+            self.world.note("the user deletes", task.name)
+            self.world.disk.pop(task, None)
+
+    def _calm_runs(self) -> None:
+        world, workflow = self.world, self._workflow
+        for task in workflow.tasks:
+            task.mishaps = []
+        for machine in world.machines:
+            machine.is_bad, machine.down_until, machine.stalled_until = False, 0.0, 0.0
+        contents, lost = workflow.serial_build()
+        run = self._begin("continue")
+        self._finish(run)
+        if run.has_succeeded != lost.isdisjoint(workflow.targets):
+            raise Violation("a calm run and a serial build disagree on success", next(iter(run.failed)).node.task)
+        for task, node in run.front.nodes.items():
+            if task in contents and (task in world.disk or not task.temp) and world.disk.get(task) != contents[task]:
+                raise Violation(f"{task.name} differs from a serial build", task)
+            if task.temp and task in world.disk and not lost and task not in self._kept():
+                raise Violation(f"the temp {node.name} is left behind", task)
+        if run.has_succeeded:
+            self._check_success(run)
+        again = self._begin("continue")
+        self._finish(again)
+        # A named task always runs, and one that fails is tried again; either may need its temps once more.
+        runs_again = any(task.kind == NAMED or task in lost for task in again.front.nodes)
+        for task in again.started:
+            if task.kind == FILE and task not in lost and not (task.temp and runs_again):
+                raise Violation(f"a rerun is no no-op: {task.name} runs", task)
+
+    def _kept(self) -> set[Task]:
+        """Targets, what gates read, and whatever those stand for."""
+        kept = set(self._workflow.targets)
+        for task in reversed(self._workflow.tasks):
+            if task.kind == GATE:
+                kept.update(task.deps)
+            if task in kept and task.kind in (GROUP, OPTIONAL, GATE):
+                kept.update(task.deps + task.late)
+        return kept
+
+    def _check_success(self, run: Run) -> None:
+        disk, workflow = self.world.disk, self._workflow
+        contents, lost = workflow.serial_build()
+        is_comparable = run.front.abandoned == lost.intersection(run.front.nodes)
+        for target in workflow.targets:
+            if target in lost or (target.kind == NAMED and target not in run.started):
+                raise Violation(f"the run succeeds without its target {target.name}", target)
+            for file in files_behind([target], run.front.abandoned):
+                if file.temp and file not in self._kept():
+                    continue
+                if disk.get(file) is HALF_WRITTEN or (is_comparable and disk[file] != contents[file]):
+                    raise Violation(f"the run succeeds, but {file.name} differs from a serial build", file)
+
+
+def simulate(seed: int, use_invariants: bool = True) -> Counter[str]:
+    """Counts the paths that the seed has reached. A failure is raised with the seed and the task's story."""
+    history = History(seed, use_invariants=use_invariants)
+    try:
+        history.play()
+    except Exception as error:
+        raise AssertionError(f"seed {seed}: {error}\n{replay(seed, use_invariants)[1]}") from None
+    return history.world.reached
+
+
+def replay(seed: int, use_invariants: bool = True) -> tuple[list[str], str | None]:
+    """All that happened, and the account of the failure if there was one."""
+    history = History(seed, verbose=True, use_invariants=use_invariants)
+    log = history.world.log
+    log += [str(machine) for machine in history.world.machines]
+    log += map(_describe, history.world.workflow.tasks)
+    try:
+        history.play()
+    except Exception as error:
+        core = history.run.core
+        task = getattr(error, "task", None)
+        nodes = [node for node in core.graph.nodes if node.task is task or f"{node.name} " in f"{error} "]
+        lines = [] if isinstance(error, Violation) else [traceback.format_exc()]
+        for node in nodes or [node for node in core.graph.nodes if node.state != "done"][:3]:
+            lines += [f"the story of {_describe(node.task)}", *(f"  {line}" for line in core.story(node))]
+        return log, "\n".join([*lines, f"{error}; replay with: python -m tests.simulation --replay {seed}"])
+    return log, None
+
+
+def _describe(task: Task) -> str:
+    asks = {key: value for key, value in task.request._asdict().items() if value != task.request._field_defaults[key]}
+    marks = " temp" * task.temp + " broken" * task.is_broken + f" {asks}" * bool(asks)
+    late = f" then {[dep.name for dep in task.late]}" if task.late else ""
+    return f"{task.name}: {task.kind}{marks} after {[dep.name for dep in task.deps]}{late}"

@@ -1,0 +1,333 @@
+"""One run: the real core, with glue that follows master/ and holds each action against what really happened."""
+
+from collections import Counter, deque
+
+from pwflow.core import messages as m
+from pwflow.core.host import Host
+from pwflow.core.invariants import validate
+from pwflow.core.scheduler import OVER, WORKING, Policy, Scheduler
+from pwflow.core.state import Attempt, Node
+from pwflow.remote.protocol import LOST_BEATS
+from tests.simulation.records import FrontEnd, Journal, Success, Unfinished
+from tests.simulation.worker import CLOSED, Worker
+from tests.simulation.workflow import FILE, Task
+from tests.simulation.world import HEARTBEAT, Violation, World
+
+SILENCE = LOST_BEATS * HEARTBEAT
+_LOGIN_TIMEOUT = 5.0
+_GRACE = 1.0
+_MOST_EVENTS = 5000
+
+
+class Run:
+    def __init__(self, world: World, journal: Journal, policy: Policy, use_invariants: bool) -> None:
+        self._world = world
+        self._journal = journal
+        self._policy = policy
+        self._use_invariants = use_invariants
+        self.front = FrontEnd(world, journal)
+        hosts = []
+        for number, machine in enumerate(world.machines):
+            sizes = (machine.cores, machine.mem, len(machine.gpus)) if world.random.random() < 0.5 else (None,) * 3
+            hosts.append(Host(number, machine.name, *sizes, machine.labels, machine.is_local, machine.only_local_tasks))
+        self.core = Scheduler(hosts, policy, stories=world.log is not None)
+        self.workers: dict[Host, Worker] = {}
+        self.has_ended = self.is_stopping = False
+        self.safe_at = 0.0
+        """Once it has ended: when whatever it left behind is sure to be paused."""
+        self.started: list[Task] = []
+        self.failed: list[m.Fail] = []
+        self._check_delay = world.random.choice((0, 0, 0.05))
+        self._events: deque[m.Event] = deque()
+        self._handled = 0
+        self._step_is_due = False
+        self._deadline: float | None = None
+        self._checks: list[Node] = []
+        self._deleting: set[Task] = set()
+        self._orders: dict[int, dict] = {}
+        self._unsent: dict[Host, list[dict]] = {}
+        self._must_sync = False
+        self._accepted: set[Task] = set()
+        self._fenced: set[Task] = set()
+        self._swept: set[str] = set()
+        self._up: set[Host] = set()
+        self._retired: set[Host] = set()
+        self._failures: Counter[Host] = Counter()
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.core.state == OVER and not (self.is_stopping or self.core.graph.target_lost)
+
+    def begin(self) -> None:
+        for machine in self._world.machines:
+            if machine.is_local:
+                self._swept.add(machine.name)
+                for worker in list(machine.workers):
+                    worker.die()
+        targets = self._world.workflow.targets
+        self.post(m.Planned(self.front.plan(targets), [self.front.nodes[task] for task in targets]))
+
+    def end(self) -> None:
+        """Also when the master is killed."""
+        self.has_ended = True
+        self.safe_at = self._world.now + SILENCE
+        for worker in self.workers.values():
+            worker.is_given_up = True
+            worker.down.send(CLOSED)
+
+    def interrupt(self, how: str) -> None:
+        self.is_stopping = True
+        self.post(m.Stop(how))
+        self._world.at(self._world.now + _GRACE + 5, lambda: [self.drop(each) for each in list(self.workers.values())])
+
+    def post(self, event: m.Event | None = None) -> None:
+        if event is not None:
+            self._events.append(event)
+        if not self._step_is_due:
+            self._step_is_due = True
+            self._world.within(0.004, self._step)
+
+    def _step(self) -> None:
+        self._step_is_due = False
+        if self.has_ended:
+            return
+        world, core = self._world, self.core
+        while self._events:
+            self._handle(self._events.popleft())
+        while self._checks and core.state == WORKING and not self.is_stopping:
+            node = self._checks.pop()
+            if node.task in self._deleting:
+                world.within(0.05, self._ask, node)
+            else:
+                self._handle(self._check(node))
+        self._handle(m.Tick(world.now))
+        if self._must_sync:
+            self._journal.sync()
+            self._must_sync = False
+        for host, messages in self._unsent.items():
+            if host in self.workers and self.workers[host].heard_at is not None:
+                self.workers[host].down.send(messages)
+        self._unsent = {}
+        if core.state == OVER:
+            for task in self._deleting:
+                world.disk.pop(task, None)
+            self._journal.sync()
+            self.end()
+        elif self._checks and core.state == WORKING:
+            self.post()
+        elif (deadline := core.deadline()) is not None and deadline != self._deadline:
+            self._deadline = deadline
+            world.at(deadline, self.post)
+
+    def _handle(self, event: m.Event) -> None:
+        world = self._world
+        self._handled += 1
+        if self._handled > _MOST_EVENTS:
+            raise Violation("livelock: the run does not end")
+        if type(event) is m.HostUp:
+            self._up.add(event.host)
+        elif type(event) is m.HostLost:
+            self._up.discard(event.host)
+        actions = self.core.handle(event)
+        if world.log is not None and (actions or type(event) is not m.Tick):
+            world.note(event, *(f"\n{'':15}{action}" for action in actions))
+        for action in actions:
+            _PERFORMERS[type(action)](self, *action)
+        if self._use_invariants:
+            validate(self.core)
+
+    def _ask(self, node: Node) -> None:
+        self._checks.append(node)
+        self.post()
+
+    def _on_check(self, node: Node) -> None:
+        if self._check_delay:
+            self._world.within(self._check_delay, self._ask, node)
+        else:
+            self._checks.append(node)
+
+    def _check(self, node: Node) -> m.Event:
+        world, front, task = self._world, self.front, node.task
+        if node.open_gate:
+            world.check_whole(front.inputs(task), task)
+            world.reached["gate expanded"] += 1
+            return m.Grew(node, front.plan(task.late), [front.nodes[dep] for dep in task.late])
+        if node.group:
+            return m.Fresh(node)
+        if task.kind == FILE and front.is_fresh(task):
+            present = task in world.disk
+            if not present:
+                world.reached["temp revived" if node.wanted else "temp dormant"] += 1
+            if present or not node.wanted:
+                return m.Fresh(node, present)
+        record = self._journal.records.get(task)
+        fence = None
+        if isinstance(record, Unfinished) and record.run is not self and record.run.safe_at > world.now:
+            if record.host and record.host not in self._swept and task not in self._fenced:
+                world.reached["fenced for a dead master"] += 1
+                self._fenced.add(task)
+                fence = next(host for host in self.core.hosts if host.name == record.host), record.run.safe_at
+        return m.Stale(node, task.request, task.seconds / 2 if task.family == "b" else None, fence)
+
+    def _on_start(self, attempt: Attempt) -> None:
+        task, host, reached = attempt.node.task, attempt.host, self._world.reached
+        if host in self._retired or (self.core.graph.target_lost and self._policy.on_failure != "continue"):
+            raise Violation(f"{task.name} is sent to a retired host, or after the run has failed", task)
+        order = {"op": "run", "id": attempt.id, "lane": attempt.lane.id, "width": attempt.width, "task": task}
+        order.update(inputs=self.front.inputs(task), mem=attempt.request.mem, gpus=attempt.gpus)
+        order["earlier"] = self._journal.records.get(task)
+        if attempt.ahead:
+            order["ahead"] = True
+            reached["follower" if attempt.follows else "backlog"] += 1
+        if attempt.follows:
+            order["after"] = attempt.follows.id
+        if attempt.request.mem > task.request.mem:
+            reached["memory doubled"] += 1
+        chooser = self.core.placement.chooser
+        if chooser.reserved:
+            reached["host reserved"] += 1
+        if chooser.reserving_limits:
+            reached["limit reserved"] += 1
+        self._orders[attempt.id] = order
+        self._unsent.setdefault(host, []).append(order)
+        self._journal.put(task, Unfinished(self, host.name))
+        self._must_sync = True
+        self.started.append(task)
+
+    def _on_began(self, attempt: Attempt) -> None:
+        pass
+
+    def _on_recall(self, host: Host, ids: list[int]) -> None:
+        self._world.reached["recall while working" if self.core.state == WORKING else "recall to stop"] += 1
+        for number in ids:
+            self._orders[number]["recalled"] = True
+        self._unsent.setdefault(host, []).append({"op": "recall", "ids": ids})
+
+    def _on_cancel(self, attempt: Attempt, at_once: bool) -> None:
+        message = {"op": "cancel", "id": attempt.id, "grace": 0 if at_once else _GRACE}
+        self._unsent.setdefault(attempt.host, []).append(message)
+
+    def _on_accept(self, attempt: Attempt) -> None:
+        task, order = attempt.node.task, self._orders.pop(attempt.id)
+        if task in self._accepted or "made" not in order:
+            raise Violation(f"an attempt of {task.name} is accepted that is its second, or has not succeeded", task)
+        if "recalled" in order:
+            self._world.reached["recall came too late"] += 1
+        self._accepted.add(task)
+        self._failures[attempt.host] = 0
+        self.front.known[task] = order["made"]
+        self._journal.put(task, Success(task.version, self.front.versions(order["inputs"]), order["made"]))
+
+    def _on_reject(self, attempt: Attempt, outcome: str, again: bool) -> None:
+        order = self._orders.pop(attempt.id)
+        self._world.reached[f"attempt {outcome}"] += 1
+        if outcome != "lost":
+            self._failures[attempt.host] += 1
+            self._journal.put(attempt.node.task, Unfinished(self, None))
+        elif "ahead" in order:
+            self._world.reached["follower lost" if "after" in order else "backlog lost"] += 1
+        elif not again:
+            self._world.reached["too many hosts lost"] += 1
+
+    def _on_withdraw(self, attempt: Attempt) -> None:
+        task, order = attempt.node.task, self._orders.pop(attempt.id)
+        if "made" in order or any(process.order is order for process in self._world.processes):
+            raise Violation(f"an attempt of {task.name} is withdrawn although it has started", task)
+        self._world.reached["follower returned" if "after" in order else "backlog returned"] += 1
+        self._journal.put(task, order["earlier"])
+
+    def _on_fail(self, node: Node, cause: str | None, excused: bool) -> None:
+        self._world.reached["optional input failed" if excused else "task failed"] += 1
+        self.failed.append(m.Fail(node, cause, excused))
+
+    def _on_abandon(self, node: Node) -> None:
+        self.front.abandoned.add(node.task)
+
+    def _on_delete(self, node: Node) -> None:
+        def delete() -> None:
+            if not self.has_ended:
+                self._deleting.remove(node.task)
+                self._world.delete(node.task)
+
+        self._world.reached["temp deleted"] += 1
+        self._accepted.discard(node.task)
+        self._deleting.add(node.task)
+        self._world.within(0.05, delete)
+
+    def _on_retire(self, host: Host, failures: int) -> None:
+        self._world.reached["host retired"] += 1
+        self._retired.add(host)
+        if all(other.only_local_tasks for other in self._up - self._retired):
+            raise Violation(f"the last host, {host.name}, is retired")
+        if self._failures[host] <= self._policy.host_failures:
+            raise Violation(f"{host.name} is retired after only {self._failures[host]} failures in a row")
+
+    def _on_give_up(self) -> None:
+        self._world.reached["no host left"] += 1
+        self.is_stopping = True
+
+    def _on_connect(self, host: Host) -> None:
+        world = self._world
+        worker = self.workers[host] = Worker(world, world.machines[host.id], self, host)
+        if world.now >= worker.machine.down_until:
+            world.within(world.random.choice((0.001, 0.001, 0.1, 1.0)), worker.set_up)
+        world.at(world.now + _LOGIN_TIMEOUT, self._watch, worker)
+
+    def _watch(self, worker: Worker) -> None:
+        if worker.heard_at is None or worker.heard_at + SILENCE <= self._world.now:
+            self.drop(worker)
+        elif not worker.is_given_up:
+            self._world.at(worker.heard_at + SILENCE, self._watch, worker)
+
+    def drop(self, worker: Worker, swept: bool = False) -> None:
+        if not worker.is_given_up:
+            worker.is_given_up = True
+            worker.down.send(CLOSED)
+            del self.workers[worker.host]
+            now = self._world.now
+            safe_at = now if swept or worker.heard_at is None else worker.heard_at + SILENCE
+            self.post(m.HostLost(worker.host, now, safe_at))
+
+    def hear(self, worker: Worker, messages: list[dict]) -> None:
+        """The real master drops what comes over a connection that it has given up. Here results get through."""
+        world = self._world
+        for message in messages:
+            op = message["op"]
+            if op == "ended":
+                if worker.is_given_up and not self.has_ended:
+                    world.reached["late result"] += 1
+                self.post(m.Ended(message["id"], message["cause"], message["seconds"]))
+            elif op == "returned":
+                for number in reversed(message["ids"]):
+                    self.post(m.Returned(number))
+            elif worker.is_given_up:
+                continue
+            elif op == "beat":
+                worker.down.send([{"op": "echo", "at": message["at"]}])
+            elif op == "swept":
+                self.drop(worker, swept=True)
+            else:
+                machine = worker.machine
+                if worker.host.was_up:
+                    world.reached["host returned"] += 1
+                self._swept.add(machine.name)
+                self.post(m.HostUp(worker.host, machine.cores, machine.mem, machine.gpus))
+            worker.heard_at = world.now
+
+
+_PERFORMERS = {
+    m.Check: Run._on_check,
+    m.Start: Run._on_start,
+    m.Began: Run._on_began,
+    m.Recall: Run._on_recall,
+    m.Cancel: Run._on_cancel,
+    m.Accept: Run._on_accept,
+    m.Reject: Run._on_reject,
+    m.Withdraw: Run._on_withdraw,
+    m.Fail: Run._on_fail,
+    m.Abandon: Run._on_abandon,
+    m.Delete: Run._on_delete,
+    m.Connect: Run._on_connect,
+    m.Retire: Run._on_retire,
+    m.GiveUp: Run._on_give_up,
+}

@@ -1,0 +1,173 @@
+"""A few hundred seeds on the real core, and the same seeds on cores that are broken on purpose."""
+
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from pwflow.core import messages as m
+from pwflow.core.blame import Blame
+from pwflow.core.choice import Chooser
+from pwflow.core.graph import Graph
+from pwflow.core.host import Host
+from pwflow.core.placement import Placement
+from pwflow.core.scheduler import Scheduler
+from pwflow.core.waits import Fences
+from pwflow.remote.lanes import Lanes
+from pwflow.remote.lease import Lease
+from tests.simulation.history import replay, simulate
+from tests.simulation.records import Journal
+
+SEEDS = 800
+PATHS = """
+    attempt advanced, attempt cancelled, attempt failed, attempt lost, attempt memory, memory doubled,
+    backlog, backlog lost, backlog returned, follower, follower lost, follower returned, result held back,
+    recall while working, recall to stop, recall came too late, host reserved, limit reserved,
+    gate expanded, temp deleted, temp dormant, temp revived, optional input failed, task failed,
+    link stalls, link stalls one way, link breaks, host stalls, host dies, worker killed, interrupt,
+    master killed, journal tail lost, fenced for a dead master, late result, resumed after a pause,
+    host returned, host retired, too many hosts lost, no host left
+"""
+
+
+def test_every_seed_holds_and_every_path_is_reached():
+    reached = sum(map(simulate, range(SEEDS)), Counter())
+    assert set(reached) == {path.strip() for path in PATHS.split(",")}
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    command = [sys.executable, "-m", "tests.simulation", "--replay", "7"]
+    printed = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
+    assert printed == "\n".join([*replay(7)[0], "passed\n"])
+
+
+def test_the_command_runs_a_range_of_seeds():
+    command = [sys.executable, "-m", "tests.simulation", "--first", "5000", "--seeds", "30", "--jobs", "2"]
+    printed = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
+    assert "30 seeds, 0 failed" in printed
+
+
+# Each of these is given the method that it replaces, and then that method's arguments.
+
+
+def no_fence(put_up, fences, node, host, until):
+    put_up(fences, node, host, 0.0)
+
+
+def stale_ids_accepted(on_ended, core, event):
+    if event.attempt not in core.books.attempts and core.books.attempts:
+        event = event._replace(attempt=max(core.books.attempts))
+    on_ended(core, event)
+
+
+def a_core_too_many(come_up, host, cores, mem, gpus):
+    come_up(host, cores + 1, mem, gpus)
+
+
+def always_the_first_gpu(take, host, attempt):
+    take(host, attempt)
+    attempt.gpus = ["0"] * len(attempt.gpus)
+
+
+def limits_ignored(_, chooser, line):
+    return line.size
+
+
+def temps_deleted_after_one_reader(finish, graph, node, present=True):
+    for dep in node.deps:
+        dep.holders = min(dep.holders, 1)
+    finish(graph, node, present)
+
+
+def absent_temps_overlooked(*_):
+    return []
+
+
+def recall_is_an_order(on_tick, core, event):
+    on_tick(core, event)
+    for attempt in [attempt for attempt in core.books.attempts.values() if attempt.node.state == "recalling"]:
+        core._on_returned(m.Returned(attempt.id))
+
+
+def followers_start_at_once(add, lanes, order):
+    if order.pop("after", None):
+        order["width"] += 1
+    add(lanes, order)
+
+
+def lease_outlasts_the_fence(echoed, lease, sent_at):
+    echoed(lease, sent_at)
+    lease.until += 100
+
+
+def blamed_without_proof(succeeded, blame, node, host):
+    return succeeded(blame, node, host) + [(host, 1)]
+
+
+def retired_at_any_cost(reject, core, attempt, outcome):
+    reject(core, attempt, outcome)
+    core._actions.append(m.Retire(attempt.host, 1))
+
+
+def does_nothing(*_):
+    pass
+
+
+def lost_target_forgotten(fail, graph, node):
+    needed = fail(graph, node)
+    graph.target_lost = False
+    return needed
+
+
+SABOTAGE = [
+    (Fences, "put_up", no_fence, "two attempts write"),
+    (Lease, "echoed", lease_outlasts_the_fence, "two attempts write"),
+    (Journal, "sync", does_nothing, "two attempts write|differs from a serial build"),
+    (Scheduler, "_on_ended", stale_ids_accepted, "is accepted that"),
+    (Scheduler, "_on_tick", recall_is_an_order, "withdrawn although it has started|two attempts write"),
+    (Host, "come_up", a_core_too_many, "runs more than it has"),
+    (Host, "take", always_the_first_gpu, "GPU of .* is shared"),
+    (Chooser, "places", limits_ignored, "limit .* is exceeded"),
+    (Graph, "finish", temps_deleted_after_one_reader, "deleted under its reader"),
+    (Graph, "absent_inputs", absent_temps_overlooked, "starts before its input"),
+    (Graph, "fail", lost_target_forgotten, "succeeds without its target"),
+    (Lanes, "add", followers_start_at_once, "starts before its input"),
+    (Blame, "succeeded", blamed_without_proof, "is retired after only"),
+    (Scheduler, "_reject", retired_at_any_cost, "the last host, .* is retired"),
+    (Placement, "reconsider", does_nothing, "hang"),
+]
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "wrong", "complaint"), SABOTAGE, ids=[f"{row[1]}-{row[2].__name__}" for row in SABOTAGE]
+)
+def test_a_broken_core_is_caught_by_the_world_alone(monkeypatch, owner, method, wrong, complaint):
+    right = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *arguments: wrong(right, *arguments))
+    for seed in range(SEEDS):
+        try:
+            simulate(seed, use_invariants=False)
+        except AssertionError as error:
+            if re.match(f"seed {seed}: .*({complaint})", str(error)):
+                return
+    pytest.fail("no seed notices")
+
+
+def test_a_failure_gives_its_seed_and_the_tasks_story(monkeypatch):
+    right = Fences.put_up
+    monkeypatch.setattr(Fences, "put_up", lambda *arguments: no_fence(right, *arguments))
+    with pytest.raises(
+        AssertionError, match=r"(?s)seed (\d+): .* write (t\d+) .*story of \2.*-> fenced on .*--replay \1"
+    ):
+        for seed in range(SEEDS):
+            simulate(seed)
+
+
+def test_the_invariants_notice_wrong_books(monkeypatch):
+    monkeypatch.setattr(Host, "release", lambda *_: None)
+    with pytest.raises(AssertionError, match="broken invariant: the cores and memory of"):
+        for seed in range(SEEDS):
+            simulate(seed)

@@ -15,12 +15,25 @@ class Forcing:
         self._changed = {key_of(path, plan.root) for path in what_if if path}
         self._holding_changed = self._changed.union(*map(parents_of, self._changed))
         self._named = set(plan.targets) if plan.targets_were_named and (force or always) else set()
-        self._forced = set(self._named)
-        for target in self._named:
-            if not target.has_action:
-                self._forced.update(target.file_deps())
+        self._plan = plan
+        self._forced: set[Task] = set()
+        self._force(list(self._named))
         self.is_active = bool(always or self._changed or self._forced)
         self.unread = [path for path in what_if if not (path and _is_read(key_of(path, plan.root), plan))]
+
+    def _force(self, pending: list[Task]) -> None:
+        """A task with no action passes the force on to those that it stands for."""
+        while pending:
+            task = pending.pop()
+            self._forced.add(task)
+            for item in task.parts.input + task.parts.needs if task.parts and not task.has_action else ():
+                inner = self._plan.producers.get(key_of(item, self._plan.root)) if isinstance(item, str) else item
+                if inner and inner not in self._forced:
+                    pending.append(inner)
+
+    def note_expanded(self, gate: Task) -> None:
+        if gate in self._forced:
+            self._force([gate])
 
     def reason(self, task: Task) -> str | None:
         """For a flattened task."""

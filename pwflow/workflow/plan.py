@@ -33,12 +33,13 @@ class Plan:
         self._directories: dict[str, Task] = {}
         self._folders_of_outputs: dict[str, Task] = {}
         self.targets_were_named = bool(targets)
+        self.source_targets: list[str] = []
         self.targets = self._find_targets(targets)
         self._list(self.targets)
 
     def _find_targets(self, targets: Sequence[object]) -> list[Task]:
         registry = self.registry
-        default = registry.named.get("default") or registry.first
+        default = registry.default
         if not targets and default is None:
             if registry.rules.all:
                 raise PwflowError("the workflow has only rules; name a target, or declare a task called 'default'")
@@ -51,6 +52,8 @@ class Plan:
         found = self._search.resolve(entries, owner)
         if isinstance(found, Missing):
             raise found.error(None, None, registry)
+        keys = [key_of(item, self.root) for item in found[0] if isinstance(item, str)]
+        self.source_targets = [key for key in keys if self.producers[key] is None]
         return list(dict.fromkeys(found[1]))
 
     def expand(self, gate: Task) -> tuple[list[Task], list[Task]]:

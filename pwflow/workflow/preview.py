@@ -165,9 +165,3 @@ class Preview:
 def _circle(task: Task, entered: list[Task]) -> PwflowError:
     names = [show_name(step.name) for step in [*entered[entered.index(task) :], task]]
     return PwflowError(f"'{names[0]}' depends on itself: " + " <- ".join(names), task.place)
-
-
-def costly_redo(study: Study) -> tuple[list[Task], float, str] | None:
-    from pwflow.workflow import redo
-
-    return redo.costly_redo(study)

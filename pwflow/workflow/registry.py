@@ -39,6 +39,10 @@ class Registry:
         return other
 
     @property
+    def default(self) -> Declaration | None:
+        return self.named.get("default") or self.first
+
+    @property
     def has_directories(self) -> bool:
         return bool(self.directories or self.rules.directories)
 

@@ -32,6 +32,10 @@ class Study:
         """What the functions that `expand_ahead` called have read. They read it in every run, so a temp must stay."""
         if forcing.unread and not plan.open_gates:
             warn(f"-W: no task reads {some(forcing.unread)}", None)
+        for key in plan.source_targets:
+            if records.success([key]):
+                hint = "if `later` declares its task, ask for a target that leads to that `later`"
+                warn(f"{some([key])} was once made, but is taken for a source now; {hint}", None)
         for attempt in records.all_unfinished():
             for key in attempt.outputs:
                 if attempt.state != "cleared" and key in plan.tokens and plan.producers[key] is None:
@@ -51,6 +55,7 @@ class Study:
         """Returns the unsettled tasks that the gate adds, and all that it now waits for."""
         tasks, deps = self.plan.expand(gate)
         self.recipes.user_code_ran()
+        self.forcing.note_expanded(gate)
         try:
             return self._settle(tasks, deps), deps
         except PwflowError:

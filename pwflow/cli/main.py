@@ -16,6 +16,9 @@ _REFUSED = 2
 
 
 def main() -> NoReturn:
+    if sys.getfilesystemencoding() != "utf-8" and not sys.flags.utf8_mode:
+        # Workers take file names as UTF-8 whatever their locale, and the master has to name the same files.
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     _fill_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
@@ -80,6 +83,7 @@ def _complain(error: PwflowError) -> None:
     if error.place and error.place[1] and not error.place[0].startswith(".pwflow"):
         line = linecache.getline(*error.place).strip()
         if line:
+            line = "".join(letter if letter.isprintable() else " " for letter in line)
             first, _, rest = text.partition("\n")
             text = f"{first}\n    {line[:200]}\n{rest}".rstrip()
     try:

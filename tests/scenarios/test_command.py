@@ -107,3 +107,11 @@ def test_each_run_writes_an_event_log(project):
     assert kinds[-1] == "run_ended"
     assert kinds.count("attempt_started") == kinds.count("attempt_ended") == 3
     assert project.run("x.o").events("run_ended")[0]["up_to_date"] == 1
+
+
+def test_file_names_are_utf8_in_any_locale(project):
+    project.workflow('file("café", run="touch {output}")')
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    project.run(env=ascii_only)
+    assert project.files() == ["café"]
+    assert project.run(env=ascii_only).started == []

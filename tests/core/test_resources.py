@@ -95,19 +95,13 @@ def test_a_higher_priority_overrides_a_reservation():
     assert begun(run.end("narrow0")) == ["urgent"]
 
 
-def reserved_run() -> tuple[Driver, str]:
-    run = Driver(2, 2, 1)
+def test_a_reservation_ends_with_its_host():
+    run = Driver(2, 2)
     run.tasks("narrow", 40)
     wide_task(run, asks(2, reserve=True))
     run.start()
-    host = run.running["before_wide"].host
     assert begun(run.end("before_wide")) == []
-    return run, host.name
-
-
-def test_a_reservation_ends_with_its_host():
-    run, name = reserved_run()
-    assert name == "h0"
+    assert run.hosts_of("before_wide") == ["h0"]
     run.unreachable.add(run.hosts[0])
     run.lose(run.hosts[0])
     first, second = (name for name, attempt in run.running.items() if attempt.host.name == "h1")
@@ -116,10 +110,15 @@ def test_a_reservation_ends_with_its_host():
 
 
 def test_a_reservation_outlasts_the_comings_and_goings_of_other_hosts():
-    run, _ = reserved_run()
-    run.lose(run.hosts[2])
-    run.wait()
-    assert list(run.core.placement.chooser.reserved) == [run.hosts[0]]
+    run = Driver(4, 1)
+    run.unreachable.add(run.hosts[1])
+    run.tasks("narrow", 100)
+    wide_task(run, asks(4), seconds=100.0)
+    run.start()
+    for _ in range(12):
+        run.end(next(iter(run.running)))
+        assert m.Connect(run.hosts[1]) in run.wait()
+    assert "wide" in run.order
 
 
 def test_narrow_tasks_fill_the_room_that_a_wide_one_cannot_use():

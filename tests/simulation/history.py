@@ -6,7 +6,8 @@ from math import inf
 
 from pwflow.core.scheduler import Policy
 from pwflow.remote import lease
-from tests.simulation.master import SILENCE, Run
+from tests.simulation.fleet import SILENCE
+from tests.simulation.master import Run
 from tests.simulation.records import Journal
 from tests.simulation.worker import crash
 from tests.simulation.workflow import FILE, GATE, GROUP, LIMITS, NAMED, OPTIONAL, Task, files_behind
@@ -81,9 +82,9 @@ class History:
 
     def _strike(self, run: Run) -> None:
         world, random = self.world, self._random
-        if run.has_ended or not run.workers:
+        if run.has_ended or not run.fleet.workers:
             return
-        worker = random.choice(list(run.workers.values()))
+        worker = random.choice(list(run.fleet.workers.values()))
         machine, until = worker.machine, world.now + random.random() * 2.5 * SILENCE
         fault = random.choice(
             (
@@ -107,7 +108,7 @@ class History:
         elif fault == "link breaks":  # the master learns of it at once, and the worker much later
             worker.stall(until)
             worker.down.lose_the_rest()
-            run.drop(worker)
+            run.fleet.drop(worker)
         elif fault == "host stalls":
             machine.stalled_until = max(machine.stalled_until, until)
             for each in [worker, *machine.workers]:
@@ -118,7 +119,7 @@ class History:
             worker.die()
             worker.up.send([{"op": "swept"}])
         elif fault == "master killed":
-            for each in run.workers.values():
+            for each in run.fleet.workers.values():
                 each.stall(random.choice((0, until)))
             run.end()
             world.reached["journal tail lost"] += self._journal.lose_tail(random) > 0

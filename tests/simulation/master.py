@@ -7,14 +7,11 @@ from pwflow.core.host import Host
 from pwflow.core.invariants import validate
 from pwflow.core.scheduler import OVER, WORKING, Policy, Scheduler
 from pwflow.core.state import Attempt, Node
-from pwflow.remote.protocol import LOST_BEATS
+from tests.simulation.fleet import SILENCE, Fleet
 from tests.simulation.records import FrontEnd, Journal, Success, Unfinished
-from tests.simulation.worker import CLOSED, Worker
 from tests.simulation.workflow import FILE, Task
-from tests.simulation.world import HEARTBEAT, Violation, World
+from tests.simulation.world import Violation, World
 
-SILENCE = LOST_BEATS * HEARTBEAT
-_LOGIN_TIMEOUT = 5.0
 _GRACE = 1.0
 _MOST_EVENTS = 5000
 
@@ -31,7 +28,7 @@ class Run:
             sizes = (machine.cores, machine.mem, len(machine.gpus)) if world.random.random() < 0.5 else (None,) * 3
             hosts.append(Host(number, machine.name, *sizes, machine.labels, machine.is_local, machine.only_local_tasks))
         self.core = Scheduler(hosts, policy, stories=world.log is not None)
-        self.workers: dict[Host, Worker] = {}
+        self.fleet = Fleet(world, self)
         self.has_ended = self.is_stopping = False
         self.safe_at = 0.0
         """Once it has ended: when whatever it left behind is sure to be paused."""
@@ -49,7 +46,6 @@ class Run:
         self._must_sync = False
         self._accepted: set[Task] = set()
         self._fenced: set[Task] = set()
-        self._swept: set[str] = set()
         self._up: set[Host] = set()
         self._retired: set[Host] = set()
         self._failures: Counter[Host] = Counter()
@@ -61,7 +57,7 @@ class Run:
     def begin(self) -> None:
         for machine in self._world.machines:
             if machine.is_local:
-                self._swept.add(machine.name)
+                self.fleet.swept.add(machine.name)
                 for worker in list(machine.workers):
                     worker.die()
         targets = self._world.workflow.targets
@@ -71,14 +67,12 @@ class Run:
         """Also when the master is killed."""
         self.has_ended = True
         self.safe_at = self._world.now + SILENCE
-        for worker in self.workers.values():
-            worker.is_given_up = True
-            worker.down.send(CLOSED)
+        self.fleet.close()
 
     def interrupt(self, how: str) -> None:
         self.is_stopping = True
         self.post(m.Stop(how))
-        self._world.at(self._world.now + _GRACE + 5, lambda: [self.drop(each) for each in list(self.workers.values())])
+        self._world.at(self._world.now + _GRACE + 5, self.fleet.drop_all)
 
     def post(self, event: m.Event | None = None) -> None:
         if event is not None:
@@ -105,8 +99,7 @@ class Run:
             self._journal.sync()
             self._must_sync = False
         for host, messages in self._unsent.items():
-            if host in self.workers and self.workers[host].heard_at is not None:
-                self.workers[host].down.send(messages)
+            self.fleet.send(host, messages)
         self._unsent = {}
         if core.state == OVER:
             for task in self._deleting:
@@ -163,7 +156,7 @@ class Run:
         record = self._journal.records.get(task)
         fence = None
         if isinstance(record, Unfinished) and record.run is not self and record.run.safe_at > world.now:
-            if record.host and record.host not in self._swept and task not in self._fenced:
+            if record.host and record.host not in self.fleet.swept and task not in self._fenced:
                 world.reached["fenced for a dead master"] += 1
                 self._fenced.add(task)
                 fence = next(host for host in self.core.hosts if host.name == record.host), record.run.safe_at
@@ -267,52 +260,7 @@ class Run:
         self.is_stopping = True
 
     def _on_connect(self, host: Host) -> None:
-        world = self._world
-        worker = self.workers[host] = Worker(world, world.machines[host.id], self, host)
-        if world.now >= worker.machine.down_until:
-            world.within(world.random.choice((0.001, 0.001, 0.1, 1.0)), worker.set_up)
-        world.at(world.now + _LOGIN_TIMEOUT, self._watch, worker)
-
-    def _watch(self, worker: Worker) -> None:
-        if worker.heard_at is None or worker.heard_at + SILENCE <= self._world.now:
-            self.drop(worker)
-        elif not worker.is_given_up:
-            self._world.at(worker.heard_at + SILENCE, self._watch, worker)
-
-    def drop(self, worker: Worker, swept: bool = False) -> None:
-        if not worker.is_given_up:
-            worker.is_given_up = True
-            worker.down.send(CLOSED)
-            del self.workers[worker.host]
-            now = self._world.now
-            safe_at = now if swept or worker.heard_at is None else worker.heard_at + SILENCE
-            self.post(m.HostLost(worker.host, now, safe_at))
-
-    def hear(self, worker: Worker, messages: list[dict]) -> None:
-        """The real master drops what comes over a connection that it has given up. Here results get through."""
-        world = self._world
-        for message in messages:
-            op = message["op"]
-            if op == "ended":
-                if worker.is_given_up and not self.has_ended:
-                    world.reached["late result"] += 1
-                self.post(m.Ended(message["id"], message["cause"], message["seconds"]))
-            elif op == "returned":
-                for number in reversed(message["ids"]):
-                    self.post(m.Returned(number))
-            elif worker.is_given_up:
-                continue
-            elif op == "beat":
-                worker.down.send([{"op": "echo", "at": message["at"]}])
-            elif op == "swept":
-                self.drop(worker, swept=True)
-            else:
-                machine = worker.machine
-                if worker.host.was_up:
-                    world.reached["host returned"] += 1
-                self._swept.add(machine.name)
-                self.post(m.HostUp(worker.host, machine.cores, machine.mem, machine.gpus))
-            worker.heard_at = world.now
+        self.fleet.connect(host)
 
 
 _PERFORMERS = {

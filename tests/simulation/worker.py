@@ -33,7 +33,7 @@ class Worker:
         self.run = run
         self.host = host
         self.down = Link(world, self._obey)
-        self.up = Link(world, lambda message: run.hear(self, message))
+        self.up = Link(world, lambda message: run.fleet.hear(self, message))
         self.heard_at: float | None = None
         self.is_given_up = False
         self.is_alive = True

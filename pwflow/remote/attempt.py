@@ -37,7 +37,7 @@ class Attempt:
         self._worker = worker
         self._order = order
         self._outputs = Outputs(order, worker.settings["hash_limit"], worker.settings["failed_target"])
-        self._group: int | None = None
+        self.group: int | None = None
         self._exit: Message | None = None
         self._stopped_for: str | None = None
         self._killing = False
@@ -60,12 +60,12 @@ class Attempt:
         self._signal(signal.SIGKILL)
 
     def _signal(self, number: int) -> None:
-        if self._group:
-            outside = set(self._processes()) - set(processes.find(group=self._group))
-            processes.send([-self._group, *outside], number)
+        if self.group:
+            outside = set(self._processes()) - set(processes.find(group=self.group))
+            processes.send([-self.group, *outside], number)
 
     def _processes(self) -> list[int]:
-        return processes.find(f"{self._worker.mark}{self._order['id']}.", group=self._group)
+        return processes.find(f"{self._worker.mark}{self._order['id']}.", group=self.group)
 
     def _after(self, delay: float, callback: Callable[[], object]) -> None:
         self._timers.append(self._worker.loop.call_later(delay, callback))
@@ -159,12 +159,12 @@ class Attempt:
         pipes.attempt = order["id"]
         try:
             if runner:
-                self._group = runner.pid
+                self.group = runner.pid
                 runner.call(order, self._exited)
             else:
                 if "input_list" in order:
                     scratch.append(_write_list(*order["input_list"]))
-                self._group = worker.spawner.start_command(
+                self.group = worker.spawner.start_command(
                     order, pipes, scratch, lambda status: self._exited({"status": status})
                 )
             while self._exit is None:
@@ -178,10 +178,10 @@ class Attempt:
             elif runner:
                 if runner.has_run_programs():
                     yield from self._outlast_stragglers(self._writers)
-            elif processes.group_exists(self._group):
-                yield from self._outlast_stragglers(lambda: processes.find(group=self._group))
+            elif processes.group_exists(self.group):
+                yield from self._outlast_stragglers(lambda: processes.find(group=self.group))
         finally:
-            self._group = None
+            self.group = None
             result["seconds"] = round(worker.lease.working_time() - began, 4)
             tail = pipes.finish()
             if runner:
@@ -201,7 +201,7 @@ class Attempt:
         left = deadline - self._worker.lease.working_time()
         if left > 0:
             self._after(max(left, 0.05), lambda: self._watch_clock(deadline))
-        elif self._group:
+        elif self.group:
             self.stop("timeout", self._worker.settings["grace"])
 
     def _exited(self, outcome: Message) -> None:
@@ -220,7 +220,7 @@ class Attempt:
     def _writers(self) -> list[int]:
         """The processes of its group that have an output open. A runner's other children may serve later actions."""
         written = [os.path.realpath(path) for path in self._outputs.written]
-        others = set(processes.find(group=self._group)) - {self._group or 0}
+        others = set(processes.find(group=self.group)) - {self.group or 0}
         return [pid for pid in others if processes.is_writing(pid, written)]
 
     def _outlast_stragglers(self, find: Callable[[], list[int]]) -> Steps:

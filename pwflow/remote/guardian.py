@@ -58,6 +58,7 @@ def _guard(worker: int, mark: str, leases: int, read_fd: int, write_fd: int) -> 
             _pause(worker, mark, paused)
             if _is_closed(read_fd) or monotonic() > until + ABANDON_SECONDS:
                 processes.send([worker], signal.SIGKILL)
+                break  # a task that was paused before its `exec` would keep the pipe open
     if os.waitpid(worker, 0)[1] != 0 and processes.sweep([mark], worker):
         try:
             os.write(write_fd, encode({"op": "swept"}))

@@ -17,12 +17,13 @@ if TYPE_CHECKING:
 
 MARK = "PWFLOW_MARK"
 _PATIENCE = 10.0
+_HAS_PROC = os.path.exists("/proc/self/stat")
 
 
 def _living() -> Iterator[tuple[int, int, int]]:
     """The pid, group and session of each other process that is not a zombie."""
     me = os.getpid()
-    for name in os.listdir("/proc") if os.path.isdir("/proc/self") else ():
+    for name in os.listdir("/proc") if _HAS_PROC else ():
         if name.isdigit() and int(name) != me:
             fields = _read(int(name), "stat").rpartition(b")")[2].split()
             if fields and fields[0] not in b"ZX":
@@ -44,6 +45,9 @@ def _is_marked(pid: int, marks: Collection[str]) -> bool:
 
 
 def find(mark: str | None = None, group: int | None = None, session: int | None = None) -> list[int]:
+    """Without /proc, only a group is found: as one negative number, which `send` understands."""
+    if not _HAS_PROC:
+        return [-group] if group and group_exists(group) else []
     return [
         pid
         for pid, its_group, its_session in _living()
@@ -69,11 +73,14 @@ def group_exists(group: int) -> bool:
 
 def children_tally(pid: int) -> bytes:
     """Changes whenever the process has waited for a child: it is the count of their page faults."""
-    return b"".join(_read(pid, "stat").rpartition(b")")[2].split()[8:9])
+    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    return fields[8] if fields else b"0"
 
 
 def is_writing(pid: int, paths: Collection[str]) -> bool:
-    """Whether the process has one of these real paths, or a file under one, open for writing."""
+    """Whether the process has one of these real paths, or a file under one, open for writing, or may have."""
+    if not _HAS_PROC:
+        return True
     try:
         links = [f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")]
     except OSError:

@@ -42,6 +42,7 @@ class Worker:
         self._lanes = Lanes()
         self._attempts: dict[int, Attempt] = {}
         self._held_results: list[Message] = []
+        self._has_paused = False
         self.loop.on_readable(self._guardian.fd, self._die)
 
     def serve(self) -> None:
@@ -66,6 +67,9 @@ class Worker:
         elif op == "echo":
             self.lease.echoed(message["at"])
             self._guardian.extend_lease(self.lease.until)
+            if self._has_paused and self.lease.is_held:
+                self._has_paused = False
+                self._signal_tasks(signal.SIGCONT)
             for attempt in list(self._attempts.values()):
                 attempt.wake()
         elif op == "credit":
@@ -83,7 +87,7 @@ class Worker:
         elif op == "setup":
             self._set_up(message)
         elif op == "bye":
-            processes.send([-group for group in self.spawner.groups], signal.SIGKILL)
+            self._signal_tasks(signal.SIGKILL)
             os._exit(1 if message["sweep"] else 0)
 
     def _set_up(self, settings: Message) -> None:
@@ -126,13 +130,20 @@ class Worker:
         os._exit(0)
 
     def _beat(self) -> None:
+        if self._attempts and not self.lease.is_held:  # the guardian was quicker, unless it is stopped or has no /proc
+            self._has_paused = True
+            self._signal_tasks(signal.SIGSTOP)
         self.lease.beat()
         self.loop.call_later(self.settings["heartbeat"], self._beat)
+
+    def _signal_tasks(self, number: int) -> None:
+        groups = {*self.spawner.groups, *(attempt.group for attempt in self._attempts.values())}
+        processes.send([-group for group in groups if group], number)
 
     def _die(self, problem: str | None = None) -> None:
         """Leave the files as they are: by now another attempt may own them."""
         if hasattr(self, "spawner"):
-            processes.send([-group for group in self.spawner.groups], signal.SIGKILL)
+            self._signal_tasks(signal.SIGKILL)
         processes.send(processes.find(self.mark, session=os.getpid()), signal.SIGKILL)
         try:
             os.write(2, (problem or "").encode())  # the master shows it as the cause

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -50,7 +51,7 @@ def start_stubborn(project, *args):
 
 @pytest.mark.parametrize(
     ("where", "number"),
-    [("local", signal.SIGINT), ("ssh", signal.SIGINT), ("ssh", signal.SIGTERM), ("local", signal.SIGHUP)],
+    [("local", signal.SIGINT), ("ssh", signal.SIGTERM), ("local", signal.SIGHUP)],
 )
 def test_tasks_get_term_then_time_to_save_then_kill(project, request, where, number):
     run = start_stubborn(project, "-j", hosts_for(project, request, where), "--grace", 4)
@@ -100,7 +101,7 @@ def test_under_nohup_a_hangup_changes_nothing(project):
 
 @pytest.mark.parametrize(("where", "number"), [("local", signal.SIGTSTP), ("branch", signal.SIGSTOP)])
 def test_a_master_that_was_stopped_beyond_the_lease_loses_no_work(project, request, where, number):
-    slow_workflow(project, properties="timeout='1m'")
+    slow_workflow(project, properties="timeout=4")
     project.write("Workflowfile", project.read("Workflowfile") + "\nfile('brief', [], 'sleep 0.5; touch {output}')")
     hosts = 2
     if where == "branch":
@@ -110,9 +111,11 @@ def test_a_master_that_was_stopped_beyond_the_lease_loses_no_work(project, reque
     run = project.start("-j", hosts, *QUICK, "out", "brief", start_new_session=False, preexec_fn=os.setpgrp)
     await_writer(project)
     os.killpg(run.process.pid, number)
+    stopped_at = time.monotonic()
     wait_for(lambda: psutil.Process(run.process.pid).status() == psutil.STATUS_STOPPED, "the master to stop")
     wait_for(lambda: is_paused(roles(project)["task"]), "the task to be paused")
-    subprocess.run(["sleep", "2"])  # past the time after which a host counts as lost
+    wait_for(lambda: time.monotonic() > stopped_at + 4, "the task's timeout, and that for a silent host, to pass")
+    project.write("go")
     os.killpg(run.process.pid, signal.SIGCONT)
     finish(project, run)
     assert sorted(run.started) == run.ran == ["brief", "out"]

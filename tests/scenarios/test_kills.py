@@ -140,7 +140,7 @@ def test_a_task_that_outlives_master_and_worker_is_ended_before_the_next_attempt
 def test_an_attempt_on_a_host_that_cannot_be_swept_is_waited_out(project, netns_hosts, listed, victims):
     slow_workflow(project)
     hosts_file = netns_hosts.write_hosts(project.scratch, ["node1 1"])
-    run = project.start("-j", hosts_file, "--heartbeat", 1, prefix=netns_hosts.prefix())
+    run = project.start("-j", hosts_file, *QUICK, prefix=netns_hosts.prefix())
     await_writer(project)
     netns_hosts.cut("node1")
     there = by_role(netns_hosts.processes("node1"))

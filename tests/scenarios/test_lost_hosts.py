@@ -51,6 +51,20 @@ def test_a_host_that_is_cut_off_pauses_its_task_and_kills_it_when_it_is_back(pro
     project.await_no_processes()
 
 
+def test_a_host_without_proc_still_pauses_its_tasks_and_waits_for_background_writers(project, netns_hosts, start):
+    slow_workflow(project, "bash writer {output} &")
+    for name in ("node1", "node2"):
+        netns_hosts.run(name, "mount", "-t", "tmpfs", "tmpfs", "/proc")
+    run = start(["node1 1", "node2 1"], *QUICK)
+    first = await_writer(project)
+    netns_hosts.cut(first)
+    await_writer(project, 2)
+    finish(project, run)
+    assert len(writers(project)) == 2
+    netns_hosts.restore(first)
+    project.await_no_processes()
+
+
 def test_a_result_that_comes_late_is_refused(project, netns_hosts, start):
     slow_workflow(project, "bash writer {output}; echo $PWFLOW_HOST >> {output}")
     run = start(["node1 1", "node2 1"], *QUICK)

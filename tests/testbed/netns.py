@@ -32,6 +32,8 @@ mkdir /run/sshd
 "${@:3}" < /dev/null &
 read -r
 """
+# Waits silently for a command on a host. nsenter would stop itself when the command is stopped, and never reap it.
+_PARENT = 'trap : INT TERM HUP; exec 9>&2 2>/dev/null; (exec "$@" 2>&9 9>&-); exit'
 _DROP_ALL = """
 table inet cut {
     chain incoming { type filter hook input priority 0; iifname "eth0" drop; }
@@ -66,8 +68,7 @@ class NetnsHosts(SshFiles):
         The command is a child of the process that these start. Signal it through `processes`, or by its process group.
         """
         enter = f"{_tool('nsenter')} --target {self._inits[host].pid} --net --pid --mount --uts --ipc"
-        # nsenter's own fork would stop itself when the command is stopped, and then never reap it.
-        return ["sh", "-c", f'exec {enter} --no-fork {_tool("unshare")} --fork env -C "$PWD" "$@"', "sh"]
+        return ["sh", "-c", f'exec {enter} --no-fork sh -c "$0" sh env -C "$PWD" "$@"', _PARENT]
 
     def run(self, host: str, *command: str | Path) -> str:
         """The output of a command that must succeed."""

@@ -1,0 +1,137 @@
+"""A 500-task graph on three hosts in namespaces, under random kills and cuts, started again until it ends. Needs root.
+
+python -m benchmarks.chaos [--seed N] [--faults N] [--samples N]
+
+The seed fixes the sequence of random choices, but not what each fault meets: that depends on timing.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from benchmarks import chaos_graph
+from benchmarks.chaos_faults import HEARTBEAT, Faults
+from benchmarks.measure import PWFLOW, precompile
+from tests.testbed.netns import HEAD, NetnsHosts, can_make_namespaces, namespace_hosts
+from tests.testbed.roles import by_role
+from tests.testbed.waiting import wait_for
+
+_HOSTS = ["node1", "node2", {"name": "node3", "branch": "node2"}]
+_PAUSE = 0.15
+_STALL = 120
+_LAST_SHARE = 0.95
+"""The faults are spread evenly over this share of the tasks."""
+
+
+class Chaos:
+    def __init__(self, root: Path, hosts: NetnsHosts, seed: int) -> None:
+        self._root = root
+        self._hosts = hosts
+        self.folder = root / "chaos"
+        self.faults = Faults(hosts, seed)
+        self.endings: Counter[int] = Counter()
+        hosts_file = hosts.write_hosts(root, _HOSTS, cores=2)
+        self._command = [PWFLOW, "-k", "-j", str(hosts_file), "--heartbeat", str(HEARTBEAT), "--connect-timeout", "5"]
+        self._command += ["--keep-runs", "100000"]
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        with (self._root / "output").open("ab") as output:
+            return subprocess.Popen(
+                self._hosts.prefix() + self._command,
+                cwd=self.folder,
+                env=os.environ | {"CHAOS_PAUSE": str(_PAUSE)},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+
+    def starts(self) -> list[str]:
+        """Each task, as often as it has begun."""
+        return (self._root / "ledger").read_text().split()
+
+    def run(self, tasks: int, wanted: int) -> None:
+        master, begun, moved_at = self._start(), 0, time.monotonic()
+        while (status := master.poll()) != 0:
+            if status is not None:
+                self.endings[status] += 1
+                master = self._start()
+            if (now_begun := len(set(self.starts()))) > begun:
+                begun, moved_at = now_begun, time.monotonic()
+            elif time.monotonic() - moved_at > _STALL:
+                raise SystemExit(f"FAILED: no new task began for {_STALL} s; see {self._root}")
+            self.faults.repair()
+            if self.faults.hits.total() < min(wanted, wanted * begun / (tasks * _LAST_SHARE)):
+                self.faults.deal()
+            time.sleep(0.1)
+        self.faults.repair(everything=True)
+
+    def left_running(self) -> list[str]:
+        def left() -> list[str]:
+            found = by_role(process for host in (HEAD, *self._hosts.names) for process in self._hosts.processes(host))
+            return [f"{role} {process.pid}" for role, processes in found.items() for process in processes]
+
+        with suppress(AssertionError):  # a host that was cut off has yet to hear that its connection was closed
+            wait_for(lambda: not left(), timeout=60)
+        return left()
+
+    def is_up_to_date(self) -> bool:
+        return subprocess.run([PWFLOW, "-q"], cwd=self.folder).returncode == 0
+
+    def attempts(self) -> Counter[str]:
+        """By how they ended, as far as masters lived to log it."""
+        lines = (line for log in self.folder.glob(".pwflow/runs/*.jsonl") for line in log.read_text().split("\n")[:-1])
+        return Counter(event["cause"] for event in map(json.loads, lines) if event["event"] == "attempt_ended")
+
+
+def _show(counts: Counter) -> str:
+    return ", ".join(f"{name}: {count}" for name, count in counts.most_common())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--faults", type=int, default=200, help="how many must hit (200)")
+    parser.add_argument("--samples", type=int, default=96, help="5 or more; 96 make 500 tasks")
+    options = parser.parse_args()
+    if options.samples < 5:
+        parser.error("--samples must be 5 or more")
+    if not can_make_namespaces():
+        raise SystemExit("this needs root, to make network namespaces")
+    precompile()
+    root, tasks = Path(tempfile.mkdtemp(prefix="pwflow-chaos-")), chaos_graph.task_count(options.samples)
+    chaos_graph.build_serially(root / "serial", options.samples)
+    chaos_graph.prepare(root / "chaos", options.samples)
+    with namespace_hosts() as hosts:
+        chaos, began = Chaos(root, hosts, options.seed), time.monotonic()
+        chaos.run(tasks, options.faults)
+        seconds, left = time.monotonic() - began, chaos.left_running()
+
+    right, found = chaos_graph.contents(root / "serial"), chaos_graph.contents(chaos.folder)
+    wrong = sorted(name for name in right.keys() | found.keys() if right.get(name, 0) != found.get(name, 0))
+    hits = chaos.faults.hits
+    print(f"seed {options.seed}: {tasks} tasks, begun {len(chaos.starts())} times, in {seconds:.0f} s")
+    print(f"faults that hit: {hits.total()} ({_show(hits)}); that found nothing to hit: {chaos.faults.misses}")
+    print(f"restarts: {chaos.endings.total()} (by exit status, {_show(chaos.endings)})")
+    print(f"logged ends of attempts: {_show(chaos.attempts())}")
+    print(f"paths that differ from a serial build: {len(wrong)} of {len(right)}; processes left: {len(left)}")
+    problems = wrong + left
+    if hits.total() < options.faults:
+        problems.append("the graph ended before enough faults had hit")
+    if not chaos.is_up_to_date():
+        problems.append("another run would have work to do")
+    if "Traceback" in (root / "output").read_text():
+        problems.append("the output holds a traceback")
+    if problems:
+        raise SystemExit(f"FAILED: {'; '.join(problems[:20])}; see {root}")
+    shutil.rmtree(root)
+
+
+if __name__ == "__main__":
+    main()

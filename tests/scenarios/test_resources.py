@@ -152,9 +152,9 @@ ORDERED = """
     [
         ("critical", "()", "b1 a1 b2 a2 b3 c1"),
         ("critical", "time='1h'", "c1 b1 a1 b2 a2 b3"),
-        ("fifo", "()", "b1 a1 c1 b2 a2 b3"),
-        ("lifo", "()", "c1 a1 a2 b1 b2 b3"),
-        ("lifo", "priority=-1", "a1 a2 b1 b2 b3 c1"),
+        ("fifo", "()", "a1 b1 c1 a2 b2 b3"),
+        ("lifo", "()", "c1 b1 b2 b3 a1 a2"),
+        ("lifo", "priority=-1", "b1 b2 b3 a1 a2 c1"),
         ("lifo-hrf", "()", "b1 b2 a1 a2 b3 c1"),
     ],
 )

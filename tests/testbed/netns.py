@@ -117,9 +117,9 @@ class NetnsHosts(SshFiles):
         command = [_tool("unshare"), "--pid", "--fork", "--mount-proc", "--uts", "--ipc"]
         command += ["bash", "--norc", "-ec", _INIT, "init", host, str(self.folder / "hosts")]
         command += self.sshd_command(host, self.addresses[host], 22, {})
-        machine = self._machines[host] = _hold(self._network_prefix(host) + command)
+        machine = self._machines[host] = _hold(self._network_prefix(host) + command, subprocess.STDOUT)
         wait_for(lambda: self.is_listening(host) or machine.poll() is not None, f"the sshd of {host}")
-        assert machine.poll() is None, f"{host} did not boot: {self.log(host).read_text()}"
+        assert machine.poll() is None, f"{host} did not boot: {machine.communicate()[0]!r} {self.log(host).read_text()}"
         [self._inits[host]] = psutil.Process(machine.pid).children()
 
     @contextmanager
@@ -183,8 +183,10 @@ class NetnsHosts(SshFiles):
         self._in_network(host, "ip", "-batch", "-", feed="\n".join(commands) + "\n")
 
 
-def _hold(command: list[str]) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+def _hold(command: list[str], stderr: int | None = None) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr, start_new_session=True
+    )
 
 
 def _signal(process: psutil.Process, number: int) -> None:

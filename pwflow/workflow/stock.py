@@ -56,7 +56,8 @@ class Stock:
         if len(reads) <= LONG_LIST:
             return "".join([self.tokens.get(key) or self._look(key) for key in reads])
         if id(reads) not in self._long_tokens:
-            text = "".join([self.tokens.get(key) or self._look(key) for key in reads])
+            tokens = self.tokens  # lists that differ in a few paths share the rest
+            text = "".join([tokens.get(key) or tokens.setdefault(key, self._look(key)) for key in reads])
             self._long_tokens[id(reads)] = reads, digest(text)
         return self._long_tokens[id(reads)][1]
 

@@ -8,30 +8,38 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
+OLD, FAILED = "._old_", "._fail_"
 
-def old_names(path: str) -> Iterator[str]:
-    """NAME._old_, NAME._old_2 and so on."""
-    yield path + "._old_"
+
+def numbered(name: str) -> Iterator[str]:
+    """NAME, NAME2, NAME3 and so on."""
+    yield name
     number = 2
     while True:
-        yield f"{path}._old_{number}"
+        yield f"{name}{number}"
         number += 1
+
+
+def _move_to_free_name(path: str, name: str) -> str:
+    free = next(candidate for candidate in numbered(name) if not os.path.lexists(candidate))
+    os.rename(path, free)
+    return free
 
 
 def set_aside(path: str) -> str:
     """Move `path` to the first free old name, and return that."""
-    name = next(name for name in old_names(path) if not os.path.lexists(name))
-    os.rename(path, name)
+    return _move_to_free_name(path, path + OLD)
+
+
+def put_away_failed(written: str, path: str, replace: bool) -> str:
+    """Give what was written for the output `path` its failed name. What had that name moves on, unless `replace`."""
+    name = path + FAILED
+    if os.path.lexists(name) and not replace:
+        _move_to_free_name(name, name)
+    if os.path.lexists(written):
+        remove(name)
+        os.rename(written, name)
     return name
-
-
-def put_away_failed(written: str, path: str, policy: str) -> None:
-    """Apply `--failed-target` to what an attempt wrote for the output `path`."""
-    if policy == "delete":
-        remove(written)
-    elif policy == "rename" and os.path.lexists(written):
-        remove(path + "._fail_")
-        os.rename(written, path + "._fail_")
 
 
 def remove(path: str) -> None:

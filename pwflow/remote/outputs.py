@@ -3,7 +3,8 @@
 Nothing is removed here unless it is just as a task made it, or was written by an attempt that did not succeed.
 From the run message: `out`, the paths (a directory ends in "/"); `ours`, the stamps of what earlier successes made;
 `debris`, where an unfinished attempt may have written, each with what lay there before it; `private`, the folder name
-of an atomic attempt; and `litter`, such folders left by earlier ones.
+of an atomic attempt; `litter`, such folders left by earlier ones; and `failed_before`, if the `._fail_` files are
+known to be the last attempt's.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import os
 from itertools import takewhile
 from stat import S_ISREG
 
-from pwflow.remote.aside import old_names, put_away_failed, remove, set_aside
+from pwflow.remote.aside import OLD, numbered, put_away_failed, remove, set_aside
 from pwflow.remote.stamps import content_digest, is_as_made, is_visible, link_target, stamp
 
 TYPE_CHECKING = False
@@ -58,13 +59,17 @@ class Outputs:
                 self._clear(path)
             folder = os.path.dirname(written) if declared == path else written
             if folder and not os.path.isdir(folder):
-                os.makedirs(folder, exist_ok=True)
+                try:
+                    os.makedirs(folder, exist_ok=True)
+                except (FileExistsError, NotADirectoryError):
+                    raise OutputError(f"the folder {folder} cannot be made for {path}: a file is in its way") from None
 
     def _clear(self, path: str) -> None:
         debris = self._order.get("debris", {})
         try:
             if path in debris and not (debris[path] and is_visible(path, *debris[path])):
-                put_away_failed(path, path, "delete" if self._policy == "delete" else "rename")
+                # Most likely half a file, but the user may have put a good one there since.
+                self.kept.append(put_away_failed(path, path, replace=False))
             else:
                 self._set_aside(path)
         except FileNotFoundError:
@@ -96,7 +101,7 @@ class Outputs:
             result["side"] = {path: self._stamp(path) for path in side_files}
         for path, made in self._ours.items():
             if path in self._paths or path in side_files:
-                for copy in list(takewhile(os.path.lexists, old_names(path)))[-1:]:
+                for copy in list(takewhile(os.path.lexists, numbered(path + OLD)))[-1:]:
                     if copy not in self.kept and is_as_made(copy, made):
                         remove(copy)
         return result
@@ -139,7 +144,10 @@ class Outputs:
 
     def reject(self) -> None:
         for path, written in zip(self._paths, self.written):
-            put_away_failed(written, path, self._policy)
+            if self._policy == "delete":
+                remove(written)
+            if self._policy != "leave":
+                put_away_failed(written, path, replace="failed_before" in self._order)
         if self._policy != "leave":
             for folder in self._folders:
                 remove(folder)

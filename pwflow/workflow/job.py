@@ -128,7 +128,9 @@ class Job:
         self._earlier = earlier = records.unfinished(task.makes)
         before, private = {}, []
         debris = earlier.outputs if earlier and earlier.state != "cleared" else ()
-        if earlier and debris:
+        if earlier and not debris:
+            self.order["failed_before"] = True
+        elif earlier:
             self.order["debris"] = {path: earlier.before.get(path) for path in debris}
             self.order["litter"] = earlier.private
             before, private = dict(earlier.before), list(earlier.private)

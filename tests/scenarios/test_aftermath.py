@@ -95,3 +95,14 @@ def test_a_timeout_bounds_a_straggler_that_never_closes_the_output(project):
     project.workflow("file('out', [], 'sleep 600 > {output} &', timeout=0.5)")
     assert "timed out" in project.run(status=2).err
     assert (project.files(), project.processes()) == (["out._fail_"], [])
+
+
+@pytest.mark.parametrize("half", ["echo half > {output}", "true"])
+@pytest.mark.parametrize("policy", ["rename", "delete"])
+def test_a_file_put_in_place_of_an_unfinished_output_outlasts_further_failures(project, policy, half):
+    project.workflow(f'file("out", run="{half}; false")')
+    project.run("--failed-target=leave", status=2)
+    project.write("out", "mine")
+    assert "kept as out._fail_" in project.run("--failed-target", policy, "--retry=2", status=2).err
+    project.run(status=2)
+    assert sorted(map(project.read, project.files())) == ["half\n"] * (half != "true") + ["mine"]

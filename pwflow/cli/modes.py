@@ -69,7 +69,7 @@ def _targets(request: Request, registry: Registry) -> list[object]:
 
 @contextmanager
 def _study(request: Request, settings: Settings, plan: Plan, forcing: Forcing) -> Iterator[Study]:
-    warn = warning_once(lambda text: _say("warning: " + text))
+    warn = warning_once(lambda text: None if request.mode == "question" else _say("warning: " + text))
     if request.mode in ("clean", "touch") and not request.dry:
         with StateFolder(settings.heartbeat, _say) as folder:
             yield Study(plan, folder.records, settings, forcing, warn)

@@ -43,6 +43,20 @@ class Paths(_Strings):
             raise TypeError(f"a list of {len(self)} paths cannot be used as one path; pick one by index or name")
         return list.__getitem__(self, 0)
 
+    def __eq__(self, other: object) -> bool:
+        return list(self) == ([other] if isinstance(other, str) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(self.__fspath__())
+
+    def __truediv__(self, name: str) -> Any:
+        from pathlib import Path
+
+        return Path(self) / name
+
     def __add__(self, other: Any) -> Any:
         return self.__fspath__() + other if isinstance(other, str) else super().__add__(other)
 

@@ -8,6 +8,7 @@ from functools import partial
 
 from pwflow.errors import PwflowError
 from pwflow.graph.frontend import Expanded, MustRun, Seat, Traits, UpToDate
+from pwflow.graph.paths import key_of, parents_of
 from pwflow.graph.resources import Request
 from pwflow.remote.stamps import stamp
 from pwflow.store.folder import StateFolder
@@ -39,6 +40,8 @@ class Build:
         self.shell_functions = {name[10:-2] for name in os.environ if name.startswith("BASH_FUNC_")}
         self.always_bash = bool(os.environ.get("BASH_ENV"))
         self._sightings = Sightings()
+        self._linked_temps: dict[Task, str] = {}
+        self._has_temps = False
         self._timeouts: dict[Task, float] = {}
         self._durations: dict[object, list[float]] = {}
         for task in self.plan.tasks if self.records.done else ():
@@ -53,7 +56,8 @@ class Build:
         return record.seconds if record else None
 
     def traits(self, tasks: Sequence[Task]) -> list[Traits]:
-        wanted = self._wanted_temps(tasks) if any(task.is_temp for task in tasks) else set()
+        self._has_temps |= any(task.is_temp for task in tasks)
+        wanted = self._wanted_temps(tasks) if self._has_temps else set()
         traits = []
         for task in tasks:
             properties = task.declaration.properties
@@ -172,6 +176,8 @@ class Build:
                 if not verdict.reasons:
                     if not verdict.present and len(task.makes) > 1:  # part of a temp is of no use
                         remove_made(self.records.success(task.makes))
+                    if self._has_temps and verdict.present and (record := self.records.success(task.makes)):
+                        self._note_links(record.outputs)
                     return UpToDate(verdict.present)
                 reason = "; ".join(verdict.reasons)
                 if verdict.same_again:
@@ -203,13 +209,26 @@ class Build:
         host = MASTER if seat.is_local else seat.host
         if not same_again:
             self.freshness.remade.add(task)
+        if self._has_temps:
+            self._note_links(outputs)
         if not seat.is_alone:
             self._sightings.seen(task.file_deps(), host)
             self._sightings.written(task, outputs, host)
+
+    def _note_links(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            if output.link:
+                key = key_of(os.path.join(os.path.dirname(output.path), output.link), self.plan.root)
+                for path in [key, *parents_of(key)]:
+                    if (maker := self.plan.producers.get(path)) and maker.is_temp:
+                        self._linked_temps[maker] = output.path
 
     def abandon(self, task: Task) -> None:
         task.status = ABANDONED
 
     def deletion(self, task: Task) -> Callable[[], object]:
+        if task in self._linked_temps:
+            self._study.warn(f"the temp {task.name} stays, since {self._linked_temps[task]} links to it", task.place)
+            return lambda: None
         self._sightings.deleted(task)
         return partial(remove_made, self.records.success(task.makes))

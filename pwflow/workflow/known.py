@@ -15,6 +15,8 @@ class Known:
         """For each key, the task that makes it or the directory that it lies in; None for a source."""
         self.tokens: dict[str, str] = {}
         """For each source file, its key, size and mtime as text. This is its one `stat` in a run."""
+        self.directories: set[str] = set()
+        """The sources that are directories."""
 
     def add_source(self, key: str) -> bool:
         """Take the path for a source if it exists, and return whether it does."""
@@ -24,12 +26,9 @@ class Known:
             raise PwflowError(f"cannot look at {key}: {error.strerror}") from None
         except OSError:
             return False
-        if not S_ISDIR(status.st_mode):
+        if S_ISDIR(status.st_mode):
+            self.directories.add(key)
+        else:
             self.tokens[key] = f"\0{key}\0{status.st_size} {status.st_mtime_ns}"
         self.producers[key] = None
         return True
-
-    def add_task(self, key: str, task: Task) -> None:
-        self.producers[key] = task
-        for other in task.makes:
-            self.producers.setdefault(other, task)

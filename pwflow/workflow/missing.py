@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from pwflow.errors import PwflowError, show_place, suggest
 from pwflow.graph.paths import show_name
+from pwflow.remote.machine import find_program
 from pwflow.workflow.declaration import Declaration
 
 if TYPE_CHECKING:
@@ -68,6 +69,11 @@ def _hint(name: str, registry: Registry) -> str:
         beside = []
     if os.path.islink(name):
         return " (it is a link to nothing)"
+    if inner := next((task for task in registry.named if task.endswith(":" + name)), None):
+        return f" (did you mean '{inner}'?)"
+    program, _, arguments = name.partition(" ")
+    if arguments and find_program(program):
+        return " (if this is the command, pass it as run=...)"
     patterns = [text for rule in registry.rules.all for text in rule.declaration.output]
     candidates = [*registry.named, *list(registry.files)[:_MOST_CANDIDATES], *beside, *patterns]
     return suggest(name, [candidate for candidate in candidates if candidate != name])

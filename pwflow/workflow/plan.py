@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
-from functools import cached_property
 
-from pwflow.errors import PwflowError, show_place
-from pwflow.graph.paths import key_of, parents_of
+from pwflow.errors import PwflowError
+from pwflow.graph.paths import key_of
+from pwflow.workflow.claims import Claims
 from pwflow.workflow.declaration import Declaration, Site
 from pwflow.workflow.entries import read_entries
 from pwflow.workflow.flattening import Flattener
@@ -30,8 +29,7 @@ class Plan:
         self.open_gates = self._search.gates
         self.tasks: list[Task] = []
         self._failed_gates: dict[Task, PwflowError] = {}
-        self._directories: dict[str, Task] = {}
-        self._folders_of_outputs: dict[str, Task] = {}
+        self._claims = Claims(registry, self._search.known)
         self.targets_were_named = bool(targets)
         self.source_targets: list[str] = []
         self.targets = self._find_targets(targets)
@@ -113,7 +111,10 @@ class Plan:
             task.status = UNSETTLED
             added.append(task)
         try:
-            self._check(added)
+            problems = self._search.problems
+            if problems and (flawed := next((task for task in added if task in problems), None)):
+                raise problems[flawed]
+            self._claims.check(added)
         except PwflowError:
             self.unlist(added)
             raise
@@ -133,58 +134,6 @@ class Plan:
 
     def is_named(self, task: Task) -> bool:
         return self.targets_were_named and task in self.targets
-
-    def _check(self, tasks: list[Task]) -> None:
-        problems, has_directories = self._search.problems, self.registry.has_directories
-        for task in tasks:
-            if problems and task in problems:
-                raise problems[task]
-            if len(task.makes) > 1:
-                self._check_side_outputs(task)
-            if has_directories:
-                self._check_directories(task)
-
-    def _check_side_outputs(self, task: Task) -> None:
-        """A rule that was chosen for one of its outputs may have another that is some other task's."""
-        for key in task.makes:
-            other = self.producers[key]
-            if other is task or other is None or other.status == UNLISTED:
-                self.producers[key] = task
-                rival = self.registry.files.get(key, task.declaration)
-            else:
-                rival = other.declaration
-            if rival is not task.declaration or self.producers[key] is not task:
-                raise claimed_twice(key, task.declaration, rival)
-
-    @cached_property
-    def _declared_folders(self) -> dict[str, str]:
-        return {parent: key for key in self.registry.files for parent in parents_of(key)}
-
-    def _check_directories(self, task: Task) -> None:
-        """A directory output is moved aside as a whole, so it must hold nothing that is not its own."""
-        for path, key in zip(task.output, task.makes, strict=True):
-            for parent in parents_of(key):
-                holder = self._directories.get(parent)
-                outer = holder.declaration if holder else self.registry.directories.get(parent)
-                if outer:
-                    raise _holds(parent, outer, f"{key}, the output of the task at {show_place(task.place)}")
-                self._folders_of_outputs.setdefault(parent, task)
-            if path[-1] != "/":
-                continue
-            self._directories[key] = task
-            if inner := self._folders_of_outputs.get(key):
-                raise _holds(key, task.declaration, f"the output of the task at {show_place(inner.place)}")
-            if declared := self._declared_folders.get(key):
-                place = show_place(self.registry.files[declared].site.place)
-                raise _holds(key, task.declaration, f"{declared}, the output of the task at {place}")
-            real = os.path.realpath(key).rstrip("/") + "/"
-            for precious in [*self.registry.sources, ".pwflow"]:
-                if (os.path.realpath(precious) + "/").startswith(real):
-                    raise _holds(key, task.declaration, key_of(precious, self.root))
-
-
-def _holds(key: str, declaration: Declaration, what: str) -> PwflowError:
-    return PwflowError(f"the directory output {key}/ would hold {what}", declaration.site.place)
 
 
 _NOWHERE = compile("", "the command line", "exec")

@@ -13,6 +13,7 @@ from pwflow.units import parse_duration, parse_size
 
 COMPUTABLE = ("cores", "mem", "gpus", "time", "timeout")
 _OF_FILES = ("temp", "keep", "atomic", "checkpoint")
+_ELSEWHERE = {"threads": "cores", "ncore": "cores", "shell": "run", "protected": "keep", "envmodules": "setup"}
 _NOT_YET = ("nodes", "software", "container")
 
 
@@ -46,7 +47,8 @@ class Properties:
             if name in _NOT_YET:
                 raise ValueError(f"the property '{name}' is not available in this version")
             if name not in _READERS:
-                raise ValueError(f"there is no property '{name}'{suggest(name, [*_READERS, 'input', 'output', 'run'])}")
+                hint = suggest(_ELSEWHERE.get(name, name), [*_READERS, "input", "output", "run"])
+                raise ValueError(f"there is no property '{name}'{hint}")
             if value is not None:
                 setattr(self, name, value if name in COMPUTABLE and callable(value) else read_property(name, value))
         if kind == "task":
@@ -86,6 +88,13 @@ def _count(value: object) -> int:
 def _cores(value: object) -> int:
     number = _number(value)
     return max(1, math.floor(number * CORE + 1e-6)) if number > 0 else round(number * CORE)
+
+
+def _memory(value: object) -> int:
+    size = parse_size(value)
+    if 0 < size < 1 << 20 and str(value)[-1].isdigit():
+        raise ValueError(f"{value} would be bytes; give a unit, as in '{value}M'")
+    return size
 
 
 def _timeout(value: object) -> float:
@@ -138,7 +147,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "needs": lambda value: value,
     "after": lambda value: value,
     "cores": _cores,
-    "mem": parse_size,
+    "mem": _memory,
     "gpus": _count,
     "time": parse_duration,
     "timeout": _timeout,

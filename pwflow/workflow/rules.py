@@ -81,3 +81,8 @@ class RuleIndex:
             if key.startswith(pattern.prefix) and (wildcards := pattern.match(key)) is not None:
                 found.append((pattern, rule, wildcards))
         return found
+
+    def has_closer_fit(self, key: str, declaration: Declaration) -> bool:
+        """Whether another rule comes before this one for the path."""
+        matches = self.matches(key)
+        return len(matches) > 1 and matches[0][1].declaration is not declaration

@@ -7,11 +7,15 @@ source (a file that exists and that no task makes), or in Missing.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from pwflow.errors import PwflowError, show_place
 from pwflow.graph.paths import key_of, parents_of
+from pwflow.store.folder import read_records
+from pwflow.store.records import Records
 from pwflow.workflow.assembly import Assembly, Steps
 from pwflow.workflow.bounds import Bounds
 from pwflow.workflow.declaration import Declaration, Later, Optional
@@ -97,14 +101,36 @@ class Search:
             found = yield from self._by_rule(key)
             if isinstance(found, Missing) and registry.rules.directories:
                 found = yield from self._in_directory_of_rule(key, found)
-            if isinstance(found, Missing) and self.known.add_source(key):
+            if isinstance(found, Missing) and not self._is_derived(key, found) and self.known.add_source(key):
                 found = None
         self._open.remove(key)
         if isinstance(found, Task):
-            self.known.add_task(key, found)
+            found = self._note_task(key, found)
         if not isinstance(found, Missing):
             self._bounds.note_progress()
         return found
+
+    def _is_derived(self, key: str, missing: Missing) -> bool:
+        """With rules both ways, as to pack and to unpack, a user's file must not be remade from what was made of it."""
+        origin = missing.circular
+        if origin is None or not (os.path.exists(key) and os.path.exists(origin)):
+            return False
+        return self._records.success([key]) is not None and self._records.success([origin]) is None
+
+    @cached_property
+    def _records(self) -> Records:
+        return read_records()
+
+    def _note_task(self, key: str, task: Task) -> Task:
+        producers = self.known.producers
+        for output in task.makes:
+            twin = producers.get(output)
+            if twin and twin.declaration is task.declaration and twin.makes == task.makes:
+                task = twin
+            elif task.wildcards is None or not self._registry.rules.has_closer_fit(output, task.declaration):
+                producers.setdefault(output, task)
+        producers[key] = task
+        return task
 
     def _declared(self, name: str, declaration: Declaration, wildcards: Any, output: tuple[str, ...]) -> Steps:
         """A task that the user has named. If an input cannot be had, that is an error, and no other way is tried."""

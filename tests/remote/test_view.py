@@ -11,6 +11,8 @@ def test_a_list_of_one_path_can_be_used_as_that_path():
     one = Paths(["d/a.fq"])
     assert Path(one) == Path("d/a.fq")
     assert (one + ".gz", "cat " + one, f"{one:>7}") == ("d/a.fq.gz", "cat d/a.fq", " d/a.fq")
+    assert one == "d/a.fq" != Paths(["d/a.fq", "b"])
+    assert ({"d/a.fq": 1}[one], one / "x") == (1, Path("d/a.fq/x"))
     assert one.replace(".fq", ".bam") == "d/a.bam"
     assert ["cat"] + one + ["-"] == ["cat", "d/a.fq", "-"]
 

@@ -185,3 +185,31 @@ def test_tasks_that_read_the_same_files_share_one_stat_and_one_list_in_the_journ
     assert most_stats() == 1
     mentions = (project / ".pwflow/journal").read_bytes().count(b'"in/')
     assert mentions < (readers * files / 2 if "own" in inputs else 4 * files)
+
+
+def test_rules_both_ways_never_remake_the_users_file_from_its_derivative(project):
+    project.workflow("""
+        rule("{p}.gz", "{p}", "gzip -c {input} > {output}")
+        rule("{p}.txt", "{p}.txt.gz", "gzip -dc {input} > {output}")
+        file("copy", "a.txt", "cp {input} {output}")
+    """)
+    project.write("a.txt", "old")
+    project.run("copy", "a.txt.gz")
+    project.write("a.txt", "new")
+    assert project.run("copy").ran == ["copy"]
+    assert project.read("copy") == project.read("a.txt") == "new"
+    (project / "a.txt").unlink()
+    assert project.run("copy").ran == ["a.txt", "copy"]
+
+
+@pytest.mark.parametrize("targets", [("x1.a", "x1.b"), ("x1.b", "x1.a")])
+def test_a_closer_rule_for_a_second_output_clashes_in_either_order(project, targets):
+    project.workflow("""
+        rule(["{s}.a", "{s}.b"], run="echo ran >> log; touch {output}")
+        rule("x{s}.b", "source", "touch {output}")
+    """)
+    project.write("source")
+    assert "two tasks claim 'x1.b'" in project.run(*targets, status=2).err
+    (project / "source").unlink()
+    project.run(*targets)
+    assert project.read("log") == "ran\n"

@@ -135,3 +135,14 @@ def test_a_late_reader_gets_a_temp_that_was_already_deleted(project):
     assert project.run("-j2").ran == ["big", "big", "early", "late", "list"]
     assert project.files() == ["early", "late", "list"] and project.read("late") == "data\n"
     assert project.run().ran == []
+
+
+def test_a_temp_stays_while_an_output_links_to_it(project):
+    project.workflow("""
+        file("end", "d/link", "cat {input} > {output}")
+        file("d/link", "temp", "ln -s ../{input} {output}")
+        file("temp", run="echo data > {output}", temp=True)
+    """)
+    assert "d/link links to it" in project.run().err
+    assert project.run().started == []
+    assert project.read("end") == project.read("d/link") == "data\n"

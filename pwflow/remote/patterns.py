@@ -169,6 +169,8 @@ def expand(pattern: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], /
     paths = []
     for each in patterns:
         given = [name for name in choices if name in each.names]
+        for name in given:
+            _check_values(each, name, choices[name])
         literals, columns = each.literals, [choices[name] for name in given]
         if len(given) < len(each.names):
             literals = [escape(literal) for literal in literals]
@@ -177,6 +179,17 @@ def expand(pattern: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], /
         fill = _weave([escape(literal) for literal in literals], fields).format
         paths += [fill(*row) for row in product(*columns)]
     return paths
+
+
+def _check_values(pattern: Pattern, name: str, values: list[str]) -> None:
+    if name in pattern.regexes:
+        regex = _compile(pattern.regexes[name], pattern.text)
+        for value in values:
+            if not regex.fullmatch(value):
+                raise ValueError(
+                    f"expand() got {value!r} for {pattern.spell(name)}, which does not match it: after the colon comes "
+                    f"a regex, not a format; format the values first, and write {{{name}}}"
+                )
 
 
 def _texts(value: Any) -> list[str]:

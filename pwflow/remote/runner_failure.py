@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 
 from pwflow.remote.rebuild_functions import carried_lines
@@ -14,6 +15,11 @@ if TYPE_CHECKING:
     from typing import Any
 
 _LONGEST_CAUSE = 600
+# What pickle says, from one version of Python to the next, of a class that did not travel with the action.
+_LEFT_BEHIND = (
+    r"Can't get attribute '(\w+)[\w.]*' on <module '__(?:workflow|main)__'"
+    r"|module '__(?:workflow|main)__' has no attribute '(\w+)'|No module named '__workflow__'"
+)
 
 
 def report(error: BaseException) -> dict[str, Any]:
@@ -31,6 +37,13 @@ def report(error: BaseException) -> dict[str, Any]:
         cause = str(error).strip()
     except Exception:
         cause = ""
+    found = re.match(_LEFT_BEHIND, cause)
+    if found:
+        missing = found[1] or found[2] or "the class"
+        cause += (
+            "; an action gets only those of the Workflowfile's classes that it names, "
+            f"so name {missing} in this action, or move it to a module"
+        )
     name = type(error).__name__
     return _failure(1, f"{name}: {cause}" if cause else name, memory=isinstance(error, MemoryError))
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from pwflow.workflow.placeholders import HOLE, RESERVED, Placeholder, cut_out
+from pwflow.workflow.placeholders import HOLE, RESERVED, Placeholder, cut_out, habits_in
 from pwflow.workflow.simple_command import Word, arguments, split_words
 
 TYPE_CHECKING = False
@@ -75,6 +75,10 @@ class Template:
     def show(self, values: Mapping[str, object]) -> str:
         """The command as a person could paste it into bash."""
         return self.script(values).strip("\n")
+
+    def habits(self) -> list[str]:
+        """Warnings about Snakemake's placeholders, which are plain text here."""
+        return habits_in(self._masked) if "{" in self._masked else []
 
     def script_words(self) -> list[str]:
         """The literal words that look like the path of a script being run. No file is looked at."""

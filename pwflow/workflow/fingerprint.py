@@ -7,7 +7,8 @@ not depend on comments, layout, the project's location, the hash seed or the ver
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -34,22 +35,27 @@ class _Part(NamedTuple):
 
 
 class Fingerprinter:
-    """For one run of the project in `root`. Files, globals and large values are each read once."""
+    """For one run of the project in `root`. Files, globals and large values are each read once.
 
-    def __init__(self, root: str) -> None:
-        self._project = Project(root)
+    `workflow_files` are the Workflowfile and what it includes: their folders belong to the project, wherever they are.
+    """
+
+    def __init__(self, root: str, workflow_files: Iterable[str] = ()) -> None:
+        self._root = root
+        self._workflow_files = list(workflow_files)
+        self._projects: dict[tuple[str, ...], Project] = {(): Project(root)}
         self._sources = Sources()
         self._actions: dict[int, tuple[object, Fingerprint]] = {}  # holds each action, so its id stays its own
-        self._homes: dict[int, _Home] = {}
+        self._homes: dict[tuple[int, str | None], _Home] = {}
 
     def action(self, function: Callable[..., object]) -> Fingerprint:
         if id(function) not in self._actions:
-            self._actions[id(function)] = function, self._home(_home_of(function)).fingerprint(function)
+            self._actions[id(function)] = function, self._home(*_origin(function)).fingerprint(function)
         return self._actions[id(function)][1]
 
     def value(self, value: object) -> str | None:
         """The digest of one param, or None if it cannot be compared."""
-        home = self._home(None)
+        home = self._home(None, None)
         if (scalar := home.values.scalar(value)) is not None:
             return digest(scalar)[:_SHORT].hex()
         result = home.values.walk(value)
@@ -62,10 +68,16 @@ class Fingerprinter:
         """Read values again for the actions still to come, after user code has run that may have changed them."""
         self._homes.clear()
 
-    def _home(self, namespace: dict[str, Any] | None) -> _Home:
-        if id(namespace) not in self._homes:
-            self._homes[id(namespace)] = _Home(self._project, CodeDigester(self._project, self._sources, namespace))
-        return self._homes[id(namespace)]
+    def _home(self, namespace: dict[str, Any] | None, file: str | None) -> _Home:
+        key = id(namespace), file
+        if key not in self._homes:
+            # Each action has its own set of folders, so that its digest does not depend on which others were asked for.
+            folders = self._projects[()].folders_outside(filter(None, [file, *self._workflow_files]))
+            if folders not in self._projects:
+                self._projects[folders] = Project(self._root, folders)
+            project = self._projects[folders]
+            self._homes[key] = _Home(project, CodeDigester(project, self._sources, namespace))
+        return self._homes[key]
 
 
 class _Home:
@@ -114,7 +126,7 @@ class _Home:
         else:
             variables = functions.own_variables(action)
             body = self._code.body(action)
-            yield _Part("its code", "", body._replace(uses=body.uses | self._code.submodules(action, variables)))
+            yield _Part("its code", "", body._replace(uses=body.uses | self._code.reached(action, variables)))
             yield from (self._variable(name, value) for name, value in variables.items())
 
     def _part_for(self, use: Any) -> _Part:
@@ -128,7 +140,7 @@ class _Home:
         if isinstance(use.value, type):
             return _Part(f"the class {use.name}", use.name, self._code.of_class(use.value))
         data, imported = self._project.read(use.name)
-        path = self._project.relative(self._project.file_of(use.name) or "")
+        path = self._project.label(use.name)
         return _Part(f"the module {path}", use.name, Digest(data, frozenset(Use("module", name) for name in imported)))
 
     def _variable(self, name: str, value: object) -> _Part:
@@ -154,8 +166,16 @@ def _inside(action: Any) -> object:
     return None
 
 
-def _home_of(action: object) -> dict[str, Any] | None:
-    """The globals of an action that travels by value."""
+def _origin(action: object) -> tuple[dict[str, Any] | None, str | None]:
+    """The globals of an action that travels by value; and a file in the folder, or top package, that defines it."""
     while (inner := _inside(action)) is not None:
         action = inner
-    return action.__globals__ if isinstance(action, FunctionType) and not functions.is_importable(action) else None
+    if not isinstance(action, FunctionType):
+        return None, None
+    namespace, file = action.__globals__, action.__code__.co_filename
+    package = namespace.get("__package__") or ""
+    for _ in range(package.count(".")):
+        file = os.path.dirname(file)
+    return None if functions.is_importable(action) else namespace, None if functions.package_of(
+        package
+    ) == "pwflow" else file

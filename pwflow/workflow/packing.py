@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from hashlib import blake2b
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
@@ -18,9 +18,13 @@ if TYPE_CHECKING:
 
 
 class Packer:
-    """`search_path` lists the project's folders for the hosts' `sys.path`, absolute or from the working folder."""
+    """`search_path` lists the project's folders for the hosts' `sys.path`, absolute or from the working folder.
 
-    def __init__(self, search_path: list[str]) -> None:
+    `workflow_files` are the Workflowfile and what it includes.
+    """
+
+    def __init__(self, search_path: list[str], workflow_files: Iterable[str] = ()) -> None:
+        self._workflow_files = workflow_files
         self._search_path = list(search_path)
         self._packed: dict[int, tuple[object, tuple[str, str]]] = {}  # holds each function, so its id stays its own
 
@@ -34,6 +38,8 @@ class Packer:
             takes_task = _takes_task(function)
             try:
                 data = self._dump((function, takes_task))
+            except PwflowError:
+                raise
             except Exception as error:
                 raise self._explain(function, error) from None
             self._packed[id(function)] = function, (blake2b(data.encode(), digest_size=10).hexdigest(), data)
@@ -49,6 +55,8 @@ class Packer:
             pass
         try:
             return self._dump(values)
+        except PwflowError:
+            raise
         except Exception as error:
             names = ", ".join(f"params.{name}" for name, value in values.items() if self._failure(value))
             raise PwflowError(f"{names or 'params'} cannot be sent to a host: {error}") from None
@@ -65,7 +73,7 @@ class Packer:
     def _shared(self) -> Shared:
         from pwflow.workflow.python.pickler import Shared
 
-        return Shared()
+        return Shared(self._workflow_files)
 
     def _dump(self, thing: object) -> str:
         from pwflow.workflow.python.pickler import Pickler

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType
 
 from pwflow.errors import suggest
 
@@ -15,6 +17,7 @@ HOLE = "\0"
 """Stands where a placeholder was. No command can hold this character."""
 
 _BRACES = re.compile(r"(\{)?\{(\w+)(?:\.[\w-]+|\[-?[0-9]{1,9}\])*\}(?(1)\})")
+_HABIT = r"(?<![${\\])\{(\w+)((?:\.\w+|\[-?[0-9]+\])*)(:q)?\}"
 
 
 class Placeholder:
@@ -80,6 +83,12 @@ class Placeholder:
             raise ValueError(f"{self.text} is a dict; name one of its values, as in {example}")
         if isinstance(value, bytes | os.PathLike):
             return [os.fsdecode(value)]
+        if isinstance(value, FunctionType | BuiltinFunctionType | MethodType | partial):
+            name = self.steps[0] if self.steps else "name"
+            raise ValueError(
+                f"the value of {self.text} is a function; make `params` itself the function, "
+                f'as in params=lambda w: {{"{name}": ...}}'
+            )
         return ["" if value is None else str(value)]
 
 
@@ -110,6 +119,30 @@ def cut_out(text: str, names: tuple[str, ...]) -> tuple[str, list[Placeholder]]:
         return spelling
 
     return _BRACES.sub(replace, text), found
+
+
+def habits_in(masked: str) -> list[str]:
+    """A warning for each of Snakemake's placeholders that `cut_out` left as plain text."""
+    warnings = []
+    for spelling, name, steps, quoted in dict.fromkeys(
+        (found[0], *found.groups()) for found in re.finditer(_HABIT, masked)
+    ):
+        if name == "wildcards" and steps.startswith("."):
+            advice = f"write {{{steps[1:]}}}"
+        elif name + steps == "threads":
+            advice = "write {cores}"
+        elif name + steps == "resources.mem_mb":
+            advice = "write {mem_mb}"
+        elif name == "resources" and steps:
+            advice = f"put the value in `params` and write {{params{steps}}}"
+        elif name == "log":
+            advice = "name the log in `params` and write {params.log}"
+        elif quoted and name in RESERVED:
+            advice = f"write {{{name}{steps}}}, since values are always quoted"
+        else:
+            continue
+        warnings.append(f"{spelling} is plain text in a command; {advice}")
+    return warnings
 
 
 def _near_miss(word: str, names: tuple[str, ...]) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 
@@ -17,6 +18,8 @@ _FILE_OPTION = frozenset({"awk", "gawk", "mawk", "sed", "jq", "R"})
 _WRAPPERS = frozenset(
     {"command", "env", "exec", "nice", "nohup", "stdbuf", "time", "timeout", "xargs", "mpirun", "srun"}
 )
+_ENVIRONMENTS = frozenset({"conda", "mamba", "micromamba", "pixi", "poetry", "uv"})  # each has a `run`
+_OF_AN_ENVIRONMENT = ("-n", "--name", "-p", "--prefix", "--python", "-e", "--environment", "--with")
 _OF_A_WRAPPER = re.compile(r"-.*|\w+=.*|[0-9.]+[smhd]?|", re.DOTALL)
 
 
@@ -30,12 +33,20 @@ def literal(word: str) -> str:
 def find_scripts(commands: Iterable[Sequence[str]]) -> list[str]:
     """Each command is its words, with an empty one wherever the text is not known."""
     scripts: list[str] = []
+    folder = ""
     for words in commands:
         if words[0] in ("cd", "pushd"):
-            break  # from here on, a relative path could be anywhere
+            if folder or len(words) != 2 or words[1][:1] in ("", "-"):
+                break
+            folder = words[1]
+            continue
         script = _script(words)
+        if script and folder:
+            script = os.path.normpath(os.path.join(folder, script))
         if script and script not in scripts:
             scripts.append(script)
+        if folder:
+            break  # the `cd` may have been in a subshell, so from here on a relative path could be anywhere
     return scripts
 
 
@@ -47,6 +58,11 @@ def _script(words: Sequence[str]) -> str:
         # After a word that is not known, only an interpreter tells a program from an argument.
         found = "" if start is None else _script(rest[start:])
         return "" if start and not rest[start - 1] and found == rest[start] else found
+    if name in _ENVIRONMENTS and rest[:1] == ["run"]:
+        rest = rest[1:]
+        while rest and rest[0].startswith("-") and not rest[0].startswith(("--cwd", "--directory")):
+            rest = rest[2 if rest[0] in _OF_AN_ENVIRONMENT else 1 :]
+        return _script(rest) if rest and not rest[0].startswith("-") else ""
     if name in _FILE_OPTION:
         return rest[rest.index("-f") + 1] if "-f" in rest[:-1] else ""
     interpreter = _INTERPRETERS.get(name.rstrip("0123456789.") or name)
@@ -57,6 +73,9 @@ def _script(words: Sequence[str]) -> str:
     for word in arguments:
         if word in with_value or (interpreter is _SHELL and re.fullmatch(r"-[a-z]+o", word)):
             next(arguments, None)
+        elif word == "-m" and "m" in inline:
+            module = next(arguments, "")
+            return module and module.replace(".", "/") + ".py"
         elif not word.startswith("-"):
             return word
         elif word == "-" or (re.fullmatch(r"-[a-zA-Z]{1,4}", word) and word[-1] in inline):

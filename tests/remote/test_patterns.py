@@ -115,3 +115,9 @@ def test_expand_leaves_a_valid_pattern():
 def test_expand_suggests_the_wildcard():
     with pytest.raises(ValueError, match=r"'samples'.*did you mean 'sample'"):
         expand("{sample}.bam", samples=["a"])
+
+
+def test_expand_refuses_a_value_that_its_regex_does_not_match():
+    assert expand(r"{n:\d{3}}.txt", n=["001"]) == ["001.txt"]
+    with pytest.raises(ValueError, match=r"got '1' for {n:03d}.*format the values first"):
+        expand("{n:03d}.txt", n=[1])

@@ -128,9 +128,9 @@ def test_mistakes_in_the_values(text, message, method):
         ("source env.sh\n. more.sh", ["env.sh", "more.sh"]),
         ("X=a/b timeout 5m perl a.pl", ["a.pl"]),
         ("if x=$(bin/a); then time python b.py; fi", ["bin/a", "b.py"]),
-        ("python -c 'print(1)' a.py; python -m mod a.py; perl -ne 'x' a; bash -ec x", []),
+        ("python -c 'print(1)' a.py; python -m mod a.py; perl -ne 'x' a; bash -ec x", ["mod.py"]),
         ("python {input} a.py; python $S; python {sample}.py; cp a.py b/c.py; awk '{print}' a", []),
-        ("cd sub && ./run", []),
+        ("cd sub && ./run", ["sub/run"]),
         ("cat <<E\n./no\nE\n# ./no", []),
         ("./unclosed '", []),
     ],
@@ -147,3 +147,48 @@ def test_a_plain_command_imports_little():
     root = Path(__file__).parents[2]
     loaded = subprocess.check_output([sys.executable, "-S", "-c", code], cwd=root, text=True).split()
     assert not {"shlex", "dataclasses", "difflib", "pwflow.workflow.shell_syntax"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("text", "scripts"),
+    [
+        ("conda run -n x --no-capture-output Rscript --vanilla a.R > {output}", ["a.R"]),
+        ("conda run --cwd elsewhere python a.py", []),
+        ("python -u -m sc.t > {output}", ["sc/t.py"]),
+        ("python -m {sample}", []),
+        ("cd sc && python t.py > ../{output}", ["sc/t.py"]),
+        ("(cd sc && make); python t.py", []),
+        ("cd {sample} && python t.py", []),
+    ],
+)
+def test_scripts_behind_an_environment_a_module_name_or_a_cd(text, scripts):
+    assert template(text).script_words() == scripts
+
+
+@pytest.mark.parametrize("value", [lambda w: w.s, [len]])
+def test_a_function_is_no_value(value):
+    with pytest.raises(ValueError, match="make `params` itself the function"):
+        template("echo {params.x}").check({"params": {"x": value}})
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("{wildcards.sample}", "{sample}"),
+        ("{threads}", "{cores}"),
+        ("{output:q}", "{output}"),
+        ("{input.ref:q}", "{input.ref}"),
+        ("{resources.mem_mb}", "{mem_mb}"),
+        ("{log}", "{params.log}"),
+    ],
+)
+def test_snakemakes_placeholders_stay_as_text_and_get_one_warning(theirs, ours):
+    command = template(f"echo {theirs} {theirs}")
+    (warning,) = command.habits()
+    assert warning.startswith(theirs) and f"write {ours}" in warning
+    assert theirs in command.script(VALUES)
+
+
+def test_other_braces_are_no_habit():
+    assert template("echo ${threads} {{log}} {output} {a:q} | awk '{print}'").habits() == []
+    assert Template("echo {threads}", ("threads",)).habits() == []

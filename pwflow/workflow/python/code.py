@@ -15,6 +15,7 @@ from typing import Any
 
 from pwflow.remote.rebuild_functions import SCRIPTS
 from pwflow.workflow.python import classes, functions, syntax
+from pwflow.workflow.python.attributes import Literals, is_plain, read_by
 from pwflow.workflow.python.functions import Import, package_of
 from pwflow.workflow.python.project import Project, is_installed
 from pwflow.workflow.python.source import Sources, instructions
@@ -46,7 +47,9 @@ class CodeDigester:
         self._project = project
         self._sources = sources
         self._home = home
+        self._literals = Literals()
         self._bodies: dict[tuple[int, int], tuple[FunctionType, Digest]] = {}
+        self._plain: dict[Use, bool] = {}
         self.values = ValueDigester(project, self._visit)
 
     def counts_by_name(self, thing: Any) -> bool:
@@ -93,16 +96,25 @@ class CodeDigester:
     def modules(self, statement: Import, package: str | None = None) -> frozenset[Hashable]:
         return frozenset(Use("module", name) for name in self._project.modules_run_by(statement, package))
 
-    def submodules(self, function: FunctionType, variables: dict[str, Any]) -> frozenset[Hashable]:
+    def reached(self, function: FunctionType, variables: dict[str, Any]) -> frozenset[Hashable]:
+        """The submodules and data that it reaches through modules. A literal counts with its module's text already."""
         names = functions.used_submodules(function.__code__, variables.values())
-        return frozenset(use for name in names for use in self.modules(Import(name, (), 0)))
+        uses = {use for name in names for use in self.modules(Import(name, (), 0))}
+        for module, name in read_by(function, variables.values()):
+            if self._project.file_of(module.__name__) and not self._literals.is_as_written(module, name):
+                use = Use("global", f"{module.__name__}.{name}", id(module), vars(module)[name])
+                if use not in self._plain:
+                    self._plain[use] = is_plain(use.value)
+                if self._plain[use]:
+                    uses.add(use)
+        return frozenset(uses)
 
     def _body(self, function: FunctionType) -> Digest:
         namespace = function.__globals__
         if self.is_library_code(function):
             return Digest(_library_name(namespace["__name__"], "<function>").encode())
         used = functions.used_globals(function)
-        uses = self.submodules(function, used)
+        uses = self.reached(function, used)
         uses |= {Use("global", name, id(namespace), value) for name, value in used.items() if name != "__name__"}
         for statement in functions.names_in(function.__code__).imports:
             uses |= self.modules(statement, namespace.get("__package__"))
@@ -145,7 +157,7 @@ class CodeDigester:
         variables = functions.own_variables(function)
         attributes = {name: value for name, value in vars(function).items() if not classes.is_dunder(name)}
         parts = [self.body(function), variables, attributes]
-        return self.values.sequence("function", parts, self.submodules(function, variables))
+        return self.values.sequence("function", parts, self.reached(function, variables))
 
     def _method(self, method: Any) -> Digest:
         owner = method.__self__

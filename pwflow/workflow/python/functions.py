@@ -29,11 +29,14 @@ class Names(NamedTuple):
     globals: tuple[str, ...]
     attributes: frozenset[str]
     imports: tuple[Import, ...]
+    attributes_read: frozenset[str]
+    attributes_set: frozenset[str]
 
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     read, attributes, imports = set(), set(code.co_names), []
+    loaded, stored = set(), set()
     class_locals = {"__name__", "__annotations__"}  # every class body reads these
     recent: tuple[Any, Any] = (0, None)
     for instruction in dis.get_instructions(code):
@@ -46,6 +49,10 @@ def names_in(code: CodeType) -> Names:
             read.add(argument)
         elif operation == "STORE_NAME":
             class_locals.add(argument)
+        elif operation in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
+            loaded.add(argument)
+        elif operation == "STORE_ATTR":
+            stored.add(argument)
         elif operation == "IMPORT_NAME":
             imports.append(Import(argument, recent[1] or (), recent[0]))
         elif isinstance(argument, CodeType):
@@ -53,8 +60,10 @@ def names_in(code: CodeType) -> Names:
             read.update(inner.globals)
             attributes |= inner.attributes
             imports += inner.imports
+            loaded |= inner.attributes_read
+            stored |= inner.attributes_set
         recent = (recent[1], argument)
-    return Names(tuple(sorted(read)), frozenset(attributes), tuple(imports))
+    return Names(tuple(sorted(read)), frozenset(attributes), tuple(imports), frozenset(loaded), frozenset(stored))
 
 
 def used_globals(function: FunctionType) -> dict[str, Any]:

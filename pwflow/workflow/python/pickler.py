@@ -9,7 +9,7 @@ import marshal
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from importlib import import_module
 from importlib.util import MAGIC_NUMBER
@@ -21,6 +21,7 @@ import cloudpickle
 from pwflow.remote import rebuild_classes, rebuild_functions
 from pwflow.remote.unpacking import PROTOCOL
 from pwflow.workflow.python import classes, functions
+from pwflow.workflow.python.attributes import Assignments
 from pwflow.workflow.python.source import Sources
 
 _COPIED = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
@@ -29,7 +30,8 @@ _COPIED = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", 
 class Shared:
     """What the pickles of one run have in common."""
 
-    def __init__(self) -> None:
+    def __init__(self, workflow_files: Iterable[str]) -> None:
+        self.assignments = Assignments(workflow_files)
         self._sources = Sources()
         # Both are keyed by id, and hold the object so that its id is not used again.
         self._code: dict[int, tuple[CodeType, tuple[Any, ...]]] = {}
@@ -104,6 +106,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _function(self, function: FunctionType) -> Any:
         _refuse_master_only(function)
+        self._shared.assignments.refuse(function)
         if functions.is_importable(function):
             return NotImplemented
         if function.__globals__ is vars(functools) and hasattr(function, "registry"):  # it holds weak references

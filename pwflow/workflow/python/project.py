@@ -6,6 +6,7 @@ import ast
 import os
 import re
 import sys
+from collections.abc import Iterable
 from importlib.machinery import all_suffixes
 
 from pwflow.workflow.python import syntax
@@ -18,30 +19,43 @@ _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 
 
 class Project:
-    def __init__(self, root: str) -> None:
+    """`folders` are the project's too, though they lie outside its root."""
+
+    def __init__(self, root: str, folders: Iterable[str] = ()) -> None:
         self._root = os.path.abspath(root)
         self._spellings = sorted({self._root, os.path.realpath(root)} - {"/"}, key=len, reverse=True)
-        self._mention = re.compile(rf"(?<![\w.-])(?:{'|'.join(map(re.escape, self._spellings))})(?![\w.-])")
+        self._outside = {
+            spelling: f"\0folder {number}"
+            for number, folder in enumerate(folders)
+            for spelling in (folder, os.path.realpath(folder))
+        }
+        self._marks = self._outside | dict.fromkeys(self._spellings, "\0root")
+        longest_first = sorted(map(re.escape, self._marks), key=len, reverse=True)
+        self._mention = re.compile(rf"(?<![\w.-])(?:{'|'.join(longest_first)})(?![\w.-])")
         self._files: dict[str, str | None] = {}
         self._read: dict[str, tuple[bytes, list[str]]] = {}
 
     def without_root(self, text: str) -> str:
         """The same text wherever the project lies."""
-        for spelling in self._spellings:
+        for spelling in self._marks:
             if spelling in text:
-                return self._mention.sub("\0root", text)
+                return self._mention.sub(lambda found: self._marks[found[0]], text)
         return text
 
     def owns(self, file: str | None) -> bool:
-        return file is not None and self.relative(file) is not None
+        return file is not None and _relative(file, [*(self._spellings or [""]), *self._outside]) is not None
 
-    def relative(self, file: str) -> str | None:
-        """The path from the root, or None if the file is not the project's own."""
-        for path in (os.path.abspath(file), os.path.realpath(file)):
-            for root in self._spellings or [""]:
-                if path.startswith(root + "/") and not path.startswith(_STANDARD_LIBRARY):
-                    return None if _in_environment(root, path) else path[len(root) + 1 :]
-        return None
+    def folders_outside(self, files: Iterable[str]) -> tuple[str, ...]:
+        """The folders of these files that the root does not cover, without those of Python and of libraries."""
+        paths = [os.path.normpath(os.path.join(self._root, file)) for file in files if not file.startswith("<")]
+        folders = [os.path.dirname(path) for path in paths if not is_installed(path) and not self.owns(path)]
+        return tuple(folder for folder in dict.fromkeys(folders) if folder != "/")
+
+    def label(self, module: str) -> str:
+        """Its path from the root; or, for a module outside, from the folder that it is imported from."""
+        file = self.file_of(module) or ""
+        depth = module.count(".") + 1 + (os.path.basename(file) == "__init__.py")
+        return _relative(file, self._spellings or [""]) or "/".join(file.split("/")[-depth:])
 
     def file_of(self, module: str) -> str | None:
         """The file of one of the project's modules; None for a library, or a package without `__init__.py`."""
@@ -93,6 +107,15 @@ class Project:
 def is_installed(file: str) -> bool:
     """Whether a file belongs to Python or to an installed package, rather than to the user."""
     return file.startswith(_STANDARD_LIBRARY) or any(folder in _LIBRARY_FOLDERS for folder in file.split("/"))
+
+
+def _relative(file: str, roots: list[str]) -> str | None:
+    """The path from the first root that holds the file, or None if it is not the user's own."""
+    for path in (os.path.abspath(file), os.path.realpath(file)):
+        for root in roots:
+            if path.startswith(root + "/") and not path.startswith(_STANDARD_LIBRARY):
+                return None if _in_environment(root, path) else path[len(root) + 1 :]
+    return None
 
 
 def _search(name: str, folders: list[str]) -> tuple[str | None, list[str]]:

@@ -43,7 +43,8 @@ class Actions:
         installed = tuple({prefix + os.sep for prefix in (sys.prefix, sys.base_prefix)})
         folders = [os.path.abspath(folder) for folder in sys.path]
         own = [folder for folder in folders if not folder.startswith(installed) and "-packages" not in folder]
-        return Packer([key_of(folder, self._plan.root) for folder in own if os.path.isdir(folder)])
+        search_path = [key_of(folder, self._plan.root) for folder in own if os.path.isdir(folder)]
+        return Packer(search_path, self._plan.registry.sources)
 
     def validate(self, tasks: list[Task], unsettled: list[Task]) -> None:
         """Raise for a mistake in any task that may run, and give each line of the workflow its warnings."""
@@ -54,6 +55,8 @@ class Actions:
                 self._sites.add(last := site)
                 if isinstance(task.declaration.run, str):
                     self._warn_of_scripts(task)
+                    for message in self._recipes.template(task).habits():
+                        self._warn(message, task.place)
                 elif task.role is FILE:
                     self._recipes.fingerprint(task)
         for task in unsettled:

@@ -26,8 +26,9 @@ Warn = Callable[[str, Place | None], object]
 
 
 class Recipes:
-    def __init__(self, root: str, warn: Warn) -> None:
+    def __init__(self, root: str, workflow_files: list[str], warn: Warn) -> None:
         self._root = root
+        self._workflow_files = workflow_files
         self._root_text = root if root != "/" else "\0"
         self._warn = warn
         self._params: dict[Task, dict[str, Any]] = {}
@@ -39,7 +40,7 @@ class Recipes:
     def _fingerprinter(self) -> Fingerprinter:
         from pwflow.workflow.fingerprint import Fingerprinter
 
-        return Fingerprinter(self._root)
+        return Fingerprinter(self._root, self._workflow_files)
 
     def user_code_ran(self) -> None:
         if "_fingerprinter" in vars(self):

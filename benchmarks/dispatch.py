@@ -5,7 +5,6 @@ python -m benchmarks.dispatch [--repeats N] [CASE ...]
 A dispatch is one turn of a steady run: an attempt ends, a new task is planned, checked and queued, and one is placed.
 """
 
-import argparse
 import gc
 import statistics
 import time
@@ -14,6 +13,7 @@ from collections.abc import Callable
 from random import Random
 from typing import NamedTuple
 
+from benchmarks.measure import read_options
 from pwflow.core import messages as m
 from pwflow.core.host import Host
 from pwflow.core.scheduler import Policy, Scheduler
@@ -103,15 +103,10 @@ def cost(case: Case, ready: int, hosts: int, repeats: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="The cost of one dispatch in the core.")
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-    if unknown := [name for name in options.cases if name not in CASES]:
-        parser.error(f"no such case: {unknown[0]}")
+    options = read_options(__doc__, CASES, repeats=3)
     gc.disable()  # its passes over all tasks would land on whichever dispatch happens to set them off
     print(f"{'microseconds a dispatch':44}{'100 ready':>10}{'100,000':>10}{'ratio':>7}{'1,000 hosts':>13}{'ratio':>7}")
-    for name in options.cases or CASES:
+    for name in options.cases:
         case = CASES[name]
         few, many, spread = (cost(case, *size, options.repeats) for size in ((100, 4), (100_000, 4), (100_000, 1000)))
         print(f"{case.title:44}{few:10.1f}{many:10.1f}{many / few:7.2f}{spread:13.1f}{spread / many:7.2f}", flush=True)

@@ -1,12 +1,13 @@
 """Times pwflow beside a peer: alternating runs in one sitting, reported as a ratio with its spread."""
 
+import argparse
 import compileall
 import os
 import statistics
 import subprocess
 import sysconfig
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,3 +48,16 @@ def compare(name: str, ours: Callable[[], Sample], peer: Callable[[], Sample], p
         f"pwflow {mine:.2f} s, {max(pair[0].megabytes for pair in pairs):.0f} MB; {peer_name} {theirs:.2f} s",
         flush=True,
     )
+
+
+def read_options(description: str, cases: Collection[str], **numbers: int) -> argparse.Namespace:
+    """The cases to run, all by default, and an option for each of `numbers` with that default."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
+    for name, default in numbers.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    if unknown := set(options.cases).difference(cases):
+        parser.error(f"no such case: {', '.join(unknown)}")
+    options.cases = options.cases or list(cases)
+    return options

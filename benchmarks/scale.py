@@ -3,12 +3,11 @@
 python -m benchmarks.scale [--shrink N] [CASE ...]
 """
 
-import argparse
 import resource
 import tempfile
 from pathlib import Path
 
-from benchmarks.measure import PWFLOW, Sample, precompile, timed
+from benchmarks.measure import PWFLOW, Sample, precompile, read_options, timed
 
 
 def cpu_timed(folder: Path, *args: str, status: int = 0) -> Sample:
@@ -102,12 +101,12 @@ def shared(root: Path, shrink: int) -> None:
 
 
 _COUNT_STATS = """
-import os, pwflow.workflow.quick, pwflow.workflow.known, atexit
+import os, pwflow.workflow.reruns.quick, pwflow.workflow.planning.known, atexit
 paths, stat = [], os.stat
 def counting(path, **keywords):
     paths.append(str(path))
     return stat(path, **keywords)
-os.stat = pwflow.workflow.quick.stat = counting
+os.stat = pwflow.workflow.reruns.quick.stat = counting
 def report():
     ours = [path for path in paths if path.startswith(("in/", "out/"))]
     with open("stats", "w") as out:
@@ -162,15 +161,10 @@ CASES = {"samples": samples, "shared": shared, "later": later, "chain": chain}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--shrink", type=int, default=1, help="divide every size by this")
-    options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"no such case: {', '.join(unknown)}")
+    options = read_options(__doc__, CASES, shrink=1)
     precompile()
     with tempfile.TemporaryDirectory(prefix="pwflow-scale-") as root:
-        for name in options.cases or CASES:
+        for name in options.cases:
             CASES[name](Path(root), options.shrink)
 
 

@@ -3,12 +3,11 @@
 python -m benchmarks.speed [--repeats N] [CASE ...]
 """
 
-import argparse
 import shutil
 import tempfile
 from pathlib import Path
 
-from benchmarks.measure import PWFLOW, Sample, compare, precompile, timed
+from benchmarks.measure import PWFLOW, Sample, compare, precompile, read_options, timed
 
 
 def folder_with(root: Path, name: str, text: str) -> Path:
@@ -87,15 +86,10 @@ CASES = {"touch": touch, "chain": chain, "up-to-date": up_to_date}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--repeats", type=int, default=7)
-    options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"no such case: {', '.join(unknown)}")
+    options = read_options(__doc__, CASES, repeats=7)
     precompile()
     with tempfile.TemporaryDirectory(prefix="pwflow-speed-") as root:
-        for name in options.cases or CASES:
+        for name in options.cases:
             CASES[name](Path(root), options.repeats)
 
 

@@ -15,12 +15,12 @@ from pwflow.remote.patterns import expand
 from pwflow.remote.shell import sh
 from pwflow.running import Result, Run, collector_paused
 from pwflow.settings import make_settings
-from pwflow.workflow import loading
-from pwflow.workflow.declaration import Action, Declaration, Later, Optional
-from pwflow.workflow.forcing import Forcing
-from pwflow.workflow.parameters import REQUIRED, Parameters
-from pwflow.workflow.plan import Plan
-from pwflow.workflow.registry import Registry
+from pwflow.workflow.declaring import loading
+from pwflow.workflow.declaring.declaration import Action, Declaration, Later, Optional
+from pwflow.workflow.declaring.parameters import REQUIRED, Parameters
+from pwflow.workflow.declaring.registry import Registry
+from pwflow.workflow.planning.plan import Plan
+from pwflow.workflow.reruns.forcing import Forcing
 
 T = TypeVar("T")
 _NAMES = ("file", "rule", "task", "later", "optional", "param", "include", "namespace", "sh", "glob", "match", "expand")

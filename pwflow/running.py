@@ -16,9 +16,9 @@ from pwflow.store.runlog import RunLog
 from pwflow.units import count, show_duration
 from pwflow.views.console import Console
 from pwflow.views.progress import Progress
-from pwflow.workflow.forcing import Forcing
-from pwflow.workflow.plan import Plan
-from pwflow.workflow.recipes import Warn
+from pwflow.workflow.planning.plan import Plan
+from pwflow.workflow.reruns.forcing import Forcing
+from pwflow.workflow.reruns.recipes import Warn
 from pwflow.workflow.study import Study
 
 

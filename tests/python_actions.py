@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from pwflow.remote.shell import sh
-from pwflow.workflow.packing import Packer
+from pwflow.workflow.python.packing import Packer
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 

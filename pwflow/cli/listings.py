@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from pwflow.errors import show_place
 from pwflow.graph.paths import key_of, show_name
-from pwflow.workflow.plan import Plan
+from pwflow.workflow.declaring.registry import Registry
+from pwflow.workflow.planning.plan import Plan
+from pwflow.workflow.planning.task import GATE, GROUP, Task
 from pwflow.workflow.preview import Preview
-from pwflow.workflow.registry import Registry
 from pwflow.workflow.study import Study
-from pwflow.workflow.task import GATE, GROUP, Task
 
 _FEW_FILES = 20
 _MOST_CAUSES = 30

@@ -14,10 +14,10 @@ from pwflow.running import Run, RunFailed, cluster_for, warning_once
 from pwflow.settings import Settings
 from pwflow.store.folder import StateFolder, read_records
 from pwflow.units import count
-from pwflow.workflow.forcing import Forcing
-from pwflow.workflow.loading import find_workflowfile
-from pwflow.workflow.plan import Plan
-from pwflow.workflow.registry import Registry
+from pwflow.workflow.declaring.loading import find_workflowfile
+from pwflow.workflow.declaring.registry import Registry
+from pwflow.workflow.planning.plan import Plan
+from pwflow.workflow.reruns.forcing import Forcing
 from pwflow.workflow.study import Study
 
 _kept: list[object] = []

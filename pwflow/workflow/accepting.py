@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 
 from pwflow.remote.stamps import stamp
-from pwflow.workflow.changes import some
+from pwflow.workflow.planning.task import NAMED, Task
 from pwflow.workflow.preview import Preview
+from pwflow.workflow.reruns.changes import some
 from pwflow.workflow.study import Study
-from pwflow.workflow.task import NAMED, Task
 
 
 def accept_existing(study: Study) -> tuple[list[Task], list[tuple[Task, str]]]:

@@ -12,16 +12,16 @@ from pwflow.graph.paths import key_of
 from pwflow.graph.resources import Request
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.view import Paths, TaskView, Values
-from pwflow.workflow.declaration import Site
-from pwflow.workflow.plan import Plan
-from pwflow.workflow.properties import DEFAULTS, Properties, read_property
-from pwflow.workflow.recipes import Recipes, Warn
-from pwflow.workflow.stock import Stock
-from pwflow.workflow.task import FILE, Task
-from pwflow.workflow.user_code import explain
+from pwflow.workflow.declaring.declaration import Site
+from pwflow.workflow.declaring.properties import DEFAULTS, Properties, read_property
+from pwflow.workflow.declaring.user_code import explain
+from pwflow.workflow.planning.plan import Plan
+from pwflow.workflow.planning.task import FILE, Task
+from pwflow.workflow.reruns.recipes import Recipes, Warn
+from pwflow.workflow.reruns.stock import Stock
 
 if TYPE_CHECKING:
-    from pwflow.workflow.packing import Packer
+    from pwflow.workflow.python.packing import Packer
 
 _MOST_SITES = 2000
 _ONE_CORE = Request()
@@ -38,7 +38,7 @@ class Actions:
 
     @cached_property
     def packer(self) -> Packer:
-        from pwflow.workflow.packing import Packer
+        from pwflow.workflow.python.packing import Packer
 
         installed = tuple({prefix + os.sep for prefix in (sys.prefix, sys.base_prefix)})
         folders = [os.path.abspath(folder) for folder in sys.path]

@@ -14,12 +14,12 @@ from pwflow.remote.stamps import stamp
 from pwflow.store.folder import StateFolder
 from pwflow.store.records import Output
 from pwflow.workflow.cleaning import remove_made
-from pwflow.workflow.entries import LONG_LIST
+from pwflow.workflow.declaring.entries import LONG_LIST
+from pwflow.workflow.declaring.properties import COMPUTABLE, DEFAULTS
 from pwflow.workflow.job import Job
-from pwflow.workflow.properties import COMPUTABLE, DEFAULTS
+from pwflow.workflow.planning.task import ABANDONED, FILE, NAMED, OPTIONAL, Task
 from pwflow.workflow.sightings import MASTER, Expected, Sightings
 from pwflow.workflow.study import Study
-from pwflow.workflow.task import ABANDONED, FILE, NAMED, OPTIONAL, Task
 
 _SAMPLES = 8
 

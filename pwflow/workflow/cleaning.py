@@ -10,9 +10,9 @@ from pwflow.remote.aside import remove
 from pwflow.remote.stamps import is_as_made
 from pwflow.store.journal import CHECKPOINT
 from pwflow.store.records import Success
+from pwflow.workflow.planning.task import FILE, Task
 from pwflow.workflow.preview import Preview
 from pwflow.workflow.study import Study
-from pwflow.workflow.task import FILE, Task
 
 
 def _made(record: Success | None) -> dict[str, list[Any]]:

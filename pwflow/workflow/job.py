@@ -12,7 +12,7 @@ from pwflow.remote.stamps import last_written, stamp
 from pwflow.store.folder import LISTS
 from pwflow.store.journal import CHECKPOINT
 from pwflow.store.records import Output, Unfinished
-from pwflow.workflow.task import FILE, Task
+from pwflow.workflow.planning.task import FILE, Task
 
 if TYPE_CHECKING:
     from pwflow.workflow.build import Build

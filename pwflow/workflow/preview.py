@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from pwflow.errors import PwflowError
 from pwflow.graph.paths import show_name
 from pwflow.graph.resources import CORE
-from pwflow.workflow.changes import some
-from pwflow.workflow.freshness import Freshness, Verdict
+from pwflow.workflow.planning.task import FILE, NAMED, UNSETTLED, Task
+from pwflow.workflow.reruns.changes import some
+from pwflow.workflow.reruns.freshness import Freshness, Verdict
 from pwflow.workflow.study import Study
-from pwflow.workflow.task import FILE, NAMED, UNSETTLED, Task
 
 
 class Preview:

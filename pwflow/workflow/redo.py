@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import accumulate
 
-from pwflow.workflow.changes import WILL_BE_REMADE
+from pwflow.workflow.planning.task import FILE, Task
 from pwflow.workflow.preview import Preview
+from pwflow.workflow.reruns.changes import WILL_BE_REMADE
 from pwflow.workflow.study import Study
-from pwflow.workflow.task import FILE, Task
 
 
 def costly_redo(study: Study) -> tuple[list[Task], float, str] | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pwflow.store.records import Output
-from pwflow.workflow.task import Task
+from pwflow.workflow.planning.task import Task
 
 Expected = tuple[str, int, int]
 MASTER = ""

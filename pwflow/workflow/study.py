@@ -8,12 +8,12 @@ from pwflow.errors import PwflowError
 from pwflow.settings import Settings
 from pwflow.store.records import Records
 from pwflow.workflow.actions import Actions
-from pwflow.workflow.changes import some
-from pwflow.workflow.forcing import Forcing
-from pwflow.workflow.freshness import Freshness
-from pwflow.workflow.plan import Plan
-from pwflow.workflow.recipes import Recipes, Warn
-from pwflow.workflow.task import Task
+from pwflow.workflow.planning.plan import Plan
+from pwflow.workflow.planning.task import Task
+from pwflow.workflow.reruns.changes import some
+from pwflow.workflow.reruns.forcing import Forcing
+from pwflow.workflow.reruns.freshness import Freshness
+from pwflow.workflow.reruns.recipes import Recipes, Warn
 
 
 class Study:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pwflow.remote.view import Paths, Values
-from pwflow.workflow.command import Template
+from pwflow.workflow.commands.command import Template
 
 VALUES = {
     "input": Paths(["ref.fa", "a 1.fq", "b.fq"], {"ref": [0], "reads": [1, 3]}),
@@ -141,12 +141,12 @@ def test_script_words(text, scripts):
 
 def test_a_plain_command_imports_little():
     code = (
-        "import sys; from pwflow.workflow.command import Template;"
+        "import sys; from pwflow.workflow.commands.command import Template;"
         "Template('cp {input} b').render({'input': 'a'}); print(*sys.modules)"
     )
     root = Path(__file__).parents[2]
     loaded = subprocess.check_output([sys.executable, "-S", "-c", code], cwd=root, text=True).split()
-    assert not {"shlex", "dataclasses", "difflib", "pwflow.workflow.shell_syntax"} & set(loaded)
+    assert not {"shlex", "dataclasses", "difflib", "pwflow.workflow.commands.shell_syntax"} & set(loaded)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pwflow.workflow.command import Template
+from pwflow.workflow.commands.command import Template
 
 # `p` prints each of its arguments and a NUL, so that the number of words shows.
 PRELUDE = "p() { for a; do printf '%s\\0' \"$a\"; done; }; x=X; unset u\n"

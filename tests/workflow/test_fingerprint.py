@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from pwflow.workflow.fingerprint import Fingerprinter
 from pwflow.workflow.python import source
+from pwflow.workflow.python.fingerprint import Fingerprinter
 from tests.python_actions import CHECKOUT, load, other_pythons
 
 WORKFLOW = '''
@@ -105,7 +105,7 @@ FILES = {
 _PRINT = """
 import json, sys
 from pathlib import Path
-from pwflow.workflow.fingerprint import Fingerprinter
+from pwflow.workflow.python.fingerprint import Fingerprinter
 from tests.python_actions import load
 path = Path(sys.argv[1], "Workflowfile")
 print(json.dumps(Fingerprinter(sys.argv[1]).action(load(path.read_text("utf-8"), path)["action"])))

@@ -9,7 +9,7 @@ import cloudpickle
 import pytest
 
 from pwflow.errors import PwflowError
-from pwflow.workflow.packing import Packer
+from pwflow.workflow.python.packing import Packer
 from tests.python_actions import CHECKOUT, Runner, load, other_pythons
 
 FUNCTIONS = '''
@@ -161,7 +161,7 @@ def action(t):
 _PACK = """
 import sys
 from pathlib import Path
-from pwflow.workflow.packing import Packer
+from pwflow.workflow.python.packing import Packer
 from tests.python_actions import load
 names, packer = load(sys.stdin.read(), Path("Workflowfile")), Packer([])
 print(*packer.pack(names["action"]), packer.pack_values(names.get("PARAMS", {})))
@@ -259,7 +259,8 @@ def test_a_module_that_the_host_lacks_is_named(runner):
 
 
 @pytest.mark.parametrize(
-    "head", ["from pwflow.workflow.packing import Packer", "import pwflow\ndef main() -> 'pwflow.Workflow': pass"]
+    "head",
+    ["from pwflow.workflow.python.packing import Packer", "import pwflow\ndef main() -> 'pwflow.Workflow': pass"],
 )
 def test_a_module_that_needs_the_master_travels_by_value(runner, project, head):
     module = project("pipeline", f"{head}\nprint('imported')\nclass C: n = 4\ndef action(): print(C.n)")
@@ -303,7 +304,5 @@ def test_a_function_is_packed_once_and_closures_apart(tmp_path):
 
 
 def test_plain_params_do_not_import_cloudpickle():
-    script = (
-        "import sys; from pwflow.workflow.packing import *; Packer([]).pack_values({'a': (1,)}); print(*sys.modules)"
-    )
+    script = "import sys; from pwflow.workflow.python.packing import *; Packer([]).pack_values({'a': (1,)}); print(*sys.modules)"
     assert "cloudpickle" not in subprocess.check_output([sys.executable, "-c", script], cwd=CHECKOUT, text=True)

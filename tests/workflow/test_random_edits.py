@@ -12,8 +12,8 @@ import pytest
 
 from pwflow.settings import make_settings
 from pwflow.store.folder import read_records
-from pwflow.workflow.forcing import Forcing
 from pwflow.workflow.preview import Preview
+from pwflow.workflow.reruns.forcing import Forcing
 from pwflow.workflow.study import Study
 from tests.workflow.random_graphs import HASH_LIMIT, Graph, Oracle, file_of
 

@@ -1,1 +1,1 @@
-"""Looks inside Python actions, for `packing` and `fingerprint`."""
+"""Python actions: packing them for the hosts, and telling when they have changed."""

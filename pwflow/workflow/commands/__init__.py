@@ -1,0 +1,1 @@
+"""Commands with placeholders, and enough of bash's syntax to fill them in safely."""

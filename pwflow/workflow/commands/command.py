@@ -1,0 +1,114 @@
+"""A task's command: checked when it is declared, and filled in as an argument list or as a script for bash.
+
+To the task's own shell a value arrives as exactly its text, whatever it holds and wherever its placeholder stands.
+A workflow may hold 100,000 distinct commands, so each step is put off until it is needed, and so is its module.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from pwflow.workflow.commands.placeholders import HOLE, RESERVED, Placeholder, cut_out, habits_in
+from pwflow.workflow.commands.simple_command import Word, arguments, split_words
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pwflow.workflow.commands.shell_quoting import Part, Slot
+
+__all__ = ["RESERVED", "Template"]
+
+# Without these, every placeholder is filled in, and any single value is safe in each.
+_INTRICATE = re.compile(r"""[\\'"$`#(\[]|<<""")
+_NOTHING: frozenset[str] = frozenset()
+
+
+class Template:
+    """A command with placeholders. `names` are the task's wildcards and arguments. Mistakes raise ValueError."""
+
+    __slots__ = ("text", "uses", "_masked", "_placeholders", "_words", "_parts", "_slots")
+
+    def __init__(self, text: str, names: tuple[str, ...] = ()) -> None:
+        if HOLE in text:
+            raise ValueError("the command holds a NUL character")
+        self.text = self._masked = text
+        self.uses = _NOTHING
+        """The names that `values` must hold."""
+        self._placeholders: list[Placeholder] = []
+        self._words: list[Word] | None = None
+        self._parts: list[Part] | None = None
+        self._slots: list[Slot] = []
+        if "{" in text:
+            self._masked, used = cut_out(text, names)
+            self._placeholders = used
+            if used and _INTRICATE.search(self._masked) and not self._split():
+                self._scan()
+                used = [slot.placeholder for slot in self._slots]
+            self.uses = frozenset([placeholder.name for placeholder in used])
+
+    def __repr__(self) -> str:
+        return f"Template({self.text!r})"
+
+    def check(self, values: Mapping[str, object]) -> None:
+        """Raise what `render` would raise."""
+        if self._parts is None:
+            counts = {len(placeholder.words(values)) for placeholder in self._placeholders}
+            if counts <= {1} or self._split():
+                return
+            self._scan()
+        for slot in self._slots:
+            slot.words(values)
+
+    def render(self, values: Mapping[str, object]) -> list[str] | str:
+        """The arguments of a program to start directly if the command is that simple, else its `script`."""
+        return arguments(self._split(), values) or self.script(values)
+
+    def script(self, values: Mapping[str, object]) -> str:
+        """The command as a script for `bash -e -o pipefail -c`, simple or not."""
+        script = self._masked
+        if self._placeholders:
+            from pwflow.workflow.commands.shell_quoting import write_script
+
+            script = write_script(self._scan(), values)
+        return " " + script if script.startswith(("-", "+")) else script  # or bash would take it for an option
+
+    def show(self, values: Mapping[str, object]) -> str:
+        """The command as a person could paste it into bash."""
+        return self.script(values).strip("\n")
+
+    def habits(self) -> list[str]:
+        """Warnings about Snakemake's placeholders, which are plain text here."""
+        return habits_in(self._masked) if "{" in self._masked else []
+
+    def script_words(self) -> list[str]:
+        """The literal words that look like the path of a script being run. No file is looked at."""
+        from pwflow.workflow.commands.script_words import find_scripts, literal
+
+        words = [word if isinstance(word, str) else "" for word in self._split()]
+        if words and "=" not in words[0]:
+            return find_scripts([words])
+        from pwflow.workflow.commands.shell_syntax import Scanner
+
+        scanner = Scanner(self._masked, self._placeholders[::-1])
+        try:
+            scanner.scan()
+        except (ValueError, RecursionError):
+            return []  # bash will say what is wrong
+        return find_scripts([literal(word) for word in command] for command in scanner.commands)
+
+    def _split(self) -> list[Word]:
+        if self._words is None:
+            self._words = split_words(self._masked, self._placeholders)
+        return self._words
+
+    def _scan(self) -> list[Part]:
+        if self._parts is None:
+            from pwflow.workflow.commands.shell_quoting import slots_in
+            from pwflow.workflow.commands.shell_syntax import Scanner
+
+            try:
+                self._parts = Scanner(self._masked, self._placeholders[::-1]).scan()
+            except RecursionError:
+                raise ValueError("the command is nested too deeply") from None
+            self._slots = slots_in(self._parts)
+        return self._parts

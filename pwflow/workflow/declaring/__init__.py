@@ -1,0 +1,1 @@
+"""Running a Workflowfile, and what it declares."""

@@ -1,0 +1,107 @@
+"""Runs a Workflowfile, however it was saved, and reports its mistakes by the user's line."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import sys
+from types import ModuleType
+
+from pwflow.errors import PwflowError, suggest
+from pwflow.workflow.declaring.user_code import explain
+
+MODULE = "__workflow__"
+_USUAL_NAMES = ("Workflowfile", "Workflowfile.py")
+_MAKE_NAMES = ("GNUmakefile", "makefile", "Makefile")
+_PASTED = {
+    r"U\+201[89A-F]": "that is a typographic quote: type a straight one",
+    r"U\+(00A0|200[0-9A]|202F|3000)": "that is a non-breaking or typographic space: type a plain one",
+    r"U\+(200[B-F]|2060|FEFF)": "that character is invisible: type the line again",
+}
+
+
+def find_workflowfile(given: str | None) -> str:
+    path = given or next((name for name in _USUAL_NAMES + _MAKE_NAMES if os.path.lexists(name)), None)
+    if path is None:
+        hint = suggest(_USUAL_NAMES[0], os.listdir("."))
+        raise PwflowError(f"there is no Workflowfile in this folder{hint}; name one with -f")
+    if os.path.basename(path) in _MAKE_NAMES or path.endswith(".mk"):
+        raise PwflowError("this version reads Workflowfiles, and not yet Makefiles", (path, 0))
+    return path
+
+
+def execute(path: str, module: ModuleType) -> None:
+    text = _read(path)
+    # With no mtime the entry is never checked against the file, which may be edited during a long run.
+    linecache.cache[path] = len(text), None, [line + "\n" for line in text.split("\n")], path
+    folder = os.path.dirname(os.path.abspath(path))
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    outer = sys.modules.get(MODULE), vars(module).get("__file__"), sys.dont_write_bytecode
+    sys.modules[MODULE] = module  # dataclasses look their module up
+    module.__file__ = os.path.abspath(path)
+    sys.dont_write_bytecode = True  # Python would take a module that is edited within the same second for unchanged
+    try:
+        exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SyntaxError) and error.msg:
+            error.msg += next((f"; {hint}" for codes, hint in _PASTED.items() if re.search(codes, error.msg)), "")
+        raise explain(error, fallback=(path, 0)) from None
+    finally:
+        sys.dont_write_bytecode = outer[2]
+        module.__file__ = outer[1] or module.__file__
+        if outer[0] is None:
+            sys.modules.pop(MODULE, None)
+        else:
+            sys.modules[MODULE] = outer[0]
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+    except OSError as error:
+        folder = os.path.dirname(path)
+        beside = os.listdir(folder or ".") if os.path.isdir(folder or ".") and not os.path.exists(path) else []
+        raise PwflowError(f"cannot read {path}: {error.strerror}{suggest(os.path.basename(path), beside)}") from None
+    return _decode(data, path)
+
+
+def _decode(data: bytes, path: str) -> str:
+    encoding = _encoding(data, path)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = _plain_line_ends(error.object[: error.start].decode(error.encoding, "replace")).count("\n") + 1
+        raise PwflowError(
+            f"this line is not {error.encoding.upper()} text; save the file as UTF-8", (path, line)
+        ) from None
+    except (LookupError, ValueError):
+        raise PwflowError(f"{encoding} is not an encoding of text", (path, 0)) from None
+    text = _plain_line_ends(text.removesuffix("\x1a"))
+    if "\0" in text:
+        raise PwflowError(
+            "this is not a text file; save it as UTF-8", (path, text.count("\n", 0, text.index("\0")) + 1)
+        )
+    return text
+
+
+def _encoding(data: bytes, path: str) -> str:
+    if b"\0" in data:
+        from pwflow.yamlfile import wide_encoding
+
+        return wide_encoding(data) or "utf-8"
+    if b"coding" not in b"".join(data.split(b"\n", 2)[:2]):
+        return "utf-8-sig"
+    import io
+    import tokenize
+
+    try:
+        return tokenize.detect_encoding(io.BytesIO(data).readline)[0]
+    except SyntaxError as error:
+        raise PwflowError(error.msg, (path, 1)) from None
+
+
+def _plain_line_ends(text: str) -> str:
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")

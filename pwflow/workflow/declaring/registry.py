@@ -1,0 +1,192 @@
+"""One workflow's declarations, indexed by what they make. Two that claim one name are refused here."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from pwflow.errors import PwflowError, show_place, suggest
+from pwflow.graph.paths import key_of
+from pwflow.workflow.commands.command import RESERVED
+from pwflow.workflow.declaring.declaration import Declaration, Later, Site
+from pwflow.workflow.declaring.entries import LONG_LIST, Entries, read_entries, wildcards_in
+from pwflow.workflow.declaring.properties import DEFAULTS, Properties
+from pwflow.workflow.declaring.rules import Rule, RuleIndex
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.root = os.getcwd()
+        self.files: dict[str, Declaration] = {}
+        self.directories: dict[str, Declaration] = {}
+        self.named: dict[str, Declaration] = {}
+        self.rules = RuleIndex()
+        self.first: Declaration | None = None
+        self.scope = ""
+        self.uses_gpus = False
+        self.sources: list[str] = []
+        """The Workflowfile and what it includes."""
+        self._sites: dict[tuple[int, int], Site] = {}
+        self._last_site: Site | None = None
+        self._long_lists: dict[Entries, Entries] = {}
+
+    def copy(self) -> Registry:
+        """What `later` declares during a run goes into a copy, so that the next run starts as this one did."""
+        other = Registry()
+        for name, value in vars(self).items():
+            setattr(other, name, value.copy() if isinstance(value, dict | list | RuleIndex) else value)
+        return other
+
+    @property
+    def default(self) -> Declaration | None:
+        return self.named.get("default") or self.first
+
+    @property
+    def has_directories(self) -> bool:
+        return bool(self.directories or self.rules.directories)
+
+    def site(self) -> Site:
+        """The user's call, two frames above the caller."""
+        frame = sys._getframe(3)
+        site = self._last_site
+        if site is None or site.offset != frame.f_lasti or site.code is not frame.f_code:
+            key = id(frame.f_code), frame.f_lasti
+            site = self._last_site = self._sites.get(key) or self._sites.setdefault(key, Site(frame.f_code, key[1]))
+        return site
+
+    def file(self, output: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
+        site = self.site()
+        if type(output) is type(run) is str and not given and output and "\0" not in output:
+            # Workflows declare a million of this plain kind.
+            if (type(input) is tuple and not input) or (type(input) is str and input and "\0" not in input):
+                input = (input,) if input else ()
+                return self._add_file(
+                    Declaration("file", site, self.scope, (output,), None, input, None, run, DEFAULTS)
+                )
+        return self._add_file(self._read("file", site, output, input, run, given))
+
+    def _add_file(self, declaration: Declaration) -> Declaration:
+        for path in declaration.output:
+            key = key_of(path, self.root)
+            other = self.files.setdefault(key, declaration)
+            if other is not declaration:
+                if _same(other, declaration):
+                    return other
+                raise claimed_twice(path, declaration, other)
+            if key in self.named:
+                raise claimed_twice(path, declaration, self.named[key])
+            if path[-1] == "/":
+                self.directories[key] = declaration
+        self.first = self.first or declaration
+        return declaration
+
+    def rule(self, output: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
+        declaration = self._read("rule", self.site(), output, input, run, given)
+        try:
+            rule = Rule(declaration, self.root)
+            _check_wildcards(declaration, rule.names)
+        except ValueError as error:
+            raise PwflowError(str(error), declaration.site.place) from None
+        self.rules.add(rule)
+        return declaration
+
+    def task(self, name: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
+        site = self.site()
+        if not isinstance(name, str) or not name or name.endswith("]"):
+            raise PwflowError(f"{name!r} cannot be a task's name; arguments are declared with args=[...]", site.place)
+        name = self.scope + name
+        declaration = self._read("task", site, name, input, run, given)
+        if name in self.files:
+            raise claimed_twice(name, declaration, self.files[name])
+        earlier = self.named.get(name)
+        if earlier:
+            declaration = _merge(earlier, declaration)
+        if self.first is earlier:
+            self.first = declaration
+        self.named[name] = declaration
+        return declaration
+
+    def later(self, after: Any, function: Any) -> Later:
+        site = self.site()
+        if not callable(function):
+            raise PwflowError(f"later needs a function that returns the paths, not {function!r}", site.place)
+        return Later(site, after, function)
+
+    def _read(self, kind: str, site: Site, output: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
+        try:
+            properties = Properties(given, kind) if given else DEFAULTS
+            patterns = kind == "rule" or bool(properties.args)
+            outputs, output_spans = ((output,), None) if type(output) is str and output else read_entries(output)
+            if not outputs or any(type(path) is not str or "\0" in path for path in outputs):
+                raise ValueError(f"{output!r} is not a path or a list of paths")
+            if len(outputs) > 1 and len({key_of(path, self.root) for path in outputs}) < len(outputs):
+                raise ValueError("one output is listed twice")
+            inputs, input_spans = read_entries(() if input is None else input, patterns)
+            if len(inputs) > LONG_LIST:
+                inputs = self._long_lists.setdefault(inputs, inputs)
+            if given:
+                properties.needs = read_entries(properties.needs, patterns)[0]
+                properties.after = read_entries(properties.after, patterns)[0]
+                self.uses_gpus |= bool(properties.gpus)
+            if isinstance(run, Declaration):
+                run = run.run
+            if not (run is None or isinstance(run, str) or callable(run)):
+                raise ValueError(f"run must be a command or a function, not {run!r}")
+            declaration = Declaration(
+                kind, site, self.scope, outputs, output_spans, inputs, input_spans, run, properties
+            )
+            if properties.args:
+                _check_wildcards(declaration, properties.args)
+            return declaration
+        except ValueError as error:
+            raise PwflowError(str(error), site.place) from None
+
+
+def _check_wildcards(declaration: Declaration, names: tuple[str, ...]) -> None:
+    for name in names:
+        if name in RESERVED:
+            raise ValueError(
+                f"a wildcard or argument cannot be called '{name}', since {{{name}}} has a meaning already"
+            )
+    properties = declaration.properties
+    for name in sorted(wildcards_in(declaration.input + properties.needs + properties.after).difference(names)):
+        where = "among the task's args" if properties.args else "in the output"
+        raise ValueError(f"an input has the wildcard {{{name}}}, which is not {where}{suggest(name, names)}")
+
+
+def _same(one: Declaration, other: Declaration) -> bool:
+    """Whether one line has declared the same again, as a `later` function that is called for two tasks does."""
+    return (
+        one.site is other.site
+        and one.run is not None
+        and (one.output, one.input, one.run) == (other.output, other.input, other.run)
+        and vars(one.properties) == vars(other.properties)
+    )
+
+
+def _merge(earlier: Declaration, added: Declaration) -> Declaration:
+    if earlier.run is not None and added.run is not None:
+        message = f"the task '{added}' already has an action, from {show_place(earlier.site.place)}"
+        raise PwflowError(message, added.site.place)
+    properties = Properties({}, "task")
+    vars(properties).update(vars(earlier.properties) | vars(added.properties))
+    properties.needs = earlier.properties.needs + added.properties.needs
+    properties.after = earlier.properties.after + added.properties.after
+    moved = {name: [len(earlier.input) + at for at in span] for name, span in (added.input_spans or {}).items()}
+    return Declaration(
+        "task",
+        earlier.site if added.run is None else added.site,
+        added.scope,
+        added.output,
+        None,
+        earlier.input + added.input,
+        (earlier.input_spans or {}) | moved or None,
+        earlier.run if added.run is None else added.run,
+        properties,
+    )
+
+
+def claimed_twice(name: str, second: Declaration, first: Declaration) -> PwflowError:
+    message = f"two tasks claim '{name}': this one, and the one at {show_place(first.site.place)}"
+    return PwflowError(message, second.site.place)

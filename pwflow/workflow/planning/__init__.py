@@ -1,0 +1,1 @@
+"""From targets to tasks: the search through declarations and rules."""

@@ -1,0 +1,34 @@
+"""What the search has found at each path so far: the task that makes it, or a source file with its stamp."""
+
+from __future__ import annotations
+
+import os
+from stat import S_ISDIR
+
+from pwflow.errors import PwflowError
+from pwflow.workflow.planning.task import Task
+
+
+class Known:
+    def __init__(self) -> None:
+        self.producers: dict[str, Task | None] = {}
+        """For each key, the task that makes it or the directory that it lies in; None for a source."""
+        self.tokens: dict[str, str] = {}
+        """For each source file, its key, size and mtime as text. This is its one `stat` in a run."""
+        self.directories: set[str] = set()
+        """The sources that are directories."""
+
+    def add_source(self, key: str) -> bool:
+        """Take the path for a source if it exists, and return whether it does."""
+        try:
+            status = os.stat(key)
+        except PermissionError as error:
+            raise PwflowError(f"cannot look at {key}: {error.strerror}") from None
+        except OSError:
+            return False
+        if S_ISDIR(status.st_mode):
+            self.directories.add(key)
+        else:
+            self.tokens[key] = f"\0{key}\0{status.st_size} {status.st_mtime_ns}"
+        self.producers[key] = None
+        return True

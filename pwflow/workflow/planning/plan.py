@@ -1,0 +1,139 @@
+"""The tasks that a run's targets need, each after its inputs. It grows when a `later` is expanded."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pwflow.errors import PwflowError
+from pwflow.graph.paths import key_of
+from pwflow.workflow.declaring.declaration import Declaration, Site
+from pwflow.workflow.declaring.entries import read_entries
+from pwflow.workflow.declaring.properties import DEFAULTS
+from pwflow.workflow.declaring.registry import Registry, claimed_twice
+from pwflow.workflow.declaring.user_code import explain
+from pwflow.workflow.planning.claims import Claims
+from pwflow.workflow.planning.flattening import Flattener
+from pwflow.workflow.planning.missing import Missing
+from pwflow.workflow.planning.search import Search
+from pwflow.workflow.planning.task import FILE, LISTING, NAMED, UNLISTED, UNSETTLED, Parts, Task
+
+
+class Plan:
+    def __init__(self, registry: Registry, targets: Sequence[object]) -> None:
+        self.registry = registry
+        self.root = registry.root
+        self._search = Search(registry)
+        self.producers = self._search.known.producers
+        self.tokens = self._search.known.tokens
+        self.flatten = Flattener(self.root).flatten
+        self.open_gates = self._search.gates
+        self.tasks: list[Task] = []
+        self._failed_gates: dict[Task, PwflowError] = {}
+        self._claims = Claims(registry, self._search.known)
+        self.targets_were_named = bool(targets)
+        self.source_targets: list[str] = []
+        self.targets = self._find_targets(targets)
+        self._list(self.targets)
+
+    def _find_targets(self, targets: Sequence[object]) -> list[Task]:
+        registry = self.registry
+        default = registry.default
+        if not targets and default is None:
+            if registry.rules.all:
+                raise PwflowError("the workflow has only rules; name a target, or declare a task called 'default'")
+            return []
+        try:
+            entries = read_entries(list(targets) or default)[0]
+        except ValueError as error:
+            raise PwflowError(f"bad target: {error}") from None
+        owner = Declaration("task", Site(_NOWHERE, 0), "", (), None, (), None, None, DEFAULTS)
+        found = self._search.resolve(entries, owner)
+        if isinstance(found, Missing):
+            raise found.error(None, None, registry)
+        keys = [key_of(item, self.root) for item in found[0] if isinstance(item, str)]
+        self.source_targets = [key for key in keys if self.producers[key] is None]
+        return list(dict.fromkeys(found[1]))
+
+    def expand(self, gate: Task) -> tuple[list[Task], list[Task]]:
+        """Call a gate's function. Returns the tasks that are new, and those that the gate now waits for."""
+        if gate in self._failed_gates:
+            del self.open_gates[gate]
+            raise self._failed_gates.pop(gate)
+        registry, declaration = self.registry, gate.declaration
+        declared = len(registry.files)
+        outer, registry.scope = registry.scope, declaration.scope
+        try:
+            result = self.open_gates.pop(gate)()
+            entries = read_entries(() if result is None else result)[0]
+        except (Exception, SystemExit) as error:
+            raise explain(error, f"while expanding {gate.name}", gate.place) from None
+        finally:
+            registry.scope = outer
+        for key, _ in zip(reversed(registry.files), range(len(registry.files) - declared), strict=False):
+            self._check_unclaimed(key, registry.files[key])
+        found = self._search.resolve(entries, declaration)
+        if isinstance(found, Missing):
+            raise found.error(gate.name, declaration, registry)
+        deps = list(dict.fromkeys(found[1]))
+        added = self._list(deps)
+        gate.parts = Parts(found[0], None, [])
+        gate.deps = gate.deps + deps
+        return added, deps
+
+    def fail_again(self, gate: Task, error: PwflowError) -> None:
+        """Open a gate whose expansion has failed. The next one raises the same error, with no call of the function."""
+        self.open_gates[gate] = tuple
+        self._failed_gates[gate] = error
+
+    def _check_unclaimed(self, key: str, declaration: Declaration) -> None:
+        if key in self.producers:
+            other = self.producers[key]
+            if other is None:
+                message = f"'{key}' is declared by `later`, but this run has already taken it for a source file"
+                raise PwflowError(message, declaration.site.place)
+            if other.status != UNLISTED:
+                raise claimed_twice(key, declaration, other.declaration)
+            del self.producers[key]
+
+    def _list(self, roots: list[Task]) -> list[Task]:
+        added: list[Task] = []
+        pending = roots[::-1]
+        while pending:
+            task = pending.pop()
+            if task.status == UNLISTED:
+                if task.deps:
+                    task.status = LISTING
+                    pending.append(task)
+                    pending += task.deps[::-1]
+                    continue
+            elif task.status != LISTING:
+                continue
+            task.status = UNSETTLED
+            added.append(task)
+        try:
+            problems = self._search.problems
+            if problems and (flawed := next((task for task in added if task in problems), None)):
+                raise problems[flawed]
+            self._claims.check(added)
+        except PwflowError:
+            self.unlist(added)
+            raise
+        self.tasks += added
+        return added
+
+    def unlist(self, tasks: list[Task]) -> None:
+        """Take back the tasks that were listed last, so that whatever wants one of them next meets the same error."""
+        for task in tasks:
+            task.status = UNLISTED
+        while self.tasks and self.tasks[-1].status == UNLISTED:
+            self.tasks.pop()
+
+    def count_actions(self) -> int:
+        roles = [task.role for task in self.tasks]
+        return roles.count(FILE) + roles.count(NAMED)
+
+    def is_named(self, task: Task) -> bool:
+        return self.targets_were_named and task in self.targets
+
+
+_NOWHERE = compile("", "the command line", "exec")

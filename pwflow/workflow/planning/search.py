@@ -1,0 +1,224 @@
+"""Finds the task behind each name: a named task, a declared file, the directory that holds it, or a rule.
+
+Of the rules that fit, the most specific one whose inputs can be had wins. The search is a stack of generators, so no
+chain is too deep for it: `yield` calls another part by way of that stack. A part results in a task, in None for a
+source (a file that exists and that no task makes), or in Missing.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from pwflow.errors import PwflowError, show_place
+from pwflow.graph.paths import key_of, parents_of
+from pwflow.store.folder import read_records
+from pwflow.store.records import Records
+from pwflow.workflow.declaring.declaration import Declaration, Later, Optional
+from pwflow.workflow.declaring.entries import Entries
+from pwflow.workflow.declaring.properties import DEFAULTS
+from pwflow.workflow.declaring.registry import Registry
+from pwflow.workflow.planning.assembly import Assembly, Steps
+from pwflow.workflow.planning.bounds import Bounds
+from pwflow.workflow.planning.known import Known
+from pwflow.workflow.planning.missing import Missing
+from pwflow.workflow.planning.shortcut import NOT_PLAIN, shortcut
+from pwflow.workflow.planning.task import FILE, GATE, GROUP, OPTIONAL, Parts, Task, without_files
+from pwflow.workflow.planning.task_names import full_name, read_call
+
+_DEEPEST = 2_000_000
+
+
+class Search:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self.known = Known()
+        self.problems: dict[Task, PwflowError] = {}
+        """Raised only if the task is really needed: it may have been found for a rule that then lost."""
+        self.gates: dict[Task, Callable[[], Any]] = {}
+        """Each `later` that has not been expanded, with its function."""
+        self._assembly = Assembly(registry.root, self.known, self._items)
+        self._bounds = Bounds()
+        self._named: dict[str, Task] = {}
+        self._open: set[str] = set()
+        """What is being searched for. To meet it again is to go in a circle."""
+
+    def resolve(self, entries: Entries, owner: Declaration) -> tuple[list[Any], list[Task]] | Missing:
+        """The items that the entries become, and the tasks to wait for."""
+        self._open.clear()  # an error may have cut the last search short
+        self._bounds.reset()
+        deps: list[Task] = []
+        stack, answer = [self._items(entries, owner, deps)], None
+        while stack:
+            try:
+                stack.append(stack[-1].send(answer))
+                answer = None
+            except StopIteration as end:
+                stack.pop()
+                answer = end.value
+            if len(stack) > _DEEPEST:
+                raise PwflowError(f"a chain of tasks is deeper than the limit of {_DEEPEST:,}", owner.site.place)
+        return answer if isinstance(answer, Missing) else (answer or [], deps)
+
+    def _items(self, entries: Entries, owner: Declaration, deps: list[Task]) -> Steps:
+        """Results in an item for each entry: its path, or the task that stands for others. Adds to `deps`."""
+        items: list[Any] = []
+        registry, known, scope = self._registry, self.known, owner.scope
+        named, producers, root = registry.named, known.producers, registry.root
+        has_directories = registry.has_directories
+        for entry in entries:
+            if type(entry) is not str:
+                found = yield self._not_a_path(entry, owner)
+            elif (scope or entry in named or entry[-1] == "]") and (name := full_name(entry, scope, named)):
+                found = yield self._named_task(name)
+            else:
+                key = key_of(entry, root)
+                if key in producers:
+                    found = producers[key]
+                elif has_directories or key in self._open or (found := shortcut(key, registry, known)) is NOT_PLAIN:
+                    found = yield self._path(key)
+            if found is None:
+                items.append(entry)
+            elif type(found) is Missing:
+                return found
+            else:
+                deps.append(found)
+                items.append(entry if found.role is FILE else found)
+        return items
+
+    def _path(self, key: str) -> Steps:
+        if key in self._open:
+            return Missing(key, circular=key)
+        registry = self._registry
+        self._open.add(key)
+        if declaration := registry.files.get(key):
+            found = yield from self._declared(key, declaration, None, declaration.output)
+        elif registry.directories and (holder := next((p for p in parents_of(key) if p in registry.directories), None)):
+            found = self.known.producers.get(holder) or (yield self._path(holder))
+        else:
+            found = yield from self._by_rule(key)
+            if isinstance(found, Missing) and registry.rules.directories:
+                found = yield from self._in_directory_of_rule(key, found)
+            if isinstance(found, Missing) and not self._is_derived(key, found) and self.known.add_source(key):
+                found = None
+        self._open.remove(key)
+        if isinstance(found, Task):
+            found = self._note_task(key, found)
+        if not isinstance(found, Missing):
+            self._bounds.note_progress()
+        return found
+
+    def _is_derived(self, key: str, missing: Missing) -> bool:
+        """With rules both ways, as to pack and to unpack, a user's file must not be remade from what was made of it."""
+        origin = missing.circular
+        if origin is None or not (os.path.exists(key) and os.path.exists(origin)):
+            return False
+        return self._records.success([key]) is not None and self._records.success([origin]) is None
+
+    @cached_property
+    def _records(self) -> Records:
+        return read_records()
+
+    def _note_task(self, key: str, task: Task) -> Task:
+        producers = self.known.producers
+        for output in task.makes:
+            twin = producers.get(output)
+            if twin and twin.declaration is task.declaration and twin.makes == task.makes:
+                task = twin
+            elif task.wildcards is None or not self._registry.rules.has_closer_fit(output, task.declaration):
+                producers.setdefault(output, task)
+        producers[key] = task
+        return task
+
+    def _declared(self, name: str, declaration: Declaration, wildcards: Any, output: tuple[str, ...]) -> Steps:
+        """A task that the user has named. If an input cannot be had, that is an error, and no other way is tried."""
+        found = yield from self._assembly.task(name, declaration, wildcards, output)
+        if isinstance(found, Task):
+            return found
+        if found.circular not in (None, name):
+            return Missing(name).note(declaration, found)
+        stand_in = without_files(name, GROUP, declaration, [])
+        self.problems[stand_in] = found.error(name, declaration, self._registry)
+        return stand_in
+
+    def _by_rule(self, key: str) -> Steps:
+        missing = Missing(key)
+        best: Task | None = None
+        literals_of_best = 0
+        for pattern, rule, wildcards in self._registry.rules.matches(key):
+            if best and (pattern.literal_count < literals_of_best or rule.declaration is best.declaration):
+                continue
+            if not self._bounds.enter(rule, key):
+                continue
+            output = tuple([pattern.fill(wildcards) for pattern in rule.outputs])
+            found = yield from self._assembly.task(key, rule.declaration, wildcards, output)
+            self._bounds.leave(rule, key, is_dead_end=isinstance(found, Missing) and not found.tried)
+            if isinstance(found, Missing):
+                missing.note(rule.declaration, found)
+            elif best:
+                first = show_place(best.place)
+                message = f"two rules can make '{key}', and neither is more specific: this one, and the one at {first}"
+                self.problems[best] = PwflowError(message, found.place)
+            else:
+                best, literals_of_best = found, pattern.literal_count
+        return best or missing
+
+    def _in_directory_of_rule(self, key: str, missing: Missing) -> Steps:
+        producers = self.known.producers
+        for parent in parents_of(key):
+            if any(pattern.match(parent) is not None for pattern, _ in self._registry.rules.directories):
+                found = producers[parent] if parent in producers else (yield self._path(parent))
+                if isinstance(found, Task):
+                    return found
+                if isinstance(found, Missing):
+                    missing.tried += found.tried
+        return missing
+
+    def _named_task(self, name: str) -> Steps:
+        if name in self._named:
+            return self._named[name]
+        mark = "\0" + name  # unlike any path
+        if mark in self._open:
+            return Missing(name, circular=name)
+        declaration, arguments = read_call(name, self._registry.named)
+        self._open.add(mark)
+        found = yield from self._declared(name, declaration, arguments, ())
+        self._open.remove(mark)
+        if isinstance(found, Task):
+            self._named[name] = found
+        return found
+
+    def _not_a_path(self, entry: Declaration | Later | Optional, owner: Declaration) -> Steps:
+        if isinstance(entry, Later):
+            return self._gate(entry, owner)
+        if isinstance(entry, Optional):
+            return self._optional(entry.input, owner)
+        if entry.output[0] not in self._registry.named:
+            raise PwflowError(f"the task '{entry}' belongs to another workflow", owner.site.place)
+        return self._named_task(entry.output[0])
+
+    def _optional(self, entry: Any, owner: Declaration) -> Steps:
+        if isinstance(entry, Later):  # each path that it returns is optional by itself
+            function = entry.function
+            entry = Later(entry.site, entry.after, lambda: Optional(function() or ()))
+        deps: list[Task] = []
+        items = yield from self._items((entry,), owner, deps)
+        if isinstance(items, Missing):
+            return items
+        return without_files(f"optional({_names(items)})", OPTIONAL, owner, deps, Parts(items, None, []))
+
+    def _gate(self, later: Later, owner: Declaration) -> Steps:
+        deps: list[Task] = []
+        items = yield from self._items(later.after, owner, deps)
+        if isinstance(items, Missing):
+            return items
+        declaration = Declaration("later", later.site, owner.scope, (), None, (), None, None, DEFAULTS)
+        gate = without_files(f"later({_names(items)})", GATE, declaration, deps, Parts([], None, []))
+        self.gates[gate] = later.function
+        return gate
+
+
+def _names(items: list[str | Task]) -> str:
+    return ", ".join(item if isinstance(item, str) else item.name for item in items[:3])

@@ -1,0 +1,109 @@
+"""The quick test of freshness: one digest of all that a task depends on, against the one in its record.
+
+A match proves the task up to date. A mismatch proves nothing, and leaves the task to `freshness.py`.
+"""
+
+from __future__ import annotations
+
+from os import stat
+from stat import S_ISDIR
+
+from pwflow.errors import PwflowError
+from pwflow.remote.stamps import digest, stamp
+from pwflow.store.records import Records, Success
+from pwflow.workflow.planning.plan import Plan
+from pwflow.workflow.planning.task import DORMANT, FILE, FRESH, GROUP, OPTIONAL, UNSETTLED, Task
+from pwflow.workflow.reruns.forcing import Forcing
+from pwflow.workflow.reruns.recipes import Recipes
+from pwflow.workflow.reruns.stock import Stock
+
+
+class QuickCheck:
+    def __init__(self, plan: Plan, records: Records, recipes: Recipes, stock: Stock, forcing: Forcing) -> None:
+        self._flatten = plan.flatten
+        self._records = records
+        self._recipes = recipes
+        self._stock = stock
+        self._forcing = forcing
+        self._has_dormant = False
+
+    def record(self, task: Task, success: Success) -> None:
+        text = self._recipes.identity(task)
+        for output in success.outputs:
+            # A temp's digest is that of the task once its outputs are gone, which is how it is found most often.
+            text += f"\0{output.path}\0" if task.is_temp else f"\0{output.path}\0{output.size} {output.mtime}"
+        versions = self._records.put_success(digest(text + "\0\0" + self._stock.token_of(task.reads)), success)
+        self._stock.note_made(success.outputs, versions)
+
+    def passes(self, task: Task) -> bool:
+        """For a flattened file task whose inputs are done."""
+        record = self._records.done.get(task.name)
+        if record is None or task.name in self._records.started:
+            return False
+        text = self._recipes.identity(task)
+        temp = task.declaration.properties.temp
+        for key in task.makes:
+            try:
+                status = stat(key)
+            except OSError:
+                if not temp:
+                    return False
+                text += f"\0{key}\0"
+            else:
+                if S_ISDIR(status.st_mode):
+                    text += "\0{}\0{} {}".format(key, *stamp(key, -1) or (0, 0))
+                else:
+                    text += f"\0{key}\0{status.st_size} {status.st_mtime_ns}"
+        reads = task.reads
+        inputs = (len(reads) == 1 and self._stock.tokens.get(reads[0])) or self._stock.token_of(reads)
+        return record.startswith(digest(f"{text}\0\0{inputs}"))
+
+    def settle(self, tasks: list[Task], wanted: list[Task]) -> list[Task]:
+        """Mark what is plainly up to date, and return the rest, each after its inputs.
+
+        A temp that is gone is among the rest if it may have to be remade: for one of them, or for `wanted`.
+        """
+        unsettled = []
+        forcing = self._forcing if self._forcing.is_active else None
+        for task in tasks:
+            status = FRESH
+            for dep in task.deps:
+                if dep.status != FRESH:
+                    status = DORMANT if dep.status == DORMANT else UNSETTLED
+                    if status == UNSETTLED:
+                        break
+            if status != UNSETTLED and task.role is FILE:
+                if task.parts:
+                    self._flatten(task)
+                try:
+                    if (forcing and forcing.reason(task)) or not self.passes(task):
+                        status = UNSETTLED
+                    elif task.declaration.properties.temp:
+                        status, self._has_dormant = DORMANT, True
+                    else:
+                        status = FRESH
+                except (OSError, PwflowError):
+                    status = UNSETTLED  # the full check reports it
+            elif task.role is not GROUP and task.role is not OPTIONAL:
+                status = UNSETTLED
+            task.status = status
+            if status == UNSETTLED:
+                unsettled.append(task)
+        return _with_dormant(unsettled, wanted) if self._has_dormant else unsettled
+
+
+def _with_dormant(unsettled: list[Task], wanted: list[Task]) -> list[Task]:
+    ordered = []
+    pending = [(task, False) for task in wanted if task.status == DORMANT]
+    pending += [(task, False) for task in reversed(unsettled)]
+    seen = set()
+    while pending:
+        task, inputs_are_in = pending.pop()
+        if inputs_are_in:
+            task.status = UNSETTLED
+            ordered.append(task)
+        elif task not in seen:
+            seen.add(task)
+            pending.append((task, True))
+            pending += [(dep, False) for dep in task.deps if dep.status == DORMANT]
+    return ordered

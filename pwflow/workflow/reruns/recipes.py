@@ -1,0 +1,155 @@
+"""How a task makes its outputs, as digests: its action, params, env and setup. Resources and places are left out."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from pwflow.errors import Place, PwflowError
+from pwflow.remote.stamps import digest
+from pwflow.remote.view import Values
+from pwflow.workflow.commands.command import Template
+from pwflow.workflow.declaring.declaration import Declaration
+from pwflow.workflow.declaring.properties import DEFAULTS
+from pwflow.workflow.declaring.user_code import explain
+from pwflow.workflow.planning.task import Task
+
+if TYPE_CHECKING:
+    from pwflow.workflow.python.fingerprint import Fingerprint, Fingerprinter
+
+SHAPE = "the names of its inputs and outputs"
+_SCALARS = (str, int, float, bool, type(None))
+
+Warn = Callable[[str, Place | None], object]
+
+
+class Recipes:
+    def __init__(self, root: str, workflow_files: list[str], warn: Warn) -> None:
+        self._root = root
+        self._workflow_files = workflow_files
+        self._root_text = root if root != "/" else "\0"
+        self._warn = warn
+        self._params: dict[Task, dict[str, Any]] = {}
+        self._templates: dict[tuple[object, tuple[str, ...]], Template] = {}
+        self._fixed: dict[Declaration, dict[str, str]] = {}
+        self._identities: dict[Declaration, str] = {}
+
+    @cached_property
+    def _fingerprinter(self) -> Fingerprinter:
+        from pwflow.workflow.python.fingerprint import Fingerprinter
+
+        return Fingerprinter(self._root, self._workflow_files)
+
+    def user_code_ran(self) -> None:
+        if "_fingerprinter" in vars(self):
+            self._fingerprinter.forget_values()
+
+    def identity(self, task: Task) -> str:
+        """Text that differs whenever `action` or `settings` would. It is on the path of every up-to-date task."""
+        declaration = task.declaration
+        run = declaration.run
+        if declaration.properties is DEFAULTS and not task.wildcards and type(run) is str and self._root not in run:
+            text = run
+        else:
+            text = self._identities.get(declaration, "")
+            if not text:
+                patterns = self._portable(str(declaration.output)) if task.wildcards else ""
+                text = self._identities[declaration] = self.action(task) + str(self._fixed_settings(task)) + patterns
+            if callable(declaration.properties.params):
+                text += str(self._digest_params(task))
+        if task.spans or declaration.output_spans or len(task.reads) != len(task.input):
+            text += _shape(task)
+        return text
+
+    def action(self, task: Task) -> str:
+        run = task.declaration.run
+        return digest(self._portable(run)) if isinstance(run, str) else self.fingerprint(task).digest
+
+    def fingerprint(self, task: Task) -> Fingerprint:
+        run: Any = task.declaration.run
+        fingerprint = self._fingerprinter.action(run)
+        for name in fingerprint.incomparable:
+            self._warn(
+                f"this action uses {name}, which cannot be compared between runs, so a change to it reruns nothing; "
+                "pass what matters in `params`, or name its file in `needs`",
+                task.place,
+            )
+        return fingerprint
+
+    def settings(self, task: Task) -> dict[str, str]:
+        declaration = task.declaration
+        settings = {} if declaration.properties is DEFAULTS else dict(self._fixed_settings(task))
+        if callable(declaration.properties.params):
+            settings |= self._digest_params(task)
+        if task.wildcards:
+            used = self.template(task).uses if isinstance(declaration.run, str) else task.wildcards
+            for name, value in task.wildcards.items():
+                if name in used:
+                    settings[f"the wildcard {name}"] = digest(self._portable(value))
+        if task.spans or declaration.output_spans or len(task.reads) != len(task.input):
+            settings[SHAPE] = digest(_shape(task))
+        return settings
+
+    def _fixed_settings(self, task: Task) -> dict[str, str]:
+        settings = self._fixed.get(task.declaration)
+        if settings is None:
+            properties = task.declaration.properties
+            settings = {} if callable(properties.params) else self._digest_params(task)
+            for name, text in sorted((properties.env or {}).items()):
+                settings[f"env.{name}"] = digest(self._portable(text))
+            if properties.setup:
+                settings["its setup"] = digest(self._portable(properties.setup))
+            self._fixed[task.declaration] = settings
+        return settings
+
+    def _digest_params(self, task: Task) -> dict[str, str]:
+        digests = {}
+        for name, value in sorted(self.params(task).items()):
+            if type(value) in _SCALARS or (type(value) is list and all(type(item) in _SCALARS for item in value)):
+                found: str | None = digest(self._portable(ascii(value), ascii(self._root_text)[1:-1]))
+            else:
+                found = self._fingerprinter.value(value)
+            if found is None:
+                message = f"params.{name} cannot be compared between runs, so a change to it reruns nothing; "
+                self._warn(message + "give `params` plain values, or name a file in `needs`", task.place)
+            digests[f"params.{name}"] = found or "?"
+        return digests
+
+    def _portable(self, text: str, root: str | None = None) -> str:
+        """Moving the project is no reason to run."""
+        root = root or self._root_text
+        # /data/run is no part of /data/run2.
+        return re.sub(rf"{re.escape(root)}(?![\w.-])", "\0", text) if root in text else text
+
+    def params(self, task: Task) -> dict[str, Any]:
+        given = task.declaration.properties.params
+        if not callable(given):
+            return given or {}
+        if task not in self._params:
+            try:
+                values = given(Values(task.wildcards or {}))
+            except Exception as error:
+                raise explain(error, f"while finding the params of {task.name}", task.place) from None
+            if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
+                raise PwflowError(f"params: the function must return a dict of names, not {values!r}", task.place)
+            self._params[task] = dict(values)
+        return self._params[task]
+
+    def template(self, task: Task) -> Template:
+        key = task.declaration.run, tuple(task.wildcards or ())
+        template = self._templates.get(key)
+        if template is None:
+            try:
+                template = Template(str(key[0]), key[1])
+            except ValueError as error:
+                raise PwflowError(str(error), task.place) from None
+            if template.uses:  # any other is cheaper to make again than to keep
+                self._templates[key] = template
+        return template
+
+
+def _shape(task: Task) -> str:
+    spans = sorted((task.spans or {}).items()), sorted((task.declaration.output_spans or {}).items())
+    return f"\0{len(task.reads) - len(task.input)}{spans}"

@@ -53,7 +53,7 @@ def chain(root: Path, repeats: int, size: int = 1000) -> None:
 
 
 def up_to_date(root: Path, repeats: int, size: int = 100_000) -> None:
-    """Each task copies a source of its own, so both programs look at 200,000 files."""
+    """Each task copies a source of its own, so both programs look at 200,000 files; but for the last style."""
     folder = Path(tempfile.mkdtemp(dir=root))
     for side in ("in", "out"):
         (folder / side).mkdir()
@@ -70,6 +70,10 @@ def up_to_date(root: Path, repeats: int, size: int = 100_000) -> None:
             'copy = "cp {input} {output}"\n'
             f'task("default", [file(f"out/{{i}}.txt", f"in/{{i}}.txt", copy) for i in range({size})])',
             goal + "".join(f"out/{i}.txt: in/{i}.txt\n\tcp $< $@\n" for i in range(size)),
+        ),
+        "no sources": (
+            f'task("default", [file(f"out/{{i}}.txt", run="touch {{output}}") for i in range({size})])',
+            goal + "".join(f"out/{i}.txt:\n\ttouch $@\n" for i in range(size)),
         ),
     }
     for style, (workflow, makefile) in styles.items():

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import os
 import re
+import struct
 from collections.abc import Iterable
+from itertools import chain
 from zlib import crc32
 
 from pwflow.errors import PwflowError
@@ -42,29 +44,49 @@ class Journal:
             if header != _HEADER:
                 self._judge_header(header, is_all=not file.read(1 << 16).strip(b"\0"))
                 return
-            tables, done, started = self.tables, self.tables[DONE], self.tables[STARTED]
-            number = 0
-            for number, line in enumerate(file, 1):
-                fields = line[:-1].decode("utf-8", "surrogateescape").split("\t", 3)
-                if b"%08x" % crc32(line[8:]) != line[:8] or len(fields) != 4:
-                    self._lines, self._valid_size = number - 1, file.tell() - len(line)
-                    if not _is_torn(line, file):
-                        raise PwflowError(_DAMAGED, (self._path, number + 1))
-                    return
-                _, kind, key, value = fields
-                if "\\" in key:
-                    key = _unescape(key)
-                if kind == DONE:
-                    done[key] = value
-                    if started:
-                        started.pop(key, None)
-                elif kind in tables:
-                    tables[kind][key] = value
-                elif kind.upper() in tables:
-                    tables[kind.upper()].pop(key, None)
-                else:
-                    raise PwflowError(_DAMAGED, (self._path, number + 1))
-            self._lines, self._valid_size = number, file.tell()
+            self._valid_size = len(header)
+            while lines := file.readlines(1 << 16):
+                if self._take_successes(lines):
+                    continue
+                for index, line in enumerate(lines):
+                    if not self._take(line):
+                        if not _is_torn(line, chain(lines[index + 1 :], file)):
+                            raise PwflowError(_DAMAGED, (self._path, self._lines + 2))
+                        return
+
+    def _take(self, line: bytes) -> bool:
+        fields = line[:-1].decode("utf-8", "surrogateescape").split("\t", 3)
+        if b"%08x" % crc32(line[8:]) != line[:8] or len(fields) != 4 or fields[1].upper() not in self.tables:
+            return False
+        _, kind, key, value = fields
+        if "\\" in key:
+            key = _unescape(key)
+        if kind in self.tables:
+            self._set(kind, key, value)
+        else:
+            self.tables[kind.upper()].pop(key, None)
+        self._lines += 1
+        self._valid_size += len(line)
+        return True
+
+    def _take_successes(self, lines: list[bytes]) -> bool:
+        """Take the lines in bulk if all are sound DONE records, as nearly all of a rewritten journal are."""
+        block = b"".join(lines)
+        fields = block.decode("utf-8", "surrogateescape").replace("\n", "\t").split("\t")
+        keys = fields[2::4]
+        if self.tables[STARTED] or fields[1::4] != [DONE] * len(lines) or "\\" in "".join(keys):
+            return False
+        if struct.pack(f">{len(lines)}I", *[crc32(line[8:]) for line in lines]).hex() != "".join(fields[::4]):
+            return False
+        self.tables[DONE].update(zip(keys, fields[3::4], strict=True))
+        self._lines += len(lines)
+        self._valid_size += len(block)
+        return True
+
+    def _set(self, kind: str, key: str, value: str) -> None:
+        self.tables[kind][key] = value
+        if kind == DONE:
+            self.tables[STARTED].pop(key, None)
 
     def _judge_header(self, header: bytes, is_all: bool) -> None:
         if is_all and _HEADER.startswith(header.rstrip(b"\0")):
@@ -88,9 +110,7 @@ class Journal:
 
     def put(self, kind: str, key: str, value: str) -> None:
         """`value` holds no newline."""
-        self.tables[kind][key] = value
-        if kind == DONE:
-            self.tables[STARTED].pop(key, None)
+        self._set(kind, key, value)
         self._append(kind, key, value)
 
     def remove(self, kind: str, key: str) -> None:

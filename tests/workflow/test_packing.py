@@ -304,5 +304,6 @@ def test_a_function_is_packed_once_and_closures_apart(tmp_path):
 
 
 def test_plain_params_do_not_import_cloudpickle():
-    script = "import sys; from pwflow.workflow.python.packing import *; Packer([]).pack_values({'a': (1,)}); print(*sys.modules)"
+    script = "import sys; from pwflow.workflow.python.packing import Packer\n"
+    script += "Packer([]).pack_values({'a': (1,)}); print(*sys.modules)"
     assert "cloudpickle" not in subprocess.check_output([sys.executable, "-c", script], cwd=CHECKOUT, text=True)

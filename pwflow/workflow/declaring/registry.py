@@ -61,9 +61,11 @@ class Registry:
             # Workflows declare a million of this plain kind.
             if (type(input) is tuple and not input) or (type(input) is str and input and "\0" not in input):
                 input = (input,) if input else ()
-                return self._add_file(
-                    Declaration("file", site, self.scope, (output,), None, input, None, run, DEFAULTS)
-                )
+                declaration = Declaration("file", site, self.scope, (output,), None, input, None, run, DEFAULTS)
+                if key_of(output, self.root) is output and self.first and output not in self.named:
+                    if self.files.setdefault(output, declaration) is declaration:
+                        return declaration
+                return self._add_file(declaration)
         return self._add_file(self._read("file", site, output, input, run, given))
 
     def _add_file(self, declaration: Declaration) -> Declaration:

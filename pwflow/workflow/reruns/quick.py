@@ -5,12 +5,14 @@ A match proves the task up to date. A mismatch proves nothing, and leaves the ta
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from os import stat
 from stat import S_ISDIR
 
 from pwflow.errors import PwflowError
 from pwflow.remote.stamps import digest, stamp
 from pwflow.store.records import Records, Success
+from pwflow.workflow.declaring.properties import DEFAULTS
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import DORMANT, FILE, FRESH, GROUP, OPTIONAL, UNSETTLED, Task
 from pwflow.workflow.reruns.forcing import Forcing
@@ -20,6 +22,7 @@ from pwflow.workflow.reruns.stock import Stock
 
 class QuickCheck:
     def __init__(self, plan: Plan, records: Records, recipes: Recipes, stock: Stock, forcing: Forcing) -> None:
+        self._root = plan.root
         self._flatten = plan.flatten
         self._records = records
         self._recipes = recipes
@@ -58,6 +61,26 @@ class QuickCheck:
         inputs = (len(reads) == 1 and self._stock.tokens.get(reads[0])) or self._stock.token_of(reads)
         return record.startswith(digest(f"{text}\0\0{inputs}"))
 
+    def _without_plainly_fresh(self, tasks: list[Task]) -> Iterator[Task]:
+        """`passes`, written out for a bare command from at most one source to one file. Most large graphs start so."""
+        done, tokens, root = self._records.done, self._stock.tokens, self._root
+        for task in tasks:
+            declaration, reads, name = task.declaration, task.reads, task.name
+            record = done.get(name)
+            is_bare = declaration.properties is DEFAULTS and len(task.makes) == 1 and len(reads) < 2
+            if record and is_bare and not (task.deps or task.parts or task.spans or declaration.output_spans):
+                try:
+                    run = declaration.run
+                    if type(run) is not str or root in run or task.wildcards:
+                        run = self._recipes.identity(task)
+                    status, source = stat(name), tokens[reads[0]] if reads else ""
+                    if record.startswith(digest(f"{run}\0{name}\0{status.st_size} {status.st_mtime_ns}\0\0{source}")):
+                        task.status = FRESH
+                        continue
+                except (OSError, KeyError, PwflowError):
+                    pass
+            yield task
+
     def settle(self, tasks: list[Task], wanted: list[Task]) -> list[Task]:
         """Mark what is plainly up to date, and return the rest, each after its inputs.
 
@@ -65,7 +88,7 @@ class QuickCheck:
         """
         unsettled = []
         forcing = self._forcing if self._forcing.is_active else None
-        for task in tasks:
+        for task in tasks if forcing or self._records.started else self._without_plainly_fresh(tasks):
             status = FRESH
             for dep in task.deps:
                 if dep.status != FRESH:

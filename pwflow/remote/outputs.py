@@ -14,7 +14,7 @@ from itertools import takewhile
 from stat import S_ISREG
 
 from pwflow.remote.aside import OLD, numbered, put_away_failed, remove, set_aside
-from pwflow.remote.stamps import content_digest, is_as_made, is_visible, link_target, stamp
+from pwflow.remote.stamps import content_digest, digest, is_as_made, is_visible, link_target, stamp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -101,10 +101,17 @@ class Outputs:
             result["side"] = {path: self._stamp(path) for path in side_files}
         for path, made in self._ours.items():
             if path in self._paths or path in side_files:
-                for copy in list(takewhile(os.path.lexists, numbered(path + OLD)))[-1:]:
-                    if copy not in self.kept and is_as_made(copy, made):
-                        remove(copy)
+                self._drop_old_copy(path, made)
         return result
+
+    def _drop_old_copy(self, path: str, made: list[Any]) -> None:
+        # Half a directory would pass for one that the user has altered. Under this name, the next attempt knows it.
+        dropped = os.path.join(os.path.dirname(path), f".pwflow-dropped-{digest(path)}")
+        remove(dropped)
+        for copy in list(takewhile(os.path.lexists, numbered(path + OLD)))[-1:]:
+            if copy not in self.kept and is_as_made(copy, made):
+                os.rename(copy, dropped)
+                remove(dropped)
 
     def _stamp_plain_files(self) -> list[Any] | None:
         """The usual case, at one call for each file. None if any output is something else."""

@@ -11,6 +11,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import paramiko
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
+from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
 from pwflow.hosts.known_hosts import KnownHost
 from pwflow.hosts.ranges import check_name, check_user
@@ -138,7 +141,7 @@ def _keys(config: HostConfig, notes: list[str]) -> Iterator[paramiko.PKey]:
     yield from (key for key in in_agent if key.asbytes() in named)
     for path in filter(os.path.exists, paths):
         try:
-            key = paramiko.PKey.from_path(path)
+            key = read_key(path)
         except TypeError:
             notes.append(f"{path} has a passphrase, so add it to an agent")
         except Exception as error:  # each key format has errors of its own
@@ -176,3 +179,17 @@ def _agent_keys(config: HostConfig) -> Sequence[paramiko.AgentKey]:
         return ()
     finally:
         os.environ["SSH_AUTH_SOCK"] = usual
+
+
+def read_key(path: str) -> paramiko.PKey:
+    try:
+        return paramiko.PKey.from_path(path)
+    except (paramiko.SSHException, IndexError):
+        # paramiko misreads a key file that has no comment and needs no padding, as half of such ECDSA files do.
+        with open(path, "rb") as file:
+            key = load_ssh_private_key(file.read(), None)
+        if isinstance(key, EllipticCurvePrivateKey):
+            return paramiko.ECDSAKey(vals=(key, key.public_key()))
+        if isinstance(key, RSAPrivateKey):
+            return paramiko.RSAKey(key=key)
+        raise

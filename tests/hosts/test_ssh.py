@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from pwflow.errors import PwflowError
+from pwflow.hosts.paramiko_connect import read_key
 from pwflow.hosts.spec import Cluster, HostSpec
 from pwflow.hosts.ssh import login_command
 from tests.testbed.needs import need
@@ -140,6 +141,14 @@ def test_a_key_file_given_as_an_option(client, tmp_path):
         assert client.run(server.name, "true", options=["-i", tmp_path / "my key"]).returncode == 0
     assert refused.returncode == 255
     assert b"Permission denied" in refused.stderr
+
+
+def test_paramiko_reads_keys_with_no_comment_whatever_their_length(tmp_path):
+    for number in range(20):
+        public = make_key(tmp_path / str(number), "ecdsa")
+        key = read_key(str(tmp_path / str(number)))
+        assert key.can_sign()
+        assert f"{key.get_name()} {key.get_base64()}" == public
 
 
 def test_the_agent(client, agent, monkeypatch):

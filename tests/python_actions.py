@@ -121,6 +121,15 @@ class Runner:
         assert self.run(text, **details) == {"status": 0}, self.err
         return self.out.removesuffix("\n")
 
+    def printed_twice(self, text: str) -> list[str]:
+        """By two attempts of one packed action. Packing it anew need not give the same bytes."""
+        action = load(text, self.folder / "Workflowfile")["action"]
+        printed = []
+        for _ in range(2):
+            assert self.call(action) == {"status": 0}, self.err
+            printed.append(self.out.removesuffix("\n"))
+        return printed
+
 
 def _drain(pipe: Any) -> str:
     os.set_blocking(pipe.fileno(), False)

@@ -120,12 +120,12 @@ def test_a_call_leaves_nothing_behind(runner):
 
 def test_attempts_do_not_share_globals(runner):
     text = "SEEN = []\nclass C: n = 0\ndef action():\n SEEN.append(1); C.n += 1; print(len(SEEN), C.n)"
-    assert [runner.printed(text), runner.printed(text)] == ["1 1", "1 1"]
+    assert runner.printed_twice(text) == ["1 1", "1 1"]
 
 
 def test_a_large_action_is_loaded_once(runner):
     text = "SEEN = [bytes(2 << 20)]\ndef action():\n SEEN.append(1); print(len(SEEN))"
-    assert [runner.printed(text), runner.printed(text)] == ["2", "3"]
+    assert runner.printed_twice(text) == ["2", "3"]
 
 
 def test_files_left_open_are_written_out(runner):

@@ -19,7 +19,7 @@ def test_a_list_of_one_path_can_be_used_as_that_path():
 
 def test_a_longer_list_is_not_taken_for_its_first_path():
     two = Paths(["a", "b"])
-    for use in (Path, lambda paths: paths + ".gz"):
+    for use in (open, lambda paths: paths + ".gz"):
         with pytest.raises(TypeError, match="2 paths"):
             use(two)
     assert not hasattr(two, "replace")

@@ -6,8 +6,9 @@ import os
 import statistics
 import subprocess
 import sysconfig
+import tempfile
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,3 +62,19 @@ def read_options(description: str, cases: Collection[str], **numbers: int) -> ar
         parser.error(f"no such case: {', '.join(unknown)}")
     options.cases = options.cases or list(cases)
     return options
+
+
+def run_cases(description: str, cases: Mapping[str, Callable[[Path, int], None]], option: str, default: int) -> None:
+    """Give each chosen case a scratch folder and the value of the one option."""
+    options = read_options(description, cases, **{option: default})
+    precompile()
+    with tempfile.TemporaryDirectory(prefix="pwflow-benchmark-") as root:
+        for name in options.cases:
+            cases[name](Path(root), getattr(options, option))
+
+
+def project(root: Path, text: str, name: str = "Workflowfile") -> Path:
+    """A new folder that holds just this file."""
+    folder = Path(tempfile.mkdtemp(dir=root))
+    (folder / name).write_text(text)
+    return folder

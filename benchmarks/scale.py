@@ -4,10 +4,9 @@ python -m benchmarks.scale [--shrink N] [CASE ...]
 """
 
 import resource
-import tempfile
 from pathlib import Path
 
-from benchmarks.measure import PWFLOW, Sample, precompile, read_options, timed
+from benchmarks.measure import PWFLOW, Sample, project, run_cases, timed
 
 
 def cpu_timed(folder: Path, *args: str, status: int = 0) -> Sample:
@@ -20,12 +19,6 @@ def cpu_timed(folder: Path, *args: str, status: int = 0) -> Sample:
     before = used()
     sample = timed([PWFLOW, *args], folder, status)
     return Sample(used() - before, sample.megabytes)
-
-
-def project(root: Path, workflow: str) -> Path:
-    folder = Path(tempfile.mkdtemp(dir=root))
-    (folder / "Workflowfile").write_text(workflow)
-    return folder
 
 
 def make_files(folder: Path, count: int) -> None:
@@ -160,13 +153,5 @@ def chain(root: Path, shrink: int) -> None:
 CASES = {"samples": samples, "shared": shared, "later": later, "chain": chain}
 
 
-def main() -> None:
-    options = read_options(__doc__, CASES, shrink=1)
-    precompile()
-    with tempfile.TemporaryDirectory(prefix="pwflow-scale-") as root:
-        for name in options.cases:
-            CASES[name](Path(root), options.shrink)
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(__doc__, CASES, "shrink", 1)

@@ -7,18 +7,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from benchmarks.measure import PWFLOW, Sample, compare, precompile, read_options, timed
-
-
-def folder_with(root: Path, name: str, text: str) -> Path:
-    folder = Path(tempfile.mkdtemp(dir=root))
-    (folder / name).write_text(text)
-    return folder
+from benchmarks.measure import PWFLOW, Sample, compare, project, run_cases, timed
 
 
 def build_anew(root: Path, name: str, text: str, command: list[str], outputs: int) -> Sample:
     # A new folder each time: ext4 is slow to reuse the inodes of files that were just deleted.
-    folder = folder_with(root, name, text)
+    folder = project(root, text, name)
     (folder / "out").mkdir()
     sample = timed(command, folder)
     if len(list((folder / "out").iterdir())) != outputs:
@@ -89,13 +83,5 @@ def up_to_date(root: Path, repeats: int, size: int = 100_000) -> None:
 CASES = {"touch": touch, "chain": chain, "up-to-date": up_to_date}
 
 
-def main() -> None:
-    options = read_options(__doc__, CASES, repeats=7)
-    precompile()
-    with tempfile.TemporaryDirectory(prefix="pwflow-speed-") as root:
-        for name in options.cases:
-            CASES[name](Path(root), options.repeats)
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(__doc__, CASES, "repeats", 7)

@@ -50,6 +50,11 @@ class Success(NamedTuple):
     seconds: float | None
     host: str | None
 
+    @property
+    def made_files(self) -> dict[str, list[Any]]:
+        """The only files that may be deleted, each with its stamp as it was made."""
+        return {output.path: output.as_made for output in self.outputs if output.ours} | self.side_files
+
 
 class Unfinished(NamedTuple):
     run: str

@@ -16,9 +16,7 @@ from pwflow.workflow.study import Study
 
 
 def _made(record: Success | None) -> dict[str, list[Any]]:
-    if record is None:
-        return {}
-    return {output.path: output.as_made for output in record.outputs if output.ours} | record.side_files
+    return record.made_files if record else {}
 
 
 def remove_made(record: Success | None) -> None:

@@ -123,8 +123,7 @@ class Job:
         self._build.stock.read_sources(task.reads)
         self._record = record = records.success(task.makes)
         if record and not task.declaration.properties.keep:
-            ours = {output.path: output.as_made for output in record.outputs if output.ours}
-            self.order["ours"] = ours | record.side_files
+            self.order["ours"] = record.made_files
         self._earlier = earlier = records.unfinished(task.makes)
         before, private = {}, []
         debris = earlier.outputs if earlier and earlier.state != "cleared" else ()

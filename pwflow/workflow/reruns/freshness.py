@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import MutableMapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.remote.stamps import digest, last_written, link_target, same_time, stamp
 from pwflow.store.records import Output, Records, Success, digest_versions
@@ -16,7 +16,9 @@ from pwflow.workflow.reruns.quick import QuickCheck
 from pwflow.workflow.reruns.recipes import Recipes, Warn
 from pwflow.workflow.reruns.stock import Stock, version_of
 
-Stamp = tuple[int, int, str]
+if TYPE_CHECKING:
+    from pwflow.remote.stamps import Stamp
+
 UNFINISHED = "its last attempt did not finish"
 
 

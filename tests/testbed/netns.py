@@ -1,7 +1,7 @@
 """A head and three hosts in namespaces, which can be cut off, frozen and killed. Needs root.
 
 The namespaces have no names and no route out, so parallel runs never meet. Each is held by a process that reads a pipe
-from ours: however we end, they go too. All hosts see this machine's files.
+from ours: however we end, they go too. All hosts see this machine's files, but each has its own `scratch`.
 """
 
 from __future__ import annotations
@@ -16,7 +16,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
+from tests.testbed import account
+from tests.testbed.needs import need
 from tests.testbed.programs import find_program
 from tests.testbed.ssh import SshFiles
 from tests.testbed.waiting import wait_for
@@ -26,9 +29,11 @@ HEAD = "head"
 # Process 1 of a host. bash reaps the orphans while it waits for the end of its input.
 _INIT = """
 echo "$1" > /proc/sys/kernel/hostname
-mount --bind "$2" /etc/hosts
+mount --bind "$2/hosts" /etc/hosts
+mount --bind "$2/disks/$1" "$2/scratch"
 mount -t tmpfs -o mode=755 tmpfs /run
 mkdir /run/sshd
+if [[ -e $2/account.sh ]]; then . "$2/account.sh"; fi
 "${@:3}" < /dev/null &
 read -r
 """
@@ -51,28 +56,53 @@ def can_make_namespaces() -> bool:
     return os.geteuid() == 0 and subprocess.run(probe, capture_output=True).returncode == 0
 
 
+def need_namespaces() -> None:
+    need("ssh", apt="openssh-client")
+    need("sshd", apt="openssh-server")
+    need("unshare", apt="util-linux")
+    need("ip", apt="iproute2")
+    need("nft", apt="nftables")
+    if not can_make_namespaces():
+        pytest.skip("needs to make network namespaces: run as root (in a container, a privileged one)")
+
+
 class NetnsHosts(SshFiles):
     """The hosts can be reached only from inside: run the master with `prefix("head")`."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.addresses = {name: f"10.213.0.{number}" for number, name in enumerate((HEAD, *self.names), 1)}
+        self.home = folder / "home"
+        self.scratch = folder / "scratch"
+        """The same path on every host, with other files on each. `disk` shows them from outside."""
         self._networks: dict[str, subprocess.Popen[bytes]] = {}
         self._machines: dict[str, subprocess.Popen[bytes]] = {}
         self._inits: dict[str, psutil.Process] = {}
         self._frozen: dict[str, list[psutil.Process]] = {}
 
-    def prefix(self, host: str = HEAD) -> list[str]:
-        """Words that run a command on `host`, in the caller's folder and environment.
+    def prefix(self, host: str = HEAD, user: bool = False) -> list[str]:
+        """Words that run a command on `host`, in the caller's folder and environment: as root, or as the user.
 
         The command is a child of the process that these start. Signal it through `processes`, or by its process group.
         """
         enter = f"{_tool('nsenter')} --target {self._inits[host].pid} --net --pid --mount --uts --ipc"
-        return ["sh", "-c", f'exec {enter} --no-fork sh -c "$0" sh env -C "$PWD" "$@"', _PARENT]
+        words = ["sh", "-c", f'exec {enter} --no-fork sh -c "$0" sh env -C "$PWD" "$@"', _PARENT]
+        return words + account.become(self.home) if user else words
 
-    def run(self, host: str, *command: str | Path) -> str:
+    def run(self, host: str, *command: str | Path, user: bool = False) -> str:
         """The output of a command that must succeed."""
-        return subprocess.check_output([*self.prefix(host), *command], stdin=subprocess.DEVNULL, text=True, cwd="/")
+        argv = [*self.prefix(host, user), *command]
+        return subprocess.check_output(argv, stdin=subprocess.DEVNULL, text=True, cwd="/")
+
+    def disk(self, host: str) -> Path:
+        """What `host` sees at `scratch`. It outlasts a kill."""
+        return self.folder / "disks" / host
+
+    def user_folder(self) -> Path:
+        """A new folder of the user's that all hosts share. pytest's own are closed to other users."""
+        folder = Path(tempfile.mkdtemp(dir=self.home, prefix=""))
+        account.hand_over(folder)
+        return folder
 
     def processes(self, host: str) -> list[psutil.Process]:
         """What lives on `host` besides its init and its listening sshd, with process ids that hold out here."""
@@ -115,7 +145,7 @@ class NetnsHosts(SshFiles):
         """Start a host, or bring a killed one back with the same address and key."""
         assert host not in self._machines, f"{host} is up already"
         command = [_tool("unshare"), "--pid", "--fork", "--mount-proc", "--uts", "--ipc"]
-        command += ["bash", "--norc", "-ec", _INIT, "init", host, str(self.folder / "hosts")]
+        command += ["bash", "--norc", "-ec", _INIT, "init", host, str(self.folder)]
         command += self.sshd_command(host, self.addresses[host], 22, {})
         machine = self._machines[host] = _hold(self._network_prefix(host) + command, subprocess.STDOUT)
         wait_for(lambda: self.is_listening(host) or machine.poll() is not None, f"the sshd of {host}")
@@ -137,7 +167,10 @@ class NetnsHosts(SshFiles):
     def start(self) -> None:
         lines = [f"{address} {name}\n" for name, address in self.addresses.items()]
         (self.folder / "hosts").write_text("127.0.0.1 localhost\n" + "".join(lines))
+        self.scratch.mkdir()
         for host, address in self.addresses.items():
+            self.disk(host).mkdir(parents=True)
+            self.disk(host).chmod(0o1777)
             holder = self._networks[host] = _hold([_tool("unshare"), "--net", "sh", "-c", "echo made; read -r line"])
             assert holder.stdout and holder.stdout.readline(), "no network namespace could be made"
             if host == HEAD:
@@ -204,9 +237,12 @@ def _is_stopped(process: psutil.Process) -> bool:
 
 
 @contextmanager
-def namespace_hosts() -> Iterator[NetnsHosts]:
+def namespace_hosts(with_user: bool = False) -> Iterator[NetnsHosts]:
+    """`with_user` adds an account without privileges, which can log in everywhere with the same `config`."""
     with tempfile.TemporaryDirectory(prefix="pwflow-netns-") as folder:
         hosts = NetnsHosts(Path(folder))
+        if with_user:
+            account.create(hosts.folder, hosts.home, hosts.identity)
         try:
             hosts.start()
             yield hosts

@@ -68,6 +68,11 @@ class Branch:
         launch = self.open.get(number)
         return launch.link.backlog if launch and launch.link else 0
 
+    def pause(self, number: int, paused: bool) -> None:
+        launch = self.open.get(number)
+        if launch and launch.link:
+            launch.link.pause(paused)
+
     def drop(self, number: int, cause: str) -> None:
         launch = self.open.get(number)
         if launch:

@@ -62,6 +62,11 @@ class Channel:
             self._blocked = not self._blocked
             self._loop.on_writable(self._write_fd, self.flush if self._blocked else None)
 
+    def pause(self, paused: bool) -> None:
+        """Stop reading, which makes the other side wait, or go on."""
+        if not self.closed:
+            self._loop.on_readable(self._read_fd, None if paused else self._read)
+
     def _read(self) -> None:
         try:
             data = os.read(self._read_fd, 65536)

@@ -61,6 +61,7 @@ class Pipes:
         self._relay = relay
         self._pipes = {1: os.pipe(), 2: os.pipe()}
         self._partial = {1: bytearray(), 2: bytearray()}
+        self._overlong: set[int] = set()
         self._tail = b""
         self.attempt = 0
         self.file_actions = [(os.POSIX_SPAWN_DUP2, pipe[1], stream) for stream, pipe in self._pipes.items()]
@@ -76,7 +77,11 @@ class Pipes:
         self._tail = (self._tail + data[-_TAIL:])[-_TAIL:]
         # A carriage return ends a line too, or a progress bar would show only once it is full.
         end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
-        if not end and len(self._partial[stream]) + len(data) > _LINE_LIMIT:
+        if end:
+            self._overlong.discard(stream)
+        elif stream in self._overlong or len(self._partial[stream]) + len(data) > _LINE_LIMIT:
+            # This line cannot be kept whole. Gathering more of it would only cost fresh pages for every copy.
+            self._overlong.add(stream)
             end = len(data)
         if end:
             self._partial[stream] += data[:end]
@@ -98,5 +103,6 @@ class Pipes:
             os.set_blocking(write_fd, True)  # or made it non-blocking, as Node.js does
             if self._partial[stream]:
                 self._forward(stream)
+        self._overlong.clear()
         tail, self._tail = self._tail, b""
         return tail.decode("utf-8", "replace")

@@ -33,7 +33,8 @@ class Output:
         self._written: deque[tuple[int, int | None, int]] = deque()
         self._is_called = False
 
-    def show(self, index: int, message: Message) -> None:
+    def show(self, index: int, message: Message) -> bytes:
+        """Returns what the task printed."""
         try:
             data = binascii.a2b_base64(message["data"])
         except ValueError:
@@ -44,6 +45,7 @@ class Output:
         self._unwritten[index] += cost
         done = partial(self._note_written, index, self._fleet.number_of(index), cost)
         self._sink.write(message["stream"], data, (message["id"], message["stream"]), done)
+        return data
 
     def _note_written(self, index: int, connection: int | None, cost: int) -> None:
         # On the console's thread. Each call to the loop gives up the interpreter, and waits long to get it back.

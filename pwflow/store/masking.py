@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+from pwflow.remote.protocol import to_json
+
+Span = tuple[int, int, str]
 
 _SHORTEST = 6
 """Shorter values, such as `1` and `true`, turn up in any text by chance."""
@@ -12,12 +17,15 @@ _SOUNDS_SECRET = re.compile("TOKEN|SECRET|PASS|KEY|CRED|AUTH|(^|_)(PIN|PW|PWD)$"
 # Quoting, `repr` and decoding each change a value at these characters, and leave the parts between them alone.
 _UNSTABLE = re.compile("[\0-\x1f'\"\\\\\udc80-\udcff]")
 _CUT = "..."
+_OF_THE_MOMENT = ("PWD", "OLDPWD", "_")
+"""Paths that another shell has other values for, so that they could not be put back into a command."""
 
 
 class Mask:
     def __init__(self, environment: Mapping[str, str]) -> None:
+        self._environment = environment
         self._names: dict[str, str] = {}
-        for name, value in sorted(environment.items()):
+        for name, value in sorted(environment.items(), key=lambda item: (item[0] in _OF_THE_MOMENT, item[0])):
             if len(value) >= (_SHORTEST_SECRET if _SOUNDS_SECRET.search(name) else _SHORTEST):
                 self._names.setdefault(value, name)
             for part in _UNSTABLE.split(value):
@@ -26,21 +34,57 @@ class Mask:
 
     def apply(self, text: str) -> str:
         """`text` may be the end of a longer one, or a start with " ..." after it, cut in the middle of a value."""
-        spans = [span for value in self._names for span in _find(value, text)]
-        pieces, done = [], 0
-        for start, end, value in sorted(spans, key=lambda span: (span[0], -span[1])):
-            if end > done:
-                pieces += [text[done:start], "${" + self._names[value] + "}"]
-                done = end
-        return "".join(pieces) + text[done:]
+        return _replace(text, [span for value in self._names for span in _find(value, text)], self._named)
+
+    def apply_to_cut(self, text: str) -> str:
+        """For a piece from the middle of a longer text."""
+        return self.apply(f"{_CUT}{text} {_CUT}").removeprefix(_CUT).removesuffix(" " + _CUT)
+
+    def found_in(self, json_text: str) -> list[str]:
+        """The values that occur. One search of many texts, written as JSON, spares a search of each."""
+        return [value for value, escaped in self._escaped if escaped in json_text]
+
+    @cached_property
+    def _escaped(self) -> list[tuple[str, str]]:
+        return [(value, to_json(value)[1:-1]) for value in self._names]
+
+    def hide(self, text: str, values: list[str]) -> str:
+        """For a whole text, which holds none but these values."""
+        return _replace(text, [span for value in values for span in _find_whole(value, text)], self._named)
+
+    def hide_exactly(self, text: str, values: list[str]) -> str:
+        """For a command, which may say `${NAME}` itself. The name goes between two NULs, with `*` for a part."""
+        values = [value for value in values if self._names[value] not in _OF_THE_MOMENT]
+        return _replace(text, [span for value in values for span in _find_whole(value, text)], self._fenced)
+
+    def _named(self, value: str) -> str:
+        return "${" + self._names[value] + "}"
+
+    def _fenced(self, value: str) -> str:
+        name = self._names[value]
+        return f"\0{name}{'*' * (self._environment.get(name) != value)}\0"
 
 
-def _find(value: str, text: str) -> list[tuple[int, int, str]]:
+def _replace(text: str, spans: list[Span], stand_in: Callable[[str], str]) -> str:
+    pieces, done = [], 0
+    for start, end, value in sorted(spans, key=lambda span: (span[0], -span[1])):
+        if end > done:
+            pieces += [text[done:start], stand_in(value)]
+            done = end
+    return "".join(pieces) + text[done:]
+
+
+def _find_whole(value: str, text: str) -> list[Span]:
     spans = []
     start = text.find(value)
     while start >= 0:
         spans.append((start, start + len(value), value))
         start = text.find(value, start + len(value))
+    return spans
+
+
+def _find(value: str, text: str) -> list[Span]:
+    spans = _find_whole(value, text)
     first = len(_CUT) * text.startswith(_CUT)
     if size := _overlap(value, text[first:]):
         spans.append((first, first + size, value))

@@ -26,6 +26,8 @@ _FREE_TEXT = {
     "warning": ("text",),
     "note": ("text",),
 }
+_PLENTIFUL = {"attempt_started": ("run", "env", "action"), "output": ("text",), "run_started": ("arguments",)}
+"""Free text that is too frequent to be searched one event at a time."""
 
 
 class RunLog:
@@ -38,6 +40,7 @@ class RunLog:
                 os.unlink(os.path.join(folder, name))
         self._file = open(os.path.join(folder, run + ".jsonl"), "wb", buffering=0)
         self._unwritten = [to_json({"event": "log", "format": VERSION, "run": run})]
+        self._unmasked: list[tuple[int, Event]] = []
 
     @cached_property
     def _mask(self) -> Mask:
@@ -46,14 +49,36 @@ class RunLog:
         return Mask(os.environ)
 
     def write(self, event: Event) -> None:
-        for key in _FREE_TEXT.get(event["event"], ()):
-            if event.get(key):
-                event = event | {key: self._mask.apply(event[key])}
+        kind = event["event"]
+        if kind == "output" and "skipped" in event:
+            event = event | {"text": self._mask.apply_to_cut(event["text"])}
+        elif kind in _PLENTIFUL:
+            self._unmasked.append((len(self._unwritten), event))
+        elif kind != "attempt_ended" or event["cause"] != "ok":
+            for key in _FREE_TEXT.get(kind, ()):
+                if event.get(key):
+                    event = event | {key: self._mask.apply(event[key])}
         self._unwritten.append(to_json(event))
+
+    def _mask_the_plentiful(self) -> None:
+        events, self._unmasked = self._unmasked, []
+        texts = [event[key] for _, event in events for key in _PLENTIFUL[event["event"]] if key in event]
+        values = self._mask.found_in(to_json(texts)) if any(texts) else []
+        for index, event in events if values else ():
+            hidden = {key: self._hide(key, event[key], values) for key in _PLENTIFUL[event["event"]] if key in event}
+            self._unwritten[index] = to_json(event | hidden)
+
+    def _hide(self, key: str, item: Any, values: list[str]) -> Any:
+        if isinstance(item, str):
+            return (self._mask.hide if key in ("text", "action") else self._mask.hide_exactly)(item, values)
+        if isinstance(item, dict):
+            return {name: self._hide(key, value, values) for name, value in item.items()}
+        return [self._hide(key, word, values) for word in item]
 
     def flush(self) -> None:
         if not self._unwritten:
             return
+        self._mask_the_plentiful()
         data = ("\n".join(self._unwritten) + "\n").encode("ascii")
         self._unwritten = []
         if self._file.closed:

@@ -106,7 +106,7 @@ class Runner:
     def reply(self) -> dict[str, Any] | None:
         line = self._replies.readline()
         self.out, self.err = _drain(self.process.stdout), _drain(self.process.stderr)
-        return json.loads(line) if line else None
+        return {key: value for key, value in json.loads(line).items() if key != "totals"} if line else None
 
     def call(self, action: Any, params: dict[str, Any] | None = None, **details: Any) -> Any:
         self.start(self.packer.pack(action), params=params and self.packer.pack_values(params), **details)

@@ -92,6 +92,12 @@ class FrontEnd(Protocol):
 
     def traits(self, tasks: Sequence[Any]) -> list[Traits]: ...
 
+    def label(self, task: Any) -> str:
+        """The pattern that the task was made from, or else its name."""
+
+    def is_timed(self, task: Any) -> bool:
+        """Whether its `Traits.seconds` rests on an earlier run or on the user's word, and is no mere guess."""
+
     def unseen(self, task: Any) -> list[tuple[str, int, int]]:
         """Files from other hosts that the master must see, with this size and mtime, before the check."""
 

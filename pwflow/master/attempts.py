@@ -11,7 +11,9 @@ from pwflow.errors import show_place
 from pwflow.graph.frontend import FrontEnd, Job, Seat
 from pwflow.graph.resources import CORE
 from pwflow.master.fleet import Fleet
+from pwflow.master.recording import add_usage, recipe_of
 from pwflow.master.reports import Message, check_against
+from pwflow.master.transcript import Transcript
 from pwflow.settings import Settings
 
 _RESUME_LATER = 75
@@ -32,6 +34,7 @@ class Attempts:
         self._unsent: list[tuple[int, Message, Any]] = []
         self.unsynced: list[int] = []
         """Attempts whose start is recorded, but perhaps not yet on disk."""
+        self.transcript = Transcript(emit)
         self.reasons: dict[Node, str] = {}
         self.ran: list[str] = []
         self.total = 0
@@ -81,6 +84,7 @@ class Attempts:
         self._unsent.append((action.attempt.host.id, message, ()))
 
     def began(self, attempt: Attempt) -> None:
+        entry = self._jobs.get(attempt.id)
         self._emit(
             "attempt_started",
             id=attempt.id,
@@ -90,6 +94,9 @@ class Attempts:
             cores=attempt.cores / CORE,
             reason=self.reasons.get(attempt.node, "it is missing"),
             total=self.total,
+            node=attempt.node.id,
+            mem=attempt.request.mem,
+            **(recipe_of(entry[1]) if entry else {}),
         )
 
     def owned_by(self, attempt_id: int, index: int) -> bool:
@@ -107,12 +114,14 @@ class Attempts:
             outcome = cause if cause in ("ok", "memory", "cancelled") else "failed"
         return m.Ended(attempt.id, outcome, result["seconds"])
 
-    def accept(self, attempt: Attempt) -> None:
+    def accept(self, attempt: Attempt) -> float:
+        """Returns the seconds that it took."""
         job, result = self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id)
         job.accept(result)
         self.ran.append(attempt.node.name)
         self.reasons.pop(attempt.node, None)
         self._emit("attempt_ended", **self._describe(attempt, result))
+        return float(result["seconds"])
 
     def reject(self, action: m.Reject) -> None:
         attempt = action.attempt
@@ -137,14 +146,17 @@ class Attempts:
 
     def withdraw(self, attempt: Attempt) -> None:
         self._results.pop(attempt.id, None)
+        self.transcript.close(attempt.id)
         entry = self._jobs.pop(attempt.id, None)
         if entry:
             entry[1].withdraw()
         self._emit("attempt_withdrawn", id=attempt.id, task=attempt.node.name)
 
     def _describe(self, attempt: Attempt, result: Message) -> dict[str, Any]:
+        self.transcript.close(attempt.id)
         details = {"id": attempt.id, "task": attempt.node.name, "host": attempt.host.name, "attempt": attempt.number}
         for key in ("cause", "seconds", "kept", "stragglers"):
             if key in result:
                 details[key] = result[key]
+        add_usage(details, result)
         return details

@@ -22,6 +22,7 @@ from pwflow.master.fleet import Fleet
 from pwflow.master.interrupts import Interrupts
 from pwflow.master.nodes import Nodes
 from pwflow.master.output import Output, Sink
+from pwflow.master.recording import GraphRecorder
 from pwflow.master.reports import Message
 from pwflow.master.roster import Roster
 from pwflow.remote.loop import Loop
@@ -58,6 +59,7 @@ class Master:
         witness = os.path.relpath(folder.lock.path)
         self._fleet = Fleet(loop, roster.cluster, settings, self, folder.run, witness, folder.dead_runs)
         self._nodes = Nodes(front, (len(cluster.hosts) > 1) if settings.retry is None else settings.retry)
+        self._recorder = GraphRecorder(front, emit)
         self._checks = Checks(loop, front, settings.file_wait, self._checked, self._warn)
         self._output = Output(loop, self._fleet, sink)
         self._postprocess = Postprocess(loop, WritingHost(), self._located, self._warn)
@@ -81,7 +83,7 @@ class Master:
             m.Reject: attempts.reject,
             m.Withdraw: lambda action: attempts.withdraw(action.attempt),
             m.Fail: self._fail,
-            m.Abandon: lambda action: front.abandon(action.node.task),
+            m.Abandon: self._abandon,
             m.Delete: lambda action: self._checks.delete(action.node),
             m.Connect: lambda action: self._fleet.connect(action.host.id),
             m.Retire: lambda action: emit("host_retired", host=action.host.name, failures=action.failures),
@@ -105,6 +107,7 @@ class Master:
         finally:
             self._fleet.close(sweep=self.interrupts.signal is not None)
             self._loop.close()
+            self._recorder.close()
         if not self._fleet.may_have_orphans:
             self._folder.close_run()
 
@@ -147,6 +150,8 @@ class Master:
             self._loop.turn()
 
     def _write_log(self) -> None:
+        self._recorder.flush()
+        self.attempts.transcript.flush()
         self._flush_log()
         self._loop.call_later(_LOG_DELAY, self._write_log)
 
@@ -164,6 +169,7 @@ class Master:
 
     def _add(self, tasks: Sequence[Task]) -> list[Node]:
         nodes = self._nodes.add(tasks)
+        self._recorder.added(nodes)
         self.attempts.total += sum(not node.group for node in nodes)
         return nodes
 
@@ -178,10 +184,13 @@ class Master:
         elif isinstance(outcome, UpToDate):
             if not (node.group or node in self._found_fresh):
                 self._found_fresh.add(node)
+                self._recorder.up_to_date.append(node.id)
                 self.attempts.total -= 1
             self._handle(m.Fresh(node, outcome.present))
         elif isinstance(outcome, Expanded):
-            self._handle(m.Grew(node, self._add(outcome.tasks), self._nodes.of(outcome.deps)))
+            grew = m.Grew(node, self._add(outcome.tasks), self._nodes.of(outcome.deps))
+            self._recorder.grew(node, grew.deps)
+            self._handle(grew)
         else:
             self._handle(m.Unfit(node, str(outcome) if outcome.place != node.task.place else outcome.message))
 
@@ -192,7 +201,7 @@ class Master:
             self._stop(error)
 
     def _accept(self, action: m.Accept) -> None:
-        self.attempts.accept(action.attempt)
+        self._recorder.took(action.attempt.node, self.attempts.accept(action.attempt))
         for path in action.attempt.node.task.makes:
             self._postprocess.add(path, action.attempt.host.name)
 
@@ -205,12 +214,17 @@ class Master:
                 self._folder.journal.put(LOCATION, file.path, to_json(hosts))
         self._emit("located", files={file.path: hosts for file, hosts in answers})
 
+    def _abandon(self, action: m.Abandon) -> None:
+        self._front.abandon(action.node.task)
+        self._recorder.abandoned.append(action.node.id)
+
     def _fail(self, action: m.Fail) -> None:
         node = action.node
         (self.excused if action.excused else self.failed).append(node.name)
         self._emit(
             "task_failed",
             task=node.name,
+            node=node.id,
             place=show_place(node.task.place),
             cause=action.cause,
             optional=action.excused,
@@ -224,7 +238,9 @@ class Master:
                 if self._returns:
                     del self._returns[self._fleet.number_of(index)]
         elif op == "output":
-            self._output.show(index, message)
+            printed = self._output.show(index, message)
+            if self.attempts.owned_by(message["id"], index):
+                self.attempts.transcript.add(message["id"], printed)
         elif op == "returned":
             connection = self._fleet.number_of(index)
             self._returns[connection] += 1

@@ -14,6 +14,7 @@ Message = dict[str, Any]
 
 _NUMBER = (int, float)
 _STAMP = (int, int, str, str)
+_USAGE = (int,) * 5
 _LARGEST = 1e30
 _MOST_CORES = 1 << 20
 _MOST_GPUS = 1024
@@ -48,6 +49,7 @@ _OPTIONAL: dict[str, Any] = {
     "confirmed": bool,
     "stamps": list,
     "side": dict,
+    "usage": list,
 }
 _CAUSES = ("ok", "exit", "memory", "timeout", "output", "cancelled", "too_long", "error")
 _is_digest = re.compile("[0-9a-f]{0,64}").fullmatch
@@ -77,6 +79,10 @@ def _check_result(result: Message) -> None:
     stamps = [*result.get("stamps", ()), *result.get("side", {}).values()]
     if result["cause"] not in _CAUSES or result["seconds"] < 0 or not all(map(_is_stamp, stamps)):
         raise ProtocolError("a bad result")
+    if (usage := result.get("usage")) is not None and not (
+        tuple(map(type, usage)) == _USAGE and min(usage) >= -1 and max(usage) < _LARGEST
+    ):
+        raise ProtocolError("impossible figures of usage")
     for key in ("tail", "detail"):
         if len(result.get(key, "")) > _LONGEST_TEXT:
             result[key] = "..." + result[key][-_LONGEST_TEXT:]

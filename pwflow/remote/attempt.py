@@ -157,6 +157,7 @@ class Attempt:
         runner = worker.runners.take(order) if "action" in order else None
         pipes = runner.pipes if runner else worker.relay.take()
         pipes.attempt = order["id"]
+        meter = worker.spawner.meters.begin()
         try:
             if runner:
                 self.group = runner.pid
@@ -167,6 +168,7 @@ class Attempt:
                 self.group = worker.spawner.start_command(
                     order, pipes, scratch, lambda status: self._exited({"status": status})
                 )
+            meter.follow(self.group)
             while self._exit is None:
                 yield
             self._note_exit(self._exit)
@@ -183,6 +185,7 @@ class Attempt:
         finally:
             self.group = None
             result["seconds"] = round(worker.lease.working_time() - began, 4)
+            result["usage"] = meter.end(self._exit.get("totals") if self._exit else None)
             tail = pipes.finish()
             if runner:
                 # What a process holds on a GPU stays held, and that GPU is about to be leased again.

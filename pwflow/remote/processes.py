@@ -25,12 +25,12 @@ def _living() -> Iterator[tuple[int, int, int]]:
     me = os.getpid()
     for name in os.listdir("/proc") if _HAS_PROC else ():
         if name.isdigit() and int(name) != me:
-            fields = _read(int(name), "stat").rpartition(b")")[2].split()
+            fields = read_proc(int(name), "stat").rpartition(b")")[2].split()
             if fields and fields[0] not in b"ZX":
                 yield int(name), int(fields[2]), int(fields[3])
 
 
-def _read(pid: int, name: str) -> bytes:
+def read_proc(pid: int, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.read()
@@ -40,7 +40,7 @@ def _read(pid: int, name: str) -> bytes:
 
 def _is_marked(pid: int, marks: Collection[str]) -> bool:
     # A workflow run by a task adds its mark to the one that it inherits.
-    value = (b"\0" + _read(pid, "environ")).partition(b"\0" + MARK.encode() + b"=")[2].partition(b"\0")[0]
+    value = (b"\0" + read_proc(pid, "environ")).partition(b"\0" + MARK.encode() + b"=")[2].partition(b"\0")[0]
     return any(word.startswith(tuple(marks)) for word in os.fsdecode(value).split())
 
 
@@ -73,7 +73,7 @@ def group_exists(group: int) -> bool:
 
 def children_tally(pid: int) -> bytes:
     """Changes whenever the process has waited for a child: it is the count of their page faults."""
-    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    fields = read_proc(pid, "stat").rpartition(b")")[2].split()
     return fields[8] if fields else b"0"
 
 
@@ -114,5 +114,5 @@ def sweep(marks: Collection[str], session: int | None = None) -> bool:
 
 
 def _is_worker(pid: int, marks: Collection[str]) -> bool:
-    words = os.fsdecode(_read(pid, "cmdline")).split("\0")
+    words = os.fsdecode(read_proc(pid, "cmdline")).split("\0")
     return len(words) > 3 and words[-3] == "pwflow-worker" and words[-2].startswith(tuple(marks))

@@ -16,6 +16,7 @@ from functools import lru_cache
 from pwflow.remote.runner_failure import report
 from pwflow.remote.runner_state import OpenFiles, ProcessState
 from pwflow.remote.unpacking import Parcel, install_library
+from pwflow.remote.usage import OwnUsage
 from pwflow.remote.view import Paths, TaskView, Values
 
 TYPE_CHECKING = False
@@ -44,6 +45,7 @@ class _Runner:
         self._actions: dict[str, Parcel] = {}
         self._state = ProcessState()
         self._files = OpenFiles()
+        self._usage = OwnUsage()
         self._main = sys.modules["__main__"]
         self._forked = False
         os.register_at_fork(after_in_child=self._leave_channel)
@@ -89,6 +91,7 @@ class _Runner:
         except (OSError, MemoryError) as error:
             reply = reply if reply["status"] else report(error)
         remains.clear()
+        reply["totals"] = self._usage.totals()
         return reply
 
     def _call(self, message: dict[str, Any], remains: list[object]) -> None:

@@ -9,6 +9,7 @@ import signal
 from pwflow.remote.lifeline import Lifeline
 from pwflow.remote.machine import raise_file_limit
 from pwflow.remote.processes import MARK
+from pwflow.remote.usage import Meters
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Spawner:
         self._children: dict[int, Callable[[int], object]] = {}
         self._lifelines: dict[Pipes, Lifeline] = {}
         self._life = os.pipe()[0]
+        self.meters = Meters(loop)
         loop.on_signal(signal.SIGCHLD, self._reap)
 
     def own_variables(self, order: Message) -> dict[str, str]:
@@ -113,12 +115,8 @@ class Spawner:
         return lifeline
 
     def _reap(self) -> None:
-        while self._children:
-            pid, status = os.waitpid(-1, os.WNOHANG)
-            if not pid:
-                return
-            if pid in self._children:
-                self._children.pop(pid)(-os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status))
+        for pid, status in self.meters.reap(self._children):
+            self._children.pop(pid)(-os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status))
 
     @property
     def groups(self) -> list[int]:

@@ -83,6 +83,12 @@ class Build:
             )
         return traits
 
+    def label(self, task: Task) -> str:
+        return task.declaration.output[0] if task.wildcards else task.name
+
+    def is_timed(self, task: Task) -> bool:
+        return task.declaration.site in self._durations or isinstance(task.declaration.properties.time, int | float)
+
     def _sure_request(self, task: Task) -> Request | None:
         """For a plain command whose output is missing: nothing in its order depends on how its inputs come out."""
         properties, producers = task.declaration.properties, self.plan.producers

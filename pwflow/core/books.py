@@ -9,14 +9,17 @@ from __future__ import annotations
 from itertools import count
 
 from pwflow.core.choice import Chooser
+from pwflow.core.gang import Gang
 from pwflow.core.host import Host, Lane
 from pwflow.core.messages import Action, Began, Recall, Start
+from pwflow.core.pool import Pool
 from pwflow.core.state import RECALLING, RUNNING, SENT, WAITING, Attempt, Node, States
 from pwflow.graph.resources import Request
 
 
 class Books:
-    def __init__(self, states: States, actions: list[Action], chooser: Chooser) -> None:
+    def __init__(self, pool: Pool, states: States, actions: list[Action], chooser: Chooser) -> None:
+        self._pool = pool
         self._states = states
         self._actions = actions
         self._chooser = chooser
@@ -28,9 +31,7 @@ class Books:
         """Lanes that have a backlog, and no recall to answer."""
 
     def send(self, node: Node, host: Host, ahead: bool) -> None:
-        lane = host.lanes.get(node.request)
-        if lane is None:
-            lane = host.lanes[node.request] = Lane(next(self._ids), host, node.request)
+        lane = host.lanes.get(node.request) or self._open_lane(host, node.request)
         attempt = self._new_attempt(node, lane, ahead)
         lane.backlog.append(attempt)
         if not ahead:
@@ -38,6 +39,25 @@ class Books:
         elif len(lane.backlog) == 1:
             self._note_spare(lane)
         attempt.width = lane.running
+
+    def _open_lane(self, host: Host, request: Request) -> Lane:
+        lane = host.lanes[request] = Lane(next(self._ids), host, request)
+        return lane
+
+    def send_gang(self, node: Node, shares: dict[Host, Request]) -> None:
+        """Every member begins at once: none is ever sent ahead."""
+        node.tries += 1
+        gang = Gang()
+        for host, share in shares.items():
+            lane = host.lanes.get(share) or self._open_lane(host, share)
+            attempt = Attempt(next(self._ids), node, host, lane, ahead=False)
+            self.attempts[attempt.id] = host.attempts[attempt.id] = attempt
+            self._occupy(attempt)
+            attempt.width, attempt.gang = lane.running, gang
+            gang.add(attempt)
+        self._states.move(node, SENT)
+        self._states.move(node, RUNNING)
+        self._actions += [*map(Start, gang.members), Began(gang.members[0])]
 
     def send_follower(self, node: Node, leader: Attempt) -> Attempt:
         lane = leader.lane
@@ -56,15 +76,19 @@ class Books:
         return attempt
 
     def _begin(self, attempt: Attempt) -> None:
-        lane = attempt.lane
         self._stop_waiting(attempt)
+        self._occupy(attempt)
+        self._states.move(attempt.node, RUNNING)
+        self._actions.append(Began(attempt))
+        self.begun.append(attempt)
+
+    def _occupy(self, attempt: Attempt) -> None:
+        lane = attempt.lane
         lane.running += 1
         lane.host.take(attempt)
         if lane.request.uses:
             self._chooser.count_units(lane.request, -1)
-        self._states.move(attempt.node, RUNNING)
-        self._actions.append(Began(attempt))
-        self.begun.append(attempt)
+        attempt.began_at = self._pool.now
 
     def _stop_waiting(self, attempt: Attempt) -> None:
         lane = attempt.lane
@@ -127,8 +151,10 @@ class Books:
 
     def recall(self, lane: Lane, number: int) -> None:
         """A question only: each stays here until the worker returns it, or it turns out to have started."""
-        last = list(lane.backlog)[len(lane.backlog) - number :]
-        attempts = [attempt for attempt in last if attempt.node.state == SENT]
+        self.recall_these(lane, list(lane.backlog)[len(lane.backlog) - number :])
+
+    def recall_these(self, lane: Lane, backlog: list[Attempt]) -> None:
+        attempts = [attempt for attempt in backlog if attempt.node.state == SENT]
         for attempt in attempts:
             self._states.move(attempt.node, RECALLING)
         lane.recalled += len(attempts)

@@ -1,14 +1,19 @@
-"""Whether a task gets another attempt. Failures and lost hosts have separate budgets."""
+"""Whether a task gets another attempt. Failures, lost hosts and evictions have separate budgets."""
 
 from __future__ import annotations
+
+from math import inf
 
 from pwflow.core.blame import Blame
 from pwflow.core.host import RETIRED, UP, Host
 from pwflow.core.pool import Pool
 from pwflow.core.state import RUNNING, Attempt, Node
 from pwflow.graph.resources import Request
+from pwflow.units import show_duration
 
 _MOST_LOSSES = 3
+_MOST_EVICTIONS = 10
+_WHOLE_LIFE = 0.95
 
 
 class Budgets:
@@ -20,11 +25,11 @@ class Budgets:
         """True if the task may try again."""
         node, host = attempt.node, attempt.host
         avoid = node.avoid | {host.id}
-        can_move = self._pool.has_alternative(node.request, avoid)
+        can_move = self._pool.has_alternative(node.request._replace(only=()), avoid)
         free = host.state == RETIRED
         if outcome == "memory":
             node.mem_floor = 2 * attempt.request.mem
-        elif not free and (can_move or node.avoid - {host.id}):
+        elif not free and not attempt.gang and (can_move or node.avoid - {host.id}):  # any member may be the cause
             if can_move and not node.had_free_try and self._blame.has_others(host, node):
                 free = node.had_free_try = True
             self._blame.failed(node, host)
@@ -32,7 +37,7 @@ class Budgets:
         node.failures += not free
         return node.failures <= node.retries
 
-    def charge_loss(self, attempt: Attempt, hosts_left: int) -> bool:
+    def charge_loss(self, attempt: Attempt) -> bool:
         """True if the task may try again."""
         node = attempt.node
         if node.state != RUNNING:
@@ -41,7 +46,33 @@ class Budgets:
         node.lost_on += (attempt.host.id,)
         node.avoid |= {attempt.host.id}
         # It may be the task that brings hosts down, so if it has lost two it does not get the last one.
-        return len(node.lost_on) < _MOST_LOSSES and (hosts_left > 1 or len(set(node.lost_on)) < 2)
+        is_last = len(self.hosts_up()) <= 1 and not self._pool.prospects
+        return len(node.lost_on) < _MOST_LOSSES and not (is_last and len(set(node.lost_on)) > 1)
+
+    def charge_eviction(self, attempt: Attempt, advanced: bool | None) -> str | None:
+        """Why the task gets no other attempt, if so. `advanced` is None if no result came."""
+        node, host = attempt.node, attempt.host
+        if advanced:
+            node.evictions, node.time_floor = 0, 0
+            return None
+        node.evictions += 1
+        stuck = "moving its checkpoint on" if node.request.resumes else "finishing"
+        if node.evictions >= _MOST_EVICTIONS:
+            return f"it was cut short {node.evictions} times without {stuck}, each time by the end of an allocation"
+        if host.ends_at > self._pool.now or (advanced is None and node.request.resumes):
+            return None
+        had, request = host.ends_at - attempt.began_at, attempt.request._replace(time=0, only=())
+        hopes = self._pool.hopes(request)
+        lives = [prospect.longest_life for prospect in hopes] + [other.lifetime for other in self._pool.able(request)]
+        enough = _WHOLE_LIFE * max(lives, default=inf)
+        if hopes and had >= enough:
+            advice = "" if node.request.resumes else ", or give it a checkpoint"
+            return (
+                f"it can never finish: it had a whole allocation, {show_duration(had)}, without {stuck};"
+                f" ask for longer allocations{advice}"
+            )
+        node.time_floor = max(node.time_floor, min(2 * had, enough))
+        return None
 
     def hosts_up(self) -> list[Host]:
         return [host for host in self._pool.hosts if host.state == UP and not host.only_local_tasks]
@@ -57,5 +88,7 @@ class Budgets:
 
     def with_enough_memory(self, node: Node, request: Request) -> Request:
         """After a kill for memory: twice what it had, or all that a host has."""
-        most = max((host.mem or 0 for host in self._pool.able(request)), default=0)
+        hosts = [*self._pool.able(request._replace(time=0)), *self._pool.hopes(request._replace(time=0))]
+        sizes = sorted((host.mem or 0 for host in hosts), reverse=True)[: request.nodes]
+        most = sizes[-1] if sizes else 0
         return request._replace(mem=max(request.mem, min(node.mem_floor, most)))

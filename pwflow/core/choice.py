@@ -11,8 +11,10 @@ from itertools import count
 from math import inf
 
 from pwflow.core.host import UP, Host
+from pwflow.core.line import Line
 from pwflow.core.pool import Pool
-from pwflow.core.ready import Entry, Line, ReadyQueue
+from pwflow.core.ready import ReadyQueue
+from pwflow.core.shelves import Entry
 from pwflow.graph.resources import CORE, Request
 
 _PATIENCE_WHEN_OUTRANKED = 8
@@ -30,10 +32,15 @@ class Chooser:
         self.released: list[Host] = []
         """Hosts whose reservation has ended, for the caller to wake."""
 
-    def choose(self, host: Host, into: Request | None = None) -> Line | None:
-        """The line to take a task from. With `into`, tasks that ask for that need no room: they join a backlog."""
+    def choose(self, host: Host, into: Request | None = None, own_first: bool = False) -> Line | None:
+        """The line to take a task from. With `into`, tasks that ask for that need no room: they join a backlog.
+
+        A task whose inputs the host holds goes before another host's, and with `own_first` before nobody's too.
+        """
         while True:
             best, blocked = self._survey(host, into)
+            if best and host.id in self._ready.near and (own_first or best.head[3].near):
+                best = self._nearest(host, best, into)
             if best is None or best.reserved_since or not blocked:
                 return best
             winner = best.head
@@ -48,9 +55,9 @@ class Chooser:
         blocked: list[Line] = []
         cores, mem, top = host.free_cores, host.free_mem, -inf
         if rival := self.reserved.get(host):
-            cores, mem, _ = host.room_beside(rival.request)
+            cores, mem, _ = host.room_beside(rival.wanted_of(host))
             top = rival.head[0]
-        for line in self._ready.lines.values():
+        for line in self._ready.open_to(host):
             head = line.head
             request = head[3].request
             is_plain = not line.reserved_since and head[0] >= top
@@ -66,6 +73,14 @@ class Chooser:
                     best = line
         return best, blocked
 
+    def _nearest(self, host: Host, best: Line, into: Request | None) -> Line:
+        lines = self._ready.near[host.id]
+        if best in lines or best.reserved_since or best.avoid:
+            return best
+        equals = (line for line in lines if line.head[0] == best.head[0] and self._admits(host, line))
+        fitting = (line for line in equals if line.request == into or self.fits(host, line))
+        return min(fitting, key=lambda line: line.head, default=best)
+
     def _admits(self, host: Host, line: Line) -> bool:
         return self._pool.admits(host, line.head[3].request, line.avoid)
 
@@ -73,8 +88,11 @@ class Chooser:
         request = line.head[3].request
         if request.uses and not self.places(line):
             return False
+        return self.has_room(host, line, request)
+
+    def has_room(self, host: Host, line: Line, request: Request) -> bool:
         rival = self.reserved.get(host)
-        return host.has_room(request, rival.request if rival and _yields(line, rival) else None)
+        return host.has_room(request, rival.wanted_of(host) if rival and _yields(line, rival) else None)
 
     def places(self, line: Line) -> int:
         """How many of its tasks the named limits would let start."""
@@ -113,6 +131,20 @@ class Chooser:
             self.reserved[host] = line
         return True
 
+    def reserve_for_gang(self, line: Line, shares: dict[Host, Request]) -> None:
+        """In place of what it had. A host that another line holds is left to that line, until it is served."""
+        shares = {host: share for host, share in shares.items() if self.reserved.get(host, line) is line}
+        line.reserved_since = line.reserved_since or next(self._seniority)
+        for host, share in (line.shares or {}).items():
+            if shares.get(host) != share:
+                del self.reserved[host]
+                self.released.append(host)
+        line.shares = shares
+        self.reserved.update(dict.fromkeys(shares, line))
+        if not line.reserves_limits and self._short_of(line.request):
+            line.reserves_limits = True
+            self.reserving_limits.append(line)
+
     def _short_of(self, request: Request) -> list[str]:
         return [name for name, units in request.uses if units > self.free_units.get(name, units)]
 
@@ -132,22 +164,26 @@ class Chooser:
     def served(self, line: Line) -> None:
         line.passed_over = 0
         if line.reserved_since:
-            self._end_reservations(line)
+            self.end_reservations(line)
 
     def review(self, line: Line) -> None:
         """End a reservation that can no longer be met."""
+        if line.shares is not None:
+            if any(host.state != UP for host in line.shares):
+                self.reserve_for_gang(line, {host: share for host, share in line.shares.items() if host.state == UP})
+            return
         hosts = [line.reserved_host] if line.reserved_host else self._pool.suited(line.request)
         if not any(host.state == UP and self._admits(host, line) for host in hosts):
-            self._end_reservations(line)
+            self.end_reservations(line)
 
-    def _end_reservations(self, line: Line) -> None:
-        if line.reserved_host:
-            del self.reserved[line.reserved_host]
-            self.released.append(line.reserved_host)
+    def end_reservations(self, line: Line) -> None:
+        for host in [line.reserved_host] if line.reserved_host else line.shares or ():
+            del self.reserved[host]
+            self.released.append(host)
         if line.reserves_limits:
             self.reserving_limits.remove(line)
             self._announce_units()
-        line.reserved_since, line.reserved_host, line.reserves_limits = 0, None, False
+        line.reserved_since, line.reserved_host, line.shares, line.reserves_limits = 0, None, None, False
 
     def count_units(self, request: Request, sign: int) -> None:
         for name, units in request.uses:

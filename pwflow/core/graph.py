@@ -50,7 +50,7 @@ class Graph:
         if gate.gates:
             self._count_gate(deps, 1)
         if gate in self._required and not gate.tolerant:
-            self._require(deps)
+            _require(deps, self._required)
         self.add(nodes, [])
         for dep in deps:
             dep.holders += 1
@@ -87,7 +87,7 @@ class Graph:
                 self._actions.append(Check(node))
 
     def absent_inputs(self, node: Node) -> list[Node]:
-        """The temps that a node reads and that are gone, are being remade, or could not be remade."""
+        """The temps and lost files that a node reads and that are gone, are being remade, or could not be remade."""
         is_optional: dict[Node, bool] = {}
         pending, seen = [(node, node.tolerant)], set()
         while pending:
@@ -95,7 +95,7 @@ class Graph:
             for dep in reader.deps:
                 if optional and dep.state in (FAILED, SKIPPED):
                     continue
-                if dep.temp and not dep.present:
+                if not dep.present:
                     is_optional[dep] = optional and is_optional.get(dep, True)
                 elif dep.covers_temps and (dep, optional) not in seen:
                     seen.add((dep, optional))
@@ -118,12 +118,47 @@ class Graph:
             self._states.move(temp, WAITING)
         return revived
 
+    def lose(self, lost: list[Node]) -> list[Node]:
+        """The files of these done tasks are gone. Returns their readers. A temp is remade once it is wanted."""
+        readers: dict[Node, list[Node]] = {}
+        for node in self.nodes:
+            for dep in node.deps:
+                readers.setdefault(dep, []).append(node)
+        for node in lost:
+            node.present = False
+        affected: dict[Node, None] = {}
+        pending = list(lost)
+        while pending:
+            node = pending.pop()
+            if node.holders:
+                self._hold(node)
+            for reader in readers.get(node, ()):
+                if reader not in affected and reader.state == DONE and reader.stands_for_inputs:
+                    reader.covers_temps = True
+                    pending.append(reader)
+                affected[reader] = None
+        required: set[Node] = set()
+        _require([node for node in self.nodes if node.target], required)
+        revived = self._revive([node for node in lost if node.wanted or not node.temp])
+        for node in revived:
+            # What reads it may be done, and would not pass a failure on.
+            node.target |= node in required and (node.pinned or not node.temp)
+            self._hold(node)
+            for reader in readers.get(node, ()):
+                if reader.state == WAITING:
+                    node.waiters.append(reader)
+                    reader.unmet += 1
+        for node in revived:
+            if not node.unmet:
+                self.wait(node, [])
+        return list(affected)
+
     def finish(self, node: Node, present: bool = True) -> None:
         self._states.move(node, DONE)
         node.present = present
         if node.stands_for_inputs:
             node.covers_temps = any(
-                dep.covers_temps or (dep.temp and not (dep.pinned and dep.present)) for dep in node.deps
+                dep.covers_temps or not dep.present or (dep.temp and not dep.pinned) for dep in node.deps
             )
         self._let_go([node])
         self._wake(node)
@@ -144,17 +179,8 @@ class Graph:
         if self._spread_failure(node):
             return True
         if self.target_lost and not self._required:
-            self._require([node for node in self.nodes if node.target])
+            _require([node for node in self.nodes if node.target], self._required)
         return node in self._required
-
-    def _require(self, nodes: list[Node]) -> None:
-        pending = list(nodes)
-        while pending:
-            node = pending.pop()
-            if node not in self._required:
-                self._required.add(node)
-                if not node.tolerant:
-                    pending += node.deps
 
     def _spread_failure(self, node: Node) -> bool:
         """Skip all that needs a failed or skipped node. True if a target is among them."""
@@ -230,6 +256,16 @@ class Graph:
                 if node.temp and not node.gates:
                     freed.append(node)
         self._let_go(freed)
+
+
+def _require(nodes: list[Node], required: set[Node]) -> None:
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if node not in required:
+            required.add(node)
+            if not node.tolerant:
+                pending += node.deps
 
 
 def _sees_through(node: Node) -> bool:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import deque
 from fnmatch import fnmatchcase
+from math import inf
 
 from pwflow.core.state import Attempt
 from pwflow.graph.resources import CORE, Request
 
-UNUSED, STARTING, UP, RETIRED, LOST = "unused", "starting", "up", "retired", "lost"
+UNUSED, STARTING, UP, LEAVING, RETIRED, LOST = "unused", "starting", "up", "leaving", "retired", "lost"
 
 _HOPEFUL_LOGINS = 3
+_SAMPLES = 3
 
 
 class Lane:
@@ -52,7 +54,16 @@ class Host:
         self.is_local = is_local
         self.only_local_tasks = only_local_tasks
         self.state = UNUSED
-        self.was_up = False
+        self.origin: Prospect | None = None
+        self.is_added = False
+        """It came during the run."""
+        self.ends_at = self.lifetime = inf
+        self.is_evicted = False
+        self.steals_from: float | None = None
+        """Since it ran out of tasks of its own: when it stops leaving another host's last ones alone."""
+        self.written = 0
+        """Bytes of output so far, which push older files out of its page cache."""
+        self.was_up = self.is_connected = False
         self.is_given_up = False
         self.failed_logins = 0
         self.losses = 0
@@ -72,7 +83,7 @@ class Host:
 
     def come_up(self, cores: int, mem: int, gpus: list[str]) -> None:
         self.state = UP
-        self.was_up = True
+        self.was_up = self.is_connected = True
         self.failed_logins = 0
         self.cores = self.total_cores = self.free_cores = cores * CORE
         self.mem = self.free_mem = mem
@@ -82,9 +93,13 @@ class Host:
     @property
     def is_expected(self) -> bool:
         """Whether it is worth waiting for: it is up, on its first login, or was up and may be right back."""
-        if self.state == RETIRED or self.is_given_up:
+        if self.state == RETIRED or self.state == LEAVING or self.is_given_up:
             return False
         return self.failed_logins < (_HOPEFUL_LOGINS if self.was_up else 1)
+
+    @property
+    def is_arriving(self) -> bool:
+        return self.state in (UNUSED, STARTING) and not (self.was_up or self.failed_logins)
 
     def cores_for(self, request: Request) -> int:
         return request.cores if request.cores > 0 else max(CORE, self.total_cores + request.cores)
@@ -106,6 +121,11 @@ class Host:
         """Which property keeps the request off this host even when it is idle, as far as is known."""
         if lack := self.is_ruled_out(request):
             return lack
+        if request.only and self.id not in request.only:
+            return "steal"
+        return self._is_too_small(request)
+
+    def _is_too_small(self, request: Request) -> str | None:
         if self.cores is not None and request.cores > self.cores:
             return "cores"
         if self.mem is not None and request.mem > self.mem:
@@ -116,7 +136,8 @@ class Host:
 
     def _is_named(self, patterns: tuple[str, ...]) -> bool:
         if patterns not in self._named:
-            self._named[patterns] = any(fnmatchcase(self.name.lower(), pattern.lower()) for pattern in patterns)
+            names = self.name.lower(), self.name.lower().partition("+")[0]  # a machine's second worker is NAME+2
+            self._named[patterns] = any(fnmatchcase(name, pattern.lower()) for pattern in patterns for name in names)
         return self._named[patterns]
 
     def has_room(self, request: Request, beside: Request | None = None) -> bool:
@@ -140,3 +161,46 @@ class Host:
         self.free_cores += self.claim_of(attempt.request)
         self.free_mem += attempt.request.mem
         self.free_gpus += attempt.gpus
+
+
+class Prospect(Host):
+    """Hosts that may come: a pool of allocations, or workers that join. It stands for one of them, and runs nothing.
+
+    What was declared is only a promise. If the last few that came could not run a task, the next is not waited for.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        cores: int | None = None,
+        mem: int | None = None,
+        gpu_count: int | None = None,
+        labels: frozenset[str] = frozenset(),
+        lifetime: float | None = None,
+        most: int | None = None,
+        is_open: bool = False,
+    ) -> None:
+        """`most` is how many there can be at once. With `is_open`, any machine at all may come."""
+        super().__init__(-1, name, cores, mem, gpu_count, labels)
+        self.lifetime = lifetime or inf
+        self.most = most
+        self.is_open = is_open
+        self.samples: deque[Host] = deque(maxlen=_SAMPLES)
+
+    def lacks(self, request: Request) -> str | None:
+        if request.local or request.only:
+            return "local"
+        if self.is_open:
+            return None
+        if not request.labels <= self.labels:
+            return "labels"
+        if request.time >= self.lifetime:
+            return "time"
+        if lack := self._is_too_small(request):
+            return lack
+        lacks = [host.lacks(request) or ("time" if request.time > host.lifetime else None) for host in self.samples]
+        return lacks[-1] if len(lacks) == _SAMPLES and all(lacks) else None
+
+    @property
+    def longest_life(self) -> float:
+        return inf if self.is_open else max((host.lifetime for host in self.samples), default=self.lifetime)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from pwflow.core.host import RETIRED, UP, Host
-from pwflow.core.scheduler import Scheduler
+from pwflow.core.gang import Gang
+from pwflow.core.host import LEAVING, RETIRED, UP, Host
+from pwflow.core.scheduler import WORKING, Scheduler
 from pwflow.core.state import DONE, FENCED, READY, RECALLING, RUNNING, SENT, WAITING, Node
 
 _PLACED = frozenset((SENT, RECALLING, RUNNING))
@@ -37,8 +38,12 @@ def _validate_graph(core: Scheduler) -> None:
     if count != core.states.count:
         _broken("the counts of states")
     attempts = {attempt.node: attempt for attempt in core.books.attempts.values()}
-    if not len(attempts) == len(core.books.attempts) == count[SENT] + count[RECALLING] + count[RUNNING]:
-        _broken("one attempt for each placed task")
+    teams = {attempt.gang or attempt for attempt in core.books.attempts.values()}
+    if not len(attempts) == len(teams) == count[SENT] + count[RECALLING] + count[RUNNING]:
+        _broken("one attempt, or one gang, for each placed task")
+    for team in teams:
+        if isinstance(team, Gang):
+            _validate_gang(core, team)
     if len(core.fences.times) != count[FENCED] or any(node.state != FENCED for node in core.fences.times):
         _broken("the fenced tasks")
     for node in nodes:
@@ -51,11 +56,19 @@ def _validate_graph(core: Scheduler) -> None:
         elif state in _PLACED:
             if node not in attempts:
                 _broken(f"{node} has an attempt")
-            if node.deps:
+            if node.deps and not node.lost_input:
                 leader = attempts[node].follows
                 _validate_inputs(core, node, leader.node if leader else None)
         elif state == READY and node.deps:
             _validate_inputs(core, node, None)
+
+
+def _validate_gang(core: Scheduler, gang: Gang) -> None:
+    node = gang.members[0].node
+    if node.state != RUNNING or len({member.host for member in gang.members}) != node.request.nodes:
+        _broken(f"{node} has all its hosts")
+    if not gang.unended or any(member.id not in core.books.attempts for member in gang.unended):
+        _broken(f"the members of {node}")
 
 
 def _validate_inputs(core: Scheduler, node: Node, leader: Node | None) -> None:
@@ -67,10 +80,12 @@ def _validate_inputs(core: Scheduler, node: Node, leader: Node | None) -> None:
 
 
 def _validate_host(core: Scheduler, host: Host) -> None:
-    if host.state != UP and host.state != RETIRED:
+    if host.state not in (UP, RETIRED, LEAVING):
         if host.attempts or host.lanes:
             _broken(f"{host} has no attempts")
         return
+    if host.state == LEAVING and not host.attempts:
+        _broken(f"{host} is let go once it is empty")
     cores, mem, gpus = host.total_cores, host.mem or 0, host.free_gpus
     running, following, recalled = [], [], []
     for attempt in host.attempts.values():
@@ -100,13 +115,26 @@ def _validate_host(core: Scheduler, host: Host) -> None:
 def _validate_queue(core: Scheduler) -> None:
     placement = core.placement
     ready, chooser = placement.ready, placement.chooser
-    size = 0
+    size = sum(line.size for line in ready.all_lines())
+    near = {
+        (number, line)
+        for line in ready.lines.values()
+        if line.shelves
+        for entry in line.entries()
+        for number in entry[3].near
+    }
+    if near != {(number, line) for number, lines in ready.near.items() for line in lines}:
+        _broken("the index of tasks by the hosts of their inputs")
+    if sum(bool(line.reserved_since) for line in ready.gangs.values()) > 1:
+        _broken("only one gang holds hosts back")
     for line in ready.lines.values():
-        size += line.size
+        if line.largest.only and not any(core.pool.able(line.largest, in_time=False)) and core.state == WORKING:
+            _broken(f"{line.head[3]} is not bound to hosts that are gone")
         if line not in ready.news:
             for host in placement.asleep:
                 # A line's tasks differ a little in memory, which only a host with nothing else to do must not miss.
-                if host not in chooser.released and not (line.largest.mem and host.attempts):
+                is_excused = host in chooser.released or host in placement.affinity.hesitant.times
+                if not is_excused and not (line.largest.mem and host.attempts):
                     if chooser.fits(host, line) and core.pool.admits(host, line.request, line.avoid):
                         _broken(f"{host} does not sleep while {line.head[3]} fits")
     if size != core.states.count[READY]:
@@ -118,7 +146,7 @@ def _validate_queue(core: Scheduler) -> None:
         if not 0 <= limit == chooser.free_units[name]:
             _broken(f"the limit {name}")
     for host, line in chooser.reserved.items():
-        if not (host.state == UP and line.size > 0 and line.reserved_host is host):
+        if not (host.state == UP and line.size > 0 and (line.reserved_host is host or host in (line.shares or ()))):
             _broken(f"the reservation of {host}")
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from math import inf
 from typing import NamedTuple
 
-from pwflow.core.host import Host
+from pwflow.core.host import Host, Prospect
 from pwflow.core.state import Attempt, Node
 from pwflow.graph.resources import Request
 
@@ -16,6 +17,15 @@ class Planned(NamedTuple):
 
     nodes: list[Node]
     targets: list[Node]
+    more: bool = False
+    """Another such event will follow, so the run is not over when these are done."""
+
+
+class Unwanted(NamedTuple):
+    """The task is not to be started or tried again. Unless it succeeds after all, it is abandoned, with no Fail."""
+
+    node: Node
+    kill: bool
 
 
 class Fresh(NamedTuple):
@@ -30,6 +40,17 @@ class Stale(NamedTuple):
     seconds: float | None = None
     fence: tuple[Host | None, float] | None = None
     """An earlier run's attempt may be alive on this host, until that is swept or this time has come."""
+    near: tuple[tuple[int, int], ...] = ()
+    """Host ids, each with how many bytes of the task's inputs it holds."""
+    fresh: bool = False
+    """Most of those bytes were written in this run."""
+
+
+class Moved(NamedTuple):
+    """A ready task's inputs turn out to lie elsewhere."""
+
+    node: Node
+    near: tuple[tuple[int, int], ...]
 
 
 class Grew(NamedTuple):
@@ -50,14 +71,47 @@ class Unfit(NamedTuple):
 class Ended(NamedTuple):
     attempt: int
     outcome: str
-    """ok, failed, memory, cancelled, or advanced for an attempt that stopped after moving its checkpoint on."""
+    """ok, failed, memory, cancelled; advanced if it stopped after moving its checkpoint on; unfed if an input could not
+    be brought; late if an input does not show on its host yet, for which `seconds` is how long to wait at most."""
     seconds: float
+    written: int = 0
+    """The size of its outputs."""
+    advanced: bool = False
+    """Its checkpoint has moved on, however it ended."""
+
+
+class Visible(NamedTuple):
+    """The host of an attempt that ended as late now sees the inputs, or has waited long enough."""
+
+    attempt: int
+
+
+class FilesLost(NamedTuple):
+    """The only copy of what these tasks made is gone."""
+
+    nodes: list[Node]
 
 
 class Returned(NamedTuple):
     """The worker did not start it, and will not."""
 
     attempt: int
+
+
+class Expect(NamedTuple):
+    prospect: Prospect
+
+
+class Unexpect(NamedTuple):
+    """No more of its hosts will come."""
+
+    prospect: Prospect
+
+
+class HostAdded(NamedTuple):
+    """Its id is the next one. It is being reached already, so HostUp or HostLost follows."""
+
+    host: Host
 
 
 class HostUp(NamedTuple):
@@ -67,6 +121,23 @@ class HostUp(NamedTuple):
     cores: int
     mem: int
     gpus: list[str]
+    ends_at: float = inf
+    """When whatever still runs there has to be stopped."""
+
+
+class Rescheduled(NamedTuple):
+    """A host's end has moved."""
+
+    host: Host
+    ends_at: float
+
+
+class Drain(NamedTuple):
+    """The host is to take nothing more, and to leave for good."""
+
+    host: Host
+    evict: bool = False
+    """It cannot wait for its attempts. They are stopped, at no cost to their tasks."""
 
 
 class HostLost(NamedTuple):
@@ -75,6 +146,8 @@ class HostLost(NamedTuple):
     safe_at: float
     """From then on, its tasks are sure to be paused or dead."""
     for_good: bool = False
+    evicted: bool = False
+    """Its allocation ended, which is no fault of its tasks."""
 
 
 class Stop(NamedTuple):
@@ -88,7 +161,9 @@ class Tick(NamedTuple):
     now: float
 
 
-Event = Planned | Fresh | Stale | Grew | Unfit | Ended | Returned | HostUp | HostLost | Stop | Tick
+TaskEvent = Planned | Unwanted | Fresh | Stale | Moved | Grew | Unfit | FilesLost
+HostEvent = Expect | Unexpect | HostAdded | HostUp | Rescheduled | Drain | HostLost
+Event = TaskEvent | HostEvent | Ended | Returned | Visible | Stop | Tick
 
 # Actions
 
@@ -100,6 +175,8 @@ class Check(NamedTuple):
 
 
 class Start(NamedTuple):
+    """Start and Cancel come for each member of a gang. Began, Accept, Reject and Withdraw come for its first only."""
+
     attempt: Attempt
 
 
@@ -126,7 +203,7 @@ class Accept(NamedTuple):
 class Reject(NamedTuple):
     attempt: Attempt
     outcome: str
-    """As in Ended, or lost."""
+    """As in Ended, or lost, or evicted."""
     again: bool
 
 
@@ -165,10 +242,16 @@ class Retire(NamedTuple):
     failures: int
 
 
+class Drained(NamedTuple):
+    """Nothing is left on a host that is leaving, and the core is done with it."""
+
+    host: Host
+
+
 class GiveUp(NamedTuple):
     """No host is left to work on."""
 
 
 TaskAction = Check | Fail | Abandon | Delete
 AttemptAction = Start | Began | Recall | Cancel | Accept | Reject | Withdraw
-Action = TaskAction | AttemptAction | Connect | Retire | GiveUp
+Action = TaskAction | AttemptAction | Connect | Retire | Drained | GiveUp

@@ -2,20 +2,27 @@
 
 A lane gets a backlog only of tasks that have proved short, and only from surplus. It is recalled when a host idles.
 When nothing else is ready, a chain of short tasks is sent ahead too, each to follow the one before.
+With `lookahead`, one task waits in each lane however long it is, so that its inputs can be sent meanwhile.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from itertools import islice
+from math import inf
 
+from pwflow.core.affinity import Affinity
 from pwflow.core.books import Books
 from pwflow.core.choice import Chooser
 from pwflow.core.host import UP, Host, Lane
+from pwflow.core.line import Line
 from pwflow.core.messages import Action
+from pwflow.core.muster import Muster
+from pwflow.core.policy import Policy
 from pwflow.core.pool import Pool
-from pwflow.core.ready import Line, ReadyQueue
+from pwflow.core.ready import ReadyQueue
+from pwflow.core.shelves import Entry
 from pwflow.core.state import CHECKING, WAITING, Attempt, Node, States
 from pwflow.graph.resources import Request
 
@@ -28,12 +35,15 @@ _LONGEST_CHAIN = 32
 
 
 class Placement:
-    def __init__(self, pool: Pool, states: States, actions: list[Action], policy: str, limits: dict[str, int]) -> None:
+    def __init__(self, pool: Pool, states: States, actions: list[Action], policy: Policy) -> None:
         self._pool = pool
         self._states = states
-        self.ready = ReadyQueue(policy, pool)
-        self.chooser = Chooser(pool, self.ready, limits)
-        self.books = Books(states, actions, self.chooser)
+        self.ready = ReadyQueue(policy.queue, pool)
+        self.chooser = Chooser(pool, self.ready, dict(policy.limits))
+        self.affinity = Affinity(pool, self.chooser)
+        self._lookahead = policy.lookahead
+        self.books = Books(pool, states, actions, self.chooser)
+        self._muster = Muster(pool, self.ready, self.chooser, self.books, self.wake)
         # Dicts serve as ordered sets: no decision may depend on the order of a set.
         self._awake: OrderedDict[Host, None] = OrderedDict()
         self.asleep: OrderedDict[Host, None] = OrderedDict()
@@ -44,10 +54,30 @@ class Placement:
         line = self.ready.push(node)
         if line.reserved_since:
             self.chooser.review(line)
+        if self.affinity.hesitant.times and not node.near:
+            self._stop_hesitating(inf)
+        for number in node.near:
+            if self._pool.by_id[number] in self.asleep:
+                self.wake(self._pool.by_id[number])
+
+    def _stop_hesitating(self, until: float) -> None:
+        for host in self.affinity.hesitant.take_due(until):
+            self.wake(host)
+
+    def take_out(self, node: Node) -> None:
+        line = self.ready.find(node)
+        assert line
+        if line.size == 1:
+            self.chooser.served(line)
+        self.ready.pop(line, node.entry)
+        if line.size:
+            self.ready.announce(line)
+            if line.reserved_since:
+                self.chooser.review(line)
 
     def withdraw(self, line: Line) -> list[Node]:
         self.chooser.served(line)
-        return [self.ready.pop(line) for _ in range(line.size)]
+        return [self.ready.pop(line, line.head) for _ in range(line.size)]
 
     def wake(self, host: Host) -> None:
         """Call when a host has more room, or another state."""
@@ -59,18 +89,32 @@ class Placement:
 
     def reconsider(self) -> None:
         """Call when a change to some host may alter where any task is admitted."""
-        for line in self.ready.lines.values():
+        for line in self.ready.all_lines():
             self.ready.find_head(line)
-            self.ready.news[line] = None
+            self.ready.announce(line)
             if line.reserved_since:
                 self.chooser.review(line)
+
+    def notice_time(self) -> None:
+        """A host may have become too late for a task: one that has reserved it, or that counted on it for a retry."""
+        for line in self.ready.lines.values():
+            if line.largest.time and line.reserved_since:
+                self.chooser.review(line)
+            if line.largest.time and line.avoid:
+                self.ready.announce(line)
 
     def observe(self, node: Node, seconds: float) -> None:
         """One long attempt ends a family's backlogs at once; short ones win them back by degrees."""
         self._durations[node.family] = max(seconds, self._durations.get(node.family, 0.0) * 0.5)
 
     def dispatch(self) -> None:
+        if self.affinity.hesitant.earliest <= self._pool.now:
+            self._stop_hesitating(self._pool.now)
+        if self.ready.gangs:
+            self._muster.start(min((line.head[0] for line in self.ready.lines.values()), default=inf))
         self._give_out()
+        if self.ready.gangs:
+            self._muster.start(inf)
         begun, self.books.begun = self.books.begun, []
         for attempt in begun:
             if attempt.id in self.books.attempts and attempt.host.state == UP and _may_go_ahead(attempt.request):
@@ -95,15 +139,31 @@ class Placement:
                 ready.news.clear()
             if not awake:
                 return
+            if ready.near and len(awake) > 1:
+                self._give_out_at_home()
             while awake and ready.lines:
                 host = awake.popitem(last=False)[0]
                 line = chooser.choose(host)
-                if line is None:
+                entry = None if line is None else self.affinity.pick_or_steal(line, host) if line.shelves else line.head
+                if line is None or entry is None:
                     self.asleep[host] = None
                     continue
-                self._send(line, host, ahead=False)
+                self._send(line, entry, host, ahead=False)
                 if host.free_cores:
                     awake[host] = None
+
+    def _give_out_at_home(self) -> None:
+        """Free hosts take the tasks whose inputs they hold, before any of them may steal."""
+        awake, near = self._awake, self.ready.near
+        turns = deque(awake if len(awake) < len(near) else map(self._pool.by_id.__getitem__, near))
+        while turns:
+            host = turns.popleft()
+            if host in awake and host.id in near and (line := self.chooser.choose(host, own_first=True)):
+                entry = self.affinity.pick(line, host, own_first=True)
+                if host.id in entry[3].near:
+                    self._send(line, entry, host, ahead=False)
+                    self.wake(host)
+                    turns.append(host)
 
     def _spread_news(self) -> None:
         """Wake no more hosts for a line than it has tasks for. It stays news until all have been considered."""
@@ -125,9 +185,11 @@ class Placement:
                 if host in asleep and self._pool.admits(host, request, avoid):
                     yield host
 
-    def _send(self, line: Line, host: Host, ahead: bool) -> None:
+    def _send(self, line: Line, entry: Entry, host: Host, ahead: bool) -> None:
         self.chooser.served(line)
-        self.books.send(self.ready.pop(line), host, ahead)
+        if host.steals_from is not None and host.id in entry[3].near:
+            host.steals_from = None
+        self.books.send(self.ready.pop(line, entry), host, ahead)
 
     def _is_short(self, node: Node) -> bool:
         return not (node.temp or node.was_stranded) and self._durations.get(node.family, _SHORT) < _SHORT
@@ -140,24 +202,40 @@ class Placement:
         if len(lane.backlog) > depth // 2 or lane.recalled or lane.followers:
             return
         line = self.ready.plain_line(request)
-        while line and line.size > _SURPLUS and len(lane.backlog) < depth and host not in self.chooser.reserved:
-            node = line.head[3]
-            if node.request != request or not self._is_short(node) or self.chooser.choose(host, request) is not line:
+        while line and line.size and len(lane.backlog) < depth and host not in self.chooser.reserved:
+            entry = self.affinity.pick(line, host, into=request) if line.shelves else line.head
+            node = entry[3]
+            if node.request != request or (node.near and host.id not in node.near):
+                return
+            is_next = self._lookahead and not (lane.backlog or node.was_stranded or request.time)
+            if not (is_next or (line.size > _SURPLUS and self._is_short(node))):
+                return
+            if self.chooser.choose(host, request) is not line or (
+                request.time and not self._pool.has_time(host, request)
+            ):
                 return
             if host not in self.chooser.reserved:
-                self._send(line, host, ahead=True)
+                self._send(line, entry, host, ahead=True)
 
     def _send_followers(self, first: Attempt) -> None:
         lane, last, length = first.lane, first, 0
         while last.follower:
             last, length = last.follower, length + 1
-        if length > _LONGEST_CHAIN // 2 or lane.backlog or lane.host.on_probation:
+        if length > _LONGEST_CHAIN // 2 or lane.backlog or lane.host.on_probation or lane.host in self.chooser.reserved:
             return
         while length < _LONGEST_CHAIN and len(last.node.waiters) == 1:
             node = last.node.waiters[0]
-            if node.state != WAITING or node.unmet > 1 or node.sure_request != lane.request or not self._is_short(node):
+            if node.state != WAITING or node.unmet > 1 or not self._may_follow(node, lane):
                 return
             last, length = self.books.send_follower(node, last), length + 1
+
+    def _may_follow(self, node: Node, lane: Lane) -> bool:
+        request = node.sure_request
+        if request and request.time:
+            if self._pool.is_timed:
+                return False
+            request = request._replace(time=0)
+        return request == lane.request and self._is_short(node) and node.steal and node.home in (None, lane.host.id)
 
     def _rebalance(self) -> None:
         self.asleep.update(self._awake)  # a host is still awake only if nothing is ready

@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 
-from pwflow.core.host import UP, Host
+from pwflow.core.gang import line_up
+from pwflow.core.host import UP, Host, Prospect
 from pwflow.graph.resources import CORE, Request
 
 
 class Pool:
     def __init__(self, hosts: list[Host]) -> None:
-        self.hosts = hosts
+        self.by_id = hosts
+        self.hosts = list(hosts)
+        """Without those that came and went during the run, of which there may be thousands."""
+        self.departed: deque[Host] = deque(maxlen=5)
+        self.prospects: list[Prospect] = []
+        self.now = 0.0
+        """As of the last Tick."""
+        self.is_timed = False
+        """Some host has an end, or will have."""
         self.cores = 0
         """Whole cores on the hosts that are up."""
         self.is_exhausted = False
@@ -19,9 +30,22 @@ class Pool:
         self._memories: list[int] = []
         self._suited: dict[object, list[Host]] = {}
 
+    def add(self, host: Host) -> None:
+        assert host.id == len(self.by_id)
+        host.is_added = True
+        self.by_id.append(host)
+        self.hosts.append(host)
+        self._suited.clear()
+
+    def forget(self, host: Host) -> None:
+        self.hosts.remove(host)
+        self.departed.append(host)
+        self._suited.clear()
+
     def recount(self) -> None:
         self.cores = sum(host.total_cores for host in self.hosts if host.state == UP) // CORE
-        self.is_exhausted = not any(host.is_expected and not host.only_local_tasks for host in self.hosts)
+        expected = (host for host in self.hosts if host.is_expected and not host.only_local_tasks)
+        self.is_exhausted = not (self.prospects or any(expected))
         self._memories = sorted({host.mem or 0 for host in self.hosts})
 
     def too_small_for(self, mem: int) -> int:
@@ -30,22 +54,45 @@ class Pool:
 
     def suited(self, request: Request) -> list[Host]:
         """The hosts with the right name and labels, whatever their size and state."""
+        if request.only:
+            return [self.by_id[number] for number in request.only]
         key = request.allow, request.deny, request.labels, request.local
         hosts = self._suited.get(key)
         if hosts is None:
             hosts = self._suited[key] = [host for host in self.hosts if not host.is_ruled_out(request)]
         return hosts
 
-    def able(self, request: Request) -> Iterator[Host]:
-        """The hosts, present or expected, that could run it."""
-        return (host for host in self.suited(request) if host.is_expected and not host.lacks(request))
+    def able(self, request: Request, in_time: bool = True) -> Iterator[Host]:
+        """The hosts, up or being reached, that could run it. With `in_time`, only if they have time enough left."""
+        hosts = (host for host in self.suited(request) if host.is_expected and not host.lacks(request))
+        return (host for host in hosts if self.has_time(host, request)) if request.time and in_time else hosts
+
+    def has_time(self, host: Host, request: Request) -> bool:
+        return not request.time or request.time <= host.ends_at - self.now
+
+    def hopes(self, request: Request) -> list[Prospect]:
+        return [prospect for prospect in self.prospects if not prospect.lacks(request)]
+
+    def can_run(self, request: Request, in_time: bool = True) -> bool:
+        """On the hosts that there are, or that may come."""
+        if request.nodes == 1:
+            return any(self.able(request, in_time)) or bool(self.hopes(request))
+        firsts, others = (list(islice(self.seats(request.share(rank), in_time), request.nodes)) for rank in (0, 1))
+        return line_up(firsts, others, request.nodes) is not None
+
+    def seats(self, share: Request, in_time: bool = True) -> Iterator[object]:
+        """One token for each host that a member of a gang could have at the same time as the others."""
+        hopes = self.hopes(share)
+        yield from (host for host in self.able(share, in_time) if host.origin not in hopes)
+        for prospect in hopes:
+            yield from ((prospect, number) for number in range(prospect.most or share.nodes))
 
     def has_alternative(self, request: Request, avoid: frozenset[int]) -> bool:
         return any(host.id not in avoid for host in self.able(request))
 
     def admits(self, host: Host, request: Request, avoid: frozenset[int]) -> bool:
         """Whether a task that has failed on `avoid` should run there, given room."""
-        if host.lacks(request):
+        if host.lacks(request) or (request.time and not self.has_time(host, request)):
             return False
         if not avoid:
             return not host.on_probation

@@ -2,82 +2,16 @@
 
 from __future__ import annotations
 
-from heapq import heappop, heappush
-from math import inf
+from collections.abc import Iterable
+from itertools import chain
+from math import frexp, inf, ldexp
 
 from pwflow.core.host import Host
+from pwflow.core.line import Key, Line, StagedLine
 from pwflow.core.pool import Pool
+from pwflow.core.shelves import Entry, LinesByHost, Shelves
 from pwflow.core.state import Node
 from pwflow.graph.resources import Request
-
-Entry = tuple[float, float, int, Node]
-"""Lower goes first. The third part is unique, so that nodes are never compared."""
-Key = tuple[Request, frozenset[int]]
-
-
-class Line:
-    """Tasks that ask for the same, but for a few percent of memory, and have failed on the same hosts."""
-
-    head: Entry
-
-    def __init__(self, key: Key) -> None:
-        self.key = key
-        self.largest, self.avoid = key
-        self.size = 0
-        self.passed_over = 0
-        self.reserved_since = 0
-        """Zero, or its place in the order in which lines have made reservations."""
-        self.reserved_host: Host | None = None
-        self.reserves_limits = False
-        self._heap: list[Entry] = []
-
-    @property
-    def request(self) -> Request:
-        return self.head[3].request
-
-    def push(self, entry: Entry) -> None:
-        heappush(self._heap, entry)
-
-    def pop(self) -> None:
-        heappop(self._heap)
-
-    def find_head(self) -> None:
-        self.head = self._heap[0]
-
-
-class _StagedLine(Line):
-    """Last in, first out, until the deepest stage has no more tasks than there are cores; then that stage first.
-
-    LIFO reads files while they are still cached, but on its own it leaves a stage's last tasks to run alone at the end.
-    """
-
-    def __init__(self, key: Key, pool: Pool) -> None:
-        super().__init__(key)
-        self._pool = pool
-        self._stacks: dict[tuple[float, int], list[Entry]] = {}
-        # Both heaps drop what has left only when it comes to the top.
-        self._stages: list[tuple[float, int]] = []
-        self._left: set[float] = set()
-
-    def push(self, entry: Entry) -> None:
-        super().push(entry)
-        stage = entry[0], -entry[3].depth
-        if stage not in self._stacks:
-            self._stacks[stage] = []
-            heappush(self._stages, stage)
-        self._stacks[stage].append(entry)
-
-    def pop(self) -> None:
-        self._stacks[self.head[0], -self.head[3].depth].pop()
-        self._left.add(self.head[1])
-
-    def find_head(self) -> None:
-        while self._heap[0][1] in self._left:
-            self._left.remove(heappop(self._heap)[1])
-        while not self._stacks[self._stages[0]]:
-            del self._stacks[heappop(self._stages)]
-        deepest = self._stacks[self._stages[0]]
-        self.head = deepest[-1] if len(deepest) <= self._pool.cores else self._heap[0]
 
 
 class ReadyQueue:
@@ -86,11 +20,25 @@ class ReadyQueue:
         self._pool = pool
         self._arrivals = 0
         self.lines: dict[Key, Line] = {}
+        """Of tasks for one host."""
+        self.gangs: dict[Key, Line] = {}
+        self._unbound: dict[Line, None] = {}
+        self.near: LinesByHost = {}
+        """The lines that have tasks whose inputs a host holds."""
         self.news: dict[Line, None] = {}
         """Lines that may suit a host which found nothing to take when it last looked."""
 
+    def all_lines(self) -> list[Line]:
+        return [*self.lines.values(), *self.gangs.values()]
+
+    def open_to(self, host: Host) -> Iterable[Line]:
+        """Tasks that may not be stolen have a line for each place, and no other host has to look at that."""
+        if len(self._unbound) == len(self.lines):
+            return self._unbound
+        return chain(self._unbound, (line for line in self.near.get(host.id, ()) if line.largest.only))
+
     def find(self, node: Node) -> Line | None:
-        return self.lines.get(_key(node.request, node.avoid))
+        return (self.lines if node.request.nodes == 1 else self.gangs).get(_key(node.request, node.avoid))
 
     def plain_line(self, request: Request) -> Line | None:
         """The line of the tasks that have failed nowhere."""
@@ -104,42 +52,71 @@ class ReadyQueue:
             order = -node.rank
         else:
             order = self._arrivals if self._policy == "fifo" else -self._arrivals
-        entry = -node.priority, order, node.id, node
-        key = _key(node.request, node.avoid)
-        line = self.lines.get(key)
-        if line is None:
-            is_staged = self._policy == "lifo-hrf" and not node.avoid
-            line = self.lines[key] = _StagedLine(key, self._pool) if is_staged else Line(key)
-            line.head = entry
-            self.news[line] = None
-        if node.request.mem > line.largest.mem:
-            line.largest = node.request
+        entry = node.entry = -node.priority, order, node.id, node
+        request = node.request
+        key = _key(request, node.avoid)
+        line = (self.lines if request.nodes == 1 else self.gangs).get(key) or self._open(key, entry)
+        if request.mem > line.largest.mem:
+            line.largest = line.largest._replace(mem=request.mem)
+        if request.time > line.largest.time:
+            line.largest = line.largest._replace(time=request.time)
+        if node.near and not line.shelves:
+            line.shelves = Shelves(line, self.near, self._pool.by_id, by_rank=self._policy == "critical")
+        if line.shelves:
+            line.shelves.add(entry)
         line.push(entry)
         line.size += 1
         self.find_head(line)
         return line
 
-    def pop(self, line: Line) -> Node:
-        node = line.head[3]
-        line.pop()
+    def _open(self, key: Key, entry: Entry) -> Line:
+        request, avoid = key
+        line = StagedLine(key, self._pool) if self._policy == "lifo-hrf" and not avoid else Line(key)
+        line.head = entry
+        if request.nodes > 1:
+            self.gangs[key] = line
+            return line
+        self.lines[key] = line
+        self.news[line] = None
+        if not request.only:
+            self._unbound[line] = None
+        return line
+
+    def pop(self, line: Line, entry: Entry) -> Node:
+        line.pop(entry)
         line.size -= 1
+        if line.shelves:
+            line.shelves.remove(entry)
         if line.size:
             self.find_head(line)
         else:
-            del self.lines[line.key]
+            del (self.lines if line.largest.nodes == 1 else self.gangs)[line.key]
+            self._unbound.pop(line, None)
             self.news.pop(line, None)
-        return node
+        return entry[3]
 
     def find_head(self, line: Line) -> None:
         before = line.head
         line.find_head()
-        mem, too_small_for = before[3].request.mem, self._pool.too_small_for
-        if line.head[0] < before[0] or (mem and too_small_for(mem) != too_small_for(line.request.mem)):
+        request, too_small_for = before[3].request, self._pool.too_small_for
+        if (
+            line.head[0] < before[0]
+            or (request.mem and too_small_for(request.mem) != too_small_for(line.request.mem))
+            or (request.time and line.request.time < request.time)
+        ):
+            self.announce(line)
+
+    def announce(self, line: Line) -> None:
+        if line.largest.nodes == 1:
             self.news[line] = None
 
 
 def _key(request: Request, avoid: frozenset[int]) -> Key:
-    if request.mem:  # computed sizes would give every task a line of its own
+    """Computed sizes and times would give every task a line of its own, so only their first four bits count."""
+    if request.mem:
         dropped = max(0, request.mem.bit_length() - 4)
         request = Request(request.cores, request.mem >> dropped << dropped, *request[2:])
+    if request.time:
+        fraction, exponent = frexp(request.time)
+        request = request._replace(time=ldexp(int(fraction * 16), exponent - 4))
     return request, avoid

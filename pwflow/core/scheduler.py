@@ -1,63 +1,50 @@
-"""The core's one entry point, `handle(event) -> actions`, and the state of the run as a whole.
-
-A task whose host was lost is fenced until that host is swept or its lease has surely run out, so that two attempts
-never write one output at once.
-"""
+"""The core's one entry point, `handle(event) -> actions`, and the questions that it answers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 from pwflow.core import messages as m
-from pwflow.core.blame import Blame
-from pwflow.core.budgets import Budgets
-from pwflow.core.graph import Graph
-from pwflow.core.host import Host
-from pwflow.core.placement import Placement
-from pwflow.core.pool import Pool
+from pwflow.core.demand import Demand, demand, idle_hosts
+from pwflow.core.host import Host, Prospect
+from pwflow.core.membership import Membership
+from pwflow.core.policy import Policy
 from pwflow.core.ranks import assign_ranks, revise_rank
-from pwflow.core.state import CHECKING, FAILED, FENCED, READY, RUNNING, WAITING, Attempt, Node, States
-from pwflow.core.unfit import why_unfit
-from pwflow.core.waits import Fences, Logins
+from pwflow.core.run import DRAINING, KILLING, OVER, WORKING, Run
+from pwflow.core.state import CHECKING, DONE, FENCED, READY, RUNNING, WAITING, Node
 
-WORKING, DRAINING, KILLING, OVER = "working", "draining", "killing", "over"
+__all__ = ["DRAINING", "KILLING", "OVER", "WORKING", "Policy", "Scheduler"]
 
-
-class Policy(NamedTuple):
-    queue: str = "critical"
-    on_failure: str = "wait"
-    host_failures: int = 2
-    limits: tuple[tuple[str, int], ...] = ()
+_MOST_REMAKES = 3
 
 
-class Scheduler:
+class Scheduler(Run):
     def __init__(self, hosts: list[Host], policy: Policy, stories: bool = False) -> None:
         """A host's id is its place in `hosts`."""
-        self.hosts = hosts
-        self.state = WORKING
-        self.states = States(stories)
-        self._policy = policy
-        self._actions: list[m.Action] = []
-        self.pool = Pool(hosts)
-        self.graph = Graph(self.states, self._actions, by_rank=policy.queue == "critical")
-        self.placement = Placement(self.pool, self.states, self._actions, policy.queue, dict(policy.limits))
-        self.books = self.placement.books
-        self.fences = Fences()
-        self._logins = Logins(hosts, self._actions)
-        self._blame = Blame(hosts, policy.host_failures)
-        self._budgets = Budgets(self.pool, self._blame)
+        super().__init__(hosts, policy, stories)
+        self._more_to_come = self._ran_to_its_end = False
+        self._members = members = Membership(self)
         self._handlers: dict[type, Callable[[Any], None]] = {
             m.Planned: self._on_planned,
             m.Fresh: lambda event: self.graph.finish(*event),
             m.Stale: self._on_stale,
+            m.Unwanted: self._on_unwanted,
+            m.Moved: self._on_moved,
             m.Grew: self._on_grew,
-            m.Unfit: lambda event: self._fail(*event),
-            m.Ended: self._on_ended,
-            m.Returned: self._on_returned,
-            m.HostUp: self._on_host_up,
-            m.HostLost: self._on_host_lost,
+            m.Unfit: lambda event: self.fail(*event),
+            m.FilesLost: self._on_files_lost,
+            m.Ended: members.endings.ended,
+            m.Returned: members.endings.returned,
+            m.Visible: self._on_visible,
+            m.Expect: members.expect,
+            m.Unexpect: members.unexpect,
+            m.HostAdded: members.added,
+            m.HostUp: members.up,
+            m.Rescheduled: members.rescheduled,
+            m.Drain: members.drain,
+            m.HostLost: members.lost,
             m.Stop: self._on_stop,
             m.Tick: self._on_tick,
         }
@@ -65,16 +52,29 @@ class Scheduler:
     def handle(self, event: m.Event) -> list[m.Action]:
         self.states.cause = event
         self._handlers[type(event)](event)
-        if self.graph.target_lost and self.state == WORKING and self._policy.on_failure != "continue":
-            self._on_stop(m.Stop(self._policy.on_failure))
-        actions = self._actions[:]
-        self._actions.clear()
+        if self.graph.target_lost:
+            self._stop_if_doomed()
+        actions = self.actions[:]
+        self.actions.clear()
         return actions
+
+    def _stop_if_doomed(self) -> None:
+        if self.graph.target_lost and self.state == WORKING and self.policy.on_failure != "continue":
+            self.stop(self.policy.on_failure)
 
     def deadline(self) -> float | None:
         """When the next Tick is due, if nothing happens before."""
-        earliest = min(self.fences.earliest, self._logins.earliest)
-        return earliest if self.state == WORKING and earliest < inf else None
+        earliest = self._members.earliest
+        if self.state == WORKING:
+            earliest = min(earliest, self.fences.earliest, self.placement.affinity.hesitant.earliest)
+        return earliest if earliest < inf and self.state != OVER else None
+
+    def demand(self, prospect: Prospect, unless: Sequence[Prospect] = ()) -> Demand:
+        """Tasks that fit one of `unless` are left to that."""
+        return demand(self, prospect, unless)
+
+    def idle_hosts(self) -> list[Host]:
+        return idle_hosts(self)
 
     def story(self, node: Node) -> list[str]:
         return (self.states.stories or {}).get(node.id, [])
@@ -82,16 +82,48 @@ class Scheduler:
     def _on_planned(self, event: m.Planned) -> None:
         assign_ranks(event.nodes)
         self.graph.add(event.nodes, event.targets)
+        self._more_to_come = event.more
+
+    def _on_unwanted(self, event: m.Unwanted) -> None:
+        node = event.node
+        node.is_unwanted, node.sure_request = True, None
+        if node.state == READY:
+            self.placement.take_out(node)
+        elif node.state == FENCED:
+            self.fences.discard(node)
+        if node.state in (WAITING, READY, FENCED):
+            self.fail(node, None)
+        elif node.tries:
+            for attempt in [attempt for attempt in self.books.attempts.values() if attempt.node is node]:
+                if event.kill:
+                    self.actions.append(m.Cancel(attempt, at_once=False))
+                elif attempt.follows:
+                    self.actions.append(m.Recall(attempt.host, [attempt.id]))
+                elif node.state != RUNNING:
+                    self.books.recall_these(attempt.lane, [attempt])
+
+    def _on_moved(self, event: m.Moved) -> None:
+        node, holders = event.node, _holders(event.near)
+        if node.state == READY and self.policy.affinity and node.home is None and holders != node.holders_of_inputs:
+            self.placement.take_out(node)
+            node.holders_of_inputs = holders
+            self.offer(node)
 
     def _on_grew(self, event: m.Grew) -> None:
         assign_ranks(event.nodes, event.node)
         self.graph.grow(*event)
 
     def _on_stale(self, event: m.Stale) -> None:
-        node, request, seconds, fence = event
+        node, request, seconds, fence, near, fresh = event
         if self.state == WORKING:
-            self._logins.needed(request.local)
-        if fence:
+            self._members.logins.needed(request.local)
+        if node.lost_input:
+            node.lost_input = False
+        if node.is_unwanted:
+            self.fail(node, None)
+        elif node.times_lost > _MOST_REMAKES:
+            self.fail(node, f"its files were lost {node.times_lost} times, each time with the only host that had them")
+        elif fence:
             self.states.move(node, FENCED)
             self.fences.put_up(node, *fence)
         elif node.deps and (absent := self.graph.absent_inputs(node)):
@@ -99,149 +131,52 @@ class Scheduler:
         else:
             if seconds is not None:
                 revise_rank(node, seconds)
-            node.request = self._budgets.with_enough_memory(node, request) if node.mem_floor > request.mem else request
-            self._make_ready(node)
-
-    def _make_ready(self, node: Node) -> None:
-        self.states.move(node, READY)
-        self._offer(node)
-
-    def _offer(self, node: Node) -> None:
-        line = self.placement.ready.find(node)
-        if self.state == WORKING and (line is None or node.request.mem > line.largest.mem):
-            if self.pool.is_exhausted and not node.request.local:
-                self._give_up()
-            elif cause := why_unfit(node.request, self.pool, self.placement.chooser.limits):
-                self._fail(node, cause)
-                return
-        self.placement.offer(node)
-
-    def _check_again(self, node: Node) -> None:
-        self.states.move(node, CHECKING)
-        self._actions.append(m.Check(node))
-
-    def _fail(self, node: Node, cause: str | None) -> None:
-        self.states.move(node, FAILED)
-        if node.avoid:
-            self._blame.given_up(node)
-            self.placement.reconsider()
-        self._actions.append(m.Fail(node, cause, excused=not self.graph.fail(node)))
-
-    def _on_ended(self, event: m.Ended) -> None:
-        attempt = self.books.attempts.get(event.attempt)
-        if attempt is None or attempt.node.state != RUNNING:
-            return
-        if event.outcome == "ok":
-            self._accept(attempt, event.seconds)
-        else:
-            self._reject(attempt, event.outcome)
-        self.placement.wake(attempt.host)
-
-    def _accept(self, attempt: Attempt, seconds: float) -> None:
-        node, host = attempt.node, attempt.host
-        self._actions.append(m.Accept(attempt))
-        self.books.remove(attempt)
-        self.placement.observe(node, seconds)
-        self.graph.finish(node)
-        host.losses = 0
-        if node.avoid or host.is_suspect:
-            for blamed, failures in self._blame.succeeded(node, host):
-                if self._budgets.retire(blamed):
-                    self._actions.append(m.Retire(blamed, failures))
-                    self.books.recall_all(blamed)
-                    self._host_changed(blamed)
-            self.placement.reconsider()
-
-    def _reject(self, attempt: Attempt, outcome: str) -> None:
-        node = attempt.node
-        was_stopped = outcome == "cancelled" and self.state == KILLING
-        again = not was_stopped and (outcome == "advanced" or self._budgets.charge_failure(attempt, outcome))
-        self._actions += map(m.Withdraw, self.books.cut_followers(attempt))
-        self._actions.append(m.Reject(attempt, outcome, again))
-        self.books.remove(attempt)
-        if was_stopped:
-            self._make_ready(node)
-        elif again:
-            self._check_again(node)
-            self.placement.reconsider()
-        else:
-            self._fail(node, None)
-
-    def _on_returned(self, event: m.Returned) -> None:
-        attempt = self.books.attempts.get(event.attempt)
-        if attempt and attempt.follows:
-            self._actions += map(m.Withdraw, self.books.cut_followers(attempt.follows))
-        elif attempt:
-            self._actions += map(m.Withdraw, [*self.books.cut_followers(attempt), attempt])
-            self.books.remove(attempt)
-            self.placement.wake(attempt.host)
-            attempt.node.tries -= 1
-            self._make_ready(attempt.node)
-
-    def _on_host_up(self, event: m.HostUp) -> None:
-        event.host.come_up(event.cores, event.mem, event.gpus)
-        for node in self.fences.take_swept(event.host):
-            self._check_again(node)
-        self._host_changed(event.host)
-
-    def _on_host_lost(self, event: m.HostLost) -> None:
-        host = event.host
-        self._logins.lost(event)
-        for attempt in list(host.attempts.values()):
-            # They may have started, but need no fence of their own: they wait for a task that has one.
-            for follower in self.books.cut_followers(attempt):
-                follower.node.was_stranded = True
-                self._actions.append(m.Reject(follower, "lost", True))
-        hosts_left = len(self._budgets.hosts_up())
-        for attempt in self.books.clear(host):
-            node = attempt.node
-            again = self._budgets.charge_loss(attempt, hosts_left)
-            self._actions.append(m.Reject(attempt, "lost", again))
-            self.states.move(node, FENCED)
-            if again:
-                self.fences.put_up(node, host, event.safe_at)
-            else:
-                losses = len(node.lost_on)
-                self._fail(node, f"its host was lost {losses} times while it ran; it may be what brings them down")
-        self._host_changed(host)
-
-    def _host_changed(self, host: Host) -> None:
-        self.pool.recount()
-        self.placement.wake(host)
-        self.placement.reconsider()
-        if self.state != WORKING:
-            return
-        if self.pool.is_exhausted and any(not node.request.local for node in self.fences.times):
-            self._give_up()
-        for line in list(self.placement.ready.lines.values()):
-            if self.state == WORKING and not any(self.pool.able(line.largest)):
-                for node in self.placement.withdraw(line):
-                    self._offer(node)
-
-    def _give_up(self) -> None:
-        self._actions.append(m.GiveUp())
-        self._on_stop(m.Stop("wait"))
+            if request.time or node.time:
+                node.time = request.time
+            if (near or node.home is not None or node.holders_of_inputs) and self.policy.affinity:
+                node.holders_of_inputs = _holders(near) if node.home is None else (node.home,)
+                node.fresh = fresh
+            node.request = self.budgets.with_enough_memory(node, request) if node.mem_floor else request
+            self.make_ready(node)
 
     def _on_stop(self, event: m.Stop) -> None:
-        if event.how == "wait":
-            if self.state == WORKING:
-                self.state = DRAINING
-                for host in self.hosts:
-                    self.books.recall_all(host)
-        elif self.state != OVER and (self.state != KILLING or event.how == "now"):
-            self.state = KILLING
-            # Backlogs first, or the end of a running attempt would start one of them.
-            for attempt in reversed(self.books.attempts.values()):
-                self._actions.append(m.Cancel(attempt, at_once=event.how == "now"))
+        self._ran_to_its_end = False
+        self.stop(event.how)
+
+    def _on_visible(self, event: m.Visible) -> None:
+        for node in self.fences.take_visible(event.attempt):
+            self.check_again(node)
+
+    def _on_files_lost(self, event: m.FilesLost) -> None:
+        lost = [node for node in dict.fromkeys(event.nodes) if node.state == DONE and node.present]
+        for node in lost:
+            node.times_lost += 1
+        if lost and self._ran_to_its_end:  # files may still be on their way to the master then
+            self.state, self._ran_to_its_end = WORKING, False
+        for reader in self.graph.lose(lost) if lost else ():
+            reader.sure_request, reader.lost_input = None, True
+            if reader.state == READY:
+                self.placement.take_out(reader)
+                self.check_again(reader)
 
     def _on_tick(self, event: m.Tick) -> None:
+        members = self._members
+        self.pool.now = event.now
+        if members.newcomers or members.ends.earliest <= event.now:
+            members.tick(event.now)
+            self._stop_if_doomed()
         if self.state == WORKING:
             if self.fences.earliest <= event.now:
                 for node in self.fences.take_due(event.now):
-                    self._check_again(node)
-            if self._logins.earliest <= event.now:
-                self._logins.try_again(event.now)
+                    self.check_again(node)
+            if members.logins.earliest <= event.now:
+                members.logins.try_again(event.now)
+            if self.pool.is_timed:
+                self._notice_time()
+        if self.state == WORKING:
             self.placement.dispatch()
+        if self.pool.is_timed and self.state == WORKING and not self.books.attempts:
+            self._last_call()
         if self.books.attempts:
             return
         count = self.states.count
@@ -249,7 +184,32 @@ class Scheduler:
             if count[CHECKING] or count[READY] or count[FENCED]:
                 return
             if not count[WAITING]:
+                if self._more_to_come:
+                    return
+                self._ran_to_its_end = True
                 break
             ring = self.graph.find_cycle()
-            self._fail(ring[0], "it depends on itself: " + " <- ".join(node.name for node in [*ring, ring[0]]))
+            self.fail(ring[0], "it depends on itself: " + " <- ".join(node.name for node in [*ring, ring[0]]))
         self.state = OVER
+
+    def _notice_time(self) -> None:
+        self.placement.notice_time()
+        bound = [line for line in self.placement.ready.lines.values() if line.largest.only and line.largest.time]
+        self.offer_again(line for line in bound if not self.pool.can_run(line.largest))
+
+    def _last_call(self) -> None:
+        """Tasks that no host has time for are kept until nothing else can be done, so the time left is still used."""
+        while self.state == WORKING and not (self.books.attempts or self.states.count[CHECKING] or self.fences.times):
+            late = [line for line in self.placement.ready.all_lines() if not self.pool.can_run(line.request)]
+            if not late:
+                return
+            self.offer_again(late, is_last_call=True)
+            self._stop_if_doomed()
+            if self.state == WORKING:
+                self.placement.dispatch()
+
+
+def _holders(near: tuple[tuple[int, int], ...]) -> tuple[int, ...]:
+    """The hosts with at least half as many bytes as the best."""
+    most = max((size for _, size in near), default=0)
+    return tuple(sorted({number for number, size in near if 2 * size >= most > 0}))

@@ -4,7 +4,8 @@
 
 `sent` is a worker's backlog, and `recalling` a request to give it back. A task that is sure to run may be sent while
 its last input is still being made there, straight from `waiting`. `fenced` waits until an earlier attempt on a lost
-host can no longer write. A retry is checked again; so is a `done` temp that is gone and turns out to be needed.
+host can no longer write, or until an input shows on a host. A retry is checked again; so is a `done` task whose files
+are gone and turn out to be needed.
 """
 
 from __future__ import annotations
@@ -14,19 +15,21 @@ from typing import TYPE_CHECKING, Any
 from pwflow.graph.resources import Request
 
 if TYPE_CHECKING:
+    from pwflow.core.gang import Gang
     from pwflow.core.host import Host, Lane
+    from pwflow.core.shelves import Entry
 
 WAITING, CHECKING, READY, SENT, RECALLING = "waiting", "checking", "ready", "sent", "recalling"
 RUNNING, FENCED, DONE, FAILED, SKIPPED = "running", "fenced", "done", "failed", "skipped"
 
 _NEXT = {
     WAITING: {CHECKING, SENT, SKIPPED, FAILED},
-    CHECKING: {DONE, READY, WAITING, FENCED, FAILED},
-    READY: {SENT, FAILED},
-    SENT: {RUNNING, RECALLING, READY, WAITING, FENCED},
-    RECALLING: {RUNNING, READY, FENCED},
-    RUNNING: {DONE, FAILED, CHECKING, READY, FENCED},
-    FENCED: {CHECKING, FAILED},
+    CHECKING: {DONE, READY, WAITING, FENCED, FAILED, SKIPPED},
+    READY: {SENT, CHECKING, FAILED, SKIPPED},
+    SENT: {RUNNING, RECALLING, READY, WAITING, CHECKING, FENCED, SKIPPED},
+    RECALLING: {RUNNING, READY, CHECKING, FENCED, SKIPPED},
+    RUNNING: {DONE, FAILED, CHECKING, READY, FENCED, SKIPPED},
+    FENCED: {CHECKING, FAILED, SKIPPED},
     DONE: {WAITING},
     FAILED: set(),
     SKIPPED: set(),
@@ -56,9 +59,14 @@ class Node:
     retries = 0
     sure_request: Request | None = None
     """Its request, if it has to run whatever its inputs turn out to be, and needs no check first."""
+    steal = True
+    """It may run away from its inputs."""
+    home: int | None = None
+    """The id of the host that a partition gave it."""
 
     # The graph's.
     target = False
+    is_unwanted = False
     pinned = False
     """Asked for itself, so its files must be there and stay."""
     present = True
@@ -72,6 +80,10 @@ class Node:
     unmet = 0
     may_lack: frozenset[Node] = frozenset()
     """Temps that it waits for, but only as optional inputs."""
+    times_lost = 0
+    """How often its files have gone with their host."""
+    lost_input = False
+    """That has happened to one of its inputs since its check."""
 
     # The queue's.
     path = rank = 0.0
@@ -79,12 +91,26 @@ class Node:
     frees: Node | None = None
     """A temp that was still there when this task's turn came nearer, and that may be waiting for it."""
     request = _ONE_CORE
+    entry: Entry
+    """Its latest place in a line."""
+    time: float = 0
+    """As declared. Its request has it only if some host has an end."""
+    holders_of_inputs: tuple[int, ...] = ()
+    near: tuple[int, ...] = ()
+    """The ids of the hosts that it is queued for."""
+    fresh = False
 
     # Its attempts'.
     tries = failures = mem_floor = 0
     lost_on: tuple[int, ...] = ()
     """The hosts that were lost while it ran there, once for each time."""
     had_free_try = False
+    time_floor: float = 0
+    """It was cut short, so its next host must have this long left."""
+    evictions = 0
+    """Since its checkpoint last moved on."""
+    false_starts = 0
+    """Attempts that ended for want of an input."""
     was_stranded = False
     """It was sent ahead to a host that was then lost. It may be the cause, so it is not sent ahead again."""
     avoid: frozenset[int] = frozenset()
@@ -115,6 +141,8 @@ class Attempt:
         "ahead",
         "follows",
         "follower",
+        "began_at",
+        "gang",
     )
 
     def __init__(self, attempt_id: int, node: Node, host: Host, lane: Lane, ahead: bool) -> None:
@@ -123,8 +151,8 @@ class Attempt:
         self.number = node.tries
         self.host = host
         self.lane = lane
-        self.request = node.request
-        self.cores = host.cores_for(node.request)
+        self.request = lane.request
+        self.cores = host.cores_for(lane.request)
         self.gpus: list[str] = []
         self.width = 0
         """How many attempts of its lane may run at once, as of when it is sent."""
@@ -133,6 +161,8 @@ class Attempt:
         self.follows: Attempt | None = None
         """Until it begins: the attempt that makes its last input, and whose place it takes if that succeeds."""
         self.follower: Attempt | None = None
+        self.began_at = 0.0
+        self.gang: Gang | None = None
 
     def __repr__(self) -> str:
         return f"<attempt {self.id} of {self.node.name} on {self.host.name}>"

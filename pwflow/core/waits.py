@@ -2,54 +2,35 @@
 
 from __future__ import annotations
 
-from math import inf
-from typing import Generic, TypeVar
-
-from pwflow.core.host import LOST, RETIRED, STARTING, UNUSED, Host
+from pwflow.core.host import LEAVING, LOST, RETIRED, STARTING, UNUSED, Host
 from pwflow.core.messages import Action, Connect, HostLost
 from pwflow.core.state import Node
+from pwflow.core.timetable import Timetable
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 300.0
 
-T = TypeVar("T")
 
-
-class _Timetable(Generic[T]):
-    def __init__(self) -> None:
-        self.times: dict[T, float] = {}
-        self.earliest = inf
-
-    def add(self, item: T, when: float) -> None:
-        self.times[item] = when
-        self.earliest = min(self.earliest, when)
-
-    def take(self, items: list[T]) -> list[T]:
-        if items:
-            for item in items:
-                del self.times[item]
-            self.earliest = min(self.times.values(), default=inf)
-        return items
-
-    def take_due(self, now: float) -> list[T]:
-        return self.take([item for item, when in self.times.items() if when <= now])
-
-
-class Fences(_Timetable[Node]):
+class Fences(Timetable[Node]):
     """A task stays fenced until its last host is swept, or the lease there has surely run out."""
 
     def __init__(self) -> None:
         super().__init__()
         self._hosts: dict[Node, Host | None] = {}
+        self._late: dict[Node, int] = {}
 
-    def put_up(self, node: Node, host: Host | None, until: float) -> None:
-        self._hosts[node] = host
+    def put_up(self, node: Node, host: Host | None, until: float, late: int = 0) -> None:
+        """`late` is the id of the attempt that did not see its inputs, if that is all that the task waits for."""
+        self._hosts[node], self._late[node] = host, late
         self.add(node, until)
+
+    def take_visible(self, attempt_id: int) -> list[Node]:
+        return self.take([node for node in self.times if self._late[node] == attempt_id != 0])
 
     def take_swept(self, host: Host) -> list[Node]:
         return self.take([node for node in self.times if self._hosts[node] is host])
 
 
-class Logins(_Timetable[Host]):
+class Logins(Timetable[Host]):
     def __init__(self, hosts: list[Host], actions: list[Action]) -> None:
         super().__init__()
         self._actions = actions
@@ -67,9 +48,13 @@ class Logins(_Timetable[Host]):
     def lost(self, event: HostLost) -> None:
         host = event.host
         host.failed_logins += host.state == STARTING
-        if host.state != RETIRED:
+        for_good = event.for_good or host.state == LEAVING
+        if host.state == RETIRED:
+            host.is_given_up = True
+        else:
             host.state = LOST
-            if event.for_good:
+            if for_good:
+                self.discard(host)
                 host.is_given_up = True
             else:
                 self.add(host, event.now + min(_FIRST_PAUSE * 2 ** min(host.losses, 20), _LONGEST_PAUSE))

@@ -11,6 +11,7 @@ import pytest
 from pwflow.core import messages as m
 from pwflow.core.blame import Blame
 from pwflow.core.choice import Chooser
+from pwflow.core.endings import Endings
 from pwflow.core.graph import Graph
 from pwflow.core.host import Host
 from pwflow.core.placement import Placement
@@ -53,14 +54,14 @@ def test_the_command_runs_a_range_of_seeds():
 # Each of these is given the method that it replaces, and then that method's arguments.
 
 
-def no_fence(put_up, fences, node, host, until):
+def no_fence(put_up, fences, node, host, until, late=0):
     put_up(fences, node, host, 0.0)
 
 
-def stale_ids_accepted(on_ended, core, event):
-    if event.attempt not in core.books.attempts and core.books.attempts:
+def stale_ids_accepted(handle, core, event):
+    if type(event) is m.Ended and event.attempt not in core.books.attempts and core.books.attempts:
         event = event._replace(attempt=max(core.books.attempts))
-    on_ended(core, event)
+    return handle(core, event)
 
 
 def a_core_too_many(come_up, host, cores, mem, gpus):
@@ -89,7 +90,7 @@ def absent_temps_overlooked(*_):
 def recall_is_an_order(on_tick, core, event):
     on_tick(core, event)
     for attempt in [attempt for attempt in core.books.attempts.values() if attempt.node.state == "recalling"]:
-        core._on_returned(m.Returned(attempt.id))
+        core._handlers[m.Returned](m.Returned(attempt.id))
 
 
 def followers_start_at_once(add, lanes, order):
@@ -107,9 +108,9 @@ def blamed_without_proof(succeeded, blame, node, host):
     return succeeded(blame, node, host) + [(host, 1)]
 
 
-def retired_at_any_cost(reject, core, attempt, outcome):
-    reject(core, attempt, outcome)
-    core._actions.append(m.Retire(attempt.host, 1))
+def retired_at_any_cost(reject, endings, attempt, *rest):
+    reject(endings, attempt, *rest)
+    endings._actions.append(m.Retire(attempt.host, 1))
 
 
 def does_nothing(*_):
@@ -126,7 +127,7 @@ SABOTAGE = [
     (Fences, "put_up", no_fence, "two attempts write"),
     (Lease, "echoed", lease_outlasts_the_fence, "two attempts write"),
     (Journal, "sync", does_nothing, "two attempts write|differs from a serial build"),
-    (Scheduler, "_on_ended", stale_ids_accepted, "is accepted that"),
+    (Scheduler, "handle", stale_ids_accepted, "is accepted that"),
     (Scheduler, "_on_tick", recall_is_an_order, "withdrawn although it has started|two attempts write"),
     (Host, "come_up", a_core_too_many, "runs more than it has"),
     (Host, "take", always_the_first_gpu, "GPU of .* is shared"),
@@ -136,7 +137,7 @@ SABOTAGE = [
     (Graph, "fail", lost_target_forgotten, "succeeds without its target"),
     (Lanes, "add", followers_start_at_once, "starts before its input"),
     (Blame, "succeeded", blamed_without_proof, "is retired after only"),
-    (Scheduler, "_reject", retired_at_any_cost, "the last host, .* is retired"),
+    (Endings, "_unsuccessful", retired_at_any_cost, "the last host, .* is retired"),
     (Placement, "reconsider", does_nothing, "hang"),
 ]
 

@@ -1,0 +1,120 @@
+"""Hosts that are expected, come, reach their end, are drained or are lost."""
+
+from __future__ import annotations
+
+from math import inf
+
+from pwflow.core import messages as m
+from pwflow.core.endings import Endings
+from pwflow.core.host import LEAVING, LOST, STARTING, Host
+from pwflow.core.run import WORKING, Run
+from pwflow.core.timetable import Timetable
+from pwflow.core.waits import Logins
+
+
+class Membership:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._pool = run.pool
+        self.endings = Endings(run, self._let_go)
+        self.logins = Logins(run.hosts, run.actions)
+        self.ends: Timetable[Host] = Timetable()
+        self.newcomers: list[Host] = []
+        """Their lifetime counts from the first Tick, when they could first be given a task."""
+
+    def expect(self, event: m.Expect) -> None:
+        if event.prospect not in self._pool.prospects:
+            self._pool.prospects.append(event.prospect)
+        if event.prospect.lifetime < inf:
+            self._start_timing()
+        self._pool.recount()
+
+    def unexpect(self, event: m.Unexpect) -> None:
+        if event.prospect in self._pool.prospects:
+            self._pool.prospects.remove(event.prospect)
+            self._run.host_changed(None)
+
+    def added(self, event: m.HostAdded) -> None:
+        event.host.state = STARTING
+        self._pool.add(event.host)
+        self._pool.recount()
+
+    def up(self, event: m.HostUp) -> None:
+        run, host = self._run, event.host
+        if host.is_given_up:
+            return
+        host.come_up(event.cores, event.mem, event.gpus)
+        for node in run.fences.take_swept(host):
+            run.check_again(node)
+        if host.origin or event.ends_at < inf:
+            self.newcomers.append(host)
+        self.rescheduled(m.Rescheduled(host, event.ends_at))
+
+    def rescheduled(self, event: m.Rescheduled) -> None:
+        host = event.host
+        if not host.is_connected or host.is_evicted:
+            return
+        host.ends_at = event.ends_at
+        self.ends.discard(host)
+        if event.ends_at < inf:
+            self.ends.add(host, event.ends_at)
+            self._start_timing()
+        self._run.host_changed(host)
+
+    def _start_timing(self) -> None:
+        """Until now, times were left out of requests, where they would only have split the lines."""
+        if not self._pool.is_timed:
+            self._pool.is_timed = True
+            self._pool.recount()
+            self._run.placement.reconsider()
+            self._run.offer_again(self._run.placement.ready.all_lines())
+
+    def tick(self, now: float) -> None:
+        for host in self.newcomers:
+            host.lifetime = host.ends_at - now
+            if host.origin:
+                host.origin.samples.append(host)
+        if self.newcomers:
+            self.newcomers.clear()
+            self._run.host_changed(None)
+        for host in self.ends.take_due(now):
+            self.drain(m.Drain(host, evict=True))
+
+    def drain(self, event: m.Drain) -> None:
+        run, host = self._run, event.host
+        if host.is_given_up or host.is_evicted:
+            return
+        host.state = LEAVING
+        run.books.recall_all(host)
+        if event.evict:
+            host.is_evicted = True
+            run.actions += (m.Cancel(attempt, at_once=False) for attempt in reversed(host.attempts.values()))
+        if host.attempts:
+            run.host_changed(host)
+        else:
+            self._let_go(host)
+
+    def _let_go(self, host: Host) -> None:
+        host.state, host.is_given_up = LOST, True
+        self.logins.discard(host)
+        self._run.actions.append(m.Drained(host))
+        self._disconnected(host)
+        self._run.host_changed(host)
+
+    def lost(self, event: m.HostLost) -> None:
+        host = event.host
+        if not host.is_given_up:
+            self.logins.lost(event)
+            self._disconnected(host)
+            self.endings.host_lost(event)
+            self._run.host_changed(host)
+
+    def _disconnected(self, host: Host) -> None:
+        host.is_connected = False
+        self.ends.discard(host)
+        if host.is_given_up and host.is_added:
+            self._pool.forget(host)
+
+    @property
+    def earliest(self) -> float:
+        return min(self.ends.earliest, self.logins.earliest if self._run.state == WORKING else inf)

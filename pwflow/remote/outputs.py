@@ -3,8 +3,8 @@
 Nothing is removed here unless it is just as a task made it, or was written by an attempt that did not succeed.
 From the run message: `out`, the paths (a directory ends in "/"); `ours`, the stamps of what earlier successes made;
 `debris`, where an unfinished attempt may have written, each with what lay there before it; `private`, the folder name
-of an atomic attempt; `litter`, such folders left by earlier ones; and `failed_before`, if the `._fail_` files are
-known to be the last attempt's.
+of an atomic attempt; `litter`, such folders left by earlier ones; `failed_before`, if the `._fail_` files are
+known to be the last attempt's; and `portable`, if the outputs are to be sent to other machines.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from pwflow.remote.stamps import content_digest, digest, is_as_made, is_visible,
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from typing import Any
 
     from pwflow.remote.protocol import Message
@@ -43,20 +44,30 @@ class Outputs:
         self._folders: list[str] = []
         self._ours: dict[str, Any] = order.get("ours", {})
         self.is_atomic = "private" in order
-        self.has_directory = self._paths != self._declared
+        self._has_directory = self._paths != self._declared
+        self.is_slow = self._has_directory or "portable" in order
+        """Whether looking after them may take long."""
+        self.has_directory = self.is_slow
+        self.replaces_any = bool(self._ours)
         self.kept: list[str] = []
         if self.is_atomic:
             self.written = [private_path(path, order["private"]) for path in self._paths]
             self._folders = list(dict.fromkeys(map(os.path.dirname, self.written)))
 
-    def prepare(self) -> None:
+    def make_way(self) -> None:
         for folder in self._order.get("litter", ()):
             remove(folder)
-        for declared, path, written in zip(self._declared, self._paths, self.written):
+        for declared, path in zip(self._declared, self._paths):
             if os.path.lexists(path):
                 if declared == path and os.path.isdir(path) and not os.path.islink(path):
                     raise OutputError(f"{path} is a directory; an output that is one must end in '/'")
                 self._clear(path)
+
+    def prepare(self) -> None:
+        self.make_way()
+        if "portable" in self._order and "checkpoint" in self._order:
+            os.makedirs(os.path.dirname(self._order["checkpoint"]) or ".", exist_ok=True)
+        for declared, path, written in zip(self._declared, self._paths, self.written):
             folder = os.path.dirname(written) if declared == path else written
             if folder and not os.path.isdir(folder):
                 try:
@@ -92,17 +103,23 @@ class Outputs:
 
     def accept(self) -> Message:
         """Publish the outputs, drop the copies that they replace, and return their stamps."""
-        stamps = None if self.is_atomic or self.has_directory else self._stamp_plain_files()
+        stamps = None if self.is_atomic or self._has_directory else self._stamp_plain_files()
         if stamps is None:
             self._verify()
         side_files = self._publish() if self.is_atomic else []
+        if stamps is None and "portable" in self._order:
+            for path in filter(os.path.islink, self._paths):
+                _replace_link(path)
         result: Message = {"stamps": stamps or [self._stamp(path) for path in self._paths]}
         if side_files:
             result["side"] = {path: self._stamp(path) for path in side_files}
+        self.drop_old_copies(side_files)
+        return result
+
+    def drop_old_copies(self, side_files: Sequence[str] = ()) -> None:
         for path, made in self._ours.items():
             if path in self._paths or path in side_files:
                 self._drop_old_copy(path, made)
-        return result
 
     def _drop_old_copy(self, path: str, made: list[Any]) -> None:
         # Half a directory would pass for one that the user has altered. Under this name, the next attempt knows it.
@@ -167,3 +184,14 @@ def _move_out(written: str, path: str) -> None:
         os.unlink(written)
     else:
         os.rename(written, path)
+
+
+def _replace_link(path: str) -> None:
+    """On another machine a link could lead nowhere, so the file that it names takes its place."""
+    import shutil
+
+    target = os.path.realpath(path)
+    if not os.path.isfile(target):
+        raise OutputError(f"its output {path} is a link to a directory, which staged storage cannot send; copy it")
+    os.unlink(path)
+    shutil.copy2(target, path)

@@ -1,0 +1,72 @@
+"""The one call into METIS 5. It goes to the library itself, since the Python bindings drop all weights but the first."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+
+from pwflow.errors import PwflowError
+
+VARIABLE = "PWFLOW_METIS"
+_NAMES = ("libmetis.so.5", "libmetis.so", "libmetis.dylib")
+_OPTIONS = 40
+_OK = 1
+
+
+class Metis:
+    def __init__(self) -> None:
+        named = os.environ.get(VARIABLE)
+        beside_python = [os.path.join(sys.prefix, "lib", name) for name in _NAMES]
+        for name in [named] if named else [*_NAMES, *beside_python]:
+            try:
+                library = ctypes.CDLL(name)
+                set_defaults, self._split = library.METIS_SetDefaultOptions, library.METIS_PartGraphRecursive
+                break
+            except (OSError, AttributeError):
+                continue
+        else:
+            problem = f"{VARIABLE} names {named}, which is not that" if named else "it is not installed"
+            raise PwflowError(
+                f"--partition needs the METIS 5 library, and {problem}. Install libmetis5 (Debian, Ubuntu) or metis "
+                f"(conda-forge, Fedora), or give the path of libmetis.so in {VARIABLE}"
+            )
+        # Its integers have 32 or 64 bits, as it was built. It shows which by how much of this it fills with -1.
+        options = (ctypes.c_int32 * (2 * _OPTIONS))()
+        set_defaults(options)
+        self._integer = "q" if options[-1] else "i"
+
+    def split(
+        self, neighbours: Sequence[Mapping[int, int]], weights: Sequence[Sequence[int]], shares: Sequence[float]
+    ) -> list[int]:
+        """Each vertex's part. Every one of a vertex's `weights` is balanced over the parts by their `shares`.
+
+        `neighbours` gives the weight of each edge, from both its ends.
+        """
+        kinds, total = len(weights[0]), sum(shares)
+        parts = self._integers([0] * len(weights))
+        arguments = [
+            self._integers([len(weights)]),
+            self._integers([kinds]),
+            self._integers(accumulate(map(len, neighbours), initial=0)),
+            self._integers([other for edges in neighbours for other in edges] or [0]),
+            self._integers(weight for vertex in weights for weight in vertex),
+            None,
+            self._integers([weight for edges in neighbours for weight in edges.values()] or [0]),
+            self._integers([len(shares)]),
+            array("f", [share / total for share in shares for _ in range(kinds)]),
+            array("f", [1.03] * kinds),
+            None,
+            self._integers([0]),
+            parts,
+        ]
+        status = self._split(*(ctypes.c_void_p(each and each.buffer_info()[0]) for each in arguments))  # type: ignore[attr-defined]
+        if status != _OK:
+            raise PwflowError(f"METIS could not partition the graph (its status was {status})")
+        return parts.tolist()
+
+    def _integers(self, values: Iterable[int]) -> array[int]:
+        return array(self._integer, values)

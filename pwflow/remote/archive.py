@@ -1,0 +1,212 @@
+"""Files and directories as one stream of bytes, written and read in bounded memory.
+
+Each entry is a line `[depth, kind, name, mode, mtime, size or link target]`, then a file's content, then a digest of
+both. Entries come depth first. The stream never says where it is to go: one of depth 0 takes the receiver's next path,
+and any other is one plain name in a directory that this stream has made. So no sender can reach outside those paths.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+from stat import S_IRWXU, S_ISDIR, S_ISLNK, S_ISREG
+
+from pwflow.remote.protocol import to_json
+from pwflow.remote.stamps import blake2b, is_visible
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Generator, Iterator
+    from typing import Any
+
+FILE, DIRECTORY, LINK, NOTHING = "file", "directory", "link", "nothing"
+_BLOCK = 1 << 18
+_DIGEST = 16
+_LONGEST_LINE = 1 << 16
+_PERMISSIONS = 0o777
+
+
+def pack(paths: list[str], stamps: list[Any], may_lack: bool = False) -> Iterator[bytes]:
+    """Where a path has a stamp, `[size, mtime]`, it must still be like that. Raises OSError."""
+    for path, made in zip(paths, stamps):
+        if may_lack and not os.path.exists(path):
+            yield from _entry([0, NOTHING, "", 0, 0, 0])
+            continue
+        os.stat(path)
+        if made and not is_visible(path, *made):
+            raise OSError(f"{path} was changed after the task that made it had ended")
+        inside = os.path.join(os.path.realpath(path), "")
+        pending = [(0, path)]
+        while pending:
+            depth, path = pending.pop()
+            yield from _pack_one(depth, path, inside, pending)
+
+
+def _pack_one(depth: int, path: str, inside: str, pending: list[tuple[int, str]]) -> Iterator[bytes]:
+    status = os.lstat(path)
+    if S_ISLNK(status.st_mode) and (not depth or (os.path.isfile(path) and not _stays_within(path, depth, inside))):
+        status = os.stat(path)  # the file that it names would not be there
+    about = [os.path.basename(path) if depth else "", status.st_mode & _PERMISSIONS, status.st_mtime_ns]
+    if S_ISREG(status.st_mode):
+        yield from _entry([depth, FILE, *about, status.st_size], _content(path, status))
+    elif S_ISLNK(status.st_mode):
+        yield from _entry([depth, LINK, *about, os.readlink(path)])
+    elif S_ISDIR(status.st_mode):
+        names = sorted((name for name in os.listdir(path) if not name.startswith(".pwflow")), reverse=True)
+        pending += [(depth + 1, os.path.join(path, name)) for name in names]
+        yield from _entry([depth, DIRECTORY, *about, 0])
+    else:
+        raise OSError(f"{path} is not a file, a directory or a link")
+
+
+def _stays_within(link: str, depth: int, inside: str) -> bool:
+    reached = os.path.normpath(os.path.join("x/" * (depth - 1), os.readlink(link)))
+    return not (reached + "/").startswith(("/", "../")) and os.path.realpath(link).startswith(inside)
+
+
+def _content(path: str, status: os.stat_result) -> Iterator[bytes]:
+    left = status.st_size
+    with open(path, "rb", buffering=0) as file:
+        while left and (block := file.read(min(left, _BLOCK))):
+            left -= len(block)
+            yield block
+        after = os.fstat(file.fileno())
+    if left or (after.st_size, after.st_mtime_ns) != (status.st_size, status.st_mtime_ns):
+        raise OSError(f"{path} changed while it was being sent")
+
+
+def _entry(header: list[Any], content: Iterator[bytes] | None = None) -> Iterator[bytes]:
+    line = to_json(header).encode("ascii") + b"\n"
+    hasher = blake2b(line, digest_size=_DIGEST)
+    yield line
+    for block in content or ():
+        hasher.update(block)
+        yield block
+    yield hasher.digest()
+
+
+class Unpacker:
+    """Raises OSError, or ValueError for a bad stream. A file gets its name only once it is whole and checked.
+
+    `limit` bounds the bytes plus the entries within directories, which is how a stamp counts a size.
+    """
+
+    def __init__(self, paths: list[str], token: str, limit: int | None = None) -> None:
+        self._paths = paths[::-1]
+        self._partial_name = f".pwflow-part-{token}"
+        self._left = float("inf") if limit is None else limit
+        self._buffer = bytearray()
+        self._open: list[tuple[str, int, int]] = []
+        """The directories that are being filled, outermost first, each with the mode and mtime that it is to get."""
+        self._is_within_entry = False
+        self._steps = self._entries()
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+        next(self._steps)
+
+    def finish(self) -> None:
+        if self._paths or self._buffer or self._is_within_entry:
+            raise ValueError("the stream ended early")
+        self._close_directories(0)
+
+    def close(self) -> None:
+        """Removes a half-written file."""
+        self._steps.close()
+
+    def _entries(self) -> Generator[None, None, None]:
+        while True:
+            while (end := self._buffer.find(b"\n", 0, _LONGEST_LINE)) < 0:
+                if len(self._buffer) >= _LONGEST_LINE:
+                    raise ValueError("the stream is damaged")
+                yield
+            self._is_within_entry = True
+            yield from self._unpack_one(self._take(end + 1))
+            self._is_within_entry = False
+
+    def _take(self, size: int) -> bytes:
+        data = bytes(self._buffer[:size])
+        del self._buffer[:size]
+        return data
+
+    def _unpack_one(self, line: bytes) -> Iterator[None]:
+        depth, kind, name, mode, mtime, detail = _read_header(line)
+        path = self._path_for(depth, name)
+        self._left -= bool(depth) + (detail if kind == FILE else 0)
+        if self._left < 0:
+            raise ValueError("it is larger than expected")
+        hasher = blake2b(line, digest_size=_DIGEST)
+        if kind != NOTHING and not depth:
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        if kind in (NOTHING, DIRECTORY):
+            yield from self._verify(hasher)
+            if kind == DIRECTORY:
+                self._open_directory(path, mode, mtime)
+            return
+        partial = os.path.join(os.path.dirname(path), self._partial_name)
+        try:
+            if kind == LINK:
+                os.symlink(detail, partial)
+            else:
+                yield from self._write(partial, detail, mode, hasher)
+            yield from self._verify(hasher)
+            os.utime(partial, ns=(mtime, mtime), follow_symlinks=False)
+            os.rename(partial, path)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(partial)
+            raise
+
+    def _path_for(self, depth: int, name: str) -> str:
+        if depth > len(self._open) or not (depth or self._paths):
+            raise ValueError("the stream holds a file that was not asked for")
+        self._close_directories(depth)
+        return os.path.join(self._open[-1][0], name) if depth else self._paths.pop()
+
+    def _write(self, path: str, size: int, mode: int, hasher: Any) -> Iterator[None]:
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            while size:
+                while not self._buffer:
+                    yield
+                block = self._take(size)
+                size -= len(block)
+                hasher.update(block)
+                file.write(block)
+            os.fchmod(file.fileno(), mode)
+
+    def _verify(self, hasher: Any) -> Iterator[None]:
+        while len(self._buffer) < _DIGEST:
+            yield
+        if self._take(_DIGEST) != hasher.digest():
+            raise ValueError("it was damaged on its way")
+
+    def _open_directory(self, path: str, mode: int, mtime: int) -> None:
+        if os.path.islink(path) or not os.path.isdir(path):  # a host may have some of its files already
+            os.mkdir(path)
+        os.chmod(path, mode | S_IRWXU)
+        self._open.append((path, mode, mtime))
+
+    def _close_directories(self, depth: int) -> None:
+        while len(self._open) > depth:
+            path, mode, mtime = self._open.pop()
+            os.utime(path, ns=(mtime, mtime))
+            os.chmod(path, mode)
+
+
+def _read_header(line: bytes) -> list[Any]:
+    try:
+        depth, kind, name, mode, mtime, detail = header = list(json.loads(line))
+    except (ValueError, TypeError, RecursionError):
+        raise ValueError("the stream is damaged") from None
+    if (
+        tuple(map(type, header)) != (int, str, str, int, int, str if kind == LINK else int)
+        or kind not in ((FILE, DIRECTORY, LINK) if depth else (FILE, DIRECTORY, NOTHING))
+        or min(depth, 0 if kind == LINK else detail) < 0
+        or mode & ~_PERMISSIONS
+        or abs(mtime) >= 1 << 63
+    ):
+        raise ValueError("the stream is damaged")
+    if depth and (name in ("", ".", "..") or "/" in name or name.startswith(".pwflow")):
+        raise ValueError(f"the stream holds the name {name[:80]!r}, which no file in a directory can have")
+    return header

@@ -1,0 +1,89 @@
+"""A worker's storage where that is more than a shared folder: a Gfarm mount, or a work folder with staged files.
+
+The setup message's `storage` may hold `gfarm`, the working folder's path in Gfarm; `staged`, the folder to make a work
+folder in; `tell_names`; and `clear_mounts`. An order with `staged` waits until the master releases it.
+"""
+
+from __future__ import annotations
+
+import os
+
+from pwflow.remote import gfarm
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from pwflow.remote.depot import Depot
+    from pwflow.remote.loop import Loop
+    from pwflow.remote.protocol import Message
+
+# Tasks that are being killed may still write, and some tools leave read-only folders.
+_REMOVE = """for try in 1 2 3 4 5; do
+    rm -rf "$files" && break
+    find "$files" -type d ! -perm -700 -exec chmod u+rwx {} ';'
+    [ $try = 1 ] || sleep 1
+done"""
+
+
+class Storage:
+    """Raises OSError if the host cannot provide it. `workdir` is where tasks are to run."""
+
+    def __init__(self, loop: Loop, settings: Message, send: Callable[[Message], object]) -> None:
+        self._loop = loop
+        self._send = send
+        self._wishes = wishes = settings["storage"]
+        self._depot: Depot | None = None
+        self._released: dict[int, str] = {}
+        self._waiting: dict[int, Callable[[], object]] = {}
+        self.workdir: str = os.path.expanduser(settings["workdir"])
+        if "gfarm" in wishes:
+            self.workdir = gfarm.reach(self.workdir, wishes["gfarm"], {**os.environ, **settings["env"]})
+        elif "staged" in wishes:
+            self.workdir = _make_work_folder(wishes["staged"])
+        # Now, while the environment is still the login's.
+        self._names = [os.uname().nodename, *os.environ.get("SSH_CONNECTION", "").split()[2:3]]
+        self._mounts = gfarm.clear_mounts() if "clear_mounts" in wishes else None
+
+    def greet(self) -> None:
+        if "tell_names" in self._wishes:
+            self._send({"op": "names", "names": self._names})
+        if self._mounts:
+            self._send({"op": "mounts", "cleared": self._mounts[0], "stuck": self._mounts[1]})
+
+    def obey(self, message: Message) -> None:
+        if self._depot is None:
+            from pwflow.remote.depot import Depot
+
+            self._depot = Depot(self._loop, self._send)
+        if message["do"] == "release":
+            # In turn, or a removal that was asked for earlier could hit what the attempt writes.
+            self._depot.after_all(lambda: self._release(message["id"], message["problem"]))
+        else:
+            self._depot.ask(message)
+
+    def _release(self, attempt: int, problem: str) -> None:
+        self._released[attempt] = problem
+        if attempt in self._waiting:
+            self._waiting[attempt]()
+
+    def await_inputs(self, attempt: int, wake: Callable[[], object], is_stopped: Callable[[], object]) -> Iterator[None]:
+        """Yields until the attempt's inputs are here. Raises OSError if they will not come."""
+        self._waiting[attempt] = wake
+        while attempt not in self._released and not is_stopped():
+            yield
+        del self._waiting[attempt]
+        if problem := self._released.pop(attempt, ""):
+            raise OSError(problem)
+
+
+def _make_work_folder(parent: str | None) -> str:
+    from pwflow.remote.tenancy import Tenancy
+
+    parent = os.path.expanduser(parent or os.environ.get("TMPDIR") or "/var/tmp")
+    folders = Tenancy(parent, "work", _REMOVE)
+    try:
+        folders.clear_abandoned()
+        return folders.move_in()
+    except OSError as error:
+        raise OSError(f"cannot make a work folder in {parent}: {error.strerror}") from None

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pwflow.errors import PwflowError
 from pwflow.graph.paths import key_of
 from pwflow.graph.resources import Request
+from pwflow.graph.rounding import whole_mib
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.view import Paths, TaskView, Values
 from pwflow.workflow.declaring.declaration import Site
@@ -19,6 +20,7 @@ from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import FILE, Task
 from pwflow.workflow.reruns.recipes import Recipes, Warn
 from pwflow.workflow.reruns.stock import Stock
+from pwflow.workflow.scripts import ScriptCheck
 
 if TYPE_CHECKING:
     from pwflow.workflow.python.packing import Packer
@@ -34,6 +36,9 @@ class Actions:
         self._stock = stock
         self._warn = warn
         self._sites: set[Site] = set()
+        self._scripts = ScriptCheck(plan.root, recipes, warn)
+        self._varying_sites: set[Site] = set()
+        """Lines whose tasks may each run another script."""
         self._requests: dict[Properties, Request] = {DEFAULTS: _ONE_CORE}
 
     @cached_property
@@ -53,8 +58,9 @@ class Actions:
             site = task.declaration.site
             if site is not last and site not in self._sites and len(self._sites) < _MOST_SITES and task.has_action:
                 self._sites.add(last := site)
+                if task.role is FILE and self._scripts.look_at(task):
+                    self._varying_sites.add(site)
                 if isinstance(task.declaration.run, str):
-                    self._warn_of_scripts(task)
                     for message in self._recipes.template(task).habits():
                         self._warn(message, task.place)
                 elif task.role is FILE:
@@ -62,6 +68,8 @@ class Actions:
         for task in unsettled:
             if task.has_action:
                 self.check(task, inputs_are_known=not task.parts)
+                if task.declaration.site in self._varying_sites and not self._scripts.look_at(task):
+                    self._varying_sites.remove(task.declaration.site)
 
     def check(self, task: Task, inputs_are_known: bool = True) -> None:
         run, properties = task.declaration.run, task.declaration.properties
@@ -89,25 +97,13 @@ class Actions:
                 except ValueError as error:
                     raise PwflowError(str(error), task.place) from None
 
-    def _warn_of_scripts(self, task: Task) -> None:
-        root = self._plan.root
-        parts = task.parts
-        items = [item for item in parts.input + parts.needs if isinstance(item, str)] if parts else task.reads
-        for word in self._recipes.template(task).script_words() if task.role is FILE else ():
-            key = key_of(word, root)
-            if not key.startswith(("/", "..")) and os.path.isfile(key):
-                declared = {key_of(item, root) for item in items}.union(task.makes)
-                if key not in declared and not any(key.startswith(folder + "/") for folder in declared):
-                    message = f"the command runs {word}, but a change to that reruns nothing; add needs={word!r}"
-                    self._warn(message, task.place)
-
     def values(self, task: Task, output: tuple[str, ...], cores: int, mem: int, input_list: str) -> dict[str, object]:
         """What a command's placeholders stand for."""
         uses = self._recipes.template(task).uses
         values: dict[str, object] = {
             "task": task.name,
             "cores": cores,
-            "mem_mb": -(-mem >> 20),
+            "mem_mb": whole_mib(mem),
             "input_list": input_list,
         }
         if task.wildcards:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 
 from pwflow.errors import PwflowError
 from pwflow.graph.paths import show_name
-from pwflow.graph.resources import CORE
+from pwflow.graph.rounding import whole_cores
 from pwflow.workflow.planning.task import FILE, NAMED, UNSETTLED, Task
 from pwflow.workflow.reruns.changes import some
 from pwflow.workflow.reruns.freshness import Freshness, Verdict
+from pwflow.workflow.reruns.temps import sure_readers
 from pwflow.workflow.study import Study
 
 
@@ -64,15 +64,8 @@ class Preview:
             if target.role is not NAMED:
                 self._remake([target] if target.role is FILE else target.file_deps(), "it is missing")
         if self.unknown and self._gone:
-            self._revive_for_unknown()
-
-    def _revive_for_unknown(self) -> None:
-        """A task that waits on `later` is still sure to run if it is a named one, or if its output is missing."""
-        wanted: set[Task] = set()
-        for task in reversed(self.order):
-            if task in self.unknown and task.has_action and (task in wanted or not task.is_temp):
-                if task.role is NAMED or not all(map(os.path.exists, task.makes)):
-                    wanted.update(task.file_deps())
+            for task in sure_readers(self.order):
+                if task in self.unknown and task.has_action:
                     self._revive(task)
 
     def _expand(self, gate: Task) -> bool:
@@ -155,7 +148,7 @@ class Preview:
             "mem_mb" in template.uses and callable(mem)
         ):
             return template.text.strip()
-        cores, mem = 1 if callable(cores) else -(-cores // CORE), 0 if callable(mem) else mem
+        cores, mem = 1 if callable(cores) else whole_cores(cores), 0 if callable(mem) else mem
         try:
             return template.show(study.actions.values(task, task.output, cores, mem, "INPUT_LIST"))
         except ValueError as error:

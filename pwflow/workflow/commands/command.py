@@ -80,21 +80,11 @@ class Template:
         """Warnings about Snakemake's placeholders, which are plain text here."""
         return habits_in(self._masked) if "{" in self._masked else []
 
-    def script_words(self) -> list[str]:
-        """The literal words that look like the path of a script being run. No file is looked at."""
-        from pwflow.workflow.commands.script_words import find_scripts, literal
+    def script_words(self, values: Mapping[str, object] | None = None) -> list[str]:
+        """The words that look like the path of a script being run, with `values` filled in. No file is looked at."""
+        from pwflow.workflow.commands.script_words import scripts_in
 
-        words = [word if isinstance(word, str) else "" for word in self._split()]
-        if words and "=" not in words[0]:
-            return find_scripts([words])
-        from pwflow.workflow.commands.shell_syntax import Scanner
-
-        scanner = Scanner(self._masked, self._placeholders[::-1])
-        try:
-            scanner.scan()
-        except (ValueError, RecursionError):
-            return []  # bash will say what is wrong
-        return find_scripts([literal(word) for word in command] for command in scanner.commands)
+        return scripts_in(self._masked, self._placeholders, values)
 
     def _split(self) -> list[Word]:
         if self._words is None:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+from pwflow.workflow.commands.placeholders import HOLE, Placeholder
+from pwflow.workflow.commands.simple_command import split_words
 
 # For each interpreter: the options that give it a program in place of a file, and those that take a value.
 _SHELL = ("c", ("-o", "-O", "+o"))
@@ -21,9 +24,43 @@ _WRAPPERS = frozenset(
 _ENVIRONMENTS = frozenset({"conda", "mamba", "micromamba", "pixi", "poetry", "uv"})  # each has a `run`
 _OF_AN_ENVIRONMENT = ("-n", "--name", "-p", "--prefix", "--python", "-e", "--environment", "--with")
 _OF_A_WRAPPER = re.compile(r"-.*|\w+=.*|[0-9.]+[smhd]?|", re.DOTALL)
+_STAND_IN = re.compile("@value([0-9]+)@")
 
 
-def literal(word: str) -> str:
+def scripts_in(masked: str, placeholders: list[Placeholder], values: Mapping[str, object] | None = None) -> list[str]:
+    """For a script with a HOLE for each placeholder. Those that `values` has count as their text."""
+    texts: list[str] = []
+    unknown: list[Placeholder] = []
+    masked, *pieces = masked.split(HOLE)
+    for placeholder, piece in zip(placeholders, pieces, strict=True):
+        try:
+            words = placeholder.words(values or {})
+        except ValueError:
+            unknown.append(placeholder)
+            masked += HOLE + piece
+        else:  # whatever a value holds, the shell sees none of it as syntax
+            masked += " ".join(f"@value{len(texts) + index}@" for index in range(len(words))) + piece
+            texts += words
+    known = {str(index): text for index, text in enumerate(texts)}
+    commands = _commands(masked, unknown)
+    return find_scripts([_STAND_IN.sub(lambda at: known.get(at[1], at[0]), word) for word in each] for each in commands)
+
+
+def _commands(masked: str, placeholders: list[Placeholder]) -> list[list[str]]:
+    words = [word if isinstance(word, str) else "" for word in split_words(masked, placeholders)]
+    if words and "=" not in words[0]:
+        return [words]
+    from pwflow.workflow.commands.shell_syntax import Scanner
+
+    scanner = Scanner(masked, placeholders[::-1])
+    try:
+        scanner.scan()
+    except (ValueError, RecursionError):
+        return []  # bash will say what is wrong
+    return [[_literal(word) for word in command] for command in scanner.commands]
+
+
+def _literal(word: str) -> str:
     """The text of a word as typed, or nothing if it depends on a placeholder or on the shell."""
     if re.fullmatch(r"""(?:[^\0\\'"$`*?\[{~(]|'[^'\0]*'|"[^"$`\\\0]*")*""", word):
         return re.sub(r"""'([^']*)'|"([^"]*)\"""", r"\1\2", word)

@@ -8,18 +8,23 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from pwflow.workflow.python import functions
 from pwflow.workflow.python.code import CodeDigester, Use
+from pwflow.workflow.python.commands import commands_in
+from pwflow.workflow.python.order import Writings
 from pwflow.workflow.python.project import Project
 from pwflow.workflow.python.source import Sources
 from pwflow.workflow.python.syntax import digest, utf8
-from pwflow.workflow.python.values import Digest
+from pwflow.workflow.python.values import Digest, Order, joint_order
 
 _SHORT = 8  # bytes in the digest of a part or a param
+
+Orders = dict[str, Order]
+"""By label, for the parts that hold dicts."""
 
 
 class Fingerprint(NamedTuple):
@@ -45,12 +50,13 @@ class Fingerprinter:
         self._workflow_files = list(workflow_files)
         self._projects: dict[tuple[str, ...], Project] = {(): Project(root)}
         self._sources = Sources()
-        self._actions: dict[int, tuple[object, Fingerprint]] = {}  # holds each action, so its id stays its own
+        self._actions: dict[int, tuple[object, Fingerprint, Orders]] = {}  # holds each, so its id stays its own
         self._homes: dict[tuple[int, str | None], _Home] = {}
+        self._writings: dict[str | None, Writings] = {}
 
     def action(self, function: Callable[..., object]) -> Fingerprint:
         if id(function) not in self._actions:
-            self._actions[id(function)] = function, self._home(*_origin(function)).fingerprint(function)
+            self._actions[id(function)] = function, *self._home(*_origin(function)).fingerprint(function)
         return self._actions[id(function)][1]
 
     def value(self, value: object) -> str | None:
@@ -60,9 +66,29 @@ class Fingerprinter:
             return digest(scalar)[:_SHORT].hex()
         result = home.values.walk(value)
         if result.uses:
-            whole = home.combine([_Part("", "", result)])
+            whole = home.combine([_Part("", "", result)])[0]
             return None if whole.incomparable else whole.digest[: 2 * _SHORT]
         return result.data[:_SHORT].hex() if result.comparable else None
+
+    def orders(self, action: Callable[..., object], params: Mapping[str, object]) -> dict[str, tuple[str, str]]:
+        """For each part that holds dicts, and for the params: digests of their order, and of how code writes it."""
+        self.action(action)
+        ordered = self._actions[id(action)][2]
+        if params and (walked := self._home(None, None).values.walk(params)).order:
+            ordered = ordered | {"params": joint_order([walked])}
+        if not ordered:
+            return {}
+        file = _origin(action)[1]
+        if file not in self._writings:
+            files = [*self._workflow_files, *filter(None, [file])]
+            self._writings[file] = Writings(self._project_for(file), files)
+        written = self._writings[file].of
+        return {label: (order[:_SHORT].hex(), written(keys)[:_SHORT].hex()) for label, (order, keys) in ordered.items()}
+
+    def commands(self, action: object, params: Mapping[str, object]) -> Iterator[str | list[str]]:
+        while (inner := _inside(action)) is not None:
+            action = inner
+        return commands_in(action, self._sources, params)
 
     def forget_values(self) -> None:
         """Read values again for the actions still to come, after user code has run that may have changed them."""
@@ -71,13 +97,16 @@ class Fingerprinter:
     def _home(self, namespace: dict[str, Any] | None, file: str | None) -> _Home:
         key = id(namespace), file
         if key not in self._homes:
-            # Each action has its own set of folders, so that its digest does not depend on which others were asked for.
-            folders = self._projects[()].folders_outside(filter(None, [file, *self._workflow_files]))
-            if folders not in self._projects:
-                self._projects[folders] = Project(self._root, folders)
-            project = self._projects[folders]
+            project = self._project_for(file)
             self._homes[key] = _Home(project, CodeDigester(project, self._sources, namespace))
         return self._homes[key]
+
+    def _project_for(self, file: str | None) -> Project:
+        # Each action has its own set of folders, so that its digest does not depend on which others were asked for.
+        folders = self._projects[()].folders_outside(filter(None, [file, *self._workflow_files]))
+        if folders not in self._projects:
+            self._projects[folders] = Project(self._root, folders)
+        return self._projects[folders]
 
 
 class _Home:
@@ -89,20 +118,24 @@ class _Home:
         self._used: dict[Hashable, _Part] = {}
         self.values = code.values
 
-    def fingerprint(self, action: object) -> Fingerprint:
+    def fingerprint(self, action: object) -> tuple[Fingerprint, Orders]:
         return self.combine(list(self._own_parts(action)))
 
-    def combine(self, parts: list[_Part]) -> Fingerprint:
+    def combine(self, parts: list[_Part]) -> tuple[Fingerprint, Orders]:
         """Add to `parts` all that they use, directly or not, and sum them up."""
         seen: set[Hashable] = set()
         by_label: dict[str, set[bytes]] = {}
+        holders: dict[str, list[Digest]] = {}
         for part in parts:
             by_label.setdefault(part.label, set()).add(part.digest.data)
+            if part.digest.order:
+                holders.setdefault(part.label, []).append(part.digest)
             parts += map(self._part_for, part.digest.uses - seen)
             seen |= part.digest.uses
         short = {label: digest(*sorted(by_label[label]))[:_SHORT].hex() for label in sorted(by_label)}
         whole = digest(*[utf8(text) for item in short.items() for text in item]).hex()
-        return Fingerprint(whole, short, sorted({part.name for part in parts if not part.digest.comparable}))
+        ordered = {label: joint_order(sorted(held, key=lambda each: each.order)) for label, held in holders.items()}
+        return Fingerprint(whole, short, sorted({part.name for part in parts if not part.digest.comparable})), ordered
 
     def _own_parts(self, action: Any) -> Iterator[_Part]:
         """Take an action apart, down to the function that its user wrote."""

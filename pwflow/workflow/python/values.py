@@ -22,6 +22,9 @@ from pwflow.workflow.python.syntax import digest, utf8
 _WORTH_KEEPING = 32  # items; smaller values are digested again, so that a million params are not held
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 
+Order = tuple[bytes, frozenset[frozenset[object]]]
+"""The last two fields of a Digest."""
+
 
 class Digest(NamedTuple):
     data: bytes
@@ -29,6 +32,8 @@ class Digest(NamedTuple):
     comparable: bool = True
     cyclic: bool = False  # then `data` depends on where the walk began
     size: int = 1
+    order: bytes = b""  # of the keys of each dict within, which `data` leaves out
+    key_sets: frozenset[frozenset[object]] = frozenset()  # of those dicts
 
 
 _CUT = Digest(b"cut", cyclic=True)
@@ -68,6 +73,7 @@ class ValueDigester:
 
     def sequence(self, tag: str, values: Iterable[object], uses: Iterable[Hashable] = ()) -> Digest:
         pieces, all_uses, comparable, cyclic, size = [utf8(tag)], set(uses), True, False, 1
+        ordered = []
         for value in values:
             piece = self.scalar(value)
             if piece is None:
@@ -76,9 +82,13 @@ class ValueDigester:
                 all_uses |= part.uses
                 comparable &= part.comparable
                 cyclic |= part.cyclic
+                if part.order:
+                    ordered.append(part)
             pieces.append(piece)
             size += len(piece) >> 10
-        return Digest(digest(*pieces), frozenset(all_uses), comparable, cyclic, size + len(pieces))
+        return Digest(
+            digest(*pieces), frozenset(all_uses), comparable, cyclic, size + len(pieces), *joint_order(ordered)
+        )
 
     def _visit(self, value: object) -> Digest:
         if (piece := self.scalar(value)) is not None:
@@ -107,12 +117,16 @@ class ValueDigester:
         return None
 
     def _unordered(self, tag: str, keys: Iterable[object], values: Iterable[object] | None = None) -> Digest:
-        """Order does not count, even in a dict: one that was built from a set has another order in every process."""
+        """A dict's order is kept apart: one that was built from a set has another in every process."""
         parts = [self._visit(key) for key in keys]
         if len(parts) > 1 and any(part.cyclic for part in parts):
             return _TOO_TANGLED
         pairs = zip(parts, [None] * len(parts) if values is None else values, strict=True)
-        return self.sequence(tag, [item for pair in sorted(pairs, key=lambda pair: pair[0].data) for item in pair])
+        whole = self.sequence(tag, [item for pair in sorted(pairs, key=lambda pair: pair[0].data) for item in pair])
+        if values is None or len(parts) < 2:
+            return whole
+        order = digest(whole.order, b"".join([part.data for part in parts]))
+        return whole._replace(order=order, key_sets=whole.key_sets | {frozenset(keys)})
 
     def _object(self, value: Any) -> Digest:
         try:
@@ -149,6 +163,12 @@ class ValueDigester:
         if "__dataclass_fields__" in vars(kind) and "__slots__" in vars(kind):
             return [kind, {name: getattr(value, name, None) for name in kind.__dataclass_fields__}]
         return None
+
+
+def joint_order(parts: list[Digest]) -> Order:
+    if len(parts) < 2:
+        return (parts[0].order, parts[0].key_sets) if parts else (b"", frozenset())
+    return digest(*[part.order for part in parts]), frozenset().union(*[part.key_sets for part in parts])
 
 
 def _of_bytes(data: bytes) -> Digest:

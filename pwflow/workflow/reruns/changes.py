@@ -8,7 +8,7 @@ from pwflow.graph.paths import show_name
 from pwflow.store.records import Records, Success
 from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.planning.task import Task
-from pwflow.workflow.reruns.recipes import SHAPE, Recipes
+from pwflow.workflow.reruns.recipes import ORDER, SHAPE, Recipes, is_reordered
 from pwflow.workflow.reruns.stock import TO_BE_MADE, Stock
 
 WILL_BE_REMADE = "will be remade"
@@ -70,9 +70,13 @@ class Changes:
                 parts = _differing(before, self._recipes.fingerprint(task).parts)
                 # New code brings its own values and helpers, and naming those would only be noise.
                 labels += ["its code"] if "its code" in parts else parts or ["its action"]
-        for label in _differing(record.settings, self._recipes.settings(task)):
+        settings = {label: value for label, value in record.settings.items() if not label.startswith(ORDER)}
+        for label in _differing(settings, self._recipes.settings(task)):
             if not ((label == SHAPE and inputs_changed) or (labels and label.startswith("the wildcard"))):
                 labels.append(label)
+        if not labels:
+            orders = self._recipes.orders(task).items()
+            labels = [label for label, order in sorted(orders) if is_reordered(record.settings.get(label), order)]
         return [f"{label} changed" for label in labels[:4]]
 
 

@@ -15,6 +15,7 @@ from pwflow.workflow.reruns.forcing import Forcing
 from pwflow.workflow.reruns.quick import QuickCheck
 from pwflow.workflow.reruns.recipes import Recipes, Warn
 from pwflow.workflow.reruns.stock import Stock, version_of
+from pwflow.workflow.reruns.times import changed_at, is_newer
 
 if TYPE_CHECKING:
     from pwflow.remote.stamps import Stamp
@@ -116,9 +117,9 @@ class Freshness:
                 continue
             if seen[0] != made.size or (made.content and made.content != (stamp(made.path, made.size) or seen)[2]):
                 altered.append(made.path)
-                written = last_written(made.path)
-                if written != seen[1] or written >= made.mtime:  # a directory's stamp holds no time to compare with
-                    self._tampered[made.path] = written
+                written, changed = last_written(made.path), changed_at(made.path)
+                is_directory = written != seen[1]  # its stamp holds no time to compare with
+                self._tampered[made.path] = written if is_directory or made.mtime <= written <= changed else changed
         return altered
 
     def _read_while_altered(self, task: Task, record: Success) -> list[str]:
@@ -127,10 +128,7 @@ class Freshness:
         if not keys:
             return []
         made = record.outputs[0]
-        if task.output[0][-1] != "/":
-            ended = made.mtime
-        else:
-            ended = last_written(made.path) if os.path.exists(made.path) else 0
+        ended = changed_at(made.path) or (0 if task.output[0][-1] == "/" else made.mtime)
         keys = [key for key in keys if self._tampered[key] < ended]
         return [f"its input {some(keys)} was altered before it ended"] if keys else []
 
@@ -138,6 +136,7 @@ class Freshness:
         """With no record, mtimes decide. A temp that is gone is as new as what it would be made from."""
         present = [key for key, seen in zip(task.makes, stamps, strict=True) if seen]
         made = min(map(last_written, present), default=None)
+        changed = min(map(changed_at, present), default=0)
         pending, seen = [task], {task}
         while pending:
             for key in pending.pop().reads:
@@ -150,7 +149,7 @@ class Freshness:
                     if producer not in seen:
                         seen.add(producer)
                         pending.append(producer)
-                elif os.path.exists(key) and last_written(key) > made:
+                elif os.path.exists(key) and is_newer(key, made, changed):
                     return [f"it has no record, and its input {some([key])} is newer"]
         return []
 
@@ -177,7 +176,9 @@ class Freshness:
         if not isinstance(task.declaration.run, str):
             action = self._records.share(self._recipes.fingerprint(task).parts, action)[1:]
         inputs = self.stock.stored_inputs(task.reads)
-        return Success(action, self._recipes.settings(task), inputs, outputs, {}, None, None)
+        return Success(
+            action, self._recipes.settings(task) | self._recipes.orders(task), inputs, outputs, {}, None, None
+        )
 
     def basis(self, task: Task) -> str:
         """A digest of all that a task's result follows from."""

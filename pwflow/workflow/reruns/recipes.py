@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pwflow.workflow.python.fingerprint import Fingerprint, Fingerprinter
 
 SHAPE = "the names of its inputs and outputs"
+ORDER = "the order of the keys in "
 _SCALARS = (str, int, float, bool, type(None))
 
 Warn = Callable[[str, Place | None], object]
@@ -37,14 +38,14 @@ class Recipes:
         self._identities: dict[Declaration, str] = {}
 
     @cached_property
-    def _fingerprinter(self) -> Fingerprinter:
+    def fingerprinter(self) -> Fingerprinter:
         from pwflow.workflow.python.fingerprint import Fingerprinter
 
         return Fingerprinter(self._root, self._workflow_files)
 
     def user_code_ran(self) -> None:
-        if "_fingerprinter" in vars(self):
-            self._fingerprinter.forget_values()
+        if "fingerprinter" in vars(self):
+            self.fingerprinter.forget_values()
 
     def identity(self, task: Task) -> str:
         """Text that differs whenever `action` or `settings` would. It is on the path of every up-to-date task."""
@@ -57,11 +58,22 @@ class Recipes:
             if not text:
                 patterns = self._portable(str(declaration.output)) if task.wildcards else ""
                 text = self._identities[declaration] = self.action(task) + str(self._fixed_settings(task)) + patterns
+                if callable(run) and not callable(declaration.properties.params):
+                    text = self._identities[declaration] = text + self._written_orders(task)
             if callable(declaration.properties.params):
-                text += str(self._digest_params(task))
+                text += str(self._digest_params(task)) + (self._written_orders(task) if callable(run) else "")
         if task.spans or declaration.output_spans or len(task.reads) != len(task.input):
             text += _shape(task)
         return text
+
+    def orders(self, task: Task) -> dict[str, str]:
+        """Kept with `settings`, but compared by `is_reordered`. No command can tell the order of a dict."""
+        run = task.declaration.run
+        found = self.fingerprinter.orders(run, self.params(task)) if callable(run) else {}
+        return {ORDER + label: " ".join(digests) for label, digests in found.items()}
+
+    def _written_orders(self, task: Task) -> str:
+        return "".join([pair.split()[1] for _, pair in sorted(self.orders(task).items())])
 
     def action(self, task: Task) -> str:
         run = task.declaration.run
@@ -69,7 +81,7 @@ class Recipes:
 
     def fingerprint(self, task: Task) -> Fingerprint:
         run: Any = task.declaration.run
-        fingerprint = self._fingerprinter.action(run)
+        fingerprint = self.fingerprinter.action(run)
         for name in fingerprint.incomparable:
             self._warn(
                 f"this action uses {name}, which cannot be compared between runs, so a change to it reruns nothing; "
@@ -110,7 +122,7 @@ class Recipes:
             if type(value) in _SCALARS or (type(value) is list and all(type(item) in _SCALARS for item in value)):
                 found: str | None = digest(self._portable(ascii(value), ascii(self._root_text)[1:-1]))
             else:
-                found = self._fingerprinter.value(value)
+                found = self.fingerprinter.value(value)
             if found is None:
                 message = f"params.{name} cannot be compared between runs, so a change to it reruns nothing; "
                 self._warn(message + "give `params` plain values, or name a file in `needs`", task.place)
@@ -148,6 +160,11 @@ class Recipes:
             if template.uses:  # any other is cheaper to make again than to keep
                 self._templates[key] = template
         return template
+
+
+def is_reordered(recorded: str | None, present: str) -> bool:
+    """Both the order and the way it is written have to differ. A record that has no order stands."""
+    return recorded is not None and set(recorded.split()).isdisjoint(present.split())
 
 
 def _shape(task: Task) -> str:

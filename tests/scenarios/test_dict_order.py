@@ -1,0 +1,64 @@
+"""The order of a dict counts where the user wrote it, and never where a set decided it."""
+
+import pytest
+
+WORKFLOW = """
+    {}
+
+    @file("out", params={})
+    def write(t):
+        with open(t.output, "w") as out:
+            print(VALUE, *t.params.items(), file=out)
+
+    file("other", [], "touch {{output}}", params={{"rows": VALUE}})
+    task("default", ["out", "other"])
+"""
+ONE, OTHER = '{"a": 1, "b": 2}', '{"b": 2, "a": 1}'
+
+
+@pytest.mark.parametrize(
+    ("value", "params", "old", "new", "part"),
+    [
+        (f"VALUE = [{ONE}]", "{}", ONE, OTHER, "the value VALUE"),
+        ("VALUE = dict(a=1, b=2)", "{}", "a=1, b=2", "b=2, a=1", "the value VALUE"),
+        ("VALUE = {n: 0 for n in (-1, 1)}", "{}", "-1, 1", "1, -1", "the value VALUE"),
+        ("VALUE = 0", f'lambda w: {{"weights": {ONE}}}', ONE, OTHER, "params"),
+        ("VALUE = 0", ONE, ONE, OTHER, "params"),
+    ],
+)
+def test_reordering_a_dict_reruns_the_action_that_uses_it_and_no_command(project, value, params, old, new, part):
+    project.workflow(WORKFLOW.format(value, params))
+    project.run()
+    before = project.read("out")
+    project.edit(old, new)
+    assert project.run("-n").reasons == {"out": f"the order of the keys in {part} changed"}
+    assert project.run().ran == ["out"]
+    assert project.read("out") != before
+    project.run("-q")
+
+
+def test_a_dict_from_a_module_of_the_project_counts_too(project):
+    project.workflow(WORKFLOW.format("from config import VALUE", "{}"))
+    project.write("config.py", f"VALUE = {ONE}")
+    project.run()
+    project.write("config.py", f"VALUE = {OTHER}  # with another size")
+    assert project.run().ran == ["out"]
+
+
+def test_a_dict_built_from_a_set_and_the_order_of_another_dict_rerun_nothing(project):
+    value = f'UNUSED = {ONE}; VALUE = dict.fromkeys(set(["p", "q", "r", "s", "t"])); print(*VALUE)'
+    project.workflow(WORKFLOW.format(value, '{"rows": VALUE}'))
+    orders = {project.run(env={"PYTHONHASHSEED": "1"}).out}
+    project.edit(ONE, OTHER)
+    for seed in "23":
+        run = project.run(env={"PYTHONHASHSEED": seed})
+        orders.add(run.out)
+        assert run.started == []
+    assert len(orders) == 3
+
+
+def test_an_edit_that_leaves_the_order_as_it_is_reruns_nothing(project):
+    project.workflow(WORKFLOW.format(f"VALUE = dict(sorted({ONE}.items()))", "{}"))
+    project.run()
+    project.edit(ONE, OTHER)
+    assert project.run().started == []

@@ -32,14 +32,16 @@ class Study:
         """What the functions that `expand_ahead` called have read. They read it in every run, so a temp must stay."""
         if forcing.unread and not plan.open_gates:
             warn(f"-W: no task reads {some(forcing.unread)}", None)
-        for key in plan.source_targets:
-            if records.success([key]):
-                hint = "if `later` declares its task, ask for a target that leads to that `later`"
-                warn(f"{some([key])} was once made, but is taken for a source now; {hint}", None)
+        self._warn_of_former_outputs()
         for attempt in records.all_unfinished():
             for key in attempt.outputs:
                 if attempt.state != "cleared" and key in plan.tokens and plan.producers[key] is None:
                     warn(f"{some([key])} is now a source, but it may be half written: its task did not finish", None)
+
+    def _warn_of_former_outputs(self) -> None:
+        while self.plan.source_targets:
+            if self.records.success([key := self.plan.source_targets.pop()]):
+                self.warn(f"{some([key])} was once made, but is taken for a source now: no task makes it", None)
 
     def new_freshness(self, tokens: MutableMapping[str, str]) -> Freshness:
         return Freshness(
@@ -56,6 +58,7 @@ class Study:
         tasks, deps = self.plan.expand(gate)
         self.recipes.user_code_ran()
         self.forcing.note_expanded(gate)
+        self._warn_of_former_outputs()
         try:
             return self._settle(tasks, deps), deps
         except PwflowError:

@@ -32,3 +32,8 @@ class Known:
             self.tokens[key] = f"\0{key}\0{status.st_size} {status.st_mtime_ns}"
         self.producers[key] = None
         return True
+
+    def forget_source(self, key: str) -> None:
+        del self.producers[key]
+        self.tokens.pop(key, None)
+        self.directories.discard(key)

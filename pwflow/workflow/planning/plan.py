@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import PwflowError
 from pwflow.graph.paths import key_of
 from pwflow.workflow.declaring.declaration import Declaration, Site
-from pwflow.workflow.declaring.entries import read_entries
+from pwflow.workflow.declaring.entries import Entries, read_entries
 from pwflow.workflow.declaring.properties import DEFAULTS
 from pwflow.workflow.declaring.registry import Registry, claimed_twice
 from pwflow.workflow.declaring.user_code import explain
@@ -15,7 +16,13 @@ from pwflow.workflow.planning.claims import Claims
 from pwflow.workflow.planning.flattening import Flattener
 from pwflow.workflow.planning.missing import Missing
 from pwflow.workflow.planning.search import Search
-from pwflow.workflow.planning.task import FILE, LISTING, NAMED, UNLISTED, UNSETTLED, Parts, Task
+from pwflow.workflow.planning.task import FILE, GATE, LISTING, NAMED, UNLISTED, UNSETTLED, Parts, Task, without_files
+
+if TYPE_CHECKING:
+    from pwflow.workflow.planning.seeking import Seeker
+
+Found = tuple[list[Any], list[Task]]
+"""The items that some entries become, and the tasks to wait for."""
 
 
 class Plan:
@@ -28,7 +35,10 @@ class Plan:
         self.flatten = Flattener(self.root).flatten
         self.open_gates = self._search.gates
         self.tasks: list[Task] = []
-        self._failed_gates: dict[Task, PwflowError] = {}
+        self._seekers: dict[Task, Seeker] = {}
+        """The open gates that stand for a target which `later` has yet to declare."""
+        self._answers: dict[Task, Found | PwflowError] = {}
+        """What each `later` that was asked has led to. A seeker may ask before the gate's turn, or after it."""
         self._claims = Claims(registry, self._search.known)
         self.targets_were_named = bool(targets)
         self.source_targets: list[str] = []
@@ -47,23 +57,67 @@ class Plan:
         except ValueError as error:
             raise PwflowError(f"bad target: {error}") from None
         owner = Declaration("task", Site(_NOWHERE, 0), "", (), None, (), None, None, DEFAULTS)
+        sought = {entry: gate for entry in dict.fromkeys(entries) if targets and (gate := self._seek(entry, owner))}
+        found = self._resolve_targets(tuple([entry for entry in entries if entry not in sought]), owner)[1]
+        return list(dict.fromkeys([*found, *sought.values()]))
+
+    def _resolve_targets(self, entries: Entries, owner: Declaration) -> Found:
         found = self._search.resolve(entries, owner)
         if isinstance(found, Missing):
-            raise found.error(None, None, registry)
+            raise found.error(None, None, self.registry)
         keys = [key_of(item, self.root) for item in found[0] if isinstance(item, str)]
-        self.source_targets = [key for key in keys if self.producers[key] is None]
-        return list(dict.fromkeys(found[1]))
+        self.source_targets += [key for key in keys if self.producers[key] is None]
+        return found
+
+    def _seek(self, entry: object, owner: Declaration) -> Task | None:
+        """The gate that stands for a target which only a `later` could declare."""
+        registry = self.registry
+        if not isinstance(entry, str) or entry in registry.files or entry in registry.named:
+            return None
+        from pwflow.workflow.planning.seeking import Seeker
+
+        seeker = Seeker(entry, owner, registry, self._search)
+        return self._next_gate(seeker) if seeker.is_worth_it() else None
+
+    def _next_gate(self, seeker: Seeker) -> Task | None:
+        if not seeker.advance():
+            return None
+        gate = without_files(seeker.name, GATE, seeker.asked.declaration, list(seeker.asked.deps), Parts([], None, []))
+        self.open_gates[gate] = tuple
+        self._seekers[gate] = seeker
+        return gate
 
     def expand(self, gate: Task) -> tuple[list[Task], list[Task]]:
         """Call a gate's function. Returns the tasks that are new, and those that the gate now waits for."""
-        if gate in self._failed_gates:
+        seeker = self._seekers.pop(gate, None)
+        try:
+            found = self._seek_on(seeker) if seeker else self._answer(gate)
+        finally:
             del self.open_gates[gate]
-            raise self._failed_gates.pop(gate)
+        if isinstance(found, PwflowError):
+            raise found
+        deps = list(dict.fromkeys(found[1]))
+        added = self._list(deps)
+        gate.parts = Parts(found[0], None, [])
+        gate.deps = gate.deps + deps
+        if seeker:
+            self.targets = [task for target in self.targets for task in (deps if target is gate else [target])]
+        return added, deps
+
+    def _answer(self, gate: Task) -> Found | PwflowError:
+        if gate not in self._answers:
+            try:
+                self._answers[gate] = self._call(gate)
+            except PwflowError as error:
+                self._answers[gate] = error
+        return self._answers[gate]
+
+    def _call(self, gate: Task) -> Found:
         registry, declaration = self.registry, gate.declaration
         declared = len(registry.files)
         outer, registry.scope = registry.scope, declaration.scope
         try:
-            result = self.open_gates.pop(gate)()
+            result = self.open_gates[gate]()
             entries = read_entries(() if result is None else result)[0]
         except (Exception, SystemExit) as error:
             raise explain(error, f"while expanding {gate.name}", gate.place) from None
@@ -74,16 +128,23 @@ class Plan:
         found = self._search.resolve(entries, declaration)
         if isinstance(found, Missing):
             raise found.error(gate.name, declaration, registry)
-        deps = list(dict.fromkeys(found[1]))
-        added = self._list(deps)
-        gate.parts = Parts(found[0], None, [])
-        gate.deps = gate.deps + deps
-        return added, deps
+        return found
+
+    def _seek_on(self, seeker: Seeker) -> Found | PwflowError:
+        """Ask one more `later`. What takes the place of the seeker's gate is its target, or else its next gate."""
+        answer = self._answer(seeker.asked)
+        if isinstance(answer, PwflowError):
+            return answer
+        if not seeker.is_declared():
+            seeker.note(answer[1])
+            if following := self._next_gate(seeker):
+                return [following], [following]
+        return self._resolve_targets((seeker.name,), seeker.owner)
 
     def fail_again(self, gate: Task, error: PwflowError) -> None:
         """Open a gate whose expansion has failed. The next one raises the same error, with no call of the function."""
         self.open_gates[gate] = tuple
-        self._failed_gates[gate] = error
+        self._answers[gate] = error
 
     def _check_unclaimed(self, key: str, declaration: Declaration) -> None:
         if key in self.producers:

@@ -115,10 +115,10 @@ class Search:
         origin = missing.circular
         if origin is None or not (os.path.exists(key) and os.path.exists(origin)):
             return False
-        return self._records.success([key]) is not None and self._records.success([origin]) is None
+        return self.records.success([key]) is not None and self.records.success([origin]) is None
 
     @cached_property
-    def _records(self) -> Records:
+    def records(self) -> Records:
         return read_records()
 
     def _note_task(self, key: str, task: Task) -> Task:

@@ -32,6 +32,8 @@ class Forcing:
                     pending.append(inner)
 
     def note_expanded(self, gate: Task) -> None:
+        if gate in self._named:  # it stood for a target
+            self._named.update(self._plan.targets)
         if gate in self._forced:
             self._force([gate])
 

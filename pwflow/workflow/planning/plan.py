@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import PwflowError
@@ -26,11 +26,16 @@ Found = tuple[list[Any], list[Task]]
 
 
 class Plan:
-    def __init__(self, registry: Registry, targets: Sequence[object]) -> None:
+    def __init__(
+        self, registry: Registry, targets: Sequence[object], watch: Callable[[Sized], object] | None = None
+    ) -> None:
+        """`watch` is given the files found so far, which grow while the plan is made."""
         self.registry = registry
         self.root = registry.root
         self._search = Search(registry)
         self.producers = self._search.known.producers
+        if watch:
+            watch(self.producers)
         self.tokens = self._search.known.tokens
         self.flatten = Flattener(self.root).flatten
         self.open_gates = self._search.gates

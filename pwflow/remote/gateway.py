@@ -1,4 +1,7 @@
-"""The branch process on a gateway: it runs the launch commands that it is handed, and relays lines unread."""
+"""The branch process on a gateway: it runs the launch commands that it is handed, and relays lines unread.
+
+What it holds is bounded: a worker that sends faster than the master reads has to wait.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pwflow.remote.protocol import Message
 
+_MOST_UNSENT = 1 << 20
+_ECHO = protocol.encode({"op": "echo"})[:-2]
+
 
 class Gateway:
     _branch: Branch
@@ -23,13 +29,15 @@ class Gateway:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._heard_at = monotonic()
+        self._paused: set[int] = set()
+        self._echoed_at: dict[int, float] = {}
         self._master = Channel(loop, *take_standard_streams(), protocol.DOWNWARD_LIMIT, self._from_master, self._end)
 
     def _from_master(self, line: bytes) -> None:
         self._heard_at = monotonic()
         number, _, rest = line.partition(b" ")
         if number != b"0":
-            self._branch.send(int(number), rest + b"\n")
+            self._pass_down(int(number), rest)
             return
         message = protocol.decode(rest)
         if message["op"] == "setup":
@@ -40,24 +48,42 @@ class Gateway:
         elif message["op"] == "drop":
             self._branch.drop(message["number"], message["cause"])
 
+    def _pass_down(self, number: int, line: bytes) -> None:
+        if line.startswith(_ECHO) and self._branch.backlog(number) > _MOST_UNSENT:
+            # The master cannot see that this worker sends beats but reads nothing.
+            if monotonic() - self._echoed_at.get(number, 0.0) < self._heartbeat / 2:
+                return
+            self._echoed_at[number] = monotonic()
+        self._branch.send(number, line + b"\n")
+
     def _set_up(self, message: Message) -> None:
+        self._heartbeat: float = message["heartbeat"]
         try:
             os.chdir(message["workdir"])
         except OSError:
             pass  # only relative paths among the ssh options need it, and ssh will name those
         self._branch = Branch(self._loop, message["launches"], message["timeout"], self._relay, self._report_end)
-        self._beat(message["heartbeat"])
+        self._beat()
 
-    def _beat(self, interval: float) -> None:
-        if monotonic() - self._heard_at > protocol.ABANDON_SECONDS + protocol.LOST_BEATS * interval:
+    def _beat(self) -> None:
+        if monotonic() - self._heard_at > protocol.ABANDON_SECONDS + protocol.LOST_BEATS * self._heartbeat:
             self._end(None)
         self._say({"op": "beat"})
-        self._loop.call_later(interval, lambda: self._beat(interval))
+        self._loop.call_later(self._heartbeat, self._beat)
 
     def _relay(self, number: int, line: bytes) -> None:
         self._master.send(b"%d %s\n" % (number, line))
+        if self._master.backlog > _MOST_UNSENT and number not in self._paused:
+            self._paused.add(number)
+            self._branch.pause(number, True)
+
+    def turn(self) -> None:
+        while self._paused and self._master.backlog < _MOST_UNSENT // 2:
+            self._branch.pause(self._paused.pop(), False)
+        self._loop.turn(0.05 if self._paused else 60.0)  # the turn's own flush may make the room
 
     def _report_end(self, number: int, cause: str) -> None:
+        self._echoed_at.pop(number, None)
         self._say({"op": "closed", "number": number, "cause": cause})
 
     def _say(self, message: Message) -> None:
@@ -75,7 +101,6 @@ class Gateway:
 
 def main() -> None:
     raise_file_limit()
-    loop = Loop()
-    Gateway(loop)
+    gateway = Gateway(Loop())
     while True:
-        loop.turn()
+        gateway.turn()

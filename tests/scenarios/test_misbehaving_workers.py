@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import signal
 import sys
 import textwrap
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.scenarios.memory import REPORT_PEAK, peak_mib
+from tests.testbed.roles import by_role
 from tests.testbed.waiting import wait_for
 
 ONE_TASK = REPORT_PEAK + 'file("out", [], "echo made > {output}")\n'
@@ -203,3 +205,58 @@ def test_the_master_loads_no_pickle(project, ssh_hosts):
     run = project.run("-j", ssh_hosts.write_hosts(project.path, ["node1"]), "raises", status=2)
     assert "LookupError: 2/3" in run.err
     assert run.out == "unpickled decimal Decimal\n"
+
+
+def flood_gateway(project, ssh_hosts, flood):
+    """Starts a worker behind a gateway that runs `flood` once the file `flood` exists, and then does its task."""
+    project.workflow(ONE_TASK)
+    script = f"""
+        import select, time
+        os.chdir({str(project.path)!r})
+        write(b"pwflow:send")
+        hello()
+
+        def await_text(name):
+            while not (Path(name).exists() and Path(name).read_text()): time.sleep(0.01)
+            return Path(name).read_text()
+
+        attempt = int(await_text("flood"))
+        {flood}
+        Path("sent").write_text("all")
+        await_text("measured")
+        succeed({{"id": attempt, "out": ["out"]}})
+    """
+    hosts = [{"name": "node2", "branch": "node1", "python": stand_in(project, script)}]
+    run = project.start("-j", ssh_hosts.write_hosts(project.path, hosts))
+    return run, wait_for(lambda: run.events("attempt_started"), "the attempt")[0]["id"]
+
+
+def gateway_peak(project, ssh_hosts):
+    [gateway] = by_role(ssh_hosts.servers["node1"].processes())["branch"]
+    project.write("gateway", Path(f"/proc/{gateway.pid}/status").read_text())
+    return peak_mib(project, "gateway")
+
+
+def test_a_gateway_makes_a_flooding_worker_wait_while_the_master_reads_nothing(project, ssh_hosts):
+    """The worker sends 120 MB, or stops once it has been kept waiting for a second."""
+    piece = "line('ended', id=0, cause='ok', seconds=0, tail='x' * 4000)"
+    flood = f"all(select.select([], [1], [], 1)[1] and not write({piece}) for _ in range(30_000))"
+    run, attempt = flood_gateway(project, ssh_hosts, flood)
+    run.process.send_signal(signal.SIGSTOP)
+    project.write("flood", str(attempt))
+    project.await_file("sent", "all")
+    assert gateway_peak(project, ssh_hosts) < 40
+    run.process.send_signal(signal.SIGCONT)
+    project.write("measured", "yes")
+    assert (run.wait().ran, run.events("host_lost")) == (["out"], [])
+
+
+def test_echoes_do_not_pile_up_on_a_gateway_for_a_worker_that_reads_nothing(project, ssh_hosts):
+    flood = "[write(line('beat', at=-1.2345678901234567e-100) * 1000) for _ in range(400)]"
+    run, attempt = flood_gateway(project, ssh_hosts, flood)
+    calm = gateway_peak(project, ssh_hosts)
+    project.write("flood", str(attempt))
+    wait_for((project / "sent").exists, "400,000 beats", 100)
+    assert gateway_peak(project, ssh_hosts) < calm + 6
+    project.write("measured", "yes")
+    assert run.wait().ran == ["out"]

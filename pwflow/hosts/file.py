@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from pwflow.errors import PwflowError, suggest
 from pwflow.hosts.entries import HOST_KEYS, Entry, Keys, NotAHost, named, read_keys, read_line, read_mapping
 from pwflow.hosts.merge import find_gateways, merge_hosts
 from pwflow.hosts.spec import Cluster
 from pwflow.hosts.ssh_options import read_ssh_section
-from pwflow.settings import Settings
+from pwflow.settings import Settings, convert_setting
 from pwflow.yamlfile import Node, parse_yaml, read_text, usual_key
 
-_SECTIONS = ("hosts", "defaults", "ssh")
-_UNSUPPORTED = ("slurm", "batch", "locality", "storage")
+_POOLS = ("slurm", "batch")
+_SECTIONS = ("hosts", "defaults", "ssh", "launcher", "launcher_options", *_POOLS)
+_UNSUPPORTED = ("locality", "storage")
 _WORDS_FOR_HOSTS = ("host", "nodes", "machines", "workers", "servers")
 # `threads: 4` has the shape of a host with four cores, so the usual keys of other files are known by name.
 _FOREIGN_KEYS = {"name", "threads", "cpus", "memory", "seed", "samples", "version", *HOST_KEYS, *Settings._fields}
 
 
-def read_hosts(path: str) -> Cluster:
+def read_hosts(path: str, allocation: Callable[[], Cluster] | None = None, may_be_empty: bool = False) -> Cluster:
+    """A file with sections, but with neither hosts nor pools, describes the hosts of the `allocation`."""
     text = read_text(path)
     if not _is_yaml(text, path):
         is_pbs = os.path.abspath(path) == os.environ.get("PBS_NODEFILE")
@@ -35,21 +38,53 @@ def read_hosts(path: str) -> Cluster:
         # `storage: 8` is a host of that name
         if key in keys and ("hosts" in keys or not str(keys[key].value).isdigit()):
             raise keys[key].error(f"'{key}' is not supported by this version of pwflow")
-    if not keys.keys() & _SECTIONS:
+    if all(
+        key not in ("hosts", "defaults", "ssh") and str(keys[key].value).isdigit() for key in keys.keys() & _SECTIONS
+    ):
         _check_pairs(root.value)
         return _cluster(path, _entries(root), {})
     sections = root.fields(_SECTIONS, "section of a hosts file")
-    if "hosts" not in sections:
-        raise PwflowError("there is no 'hosts' section", (path, 0))
     nothing = Node({}, root.place)
     options, transport = read_ssh_section(sections.get("ssh", nothing))
-    cluster = _cluster(path, _entries(sections["hosts"]), read_keys(sections.get("defaults", nothing)))
-    return cluster._replace(ssh_options=options, transport=transport)
+    defaults = read_keys(sections.get("defaults", nothing))
+    batch_fields = _read_batch_sections(sections, defaults)
+    may_be_empty |= bool(batch_fields.get("pools"))
+    if "hosts" in sections:
+        cluster = _cluster(path, _entries(sections["hosts"]), defaults, may_be_empty=may_be_empty)
+    elif allocation and not batch_fields.get("pools"):
+        cluster = allocation()
+        given = {key: value for key, value in defaults.items() if value is not None and key != "branch"}
+        cluster = cluster._replace(hosts=tuple(spec._replace(**given) for spec in cluster.hosts))
+    elif may_be_empty:
+        cluster = Cluster(())
+    else:
+        raise PwflowError("there is no 'hosts' section", (path, 0))
+    return cluster._replace(ssh_options=options, transport=transport, **batch_fields)
 
 
-def _cluster(path: str, entries: Iterable[Entry], defaults: Keys, repeats_to_count: int | None = None) -> Cluster:
+def _read_batch_sections(sections: dict[str, Node], defaults: Keys) -> dict[str, Any]:
+    """The fields of a `Cluster` that they set."""
+    if not sections.keys() & {"launcher", "launcher_options", *_POOLS}:
+        return {}
+    from pwflow.hosts.batch.pools import option_words, read_pools
+
+    fields: dict[str, Any] = {"pools": read_pools(sections, defaults)}
+    for key, node in sections.items():
+        try:
+            if key == "launcher" and not node.is_null:
+                fields[key] = convert_setting(key, node.text(key))[1]
+            elif key == "launcher_options" and not node.is_null:
+                fields[key] = option_words(node.plain())
+        except ValueError as error:
+            raise node.error(f"{key}: {error}") from None
+    return fields
+
+
+def _cluster(
+    path: str, entries: Iterable[Entry], defaults: Keys, repeats_to_count: int | None = None, may_be_empty: bool = False
+) -> Cluster:
     hosts = merge_hosts(entries, defaults, repeats_to_count)
-    if not hosts:
+    if not hosts and not may_be_empty:
         raise PwflowError("this file lists no hosts", (path, 0))
     return Cluster(*find_gateways(hosts, defaults))
 

@@ -1,4 +1,4 @@
-"""What a hosts file says, once read: the hosts, and how SSH reaches them."""
+"""What a hosts file says, once read: the hosts, how they are reached, and the pools that may bring more."""
 
 from __future__ import annotations
 
@@ -21,11 +21,43 @@ class HostSpec(NamedTuple):
     workdir: str | None = None
     branch: str | None = None
     place: Place | None = None
+    launcher: str = "ssh"
+    """ssh, srun or mpirun; local for the master's own node of an allocation; joined for one that came by itself."""
+    job: str | None = None
+    """The batch job that it belongs to."""
+
+    @property
+    def machine(self) -> str:
+        """A second worker on `node1` is the host `node1+2`."""
+        return self.name.partition("+")[0]
 
     @property
     def is_local(self) -> bool:
         """Whether this is the master's own machine, which needs no SSH."""
+        if self.launcher != "ssh":
+            return self.launcher == "local"
         return self.name == "localhost" and self.branch is None and self.user is None and self.port is None
+
+
+class PoolSpec(NamedTuple):
+    """Jobs that are submitted while work is waiting. `shape` is one of their hosts, under the pool's name."""
+
+    kind: str
+    """slurm or batch."""
+    shape: HostSpec
+    time: float | None = None
+    max_jobs: int = 4
+    idle: float = 30.0
+    nodes: int = 1
+    partition: str | None = None
+    account: str | None = None
+    options: tuple[str, ...] = ()
+    submit: str = ""
+    cancel: str = ""
+    status: str | None = None
+    id_pattern: str = r"(?<![\w.-])[0-9][\w.\[\]-]*"
+    setup: str = ""
+    pwflow: str | None = None
 
 
 class Cluster(NamedTuple):
@@ -35,3 +67,15 @@ class Cluster(NamedTuple):
     gateways: tuple[HostSpec, ...] = ()
     ssh_options: tuple[str, ...] = ()
     transport: str | None = None
+    launcher: str | None = None
+    launcher_options: tuple[str, ...] = ()
+    pools: tuple[PoolSpec, ...] = ()
+    listens: bool = False
+    origin: str = ""
+    """Why these are the hosts, if the user named none."""
+    hint: str = ""
+
+    @property
+    def is_one_host(self) -> bool:
+        """Now, and for the whole run."""
+        return len(self.hosts) == 1 and not self.pools and not self.listens

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from time import monotonic
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from pwflow.hosts.spec import Cluster, HostSpec
 from pwflow.master import environment, reports
@@ -16,6 +16,9 @@ from pwflow.remote.loop import Loop
 from pwflow.remote.machine import raise_file_limit
 from pwflow.settings import Settings
 from pwflow.units import show_duration
+
+if TYPE_CHECKING:
+    from pwflow.master.supply.door import Reception
 
 _FAREWELL = 5.0
 _MOST_UNSENT = 1 << 20
@@ -46,7 +49,7 @@ class _Connection:
 
 
 class Fleet:
-    """Hosts are known by their index in `cluster.hosts`."""
+    """Hosts are known by their index in `cluster.hosts`. Those that are added follow."""
 
     def __init__(
         self,
@@ -60,31 +63,53 @@ class Fleet:
     ) -> None:
         """`witness` is a new file in the working folder, by which a host shows that it shares the folder."""
         self._loop = loop
-        self._specs = cluster.hosts
+        self._cluster = cluster
+        self._specs = list(cluster.hosts)
         self._settings = settings
         self._listener = listener
-        self._run = run
-        self._witness = witness
+        self.run = run
+        self.witness = witness
         self._root = os.getcwd()
         self._routes = Routes(loop, cluster, settings, self._root, self._heard, self._ended)
         self._by_number: dict[int, _Connection] = {}
         self._by_index: dict[int, _Connection] = {}
-        self._to_sweep = [[run + "." for run in dead_runs] for _ in cluster.hosts]
+        self._dead_marks = [run + "." for run in dead_runs]
+        self._to_sweep = [list(self._dead_marks) for _ in cluster.hosts]
         self._greeted: set[int] = set()
-        self._closing = False
+        self.is_closing = False
         self._watched_at = self._excused_until = monotonic()
-        if len(cluster.hosts) > _MANY_HOSTS:
+        if len(cluster.hosts) > _MANY_HOSTS or cluster.pools:
             raise_file_limit()
         self._watch()
 
     @property
     def may_have_orphans(self) -> bool:
-        return any(mark.startswith(self._run) for marks in self._to_sweep for mark in marks)
+        return any(mark.startswith(self.run) for marks in self._to_sweep for mark in marks)
+
+    def open_door(self, reception: Reception) -> None:
+        from pwflow.master.supply.door import Door
+
+        self._routes.door = Door(self._loop, self._settings, self.witness, reception, self._heard, self._ended)
+
+    def add(self, spec: HostSpec) -> None:
+        """One more host, which is connected at once."""
+        self._specs.append(spec)
+        self._to_sweep.append(list(self._dead_marks))
+        self.connect(len(self._specs) - 1)
+
+    def release(self, index: int) -> None:
+        """Let the worker of a host go that has no task. Its end is reported as any other."""
+        connection = self._by_index.get(index)
+        if connection:
+            connection.swept = True
+            self.send(index, {"op": "bye", "sweep": False})
+            patience = 0 if connection.heard_at is None else _FAREWELL
+            self._loop.call_later(patience, lambda: self._drop(connection, "it was let go"))
 
     def connect(self, index: int) -> None:
         number = next(self._routes.numbers)
         connection = self._by_number[number] = self._by_index[index] = _Connection(
-            number, index, f"{self._run}.{number}."
+            number, index, f"{self.run}.{number}."
         )
         self._routes.launch(number, self._specs[index], connection.mark, protocol.encode(self._setup(index)))
 
@@ -94,7 +119,7 @@ class Fleet:
         return {
             "op": "setup",
             "workdir": spec.workdir or self._root,
-            "witness": self._witness,
+            "witness": self.witness,
             "env": environment.inherited(settings.pass_env, spec.is_local) | {"PWFLOW_HOST": spec.name},
             "inherit": not spec.is_local,
             "umask": environment.umask(),
@@ -119,6 +144,10 @@ class Fleet:
         """Tells a host's present connection from its earlier ones."""
         connection = self._by_index.get(index)
         return connection.number if connection else None
+
+    def index_of(self, number: int) -> int | None:
+        connection = self._by_number.get(number)
+        return connection.index if connection else None
 
     def _heard(self, number: int, line: bytes) -> None:
         connection = self._by_number.get(number)
@@ -169,7 +198,7 @@ class Fleet:
             return
         index = connection.index
         del self._by_index[index]
-        if self._closing:
+        if self.is_closing:
             return
         safe_at = None
         if connection.heard_at is None:
@@ -202,7 +231,7 @@ class Fleet:
 
     def close(self, sweep: bool) -> None:
         """Let the workers go. With `sweep`, they also end the processes that tasks have set apart to outlive them."""
-        self._closing = True
+        self.is_closing = True
         for connection in list(self._by_number.values()):
             if connection.heard_at is None:
                 self._drop(connection, "the run is over")
@@ -212,5 +241,7 @@ class Fleet:
         while self._by_number and monotonic() < deadline:
             self._loop.turn(0.1)
         self.drop_all("the run is over")
+        if self._routes.door:
+            self._routes.door.close("the run is over")
         while not self._routes.is_closed and monotonic() < deadline + _FAREWELL:
             self._loop.turn(0.1)

@@ -1,4 +1,4 @@
-"""The way to each worker: through the master's own branch, or through a branch process on a gateway."""
+"""The way to each worker: the master's own branch, a branch process on a gateway, or the door that it joined by."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cached_property
 from itertools import count
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from pwflow.hosts.spec import Cluster, HostSpec
 from pwflow.remote import protocol
@@ -14,6 +15,9 @@ from pwflow.remote.branch import Branch
 from pwflow.remote.loop import Loop
 from pwflow.remote.shipping import build_payload, python_arguments
 from pwflow.settings import Settings
+
+if TYPE_CHECKING:
+    from pwflow.master.supply.door import Door
 
 
 class _Gateway:
@@ -47,6 +51,7 @@ class Routes:
         self._branch = Branch(loop, settings.launches, settings.connect_timeout, self._heard, self._ended)
         self._gateways: dict[int, _Gateway] = {}
         self._through: dict[int, _Gateway] = {}
+        self.door: Door | None = None
 
     @cached_property
     def _payload(self) -> bytes:
@@ -54,13 +59,15 @@ class Routes:
 
     @property
     def is_closed(self) -> bool:
-        return not self._branch.open
+        return not self._branch.open and (self.door is None or self.door.is_gone)
 
     def launch(self, number: int, spec: HostSpec, mark: str, greeting: bytes) -> None:
         if spec.is_local:
             python = [sys.executable] if spec.python == "python3" else _split(spec.python)
             # Without `site`, Python starts in half the time; the runners of Python actions do load it.
             self._branch.launch(number, [*python, "-S", *python_arguments("worker", None), mark], None, greeting)
+        elif spec.launcher == "joined" and self.door:
+            self.door.admit(number, spec.name, mark, greeting)
         elif spec.branch is None:
             self._branch.launch(number, self._login(spec, "worker", mark), self._payload, greeting)
         else:
@@ -72,9 +79,13 @@ class Routes:
     def _login(self, spec: HostSpec, role: str, *arguments: str) -> list[str]:
         import shlex
 
+        command = f"{spec.python} {shlex.join([*python_arguments(role, self._payload), *arguments])}"
+        if spec.launcher != "ssh":
+            from pwflow.hosts.launchers import launch_command
+
+            return launch_command(spec, self._cluster, command, self._settings.pass_env is None)
         from pwflow.hosts.ssh import login_command
 
-        command = f"{spec.python} {shlex.join([*python_arguments(role, self._payload), *arguments])}"
         return login_command(spec, self._cluster, command, self._settings.connect_timeout, spec.branch is not None)
 
     def _gateway(self, name: str) -> _Gateway:
@@ -105,11 +116,15 @@ class Routes:
         gateway = self._through.get(number)
         if gateway:
             self._branch.send(gateway.number, b"%d %s" % (number, line))
+        elif self.door and number in self.door.peers:
+            self.door.send(number, line)
         else:
             self._branch.send(number, line)
 
     def backlog(self, number: int) -> int:
         """Bytes that wait to be written on the way to this worker."""
+        if self.door and number in self.door.peers:
+            return self.door.backlog
         gateway = self._through.get(number)
         return self._branch.backlog(gateway.number if gateway else number)
 
@@ -118,6 +133,8 @@ class Routes:
         if gateway:
             gateway.workers.remove(number)
             self._tell(gateway, {"op": "drop", "number": number, "cause": cause})
+        elif self.door and number in self.door.peers:
+            self.door.drop(number, cause)
         else:
             self._branch.drop(number, cause)
 

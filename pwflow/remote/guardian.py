@@ -11,6 +11,7 @@ import signal
 from time import monotonic
 
 from pwflow.remote import processes
+from pwflow.remote.machine import job_id
 from pwflow.remote.protocol import ABANDON_SECONDS, encode
 
 _STAMP_SIZE = 24
@@ -43,6 +44,9 @@ class Guardian:
 def _guard(worker: int, mark: str, leases: int, read_fd: int, write_fd: int) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: processes.send([worker], signal.SIGKILL))
+    if job_id():  # these are how a scheduler gives notice, and the tasks may use what time is left
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, lambda *_: processes.send([worker], signal.SIGTERM))
     until = None
     paused: set[int] = set()
     while True:

@@ -45,6 +45,7 @@ class Link(Channel):
                 os.close(fd)
         super().__init__(loop, ours[1], ours[0], UPWARD_LIMIT, on_line, self._closed_by_peer)
         self._report_end = on_end
+        self._is_login = not {"srun", "mpirun"} & set(argv)
         self._errors_fd = ours[2]
         self._errors = self._noise = b""
         self._cause: str | None = None
@@ -113,12 +114,14 @@ class Link(Channel):
     def _explain(self, status: int) -> str:
         text = (self._errors.strip() or self._noise).decode("utf-8", "replace")
         lines = ["".join(filter(str.isprintable, line)).strip()[-300:] for line in text.splitlines()]
-        said = "; ".join([line for line in lines if line][-3:])
+        said = "; ".join([line for line in lines if line.strip("-")][-3 if self._is_login else -6 :])
         if self._cause:
             return f"{self._cause} ({said})" if said else self._cause
         if os.WIFSIGNALED(status):
             return said or f"the connection was ended by signal {os.WTERMSIG(status)}"
-        if self._at_marker is not None and os.WEXITSTATUS(status) != 255:
+        # Only ssh has a status of its own. srun and mpirun fail with 1, and say why.
+        is_pythons = os.WEXITSTATUS(status) != 255 if self._is_login else "exec: " in text
+        if self._at_marker is not None and is_pythons:
             if "-X is reserved" in text:
                 said = "it is Python 2, and pwflow needs 3.8 or later"
             return f"Python did not start there: {said or 'the login ended'} (`python:` in the hosts file names it)"

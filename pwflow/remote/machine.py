@@ -58,6 +58,17 @@ def usable_gpus() -> list[str]:
     return [str(index) for index in range(sum(line.startswith(b"GPU ") for line in listing.splitlines()))]
 
 
+def job_id() -> str | None:
+    """The batch job that this process runs in: Slurm's, PBS's, LSF's or Grid Engine's."""
+    names = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"] + ["JOB_ID"] * ("SGE_ROOT" in os.environ)
+    return next(filter(None, map(os.environ.get, names)), None)
+
+
+def is_nested() -> bool:
+    """Whether a task started this process, in the task's own job and not in a new one."""
+    return os.environ.get("PWFLOW_CORES", "").isdigit() and os.environ.get("PWFLOW_JOB") == job_id()
+
+
 def find_program(name: str) -> str | None:
     for folder in [*os.environ.get("PATH", "").split(":"), "/usr/bin", "/bin"]:
         path = os.path.join(folder, name)

@@ -1,0 +1,131 @@
+"""The hosts of the batch job that this process runs in, as each scheduler describes them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from pwflow.errors import Place, PwflowError
+from pwflow.hosts.batch import slurm
+from pwflow.hosts.batch.commands import Refused
+from pwflow.hosts.batch.nodelists import expand_counts, expand_nodelist
+from pwflow.hosts.entries import MAX_CORES
+from pwflow.hosts.ranges import check_name
+from pwflow.hosts.spec import HostSpec
+from pwflow.settings import whole_number
+from pwflow.yamlfile import read_text
+
+_Slots = Iterator[tuple[str, object, Place]]
+"""A host's name, a number of its cores, and where that was read."""
+
+
+class Allocation(NamedTuple):
+    scheduler: str
+    job: str
+    hosts: list[HostSpec]
+
+
+def read_allocation(job: str) -> Allocation:
+    if os.environ.get("SLURM_JOB_ID"):
+        return Allocation("Slurm", job, _slurm_hosts(job))
+    if os.environ.get("PBS_JOBID"):
+        scheduler, slots = "PBS", _pbs_slots()
+    elif os.environ.get("LSB_JOBID"):
+        scheduler, slots = "LSF", _lsf_slots()
+    else:
+        scheduler, slots = "Grid Engine", _grid_engine_slots()
+    hosts = _add_up(slots, job)
+    if not hosts:
+        raise PwflowError(f"{scheduler} lists no hosts for job {job}; say what to use with -j")
+    return Allocation(scheduler, job, hosts)
+
+
+def is_this_machine(name: str) -> bool:
+    ours = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
+    return name.lower() == "localhost" or name.lower().partition(".")[0] == ours.lower().partition(".")[0]
+
+
+def _slurm_hosts(job: str) -> list[HostSpec]:
+    try:
+        hosts = slurm.granted_hosts(job)
+    except Refused:
+        return _slurm_hosts_from_variables(job)
+    if not hosts:
+        raise PwflowError(f"SLURM_JOB_ID names job {job}, which is over; unset it, or say what to use with -j")
+    return hosts
+
+
+def _slurm_hosts_from_variables(job: str) -> list[HostSpec]:
+    """For when the controller does not answer."""
+    variable = "SLURM_JOB_NODELIST"
+    try:
+        names = expand_nodelist(os.environ.get(variable, ""))
+        if not names:
+            raise ValueError("it is empty")
+        variable = "SLURM_JOB_CPUS_PER_NODE"
+        counts = expand_counts(os.environ.get(variable, ""))
+        if len(counts) != len(names):
+            raise ValueError(f"it has {len(counts):,} counts for {len(names):,} nodes")
+    except ValueError as error:
+        raise PwflowError(f"cannot read {variable}: {error}; say what to use with -j") from None
+    per_node, per_cpu = _number("SLURM_MEM_PER_NODE"), _number("SLURM_MEM_PER_CPU")
+    gpus = None if any(name.startswith(("SLURM_GPUS", "SLURM_JOB_GPUS")) for name in os.environ) else 0
+    return [
+        HostSpec(name, cores, (per_node or per_cpu * cores) << 20 or None, gpus, launcher="srun", job=job)
+        for name, cores in zip(names, counts, strict=True)
+    ]
+
+
+def _pbs_slots() -> _Slots:
+    lines = list(_lines("PBS_NODEFILE"))
+    # PBS Pro writes a line for each MPI rank, by default one a chunk, and gives the first chunk's cores as NCPUS.
+    per_line = _number("NCPUS") if len({words[0] for words, _ in lines}) == len(lines) else 1
+    for words, place in lines:
+        yield words[0], per_line or 1, place
+    if "PBS_NODEFILE" not in os.environ:
+        yield "localhost", _number("NCPUS") or 1, ("$NCPUS", 0)
+
+
+def _lsf_slots() -> _Slots:
+    if words := os.environ.get("LSB_MCPU_HOSTS", "").split():
+        if len(words) % 2:
+            raise PwflowError("expected pairs of a host and its cores", ("$LSB_MCPU_HOSTS", 0))
+        yield from ((name, cores, ("$LSB_MCPU_HOSTS", 0)) for name, cores in zip(words[::2], words[1::2], strict=True))
+    elif "LSB_DJOB_HOSTFILE" in os.environ:
+        yield from ((words[0], 1, place) for words, place in _lines("LSB_DJOB_HOSTFILE"))
+    else:
+        yield from ((name, 1, ("$LSB_HOSTS", 0)) for name in os.environ.get("LSB_HOSTS", "").split())
+
+
+def _grid_engine_slots() -> _Slots:
+    for words, place in _lines("PE_HOSTFILE"):
+        if len(words) < 2:
+            raise PwflowError("expected a host and its slots", place)
+        yield words[0], words[1], place
+    if "PE_HOSTFILE" not in os.environ:  # a job with no parallel environment
+        yield "localhost", _number("NSLOTS") or 1, ("$NSLOTS", 0)
+
+
+def _add_up(slots: Iterable[tuple[str, object, Place]], job: str) -> list[HostSpec]:
+    cores: Counter[str] = Counter()
+    for name, number, place in slots:
+        try:
+            cores[check_name(name)] += whole_number(number, 1, MAX_CORES)
+        except ValueError as error:
+            raise PwflowError(str(error), place) from None
+    return [HostSpec(name, number, job=job) for name, number in cores.items()]
+
+
+def _lines(variable: str) -> Iterator[tuple[list[str], Place]]:
+    if path := os.environ.get(variable):
+        for number, line in enumerate(read_text(path).split("\n"), 1):
+            if words := line.partition("#")[0].split():
+                yield words, (path, number)
+
+
+def _number(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if re.fullmatch("[0-9]{1,12}", text) else 0

@@ -1,0 +1,1 @@
+"""Workers that join a running workflow by themselves, over ZeroMQ with CURVE."""

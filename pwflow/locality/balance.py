@@ -33,7 +33,9 @@ class Split:
             total = sum(work for _, work in members)
             shares = [total * each / sum(cores) for each in cores]
             task = total / len(members)
-            room = self._room[stage] = [max(share * SLACK, -(-share * 0.9999 // task) * task * 1.0001) for share in shares]
+            room = self._room[stage] = [
+                max(share * SLACK, -(-share * 0.9999 // task) * task * 1.0001) for share in shares
+            ]
             for vertex, work in members:
                 room[parts[vertex]] -= work
 
@@ -41,7 +43,9 @@ class Split:
     def cut(self) -> int:
         parts = self.parts
         ends = enumerate(self._neighbours)
-        return sum(size for vertex, edges in ends for other, size in edges.items() if parts[other] != parts[vertex]) // 2
+        return (
+            sum(size for vertex, edges in ends for other, size in edges.items() if parts[other] != parts[vertex]) // 2
+        )
 
     def _pulls(self, vertex: int) -> Counter[int]:
         """The weight of its edges into each part."""
@@ -81,7 +85,9 @@ class Split:
             for vertex, weight in enumerate(self._weights):
                 pulls = self._pulls(vertex)
                 for part, pull in pulls.most_common():
-                    if pull > pulls[self.parts[vertex]] and (not weight or self._room[weight.stage][part] >= weight.work):
+                    if pull > pulls[self.parts[vertex]] and (
+                        not weight or self._room[weight.stage][part] >= weight.work
+                    ):
                         self._move(vertex, part)
                         break
             if self.parts == before:

@@ -22,7 +22,9 @@ _EFFORT = 200_000
 """Vertices and edges in all tries together."""
 
 
-def partition(nodes: Sequence[Node], sizes: Sequence[int | None], cores: Sequence[int], metis: Metis) -> dict[Node, int]:
+def partition(
+    nodes: Sequence[Node], sizes: Sequence[int | None], cores: Sequence[int], metis: Metis
+) -> dict[Node, int]:
     """Each task's host, as an index into `cores`. `nodes` come after their inputs; `sizes` are their outputs' bytes.
 
     A stage with fewer tasks than there are hosts cannot be balanced. Its tasks are left out, to follow their inputs.

@@ -59,7 +59,9 @@ class _Process:
     def __init__(self, argv: list[str]) -> None:
         pipe = subprocess.PIPE
         try:
-            self._process = process = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
+            self._process = process = subprocess.Popen(
+                argv, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+            )
         except OSError as error:
             raise OSError(f"cannot run {argv[0]}: {error.strerror}") from None
         assert process.stdin and process.stdout and process.stderr
@@ -87,7 +89,11 @@ class _Process:
             return []
         hosts = self._read_line() if header.endswith(b":") else None
         names = (hosts or b"").decode(errors="replace").split()
-        if hosts is None or len(names) > _MOST_HOSTS or not all(name.isprintable() and name.isascii() for name in names):
+        if (
+            hosts is None
+            or len(names) > _MOST_HOSTS
+            or not all(name.isprintable() and name.isascii() for name in names)
+        ):
             raise ValueError(f"asked about {_show(path)}, it answered {_show(hosts or header)}")
         return list(dict.fromkeys(names))
 

@@ -8,13 +8,18 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from pwflow.core.state import Node
 from pwflow.errors import PwflowError
 from pwflow.graph.frontend import Expanded, FrontEnd, MustRun, UpToDate
 from pwflow.remote.loop import Loop
 from pwflow.remote.stamps import is_visible
+
+if TYPE_CHECKING:
+    from pwflow.master.data import Data
 
 Outcome = UpToDate | MustRun | Expanded | PwflowError
 Files = list[tuple[str, int, int]]
@@ -30,12 +35,14 @@ class Checks:
         file_wait: float,
         report: Callable[[Node, Outcome], object],
         warn: Callable[[str], object],
+        data: Data | None = None,
     ) -> None:
         self._loop = loop
         self._front = front
         self._file_wait = file_wait
         self._report = report
         self._warn = warn
+        self._data = data
         self._asked: list[Node] = []
         self._queue: deque[Callable[[], object] | Node] = deque()
         self.deleting: dict[Node, bool] = {}
@@ -59,10 +66,17 @@ class Checks:
                 item()
             elif item in self.deleting:
                 self.deleting[item] = True
+            elif (staging := self._data and self._data.staging) and staging.hold_check(
+                item, partial(self._go_on, item)
+            ):
+                pass
             elif unseen := self._front.unseen(item.task):
                 self._await_inputs(item, unseen)
             else:
                 self._read(item)
+
+    def _go_on(self, node: Node, error: PwflowError | None) -> None:
+        self._queue.appendleft(partial(self._report, node, error) if error else node)
 
     def _await_inputs(self, node: Node, unseen: Files) -> None:
         def then(left: Files) -> None:
@@ -101,7 +115,14 @@ class Checks:
             outcome = self._front.check(node.task, node.tries + 1, node.wanted)
         except PwflowError as error:
             outcome = error
-        self._report(node, outcome)
+        if not (self._data and isinstance(outcome, MustRun)):
+            self._report(node, outcome)
+        elif refusal := self._data.refusal(outcome):
+            self._report(node, refusal)
+        elif self._data.holds_tasks:
+            self._data.when_placeable(node, outcome, lambda: self._queue.append(partial(self._report, node, outcome)))
+        else:
+            self._report(node, outcome)
 
     def delete(self, node: Node) -> None:
         def deleted(_: object, error: Exception | None) -> None:
@@ -111,4 +132,6 @@ class Checks:
                 self.ask(node)
 
         self.deleting[node] = False
+        if self._data and self._data.staging:
+            self._data.staging.deleted(node)
         self._loop.in_thread(self._front.deletion(node.task), deleted)

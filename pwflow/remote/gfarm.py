@@ -29,7 +29,9 @@ def reach(workdir: str, inside: str, environment: dict[str, str]) -> str:
     mounts.clear_abandoned()
     point = mounts.move_in()
     try:
-        done = subprocess.run(["gfarm2fs", point], env=environment, cwd="/", capture_output=True, timeout=_MOUNTING_TIME)
+        done = subprocess.run(
+            ["gfarm2fs", point], env=environment, cwd="/", capture_output=True, timeout=_MOUNTING_TIME
+        )
     except FileNotFoundError:
         raise OSError("Gfarm is not mounted there, and gfarm2fs is not installed") from None
     except subprocess.TimeoutExpired:

@@ -67,7 +67,9 @@ class Storage:
         if attempt in self._waiting:
             self._waiting[attempt]()
 
-    def await_inputs(self, attempt: int, wake: Callable[[], object], is_stopped: Callable[[], object]) -> Iterator[None]:
+    def await_inputs(
+        self, attempt: int, wake: Callable[[], object], is_stopped: Callable[[], object]
+    ) -> Iterator[None]:
         """Yields until the attempt's inputs are here. Raises OSError if they will not come."""
         self._waiting[attempt] = wake
         while attempt not in self._released and not is_stopped():

@@ -1,0 +1,205 @@
+"""Which machines hold each file, and the sending of files to the hosts that wait for them, once for each host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+from pwflow.graph.frontend import Cargo
+from pwflow.graph.paths import parents_of, show_name
+from pwflow.master.reports import Message
+from pwflow.master.staging.transfers import HOME, Failure, Transfer, Transfers
+
+_BATCH_BYTES = 8 << 20
+_BATCH_FILES = 500
+
+
+class Waiter(Protocol):
+    @property
+    def is_waiting(self) -> bool: ...
+    def got(self) -> None: ...
+
+    def missed(self, problem: str | None) -> None:
+        """With None, the file is gone and has to be made again."""
+
+
+class File:
+    """One version of a file or directory. One that lies in a known directory is also wherever that is."""
+
+    def __init__(self, cargo: Cargo, holder: int | None, within: File | None = None) -> None:
+        self.path, self.name, self.size = cargo
+        self.within = within
+        self.inner: list[File] = []
+        self.stamp: list[int] | None = None
+        """The size and mtime that a task on a host gave it."""
+        self.is_coming_home = False
+        self.holders: set[int] = set() if holder is None else {holder}
+        self.waiters: dict[int, list[Waiter]] = {}
+        self.sendings: dict[int, _Sending] = {}
+
+    @property
+    def whole(self) -> File:
+        return self.within or self
+
+    @property
+    def places(self) -> set[int]:
+        return self.holders | self.within.holders if self.within else self.holders
+
+
+class _Sending:
+    transfer: Transfer
+
+    def __init__(self, files: list[File]) -> None:
+        self.files = files
+
+
+class Copies:
+    def __init__(
+        self,
+        transfers: Transfers,
+        name_of: Callable[[int], str],
+        on_sent: Callable[[Transfer, Sequence[File]], object],
+    ) -> None:
+        self._transfers = transfers
+        self._name_of = name_of
+        self._on_sent = on_sent
+        self.files: dict[str, File] = {}
+        """By their names on the hosts."""
+        self._sendings: set[_Sending] = set()
+
+    def find(self, cargo: Cargo) -> File:
+        """A file that no host has made in this run is the master's."""
+        file = self.files.get(cargo.name)
+        if file is None:
+            within = self._around(cargo.name)
+            file = self.files[cargo.name] = File(cargo, None if within else HOME, within)
+            if within:
+                within.inner.append(file)
+        file.size = cargo.size
+        return file
+
+    def _around(self, name: str) -> File | None:
+        return next((self.files[parent].whole for parent in parents_of(name) if parent in self.files), None)
+
+    def places(self, name: str) -> set[int]:
+        file = self.files.get(name) or self._around(name)
+        return file.places if file else {HOME}
+
+    def add(self, cargo: Cargo, holder: int) -> File:
+        """A new version. Forget the one before it first."""
+        file = self.files[cargo.name] = File(cargo, holder)
+        for name in parents_of(cargo.name):
+            if folder := self.files.get(name):  # a source directory, whose copies lack this now
+                folder.holders &= {HOME}
+        return file
+
+    def forget(self, name: str) -> set[int]:
+        """Those that wait for it are told that it is gone. Returns the hosts that may hold any of it."""
+        file = self.files.pop(name, None)
+        if file is None:
+            return set()
+        if file.within:
+            file.within.inner.remove(file)
+        hosts: set[int] = set()
+        broken: set[_Sending] = set()
+        for each in (file, *file.inner):
+            self.files.pop(each.name, None)
+            hosts.update(each.holders, each.sendings)
+            broken.update(each.sendings.values())
+            for host in list(each.waiters):
+                self._fail(each, host, None)
+        self._start_over(broken)
+        return hosts - {HOME}
+
+    def wait(self, file: File, host: int, waiter: Waiter) -> None:
+        file.waiters.setdefault(host, []).append(waiter)
+
+    def supply(self, files: Iterable[File]) -> None:
+        """Start whatever can be started for those that wait for these files."""
+        batches: dict[tuple[int, int], list[File]] = {}
+        for file in dict.fromkeys(files):
+            places = file.places
+            for host, waiters in list(file.waiters.items()):
+                if host in places:
+                    for waiter in file.waiters.pop(host):
+                        waiter.got()
+                elif not any(waiter.is_waiting for waiter in waiters):
+                    del file.waiters[host]
+                elif places and host != HOME and host not in file.sendings and not file.whole.is_coming_home:
+                    batches.setdefault((min(places), host), []).append(file)  # the master, if it has it
+        for (source, target), batch in batches.items():
+            for part in _in_parts(batch):
+                self._send(source, target, part)
+
+    def drop_unwanted(self, files: Iterable[File], host: int) -> None:
+        """Stop sending what nothing waits for any more."""
+        for sending in {file.sendings[host] for file in files if host in file.sendings}:
+            if not any(waiter.is_waiting for file in sending.files for waiter in file.waiters.get(host, ())):
+                self._stop(sending)
+
+    def host_lost(self, host: int) -> None:
+        for file in self.files.values():
+            file.holders.discard(host)
+            file.waiters.pop(host, None)
+        self._start_over([each for each in self._sendings if host in (each.transfer.source, each.transfer.target)])
+
+    def _start_over(self, sendings: Iterable[_Sending]) -> None:
+        files = []
+        for sending in sendings:
+            self._stop(sending)
+            files += sending.files
+        self.supply(files)
+
+    def _send(self, source: int, target: int, files: list[File]) -> None:
+        sending = _Sending(files)
+        names = [file.name for file in files]
+        if source == HOME:
+            reading: Message = {"paths": [file.path for file in files], "stamps": [None] * len(files)}
+        else:
+            reading = {"paths": names, "stamps": [file.stamp for file in files]}
+        size = sum(file.size for file in files)
+        sending.transfer = Transfer(
+            source, target, reading, {"paths": names}, size, lambda failure: self._ended(sending, failure)
+        )
+        self._sendings.add(sending)
+        for file in files:
+            file.sendings[target] = sending
+        self._transfers.start(sending.transfer)
+
+    def _stop(self, sending: _Sending) -> None:
+        self._transfers.abort(sending.transfer)
+        self._sendings.remove(sending)
+        for file in sending.files:
+            del file.sendings[sending.transfer.target]
+
+    def _ended(self, sending: _Sending, failure: Failure | None) -> None:
+        self._stop(sending)
+        files, host = sending.files, sending.transfer.target
+        if failure is None:
+            for file in files:
+                file.holders.add(host)
+            self._on_sent(sending.transfer, files)
+            self.supply(files)
+        elif len(files) > 1:  # halving finds the one that is at fault, so that only its readers fail
+            self.supply(files[: len(files) // 2])
+            self.supply(files[len(files) // 2 :])
+        else:
+            doing = "stored on" if failure[0] == host else "read on"
+            where = self._name_of(failure[0]) or "the master"
+            self._fail(files[0], host, f"its input {show_name(files[0].path)} cannot be {doing} {where}: {failure[1]}")
+
+    def _fail(self, file: File, host: int, problem: str | None) -> None:
+        for waiter in file.waiters.pop(host, ()):
+            waiter.missed(problem)
+
+
+def _in_parts(files: list[File]) -> list[list[File]]:
+    parts: list[list[File]] = []
+    room = 0
+    for file in files:
+        if not parts or file.size > room or len(parts[-1]) == _BATCH_FILES:
+            parts.append([])
+            room = _BATCH_BYTES
+        parts[-1].append(file)
+        room -= file.size
+    return parts

@@ -8,6 +8,7 @@ import shutil
 import sys
 
 from pwflow.errors import PwflowError
+from pwflow.hosts.jumps import with_checked_jumps
 from pwflow.hosts.ranges import check_name, check_user
 from pwflow.hosts.spec import Cluster, HostSpec
 from pwflow.hosts.ssh_options import ALWAYS, ALWAYS_IF_KNOWN, split_options
@@ -50,6 +51,8 @@ def login_command(
         # A shorter list here would replace the one in the user's config, and make ssh stop at its `UseKeychain`.
         preferred |= {"IgnoreUnknown": "*", **ALWAYS_IF_KNOWN}
         command = ["ssh", "-T", *_as_options(ALWAYS), *options, *_as_options(preferred)]
+        python = next((gateway.python for gateway in cluster.gateways if gateway.name == spec.branch), "python3")
+        command = with_checked_jumps(command, cluster.ssh_options, python if from_gateway else None)
     return [*command, "--", name, remote_command]
 
 

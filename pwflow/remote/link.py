@@ -113,6 +113,8 @@ class Link(Channel):
 
     def _explain(self, status: int) -> str:
         text = (self._errors.strip() or self._noise).decode("utf-8", "replace")
+        # After a jump host's key is refused, each later ssh reports a closed connection, as if a server were busy.
+        text = "".join(text.partition("Host key verification failed.")[:2])
         lines = ["".join(filter(str.isprintable, line)).strip()[-300:] for line in text.splitlines()]
         said = "; ".join([line for line in lines if line.strip("-")][-3 if self._is_login else -6 :])
         if self._cause:

@@ -23,12 +23,16 @@ def read_records() -> Records:
     return Records(Journal(_JOURNAL))
 
 
+def new_run_id() -> str:
+    now = time.time()
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1e3):03}{os.urandom(3).hex()}"
+
+
 class StateFolder:
     """A context manager that holds the lock."""
 
     def __init__(self, heartbeat: float, say: Callable[[str], object]) -> None:
-        now = time.time()
-        self.run = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1e3):03}{os.urandom(3).hex()}"
+        self.run = new_run_id()
         self._heartbeat = heartbeat
         self.lock = Lock(FOLDER, self.run, heartbeat, say)
         self._safe_at: dict[str, float] = {}

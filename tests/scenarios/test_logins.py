@@ -99,28 +99,18 @@ def mute_port():
 
 
 def test_two_hundred_hosts_get_through_a_server_that_allows_ten_handshakes(project, ssh_hosts, mute_port):
-    """Every login is real. To spare the cores, only two start Python, and the others merely greet."""
-    hello = '"op":"hello","protocol":1,"python":"3","cores":1,"mem":1,"gpus":[],"workdir":"/","shared":true,"clock":0'
-    greeter = script(project, "greeter", f"echo 'pwflow:send{{{hello}}}'; exec grep -aq '\"op\":\"bye\"'")
-    project.workflow("""
-        file("first", [], "touch {output}", allow=["n001", "n002"])
-        file("last", "first", "until [ -e go ]; do sleep 0.1; done; touch {output}", allow=["n001", "n002"])
-    """)
+    """Each of them runs a worker and a task."""
+    names = [f"n{number:03}" for number in range(200)]
+    project.workflow(f'task("all", [file(n, [], "printenv PWFLOW_HOST > {{output}}", allow=n) for n in {names}])')
     with ssh_hosts.extra(MaxStartups=10) as server:
-        hosts = [
-            {"name": "mute", "port": mute_port},
-            {"name": "n[001-002]", "port": server.port},
-            {"name": "n[003-200]", "port": server.port, "python": greeter},
-        ]
+        hosts = [{"name": "mute", "port": mute_port}, {"name": "n[000-199]", "port": server.port}]
         options = ["-o", f"HostName={server.address}", "-o", f"HostKeyAlias={server.name}"]
         hosts_file = ssh_hosts.write_hosts(project.path, hosts, options=options)
-        run = project.start("-j", hosts_file, "--heartbeat", "100", "--connect-timeout", "600", "last")
-        wait_for(lambda: len(run.events("host_up")) == 200, "200 hosts", 170)
-        project.write("go")
-        run.wait()
+        run = project.start("-j", hosts_file, "--heartbeat", "100", "--connect-timeout", "600").wait(timeout=280)
         log = server.log.read_text()
     assert "MaxStartups" in log, "the server turned nobody away"
     assert log.count("Accepted publickey") == 200
+    assert [project.read(name).strip() for name in names] == names
     assert not run.events("host_lost")
     kinds = [event["event"] for event in run.events()]
     assert kinds[: kinds.index("attempt_started")].count("host_up") < 200

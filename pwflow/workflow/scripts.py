@@ -26,10 +26,15 @@ class ScriptCheck:
         """For a file task. Returns whether the next task of its line is worth a look: values may name its script."""
         site = task.declaration.site
         warned = self._warned.setdefault(site, set())
-        for word in self._scripts(task):
+        what = "command" if isinstance(task.declaration.run, str) else "action"
+        found = [(what, word) for word in self._scripts(task)]
+        if setup := task.declaration.properties.setup:
+            from pwflow.workflow.commands.script_words import scripts_in
+
+            found += [("setup", word) for word in scripts_in(setup.replace("\0", ""), [])]
+        for what, word in found:
             if word not in warned and self._is_undeclared(key_of(word, self._root), task):
                 warned.add(word)
-                what = "command" if isinstance(task.declaration.run, str) else "action"
                 message = f"the {what} runs {word}, but a change to that reruns nothing; add needs={word!r}"
                 self._warn(message, task.place)
         self._looks[site] += 1

@@ -23,7 +23,7 @@ WORKFLOW = """
     file("list", [], "{params.run} {params.data} > {output}", params={"run": ["bash", "list.sh"], "data": "data.sh"})
     file("needed", [], "bash {params.tool} > {output}", params={"tool": "declared.sh"}, needs="declared.sh")
     rule("{n}.row", [], "bash {params.tool} > {output}", params=lambda w: {"tool": f"row{w.n}.sh"})
-    rule("{n}.step", [], "bash step{n}.sh > {output}")
+    rule("{n}.step", [], "bash step{n}.sh > {output}", setup="source env.sh")
     task("default", ["action", "quoted", "list", "needed", "1.row", "2.row", "1.step"])
 """
 BY_ACTION = ["global.sh", "helper.sh", "param.sh", "plain.py"]
@@ -32,7 +32,8 @@ BY_COMMAND = ["list.sh", "row1.sh", "row2.sh", "step1.sh", "two words.sh"]
 
 def test_scripts_named_by_values_and_in_python_actions_get_one_warning_each(project):
     project.workflow(WORKFLOW)
-    for name in (*BY_ACTION, *BY_COMMAND, "declared.sh", "data.sh"):
+    for name in (*BY_ACTION, *BY_COMMAND, "declared.sh", "data.sh", "env.sh"):
         project.write(name)
     warned = re.findall(r"Workflowfile:\d+: the (\w+) runs (.*), but .*; add needs='\2'", project.run().err)
-    assert sorted(warned) == [("action", name) for name in BY_ACTION] + [("command", name) for name in BY_COMMAND]
+    expected = [("action", name) for name in BY_ACTION] + [("command", name) for name in BY_COMMAND]
+    assert sorted(warned) == [*expected, ("setup", "env.sh")]

@@ -11,6 +11,7 @@ import linecache
 import sys
 from collections.abc import Iterable, Iterator
 
+from pwflow.workflow.python.functions import package_of
 from pwflow.workflow.python.project import Project, is_installed
 from pwflow.workflow.python.source import parse
 from pwflow.workflow.python.syntax import digest, utf8
@@ -22,8 +23,9 @@ class Writings:
     """Where the code of `files`, and of the project's modules that are loaded, spells out the keys of a dict."""
 
     def __init__(self, project: Project, files: Iterable[str]) -> None:
-        modules = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-        own = [file for file in modules if isinstance(file, str) and not is_installed(file) and project.owns(file)]
+        modules = [module for name, module in list(sys.modules.items()) if package_of(name) != "pwflow"]
+        paths = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+        own = [file for file in paths if isinstance(file, str) and not is_installed(file) and project.owns(file)]
         orders: dict[Keys, list[bytes]] = {}
         for file in dict.fromkeys([*files, *sorted(own)]):
             tree = parse("".join(linecache.getlines(file)).removeprefix("\ufeff"))

@@ -1,10 +1,11 @@
-"""The lines that -T, -P, -n and --why print."""
+"""The lines that -T, -P, -n and --why print, and the targets that completion offers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 
-from pwflow.errors import show_place
+from pwflow.errors import PwflowError, show_place
 from pwflow.graph.paths import key_of, show_name
 from pwflow.workflow.declaring.registry import Registry
 from pwflow.workflow.planning.plan import Plan
@@ -106,3 +107,11 @@ def _without_task(key: str, plan: Plan, preview: Preview) -> str:
         return "it is a source file, which no task makes"
     hint = ", unless a `later` that cannot be expanded yet adds one" * bool(preview.unknown)
     return "it was once made, but these targets have no task for it" + hint
+
+
+def target_names(registry: Registry, plan: Callable[[], Plan]) -> Iterator[str]:
+    """For completion. What rules make is known only from the plan of the default target, if it has one."""
+    yield from registry.named
+    yield from registry.files
+    with suppress(PwflowError):
+        yield from (key for task in plan().tasks for key in task.makes)

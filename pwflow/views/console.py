@@ -5,12 +5,15 @@ Pieces from different sources never share a line: a line that was left open is e
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+
+from pwflow.views import footer
 
 if TYPE_CHECKING:
     import threading
@@ -29,6 +32,10 @@ class _Writer:
         self._open_line: object = None
         self._thread: threading.Thread | None = None
         self._closing = False
+        self._draining = _thread.allocate_lock()
+        self.footer: bytes | None = b""
+        """None while another program has the terminal, when not even the old one may be erased."""
+        self._has_footer = False
 
     def start(self) -> None:
         import threading
@@ -55,13 +62,20 @@ class _Writer:
                 self._wake.set()
 
     def _drain(self) -> int:
+        with self._draining:
+            return self._write_waiting()
+
+    def _write_waiting(self) -> int:
         pieces = [self.waiting.popleft() for _ in range(len(self.waiting))]
         chunks = []
         for data, source, _ in pieces:
             if data:
                 chunks.append(data if self._open_line in (None, source) else b"\n" + data)
                 self._open_line = None if data.endswith(b"\n") else source
-        self._write(whole := b"".join(chunks))
+        whole, drawn = b"".join(chunks), self.footer
+        erase = footer.ERASE if self._has_footer and drawn is not None and (whole or not drawn) else b""
+        self._has_footer = bool(drawn)
+        self._write(erase + whole + (drawn or b""))
         for _, _, done in pieces:
             if done:
                 done()
@@ -108,6 +122,14 @@ class Console:
     def say(self, text: str, may_drop: bool = False) -> None:
         if not (may_drop and len(self._writers[2].waiting) > _MOST_WAITING):
             self.write(2, (text + "\n").encode("utf-8", "backslashreplace"), self)
+
+    def set_footer(self, lines: list[str] | None) -> None:
+        """Keep these lines below all else on standard error, a terminal. None forgets them without a write."""
+        writer, drawn = self._writers[2], None if lines is None else footer.draw(lines) if lines else b""
+        if drawn != writer.footer:
+            writer.footer = drawn
+            if not writer.waiting:
+                writer.put((b"", self, None))
 
     def close(self, patience: float | None = None) -> None:
         for writer in set(self._writers.values()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 
 from pwflow.graph.paths import show_name
@@ -43,6 +44,14 @@ def cause_of(attempt: Event) -> str:
         )
     meaning = _STATUSES.get(status) or (_signal_name(status - 128) if 128 < status < 160 else None)
     return f"exit status {status}" + (f" ({meaning})" if meaning else "")
+
+
+def plain_text(printed: str) -> str:
+    """What a task printed, as a terminal would leave it, but with nothing that a terminal would obey."""
+    text = re.sub(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)", "", printed)
+    if "\r" in text:
+        text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)
 
 
 def _signal_name(number: int) -> str:

@@ -1,28 +1,69 @@
-"""A run's events as plain lines on standard error. Tasks keep standard output to themselves."""
+"""A run's events on standard error: plain lines, and on a terminal the live display. Standard output is the tasks'."""
 
 from __future__ import annotations
 
+from collections import Counter, deque
+from functools import cached_property
+from typing import TYPE_CHECKING
+
 from pwflow.graph.paths import show_name
 from pwflow.store.runlog import Event
-from pwflow.units import count, show_duration
+from pwflow.units import count, show_duration, show_size
 from pwflow.views.console import Console
+from pwflow.views.footer import has_terminal_alone
+
+if TYPE_CHECKING:
+    from pwflow.views.failure_groups import FailureGroups
+    from pwflow.views.live import Live
 
 _MOST_REPORTS = 20
+_REPORTS_A_GROUP = 3
+_MOST_ALIKE = 20
+_MOST_GROUPS = 8
+_FEW_TASKS = 20
 _MOST_NAMES = 10
 
 
+def show_locality(local_bytes: int, input_bytes: int) -> str:
+    return f"{local_bytes / input_bytes:.0%} of {show_size(input_bytes)} read locally"
+
+
 class Progress:
-    def __init__(self, console: Console, silent: bool) -> None:
+    def __init__(self, console: Console, silent: bool, live: bool = False) -> None:
+        """`live` allows the display, where the terminal is fit for it."""
         self._console = console
         self._silent = silent
         self._name_hosts = False
         self._begun = 0
         self._unfinished: set[str] = set()
-        self._last_attempt: dict[str, Event] = {}
         self._reports = 0
         self._said: set[object] = set()
+        self._alike: Counter[object] = Counter()
+        self._input_bytes = self._local_bytes = 0
+        self._for_display: deque[Event] | None = deque() if live and not silent and has_terminal_alone() else None
+        self._display: Live | None = None
+
+    @cached_property
+    def _failures(self) -> FailureGroups:
+        from pwflow.views.failure_groups import FailureGroups
+
+        return FailureGroups()
+
+    def start_display(self, run: str) -> None:
+        """Call once no question will be asked on the terminal any more."""
+        if self._for_display is not None:
+            from pwflow.views.live import Live
+
+            self._display = Live(self._console, run, self._for_display)
+
+    def close(self) -> None:
+        if self._display:
+            self._display.close()
+        self._display = None
 
     def show(self, event: Event) -> None:
+        if self._for_display is not None and event["event"] not in ("output", "located"):
+            self._for_display.append(event)
         handler = getattr(self, "_on_" + event["event"], None)
         if handler:
             handler(event)
@@ -33,11 +74,19 @@ class Progress:
         if once:
             self._said.add(once)
 
+    def _say_unless_common(self, kind: object, text: str) -> None:
+        self._alike[kind] += 1
+        if self._alike[kind] <= _MOST_ALIKE:
+            self._say(text + " (more like this are not shown)" * (self._alike[kind] == _MOST_ALIKE))
+
     def _on_planned(self, event: Event) -> None:
         self._name_hosts = event["hosts"] != ["localhost"]
 
     def _on_attempt_started(self, event: Event) -> None:
-        if self._silent:
+        if "input_bytes" in event:
+            self._input_bytes += event["input_bytes"]
+            self._local_bytes += event["local_bytes"]
+        if self._silent or (self._display and event["total"] > _FEW_TASKS):
             return
         if event["task"] not in self._unfinished:
             self._unfinished.add(event["task"])
@@ -61,22 +110,23 @@ class Progress:
             from pwflow.views.failures import cause_of
 
             if not event["again"]:
-                self._last_attempt[event["task"]] = event
+                self._failures.note_attempt(event)
             elif event["advanced"]:
                 self._say(f"{name} goes on from its checkpoint ({cause_of(event)})")
             else:
-                self._say(f"{name} failed on {event['host']}, and will be tried again: {cause_of(event)}")
+                text = f"{name} failed on {event['host']}, and will be tried again: {cause_of(event)}"
+                self._say_unless_common((event["place"], event["cause"]), text)
 
     def _on_task_failed(self, event: Event) -> None:
         from pwflow.views.failures import cause_of, report
 
-        attempt = self._last_attempt.pop(event["task"], None)
-        self._reports += 1
-        if self._reports <= _MOST_REPORTS:
+        group, attempt = self._failures.add(event)
+        if len(group.tasks) <= (1 if self._display else _REPORTS_A_GROUP) and self._reports < _MOST_REPORTS:
+            self._reports += 1
             self._console.say(report(event, attempt))
-        else:
+        elif not self._display:
             cause = cause_of(attempt) if attempt else event["cause"]
-            self._console.say(f"pwflow: {show_name(event['task'])} failed: {cause}", may_drop=True)
+            self._say_unless_common(group, f"{show_name(event['task'])} failed: {cause}")
 
     def _on_task_fenced(self, event: Event) -> None:
         self._say(
@@ -112,15 +162,29 @@ class Progress:
     def _on_note(self, event: Event) -> None:
         self._say(event["text"])
 
+    def _sum_up_failures(self) -> None:
+        import shlex
+
+        groups = self._failures.largest_first()
+        lines = "".join(f"\n  {line}" for line in self._failures.lines(_MOST_GROUPS, self._name_hosts))
+        hint = f"\n  For more on a task: pwflow --log {show_name(shlex.quote(groups[0].tasks[0]))}"
+        self._say(f"the failures, by cause:{lines}{hint}")
+
     def _on_run_ended(self, event: Event) -> None:
+        self.close()
+        if self._reports and len(event["failed"]) + len(event["optional_failed"]) > 1:
+            self._sum_up_failures()
         done = f"{count(event['ran'], 'task')} done in {show_duration(event['seconds'])}"
         if event["up_to_date"]:
             done += f", {event['up_to_date']:,} up to date"
+        if self._input_bytes:
+            done += ", " + show_locality(self._local_bytes, self._input_bytes)
         if event["optional_failed"]:
             done += f", {len(event['optional_failed']):,} optional failed"
         if event["outcome"] != "done":
             failed = event["failed"]
-            names = ", ".join(map(show_name, failed[:_MOST_NAMES])) + ", ..." * (len(failed) > _MOST_NAMES)
+            most = _MOST_NAMES if len(failed) <= _MOST_NAMES else 1  # the groups have named more
+            names = ", ".join(map(show_name, failed[:most])) + ", ..." * (len(failed) > most)
             done += f", {event['not_run']:,} not run" * bool(event["not_run"])
             self._say(f"{done}; {len(failed):,} failed: {names}" if failed else f"stopped with {done}")
         elif not self._silent:

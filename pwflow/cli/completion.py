@@ -1,0 +1,149 @@
+"""Completion for bash and zsh. Their scripts hand over the line as typed so far, and all the thinking is done here."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from pwflow.cli.arguments import OPTIONS, WITH_VALUE, Request, parse_arguments
+from pwflow.errors import PwflowError
+from pwflow.settings import CHOICES
+from pwflow.store.runlog import Event
+from pwflow.store.runs import LogReader, list_runs
+
+_SCRIPTS = {
+    "bash": """\
+_pwflow() {
+    mapfile -t COMPREPLY < <("${1/#\\~/$HOME}" --completion bash -- "${COMP_LINE:0:COMP_POINT}" "$2" 2>/dev/null)
+    if [[ ${#COMPREPLY[@]} == 1 && $COMPREPLY == *[/=] ]]; then compopt -o nospace 2>/dev/null; fi
+}
+complete -F _pwflow pwflow
+""",
+    "zsh": """\
+#compdef pwflow
+_pwflow() {
+    local -a found
+    local line="${words[1,CURRENT-1]} ${compstate[quote]}$PREFIX"
+    found=(${(f)"$(${~words[1]} --completion zsh -- "$line" 2>/dev/null)"})
+    compadd -S '' -- ${(M)found:#*[/=]}
+    compadd -- ${found:#*[/=]}
+}
+if [[ $funcstack[1] == _pwflow ]]; then _pwflow "$@"; else compdef _pwflow pwflow; fi
+""",
+}
+_PATHS = ("file", "jobs", "hosts", "directory", "what_if", "report", "export", "graph")
+
+Targets = Callable[[Request], Iterable[str]]
+
+
+def complete(request: Request, targets: Targets) -> int:
+    """With no line, print the shell's script. `targets` names what can be built, given the line's own flags."""
+    shell = request.subject
+    if shell not in _SCRIPTS:
+        raise PwflowError(f"--completion: '{shell}' is not one of {', '.join(_SCRIPTS)}")
+    if not request.targets:
+        print(_SCRIPTS[shell], end="")
+        return 0
+    words, is_quoted = _split(request.targets[0])
+    found = sorted({_next_step(name, words[-1]) for name in _candidates(words[1:], targets)} - {""})
+    if shell == "bash":
+        # It replaces only what follows the last `:` or `=`, and quotes nothing itself.
+        replaced = request.targets[-1] if is_quoted else _split("x " + request.targets[-1])[0][-1]
+        found = [name[max(0, len(words[-1]) - len(replaced)) :] for name in found]
+        if is_quoted:
+            sign = max("'\"", key=request.targets[0].rfind)
+            found = [
+                name.replace("'", "'\\''") if sign == "'" else re.sub(r'["$`\\]', r"\\\g<0>", name) for name in found
+            ]
+        else:
+            found = [re.sub(r"[^\w/.,:=@%+~-]", r"\\\g<0>", name) for name in found]
+    print("".join(name + "\n" for name in found), end="")
+    return 0
+
+
+def _split(line: str) -> tuple[list[str], bool]:
+    """The words, of which the last is the one being typed, and whether its quote is still open."""
+    for quote in ("", "'", '"'):
+        with suppress(ValueError):
+            *words, last = shlex.split(line + "_" + quote)
+            return [*words, last[:-1]], bool(quote)
+    return [""], False
+
+
+def _next_step(name: str, typed: str) -> str:
+    """A path is completed a folder at a time."""
+    if not (name.startswith(typed) and name.isprintable()):
+        return ""
+    return name[: name.find("/", len(typed)) + 1 or None]
+
+
+def _candidates(words: list[str], targets: Targets) -> list[str]:
+    if not words:
+        return []
+    *before, typed = words
+    option, joined = "", ""
+    if "--" not in before:
+        if typed.startswith("-") and "=" not in typed:
+            return [spelling for spelling in OPTIONS if spelling.startswith("--")]
+        if typed.startswith("--"):
+            spelling, _, typed = typed.partition("=")
+            option, joined = OPTIONS.get(spelling, "help"), spelling + "="
+        elif before and OPTIONS.get(before[-1]) in WITH_VALUE:
+            option = OPTIONS[before.pop()]
+    # A workflow may print, fail or exit while it is read. None of that belongs on the user's command line.
+    with _silenced(), suppress(Exception, SystemExit):
+        request = parse_arguments(before)
+        os.chdir(request.directory or ".")
+        return [joined + name for name in _values(option, typed, request, targets)]
+    return []
+
+
+def _values(option: str, typed: str, request: Request, targets: Targets) -> Iterable[str]:
+    if option in ("", "why"):
+        return [*targets(request)]
+    if option in _PATHS:
+        return _paths(typed, only_folders=option == "directory")
+    if option in ("run", "compare"):
+        return list_runs()
+    if option == "log":
+        return _logged_tasks()
+    return _SCRIPTS if option == "completion" else CHOICES.get(option, ())
+
+
+def _paths(typed: str, only_folders: bool) -> Iterator[str]:
+    folder, slash, start = typed.rpartition("/")
+    for entry in os.scandir(os.path.expanduser(folder + slash) or "."):
+        if (entry.is_dir() or not only_folders) and (start or not entry.name.startswith(".")):
+            yield folder + slash + entry.name + "/" * entry.is_dir()
+
+
+def _logged_tasks() -> set[str]:
+    names: set[str] = set()
+
+    def take(event: Event) -> None:
+        if "task" in event:
+            names.add(event["task"])
+
+    for run in list_runs():
+        if not names:
+            LogReader(run, without=("output", "located", "tasks", "attempt_ended")).read(take)
+    return names
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    import sys
+
+    kept = os.dup(1)
+    with open(os.devnull, "r+b") as nowhere:
+        os.dup2(nowhere.fileno(), 0)
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)

@@ -1,0 +1,137 @@
+"""The modes that look at a run. They read only its log: no workflow is loaded, and no lock is taken."""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+from pwflow import __version__
+from pwflow.cli.arguments import Request
+from pwflow.cli.saving import ending_of, save
+from pwflow.errors import PwflowError
+from pwflow.store.runs import LogReader, choose_run, first_event, list_runs
+from pwflow.units import count
+from pwflow.views import footer
+from pwflow.views.history import History
+from pwflow.views.status import Status
+from pwflow.views.tally import Tally
+
+_REFRESH = 0.5
+_BETWEEN_LINES = 10.0
+
+
+def look(request: Request) -> int:
+    if words := [*request.targets, *request.params]:
+        raise PwflowError(f"--{request.mode} takes no target, but '{words[0]}' is given; --run chooses a run")
+    if request.mode == "runs":
+        return _list(request)
+    runs = list_runs() if request.run is None else [choose_run(request.run)]
+    if not runs:
+        raise PwflowError("no run has left a log in this folder")
+    if request.mode == "watch":
+        return _watch(Status(Tally(runs[0])), request.as_json)
+    gc.disable()  # a log's events hold no cycles
+    if request.mode == "log":
+        from pwflow.cli.showing_logs import show_log
+
+        return show_log(request.subject, runs, request.as_json)
+    if request.mode == "status":
+        _show(Status(Tally(runs[0])), request.as_json)
+    elif request.mode == "report":
+        _report(request, runs)
+    else:
+        _export(request.subject, runs)
+    return 0
+
+
+def _list(request: Request) -> int:
+    from pwflow.views.run_list import describe_run, runs_table
+
+    runs = [describe_run(run) for run in list_runs()]
+    print(json.dumps(runs) if request.as_json else "\n".join(runs_table(runs)))
+    return 0
+
+
+def warn_of_damage(reader: LogReader) -> None:
+    if reader.damaged:
+        lines = count(len(reader.damaged), "line")
+        print(f"pwflow: warning: {reader.path}:{reader.damaged[0]}: passed over {lines} of damage", file=sys.stderr)
+
+
+def _show(status: Status, as_json: bool) -> None:
+    warn_of_damage(status.reader)
+    if as_json:
+        print(json.dumps(status.data()), flush=True)
+        return
+    from pwflow.views.panel import Painter
+
+    print("\n".join(Painter(footer.can_redraw(1)).paint(status.lines(footer.size_of(1)[0]))), flush=True)
+
+
+def _watch(status: Status, as_json: bool) -> int:
+    if footer.can_redraw(1) and not as_json:
+        _redraw_until_over(status)
+    said, said_at = None, 0.0
+    while status.is_going:
+        now = status.state, status.tally.counts
+        if now != said and (as_json or not said or status.now - said_at > _BETWEEN_LINES):
+            said, said_at = now, status.now
+            print(json.dumps(status.data()) if as_json else status.line(), flush=True)
+        time.sleep(_REFRESH)
+        status.refresh()
+    _show(status, as_json)
+    return 0 if status.state == "done" else 2
+
+
+def _redraw_until_over(status: Status) -> None:
+    from pwflow.views.panel import Painter
+
+    painter, screen = Painter(is_terminal=True), sys.stdout.buffer
+    try:
+        while status.is_going:
+            if footer.is_in_front(1):
+                width, height = footer.size_of(1)
+                screen.write(footer.draw(painter.paint(status.lines(width, max(4, height - 2)), width)))
+                screen.flush()
+            time.sleep(_REFRESH)
+            status.refresh()
+    finally:
+        screen.write(footer.ERASE)
+
+
+def _history(runs: list[str]) -> tuple[History, Status]:
+    """Of the newest of these runs that had work to do."""
+    run = next((run for run in runs if first_event(run, "attempt_started")), runs[0])
+    if run != runs[0]:
+        print(f"pwflow: the last run started no task, so this is of {run}", file=sys.stderr)
+    history = History(run)
+    status = Status(history)
+    warn_of_damage(status.reader)
+    history.finish(status.now if status.is_going else None)
+    return history, status
+
+
+def _report(request: Request, runs: list[str]) -> None:
+    ending_of(request.subject, (".html", ".htm"), "--report")
+    other = None if request.compare is None else _history([choose_run(request.compare)])
+    from pwflow.views.report.page import render
+
+    save(request.subject, render(os.path.basename(os.getcwd()), __version__, _history(runs), other))
+
+
+def _export(path: str, runs: list[str]) -> None:
+    from pwflow.views import exports
+
+    to_wfformat = partial(exports.to_wfformat, version=__version__)
+    formats: dict[str, Callable[[History], str]] = {".csv": exports.to_csv, "trace.json": exports.to_trace}
+    formats |= {"wf.json": to_wfformat, "wfformat.json": to_wfformat}
+    convert = formats[ending_of(path, formats, "--export")]
+    history, _ = _history(runs)
+    if convert is to_wfformat and not any(attempt.cause == "ok" for attempt in history.attempts.values()):
+        raise PwflowError(f"no task of run {history.run} has succeeded, and WfFormat needs at least one")
+    save(path, convert(history))

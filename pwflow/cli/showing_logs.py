@@ -1,0 +1,67 @@
+"""`--log TASK`."""
+
+from __future__ import annotations
+
+import json
+import os
+
+from pwflow.cli.arguments import parse_arguments
+from pwflow.cli.looking import warn_of_damage
+from pwflow.errors import PwflowError, suggest
+from pwflow.graph.paths import key_of, show_name
+from pwflow.store.folder import FOLDER
+from pwflow.store.lock import is_alive
+from pwflow.views.by_hand import quote, repeat_command, variables_in
+from pwflow.views.task_log import TaskLog
+
+_MOST_CANDIDATES = 2000
+
+
+def show_log(name: str, runs: list[str], as_json: bool) -> int:
+    log = _find(name, runs)
+    warn_of_damage(log.reader)
+    is_going = is_alive(FOLDER, log.run)
+    heading, command = _repetition(log)
+    if as_json:
+        print(json.dumps(log.data(is_going) | {"repeat": command}))
+    else:
+        print("\n".join([*log.lines(is_going), "", heading, "", command]))
+    return 0
+
+
+def _find(name: str, runs: list[str]) -> TaskLog:
+    """In the newest run that has the task."""
+    names, others = {name, key_of(name or ".", os.getcwd())}, set()
+    for run in runs:
+        log = TaskLog(run, names)
+        if log.attempts or log.failure:
+            return log
+        others |= log.others
+    holding = sorted(other for other in others if name in other)
+    near = f" (did you mean '{show_name(holding[0])}'?)" if holding else ""
+    near = near or (suggest(name, others) if len(others) <= _MOST_CANDIDATES else "")
+    where = f"run {runs[0]}" if len(runs) == 1 else f"any of the {len(runs)} runs that are kept"
+    raise PwflowError(f"'{show_name(name)}' has not been started in {where}{near}")
+
+
+def _repetition(log: TaskLog) -> tuple[str, str]:
+    if log.attempts:
+        attempt = list(log.attempts.values())[-1]
+        command = repeat_command(attempt, log.workdirs.get(attempt["host"], os.getcwd()))
+        if command:
+            host = "" if attempt["host"] == "localhost" else f" on {attempt['host']}"
+            uses = "".join(f", with ${name} as it was" for name in variables_in(command))
+            return f"To repeat attempt {attempt['attempt']} by hand{host}{uses}:", command
+    words = ["pwflow", "-j1", *_workflow_arguments(log.arguments), "--force", "--", log.task]
+    return "To run it again, alone and on this machine:", " ".join(map(quote, words))
+
+
+def _workflow_arguments(arguments: list[str]) -> list[str]:
+    """Those that say which workflow it is. A path that the log left out is no longer a word that parses."""
+    try:
+        request = parse_arguments([word.replace("\0", "\1") for word in arguments])
+    except PwflowError:
+        return []
+    words = [f"{name}={value}" for name, value in request.params.items()]
+    words += ["-f", str(request.flags["file"])] if "file" in request.flags else []
+    return [word.replace("\1", "\0") for word in words]

@@ -1,0 +1,1 @@
+"""Pictures of a workflow's graph, from plain data that any front end can give."""

@@ -1,0 +1,1 @@
+"""`--report`: one HTML file that needs nothing else."""

@@ -1,0 +1,137 @@
+"""The few things about a run that are worth acting on, each with what to do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pwflow.graph.paths import show_name
+from pwflow.units import count, show_duration, show_size
+from pwflow.views.failure_groups import one_line
+from pwflow.views.report.figures import Figures, Sums, sums_by
+from pwflow.views.tally import NOT_RUN, Rule
+
+_MOST = 6
+_SMALL_SHARE = 0.02
+_LONG_ENOUGH = 0.2
+"""Seconds. In a shorter task, starting the program is most of what is measured."""
+_MUCH_MEMORY = 256 << 20
+_TROUBLE = 2
+"""Weights are shares of the run that are at stake; from here on, something went wrong."""
+
+
+class Finding(NamedTuple):
+    weight: float
+    what: str
+    advice: str
+    section: str
+
+    @property
+    def is_trouble(self) -> bool:
+        return self.weight >= _TROUBLE
+
+
+def findings(run: Figures) -> list[Finding]:
+    found = [*_failures(run), *_hosts(run), *_pace(run), *_waste(run)]
+    for rule, sums in run.rules.items():
+        share = sums.core_seconds / (run.all.core_seconds or 1)
+        found += [*_cores(rule, sums, share), *_memory(rule, sums, share), *_straggler(rule, sums, run)]
+    return sorted(found, key=lambda finding: -finding.weight)[:_MOST]
+
+
+def _name(rule: Rule) -> str:
+    return show_name(rule.label) + f" ({show_name(rule.place)})" * bool(rule.place)
+
+
+def _failures(run: Figures) -> Iterator[Finding]:
+    if run.status.state == "killed":
+        yield Finding(5, "The master was killed before the run ended.", "The same command resumes it.", "timeline")
+    if groups := run.history.failures.largest_first():
+        total, first, held = sum(len(group.tasks) for group in groups), groups[0], run.history.counts[NOT_RUN]
+        what = f"{count(total, 'task')} failed" + f", and {held:,} did not run" * bool(held) + "."
+        which = f"{len(first.tasks):,} of them, from" if len(groups) > 1 else "From"
+        words = f" \N{EM DASH} {first.last_line}" * bool(first.last_line)
+        yield Finding(4, what, f"{which} {show_name(first.place)}: {one_line(first.cause)}{words}", "failures")
+
+
+def _hosts(run: Figures) -> Iterator[Finding]:
+    if events := run.history.host_events:
+        names = list(dict.fromkeys(name for _, name, _, _ in events))
+        _, name, state, cause = events[0]
+        others = f", as were {count(len(names) - 1, 'other')}" * (len(names) > 1)
+        yield Finding(3, f"{name} was {state}{others}.", f"Look at that host: {one_line(cause)}.", "hosts")
+    for name, sums in run.hosts.items() if len(run.hosts) > 2 else ():
+        took, usual = sum(a.seconds for a in sums.done), sum(run.rules[a.rule].median or 0 for a in sums.done)
+        if len(sums.done) >= 10 and took > 1.8 * usual > _LONG_ENOUGH * len(sums.done):
+            what = f"Tasks took {took / usual:.1f} times as long on {name} as is usual for their rules."
+            yield Finding((took - usual) / run.all.seconds, what, "It may be slower, or busy with other work.", "hosts")
+
+
+def _pace(run: Figures) -> Iterator[Finding]:
+    whole, chain = run.history.seconds, run.path_seconds
+    if run.busy is None or not run.path or run.status.is_going or whole < 1:
+        return
+    if chain > 0.6 * whole:
+        rule, sums = next(iter(sums_by(run.path, lambda attempt: [attempt.rule]).items()))
+        tasks = count(len({attempt.node for attempt in run.path}), "task")
+        what = f"A chain of {tasks} took {chain / whole:.0%} of the run, so more cores would gain little."
+        yield Finding(0.5, what, f"Speed up or split {_name(rule)}: {show_duration(sums.seconds)} of it.", "path")
+    elif run.busy > 0.75:
+        advice = f"More cores would shorten the run: its longest chain of tasks took only {show_duration(chain)}."
+        yield Finding(0.2, f"Tasks held the cores for {run.busy:.0%} of the run.", advice, "timeline")
+    elif len(run.all.done) >= 1000 and (run.all.median or 0) < 0.02:
+        what = f"Half of the tasks took under {max(1, math.ceil((run.all.median or 0) * 1000))} ms."
+        yield Finding(0.4, what, "Handing them out costs about as much. Do several in one task.", "rules")
+    elif run.busy < 0.5:
+        advice = "See the timeline for when. Planning, logins, limits, memory requests and narrow stages all do this."
+        yield Finding(0.3, f"The cores were idle for {1 - run.busy:.0%} of the run.", advice, "timeline")
+
+
+def _waste(run: Figures) -> Iterator[Finding]:
+    lost = Sums(run.all.retried).core_seconds
+    if (share := lost / (run.all.core_seconds or 1)) > _SMALL_SHARE:
+        what = f"{count(len(run.all.retried), 'attempt')} had to be repeated, which took {share:.0%} of the core time."
+        yield Finding(share, what, "Their causes are listed below.", "retries")
+    if run.all.local is not None and run.all.local < 0.5 and run.all.input_bytes > 1 << 30:
+        what = (
+            f"Only {run.all.local:.0%} of {show_size(run.all.input_bytes)} of inputs were on the host that read them."
+        )
+        yield Finding(0.25, what, "--partition or --no-steal keep more tasks near their data.", "hosts")
+
+
+def _cores(rule: Rule, sums: Sums, share: float) -> Iterator[Finding]:
+    asked, used = sums.cores, sums.cores_used
+    if asked is None or used is None or share < _SMALL_SHARE or sums.seconds < _LONG_ENOUGH * len(sums.attempts):
+        return
+    what = f"{_name(rule)} asks for {asked:.3g} core{'s' * (asked != 1)} and uses {used:.1f}."
+    if asked >= 2 and used < 0.6 * asked:
+        advice = f"Set cores={max(1, math.ceil(used - 0.1))}, or pass {{cores}} to its program."
+        yield Finding(0.5 + share * (1 - used / asked), what, advice, "rules")
+    elif used > 1.5 * max(1, asked):
+        advice = f"It slows its neighbours. Set cores={round(used)}, or pass {{cores}} to its program."
+        yield Finding(0.3 + share / 2, what, advice, "rules")
+    elif asked >= 1 and used < 0.25 and share > 0.25:
+        advice = "It mostly waits. Unless that is for a disk or a GPU, cores=0.25 would run more at once."
+        yield Finding(share / 3, what, advice, "rules")
+
+
+def _memory(rule: Rule, sums: Sums, share: float) -> Iterator[Finding]:
+    if killed := sum(attempt.cause == "memory" for attempt in sums.attempts):
+        what = f"{count(killed, 'attempt')} of {_name(rule)} ran out of memory."
+        yield Finding(_TROUBLE, what, "Raise its mem, so that fewer tasks share a host with it.", "rules")
+    elif sums.mem and sums.peak_mem and sums.done and max(sums.mem, sums.peak_mem) >= _MUCH_MEMORY:
+        what = f"{_name(rule)} asks for {show_size(sums.mem)} of memory and uses at most {show_size(sums.peak_mem)}."
+        enough = f'mem="{math.ceil(sums.peak_mem * 1.25 / (64 << 20)) * 64}M"'
+        if sums.peak_mem > 1.1 * sums.mem:
+            yield Finding(0.6 + share / 2, what, f"A full host may run out. Set {enough}.", "rules")
+        elif sums.peak_mem < sums.mem / 3 and share >= _SMALL_SHARE:
+            yield Finding(0.2 + share / 2, what, f"With {enough}, more tasks fit on a host.", "rules")
+
+
+def _straggler(rule: Rule, sums: Sums, run: Figures) -> Iterator[Finding]:
+    slowest, usual = sums.slowest, sums.median
+    if slowest and usual and len(sums.done) >= 5 and slowest.seconds > max(5 * usual, 1, 0.15 * run.history.seconds):
+        what = f"{show_name(slowest.task)} took {show_duration(slowest.seconds)} on {slowest.host}."
+        advice = f"Its rule's median is {show_duration(usual)}. If that is its nature, a priority starts it early."
+        yield Finding(slowest.seconds / run.history.seconds / 2, what, advice, "attempts")

@@ -1,0 +1,69 @@
+"""Every attempt, packed for the page's script: in columns, rounded, and compressed."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import json
+from typing import Any
+
+from pwflow.graph.paths import show_name
+from pwflow.views.failures import plain_text
+from pwflow.views.report.figures import Figures
+
+_LOG_SIZE = 1500
+
+
+def pack(data: bytes) -> str:
+    return base64.b64encode(gzip.compress(data, compresslevel=6, mtime=0)).decode()
+
+
+def _rounded(size: int | None) -> int | None:
+    """To what a table shows, which packs far better."""
+    if size is None or size < 1024:
+        return size
+    spare = int(size).bit_length() - 8
+    return (int(size) + (1 << spare >> 1)) >> spare << spare
+
+
+def pack_run(run: Figures, most_bytes: int) -> str:
+    """If it would be too large, the least telling attempts lose their logs and then their names."""
+    history = run.history
+    attempts = sorted(run.all.attempts, key=lambda attempt: attempt.start)
+    rules = {rule: number for number, rule in enumerate(run.rules)}
+    hosts = {name: number for number, name in enumerate(history.hosts)}
+    places = {attempt.id: number for number, attempt in enumerate(attempts)}
+    ticks = [round((attempt.start - history.began) * 1e4) for attempt in attempts]
+    data: dict[str, Any] = {
+        "seconds": history.seconds,
+        "rules": [show_name(rule.label) for rule in rules],
+        "hosts": [show_name(name) for name in hosts],
+        "capacity": [(time - history.began, cores) for time, cores in history.capacity],
+        "down": [(time - history.began, hosts[name]) for time, name, _, _ in history.host_events],
+        "path": [places[attempt.id] for attempt in run.path],
+        # Times are in tenths of a millisecond.
+        "gap": [now - before for before, now in zip([0, *ticks], ticks, strict=False)],
+        "took": [round(attempt.seconds * 1e4) for attempt in attempts],
+        "cpu": [None if attempt.cpu is None else _rounded(round(attempt.cpu * 1e4)) for attempt in attempts],
+        "rule": [rules[attempt.rule] for attempt in attempts],
+        "host": [hosts[attempt.host] for attempt in attempts],
+        "width": [len(attempt.hosts) for attempt in attempts],
+    }
+    for name in ("lane", "number", "cores", "cause", "status"):
+        data[name] = [getattr(attempt, name) for attempt in attempts]
+    for name in ("mem", "peak_mem", "read", "written"):
+        data[name] = [_rounded(getattr(attempt, name)) for attempt in attempts]
+    data["local"] = [round((a.local_bytes or 0) / a.input_bytes, 2) if a.input_bytes else None for a in attempts]
+    telling = sorted(attempts, key=lambda attempt: (not attempt.has_failed, -attempt.seconds))
+    logs = [attempt for attempt in telling if attempt.tail]
+    while True:
+        named = {attempt.id for attempt in telling}
+        data["task"] = [show_name(attempt.task) if attempt.id in named else "" for attempt in attempts]
+        data["logs"] = {places[attempt.id]: plain_text(attempt.tail)[-_LOG_SIZE:] for attempt in logs}
+        packed = pack(json.dumps(data, separators=(",", ":")).encode())
+        if len(packed) <= most_bytes or not telling:
+            return packed
+        if len(logs) > 200:
+            logs = logs[: max(200, len(logs) // 4)]
+        else:
+            telling = telling[: len(telling) // 2 if len(telling) > 2000 else 0]

@@ -1,0 +1,150 @@
+"""What `--status`, `--watch` and `--runs` tell, as text and as JSON."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from pwflow.graph.paths import show_name
+from pwflow.store.folder import FOLDER
+from pwflow.store.lock import is_alive
+from pwflow.store.runs import LogReader
+from pwflow.units import count, show_duration
+from pwflow.views.estimate import Estimate
+from pwflow.views.failure_groups import one_line
+from pwflow.views.progress import show_locality
+from pwflow.views.tally import DONE, FAILED, NOT_RUN, UP_TO_DATE, Tally
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+_STATES = ("waiting", "running", "done", "failed", "not_run", "up_to_date")
+_MOST_GROUPS = 8
+_MOST_HOSTS_DOWN = 5
+_STYLES = {"done": "green", "running": "cyan", "planning": "cyan", "failed": "red", "killed": "red"}
+
+
+class Status:
+    """One run, as of the last `refresh`."""
+
+    def __init__(self, tally: Tally) -> None:
+        self.tally = tally
+        self.reader = LogReader(tally.run, without=("output", "located"))
+        self._estimate: Estimate | None = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        tally = self.tally
+        was_alive = is_alive(FOLDER, tally.run)  # first, since a master ends its log before it drops the lock
+        self.reader.read(tally.take)
+        self.now = time.time()
+        self.is_going = was_alive and not tally.end
+        if tally.end:
+            self.state: str = tally.end["outcome"]
+        elif was_alive:
+            self.state = "stopping" if tally.is_stopping else "running" if tally.is_planned else "planning"
+        else:
+            self.state = "killed"
+            self.unfinished = [started["task"] for started in tally.running.values()]
+            tally.close()
+
+    @property
+    def seconds(self) -> float:
+        tally = self.tally
+        return tally.end["seconds"] if tally.end else (self.now if self.is_going else tally.latest) - self.began
+
+    @property
+    def began(self) -> float:
+        return self.tally.began or (self.now if self.is_going else 0.0)
+
+    @property
+    def seconds_left(self) -> float | None:
+        if self.state != "running":
+            return None
+        self._estimate = self._estimate or Estimate(self.tally)
+        return self._estimate.seconds_left(self.now)
+
+    def summary(self) -> str:
+        counts, end = self.tally.counts, self.tally.end
+        parts = [f"{counts[DONE]:,} of {count(sum(counts[:UP_TO_DATE]), 'task')} done"]
+        if not sum(counts[:UP_TO_DATE]):
+            parts = ["nothing to do" if self.state == "done" else "no task started"]
+        figures = {"failed": counts[FAILED], "not run": counts[NOT_RUN], "up to date": end["up_to_date"] if end else 0}
+        return ", ".join(parts + [f"{number:,} {words}" for words, number in figures.items() if number])
+
+    def line(self) -> str:
+        left = self.seconds_left
+        estimate = "" if left is None else f", about {show_duration(max(1, round(left)))} left"
+        return f"{show_time(self.now)} {self.state}: {self.summary()}, {len(self.tally.running):,} running{estimate}"
+
+    def lines(self, width: int, height: int | None = None) -> list[Text]:
+        from rich.text import Text
+
+        from pwflow.views.panel import panel, rule_lines
+
+        tally, state = self.tally, (self.state, "bold " + _STYLES.get(self.state, "yellow"))
+        when = f" since {show_time(self.began)}" if self.is_going else f" after {show_duration(self.seconds)}"
+        when += f", at {show_time(tally.latest)}" * (not self.is_going and bool(tally.latest))
+        head = [Text.assemble(f"run {tally.run}: ", state, when), Text()]
+        notes = list(self._notes(_MOST_GROUPS if height is None else 2))[: height and height // 3]
+        foot = [Text(note) for note in ["", *notes] if notes]
+        room = height and max(1, height - len(head) - len(foot))
+        if self.state == "planning":
+            return head[:1]
+        if self.is_going:
+            return head + panel(tally, self.now, self.seconds_left, width, room) + foot
+        return [*head, *rule_lines(tally, width, room - 1 if room else 10_000), Text(self.summary(), "bold"), *foot]
+
+    def _notes(self, most_groups: int) -> Iterator[str]:
+        tally = self.tally
+        if self.state == "killed":
+            names = ", ".join(map(show_name, self.unfinished[:3])) + ", ..." * (len(self.unfinished) > 3)
+            yield "The master is gone, and did not end its log. The same command resumes."
+            yield from [f"{count(len(self.unfinished), 'task')} did not finish: {names}"] * bool(names)
+        yield from tally.failures.lines(most_groups, len(tally.hosts) > 1)
+        down = [host for host in tally.hosts.values() if host.state in ("lost", "retired")]
+        for host in down[:_MOST_HOSTS_DOWN]:
+            yield f"{show_name(host.name)} is {host.state}: {one_line(host.cause)}"
+        if len(down) > _MOST_HOSTS_DOWN:
+            yield f"and {count(len(down) - _MOST_HOSTS_DOWN, 'more host')}"
+        if tally.retries:
+            yield f"{count(tally.retries, 'attempt')} had to be repeated"
+        if tally.input_bytes:
+            yield show_locality(tally.local_bytes, tally.input_bytes)
+
+    def brief_data(self) -> dict[str, Any]:
+        tally = self.tally
+        tasks = dict(zip(_STATES, tally.counts, strict=True))
+        if tally.end:
+            tasks["up_to_date"] = tally.end["up_to_date"]
+        data = {"run": tally.run, "state": self.state, "started": self.began, "seconds": round(self.seconds, 3)}
+        return data | {"targets": tally.targets, "tasks": tasks}
+
+    def data(self) -> dict[str, Any]:
+        tally, busy, left = self.tally, self.tally.busy_cores(), self.seconds_left
+        return self.brief_data() | {
+            "seconds_left": None if left is None else round(left, 1),
+            "retries": tally.retries,
+            "input_bytes": tally.input_bytes,
+            "local_bytes": tally.local_bytes,
+            "rules": [
+                {"label": rule.label, "place": rule.place, **dict(zip(_STATES, rule.counts, strict=True))}
+                for rule in tally.rules.values()
+            ],
+            "hosts": [vars(host) | {"busy_cores": busy[name]} for name, host in tally.hosts.items()],
+            "running": [
+                {key: started[key] for key in ("task", "host", "attempt", "cores")}
+                | {"seconds": round(self.now - started["time"], 3)}
+                for started in tally.running.values()
+            ],
+            "failures": [
+                {key: getattr(group, key) for key in ("place", "cause", "last_line", "optional", "tasks")}
+                for group in tally.failures.largest_first()
+            ],
+            "warnings": tally.warnings,
+        }
+
+
+def show_time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))

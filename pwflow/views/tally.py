@@ -1,0 +1,221 @@
+"""How far a run is, kept up from its events. It forgets each attempt that has ended, so it stays small."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from pwflow.store.runlog import Event
+from pwflow.views.failure_groups import FailureGroups
+
+WAITING, RUNNING, DONE, FAILED, NOT_RUN, UP_TO_DATE = range(6)
+_MOST_WARNINGS = 20
+
+
+class Rule:
+    def __init__(self, label: str, place: str) -> None:
+        self.label = label
+        self.place = place
+        self.counts = [0] * 6
+        """Its tasks in each state."""
+        self.cores = 1.0
+        self.most_running = 0
+        self.seconds = 0.0
+        """For how long its done tasks held their cores."""
+        self.expected_of_done = 0.0
+
+    @property
+    def total(self) -> int:
+        return sum(self.counts[:UP_TO_DATE])
+
+
+class Host:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.state = "starting"
+        """Or up, lost, left or retired."""
+        self.cause = ""
+        self.cores = self.mem = 0
+        self.done = self.failed = 0
+
+
+def hosts_of(started: Event) -> list[str]:
+    hosts: list[str] = started.get("hosts") or [started["host"]]
+    return hosts
+
+
+class Tally:
+    def __init__(self, run: str = "") -> None:
+        self.run = run
+        self.began = self.latest = 0.0
+        self.targets: list[str] = []
+        self.arguments: list[str] = []
+        self.is_planned = self.is_stopping = False
+        self.end: Event | None = None
+        self.rules: dict[int | None, Rule] = {}
+        self.hosts: dict[str, Host] = {}
+        self.allocations: dict[str, Event] = {}
+        self.running: dict[int, Event] = {}
+        """The start of each attempt that has not ended, oldest first."""
+        self.failures = FailureGroups()
+        self.warnings: list[str] = []
+        self.retries = self.input_bytes = self.local_bytes = 0
+        # For each task, by its number:
+        self.rule_of: list[Rule | None] = []
+        self.needs: list[list[int]] = []
+        self.expected: list[float | None] = []
+        self.states = bytearray()
+        self._numbers: dict[str, int] = {}
+        self._handlers: dict[str, Callable[[Event], object]] = {
+            name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")
+        }
+
+    def take(self, event: Event) -> None:
+        if "time" in event:
+            self.latest = float(event["time"])
+            self.began = self.began or self.latest
+        if handler := self._handlers.get(event["event"]):
+            handler(event)
+
+    @property
+    def counts(self) -> list[int]:
+        return [sum(rule.counts[state] for rule in self.rules.values()) for state in range(6)]
+
+    def busy_cores(self) -> dict[str, float]:
+        busy = dict.fromkeys(self.hosts, 0.0)
+        for started in self.running.values():
+            for host in hosts_of(started):
+                busy[host] = busy.get(host, 0.0) + started["cores"]
+        return busy
+
+    def due_rules(self) -> Iterator[Rule]:
+        return (rule for rule in self.rules.values() if rule.total)
+
+    def _host(self, name: str) -> Host:
+        return self.hosts.get(name) or self.hosts.setdefault(name, Host(name))
+
+    def _move(self, number: int, state: int) -> None:
+        if rule := self.rule_of[number]:
+            rule.counts[self.states[number]] -= 1
+            rule.counts[state] += 1
+        self.states[number] = state
+
+    def number_of(self, event: Event) -> int:
+        """An older log has no graph, so its tasks are numbered as they turn up, and all have one rule."""
+        number: int = event.get("node", len(self.states))
+        if number < len(self.states):
+            return number
+        if event["task"] not in self._numbers:
+            rule = self.rules.setdefault(None, Rule("all tasks", ""))
+            rule.counts[WAITING] = max(1, event.get("total", rule.total) - rule.total + rule.counts[WAITING])
+            self._numbers[event["task"]] = len(self.states)
+            self._add([rule], [[]], [None])
+        return self._numbers[event["task"]]
+
+    def _add(self, rules: list[Rule | None], needs: list[list[int]], expected: list[float | None]) -> None:
+        if not len(rules) == len(needs) == len(expected):
+            raise ValueError("lists of unequal length")
+        self.rule_of += rules
+        self.needs += needs
+        self.expected += expected
+        self.states += bytes(len(rules))
+
+    def _on_run_started(self, event: Event) -> None:
+        self.targets, self.arguments = event["targets"], event.get("arguments", [])
+
+    def _on_planned(self, event: Event) -> None:
+        self.is_planned = True
+        for name in event["hosts"] if event["to_check"] else ():
+            self._host(name)
+
+    def _on_rule(self, event: Event) -> None:
+        self.rules[event["rule"]] = Rule(event["label"], event["place"])
+
+    def _on_tasks(self, event: Event) -> None:
+        if event["first"] != len(self.states):
+            raise ValueError("tasks out of turn")
+        rules = [None if rule is None else self.rules[rule] for rule in event["rules"]]
+        expected = [ms if ms is None else ms / 1000 for ms in event.get("expected_ms") or [None] * len(rules)]
+        self._add(rules, event["needs"], expected)
+        for rule in filter(None, rules):
+            rule.counts[WAITING] += 1
+
+    def _on_task_grew(self, event: Event) -> None:
+        self.needs[event["node"]] = [*self.needs[event["node"]], *event["needs"]]
+
+    def _on_tasks_settled(self, event: Event) -> None:
+        for key, state in (("up_to_date", UP_TO_DATE), ("abandoned", NOT_RUN)):
+            for number in event[key]:
+                if self.states[number] == WAITING:
+                    self._move(number, state)
+
+    def _on_attempt_started(self, event: Event) -> None:
+        number, cores = self.number_of(event), float(event["cores"])
+        self._host(event["host"])
+        self.running[event["id"]] = event
+        self._move(number, RUNNING)
+        if rule := self.rule_of[number]:
+            rule.cores = cores * len(hosts_of(event))
+            rule.most_running = max(rule.most_running, rule.counts[RUNNING])
+        if "input_bytes" in event:
+            self.input_bytes += event["input_bytes"]
+            self.local_bytes += event["local_bytes"]
+
+    def _on_attempt_ended(self, event: Event) -> None:
+        started = self.running.pop(event["id"], None)
+        if started is None:
+            return
+        number = self.number_of(started)
+        if event["cause"] == "ok":
+            self._move(number, DONE)
+            self._host(event["host"]).done += 1
+            if rule := self.rule_of[number]:
+                rule.seconds += event["time"] - started["time"]
+                rule.expected_of_done += self.expected[number] or 0.0
+            return
+        self._put_back(number)
+        self._host(event["host"]).failed += event["cause"] not in ("lost", "cancelled")
+        self.retries += bool(event["again"]) and event["cause"] != "cancelled"
+        self.failures.note_attempt(event)
+
+    def _on_attempt_withdrawn(self, event: Event) -> None:
+        if started := self.running.pop(event["id"], None):
+            self._put_back(self.number_of(started))
+
+    def _put_back(self, number: int) -> None:
+        if self.states[number] == RUNNING and all(other.get("node") != number for other in self.running.values()):
+            self._move(number, WAITING)
+
+    def _on_task_failed(self, event: Event) -> None:
+        self._move(self.number_of(event), FAILED)
+        self.failures.add(event)
+
+    def _on_host_up(self, event: Event) -> None:
+        host = self._host(event["host"])
+        host.state, host.cause, host.cores, host.mem = "up", "", int(event["cores"]), event["mem"]
+
+    def _on_host_lost(self, event: Event) -> None:
+        host = self._host(event["host"])
+        if host.state != "retired":
+            host.state, host.cause = "lost", event["cause"]
+
+    def _on_host_retired(self, event: Event) -> None:
+        host = self._host(event["host"])
+        host.state, host.cause = "retired", f"{event['failures']} tasks in a row failed only there"
+
+    def _on_warning(self, event: Event) -> None:
+        if len(self.warnings) < _MOST_WARNINGS:
+            self.warnings.append(event["text"])
+
+    def _on_interrupted(self, event: Event) -> None:
+        self.is_stopping = True
+
+    def _on_run_ended(self, event: Event) -> None:
+        self.end = {key: event[key] for key in ("outcome", "seconds", "ran", "up_to_date", "not_run")}
+        self.close()
+
+    def close(self) -> None:
+        """The run is over, so what was waiting or running will not be done."""
+        self.running.clear()
+        for rule in self.rules.values():
+            rule.counts[NOT_RUN] += rule.counts[WAITING] + rule.counts[RUNNING]
+            rule.counts[WAITING] = rule.counts[RUNNING] = 0

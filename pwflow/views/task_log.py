@@ -1,0 +1,153 @@
+"""What `--log TASK` tells: each attempt of one task, with what it printed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from pwflow.graph.paths import show_name
+from pwflow.store.runlog import Event
+from pwflow.store.runs import LogReader
+from pwflow.units import show_duration, show_size
+from pwflow.views.failures import cause_of, plain_text
+from pwflow.views.progress import show_locality
+from pwflow.views.status import show_time
+from pwflow.views.tally import hosts_of
+
+_ENDINGS = {"ok": "succeeded", "lost": "its host was lost", "cancelled": "it was stopped"}
+_FIGURES = ("cores", "mem", "seconds", "status", "peak_mem", "read", "written", "input_bytes", "local_bytes")
+
+
+def join_output(pieces: list[Event], tail: str, was_cut: bool) -> str:
+    """`was_cut`: the log took no more output before this attempt ended. A failure's `tail` is always there."""
+    text = ""
+    for piece in pieces:
+        if "skipped" in piece:
+            text += "\n" * (text[-1:] not in "\n") + f"[... {show_size(piece['skipped'])} left out ...]\n"
+        text += piece["text"]
+    if was_cut:
+        return f"{text}[... the log of this run is full, and holds no more output ...]\n{tail}"
+    return text or tail
+
+
+class TaskLog:
+    def __init__(self, run: str, names: set[str]) -> None:
+        """`names` are the spellings of one task's name, or of one of its outputs."""
+        self.run = run
+        self._names = names
+        self.task = self.place = ""
+        self.attempts: dict[int, Event] = {}
+        """The fields of each one's start and end together, with `output`."""
+        self.failure: Event | None = None
+        self.arguments: list[str] = []
+        self.workdirs: dict[str, str] = {}
+        self.others: set[str] = set()
+        self._pieces: dict[int, list[Event]] = {}
+        self._is_full = False
+        self._places: dict[int, str] = {}
+        self._rules: list[int | None] = []
+        self.reader = LogReader(run, without=("located",))
+        self.reader.read(self._take)
+        for attempt in self.attempts.values():
+            if "cause" not in attempt:
+                self._finish(attempt)
+
+    def _take(self, event: Event) -> None:
+        kind = event["event"]
+        if kind == "output":  # it may come before its attempt's start
+            self._pieces.setdefault(event["id"], []).append(event)
+        elif kind == "attempt_started":
+            self._note_start(event)
+        elif kind == "attempt_ended":
+            if attempt := self.attempts.get(event["id"]):
+                attempt.update(event)
+                self._finish(attempt)
+            self._pieces.pop(event["id"], None)
+        elif kind == "attempt_withdrawn":
+            self.attempts.pop(event["id"], None)
+        elif kind == "task_failed" and (event["task"] in self._names or event["task"] == self.task):
+            self.task, self.place, self.failure = event["task"], event["place"], event
+        elif kind == "output_full":
+            self._is_full = True
+        elif kind == "host_up":
+            self.workdirs[event["host"]] = event["workdir"]
+        elif kind == "run_started":
+            self.arguments = event.get("arguments", [])
+        elif kind == "rule":
+            self._places[event["rule"]] = event["place"]
+        elif kind == "tasks":
+            self._rules += event["rules"]
+
+    def _note_start(self, event: Event) -> None:
+        outputs = (path.rstrip("/") for path in event.get("outputs", ()))
+        if event["task"] in self._names or not self._names.isdisjoint(outputs):
+            self.task = event["task"]
+            self.attempts[event["id"]] = event | {"started": event["time"]}
+            if "node" in event and (rule := self._rules[event["node"]]) is not None:
+                self.place = self._places[rule]
+        else:
+            self.others.add(event["task"])
+
+    def _finish(self, attempt: Event) -> None:
+        attempt["output"] = join_output(self._pieces.get(attempt["id"], []), attempt.get("tail", ""), self._is_full)
+
+    def lines(self, is_going: bool) -> Iterator[str]:
+        yield f"{show_name(self.task)}{f' ({self.place})' * bool(self.place)}, in run {self.run}"
+        for attempt in self.attempts.values():
+            yield ""
+            yield f"attempt {attempt['attempt']} on {', '.join(hosts_of(attempt))}: {_ending(attempt, is_going)}"
+            for label, text in _rows(attempt):
+                yield f"  {label + ':':10}" + plain_text(text).replace("\n", "\n" + " " * 12)
+            if attempt["output"]:
+                yield "  output:"
+                yield from ("    " + line for line in plain_text(attempt["output"]).splitlines())
+        if self.failure and self.failure["cause"]:
+            yield f"\nit failed: {plain_text(self.failure['cause'])}"
+
+    def data(self, is_going: bool) -> dict[str, Any]:
+        attempts = [
+            {key: attempt[key] for key in ("attempt", "host", "started", "reason", "output")}
+            | {key: attempt.get(key) for key in _FIGURES}
+            | {"cpu": attempt["cpu_us"] / 1e6 if "cpu_us" in attempt else None, "command": command_of(attempt)}
+            | {"cause": attempt.get("cause", "running" if is_going else "unfinished")}
+            for attempt in self.attempts.values()
+        ]
+        failure = self.failure and self.failure["cause"]
+        return {"run": self.run, "task": self.task, "place": self.place, "attempts": attempts, "failure": failure}
+
+
+def _ending(attempt: Event, is_going: bool) -> str:
+    if "cause" not in attempt:
+        return "running" if is_going else "it did not finish"
+    return _ENDINGS.get(attempt["cause"]) or "failed: " + plain_text(cause_of(attempt))
+
+
+def show_command(run: str | list[str]) -> str:
+    """With `${NAME}` for each value of the environment that the log leaves out."""
+    import shlex
+
+    pieces = (run if isinstance(run, str) else shlex.join(run)).split("\0")
+    return "".join("${" + piece.rstrip("*") + "}" if n % 2 else piece for n, piece in enumerate(pieces)).strip("\n")
+
+
+def command_of(attempt: Event) -> str | None:
+    return show_command(attempt["run"]) if "run" in attempt else attempt.get("command") or attempt.get("action")
+
+
+def _rows(attempt: Event) -> Iterator[tuple[str, str]]:
+    took = f", and took {show_duration(attempt['seconds'])}" if "seconds" in attempt else ""
+    yield "started", show_time(attempt["started"]) + took
+    yield "because", attempt["reason"]
+    if "cpu_us" in attempt:
+        cpu = attempt["cpu_us"] / 1e6
+        share = cpu / max(attempt["seconds"] * attempt["cores"], cpu / 1000, 1e-4)
+        yield "cpu", f"{show_duration(cpu)}, {share:.0%} of {attempt['cores']:g} core{'s' * (attempt['cores'] != 1)}"
+    if attempt.get("peak_mem"):
+        asked = f", of {show_size(attempt['mem'])} asked for" if attempt["mem"] else ""
+        yield "memory", f"{show_size(attempt['peak_mem'])} at the peak{asked}"
+    if "read" in attempt:
+        yield "i/o", f"{show_size(attempt['read'])} read, {show_size(attempt['written'])} written"
+    if attempt.get("input_bytes"):
+        yield "inputs", show_locality(attempt["local_bytes"], attempt["input_bytes"])
+    if command := command_of(attempt):
+        yield "command", command

@@ -9,13 +9,12 @@ from contextlib import contextmanager
 
 from pwflow.api import Workflow
 from pwflow.cli.arguments import Request
-from pwflow.graph.paths import key_of, show_name
+from pwflow.graph.paths import show_name
 from pwflow.running import Run, RunFailed, cluster_for, warning_once
 from pwflow.settings import Settings
 from pwflow.store.folder import StateFolder, read_records
 from pwflow.units import count
 from pwflow.workflow.declaring.loading import find_workflowfile
-from pwflow.workflow.declaring.registry import Registry
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.reruns.forcing import Forcing
 from pwflow.workflow.study import Study
@@ -39,7 +38,7 @@ def perform(request: Request, settings: Settings) -> int:
         _print(list_tasks(workflow._registry, workflow._parameters.defaults, request.targets))
         return 0
     with workflow._active():
-        plan = workflow._plan(_targets(request, workflow._registry))
+        plan = workflow._plan([*request.targets, *request.why])
         forcing = Forcing(plan, request.always, request.force, request.what_if)
         _kept.extend((plan, run))
         if run:
@@ -50,21 +49,6 @@ def perform(request: Request, settings: Settings) -> int:
             return 0
         with _study(request, settings, plan, forcing) as study:
             return _look(request, settings, study)
-
-
-def _targets(request: Request, registry: Registry) -> list[object]:
-    """A file that only `later` declares cannot be a target. --why reaches it from the targets, or the default one."""
-    if not request.why:
-        return [*request.targets]
-    records = read_records()
-
-    def is_late(name: str) -> bool:
-        key = key_of(name, registry.root)
-        return key not in registry.files and not registry.rules.matches(key) and records.success([key]) is not None
-
-    names = [name for name in request.why if not (name and is_late(name))]
-    needs_default = len(names) < len(request.why) and not request.targets and registry.default
-    return [*request.targets, *names, *([registry.default] if needs_default else [])]
 
 
 @contextmanager

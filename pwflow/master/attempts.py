@@ -10,6 +10,7 @@ from pwflow.core.state import Attempt, Node
 from pwflow.errors import show_place
 from pwflow.graph.frontend import FrontEnd, Job, Seat
 from pwflow.graph.resources import CORE
+from pwflow.graph.rounding import whole_cores
 from pwflow.master.fleet import Fleet
 from pwflow.master.recording import add_usage, recipe_of
 from pwflow.master.reports import Message, check_against
@@ -42,7 +43,7 @@ class Attempts:
 
     def start(self, attempt: Attempt) -> None:
         host = attempt.host
-        cores = -(-attempt.cores // CORE)
+        cores = whole_cores(attempt.cores)
         seat = Seat(
             attempt.id,
             attempt.number,

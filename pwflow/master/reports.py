@@ -20,6 +20,7 @@ _MOST_CORES = 1 << 20
 _MOST_GPUS = 1024
 _LONGEST_PATH = 4096
 _LONGEST_TEXT = 20_000
+_LONGEST_PUBLISHING = 60 * 10**9
 _REQUIRED: dict[str, dict[str, Any]] = {
     "hello": {
         "protocol": int,
@@ -107,7 +108,7 @@ def check_against(order: Message, result: Message) -> None:
         if not _lies_in(folders, path):
             raise ProtocolError(f"a file that is not beside the task's outputs: {path[:80]!r}")
     ours = order.get("ours", ())
-    result["side"] = {path: made for path, made in side.items() if path in ours or _may_be_new(path)}
+    result["side"] = {path: made for path, made in side.items() if path in ours or _may_be_new(path, order["out"][0])}
 
 
 def _lies_in(folders: set[str], path: str) -> bool:
@@ -115,14 +116,17 @@ def _lies_in(folders: set[str], path: str) -> bool:
     return _is_path(path) and folder in folders and name not in ("", ".", "..") and os.path.join(folder, name) == path
 
 
-def _may_be_new(path: str) -> bool:
-    """Moving a file into place sets its ctime. The run began when its log was made, by the same file server's clock."""
+def _may_be_new(path: str, output: str) -> bool:
+    """Moving a file into place sets its ctime. The run began when its log was made."""
     if os.path.basename(path).startswith(FOLDER):
         return False
     try:
         changed, began = os.lstat(path).st_ctime_ns, os.stat(os.path.join(FOLDER, "runs")).st_mtime_ns
+        published = os.lstat(output.rstrip("/")).st_ctime_ns
     except OSError:
         return True  # not yet visible here
+    if published < began and not same_time(published, began):  # each host stamps files by its own clock here
+        began = published - _LONGEST_PUBLISHING
     return changed >= began or same_time(changed, began)
 
 

@@ -78,16 +78,17 @@ class StateFolder:
 
         swept = sweep([run + "." for run in open_runs])
         unfinished = {attempt.run for attempt in self.records.all_unfinished() if attempt.state == "started"}
+        now = os.stat(self.lock.path).st_mtime  # by the file server's clock, which the next master shares
         for run, text in list(open_runs.items()):
             if run not in unfinished:
                 self.journal.remove(RUN, run)
                 continue
             about = json.loads(text)
             if "silent_since" not in about:
-                about["silent_since"] = time.time() - self.lock.dead_for.get(run, 0.0)
+                about["silent_since"] = now - self.lock.dead_for.get(run, 0.0)
                 self.journal.put(RUN, run, to_json(about))
             lease = LOST_BEATS * about["heartbeat"]
-            self._safe_at[run] = time.monotonic() + min(lease, about["silent_since"] + lease - time.time())
+            self._safe_at[run] = time.monotonic() + min(lease, about["silent_since"] + lease - now)
             if swept and about["machine"] == machine_id():
                 self._ran_here.add(run)
 

@@ -21,6 +21,7 @@ VERSION = 1
 _FIELDS = {"host", "machine", "pid", "born", "since", "heartbeat"}
 _CLOCK_SLACK = 60
 _COARSE_TICK = 2.0
+_LEAST_BEATS = 2
 
 
 def machine_id() -> str:
@@ -100,7 +101,7 @@ class Lock:
         return None
 
     def _silence(self, path: str) -> float:
-        """Both times come from the file server's clock. Opening a file makes NFS look at it anew."""
+        """Both times come from the file server's clock, if it keeps one. Opening a file makes NFS look at it anew."""
         os.utime(self.path)
         with open(self.path) as ours, open(path) as theirs:
             return os.fstat(ours.fileno()).st_mtime - os.fstat(theirs.fileno()).st_mtime
@@ -109,17 +110,20 @@ class Lock:
         first = self._silence(path)
         touched = os.stat(path).st_mtime_ns
         # Some mounts show only whole seconds.
-        patience = LOST_BEATS * owner["heartbeat"] + (0 if touched % 1_000_000_000 else _COARSE_TICK)
-        if first < patience:
-            self._say(
-                f"pid {owner['pid']} on {owner['host']} holds this folder's lock; "
-                f"waiting up to {show_duration(patience - max(first, 0))} to see whether it is alive"
-            )
-        deadline = time.monotonic() + patience
-        while self._silence(path) < patience and time.monotonic() < deadline:
-            if os.stat(path).st_mtime_ns != touched:
-                return True
+        tick = 0 if touched % 1_000_000_000 else _COARSE_TICK
+        patience = LOST_BEATS * owner["heartbeat"] + tick
+        # Where each host stamps files by its own clock, a living owner can look long silent. So it is always watched.
+        wait = max(patience - max(first, 0), _LEAST_BEATS * owner["heartbeat"] + tick)
+        self._say(
+            f"pid {owner['pid']} on {owner['host']} holds this folder's lock; "
+            f"waiting up to {show_duration(wait)} to see whether it is alive"
+        )
+        deadline = time.monotonic() + wait
+        while time.monotonic() < deadline:
             time.sleep(min(owner["heartbeat"] / 4, 0.5))
+            with open(path) as theirs:
+                if os.fstat(theirs.fileno()).st_mtime_ns != touched:
+                    return True
         return False
 
     def _keep_touching(self) -> None:

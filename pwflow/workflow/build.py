@@ -17,7 +17,8 @@ from pwflow.workflow.cleaning import remove_made
 from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.declaring.properties import COMPUTABLE, DEFAULTS
 from pwflow.workflow.job import Job
-from pwflow.workflow.planning.task import ABANDONED, FILE, NAMED, OPTIONAL, Task
+from pwflow.workflow.planning.task import ABANDONED, FILE, OPTIONAL, Task
+from pwflow.workflow.reruns.temps import sure_readers
 from pwflow.workflow.sightings import MASTER, Expected, Sightings
 from pwflow.workflow.study import Study
 
@@ -57,7 +58,8 @@ class Build:
 
     def traits(self, tasks: Sequence[Task]) -> list[Traits]:
         self._has_temps |= any(task.is_temp for task in tasks)
-        wanted = self._wanted_temps(tasks) if self._has_temps else set()
+        # These temps need not wait for their reader's other inputs to say that it will run.
+        wanted = {dep for reader in sure_readers(tasks) for dep in reader.deps} if self._has_temps else set()
         traits = []
         for task in tasks:
             properties = task.declaration.properties
@@ -119,17 +121,6 @@ class Build:
             samples = self._durations.get(task.declaration.site)
             seconds = sum(samples) / len(samples) if samples else self._usual_seconds
         return max(float(seconds), 1e-4)
-
-    def _wanted_temps(self, tasks: Sequence[Task]) -> set[Task]:
-        """Temps with a reader that is sure to run. They need not wait for that reader's other inputs to say so."""
-        wanted: set[Task] = set()
-        for task in reversed(tasks):
-            if task.role is NAMED or (
-                (task in wanted or (task.role is FILE and not task.is_temp))
-                and (task.role is not FILE or not all(map(os.path.exists, task.makes)))
-            ):
-                wanted.update(task.deps)
-        return wanted
 
     def unseen(self, task: Task) -> list[Expected]:
         if not self._sightings.any_from_others(MASTER):

@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from pwflow.graph.frontend import Seat
+from pwflow.graph.rounding import whole_mib
 from pwflow.remote.aside import set_aside
 from pwflow.remote.outputs import private_path
 from pwflow.remote.stamps import last_written, stamp
@@ -96,7 +97,7 @@ class Job:
             "input_bytes": build.stock.total_size(task),
             "attempt": seat.number,
             "cores": seat.cores,
-            "mem_mb": -(-seat.mem >> 20) or None,
+            "mem_mb": whole_mib(seat.mem) or None,
             "host": seat.host,
             "checkpoint": self.order.get("checkpoint"),
         }

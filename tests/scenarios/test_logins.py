@@ -101,12 +101,12 @@ def mute_port():
 def test_two_hundred_hosts_get_through_a_server_that_allows_ten_handshakes(project, ssh_hosts, mute_port):
     """Each of them runs a worker and a task."""
     names = [f"n{number:03}" for number in range(200)]
-    project.workflow(f'task("all", [file(n, [], "printenv PWFLOW_HOST > {{output}}", allow=n) for n in {names}])')
+    project.workflow(f'task("default", [file(n, [], "printenv PWFLOW_HOST > {{output}}", allow=n) for n in {names}])')
     with ssh_hosts.extra(MaxStartups=10) as server:
         hosts = [{"name": "mute", "port": mute_port}, {"name": "n[000-199]", "port": server.port}]
         options = ["-o", f"HostName={server.address}", "-o", f"HostKeyAlias={server.name}"]
         hosts_file = ssh_hosts.write_hosts(project.path, hosts, options=options)
-        run = project.start("-j", hosts_file, "--heartbeat", "100", "--connect-timeout", "600").wait(timeout=280)
+        run = project.start("-j", hosts_file, "--heartbeat", "100", "--connect-timeout", "600").wait(timeout=170)
         log = server.log.read_text()
     assert "MaxStartups" in log, "the server turned nobody away"
     assert log.count("Accepted publickey") == 200

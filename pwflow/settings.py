@@ -108,7 +108,7 @@ def _choice(*choices: str) -> Callable[[object], str]:
     return convert
 
 
-def _switch(value: object) -> bool:
+def switch(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "on", "y", "1", "false", "no", "off", "n", "0"):
         raise ValueError(f"{value!r} is neither true nor false")
@@ -156,6 +156,6 @@ _CONVERTERS: dict[str, Callable[[object], object]] = {
     "pass_env": _variable_names,
     "ask_over": parse_duration,
     "keep_runs": lambda value: whole_number(value, 1),
-    "silent": _switch,
-    "yes": _switch,
+    "silent": switch,
+    "yes": switch,
 }

@@ -35,7 +35,7 @@ _PRESETS: dict[str, tuple[str, object]] = {
     "keep_going": ("on_failure", "continue"),
     "no_keep_going": ("on_failure", "wait"),
 }
-_WITH_VALUE = {"directory", "what_if", "why", *Settings._fields} - _PRESETS.keys()
+WITH_VALUE = {"directory", "what_if", "why", *Settings._fields} - _PRESETS.keys()
 _OTHER_SPELLINGS = {
     "file": "-f --makefile",
     "jobs": "-j",
@@ -58,7 +58,7 @@ _OTHER_SPELLINGS = {
 }
 OPTIONS = {
     spelling: name
-    for name in (*sorted(_WITH_VALUE), *_MODES, *_PRESETS, *_OTHER_SPELLINGS)
+    for name in (*sorted(WITH_VALUE), *_MODES, *_PRESETS, *_OTHER_SPELLINGS)
     for spelling in ("--" + name.replace("_", "-"), *_OTHER_SPELLINGS.get(name, "").split())
 }
 
@@ -113,7 +113,7 @@ def _scan(argv: list[str]) -> Iterator[_Item]:
             yield _option(spelling.replace("_", "-"), value if equals else None, rest, word)
         elif word.startswith("-") and word != "-":
             for end, letter in enumerate(word[1:], 2):
-                takes_rest = OPTIONS.get("-" + letter) in _WITH_VALUE
+                takes_rest = OPTIONS.get("-" + letter) in WITH_VALUE
                 yield _option("-" + letter, word[end:] or None if takes_rest else None, rest, word)
                 if takes_rest:
                     break
@@ -130,7 +130,7 @@ def _option(spelling: str, value: str | None, rest: Iterator[str], word: str) ->
         hint = suggest(begun[0] if len(begun) == 1 else typed.lstrip("-"), long_names).replace(" '", " '--")
         within = "" if typed.replace("_", "-") == spelling else f" in '{typed}'"
         raise PwflowError(f"unknown option '{spelling}'{within}{hint or '; see pwflow --help'}")
-    if name not in _WITH_VALUE:
+    if name not in WITH_VALUE:
         if value is not None:
             raise PwflowError(f"{spelling} takes no value")
     elif value is None and name != "jobs":

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from pwflow import __version__
 from pwflow.cli.arguments import Request, parse_arguments
+from pwflow.cli.language import is_for_make
 from pwflow.errors import PwflowError
 
 _REFUSED = 2
@@ -24,7 +25,12 @@ def main() -> NoReturn:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        status = _dispatch(parse_arguments(sys.argv[1:]))
+        if is_for_make(sys.argv[0], sys.argv[1:]):
+            from pwflow.cli.make_command import run_make
+
+            status = run_make(sys.argv[0], sys.argv[1:], _dispatch)
+        else:
+            status = _dispatch(parse_arguments(sys.argv[1:]))
         sys.stdout.flush()
     except PwflowError as error:
         status = _REFUSED

@@ -1,0 +1,113 @@
+"""The command line for a Makefile: make's flags, with pwflow's own among them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+
+from pwflow.cli.arguments import OPTIONS, WITH_VALUE, Request, parse_arguments
+from pwflow.cli.config import DEFAULT, load_settings
+from pwflow.errors import PwflowError
+from pwflow.makefile.context import Context, Dispatch
+from pwflow.makefile.options import Options
+from pwflow.makefile.session import make
+from pwflow.makefile.text import from_system, to_system
+from pwflow.makefile.voice import Stop, Voice
+from pwflow.settings import Settings, names_hosts_file
+
+_FAILED = 2
+_NEEDS_THE_MAKEFILE = ("run", "tasks", "prerequisites", "why", "graph", "clean")
+
+
+def run_make(program: str, argv: list[str], elsewise: Callable[[Request], int]) -> int:
+    """`elsewise` serves the requests that have nothing to do with the Makefile."""
+    level = int(re.match("[0-9]{0,9}", os.environ.get("MAKELEVEL", ""))[0] or 0)  # type: ignore[index]
+    name = from_system(os.path.basename(program))
+    if name == "__main__.py":
+        name, program = "pwflow", f"{__import__('sys').executable} -m pwflow"
+    voice, options = Voice(name, level), Options()
+    try:
+        request, has_own_jobs = _parse(options, argv)
+    except PwflowError as error:
+        voice.complain(from_system(f"{error}; see {name} --help"))
+        return _FAILED
+    if options.help or options.version:
+        request = request._replace(mode="help" if options.help else "version")
+    if "/" in program:
+        program = os.path.join(os.getcwd(), program)
+    for folder in options.directories:
+        try:
+            os.chdir(os.path.expanduser(folder))
+        except OSError as error:
+            voice.report(Stop(f"{folder}: {error.strerror}"))
+            return _FAILED
+    if request.mode not in _NEEDS_THE_MAKEFILE:
+        return elsewise(request)
+    settings = _settings(request, options, has_own_jobs, is_nested=bool(level))
+    dispatch = _dispatch(settings, options, has_own_jobs) if request.mode == "run" else None
+    context = Context(from_system(program), level, voice, options, settings, dispatch)
+    if request.mode != "run":
+        from pwflow.cli.make_listings import look_at
+
+        options.silent = options.no_print_directory = True
+        return make(context, options, partial(look_at, request))
+    context.settle_directory(options)
+    context.join_jobserver(options, has_own_jobs)
+    return make(context, options)
+
+
+def _parse(options: Options, argv: list[str]) -> tuple[Request, bool]:
+    """Also says whether the command line itself has a -j."""
+    for variable in ("GNUMAKEFLAGS", "MAKEFLAGS"):
+        options.take_variable(from_system(os.environ.get(variable, "")).replace("$$", "$"))
+    inherited_jobs, options.jobs = options.jobs, None
+    ours: list[str] = []
+
+    def take_ours(word: str, rest: list[str]) -> bool:
+        if word.startswith("-j"):
+            given = word[2:] or (rest[-1] if rest and "=" not in rest[-1] else "")
+            if not names_hosts_file(to_system(given), os.path.join("", *options.directories)):
+                return False
+            ours.extend(["--hosts", word[2:] or rest.pop()])
+            return True
+        spelling = word.partition("=")[0].replace("_", "-") if word.startswith("--") else word[:2]
+        if spelling not in OPTIONS:
+            return False
+        ours.append(word)
+        if OPTIONS[spelling] in WITH_VALUE and len(word) == len(spelling) and rest:
+            ours.append(rest.pop())
+        return True
+
+    options.take_arguments(list(map(from_system, argv)), take_ours)
+    request = parse_arguments(list(map(to_system, ours)))
+    has_own_jobs = options.jobs is not None or "hosts" in request.flags
+    options.jobs = options.jobs if has_own_jobs else inherited_jobs
+    return request, has_own_jobs
+
+
+def _settings(request: Request, options: Options, has_own_jobs: bool, is_nested: bool) -> Settings:
+    """Where `pwflow.yml` and the flags are silent, make's ways hold."""
+    settings, origins = load_settings(request.flags)
+    if origins["failed_target"] == DEFAULT:
+        settings = settings._replace(failed_target="leave")
+    if "hosts" not in request.flags and (has_own_jobs or is_nested):
+        settings = settings._replace(hosts=None)
+    elif options.jobs is None and not is_nested:
+        options.jobs = settings.jobs
+    if settings.file and not options.files and not is_nested:
+        options.files.append(from_system(settings.file))
+    options.keep_going |= settings.on_failure == "continue"
+    options.silent |= settings.silent
+    return settings._replace(retry=settings.retry or 0)
+
+
+def _dispatch(settings: Settings, options: Options, has_own_jobs: bool) -> Dispatch | None:
+    if settings.hosts is None:
+        return None
+    from pwflow.dispatching.serving import prepare
+
+    dispatch = prepare(settings, list(map(to_system, options.goals)))
+    options.jobs = max(2, len(os.sched_getaffinity(0)))  # for what recursive commands do on this machine
+    return None if options.dry or options.touch or options.question else dispatch

@@ -1,0 +1,118 @@
+"""Brings the makefiles up to date, and then the goals."""
+
+from __future__ import annotations
+
+from pwflow.makefile import presets
+from pwflow.makefile.building.jobs import Job, Jobs
+from pwflow.makefile.building.remaking import Remaker
+from pwflow.makefile.building.updating import Updater
+from pwflow.makefile.building.walk import Goal, Steps, Walk
+from pwflow.makefile.context import Context
+from pwflow.makefile.loading import Loaded
+from pwflow.makefile.names import with_home, without_dot
+from pwflow.makefile.options import Options
+from pwflow.makefile.reading.reader import Makefile
+from pwflow.makefile.rules.files import Files
+from pwflow.makefile.rules.implicit import Search
+from pwflow.makefile.rules.targets import FINISHED, MISSING, NEWEST, OLDEST, UNVISITED, Target
+
+
+class Aborted(Exception):
+    """The run cannot go on, and has said why."""
+
+
+class Build:
+    def __init__(self, context: Context, loaded: Loaded) -> None:
+        self._context = context
+        self._voice = voice = context.voice
+        self._loaded = loaded
+        self._options = loaded.options
+        self._database = database = loaded.database
+        self._files = files = Files(database, loaded.expander, loaded.options.symlink_times)
+        jobs = Jobs(database, loaded.expander, loaded.scopes, context.level)
+        self.remaker = Remaker(database, files, jobs, voice, context.unfinished)
+        self.remaker.before_complaint = self._name_missing_makefile
+        self.updater = Updater(database, files, Search(database, files, loaded.scopes, loaded.expander), self.remaker, voice)
+        self._unread: dict[Goal, Makefile] = {}
+        for name in loaded.options.old_files:
+            old = self._named(name)
+            old.mtime, old.state = OLDEST, FINISHED
+
+    def _named(self, name: str) -> Target:
+        return self._database.enter(without_dot(with_home(name)))
+
+    def _assume_new(self) -> None:
+        for name in self._options.new_files:
+            self._named(name).mtime = NEWEST
+
+    def remake_makefiles(self, is_first_reading: bool) -> bool:
+        """Returns whether they have to be read again. -n, -t and -q hold only for those that are named as goals."""
+        if is_first_reading:  # or there would be no end to it
+            self._assume_new()
+        for_goals = self._options.copy()
+        for_goals.always_make &= is_first_reading
+        real = for_goals.copy()
+        real.dry = real.touch = real.question = False
+        makefiles = {}
+        for makefile in reversed(self._loaded.reader.makefiles):
+            target = self._database.enter(makefile.name)
+            if not any(entry.recipe and not entry.edges for entry in target.entries or ()):  # it would always run
+                makefiles[Goal(target, makefile.optional)] = makefile
+        self._unread = {goal: makefile for goal, makefile in makefiles.items() if makefile.problem and makefile.named_at}
+        before = {goal: self._files.mtime_at(goal.target.name) for goal in makefiles}
+        is_pretending = for_goals.dry or for_goals.touch or for_goals.question
+        self._walk([goal for goal in makefiles if is_pretending and goal.target.is_goal], for_goals, announce=False)
+        self._walk(list(makefiles), real, announce=False)
+        has_changed = False
+        for goal in makefiles:
+            target = goal.target.alias or goal.target
+            if target.failed and not goal.is_optional and not (is_pretending and target.is_goal):
+                self._voice.complain(f"Failed to remake makefile '{target.name}'.")
+            if target.was_made or target.maker or target.path != makefiles[goal].name:
+                now = self._files.mtime_at(goal.target.name)
+                has_changed |= now not in (before[goal], MISSING) and not (target.phony or target.failed_quietly)
+        if not is_first_reading:
+            self._assume_new()
+        return has_changed
+
+    def goals(self) -> list[Target]:
+        return [self._named(name) for name in self._options.goals] or [self._database.enter(self._loaded.default_goal())]
+
+    def make_goals(self) -> int:
+        self._walk([Goal(target) for target in self.goals()], self._options, announce=True)
+        if self.updater.saw_future:
+            self._voice.complain("warning:  Clock skew detected.  Your build may be incomplete.")
+        return self.remaker.status
+
+    def _walk(self, goals: list[Goal], options: Options, announce: bool) -> None:
+        presets.define_flags(self._loaded.variables, options, all_of_them=True)
+        walk = Walk(goals, lambda goal: self._reach(goal, announce), self.updater.update)
+        self.remaker.walk, self.remaker.options = walk, options
+        if job := walk.next_job():
+            from pwflow.makefile.running.runner import Runner
+
+            runner = Runner(self._context, options, self._database, self._name_missing_makefile)
+            runner.run(walk, job)
+            if runner.is_aborted:
+                raise Aborted
+        if walk.is_stopped and not announce and not options.question:
+            raise Aborted
+
+    def _reach(self, goal: Goal, announce: bool) -> Steps:
+        target = goal.target = self.updater.examine(goal.target) if goal.target.state == UNVISITED else goal.target
+        target = target.alias or target
+        if target.failed_quietly:
+            self.remaker.recall_failure(target, None)
+        if target.state == UNVISITED:
+            yield target
+        yield [target]
+        is_silent = self._options.silent or self._database.all_silent or self._options.question
+        if announce and not (goal.has_run_commands or target.failed or is_silent):
+            is_file = target.recipe and not target.phony
+            self._voice.remark(f"'{target.path}' is up to date." if is_file else f"Nothing to be done for '{target.path}'.")
+
+    def _name_missing_makefile(self, job: Job | None = None) -> None:
+        """That an included file is missing is worth saying only once it cannot be made."""
+        makefile = self._unread.pop(job.frame.goal if job else self.remaker.walk.goal, None)
+        if makefile:
+            self._voice.complain(f"{makefile.name}: {makefile.problem}", makefile.named_at)

@@ -1,0 +1,147 @@
+"""Expands a target's recipe into the commands of a job."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+from pwflow.errors import Place
+from pwflow.makefile.building.exports import Environment, Exports
+from pwflow.makefile.building.held_output import HeldOutput
+from pwflow.makefile.commands import STANDARD_SHELL, arguments_for
+from pwflow.makefile.language.expansion import Expander
+from pwflow.makefile.language.system_functions import shell_of
+from pwflow.makefile.language.variables import Scope
+from pwflow.makefile.options import Options
+from pwflow.makefile.reading.lines import logical_lines
+from pwflow.makefile.rules.database import Database
+from pwflow.makefile.rules.scopes import Automatic, Scopes
+from pwflow.makefile.rules.targets import Recipe, Target
+from pwflow.makefile.text import after_reference
+
+_PREFIXES = " \t@-+"
+
+
+class Command(NamedTuple):
+    echo: str | None
+    argv: list[str]
+    """Empty if it is only to be echoed."""
+    may_fail: bool
+    recursive: bool
+    """It runs under -n, -t and -q too, and is let into the jobserver."""
+    place: Place | None
+
+    def describe(self, target: str) -> str:
+        return f"[{f'{self.place[0]}:{self.place[1]}' if self.place else '<builtin>'}: {target}]"
+
+
+class Job:
+    held: HeldOutput | None = None
+    environment: Environment
+    runs_make = False
+    has_more = False
+    """-n, -t or -q keeps some of its commands from running."""
+    is_optional = False
+    """It is for a makefile that may as well be missing, so its failure goes unmentioned."""
+    succeeded = False
+    frame: Any = None
+
+    def __init__(self, target: Target, recipe: Recipe, reason: str) -> None:
+        self.target = target
+        self.properties = (target.entry_of or target).properties or recipe.properties
+        self.place = recipe.place
+        self.reason = reason
+        self.commands: list[Command] = []
+
+    @property
+    def files(self) -> list[Target]:
+        return [target for target in (self.target, *(self.target.siblings or ())) if not target.phony]
+
+
+class Jobs:
+    def __init__(self, database: Database, expander: Expander, scopes: Scopes, level: int) -> None:
+        self._database = database
+        self._expander = expander
+        self._scopes = scopes
+        self._exports = Exports(expander, level)
+
+    def expand(self, job: Job, recipe: Recipe, newer: list[Target], options: Options) -> None:
+        expander, target = self._expander, job.target
+        outer = expander.scope, expander.place, expander.voice.streams
+        expander.scope = Scope(Automatic(self._database, target, newer), self._scopes.of(target))
+        if job.held:
+            expander.voice.streams = job.held.streams
+        try:
+            lines = ["\n".join(recipe.lines)] if self._database.one_shell else recipe.lines
+            expanded = []
+            for number, line in enumerate(lines):
+                expander.place = recipe.place_of(number)
+                expanded.append(expander.expand(_joined_in_references(line) if "\\\n" in line else line))
+            if options.trace or options.debug:
+                file, number = recipe.place or ("<builtin>", 0)
+                expander.voice.print(f"{file}{f':{number}' * bool(number)}: {job.reason}")
+            for number, (line, text) in enumerate(zip(lines, expanded, strict=True)):
+                if not (options.question and job.has_more):
+                    self._add_commands(job, line, text, recipe.place_of(number), options)
+            if any(command.argv for command in job.commands):
+                job.environment = self._exports.environment()
+        except BaseException:
+            if job.held:
+                job.held.release(expander.voice)
+            raise
+        finally:
+            expander.scope, expander.place, expander.voice.streams = outer
+
+    def _add_commands(self, job: Job, line: str, expanded: str, place: Place | None, options: Options) -> None:
+        database, target, shell = self._database, job.target, shell_of(self._expander)
+        runs_make = names_make(line)
+        job.runs_make |= runs_make
+        line_prefixes = _prefixes(line)
+        if "\n" in expanded and not database.one_shell:
+            texts = [text for text, _ in logical_lines(expanded)]
+        else:
+            texts = [expanded]
+        for text in texts:
+            prefixes = line_prefixes + _prefixes(text)
+            text = text.lstrip(_PREFIXES)
+            if database.one_shell and shell.is_bourne:
+                text = "\n".join(part.lstrip(_PREFIXES) for part, _ in logical_lines(text + "\n"))
+            argv = shell.running(text) if database.one_shell and text else arguments_for(text, shell)
+            recursive = runs_make or "+" in prefixes
+            if not argv:
+                continue
+            if not recursive and (options.dry or options.touch or options.question):
+                job.has_more, argv = True, []
+                if options.question:
+                    return
+                if options.touch:
+                    continue
+            elif argv[1:] == [shell.flags, ":"] and shell.program == STANDARD_SHELL:
+                argv = []
+            is_silent = "@" in prefixes or options.silent or database.all_silent or target.silent
+            is_shown = options.dry or options.trace or not is_silent
+            may_fail = "-" in prefixes or options.ignore_errors or database.all_ignore_errors or target.ignores_errors
+            job.commands.append(Command(text if is_shown else None, argv, may_fail, recursive, place))
+
+
+def names_make(line: str) -> bool:
+    return "$(MAKE)" in line or "${MAKE}" in line
+
+
+def is_recursive(line: str) -> bool:
+    return names_make(line) or "+" in _prefixes(line)
+
+
+def _prefixes(text: str) -> str:
+    return text[: len(text) - len(text.lstrip(_PREFIXES))]
+
+
+def _joined_in_references(line: str) -> str:
+    """The shell gets a recipe's continuations, but a function does not."""
+    pieces, start = [], 0
+    while found := re.compile(r"\$[({]").search(line, start):
+        end = after_reference(line, found.start())
+        inside = re.sub(r"(?:\s*(?<!\\)\\\n\s*)+", " ", line[found.start() : end])
+        pieces += [line[start : found.start()], inside]
+        start = end
+    return "".join(pieces) + line[start:]

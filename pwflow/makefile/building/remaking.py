@@ -1,0 +1,148 @@
+"""What is done about a target that is out of date: its job, or what -n, -t and -q put in its place."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+from pwflow.makefile import archives
+from pwflow.makefile.building.held_output import HeldOutput
+from pwflow.makefile.building.jobs import Job, Jobs, is_recursive
+from pwflow.makefile.building.walk import Steps, Walk
+from pwflow.makefile.options import Options
+from pwflow.makefile.rules.database import Database
+from pwflow.makefile.rules.files import Files
+from pwflow.makefile.rules.targets import MISSING, NEWEST, Recipe, Target
+from pwflow.makefile.voice import Stop, Voice
+from pwflow.store.unfinished import Unfinished
+
+DONE, OUT_OF_DATE, FAILED = range(3)
+"""Exit statuses."""
+
+
+class Remaker:
+    walk: Walk
+    options: Options
+    """Those that hold for the present goal."""
+    before_complaint: Callable[[], object]
+
+    def __init__(self, database: Database, files: Files, jobs: Jobs, voice: Voice, unfinished: Unfinished) -> None:
+        self._database = database
+        self._files = files
+        self._jobs = jobs
+        self._voice = voice
+        self._unfinished = unfinished
+        self.status = DONE
+        self.intermediates: dict[Target, None] = {}
+        """Those that have been made."""
+
+    def is_forced(self, target: Target) -> bool:
+        return bool(target.recipe) and (self.options.always_make or target.name in self._unfinished.found)
+
+    def remake(self, target: Target, newer: list[Target]) -> Steps:
+        before, target.path = target.mtime, target.name
+        target.was_made = True
+        if target.recipe:
+            yield from self._follow(target, target.recipe, newer)
+        elif not target.is_target:
+            self._no_rule(target, target.parent)
+        elif before != MISSING:
+            target.mtime = self._files.mtime_at(target.path)
+        target.changed = target.mtime != before
+
+    def _follow(self, target: Target, recipe: Recipe, newer: list[Target]) -> Steps:
+        options, goal = self.options, self.walk.goal
+        job = Job(target, recipe, _reason(target, newer))
+        job.is_optional = goal.is_optional
+        for made in (target, *(target.siblings or ())):
+            made.maker = made.maker if made is target else made.maker or target
+            if made.intermediate:
+                self.intermediates[made] = None
+        if options.output_sync not in (None, "none") and options.jobs not in (None, 1):
+            job.held = HeldOutput(announces_directory=options.output_sync != "recurse")
+        if not options.touch or any(map(is_recursive, recipe.lines)):
+            self._jobs.expand(job, recipe, newer, options)
+        goal.has_run_commands |= bool(job.commands)
+        if any(command.argv for command in job.commands):
+            yield job
+        else:
+            self._echo(job)
+        is_pretended = not all(map(is_recursive, recipe.lines)) and (options.dry or options.touch or options.question)
+        if not job.succeeded or (options.question and job.has_more):
+            self._fail(target, OUT_OF_DATE if job.succeeded else FAILED)
+        elif options.touch and is_pretended and not options.question and not target.phony:
+            goal.has_run_commands = True
+            self._touch(target, options)
+        for made in job.files:
+            made.path = made.name
+            made.mtime = NEWEST if is_pretended else self._files.mtime_at(made.path)
+
+    def _echo(self, job: Job) -> None:
+        if job.held:
+            job.held.release(self._voice)
+        for command in job.commands:
+            if command.echo is not None:
+                self._voice.print(command.echo)
+        job.succeeded = True
+
+    def _touch(self, target: Target, options: Options) -> None:
+        if not (options.silent or self._database.all_silent):
+            self._voice.print(f"touch {target.name}")
+        if options.dry:
+            return
+        try:
+            if member := archives.split_member(target.name):
+                if not archives.touch_member(*member):
+                    raise OSError(0, f"there is no such member in '{member[0]}'")
+            else:
+                if not os.path.exists(target.name):
+                    os.close(os.open(target.name, os.O_WRONLY | os.O_CREAT, 0o666))
+                os.utime(target.name)
+        except OSError as error:
+            self._voice.complain(f"touch: open: {target.name}: {error.strerror}")
+            self._fail(target, FAILED)
+        else:
+            self._unfinished.forget(target.name)
+
+    def _fail(self, target: Target, status: int) -> None:
+        target.failed = True
+        if self.walk.goal.is_optional:
+            target.failed_quietly = True
+        else:
+            self.status = max(self.status, status)
+            self.walk.is_stopped |= not self.options.keep_going
+
+    def give_up(self, target: Target) -> None:
+        """One of its prerequisites has failed."""
+        options = self.options
+        target.failed, target.failed_quietly = True, self.walk.goal.is_optional
+        is_goal = (target.entry_of or target) is self.walk.goal.target
+        if is_goal and options.keep_going and not (options.dry or options.question or target.failed_quietly):
+            self._voice.complain(f"Target '{target.name}' not remade because of errors.")
+
+    def recall_failure(self, target: Target, parent: Target | None) -> None:
+        """It failed for an optional makefile, and nothing was said. Now it may matter."""
+        if self.walk.goal.is_optional:
+            return
+        while True:
+            target.failed_quietly = False
+            cause = next((need for need, _ in target.edges if need.failed_quietly), None)
+            if cause is None:
+                break
+            target, parent = cause, target
+        self._no_rule(target, parent)
+
+    def _no_rule(self, target: Target, parent: Target | None) -> None:
+        if not self.walk.goal.is_optional:
+            self.before_complaint()
+            text = f"No rule to make target '{target.name}'" + (f", needed by '{parent.name}'" if parent else "")
+            if not self.options.keep_going:
+                raise Stop(text)
+            self._voice.complain(f"*** {text}.")
+        self._fail(target, FAILED)
+
+
+def _reason(target: Target, newer: list[Target]) -> str:
+    if not newer:
+        return f"target '{target.name}' does not exist"
+    return f"update target '{target.name}' due to: " + " ".join(dict.fromkeys([need.path for need in newer]))

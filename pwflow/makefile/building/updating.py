@@ -1,0 +1,186 @@
+"""make's test of freshness: the steps by which one target is brought up to date, once its prerequisites are."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator
+from typing import Any
+
+from pwflow.makefile.building.remaking import Remaker
+from pwflow.makefile.building.walk import Steps
+from pwflow.makefile.rules.database import Database
+from pwflow.makefile.rules.files import SECOND, Files
+from pwflow.makefile.rules.implicit import Search
+from pwflow.makefile.rules.targets import (
+    BUSY,
+    FINISHED,
+    MISSING,
+    NEWEST,
+    NORMAL,
+    OLDEST,
+    ORDER_ONLY,
+    UNVISITED,
+    Edge,
+    Target,
+)
+from pwflow.makefile.voice import Voice
+
+
+class _Probe(Target):
+    """Stands for an intermediate file, which is made only if something that it is made from calls for that."""
+
+    def __init__(self, subject: Target) -> None:
+        super().__init__(subject.name)
+        self.subject = subject
+
+
+class Updater:
+    def __init__(self, database: Database, files: Files, search: Search, remaker: Remaker, voice: Voice) -> None:
+        self._database = database
+        self._files = files
+        self._search = search
+        self._remaker = remaker
+        self._voice = voice
+        self._now = time.time_ns()
+        self.saw_future = False
+
+    def examine(self, target: Target) -> Target:
+        """Find its file and its rule. Returns the target that stands for it."""
+        if target.mtime is None:
+            mtime = self._files.mtime(target)
+            if mtime > self._now:
+                self._note_future(target, mtime)
+            if mtime != MISSING and target.intermediate and not target.searched:
+                target.intermediate = False
+        if target.alias:
+            target.alias.parent = target.alias.parent or target.parent
+            return self.examine(target.alias)
+        if not (target.recipe or target.searched or target.entries):
+            if not target.phony:
+                self._search.find_recipe(target)
+            if not (target.recipe or target.is_target) and (default := self._database.targets.get(".DEFAULT")):
+                target.recipe = default.recipe
+        if not (target.edges or target.recipe or target.entries or target.maker or target.mtime == MISSING):
+            target.state = FINISHED
+        return target
+
+    def _note_future(self, target: Target, mtime: int) -> None:
+        self._now = time.time_ns()
+        if self._now < mtime < NEWEST and not self.saw_future:
+            self.saw_future = True
+            ahead = (mtime - self._now) / SECOND
+            shown = f"{ahead:.0f}" if ahead >= 99 else f"{ahead:.2g}"
+            self._voice.complain(f"Warning: File '{target.path}' has modification time {shown} s in the future")
+
+    def update(self, target: Target) -> Steps:
+        if isinstance(target, _Probe):
+            return self._look_through(target)
+        return self._update_entries(target, target.entries) if target.entries else self._update(target)
+
+    def _update_entries(self, head: Target, entries: list[Target]) -> Steps:
+        """Each double-colon rule judges by the file as it was before any of them ran."""
+        for entry in entries:
+            entry.mtime, entry.path, entry.parent = head.mtime, head.path, head.parent
+            if self.examine(entry).state == UNVISITED:
+                head.is_open = True
+                yield entry
+                yield [entry]
+            head.failed |= entry.failed
+        head.recipe = entries[0].recipe
+        for entry in entries:
+            if entry.was_made:
+                head.was_made = head.changed = True
+                head.mtime, head.path = entry.mtime, entry.path
+
+    def _update(self, target: Target) -> Steps:
+        remaker, own = self._remaker, _mtime(target)
+        if own != MISSING and (target.low_resolution or target.name[-1] == ")"):
+            own = self._to_end_of_second(target, own)
+        is_stale = own == MISSING or remaker.is_forced(target)
+        needs: list[Edge] = []
+        for owner in () if target.maker else (target, *(target.siblings or ())):
+            needs += yield from self._visit(target, owner.edges, own)
+        is_stale = is_stale or _calls_for_update(needs, own)
+        if not is_stale and (busy := [need for need, _ in needs if need.state == BUSY]):
+            yield busy
+            is_stale = _calls_for_update(needs, own)
+        for need, _ in needs[:] if is_stale else ():
+            subject = need.subject if isinstance(need, _Probe) else need
+            if subject.intermediate and not need.failed:
+                needs.append((subject, ORDER_ONLY))
+                if subject.state == UNVISITED:
+                    subject.parent = target
+                    yield subject
+        if busy := [need for need, _ in needs if need.state == BUSY]:
+            yield busy
+        if target.maker:
+            yield [target.maker]
+            target.failed = target.maker.failed
+        elif any(need.failed for need, _ in needs):
+            remaker.give_up(target)
+        elif is_stale or (target.entry_of and not target.edges):
+            if target.recipe or own == MISSING or any(_has_changed(need) for need, _ in needs):
+                yield from remaker.remake(target, self._newer(target, own))
+
+    def _visit(self, target: Target, edges: list[Edge], own: int) -> Generator[Target, Any, list[Edge]]:
+        """Returns what has to be waited for and compared."""
+        needs = []
+        for edge in edges[:]:
+            need, kind = edge
+            if need.state == UNVISITED and not need.is_open:
+                need.parent = target
+                need = self.examine(need)
+            need = need.alias or need
+            if need.intermediate and not (need.phony or need.is_open or _mtime(need) > own):
+                need.probe = need.probe or _Probe(need)
+                need = need.probe
+            if need.is_open:
+                self._voice.complain(f"Circular {target.name} <- {need.name} dependency dropped.")
+                edges.remove(edge)
+                continue
+            if need.failed_quietly:
+                self._remaker.recall_failure(need, target)
+            if need.state == UNVISITED and not (need.intermediate and not need.phony):
+                yield need
+            needs.append((need, kind))
+        return needs
+
+    def _look_through(self, probe: _Probe) -> Steps:
+        subject = probe.subject
+        needs: list[Edge] = []
+        for entry in subject.entries or [subject]:
+            needs += yield from self._visit(subject, entry.edges, NEWEST)
+        yield [need for need, _ in needs]
+        times = [NEWEST if need.mtime == MISSING else _mtime(need) for need, kind in needs if kind != ORDER_ONLY]
+        probe.mtime = max(OLDEST, _mtime(subject), *times)
+        probe.failed = any(need.failed for need, _ in needs)
+
+    def _to_end_of_second(self, target: Target, mtime: int) -> int:
+        if not OLDEST < mtime < NEWEST:
+            return mtime
+        if mtime % SECOND:
+            self._voice.complain(
+                f"*** Warning: .LOW_RESOLUTION_TIME file '{target.path}' has a high resolution time stamp"
+            )
+        return mtime - mtime % SECOND + SECOND - 1
+
+    def _newer(self, target: Target, own: int) -> list[Target]:
+        needs = [need.alias or need for need, kind in target.edges if kind == NORMAL]
+        if own == MISSING or self._remaker.is_forced(target):
+            return needs
+        return [n for n in needs if n.mtime == MISSING or _mtime(n) > own or (n.changed and n.parent is target)]
+
+
+def _mtime(target: Target) -> int:
+    return MISSING if target.mtime is None else target.mtime
+
+
+def _has_changed(need: Target) -> bool:
+    return need.changed or need.mtime == MISSING
+
+
+def _calls_for_update(needs: list[Edge], own: int) -> bool:
+    for need, kind in needs:
+        if kind != ORDER_ONLY and need.state != BUSY and (need.mtime == MISSING or _mtime(need) > own):
+            return True
+    return False

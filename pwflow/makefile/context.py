@@ -1,0 +1,110 @@
+"""What lasts for as long as the process does, also when the makefiles are remade and read anew."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from pwflow.makefile.options import Options
+from pwflow.makefile.running.history import History
+from pwflow.makefile.running.jobserver import Jobserver
+from pwflow.makefile.text import from_system
+from pwflow.makefile.voice import Voice
+from pwflow.settings import Settings
+from pwflow.store.unfinished import Unfinished
+
+if TYPE_CHECKING:
+    from pwflow.makefile.running.link import Ended, Link
+    from pwflow.remote.loop import Loop
+
+DISPATCHER = "PWFLOW_DISPATCHER"
+"""Tells a nested make how to reach the dispatcher of the make around it."""
+
+Dispatch = Callable[[int], int]
+"""Serves the makes that come to this socket, until the first of them is done. Returns an exit status."""
+
+
+class Context:
+    def __init__(
+        self, program: str, level: int, voice: Voice, options: Options, settings: Settings, dispatch: Dispatch | None
+    ) -> None:
+        self.program = program
+        self.level = level
+        self.voice = voice
+        self.settings = settings
+        self.unfinished = Unfinished()
+        self.jobserver: Jobserver | None = None
+        self.has_own_jobs = False
+        self._jobs: int | None = None
+        self._dispatch = dispatch
+        self._link: Link | None = None
+        self._invitation = _usable_invitation()
+        self.has_cluster = bool(dispatch or self._invitation)
+        is_real = not (options.dry or options.touch or options.question)
+        self.history = History(is_real and not level and not self.has_cluster, settings.keep_runs, options.goals)
+
+    def settle_directory(self, options: Options) -> None:
+        options.print_directory |= bool(options.directories or self.level) and not options.silent
+        options.print_directory &= not options.no_print_directory
+        if options.print_directory:
+            self.voice.directory = from_system(os.getcwd())
+        elif not self.voice.has_entered:
+            self.voice.directory = None
+
+    def join_jobserver(self, options: Options, has_own_jobs: bool) -> None:
+        """`has_own_jobs`: the command line has a -j."""
+        self.has_own_jobs = has_own_jobs
+        if has_own_jobs:
+            self._invitation, self.has_cluster = None, bool(self._dispatch)
+        if options.jobserver is None:
+            return
+        if has_own_jobs:
+            self.voice.complain(f"warning: -j{options.jobs} forced in submake: resetting jobserver mode.")
+        else:
+            self.jobserver = Jobserver.join(options.jobserver)
+            if self.jobserver is None:
+                self.voice.complain("warning: jobserver unavailable: using -j1.  Add '+' to parent make rule.")
+                options.jobs = 1
+        self._jobs = options.jobs
+        options.jobserver = self.jobserver and self.jobserver.auth
+
+    def settle_jobs(self, options: Options) -> None:
+        """Once the makefiles have had their say about -j."""
+        if self.jobserver and options.jobs != self._jobs:
+            self.voice.complain(f"warning: -j{options.jobs} forced in makefile: resetting jobserver mode.")
+            self.jobserver = None
+        if self.jobserver is None and options.jobs not in (None, 0, 1):
+            self.jobserver = Jobserver.create(options.jobs or 0)
+        self._jobs = options.jobs
+        options.jobserver = self.jobserver and self.jobserver.auth
+        self.history.cores = (os.cpu_count() or 1) if options.jobs == 0 else options.jobs or 1
+
+    def link(self, loop: Loop, on_end: Ended) -> Link:
+        from pwflow.makefile.running.link import Link
+
+        self._link = self._link or Link(self.voice, self._invitation, self._dispatch)
+        self._link.attach(loop, on_end)
+        return self._link
+
+    def handed_down(self) -> tuple[int, ...]:
+        return (*(self.jobserver.fds if self.jobserver else ()), *([self._link.door] if self._link else ()))
+
+    def close(self, outcome: str) -> None:
+        if self._link:
+            self._link.close(outcome)
+        self.history.close(outcome)
+        self.unfinished.close()
+
+
+def _usable_invitation() -> tuple[int, str] | None:
+    """The descriptor of the dispatcher's socket, and its working folder. The variable may have outlived them."""
+    fd, _, rest = os.environ.pop(DISPATCHER, "").partition(" ")
+    inode, _, folder = rest.partition(" ")
+    try:
+        if os.fstat(int(fd)).st_ino == int(inode):
+            os.set_inheritable(int(fd), False)
+            return int(fd), folder
+    except (OSError, ValueError, OverflowError):
+        pass
+    return None

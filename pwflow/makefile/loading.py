@@ -1,0 +1,101 @@
+"""One reading of the makefiles, from the preset variables to the closed database."""
+
+from __future__ import annotations
+
+import os
+
+from pwflow.makefile import presets
+from pwflow.makefile.context import Context
+from pwflow.makefile.language.control_functions import CONTROL_FUNCTIONS
+from pwflow.makefile.language.expansion import Expander
+from pwflow.makefile.language.system_functions import SYSTEM_FUNCTIONS
+from pwflow.makefile.language.text_functions import TEXT_FUNCTIONS
+from pwflow.makefile.language.variables import DEFAULT, Variables
+from pwflow.makefile.names import split_names, with_home, without_dot
+from pwflow.makefile.options import USUAL_NAMES, Options
+from pwflow.makefile.reading.reader import Makefile, Reader
+from pwflow.makefile.rules import builtin
+from pwflow.makefile.rules.closing import close
+from pwflow.makefile.rules.database import Database
+from pwflow.makefile.rules.scopes import Scopes
+from pwflow.makefile.voice import Stop
+
+_FUNCTIONS = TEXT_FUNCTIONS | CONTROL_FUNCTIONS | SYSTEM_FUNCTIONS
+_SYSTEM_FOLDERS = ("/usr/local/include", "/usr/include")
+STANDARD_INPUT = "<stdin>"
+
+
+class Loaded:
+    def __init__(self, context: Context, options: Options, restarts: int, standard_input: bytes) -> None:
+        """The makefiles may add to `options`."""
+        self.options = options
+        self.variables = variables = Variables(options.environment_overrides)
+        self.expander = expander = Expander(variables, _FUNCTIONS, context.voice)
+        self.database = database = Database()
+        self.scopes = Scopes(database, expander)
+        folders = [with_home(folder).rstrip("/") or "/" for folder in (*options.include_folders, *_SYSTEM_FOLDERS)]
+        folders = list(filter(os.path.isdir, folders))
+        self.reader = Reader(database, expander, folders)
+        expander.warn_undefined = options.warn_undefined
+        presets.define_presets(variables, context.program, context.level, restarts, folders)
+        self._given = presets.define_from_command_line(expander, options.assignments)
+        presets.define_overrides(variables, self._given, options.evaluations)
+        if options.goals:
+            variables.define("MAKECMDGOALS", " ".join(map(without_dot, options.goals)), DEFAULT)
+        for goal in options.goals:
+            database.enter(without_dot(with_home(goal))).is_goal = True
+        presets.define_flags(variables, options, all_of_them=False)
+        presets.define_builtins(variables, options)
+        if not options.no_rules:
+            builtin.add_suffix_rules(database)
+        self._read(standard_input)
+        self._take_flags_from_makefiles(context)
+        close(database, expander, self.scopes, builtin_rules=not options.no_rules)
+
+    def _read(self, standard_input: bytes) -> None:
+        reader, options = self.reader, self.options
+        for text in options.evaluations:
+            reader.evaluate(text)
+        for name in self.expander.value("MAKEFILES").split():
+            reader.include(with_home(name), optional=True, sets_default=False)
+        usual = [name for name in USUAL_NAMES if name in os.listdir(".")][:1] if not options.files else []
+        for name in options.files or usual:
+            if name == "-":
+                reader.read_file(STANDARD_INPUT, standard_input)
+            elif problem := reader.include(with_home(name), optional=False, search=False).problem:
+                self.expander.voice.complain(f"{name}: {problem}")
+        if not (options.files or usual):
+            reader.makefiles += [Makefile(name, True, None, "missing") for name in reversed(USUAL_NAMES)]
+
+    def _take_flags_from_makefiles(self, context: Context) -> None:
+        options, variables, expander = self.options, self.variables, self.expander
+        before = options.copy()
+        options.assignments, options.evaluations, options.jobs = [], [], None
+        for name in ("GNUMAKEFLAGS", "MAKEFLAGS"):
+            options.take_variable(expander.value(name) if expander.lookup(name) else "")
+        presets.define_from_command_line(expander, options.assignments)
+        if options.jobs is None or context.has_own_jobs:
+            options.jobs = before.jobs
+        options.jobserver = before.jobserver
+        context.settle_jobs(options)
+        expander.warn_undefined = options.warn_undefined
+        if options.no_variables and not before.no_variables:
+            for name in builtin.VARIABLES:
+                variables.undefine(name, DEFAULT)
+        if options.no_rules and not before.no_rules:
+            variables.define("SUFFIXES", "", DEFAULT)
+            suffixes = self.database.enter(".SUFFIXES")
+            suffixes.edges = suffixes.edges if suffixes.is_target else []
+        context.settle_directory(options)
+
+    def default_goal(self) -> str:
+        names = split_names(self.expander.value(".DEFAULT_GOAL"), wildcards=False)
+        whole = self.expander.value(".DEFAULT_GOAL")
+        if whole in self.database.targets:
+            return whole
+        if len(names) > 1:
+            raise Stop(".DEFAULT_GOAL contains more than one target")
+        if not names:
+            has_makefile = self.expander.value("MAKEFILE_LIST")
+            raise Stop("No targets" if has_makefile else "No targets specified and no makefile found")
+        return names[0]

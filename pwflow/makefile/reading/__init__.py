@@ -1,0 +1,1 @@
+"""Turns the lines of makefiles into variables and rules."""

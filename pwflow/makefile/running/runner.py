@@ -1,0 +1,235 @@
+"""Takes the walk's jobs as there is room for them, and sees each to its end: here, or through the dispatcher."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from pwflow.makefile.building.jobs import Job
+from pwflow.makefile.building.walk import Walk
+from pwflow.makefile.options import Options
+from pwflow.makefile.rules.database import Database
+from pwflow.makefile.running.children import SUBMAKE, Child, Children, failure_text, say
+from pwflow.makefile.running.leftovers import mtimes_of, put_away
+from pwflow.makefile.running.slots import Slots
+from pwflow.makefile.voice import Stop
+from pwflow.remote.loop import Loop, Timer
+from pwflow.store.unfinished import MARK
+
+if TYPE_CHECKING:
+    from pwflow.makefile.context import Context
+
+_MOST_IN_ONE_TURN = 200
+_MOST_DISPATCHED = 20_000
+_MOST_SUBMAKES = 16
+"""On a cluster they only read and wait, so they take no core. They do take memory."""
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.signal = number
+
+
+class _Running:
+    child: Child | None = None
+    timer: Timer | None = None
+    tries = 1
+
+    def __init__(self, job: Job, mark: str) -> None:
+        self.mark = mark
+        self.before = mtimes_of(job)
+
+
+class Runner:
+    """For one walk."""
+
+    def __init__(self, context: Context, options: Options, database: Database, before_complaint: Callable[[Job], object]) -> None:
+        self._context = context
+        self._voice = context.voice
+        self._settings = context.settings
+        self._options = options
+        self._database = database
+        self._before_complaint = before_complaint
+        jobs = 1 if options.jobs is None else options.jobs
+        self._is_serial = database.serial or (jobs == 1 and not context.jobserver and not context.has_cluster)
+        self._slots = Slots(jobs, context.jobserver, options.load, dict(context.settings.limit))
+        self._running: dict[Job, _Running] = {}
+        self._submakes = 0
+        self._waiting: Job | None = None
+        self._signal: int | None = None
+        self._has_stopped = False
+        self.is_aborted = False
+        """A mistake has ended it, and has been reported."""
+
+    def run(self, walk: Walk, first: Job) -> None:
+        self._walk, self._waiting, self._loop = walk, first, Loop()
+        self._link = self._context.link(self._loop, self._ended) if self._context.has_cluster else None
+        self._children = Children(self._loop, self._voice, self._options, self._child_ended)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                self._loop.on_signal(number, partial(self._interrupt, number))
+        self._children.handed_down = self._context.handed_down()
+        try:
+            while (has_more := self._feed()) or self._running:
+                self._wait(0 if has_more else 1)
+        finally:
+            self._slots.lacks_tokens = False
+            self._slots.return_spare_tokens()
+            if self._link:
+                self._link.detach()
+            self._loop.close()
+        if self._signal:
+            raise Interrupted(self._signal)
+
+    def _wait(self, timeout: float) -> None:
+        jobserver, wants_token = self._slots.jobserver, self._slots.lacks_tokens
+        self._slots.return_spare_tokens()
+        # A token comes back only when a job ends, and our own jobs' ends wake the loop anyway.
+        if jobserver and wants_token:
+            self._loop.on_readable(jobserver.read_fd, lambda: None)
+        self._loop.turn(timeout)
+        if jobserver and wants_token:
+            self._loop.on_readable(jobserver.read_fd, None)
+        self._context.history.flush_if_due()
+
+    def _feed(self) -> bool:
+        """Returns whether it has only paused, to let the loop turn."""
+        try:
+            for _ in range(_MOST_IN_ONE_TURN):
+                if self._walk.is_stopped or (self._is_serial and self._running):
+                    break
+                job = self._waiting = self._waiting or self._walk.next_job()
+                if job is None or not self._has_room(job):
+                    break
+                self._waiting = None
+                self._start(job)
+            else:
+                return True
+        except (Stop, RecursionError) as error:
+            self._voice.report(error)
+            self.is_aborted = self._walk.is_stopped = True
+        if self._walk.is_stopped and not self._has_stopped:
+            self._stop()
+        return False
+
+    def _stays_here(self, job: Job) -> bool:
+        return self._link is None or (job.runs_make and not job.properties)
+
+    def _has_room(self, job: Job) -> bool:
+        if self._link is None:
+            return self._slots.take(job)
+        return self._submakes < _MOST_SUBMAKES if self._stays_here(job) else len(self._running) < _MOST_DISPATCHED
+
+    def _start(self, job: Job) -> None:
+        mark = self._context.unfinished.begin([target.name for target in job.files])
+        running = self._running[job] = _Running(job, mark)
+        job.environment.pop(SUBMAKE, None)
+        if self._link and not self._stays_here(job):
+            self._voice.enter()
+            self._link.submit(job, mark, self._options.silent)
+            return
+        name = MARK.encode()
+        job.environment[name] = b" ".join([*job.environment.get(name, b"").split(), mark.encode()])
+        if self._link:
+            job.environment |= self._link.invitation
+        self._submakes += 1
+        self._attempt(job, running)
+
+    def _attempt(self, job: Job, running: _Running) -> None:
+        child = running.child = Child(job, running.mark)
+        if job.properties and job.properties.timeout:
+            running.timer = self._loop.call_later(job.properties.timeout, lambda: self._time_out(child))
+        self._context.history.began(job, running.tries)
+        self._children.start(child)
+
+    def _time_out(self, child: Child) -> None:
+        child.timed_out = True
+        self._terminate(child, signal.SIGTERM)
+
+    def _terminate(self, child: Child, number: int | None) -> None:
+        if number:
+            child.signal(number)
+        self._loop.call_later(self._settings.grace, lambda: child.signal(signal.SIGKILL))
+
+    def _child_ended(self, child: Child) -> None:
+        job, running = child.job, self._running[child.job]
+        if running.timer:
+            running.timer.cancel()
+        if child.timed_out or (child.status and (self._signal or self._is_killing)):
+            child.signal(signal.SIGKILL)  # nothing that it started may go on writing
+        retries = job.properties.retry if job.properties and job.properties.retry is not None else self._settings.retry
+        failed = bool(child.status or child.timed_out)
+        again = failed and running.tries <= (retries or 0) and not (self._walk.is_stopped or job.runs_make)
+        self._context.history.ended(child, running.tries, again, is_cancelled=bool(self._signal))
+        if failed and self._options.question and child.command.recursive and child.status == 1:
+            failed, job.has_more = False, True
+        if failed and not job.is_optional:
+            self._before_complaint(job)
+            cause = f"Timed out after {job.properties.timeout:g} s" if child.timed_out else failure_text(child.status)
+            text = f"{child.command.describe(job.target.name)} {cause}"
+            if self._signal:
+                self._put_away(job, running, was_killed=True)
+            say(self._voice, job, f"{text} (trying again)" if again else f"*** {text}")
+        if again:
+            self._put_away(job, running, was_killed=child.status < 0)
+            running.tries += 1
+            self._attempt(job, running)
+        else:
+            self._submakes -= 1
+            self._ended(job, not failed, was_killed=child.status < 0 or bool(self._signal))
+
+    def _ended(self, job: Job, succeeded: bool | None, was_killed: bool = False) -> None:
+        """`succeeded` is None for a job that never began."""
+        running = self._running.pop(job)
+        self._slots.give_back(job)
+        if succeeded is False:
+            self._put_away(job, running, was_killed)
+        if job.held:
+            job.held.release(self._voice)
+        job.succeeded = bool(succeeded)
+        self._context.unfinished.end([target.name for target in job.files], running.mark, succeeded)
+        self._walk.job_ended(job)
+
+    def _put_away(self, job: Job, running: _Running, was_killed: bool) -> None:
+        how = "delete" if was_killed or self._database.delete_on_error else self._settings.failed_target
+        for remark in put_away(job, running.before, how) if how != "leave" else ():
+            say(self._voice, job, remark)
+
+    @property
+    def _is_killing(self) -> bool:
+        return self._has_stopped and self._settings.on_failure == "kill"
+
+    def _stop(self) -> None:
+        self._has_stopped, self._slots.lacks_tokens = True, False
+        if self._link:
+            self._link.withdraw(kill=self._is_killing or bool(self._signal))
+        if self._is_killing:
+            for running in self._running.values():
+                if running.child:
+                    self._terminate(running.child, signal.SIGTERM)
+        elif self._running and not self._signal:
+            self._voice.complain("*** Waiting for unfinished jobs....")
+
+    def _interrupt(self, number: int) -> None:
+        if self._signal:
+            return
+        self._signal = number
+        self._walk.is_stopped = self._children.is_interrupted = True
+        self._has_stopped = False
+        is_known_to_all = number in (signal.SIGINT, signal.SIGQUIT) and _is_in_foreground()
+        for running in self._running.values():
+            if running.child:
+                self._terminate(running.child, None if is_known_to_all else number)
+
+
+def _is_in_foreground() -> bool:
+    """A key that is pressed on the terminal signals the whole process group."""
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

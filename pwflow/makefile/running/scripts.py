@@ -1,0 +1,42 @@
+"""A job as one bash script, for a host that has neither make nor pwflow. It echoes and complains as we would."""
+
+from __future__ import annotations
+
+from shlex import join, quote
+
+from pwflow.makefile.building.jobs import Job
+from pwflow.makefile.running.children import SUBMAKE
+from pwflow.store.unfinished import MARK
+
+# Whatever the job starts shares the cores that it was given.
+_JOBSERVER = """\
+exec 8<> <(:) 9>&8
+printf '%*s' "$((${PWFLOW_CORES:-1} - 1))" '' >&9
+flags="-j${PWFLOW_CORES:-1} --jobserver-auth=8,9"
+case $MAKEFLAGS in *' -- '*) MAKEFLAGS="${MAKEFLAGS%% -- *} $flags -- ${MAKEFLAGS#* -- }" ;; *) MAKEFLAGS+=" $flags" ;; esac
+export MAKEFLAGS"""
+
+
+def script_of(job: Job, mark: str, speaker: str, is_silent: bool) -> str:
+    lines = []
+    if any(command.recursive for command in job.commands):
+        lines += [_JOBSERVER, f'export {MARK}="${MARK} {mark}"']
+    for command in job.commands:
+        if command.echo is not None:
+            lines.append(f"printf '%s\\n' {quote(command.echo)}")
+        if not command.argv:
+            continue
+        # With `exec`, a word is the program and never bash's own.
+        run = f"({f'{SUBMAKE.decode()}=1 ' * (command.recursive and job.runs_make)}exec -- {join(command.argv)})"
+        where = command.describe(job.target.name)
+        if command.may_fail:
+            lines.append(f"{run} || " + (":" if is_silent else _complaint(f"{speaker}: {where}", "$? (ignored)")))
+        elif job.is_optional:
+            lines.append(run)
+        else:
+            lines.append(f"{run} || {{ status=$?; {_complaint(f'{speaker}: *** {where}', '$status')}; exit $status; }}")
+    return "\n".join(lines)
+
+
+def _complaint(text: str, status: str) -> str:
+    return f"""printf '%s Error %s\\n' {quote(text)} "{status}" >&2"""

@@ -1,0 +1,110 @@
+"""Whether one more job may start on this machine: by -j, by -l, and by what its `# pwflow:` comment asks for."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, deque
+from functools import cached_property
+from time import monotonic
+
+from pwflow.graph.resources import CORE, Request
+from pwflow.makefile.building.jobs import Job
+from pwflow.makefile.running.jobserver import Jobserver
+from pwflow.makefile.voice import Stop
+
+_PLAIN = Request()
+_LOAD_OF_A_NEW_JOB = 0.25
+"""The kernel's average takes seconds to show a job."""
+
+
+class Slots:
+    def __init__(self, jobs: int, jobserver: Jobserver | None, load: float | None, limits: dict[str, int]) -> None:
+        """`jobs` is 0 for no limit."""
+        self.jobserver = jobserver
+        self._jobs = jobs
+        self._load = load
+        self._limits = limits
+        self._taken: dict[Job, tuple[Request, list[str]]] = {}
+        self._cores = self._mem = 0
+        self._units: Counter[str] = Counter()
+        self._is_exclusive = False
+        self._recent_starts: deque[float] = deque()
+        self.lacks_tokens = False
+
+    @cached_property
+    def _memory(self) -> int:
+        from pwflow.remote.machine import usable_memory
+
+        return usable_memory()
+
+    @cached_property
+    def _free_gpus(self) -> list[str]:
+        from pwflow.remote.machine import usable_gpus
+
+        return usable_gpus()
+
+    def take(self, job: Job) -> bool:
+        """A job that asks for more cores or memory than there are runs by itself, as it would under make."""
+        request: Request = job.properties.request if job.properties else _PLAIN
+        if request is not _PLAIN:
+            total = (self._jobs or os.cpu_count() or 1) * CORE
+            cores = request.cores if request.cores > 0 else max(CORE, total + request.cores)
+            request = request._replace(cores=min(cores, total) if self._jobs else cores)
+        self.lacks_tokens = False
+        if self._taken and not self._has_room(request):
+            return False
+        if self.jobserver and not self.jobserver.gather(self._tokens_for(self._cores + request.cores)):
+            # With nothing running here, the missing tokens may be with makes that wait for ours.
+            self.lacks_tokens = bool(self._taken)
+            if self._taken:
+                return False
+        self._taken[job] = request, self._lease_gpus(job, request) if request.gpus else []
+        self._count(request, 1)
+        if self._load is not None:
+            self._recent_starts.append(monotonic())
+        return True
+
+    def _lease_gpus(self, job: Job, request: Request) -> list[str]:
+        free = self._free_gpus
+        if request.gpus > len(free):
+            raise Stop(f"'{job.target.name}' needs {request.gpus} GPUs, and this machine has {len(free)}", job.place)
+        leased, free[:] = free[: request.gpus], free[request.gpus :]
+        job.environment[b"CUDA_VISIBLE_DEVICES"] = ",".join(leased).encode()
+        return leased
+
+    def _has_room(self, request: Request) -> bool:
+        if self._is_exclusive or (self._load is not None and self._present_load() >= self._load):
+            return False
+        return request is _PLAIN or not (
+            request.exclusive
+            or (request.mem and self._mem + request.mem > self._memory)
+            or (request.gpus and request.gpus > len(self._free_gpus))
+            or any(self._units[name] + units > self._limits[name] for name, units in request.uses if name in self._limits)
+        )
+
+    def _present_load(self) -> float:
+        while self._recent_starts and self._recent_starts[0] < monotonic() - 1:
+            self._recent_starts.popleft()
+        return os.getloadavg()[0] + _LOAD_OF_A_NEW_JOB * len(self._recent_starts)
+
+    def give_back(self, job: Job) -> None:
+        request, gpus = self._taken.pop(job, (None, []))
+        if request:
+            self._count(request, -1)
+        if gpus:
+            self._free_gpus.extend(gpus)
+
+    def _count(self, request: Request, sign: int) -> None:
+        self._cores += sign * request.cores
+        self._mem += sign * request.mem
+        self._is_exclusive = request.exclusive and sign > 0
+        for name, units in request.uses:
+            self._units[name] += sign * units
+
+    def return_spare_tokens(self) -> None:
+        if self.jobserver and not self.lacks_tokens:
+            self.jobserver.keep_only(self._tokens_for(self._cores))
+
+    @staticmethod
+    def _tokens_for(cores: int) -> int:
+        return max(0, (cores - 1) // CORE)

@@ -5,20 +5,15 @@ from __future__ import annotations
 import math
 import os
 import shutil
-import sys
 
 from pwflow.errors import PwflowError
+from pwflow.hosts.children import child_command
 from pwflow.hosts.jumps import with_checked_jumps
 from pwflow.hosts.ranges import check_name, check_user
 from pwflow.hosts.spec import Cluster, HostSpec
 from pwflow.hosts.ssh_options import ALWAYS, ALWAYS_IF_KNOWN, split_options
 
 _MAX_TIMEOUT = 1_000_000  # ssh counts milliseconds in an int
-# The current folder leaves the path, so that a user's `random.py` is never taken for the real one.
-_START_PARAMIKO = (
-    "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; "
-    "from pwflow.hosts.paramiko_login import main; main()"
-)
 
 
 def login_command(
@@ -43,8 +38,7 @@ def login_command(
         preferred["ForwardAgent"] = "no"  # a gateway may need the agent, to reach its own hosts
     options = own + (_gateway_options(spec, cluster) if from_gateway else list(cluster.ssh_options))
     if not from_gateway and uses_paramiko(cluster):
-        root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-        command = [sys.executable, "-c", _START_PARAMIKO, root, *options, *_as_options(preferred)]
+        command = [*child_command("pwflow.hosts.paramiko_login"), *options, *_as_options(preferred)]
     else:
         # An open master connection is used, but none is made: it would outlive the run and hold our pipes.
         preferred |= {"ControlMaster": "no", "ForwardX11": "no", "LogLevel": "ERROR"}

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _KEPT_TEXT = 2000
 _EXIT_PATIENCE = 2.0
+_SRUN_NOISE = "srun: cluster configuration lacks support for cpu binding"
 
 
 class Link(Channel):
@@ -115,6 +116,7 @@ class Link(Channel):
         text = (self._errors.strip() or self._noise).decode("utf-8", "replace")
         # After a jump host's key is refused, each later ssh reports a closed connection, as if a server were busy.
         text = "".join(text.partition("Host key verification failed.")[:2])
+        text = text.replace(_SRUN_NOISE, "")
         lines = ["".join(filter(str.isprintable, line)).strip()[-300:] for line in text.splitlines()]
         said = "; ".join([line for line in lines if line.strip("-")][-3 if self._is_login else -6 :])
         if self._cause:

@@ -12,12 +12,12 @@ from pwflow.hosts.entries import HOST_KEYS, Entry, Keys, NotAHost, named, read_k
 from pwflow.hosts.merge import find_gateways, merge_hosts
 from pwflow.hosts.spec import Cluster
 from pwflow.hosts.ssh_options import read_ssh_section
+from pwflow.hosts.storage import read_storage
 from pwflow.settings import Settings, convert_setting
 from pwflow.yamlfile import Node, parse_yaml, read_text, usual_key
 
 _POOLS = ("slurm", "batch")
-_SECTIONS = ("hosts", "defaults", "ssh", "launcher", "launcher_options", *_POOLS)
-_UNSUPPORTED = ("locality", "storage")
+_SECTIONS = ("hosts", "defaults", "ssh", "launcher", "launcher_options", "storage", "locality", *_POOLS)
 _WORDS_FOR_HOSTS = ("host", "nodes", "machines", "workers", "servers")
 # `threads: 4` has the shape of a host with four cores, so the usual keys of other files are known by name.
 _FOREIGN_KEYS = {"name", "threads", "cpus", "memory", "seed", "samples", "version", *HOST_KEYS, *Settings._fields}
@@ -34,10 +34,7 @@ def read_hosts(path: str, allocation: Callable[[], Cluster] | None = None, may_b
         return _cluster(path, _entries(root), {}, repeats_to_count=2)
 
     keys = {usual_key(key): node for key, node in root.value.items()}
-    for key in _UNSUPPORTED:
-        # `storage: 8` is a host of that name
-        if key in keys and ("hosts" in keys or not str(keys[key].value).isdigit()):
-            raise keys[key].error(f"'{key}' is not supported by this version of pwflow")
+    # `storage: 8` is a host of that name
     if all(
         key not in ("hosts", "defaults", "ssh") and str(keys[key].value).isdigit() for key in keys.keys() & _SECTIONS
     ):
@@ -59,7 +56,7 @@ def read_hosts(path: str, allocation: Callable[[], Cluster] | None = None, may_b
         cluster = Cluster(())
     else:
         raise PwflowError("there is no 'hosts' section", (path, 0))
-    return cluster._replace(ssh_options=options, transport=transport, **batch_fields)
+    return cluster._replace(ssh_options=options, transport=transport, **batch_fields, **read_storage(sections))
 
 
 def _read_batch_sections(sections: dict[str, Node], defaults: Keys) -> dict[str, Any]:

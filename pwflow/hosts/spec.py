@@ -60,6 +60,15 @@ class PoolSpec(NamedTuple):
     pwflow: str | None = None
 
 
+class Locality(NamedTuple):
+    """Who is asked where files are: `command`, if there is one, else `provider`."""
+
+    provider: str = "auto"
+    command: tuple[str, ...] = ()
+    processes: int = 2
+    timeout: float | None = None
+
+
 class Cluster(NamedTuple):
     """`gateways` holds a spec for each name that a host gives as its `branch`."""
 
@@ -74,6 +83,8 @@ class Cluster(NamedTuple):
     origin: str = ""
     """Why these are the hosts, if the user named none."""
     hint: str = ""
+    storage: str = "shared"
+    locality: Locality = Locality()
 
     @property
     def is_one_host(self) -> bool:

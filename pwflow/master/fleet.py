@@ -8,7 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Protocol
 
 from pwflow.hosts.spec import Cluster, HostSpec
-from pwflow.master import environment, reports
+from pwflow.master import environment, reports, storage
 from pwflow.master.reports import Message
 from pwflow.master.routes import Routes
 from pwflow.remote import protocol
@@ -129,6 +129,7 @@ class Fleet:
             "file_wait": settings.file_wait,
             "hash_limit": settings.hash_limit,
             "failed_target": settings.failed_target,
+            **storage.setup(self._cluster, spec, self._root),
         }
 
     def send(self, index: int, message: Message, parcels: Sequence[Message] = ()) -> None:

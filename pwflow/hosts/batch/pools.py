@@ -53,7 +53,7 @@ def read_pools(sections: dict[str, Node], defaults: Keys) -> tuple[PoolSpec, ...
 
 def _each_pool(sections: dict[str, Node], defaults: Keys) -> Iterator[PoolSpec]:
     for kind, section in sections.items():
-        if kind in _KEYS:
+        if kind in _KEYS and not section.is_null:
             nodes = section.value if isinstance(section.value, list) else [section]
             for number, node in enumerate(nodes, 1):
                 yield _read_pool(kind, node, f"{kind}-{number}" if len(nodes) > 1 else kind, defaults)
@@ -77,6 +77,8 @@ def _read_pool(kind: str, node: Node, name: str, defaults: Keys) -> PoolSpec:
         _check_commands(pool, fields, given.keys() | values.keys())
     elif pool.time is not None:
         pool = pool._replace(time=-(-pool.time // 60) * 60)  # as Slurm rounds it
+    if pool.shape.gpus is None and "gpu" not in " ".join([*pool.options, pool.submit]).lower():
+        pool = pool._replace(shape=pool.shape._replace(gpus=0))  # a job that asks for none gets none
     return pool
 
 

@@ -32,7 +32,7 @@ class Keeper:
     def __init__(self, supply: Supply) -> None:
         self._supply = supply
         # A task asks the first pool that fits it, and GPUs are too dear for one that needs none.
-        specs = sorted(supply.roster.cluster.pools, key=lambda spec: bool(spec.shape.gpus))
+        specs = sorted(supply.roster.cluster.pools, key=lambda spec: spec.shape.gpus != 0)
         self._pools = [Pool(spec, supply, self) for spec in specs]
         self.jobs: dict[str, Job] = {}
         self.has_ticket = False
@@ -57,7 +57,7 @@ class Keeper:
         idle = set(supply.core.idle_hosts())
         for position, pool in enumerate(self._pools):
             earlier = [other for other in self._pools[:position] if not other.has_given_up]
-            preferred = [other.prospect for other in earlier if pool.spec.shape.gpus or not other.is_full]
+            preferred = [other.prospect for other in earlier if pool.spec.shape.gpus != 0 or not other.is_full]
             demand = supply.core.demand(pool.prospect, preferred)
             can_submit = self.has_ticket or pool.spec.kind == "slurm"
             pool.adjust(demand.hosts * can_submit, idle)

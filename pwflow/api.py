@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from types import ModuleType, SimpleNamespace
@@ -115,9 +115,9 @@ class Workflow:
         finally:
             self._registry = declared
 
-    def _plan(self, targets: Any) -> Plan:
+    def _plan(self, targets: Any, watch: Callable[[Sized], object] | None = None) -> Plan:
         with collector_paused():
-            plan = Plan(self._registry, targets)
+            plan = Plan(self._registry, targets, watch)
         self._parameters.check_all_read()
         return plan
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from pwflow.store.folder import FOLDER, StateFolder, cannot_write
 from pwflow.store.runlog import RunLog
 from pwflow.units import count, show_duration
 from pwflow.views.console import Console
+from pwflow.views.planning import Planning
 from pwflow.views.progress import Progress
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.reruns.forcing import Forcing
@@ -87,7 +89,8 @@ class Run:
         self._owns_process = owns_process
         self._cluster = cluster_for(settings)
         self._console = Console()
-        self._progress = Progress(self._console, settings.silent)
+        self._progress = Progress(self._console, settings.silent, live=owns_process)
+        self.planning = Planning(self._console, settings.silent or not owns_process)
         self._began = time.monotonic()
 
     def build(self, plan: Plan, forcing: Forcing) -> Result:
@@ -107,6 +110,8 @@ class Run:
             patience = 2.0
             raise
         finally:
+            self.planning.stop()
+            self._progress.close()
             self._console.close(patience)
 
     def _emit(self, event: str, **details: Any) -> None:
@@ -115,10 +120,14 @@ class Run:
         self._progress.show(details)
 
     def _build(self, plan: Plan, forcing: Forcing, folder: StateFolder) -> Result:
-        self._emit("run_started", targets=[target.name for target in plan.targets[:100]])
+        arguments = sys.argv[1:] if self._owns_process else []
+        self._emit("run_started", targets=[target.name for target in plan.targets[:100]], arguments=arguments)
+        self._log.flush()
+        self.planning.stage("checking what is up to date", plan.tasks, "tasks")
         with collector_paused():
             warn = warning_once(lambda text: self._emit("warning", text=text))
             study = Study(plan, folder.records, self._settings, forcing, warn)
+        self.planning.stop()
         self._emit("planned", to_check=len(study.unsettled), hosts=[spec.name for spec in self._cluster.hosts])
         if not study.unsettled:
             return self._end(plan, Result((), 0), 0, "done")
@@ -131,6 +140,7 @@ class Run:
             gc.set_threshold(50_000, 20, 100)
             gc.enable()
         self._console.detach()
+        self._progress.start_display(folder.run)
         front = Build(study, folder, lambda text: self._emit("note", text=text))
         master = Master(front, self._cluster, self._settings, folder, self._console, self._emit, self._log.flush)
         master.run(study.unsettled, plan.targets)

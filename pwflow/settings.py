@@ -137,20 +137,23 @@ def _variable_names(value: object) -> tuple[str, ...]:
     return names
 
 
+CHOICES = {
+    "failed_target": ("rename", "delete", "leave"),
+    "on_failure": ("wait", "kill", "continue"),
+    "queue": ("critical", "lifo", "fifo", "lifo-hrf"),
+}
 _CONVERTERS: dict[str, Callable[[object], object]] = {
     "file": _path,
     "jobs": lambda value: whole_number(value, 1),
     "hosts": _path,
     "retry": lambda value: whole_number(value, 0),
     "host_failures": lambda value: whole_number(value, 0),
-    "failed_target": _choice("rename", "delete", "leave"),
-    "on_failure": _choice("wait", "kill", "continue"),
     "heartbeat": _interval,
     "grace": parse_duration,
     "connect_timeout": _interval,
     "launches": lambda value: whole_number(value, 1),
     "file_wait": parse_duration,
-    "queue": _choice("critical", "lifo", "fifo", "lifo-hrf"),
+    **{name: _choice(*choices) for name, choices in CHOICES.items()},
     "limit": _limits,
     "hash_limit": parse_size,
     "pass_env": _variable_names,

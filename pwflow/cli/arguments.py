@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pwflow.errors import PwflowError, suggest
-from pwflow.settings import Settings, convert_setting, names_hosts_file
+from pwflow.settings import Settings, convert_setting, names_hosts_file, whole_number
 
 
 class Request(NamedTuple):
@@ -24,9 +24,24 @@ class Request(NamedTuple):
     what_if: list[str]
     why: list[str]
     flags: dict[str, object]
+    subject: str = ""
+    """The mode's own value, such as the FILE of `--report FILE`."""
+    run: str | None = None
+    compare: str | None = None
+    fold: int | None = None
+    as_json: bool = False
 
 
-_MODES = ("question", "touch", "clean", "tasks", "prerequisites", "why", "check_hosts", "show_config")
+LOOKING = ("status", "watch", "log", "runs", "report", "export")
+_WITH_SUBJECT = ("log", "report", "export", "graph", "completion")
+_GOES_WITH = {
+    "json": ("status", "watch", "log", "runs"),
+    "run": ("status", "watch", "log", "report", "export"),
+    "compare": ("report",),
+    "fold": ("graph",),
+}
+_MODES: tuple[str, ...] = ("question", "touch", "clean", "tasks", "prerequisites", "why", "check_hosts", "show_config")
+_MODES += (*LOOKING, "graph", "completion")
 _PRESETS: dict[str, tuple[str, object]] = {
     "silent": ("silent", True),
     "no_silent": ("silent", False),
@@ -35,7 +50,16 @@ _PRESETS: dict[str, tuple[str, object]] = {
     "keep_going": ("on_failure", "continue"),
     "no_keep_going": ("on_failure", "wait"),
 }
-WITH_VALUE = {"directory", "what_if", "why", *Settings._fields} - _PRESETS.keys()
+WITH_VALUE = {
+    "directory",
+    "what_if",
+    "why",
+    "run",
+    "compare",
+    "fold",
+    *_WITH_SUBJECT,
+    *Settings._fields,
+} - _PRESETS.keys()
 _OTHER_SPELLINGS = {
     "file": "-f --makefile",
     "jobs": "-j",
@@ -53,6 +77,7 @@ _OTHER_SPELLINGS = {
     "silent": "-s --quiet",
     "yes": "-y",
     "force": "",
+    "json": "",
     "help": "-h",
     "version": "-v",
 }
@@ -89,6 +114,11 @@ def parse_arguments(argv: list[str]) -> Request:
     mode = _mode(given)
     if "force" in given and "target" not in given and mode not in ("help", "version", "why"):
         raise PwflowError("--force redoes the targets that you name, and none is named; -B redoes everything")
+    last = {item.name: item.value for item in items}
+    try:
+        fold = whole_number(last["fold"], 0) if "fold" in last else None
+    except ValueError as error:
+        raise PwflowError(f"--fold: {error}") from None
     return Request(
         targets=values("target"),
         params={name: value for name, _, value in (word.partition("=") for word in values("param"))},
@@ -100,6 +130,11 @@ def parse_arguments(argv: list[str]) -> Request:
         what_if=values("what_if"),
         why=values("why"),
         flags=_flags(items, directory or ""),
+        subject=last[mode] or "" if mode in _WITH_SUBJECT else "",
+        run=last.get("run"),
+        compare=last.get("compare"),
+        fold=fold,
+        as_json="json" in given,
     )
 
 
@@ -164,7 +199,11 @@ def _mode(given: dict[str, str]) -> str:
         modes.append("dry_run")
     if len(modes) > 1:
         raise PwflowError(f"{given[modes[0]]} and {given[modes[1]]} cannot be used together")
-    return modes[0].removesuffix("_run") if modes else "run"
+    mode = modes[0].removesuffix("_run") if modes else "status" if given.keys() & {"json", "run"} else "run"
+    for name, fitting in _GOES_WITH.items():
+        if name in given and mode not in fitting:
+            raise PwflowError(f"--{name} goes only with {', '.join('--' + other for other in fitting)}")
+    return mode
 
 
 def _flags(items: list[_Item], directory: str) -> dict[str, object]:

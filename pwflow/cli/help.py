@@ -30,8 +30,21 @@ Look without building:
   -T, --tasks              list the tasks and their descriptions
   -P, --prerequisites      list what each task needs
       --why TARGET         explain why TARGET would run, or would not
+      --graph FILE         draw the graph: .svg .png .dot .mmd .graphml .json
+      --fold N             draw rules, not tasks, if there are over N (60)
       --check-hosts        try each host before a long run
       --show-config        print each setting and where it came from
+
+Look at the running or last run, from any terminal:
+      --status             how far it is, and what has failed
+      --watch              the same, kept current until the run ends
+      --log TASK           a task's attempts and output, and how to repeat it
+      --runs               list the runs that are kept
+      --json               any of these four as JSON
+      --report FILE.html   timelines, usage and findings, in one file
+      --compare RUN        set that run beside it in the report
+      --export FILE        the attempts, as .csv, .trace.json or .wf.json
+      --run RUN            look at this one: a number or name from --runs
 
 Redo, accept, remove:
   -B, --always-make        redo everything that the targets need
@@ -66,6 +79,7 @@ Scheduling:
 Output:
   -s, --silent             do not print the tasks as they run
       --keep-runs N        run logs kept in .pwflow/ ({keep_runs})
+      --completion SHELL   print the completion script for bash or zsh
   -h, --help               print this text
   -v, --version            print the version
 

@@ -6,10 +6,11 @@ import atexit
 import os
 import signal
 import sys
+from collections.abc import Iterable
 from typing import NoReturn
 
 from pwflow import __version__
-from pwflow.cli.arguments import Request, parse_arguments
+from pwflow.cli.arguments import LOOKING, Request, parse_arguments
 from pwflow.cli.language import is_for_make
 from pwflow.errors import PwflowError
 
@@ -67,12 +68,20 @@ def _dispatch(request: Request) -> int:
 
         print(help_text(), end="")
         return 0
+    if request.mode == "completion":
+        from pwflow.cli.completion import complete
+
+        return complete(request, _target_names)
     from pwflow.cli.config import load_settings, show_config
 
     try:
         os.chdir(request.directory or os.getcwd())
     except OSError as error:
         raise PwflowError(f"cannot change to {request.directory or 'the current folder'}: {error.strerror}") from None
+    if request.mode in LOOKING:
+        from pwflow.cli.looking import look
+
+        return look(request)
     settings, origins = load_settings(request.flags)
     if request.mode == "show_config":
         print(show_config(settings, origins), end="")
@@ -80,6 +89,13 @@ def _dispatch(request: Request) -> int:
     from pwflow.cli import modes
 
     return modes.perform(request, settings)
+
+
+def _target_names(request: Request) -> Iterable[str]:
+    from pwflow.cli.config import load_settings
+    from pwflow.cli.modes import target_names
+
+    return target_names(request, load_settings(request.flags)[0])
 
 
 def _complain(error: PwflowError) -> None:

@@ -14,6 +14,8 @@ from pwflow.running import Run, RunFailed, cluster_for, warning_once
 from pwflow.settings import Settings
 from pwflow.store.folder import StateFolder, read_records
 from pwflow.units import count
+from pwflow.views.console import Console
+from pwflow.views.planning import Planning
 from pwflow.workflow.declaring.loading import find_workflowfile
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.reruns.forcing import Forcing
@@ -29,16 +31,39 @@ def perform(request: Request, settings: Settings) -> int:
     gc.disable()  # until there is work to do
     confirm = _confirm if sys.stdin and sys.stdin.isatty() else None
     run = Run(settings, confirm, owns_process=True) if request.mode == "run" else None
+    planning = run.planning if run else Planning(Console(), settings.silent or request.mode == "question")
+    try:
+        return _with_workflow(request, settings, run, planning)
+    finally:
+        planning.stop()
+
+
+def target_names(request: Request, settings: Settings) -> list[str]:
+    """For completion."""
+    from pwflow.cli import listings
+
+    gc.disable()
     workflow = Workflow(request.params)
+    workflow.include(find_workflowfile(settings.file))
+    with workflow._active():
+        names = listings.target_names(workflow._registry, lambda: workflow._plan(()))
+        return [*names, *(name + "=" for name in workflow._parameters.defaults)]
+
+
+def _with_workflow(request: Request, settings: Settings, run: Run | None, planning: Planning) -> int:
+    workflow = Workflow(request.params)
+    planning.stage("reading the workflow", workflow._registry.files, "files declared")
     workflow.include(find_workflowfile(settings.file))
     if request.mode == "tasks":
         from pwflow.cli.listings import list_tasks
 
+        planning.stop()
         workflow._parameters.check_all_read()
         _print(list_tasks(workflow._registry, workflow._parameters.defaults, request.targets))
         return 0
     with workflow._active():
-        plan = workflow._plan([*request.targets, *request.why])
+        targets = [*request.targets, *request.why]
+        plan = workflow._plan(targets, lambda files: planning.stage("planning", files, "files found"))
         forcing = Forcing(plan, request.always, request.force, request.what_if)
         _kept.extend((plan, run))
         if run:
@@ -47,13 +72,14 @@ def perform(request: Request, settings: Settings) -> int:
             except RunFailed:
                 return 2  # the summary has named them
             return 0
-        with _study(request, settings, plan, forcing) as study:
-            return _look(request, settings, study)
+        planning.stage("checking what is up to date", plan.tasks, "tasks")
+        with _study(request, settings, plan, forcing, planning) as study:
+            return _look(request, settings, study, planning)
 
 
 @contextmanager
-def _study(request: Request, settings: Settings, plan: Plan, forcing: Forcing) -> Iterator[Study]:
-    warn = warning_once(lambda text: None if request.mode == "question" else _say("warning: " + text))
+def _study(request: Request, settings: Settings, plan: Plan, forcing: Forcing, planning: Planning) -> Iterator[Study]:
+    warn = warning_once(lambda text: None if request.mode == "question" else planning.say("warning: " + text))
     if request.mode in ("clean", "touch") and not request.dry:
         with StateFolder(settings.heartbeat, _say) as folder:
             yield Study(plan, folder.records, settings, forcing, warn)
@@ -61,18 +87,25 @@ def _study(request: Request, settings: Settings, plan: Plan, forcing: Forcing) -
         yield Study(plan, read_records(), settings, forcing, warn)
 
 
-def _look(request: Request, settings: Settings, study: Study) -> int:
+def _look(request: Request, settings: Settings, study: Study, planning: Planning) -> int:
     from pwflow.cli import listings
     from pwflow.workflow.preview import Preview
 
+    if request.mode in ("clean", "touch"):
+        planning.stop()
     if request.mode == "clean":
         return _clean(study, request.dry, settings.silent)
     if request.mode == "touch":
         return _touch(study, request.dry, settings.silent)
     preview = Preview(study)
+    planning.stop()
     if request.mode == "question":
         return 1 if next(preview.steps(), None) else 0
-    if request.mode == "prerequisites":
+    if request.mode == "graph":
+        from pwflow.cli.drawing import draw, workflow_vertices
+
+        draw(request.subject, workflow_vertices(study.plan, preview), request.fold)
+    elif request.mode == "prerequisites":
         _print(listings.list_prerequisites(study.plan))
     elif request.mode == "why":
         _print(listings.explain(study, preview, request.why))

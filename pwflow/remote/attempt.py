@@ -150,14 +150,13 @@ class Attempt:
         worker, order, result = self._worker, self._order, self._result
         checkpoint = order.get("checkpoint")
         before = checkpoint and (yield from self._do(lambda: stamp(checkpoint, -1), True))
-        began = worker.lease.working_time()
+        began, meter = worker.lease.working_time(), worker.spawner.meters.begin()
         if "timeout" in order:
             self._watch_clock(began + order["timeout"])
         scratch: list[str] = []
         runner = worker.runners.take(order) if "action" in order else None
         pipes = runner.pipes if runner else worker.relay.take()
         pipes.attempt = order["id"]
-        meter = worker.spawner.meters.begin()
         try:
             if runner:
                 self.group = runner.pid

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pwflow.remote.loop import Loop
     from pwflow.remote.protocol import Message
 
-_THREAD_COUNTS = (
+THREAD_COUNTS = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -54,7 +54,7 @@ class Spawner:
         base = self._environments.get(cores)
         if base is None:
             base = self._environments[cores] = dict(os.environb)
-            base.update((name.encode(), b"%d" % cores) for name in (*_THREAD_COUNTS, "PWFLOW_CORES"))
+            base.update((name.encode(), b"%d" % cores) for name in (*THREAD_COUNTS, "PWFLOW_CORES"))
             base[MARK.encode()] = self._mark.encode()
         environment = base.copy()
         for name, value in order.get("env", {}).items():

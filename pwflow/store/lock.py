@@ -144,6 +144,18 @@ class Lock:
         _discard(self.path)
 
 
+def is_alive(folder: str, run: str) -> bool:
+    """Whether that run's master is still there, for someone who only looks. It never waits for a heartbeat."""
+    path = os.path.join(folder, f"lock.{run}")
+    try:
+        owner = _read_owner(path)
+        if owner is None or owner["machine"] == machine_id():
+            return owner is not None and _is_running(owner)
+        return bool(time.time() - os.stat(path).st_mtime < LOST_BEATS * owner["heartbeat"] + _CLOCK_SLACK)
+    except OSError:
+        return False
+
+
 def _read_owner(path: str) -> dict[str, Any] | None:
     """None for a file that its writer did not live to finish."""
     for _ in range(10):

@@ -86,7 +86,7 @@ class Replay:
             sizes = [sum(task.outputs.values()) if is_known else None for task in trace]
             for node, host in partition(self.nodes, sizes, [cores] * hosts, Metis()).items():
                 node.home = host
-        self._stored_on: dict[str, list[int]] = {}
+        self._stored_on: dict[str, tuple[int]] = {}
         self._events: deque[m.Event] = deque([m.Planned(self.nodes, self.nodes)])
         self._ends: list[tuple[float, int, m.Ended]] = []
         self._now = 0.0
@@ -121,7 +121,7 @@ class Replay:
             elif isinstance(action, m.Recall):
                 self._events.extend(map(m.Returned, action.attempts))
             elif isinstance(action, m.Accept):
-                self._stored_on |= dict.fromkeys(action.attempt.node.task.outputs, [action.attempt.host.id])
+                self._stored_on |= dict.fromkeys(action.attempt.node.task.outputs, (action.attempt.host.id,))
             elif isinstance(action, m.Fail | m.GiveUp):
                 raise AssertionError(action)
 

@@ -65,7 +65,7 @@ class Split:
         for stage in sorted(self._members):
             room = self._room[stage]
             surplus = [(vertex, work) for vertex, work in self._members[stage] if room[self.parts[vertex]] < 0]
-            for vertex, work in sorted(surplus, key=lambda member: self._way_out(*member, room)[0]):
+            for vertex, work in sorted(surplus, key=lambda member: self._way_out(member[0], member[1], room)[0]):
                 if room[self.parts[vertex]] < 0:
                     self._move(vertex, self._way_out(vertex, work, room)[1])
 

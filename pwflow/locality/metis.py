@@ -1,4 +1,4 @@
-"""The one call into METIS 5. It goes to the library itself, since the Python bindings drop all weights but the first."""
+"""The one call into METIS 5. It goes to the library itself, since pymetis ignores all weights but the first."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import sys
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
+from typing import Any
 
 from pwflow.errors import PwflowError
 
@@ -48,7 +49,7 @@ class Metis:
         """
         kinds, total = len(weights[0]), sum(shares)
         parts = self._integers([0] * len(weights))
-        arguments = [
+        arguments: list[array[Any] | None] = [
             self._integers([len(weights)]),
             self._integers([kinds]),
             self._integers(accumulate(map(len, neighbours), initial=0)),
@@ -63,7 +64,7 @@ class Metis:
             self._integers([0]),
             parts,
         ]
-        status = self._split(*(ctypes.c_void_p(each and each.buffer_info()[0]) for each in arguments))  # type: ignore[attr-defined]
+        status = self._split(*(ctypes.c_void_p(each.buffer_info()[0] if each else None) for each in arguments))
         if status != _OK:
             raise PwflowError(f"METIS could not partition the graph (its status was {status})")
         return parts.tolist()

@@ -81,9 +81,9 @@ class Locating:
         names = self._stored_on.get(path)
         if not names:
             recorded = self._journal.tables[LOCATION].get(path) if self.knows_sources else None
-            if not (recorded or writer):
-                return None
-            names = json.loads(recorded) if recorded else [writer]
+            names = json.loads(recorded) if recorded else [writer] if writer else None
+        if not names:
+            return None
         match = (self._names if self._hosts_named == len(self._specs) else self._known_names()).match
         return match(names[0]) if len(names) == 1 else {host for name in names for host in match(name)}
 

@@ -10,10 +10,11 @@ from __future__ import annotations
 import json
 import os
 from contextlib import suppress
+from hashlib import blake2b
 from stat import S_IRWXU, S_ISDIR, S_ISLNK, S_ISREG
 
 from pwflow.remote.protocol import to_json
-from pwflow.remote.stamps import blake2b, is_visible
+from pwflow.remote.stamps import is_visible
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

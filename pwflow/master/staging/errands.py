@@ -56,7 +56,7 @@ class Errand:
 
 
 class Salvage:
-    """The checkpoint, so that any host can resume; and half-made outputs, if they are small, for the user to look at."""
+    """The checkpoint, so that any host can resume; and half-made outputs, if they are small, for the user to see."""
 
     def __init__(
         self,

@@ -74,7 +74,7 @@ class Homecoming:
 
 
 def _spool_for(path: str) -> str:
-    """On the file system of `path`, so that a rename ends the journey. What a kill leaves there, the next try clears."""
+    """On the file system of `path`, so that a rename ends the journey. The next try clears what a kill leaves."""
     folder = os.path.dirname(path) or "."
     os.makedirs(folder, exist_ok=True)
     os.makedirs(INCOMING, exist_ok=True)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from pwflow.errors import Place, PwflowError, show_place
-from pwflow.hosts.spec import Cluster, HostSpec
+from pwflow.hosts.choice import cluster_for
 from pwflow.settings import Settings
 from pwflow.store.folder import FOLDER, StateFolder, cannot_write
 from pwflow.store.runlog import RunLog
@@ -46,14 +46,6 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__()
         self.signal = signal
-
-
-def cluster_for(settings: Settings) -> Cluster:
-    if settings.hosts is None:
-        return Cluster((HostSpec("localhost", cores=settings.jobs),))
-    from pwflow.hosts.file import read_hosts
-
-    return read_hosts(settings.hosts)
 
 
 def warning_once(show: Callable[[str], object]) -> Warn:

@@ -23,6 +23,9 @@ class Settings(NamedTuple):
     grace: float = 10.0
     connect_timeout: float = 60.0
     launches: int = 32
+    launcher: str | None = None
+    listen: bool = False
+    listen_on: str | None = None
     file_wait: float = 60.0
     queue: str = "critical"
     limit: tuple[tuple[str, int], ...] = ()
@@ -129,6 +132,15 @@ def _limits(value: object) -> tuple[tuple[str, int], ...]:
     return tuple(sorted(limits.items()))
 
 
+def _address(value: object) -> str:
+    """As ADDRESS:PORT. Port 0 is any free one."""
+    text = str(value).strip()
+    found = re.fullmatch(r"([\w.-]*|\[[0-9a-fA-F:]+\])(?::([0-9]{1,5}))?", ":" * text.isdigit() + text, re.ASCII)
+    if not text or not found or type(value) not in (str, int) or int(found[2] or 0) > 65535:
+        raise ValueError(f"{value!r} is not an address, a port, or both, as in 10.0.0.1:7000")
+    return f"{found[1] or '0.0.0.0'}:{found[2] or 0}"
+
+
 def _variable_names(value: object) -> tuple[str, ...]:
     names = words(value)
     for name in names:
@@ -140,6 +152,7 @@ def _variable_names(value: object) -> tuple[str, ...]:
 CHOICES = {
     "failed_target": ("rename", "delete", "leave"),
     "on_failure": ("wait", "kill", "continue"),
+    "launcher": ("ssh", "srun", "mpirun"),
     "queue": ("critical", "lifo", "fifo", "lifo-hrf"),
 }
 _CONVERTERS: dict[str, Callable[[object], object]] = {
@@ -152,6 +165,8 @@ _CONVERTERS: dict[str, Callable[[object], object]] = {
     "grace": parse_duration,
     "connect_timeout": _interval,
     "launches": lambda value: whole_number(value, 1),
+    "listen": switch,
+    "listen_on": _address,
     "file_wait": parse_duration,
     **{name: _choice(*choices) for name, choices in CHOICES.items()},
     "limit": _limits,

@@ -33,7 +33,7 @@ class Request(NamedTuple):
 
 
 LOOKING = ("status", "watch", "log", "runs", "report", "export")
-_WITH_SUBJECT = ("log", "report", "export", "graph", "completion")
+_WITH_SUBJECT = ("log", "report", "export", "graph", "completion", "join", "drain")
 _GOES_WITH = {
     "json": ("status", "watch", "log", "runs"),
     "run": ("status", "watch", "log", "report", "export"),
@@ -41,12 +41,14 @@ _GOES_WITH = {
     "fold": ("graph",),
 }
 _MODES: tuple[str, ...] = ("question", "touch", "clean", "tasks", "prerequisites", "why", "check_hosts", "show_config")
-_MODES += (*LOOKING, "graph", "completion")
+_MODES += (*LOOKING, "graph", "completion", "join", "drain")
 _PRESETS: dict[str, tuple[str, object]] = {
     "silent": ("silent", True),
     "no_silent": ("silent", False),
     "yes": ("yes", True),
     "no_yes": ("yes", False),
+    "listen": ("listen", True),
+    "no_listen": ("listen", False),
     "keep_going": ("on_failure", "continue"),
     "no_keep_going": ("on_failure", "wait"),
 }
@@ -114,6 +116,8 @@ def parse_arguments(argv: list[str]) -> Request:
     mode = _mode(given)
     if "force" in given and "target" not in given and mode not in ("help", "version", "why"):
         raise PwflowError("--force redoes the targets that you name, and none is named; -B redoes everything")
+    if mode in ("join", "drain") and (len(values(mode)) > 1 or "target" in given or "param" in given):
+        raise PwflowError(f"{given[mode]} takes one value, and no targets or parameters")
     last = {item.name: item.value for item in items}
     try:
         fold = whole_number(last["fold"], 0) if "fold" in last else None

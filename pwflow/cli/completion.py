@@ -34,7 +34,7 @@ _pwflow() {
 if [[ $funcstack[1] == _pwflow ]]; then _pwflow "$@"; else compdef _pwflow pwflow; fi
 """,
 }
-_PATHS = ("file", "jobs", "hosts", "directory", "what_if", "report", "export", "graph")
+_PATHS = ("file", "jobs", "hosts", "directory", "what_if", "report", "export", "graph", "join")
 
 Targets = Callable[[Request], Iterable[str]]
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 
 from pwflow.errors import PwflowError, show_place
+from pwflow.hosts.choice import describe, with_bare_jobs
 from pwflow.settings import Settings, convert_setting, make_settings
 from pwflow.units import parse_duration, parse_size, show_duration, show_size
 
@@ -18,6 +19,8 @@ _UNSET = {
     "jobs": "(all cores)",
     "hosts": "(this machine)",
     "retry": "(1 with several hosts, else 0)",
+    "launcher": "(ssh)",
+    "listen_on": "(every address, a free port)",
     "pass_env": "(all)",
 }
 
@@ -32,6 +35,8 @@ def load_settings(flags: Mapping[str, object]) -> tuple[Settings, dict[str, str]
     from_file = dict(make_settings(limit=values.get("limit")).limit)
     merged = from_file | dict(make_settings(limit=flags.get("limit")).limit)
     settings = make_settings(**{**values, **flags, "limit": merged})
+    if flags.get("jobs", 1) is None:
+        settings = with_bare_jobs(settings)
     for name, value in flags.items():
         also_in_file = name == "limit" and settings.limit != make_settings(limit=value).limit
         origins[name] = f"{COMMAND_LINE} and {origins[name]}" if also_in_file else COMMAND_LINE
@@ -69,6 +74,7 @@ def show_config(settings: Settings, origins: Mapping[str, str]) -> str:
     shown = {name: _show(name, value) for name, value in settings._asdict().items()}
     if settings.hosts:
         shown["jobs"] = "(from the hosts file)"
+    shown |= describe(settings)
     name_width, value_width = max(map(len, shown)), max(map(len, shown.values()))
     return "".join(f"{name:{name_width}}  {value:{value_width}}  {origins[name]}\n" for name, value in shown.items())
 

@@ -13,7 +13,8 @@ Usage: pwflow [-f FILE] [-j [N | HOSTS.yml]] [options] [name=value] [target]...
 Builds the targets, running only the tasks that are out of date. With no target
 it builds the task named 'default', else the first one declared.
 
-  pwflow                   build on all the cores of this machine
+  pwflow                   build on all local cores, or inside a batch job
+                           on all that it was granted
   pwflow -n                show what would run, and why
   pwflow -j hosts.yml      build on the hosts of a cluster, over SSH
   pwflow depth=30 a.vcf    set a param() and build one file
@@ -71,6 +72,12 @@ Hosts:
       --launches N         SSH logins in progress at once ({launches})
       --file-wait TIME     for an input made on another host to appear ({file_wait:g}s)
       --pass-env NAMES     give tasks only these variables, as in 'PATH,OMP_*'
+      --launcher HOW       start workers by ssh, srun or mpirun (srun in Slurm)
+      --listen             let workers join, and write .pwflow/ticket for them
+      --listen-on ADDR:PORT
+                           where to listen (every address, a free port)
+      --join TICKET        work for the run that wrote TICKET; -j N limits it
+      --drain HOST         have HOST finish its tasks and leave the run
 
 Scheduling:
       --queue POLICY       critical, lifo, fifo or lifo-hrf ({queue})

@@ -86,6 +86,10 @@ def _dispatch(request: Request) -> int:
     if request.mode == "show_config":
         print(show_config(settings, origins), end="")
         return 0
+    if request.mode in ("check_hosts", "join", "drain"):
+        from pwflow.cli import host_modes
+
+        return host_modes.perform(request, settings)
     from pwflow.cli import modes
 
     return modes.perform(request, settings)

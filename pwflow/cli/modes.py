@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pwflow.api import Workflow
 from pwflow.cli.arguments import Request
 from pwflow.graph.paths import show_name
-from pwflow.running import Run, RunFailed, cluster_for, warning_once
+from pwflow.running import Run, RunFailed, warning_once
 from pwflow.settings import Settings
 from pwflow.store.folder import StateFolder, read_records
 from pwflow.units import count
@@ -26,8 +26,6 @@ _kept: list[object] = []
 
 
 def perform(request: Request, settings: Settings) -> int:
-    if request.mode == "check_hosts":
-        return _check_hosts(settings)
     gc.disable()  # until there is work to do
     confirm = _confirm if sys.stdin and sys.stdin.isatty() else None
     run = Run(settings, confirm, owns_process=True) if request.mode == "run" else None
@@ -137,15 +135,6 @@ def _touch(study: Study, dry: bool, silent: bool) -> int:
     for task, cause in refused:
         _say(f"{show_name(task.name)} is not accepted: {cause}")
     return 0
-
-
-def _check_hosts(settings: Settings) -> int:
-    from pwflow.master.probe import probe
-    from pwflow.views.hosts_table import hosts_table
-
-    findings = probe(cluster_for(settings), settings)
-    print(hosts_table(findings))
-    return 2 if any(finding.problem for finding in findings) else 0
 
 
 def _confirm() -> bool:

@@ -25,6 +25,7 @@ from pwflow.master.output import Output, Sink
 from pwflow.master.recording import GraphRecorder
 from pwflow.master.reports import Message
 from pwflow.master.roster import Roster
+from pwflow.master.supply.supply import Supply
 from pwflow.remote.loop import Loop
 from pwflow.remote.protocol import ProtocolError, to_json
 from pwflow.settings import Settings
@@ -58,13 +59,14 @@ class Master:
         self.core = Scheduler(roster.hosts, policy)
         witness = os.path.relpath(folder.lock.path)
         self._fleet = Fleet(loop, roster.cluster, settings, self, folder.run, witness, folder.dead_runs)
-        self._nodes = Nodes(front, (len(cluster.hosts) > 1) if settings.retry is None else settings.retry)
+        self._nodes = Nodes(front, (not cluster.is_one_host) if settings.retry is None else settings.retry)
         self._recorder = GraphRecorder(front, emit)
         self._checks = Checks(loop, front, settings.file_wait, self._checked, self._warn)
         self._output = Output(loop, self._fleet, sink)
         self._postprocess = Postprocess(loop, WritingHost(), self._located, self._warn)
-        self.attempts = attempts = Attempts(front, self._fleet, settings, len(roster.hosts) == 1, emit)
+        self.attempts = attempts = Attempts(front, self._fleet, settings, roster.cluster.is_one_host, emit)
         self.interrupts = Interrupts(loop, settings.grace, self._events.append, self._fleet.drop_all, emit)
+        self._supply = Supply(loop, roster, self._fleet, self.core, settings, self.interrupts, self._stop)
         self.error: PwflowError | None = None
         """What stopped the run, other than a task."""
         self.failed: list[str] = []
@@ -87,6 +89,7 @@ class Master:
             m.Delete: lambda action: self._checks.delete(action.node),
             m.Connect: lambda action: self._fleet.connect(action.host.id),
             m.Retire: lambda action: emit("host_retired", host=action.host.name, failures=action.failures),
+            m.Drained: self._supply.drained,
             m.GiveUp: lambda _: self._stop(roster.no_host_left()),
         }
         self.host_up, self.host_lost = roster.host_up, roster.host_lost
@@ -95,6 +98,7 @@ class Master:
         try:
             self._folder.open_run()
             self._write_log()
+            self._supply.open()
             self._handle(m.Planned(self._add(tasks), self._nodes.of(targets)))
             while self._step():
                 deadline = self.core.deadline()
@@ -106,6 +110,7 @@ class Master:
             raise
         finally:
             self._fleet.close(sweep=self.interrupts.signal is not None)
+            self._supply.close()
             self._loop.close()
             self._recorder.close()
         if not self._fleet.may_have_orphans:
@@ -241,6 +246,8 @@ class Master:
             printed = self._output.show(index, message)
             if self.attempts.owned_by(message["id"], index):
                 self.attempts.transcript.add(message["id"], printed)
+        elif op == "leaving":
+            self._supply.host_leaving(index)
         elif op == "returned":
             connection = self._fleet.number_of(index)
             self._returns[connection] += 1

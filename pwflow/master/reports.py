@@ -37,6 +37,7 @@ _REQUIRED: dict[str, dict[str, Any]] = {
     "output": {"id": int, "stream": int, "data": str},
     "returned": {"ids": [int]},
     "ended": {"id": int, "cause": str, "seconds": _NUMBER},
+    "leaving": {},
     "swept": {},
 }
 _OPTIONAL: dict[str, Any] = {

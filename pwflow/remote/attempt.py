@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     Steps = Generator[None, None, Any]
 
 _STRAGGLER_PATIENCE = 2.0
+_NOTICE_DELAY = 0.2
 
 
 class Attempt:
@@ -170,6 +171,8 @@ class Attempt:
             meter.follow(self.group)
             while self._exit is None:
                 yield
+            if self._exit["status"] and worker.job and not self._stopped_for:
+                yield from self._sleep(_NOTICE_DELAY)  # a scheduler that ends the job may have signalled the task first
             self._note_exit(self._exit)
             if self._exit["status"] or self._stopped_for:
                 if runner:

@@ -35,6 +35,7 @@ class Worker:
         read_fd, write_fd = take_standard_streams()
         self._guardian = Guardian(mark, read_fd, write_fd)
         self.mark = mark
+        self.job = machine.job_id()
         self.loop = Loop()
         self.relay = Relay(self.loop, self._send)
         self.memory_kills = machine.memory_kills()
@@ -104,6 +105,8 @@ class Worker:
         if not settings["inherit"]:
             os.environ.clear()
         os.environ.update(settings["env"], PWD=os.getcwd())
+        if self.job:
+            os.environ["PWFLOW_JOB"] = self.job  # a pwflow that a task starts can tell that the job is not its own
         os.umask(settings["umask"])
         self.spawner = Spawner(self.loop, str(bash), self.mark)
         self.runners = RunnerPool(self.loop, self.spawner, self.relay)
@@ -123,6 +126,15 @@ class Worker:
             }
         )
         self._beat()
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2) if self.job else ():
+            self.loop.on_signal(number, self._leave)
+
+    def _leave(self) -> None:
+        """Its job is ending. The master hears that before any result, so no task is blamed."""
+        self._send({"op": "leaving"})
+        self._hand_back(None)
+        for attempt in list(self._attempts.values()):
+            attempt.stop("cancelled", self.settings["grace"])
 
     def _refuse(self, cause: str) -> None:
         self._send({"op": "refuse", "cause": cause})

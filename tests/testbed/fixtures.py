@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.testbed.needs import need
-from tests.testbed.netns import NetnsHosts, can_make_namespaces, namespace_hosts
+from tests.testbed.netns import NetnsHosts, namespace_hosts, need_namespaces
 from tests.testbed.programs import find_python38
 from tests.testbed.ssh import SshHosts, loopback_hosts
 
@@ -61,12 +61,7 @@ def ssh_hosts() -> Iterator[SshHosts]:
 @pytest.fixture
 def netns_hosts() -> Iterator[NetnsHosts]:
     """A head and three hosts in namespaces, new for each test."""
-    _need_openssh()
-    need("unshare", apt="util-linux")
-    need("ip", apt="iproute2")
-    need("nft", apt="nftables")
-    if not can_make_namespaces():
-        pytest.skip("needs to make network namespaces: run as root (in a container, a privileged one)")
+    need_namespaces()
     with namespace_hosts() as hosts:
         yield hosts
 

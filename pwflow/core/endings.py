@@ -43,7 +43,7 @@ class Endings:
             self._succeeded(attempt, event.seconds)
         else:
             self._actions += map(m.Withdraw, self._books.cut_followers(attempt))
-            self._unsuccessful(attempt, attempt, outcome, event.seconds, event.advanced)
+            self._unsuccessful(attempt, attempt, outcome, event.advanced)
         self._vacated(attempt.host)
 
     def _vacated(self, host: Host) -> None:
@@ -64,18 +64,19 @@ class Endings:
                     run.host_changed(blamed)
             run.placement.reconsider()
 
-    def _unsuccessful(
-        self, attempt: Attempt, cause: Attempt, outcome: str, seconds: float, advanced: bool | None
-    ) -> None:
+    def _unsuccessful(self, attempt: Attempt, cause: Attempt, outcome: str, advanced: bool | None) -> None:
         """`cause` is the attempt itself, or the member of its gang that ended so."""
         run, node = self._run, attempt.node
         if outcome in ("late", "unfed"):
             node.false_starts += 1
             outcome = "failed" if node.false_starts > MOST_FALSE_STARTS else outcome
         if outcome == "late" and not node.is_unwanted:
+            is_watched = cause.id in self._books.attempts and not (cause.gang and cause in cause.gang.in_sight)
             self._withdraw(attempt)
             run.states.move(node, FENCED)
-            run.fences.put_up(node, cause.host, run.pool.now + seconds, late=cause.id)
+            run.late[cause.id] = cause
+            if not is_watched:
+                run.stop_watching(cause.id)
             return
         was_stopped = outcome in ("cancelled", "evicted") and run.state == KILLING
         why = run.budgets.charge_eviction(cause, advanced) if outcome == "evicted" and not was_stopped else None
@@ -138,11 +139,14 @@ class Endings:
             self._remove(first)
             self._succeeded(first, gang.seconds)
         elif gang.outcome == "returned" or (gang.outcome == "cancelled" and run.state not in (WORKING, KILLING)):
-            self._actions.append(m.Reject(first, "cancelled", False))
-            self._remove(first)
+            if gang.has_begun:
+                self._actions.append(m.Reject(first, "cancelled", False))
+                self._remove(first)
+            else:
+                self._withdraw(first)
             run.make_ready(first.node)
         else:
-            self._unsuccessful(first, cause, gang.outcome, gang.seconds, gang.advanced)
+            self._unsuccessful(first, cause, gang.outcome, gang.advanced)
         for member in gang.members:
             self._vacated(member.host)
 

@@ -25,6 +25,10 @@ class Gang:
         """The member whose end decides the outcome, unless that is ok."""
         self.seconds = 0.0
         self.advanced: bool | None = None
+        self.has_begun = True
+        """False if its first member was handed back."""
+        self.in_sight: set[Attempt] = set()
+        """Members that were late, and whose hosts have seen the inputs since."""
         self.lost: dict[Host, float] = {}
         """Hosts that were lost under a member, each with when that is sure to be paused or dead."""
 
@@ -35,6 +39,7 @@ class Gang:
     def note(self, member: Attempt, outcome: str) -> None:
         """The first failure counts, since the others tend to follow from it. But a host's end may be heard of late."""
         self.unended.pop(member, None)
+        self.has_begun &= outcome != "returned" or member is not self.members[0]
         if _WEIGHTS.get(outcome, _OWN_FAULT) > _WEIGHTS.get(self.outcome, _OWN_FAULT):
             self.outcome, self.cause = outcome, member
 

@@ -112,6 +112,8 @@ class Membership:
     def _disconnected(self, host: Host) -> None:
         host.is_connected = False
         self.ends.discard(host)
+        for number in [number for number, attempt in self._run.late.items() if attempt.host is host]:
+            self._run.stop_watching(number)
         if host.is_given_up and host.is_added:
             self._pool.forget(host)
 

@@ -72,7 +72,7 @@ class Ended(NamedTuple):
     attempt: int
     outcome: str
     """ok, failed, memory, cancelled; advanced if it stopped after moving its checkpoint on; unfed if an input could not
-    be brought; late if an input does not show on its host yet, for which `seconds` is how long to wait at most."""
+    be brought; late if an input does not show on its host yet, and Visible will follow."""
     seconds: float
     written: int = 0
     """The size of its outputs."""

@@ -13,7 +13,7 @@ from pwflow.core.line import Line
 from pwflow.core.placement import Placement
 from pwflow.core.policy import Policy
 from pwflow.core.pool import Pool
-from pwflow.core.state import CHECKING, FAILED, READY, SKIPPED, Node, States
+from pwflow.core.state import CHECKING, FAILED, READY, SKIPPED, Attempt, Node, States
 from pwflow.core.unfit import why_unfit
 from pwflow.core.waits import Fences
 
@@ -33,6 +33,8 @@ class Run:
         self.placement = Placement(self.pool, self.states, self.actions, policy)
         self.books = self.placement.books
         self.fences = Fences()
+        self.late: dict[int, Attempt] = {}
+        """Attempts that did not see their inputs. Their tasks are fenced until their hosts do, or are gone."""
         self.blame = Blame(self.hosts, policy.host_failures)
         self.budgets = Budgets(self.pool, self.blame)
 
@@ -78,6 +80,10 @@ class Run:
     def offer_again(self, lines: Iterable[Line], is_last_call: bool = False) -> None:
         for node in [node for line in list(lines) for node in self.placement.withdraw(line)]:
             self.offer(node, is_last_call)
+
+    def stop_watching(self, attempt_id: int) -> None:
+        if attempt := self.late.pop(attempt_id, None):
+            self.check_again(attempt.node)
 
     def check_again(self, node: Node) -> None:
         if node.is_unwanted:

@@ -91,6 +91,7 @@ class Scheduler(Run):
             self.placement.take_out(node)
         elif node.state == FENCED:
             self.fences.discard(node)
+            self.late = {number: attempt for number, attempt in self.late.items() if attempt.node is not node}
         if node.state in (WAITING, READY, FENCED):
             self.fail(node, None)
         elif node.tries:
@@ -144,8 +145,10 @@ class Scheduler(Run):
         self.stop(event.how)
 
     def _on_visible(self, event: m.Visible) -> None:
-        for node in self.fences.take_visible(event.attempt):
-            self.check_again(node)
+        attempt = self.books.attempts.get(event.attempt)
+        if attempt and attempt.gang:  # its other members are still being stopped
+            attempt.gang.in_sight.add(attempt)
+        self.stop_watching(event.attempt)
 
     def _on_files_lost(self, event: m.FilesLost) -> None:
         lost = [node for node in dict.fromkeys(event.nodes) if node.state == DONE and node.present]
@@ -199,7 +202,9 @@ class Scheduler(Run):
 
     def _last_call(self) -> None:
         """Tasks that no host has time for are kept until nothing else can be done, so the time left is still used."""
-        while self.state == WORKING and not (self.books.attempts or self.states.count[CHECKING] or self.fences.times):
+        while self.state == WORKING and not (
+            self.books.attempts or self.states.count[CHECKING] or self.states.count[FENCED]
+        ):
             late = [line for line in self.placement.ready.all_lines() if not self.pool.can_run(line.request)]
             if not late:
                 return

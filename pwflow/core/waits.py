@@ -16,15 +16,10 @@ class Fences(Timetable[Node]):
     def __init__(self) -> None:
         super().__init__()
         self._hosts: dict[Node, Host | None] = {}
-        self._late: dict[Node, int] = {}
 
-    def put_up(self, node: Node, host: Host | None, until: float, late: int = 0) -> None:
-        """`late` is the id of the attempt that did not see its inputs, if that is all that the task waits for."""
-        self._hosts[node], self._late[node] = host, late
+    def put_up(self, node: Node, host: Host | None, until: float) -> None:
+        self._hosts[node] = host
         self.add(node, until)
-
-    def take_visible(self, attempt_id: int) -> list[Node]:
-        return self.take([node for node in self.times if self._late[node] == attempt_id != 0])
 
     def take_swept(self, host: Host) -> list[Node]:
         return self.take([node for node in self.times if self._hosts[node] is host])

@@ -54,7 +54,7 @@ def test_the_command_runs_a_range_of_seeds():
 # Each of these is given the method that it replaces, and then that method's arguments.
 
 
-def no_fence(put_up, fences, node, host, until, late=0):
+def no_fence(put_up, fences, node, host, until):
     put_up(fences, node, host, 0.0)
 
 

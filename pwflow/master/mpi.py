@@ -1,0 +1,91 @@
+"""What Open MPI needs to start ranks on a multi-node task's hosts: a host file, and a program that gets it there.
+
+That program gives each remote daemon the task's environment, and the mark of the member on its host. So the worker
+there pauses and kills the ranks as it does its own tasks, whatever becomes of mpirun.
+"""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter
+from typing import NamedTuple
+
+from pwflow.hosts.spec import Cluster, HostSpec
+from pwflow.hosts.ssh import login_command
+from pwflow.master.environment import OF_ONE_MACHINE
+from pwflow.remote.processes import MARK
+
+_LOGIN_TIMEOUT = 60
+# The script goes through the standard input, since anyone can read a command line.
+_LAUNCHER = """\
+host=$1
+shift
+case $host in
+{cases}
+*) echo "pwflow: $host is not one of this task's hosts" >&2; exit 1 ;;
+esac
+script=
+for name in $(compgen -e); do
+    [[ $name =~ ^({skipped}|SHELLOPTS|BASHOPTS)$ ]] || printf -v script '%sexport %s=%q\\n' "$script" "$name" "${{!name}}"
+done
+# Slurm would take the options of this host's own step for those of the new one.
+for name in ${{!SLURM_@}} ${{!SRUN_@}}; do
+    [[ $name = SLURM_CONF ]] || unset "$name"
+done
+exec "${{login[@]}}" < <(printf '%s%s\\n{{ %s\\n}} < /dev/null\\n' "$script" "$own" "$*")
+"""
+
+
+class Place(NamedTuple):
+    """Where one member is."""
+
+    spec: HostSpec
+    machine: str
+    slots: int
+    job: str
+    """The Slurm job that its worker runs in, if any."""
+    mark: str
+    gpus: str | None
+
+
+def hostfile(places: list[Place]) -> str:
+    slots: Counter[str] = Counter()
+    for place in places:
+        slots[place.machine] += place.slots
+    return "".join(f"{machine} slots={number}\n" for machine, number in slots.items())
+
+
+def launcher(places: list[Place], cluster: Cluster) -> str:
+    """A bash script that is called as ssh is: with a host, and then the words of a command."""
+    cases = []
+    for place in places:
+        own = {MARK: place.mark, "PWFLOW_HOST": place.spec.name, "PWFLOW_CORES": str(place.slots)}
+        if place.gpus is not None:
+            own["CUDA_VISIBLE_DEVICES"] = place.gpus
+        exports = shlex.join(["export", *(f"{name}={value}" for name, value in own.items())])
+        login = ["bash", "-s"] if place is places[0] else _login(place, cluster)
+        cases.append(f"{shlex.quote(place.machine)}) login=({shlex.join(login)}) own={shlex.quote(exports)} ;;")
+    return _LAUNCHER.format(cases="\n".join(cases), skipped=OF_ONE_MACHINE)
+
+
+def _login(place: Place, cluster: Cluster) -> list[str]:
+    spec = place.spec
+    if place.job and (spec.launcher != "ssh" or spec.is_local):
+        step = ["--overlap", "--whole", "--nodes=1", "--ntasks=1", "--cpu-bind=none", "--mpi=none", "--quiet"]
+        return ["srun", f"--jobid={place.job}", f"--nodelist={place.machine}", *step, "bash", "-s"]
+    return login_command(spec._replace(name=place.machine), cluster, "bash -s", _LOGIN_TIMEOUT, from_gateway=True)
+
+
+def settings(hostfile_path: str, launcher_path: str) -> dict[str, str]:
+    """As variables, so that they also hold for an mpirun that a script or a Python action starts."""
+    parameters = {
+        "orte_default_hostfile": hostfile_path,
+        "orte_keep_fqdn_hostnames": "1",
+        "plm": "rsh",
+        "plm_rsh_agent": f"bash {launcher_path}",
+        "plm_rsh_no_tree_spawn": "1",  # only the first host has the launcher
+        "plm_rsh_disable_qrsh": "1",
+        "ras": "^slurm,tm,lsf,gridengine",  # the task has only a part of the allocation
+        "hwloc_base_binding_policy": "none",  # and does not know which cores of a host the others use
+    }
+    return {f"OMPI_MCA_{name}": value for name, value in parameters.items()}

@@ -1,0 +1,91 @@
+"""One host's part in a multi-node task. The members meet through the master, so that they act in this order:
+
+1. All see their inputs, and say how they can be reached.
+2. The first puts old outputs aside. Only then does any command start.
+3. The first looks after the new outputs, once every process on the other hosts is gone.
+
+From the run message: `member`, which has its `rank`, the `size`, the `name` of its machine, a `folder` for its
+files, and `holds` if it only keeps a place for processes that the first one starts there.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+
+from pwflow.remote.aside import remove
+from pwflow.remote.processes import MARK
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from typing import Any
+
+    from pwflow.remote.protocol import Message
+
+
+class Member:
+    def __init__(self, order: Message, send: Callable[[Message], object], is_stopped: Callable[[], object]) -> None:
+        self._order = order
+        self._seat: Message = order["member"]
+        self._send = send
+        self._is_stopped = is_stopped
+        self.is_first = not self._seat["rank"]
+        self.has_company: bool = self._seat["size"] > 1
+        self.signal: Message | None = None
+        """The master's word to go on."""
+        self._has_folder = False
+
+    def whereabouts(self, variables: dict[str, str]) -> Message:
+        """It may wait for a name server."""
+        name = self._seat["name"]
+        name = socket.gethostname() if name == "localhost" else name
+        found: dict[str, Any] = {"machine": name, "mark": variables[MARK], "job": os.environ.get("SLURM_JOB_ID", "")}
+        if self.is_first:
+            with socket.socket() as probe:
+                probe.bind(("", 0))
+                found.update(address=_address(name), port=probe.getsockname()[1])
+        return found
+
+    def assemble(self, whereabouts: Message) -> Iterator[None]:
+        self._say("here", **whereabouts)
+        while not (self._seat["holds"] or self.signal or self._is_stopped()):
+            yield
+        signal, self.signal = self.signal, None
+        if signal and "files" in signal:
+            self._order["variables"] = signal["variables"]
+            os.mkdir(self._seat["folder"], 0o700)
+            self._has_folder = True
+            for name, text in signal["files"].items():
+                with open(os.path.join(self._seat["folder"], name), "wb") as file:
+                    file.write(os.fsencode(text))
+
+    def prepared(self) -> None:
+        if self.is_first:
+            self._say("prepared")
+
+    def outlast_the_others(self, succeeded: bool) -> Iterator[None]:
+        if self.is_first:
+            self._say("succeeded" if succeeded else "failed")
+            while not (self.signal and self.signal.get("alone")):
+                yield
+
+    def clean_up(self) -> None:
+        if self._has_folder:
+            try:
+                remove(self._seat["folder"])
+            except OSError:
+                pass  # two small files in /tmp
+
+    def _say(self, stage: str, **details: object) -> None:
+        self._send({"op": "member", "id": self._order["id"], "stage": stage, **details})
+
+
+def _address(name: str) -> str:
+    """The name in the hosts file may be one that only ssh's config knows."""
+    try:
+        socket.getaddrinfo(name, None)
+    except (OSError, UnicodeError):
+        login = os.environ.get("SSH_CONNECTION", "").split()
+        return login[2] if len(login) == 4 else socket.gethostname()
+    return name

@@ -171,8 +171,9 @@ class Data:
             self._have_told_names.add(index)
             self._locating.host_is_called(index, [name[:_LONGEST_NAME] for name in message["names"][:_MOST_NAMES]])
 
-    def holds_only_copy(self, index: int) -> bool:
-        return bool(self.staging and self.staging.results.has_only_copy(index))
+    def when_emptied(self, index: int, then: Callable[[], object]) -> None:
+        """Call back once a host that is to leave holds the only copy of nothing."""
+        self.staging.results.evacuate(index, then) if self.staging else then()
 
     def has_work_left(self) -> bool:
         """Ask once the core has none."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from pwflow.graph.paths import show_name
-from pwflow.hosts.spec import Cluster
+from pwflow.hosts.choice import cluster_for
 from pwflow.master.fleet import Fleet
 from pwflow.master.reports import Message
 from pwflow.master.storage import CLEARING
@@ -34,9 +34,9 @@ class _Collector:
             self.all_is_well &= not message["stuck"]
 
 
-def clear_mounts(cluster: Cluster, settings: Settings) -> tuple[list[str], bool]:
+def clear_mounts(settings: Settings) -> tuple[list[str], bool]:
     """What to print, and whether every host is now clear."""
-    loop, collector = Loop(), _Collector()
+    cluster, loop, collector = cluster_for(settings), Loop(), _Collector()
     fleet = Fleet(loop, cluster._replace(storage=CLEARING), settings, collector, "clear-" + os.urandom(6).hex(), "")
     try:
         for index in range(len(cluster.hosts)):

@@ -15,6 +15,8 @@ from pwflow.master.staging.transfers import HOME, Failure, Transfer, Transfers
 from pwflow.remote.loop import Loop
 from pwflow.remote.outputs import Outputs
 
+_EVACUATION_PAUSE = 0.1
+
 
 class _Result:
     def __init__(self, node: Node, files: list[File], care: Outputs) -> None:
@@ -161,8 +163,15 @@ class Results:
             result.node.wanted |= file.path in self._watchers
             self._copies.forget(file.name)
 
-    def has_only_copy(self, host: int) -> bool:
-        return any(result.holders == {host} for result in self.away.values())
+    def evacuate(self, host: int, then: Callable[[], object]) -> None:
+        """Call back when all that is away on this host has come home, or is gone."""
+        for path in [path for path, result in self.away.items() if host in result.holders]:
+            if path in self.away:
+                self.fetch(path)
+        if any(host in result.holders for result in self.away.values()):
+            self._loop.call_later(_EVACUATION_PAUSE, lambda: self.evacuate(host, then))
+        else:
+            then()
 
     def host_lost(self, host: int) -> list[Node]:
         """Call after `Copies.host_lost`. Returns the tasks whose outputs went with it."""

@@ -28,6 +28,9 @@ class Settings(NamedTuple):
     listen_on: str | None = None
     file_wait: float = 60.0
     queue: str = "critical"
+    affinity: bool = True
+    steal: bool = True
+    partition: bool = False
     limit: tuple[tuple[str, int], ...] = ()
     hash_limit: int = 1 << 20
     pass_env: tuple[str, ...] | None = None
@@ -169,6 +172,9 @@ _CONVERTERS: dict[str, Callable[[object], object]] = {
     "listen_on": _address,
     "file_wait": parse_duration,
     **{name: _choice(*choices) for name, choices in CHOICES.items()},
+    "affinity": switch,
+    "steal": switch,
+    "partition": switch,
     "limit": _limits,
     "hash_limit": parse_size,
     "pass_env": _variable_names,

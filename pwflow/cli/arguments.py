@@ -49,6 +49,12 @@ _PRESETS: dict[str, tuple[str, object]] = {
     "no_yes": ("yes", False),
     "listen": ("listen", True),
     "no_listen": ("listen", False),
+    "affinity": ("affinity", True),
+    "no_affinity": ("affinity", False),
+    "steal": ("steal", True),
+    "no_steal": ("steal", False),
+    "partition": ("partition", True),
+    "no_partition": ("partition", False),
     "keep_going": ("on_failure", "continue"),
     "no_keep_going": ("on_failure", "wait"),
 }

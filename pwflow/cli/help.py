@@ -81,6 +81,9 @@ Hosts:
 
 Scheduling:
       --queue POLICY       critical, lifo, fifo or lifo-hrf ({queue})
+      --no-affinity        place tasks with no regard to where their inputs are
+      --no-steal           an idle host takes no task whose inputs are elsewhere
+      --partition          split the graph over the hosts first (needs METIS)
       --limit NAME=N       units of a resource that tasks claim with uses=
 
 Output:

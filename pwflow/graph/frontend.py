@@ -34,6 +34,7 @@ class Traits(NamedTuple):
     family: object
     retries: int | None
     sure_request: Request | None
+    steal: bool = True
 
 
 class UpToDate(NamedTuple):
@@ -87,6 +88,32 @@ class Job(Protocol):
     def withdraw(self) -> None: ...
 
 
+Read = tuple[str, int, "str | None"]
+"""An input: its path as its producer spells it, its size, and the host that wrote it if that is on record."""
+
+
+class Cargo(NamedTuple):
+    """A file or directory that may travel under staged storage."""
+
+    path: str
+    name: str
+    """Its path in a host's work folder."""
+    size: int
+
+
+class Shipping(Protocol):
+    """What staged storage needs to know."""
+
+    def name_on_hosts(self, key: str) -> str: ...
+    def inputs(self, task: Any) -> list[Cargo]: ...
+
+    def checkpoint(self, task: Any) -> Cargo | None:
+        """Its size is -1 if the master has none."""
+
+    def needed_at_home(self, task: Any) -> list[str]:
+        """Outputs of other tasks that have to be in the master's folder before the task's check."""
+
+
 class FrontEnd(Protocol):
     """Its methods raise PwflowError for what the user has to fix. Only returned callables may run on a thread."""
 
@@ -111,3 +138,12 @@ class FrontEnd(Protocol):
     def start(self, task: Any, seat: Seat) -> Job: ...
     def abandon(self, task: Any) -> None: ...
     def deletion(self, task: Any) -> Callable[[], object]: ...
+
+    def reads(self, task: Any) -> Sequence[Read]:
+        """For a task that has to run. Tasks that share a long list may be given the same object."""
+
+    def made_bytes(self, task: Any) -> int | None:
+        """The size of its outputs when they were last made."""
+
+    def shipping(self) -> Shipping:
+        """From then on, orders for other hosts spell their paths as `name_on_hosts` does."""

@@ -11,6 +11,7 @@ from pwflow.errors import show_place
 from pwflow.graph.frontend import FrontEnd, Job, Seat
 from pwflow.graph.resources import CORE
 from pwflow.graph.rounding import whole_cores
+from pwflow.master.data import Data
 from pwflow.master.fleet import Fleet
 from pwflow.master.recording import add_usage, recipe_of
 from pwflow.master.reports import Message, check_against
@@ -23,10 +24,11 @@ _LONGEST_COMMAND = 4000
 
 class Attempts:
     def __init__(
-        self, front: FrontEnd, fleet: Fleet, settings: Settings, is_alone: bool, emit: Callable[..., object]
+        self, front: FrontEnd, fleet: Fleet, data: Data, settings: Settings, is_alone: bool, emit: Callable[..., object]
     ) -> None:
         self._front = front
         self._fleet = fleet
+        self._data = data
         self._settings = settings
         self._is_alone = is_alone
         self._emit = emit
@@ -63,7 +65,7 @@ class Attempts:
             order["ahead"] = True
         if attempt.follows:
             order["after"] = attempt.follows.id
-        self._unsent.append((host.id, order, job.parcels))
+        self._unsent.append((host.id, self._data.start(attempt, order), job.parcels))
 
     def send(self) -> None:
         for index, message, parcels in self._unsent:
@@ -97,6 +99,7 @@ class Attempts:
             total=self.total,
             node=attempt.node.id,
             mem=attempt.request.mem,
+            **self._data.bytes_read(attempt),
             **(recipe_of(entry[1]) if entry else {}),
         )
 
@@ -113,12 +116,13 @@ class Attempts:
             outcome = "advanced"
         else:
             outcome = cause if cause in ("ok", "memory", "cancelled") else "failed"
-        return m.Ended(attempt.id, outcome, result["seconds"])
+        return m.Ended(attempt.id, outcome, result["seconds"], sum([stamp[0] for stamp in result.get("stamps", ())]))
 
     def accept(self, attempt: Attempt) -> float:
         """Returns the seconds that it took."""
         job, result = self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id)
         job.accept(result)
+        self._data.accepted(attempt)
         self.ran.append(attempt.node.name)
         self.reasons.pop(attempt.node, None)
         self._emit("attempt_ended", **self._describe(attempt, result))
@@ -126,6 +130,7 @@ class Attempts:
 
     def reject(self, action: m.Reject) -> None:
         attempt = action.attempt
+        self._data.given_up(attempt)
         job = self._jobs.pop(attempt.id)[1]
         result = self._results.pop(attempt.id, None)
         if result is None or action.outcome == "lost":
@@ -146,6 +151,7 @@ class Attempts:
         self._emit("attempt_ended", **details)
 
     def withdraw(self, attempt: Attempt) -> None:
+        self._data.given_up(attempt)
         self._results.pop(attempt.id, None)
         self.transcript.close(attempt.id)
         entry = self._jobs.pop(attempt.id, None)

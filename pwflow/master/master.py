@@ -14,10 +14,9 @@ from pwflow.core.state import Node
 from pwflow.errors import PwflowError, show_place
 from pwflow.graph.frontend import Expanded, FrontEnd, MustRun, Task, UpToDate
 from pwflow.hosts.spec import Cluster
-from pwflow.locality.postprocess import Postprocess
-from pwflow.locality.providers import WritingHost, Written
 from pwflow.master.attempts import Attempts
 from pwflow.master.checks import Checks, Outcome
+from pwflow.master.data import Data
 from pwflow.master.fleet import Fleet
 from pwflow.master.interrupts import Interrupts
 from pwflow.master.nodes import Nodes
@@ -27,10 +26,9 @@ from pwflow.master.reports import Message
 from pwflow.master.roster import Roster
 from pwflow.master.supply.supply import Supply
 from pwflow.remote.loop import Loop
-from pwflow.remote.protocol import ProtocolError, to_json
+from pwflow.remote.protocol import ProtocolError
 from pwflow.settings import Settings
 from pwflow.store.folder import StateFolder, cannot_write
-from pwflow.store.journal import LOCATION
 
 _LOG_DELAY = 0.25
 _MOST_RETURNS = 1000
@@ -56,15 +54,18 @@ class Master:
         self._events: deque[m.Event] = deque()
         self._roster = roster = Roster(cluster, emit, self._events.append)
         policy = Policy(settings.queue, settings.on_failure, settings.host_failures, settings.limit)
+        policy = policy._replace(
+            affinity=settings.affinity, steal=settings.steal, lookahead=cluster.storage == "staged"
+        )
         self.core = Scheduler(roster.hosts, policy)
         witness = os.path.relpath(folder.lock.path)
         self._fleet = Fleet(loop, roster.cluster, settings, self, folder.run, witness, folder.dead_runs)
         self._nodes = Nodes(front, (not cluster.is_one_host) if settings.retry is None else settings.retry)
         self._recorder = GraphRecorder(front, emit)
-        self._checks = Checks(loop, front, settings.file_wait, self._checked, self._warn)
+        self._data = data = Data(loop, front, cluster, roster, settings, folder.journal, self._fleet.send, self._stop)
+        self._checks = Checks(loop, front, settings.file_wait, self._checked, self._warn, data)
         self._output = Output(loop, self._fleet, sink)
-        self._postprocess = Postprocess(loop, WritingHost(), self._located, self._warn)
-        self.attempts = attempts = Attempts(front, self._fleet, settings, roster.cluster.is_one_host, emit)
+        self.attempts = attempts = Attempts(front, self._fleet, data, settings, roster.cluster.is_one_host, emit)
         self.interrupts = Interrupts(loop, settings.grace, self._events.append, self._fleet.drop_all, emit)
         self._supply = Supply(loop, roster, self._fleet, self.core, settings, self.interrupts, self._stop)
         self.error: PwflowError | None = None
@@ -111,6 +112,7 @@ class Master:
         finally:
             self._fleet.close(sweep=self.interrupts.signal is not None)
             self._supply.close()
+            self._data.close()
             self._loop.close()
             self._recorder.close()
         if not self._fleet.may_have_orphans:
@@ -124,6 +126,10 @@ class Master:
         self._check_lock()
         while self._events:
             self._handle(self._events.popleft())
+        if (lost := self._data.catch_up()) and not (self.error or self.interrupts.signal):
+            self.attempts.total += sum(not node.temp or node.wanted for node in lost)
+            self._found_fresh.update(node for node in lost if node.temp and not node.wanted)
+            self._handle(m.FilesLost(lost))
         self._checks.work(self._is_working)
         self._handle(m.Tick(monotonic()))
         self._check_lock()  # again, since user code may have taken any time
@@ -134,7 +140,7 @@ class Master:
         if self.error:
             self._events.extend(map(m.Returned, self.attempts.hold_back()))
         self.attempts.send()
-        return self.core.state != OVER
+        return self.core.state != OVER or self._data.has_work_left()
 
     def _check_lock(self) -> None:
         if monotonic() - self._lock_checked_at > self._settings.heartbeat:
@@ -148,8 +154,8 @@ class Master:
         looked: list[object] = []
         if unseen:
             self._checks.await_files(unseen, looked.append)
-        self._postprocess.ask()
-        while self._checks.deleting or not self._postprocess.is_idle or (unseen and not looked):
+        self._data.postprocess.ask()
+        while self._checks.deleting or not self._data.postprocess.is_idle or (unseen and not looked):
             if self.interrupts.signal and not self._checks.deleting:
                 break
             self._loop.turn()
@@ -175,6 +181,7 @@ class Master:
     def _add(self, tasks: Sequence[Task]) -> list[Node]:
         nodes = self._nodes.add(tasks)
         self._recorder.added(nodes)
+        self._data.added(nodes)
         self.attempts.total += sum(not node.group for node in nodes)
         return nodes
 
@@ -185,7 +192,7 @@ class Master:
                 self._found_fresh.remove(node)
                 self.attempts.total += 1
             fence = self._roster.fence(node, *outcome.orphan) if outcome.orphan else None
-            self._handle(m.Stale(node, outcome.request, outcome.seconds, fence))
+            self._handle(m.Stale(node, outcome.request, outcome.seconds, fence, *self._data.nearness(node)))
         elif isinstance(outcome, UpToDate):
             if not (node.group or node in self._found_fresh):
                 self._found_fresh.add(node)
@@ -207,20 +214,10 @@ class Master:
 
     def _accept(self, action: m.Accept) -> None:
         self._recorder.took(action.attempt.node, self.attempts.accept(action.attempt))
-        for path in action.attempt.node.task.makes:
-            self._postprocess.add(path, action.attempt.host.name)
-
-    def _located(self, answers: list[tuple[Written, list[str]]]) -> None:
-        for file, hosts in answers:
-            # A task's record names the host that wrote its outputs, so only another answer needs a line.
-            if hosts == [file.host]:
-                self._folder.journal.remove(LOCATION, file.path)
-            else:
-                self._folder.journal.put(LOCATION, file.path, to_json(hosts))
-        self._emit("located", files={file.path: hosts for file, hosts in answers})
 
     def _abandon(self, action: m.Abandon) -> None:
         self._front.abandon(action.node.task)
+        self._data.abandoned(action.node)
         self._recorder.abandoned.append(action.node.id)
 
     def _fail(self, action: m.Fail) -> None:
@@ -239,7 +236,7 @@ class Master:
         op = message["op"]
         if op == "ended":
             if self.attempts.owned_by(message["id"], index):
-                self._events.append(self.attempts.ended(message))
+                self._data.ended(self.attempts.ended(message), message)
                 if self._returns:
                     del self._returns[self._fleet.number_of(index)]
         elif op == "output":
@@ -255,4 +252,4 @@ class Master:
                 raise ProtocolError("every task back, and ran none")
             self._events.extend(m.Returned(n) for n in reversed(message["ids"]) if self.attempts.owned_by(n, index))
         else:
-            raise ProtocolError(f"{op!r} out of turn")
+            self._data.heard(index, message)

@@ -27,5 +27,7 @@ class Nodes:
             node.priority, node.seconds, node.family = traits.priority, traits.seconds, traits.family
             node.retries = self._retries if traits.retries is None else traits.retries
             node.sure_request = traits.sure_request
+            if not traits.steal:
+                node.steal = False
             nodes.append(node)
         return nodes

@@ -55,6 +55,8 @@ class Attempt:
             self._signal(signal.SIGTERM)
         self._stopped_for = self._stopped_for or cause
         self._after(grace, self._kill)
+        if "staged" in self._order:  # it may be waiting for its inputs
+            self._worker.loop.post(self.wake)
 
     def _kill(self) -> None:
         self._killing = True
@@ -75,10 +77,12 @@ class Attempt:
         result, outputs, lease = self._result, self._outputs, self._worker.lease
         prepared = False
         try:
+            if "staged" in self._order:
+                yield from self._worker.storage.await_inputs(self._order["id"], self.wake, lambda: self._stopped_for)
             if "awaited" in self._order:
                 yield from self._await_inputs()
             yield from lease.renewed() if outputs.is_atomic else lease.held()
-            yield from self._do(outputs.prepare, outputs.has_directory)
+            yield from self._do(outputs.prepare, outputs.is_slow)
             prepared = True
             yield from lease.held()
             if not self._stopped_for:
@@ -87,7 +91,7 @@ class Attempt:
                 result["cause"] = self._stopped_for
             if result["cause"] == "ok":
                 yield from lease.renewed() if outputs.is_atomic else lease.held()
-                result.update((yield from self._do(outputs.accept, outputs.has_directory)))
+                result.update((yield from self._do(outputs.accept, outputs.is_slow)))
         except OutputError as error:
             result.update(cause="output", detail=str(error))
         except (OSError, ValueError) as error:
@@ -95,7 +99,7 @@ class Attempt:
         if result["cause"] != "ok" and prepared:
             yield from lease.held()
             try:
-                yield from self._do(outputs.reject, outputs.has_directory or outputs.is_atomic)
+                yield from self._do(outputs.reject, outputs.is_slow or outputs.is_atomic)
                 result["cleared"] = True
             except OSError:
                 pass  # the master still knows the outputs as unfinished

@@ -6,6 +6,7 @@ gets one reply, sent after the action's output and files have been flushed.
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import signal
@@ -67,6 +68,7 @@ class _Runner:
                     data = data[os.write(_CHANNEL, data) :]
             elif message["op"] == "action":
                 self._actions[message["id"]] = Parcel(message["data"])
+                importlib.invalidate_caches()  # under staged storage its modules have only just come
             else:
                 install_library(message["data"])
 

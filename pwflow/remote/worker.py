@@ -21,6 +21,7 @@ from pwflow.remote.spawning import Spawner
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pwflow.remote.protocol import Message
+    from pwflow.remote.storage import Storage
 
 _RESULT_DELAY = 0.05
 
@@ -30,6 +31,7 @@ class Worker:
     lease: Lease
     spawner: Spawner
     runners: RunnerPool
+    storage: Storage
 
     def __init__(self, mark: str) -> None:
         read_fd, write_fd = take_standard_streams()
@@ -81,6 +83,8 @@ class Worker:
             self._hand_back({message["id"]})
             if message["id"] in self._attempts:
                 self._attempts[message["id"]].stop("cancelled", message["grace"])
+        elif op == "stage":
+            self.storage.obey(message)
         elif op == "library":
             self.runners.library = line + b"\n"
         elif op == "action":
@@ -94,6 +98,8 @@ class Worker:
     def _set_up(self, settings: Message) -> None:
         self.settings = settings
         bash, gpus = machine.find_program("bash"), machine.usable_gpus()
+        if "storage" in settings:
+            self._set_up_storage(settings)
         try:
             os.chdir(os.path.expanduser(settings["workdir"]))
         except OSError as error:
@@ -126,6 +132,8 @@ class Worker:
             }
         )
         self._beat()
+        if "storage" in settings:
+            self.storage.greet()
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2) if self.job else ():
             self.loop.on_signal(number, self._leave)
 
@@ -135,6 +143,15 @@ class Worker:
         self._hand_back(None)
         for attempt in list(self._attempts.values()):
             attempt.stop("cancelled", self.settings["grace"])
+
+    def _set_up_storage(self, settings: Message) -> None:
+        from pwflow.remote.storage import Storage
+
+        try:
+            self.storage = Storage(self.loop, settings, self._send)
+        except OSError as error:
+            self._refuse(str(error))
+        settings["workdir"] = self.storage.workdir
 
     def _refuse(self, cause: str) -> None:
         self._send({"op": "refuse", "cause": cause})

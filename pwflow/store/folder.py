@@ -15,6 +15,7 @@ from pwflow.store.records import Records, Unfinished
 
 FOLDER = ".pwflow"
 LISTS = os.path.join(FOLDER, "lists")
+INCOMING = os.path.join(FOLDER, "incoming")
 _JOURNAL = os.path.join(FOLDER, "journal")
 
 
@@ -59,7 +60,7 @@ class StateFolder:
     def __exit__(self, kind: object, *_: object) -> None:
         try:
             if self.lock.is_held:
-                _remove_lists()
+                _remove_leftovers()
             else:
                 self.journal.abandon()
             self.journal.close()
@@ -111,12 +112,12 @@ class StateFolder:
         self.journal.remove(RUN, self.run)
 
 
-def _remove_lists() -> None:
-    """The files behind `{input_list}`. A worker removes its own, unless it is killed."""
-    if os.path.isdir(LISTS):
+def _remove_leftovers() -> None:
+    """The files behind `{input_list}`, and outputs that were on their way here. Only a kill leaves any."""
+    for folder in filter(os.path.isdir, (LISTS, INCOMING)):
         import shutil
 
-        shutil.rmtree(LISTS, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def cannot_write(error: OSError) -> PwflowError:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from pwflow.errors import PwflowError
-from pwflow.graph.frontend import Expanded, MustRun, Seat, Traits, UpToDate
+from pwflow.graph.frontend import Expanded, MustRun, Read, Seat, Traits, UpToDate
 from pwflow.graph.paths import key_of, parents_of
 from pwflow.graph.resources import Request
 from pwflow.remote.stamps import stamp
@@ -16,9 +16,11 @@ from pwflow.store.records import Output
 from pwflow.workflow.cleaning import remove_made
 from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.declaring.properties import COMPUTABLE, DEFAULTS
+from pwflow.workflow.inputs import Inputs
 from pwflow.workflow.job import Job
 from pwflow.workflow.planning.task import ABANDONED, FILE, OPTIONAL, Task
 from pwflow.workflow.reruns.temps import sure_readers
+from pwflow.workflow.shipping import Shipping
 from pwflow.workflow.sightings import MASTER, Expected, Sightings
 from pwflow.workflow.study import Study
 
@@ -41,6 +43,8 @@ class Build:
         self.shell_functions = {name[10:-2] for name in os.environ if name.startswith("BASH_FUNC_")}
         self.always_bash = bool(os.environ.get("BASH_ENV"))
         self._sightings = Sightings()
+        self._inputs = Inputs(study)
+        self.shipped: Shipping | None = None
         self._linked_temps: dict[Task, str] = {}
         self._has_temps = False
         self._timeouts: dict[Task, float] = {}
@@ -81,6 +85,7 @@ class Build:
                     family=task.declaration.site,
                     retries=properties.retry,
                     sure_request=self._sure_request(task) if task.deps else None,
+                    steal=properties.steal,
                 )
             )
         return traits
@@ -219,6 +224,17 @@ class Build:
                 for path in [key, *parents_of(key)]:
                     if (maker := self.plan.producers.get(path)) and maker.is_temp:
                         self._linked_temps[maker] = output.path
+
+    def reads(self, task: Task) -> Sequence[Read]:
+        return self._inputs.of(task)
+
+    def made_bytes(self, task: Task) -> int | None:
+        record = self.records.success(task.makes)
+        return sum(output.size for output in record.outputs) if record else None
+
+    def shipping(self) -> Shipping:
+        self.shipped = Shipping(self._study)
+        return self.shipped
 
     def abandon(self, task: Task) -> None:
         task.status = ABANDONED

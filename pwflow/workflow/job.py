@@ -10,6 +10,7 @@ from pwflow.graph.rounding import whole_mib
 from pwflow.remote.aside import set_aside
 from pwflow.remote.outputs import private_path
 from pwflow.remote.stamps import last_written, stamp
+from pwflow.remote.view import Paths
 from pwflow.store.folder import LISTS
 from pwflow.store.journal import CHECKPOINT
 from pwflow.store.records import Output, Unfinished
@@ -26,7 +27,9 @@ class Job:
         self._seat = seat
         self._same_again = same_again
         self._token = f"{build.run[-9:]}-{seat.attempt_id}"
-        self._output = task.output
+        self._input, self._output = task.input, task.output
+        if build.shipped and not seat.is_local:
+            self._input, self._output = build.shipped.respell(task.input), build.shipped.respell(task.output)
         self._started: Unfinished | None = None
         self.parcels: list[dict[str, str]] = []
         self.order: dict[str, Any] = {"task": task.name, "try": seat.number, "cores": seat.cores}
@@ -38,7 +41,7 @@ class Job:
             self.order["timeout"] = timeout
         if properties.atomic:
             self.order["private"] = private = f".pwflow-{self._token}"
-            self._output = tuple(private_path(path, private) for path in task.output)
+            self._output = tuple(private_path(path, private) for path in self._output)
         # Where some tasks lease GPUs, the others must not help themselves to one.
         environment = {"CUDA_VISIBLE_DEVICES": ",".join(seat.gpus)} if build.plan.registry.uses_gpus else {}
         if environment or properties.env:
@@ -54,14 +57,17 @@ class Job:
 
     def _values(self, output: tuple[str, ...]) -> dict[str, object]:
         input_list = os.path.join(LISTS, self._token)
-        return self._build.actions.values(self._task, output, self._seat.cores, self._seat.mem, input_list)
+        values = self._build.actions.values(self._task, output, self._seat.cores, self._seat.mem, input_list)
+        if self._input is not self._task.input and output is self._output:
+            values["input"] = Paths(self._input, self._task.spans)
+        return values
 
     def _order_command(self) -> None:
         task, properties = self._task, self._task.declaration.properties
         template = self._build.recipes.template(task)
         values = self._values(self._output) if template.uses else {}
         if "input_list" in template.uses:
-            self.order["input_list"] = values["input_list"], task.input
+            self.order["input_list"] = values["input_list"], self._input
         if properties.setup:
             self.order["command"] = properties.setup + "\n" + template.script(values)
             return
@@ -87,7 +93,7 @@ class Job:
         self.order["action"] = action
         self.order["view"] = {
             "name": task.name,
-            "input": task.input,
+            "input": self._input,
             "input_spans": task.spans or {},
             "output": self._output,
             "output_spans": declaration.output_spans or {},

@@ -90,7 +90,7 @@ class Master:
             m.Delete: lambda action: self._checks.delete(action.node),
             m.Connect: lambda action: self._fleet.connect(action.host.id),
             m.Retire: lambda action: emit("host_retired", host=action.host.name, failures=action.failures),
-            m.Drained: self._supply.drained,
+            m.Drained: lambda action: data.when_emptied(action.host.id, lambda: self._supply.drained(action)),
             m.GiveUp: lambda _: self._stop(roster.no_host_left()),
         }
         self.host_up, self.host_lost = roster.host_up, roster.host_lost

@@ -50,7 +50,7 @@ class Master:
         self._folder = folder
         self._emit = emit
         self._flush_log = flush_log
-        self._loop = loop = Loop()
+        self.loop = loop = Loop()
         self._events: deque[m.Event] = deque()
         self._roster = roster = Roster(cluster, emit, self._events.append)
         policy = Policy(settings.queue, settings.on_failure, settings.host_failures, settings.limit)
@@ -63,7 +63,7 @@ class Master:
         self._nodes = Nodes(front, (not cluster.is_one_host) if settings.retry is None else settings.retry)
         self._recorder = GraphRecorder(front, emit)
         self._data = data = Data(loop, front, cluster, roster, settings, folder.journal, self._fleet.send, self._stop)
-        self._checks = Checks(loop, front, settings.file_wait, self._checked, self._warn, data)
+        self.checks = Checks(loop, front, settings.file_wait, self._checked, self._warn, data)
         self._output = Output(loop, self._fleet, sink)
         self.attempts = attempts = Attempts(front, self._fleet, data, settings, roster.cluster.is_one_host, emit)
         self.interrupts = Interrupts(loop, settings.grace, self._events.append, self._fleet.drop_all, emit)
@@ -77,7 +77,7 @@ class Master:
         """For each connection, how often it has handed tasks back since it last ran one."""
         self._lock_checked_at = monotonic()
         self._performers: dict[type, Callable[[Any], object]] = {
-            m.Check: lambda action: self._checks.ask(action.node),
+            m.Check: lambda action: self.checks.ask(action.node),
             m.Start: self._start,
             m.Began: lambda action: attempts.began(action.attempt),
             m.Recall: attempts.recall,
@@ -87,7 +87,7 @@ class Master:
             m.Withdraw: lambda action: attempts.withdraw(action.attempt),
             m.Fail: self._fail,
             m.Abandon: self._abandon,
-            m.Delete: lambda action: self._checks.delete(action.node),
+            m.Delete: lambda action: self.checks.delete(action.node),
             m.Connect: lambda action: self._fleet.connect(action.host.id),
             m.Retire: lambda action: emit("host_retired", host=action.host.name, failures=action.failures),
             m.Drained: lambda action: data.when_emptied(action.host.id, lambda: self._supply.drained(action)),
@@ -95,16 +95,17 @@ class Master:
         }
         self.host_up, self.host_lost = roster.host_up, roster.host_lost
 
-    def run(self, tasks: Sequence[Task], targets: Sequence[Task]) -> None:
+    def run(self, tasks: Sequence[Task], targets: Sequence[Task], more: bool = False) -> None:
+        """With `more`, the run stays open for what `feed` brings."""
         try:
             self._folder.open_run()
             self._write_log()
             self._supply.open()
-            self._handle(m.Planned(self._add(tasks), self._nodes.of(targets)))
+            self._handle(m.Planned(self._add(tasks), self._nodes.of(targets), more))
             while self._step():
                 deadline = self.core.deadline()
-                busy = self._events or (self._checks.has_work and self._is_working())
-                self._loop.turn(0 if busy else 60 if deadline is None else deadline - monotonic())
+                busy = self._events or (self.checks.has_work and self._is_working())
+                self.loop.turn(0 if busy else 60 if deadline is None else deadline - monotonic())
             self._tidy_up()
         except BaseException:
             self._fleet.drop_all("the master is stopping")
@@ -113,10 +114,18 @@ class Master:
             self._fleet.close(sweep=self.interrupts.signal is not None)
             self._supply.close()
             self._data.close()
-            self._loop.close()
+            self.loop.close()
             self._recorder.close()
         if not self._fleet.may_have_orphans:
             self._folder.close_run()
+
+    def feed(self, tasks: Sequence[Task], more: bool = True) -> None:
+        nodes = self._add(tasks)
+        self._events.append(m.Planned(nodes, nodes, more))
+
+    def call_off(self, tasks: Sequence[Task], kill: bool) -> None:
+        """Those that have not begun are abandoned. With `kill`, so are the others."""
+        self._events.extend(m.Unwanted(node, kill) for node in self._nodes.of(tasks))
 
     def _is_working(self) -> bool:
         return self.core.state == WORKING and not self.interrupts.signal
@@ -130,7 +139,7 @@ class Master:
             self.attempts.total += sum(not node.temp or node.wanted for node in lost)
             self._found_fresh.update(node for node in lost if node.temp and not node.wanted)
             self._handle(m.FilesLost(lost))
-        self._checks.work(self._is_working)
+        self.checks.work(self._is_working)
         self._handle(m.Tick(monotonic()))
         self._check_lock()  # again, since user code may have taken any time
         try:
@@ -153,18 +162,18 @@ class Master:
         unseen = self._front.unseen_results() if self._roster.all_share_the_folder and not self.error else []
         looked: list[object] = []
         if unseen:
-            self._checks.await_files(unseen, looked.append)
+            self.checks.await_files(unseen, looked.append)
         self._data.postprocess.ask()
-        while self._checks.deleting or not self._data.postprocess.is_idle or (unseen and not looked):
-            if self.interrupts.signal and not self._checks.deleting:
+        while self.checks.deleting or not self._data.postprocess.is_idle or (unseen and not looked):
+            if self.interrupts.signal and not self.checks.deleting:
                 break
-            self._loop.turn()
+            self.loop.turn()
 
     def _write_log(self) -> None:
         self._recorder.flush()
         self.attempts.transcript.flush()
         self._flush_log()
-        self._loop.call_later(_LOG_DELAY, self._write_log)
+        self.loop.call_later(_LOG_DELAY, self._write_log)
 
     def _handle(self, event: m.Event) -> None:
         for action in self.core.handle(event):

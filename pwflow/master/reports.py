@@ -54,6 +54,7 @@ _OPTIONAL: dict[str, Any] = {
     "confirmed": bool,
     "stamps": list,
     "side": dict,
+    "watched": dict,
     "usage": list,
 }
 _CAUSES = ("ok", "exit", "memory", "timeout", "output", "cancelled", "too_long", "error")
@@ -82,6 +83,8 @@ def check(message: Message) -> None:
 
 def _check_result(result: Message) -> None:
     stamps = [*result.get("stamps", ()), *result.get("side", {}).values()]
+    if "watched" in result:
+        stamps += [[*stamp, ""] if type(stamp) is list else stamp for stamp in result["watched"].values() if stamp]
     if result["cause"] not in _CAUSES or result["seconds"] < 0 or not all(map(_is_stamp, stamps)):
         raise ProtocolError("a bad result")
     if (usage := result.get("usage")) is not None and not (

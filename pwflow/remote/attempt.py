@@ -103,6 +103,8 @@ class Attempt:
                 result["cleared"] = True
             except OSError:
                 pass  # the master still knows the outputs as unfinished
+        if "watched" in self._order:  # files that the task may have written, and that nobody looks after
+            result["watched"] = {path: stamp(path, -1) for path in self._order["watched"] if os.path.isfile(path)}
         if outputs.kept:
             result["kept"] = outputs.kept
         for timer in self._timers:

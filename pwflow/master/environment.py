@@ -6,19 +6,20 @@ import os
 import re
 from fnmatch import fnmatchcase
 
-_OF_THIS_MACHINE = re.compile(
+OF_ONE_MACHINE = (
     r"HOME|USER|LOGNAME|SHELL|MAIL|HOST|HOSTNAME|HOSTTYPE|MACHTYPE|OSTYPE|PWD|OLDPWD|SHLVL|_|TMPDIR|TMP|TEMP"
     r"|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|XDG_RUNTIME_DIR|XDG_SESSION_.*|DBUS_.*|SSH_.*|KRB5CCNAME|TMUX.*|STY"
     r"|GPG_TTY|GPG_AGENT_INFO|(CUDA|NVIDIA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
-    r"|SLURMD?_(?!CONF$).*|PBS_.*|LSB_.*|PMIX?_.*|OMPI_COMM_WORLD_.*|PWFLOW_(MARK|JOB)"
+    r"|SLURMD?_.*|PBS_.*|LSB_.*|PMIX?_.*|OMPI_COMM_WORLD_.*|PWFLOW_(MARK|JOB)"
 )
+"""A pattern that bash reads too."""
 
 
 def inherited(pass_env: tuple[str, ...] | None, is_local: bool) -> dict[str, str]:
     """For the master's own machine this is the whole environment; elsewhere it goes on top of the login's."""
 
     def passes(name: str) -> bool:
-        if _OF_THIS_MACHINE.fullmatch(name):
+        if re.fullmatch(OF_ONE_MACHINE, name) and name != "SLURM_CONF":
             return is_local or name in (pass_env or ())
         return pass_env is None or (is_local and name == "PATH") or any(fnmatchcase(name, p) for p in pass_env)
 

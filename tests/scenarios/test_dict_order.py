@@ -2,6 +2,8 @@
 
 import pytest
 
+from pwflow.store.folder import StateFolder
+
 WORKFLOW = """
     {}
 
@@ -62,3 +64,14 @@ def test_an_edit_that_leaves_the_order_as_it_is_reruns_nothing(project):
     project.run()
     project.edit(ONE, OTHER)
     assert project.run().started == []
+
+
+def test_a_record_that_has_no_order_stays_fresh_and_gets_one(project, monkeypatch):
+    project.workflow(WORKFLOW.format(f"VALUE = {ONE}", "{}"))
+    project.run()
+    monkeypatch.chdir(project.path)
+    with StateFolder(15, print) as folder:
+        folder.records.put_success("0" * 16, folder.records.success(["out"])._replace(settings={}))
+    assert project.run().started == []
+    project.edit(ONE, OTHER)
+    assert project.run().ran == ["out"]

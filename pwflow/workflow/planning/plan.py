@@ -198,6 +198,11 @@ class Plan:
         roles = [task.role for task in self.tasks]
         return roles.count(FILE) + roles.count(NAMED)
 
+    @property
+    def sought(self) -> list[str]:
+        """The targets that `later` has yet to declare."""
+        return [seeker.name for seeker in self._seekers.values()]
+
     def is_named(self, task: Task) -> bool:
         return self.targets_were_named and task in self.targets
 

@@ -76,7 +76,7 @@ class Changes:
                 labels.append(label)
         if not labels:
             orders = self._recipes.orders(task).items()
-            labels = [label for label, order in sorted(orders) if is_reordered(record.settings.get(label), order)]
+            labels = [label for label, order in orders if is_reordered(record.settings.get(label), order)]
         return [f"{label} changed" for label in labels[:4]]
 
 

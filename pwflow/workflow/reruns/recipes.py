@@ -36,6 +36,7 @@ class Recipes:
         self._templates: dict[tuple[object, tuple[str, ...]], Template] = {}
         self._fixed: dict[Declaration, dict[str, str]] = {}
         self._identities: dict[Declaration, str] = {}
+        self._orders: dict[object, dict[str, str]] = {}
 
     @cached_property
     def fingerprinter(self) -> Fingerprinter:
@@ -69,11 +70,20 @@ class Recipes:
     def orders(self, task: Task) -> dict[str, str]:
         """Kept with `settings`, but compared by `is_reordered`. No command can tell the order of a dict."""
         run = task.declaration.run
-        found = self.fingerprinter.orders(run, self.params(task)) if callable(run) else {}
-        return {ORDER + label: " ".join(digests) for label, digests in found.items()}
+        if not callable(run):
+            return {}
+        params = self.params(task)
+        key = (task.declaration, *params) if all(map(_is_flat, params.values())) else None
+        orders = self._orders.get(key)
+        if orders is None:
+            found = sorted(self.fingerprinter.orders(run, params).items())
+            orders = {ORDER + label: " ".join(digests) for label, digests in found}
+            if key and task.wildcards:
+                self._orders[key] = orders
+        return orders
 
     def _written_orders(self, task: Task) -> str:
-        return "".join([pair.split()[1] for _, pair in sorted(self.orders(task).items())])
+        return "".join([pair.split()[1] for pair in self.orders(task).values()])
 
     def action(self, task: Task) -> str:
         run = task.declaration.run
@@ -119,7 +129,7 @@ class Recipes:
     def _digest_params(self, task: Task) -> dict[str, str]:
         digests = {}
         for name, value in sorted(self.params(task).items()):
-            if type(value) in _SCALARS or (type(value) is list and all(type(item) in _SCALARS for item in value)):
+            if _is_flat(value):
                 found: str | None = digest(self._portable(ascii(value), ascii(self._root_text)[1:-1]))
             else:
                 found = self.fingerprinter.value(value)
@@ -160,6 +170,10 @@ class Recipes:
             if template.uses:  # any other is cheaper to make again than to keep
                 self._templates[key] = template
         return template
+
+
+def _is_flat(value: Any) -> bool:
+    return type(value) in _SCALARS or (type(value) is list and all(type(item) in _SCALARS for item in value))
 
 
 def is_reordered(recorded: str | None, present: str) -> bool:

@@ -145,9 +145,9 @@ def test_why_finds_a_task_that_later_declares(project):
     project.run()
     project.edit("cp", "cp -p")
     assert project.run("--why", "late").out == "late (Workflowfile:1): its command changed\n"
-    assert "ask for a target that leads to that `later`" in project.run("late").err
+    assert project.run("late").ran == ["late"]
     (project / "list").unlink()
-    assert "a `later` that cannot be expanded yet" in project.run("--why", "late").out
+    assert "unknown until list is built" in project.run("--why", "late").out
 
 
 @pytest.fixture

@@ -67,6 +67,10 @@ class Seat(NamedTuple):
     cores: int
     mem: int
     gpus: list[str]
+    rank: int = 0
+    """Among the members of a multi-node task. They all have the `attempt_id` of the first."""
+    others: tuple[str, ...] = ()
+    """For the first member, the hosts of the rest."""
 
 
 class Job(Protocol):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pwflow.core import messages as m
+from pwflow.core.endings import MOST_FALSE_STARTS
 from pwflow.core.state import Attempt, Node
 from pwflow.errors import show_place
 from pwflow.graph.frontend import FrontEnd, Job, Seat
@@ -15,8 +16,13 @@ from pwflow.master.data import Data
 from pwflow.master.fleet import Fleet
 from pwflow.master.recording import add_usage, recipe_of
 from pwflow.master.reports import Message, check_against
+from pwflow.master.roster import Roster
 from pwflow.master.transcript import Transcript
+from pwflow.remote.protocol import ProtocolError
 from pwflow.settings import Settings
+
+if TYPE_CHECKING:
+    from pwflow.master.teams import Teams
 
 _RESUME_LATER = 75
 _LONGEST_COMMAND = 4000
@@ -24,14 +30,16 @@ _LONGEST_COMMAND = 4000
 
 class Attempts:
     def __init__(
-        self, front: FrontEnd, fleet: Fleet, data: Data, settings: Settings, is_alone: bool, emit: Callable[..., object]
+        self, front: FrontEnd, fleet: Fleet, data: Data, settings: Settings, emit: Callable[..., object], roster: Roster
     ) -> None:
         self._front = front
         self._fleet = fleet
         self._data = data
         self._settings = settings
-        self._is_alone = is_alone
+        self._is_alone = roster.cluster.is_one_host
         self._emit = emit
+        self._roster = roster
+        self._teams: Teams | None = None
         self._jobs: dict[int, tuple[Attempt, Job]] = {}
         self._results: dict[int, Message] = {}
         self._unsent: list[tuple[int, Message, Any]] = []
@@ -56,6 +64,10 @@ class Attempts:
             attempt.request.mem,
             attempt.gpus,
         )
+        if attempt.gang:
+            first, *others = members = attempt.gang.members
+            hosts = tuple(other.host.name for other in others) if attempt is first else ()
+            seat = seat._replace(attempt_id=first.id, rank=members.index(attempt), others=hosts)
         self.unsynced.append(attempt.id)
         job = self._front.start(attempt.node.task, seat)
         self._jobs[attempt.id] = attempt, job
@@ -65,9 +77,38 @@ class Attempts:
             order["ahead"] = True
         if attempt.follows:
             order["after"] = attempt.follows.id
+        if "awaited" in order and attempt.node.false_starts < MOST_FALSE_STARTS:
+            order["may_leave"] = True
+        if "member" in order:
+            self._teams = self._teams or self._make_teams()
+            self._teams.add(attempt, order)
         self._unsent.append((host.id, self._data.start(attempt, order), job.parcels))
 
+    def _make_teams(self) -> Teams:
+        from pwflow.master.teams import Teams
+
+        def send(attempt: Attempt, message: Message) -> None:
+            self._unsent.append((attempt.host.id, message, ()))
+
+        return Teams(self._roster.cluster, self._roster.specs, send, self.cancel)
+
+    def member_said(self, message: Message) -> None:
+        if not self._teams:
+            raise ProtocolError("a step of a multi-node task, where there is none")
+        self._teams.heard(self._jobs[message["id"]][0], message)
+
+    def _disband(self, first: Attempt) -> dict[Attempt, tuple[Job, Message | None]]:
+        """Forget the other members of a multi-node task. Returns their jobs and results."""
+        if self._teams:
+            self._teams.remove(first)
+        others = [member for member in first.gang.members[1:] if member.id in self._jobs] if first.gang else []
+        for member in others:
+            self.transcript.close(member.id)
+        return {member: (self._jobs.pop(member.id)[1], self._results.pop(member.id, None)) for member in others}
+
     def send(self) -> None:
+        if self._teams:
+            self._teams.review()
         for index, message, parcels in self._unsent:
             self._fleet.send(index, message, parcels)
         self._unsent.clear()
@@ -100,6 +141,7 @@ class Attempts:
             node=attempt.node.id,
             mem=attempt.request.mem,
             **self._data.bytes_read(attempt),
+            **({"hosts": [member.host.name for member in attempt.gang.members]} if attempt.gang else {}),
             **(recipe_of(entry[1]) if entry else {}),
         )
 
@@ -115,12 +157,17 @@ class Attempts:
         if result.get("advanced") and (cause == "timeout" or (cause, result.get("status")) == ("exit", _RESUME_LATER)):
             outcome = "advanced"
         else:
-            outcome = cause if cause in ("ok", "memory", "cancelled") else "failed"
-        return m.Ended(attempt.id, outcome, result["seconds"], sum([stamp[0] for stamp in result.get("stamps", ())]))
+            outcome = cause if cause in ("ok", "memory", "cancelled", "late") else "failed"
+        if self._teams and self._teams.was_dismissed(attempt):
+            outcome = "ok"
+        written = sum([stamp[0] for stamp in result.get("stamps", ())])
+        return m.Ended(attempt.id, outcome, result["seconds"], written, advanced=result.get("advanced", False))
 
     def accept(self, attempt: Attempt) -> float:
         """Returns the seconds that it took."""
         job, result = self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id)
+        if self._teams:
+            self._disband(attempt)
         job.accept(result)
         self._data.accepted(attempt)
         self.ran.append(attempt.node.name)
@@ -137,7 +184,18 @@ class Attempts:
             result = {"cause": "lost"}
         cleared = result.get("cleared", False) and self._settings.failed_target != "leave"
         job.reject(gone=action.outcome != "lost", cleared=cleared)
+        others, cause = self._disband(attempt), attempt.gang.cause if attempt.gang else None
+        if cause in others:
+            job, theirs = others[cause]
+            own = {key: result[key] for key in ("kept", "seconds") if key in result}
+            result = (theirs if theirs and action.outcome != "lost" else {"cause": "lost"}) | own
+        if action.outcome == "evicted":  # however it took that
+            result = result | {"cause": "cancelled"}
         details = self._describe(attempt, result) | {"again": action.again}
+        if cause:
+            details["member"] = cause.host.name
+        if action.outcome == "evicted":
+            details["evicted"] = True
         if result["cause"] not in ("lost", "cancelled"):
             command = job.show()
             details |= {key: result[key] for key in ("status", "detail", "tail", "confirmed") if key in result}
@@ -154,6 +212,7 @@ class Attempts:
         self._data.given_up(attempt)
         self._results.pop(attempt.id, None)
         self.transcript.close(attempt.id)
+        self._disband(attempt)
         entry = self._jobs.pop(attempt.id, None)
         if entry:
             entry[1].withdraw()

@@ -65,7 +65,7 @@ class Master:
         self._data = data = Data(loop, front, cluster, roster, settings, folder.journal, self._fleet.send, self._stop)
         self.checks = Checks(loop, front, settings.file_wait, self._checked, self._warn, data)
         self._output = Output(loop, self._fleet, sink)
-        self.attempts = attempts = Attempts(front, self._fleet, data, settings, roster.cluster.is_one_host, emit)
+        self.attempts = attempts = Attempts(front, self._fleet, data, settings, emit, roster)
         self.interrupts = Interrupts(loop, settings.grace, self._events.append, self._fleet.drop_all, emit)
         self._supply = Supply(loop, roster, self._fleet, self.core, settings, self.interrupts, self._stop)
         self.error: PwflowError | None = None
@@ -254,6 +254,11 @@ class Master:
                 self.attempts.transcript.add(message["id"], printed)
         elif op == "leaving":
             self._supply.host_leaving(index)
+        elif op == "visible":
+            self._events.append(m.Visible(message["id"]))
+        elif op == "member":
+            if self.attempts.owned_by(message["id"], index):
+                self.attempts.member_said(message)
         elif op == "returned":
             connection = self._fleet.number_of(index)
             self._returns[connection] += 1

@@ -42,6 +42,8 @@ _REQUIRED: dict[str, dict[str, Any]] = {
     "ended": {"id": int, "cause": str, "seconds": _NUMBER},
     "leaving": {},
     "swept": {},
+    "visible": {"id": int},
+    "member": {"id": int, "stage": str},
 }
 _OPTIONAL: dict[str, Any] = {
     "status": int,
@@ -55,9 +57,11 @@ _OPTIONAL: dict[str, Any] = {
     "stamps": list,
     "side": dict,
     "watched": dict,
+    **dict.fromkeys(("machine", "mark", "job", "address"), str),
+    "port": int,
     "usage": list,
 }
-_CAUSES = ("ok", "exit", "memory", "timeout", "output", "cancelled", "too_long", "error")
+_CAUSES = ("ok", "exit", "memory", "timeout", "output", "cancelled", "too_long", "error", "late")
 _is_digest = re.compile("[0-9a-f]{0,64}").fullmatch
 
 
@@ -103,6 +107,8 @@ def check_against(order: Message, result: Message) -> None:
     """
     if result["cause"] == "ok" and len(result.get("stamps", ())) != len(order["out"]):
         raise ProtocolError("a result with the wrong number of outputs")
+    if result["cause"] == "late" and "may_leave" not in order:
+        raise ProtocolError("a task back that it had to wait for")
     if "advanced" in result and "checkpoint" not in order:
         del result["advanced"]  # it would earn free attempts without end
     if "side" not in result and "kept" not in result:

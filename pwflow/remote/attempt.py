@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from pwflow.remote.loop import Timer
+    from pwflow.remote.member import Member
     from pwflow.remote.protocol import Message
     from pwflow.remote.worker import Worker
 
@@ -29,12 +30,18 @@ if TYPE_CHECKING:
 
 _STRAGGLER_PATIENCE = 2.0
 _NOTICE_DELAY = 0.2
+_MOMENT = 0.1
+"""For so long an attempt keeps its cores while an input does not show."""
+
+
+class _NotStarted(Exception):
+    """With the cause to report. No file has been touched."""
 
 
 class Attempt:
     """Its steps are a generator that yields whenever it has to wait; `wake` makes it look again."""
 
-    def __init__(self, worker: Worker, order: Message) -> None:
+    def __init__(self, worker: Worker, order: Message, send: Callable[[Message], object]) -> None:
         self._worker = worker
         self._order = order
         self._outputs = Outputs(order, worker.settings["hash_limit"], worker.settings["failed_target"])
@@ -44,10 +51,20 @@ class Attempt:
         self._killing = False
         self._timers: list[Timer] = []
         self._result: Message = {"op": "ended", "id": order["id"], "cause": "ok", "seconds": 0}
+        self._member: Member | None = None
+        if "member" in order:
+            from pwflow.remote import member
+
+            self._member = member.Member(order, send, lambda: self._stopped_for)
         self._steps = self._run()
 
     def wake(self) -> None:
         next(self._steps, None)
+
+    def go_on(self, word: Message) -> None:
+        if self._member:
+            self._member.signal = word
+            self.wake()
 
     def stop(self, cause: str, grace: float) -> None:
         """TERM now, and KILL after the grace period."""
@@ -75,23 +92,34 @@ class Attempt:
 
     def _run(self) -> Steps:
         result, outputs, lease = self._result, self._outputs, self._worker.lease
-        prepared = False
+        prepared, member = False, self._member
         try:
             if "staged" in self._order:
                 yield from self._worker.storage.await_inputs(self._order["id"], self.wake, lambda: self._stopped_for)
             if "awaited" in self._order:
                 yield from self._await_inputs()
+            if member:
+                variables = self._worker.spawner.own_variables(self._order)
+                yield from member.assemble((yield from self._do(lambda: member.whereabouts(variables), True)))
+                if self._stopped_for and member.is_first:
+                    raise _NotStarted(self._stopped_for)
             yield from lease.renewed() if outputs.is_atomic else lease.held()
             yield from self._do(outputs.prepare, outputs.is_slow)
             prepared = True
+            if member:
+                member.prepared()
             yield from lease.held()
             if not self._stopped_for:
                 yield from self._execute()
             if self._stopped_for:  # even if it made a clean exit of it
                 result["cause"] = self._stopped_for
+            if member and member.is_first:
+                yield from self._outlast_other_members(member)
             if result["cause"] == "ok":
                 yield from lease.renewed() if outputs.is_atomic else lease.held()
                 result.update((yield from self._do(outputs.accept, outputs.is_slow)))
+        except _NotStarted as cause:
+            result["cause"] = str(cause)
         except OutputError as error:
             result.update(cause="output", detail=str(error))
         except (OSError, ValueError) as error:
@@ -105,6 +133,8 @@ class Attempt:
                 pass  # the master still knows the outputs as unfinished
         if "watched" in self._order:  # files that the task may have written, and that nobody looks after
             result["watched"] = {path: stamp(path, -1) for path in self._order["watched"] if os.path.isfile(path)}
+        if member:
+            member.clean_up()
         if outputs.kept:
             result["kept"] = outputs.kept
         for timer in self._timers:
@@ -135,8 +165,7 @@ class Attempt:
     def _await_inputs(self) -> Steps:
         """Inputs that another host has just written may take a while to show on this one."""
         unseen = self._order["awaited"]
-        patience = self._worker.settings["file_wait"]
-        began = monotonic()
+        patience, late_files = self._worker.settings["file_wait"], self._worker.late_files
 
         def look() -> list[Any]:
             return [entry for entry in unseen if not is_visible(*entry)]
@@ -145,13 +174,29 @@ class Attempt:
             unseen = yield from self._do(look, len(unseen) > 64 or any(path[-1] == "/" for path, _, _ in unseen))
             if not unseen:
                 return
-            if monotonic() - began > patience:
+            waited = late_files.waited(unseen)
+            if waited > patience:
                 for path, _, mtime in unseen:
                     seen = stamp(path, -1)
                     if seen is None or path[-1] == "/" or seen[1] < mtime:  # a newer file was changed, not delayed
                         raise OSError(f"after {patience:g} s this host still does not see {path} as it was written")
                 return
-            yield from self._sleep(min(0.01 + (monotonic() - began) / 4, 1.0))
+            if waited > _MOMENT and "may_leave" in self._order:
+                late_files.watch(self._order["id"], unseen)
+                raise _NotStarted("late")
+            yield from self._sleep(min(0.01 + waited / 4, 1.0))
+
+    def _outlast_other_members(self, member: Member) -> Steps:
+        yield from member.outlast_the_others(self._result["cause"] == "ok")
+        # One of them may have written the outputs, which this host had just found missing.
+        deadline = monotonic() + self._worker.settings["file_wait"] * member.has_company
+        while self._result["cause"] == "ok":
+            if self._stopped_for:
+                self._result["cause"] = self._stopped_for
+            elif monotonic() >= deadline or all(map(os.path.lexists, self._outputs.written)):
+                return
+            else:
+                yield from self._sleep(0.1)
 
     def _execute(self) -> Steps:
         worker, order, result = self._worker, self._order, self._result

@@ -47,7 +47,8 @@ class Spawner:
 
     def own_variables(self, order: Message) -> dict[str, str]:
         """What differs between any two attempts."""
-        return {"PWFLOW_TASK": order["task"], "PWFLOW_ATTEMPT": str(order["try"]), MARK: f"{self._mark}{order['id']}."}
+        own = {"PWFLOW_TASK": order["task"], "PWFLOW_ATTEMPT": str(order["try"]), MARK: f"{self._mark}{order['id']}."}
+        return {**order["variables"], **own} if "variables" in order else own
 
     def shared_environment(self, order: Message) -> dict[bytes, bytes]:
         cores = order["cores"]

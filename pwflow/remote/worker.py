@@ -13,6 +13,7 @@ from pwflow.remote.capture import Relay
 from pwflow.remote.channel import Channel, take_standard_streams
 from pwflow.remote.guardian import Guardian
 from pwflow.remote.lanes import Lanes
+from pwflow.remote.late_files import LateFiles
 from pwflow.remote.lease import Lease
 from pwflow.remote.loop import Loop
 from pwflow.remote.runners import RunnerPool
@@ -32,6 +33,7 @@ class Worker:
     spawner: Spawner
     runners: RunnerPool
     storage: Storage
+    late_files: LateFiles
 
     def __init__(self, mark: str) -> None:
         read_fd, write_fd = take_standard_streams()
@@ -83,6 +85,10 @@ class Worker:
             self._hand_back({message["id"]})
             if message["id"] in self._attempts:
                 self._attempts[message["id"]].stop("cancelled", message["grace"])
+                self._attempts[message["id"]].wake()
+        elif op == "go":
+            if message["id"] in self._attempts:
+                self._attempts[message["id"]].go_on(message)
         elif op == "stage":
             self.storage.obey(message)
         elif op == "library":
@@ -116,6 +122,7 @@ class Worker:
         os.umask(settings["umask"])
         self.spawner = Spawner(self.loop, str(bash), self.mark)
         self.runners = RunnerPool(self.loop, self.spawner, self.relay)
+        self.late_files = LateFiles(self.loop, settings["file_wait"], self._send)
         self.lease = Lease(settings["heartbeat"], self._send)
         self._guardian.extend_lease(self.lease.until + settings["heartbeat"])  # in case no echo ever comes
         self._send(
@@ -183,7 +190,7 @@ class Worker:
         # An attempt's last output is sent whatever the window, so more attempts must wait for a stuck reader.
         while self._lanes.has_startable and self.lease.is_held and self.relay.on_the_way < 16 * protocol.OUTPUT_WINDOW:
             order = self._lanes.start()
-            attempt = self._attempts[order["id"]] = Attempt(self, order)
+            attempt = self._attempts[order["id"]] = Attempt(self, order, self._send)
             attempt.wake()
 
     def attempt_ended(self, order: Message, result: Message) -> None:

@@ -10,11 +10,12 @@ from typing import Any
 from pwflow.errors import suggest
 from pwflow.graph.resources import CORE
 from pwflow.units import parse_duration, parse_size
+from pwflow.workflow.declaring.first_host import check_nodes, read_first
 
 COMPUTABLE = ("cores", "mem", "gpus", "time", "timeout")
 _OF_FILES = ("temp", "keep", "atomic", "checkpoint")
 _ELSEWHERE = {"threads": "cores", "ncore": "cores", "shell": "run", "protected": "keep", "envmodules": "setup"}
-_NOT_YET = ("nodes", "software", "container")
+_NOT_YET = ("software", "container")
 
 
 class Properties:
@@ -31,6 +32,9 @@ class Properties:
     uses: tuple[tuple[str, int], ...] = ()
     exclusive = reserve = local = temp = keep = atomic = False
     steal = True
+    nodes: int | None = None
+    replicas = False
+    first: dict[str, Any] | None = None
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
@@ -57,6 +61,8 @@ class Properties:
                     raise ValueError(f"'{name}' is about output files, and a named task has none")
         elif self.args:
             raise ValueError("only a named task takes 'args'")
+        if self.nodes or self.replicas or self.first:
+            check_nodes(self.nodes, self.replicas, self.first, self.local)
         if self.temp and self.keep:
             raise ValueError("an output cannot be both 'temp' and 'keep'")
 
@@ -83,6 +89,12 @@ def _count(value: object) -> int:
     if number < 0 or number % 1:
         raise ValueError(f"{value!r} is not a whole number of 0 or more")
     return int(number)
+
+
+def _nodes(value: object) -> int:
+    if not (number := _count(value)):
+        raise ValueError("it must be 1 or more")
+    return number
 
 
 def _cores(value: object) -> int:
@@ -152,6 +164,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "time": parse_duration,
     "timeout": _timeout,
     "uses": lambda value: tuple(sorted((name, _count(units)) for name, units in _dict(value).items())),
+    "nodes": _nodes,
+    "first": lambda value: read_first(_dict(value), read_property),
     "retry": _count,
     "priority": _number,
     "checkpoint": _text,
@@ -160,7 +174,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "desc": _text,
     "args": _names,
     **dict.fromkeys(("allow", "deny", "labels"), _words),
-    **dict.fromkeys(("exclusive", "reserve", "local", "steal", "temp", "keep", "atomic"), _flag),
+    **dict.fromkeys(("exclusive", "reserve", "local", "steal", "temp", "keep", "atomic", "replicas"), _flag),
 }
 
 DEFAULTS = Properties({}, "file")

@@ -13,7 +13,6 @@ from pwflow.workflow.declaring.user_code import explain
 
 MODULE = "__workflow__"
 _USUAL_NAMES = ("Workflowfile", "Workflowfile.py")
-_MAKE_NAMES = ("GNUmakefile", "makefile", "Makefile")
 _PASTED = {
     r"U\+201[89A-F]": "that is a typographic quote: type a straight one",
     r"U\+(00A0|200[0-9A]|202F|3000)": "that is a non-breaking or typographic space: type a plain one",
@@ -22,12 +21,10 @@ _PASTED = {
 
 
 def find_workflowfile(given: str | None) -> str:
-    path = given or next((name for name in _USUAL_NAMES + _MAKE_NAMES if os.path.lexists(name)), None)
+    path = given or next((name for name in _USUAL_NAMES if os.path.lexists(name)), None)
     if path is None:
         hint = suggest(_USUAL_NAMES[0], os.listdir("."))
         raise PwflowError(f"there is no Workflowfile in this folder{hint}; name one with -f")
-    if os.path.basename(path) in _MAKE_NAMES or path.endswith(".mk"):
-        raise PwflowError("this version reads Workflowfiles, and not yet Makefiles", (path, 0))
     return path
 
 

@@ -10,7 +10,7 @@ import shlex
 import subprocess
 import sys
 
-_FORCED = ["BatchMode=yes", "StrictHostKeyChecking=yes", "NoHostAuthenticationForLocalhost=no", "ControlMaster=no"]
+_FORCED = ["StrictHostKeyChecking=yes", "NoHostAuthenticationForLocalhost=no"]
 _WITH_VALUE = "BbcDEeFIiJLlmOoPpQRSWw"
 _MOST_HOPS = 8
 

@@ -67,7 +67,8 @@ def test_leases_and_timeouts_hold(project, hosts):
     project.workflow("""
         rule("{host}.long", [], "sleep 3.5; touch {output}", timeout="1h", allow="node1")
         rule("{host}.too", [], "sleep 3.5; touch {output}", timeout="1h", allow="node2")
-        task("default", ["a.long", "a.too"] + [task(n, [], "sleep 1000", timeout=1, allow=n) for n in ("node1", "node2")])
+        endless = [task(name, [], "sleep 1000", timeout=1, allow=name) for name in ("node1", "node2")]
+        task("default", ["a.long", "a.too", endless])
     """)
     run = project.run(*hosts, "--heartbeat", "0.5", "--retry", "0", "-k", status=2)
     assert run.ran == ["a.long", "a.too"]

@@ -24,10 +24,12 @@ class GraphRecorder:
         self._timed: list[bool] = []
         self._rules: list[int | None] = []
         self._seconds: dict[int | None, list[float]] = {}
+        self._last_added = 0
         self.up_to_date: list[int] = []
         self.abandoned: list[int] = []
 
     def added(self, nodes: Sequence[Node]) -> None:
+        self._last_added = len(nodes)
         if not nodes:
             return
         grouping, label = self._grouping, self._front.label
@@ -52,7 +54,8 @@ class GraphRecorder:
         self._emit("tasks", **details)
 
     def grew(self, gate: Node, deps: Sequence[Node]) -> None:
-        self._emit("task_grew", node=gate.id, needs=[dep.id for dep in deps])
+        """Call after `added`."""
+        self._emit("task_grew", node=gate.id, needs=[dep.id for dep in deps], added=self._last_added)
 
     def took(self, node: Node, seconds: float) -> None:
         sums = self._seconds.get(self._rules[node.id]) or self._seconds.setdefault(self._rules[node.id], [0, 0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from time import monotonic
+from time import monotonic, thread_time
 
 from pwflow.store.runs import last_event, list_runs
 from pwflow.views.tally import DONE, RUNNING, Rule, Tally
@@ -54,10 +54,11 @@ class Estimate:
 
     def seconds_left(self, now: float) -> float | None:
         """None while there is nothing to go by. It looks at every task, so in a large run it does that seldom."""
-        if (began := monotonic()) >= self._rest_until:
+        if monotonic() >= self._rest_until:
+            began = thread_time()
             left = self._work_out(now)
             self._ends_at = None if left is None else now + left
-            self._rest_until = monotonic() + _REST * (monotonic() - began)
+            self._rest_until = monotonic() + _REST * (thread_time() - began)
         return None if self._ends_at is None else max(0.0, self._ends_at - now)
 
     def _means(self) -> dict[Rule, float]:
@@ -71,11 +72,12 @@ class Estimate:
 
     def _work_out(self, now: float) -> float | None:
         tally, means = self._tally, self._means()
-        cores = sum(host.cores for host in tally.hosts.values() if host.state == "up")
-        known = list(means.values()) or [seconds for seconds in tally.expected if seconds is not None]
+        cores = sum(host.cores for host in tally.hosts.values() if host.is_working)
+        known = [(mean, rule.counts[DONE] or 1) for rule, mean in means.items()]
+        known = known or [(seconds, 1) for seconds in tally.expected if seconds is not None]
         if not cores or not known:
             return None
-        usual = sum(known) / len(known)
+        usual = sum(mean * tasks for mean, tasks in known) / sum(tasks for _, tasks in known)
         pace = {rule: _pace(rule) for rule in tally.rules.values()}
         ages = {tally.number_of(started): now - started["time"] for started in tally.running.values()}
         work = dict.fromkeys(pace, 0.0)

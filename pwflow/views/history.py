@@ -11,7 +11,7 @@ from pwflow.views.failure_groups import one_line
 from pwflow.views.failures import cause_of
 from pwflow.views.tally import Rule, Tally, hosts_of
 
-_OVERLAP = 0.002
+_OVERLAP = 0.0003
 """Times are rounded, so attempts that overlap by this much still followed each other."""
 
 
@@ -90,9 +90,9 @@ class History(Tally):
                 attempt.start = event["time"] - attempt.seconds
         elif kind == "attempt_withdrawn":
             self.attempts.pop(event["id"], None)
-        elif kind.startswith("host_") and (host := self.hosts.get(event["host"])):
+        elif kind in ("host_up", "host_lost", "host_retired", "host_left") and (host := self.hosts.get(event["host"])):
             self._set_clock(host.name)
-            self.capacity.append((self.latest, sum(host.cores for host in self.hosts.values() if host.state == "up")))
+            self.capacity.append((self.latest, sum(host.cores for host in self.hosts.values() if host.is_working)))
             if kind == "host_retired" or (kind == "host_lost" and not event["again"]):
                 self.host_events.append((self.latest, host.name, host.state, host.cause))
 
@@ -111,12 +111,14 @@ class History(Tally):
         self.latest = max(self.latest, now or 0.0)
         for host in list(self._clocks):
             self._set_clock(host)
-        lanes: dict[str, list[tuple[float, int]]] = {}
+        lanes: dict[str, tuple[list[tuple[float, int]], list[int]]] = {}
         for attempt in sorted(self.attempts.values(), key=lambda attempt: attempt.start):
             if attempt.cause == "running":
                 attempt.note_end({"cause": "running" if now else "unfinished", "time": self.latest})
-            busy = lanes.setdefault(attempt.host, [])
-            attempt.lane = heapq.heappop(busy)[1] if busy and busy[0][0] <= attempt.start + _OVERLAP else len(busy)
+            busy, free = lanes.setdefault(attempt.host, ([], []))
+            while busy and busy[0][0] <= attempt.start + _OVERLAP:
+                heapq.heappush(free, heapq.heappop(busy)[1])
+            attempt.lane = heapq.heappop(free) if free else len(busy)
             heapq.heappush(busy, (attempt.end, attempt.lane))
 
     @property

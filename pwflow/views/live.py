@@ -60,4 +60,4 @@ class Live:
         finally:
             self._console.set_footer([])
         if tally.end and (lines := rule_lines(tally, width, height)):
-            self._console.say("\n".join(painter.paint(lines, width)))
+            self._console.say("\n".join(["", *painter.paint(lines, width)]))

@@ -90,7 +90,7 @@ def rule_lines(tally: Tally, width: int, room: int) -> list[Text]:
     digits = len(f"{max(rule.total for rule in rules):,}")
     notes = [_notes(rule.counts) for rule in rules]
     # Room is kept for the notes even while there are none, or the bars would jump.
-    free = width - (2 * digits + 4) - max(width // 4, *map(len, notes))
+    free = width - (2 * digits + 4) - max(width * 3 // 10, *map(len, notes))
     names = max(6, min(max(cell_len(show_name(rule.label)) for rule in rules), free * 2 // 3))
     lines = []
     for rule, note in zip(rules, notes, strict=True):
@@ -124,7 +124,7 @@ def _host_lines(tally: Tally, width: int, room: int) -> Iterator[Text]:
     for first in range(0, len(hosts), across):
         yield Text("  ").join(_host_cell(host, busy, names, figures) for host in hosts[first : first + across])
     if rest:
-        up = [host for host in rest if host.state == "up"]
+        up = [host for host in rest if host.is_working]
         cores = f"{sum(busy[host.name] for host in rest):,.0f}/{sum(host.cores for host in up):,} cores in use"
         down = f", {len(rest) - len(up):,} not up" * (len(up) < len(rest))
         yield Text(f"{count(len(rest), 'more host' if hosts else 'host')}: {cores}{down}")
@@ -135,7 +135,7 @@ def _load(host: Host, busy: dict[str, float]) -> str:
 
 
 def _host_cell(host: Host, busy: dict[str, float], names: int, figures: int) -> Text:
-    used = busy[host.name] if host.state == "up" else 0
+    used = busy[host.name] if host.is_working else 0
     bar = _bar([0, 0, used, 0, host.cores - used], _HOST_BAR)
     style = "red" if host.state in ("lost", "retired") else ""
     return Text.assemble(_fit(host.name, names), " ", bar, " ", (_load(host, busy).ljust(figures), style))
@@ -157,6 +157,8 @@ def _total_line(tally: Tally, now: float, left: float | None) -> Text:
     done = Text(f"{counts[DONE]:,}/{total:,} done", "bold")
     parts = [done, *([Text(f"{counts[FAILED]:,} failed", "red")] if counts[FAILED] else [])]
     parts += [Text(f"{counts[RUNNING]:,} running", "cyan"), Text(f"{show_duration(round(now - tally.began))} so far")]
+    if tally.queued_jobs:
+        parts.append(Text(f"{count(len(tally.queued_jobs), 'job')} queued", "yellow"))
     if tally.is_stopping:
         parts.append(Text("stopping", "yellow"))
     elif left is not None:

@@ -76,8 +76,9 @@ class Progress:
 
     def _say_unless_common(self, kind: object, text: str) -> None:
         self._alike[kind] += 1
-        if self._alike[kind] <= _MOST_ALIKE:
-            self._say(text + " (more like this are not shown)" * (self._alike[kind] == _MOST_ALIKE))
+        most = _REPORTS_A_GROUP if self._display else _MOST_ALIKE
+        if self._alike[kind] <= most:
+            self._say(text + " (more like this are not shown)" * (self._alike[kind] == most))
 
     def _on_planned(self, event: Event) -> None:
         self._name_hosts = event["hosts"] != ["localhost"]

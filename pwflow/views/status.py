@@ -126,6 +126,7 @@ class Status:
         return self.brief_data() | {
             "seconds_left": None if left is None else round(left, 1),
             "retries": tally.retries,
+            "queued_jobs": len(tally.queued_jobs),
             "input_bytes": tally.input_bytes,
             "local_bytes": tally.local_bytes,
             "rules": [

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 from pwflow.store.runlog import Event
 from pwflow.views.failure_groups import FailureGroups
 
 WAITING, RUNNING, DONE, FAILED, NOT_RUN, UP_TO_DATE = range(6)
 _MOST_WARNINGS = 20
+_MOST_INHERITED = 16
 
 
 class Rule:
@@ -32,15 +34,24 @@ class Host:
     def __init__(self, name: str) -> None:
         self.name = name
         self.state = "starting"
-        """Or up, lost, left or retired."""
+        """Or up, draining, left, lost or retired."""
         self.cause = ""
         self.cores = self.mem = 0
         self.done = self.failed = 0
+
+    @property
+    def is_working(self) -> bool:
+        return self.state in ("up", "draining")
 
 
 def hosts_of(started: Event) -> list[str]:
     hosts: list[str] = started.get("hosts") or [started["host"]]
     return hosts
+
+
+def _check_numbers(numbers: Iterable[int], end: int) -> None:
+    if max(numbers, default=0) >= end:
+        raise ValueError("no such task")
 
 
 class Tally:
@@ -53,7 +64,8 @@ class Tally:
         self.end: Event | None = None
         self.rules: dict[int | None, Rule] = {}
         self.hosts: dict[str, Host] = {}
-        self.allocations: dict[str, Event] = {}
+        self.queued_jobs: set[tuple[str, str]] = set()
+        """Batch jobs that were asked for and have not started, each with its pool."""
         self.running: dict[int, Event] = {}
         """The start of each attempt that has not ended, oldest first."""
         self.failures = FailureGroups()
@@ -133,6 +145,7 @@ class Tally:
     def _on_tasks(self, event: Event) -> None:
         if event["first"] != len(self.states):
             raise ValueError("tasks out of turn")
+        _check_numbers(chain.from_iterable(event["needs"]), len(self.states) + len(event["needs"]))
         rules = [None if rule is None else self.rules[rule] for rule in event["rules"]]
         expected = [ms if ms is None else ms / 1000 for ms in event.get("expected_ms") or [None] * len(rules)]
         self._add(rules, event["needs"], expected)
@@ -140,7 +153,12 @@ class Tally:
             rule.counts[WAITING] += 1
 
     def _on_task_grew(self, event: Event) -> None:
-        self.needs[event["node"]] = [*self.needs[event["node"]], *event["needs"]]
+        _check_numbers(event["needs"], len(self.states))
+        earlier = self.needs[event["node"]]
+        self.needs[event["node"]] = [*earlier, *event["needs"]]
+        # The tasks that it declared could not start before it was asked.
+        for number in range(len(self.needs) - event["added"], len(self.needs)):
+            self.needs[number] = list({*self.needs[number], *earlier[-_MOST_INHERITED:]})
 
     def _on_tasks_settled(self, event: Event) -> None:
         for key, state in (("up_to_date", UP_TO_DATE), ("abandoned", NOT_RUN)):
@@ -202,6 +220,24 @@ class Tally:
         host = self._host(event["host"])
         host.state, host.cause = "retired", f"{event['failures']} tasks in a row failed only there"
 
+    def _on_host_draining(self, event: Event) -> None:
+        host = self._host(event["host"])
+        if host.state == "up":
+            host.state, host.cause = "draining", event["cause"]
+
+    def _on_host_left(self, event: Event) -> None:
+        host = self._host(event["host"])
+        if host.state != "retired":
+            host.state, host.cause = "left", event["cause"]
+
+    def _on_job_submitted(self, event: Event) -> None:
+        self.queued_jobs.add((event["pool"], event["job"]))
+
+    def _on_job_started(self, event: Event) -> None:
+        self.queued_jobs.discard((event["pool"], event["job"]))
+
+    _on_job_ended = _on_job_started
+
     def _on_warning(self, event: Event) -> None:
         if len(self.warnings) < _MOST_WARNINGS:
             self.warnings.append(event["text"])
@@ -216,6 +252,7 @@ class Tally:
     def close(self) -> None:
         """The run is over, so what was waiting or running will not be done."""
         self.running.clear()
+        self.queued_jobs.clear()
         for rule in self.rules.values():
             rule.counts[NOT_RUN] += rule.counts[WAITING] + rule.counts[RUNNING]
             rule.counts[WAITING] = rule.counts[RUNNING] = 0

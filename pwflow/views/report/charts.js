@@ -36,7 +36,7 @@ function paintCells(run, rows, from, to) {
     run.start.forEach((start, i) => {
       if (start > to || start + run.took[i] < from || hasFailed(run, i) !== failures) return;
       const [left, right] = [start, start + run.took[i]].map((time) => Math.floor((time - from) / (to - from) * BINS));
-      cells[rows.of(i)].fill(i, Math.max(0, left), right - left > 4 ? right - 1 : Math.max(right, left + 1));
+      cells[rows.of(i)].fill(i, Math.max(0, left), right - left > 12 ? right - 1 : Math.max(right, left + 1));
     });
   }
   return cells;

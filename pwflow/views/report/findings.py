@@ -83,8 +83,8 @@ def _pace(run: Figures) -> Iterator[Finding]:
     elif len(run.all.done) >= 1000 and (run.all.median or 0) < 0.02:
         what = f"Half of the tasks took under {max(1, math.ceil((run.all.median or 0) * 1000))} ms."
         yield Finding(0.4, what, "Handing them out costs about as much. Do several in one task.", "rules")
-    elif run.busy < 0.5:
-        advice = "See the timeline for when. Planning, logins, limits, memory requests and narrow stages all do this."
+    else:
+        advice = "The timeline shows when. Logins, narrow stages, limits and memory requests all leave cores idle."
         yield Finding(0.3, f"The cores were idle for {1 - run.busy:.0%} of the run.", advice, "timeline")
 
 
@@ -104,7 +104,7 @@ def _cores(rule: Rule, sums: Sums, share: float) -> Iterator[Finding]:
     asked, used = sums.cores, sums.cores_used
     if asked is None or used is None or share < _SMALL_SHARE or sums.seconds < _LONG_ENOUGH * len(sums.attempts):
         return
-    what = f"{_name(rule)} asks for {asked:.3g} core{'s' * (asked != 1)} and uses {used:.1f}."
+    what = f"{_name(rule)} asks for {asked:.3g} core{'s' * (asked != 1)} and uses {max(used, 0.01):.{1 if used >= 0.1 else 2}f}."
     if asked >= 2 and used < 0.6 * asked:
         advice = f"Set cores={max(1, math.ceil(used - 0.1))}, or pass {{cores}} to its program."
         yield Finding(0.5 + share * (1 - used / asked), what, advice, "rules")
@@ -112,7 +112,7 @@ def _cores(rule: Rule, sums: Sums, share: float) -> Iterator[Finding]:
         advice = f"It slows its neighbours. Set cores={round(used)}, or pass {{cores}} to its program."
         yield Finding(0.3 + share / 2, what, advice, "rules")
     elif asked >= 1 and used < 0.25 and share > 0.25:
-        advice = "It mostly waits. Unless that is for a disk or a GPU, cores=0.25 would run more at once."
+        advice = "It mostly waits. Unless the host or its disk is overloaded, cores=0.25 runs more at once."
         yield Finding(share / 3, what, advice, "rules")
 
 
@@ -130,7 +130,7 @@ def _memory(rule: Rule, sums: Sums, share: float) -> Iterator[Finding]:
 
 
 def _straggler(rule: Rule, sums: Sums, run: Figures) -> Iterator[Finding]:
-    slowest, usual = sums.slowest, sums.median
+    slowest, usual = max(sums.done, key=lambda attempt: attempt.seconds, default=None), sums.median
     if slowest and usual and len(sums.done) >= 5 and slowest.seconds > max(5 * usual, 1, 0.15 * run.history.seconds):
         what = f"{show_name(slowest.task)} took {show_duration(slowest.seconds)} on {slowest.host}."
         advice = f"Its rule's median is {show_duration(usual)}. If that is its nature, a priority starts it early."

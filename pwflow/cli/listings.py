@@ -86,7 +86,7 @@ def explain(study: Study, preview: Preview, names: list[str]) -> Iterator[str]:
         named = (task for task in plan.targets if task.name == name)
         target = next(named, None) or plan.producers.get(key_of(name, plan.root))
         if target is None:
-            yield f"{show_name(name)}: {_without_task(key_of(name, plan.root), plan, preview)}"
+            yield f"{show_name(name)}: it is a source file, which no task makes"
             continue
         causes, seen, pending = [], {target}, [target]
         while pending:
@@ -100,13 +100,6 @@ def explain(study: Study, preview: Preview, names: list[str]) -> Iterator[str]:
         yield from (f"  {show_name(cause.name)}: {reasons[cause]}" for cause in causes[:_MOST_CAUSES])
         if len(causes) > _MOST_CAUSES:
             yield f"  and {len(causes) - _MOST_CAUSES:,} more; -n lists them all"
-
-
-def _without_task(key: str, plan: Plan, preview: Preview) -> str:
-    if key in plan.producers:
-        return "it is a source file, which no task makes"
-    hint = ", unless a `later` that cannot be expanded yet adds one" * bool(preview.unknown)
-    return "it was once made, but these targets have no task for it" + hint
 
 
 def target_names(registry: Registry, plan: Callable[[], Plan]) -> Iterator[str]:

@@ -139,7 +139,7 @@ class Progress:
     def _on_host_up(self, event: Event) -> None:
         if event["again"]:
             self._say(f"{event['host']} answers, and joins the run")
-        if not event["shared"]:
+        if not (event["shared"] or event.get("staged")):
             folder = show_name(event["workdir"])
             self._say(
                 f"warning: {folder} on {event['host']} is not the master's working folder", ("apart", event["host"])

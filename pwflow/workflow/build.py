@@ -39,6 +39,9 @@ class Build:
         self.actions = study.actions
         self.freshness = study.freshness
         self.stock = study.freshness.stock
+        for name in self.plan.sought:
+            if key_of(name, self.plan.root) not in self.records.done:
+                say(f"no task makes {name} yet, so each `later` is asked for it in turn")
         # Only bash can run an exported function, or what the file in BASH_ENV defines.
         self.shell_functions = {name[10:-2] for name in os.environ if name.startswith("BASH_FUNC_")}
         self.always_bash = bool(os.environ.get("BASH_ENV"))

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from pwflow.errors import Place, PwflowError, show_place
 from pwflow.hosts.choice import cluster_for
 from pwflow.settings import Settings
-from pwflow.store.folder import FOLDER, StateFolder, cannot_write
-from pwflow.store.runlog import RunLog
+from pwflow.store.folder import StateFolder
 from pwflow.units import count, show_duration
 from pwflow.views.console import Console
 from pwflow.views.planning import Planning
@@ -90,10 +89,7 @@ class Run:
         patience = None
         try:
             with StateFolder(self._settings.heartbeat, lambda text: self._console.say("pwflow: " + text)) as folder:
-                try:
-                    self._log = RunLog(FOLDER, folder.run, self._settings.keep_runs)
-                except OSError as error:
-                    raise cannot_write(error) from None
+                self._log = folder.open_log(self._settings.keep_runs)
                 try:
                     return self._build(plan, forcing, folder)
                 finally:

@@ -81,7 +81,10 @@ def _is_makefile(path: str, speaks_as_make: bool) -> bool:
 
 def _is_python(content: bytes) -> bool:
     """`all: a` and `x = 1` are Python too, but declare nothing."""
-    if re.search(rb"(?m)^\s*@?(\w+\.)?(file|rule|task)\(.*['\"]|^(from \S+ )?import \w", content) and b"$(" not in content:
+    if (
+        re.search(rb"(?m)^\s*@?(\w+\.)?(file|rule|task)\(.*['\"]|^(from \S+ )?import \w", content)
+        and b"$(" not in content
+    ):
         return True
     import ast
 

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from functools import partial
 
 from pwflow.cli.arguments import OPTIONS, WITH_VALUE, Request, parse_arguments
 from pwflow.cli.config import DEFAULT, load_settings
 from pwflow.errors import PwflowError
+from pwflow.hosts.choice import cluster_for
 from pwflow.makefile.context import Context, Dispatch
 from pwflow.makefile.options import Options
 from pwflow.makefile.session import make
 from pwflow.makefile.text import from_system, to_system
 from pwflow.makefile.voice import Stop, Voice
+from pwflow.remote.machine import is_nested, job_id, usable_cores
 from pwflow.settings import Settings, names_hosts_file
 
 _FAILED = 2
@@ -23,10 +26,11 @@ _NEEDS_THE_MAKEFILE = ("run", "tasks", "prerequisites", "why", "graph", "clean")
 
 def run_make(program: str, argv: list[str], elsewise: Callable[[Request], int]) -> int:
     """`elsewise` serves the requests that have nothing to do with the Makefile."""
-    level = int(re.match("[0-9]{0,9}", os.environ.get("MAKELEVEL", ""))[0] or 0)  # type: ignore[index]
+    digits = re.match("[0-9]{1,9}", os.environ.get("MAKELEVEL", ""))
+    level = int(digits[0]) if digits else 0
     name = from_system(os.path.basename(program))
     if name == "__main__.py":
-        name, program = "pwflow", f"{__import__('sys').executable} -m pwflow"
+        name, program = "pwflow", f"{sys.executable} -m pwflow"
     voice, options = Voice(name, level), Options()
     try:
         request, has_own_jobs = _parse(options, argv)
@@ -45,13 +49,13 @@ def run_make(program: str, argv: list[str], elsewise: Callable[[Request], int]) 
             return _FAILED
     if request.mode not in _NEEDS_THE_MAKEFILE:
         return elsewise(request)
-    settings = _settings(request, options, has_own_jobs, is_nested=bool(level))
+    settings = _settings(request, options, has_own_jobs, is_submake=bool(level))
     dispatch = _dispatch(settings, options, has_own_jobs) if request.mode == "run" else None
     context = Context(from_system(program), level, voice, options, settings, dispatch)
     if request.mode != "run":
         from pwflow.cli.make_listings import look_at
 
-        options.silent = options.no_print_directory = True
+        options.goals += map(from_system, request.why)
         return make(context, options, partial(look_at, request))
     context.settle_directory(options)
     context.join_jobserver(options, has_own_jobs)
@@ -87,16 +91,16 @@ def _parse(options: Options, argv: list[str]) -> tuple[Request, bool]:
     return request, has_own_jobs
 
 
-def _settings(request: Request, options: Options, has_own_jobs: bool, is_nested: bool) -> Settings:
+def _settings(request: Request, options: Options, has_own_jobs: bool, is_submake: bool) -> Settings:
     """Where `pwflow.yml` and the flags are silent, make's ways hold."""
     settings, origins = load_settings(request.flags)
     if origins["failed_target"] == DEFAULT:
         settings = settings._replace(failed_target="leave")
-    if "hosts" not in request.flags and (has_own_jobs or is_nested):
+    if "hosts" not in request.flags and (has_own_jobs or is_submake):
         settings = settings._replace(hosts=None)
-    elif options.jobs is None and not is_nested:
+    elif options.jobs is None and not is_submake:
         options.jobs = settings.jobs
-    if settings.file and not options.files and not is_nested:
+    if settings.file and not options.files and not is_submake:
         options.files.append(from_system(settings.file))
     options.keep_going |= settings.on_failure == "continue"
     options.silent |= settings.silent
@@ -104,10 +108,15 @@ def _settings(request: Request, options: Options, has_own_jobs: bool, is_nested:
 
 
 def _dispatch(settings: Settings, options: Options, has_own_jobs: bool) -> Dispatch | None:
-    if settings.hosts is None:
+    takes_allocation = has_own_jobs and options.jobs == 0 and job_id() and not is_nested()
+    if not (settings.hosts or takes_allocation or (settings.listen and "MAKELEVEL" not in os.environ)):
         return None
-    from pwflow.dispatching.serving import prepare
+    from pwflow.dispatching.serving import check_cluster, serve
 
-    dispatch = prepare(settings, list(map(to_system, options.goals)))
-    options.jobs = max(2, len(os.sched_getaffinity(0)))  # for what recursive commands do on this machine
-    return None if options.dry or options.touch or options.question else dispatch
+    cluster = cluster_for(settings._replace(jobs=None if takes_allocation or settings.hosts else options.jobs or 1))
+    check_cluster(cluster, settings)
+    if options.dry or options.touch or options.question:
+        options.jobs = None
+        return None
+    options.jobs = max(2, usable_cores())  # for what recursive commands do on this machine
+    return partial(serve, cluster, settings, list(map(to_system, options.goals)))

@@ -32,7 +32,9 @@ class Build:
         jobs = Jobs(database, loaded.expander, loaded.scopes, context.level)
         self.remaker = Remaker(database, files, jobs, voice, context.unfinished)
         self.remaker.before_complaint = self._name_missing_makefile
-        self.updater = Updater(database, files, Search(database, files, loaded.scopes, loaded.expander), self.remaker, voice)
+        self.updater = Updater(
+            database, files, Search(database, files, loaded.scopes, loaded.expander), self.remaker, voice
+        )
         self._unread: dict[Goal, Makefile] = {}
         for name in loaded.options.old_files:
             old = self._named(name)
@@ -57,12 +59,14 @@ class Build:
         for makefile in reversed(self._loaded.reader.makefiles):
             target = self._database.enter(makefile.name)
             if not any(entry.recipe and not entry.edges for entry in target.entries or ()):  # it would always run
-                makefiles[Goal(target, makefile.optional)] = makefile
-        self._unread = {goal: makefile for goal, makefile in makefiles.items() if makefile.problem and makefile.named_at}
+                makefiles[Goal(target, False, makefile.optional)] = makefile
+        self._unread = {
+            goal: makefile for goal, makefile in makefiles.items() if makefile.problem and makefile.named_at
+        }
         before = {goal: self._files.mtime_at(goal.target.name) for goal in makefiles}
         is_pretending = for_goals.dry or for_goals.touch or for_goals.question
-        self._walk([goal for goal in makefiles if is_pretending and goal.target.is_goal], for_goals, announce=False)
-        self._walk(list(makefiles), real, announce=False)
+        self._walk([goal for goal in makefiles if is_pretending and goal.target.is_goal], for_goals)
+        self._walk(list(makefiles), real)
         has_changed = False
         for goal in makefiles:
             target = goal.target.alias or goal.target
@@ -76,17 +80,26 @@ class Build:
         return has_changed
 
     def goals(self) -> list[Target]:
-        return [self._named(name) for name in self._options.goals] or [self._database.enter(self._loaded.default_goal())]
+        return [self._named(name) for name in self._options.goals] or [
+            self._database.enter(self._loaded.default_goal())
+        ]
 
     def make_goals(self) -> int:
-        self._walk([Goal(target) for target in self.goals()], self._options, announce=True)
+        self._walk([Goal(target) for target in self.goals()], self._options)
         if self.updater.saw_future:
             self._voice.complain("warning:  Clock skew detected.  Your build may be incomplete.")
         return self.remaker.status
 
-    def _walk(self, goals: list[Goal], options: Options, announce: bool) -> None:
+    def rehearse(self) -> dict[Target, str]:
+        """The targets whose recipes would run, each with the reason. No recipe is expanded."""
+        reasons: dict[Target, str] = {}
+        self.remaker.rehearsed = reasons
+        self._walk([Goal(target, is_announced=False) for target in self.goals()], self._options)
+        return reasons
+
+    def _walk(self, goals: list[Goal], options: Options) -> None:
         presets.define_flags(self._loaded.variables, options, all_of_them=True)
-        walk = Walk(goals, lambda goal: self._reach(goal, announce), self.updater.update)
+        walk = Walk(goals, self._reach, self.updater.update)
         self.remaker.walk, self.remaker.options = walk, options
         if job := walk.next_job():
             from pwflow.makefile.running.runner import Runner
@@ -95,10 +108,10 @@ class Build:
             runner.run(walk, job)
             if runner.is_aborted:
                 raise Aborted
-        if walk.is_stopped and not announce and not options.question:
+        if walk.is_stopped and not goals[0].is_announced and not options.question:
             raise Aborted
 
-    def _reach(self, goal: Goal, announce: bool) -> Steps:
+    def _reach(self, goal: Goal) -> Steps:
         target = goal.target = self.updater.examine(goal.target) if goal.target.state == UNVISITED else goal.target
         target = target.alias or target
         if target.failed_quietly:
@@ -107,9 +120,11 @@ class Build:
             yield target
         yield [target]
         is_silent = self._options.silent or self._database.all_silent or self._options.question
-        if announce and not (goal.has_run_commands or target.failed or is_silent):
+        if goal.is_announced and not (goal.has_run_commands or target.failed or is_silent):
             is_file = target.recipe and not target.phony
-            self._voice.remark(f"'{target.path}' is up to date." if is_file else f"Nothing to be done for '{target.path}'.")
+            self._voice.remark(
+                f"'{target.path}' is up to date." if is_file else f"Nothing to be done for '{target.path}'."
+            )
 
     def _name_missing_makefile(self, job: Job | None = None) -> None:
         """That an included file is missing is worth saying only once it cannot be made."""

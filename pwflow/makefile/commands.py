@@ -21,8 +21,9 @@ _SHELL_WORDS = frozenset(
     ". : alias bg break case cd command continue eval exec exit export fc fg for getopts hash if jobs login logout "
     "read readonly return set shift test times trap type ulimit umask unalias unset wait while".split()
 )
-_is_plain = re.compile(r"""[^#;"*?\[\]&|<>(){}$`^~!'\\\n\r\f\v]*""").fullmatch
-_piece = re.compile(r"""([ \t]+)|'([^']*)'|\\(.?)|([^#;"*?\[\]&|<>(){}$`^~!'\\\n \t]+)""", re.DOTALL).match
+_SPECIAL = r"""#;"*?\[\]&|<>(){}$`^~!"""
+_is_plain = re.compile(rf"[^{_SPECIAL}'\\\n\r\f\v]*").fullmatch
+_piece = re.compile(rf"([ \t]+)|'([^']*)'|\\(.?)|([^{_SPECIAL}'\\\n \t]+)", re.DOTALL).match
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -37,9 +38,9 @@ class Shell(NamedTuple):
 
     def running(self, script: str) -> list[str]:
         """The argument list that has this shell run the script."""
-        start = f"{self.program} {self.flags}"
-        words = _words(re.sub(r"""[#;"*?\[\]&|<>(){}$`^~!]""", r"\\\g<0>", start))
-        return [*(start.split() if words is None else words), script]
+        start = re.sub(f"[{_SPECIAL}]", r"\\\g<0>", self.program) + " " + self.flags
+        words = _words(start)
+        return [STANDARD_SHELL, "-c", start + ' "$0"', script] if words is None else [*words, script]
 
 
 def arguments_for(line: str, shell: Shell) -> list[str]:

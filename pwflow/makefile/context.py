@@ -67,7 +67,7 @@ class Context:
                 self.voice.complain("warning: jobserver unavailable: using -j1.  Add '+' to parent make rule.")
                 options.jobs = 1
         self._jobs = options.jobs
-        options.jobserver = self.jobserver and self.jobserver.auth
+        options.jobserver = self.jobserver.auth if self.jobserver else None
 
     def settle_jobs(self, options: Options) -> None:
         """Once the makefiles have had their say about -j."""
@@ -77,7 +77,7 @@ class Context:
         if self.jobserver is None and options.jobs not in (None, 0, 1):
             self.jobserver = Jobserver.create(options.jobs or 0)
         self._jobs = options.jobs
-        options.jobserver = self.jobserver and self.jobserver.auth
+        options.jobserver = self.jobserver.auth if self.jobserver else None
         self.history.cores = (os.cpu_count() or 1) if options.jobs == 0 else options.jobs or 1
 
     def link(self, loop: Loop, on_end: Ended) -> Link:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pwflow.makefile import presets
+from pwflow.makefile.building.held_output import HeldOutput
 from pwflow.makefile.context import Context
 from pwflow.makefile.language.control_functions import CONTROL_FUNCTIONS
 from pwflow.makefile.language.expansion import Expander
@@ -18,7 +21,7 @@ from pwflow.makefile.rules import builtin
 from pwflow.makefile.rules.closing import close
 from pwflow.makefile.rules.database import Database
 from pwflow.makefile.rules.scopes import Scopes
-from pwflow.makefile.voice import Stop
+from pwflow.makefile.voice import Stop, Voice
 
 _FUNCTIONS = TEXT_FUNCTIONS | CONTROL_FUNCTIONS | SYSTEM_FUNCTIONS
 _SYSTEM_FOLDERS = ("/usr/local/include", "/usr/include")
@@ -48,7 +51,8 @@ class Loaded:
         presets.define_builtins(variables, options)
         if not options.no_rules:
             builtin.add_suffix_rules(database)
-        self._read(standard_input)
+        with _output_in_one_piece(context.voice, options):
+            self._read(standard_input)
         self._take_flags_from_makefiles(context)
         close(database, expander, self.scopes, builtin_rules=not options.no_rules)
 
@@ -87,6 +91,7 @@ class Loaded:
             suffixes = self.database.enter(".SUFFIXES")
             suffixes.edges = suffixes.edges if suffixes.is_target else []
         context.settle_directory(options)
+        context.voice.announces_each_piece = options.holds_output and options.output_sync != "recurse"
 
     def default_goal(self) -> str:
         names = split_names(self.expander.value(".DEFAULT_GOAL"), wildcards=False)
@@ -99,3 +104,16 @@ class Loaded:
             has_makefile = self.expander.value("MAKEFILE_LIST")
             raise Stop("No targets" if has_makefile else "No targets specified and no makefile found")
         return names[0]
+
+
+@contextmanager
+def _output_in_one_piece(voice: Voice, options: Options) -> Iterator[None]:
+    held = HeldOutput() if options.output_sync in ("line", "target") else None
+    if held:
+        voice.streams, voice.announces_each_piece = held.streams, True
+    try:
+        yield
+    finally:
+        if held:
+            voice.streams = (1, 2)
+            held.release(voice)

@@ -74,6 +74,10 @@ class Options:
         self.assignments: list[str] = []
         self.goals: list[str] = []
 
+    @property
+    def holds_output(self) -> bool:
+        return self.output_sync not in (None, "none") and self.jobs not in (None, 1)
+
     def copy(self) -> Options:
         other = Options()
         vars(other).update({name: value[:] if type(value) is list else value for name, value in vars(self).items()})
@@ -125,9 +129,7 @@ class Options:
 
     def as_flags(self, all_of_them: bool) -> tuple[str, str]:
         """For MAKEFLAGS: the letters, and the other options. Those with a value count once the makefiles are read."""
-        switches = [
-            (words.split()[0], getattr(self, name, False)) for name, words, takes in _FLAGS if takes == _NONE
-        ]
+        switches = [(words.split()[0], getattr(self, name, False)) for name, words, takes in _FLAGS if takes == _NONE]
         letters = "".join(word for word, is_on in switches if is_on and len(word) == 1 and word not in "hv")
         others = []
         if all_of_them:

@@ -30,9 +30,9 @@ _OVERRIDES, _EVALUATIONS = "-*-command-variables-*-", "-*-eval-flags-*-"
 
 def define_presets(variables: Variables, program: str, level: int, restarts: int, include_folders: list[str]) -> None:
     define = variables.define
-    for name, value in os.environb.items():
-        if name:
-            define(decode(name), decode(value), ENVIRONMENT, recursive=True).export = name != b"SHELL"
+    for key, value in os.environb.items():
+        if key:
+            define(decode(key), decode(value), ENVIRONMENT, recursive=True).export = key != b"SHELL"
     system = os.uname()
     for default in (
         (".VARIABLES", ""),
@@ -101,7 +101,7 @@ def define_flags(variables: Variables, options: Options, all_of_them: bool) -> N
     if _EVALUATIONS in variables.table:
         others += f" $({_EVALUATIONS})"
     overrides = variables.table.get("MAKEOVERRIDES")
-    if all_of_them and overrides and _OVERRIDES in variables.table:
+    if all_of_them and overrides and overrides.value:
         others += " -- $(MAKEOVERRIDES)"
     origin = ENVIRONMENT_OVERRIDE if options.environment_overrides else FILE
     flags = variables.define("MAKEFLAGS", letters + others, origin, recursive=True)

@@ -24,11 +24,13 @@ class Voice:
         """Where standard output and error go for now: a job whose output is held back has files of its own."""
         self.directory: str | None = None
         """To be announced before the first output."""
+        self.announces_each_piece = False
+        """Under -O the directory is named around each piece of output instead."""
         self.lost_output = False
         self.has_entered = False
 
     def enter(self) -> None:
-        if self.directory and not self.has_entered and self.streams == (1, 2):
+        if self.directory and not (self.has_entered or self.announces_each_piece):
             self.has_entered = True
             self.announce("Entering", self.directory)
 

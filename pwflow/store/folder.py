@@ -12,6 +12,7 @@ from pwflow.remote.protocol import LOST_BEATS, to_json
 from pwflow.store.journal import RUN, Journal
 from pwflow.store.lock import Lock, machine_id
 from pwflow.store.records import Records, Unfinished
+from pwflow.store.runlog import RunLog
 
 FOLDER = ".pwflow"
 LISTS = os.path.join(FOLDER, "lists")
@@ -103,6 +104,12 @@ class StateFolder:
         if attempt.state != "started" or left <= 0 or (not attempt.host and attempt.run in self._ran_here):
             return None
         return attempt.host, left
+
+    def open_log(self, keep: int) -> RunLog:
+        try:
+            return RunLog(FOLDER, self.run, keep)
+        except OSError as error:
+            raise cannot_write(error) from None
 
     def open_run(self) -> None:
         self.journal.put(RUN, self.run, to_json({"heartbeat": self._heartbeat, "machine": machine_id()}))

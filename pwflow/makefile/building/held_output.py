@@ -10,12 +10,13 @@ from pwflow.makefile.voice import Voice
 
 
 class HeldOutput:
-    def __init__(self, announces_directory: bool) -> None:
+    def __init__(self) -> None:
         import tempfile
 
-        self._announces = announces_directory
         # Where both streams lead to one place, their lines keep their order.
-        self._files = [tempfile.TemporaryFile("a+b", buffering=0) for _ in range(1 if os.path.sameopenfile(1, 2) else 2)]
+        self._files = [
+            tempfile.TemporaryFile("a+b", buffering=0) for _ in range(1 if os.path.sameopenfile(1, 2) else 2)
+        ]
         for file in self._files:
             fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
         self.streams = self._files[0].fileno(), self._files[-1].fileno()
@@ -23,7 +24,7 @@ class HeldOutput:
     def release(self, voice: Voice) -> None:
         if not any(os.fstat(fd).st_size for fd in self.streams):
             return
-        directory = voice.directory if self._announces else None
+        directory = voice.directory if voice.announces_each_piece else None
         _lock(fcntl.LOCK_EX)
         if directory:
             voice.announce("Entering", directory)

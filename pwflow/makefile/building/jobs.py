@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-from pwflow.errors import Place
+from pwflow.errors import Place, show_place
 from pwflow.makefile.building.exports import Environment, Exports
 from pwflow.makefile.building.held_output import HeldOutput
 from pwflow.makefile.commands import STANDARD_SHELL, arguments_for
@@ -16,7 +16,7 @@ from pwflow.makefile.options import Options
 from pwflow.makefile.reading.lines import logical_lines
 from pwflow.makefile.rules.database import Database
 from pwflow.makefile.rules.scopes import Automatic, Scopes
-from pwflow.makefile.rules.targets import Recipe, Target
+from pwflow.makefile.rules.targets import BUILT_IN, Recipe, Target
 from pwflow.makefile.text import after_reference
 
 _PREFIXES = " \t@-+"
@@ -32,13 +32,13 @@ class Command(NamedTuple):
     place: Place | None
 
     def describe(self, target: str) -> str:
-        return f"[{f'{self.place[0]}:{self.place[1]}' if self.place else '<builtin>'}: {target}]"
+        return f"[{show_place(self.place or BUILT_IN)}: {target}]"
 
 
 class Job:
     held: HeldOutput | None = None
     environment: Environment
-    runs_make = False
+    runs_make = is_all_recursive = False
     has_more = False
     """-n, -t or -q keeps some of its commands from running."""
     is_optional = False
@@ -49,7 +49,7 @@ class Job:
     def __init__(self, target: Target, recipe: Recipe, reason: str) -> None:
         self.target = target
         self.properties = (target.entry_of or target).properties or recipe.properties
-        self.place = recipe.place
+        self.place = recipe.place or BUILT_IN
         self.reason = reason
         self.commands: list[Command] = []
 
@@ -78,8 +78,10 @@ class Jobs:
                 expander.place = recipe.place_of(number)
                 expanded.append(expander.expand(_joined_in_references(line) if "\\\n" in line else line))
             if options.trace or options.debug:
-                file, number = recipe.place or ("<builtin>", 0)
-                expander.voice.print(f"{file}{f':{number}' * bool(number)}: {job.reason}")
+                expander.voice.print(f"{show_place(recipe.place or BUILT_IN)}: {_traced(target, newer)}")
+            job.is_all_recursive = all(
+                is_recursive(a) or "+" in _prefixes(b) for a, b in zip(lines, expanded, strict=True)
+            )
             for number, (line, text) in enumerate(zip(lines, expanded, strict=True)):
                 if not (options.question and job.has_more):
                     self._add_commands(job, line, text, recipe.place_of(number), options)
@@ -122,6 +124,12 @@ class Jobs:
             is_shown = options.dry or options.trace or not is_silent
             may_fail = "-" in prefixes or options.ignore_errors or database.all_ignore_errors or target.ignores_errors
             job.commands.append(Command(text if is_shown else None, argv, may_fail, recursive, place))
+
+
+def _traced(target: Target, newer: list[Target]) -> str:
+    if not newer:
+        return f"target '{target.name}' does not exist"
+    return f"update target '{target.name}' due to: " + " ".join(dict.fromkeys([need.path for need in newer]))
 
 
 def names_make(line: str) -> bool:

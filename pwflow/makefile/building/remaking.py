@@ -25,6 +25,8 @@ class Remaker:
     options: Options
     """Those that hold for the present goal."""
     before_complaint: Callable[[], object]
+    rehearsed: dict[Target, str] | None = None
+    """If set, it gets the reasons, and nothing is done."""
 
     def __init__(self, database: Database, files: Files, jobs: Jobs, voice: Voice, unfinished: Unfinished) -> None:
         self._database = database
@@ -42,7 +44,10 @@ class Remaker:
     def remake(self, target: Target, newer: list[Target]) -> Steps:
         before, target.path = target.mtime, target.name
         target.was_made = True
-        if target.recipe:
+        if target.recipe and self.rehearsed is not None:
+            self.rehearsed[target.entry_of or target] = self._explain(target, newer)
+            target.mtime = NEWEST
+        elif target.recipe:
             yield from self._follow(target, target.recipe, newer)
         elif not target.is_target:
             self._no_rule(target, target.parent)
@@ -50,16 +55,25 @@ class Remaker:
             target.mtime = self._files.mtime_at(target.path)
         target.changed = target.mtime != before
 
+    def _explain(self, target: Target, newer: list[Target]) -> str:
+        if target.phony or target.mtime == MISSING:
+            return "it is phony" if target.phony else "it is missing"
+        if self.is_forced(target):
+            return "-B was given" if self.options.always_make else "its last recipe did not finish"
+        if not newer:
+            return "its rule always applies"
+        return f"{newer[0].path}{f' and {len(newer) - 1} more' * (len(newer) > 1)} changed"
+
     def _follow(self, target: Target, recipe: Recipe, newer: list[Target]) -> Steps:
         options, goal = self.options, self.walk.goal
-        job = Job(target, recipe, _reason(target, newer))
+        job = Job(target, recipe, self._explain(target, newer))
         job.is_optional = goal.is_optional
         for made in (target, *(target.siblings or ())):
             made.maker = made.maker if made is target else made.maker or target
             if made.intermediate:
                 self.intermediates[made] = None
-        if options.output_sync not in (None, "none") and options.jobs not in (None, 1):
-            job.held = HeldOutput(announces_directory=options.output_sync != "recurse")
+        if options.holds_output:
+            job.held = HeldOutput()
         if not options.touch or any(map(is_recursive, recipe.lines)):
             self._jobs.expand(job, recipe, newer, options)
         goal.has_run_commands |= bool(job.commands)
@@ -67,7 +81,7 @@ class Remaker:
             yield job
         else:
             self._echo(job)
-        is_pretended = not all(map(is_recursive, recipe.lines)) and (options.dry or options.touch or options.question)
+        is_pretended = not job.is_all_recursive and (options.dry or options.touch or options.question)
         if not job.succeeded or (options.question and job.has_more):
             self._fail(target, OUT_OF_DATE if job.succeeded else FAILED)
         elif options.touch and is_pretended and not options.question and not target.phony:
@@ -117,7 +131,7 @@ class Remaker:
         options = self.options
         target.failed, target.failed_quietly = True, self.walk.goal.is_optional
         is_goal = (target.entry_of or target) is self.walk.goal.target
-        if is_goal and options.keep_going and not (options.dry or options.question or target.failed_quietly):
+        if is_goal and options.keep_going and not (options.dry or options.question) and self.walk.goal.is_announced:
             self._voice.complain(f"Target '{target.name}' not remade because of errors.")
 
     def recall_failure(self, target: Target, parent: Target | None) -> None:
@@ -140,9 +154,3 @@ class Remaker:
                 raise Stop(text)
             self._voice.complain(f"*** {text}.")
         self._fail(target, FAILED)
-
-
-def _reason(target: Target, newer: list[Target]) -> str:
-    if not newer:
-        return f"target '{target.name}' does not exist"
-    return f"update target '{target.name}' due to: " + " ".join(dict.fromkeys([need.path for need in newer]))

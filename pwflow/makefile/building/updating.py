@@ -80,7 +80,8 @@ class Updater:
     def _update_entries(self, head: Target, entries: list[Target]) -> Steps:
         """Each double-colon rule judges by the file as it was before any of them ran."""
         for entry in entries:
-            entry.mtime, entry.path, entry.parent = head.mtime, head.path, head.parent
+            if not entry.maker:
+                entry.mtime, entry.path, entry.parent = head.mtime, head.path, head.parent
             if self.examine(entry).state == UNVISITED:
                 head.is_open = True
                 yield entry
@@ -115,7 +116,7 @@ class Updater:
             yield busy
         if target.maker:
             yield [target.maker]
-            target.failed = target.maker.failed
+            target.failed, target.was_made = target.maker.failed, True
         elif any(need.failed for need, _ in needs):
             remaker.give_up(target)
         elif is_stale or (target.entry_of and not target.edges):

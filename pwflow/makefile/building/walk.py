@@ -19,8 +19,10 @@ Steps = Iterator[Target | list[Target] | Job]
 class Goal:
     has_run_commands = False
 
-    def __init__(self, target: Target, is_optional: bool = False) -> None:
+    def __init__(self, target: Target, is_announced: bool = True, is_optional: bool = False) -> None:
+        """A makefile is not announced as up to date, or as not remade. If it is optional, nor are its errors."""
         self.target = target
+        self.is_announced = is_announced
         self.is_optional = is_optional
 
 

@@ -83,7 +83,8 @@ def assign(expander: Expander, assignment: Assignment, place: Place | None, tabl
             value = f"{earlier.value} {value}" if earlier.value else value
     if variable is None:
         variable = expander.variables.define(name, value, origin, recursive, place, table)
-        variable.appends = appends
+        if variable.origin == origin:
+            variable.appends = appends
     if export:
         variable.export = True
         expander.variables.edition += 1

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pwflow.makefile.text import CLOSER, SPACE, closing
 
 REFERENCE, COMPUTED, CALL, MISTAKE = range(4)
-"""With a name; with text that has to be expanded, or holds a substitution; with a name and arguments; with a message."""
+"""They hold a name; text that has references or a substitution; a name and arguments; and a message."""
 
 Piece = str | tuple[int, Any]
 

@@ -94,7 +94,7 @@ class OpenRule:
         for target in made if self._grouped else ():
             if target.siblings:
                 self._complain(f"warning: overriding group membership for target '{target.name}'", self._recipe)
-            target.siblings = [other.entry_of or other for other in made if other is not target]
+            target.siblings = [other for other in made if other is not target]
 
     def _record_pattern_rule(self, patterns: list[Pattern], needs: list[tuple[str, int]]) -> None:
         targets = [(before, after) for before, after in patterns if after is not None]

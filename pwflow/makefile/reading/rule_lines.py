@@ -91,7 +91,7 @@ def _assign_for(reader: Reader, targets: list[str], assignment: Assignment) -> N
         if after is None:
             target = database.enter(before)
             target.variables = table = target.variables or {}
-            expander.scope = Scope(table, expander.variables.scope, inherits=True)
+            expander.scope = Scope(table, outer, inherits=True)
         try:
             own = _unless_overridden(reader, assignment._replace(name=name_of(expander, assignment.name)))
             if after is None:

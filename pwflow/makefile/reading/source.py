@@ -129,7 +129,8 @@ class Source:
             self._reader.recipe_prefix = variable.value[:1] or "\t"
 
     def _body_of_define(self) -> str:
-        body, depth = [], 0
+        body: list[str] = []
+        depth = 0
         for line, number in self._lines:
             line = joined(line, self._reader.database.posix)
             word, rest = ("", "") if line[:1] == self._reader.recipe_prefix else first_word(line)

@@ -54,7 +54,7 @@ VARIABLES = {
 }
 POSIX_VARIABLES = {
     ".SHELLFLAGS": "-ec",
-    "ARFLAGS": "-rvU",
+    "ARFLAGS": "-rv",
     "CC": "c99",
     "CFLAGS": "-O1",
     "FC": "fort77",

@@ -67,12 +67,12 @@ def _add_extra_prerequisites(database: Database, expander: Expander) -> None:
         return database.edges_to([(name, EXTRA) for name, _ in parse_needs(expander.expand(variable.value))])
 
     variable = expander.variables.table.get(".EXTRA_PREREQS")
-    common = edges_in(variable) if variable else []
+    database.extra_edges = edges_in(variable) if variable else []
     for target in list(database.targets.values()):
-        own = target.variables and target.variables.get(".EXTRA_PREREQS")
-        extra = edges_in(own) if own else common if target.is_target else None
-        if extra and (target, EXTRA) not in extra:
-            target.edges = target.edges + extra
+        if target.variables and ".EXTRA_PREREQS" in target.variables:
+            target.edges += [edge for edge in edges_in(target.variables[".EXTRA_PREREQS"]) if edge[0] is not target]
+        elif variable and target.is_target:
+            database.add_extra_edges(target)
 
 
 def _convert_suffix_rules(database: Database, expander: Expander) -> None:

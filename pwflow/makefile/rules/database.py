@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pwflow.errors import Place
 from pwflow.makefile.language.assignments import Assignment
 from pwflow.makefile.names import split_names
-from pwflow.makefile.rules.targets import NORMAL, ORDER_ONLY, Edge, PatternRule, Target
+from pwflow.makefile.rules.targets import EXTRA, NORMAL, ORDER_ONLY, Edge, PatternRule, Target
 from pwflow.makefile.text import Pattern, find_unescaped
 
 
@@ -24,6 +24,8 @@ class Database:
         self.pattern_rules: dict[object, PatternRule] = {}
         self.pattern_variables: list[PatternVariable] = []
         self.search_paths: list[tuple[Pattern, list[str]]] = []
+        self.extra_edges: list[Edge] = []
+        """From the global .EXTRA_PREREQS."""
         self.is_closed = False
         """Building has begun, so no rule can be added."""
         self.posix = self.second_expansion = self.one_shell = False
@@ -38,6 +40,10 @@ class Database:
     def edges_to(self, needs: list[tuple[str, int]]) -> list[Edge]:
         known = self.targets.get
         return [(known(name) or self.enter(name), kind) for name, kind in needs]
+
+    def add_extra_edges(self, target: Target) -> None:
+        if (target, EXTRA) not in self.extra_edges and ".EXTRA_PREREQS" not in (target.variables or ()):
+            target.edges = target.edges + self.extra_edges
 
     def add_pattern_rule(self, rule: PatternRule, replace: bool) -> None:
         if replace:

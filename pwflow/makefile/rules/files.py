@@ -98,14 +98,15 @@ class Files:
         return date * SECOND if date > 0 else MISSING
 
     def _found_at(self, target: Target, path: str) -> int:
-        other = self._database.targets.get(path.removeprefix("./"))
-        if other is None or other is target:
+        targets = self._database.targets
+        if path in targets:
+            self._merge(target, targets[path])
+        else:
             target.path = path
             if path.removesuffix("/" + target.name) in self._stay_in:
                 target.name = path  # it is remade where it was found
-            return self.mtime_at(path)
-        self._merge(target, other)
-        return other.mtime if other.mtime in (OLDEST, NEWEST) else self.mtime_at(path)
+        assumed = targets.get(path.removeprefix("./"), target).mtime
+        return assumed if assumed in (OLDEST, NEWEST) else self.mtime_at(path)
 
     def _merge(self, target: Target, other: Target) -> None:
         if target.recipe and other.recipe and target.recipe is not other.recipe:

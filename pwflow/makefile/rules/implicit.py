@@ -13,6 +13,7 @@ from pwflow.makefile.rules.prospects import Option, Prospects
 from pwflow.makefile.rules.scopes import Automatic, Scopes
 from pwflow.makefile.rules.targets import NORMAL, ORDER_ONLY, PatternRule, Target
 from pwflow.makefile.text import SPACE, after_reference
+from pwflow.makefile.wildcards import is_wild, matching_paths
 
 _ANYTHING = ("", "")
 
@@ -96,9 +97,11 @@ class Search:
     def _needs(self, target: Target, fit: _Fit) -> list[tuple[str, int]]:
         if fit.rule.deferred is not None:
             return self._expand_again(target, fit, fit.rule.deferred)
-        return [
-            (fit.folder + name.replace("%", fit.stem, 1) if "%" in name else name, kind) for name, kind in fit.rule.needs
-        ]
+        needs = []
+        for text, kind in fit.rule.needs:
+            name = fit.folder + text.replace("%", fit.stem, 1) if "%" in text else text
+            needs += [(path, kind) for path in matching_paths(name) or [name]] if is_wild(text) else [(name, kind)]
+        return needs
 
     def _expand_again(self, target: Target, fit: _Fit, text: str) -> list[tuple[str, int]]:
         automatic = Automatic(self._database, target)
@@ -124,6 +127,8 @@ class Search:
             elif rule.terminal:
                 need.searched = True
         target.edges = edges + target.edges
+        if database.extra_edges and not target.is_target:
+            database.add_extra_edges(target)
         target.recipe, target.stem, target.label = rule.recipe, folder + stem, "%".join(pattern)
         target.is_target = True
         target.precious |= self._is_precious(pattern)

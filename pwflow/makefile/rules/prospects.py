@@ -12,6 +12,7 @@ from functools import cached_property
 from pwflow.makefile.rules.database import Database
 from pwflow.makefile.rules.files import Files
 from pwflow.makefile.rules.targets import PatternRule
+from pwflow.makefile.wildcards import is_wild
 
 Option = tuple[PatternRule, tuple[str, str]]
 """A rule with one of its target patterns."""
@@ -55,7 +56,7 @@ class Prospects:
         for need, _ in rule.needs:
             before, percent, after = need.partition("%")
             need_head, need_tail = folder + before + stem_head, stem_tail + after
-            if percent and not self._may_exist(need_head, need_tail):
+            if percent and not is_wild(need) and not self._may_exist(need_head, need_tail):
                 if rule.terminal or not self._may_be_made(need_head, need_tail, depth + 1):
                     return False
         return True

@@ -15,6 +15,8 @@ MISSING, OLDEST, NEWEST = -(1 << 100), -(1 << 99), 1 << 100
 
 UNVISITED, BUSY, FINISHED = range(3)
 
+BUILT_IN = ("<builtin>", 0)
+
 
 class Recipe(NamedTuple):
     lines: list[str]

@@ -66,11 +66,12 @@ class Children:
         self._go_on(child)
 
     def _go_on(self, child: Child) -> None:
-        for child.command in child.rest:
+        for command in child.rest:
+            child.command = command
             if self.is_interrupted or child.timed_out:
                 child.status = -signal.SIGTERM
                 break
-            if self._launch(child, child.command):
+            if self._launch(child, command):
                 return
             if child.status:
                 break

@@ -1,4 +1,4 @@
-"""The run log of a make whose jobs run on this machine. Only the outermost make keeps one, and only if it runs a job."""
+"""The run log of a make that runs its jobs itself. Only the outermost make keeps one, and only if it runs a job."""
 
 from __future__ import annotations
 
@@ -71,14 +71,14 @@ class History:
             self._ran += 1
             self._emit("attempt_ended", cause="ok", **details)
             return
-        place = to_system(show_place(child.command.place or ("<builtin>", 0)))
+        place = to_system(show_place(job.place))
         details |= {"again": again, "status": child.status, "place": place, "mem": 0, "advanced": False}
         details |= {"command": to_system(" ".join(child.command.argv))[:4000]}
         details |= {"timeout": job.properties.timeout if job.properties else None}
         cause = "cancelled" if is_cancelled else "timeout" if child.timed_out else "exit"
         self._emit("attempt_ended", cause=cause, **details)
         if not (again or is_cancelled):
-            self._failed.append(details["task"])
+            self._failed.append(to_system(job.target.name))
             self._emit("task_failed", task=details["task"], place=place, cause=None, optional=job.is_optional)
 
     def _identify(self, job: Job, number: int, attempt: int) -> dict[str, Any]:

@@ -84,9 +84,7 @@ class Link:
             id=self._count,
             name=self._path(target),
             label=to_system(target.label or "") or self._path(target),
-            place=[to_system(os.path.join(self._folder, job.place[0]).removeprefix("./")), job.place[1]]
-            if job.place
-            else ["<builtin>", 0],
+            place=[to_system(os.path.join(self._folder, job.place[0]).removeprefix("./")), job.place[1]],
             reason=to_system(job.reason),
             folder=to_system(self._folder),
             script=to_system(script_of(job, mark, self._voice.name, is_silent)),
@@ -94,7 +92,6 @@ class Link:
             reads=[self._path(need) for need in needs if not need.phony],
             needs=[self._numbers[need] for need in needs if need in self._numbers],
             properties=job.properties.words if job.properties else [],
-            optional=job.is_optional,
         )
         self._numbers.update(dict.fromkeys((target.entry_of or target, *(target.siblings or ())), self._count))
 

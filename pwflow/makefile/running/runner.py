@@ -47,7 +47,9 @@ class _Running:
 class Runner:
     """For one walk."""
 
-    def __init__(self, context: Context, options: Options, database: Database, before_complaint: Callable[[Job], object]) -> None:
+    def __init__(
+        self, context: Context, options: Options, database: Database, before_complaint: Callable[[Job], object]
+    ) -> None:
         self._context = context
         self._voice = context.voice
         self._settings = context.settings

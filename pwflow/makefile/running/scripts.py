@@ -11,10 +11,11 @@ from pwflow.store.unfinished import MARK
 # Whatever the job starts shares the cores that it was given.
 _JOBSERVER = """\
 exec 8<> <(:) 9>&8
-printf '%*s' "$((${PWFLOW_CORES:-1} - 1))" '' >&9
+printf '%*s' "$((${PWFLOW_CORES:-1} - 1))" '' | tr ' ' + >&9
 flags="-j${PWFLOW_CORES:-1} --jobserver-auth=8,9"
-case $MAKEFLAGS in *' -- '*) MAKEFLAGS="${MAKEFLAGS%% -- *} $flags -- ${MAKEFLAGS#* -- }" ;; *) MAKEFLAGS+=" $flags" ;; esac
-export MAKEFLAGS"""
+before=${MAKEFLAGS%% -- *}
+export MAKEFLAGS="$before $flags${MAKEFLAGS:${#before}}"\
+"""
 
 
 def script_of(job: Job, mark: str, speaker: str, is_silent: bool) -> str:

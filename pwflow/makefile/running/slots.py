@@ -79,7 +79,9 @@ class Slots:
             request.exclusive
             or (request.mem and self._mem + request.mem > self._memory)
             or (request.gpus and request.gpus > len(self._free_gpus))
-            or any(self._units[name] + units > self._limits[name] for name, units in request.uses if name in self._limits)
+            or any(
+                self._units[name] + units > self._limits[name] for name, units in request.uses if name in self._limits
+            )
         )
 
     def _present_load(self) -> float:

@@ -32,6 +32,7 @@ class Finding(NamedTuple):
 class _Collector:
     def __init__(self, cluster: Cluster) -> None:
         self._specs = cluster.hosts
+        self._is_staged = cluster.storage == "staged"
         self._began = time.monotonic()
         self.findings: dict[int, Finding] = {}
 
@@ -47,8 +48,8 @@ class _Collector:
             found_cores=hello["cores"],
             mem=mem,
             gpus=len(gpus),
-            workdir=hello["workdir"],
-            shared=hello["shared"],
+            workdir=hello["workdir"] + " (staged)" * (self._is_staged and not spec.is_local),
+            shared=hello["shared"] or self._is_staged,
             clock_offset=hello["clock"] - time.time(),
         )
 

@@ -109,6 +109,8 @@ class Roster:
         self.all_share_the_folder &= hello["shared"]
         again = self._causes.pop(host.name, None) is not None and index < self.listed
         details = {key: hello[key] for key in ("python", "workdir", "shared")}
+        if self.cluster.storage == "staged":
+            details["staged"] = True
         self.emit("host_up", host=host.name, cores=cores, mem=mem, gpus=len(gpus), again=again, **details)
         self.post(m.HostUp(host, cores, mem, gpus, self._ends.get(index, inf)))
         for callback in self.on_up:

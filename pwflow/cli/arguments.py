@@ -40,7 +40,17 @@ _GOES_WITH = {
     "compare": ("report",),
     "fold": ("graph",),
 }
-_MODES: tuple[str, ...] = ("question", "touch", "clean", "tasks", "prerequisites", "why", "check_hosts", "show_config")
+_MODES: tuple[str, ...] = (
+    "question",
+    "touch",
+    "clean",
+    "tasks",
+    "prerequisites",
+    "why",
+    "check_hosts",
+    "clear_mounts",
+    "show_config",
+)
 _MODES += (*LOOKING, "graph", "completion", "join", "drain")
 _PRESETS: dict[str, tuple[str, object]] = {
     "silent": ("silent", True),

@@ -86,6 +86,12 @@ def _dispatch(request: Request) -> int:
     if request.mode == "show_config":
         print(show_config(settings, origins), end="")
         return 0
+    if request.mode == "clear_mounts":
+        from pwflow.master.mounts import clear_mounts
+
+        lines, is_clear = clear_mounts(settings)
+        print(*lines, sep="\n")
+        return 0 if is_clear else _REFUSED
     if request.mode in ("check_hosts", "join", "drain"):
         from pwflow.cli import host_modes
 

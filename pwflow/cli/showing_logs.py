@@ -52,16 +52,18 @@ def _repetition(log: TaskLog) -> tuple[str, str]:
             host = "" if attempt["host"] == "localhost" else f" on {attempt['host']}"
             uses = "".join(f", with ${name} as it was" for name in variables_in(command))
             return f"To repeat attempt {attempt['attempt']} by hand{host}{uses}:", command
-    words = ["pwflow", "-j1", *_workflow_arguments(log.arguments), "--force", "--", log.task]
-    return "To run it again, alone and on this machine:", " ".join(map(quote, words))
+    words = ["pwflow", *_workflow_arguments(log.arguments), "--force", "--", log.task]
+    return "To run it again:", " ".join(map(quote, words))
 
 
 def _workflow_arguments(arguments: list[str]) -> list[str]:
-    """Those that say which workflow it is. A path that the log left out is no longer a word that parses."""
+    """Those that say which workflow it is, and where it runs. No path may hold the NULs that mark a hidden value."""
     try:
         request = parse_arguments([word.replace("\0", "\1") for word in arguments])
     except PwflowError:
         return []
     words = [f"{name}={value}" for name, value in request.params.items()]
     words += ["-f", str(request.flags["file"])] if "file" in request.flags else []
+    words += ["-F", str(request.flags["hosts"])] if "hosts" in request.flags else []
+    words += ["-j", str(request.flags["jobs"])] if request.flags.get("jobs") else []
     return [word.replace("\1", "\0") for word in words]

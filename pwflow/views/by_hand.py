@@ -11,10 +11,14 @@ from pwflow.store.runlog import Event
 
 
 def repeat_command(attempt: Event, workdir: str) -> str | None:
-    """None if the log does not hold enough, as for a Python action."""
+    """None if the log does not hold enough, as for a Python action or a task on several hosts."""
     run = attempt.get("run") or _older_command(attempt)
     given: dict[str, str] = attempt.get("env", {})
-    if not run or any(map(_is_beyond_repair, [*given.values(), *([run] if isinstance(run, str) else run)])):
+    if (
+        not run
+        or "hosts" in attempt
+        or any(map(_is_beyond_repair, [*given.values(), *([run] if isinstance(run, str) else run)]))
+    ):
         return None
     cores = str(-int(-attempt["cores"] // 1))
     variables = dict.fromkeys(("PWFLOW_CORES", *THREAD_COUNTS), cores)

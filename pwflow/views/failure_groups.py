@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pwflow.graph.paths import show_name
 from pwflow.store.runlog import Event
 from pwflow.units import count
-from pwflow.views.failures import cause_of, plain_text
+from pwflow.views.failures import cause_of, failed_on, plain_text
 
 _MOST_GROUPS_A_CAUSE = 5
 _MOST_EXAMPLES = 3
@@ -52,7 +52,7 @@ class FailureGroups:
         alike[key] = group
         group.tasks.append(task)
         if attempt:
-            group.hosts[attempt["host"]] += 1
+            group.hosts[failed_on(attempt)] += 1
         return group, attempt
 
     def largest_first(self) -> list[Group]:

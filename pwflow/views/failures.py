@@ -46,6 +46,11 @@ def cause_of(attempt: Event) -> str:
     return f"exit status {status}" + (f" ({meaning})" if meaning else "")
 
 
+def failed_on(attempt: Event) -> str:
+    """For a task on several hosts, the one whose part failed."""
+    return str(attempt.get("member", attempt["host"]))
+
+
 def plain_text(printed: str) -> str:
     """What a task printed, as a terminal would leave it, but with nothing that a terminal would obey."""
     text = re.sub(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)", "", printed)
@@ -66,7 +71,7 @@ def report(failure: Event, attempt: Event | None) -> str:
     verdict = "failed, and is left out as optional" if failure["optional"] else "failed"
     rows = [("declared", failure["place"])]
     if attempt:
-        rows.append(("host", attempt["host"] + f", attempt {attempt['attempt']}" * (attempt["attempt"] > 1)))
+        rows.append(("host", failed_on(attempt) + f", attempt {attempt['attempt']}" * (attempt["attempt"] > 1)))
         rows.append(("cause", cause_of(attempt)))
         rows.append(("command", attempt.get("command", "")))
         lines = attempt.get("tail", "").splitlines()[-_TAIL_LINES:]

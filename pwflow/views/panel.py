@@ -84,7 +84,7 @@ def rule_lines(tally: Tally, width: int, room: int) -> list[Text]:
         return []
     if len(rules) > room:
         shown = set(sorted(rules, key=_urgency)[: room - 1])
-        rest = Rule(f"({len(rules) - len(shown)} more rules)", "")
+        rest = Rule(f"({len(rules) - len(shown)} more)", "")
         rest.counts = [sum(rule.counts[state] for rule in rules if rule not in shown) for state in range(6)]
         rules = [*(rule for rule in rules if rule in shown), rest]
     digits = len(f"{max(rule.total for rule in rules):,}")

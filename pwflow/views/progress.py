@@ -107,15 +107,17 @@ class Progress:
             self._say(f"warning: {name} left processes running in the background, and they were killed")
         if event["cause"] == "ok":
             self._unfinished.discard(event["task"])
+        elif event.get("evicted"):
+            self._say_unless_common("evicted", f"{name} was cut short as {event['host']} left, and will start again")
         elif event["cause"] not in ("lost", "cancelled"):
-            from pwflow.views.failures import cause_of
+            from pwflow.views.failures import cause_of, failed_on
 
             if not event["again"]:
                 self._failures.note_attempt(event)
             elif event["advanced"]:
                 self._say(f"{name} goes on from its checkpoint ({cause_of(event)})")
             else:
-                text = f"{name} failed on {event['host']}, and will be tried again: {cause_of(event)}"
+                text = f"{name} failed on {failed_on(event)}, and will be tried again: {cause_of(event)}"
                 self._say_unless_common((event["place"], event["cause"]), text)
 
     def _on_task_failed(self, event: Event) -> None:
@@ -137,6 +139,7 @@ class Progress:
         )
 
     def _on_host_up(self, event: Event) -> None:
+        self._name_hosts |= event["host"] != "localhost"
         if event["again"]:
             self._say(f"{event['host']} answers, and joins the run")
         if not (event["shared"] or event.get("staged")):
@@ -149,6 +152,10 @@ class Progress:
         if not event["again"]:
             what = "is lost" if event["was_up"] else "is left out"
             self._say(f"warning: {event['host']} {what}: {event['cause']}")
+
+    def _on_host_draining(self, event: Event) -> None:
+        if event["cause"] != "it is idle":
+            self._say_unless_common(event["cause"], f"{event['host']} is leaving the run, since {event['cause']}")
 
     def _on_host_retired(self, event: Event) -> None:
         self._say(f"warning: {event['host']} is retired: {count(event['failures'], 'task')} in a row failed only there")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from operator import itemgetter
 
 from pwflow.store.runlog import Event
 from pwflow.views.failure_groups import FailureGroups
@@ -11,6 +12,8 @@ from pwflow.views.failure_groups import FailureGroups
 WAITING, RUNNING, DONE, FAILED, NOT_RUN, UP_TO_DATE = range(6)
 _MOST_WARNINGS = 20
 _MOST_INHERITED = 16
+_check_start = itemgetter("time", "id", "task", "host", "attempt")
+"""What is damaged has to raise when it is taken in, and not when it is shown."""
 
 
 class Rule:
@@ -96,7 +99,7 @@ class Tally:
         busy = dict.fromkeys(self.hosts, 0.0)
         for started in self.running.values():
             for host in hosts_of(started):
-                busy[host] = busy.get(host, 0.0) + started["cores"]
+                busy[host] += started["cores"]
         return busy
 
     def due_rules(self) -> Iterator[Rule]:
@@ -167,8 +170,10 @@ class Tally:
                     self._move(number, state)
 
     def _on_attempt_started(self, event: Event) -> None:
+        _check_start(event)
         number, cores = self.number_of(event), float(event["cores"])
-        self._host(event["host"])
+        for host in hosts_of(event):
+            self._host(host)
         self.running[event["id"]] = event
         self._move(number, RUNNING)
         if rule := self.rule_of[number]:
@@ -191,7 +196,7 @@ class Tally:
                 rule.expected_of_done += self.expected[number] or 0.0
             return
         self._put_back(number)
-        self._host(event["host"]).failed += event["cause"] not in ("lost", "cancelled")
+        self._host(event.get("member", event["host"])).failed += event["cause"] not in ("lost", "cancelled")
         self.retries += bool(event["again"]) and event["cause"] != "cancelled"
         self.failures.note_attempt(event)
 

@@ -18,7 +18,7 @@ _ENDINGS = {"ok": "succeeded", "lost": "its host was lost", "cancelled": "it was
 _FIGURES = ("cores", "mem", "seconds", "status", "peak_mem", "read", "written", "input_bytes", "local_bytes")
 
 
-def join_output(pieces: list[Event], tail: str, was_cut: bool) -> str:
+def _join_output(pieces: list[Event], tail: str, was_cut: bool) -> str:
     """`was_cut`: the log took no more output before this attempt ended. A failure's `tail` is always there."""
     text = ""
     for piece in pieces:
@@ -89,7 +89,11 @@ class TaskLog:
             self.others.add(event["task"])
 
     def _finish(self, attempt: Event) -> None:
-        attempt["output"] = join_output(self._pieces.get(attempt["id"], []), attempt.get("tail", ""), self._is_full)
+        attempt["output"] = _join_output(self._pieces.get(attempt["id"], []), attempt.get("tail", ""), self._is_full)
+        for member, host in enumerate(hosts_of(attempt)[1:], attempt["id"] + 1):
+            if pieces := self._pieces.pop(member, None):
+                attempt["output"] = attempt["output"].removesuffix("\n") + f"\n[on {host}:]\n"
+                attempt["output"] += _join_output(pieces, "", False)
 
     def lines(self, is_going: bool) -> Iterator[str]:
         yield f"{show_name(self.task)}{f' ({self.place})' * bool(self.place)}, in run {self.run}"

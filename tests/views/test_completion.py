@@ -28,6 +28,7 @@ with namespace("qc"):
 task("default", ["made/only.txt", file("it's $(here)", [], "true")])
 """,
     )
+    terminal.resize(160, 24)
     options = terminal.options(PS1="ready> ", PATH=f"{Path(PWFLOW).parent}:{project.env['PATH']}", HISTFILE="")
     options["env"] = project.env | options["env"]
     process = subprocess.Popen([need(shell), *flags], cwd=project.path, **options)
@@ -36,8 +37,9 @@ task("default", ["made/only.txt", file("it's $(here)", [], "true")])
         terminal.type(f'{preparation}eval "$(pwflow --completion {shell})"; echo loaded$((1+1))\n')
         terminal.await_text("loaded2\nready>")
         terminal.type("pwflow --stat\t--on-failure=co\t-C su\t qc:p\tm\t\tdep\t5 it\t\x01printf '<%s>' \n")
-        terminal.await_text("<--status><--on-failure=continue><-C><sub/><qc:plots><made/only.txt><depth=5")
-        assert "<depth=5><it's$(here)>" in terminal.text.replace("\n", "").replace(" ", "")
+        terminal.await_text(
+            "<--status><--on-failure=continue><-C><sub/><qc:plots><made/only.txt><depth=5><it's $(here)>"
+        )
         assert "noise" not in terminal.text
     finally:
         process.kill()

@@ -38,14 +38,15 @@ def test_it_shows_rules_hosts_and_long_tasks_and_leaves_the_screen_clean(project
 def test_no_color_a_narrow_terminal_and_odd_names(project, terminal):
     project.workflow("""
         wait = "until [ -e go ]; do sleep 0.05; done"
-        task("default", [task(name, [], wait) for name in ("[red]\\x1b[2J", "漢字" * 40)] + [f"r{n}" for n in range(30)])
+        odd = "[red]\\x1b[2J", "漢字" * 40
+        task("default", [task(name, [], wait) for name in odd] + [f"r{n}" for n in range(30)])
     """)
     project.write(
         "Workflowfile", project.read("Workflowfile") + "".join(f'task("r{n}", [], wait)\n' for n in range(30))
     )
     terminal.resize(40, 12)
     run = project.start("-j2", **terminal.options(NO_COLOR="1"))
-    screen = terminal.await_text("0/32 done, 2 running", "more rules")
+    screen = terminal.await_text("0/32 done, 2 running", "(26 more)")
     assert len(screen.splitlines()) <= 9  # nothing has wrapped, and nothing is drawn twice
     project.write("go")
     terminal.await_end(run)

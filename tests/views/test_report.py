@@ -45,7 +45,7 @@ def test_findings_sorting_charts_and_hostile_text(browser, finished):
     show(browser, finished)
     first, *others = texts(browser, ".finding")
     assert first.startswith("30 tasks failed, and 1 did not run.")
-    assert any(text.startswith("wide (Workflowfile:3) asks for 4 cores and uses 0.") for text in others)
+    assert any(text.startswith("wide (Workflowfile:3) asks for 4 cores and uses under 0.1") for text in others)
     assert any("asks for 1G of memory" in text for text in others)
     assert texts(browser, "#path td.name")[1:] == ["wide", "last"]
     assert texts(browser, "#retries td") == ["flaky", "exit status 1", "1"]
@@ -62,7 +62,10 @@ def test_findings_sorting_charts_and_hostile_text(browser, finished):
     click(browser, "failures", "List the failed attempts, each with its log")
     assert finished.loud in texts(browser, "#attempts pre")[0]
     assert finished.loud in texts(browser, "#failures pre")[0]
-    assert set(finished.hostile[:3]) <= {*texts(browser, ".legend span"), *texts(browser, "#rules a")}
+    click(browser, "attempts", "All rules")
+    click(browser, "attempts", "Show more")
+    assert set(finished.hostile[:3]) <= set(texts(browser, "#attempts td.name"))
+    assert f"{finished.hostile[0]}, ..." in texts(browser, ".legend span")
     assert browser.title.startswith("project: failed")
     assert len(texts(browser, "script")) == 2
     assert texts(browser, "img") == []

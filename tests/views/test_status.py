@@ -96,7 +96,7 @@ def test_the_estimate_is_the_longer_of_the_work_and_the_chain(project, monkeypat
     assert Estimate(tally_of([[]] * 8, None, 4)).seconds_left(0) is None
 
     slower = tally_of([[]] * 9, [10_000] * 9, 4)
-    attempt = {"id": 1, "node": 0, "task": "a", "host": "h", "cores": 1, "cause": "ok"}
+    attempt = {"id": 1, "node": 0, "task": "a", "host": "h", "attempt": 1, "cores": 1, "cause": "ok"}
     slower.take(attempt | {"event": "attempt_started", "time": 0})
     slower.take(attempt | {"event": "attempt_ended", "time": 40})
     assert Estimate(slower).seconds_left(40) == 40

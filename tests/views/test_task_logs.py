@@ -14,7 +14,8 @@ def log_of(project, name):
 
 
 def repeat(project, name, **env):
-    command = log_of(project, name)["repeat"].replace("pwflow -j1", f"{PWFLOW} -j1")
+    command = log_of(project, name)["repeat"]
+    command = PWFLOW + command[6:] if command.startswith("pwflow ") else command
     return subprocess.run(["bash", "-c", command], cwd=project.path, env=project.env | env, capture_output=True)
 
 

@@ -104,7 +104,8 @@ def _cores(rule: Rule, sums: Sums, share: float) -> Iterator[Finding]:
     asked, used = sums.cores, sums.cores_used
     if asked is None or used is None or share < _SMALL_SHARE or sums.seconds < _LONG_ENOUGH * len(sums.attempts):
         return
-    what = f"{_name(rule)} asks for {asked:.3g} core{'s' * (asked != 1)} and uses {max(used, 0.01):.{1 if used >= 0.1 else 2}f}."
+    shown = f"{used:.1f}" if used >= 0.1 else "under 0.1"
+    what = f"{_name(rule)} asks for {asked:.3g} core{'s' * (asked != 1)} and uses {shown}."
     if asked >= 2 and used < 0.6 * asked:
         advice = f"Set cores={max(1, math.ceil(used - 0.1))}, or pass {{cores}} to its program."
         yield Finding(0.5 + share * (1 - used / asked), what, advice, "rules")

@@ -27,6 +27,7 @@ class JobState(NamedTuple):
     reason: str = ""
     ends_at: float = inf
     """By `monotonic`, for a job that is running."""
+    limit: float = inf
 
     @property
     def is_waiting(self) -> bool:
@@ -44,7 +45,7 @@ class JobState(NamedTuple):
 def job_states(jobs: Collection[str], timeout: float = 120) -> dict[str, JobState]:
     """One question for them all. Raises Refused."""
     asked_at = monotonic()
-    question = ["squeue", "--noheader", "--states=all", "--format=%A|%T|%L|%r", "--jobs=" + ",".join(jobs)]
+    question = ["squeue", "--noheader", "--states=all", "--format=%A|%T|%L|%l|%r", "--jobs=" + ",".join(jobs)]
     try:
         listing = run(question, timeout=timeout)[0]
     except Refused as refusal:
@@ -52,9 +53,10 @@ def job_states(jobs: Collection[str], timeout: float = 120) -> dict[str, JobStat
             raise
         listing = ""
     states = dict.fromkeys(jobs, JobState("GONE"))
-    for job, state, left, reason in re.findall(r"^([0-9]+)\|(\w+)\|(.*?)\|(.*)", listing, re.MULTILINE):
+    for job, state, left, limit, reason in re.findall(r"^([0-9]+)\|(\w+)\|(.*?)\|(.*?)\|(.*)", listing, re.MULTILINE):
         if job in states:
-            states[job] = JobState(state, reason, asked_at + seconds_in(left) if state == "RUNNING" else inf)
+            ends_at = asked_at + seconds_in(left) if state == "RUNNING" else inf
+            states[job] = JobState(state, reason, ends_at, seconds_in(limit))
     return states
 
 

@@ -19,21 +19,21 @@ TOKEN = "PWFLOW_JOIN_AS"
 """The variable by which a worker says which job of ours it is, and how old that job is."""
 
 _SILENT_BEATS = 12
-# Opening the file makes NFS look at it anew.
 _HOLD = """\
 #!/bin/sh
-# Holds the nodes for as long as pwflow keeps touching its lock.
-lock={lock}
+# Holds the nodes for as long as there are signs of life from pwflow.
 silent=0
 while [ $silent -lt {patience} ]; do
-    touched=$(cat "$lock" >/dev/null 2>&1 && date -r "$lock" +%s)
-    if [ "$touched" = "$before" ]; then silent=$((silent + 1)); else silent=0; fi
-    before=$touched
+    sign=$({sign})
+    if [ "$sign" = "$before" ]; then silent=$((silent + 1)); else silent=0; fi
+    before=$sign
     sleep {beat}
 done
-echo "pwflow: no sign of life from the master in $PWD/$lock"
+echo "pwflow: no sign of life from the master; is $PWD its working folder?"
 exit 1
 """
+_LOCK_WAS_TOUCHED = "cat {0} >/dev/null 2>&1 && date -r {0} +%s"  # opening the file makes NFS look at it anew
+_WORKER_IS_ALIVE = "grep -qs '{0}[.][0-9]' /proc/[0-9]*/cmdline && date +%s"
 _JOIN = """\
 #!/bin/bash
 cd {workdir} || exit
@@ -77,10 +77,15 @@ def sbatch_command(pool: PoolSpec) -> list[str]:
     return ["sbatch", f"--nodes={pool.nodes}", "--ntasks-per-node=1", "--no-requeue", *options, *pool.options]
 
 
-def slurm_job(pool: PoolSpec, run: str, stem: str, lock: str, heartbeat: float) -> Submission:
-    """`stem` starts the names of the job's files. It and `lock` are relative to the working folder."""
-    script = _HOLD.format(lock=shlex.quote(lock), patience=_SILENT_BEATS, beat=f"{max(heartbeat, 0.25):f}")
-    ours = ["--parsable", f"--job-name={job_name(run)}", f"--chdir={_workdir(pool)}", f"--output={stem}.log"]
+def slurm_job(pool: PoolSpec, run: str, stem: str, lock: str | None, heartbeat: float) -> Submission:
+    """`stem` starts the names of the job's files. It and `lock` are relative to the working folder.
+
+    With no `lock`, the nodes do not share that folder.
+    """
+    sign = _LOCK_WAS_TOUCHED.format(shlex.quote(lock)) if lock else _WORKER_IS_ALIVE.format(run)
+    script = _HOLD.format(sign=sign, patience=_SILENT_BEATS, beat=f"{max(heartbeat, 0.25):f}")
+    folder, log = (_workdir(pool), stem + ".log") if lock else ("/", os.devnull)
+    ours = ["--parsable", f"--job-name={job_name(run)}", f"--chdir={folder}", f"--output={log}"]
     return Submission(sbatch_command(pool) + ours, script, shlex.join(cancel_all(run)) + " {id}")
 
 

@@ -11,6 +11,7 @@ from pwflow.errors import PwflowError, suggest
 from pwflow.master.roster import Roster
 from pwflow.remote.loop import Loop
 from pwflow.store.folder import FOLDER, cannot_write
+from pwflow.store.lock import is_alive
 
 _REQUESTS = os.path.join(FOLDER, "drain")
 _ASK, _TAKEN, _ANSWER = ".ask", ".taken", ".answer"
@@ -88,7 +89,8 @@ def ask_to_drain(host: str, patience: float, say: Callable[[str], object]) -> No
 
 
 def _is_locked() -> bool:
-    return os.path.isdir(FOLDER) and any(name.startswith("lock.") for name in os.listdir(FOLDER))
+    names = os.listdir(FOLDER) if os.path.isdir(FOLDER) else []
+    return any(is_alive(FOLDER, name.removeprefix("lock.")) for name in names if name.startswith("lock."))
 
 
 def _put(path: str, text: str) -> None:

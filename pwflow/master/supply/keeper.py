@@ -70,7 +70,8 @@ class Keeper:
         self.jobs[stem] = Job(pool, stem)
         pool.jobs.append(self.jobs[stem])
         if spec.kind == "slurm":
-            submission = submissions.slurm_job(spec, fleet.run, stem, fleet.witness, self._supply.settings.heartbeat)
+            lock = fleet.witness if self._supply.roster.cluster.storage == "shared" else None
+            submission = submissions.slurm_job(spec, fleet.run, stem, lock, self._supply.settings.heartbeat)
         else:
             submission = submissions.batch_job(spec, fleet.run, stem, TICKET)
         self._tell("submit", stem, kind=spec.kind, pattern=spec.id_pattern, **submission._asdict())

@@ -26,6 +26,7 @@ class OwnJob:
     def __init__(self, supply: Supply, job: str) -> None:
         self._supply = supply
         self.job = job
+        self._state = JobState("RUNNING")
         self._alarm: Timer | None = None
         self._next_look: Timer | None = None
         supply.interrupts.watch_job(job)
@@ -40,6 +41,10 @@ class OwnJob:
 
     def end(self, how: str) -> None:
         self._supply.interrupts.job_ends(f"job {self.job} {how}")
+
+    def needs_a_new_job(self, seconds: float) -> bool:
+        """Whether a task of this length would fit in a job like this one, but not in the rest of it."""
+        return self._state.ends_at - monotonic() < seconds + margin(self._supply.settings) < self._state.limit
 
     def _look(self) -> None:
         if self._next_look:  # else a question is on its way
@@ -56,6 +61,7 @@ class OwnJob:
             return
         pause = 2 * supply.settings.heartbeat
         if state:
+            self._state = state
             ahead = margin(supply.settings)
             for index in range(supply.roster.listed):
                 supply.roster.set_end(index, state.ends_at - ahead)

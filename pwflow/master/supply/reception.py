@@ -55,7 +55,8 @@ class Reception:
         supply = self._supply
         if supply.fleet.is_closing:
             raise ValueError("the run is over")
-        spec = HostSpec(offer.name, offer.cores, offer.mem, offer.gpus, workdir=offer.workdir, launcher="joined")
+        workdir = offer.workdir if supply.roster.cluster.storage == "shared" else None
+        spec = HostSpec(offer.name, offer.cores, offer.mem, offer.gpus, workdir=workdir, launcher="joined")
         ends_at = inf if offer.seconds is None else monotonic() + offer.seconds
         if offer.token is not None:
             if not supply.keeper:

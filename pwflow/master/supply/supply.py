@@ -73,6 +73,18 @@ class Supply:
             self._own_job.end("is ending")
         self.roster.drain(index, "its job is ending", evict=True)
 
+    def leaves_to_next_job(self, action: m.Fail, has_progressed: bool) -> bool:
+        """If all that remains is too long for the rest of the master's job, the run stops and no task has failed.
+
+        Without progress the next job would do no better, and a script that submits itself again would never end.
+        """
+        job, seconds = self._own_job, action.node.request.time
+        if not (job and action.cause and seconds and has_progressed) or self.core.books.attempts:
+            return False
+        if is_too_late := job.needs_a_new_job(seconds):
+            job.end("has too little time left for the remaining tasks")
+        return is_too_late
+
     def drained(self, action: m.Drained) -> None:
         self.roster.release(action.host.id)
         self.fleet.release(action.host.id)

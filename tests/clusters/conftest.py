@@ -1,0 +1,44 @@
+"""Real Slurm for each module, and a project that its unprivileged user runs on the login node."""
+
+import pytest
+
+from tests.project import PWFLOW, Project
+from tests.testbed import account
+from tests.testbed.roles import by_role
+from tests.testbed.slurm import slurm_cluster
+from tests.testbed.waiting import wait_for
+
+
+class UserProject(Project):
+    def __init__(self, slurm):
+        self._folder = slurm.hosts.user_folder()
+        super().__init__(self._folder / "a project", self._folder / "scratch")
+        self._slurm = slurm
+
+    def start(self, *args, on="head", within=(), **options):
+        """`within` is a command that runs pwflow, such as salloc."""
+        account.hand_over(self._folder)
+        return super().start(*args, prefix=[*self._slurm.prefix(on), *within], **options)
+
+    def submit(self, *options, command=""):
+        """Queues a job that runs pwflow, and returns its id. It leaves its output and exit status in `job.out`."""
+        account.hand_over(self._folder)
+        script = f"trap : TERM; {PWFLOW} {command}; echo status $?"
+        return self._slurm.run("sbatch", "--parsable", "-o", "job.out", *options, "--wrap", script, cwd=self.path)
+
+    def pwflow_on(self, host):
+        return wait_for(lambda: by_role(self._slurm.hosts.processes(host))["master"], f"pwflow on {host}")[0]
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with slurm_cluster() as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def project(slurm):
+    project = UserProject(slurm)
+    yield project
+    project.close()
+    slurm.clear()

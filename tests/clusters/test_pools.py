@@ -1,0 +1,201 @@
+"""`slurm` pools, from the login node of a real cluster."""
+
+import re
+import signal
+
+import pytest
+
+from tests.clusters.workflows import SAVING, begun, held
+from tests.project import PWFLOW
+from tests.testbed import account
+from tests.testbed.roles import send
+from tests.testbed.waiting import wait_for
+
+POOL = ("-j", "hosts.yml", "--heartbeat", "1")
+QUICK_TO_RETRY = ("-j", "hosts.yml", "--heartbeat", "0.05")
+
+
+def test_many_tasks_share_a_few_jobs_which_go_back_when_idle(project, slurm):
+    project.write("hosts.yml", "slurm: {partition: main, time: 10m, cores: 2, mem: 300M, max_jobs: 3, idle: 0.5}")
+    project.workflow(
+        held(40)
+        + '    task("last", "default", "touch waiting; until test -e end; do sleep 0.05; done", local=True)\n'
+        + '    file("after", [], "echo $SLURM_JOB_ID > {output}", after="last")'
+    )
+    run = project.start(*POOL, "after")
+    wait_for(lambda: len(begun(project)) == 6)
+    jobs = slurm.jobs()
+    assert slurm.run("squeue", "-h", "-o", "%P %l %C %m").splitlines() == ["main 10:00 2 300M"] * 3
+    assert not [process for process in slurm.hosts.processes("node1") if process.name() == "sshd"]
+    project.write("go")
+    project.await_file("waiting")
+    slurm.await_no_jobs()
+    project.write("end")
+    run.wait()
+    assert {project.read(f"{n}.out").split()[2] for n in range(40)} == set(jobs)
+    assert project.read("after").strip() not in jobs
+    assert len(run.events("job_submitted")) == 4
+    assert not slurm.jobs("pending,running")
+    assert not list(project.path.glob(".pwflow/jobs/*"))
+    assert not project.run(*POOL, "0.out").events("job_submitted")
+
+
+def test_each_task_asks_the_pool_that_fits_it(project, slurm):
+    project.write(
+        "hosts.yml",
+        """
+        slurm:
+          - {name: gpu, cores: 1, gpus: 2, labels: [fast], max_jobs: 1}
+          - {name: cpu, cores: 2, nodes: 2, max_jobs: 1, options: [--exclude=node3, --comment hello]}
+        """,
+    )
+    project.workflow(held(9) + '    file("trained", "0.out", "echo $CUDA_VISIBLE_DEVICES > {output}", gpus=2)')
+    run = project.start(*POOL, "default", "trained")
+    wait_for(lambda: begun(project) == ["node1", "node1", "node2", "node2"])
+    assert slurm.run("squeue", "-h", "-o", "%D %k") == "2 hello"
+    project.write("go")
+    assert [event["pool"] for event in run.wait().events("job_submitted")] == ["cpu", "gpu"]
+    assert project.read("trained") == "0,1\n"
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("partition: nowhere", "Invalid partition name specified"),
+        ("cores: 99", "will never start job .* PartitionConfig"),
+        ("python: no-python", "gave no worker: Python did not start there.*no-python"),
+    ],
+)
+def test_a_failing_pool_backs_off_and_stops_with_slurms_message(project, slurm, keys, message):
+    project.write("hosts.yml", f"slurm: {{max_jobs: 1, {keys}}}")
+    project.workflow(held(3))
+    run = project.run(*QUICK_TO_RETRY, status=2)
+    assert re.search(f"no host is left.*\n  pool slurm: .*{message}", run.err)
+    assert re.findall(r"tries again in (\S+)s:", run.err) == ["0.017", "0.033", "0.067", "0.13"]
+    assert not slurm.jobs("pending,running")
+
+
+def test_a_failing_pool_leaves_the_work_to_the_next(project):
+    project.write("hosts.yml", "slurm: [{partition: nowhere}, {cores: 1}]")
+    project.workflow('task("default", [], "true")')
+    run = project.run("-j", "hosts.yml", "--heartbeat", "0.3")
+    assert "pool slurm-1 is given up" in run.err and run.ran == ["default"]
+
+
+def start_with_a_job_running_and_one_queued(project, slurm):
+    project.write("hosts.yml", "slurm: {cores: 4, max_jobs: 2, options: [--nodelist=node1]}")
+    project.workflow(held(8))
+    run = project.start("-j", "hosts.yml", "--heartbeat", "0.3")
+    wait_for(lambda: len(begun(project)) == 4 and slurm.jobs("pending"))
+    return run
+
+
+def clerk(slurm):
+    return [process for process in slurm.hosts.processes("head") if "batch.clerk" in " ".join(process.cmdline())]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["INT", "KILL"])
+def test_no_job_outlives_the_master(project, slurm, number):
+    run = start_with_a_job_running_and_one_queued(project, slurm)
+    jobs = slurm.jobs()
+    project.pwflow_on("head").send_signal(number)
+    run.wait(128 + number)
+    slurm.await_no_jobs()
+    assert set(jobs) <= set(slurm.jobs("cancelled"))
+    project.await_no_processes()
+
+
+def test_if_the_login_node_dies_running_jobs_end_by_themselves_and_the_next_run_cancels_the_rest(project, slurm):
+    run = start_with_a_job_running_and_one_queued(project, slurm)
+    [queued] = slurm.jobs("pending")
+    slurm.run("scontrol", "hold", queued)
+    send([*clerk(slurm), project.pwflow_on("head")], signal.SIGKILL)
+    run.wait(None)
+    wait_for(lambda: slurm.jobs() == [queued])
+    project.write("go")
+    project.run(*POOL)
+    assert not slurm.jobs("pending,running")
+
+
+def test_a_job_whose_submission_outlasts_the_master_is_cancelled_too(project, slurm):
+    slow = '#!/bin/sh\ntouch asked; until test -e answer; do sleep 0.05; done; /usr/bin/sbatch "$@" | tee id'
+    project.write("bin/sbatch", slow).chmod(0o755)
+    project.write("hosts.yml", "slurm: {options: [--hold]}")
+    project.workflow(held(1))
+    run = project.start(*POOL, env={"PATH": f"{project / 'bin'}:{project.env['PATH']}"})
+    project.await_file("asked")
+    project.pwflow_on("head").kill()
+    run.wait(None)
+    project.write("answer")
+    project.await_file("id", "\n")
+    wait_for(lambda: project.read("id").strip() in slurm.jobs("cancelled"))
+
+
+def test_pre_emption_costs_no_retry_and_lets_a_task_save_its_work(project, slurm):
+    project.write("hosts.yml", "slurm: {cores: 2, max_jobs: 1, options: [--nodelist=node3]}")
+    project.workflow(SAVING + held(1))
+    run = project.start(*POOL, "--retry", "0", "model", "default")
+    for times in range(1, 5):  # more often than a task may lose its host
+        wait_for(lambda times=times: len(begun(project)) == times and (project / "began").exists())
+        slurm.run("sbatch", "-p", "urgent", "-w", "node3", "-c2", "-o", "/dev/null", "--wrap", "true")
+    wait_for(lambda: len(begun(project)) == 5)
+    project.write("go")
+    run.wait()
+    assert len(slurm.jobs("preempted")) == 4
+    assert project.read("model").strip() == run.events("job_submitted")[0]["job"]
+    assert "failed" not in run.err and not run.events("host_lost")
+
+
+def test_time_limits(project, slurm):
+    # Tasks are stopped 5 s plus the grace before the end, which leaves them 6 s of this minute.
+    project.write("hosts.yml", "slurm: {cores: 2, time: 1m, max_jobs: 1}")
+    project.workflow("""
+        file("too-long", [], "touch {output}", time="1h")
+        file("endless", [], "sleep 600")
+        file("stepwise", [], "echo $SLURM_JOB_ID >> saved; test $(wc -l < saved) = 2 || sleep 600; cp saved {output}",
+             time="1h", checkpoint="saved")
+    """)
+    run = project.run(*POOL, "-k", "--retry", "0", "--grace", "49", "too-long", "endless", "stepwise", status=2)
+    causes = {event["task"]: event["cause"] for event in run.events("task_failed")}
+    assert re.search("1h.*6s", causes["too-long"]) and "too-long" not in run.started
+    assert "allocation" in causes["endless"] and run.started.count("endless") <= 2
+    assert len(set(project.read("stepwise").split())) == 2
+
+
+def test_a_limit_that_is_lowered_is_noticed(project, slurm):
+    project.write("hosts.yml", "slurm: {time: 1h, max_jobs: 1}")
+    project.workflow(SAVING)
+    run = project.start("-j", "hosts.yml", "--heartbeat", "0.5", "--grace", "200", "--retry", "0")
+    project.await_file("began")
+    [job] = slurm.jobs()
+    slurm.run("scontrol", "update", f"job={job}", "TimeLimit=2")
+    run.wait()
+    assert project.read("model") == f"{job}\n"
+
+
+def test_checking_pools_queues_nothing(project, slurm):
+    project.write(
+        "hosts.yml",
+        "slurm: [{name: good, cores: 2, time: 1h}, {name: bad, partition: nowhere}, {name: huge, cores: 99}]\n"
+        "batch: {submit: 'no-qsub {script}', cancel: 'qdel {id}'}",
+    )
+    before = slurm.jobs("all")
+    lines = project.run("--check-hosts", "-j", "hosts.yml", status=2).out.splitlines()
+    assert lines[0].startswith("pool good: up to 4 jobs (2 cores, 1h); Slurm would start one at ")
+    assert re.match("pool bad: FAILED: .*Invalid partition", lines[1])
+    assert lines[2].startswith("pool huge: FAILED: ")
+    assert lines[3] == "pool batch: FAILED: there is no command no-qsub"
+    assert slurm.jobs("all") == before
+
+
+def test_a_pool_whose_nodes_do_not_see_the_project(slurm):
+    local = slurm.hosts.scratch / "project"
+    files = slurm.hosts.disk("head") / "project"
+    files.mkdir()
+    (files / "hosts.yml").write_text(f"storage: staged\nslurm: {{max_jobs: 1, workdir: {slurm.hosts.scratch}}}")
+    # It outlasts the 12 beats for which a job waits for a sign of life.
+    (files / "Workflowfile").write_text('file("out", [], "sleep 4; touch {output}")')
+    account.hand_over(files)
+    slurm.run(PWFLOW, "-C", local, "-j", "hosts.yml", "--heartbeat", "0.3")
+    [log] = files.glob(".pwflow/runs/*.jsonl")
+    assert log.read_text().count("job_submitted") == 1 and (files / "out").exists()

@@ -1,0 +1,22 @@
+"""Workflowfiles that several modules run."""
+
+# Each task says where it began, and then waits for the file `go`.
+HELD = """
+    rule("{n}.out", [], "echo $PWFLOW_HOST >> {n}.began; until test -e go; do sleep 0.05; done; "
+         "echo $PWFLOW_HOST $PWFLOW_ATTEMPT ${SLURM_JOB_ID:-none} > {output}", **%r)
+    task("default", expand("{n}.out", n=range(%d)))
+"""
+# Its first attempt runs until it is told to stop, and saves its work then. Slurm says that twice.
+SAVING = """
+    file("model", [], "if test -e saved; then cp saved {output}; exit; fi; "
+         "save() { trap '' TERM; sleep 0.2; echo $SLURM_JOB_ID > saved; exit 1; }; "
+         "trap save TERM; touch began; sleep 600 & wait", checkpoint="saved")
+"""
+
+
+def held(tasks, **properties):
+    return HELD % (properties, tasks)
+
+
+def begun(project):
+    return sorted(host for path in project.path.glob("*.began") for host in path.read_text().split())

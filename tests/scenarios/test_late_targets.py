@@ -22,7 +22,9 @@ def test_only_what_leads_to_the_target_is_built(project):
         "b/2.txt": "unknown until b.list is built",
     }
     assert project.files() == []
-    assert project.run("b/2.txt").ran == ["b.list", "b/2.txt"]
+    run = project.run("b/2.txt")
+    assert run.ran == ["b.list", "b/2.txt"]
+    assert "no task makes b/2.txt yet" in run.err
     project.run("-q", "b/2.txt")
     project.edit("echo {task}", "echo new")
     assert project.run("--why", "b/2.txt").out.endswith("b/2.txt (Workflowfile:4): its command changed\n")
@@ -83,3 +85,14 @@ def test_an_error_in_the_function_is_shown(project):
     run = project.run("-k", "a/1.txt", "a.all", status=2)
     assert "NameError" in run.err
     assert run.out == "called for a\n"
+
+
+def test_a_costly_redo_of_it_is_announced_and_done_on_other_hosts(project, ssh_hosts):
+    project.workflow(WORKFLOW)
+    project.write("pwflow.yml", "ask_over: 0")
+    hosts = ssh_hosts.write_hosts(project.path, ["node1", "node2"])
+    project.run("-j", hosts, "c/1.txt")
+    project.edit("echo {task}", "echo new")
+    run = project.run("-j", hosts, "c/1.txt")
+    assert (run.ran, project.read("c/1.txt")) == (["c/1.txt"], "new\n")
+    assert "about to redo" in run.err

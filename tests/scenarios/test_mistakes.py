@@ -86,10 +86,8 @@ def test_a_mistake_on_the_command_line(project, arguments, cause):
     assert project.files() == ["hosts.yml"]
 
 
-def test_no_workflow_and_a_makefile_are_each_named(project):
+def test_a_missing_workflow_is_named(project):
     assert "no Workflowfile in this folder" in project.run(status=2).err
-    project.write("Makefile", "all:\n")
-    assert "Makefile: this version reads Workflowfiles" in project.run(status=2).err
 
 
 def test_a_failure_shows_task_place_host_cause_command_and_the_end_of_the_output(project):

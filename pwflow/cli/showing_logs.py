@@ -9,8 +9,7 @@ from pwflow.cli.arguments import parse_arguments
 from pwflow.cli.looking import warn_of_damage
 from pwflow.errors import PwflowError, suggest
 from pwflow.graph.paths import key_of, show_name
-from pwflow.store.folder import FOLDER
-from pwflow.store.lock import is_alive
+from pwflow.store.runs import is_going
 from pwflow.views.by_hand import quote, repeat_command, variables_in
 from pwflow.views.task_log import TaskLog
 
@@ -20,12 +19,12 @@ _MOST_CANDIDATES = 2000
 def show_log(name: str, runs: list[str], as_json: bool) -> int:
     log = _find(name, runs)
     warn_of_damage(log.reader)
-    is_going = is_alive(FOLDER, log.run)
+    goes_on = is_going(log.run)
     heading, command = _repetition(log)
     if as_json:
-        print(json.dumps(log.data(is_going) | {"repeat": command}))
+        print(json.dumps(log.data(goes_on) | {"repeat": command}))
     else:
-        print("\n".join([*log.lines(is_going), "", heading, "", command]))
+        print("\n".join([*log.lines(goes_on), "", heading, "", command]))
     return 0
 
 

@@ -8,10 +8,12 @@ from collections.abc import Callable
 
 from pwflow.errors import PwflowError
 from pwflow.store.folder import FOLDER
+from pwflow.store.lock import is_alive, machine_id
 from pwflow.store.runlog import VERSION, Event
 
 _RUNS = os.path.join(FOLDER, "runs")
 _ENDING = ".jsonl"
+_CLOCK_SLACK = 5
 _END_SIZE = 1 << 20
 _START = b'{"event":"'
 
@@ -42,6 +44,24 @@ def choose_run(word: str) -> str:
 
 def path_of(run: str) -> str:
     return os.path.join(_RUNS, run + _ENDING)
+
+
+def is_going(run: str) -> bool:
+    """Whether its master is still there. One that holds no lock, as for a Makefile, names its process in the log."""
+    if is_alive(FOLDER, run):
+        return True
+    start = first_event(run, "run_started") or {}
+    if not isinstance(start.get("pid"), int) or last_event(run, "run_ended"):
+        return False
+    if start.get("machine") != machine_id():
+        return True  # there is no telling from here
+    import psutil
+
+    try:
+        process = psutil.Process(start["pid"])
+        return process.status() != psutil.STATUS_ZOMBIE and bool(process.create_time() < start["time"] + _CLOCK_SLACK)
+    except psutil.Error:
+        return False
 
 
 def first_event(run: str, kind: str) -> Event | None:
@@ -95,7 +115,7 @@ class LogReader:
         try:
             event = json.loads(line)
             if event["event"] == "log" and event["format"] != VERSION:
-                message = f"this log has format {event['format']}, and only {VERSION} is known; use a newer pwflow"
+                message = f"this log has format {event['format']!r}, and only {VERSION} is known; use a newer pwflow"
                 raise PwflowError(message, (self.path, self._lines))
             take(event)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):

@@ -131,8 +131,8 @@ class History(Tally):
         return sum((end - time) * cores for (time, cores), end in zip(self.capacity, ends, strict=False))
 
     def critical_path(self) -> list[Attempt]:
-        """The attempts of the longest chain of tasks that each need the one before. An older log has no graph."""
-        if None in self.rules or not self.attempts:
+        """The attempts of the longest chain of tasks that each need the one before. None without a graph."""
+        if not self.has_graph or not self.attempts:
             return []
         took: Counter[int] = Counter()
         for attempt in self.attempts.values():

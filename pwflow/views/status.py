@@ -7,9 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from pwflow.graph.paths import show_name
-from pwflow.store.folder import FOLDER
-from pwflow.store.lock import is_alive
-from pwflow.store.runs import LogReader
+from pwflow.store.runs import LogReader, is_going
 from pwflow.units import count, show_duration
 from pwflow.views.estimate import Estimate
 from pwflow.views.failure_groups import one_line
@@ -36,7 +34,7 @@ class Status:
 
     def refresh(self) -> None:
         tally = self.tally
-        was_alive = is_alive(FOLDER, tally.run)  # first, since a master ends its log before it drops the lock
+        was_alive = is_going(tally.run)  # first, since a master ends its log before it drops the lock
         self.reader.read(tally.take)
         self.now = time.time()
         self.is_going = was_alive and not tally.end

@@ -8,10 +8,13 @@ from operator import itemgetter
 
 from pwflow.store.runlog import Event
 from pwflow.views.failure_groups import FailureGroups
+from pwflow.views.failures import failed_on
 
 WAITING, RUNNING, DONE, FAILED, NOT_RUN, UP_TO_DATE = range(6)
 _MOST_WARNINGS = 20
 _MOST_INHERITED = 16
+_MOST_LABELS = 200
+_NO_LABEL = "(tasks)"
 _check_start = itemgetter("time", "id", "task", "host", "attempt")
 """What is damaged has to raise when it is taken in, and not when it is shown."""
 
@@ -65,7 +68,8 @@ class Tally:
         self.arguments: list[str] = []
         self.is_planned = self.is_stopping = False
         self.end: Event | None = None
-        self.rules: dict[int | None, Rule] = {}
+        self.rules: dict[int | str, Rule] = {}
+        self.has_graph = False
         self.hosts: dict[str, Host] = {}
         self.queued_jobs: set[tuple[str, str]] = set()
         """Batch jobs that were asked for and have not started, each with its pool."""
@@ -115,13 +119,17 @@ class Tally:
         self.states[number] = state
 
     def number_of(self, event: Event) -> int:
-        """An older log has no graph, so its tasks are numbered as they turn up, and all have one rule."""
+        """In a log with no graph, tasks are numbered as they turn up. Those with no label share one rule."""
         number: int = event.get("node", len(self.states))
         if number < len(self.states):
             return number
         if event["task"] not in self._numbers:
-            rule = self.rules.setdefault(None, Rule("all tasks", ""))
-            rule.counts[WAITING] = max(1, event.get("total", rule.total) - rule.total + rule.counts[WAITING])
+            label = event.get("label", _NO_LABEL)
+            if label not in self.rules and len(self.rules) >= _MOST_LABELS:
+                label = _NO_LABEL
+            rule = self.rules.get(label) or self.rules.setdefault(label, Rule(label, ""))
+            unseen = event.get("total", 0) - len(self.states) if len(self.rules) == 1 else 0
+            rule.counts[WAITING] = max(1, unseen)
             self._numbers[event["task"]] = len(self.states)
             self._add([rule], [[]], [None])
         return self._numbers[event["task"]]
@@ -152,6 +160,7 @@ class Tally:
         rules = [None if rule is None else self.rules[rule] for rule in event["rules"]]
         expected = [ms if ms is None else ms / 1000 for ms in event.get("expected_ms") or [None] * len(rules)]
         self._add(rules, event["needs"], expected)
+        self.has_graph = True
         for rule in filter(None, rules):
             rule.counts[WAITING] += 1
 
@@ -196,7 +205,7 @@ class Tally:
                 rule.expected_of_done += self.expected[number] or 0.0
             return
         self._put_back(number)
-        self._host(event.get("member", event["host"])).failed += event["cause"] not in ("lost", "cancelled")
+        self._host(failed_on(event)).failed += event["cause"] not in ("lost", "cancelled")
         self.retries += bool(event["again"]) and event["cause"] != "cancelled"
         self.failures.note_attempt(event)
 

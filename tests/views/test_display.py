@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 
+from pwflow.views import planning
+from pwflow.views.console import Console
 from tests.project import PWFLOW
 from tests.testbed.waiting import wait_for
 
@@ -111,6 +113,16 @@ def test_long_planning_shows_what_it_has_found(project, terminal):
     screen = terminal.await_end(run)
     assert "planning" not in screen
     assert screen.startswith("out/0: it is missing")
+
+
+def test_in_a_log_long_planning_is_plain_lines(monkeypatch, capsys):
+    monkeypatch.setattr(planning, "_IN_A_LOG", (0.01, 0.01))
+    monkeypatch.setenv("TERM", "dumb")
+    shown, said = planning.Planning(Console(), silent=False), []
+    shown.stage("planning", range(1234), "files found")
+    wait_for(lambda: said.append(capsys.readouterr().err) or "found" in said[-1], "a line")
+    shown.stop()
+    assert re.search(r"^pwflow: planning: 1,234 files found \(\d+s\)\n", said[-1], re.M)
 
 
 def test_watch_redraws_until_the_run_ends(project, terminal):

@@ -1,11 +1,16 @@
 """`--status`, `--watch`, `--runs` and the closing summary."""
 
 import json
+import os
 import random
 import re
+import time
+from pathlib import Path
 
 import pytest
 
+from pwflow.remote.protocol import to_json
+from pwflow.store.lock import machine_id
 from pwflow.store.runs import LogReader
 from pwflow.views.estimate import Estimate
 from pwflow.views.exports import to_csv, to_trace, to_wfformat
@@ -138,6 +143,30 @@ def test_no_lost_line_or_field_breaks_a_view(finished, monkeypatch):
         assert json.dumps(seen.data()) and seen.lines(80) and to_trace(history) and to_wfformat(history, "0")
         assert to_csv(history).count("\r\n") == len(history.attempts) + 1
         assert len(findings(Figures(history, seen))) <= 6
+
+
+def test_every_event_and_field_is_documented(finished):
+    page = (Path(__file__).parents[2] / "docs/state.md").read_text()
+    events = [json.loads(line) for log in finished.logs() for line in log.read_text().splitlines()]
+    assert {word for event in events for word in (*event, event["event"]) if f"`{word}`" not in page} == set()
+
+
+def test_a_run_with_no_lock_is_judged_by_its_process_and_shows_hosts_that_come_and_go(project):
+    events = [
+        {"event": "run_started", "targets": [], "pid": os.getpid(), "machine": machine_id()},
+        {"event": "planned", "to_check": 0, "hosts": []},
+        *({"event": "job_submitted", "pool": "p", "job": job} for job in "12"),
+        {"event": "job_started", "pool": "p", "job": "1"},
+        *({"event": "host_up", "host": host, "cores": 4, "mem": 0} for host in ("stays", "goes", "went")),
+        {"event": "host_draining", "host": "goes", "cause": "its job is ending"},
+        {"event": "host_left", "host": "went", "cause": "it is idle"},
+        {"event": "attempt_started", "id": 1, "task": "a.o", "label": "%.o", "host": "stays", "attempt": 1, "cores": 1},
+    ]
+    project.write(".pwflow/runs/r.jsonl", "".join(to_json(event | {"time": time.time()}) + "\n" for event in events))
+    text = project.run("--status").out
+    assert re.search(r"(?s)running since.*%.o .*stays \S+ 1/4 cores +goes +\S+ draining\n.*1 job queued", text)
+    project.write(".pwflow/runs/r.jsonl", "".join(to_json(event | {"time": 1}) + "\n" for event in events))
+    assert status(project)["state"] == "killed"  # this process is too young to be that one
 
 
 def test_a_half_written_line_waits_for_its_end(project, monkeypatch):

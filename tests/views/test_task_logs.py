@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+from pwflow.master import transcript
 from tests.project import PWFLOW
 
 MIB = 1 << 20
@@ -64,6 +65,23 @@ def test_much_output_leaves_its_start_and_end_and_no_secret(project):
     assert output.startswith("first ${API_TOKEN}\n")
     assert output.endswith("\nlast\n")
     assert "M left out ...]" in output
+
+
+def test_a_week_of_printing_and_a_run_of_loud_tasks_are_bounded(monkeypatch):
+    now, events = 0, []
+    monkeypatch.setattr(transcript, "monotonic", lambda: now)
+    kept = transcript.Transcript(lambda kind, text="", **_: events.append((kind, now, len(text))))
+    for now in range(0, 7 * 86400, 30):  # noqa: B007
+        kept.add(1, b"line\n" * 5000)
+        kept.flush()
+    assert len(events) < 300
+    assert events[-1][1] > 6.5 * 86400
+
+    for attempt in range(2, 3000):
+        kept.add(attempt, b"\0" * 20_000 + b"\n")
+        kept.close(attempt)
+    assert events[-1][0] == "output_full"
+    assert sum(size for _, _, size in events) < 128 * MIB / 4
 
 
 def test_usage_covers_the_whole_tree_and_python_actions(project, ssh_hosts, python38):

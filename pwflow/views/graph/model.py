@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     Graph: TypeAlias = "networkx.DiGraph[str]"
 
 STALE, UNKNOWN, FRESH, SOURCE, GROUP = STATES = "stale", "unknown", "fresh", "source", "group"
+_FEW = 4
 
 
 class Vertex(NamedTuple):
@@ -55,8 +56,12 @@ def build(vertices: Sequence[Vertex], fold_over: int) -> Graph:
 
 
 def _families(vertices: Sequence[Vertex]) -> list[Hashable]:
-    """Sources fold together if one rule reads them and their names end alike."""
-    families: list[Hashable] = [vertex.family for vertex in vertices]
+    """Sources fold together if one rule reads them and their names end alike.
+
+    A few tasks from one line stay apart: they often come from a helper function, and from different stages.
+    """
+    sizes = Counter(vertex.family for vertex in vertices)
+    families: list[Hashable] = [v.family if sizes[v.family] > _FEW else (v.family, v.label) for v in vertices]
     for vertex in vertices:
         for need in vertex.needs:
             if vertices[need].state == SOURCE:

@@ -97,5 +97,5 @@ _FILTERS: dict[str, Callable[..., object]] = {
     "size": show_size,
     "share": "{:.0%}".format,
     "number": lambda number: f"{round(number, 2):,.10g}",
-    "change": "{:+.0%}".format,
+    "change": lambda change: f"{change:+.0%}" if abs(change) > 0.005 else "0%",
 }

@@ -59,8 +59,8 @@ class Host:
         """It came during the run."""
         self.ends_at = self.lifetime = inf
         self.is_evicted = False
-        self.steals_from: float | None = None
-        """Since it ran out of tasks of its own: when it stops leaving another host's last ones alone."""
+        self.dry_since: float | None = None
+        """When it first found only other hosts' tasks, since it last took one of its own."""
         self.written = 0
         """Bytes of output so far, which push older files out of its page cache."""
         self.was_up = self.is_connected = False

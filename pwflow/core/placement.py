@@ -169,7 +169,8 @@ class Placement:
         """Wake no more hosts for a line than it has tasks for. It stays news until all have been considered."""
         for line in list(self.ready.news):
             places = self.chooser.places(line)
-            takers = (host for host in self._sleepers(line.request, line.avoid) if self.chooser.fits(host, line))
+            sleepers, hesitant = self._sleepers(line.request, line.avoid), self.affinity.hesitant.times
+            takers = (host for host in sleepers if host not in hesitant and self.chooser.fits(host, line))
             woken = list(islice(takers, places))
             for host in woken:
                 self.wake(host)
@@ -187,8 +188,8 @@ class Placement:
 
     def _send(self, line: Line, entry: Entry, host: Host, ahead: bool) -> None:
         self.chooser.served(line)
-        if host.steals_from is not None and host.id in entry[3].near:
-            host.steals_from = None
+        if host.dry_since is not None and host.id in entry[3].near:
+            host.dry_since = None
         self.books.send(self.ready.pop(line, entry), host, ahead)
 
     def _is_short(self, node: Node) -> bool:

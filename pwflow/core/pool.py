@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
+from math import inf
 
 from pwflow.core.gang import line_up
 from pwflow.core.host import UP, Host, Prospect
@@ -21,6 +22,7 @@ class Pool:
         self.prospects: list[Prospect] = []
         self.now = 0.0
         """As of the last Tick."""
+        self.began_at = inf
         self.is_timed = False
         """Some host has an end, or will have."""
         self.cores = 0

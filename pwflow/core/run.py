@@ -49,6 +49,7 @@ class Run:
         """Queue a ready task, or fail it. One that is only too long for what is left fails on the last call."""
         if node.time or node.time_floor or node.request.time or node.holders_of_inputs or node.near:
             self._shape(node)
+            node.queued_at = self.pool.now
         request, line = node.request, self.placement.ready.find(node)
         is_new = line is None or request.mem > line.largest.mem or request.time > line.largest.time
         if self.state == WORKING and (is_new or is_last_call):

@@ -165,6 +165,8 @@ class Scheduler(Run):
     def _on_tick(self, event: m.Tick) -> None:
         members = self._members
         self.pool.now = event.now
+        if self.pool.began_at == inf:
+            self.pool.began_at = event.now
         if members.newcomers or members.ends.earliest <= event.now:
             members.tick(event.now)
             self._stop_if_doomed()

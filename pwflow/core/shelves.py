@@ -24,7 +24,8 @@ _CACHE_SHARE = 0.5
 
 
 class _Shelf:
-    def __init__(self) -> None:
+    def __init__(self, since: float) -> None:
+        self.since = since
         self.heap: list[Entry] = []
         self.fresh: list[tuple[Entry, int]] = []
         """Newest last, each with what its host had written by then."""
@@ -49,7 +50,7 @@ class Shelves:
         for number in node.near or _NOBODY:
             shelf = self._shelves.get(number)
             if shelf is None:
-                shelf = self._shelves[number] = _Shelf()
+                shelf = self._shelves[number] = _Shelf(node.queued_at)
                 if node.near:
                     self._index.setdefault(number, {})[self._line] = None
             heappush(shelf.heap, entry)
@@ -107,6 +108,10 @@ class Shelves:
         fullest = max((number for number in self._shelves if number >= 0), key=lambda number: self._waves(number, head))
         first = self._first(fullest)
         return first if first and first[0] == head[0] and self._waves(fullest, head) > 1 else None
+
+    def waiting_since(self, node: Node) -> float:
+        """Since when a host of this task has had a queue without a break."""
+        return min((self._shelves[number].since for number in node.near), default=0.0)
 
     def _waves(self, number: int, entry: Entry) -> float:
         host = self._hosts[number]

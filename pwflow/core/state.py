@@ -99,6 +99,7 @@ class Node:
     near: tuple[int, ...] = ()
     """The ids of the hosts that it is queued for."""
     fresh = False
+    queued_at = 0.0
 
     # Its attempts'.
     tries = failures = mem_floor = 0

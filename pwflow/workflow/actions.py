@@ -82,30 +82,46 @@ class Actions:
             except PwflowError as error:
                 raise PwflowError(error.message, error.place or task.place) from None
         elif "{" in str(run) or properties.atomic:
-            template = self._recipes.template(task)
-            if properties.atomic and "output" not in template.uses:
-                raise PwflowError("an atomic command must write to {output}, which names a private path", task.place)
-            if "checkpoint" in template.uses and not properties.checkpoint:
-                raise PwflowError("the command uses {checkpoint}, but the task has no checkpoint", task.place)
-            if "mem_mb" in template.uses and not properties.mem:
-                raise PwflowError("the command uses {mem_mb}, but the task has no mem", task.place)
-            if inputs_are_known:
-                if "input_list" in template.uses and any("\n" in path for path in task.input):
-                    raise PwflowError("{input_list} has a path a line, and an input's name holds a newline", task.place)
-                try:
-                    template.check(self.values(task, task.output, 1, 1, "list"))
-                except ValueError as error:
-                    raise PwflowError(str(error), task.place) from None
+            self._check_command(task, inputs_are_known)
+        if properties.first and "run" in properties.first:
+            self._check_command(task, inputs_are_known, first=True)
 
-    def values(self, task: Task, output: tuple[str, ...], cores: int, mem: int, input_list: str) -> dict[str, object]:
+    def _check_command(self, task: Task, inputs_are_known: bool, first: bool = False) -> None:
+        properties, template = task.declaration.properties, self._recipes.template(task, first)
+        if properties.atomic and "output" not in template.uses and (first or "run" not in (properties.first or ())):
+            raise PwflowError("an atomic command must write to {output}, which names a private path", task.place)
+        if "checkpoint" in template.uses and not properties.checkpoint:
+            raise PwflowError("the command uses {checkpoint}, but the task has no checkpoint", task.place)
+        if "mem_mb" in template.uses and not (properties.mem or (first and (properties.first or {}).get("mem"))):
+            raise PwflowError("the command uses {mem_mb}, but the task has no mem", task.place)
+        if inputs_are_known:
+            if "input_list" in template.uses and any("\n" in path for path in task.input):
+                raise PwflowError("{input_list} has a path a line, and an input's name holds a newline", task.place)
+            try:
+                template.check(self.values(task, task.output, 1, 1, "list", first=first))
+            except ValueError as error:
+                raise PwflowError(str(error), task.place) from None
+
+    def values(
+        self,
+        task: Task,
+        output: tuple[str, ...],
+        cores: int,
+        mem: int,
+        input_list: str,
+        hostfile: str = "HOSTFILE",
+        first: bool = False,
+    ) -> dict[str, object]:
         """What a command's placeholders stand for."""
-        uses = self._recipes.template(task).uses
+        uses = self._recipes.template(task, first).uses
         values: dict[str, object] = {
             "task": task.name,
             "cores": cores,
             "mem_mb": whole_mib(mem),
             "input_list": input_list,
         }
+        if task.declaration.properties.nodes:
+            values.update(hostfile=hostfile, mpirun=["mpirun", "--hostfile", hostfile])
         if task.wildcards:
             values.update(task.wildcards)
         if "input" in uses:
@@ -150,7 +166,11 @@ class Actions:
                 properties.deny,
                 frozenset(properties.labels),
                 properties.local,
+                time=0 if callable(properties.time) else properties.time or 0,
+                resumes=bool(properties.checkpoint),
             )
+            if properties.nodes:
+                request = _on_nodes(request, properties.nodes, properties.first or {})
             if task.wildcards and not any(map(callable, (properties.cores, properties.mem, properties.gpus))):
                 self._requests[properties] = request
         return request
@@ -180,3 +200,10 @@ class Actions:
             return getattr(DEFAULTS, name) if result is None else read_property(name, result)
         except ValueError as error:
             raise PwflowError(str(error), task.place) from None
+
+
+def _on_nodes(request: Request, nodes: int, first: dict[str, Any]) -> Request:
+    own: dict[str, Any] = {name: frozenset(value) if name == "labels" else value for name, value in first.items()}
+    own.pop("run", None)
+    head = request._replace(**own)
+    return head if nodes == 1 else request._replace(nodes=nodes, first=head._replace(time=0) if own else None)

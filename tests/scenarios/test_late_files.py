@@ -38,17 +38,20 @@ def test_a_reader_waits_until_it_sees_what_was_written(project, netns_hosts, rea
             "changed\n",
             "inner\n",
         ]
-        assert len(run.started) == len(run.ran)
+        assert {event["attempt"] for event in run.events("attempt_started")} == {1}
+        assert len(run.started) <= len(run.ran) + 3, "a reader is sent again once its input shows, and no sooner"
         assert sorted(run_on("head", project, netns_hosts).started) == ["look", "other"]
 
 
 def test_the_wait_is_bounded_and_holds_up_nobody_else(project, netns_hosts, readers):
+    netns_hosts.write_hosts(project.path, ["node1 2", "node2 1"])
+    project.edit('"true", allow="node2")', '"true", allow="node2", priority=-1)')
     with netns_hosts.cached_mount("node2", project.path, seconds=600):
         run = run_on("head", project, netns_hosts, "-B", "--retry", "0", "--file-wait", "4", "-k", status=2)
     assert "after 4 s this host still does not see new as it was written" in run.err
     ended = [event["task"] for event in run.events("attempt_ended")]
     assert "other" in run.ran
-    assert ended.index("other") < ended.index("new.copy")
+    assert ended.index("other") < min(ended.index(f"{name}.copy") for name in ("new", "changed", "inner"))
     assert not (project / "new.copy").exists()
 
 

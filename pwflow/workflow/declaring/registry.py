@@ -11,6 +11,7 @@ from pwflow.graph.paths import key_of
 from pwflow.workflow.commands.command import RESERVED
 from pwflow.workflow.declaring.declaration import Declaration, Later, Site
 from pwflow.workflow.declaring.entries import LONG_LIST, Entries, read_entries, wildcards_in
+from pwflow.workflow.declaring.first_host import PLACEHOLDERS
 from pwflow.workflow.declaring.properties import DEFAULTS, Properties
 from pwflow.workflow.declaring.rules import Rule, RuleIndex
 
@@ -130,7 +131,7 @@ class Registry:
             if given:
                 properties.needs = read_entries(properties.needs, patterns)[0]
                 properties.after = read_entries(properties.after, patterns)[0]
-                self.uses_gpus |= bool(properties.gpus)
+                self.uses_gpus |= bool(properties.gpus or (properties.first and properties.first.get("gpus")))
             if isinstance(run, Declaration):
                 run = run.run
             if not (run is None or isinstance(run, str) or callable(run)):
@@ -147,7 +148,7 @@ class Registry:
 
 def _check_wildcards(declaration: Declaration, names: tuple[str, ...]) -> None:
     for name in names:
-        if name in RESERVED:
+        if name in RESERVED or (declaration.properties.nodes and name in PLACEHOLDERS):
             raise ValueError(
                 f"a wildcard or argument cannot be called '{name}', since {{{name}}} has a meaning already"
             )

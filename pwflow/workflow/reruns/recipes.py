@@ -12,6 +12,7 @@ from pwflow.remote.stamps import digest
 from pwflow.remote.view import Values
 from pwflow.workflow.commands.command import Template
 from pwflow.workflow.declaring.declaration import Declaration
+from pwflow.workflow.declaring.first_host import PLACEHOLDERS
 from pwflow.workflow.declaring.properties import DEFAULTS
 from pwflow.workflow.declaring.user_code import explain
 from pwflow.workflow.planning.task import Task
@@ -123,6 +124,8 @@ class Recipes:
                 settings[f"env.{name}"] = digest(self._portable(text))
             if properties.setup:
                 settings["its setup"] = digest(self._portable(properties.setup))
+            if properties.replicas:
+                settings["its replicas"] = digest(self._portable((properties.first or {}).get("run", "")))
             self._fixed[task.declaration] = settings
         return settings
 
@@ -159,8 +162,11 @@ class Recipes:
             self._params[task] = dict(values)
         return self._params[task]
 
-    def template(self, task: Task) -> Template:
+    def template(self, task: Task, first: bool = False) -> Template:
+        """With `first`, of the command that a multi-node task has for its first host."""
         key = task.declaration.run, tuple(task.wildcards or ())
+        if (properties := task.declaration.properties).nodes:
+            key = properties.first["run"] if first and properties.first else key[0], key[1] + PLACEHOLDERS
         template = self._templates.get(key)
         if template is None:
             try:

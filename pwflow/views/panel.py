@@ -19,6 +19,7 @@ _WIDEST = 110
 _LONGEST_LISTED = 3
 _LEAST_AGE = 1.0
 _HOST_BAR = 8
+_MOST_HOST_LINES = 12
 _PARTS = ((DONE, "green"), (FAILED, "red"), (RUNNING, "cyan"), (NOT_RUN, "yellow"), (WAITING, "bright_black"))
 
 
@@ -72,7 +73,7 @@ def panel(tally: Tally, now: float, left: float | None, width: int, height: int 
     """It keeps within `height` lines, by leaving out what matters least."""
     width = min(width, _WIDEST)
     room = 10_000 if height is None else height - 1
-    hosts = list(_host_lines(tally, width, max(1, room // 5))) if room >= 4 else []
+    hosts = list(_host_lines(tally, width, min(_MOST_HOST_LINES, max(1, room // 5)))) if room >= 4 else []
     longest = list(_longest_lines(tally, now, width, _LONGEST_LISTED if height else 10)) if room >= 9 else []
     rules = rule_lines(tally, width, room - len(hosts) - len(longest))
     return [*rules, *hosts, *longest, _total_line(tally, now, left)]

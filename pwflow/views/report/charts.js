@@ -74,7 +74,7 @@ function laneTraces(run, rows, cells, colourOf, x, unit) {
   const palette = [...COLOURS, OTHERS, FAILED];
   const colour = (i) => i < 0 ? null : hasFailed(run, i) ? palette.length - 1 : colourOf[run.rule[i]];
   const path = sortedBy(run.path, (i) => run.took[i], -1).slice(0, 300);
-  const half = Math.max(0.45, rows.count / 60);
+  const half = Math.min(2, Math.max(0.45, rows.count / 60));
   return [{
     type: "heatmap", x, z: cells.map((row) => Array.from(row, colour)), zmin: -0.5, zmax: palette.length - 0.5,
     colorscale: palette.flatMap((each, n) => [[n / palette.length, each], [(n + 1) / palette.length, each]]),

@@ -36,7 +36,8 @@ def findings(run: Figures) -> list[Finding]:
     found = [*_failures(run), *_hosts(run), *_pace(run), *_waste(run)]
     for rule, sums in run.rules.items():
         share = sums.core_seconds / (run.all.core_seconds or 1)
-        found += [*_cores(rule, sums, share), *_memory(rule, sums, share), *_straggler(rule, sums, run)]
+        found += [*_cores(rule, sums, share), *_memory(rule, sums, share)]
+    found += sorted(finding for sums in run.rules.values() for finding in _straggler(sums, run))[-1:]
     return sorted(found, key=lambda finding: -finding.weight)[:_MOST]
 
 
@@ -65,7 +66,9 @@ def _hosts(run: Figures) -> Iterator[Finding]:
         took, usual = sum(a.seconds for a in sums.done), sum(run.rules[a.rule].median or 0 for a in sums.done)
         if len(sums.done) >= 10 and took > 1.8 * usual > _LONG_ENOUGH * len(sums.done):
             what = f"Tasks took {took / usual:.1f} times as long on {name} as is usual for their rules."
-            yield Finding((took - usual) / run.all.seconds, what, "It may be slower, or busy with other work.", "hosts")
+            yield Finding(
+                0.3 + (took - usual) / run.all.seconds, what, "It may be slower, or busy with other work.", "hosts"
+            )
 
 
 def _pace(run: Figures) -> Iterator[Finding]:
@@ -130,7 +133,7 @@ def _memory(rule: Rule, sums: Sums, share: float) -> Iterator[Finding]:
             yield Finding(0.2 + share / 2, what, f"With {enough}, more tasks fit on a host.", "rules")
 
 
-def _straggler(rule: Rule, sums: Sums, run: Figures) -> Iterator[Finding]:
+def _straggler(sums: Sums, run: Figures) -> Iterator[Finding]:
     slowest, usual = max(sums.done, key=lambda attempt: attempt.seconds, default=None), sums.median
     if slowest and usual and len(sums.done) >= 5 and slowest.seconds > max(5 * usual, 1, 0.15 * run.history.seconds):
         what = f"{show_name(slowest.task)} took {show_duration(slowest.seconds)} on {slowest.host}."

@@ -8,7 +8,7 @@ import pytest
 from tests.clusters.workflows import SAVING, begun, held
 from tests.project import PWFLOW
 from tests.testbed import account
-from tests.testbed.roles import send
+from tests.testbed.roles import by_role, send
 from tests.testbed.waiting import wait_for
 
 POOL = ("-j", "hosts.yml", "--heartbeat", "1")
@@ -199,3 +199,16 @@ def test_a_pool_whose_nodes_do_not_see_the_project(slurm):
     slurm.run(PWFLOW, "-C", local, "-j", "hosts.yml", "--heartbeat", "0.3")
     [log] = files.glob(".pwflow/runs/*.jsonl")
     assert log.read_text().count("job_submitted") == 1 and (files / "out").exists()
+
+
+def test_a_job_whose_worker_dies_is_replaced(project, slurm):
+    project.write("hosts.yml", "slurm: {max_jobs: 1, options: [--nodelist=node2]}")
+    project.workflow(held(1))
+    run = project.start("-j", "hosts.yml", "--heartbeat", "0.4", "--retry", "0")
+    wait_for(lambda: begun(project))
+    [first] = slurm.jobs()
+    assert send(by_role(slurm.hosts.processes("node2"))["worker"], signal.SIGKILL)
+    wait_for(lambda: len(begun(project)) == 2)
+    project.write("go")
+    run.wait()
+    assert first in slurm.jobs("cancelled") and project.read("0.out").split()[2] != first

@@ -17,7 +17,7 @@ _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED",
 _ALIVE = ("RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
 # Slurm queues some jobs that it will never start, unless the site has set EnforcePartLimits and DenyOnLimit.
 _NEVER = re.compile(
-    r"Partition(Config|TimeLimit|NodeLimit)|BadConstraints|Invalid\w+|\w+NotAllowed|DependencyNeverSatisfied"
+    r"Partition(Config|TimeLimit|NodeLimit)|BadConstraints|\w+NotAllowed|DependencyNeverSatisfied"
     r"|(Assoc|QOS)Max\w*Per(Job|Node)(Limit)?|QOSMin\w+|launch.failed.*"
 )
 

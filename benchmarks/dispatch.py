@@ -33,6 +33,8 @@ class Case(NamedTuple):
     moving: Asks | None = None
     """If given, half of each host is taken for good, and such tasks run one at a time, ahead of those that wait."""
     policy: Policy = Policy()
+    has_inputs: bool = False
+    """Each task's inputs lie on two of the hosts."""
 
 
 def _one_core(_: Random) -> Request:
@@ -54,6 +56,8 @@ CASES = {
     "plain": Case("one core each, hosts full", _one_core),
     "hrf": Case("the same under lifo-hrf", _one_core, policy=Policy("lifo-hrf")),
     "limit": Case("held by a named limit", lambda _: Request(uses=(("x", 1),)), policy=Policy(limits=(("x", 2),))),
+    "near": Case("inputs on two hosts each", _one_core, has_inputs=True),
+    "no-steal": Case("the same under --no-steal", _one_core, policy=Policy(steal=False), has_inputs=True),
     "pinned": Case("too wide, beside tasks for one host", _wide, lambda _: Request(allow=("node0",))),
 }
 
@@ -81,10 +85,17 @@ class Bench:
         while events:
             for action in self._core.handle(events.popleft()):
                 if type(action) is m.Check:
-                    events.append(m.Stale(action.node, action.node.task))
+                    events.append(m.Stale(action.node, action.node.task, near=self._near()))
                 elif type(action) is m.Connect:
                     events.append(m.HostUp(action.host, _CORES, _MEM, []))
         self._running += (action.attempt for action in self._core.handle(m.Tick(0.0)) if type(action) is m.Began)
+
+    def _near(self) -> tuple[tuple[int, int], ...]:
+        if not self._case.has_inputs:
+            return ()
+        hosts = len(self._core.hosts)
+        first = self._random.randrange(hosts)
+        return (first, 100), ((first + 1) % hosts, 60)
 
     def measure(self) -> float:
         """Microseconds of CPU time for each dispatch."""

@@ -49,6 +49,8 @@ class Affinity:
         surplus = line.shelves.surplus()
         if surplus:
             entry = self._if_it_fits(surplus, line, host)
+        if not any(self._pool.by_id[number].is_expected for number in entry[3].near):
+            return entry
         if host.dry_since is None:
             host.dry_since = now
         since = max(host.dry_since, line.shelves.waiting_since(entry[3]))

@@ -55,9 +55,10 @@ def _places(prospect: Prospect, request: Request) -> int:
 
 
 def idle_hosts(run: Run) -> list[Host]:
-    """Leaves out those that a waiting multi-node task could use."""
+    """Leaves out those that a waiting multi-node task could use, and those that are about to steal."""
     gangs = run.placement.ready.gangs.values() if run.state == WORKING else ()
     wanted = {host for line in gangs for rank in (0, 1) for host in _at_most(run, line.request.share(rank))}
+    wanted.update(run.placement.affinity.hesitant.times if run.placement.ready.lines else ())
     return [host for host in run.pool.hosts if host.is_connected and not host.attempts and host not in wanted]
 
 

@@ -31,7 +31,7 @@ class Muster:
         self._wake = wake
 
     def start(self, rival: float) -> None:
-        """Start what fits, of the lines that single tasks whose entries begin with `rival` do not outrank."""
+        """`rival` is minus the highest priority of a single task. A line below that may only reserve."""
         while self._start_one(rival):
             pass
 
@@ -42,9 +42,7 @@ class Muster:
         )
         holder = None
         for line in lines:
-            if line.head[0] > rival:
-                break
-            if self._chooser.places(line) and (shares := self._choose(line, now=True)):
+            if line.head[0] <= rival and self._chooser.places(line) and (shares := self._choose(line, now=True)):
                 for other in lines:
                     other.passed_over += 1
                 self._chooser.served(line)

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from heapq import heappop, heappush
+from math import inf
 
 from pwflow.core import messages as m
-from pwflow.core.host import Host
+from pwflow.core.host import Host, Prospect
 from pwflow.core.invariants import validate
 from pwflow.core.scheduler import OVER, Policy, Scheduler
 from pwflow.core.state import Attempt, Node
@@ -32,6 +33,8 @@ class Driver:
         self.unreachable: set[Host] = set()
         self.answers: dict[Node, Callable[[], m.Event]] = {}
         """For a task's next check, in place of Stale."""
+        self.near: dict[Node, dict[int, int]] = {}
+        """The bytes of a task's inputs on each host."""
         self._retries = retries
         self._pending: list[m.Event] = []
         self._ends: list[tuple[float, int, Attempt]] = []
@@ -85,7 +88,8 @@ class Driver:
     def _check(self, node: Node) -> m.Event:
         if node in self.answers:
             return self.answers.pop(node)()
-        return m.Fresh(node) if node.group else m.Stale(node, node.task)
+        near = tuple(self.near.get(node, {}).items())
+        return m.Fresh(node) if node.group else m.Stale(node, node.task, near=near, fresh=bool(node.deps))
 
     def _log_in(self, host: Host) -> m.Event:
         if host in self.unreachable:
@@ -96,6 +100,18 @@ class Driver:
     def end(self, name: str, outcome: str = "ok") -> list[m.Action]:
         attempt = self.running[name]
         return self.feed(m.Ended(attempt.id, outcome, attempt.node.seconds))
+
+    def allocate(self, pool: Prospect, cores: int = 1, lasts: float = inf) -> Host:
+        host = Host(len(self.core.hosts), f"h{len(self.core.hosts)}", labels=pool.labels)
+        host.origin = pool
+        self.feed(m.HostAdded(host), m.HostUp(host, cores, 64 * GB, [], self.now + lasts))
+        return host
+
+    def end_gang(self, name: str, *outcomes: str) -> list[m.Action]:
+        """Its members end in the order of their ranks, as ok unless said otherwise."""
+        members = self.running[name].gang.members
+        outcomes += ("ok",) * (len(members) - len(outcomes))
+        return self.feed(*(m.Ended(member.id, how, 1.0) for member, how in zip(members, outcomes, strict=True)))
 
     def lose(self, host: Host, lease: float = 0.0) -> list[m.Action]:
         return self.feed(m.HostLost(host, self.now, self.now + lease))
@@ -117,7 +133,7 @@ class Driver:
                 when, _, attempt = heappop(self._ends)
                 if self.running.get(attempt.node.name) is attempt:
                     self.now = max(self.now, when)
-                    self.end(attempt.node.name)
+                    (self.end_gang if attempt.gang else self.end)(attempt.node.name)
 
     def of(self, kind: type) -> list:
         return [action for action in self.actions if isinstance(action, kind)]

@@ -1,5 +1,7 @@
 """A run's connections to its hosts, after master/fleet.py."""
 
+from math import inf
+
 from pwflow.core import messages as m
 from pwflow.core.host import Host
 from pwflow.remote.protocol import LOST_BEATS
@@ -15,6 +17,8 @@ class Fleet:
         self._world = world
         self._run = run
         self.workers: dict[Host, Worker] = {}
+        self.machines = dict(zip(run.core.hosts, world.machines, strict=False))
+        self.ends: dict[Host, float] = {}
         self.swept: set[str] = set()
         """The machines where no earlier run has a process left."""
 
@@ -33,7 +37,7 @@ class Fleet:
 
     def connect(self, host: Host) -> None:
         world = self._world
-        worker = self.workers[host] = Worker(world, world.machines[host.id], self._run, host)
+        worker = self.workers[host] = Worker(world, self.machines[host], self._run, host)
         if world.now >= worker.machine.down_until:
             world.within(world.random.choice((0.001, 0.001, 0.1, 1.0)), worker.set_up)
         world.at(world.now + _LOGIN_TIMEOUT, self._watch, worker)
@@ -44,14 +48,14 @@ class Fleet:
         elif not worker.is_given_up:
             self._world.at(worker.heard_at + SILENCE, self._watch, worker)
 
-    def drop(self, worker: Worker, swept: bool = False) -> None:
+    def drop(self, worker: Worker, swept: bool = False, evicted: bool = False) -> None:
         if not worker.is_given_up:
             worker.is_given_up = True
             worker.down.send(CLOSED)
             del self.workers[worker.host]
             now = self._world.now
             safe_at = now if swept or worker.heard_at is None else worker.heard_at + SILENCE
-            self._run.post(m.HostLost(worker.host, now, safe_at))
+            self._run.post(m.HostLost(worker.host, now, safe_at, worker.machine.lifetime < inf, evicted))
 
     def hear(self, worker: Worker, messages: list[dict]) -> None:
         """The real master drops what comes over a connection that it has given up. Here results get through."""
@@ -61,12 +65,14 @@ class Fleet:
             if op == "ended":
                 if worker.is_given_up and not self._run.has_ended:
                     world.reached["late result"] += 1
-                self._run.post(m.Ended(message["id"], message["cause"], message["seconds"]))
+                self._run.post(m.Ended(message["id"], message["cause"], message["seconds"], 300, "advanced" in message))
             elif op == "returned":
                 for number in reversed(message["ids"]):
                     self._run.post(m.Returned(number))
             elif worker.is_given_up:
                 continue
+            elif op == "visible":
+                self._run.post(m.Visible(message["id"]))
             elif op == "beat":
                 worker.down.send([{"op": "echo", "at": message["at"]}])
             elif op == "swept":
@@ -76,5 +82,8 @@ class Fleet:
                 if worker.host.was_up:
                     world.reached["host returned"] += 1
                 self.swept.add(machine.name)
-                self._run.post(m.HostUp(worker.host, machine.cores, machine.mem, machine.gpus))
+                if machine.lifetime < inf:
+                    self._run.allocator.begins(worker)
+                ends_at = self.ends.get(worker.host, inf)
+                self._run.post(m.HostUp(worker.host, machine.cores, machine.mem, machine.gpus, ends_at))
             worker.heard_at = world.now

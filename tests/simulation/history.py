@@ -22,6 +22,8 @@ _MISHAPS = (
     ["memory"],
     ["memory"] * 2,
     ["advanced"] * 2,
+    ["late"],
+    ["late"] * 3,
     ["crash"],
     ["crash"] * 4,
 )
@@ -51,6 +53,8 @@ class History:
     def _begin(self, on_failure: str) -> Run:
         random = self._random
         policy = Policy(random.choice(QUEUES), on_failure, random.choice((0, 1, 2)), tuple(LIMITS.items()))
+        affinity, steal, lookahead = (random.random() < chance for chance in (0.9, 0.8, 0.15))
+        policy = policy._replace(affinity=affinity, steal=steal, lookahead=lookahead)
         self.world.note("a run begins:", policy)
         self.run = Run(self.world, self._journal, policy, self._use_invariants)
         self.run.begin()
@@ -76,6 +80,8 @@ class History:
         span = 4 * world.latency + sum(task.seconds for task in workflow.tasks) * random.choice((0.1, 0.3, 1))
         for _ in range(random.choice((0, 1, 2, 2, 4))):
             world.within(span, self._strike, run)
+        for _ in range(random.choice((0, 0, 1, 3))):
+            world.within(span, random.choice((run.allocator.strike, run.places.strike)))
         self._finish(run)
         if run.has_succeeded:
             self._check_success(run)
@@ -148,7 +154,8 @@ class History:
         run = self._begin("continue")
         self._finish(run)
         if run.has_succeeded != lost.isdisjoint(workflow.targets):
-            raise Violation("a calm run and a serial build disagree on success", next(iter(run.failed)).node.task)
+            failed = next((failure.node.task for failure in run.failed if failure.node.task not in lost), None)
+            raise Violation("a calm run and a serial build disagree on success", failed)
         for task, node in run.front.nodes.items():
             if task in contents and (task in world.disk or not task.temp) and world.disk.get(task) != contents[task]:
                 raise Violation(f"{task.name} differs from a serial build", task)

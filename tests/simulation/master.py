@@ -1,19 +1,22 @@
 """One run: the real core, with glue that follows master/ and holds each action against what really happened."""
 
 from collections import Counter, deque
+from math import inf
 
 from pwflow.core import messages as m
 from pwflow.core.host import Host
 from pwflow.core.invariants import validate
 from pwflow.core.scheduler import OVER, WORKING, Policy, Scheduler
 from pwflow.core.state import Attempt, Node
+from tests.simulation.allocator import Allocator
 from tests.simulation.fleet import SILENCE, Fleet
+from tests.simulation.places import Places
 from tests.simulation.records import FrontEnd, Journal, Success, Unfinished
 from tests.simulation.workflow import FILE, Task
 from tests.simulation.world import Violation, World
 
 _GRACE = 1.0
-_MOST_EVENTS = 5000
+_MOST_EVENTS = 20_000
 
 
 class Run:
@@ -24,11 +27,13 @@ class Run:
         self._use_invariants = use_invariants
         self.front = FrontEnd(world, journal)
         hosts = []
-        for number, machine in enumerate(world.machines):
+        for number, machine in enumerate(each for each in world.machines if each.lifetime == inf):
             sizes = (machine.cores, machine.mem, len(machine.gpus)) if world.random.random() < 0.5 else (None,) * 3
             hosts.append(Host(number, machine.name, *sizes, machine.labels, machine.is_local, machine.only_local_tasks))
         self.core = Scheduler(hosts, policy, stories=world.log is not None)
         self.fleet = Fleet(world, self)
+        self.allocator = Allocator(world, self)
+        self.places = Places(world, self)
         self.has_ended = self.is_stopping = False
         self.safe_at = 0.0
         """Once it has ended: when whatever it left behind is sure to be paused."""
@@ -46,6 +51,7 @@ class Run:
         self._must_sync = False
         self._accepted: set[Task] = set()
         self._fenced: set[Task] = set()
+        self.ever_lost: set[Host] = set()
         self._up: set[Host] = set()
         self._retired: set[Host] = set()
         self._failures: Counter[Host] = Counter()
@@ -60,6 +66,8 @@ class Run:
                 self.fleet.swept.add(machine.name)
                 for worker in list(machine.workers):
                     worker.die()
+        self._world.lost_files.clear()
+        self.allocator.begin()
         targets = self._world.workflow.targets
         self.post(m.Planned(self.front.plan(targets), [self.front.nodes[task] for task in targets]))
 
@@ -121,6 +129,14 @@ class Run:
             self._up.add(event.host)
         elif type(event) is m.HostLost:
             self._up.discard(event.host)
+            self.ever_lost.add(event.host)
+        elif type(event) is m.Drain:
+            self._retired.add(event.host)
+        elif type(event) is m.FilesLost:
+            event = self.places.lose(event.nodes)
+            self._accepted -= {node.task for node in event.nodes}
+        elif type(event) is m.Moved:
+            self.places.moved(event)
         actions = self.core.handle(event)
         if world.log is not None and (actions or type(event) is not m.Tick):
             world.note(event, *(f"\n{'':15}{action}" for action in actions))
@@ -159,16 +175,21 @@ class Run:
             if record.host and record.host not in self.fleet.swept and task not in self._fenced:
                 world.reached["fenced for a dead master"] += 1
                 self._fenced.add(task)
-                fence = next(host for host in self.core.hosts if host.name == record.host), record.run.safe_at
-        return m.Stale(node, task.request, task.seconds / 2 if task.family == "b" else None, fence)
+                fence = next((host for host in self.core.hosts if host.name == record.host), None), record.run.safe_at
+        return m.Stale(
+            node, task.request, task.seconds / 2 if task.family == "b" else None, fence, *self.places.of(node)
+        )
 
     def _on_start(self, attempt: Attempt) -> None:
         task, host, reached = attempt.node.task, attempt.host, self._world.reached
         if host in self._retired or (self.core.graph.target_lost and self._policy.on_failure != "continue"):
-            raise Violation(f"{task.name} is sent to a retired host, or after the run has failed", task)
+            raise Violation(f"{task.name} is sent to a retired or leaving host, or after the run has failed", task)
         order = {"op": "run", "id": attempt.id, "lane": attempt.lane.id, "width": attempt.width, "task": task}
         order.update(inputs=self.front.inputs(task), mem=attempt.request.mem, gpus=attempt.gpus)
-        order["earlier"] = self._journal.records.get(task)
+        members = attempt.gang.members if attempt.gang else [attempt]
+        order.update(earlier=self._journal.records.get(task), team=members[0], rank=members.index(attempt))
+        self.allocator.check_time(attempt)
+        self.places.check(attempt, order["inputs"])
         if attempt.ahead:
             order["ahead"] = True
             reached["follower" if attempt.follows else "backlog"] += 1
@@ -177,18 +198,29 @@ class Run:
         if attempt.request.mem > task.request.mem:
             reached["memory doubled"] += 1
         chooser = self.core.placement.chooser
-        if chooser.reserved:
+        if any(line.shares for line in chooser.reserved.values()):
+            reached["hosts held for a gang"] += 1
+        elif chooser.reserved:
             reached["host reserved"] += 1
         if chooser.reserving_limits:
             reached["limit reserved"] += 1
         self._orders[attempt.id] = order
         self._unsent.setdefault(host, []).append(order)
-        self._journal.put(task, Unfinished(self, host.name))
+        self._journal.put(task, Unfinished(self, "several" if attempt.gang else host.name))
         self._must_sync = True
         self.started.append(task)
 
     def _on_began(self, attempt: Attempt) -> None:
-        pass
+        task = attempt.node.task
+        if task.request.nodes > 1:
+            self._world.reached["gang"] += 1
+            hosts = {host for host, sent in self._unsent.items() for order in sent if order.get("team") is attempt}
+            if len(hosts) != task.request.nodes:
+                raise Violation(f"{task.name} begins on {len(hosts)} of its hosts", task)
+
+    def _close(self, attempt: Attempt) -> list[dict]:
+        """The orders of all its members."""
+        return [self._orders.pop(member.id) for member in (attempt.gang.members if attempt.gang else [attempt])]
 
     def _on_recall(self, host: Host, ids: list[int]) -> None:
         self._world.reached["recall while working" if self.core.state == WORKING else "recall to stop"] += 1
@@ -201,8 +233,9 @@ class Run:
         self._unsent.setdefault(attempt.host, []).append(message)
 
     def _on_accept(self, attempt: Attempt) -> None:
-        task, order = attempt.node.task, self._orders.pop(attempt.id)
-        if task in self._accepted or "made" not in order:
+        task, orders = attempt.node.task, self._close(attempt)
+        order = orders[0]
+        if task in self._accepted or not all("made" in each for each in orders):
             raise Violation(f"an attempt of {task.name} is accepted that is its second, or has not succeeded", task)
         if "recalled" in order:
             self._world.reached["recall came too late"] += 1
@@ -212,8 +245,12 @@ class Run:
         self._journal.put(task, Success(task.version, self.front.versions(order["inputs"]), order["made"]))
 
     def _on_reject(self, attempt: Attempt, outcome: str, again: bool) -> None:
-        order = self._orders.pop(attempt.id)
+        order = self._close(attempt)[0]
         self._world.reached[f"attempt {outcome}"] += 1
+        if attempt.gang:
+            self._world.reached["gang lost" if outcome == "lost" else "gang stopped"] += 1
+        if outcome == "evicted" and not again and self.core.state == WORKING:
+            self._world.reached["can never finish"] += 1
         if outcome != "lost":
             self._failures[attempt.host] += 1
             self._journal.put(attempt.node.task, Unfinished(self, None))
@@ -223,10 +260,14 @@ class Run:
             self._world.reached["too many hosts lost"] += 1
 
     def _on_withdraw(self, attempt: Attempt) -> None:
-        task, order = attempt.node.task, self._orders.pop(attempt.id)
+        task, order = attempt.node.task, self._close(attempt)[0]
+        if attempt.gang:  # unlike real ones, these members do not wait for each other before they start
+            self._journal.put(task, Unfinished(self, None))
+            return
         if "made" in order or any(process.order is order for process in self._world.processes):
             raise Violation(f"an attempt of {task.name} is withdrawn although it has started", task)
-        self._world.reached["follower returned" if "after" in order else "backlog returned"] += 1
+        kind = "follower returned" if "after" in order else "backlog returned"
+        self._world.reached["input late" if "turned back" in order else kind] += 1
         self._journal.put(task, order["earlier"])
 
     def _on_fail(self, node: Node, cause: str | None, excused: bool) -> None:
@@ -255,8 +296,19 @@ class Run:
         if self._failures[host] <= self._policy.host_failures:
             raise Violation(f"{host.name} is retired after only {self._failures[host]} failures in a row")
 
+    def _on_drained(self, host: Host) -> None:
+        self._world.reached["host drained"] += 1
+        self._up.discard(host)
+        self._retired.add(host)
+        if worker := self.fleet.workers.get(host):
+            if busy := [process.task for process in self._world.processes if process.worker is worker]:
+                raise Violation(f"{host.name} is let go while it runs {busy[0].name}", busy[0])
+            self.fleet.drop(worker)
+
     def _on_give_up(self) -> None:
         self._world.reached["no host left"] += 1
+        if self.core.pool.prospects:
+            raise Violation("the run gives up while hosts may come")
         self.is_stopping = True
 
     def _on_connect(self, host: Host) -> None:
@@ -277,5 +329,6 @@ _PERFORMERS = {
     m.Delete: Run._on_delete,
     m.Connect: Run._on_connect,
     m.Retire: Run._on_retire,
+    m.Drained: Run._on_drained,
     m.GiveUp: Run._on_give_up,
 }

@@ -10,11 +10,16 @@ import pytest
 
 from pwflow.core import messages as m
 from pwflow.core.blame import Blame
+from pwflow.core.budgets import Budgets
 from pwflow.core.choice import Chooser
 from pwflow.core.endings import Endings
+from pwflow.core.gang import Gang
 from pwflow.core.graph import Graph
 from pwflow.core.host import Host
+from pwflow.core.membership import Membership
 from pwflow.core.placement import Placement
+from pwflow.core.pool import Pool
+from pwflow.core.run import Run
 from pwflow.core.scheduler import Scheduler
 from pwflow.core.waits import Fences
 from pwflow.remote.lanes import Lanes
@@ -30,7 +35,10 @@ PATHS = """
     gate expanded, temp deleted, temp dormant, temp revived, optional input failed, task failed,
     link stalls, link stalls one way, link breaks, host stalls, host dies, worker killed, interrupt,
     master killed, journal tail lost, fenced for a dead master, late result, resumed after a pause,
-    host returned, host retired, too many hosts lost, no host left
+    host returned, host retired, too many hosts lost, no host left,
+    allocation, submissions refused, drain, host drained, pre-emption, job killed, end brought forward,
+    attempt evicted, can never finish, gang, gang stopped, gang lost, hosts held for a gang,
+    placed with its inputs, stolen, only copy lost, attempt unfed, input late
 """
 
 
@@ -123,7 +131,49 @@ def lost_target_forgotten(fail, graph, node):
     return needed
 
 
+def ends_ignored(*_):
+    return True
+
+
+def evictions_never_counted(*_):
+    return None
+
+
+def prospects_forgotten(recount, pool):
+    prospects, pool.prospects = pool.prospects, []
+    recount(pool)
+    pool.prospects = prospects
+
+
+def let_go_at_once(drain, membership, event):
+    drain(membership, event)
+    membership._run.actions.append(m.Drained(event.host))
+
+
+def one_member_speaks_for_all(note, gang, member, outcome):
+    note(gang, member, outcome)
+    gang.unended.clear()
+
+
+def readers_of_lost_files_go_on(lose, graph, lost):
+    lose(graph, lost)
+    return []
+
+
+def always_stealable(offer, run, node, *rest):
+    steal, node.steal = node.steal, True
+    offer(run, node, *rest)
+    node.steal = steal
+
+
 SABOTAGE = [
+    (Pool, "has_time", ends_ignored, "ends too soon"),
+    (Pool, "recount", prospects_forgotten, "gives up while hosts may come"),
+    (Budgets, "charge_eviction", evictions_never_counted, "burns allocations"),
+    (Membership, "drain", let_go_at_once, "is let go while it runs"),
+    (Gang, "note", one_member_speaks_for_all, "is accepted that|two attempts write"),
+    (Graph, "lose", readers_of_lost_files_go_on, "although its input .* is lost"),
+    (Run, "offer", always_stealable, "is stolen although"),
     (Fences, "put_up", no_fence, "two attempts write"),
     (Lease, "echoed", lease_outlasts_the_fence, "two attempts write"),
     (Journal, "sync", does_nothing, "two attempts write|differs from a serial build"),

@@ -2,8 +2,8 @@
 
 from pwflow.remote.lanes import Lanes
 from pwflow.remote.lease import Lease
-from tests.simulation.workflow import FILE, Machine
-from tests.simulation.world import HEARTBEAT, Link, World
+from tests.simulation.workflow import FILE, Machine, share_of
+from tests.simulation.world import HALF_WRITTEN, HEARTBEAT, Link, World
 
 CLOSED = "closed"
 _RESULT_DELAY = 0.05
@@ -15,13 +15,15 @@ class Process:
         self.order = order
         self.task = task = order["task"]
         self.inputs = order["inputs"]
+        self.request = share_of(task.request, order["rank"])
         self.read: tuple = ()
-        self.seconds = task.seconds
+        self.seconds = task.seconds - task.saved
         if worker.machine.is_bad:
             self.outcome, self.seconds = "failed", 0.001
         else:
             self.outcome = "failed" if task.is_broken else task.mishaps.pop() if task.mishaps else "ok"
-        self.due = worker.lease.working_time() + self.seconds
+        self.began = worker.lease.working_time()
+        self.due = self.began + self.seconds
 
 
 class Worker:
@@ -122,9 +124,26 @@ class Worker:
     def _start_what_fits(self) -> None:
         while self._lanes.has_startable and self.lease.is_held:
             order = self._lanes.start()
-            process = self._processes[order["id"]] = Process(self, order)
-            self._world.start(process)
-            self._world.at(self._world.now + process.seconds, self._look_at, process)
+            process, world = Process(self, order), self._world
+            if any(file in world.lost_files and world.disk.get(file) is HALF_WRITTEN for file in process.inputs):
+                self._turn_back(order, "unfed")
+            elif process.outcome == "late":
+                self._turn_back(order, "late")
+                world.within(world.random.choice((0.01, 3.0)), self._see, order["id"])
+            else:
+                self._processes[order["id"]] = process
+                world.start(process)
+                world.at(world.now + process.seconds, self._look_at, process)
+
+    def _turn_back(self, order: dict, cause: str) -> None:
+        order["turned back"] = True
+        self._hand_back(None)
+        self._lanes.end(order, False)
+        self._send({"op": "ended", "id": order["id"], "cause": cause, "seconds": 0.0})
+
+    def _see(self, number: int) -> None:
+        if self._is_free_to(self._see, number):
+            self._send({"op": "visible", "id": number})
 
     def _look_at(self, process: Process) -> None:
         world, order, task = self._world, process.order, process.task
@@ -141,12 +160,18 @@ class Worker:
         succeeded = process.outcome == "ok"
         if succeeded:
             order["made"] = task.content(process.read)
-            if task.kind == FILE:
+            task.saved = 0.0
+            if task.kind == FILE and not order["rank"]:
                 world.disk[task] = order["made"]
         else:
-            world.disk.pop(task, None)
+            if not order["rank"]:
+                world.disk.pop(task, None)
             self._hand_back(None)
         result = {"op": "ended", "id": order["id"], "cause": process.outcome, "seconds": process.seconds}
+        worked = min(self.lease.working_time() - process.began, process.seconds)
+        if process.outcome == "cancelled" and task.request.resumes and worked > 1:
+            task.saved += worked
+            result["advanced"] = True
         if self._lanes.end(order, succeeded) and succeeded:
             world.reached["result held back"] += 1
             if not self._held_results:

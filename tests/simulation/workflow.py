@@ -1,6 +1,8 @@
 """Random workflows and clusters, and what a serial build makes of them."""
 
 from dataclasses import dataclass, field
+from itertools import permutations
+from math import inf
 from random import Random
 
 from pwflow.graph.resources import CORE, Request
@@ -25,6 +27,16 @@ _REQUESTS = [
     Request(labels=frozenset({"fast"})),
     Request(local=True),
 ]
+_GANGS = [
+    Request(nodes=2),
+    Request(nodes=2, cores=0),
+    Request(nodes=2, mem=500, uses=(("licence", 1),)),
+    Request(nodes=2, first=Request(cores=2 * CORE)),
+    Request(nodes=3),
+    Request(nodes=3, exclusive=True),
+    Request(nodes=3, cores=CORE // 2, first=Request(labels=frozenset({"fast"}))),
+]
+_LONGER_THAN_ANY_ALLOCATION = 40.0
 
 
 @dataclass(eq=False)
@@ -44,7 +56,9 @@ class Task:
     is_broken: bool = False
     """Its command always fails."""
     mishaps: list[str] = field(default_factory=list)
-    """What becomes of its next attempts: failed, memory, advanced, or crash for taking the host down."""
+    """What becomes of its next attempts: failed, memory, advanced, late, or crash for taking the host down."""
+    saved: float = 0.0
+    """The seconds of work in its checkpoint."""
 
     @property
     def has_action(self) -> bool:
@@ -63,6 +77,8 @@ class Machine:
     labels: frozenset[str]
     is_local: bool = False
     only_local_tasks: bool = False
+    lifetime: float = inf
+    """If it has one, it can be had only as an allocation."""
     is_bad: bool = False
     """It fails everything at once."""
     down_until: float = 0.0
@@ -87,6 +103,18 @@ class Machine:
 
 
 def random_machines(random: Random) -> list[Machine]:
+    """Those of the hosts file, and then perhaps a pool of equal ones."""
+    machines = _listed_machines(random)
+    if random.random() < 0.25:
+        if random.random() < 0.5:
+            machines = [Machine("localhost", 1, 1000, [], frozenset(), is_local=True, only_local_tasks=True)]
+        shape = random.randint(1, 4), 1000, ["0"][: random.randrange(2)], frozenset(["fast"][: random.randrange(2)])
+        lifetime = random.choice((8.0, 15.0))
+        machines += [Machine(f"p{number}", *shape, lifetime=lifetime) for number in range(random.randint(1, 3))]
+    return machines
+
+
+def _listed_machines(random: Random) -> list[Machine]:
     machines = [
         Machine(
             f"h{number}",
@@ -113,6 +141,7 @@ class Workflow:
         self.tasks: list[Task] = []
         self._retries = random.choice((0, 1, 1, 2))
         self._requests = [_PLAIN]
+        self._has_gangs, self._has_times = random.random() < 0.3, random.random() < 0.4
         random.choices((self._tangle, self._contest, self._swarm, self._chains), (54, 18, 17, 11))[0]()
         read = {dep for task in self.tasks for dep in task.deps + task.late}
         self.targets = [task for task in self.tasks if task not in read or random.random() < 0.05]
@@ -126,10 +155,23 @@ class Workflow:
             task.family = "short" if short else random.choice("ab")
             task.seconds = random.random() * (0.02 if short and random.random() < 0.93 else 3.0)
             task.request = random.choice(self._requests)
+            if self._has_gangs and random.random() < (0.04 if short else 0.3):
+                possible = [gang for gang in _GANGS if can_seat(gang, self._machines) or random.random() < 0.03]
+                task.request = random.choice(possible or [task.request])
+            if self._has_times:
+                self._give_a_time(task, short)
             task.retries = self._retries
             task.priority = random.choice((-1, 1, 2)) if random.random() < 0.06 else 0
             task.is_broken = random.random() < (0.015 if short else 0.025)
         return task
+
+    def _give_a_time(self, task: Task, short: bool) -> None:
+        random = self._random
+        if not short and task.request.nodes == 1 and random.random() < 0.07:
+            task.seconds = _LONGER_THAN_ANY_ALLOCATION
+            task.request = task.request._replace(resumes=random.random() < 0.5)
+        if random.random() < 0.6:
+            task.request = task.request._replace(time=task.seconds + 1 if not short else 1.0)
 
     def _pick_requests(self, number: int) -> None:
         possible = [request for request in _REQUESTS if any(machine.suits(request) for machine in self._machines)]
@@ -176,7 +218,8 @@ class Workflow:
                 deps = [self._add(FILE, deps, short=True)]
 
     def cannot_run(self, task: Task) -> bool:
-        return task.has_action and (task.is_broken or not any(each.suits(task.request) for each in self._machines))
+        machines = [each for each in self._machines if task.request.resumes or task.seconds < each.lifetime]
+        return task.has_action and (task.is_broken or not can_seat(task.request, machines))
 
     def serial_build(self) -> tuple[dict[Task, int], set[Task]]:
         """The content of each file that can be made, and the tasks that cannot be done."""
@@ -188,6 +231,17 @@ class Workflow:
             elif task.kind == FILE:
                 contents[task] = task.content(tuple(contents[file] for file in files_behind(task.deps, lost)))
         return contents, lost
+
+
+def share_of(request: Request, rank: int) -> Request:
+    return request.first if request.first and not rank else request
+
+
+def can_seat(request: Request, machines: list[Machine]) -> bool:
+    return any(
+        all(machine.suits(share_of(request, rank)) for rank, machine in enumerate(chosen))
+        for chosen in permutations(machines, request.nodes)
+    )
 
 
 def files_behind(tasks: list[Task], lost: set[Task], optional: bool = False) -> list[Task]:

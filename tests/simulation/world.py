@@ -30,6 +30,8 @@ class World:
         self._agenda: list[tuple] = []
         self._entries = 0
         self.disk: dict[Task, int | None] = {}
+        self.lost_files: set[Task] = set()
+        """Those that have gone with a host in this run, so that a reader which is on its way may miss them."""
         self.processes: list = []
         self.reached: Counter[str] = Counter()
         self.log: list[str] | None = [] if verbose else None
@@ -64,7 +66,7 @@ class World:
         if not run.has_ended:  # what an earlier run left behind may read anything, since its result goes nowhere
             self.check_whole(process.inputs, task)
         process.read = tuple(self.disk.get(file) for file in process.inputs)
-        if task.kind == FILE:
+        if task.kind == FILE and not process.order["rank"]:
             self.disk[task] = HALF_WRITTEN
 
     def check_whole(self, files: list[Task], reader: Task) -> None:
@@ -75,23 +77,26 @@ class World:
     def check_sole_writer(self, process) -> None:
         task = process.task
         for other in self.processes:
-            if other.task is task and other is not process and task.kind == FILE and not other.worker.is_paused:
+            is_rival = other.task is task and other.order["team"] is not process.order["team"]
+            if is_rival and task.kind == FILE and not other.worker.is_paused:
                 raise Violation(f"two attempts write {task.name} at once", task)
 
     def _check_resources(self, process) -> None:
         machine, task = process.worker.machine, process.task
-        if not machine.suits(task.request):
+        if not machine.suits(process.request):
             raise Violation(f"{task.name} runs on {machine.name}, which does not suit it", task)
         here = [other for other in self.processes if other.worker.machine is machine]
-        cores = sum(machine.cores_taken_by(other.task.request) for other in here)
+        cores = sum(machine.cores_taken_by(other.request) for other in here)
         if cores > machine.cores * CORE or sum(other.order["mem"] for other in here) > machine.mem:
             raise Violation(f"{machine.name} runs more than it has", task)
-        if task.request.gpus:
+        if process.request.gpus:
             gpus = [gpu for other in here for gpu in other.order["gpus"]]
-            if len(set(gpus) & set(machine.gpus)) != sum(other.task.request.gpus for other in here):
+            if len(set(gpus) & set(machine.gpus)) != sum(other.request.gpus for other in here):
                 raise Violation(f"a GPU of {machine.name} is shared", task)
         for name, _ in task.request.uses:
-            heard = [other.task.request for other in self.processes if not other.worker.is_given_up]
+            heard = [
+                other.task.request for other in self.processes if not (other.worker.is_given_up or other.order["rank"])
+            ]
             if sum(dict(request.uses).get(name, 0) for request in heard) > LIMITS[name]:
                 raise Violation(f"the limit {name} is exceeded", task)
 

@@ -57,7 +57,8 @@ def common_pattern(names: Sequence[str]) -> str:
     end = _common_start([name[len(start) :][::-1] for name in distinct])
     if start or end:
         return f"{start}*{end[::-1]}"
-    return f"{min(distinct)}, ..."
+    stems = {name.rstrip("0123456789") for name in distinct}
+    return stems.pop() + "*" if len(stems) == 1 else f"{min(distinct)}, ..."
 
 
 def _common_start(names: list[str]) -> str:

@@ -131,6 +131,10 @@ class Console:
             if not writer.waiting:
                 writer.put((b"", self, None))
 
+    def forget_footer(self) -> None:
+        """It takes no lock, so a signal's handler may call it."""
+        self._writers[2].footer = None
+
     def close(self, patience: float | None = None) -> None:
         for writer in set(self._writers.values()):
             writer.close(patience)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
+import signal
 import threading
 import time
 from collections import deque
+from contextlib import suppress
 
 from pwflow.store.runlog import Event
 from pwflow.views.console import Console
-from pwflow.views.footer import is_in_front, size_of
+from pwflow.views.footer import ERASE, is_in_front, size_of
 
 _DELAY = 0.5
 """A run that is over by then never imports rich."""
@@ -27,11 +30,26 @@ class Live:
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
+        self._sees_ctrl_z = signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL
+        if self._sees_ctrl_z:
+            signal.signal(signal.SIGTSTP, self._suspend)
+
+    def _suspend(self, *_: object) -> None:
+        """The shell's prompt would land among the lines."""
+        self._console.forget_footer()
+        if is_in_front(_STANDARD_ERROR):
+            with suppress(OSError):
+                os.write(_STANDARD_ERROR, ERASE)
+        signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, self._suspend)
 
     def close(self) -> None:
         """Leaves the bars, as they ended, among the printed lines."""
         self._over.set()
         self._thread.join()
+        if self._sees_ctrl_z:
+            signal.signal(signal.SIGTSTP, signal.SIG_DFL)
 
     def _serve(self) -> None:
         if self._over.wait(_DELAY):

@@ -147,3 +147,8 @@ class Status:
 
 def show_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def show_seconds(seconds: float) -> str:
+    """A duration that may be very short."""
+    return f"{seconds * 1000:.0f}ms" if seconds < 0.9995 else show_duration(seconds)

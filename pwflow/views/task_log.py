@@ -8,10 +8,10 @@ from typing import Any
 from pwflow.graph.paths import show_name
 from pwflow.store.runlog import Event
 from pwflow.store.runs import LogReader
-from pwflow.units import show_duration, show_size
+from pwflow.units import show_size
 from pwflow.views.failures import cause_of, plain_text
 from pwflow.views.progress import show_locality
-from pwflow.views.status import show_time
+from pwflow.views.status import show_seconds, show_time
 from pwflow.views.tally import hosts_of
 
 _ENDINGS = {"ok": "succeeded", "lost": "its host was lost", "cancelled": "it was stopped"}
@@ -139,13 +139,13 @@ def command_of(attempt: Event) -> str | None:
 
 
 def _rows(attempt: Event) -> Iterator[tuple[str, str]]:
-    took = f", and took {show_duration(attempt['seconds'])}" if "seconds" in attempt else ""
+    took = f", and took {show_seconds(attempt['seconds'])}" if "seconds" in attempt else ""
     yield "started", show_time(attempt["started"]) + took
     yield "because", attempt["reason"]
     if "cpu_us" in attempt:
         cpu = attempt["cpu_us"] / 1e6
         share = cpu / max(attempt["seconds"] * attempt["cores"], cpu / 1000, 1e-4)
-        yield "cpu", f"{show_duration(cpu)}, {share:.0%} of {attempt['cores']:g} core{'s' * (attempt['cores'] != 1)}"
+        yield "cpu", f"{show_seconds(cpu)}, {share:.0%} of {attempt['cores']:g} core{'s' * (attempt['cores'] != 1)}"
     if attempt.get("peak_mem"):
         asked = f", of {show_size(attempt['mem'])} asked for" if attempt["mem"] else ""
         yield "memory", f"{show_size(attempt['peak_mem'])} at the peak{asked}"

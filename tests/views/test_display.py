@@ -75,6 +75,22 @@ def test_ctrl_c_takes_the_display_down(project, terminal):
     assert "so far" not in screen
 
 
+def test_ctrl_z_leaves_the_shell_a_clean_screen_and_fg_brings_it_back(project, terminal):
+    project.workflow(HELD)
+    options = terminal.options(PS1="$ ", HISTFILE="")
+    options["env"] = project.env | options["env"]
+    with subprocess.Popen(["bash", "--norc"], cwd=project.path, **options) as shell:
+        try:
+            terminal.type(f"{PWFLOW} -j4\n")
+            terminal.await_text("30/32 done, 2 running", "says 1", "says 2")
+            terminal.type("\x1a")
+            assert "so far" not in terminal.await_text("Stopped", "\n$")
+            terminal.type("fg\n")
+            assert "Stopped" in terminal.await_text("so far")
+        finally:
+            shell.kill()
+
+
 @pytest.mark.parametrize("command", ["TERM=dumb {} -j4", "{} -j4 | cat", "{} -j4 -s", "set -m; {} -j4 & wait"])
 def test_where_it_would_be_in_the_way_it_is_not_drawn(project, terminal, command):
     project.workflow('task("default", [], "sleep 1.2; echo over")')

@@ -14,13 +14,13 @@ import jinja2
 
 from pwflow.errors import PwflowError
 from pwflow.graph.paths import show_name
-from pwflow.units import count, show_duration, show_size
+from pwflow.units import count, show_size
 from pwflow.views.failures import plain_text
 from pwflow.views.history import History
 from pwflow.views.report.figures import Figures, Sums
 from pwflow.views.report.findings import findings
 from pwflow.views.report.payload import pack, pack_run
-from pwflow.views.status import Status, show_time
+from pwflow.views.status import Status, show_seconds, show_time
 from pwflow.views.tally import DONE, FAILED, NOT_RUN
 
 _FOLDER = os.path.dirname(__file__)
@@ -84,16 +84,12 @@ def _paired(runs: list[Figures]) -> list[tuple[str, list[Sums | None]]]:
     return [(label, [Sums(side[label]) if label in side else None for side in by_label]) for label in labels]
 
 
-def _seconds(seconds: float) -> str:
-    return f"{seconds * 1000:.0f}ms" if seconds < 0.9995 else show_duration(seconds)
-
-
 _FILTERS: dict[str, Callable[..., object]] = {
     "name": show_name,
     "plain": plain_text,
     "when": show_time,
     "counted": count,
-    "seconds": _seconds,
+    "seconds": show_seconds,
     "size": show_size,
     "share": "{:.0%}".format,
     "number": lambda number: f"{round(number, 2):,.10g}",

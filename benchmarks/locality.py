@@ -1,10 +1,11 @@
 """How many intermediate bytes are read from other hosts, and how long a run takes, under each way of placing tasks.
 
-    python -m benchmarks.locality FOLDER [--match 'montage*'] [--hosts 8] [--cores 4] [--bandwidth 125]
+    python -m benchmarks.locality FOLDER [--match 'montage*'] [--hosts 8] [--cores 4] [--bandwidth 125] [--copies]
 
 FOLDER holds traces in WfFormat 1.5, such as those of the WfInstances project. The real core, partitioner and tally of
 bytes run on a pretend clock, so the figures are the same on any machine. A file lies on the host that wrote it, and
-reading makes no copy. A task takes its traced time, plus its remote intermediate bytes over the bandwidth.
+reading makes no copy unless --copies is given.
+A task takes its traced time, plus its remote intermediate bytes over the bandwidth.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from pwflow.core.state import Attempt, Node
 from pwflow.errors import PwflowError
 from pwflow.graph.resources import Request
 from pwflow.locality.metis import Metis
-from pwflow.locality.nearness import Tally, tally
+from pwflow.locality.nearness import Strays, Tally, tally
 from pwflow.locality.partition import partition
 
 MODES = ("--no-affinity", "affinity", "--partition", "--partition --no-steal")
@@ -71,10 +72,11 @@ class Replay:
     """With `is_known`, pwflow has the times and sizes that an earlier run would have recorded. Else it has none."""
 
     def __init__(
-        self, trace: list[Traced], mode: str, hosts: int, cores: int, bandwidth: float, is_known: bool
+        self, trace: list[Traced], mode: str, hosts: int, cores: int, bandwidth: float, copies: bool, is_known: bool
     ) -> None:
         self._cores = cores
         self._bandwidth = bandwidth
+        self._copies = copies
         policy = Policy(affinity="--no-affinity" not in mode, steal="--no-steal" not in mode)
         self._core = Scheduler([Host(number, f"host{number}", cores) for number in range(hosts)], policy)
         by_name: dict[str, Node] = {}
@@ -86,10 +88,11 @@ class Replay:
             sizes = [sum(task.outputs.values()) if is_known else None for task in trace]
             for node, host in partition(self.nodes, sizes, [cores] * hosts, Metis()).items():
                 node.home = host
-        self._stored_on: dict[str, tuple[int]] = {}
+        self._stored_on: dict[str, tuple[int, ...]] = {}
         self._events: deque[m.Event] = deque([m.Planned(self.nodes, self.nodes)])
         self._ends: list[tuple[float, int, m.Ended]] = []
         self._now = 0.0
+        self._strays = Strays()
         self._read = self._read_remotely = 0
 
     def run(self) -> Figures:
@@ -112,6 +115,7 @@ class Replay:
         for action in self._core.handle(event):
             if isinstance(action, m.Check):
                 found = self._tally(action.node)
+                self._strays.follow(action.node, found.by_host)
                 near = tuple(found.by_host.items())
                 self._events.append(m.Stale(action.node, Request(), near=near, fresh=found.is_fresh))
             elif isinstance(action, m.Connect):
@@ -127,7 +131,11 @@ class Replay:
 
     def _begin(self, attempt: Attempt) -> None:
         task, found = attempt.node.task, self._tally(attempt.node)
+        self._strays.ran_on(attempt.node, attempt.host.id)
         remote = found.known - found.by_host.get(attempt.host.id, 0)
+        for path in task.inputs if self._copies else ():
+            if attempt.host.id not in self._stored_on.get(path, [attempt.host.id]):
+                self._stored_on[path] += (attempt.host.id,)
         self._read += found.known
         self._read_remotely += remote
         seconds = task.seconds + remote / self._bandwidth
@@ -142,6 +150,7 @@ def main() -> None:
     parser.add_argument("--hosts", type=int, default=8)
     parser.add_argument("--cores", type=int, default=4, help="on each host")
     parser.add_argument("--bandwidth", type=float, default=125, help="of a remote read, in MB/s")
+    parser.add_argument("--copies", action="store_true", help="a host keeps what it has read, as with staged storage")
     options = parser.parse_args()
     paths = sorted(path for path in options.folder.glob(options.match) if path.suffix == ".json")
     if not paths:
@@ -153,7 +162,7 @@ def main() -> None:
         except (OSError, ValueError, LookupError, TypeError) as error:
             sys.exit(f"{path} is not a trace in WfFormat 1.5: {error!r}")
         for run, is_known in (("first", False), ("later", True)):
-            shape = options.hosts, options.cores, options.bandwidth * 1e6
+            shape = options.hosts, options.cores, options.bandwidth * 1e6, options.copies
             try:
                 results = [Replay(trace, mode, *shape, is_known).run() for mode in MODES]
             except PwflowError as error:

@@ -4,48 +4,31 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
-SLACK = 1.1
-"""A host may have this much of its share of a stage, or that share rounded up to whole tasks."""
+from pwflow.locality.stages import Stage
+
 _PASSES = 4
 
 
-class Weight(NamedTuple):
-    stage: int
-    work: int
-
-
 class Split:
-    def __init__(
-        self, neighbours: list[dict[int, int]], weights: list[Weight | None], cores: Sequence[int], parts: list[int]
-    ) -> None:
+    def __init__(self, neighbours: list[dict[int, int]], stages: Sequence[Stage], parts: list[int]) -> None:
         self._neighbours = neighbours
-        self._weights = weights
+        self._stages = stages
         self.parts = parts
-        self._members: dict[int, list[tuple[int, int]]] = {}
-        for vertex, weight in enumerate(weights):
-            if weight:
-                self._members.setdefault(weight.stage, []).append((vertex, weight.work))
-        self._room: dict[int, list[float]] = {}
-        """For each stage and host, how much more work it may take."""
-        for stage, members in self._members.items():
-            total = sum(work for _, work in members)
-            shares = [total * each / sum(cores) for each in cores]
-            task = total / len(members)
-            room = self._room[stage] = [
-                max(share * SLACK, -(-share * 0.9999 // task) * task * 1.0001) for share in shares
-            ]
-            for vertex, work in members:
+        self._work = [0.0] * len(parts)
+        self._room: list[list[float] | None] = [None] * len(parts)
+        """For each task, how much more of its stage each host may take. A stage's tasks share the list."""
+        for stage in stages:
+            room = list(stage.limits)
+            for vertex, work in zip(stage.members, stage.work, strict=True):
+                self._work[vertex], self._room[vertex] = work, room
                 room[parts[vertex]] -= work
 
     @property
     def cut(self) -> int:
         parts = self.parts
         ends = enumerate(self._neighbours)
-        return (
-            sum(size for vertex, edges in ends for other, size in edges.items() if parts[other] != parts[vertex]) // 2
-        )
+        return sum(size for one, edges in ends for other, size in edges.items() if parts[other] != parts[one]) // 2
 
     def _pulls(self, vertex: int) -> Counter[int]:
         """The weight of its edges into each part."""
@@ -55,23 +38,26 @@ class Split:
         return pulls
 
     def _move(self, vertex: int, part: int) -> None:
-        if weight := self._weights[vertex]:
-            self._room[weight.stage][self.parts[vertex]] += weight.work
-            self._room[weight.stage][part] -= weight.work
+        if room := self._room[vertex]:
+            room[self.parts[vertex]] += self._work[vertex]
+            room[part] -= self._work[vertex]
         self.parts[vertex] = part
+
+    def _is_surplus(self, vertex: int) -> bool:
+        room = self._room[vertex]
+        return room is not None and room[self.parts[vertex]] < 0
 
     def balance(self) -> None:
         """Take tasks from hosts that have too many, first those whose leaving costs least."""
-        for stage in sorted(self._members):
-            room = self._room[stage]
-            surplus = [(vertex, work) for vertex, work in self._members[stage] if room[self.parts[vertex]] < 0]
-            for vertex, work in sorted(surplus, key=lambda member: self._way_out(member[0], member[1], room)[0]):
-                if room[self.parts[vertex]] < 0:
-                    self._move(vertex, self._way_out(vertex, work, room)[1])
+        for stage in self._stages:
+            for vertex in sorted(filter(self._is_surplus, stage.members), key=self._way_out):
+                if self._is_surplus(vertex):
+                    self._move(vertex, self._way_out(vertex)[1])
 
-    def _way_out(self, vertex: int, work: int, room: list[float]) -> tuple[float, int]:
+    def _way_out(self, vertex: int) -> tuple[float, int]:
         """What it costs to move it, and where to. It stays if any other host would be worse off than its own is."""
-        pulls, own = self._pulls(vertex), self.parts[vertex]
+        pulls, own, work, room = self._pulls(vertex), self.parts[vertex], self._work[vertex], self._room[vertex]
+        assert room
         emptiest = max(range(len(room)), key=room.__getitem__)
         choices = [part for part in pulls if part != own and room[part] >= work]
         if room[emptiest] - work > room[own]:
@@ -79,16 +65,15 @@ class Split:
         return min(((pulls[own] - pulls[part], part) for part in choices), default=(float("inf"), own))
 
     def refine(self) -> None:
-        """Move tasks to where more of their bytes are, if there is room."""
+        """Move tasks to where more of their bytes are, if there is room, or to make room for such moves."""
         for _ in range(_PASSES):
             before = self.parts[:]
-            for vertex, weight in enumerate(self._weights):
-                pulls = self._pulls(vertex)
+            for vertex, room in enumerate(self._room):
+                pulls, own, work = self._pulls(vertex), self.parts[vertex], self._work[vertex]
                 for part, pull in pulls.most_common():
-                    if pull > pulls[self.parts[vertex]] and (
-                        not weight or self._room[weight.stage][part] >= weight.work
-                    ):
-                        self._move(vertex, part)
+                    if part != own and (room is None or room[part] >= work):
+                        if pull > pulls[own] or (pull == pulls[own] and room and room[part] - work > room[own]):
+                            self._move(vertex, part)
                         break
             if self.parts == before:
                 return

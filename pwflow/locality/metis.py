@@ -41,9 +41,13 @@ class Metis:
         self._integer = "q" if options[-1] else "i"
 
     def split(
-        self, neighbours: Sequence[Mapping[int, int]], weights: Sequence[Sequence[int]], shares: Sequence[float]
+        self,
+        neighbours: Sequence[Mapping[int, int]],
+        weights: Sequence[Sequence[int]],
+        shares: Sequence[float],
+        tolerance: float,
     ) -> list[int]:
-        """Each vertex's part. Every one of a vertex's `weights` is balanced over the parts by their `shares`.
+        """Each vertex's part. Every one of a vertex's `weights` is balanced over the parts by their `shares`, within `tolerance`.
 
         `neighbours` gives the weight of each edge, from both its ends.
         """
@@ -59,7 +63,7 @@ class Metis:
             self._integers([weight for edges in neighbours for weight in edges.values()] or [0]),
             self._integers([len(shares)]),
             array("f", [share / total for share in shares for _ in range(kinds)]),
-            array("f", [1.03] * kinds),
+            array("f", [tolerance] * kinds),
             None,
             self._integers([0]),
             parts,

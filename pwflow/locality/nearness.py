@@ -1,10 +1,11 @@
-"""Adds up a task's input bytes by the hosts that hold them."""
+"""Adds up a task's input bytes by the hosts that hold them, and keeps a partition in step with those."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container, Sequence
 from typing import NamedTuple
 
+from pwflow.core.state import Node
 from pwflow.graph.frontend import Read
 
 HostsOf = Callable[[str, "str | None"], "Collection[int] | None"]
@@ -29,3 +30,22 @@ def tally(reads: Sequence[Read], hosts_of: HostsOf, new_files: Container[str]) -
             for host in hosts:
                 by_host[host] = by_host.get(host, 0) + size
     return Tally(by_host, known, 2 * fresh > known)
+
+
+class Strays:
+    """Tasks that ran elsewhere than a partition had planned. Their readers' places were chosen to match the plan."""
+
+    def __init__(self) -> None:
+        self._strays: set[Node] = set()
+
+    def ran_on(self, node: Node, host: int) -> None:
+        if node.home not in (None, host):
+            self._strays.add(node)
+
+    def follow(self, node: Node, by_host: dict[int, int]) -> None:
+        """Move the home of a stray's reader to where most of its bytes now are."""
+        if node.home is not None and by_host and not self._strays.isdisjoint(node.deps):
+            best = max(by_host, key=by_host.__getitem__)
+            if by_host[best] > by_host.get(node.home, 0):
+                node.home = best
+                self._strays.add(node)

@@ -6,19 +6,21 @@ one weight for all, a host could get only early tasks and another only late ones
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from random import Random
 
 from pwflow.core.state import Node
-from pwflow.locality.balance import Split, Weight
+from pwflow.locality.balance import Split
 from pwflow.locality.metis import Metis
+from pwflow.locality.stages import Stage, wide_stages
 
 _MOST_WEIGHTS = 16
 _RESOLUTION = 1 << 28
 """What all weights of one kind add up to, at most. METIS may count in 32 bits."""
-_MOST_TRIES = 40
-_EFFORT = 200_000
+_MOST_TRIES = 60
+_MOST_CHOICES = 4
+_TOLERANCES = (1.03, 1.01, 1.06, 1.1, 1.2)
+_EFFORT = 300_000
 """Vertices and edges in all tries together."""
 
 
@@ -29,36 +31,27 @@ def partition(
 
     A stage with fewer tasks than there are hosts cannot be balanced. Its tasks are left out, to follow their inputs.
     """
-    stages = stages_of(nodes)
-    tasks_in = Counter(stage for stage in stages if stage)
-    wide = sorted(stage for stage, tasks in tasks_in.items() if tasks >= len(cores))
-    if len(cores) < 2 or not wide:
+    have_run = {node.family for node, size in zip(nodes, sizes, strict=True) if size is not None}
+    are_timed = all(node.family in have_run for node in nodes if not node.group)
+    stages = wide_stages(nodes, cores, are_timed) if len(cores) > 1 else []
+    if not stages:
         return {}
-    weights = _weigh(nodes, stages, {stage: rank for rank, stage in enumerate(wide)})
     neighbours = _link(nodes, sizes)
     tries = max(1, min(_MOST_TRIES, _EFFORT // (len(nodes) + sum(map(len, neighbours)))))
-    splits = (_try(neighbours, weights, cores, metis, seed) for seed in range(tries))
-    best = min(splits, key=lambda split: split.cut)
-    return {node: part for node, part, weight in zip(nodes, best.parts, weights, strict=True) if weight}
+    choices = _choices_of_hosts(stages, cores)
+    splits = (_try(neighbours, stages, cores, choices[seed % len(choices)], metis, seed) for seed in range(tries))
+    parts = min(splits, key=lambda split: split.cut).parts
+    return {nodes[index]: parts[index] for stage in stages for index in stage.members}
 
 
-def stages_of(nodes: Sequence[Node]) -> list[int]:
-    """The number of tasks on the longest path that ends with each. It is 0 for a group."""
-    depths: dict[Node, int] = {}
-    for node in nodes:
-        depths[node] = max((depths.get(dep, 0) for dep in node.deps), default=0) + (not node.group)
-    return [0 if node.group else depths[node] for node in nodes]
-
-
-def _weigh(nodes: Sequence[Node], stages: list[int], ranks: dict[int, int]) -> list[Weight | None]:
-    seconds: Counter[int] = Counter()
-    for node, stage in zip(nodes, stages, strict=True):
-        seconds[stage] += max(1, round(node.seconds * 1000))
-    whole = _RESOLUTION // len(ranks)
-    return [
-        Weight(ranks[stage], max(1, round(whole * node.seconds * 1000 / seconds[stage]))) if stage in ranks else None
-        for node, stage in zip(nodes, stages, strict=True)
-    ]
+def _choices_of_hosts(stages: list[Stage], cores: Sequence[int]) -> list[list[int]]:
+    """All of them; and the few largest, wherever those could take the whole of every stage."""
+    hosts = sorted(range(len(cores)), key=lambda host: -cores[host])
+    choices = [hosts]
+    for count in range(2, len(hosts)):
+        if len(choices) < _MOST_CHOICES and all(sum(each.limits[h] for h in hosts[:count]) >= 1 for each in stages):
+            choices.append(hosts[:count])
+    return choices
 
 
 def _link(nodes: Sequence[Node], sizes: Sequence[int | None]) -> list[dict[int, int]]:
@@ -99,21 +92,25 @@ def _groups_that_feed_tasks(nodes: Sequence[Node]) -> set[Node]:
 
 
 def _try(
-    neighbours: list[dict[int, int]], weights: list[Weight | None], cores: Sequence[int], metis: Metis, seed: int
+    neighbours: list[dict[int, int]],
+    stages: list[Stage],
+    cores: Sequence[int],
+    hosts: list[int],
+    metis: Metis,
+    seed: int,
 ) -> Split:
     """METIS's answer depends on the order of the vertices, so each try has another."""
-    order = list(range(len(weights)))
+    order = list(range(len(neighbours)))
     Random(seed).shuffle(order)
     places = {vertex: place for place, vertex in enumerate(order)}
-    stages = 1 + max(weight.stage for weight in weights if weight)
-    kinds = min(stages, _MOST_WEIGHTS)  # in a deep graph neighbouring stages share one, and are balanced afterwards
+    kinds = min(len(stages), _MOST_WEIGHTS)  # in a deep graph neighbours share one, and are balanced afterwards
     rows = [[0] * kinds for _ in order]
-    for row, vertex in zip(rows, order, strict=True):
-        if weight := weights[vertex]:
-            row[weight.stage * kinds // stages] = weight.work
+    for rank, stage in enumerate(stages):
+        for vertex, work in zip(stage.members, stage.work, strict=True):
+            rows[places[vertex]][rank * kinds // len(stages)] = max(1, round(work * _RESOLUTION / len(stages)))
     shuffled = [{places[other]: size for other, size in neighbours[vertex].items()} for vertex in order]
-    parts = metis.split(shuffled, rows, cores)
-    split = Split(neighbours, weights, cores, [parts[places[vertex]] for vertex in range(len(order))])
+    parts = metis.split(shuffled, rows, [cores[host] for host in hosts], _TOLERANCES[seed % len(_TOLERANCES)])
+    split = Split(neighbours, stages, [hosts[parts[places[vertex]]] for vertex in range(len(order))])
     split.balance()
     split.refine()
     return split

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pwflow.core import messages as m
 from pwflow.core.state import READY, Node
 from pwflow.graph.frontend import FrontEnd, Read
-from pwflow.locality.nearness import HostsOf, Tally, tally
+from pwflow.locality.nearness import HostsOf, Strays, Tally, tally
 
 Near = tuple[tuple[int, int], ...]
 
@@ -30,6 +30,7 @@ class Affinity:
         self._later = later
         self._post = post
         self.new_files: set[str] = set()
+        self._strays = Strays()
         self._told: dict[Node, Near] = {}
         """For the tasks that have yet to start."""
         self._readers: dict[str, list[Node]] = {}
@@ -51,13 +52,16 @@ class Affinity:
         """For a task that has to run: `near` and `fresh`, as the core takes them."""
         found = self.tally(node)
         near = _near(found)
+        if node.home is not None:
+            self._strays.follow(node, dict(near))
         if self._may_change and len(reads := self._front.reads(node.task)) <= _LONG_LIST:
             self._told[node] = near
             for path, _, _ in reads:
                 self._readers.setdefault(path, []).append(node)
         return near, found.is_fresh
 
-    def started(self, node: Node) -> None:
+    def started(self, node: Node, host: int) -> None:
+        self._strays.ran_on(node, host)
         self._told.pop(node, None)
 
     def files_moved(self, paths: list[str] | None) -> None:

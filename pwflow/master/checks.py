@@ -10,16 +10,13 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from pwflow.core.state import Node
 from pwflow.errors import PwflowError
 from pwflow.graph.frontend import Expanded, FrontEnd, MustRun, UpToDate
+from pwflow.master.data import Data
 from pwflow.remote.loop import Loop
 from pwflow.remote.stamps import is_visible
-
-if TYPE_CHECKING:
-    from pwflow.master.data import Data
 
 Outcome = UpToDate | MustRun | Expanded | PwflowError
 Files = list[tuple[str, int, int]]
@@ -35,7 +32,7 @@ class Checks:
         file_wait: float,
         report: Callable[[Node, Outcome], object],
         warn: Callable[[str], object],
-        data: Data | None = None,
+        data: Data,
     ) -> None:
         self._loop = loop
         self._front = front
@@ -66,9 +63,7 @@ class Checks:
                 item()
             elif item in self.deleting:
                 self.deleting[item] = True
-            elif (staging := self._data and self._data.staging) and staging.hold_check(
-                item, partial(self._go_on, item)
-            ):
+            elif (staging := self._data.staging) and staging.hold_check(item, partial(self._go_on, item)):
                 pass
             elif unseen := self._front.unseen(item.task):
                 self._await_inputs(item, unseen)
@@ -115,7 +110,7 @@ class Checks:
             outcome = self._front.check(node.task, node.tries + 1, node.wanted)
         except PwflowError as error:
             outcome = error
-        if not (self._data and isinstance(outcome, MustRun)):
+        if not isinstance(outcome, MustRun):
             self._report(node, outcome)
         elif refusal := self._data.refusal(outcome):
             self._report(node, refusal)
@@ -132,6 +127,6 @@ class Checks:
                 self.ask(node)
 
         self.deleting[node] = False
-        if self._data and self._data.staging:
+        if self._data.staging:
             self._data.staging.deleted(node)
         self._loop.in_thread(self._front.deletion(node.task), deleted)

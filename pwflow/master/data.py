@@ -123,7 +123,7 @@ class Data:
         """What the run log says of an attempt's inputs."""
         if not self._affinity or attempt.id in self._found_local:
             return self._found_local.pop(attempt.id, {})
-        self._affinity.started(attempt.node)
+        self._affinity.started(attempt.node, attempt.host.id)
         found = self._affinity.tally(attempt.node)
         place = self.staging.place_of(attempt.host) if self.staging else attempt.host.id
         return {"input_bytes": found.known, "local_bytes": found.by_host.get(place, 0)} if found.known else {}

@@ -47,7 +47,6 @@ class Outputs:
         self._has_directory = self._paths != self._declared
         self.is_slow = self._has_directory or "portable" in order
         """Whether looking after them may take long."""
-        self.has_directory = self.is_slow
         self.replaces_any = bool(self._ours)
         self.kept: list[str] = []
         if self.is_atomic:

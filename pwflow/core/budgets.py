@@ -71,7 +71,8 @@ class Budgets:
                 f"it can never finish: it had a whole allocation, {show_duration(had)}, without {stuck};"
                 f" ask for longer allocations{advice}"
             )
-        node.time_floor = max(node.time_floor, min(2 * had, enough))
+        # The hosts of a gang may come one by one, and then are never all new.
+        node.time_floor = max(node.time_floor, min(2 * had, enough / 2 if attempt.gang else enough))
         return None
 
     def hosts_up(self) -> list[Host]:

@@ -58,7 +58,7 @@ class Host:
         self.is_added = False
         """It came during the run."""
         self.ends_at = self.lifetime = inf
-        self.is_evicted = False
+        self.is_evicted = self.has_worked = False
         self.dry_since: float | None = None
         """When it first found only other hosts' tasks, since it last took one of its own."""
         self.written = 0
@@ -151,7 +151,7 @@ class Host:
         return cores, max(0, self.free_mem - request.mem), max(0, len(self.free_gpus) - request.gpus)
 
     def take(self, attempt: Attempt) -> None:
-        request = attempt.request
+        request, self.has_worked = attempt.request, True
         self.free_cores -= self.claim_of(request)
         self.free_mem -= request.mem
         if request.gpus:

@@ -22,6 +22,8 @@ class Line:
     """Once any of its tasks has had a host to prefer."""
     shares: dict[Host, Request] | None = None
     """Of a gang: what it has reserved on each host."""
+    hosts_wasted = 0
+    """Of a gang: allocations that have come and gone unused since it was last served."""
 
     def __init__(self, key: Key) -> None:
         self.key = key

@@ -11,6 +11,8 @@ from pwflow.core.run import WORKING, Run
 from pwflow.core.timetable import Timetable
 from pwflow.core.waits import Logins
 
+_MOST_WASTED_ROUNDS = 5
+
 
 class Membership:
     def __init__(self, run: Run) -> None:
@@ -116,6 +118,22 @@ class Membership:
             self._run.stop_watching(number)
         if host.is_given_up and host.is_added:
             self._pool.forget(host)
+            if host.origin and host.was_up and not (host.has_worked or host.origin.is_open):
+                self._note_waste(host)
+
+    def _note_waste(self, host: Host) -> None:
+        """If jobs wait in the queue for longer than they last, a gang could use them up for ever and never start."""
+        run = self._run
+        for line in list(run.placement.ready.gangs.values()) if run.state == WORKING else ():
+            nodes = line.request.nodes
+            line.hosts_wasted += not host.lacks(line.request.share(1))
+            if line.hosts_wasted > _MOST_WASTED_ROUNDS * nodes:
+                cause = (
+                    f"it needs {nodes} hosts at once, and {line.hosts_wasted} have come and gone without ever being"
+                    f" there together for long enough; give the pool nodes: {nodes}, or more time"
+                )
+                for node in run.placement.withdraw(line):
+                    run.fail(node, cause)
 
     @property
     def earliest(self) -> float:

@@ -46,6 +46,7 @@ class Muster:
                 for other in lines:
                     other.passed_over += 1
                 self._chooser.served(line)
+                line.hosts_wasted = 0
                 self._books.send_gang(self._ready.pop(line, line.head), shares)
                 for host in shares:
                     self._wake(host)

@@ -84,3 +84,15 @@ def test_too_few_hosts_fail_with_what_keeps_the_others_out():
     assert run.of(m.Fail)[0].cause == (
         "it needs 3 hosts at once, and 2 hosts can take part: it asks for 2 cores, and the most on h2 is 1"
     )
+
+
+def test_a_gang_whose_hosts_never_overlap_fails_instead_of_using_them_up():
+    run = Driver()
+    run.core.handle(m.Expect(pool := Prospect("pool", lifetime=10)))
+    run.task("gang", request=asks(nodes=2))
+    run.start()
+    for _ in range(11):
+        assert not run.failed
+        run.allocate(pool, lasts=10)
+        run.wait()
+    assert "11 have come and gone" in run.of(m.Fail)[0].cause

@@ -108,6 +108,7 @@ class Build:
             properties.temp
             or properties.checkpoint
             or properties.timeout
+            or properties.nodes
             or any(callable(getattr(properties, name)) for name in COMPUTABLE)
         ):
             return None
@@ -195,13 +196,21 @@ class Build:
             if timeout := self.actions.computed(task, "timeout", attempt):
                 self._timeouts[task] = timeout
             seconds = self.actions.computed(task, "time", attempt)
-            return MustRun(reason, self.actions.request(task, attempt), seconds, orphan)
+            request = self.actions.request(task, attempt)
+            if seconds and seconds != request.time:  # it is a function of `t`
+                request = request._replace(time=seconds)
+            return MustRun(reason, request, seconds, orphan)
         except OSError as error:
             raise PwflowError(f"cannot look at {error.filename}: {error.strerror}") from None
 
     def start(self, task: Task, seat: Seat) -> Job:
+        kind = Job
+        if task.declaration.properties.nodes:
+            from pwflow.workflow.member_job import MemberJob
+
+            kind = MemberJob
         try:
-            job = Job(self, task, seat, self._timeouts.get(task), task in self.freshness.revived)
+            job = kind(self, task, seat, self._timeouts.get(task), task in self.freshness.revived)
         except OSError as error:
             raise PwflowError(f"cannot prepare {task.name}: {error}", task.place) from None
         host = MASTER if seat.is_local else seat.host

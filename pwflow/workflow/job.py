@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 
 
 class Job:
+    _hostfile = ""
+    _is_first_command = False
+    """These two are for a member of a multi-node task."""
+
     def __init__(self, build: Build, task: Task, seat: Seat, timeout: float | None, same_again: bool) -> None:
         self._build = build
         self._task = task
@@ -48,7 +52,7 @@ class Job:
             self.order["env"] = environment | (properties.env or {})
         if properties.checkpoint:
             self._prepare_checkpoint()
-        if callable(task.declaration.run):
+        if callable(task.declaration.run) and not self._is_first_command:
             self._order_call()
         else:
             self._order_command()
@@ -56,15 +60,18 @@ class Job:
             self._record_start()
 
     def _values(self, output: tuple[str, ...]) -> dict[str, object]:
-        input_list = os.path.join(LISTS, self._token)
-        values = self._build.actions.values(self._task, output, self._seat.cores, self._seat.mem, input_list)
+        seat = self._seat
+        input_list = os.path.join(LISTS, f"{self._token}.{seat.rank}" if seat.rank else self._token)
+        values = self._build.actions.values(
+            self._task, output, seat.cores, seat.mem, input_list, self._hostfile, self._is_first_command
+        )
         if self._input is not self._task.input and output is self._output:
             values["input"] = Paths(self._input, self._task.spans)
         return values
 
     def _order_command(self) -> None:
         task, properties = self._task, self._task.declaration.properties
-        template = self._build.recipes.template(task)
+        template = self._build.recipes.template(task, self._is_first_command)
         values = self._values(self._output) if template.uses else {}
         if "input_list" in template.uses:
             self.order["input_list"] = values["input_list"], self._input
@@ -146,14 +153,16 @@ class Job:
         if "private" in self.order:
             private += dict.fromkeys(os.path.dirname(private_path(key, self.order["private"])) for key in task.makes)
         host = "" if self._seat.is_local else self._seat.host
+        if self._seat.others:  # this names no host, since a sweep of one would not show that nothing writes any more
+            host = f"{self._seat.host} and {len(self._seat.others)} more"
         self._started = Unfinished(self._build.run, host, list(task.makes), before, private, "started")
         records.put_unfinished(self._started)
 
     def show(self) -> str:
         task = self._task
-        if callable(run := task.declaration.run):
+        if callable(run := task.declaration.run) and not self._is_first_command:
             return f"the Python function {getattr(run, '__name__', type(run).__name__)}"
-        return self._build.recipes.template(task).show(self._values(task.output))
+        return self._build.recipes.template(task, self._is_first_command).show(self._values(task.output))
 
     def accept(self, result: dict[str, Any]) -> None:
         task, build = self._task, self._build

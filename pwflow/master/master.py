@@ -230,6 +230,8 @@ class Master:
         self._recorder.abandoned.append(action.node.id)
 
     def _fail(self, action: m.Fail) -> None:
+        if self._supply.leaves_to_next_job(action, bool(self.attempts.ran)):
+            return
         node = action.node
         (self.excused if action.excused else self.failed).append(node.name)
         self._emit(

@@ -26,7 +26,7 @@ def main() -> NoReturn:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        if is_for_make(sys.argv[0], sys.argv[1:]):
+        if "--completion" not in sys.argv and is_for_make(sys.argv[0], sys.argv[1:]):
             from pwflow.cli.make_command import run_make
 
             status = run_make(sys.argv[0], sys.argv[1:], _dispatch)
@@ -103,6 +103,11 @@ def _dispatch(request: Request) -> int:
 
 def _target_names(request: Request) -> Iterable[str]:
     from pwflow.cli.config import load_settings
+
+    if is_for_make(sys.argv[0], ["-f", str(request.flags["file"])] if "file" in request.flags else []):
+        from pwflow.cli.make_command import makefile_targets
+
+        return makefile_targets(load_settings(request.flags)[0])
     from pwflow.cli.modes import target_names
 
     return target_names(request, load_settings(request.flags)[0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -28,9 +29,7 @@ def run_make(program: str, argv: list[str], elsewise: Callable[[Request], int]) 
     """`elsewise` serves the requests that have nothing to do with the Makefile."""
     digits = re.match("[0-9]{1,9}", os.environ.get("MAKELEVEL", ""))
     level = int(digits[0]) if digits else 0
-    name = from_system(os.path.basename(program))
-    if name == "__main__.py":
-        name, program = "pwflow", f"{sys.executable} -m pwflow"
+    name, program = _names(program)
     voice, options = Voice(name, level), Options()
     try:
         request, has_own_jobs = _parse(options, argv)
@@ -39,8 +38,6 @@ def run_make(program: str, argv: list[str], elsewise: Callable[[Request], int]) 
         return _FAILED
     if options.help or options.version:
         request = request._replace(mode="help" if options.help else "version")
-    if "/" in program:
-        program = os.path.join(os.getcwd(), program)
     for folder in options.directories:
         try:
             os.chdir(os.path.expanduser(folder))
@@ -51,7 +48,7 @@ def run_make(program: str, argv: list[str], elsewise: Callable[[Request], int]) 
         return elsewise(request)
     settings = _settings(request, options, has_own_jobs, is_submake=bool(level))
     dispatch = _dispatch(settings, options, has_own_jobs) if request.mode == "run" else None
-    context = Context(from_system(program), level, voice, options, settings, dispatch)
+    context = Context(program, level, voice, options, settings, dispatch)
     if request.mode != "run":
         from pwflow.cli.make_listings import look_at
 
@@ -59,7 +56,34 @@ def run_make(program: str, argv: list[str], elsewise: Callable[[Request], int]) 
         return make(context, options, partial(look_at, request))
     context.settle_directory(options)
     context.join_jobserver(options, has_own_jobs)
-    return make(context, options)
+    try:
+        return make(context, options)
+    except KeyboardInterrupt as interrupt:
+        if name != "pwflow" or level:  # a make is expected to die of the signal, not to report it
+            number = getattr(interrupt, "signal", signal.SIGINT)
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        raise
+
+
+def _names(path: str) -> tuple[str, str]:
+    """For messages, and for $(MAKE). A script is not told what was typed, only where that led."""
+    name = os.path.basename(path)
+    if name == "__main__.py":
+        return "pwflow", from_system(f"{sys.executable} -m pwflow")
+    on_path = (os.path.join(folder, name) for folder in os.get_exec_path())
+    is_by_name = os.path.isabs(path) and next((found for found in on_path if os.access(found, os.X_OK)), None) == path
+    return from_system(name), from_system(name if is_by_name else os.path.join(os.getcwd(), path))
+
+
+def makefile_targets(settings: Settings) -> list[str]:
+    """For completion, so no makefile is remade."""
+    from pwflow.cli.make_listings import target_names
+    from pwflow.makefile.loading import Loaded
+
+    options = Options()
+    options.files += [from_system(settings.file)] if settings.file else []
+    return target_names(Loaded(Context("pwflow", 0, Voice("pwflow", 0), options, settings, None), options, 0, b""))
 
 
 def _parse(options: Options, argv: list[str]) -> tuple[Request, bool]:

@@ -10,6 +10,7 @@ from shlex import quote
 from typing import TYPE_CHECKING
 
 from pwflow.dispatching.recipes import Recipe, Stamped
+from pwflow.graph.paths import show_name
 from pwflow.remote import protocol
 from pwflow.remote.channel import Channel
 from pwflow.remote.loop import Loop
@@ -22,6 +23,7 @@ _SET_BY_THE_SHELL = ("PWD", "OLDPWD", "SHLVL", "_")
 
 class Client:
     def __init__(self, loop: Loop, fd: int, dispatcher: Dispatcher) -> None:
+        self._loop = loop
         self._dispatcher = dispatcher
         self._channel = Channel(loop, fd, os.dup(fd), protocol.DOWNWARD_LIMIT, self._heard, self._gone)
         self._known: dict[int, Recipe] = {}
@@ -65,9 +67,6 @@ class Client:
         self._withdrawn.update(self._open.values())
         self._dispatcher.call_off(list(self._open.values()), kill)
 
-    def has_withdrawn(self, recipe: Recipe) -> bool:
-        return recipe in self._withdrawn
-
     def _gone(self, problem: str | None) -> None:
         while self._unwritten:
             self._unwritten.popleft()()
@@ -84,8 +83,17 @@ class Client:
 
     def sighted(self, recipe: Recipe, unseen: list[Stamped]) -> None:
         if unseen:
-            self._dispatcher.say(f"{recipe.name} failed: the master does not see {unseen[0][0]} as it was written")
+            self.say(recipe, f"failed: the master does not see {unseen[0][0]} as it was written")
         self.ended(recipe, not unseen)
+
+    def say(self, recipe: Recipe, text: str) -> None:
+        """After all that the job has printed."""
+        self.write(recipe, 2, os.fsencode(f"pwflow: {show_name(recipe.name)} {text}\n"), lambda: None)
+
+    def abandoned(self, recipe: Recipe) -> None:
+        """The cause of a failure is told in the same turn, and is to reach the make before this."""
+        has_failed = recipe.has_begun or recipe not in self._withdrawn
+        self._loop.post(lambda: self.ended(recipe, False if has_failed else None))
 
     def ended(self, recipe: Recipe, succeeded: bool | None) -> None:
         if self._open.pop(recipe.number, None):

@@ -96,7 +96,7 @@ class Recipes:
             self._await_files(files, lambda unseen: task.client.sighted(task, unseen))
 
     def abandon(self, task: Recipe) -> None:
-        task.client.ended(task, False if task.has_begun or not task.client.has_withdrawn(task) else None)
+        task.client.abandoned(task)
 
     def reads(self, task: Recipe) -> list[Read]:
         return [self._read(path) for path in task.reads]

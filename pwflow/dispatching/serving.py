@@ -14,7 +14,6 @@ from typing import Any
 from pwflow.dispatching.clients import Client
 from pwflow.dispatching.recipes import NO_STAGING, Recipe, Recipes
 from pwflow.errors import PwflowError
-from pwflow.graph.paths import show_name
 from pwflow.hosts.spec import Cluster
 from pwflow.master.master import Master
 from pwflow.settings import Settings
@@ -56,8 +55,10 @@ class Dispatcher:
         self._master = Master(self._front, cluster, settings, folder, self, self._emit, self._log.flush)
         self._clients: list[Client] = []
         self._first: Client | None = None
+        self._recipes: list[Recipe] = []
+        """By the numbers of their nodes."""
         self._arrived: list[Recipe] = []
-        self._last_failures: dict[str, dict[str, Any]] = {}
+        self._last_failures: dict[str, str] = {}
 
     def run(self, goals: list[str], door: int) -> None:
         master, began = self._master, time.monotonic()
@@ -94,6 +95,7 @@ class Dispatcher:
         if not self._arrived:
             self._master.loop.post(self._feed)
         self._arrived.append(recipe)
+        self._recipes.append(recipe)
 
     def _feed(self) -> None:
         arrived, self._arrived = self._arrived, []
@@ -119,22 +121,14 @@ class Dispatcher:
         elif done:
             done()
 
-    def say(self, text: str) -> None:
-        self._console.say("pwflow: " + text)
-
     def _emit(self, event: str, **details: Any) -> None:
         """A recipe's script reports its own failure as make would, so only the host and other causes are added."""
         details = {"event": event, "time": round(time.time(), 4), **details}
         self._log.write(details)
         if event == "attempt_ended" and not details.get("again", True) and "command" in details:
-            self._last_failures[details["task"]] = details
+            self._last_failures[details["task"]] = f" on {details['host']}: {cause_of(details)}"
         elif event == "task_failed":
-            attempt = self._last_failures.pop(details["task"], None)
-            how = (
-                f" on {attempt['host']}: {cause_of(attempt)}"
-                if attempt
-                else f": {details['cause'] or 'it was stopped'}"
-            )
-            self.say(f"{show_name(details['task'])} failed{how}")
+            recipe, how = self._recipes[details["node"]], self._last_failures.pop(details["task"], None)
+            recipe.client.say(recipe, "failed" + (how or f": {details['cause'] or 'it was stopped'}"))
         elif event != "run_ended":
             self._progress.show(details)

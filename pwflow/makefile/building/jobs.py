@@ -57,6 +57,25 @@ class Job:
     def files(self) -> list[Target]:
         return [target for target in (self.target, *(self.target.siblings or ())) if not target.phony]
 
+    @property
+    def owners(self) -> list[Target]:
+        """What others name as a prerequisite when they need this job."""
+        return [target.entry_of or target for target in (self.target, *(self.target.siblings or ()))]
+
+    @property
+    def needs(self) -> list[Target]:
+        """Its prerequisites, and theirs where one only groups others."""
+        found: dict[Target, None] = {}
+        pending = [self.target]
+        while pending:
+            for need, _ in pending.pop().edges:
+                need = need.alias or need
+                if need not in found:
+                    found[need] = None
+                    if need.recipe is None:
+                        pending.append(need)
+        return list(found)
+
 
 class Jobs:
     def __init__(self, database: Database, expander: Expander, scopes: Scopes, level: int) -> None:
@@ -77,7 +96,7 @@ class Jobs:
             for number, line in enumerate(lines):
                 expander.place = recipe.place_of(number)
                 expanded.append(expander.expand(_joined_in_references(line) if "\\\n" in line else line))
-            if options.trace or options.debug:
+            if (options.trace or options.debug) and "".join(lines).strip(_PREFIXES + "\n"):
                 expander.voice.print(f"{show_place(recipe.place or BUILT_IN)}: {_traced(target, newer)}")
             job.is_all_recursive = all(
                 is_recursive(a) or "+" in _prefixes(b) for a, b in zip(lines, expanded, strict=True)

@@ -70,8 +70,8 @@ class Remaker:
         job.is_optional = goal.is_optional
         for made in (target, *(target.siblings or ())):
             made.maker = made.maker if made is target else made.maker or target
-            if made.intermediate:
-                self.intermediates[made] = None
+            if (made.entry_of or made).intermediate:
+                self.intermediates[made.entry_of or made] = None
         if options.holds_output:
             job.held = HeldOutput()
         if not options.touch or any(map(is_recursive, recipe.lines)):
@@ -124,7 +124,7 @@ class Remaker:
             target.failed_quietly = True
         else:
             self.status = max(self.status, status)
-            self.walk.is_stopped |= not self.options.keep_going
+            self.walk.is_stopped |= status == FAILED and not self.options.keep_going
 
     def give_up(self, target: Target) -> None:
         """One of its prerequisites has failed."""

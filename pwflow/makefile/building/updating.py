@@ -55,8 +55,8 @@ class Updater:
         if target.alias:
             target.alias.parent = target.alias.parent or target.parent
             return self.examine(target.alias)
-        if not (target.recipe or target.searched or target.entries):
-            if not target.phony:
+        if not (target.recipe or target.entries):
+            if not (target.phony or target.searched):
                 self._search.find_recipe(target)
             if not (target.recipe or target.is_target) and (default := self._database.targets.get(".DEFAULT")):
                 target.recipe = default.recipe
@@ -107,7 +107,7 @@ class Updater:
             is_stale = _calls_for_update(needs, own)
         for need, _ in needs[:] if is_stale else ():
             subject = need.subject if isinstance(need, _Probe) else need
-            if subject.intermediate and not need.failed:
+            if subject.intermediate and (remaker.options.keep_going or not needs[-1][0].failed) and not need.failed:
                 needs.append((subject, ORDER_ONLY))
                 if subject.state == UNVISITED:
                     subject.parent = target
@@ -128,11 +128,13 @@ class Updater:
         needs = []
         for edge in edges[:]:
             need, kind = edge
+            # Behind a missing intermediate file, even one that exists is only looked through, as make does it.
+            is_behind = own == NEWEST and need.intermediate
             if need.state == UNVISITED and not need.is_open:
                 need.parent = target
                 need = self.examine(need)
             need = need.alias or need
-            if need.intermediate and not (need.phony or need.is_open or _mtime(need) > own):
+            if (need.intermediate or is_behind) and not (need.phony or need.is_open or _mtime(need) > own):
                 need.probe = need.probe or _Probe(need)
                 need = need.probe
             if need.is_open:
@@ -144,6 +146,8 @@ class Updater:
             if need.state == UNVISITED and not (need.intermediate and not need.phony):
                 yield need
             needs.append((need, kind))
+            if need.failed and not self._remaker.options.keep_going:
+                break
         return needs
 
     def _look_through(self, probe: _Probe) -> Steps:
@@ -169,7 +173,13 @@ class Updater:
         needs = [need.alias or need for need, kind in target.edges if kind == NORMAL]
         if own == MISSING or self._remaker.is_forced(target):
             return needs
-        return [n for n in needs if n.mtime == MISSING or _mtime(n) > own or (n.changed and n.parent is target)]
+        return [
+            need
+            for need in needs
+            if _mtime(need) > own
+            or (need.mtime == MISSING and not need.intermediate)
+            or (need.changed and need.parent is target)
+        ]
 
 
 def _mtime(target: Target) -> int:

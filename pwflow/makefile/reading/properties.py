@@ -49,6 +49,7 @@ def properties_from(words: list[str]) -> Properties:
             raise ValueError(f"'{name}' is not a property that a Makefile's rule can have{suggest(name, _NAMES)}")
         values[name] = read_property(name, _typed(name, text if equals or name not in _SWITCHES else "true"))
     asked = {name: values.pop(name) for name in Request._fields if name in values and name != "time"}
+    asked["time"] = values.get("time", 0)
     asked["labels"] = frozenset(asked.get("labels", ()))
     return Properties(words, Request(**asked), **values)
 

@@ -44,7 +44,7 @@ class OpenRule:
 
     def add_line(self, line: str, place: Place | None) -> None:
         if self._recipe is None:
-            self._recipe = Recipe([], place or ("", 0), self.properties)
+            self._recipe = Recipe([], place or ("<eval>", 0))
         self._recipe.lines.append(line)
 
     def take_effect(self, sets_default: bool) -> None:
@@ -79,6 +79,8 @@ class OpenRule:
             raise Stop("prerequisites cannot be defined in recipes", self._place)
         if self._grouped and not self._recipe:
             raise Stop("grouped targets must provide a recipe", self._place)
+        if self.properties and self._recipe:
+            self._recipe = self._recipe._replace(properties=self.properties)
         patterns = [parse_pattern(name) for name in self._targets]
         needs = [] if self._is_deferred else parse_needs(self._needs)
         if patterns[0][1] is not None:

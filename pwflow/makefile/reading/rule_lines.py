@@ -93,12 +93,15 @@ def _assign_for(reader: Reader, targets: list[str], assignment: Assignment) -> N
             target.variables = table = target.variables or {}
             expander.scope = Scope(table, outer, inherits=True)
         try:
-            own = _unless_overridden(reader, assignment._replace(name=name_of(expander, assignment.name)))
+            named = assignment._replace(name=name_of(expander, assignment.name))
+            own = _unless_overridden(reader, named)
             if after is None:
                 assign(expander, own, expander.place, table)
                 continue
         finally:
             expander.scope = outer
+        if named.operator == "+=":  # with the command line's value, which make then has twice
+            own = own._replace(operator="+=")
         if own.operator in (":=", "::="):
             own = own._replace(value=expander.expand(own.value).replace("$", "$$"))
         entry = PatternVariable((before, after), own, expander.place)

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import os
+import resource
 import signal
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 from pwflow.makefile import commands
 from pwflow.makefile.building.jobs import Command, Job
 from pwflow.makefile.options import Options
+from pwflow.makefile.running.scripts import SUBMAKE
 from pwflow.makefile.voice import Voice
 from pwflow.remote.loop import Loop
-
-SUBMAKE = b"PWFLOW_SUBMAKE"
-"""Set for a command that names $(MAKE): what it starts is to read a Makefile, even beside a Workflowfile."""
 
 
 class Child:
@@ -25,13 +23,15 @@ class Child:
     status = 0
     """Of the command that failed, or minus the number of the signal that killed it."""
     timed_out = False
+    cpu_seconds = 0.0
+    peak_memory = 0
+    """Of its largest process, if that is more than it has inherited from us."""
     command: Command
 
     def __init__(self, job: Job, mark: str) -> None:
         self.job = job
         self.mark = mark
         self.rest = iter(job.commands)
-        self.usages: list[Any] = []
 
     def signal(self, number: int) -> None:
         """It has no process group of its own, so its processes are found by their mark."""
@@ -122,7 +122,9 @@ class Children:
                 return
             if child := self._by_pid.pop(pid, None):
                 child.pid = 0
-                child.usages.append(usage)
+                child.cpu_seconds += usage.ru_utime + usage.ru_stime
+                if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+                    child.peak_memory = max(child.peak_memory, usage.ru_maxrss << 10)
                 if status:
                     self._judge(child, os.waitstatus_to_exitcode(status))
                 if child.status:

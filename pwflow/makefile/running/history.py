@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import show_place
+from pwflow.graph.grouping import Grouping
 from pwflow.graph.resources import CORE
 from pwflow.makefile.building.jobs import Job
+from pwflow.makefile.rules.targets import Target
+from pwflow.makefile.running.scripts import by_hand
 from pwflow.makefile.text import to_system
 
 if TYPE_CHECKING:
     from pwflow.makefile.running.children import Child
     from pwflow.store.runlog import RunLog
 
-_FLUSH_EVERY = 0.25
+_LONGEST_COMMAND = 30_000
 
 
 class History:
@@ -25,13 +29,18 @@ class History:
         self._goals = goals
         self.cores = 1
         self._log: RunLog | None = None
-        self._began = self._flushed_at = time.monotonic()
-        self._attempts: dict[Job, tuple[int, float]] = {}
-        self._count = self._tasks = self._ran = 0
+        self._began = time.monotonic()
+        self._grouping = Grouping()
+        self._nodes: dict[Target, int] = {}
+        self._unlisted: list[tuple[Job, list[int]]] = []
+        self._attempts: dict[Job, tuple[dict[str, Any], float]] = {}
+        self._attempt_count = self._task_count = self._ran = 0
         self._failed: list[str] = []
+        self._held: list[dict[str, Any]] = []
 
     def _open(self) -> None:
         from pwflow.store.folder import FOLDER, new_run_id
+        from pwflow.store.lock import machine_id
         from pwflow.store.runlog import RunLog
 
         self._is_kept = False
@@ -40,57 +49,88 @@ class History:
                 self._log = RunLog(FOLDER, new_run_id(), self._keep_runs)
         except OSError:
             return
-        self._emit("run_started", targets=list(map(to_system, self._goals[:100])))
+        owner = {"pid": os.getpid(), "machine": machine_id(), "arguments": sys.argv[1:]}
+        self._emit("run_started", targets=list(map(to_system, self._goals[:100])), **owner)
         self._emit("planned", to_check=0, hosts=["localhost"])
         details = {"python": "", "workdir": os.getcwd(), "shared": True, "again": False}
         self._emit("host_up", host="localhost", cores=self.cores, mem=0, gpus=0, **details)
+        self.flush()
 
     def _emit(self, event: str, **details: Any) -> None:
-        if self._log:
-            self._log.write({"event": event, "time": round(time.time(), 4), **details})
+        self._held.append({"event": event, "time": round(time.time(), 4), **details})
 
     def began(self, job: Job, attempt: int) -> None:
         if self._is_kept:
             self._open()
         if self._log is None:
             return
-        self._count += 1
-        self._tasks += attempt == 1
-        self._attempts[job] = self._count, time.monotonic()
-        cores = job.properties.request.cores / CORE if job.properties else 1
-        details = {"cores": cores, "reason": to_system(job.reason), "total": self._tasks}
-        self._emit("attempt_started", **self._identify(job, self._count, attempt), **details)
+        if attempt == 1:
+            self._unlisted.append((job, [self._nodes[need] for need in job.needs if need in self._nodes]))
+            self._nodes.update(dict.fromkeys(job.owners, self._task_count))
+            self._task_count += 1
+        self._attempt_count += 1
+        names = {"id": self._attempt_count, "task": to_system(job.target.name), "host": "localhost", "attempt": attempt}
+        self._attempts[job] = names, time.monotonic()
+        command = by_hand(job)
+        self._emit(
+            "attempt_started",
+            node=self._nodes[job.owners[0]],
+            cores=job.properties.request.cores / CORE if job.properties else 1,
+            reason=to_system(job.reason),
+            total=self._task_count,
+            **names,
+            **({"run": command} if len(command) < _LONGEST_COMMAND else {}),
+        )
 
-    def ended(self, child: Child, attempt: int, again: bool, is_cancelled: bool) -> None:
+    def ended(self, child: Child, again: bool, is_cancelled: bool) -> None:
         if self._log is None:
             return
         job = child.job
-        number, began = self._attempts.pop(job)
-        details = self._identify(job, number, attempt) | {"seconds": round(time.monotonic() - began, 4)}
+        names, began = self._attempts.pop(job)
+        details = names | {"seconds": round(time.monotonic() - began, 4), "cpu_us": int(child.cpu_seconds * 1e6)}
+        if child.peak_memory:
+            details["peak_mem"] = child.peak_memory
         if not (child.status or child.timed_out):
             self._ran += 1
             self._emit("attempt_ended", cause="ok", **details)
             return
         place = to_system(show_place(job.place))
         details |= {"again": again, "status": child.status, "place": place, "mem": 0, "advanced": False}
-        details |= {"command": to_system(" ".join(child.command.argv))[:4000]}
-        details |= {"timeout": job.properties.timeout if job.properties else None}
+        details |= {"command": by_hand(job)[:4000], "timeout": job.properties.timeout if job.properties else None}
         cause = "cancelled" if is_cancelled else "timeout" if child.timed_out else "exit"
         self._emit("attempt_ended", cause=cause, **details)
         if not (again or is_cancelled):
-            self._failed.append(to_system(job.target.name))
-            self._emit("task_failed", task=details["task"], place=place, cause=None, optional=job.is_optional)
+            self._failed += [] if job.is_optional else [names["task"]]
+            node = self._nodes[job.owners[0]]
+            self._emit("task_failed", task=names["task"], node=node, place=place, cause=None, optional=job.is_optional)
 
-    def _identify(self, job: Job, number: int, attempt: int) -> dict[str, Any]:
-        return {"id": number, "task": to_system(job.target.name), "host": "localhost", "attempt": attempt}
+    def flush(self) -> None:
+        """The new tasks are listed all at once, before what has become of them."""
+        if self._log is None:
+            return
+        later, self._held = self._held, []
+        if self._unlisted:
+            self._list_tasks()
+        for event in self._held + later:
+            self._log.write(event)
+        self._held.clear()
+        self._log.flush()
 
-    def flush_if_due(self) -> None:
-        if self._log and time.monotonic() - self._flushed_at > _FLUSH_EVERY:
-            self._flushed_at = time.monotonic()
-            self._log.flush()
+    def _list_tasks(self) -> None:
+        (jobs, needs), self._unlisted = zip(*self._unlisted, strict=True), []
+        grouping, known = self._grouping, len(self._grouping.labels)
+        rules = grouping.add(
+            [job.place for job in jobs], [to_system(job.target.label or job.target.name) for job in jobs]
+        )
+        examples = dict(zip(rules, jobs, strict=True))
+        for rule in range(known, len(grouping.labels)):
+            place = "" if rule in grouping.by_name else to_system(show_place(examples[rule].place))
+            self._emit("rule", rule=rule, label=grouping.labels[rule], place=place)
+        self._emit("tasks", first=self._task_count - len(jobs), rules=rules, needs=needs)
 
     def close(self, outcome: str) -> None:
-        counts = {"ran": self._ran, "up_to_date": 0, "not_run": 0, "failed": self._failed, "optional_failed": []}
-        self._emit("run_ended", outcome=outcome, seconds=round(time.monotonic() - self._began, 3), **counts)
         if self._log:
+            counts = {"ran": self._ran, "up_to_date": 0, "not_run": 0, "failed": self._failed, "optional_failed": []}
+            self._emit("run_ended", outcome=outcome, seconds=round(time.monotonic() - self._began, 3), **counts)
+            self.flush()
             self._log.close()

@@ -78,7 +78,7 @@ class Link:
             self._environment = job.environment
             self._send("environment", variables=_for_a_host(job.environment))
         target = job.target
-        needs = _files_behind(target)
+        needs = job.needs
         self._send(
             "submit",
             id=self._count,
@@ -93,7 +93,7 @@ class Link:
             needs=[self._numbers[need] for need in needs if need in self._numbers],
             properties=job.properties.words if job.properties else [],
         )
-        self._numbers.update(dict.fromkeys((target.entry_of or target, *(target.siblings or ())), self._count))
+        self._numbers.update(dict.fromkeys(job.owners, self._count))
 
     def withdraw(self, kill: bool) -> None:
         self._send("withdraw", kill=kill)
@@ -154,17 +154,3 @@ def _for_a_host(environment: dict[bytes, bytes]) -> dict[str, str]:
             flags, dashes, assignments = variables[name].partition(b" -- ")
             variables[name] = _LOCAL_FLAGS.sub(b"", b" " + flags)[1:] + dashes + assignments
     return {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}
-
-
-def _files_behind(target: Target) -> list[Target]:
-    """Its prerequisites, and theirs where one only groups others."""
-    found: dict[Target, None] = {}
-    pending = [target]
-    while pending:
-        for need, _ in pending.pop().edges:
-            need = need.alias or need
-            if need not in found:
-                found[need] = None
-                if need.recipe is None:
-                    pending.append(need)
-    return list(found)

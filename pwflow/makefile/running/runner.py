@@ -12,8 +12,9 @@ from pwflow.makefile.building.jobs import Job
 from pwflow.makefile.building.walk import Walk
 from pwflow.makefile.options import Options
 from pwflow.makefile.rules.database import Database
-from pwflow.makefile.running.children import SUBMAKE, Child, Children, failure_text, say
+from pwflow.makefile.running.children import Child, Children, failure_text, say
 from pwflow.makefile.running.leftovers import mtimes_of, put_away
+from pwflow.makefile.running.scripts import SUBMAKE
 from pwflow.makefile.running.slots import Slots
 from pwflow.makefile.voice import Stop
 from pwflow.remote.loop import Loop, Timer
@@ -22,6 +23,7 @@ from pwflow.store.unfinished import MARK
 if TYPE_CHECKING:
     from pwflow.makefile.context import Context
 
+_LOG_DELAY = 0.25
 _MOST_IN_ONE_TURN = 200
 _MOST_DISPATCHED = 20_000
 _MOST_SUBMAKES = 16
@@ -75,9 +77,10 @@ class Runner:
             if signal.getsignal(number) != signal.SIG_IGN:
                 self._loop.on_signal(number, partial(self._interrupt, number))
         self._children.handed_down = self._context.handed_down()
+        self._write_log()
         try:
             while (has_more := self._feed()) or self._running:
-                self._wait(0 if has_more else 1)
+                self._wait(0 if has_more else _LOG_DELAY)
         finally:
             self._slots.lacks_tokens = False
             self._slots.return_spare_tokens()
@@ -96,7 +99,10 @@ class Runner:
         self._loop.turn(timeout)
         if jobserver and wants_token:
             self._loop.on_readable(jobserver.read_fd, None)
-        self._context.history.flush_if_due()
+
+    def _write_log(self) -> None:
+        self._context.history.flush()
+        self._loop.call_later(_LOG_DELAY, self._write_log)
 
     def _feed(self) -> bool:
         """Returns whether it has only paused, to let the loop turn."""
@@ -166,7 +172,7 @@ class Runner:
         retries = job.properties.retry if job.properties and job.properties.retry is not None else self._settings.retry
         failed = bool(child.status or child.timed_out)
         again = failed and running.tries <= (retries or 0) and not (self._walk.is_stopped or job.runs_make)
-        self._context.history.ended(child, running.tries, again, is_cancelled=bool(self._signal))
+        self._context.history.ended(child, again, is_cancelled=bool(self._signal))
         if failed and self._options.question and child.command.recursive and child.status == 1:
             failed, job.has_more = False, True
         if failed and not job.is_optional:

@@ -5,8 +5,11 @@ from __future__ import annotations
 from shlex import join, quote
 
 from pwflow.makefile.building.jobs import Job
-from pwflow.makefile.running.children import SUBMAKE
+from pwflow.makefile.text import to_system
 from pwflow.store.unfinished import MARK
+
+SUBMAKE = b"PWFLOW_SUBMAKE"
+"""Set for a command that names $(MAKE): what it starts is to read a Makefile, even beside a Workflowfile."""
 
 # Whatever the job starts shares the cores that it was given.
 _JOBSERVER = """\
@@ -37,6 +40,12 @@ def script_of(job: Job, mark: str, speaker: str, is_silent: bool) -> str:
         else:
             lines.append(f"{run} || {{ status=$?; {_complaint(f'{speaker}: *** {where}', '$status')}; exit $status; }}")
     return "\n".join(lines)
+
+
+def by_hand(job: Job) -> str:
+    """Only its commands, for someone who wants to repeat them."""
+    lines = [join(command.argv) + " || true" * command.may_fail for command in job.commands if command.argv]
+    return to_system("\n".join(lines))
 
 
 def _complaint(text: str, status: str) -> str:

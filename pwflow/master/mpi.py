@@ -26,7 +26,8 @@ case $host in
 esac
 script=
 for name in $(compgen -e); do
-    [[ $name =~ ^({skipped}|SHELLOPTS|BASHOPTS)$ ]] || printf -v script '%sexport %s=%q\\n' "$script" "$name" "${{!name}}"
+    [[ $name =~ ^({skipped}|SHELLOPTS|BASHOPTS)$ ]] && continue
+    printf -v script '%sexport %s=%q\\n' "$script" "$name" "${{!name}}"
 done
 # Slurm would take the options of this host's own step for those of the new one.
 for name in ${{!SLURM_@}} ${{!SRUN_@}}; do

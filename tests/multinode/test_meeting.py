@@ -1,0 +1,39 @@
+"""What a worker may say about its part in a multi-node task. It ends up in a script that another host runs."""
+
+import pytest
+
+from pwflow.hosts.spec import Cluster, HostSpec
+from pwflow.master.teams import Teams
+from pwflow.remote.protocol import ProtocolError
+from tests.core.driver import Driver, asks
+
+HERE = {"stage": "here", "machine": "h0", "mark": "run.1.2.", "job": "", "address": "h0", "port": 4000}
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        [(0, HERE | {"machine": "-oProxyCommand=x"})],
+        [(0, HERE | {"address": "a\nb"})],
+        [(1, HERE | {"job": "1; true"})],
+        [(0, HERE | {"port": 0})],
+        [(1, {"stage": "here"})],
+        [(0, {"stage": "dancing"})],
+        [(0, HERE), (0, HERE)],
+        [(1, HERE), (1, {"stage": "succeeded"})],
+        [(0, HERE), (1, HERE), (0, {"stage": "failed"}), (0, {"stage": "failed"})],
+    ],
+)
+def test_nonsense_is_refused(said):
+    run = Driver(1, 1)
+    run.task("gang", request=asks(nodes=2))
+    run.start()
+    members, specs = run.running["gang"].gang.members, (HostSpec("h0"), HostSpec("h1"))
+    teams = Teams(Cluster(specs), specs, lambda *_: None, lambda _: None)
+    for rank, member in enumerate(members):
+        teams.add(member, {"cores": 1, "member": {"rank": rank, "folder": "/x", "holds": False, "replica": True}})
+    *fine, (rank, last) = said
+    for earlier, message in fine:
+        teams.heard(members[earlier], message)
+    with pytest.raises(ProtocolError):
+        teams.heard(members[rank], last)

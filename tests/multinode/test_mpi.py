@@ -1,0 +1,148 @@
+"""Multi-node tasks with real Open MPI, on hosts in namespaces and as a user without privileges."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.project import Project
+from tests.testbed import account
+from tests.testbed.needs import need
+from tests.testbed.slurm import slurm_cluster
+from tests.testbed.waiting import wait_for
+
+NODES = ("node1", "node2", "node3")
+SYSTEM_PYTHON = "/usr/bin/python3"
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    need("mpirun", apt="openmpi-bin")
+    with slurm_cluster() as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def hosts(slurm):
+    return slurm.hosts
+
+
+@pytest.fixture
+def project(hosts):
+    folder = hosts.user_folder()
+    project = Project(folder / "a project: mine", folder / "scratch")
+    project.env["OMPI_MCA_mpi_yield_when_idle"] = "1"  # six ranks may have to share two cores
+    hosts.write_hosts(project.path, [f"{node} 2" for node in NODES])
+    yield project
+    project.close()
+
+
+def start(project, hosts, *args):
+    account.hand_over(project.path.parent)
+    return project.start("-j", "hosts.yml", *args, prefix=hosts.prefix(user=True))
+
+
+def ranks(hosts, node):
+    return [process for process in hosts.processes(node) if command_of(process)[:2] == ["sleep", "4321"]]
+
+
+def command_of(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+def copy_the_example(project):
+    if subprocess.run([SYSTEM_PYTHON, "-c", "import mpi4py"], capture_output=True).returncode:
+        need("mpi4py", apt="python3-mpi4py")  # no program has this name, so it skips
+    for name in ("Workflowfile", "pi.py"):
+        shutil.copy(Path(__file__).parents[2] / "examples/mpi" / name, project.path)
+    return "steps=100000", f"python={SYSTEM_PYTHON}"
+
+
+def test_the_example_runs_across_three_hosts_over_ssh(project, hosts):
+    arguments = copy_the_example(project)
+    run = start(project, hosts, *arguments).wait()
+    assert run.out.endswith("pi is 3.141592654, from 6 ranks on node1, node2, node3\n")
+    assert start(project, hosts, *arguments).wait().started == ["default"]
+
+
+def test_the_example_runs_in_a_slurm_allocation(project, slurm):
+    arguments = copy_the_example(project)
+    account.hand_over(project.path.parent)
+    project.run(*arguments, prefix=[*slurm.prefix(), "salloc", "-N3", "--ntasks-per-node=2"])
+    assert project.read("pi.txt") == "pi is 3.141592654, from 6 ranks on node1, node2, node3\n"
+    slurm.await_no_jobs()
+
+
+def test_ranks_have_the_tasks_environment_and_only_its_share_of_the_hosts(project, hosts):
+    project.workflow("""
+        SHOW = 'echo $(hostname) $PWFLOW_HOST $OMP_NUM_THREADS "$MINE" "$LOADED" $(basename "$PWD")'
+        file("seen", [], "cat {hostfile} > hosts.txt; mkdir in; cd in; {mpirun} sh -c {params.show} | sort > ../seen",
+             params={"show": SHOW}, nodes=2, first={"allow": "node3", "cores": 2}, allow="node2",
+             env={"MINE": "it's $mine"}, setup="export LOADED=yes")
+
+        @file("from python", nodes=3)
+        def _(t):
+            sh("mpirun hostname | sort > 'from python'")
+
+        task("default", ["seen", "from python"])
+    """)
+    start(project, hosts, "--retry", "0").wait()
+    assert project.read("hosts.txt") == "node3 slots=2\nnode2 slots=1\n"
+    assert project.read("seen").splitlines() == [f"{n} {n} 1 it's $mine yes in" for n in ("node2", "node3", "node3")]
+    assert project.read("from python").split() == list(NODES)
+
+
+# The ranks ignore TERM and leave mpirun's process groups, so only their workers can end them.
+STUBBORN = """
+    RANK = 'trap "" TERM; if [ $PWFLOW_ATTEMPT = 1 ]; then setsid sleep 4321 & wait; fi; hostname'
+    file("out", [], "{mpirun} sh -c {params.rank} > {output}", params={"rank": RANK}, nodes=3)
+"""
+
+
+@pytest.fixture
+def stubborn(project, hosts):
+    project.workflow(STUBBORN)
+    run = start(project, hosts, "--grace", "0.2", "--heartbeat", "2")
+    wait_for(lambda: all(ranks(hosts, node) for node in NODES), "a rank on each host")
+    return run
+
+
+def test_no_rank_outlives_a_killed_mpirun_and_the_group_is_tried_again(project, hosts, stubborn):
+    [mpirun] = [each for node in NODES for each in hosts.processes(node) if command_of(each)[:1] == ["mpirun"]]
+    mpirun.kill()
+    assert stubborn.wait().started == ["out", "out"]
+    assert sorted(project.read("out").split()) == list(NODES)
+    assert not any(ranks(hosts, node) for node in NODES)
+
+
+def test_no_rank_outlives_a_killed_master(project, hosts, stubborn):
+    [master] = [
+        each
+        for each in hosts.processes("head")
+        if "hosts.yml" in command_of(each)[-5:] and "sh" not in command_of(each)[:1]
+    ]
+    master.kill()
+    wait_for(lambda: not any(ranks(hosts, node) for node in NODES), "the ranks to end")
+    project.await_no_processes()
+
+
+def test_a_member_that_is_cut_off_pauses_its_ranks_and_the_group_starts_anew(project, hosts):
+    project.workflow(STUBBORN)
+    run = start(project, hosts, "--grace", "0.2", "--heartbeat", "0.5", "--retry", "0")
+    wait_for(lambda: all(ranks(hosts, node) for node in NODES), "a rank on each host")
+    last = wait_for(lambda: run.events("attempt_started"), "the log")[0]["hosts"][-1]
+    hosts.cut(last)
+    try:
+        wait_for(lambda: ranks(hosts, last)[0].status() == "stopped", "its rank to be paused")
+        wait_for(lambda: not any(ranks(hosts, node) for node in NODES if node != last), "the others to be stopped")
+    finally:
+        hosts.restore(last)
+    run.wait()
+    assert run.events("attempt_ended")[0]["cause"] == "lost"
+    assert sorted(project.read("out").split()) == list(NODES)
+    assert not any(ranks(hosts, node) for node in NODES)

@@ -202,7 +202,8 @@ class Attempt:
         worker, order, result = self._worker, self._order, self._result
         checkpoint = order.get("checkpoint")
         before = checkpoint and (yield from self._do(lambda: stamp(checkpoint, -1), True))
-        began, meter = worker.lease.working_time(), worker.spawner.meters.begin()
+        meter = worker.spawner.meters.begin()  # first, or its start plus `seconds` could lie after the next start
+        began = worker.lease.working_time()
         if "timeout" in order:
             self._watch_clock(began + order["timeout"])
         scratch: list[str] = []

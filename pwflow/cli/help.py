@@ -19,6 +19,9 @@ it builds the task named 'default', else the first one declared.
   pwflow -j hosts.yml      build on the hosts of a cluster, over SSH
   pwflow depth=30 a.vcf    set a param() and build one file
 
+With a Makefile and no Workflowfile it behaves as GNU make does, and also takes
+make's -e -i -I -l -L -o -O -p -r -R -w, --eval, --trace and their long forms.
+
 What and where:
   -f, --file FILE          the workflow (Workflowfile, Workflowfile.py)
   -C, --directory DIR      change to DIR first

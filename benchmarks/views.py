@@ -65,19 +65,21 @@ def report(root: Path, tasks: int) -> None:
         sample = timed([PWFLOW, *flags], folder)
         print(f"{flags[0]} takes {sample.seconds:.1f} s and {sample.megabytes:.0f} MB")
     page = folder / "report.html"
+    print(f"the report has {page.stat().st_size / 1e6:.1f} MB")
     programs = [shutil.which(name) or sys.exit(f"{name} is not installed") for name in ("chromium", "chromedriver")]
     with chromium(*programs) as browser:
-        began = time.perf_counter()
-        open_report(browser, page)
-        seconds = time.perf_counter() - began
-        if problems := complaints(browser):
-            raise SystemExit(str(problems))
-    print(f"the report has {page.stat().st_size / 1e6:.1f} MB, and opens with its charts in {seconds:.1f} s")
+        for when in ("in a browser that is still starting", "again"):
+            began = time.perf_counter()
+            open_report(browser, page)
+            print(f"it opens with its charts in {time.perf_counter() - began:.1f} s, {when}")
+            if problems := complaints(browser):
+                raise SystemExit(str(problems))
 
 
 if __name__ == "__main__":
     options = read_options(__doc__, ("display", "report"), repeats=15, tasks=100_000)
     precompile()
+    sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory(prefix="pwflow-benchmark-") as scratch:
         if "display" in options.cases:
             display(Path(scratch), options.repeats)

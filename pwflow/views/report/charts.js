@@ -1,7 +1,7 @@
 // The timeline and the cores in use. Both are binned to the screen, anew at each zoom, so a run's size hardly matters.
 
 const COLOURS = ["#3b82c4", "#f2a33c", "#4fa874", "#9673c2", "#49b8c8", "#c9b837", "#a47454", "#e592c4", "#2c4f86", "#a3cf7a"];
-const [OTHERS, FAILED, INK] = ["#a8b1bd", "#d61f1f", "#1e293b"];
+const [OTHERS, FAILED, SOME_FAILED, INK] = ["#a8b1bd", "#d61f1f", "#f08a80", "#1e293b"];
 const BINS = 1000;
 const MOST_ROWS = 360;
 const MARGIN = { l: 96, r: 8, t: 6, b: 0 };
@@ -71,8 +71,10 @@ function fillLegend(legend, run, colourOf) {
 }
 
 function laneTraces(run, rows, cells, colourOf, x, unit) {
-  const palette = [...COLOURS, OTHERS, FAILED];
-  const colour = (i) => i < 0 ? null : hasFailed(run, i) ? palette.length - 1 : colourOf[run.rule[i]];
+  const palette = [...COLOURS, OTHERS, FAILED, SOME_FAILED];
+  // A failure that fills only a little of its cell is paler, or a few would look like all.
+  const red = (i) => palette.indexOf(run.took[i] < (x[1] - x[0]) * unit / 4 ? SOME_FAILED : FAILED);
+  const colour = (i) => i < 0 ? null : hasFailed(run, i) ? red(i) : colourOf[run.rule[i]];
   const path = sortedBy(run.path, (i) => run.took[i], -1).slice(0, 300);
   const half = Math.min(2, Math.max(0.45, rows.count / 60));
   return [{

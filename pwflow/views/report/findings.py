@@ -80,12 +80,12 @@ def _pace(run: Figures) -> Iterator[Finding]:
         tasks = count(len({attempt.node for attempt in run.path}), "task")
         what = f"A chain of {tasks} took {chain / whole:.0%} of the run, so more cores would gain little."
         yield Finding(0.5, what, f"Speed up or split {_name(rule)}: {show_duration(sums.seconds)} of it.", "path")
-    elif run.busy > 0.75:
-        advice = f"More cores would shorten the run: its longest chain of tasks took only {show_duration(chain)}."
-        yield Finding(0.2, f"Tasks held the cores for {run.busy:.0%} of the run.", advice, "timeline")
     elif len(run.all.done) >= 1000 and (run.all.median or 0) < 0.02:
         what = f"Half of the tasks took under {max(1, math.ceil((run.all.median or 0) * 1000))} ms."
         yield Finding(0.4, what, "Handing them out costs about as much. Do several in one task.", "rules")
+    elif run.busy > 0.75:
+        advice = f"More cores would shorten the run: its longest chain of tasks took only {show_duration(chain)}."
+        yield Finding(0.2, f"Tasks held the cores for {run.busy:.0%} of the run.", advice, "timeline")
     else:
         advice = "The timeline shows when. Logins, narrow stages, limits and memory requests all leave cores idle."
         yield Finding(0.3, f"The cores were idle for {1 - run.busy:.0%} of the run.", advice, "timeline")

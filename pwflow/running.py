@@ -158,7 +158,8 @@ class Run:
                 raise PwflowError("nothing was run; -n lists the reasons, and -t accepts the existing outputs")
 
     def _end(self, plan: Plan, result: Result, due: int, outcome: str) -> Result:
-        result = result._replace(up_to_date=plan.count_actions() - due)
+        repeats = len(result.ran) - len(set(result.ran))  # of tasks whose files were lost, or needed once more
+        result = result._replace(up_to_date=max(0, plan.count_actions() - due + repeats))
         self._emit(
             "run_ended",
             outcome=outcome,

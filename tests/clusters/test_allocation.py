@@ -78,7 +78,7 @@ def test_mpirun_starts_the_hosts_of_a_file_without_any_scheduler(project, slurm)
     project.workflow(held(2))
     run = project.start("-j", "hosts.yml", "--launcher", "mpirun")
     wait_for(lambda: begun(project) == ["node2", "node3"])
-    assert "orted" in {process.name() for process in slurm.hosts.processes("node3")}
+    assert "orted" in slurm.hosts.run("node3", "ps", "-e", "-o", "comm=")
     project.pwflow_on("head").kill()
     run.wait(None)
     project.await_no_processes()

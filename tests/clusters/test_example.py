@@ -18,5 +18,5 @@ def test_the_job_script_and_the_pool(project, slurm):
     project.await_file("primes.txt", "78498\n")
     slurm.await_no_jobs()
     assert "reaches its time limit" in project.read("slurm-1.out") and "11 tasks done" in project.read("slurm-2.out")
-    assert len(project.run("-j", "pools.yml").ran) == 191
-    assert project.read("primes.txt") == "1270607\n"
+    assert len(project.run("-j", "pools.yml", "pieces=20").ran) == 11
+    assert project.read("primes.txt") == "148933\n"

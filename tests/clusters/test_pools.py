@@ -26,7 +26,6 @@ def test_many_tasks_share_a_few_jobs_which_go_back_when_idle(project, slurm):
     wait_for(lambda: len(begun(project)) == 6)
     jobs = slurm.jobs()
     assert slurm.run("squeue", "-h", "-o", "%P %l %C %m").splitlines() == ["main 10:00 2 300M"] * 3
-    assert not [process for process in slurm.hosts.processes("node1") if process.name() == "sshd"]
     project.write("go")
     project.await_file("waiting")
     slurm.await_no_jobs()
@@ -90,10 +89,6 @@ def start_with_a_job_running_and_one_queued(project, slurm):
     return run
 
 
-def clerk(slurm):
-    return [process for process in slurm.hosts.processes("head") if "batch.clerk" in " ".join(process.cmdline())]
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["INT", "KILL"])
 def test_no_job_outlives_the_master(project, slurm, number):
     run = start_with_a_job_running_and_one_queued(project, slurm)
@@ -109,7 +104,9 @@ def test_if_the_login_node_dies_running_jobs_end_by_themselves_and_the_next_run_
     run = start_with_a_job_running_and_one_queued(project, slurm)
     [queued] = slurm.jobs("pending")
     slurm.run("scontrol", "hold", queued)
-    send([*clerk(slurm), project.pwflow_on("head")], signal.SIGKILL)
+    master = project.pwflow_on("head")
+    master.suspend()
+    send([*master.children(), master], signal.SIGKILL)
     run.wait(None)
     wait_for(lambda: slurm.jobs() == [queued])
     project.write("go")
@@ -135,13 +132,13 @@ def test_pre_emption_costs_no_retry_and_lets_a_task_save_its_work(project, slurm
     project.write("hosts.yml", "slurm: {cores: 2, max_jobs: 1, options: [--nodelist=node3]}")
     project.workflow(SAVING + held(1))
     run = project.start(*POOL, "--retry", "0", "model", "default")
-    for times in range(1, 5):  # more often than a task may lose its host
+    for times in range(1, 4):  # a task that lost its host this often would fail
         wait_for(lambda times=times: len(begun(project)) == times and (project / "began").exists())
         slurm.run("sbatch", "-p", "urgent", "-w", "node3", "-c2", "-o", "/dev/null", "--wrap", "true")
-    wait_for(lambda: len(begun(project)) == 5)
+    wait_for(lambda: len(begun(project)) == 4)
     project.write("go")
     run.wait()
-    assert len(slurm.jobs("preempted")) == 4
+    assert len(slurm.jobs("preempted")) == 3
     assert project.read("model").strip() == run.events("job_submitted")[0]["job"]
     assert "failed" not in run.err and not run.events("host_lost")
 

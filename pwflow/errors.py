@@ -20,6 +20,12 @@ class PwflowError(Exception):
         return f"{show_place(self.place)}: {self.message}" if self.place else self.message
 
 
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, signal: int) -> None:
+        super().__init__()
+        self.signal = signal
+
+
 def show_place(place: Place) -> str:
     file, line = place
     return f"{file}:{line}" if line else file

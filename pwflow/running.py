@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from pwflow.errors import Place, PwflowError, show_place
+from pwflow.errors import Interrupted, Place, PwflowError, show_place
 from pwflow.hosts.choice import cluster_for
 from pwflow.settings import Settings
 from pwflow.store.folder import StateFolder
@@ -39,12 +39,6 @@ class RunFailed(PwflowError):
     def __init__(self, result: Result) -> None:
         super().__init__(f"{count(len(result.failed), 'task')} failed: {', '.join(result.failed[:10])}")
         self.result = result
-
-
-class Interrupted(KeyboardInterrupt):
-    def __init__(self, signal: int) -> None:
-        super().__init__()
-        self.signal = signal
 
 
 def warning_once(show: Callable[[str], object]) -> Warn:

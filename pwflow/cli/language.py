@@ -6,11 +6,11 @@ import os
 import re
 
 from pwflow.errors import PwflowError
+from pwflow.makefile import SUBMAKE
 
 _WORKFLOW_NAMES = ("Workflowfile", "Workflowfile.py")
 _MAKE_NAMES = ("GNUmakefile", "makefile", "Makefile")
 _MAKE_PROGRAMS = ("make", "gmake", "gnumake")
-_SUBMAKE = "PWFLOW_SUBMAKE"
 
 _LIKE_A_WORKFLOWFILE = r"(?i)workflowfile(\.\w+)?|.*\.py"
 _LIKE_A_MAKEFILE = r"(?i)(gnu)?makefile([._-].*)?|.*\.(mk|mak|make|makefile)(\.\d+)?|-"
@@ -20,7 +20,7 @@ _LOOKED_AT = 1 << 20
 
 def is_for_make(program: str, argv: list[str]) -> bool:
     folder, files = _folder_and_files(argv)
-    speaks_as_make = os.path.basename(program) in _MAKE_PROGRAMS or _SUBMAKE in os.environ
+    speaks_as_make = os.path.basename(program) in _MAKE_PROGRAMS or SUBMAKE in os.environ
     if not files and not speaks_as_make:
         files = _file_in_settings(folder)
     if files:

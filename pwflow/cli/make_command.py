@@ -13,6 +13,7 @@ from pwflow.cli.arguments import OPTIONS, WITH_VALUE, Request, parse_arguments
 from pwflow.cli.config import DEFAULT, load_settings
 from pwflow.errors import PwflowError
 from pwflow.hosts.choice import cluster_for
+from pwflow.makefile import SUBMAKE
 from pwflow.makefile.context import Context, Dispatch
 from pwflow.makefile.options import Options
 from pwflow.makefile.session import make
@@ -27,6 +28,7 @@ _NEEDS_THE_MAKEFILE = ("run", "tasks", "prerequisites", "why", "graph", "clean")
 
 def run_make(program: str, argv: list[str], elsewise: Callable[[Request], int]) -> int:
     """`elsewise` serves the requests that have nothing to do with the Makefile."""
+    os.environ.pop(SUBMAKE, None)
     digits = re.match("[0-9]{1,9}", os.environ.get("MAKELEVEL", ""))
     level = int(digits[0]) if digits else 0
     name, program = _names(program)

@@ -93,6 +93,8 @@ class Client:
     def abandoned(self, recipe: Recipe) -> None:
         """The cause of a failure is told in the same turn, and is to reach the make before this."""
         has_failed = recipe.has_begun or recipe not in self._withdrawn
+        if has_failed and recipe.stops_its_make and recipe not in self._withdrawn:
+            self.withdraw(kill=False)  # at once, since the make may be busy
         self._loop.post(lambda: self.ended(recipe, False if has_failed else None))
 
     def ended(self, recipe: Recipe, succeeded: bool | None) -> None:

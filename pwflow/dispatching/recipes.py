@@ -33,6 +33,7 @@ class Recipe:
         self.reason: str = message["reason"]
         self.makes: list[str] = message["makes"]
         self.reads: list[str] = message["reads"]
+        self.stops_its_make: bool = message["stops"]
         self.script: str = client.preamble(message["folder"]) + message["script"]
         self.variables = client.variables
         self.properties = properties_from(message["properties"])

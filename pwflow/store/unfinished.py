@@ -10,9 +10,12 @@ import os
 import re
 import signal
 from contextlib import suppress
+from time import monotonic, sleep
+
+from pwflow.remote import processes
+from pwflow.remote.processes import MARK, read_proc
 
 FOLDER = ".pwflow/unfinished-1"
-MARK = "PWFLOW_MARK"
 _LONGEST_NAME = 200
 _escape = re.compile(r"[^\w.,+=-]", re.ASCII).sub
 
@@ -108,10 +111,6 @@ def _end_orphans(mark: str) -> None:
     owner = re.match(r"make(\d{1,9})x", mark)
     if owner is None or _is_alive(int(owner[1])):
         return
-    from time import monotonic, sleep
-
-    from pwflow.remote import processes
-
     deadline = monotonic() + 10
     while (left := processes.find(mark)) and monotonic() < deadline:
         processes.send(left, signal.SIGKILL)
@@ -119,6 +118,4 @@ def _end_orphans(mark: str) -> None:
 
 
 def _is_alive(pid: int) -> bool:
-    from pwflow.remote.processes import read_proc
-
     return read_proc(pid, "stat").rpartition(b")")[2].split()[:1] not in ([], [b"Z"])

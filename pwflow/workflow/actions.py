@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import PwflowError
 from pwflow.graph.paths import key_of
+from pwflow.graph.properties import read_property
 from pwflow.graph.resources import Request
 from pwflow.graph.rounding import whole_mib
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.view import Paths, TaskView, Values
 from pwflow.workflow.declaring.declaration import Site
-from pwflow.workflow.declaring.properties import DEFAULTS, Properties, read_property
+from pwflow.workflow.declaring.properties import DEFAULTS, Properties
 from pwflow.workflow.declaring.user_code import explain
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import FILE, Task

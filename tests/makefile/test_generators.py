@@ -1,4 +1,4 @@
-"""Makefiles that CMake and the autotools write, with no GNU make within reach."""
+"""Makefiles that CMake and the autotools write, with pwflow as the make that they find."""
 
 import subprocess
 
@@ -18,6 +18,7 @@ def shell(project):
     )
     project.write("other.c", "int other;\n")
     env = link_named_make(project.scratch / "bin")
+    (project.scratch / "bin/gmake").symlink_to("make")  # CMake looks for that name first
 
     def run(command):
         done = subprocess.run(command, shell=True, cwd=project.path, env=env, capture_output=True, text=True)
@@ -41,7 +42,7 @@ def test_a_cmake_project_builds_and_then_has_nothing_to_do(project, shell):
     need("cmake")
     project.write("CMakeLists.txt", CMAKE_LISTS)
     shell("cmake -S . -B build")
-    assert f"CMAKE_MAKE_PROGRAM:FILEPATH={project.scratch}/bin/make" in project.read("build/CMakeCache.txt")
+    assert f"CMAKE_MAKE_PROGRAM:FILEPATH={project.scratch}/bin/gmake" in project.read("build/CMakeCache.txt")
     assert shell("make -C build -j2").count("Building C object") == 3
     assert shell("build/hello") == "hello\n"
     again = shell("make -C build")

@@ -8,11 +8,11 @@ import signal
 from collections.abc import Callable
 from functools import cached_property
 
-from pwflow.makefile import commands
+from pwflow.makefile import SUBMAKE, commands
 from pwflow.makefile.building.jobs import Command, Job
 from pwflow.makefile.options import Options
-from pwflow.makefile.running.scripts import SUBMAKE
 from pwflow.makefile.voice import Voice
+from pwflow.remote import processes
 from pwflow.remote.loop import Loop
 
 
@@ -35,8 +35,6 @@ class Child:
 
     def signal(self, number: int) -> None:
         """It has no process group of its own, so its processes are found by their mark."""
-        from pwflow.remote import processes
-
         processes.send({*processes.find(self.mark), *filter(None, [self.pid])}, number)
 
 
@@ -105,7 +103,7 @@ class Children:
     def _spawn(self, child: Child, command: Command) -> int:
         environment, fds = child.job.environment, self.handed_down if command.recursive else ()
         if command.recursive and child.job.runs_make:
-            environment = environment | {SUBMAKE: b"1"}
+            environment = environment | {SUBMAKE.encode(): b"1"}
         for fd in fds:
             os.set_inheritable(fd, True)
         try:

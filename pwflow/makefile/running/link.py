@@ -16,6 +16,7 @@ from typing import Any, Protocol
 
 from pwflow.makefile.building.jobs import Job
 from pwflow.makefile.context import DISPATCHER, Dispatch
+from pwflow.makefile.options import Options
 from pwflow.makefile.rules.targets import Target
 from pwflow.makefile.running.scripts import script_of
 from pwflow.makefile.text import from_system, to_system
@@ -68,7 +69,7 @@ class Link:
     def _path(self, target: Target) -> str:
         return to_system(os.path.normpath(os.path.join(self._folder, target.path)))
 
-    def submit(self, job: Job, mark: str, is_silent: bool) -> None:
+    def submit(self, job: Job, mark: str, options: Options) -> None:
         self._count += 1
         self._jobs[self._count] = job
         if self._channel.closed:
@@ -87,10 +88,11 @@ class Link:
             place=[to_system(os.path.join(self._folder, job.place[0]).removeprefix("./")), job.place[1]],
             reason=to_system(job.reason),
             folder=to_system(self._folder),
-            script=to_system(script_of(job, mark, self._voice.name, is_silent)),
+            script=to_system(script_of(job, mark, self._voice.name, options.silent)),
             makes=[self._path(made) for made in job.files],
             reads=[self._path(need) for need in needs if not need.phony],
             needs=[self._numbers[need] for need in needs if need in self._numbers],
+            stops=not (options.keep_going or job.is_optional),
             properties=job.properties.words if job.properties else [],
         )
         self._numbers.update(dict.fromkeys(job.owners, self._count))

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from pwflow.errors import Interrupted
 from pwflow.makefile.building.jobs import Job
 from pwflow.makefile.building.walk import Walk
 from pwflow.makefile.options import Options
 from pwflow.makefile.rules.database import Database
 from pwflow.makefile.running.children import Child, Children, failure_text, say
 from pwflow.makefile.running.leftovers import mtimes_of, put_away
-from pwflow.makefile.running.scripts import SUBMAKE
 from pwflow.makefile.running.slots import Slots
 from pwflow.makefile.voice import Stop
 from pwflow.remote.loop import Loop, Timer
-from pwflow.store.unfinished import MARK
+from pwflow.remote.processes import MARK
 
 if TYPE_CHECKING:
     from pwflow.makefile.context import Context
@@ -28,12 +28,6 @@ _MOST_IN_ONE_TURN = 200
 _MOST_DISPATCHED = 20_000
 _MOST_SUBMAKES = 16
 """On a cluster they only read and wait, so they take no core. They do take memory."""
-
-
-class Interrupted(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        super().__init__()
-        self.signal = number
 
 
 class _Running:
@@ -135,10 +129,9 @@ class Runner:
     def _start(self, job: Job) -> None:
         mark = self._context.unfinished.begin([target.name for target in job.files])
         running = self._running[job] = _Running(job, mark)
-        job.environment.pop(SUBMAKE, None)
         if self._link and not self._stays_here(job):
             self._voice.enter()
-            self._link.submit(job, mark, self._options.silent)
+            self._link.submit(job, mark, self._options)
             return
         name = MARK.encode()
         job.environment[name] = b" ".join([*job.environment.get(name, b"").split(), mark.encode()])

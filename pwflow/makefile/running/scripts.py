@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from shlex import join, quote
 
+from pwflow.makefile import SUBMAKE
 from pwflow.makefile.building.jobs import Job
 from pwflow.makefile.text import to_system
-from pwflow.store.unfinished import MARK
-
-SUBMAKE = b"PWFLOW_SUBMAKE"
-"""Set for a command that names $(MAKE): what it starts is to read a Makefile, even beside a Workflowfile."""
+from pwflow.remote.processes import MARK
 
 # Whatever the job starts shares the cores that it was given.
 _JOBSERVER = """\
@@ -31,7 +29,7 @@ def script_of(job: Job, mark: str, speaker: str, is_silent: bool) -> str:
         if not command.argv:
             continue
         # With `exec`, a word is the program and never bash's own.
-        run = f"({f'{SUBMAKE.decode()}=1 ' * (command.recursive and job.runs_make)}exec -- {join(command.argv)})"
+        run = f"({f'{SUBMAKE}=1 ' * (command.recursive and job.runs_make)}exec -- {join(command.argv)})"
         where = command.describe(job.target.name)
         if command.may_fail:
             lines.append(f"{run} || " + (":" if is_silent else _complaint(f"{speaker}: {where}", "$? (ignored)")))

@@ -1,6 +1,6 @@
 """How many intermediate bytes are read from other hosts, and how long a run takes, under each way of placing tasks.
 
-    python -m benchmarks.locality FOLDER [--match 'montage*'] [--hosts 8] [--cores 4] [--bandwidth 125] [--copies]
+    python -m benchmarks.locality FOLDER [--match 'montage*'] [--hosts 8] [--cores 4 48] [--bandwidth 125] [--copies]
 
 FOLDER holds traces in WfFormat 1.5, such as those of the WfInstances project. The real core, partitioner and tally of
 bytes run on a pretend clock, so the figures are the same on any machine. A file lies on the host that wrote it, and
@@ -16,6 +16,7 @@ import sys
 from collections import deque
 from graphlib import TopologicalSorter
 from heapq import heappop, heappush
+from itertools import product
 from math import inf
 from pathlib import Path
 from typing import NamedTuple
@@ -40,7 +41,7 @@ class Traced(NamedTuple):
     seconds: float
     parents: list[str]
     inputs: dict[str, int]
-    outputs: dict[str, int]
+    makes: dict[str, int]
 
 
 class Figures(NamedTuple):
@@ -85,7 +86,7 @@ class Replay:
             node.family, node.seconds = task.program, max(task.seconds, 1e-4) if is_known else 1.0
         self.nodes = list(by_name.values())
         if "--partition" in mode:
-            sizes = [sum(task.outputs.values()) if is_known else None for task in trace]
+            sizes = [sum(task.makes.values()) if is_known else None for task in trace]
             for node, host in partition(self.nodes, sizes, [cores] * hosts, Metis()).items():
                 node.home = host
         self._stored_on: dict[str, tuple[int, ...]] = {}
@@ -125,7 +126,7 @@ class Replay:
             elif isinstance(action, m.Recall):
                 self._events.extend(map(m.Returned, action.attempts))
             elif isinstance(action, m.Accept):
-                self._stored_on |= dict.fromkeys(action.attempt.node.task.outputs, (action.attempt.host.id,))
+                self._stored_on |= dict.fromkeys(action.attempt.node.task.makes, (action.attempt.host.id,))
             elif isinstance(action, m.Fail | m.GiveUp):
                 raise AssertionError(action)
 
@@ -139,7 +140,7 @@ class Replay:
         self._read += found.known
         self._read_remotely += remote
         seconds = task.seconds + remote / self._bandwidth
-        ended = m.Ended(attempt.id, "ok", seconds, written=sum(task.outputs.values()))
+        ended = m.Ended(attempt.id, "ok", seconds, written=sum(task.makes.values()))
         heappush(self._ends, (self._now + seconds, attempt.id, ended))
 
 
@@ -148,27 +149,27 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--match", default="*", help="a pattern for the traces' names")
     parser.add_argument("--hosts", type=int, default=8)
-    parser.add_argument("--cores", type=int, default=4, help="on each host")
+    parser.add_argument("--cores", type=int, nargs="+", default=[4, 48], help="on each host")
     parser.add_argument("--bandwidth", type=float, default=125, help="of a remote read, in MB/s")
     parser.add_argument("--copies", action="store_true", help="a host keeps what it has read, as with staged storage")
     options = parser.parse_args()
     paths = sorted(path for path in options.folder.glob(options.match) if path.suffix == ".json")
     if not paths:
         sys.exit(f"there are no traces in {options.folder}")
-    print(f"| Trace | Tasks | Run | {' | '.join(MODES)} |\n{'|---' * (3 + len(MODES))}|")
+    print(f"| Trace | Cores | Run | {' | '.join(MODES)} |\n{'|---' * (3 + len(MODES))}|")
     for path in paths:
         try:
             trace = read_trace(path)
         except (OSError, ValueError, LookupError, TypeError) as error:
             sys.exit(f"{path} is not a trace in WfFormat 1.5: {error!r}")
-        for run, is_known in (("first", False), ("later", True)):
-            shape = options.hosts, options.cores, options.bandwidth * 1e6, options.copies
+        for cores, run in product(options.cores, ("first", "later")):
+            shape = options.hosts, cores, options.bandwidth * 1e6, options.copies
             try:
-                results = [Replay(trace, mode, *shape, is_known).run() for mode in MODES]
+                results = [Replay(trace, mode, *shape, is_known=run == "later").run() for mode in MODES]
             except PwflowError as error:
                 sys.exit(str(error))
             cells = " | ".join(f"{share:.1%}, {makespan:,.1f} s" for share, makespan in results)
-            print(f"| {path.stem} | {len(trace):,} | {run} | {cells} |", flush=True)
+            print(f"| {path.stem} | {cores} | {run} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

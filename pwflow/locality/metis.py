@@ -16,6 +16,7 @@ VARIABLE = "PWFLOW_METIS"
 _NAMES = ("libmetis.so.5", "libmetis.so", "libmetis.dylib")
 _OPTIONS = 40
 _OK = 1
+_FEW_VERTICES = 8
 
 
 class Metis:
@@ -47,10 +48,33 @@ class Metis:
         shares: Sequence[float],
         tolerance: float,
     ) -> list[int]:
-        """Each vertex's part. Every one of a vertex's `weights` is balanced over the parts by their `shares`, within `tolerance`.
+        """Each vertex's part. Each kind of `weights` is spread over the parts by `shares`, within `tolerance`.
 
         `neighbours` gives the weight of each edge, from both its ends.
         """
+        if len(shares) == 1 or not weights:
+            return [0] * len(weights)
+        if len(shares) == 2 or len(weights) * min(shares) >= _FEW_VERTICES * sum(shares):
+            return self._call(neighbours, weights, shares, tolerance)
+        # A part may come out empty, and METIS would complain of that on standard output. So halve the parts here.
+        middle = len(shares) // 2
+        sides = self._call(neighbours, weights, [sum(shares[:middle]), sum(shares[middle:])], tolerance)
+        parts = [0] * len(weights)
+        for side, its_shares in enumerate((shares[:middle], shares[middle:])):
+            places = {vertex: place for place, vertex in enumerate(v for v, s in enumerate(sides) if s == side)}
+            edges = [{places[v]: size for v, size in neighbours[vertex].items() if v in places} for vertex in places]
+            inner = self.split(edges, [weights[vertex] for vertex in places], its_shares, tolerance)
+            for vertex, part in zip(places, inner, strict=True):
+                parts[vertex] = side * middle + part
+        return parts
+
+    def _call(
+        self,
+        neighbours: Sequence[Mapping[int, int]],
+        weights: Sequence[Sequence[int]],
+        shares: Sequence[float],
+        tolerance: float,
+    ) -> list[int]:
         kinds, total = len(weights[0]), sum(shares)
         parts = self._integers([0] * len(weights))
         arguments: list[array[Any] | None] = [

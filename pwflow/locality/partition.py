@@ -41,7 +41,14 @@ def partition(
     choices = _choices_of_hosts(stages, cores)
     splits = (_try(neighbours, stages, cores, choices[seed % len(choices)], metis, seed) for seed in range(tries))
     parts = min(splits, key=lambda split: split.cut).parts
-    return {nodes[index]: parts[index] for stage in stages for index in stage.members}
+    homes = {nodes[index]: parts[index] for stage in stages for index in stage.members}
+    free = list(cores)
+    for node, part, edges in zip(nodes, parts, neighbours, strict=True):
+        # With no inputs to follow, it joins its readers.
+        if edges and not (node.deps or node.group or node in homes) and free[part]:
+            homes[node] = part
+            free[part] -= 1
+    return homes
 
 
 def _choices_of_hosts(stages: list[Stage], cores: Sequence[int]) -> list[list[int]]:

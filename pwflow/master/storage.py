@@ -23,8 +23,10 @@ def setup(cluster: Cluster, spec: HostSpec, root: str) -> Message:
     """Entries for the setup message. There are none for a plain shared folder."""
     if cluster.storage == CLEARING:
         return {"workdir": "/", "storage": {"clear_mounts": True}}
-    if cluster.storage == "staged":
-        return {"workdir": root, "storage": {} if spec.is_local else {"staged": spec.workdir}}
+    if cluster.storage == "staged" and spec.is_local:
+        return {"workdir": root, "storage": {}}
+    if cluster.storage == "staged":  # the master fetches what failed by that name, and then applies the user's choice
+        return {"storage": {"staged": spec.workdir}, "failed_target": "rename"}
     if (path := gfarm_path(cluster)) is not None:
         return {"storage": {"gfarm": path, "tell_names": True}}
     return {"storage": {"tell_names": True}} if cluster.locality.command else {}

@@ -37,7 +37,7 @@ class Storage:
         self._released: dict[int, str] = {}
         self._waiting: dict[int, Callable[[], object]] = {}
         self.workdir: str = os.path.expanduser(settings["workdir"])
-        if "gfarm" in wishes:
+        if "gfarm" in wishes and not os.path.exists(os.path.join(self.workdir, settings["witness"])):
             self.workdir = gfarm.reach(self.workdir, wishes["gfarm"], {**os.environ, **settings["env"]})
         elif "staged" in wishes:
             self.workdir = _make_work_folder(wishes["staged"])

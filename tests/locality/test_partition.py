@@ -1,5 +1,6 @@
 """Splitting graphs with the real METIS."""
 
+import ctypes
 import json
 import subprocess
 import sys
@@ -74,7 +75,7 @@ def test_each_stage_is_shared_out_by_cores_and_few_edges_are_cut(metis, cores):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_every_stage_of_a_deep_and_tangled_graph_is_balanced(metis, seed, monkeypatch, capfd):
+def test_every_stage_of_a_deep_and_tangled_graph_is_balanced(metis, seed, monkeypatch):
     monkeypatch.setattr("pwflow.locality.partition._MOST_TRIES", 2)
     random, graph, layer = Random(seed), Graph(), []
     for _ in range(30):
@@ -82,6 +83,14 @@ def test_every_stage_of_a_deep_and_tangled_graph_is_balanced(metis, seed, monkey
     stages = graph.by_stage(graph.split([1, 1, 1], metis))
     assert len(stages) == 30
     assert all(max(stage.values()) <= max(-(-stage.total() // 3), 1.1 * stage.total() / 3) for stage in stages)
+
+
+def test_a_tiny_graph_on_very_unequal_hosts(metis, capfd):
+    graph = Graph()
+    for _ in range(8):
+        graph.task()
+    assert sorted(graph.split([1, 1, 1, 1, 64, 1, 1, 1], metis).values()).count(4) >= 7
+    ctypes.CDLL(None).fflush(None)
     assert capfd.readouterr() == ("", "")
 
 
@@ -91,6 +100,14 @@ def test_the_heavy_edges_are_the_ones_kept(metis):
     readers = [graph.task(large[n], small[n], small[(n + 3) % 8], small[(n + 5) % 8]) for n in range(8)]
     parts = partition(graph, [1] * 8 + [10**12] * 8 + [0] * 8, [1, 1], metis)
     assert [parts[reader] for reader in readers] == [parts[node] for node in large]
+
+
+def test_a_lone_first_task_joins_its_readers(metis):
+    graph = Graph()
+    firsts = [graph.task(), graph.task()]
+    readers = [[graph.task(first) for _ in range(count)] for first, count in zip(firsts, (4, 8), strict=True)]
+    parts = graph.split([1, 1, 1], metis)
+    assert {parts[reader] for reader in readers[0]} == {parts[firsts[0]]}
 
 
 def test_known_times_let_a_host_take_all_that_it_can_run_at_once(metis):

@@ -58,6 +58,15 @@ def test_tasks_go_where_the_provider_says(project, ssh_hosts, flags, properties)
     assert_providers_are_gone(project)
 
 
+def test_so_do_a_makefiles(project, ssh_hosts):
+    hosts = prepare(project, ssh_hosts, TRUTHFUL.replace("127.0.0.4", "node3"))
+    (project / "Workflowfile").unlink()
+    targets = " ".join(f"out{number}" for number in range(9))
+    project.write("Makefile", f"all: {targets}\nout%: in/%\n\techo $$PWFLOW_HOST > $@\n")
+    project.run("-j", hosts, "--no-steal")
+    assert [project.read(f"out{number}") for number in range(9)] == ["node1\n", "node2\n", "node3\n"] * 3
+
+
 def test_a_host_is_known_by_the_address_that_it_was_reached_at(project, ssh_hosts):
     run = project.run("-j", prepare(project, ssh_hosts, TRUTHFUL, 'allow="node3"'))
     assert [event["task"] for event in run.events("attempt_started", local_bytes=100)] == ["out/2", "out/5", "out/8"]

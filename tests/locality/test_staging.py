@@ -128,7 +128,7 @@ def test_what_the_master_reads_comes_home_first(apart):
         parts = later("names", lambda: expand("part/{x}", x=open("names").read().split()))
         file("here", parts, "(hostname; cat {input}) > {output}", local=True)
         file("gathered/big", "here", "head -c 5000000 /dev/zero > {output}", allow="node1")
-        file("count", "here", "ls gathered > {output}", needs="gathered/big", allow="node3")
+        file("count", "gathered", "ls gathered > {output}", after="gathered/big", allow="node3")
         task("default", "count")
     """)
     apart.run()
@@ -171,9 +171,18 @@ def test_a_failure_leaves_its_output_and_its_checkpoint_moves_to_the_next_host(a
         "a._old_": "the user's",
         "c/p": "node1\n",
     }
-    apart.use(["node2"])
+    apart.use([{"name": "node2", "branch": "node3"}])
     apart.run()
     assert apart.read("a") == "node1\nnode2\n"
+
+
+@pytest.mark.parametrize(("policy", "files"), [("leave", ["a"]), ("delete", [])])
+def test_other_choices_for_what_failed(apart, policy, files):
+    apart.use(["node1"])
+    apart.workflow('file("a", [], "echo half > a; false")')
+    apart.run("--failed-target", policy, status=2)
+    assert apart.files() == files
+    assert "did not finish" in apart.run("-n").reasons["a"]
 
 
 def test_the_next_input_is_sent_while_a_task_computes(apart):
@@ -189,6 +198,12 @@ def test_the_next_input_is_sent_while_a_task_computes(apart):
     wait_for(lambda: len(list(apart.on("node1").glob("*/files/in/?"))) == 2, "a second input")
     apart.signal("go")
     assert len(run.wait().ran) == 4
+
+
+def test_a_makefile_is_refused(apart):
+    apart.write("Makefile", "a:\n\ttouch a\n")
+    assert "staged storage needs a Workflowfile" in apart.run(status=2).err
+    assert apart.files() == ["Makefile"]
 
 
 def test_a_task_on_several_nodes_is_refused(apart):

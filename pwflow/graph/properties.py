@@ -11,7 +11,7 @@ from pwflow.errors import suggest
 from pwflow.graph.resources import CORE
 from pwflow.units import parse_duration, parse_size
 
-_OF_THE_FIRST_HOST = ("cores", "mem", "gpus", "exclusive", "allow", "deny", "labels", "local", "run")
+_OF_FIRST = ("cores", "mem", "gpus", "exclusive", "allow", "deny", "labels", "local", "run")
 
 
 def read_property(name: str, value: object) -> Any:
@@ -104,10 +104,8 @@ def _environment(value: object) -> dict[str, str]:
 def _first(given: dict[str, Any]) -> dict[str, Any]:
     """What the first host has in place of the task's own."""
     for name, value in given.items():
-        if name not in _OF_THE_FIRST_HOST:
-            raise ValueError(
-                f"it has no key '{name}'{suggest(name, _OF_THE_FIRST_HOST)}; the keys are {', '.join(_OF_THE_FIRST_HOST)}"
-            )
+        if name not in _OF_FIRST:
+            raise ValueError(f"it has no key '{name}'{suggest(name, _OF_FIRST)}; the keys are {', '.join(_OF_FIRST)}")
         if name == "run" and not (isinstance(value, str) and value.strip()):
             raise ValueError(f"run must be a command, not {value!r}")
     return {

@@ -36,6 +36,8 @@ def cluster_for(settings: Settings) -> Cluster:
 
         check_times(cluster.pools, settings)
     launcher = settings.launcher or cluster.launcher
+    if launcher is None and any(spec.launcher == "srun" for spec in cluster.hosts):
+        cluster = _within_reach(cluster)
     hosts = tuple(_launched(spec, launcher) for spec in cluster.hosts)
     return cluster._replace(hosts=hosts, launcher=launcher, listens=listens)
 
@@ -61,6 +63,20 @@ def _allocation() -> Cluster:
     scheduler, job, hosts = read_allocation(job_id() or "")
     cores = count(sum(spec.cores or 0 for spec in hosts), "core")
     return Cluster(tuple(hosts), origin=f"{scheduler} job {job}: {cores} on {count(len(hosts), 'host')}")
+
+
+def _within_reach(allocation: Cluster) -> Cluster:
+    """A container has its job's variables, but seldom `srun`."""
+    import shutil
+
+    from pwflow.hosts.batch.allocation import is_this_machine
+
+    if shutil.which("srun"):
+        return allocation
+    own = [spec._replace(launcher="local") for spec in allocation.hosts if is_this_machine(spec.name)]
+    origin = f"only this machine of {allocation.origin}, since srun is not on PATH"
+    hint = f"using {origin}; --launcher names another way" * (len(allocation.hosts) > len(own))
+    return allocation._replace(hosts=tuple(own) or (HostSpec("localhost", 1),), origin=origin, hint=hint)
 
 
 def _scheduler_here() -> str | None:

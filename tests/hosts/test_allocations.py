@@ -19,12 +19,12 @@ SLURM = {"SLURM_JOB_ID": "7", "PATH": "/nowhere"}
 
 @pytest.fixture
 def allocation(tmp_path, monkeypatch):
-    def read(variables, file=""):
+    def read(variables, file="", launcher="mpirun"):
         monkeypatch.chdir(tmp_path)
         (tmp_path / "nodes").write_text(file)
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        return cluster_for(Settings()).hosts
+        return cluster_for(Settings(launcher=launcher)).hosts
 
     return read
 
@@ -83,6 +83,12 @@ def test_a_pbs_job_uses_its_own_node_directly_and_logs_in_to_the_others(project,
     """)
     project.run("-j", "hosts.yml", env=PBS)
     assert (project.read("own"), project.read("node1.out")) == (f"{here}\n", "node1\n")
+
+
+def test_without_srun_only_the_own_node_of_a_slurm_job_is_used(allocation):
+    assert [(spec.is_local, spec.cores) for spec in allocation(SLURM, launcher=None)] == [(True, None)]
+    job = SLURM | {"SLURM_JOB_NODELIST": "n[1-2]", "SLURM_JOB_CPUS_PER_NODE": "8,4", "SLURMD_NODENAME": "n2"}
+    assert [(spec.is_local, spec.cores) for spec in allocation(job, launcher=None)] == [(True, 4)]
 
 
 def test_counts():

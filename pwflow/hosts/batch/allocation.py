@@ -61,6 +61,8 @@ def _slurm_hosts(job: str) -> list[HostSpec]:
 def _slurm_hosts_from_variables(job: str) -> list[HostSpec]:
     """For when the controller does not answer."""
     variable = "SLURM_JOB_NODELIST"
+    if variable not in os.environ:  # only the id was passed on, as into a container
+        return [HostSpec("localhost", job=job)]
     try:
         names = expand_nodelist(os.environ.get(variable, ""))
         if not names:

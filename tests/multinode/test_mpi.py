@@ -126,9 +126,11 @@ def test_no_rank_outlives_a_killed_master(project, hosts, stubborn):
         for each in hosts.processes("head")
         if "hosts.yml" in command_of(each)[-5:] and "sh" not in command_of(each)[:1]
     ]
+    [hostfile] = {rank.environ()["PWFLOW_HOSTFILE"] for node in NODES for rank in ranks(hosts, node)}
     master.kill()
     wait_for(lambda: not any(ranks(hosts, node) for node in NODES), "the ranks to end")
     project.await_no_processes()
+    shutil.rmtree(Path(hostfile).parent, ignore_errors=True)
 
 
 def test_a_member_that_is_cut_off_pauses_its_ranks_and_the_group_starts_anew(project, hosts):

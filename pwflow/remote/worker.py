@@ -85,7 +85,6 @@ class Worker:
             self._hand_back({message["id"]})
             if message["id"] in self._attempts:
                 self._attempts[message["id"]].stop("cancelled", message["grace"])
-                self._attempts[message["id"]].wake()
         elif op == "go":
             if message["id"] in self._attempts:
                 self._attempts[message["id"]].go_on(message)

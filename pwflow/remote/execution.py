@@ -1,0 +1,163 @@
+"""The processes of one attempt: their start, their timeout, and the wait until the last of them is gone."""
+
+from __future__ import annotations
+
+import os
+import signal
+
+from pwflow.remote import processes
+from pwflow.remote.aside import remove
+from pwflow.remote.machine import memory_kills
+from pwflow.remote.stamps import stamp
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from pwflow.remote.pace import Pace, Steps
+    from pwflow.remote.protocol import Message
+    from pwflow.remote.worker import Worker
+
+_STRAGGLER_PATIENCE = 2.0
+_NOTICE_DELAY = 0.2
+
+
+class Execution:
+    group: int | None = None
+    stopped_for: str | None = None
+    """Set even if that was before it began."""
+    _exit: Message | None = None
+    _killing = False
+
+    def __init__(self, worker: Worker, order: Message, result: Message, pace: Pace, written: list[str]) -> None:
+        """It adds to `result` how the processes ended. `written` are the paths that they are to write."""
+        self._worker = worker
+        self._order = order
+        self._result = result
+        self._pace = pace
+        self._written = written
+
+    def stop(self, cause: str, grace: float) -> None:
+        """TERM now, and KILL after the grace period."""
+        if grace and not self.stopped_for:
+            self._signal(signal.SIGTERM)
+        self.stopped_for = self.stopped_for or cause
+        self._pace.after(grace, self._kill)
+
+    def _kill(self) -> None:
+        self._killing = True
+        self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
+        if self.group:
+            outside = set(self._processes()) - set(processes.find(group=self.group))
+            processes.send([-self.group, *outside], number)
+
+    def _processes(self) -> list[int]:
+        return processes.find(f"{self._worker.mark}{self._order['id']}.", group=self.group)
+
+    def run(self) -> Steps:
+        worker, order, result = self._worker, self._order, self._result
+        checkpoint = order.get("checkpoint")
+        before = checkpoint and (yield from self._pace.do(lambda: stamp(checkpoint, -1), True))
+        meter = worker.spawner.meters.begin()  # first, or its start plus `seconds` could lie after the next start
+        began = worker.lease.working_time()
+        if "timeout" in order:
+            self._watch_clock(began + order["timeout"])
+        scratch: list[str] = []
+        runner = worker.runners.take(order) if "action" in order else None
+        pipes = runner.pipes if runner else worker.relay.take()
+        pipes.attempt = order["id"]
+        try:
+            if runner:
+                self.group = runner.pid
+                runner.call(order, self._exited)
+            else:
+                if "input_list" in order:
+                    scratch.append(_write_list(*order["input_list"]))
+                self.group = worker.spawner.start_command(
+                    order, pipes, scratch, lambda status: self._exited({"status": status})
+                )
+            meter.follow(self.group)
+            while self._exit is None:
+                yield
+            if self._exit["status"] and worker.job and not self.stopped_for:
+                yield from self._pace.sleep(
+                    _NOTICE_DELAY
+                )  # a scheduler that ends the job may have signalled the task first
+            self._note_exit(self._exit)
+            if self._exit["status"] or self.stopped_for:
+                if runner:
+                    runner.kill()  # with whatever the action left running
+                # Also outside its group, where `timeout` puts a command: the next attempt must have the files alone.
+                yield from self._outlast_stragglers(self._processes)
+            elif runner:
+                if runner.has_run_programs():
+                    yield from self._outlast_stragglers(self._writers)
+            elif processes.group_exists(self.group):
+                yield from self._outlast_stragglers(lambda: processes.find(group=self.group))
+        finally:
+            self.group = None
+            result["seconds"] = round(worker.lease.working_time() - began, 4)
+            result["usage"] = meter.end(self._exit.get("totals") if self._exit else None)
+            tail = pipes.finish()
+            if runner:
+                # What a process holds on a GPU stays held, and that GPU is about to be leased again.
+                had_gpus = order.get("env", {}).get("CUDA_VISIBLE_DEVICES")
+                worker.runners.give_back(runner, reusable=not (had_gpus or self.stopped_for))
+            else:
+                worker.relay.give_back(pipes)
+            for path in scratch:
+                remove(path)
+        if tail:
+            result["tail"] = tail
+        if checkpoint and (result["cause"] != "ok" or self.stopped_for):
+            result["advanced"] = (yield from self._pace.do(lambda: stamp(checkpoint, -1), True)) not in (None, before)
+
+    def _watch_clock(self, deadline: float) -> None:
+        left = deadline - self._worker.lease.working_time()
+        if left > 0:
+            self._pace.after(max(left, 0.05), lambda: self._watch_clock(deadline))
+        elif self.group:
+            self.stop("timeout", self._worker.settings["grace"])
+
+    def _exited(self, outcome: Message) -> None:
+        self._exit = outcome
+        self._pace.wake()
+
+    def _note_exit(self, outcome: Message) -> None:
+        status = outcome["status"]
+        if status:
+            self._result.update(cause="exit", status=status, detail=outcome.get("error", ""))
+            if status in (-signal.SIGKILL, 128 + signal.SIGKILL) or outcome.get("memory"):
+                kills = memory_kills()
+                self._result.update(cause="memory", confirmed=kills != self._worker.memory_kills)
+                self._worker.memory_kills = kills
+
+    def _writers(self) -> list[int]:
+        """The processes of its group that have an output open. A runner's other children may serve later actions."""
+        written = [os.path.realpath(path) for path in self._written]
+        others = set(processes.find(group=self.group)) - {self.group or 0}
+        return [pid for pid in others if processes.is_writing(pid, written)]
+
+    def _outlast_stragglers(self, find: Callable[[], list[int]]) -> Steps:
+        """A process that the command left behind, as `> >(gzip > out)` does, may still be writing."""
+        clock = self._worker.lease.working_time
+        began = busy_at = clock()
+        while left := (self._processes if self.stopped_for else find)():
+            if self._killing:
+                processes.send(left, signal.SIGKILL)
+            elif self.stopped_for or (self._result["cause"] == "ok" and self._writers()):
+                busy_at = clock()
+            elif clock() - busy_at > _STRAGGLER_PATIENCE:
+                self._result["stragglers"] = len(left)
+                self._killing = True
+                continue
+            yield from self._pace.sleep(min(0.002 + (clock() - began) / 4, 0.5) if self._worker.lease.is_held else 0.5)
+
+
+def _write_list(path: str, inputs: list[str]) -> str:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb") as file:
+        file.writelines(os.fsencode(name) + b"\n" for name in inputs)
+    return path

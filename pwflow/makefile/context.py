@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 DISPATCHER = "PWFLOW_DISPATCHER"
 """Tells a nested make how to reach the dispatcher of the make around it."""
 
+_MOST_DISPATCHED = 20_000
+
 Dispatch = Callable[[int], int]
 """Serves the makes that come to this socket, until the first of them is done. Returns an exit status."""
 
@@ -36,13 +38,16 @@ class Context:
         self.unfinished = Unfinished()
         self.jobserver: Jobserver | None = None
         self.has_own_jobs = False
+        self.most_dispatched = _MOST_DISPATCHED
+        """Jobs that may be with the dispatcher at once."""
         self._jobs: int | None = None
         self._dispatch = dispatch
         self._link: Link | None = None
         self._invitation = _usable_invitation()
         self.has_cluster = bool(dispatch or self._invitation)
         is_real = not (options.dry or options.touch or options.question)
-        self.history = History(is_real and not level and not self.has_cluster, settings.keep_runs, options.goals)
+        is_outermost = not level and "PWFLOW_TASK" not in os.environ
+        self.history = History(is_real and is_outermost and not self.has_cluster, settings.keep_runs, options.goals)
 
     def settle_directory(self, options: Options) -> None:
         options.print_directory |= bool(options.directories or self.level) and not options.silent
@@ -55,8 +60,8 @@ class Context:
     def join_jobserver(self, options: Options, has_own_jobs: bool) -> None:
         """`has_own_jobs`: the command line has a -j."""
         self.has_own_jobs = has_own_jobs
-        if has_own_jobs:
-            self._invitation, self.has_cluster = None, bool(self._dispatch)
+        if self._invitation and has_own_jobs and options.jobs:
+            self.most_dispatched = options.jobs
         if options.jobserver is None:
             return
         if has_own_jobs:

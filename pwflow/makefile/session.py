@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import signal
 import sys
 from collections.abc import Callable
 
@@ -24,6 +25,7 @@ def make(context: Context, options: Options, look: Look | None = None) -> int:
     # Makefiles loop by recursive calls. Before 3.11 each Python call takes room on the C stack.
     sys.setrecursionlimit(200_000 if sys.version_info >= (3, 11) else 12_000)
     gc.disable()  # millions of objects, and next to no garbage
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, children have no status
     session = _Session(context, options)
     status, outcome = FAILED, "failed"
     try:

@@ -65,6 +65,6 @@ class Voice:
                 import select
 
                 select.select([], [fd], [])
-            except OSError:
-                self.lost_output |= fd == 1
+            except OSError as error:
+                self.lost_output |= fd == 1 and not isinstance(error, BrokenPipeError)  # `| head` has seen enough
                 return

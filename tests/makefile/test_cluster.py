@@ -47,6 +47,14 @@ def test_nested_makes_spread_too_and_share_the_cores(cluster):
     assert (cluster / "x/a").exists() and run.out == ""
 
 
+def test_a_nested_make_with_its_own_limit_stays_on_the_cluster(cluster):
+    cluster.write("Makefile", "all: ; @$(MAKE) -j2 -f inner.mk\n")
+    cluster.write("inner.mk", f"TOP = .\nall: a b c d\na b c d: ; {CROWD}\n")
+    run = cluster.start(*HOSTS)
+    assert most_at_once(cluster, run, 2) == 2
+    assert run.ran == ["a", "b", "c", "d"]
+
+
 @pytest.mark.parametrize("inner", ["$(MAKE)", "gnu"])
 def test_a_make_on_a_host_keeps_to_its_tasks_cores(cluster, inner):
     command = f"+{gnu_make()}" if inner == "gnu" else inner

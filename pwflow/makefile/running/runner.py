@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 _LOG_DELAY = 0.25
 _MOST_IN_ONE_TURN = 200
-_MOST_DISPATCHED = 20_000
 _MOST_SUBMAKES = 16
 """On a cluster they only read and wait, so they take no core. They do take memory."""
 
@@ -53,7 +52,7 @@ class Runner:
         self._database = database
         self._before_complaint = before_complaint
         jobs = 1 if options.jobs is None else options.jobs
-        self._is_serial = database.serial or (jobs == 1 and not context.jobserver and not context.has_cluster)
+        self._is_serial = database.serial or (jobs == 1 and not context.jobserver)
         self._slots = Slots(jobs, context.jobserver, options.load, dict(context.settings.limit))
         self._running: dict[Job, _Running] = {}
         self._submakes = 0
@@ -124,7 +123,8 @@ class Runner:
     def _has_room(self, job: Job) -> bool:
         if self._link is None:
             return self._slots.take(job)
-        return self._submakes < _MOST_SUBMAKES if self._stays_here(job) else len(self._running) < _MOST_DISPATCHED
+        is_crowded = self._stays_here(job) and self._submakes >= _MOST_SUBMAKES
+        return not is_crowded and len(self._running) < self._context.most_dispatched
 
     def _start(self, job: Job) -> None:
         mark = self._context.unfinished.begin([target.name for target in job.files])

@@ -89,8 +89,10 @@ class Endings:
         elif again:
             run.check_again(node)
             run.placement.reconsider()
-        else:
+        elif why or node.is_unwanted:
             run.fail(node, why)
+        else:
+            run.out_of_retries(node, cause.host)
 
     def _remove(self, attempt: Attempt) -> None:
         for member in attempt.gang.members if attempt.gang else [attempt]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from pwflow.core import messages as m
+from pwflow.core.appeals import Appeals
 from pwflow.core.blame import Blame
 from pwflow.core.budgets import Budgets
 from pwflow.core.graph import Graph
@@ -13,7 +14,7 @@ from pwflow.core.line import Line
 from pwflow.core.placement import Placement
 from pwflow.core.policy import Policy
 from pwflow.core.pool import Pool
-from pwflow.core.state import CHECKING, FAILED, READY, SKIPPED, Attempt, Node, States
+from pwflow.core.state import CHECKING, FAILED, FENCED, READY, SKIPPED, Attempt, Node, States
 from pwflow.core.unfit import why_unfit
 from pwflow.core.waits import Fences
 
@@ -25,6 +26,7 @@ class Run:
         self.hosts = list(hosts)
         """All that there have been, by id."""
         self.state = WORKING
+        self.more_to_come = False
         self.states = States(stories)
         self.policy = policy
         self.actions: list[m.Action] = []
@@ -37,6 +39,7 @@ class Run:
         """Attempts that did not see their inputs. Their tasks are fenced until their hosts do, or are gone."""
         self.blame = Blame(self.hosts, policy.host_failures)
         self.budgets = Budgets(self.pool, self.blame)
+        self.appeals = Appeals()
 
     def make_ready(self, node: Node) -> None:
         if node.lost_input or node.is_unwanted:
@@ -101,6 +104,16 @@ class Run:
         is_needed = self.graph.fail(node)
         if not node.is_unwanted:
             self.actions.append(m.Fail(node, cause, excused=not is_needed))
+
+    def out_of_retries(self, node: Node, host: Host) -> None:
+        """The verdict waits for the host's only where it stops no other task. A make that feeds us may stop at it."""
+        if self.policy.on_failure != "continue" or self.more_to_come or not self.blame.is_open(host, node):
+            self.fail(node, None)
+            return
+        self.states.move(node, FENCED)
+        self.blame.given_up(node)
+        self.placement.reconsider()
+        self.appeals.lodge(node, host)
 
     def host_changed(self, host: Host | None) -> None:
         """With None, it is the prospects that have changed."""

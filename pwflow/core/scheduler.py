@@ -24,7 +24,7 @@ class Scheduler(Run):
     def __init__(self, hosts: list[Host], policy: Policy, stories: bool = False) -> None:
         """A host's id is its place in `hosts`."""
         super().__init__(hosts, policy, stories)
-        self._more_to_come = self._ran_to_its_end = False
+        self._ran_to_its_end = False
         self._members = members = Membership(self)
         self._handlers: dict[type, Callable[[Any], None]] = {
             m.Planned: self._on_planned,
@@ -66,7 +66,8 @@ class Scheduler(Run):
         """When the next Tick is due, if nothing happens before."""
         earliest = self._members.earliest
         if self.state == WORKING:
-            earliest = min(earliest, self.fences.earliest, self.placement.affinity.hesitant.earliest)
+            hesitant = self.placement.affinity.hesitant
+            earliest = min(earliest, self.fences.earliest, self.appeals.earliest, hesitant.earliest)
         return earliest if earliest < inf and self.state != OVER else None
 
     def demand(self, prospect: Prospect, unless: Sequence[Prospect] = ()) -> Demand:
@@ -82,7 +83,7 @@ class Scheduler(Run):
     def _on_planned(self, event: m.Planned) -> None:
         assign_ranks(event.nodes)
         self.graph.add(event.nodes, event.targets)
-        self._more_to_come = event.more
+        self.more_to_come = event.more
 
     def _on_unwanted(self, event: m.Unwanted) -> None:
         node = event.node
@@ -91,6 +92,7 @@ class Scheduler(Run):
             self.placement.take_out(node)
         elif node.state == FENCED:
             self.fences.discard(node)
+            self.appeals.withdraw(node)
             self.late = {number: attempt for number, attempt in self.late.items() if attempt.node is not node}
         if node.state in (WAITING, READY, FENCED):
             self.fail(node, None)
@@ -180,6 +182,8 @@ class Scheduler(Run):
                 self._notice_time()
         if self.state == WORKING:
             self.placement.dispatch()
+        if self.appeals.hosts:
+            self._hear_appeals()
         if self.pool.is_timed and self.state == WORKING and not self.books.attempts:
             self._last_call()
         if self.books.attempts:
@@ -189,13 +193,21 @@ class Scheduler(Run):
             if count[CHECKING] or count[READY] or count[FENCED]:
                 return
             if not count[WAITING]:
-                if self._more_to_come:
+                if self.more_to_come:
                     return
                 self._ran_to_its_end = True
                 break
             ring = self.graph.find_cycle()
             self.fail(ring[0], "it depends on itself: " + " <- ".join(node.name for node in [*ring, ring[0]]))
         self.state = OVER
+
+    def _hear_appeals(self) -> None:
+        may_wait = self.state == WORKING and bool(self.books.attempts or self.states.count[CHECKING])
+        for node, is_refunded in self.appeals.take_decided(self.pool.now, may_wait):
+            if is_refunded:
+                self.check_again(node)
+            else:
+                self.fail(node, None)
 
     def _notice_time(self) -> None:
         self.placement.notice_time()

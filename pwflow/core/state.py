@@ -4,8 +4,8 @@
 
 `sent` is a worker's backlog, and `recalling` a request to give it back. A task that is sure to run may be sent while
 its last input is still being made there, straight from `waiting`. `fenced` waits until an earlier attempt on a lost
-host can no longer write, or until an input shows on a host. A retry is checked again; so is a `done` task whose files
-are gone and turn out to be needed.
+host can no longer write, until an input shows on a host, or until it is known whether its host made it fail. A retry
+is checked again; so is a `done` task whose files are gone and turn out to be needed.
 """
 
 from __future__ import annotations

@@ -60,13 +60,44 @@ def test_bad_hosts_are_retired_early_and_cost_no_task(bad, cores, queue):
     assert run.actions.index(run.of(m.Retire)[-1]) < len(run.actions) * 0.6
 
 
+@pytest.mark.parametrize("seconds", [1.0, 3600.0])
+@pytest.mark.parametrize("cores", [1, 4])
 @pytest.mark.parametrize("bad", [["h1"], ["h1", "h2"]], ids="+".join)
-def test_with_no_retries_only_the_failure_that_makes_a_host_suspect_counts(bad):
-    run = Driver(1, 1, 1, 1, on_failure="continue")
-    run.tasks("t", 40)
+def test_with_no_retries_a_retired_hosts_first_failure_is_refunded_too(bad, cores, seconds):
+    run = Driver(*[cores] * 4, on_failure="continue")
+    run.tasks("t", 100, seconds=seconds)
     run.run(fails_on(*bad))
-    assert run.retired == bad
-    assert sorted(run.hosts_of(name)[0] for name in run.failed) == bad
+    assert (run.retired, run.failed) == (bad, [])
+
+
+@pytest.mark.parametrize("then", ["its host succeeds", "time passes", "nothing is left", "the run is stopped"])
+def test_with_no_retries_a_real_failure_runs_once_and_is_soon_final(then):
+    run = Driver(2, 1, on_failure="continue")
+    run.task("broken", priority=1)
+    run.task("next", request=asks(allow=("h0",)), priority=-1)
+    run.task("beside", request=asks(allow=("h1",)))
+    run.start()
+    run.now = 100
+    run.end("broken", "failed")
+    assert (run.hosts_of("broken"), run.failed) == (["h0"], [])
+    if then == "its host succeeds":
+        run.end("next")
+    elif then == "time passes":
+        run.wait()
+        assert run.now == 105
+    elif then == "nothing is left":
+        run.end("beside")
+        run.end("next", "failed")
+    else:
+        run.feed(m.Stop("kill"))
+    assert "broken" in run.failed and run.hosts_of("broken") == ["h0"]
+
+
+def test_with_no_retries_a_failure_that_stops_the_run_does_so_at_once():
+    run = Driver(1, 1)
+    run.tasks("t", 9)
+    run.start()
+    assert (begun(run.end("t0", "failed")), run.failed) == ([], ["t0"])
 
 
 def test_attempts_on_a_retired_host_are_refunded():

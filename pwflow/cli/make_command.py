@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from pwflow.cli.arguments import OPTIONS, WITH_VALUE, Request, parse_arguments
-from pwflow.cli.config import DEFAULT, load_settings
+from pwflow.cli.config import COMMAND_LINE, DEFAULT, load_settings, show_config
 from pwflow.errors import PwflowError
 from pwflow.hosts.choice import cluster_for
 from pwflow.makefile import SUBMAKE
@@ -23,7 +23,7 @@ from pwflow.remote.machine import is_nested, job_id, usable_cores
 from pwflow.settings import Settings, names_hosts_file
 
 _FAILED = 2
-_NEEDS_THE_MAKEFILE = ("run", "tasks", "prerequisites", "why", "graph", "clean")
+_DEPENDS_ON_THE_LANGUAGE = ("run", "tasks", "prerequisites", "why", "graph", "clean", "show_config")
 
 
 def run_make(program: str, argv: list[str], elsewise: Callable[[Request], int]) -> int:
@@ -46,9 +46,13 @@ def run_make(program: str, argv: list[str], elsewise: Callable[[Request], int]) 
         except OSError as error:
             voice.report(Stop(f"{folder}: {error.strerror}"))
             return _FAILED
-    if request.mode not in _NEEDS_THE_MAKEFILE:
+    if request.mode not in _DEPENDS_ON_THE_LANGUAGE:
         return elsewise(request)
-    settings = _settings(request, options, has_own_jobs, is_submake=bool(level))
+    settings, origins = load_settings(request.flags)
+    settings = _for_make(settings, origins, options, has_own_jobs, is_submake=bool(level))
+    if request.mode == "show_config":
+        print(_configuration(settings, origins, options, has_own_jobs), end="")
+        return 0
     dispatch = _dispatch(settings, options, has_own_jobs) if request.mode == "run" else None
     context = Context(program, level, voice, options, settings, dispatch)
     if request.mode != "run":
@@ -105,6 +109,8 @@ def _parse(options: Options, argv: list[str]) -> tuple[Request, bool]:
         spelling = word.partition("=")[0].replace("_", "-") if word.startswith("--") else word[:2]
         if spelling not in OPTIONS:
             return False
+        if spelling == "--force":
+            raise PwflowError("--force is for Workflowfiles; -B and -W redo a Makefile's targets")
         ours.append(word)
         if OPTIONS[spelling] in WITH_VALUE and len(word) == len(spelling) and rest:
             ours.append(rest.pop())
@@ -117,12 +123,13 @@ def _parse(options: Options, argv: list[str]) -> tuple[Request, bool]:
     return request, has_own_jobs
 
 
-def _settings(request: Request, options: Options, has_own_jobs: bool, is_submake: bool) -> Settings:
+def _for_make(
+    settings: Settings, origins: dict[str, str], options: Options, has_own_jobs: bool, is_submake: bool
+) -> Settings:
     """Where `pwflow.yml` and the flags are silent, make's ways hold."""
-    settings, origins = load_settings(request.flags)
     if origins["failed_target"] == DEFAULT:
         settings = settings._replace(failed_target="leave")
-    if "hosts" not in request.flags and (has_own_jobs or is_submake):
+    if origins["hosts"] != COMMAND_LINE and (has_own_jobs or is_submake):
         settings = settings._replace(hosts=None)
     elif options.jobs is None and not is_submake:
         options.jobs = settings.jobs
@@ -131,6 +138,12 @@ def _settings(request: Request, options: Options, has_own_jobs: bool, is_submake
     options.keep_going |= settings.on_failure == "continue"
     options.silent |= settings.silent
     return settings._replace(retry=settings.retry or 0)
+
+
+def _configuration(settings: Settings, origins: dict[str, str], options: Options, has_own_jobs: bool) -> str:
+    files = to_system(", ".join(options.files)) or "(the Makefile)"
+    settings = settings._replace(file=files, jobs=1 if options.jobs is None else options.jobs or None)
+    return show_config(settings, origins | ({"jobs": COMMAND_LINE} if has_own_jobs else {}))
 
 
 def _dispatch(settings: Settings, options: Options, has_own_jobs: bool) -> Dispatch | None:

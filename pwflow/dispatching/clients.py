@@ -14,6 +14,7 @@ from pwflow.graph.paths import show_name
 from pwflow.remote import protocol
 from pwflow.remote.channel import Channel
 from pwflow.remote.loop import Loop
+from pwflow.remote.processes import MARK
 
 if TYPE_CHECKING:
     from pwflow.dispatching.serving import Dispatcher
@@ -51,7 +52,7 @@ class Client:
             self._unwritten.popleft()()
         elif op == "environment":
             wanted = message["variables"]
-            self._unset = [name for name in os.environ if name not in wanted and name.isidentifier()]
+            self._unset = [name for name in os.environ if name not in wanted and name.isidentifier() and name != MARK]
             self.variables = {
                 name: value
                 for name, value in wanted.items()
@@ -101,7 +102,7 @@ class Client:
         if self._open.pop(recipe.number, None):
             message = {"op": "ended", "id": recipe.number, "succeeded": succeeded, "was_killed": recipe.was_killed}
             self._channel.send(protocol.encode(message))
-        recipe.script, recipe.reads = "", []
+        recipe.script, recipe.by_hand, recipe.reads = "", "", []
 
     def close(self) -> None:
         """The run is over, whatever it still waits for."""

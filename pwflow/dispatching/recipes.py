@@ -34,7 +34,9 @@ class Recipe:
         self.makes: list[str] = message["makes"]
         self.reads: list[str] = message["reads"]
         self.stops_its_make: bool = message["stops"]
-        self.script: str = client.preamble(message["folder"]) + message["script"]
+        preamble = client.preamble(message["folder"])
+        self.script: str = preamble + message["script"]
+        self.by_hand: str = preamble + message["by_hand"]
         self.variables = client.variables
         self.properties = properties_from(message["properties"])
         self.deps = deps
@@ -152,7 +154,7 @@ class _Attempt:
         front.records.put_unfinished(Unfinished(front.run, host, [task.record], {}, [], "started"))
 
     def show(self) -> str:
-        return self._task.script
+        return self._task.by_hand
 
     def accept(self, result: dict[str, Any]) -> None:
         self.reject(gone=True, cleared=False)

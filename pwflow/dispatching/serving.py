@@ -124,6 +124,8 @@ class Dispatcher:
     def _emit(self, event: str, **details: Any) -> None:
         """A recipe's script reports its own failure as make would, so only the host and other causes are added."""
         details = {"event": event, "time": round(time.time(), 4), **details}
+        if "run" in details:
+            details["run"] = self._recipes[details["node"]].by_hand
         self._log.write(details)
         if event == "attempt_ended" and not details.get("again", True) and "command" in details:
             self._last_failures[details["task"]] = f" on {details['host']}: {cause_of(details)}"

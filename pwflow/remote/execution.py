@@ -82,9 +82,8 @@ class Execution:
             while self._exit is None:
                 yield
             if self._exit["status"] and worker.job and not self.stopped_for:
-                yield from self._pace.sleep(
-                    _NOTICE_DELAY
-                )  # a scheduler that ends the job may have signalled the task first
+                # A scheduler that ends the job may have signalled the task first.
+                yield from self._pace.sleep(_NOTICE_DELAY)
             self._note_exit(self._exit)
             if self._exit["status"] or self.stopped_for:
                 if runner:

@@ -216,3 +216,5 @@ def test_the_settings_file_holds_for_a_makefile(project):
     project.write("steps.mk", "all: ; @echo $(filter -j%,$(MAKEFLAGS))\n")
     assert project.run().out == "-j3\n"
     assert project.run("-j", "2").out == "-j2\n"
+    shown = [line.split()[:2] for line in project.run("--show-config").out.splitlines()]
+    assert ["jobs", "3"] in shown and ["failed_target", "leave"] in shown and ["retry", "0"] in shown

@@ -18,12 +18,13 @@ from pwflow.makefile.building.jobs import Job
 from pwflow.makefile.context import DISPATCHER, Dispatch
 from pwflow.makefile.options import Options
 from pwflow.makefile.rules.targets import Target
-from pwflow.makefile.running.scripts import script_of
+from pwflow.makefile.running.scripts import by_hand, script_of
 from pwflow.makefile.text import from_system, to_system
 from pwflow.makefile.voice import Voice
 from pwflow.remote import protocol
 from pwflow.remote.channel import Channel
 from pwflow.remote.loop import Loop
+from pwflow.remote.processes import MARK
 
 _LOCAL_FLAGS = re.compile(rb"(?<!\\) (-j\d*|--jobserver-auth=\S+)(?= |$)")
 
@@ -69,7 +70,7 @@ class Link:
     def _path(self, target: Target) -> str:
         return to_system(os.path.normpath(os.path.join(self._folder, target.path)))
 
-    def submit(self, job: Job, mark: str, options: Options) -> None:
+    def submit(self, job: Job, marks: str, options: Options) -> None:
         self._count += 1
         self._jobs[self._count] = job
         if self._channel.closed:
@@ -88,7 +89,8 @@ class Link:
             place=[to_system(os.path.join(self._folder, job.place[0]).removeprefix("./")), job.place[1]],
             reason=to_system(job.reason),
             folder=to_system(self._folder),
-            script=to_system(script_of(job, mark, self._voice.name, options.silent)),
+            script=to_system(script_of(job, marks, self._voice.name, options.silent)),
+            by_hand=by_hand(job),
             makes=[self._path(made) for made in job.files],
             reads=[self._path(need) for need in needs if not need.phony],
             needs=[self._numbers[need] for need in needs if need in self._numbers],
@@ -149,8 +151,8 @@ def _fork(dispatch: Callable[[int], int]) -> tuple[int, int]:
 
 
 def _for_a_host(environment: dict[bytes, bytes]) -> dict[str, str]:
-    """This machine's jobserver means nothing there."""
-    variables = dict(environment)
+    """This machine's jobserver means nothing there, and the worker has its own mark."""
+    variables = {name: value for name, value in environment.items() if name != MARK.encode()}
     for name in (b"MAKEFLAGS", b"MFLAGS"):
         if name in variables:
             flags, dashes, assignments = variables[name].partition(b" -- ")

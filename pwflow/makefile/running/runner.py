@@ -55,6 +55,7 @@ class Runner:
         self._is_serial = database.serial or (jobs == 1 and not context.jobserver)
         self._slots = Slots(jobs, context.jobserver, options.load, dict(context.settings.limit))
         self._running: dict[Job, _Running] = {}
+        self._outer_marks = "".join(mark + " " for mark in os.environ.get(MARK, "").split())
         self._submakes = 0
         self._waiting: Job | None = None
         self._signal: int | None = None
@@ -129,12 +130,12 @@ class Runner:
     def _start(self, job: Job) -> None:
         mark = self._context.unfinished.begin([target.name for target in job.files])
         running = self._running[job] = _Running(job, mark)
+        marks = self._outer_marks + mark
         if self._link and not self._stays_here(job):
             self._voice.enter()
-            self._link.submit(job, mark, self._options)
+            self._link.submit(job, marks, self._options)
             return
-        name = MARK.encode()
-        job.environment[name] = b" ".join([*job.environment.get(name, b"").split(), mark.encode()])
+        job.environment[MARK.encode()] = os.fsencode(marks)
         if self._link:
             job.environment |= self._link.invitation
         self._submakes += 1

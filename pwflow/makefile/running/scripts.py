@@ -19,10 +19,10 @@ export MAKEFLAGS="$before $flags${MAKEFLAGS:${#before}}"\
 """
 
 
-def script_of(job: Job, mark: str, speaker: str, is_silent: bool) -> str:
+def script_of(job: Job, marks: str, speaker: str, is_silent: bool) -> str:
     lines = []
     if any(command.recursive for command in job.commands):
-        lines += [_JOBSERVER, f'export {MARK}="${MARK} {mark}"']
+        lines += [_JOBSERVER, f'export {MARK}="${MARK} "{quote(marks)}']
     for command in job.commands:
         if command.echo is not None:
             lines.append(f"printf '%s\\n' {quote(command.echo)}")

@@ -9,6 +9,7 @@ report   runs that many tasks, of which 1 in 20 fails; then the report's size, a
 import os
 import pty
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -58,6 +59,7 @@ def display(root: Path, repeats: int) -> None:
 
 def report(root: Path, tasks: int) -> None:
     folder = project(root, _LARGE)
+    print(f"running {tasks:,} tasks, which takes minutes")
     run = timed([PWFLOW, "-k", "-j2", f"tasks={tasks}"], folder, status=2)
     [log] = (folder / ".pwflow/runs").iterdir()
     print(f"{tasks:,} tasks ran in {run.seconds:.0f} s; their log has {log.stat().st_size / 1e6:.0f} MB")
@@ -80,6 +82,8 @@ if __name__ == "__main__":
     options = read_options(__doc__, ("display", "report"), repeats=15, tasks=100_000)
     precompile()
     sys.stdout.reconfigure(line_buffering=True)
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # these would leave no word, and 100,000 files
+        signal.signal(ending, lambda number, _: sys.exit(f"stopped by {signal.Signals(number).name}"))
     with tempfile.TemporaryDirectory(prefix="pwflow-benchmark-") as scratch:
         if "display" in options.cases:
             display(Path(scratch), options.repeats)

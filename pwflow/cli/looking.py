@@ -14,7 +14,7 @@ from pwflow import __version__
 from pwflow.cli.arguments import Request
 from pwflow.cli.saving import ending_of, save
 from pwflow.errors import PwflowError
-from pwflow.store.runs import LogReader, choose_run, first_event, list_runs
+from pwflow.store.runs import BAD_VALUE, LogReader, choose_run, first_event, list_runs
 from pwflow.units import count
 from pwflow.views import footer
 from pwflow.views.history import History
@@ -28,9 +28,18 @@ _BETWEEN_LINES = 10.0
 def look(request: Request) -> int:
     if words := [*request.targets, *request.params]:
         raise PwflowError(f"--{request.mode} takes no target, but '{words[0]}' is given; --run chooses a run")
+    runs = list_runs() if request.run is None else [choose_run(request.run)]
+    try:
+        return _look_at(runs, request)
+    except BAD_VALUE:
+        for run in runs + ([] if request.compare is None else [choose_run(request.compare)]):
+            LogReader(run).check_fields()
+        raise
+
+
+def _look_at(runs: list[str], request: Request) -> int:
     if request.mode == "runs":
         return _list(request)
-    runs = list_runs() if request.run is None else [choose_run(request.run)]
     if not runs:
         raise PwflowError("no run has left a log in this folder")
     if request.mode == "watch":

@@ -48,7 +48,7 @@ def _repetition(log: TaskLog) -> tuple[str, str]:
         attempt = list(log.attempts.values())[-1]
         command = repeat_command(attempt, log.workdirs.get(attempt["host"], os.getcwd()))
         if command:
-            host = "" if attempt["host"] == "localhost" else f" on {attempt['host']}"
+            host = f" on {attempt['host']}" if attempt["host"] in log.workdirs.keys() - {"localhost"} else ""
             uses = "".join(f", with ${name} as it was" for name in variables_in(command))
             return f"To repeat attempt {attempt['attempt']} by hand{host}{uses}:", command
     words = ["pwflow", *_workflow_arguments(log.arguments), "--force", "--", log.task]

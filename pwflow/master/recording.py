@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pwflow.core.state import Node
+from pwflow.core.state import Attempt, Node
 from pwflow.errors import show_place
 from pwflow.graph.frontend import FrontEnd, Job
 from pwflow.graph.grouping import Grouping
+from pwflow.graph.resources import CORE
 
 _LONGEST_COMMAND = 30_000
 _MOST_WORDS = 3000
@@ -96,9 +97,20 @@ def recipe_of(job: Job) -> dict[str, Any]:
     return recipe
 
 
+def members_in_log(members: Sequence[Attempt]) -> dict[str, Any]:
+    """For a task on several hosts."""
+    return {
+        "hosts": [member.host.name for member in members],
+        "ids": [member.id for member in members],
+        "host_cores": [member.cores / CORE for member in members],
+    }
+
+
 def add_usage(details: dict[str, Any], result: dict[str, Any]) -> None:
     if "usage" in result:
-        details["clock_us"], details["cpu_us"], details["peak_mem"], read, written = result["usage"]
+        details["clock_us"], details["cpu_us"], peak, read, written = result["usage"]
+        if peak:
+            details["peak_mem"] = peak
         if read >= 0:
             details["read"], details["written"] = read, written
     if stamps := result.get("stamps"):

@@ -11,6 +11,8 @@ import resource
 import sys
 from time import monotonic
 
+from pwflow.remote.processes import read_proc
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Collection
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 _NOTHING = [0, 0, 0, 0]
 _UNKNOWN = -1
+_RSS_DRIFT = 1.1
+"""The kernel's count of a process's pages is not exact."""
 _SHORTEST_PAUSE = 0.1
 _LONGEST_PAUSE = 1.0
 _REST = 50
@@ -110,15 +114,17 @@ class Meter:
         self._sum = totals
 
     def end(self, reported: Totals | None = None) -> list[int]:
-        """Its start in microseconds of this host's clock, then its totals. `reported` is from a lasting process."""
+        """Its start in microseconds of this host's clock, then its totals, with a peak of 0 if that is not known.
+
+        `reported` is from a lasting process.
+        """
         meters = self._meters
         if self._pid:
             if reported:
                 meters.lasting[self._pid] = reported
             self.add(reported or _NOTHING)
         cpu, peak, read, written = self._sum
-        # A new process starts with its parent's peak, so a figure that is no higher says nothing about the task.
-        if self.sampled_peak and peak <= resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT:
+        if meters.may_be_inherited(peak):
             peak = 0
         if not meters.traffic.is_known:
             read = written = _UNKNOWN
@@ -136,10 +142,19 @@ class Meters:
         """What each lasting process had used when its last attempt ended."""
         self._trees: Any = None
         self._is_sampling = False
-        self._sampled_at = self._rest_until = 0.0
+        self._sampled_at = self._rest_until = self._inherited = 0.0
 
     def begin(self) -> Meter:
         return Meter(self)
+
+    def may_be_inherited(self, peak: int) -> bool:
+        """A new process starts with its parent's peak, so a figure that is no higher says nothing about the task."""
+        if peak > self._inherited:
+            # The figure of getrusage would hold what this process has inherited in turn, perhaps from a large master.
+            words = read_proc(os.getpid(), "status").partition(b"\nVmHWM:")[2].split(None, 1)
+            own = int(words[0]) * 1024 if words else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
+            self._inherited = own * _RSS_DRIFT
+        return peak <= self._inherited
 
     def watch(self, pid: int, meter: Meter) -> Totals:
         self.followed[pid] = meter

@@ -34,7 +34,7 @@ class RunLog:
     def __init__(self, folder: str, run: str, keep: int) -> None:
         folder = os.path.join(folder, "runs")
         os.makedirs(folder, exist_ok=True)
-        earlier = sorted(name for name in os.listdir(folder) if name.endswith(".jsonl"))
+        earlier = sorted(name for name in os.listdir(folder) if name.endswith(".jsonl") and name[:8].isdigit())
         for name in earlier[: max(0, len(earlier) - keep + 1)]:
             with suppress(OSError):
                 os.unlink(os.path.join(folder, name))

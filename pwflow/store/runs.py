@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 from pwflow.errors import PwflowError
 from pwflow.store.folder import FOLDER
@@ -15,18 +18,23 @@ _RUNS = os.path.join(FOLDER, "runs")
 _ENDING = ".jsonl"
 _CLOCK_SLACK = 5
 _END_SIZE = 1 << 20
+_BATCH_SIZE = 1 << 16
 _START = b'{"event":"'
+_NO_EVENT = b'{"event":""}'
+BAD_VALUE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
+"""What a damaged event may raise."""
 
 
 def list_runs() -> list[str]:
-    """The newest first."""
+    """The newest first, and then any that someone has given another name."""
     try:
         names = os.listdir(_RUNS)
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
         raise PwflowError(f"cannot read {_RUNS}: {error.strerror}") from None
-    return sorted((name.removesuffix(_ENDING) for name in names if name.endswith(_ENDING)), reverse=True)
+    runs = (name.removesuffix(_ENDING) for name in names if name.endswith(_ENDING) and not name.startswith("."))
+    return sorted(runs, key=lambda run: (bool(re.fullmatch(r"\d{8}-\d{6}-\w+", run)), run), reverse=True)
 
 
 def choose_run(word: str) -> str:
@@ -51,7 +59,7 @@ def is_going(run: str) -> bool:
     if is_alive(FOLDER, run):
         return True
     start = first_event(run, "run_started") or {}
-    if not isinstance(start.get("pid"), int) or last_event(run, "run_ended"):
+    if not (isinstance(start.get("pid"), int) and "time" in start) or last_event(run, "run_ended"):
         return False
     if start.get("machine") != machine_id():
         return True  # there is no telling from here
@@ -60,7 +68,7 @@ def is_going(run: str) -> bool:
     try:
         process = psutil.Process(start["pid"])
         return process.status() != psutil.STATUS_ZOMBIE and bool(process.create_time() < start["time"] + _CLOCK_SLACK)
-    except psutil.Error:
+    except (psutil.Error, *BAD_VALUE):
         return False
 
 
@@ -101,22 +109,48 @@ class LogReader:
         try:
             with open(self.path, "rb") as file:
                 file.seek(self._offset)
-                for line in file:
-                    if not line.endswith(b"\n"):
+                while lines := file.readlines(_BATCH_SIZE):
+                    is_cut = not lines[-1].endswith(b"\n")
+                    self._pass_on(lines[:-1] if is_cut else lines, take)
+                    if is_cut:
                         break
-                    self._offset += len(line)
-                    self._lines += 1
-                    if not line.startswith(self._unwanted) and not line.isspace():
-                        self._pass_on(line, take)
         except OSError as error:
             raise PwflowError(f"cannot read {self.path}: {error.strerror}") from None
+        if len(self.damaged) == self._lines > 0:
+            raise PwflowError(f"{self.path} is not a run log of pwflow; move it away, or choose another with --run")
 
-    def _pass_on(self, line: bytes, take: Callable[[Event], object]) -> None:
-        try:
-            event = json.loads(line)
-            if event["event"] == "log" and event["format"] != VERSION:
-                message = f"this log has format {event['format']!r}, and only {VERSION} is known; use a newer pwflow"
+    def _pass_on(self, lines: list[bytes], take: Callable[[Event], object]) -> None:
+        self._offset += sum(map(len, lines))
+        events = _parse([_NO_EVENT if line.startswith(self._unwanted) or line.isspace() else line for line in lines])
+        for event in events:
+            self._lines += 1
+            try:
+                if event["event"] == "log" and event["format"] != VERSION:
+                    message = (
+                        f"this log has format {event['format']!r}, and only {VERSION} is known; use a newer pwflow"
+                    )
+                    raise PwflowError(message, (self.path, self._lines))
+                take(event)
+            except BAD_VALUE:
+                self.damaged.append(self._lines)
+
+    def check_fields(self) -> None:
+        """Raises PwflowError at the first impossible value."""
+        from pwflow.store.log_fields import impossible_field
+
+        def check(event: Event) -> None:
+            if field := impossible_field(event):
+                message = f"this log is damaged: '{field}' has an impossible value; delete the line"
                 raise PwflowError(message, (self.path, self._lines))
-            take(event)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            self.damaged.append(self._lines)
+
+        self.read(check)
+
+
+def _parse(lines: list[bytes]) -> list[Any]:
+    """None for a line that is not JSON. Parsing many at once takes half as long."""
+    with suppress(ValueError, RecursionError):
+        events: list[Any] = json.loads(b"[" + b",".join(lines) + b"]")
+        if len(events) == len(lines):
+            return events
+    half = len(lines) // 2
+    return _parse(lines[:half]) + _parse(lines[half:]) if half else [None]

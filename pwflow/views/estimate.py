@@ -54,6 +54,8 @@ class Estimate:
 
     def seconds_left(self, now: float) -> float | None:
         """None while there is nothing to go by. It looks at every task, so in a large run it does that seldom."""
+        if self._tally.is_open_ended:
+            return None
         if monotonic() >= self._rest_until:
             began = thread_time()
             left = self._work_out(now)

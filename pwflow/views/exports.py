@@ -44,7 +44,7 @@ def to_csv(history: History) -> str:
 
 def to_trace(history: History) -> str:
     """Each host is a process, with a thread for each attempt that it ran at once."""
-    pids = {name: number for number, name in enumerate(history.hosts, 1)}
+    pids = {name: number for number, name in enumerate((host.name for host in history.hosts_by_name()), 1)}
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}} for name, pid in pids.items()
     ]
@@ -53,15 +53,19 @@ def to_trace(history: History) -> str:
         return max(0, round((time - history.began) * 1e6))
 
     last_on: dict[tuple[int, int], dict[str, Any]] = {}
-    for attempt in sorted(history.attempts.values(), key=lambda attempt: attempt.start):
-        pid, start = pids[attempt.host], microseconds(attempt.start)
-        tid = len(pids) + 1 + pid * 100_000 + attempt.lane  # as on Linux, no two processes share a thread's number
+    attempts = sorted(history.attempts.values(), key=lambda attempt: attempt.start)
+    for attempt, host, lane in (
+        (each, *seat) for each in attempts for seat in zip(each.hosts, each.lanes, strict=True)
+    ):
+        pid, start = pids[host], microseconds(attempt.start)
+        tid = len(pids) + 1 + pid * 100_000 + lane  # as on Linux, no two processes share a thread's number
         if before := last_on.get((pid, tid)):  # viewers drop slices that overlap, by however little
             before["dur"] = min(before["dur"], start - before["ts"])
         else:
-            name = {"name": f"slot {attempt.lane + 1}"}
+            name = {"name": f"slot {lane + 1}"}
             events.append({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": name})
-        figures = {name: value for name in ("cause", *_FIGURES) if (value := getattr(attempt, name)) is not None}
+        names = ("cause", *_FIGURES) if host == attempt.host else ("cause",)
+        figures = {name: value for name in names if (value := getattr(attempt, name)) is not None}
         event = {"ph": "X", "name": attempt.task, "cat": attempt.rule.label, "pid": pid, "tid": tid, "ts": start}
         last_on[pid, tid] = event | {"dur": round(attempt.seconds * 1e6), "args": {"attempt": attempt.number} | figures}
         events.append(last_on[pid, tid])
@@ -146,7 +150,7 @@ def _execution(task_id: str, attempt: Attempt) -> dict[str, Any]:
         "runtimeInSeconds": attempt.seconds,
         "executedAt": _timestamp(attempt.start),
         "command": {"program": words[0], "arguments": words[1:]} if words else None,
-        "coreCount": max(1, math.ceil(attempt.cores)) * len(attempt.hosts),
+        "coreCount": max(1, math.ceil(attempt.all_cores)),
         "avgCPU": round(100 * attempt.cpu / attempt.seconds, 1) if attempt.cpu and attempt.seconds else None,
         "readBytes": attempt.read,
         "writtenBytes": attempt.written,

@@ -13,6 +13,8 @@ from pwflow.views.failures import cause_of, failed_on, plain_text
 
 _MOST_GROUPS_A_CAUSE = 5
 _MOST_EXAMPLES = 3
+_MAKES_OWN = r"\S+: \*\*\* \[.*\] Error \d+"
+"""What follows a failed recipe's own last words."""
 _PARTICULAR = r"""\S*[\d/]\S*|'[^']*'|"[^"]*\""""
 
 
@@ -83,7 +85,8 @@ def one_line(text: str) -> str:
 
 
 def _last_line(tail: str) -> str:
-    return one_line(plain_text(tail).rstrip().rpartition("\n")[2])
+    before, _, last = plain_text(tail).rstrip().rpartition("\n")
+    return one_line(before.rstrip().rpartition("\n")[2] if re.fullmatch(_MAKES_OWN, last) else last)
 
 
 def _likeness(text: str, task: str) -> str:

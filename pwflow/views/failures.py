@@ -52,11 +52,13 @@ def failed_on(attempt: Event) -> str:
 
 
 def plain_text(printed: str) -> str:
-    """What a task printed, as a terminal would leave it, but with nothing that a terminal would obey."""
+    """What a task printed, as a terminal would leave it, but with nothing that would be obeyed or reorder it."""
     text = re.sub(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)", "", printed)
     if "\r" in text:
         text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
-    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)
+    return re.sub(
+        "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text
+    )
 
 
 def _signal_name(number: int) -> str:

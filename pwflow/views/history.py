@@ -9,7 +9,9 @@ from pwflow.store.runlog import Event
 from pwflow.views.estimate import inputs_first
 from pwflow.views.failure_groups import one_line
 from pwflow.views.failures import cause_of
-from pwflow.views.tally import Rule, Tally, hosts_of
+from pwflow.views.tally import Rule, Tally, cores_of, hosts_of
+
+Span = tuple[float, float]
 
 _OVERLAP = 0.0003
 """Times are rounded, so attempts that overlap by this much still followed each other."""
@@ -20,8 +22,8 @@ class Attempt:
 
     __slots__ = (
         "id", "task", "node", "rule", "hosts", "number", "cores", "mem", "run", "input_bytes", "local_bytes", "start",
-        "seconds", "cause", "status", "cpu", "peak_mem", "read", "written", "output_bytes", "again", "lane",
-        "tail", "why",
+        "seconds", "cause", "status", "cpu", "peak_mem", "read", "written", "output_bytes", "again", "lanes",
+        "all_cores", "tail", "why",
     )  # fmt: skip
 
     def __init__(self, started: Event, node: int, rule: Rule) -> None:
@@ -32,12 +34,15 @@ class Attempt:
         self.hosts = hosts_of(started)
         self.number: int = started["attempt"]
         self.cores = float(started["cores"])
+        """On its first host, which is the one that is measured."""
+        self.all_cores = sum(cores_of(started))
         self.mem: int | None = started.get("mem") or None
         self.run: str | list[str] | None = started.get("run")
         self.input_bytes: int | None = started.get("input_bytes")
         self.local_bytes: int | None = started.get("local_bytes")
         self.start = float(started["time"])
-        self.lane = 0
+        self.lanes: list[int] = []
+        """Its row on each of its hosts."""
         self.note_end({"cause": "running", "time": self.start})
 
     def note_end(self, ended: Event) -> None:
@@ -74,6 +79,9 @@ class History(Tally):
         """Each change in the number of cores that are up."""
         self.host_events: list[tuple[float, str, str, str]] = []
         """When a host was lost or retired: the time, its name, its state and the cause."""
+        self.queue_waits: list[Span] = []
+        self.transfers: list[Span] = []
+        self._submitted: dict[tuple[str, str], float] = {}
         self._clocks: dict[str, list[tuple[Attempt, float, float]]] = {}
 
     def take(self, event: Event) -> None:
@@ -90,6 +98,12 @@ class History(Tally):
                 attempt.start = event["time"] - attempt.seconds
         elif kind == "attempt_withdrawn":
             self.attempts.pop(event["id"], None)
+        elif kind == "staged":
+            self.transfers.append((self.latest - event["seconds"], self.latest))
+        elif kind == "job_submitted":
+            self._submitted[event["pool"], event["job"]] = self.latest
+        elif kind in ("job_started", "job_ended") and (job := (event["pool"], event["job"])) in self._submitted:
+            self.queue_waits.append((self._submitted.pop(job), self.latest))
         elif kind in ("host_up", "host_lost", "host_retired", "host_left") and (host := self.hosts.get(event["host"])):
             self._set_clock(host.name)
             self.capacity.append((self.latest, sum(host.cores for host in self.hosts.values() if host.is_working)))
@@ -109,17 +123,19 @@ class History(Tally):
     def finish(self, now: float | None) -> None:
         """Call after the last event, with the time if the run is still going."""
         self.latest = max(self.latest, now or 0.0)
+        self.queue_waits += [(since, self.latest) for since in self._submitted.values()]
         for host in list(self._clocks):
             self._set_clock(host)
         lanes: dict[str, tuple[list[tuple[float, int]], list[int]]] = {}
         for attempt in sorted(self.attempts.values(), key=lambda attempt: attempt.start):
             if attempt.cause == "running":
                 attempt.note_end({"cause": "running" if now else "unfinished", "time": self.latest})
-            busy, free = lanes.setdefault(attempt.host, ([], []))
-            while busy and busy[0][0] <= attempt.start + _OVERLAP:
-                heapq.heappush(free, heapq.heappop(busy)[1])
-            attempt.lane = heapq.heappop(free) if free else len(busy)
-            heapq.heappush(busy, (attempt.end, attempt.lane))
+            for host in attempt.hosts:
+                busy, free = lanes.setdefault(host, ([], []))
+                while busy and busy[0][0] <= attempt.start + _OVERLAP:
+                    heapq.heappush(free, heapq.heappop(busy)[1])
+                attempt.lanes.append(heapq.heappop(free) if free else len(busy))
+                heapq.heappush(busy, (attempt.end, attempt.lanes[-1]))
 
     @property
     def seconds(self) -> float:

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from pwflow.graph.paths import show_name
 from pwflow.units import count, show_duration
-from pwflow.views.tally import DONE, FAILED, NOT_RUN, RUNNING, WAITING, Host, Rule, Tally
+from pwflow.views.tally import DONE, FAILED, NOT_RUN, RUNNING, WAITING, Host, Rule, Tally, hosts_of
 
 _WIDEST = 110
 _LONGEST_LISTED = 3
@@ -112,7 +112,7 @@ def _notes(counts: list[int]) -> Text:
 
 
 def _host_lines(tally: Tally, width: int, room: int) -> Iterator[Text]:
-    hosts, busy = [host for host in tally.hosts.values() if host.state != "left"], tally.busy_cores()
+    hosts, busy = [host for host in tally.hosts_by_name() if host.state != "left"], tally.busy_cores()
     if not hosts:
         return
     names = min(20, max(cell_len(show_name(host.name)) for host in hosts))
@@ -146,6 +146,7 @@ def _longest_lines(tally: Tally, now: float, width: int, most: int) -> Iterator[
     oldest = [started for started in islice(tally.running.values(), most) if now - started["time"] >= _LEAST_AGE]
     for index, started in enumerate(oldest):
         where = f" on {show_name(started['host'])}" * (len(tally.hosts) > 1)
+        where += f" and {len(hosts_of(started)) - 1} more" * (len(hosts_of(started)) > 1)
         where += f", attempt {started['attempt']}" * (started["attempt"] > 1)
         name = _fit(started["task"], max(10, width - 16 - len(where))).rstrip()
         age = f"{show_duration(round(now - started['time'])):>7} "
@@ -155,7 +156,7 @@ def _longest_lines(tally: Tally, now: float, width: int, most: int) -> Iterator[
 def _total_line(tally: Tally, now: float, left: float | None) -> Text:
     counts = tally.counts
     total = sum(counts[: NOT_RUN + 1])
-    done = Text(f"{counts[DONE]:,}/{total:,} done", "bold")
+    done = Text(f"{counts[DONE]:,}/{total:,} done" if not tally.is_open_ended else f"{counts[DONE]:,} done", "bold")
     parts = [done, *([Text(f"{counts[FAILED]:,} failed", "red")] if counts[FAILED] else [])]
     parts += [Text(f"{counts[RUNNING]:,} running", "cyan"), Text(f"{show_duration(round(now - tally.began))} so far")]
     if tally.queued_jobs:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pwflow.graph.paths import show_name
 from pwflow.store.runs import LogReader, is_going
-from pwflow.units import count, show_duration
+from pwflow.units import count, show_duration, show_size
 from pwflow.views.estimate import Estimate
 from pwflow.views.failure_groups import one_line
 from pwflow.views.progress import show_locality
@@ -66,7 +66,9 @@ class Status:
     def summary(self) -> str:
         counts, end = self.tally.counts, self.tally.end
         parts = [f"{counts[DONE]:,} of {count(sum(counts[:UP_TO_DATE]), 'task')} done"]
-        if not sum(counts[:UP_TO_DATE]):
+        if self.is_going and self.tally.is_open_ended:
+            parts = [f"{count(counts[DONE], 'task')} done"]
+        elif not sum(counts[:UP_TO_DATE]):
             parts = ["nothing to do" if self.state == "done" else "no task started"]
         figures = {"failed": counts[FAILED], "not run": counts[NOT_RUN], "up to date": end["up_to_date"] if end else 0}
         return ", ".join(parts + [f"{number:,} {words}" for words, number in figures.items() if number])
@@ -110,6 +112,8 @@ class Status:
             yield f"{count(tally.retries, 'attempt')} had to be repeated"
         if tally.input_bytes:
             yield show_locality(tally.local_bytes, tally.input_bytes)
+        if tally.copied_bytes:
+            yield f"{show_size(tally.copied_bytes)} copied between hosts"
 
     def brief_data(self) -> dict[str, Any]:
         tally = self.tally
@@ -127,6 +131,7 @@ class Status:
             "queued_jobs": len(tally.queued_jobs),
             "input_bytes": tally.input_bytes,
             "local_bytes": tally.local_bytes,
+            "copied_bytes": tally.copied_bytes,
             "rules": [
                 {"label": rule.label, "place": rule.place, **dict(zip(_STATES, rule.counts, strict=True))}
                 for rule in tally.rules.values()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from operator import itemgetter
@@ -55,6 +56,19 @@ def hosts_of(started: Event) -> list[str]:
     return hosts
 
 
+def cores_of(started: Event) -> list[float]:
+    """On each of its hosts."""
+    if "hosts" not in started:
+        return [float(started["cores"])]
+    cores = started.get("host_cores") or [started["cores"]] * len(hosts_of(started))
+    return [float(each) for each, _ in zip(cores, hosts_of(started), strict=True)]
+
+
+def _by_number(host: Host) -> list[object]:
+    """Puts node2 before node10."""
+    return [(len(part), part) if n % 2 else part for n, part in enumerate(re.split("([0-9]+)", host.name))]
+
+
 def _check_numbers(numbers: Iterable[int], end: int) -> None:
     if max(numbers, default=0) >= end:
         raise ValueError("no such task")
@@ -67,6 +81,8 @@ class Tally:
         self.targets: list[str] = []
         self.arguments: list[str] = []
         self.is_planned = self.is_stopping = False
+        self.is_open_ended = False
+        """As for a Makefile, whose tasks become known only when they can start."""
         self.end: Event | None = None
         self.rules: dict[int | str, Rule] = {}
         self.has_graph = False
@@ -77,7 +93,7 @@ class Tally:
         """The start of each attempt that has not ended, oldest first."""
         self.failures = FailureGroups()
         self.warnings: list[str] = []
-        self.retries = self.input_bytes = self.local_bytes = 0
+        self.retries = self.input_bytes = self.local_bytes = self.copied_bytes = 0
         # For each task, by its number:
         self.rule_of: list[Rule | None] = []
         self.needs: list[list[int]] = []
@@ -102,9 +118,12 @@ class Tally:
     def busy_cores(self) -> dict[str, float]:
         busy = dict.fromkeys(self.hosts, 0.0)
         for started in self.running.values():
-            for host in hosts_of(started):
-                busy[host] += started["cores"]
+            for host, cores in zip(hosts_of(started), cores_of(started), strict=True):
+                busy[host] += cores
         return busy
+
+    def hosts_by_name(self) -> list[Host]:
+        return sorted(self.hosts.values(), key=_by_number)
 
     def due_rules(self) -> Iterator[Rule]:
         return (rule for rule in self.rules.values() if rule.total)
@@ -146,7 +165,7 @@ class Tally:
         self.targets, self.arguments = event["targets"], event.get("arguments", [])
 
     def _on_planned(self, event: Event) -> None:
-        self.is_planned = True
+        self.is_planned, self.is_open_ended = True, not event["to_check"]
         for name in event["hosts"] if event["to_check"] else ():
             self._host(name)
 
@@ -180,13 +199,13 @@ class Tally:
 
     def _on_attempt_started(self, event: Event) -> None:
         _check_start(event)
-        number, cores = self.number_of(event), float(event["cores"])
+        number, cores = self.number_of(event), sum(cores_of(event))
         for host in hosts_of(event):
             self._host(host)
         self.running[event["id"]] = event
         self._move(number, RUNNING)
         if rule := self.rule_of[number]:
-            rule.cores = cores * len(hosts_of(event))
+            rule.cores = cores
             rule.most_running = max(rule.most_running, rule.counts[RUNNING])
         if "input_bytes" in event:
             self.input_bytes += event["input_bytes"]
@@ -251,6 +270,9 @@ class Tally:
         self.queued_jobs.discard((event["pool"], event["job"]))
 
     _on_job_ended = _on_job_started
+
+    def _on_staged(self, event: Event) -> None:
+        self.copied_bytes += event["bytes"]
 
     def _on_warning(self, event: Event) -> None:
         if len(self.warnings) < _MOST_WARNINGS:

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 from pwflow.graph.paths import show_name
 from pwflow.store.runlog import Event
 from pwflow.store.runs import LogReader
 from pwflow.units import show_size
-from pwflow.views.failures import cause_of, plain_text
+from pwflow.views.failures import cause_of, failed_on, plain_text
 from pwflow.views.progress import show_locality
 from pwflow.views.status import show_seconds, show_time
 from pwflow.views.tally import hosts_of
 
 _ENDINGS = {"ok": "succeeded", "lost": "its host was lost", "cancelled": "it was stopped"}
 _FIGURES = ("cores", "mem", "seconds", "status", "peak_mem", "read", "written", "input_bytes", "local_bytes")
+# What is damaged has to raise when it is taken in, and not when it is shown.
+_check_start = itemgetter("host", "attempt", "cores", "reason")
+_check_piece = itemgetter("text")
+
+
+def _check_end(attempt: Event) -> None:
+    cause_of(attempt)
+    list(_rows(attempt))
 
 
 def _join_output(pieces: list[Event], tail: str, was_cut: bool) -> str:
@@ -41,6 +50,7 @@ class TaskLog:
         self.failure: Event | None = None
         self.arguments: list[str] = []
         self.workdirs: dict[str, str] = {}
+        """Of the hosts that work in the project's folder. A staged host's folder goes when the run ends."""
         self.others: set[str] = set()
         self._pieces: dict[int, list[Event]] = {}
         self._is_full = False
@@ -55,21 +65,23 @@ class TaskLog:
     def _take(self, event: Event) -> None:
         kind = event["event"]
         if kind == "output":  # it may come before its attempt's start
+            _check_piece(event)
             self._pieces.setdefault(event["id"], []).append(event)
         elif kind == "attempt_started":
             self._note_start(event)
         elif kind == "attempt_ended":
             if attempt := self.attempts.get(event["id"]):
+                _check_end(attempt | event)
                 attempt.update(event)
                 self._finish(attempt)
             self._pieces.pop(event["id"], None)
         elif kind == "attempt_withdrawn":
             self.attempts.pop(event["id"], None)
         elif kind == "task_failed" and (event["task"] in self._names or event["task"] == self.task):
-            self.task, self.place, self.failure = event["task"], event["place"], event
+            self.task, self.place, self.failure = event["task"], event["place"], {"cause": None} | event
         elif kind == "output_full":
             self._is_full = True
-        elif kind == "host_up":
+        elif kind == "host_up" and not event.get("staged"):
             self.workdirs[event["host"]] = event["workdir"]
         elif kind == "run_started":
             self.arguments = event.get("arguments", [])
@@ -81,22 +93,24 @@ class TaskLog:
     def _note_start(self, event: Event) -> None:
         outputs = (path.rstrip("/") for path in event.get("outputs", ()))
         if event["task"] in self._names or not self._names.isdisjoint(outputs):
+            _check_start(event)
             self.task = event["task"]
-            self.attempts[event["id"]] = event | {"started": event["time"]}
+            self.attempts[event["id"]] = {"mem": 0} | event | {"started": event["time"]}
             if "node" in event and (rule := self._rules[event["node"]]) is not None:
                 self.place = self._places[rule]
         else:
             self.others.add(event["task"])
 
     def _finish(self, attempt: Event) -> None:
-        attempt["output"] = _join_output(self._pieces.get(attempt["id"], []), attempt.get("tail", ""), self._is_full)
-        for member, host in enumerate(hosts_of(attempt)[1:], attempt["id"] + 1):
+        tail = attempt.get("tail", "") if self._is_full or failed_on(attempt) == attempt["host"] else ""
+        attempt["output"] = _join_output(self._pieces.get(attempt["id"], []), tail, self._is_full)
+        for member, host in list(zip(attempt.get("ids", ()), hosts_of(attempt), strict=False))[1:]:
             if pieces := self._pieces.pop(member, None):
-                attempt["output"] = attempt["output"].removesuffix("\n") + f"\n[on {host}:]\n"
+                attempt["output"] += "\n" * (attempt["output"][-1:] not in "\n") + f"[on {host}:]\n"
                 attempt["output"] += _join_output(pieces, "", False)
 
     def lines(self, is_going: bool) -> Iterator[str]:
-        yield f"{show_name(self.task)}{f' ({self.place})' * bool(self.place)}, in run {self.run}"
+        yield f"{show_name(self.task)}{f' ({show_name(self.place)})' * bool(self.place)}, in run {self.run}"
         for attempt in self.attempts.values():
             yield ""
             yield f"attempt {attempt['attempt']} on {', '.join(hosts_of(attempt))}: {_ending(attempt, is_going)}"
@@ -123,7 +137,8 @@ class TaskLog:
 def _ending(attempt: Event, is_going: bool) -> str:
     if "cause" not in attempt:
         return "running" if is_going else "it did not finish"
-    return _ENDINGS.get(attempt["cause"]) or "failed: " + plain_text(cause_of(attempt))
+    where = f" on {failed_on(attempt)}" * ("hosts" in attempt)
+    return _ENDINGS.get(attempt["cause"]) or f"failed{where}: " + plain_text(cause_of(attempt))
 
 
 def show_command(run: str | list[str]) -> str:
@@ -142,6 +157,8 @@ def _rows(attempt: Event) -> Iterator[tuple[str, str]]:
     took = f", and took {show_seconds(attempt['seconds'])}" if "seconds" in attempt else ""
     yield "started", show_time(attempt["started"]) + took
     yield "because", attempt["reason"]
+    if "cpu_us" in attempt and "hosts" in attempt:
+        yield "usage", f"only of {attempt['host']}"
     if "cpu_us" in attempt:
         cpu = attempt["cpu_us"] / 1e6
         share = cpu / max(attempt["seconds"] * attempt["cores"], cpu / 1000, 1e-4)
@@ -151,7 +168,7 @@ def _rows(attempt: Event) -> Iterator[tuple[str, str]]:
         yield "memory", f"{show_size(attempt['peak_mem'])} at the peak{asked}"
     if "read" in attempt:
         yield "i/o", f"{show_size(attempt['read'])} read, {show_size(attempt['written'])} written"
-    if attempt.get("input_bytes"):
+    if attempt.get("input_bytes") and "local_bytes" in attempt:
         yield "inputs", show_locality(attempt["local_bytes"], attempt["input_bytes"])
     if command := command_of(attempt):
         yield "command", command

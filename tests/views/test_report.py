@@ -1,5 +1,6 @@
 """`--report`, in headless Chromium."""
 
+import json
 import random
 
 import pytest
@@ -84,6 +85,40 @@ def test_findings_sorting_charts_and_hostile_text(browser, finished):
     ActionChains(browser, 50).click_and_hold().move_by_offset(15, 0).move_by_offset(10, 0).release().perform()
     WebDriverWait(browser, 30, 0.05).until(lambda _: bins_of(0) == 1000)
     assert (complaints(browser), requests(browser)) == ([], [])
+
+
+def test_a_cluster_run_with_waits_a_task_on_two_hosts_and_unmeasured_memory(browser, project):
+    def attempt(number, start, end, usage=None, **fields):
+        names = {"id": number, "task": f"t{number}", "host": "node10", "attempt": 1}
+        started = {"event": "attempt_started", "node": number, "cores": 1, "mem": 8 << 30}
+        ended = {"event": "attempt_ended", "cause": "ok", "cpu_us": (end - start) * 10**6}
+        return [(start, started | names | fields), (end, ended | names | (usage or {}))]
+
+    events = [
+        (0, {"event": "run_started", "targets": []}),
+        (0, {"event": "rule", "rule": 0, "label": "t*", "place": ""}),
+        (0, {"event": "tasks", "first": 0, "rules": [0] * 3, "needs": [[], [0], [1]]}),
+        (0, {"event": "job_submitted", "pool": "p", "job": "1"}),
+        (40, {"event": "job_started", "pool": "p", "job": "1"}),
+        *((40, {"event": "host_up", "host": host, "cores": 4, "mem": 0}) for host in ("node10", "node9")),
+        *attempt(0, 40, 50, {"peak_mem": 3 << 20}),
+        *attempt(1, 50, 60),
+        (80, {"event": "staged", "bytes": 5 << 30, "seconds": 25}),
+        *attempt(2, 80, 100, hosts=["node10", "node9"], host_cores=[1, 4]),
+    ]
+    project.write(".pwflow/runs/r.jsonl", "".join(json.dumps(e | {"time": 1e9 + time}) + "\n" for time, e in events))
+    show(browser, project)
+    found = "\n".join(texts(browser, ".finding"))
+    assert "For 40s, 40% of the run, no task ran while batch jobs were queued" in found
+    assert "For 20s, 20% of the run, no task ran while files were copied" in found
+    assert "of memory" not in found
+    assert texts(browser, "#hosts td.name") == ["node9", "node10"]
+    assert "node10 and 1 more" in texts(browser, "#attempts td")
+    last_cells = browser.execute_script("return document.querySelector('.lanes').data[0].z.map(row => row[900])")
+    assert last_cells == [0, None, 0]
+    cores = browser.execute_script("return document.querySelector('.cores').data.map(t => [t.name, t.y[360]])")
+    assert round(cores[0][1]) == 5
+    assert {"jobs queued", "files being copied"} < {name for name, _ in cores}
 
 
 def test_two_runs_side_by_side(browser, finished):

@@ -119,9 +119,28 @@ time.sleep(2)
     assert 120 * MIB < used["both"]["peak_mem"] < 170 * MIB
     assert 60 * MIB < used["shared"]["peak_mem"] < 110 * MIB
     assert used["copy"]["written"] == 5 * MIB <= used["copy"]["read"] < 6 * MIB
-    assert used["large"]["peak_mem"] > 100 * MIB > 2 * used["small"]["peak_mem"]
+    assert used["large"]["peak_mem"] > 100 * MIB > 2 * used["small"].get("peak_mem", 0)
     assert used["large"]["written"] >= 3 * MIB > 100 * used["small"]["written"]
     assert used["large"]["cpu_us"] >= 490_000 > 5 * used["small"]["cpu_us"]
+
+
+def test_a_peak_that_was_not_measured_is_not_given(project):
+    project.workflow(f"""
+        ballast = b"x" * (200 << 20)  # what the worker inherits from a large master must not hide a task's peak
+        task("large", [], "{sys.executable} -S -c 'bytes(1) * (60 << 20)'")
+        task("default", ["large", *(task(f"brief{{n}}", [], "true") for n in range(10))])
+    """)
+    peaks = {event["task"]: event.get("peak_mem") for event in project.run().events("attempt_ended")}
+    assert 60 * MIB < peaks.pop("large") < 100 * MIB
+    assert None in peaks.values()
+    assert all(peak < 6 * MIB for peak in peaks.values() if peak)  # on a busy machine, even `true` gets sampled
+
+
+def test_what_a_task_printed_cannot_steer_or_reorder_the_terminal(project):
+    project.workflow(r"""task("default", [], r"printf 'a\033[2Jb\342\200\256c\377d\007\n'; false")""")
+    project.run(status=2)
+    for view in (["--status"], ["--log", "default"]):
+        assert "ab\ufffdc\ufffdd\ufffd\n" in project.run(*view).out
 
 
 def test_the_cpu_time_of_a_process_that_nobody_waits_for_counts(project):

@@ -17,14 +17,14 @@ function unitFor(seconds) {
 // A row for each task that a host ran at once, and a gap between hosts. With too many, neighbours share a row.
 function layOutRows(run) {
   const lanes = run.hosts.map(() => 1);
-  run.host.forEach((host, i) => { lanes[host] = Math.max(lanes[host], run.lane[i] + 1); });
+  run.host.forEach((_, i) => seatsOf(run, i).forEach(([host, lane]) => { lanes[host] = Math.max(lanes[host], lane + 1); }));
   const gap = run.hosts.length > 40 ? 0 : 1;
   let count = -gap;
   const first = lanes.map((size) => (count += size + gap) - size);
   const scale = Math.min(1, MOST_ROWS / count);
   return {
     count: Math.ceil(count * scale),
-    of: (i) => Math.floor((first[run.host[i]] + run.lane[i]) * scale),
+    of: (i) => seatsOf(run, i).map(([host, lane]) => Math.floor((first[host] + lane) * scale)),
     middles: first.map((row, host) => (row + lanes[host] / 2) * scale - 0.5),
   };
 }
@@ -36,7 +36,7 @@ function paintCells(run, rows, from, to) {
     run.start.forEach((start, i) => {
       if (start > to || start + run.took[i] < from || hasFailed(run, i) !== failures) return;
       const [left, right] = [start, start + run.took[i]].map((time) => Math.floor((time - from) / (to - from) * BINS));
-      cells[rows.of(i)].fill(i, Math.max(0, left), right - left > 12 ? right - 1 : Math.max(right, left + 1));
+      for (const row of rows.of(i)) cells[row].fill(i, Math.max(0, left), right - left > 12 ? right - 1 : Math.max(right, left + 1));
     });
   }
   return cells;
@@ -49,7 +49,7 @@ function binCores(run, colourOf, from, to, bins) {
     const [left, right] = [start, start + run.took[i]].map((time) => (time - from) / (to - from) * bins);
     for (let bin = Math.max(0, Math.floor(left)); bin < Math.min(bins, right); bin++) {
       const share = Math.min(right, bin + 1) - Math.max(left, bin);
-      sums[colourOf[run.rule[i]]][bin] += share * run.cores[i] * run.width[i];
+      sums[colourOf[run.rule[i]]][bin] += share * run.all_cores[i];
       sums.at(-1)[bin] += share * (run.cpu[i] ?? 0) / (run.took[i] || 1);
     }
   });
@@ -57,8 +57,9 @@ function binCores(run, colourOf, from, to, bins) {
 }
 
 function describe(run, i) {
-  const usage = run.cpu[i] === null ? "" : `\nCPU ${showSeconds(run.cpu[i])}, memory ${showSize(run.peak_mem[i])}`;
-  return `${nameOf(run, i)}\n${outcomeOf(run, i)} after ${showSeconds(run.took[i])} on ${run.hosts[run.host[i]]}${usage}`;
+  const memory = run.peak_mem[i] === null ? "" : `, memory ${showSize(run.peak_mem[i])}`;
+  const usage = run.cpu[i] === null ? "" : `\nCPU ${showSeconds(run.cpu[i])}${memory}`;
+  return `${nameOf(run, i)}\n${outcomeOf(run, i)} after ${showSeconds(run.took[i])} on ${whereOf(run, i)}${usage}`;
 }
 
 function fillLegend(legend, run, colourOf) {
@@ -75,15 +76,15 @@ function laneTraces(run, rows, cells, colourOf, x, unit) {
   // A failure that fills only a little of its cell is paler, or a few would look like all.
   const red = (i) => palette.indexOf(run.took[i] < (x[1] - x[0]) * unit / 4 ? SOME_FAILED : FAILED);
   const colour = (i) => i < 0 ? null : hasFailed(run, i) ? red(i) : colourOf[run.rule[i]];
-  const path = sortedBy(run.path, (i) => run.took[i], -1).slice(0, 300);
+  const path = sortedBy(run.path, (i) => run.took[i], -1).slice(0, 300).flatMap((i) => rows.of(i).map((row) => [i, row]));
   const half = Math.min(2, Math.max(0.45, rows.count / 60));
   return [{
     type: "heatmap", x, z: cells.map((row) => Array.from(row, colour)), zmin: -0.5, zmax: palette.length - 0.5,
     colorscale: palette.flatMap((each, n) => [[n / palette.length, each], [(n + 1) / palette.length, each]]),
     showscale: false, hoverinfo: "none", hoverongaps: false, ygap: rows.count > 80 ? 0 : 1,
   }, {
-    x: path.flatMap((i) => [...[0, 1, 1, 0, 0].map((end) => (run.start[i] + end * run.took[i]) / unit), null]),
-    y: path.flatMap((i) => [...[-1, -1, 1, 1, -1].map((side) => rows.of(i) + side * half), null]),
+    x: path.flatMap(([i]) => [...[0, 1, 1, 0, 0].map((end) => (run.start[i] + end * run.took[i]) / unit), null]),
+    y: path.flatMap(([, row]) => [...[-1, -1, 1, 1, -1].map((side) => row + side * half), null]),
     mode: "lines", line: { color: INK, width: 1.3 }, hoverinfo: "skip",
   }, {
     x: run.down.map(([time]) => time / unit), y: run.down.map(([, host]) => rows.middles[host]),
@@ -95,8 +96,16 @@ function coreTraces(run, sums, x, unit) {
   const shared = { x, mode: "lines", hoverinfo: "skip", showlegend: false };
   const held = [...COLOURS, OTHERS].map((colour, n) => ({ ...shared, y: sums[n], stackgroup: "held", fillcolor: colour, line: { width: 0 } }));
   const steps = [[0, 0], ...run.capacity, [run.seconds, run.capacity.at(-1)?.[1] ?? 0]];
+  const top = Math.max(1, steps.reduce((most, [, cores]) => Math.max(most, cores), 0));
+  const waits = [[run.queued, "jobs queued", "#b45309", 1.16], [run.copying, "files being copied", "#7c3aed", 1.08]]
+    .filter(([spans]) => spans.length)
+    .map(([spans, name, color, height]) => ({
+      ...shared, name, showlegend: true, line: { color, width: 4 },
+      x: spans.flatMap(([start, end]) => [start / unit, end / unit, null]), y: spans.flatMap(() => [top * height, top * height, null]),
+    }));
   return [
     ...held.filter((trace) => trace.y.some(Boolean)),
+    ...waits,
     {
       ...shared, x: steps.map(([time]) => time / unit), y: steps.map(([, cores]) => cores), name: "cores up", showlegend: true,
       line: { shape: "hv", color: "#64748b", width: 1, dash: "dash" },

@@ -30,10 +30,10 @@ class Sums:
         self.failed = sum(attempt.has_failed for attempt in attempts)
         self.retried = [attempt for attempt in attempts if attempt.again and attempt.has_failed]
         self.seconds = sum(attempt.seconds for attempt in attempts)
-        self.core_seconds = sum(attempt.seconds * attempt.cores * len(attempt.hosts) for attempt in attempts)
+        self.core_seconds = sum(attempt.seconds * attempt.all_cores for attempt in attempts)
         self.median = median(attempt.seconds for attempt in self.done) if self.done else None
         self.slowest = max(attempts, key=lambda attempt: attempt.seconds, default=None)
-        self.cores = _ratio(sum(attempt.seconds * attempt.cores for attempt in attempts), self.seconds)
+        self.cores = _ratio(self.core_seconds, self.seconds)
         # Of a task on several hosts, only the first host's processes are seen.
         measured = [attempt for attempt in attempts if attempt.cpu is not None and len(attempt.hosts) == 1]
         cpu = sum(attempt.cpu or 0 for attempt in measured)

@@ -10,12 +10,14 @@ from pwflow.graph.paths import show_name
 from pwflow.units import count, show_duration, show_size
 from pwflow.views.failure_groups import one_line
 from pwflow.views.report.figures import Figures, Sums, sums_by
+from pwflow.views.report.stalls import seconds_stalled
 from pwflow.views.tally import NOT_RUN, Rule
 
 _MOST = 6
 _SMALL_SHARE = 0.02
 _LONG_ENOUGH = 0.2
 """Seconds. In a shorter task, starting the program is most of what is measured."""
+_LONG_STALL = 0.1
 _MUCH_MEMORY = 256 << 20
 _TROUBLE = 2
 """Weights are shares of the run that are at stake; from here on, something went wrong."""
@@ -33,7 +35,7 @@ class Finding(NamedTuple):
 
 
 def findings(run: Figures) -> list[Finding]:
-    found = [*_failures(run), *_hosts(run), *_pace(run), *_waste(run)]
+    found = [*_failures(run), *_hosts(run), *_pace(run), *_stalls(run), *_waste(run)]
     for rule, sums in run.rules.items():
         share = sums.core_seconds / (run.all.core_seconds or 1)
         found += [*_cores(rule, sums, share), *_memory(rule, sums, share)]
@@ -91,6 +93,23 @@ def _pace(run: Figures) -> Iterator[Finding]:
         yield Finding(0.3, f"The cores were idle for {1 - run.busy:.0%} of the run.", advice, "timeline")
 
 
+def _stalls(run: Figures) -> Iterator[Finding]:
+    history, work = run.history, [(attempt.start, attempt.end) for attempt in run.all.attempts]
+    for waits, why, advice in (
+        (
+            history.queue_waits,
+            "batch jobs were queued",
+            "Smaller or shorter jobs start sooner; a longer idle keeps them.",
+        ),
+        (history.transfers, "files were copied", "A file that is temp is not brought back to the master."),
+    ):
+        seconds = seconds_stalled(waits, work)
+        if seconds > max(1, _LONG_STALL * history.seconds):
+            share = min(1, seconds / (history.seconds or 1))
+            what = f"For {show_duration(seconds)}, {share:.0%} of the run, no task ran while {why}."
+            yield Finding(0.3 + share, what, advice, "timeline")
+
+
 def _waste(run: Figures) -> Iterator[Finding]:
     lost = Sums(run.all.retried).core_seconds
     if (share := lost / (run.all.core_seconds or 1)) > _SMALL_SHARE:
@@ -110,10 +129,10 @@ def _cores(rule: Rule, sums: Sums, share: float) -> Iterator[Finding]:
     shown = f"{used:.1f}" if used >= 0.1 else "under 0.1"
     what = f"{_name(rule)} asks for {asked:.3g} core{'s' * (asked != 1)} and uses {shown}."
     if asked >= 2 and used < 0.6 * asked:
-        advice = f"Set cores={max(1, math.ceil(used - 0.1))}, or pass {{cores}} to its program."
+        advice = f"Set cores={max(1, math.ceil(used - 0.1))}, or give its program more threads."
         yield Finding(0.5 + share * (1 - used / asked), what, advice, "rules")
     elif used > 1.5 * max(1, asked):
-        advice = f"It slows its neighbours. Set cores={round(used)}, or pass {{cores}} to its program."
+        advice = f"It slows its neighbours. Set cores={round(used)}, or give its program fewer threads."
         yield Finding(0.3 + share / 2, what, advice, "rules")
     elif asked >= 1 and used < 0.25 and share > 0.25:
         advice = "It mostly waits. Unless the host or its disk is overloaded, cores=0.25 runs more at once."
@@ -129,8 +148,13 @@ def _memory(rule: Rule, sums: Sums, share: float) -> Iterator[Finding]:
         enough = f'mem="{math.ceil(sums.peak_mem * 1.25 / (64 << 20)) * 64}M"'
         if sums.peak_mem > 1.1 * sums.mem:
             yield Finding(0.6 + share / 2, what, f"A full host may run out. Set {enough}.", "rules")
-        elif sums.peak_mem < sums.mem / 3 and share >= _SMALL_SHARE:
+        elif sums.peak_mem < sums.mem / 3 and share >= _SMALL_SHARE and _is_mostly_measured(sums):
             yield Finding(0.2 + share / 2, what, f"With {enough}, more tasks fit on a host.", "rules")
+
+
+def _is_mostly_measured(sums: Sums) -> bool:
+    """A very short attempt has no peak, and that of a task on several hosts is only its first host's."""
+    return 2 * sum(bool(attempt.peak_mem) and len(attempt.hosts) == 1 for attempt in sums.done) > len(sums.done)
 
 
 def _straggler(sums: Sums, run: Figures) -> Iterator[Finding]:

@@ -10,8 +10,10 @@ from typing import Any
 from pwflow.graph.paths import show_name
 from pwflow.views.failures import plain_text
 from pwflow.views.report.figures import Figures
+from pwflow.views.report.stalls import merged
 
 _LOG_SIZE = 1500
+_MOST_SPANS = 2000
 
 
 def pack(data: bytes) -> str:
@@ -31,7 +33,7 @@ def pack_run(run: Figures, most_bytes: int) -> str:
     history = run.history
     attempts = sorted(run.all.attempts, key=lambda attempt: attempt.start)
     rules = {rule: number for number, rule in enumerate(run.rules)}
-    hosts = {name: number for number, name in enumerate(history.hosts)}
+    hosts = {host.name: number for number, host in enumerate(history.hosts_by_name())}
     places = {attempt.id: number for number, attempt in enumerate(attempts)}
     ticks = [round((attempt.start - history.began) * 1e4) for attempt in attempts]
     data: dict[str, Any] = {
@@ -47,9 +49,17 @@ def pack_run(run: Figures, most_bytes: int) -> str:
         "cpu": [None if attempt.cpu is None else _rounded(round(attempt.cpu * 1e4)) for attempt in attempts],
         "rule": [rules[attempt.rule] for attempt in attempts],
         "host": [hosts[attempt.host] for attempt in attempts],
-        "width": [len(attempt.hosts) for attempt in attempts],
+        "lane": [attempt.lanes[0] for attempt in attempts],
+        # The host and lane of each further part of a task on several hosts.
+        "parts": {
+            place: [(hosts[name], lane) for name, lane in zip(attempt.hosts[1:], attempt.lanes[1:], strict=True)]
+            for place, attempt in enumerate(attempts)
+            if len(attempt.hosts) > 1
+        },
     }
-    for name in ("lane", "number", "cores", "cause", "status"):
+    for name, spans in (("queued", history.queue_waits), ("copying", history.transfers)):
+        data[name] = [[time - history.began for time in span] for span in merged(spans, history.seconds / _MOST_SPANS)]
+    for name in ("number", "cores", "all_cores", "cause", "status"):
         data[name] = [getattr(attempt, name) for attempt in attempts]
     for name in ("mem", "peak_mem", "read", "written"):
         data[name] = [_rounded(getattr(attempt, name)) for attempt in attempts]

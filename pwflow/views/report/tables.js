@@ -53,20 +53,22 @@ function makeSortable(table) {
 }
 
 const nameOf = (run, i) => run.task[i] || `(a task of ${run.rules[run.rule[i]]})`;
+const seatsOf = (run, i) => [[run.host[i], run.lane[i]], ...run.parts[i] ?? []];
+const whereOf = (run, i) => run.hosts[run.host[i]] + (run.parts[i] ? ` and ${run.parts[i].length} more` : "");
 const hasFailed = (run, i) => !["ok", "running", "unfinished", "cancelled"].includes(run.cause[i]);
 const outcomeOf = (run, i) => run.cause[i] === "exit" ? `exit ${run.status[i]}` : run.cause[i];
 
 function attemptColumns(run) {
-  const efficiency = (i) => run.cpu[i] === null || !run.took[i] ? null : run.cpu[i] / (run.took[i] * run.cores[i]);
+  const efficiency = (i) => run.cpu[i] === null || !run.took[i] || run.parts[i] ? null : run.cpu[i] / (run.took[i] * run.cores[i]);
   const of = (name) => (i) => run[name][i];
   return [
     ["Task", (i) => nameOf(run, i)],
-    ["Host", (i) => run.hosts[run.host[i]]],
+    ["Host", (i) => whereOf(run, i)],
     ["Outcome", (i) => outcomeOf(run, i)],
     ["Attempt", of("number"), String],
     ["Began at", of("start"), showSeconds],
     ["Took", of("took"), showSeconds],
-    ["Cores", of("cores"), String],
+    ["Cores", of("all_cores"), String],
     ["CPU efficiency", efficiency, showShare],
     ["Memory asked", of("mem"), showSize],
     ["Peak memory", of("peak_mem"), showSize],
@@ -100,7 +102,7 @@ function listAttempts(section, run) {
   function show() {
     const word = search.value.toLowerCase();
     const isChosen = { all: () => true, failed: (i) => hasFailed(run, i) }[choice.value] ?? ((i) => run.rule[i] === +choice.value);
-    const holdsWord = (i) => !word || `${run.task[i]}\n${run.hosts[run.host[i]]}`.toLowerCase().includes(word);
+    const holdsWord = (i) => !word || `${run.task[i]}\n${seatsOf(run, i).map(([host]) => run.hosts[host])}`.toLowerCase().includes(word);
     const found = order.filter((i) => isChosen(i) && holdsWord(i));
     table.tBodies[0].replaceChildren(...found.slice(0, most).map((i) => attemptRow(run, columns, i)));
     status.textContent = `${Math.min(most, found.length).toLocaleString("en")} of ${found.length.toLocaleString("en")}`;

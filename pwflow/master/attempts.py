@@ -14,7 +14,7 @@ from pwflow.graph.resources import CORE
 from pwflow.graph.rounding import whole_cores
 from pwflow.master.data import Data
 from pwflow.master.fleet import Fleet
-from pwflow.master.recording import add_usage, recipe_of
+from pwflow.master.recording import add_usage, members_in_log, recipe_of
 from pwflow.master.reports import Message, check_against
 from pwflow.master.roster import Roster
 from pwflow.master.transcript import Transcript
@@ -141,7 +141,7 @@ class Attempts:
             node=attempt.node.id,
             mem=attempt.request.mem,
             **self._data.bytes_read(attempt),
-            **({"hosts": [member.host.name for member in attempt.gang.members]} if attempt.gang else {}),
+            **(members_in_log(attempt.gang.members) if attempt.gang else {}),
             **(recipe_of(entry[1]) if entry else {}),
         )
 

@@ -25,11 +25,12 @@ def failures(run):
     return [event for event in run.events("attempt_ended") if event["cause"] != "ok"]
 
 
-def test_a_host_that_fails_everything_is_retired(project, fourth):
+@pytest.mark.parametrize("flags", [(), ("-k", "--retry", "0")], ids=["default", "no retries"])
+def test_a_host_that_fails_everything_is_retired(project, fourth, flags):
     wait = "until [ $(wc -l < failed) -ge 3 ]; do sleep 0.02; done"
     project.write("failed")
     project.write("judge", f"[ $PWFLOW_HOST != {fourth} ] || {{ echo >> failed; exit 1; }}\n{wait}")
-    run = project.run("-j", "hosts.yml", "count=60")
+    run = project.run("-j", "hosts.yml", "count=60", *flags)
     assert len(run.ran) == 60
     assert [event["host"] for event in run.events("host_retired")] == [fourth]
     assert f"{fourth} is retired" in run.err

@@ -64,3 +64,5 @@ def test_an_installed_pwflow_builds_a_workflow(package, tmp_path):
     assert pwflow.__version__ in run(tmp_path / "venv/bin/pwflow", "--version", cwd=project)
     run(tmp_path / "venv/bin/pwflow", "loud.txt", cwd=project)
     assert (project / "loud.txt").read_text() == "HELLO\n"
+    run(tmp_path / "venv/bin/pwflow", "--report", "report.html", cwd=project)  # its templates are not Python files
+    assert "loud.txt" in (project / "report.html").read_text()

@@ -9,7 +9,7 @@ from pwflow.cli.arguments import parse_arguments
 from pwflow.cli.looking import warn_of_damage
 from pwflow.errors import PwflowError, suggest
 from pwflow.graph.paths import key_of, show_name
-from pwflow.store.runs import is_going
+from pwflow.store.runs import first_event, is_going, mentions
 from pwflow.views.by_hand import quote, repeat_command, variables_in
 from pwflow.views.task_log import TaskLog
 
@@ -32,6 +32,8 @@ def _find(name: str, runs: list[str]) -> TaskLog:
     """In the newest run that has the task."""
     names, others = {name, key_of(name or ".", os.getcwd())}, set()
     for run in runs:
+        if not mentions(run, names) and (len(others) > _MOST_CANDIDATES or not first_event(run, "attempt_started")):
+            continue  # it has neither the task nor a name worth suggesting
         log = TaskLog(run, names)
         if log.attempts or log.failure:
             return log

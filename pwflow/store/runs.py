@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 from pwflow.errors import PwflowError
+from pwflow.remote.protocol import to_json
 from pwflow.store.folder import FOLDER
 from pwflow.store.lock import is_alive, machine_id
 from pwflow.store.runlog import VERSION, Event
@@ -80,6 +81,16 @@ def first_event(run: str, kind: str) -> Event | None:
     except (OSError, ValueError, RecursionError):
         return None
     return event
+
+
+def mentions(run: str, names: Iterable[str]) -> bool:
+    """Whether a text in its log starts with one of these. It is far quicker than reading the events."""
+    starts = [to_json(name)[:-1].encode() for name in names]
+    with suppress(OSError), open(path_of(run), "rb") as file:
+        while block := file.read(_END_SIZE) + file.readline():
+            if any(start in block for start in starts):
+                return True
+    return False
 
 
 def last_event(run: str, kind: str) -> Event | None:

@@ -171,11 +171,11 @@ class Progress:
         self._say(event["text"])
 
     def _sum_up_failures(self) -> None:
-        import shlex
+        from pwflow.views.by_hand import quote
 
         groups = self._failures.largest_first()
         lines = "".join(f"\n  {line}" for line in self._failures.lines(_MOST_GROUPS, self._name_hosts))
-        hint = f"\n  For more on a task: pwflow --log {show_name(shlex.quote(groups[0].tasks[0]))}"
+        hint = f"\n  For more on a task: pwflow --log {show_name(quote(groups[0].tasks[0]))}"
         self._say(f"the failures, by cause:{lines}{hint}")
 
     def _on_run_ended(self, event: Event) -> None:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from pwflow.master import transcript
+from pwflow.remote.protocol import to_json
 from tests.project import PWFLOW
 
 MIB = 1 << 20
@@ -25,6 +26,17 @@ def test_each_attempt_is_shown_from_the_last_run_that_has_the_task(finished):
     assert "output:\n    making 0\n" in finished.run("--log", "./part/0.txt").out
     assert "\x1b" not in finished.run("--log", finished.hostile[3]).out
     assert "did you mean 'flaky'" in finished.run("--log", "flakey", status=2).err
+
+
+def test_of_many_large_runs_only_those_that_name_the_task_are_read(finished):
+    def start(task):
+        names = {"id": 1, "task": task, "host": "h", "attempt": 1, "cores": 1, "reason": ""}
+        return to_json({"event": "attempt_started", "time": 1} | names) + "\n"
+
+    finished.write(".pwflow/runs/30000102-000000-0.jsonl", "".join(start(f"t{n}") for n in range(2001)))
+    finished.write(".pwflow/runs/30000101-000000-0.jsonl", '{"event":"log","format":99}\n' + start("other"))
+    assert log_of(finished, finished.hostile[3])["run"] == finished.logs()[1].stem
+    assert "use a newer pwflow" in finished.run("--log", "other", status=2).err
 
 
 def test_the_command_repeats_the_attempt(project):

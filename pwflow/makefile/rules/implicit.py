@@ -59,7 +59,7 @@ class Search:
         if not promising:
             return None
         fits = _fits(promising, name)
-        if any(fit.pattern == _ANYTHING and not fit.rule.terminal for fit in fits):
+        if any(_ANYTHING in fit.rule.targets and not fit.rule.terminal for fit in fits):
             if chained or any(fit.pattern != _ANYTHING for fit in _fits(fitting, name)):
                 fits = [fit for fit in fits if fit.rule.terminal or _ANYTHING not in fit.rule.targets]
         if len(fits) > 1:
@@ -123,6 +123,8 @@ class Search:
         for need, _ in edges:
             if chain := match.chains.pop(need.name, None):
                 need.intermediate = need.searched = True
+                need.secondary |= need.is_target  # as another's sibling, it is kept
+                self._prospects.note_new(need.name)
                 self._apply(need, chain)
             elif rule.terminal:
                 need.searched = True
@@ -138,6 +140,7 @@ class Search:
                 if other != pattern:
                     sibling = database.enter(folder + other[0] + stem + other[1])
                     sibling.is_target = True
+                    self._prospects.note_new(sibling.name)
                     sibling.precious |= self._is_precious(other)
                     target.siblings.append(sibling)
 

@@ -2,7 +2,7 @@
 
 The built-in rules ask some three hundred questions about each source file: is there a `NAME.c`, a `RCS/NAME.y,v`?
 Here they are asked about a *shape*, all names with one head and one tail, and the answer serves every file of that
-shape. It errs only towards "perhaps".
+shape, and other folders as long as they lack what this one lacks. It errs only towards "perhaps".
 """
 
 from __future__ import annotations
@@ -18,9 +18,31 @@ Option = tuple[PatternRule, tuple[str, str]]
 """A rule with one of its target patterns."""
 
 _LONGEST_CHAIN = 6
+_MOST_ENDINGS = 100
+"""Further ones, such as `.0001` and `.0002`, are all taken for one."""
+_FIRST_STAND_IN = 0x100
+"""No name has these characters, since names are held as bytes."""
+
+_Verdict = tuple[list[Option], list[Option]]
+
+
+class _Family:
+    """Folders that the rules cannot tell apart, such as one for each sample. They share their answers."""
+
+    def __init__(self) -> None:
+        self.present: set[tuple[str, str]] = set()
+        """The shapes that one of them has been seen to have."""
+        self.absent: dict[str, list[str]] = {}
+        """The shapes, by their heads, on whose absence the answers rest."""
+        self.obtainable: dict[tuple[str, str], bool] = {}
+        self.verdicts: dict[str, _Verdict] = {}
+        self.stand_ins: dict[int, str] = {}
+        """For the folder that was last asked about: what each stands for."""
 
 
 class Prospects:
+    _family: _Family
+
     def __init__(self, database: Database, files: Files) -> None:
         self._database = database
         self._files = files
@@ -30,20 +52,66 @@ class Prospects:
             if rule.recipe or not (rule.needs or rule.deferred)  # the others only cancel a rule
             for pattern in rule.targets
         ]
-        self._by_kind: dict[tuple[str, str], tuple[list[Option], list[Option]]] = {}
-        self._obtainable: dict[tuple[str, str], bool] = {}
+        heads = {before for _, (before, after) in self.options if "/" in before + after}
+        self._named_folders = "\n".join(heads)
+        self._named_starts = tuple({head[at:] for head in heads for at in range(head.rfind("/") + 1, len(head))})
+        self._terminal_needs = [
+            (rule, "/" + need.partition("%")[0], need.partition("%")[2])
+            for rule, _ in self.options
+            for need, _ in (rule.needs if rule.terminal else ())
+            if "%" in need
+        ]
+        self._always_tried: set[PatternRule] = set()
+        self._by_kind: dict[tuple[str, str], _Verdict] = {}
+        self._families: dict[str, _Family] = {}
+        self._links: dict[str, list[Option]] = {}
+        self._endings: set[str] = set()
         self._names: dict[str, str] = {}
 
-    def for_name(self, name: str) -> tuple[list[Option], list[Option]]:
+    def for_name(self, name: str) -> _Verdict:
         """The options that may fit the name, and those of them that may also find their prerequisites."""
         cut = name.rfind("/") + 1
         dot = name.rfind(".", cut)
         kind = name[:cut], name[dot:] if dot >= 0 else ""
         found = self._by_kind.get(kind)
         if found is None:
-            fitting = [option for option in self.options if _stem_shape(option[1], *kind)]
-            found = self._by_kind[kind] = fitting, [option for option in fitting if self._may_apply(option, *kind, 0)]
+            found = self._by_kind[kind] = self._judge(*kind)
         return found
+
+    def note_new(self, name: str) -> None:
+        """A search has entered it. Only for a terminal rule is that news: the others reckon with what can be made."""
+        for rule, before, after in self._terminal_needs:
+            if name.endswith(after) and before in "/" + name and rule not in self._always_tried:
+                self._always_tried.add(rule)
+                self._by_kind.clear()
+                self._families.clear()
+
+    def _judge(self, folder: str, tail: str) -> _Verdict:
+        if len(self._endings) < _MOST_ENDINGS:
+            self._endings.add(tail)
+        tail = tail if tail in self._endings else ""
+        head = self._turn_to(folder)
+        verdicts = self._family.verdicts
+        if tail not in verdicts:
+            fitting = [option for option in self.options if _stem_shape(option[1], head, tail)]
+            verdicts[tail] = fitting, [option for option in fitting if self._may_apply(option, head, tail, 0)]
+        return verdicts[tail]
+
+    def _turn_to(self, folder: str) -> str:
+        """Returns it with a stand-in for each part that no rule names, and makes its family's answers hold for it."""
+        parts, stand_ins = folder.split("/"), {}
+        for index, part in enumerate(parts):
+            if part and part + "/" not in self._named_folders and not part.startswith(self._named_starts):
+                stand_ins[_FIRST_STAND_IN + index], parts[index] = part, chr(_FIRST_STAND_IN + index)
+        head = "/".join(parts)
+        family = self._family = self._families.get(head) or self._families.setdefault(head, _Family())
+        if family.stand_ins != stand_ins:
+            family.stand_ins = stand_ins
+            found = [(start, tail) for start, tails in family.absent.items() for tail in self._existing(start, tails)]
+            if found:
+                family.present.update(found)
+                family.absent, family.obtainable, family.verdicts = {}, {}, {}
+        return head
 
     def _may_apply(self, option: Option, head: str, tail: str, depth: int) -> bool:
         rule, pattern = option
@@ -51,7 +119,7 @@ class Prospects:
         if shape is None or rule.recipe is None:
             return False
         folder, stem_head, stem_tail = shape
-        if "/" in pattern[1] or pattern[0].removeprefix(head).count("/"):
+        if "/" in pattern[1] or "/" in pattern[0].removeprefix(head) or rule in self._always_tried:
             return True
         for need, _ in rule.needs:
             before, percent, after = need.partition("%")
@@ -62,24 +130,40 @@ class Prospects:
         return True
 
     def _may_be_made(self, head: str, tail: str, depth: int) -> bool:
-        if (head, tail) not in self._obtainable:
-            self._obtainable[head, tail] = True  # for a chain that comes back to this shape
-            self._obtainable[head, tail] = depth > _LONGEST_CHAIN or any(
-                self._may_apply(option, head, tail, depth)
-                for option in self.options
-                if option[0].terminal or option[1] != ("", "")
+        obtainable = self._family.obtainable
+        if (head, tail) not in obtainable:
+            obtainable[head, tail] = True  # for a chain that comes back to this shape
+            obtainable[head, tail] = depth > _LONGEST_CHAIN or any(
+                self._may_apply(option, head, tail, depth) for option in self._links_for(tail)
             )
-        return self._obtainable[head, tail]
+        return obtainable[head, tail]
+
+    def _links_for(self, tail: str) -> list[Option]:
+        """The options that can stand inside a chain, for names that end so."""
+        if tail not in self._links:
+            self._links[tail] = [
+                (rule, pattern)
+                for rule, pattern in self.options
+                if (tail.endswith(pattern[1]) or pattern[1].endswith(tail)) and (rule.terminal or pattern != ("", ""))
+            ]
+        return self._links[tail]
 
     def _may_exist(self, head: str, tail: str) -> bool:
-        if "/" in tail or tail.endswith(")"):
+        family = self._family
+        if "/" in tail or tail.endswith(")") or (head, tail) in family.present or self._existing(head, [tail]):
             return True
+        family.absent.setdefault(head, []).append(tail)
+        return False
+
+    def _existing(self, head: str, tails: list[str]) -> list[str]:
+        """Those of the tails with which a name may exist, in the folder that was last asked about."""
+        head, found = head.translate(self._family.stand_ins), []
         for start in (head, *(f"{folder.rstrip('/')}/{head}" for folder in self._files.search_folders)):
             cut = start.rfind("/") + 1
             names = self._names_in(start[:cut])
-            if "\n" + start[cut:] in names and tail + "\n" in names:
-                return True
-        return False
+            if "\n" + start[cut:] in names:
+                found += [tail for tail in tails if tail + "\n" in names]
+        return found
 
     def _names_in(self, folder: str) -> str:
         """Those on disk and those in the makefiles, each between two newlines."""
@@ -106,4 +190,11 @@ def _stem_shape(pattern: tuple[str, str], head: str, tail: str) -> tuple[str, st
     head = head[len(folder) :]
     if not (head.startswith(before) or before.startswith(head)) or not (tail.endswith(after) or after.endswith(tail)):
         return None
-    return folder, head[len(before) :], tail[: max(0, len(tail) - len(after))]
+    # In a short name, the pattern's start may reach into the tail, and its end into the head.
+    head_end = len(head) - _overlap(head, after[: max(0, len(after) - len(tail))])
+    tail_start = _overlap(before[len(head) :], tail)
+    return folder, head[len(before) : head_end], tail[tail_start : max(0, len(tail) - len(after))]
+
+
+def _overlap(left: str, right: str) -> int:
+    return next(size for size in range(min(len(left), len(right)), -1, -1) if left.endswith(right[:size]))

@@ -72,7 +72,7 @@ class Build:
             target = goal.target.alias or goal.target
             if target.failed and not goal.is_optional and not (is_pretending and target.is_goal):
                 self._voice.complain(f"Failed to remake makefile '{target.name}'.")
-            if target.was_made or target.maker or target.path != makefiles[goal].name:
+            if (target.was_made and target.recipe) or target.maker or target.path != makefiles[goal].name:
                 now = self._files.mtime_at(goal.target.name)
                 has_changed |= now not in (before[goal], MISSING) and not (target.phony or target.failed_quietly)
         if not is_first_reading:

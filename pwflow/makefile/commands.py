@@ -17,13 +17,14 @@ from pwflow.makefile.text import BLANK, SPACE, encode
 NOT_FOUND = 127
 STANDARD_SHELL = "/bin/sh"
 
+_BOURNE_SHELLS = ("sh", "bash", "ksh", "rksh", "zsh", "ash", "dash")
 _SHELL_WORDS = frozenset(
     ". : alias bg break case cd command continue eval exec exit export fc fg for getopts hash if jobs login logout "
     "read readonly return set shift test times trap type ulimit umask unalias unset wait while".split()
 )
 _SPECIAL = r"""#;"*?\[\]&|<>(){}$`^~!"""
 _is_plain = re.compile(rf"[^{_SPECIAL}'\\\n\r\f\v]*").fullmatch
-_piece = re.compile(rf"([ \t]+)|'([^']*)'|\\(.?)|([^{_SPECIAL}'\\\n \t]+)", re.DOTALL).match
+_piece = re.compile(rf"([ \t]+)|'([^']*)'|\\(.?)|([^{_SPECIAL}'\\ \t]+)", re.DOTALL).match
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -34,7 +35,7 @@ class Shell(NamedTuple):
 
     @property
     def is_bourne(self) -> bool:
-        return os.path.basename(self.program) in ("sh", "bash", "ksh", "rksh", "zsh", "ash", "dash")
+        return any(os.path.basename(word) in _BOURNE_SHELLS for word in self.program.split())
 
     def running(self, script: str) -> list[str]:
         """The argument list that has this shell run the script."""
@@ -44,16 +45,18 @@ class Shell(NamedTuple):
 
 
 def arguments_for(line: str, shell: Shell) -> list[str]:
-    """Empty for a line with nothing to run."""
+    """Empty for a line with nothing to run. Only `$(shell)` has bare newlines, and make gives a shell none of them."""
     line = line.lstrip(BLANK)
     if not line:
         return []
-    if shell.program == STANDARD_SHELL and shell.flags in ("-c", "-ec") and not shell.separators.strip(SPACE):
+    is_standard = shell.program == STANDARD_SHELL and shell.flags in ("-c", "-ec")
+    if is_standard and not shell.separators.strip(SPACE):
         words = line.split() if _is_plain(line) else _words(line)
         if words is not None and not (words and ("=" in words[0] or words[0] in _SHELL_WORDS)):
             return words
-        return [STANDARD_SHELL, shell.flags, line]
-    return shell.running(line)
+    if "\n" in line:
+        line = re.sub(r"(?<!\\)\n", "", line)
+    return [STANDARD_SHELL, shell.flags, line] if is_standard else shell.running(line)
 
 
 def _words(line: str) -> list[str] | None:

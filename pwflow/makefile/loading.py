@@ -21,11 +21,12 @@ from pwflow.makefile.rules import builtin
 from pwflow.makefile.rules.closing import close
 from pwflow.makefile.rules.database import Database
 from pwflow.makefile.rules.scopes import Scopes
+from pwflow.makefile.text import from_system
 from pwflow.makefile.voice import Stop, Voice
 
 _FUNCTIONS = TEXT_FUNCTIONS | CONTROL_FUNCTIONS | SYSTEM_FUNCTIONS
 _SYSTEM_FOLDERS = ("/usr/local/include", "/usr/include")
-STANDARD_INPUT = "<stdin>"
+STANDARD_INPUT = "/dev/stdin"
 
 
 class Loaded:
@@ -40,9 +41,12 @@ class Loaded:
         folders = list(filter(os.path.isdir, folders))
         self.reader = Reader(database, expander, folders)
         expander.warn_undefined = options.warn_undefined
+        presets.undo_locale_coercion()
         presets.define_presets(variables, context.program, context.level, restarts, folders)
         self._given = presets.define_from_command_line(expander, options.assignments)
         presets.define_overrides(variables, self._given, options.evaluations)
+        if "" in options.goals:
+            raise Stop("empty string invalid as file name")
         if options.goals:
             variables.define("MAKECMDGOALS", " ".join(map(without_dot, options.goals)), DEFAULT)
         for goal in options.goals:
@@ -90,7 +94,8 @@ class Loaded:
             variables.define("SUFFIXES", "", DEFAULT)
             suffixes = self.database.enter(".SUFFIXES")
             suffixes.edges = suffixes.edges if suffixes.is_target else []
-        context.settle_directory(options)
+        if options.print_directory:  # a makefile's --no-print-directory holds only for the makes below
+            context.voice.directory = from_system(os.getcwd())
         context.voice.announces_each_piece = options.holds_output and options.output_sync != "recurse"
 
     def default_goal(self) -> str:

@@ -123,7 +123,7 @@ class Options:
         elif type(values := getattr(self, name, None)) is list:
             if name != "include_folders" or value not in values:
                 values.append(value)
-        else:
+        elif name != "ignored":
             setattr(self, name.removeprefix("not "), not name.startswith("not "))
             self.no_rules |= self.no_variables
 
@@ -167,7 +167,7 @@ def _scan(rest: list[str], foreign: Foreign) -> Iterator[tuple[str, str | None]]
                 yield from _option("-" + letter, word[end:] or None if takes_rest else None, rest, foreign)
                 if takes_rest:
                     break
-        elif word:
+        else:
             yield "word", word
 
 

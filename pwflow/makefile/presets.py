@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 
 from pwflow.makefile.commands import STANDARD_SHELL
 from pwflow.makefile.language.assignments import assign, name_of, parse_assignment
@@ -26,6 +27,17 @@ _FEATURES = (
     "extra-prereqs archives jobserver output-sync check-symlink"
 )
 _OVERRIDES, _EVALUATIONS = "-*-command-variables-*-", "-*-eval-flags-*-"
+
+
+def undo_locale_coercion() -> None:
+    """Where no locale is set, Python exports an LC_CTYPE of its own, and `grep` or `wc` would read text otherwise."""
+    if os.environ.get("LC_CTYPE") != "C.UTF-8":
+        return
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:
+        given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+        del os.environb[b"LC_CTYPE"]
+        if b"LC_CTYPE" in given:
+            os.environb[b"LC_CTYPE"] = given[b"LC_CTYPE"]
 
 
 def define_presets(variables: Variables, program: str, level: int, restarts: int, include_folders: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""Seeded generators of makefiles: one for expressions and assignments, one for sets of rules."""
+"""Seeded generators of makefiles: for expressions and assignments, for sets of rules, and for whole projects."""
 
 _WORDS = [
     "a",
@@ -127,3 +127,55 @@ def rule_set(random):
     flags = ["", "", "", "-k", "-n", "-B", "-q", "-i", "-k -n", "-W s1", "-o t1", "--trace", "-t -n"]
     goals = " ".join(random.sample([*plain, *patterned[:2]], random.randint(0, 2)))
     return "\n".join([*lines, ""]), " ".join(files), [f"{random.choice(flags)} {goals}" for _ in range(2)]
+
+
+_MAKE = "sleep 0.01; echo made >$@"
+
+
+def project(random):
+    """As `rule_set`, with includes, second expansion, search paths, groups, exports and the built-in rules.
+
+    No recipe fails and no variable is inherited, so that a parallel run does the same in another order.
+    """
+    objects = random.sample(["a.o", "b.o", "d/c.o", "d/e.o"], random.randint(1, 3))
+    say = '@echo "$@: <$< ^$^ |$| *$* $$E"; '
+
+    def some(names, most=2):
+        return " ".join(random.sample(names, random.randint(0, most)))
+
+    lines = [
+        ".SECONDEXPANSION:",
+        f"all: {some(['prog', 'g1', 'g2', 'lib', 'a.sum', 'd/c.sum'], 3)}",
+        f"COMPILE.c = {say}{_MAKE}; :\nLINK.o = $(COMPILE.c)",
+        f"prog_parts = {' '.join(objects)}\nlib_parts = {some([*objects, 'g2', 'x.h'])}",
+        f"prog lib: $$($$@_parts) | {some(['g1', 'x.h'], 1)}\n\t{say}{_MAKE}",
+        f"g1 g2 {random.choice(['&:', '&:', ':'])} {some(['x.h', 'a.c', 'a.o'])}\n\t@sleep 0.01; touch g1 g2",
+        f"x.h: {some(['x.in'], 1)}\n\t{say}{_MAKE}",
+        f"%.sum: {random.choice(['%.o', '$$*.o', '%.c', '$$(wildcard $$*.in) %.o'])}\n\t{say}{_MAKE}",
+    ]
+    extras = [
+        "VPATH = far",
+        "vpath %.c far",
+        "vpath %.h far\nvpath %.in far",
+        "GPATH = far",
+        f"%.c: %.in\n\t{say}{_MAKE}",
+        f"d/%.o: %.c x.h\n\t{say}{_MAKE}",
+        f".in.o:\n\t{say}{_MAKE}\n.SUFFIXES: .in",
+        f"{random.choice(objects)}: x.h",
+        f"{random.choice(objects)}: $$(@:.o=.in)",
+        f"{' '.join(objects)}: %.o: | $$(if $$(filter a,$$*),x.h)",
+        f"{random.choice(['-', ''])}include deps.mk\ndeps.mk: {some(['x.in', 'x.h'], 1)}\n\t@echo 'a.o: x.h' >$@",
+        f"{random.choice(['%.o', 'a.o', '%.sum'])}: private export E {random.choice(['=', '+=', ':='])} own$@",
+        "export E = all",
+        random.choice([".SECONDARY:", ".SECONDARY: a.o a.c", ".PRECIOUS: %.c %.o", ".INTERMEDIATE: x.h a.o"]),
+        ".PHONY: all lib",
+    ]
+    lines += random.sample(extras, random.randint(2, 7))
+    chances = dict.fromkeys(["a.c", "b.c", "d/c.c", "d/e.c", "x.in", "a.in", "b.in", "d/c.in", "d/e.in"], 0.85)
+    chances |= dict.fromkeys([*objects, "prog", "lib", "g1", "g2", "x.h", "c.c", "a.sum", "deps.mk"], 0.4)
+    chances |= dict.fromkeys(["far/a.c", "far/d/c.c", "far/x.h", "far/b.o", "far/x.in"], 0.3) | {"d/keep": 1}
+    files = [name for name, chance in chances.items() if random.random() < chance]
+    random.shuffle(files)
+    flags = ["", "", "", "-n", "-q", "-B", "-W x.in", "E=given", "-t -n"]
+    runs = [f"{random.choice(flags)} {some(['prog', 'g2', 'a.o', 'a.sum'], 1)}" for _ in range(2)]
+    return "\n".join([*lines, ""]), " ".join(files), runs

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from tests.makefile.comparing import compare
-from tests.makefile.random_makefiles import expressions, rule_set
+from tests.makefile.random_makefiles import expressions, project, rule_set
 
 SEEDS = int(os.environ.get("PWFLOW_TEST_SEEDS", "40"))
 
@@ -25,3 +25,9 @@ def test_expressions_expand_as_under_make(tmp_path, seed):
 def test_rules_are_followed_as_under_make(tmp_path, seed):
     makefile, files, runs = rule_set(Random(seed))
     compare(tmp_path, makefile.encode(), [f"make -r {arguments}; {FORGET}" for arguments in runs], files)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 4))
+def test_projects_are_built_as_under_make(tmp_path, seed):
+    makefile, files, runs = project(Random(seed))
+    compare(tmp_path, makefile.encode(), [f"make {arguments}" for arguments in runs], files)

@@ -161,7 +161,8 @@ CASES = [
         $(file >note,one)
         $(file >>note,two)
         $(info $(file <note)|$(file <none)|$(shell echo a; echo b; exit 3)|$(.SHELLSTATUS))
-        $(info $(wildcard *.c d/*/ [[:digit:]]? [!a]*.c .h* none)|$(notdir $(realpath d/../a.c none))|$(abspath /a/./b//../c/))
+        $(info $(wildcard *.c d/*/ [[:digit:]]? [!a]*.c .h* none))
+        $(info $(notdir $(realpath d/../a.c none))|$(abspath /a/./b//../c/))
         $(info $(shell no-such-program)$(.SHELLSTATUS))
         $(warning careful)
         all: ; @:
@@ -210,7 +211,8 @@ CASES = [
         "special variables",
         """
         first: ; @echo first
-        $(info $(.DEFAULT_GOAL) $(MAKECMDGOALS) $(MAKELEVEL) $(MAKE_VERSION) $(notdir $(CURDIR)) $(filter X%,$(.VARIABLES)))
+        $(info $(.DEFAULT_GOAL) $(MAKECMDGOALS) $(MAKELEVEL) $(MAKE_VERSION))
+        $(info $(notdir $(CURDIR)) $(filter X%,$(.VARIABLES)))
         .DEFAULT_GOAL :=
         second: ; @echo second $(SHELL) $$SHELL
         """,
@@ -225,6 +227,16 @@ CASES = [
         "the usual names", "all: ; @echo upper", "make", "rm GNUmakefile; make", files={"GNUmakefile": "x: ; @echo gnu"}
     ),
     case("no makefile", None, "make", "make hello", "make -f /dev/null"),
+    case("blanks in a name", "e :=\ns := $e $e\n$s := one\na$s = two\nall: ; @echo [$( )] [$(a )] [$a]"),
+    case("sorting beyond ASCII", "all: ; @echo $(sort z aé az é ü)"),
+    case("a message with commas through call", "$(call info,a,b)\nall: ; @:"),
+    case(
+        "lines in a shell function",
+        "define two\nprintf %s, a\n b\nendef\n$(info $(shell $(two)) $(shell $(two);))\nall: ; @:",
+        "make",
+        "make --eval .ONESHELL:",
+    ),
+    case("standard input in the list of makefiles", "all: ; @echo $(MAKEFILE_LIST) | wc -w", "make -f - < Makefile"),
 ]
 
 MISTAKES = [

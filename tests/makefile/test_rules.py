@@ -155,6 +155,38 @@ CASES = [
     case("a file that an earlier recipe leaves", "all: maker user\nmaker: ; touch side\nuser: side ; @echo $<"),
     case("a prerequisite that does not change", "a: b ; @echo a\nb: c ; @echo b", "make", "make -n", files="b a c"),
     case("a long chain", "all: t0\n" + "".join(f"t{n}: t{n + 1}\n" for n in range(5000)) + "t5000: ; @echo end"),
+    case(
+        "an intermediate file's sibling",
+        "%.p %.q: %.in ; touch $*.p $*.q\n%.r: %.p %.q ; touch $@",
+        "make a.r",
+        files="a.in",
+    ),
+    case("touching a group", "a b &: s ; false\n%.p %.q: s ; false", "make -t a b c.p c.q", files="s"),
+    case(
+        "replacing rules with several targets",
+        "%.p %.q: %.in ; @echo 1\n%.p %.q: %.in ; @echo 2\n%.r: %.in ; @echo 3\n%.s %.r: %.in ; @echo 4",
+        "make a.p a.r",
+        files="a.in",
+    ),
+    case(
+        "a file that changes with no recipe of its own",
+        "-include b\na: b ; @echo a $X\nb: stamp\nstamp: ; echo X=1 > b; touch $@",
+        "make",
+        "make",
+        files="b a",
+    ),
+    case(
+        "a terminal rule on another's intermediate file",
+        "%.p: %.mid ; @echo $@\n%.mid: %.in ; @echo $@\n%.q:: %.mid ; @echo $@",
+        "make a.p a.q",
+        files="a.in",
+    ),
+    case(
+        "folders that are alike but for one file",
+        "%.sum: %.o ; @echo $^",
+        "make -kn s/1/a.sum s/2/a.sum s/3/a.sum s/4/a.sum",
+        files="s/1/a.c s/2/a.txt s/3/a.y s/4/a.f",
+    ),
 ]
 
 

@@ -118,6 +118,18 @@ CASES = [
         "make -pqr | grep -e '^A =' -e '^%.x'",
         "make -pqr | sed -n '/^# Files/,$p' | grep -e '^[a-c][a-z]*:' | sort",
     ),
+    case(
+        "a makefile's flags about directories",
+        "MAKEFLAGS += $(MORE)\nall: ; @echo $(MAKEFLAGS); $(MAKE) sub\nsub: ; @echo $(MAKEFLAGS)",
+        "MORE=--no-print-directory make -C .",
+        "MORE=-w make --no-print-directory",
+    ),
+    case("ignored flags and an empty goal", "all: ; @echo [$(MAKEFLAGS)]", "make -bm", "make ''"),
+    case(
+        "no locale",
+        'all: ; @echo "[$$LC_CTYPE]" $(shell printf é | wc -m)',
+        *(f"env -u LC_ALL {given} make" for given in ("", "LC_CTYPE=C", "LC_CTYPE=C.UTF-8")),
+    ),
 ]
 
 

@@ -103,7 +103,8 @@ class Jobs:
             )
             for number, (line, text) in enumerate(zip(lines, expanded, strict=True)):
                 if not (options.question and job.has_more):
-                    self._add_commands(job, line, text, recipe.place_of(number), options)
+                    expander.place = recipe.place_of(number)
+                    self._add_commands(job, line, text, expander.place, options)
             if any(command.argv for command in job.commands):
                 job.environment = self._exports.environment()
         except BaseException:

@@ -42,7 +42,7 @@ class Remaker:
         return bool(target.recipe) and (self.options.always_make or target.name in self._unfinished.found)
 
     def remake(self, target: Target, newer: list[Target]) -> Steps:
-        before, target.path = target.mtime, target.name
+        before, found_at, target.path = target.mtime, target.path, target.name
         target.was_made = True
         if target.recipe and self.rehearsed is not None:
             self.rehearsed[target.entry_of or target] = self._explain(target, newer)
@@ -51,7 +51,7 @@ class Remaker:
             yield from self._follow(target, target.recipe, newer)
         elif not target.is_target:
             self._no_rule(target, target.parent)
-        elif before != MISSING:
+        elif before != MISSING and found_at != target.path:
             target.mtime = self._files.mtime_at(target.path)
         target.changed = target.mtime != before
 
@@ -68,6 +68,8 @@ class Remaker:
         options, goal = self.options, self.walk.goal
         job = Job(target, recipe, self._explain(target, newer))
         job.is_optional = goal.is_optional
+        if options.touch and not any(map(is_recursive, recipe.lines)):
+            target.siblings = None  # each is touched for itself
         for made in (target, *(target.siblings or ())):
             made.maker = made.maker if made is target else made.maker or target
             if (made.entry_of or made).intermediate:

@@ -9,7 +9,7 @@ from pwflow.errors import Place
 from pwflow.makefile.language.expansion import Expander
 from pwflow.makefile.language.system_functions import shell_output
 from pwflow.makefile.language.variables import FILE, OVERRIDE, Table, Variable
-from pwflow.makefile.text import BLANK, SPACE, after_reference
+from pwflow.makefile.text import SPACE, after_reference
 
 _next_stop = re.compile(r"[$ \t#=:]|[+?!]=").search
 _operator = re.compile(r"[ \t]*(=|::?=|[+?!]=)").match
@@ -56,9 +56,11 @@ def parse_with_modifiers(text: str) -> Assignment | None:
     return assignment._replace(origin=origin, export="export" in modifiers, private="private" in modifiers)
 
 
-def name_of(expander: Expander, text: str) -> str:
+def name_of(expander: Expander, text: str, trimmed: bool = False) -> str:
+    """Blanks that a reference yields belong to the name: `$(space) :=` is an idiom."""
     name = expander.expand(text)
-    if not name.strip(BLANK):
+    name = name.strip(SPACE) if trimmed else name
+    if not name:
         raise expander.mistake("empty variable name")
     return name
 

@@ -33,10 +33,21 @@ def _first_word(text: str) -> str:
     return "".join(text.split(None, 1)[:1])
 
 
+class _Bindings(dict[str, Variable]):
+    """The variables of the calls and loops in progress."""
+
+
+def _with_bindings(scope: Scope, variables: dict[str, Variable]) -> Scope:
+    """Nested ones share a scope, so that a lookup takes no longer deep in a recursion."""
+    if isinstance(scope.table, _Bindings):
+        return Scope(_Bindings(scope.table, **variables), scope.outer)
+    return Scope(_Bindings(variables), scope)
+
+
 def _foreach(expander: Expander, arguments: list[str]) -> str:
     name, words, body = _first_word(expander.expand(arguments[0])), expander.expand(arguments[1]), arguments[2]
     variable, outer, results = Variable("", AUTOMATIC), expander.scope, []
-    expander.scope = Scope({name: variable}, outer)
+    expander.scope = _with_bindings(outer, {name: variable})
     try:
         for variable.value in words.split():
             results.append(expander.expand(body))
@@ -49,6 +60,8 @@ def _call(expander: Expander, arguments: list[str]) -> str:
     name = _first_word(arguments[0])
     if function := expander.functions.get(name):
         given = arguments[1 : function.most + 1 if function.most else None]
+        if given and name in ("info", "warning", "error"):
+            given = [", ".join(arguments[1:])]
         return expander.call(name, given) if given or function.least > 1 else ""
     variable = expander.lookup(name)
     if variable is None:
@@ -56,7 +69,7 @@ def _call(expander: Expander, arguments: list[str]) -> str:
     outer = expander.scope, expander.arguments_bound
     values = [name, *arguments[1:]]
     values += [""] * (expander.arguments_bound - len(values))  # those of the calls around this one are not to be seen
-    expander.scope = Scope({str(n): Variable(value, AUTOMATIC) for n, value in enumerate(values)}, expander.scope)
+    expander.scope = _with_bindings(outer[0], {str(n): Variable(value, AUTOMATIC) for n, value in enumerate(values)})
     expander.arguments_bound = len(values)
     try:
         return expander.expand_variable(name, variable, may_recurse=True)

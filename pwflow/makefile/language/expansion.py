@@ -25,6 +25,8 @@ class Expander:
         self.place: Place | None = None
         """The line that is being read, or the recipe's line that is being expanded."""
         self.warn_undefined = False
+        self.one_shell = False
+        """Under .ONESHELL, `$(shell)` too gives its shell several lines."""
         self.arguments_bound = 0
         """How many of $(1), $(2) and so on the calls in progress have set."""
         self._defined_at: Place | None = None

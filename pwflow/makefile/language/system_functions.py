@@ -23,7 +23,8 @@ def shell_of(expander: Expander) -> commands.Shell:
 
 def shell_output(expander: Expander, command: str) -> str:
     """All that it prints, with plain line ends. It gets the environment that we were started with."""
-    argv = commands.arguments_for(command, shell_of(expander))
+    shell = shell_of(expander)
+    argv = shell.running(command) if expander.one_shell and "\n" in command else commands.arguments_for(command, shell)
     if not argv:
         return ""
     voice = expander.voice

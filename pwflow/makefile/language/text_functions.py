@@ -62,6 +62,13 @@ def _filter(patterns: str, text: str, keep: bool = True) -> str:
     return " ".join([word for word in words if (word in literals) is keep])
 
 
+def _sort(text: str) -> str:
+    words = sorted(set(text.split()))
+    if not text.isascii():  # make puts first the words that begin beyond ASCII
+        words.sort(key=lambda word: word[0].isascii())
+    return " ".join(words)
+
+
 def _number(text: str, which: str, function: str) -> int:
     digits = text.strip(SPACE)
     if not text or (digits and not (digits.isascii() and digits.isdigit())):
@@ -108,7 +115,7 @@ TEXT_FUNCTIONS = {
         ("findstring", 2, lambda wanted, text: wanted if wanted in text else ""),
         ("filter", 2, _filter),
         ("filter-out", 2, lambda patterns, text: _filter(patterns, text, keep=False)),
-        ("sort", 1, lambda text: " ".join(sorted(set(text.split())))),
+        ("sort", 1, _sort),
         ("word", 2, _word),
         ("wordlist", 3, _wordlist),
         ("words", 1, lambda text: str(len(text.split()))),

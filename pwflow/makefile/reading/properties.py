@@ -6,11 +6,11 @@ import shlex
 from typing import Any, NamedTuple
 
 from pwflow.errors import Place, suggest
+from pwflow.graph.properties import read_property
 from pwflow.graph.resources import Request
 from pwflow.makefile.text import to_system
 from pwflow.makefile.voice import Stop
 from pwflow.settings import switch
-from pwflow.workflow.declaring.properties import read_property
 
 _SWITCHES = ("exclusive", "reserve", "local", "steal")
 _LISTS = ("allow", "deny", "labels")

@@ -58,7 +58,8 @@ class OpenRule:
                 for variable, value in POSIX_VARIABLES.items():
                     variables.define(variable, value, DEFAULT)
             self._database.second_expansion |= name == ".SECONDEXPANSION"
-            self._database.one_shell |= name == ".ONESHELL"
+            if name == ".ONESHELL":
+                self._database.one_shell = self._expander.one_shell = True
             sets_default &= "%" not in name
             if sets_default and (name[0] != "." or "/" in name) and not self._is_suffix_rule(name):
                 variables.define(".DEFAULT_GOAL", name, FILE)

@@ -114,13 +114,13 @@ class Source:
     def _assign(self, assignment: Assignment) -> None:
         expander, place = self._expander, self._expander.place
         if assignment.operator == "undefine":
-            expander.variables.undefine(name_of(expander, assignment.name).strip(SPACE), assignment.origin)
+            expander.variables.undefine(name_of(expander, assignment.name, trimmed=True), assignment.origin)
             return
         if assignment.operator == "define":
             head = parse_assignment(assignment.name) or Assignment(assignment.name, "=")
             if head.value:
                 expander.voice.complain("extraneous text after 'define' directive", place)
-            name = name_of(expander, head.name).strip(SPACE)
+            name = name_of(expander, head.name, trimmed=True)
             assignment = assignment._replace(name=name, operator=head.operator, value=self._body_of_define())
         elif "$" in assignment.name or not assignment.name:
             assignment = assignment._replace(name=name_of(expander, assignment.name))

@@ -46,9 +46,10 @@ class Database:
             target.edges = target.edges + self.extra_edges
 
     def add_pattern_rule(self, rule: PatternRule, replace: bool) -> None:
-        if replace:
-            self.pattern_rules.pop(rule.signature, None)
-        self.pattern_rules.setdefault(rule.signature, rule)
+        """It replaces a rule with the same prerequisites and one of its targets, but never one with several."""
+        for target in rule.targets if replace else ():
+            self.pattern_rules.pop(((target,), rule.sources), None)
+        self.pattern_rules.setdefault((tuple(rule.targets), rule.sources), rule)
 
     def prerequisites_of(self, special: str) -> list[Target] | None:
         """None unless that special target has a rule."""

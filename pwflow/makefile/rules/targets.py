@@ -97,5 +97,5 @@ class PatternRule:
         self.terminal = terminal
 
     @property
-    def signature(self) -> object:
-        return tuple(self.targets), self.deferred or tuple(name for name, _ in self.needs)
+    def sources(self) -> object:
+        return self.deferred or tuple(name for name, _ in self.needs)

@@ -63,12 +63,20 @@ def _guard(worker: int, mark: str, leases: int, read_fd: int, write_fd: int) -> 
             if _is_closed(read_fd) or monotonic() > until + ABANDON_SECONDS:
                 processes.send([worker], signal.SIGKILL)
                 break  # a task that was paused before its `exec` would keep the pipe open
-    if os.waitpid(worker, 0)[1] != 0 and processes.sweep([mark], worker):
+    if os.waitpid(worker, 0)[1] != 0:
+        _clear_up_after(worker, mark, write_fd)
+    os._exit(0)
+
+
+def _clear_up_after(worker: int, mark: str, write_fd: int) -> None:
+    if processes.sweep([mark], worker):
         try:
             os.write(write_fd, encode({"op": "swept"}))
         except OSError:
             pass
-    os._exit(0)
+    from pwflow.remote.member import clear_folders
+
+    clear_folders(mark)
 
 
 def _until_next_look(until: float) -> float:

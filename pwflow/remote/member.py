@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
     from pwflow.remote.protocol import Message
 
+# Open MPI cuts the path of its launcher at spaces and colons, which the project's folder may have.
+FOLDER_PREFIX = "/tmp/pwflow-"
+
 
 class Member:
     def __init__(self, order: Message, send: Callable[[Message], object], is_stopped: Callable[[], object]) -> None:
@@ -56,7 +59,8 @@ class Member:
             self._order["variables"] = signal["variables"]
             os.mkdir(self._seat["folder"], 0o700)
             self._has_folder = True
-            for name, text in signal["files"].items():
+            own_mark = whereabouts["mark"].split()[-1]  # by which `clear_folders` finds it
+            for name, text in {own_mark: "", **signal["files"]}.items():
                 with open(os.path.join(self._seat["folder"], name), "wb") as file:
                     file.write(os.fsencode(text))
 
@@ -72,13 +76,25 @@ class Member:
 
     def clean_up(self) -> None:
         if self._has_folder:
-            try:
-                remove(self._seat["folder"])
-            except OSError:
-                pass  # two small files in /tmp
+            _discard(self._seat["folder"])
 
     def _say(self, stage: str, **details: object) -> None:
         self._send({"op": "member", "id": self._order["id"], "stage": stage, **details})
+
+
+def clear_folders(mark: str) -> None:
+    """Those that the worker with this mark did not live to remove."""
+    import glob
+
+    for path in glob.glob(f"{FOLDER_PREFIX}{'[0-9a-f]' * 16}/{glob.escape(mark)}*"):
+        _discard(os.path.dirname(path))
+
+
+def _discard(folder: str) -> None:
+    try:
+        remove(folder)
+    except OSError:
+        pass  # a few small files in /tmp
 
 
 def _address(name: str) -> str:

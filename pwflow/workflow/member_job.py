@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from pwflow.graph.frontend import Seat
+from pwflow.remote.member import FOLDER_PREFIX
 from pwflow.remote.spawning import THREAD_COUNTS
 from pwflow.workflow.job import Job
 from pwflow.workflow.planning.task import Task
@@ -19,8 +20,7 @@ _FOR_EVER = ["sleep", str(2**31 - 1)]
 class MemberJob(Job):
     def __init__(self, build: Build, task: Task, seat: Seat, timeout: float | None, same_again: bool) -> None:
         properties = task.declaration.properties
-        # Open MPI cuts the path of its launcher at spaces and colons, which the project's folder may have.
-        folder = f"/tmp/pwflow-{os.urandom(8).hex()}"
+        folder = FOLDER_PREFIX + os.urandom(8).hex()
         self._hostfile = folder + "/hosts"
         self._is_first_command = not seat.rank and "run" in (properties.first or ())
         super().__init__(build, task, seat, timeout, same_again)

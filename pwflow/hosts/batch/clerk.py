@@ -51,8 +51,13 @@ class Clerk:
         job = found and found[1 if found.lastindex else 0]
         if not job:
             raise Refused(f"no job id is in what the submit command printed: {last_words(printed)[:200]!r}")
-        self._cancels[order["stem"]] = fill(order["cancel"], id=job)
+        self.take_on(order["stem"], order["cancel"], job)
         return job
+
+    def take_on(self, stem: str, cancel: str, job: str, has_started: bool = False) -> None:
+        self._cancels[stem] = fill(cancel, id=job)
+        if has_started:
+            self._started.add(stem)
 
     def _cancel(self, stem: str) -> str | None:
         """What went wrong, if anything. A job that has started ends with its worker, and may be over already."""

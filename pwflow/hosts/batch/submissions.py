@@ -30,6 +30,7 @@ while [ $silent -lt {patience} ]; do
     sleep {beat}
 done
 echo "pwflow: no sign of life from the master; is $PWD its working folder?"
+{cancel_queued}
 exit 1
 """
 _LOCK_WAS_TOUCHED = "cat {0} >/dev/null 2>&1 && date -r {0} +%s"  # opening the file makes NFS look at it anew
@@ -83,7 +84,8 @@ def slurm_job(pool: PoolSpec, run: str, stem: str, lock: str | None, heartbeat: 
     With no `lock`, the nodes do not share that folder.
     """
     sign = _LOCK_WAS_TOUCHED.format(shlex.quote(lock)) if lock else _WORKER_IS_ALIVE.format(run)
-    script = _HOLD.format(sign=sign, patience=_SILENT_BEATS, beat=f"{max(heartbeat, 0.25):f}")
+    queued = shlex.join([*cancel_all(run), "--state=PENDING"])  # those that run judge for themselves
+    script = _HOLD.format(sign=sign, patience=_SILENT_BEATS, beat=f"{max(heartbeat, 0.25):f}", cancel_queued=queued)
     folder, log = (_workdir(pool), stem + ".log") if lock else ("/", os.devnull)
     ours = ["--parsable", f"--job-name={job_name(run)}", f"--chdir={folder}", f"--output={log}"]
     return Submission(sbatch_command(pool) + ours, script, shlex.join(cancel_all(run)) + " {id}")

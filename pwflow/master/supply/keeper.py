@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from pwflow.errors import PwflowError
 from pwflow.hosts.batch import submissions
+from pwflow.hosts.batch.clerk import Clerk
 from pwflow.hosts.batch.pools import margin
 from pwflow.hosts.children import child_command
 from pwflow.hosts.spec import HostSpec
@@ -55,25 +56,27 @@ class Keeper:
         if supply.fleet.is_closing or self._clerk.closed:
             return
         idle = set(supply.core.idle_hosts())
+        is_any_queued = any(not job.has_started for job in self.jobs.values())
         for position, pool in enumerate(self._pools):
             earlier = [other for other in self._pools[:position] if not other.has_given_up]
             preferred = [other.prospect for other in earlier if pool.spec.shape.gpus != 0 or not other.is_full]
             demand = supply.core.demand(pool.prospect, preferred)
             can_submit = self.has_ticket or pool.spec.kind == "slurm"
-            pool.adjust(demand.hosts * can_submit, idle)
+            pool.adjust(demand.hosts * can_submit)
+            pool.give_back(idle, is_any_queued)
         self._watch.look_if_due()
         supply.loop.call_later(_INTERVAL, self._adjust)
 
     def submit(self, pool: Pool) -> None:
         fleet, spec = self._supply.fleet, pool.spec
         stem = os.path.join(self._folder, str(next(self._numbers)))
-        self.jobs[stem] = Job(pool, stem)
-        pool.jobs.append(self.jobs[stem])
         if spec.kind == "slurm":
             lock = fleet.witness if self._supply.roster.cluster.storage == "shared" else None
             submission = submissions.slurm_job(spec, fleet.run, stem, lock, self._supply.settings.heartbeat)
         else:
             submission = submissions.batch_job(spec, fleet.run, stem, TICKET)
+        self.jobs[stem] = Job(pool, stem, submission.cancel)
+        pool.jobs.append(self.jobs[stem])
         self._tell("submit", stem, kind=spec.kind, pattern=spec.id_pattern, **submission._asdict())
 
     def cancel(self, job: Job) -> None:
@@ -95,8 +98,7 @@ class Keeper:
             job.pool.failed(job, answer["cause"])
 
     def _clerk_ended(self, _: str | None) -> None:
-        jobs = ", ".join(job.id for job in self.jobs.values() if job.id) or "none"
-        self._supply.stop(PwflowError(f"the process that submits and cancels jobs has died; its jobs: {jobs}"))
+        self._supply.stop(PwflowError("the process that submits jobs has died"))
 
     def joined(self, token: str, spec: HostSpec, ends_at: float, age: float) -> None:
         """The worker of a batch job has knocked. Raises ValueError."""
@@ -146,4 +148,12 @@ class Keeper:
         self._clerk.flush()
         self._clerk.close()
         with suppress(subprocess.TimeoutExpired):  # it then goes on without us
-            self._process.wait(_LAST_WAIT)
+            if self._process.wait(_LAST_WAIT):
+                self._cancel_for_dead_clerk()
+
+    def _cancel_for_dead_clerk(self) -> None:
+        clerk = Clerk(self._folder)
+        for job in self.jobs.values():
+            if job.id:
+                clerk.take_on(job.stem, job.cancel_command, job.id, job.has_started)
+        clerk.finish()

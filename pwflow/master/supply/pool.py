@@ -18,19 +18,24 @@ if TYPE_CHECKING:
 
 _MOST_FAILURES = 5
 _LONGEST_PAUSE = 300.0
+_FIRST_HOLD = 10
+"""Times `idle`, for which a job is kept for a multi-node task that awaits other jobs."""
 
 
 class Job:
-    def __init__(self, pool: Pool, stem: str) -> None:
+    def __init__(self, pool: Pool, stem: str, cancel_command: str) -> None:
         self.pool = pool
         self.stem = stem
         """Starts the names of its files, and stands for it until it has an id."""
+        self.cancel_command = cancel_command
         self.id: str | None = None
         self.submitted_at = monotonic()
         self.has_started = False
         self.has_worked = False
         self.hosts: list[Host] = []
         self.idle_since = inf
+        self.held_since = inf
+        """Since when it has been empty while another job is queued."""
         self.times_missed = 0
 
     @property
@@ -51,7 +56,8 @@ class Pool:
         self.jobs: list[Job] = []
         self.has_given_up = False
         self._failures = 0
-        self._next_try = 0.0
+        self._next_try = self.failed_at = 0.0
+        self._hold = _FIRST_HOLD * max(spec.idle, 0.1)
         self._surplus_since = inf
         supply.roster.post(m.Expect(self.prospect))
 
@@ -59,7 +65,7 @@ class Pool:
     def is_full(self) -> bool:
         return len(self.jobs) >= self.spec.max_jobs
 
-    def adjust(self, hosts_wanted: int, idle: set[Host]) -> None:
+    def adjust(self, hosts_wanted: int) -> None:
         now = monotonic()
         awaited = [job for job in self.jobs if job.is_awaited]
         wanted = -(-hosts_wanted // self.spec.nodes)
@@ -74,12 +80,27 @@ class Pool:
         if now - self._surplus_since >= self.spec.idle:
             self.close(queued[-1], "no longer needed")
 
+    def give_back(self, idle: set[Host], is_any_queued: bool) -> None:
+        """A job that is held for a multi-node task may be just what keeps that task's other jobs in the queue.
+
+        So those go back too, after twice as long each time, in case the queue is merely slow.
+        """
+        now = monotonic()
         for job in self.jobs:
-            is_idle = job.hosts and idle.issuperset(job.hosts)
-            job.idle_since = min(job.idle_since, now) if is_idle else inf
+            is_empty = job.hosts and all(host.is_connected and not host.attempts for host in job.hosts)
+            job.idle_since = min(job.idle_since, now) if is_empty and idle.issuperset(job.hosts) else inf
+            job.held_since = min(job.held_since, now) if is_empty and is_any_queued else inf
             if now - job.idle_since >= self.spec.idle:
-                for host in job.hosts:
-                    self._supply.roster.drain(host.id, "it is idle")
+                self._drain(job, "it is idle")
+        held = [job for job in self.jobs if job.held_since < inf]
+        if held and now - max(job.held_since for job in held) >= self._hold:
+            self._hold *= 2
+            for job in held:
+                self._drain(job, "it may be keeping the other hosts of a multi-node task in the queue")
+
+    def _drain(self, job: Job, cause: str) -> None:
+        for host in job.hosts:
+            self._supply.roster.drain(host.id, cause)
 
     def worked(self, job: Job) -> None:
         job.has_worked = True
@@ -95,6 +116,7 @@ class Pool:
         """It was refused, or gave no worker."""
         self.close(job, cause)
         self._failures += 1
+        self.failed_at = monotonic()
         supply = self._supply
         if self._failures >= _MOST_FAILURES and not self.jobs:
             self.has_given_up = True

@@ -68,6 +68,8 @@ class QueueWatch:
             self._keeper.start(job, hosts, state.ends_at)
         elif state.can_never_start:
             job.pool.failed(job, f"Slurm will never start job {job.id}, for the reason {state.reason}")
+        elif state.state == "CANCELLED" and job.submitted_at < job.pool.failed_at:
+            job.pool.close(job, "it was cancelled")  # along with another, and one scancel is one failure
         elif state.is_over and (state.state != "UNLISTED" or job.times_missed >= _MISSES):
             why = "; ".join(filter(None, [state.state * _is_slurm(job), state.reason * (state.reason != "None")]))
             job.pool.failed(job, f"job {job.id} ended before its worker started ({why}){log_of(job)}")

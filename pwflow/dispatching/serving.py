@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import signal
 import socket
 import sys
 import time
@@ -55,6 +56,7 @@ class Dispatcher:
         self._master = Master(self._front, cluster, settings, folder, self, self._emit, self._log.flush)
         self._clients: list[Client] = []
         self._first: Client | None = None
+        self._make = os.getppid()
         self._recipes: list[Recipe] = []
         """By the numbers of their nodes."""
         self._arrived: list[Recipe] = []
@@ -121,12 +123,20 @@ class Dispatcher:
         elif done:
             done()
 
+    def _interrupt_make(self, number: int) -> None:
+        """Only this process learns that the batch job is ending. A terminal signals both."""
+        is_going = self._first in self._clients and os.getppid() == self._make
+        if is_going and number not in (signal.SIGINT, signal.SIGHUP):
+            os.kill(self._make, signal.SIGTERM)
+
     def _emit(self, event: str, **details: Any) -> None:
         """A recipe's script reports its own failure as make would, so only the host and other causes are added."""
         details = {"event": event, "time": round(time.time(), 4), **details}
         if "run" in details:
             details["run"] = self._recipes[details["node"]].by_hand
         self._log.write(details)
+        if event == "interrupted":
+            self._interrupt_make(details["signal"])
         if event == "attempt_ended" and not details.get("again", True) and "command" in details:
             self._last_failures[details["task"]] = f" on {details['host']}: {cause_of(details)}"
         elif event == "task_failed":

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 _MOMENT = 0.1
 """For so long an attempt keeps its cores while an input does not show."""
+_NOTICE = 0.5
+"""A scheduler signals a job's processes one by one, so a task may die of that before its worker is told."""
 
 
 class _NotStarted(Exception):
@@ -100,6 +102,9 @@ class Attempt:
         except (OSError, ValueError) as error:
             result.update(cause="too_long" if getattr(error, "errno", 0) == errno.E2BIG else "error", detail=str(error))
         if result["cause"] != "ok" and prepared:
+            until = monotonic() + _NOTICE
+            while self._worker.job and not self._execution.stopped_for and monotonic() < until:
+                yield from self._pace.sleep(until - monotonic())
             yield from lease.held()
             try:
                 yield from self._pace.do(outputs.reject, outputs.is_slow or outputs.is_atomic)

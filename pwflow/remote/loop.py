@@ -143,6 +143,7 @@ class Loop:
             for _ in range(_THREADS):
                 self._jobs.put(None)
         self._selector.close()
+        self._watched.clear()  # a channel may still be closed after this
         wake_write, self._wake_write = self._wake_write, -1
         os.close(wake_write)
         os.close(self._wake_read)

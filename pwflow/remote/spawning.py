@@ -27,6 +27,7 @@ THREAD_COUNTS = (
     "NUMEXPR_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
+CORE_COUNTS: tuple[str, ...] = (*THREAD_COUNTS, "PWFLOW_CORES")
 # A task inherits no ignored signal from Python or nohup. Naming them all also spares libc a call for each.
 _RESET = tuple(int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 _LONGEST_ARGUMENT = 30_000  # characters of up to four bytes, and Linux allows 128 KiB
@@ -34,7 +35,9 @@ _MANY_AT_ONCE = 128  # each takes up to six descriptors, of the usual 1,024
 
 
 class Spawner:
-    def __init__(self, loop: Loop, bash: str, mark: str) -> None:
+    def __init__(self, loop: Loop, bash: str, mark: str, core_counts: tuple[str, ...]) -> None:
+        """The variables in `core_counts` are set to each task's cores."""
+        self._core_counts = core_counts
         self.bash = [bash, "-e", "-o", "pipefail"]
         self._mark = (os.environ.get(MARK, "") + " " + mark).lstrip()
         self._path = [(folder or ".") + "/" for folder in os.get_exec_path()]
@@ -55,7 +58,7 @@ class Spawner:
         base = self._environments.get(cores)
         if base is None:
             base = self._environments[cores] = dict(os.environb)
-            base.update((name.encode(), b"%d" % cores) for name in (*THREAD_COUNTS, "PWFLOW_CORES"))
+            base.update((name.encode(), b"%d" % cores) for name in self._core_counts)
             base[MARK.encode()] = self._mark.encode()
         environment = base.copy()
         for name, value in order.get("env", {}).items():

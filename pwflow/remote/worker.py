@@ -17,7 +17,7 @@ from pwflow.remote.late_files import LateFiles
 from pwflow.remote.lease import Lease
 from pwflow.remote.loop import Loop
 from pwflow.remote.runners import RunnerPool
-from pwflow.remote.spawning import Spawner
+from pwflow.remote.spawning import CORE_COUNTS, Spawner
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -118,8 +118,13 @@ class Worker:
         os.environ.update(settings["env"], PWD=os.getcwd())
         if self.job:
             os.environ["PWFLOW_JOB"] = self.job  # a pwflow that a task starts can tell that the job is not its own
+        core_counts = CORE_COUNTS
+        if settings["inherit"] and "SLURMD_NODENAME" in os.environ:
+            # mpirun takes these for its places, and a task has only its own cores, on this node.
+            os.environ["SLURM_NODELIST"] = os.environ["SLURMD_NODENAME"]
+            core_counts += ("SLURM_TASKS_PER_NODE",)
         os.umask(settings["umask"])
-        self.spawner = Spawner(self.loop, str(bash), self.mark)
+        self.spawner = Spawner(self.loop, str(bash), self.mark, core_counts)
         self.runners = RunnerPool(self.loop, self.spawner, self.relay)
         self.late_files = LateFiles(self.loop, settings["file_wait"], self._send)
         self.lease = Lease(settings["heartbeat"], self._send)

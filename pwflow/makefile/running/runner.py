@@ -67,7 +67,8 @@ class Runner:
         self._walk, self._waiting, self._loop = walk, first, Loop()
         self._link = self._context.link(self._loop, self._ended) if self._context.has_cluster else None
         self._children = Children(self._loop, self._voice, self._options, self._child_ended)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        warnings = (signal.SIGUSR1, signal.SIGUSR2) if self._link else ()  # a scheduler's, of the job's end
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, *warnings):
             if signal.getsignal(number) != signal.SIG_IGN:
                 self._loop.on_signal(number, partial(self._interrupt, number))
         self._children.handed_down = self._context.handed_down()

@@ -18,7 +18,7 @@ from pwflow.remote.stamps import is_visible
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Generator, Iterator
+    from collections.abc import Callable, Generator, Iterator
     from typing import Any
 
 FILE, DIRECTORY, LINK, NOTHING = "file", "directory", "link", "nothing"
@@ -28,8 +28,11 @@ _LONGEST_LINE = 1 << 16
 _PERMISSIONS = 0o777
 
 
-def pack(paths: list[str], stamps: list[Any], may_lack: bool = False) -> Iterator[bytes]:
-    """Where a path has a stamp, `[size, mtime]`, it must still be like that. Raises OSError."""
+def pack(paths: list[str], stamps: list[Any], may_lack: bool = False, follow: bool = False) -> Iterator[bytes]:
+    """Where a path has a stamp, `[size, mtime]`, it must still be like that. Raises OSError.
+
+    A link to a file outside its directory is packed as that file. With `follow`, so is one to a directory.
+    """
     for path, made in zip(paths, stamps):
         if may_lack and not os.path.exists(path):
             yield from _entry([0, NOTHING, "", 0, 0, 0])
@@ -41,13 +44,13 @@ def pack(paths: list[str], stamps: list[Any], may_lack: bool = False) -> Iterato
         pending = [(0, path)]
         while pending:
             depth, path = pending.pop()
-            yield from _pack_one(depth, path, inside, pending)
+            status = os.lstat(path)
+            if S_ISLNK(status.st_mode) and not (depth and _stays_a_link(path, depth, inside, follow)):
+                status = os.stat(path)
+            yield from _pack_one(depth, path, status, pending)
 
 
-def _pack_one(depth: int, path: str, inside: str, pending: list[tuple[int, str]]) -> Iterator[bytes]:
-    status = os.lstat(path)
-    if S_ISLNK(status.st_mode) and (not depth or (os.path.isfile(path) and not _stays_within(path, depth, inside))):
-        status = os.stat(path)  # the file that it names would not be there
+def _pack_one(depth: int, path: str, status: os.stat_result, pending: list[tuple[int, str]]) -> Iterator[bytes]:
     about = [os.path.basename(path) if depth else "", status.st_mode & _PERMISSIONS, status.st_mtime_ns]
     if S_ISREG(status.st_mode):
         yield from _entry([depth, FILE, *about, status.st_size], _content(path, status))
@@ -59,6 +62,19 @@ def _pack_one(depth: int, path: str, inside: str, pending: list[tuple[int, str]]
         yield from _entry([depth, DIRECTORY, *about, 0])
     else:
         raise OSError(f"{path} is not a file, a directory or a link")
+
+
+def _stays_a_link(link: str, depth: int, inside: str, follow: bool) -> bool:
+    if _stays_within(link, depth, inside):
+        return True
+    if not (follow and os.path.isdir(link)):
+        return not os.path.isfile(link)
+    target, parent = os.path.join(os.path.realpath(link), ""), link
+    for _ in range(depth):  # one that leads back to a directory around it would never end
+        parent = os.path.dirname(parent)
+        if os.path.join(os.path.realpath(parent), "").startswith(target):
+            return True
+    return False
 
 
 def _stays_within(link: str, depth: int, inside: str) -> bool:
@@ -90,10 +106,14 @@ def _entry(header: list[Any], content: Iterator[bytes] | None = None) -> Iterato
 class Unpacker:
     """Raises OSError, or ValueError for a bad stream. A file gets its name only once it is whole and checked.
 
-    `limit` bounds the bytes plus the entries within directories, which is how a stamp counts a size.
+    `limit` bounds the bytes plus the entries within directories, which is how a stamp counts a size. Within
+    directories, the paths that `spares` is true of are left as they are.
     """
 
-    def __init__(self, paths: list[str], token: str, limit: int | None = None) -> None:
+    def __init__(
+        self, paths: list[str], token: str, limit: int | None = None, spares: Callable[[str], bool] | None = None
+    ) -> None:
+        self._spares = spares or (lambda _: False)
         self._paths = paths[::-1]
         self._partial_name = f".pwflow-part-{token}"
         self._left = float("inf") if limit is None else limit
@@ -140,6 +160,12 @@ class Unpacker:
         hasher = blake2b(line, digest_size=_DIGEST)
         if kind != NOTHING and not depth:
             os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        if depth and self._spares(path):
+            yield from self._blocks(detail if kind == FILE else 0, hasher)
+            yield from self._verify(hasher)
+            if kind == DIRECTORY:
+                self._open.append((path, mode, mtime))
+            return
         if kind in (NOTHING, DIRECTORY):
             yield from self._verify(hasher)
             if kind == DIRECTORY:
@@ -153,7 +179,10 @@ class Unpacker:
                 yield from self._write(partial, detail, mode, hasher)
             yield from self._verify(hasher)
             os.utime(partial, ns=(mtime, mtime), follow_symlinks=False)
-            os.rename(partial, path)
+            if depth and self._spares(path):  # since it began to arrive
+                os.unlink(partial)
+            else:
+                os.rename(partial, path)
         except BaseException:
             with suppress(OSError):
                 os.unlink(partial)
@@ -167,14 +196,17 @@ class Unpacker:
 
     def _write(self, path: str, size: int, mode: int, hasher: Any) -> Iterator[None]:
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            while size:
-                while not self._buffer:
-                    yield
-                block = self._take(size)
-                size -= len(block)
-                hasher.update(block)
-                file.write(block)
+            yield from self._blocks(size, hasher, file.write)
             os.fchmod(file.fileno(), mode)
+
+    def _blocks(self, size: int, hasher: Any, write: Callable[[bytes], object] = len) -> Iterator[None]:
+        while size:
+            while not self._buffer:
+                yield
+            block = self._take(size)
+            size -= len(block)
+            hasher.update(block)
+            write(block)
 
     def _verify(self, hasher: Any) -> Iterator[None]:
         while len(self._buffer) < _DIGEST:
@@ -191,8 +223,9 @@ class Unpacker:
     def _close_directories(self, depth: int) -> None:
         while len(self._open) > depth:
             path, mode, mtime = self._open.pop()
-            os.utime(path, ns=(mtime, mtime))
-            os.chmod(path, mode)
+            if not self._spares(path):
+                os.utime(path, ns=(mtime, mtime))
+                os.chmod(path, mode)
 
 
 def _read_header(line: bytes) -> list[Any]:

@@ -1,7 +1,8 @@
 """One machine's end of all transfers. It reads and writes on a thread of its own, in the order asked.
 
-Requests, by their `do`: `read` a piece of `size` bytes; `write` a piece; `close` a transfer; `remove` some `paths`.
-The first read or write of a transfer names its files. Each read and write gets one answer, a `piece` message.
+Requests, by their `do`: `read` a piece of `size` bytes; `write` a piece; `close` a transfer; `remove` some `paths`;
+`claim` some for an attempt's outputs. The first read or write of a transfer names its files. Each read and write gets
+one answer, a `piece` message.
 """
 
 from __future__ import annotations
@@ -21,11 +22,12 @@ if TYPE_CHECKING:
 
     from pwflow.remote.loop import Loop
     from pwflow.remote.protocol import Message
+    from pwflow.remote.shelf import Shelf
 
 
 class _Reader:
     def __init__(self, request: Message) -> None:
-        self._blocks = pack(request["paths"], request["stamps"], request.get("may_lack", False))
+        self._blocks = pack(request["paths"], request["stamps"], request.get("may_lack", False), "follow" in request)
         self._buffer = bytearray()
 
     def read(self, size: int) -> tuple[bytearray, bool]:
@@ -38,7 +40,10 @@ class _Reader:
 
 
 class Depot:
-    def __init__(self, loop: Loop, answer: Callable[[Message], object]) -> None:
+    """The master's has no `shelf`."""
+
+    def __init__(self, loop: Loop, answer: Callable[[Message], object], shelf: Shelf | None = None) -> None:
+        self._shelf = shelf
         self._loop = loop
         self._answer = answer
         self._readers: dict[int, _Reader] = {}
@@ -68,7 +73,10 @@ class Depot:
         if request["do"] == "remove":
             for path in request["paths"]:
                 with suppress(OSError, RecursionError):  # it goes with the work folder, then
+                    self._take_over(path)
                     remove(path)
+        elif request["do"] == "claim" and self._shelf:
+            self._shelf.claim(request["paths"])
         elif request["do"] == "close":
             self._forget(request["id"])
         else:
@@ -80,6 +88,11 @@ class Depot:
                 self._forget(request["id"])
             self._loop.post(partial(self._answer, answer))
 
+    def _take_over(self, path: str) -> None:
+        if self._shelf:
+            self._shelf.disclaim(path)
+            self._shelf.check_inside(path)
+
     def _read(self, request: Message) -> Message:
         if "paths" in request:
             self._readers[request["id"]] = _Reader(request)
@@ -88,7 +101,10 @@ class Depot:
 
     def _write(self, request: Message) -> Message:
         if "paths" in request:
-            self._writers[request["id"]] = Unpacker(request["paths"], str(request["id"]), request.get("limit"))
+            for path in request["paths"]:
+                self._take_over(path)
+            spares = self._shelf.is_claimed if self._shelf else None
+            self._writers[request["id"]] = Unpacker(request["paths"], str(request["id"]), request.get("limit"), spares)
         writer = self._writers[request["id"]]
         writer.feed(binascii.a2b_base64(request["data"]))
         if request["last"]:

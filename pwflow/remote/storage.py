@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 
 from pwflow.remote import gfarm
+from pwflow.remote.shelf import Shelf
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,12 +19,14 @@ if TYPE_CHECKING:
     from pwflow.remote.loop import Loop
     from pwflow.remote.protocol import Message
 
-# Tasks that are being killed may still write, and some tools leave read-only folders.
-_REMOVE = """for try in 1 2 3 4 5; do
-    rm -rf "$files" && break
-    find "$files" -type d ! -perm -700 -exec chmod u+rwx {} ';'
-    [ $try = 1 ] || sleep 1
-done"""
+# Tasks that are being killed may still write, and some tools leave read-only folders. What a task mounted is not ours.
+_REMOVE = """for try in 1 2 3 4; do
+    cd "$1" || exit
+    find . -xdev -mindepth 1 ! -path ./{lock} -delete && break
+    find . -xdev -type d ! -perm -700 -exec chmod u+rwx {{}} ';'
+    case $try in 2 | 3) sleep 1 ;; esac
+done
+cd /"""
 
 
 class Storage:
@@ -34,7 +37,8 @@ class Storage:
         self._send = send
         self._wishes = wishes = settings["storage"]
         self._depot: Depot | None = None
-        self._released: dict[int, str] = {}
+        self._shelf = Shelf()
+        self._released: dict[int, Message] = {}
         self._waiting: dict[int, Callable[[], object]] = {}
         self.workdir: str = os.path.expanduser(settings["workdir"])
         if "gfarm" in wishes and not os.path.exists(os.path.join(self.workdir, settings["witness"])):
@@ -55,35 +59,38 @@ class Storage:
         if self._depot is None:
             from pwflow.remote.depot import Depot
 
-            self._depot = Depot(self._loop, self._send)
+            self._depot = Depot(self._loop, self._send, self._shelf)
         if message["do"] == "release":
+            self._depot.ask({"do": "claim", "paths": message["outputs"]})
             # In turn, or a removal that was asked for earlier could hit what the attempt writes.
-            self._depot.after_all(lambda: self._release(message["id"], message["problem"]))
+            self._depot.after_all(lambda: self._release(message))
         else:
             self._depot.ask(message)
 
-    def _release(self, attempt: int, problem: str) -> None:
-        self._released[attempt] = problem
-        if attempt in self._waiting:
-            self._waiting[attempt]()
+    def _release(self, release: Message) -> None:
+        self._released[release["id"]] = release
+        if release["id"] in self._waiting:
+            self._waiting[release["id"]]()
 
     def await_inputs(
         self, attempt: int, wake: Callable[[], object], is_stopped: Callable[[], object]
     ) -> Iterator[None]:
-        """Yields until the attempt's inputs are here. Raises OSError if they will not come."""
+        """Yields until the attempt's inputs are here. Raises OSError if they will not come, or have been changed."""
         self._waiting[attempt] = wake
         while attempt not in self._released and not is_stopped():
             yield
         del self._waiting[attempt]
-        if problem := self._released.pop(attempt, ""):
-            raise OSError(problem)
+        if release := self._released.pop(attempt, None):
+            if release["problem"]:
+                raise OSError(release["problem"])
+            self._shelf.check_unchanged(release["inputs"])
 
 
 def _make_work_folder(parent: str | None) -> str:
-    from pwflow.remote.tenancy import Tenancy
+    from pwflow.remote.tenancy import LOCK, Tenancy
 
     parent = os.path.expanduser(parent or os.environ.get("TMPDIR") or "/var/tmp")
-    folders = Tenancy(parent, "work", _REMOVE)
+    folders = Tenancy(parent, "work", _REMOVE.format(lock=LOCK))
     try:
         folders.clear_abandoned()
         return folders.move_in()

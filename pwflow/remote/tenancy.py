@@ -1,7 +1,8 @@
 """A folder that lasts as long as its worker, however that ends.
 
 A small shell process waits on a pipe from the worker, and clears the folder when the pipe closes. If the whole machine
-goes down, the folder stays with its lock file unlocked, which is how a later worker knows that it may clear it.
+goes down, the folder stays with its lock file unlocked, which is how a later worker knows that it may clear it. The
+lock names its machine, since a network file system may show other machines the file but not the lock.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import os
 import subprocess
 import tempfile
 
-_LOCK = "pwflow.lock"
+LOCK = "pwflow.lock"
 INSIDE = "files"
 # It keeps the worker's stderr open, so that the login lasts, and the master waits, until the folder is gone.
 _SCRIPT = """trap '' HUP INT TERM
@@ -24,12 +25,12 @@ files="$1/{inside}"
 
 
 class Tenancy:
-    """`clear` is shell code that gets rid of the folder `$files`."""
+    """`clear` is shell code that gets rid of the folder `$files`, which lies in `$1` beside the lock."""
 
     def __init__(self, parent: str, kind: str, clear: str) -> None:
         self._parent = os.path.abspath(parent)
         self._prefix = f"pwflow-{kind}-"
-        self._script = _SCRIPT.format(inside=INSIDE, lock=_LOCK, clear=clear)
+        self._script = _SCRIPT.format(inside=INSIDE, lock=LOCK, clear=clear)
 
     def move_in(self) -> str:
         """Returns a new, empty folder."""
@@ -39,7 +40,8 @@ class Tenancy:
         # Locked before it has its name, or another worker could take it for a dead one's.
         fd = os.open(os.path.join(folder, "new"), os.O_CREAT | os.O_RDWR, 0o600)
         fcntl.flock(fd, fcntl.LOCK_EX)
-        os.rename(os.path.join(folder, "new"), os.path.join(folder, _LOCK))
+        os.write(fd, _machine())
+        os.rename(os.path.join(folder, "new"), os.path.join(folder, LOCK))
         os.mkdir(os.path.join(folder, INSIDE))
         return os.path.join(folder, INSIDE)
 
@@ -54,11 +56,17 @@ class Tenancy:
         return subprocess.Popen(argv, stdin=stdin, cwd="/", start_new_session=True)
 
 
+def _machine() -> bytes:
+    return os.fsencode(os.uname().nodename)
+
+
 def _is_abandoned(folder: str) -> bool:
     try:
         if os.path.islink(folder) or os.stat(folder).st_uid != os.getuid():
             return False
-        with open(os.path.join(folder, _LOCK), "r+b") as lock:
+        with open(os.path.join(folder, LOCK), "r+b") as lock:
+            if lock.read(1024) != _machine():
+                return False
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
         return False

@@ -6,6 +6,7 @@ A host's work folder mirrors the project's. What lies outside the project is mir
 from __future__ import annotations
 
 import os
+import re
 import sys
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from pwflow.workflow.python.fingerprint import Fingerprinter
 
 _OUTSIDE = ".pwflow/outside"
-_EVERY_HOSTS_OWN = ("/dev/", "/proc/", "/sys/")
+_is_every_hosts_own = re.compile(r"/(dev/(?!shm/)|proc/|sys/)").match
 _MODULE = "the module "
 
 
@@ -30,7 +31,7 @@ class Shipping:
         self._modules: dict[int, list[Cargo]] = {}
 
     def name_on_hosts(self, key: str) -> str:
-        if not (key + "/").startswith(("/", "../")) or key.startswith(_EVERY_HOSTS_OWN):
+        if not (key + "/").startswith(("/", "../")) or _is_every_hosts_own(key):
             return key
         return _OUTSIDE + os.path.normpath(os.path.join(self._plan.root, key))
 
@@ -46,9 +47,7 @@ class Shipping:
     def inputs(self, task: Task) -> list[Cargo]:
         state = self._study.freshness.stock.state
         files = [
-            Cargo(key, self.name_on_hosts(key), state(key)[0])
-            for key in task.reads
-            if not key.startswith(_EVERY_HOSTS_OWN)
+            Cargo(key, self.name_on_hosts(key), state(key)[0]) for key in task.reads if not _is_every_hosts_own(key)
         ]
         run = task.declaration.run
         if callable(run):

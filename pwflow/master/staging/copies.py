@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Sequence
+from itertools import count
+from time import time
 from typing import Protocol
 
 from pwflow.graph.frontend import Cargo
@@ -10,8 +13,11 @@ from pwflow.graph.paths import parents_of, show_name
 from pwflow.master.reports import Message
 from pwflow.master.staging.transfers import HOME, Failure, Transfer, Transfers
 
+_CLOCK_TICK = 0.02
+"""By so much a file's times may lag behind the clock."""
 _BATCH_BYTES = 8 << 20
 _BATCH_FILES = 500
+_versions = count()
 
 
 class Waiter(Protocol):
@@ -28,6 +34,8 @@ class File:
 
     def __init__(self, cargo: Cargo, holder: int | None, within: File | None = None) -> None:
         self.path, self.name, self.size = cargo
+        self.version = next(_versions)
+        self.known_since = time()
         self.within = within
         self.inner: list[File] = []
         self.stamp: list[int] | None = None
@@ -72,6 +80,8 @@ class Copies:
         file = self.files.get(cargo.name)
         if file is None:
             within = self._around(cargo.name)
+            if within and within.stamp is None and _has_changed(cargo.path, within.known_since):
+                within = None  # the master's directory may have been sent without this version
             file = self.files[cargo.name] = File(cargo, None if within else HOME, within)
             if within:
                 within.inner.append(file)
@@ -155,6 +165,7 @@ class Copies:
         names = [file.name for file in files]
         if source == HOME:
             reading: Message = {"paths": [file.path for file in files], "stamps": [None] * len(files)}
+            reading["follow"] = True
         else:
             reading = {"paths": names, "stamps": [file.stamp for file in files]}
         size = sum(file.size for file in files)
@@ -191,6 +202,13 @@ class Copies:
     def _fail(self, file: File, host: int, problem: str | None) -> None:
         for waiter in file.waiters.pop(host, ()):
             waiter.missed(problem)
+
+
+def _has_changed(path: str, since: float) -> bool:
+    try:
+        return os.stat(path).st_ctime >= since - _CLOCK_TICK
+    except OSError:
+        return True
 
 
 def _in_parts(files: list[File]) -> list[list[File]]:

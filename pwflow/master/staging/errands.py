@@ -10,7 +10,7 @@ from pwflow.graph.paths import show_name
 from pwflow.master.reports import Message
 from pwflow.master.staging.copies import File
 from pwflow.master.staging.homecoming import Homecoming
-from pwflow.master.staging.transfers import Failure, Transfers
+from pwflow.master.staging.transfers import HOME, Failure, Transfers
 from pwflow.remote.aside import FAILED
 from pwflow.remote.outputs import Outputs
 
@@ -23,7 +23,11 @@ class Errand:
         self.order = order
         self._send = send
         self.place = place
+        self.outputs: list[str] = []
+        """Their names in a work folder. A task on the master's machine has none."""
+        self._versions: dict[str, int] = {}
         self.files: list[File] = []
+        """The inputs that were not there yet."""
         self._missing = 0
         self.is_waiting = True
         self.is_unfed = False
@@ -34,7 +38,9 @@ class Errand:
         self.stamps: list[list[int]] = []
 
     def expect(self, files: list[File]) -> None:
-        self.files = list(dict.fromkeys(files))
+        if self.place != HOME:
+            self._versions = {file.name: file.version for file in files}
+        self.files = [file for file in dict.fromkeys(files) if self.place not in file.places]
         self._missing = len(self.files) + 1
         self.got()
 
@@ -50,9 +56,8 @@ class Errand:
     def _release(self, problem: str) -> None:
         if self.is_waiting:
             self.is_waiting = False
-            self._send(
-                self.attempt.host.id, {"op": "stage", "do": "release", "id": self.attempt.id, "problem": problem}
-            )
+            release = {"op": "stage", "do": "release", "id": self.attempt.id, "problem": problem}
+            self._send(self.attempt.host.id, release | {"inputs": self._versions, "outputs": self.outputs})
 
 
 class Salvage:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 
 from pwflow.core import messages as m
@@ -56,6 +56,8 @@ class Staging:
         self._errands: dict[int, Errand] = {}
         self._reports: dict[int, deque[tuple[m.Ended, Salvage | None]]] = {}
         """For each host, results that wait for a salvage. The core has to hear of them in order."""
+        self._tried_on: dict[Node, set[int]] = {}
+        """The hosts where a task's attempts came to nothing."""
         self._has_warned = False
 
     def _tell(self, index: int, request: Message) -> None:
@@ -95,10 +97,11 @@ class Staging:
         if not host.is_local:
             sent = {key: value for key, value in sent.items() if key not in _ABOUT_THE_MASTERS_FILES}
             names = [self._cargo(path.rstrip("/")).name + "/" * path.endswith("/") for path in order["out"]]
+            errand.outputs = [name.rstrip("/") for name in names]
             sent.update(out=names, portable=True, failed_before=True)
             if checkpoint := self._shipping.checkpoint(attempt.node.task):
                 errand.checkpoint = checkpoint
-                self._remove([checkpoint.path], also_on=host.id)
+                self._remove([checkpoint.path], also_on=[host.id])
                 needed += [checkpoint] * (checkpoint.size >= 0)
         if any(self._is_lost(cargo) for cargo in needed):
             errand.missed(None)
@@ -111,8 +114,7 @@ class Staging:
         return bool(lost) and any(path in lost for path in (cargo.path, *parents_of(cargo.path)))
 
     def _gather(self, errand: Errand, needed: list[Cargo]) -> None:
-        files = (self._copies.find(cargo) for cargo in needed)
-        errand.expect([file for file in files if errand.place not in file.places])
+        errand.expect([self._copies.find(cargo) for cargo in needed])
         for file in errand.files:
             self._copies.wait(file, errand.place, errand)
         self._copies.supply(errand.files)
@@ -175,7 +177,7 @@ class Staging:
         if not node.task.makes:
             return
         self.results.discard(node.task.makes)
-        self._remove(node.task.makes, but_on=errand.place)
+        self._remove(node.task.makes, also_on=self._tried_on.pop(node, ()), but_on=errand.place)
         if errand.care:
             outputs = [self._cargo(path, stamp[0]) for path, stamp in zip(node.task.makes, errand.stamps, strict=True)]
             self.results.made(node, outputs, errand.place, errand.stamps, errand.care)
@@ -185,18 +187,20 @@ class Staging:
     def given_up(self, attempt: Attempt) -> None:
         if errand := self._errands.pop(attempt.id, None):
             errand.is_waiting = False
+            if errand.outputs:
+                self._tried_on.setdefault(attempt.node, set()).add(errand.place)
             self._copies.drop_unwanted(errand.files, errand.place)
 
     def deleted(self, node: Node) -> None:
         self.results.discard(node.task.makes)
         self._remove(node.task.makes)
 
-    def _remove(self, paths: Sequence[str], also_on: int | None = None, but_on: int | None = None) -> None:
+    def _remove(self, paths: Sequence[str], also_on: Iterable[int] = (), but_on: int | None = None) -> None:
         """The hosts' copies."""
         for path in paths:
             name = self._shipping.name_on_hosts(path)
-            for host in self._copies.forget(name) | {also_on}:
-                if host is not None and host != but_on:
+            for host in self._copies.forget(name).union(also_on):
+                if host != but_on:
                     self._send(host, {"op": "stage", "do": "remove", "paths": [name]})
 
     def host_lost(self, index: int) -> list[Node]:

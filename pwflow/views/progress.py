@@ -108,7 +108,8 @@ class Progress:
         if event["cause"] == "ok":
             self._unfinished.discard(event["task"])
         elif event.get("evicted"):
-            self._say_unless_common("evicted", f"{name} was cut short as {event['host']} left, and will start again")
+            then = ", and will start again" * event["again"]
+            self._say_unless_common("evicted", f"{name} was cut short as {event['host']} left{then}")
         elif event["cause"] not in ("lost", "cancelled"):
             from pwflow.views.failures import cause_of, failed_on
 

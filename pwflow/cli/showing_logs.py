@@ -30,7 +30,8 @@ def show_log(name: str, runs: list[str], as_json: bool) -> int:
 
 def _find(name: str, runs: list[str]) -> TaskLog:
     """In the newest run that has the task."""
-    names, others = {name, key_of(name or ".", os.getcwd())}, set()
+    names = {name, key_of(name or ".", os.getcwd())}
+    others: set[str] = set()
     for run in runs:
         if not mentions(run, names) and (len(others) > _MOST_CANDIDATES or not first_event(run, "attempt_started")):
             continue  # it has neither the task nor a name worth suggesting

@@ -14,7 +14,6 @@ from pwflow.views.failures import failed_on
 WAITING, RUNNING, DONE, FAILED, NOT_RUN, UP_TO_DATE = range(6)
 _MOST_WARNINGS = 20
 _MOST_INHERITED = 16
-_MOST_LABELS = 200
 _NO_LABEL = "(tasks)"
 _check_start = itemgetter("time", "id", "task", "host", "attempt")
 """What is damaged has to raise when it is taken in, and not when it is shown."""
@@ -138,15 +137,12 @@ class Tally:
         self.states[number] = state
 
     def number_of(self, event: Event) -> int:
-        """In a log with no graph, tasks are numbered as they turn up. Those with no label share one rule."""
+        """In a log with no graph, tasks are numbered as they turn up, and share one rule."""
         number: int = event.get("node", len(self.states))
         if number < len(self.states):
             return number
         if event["task"] not in self._numbers:
-            label = event.get("label", _NO_LABEL)
-            if label not in self.rules and len(self.rules) >= _MOST_LABELS:
-                label = _NO_LABEL
-            rule = self.rules.get(label) or self.rules.setdefault(label, Rule(label, ""))
+            rule = self.rules.get(_NO_LABEL) or self.rules.setdefault(_NO_LABEL, Rule(_NO_LABEL, ""))
             unseen = event.get("total", 0) - len(self.states) if len(self.rules) == 1 else 0
             rule.counts[WAITING] = max(1, unseen)
             self._numbers[event["task"]] = len(self.states)

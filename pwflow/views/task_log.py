@@ -104,7 +104,7 @@ class TaskLog:
     def _finish(self, attempt: Event) -> None:
         tail = attempt.get("tail", "") if self._is_full or failed_on(attempt) == attempt["host"] else ""
         attempt["output"] = _join_output(self._pieces.get(attempt["id"], []), tail, self._is_full)
-        for member, host in list(zip(attempt.get("ids", ()), hosts_of(attempt), strict=False))[1:]:
+        for member, host in zip(attempt.get("ids", [])[1:], hosts_of(attempt)[1:], strict=False):
             if pieces := self._pieces.pop(member, None):
                 attempt["output"] += "\n" * (attempt["output"][-1:] not in "\n") + f"[on {host}:]\n"
                 attempt["output"] += _join_output(pieces, "", False)

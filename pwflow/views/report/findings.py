@@ -99,9 +99,9 @@ def _stalls(run: Figures) -> Iterator[Finding]:
         (
             history.queue_waits,
             "batch jobs were queued",
-            "Smaller or shorter jobs start sooner; a longer idle keeps them.",
+            "Ask for smaller or shorter jobs, or raise the pool's idle to keep them between stages.",
         ),
-        (history.transfers, "files were copied", "A file that is temp is not brought back to the master."),
+        (history.transfers, "files were copied", "Give intermediate files temp=True, so that they stay on the hosts."),
     ):
         seconds = seconds_stalled(waits, work)
         if seconds > max(1, _LONG_STALL * history.seconds):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ def parse_properties(comments: list[tuple[str, Place | None]]) -> Properties:
     properties = None
     for text, place in comments:
         try:
+            text = re.sub(r"\s*=\s*", "=", re.sub(r",(?=\s*\w+\s*=|\s+(exclusive|reserve|local)\b)", " ", text))
             words += shlex.split(to_system(text), comments=True)
             properties = properties_from(words)
         except ValueError as error:
@@ -47,7 +49,9 @@ def properties_from(words: list[str]) -> Properties:
         name, equals, text = word.partition("=")
         if name not in _NAMES:
             raise ValueError(f"'{name}' is not a property that a Makefile's rule can have{suggest(name, _NAMES)}")
-        values[name] = read_property(name, _typed(name, text if equals or name not in _SWITCHES else "true"))
+        if not text and (equals or name not in _SWITCHES):
+            raise ValueError(f"'{name}' needs a value: write {name}=VALUE")
+        values[name] = read_property(name, _typed(name, text or "true"))
     asked = {name: values.pop(name) for name in Request._fields if name in values and name != "time"}
     asked["time"] = values.get("time", 0)
     asked["labels"] = frozenset(asked.get("labels", ()))

@@ -83,7 +83,7 @@ class OpenRule:
         if self.properties and self._recipe:
             self._recipe = self._recipe._replace(properties=self.properties)
         patterns = [parse_pattern(name) for name in self._targets]
-        needs = [] if self._is_deferred else parse_needs(self._needs)
+        needs = parse_needs(self._needs) if self._needs and not self._is_deferred else []
         if patterns[0][1] is not None:
             self._record_pattern_rule(patterns, needs)
             return

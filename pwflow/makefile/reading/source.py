@@ -20,15 +20,19 @@ from pwflow.makefile.reading.lines import Line, first_word, joined, logical_line
 from pwflow.makefile.reading.recording import OpenRule
 from pwflow.makefile.reading.rule_lines import read_rule_line
 from pwflow.makefile.rules.files import parse_folders
-from pwflow.makefile.text import BLANK, SPACE, parse_pattern
+from pwflow.makefile.text import SPACE, decode, parse_pattern
 from pwflow.makefile.voice import Stop
 
 if TYPE_CHECKING:
     from pwflow.makefile.reading.reader import Reader
 
 _DIRECTIVES = ("export", "unexport", "vpath", "include", "-include", "sinclude", "load", "-load")
-_starts_like_properties = re.compile(r"\s*(\w+\s*=|(exclusive|reserve|local)(\s*$|\s+\w+=))").match
+_SWITCHES = r"(?:(?:exclusive|reserve|local)\b[\s,]*)*"
+_PROPERTIES = rf"(?is)[\s#]*pwflow\s*:\s*({_SWITCHES}(?:\w+\s*=|(?:cores|mem|gpus|retry|timeout)[ :]+\d|#|$).*)"
 """A comment may also just speak of pwflow."""
+_NO_BREAK_SPACE = decode("\xa0".encode())
+_bare_target = re.compile(r"[\w./][\w./+-]*:").fullmatch
+"""Compilers write one such line for each header of each source file."""
 
 
 class Source:
@@ -53,12 +57,17 @@ class Source:
         for line, number in self._lines:
             if not line:
                 continue
-            if self._rule and line[0] == self._reader.recipe_prefix:
+            prefix = self._reader.recipe_prefix
+            if self._rule and line[0] == prefix:
                 if not conditionals.is_skipping:
                     self._rule.add_line(line[1:].replace("\n" + line[0], "\n"), self._place(number))
                 continue
             expander.place = self._place(number)
-            self._read_line(line)
+            if line[-1] == ":" and line[0] != prefix and _bare_target(line) and not conditionals.is_skipping:
+                self._end_rule()
+                self._open(OpenRule(self._reader, split_names(line[:-1]), double_colon=False, grouped=False))
+            else:
+                self._read_line(line)
         if conditionals.is_open:
             raise Stop("missing 'endif'", self._place(self._line_count + 1))
         self._end_rule()
@@ -68,7 +77,7 @@ class Source:
         is_skipping = self._conditionals.is_skipping
         text = without_comment(joined(line, self._reader.database.posix)).lstrip(SPACE)
         if not text:
-            if "pwflow" in line and not is_skipping:
+            if "pwflow" in line.lower() and not is_skipping:
                 self._note_properties(line)
         elif assignment := parse_with_modifiers(text):
             if not is_skipping:
@@ -84,23 +93,22 @@ class Source:
                 self._obey(*words)
             elif line[0] == self._reader.recipe_prefix:
                 raise Stop("recipe commences before first target", self._expander.place)
-            else:
-                self._open_rule(line)
+            elif rule := read_rule_line(self._reader, line):
+                self._open(rule)
 
-    def _open_rule(self, line: str) -> None:
-        self._rule = read_rule_line(self._reader, line)
-        if self._rule:
-            if self._properties:
-                from pwflow.makefile.reading.properties import parse_properties
+    def _open(self, rule: OpenRule) -> None:
+        self._rule = rule
+        if self._properties:
+            from pwflow.makefile.reading.properties import parse_properties
 
-                self._rule.properties = parse_properties(self._properties)
-                self._properties = []
-            self._rule.take_effect(self._sets_default)
+            rule.properties = parse_properties(self._properties)
+            self._properties = []
+        rule.take_effect(self._sets_default)
 
     def _note_properties(self, comment: str) -> None:
-        word, colon, text = comment.lstrip(BLANK + "#").partition(":")
-        if colon and word.rstrip(BLANK) == "pwflow" and _starts_like_properties(text):
-            self._properties.append((joined(text, posix=False), self._expander.place))
+        found = re.match(_PROPERTIES, joined(comment, posix=False).replace(_NO_BREAK_SPACE, " "))
+        if found and found[1][:1] not in ("", "#"):
+            self._properties.append((found[1], self._expander.place))
 
     def _refuse_stray_properties(self) -> None:
         if self._properties:

@@ -187,6 +187,11 @@ CASES = [
         "make -kn s/1/a.sum s/2/a.sum s/3/a.sum s/4/a.sum",
         files="s/1/a.c s/2/a.txt s/3/a.y s/4/a.f",
     ),
+    case(
+        "sources that an earlier recipe leaves in a folder",
+        "all: split a.p out/b.q\nsplit: ; touch d/a.in d/b.in\n%.p: d/%.in ; @echo $@\nout/%.q: d/%.in ; @echo $@",
+        files="d/keep",
+    ),
 ]
 
 

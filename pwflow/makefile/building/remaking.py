@@ -81,6 +81,7 @@ class Remaker:
         goal.has_run_commands |= bool(job.commands)
         if any(command.argv for command in job.commands):
             yield job
+            self._files.recipes_run += 1
         else:
             self._echo(job)
         is_pretended = not job.is_all_recursive and (options.dry or options.touch or options.question)

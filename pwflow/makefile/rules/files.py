@@ -24,21 +24,23 @@ class Files:
         self._expander = expander
         self._symlink_times = symlink_times
         self._listings: dict[str, set[str]] = {}
+        self.recipes_run = 0
         self._paths = list(database.search_paths)
         if general := parse_folders(expander.value("VPATH") if expander.lookup("VPATH") else ""):
             self._paths.append((("", ""), general))
         self._stay_in = parse_folders(expander.value("GPATH") if expander.lookup("GPATH") else "")
         self.search_folders = list(dict.fromkeys(folder for _, folders in self._paths for folder in folders))
 
-    def listing(self, folder: str) -> set[str]:
-        """`folder` is empty, or ends in a slash."""
+    def listing(self, folder: str, keep: bool = True) -> set[str]:
+        """`folder` is empty, or ends in a slash. One that make would not have looked at yet must not be kept."""
         names = self._listings.get(folder)
         if names is None:
             try:
                 names = {".", "..", *map(from_system, os.listdir(folder or "."))}
             except OSError:
                 names = set()
-            self._listings[folder] = names
+            if keep or not folder:
+                self._listings[folder] = names
         return names
 
     def exists(self, name: str) -> bool:

@@ -38,6 +38,7 @@ class _Family:
         self.verdicts: dict[str, _Verdict] = {}
         self.stand_ins: dict[int, str] = {}
         """For the folder that was last asked about: what each stands for."""
+        self.recipes_run = 0
 
 
 class Prospects:
@@ -67,6 +68,7 @@ class Prospects:
         self._links: dict[str, list[Option]] = {}
         self._endings: set[str] = set()
         self._names: dict[str, str] = {}
+        self._recipes_run = 0
 
     def for_name(self, name: str) -> _Verdict:
         """The options that may fit the name, and those of them that may also find their prerequisites."""
@@ -90,6 +92,9 @@ class Prospects:
         if len(self._endings) < _MOST_ENDINGS:
             self._endings.add(tail)
         tail = tail if tail in self._endings else ""
+        if self._recipes_run != self._files.recipes_run:  # one may have left files that no rule names
+            self._recipes_run = self._files.recipes_run
+            self._names.clear()
         head = self._turn_to(folder)
         verdicts = self._family.verdicts
         if tail not in verdicts:
@@ -105,8 +110,8 @@ class Prospects:
                 stand_ins[_FIRST_STAND_IN + index], parts[index] = part, chr(_FIRST_STAND_IN + index)
         head = "/".join(parts)
         family = self._family = self._families.get(head) or self._families.setdefault(head, _Family())
-        if family.stand_ins != stand_ins:
-            family.stand_ins = stand_ins
+        if (family.stand_ins, family.recipes_run) != (stand_ins, self._recipes_run):
+            family.stand_ins, family.recipes_run = stand_ins, self._recipes_run
             found = [(start, tail) for start, tails in family.absent.items() for tail in self._existing(start, tails)]
             if found:
                 family.present.update(found)
@@ -168,7 +173,7 @@ class Prospects:
     def _names_in(self, folder: str) -> str:
         """Those on disk and those in the makefiles, each between two newlines."""
         if folder not in self._names:
-            names = [*self._files.listing(folder), *self._mentioned.get(folder.removeprefix("./"), ())]
+            names = [*self._files.listing(folder, keep=False), *self._mentioned.get(folder.removeprefix("./"), ())]
             self._names[folder] = "\n" + "\n".join(names) + "\n" if names else ""
         return self._names[folder]
 

@@ -7,6 +7,7 @@ import pytest
 from pwflow.cli.arguments import OPTIONS, parse_arguments
 from pwflow.cli.help import help_text
 from pwflow.errors import PwflowError
+from pwflow.makefile.options import SPELLINGS
 from pwflow.settings import Settings
 
 
@@ -109,5 +110,5 @@ def test_mistakes(line, cause):
 def test_help_fits_80_columns_and_has_each_setting_and_only_real_options():
     named = set(re.findall(r"(?<![\w-])--?[a-zA-Z][a-z-]*", help_text()))
     assert max(map(len, help_text().splitlines())) <= 80
-    assert named <= OPTIONS.keys()
-    assert {OPTIONS[spelling] for spelling in named} >= set(Settings._fields)
+    assert named <= OPTIONS.keys() | SPELLINGS.keys()
+    assert {OPTIONS.get(spelling) for spelling in named} >= set(Settings._fields)

@@ -149,7 +149,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--match", default="*", help="a pattern for the traces' names")
     parser.add_argument("--hosts", type=int, default=8)
-    parser.add_argument("--cores", type=int, nargs="+", default=[4, 48], help="on each host")
+    parser.add_argument("--cores", type=int, nargs="+", default=[4], help="on each host")
     parser.add_argument("--bandwidth", type=float, default=125, help="of a remote read, in MB/s")
     parser.add_argument("--copies", action="store_true", help="a host keeps what it has read, as with staged storage")
     options = parser.parse_args()

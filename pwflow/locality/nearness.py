@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container, Sequence
+from math import inf
 from typing import NamedTuple
 
 from pwflow.core.state import Node
@@ -37,15 +38,18 @@ class Strays:
 
     def __init__(self) -> None:
         self._strays: set[Node] = set()
+        self.stakes: dict[Node, float] = {}
+        """A first task leaves its home for a host that holds over so many more bytes of its inputs."""
 
     def ran_on(self, node: Node, host: int) -> None:
         if node.home not in (None, host):
             self._strays.add(node)
 
     def follow(self, node: Node, by_host: dict[int, int]) -> None:
-        """Move the home of a stray's reader to where most of its bytes now are."""
-        if node.home is not None and by_host and not self._strays.isdisjoint(node.deps):
+        """Move the home of a stray's reader, or of a task with heavy sources, to where most of its bytes are."""
+        if node.home is not None and by_host:
+            stake = self.stakes.get(node, inf) if self._strays.isdisjoint(node.deps) else 0
             best = max(by_host, key=by_host.__getitem__)
-            if by_host[best] > by_host.get(node.home, 0):
+            if by_host[best] > by_host.get(node.home, 0) + stake:
                 node.home = best
                 self._strays.add(node)

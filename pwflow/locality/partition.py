@@ -6,7 +6,9 @@ one weight for all, a host could get only early tasks and another only late ones
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
+from math import inf
 from random import Random
 
 from pwflow.core.state import Node
@@ -18,7 +20,6 @@ _MOST_WEIGHTS = 16
 _RESOLUTION = 1 << 28
 """What all weights of one kind add up to, at most. METIS may count in 32 bits."""
 _MOST_TRIES = 60
-_MOST_CHOICES = 4
 _TOLERANCES = (1.03, 1.01, 1.06, 1.1, 1.2)
 _EFFORT = 300_000
 """Vertices and edges in all tries together."""
@@ -31,15 +32,12 @@ def partition(
 
     A stage with fewer tasks than there are hosts cannot be balanced. Its tasks are left out, to follow their inputs.
     """
-    have_run = {node.family for node, size in zip(nodes, sizes, strict=True) if size is not None}
-    are_timed = all(node.family in have_run for node in nodes if not node.group)
-    stages = wide_stages(nodes, cores, are_timed) if len(cores) > 1 else []
+    stages = wide_stages(nodes, cores) if len(cores) > 1 else []
     if not stages:
         return {}
     neighbours = _link(nodes, sizes)
     tries = max(1, min(_MOST_TRIES, _EFFORT // (len(nodes) + sum(map(len, neighbours)))))
-    choices = _choices_of_hosts(stages, cores)
-    splits = (_try(neighbours, stages, cores, choices[seed % len(choices)], metis, seed) for seed in range(tries))
+    splits = (_try(neighbours, stages, cores, metis, seed) for seed in range(tries))
     parts = min(splits, key=lambda split: split.cut).parts
     homes = {nodes[index]: parts[index] for stage in stages for index in stage.members}
     free = list(cores)
@@ -51,14 +49,15 @@ def partition(
     return homes
 
 
-def _choices_of_hosts(stages: list[Stage], cores: Sequence[int]) -> list[list[int]]:
-    """All of them; and the few largest, wherever those could take the whole of every stage."""
-    hosts = sorted(range(len(cores)), key=lambda host: -cores[host])
-    choices = [hosts]
-    for count in range(2, len(hosts)):
-        if len(choices) < _MOST_CHOICES and all(sum(each.limits[h] for h in hosts[:count]) >= 1 for each in stages):
-            choices.append(hosts[:count])
-    return choices
+def stakes_of(nodes: Sequence[Node], sizes: Sequence[int | None], placed: Collection[Node]) -> dict[Node, float]:
+    """For each placed task that reads only files that exist already, the bytes that may cross if it goes elsewhere."""
+    readers = Counter(dep for node in placed for dep in set(node.deps))
+    planned = set(nodes)
+    return {
+        node: readers[node] and readers[node] * (inf if size is None else size)
+        for node, size in zip(nodes, sizes, strict=True)
+        if node in placed and planned.isdisjoint(node.deps)
+    }
 
 
 def _link(nodes: Sequence[Node], sizes: Sequence[int | None]) -> list[dict[int, int]]:
@@ -98,14 +97,7 @@ def _groups_that_feed_tasks(nodes: Sequence[Node]) -> set[Node]:
     return feeding
 
 
-def _try(
-    neighbours: list[dict[int, int]],
-    stages: list[Stage],
-    cores: Sequence[int],
-    hosts: list[int],
-    metis: Metis,
-    seed: int,
-) -> Split:
+def _try(neighbours: list[dict[int, int]], stages: list[Stage], cores: Sequence[int], metis: Metis, seed: int) -> Split:
     """METIS's answer depends on the order of the vertices, so each try has another."""
     order = list(range(len(neighbours)))
     Random(seed).shuffle(order)
@@ -116,8 +108,8 @@ def _try(
         for vertex, work in zip(stage.members, stage.work, strict=True):
             rows[places[vertex]][rank * kinds // len(stages)] = max(1, round(work * _RESOLUTION / len(stages)))
     shuffled = [{places[other]: size for other, size in neighbours[vertex].items()} for vertex in order]
-    parts = metis.split(shuffled, rows, [cores[host] for host in hosts], _TOLERANCES[seed % len(_TOLERANCES)])
-    split = Split(neighbours, stages, [hosts[parts[places[vertex]]] for vertex in range(len(order))])
+    parts = metis.split(shuffled, rows, cores, _TOLERANCES[seed % len(_TOLERANCES)])
+    split = Split(neighbours, stages, [parts[places[vertex]] for vertex in range(len(order))])
     split.balance()
     split.refine()
     return split

@@ -30,7 +30,7 @@ class Affinity:
         self._later = later
         self._post = post
         self.new_files: set[str] = set()
-        self._strays = Strays()
+        self.strays = Strays()
         self._told: dict[Node, Near] = {}
         """For the tasks that have yet to start."""
         self._readers: dict[str, list[Node]] = {}
@@ -53,7 +53,7 @@ class Affinity:
         found = self.tally(node)
         near = _near(found)
         if node.home is not None:
-            self._strays.follow(node, dict(near))
+            self.strays.follow(node, dict(near))
         if self._may_change and len(reads := self._front.reads(node.task)) <= _LONG_LIST:
             self._told[node] = near
             for path, _, _ in reads:
@@ -61,7 +61,7 @@ class Affinity:
         return near, found.is_fresh
 
     def started(self, node: Node, host: int) -> None:
-        self._strays.ran_on(node, host)
+        self.strays.ran_on(node, host)
         self._told.pop(node, None)
 
     def files_moved(self, paths: list[str] | None) -> None:

@@ -64,7 +64,7 @@ class Data:
         if settings.partition and settings.affinity:
             from pwflow.master import partitioning
 
-            self._partitioning = partitioning.Partitioning(loop, front, cluster.hosts, emit)
+            self._partitioning = partitioning.Partitioning(loop, front, cluster.hosts, emit, self._weigh_sources)
         if cluster.storage == "staged":
             from pwflow.master.staging import staging
 
@@ -80,6 +80,11 @@ class Data:
 
     def _hosts_of(self, path: str, writer: str | None) -> Collection[int] | None:
         return self.staging.places(path) if self.staging else self._locating.hosts_of(path, writer)
+
+    def _weigh_sources(self, stakes: dict[Node, float]) -> None:
+        """Not under staged storage, where the first host to get a common input would draw all its readers."""
+        if self._affinity and not self.staging:
+            self._affinity.strays.stakes = stakes
 
     def _files_moved(self, paths: list[str] | None) -> None:
         if self._affinity:

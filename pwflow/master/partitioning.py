@@ -8,19 +8,27 @@ from pwflow.core.state import DONE, Node
 from pwflow.graph.frontend import FrontEnd
 from pwflow.hosts.spec import HostSpec
 from pwflow.locality.metis import Metis
-from pwflow.locality.partition import partition
+from pwflow.locality.partition import partition, stakes_of
 from pwflow.remote.loop import Loop
 
 _LONGEST_WAIT = 10.0
 
 
 class Partitioning:
-    def __init__(self, loop: Loop, front: FrontEnd, listed: Sequence[HostSpec], emit: Callable[..., object]) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        front: FrontEnd,
+        listed: Sequence[HostSpec],
+        emit: Callable[..., object],
+        on_stakes: Callable[[dict[Node, float]], object],
+    ) -> None:
         """Raises PwflowError if METIS is missing."""
         self._metis = Metis()
         self._loop = loop
         self._front = front
         self._emit = emit
+        self._on_stakes = on_stakes
         self._cores = {index: spec.cores for index, spec in enumerate(listed) if spec.cores}
         self._unheard = set(range(len(listed))) - self._cores.keys()
         self._names = {index: spec.name for index, spec in enumerate(listed)}
@@ -62,13 +70,16 @@ class Partitioning:
         cores = [self._cores[host] for host in hosts]
 
         def done(parts: dict[Node, int], error: Exception | None) -> None:
-            if error:
+            if not self._names:
+                self._emit("warning", text="the graph is not partitioned: no host is known before the run starts")
+            elif error:
                 self._emit("warning", text=f"the graph is not partitioned: {error}")
             else:
                 counts = dict.fromkeys([self._names[host] for host in hosts], 0)
                 for node, part in parts.items():
                     node.home = hosts[part]
                     counts[self._names[hosts[part]]] += 1
+                self._on_stakes(stakes_of(nodes, sizes, parts))
                 self._emit("partitioned", tasks=counts)
             self.is_done, self.nodes = True, []
             for then in self._held:

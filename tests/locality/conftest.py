@@ -1,4 +1,4 @@
-"""The `apart` fixture: a project on the head's own disk, with hosts that cannot see it."""
+"""METIS, and the `apart` fixture: a project on the head's own disk, with hosts that cannot see it."""
 
 import shutil
 import tempfile
@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from pwflow.errors import PwflowError
+from pwflow.locality.metis import Metis
 from tests.project import Project
 from tests.testbed.netns import HEAD, namespace_hosts, need_namespaces
 from tests.testbed.waiting import wait_for
@@ -50,6 +52,14 @@ class Apart(Project):
     def close(self):
         super().close()
         shutil.rmtree(self.path.parent)
+
+
+@pytest.fixture(scope="module")
+def metis():
+    try:
+        return Metis()
+    except PwflowError:
+        pytest.skip("needs METIS: apt-get install libmetis5")
 
 
 @pytest.fixture(scope="module")

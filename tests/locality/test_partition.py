@@ -11,19 +11,9 @@ from random import Random
 import pytest
 
 from pwflow.core.state import Node
-from pwflow.errors import PwflowError
-from pwflow.locality.metis import Metis
 from pwflow.locality.nearness import Strays
-from pwflow.locality.partition import partition
+from pwflow.locality.partition import partition, stakes_of
 from pwflow.locality.stages import depths_of
-
-
-@pytest.fixture(scope="module")
-def metis():
-    try:
-        return Metis()
-    except PwflowError:
-        pytest.skip("needs METIS: apt-get install libmetis5")
 
 
 class Graph(list):
@@ -110,12 +100,24 @@ def test_a_lone_first_task_joins_its_readers(metis):
     assert {parts[reader] for reader in readers[0]} == {parts[firsts[0]]}
 
 
-def test_known_times_let_a_host_take_all_that_it_can_run_at_once(metis):
+@pytest.mark.parametrize("size", [None, 1], ids=["a first run", "a later one"])
+def test_a_stage_is_spread_although_fewer_hosts_have_the_cores_for_it(metis, size):
+    """Its tasks may take several cores each, or much memory."""
     graph = Graph()
     for _ in range(2):
         graph.task(*[graph.task() for _ in range(8)])
-    assert graph.by_stage(graph.split([8] * 4, metis)) == [dict.fromkeys(range(4), 4)]
-    assert sorted(graph.by_stage(graph.split([8] * 4, metis, size=1))[0].values()) == [8, 8]
+    assert graph.by_stage(graph.split([8] * 4, metis, size)) == [dict.fromkeys(range(4), 4)]
+
+
+def test_a_first_task_goes_to_sources_that_outweigh_what_it_passes_on():
+    graph, strays = Graph(), Strays()
+    firsts = light, heavy, unknown, _ = [graph.task(home=0) for _ in range(4)]
+    reader = graph.task(light, heavy, unknown, home=0)
+    strays.stakes = stakes_of(graph, [99, 101, None, None, 1], graph)
+    assert reader not in strays.stakes
+    for node in firsts:
+        strays.follow(node, {1: 100})
+    assert [node.home for node in firsts] == [1, 0, 0, 1]
 
 
 def test_the_readers_of_a_stolen_task_follow_it():

@@ -25,20 +25,19 @@ for line in sys.stdin:
 {}
     sys.stdout.flush()
 """
-# The hosts' names are written in three ways. The last is the address that node3's sshd listens on.
 TRUTHFUL = """
-hosts = ["NODE1", "node2.example", "127.0.0.4"]
+hosts = ["NODE1", "node2.example", "node3"]
 print(path, f"x://{path}:\\n{hosts[int(path[-1]) % 3]}" if path.startswith("in/") else f"Error: {path}", sep="\\n")
 """
-NO_NAME_SERVER = "import pwflow.locality.names as names; names.look_up = lambda all: {name: set() for name in all}\n"
+ALONE = "hosts: [localhost]\n"
 
 
 def prepare(project, ssh_hosts, answer, properties="", **keys):
     for number in range(9):
         project.write(f"in/{number}", "x" * 100)
-    project.workflow(NO_NAME_SERVER + WORKFLOW.format(properties))
+    project.workflow(WORKFLOW.format(properties))
     project.write("provider.py", PROVIDER.format(textwrap.indent(answer, "    ")))
-    hosts = ssh_hosts.write_hosts(project.path, cores=1)
+    hosts = ssh_hosts.write_hosts(project.path, cores=1) if ssh_hosts else project.write("hosts.yml", ALONE)
     locality = {"command": [sys.executable, "provider.py"], **keys}
     hosts.write_text(hosts.read_text() + f"locality: {json.dumps(locality)}\n")
     return hosts
@@ -50,8 +49,7 @@ def assert_providers_are_gone(project):
 
 @pytest.mark.parametrize(("flags", "properties"), [(["--no-steal"], ""), ([], "steal=False")])
 def test_tasks_go_where_the_provider_says(project, ssh_hosts, flags, properties):
-    answer = TRUTHFUL.replace("127.0.0.4", "node3")
-    run = project.run("-j", prepare(project, ssh_hosts, answer, properties), *flags)
+    run = project.run("-j", prepare(project, ssh_hosts, TRUTHFUL, properties), *flags)
     places = {event["task"]: event["host"] for event in run.events("attempt_started")}
     assert places == {f"out/{number}": f"node{number % 3 + 1}" for number in range(9)}
     assert re.search(r"100% of 900\D* read locally", run.err)
@@ -59,7 +57,7 @@ def test_tasks_go_where_the_provider_says(project, ssh_hosts, flags, properties)
 
 
 def test_so_do_a_makefiles(project, ssh_hosts):
-    hosts = prepare(project, ssh_hosts, TRUTHFUL.replace("127.0.0.4", "node3"))
+    hosts = prepare(project, ssh_hosts, TRUTHFUL)
     (project / "Workflowfile").unlink()
     targets = " ".join(f"out{number}" for number in range(9))
     project.write("Makefile", f"all: {targets}\nout%: in/%\n\techo $$PWFLOW_HOST > $@\n")
@@ -67,9 +65,30 @@ def test_so_do_a_makefiles(project, ssh_hosts):
     assert [project.read(f"out{number}") for number in range(9)] == ["node1\n", "node2\n", "node3\n"] * 3
 
 
-def test_a_host_is_known_by_the_address_that_it_was_reached_at(project, ssh_hosts):
-    run = project.run("-j", prepare(project, ssh_hosts, TRUTHFUL, 'allow="node3"'))
-    assert [event["task"] for event in run.events("attempt_started", local_bytes=100)] == ["out/2", "out/5", "out/8"]
+def test_names_are_looked_up_and_sources_outweigh_a_partition(project, lasting_hosts, metis):
+    """The provider says an address, a second name of an address, and a name of no host."""
+    with (lasting_hosts.folder / "hosts").open("a") as table:
+        table.write(f"{lasting_hosts.addresses['node2']} storage-b\n")
+    names = [lasting_hosts.addresses["node1"], "storage-b", "elsewhere node3.site"]
+    answer = TRUTHFUL.replace('["NODE1", "node2.example", "node3"]', repr(names))
+    hosts = prepare(project, lasting_hosts, answer)
+    run = project.run("-j", hosts, "--no-steal", "--partition", prefix=lasting_hosts.prefix())
+    places = {event["task"]: event["host"] for event in run.events("attempt_started")}
+    assert places == {f"out/{number}": f"node{number % 3 + 1}" for number in range(9)}
+    assert sum(run.events("partitioned")[0]["tasks"].values()) == 9
+
+
+def test_a_busy_host_reads_its_newest_files_first(project, ssh_hosts):
+    """Each reader is shorter than the makers, so by the critical path alone all makers would come first."""
+    project.workflow("""
+        rule("a/{n}", "seed", "echo a > {output}", time=10)
+        rule("b/{n}", "a/{n}", "cp {input} {output}", time=1)
+        file("seed", [], "echo > seed", allow="node1")
+        task("default", expand("b/{n}", n=range(8)))
+    """)
+    hosts = ssh_hosts.write_hosts(project.path, ["node1", "node2"], cores=1)
+    started = project.run("-j", hosts, "--no-steal").started
+    assert "abab" in "".join(name[0] for name in started)
 
 
 BAD = {
@@ -83,9 +102,9 @@ BAD = {
 
 
 @pytest.mark.parametrize("fault", BAD)
-def test_a_bad_provider_costs_one_warning(project, ssh_hosts, fault):
+def test_a_bad_provider_costs_one_warning(project, fault):
     answer, cause = BAD[fault]
-    run = project.run("-j", prepare(project, ssh_hosts, answer, timeout=1 if fault == "hangs" else 60))
+    run = project.run("-j", prepare(project, None, answer, timeout=1 if fault == "hangs" else 60))
     [warning] = run.events("warning")
     assert cause in warning["text"]
     assert len(run.ran) == 9

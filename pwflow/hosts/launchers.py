@@ -27,7 +27,7 @@ def launch_command(spec: HostSpec, cluster: Cluster, command: str, passes_all_va
     return [
         *("env", *unset, _SHARE_THE_NODE, "srun", f"--jobid={spec.job}", f"--nodelist={spec.machine}"),
         *("--nodes=1", "--ntasks=1", "--mem=0", "--cpu-bind=none", "--mpi=none", "--unbuffered", "--quiet"),
-        *("--job-name=pwflow", "--chdir=/", f"--export={exported}"),
+        *("--job-name=pwflow", "--chdir=/", f"--export={exported}", *spec.step_options),
         *(cluster.launcher_options if cluster.launcher != "mpirun" else ()),
         *("/bin/sh", "-c", f"exec {command}"),
     ]

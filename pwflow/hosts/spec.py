@@ -25,6 +25,8 @@ class HostSpec(NamedTuple):
     """ssh, srun or mpirun; local for the master's own node of an allocation; joined for one that came by itself."""
     job: str | None = None
     """The batch job that it belongs to."""
+    step_options: tuple[str, ...] = ()
+    """What `srun` needs besides, to reach all that this host was granted in its job."""
 
     @property
     def machine(self) -> str:

@@ -73,7 +73,7 @@ def _login(place: Place, cluster: Cluster) -> list[str]:
     spec = place.spec
     if place.job and (spec.launcher != "ssh" or spec.is_local):
         step = ["--overlap", "--whole", "--nodes=1", "--ntasks=1", "--cpu-bind=none", "--mpi=none", "--quiet"]
-        return ["srun", f"--jobid={place.job}", f"--nodelist={place.machine}", *step, "bash", "-s"]
+        return ["srun", f"--jobid={place.job}", f"--nodelist={place.machine}", *step, *spec.step_options, "bash", "-s"]
     return login_command(spec._replace(name=place.machine), cluster, "bash -s", _LOGIN_TIMEOUT, from_gateway=True)
 
 

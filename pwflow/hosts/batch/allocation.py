@@ -50,11 +50,33 @@ def is_this_machine(name: str) -> bool:
 
 def _slurm_hosts(job: str) -> list[HostSpec]:
     try:
-        hosts = slurm.granted_hosts(job)
+        hosts = _heterogeneous_hosts(job) if _number("SLURM_HET_SIZE") > 1 else _granted(job)
     except Refused:
         return _slurm_hosts_from_variables(job)
     if not hosts:
         raise PwflowError(f"SLURM_JOB_ID names job {job}, which is over; unset it, or say what to use with -j")
+    return hosts
+
+
+def _granted(job: str, suffix: str = "") -> list[HostSpec]:
+    hosts = slurm.granted_hosts(job)
+    if "SLURM_GPUS_PER_TASK" + suffix in os.environ:  # a step of one task would get only that many
+        return [spec._replace(step_options=(f"--gres=gpu:{spec.gpus}",)) if spec.gpus else spec for spec in hosts]
+    return hosts
+
+
+def _heterogeneous_hosts(job: str) -> list[HostSpec]:
+    """Each component is a job of its own, but srun reaches it through the first. Two may share a node."""
+    hosts, seen = [], Counter[str]()
+    leader = os.environ.get("SLURM_JOB_ID_HET_GROUP_0", job)
+    for group in range(_number("SLURM_HET_SIZE")):
+        suffix = f"_HET_GROUP_{group}"
+        for spec in _granted(os.environ.get("SLURM_JOB_ID" + suffix, job), suffix):
+            seen[spec.name] += 1
+            name = spec.name if seen[spec.name] == 1 else f"{spec.name}+{seen[spec.name]}"
+            hosts.append(
+                spec._replace(name=name, job=leader, step_options=(f"--het-group={group}", *spec.step_options))
+            )
     return hosts
 
 

@@ -1,4 +1,4 @@
-"""Real Slurm for each module, and a project that its unprivileged user runs on the login node."""
+"""Real Slurm for all these tests, and a project that its unprivileged user runs on the login node."""
 
 import pytest
 
@@ -30,7 +30,7 @@ class UserProject(Project):
         return wait_for(lambda: by_role(self._slurm.hosts.processes(host))["master"], f"pwflow on {host}")[0]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def slurm():
     with slurm_cluster() as slurm:
         yield slurm

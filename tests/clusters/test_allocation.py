@@ -54,6 +54,11 @@ def test_gpus_and_memory_for_each_cpu(project):
     assert "2 GPUs, and the most on node3 is 1" in project.run("two", within=job, status=2).err
 
 
+def test_gpus_that_were_asked_for_each_task_are_all_used(project):
+    project.workflow('task("default", [], "echo $CUDA_VISIBLE_DEVICES", gpus=2)')
+    assert project.run(within=("salloc", "-n2", "--gpus-per-task=1")).out == "0,1\n"
+
+
 def test_the_variables_serve_when_the_controller_does_not_answer(project):
     project.write("bin/scontrol", "#!/bin/sh\necho 'Unable to contact slurm controller' >&2; exit 1").chmod(0o755)
     job = ("salloc", "--quiet", "-N3", "-n10", "env", f"PATH={project / 'bin'}:{project.env['PATH']}")
@@ -165,8 +170,8 @@ def test_a_task_that_will_not_fit_is_not_started(project):
 
 
 def test_a_task_that_needs_a_fresh_job_is_left_to_the_next(project):
-    # Of a minute, this grace leaves 10 s, and the first task takes so much of that that the second no longer fits.
-    project.workflow('file("second", file("first", [], "sleep 5; touch {output}"), "touch {output}", time=5)')
-    run = project.run("--grace", "45", "second", within=("salloc", "-t", "1"), status=143)
+    # Of a minute, 55 s are for tasks, and the first takes so much of that that the second no longer fits.
+    project.workflow('file("second", file("first", [], "sleep 1; touch {output}"), "touch {output}", time=54)')
+    run = project.run("--grace", "0", "second", within=("salloc", "-t", "1"), status=143)
     assert "submit it again" in run.err and "failed" not in run.err and "second" not in run.started
-    assert "second" in project.run("second", within=("salloc", "-t", "1")).ran
+    assert "second" in project.run("second", within=("salloc", "-t", "10")).ran

@@ -14,9 +14,10 @@ def test_the_job_script_and_the_pool(project, slurm):
     account.hand_over(project.path)
     path = f"PATH={Path(PWFLOW).parent}:{project.env['PATH']}"
     # One minute is less than pwflow needs to leave in with this grace, so the first job only submits the second.
-    slurm.run("env", path, "sbatch", "-t1", "job.sh", "--grace=100", "pieces=10", cwd=project.path)
+    job = slurm.run("env", path, "sbatch", "--parsable", "-t1", "job.sh", "--grace=100", "pieces=10", cwd=project.path)
     project.await_file("primes.txt", "78498\n")
     slurm.await_no_jobs()
-    assert "reaches its time limit" in project.read("slurm-1.out") and "11 tasks done" in project.read("slurm-2.out")
+    assert "reaches its time limit" in project.read(f"slurm-{job}.out")
+    assert "11 tasks done" in project.read(f"slurm-{int(job) + 1}.out")
     assert len(project.run("-j", "pools.yml", "pieces=20").ran) == 11
     assert project.read("primes.txt") == "148933\n"

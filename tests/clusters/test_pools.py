@@ -100,18 +100,48 @@ def test_no_job_outlives_the_master(project, slurm, number):
     project.await_no_processes()
 
 
-def test_if_the_login_node_dies_running_jobs_end_by_themselves_and_the_next_run_cancels_the_rest(project, slurm):
-    run = start_with_a_job_running_and_one_queued(project, slurm)
-    [queued] = slurm.jobs("pending")
-    slurm.run("scontrol", "hold", queued)
+def kill_the_master_and_its_children(project, run):
     master = project.pwflow_on("head")
     master.suspend()
     send([*master.children(), master], signal.SIGKILL)
     run.wait(None)
-    wait_for(lambda: slurm.jobs() == [queued])
-    project.write("go")
-    project.run(*POOL)
-    assert not slurm.jobs("pending,running")
+
+
+def test_if_the_login_node_dies_a_running_job_cancels_the_queued_ones_and_ends(project, slurm):
+    run = start_with_a_job_running_and_one_queued(project, slurm)
+    [queued] = slurm.jobs("pending")
+    slurm.run("scontrol", "hold", queued)
+    kill_the_master_and_its_children(project, run)
+    slurm.await_no_jobs()
+    assert queued in slurm.jobs("cancelled")
+
+
+def test_with_none_running_the_next_run_cancels_them_and_a_master_cancels_for_its_dead_clerk(project, slurm):
+    project.write(
+        "hosts.yml", "slurm: {options: [--hold]}\nbatch: {submit: 'sbatch -H {script}', cancel: 'scancel {id}'}"
+    )
+    project.workflow(held(1))
+    run = project.start(*POOL)
+    left = wait_for(slurm.jobs)
+    kill_the_master_and_its_children(project, run)
+    assert slurm.jobs() == left
+    project.edit("slurm: {options: [--hold]}", "", "hosts.yml")
+    run = project.start(*POOL)
+    wait_for(lambda: run.events("job_submitted"))
+    assert len(slurm.jobs()) == 1 and slurm.jobs() != left
+    send([each for each in project.pwflow_on("head").children() if "clerk" in each.cmdline()[2]], signal.SIGKILL)
+    assert "the process that submits jobs has died" in run.wait(2).err
+    assert not slurm.jobs()
+
+
+def test_one_scancel_of_many_queued_jobs_is_one_failure(project, slurm):
+    project.write("hosts.yml", "slurm: {cores: 1, max_jobs: 5, options: [--hold]}")
+    project.workflow(held(5))
+    run = project.start(*POOL)
+    wait_for(lambda: len(run.events("job_submitted")) == 5)
+    slurm.run("scancel", *slurm.jobs())
+    wait_for(lambda: len(run.events("job_submitted")) == 6)
+    assert "given up" not in run.err
 
 
 def test_a_job_whose_submission_outlasts_the_master_is_cancelled_too(project, slurm):
@@ -138,9 +168,37 @@ def test_pre_emption_costs_no_retry_and_lets_a_task_save_its_work(project, slurm
     wait_for(lambda: len(begun(project)) == 4)
     project.write("go")
     run.wait()
-    assert len(slurm.jobs("preempted")) == 3
+    assert len(set(slurm.jobs("preempted")) & {event["job"] for event in run.events("job_submitted")}) == 3
     assert project.read("model").strip() == run.events("job_submitted")[0]["job"]
     assert "failed" not in run.err and not run.events("host_lost")
+
+
+def test_a_task_that_dies_just_before_its_worker_is_told_of_the_end_is_not_blamed(project):
+    project.write("hosts.yml", "slurm: {max_jobs: 1}")
+    # Like Slurm, this ends the task first, and then tells the worker. A bare `wait` hides that in its status.
+    project.write("end", "touch armed; kill $1; while test -e /proc/$1; do sleep 0.01; done; kill $2")
+    project.workflow("""
+        file("out", [], "if test -e armed; then touch out; else trap 'exit 0' TERM; "
+                        "env -i setsid sh end $$ $PPID >/dev/null 2>&1 & wait; fi")
+    """)
+    run = project.run(*POOL, "--retry", "0")
+    assert [event.get("evicted") for event in run.events("attempt_ended")] == [True, None]
+
+
+def test_a_job_held_for_a_multi_node_task_goes_back_if_it_blocks_the_other(project):
+    # Slurm puts the first job on node3, where it fits best, and only node3 has GPUs.
+    project.write(
+        "hosts.yml",
+        "slurm: [{name: cpu, cores: 2, max_jobs: 1, idle: 0.2}, {name: gpu, cores: 2, gpus: 1, max_jobs: 1}]",
+    )
+    project.workflow("""
+        task("early", [], "echo $PWFLOW_HOST")
+        file("both", [], "echo $PWFLOW_HOST $CUDA_VISIBLE_DEVICES > {output}",
+             nodes=2, first={"gpus": 1}, after="early")
+    """)
+    run = project.run(*POOL, "both")
+    assert run.out == "node3\n" and "keeping the other hosts of a multi-node task in the queue" in run.err
+    assert project.read("both") == "node3 0\n"
 
 
 def test_time_limits(project, slurm):

@@ -10,33 +10,27 @@ import pytest
 from tests.project import Project
 from tests.testbed import account
 from tests.testbed.needs import need
-from tests.testbed.slurm import slurm_cluster
 from tests.testbed.waiting import wait_for
 
 NODES = ("node1", "node2", "node3")
 SYSTEM_PYTHON = "/usr/bin/python3"
 
 
-@pytest.fixture(scope="module")
-def slurm():
-    need("mpirun", apt="openmpi-bin")
-    with slurm_cluster() as slurm:
-        yield slurm
-
-
 @pytest.fixture
 def hosts(slurm):
+    need("mpirun", apt="openmpi-bin")
     return slurm.hosts
 
 
 @pytest.fixture
-def project(hosts):
+def project(hosts, slurm):
     folder = hosts.user_folder()
     project = Project(folder / "a project: mine", folder / "scratch")
     project.env["OMPI_MCA_mpi_yield_when_idle"] = "1"  # six ranks may have to share two cores
     hosts.write_hosts(project.path, [f"{node} 2" for node in NODES])
     yield project
     project.close()
+    slurm.clear()
 
 
 def start(project, hosts, *args):
@@ -76,6 +70,27 @@ def test_the_example_runs_in_a_slurm_allocation(project, slurm):
     project.run(*arguments, prefix=[*slurm.prefix(), "salloc", "-N3", "--ntasks-per-node=2"])
     assert project.read("pi.txt") == "pi is 3.141592654, from 6 ranks on node1, node2, node3\n"
     slurm.await_no_jobs()
+
+
+def test_a_heterogeneous_job_is_used_whole(project, slurm):
+    project.workflow('task("default", [], "{mpirun} hostname | sort", nodes=3, first={"cores": 2, "allow": "node2"})')
+    account.hand_over(project.path.parent)
+    job = "salloc -w node1 : -c2 -w node2 : -w node3".split()
+    assert project.run("--retry", "0", prefix=[*slurm.prefix(), *job]).out.split() == "node1 node2 node2 node3".split()
+
+
+@pytest.mark.parametrize(
+    "pool", ["slurm: {cores: 2, nodes: 2}", "batch: {submit: 'sbatch -c4 {script}', cancel: 'scancel {id}', cores: 2}"]
+)
+def test_in_a_pool_mpirun_has_the_places_of_its_task_whether_on_two_hosts_or_one(project, slurm, pool):
+    project.write("hosts.yml", pool)
+    project.workflow("""
+        file("two", [], "{mpirun} hostname | sort | uniq -c > {output}", nodes=2, cores=2)
+        task("default", [file(f"one{n}", "two", "mpirun hostname | uniq -c > {output}", cores=n) for n in (1, 2)])
+    """)
+    account.hand_over(project.path.parent)
+    project.run("-j", "hosts.yml", "--retry", "0", prefix=slurm.prefix())
+    assert [project.read(name).split()[::2] for name in ("two", "one1", "one2")] == [["2", "2"], ["1"], ["2"]]
 
 
 def test_ranks_have_the_tasks_environment_and_only_its_share_of_the_hosts(project, hosts):
@@ -130,7 +145,7 @@ def test_no_rank_outlives_a_killed_master(project, hosts, stubborn):
     master.kill()
     wait_for(lambda: not any(ranks(hosts, node) for node in NODES), "the ranks to end")
     project.await_no_processes()
-    shutil.rmtree(Path(hostfile).parent, ignore_errors=True)
+    assert not Path(hostfile).parent.exists()
 
 
 def test_a_member_that_is_cut_off_pauses_its_ranks_and_the_group_starts_anew(project, hosts):

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from pwflow.remote.worker import Worker
 
 _STRAGGLER_PATIENCE = 2.0
-_NOTICE_DELAY = 0.2
 
 
 class Execution:
@@ -81,9 +80,6 @@ class Execution:
             meter.follow(self.group)
             while self._exit is None:
                 yield
-            if self._exit["status"] and worker.job and not self.stopped_for:
-                # A scheduler that ends the job may have signalled the task first.
-                yield from self._pace.sleep(_NOTICE_DELAY)
             self._note_exit(self._exit)
             if self._exit["status"] or self.stopped_for:
                 if runner:

@@ -109,7 +109,9 @@ class Progress:
             self._unfinished.discard(event["task"])
         elif event.get("evicted"):
             then = ", and will start again" * event["again"]
-            self._say_unless_common("evicted", f"{name} was cut short as {event.get('member', event['host'])} left{then}")
+            self._say_unless_common(
+                "evicted", f"{name} was cut short as {event.get('member', event['host'])} left{then}"
+            )
         elif event["cause"] not in ("lost", "cancelled"):
             from pwflow.views.failures import cause_of, failed_on
 

@@ -74,7 +74,7 @@ Hosts:
                            how long a host may take to answer at first ({connect_timeout:g}s)
       --launches N         SSH logins in progress at once ({launches})
       --file-wait TIME     for an input made on another host to appear ({file_wait:g}s)
-      --clear-mounts       unmount the Gfarm mounts that a crash left on the hosts
+      --clear-mounts       unmount the Gfarm mounts that a crash left behind
       --pass-env NAMES     give tasks only these variables, as in 'PATH,OMP_*'
       --launcher HOW       start workers by ssh, srun or mpirun (srun in Slurm)
       --listen             let workers join, and write .pwflow/ticket for them

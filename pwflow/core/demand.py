@@ -4,24 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import ceil
-from typing import NamedTuple
 
 from pwflow.core.host import UP, Host, Prospect
 from pwflow.core.run import WORKING, Run
 from pwflow.graph.resources import Request
 
 
-class Demand(NamedTuple):
-    tasks: int = 0
-    """Those that are ready, have no place, and would fit."""
-    hosts: int = 0
-    """How many more hosts would run them all at once."""
-    together: int = 0
-    """The most hosts that one of them needs."""
-
-
-def demand(run: Run, prospect: Prospect, unless: Sequence[Prospect]) -> Demand:
-    tasks, hosts, together = 0, 0.0, 0
+def demand(run: Run, prospect: Prospect, unless: Sequence[Prospect]) -> int:
+    """How many more hosts would run at once all the ready tasks that have no place, and would fit."""
+    hosts = 0.0
     for line in run.placement.ready.all_lines() if run.state == WORKING else ():
         request = line.request
         shares = [request.share(0), request.share(1)] if request.nodes > 1 else [request]
@@ -33,8 +24,6 @@ def demand(run: Run, prospect: Prospect, unless: Sequence[Prospect]) -> Demand:
         waiting = run.placement.chooser.places(line) if fitting else 0
         if not waiting:
             continue
-        tasks += waiting
-        together = max(together, request.nodes)
         if request.nodes == 1:
             hosts += waiting / _places(prospect, request)
             continue
@@ -42,7 +31,7 @@ def demand(run: Run, prospect: Prospect, unless: Sequence[Prospect]) -> Demand:
         members = sum(request.nodes - 1 if rank else 1 for rank in (0, 1) if not prospect.lacks(shares[rank]))
         idle = sum(host.state == UP and not host.attempts for host in run.pool.able(fitting[-1]))
         hosts += max(1, members * ceil(waiting / _places(prospect, fitting[-1])) - idle)
-    return Demand(tasks, max(ceil(hosts - 1e-9), 1), together) if tasks else Demand()
+    return max(ceil(hosts - 1e-9), 1) if hosts else 0
 
 
 def _places(prospect: Prospect, request: Request) -> int:

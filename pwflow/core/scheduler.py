@@ -7,7 +7,7 @@ from math import inf
 from typing import Any
 
 from pwflow.core import messages as m
-from pwflow.core.demand import Demand, demand, idle_hosts
+from pwflow.core.demand import demand, idle_hosts
 from pwflow.core.host import Host, Prospect
 from pwflow.core.membership import Membership
 from pwflow.core.policy import Policy
@@ -70,7 +70,7 @@ class Scheduler(Run):
             earliest = min(earliest, self.fences.earliest, self.appeals.earliest, hesitant.earliest)
         return earliest if earliest < inf and self.state != OVER else None
 
-    def demand(self, prospect: Prospect, unless: Sequence[Prospect] = ()) -> Demand:
+    def demand(self, prospect: Prospect, unless: Sequence[Prospect] = ()) -> int:
         """Tasks that fit one of `unless` are left to that."""
         return demand(self, prospect, unless)
 

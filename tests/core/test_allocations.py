@@ -28,10 +28,10 @@ def test_work_waits_for_a_pool_and_tells_how_many_hosts_it_would_fill():
     run.tasks("heavy", 2, request=asks(mem=6 * GB))
     run.task("wide", request=asks(8))
     run.start()
-    assert run.core.demand(small) == (11, 5, 1)
-    assert run.core.demand(large, unless=[small]) == (1, 1, 1)
+    assert run.core.demand(small) == 5
+    assert run.core.demand(large, unless=[small]) == 1
     run.allocate(large, cores=32)
-    assert (len(run.running), run.core.demand(small).tasks, run.failed) == (12, 0, [])
+    assert (len(run.running), run.core.demand(small), run.failed) == (12, 0, [])
 
 
 def test_the_run_gives_up_once_the_last_prospect_has_gone():

@@ -42,7 +42,7 @@ class Allocator:
                 run.post(m.Drain(host))
         taken = [*self._queued, *(worker.machine for worker in run.fleet.workers.values())]
         free = [machine for machine in self._pool if machine not in taken and machine.down_until <= world.now]
-        wanted = run.core.demand(self._prospect).hosts - len(self._queued) if self._prospect else 0
+        wanted = run.core.demand(self._prospect) - len(self._queued) if self._prospect else 0
         for machine in free[: max(0, wanted)]:
             self._queued.append(machine)
             world.within(world.random.choice((0.1, 3.0)), self._grant, machine)

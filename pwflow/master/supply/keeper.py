@@ -62,7 +62,7 @@ class Keeper:
             preferred = [other.prospect for other in earlier if pool.spec.shape.gpus != 0 or not other.is_full]
             demand = supply.core.demand(pool.prospect, preferred)
             can_submit = self.has_ticket or pool.spec.kind == "slurm"
-            pool.adjust(demand.hosts * can_submit)
+            pool.adjust(demand * can_submit)
             pool.give_back(idle, is_any_queued)
         self._watch.look_if_due()
         supply.loop.call_later(_INTERVAL, self._adjust)

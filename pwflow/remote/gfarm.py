@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 _MOUNTING_TIME = 45
+_PREFIX = "pwflow-gfarm-"
 # Lazily, since a task that was just killed may not have let go yet. Only `rmdir` follows: nothing in Gfarm can be lost.
 _UNMOUNT = 'fusermount -u -z "$files" || fusermount3 -u -z "$files"; rmdir "$files"'
 
@@ -25,7 +26,7 @@ def reach(workdir: str, inside: str, environment: dict[str, str]) -> str:
 
     from pwflow.remote.tenancy import Tenancy
 
-    mounts = Tenancy(_parent(), "gfarm", _UNMOUNT)
+    mounts = Tenancy(_parent(), _PREFIX, _UNMOUNT)
     mounts.clear_abandoned()
     point = mounts.move_in()
     try:
@@ -48,7 +49,7 @@ def clear_mounts() -> tuple[list[str], list[str]]:
 
     cleared: list[str] = []
     stuck: list[str] = []
-    for folder, process in Tenancy(_parent(), "gfarm", _UNMOUNT).clear_abandoned().items():
+    for folder, process in Tenancy(_parent(), _PREFIX, _UNMOUNT).clear_abandoned().items():
         process.wait()
         (stuck if os.path.lexists(folder) else cleared).append(os.path.join(folder, INSIDE))
     return cleared, stuck

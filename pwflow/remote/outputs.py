@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
     from pwflow.remote.protocol import Message
 
+OUTSIDE = ".pwflow/outside"
+"""Where a work folder mirrors what lies outside the project."""
+
 
 class OutputError(Exception):
     """The outputs are not as the task declared them."""
@@ -98,6 +101,8 @@ class Outputs:
                     raise OutputError(f"it made a directory of {path}; an output that is one must end in '/'")
             elif declared != path or not os.path.exists(written):
                 what = "a link to nothing" if os.path.islink(written) else "missing"
+                if path.startswith(OUTSIDE + "/"):
+                    what += "; with staged storage, write {output} for a path outside the project"
                 raise OutputError(f"it ended with status 0, but its output {declared} is {what}")
 
     def accept(self) -> Message:

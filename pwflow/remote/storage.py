@@ -90,7 +90,8 @@ def _make_work_folder(parent: str | None) -> str:
     from pwflow.remote.tenancy import LOCK, Tenancy
 
     parent = os.path.expanduser(parent or os.environ.get("TMPDIR") or "/var/tmp")
-    folders = Tenancy(parent, "work", _REMOVE.format(lock=LOCK))
+    # With this name, `glob` and directory inputs skip it, should `parent` be in the project.
+    folders = Tenancy(parent, ".pwflow-work-", _REMOVE.format(lock=LOCK))
     try:
         folders.clear_abandoned()
         return folders.move_in()

@@ -27,9 +27,9 @@ files="$1/{inside}"
 class Tenancy:
     """`clear` is shell code that gets rid of the folder `$files`, which lies in `$1` beside the lock."""
 
-    def __init__(self, parent: str, kind: str, clear: str) -> None:
+    def __init__(self, parent: str, prefix: str, clear: str) -> None:
         self._parent = os.path.abspath(parent)
-        self._prefix = f"pwflow-{kind}-"
+        self._prefix = prefix
         self._script = _SCRIPT.format(inside=INSIDE, lock=LOCK, clear=clear)
 
     def move_in(self) -> str:

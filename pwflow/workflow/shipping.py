@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 from pwflow.graph.frontend import Cargo
 from pwflow.graph.paths import key_of
+from pwflow.remote.outputs import OUTSIDE
 from pwflow.workflow.planning.task import Task
 from pwflow.workflow.study import Study
 
 if TYPE_CHECKING:
     from pwflow.workflow.python.fingerprint import Fingerprinter
 
-_OUTSIDE = ".pwflow/outside"
 _is_every_hosts_own = re.compile(r"/(dev/(?!shm/)|proc/|sys/)").match
 _MODULE = "the module "
 
@@ -33,7 +33,7 @@ class Shipping:
     def name_on_hosts(self, key: str) -> str:
         if not (key + "/").startswith(("/", "../")) or _is_every_hosts_own(key):
             return key
-        return _OUTSIDE + os.path.normpath(os.path.join(self._plan.root, key))
+        return OUTSIDE + os.path.normpath(os.path.join(self._plan.root, key))
 
     def respell(self, paths: tuple[str, ...]) -> tuple[str, ...]:
         """Paths as the user wrote them, for a command on a host."""

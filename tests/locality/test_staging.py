@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.project import PWFLOW
 from tests.testbed.needs import need
 from tests.testbed.waiting import wait_for
 
@@ -198,6 +199,19 @@ def test_the_next_input_is_sent_while_a_task_computes(apart):
     wait_for(lambda: len(list(apart.on("node1").glob("*/files/in/?"))) == 2, "a second input")
     apart.signal("go")
     assert len(run.wait().ran) == 4
+
+
+def test_a_worker_that_joins_needs_only_the_ticket(apart, metis):
+    apart.write("in", "1")
+    apart.workflow('file("a", "in", "(cat in; hostname) > a")')
+    (apart.scratch / "hosts.yml").write_text("hosts: []\nstorage: staged")
+    run = apart.start("--listen", "--partition")
+    wait_for((apart / ".pwflow/ticket").exists, "the ticket")
+    ticket = shutil.copy(apart / ".pwflow/ticket", apart.scratch)
+    apart.hosts.run("node1", "env", f"TMPDIR={apart.workdir}", PWFLOW, "--join", ticket, "-j1")
+    assert "no host is known before the run starts" in run.wait().err
+    assert apart.read("a") == "1node1\n"
+    wait_for(lambda: apart.on("node1").exists() and not apart.leftovers(), "the work folder to go")
 
 
 def test_a_makefile_is_refused(apart):

@@ -123,12 +123,12 @@ def test_a_slow_link_delays_neither_heartbeats_nor_other_tasks(apart_to_harm):
 
 def test_large_files_pass_in_bounded_memory(apart):
     apart.workflow(REPORT_PEAK + (
-        'file("t", [], "head -c 120M /dev/zero > t", temp=True, allow="node1")\n'
-        'file("worker", "t", "test $(wc -c < t) = 125829120; cat /proc/$PPID/status > worker", allow="node2")\n'
+        'file("t", [], "head -c 64M /dev/zero > t", temp=True, allow="node1")\n'
+        'file("worker", "t", "test $(wc -c < t) = 67108864; cat /proc/$PPID/status > worker", allow="node2")\n'
         'task("default", "worker")'
     ))  # fmt: skip
     apart.run()
-    assert max(peak_mib(apart), peak_mib(apart, "worker")) < 80
+    assert max(peak_mib(apart), peak_mib(apart, "worker")) < 60
 
 
 def test_a_full_disk_on_a_host_fails_only_the_task_that_does_not_fit(apart_to_harm):
@@ -177,6 +177,7 @@ def test_a_drained_host_hands_over_its_files(apart):
     assert (run.wait().ran, apart.files()) == (["gate", "out", "t"], ["gate", "out"])
 
 
+FOLDER = [0, "directory", "", 0o755, 1, 0]
 BAD_WORKER = """
 import base64
 sys.path.insert(0, {root!r})
@@ -192,18 +193,19 @@ send("piece", id=request["id"], data=base64.b64encode(stream).decode(), last=Tru
 
 
 @pytest.mark.parametrize(
-    ("entry", "cause"),
+    ("headers", "cause"),
     [
-        ([1, "file", "../../../../mine", 0o644, 1, 0], "which no file in a directory can have"),
-        ([0, "file", "mine", 0o644, 1, 0], "a file that was not asked for"),
-        ([1, "file", "x", 0o644, 1, 10**12], "larger than expected"),
+        ([FOLDER, [1, "file", "../../../../mine", 0o644, 1, 0]], "which no file in a directory can have"),
+        ([FOLDER, [0, "file", "mine", 0o644, 1, 0]], "a file that was not asked for"),
+        ([FOLDER, [1, "file", "x", 0o644, 1, 10**12]], "larger than expected"),
+        ([[0, "file", "", 0o644, 1, 0]], "something other than what the task had made"),
     ],
-    ids=["a name that climbs", "one file more", "more bytes than its result has"],
+    ids=["a name that climbs", "one file more", "more bytes than its result has", "fewer"],
 )
-def test_a_worker_cannot_make_the_master_write_beside_an_output(project, ssh_hosts, entry, cause):
+def test_the_master_takes_from_a_worker_only_what_its_result_declared(project, ssh_hosts, headers, cause):
     root = Path(__file__).parents[2]
     script = project.scratch / "script"
-    script.write_text(BAD_WORKER.format(root=str(root), headers=[[0, "directory", "", 0o755, 1, 0], entry]))
+    script.write_text(BAD_WORKER.format(root=str(root), headers=headers))
     project.write("mine", "the user's")
     project.workflow('file("d/", [], "true")')
     stand_in = shlex.join([sys.executable, str(root / "tests/scenarios/stand_in.py"), str(script)])

@@ -69,23 +69,38 @@ def test_links_and_absolute_paths_lead_to_none_of_a_hosts_own_files(apart):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
         Path(memory, "in").touch()
         apart.workflow(f"""
-            task("default", ["all", "names", "through"])
-            file("all", "data/", "cat data/*/x > all; touch ../litter; ln -s {apart.outside}/batch side")
+            task("default", ["all", "names", "through", "../litter"])
+            file("../litter", [], "touch ../litter")
+            file("all", "data/", "cat data/*/x > all; ln -s {apart.outside}/batch side")
             file("names", "{memory}/in", "echo {{input}} > names")
             file("through", "side/x", "cp side/x through", after="all")
         """)
         run = apart.run("-k", status=2)
     assert (apart.read("all"), apart.read("names")) == ("master's\n", f".pwflow/outside{memory}/in\n")
     assert "side/x cannot be stored on node1: a link leads out of the work folder" in run.err
+    assert "write {output} for a path outside the project" in run.err
     assert [path.read_text() for path in theirs.iterdir()] == ["host's\n"]
     assert apart.leftovers() == []
+
+
+def test_a_work_folder_inside_the_project_is_hidden_from_it(project, ssh_hosts):
+    project.write("in")
+    project.workflow("""
+        task("default", "found")
+        file("a", "in", "cp in a")
+        file("found", later("a", lambda: glob("**/in")), "echo {input} > found")
+    """)
+    hosts = ssh_hosts.write_hosts(project.scratch, ["node1"], workdir=project.path)
+    hosts.write_text(hosts.read_text() + "storage: staged\n")
+    project.run("-j", hosts)
+    assert (project.read("found"), project.files()) == ("in\n", ["a", "found", "in"])
 
 
 def test_a_workdir_that_hosts_share_and_that_holds_other_files(apart):
     """sshfs, like many network file systems, shows no host another's locks. A task has mounted data in its folder."""
     sshfs = need("sshfs")
     workdir = apart.scratch / "work"
-    mine = [workdir / "notes", workdir / "pwflow-work-mine/files/notes", apart.scratch / "mounted/notes"]
+    mine = [workdir / "notes", workdir / ".pwflow-work-mine/files/notes", apart.scratch / "mounted/notes"]
     for path in mine:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()

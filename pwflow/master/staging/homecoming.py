@@ -45,6 +45,7 @@ class Homecoming:
         """Raises OSError."""
         self._transfers = transfers
         self._paths = [file.path for file in files]
+        self._stamps = stamps
         self._spools = [_spool_for(path) for path in self._paths]
         reading = {
             "paths": [file.name for file in files],
@@ -65,6 +66,9 @@ class Homecoming:
 
     def publish(self, replace: bool = False) -> None:
         """Raises OSError. What has appeared at a path meanwhile is set aside, unless `replace`."""
+        for spool, made in zip(self._spools, self._stamps or (), strict=False):
+            if made and not (os.path.isdir(spool) or (os.path.isfile(spool) and os.path.getsize(spool) == made[0])):
+                raise OSError("its host sent something other than what the task had made")
         for spool, path in zip(self._spools, self._paths, strict=True):
             if os.path.lexists(spool):
                 copy = os.path.lexists(path) and set_aside(path)

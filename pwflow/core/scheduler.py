@@ -131,6 +131,9 @@ class Scheduler(Run):
             self.fences.put_up(node, *fence)
         elif node.deps and (absent := self.graph.absent_inputs(node)):
             self.graph.fetch(node, absent)
+            if node.avoid:  # a host that waits for this retry may be the only one that can remake its inputs
+                self.blame.given_up(node)
+                self.placement.reconsider()
         else:
             if seconds is not None:
                 revise_rank(node, seconds)

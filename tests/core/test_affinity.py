@@ -2,7 +2,7 @@
 
 from pwflow.core import messages as m
 from pwflow.core.scheduler import OVER, WORKING
-from tests.core.driver import GB, Driver
+from tests.core.driver import GB, Driver, asks
 
 
 def lying_on(run, hosts, **traits):
@@ -86,6 +86,20 @@ def test_a_lost_file_is_made_again_with_the_temps_that_it_needs_before_its_reade
     run.feed(m.FilesLost([made]))
     run.run()
     assert run.order == ["temp", "made", "busy", "temp", "made", "reader"]
+
+
+def test_a_host_on_probation_remakes_the_input_that_the_deciding_retry_waits_for():
+    run = Driver(1, 1, retries=1, host_failures=0)
+    made = run.task("made", request=asks(allow=("h0",)))
+    run.near[run.task("reader", made)] = {0: 100}
+    run.start()
+    run.end("made")
+    run.end("reader", "failed")
+    assert run.hosts[0].on_probation
+    run.feed(m.FilesLost([made]))
+    run.end("reader", "unfed")
+    run.run()
+    assert run.order == ["made", "reader", "reader", "made", "reader"]
 
 
 def test_a_loss_after_the_end_reopens_the_run_but_not_for_ever():

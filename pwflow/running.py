@@ -81,6 +81,7 @@ class Run:
     def build(self, plan: Plan, forcing: Forcing) -> Result:
         """Call with the plan just made: the sources were stamped then."""
         patience = None
+        self.planning.stage("taking the folder's lock and reading the journal")
         try:
             with StateFolder(self._settings.heartbeat, lambda text: self._console.say("pwflow: " + text)) as folder:
                 self._log = folder.open_log(self._settings.keep_runs)

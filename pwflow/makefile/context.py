@@ -54,8 +54,6 @@ class Context:
         options.print_directory &= not options.no_print_directory
         if options.print_directory:
             self.voice.directory = from_system(os.getcwd())
-        elif not self.voice.has_entered:
-            self.voice.directory = None
 
     def join_jobserver(self, options: Options, has_own_jobs: bool) -> None:
         """`has_own_jobs`: the command line has a -j."""

@@ -267,3 +267,23 @@ def test_a_job_whose_worker_dies_is_replaced(project, slurm):
     project.write("go")
     run.wait()
     assert first in slurm.jobs("cancelled") and project.read("0.out").split()[2] != first
+
+
+def test_python_actions_and_a_growing_graph_run_in_a_pool(project, slurm):
+    project.write("hosts.yml", "slurm: {cores: 2, max_jobs: 1}")
+    project.workflow(
+        """
+        import os
+
+        @rule("{name}.job")
+        def note_job(t):
+            with open(t.output, "w") as out:
+                out.write(os.environ["SLURM_JOB_ID"])
+
+        file("names", [], "echo a b > {output}")
+        jobs = later("names", lambda: [f"{name}.job" for name in open("names").read().split()])
+        file("all", jobs, "cat {input} > {output}")
+        """
+    )
+    [job] = project.run(*POOL, "all").events("job_submitted")
+    assert project.read("all") == job["job"] * 2

@@ -18,7 +18,7 @@ from pwflow.errors import PwflowError
 from pwflow.hosts.spec import Cluster
 from pwflow.master.master import Master
 from pwflow.settings import Settings
-from pwflow.store.folder import StateFolder
+from pwflow.store.folder import StateFolder, hide_from_git
 from pwflow.views.console import Console
 from pwflow.views.failures import cause_of
 from pwflow.views.progress import Progress
@@ -37,6 +37,7 @@ def serve(cluster: Cluster, settings: Settings, goals: list[str], door: int) -> 
     console = Console()
     try:
         with StateFolder(settings.heartbeat, lambda text: console.say("pwflow: " + text)) as folder:
+            hide_from_git()
             Dispatcher(cluster, settings._replace(on_failure="continue"), folder, console).run(goals, door)
     except PwflowError as error:
         console.say(f"pwflow: {error}")

@@ -6,6 +6,7 @@ import json
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from pwflow.errors import PwflowError
 from pwflow.remote.protocol import LOST_BEATS, to_json
@@ -23,6 +24,12 @@ _JOURNAL = os.path.join(FOLDER, "journal")
 def read_records() -> Records:
     """For looking: it takes no lock, and writes nothing."""
     return Records(Journal(_JOURNAL))
+
+
+def hide_from_git() -> None:
+    """A project with a Makefile does not expect this folder, and its recipes may ask git whether the tree is clean."""
+    with suppress(OSError), open(os.path.join(FOLDER, ".gitignore"), "x") as file:
+        file.write("*\n")
 
 
 def new_run_id() -> str:

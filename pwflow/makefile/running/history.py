@@ -39,7 +39,7 @@ class History:
         self._held: list[dict[str, Any]] = []
 
     def _open(self) -> None:
-        from pwflow.store.folder import FOLDER, new_run_id
+        from pwflow.store.folder import FOLDER, hide_from_git, new_run_id
         from pwflow.store.lock import machine_id
         from pwflow.store.runlog import RunLog
 
@@ -47,6 +47,7 @@ class History:
         try:
             if os.stat(".").st_uid == os.geteuid():  # `sudo make install` is to leave nothing of root's
                 self._log = RunLog(FOLDER, new_run_id(), self._keep_runs)
+                hide_from_git()
         except OSError:
             return
         owner = {"pid": os.getpid(), "machine": machine_id(), "arguments": sys.argv[1:]}

@@ -66,7 +66,8 @@ def test_every_stored_event_and_field_is_documented(sample):
 
 def test_a_restored_project_has_nothing_to_do_and_its_dead_lock_is_taken_over(restored):
     run = restored.run()
-    assert (run.started, run.err) == ([], "pwflow: nothing to do\n")
+    said = [line for line in run.err.splitlines() if "to see whether it is alive" not in line]  # of another machine
+    assert (run.started, said) == ([], ["pwflow: nothing to do"])
     assert not list(restored.path.glob(".pwflow/lock.*"))
 
 

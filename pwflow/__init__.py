@@ -1,6 +1,6 @@
 """Make for clusters. These are all the public names; every module under this package is private."""
 
-__version__ = "0.1.0"
+from pwflow.version import __version__ as __version__
 
 _HOMES = {
     "errors": ("PwflowError",),

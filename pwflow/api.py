@@ -111,7 +111,7 @@ class Workflow:
         try:
             with self._active():
                 plan = self._plan(targets)
-                return run.build(plan, Forcing(plan))
+                return run.build(plan, Forcing(plan), self._parameters.values)
         finally:
             self._registry = declared
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import gc
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.errors import Interrupted, Place, PwflowError, show_place
 from pwflow.hosts.choice import cluster_for
@@ -18,9 +18,14 @@ from pwflow.views.console import Console
 from pwflow.views.planning import Planning
 from pwflow.views.progress import Progress
 from pwflow.workflow.planning.plan import Plan
+from pwflow.workflow.planning.task import DORMANT, FILE, FRESH
 from pwflow.workflow.reruns.forcing import Forcing
 from pwflow.workflow.reruns.recipes import Warn
 from pwflow.workflow.study import Study
+
+if TYPE_CHECKING:
+    from pwflow.archiving.archivist import Archivist
+    from pwflow.master.master import Master
 
 
 class Result(NamedTuple):
@@ -77,16 +82,30 @@ class Run:
         self._progress = Progress(self._console, settings.silent, live=owns_process)
         self.planning = Planning(self._console, settings.silent or not owns_process)
         self._began = time.monotonic()
+        self._master: Master | None = None
+        self._archivist: Archivist | None = None
+        if settings.archive:
+            from pwflow.archiving import archivist
 
-    def build(self, plan: Plan, forcing: Forcing) -> Result:
+            self._archivist = archivist.Archivist(settings, self._say)
+        if settings.software_cache:
+            from pwflow.software.vault import open_vault
+
+            open_vault(settings.software_cache, "software_cache")  # a missing package is to be named before any work
+
+    def _say(self, text: str) -> None:
+        self._console.say("pwflow: " + text)
+
+    def build(self, plan: Plan, forcing: Forcing, parameters: Mapping[str, object]) -> Result:
         """Call with the plan just made: the sources were stamped then."""
         patience = None
         self.planning.stage("taking the folder's lock and reading the journal")
         try:
-            with StateFolder(self._settings.heartbeat, lambda text: self._console.say("pwflow: " + text)) as folder:
+            with StateFolder(self._settings.heartbeat, self._say) as folder:
                 self._log = folder.open_log(self._settings.keep_runs)
                 try:
-                    return self._build(plan, forcing, folder)
+                    with self._noted_for_archive(plan, parameters, folder.run):
+                        return self._build(plan, forcing, folder)
                 finally:
                     self._log.close()
         except KeyboardInterrupt:
@@ -95,7 +114,26 @@ class Run:
         finally:
             self.planning.stop()
             self._progress.close()
+            if self._archivist:
+                self._archivist.store()
             self._console.close(patience)
+
+    @contextmanager
+    def _noted_for_archive(self, plan: Plan, parameters: Mapping[str, object], run: str) -> Iterator[None]:
+        if self._archivist is None:
+            yield
+            return
+        self._archivist.begin(run, plan, parameters)
+        outcome, error = "done", None
+        try:
+            yield
+        except BaseException as cause:
+            outcome, error = ("interrupted", None) if isinstance(cause, KeyboardInterrupt) else ("failed", cause)
+            raise
+        finally:
+            checked = set(self._master.finished_tasks()) if self._master else set()
+            done = (t for t in plan.tasks if t.role is FILE and (t.status in (FRESH, DORMANT) or t in checked))
+            self._archivist.end(outcome, plan, parameters, done, error)
 
     def _emit(self, event: str, **details: Any) -> None:
         details = {"event": event, "time": round(time.time(), 4), **details}
@@ -126,6 +164,7 @@ class Run:
         self._progress.start_display(folder.run)
         front = Build(study, folder, lambda text: self._emit("note", text=text))
         master = Master(front, self._cluster, self._settings, folder, self._console, self._emit, self._log.flush)
+        self._master = master
         master.run(study.unsettled, plan.targets)
         result = Result(tuple(master.attempts.ran), 0, tuple(master.failed), tuple(master.excused))
         signal, lost = master.interrupts.signal, master.core.graph.target_lost

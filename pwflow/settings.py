@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.errors import PwflowError, suggest
 from pwflow.units import parse_duration, parse_size
+
+if TYPE_CHECKING:
+    from pwflow.containers import ContainerRule
 
 
 class Settings(NamedTuple):
@@ -34,6 +37,14 @@ class Settings(NamedTuple):
     limit: tuple[tuple[str, int], ...] = ()
     hash_limit: int = 1 << 20
     pass_env: tuple[str, ...] | None = None
+    software: str | None = None
+    software_dir: str | None = None
+    software_cache: str | None = None
+    container_engine: str | None = None
+    container_rules: tuple[ContainerRule, ...] = ()
+    archive: str | None = None
+    archive_outputs: tuple[str, ...] = ()
+    trial: str | None = None
     ask_over: float = 3600.0
     keep_runs: int = 20
     silent: bool = False
@@ -152,7 +163,30 @@ def _variable_names(value: object) -> tuple[str, ...]:
     return names
 
 
+def _on_hosts(value: object) -> str:
+    """Each host fills in its own home and variables."""
+    _path(value)
+    return str(value)
+
+
+def _container_rules(value: object) -> tuple[ContainerRule, ...]:
+    from pwflow.containers import read_rules
+
+    return read_rules(value)
+
+
+def _patterns(value: object) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(_path, value if isinstance(value, list | tuple) else [value])))
+
+
+def _trial(value: object) -> str:
+    if isinstance(value, bool) or not re.fullmatch(r"\w[\w.,+=-]{0,99}", str(value)):
+        raise ValueError(f"{value!r} cannot name a folder; use up to 100 letters, digits and . , + = - _")
+    return str(value)
+
+
 CHOICES = {
+    "container_engine": ("apptainer", "singularity", "podman", "docker"),
     "failed_target": ("rename", "delete", "leave"),
     "on_failure": ("wait", "kill", "continue"),
     "launcher": ("ssh", "srun", "mpirun"),
@@ -178,6 +212,13 @@ _CONVERTERS: dict[str, Callable[[object], object]] = {
     "limit": _limits,
     "hash_limit": parse_size,
     "pass_env": _variable_names,
+    "software": _path,
+    "software_dir": _on_hosts,
+    "software_cache": _path,
+    "container_rules": _container_rules,
+    "archive": _path,
+    "archive_outputs": _patterns,
+    "trial": _trial,
     "ask_over": parse_duration,
     "keep_runs": lambda value: whole_number(value, 1),
     "silent": switch,

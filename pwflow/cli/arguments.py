@@ -51,7 +51,7 @@ _MODES: tuple[str, ...] = (
     "clear_mounts",
     "show_config",
 )
-_MODES += (*LOOKING, "graph", "completion", "join", "drain")
+_MODES += (*LOOKING, "graph", "completion", "join", "drain", "build_software", "clean_software", "archive_pending")
 _PRESETS: dict[str, tuple[str, object]] = {
     "silent": ("silent", True),
     "no_silent": ("silent", False),
@@ -77,7 +77,7 @@ WITH_VALUE = {
     "fold",
     *_WITH_SUBJECT,
     *Settings._fields,
-} - _PRESETS.keys()
+} - {*_PRESETS, "container_rules"}
 _OTHER_SPELLINGS = {
     "file": "-f --makefile",
     "jobs": "-j",
@@ -215,7 +215,7 @@ def _mode(given: dict[str, str]) -> str:
         if mode in given:
             return mode
     modes = [name for name in given if name in _MODES]
-    if "dry_run" in given and modes not in (["clean"], ["touch"]):
+    if "dry_run" in given and modes not in (["clean"], ["touch"], ["clean_software"]):
         modes.append("dry_run")
     if len(modes) > 1:
         raise PwflowError(f"{given[modes[0]]} and {given[modes[1]]} cannot be used together")

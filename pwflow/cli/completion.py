@@ -34,7 +34,8 @@ _pwflow() {
 if [[ $funcstack[1] == _pwflow ]]; then _pwflow "$@"; else compdef _pwflow pwflow; fi
 """,
 }
-_PATHS = ("file", "jobs", "hosts", "directory", "what_if", "report", "export", "graph", "join")
+_PATHS: tuple[str, ...] = ("file", "jobs", "hosts", "directory", "what_if", "report", "export", "graph", "join")
+_PATHS += ("software", "software_dir", "software_cache", "archive", "archive_outputs")
 
 Targets = Callable[[Request], Iterable[str]]
 

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from pwflow.errors import PwflowError, show_place
 from pwflow.hosts.choice import describe, with_bare_jobs
 from pwflow.settings import Settings, convert_setting, make_settings
-from pwflow.units import parse_duration, parse_size, show_duration, show_size
+from pwflow.units import count, parse_duration, parse_size, show_duration, show_size
+
+if TYPE_CHECKING:
+    from pwflow.yamlfile import Node
 
 DEFAULT = "default"
 COMMAND_LINE = "command line"
@@ -22,6 +26,9 @@ _UNSET = {
     "launcher": "(ssh)",
     "listen_on": "(every address, a free port)",
     "pass_env": "(all)",
+    "software_dir": "(.pwflow/software)",
+    "container_engine": "(the first that a host has)",
+    **dict.fromkeys(("software", "software_cache", "archive", "trial"), "(none)"),
 }
 
 
@@ -60,13 +67,26 @@ def _read_file() -> tuple[dict[str, object], dict[str, str]]:
         if key == "hosts" and not isinstance(node.value, str):
             raise node.error("hosts: give the path of a hosts file here, and list the hosts in that file")
         try:
-            name, value = convert_setting(key, node.plain())
+            name, value = convert_setting(key, _read_rules(node) if key == "container_rules" else node.plain())
         except ValueError as error:
             raise node.error(f"{key}: {error}") from None
         if name in ("jobs", "hosts") and (other := origins.get("jobs") or origins.get("hosts")):
             raise node.error(f"give 'jobs' or 'hosts', not both; the other is at {other}")
         values[name], origins[name] = value, show_place(node.place)
     return values, origins
+
+
+def _read_rules(node: Node) -> object:
+    """One by one, so that a mistake has its rule's line."""
+    from pwflow.containers import read_rule
+
+    rules = []
+    for number, item in enumerate(node.value if isinstance(node.value, list) else (), 1):
+        try:
+            rules.append(read_rule(item.plain(), number))
+        except ValueError as error:
+            raise item.error(f"container_rules: {error}") from None
+    return rules or node.plain()
 
 
 def show_config(settings: Settings, origins: Mapping[str, str]) -> str:
@@ -82,6 +102,12 @@ def show_config(settings: Settings, origins: Mapping[str, str]) -> str:
 def _show(name: str, value: object) -> str:
     if value is None:
         return _UNSET[name]
+    if name == "container_rules" and isinstance(value, tuple) and value:
+        return count(len(value), "rule")
+    if name in ("software_cache", "archive"):
+        from pwflow.software.checkout import without_password
+
+        return without_password(str(value))
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, tuple):

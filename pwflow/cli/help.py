@@ -90,6 +90,20 @@ Scheduling:
       --partition          split the graph over the hosts first (needs METIS)
       --limit NAME=N       units of a resource that tasks claim with uses=
 
+Software and archives:
+      --software PATH      the environment of tasks that name none
+      --software-dir DIR   where hosts keep environments (.pwflow/software)
+      --software-cache URL keep built ones in this folder or bucket too
+      --container-engine NAME
+                           apptainer, singularity, podman or docker
+      --build-software     build environments and fetch images; run no task
+      --clean-software     remove those that the workflow does not name
+      --archive URL        store each run's log, report and parameters there
+      --archive-outputs GLOB
+                           and these outputs; it may be repeated
+      --trial NAME         file this run under NAME in the archive
+      --archive-pending    store the runs whose archiving failed
+
 Output:
   -s, --silent             do not print the tasks as they run
       --keep-runs N        run logs kept in .pwflow/ ({keep_runs})

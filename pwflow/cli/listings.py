@@ -97,6 +97,8 @@ def explain(study: Study, preview: Preview, names: list[str]) -> Iterator[str]:
                     causes += [dep] * (dep in reasons)
         verdict = reasons.get(target) or ("it needs tasks that would run" if causes else "it is up to date")
         yield f"{show_name(name)} ({show_place(target.place)}): {verdict}"
+        if target.has_action and study.recipes.may_have_outfit(target):
+            yield from ("  " + line for line in study.recipes.outfits.explain(target))
         yield from (f"  {show_name(cause.name)}: {reasons[cause]}" for cause in causes[:_MOST_CAUSES])
         if len(causes) > _MOST_CAUSES:
             yield f"  and {len(causes) - _MOST_CAUSES:,} more; -n lists them all"

@@ -10,12 +10,12 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from pwflow import __version__
 from pwflow.cli.arguments import Request
 from pwflow.cli.saving import ending_of, save
 from pwflow.errors import PwflowError
 from pwflow.store.runs import BAD_VALUE, LogReader, choose_run, first_event, list_runs
 from pwflow.units import count
+from pwflow.version import __version__
 from pwflow.views import footer
 from pwflow.views.history import History
 from pwflow.views.status import Status

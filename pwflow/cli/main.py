@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterable
 from typing import NoReturn
 
-from pwflow import __version__
 from pwflow.cli.arguments import LOOKING, Request, parse_arguments
 from pwflow.cli.language import is_for_make
 from pwflow.errors import PwflowError
+from pwflow.version import __version__
 
 _REFUSED = 2
 
@@ -92,6 +92,10 @@ def _dispatch(request: Request) -> int:
         lines, is_clear = clear_mounts(settings)
         print(*lines, sep="\n")
         return 0 if is_clear else _REFUSED
+    if request.mode == "archive_pending":
+        from pwflow.archiving.archivist import archive_pending
+
+        return 0 if archive_pending(settings, lambda text: print("pwflow: " + text, file=sys.stderr)) else _REFUSED
     if request.mode in ("check_hosts", "join", "drain"):
         from pwflow.cli import host_modes
 

@@ -24,6 +24,7 @@ from pwflow.settings import Settings, names_hosts_file
 
 _FAILED = 2
 _DEPENDS_ON_THE_LANGUAGE = ("run", "tasks", "prerequisites", "why", "graph", "clean", "show_config")
+_FOR_WORKFLOWFILES = ("software", "container_rules", "archive")
 
 
 def run_make(program: str, argv: list[str], elsewise: Callable[[Request], int]) -> int:
@@ -46,9 +47,14 @@ def run_make(program: str, argv: list[str], elsewise: Callable[[Request], int]) 
         except OSError as error:
             voice.report(Stop(f"{folder}: {error.strerror}"))
             return _FAILED
+    if request.mode in ("build_software", "clean_software"):
+        raise PwflowError(f"--{request.mode.replace('_', '-')} is for Workflowfiles")
     if request.mode not in _DEPENDS_ON_THE_LANGUAGE:
         return elsewise(request)
     settings, origins = load_settings(request.flags)
+    for key in _FOR_WORKFLOWFILES if request.mode == "run" and not (level or is_nested()) else ():
+        if getattr(settings, key):
+            raise PwflowError(f"the setting '{key}' ({origins[key]}) is for Workflowfiles")
     settings = _for_make(settings, origins, options, has_own_jobs, is_submake=bool(level))
     if request.mode == "show_config":
         print(_configuration(settings, origins, options, has_own_jobs), end="")

@@ -66,7 +66,7 @@ def _with_workflow(request: Request, settings: Settings, run: Run | None, planni
         _kept.extend((plan, run))
         if run:
             try:
-                run.build(plan, forcing)
+                run.build(plan, forcing, workflow._parameters.values)
             except RunFailed:
                 return 2  # the summary has named them
             return 0
@@ -99,6 +99,12 @@ def _look(request: Request, settings: Settings, study: Study, planning: Planning
     planning.stop()
     if request.mode == "question":
         return 1 if next(preview.steps(), None) else 0
+    if request.mode in ("build_software", "clean_software"):
+        from pwflow.cli.software_modes import build_software, clean_software
+
+        if request.mode == "build_software":
+            return build_software(study, _say)
+        return clean_software(study, request.dry, _say)
     if request.mode == "graph":
         from pwflow.cli.drawing import draw, workflow_vertices
 

@@ -81,7 +81,7 @@ class Job(Protocol):
         """The task's part of the worker's run message."""
 
     @property
-    def parcels(self) -> Sequence[dict[str, str]]:
+    def parcels(self) -> Sequence[dict[str, Any]]:
         """Messages that a worker must have had, once, before this order. Each has an `id`."""
 
     def show(self) -> str: ...

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -115,6 +116,28 @@ def _first(given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _software(value: object) -> str | bool:
+    if value is not False and not (isinstance(value, str | os.PathLike) and _text(value)):
+        raise ValueError(f"{value!r} is not the path of a file or folder, or False for none")
+    return value is not False and _text(value)
+
+
+def _container(value: object) -> object:
+    from pwflow.containers import read_container
+
+    return value is not False and read_container(value)
+
+
+def _caches(value: object) -> tuple[tuple[str, str], ...]:
+    caches = {name: _text(path) for name, path in _dict(value).items()}
+    for name, path in caches.items():
+        if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
+            raise ValueError(f"{name!r} cannot be a name; use letters, digits and . - _")
+        if os.path.normpath(path) in (".", "..", "~", "/"):
+            raise ValueError(f"{path!r} holds more than a cache; give '{name}' a folder of its own")
+    return tuple(sorted(caches.items()))
+
+
 READERS: dict[str, Callable[[Any], Any]] = {
     "params": lambda value: value if callable(value) else _dict(value),
     "needs": lambda value: value,
@@ -132,6 +155,9 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "checkpoint": _text,
     "env": _environment,
     "setup": lambda value: "\n".join(_words(value)),
+    "software": _software,
+    "container": _container,
+    "caches": _caches,
     "desc": _text,
     "args": _names,
     **dict.fromkeys(("allow", "deny", "labels"), _words),

@@ -22,6 +22,7 @@ from pwflow.remote.protocol import ProtocolError
 from pwflow.settings import Settings
 
 if TYPE_CHECKING:
+    from pwflow.master.software.outfitting import Outfitting
     from pwflow.master.teams import Teams
 
 _RESUME_LATER = 75
@@ -30,7 +31,14 @@ _LONGEST_COMMAND = 4000
 
 class Attempts:
     def __init__(
-        self, front: FrontEnd, fleet: Fleet, data: Data, settings: Settings, emit: Callable[..., object], roster: Roster
+        self,
+        front: FrontEnd,
+        fleet: Fleet,
+        data: Data,
+        settings: Settings,
+        emit: Callable[..., object],
+        roster: Roster,
+        software: Callable[[], Outfitting],
     ) -> None:
         self._front = front
         self._fleet = fleet
@@ -39,6 +47,9 @@ class Attempts:
         self._is_alone = roster.cluster.is_one_host
         self._emit = emit
         self._roster = roster
+        self._software = software
+        self._unequipped: dict[int, Attempt] = {}
+        """Their start is told once their host has their software, since most of them are handed back until then."""
         self._teams: Teams | None = None
         self._jobs: dict[int, tuple[Attempt, Job]] = {}
         self._results: dict[int, Message] = {}
@@ -77,7 +88,9 @@ class Attempts:
             order["ahead"] = True
         if attempt.follows:
             order["after"] = attempt.follows.id
-        if "awaited" in order and attempt.node.false_starts < MOST_FALSE_STARTS:
+        if "outfit" in order:
+            self._software().note_order(order, job.parcels)
+        if ("awaited" in order or "outfit" in order) and attempt.node.false_starts < MOST_FALSE_STARTS:
             order["may_leave"] = True
         if "member" in order:
             self._teams = self._teams or self._make_teams()
@@ -129,6 +142,20 @@ class Attempts:
 
     def began(self, attempt: Attempt) -> None:
         entry = self._jobs.get(attempt.id)
+        if entry and "outfit" in entry[1].order and not self._software().is_ready(attempt.host.id, entry[1].order):
+            self._unequipped[attempt.id] = attempt
+        else:
+            self._tell_start(attempt, entry[1] if entry else None)
+
+    def equipped(self, index: int) -> None:
+        for attempt in list(self._unequipped.values()):
+            if attempt.host.id == index and attempt.id not in self._results:
+                self.began(self._unequipped.pop(attempt.id))
+
+    def _tell_start(self, attempt: Attempt, job: Job | None) -> None:
+        recipe = recipe_of(job) if job else {}
+        if job and "outfit" in job.order:
+            recipe = self._software().in_log(attempt.host.id, job.order, recipe)
         self._emit(
             "attempt_started",
             id=attempt.id,
@@ -142,7 +169,7 @@ class Attempts:
             mem=attempt.request.mem,
             **self._data.bytes_read(attempt),
             **(members_in_log(attempt.gang.members) if attempt.gang else {}),
-            **(recipe_of(entry[1]) if entry else {}),
+            **recipe,
         )
 
     def owned_by(self, attempt_id: int, index: int) -> bool:
@@ -166,6 +193,8 @@ class Attempts:
     def accept(self, attempt: Attempt) -> float:
         """Returns the seconds that it took."""
         job, result = self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id)
+        if "outfit" in job.order:
+            self._end_with_outfit(attempt, job, succeeded=True)
         if self._teams:
             self._disband(attempt)
         job.accept(result)
@@ -175,10 +204,17 @@ class Attempts:
         self._emit("attempt_ended", **self._describe(attempt, result))
         return float(result["seconds"])
 
+    def _end_with_outfit(self, attempt: Attempt, job: Job, succeeded: bool) -> None:
+        if self._unequipped.pop(attempt.id, None):
+            self._tell_start(attempt, job)
+        self._software().attempt_ended(attempt.host.id, job.order, succeeded)
+
     def reject(self, action: m.Reject) -> None:
         attempt = action.attempt
-        self._data.given_up(attempt)
         job = self._jobs.pop(attempt.id)[1]
+        if "outfit" in job.order:
+            self._end_with_outfit(attempt, job, succeeded=False)
+        self._data.given_up(attempt)
         result = self._results.pop(attempt.id, None)
         if result is None or action.outcome == "lost":
             result = {"cause": "lost"}
@@ -216,7 +252,8 @@ class Attempts:
         entry = self._jobs.pop(attempt.id, None)
         if entry:
             entry[1].withdraw()
-        self._emit("attempt_withdrawn", id=attempt.id, task=attempt.node.name)
+        if not self._unequipped.pop(attempt.id, None):
+            self._emit("attempt_withdrawn", id=attempt.id, task=attempt.node.name)
 
     def _describe(self, attempt: Attempt, result: Message) -> dict[str, Any]:
         self.transcript.close(attempt.id)

@@ -6,7 +6,7 @@ import os
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pwflow.core import messages as m
 from pwflow.core.scheduler import OVER, WORKING, Policy, Scheduler
@@ -29,6 +29,9 @@ from pwflow.remote.loop import Loop
 from pwflow.remote.protocol import ProtocolError
 from pwflow.settings import Settings
 from pwflow.store.folder import StateFolder, cannot_write
+
+if TYPE_CHECKING:
+    from pwflow.master.software.outfitting import Outfitting
 
 _LOG_DELAY = 0.25
 _MOST_RETURNS = 1000
@@ -65,7 +68,8 @@ class Master:
         self._data = data = Data(loop, front, cluster, roster, settings, folder.journal, self._fleet.send, self._stop)
         self.checks = Checks(loop, front, settings.file_wait, self._checked, self._warn, data)
         self._output = Output(loop, self._fleet, sink)
-        self.attempts = attempts = Attempts(front, self._fleet, data, settings, emit, roster)
+        self._outfitting: Outfitting | None = None
+        self.attempts = attempts = Attempts(front, self._fleet, data, settings, emit, roster, self._software)
         self.interrupts = Interrupts(loop, settings.grace, self._events.append, self._fleet.drop_all, emit)
         self._supply = Supply(loop, roster, self._fleet, self.core, settings, self.interrupts, self._stop)
         self.error: PwflowError | None = None
@@ -94,6 +98,7 @@ class Master:
             m.GiveUp: lambda _: self._stop(roster.no_host_left()),
         }
         self.host_up, self.host_lost = roster.host_up, roster.host_lost
+        self.finished_tasks = self._nodes.finished
 
     def run(self, tasks: Sequence[Task], targets: Sequence[Task], more: bool = False) -> None:
         """With `more`, the run stays open for what `feed` brings."""
@@ -127,6 +132,14 @@ class Master:
         """Those that have not begun are abandoned. With `kill`, so are the others."""
         self._events.extend(m.Unwanted(node, kill) for node in self._nodes.of(tasks))
 
+    def _software(self) -> Outfitting:
+        if self._outfitting is None:
+            from pwflow.master.software.outfitting import Outfitting
+
+            self._outfitting = Outfitting(self.loop, self._fleet, self._roster, self._settings)
+            self._supply.busy_hosts = self._outfitting.supplier.busy_hosts
+        return self._outfitting
+
     def _is_working(self) -> bool:
         return self.core.state == WORKING and not self.interrupts.signal
 
@@ -149,7 +162,9 @@ class Master:
         if self.error:
             self._events.extend(map(m.Returned, self.attempts.hold_back()))
         self.attempts.send()
-        return self.core.state != OVER or self._data.has_work_left()
+        if self.core.state != OVER or self._data.has_work_left():
+            return True
+        return bool(self._outfitting and not self.interrupts.signal and self._outfitting.has_work_left())
 
     def _check_lock(self) -> None:
         if monotonic() - self._lock_checked_at > self._settings.heartbeat:
@@ -258,6 +273,10 @@ class Master:
             self._supply.host_leaving(index)
         elif op == "visible":
             self._events.append(m.Visible(message["id"]))
+        elif op == "software":
+            self._software().heard(index, message)
+            if message["say"] == "done":
+                self.attempts.equipped(index)
         elif op == "member":
             if self.attempts.owned_by(message["id"], index):
                 self.attempts.member_said(message)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pwflow.core.state import Node
+from pwflow.core.state import DONE, Node
 from pwflow.graph.frontend import FrontEnd, Task
 
 
@@ -17,6 +17,9 @@ class Nodes:
     def of(self, tasks: Sequence[Task]) -> list[Node]:
         """Tasks that are plainly up to date have no node, and are left out."""
         return [self._by_task[task] for task in tasks if task in self._by_task]
+
+    def finished(self) -> list[Task]:
+        return [task for task, node in self._by_task.items() if node.state == DONE]
 
     def add(self, tasks: Sequence[Task]) -> list[Node]:
         nodes = []

@@ -43,6 +43,7 @@ _REQUIRED: dict[str, dict[str, Any]] = {
     "leaving": {},
     "swept": {},
     "visible": {"id": int},
+    "software": dict.fromkeys(("errand", "say", "text", "key", "store"), str),
     "member": {"id": int, "stage": str},
 }
 _OPTIONAL: dict[str, Any] = {

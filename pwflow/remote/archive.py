@@ -28,10 +28,13 @@ _LONGEST_LINE = 1 << 16
 _PERMISSIONS = 0o777
 
 
-def pack(paths: list[str], stamps: list[Any], may_lack: bool = False, follow: bool = False) -> Iterator[bytes]:
+def pack(
+    paths: list[str], stamps: list[Any], may_lack: bool = False, follow: bool = False, keep_links: bool = False
+) -> Iterator[bytes]:
     """Where a path has a stamp, `[size, mtime]`, it must still be like that. Raises OSError.
 
-    A link to a file outside its directory is packed as that file. With `follow`, so is one to a directory.
+    A link to a file outside its directory is packed as that file, unless `keep_links`. With `follow`, so is one to a
+    directory.
     """
     for path, made in zip(paths, stamps):
         if may_lack and not os.path.exists(path):
@@ -45,7 +48,7 @@ def pack(paths: list[str], stamps: list[Any], may_lack: bool = False, follow: bo
         while pending:
             depth, path = pending.pop()
             status = os.lstat(path)
-            if S_ISLNK(status.st_mode) and not (depth and _stays_a_link(path, depth, inside, follow)):
+            if S_ISLNK(status.st_mode) and not (depth and (keep_links or _stays_a_link(path, depth, inside, follow))):
                 status = os.stat(path)
             yield from _pack_one(depth, path, status, pending)
 

@@ -75,6 +75,8 @@ class Attempt:
                 )
             if "awaited" in self._order:
                 yield from self._await_inputs()
+            if "outfit" in self._order and not self._execution.stopped_for:
+                yield from self._equip()
             if member:
                 variables = self._worker.spawner.own_variables(self._order)
                 yield from member.assemble((yield from self._pace.do(lambda: member.whereabouts(variables), True)))
@@ -143,6 +145,12 @@ class Attempt:
                 late_files.watch(self._order["id"], unseen)
                 raise _NotStarted("late")
             yield from self._pace.sleep(min(0.01 + waited / 4, 1.0))
+
+    def _equip(self) -> Steps:
+        execution = self._execution
+        execution.gear = yield from self._worker.outfitter.equip(self._order, self._pace, lambda: execution.stopped_for)
+        if execution.gear is None:
+            raise _NotStarted(execution.stopped_for or "late")
 
     def _outlast_other_members(self, member: Member) -> Steps:
         yield from member.outlast_the_others(self._result["cause"] == "ok")

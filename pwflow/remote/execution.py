@@ -14,6 +14,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from pwflow.remote.container_call import ContainerCall
+    from pwflow.remote.outfitter import Gear
     from pwflow.remote.pace import Pace, Steps
     from pwflow.remote.protocol import Message
     from pwflow.remote.worker import Worker
@@ -25,6 +27,8 @@ class Execution:
     group: int | None = None
     stopped_for: str | None = None
     """Set even if that was before it began."""
+    gear: Gear | None = None
+    _contained: ContainerCall | None = None
     _exit: Message | None = None
     _killing = False
 
@@ -59,11 +63,13 @@ class Execution:
         worker, order, result = self._worker, self._order, self._result
         checkpoint = order.get("checkpoint")
         before = checkpoint and (yield from self._pace.do(lambda: stamp(checkpoint, -1), True))
+        scratch: list[str] = []
+        if self.gear:
+            order = yield from self._with_gear(self.gear, scratch)
         meter = worker.spawner.meters.begin()  # first, or its start plus `seconds` could lie after the next start
         began = worker.lease.working_time()
         if "timeout" in order:
             self._watch_clock(began + order["timeout"])
-        scratch: list[str] = []
         runner = worker.runners.take(order) if "action" in order else None
         pipes = runner.pipes if runner else worker.relay.take()
         pipes.attempt = order["id"]
@@ -74,16 +80,18 @@ class Execution:
             else:
                 if "input_list" in order:
                     scratch.append(_write_list(*order["input_list"]))
-                self.group = worker.spawner.start_command(
-                    order, pipes, scratch, lambda status: self._exited({"status": status})
-                )
+                self.group = worker.spawner.start_command(order, pipes, scratch, self._command_exited)
             meter.follow(self.group)
+            if self.stopped_for:  # while it was being prepared
+                self._kill()
             while self._exit is None:
                 yield
             self._note_exit(self._exit)
             if self._exit["status"] or self.stopped_for:
                 if runner:
                     runner.kill()  # with whatever the action left running
+                if self._contained and self._is_detached:
+                    yield from self._pace.do(self._contained.remove, True)
                 # Also outside its group, where `timeout` puts a command: the next attempt must have the files alone.
                 yield from self._outlast_stragglers(self._processes)
             elif runner:
@@ -104,10 +112,30 @@ class Execution:
                 worker.relay.give_back(pipes)
             for path in scratch:
                 remove(path)
+        if self._contained and self._is_detached:
+            del result["usage"]  # it is that of the engine's command
         if tail:
             result["tail"] = tail
         if checkpoint and (result["cause"] != "ok" or self.stopped_for):
             result["advanced"] = (yield from self._pace.do(lambda: stamp(checkpoint, -1), True)) not in (None, before)
+
+    def _with_gear(self, gear: Gear, scratch: list[str]) -> Steps:
+        """Returns the order that takes the place of the task's."""
+        if not gear.engine:
+            return gear.on_the_host(self._order)
+        from pwflow.remote.container_call import ContainerCall
+
+        arguments = self._worker, gear, self._order, self._written, scratch
+        self._contained = contained = yield from self._pace.do(lambda: ContainerCall(*arguments), True)
+        yield from self._worker.lease.held()
+        return contained.order
+
+    @property
+    def _is_detached(self) -> bool:
+        return bool(self.gear and self.gear.engine and self.gear.engine.is_detached)
+
+    def _command_exited(self, status: int) -> None:
+        self._exited(self._contained.outcome(status) if self._contained else {"status": status})
 
     def _watch_clock(self, deadline: float) -> None:
         left = deadline - self._worker.lease.working_time()

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from functools import cached_property
 
 from pwflow.remote import machine, processes, protocol
 from pwflow.remote.attempt import Attempt
@@ -21,6 +22,7 @@ from pwflow.remote.spawning import CORE_COUNTS, Spawner
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from pwflow.remote.outfitter import Outfitter
     from pwflow.remote.protocol import Message
     from pwflow.remote.storage import Storage
 
@@ -49,6 +51,12 @@ class Worker:
         self._held_results: list[Message] = []
         self._has_paused = False
         self.loop.on_readable(self._guardian.fd, self._die)
+
+    @cached_property
+    def outfitter(self) -> Outfitter:
+        from pwflow.remote.outfitter import Outfitter
+
+        return Outfitter(self, self._send)
 
     def serve(self) -> None:
         while True:
@@ -90,6 +98,8 @@ class Worker:
                 self._attempts[message["id"]].go_on(message)
         elif op == "stage":
             self.storage.obey(message)
+        elif op == "software":
+            self.outfitter.obey(message)
         elif op == "library":
             self.runners.library = line + b"\n"
         elif op == "action":

@@ -163,6 +163,13 @@ class Progress:
     def _on_host_retired(self, event: Event) -> None:
         self._say(f"warning: {event['host']} is retired: {count(event['failures'], 'task')} in a row failed only there")
 
+    def _on_software(self, event: Event) -> None:
+        if not self._silent:
+            where = f" on {event['host']}" * (event["host"] != "localhost" and event["did"] != "stored")
+            took = f" in {show_duration(event['seconds'])}" if "seconds" in event else ""
+            text = f"{event['did']} {show_name(event['name'])}{where}{took}"
+            self._say_unless_common((event["key"], event["did"]), text)
+
     def _on_interrupted(self, event: Event) -> None:
         if event["grace"]:
             self._say(f"interrupted; tasks have {show_duration(event['grace'])} to stop (Ctrl-C again kills them now)")

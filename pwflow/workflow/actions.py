@@ -76,6 +76,8 @@ class Actions:
         run, properties = task.declaration.run, task.declaration.properties
         if properties.checkpoint:
             self.checkpoint(task)
+        if properties is not self._recipes.plain and self._recipes.may_have_outfit(task):
+            self._recipes.outfits.check(task)
         if callable(run):
             try:
                 self.packer.pack(run)

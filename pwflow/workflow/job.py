@@ -35,7 +35,7 @@ class Job:
         if build.shipped and not seat.is_local:
             self._input, self._output = build.shipped.respell(task.input), build.shipped.respell(task.output)
         self._started: Unfinished | None = None
-        self.parcels: list[dict[str, str]] = []
+        self.parcels: list[dict[str, Any]] = []
         self.order: dict[str, Any] = {"task": task.name, "try": seat.number, "cores": seat.cores}
         self.order["out"] = [
             key + "/" if path[-1] == "/" else key for path, key in zip(task.output, task.makes, strict=True)
@@ -52,12 +52,24 @@ class Job:
             self.order["env"] = environment | (properties.env or {})
         if properties.checkpoint:
             self._prepare_checkpoint()
+        recipes = build.recipes
+        if properties is not recipes.plain and recipes.may_have_outfit(task) and (outfit := recipes.outfits.of(task)):
+            self.order["outfit"], self.parcels = outfit.parcel["id"], [outfit.parcel]
+            if outfit.container:
+                self.order["paths"] = self._paths()
         if callable(task.declaration.run) and not self._is_first_command:
             self._order_call()
         else:
             self._order_command()
         if task.role is FILE:
             self._record_start()
+
+    def _paths(self) -> list[str]:
+        """Those besides its outputs that have to lead somewhere in its container."""
+        shipped = None if self._seat.is_local else self._build.shipped
+        needs = self._task.reads[len(self._input) :]
+        paths = [*self._input, *(map(shipped.name_on_hosts, needs) if shipped else needs)]
+        return paths + [self.order["checkpoint"]] if "checkpoint" in self.order else paths
 
     def _values(self, output: tuple[str, ...]) -> dict[str, object]:
         seat = self._seat
@@ -75,6 +87,9 @@ class Job:
         values = self._values(self._output) if template.uses else {}
         if "input_list" in template.uses:
             self.order["input_list"] = values["input_list"], self._input
+        if "outfit" in self.order:  # which has its set-up lines
+            self.order["command"] = template.script(values)
+            return
         if properties.setup:
             self.order["command"] = properties.setup + "\n" + template.script(values)
             return
@@ -92,7 +107,7 @@ class Job:
         declaration, packer = task.declaration, build.actions.packer
         run: Any = declaration.run
         action, data = packer.pack(run)
-        self.parcels = [
+        self.parcels += [
             {"op": "library", "id": "", "data": packer.library()},
             {"op": "action", "id": action, "data": data},
         ]

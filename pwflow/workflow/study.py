@@ -23,7 +23,7 @@ class Study:
         self.settings = settings
         self.forcing = forcing
         self.warn = warn
-        self.recipes = Recipes(plan.root, plan.registry.sources, warn)
+        self.recipes = Recipes(plan, settings, warn)
         self.freshness = self.new_freshness(plan.tokens)
         self.actions = Actions(plan, self.recipes, self.freshness.stock, warn)
         self.unsettled = self._settle(plan.tasks, plan.targets)

@@ -15,7 +15,7 @@ MISTAKES = {
     'file("b", run="touch b", cores="many")': "cores: 'many' is not a number",
     'file("b", run="touch b", temp=True, keep=True)': "both 'temp' and 'keep'",
     'file("b", run="touch b", atomic=True)': "must write to {output}",
-    'file("b", run="touch b", container="x")': "not available in this version",
+    'file("b", run="touch b", container=3)': "container: 3 is not the name or the path of an image",
     'file("b", run=["touch", "b"])': "run must be a command or a function",
     'file("b", 5, "touch b")': "5 is not a path",
     'file("b", [None], "touch b")': "None is not a path",

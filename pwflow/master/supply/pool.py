@@ -85,9 +85,11 @@ class Pool:
 
         So those go back too, after twice as long each time, in case the queue is merely slow.
         """
-        now = monotonic()
+        now, busy = monotonic(), self._supply.busy_hosts()
         for job in self.jobs:
-            is_empty = job.hosts and all(host.is_connected and not host.attempts for host in job.hosts)
+            is_empty = job.hosts and all(
+                host.is_connected and not host.attempts and host.id not in busy for host in job.hosts
+            )
             job.idle_since = min(job.idle_since, now) if is_empty and idle.issuperset(job.hosts) else inf
             job.held_since = min(job.held_since, now) if is_empty and is_any_queued else inf
             if now - job.idle_since >= self.spec.idle:

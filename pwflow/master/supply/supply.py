@@ -40,6 +40,8 @@ class Supply:
         self.interrupts = interrupts
         self.stop = stop
         self.keeper: Keeper | None = None
+        self.busy_hosts: Callable[[], set[int]] = set
+        """Those that have work other than tasks."""
         self._own_job: OwnJob | None = None
         self._drains = DrainRequests(loop, roster)
 

@@ -86,6 +86,12 @@ class Template:
 
         return scripts_in(self._masked, self._placeholders, values)
 
+    def programs(self) -> list[str]:
+        """The name of each program that it is seen to start."""
+        from pwflow.workflow.commands.script_words import programs_in
+
+        return programs_in(self._masked, self._placeholders)
+
     def _split(self) -> list[Word]:
         if self._words is None:
             self._words = split_words(self._masked, self._placeholders)

@@ -1,10 +1,11 @@
-"""Guesses, from a command's words alone, which of them are the paths of scripts that it runs."""
+"""Guesses, from a command's words alone, which programs and scripts it runs."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import dropwhile
 
 from pwflow.workflow.commands.placeholders import HOLE, Placeholder
 from pwflow.workflow.commands.simple_command import split_words
@@ -44,6 +45,16 @@ def scripts_in(masked: str, placeholders: list[Placeholder], values: Mapping[str
     known = {str(index): text for index, text in enumerate(texts)}
     commands = _commands(masked, unknown)
     return find_scripts([_STAND_IN.sub(lambda at: known.get(at[1], at[0]), word) for word in each] for each in commands)
+
+
+def programs_in(masked: str, placeholders: list[Placeholder]) -> list[str]:
+    """Without their folders. A wrapper such as `time` is listed with what it starts."""
+    programs = []
+    for words in _commands(masked, list(placeholders)):
+        while words:
+            programs.append(words[0].rpartition("/")[2])
+            words = list(dropwhile(_OF_A_WRAPPER.fullmatch, words[1:])) if programs[-1] in _WRAPPERS else []
+    return [name for name in programs if name]
 
 
 def _commands(masked: str, placeholders: list[Placeholder]) -> list[list[str]]:

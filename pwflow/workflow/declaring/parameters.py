@@ -16,8 +16,13 @@ class Parameters:
     def __init__(self, given: Mapping[str, object]) -> None:
         self._given = dict(given)
         self.defaults: dict[str, object] = {}
+        self.values: dict[str, object] = {}
 
     def read(self, name: str, default: Any = REQUIRED) -> Any:
+        self.values[name] = self._value(name, default)
+        return self.values[name]
+
+    def _value(self, name: str, default: Any) -> Any:
         self.defaults[name] = None if default is REQUIRED else default
         if name not in self._given:
             if default is REQUIRED:

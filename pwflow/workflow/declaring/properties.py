@@ -13,7 +13,7 @@ from pwflow.workflow.declaring.first_host import check_nodes
 COMPUTABLE = ("cores", "mem", "gpus", "time", "timeout")
 _OF_FILES = ("temp", "keep", "atomic", "checkpoint")
 _ELSEWHERE = {"threads": "cores", "ncore": "cores", "shell": "run", "protected": "keep", "envmodules": "setup"}
-_NOT_YET = ("software", "container")
+_ELSEWHERE |= {"conda": "software", "singularity": "container", "image": "container"}
 
 
 class Properties:
@@ -42,12 +42,14 @@ class Properties:
     checkpoint: str | None = None
     env: dict[str, str] | None = None
     setup: str | None = None
+    software: Any = None
+    container: Any = None
+    """These two are False where a task does without the workflow's."""
+    caches: tuple[tuple[str, str], ...] = ()
     desc: str | None = None
 
     def __init__(self, given: Mapping[str, Any], kind: str) -> None:
         for name, value in given.items():
-            if name in _NOT_YET:
-                raise ValueError(f"the property '{name}' is not available in this version")
             if name not in READERS:
                 hint = suggest(_ELSEWHERE.get(name, name), [*READERS, "input", "output", "run"])
                 raise ValueError(f"there is no property '{name}'{hint}")

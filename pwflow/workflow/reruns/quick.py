@@ -12,7 +12,6 @@ from stat import S_ISDIR
 from pwflow.errors import PwflowError
 from pwflow.remote.stamps import digest, stamp
 from pwflow.store.records import Records, Success
-from pwflow.workflow.declaring.properties import DEFAULTS
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import DORMANT, FILE, FRESH, GROUP, OPTIONAL, UNSETTLED, Task
 from pwflow.workflow.reruns.forcing import Forcing
@@ -63,11 +62,11 @@ class QuickCheck:
 
     def _without_plainly_fresh(self, tasks: list[Task]) -> Iterator[Task]:
         """`passes`, written out for a bare command from at most one source to one file. Most large graphs start so."""
-        done, tokens, root = self._records.done, self._stock.tokens, self._root
+        done, tokens, root, plain = self._records.done, self._stock.tokens, self._root, self._recipes.plain
         for task in tasks:
             declaration, reads, name = task.declaration, task.reads, task.name
             record = done.get(name)
-            is_bare = declaration.properties is DEFAULTS and len(task.makes) == 1 and len(reads) < 2
+            is_bare = declaration.properties is plain and len(task.makes) == 1 and len(reads) < 2
             if record and is_bare and not (task.deps or task.parts or task.spans or declaration.output_spans):
                 try:
                     run = declaration.run

@@ -1,4 +1,4 @@
-"""How a task makes its outputs, as digests: its action, params, env and setup. Resources and places are left out."""
+"""How a task makes its outputs, as digests: its action, params, env, setup and software, but no resource or place."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ from typing import TYPE_CHECKING, Any
 from pwflow.errors import Place, PwflowError
 from pwflow.remote.stamps import digest
 from pwflow.remote.view import Values
+from pwflow.settings import Settings
 from pwflow.workflow.commands.command import Template
 from pwflow.workflow.declaring.declaration import Declaration
 from pwflow.workflow.declaring.first_host import PLACEHOLDERS
 from pwflow.workflow.declaring.properties import DEFAULTS
 from pwflow.workflow.declaring.user_code import explain
+from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import Task
 
 if TYPE_CHECKING:
+    from pwflow.workflow.outfits import Outfits
     from pwflow.workflow.python.fingerprint import Fingerprint, Fingerprinter
 
 SHAPE = "the names of its inputs and outputs"
@@ -28,9 +31,12 @@ Warn = Callable[[str, Place | None], object]
 
 
 class Recipes:
-    def __init__(self, root: str, workflow_files: list[str], warn: Warn) -> None:
-        self._root = root
-        self._workflow_files = workflow_files
+    def __init__(self, plan: Plan, settings: Settings, warn: Warn) -> None:
+        self._plan = plan
+        self._settings = settings
+        self._root = root = plan.root
+        self.plain = None if settings.software or settings.container_rules else DEFAULTS
+        """The properties of a task whose command is its whole recipe, if there can be such a task."""
         self._root_text = root if root != "/" else "\0"
         self._warn = warn
         self._params: dict[Task, dict[str, Any]] = {}
@@ -43,7 +49,17 @@ class Recipes:
     def fingerprinter(self) -> Fingerprinter:
         from pwflow.workflow.python.fingerprint import Fingerprinter
 
-        return Fingerprinter(self._root, self._workflow_files)
+        return Fingerprinter(self._root, self._plan.registry.sources)
+
+    @cached_property
+    def outfits(self) -> Outfits:
+        from pwflow.workflow.outfits import Outfits
+
+        return Outfits(self._plan, self._settings, self.template)
+
+    def may_have_outfit(self, task: Task) -> bool:
+        properties = task.declaration.properties
+        return bool(self.plain is None or properties.software or properties.container or properties.caches)
 
     def user_code_ran(self) -> None:
         if "fingerprinter" in vars(self):
@@ -53,7 +69,7 @@ class Recipes:
         """Text that differs whenever `action` or `settings` would. It is on the path of every up-to-date task."""
         declaration = task.declaration
         run = declaration.run
-        if declaration.properties is DEFAULTS and not task.wildcards and type(run) is str and self._root not in run:
+        if declaration.properties is self.plain and not task.wildcards and type(run) is str and self._root not in run:
             text = run
         else:
             text = self._identities.get(declaration, "")
@@ -64,6 +80,8 @@ class Recipes:
                     text = self._identities[declaration] = text + self._written_orders(task)
             if callable(declaration.properties.params):
                 text += str(self._digest_params(task)) + (self._written_orders(task) if callable(run) else "")
+            if declaration.properties is not self.plain and self.may_have_outfit(task):
+                text += str(self.outfits.digests(task) or "")
         if task.spans or declaration.output_spans or len(task.reads) != len(task.input):
             text += _shape(task)
         return text
@@ -106,6 +124,8 @@ class Recipes:
         settings = {} if declaration.properties is DEFAULTS else dict(self._fixed_settings(task))
         if callable(declaration.properties.params):
             settings |= self._digest_params(task)
+        if self.may_have_outfit(task):
+            settings |= self.outfits.digests(task)
         if task.wildcards:
             used = self.template(task).uses if isinstance(declaration.run, str) else task.wildcards
             for name, value in task.wildcards.items():

@@ -1,0 +1,1 @@
+"""The master's side of environments, images and cache folders."""

@@ -1,0 +1,82 @@
+"""Software in a run: which hosts are ready for which tasks, and which cache folders are fit to be stored."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+
+from pwflow.master.fleet import Fleet
+from pwflow.master.reports import Message
+from pwflow.master.roster import Roster
+from pwflow.master.software.bundles import Bundles
+from pwflow.master.software.supplier import Supplier
+from pwflow.remote.loop import Loop
+from pwflow.remote.protocol import ProtocolError
+from pwflow.settings import Settings
+from pwflow.software.vault import open_vault
+
+_LONGEST_ACTIVATION = 30_000
+
+
+class Outfitting:
+    def __init__(self, loop: Loop, fleet: Fleet, roster: Roster, settings: Settings) -> None:
+        cache = open_vault(settings.software_cache, "software_cache") if settings.software_cache else None
+        self._emit = roster.emit
+        self._has_cache = cache is not None
+        bundles = Bundles(loop, cache, roster.emit)
+        self.supplier = Supplier(bundles, fleet.send, roster.emit, lambda index: roster.hosts[index].name)
+        self._activations: dict[int, dict[str, str]] = {}
+        """For each host, the outfits that it has ready."""
+        self._last_user: dict[str, int] = {}
+        self._spoiled: set[str] = set()
+        """Cache folders in which an attempt may have left a half-written file."""
+        roster.on_gone.append(self._host_gone)
+
+    def note_order(self, order: Message, parcels: Sequence[Message]) -> None:
+        self.supplier.outfits[order["outfit"]] = next(parcel for parcel in parcels if parcel["id"] == order["outfit"])
+
+    def is_ready(self, index: int, order: Message) -> bool:
+        return order["outfit"] in self._activations.get(index, ())
+
+    def in_log(self, index: int, order: Message, recipe: Message) -> Message:
+        """`recipe` is that of the bare task, and would not repeat it."""
+        outfit = self.supplier.outfits[order["outfit"]]
+        names = {
+            part: outfit[part][key] for part, key in (("software", "name"), ("container", "image")) if outfit[part]
+        }
+        if "run" not in recipe:
+            return recipe | names
+        if outfit["container"] or not self.is_ready(index, order):
+            return {"action": f"in {' and '.join(names.values()) or 'its software'}: {recipe['run']}", **names}
+        return recipe | names | {"run": outfit["setup"] + self._activations[index][order["outfit"]] + recipe["run"]}
+
+    def heard(self, index: int, message: Message) -> None:
+        self.supplier.heard(index, message)
+        if message["say"] == "done" and message["errand"] in self.supplier.outfits:
+            try:
+                activation = json.loads(message["text"])["activation"]
+            except (ValueError, LookupError, TypeError, RecursionError):
+                activation = None
+            if type(activation) is not str:
+                raise ProtocolError("a bad account of its software")
+            self._activations.setdefault(index, {})[message["errand"]] = activation[:_LONGEST_ACTIVATION]
+
+    def _host_gone(self, index: int, _: str) -> None:
+        self._activations.pop(index, None)
+        self.supplier.host_gone(index)
+
+    def attempt_ended(self, index: int, order: Message, succeeded: bool) -> None:
+        for name in self.supplier.outfits[order["outfit"]]["caches"]:
+            self._last_user[name] = index
+            if not succeeded:
+                self._spoiled.add(name)
+
+    def has_work_left(self) -> bool:
+        """Call once no task runs any more."""
+        while self._last_user:
+            name, index = self._last_user.popitem()
+            if name not in self._spoiled:
+                self.supplier.store_folder(name, index)
+            elif self._has_cache:
+                self._emit("note", text=f"the cache folder {name} is not stored, since a task that uses it has failed")
+        return self.supplier.is_storing

@@ -1,0 +1,98 @@
+"""`--build-software` and `--clean-software`: one errand after another, on this machine and then on the listed hosts."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from pwflow.hosts.spec import Cluster, HostSpec
+from pwflow.master.fleet import Fleet
+from pwflow.master.reports import Message
+from pwflow.master.software.bundles import Bundles
+from pwflow.master.software.supplier import Supplier
+from pwflow.remote.loop import Loop
+from pwflow.remote.protocol import ProtocolError
+from pwflow.settings import Settings
+from pwflow.software.outfit import store_of
+from pwflow.software.vault import open_vault
+from pwflow.store.folder import StateFolder
+
+_MOST_UNUSED = 100_000
+
+
+class Round:
+    """This machine goes first, since it may be the only one that reaches a package index."""
+
+    def __init__(self, cluster: Cluster, settings: Settings, folder: StateFolder, emit: Callable[..., object]) -> None:
+        others = [spec for spec in cluster.hosts if not spec.is_local]
+        if cluster.storage == "staged" and not store_of(settings)["project"]:
+            others = []  # they would keep nothing
+        self._specs = (next((spec for spec in cluster.hosts if spec.is_local), HostSpec("localhost")), *others)
+        self._settings = settings
+        cache = open_vault(settings.software_cache, "software_cache") if settings.software_cache else None
+        self._loop = Loop()
+        cluster = cluster._replace(hosts=self._specs, pools=())
+        self._fleet = Fleet(self._loop, cluster, settings, self, folder.run, os.path.relpath(folder.lock.path))
+        self._bundles = Bundles(self._loop, cache, emit)
+        self._supplier = Supplier(self._bundles, self._fleet.send, emit, lambda index: self._specs[index].name)
+        self._errands: Sequence[Message] = ()
+        self._left: dict[int, deque[Message]] = {}
+        self.problems: list[tuple[str, str]] = []
+        """Each after its host."""
+        self.unused: dict[tuple[str, str], tuple[str, str, str, str]] = {}
+        """The host, folder and name of each, and a project that still uses it."""
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.problems or self._bundles.failures)
+
+    def build(self, outfits: Sequence[Message]) -> None:
+        self._supplier.outfits = {outfit["id"]: outfit for outfit in outfits}
+        self._go([{"op": "software", "do": "provide", "errand": outfit["id"]} for outfit in outfits])
+
+    def clean(self, keep: set[str], dry: bool) -> None:
+        details = {"store": store_of(self._settings), "keep": sorted(keep), "dry": dry}
+        self._go([{"op": "software", "do": "clean", "errand": "clean", **details}])
+
+    def _go(self, errands: Sequence[Message]) -> None:
+        self._errands = errands
+        try:
+            for indexes in (range(1), range(1, len(self._specs))):
+                for index in indexes:
+                    self._left[index] = deque(errands)
+                    self._fleet.connect(index)
+                while any(self._left.values()) or self._supplier.is_storing:
+                    self._loop.turn()
+        finally:
+            self._fleet.close(sweep=True)
+            self._loop.close()
+
+    def host_up(self, index: int, hello: Message) -> None:
+        self._fleet.send(index, self._left[index][0], list(self._supplier.outfits.values()))
+
+    def host_lost(self, index: int, cause: str, safe_at: float | None, for_good: bool) -> None:
+        if self._left.pop(index, None):
+            self.problems.append((self._specs[index].name, cause))
+        self._supplier.host_gone(index)
+
+    def heard(self, index: int, message: Message) -> None:
+        if message["op"] != "software":
+            return
+        left, name = self._left[index], self._specs[index].name
+        if message["errand"] != "clean":
+            self._supplier.heard(index, message)
+        elif message["say"] == "unused":
+            try:
+                folder, what, user = map(str, json.loads(message["text"]))
+            except (ValueError, TypeError, RecursionError):
+                raise ProtocolError("a bad account of its software") from None
+            if len(self.unused) < _MOST_UNUSED:
+                self.unused.setdefault((message["store"], folder), (name, folder, what, user))
+        if left and message["errand"] == left[0]["errand"] and message["say"] in ("done", "failed"):
+            if message["say"] == "failed":
+                self.problems.append((name, message["text"]))
+            left.popleft()
+            if left:
+                self._fleet.send(index, left[0])

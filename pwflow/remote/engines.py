@@ -1,0 +1,126 @@
+"""Apptainer, Podman and Docker: which of them can run an image, and the shell code that has one do so."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+
+from pwflow.remote.processes import MARK
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
+    from pwflow.remote.protocol import Message
+
+APPTAINERS = ("apptainer", "singularity")
+ENGINES = (*APPTAINERS, "podman", "docker")
+ARCHIVES = ("docker-archive:", "oci-archive:")
+LABEL = "pwflow.worker"
+_APPTAINER_SOURCES = ("library://", "oras://", "shub://")
+_DOCKER = "docker://"
+
+# Process 1 takes all others with it, so it outlasts those that still write an output, as `> >(gzip > out)` does.
+_FIRST_PROCESS = """trap : TERM INT
+if command -v bash >/dev/null 2>&1; then bash -e -o pipefail -c "$1"
+elif (set -o pipefail) 2>/dev/null; then sh -e -o pipefail -c "$1"
+else sh -e -c "$1"; fi
+status=$? idle=0
+shift
+while [ $$$status = 10 ] && [ $idle -lt 20 ] && kill -0 -1 2>/dev/null; do
+    idle=$((idle + 1)) open=$(ls -l /proc/[0-9]*/fd/ 2>/dev/null)
+    for output; do case $open in *"-> $output"*) idle=0 ;; esac; done
+    sleep 0.1
+done
+exit $status"""
+
+
+def is_image_file(image: str) -> bool:
+    """Or an unpacked one. Either is for Apptainer."""
+    return image.startswith(("/", "./", "../", "~")) or ("://" not in image and image.endswith((".sif", ".simg", "/")))
+
+
+def engines_for(image: str) -> Sequence[str]:
+    """Those that can run it, the best first."""
+    if is_image_file(image) or image.startswith(_APPTAINER_SOURCES):
+        return APPTAINERS
+    if image.startswith(ARCHIVES):
+        return ENGINES[:3]
+    return ENGINES[2:] if image.startswith("localhost/") else ENGINES
+
+
+def source_for(engine: str, image: str) -> str:
+    """The image as this engine spells it."""
+    if engine not in APPTAINERS:
+        return image[len(_DOCKER) :] if image.startswith(_DOCKER) else image
+    return image if "://" in image or image.startswith(ARCHIVES) else _DOCKER + image
+
+
+class Engine:
+    """`found` has its `name`, its `program`, the `image` to run, the user's `args`, and whether it `is_rootless`."""
+
+    def __init__(self, found: Message, worker_mark: str) -> None:
+        self._found = found
+        self._worker_mark = worker_mark
+        self.program: str = found["program"]
+        self.is_detached = found["name"] not in APPTAINERS
+        """Its containers are no children of its command, and outlive that."""
+
+    def script(
+        self,
+        inner: str,
+        mark: str,
+        names: Iterable[str],
+        mounts: Iterable[tuple[str, str]],
+        gpus: str = "",
+        outputs: Sequence[str] = (),
+    ) -> str:
+        """It runs `inner` in the working folder, with those of the variables `names` that are set."""
+        found, folder = self._found, os.getcwd()
+        names = [name for name in names if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and name != MARK]
+        options = [word for pair in mounts for word in ("--mount", _mount(*pair))]
+        start = ["-c", _FIRST_PROCESS, "sh", inner, *outputs]
+        if self.is_detached:
+            # The engine's helpers must not carry the mark: they serve other containers, and clear up after this one.
+            before = f"unset {MARK}\n"
+            options += self._options(mark, gpus) + [f"--env={name}" for name in names]
+            argv = ["run", *options, "--workdir", folder, *found["args"], found["image"], *start]
+        else:
+            passing = '[ -z "${{{0}+x}}" ] || export {1}ENV_{0}="${0}"\n'
+            before = "".join(passing.format(name, found["name"].upper()) for name in [*names, MARK])
+            options += ["--cleanenv", "--no-eval", "--pwd", folder, *["--nv"] * bool(gpus)]
+            argv = ["--silent", "exec", *options, *found["args"], found["image"], "/bin/sh", *start]
+        return f"{before}exec {shlex.join([self.program, *argv])}"
+
+    def _options(self, mark: str, gpus: str) -> list[str]:
+        options = ["--rm", "--name", _container_name(mark), "--label", f"{LABEL}={self._worker_mark}"]
+        options += ["--pull=never", "--stop-timeout=0", "--network=host", "--security-opt=label=disable"]
+        options += ["--entrypoint=/bin/sh", f"--env={MARK}={mark}"]
+        if self._found["is_rootless"]:
+            options.append("--user=0:0")  # which is the user, seen from outside
+        else:
+            options += [f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in os.getgroups())]
+        if gpus and self._found["name"] == "docker":
+            options.append(f'--gpus="device={gpus}"')
+        elif gpus:
+            options += [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus.split(",")]
+        return options
+
+    def removal(self, mark: str) -> str:
+        return shlex.join([self.program, "rm", "--force", _container_name(mark)])
+
+    def removal_of_all(self) -> str:
+        """Of this worker's containers."""
+        program, ours = shlex.quote(self.program), shlex.quote(f"label={LABEL}={self._worker_mark}")
+        return f'left=$({program} ps --all --quiet --filter {ours}); [ -z "$left" ] || {program} rm --force $left'
+
+
+def _container_name(mark: str) -> str:
+    return "pwflow-" + re.sub(r"[^\w.-]", "_", mark.split()[-1])
+
+
+def _mount(source: str, target: str) -> str:
+    """All three engines read this as a line of CSV."""
+    fields = ("type=bind", f"source={source}", f"destination={target}")
+    return ",".join('"' + field.replace('"', '""') + '"' if re.search('[",\n]', field) else field for field in fields)

@@ -1,0 +1,151 @@
+"""The worker's side of software. An *outfit* is what a task asks for: an environment, an image, cache folders.
+
+All slow work is an *errand* of a `builder.py` process, whose talk with the master passes through here.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from time import monotonic
+
+from pwflow.remote import protocol
+from pwflow.remote.channel import Channel
+from pwflow.remote.engines import Engine
+from pwflow.remote.shipping import python_arguments, received_payload
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from pwflow.remote.pace import Pace, Steps
+    from pwflow.remote.protocol import Message
+    from pwflow.remote.worker import Worker
+
+_MOMENT = 1.5
+"""For so long attempts keep their cores, which is enough to find what is there already."""
+# It keeps the worker's stderr open, so that the login lasts, and the master waits, until the containers are gone.
+_JANITOR = "trap '' HUP INT TERM; exec 9>&2 >/dev/null 2>&1; read -r line; exec </dev/null\n{\n%s%s\n} 9>&-"
+
+
+class Gear:
+    """An outfit that is ready for use."""
+
+    def __init__(self, outfit: Message, found: Message, worker_mark: str) -> None:
+        self.setup: str = outfit["setup"]
+        self.scratch_folder: str = outfit["scratch"]
+        self.activation: str = found["activation"]
+        self.folders: list[str] = found["folders"]
+        self.engine = Engine(found["engine"], worker_mark) if found["engine"] else None
+        self._no_python: str = found["no_python"]
+
+    def check(self, order: Message) -> None:
+        if "action" in order and self._no_python:
+            raise OSError(self._no_python)
+
+    def on_the_host(self, order: Message) -> Message:
+        """The order for an attempt that has no container."""
+        if "action" in order:
+            return {**order, "setup": self.setup + self.activation}
+        return {**order, "command": self.setup + self.activation + order["command"]}
+
+
+class _Provision:
+    gear: Gear | None = None
+    problem = ""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        """That of the attempt which began it. Only a later one tries again after a failure."""
+        self.began = monotonic()
+        self.waiting: list[Callable[[], object]] = []
+
+
+class Outfitter:
+    def __init__(self, worker: Worker, send: Callable[[Message], object]) -> None:
+        self._worker = worker
+        self._send = send
+        self._outfits: dict[str, Message] = {}
+        self._provisions: dict[str, _Provision] = {}
+        self._errands: dict[str, Channel] = {}
+        self._janitors: dict[str, subprocess.Popen[bytes]] = {}
+
+    def obey(self, message: Message) -> None:
+        if message["do"] == "learn":
+            self._outfits[message["id"]] = message
+        elif message["do"] == "provide":
+            self._provide(message["errand"], 1)
+        elif message["do"] in ("pack", "clean"):
+            self._start(message)
+        elif message["errand"] in self._errands:
+            self._errands[message["errand"]].send(protocol.encode(message))
+
+    def equip(self, order: Message, pace: Pace, is_stopped: Callable[[], object]) -> Steps:
+        """Returns the gear, or None if the attempt is not to wait for it. Raises OSError."""
+        provision = self._provisions.get(order["outfit"])
+        if provision is None or (provision.problem and order["try"] > provision.number):
+            provision = self._provide(order["outfit"], order["try"])
+        if not (provision.gear or provision.problem):
+            provision.waiting.append(pace.wake)
+        while not (provision.gear or provision.problem or is_stopped()):
+            left = provision.began + _MOMENT - monotonic()
+            if left <= 0 and "may_leave" in order:
+                provision.waiting.remove(pace.wake)
+                provision.waiting.append(lambda: self._send({"op": "visible", "id": order["id"]}))
+                return None
+            yield from pace.sleep(left if left > 0 else 60)
+        if provision.problem:
+            raise OSError(provision.problem)
+        if provision.gear:
+            provision.gear.check(order)
+        return provision.gear
+
+    def _provide(self, name: str, number: int) -> _Provision:
+        provision = self._provisions[name] = _Provision(number)
+        self._start({"op": "software", "do": "provide", "errand": name, "try": number, "outfit": self._outfits[name]})
+        return provision
+
+    def _start(self, request: Message) -> None:
+        worker, errand, payload = self._worker, request["errand"], received_payload()
+        argv = [sys.executable, "-S", *python_arguments("builder", payload, fd=3)]
+        pipes = worker.relay.take()
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            environment = worker.spawner.shared_environment({"cores": 1})
+            worker.spawner.spawn(argv, environment, pipes, lambda _: worker.relay.give_back(pipes), theirs.fileno())
+            fd = ours.detach()
+
+        def hung_up(_: str | None) -> None:
+            died = {"op": "software", "errand": errand, "say": "failed", "key": "", "store": ""}
+            self._heard(protocol.encode({**died, "text": "the process that builds software has died"})[:-1])
+
+        channel = self._errands[errand] = Channel(worker.loop, fd, fd, protocol.UPWARD_LIMIT, self._heard, hung_up)
+        channel.send((payload or b"") + protocol.encode({**request, "mark": worker.mark}))
+
+    def _heard(self, line: bytes) -> None:
+        message = protocol.decode(line)
+        errand, say = message["errand"], message["say"]
+        if say == "engine":
+            self._hire_janitor(self._outfits[errand]["setup"], Engine(json.loads(message["text"]), self._worker.mark))
+            return
+        self._send(message)
+        if say not in ("done", "failed"):
+            return
+        self._errands.pop(errand).close()
+        if provision := self._provisions.get(errand):
+            if say == "done":
+                provision.gear = Gear(self._outfits[errand], json.loads(message["text"]), self._worker.mark)
+            else:
+                provision.problem = message["text"]
+            while provision.waiting:
+                provision.waiting.pop(0)()
+
+    def _hire_janitor(self, setup: str, engine: Engine) -> None:
+        """It removes the worker's containers when the worker ends, however that does."""
+        if engine.program not in self._janitors:
+            argv = [self._worker.spawner.bash[0], "-c", _JANITOR % (setup, engine.removal_of_all()), "pwflow-janitor"]
+            # The pipe's other end stays open until this process ends.
+            self._janitors[engine.program] = subprocess.Popen(argv, stdin=os.pipe()[0], start_new_session=True)

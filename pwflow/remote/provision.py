@@ -1,0 +1,220 @@
+"""Makes an outfit ready on this host. For each part that is missing, the master says how it is to be had."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+import time
+from binascii import a2b_base64
+from functools import partial
+
+from pwflow.remote import engines, environments
+from pwflow.remote.aside import remove
+from pwflow.remote.bundle import Bundle, relocate
+from pwflow.remote.container_mounts import mounts_for
+from pwflow.remote.processes import MARK
+from pwflow.remote.software_store import scratch_of
+from pwflow.remote.stamps import digest
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from pwflow.remote.errand import Errand
+    from pwflow.remote.protocol import Message
+    from pwflow.remote.software_store import Store
+
+FOLDER_KEY = "folder-"
+_is_for_installers = re.compile(r"(PIP|UV)_.*(INDEX|TRUSTED).*|(?i:(https?|no)_proxy)").fullmatch
+_LAST_LINES = 20
+_READ_BACK = 1 << 16
+
+
+def cache_folder(path: str) -> str:
+    return os.path.abspath(os.path.expandvars(os.path.expanduser(path)))
+
+
+class Provision:
+    """Its methods raise OSError with all that the user needs to know."""
+
+    def __init__(self, errand: Errand, store: Store) -> None:
+        self._errand = errand
+        self._outfit: Message = errand.request["outfit"]
+        self._store = store
+        self._engine: Message | None = None
+        self._containers = 0
+
+    def provide(self) -> Message:
+        """Returns what `outfitter.Gear` is made from."""
+        software, container = self._outfit["software"], self._outfit["container"]
+        found: Message = {"activation": "", "folders": [], "no_python": ""}
+        if container:
+            self._engine = self._find_engine(container)
+            self._engine["image"] = self._image(container, self._engine)
+        if software:
+            prefix = self._environment(software)
+            found.update(activation=environments.activation(software, prefix), folders=[prefix])
+            if software["kind"] in environments.FOR_CONDA and not os.path.exists(prefix + "/bin/python3"):
+                found["no_python"] = f"a Python action cannot run in {software['name']}; add python to that file"
+        for name, path in self._outfit["caches"].items():
+            found["folders"].append(cache_folder(path))
+            self._cache(name, cache_folder(path))
+        return {**found, "engine": self._engine}
+
+    def _run(self, what: str, script: str, contained: bool = False) -> list[str]:
+        """Returns what a probe has found."""
+        environment = dict(os.environ)
+        if contained and self._engine:
+            self._containers += 1
+            mark = environment[MARK] = f"{os.environ[MARK]}b{os.getpid()}-{self._containers}."
+            engine = engines.Engine(self._engine, self._errand.request["mark"])
+            names = filter(_is_for_installers, os.environ)
+            script = engine.script(script, mark, names, mounts_for([self._store.folder]))
+        argv = ["bash", "-e", "-o", "pipefail", "-c", self._outfit["setup"] + script]
+        with tempfile.TemporaryFile() as log:
+            status = subprocess.call(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _READ_BACK))
+            lines = os.fsdecode(log.read()).splitlines()
+        if status:
+            said = [line[-300:] for line in lines if line.strip() and not line.startswith(environments.SAID)]
+            raise OSError("\n".join([f"cannot {what} (exit status {status})", *said[-_LAST_LINES:]]))
+        return [line.partition(environments.SAID)[2] for line in lines if environments.SAID in line]
+
+    def _find_engine(self, container: Message) -> Message:
+        names = [container["engine"]] if container["engine"] else engines.engines_for(container["image"])
+        script = f'for name in {" ".join(names)}; do echo "{environments.SAID}$(type -P $name || true)"; done'
+        for name, program in zip(names, self._run("look for a container engine", script)):
+            if program:
+                args = container["args"].get(name.replace("singularity", "apptainer"), [])
+                engine: Message = {"name": name, "program": program, "args": args, "is_rootless": os.getuid() != 0}
+                if name == "docker":
+                    asked = f"{shlex.quote(program)} info --format '{environments.SAID}{{{{.SecurityOptions}}}}'"
+                    engine["is_rootless"] = "rootless" in "".join(self._run("reach Docker", asked))
+                if name not in engines.APPTAINERS:
+                    self._errand.say("engine", json.dumps(engine))
+                return engine
+        raise OSError(f"the image {container['image']} needs {' or '.join(names)}, and none is on this host's PATH")
+
+    def _image(self, container: Message, engine: Message) -> str:
+        """Fetched once, rather than by each task."""
+        image, program = str(container["image"]), shlex.quote(engine["program"])
+        if engines.is_image_file(image):
+            if not os.path.exists(path := os.path.abspath(os.path.expanduser(image))):
+                raise OSError(f"the image {image} is not on this host")
+            return path
+        source, what = shlex.quote(engines.source_for(engine["name"], image)), f"get the image {image}"
+        if engine["name"] not in engines.APPTAINERS:
+            look = f"{program} image inspect --format '{{{{.Id}}}}'"
+            script = f"id=$({look} {source} 2>/dev/null || {program} pull --quiet {source} | tail -n 1)\n"
+            return self._run(what, f'{script}echo "{environments.SAID}$id"')[-1]
+
+        def build(prefix: str) -> None:
+            os.mkdir(prefix)
+            self._run(what, f"{program} build {shlex.quote(prefix + '/image.sif')} {source}")
+
+        return self._obtain(f"{container['digest']}-{digest(os.uname().machine)[:8]}", image, build) + "/image.sif"
+
+    def _environment(self, software: Message) -> str:
+        kind, name = software["kind"], software["name"]
+        contained = kind not in environments.FOR_CONDA  # that brings all that it needs, and images seldom have conda
+        platform = self._run(f"build {name}", environments.probe_script(kind), contained)
+        traits = [*platform, self._outfit["setup"] * (kind == "script")]
+        traits.append(self._outfit["container"]["digest"] if contained and self._engine else "")
+        traits += sorted(set(re.findall(r"[^\w/.+-]", self._store.folder)))  # these change how scripts quote the path
+
+        def build(prefix: str) -> None:
+            folder = _copy_files(software, scratch_of(prefix))
+            script = environments.build_script(kind, folder, software["file"], prefix, platform[-1])
+            self._run(f"build {name}", script, contained)
+            remove(scratch_of(prefix))
+
+        return self._obtain(f"{software['digest']}-{digest(ascii(traits))[:8]}", name, build)
+
+    def _obtain(self, key: str, name: str, build: Callable[[str], object]) -> str:
+        """Returns its folder in the store."""
+        store = self._store
+
+        def make(bundle: Bundle | None) -> None:
+            prefix = store.begin(key, name, len(os.fsencode(bundle.about["prefix"])) if bundle else None)
+            try:
+                if bundle:
+                    bundle.unpack(prefix)
+                    relocate(prefix, bundle.about["prefix"])
+                else:
+                    build(prefix)
+                store.finish(prefix)
+            except (OSError, ValueError):
+                store.discard(prefix)
+                raise
+
+        prefix = self._negotiate(key, partial(store.find, key), make, self._outfit["file_wait"])
+        store.note_use(key)
+        return prefix
+
+    def _cache(self, name: str, path: str) -> None:
+        """A folder that holds anything is left as it is."""
+        is_new = False
+
+        def make(bundle: Bundle | None) -> None:
+            nonlocal is_new
+            is_new = True
+            draft = os.path.join(os.path.dirname(os.path.realpath(path)), f".pwflow-{os.urandom(6).hex()}")
+            try:
+                if bundle:
+                    bundle.unpack(draft)
+                    os.rename(draft, os.path.realpath(path))
+            except OSError:
+                if not find(False):  # else another host was quicker
+                    raise
+            finally:
+                remove(draft)
+
+        def find(may_be_empty: bool = True) -> str | None:
+            return path if (is_new and may_be_empty) or os.listdir(path) else None
+
+        os.makedirs(path, exist_ok=True)
+        self._negotiate(FOLDER_KEY + name, find, make, 0)
+
+    def _negotiate(
+        self, key: str, find: Callable[[], str | None], make: Callable[[Bundle | None], object], patience: float
+    ) -> str:
+        errand, store = self._errand, self._store.identity()
+        while (found := find()) is None:
+            answer = errand.ask("want", str(errand.request["try"]), key, store)
+            if answer["do"] == "fail":
+                raise OSError(answer["problem"])
+            if answer["do"] == "look":  # a host that seems to share the store has it
+                deadline = time.monotonic() + patience
+                while not find() and time.monotonic() < deadline:
+                    time.sleep(0.1)
+                store = store if find() else os.urandom(8).hex()
+            elif answer["do"] == "build":
+                make(None)
+            else:
+                try:
+                    bundle = Bundle(errand.download())
+                    if bundle.about["key"] != key:
+                        raise ValueError("it is of something else")
+                    make(bundle)
+                except ValueError as error:
+                    errand.say("damaged", str(error), key, store)
+        errand.say("have", "", key, store)
+        return found
+
+
+def _copy_files(software: Message, top: str) -> str:
+    """The build reads what the master has read, not what the files have become since. Returns where it starts."""
+    for name, (data, is_executable) in software["files"].items():
+        os.makedirs(os.path.dirname(top + name), exist_ok=True)
+        with open(os.open(top + name, os.O_WRONLY | os.O_CREAT, 0o777 if is_executable else 0o666), "wb") as file:
+            file.write(a2b_base64(data))
+    for name, path in software["links"].items():
+        if not os.path.lexists(top + name):
+            os.makedirs(os.path.dirname(top + name), exist_ok=True)
+            os.symlink(os.path.abspath(path), top + name)
+    os.makedirs(top + software["start"], exist_ok=True)
+    return str(top + software["start"])

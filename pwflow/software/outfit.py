@@ -1,0 +1,58 @@
+"""All the software of one task, as a worker is told of it."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from typing import Any
+
+from pwflow.containers import Container
+from pwflow.remote.stamps import digest
+from pwflow.settings import Settings
+from pwflow.software.images import image_digest
+from pwflow.software.spec import Spec
+from pwflow.store.folder import FOLDER, LISTS
+
+
+def store_of(settings: Settings) -> dict[str, str]:
+    folder = settings.software_dir or os.path.join(FOLDER, "software")
+    is_inside = not os.path.normpath(folder).startswith(("/", "..", "~", "$"))
+    return {"folder": folder, "project": "" if is_inside else os.getcwd()}
+
+
+class Outfit:
+    def __init__(
+        self, spec: Spec | None, container: Container | None, caches: dict[str, str], setup: str, settings: Settings
+    ) -> None:
+        self.spec = spec
+        self.container = container
+        self._caches = caches
+        self._setup = setup
+        self._settings = settings
+
+    @cached_property
+    def parcel(self) -> dict[str, Any]:
+        """Ask only once an image that a task makes is there. Raises OSError."""
+        container = None
+        if self.container and (image := self.container.image):
+            engine = self.container.engine or self._settings.container_engine
+            container = {
+                "image": image,
+                "digest": image_digest(image),
+                "args": dict(self.container.args or ()),
+                "engine": engine,
+            }
+        return {
+            "op": "software",
+            "do": "learn",
+            "id": digest(
+                ascii((self.spec and (self.spec.name, self.spec.digest), container, self._caches, self._setup))
+            ),
+            "software": self.spec.message() if self.spec else None,
+            "container": container,
+            "caches": self._caches,
+            "setup": self._setup + "\n" if self._setup else "",
+            "store": store_of(self._settings),
+            "scratch": LISTS,
+            "file_wait": self._settings.file_wait,
+        }

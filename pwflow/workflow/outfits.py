@@ -1,0 +1,189 @@
+"""Each task's environment and container: what it sets itself, else the workflow's default or the first rule's."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from glob import escape, glob
+from typing import TYPE_CHECKING
+
+from pwflow.containers import Container, ContainerRule
+from pwflow.errors import Place, PwflowError
+from pwflow.graph.paths import key_of
+from pwflow.remote.engines import engines_for
+from pwflow.remote.patterns import Pattern
+from pwflow.remote.stamps import digest
+from pwflow.settings import Settings
+from pwflow.software.images import Chooser, file_of, image_digest
+from pwflow.software.outfit import Outfit
+from pwflow.workflow.commands.command import Template
+from pwflow.workflow.declaring.declaration import Declaration
+from pwflow.workflow.planning.plan import Plan
+from pwflow.workflow.planning.task import NAMED, Task
+
+if TYPE_CHECKING:
+    from pwflow.software.spec import Spec
+
+_NOTHING = Container()
+
+
+class Outfits:
+    """Its methods raise PwflowError."""
+
+    def __init__(self, plan: Plan, settings: Settings, template: Callable[[Task], Template]) -> None:
+        self._plan = plan
+        self._settings = settings
+        self._template = template
+        self._chooser = Chooser(settings.container_rules)
+        self._specs: dict[str, Spec] = {}
+        self._images: dict[str, str] = {}
+        self._programs: dict[str, list[str]] = {}
+        self._patterns: dict[str, Pattern] = {}
+        self._outfits: dict[object, Outfit] = {}
+
+    def of(self, task: Task) -> Outfit | None:
+        properties, spec = task.declaration.properties, self._spec_of(task)
+        container = self._container_of(task, spec)[0]
+        if not (spec or container or properties.caches):
+            return None
+        key = spec, container, properties.caches, properties.setup
+        if key not in self._outfits:
+            self._outfits[key] = Outfit(spec, container, dict(key[2]), properties.setup or "", self._settings)
+        return self._outfits[key]
+
+    def digests(self, task: Task) -> dict[str, str]:
+        """What reruns the task when it changes."""
+        outfit, found = self.of(task), {}
+        if outfit and outfit.spec:
+            found["its software"] = outfit.spec.digest
+        if outfit and outfit.container:
+            found["its container"] = digest(
+                f"{self._image_digest(task, outfit.container)}{outfit.container.args or ''}"
+            )
+        return found
+
+    def check(self, task: Task) -> None:
+        properties, outfit = task.declaration.properties, self.of(task)
+        if outfit and outfit.container and (image := outfit.container.image):
+            self._image_digest(task, outfit.container)
+            engine = outfit.container.engine or self._settings.container_engine
+            if engine and engine not in engines_for(image):
+                raise PwflowError(f"container: {engine} cannot run the image {image}", task.place)
+            if (properties.nodes or 1) > 1 and not properties.replicas:
+                message = "the ranks that this task starts on other hosts would not be in its container"
+                raise PwflowError(f"{message}; give it container=False, and start the engine in each rank", task.place)
+
+    def explain(self, task: Task) -> Iterator[str]:
+        spec = self._spec_of(task)
+        container, rule = self._container_of(task, spec)
+        if spec:
+            yield f"software: {spec.name}" + ", the workflow's default" * (not task.declaration.properties.software)
+        if container:
+            yield f"container: {container.image}, " + (f"by {rule.label} of container_rules" if rule else "its own")
+        if (own := task.declaration.properties.container) is not False and not (own and own.image):
+            for other in self._settings.container_rules:
+                if other is rule:
+                    break
+                name = self._chooser.objection(other, task.name, partial(self._programs_of, task), spec)
+                yield f"container: not by {other.label}, whose '{name}' does not match"
+
+    def _spec_of(self, task: Task) -> Spec | None:
+        own = task.declaration.properties.software
+        path = self._settings.software if own is None else own and self._filled(own, task)
+        if not path:
+            return None
+        return self._specs.get(path) or self._read_spec(path, task.place if own else None)
+
+    def _read_spec(self, path: str, place: Place | None) -> Spec:
+        from pwflow.software.reading import read_spec
+
+        if self._plan.producers.get(key_of(path, self._plan.root)):
+            message = f"software: {path} is made by a task of this run, but is read before any; make it in a run before"
+            raise PwflowError(message, place)
+        spec = self._specs[path] = read_spec(os.path.expanduser(path), place)
+        return spec
+
+    def _filled(self, text: str, task: Task) -> str:
+        if not (task.wildcards and "{" in text):
+            return text
+        try:
+            return (self._patterns.get(text) or self._patterns.setdefault(text, Pattern(text))).fill(task.wildcards)
+        except (KeyError, ValueError) as error:
+            cause = f"{text} has the wildcard {error}, which is not in the output" if type(error) is KeyError else error
+            raise PwflowError(str(cause), task.place) from None
+
+    def _container_of(self, task: Task, spec: Spec | None) -> tuple[Container | None, ContainerRule | None]:
+        own = task.declaration.properties.container
+        if own is False:
+            return None, None
+        if own and own.image:
+            return own._replace(image=self._filled(own.image, task)), None
+        rule = self._chooser.choose(task.name, partial(self._programs_of, task), spec)
+        if rule is None and own:
+            raise PwflowError("container: it names no image, and no rule gives this task one", task.place)
+        if rule is None:
+            return None, None
+        own = own or _NOTHING
+        args = rule.container.args if own.args is None else own.args
+        return Container(rule.container.image, args, own.engine or rule.container.engine), rule
+
+    def _programs_of(self, task: Task) -> Sequence[str]:
+        run = task.declaration.run
+        if not isinstance(run, str):
+            return ["python3"]
+        if run not in self._programs:
+            self._programs[run] = self._template(task).programs()
+        return self._programs[run]
+
+    def _image_digest(self, task: Task, container: Container) -> str:
+        image = container.image or ""
+        path = file_of(image)
+        if path and self._plan.producers.get(key := key_of(path, self._plan.root)):
+            self._plan.flatten(task)
+            if key not in task.reads:
+                raise PwflowError(f"container: a task makes {path}, so add needs={path!r}", task.place)
+            return key  # as an input, it is watched already
+        if image not in self._images:
+            try:
+                if path and not os.path.isabs(path):  # elsewhere, it may be on the hosts alone
+                    os.stat(path)
+                self._images[image] = image_digest(image)
+            except OSError as error:
+                raise PwflowError(f"container: cannot read {path}: {error.strerror}", task.place) from None
+        return self._images[image]
+
+    def _declarations(self) -> list[Declaration]:
+        registry = self._plan.registry
+        return [*registry.files.values(), *registry.named.values(), *(rule.declaration for rule in registry.rules.all)]
+
+    def declared(self) -> list[Outfit]:
+        """Those of the declarations that need no wildcard to tell, whether or not the plan has come to them."""
+        found = []
+        for each in self._declarations():
+            with suppress(PwflowError):  # a run will say so, if it comes to that
+                if each.run is not None and not (each.properties.container and "{" in str(each.properties.container)):
+                    found.append(self.of(Task(each.output[0], NAMED, each, None, (), (), (), None, (), [])))
+        return list(filter(None, found))
+
+    def all_digests(self) -> set[str]:
+        """Of each environment and image that the workflow names anywhere, whatever the targets are."""
+        properties = {each.properties for each in self._declarations()}
+        paths = {self._settings.software, *(each.software for each in properties)}
+        containers = [each.container for each in properties] + [r.container for r in self._settings.container_rules]
+        images = {container.image for container in containers if container}
+        for outfit in filter(None, (self.of(task) for task in self._plan.tasks if task.has_action)):
+            paths.add(outfit.spec and outfit.spec.name)
+            images.add(outfit.container and outfit.container.image)
+        specs = [self._specs.get(path) or self._read_spec(path, None) for text in paths for path in _matches(text)]
+        return {spec.digest for spec in specs} | {image_digest(image) for image in images if image}
+
+
+def _matches(text: str | bool | None) -> list[str]:
+    """The files that a `software` may stand for."""
+    if not isinstance(text, str):
+        return []
+    if os.path.exists(os.path.expanduser(text)) or "{" not in text:
+        return [text]
+    return glob("*".join(map(escape, Pattern(os.path.expanduser(text)).literals)))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.project import PWFLOW
 from tests.testbed.needs import need
 
 ROOT = Path(__file__).parents[2]
@@ -111,3 +112,14 @@ def test_the_sample_sheet_resumes_and_reruns_only_changed_rows(project):
     changed = project.run()
     assert changed.ran == ["results/hot.json", "summary.csv"]
     assert "resuming" not in changed.out
+
+
+def test_the_sweep_builds_its_pinned_environment_once_and_archives_each_trial(project):
+    copy_example(project, "sweep", "requirements.txt", "pwflow.yml")
+    project.env["PATH"] += ":" + os.path.dirname(PWFLOW)  # for uv
+    assert len(project.run("--trial", "low", "noise=0.05").events("software", did="built")) == 1
+    assert project.run("--trial", "high", "noise=0.5").events("software") == []
+    tables = (next(project.path.glob(f"archive/{trial}/*/outputs/ranking.csv")) for trial in ("low", "high"))
+    low, high = (table.read_text().splitlines()[1].split(",") for table in tables)
+    assert float(low[2]) < 0.1 < 0.3 < float(high[2])
+    assert f"numpy=={low[3]}\n" == project.read("requirements.txt")

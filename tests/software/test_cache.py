@@ -1,0 +1,80 @@
+"""`software_cache`: bundles of environments and of named folders, in a folder or a bucket."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+ONE = 'file("out", run="tool > {output}", software="kit")'
+MODELS = """
+fetch = "echo fetched >> $NOTES/builds; echo 42 > models/weights; ln -s weights models/best"
+use = "[ -e models/weights ] || (" + fetch + "); cat models/best > {output}; "
+file("out", run=use + param("then", "true"), caches={"models": "models"})
+"""
+
+
+def did(run):
+    return [event["did"] for event in run.events("software")]
+
+
+def forget(project):
+    shutil.rmtree(project / ".pwflow/software")
+
+
+def test_a_bucket(project, kit, s3):
+    project.workflow(ONE)
+    project.env |= s3.env
+    project.write("pwflow.yml", "software_cache: s3://bucket/software\n")
+    assert did(project.run()) == ["building", "built", "stored"]
+    assert len(list(s3.bucket.glob("software/*.bundle"))) == 1
+    forget(project)
+    assert did(project.run("-B")) == ["restored"]
+    assert project.read("out") == "first\n"
+
+    forget(project)
+    refused = project.run("-B", env={"FSSPEC_S3_SECRET": "wrong"})
+    assert "warning: cannot look for kit in s3://bucket/software" in refused.err
+    assert (did(refused), refused.ran) == (["building", "built"], ["out"])
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-40], lambda data: data[:-1] + b"?", lambda data: b"<html>"])
+def test_a_damaged_bundle_is_built_anew_and_replaced(project, kit, damage):
+    project.workflow(ONE)
+    project.write("pwflow.yml", "software_cache: cache\n")
+    project.run()
+    [bundle] = project.path.glob("cache/*")
+    bundle.write_bytes(damage(bundle.read_bytes()))
+    forget(project)
+    run = project.run("-B")
+    assert "the cache's bundle of kit is passed over" in run.err
+    assert did(run) == ["building", "built", "stored"]
+    forget(project)
+    assert did(project.run("-B")) == ["restored"]
+
+
+def test_a_named_folder_is_kept_when_it_has_changed_and_no_task_has_failed(project, kit):
+    project.workflow(MODELS)
+    project.write("pwflow.yml", "software_cache: cache\n")
+    assert did(project.run("then=false", status=2)) == []
+    assert did(project.run()) == ["stored"]
+
+    shutil.rmtree(project / "models")
+    assert did(project.run("-B")) == ["restored"]
+    assert (project.read("out"), kit()) == ("42\n", ["fetched"])
+    assert (project / "models/best").is_symlink()
+
+    project.write("models/weights", "mine\n")
+    assert did(project.run("-B")) == ["stored"]
+    assert project.read("out") == "mine\n"
+
+
+@pytest.mark.parametrize(("flag", "missing"), [("--software-cache", "fsspec"), ("--archive", "s3fs")])
+def test_without_the_extra_a_url_gives_the_install_command(project, flag, missing):
+    project.workflow('file("out", run="touch out")')
+    start = f"import sys; sys.modules[{missing!r}] = None; from pwflow.cli.main import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", start, flag, "s3://b/x"], cwd=project.path, capture_output=True, text=True
+    )
+    assert (done.returncode, project.files()) == (2, [])
+    assert done.stderr.endswith("s3:// needs more packages: pip install fsspec s3fs\n")

@@ -1,0 +1,157 @@
+"""Tasks in real Podman and Apptainer containers, run by a user with no privileges."""
+
+import shutil
+import signal
+
+import psutil
+import pytest
+
+from tests.project import Project
+from tests.testbed import account
+from tests.testbed.containers import IMAGE, container_hosts
+from tests.testbed.netns import HEAD
+from tests.testbed.roles import by_role
+from tests.testbed.waiting import wait_for
+
+ENGINES = ["podman", "apptainer"]
+WITH_PYTHON = {"podman": ["--volume=/usr:/usr:ro"], "apptainer": ["--bind=/usr:/usr:ro"]}
+
+
+class UserProject(Project):
+    def __init__(self, bed):
+        self._bed, self._folder = bed, bed.hosts.user_folder()
+        super().__init__(self._folder / "a project, or: two", self._folder / "scratch")
+        self.env |= bed.env
+
+    def start(self, *args, **options):
+        account.hand_over(self._folder)
+        return super().start(*args, prefix=self._bed.hosts.prefix(user=True), **options)
+
+
+@pytest.fixture(scope="module")
+def bed():
+    with container_hosts() as bed:
+        yield bed
+
+
+@pytest.fixture
+def project(bed):
+    project = UserProject(bed)
+    yield project
+    project.close()
+
+
+@pytest.fixture(params=ENGINES)
+def image(request, bed):
+    return IMAGE if request.param == "podman" else str(bed.sif)
+
+
+def test_files_variables_and_exit_statuses_pass_in_and_out(project, image):
+    (project.scratch / "data").mkdir()
+    (project.scratch / "data/linked").write_text("linked\n")
+    (project.scratch / "outside").write_text("outside\n")
+    (project / "data").symlink_to(project.scratch / "data")
+    project.env |= {"NAMED": "a 'b' $c", "UNNAMED": "x"}
+    project.workflow(f"""
+        IMAGE = {image!r}
+        inputs = ["data/linked", "{project.scratch}/outside"]
+        file("files", inputs, "cat /etc/os-release {{input}} > {{output}}", container=IMAGE)
+        show = 'echo "$NAMED|$GIVEN|$PWFLOW_CORES|$HOME|$(env | grep -c UNNAME. || true)" > {{output}}'
+        file("variables", run=show, container=IMAGE, env={{"GIVEN": "given", "HOME": "/nowhere"}})
+        file("late", run="exec 3> {{output}}; (sleep 0.5; echo whole >&3) &", container=IMAGE)
+        file("fails", run="echo oh >&2; sh -c 'exit 7' | cat", container=IMAGE)
+    """)
+    run = project.run("-k", "files", "variables", "late", "fails", status=2)
+    assert project.read("files") == "ID=busybox\nlinked\noutside\n"
+    assert (project / "files").stat().st_uid == account.UID
+    assert project.read("variables") == "a 'b' $c|given|1|/nowhere|0\n"
+    assert project.read("late") == "whole\n"
+    [failure] = run.events("attempt_ended", task="fails")
+    assert (failure["status"], failure["tail"].splitlines()[-1]) == (7, "oh")
+
+
+def test_a_python_action_and_an_environment_that_is_built_inside(project, image):
+    project.write("kit/setup.sh", "cp /etc/os-release built-on")
+    project.workflow(f"""
+        import os
+        BOX = dict(image={image!r}, args={WITH_PYTHON})
+        @file("acted", container=BOX, software="kit", params={{"n": 3}})
+        def act(t):
+            with open(t.output[0], "w") as file:
+                print(t.params.n, open(os.environ["PWFLOW_SOFTWARE"] + "/built-on").read(), end="", file=file)
+        file("raises", run=lambda: 1 / 0, container=BOX)
+        file("no-python", run=lambda: None, container={image!r})
+    """)
+    run = project.run("-k", "acted", "raises", "no-python", status=2)
+    assert project.read("acted") == "3 ID=busybox\n"
+    assert "ZeroDivisionError" in run.err
+    assert "a Python action needs python3 in the image" in run.err
+
+
+@pytest.mark.parametrize("how", ["timeout", "ctrl-c", "master killed", "worker killed"])
+def test_the_container_really_stops(project, bed, image, how):
+    timeout = 4 if how == "timeout" else None
+    stubborn = "trap '' TERM; touch begun; env -i /bin/sleep 987654"
+    project.workflow(f'file("out", run={stubborn!r}, container={image!r}, timeout={timeout})')
+    run = project.start("--grace", "0.2")
+    project.await_file("begun")
+
+    def sleepers():
+        return [process for process in psutil.process_iter(["cmdline"]) if "987654" in (process.info["cmdline"] or ())]
+
+    [first] = wait_for(sleepers, "the task to sleep")
+    if how != "timeout":
+        roles = by_role(bed.hosts.processes(HEAD))
+        [victim] = roles["worker" if how == "worker killed" else "master"]
+        victim.send_signal(signal.SIGINT if how == "ctrl-c" else signal.SIGKILL)
+    if how == "worker killed":
+        wait_for(lambda: first not in sleepers(), "the first attempt to end")
+        roles["master"][0].send_signal(signal.SIGINT)
+    run.wait({"timeout": 2, "master killed": None}.get(how, 130))
+    if how == "master killed":
+        wait_for(lambda: not sleepers() and not bed.containers(), "the container to go")
+    assert (sleepers(), bed.containers()) == ([], [])
+
+
+def test_each_task_sees_only_its_leased_gpu(project, bed):
+    bed.add_gpus("4", "5")
+    project.workflow(f"""
+        wait = "touch {{task}}.here; until [ -e a.here -a -e b.here ]; do sleep 0.05; done; "
+        for name in "ab":
+            show = "echo /gpu-* $CUDA_VISIBLE_DEVICES > {{output}}"
+            task("default", file(name, run=wait + show, gpus=1, container={IMAGE!r}))
+        task("default", file("c", run="echo /gpu-* > {{output}}", container={IMAGE!r}))
+        task("default", file("d", run="echo $CUDA_VISIBLE_DEVICES > {{output}}", gpus=2, container="{bed.sif}"))
+    """)
+    project.run("-j2", env={"CUDA_VISIBLE_DEVICES": "4,5"})
+    assert sorted(map(project.read, "abcd")) == ["/gpu-*\n", "/gpu-4 0\n", "/gpu-5 0\n", "4,5\n"]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_rules_image_is_fetched_by_hosts_that_lack_it(project, bed, engine):
+    project.write("pwflow.yml", f"container_rules: [{{program: ^cat$, image: 'docker-archive:{bed.archive}'}}]")
+    project.workflow(f"""
+        setup = "export XDG_RUNTIME_DIR={bed.env["XDG_RUNTIME_DIR"]}"
+        for host in ("node1", "node2"):
+            task("default", file(host, run="cat /etc/os-release > {{output}}", allow=host, setup=setup))
+    """)
+    hosts = bed.hosts.write_hosts(project.scratch, ["node1", "node2"])
+    run = project.run("-j", hosts, "--container-engine", engine)
+    assert project.read("node1") == project.read("node2") == "ID=busybox\n"
+    assert len(run.events("software", did="built")) == (engine == "apptainer")
+
+
+def test_a_changed_image_file_reruns_and_a_missing_image_or_engine_is_named(project, bed):
+    shutil.copy(bed.sif, project / "box.sif")
+    project.workflow('file("out", run="touch {output}", container=param("image", "box.sif"))')
+    project.run()
+    shutil.copy(bed.sif, project / "box.sif")
+    assert project.run().started == []
+    with (project / "box.sif").open("ab") as file:
+        file.write(b"more")
+    assert project.run("-n").reasons == {"out": "its container changed"}
+    assert "needs apptainer or singularity" in project.run(status=2, env={"PATH": "/usr/bin:/bin"}).err
+    assert (
+        "cannot get the image"
+        in project.run("image=docker-archive:/absent.tar", "--container-engine=podman", status=2).err
+    )

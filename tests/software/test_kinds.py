@@ -1,0 +1,196 @@
+"""Each kind of environment, built by its real installer."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from tests.software.packages import write_channel, write_wheel
+from tests.testbed.needs import need
+
+COMMAND_AND_ACTION = """
+def report(t):
+    import sys, greeter
+    with open(t.output[0], "w") as file:
+        print(greeter.VERSION, sys.prefix, file=file)
+
+SOFTWARE = param("software", "requirements.txt")
+file("said", run="greeter > {output}", software=SOFTWARE)
+file("imported", run=report, software=SOFTWARE)
+file("bare", run="! command -v greeter > {output}")
+task("default", ["said", "imported", "bare"])
+"""
+
+
+def did(run):
+    return [event["did"] for event in run.events("software")]
+
+
+def installer(project):
+    return {path.read_text().strip() for path in project.path.glob(".pwflow/software/**/greeter-*/INSTALLER")}
+
+
+def test_pip_builds_it_and_another_project_restores_it_with_no_index(project, with_pip):
+    project.workflow(COMMAND_AND_ACTION)
+    cache = "--software-cache", project.scratch / "cache"
+    assert did(project.run(*cache)) == ["building", "built", "stored"]
+    assert (project.read("said"), installer(project)) == ("1.0\n", {"pip"})
+    assert project.read("imported").startswith(f"1.0 {project.path}/.pwflow/software/")
+
+    moved = project.path.with_name("another-place")
+    moved.mkdir()
+    for name in ("Workflowfile", "requirements.txt"):
+        shutil.copy(project / name, moved)
+    shutil.rmtree(project.path)
+    project.path = moved
+    assert did(project.run(*cache)) == ["restored"]
+    assert project.read("said") == "1.0\n"
+    assert project.read("imported").startswith(f"1.0 {moved}/.pwflow/software/")
+
+
+def test_a_changed_file_reruns_its_tasks_and_a_comment_does_not(project, with_uv):
+    project.workflow(COMMAND_AND_ACTION)
+    project.write("requirements.txt", "--no-index\n-f wheels\n-r more/pins.txt\n")
+    project.write("more/pins.txt", "greeter==1.0\n")
+    assert project.run().ran == ["bare", "imported", "said"]
+    assert installer(project) == {"uv"}
+
+    (project / "more/pins.txt").write_text("# pinned\r\n\r\ngreeter==1.0  # for now\r\n", encoding="utf-16")
+    assert project.run().started == []
+
+    project.write("more/pins.txt", "greeter==2.0\n")
+    assert project.run("-n").reasons == dict.fromkeys(("said", "imported"), "its software changed")
+    assert project.run().ran == ["imported", "said"]
+    assert project.read("said") == "2.0\n"
+
+
+def test_a_local_wheel_is_part_of_the_environment(project, with_uv):
+    project.workflow('file("said", run="greeter > {output}", software="requirements.txt")')
+    project.write("requirements.txt", "./wheels/greeter-1.0-py3-none-any.whl\n")
+    project.run()
+    with (project / "wheels/greeter-1.0-py3-none-any.whl").open("ab") as wheel:
+        wheel.write(b"\0")
+    assert project.run("-n").reasons == {"said": "its software changed"}
+
+
+@pytest.mark.parametrize("lock", ["uv.lock", "pylock.toml"])
+def test_a_lock_file(project, with_uv, lock):
+    project.workflow(COMMAND_AND_ACTION)
+    write_wheel(project / "locked/wheels", version="3.0")
+    source = 'greeter = {path = "wheels/greeter-3.0-py3-none-any.whl"}'
+    about = 'name = "study"\nversion = "1"\nrequires-python = ">=3.8"\ndependencies = ["greeter"]'
+    project.write("locked/pyproject.toml", f"[project]\n{about}\n[tool.uv.sources]\n{source}\n")
+    subprocess.run(
+        ["uv", "export", "-q", "--no-emit-project", "-o", "pylock.toml"],
+        cwd=project / "locked",
+        env=project.env,
+        check=True,
+    )
+    project.run(f"software=locked/{lock}")
+    assert project.read("said") == "3.0\n"
+
+
+def test_a_failed_build_shows_the_installers_words_and_leaves_nothing(project, with_uv):
+    project.workflow(
+        'task("default", [file(f"{n}", run="greeter > {output}", software="requirements.txt") for n in "abc"])'
+    )
+    project.edit("1.0", "9.0", "requirements.txt")
+    run = project.run("-k", status=2)
+    assert did(run) == ["building"]
+    assert "cannot build requirements.txt" in run.err
+    assert "greeter==9.0" in run.err
+    assert len(run.events("task_failed")) == 3
+    assert list(project.path.glob(".pwflow/software/*/*")) == []
+
+
+@pytest.fixture
+def channel(project):
+    need("micromamba", how="see https://mamba.readthedocs.io")
+    project.env |= {
+        "MAMBA_ROOT_PREFIX": str(project.scratch / "mamba"),
+        "MAMBA_NO_RC": "true",
+        "HOME": str(project.scratch),
+    }
+    package = write_channel(project.scratch / "channel")
+    text = f"name: study\nchannels: ['file://{package.parents[1]}', nodefaults]\ndependencies:\n  - teller=1.2\n"
+    project.write("environment.yml", text + "variables:\n  GIVEN: in the file\n")
+    return package
+
+
+def test_conda_builds_it_and_its_own_paths_follow_when_it_is_restored(project, channel):
+    project.workflow("""file("out", run='echo $(teller) $TOLD $GIVEN > {output}', software="environment.yml")""")
+    cache = "--software-cache", project.scratch / "cache"
+    project.run(*cache)
+    assert project.read("out") == "told on-activation in the file\n"
+
+    for folder in (project / ".pwflow/software", project.scratch / "mamba", project.scratch / "channel"):
+        shutil.rmtree(folder)
+    assert did(project.run("-B", *cache, "--software-dir", project.scratch / "elsewhere")) == ["restored"]
+    assert project.read("out") == "told on-activation in the file\n"
+
+
+def test_condas_explicit_list_and_an_action_that_has_no_python_there(project, channel):
+    project.write("conda.lock", f"# platform: any\n@EXPLICIT\nfile://{channel}\n")
+    project.workflow("""
+        file("out", run="teller > {output}", software="conda.lock")
+        file("acted", run=lambda t: open(t.output[0], "w").close(), software="conda.lock")
+    """)
+    run = project.run("-k", "out", "acted", status=2)
+    assert (run.ran, project.read("out")) == (["out"], "told\n")
+    assert "a Python action cannot run in conda.lock; add python to that file" in run.err
+
+
+def test_a_script_its_activation_the_default_and_setup_lines(project, kit):
+    project.write("kit/activate.sh", 'export MOOD="$(tool) $MODULE"\r\n')
+    project.write("pwflow.yml", "software: kit\n")
+    project.workflow("""
+        file("command", run='echo $MOOD > {output}', setup="export MODULE=loaded")
+        file("action", run=lambda t: sh(f"tool > {t.output}"), setup="export MODULE=loaded")
+        file("without", run="! command -v tool > {output}", software=False)
+        task("default", ["command", "action", "without"])
+    """)
+    project.run()
+    assert (project.read("command"), project.read("action"), kit()) == ("first loaded\n", "first\n", ["localhost"])
+    assert "software: kit, the workflow's default" in project.run("--why", "command").out
+
+    repeat = project.run("--log", "command").out.partition("(cd ")[2]
+    (project / "command").unlink()
+    subprocess.run(["bash", "-c", "(cd " + repeat], check=True, env=project.env)
+    assert project.read("command") == "first loaded\n"
+
+    project.write("kit/word", "second\n")
+    assert project.run().ran == ["action", "command"]
+
+
+def test_a_wildcard_chooses_the_file(project, with_uv):
+    for version in "12":
+        project.write(f"envs/v{version}.txt", f"--no-index\n-f ../wheels\ngreeter=={version}.0\n")
+    project.workflow('rule("said/{v}", run="greeter > {output}", software="envs/v{v}.txt")')
+    project.run("said/1", "said/2")
+    assert (project.read("said/1"), project.read("said/2")) == ("1.0\n", "2.0\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("absent.txt", None, "Workflowfile:1: software: there is no file or folder absent.txt"),
+        ("r.txt", "numpy\n\nscipy=1.0\n", "r.txt:3: this is not a requirement"),
+        ("r.txt", "-r gone.txt", "r.txt:1: there is no file gone.txt"),
+        ("r.txt", "six\n-r r.txt", "r.txt:2: r.txt includes itself"),
+        ("r.txt", "-e .", "r.txt:1: an editable package"),
+        ("r.txt", ".", "r.txt:1: '.' holds the whole project"),
+        ("e.yml", "dependecies: [a]", "e.yml:1: unknown key 'dependecies' (did you mean 'dependencies'?)"),
+        ("e.yml", "name: x\n", "e.yml:1: a conda environment needs 'dependencies:'"),
+        ("e.yml", "dependencies:\n  - pip:\n    - a=1", "e.yml:3: this is not a requirement"),
+        ("uv.lock", "", "needs its pyproject.toml"),
+        ("poetry.lock", "", "export it as a requirements file"),
+        ("kit/readme", "", "the folder kit needs a setup.sh"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_runs(project, name, text, message):
+    if text is not None:
+        project.write(name, text)
+    project.workflow(f'file("a", "b", "touch a", software={name.partition("/")[0]!r})\nfile("b", run="touch b")')
+    run = project.run(status=2)
+    assert message in run.err
+    assert run.started == []

@@ -34,6 +34,7 @@ class Settings(NamedTuple):
     affinity: bool = True
     steal: bool = True
     partition: bool = False
+    speculate: str | None = None
     limit: tuple[tuple[str, int], ...] = ()
     hash_limit: int = 1 << 20
     pass_env: tuple[str, ...] | None = None
@@ -163,6 +164,22 @@ def _variable_names(value: object) -> tuple[str, ...]:
     return names
 
 
+SPECULATION = r"(?i)late|learned(:.+)?|small:.*|none"
+
+
+def _speculation(value: object) -> str | None:
+    """`late`, `small:` and seconds, or `learned` with or without `:` and a path."""
+    text = str(value).strip()
+    if not re.fullmatch(SPECULATION, text):
+        try:
+            return "late" if switch(text) else None
+        except ValueError:
+            raise ValueError(f"{value!r} is not one of late, small:SECONDS, learned, learned:FILE and none") from None
+    kind, colon, rest = text.partition(":")
+    kind = kind.lower()
+    return None if kind == "none" else kind + colon + (f"{_interval(rest):.12g}" if kind == "small" else rest)
+
+
 def _on_hosts(value: object) -> str:
     """Each host fills in its own home and variables."""
     _path(value)
@@ -209,6 +226,7 @@ _CONVERTERS: dict[str, Callable[[object], object]] = {
     "affinity": switch,
     "steal": switch,
     "partition": switch,
+    "speculate": _speculation,
     "limit": _limits,
     "hash_limit": parse_size,
     "pass_env": _variable_names,

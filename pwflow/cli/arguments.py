@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from pwflow.errors import PwflowError, suggest
-from pwflow.settings import Settings, convert_setting, names_hosts_file, whole_number
+from pwflow.settings import SPECULATION, Settings, convert_setting, names_hosts_file, whole_number
 
 
 class Request(NamedTuple):
@@ -30,13 +31,28 @@ class Request(NamedTuple):
     compare: str | None = None
     fold: int | None = None
     as_json: bool = False
+    simulation: Mapping[str, list[str]] = MappingProxyType({})
+    """The values of the options that go with `--simulate`."""
 
 
 LOOKING = ("status", "watch", "log", "runs", "report", "export")
 _WITH_SUBJECT = ("log", "report", "export", "graph", "completion", "join", "drain")
-_GOES_WITH = {
-    "json": ("status", "watch", "log", "runs"),
-    "run": ("status", "watch", "log", "report", "export"),
+_SIMULATING = (
+    "from_trace",
+    "cluster",
+    "policy",
+    "bandwidth",
+    "failure_rate",
+    "slowdown",
+    "arrivals",
+    "seeds",
+    "plot",
+    "train",
+)
+_GOES_WITH: dict[str, tuple[str, ...]] = {
+    "json": ("status", "watch", "log", "runs", "simulate"),
+    "run": ("status", "watch", "log", "report", "export", "simulate"),
+    **dict.fromkeys(_SIMULATING, ("simulate",)),
     "compare": ("report",),
     "fold": ("graph",),
 }
@@ -50,6 +66,7 @@ _MODES: tuple[str, ...] = (
     "check_hosts",
     "clear_mounts",
     "show_config",
+    "simulate",
 )
 _MODES += (*LOOKING, "graph", "completion", "join", "drain", "build_software", "clean_software", "archive_pending")
 _PRESETS: dict[str, tuple[str, object]] = {
@@ -65,6 +82,7 @@ _PRESETS: dict[str, tuple[str, object]] = {
     "no_steal": ("steal", False),
     "partition": ("partition", True),
     "no_partition": ("partition", False),
+    "no_speculate": ("speculate", "none"),
     "keep_going": ("on_failure", "continue"),
     "no_keep_going": ("on_failure", "wait"),
 }
@@ -76,6 +94,7 @@ WITH_VALUE = {
     "compare",
     "fold",
     *_WITH_SUBJECT,
+    *_SIMULATING,
     *Settings._fields,
 } - {*_PRESETS, "container_rules"}
 _OTHER_SPELLINGS = {
@@ -125,7 +144,7 @@ def parse_arguments(argv: list[str]) -> Request:
 
     directories = [os.path.expanduser(path) for path in values("directory")]
     directory = os.path.join(*directories) if directories else None
-    items = _join_jobs(items, directory or "")
+    items = _join_optional_values(items, directory or "")
     given = {item.name: item.spelling for item in items}
     if len(set(values("file"))) > 1:
         raise PwflowError("-f is given twice; use include() to join Workflowfiles")
@@ -155,6 +174,7 @@ def parse_arguments(argv: list[str]) -> Request:
         compare=last.get("compare"),
         fold=fold,
         as_json="json" in given,
+        simulation={name: values(name) for name in _SIMULATING if name in given},
     )
 
 
@@ -188,25 +208,26 @@ def _option(spelling: str, value: str | None, rest: Iterator[str], word: str) ->
     if name not in WITH_VALUE:
         if value is not None:
             raise PwflowError(f"{spelling} takes no value")
-    elif value is None and name != "jobs":
+    elif value is None and name not in ("jobs", "speculate"):
         value = next(rest, None)
         if value is None or value in OPTIONS:
             raise PwflowError(f"{spelling} needs a value")
     return _Item(name, spelling, value)
 
 
-def _join_jobs(items: list[_Item], directory: str) -> list[_Item]:
-    """Give each bare `-j` the next word, if it is meant for it. That can be told only once every `-C` is known."""
+def _join_optional_values(items: list[_Item], directory: str) -> list[_Item]:
+    """Give each bare `-j` or `--speculate` the next word, if it is meant for it. That depends on every `-C`."""
     joined: list[_Item] = []
-    after_bare_jobs = False
+    bare = ""
     for item in items:
         word = item.value or ""
-        may_follow = after_bare_jobs and item.name == "target" and not item.spelling
-        if may_follow and (re.fullmatch(_NUMBER, word) or names_hosts_file(word, directory)):
+        bare = bare if item.name == "target" and not item.spelling else ""
+        is_jobs = bare == "jobs" and (re.fullmatch(_NUMBER, word) or names_hosts_file(word, directory))
+        if is_jobs or (bare == "speculate" and re.fullmatch(SPECULATION, word)):
             joined[-1] = joined[-1]._replace(value=word)
         else:
-            joined.append(item)
-        after_bare_jobs = item.name == "jobs" and item.value is None
+            joined.append(item._replace(value="late") if item.name == "speculate" and item.value is None else item)
+        bare = item.name if item.value is None else ""
     return joined
 
 

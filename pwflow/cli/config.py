@@ -28,7 +28,7 @@ _UNSET = {
     "pass_env": "(all)",
     "software_dir": "(.pwflow/software)",
     "container_engine": "(the first that a host has)",
-    **dict.fromkeys(("software", "software_cache", "archive", "trial"), "(none)"),
+    **dict.fromkeys(("speculate", "software", "software_cache", "archive", "trial"), "(none)"),
 }
 
 

@@ -88,7 +88,23 @@ Scheduling:
       --no-affinity        place tasks with no regard to where their inputs are
       --no-steal           an idle host takes no task whose inputs are elsewhere
       --partition          split the graph over the hosts first (needs METIS)
+      --speculate [POLICY] race copies of atomic tasks on other hosts: late,
+                           small:SECONDS or learned[:FILE] (late)
       --limit NAME=N       units of a resource that tasks claim with uses=
+
+Ask what a run would take, on a pretend cluster:
+      --simulate           of this workflow, of --run RUN, or of
+      --from-trace FILE    a trace in WfFormat; --json serves scripts
+      --cluster SIZES      hosts x cores to compare, as in 4x16,8x16:64G
+      --policy POLICIES    to compare, as in critical,fifo,late,lifo+small:20
+      --bandwidth SIZE     bytes a second, for inputs on another host
+      --failure-rate P     the share of attempts that fail
+      --slowdown HOW       pareto:MIN,SHAPE, lognormal:SIGMA, uniform:LOW,HIGH
+                           or hosts:N,FACTOR
+      --arrivals LOADS     independent parts arrive at random, at this load
+      --seeds N | A-B      how many, or which (20)
+      --plot FILE.html     draw the results
+      --train FILE         learn a table for --speculate learned
 
 Software and archives:
       --software PATH      the environment of tasks that name none

@@ -24,7 +24,8 @@ from pwflow.settings import Settings, names_hosts_file
 
 _FAILED = 2
 _DEPENDS_ON_THE_LANGUAGE = ("run", "tasks", "prerequisites", "why", "graph", "clean", "show_config")
-_FOR_WORKFLOWFILES = ("software", "container_rules", "archive")
+_OR_A_RUN = "; --run gives it an earlier run of a Makefile"
+_FOR_WORKFLOWFILES = ("speculate", "software", "container_rules", "archive")
 
 
 def run_make(program: str, argv: list[str], elsewise: Callable[[Request], int]) -> int:
@@ -47,8 +48,12 @@ def run_make(program: str, argv: list[str], elsewise: Callable[[Request], int]) 
         except OSError as error:
             voice.report(Stop(f"{folder}: {error.strerror}"))
             return _FAILED
-    if request.mode in ("build_software", "clean_software"):
-        raise PwflowError(f"--{request.mode.replace('_', '-')} is for Workflowfiles")
+    if request.mode in ("build_software", "clean_software") or (
+        request.mode == "simulate" and request.run is None and "from_trace" not in request.simulation
+    ):
+        raise PwflowError(
+            f"--{request.mode.replace('_', '-')} is for Workflowfiles" + _OR_A_RUN * (request.mode == "simulate")
+        )
     if request.mode not in _DEPENDS_ON_THE_LANGUAGE:
         return elsewise(request)
     settings, origins = load_settings(request.flags)
@@ -118,7 +123,7 @@ def _parse(options: Options, argv: list[str]) -> tuple[Request, bool]:
         if spelling == "--force":
             raise PwflowError("--force is for Workflowfiles; -B and -W redo a Makefile's targets")
         ours.append(word)
-        if OPTIONS[spelling] in WITH_VALUE and len(word) == len(spelling) and rest:
+        if OPTIONS[spelling] in WITH_VALUE - {"speculate"} and len(word) == len(spelling) and rest:
             ours.append(rest.pop())
         return True
 

@@ -105,6 +105,10 @@ def _look(request: Request, settings: Settings, study: Study, planning: Planning
         if request.mode == "build_software":
             return build_software(study, _say)
         return clean_software(study, request.dry, _say)
+    if request.mode == "simulate":
+        from pwflow.cli.simulating import simulate
+
+        return simulate(request, settings, (study, preview))
     if request.mode == "graph":
         from pwflow.cli.drawing import draw, workflow_vertices
 

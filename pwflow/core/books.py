@@ -13,7 +13,7 @@ from pwflow.core.gang import Gang
 from pwflow.core.host import Host, Lane
 from pwflow.core.messages import Action, Began, Recall, Start
 from pwflow.core.pool import Pool
-from pwflow.core.state import RECALLING, RUNNING, SENT, WAITING, Attempt, Node, States
+from pwflow.core.state import RECALLING, RUNNING, SENT, WAITING, Attempt, Node, Race, States
 from pwflow.graph.resources import Request
 
 
@@ -27,6 +27,9 @@ class Books:
         self.attempts: dict[int, Attempt] = {}
         self.begun: list[Attempt] = []
         """Since the last dispatch."""
+        self.copyable: list[Attempt] = []
+        """Those of them that speculation has yet to look at."""
+        self.busy_cores = 0
         self.spare: dict[Request, dict[Lane, None]] = {}
         """Lanes that have a backlog, and no recall to answer."""
 
@@ -59,6 +62,18 @@ class Books:
         self._states.move(node, RUNNING)
         self._actions += [*map(Start, gang.members), Began(gang.members[0])]
 
+    def send_copy(self, original: Attempt, host: Host) -> Attempt:
+        lane = host.lanes.get(original.request) or self._open_lane(host, original.request)
+        copy = Attempt(next(self._ids), original.node, host, lane, ahead=False)
+        self.attempts[copy.id] = host.attempts[copy.id] = copy
+        self._occupy(copy)
+        race = copy.race = original.race = original.race or Race(original)
+        race.runners.append(copy)
+        race.hosts.append(host)
+        copy.width, copy.is_copy = lane.running, True
+        self._actions += Start(copy), Began(copy)
+        return copy
+
     def send_follower(self, node: Node, leader: Attempt) -> Attempt:
         lane = leader.lane
         node.request = lane.request
@@ -81,11 +96,14 @@ class Books:
         self._states.move(attempt.node, RUNNING)
         self._actions.append(Began(attempt))
         self.begun.append(attempt)
+        if attempt.node.may_copy:
+            self.copyable.append(attempt)
 
     def _occupy(self, attempt: Attempt) -> None:
         lane = attempt.lane
         lane.running += 1
         lane.host.take(attempt)
+        self.busy_cores += attempt.cores
         if lane.request.uses:
             self._chooser.count_units(lane.request, -1)
         attempt.began_at = self._pool.now
@@ -121,6 +139,7 @@ class Books:
             return
         lane.running -= 1
         host.release(attempt)
+        self.busy_cores -= attempt.cores
         if lane.request.uses:
             self._chooser.count_units(lane.request, 1)
         if attempt.follower:

@@ -123,7 +123,7 @@ class Chooser:
         # The longest wait wins, or a stream of tasks that rank higher could have every reservation.
         line = min(impatient, key=lambda line: (line.head[0], -line.passed_over, line.head))
         line.reserved_since = line.reserved_since or next(self._seniority)
-        if self._short_of(line.request):
+        if self.short_of(line.request):
             line.reserves_limits = True
             self.reserving_limits.append(line)
         else:
@@ -141,15 +141,15 @@ class Chooser:
                 self.released.append(host)
         line.shares = shares
         self.reserved.update(dict.fromkeys(shares, line))
-        if not line.reserves_limits and self._short_of(line.request):
+        if not line.reserves_limits and self.short_of(line.request):
             line.reserves_limits = True
             self.reserving_limits.append(line)
 
-    def _short_of(self, request: Request) -> list[str]:
+    def short_of(self, request: Request) -> list[str]:
         return [name for name, units in request.uses if units > self.free_units.get(name, units)]
 
     def _harms(self, host: Host, line: Line, request: Request, taken: Request) -> bool:
-        if request.uses and (short := self._short_of(request)):
+        if request.uses and (short := self.short_of(request)):
             return not line.reserves_limits and any(name in short for name, _ in taken.uses)
         if line.reserved_host or host in self.reserved or host.has_room(request):
             return False

@@ -37,7 +37,9 @@ class Endings:
                 gang.advanced = gang.advanced or event.advanced
                 self._member_ended(gang, attempt, outcome)
             return
-        if outcome == "ok":
+        if attempt.race and self._run.races.dismiss(attempt, outcome):
+            pass
+        elif outcome == "ok":
             self._actions.append(m.Accept(attempt))
             self._books.remove(attempt)
             self._succeeded(attempt, event.seconds)
@@ -54,6 +56,8 @@ class Endings:
     def _succeeded(self, attempt: Attempt, seconds: float) -> None:
         run, node, host = self._run, attempt.node, attempt.host
         run.placement.observe(node, seconds)
+        if run.speculation and node.may_copy:
+            run.speculation.succeeded(attempt, seconds)
         run.graph.finish(node)
         host.losses = 0
         if node.avoid or host.is_suspect:
@@ -111,6 +115,8 @@ class Endings:
         if attempt.gang:
             if attempt in attempt.gang.unended:
                 self._member_ended(attempt.gang, attempt, "returned")
+        elif attempt.race and self._run.races.dismiss(attempt, "returned"):
+            self._vacated(attempt.host)
         elif attempt.follows:
             self._actions += map(m.Withdraw, self._books.cut_followers(attempt.follows))
         else:
@@ -161,6 +167,8 @@ class Endings:
                 self._actions.append(m.Reject(follower, "lost", True))
         for attempt in self._books.clear(host):
             gang = attempt.gang
+            if attempt.race and self._run.races.dismiss(attempt, "lost"):
+                continue
             if gang is None:
                 self._lost(attempt, attempt, evicted, host, event.safe_at)
             elif attempt in gang.unended:

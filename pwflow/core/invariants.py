@@ -7,7 +7,7 @@ from typing import NoReturn
 from pwflow.core.gang import Gang
 from pwflow.core.host import LEAVING, RETIRED, UP, Host
 from pwflow.core.scheduler import WORKING, Scheduler
-from pwflow.core.state import DONE, FENCED, READY, RECALLING, RUNNING, SENT, WAITING, Node
+from pwflow.core.state import DONE, FENCED, READY, RECALLING, RUNNING, SENT, WAITING, Node, Race
 
 _PLACED = frozenset((SENT, RECALLING, RUNNING))
 
@@ -37,13 +37,22 @@ def _validate_graph(core: Scheduler) -> None:
             waits[waiter.id] += 1
     if count != core.states.count:
         _broken("the counts of states")
-    attempts = {attempt.node: attempt for attempt in core.books.attempts.values()}
-    teams = {attempt.gang or attempt for attempt in core.books.attempts.values()}
+    placed = [
+        attempt for attempt in core.books.attempts.values() if not attempt.race or attempt in attempt.race.runners
+    ]
+    attempts = {attempt.node: attempt for attempt in placed}
+    teams = {attempt.gang or attempt.race or attempt for attempt in placed}
     if not len(attempts) == len(teams) == count[SENT] + count[RECALLING] + count[RUNNING]:
-        _broken("one attempt, or one gang, for each placed task")
+        _broken("one attempt, gang or race for each placed task")
     for team in teams:
         if isinstance(team, Gang):
             _validate_gang(core, team)
+        elif isinstance(team, Race) and (
+            len(set(team.hosts)) < len(team.hosts)
+            or (team.is_decided and len(team.runners) > 1)
+            or not all(runner.id in core.books.attempts and runner.node.may_copy for runner in team.runners)
+        ):
+            _broken(f"the copies of {team.runners[0].node}")
     fenced = [*core.fences.times, *core.appeals.hosts, *(attempt.node for attempt in core.late.values())]
     if len(fenced) != count[FENCED] or any(node.state != FENCED for node in fenced):
         _broken("the fenced tasks")

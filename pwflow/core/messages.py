@@ -80,6 +80,13 @@ class Ended(NamedTuple):
     """Its checkpoint has moved on, however it ended."""
 
 
+class Finished(NamedTuple):
+    """An attempt of a task that may be copied has run, and waits for its Verdict."""
+
+    attempt: int
+    succeeded: bool
+
+
 class Visible(NamedTuple):
     """The host of an attempt that ended as late now sees the inputs, or has waited long enough."""
 
@@ -163,7 +170,7 @@ class Tick(NamedTuple):
 
 TaskEvent = Planned | Unwanted | Fresh | Stale | Moved | Grew | Unfit | FilesLost
 HostEvent = Expect | Unexpect | HostAdded | HostUp | Rescheduled | Drain | HostLost
-Event = TaskEvent | HostEvent | Ended | Returned | Visible | Stop | Tick
+Event = TaskEvent | HostEvent | Ended | Finished | Returned | Visible | Stop | Tick
 
 # Actions
 
@@ -194,6 +201,20 @@ class Recall(NamedTuple):
 class Cancel(NamedTuple):
     attempt: Attempt
     at_once: bool
+
+
+class Verdict(NamedTuple):
+    """One that may not publish is to be killed, if it still runs, and to remove what it wrote."""
+
+    attempt: Attempt
+    may_publish: bool
+
+
+class Dismiss(NamedTuple):
+    """The attempt has ended, and that is of no account, since the task has another."""
+
+    attempt: Attempt
+    outcome: str
 
 
 class Accept(NamedTuple):
@@ -253,5 +274,5 @@ class GiveUp(NamedTuple):
 
 
 TaskAction = Check | Fail | Abandon | Delete
-AttemptAction = Start | Began | Recall | Cancel | Accept | Reject | Withdraw
+AttemptAction = Start | Began | Recall | Cancel | Verdict | Dismiss | Accept | Reject | Withdraw
 Action = TaskAction | AttemptAction | Connect | Retire | Drained | GiveUp

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import OrderedDict, deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from math import inf
 
 from pwflow.core.affinity import Affinity
@@ -86,6 +86,10 @@ class Placement:
             self._awake[host] = None
         else:
             self._awake.pop(host, None)
+
+    def hosts_with_room(self) -> Iterator[Host]:
+        """Those that are up and have free cores, the longest idle first."""
+        return chain(self.asleep, self._awake)
 
     def reconsider(self) -> None:
         """Call when a change to some host may alter where any task is admitted."""

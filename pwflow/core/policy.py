@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from pwflow.core.copying import FromTheStart
 
 
 class Policy(NamedTuple):
@@ -13,3 +16,6 @@ class Policy(NamedTuple):
     affinity: bool = True
     steal: bool = True
     lookahead: bool = False
+    speculate: bool = False
+    from_the_start: FromTheStart | None = None
+    """Without it, speculation copies what is late."""

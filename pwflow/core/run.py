@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from pwflow.core import messages as m
 from pwflow.core.appeals import Appeals
@@ -14,9 +15,13 @@ from pwflow.core.line import Line
 from pwflow.core.placement import Placement
 from pwflow.core.policy import Policy
 from pwflow.core.pool import Pool
+from pwflow.core.races import Races
 from pwflow.core.state import CHECKING, FAILED, FENCED, READY, SKIPPED, Attempt, Node, States
 from pwflow.core.unfit import why_unfit
 from pwflow.core.waits import Fences
+
+if TYPE_CHECKING:
+    from pwflow.core.speculation import Speculation
 
 WORKING, DRAINING, KILLING, OVER = "working", "draining", "killing", "over"
 
@@ -40,6 +45,12 @@ class Run:
         self.blame = Blame(self.hosts, policy.host_failures)
         self.budgets = Budgets(self.pool, self.blame)
         self.appeals = Appeals()
+        self.races = Races(self.books, self.actions)
+        self.speculation: Speculation | None = None
+        if policy.speculate:
+            from pwflow.core import speculation
+
+            self.speculation = speculation.Speculation(self.pool, self.placement, policy.from_the_start)
 
     def make_ready(self, node: Node) -> None:
         if node.lost_input or node.is_unwanted:

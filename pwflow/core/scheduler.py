@@ -36,6 +36,7 @@ class Scheduler(Run):
             m.Unfit: lambda event: self.fail(*event),
             m.FilesLost: self._on_files_lost,
             m.Ended: members.endings.ended,
+            m.Finished: self._on_finished,
             m.Returned: members.endings.returned,
             m.Visible: self._on_visible,
             m.Expect: members.expect,
@@ -68,6 +69,8 @@ class Scheduler(Run):
         if self.state == WORKING:
             hesitant = self.placement.affinity.hesitant
             earliest = min(earliest, self.fences.earliest, self.appeals.earliest, hesitant.earliest)
+            if self.speculation:
+                earliest = min(earliest, self.speculation.earliest)
         return earliest if earliest < inf and self.state != OVER else None
 
     def demand(self, prospect: Prospect, unless: Sequence[Prospect] = ()) -> int:
@@ -149,6 +152,11 @@ class Scheduler(Run):
         self._ran_to_its_end = False
         self.stop(event.how)
 
+    def _on_finished(self, event: m.Finished) -> None:
+        for loser in self.races.finished(event):
+            if self.speculation:
+                self.speculation.beaten(loser, self.books.attempts[event.attempt])
+
     def _on_visible(self, event: m.Visible) -> None:
         attempt = self.books.attempts.get(event.attempt)
         if attempt and attempt.gang:  # its other members are still being stopped
@@ -185,6 +193,8 @@ class Scheduler(Run):
                 self._notice_time()
         if self.state == WORKING:
             self.placement.dispatch()
+            if self.speculation:
+                self.speculation.act()
         if self.appeals.hosts:
             self._hear_appeals()
         if self.pool.is_timed and self.state == WORKING and not self.books.attempts:

@@ -63,6 +63,9 @@ class Node:
     """It may run away from its inputs."""
     home: int | None = None
     """The id of the host that a partition gave it."""
+    may_copy = False
+    is_timed = False
+    """Its `seconds` are no mere guess. This is set only for one that may be copied."""
 
     # The graph's.
     target = False
@@ -144,6 +147,8 @@ class Attempt:
         "follower",
         "began_at",
         "gang",
+        "race",
+        "is_copy",
     )
 
     def __init__(self, attempt_id: int, node: Node, host: Host, lane: Lane, ahead: bool) -> None:
@@ -164,9 +169,23 @@ class Attempt:
         self.follower: Attempt | None = None
         self.began_at = 0.0
         self.gang: Gang | None = None
+        self.race: Race | None = None
+        self.is_copy = False
 
     def __repr__(self) -> str:
         return f"<attempt {self.id} of {self.node.name} on {self.host.name}>"
+
+
+class Race:
+    """An attempt and its copies. See `races.py`."""
+
+    def __init__(self, first: Attempt) -> None:
+        self.runners = [first]
+        """Those that may still publish, oldest first."""
+        self.hosts = [first.host]
+        self.is_decided = False
+        self.head_start = 0.0
+        """How much sooner than the winner the oldest that it beat had begun."""
 
 
 class States:

@@ -35,6 +35,7 @@ class Traits(NamedTuple):
     retries: int | None
     sure_request: Request | None
     steal: bool = True
+    may_copy: bool = False
 
 
 class UpToDate(NamedTuple):
@@ -71,6 +72,8 @@ class Seat(NamedTuple):
     """Among the members of a multi-node task. They all have the `attempt_id` of the first."""
     others: tuple[str, ...] = ()
     """For the first member, the hosts of the rest."""
+    rival: Job | None = None
+    """For a copy, another attempt of its task that is still running."""
 
 
 class Job(Protocol):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from pwflow.core import messages as m
@@ -14,6 +15,7 @@ from pwflow.graph.resources import CORE
 from pwflow.graph.rounding import whole_cores
 from pwflow.master.data import Data
 from pwflow.master.fleet import Fleet
+from pwflow.master.races import Entrants, of_a_win
 from pwflow.master.recording import add_usage, members_in_log, recipe_of
 from pwflow.master.reports import Message, check_against
 from pwflow.master.roster import Roster
@@ -50,6 +52,7 @@ class Attempts:
         self._software = software
         self._unequipped: dict[int, Attempt] = {}
         """Their start is told once their host has their software, since most of them are handed back until then."""
+        self.entrants = Entrants()
         self._teams: Teams | None = None
         self._jobs: dict[int, tuple[Attempt, Job]] = {}
         self._results: dict[int, Message] = {}
@@ -79,6 +82,8 @@ class Attempts:
             first, *others = members = attempt.gang.members
             hosts = tuple(other.host.name for other in others) if attempt is first else ()
             seat = seat._replace(attempt_id=first.id, rank=members.index(attempt), others=hosts)
+        elif attempt.race and attempt.is_copy:
+            seat = seat._replace(rival=self._jobs[attempt.race.runners[0].id][1])
         self.unsynced.append(attempt.id)
         job = self._front.start(attempt.node.task, seat)
         self._jobs[attempt.id] = attempt, job
@@ -88,6 +93,8 @@ class Attempts:
             order["ahead"] = True
         if attempt.follows:
             order["after"] = attempt.follows.id
+        if attempt.node.may_copy:
+            self.entrants.add(attempt, order)
         if "outfit" in order:
             self._software().note_order(order, job.parcels)
         if ("awaited" in order or "outfit" in order) and attempt.node.false_starts < MOST_FALSE_STARTS:
@@ -140,6 +147,22 @@ class Attempts:
         message = {"op": "cancel", "id": action.attempt.id, "grace": 0 if action.at_once else self._settings.grace}
         self._unsent.append((action.attempt.host.id, message, ()))
 
+    def verdict(self, action: m.Verdict) -> None:
+        if not action.may_publish:
+            self._unequipped.pop(action.attempt.id, None)
+        self._unsent.append((action.attempt.host.id, self.entrants.verdict(action), ()))
+
+    def dismiss(self, action: m.Dismiss) -> None:
+        attempt = action.attempt
+        self._unequipped.pop(attempt.id, None)
+        self._data.given_up(attempt)
+        job, result = self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id, {})
+        if "outfit" in job.order and action.outcome not in ("late", "returned"):
+            self._end_with_outfit(attempt, job, succeeded=False)
+        details = self._describe(attempt, result) | {"cause": "cancelled", "again": False, "dismissed": action.outcome}
+        seconds = result.get("seconds", monotonic() - attempt.began_at if action.outcome == "lost" else 0)
+        self._emit("attempt_ended", **details, wasted=round(seconds * attempt.cores / CORE, 3))
+
     def began(self, attempt: Attempt) -> None:
         entry = self._jobs.get(attempt.id)
         if entry and "outfit" in entry[1].order and not self._software().is_ready(attempt.host.id, entry[1].order):
@@ -156,6 +179,8 @@ class Attempts:
         recipe = recipe_of(job) if job else {}
         if job and "outfit" in job.order:
             recipe = self._software().in_log(attempt.host.id, job.order, recipe)
+        if attempt.is_copy:
+            recipe["copy"] = True
         self._emit(
             "attempt_started",
             id=attempt.id,
@@ -180,6 +205,8 @@ class Attempts:
         attempt, job = self._jobs[result["id"]]
         cause = result["cause"]
         check_against(job.order, result)
+        if "asks" in job.order:
+            self.entrants.check_result(result)
         self._results[attempt.id] = result
         if result.get("advanced") and (cause == "timeout" or (cause, result.get("status")) == ("exit", _RESUME_LATER)):
             outcome = "advanced"
@@ -201,7 +228,7 @@ class Attempts:
         self._data.accepted(attempt)
         self.ran.append(attempt.node.name)
         self.reasons.pop(attempt.node, None)
-        self._emit("attempt_ended", **self._describe(attempt, result))
+        self._emit("attempt_ended", **self._describe(attempt, result), **of_a_win(attempt))
         return float(result["seconds"])
 
     def _end_with_outfit(self, attempt: Attempt, job: Job, succeeded: bool) -> None:
@@ -248,6 +275,7 @@ class Attempts:
         self._data.given_up(attempt)
         self._results.pop(attempt.id, None)
         self.transcript.close(attempt.id)
+        self.entrants.forget(attempt)
         self._disband(attempt)
         entry = self._jobs.pop(attempt.id, None)
         if entry:
@@ -257,6 +285,8 @@ class Attempts:
 
     def _describe(self, attempt: Attempt, result: Message) -> dict[str, Any]:
         self.transcript.close(attempt.id)
+        if attempt.race or attempt.node.may_copy:
+            self.entrants.forget(attempt)
         details = {"id": attempt.id, "task": attempt.node.name, "host": attempt.host.name, "attempt": attempt.number}
         for key in ("cause", "seconds", "kept", "stragglers"):
             if key in result:

@@ -60,10 +60,15 @@ class Master:
         policy = policy._replace(
             affinity=settings.affinity, steal=settings.steal, lookahead=cluster.storage == "staged"
         )
+        if settings.speculate:
+            from pwflow.store.copy_table import policy_from_the_start
+
+            policy = policy._replace(speculate=True, from_the_start=policy_from_the_start(settings.speculate))
         self.core = Scheduler(roster.hosts, policy)
         witness = os.path.relpath(folder.lock.path)
         self._fleet = Fleet(loop, roster.cluster, settings, self, folder.run, witness, folder.dead_runs)
-        self._nodes = Nodes(front, (not cluster.is_one_host) if settings.retry is None else settings.retry)
+        retries = (not cluster.is_one_host) if settings.retry is None else settings.retry
+        self._nodes = Nodes(front, retries, policy.speculate)
         self._recorder = GraphRecorder(front, emit)
         self._data = data = Data(loop, front, cluster, roster, settings, folder.journal, self._fleet.send, self._stop)
         self.checks = Checks(loop, front, settings.file_wait, self._checked, self._warn, data)
@@ -86,6 +91,8 @@ class Master:
             m.Began: lambda action: attempts.began(action.attempt),
             m.Recall: attempts.recall,
             m.Cancel: attempts.cancel,
+            m.Verdict: attempts.verdict,
+            m.Dismiss: attempts.dismiss,
             m.Accept: self._accept,
             m.Reject: attempts.reject,
             m.Withdraw: lambda action: attempts.withdraw(action.attempt),
@@ -107,6 +114,8 @@ class Master:
             self._write_log()
             self._supply.open()
             self._handle(m.Planned(self._add(tasks), self._nodes.of(targets), more))
+            if self._settings.speculate and not any(node.may_copy or node.open_gate for node in self.core.graph.nodes):
+                self._warn("no task of this run is atomic, so --speculate has nothing to copy")
             while self._step():
                 deadline = self.core.deadline()
                 busy = self._events or (self.checks.has_work and self._is_working())
@@ -269,6 +278,9 @@ class Master:
             printed = self._output.show(index, message)
             if self.attempts.owned_by(message["id"], index):
                 self.attempts.transcript.add(message["id"], printed)
+        elif op == "finished":
+            if self.attempts.owned_by(message["id"], index):
+                self._events.append(self.attempts.entrants.finished(message))
         elif op == "leaving":
             self._supply.host_leaving(index)
         elif op == "visible":

@@ -9,9 +9,10 @@ from pwflow.graph.frontend import FrontEnd, Task
 
 
 class Nodes:
-    def __init__(self, front: FrontEnd, retries: int) -> None:
+    def __init__(self, front: FrontEnd, retries: int, speculates: bool) -> None:
         self._front = front
         self._retries = retries
+        self._speculates = speculates
         self._by_task: dict[Task, Node] = {}
 
     def of(self, tasks: Sequence[Task]) -> list[Node]:
@@ -32,5 +33,7 @@ class Nodes:
             node.sure_request = traits.sure_request
             if not traits.steal:
                 node.steal = False
+            if traits.may_copy and self._speculates:
+                node.may_copy, node.is_timed = True, self._front.is_timed(task)
             nodes.append(node)
         return nodes

@@ -40,6 +40,7 @@ _REQUIRED: dict[str, dict[str, Any]] = {
     "names": {"names": [str]},
     "mounts": {"cleared": [str], "stuck": [str]},
     "ended": {"id": int, "cause": str, "seconds": _NUMBER},
+    "finished": {"id": int, "succeeded": bool},
     "leaving": {},
     "swept": {},
     "visible": {"id": int},

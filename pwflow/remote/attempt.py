@@ -42,6 +42,8 @@ class Attempt:
         self._result: Message = {"op": "ended", "id": order["id"], "cause": "ok", "seconds": 0}
         self._pace = Pace(worker.loop)
         self._execution = Execution(worker, order, self._result, self._pace, self._outputs.written)
+        self._send = send
+        self._verdict: Message | None = None
         self._member: Member | None = None
         if "member" in order:
             from pwflow.remote import member
@@ -65,9 +67,32 @@ class Attempt:
             self._member.signal = word
             self._pace.wake()
 
+    def judge(self, verdict: Message) -> None:
+        self._verdict = verdict
+        if verdict["may_publish"]:
+            self._pace.wake()
+        else:
+            self.stop("cancelled", 0)
+
+    def _await_verdict(self) -> Steps:
+        """Returns whether this attempt, of all its task's, is the one to look after the outputs."""
+        result, outputs = self._result, self._outputs
+        if self._verdict is None:
+            self._send({"op": "finished", "id": result["id"], "succeeded": result["cause"] == "ok"})
+        while self._verdict is None:
+            yield
+        if not self._verdict["may_publish"]:
+            result["cause"] = "cancelled" if result["cause"] == "ok" else result["cause"]
+            yield from self._pace.do(lambda: outputs.discard(self._order["private"]), True)
+            return False
+        yield from self._worker.lease.renewed()
+        folders = self._verdict["folders"]
+        yield from self._pace.do(lambda: outputs.take_over(folders), True)
+        return True
+
     def _run(self) -> Steps:
         result, outputs, lease = self._result, self._outputs, self._worker.lease
-        prepared, member = False, self._member
+        prepared, member, has_to_ask = False, self._member, "asks" in self._order
         try:
             if "staged" in self._order:
                 yield from self._worker.storage.await_inputs(
@@ -94,6 +119,10 @@ class Attempt:
                 result["cause"] = self._execution.stopped_for
             if member and member.is_first:
                 yield from self._outlast_other_members(member)
+            if has_to_ask and result["cause"] == "ok":
+                yield from self._pace.do(outputs.verify, outputs.is_slow)
+                has_to_ask = False
+                prepared = yield from self._await_verdict()
             if result["cause"] == "ok":
                 yield from lease.renewed() if outputs.is_atomic else lease.held()
                 result.update((yield from self._pace.do(outputs.accept, outputs.is_slow)))
@@ -109,9 +138,10 @@ class Attempt:
                 yield from self._pace.sleep(until - monotonic())
             yield from lease.held()
             try:
-                yield from self._pace.do(outputs.reject, outputs.is_slow or outputs.is_atomic)
-                result["cleared"] = True
-            except OSError:
+                if not has_to_ask or (yield from self._await_verdict()):
+                    yield from self._pace.do(outputs.reject, outputs.is_slow or outputs.is_atomic)
+                    result["cleared"] = True
+            except (OSError, OutputError):
                 pass  # the master still knows the outputs as unfinished
         if "watched" in self._order:  # files that the task may have written, and that nobody looks after
             result["watched"] = {path: stamp(path, -1) for path in self._order["watched"] if os.path.isfile(path)}

@@ -4,7 +4,8 @@ Nothing is removed here unless it is just as a task made it, or was written by a
 From the run message: `out`, the paths (a directory ends in "/"); `ours`, the stamps of what earlier successes made;
 `debris`, where an unfinished attempt may have written, each with what lay there before it; `private`, the folder name
 of an atomic attempt; `litter`, such folders left by earlier ones; `failed_before`, if the `._fail_` files are
-known to be the last attempt's; and `portable`, if the outputs are to be sent to other machines.
+known to be the last attempt's; `portable`, if the outputs are to be sent to other machines; and `asks`, if the task may
+have copies, so that nothing but the private folders is touched before the master's verdict.
 """
 
 from __future__ import annotations
@@ -66,7 +67,8 @@ class Outputs:
                 self._clear(path)
 
     def prepare(self) -> None:
-        self.make_way()
+        if "asks" not in self._order:
+            self.make_way()
         if "portable" in self._order and "checkpoint" in self._order:
             os.makedirs(os.path.dirname(self._order["checkpoint"]) or ".", exist_ok=True)
         for declared, path, written in zip(self._declared, self._paths, self.written):
@@ -94,7 +96,7 @@ class Outputs:
         if not ours:
             self.kept.append(copy)
 
-    def _verify(self) -> None:
+    def verify(self) -> None:
         for declared, path, written in zip(self._declared, self._paths, self.written):
             if os.path.isdir(written):
                 if declared == path and not os.path.islink(written):
@@ -109,7 +111,7 @@ class Outputs:
         """Publish the outputs, drop the copies that they replace, and return their stamps."""
         stamps = None if self.is_atomic or self._has_directory else self._stamp_plain_files()
         if stamps is None:
-            self._verify()
+            self.verify()
         side_files = self._publish() if self.is_atomic else []
         if stamps is None and "portable" in self._order:
             for path in filter(os.path.islink, self._paths):
@@ -169,6 +171,21 @@ class Outputs:
         if found is None:
             raise OutputError(f"its output {path} vanished")
         return [*found, link_target(path)]
+
+    def discard(self, private: str) -> None:
+        """What this attempt or a rival wrote. A rival that is being killed may still add to it, and then clears it."""
+        for folder in {os.path.dirname(private_path(path, private)) for path in self._paths}:
+            try:
+                remove(folder)
+            except OSError:
+                pass
+
+    def take_over(self, privates: list[str]) -> None:
+        """For the one of a race that may publish."""
+        for private in privates:
+            if private != self._order["private"]:
+                self.discard(private)
+        self.make_way()
 
     def reject(self) -> None:
         for path, written in zip(self._paths, self.written):

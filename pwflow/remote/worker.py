@@ -96,6 +96,10 @@ class Worker:
         elif op == "go":
             if message["id"] in self._attempts:
                 self._attempts[message["id"]].go_on(message)
+        elif op == "verdict":
+            self._hand_back(set() if message["may_publish"] else {message["id"]})
+            if message["id"] in self._attempts:
+                self._attempts[message["id"]].judge(message)
         elif op == "stage":
             self.storage.obey(message)
         elif op == "software":

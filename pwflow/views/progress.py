@@ -40,6 +40,7 @@ class Progress:
         self._said: set[object] = set()
         self._alike: Counter[object] = Counter()
         self._input_bytes = self._local_bytes = 0
+        self._copies: Counter[str] = Counter()
         self._for_display: deque[Event] | None = deque() if live and not silent and has_terminal_alone() else None
         self._display: Live | None = None
 
@@ -87,6 +88,8 @@ class Progress:
         if "input_bytes" in event:
             self._input_bytes += event["input_bytes"]
             self._local_bytes += event["local_bytes"]
+        if "copy" in event:
+            self._copies["started"] += 1
         if self._silent or (self._display and event["total"] > _FEW_TASKS):
             return
         if event["task"] not in self._unfinished:
@@ -95,7 +98,9 @@ class Progress:
         line = f"[{self._begun}/{max(self._begun, event['total'])}] {show_name(event['task'])}"
         if self._name_hosts:
             line += f" on {event['host']}"
-        if event["attempt"] > 1:
+        if "copy" in event:
+            line += " (a copy)"
+        elif event["attempt"] > 1:
             line += f" (attempt {event['attempt']})"
         self._console.say(line, may_drop=True)
 
@@ -107,6 +112,12 @@ class Progress:
             self._say(f"warning: {name} left processes running in the background, and they were killed")
         if event["cause"] == "ok":
             self._unfinished.discard(event["task"])
+            if "saved" in event:
+                self._copies.update(won=1, saved=event["saved"])
+        elif "dismissed" in event:
+            self._copies.update(wasted=event["wasted"])
+            if event["dismissed"] in ("failed", "memory"):
+                self._say_unless_common("copy", f"{name} failed on {event['host']}, and goes on elsewhere")
         elif event.get("evicted"):
             then = ", and will start again" * event["again"]
             self._say_unless_common(
@@ -192,6 +203,11 @@ class Progress:
         self.close()
         if self._reports and len(event["failed"]) + len(event["optional_failed"]) > 1:
             self._sum_up_failures()
+        if (copies := self._copies)["started"] and not self._silent:
+            self._say(
+                f"speculation: {copies['won']:,} of {copies['started']:,} copies won, which saved their tasks about "
+                f"{show_duration(copies['saved'])}; {show_duration(copies['wasted'])} of core time was wasted"
+            )
         done = f"{count(event['ran'], 'task')} done in {show_duration(event['seconds'])}"
         if event["up_to_date"]:
             done += f", {event['up_to_date']:,} up to date"

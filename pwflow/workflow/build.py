@@ -16,6 +16,7 @@ from pwflow.store.records import Output
 from pwflow.workflow.cleaning import remove_made
 from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.declaring.properties import COMPUTABLE, DEFAULTS
+from pwflow.workflow.durations import Durations
 from pwflow.workflow.inputs import Inputs
 from pwflow.workflow.job import Job
 from pwflow.workflow.planning.task import ABANDONED, FILE, OPTIONAL, Task
@@ -23,8 +24,6 @@ from pwflow.workflow.reruns.temps import sure_readers
 from pwflow.workflow.shipping import Shipping
 from pwflow.workflow.sightings import MASTER, Expected, Sightings
 from pwflow.workflow.study import Study
-
-_SAMPLES = 8
 
 
 class Build:
@@ -51,17 +50,7 @@ class Build:
         self._linked_temps: dict[Task, str] = {}
         self._has_temps = False
         self._timeouts: dict[Task, float] = {}
-        self._durations: dict[object, list[float]] = {}
-        for task in self.plan.tasks if self.records.done else ():
-            if task.role is FILE and len(self._durations.get(task.declaration.site, ())) < _SAMPLES:
-                if (seconds := self._recorded_seconds(task)) is not None:
-                    self._durations.setdefault(task.declaration.site, []).append(seconds)
-        known = [seconds for samples in self._durations.values() for seconds in samples]
-        self._usual_seconds = sum(known) / len(known) if known else 1.0
-
-    def _recorded_seconds(self, task: Task) -> float | None:
-        record = self.records.success(task.makes) if task.name in self.records.done else None
-        return record.seconds if record else None
+        self._durations = Durations(study)
 
     def traits(self, tasks: Sequence[Task]) -> list[Traits]:
         self._has_temps |= any(task.is_temp for task in tasks)
@@ -84,11 +73,12 @@ class Build:
                     temp=task.is_temp and task not in self._study.read_by_later,
                     wanted=task in wanted,
                     priority=properties.priority,
-                    seconds=self._expected_seconds(task) if task.has_action else 0.0,
+                    seconds=self._durations.expected(task) if task.has_action else 0.0,
                     family=task.declaration.site,
                     retries=properties.retry,
                     sure_request=self._sure_request(task) if task.deps else None,
                     steal=properties.steal,
+                    may_copy=properties.atomic and properties.may_copy,
                 )
             )
         return traits
@@ -97,7 +87,7 @@ class Build:
         return task.declaration.output[0] if task.wildcards else task.name
 
     def is_timed(self, task: Task) -> bool:
-        return task.declaration.site in self._durations or isinstance(task.declaration.properties.time, int | float)
+        return self._durations.is_timed(task)
 
     def _sure_request(self, task: Task) -> Request | None:
         """For a plain command whose output is missing: nothing in its order depends on how its inputs come out."""
@@ -121,15 +111,6 @@ class Build:
         if os.path.lexists(task.name) or (self.records.started and self.records.unfinished(task.makes)):
             return None
         return self.actions.request(task, 1)
-
-    def _expected_seconds(self, task: Task) -> float:
-        seconds = task.declaration.properties.time
-        if seconds is None or callable(seconds):
-            seconds = self._recorded_seconds(task)
-        if seconds is None:
-            samples = self._durations.get(task.declaration.site)
-            seconds = sum(samples) / len(samples) if samples else self._usual_seconds
-        return max(float(seconds), 1e-4)
 
     def unseen(self, task: Task) -> list[Expected]:
         if not self._sightings.any_from_others(MASTER):

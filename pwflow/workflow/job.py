@@ -13,14 +13,18 @@ from pwflow.remote.stamps import last_written, stamp
 from pwflow.remote.view import Paths
 from pwflow.store.folder import LISTS
 from pwflow.store.journal import CHECKPOINT
-from pwflow.store.records import Output, Unfinished
+from pwflow.store.records import Output, Success, Unfinished
 from pwflow.workflow.planning.task import FILE, Task
 
 if TYPE_CHECKING:
     from pwflow.workflow.build import Build
 
+_OF_EARLIER_ATTEMPTS = ("ours", "failed_before", "debris", "litter")
+
 
 class Job:
+    _record: Success | None
+    _earlier: Unfinished | None
     _hostfile = ""
     _is_first_command = False
     """These two are for a member of a multi-node task."""
@@ -61,7 +65,10 @@ class Job:
             self._order_call()
         else:
             self._order_command()
-        if task.role is FILE:
+        self._race: list[Job] = []
+        if isinstance(seat.rival, Job):
+            self._record_copy(seat.rival)
+        elif task.role is FILE:
             self._record_start()
 
     def _paths(self) -> list[str]:
@@ -166,12 +173,29 @@ class Job:
             if key not in debris and (seen := stamp(key, -1)):
                 before[key] = list(seen[:2])
         if "private" in self.order:
-            private += dict.fromkeys(os.path.dirname(private_path(key, self.order["private"])) for key in task.makes)
+            private += self._private_folders()
         host = "" if self._seat.is_local else self._seat.host
         if self._seat.others:  # this names no host, since a sweep of one would not show that nothing writes any more
             host = f"{self._seat.host} and {len(self._seat.others)} more"
         self._started = Unfinished(self._build.run, host, list(task.makes), before, private, "started")
         records.put_unfinished(self._started)
+
+    def _private_folders(self) -> list[str]:
+        private = self.order["private"]
+        return list(dict.fromkeys(os.path.dirname(private_path(key, private)) for key in self._task.makes))
+
+    def _record_copy(self, rival: Job) -> None:
+        """All attempts of a race share one record, and what was known before the first began."""
+        assert rival._started
+        self._record, self._earlier = rival._record, rival._earlier
+        self._race = rival._race = rival._race or [rival]
+        self.order.update({key: rival.order[key] for key in _OF_EARLIER_ATTEMPTS if key in rival.order})
+        host = f"{self._race[0]._seat.host} and {len(self._race)} more"
+        started = rival._started._replace(host=host, private=rival._started.private + self._private_folders())
+        self._race.append(self)
+        for job in self._race:
+            job._started = started
+        self._build.records.put_unfinished(started)
 
     def show(self) -> str:
         task = self._task

@@ -123,3 +123,11 @@ def test_the_sweep_builds_its_pinned_environment_once_and_archives_each_trial(pr
     low, high = (table.read_text().splitlines()[1].split(",") for table in tables)
     assert float(low[2]) < 0.1 < 0.3 < float(high[2])
     assert f"numpy=={low[3]}\n" == project.read("requirements.txt")
+
+
+def test_the_redundancy_study_trains_and_judges(project):
+    copy_example(project, "redundancy")
+    project.run("jobs=300", "seeds=2", "episodes=6", "loads=0.3")
+    names, _, row = (line.split(" | ") for line in project.read("verdict.md").splitlines())
+    slowdown = {name: float(cell.split()[0]) for name, cell in zip(names[1:], row[1:], strict=True)}
+    assert max(slowdown["learned"], slowdown["small:20"]) < 1.35 < slowdown["none"]

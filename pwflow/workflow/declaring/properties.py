@@ -66,5 +66,9 @@ class Properties:
         if self.temp and self.keep:
             raise ValueError("an output cannot be both 'temp' and 'keep'")
 
+    @property
+    def may_copy(self) -> bool:
+        return self.atomic and not (self.checkpoint or self.nodes)
+
 
 DEFAULTS = Properties({}, "file")

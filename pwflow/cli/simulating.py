@@ -1,0 +1,132 @@
+"""`--simulate`: reads its options, and compares or trains."""
+
+from __future__ import annotations
+
+import gc
+import math
+import sys
+from collections.abc import Callable
+from itertools import groupby, product
+from typing import TYPE_CHECKING, TypeVar
+
+from pwflow.cli.arguments import Request
+from pwflow.cli.saving import ending_of, save
+from pwflow.errors import PwflowError
+from pwflow.hosts.spec import HostSpec
+from pwflow.settings import Settings, words
+from pwflow.simulate import scenario, showing
+from pwflow.simulate.comparison import Case, compare
+from pwflow.simulate.workload import Workload, parts_of
+from pwflow.store.copy_table import show_table
+from pwflow.units import count, parse_size
+
+if TYPE_CHECKING:
+    from pwflow.workflow.preview import Preview
+    from pwflow.workflow.study import Study
+
+T = TypeVar("T")
+_SEEDS = range(1, 21)
+
+
+def simulate(request: Request, settings: Settings, workflow: tuple[Study, Preview] | None) -> int:
+    options = _Options(request)
+    plot, table = options.last("plot", str, ""), options.last("train", str, "")
+    for path, endings, flag in ((plot, (".html", ".htm"), "--plot"), (table, (".yml", ".yaml"), "--train")):
+        if path:
+            ending_of(path, endings, flag)
+    workload = _workload(request, options, workflow)
+    actions = sum(task.seconds > 0 for task in workload.tasks)
+    if not actions:
+        raise PwflowError(f"{workload.origin} has no task that takes any time")
+    cases, seeds = _cases(options, settings, workload), options.last("seeds", scenario.read_seeds, _SEEDS)
+    gc.freeze()
+    gc.enable()
+    if table:
+        from pwflow.simulate.training import train
+
+        if not any(task.may_copy and task.seconds for task in workload.tasks):
+            raise PwflowError("no task is atomic, so none would be copied and there is nothing to learn")
+        learned = show_table(train(workload, [case.scenario for case in cases], len(seeds)))
+        save(table, learned)
+        print(learned, end="")
+        return 0
+    seeds = seeds if cases[0].scenario.is_random else seeds[:1]
+    title = f"{count(actions, 'task')} of {workload.origin}" + f", {len(seeds):,} seeds" * (len(seeds) > 1)
+    if not settings.silent:
+        _say("simulating " + title)
+    findings = compare(workload, cases, seeds)
+    print(showing.to_json(findings, seeds) if request.as_json else showing.to_table(findings))
+    if plot:
+        save(plot, showing.to_page(findings, title))
+    return 0
+
+
+class _Options:
+    def __init__(self, request: Request) -> None:
+        self._given = request.simulation
+
+    def last(self, name: str, read: Callable[[str], T], default: T) -> T:
+        return self._read(name, read, self._given[name][-1]) if name in self._given else default
+
+    def each(self, name: str, read: Callable[[str], T]) -> dict[str, T]:
+        return {text: self._read(name, read, text) for text in words(self._given.get(name, []))}
+
+    def _read(self, name: str, read: Callable[[str], T], text: str) -> T:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise PwflowError(f"--{name.replace('_', '-')}: {error}") from None
+
+
+def _workload(request: Request, options: _Options, workflow: tuple[Study, Preview] | None) -> Workload:
+    if workflow:
+        from pwflow.simulate.from_workflow import read_workflow
+
+        return read_workflow(*workflow, lambda text: _say("warning: " + text))
+    if request.targets or request.params or (request.run is not None and "from_trace" in request.simulation):
+        raise PwflowError("--simulate takes one of: targets of the workflow, --run, and --from-trace")
+    if request.run is None:
+        from pwflow.simulate.from_trace import read_trace
+
+        return read_trace(options.last("from_trace", str, ""))
+    from pwflow.simulate.from_run import Record
+    from pwflow.store.runs import choose_run
+
+    return Record(choose_run(request.run)).workload()
+
+
+def _cases(options: _Options, settings: Settings, workload: Workload) -> list[Case]:
+    clusters = options.each("cluster", scenario.read_cluster) or {_shape(workload.hosts): workload.hosts}
+    if not all(clusters.values()):
+        raise PwflowError("it is not known how many cores the hosts have; give --cluster, as in --cluster 8x16")
+    own = settings.queue + f"+{settings.speculate}" * bool(settings.speculate)
+    policies = options.each("policy", lambda text: scenario.read_policy(text, settings))
+    loads = options.each("arrivals", lambda text: scenario.read_number(text, 0.001, 10))
+    if loads and len(parts_of(workload.tasks)) < 2:
+        raise PwflowError(f"--arrivals needs parts that are independent, and all tasks of {workload.origin} are joined")
+    common = scenario.Scenario(
+        (),
+        bandwidth=options.last("bandwidth", _bandwidth, math.inf),
+        failure_rate=options.last("failure_rate", lambda text: scenario.read_number(text, 0, 0.9), 0.0),
+        slowdown=options.last("slowdown", scenario.read_slowdown, scenario.Slowdown()),
+        partition=settings.partition and settings.affinity,
+    )
+    policies = policies or {own: scenario.read_policy("", settings)}
+    return [
+        Case(cluster, policy, common._replace(hosts=clusters[cluster], policy=policies[policy], load=load))
+        for cluster, load, policy in product(clusters, [*loads.values()] if loads else [None], policies)
+    ]
+
+
+def _bandwidth(text: str) -> float:
+    if size := parse_size(text.removesuffix("/s")):
+        return size
+    raise ValueError("it must be more than 0")
+
+
+def _shape(hosts: tuple[HostSpec, ...]) -> str:
+    return "+".join(f"{len(list(alike))}x{cores}" for cores, alike in groupby(sorted(h.cores or 0 for h in hosts)))
+
+
+def _say(text: str) -> None:
+    print("pwflow: " + text, file=sys.stderr)

@@ -1,0 +1,55 @@
+"""The master's side of speculation: it passes on questions and verdicts, and holds workers to them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pwflow.core import messages as m
+from pwflow.core.state import Attempt
+from pwflow.master.reports import Message
+from pwflow.remote.protocol import ProtocolError
+
+
+class Entrants:
+    """The attempts that ask before they publish."""
+
+    def __init__(self) -> None:
+        self._folders: dict[int, list[str]] = {}
+        """For each, the private folders of all in its race."""
+        self._asked: set[int] = set()
+        self._publishers: set[int] = set()
+
+    def add(self, attempt: Attempt, order: Message) -> None:
+        order["asks"] = True
+        rival = attempt.race.runners[0] if attempt.race and attempt.is_copy else None
+        self._folders[attempt.id] = self._folders[rival.id] if rival else []
+        self._folders[attempt.id].append(order["private"])
+
+    def finished(self, message: Message) -> m.Finished:
+        """Raises ProtocolError."""
+        if message["id"] not in self._folders or message["id"] in self._asked:
+            raise ProtocolError("a wish to publish out of turn")
+        self._asked.add(message["id"])
+        return m.Finished(message["id"], message["succeeded"])
+
+    def verdict(self, action: m.Verdict) -> Message:
+        attempt = action.attempt
+        if action.may_publish:
+            self._publishers.add(attempt.id)
+        rivals = self._folders[attempt.id] if action.may_publish else []
+        return {"op": "verdict", "id": attempt.id, "may_publish": action.may_publish, "folders": rivals}
+
+    def check_result(self, result: Message) -> None:
+        """Raises ProtocolError."""
+        if result["cause"] == "ok" and result["id"] in self._folders and result["id"] not in self._publishers:
+            raise ProtocolError("a result that it had no leave to publish")
+
+    def forget(self, attempt: Attempt) -> None:
+        self._folders.pop(attempt.id, None)
+        self._asked.discard(attempt.id)
+        self._publishers.discard(attempt.id)
+
+
+def of_a_win(attempt: Attempt) -> dict[str, Any]:
+    """The beaten attempt is taken to have needed as much longer again as it had run longer than this one."""
+    return {"saved": round(attempt.race.head_start, 3)} if attempt.race and attempt.is_copy else {}

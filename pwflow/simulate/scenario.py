@@ -1,0 +1,118 @@
+"""The conditions of one simulation, and the options that name them. Mistakes raise ValueError."""
+
+from __future__ import annotations
+
+import math
+import re
+from random import Random
+from typing import NamedTuple
+
+from pwflow.core.policy import Policy
+from pwflow.hosts.spec import HostSpec
+from pwflow.settings import CHOICES, Settings, convert_setting, whole_number
+from pwflow.store.copy_table import policy_from_the_start
+from pwflow.units import parse_size
+
+_MOST_HOSTS = 100_000
+_MOST_SEEDS = 100_000
+_FORMS = {"pareto": "MIN,SHAPE", "lognormal": "SIGMA", "uniform": "LOW,HIGH", "hosts": "N,FACTOR"}
+
+
+class Slowdown(NamedTuple):
+    """What each attempt's time is multiplied by. With `hosts`, that goes by where it runs and not by chance."""
+
+    kind: str = "uniform"
+    first: float = 1.0
+    second: float = 1.0
+
+    def draw(self, random: Random) -> float:
+        if self.kind == "pareto":
+            return self.first * random.paretovariate(self.second)
+        if self.kind == "lognormal":
+            return random.lognormvariate(0, self.first)
+        return 1.0 if self.kind == "hosts" else random.uniform(self.first, self.second)
+
+    def on_host(self, number: int) -> float:
+        return self.second if self.kind == "hosts" and number < self.first else 1.0
+
+    @property
+    def is_random(self) -> bool:
+        return self.kind != "hosts" and self != Slowdown()
+
+
+class Scenario(NamedTuple):
+    hosts: tuple[HostSpec, ...]
+    policy: Policy = Policy()
+    bandwidth: float = math.inf
+    failure_rate: float = 0.0
+    slowdown: Slowdown = Slowdown()
+    load: float | None = None
+    """Of the arrivals, if the tasks are not all there at the start."""
+    partition: bool = False
+    keeps_copies: bool = False
+    """A host keeps what it has read, as under staged storage."""
+    knows_times: bool = True
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.failure_rate or self.load or self.slowdown.is_random)
+
+    @property
+    def cores(self) -> int:
+        return sum(host.cores or 0 for host in self.hosts)
+
+
+def read_number(text: str, least: float, below: float) -> float:
+    try:
+        number = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        number = math.nan
+    if not least <= number < below:
+        raise ValueError(f"{text!r} is not a number from {least:g} to below {below:g}")
+    return number
+
+
+def read_slowdown(text: str) -> Slowdown:
+    found = re.fullmatch(r"\s*(\w+)\s*[:(](.*?)\)?\s*", text.lower())
+    kind, values = (found[1], found[2].split(",")) if found else ("", [])
+    if kind not in _FORMS or len(values) != len(_FORMS[kind].split(",")):
+        raise ValueError(f"{text!r} is not one of {', '.join(map(':'.join, _FORMS.items()))}")
+    numbers = [read_number(value, 1e-3, 10 if kind == "lognormal" else 1e6) for value in values]
+    if kind == "pareto" and numbers[1] <= 1:
+        raise ValueError("a Pareto distribution has no mean unless its shape is over 1")
+    return Slowdown(kind, *numbers)
+
+
+def read_cluster(text: str) -> tuple[HostSpec, ...]:
+    found = re.fullmatch(r"(\d+)[x*](\d+)(?::([^:]*)(?::(\d+))?)?", text.lower())
+    if not found:
+        raise ValueError(f"{text!r} is not HOSTSxCORES[:MEMORY[:GPUS]], like 8x16 or 8x16:64G:2")
+    cores, mem = whole_number(found[2], 1, 1 << 20), parse_size(found[3]) if found[3] else None
+    gpus = whole_number(found[4], 0, 1024) if found[4] else None
+    return tuple(HostSpec(f"host{n + 1}", cores, mem, gpus) for n in range(whole_number(found[1], 1, _MOST_HOSTS)))
+
+
+def read_seeds(text: str) -> range:
+    first, dash, last = text.partition("-")
+    start = whole_number(first, 0) if dash else 1
+    seeds = range(start, whole_number(last if dash else first, start) + 1)
+    if len(seeds) > _MOST_SEEDS:
+        raise ValueError(f"that is over the limit of {_MOST_SEEDS:,} seeds")
+    return seeds
+
+
+def read_policy(text: str, settings: Settings) -> Policy:
+    """A queue, a speculation, or both with `+` between them. What it leaves out is as in the settings."""
+    queue, speculate = settings.queue, settings.speculate
+    for part in filter(None, text.split("+", 1)):
+        if part.lower() in CHOICES["queue"]:
+            queue = part.lower()
+            continue
+        try:
+            value = convert_setting("speculate", part)[1]
+        except ValueError as error:
+            raise ValueError(f"{error}, nor of {', '.join(CHOICES['queue'])}") from None
+        speculate = value if isinstance(value, str) else None
+    policy = Policy(queue, host_failures=settings.host_failures, limits=settings.limit)
+    policy = policy._replace(affinity=settings.affinity, steal=settings.steal)
+    return policy._replace(speculate=bool(speculate), from_the_start=policy_from_the_start(speculate))

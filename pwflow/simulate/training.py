@@ -1,0 +1,149 @@
+"""Learns how many copies to start, by Q-learning over the decisions of simulated runs.
+
+A decision's state is the cell of its load and demand, and the next state is that of the next decision. Its cost is the
+task's running time as a multiple of its own, plus a price for the cores that it held. That price is the slowdown of the
+tasks that waited meanwhile, or that found no core for a copy. One decision moves the load too little for such harm to
+show in the next state.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import cycle
+from random import Random
+
+from pwflow.core.copying import MOST_COPIES, Table
+from pwflow.core.state import Attempt, Node
+from pwflow.simulate.scenario import Scenario
+from pwflow.simulate.simulator import Simulator
+from pwflow.simulate.workload import Workload, cores_of
+
+Cell = tuple[int, int]
+
+_LOADS = (0.0, 0.4, 0.6, 0.7, 0.8, 0.9)
+_QUANTILES = (0.3, 0.6, 0.9)
+_DISCOUNT = 0.5
+_EXPLORATION = 0.5, 0.1
+_LEAST_STEP = 1 / 2000
+_LEAST_TRIES = 20
+_ACTIONS = range(MOST_COPIES + 1)
+
+
+def train(workload: Workload, scenarios: Sequence[Scenario], episodes: int) -> Table:
+    """Its seeds are negative, which those of no comparison can be."""
+    smallest = min(host.cores or 1 for host in scenarios[0].hosts)
+    demands = sorted(task.seconds * cores_of(task.request, smallest) for task in workload.tasks if task.seconds)
+    edges = {0.0, *(float(f"{demands[int(share * len(demands))]:.3g}") for share in _QUANTILES)}
+    learner, runs = _Learner(Table(_LOADS, tuple(sorted(edges)), ())), episodes * len(scenarios)
+    for number, scenario in zip(range(runs), cycle(scenarios)):
+        first, last = _EXPLORATION
+        learner.begin_episode(first + (last - first) * number / max(1, runs - 1))
+        policy = scenario.policy._replace(speculate=True, from_the_start=learner)
+        _Episode(workload, scenario._replace(policy=policy), -1 - number, learner).run()
+    return learner.table()
+
+
+class _Learner:
+    def __init__(self, grid: Table) -> None:
+        self._grid = grid
+        self._random = Random(0)
+        self._values: defaultdict[tuple[Cell, int], float] = defaultdict(float)
+        self._tries: Counter[tuple[Cell, int]] = Counter()
+        self._mean_cost, self._costs = 0.0, 0
+        self._own_costs: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0])
+        """By the number of copies that did start: their sum and count."""
+        self.begin_episode(0.0)
+
+    def begin_episode(self, exploration: float) -> None:
+        self._exploration = exploration
+        self._cells: list[Cell] = []
+        self._decisions: dict[int, tuple[int, int]] = {}
+        self.latest: list[tuple[int, int, float]] = []
+        """Decisions since the clock last moved, each as its task, its copies and its demand."""
+
+    def copies(self, node: Node, demand: float, load: float) -> int:
+        cell = self._grid.cell(demand, load)
+        action = self._random.choice(_ACTIONS) if self._random.random() < self._exploration else self._best(cell)
+        self._decisions[node.id] = len(self._cells), action
+        self._cells.append(cell)
+        self.latest.append((node.id, action, demand))
+        return action
+
+    def _best(self, cell: Cell) -> int:
+        """Where too little is known, none."""
+        known = [action for action in _ACTIONS if self._tries[cell, action] >= _LEAST_TRIES]
+        return min(known, key=lambda action: self._values[cell, action]) if 0 in known else 0
+
+    def gain_of_another(self, copies: int) -> float:
+        (fewer, few), (more, many) = self._own_costs[copies], self._own_costs[copies + 1]
+        return max(0.0, fewer / few - more / many) if min(few, many) >= _LEAST_TRIES else 0.0
+
+    def learn(self, node: Node, copies: int, own: float, charge: float) -> None:
+        if node.id not in self._decisions:
+            return
+        cost, sums = own + charge, self._own_costs[copies]
+        sums[:] = sums[0] + own, sums[1] + 1
+        position, action = self._decisions.pop(node.id)
+        key, following = (self._cells[position], action), self._cells[min(position + 1, len(self._cells) - 1)]
+        self._costs += 1
+        self._tries[key] += 1
+        # Less the mean, values stay near their start, and those of rare actions are not flattered.
+        self._mean_cost += (cost - self._mean_cost) / self._costs
+        target = cost - self._mean_cost + _DISCOUNT * self._values[following, self._best(following)]
+        self._values[key] += max(1 / self._tries[key], _LEAST_STEP) * (target - self._values[key])
+
+    def table(self) -> Table:
+        rows, columns = range(len(self._grid.loads)), range(len(self._grid.demands))
+        return self._grid._replace(rows=tuple(tuple(self._best((row, column)) for column in columns) for row in rows))
+
+
+class _Episode(Simulator):
+    def __init__(self, workload: Workload, scenario: Scenario, seed: int, learner: _Learner) -> None:
+        super().__init__(workload, scenario, seed)
+        self._learner = learner
+        self._cores = scenario.cores
+        self._waiting: set[int] = set()
+        self._impatience = 0.0
+        """The slowdown that the waiting tasks gather in a second."""
+        self._scarcity = 0.0
+        """What a second of a core would have been worth to the last task that decided on copies."""
+        self._price = 0.0
+        """Of one core, from the start until now."""
+        self._copies: Counter[int] = Counter()
+        self._price_at_start: dict[int, float] = {}
+        self._charges: defaultdict[int, float] = defaultdict(float)
+        self._first_began: dict[int, float] = {}
+
+    def advance(self, now: float) -> None:
+        if decisions := self._learner.latest:
+            denied = ((self._copies[task], demand) for task, wanted, demand in decisions if self._copies[task] < wanted)
+            self._scarcity = max((self._learner.gain_of_another(got) / demand for got, demand in denied), default=0.0)
+            decisions.clear()
+        self._price += (now - self.now) * (self._scarcity + bool(self._waiting) * self._impatience / self._cores)
+        super().advance(now)
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        if not node.group and node.id not in self._waiting:
+            self._waiting.add(node.id)
+            self._impatience += 1 / node.task.seconds
+
+    def begin(self, attempt: Attempt) -> None:
+        super().begin(attempt)
+        self._price_at_start[attempt.id] = self._price
+        self._copies[attempt.node.id] += attempt.is_copy
+        if attempt.node.id in self._waiting:
+            self._waiting.remove(attempt.node.id)
+            self._impatience -= 1 / attempt.node.task.seconds
+            self._first_began[attempt.node.id] = self.now
+
+    def release(self, attempt: Attempt, cores: float, outcome: str) -> None:
+        super().release(attempt, cores, outcome)
+        self._charges[attempt.node.id] += cores * (self._price - self._price_at_start.pop(attempt.id, self._price))
+
+    def accept(self, attempt: Attempt) -> None:
+        super().accept(attempt)
+        node = attempt.node
+        own = (self.now - self._first_began.pop(node.id)) / node.task.seconds
+        self._learner.learn(node, min(self._copies[node.id], MOST_COPIES), own, self._charges.pop(node.id))

@@ -1,0 +1,96 @@
+"""`--speculate` on real SSH hosts, of which node3 never gets to the end of a task."""
+
+import pytest
+
+from tests.testbed.waiting import wait_for
+
+# The others wait until node3 is stuck, so that it is sure to have a task.
+WORKFLOW = """
+STUCK = param("stuck", "sleep 1000")
+WORK = f'''
+echo half > {{output}}; echo side > {{output}}.index
+if [ $PWFLOW_HOST = node3 ]; then touch "$NOTES/stuck"; {STUCK}; fi
+until [ -e "$NOTES/stuck" ]; do sleep 0.02; done
+{param("then", "true")}
+echo whole $PWFLOW_HOST {param("version", 1)} >> {{output}}
+'''
+task("default", [file(f"out/{n}", run=WORK, atomic=param("atomic", True)) for n in range(3)])
+"""
+ALL_UP = 'UP = [task(host, run="true", allow=host) for host in ("node1", "node2", "node3")]\n'
+FILES = [f"out/{n}{ending}" for n in range(3) for ending in ("", ".index")]
+
+
+@pytest.fixture
+def flags(project, ssh_hosts):
+    project.workflow(WORKFLOW)
+    project.env["NOTES"] = str(project.scratch)
+    return "-j", ssh_hosts.write_hosts(project.scratch, cores=1), "--speculate"
+
+
+def is_whole(project, version=1):
+    return all(project.read(f"out/{n}") in [f"half\nwhole node{h} {version}\n" for h in "12"] for n in range(3))
+
+
+def test_the_copy_wins_and_the_straggler_leaves_nothing(project, flags):
+    run = project.run(*flags)
+    assert (project.files(), is_whole(project), project.processes()) == (FILES, True, [])
+    assert [path.name for path in (project / "out").iterdir() if path.is_dir()] == []
+    [loser] = run.events("attempt_ended", host="node3")
+    assert (loser["dismissed"], loser["wasted"] > 0.4) == ("cancelled", True)
+    assert "speculation: 1 of 1 copies won, which saved their tasks about" in run.err
+    assert "3 tasks done" in run.err
+    assert project.run(*flags).started == []
+
+    (project.scratch / "stuck").unlink()
+    project.run(*flags, "version=2")
+    assert (project.files(), is_whole(project, 2)) == (FILES, True)
+    assert "3 of 3 tasks done" in project.run("--status").out
+    project.run("--report", project.scratch / "report.html")
+
+
+def test_it_works_with_no_shared_disk(project, flags, ssh_hosts):
+    hosts = ssh_hosts.write_hosts(project.scratch, cores=1, workdir=project.scratch)
+    hosts.write_text(hosts.read_text() + "storage: staged\n")
+    project.run(*flags)
+    assert (project.files(), is_whole(project)) == (FILES[::2], True)
+
+
+def test_a_task_that_is_not_atomic_is_never_copied(project, flags):
+    run = project.run(*flags, "small:1h", "atomic=no", "stuck=sleep 1.5")
+    assert sorted(run.started) == FILES[::2]
+    assert "no task of this run is atomic" in run.err
+
+
+def test_a_copy_that_fails_costs_nothing_and_the_last_failure_is_kept(project, flags):
+    after_the_copy = 'stuck=until [ -e "$NOTES/go" ]; do sleep 0.02; done'
+    once_each = 'then=mkdir "$NOTES/$PWFLOW_HOST"'
+    run = project.start(*flags, "--retry", 0, after_the_copy, once_each)
+    wait_for(lambda: run.events("attempt_ended", dismissed="failed"), "a copy to fail")
+    (project.scratch / "go").touch()
+    assert len(run.wait().ran) == 3
+    assert project.files() == FILES
+
+    project.workflow(ALL_UP + 'file("bad", run="echo half > {output}; exit 3", after=UP, atomic=True, time=1)')
+    failed = project.run(*flags, "small:5", "--retry", 0, "bad", status=2)
+    assert failed.started.count("bad") == 2
+    assert sorted(set(project.files()) - set(FILES)) == ["bad._fail_"]
+
+
+def test_after_a_kill_in_the_middle_of_a_race_the_next_run_clears_up(project, flags):
+    hangs = 'then=mkdir "$NOTES/$PWFLOW_HOST" || { touch "$NOTES/racing"; sleep 1000; }'
+    run = project.start(*flags, "--heartbeat", 0.3, hangs)
+    wait_for((project.scratch / "racing").exists, "a copy to begin")
+    run.process.kill()
+    project.await_no_processes()
+    assert len(list(project.path.glob("out/.pwflow-*"))) >= 2
+    project.run("-j2", "stuck=true")
+    assert sorted(f"out/{path.name}" for path in (project / "out").iterdir()) == FILES
+
+
+def test_a_table_is_loaded_and_a_bad_one_is_named(project, flags):
+    project.workflow(ALL_UP + 'task("default", file("out", run="touch {output}", after=UP, atomic=True, time=30))')
+    assert "there is no table speculation.yml" in project.run(*flags, "learned", status=2).err
+    project.write("speculation.yml", "format: 1\ndemand_from: [0, 20]\nload_from:\n  0: [0, 9]\n")
+    assert "speculation.yml:4: expected 2 numbers of copies" in project.run(*flags, "learned", status=2).err
+    project.edit("9", "2", "speculation.yml")
+    assert project.run(*flags, "learned").started.count("out") == 3

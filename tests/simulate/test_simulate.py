@@ -1,0 +1,140 @@
+"""`--simulate`, on workloads whose answers can be worked out by hand."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from pwflow.store.copy_table import read_table
+from tests.testbed.needs import need
+from tests.views.browser import chromium, complaints
+
+FAN = """
+parts = [file(f"part/{n}", run="false > {output}", time=10, atomic=True, cores=2) for n in range(8)]
+task("default", file("sum", parts, "exit 1", time=5))
+"""
+
+
+def simulate(project, *flags):
+    return json.loads(project.run("--simulate", "--json", *flags).out)
+
+
+def write_trace(project, tasks):
+    """Each task is its name, its seconds and its parents. It makes 100 bytes, and reads those of its parents."""
+    specified = [{"id": name, "parents": needs, "inputFiles": needs, "outputFiles": [name]} for name, _, needs in tasks]
+    files = [{"id": name, "sizeInBytes": 100} for name, _, _ in tasks]
+    runs = [{"id": name, "runtimeInSeconds": seconds} for name, seconds, _ in tasks]
+    workflow = {"specification": {"tasks": specified, "files": files}, "execution": {"tasks": runs}}
+    return "--from-trace", project.write("trace.json", json.dumps({"schemaVersion": "1.5", "workflow": workflow}))
+
+
+def test_cluster_sizes_are_compared_and_nothing_is_run(project):
+    project.workflow(FAN)
+    small, large = simulate(project, "--cluster", "1x4,4x4")
+    assert [(row["makespan"], row["bound"]) for row in (small, large)] == [(45, 165 / 4), (15, 15)]
+    assert (small["use"], small["slowdown"]) == (pytest.approx(165 / 180), pytest.approx(21 / 9))
+    assert list(project.path.iterdir()) == [project / "Workflowfile"]
+    assert simulate(project, "-j4")[0]["makespan"] == 45
+    table = project.run("--simulate", "--cluster", "1x4,4x4").out.splitlines()
+    assert table[2].split() == ["4x4", "critical", "15s", "1.00", "69%", "1.00", "0.00", "####"]
+
+
+def test_a_slow_host_is_beaten_by_copies_of_atomic_tasks_only(project):
+    project.workflow(FAN)
+    flags = "--cluster", "9x2", "--slowdown", "hosts:1,100", "--policy", "none,late,small:21,small:20"
+    assert [row["makespan"] for row in simulate(project, *flags, "--no-affinity", "part/0")] == [1000, 25, 10, 1000]
+    project.edit("atomic=True", "atomic=False")
+    assert {row["makespan"] for row in simulate(project, *flags, "part/0")} == {1000}
+
+
+def test_a_remote_read_takes_its_time(project):
+    trace = write_trace(project, [("a", 1, []), ("b", 1, []), ("c", 1, ["a", "b"])])
+    [row] = simulate(project, *trace, "--cluster", "2x1", "--bandwidth", "50")
+    assert (row["makespan"], row["remote"]) == (4, 0.5)
+
+
+def test_chance_has_the_distributions_that_were_asked_for_and_a_seed_fixes_it(project):
+    trace = *write_trace(project, [(f"t{n}", 10, []) for n in range(1000)]), "--cluster", "10x100"
+    [slowed] = simulate(project, *trace, "--slowdown", "pareto:1,3", "--seeds", 4)
+    assert slowed["slowdown"] == pytest.approx(1.5, abs=0.05)
+    assert len({seed["makespan"] for seed in slowed["seeds"]}) == 4
+    [again] = simulate(project, *trace, "--slowdown", "Pareto(1, 3)", "--seeds", "3-3")
+    assert again["seeds"] == slowed["seeds"][2:3]
+    [failing] = simulate(project, *trace, "--failure-rate", "20%", "--seeds", 4)
+    assert failing["wasted"] == pytest.approx(0.125 / 1.125, abs=0.015)  # a quarter more attempts, each half as long
+    [arriving] = simulate(project, *trace[:2], "--cluster", "2x4", "--arrivals", "0.6", "--seeds", 4)
+    assert arriving["use"] == pytest.approx(0.6, abs=0.04)
+
+
+def test_an_earlier_run_its_export_and_its_records_give_the_same_graph(project):
+    project.workflow("""
+        parts = [file(f"part/{n}", run="sleep 0.2; echo 1 > {output}") for n in range(4)]
+        task("default", file("sum", task("parts", parts), "sleep 0.1; cat {input} > {output}"))
+    """)
+    assert "no `time` and no earlier run tells the time of 5 tasks" in project.run("--simulate").err
+    seconds = {event["task"]: event["seconds"] for event in project.run("-j2").events("attempt_ended")}
+    project.run("--export", "run.wf.json")
+    [exported] = simulate(project, "--from-trace", "run.wf.json", "--cluster", "1x4")
+    assert exported["makespan"] == pytest.approx(seconds.pop("sum") + max(seconds.values()))
+    [logged], [recorded] = simulate(project, "--run", 1, "--cluster", "1x4"), simulate(project, "-j4")
+    assert logged["makespan"] == pytest.approx(recorded["makespan"])
+    assert logged["makespan"] > exported["makespan"]  # by the time that went into no task
+    assert simulate(project, "--run", 1)[0]["cluster"] == "1x2"
+
+
+def test_training_finds_that_copies_pay_on_an_idle_cluster_and_not_on_a_full_one(project):
+    trace = write_trace(project, [(f"t{n}", 10, []) for n in range(1000)])
+    flags = *trace, "--cluster", "8x4", "--slowdown", "pareto:1,3"
+    project.run("--simulate", *flags, "--arrivals", "0.1,0.9", "--seeds", 5, "--train", "speculation.yml")
+    table = read_table(str(project / "speculation.yml"))
+    assert table.copies(None, 10, 0.1) > table.copies(None, 10, 0.95)
+    plain, learned = simulate(project, *flags, "--arrivals", "0.1", "--seeds", 2, "--policy", "none,learned")
+    assert learned["slowdown"] < 1.25 < 1.4 < plain["slowdown"]
+
+
+def test_a_stored_table_is_read():
+    table = read_table(str(Path(__file__).parents[1] / "fixtures/speculation-1/speculation.yml"))
+    assert (len(table.rows), table.copies(None, 11, 0.1)) == (6, 3)
+
+
+def test_the_plot_opens_offline_with_a_line_for_each_policy(project):
+    project.workflow(FAN)
+    project.run("--simulate", "--cluster", "1x4,2x4", "--policy", "fifo,lifo+late", "--plot", "plot.html")
+    with chromium(need("chromium"), need("chromedriver", apt="chromium-driver")) as browser:
+        browser.get((project / "plot.html").as_uri())
+        assert [item.text for item in browser.find_elements("css selector", ".legendtext")] == ["fifo", "lifo+late"]
+        assert complaints(browser) == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--cluster 4", "--cluster: '4' is not HOSTSxCORES"),
+        ("--cluster 4x1", "part/0 could not run on that cluster"),
+        ("--slowdown pareto:1", "is not one of pareto:MIN,SHAPE"),
+        ("--slowdown pareto:1,1", "no mean"),
+        ("--failure-rate 1", "--failure-rate: '1' is not a number from 0"),
+        ("--policy quick", "--policy: 'quick' is not one of"),
+        ("--arrivals 0.5", "--arrivals needs parts that are independent"),
+        ("--plot Workflowfile", "must end in"),
+        ("--run 1", "there is no run '1'"),
+        ("--from-trace Workflowfile", "Workflowfile:1: this is not JSON"),
+    ],
+)
+def test_a_mistake_is_named(project, flags, message):
+    project.workflow(FAN)
+    assert message in project.run("--simulate", "-j2", *flags.split(), status=2).err
+
+
+@pytest.mark.parametrize(
+    ("tasks", "message"),
+    [
+        ([("a", 1, ["b"]), ("b", 1, ["a"])], "depends on itself"),
+        ([("a", 1, ["z"])], "the task z is not among those specified"),
+        ([("a", -1, [])], "the runtimeInSeconds of a is -1"),
+        ([("a", None, [])], "the runtimeInSeconds of a is missing"),
+        ([("a", 1, [])], "it is not known how many cores"),
+    ],
+)
+def test_a_bad_trace_is_named(project, tasks, message):
+    assert message in project.run("--simulate", *write_trace(project, tasks), status=2).err

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pwflow.remote.protocol import Message
 
 _CHANNEL = 3
-_WINDOW = 4
+WINDOW = 4
 """Pieces on their way. More would hold up the heartbeats on a slow link."""
 
 
@@ -52,19 +52,21 @@ class Errand:
             self._listen()
 
     def download(self) -> Iterator[bytes]:
+        receipt = ""
         while True:
-            while self._unanswered < _WINDOW:
+            while self._unanswered < WINDOW:
                 self._unanswered += 1
-                self.say("more")
+                self.say("more", receipt)
             self._unanswered -= 1
-            piece = a2b_base64(self._listen()["data"])
+            message = self._listen()
+            piece, receipt = a2b_base64(message["data"]), message["receipt"]
             if not piece:
                 return
             yield piece
 
     def upload(self, pieces: Iterable[bytes]) -> None:
         for piece in pieces:
-            self._catch_up(_WINDOW - 1)
+            self._catch_up(WINDOW - 1)
             self._unanswered += 1
             self.say("piece", b2a_base64(piece, newline=False).decode("ascii"))
         self._catch_up(0)

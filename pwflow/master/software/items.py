@@ -15,8 +15,8 @@ class Item:
     is_due = False
     """A cache folder is to be stored now."""
     packed_at = problem = ""
-    packed_size = 0
-    """These three are of a bundle that is arriving."""
+    packed_size = packed_pieces = 0
+    """These four are of a bundle that is arriving."""
     was_packed = cannot_pack = False
 
     def __init__(self, key: str, name: str) -> None:
@@ -40,10 +40,12 @@ class Want:
     """What the host was told."""
     began = 0.0
     bundle: str | None = None
-    sent = asked_in_vain = 0
+    sent = 0
 
     def __init__(self, errand: tuple[int, str], item: Item, store: str, number: int) -> None:
         self.errand = errand
         self.item = item
         self.store = store
         self.number = number
+        self.receipts: list[str] = []
+        """Of the pieces on their way. Only a host that reads them can name these, so none piles up here."""

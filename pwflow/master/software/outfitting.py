@@ -34,6 +34,7 @@ class Outfitting:
 
     def note_order(self, order: Message, parcels: Sequence[Message]) -> None:
         self.supplier.outfits[order["outfit"]] = next(parcel for parcel in parcels if parcel["id"] == order["outfit"])
+        self.supplier.highest_try = max(self.supplier.highest_try, order["try"])
 
     def is_ready(self, index: int, order: Message) -> bool:
         return order["outfit"] in self._activations.get(index, ())

@@ -20,6 +20,7 @@ from pwflow.software.vault import open_vault
 from pwflow.store.folder import StateFolder
 
 _MOST_UNUSED = 100_000
+_LONGEST_ACCOUNT = 10_000
 
 
 class Round:
@@ -85,11 +86,11 @@ class Round:
             self._supplier.heard(index, message)
         elif message["say"] == "unused":
             try:
-                folder, what, user = map(str, json.loads(message["text"]))
+                folder, what, user = map(str, json.loads(message["text"][:_LONGEST_ACCOUNT]))
             except (ValueError, TypeError, RecursionError):
                 raise ProtocolError("a bad account of its software") from None
             if len(self.unused) < _MOST_UNUSED:
-                self.unused.setdefault((message["store"], folder), (name, folder, what, user))
+                self.unused.setdefault((message["store"][:32], folder), (name, folder, what, user))
         if left and message["errand"] == left[0]["errand"] and message["say"] in ("done", "failed"):
             if message["say"] == "failed":
                 self.problems.append((name, message["text"]))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 from binascii import a2b_base64, b2a_base64
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
@@ -17,6 +18,7 @@ from pwflow.master.reports import Message
 from pwflow.master.software.bundles import Bundles
 from pwflow.master.software.items import Item, Want
 from pwflow.remote.bundle import PIECE
+from pwflow.remote.errand import WINDOW
 from pwflow.remote.protocol import ProtocolError
 from pwflow.remote.provision import FOLDER_KEY
 from pwflow.remote.software_store import KEY
@@ -25,6 +27,8 @@ from pwflow.units import show_size
 _MOST_BUILDS = 2
 """After so many have failed, the fault is taken to be the file's and not a host's."""
 _MOST_KEYS = 64
+_MOST_WANTS = 20
+"""For one key, by one host and attempt. A few answers may come to nothing, such as a damaged bundle."""
 _LARGEST_BUNDLE = 256 << 30
 _LONGEST_PROBLEM = 10_000
 
@@ -43,6 +47,8 @@ class Supplier:
         self._emit = emit
         self._name_of = name_of
         self.outfits: dict[str, Message] = {}
+        self.highest_try = 1
+        self._asked: dict[int, Counter[tuple[str, str, int]]] = {}
         self._items: dict[str, Item] = {}
         self._wants: dict[tuple[int, str], Want] = {}
         self._packing: dict[tuple[int, str], Item] = {}
@@ -63,7 +69,7 @@ class Supplier:
         elif message["errand"] not in self.outfits:
             raise ProtocolError("news of software that it was not asked for")
         elif say == "more":
-            self._send_piece(errand)
+            self._send_piece(errand, message["text"])
         elif say == "want":
             self._on_want(errand, self._item(errand, message), message)
         elif say == "have":
@@ -76,11 +82,12 @@ class Supplier:
             self._review(want.item)
 
     def host_gone(self, index: int) -> None:
+        self._asked.pop(index, None)
         for item in self._items.values():
             item.holders.pop(index, None)
         ended = [self._end_want(errand) for errand in list(self._wants) if errand[0] == index]
         for errand in [errand for errand in self._packing if errand[0] == index]:
-            self._heard_of_packing(errand, "lost", "its host was lost")
+            self._heard_of_packing(errand, None, "its host was lost")
         for want in filter(None, ended):
             self._review(want.item)
 
@@ -108,14 +115,20 @@ class Supplier:
         return self._items.get(key) or self._items.setdefault(key, Item(key, names[key]))
 
     def _on_want(self, errand: tuple[int, str], item: Item, message: Message) -> None:
-        if not (message["text"].isdecimal() and len(message["text"]) < 10):
+        number = int(message["text"]) if message["text"].isdecimal() and len(message["text"]) < 10 else 0
+        if not 0 < number <= self.highest_try:
             raise ProtocolError("a request for software with no attempt's number")
-        self._end_want(errand)
-        want = self._wants[errand] = Want(errand, item, message["store"], int(message["text"]))
+        asked = self._asked.setdefault(errand[0], Counter())
+        asked[errand[1], item.key, number] += 1
+        if errand in self._wants or asked[errand[1], item.key, number] > _MOST_WANTS:
+            raise ProtocolError("a request for software out of turn")
+        want = self._wants[errand] = Want(errand, item, message["store"], number)
         item.wants.append(want)
         self._review(item)
 
     def _on_have(self, errand: tuple[int, str], item: Item, store: str) -> None:
+        if errand in self._wants and self._wants[errand].item is not item:
+            raise ProtocolError("news of software out of turn")
         want = self._end_want(errand)
         if want and (want.doing == "restore" or (want.doing == "build" and not item.is_folder)):
             self._tell("built" if want.doing == "build" else "restored", item, errand[0], want.began)
@@ -175,30 +188,39 @@ class Supplier:
             self._tell("building", want.item, want.errand[0])
         self._send(want.errand[0], {"op": "software", "do": do, "errand": want.errand[1], **details})
 
-    def _send_piece(self, errand: tuple[int, str]) -> None:
+    def _send_piece(self, errand: tuple[int, str], receipt: str) -> None:
         """An empty one ends the bundle."""
         want, piece = self._wants.get(errand), b""
-        if want is None or want.doing != "restore" or want.asked_in_vain > 100:
+        if (
+            want is None
+            or want.doing != "restore"
+            or (len(want.receipts) == WINDOW and want.receipts.pop(0) != receipt)
+        ):
             raise ProtocolError("a request for a bundle out of turn")
         with suppress(OSError), open(want.bundle or "", "rb") as file:
             piece = os.pread(file.fileno(), PIECE, want.sent)
         want.sent += len(piece)
-        want.asked_in_vain += not piece
-        data = b2a_base64(piece, newline=False).decode("ascii")
-        self._send(errand[0], {"op": "software", "do": "piece", "errand": errand[1], "data": data})
+        want.receipts.append(os.urandom(4).hex())
+        content = {"data": b2a_base64(piece, newline=False).decode("ascii"), "receipt": want.receipts[-1]}
+        self._send(errand[0], {"op": "software", "do": "piece", "errand": errand[1], **content})
 
     def _pack(self, item: Item) -> None:
         index, (_, name) = next(iter(item.holders.items()))
         outfit = self.outfits[name]
-        item.is_due, item.packed_at, item.packed_size, item.problem = False, self._bundles.new_path(), 0, ""
+        item.is_due, item.packed_at, item.problem = False, self._bundles.new_path(), ""
+        item.packed_size = item.packed_pieces = 0
         self._packing[index, "pack " + item.key] = item
         request = {"errand": "pack " + item.key, "key": item.key, "store": outfit["store"], "unless": item.listing}
         path = outfit["caches"].get(item.key.removeprefix(FOLDER_KEY))
         self._send(index, {"op": "software", "do": "pack", "path": path, **request})
 
-    def _heard_of_packing(self, errand: tuple[int, str], say: str, text: str) -> None:
+    def _heard_of_packing(self, errand: tuple[int, str], say: str | None, text: str) -> None:
+        """`say` is None if the host was lost."""
         item = self._packing[errand]
         if say == "piece":
+            if item.packed_size < item.packed_pieces * PIECE:  # only the last one is small
+                raise ProtocolError("a piece after the end of a bundle")
+            item.packed_pieces += 1
             item.packed_size += len(text) * 3 // 4
             if item.packed_size > _LARGEST_BUNDLE:
                 raise ProtocolError(f"a bundle over the limit of {show_size(_LARGEST_BUNDLE)}")
@@ -212,7 +234,7 @@ class Supplier:
         del self._packing[errand]
         path, item.packed_at = item.packed_at, ""
         if say != "done" or item.problem:
-            item.cannot_pack = say != "lost"
+            item.cannot_pack = say is not None
             self._emit("warning", text=f"cannot make a bundle of {item.name}: {item.problem or text[:500]}")
         elif text != "unchanged" or not item.is_folder:
             item.bundle, item.was_packed = path, True

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +16,7 @@ from pwflow.errors import PwflowError
 from pwflow.software.checkout import without_password
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+_PATIENCE = 20.0
 
 
 def open_vault(where: str, setting: str) -> Vault:
@@ -65,6 +69,8 @@ class Vault:
 
 
 class _RemoteVault(Vault):
+    _silent_at = float("-inf")
+
     @cached_property
     def _opened(self) -> tuple[Any, str]:
         import fsspec
@@ -72,30 +78,51 @@ class _RemoteVault(Vault):
         system, top = fsspec.core.url_to_fs(self._top, use_listings_cache=False)
         return system, top
 
-    @contextmanager
-    def _at(self, name: str) -> Iterator[tuple[Any, str]]:
-        try:
-            yield self._opened[0], f"{self._opened[1]}/{name}"
-        except OSError:
-            raise
-        except Exception as error:  # each service's client has errors of its own
-            raise OSError(str(error) or type(error).__name__) from None
+    def _do(self, name: str, work: Callable[[Any, str], Any]) -> Any:
+        """A client may try a silent server for many minutes, so slow work goes on only while the server answers."""
+        if time.monotonic() - self._silent_at > _PATIENCE * 4:
+            task = self._begin(name, work)
+            while wait([task], _PATIENCE / 4).not_done:
+                if "_opened" in vars(self) and self._opened[0].async_impl:  # others have just one connection
+                    probe = self._begin(name, lambda system, path: system.cat_file(path, start=0, end=1))
+                    if not wait([task, probe], _PATIENCE, FIRST_COMPLETED).done:
+                        self._silent_at = time.monotonic()
+                        break
+            else:
+                return task.result()
+        raise OSError(f"its server has not answered for {_PATIENCE:g} s")
+
+    def _begin(self, name: str, work: Callable[[Any, str], Any]) -> Future[Any]:
+        """On a thread that does not keep the process from ending."""
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work(self._opened[0], f"{self._opened[1]}/{name}"))
+            except OSError as error:
+                future.set_exception(error)
+            except Exception as error:  # each service's client has errors of its own
+                future.set_exception(OSError(str(error) or type(error).__name__))
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
 
     def start_of(self, name: str, size: int) -> bytes | None:
-        with suppress(FileNotFoundError), self._at(name) as (system, path):
-            return bytes(system.cat_file(path, start=0, end=size))
+        with suppress(FileNotFoundError):
+            return bytes(self._do(name, lambda system, path: system.cat_file(path, start=0, end=size)))
         return None
 
     def fetch(self, name: str, spare: str) -> str:
-        with self._at(name) as (system, path):
-            system.get_file(path, spare)
+        self._do(name, lambda system, path: system.get_file(path, spare))
         return spare
 
     def put(self, source: str, name: str) -> None:
-        with self._at(name) as (system, path):
+        def upload(system: Any, path: str) -> None:
             if system.async_impl:  # an object store has no folders, and shows an object only when it is whole
                 system.put_file(source, path)
             else:
                 system.makedirs(path.rpartition("/")[0], exist_ok=True)
                 system.put_file(source, path + ".part")
                 system.mv(path + ".part", path)
+
+        self._do(name, upload)

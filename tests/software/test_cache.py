@@ -1,6 +1,7 @@
 """`software_cache`: bundles of environments and of named folders, in a folder or a bucket."""
 
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -78,3 +79,14 @@ def test_without_the_extra_a_url_gives_the_install_command(project, flag, missin
     )
     assert (done.returncode, project.files()) == (2, [])
     assert done.stderr.endswith("s3:// needs more packages: pip install fsspec s3fs\n")
+
+
+def test_a_silent_server_holds_up_neither_the_tasks_nor_the_end(project, kit, s3):
+    project.workflow(ONE)
+    start = "from pwflow.software import vault; vault._PATIENCE = 0.4; from pwflow.cli.main import main; main()"
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = project.env | s3.env | {"FSSPEC_S3_ENDPOINT_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        argv = [sys.executable, "-c", start, "--software-cache", "s3://b/x", "--archive", "s3://b/y"]
+        done = subprocess.run(argv, cwd=project.path, env=env, capture_output=True, text=True)
+    assert (done.returncode, project.read("out")) == (0, "first\n")
+    assert done.stderr.count("its server has not answered") == 2

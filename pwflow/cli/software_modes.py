@@ -9,8 +9,8 @@ from pwflow.errors import PwflowError
 from pwflow.graph.paths import key_of, show_name
 from pwflow.hosts.choice import cluster_for
 from pwflow.master.software.rounds import Round
+from pwflow.remote.engines import file_of
 from pwflow.settings import Settings
-from pwflow.software.images import file_of
 from pwflow.software.outfit import Outfit
 from pwflow.store.folder import StateFolder
 from pwflow.units import count

@@ -95,6 +95,9 @@ def relocate(folder: str, before: str) -> None:
     """Make what names the path `before` name `folder`. The two are equally long, so this is safe in binaries too."""
     old, new = os.fsencode(before), os.fsencode(folder)
     assert len(old) == len(new)
+    if os.path.dirname(old) == os.path.dirname(new):  # scripts may have the store's own path in a quoted form
+        store = len(os.path.dirname(os.path.dirname(old)))
+        old, new = old[store:], new[store:]
     for path, status in _files(folder):
         if S_ISLNK(status.st_mode):
             if (target := os.readlink(path)).startswith(before):

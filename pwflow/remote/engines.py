@@ -41,6 +41,12 @@ def is_image_file(image: str) -> bool:
     return image.startswith(("/", "./", "../", "~")) or ("://" not in image and image.endswith((".sif", ".simg", "/")))
 
 
+def file_of(image: str) -> str | None:
+    if image.startswith(ARCHIVES):
+        return image.split(":")[1]
+    return os.path.expanduser(image) if is_image_file(image) else None
+
+
 def engines_for(image: str) -> Sequence[str]:
     """Those that can run it, the best first."""
     if is_image_file(image) or image.startswith(_APPTAINER_SOURCES):
@@ -55,6 +61,13 @@ def source_for(engine: str, image: str) -> str:
     if engine not in APPTAINERS:
         return image[len(_DOCKER) :] if image.startswith(_DOCKER) else image
     return image if "://" in image or image.startswith(ARCHIVES) else _DOCKER + image
+
+
+def in_full(image: str) -> str:
+    """A name with no registry is Docker Hub's for Docker and Apptainer. Podman would refuse it, or look elsewhere."""
+    name = source_for("podman", image)
+    has_registry = re.match(r"(localhost|[^/]*[.:][^/]*)/", name)
+    return name if has_registry or name.startswith(ARCHIVES) else "docker.io/" + name
 
 
 class Engine:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 FOLDER_KEY = "folder-"
 _is_for_installers = re.compile(r"(PIP|UV)_.*(INDEX|TRUSTED).*|(?i:(https?|no)_proxy)").fullmatch
+_ADVICE = "\nSome installers fail in a path with spaces or quotes; software_dir chooses another."
 _LAST_LINES = 20
 _READ_BACK = 1 << 16
 
@@ -47,6 +48,7 @@ class Provision:
         self._store = store
         self._engine: Message | None = None
         self._containers = 0
+        self._is_awkward = bool(re.search(r"[^\w/.+@,=-]", store.folder))
 
     def provide(self) -> Message:
         """Returns what `outfitter.Gear` is made from."""
@@ -102,17 +104,27 @@ class Provision:
     def _image(self, container: Message, engine: Message) -> str:
         """Fetched once, rather than by each task."""
         image, program = str(container["image"]), shlex.quote(engine["program"])
+        file = engines.file_of(image)
+        path = os.path.abspath(file or "")
+
+        def check_file() -> None:
+            if file and not os.path.exists(path):
+                advice = f"; staged storage brings it only with needs={file!r}" * (not os.path.isabs(file))
+                raise OSError(f"the image {image} is not on this host{advice}")
+
         if engines.is_image_file(image):
-            if not os.path.exists(path := os.path.abspath(os.path.expanduser(image))):
-                raise OSError(f"the image {image} is not on this host")
+            check_file()
             return path
         source, what = shlex.quote(engines.source_for(engine["name"], image)), f"get the image {image}"
         if engine["name"] not in engines.APPTAINERS:
+            check_file()
             look = f"{program} image inspect --format '{{{{.Id}}}}'"
-            script = f"id=$({look} {source} 2>/dev/null || {program} pull --quiet {source} | tail -n 1)\n"
+            pull = f"{program} pull --quiet {shlex.quote(engines.in_full(image))}"
+            script = f"id=$({look} {source} 2>/dev/null || {pull} | tail -n 1)\n"
             return self._run(what, f'{script}echo "{environments.SAID}$id"')[-1]
 
         def build(prefix: str) -> None:
+            check_file()
             os.mkdir(prefix)
             self._run(what, f"{program} build {shlex.quote(prefix + '/image.sif')} {source}")
 
@@ -120,16 +132,23 @@ class Provision:
 
     def _environment(self, software: Message) -> str:
         kind, name = software["kind"], software["name"]
+        if ":" in self._store.folder:  # tasks would run the host's own programs without a word
+            raise OSError(f"{name} cannot be put on PATH, since {self._store.folder} has a colon; set software_dir")
         contained = kind not in environments.FOR_CONDA  # that brings all that it needs, and images seldom have conda
         platform = self._run(f"build {name}", environments.probe_script(kind), contained)
         traits = [*platform, self._outfit["setup"] * (kind == "script")]
         traits.append(self._outfit["container"]["digest"] if contained and self._engine else "")
-        traits += sorted(set(re.findall(r"[^\w/.+-]", self._store.folder)))  # these change how scripts quote the path
+        if self._is_awkward:
+            traits.append(self._store.folder)  # scripts hold it quoted, where `relocate` would not find it
 
         def build(prefix: str) -> None:
             folder = _copy_files(software, scratch_of(prefix))
             script = environments.build_script(kind, folder, software["file"], prefix, platform[-1])
-            self._run(f"build {name}", script, contained)
+            try:
+                self._run(f"build {name}", script, contained)
+            except OSError as error:
+                said = str(error).replace(prefix, "$PWFLOW_SOFTWARE").replace(scratch_of(prefix), "")
+                raise OSError(said + _ADVICE * self._is_awkward) from None
             remove(scratch_of(prefix))
 
         return self._obtain(f"{software['digest']}-{digest(ascii(traits))[:8]}", name, build)

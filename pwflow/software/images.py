@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from hashlib import blake2b
 
 from pwflow.containers import ContainerRule
-from pwflow.remote.engines import ARCHIVES, is_image_file
+from pwflow.remote.engines import file_of
 from pwflow.software.checkout import Checkout
 from pwflow.software.spec import Spec
 
@@ -51,12 +51,6 @@ def _has(spec: Spec, name: str, specifier: str) -> bool:
         return SpecifierSet(specifier).contains(Version(spec.packages.get(name) or ""), prereleases=True)
     except InvalidVersion:
         return False
-
-
-def file_of(image: str) -> str | None:
-    if image.startswith(ARCHIVES):
-        return image.split(":")[1]
-    return os.path.expanduser(image) if is_image_file(image) else None
 
 
 def image_digest(image: str) -> str:

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 from pwflow.containers import Container, ContainerRule
 from pwflow.errors import Place, PwflowError
 from pwflow.graph.paths import key_of
-from pwflow.remote.engines import engines_for
+from pwflow.remote.engines import engines_for, file_of
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.stamps import digest
 from pwflow.settings import Settings
-from pwflow.software.images import Chooser, file_of, image_digest
+from pwflow.software.images import Chooser, image_digest
 from pwflow.software.outfit import Outfit
 from pwflow.workflow.commands.command import Template
 from pwflow.workflow.declaring.declaration import Declaration

@@ -82,7 +82,8 @@ def test_a_python_action_and_an_environment_that_is_built_inside(project, image)
         file("raises", run=lambda: 1 / 0, container=BOX)
         file("no-python", run=lambda: None, container={image!r})
     """)
-    run = project.run("-k", "acted", "raises", "no-python", status=2)
+    assert "has a colon; set software_dir" in project.run("acted", status=2).err
+    run = project.run("-k", "acted", "raises", "no-python", "--software-dir", project.scratch / "a, store", status=2)
     assert project.read("acted") == "3 ID=busybox\n"
     assert "ZeroDivisionError" in run.err
     assert "a Python action needs python3 in the image" in run.err
@@ -151,7 +152,6 @@ def test_a_changed_image_file_reruns_and_a_missing_image_or_engine_is_named(proj
         file.write(b"more")
     assert project.run("-n").reasons == {"out": "its container changed"}
     assert "needs apptainer or singularity" in project.run(status=2, env={"PATH": "/usr/bin:/bin"}).err
-    assert (
-        "cannot get the image"
-        in project.run("image=docker-archive:/absent.tar", "--container-engine=podman", status=2).err
-    )
+    project.write("empty.tar", "")
+    for name, problem in (("empty.tar", "cannot get the image"), ("/absent.tar", "is not on this host")):
+        assert problem in project.run(f"image=docker-archive:{name}", "--container-engine=podman", status=2).err

@@ -194,3 +194,12 @@ def test_a_mistake_is_named_before_anything_runs(project, name, text, message):
     run = project.run(status=2)
     assert message in run.err
     assert run.started == []
+
+
+def test_one_is_restored_in_a_path_that_its_scripts_have_to_quote(project, with_uv):
+    project.workflow('file("out", run="greeter > {output}", software="requirements.txt")')
+    flags = "-B", "--software-cache", "cache", "--software-dir"
+    project.run(*flags, "Jo's store")
+    shutil.rmtree(project / "Jo's store")
+    assert did(project.run(*flags, "Jo's store")) == ["restored"]
+    assert "built" in did(project.run(*flags, "Al's store"))

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from pwflow.remote.engines import in_full
 from pwflow.software.reading import read_spec
 
 RULES = """
@@ -131,3 +132,10 @@ def test_a_makefile_refuses_what_it_would_ignore(project):
 def test_the_versions_that_rules_see(tmp_path, name, text, packages):
     (tmp_path / name).write_text(text)
     assert read_spec(str(tmp_path / name), None).packages == packages
+
+
+def test_a_name_with_no_registry_is_the_same_image_for_every_engine():
+    for name in ("ubuntu:22.04", "lab/tool@sha256:ab"):
+        assert in_full(name) == in_full("docker://" + name) == "docker.io/" + name
+    for name in ("quay.io/lab/tool:1", "localhost/tool", "host:5000/tool", "oci-archive:tool.tar"):
+        assert in_full(name) == name

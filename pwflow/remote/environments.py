@@ -53,7 +53,8 @@ _BUILDS = {
 "$prefix/bin/python" -m pip install --no-input --disable-pip-version-check -r "$file"
 fi""",
     "pylock": _ANY_UV + _UV_INSTALL,
-    "uv.lock": _ANY_UV + 'UV_PROJECT_ENVIRONMENT=$prefix "$uv" sync --frozen --no-install-workspace --python "$python"',
+    "uv.lock": f"""{_ANY_UV}export UV_PROJECT_ENVIRONMENT="$prefix"
+"$uv" sync --frozen --no-install-workspace --no-editable --python "$python\"""",
     "conda": _CONDA + '"$conda" env create --quiet --prefix "$prefix" --file "$file"',
     "conda-list": _CONDA + '"$conda" create --quiet --prefix "$prefix" --file "$file"',
     "script": """cp -pR . "$prefix"

@@ -7,7 +7,8 @@ import re
 
 from pwflow.errors import Place, PwflowError
 from pwflow.software.conda import read_environment, read_package_list
-from pwflow.software.requirements import add_requirements, note_package
+from pwflow.software.locks import read_lock
+from pwflow.software.requirements import add_requirements
 from pwflow.software.spec import Spec
 from pwflow.yamlfile import read_text
 
@@ -23,7 +24,6 @@ _ADVICE = {
     "renv.lock": f"put it in a folder with a {_SCRIPT} that restores it, and name that folder",
     _SCRIPT: "name the folder that it is in",
 }
-_LOCKED = re.compile(r"""(?m)^\[\[packages?\]\]\s+name *= *["']([^"']+)["']\s+version *= *["']([^"']+)["']""")
 
 
 def read_spec(path: str, place: Place | None) -> Spec:
@@ -38,7 +38,7 @@ def read_spec(path: str, place: Place | None) -> Spec:
     if name.endswith((".yml", ".yaml")):
         return read_environment(path)
     if name == "uv.lock" or re.fullmatch(r"pylock\.([^.]+\.)?toml", name):
-        return _read_lock(path, "uv.lock" if name == "uv.lock" else "pylock", place)
+        return read_lock(path, "uv.lock" if name == "uv.lock" else "pylock", place)
     if re.search(r"(?m)^\s*@EXPLICIT\s*$", read_text(path)):
         return read_package_list(path)
     spec = Spec(path, "requirements")
@@ -55,21 +55,4 @@ def _read_folder(path: str, place: Place | None) -> Spec:
     for name in (spec.file, os.path.join(spec.start, "activate.sh")):
         if name in spec.files:  # a shell would take a byte-order mark or a carriage return for part of a word
             spec.files[name] = read_text(name).encode(), True
-    return spec
-
-
-def _read_lock(path: str, kind: str, place: Place | None) -> Spec:
-    spec, text = Spec(path, kind), read_text(path)
-    spec.start = os.path.dirname(spec.file)
-    spec.add_text(path, text, text)
-    for name, version in _LOCKED.findall(text):
-        note_package(spec, name, version)
-    for local in dict.fromkeys(re.findall(r'\bpath *= *"([^"]+\.(?:whl|tar\.gz|zip))"', text)):
-        if os.path.isfile(package := os.path.join(os.path.dirname(path), local)):
-            spec.add_files(package, place)
-    if kind == "uv.lock":
-        project = os.path.join(os.path.dirname(path), "pyproject.toml")
-        if not os.path.isfile(project):
-            raise PwflowError(f"software: {path} needs its pyproject.toml beside it", place)
-        spec.add_text(project, read_text(project), "")  # whatever it says of packages is in the lock
     return spec

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
+from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
@@ -17,8 +18,10 @@ from pwflow.software.spec import Spec
 from pwflow.yamlfile import read_text
 
 _OPTION = re.compile(r"(-[rcef]|--(?:requirement|constraint|editable|find-links))[\s=]*(.*)")
+_LOCAL_URL = re.compile(r"(?:[^@/]+@\s*(?=[./]|file:)|(?=file://))(?:file:(?://)?)?([^#]+).*")
+"""As in `name @ file:///path`, which is what `pip freeze` writes."""
 _PACKAGE_FILES = (".whl", ".tar.gz", ".zip", ".tar.bz2")
-_LEFT_BY_BUILDS = ("build", ".egg-info", ".venv")
+LEFT_BY_BUILDS = ("build", ".egg-info", ".venv")
 
 
 def add_requirements(spec: Spec, path: str, constrains: bool = False, within: tuple[str, ...] = ()) -> None:
@@ -53,7 +56,7 @@ def _add_option(spec: Spec, letter: str, text: str, place: Place, constrains: bo
         [value, *_] = shlex.split(text)
     except ValueError:
         raise PwflowError(f"-{letter} needs a path or a URL", place) from None
-    if "://" in value:
+    if "://" in value and not (letter == "e" and value.startswith("file:")):
         return
     path = os.path.normpath(os.path.join(os.path.dirname(place[0]), value))
     if letter == "e":
@@ -77,10 +80,12 @@ def _from_start(spec: Spec, path: str) -> str:
 
 def _add_package(spec: Spec, text: str, place: Place, constrains: bool) -> None:
     path = re.sub(r"\[.*\]$", "", text.partition(";")[0].strip())
+    if (url := _LOCAL_URL.fullmatch(path)) and os.path.exists(local := _from_start(spec, unquote(url[1]))):
+        spec.add_files(local, place, LEFT_BY_BUILDS)
     if "://" in path and not re.match(r"[\w.\[\],-]+\s*@", path):
         return
     if path.startswith(".") or ("@" not in path and ("/" in path or path.endswith(_PACKAGE_FILES))):
-        spec.add_files(_from_start(spec, path), place, _LEFT_BY_BUILDS)
+        spec.add_files(_from_start(spec, path), place, LEFT_BY_BUILDS)
         try:
             name, version, *_ = parse_wheel_filename(os.path.basename(path))
         except (InvalidWheelFilename, InvalidVersion):

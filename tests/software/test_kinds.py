@@ -64,9 +64,10 @@ def test_a_changed_file_reruns_its_tasks_and_a_comment_does_not(project, with_uv
     assert project.read("said") == "2.0\n"
 
 
-def test_a_local_wheel_is_part_of_the_environment(project, with_uv):
+@pytest.mark.parametrize("start", [".", "greeter @ {url}"])
+def test_a_local_wheel_is_part_of_the_environment(project, with_uv, start):
     project.workflow('file("said", run="greeter > {output}", software="requirements.txt")')
-    project.write("requirements.txt", "./wheels/greeter-1.0-py3-none-any.whl\n")
+    project.write("requirements.txt", start.format(url=project.path.as_uri()) + "/wheels/greeter-1.0-py3-none-any.whl")
     project.run()
     with (project / "wheels/greeter-1.0-py3-none-any.whl").open("ab") as wheel:
         wheel.write(b"\0")
@@ -78,16 +79,19 @@ def test_a_lock_file(project, with_uv, lock):
     project.workflow(COMMAND_AND_ACTION)
     write_wheel(project / "locked/wheels", version="3.0")
     source = 'greeter = {path = "wheels/greeter-3.0-py3-none-any.whl"}'
-    about = 'name = "study"\nversion = "1"\nrequires-python = ">=3.8"\ndependencies = ["greeter"]'
-    project.write("locked/pyproject.toml", f"[project]\n{about}\n[tool.uv.sources]\n{source}\n")
-    subprocess.run(
-        ["uv", "export", "-q", "--no-emit-project", "-o", "pylock.toml"],
-        cwd=project / "locked",
-        env=project.env,
-        check=True,
-    )
+    source += '\nown = {path = "../own", editable = true}'
+    about = 'version = "1"\nrequires-python = ">=3.8"\n'
+    system = '[build-system]\nrequires = ["uv_build"]\nbuild-backend = "uv_build"\n'  # which uv has within it
+    project.write("own/pyproject.toml", f'{system}[project]\nname = "own"\n{about}')
+    project.write("own/src/own/__init__.py", "print('first')")
+    about += 'dependencies = ["greeter", "own"]'
+    project.write("locked/pyproject.toml", f'{system}[project]\nname = "study"\n{about}\n[tool.uv.sources]\n{source}\n')
+    subprocess.run(["uv", "export", "-q", "-o", "pylock.toml"], cwd=project / "locked", env=project.env, check=True)
+    project.edit('greeter > {output}", software', "(greeter; python -c 'import own') > {output}\", software")
     project.run(f"software=locked/{lock}")
-    assert project.read("said") == "3.0\n"
+    assert project.read("said") == "3.0\nfirst\n"
+    project.write("own/src/own/__init__.py", "print('second')")
+    assert project.run("-n", f"software=locked/{lock}").reasons["said"] == "its software changed"
 
 
 def test_a_failed_build_shows_the_installers_words_and_leaves_nothing(project, with_uv):

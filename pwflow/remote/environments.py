@@ -37,7 +37,7 @@ _ANY_UV = f"""{_UV}if [ -z "$uv" ]; then
 fi
 """
 _UV_INSTALL = """"$uv" venv --no-project --python "$python" "$prefix"
-"$uv" pip install --python "$prefix/bin/python" -r "$file"
+"$uv" pip install $anew --python "$prefix/bin/python" -r "$file"
 """
 _CONDA = """for conda in micromamba mamba conda "${MAMBA_EXE-}" "${CONDA_EXE-}" ""; do
     ! command -v "$conda" >/dev/null || break
@@ -54,7 +54,7 @@ _BUILDS = {
 fi""",
     "pylock": _ANY_UV + _UV_INSTALL,
     "uv.lock": f"""{_ANY_UV}export UV_PROJECT_ENVIRONMENT="$prefix"
-"$uv" sync --frozen --no-install-workspace --no-editable --python "$python\"""",
+"$uv" sync $anew --frozen --no-install-workspace --no-editable --python "$python\"""",
     "conda": _CONDA + '"$conda" env create --quiet --prefix "$prefix" --file "$file"',
     "conda-list": _CONDA + '"$conda" create --quiet --prefix "$prefix" --file "$file"',
     "script": """cp -pR . "$prefix"
@@ -78,9 +78,12 @@ def probe_script(kind: str) -> str:
     return _PLATFORM + _PYTHON * (kind in FOR_PYTHON)
 
 
-def build_script(kind: str, folder: str, file: str, prefix: str, python: str) -> str:
-    values = " ".join(f"{n}={shlex.quote(v)}" for n, v in (("file", file), ("prefix", prefix), ("python", python)))
-    return f"cd {shlex.quote(folder)}\n{values}\n{_BUILDS[kind]}"
+def build_script(software: Message, folder: str, prefix: str, python: str) -> str:
+    # Else uv takes the wheel that it has built from a folder before, though the code in it has changed.
+    anew = "--reinstall" * software["reads_in_place"]
+    values = {"file": software["file"], "prefix": prefix, "python": python, "anew": anew}
+    given = " ".join(f"{name}={shlex.quote(value)}" for name, value in values.items())
+    return f"cd {shlex.quote(folder)}\n{given}\n{_BUILDS[software['kind']]}"
 
 
 def activation(software: Message, prefix: str) -> str:

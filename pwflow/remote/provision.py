@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 FOLDER_KEY = "folder-"
 _is_for_installers = re.compile(r"(PIP|UV)_.*(INDEX|TRUSTED).*|(?i:(https?|no)_proxy)").fullmatch
 _ADVICE = "\nSome installers fail in a path with spaces or quotes; software_dir chooses another."
+_REDRAWING = re.compile(r"(?m)^.*\r(?!\r*$)|\x1b\[[0-9;?]*[A-Za-z]")
+"""Progress bars would crowd out the last lines."""
 _LAST_LINES = 20
 _READ_BACK = 1 << 16
 
@@ -80,7 +82,7 @@ class Provision:
         with tempfile.TemporaryFile() as log:
             status = subprocess.call(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
             log.seek(max(0, log.seek(0, os.SEEK_END) - _READ_BACK))
-            lines = os.fsdecode(log.read()).splitlines()
+            lines = _REDRAWING.sub("", os.fsdecode(log.read())).splitlines()
         if status:
             said = [line[-300:] for line in lines if line.strip() and not line.startswith(environments.SAID)]
             raise OSError("\n".join([f"cannot {what} (exit status {status})", *said[-_LAST_LINES:]]))
@@ -143,7 +145,7 @@ class Provision:
 
         def build(prefix: str) -> None:
             folder = _copy_files(software, scratch_of(prefix))
-            script = environments.build_script(kind, folder, software["file"], prefix, platform[-1])
+            script = environments.build_script(software, folder, prefix, platform[-1])
             try:
                 self._run(f"build {name}", script, contained)
             except OSError as error:

@@ -6,7 +6,7 @@ import os
 import re
 
 from pwflow.errors import Place, PwflowError
-from pwflow.software.requirements import LEFT_BY_BUILDS, note_package
+from pwflow.software.requirements import note_package
 from pwflow.software.spec import Spec
 from pwflow.yamlfile import read_text
 
@@ -21,7 +21,7 @@ _MEMBERS = re.compile(r"(?m)^members *= *\[([^\]]*)")
 
 
 def read_lock(path: str, kind: str, place: Place | None) -> Spec:
-    spec, beside = Spec(path, kind), os.path.dirname(path)
+    spec = Spec(path, kind)
     spec.start = os.path.dirname(spec.file)
     head, *packages = _PACKAGE.split(read_text(path))
     members = re.findall(r'"([^"]+)"', "".join(_MEMBERS.findall(head)))
@@ -40,10 +40,10 @@ def read_lock(path: str, kind: str, place: Place | None) -> Spec:
             text += re.sub(r"\beditable *= *true", "editable = false", package)
     spec.add_text(path, text, text)
     for name in dict.fromkeys(local):
-        if os.path.exists(package := os.path.normpath(os.path.join(beside, name))):
-            spec.add_files(package, place, LEFT_BY_BUILDS)
+        if os.path.exists(spec.from_start(name)):
+            spec.add_package(name, place)
     if kind == "uv.lock":
-        project = os.path.join(beside, "pyproject.toml")
+        project = os.path.join(os.path.dirname(path), "pyproject.toml")
         if not os.path.isfile(project):
             raise PwflowError(f"software: {path} needs its pyproject.toml beside it", place)
         spec.add_text(project, read_text(project), "")  # whatever it says of packages is in the lock

@@ -21,7 +21,6 @@ _OPTION = re.compile(r"(-[rcef]|--(?:requirement|constraint|editable|find-links)
 _LOCAL_URL = re.compile(r"(?:[^@/]+@\s*(?=[./]|file:)|(?=file://))(?:file:(?://)?)?([^#]+).*")
 """As in `name @ file:///path`, which is what `pip freeze` writes."""
 _PACKAGE_FILES = (".whl", ".tar.gz", ".zip", ".tar.bz2")
-LEFT_BY_BUILDS = ("build", ".egg-info", ".venv")
 
 
 def add_requirements(spec: Spec, path: str, constrains: bool = False, within: tuple[str, ...] = ()) -> None:
@@ -63,7 +62,7 @@ def _add_option(spec: Spec, letter: str, text: str, place: Place, constrains: bo
         message = "an editable package would change under a built environment; name its wheel or folder without -e"
         raise PwflowError(message + ", or import it from the project's folder", place)
     if letter == "f":  # it is an index, and no more a part of the key than any other
-        folder = path if os.path.exists(path) else _from_start(spec, value)
+        folder = path if os.path.exists(path) else spec.from_start(value)
         if not os.path.isabs(value):
             spec.links[os.path.abspath(folder)] = folder
     elif os.path.realpath(path) in within:
@@ -74,18 +73,14 @@ def _add_option(spec: Spec, letter: str, text: str, place: Place, constrains: bo
         add_requirements(spec, path, constrains or letter == "c", within)
 
 
-def _from_start(spec: Spec, path: str) -> str:
-    return os.path.relpath(os.path.join(spec.start, path))
-
-
 def _add_package(spec: Spec, text: str, place: Place, constrains: bool) -> None:
     path = re.sub(r"\[.*\]$", "", text.partition(";")[0].strip())
-    if (url := _LOCAL_URL.fullmatch(path)) and os.path.exists(local := _from_start(spec, unquote(url[1]))):
-        spec.add_files(local, place, LEFT_BY_BUILDS)
+    if (url := _LOCAL_URL.fullmatch(path)) and os.path.exists(spec.from_start(local := unquote(url[1]))):
+        spec.add_package(local, place)
     if "://" in path and not re.match(r"[\w.\[\],-]+\s*@", path):
         return
     if path.startswith(".") or ("@" not in path and ("/" in path or path.endswith(_PACKAGE_FILES))):
-        spec.add_files(_from_start(spec, path), place, LEFT_BY_BUILDS)
+        spec.add_package(path, place)
         try:
             name, version, *_ = parse_wheel_filename(os.path.basename(path))
         except (InvalidWheelFilename, InvalidVersion):

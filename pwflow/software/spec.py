@@ -12,6 +12,7 @@ from pwflow.units import show_size
 
 _MOST_BYTES = 256 << 20
 _MOST_FILES = 10_000
+_LEFT_BY_BUILDS = ("build", ".egg-info", ".venv")
 _PASSED_OVER = (".git", "__pycache__", ".DS_Store", ".ipynb_checkpoints")
 
 
@@ -27,6 +28,8 @@ class Spec:
         self.files: dict[str, tuple[bytes, bool]] = {}
         self.links: dict[str, str] = {}
         """Folders of packages, which a host must have itself."""
+        self.reads_in_place = False
+        """It names a package folder by an absolute path, so the installer does not get a new copy of that."""
         self.variables: dict[str, str] = {}
         self.packages: dict[str, str | None] = {}
         """Each that is named, with the lowest version that is allowed."""
@@ -67,10 +70,19 @@ class Spec:
             self.files[os.path.abspath(path)] = data, os.access(path, os.X_OK)
             self._hasher.update(b"%s\0%d\0%s" % (os.fsencode(os.path.relpath(path, top)), len(data), data))
 
+    def add_package(self, path: str, place: Place | None) -> None:
+        """A local one, by its path from `start`."""
+        self.reads_in_place |= os.path.isabs(path) and os.path.isdir(path)
+        self.add_files(self.from_start(path), place, _LEFT_BY_BUILDS)
+
+    def from_start(self, path: str) -> str:
+        return os.path.relpath(os.path.join(self.start, path))
+
     def message(self) -> dict[str, Any]:
         files = {path: (b2a_base64(data).decode(), runs) for path, (data, runs) in self.files.items()}
         return {
             **{key: getattr(self, key) for key in ("name", "kind", "digest", "start", "links", "variables")},
+            "reads_in_place": self.reads_in_place,
             "file": os.path.relpath(self.file, self.start),
             "files": files,
         }

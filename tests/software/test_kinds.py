@@ -8,6 +8,7 @@ import pytest
 from tests.software.packages import write_channel, write_wheel
 from tests.testbed.needs import need
 
+BY_UV = '[build-system]\nrequires = ["uv_build"]\nbuild-backend = "uv_build"\n'  # which uv has within it
 COMMAND_AND_ACTION = """
 def report(t):
     import sys, greeter
@@ -81,11 +82,10 @@ def test_a_lock_file(project, with_uv, lock):
     source = 'greeter = {path = "wheels/greeter-3.0-py3-none-any.whl"}'
     source += '\nown = {path = "../own", editable = true}'
     about = 'version = "1"\nrequires-python = ">=3.8"\n'
-    system = '[build-system]\nrequires = ["uv_build"]\nbuild-backend = "uv_build"\n'  # which uv has within it
-    project.write("own/pyproject.toml", f'{system}[project]\nname = "own"\n{about}')
+    project.write("own/pyproject.toml", f'{BY_UV}[project]\nname = "own"\n{about}')
     project.write("own/src/own/__init__.py", "print('first')")
     about += 'dependencies = ["greeter", "own"]'
-    project.write("locked/pyproject.toml", f'{system}[project]\nname = "study"\n{about}\n[tool.uv.sources]\n{source}\n')
+    project.write("locked/pyproject.toml", f'{BY_UV}[project]\nname = "study"\n{about}\n[tool.uv.sources]\n{source}\n')
     subprocess.run(["uv", "export", "-q", "-o", "pylock.toml"], cwd=project / "locked", env=project.env, check=True)
     project.edit('greeter > {output}", software', "(greeter; python -c 'import own') > {output}\", software")
     project.run(f"software=locked/{lock}")
@@ -207,3 +207,13 @@ def test_one_is_restored_in_a_path_that_its_scripts_have_to_quote(project, with_
     shutil.rmtree(project / "Jo's store")
     assert did(project.run(*flags, "Jo's store")) == ["restored"]
     assert "built" in did(project.run(*flags, "Al's store"))
+
+
+def test_uv_builds_a_changed_package_folder_anew(project, with_uv):
+    project.write("own/pyproject.toml", f'{BY_UV}[project]\nname = "own"\nversion = "1"\n')
+    project.write("requirements.txt", f"own @ {project.path.as_uri()}/own")
+    project.workflow("""file("out", run="python -c 'import own' > {output}", software="requirements.txt")""")
+    for word in ("first", "second"):
+        project.write("own/src/own/__init__.py", f"print('{word}')")
+        project.run()
+        assert project.read("out") == word + "\n"

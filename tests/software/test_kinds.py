@@ -8,6 +8,7 @@ import pytest
 from tests.software.packages import write_channel, write_wheel
 from tests.testbed.needs import need
 
+BY_UV = '[build-system]\nrequires = ["uv_build"]\nbuild-backend = "uv_build"\n'  # which uv has within it
 COMMAND_AND_ACTION = """
 def report(t):
     import sys, greeter
@@ -64,9 +65,10 @@ def test_a_changed_file_reruns_its_tasks_and_a_comment_does_not(project, with_uv
     assert project.read("said") == "2.0\n"
 
 
-def test_a_local_wheel_is_part_of_the_environment(project, with_uv):
+@pytest.mark.parametrize("start", [".", "greeter @ {url}"])
+def test_a_local_wheel_is_part_of_the_environment(project, with_uv, start):
     project.workflow('file("said", run="greeter > {output}", software="requirements.txt")')
-    project.write("requirements.txt", "./wheels/greeter-1.0-py3-none-any.whl\n")
+    project.write("requirements.txt", start.format(url=project.path.as_uri()) + "/wheels/greeter-1.0-py3-none-any.whl")
     project.run()
     with (project / "wheels/greeter-1.0-py3-none-any.whl").open("ab") as wheel:
         wheel.write(b"\0")
@@ -78,16 +80,18 @@ def test_a_lock_file(project, with_uv, lock):
     project.workflow(COMMAND_AND_ACTION)
     write_wheel(project / "locked/wheels", version="3.0")
     source = 'greeter = {path = "wheels/greeter-3.0-py3-none-any.whl"}'
-    about = 'name = "study"\nversion = "1"\nrequires-python = ">=3.8"\ndependencies = ["greeter"]'
-    project.write("locked/pyproject.toml", f"[project]\n{about}\n[tool.uv.sources]\n{source}\n")
-    subprocess.run(
-        ["uv", "export", "-q", "--no-emit-project", "-o", "pylock.toml"],
-        cwd=project / "locked",
-        env=project.env,
-        check=True,
-    )
+    source += '\nown = {path = "../own", editable = true}'
+    about = 'version = "1"\nrequires-python = ">=3.8"\n'
+    project.write("own/pyproject.toml", f'{BY_UV}[project]\nname = "own"\n{about}')
+    project.write("own/src/own/__init__.py", "print('first')")
+    about += 'dependencies = ["greeter", "own"]'
+    project.write("locked/pyproject.toml", f'{BY_UV}[project]\nname = "study"\n{about}\n[tool.uv.sources]\n{source}\n')
+    subprocess.run(["uv", "export", "-q", "-o", "pylock.toml"], cwd=project / "locked", env=project.env, check=True)
+    project.edit('greeter > {output}", software', "(greeter; python -c 'import own') > {output}\", software")
     project.run(f"software=locked/{lock}")
-    assert project.read("said") == "3.0\n"
+    assert project.read("said") == "3.0\nfirst\n"
+    project.write("own/src/own/__init__.py", "print('second')")
+    assert project.run("-n", f"software=locked/{lock}").reasons["said"] == "its software changed"
 
 
 def test_a_failed_build_shows_the_installers_words_and_leaves_nothing(project, with_uv):
@@ -194,3 +198,22 @@ def test_a_mistake_is_named_before_anything_runs(project, name, text, message):
     run = project.run(status=2)
     assert message in run.err
     assert run.started == []
+
+
+def test_one_is_restored_in_a_path_that_its_scripts_have_to_quote(project, with_uv):
+    project.workflow('file("out", run="greeter > {output}", software="requirements.txt")')
+    flags = "-B", "--software-cache", "cache", "--software-dir"
+    project.run(*flags, "Jo's store")
+    shutil.rmtree(project / "Jo's store")
+    assert did(project.run(*flags, "Jo's store")) == ["restored"]
+    assert "built" in did(project.run(*flags, "Al's store"))
+
+
+def test_uv_builds_a_changed_package_folder_anew(project, with_uv):
+    project.write("own/pyproject.toml", f'{BY_UV}[project]\nname = "own"\nversion = "1"\n')
+    project.write("requirements.txt", f"own @ {project.path.as_uri()}/own")
+    project.workflow("""file("out", run="python -c 'import own' > {output}", software="requirements.txt")""")
+    for word in ("first", "second"):
+        project.write("own/src/own/__init__.py", f"print('{word}')")
+        project.run()
+        assert project.read("out") == word + "\n"

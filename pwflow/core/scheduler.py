@@ -85,6 +85,8 @@ class Scheduler(Run):
 
     def _on_planned(self, event: m.Planned) -> None:
         assign_ranks(event.nodes)
+        if self.speculation:
+            self.speculation.added(event.nodes)
         self.graph.add(event.nodes, event.targets)
         self.more_to_come = event.more
 
@@ -117,6 +119,8 @@ class Scheduler(Run):
 
     def _on_grew(self, event: m.Grew) -> None:
         assign_ranks(event.nodes, event.node)
+        if self.speculation:
+            self.speculation.added(event.nodes)
         self.graph.grow(*event)
 
     def _on_stale(self, event: m.Stale) -> None:

@@ -27,6 +27,7 @@ class _Family:
         self.pace: float | None = None
         self.pace_when_timed = inf
         self.running: dict[Attempt, None] = {}
+        self.size = 0
 
 
 class Speculation:
@@ -50,6 +51,11 @@ class Speculation:
 
     def _family(self, node: Node) -> _Family:
         return self._families.get(node.family) or self._families.setdefault(node.family, _Family())
+
+    def added(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if node.may_copy:
+                self._family(node).size += 1
 
     def _expected(self, node: Node) -> float | None:
         pace = self._family(node).pace
@@ -79,8 +85,12 @@ class Speculation:
     def _due_at(self, attempt: Attempt) -> float:
         if attempt.host in self._slow:
             return attempt.began_at
-        expected = self._expected(attempt.node)
-        return inf if expected is None else attempt.began_at + _late_after(expected)
+        expected, family = self._expected(attempt.node), self._family(attempt.node)
+        if expected is not None:
+            return attempt.began_at + _late_after(expected)
+        # A chain that starts on a slow host would stay there, with nothing to show it. So a copy serves as its peer.
+        is_alone = family.size > 1 and not attempt.race and all(other.host is attempt.host for other in family.running)
+        return attempt.began_at + _LEAST_DELAY if is_alone else inf
 
     def _time(self, attempt: Attempt) -> None:
         if not self._may_copy(attempt):
@@ -95,26 +105,31 @@ class Speculation:
         race, most = attempt.race, MOST_COPIES if self._policy else _MOST_LATE_COPIES
         return race is None or (race.runners[-1] is attempt and not race.is_decided and len(race.hosts) <= most)
 
-    def _watch(self, attempt: Attempt) -> None:
-        self._family(attempt.node).running[attempt] = None
-        self._time(attempt)
+    def _watch(self, attempts: list[Attempt]) -> None:
+        for attempt in attempts:
+            self._family(attempt.node).running[attempt] = None
+        for attempt in attempts:
+            self._time(attempt)
 
     def act(self) -> None:
         """Call once the ready tasks have been given out."""
         begun, self._books.copyable = self._books.copyable, []
-        for attempt in begun:
-            if self._policy:
+        if self._policy:
+            for attempt in begun:
                 self._copy_at_once(attempt, self._policy)
-            else:
-                self._watch(attempt)
+            return
+        self._watch(begun)
         while self._due and (self._due[0][0] <= self._pool.now or not self._may_copy(self._due[0][2])):
             attempt = heappop(self._due)[2]
-            if self._may_copy(attempt) and self._due_at(attempt) <= self._pool.now:
+            if self._is_late(attempt):
                 self._late[attempt] = None
             else:
                 self._time(attempt)
         if self._late and any(self._placement.hosts_with_room()):
             self._copy_the_late()
+
+    def _is_late(self, attempt: Attempt) -> bool:
+        return self._may_copy(attempt) and self._due_at(attempt) <= self._pool.now
 
     def _copy_at_once(self, attempt: Attempt, policy: FromTheStart) -> None:
         node = attempt.node
@@ -130,13 +145,13 @@ class Speculation:
     def _copy_the_late(self) -> None:
         unplaced: set[tuple[Request, Host]] = set()
         for attempt in sorted(self._late, key=lambda attempt: (-attempt.node.priority, -attempt.node.rank)):
-            if self._may_copy(attempt):
+            if self._is_late(attempt):
                 if (attempt.request, attempt.host) in unplaced or not (copy := self._copy(attempt)):
                     unplaced.add((attempt.request, attempt.host))
                     continue
-                self._watch(copy)
+                self._watch([copy])
             del self._late[attempt]
-            self._forget(attempt)
+            self._time(attempt)
 
     def _copy(self, attempt: Attempt) -> Attempt | None:
         request, chooser = attempt.request, self._placement.chooser

@@ -240,7 +240,9 @@ class Attempts:
         attempt = action.attempt
         job = self._jobs.pop(attempt.id)[1]
         if "outfit" in job.order:
-            self._end_with_outfit(attempt, job, succeeded=False)
+            # One that has chosen to go on later from its checkpoint has left no half-written file.
+            has_paused = action.outcome == "advanced" and self._results.get(attempt.id, {}).get("cause") == "exit"
+            self._end_with_outfit(attempt, job, succeeded=has_paused)
         self._data.given_up(attempt)
         result = self._results.pop(attempt.id, None)
         if result is None or action.outcome == "lost":

@@ -163,6 +163,8 @@ def _total_line(tally: Tally, now: float, left: float | None) -> Text:
         parts.append(Text(f"{count(len(tally.queued_jobs), 'job')} queued", "yellow"))
     if tally.is_stopping:
         parts.append(Text("stopping", "yellow"))
+    elif tally.building:  # for how long, nothing tells
+        parts.append(Text(f"building {count(len(tally.building), 'environment')}", "yellow"))
     elif left is not None:
         parts.append(Text(f"about {show_duration(_rounded(left))} left", "bold"))
     return Text(", ").join(parts)

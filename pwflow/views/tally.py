@@ -88,6 +88,8 @@ class Tally:
         self.hosts: dict[str, Host] = {}
         self.queued_jobs: set[tuple[str, str]] = set()
         """Batch jobs that were asked for and have not started, each with its pool."""
+        self.building: dict[str, str] = {}
+        """The names of environments that are being built, by their keys."""
         self.running: dict[int, Event] = {}
         """The start of each attempt that has not ended, oldest first."""
         self.failures = FailureGroups()
@@ -267,6 +269,12 @@ class Tally:
 
     _on_job_ended = _on_job_started
 
+    def _on_software(self, event: Event) -> None:
+        if event["did"] == "building":
+            self.building[event["key"]] = str(event["name"])
+        else:
+            self.building.pop(event["key"], None)
+
     def _on_staged(self, event: Event) -> None:
         self.copied_bytes += event["bytes"]
 
@@ -285,6 +293,7 @@ class Tally:
         """The run is over, so what was waiting or running will not be done."""
         self.running.clear()
         self.queued_jobs.clear()
+        self.building.clear()
         for rule in self.rules.values():
             rule.counts[NOT_RUN] += rule.counts[WAITING] + rule.counts[RUNNING]
             rule.counts[WAITING] = rule.counts[RUNNING] = 0

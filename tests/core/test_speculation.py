@@ -39,6 +39,15 @@ def test_a_task_is_copied_once_it_is_late_against_its_peers_and_only_if_it_may_b
     assert first.host is not copy.host
 
 
+def test_the_first_link_of_a_chain_gets_a_copy_to_compare_with_and_a_task_with_no_peers_gets_none():
+    run = racing(1, 1, 1, 1)
+    run.task("second", run.task("first", may_copy=True), may_copy=True)
+    run.task("single", may_copy=True, family="another")
+    run.start()
+    run.wait()
+    assert (run.order, run.core.deadline()) == (["first", "single", "first"], None)
+
+
 def test_a_copy_takes_no_core_from_a_ready_task():
     run = racing(1, 1)
     run.task("slow", may_copy=True, is_timed=True, priority=1)

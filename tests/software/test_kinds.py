@@ -100,7 +100,7 @@ def test_a_failed_build_shows_the_installers_words_and_leaves_nothing(project, w
     )
     project.edit("1.0", "9.0", "requirements.txt")
     run = project.run("-k", status=2)
-    assert did(run) == ["building"]
+    assert did(run) == ["building", "could not build"]
     assert "cannot build requirements.txt" in run.err
     assert "greeter==9.0" in run.err
     assert len(run.events("task_failed")) == 3

@@ -35,6 +35,7 @@ def test_other_tasks_have_the_only_core_while_it_is_built(project, kit, hold):
     project.workflow(MANY + 'task("default", file("other", run="touch {output}", priority=-1))')
     run = project.start("-j1")
     project.await_file("other")
+    wait_for(lambda: "building 1 environment" in project.run("--status").out, "the status to show the build")
     hold.unlink()
     assert len(run.wait().ran) == len(run.started) == 13
     assert run.started[0] == "other"

@@ -79,6 +79,7 @@ class Supplier:
                 self._on_damaged(want, message["text"])
             elif want.doing == "build":
                 want.item.failures.setdefault(want.number, []).append(message["text"][:_LONGEST_PROBLEM])
+                self._tell("could not build", want.item, index, want.began)
             self._review(want.item)
 
     def host_gone(self, index: int) -> None:

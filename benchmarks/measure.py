@@ -41,12 +41,15 @@ def timed(command: Sequence[str], folder: Path, status: int = 0) -> Sample:
 
 
 def compare(name: str, ours: Callable[[], Sample], peer: Callable[[], Sample], peer_name: str, repeats: int) -> None:
-    pairs = [(ours(), peer()) for _ in range(repeats)]
+    show_ratio(name, [(ours(), peer()) for _ in range(repeats)], peer_name)
+
+
+def show_ratio(name: str, pairs: Sequence[tuple[Sample, Sample]], peer_name: str) -> None:
     ratios = sorted(mine.seconds / theirs.seconds for mine, theirs in pairs)
     mine, theirs = (statistics.median(pair[side].seconds for pair in pairs) for side in (0, 1))
     print(
         f"{name:36} {statistics.median(ratios):5.2f}x ({ratios[0]:.2f}-{ratios[-1]:.2f})  "
-        f"pwflow {mine:.2f} s, {max(pair[0].megabytes for pair in pairs):.0f} MB; {peer_name} {theirs:.2f} s",
+        f"pwflow {mine:.3g} s, {max(pair[0].megabytes for pair in pairs):.0f} MB; {peer_name} {theirs:.3g} s",
         flush=True,
     )
 
@@ -56,7 +59,7 @@ def read_options(description: str, cases: Collection[str], **numbers: int) -> ar
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
     for name, default in numbers.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+        parser.add_argument("--" + name.replace("_", "-"), type=int, default=default)
     options = parser.parse_args()
     if unknown := set(options.cases).difference(cases):
         parser.error(f"no such case: {', '.join(unknown)}")

@@ -1,87 +1,147 @@
-"""pwflow beside GNU make on the same graphs, with the journal on.
+"""pwflow beside its rivals on the same graphs, in turn, with the journal on.
 
-python -m benchmarks.speed [--repeats N] [CASE ...]
+python -m benchmarks.speed [--repeats N] [--slow-repeats N] [CASE ...]
+
+A rival that is not on PATH is left out. doit and Snakemake take minutes, so they join only the first --slow-repeats rounds.
 """
 
 import shutil
+import subprocess
+import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from benchmarks.measure import PWFLOW, Sample, compare, project, run_cases, timed
+from benchmarks import fleet
+from benchmarks.graphs import TOOLS, Graph, write
+from benchmarks.measure import PWFLOW, Sample, compare, precompile, project, read_options, show_ratio, timed
+from tests.testbed.ssh import loopback_hosts
+
+_TOUCH = Graph(5000, "touch @")
+_SLOW = ("doit", "snakemake")
 
 
-def build_anew(root: Path, name: str, text: str, command: list[str], outputs: int) -> Sample:
-    # A new folder each time: ext4 is slow to reuse the inodes of files that were just deleted.
-    folder = project(root, text, name)
-    (folder / "out").mkdir()
+class Suite:
+    def __init__(self, root: Path, repeats: int, slow_repeats: int) -> None:
+        self._root = root
+        self._repeats = repeats
+        self._slow_repeats = slow_repeats
+        self._rivals = [name for name in list(TOOLS)[1:] if shutil.which(name) and (slow_repeats or name not in _SLOW)]
+
+    def _contest(self, title: str, run: Callable[[str], Sample], rivals: list[str]) -> None:
+        pairs: dict[str, list[tuple[Sample, Sample]]] = {rival: [] for rival in rivals}
+        for round in range(self._repeats):
+            ours = run("pwflow")
+            for rival in rivals:
+                if rival not in _SLOW or round < self._slow_repeats:
+                    pairs[rival].append((ours, run(rival)))
+        for rival in rivals:
+            show_ratio(title, pairs[rival], rival)
+
+    def _folder(self, tool: str, graph: Graph) -> Path:
+        write(folder := Path(tempfile.mkdtemp(dir=self._root)), tool, graph)
+        return folder
+
+    def _build(self, graph: Graph, tool: str, *flags: str) -> Sample:
+        return build_in(self._folder(tool, graph), [*TOOLS[tool].command, *flags], graph.size)
+
+    def touch(self) -> None:
+        self._contest("5,000 touch tasks", partial(self._build, _TOUCH), self._rivals)
+
+    def echo(self) -> None:
+        self._contest("5,000 of echo i > out", partial(self._build, Graph(5000, "echo # > @")), self._rivals)
+
+    def chain(self) -> None:
+        self._contest("a chain of 1,000", partial(self._build, Graph(1000, "touch @", "out")), self._rivals)
+
+    def python(self) -> None:
+        text = 'rule("out/{i}", run=lambda t: open(t.output, "w").write(t.wildcards.i))\n'
+        text += 'task("default", expand("out/{i}", i=range(5000)))'
+        ours = partial(build_anew, self._root, "Workflowfile", text, [PWFLOW, "-j2"], 5000)
+        compare("5,000 Python actions", ours, partial(self._build, _TOUCH, "make"), "make's touch", self._repeats)
+
+    def ssh(self) -> None:
+        with loopback_hosts() as hosts:
+            flags = "-j", str(hosts.write_hosts(self._root, ["node1"], cores=2))
+            ours, make = partial(self._build, _TOUCH, "pwflow", *flags), partial(self._build, _TOUCH, "make")
+            compare("5,000 touch tasks over SSH", ours, make, "local make", self._repeats)
+
+    def _finished(self, graph: Graph, tools: list[str]) -> Path:
+        """A folder in which these find nothing to do. pwflow, make and Snakemake adopt what is there."""
+        folder = self._folder("pwflow", graph)
+        (folder / "in").mkdir()
+        for side in ("in", "out") if graph.reads else ("out",):
+            for number in range(graph.size):
+                (folder / f"{side}/{number}").write_text(f"{number}\n")
+        for tool in sorted(tools, key=lambda tool: tool != "ninja"):
+            write(folder, tool, graph)
+            if tool == "ninja":  # it wants its own log, or to be told that the rule needs none
+                text = (folder / "build.ninja").read_text()
+                (folder / "build.ninja").write_text(text.replace("rule step\n", "rule step\n  generator = 1\n"))
+            timed(["doit", "reset-dep"] if tool == "doit" else TOOLS[tool].command, folder)
+        timed([PWFLOW, "-q"], folder)
+        timed(["make", "-rq"], folder)
+        return folder
+
+    def up_to_date(self) -> None:
+        folder = self._finished(Graph(100_000, "cp < @", "in"), ["pwflow", *self._rivals])
+        self._contest("100,000 up to date", lambda tool: timed(TOOLS[tool].command, folder), self._rivals)
+        tasks = '[file(f"out/{i}", f"in/{i}", "cp {input} {output}") for i in range(100_000)]'
+        (folder / "Workflowfile").write_text(f'task("default", {tasks})')
+        rules = "".join(f"out/{i}: in/{i}\n\tcp $< $@\n" for i in range(100_000))
+        (folder / "Makefile").write_text((folder / "Makefile").read_text().partition("out/%")[0] + rules)
+        timed([PWFLOW], folder)
+        self._contest("the same, declared one by one", lambda tool: timed(TOOLS[tool].command, folder), ["make"])
+
+    def dry_run(self) -> None:
+        tools = ["pwflow", *(rival for rival in self._rivals if rival not in _SLOW)]
+        folders = {tool: self._folder(tool, Graph(1_000_000, "touch @")) for tool in tools}
+
+        def run(tool: str) -> Sample:
+            return timed([TOOLS[tool].command[0], *["-r"] * (tool == "make"), TOOLS[tool].dry], folders[tool])
+
+        self._contest("a dry run of 1,000,000", run, tools[1:])
+
+    def start(self) -> None:
+        folder = self._finished(Graph(1, "touch @"), ["pwflow", "make"])
+        ours, python = partial(timed, [PWFLOW], folder), partial(timed, [sys.executable, "-c", "pass"], folder)
+        compare("one task up to date", ours, python, "python -c pass", 5 * self._repeats)
+
+    def master(self) -> None:
+        fleet.master_alone(self._root)
+
+    def logins(self) -> None:
+        fleet.logins(self._root, min(3, self._repeats))
+
+    def slow_stat(self) -> None:
+        library = self._root / "slow_stat.so"
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("slow_stat.c")], check=True)
+        folder = self._finished(Graph(20_000, "touch @"), ["pwflow", "make"])
+        ours, make = (["env", f"LD_PRELOAD={library}", *TOOLS[tool].command] for tool in ("pwflow", "make"))
+        title = "20,000 up to date, a stat 1 ms"
+        compare(title, partial(timed, ours, folder), partial(timed, make, folder), "make", min(3, self._repeats))
+
+
+def build_in(folder: Path, command: list[str], outputs: int) -> Sample:
     sample = timed(command, folder)
     if len(list((folder / "out").iterdir())) != outputs:
         raise SystemExit(f"{command[0]} did not make {outputs} files")
     return sample
 
 
-def full_build(title: str, workflow: str, makefile: str, outputs: int, root: Path, repeats: int) -> None:
-    compare(
-        title,
-        lambda: build_anew(root, "Workflowfile", workflow, [PWFLOW, "-j2"], outputs),
-        lambda: build_anew(root, "Makefile", makefile, ["make", "-r", "-j2"], outputs),
-        "make -r",
-        repeats,
-    )
+def build_anew(root: Path, name: str, text: str, command: list[str], outputs: int) -> Sample:
+    # A new folder each time: ext4 is slow to reuse the inodes of files that were just deleted.
+    ((folder := project(root, text, name)) / "out").mkdir()
+    return build_in(folder, command, outputs)
 
 
-def touch(root: Path, repeats: int, size: int = 5000) -> None:
-    workflow = f'task("default", [file(f"out/{{i}}", run="touch {{output}}") for i in range({size})])'
-    names = " ".join(f"out/{i}" for i in range(size))
-    full_build(
-        f"{size:,} touch tasks on 2 cores", workflow, f"all: {names}\n{names}:\n\ttouch $@\n", size, root, repeats
-    )
-
-
-def chain(root: Path, repeats: int, size: int = 1000) -> None:
-    workflow = (
-        f'for i in reversed(range({size})):\n    file(f"out/{{i}}", f"out/{{i - 1}}" if i else (), "touch {{output}}")'
-    )
-    makefile = "".join(f"out/{i}:{f' out/{i - 1}' * (i > 0)}\n\ttouch $@\n" for i in reversed(range(size)))
-    full_build(f"a chain of {size:,}", workflow, makefile, size, root, repeats)
-
-
-def up_to_date(root: Path, repeats: int, size: int = 100_000) -> None:
-    """Each task copies a source of its own, so both programs look at 200,000 files; but for the last style."""
-    folder = Path(tempfile.mkdtemp(dir=root))
-    for side in ("in", "out"):
-        (folder / side).mkdir()
-        for i in range(size):
-            (folder / side / f"{i}.txt").write_text(f"{i}\n")
-    goal = "all: " + " ".join(f"out/{i}.txt" for i in range(size)) + "\n"
-    styles = {
-        "one rule": (
-            'rule("out/{i}.txt", "in/{i}.txt", "cp {input} {output}")\n'
-            f'task("default", [f"out/{{i}}.txt" for i in range({size})])',
-            goal + "out/%.txt: in/%.txt\n\tcp $< $@\n",
-        ),
-        "a line each": (
-            'copy = "cp {input} {output}"\n'
-            f'task("default", [file(f"out/{{i}}.txt", f"in/{{i}}.txt", copy) for i in range({size})])',
-            goal + "".join(f"out/{i}.txt: in/{i}.txt\n\tcp $< $@\n" for i in range(size)),
-        ),
-        "no sources": (
-            f'task("default", [file(f"out/{{i}}.txt", run="touch {{output}}") for i in range({size})])',
-            goal + "".join(f"out/{i}.txt:\n\ttouch $@\n" for i in range(size)),
-        ),
-    }
-    for style, (workflow, makefile) in styles.items():
-        (folder / "Workflowfile").write_text(workflow)
-        (folder / "Makefile").write_text(makefile)
-        shutil.rmtree(folder / ".pwflow", ignore_errors=True)
-        for command in ([PWFLOW], [PWFLOW, "-q"], ["make", "-rq"]):  # the first run adopts the outputs
-            timed(command, folder)
-        ours, make = (lambda: timed([PWFLOW], folder)), (lambda: timed(["make", "-r"], folder))
-        compare(f"{size:,} up to date, {style}", ours, make, "make -r", repeats)
-
-
-CASES = {"touch": touch, "chain": chain, "up-to-date": up_to_date}
+CASES = {name.replace("_", "-"): case for name, case in vars(Suite).items() if name[0] != "_"}
 
 
 if __name__ == "__main__":
-    run_cases(__doc__, CASES, "repeats", 7)
+    options = read_options(__doc__, CASES, repeats=7, slow_repeats=1)
+    precompile()
+    with tempfile.TemporaryDirectory(prefix="pwflow-benchmark-") as scratch:
+        for name in options.cases:
+            CASES[name](Suite(Path(scratch), options.repeats, options.slow_repeats))

@@ -1,0 +1,58 @@
+"""The master with many hosts: 100 real SSH logins, and 1,000 pretend workers behind real branches."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.measure import PWFLOW, Sample, compare, project, timed
+from tests.testbed.ssh import loopback_hosts
+
+_MANY = """
+import atexit, resource
+atexit.register(lambda: open("used", "w").write(str(sum(resource.getrusage(resource.RUSAGE_SELF)[:2]))))
+rule("out/{i}", run="touch {output}")
+task("default", [f"out/{i}" for i in range(param("tasks", 0))])
+"""
+
+
+def logins(root: Path, repeats: int, size: int = 100) -> None:
+    """Each host runs one task. The servers and the workers share the master's cores."""
+    with loopback_hosts() as hosts:
+        names, server = [f"many{number}" for number in range(size)], hosts.servers["node1"]
+        for name in names:
+            hosts.register(name, server.address, server.port, hosts.host_key)
+
+        def ours() -> Sample:
+            folder = project(root, f'task("default", [file(h, run="touch {{output}}", allow=h) for h in {names}])')
+            return timed([PWFLOW, "-j", str(hosts.write_hosts(folder, names, cores=1))], folder)
+
+        folder = project(root, "\n".join(names), "names")
+        peer = ["xargs", "-a", "names", "-P32", "-I@", "ssh", "-F", str(hosts.config), "@", "true"]
+        compare(f"{size} SSH hosts", ours, lambda: timed(peer, folder), "xargs ssh true", repeats)
+
+
+def master_alone(root: Path, sizes: tuple[int, ...] = (100_000, 1_000_000)) -> None:
+    """In CPU time of the master's process, with its start, plan, journal and log. One run of each size."""
+    ssh = project(root, "", "ssh") / "ssh"
+    ssh.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "{Path(__file__).with_name("pretend_ssh.py")}" "$@"\n')
+    ssh.chmod(0o755)
+    groups = [{"name": f"rack{rack}-[1-100]", "cores": 8, "branch": f"gateway{rack}"} for rack in range(10)]
+    first = None
+    for size in sizes:
+        folder = project(root, _MANY)
+        (folder / "hosts.yml").write_text(json.dumps({"defaults": {"python": sys.executable}, "hosts": groups}))
+        path = f"PATH={ssh.parent}:{os.environ['PATH']}"
+        sample = timed(["env", path, PWFLOW, "-s", "-j", "hosts.yml", f"tasks={size}"], folder)
+        cost = float((folder / "used").read_text()) / size
+        first = first or cost
+        [log] = folder.glob(".pwflow/runs/*")
+        hosts = subprocess.check_output(["grep", "-c", '^{"event":"host_up"', log], text=True).strip()
+        print(
+            f"the master alone, {size:,} tasks on {hosts} pretend workers: {1 / cost:,.0f} a second, "
+            f"{cost / first:.2f}x the cost each; {sample.megabytes:.0f} MB",
+            flush=True,
+        )

@@ -1,4 +1,4 @@
-"""Stands in for ssh. For a gateway it starts the real branch, and for any other host it is a worker that runs nothing."""
+"""Stands in for ssh. For a gateway it starts the real branch, and otherwise it is a worker that runs nothing."""
 
 import os
 import re

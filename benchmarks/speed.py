@@ -2,7 +2,7 @@
 
 python -m benchmarks.speed [--repeats N] [--slow-repeats N] [CASE ...]
 
-A rival that is not on PATH is left out. doit and Snakemake take minutes, so they join only the first --slow-repeats rounds.
+A rival that is not on PATH is left out. doit and Snakemake take minutes, so they join only --slow-repeats rounds.
 """
 
 import shutil

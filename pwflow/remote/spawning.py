@@ -14,6 +14,7 @@ from pwflow.remote.usage import Meters
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
 
     from pwflow.remote.capture import Pipes
     from pwflow.remote.loop import Loop
@@ -79,6 +80,14 @@ class Spawner:
                     raise
             # bash knows how to run a script with no #! line, and what to say about a missing program.
             return self.spawn([*self.bash, "-c", '"$@"', "bash", *command], environment, pipes, on_exit)
+        if "redirected" in order:
+            argv, path = order["redirected"]
+            try:
+                # bash's echo is built in, so PATH has no say.
+                argv = ["/bin/echo", *argv[1:]] if argv[0] == "echo" else argv
+                return self.spawn(argv, environment, pipes, on_exit, stdout=path)
+            except OSError:
+                pass  # bash does it after all, or says what is wrong
         if len(command) < _LONGEST_ARGUMENT:
             return self.spawn([*self.bash, "-c", command], environment, pipes, on_exit)
         import tempfile
@@ -97,6 +106,7 @@ class Spawner:
         pipes: Pipes,
         on_exit: Callable[[int], object],
         fd3: int | None = None,
+        stdout: str | None = None,
     ) -> int:
         """`on_exit` is given the exit status, or minus the number of the fatal signal."""
         program = argv[0]
@@ -106,7 +116,9 @@ class Spawner:
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), argv[0])
         lifeline = self._lifelines.get(pipes) or self._new_lifeline(pipes)
         channel = [] if fd3 is None else [(os.POSIX_SPAWN_DUP2, fd3, 3)]
-        actions = [*pipes.file_actions, *channel, *lifeline.file_actions]
+        actions: list[tuple[Any, ...]] = [*pipes.file_actions, *channel, *lifeline.file_actions]
+        if stdout is not None:  # only a new file, since opening a named pipe would block this process too
+            actions.append((os.POSIX_SPAWN_OPEN, 1, stdout, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
         pid = os.posix_spawn(program, argv, environment, file_actions=actions, setpgroup=0, setsigdef=_RESET)
         lifeline.tie(pid)
         self._children[pid] = on_exit

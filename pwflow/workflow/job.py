@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pwflow.workflow.build import Build
 
 _OF_EARLIER_ATTEMPTS = ("ours", "failed_before", "debris", "litter")
+_LONGEST_REDIRECTED = 4000  # such a command travels twice, as words and as a script
 
 
 class Job:
@@ -101,13 +102,20 @@ class Job:
             self.order["command"] = properties.setup + "\n" + template.script(values)
             return
         command = template.render(values)
-        if type(command) is list and (
-            command[0] in self._build.shell_functions
-            or self._build.always_bash
-            or (properties.env and not {"PATH", "BASH_ENV"}.isdisjoint(properties.env))
-        ):
-            command = template.script(values)
+        if type(command) is list:
+            if self._needs_bash(command[0]):
+                command = template.script(values)
+        elif len(command) < _LONGEST_REDIRECTED and not properties.nodes:
+            redirected = template.redirected(values)
+            if redirected and not self._needs_bash(redirected[0][0]):
+                self.order["redirected"] = redirected
         self.order["command"] = command
+
+    def _needs_bash(self, program: str) -> bool:
+        env = self._task.declaration.properties.env
+        if env and not {"PATH", "BASH_ENV"}.isdisjoint(env):
+            return True
+        return program in self._build.shell_functions or self._build.always_bash
 
     def _order_call(self) -> None:
         task, seat, build = self._task, self._seat, self._build

@@ -10,7 +10,14 @@ import re
 from collections.abc import Mapping
 
 from pwflow.workflow.commands.placeholders import HOLE, RESERVED, Placeholder, cut_out, habits_in
-from pwflow.workflow.commands.simple_command import Word, arguments, split_words
+from pwflow.workflow.commands.simple_command import (
+    Word,
+    fill,
+    is_plain_echo,
+    split_redirected,
+    split_words,
+    starts_program,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +33,7 @@ _NOTHING: frozenset[str] = frozenset()
 class Template:
     """A command with placeholders. `names` are the task's wildcards and arguments. Mistakes raise ValueError."""
 
-    __slots__ = ("text", "uses", "_masked", "_placeholders", "_words", "_parts", "_slots")
+    __slots__ = ("text", "uses", "_masked", "_placeholders", "_words", "_redirected", "_parts", "_slots")
 
     def __init__(self, text: str, names: tuple[str, ...] = ()) -> None:
         if HOLE in text:
@@ -36,6 +43,7 @@ class Template:
         """The names that `values` must hold."""
         self._placeholders: list[Placeholder] = []
         self._words: list[Word] | None = None
+        self._redirected: tuple[list[Word], list[Word]] | None = None
         self._parts: list[Part] | None = None
         self._slots: list[Slot] = []
         if "{" in text:
@@ -61,7 +69,15 @@ class Template:
 
     def render(self, values: Mapping[str, object]) -> list[str] | str:
         """The arguments of a program to start directly if the command is that simple, else its `script`."""
-        return arguments(self._split(), values) or self.script(values)
+        argv = fill(self._split(), values)
+        return argv if starts_program(argv) else self.script(values)
+
+    def redirected(self, values: Mapping[str, object]) -> tuple[list[str], str] | None:
+        """A program's arguments and the file for its standard output, if the command is no more than that."""
+        if self._redirected is None:
+            self._redirected = split_redirected(self._masked, self._placeholders)
+        argv, paths = fill(self._redirected[0], values), fill(self._redirected[1], values)
+        return (argv, paths[0]) if len(paths) == 1 and (starts_program(argv) or is_plain_echo(argv)) else None
 
     def script(self, values: Mapping[str, object]) -> str:
         """The command as a script for `bash -e -o pipefail -c`, simple or not."""

@@ -40,6 +40,17 @@ def split_words(masked: str, placeholders: list[Placeholder]) -> list[Word]:
     return words
 
 
+def split_redirected(masked: str, placeholders: list[Placeholder]) -> tuple[list[Word], list[Word]]:
+    """The words before and after the `>` of `program arguments > file`, or none for any other command."""
+    before, _, after = masked.rpartition(">")
+    if before.endswith((" ", "\t")) and "\n" not in masked.strip():
+        count = before.count(HOLE)
+        words, target = split_words(before, placeholders[:count]), split_words(after, placeholders[count:])
+        if words and len(target) == 1:
+            return words, target
+    return [], []
+
+
 def _split_quoted(masked: str, left: list[Placeholder]) -> list[Word]:
     tokens = re.findall(_PIECE, masked)
     if sum(map(len, tokens)) != len(masked):
@@ -65,8 +76,7 @@ def _pieces(text: str, left: list[Placeholder], quoted: bool) -> list[Piece]:
     return pieces
 
 
-def arguments(words: list[Word], values: Mapping[str, object]) -> list[str] | None:
-    """The argument list, or None if the first word turns out to be for bash to deal with."""
+def fill(words: list[Word], values: Mapping[str, object]) -> list[str]:
     argv: list[str] = []
     for word in words:
         if isinstance(word, str):
@@ -75,9 +85,18 @@ def arguments(words: list[Word], values: Mapping[str, object]) -> list[str] | No
             argv += word.words(values)
         else:
             argv += _glue(word, values)
-    if not argv or not (program := argv[0]) or program in _NOT_PROGRAMS or "=" in program or program[0] == "%":
-        return None
     return argv
+
+
+def starts_program(argv: list[str]) -> bool:
+    """False if the first word is for bash to deal with."""
+    program = argv[0] if argv else ""
+    return bool(program) and program not in _NOT_PROGRAMS and "=" not in program and program[0] != "%"
+
+
+def is_plain_echo(argv: list[str]) -> bool:
+    """With no option and no backslash, every `echo` prints the same."""
+    return len(argv) > 1 and argv[0] == "echo" and not argv[1].startswith("-") and "\\" not in "".join(argv)
 
 
 def _glue(pieces: list[Piece], values: Mapping[str, object]) -> list[str]:

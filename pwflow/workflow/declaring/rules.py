@@ -30,7 +30,7 @@ class Rule:
         """It makes one file, under the name that is asked for, from nothing but a few paths."""
 
     def fill_inputs(self, wildcards: dict[str, str]) -> tuple[str, ...]:
-        """For a plain rule."""
+        """For a rule that does not compute them."""
         entries = self.declaration.input
         if len(entries) == 1:
             return entries if type(entries[0]) is str else (entries[0].fill(wildcards),)

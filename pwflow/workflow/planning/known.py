@@ -17,9 +17,14 @@ class Known:
         """For each source file, its key, size and mtime as text. This is its one `stat` in a run."""
         self.directories: set[str] = set()
         """The sources that are directories."""
+        self.ahead: dict[str, str] = {}
+        """The tokens of files that the present search is likely to take for sources."""
 
     def add_source(self, key: str) -> bool:
         """Take the path for a source if it exists, and return whether it does."""
+        if self.ahead and key in self.ahead:
+            self.tokens[key], self.producers[key] = self.ahead.pop(key), None
+            return True
         try:
             status = os.stat(key)
         except PermissionError as error:

@@ -17,9 +17,10 @@ from pwflow.graph.paths import key_of, parents_of
 from pwflow.store.folder import read_records
 from pwflow.store.records import Records
 from pwflow.workflow.declaring.declaration import Declaration, Later, Optional
-from pwflow.workflow.declaring.entries import Entries
+from pwflow.workflow.declaring.entries import LONG_LIST, Entries
 from pwflow.workflow.declaring.properties import DEFAULTS
 from pwflow.workflow.declaring.registry import Registry
+from pwflow.workflow.planning.ahead import likely_sources, look_ahead
 from pwflow.workflow.planning.assembly import Assembly, Steps
 from pwflow.workflow.planning.bounds import Bounds
 from pwflow.workflow.planning.known import Known
@@ -44,11 +45,13 @@ class Search:
         self._named: dict[str, Task] = {}
         self._open: set[str] = set()
         """What is being searched for. To meet it again is to go in a circle."""
+        self._looks_ahead = True
 
     def resolve(self, entries: Entries, owner: Declaration) -> tuple[list[Any], list[Task]] | Missing:
         """The items that the entries become, and the tasks to wait for."""
         self._open.clear()  # an error may have cut the last search short
         self._bounds.reset()
+        self.known.ahead.clear()
         deps: list[Task] = []
         stack, answer = [self._items(entries, owner, deps)], None
         while stack:
@@ -68,6 +71,8 @@ class Search:
         registry, known, scope = self._registry, self.known, owner.scope
         named, producers, root = registry.named, known.producers, registry.root
         has_directories = registry.has_directories
+        if self._looks_ahead and len(entries) > LONG_LIST:
+            self._looks_ahead = look_ahead(likely_sources(entries, registry, producers), known.ahead)
         for entry in entries:
             if type(entry) is not str:
                 found = yield self._not_a_path(entry, owner)

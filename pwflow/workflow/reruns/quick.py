@@ -12,6 +12,8 @@ from stat import S_ISDIR
 from pwflow.errors import PwflowError
 from pwflow.remote.stamps import digest, stamp
 from pwflow.store.records import Records, Success
+from pwflow.workflow.declaring.entries import LONG_LIST
+from pwflow.workflow.planning.ahead import look_ahead
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import DORMANT, FILE, FRESH, GROUP, OPTIONAL, UNSETTLED, Task
 from pwflow.workflow.reruns.forcing import Forcing
@@ -28,6 +30,8 @@ class QuickCheck:
         self._stock = stock
         self._forcing = forcing
         self._has_dormant = False
+        self._ahead: dict[str, str] = {}
+        """The tokens of outputs, only while `settle` runs."""
 
     def record(self, task: Task, success: Success) -> None:
         text = self._recipes.identity(task)
@@ -45,6 +49,9 @@ class QuickCheck:
         text = self._recipes.identity(task)
         temp = task.declaration.properties.temp
         for key in task.makes:
+            if key in self._ahead:
+                text += self._ahead[key]
+                continue
             try:
                 status = stat(key)
             except OSError:
@@ -63,11 +70,17 @@ class QuickCheck:
     def _without_plainly_fresh(self, tasks: list[Task]) -> Iterator[Task]:
         """`passes`, written out for a bare command from at most one source to one file. Most large graphs start so."""
         done, tokens, root, plain = self._records.done, self._stock.tokens, self._root, self._recipes.plain
+        ahead = self._ahead
         for task in tasks:
             declaration, reads, name = task.declaration, task.reads, task.name
             record = done.get(name)
             is_bare = declaration.properties is plain and len(task.makes) == 1 and len(reads) < 2
-            if record and is_bare and not (task.deps or task.parts or task.spans or declaration.output_spans):
+            if (
+                record
+                and is_bare
+                and name not in ahead
+                and not (task.deps or task.parts or task.spans or declaration.output_spans)
+            ):
                 try:
                     run = declaration.run
                     if type(run) is not str or root in run or task.wildcards:
@@ -85,6 +98,16 @@ class QuickCheck:
 
         A temp that is gone is among the rest if it may have to be remade: for one of them, or for `wanted`.
         """
+        done = self._records.done
+        if done and len(tasks) > LONG_LIST:
+            look_ahead((key for task in tasks if task.name in done for key in task.makes), self._ahead)
+        try:
+            unsettled = self._mark(tasks)
+        finally:
+            self._ahead.clear()
+        return _with_dormant(unsettled, wanted) if self._has_dormant else unsettled
+
+    def _mark(self, tasks: list[Task]) -> list[Task]:
         unsettled = []
         forcing = self._forcing if self._forcing.is_active else None
         for task in tasks if forcing or self._records.started else self._without_plainly_fresh(tasks):
@@ -111,7 +134,7 @@ class QuickCheck:
             task.status = status
             if status == UNSETTLED:
                 unsettled.append(task)
-        return _with_dormant(unsettled, wanted) if self._has_dormant else unsettled
+        return unsettled
 
 
 def _with_dormant(unsettled: list[Task], wanted: list[Task]) -> list[Task]:

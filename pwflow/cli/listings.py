@@ -74,9 +74,9 @@ def _prerequisites(task: Task, plan: Plan) -> Iterator[str]:
 
 def list_steps(preview: Preview, with_commands: bool) -> Iterator[str]:
     for task, reason in preview.steps():
-        yield f"{show_name(task.name)}: {reason}"
         if with_commands and (command := preview.command(task)):
-            yield "    " + command.replace("\n", "\n    ")
+            reason += "\n    " + command.replace("\n", "\n    ")
+        yield f"{show_name(task.name)}: {reason}"
 
 
 def explain(study: Study, preview: Preview, names: list[str]) -> Iterator[str]:

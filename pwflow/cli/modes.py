@@ -119,7 +119,7 @@ def _look(request: Request, settings: Settings, study: Study, planning: Planning
         _print(listings.explain(study, preview, request.why))
     else:
         _print(listings.list_steps(preview, with_commands=not settings.silent))
-        due = sum(task.has_action for task, _ in preview.steps())
+        due = len(preview.stale) + sum(task.has_action for task in preview.unknown if task not in preview.stale)
         more = ", and `later` may add more" * bool(preview.unknown)
         _say(f"{count(due, 'task')} would run{more}" if due or more else "nothing to do")
     return 0

@@ -88,6 +88,9 @@ class Records:
                 return str(name)
         return None
 
+    def knows(self, path: str) -> bool:
+        return path in self.done or path in self.started or path in self._aliases
+
     def success(self, outputs: Sequence[str]) -> Success | None:
         name = self._name_in(self.done, outputs)
         if name is None:

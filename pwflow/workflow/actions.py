@@ -14,7 +14,7 @@ from pwflow.graph.resources import Request
 from pwflow.graph.rounding import whole_mib
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.view import Paths, TaskView, Values
-from pwflow.workflow.declaring.declaration import Site
+from pwflow.workflow.declaring.declaration import Declaration, Site
 from pwflow.workflow.declaring.properties import DEFAULTS, Properties
 from pwflow.workflow.declaring.user_code import explain
 from pwflow.workflow.planning.plan import Plan
@@ -66,11 +66,24 @@ class Actions:
                         self._warn(message, task.place)
                 elif task.role is FILE:
                     self._recipes.fingerprint(task)
+        passed: dict[Declaration, int] = {}  # for a rule, the number of inputs with which any ASCII names will do
         for task in unsettled:
-            if task.has_action:
+            declaration = task.declaration
+            is_vouched_for = passed.get(declaration) == len(task.input) and not task.parts
+            if task.has_action and not (is_vouched_for and "".join(task.input + task.output).isascii()):
                 self.check(task, inputs_are_known=not task.parts)
-                if task.declaration.site in self._varying_sites and not self._scripts.look_at(task):
-                    self._varying_sites.remove(task.declaration.site)
+                if task.wildcards and self._stands_for_its_rule(task):
+                    passed[declaration] = len(task.input)
+            if declaration.site in self._varying_sites and task.has_action and not self._scripts.look_at(task):
+                self._varying_sites.remove(declaration.site)
+
+    def _stands_for_its_rule(self, task: Task) -> bool:
+        properties = task.declaration.properties
+        if task.role is not FILE or task.parts or callable(task.declaration.run):
+            return False
+        if properties.checkpoint or properties.nodes or self._recipes.may_have_outfit(task):
+            return False
+        return bool(self._recipes.template(task).show_plain(task.input, task.output, task.wildcards or {}))
 
     def check(self, task: Task, inputs_are_known: bool = True) -> None:
         run, properties = task.declaration.run, task.declaration.properties

@@ -35,19 +35,21 @@ class Preview:
         """Tasks that wait on a `later` which cannot be expanded yet, each with that gate."""
         self._gone: set[Task] = set()
         self._waiting: set[Task] = set()
-        """Tasks that will run, or that stand for one that will."""
+        """Tasks with no action that stand for one that will run."""
         self._walk()
 
     def _walk(self) -> None:
         """Visits each task after its inputs. What a `later` adds may need tasks that were further down the list."""
-        visited: set[Task] = set()
+        stale = self.stale
+        others: set[Task] = set()  # those that were visited are in one of these two
         entered: dict[Task, None] = {}
         pending = self._study.unsettled[::-1]
         while pending:
             task = pending.pop()
-            if task in visited:
+            if task in stale or task in others:
                 continue
-            if ahead := [dep for dep in task.deps if dep.status == UNSETTLED and dep not in visited]:
+            ahead = task.deps and [d for d in task.deps if d.status == UNSETTLED and not (d in stale or d in others)]
+            if ahead:
                 if task in entered:
                     raise _circle(task, list(entered))
                 entered[task] = None
@@ -58,7 +60,8 @@ class Preview:
                 pending.append(task)
                 continue
             self._visit(task)
-            visited.add(task)
+            if task not in stale:
+                others.add(task)
             self.order.append(task)
         for target in self._study.plan.targets:
             if target.role is not NAMED:
@@ -70,7 +73,7 @@ class Preview:
 
     def _expand(self, gate: Task) -> bool:
         self._revive(gate)
-        if any(dep in self._waiting or dep in self.unknown for dep in gate.deps):
+        if self._waits(gate) or any(dep in self.unknown for dep in gate.deps):
             return False
         if self._before_run:
             return self._study.expand_ahead(gate)
@@ -89,8 +92,11 @@ class Preview:
                 if not self._before_run:
                     raise
                 self.unknown[task] = task
-        elif not self._waiting.isdisjoint(task.deps):
+        elif self._waits(task):
             self._waiting.add(task)
+
+    def _waits(self, task: Task) -> bool:
+        return any(dep in self.stale or dep in self._waiting for dep in task.deps)
 
     def _judge(self, task: Task) -> None:
         self._study.plan.flatten(task)
@@ -104,7 +110,6 @@ class Preview:
             self._gone.add(task)
         elif verdict.reasons and not (self._on_stale and self._on_stale(task)):
             self.stale[task] = verdict
-            self._waiting.add(task)
             self._revive(task)
             if not verdict.same_again:
                 self._freshness.remade.add(task)
@@ -124,7 +129,6 @@ class Preview:
             temp = pending.pop()
             if temp in self._gone:
                 self._gone.remove(temp)
-                self._waiting.add(temp)
                 self.stale[temp] = Verdict([reason], same_again=True)
                 pending += temp.file_deps()
 
@@ -143,6 +147,8 @@ class Preview:
             return None
         study, properties = self._study, task.declaration.properties
         template = study.recipes.template(task)
+        if task.wildcards and (shown := template.show_plain(task.input, task.output, task.wildcards)):
+            return shown
         cores, mem = properties.cores, properties.mem
         if ("cores" in template.uses and (callable(cores) or cores <= 0)) or (
             "mem_mb" in template.uses and callable(mem)

@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pwflow.workflow.commands.command import Template
@@ -164,6 +164,25 @@ SYNTAX = [
         "[[ ",
     ],
 ]
+
+
+paths = st.lists(st.sampled_from(["a", "b/c", "2", "-", "a b", "é"]), max_size=2).map(tuple)
+
+
+@settings(seeded, max_examples=500)
+@given(st.lists(st.sampled_from([*SYNTAX, *[" {n} ", " {input} ", " > {output} "] * 8]), max_size=6), paths, paths)
+@example([" {input} ", " > {output} ", "{", "\n"], ("a", "b/c"), ("2",))
+def test_the_quick_way_to_show_a_command_agrees_with_the_full_one(pieces, input, output):
+    try:
+        template = Template("p " + "".join(pieces), ("n",))
+    except ValueError:
+        return
+    if shown := template.show_plain(input, output, {"n": "x"}):
+        values = {"n": "x", "input": input, "output": output}
+        template.check(values)
+        assert shown == template.show(values)
+    else:
+        assert input != ("a", "b/c") or pieces != [" {input} ", " > {output} ", "{", "\n"]
 
 
 @settings(seeded, max_examples=1000)

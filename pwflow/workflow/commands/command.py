@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from pwflow.workflow.commands.placeholders import HOLE, RESERVED, Placeholder, cut_out, habits_in
+from pwflow.workflow.commands.placeholders import HOLE, INERT, RESERVED, Placeholder, cut_out, habits_in
 from pwflow.workflow.commands.simple_command import (
     Word,
     fill,
@@ -33,7 +33,7 @@ _NOTHING: frozenset[str] = frozenset()
 class Template:
     """A command with placeholders. `names` are the task's wildcards and arguments. Mistakes raise ValueError."""
 
-    __slots__ = ("text", "uses", "_masked", "_placeholders", "_words", "_redirected", "_parts", "_slots")
+    __slots__ = ("text", "uses", "_masked", "_placeholders", "_words", "_redirected", "_parts", "_slots", "_format")
 
     def __init__(self, text: str, names: tuple[str, ...] = ()) -> None:
         if HOLE in text:
@@ -46,6 +46,7 @@ class Template:
         self._redirected: tuple[list[Word], list[Word]] | None = None
         self._parts: list[Part] | None = None
         self._slots: list[Slot] = []
+        self._format: str | None = None
         if "{" in text:
             self._masked, used = cut_out(text, names)
             self._placeholders = used
@@ -91,6 +92,27 @@ class Template:
     def show(self, values: Mapping[str, object]) -> str:
         """The command as a person could paste it into bash."""
         return self.script(values).strip("\n")
+
+    def show_plain(self, input: tuple[str, ...], output: tuple[str, ...], wildcards: dict[str, str]) -> str | None:
+        """`show`, made quick for a rule's many tasks. None unless it uses only these values, and none needs quotes."""
+        if self._format is None:
+            self._format = self._as_format() if self.uses <= {"input", "output", *wildcards} else ""
+        if not self._format or not all(map(INERT.fullmatch, (*input, *output, *wildcards.values()))):
+            return None
+        if len(input) != 1 or len(output) != 1:
+            for slot in self._slots:
+                if slot.redirected and len({"input": input, "output": output}.get(slot.placeholder.name, "1")) != 1:
+                    return None
+        return self._format.format_map({**wildcards, "input": " ".join(input), "output": " ".join(output)})
+
+    def _as_format(self) -> str:
+        from pwflow.workflow.commands.shell_quoting import as_format
+
+        try:
+            text = as_format(self._scan() if self._placeholders else [self._masked])
+        except ValueError:
+            return ""  # `script` reports it
+        return "" if text.startswith(("-", "+")) else text.strip("\n")
 
     def habits(self) -> list[str]:
         """Warnings about Snakemake's placeholders, which are plain text here."""

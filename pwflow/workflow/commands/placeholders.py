@@ -16,6 +16,9 @@ RESERVED = frozenset({"input", "output", "input_list", "params", "cores", "mem_m
 HOLE = "\0"
 """Stands where a placeholder was. No command can hold this character."""
 
+INERT = re.compile(r"[\w%+,./:=@-]+", re.ASCII)
+"""Text that means only itself as an argument, with no quotes."""
+
 _BRACES = re.compile(r"(\{)?\{(\w+)(?:\.[\w-]+|\[-?[0-9]{1,9}\])*\}(?(1)\})")
 _HABIT = r"(?<![${\\])\{(\w+)((?:\.\w+|\[-?[0-9]+\])*)(:q)?\}"
 

@@ -6,10 +6,9 @@ import re
 from collections.abc import Mapping
 from enum import Enum, auto
 
-from pwflow.workflow.commands.placeholders import Placeholder
+from pwflow.workflow.commands.placeholders import INERT, Placeholder
 
 _INTEGER = re.compile(r"-?[0-9]+")
-_INERT = re.compile(r"[\w%+,./:=@-]+", re.ASCII)
 _SPECIAL_IN_DOUBLE = re.compile(r'[$`"\\!]')  # `!` matters only to a person who pastes the command
 _IN_DOCUMENT = re.compile(r"[$`\\]")
 # bash uses these two as markers, and doubles or drops them in text that it parses twice. In a variable they are safe.
@@ -100,6 +99,21 @@ def write_script(parts: list[Part], values: Mapping[str, object]) -> str:
     return "".join(f"{name}={quote(value)}; " for value, name in writer.variables.items()) + script
 
 
+def as_format(parts: list[Part]) -> str:
+    """For `str.format`, if each placeholder is a bare name in an ordinary word; else nothing."""
+    pieces = []
+    for part in parts:
+        if isinstance(part, str):
+            pieces.append(part.replace("{", "{{").replace("}", "}}"))
+        elif isinstance(part, Document) or part.quoting is not Quoting.ARGUMENT or part.arithmetic:
+            return ""
+        elif part.placeholder.steps:
+            return ""
+        else:
+            pieces.append(part.placeholder.text)
+    return "".join(pieces)
+
+
 class _Writer:
     def __init__(self, values: Mapping[str, object]) -> None:
         self.values = values
@@ -138,7 +152,7 @@ class _Writer:
             return text
         match quoting:
             case Quoting.ARGUMENT:
-                return " ".join([word if _INERT.fullmatch(word) else self.word(word) for word in words])
+                return " ".join([word if INERT.fullmatch(word) else self.word(word) for word in words])
             case Quoting.SEQUENCE if _INTEGER.fullmatch(text):
                 return text
             case Quoting.BARE | Quoting.SEQUENCE:

@@ -32,6 +32,9 @@ class Verdict(NamedTuple):
     recipe_only: bool = False
 
 
+_MISSING = Verdict(["it is missing"])  # shared by the many tasks of a first run
+
+
 class Freshness:
     def __init__(
         self,
@@ -68,6 +71,10 @@ class Freshness:
         properties = task.declaration.properties
         forced = self._forcing.reason(task) if self._forcing.is_active and task not in self.remade else None
         stamps = self.stamped.pop(task, None)
+        if len(task.makes) == 1 and not (forced or stamps or properties.temp or self._records.knows(task.name)):
+            stamps = [stamp(task.name, -1)]
+            if stamps[0] is None:
+                return _MISSING
         if not (forced or stamps or self._tampered) and self.quick.passes(task):
             return _gone(task, list(task.makes), wanted) if properties.temp else Verdict([])
         stamps = stamps or [stamp(key, -1) for key in task.makes]

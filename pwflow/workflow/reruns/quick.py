@@ -73,14 +73,9 @@ class QuickCheck:
         ahead = self._ahead
         for task in tasks:
             declaration, reads, name = task.declaration, task.reads, task.name
-            record = done.get(name)
+            record = None if name in ahead else done.get(name)
             is_bare = declaration.properties is plain and len(task.makes) == 1 and len(reads) < 2
-            if (
-                record
-                and is_bare
-                and name not in ahead
-                and not (task.deps or task.parts or task.spans or declaration.output_spans)
-            ):
+            if record and is_bare and not (task.deps or task.parts or task.spans or declaration.output_spans):
                 try:
                     run = declaration.run
                     if type(run) is not str or root in run or task.wildcards:

@@ -3,10 +3,13 @@
 import json
 from pathlib import Path
 
+import psutil
 import pytest
 
+from pwflow.remote.machine import usable_cores
 from pwflow.store.copy_table import read_table
 from tests.testbed.needs import need
+from tests.testbed.waiting import wait_for
 from tests.views.browser import chromium, complaints
 
 FAN = """
@@ -92,6 +95,19 @@ def test_training_finds_that_copies_pay_on_an_idle_cluster_and_not_on_a_full_one
     assert learned["slowdown"] < 1.25 < 1.4 < plain["slowdown"]
 
 
+@pytest.mark.skipif(usable_cores() < 2, reason="one core simulates in one process")
+@pytest.mark.parametrize("victim", ["child", "parent"])
+def test_a_killed_process_ends_the_whole_simulation(project, victim):
+    project.workflow(FAN)
+    run = project.start("--simulate", "--cluster", "2x2", "--failure-rate", "10%", "--seeds", 100_000)
+    parent = psutil.Process(run.process.pid)
+    wait_for(lambda: len(parent.children()) > 1, "the simulation to begin")
+    (parent.children()[0] if victim == "child" else parent).kill()
+    run.wait(2 if victim == "child" else -9, timeout=30)
+    project.await_no_processes()
+    assert ("has died" in run.err, "Traceback" in run.err) == (victim == "child", False)
+
+
 def test_a_stored_table_is_read():
     table = read_table(str(Path(__file__).parents[1] / "fixtures/speculation-1/speculation.yml"))
     assert (len(table.rows), table.copies(None, 11, 0.1)) == (6, 3)
@@ -110,7 +126,7 @@ def test_the_plot_opens_offline_with_a_line_for_each_policy(project):
     ("flags", "message"),
     [
         ("--cluster 4", "--cluster: '4' is not HOSTSxCORES"),
-        ("--cluster 4x1", "part/0 could not run on that cluster"),
+        ("--cluster 4x2,4x1", "4x1: part/0 could not run on that cluster"),
         ("--slowdown pareto:1", "is not one of pareto:MIN,SHAPE"),
         ("--slowdown pareto:1,1", "no mean"),
         ("--failure-rate 1", "--failure-rate: '1' is not a number from 0"),

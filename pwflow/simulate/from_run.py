@@ -66,9 +66,14 @@ class Record(History):
             if attempt or needs:
                 positions[node], offers[node] = len(tasks), [(*task.makes[0], None)] if attempt else reads
                 tasks.append(task)
-        return Workload(f"run {self.run}", without_last_group(tasks), self.cluster, self.overheads)
+        return Workload(f"run {self.run}", without_last_groups(tasks), self.cluster, self.overheads)
 
 
-def without_last_group(tasks: list[Task]) -> list[Task]:
-    """A target such as `default` would join parts that are otherwise independent."""
-    return tasks[:-1] if len(tasks) > 1 and not tasks[-1].seconds else tasks
+def without_last_groups(tasks: list[Task]) -> list[Task]:
+    """Targets such as `default`, which no work waits for, would join parts that are otherwise independent."""
+    kept: set[int] = set()
+    for number in reversed(range(len(tasks))):
+        if tasks[number].seconds or number in kept:
+            kept.update((number, *tasks[number].needs))
+    positions = {number: position for position, number in enumerate(sorted(kept))}
+    return [tasks[number]._replace(needs=[positions[need] for need in tasks[number].needs]) for number in positions]

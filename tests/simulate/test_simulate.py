@@ -69,6 +69,15 @@ def test_chance_has_the_distributions_that_were_asked_for_and_a_seed_fixes_it(pr
     assert arriving["use"] == pytest.approx(0.6, abs=0.04)
 
 
+def test_named_tasks_that_only_gather_results_do_not_join_the_parts_that_arrive(project):
+    project.workflow("""
+        parts = [file(f"b{n}", task(f"t{n}", file(f"a{n}", run="false", time=1)), "false", time=2) for n in range(2)]
+        task("default", task("all", parts))
+    """)
+    [row] = simulate(project, "--cluster", "1x2", "--arrivals", 0.01, "--seeds", 1)
+    assert row["makespan"] == pytest.approx(row["bound"])
+
+
 def test_an_earlier_run_its_export_and_its_records_give_the_same_graph(project):
     project.workflow("""
         parts = [file(f"part/{n}", run="sleep 0.2; echo 1 > {output}") for n in range(4)]

@@ -34,6 +34,8 @@ def simulate(request: Request, settings: Settings, workflow: tuple[Study, Previe
     for path, endings, flag in ((plot, (".html", ".htm"), "--plot"), (table, (".yml", ".yaml"), "--train")):
         if path:
             ending_of(path, endings, flag)
+    if table and (plot or request.as_json):
+        raise PwflowError("--train compares nothing, so it goes with neither --plot nor --json")
     workload = _workload(request, options, workflow)
     actions = sum(task.seconds > 0 for task in workload.tasks)
     if not actions:
@@ -44,8 +46,7 @@ def simulate(request: Request, settings: Settings, workflow: tuple[Study, Previe
     if table:
         from pwflow.simulate.training import train
 
-        if not any(task.may_copy and task.seconds for task in workload.tasks):
-            raise PwflowError("no task is atomic, so none would be copied and there is nothing to learn")
+        _check_copies_could_pay(workload, cases)
         learned = show_table(train(workload, [case.scenario for case in cases], len(seeds)))
         save(table, learned)
         print(learned, end="")
@@ -59,6 +60,16 @@ def simulate(request: Request, settings: Settings, workflow: tuple[Study, Previe
     if plot:
         save(plot, showing.to_page(findings, title))
     return 0
+
+
+def _check_copies_could_pay(workload: Workload, cases: list[Case]) -> None:
+    """Otherwise the table would hold only noise."""
+    if not any(task.may_copy and task.seconds for task in workload.tasks):
+        raise PwflowError("no task is atomic, so none would be copied and there is nothing to learn")
+    if all(len(case.scenario.hosts) < 2 for case in cases):
+        raise PwflowError("a copy needs a second host, so there is nothing to learn; give --cluster 8x16 or the like")
+    if cases[0].scenario.slowdown == scenario.Slowdown() and not cases[0].scenario.failure_rate:
+        raise PwflowError("no attempt would be slow, so there is nothing to learn; give --slowdown or --failure-rate")
 
 
 class _Options:

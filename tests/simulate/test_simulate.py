@@ -6,7 +6,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from pwflow.errors import PwflowError
 from pwflow.remote.machine import usable_cores
+from pwflow.simulate.from_trace import read_trace
 from pwflow.store.copy_table import read_table
 from tests.testbed.needs import need
 from tests.testbed.waiting import wait_for
@@ -166,3 +168,22 @@ def test_a_mistake_is_named(project, flags, message):
 )
 def test_a_bad_trace_is_named(project, tasks, message):
     assert message in project.run("--simulate", *write_trace(project, tasks), status=2).err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"parents": ["a"]', '"parents": "a"', "the parents of b is 'a'"),
+        ('"id": "b", "parents"', '"parents"', "the id of entry 2 in the tasks of the specification is missing"),
+        ('"id": "b", "runtime', '"id": "a", "runtime', "two tasks of the execution have the id a"),
+        (": 2}", ': 2, "command": {"program": ["x"]}}', r"the program of the command of b is \['x'\]"),
+        (": 2}", ': 2, "coreCount": 1e308}', "the coreCount of b is 1e"),
+        ('"execution": {', '"execution": {"machines": [8], ', "entry 1 in the machines of the execution is 8"),
+        ('1.5", "workflow": {"specification', '1.4", "workflow": {"tasks', "it has version 1.4"),
+    ],
+)
+def test_a_bad_field_of_a_trace_is_named_with_its_owner(project, old, new, message):
+    _, path = write_trace(project, [("a", 1, []), ("b", 2, ["a"])])
+    project.edit(old, new, path.name)
+    with pytest.raises(PwflowError, match=message):
+        read_trace(str(path))

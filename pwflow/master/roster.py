@@ -55,7 +55,7 @@ class Roster:
         self._released: set[int] = set()
         self._causes: dict[str, str] = {}
         self._swept: set[Host] = set()
-        self._fenced: set[Node] = set()
+        self._fenced: set[tuple[Node, str]] = set()
         self.all_share_the_folder = True
 
     def add(self, spec: HostSpec, origin: Prospect | None, ends_at: float) -> int:
@@ -128,14 +128,15 @@ class Roster:
         for callback in self.on_gone:
             callback(index, self._leaving.get(index, cause))
 
-    def fence(self, node: Node, host_name: str, seconds: float) -> tuple[Host | None, float] | None:
-        """What a task has to wait for, given that a dead master's attempt of it may be alive on that host."""
-        host = next((host for host in self.hosts if host.name == host_name and not host.is_local), None)
-        if host in self._swept or node in self._fenced:
-            return None
-        self._fenced.add(node)
-        self.emit("task_fenced", task=node.name, host=host_name or "the last master's machine", seconds=seconds)
-        return host, monotonic() + seconds
+    def fence(self, node: Node, host_names: str, seconds: float) -> tuple[Host | None, float] | None:
+        """What a task has to wait for next, given that a dead master's attempts of it may be alive on those hosts."""
+        for name in host_names.split(","):
+            host = next((host for host in self.hosts if host.name == name and not host.is_local), None)
+            if host not in self._swept and (node, name) not in self._fenced:
+                self._fenced.add((node, name))
+                self.emit("task_fenced", task=node.name, host=name or "the last master's machine", seconds=seconds)
+                return host, monotonic() + seconds
+        return None
 
     def no_host_left(self) -> PwflowError:
         pools_first = sorted(self._causes.items(), key=lambda item: not item[0].startswith("pool "))

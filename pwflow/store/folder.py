@@ -106,11 +106,10 @@ class StateFolder:
         return list(self._safe_at)
 
     def orphan_of(self, attempt: Unfinished) -> tuple[str, float] | None:
-        """The host where a dead master's attempt may still be writing, and for how many more seconds."""
+        """The hosts where a dead master's attempt may still be writing, and for how many more seconds."""
         left = self._safe_at.get(attempt.run, 0.0) - time.monotonic()
-        if attempt.state != "started" or left <= 0 or (not attempt.host and attempt.run in self._ran_here):
-            return None
-        return attempt.host, left
+        hosts = [host for host in attempt.host.split(",") if host or attempt.run not in self._ran_here]
+        return (",".join(hosts), left) if attempt.state == "started" and left > 0 and hosts else None
 
     def open_log(self, keep: int) -> RunLog:
         try:

@@ -59,6 +59,7 @@ class Success(NamedTuple):
 class Unfinished(NamedTuple):
     run: str
     host: str
+    """Empty for the master's machine. Those of a race have commas between them."""
     outputs: list[str]
     before: dict[str, list[int]]
     """The size and mtime of what lay at the outputs' paths before: that is not the attempt's doing."""

@@ -190,7 +190,7 @@ class Job:
         self._record, self._earlier = rival._record, rival._earlier
         self._race = rival._race = rival._race or [rival]
         self.order.update({key: rival.order[key] for key in _OF_EARLIER_ATTEMPTS if key in rival.order})
-        host = f"{self._race[0]._seat.host} and {len(self._race)} more"
+        host = rival._started.host + "," + ("" if self._seat.is_local else self._seat.host)
         started = rival._started._replace(host=host, private=rival._started.private + self._private_folders())
         self._race.append(self)
         for job in self._race:

@@ -78,12 +78,12 @@ def test_a_copy_that_fails_costs_nothing_and_the_last_failure_is_kept(project, f
 
 def test_after_a_kill_in_the_middle_of_a_race_the_next_run_clears_up(project, flags):
     hangs = 'then=mkdir "$NOTES/$PWFLOW_HOST" || { touch "$NOTES/racing"; sleep 1000; }'
-    run = project.start(*flags, "--heartbeat", 0.3, hangs)
+    run = project.start(*flags, "--heartbeat", 600, hangs)  # a lease that the next run cannot wait out
     wait_for((project.scratch / "racing").exists, "a copy to begin")
     run.process.kill()
     project.await_no_processes()
     assert len(list(project.path.glob("out/.pwflow-*"))) >= 2
-    project.run("-j2", "stuck=true")
+    project.run(*flags[:2], "stuck=true")
     assert sorted(f"out/{path.name}" for path in (project / "out").iterdir()) == FILES
 
 

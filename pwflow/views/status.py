@@ -44,7 +44,7 @@ class Status:
             self.state = "stopping" if tally.is_stopping else "running" if tally.is_planned else "planning"
         else:
             self.state = "killed"
-            self.unfinished = [started["task"] for started in tally.running.values()]
+            self.unfinished = list(dict.fromkeys(started["task"] for started in tally.running.values()))
             tally.close()
 
     @property

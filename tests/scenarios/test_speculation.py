@@ -80,9 +80,11 @@ def test_after_a_kill_in_the_middle_of_a_race_the_next_run_clears_up(project, fl
     hangs = 'then=mkdir "$NOTES/$PWFLOW_HOST" || { touch "$NOTES/racing"; sleep 1000; }'
     run = project.start(*flags, "--heartbeat", 600, hangs)  # a lease that the next run cannot wait out
     wait_for((project.scratch / "racing").exists, "a copy to begin")
+    wait_for(lambda: run.events("attempt_started", copy=True), "the log to tell of it")
     run.process.kill()
     project.await_no_processes()
     assert len(list(project.path.glob("out/.pwflow-*"))) >= 2
+    assert "1 task did not finish" in project.run("--status").out
     project.run(*flags[:2], "stuck=true")
     assert sorted(f"out/{path.name}" for path in (project / "out").iterdir()) == FILES
 

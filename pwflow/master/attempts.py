@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _RESUME_LATER = 75
 _LONGEST_COMMAND = 4000
+_FAILURES = ("failed", "memory")
 
 
 class Attempts:
@@ -159,7 +160,10 @@ class Attempts:
         job, result = self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id, {})
         if "outfit" in job.order and action.outcome not in ("late", "returned"):
             self._end_with_outfit(attempt, job, succeeded=False)
-        details = self._describe(attempt, result) | {"cause": "cancelled", "again": False, "dismissed": action.outcome}
+        outcome = action.outcome
+        if outcome in _FAILURES and attempt.id in self.entrants.beaten:
+            outcome = "cancelled"
+        details = self._describe(attempt, result) | {"cause": "cancelled", "again": False, "dismissed": outcome}
         seconds = result.get("seconds", monotonic() - attempt.began_at if action.outcome == "lost" else 0)
         self._emit("attempt_ended", **details, wasted=round(seconds * attempt.cores / CORE, 3))
 

@@ -275,7 +275,7 @@ class Master:
                 if self._returns:
                     del self._returns[self._fleet.number_of(index)]
         elif op == "output":
-            printed = self._output.show(index, message)
+            printed = self._output.show(index, message, is_muted=message["id"] in self.attempts.entrants.beaten)
             if self.attempts.owned_by(message["id"], index):
                 self.attempts.transcript.add(message["id"], printed)
         elif op == "finished":

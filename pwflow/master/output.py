@@ -33,8 +33,8 @@ class Output:
         self._written: deque[tuple[int, int | None, int]] = deque()
         self._is_called = False
 
-    def show(self, index: int, message: Message) -> bytes:
-        """Returns what the task printed."""
+    def show(self, index: int, message: Message, is_muted: bool = False) -> bytes:
+        """Returns what was shown."""
         try:
             data = binascii.a2b_base64(message["data"])
         except ValueError:
@@ -44,6 +44,9 @@ class Output:
             raise ProtocolError("far more output than it had credit for")
         self._unwritten[index] += cost
         done = partial(self._note_written, index, self._fleet.number_of(index), cost)
+        if is_muted:
+            done()
+            return b""
         self._sink.write(message["stream"], data, (message["id"], message["stream"]), done)
         return data
 

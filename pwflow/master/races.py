@@ -18,6 +18,8 @@ class Entrants:
         """For each, the private folders of all in its race."""
         self._asked: set[int] = set()
         self._publishers: set[int] = set()
+        self.beaten: set[int] = set()
+        """The winner may remove their files before they are killed, so their last words and failures would mislead."""
 
     def add(self, attempt: Attempt, order: Message) -> None:
         order["asks"] = True
@@ -36,6 +38,8 @@ class Entrants:
         attempt = action.attempt
         if action.may_publish:
             self._publishers.add(attempt.id)
+        elif attempt.race and attempt.race.is_decided:
+            self.beaten.add(attempt.id)
         rivals = self._folders[attempt.id] if action.may_publish else []
         return {"op": "verdict", "id": attempt.id, "may_publish": action.may_publish, "folders": rivals}
 
@@ -48,6 +52,7 @@ class Entrants:
         self._folders.pop(attempt.id, None)
         self._asked.discard(attempt.id)
         self._publishers.discard(attempt.id)
+        self.beaten.discard(attempt.id)
 
 
 def of_a_win(attempt: Attempt) -> dict[str, Any]:

@@ -48,6 +48,13 @@ def test_the_copy_wins_and_the_straggler_leaves_nothing(project, flags):
     project.run("--report", project.scratch / "report.html")
 
 
+def test_a_loser_that_misses_its_files_before_it_is_killed_is_not_heard(project, flags):
+    # Its worker hears of the verdict only once the task has failed.
+    script = "kill -STOP $PPID; while [ -e {output} ]; do sleep 0.02; done; echo vanished >&2; kill -CONT $PPID; exit 1"
+    run = project.run(*flags, "stuck=" + script)
+    assert (is_whole(project), "vanished" in run.err, "failed" in run.err) == (True, False, False)
+
+
 def test_it_works_with_no_shared_disk(project, flags, ssh_hosts):
     hosts = ssh_hosts.write_hosts(project.scratch, cores=1, workdir=project.scratch)
     hosts.write_text(hosts.read_text() + "storage: staged\n")

@@ -164,6 +164,9 @@ class Attempts:
         if outcome in _FAILURES and attempt.id in self.entrants.beaten:
             outcome = "cancelled"
         details = self._describe(attempt, result) | {"cause": "cancelled", "again": False, "dismissed": outcome}
+        if outcome in _FAILURES:
+            own = {key: result[key] for key in ("cause", "status", "detail", "confirmed") if key in result}
+            details["failure"] = own | {"mem": attempt.request.mem, "timeout": job.order.get("timeout")}
         seconds = result.get("seconds", monotonic() - attempt.began_at if action.outcome == "lost" else 0)
         self._emit("attempt_ended", **details, wasted=round(seconds * attempt.cores / CORE, 3))
 

@@ -116,8 +116,11 @@ class Progress:
                 self._copies.update(won=1, saved=event["saved"])
         elif "dismissed" in event:
             self._copies.update(wasted=event["wasted"])
-            if event["dismissed"] in ("failed", "memory"):
-                self._say_unless_common("copy", f"{name} failed on {event['host']}, and goes on elsewhere")
+            if "failure" in event:
+                from pwflow.views.failures import cause_of
+
+                text = f"{name} failed on {event['host']}, and goes on elsewhere: {cause_of(event['failure'])}"
+                self._say_unless_common("copy", text)
         elif event.get("evicted"):
             then = ", and will start again" * event["again"]
             self._say_unless_common(

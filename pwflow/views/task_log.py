@@ -23,7 +23,7 @@ _check_piece = itemgetter("text")
 
 
 def _check_end(attempt: Event) -> None:
-    cause_of(attempt)
+    cause_of(attempt.get("failure", attempt))
     list(_rows(attempt))
 
 
@@ -113,7 +113,8 @@ class TaskLog:
         yield f"{show_name(self.task)}{f' ({show_name(self.place)})' * bool(self.place)}, in run {self.run}"
         for attempt in self.attempts.values():
             yield ""
-            yield f"attempt {attempt['attempt']} on {', '.join(hosts_of(attempt))}: {_ending(attempt, is_going)}"
+            where = ", ".join(hosts_of(attempt)) + " (a copy)" * ("copy" in attempt)
+            yield f"attempt {attempt['attempt']} on {where}: {_ending(attempt, is_going)}"
             for label, text in _rows(attempt):
                 yield f"  {label + ':':10}" + plain_text(text).replace("\n", "\n" + " " * 12)
             if attempt["output"]:
@@ -138,7 +139,10 @@ def _ending(attempt: Event, is_going: bool) -> str:
     if "cause" not in attempt:
         return "running" if is_going else "it did not finish"
     where = f" on {failed_on(attempt)}" * ("hosts" in attempt)
-    return _ENDINGS.get(attempt["cause"]) or f"failed{where}: " + plain_text(cause_of(attempt))
+    if attempt.get("dismissed") == "lost":
+        return _ENDINGS["lost"]
+    own = attempt.get("failure", attempt)
+    return _ENDINGS.get(own["cause"]) or f"failed{where}: " + plain_text(cause_of(own))
 
 
 def show_command(run: str | list[str]) -> str:

@@ -73,9 +73,12 @@ def test_a_copy_that_fails_costs_nothing_and_the_last_failure_is_kept(project, f
     once_each = 'then=mkdir "$NOTES/$PWFLOW_HOST"'
     run = project.start(*flags, "--retry", 0, after_the_copy, once_each)
     wait_for(lambda: run.events("attempt_ended", dismissed="failed"), "a copy to fail")
+    task = run.events("attempt_ended", dismissed="failed")[0]["task"]
     (project.scratch / "go").touch()
     assert len(run.wait().ran) == 3
     assert project.files() == FILES
+    assert "and goes on elsewhere: exit status 1" in run.err
+    assert "(a copy): failed: exit status 1" in project.run("--log", task).out
 
     project.workflow(ALL_UP + 'file("bad", run="echo half > {output}; exit 3", after=UP, atomic=True, time=1)')
     failed = project.run(*flags, "small:5", "--retry", 0, "bad", status=2)

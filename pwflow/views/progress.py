@@ -207,9 +207,12 @@ class Progress:
         if self._reports and len(event["failed"]) + len(event["optional_failed"]) > 1:
             self._sum_up_failures()
         if (copies := self._copies)["started"] and not self._silent:
+            saved = f"their tasks about {show_duration(copies['saved'])}"
+            if not copies["saved"]:
+                saved = "an unknown time, as they had no older rival" if copies["won"] else "no time"
             self._say(
-                f"speculation: {copies['won']:,} of {copies['started']:,} copies won, which saved their tasks about "
-                f"{show_duration(copies['saved'])}; {show_duration(copies['wasted'])} of core time was wasted"
+                f"speculation: {copies['won']:,} of {copies['started']:,} copies won, which saved {saved}; "
+                f"{show_duration(copies['wasted'])} of core time was wasted"
             )
         done = f"{count(event['ran'], 'task')} done in {show_duration(event['seconds'])}"
         if event["up_to_date"]:

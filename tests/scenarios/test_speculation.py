@@ -1,7 +1,10 @@
 """`--speculate` on real SSH hosts, of which node3 never gets to the end of a task."""
 
+from unittest.mock import Mock
+
 import pytest
 
+from pwflow.views.progress import Progress
 from tests.testbed.waiting import wait_for
 
 # The others wait until node3 is stuck, so that it is sure to have a task.
@@ -106,3 +109,15 @@ def test_a_table_is_loaded_and_a_bad_one_is_named(project, flags):
     assert "speculation.yml:4: expected 2 numbers of copies" in project.run(*flags, "learned", status=2).err
     project.edit("9", "2", "speculation.yml")
     assert project.run(*flags, "learned").started.count("out") == 3
+
+
+@pytest.mark.parametrize(("ended", "saved"), [({}, "no time"), ({"saved": 0.0}, "an unknown time")])
+def test_the_summary_does_not_take_a_saving_that_nobody_saw_for_none(ended, saved):
+    console = Mock()
+    progress, attempt = Progress(console, silent=False), {"task": "t", "host": "h", "attempt": 1}
+    progress.show({"event": "attempt_started", "copy": True, "total": 1, **attempt})
+    progress.show({"event": "attempt_ended", "cause": "ok", **attempt, **ended})
+    progress.show(
+        {"event": "run_ended", "outcome": "done", "ran": 1, "seconds": 1, "up_to_date": 0, "optional_failed": []}
+    )
+    assert f"copies won, which saved {saved}" in str(console.say.call_args_list)

@@ -84,7 +84,10 @@ class Attempts:
             hosts = tuple(other.host.name for other in others) if attempt is first else ()
             seat = seat._replace(attempt_id=first.id, rank=members.index(attempt), others=hosts)
         elif attempt.race and attempt.is_copy:
-            seat = seat._replace(rival=self._jobs[attempt.race.runners[0].id][1])
+            if not (rival := self._jobs.get(attempt.race.runners[0].id)):  # its order failed, so the run is stopping
+                self.unsynced.append(attempt.id)
+                return
+            seat = seat._replace(rival=rival[1])
         self.unsynced.append(attempt.id)
         job = self._front.start(attempt.node.task, seat)
         self._jobs[attempt.id] = attempt, job
@@ -155,6 +158,9 @@ class Attempts:
 
     def dismiss(self, action: m.Dismiss) -> None:
         attempt = action.attempt
+        if attempt.id not in self._jobs:  # its order could not be made
+            self.withdraw(attempt)
+            return
         self._unequipped.pop(attempt.id, None)
         self._data.given_up(attempt)
         job, result = self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id, {})

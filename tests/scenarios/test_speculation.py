@@ -102,6 +102,12 @@ def test_after_a_kill_in_the_middle_of_a_race_the_next_run_clears_up(project, fl
     assert sorted(f"out/{path.name}" for path in (project / "out").iterdir()) == FILES
 
 
+def test_a_task_that_cannot_be_prepared_is_named_though_it_was_to_have_a_copy(project, flags):
+    breaks_the_folder = 'import os\ndef time(t):\n    os.path.lexists("d") or os.symlink("d", "d")\n    return 1\n'
+    project.workflow(ALL_UP + breaks_the_folder + 'file("d/x", run="touch {output}", after=UP, atomic=True, time=time)')
+    assert "cannot prepare d/x" in project.run(*flags, "small:1h", "d/x", status=2).err
+
+
 def test_a_table_is_loaded_and_a_bad_one_is_named(project, flags):
     project.workflow(ALL_UP + 'task("default", file("out", run="touch {output}", after=UP, atomic=True, time=30))')
     assert "there is no table speculation.yml" in project.run(*flags, "learned", status=2).err

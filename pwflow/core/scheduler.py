@@ -144,6 +144,8 @@ class Scheduler(Run):
         else:
             if seconds is not None:
                 revise_rank(node, seconds)
+                if node.may_copy and seconds:
+                    node.seconds, node.is_timed = seconds, True
             if request.time or node.time:
                 node.time = request.time
             if (near or node.home is not None or node.holders_of_inputs) and self.policy.affinity:

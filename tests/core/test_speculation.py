@@ -48,6 +48,15 @@ def test_the_first_link_of_a_chain_gets_a_copy_to_compare_with_and_a_task_with_n
     assert (run.order, run.core.deadline()) == (["first", "single", "first"], None)
 
 
+@pytest.mark.parametrize("temp", [False, True])
+def test_a_time_that_is_computed_from_the_inputs_says_when_a_task_is_late(temp):
+    run = racing(1, 1)
+    node = run.task("t", may_copy=True, temp=temp, wanted=True)
+    run.answers[node] = lambda: m.Stale(node, asks(), seconds=20)
+    run.start()
+    assert run.core.deadline() == 30
+
+
 def test_a_copy_takes_no_core_from_a_ready_task():
     run = racing(1, 1)
     run.task("slow", may_copy=True, is_timed=True, priority=1)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _RESUME_LATER = 75
 _LONGEST_COMMAND = 4000
+_FAILURES = ("failed", "memory")
 
 
 class Attempts:
@@ -83,7 +84,10 @@ class Attempts:
             hosts = tuple(other.host.name for other in others) if attempt is first else ()
             seat = seat._replace(attempt_id=first.id, rank=members.index(attempt), others=hosts)
         elif attempt.race and attempt.is_copy:
-            seat = seat._replace(rival=self._jobs[attempt.race.runners[0].id][1])
+            if not (rival := self._jobs.get(attempt.race.runners[0].id)):  # its order failed, so the run is stopping
+                self.unsynced.append(attempt.id)
+                return
+            seat = seat._replace(rival=rival[1])
         self.unsynced.append(attempt.id)
         job = self._front.start(attempt.node.task, seat)
         self._jobs[attempt.id] = attempt, job
@@ -154,12 +158,21 @@ class Attempts:
 
     def dismiss(self, action: m.Dismiss) -> None:
         attempt = action.attempt
+        if attempt.id not in self._jobs:  # its order could not be made
+            self.withdraw(attempt)
+            return
         self._unequipped.pop(attempt.id, None)
         self._data.given_up(attempt)
         job, result = self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id, {})
         if "outfit" in job.order and action.outcome not in ("late", "returned"):
             self._end_with_outfit(attempt, job, succeeded=False)
-        details = self._describe(attempt, result) | {"cause": "cancelled", "again": False, "dismissed": action.outcome}
+        outcome = action.outcome
+        if outcome in _FAILURES and attempt.id in self.entrants.beaten:
+            outcome = "cancelled"
+        details = self._describe(attempt, result) | {"cause": "cancelled", "again": False, "dismissed": outcome}
+        if outcome in _FAILURES:
+            own = {key: result[key] for key in ("cause", "status", "detail", "confirmed") if key in result}
+            details["failure"] = own | {"mem": attempt.request.mem, "timeout": job.order.get("timeout")}
         seconds = result.get("seconds", monotonic() - attempt.began_at if action.outcome == "lost" else 0)
         self._emit("attempt_ended", **details, wasted=round(seconds * attempt.cores / CORE, 3))
 

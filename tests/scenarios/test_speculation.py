@@ -1,7 +1,10 @@
 """`--speculate` on real SSH hosts, of which node3 never gets to the end of a task."""
 
+from unittest.mock import Mock
+
 import pytest
 
+from pwflow.views.progress import Progress
 from tests.testbed.waiting import wait_for
 
 # The others wait until node3 is stuck, so that it is sure to have a task.
@@ -48,6 +51,13 @@ def test_the_copy_wins_and_the_straggler_leaves_nothing(project, flags):
     project.run("--report", project.scratch / "report.html")
 
 
+def test_a_loser_that_misses_its_files_before_it_is_killed_is_not_heard(project, flags):
+    # Its worker hears of the verdict only once the task has failed.
+    script = "kill -STOP $PPID; while [ -e {output} ]; do sleep 0.02; done; echo vanished >&2; kill -CONT $PPID; exit 1"
+    run = project.run(*flags, "stuck=" + script)
+    assert (is_whole(project), "vanished" in run.err, "failed" in run.err) == (True, False, False)
+
+
 def test_it_works_with_no_shared_disk(project, flags, ssh_hosts):
     hosts = ssh_hosts.write_hosts(project.scratch, cores=1, workdir=project.scratch)
     hosts.write_text(hosts.read_text() + "storage: staged\n")
@@ -66,9 +76,12 @@ def test_a_copy_that_fails_costs_nothing_and_the_last_failure_is_kept(project, f
     once_each = 'then=mkdir "$NOTES/$PWFLOW_HOST"'
     run = project.start(*flags, "--retry", 0, after_the_copy, once_each)
     wait_for(lambda: run.events("attempt_ended", dismissed="failed"), "a copy to fail")
+    task = run.events("attempt_ended", dismissed="failed")[0]["task"]
     (project.scratch / "go").touch()
     assert len(run.wait().ran) == 3
     assert project.files() == FILES
+    assert "and goes on elsewhere: exit status 1" in run.err
+    assert "(a copy): failed: exit status 1" in project.run("--log", task).out
 
     project.workflow(ALL_UP + 'file("bad", run="echo half > {output}; exit 3", after=UP, atomic=True, time=1)')
     failed = project.run(*flags, "small:5", "--retry", 0, "bad", status=2)
@@ -78,13 +91,21 @@ def test_a_copy_that_fails_costs_nothing_and_the_last_failure_is_kept(project, f
 
 def test_after_a_kill_in_the_middle_of_a_race_the_next_run_clears_up(project, flags):
     hangs = 'then=mkdir "$NOTES/$PWFLOW_HOST" || { touch "$NOTES/racing"; sleep 1000; }'
-    run = project.start(*flags, "--heartbeat", 0.3, hangs)
+    run = project.start(*flags, "--heartbeat", 600, hangs)  # a lease that the next run cannot wait out
     wait_for((project.scratch / "racing").exists, "a copy to begin")
+    wait_for(lambda: run.events("attempt_started", copy=True), "the log to tell of it")
     run.process.kill()
     project.await_no_processes()
     assert len(list(project.path.glob("out/.pwflow-*"))) >= 2
-    project.run("-j2", "stuck=true")
+    assert "1 task did not finish" in project.run("--status").out
+    project.run(*flags[:2], "stuck=true")
     assert sorted(f"out/{path.name}" for path in (project / "out").iterdir()) == FILES
+
+
+def test_a_task_that_cannot_be_prepared_is_named_though_it_was_to_have_a_copy(project, flags):
+    breaks_the_folder = 'import os\ndef time(t):\n    os.path.lexists("d") or os.symlink("d", "d")\n    return 1\n'
+    project.workflow(ALL_UP + breaks_the_folder + 'file("d/x", run="touch {output}", after=UP, atomic=True, time=time)')
+    assert "cannot prepare d/x" in project.run(*flags, "small:1h", "d/x", status=2).err
 
 
 def test_a_table_is_loaded_and_a_bad_one_is_named(project, flags):
@@ -94,3 +115,15 @@ def test_a_table_is_loaded_and_a_bad_one_is_named(project, flags):
     assert "speculation.yml:4: expected 2 numbers of copies" in project.run(*flags, "learned", status=2).err
     project.edit("9", "2", "speculation.yml")
     assert project.run(*flags, "learned").started.count("out") == 3
+
+
+@pytest.mark.parametrize(("ended", "saved"), [({}, "no time"), ({"saved": 0.0}, "an unknown time")])
+def test_the_summary_does_not_take_a_saving_that_nobody_saw_for_none(ended, saved):
+    console = Mock()
+    progress, attempt = Progress(console, silent=False), {"task": "t", "host": "h", "attempt": 1}
+    progress.show({"event": "attempt_started", "copy": True, "total": 1, **attempt})
+    progress.show({"event": "attempt_ended", "cause": "ok", **attempt, **ended})
+    progress.show(
+        {"event": "run_ended", "outcome": "done", "ran": 1, "seconds": 1, "up_to_date": 0, "optional_failed": []}
+    )
+    assert f"copies won, which saved {saved}" in str(console.say.call_args_list)

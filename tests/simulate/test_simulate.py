@@ -3,10 +3,15 @@
 import json
 from pathlib import Path
 
+import psutil
 import pytest
 
+from pwflow.errors import PwflowError
+from pwflow.remote.machine import usable_cores
+from pwflow.simulate.from_trace import read_trace
 from pwflow.store.copy_table import read_table
 from tests.testbed.needs import need
+from tests.testbed.waiting import wait_for
 from tests.views.browser import chromium, complaints
 
 FAN = """
@@ -66,6 +71,15 @@ def test_chance_has_the_distributions_that_were_asked_for_and_a_seed_fixes_it(pr
     assert arriving["use"] == pytest.approx(0.6, abs=0.04)
 
 
+def test_named_tasks_that_only_gather_results_do_not_join_the_parts_that_arrive(project):
+    project.workflow("""
+        parts = [file(f"b{n}", task(f"t{n}", file(f"a{n}", run="false", time=1)), "false", time=2) for n in range(2)]
+        task("default", task("all", parts))
+    """)
+    [row] = simulate(project, "--cluster", "1x2", "--arrivals", 0.01, "--seeds", 1)
+    assert row["makespan"] == pytest.approx(row["bound"])
+
+
 def test_an_earlier_run_its_export_and_its_records_give_the_same_graph(project):
     project.workflow("""
         parts = [file(f"part/{n}", run="sleep 0.2; echo 1 > {output}") for n in range(4)]
@@ -92,6 +106,19 @@ def test_training_finds_that_copies_pay_on_an_idle_cluster_and_not_on_a_full_one
     assert learned["slowdown"] < 1.25 < 1.4 < plain["slowdown"]
 
 
+@pytest.mark.skipif(usable_cores() < 2, reason="one core simulates in one process")
+@pytest.mark.parametrize("victim", ["child", "parent"])
+def test_a_killed_process_ends_the_whole_simulation(project, victim):
+    project.workflow(FAN)
+    run = project.start("--simulate", "--cluster", "2x2", "--failure-rate", "10%", "--seeds", 100_000)
+    parent = psutil.Process(run.process.pid)
+    wait_for(lambda: len(parent.children()) > 1, "the simulation to begin")
+    (parent.children()[0] if victim == "child" else parent).kill()
+    run.wait(2 if victim == "child" else -9, timeout=30)
+    project.await_no_processes()
+    assert ("has died" in run.err, "Traceback" in run.err) == (victim == "child", False)
+
+
 def test_a_stored_table_is_read():
     table = read_table(str(Path(__file__).parents[1] / "fixtures/speculation-1/speculation.yml"))
     assert (len(table.rows), table.copies(None, 11, 0.1)) == (6, 3)
@@ -110,13 +137,16 @@ def test_the_plot_opens_offline_with_a_line_for_each_policy(project):
     ("flags", "message"),
     [
         ("--cluster 4", "--cluster: '4' is not HOSTSxCORES"),
-        ("--cluster 4x1", "part/0 could not run on that cluster"),
+        ("--cluster 4x2,4x1", "4x1: part/0 could not run on that cluster"),
         ("--slowdown pareto:1", "is not one of pareto:MIN,SHAPE"),
         ("--slowdown pareto:1,1", "no mean"),
         ("--failure-rate 1", "--failure-rate: '1' is not a number from 0"),
         ("--policy quick", "--policy: 'quick' is not one of"),
         ("--arrivals 0.5", "--arrivals needs parts that are independent"),
         ("--plot Workflowfile", "must end in"),
+        ("--train t.yml --json", "neither --plot nor --json"),
+        ("--train t.yml --slowdown pareto:1,3", "a copy needs a second host"),
+        ("--train t.yml --cluster 4x4", "give --slowdown or --failure-rate"),
         ("--run 1", "there is no run '1'"),
         ("--from-trace Workflowfile", "Workflowfile:1: this is not JSON"),
     ],
@@ -138,3 +168,22 @@ def test_a_mistake_is_named(project, flags, message):
 )
 def test_a_bad_trace_is_named(project, tasks, message):
     assert message in project.run("--simulate", *write_trace(project, tasks), status=2).err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"parents": ["a"]', '"parents": "a"', "the parents of b is 'a'"),
+        ('"id": "b", "parents"', '"parents"', "the id of entry 2 in the tasks of the specification is missing"),
+        ('"id": "b", "runtime', '"id": "a", "runtime', "two tasks of the execution have the id a"),
+        (": 2}", ': 2, "command": {"program": ["x"]}}', r"the program of the command of b is \['x'\]"),
+        (": 2}", ': 2, "coreCount": 1e308}', "the coreCount of b is 1e"),
+        ('"execution": {', '"execution": {"machines": [8], ', "entry 1 in the machines of the execution is 8"),
+        ('1.5", "workflow": {"specification', '1.4", "workflow": {"tasks', "it has version 1.4"),
+    ],
+)
+def test_a_bad_field_of_a_trace_is_named_with_its_owner(project, old, new, message):
+    _, path = write_trace(project, [("a", 1, []), ("b", 2, ["a"])])
+    project.edit(old, new, path.name)
+    with pytest.raises(PwflowError, match=message):
+        read_trace(str(path))

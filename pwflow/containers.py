@@ -14,6 +14,7 @@ from pwflow.yamlfile import usual_key
 
 CONDITIONS = ("task", "project", "remote", "branch", "program")
 _OF_A_CONTAINER = ("image", "args", "engine")
+RULE_KEYS = ("name", *CONDITIONS, "requirements", *_OF_A_CONTAINER)
 _WITH_ARGS = ENGINES[:1] + ENGINES[2:]  # Singularity takes Apptainer's
 
 
@@ -54,7 +55,7 @@ def read_rule(value: object, number: int) -> ContainerRule:
         if not isinstance(value, Mapping):
             raise ValueError("it must be 'key: value' pairs, with an image among them")
         label += "".join(f" ({name})" for key, name in value.items() if str(key).lower() == "name" and name)
-        given = _keys(value, ("name", *CONDITIONS, "requirements", *_OF_A_CONTAINER))
+        given = _keys(value, RULE_KEYS)
         if not given.get("image"):
             raise ValueError("it has no image")
         patterns = tuple((name, _pattern(name, given[name])) for name in CONDITIONS if name in given)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pwflow.errors import suggest
 from pwflow.yamlfile import Node
 
+SSH_KEYS = ("options", "transport")
 TRANSPORTS = ("openssh", "paramiko")
 
 ALWAYS = {
@@ -41,7 +42,7 @@ _SYNONYMS = {"true": "yes", "ask": "yes", "false": "no", "off": "no"}
 
 def read_ssh_section(node: Node) -> tuple[tuple[str, ...], str | None]:
     """The options, each flag and each value a word of its own, and the transport."""
-    fields = node.fields(("options", "transport"), "ssh key")
+    fields = node.fields(SSH_KEYS, "ssh key")
     transport = None
     if (field := fields.get("transport")) and not field.is_null:
         transport = field.text("transport").strip().lower()

@@ -12,6 +12,7 @@ from pwflow.units import parse_duration
 from pwflow.yamlfile import Node
 
 SECTIONS = ("storage", "locality")
+LOCALITY_KEYS = ("provider", "command", "processes", "timeout")
 _STORAGES = ("shared", "staged")
 _PROVIDERS = ("auto", "writer", "gfarm")
 _MOST_PROCESSES = 32
@@ -39,7 +40,7 @@ def _one_of(node: Node, what: str, choices: tuple[str, ...], more: str = "") -> 
 def _read_locality(node: Node) -> Locality:
     if isinstance(node.value, str):
         return Locality(_one_of(node, "locality", _PROVIDERS, "; a program goes in 'locality: {command: ...}'"))
-    fields = node.fields(("provider", "command", "processes", "timeout"), "key of 'locality'")
+    fields = node.fields(LOCALITY_KEYS, "key of 'locality'")
     fields = {key: value for key, value in fields.items() if not value.is_null}
     if "provider" in fields and "command" in fields:
         raise fields["command"].error("give 'provider' or 'command', not both")

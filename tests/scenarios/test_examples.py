@@ -122,7 +122,7 @@ def test_the_sweep_builds_its_pinned_environment_once_and_archives_each_trial(pr
     tables = (next(project.path.glob(f"archive/{trial}/*/outputs/ranking.csv")) for trial in ("low", "high"))
     low, high = (table.read_text().splitlines()[1].split(",") for table in tables)
     assert float(low[2]) < 0.1 < 0.3 < float(high[2])
-    assert f"numpy=={low[3]}\n" == project.read("requirements.txt")
+    assert f"numpy=={low[3]};" in project.read("requirements.txt")
 
 
 def test_the_redundancy_study_trains_and_judges(project):

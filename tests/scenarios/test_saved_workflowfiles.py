@@ -40,7 +40,7 @@ REFUSED = {
     "tabs and spaces": (TEXT.replace("        out", "\tout").encode(), "10: .*tabs and spaces"),
     "half of UTF-16": (TEXT.encode("utf-16")[:-1], "12: this line is not UTF-16"),
     "no such encoding": (b"# coding: nonesuch\n", "1: unknown encoding"),
-    "not for text": (b"# coding: hex\n", " hex is not an encoding of text"),
+    "not for text": (b"# coding: hex\n", " its 'coding' line names no encoding of text"),
     "zeros": (TEXT.encode() + b"\0", "13: this is not a text file"),
 }
 

@@ -66,16 +66,15 @@ def _read(path: str) -> str:
 
 
 def _decode(data: bytes, path: str) -> str:
-    encoding = _encoding(data, path)
     try:
-        text = data.decode(encoding)
+        text = data.decode(_encoding(data, path))
     except UnicodeDecodeError as error:
         line = _plain_line_ends(error.object[: error.start].decode(error.encoding, "replace")).count("\n") + 1
         raise PwflowError(
             f"this line is not {error.encoding.upper()} text; save the file as UTF-8", (path, line)
         ) from None
     except (LookupError, ValueError):
-        raise PwflowError(f"{encoding} is not an encoding of text", (path, 0)) from None
+        raise PwflowError("its 'coding' line names no encoding of text", (path, 0)) from None
     text = _plain_line_ends(text.removesuffix("\x1a"))
     if "\0" in text:
         raise PwflowError(

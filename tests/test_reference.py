@@ -96,7 +96,7 @@ def test_each_setting_has_a_row_with_its_choices():
     [
         ("workflowfile.md#Properties", "Property", properties.READERS),
         ("python-actions.md#What `t` has", "Attribute", inspect.signature(pwflow.TaskView).parameters),
-        ("commands.md#Placeholders", "Placeholder", [*RESERVED, "sample"]),
+        ("commands.md#Placeholders", "Placeholder", [*RESERVED, "mpirun", "hostfile", "sample"]),
         ("hosts.md", "Section", file._SECTIONS),
         ("hosts.md", "Key of a host", ["name", *entries.HOST_KEYS]),
         ("locality.md#Providers", "Key", storage.LOCALITY_KEYS),

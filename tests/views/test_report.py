@@ -2,6 +2,7 @@
 
 import json
 import random
+from bisect import bisect
 
 import pytest
 from selenium.webdriver import ActionChains
@@ -78,12 +79,18 @@ def test_findings_sorting_charts_and_hostile_text(browser, finished):
 
     lanes = find(browser, ".lanes .nsewdrag")
     browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", lanes)
-    row = browser.execute_script("return document.querySelector('.lanes').data[0].z[0]")
-    x = round((row.index(0) + row.count(0) / 2 - 500) / 1000 * lanes.size["width"])
+    # Under load `wide` is neither the largest rule, which has the first colour, nor much of the run. So it is found by
+    # its frame, the second on the critical path.
+    cells, frames = browser.execute_script("return document.querySelector('.lanes').data.slice(0, 2)")
+    start, end = sorted(zip(frames["x"][::6], frames["x"][1::6], strict=True))[1]
+    middle = bisect(cells["x"], (start + end) / 2)
+    colour = cells["z"][0][middle]
+    before = bins_of(colour)
+    x = round((middle - 500) / 1000 * lanes.size["width"])
     ActionChains(browser).move_to_element_with_offset(lanes, x, 8 - lanes.size["height"] // 2).perform()
     WebDriverWait(browser, 30, 0.05).until(lambda _: find(browser, "#tip").text.startswith("wide\nok after"))
     ActionChains(browser, 50).click_and_hold().move_by_offset(15, 0).move_by_offset(10, 0).release().perform()
-    WebDriverWait(browser, 30, 0.05).until(lambda _: bins_of(0) == 1000)
+    WebDriverWait(browser, 30, 0.05).until(lambda _: bins_of(colour) > before)
     assert (complaints(browser), requests(browser)) == ([], [])
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from pwflow.workflow.python.source import FunctionNode
 
-_IGNORED_FIELDS = {"ctx", "kind", "type_comment", "type_ignores"}
+_IGNORED_FIELDS = {"ctx", "kind", "type_comment", "type_ignores", "is_lazy"}  # every import has the last from 3.15
 
 
 def digest(*pieces: bytes) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import venv
+from collections import Counter
 from collections.abc import Generator, Iterator
 from typing import TypeVar
 
@@ -45,6 +46,17 @@ def _refuse_skip(report: Report) -> Report:
     return report
 
 
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    """pytest's own list has a line for each test, which would push the failures off the screen."""
+    reasons = Counter(
+        report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", [])
+    )
+    if reasons:
+        terminalreporter.section("skipped")
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"{count:4}  {reason}")
+
+
 def _need_openssh() -> None:
     need("ssh", apt="openssh-client")
     need("sshd", apt="openssh-server")
@@ -69,6 +81,7 @@ def netns_hosts() -> Iterator[NetnsHosts]:
 @pytest.fixture
 def sshfs() -> None:
     """Ask for this beside `netns_hosts` to use its `cached_mount`."""
+    need_namespaces()
     need("sshfs", apt="sshfs")
     if not os.access("/dev/fuse", os.W_OK):
         pytest.skip("needs /dev/fuse: modprobe fuse, or give the container that device")

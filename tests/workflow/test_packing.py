@@ -158,6 +158,29 @@ def action(t):
     print("classes work")
 """
 
+UNRESOLVED = """
+import dataclasses, functools, sys, threading, typing
+
+UNUSED = threading.Lock()
+if sys.version_info < (3, 14):
+    Missing = Options = int
+
+@dataclasses.dataclass
+class Options:
+    depth: Missing = 1
+    parent: Options | None = None
+    def deeper(self) -> Options: return self.depth + 1
+
+class Point(typing.NamedTuple):
+    x: Missing = 3
+
+@functools.lru_cache
+def same(x: Missing): return x
+
+def action(t: Missing):
+    print(Options().deeper(), Point().x, same(4))
+"""
+
 _PACK = """
 import sys
 from pathlib import Path
@@ -195,7 +218,11 @@ def project(tmp_path, monkeypatch):
         sys.modules.pop(file.stem, None)
 
 
-@pytest.mark.parametrize(("text", "printed"), [(FUNCTIONS, "functions work\n"), (CLASSES, "classes work\n")], ids="fc")
+@pytest.mark.parametrize(
+    ("text", "printed"),
+    [(FUNCTIONS, "functions work\n"), (CLASSES, "classes work\n"), (UNRESOLVED, "2 3 4\n")],
+    ids="fcu",
+)
 def test_every_master_is_understood_by_every_host(tmp_path, python38, text, printed):
     pythons = {**other_pythons(), (3, 8): str(python38), sys.version_info[:2]: sys.executable}
     libraries = tmp_path / "libraries"

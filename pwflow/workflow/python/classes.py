@@ -8,11 +8,11 @@ from enum import Enum
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, NamedTuple
 
-from pwflow.workflow.python.functions import package_of
+from pwflow.workflow.python.functions import annotations_of, package_of
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _BOOKKEEPING = {
-    *("__module__", "__dict__", "__weakref__", "__slots__", "__slotnames__", "_abc_impl"),
+    *("__module__", "__dict__", "__weakref__", "__slots__", "__slotnames__", "_abc_impl", "__classdictcell__"),
     *("__annotations__", "__annotate_func__", "__annotations_cache__", "__firstlineno__", "__static_attributes__"),
     *("__orig_bases__", "__parameters__", "__type_params__", "__dataclass_fields__", "__dataclass_params__"),
 }
@@ -49,6 +49,12 @@ def is_users_method(value: object) -> bool:
     return not generated and package_of(function.__globals__.get("__name__")) not in sys.stdlib_module_names
 
 
+def has_forward_fields(cls: type) -> bool:
+    """From Python 3.14 such a field's type holds all its module's globals, which a plain pickle would take along."""
+    fields = getattr(cls, "__dataclass_fields__", {}).values() if sys.version_info >= (3, 14) else ()
+    return any("ForwardRef(" in repr(field.type) for field in fields)
+
+
 def describe(cls: Any) -> ClassParts:
     own = vars(cls)
     members, member_attributes, named_tuple, dataclass = {}, {}, None, None
@@ -68,6 +74,8 @@ def describe(cls: Any) -> ClassParts:
         dataclass = _describe_dataclass(cls)
         generated = {name for name, value in own.items() if _is_dataclass_method(name, value)}
         dropped |= {name for name, _, _ in dataclass[1]}
+        if not isinstance(own.get("__doc__"), str | None):  # 3.15 writes it on demand
+            dropped.add("__doc__")
     attributes = {
         name: value
         for name, value in own.items()
@@ -92,7 +100,7 @@ def _describe_dataclass(cls: Any) -> Dataclass:
     import dataclasses
 
     fields = []
-    for name in cls.__annotations__:
+    for name in annotations_of(cls):
         field = cls.__dataclass_fields__.get(name)
         kind = field._field_type.name if field else None
         if kind in ("_FIELD", "_FIELD_INITVAR"):

@@ -85,6 +85,17 @@ def own_variables(function: FunctionType) -> dict[str, Any]:
     return variables
 
 
+def annotations_of(thing: FunctionType | type) -> dict[str, Any]:
+    try:
+        return thing.__annotations__
+    except NameError:  # from Python 3.14 they are evaluated only now, and may name what was never imported
+        if sys.version_info >= (3, 14):
+            import annotationlib
+
+            return annotationlib.get_annotations(thing, format=annotationlib.Format.STRING)
+        raise
+
+
 def used_submodules(code: CodeType, values: Iterable[object]) -> list[str]:
     """After `import a.b`, a function holds only `a`. Return each such `a.b` that it may reach."""
     found = [value.__name__ for value in values if type(value) is ModuleType and "__path__" in vars(value)]

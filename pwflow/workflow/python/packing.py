@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from hashlib import blake2b
 from types import FunctionType, MethodType
@@ -150,8 +151,13 @@ def _takes_task(function: Any) -> bool:
     """Whether to pass `t`. In `lambda sample=sample: ...` the parameter holds a value, and is not there for `t`."""
     import inspect
 
+    options: dict[str, Any] = {"follow_wrapped": False}
+    if sys.version_info >= (3, 14):  # an annotation may name what was never imported
+        from annotationlib import Format
+
+        options["annotation_format"] = Format.FORWARDREF
     try:
-        first = next(iter(inspect.signature(function, follow_wrapped=False).parameters.values()), None)
+        first = next(iter(inspect.signature(function, **options).parameters.values()), None)
     except (TypeError, ValueError):
         return _takes_task(function.__wrapped__) if hasattr(function, "__wrapped__") else True
     if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):

@@ -116,7 +116,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         home = self._globals.setdefault(id(function.__globals__), _Globals(function.__globals__))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         attributes = {name: getattr(function, name) for name in _COPIED} | vars(function)
-        if annotations := function.__annotations__:
+        attributes.pop("__annotate__", None)  # `wraps` copies it from 3.14 on, and it has no source
+        if annotations := functions.annotations_of(function):
             attributes["__annotations__"] = _plain_annotations(annotations)
         submodules = functions.used_submodules(code, [*used.values(), *functions.own_variables(function).values()])
         state = (used, attributes, submodules)
@@ -160,7 +161,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return super().reducer_override(cls)
         self.has_classes = True
         # cloudpickle loses what an enum's `__init__` gave its members, and would import a module that declares tasks.
-        native = NotImplemented if self._portable or issubclass(cls, Enum) else super().reducer_override(cls)
+        is_ours = self._portable or issubclass(cls, Enum) or classes.has_forward_fields(cls)
+        native = NotImplemented if is_ours else super().reducer_override(cls)
         if native is not NotImplemented:
             return native
         parts, key = classes.describe(cls), self._shared.class_key(cls)

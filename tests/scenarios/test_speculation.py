@@ -4,13 +4,13 @@ import pytest
 
 from tests.testbed.waiting import wait_for
 
-# The others wait until node3 is stuck, so that it is sure to have a task.
+# The others wait until all have begun and node3 is stuck, so that each host has one task, however late it is up.
 WORKFLOW = """
 STUCK = param("stuck", "sleep 1000")
 WORK = f'''
-echo half > {{output}}; echo side > {{output}}.index
+echo half > {{output}}; echo side > {{output}}.index; touch "$NOTES/began-$PWFLOW_HOST"
 if [ $PWFLOW_HOST = node3 ]; then touch "$NOTES/stuck"; {STUCK}; fi
-until [ -e "$NOTES/stuck" ]; do sleep 0.02; done
+until [[ -e $NOTES/stuck && -e $NOTES/began-node1 && -e $NOTES/began-node2 ]]; do sleep 0.02; done
 {param("then", "true")}
 echo whole $PWFLOW_HOST {param("version", 1)} >> {{output}}
 '''

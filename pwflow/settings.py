@@ -13,6 +13,8 @@ from pwflow.units import parse_duration, parse_size
 if TYPE_CHECKING:
     from pwflow.containers import ContainerRule
 
+SETTINGS_FILES = ("pwflow.yml", "pwflow.yaml")
+
 
 class Settings(NamedTuple):
     file: str | None = None

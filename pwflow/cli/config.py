@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pwflow.errors import PwflowError, show_place
 from pwflow.hosts.choice import describe, with_bare_jobs
-from pwflow.settings import Settings, convert_setting, make_settings
+from pwflow.settings import SETTINGS_FILES, Settings, convert_setting, make_settings
 from pwflow.units import count, parse_duration, parse_size, show_duration, show_size
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 DEFAULT = "default"
 COMMAND_LINE = "command line"
 
-_FILES = ("pwflow.yml", "pwflow.yaml")
 _UNSET = {
     "file": "(Workflowfile)",
     "jobs": "(all cores)",
@@ -53,7 +52,7 @@ def load_settings(flags: Mapping[str, object]) -> tuple[Settings, dict[str, str]
 def _read_file() -> tuple[dict[str, object], dict[str, str]]:
     values: dict[str, object] = {}
     origins: dict[str, str] = {}
-    paths = [path for path in _FILES if os.path.lexists(path)]
+    paths = [path for path in SETTINGS_FILES if os.path.lexists(path)]
     if not paths:
         return values, origins
     if len(paths) > 1:

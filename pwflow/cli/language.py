@@ -6,10 +6,10 @@ import os
 import re
 
 from pwflow.errors import PwflowError
-from pwflow.makefile import SUBMAKE
+from pwflow.makefile import SUBMAKE, USUAL_NAMES
+from pwflow.settings import SETTINGS_FILES
 
 _WORKFLOW_NAMES = ("Workflowfile", "Workflowfile.py")
-_MAKE_NAMES = ("GNUmakefile", "makefile", "Makefile")
 _MAKE_PROGRAMS = ("make", "gmake", "gnumake")
 
 _LIKE_A_WORKFLOWFILE = r"(?i)workflowfile(\.\w+)?|.*\.py"
@@ -30,7 +30,7 @@ def is_for_make(program: str, argv: list[str]) -> bool:
     if any(os.path.lexists(os.path.join(folder, name)) for name in _WORKFLOW_NAMES):
         return False
     needs_no_file = any(re.match("--eval|-E|--print-data-base|-[a-zA-Z]*p[a-zA-Z]*$", word) for word in argv)
-    return needs_no_file or any(os.path.lexists(os.path.join(folder, name)) for name in _MAKE_NAMES)
+    return needs_no_file or any(os.path.lexists(os.path.join(folder, name)) for name in USUAL_NAMES)
 
 
 def _folder_and_files(argv: list[str]) -> tuple[str, list[str]]:
@@ -48,7 +48,7 @@ def _folder_and_files(argv: list[str]) -> tuple[str, list[str]]:
 
 
 def _file_in_settings(folder: str) -> list[str]:
-    for name in ("pwflow.yml", "pwflow.yaml"):
+    for name in SETTINGS_FILES:
         if os.path.isfile(path := os.path.join(folder, name)):
             from pwflow.yamlfile import load_yaml
 

@@ -14,6 +14,7 @@ from pwflow.units import parse_size
 from pwflow.yamlfile import Node
 
 MAX_CORES = 100_000
+MAX_GPUS = 1024
 
 _MAX_AFTER_COLON = 1024  # more is likelier a port than cores
 _COUNT_WORDS = {"slots": "cores", "slot": "cores", "cpu": "cores", "cpus": "cores", "count": "cores", "np": "cores"}
@@ -135,7 +136,7 @@ def gateway_name(value: str) -> str | None:
 HOST_KEYS: dict[str, Callable[[Any], object]] = {
     "cores": _cores,
     "mem": _memory,
-    "gpus": lambda value: whole_number(value, 0, 1024),
+    "gpus": lambda value: whole_number(value, 0, MAX_GPUS),
     "labels": lambda value: frozenset(words(value)),
     "user": lambda value: check_user(value.strip()),
     "port": lambda value: whole_number(value, 1, 65535),

@@ -12,12 +12,12 @@ from pwflow.hosts.entries import HOST_KEYS, Entry, Keys, NotAHost, named, read_k
 from pwflow.hosts.merge import find_gateways, merge_hosts
 from pwflow.hosts.spec import Cluster
 from pwflow.hosts.ssh_options import read_ssh_section
-from pwflow.hosts.storage import read_storage
+from pwflow.hosts.storage import STORAGE_SECTIONS, read_storage
 from pwflow.settings import Settings, convert_setting
 from pwflow.yamlfile import Node, parse_yaml, read_text, usual_key
 
 _POOLS = ("slurm", "batch")
-_SECTIONS = ("hosts", "defaults", "ssh", "launcher", "launcher_options", "storage", "locality", *_POOLS)
+_SECTIONS = ("hosts", "defaults", "ssh", "launcher", "launcher_options", *STORAGE_SECTIONS, *_POOLS)
 _WORDS_FOR_HOSTS = ("host", "nodes", "machines", "workers", "servers")
 # `threads: 4` has the shape of a host with four cores, so the usual keys of other files are known by name.
 _FOREIGN_KEYS = {"name", "threads", "cpus", "memory", "seed", "samples", "version", *HOST_KEYS, *Settings._fields}

@@ -11,7 +11,7 @@ from pwflow.settings import whole_number
 from pwflow.units import parse_duration
 from pwflow.yamlfile import Node
 
-SECTIONS = ("storage", "locality")
+STORAGE_SECTIONS = ("storage", "locality")
 _STORAGES = ("shared", "staged")
 _PROVIDERS = ("auto", "writer", "gfarm")
 _MOST_PROCESSES = 32
@@ -19,7 +19,7 @@ _MOST_PROCESSES = 32
 
 def read_storage(sections: dict[str, Node]) -> dict[str, Any]:
     """The fields of a `Cluster` that these sections set."""
-    given = {key: sections[key] for key in SECTIONS if key in sections and not sections[key].is_null}
+    given = {key: sections[key] for key in STORAGE_SECTIONS if key in sections and not sections[key].is_null}
     storage = _one_of(given["storage"], "storage", _STORAGES) if "storage" in given else "shared"
     locality = _read_locality(given["locality"]) if "locality" in given else Locality()
     if storage == "staged" and (locality.command or locality.provider == "gfarm"):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pwflow.makefile import presets
+from pwflow.makefile import USUAL_NAMES, presets
 from pwflow.makefile.building.held_output import HeldOutput
 from pwflow.makefile.context import Context
 from pwflow.makefile.language.control_functions import CONTROL_FUNCTIONS
@@ -15,7 +15,7 @@ from pwflow.makefile.language.system_functions import SYSTEM_FUNCTIONS
 from pwflow.makefile.language.text_functions import TEXT_FUNCTIONS
 from pwflow.makefile.language.variables import DEFAULT, Variables
 from pwflow.makefile.names import split_names, with_home, without_dot
-from pwflow.makefile.options import USUAL_NAMES, Options
+from pwflow.makefile.options import Options
 from pwflow.makefile.reading.reader import Makefile, Reader
 from pwflow.makefile.rules import builtin
 from pwflow.makefile.rules.closing import close

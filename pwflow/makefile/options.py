@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from pwflow.errors import PwflowError
 from pwflow.makefile.language.assignments import parse_assignment
 
-USUAL_NAMES = ("GNUmakefile", "makefile", "Makefile")
-
 _NONE, _REQUIRED, _OPTIONAL = range(3)
 _FLAGS = [
     ("ignored", "b m", _NONE),

@@ -13,11 +13,11 @@ from pwflow.hosts.batch import slurm
 from pwflow.hosts.batch.allocation import is_this_machine, read_allocation
 from pwflow.hosts.batch.commands import Refused
 from pwflow.hosts.batch.submissions import TOKEN
-from pwflow.hosts.entries import MAX_CORES
+from pwflow.hosts.entries import MAX_CORES, MAX_GPUS
 from pwflow.hosts.ranges import check_name
 from pwflow.remote.machine import job_id
 
-_MOST = {"cores": MAX_CORES, "mem": 1 << 60, "gpus": 1024, "seconds": 10**9, "age": 10**9}
+_MOST = {"cores": MAX_CORES, "mem": 1 << 60, "gpus": MAX_GPUS, "seconds": 10**9, "age": 10**9}
 _LEAST = {"cores": 1, "mem": 1}
 
 

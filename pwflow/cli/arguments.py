@@ -34,6 +34,11 @@ class Request(NamedTuple):
     simulation: Mapping[str, list[str]] = MappingProxyType({})
     """The values of the options that go with `--simulate`."""
 
+    @property
+    def replays(self) -> bool:
+        """It simulates an earlier run or a trace, and so needs no workflow."""
+        return self.mode == "simulate" and (self.run is not None or "from_trace" in self.simulation)
+
 
 LOOKING = ("status", "watch", "log", "runs", "report", "export")
 _WITH_SUBJECT = ("log", "report", "export", "graph", "completion", "join", "drain")

@@ -92,7 +92,7 @@ def _dispatch(request: Request) -> int:
         lines, is_clear = clear_mounts(settings)
         print(*lines, sep="\n")
         return 0 if is_clear else _REFUSED
-    if request.mode == "simulate" and (request.run is not None or "from_trace" in request.simulation):
+    if request.replays:
         from pwflow.cli.simulating import simulate
 
         return simulate(request, settings, None)

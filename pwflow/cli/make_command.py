@@ -19,7 +19,7 @@ from pwflow.makefile.options import Options
 from pwflow.makefile.session import make
 from pwflow.makefile.text import from_system, to_system
 from pwflow.makefile.voice import Stop, Voice
-from pwflow.remote.machine import is_nested, job_id, usable_cores
+from pwflow.remote.machine import is_nested, own_job, usable_cores
 from pwflow.settings import Settings, names_hosts_file
 
 _FAILED = 2
@@ -48,9 +48,7 @@ def run_make(program: str, argv: list[str], elsewise: Callable[[Request], int]) 
         except OSError as error:
             voice.report(Stop(f"{folder}: {error.strerror}"))
             return _FAILED
-    if request.mode in ("build_software", "clean_software") or (
-        request.mode == "simulate" and request.run is None and "from_trace" not in request.simulation
-    ):
+    if request.mode in ("build_software", "clean_software") or (request.mode == "simulate" and not request.replays):
         raise PwflowError(
             f"--{request.mode.replace('_', '-')} is for Workflowfiles" + _OR_A_RUN * (request.mode == "simulate")
         )
@@ -158,14 +156,14 @@ def _configuration(settings: Settings, origins: dict[str, str], options: Options
 
 
 def _dispatch(settings: Settings, options: Options, has_own_jobs: bool) -> Dispatch | None:
-    takes_allocation = has_own_jobs and options.jobs == 0 and job_id() and not is_nested()
+    takes_allocation = has_own_jobs and options.jobs == 0 and own_job()
     if not (settings.hosts or takes_allocation or (settings.listen and "MAKELEVEL" not in os.environ)):
         return None
     from pwflow.dispatching.serving import check_cluster, serve
 
     cluster = cluster_for(settings._replace(jobs=None if takes_allocation or settings.hosts else options.jobs or 1))
     check_cluster(cluster, settings)
-    if options.dry or options.touch or options.question:
+    if options.is_pretending:
         options.jobs = None
         return None
     options.jobs = max(2, usable_cores())  # for what recursive commands do on this machine

@@ -6,7 +6,7 @@ import os
 
 from pwflow.errors import PwflowError
 from pwflow.hosts.spec import Cluster, HostSpec
-from pwflow.remote.machine import find_program, is_nested, job_id, usable_cores
+from pwflow.remote.machine import find_program, is_nested, job_id, own_job, usable_cores
 from pwflow.settings import Settings
 from pwflow.units import count
 
@@ -24,8 +24,7 @@ def cluster_for(settings: Settings) -> Cluster:
     if settings.hosts is not None:
         from pwflow.hosts.file import read_hosts
 
-        has_allocation = job_id() is not None and not is_nested()
-        cluster = read_hosts(settings.hosts, _allocation if has_allocation else None, may_be_empty=settings.listen)
+        cluster = read_hosts(settings.hosts, _allocation if own_job() else None, may_be_empty=settings.listen)
     elif settings.jobs is not None:
         cluster = Cluster((HostSpec("localhost", cores=settings.jobs),))
     else:
@@ -43,9 +42,9 @@ def cluster_for(settings: Settings) -> Cluster:
 
 
 def _by_default() -> Cluster:
-    job = job_id()
-    if job and not is_nested():
+    if own_job():
         return _allocation()
+    job = job_id()
     scheduler = None if job else _scheduler_here()
     if (job or scheduler) and is_nested():
         cores = int(os.environ["PWFLOW_CORES"])

@@ -64,7 +64,7 @@ class Build:
             goal: makefile for goal, makefile in makefiles.items() if makefile.problem and makefile.named_at
         }
         before = {goal: self._files.mtime_at(goal.target.name) for goal in makefiles}
-        is_pretending = for_goals.dry or for_goals.touch or for_goals.question
+        is_pretending = for_goals.is_pretending
         self._walk([goal for goal in makefiles if is_pretending and goal.target.is_goal], for_goals)
         self._walk(list(makefiles), real)
         has_changed = False

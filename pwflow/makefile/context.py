@@ -45,9 +45,9 @@ class Context:
         self._link: Link | None = None
         self._invitation = _usable_invitation()
         self.has_cluster = bool(dispatch or self._invitation)
-        is_real = not (options.dry or options.touch or options.question)
         is_outermost = not level and "PWFLOW_TASK" not in os.environ
-        self.history = History(is_real and is_outermost and not self.has_cluster, settings.keep_runs, options.goals)
+        keeps_log = is_outermost and not (options.is_pretending or self.has_cluster)
+        self.history = History(keeps_log, settings.keep_runs, options.goals)
 
     def settle_directory(self, options: Options) -> None:
         options.print_directory |= bool(options.directories or self.level) and not options.silent

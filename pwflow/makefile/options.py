@@ -73,6 +73,11 @@ class Options:
         self.goals: list[str] = []
 
     @property
+    def is_pretending(self) -> bool:
+        """Only recursive commands are run."""
+        return self.dry or self.touch or self.question
+
+    @property
     def holds_output(self) -> bool:
         return self.output_sync not in (None, "none") and self.jobs not in (None, 1)
 

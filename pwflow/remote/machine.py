@@ -69,6 +69,11 @@ def is_nested() -> bool:
     return os.environ.get("PWFLOW_CORES", "").isdigit() and os.environ.get("PWFLOW_JOB") == job_id()
 
 
+def own_job() -> str | None:
+    """The batch job whose hosts this process may use: not that of a task which started it."""
+    return None if is_nested() else job_id()
+
+
 def find_program(name: str) -> str | None:
     for folder in [*os.environ.get("PATH", "").split(":"), "/usr/bin", "/bin"]:
         path = os.path.join(folder, name)

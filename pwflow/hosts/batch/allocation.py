@@ -43,9 +43,13 @@ def read_allocation(job: str) -> Allocation:
     return Allocation(scheduler, job, hosts)
 
 
+def node_name() -> str:
+    """This machine, as its scheduler calls it."""
+    return os.environ.get("SLURMD_NODENAME") or os.uname().nodename
+
+
 def is_this_machine(name: str) -> bool:
-    ours = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
-    return name.lower() == "localhost" or name.lower().partition(".")[0] == ours.lower().partition(".")[0]
+    return name.lower() == "localhost" or name.lower().partition(".")[0] == node_name().lower().partition(".")[0]
 
 
 def _slurm_hosts(job: str) -> list[HostSpec]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pwflow.errors import PwflowError
 from pwflow.hosts.batch import slurm
-from pwflow.hosts.batch.allocation import is_this_machine, read_allocation
+from pwflow.hosts.batch.allocation import is_this_machine, node_name, read_allocation
 from pwflow.hosts.batch.commands import Refused
 from pwflow.hosts.batch.submissions import TOKEN
 from pwflow.hosts.entries import MAX_CORES, MAX_GPUS
@@ -40,7 +40,7 @@ class Offer(NamedTuple):
 def own_offer(cores: int | None, folders: list[str], witness: str) -> Offer:
     """Inside a job, this machine's share of it. Of `folders`, the one that holds `witness` is the working folder."""
     workdir = next((folder for folder in folders if os.path.exists(os.path.join(folder, witness))), None)
-    name = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
+    name = node_name()
     token, _, age = os.environ.get(TOKEN, "").partition(" ")
     offer = Offer(name, cores, workdir=workdir, token=token or None, age=int(age) if age.isdigit() else None)
     if job := job_id():

@@ -132,7 +132,7 @@ class Jobs:
             recursive = runs_make or "+" in prefixes
             if not argv:
                 continue
-            if not recursive and (options.dry or options.touch or options.question):
+            if not recursive and options.is_pretending:
                 job.has_more, argv = True, []
                 if options.question:
                     return

@@ -84,7 +84,7 @@ class Remaker:
             self._files.recipes_run += 1
         else:
             self._echo(job)
-        is_pretended = not job.is_all_recursive and (options.dry or options.touch or options.question)
+        is_pretended = not job.is_all_recursive and options.is_pretending
         if not job.succeeded or (options.question and job.has_more):
             self._fail(target, OUT_OF_DATE if job.succeeded else FAILED)
         elif options.touch and is_pretended and not options.question and not target.phony:

@@ -13,7 +13,7 @@ from pwflow.master.interrupts import Interrupts
 from pwflow.master.roster import Roster
 from pwflow.master.supply.drains import DrainRequests
 from pwflow.remote.loop import Loop
-from pwflow.remote.machine import is_nested, job_id
+from pwflow.remote.machine import own_job
 from pwflow.settings import Settings
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Supply:
         cluster = self.roster.cluster
         if cluster.hint:
             self.note(cluster.hint)
-        if (job := job_id()) and not is_nested():
+        if job := own_job():
             from pwflow.master.supply.own_job import OwnJob
 
             self._own_job = OwnJob(self, job)

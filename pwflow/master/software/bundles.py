@@ -12,18 +12,18 @@ from typing import Any
 from pwflow.master.software.items import Item
 from pwflow.remote.bundle import split_header
 from pwflow.remote.loop import Loop
-from pwflow.software.vault import Vault
+from pwflow.software.vault import Vault, open_vault
 from pwflow.store.folder import INCOMING
 
 _HEADER = 1 << 14
 
 
 class Bundles:
-    def __init__(self, loop: Loop, cache: Vault | None, emit: Callable[..., object]) -> None:
+    def __init__(self, loop: Loop, software_cache: str | None, emit: Callable[..., object]) -> None:
         self._loop = loop
-        self._cache = cache
+        self._cache = open_vault(software_cache, "software_cache") if software_cache else None
         self._emit = emit
-        self.has_cache = cache is not None
+        self.has_cache = self._cache is not None
         self.in_progress = self.failures = 0
 
     def new_path(self) -> str:

@@ -13,17 +13,15 @@ from pwflow.master.software.supplier import Supplier
 from pwflow.remote.loop import Loop
 from pwflow.remote.protocol import ProtocolError
 from pwflow.settings import Settings
-from pwflow.software.vault import open_vault
 
 _LONGEST_ACTIVATION = 30_000
 
 
 class Outfitting:
     def __init__(self, loop: Loop, fleet: Fleet, roster: Roster, settings: Settings) -> None:
-        cache = open_vault(settings.software_cache, "software_cache") if settings.software_cache else None
         self._emit = roster.emit
-        self._has_cache = cache is not None
-        bundles = Bundles(loop, cache, roster.emit)
+        bundles = Bundles(loop, settings.software_cache, roster.emit)
+        self._has_cache = bundles.has_cache
         self.supplier = Supplier(bundles, fleet.send, roster.emit, lambda index: roster.hosts[index].name)
         self._activations: dict[int, dict[str, str]] = {}
         """For each host, the outfits that it has ready."""

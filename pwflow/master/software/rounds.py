@@ -16,7 +16,6 @@ from pwflow.remote.loop import Loop
 from pwflow.remote.protocol import ProtocolError
 from pwflow.settings import Settings
 from pwflow.software.outfit import store_of
-from pwflow.software.vault import open_vault
 from pwflow.store.folder import StateFolder
 
 _MOST_UNUSED = 100_000
@@ -32,13 +31,11 @@ class Round:
             others = []  # they would keep nothing
         self._specs = (next((spec for spec in cluster.hosts if spec.is_local), HostSpec("localhost")), *others)
         self._settings = settings
-        cache = open_vault(settings.software_cache, "software_cache") if settings.software_cache else None
         self._loop = Loop()
+        self._bundles = Bundles(self._loop, settings.software_cache, emit)
         cluster = cluster._replace(hosts=self._specs, pools=())
         self._fleet = Fleet(self._loop, cluster, settings, self, folder.run, os.path.relpath(folder.lock.path))
-        self._bundles = Bundles(self._loop, cache, emit)
         self._supplier = Supplier(self._bundles, self._fleet.send, emit, lambda index: self._specs[index].name)
-        self._errands: Sequence[Message] = ()
         self._left: dict[int, deque[Message]] = {}
         self.problems: list[tuple[str, str]] = []
         """Each after its host."""
@@ -58,7 +55,6 @@ class Round:
         self._go([{"op": "software", "do": "clean", "errand": "clean", **details}])
 
     def _go(self, errands: Sequence[Message]) -> None:
-        self._errands = errands
         try:
             for indexes in (range(1), range(1, len(self._specs))):
                 for index in indexes:

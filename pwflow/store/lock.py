@@ -156,6 +156,11 @@ def is_alive(folder: str, run: str) -> bool:
         return False
 
 
+def is_any_alive(folder: str) -> bool:
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return any(is_alive(folder, name.removeprefix("lock.")) for name in names if name.startswith("lock."))
+
+
 def _read_owner(path: str) -> dict[str, Any] | None:
     """None for a file that its writer did not live to finish."""
     for _ in range(10):

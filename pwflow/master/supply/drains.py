@@ -11,7 +11,7 @@ from pwflow.errors import PwflowError, suggest
 from pwflow.master.roster import Roster
 from pwflow.remote.loop import Loop
 from pwflow.store.folder import FOLDER, cannot_write
-from pwflow.store.lock import is_alive
+from pwflow.store.lock import is_any_alive
 
 _REQUESTS = os.path.join(FOLDER, "drain")
 _ASK, _TAKEN, _ANSWER = ".ask", ".taken", ".answer"
@@ -58,7 +58,7 @@ class DrainRequests:
 
 def ask_to_drain(host: str, patience: float, say: Callable[[str], object]) -> None:
     """Returns when the host has left the run. The master has `patience` seconds to take the request."""
-    if not _is_locked():
+    if not is_any_alive(FOLDER):
         raise PwflowError("no run is going in this folder")
     stem = os.path.join(_REQUESTS, os.urandom(8).hex())
     deadline = time.monotonic() + patience
@@ -66,7 +66,7 @@ def ask_to_drain(host: str, patience: float, say: Callable[[str], object]) -> No
     try:
         os.makedirs(_REQUESTS, exist_ok=True)
         _put(stem + _ASK, host)
-        while _is_locked():
+        while is_any_alive(FOLDER):
             files = {os.path.join(_REQUESTS, name) for name in os.listdir(_REQUESTS)}  # NFS caches a failed look-up
             if stem + _ANSWER in files:
                 with open(stem + _ANSWER, errors="replace") as file:
@@ -86,11 +86,6 @@ def ask_to_drain(host: str, patience: float, say: Callable[[str], object]) -> No
             with suppress(OSError):
                 os.unlink(stem + suffix)
     say(f"{host} has left the run")
-
-
-def _is_locked() -> bool:
-    names = os.listdir(FOLDER) if os.path.isdir(FOLDER) else []
-    return any(is_alive(FOLDER, name.removeprefix("lock.")) for name in names if name.startswith("lock."))
 
 
 def _put(path: str, text: str) -> None:

@@ -14,9 +14,10 @@ from pwflow.graph.frontend import Cargo, Shipping
 from pwflow.graph.paths import parents_of, show_name
 from pwflow.master.reports import Message
 from pwflow.master.staging.copies import Copies, File
-from pwflow.master.staging.errands import Errand, Salvage
+from pwflow.master.staging.delivery import Delivery
 from pwflow.master.staging.homecoming import outputs_at_home
 from pwflow.master.staging.results import Results
+from pwflow.master.staging.salvage import Salvage
 from pwflow.master.staging.transfers import HOME, Transfer, Transfers
 from pwflow.remote.depot import Depot
 from pwflow.remote.loop import Loop
@@ -53,7 +54,7 @@ class Staging:
         self.transfers: Transfers = Transfers(self._tell, settings.heartbeat)
         self._copies = Copies(self.transfers, self._name_of, self._sent)
         self.results = Results(loop, self.transfers, self._copies, self._name_of, self._sent, stop)
-        self._errands: dict[int, Errand] = {}
+        self._deliveries: dict[int, Delivery] = {}
         self._reports: dict[int, deque[tuple[m.Ended, Salvage | None]]] = {}
         """For each host, results that wait for a salvage. The core has to hear of them in order."""
         self._tried_on: dict[Node, set[int]] = {}
@@ -91,72 +92,74 @@ class Staging:
     def start(self, attempt: Attempt, order: Message) -> Message:
         """Sends the inputs on their way, and returns the order as the host is to get it."""
         host = attempt.host
-        errand = self._errands[attempt.id] = Errand(attempt, self.place_of(host), order, self._send)
+        delivery = self._deliveries[attempt.id] = Delivery(attempt, self.place_of(host), order, self._send)
         needed = self._shipping.inputs(attempt.node.task)
         sent = order | {"staged": True}
         if not host.is_local:
             sent = {key: value for key, value in sent.items() if key not in _ABOUT_THE_MASTERS_FILES}
             names = [self._cargo(path.rstrip("/")).name + "/" * path.endswith("/") for path in order["out"]]
-            errand.outputs = [name.rstrip("/") for name in names]
+            delivery.outputs = [name.rstrip("/") for name in names]
             sent.update(out=names, portable=True, failed_before=True)
             if checkpoint := self._shipping.checkpoint(attempt.node.task):
-                errand.checkpoint = checkpoint
+                delivery.checkpoint = checkpoint
                 self._remove([checkpoint.path], also_on=[host.id])
                 needed += [checkpoint] * (checkpoint.size >= 0)
         if any(self._is_lost(cargo) for cargo in needed):
-            errand.missed(None)
+            delivery.missed(None)
         else:
-            self._gather(errand, needed)
+            self._gather(delivery, needed)
         return sent
 
     def _is_lost(self, cargo: Cargo) -> bool:
         lost = self.results.lost
         return bool(lost) and any(path in lost for path in (cargo.path, *parents_of(cargo.path)))
 
-    def _gather(self, errand: Errand, needed: list[Cargo]) -> None:
-        errand.expect([self._copies.find(cargo) for cargo in needed])
-        for file in errand.files:
-            self._copies.wait(file, errand.place, errand)
-        self._copies.supply(errand.files)
-        for file in errand.files if errand.place == HOME else ():
+    def _gather(self, delivery: Delivery, needed: list[Cargo]) -> None:
+        delivery.expect([self._copies.find(cargo) for cargo in needed])
+        for file in delivery.files:
+            self._copies.wait(file, delivery.place, delivery)
+        self._copies.supply(delivery.files)
+        for file in delivery.files if delivery.place == HOME else ():
             if file.whole.path in self.results.away:
                 self.results.fetch(file.whole.path)
 
     def ended(self, event: m.Ended, result: Message) -> None:
         """Tells the core, once the master's folder is as the attempt would have left a shared one. Amends `result`."""
-        errand, salvage = self._errands[event.attempt], None
-        if errand.is_unfed and event.outcome == "failed":
+        delivery, salvage = self._deliveries[event.attempt], None
+        if delivery.is_unfed and event.outcome == "failed":
             event, result["cause"] = event._replace(outcome="unfed"), "lost"
-        elif errand.place != HOME and errand.attempt.node.state != DONE:
-            event, salvage = self._settle(errand, event, result)
-        host = errand.attempt.host.id
+        elif delivery.place != HOME and delivery.attempt.node.state != DONE:
+            event, salvage = self._settle(delivery, event, result)
+        host = delivery.attempt.host.id
         self._reports.setdefault(host, deque()).append((event, salvage))
         self._pass_reports_on(host)
 
-    def _settle(self, errand: Errand, event: m.Ended, result: Message) -> tuple[m.Ended, Salvage | None]:
-        node = errand.attempt.node
+    def _settle(self, delivery: Delivery, event: m.Ended, result: Message) -> tuple[m.Ended, Salvage | None]:
+        node = delivery.attempt.node
         self._leave_out_side_files(node, result)
         result.pop("kept", None)
         has_run = result.pop("cleared", False)
-        care = errand.care = outputs_at_home(errand.order, self._failed_target)
+        care = delivery.care = outputs_at_home(delivery.order, self._failed_target)
         try:
             if event.outcome == "ok" or (has_run and event.outcome != "cancelled"):
                 care.make_way()
             else:
-                errand.care = None
+                delivery.care = None
         except (OSError, OutputError) as error:
             result.update(cause="output" if isinstance(error, OutputError) else "error", detail=str(error))
             return event._replace(outcome="failed"), None
         if care.kept:
             result["kept"] = care.kept
         if event.outcome == "ok":
-            errand.stamps = result["stamps"]
+            delivery.stamps = result["stamps"]
             return event, None
         if not has_run:
             return event, None
         outputs = [] if node.temp or self._failed_target == "delete" else [*map(self._cargo, node.task.makes)]
-        host = errand.attempt.host.id
-        return event, Salvage(self.transfers, errand, outputs, result, self._warn, lambda: self._pass_reports_on(host))
+        host = delivery.attempt.host.id
+        return event, Salvage(
+            self.transfers, delivery, outputs, result, self._warn, lambda: self._pass_reports_on(host)
+        )
 
     def _leave_out_side_files(self, node: Node, result: Message) -> None:
         if (side_files := result.pop("side", None)) and not self._has_warned:
@@ -173,23 +176,25 @@ class Staging:
             self._post(reports.popleft()[0])
 
     def accepted(self, attempt: Attempt) -> None:
-        errand, node = self._errands.pop(attempt.id), attempt.node
+        delivery, node = self._deliveries.pop(attempt.id), attempt.node
         if not node.task.makes:
             return
         self.results.discard(node.task.makes)
-        self._remove(node.task.makes, also_on=self._tried_on.pop(node, ()), but_on=errand.place)
-        if errand.care:
-            outputs = [self._cargo(path, stamp[0]) for path, stamp in zip(node.task.makes, errand.stamps, strict=True)]
-            self.results.made(node, outputs, errand.place, errand.stamps, errand.care)
+        self._remove(node.task.makes, also_on=self._tried_on.pop(node, ()), but_on=delivery.place)
+        if delivery.care:
+            outputs = [
+                self._cargo(path, stamp[0]) for path, stamp in zip(node.task.makes, delivery.stamps, strict=True)
+            ]
+            self.results.made(node, outputs, delivery.place, delivery.stamps, delivery.care)
         else:
             self.results.made_at_home([*map(self._cargo, node.task.makes)])
 
     def given_up(self, attempt: Attempt) -> None:
-        if errand := self._errands.pop(attempt.id, None):
-            errand.is_waiting = False
-            if errand.outputs:
-                self._tried_on.setdefault(attempt.node, set()).add(errand.place)
-            self._copies.drop_unwanted(errand.files, errand.place)
+        if delivery := self._deliveries.pop(attempt.id, None):
+            delivery.is_waiting = False
+            if delivery.outputs:
+                self._tried_on.setdefault(attempt.node, set()).add(delivery.place)
+            self._copies.drop_unwanted(delivery.files, delivery.place)
 
     def deleted(self, node: Node) -> None:
         self.results.discard(node.task.makes)

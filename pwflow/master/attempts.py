@@ -24,8 +24,8 @@ from pwflow.remote.protocol import ProtocolError
 from pwflow.settings import Settings
 
 if TYPE_CHECKING:
+    from pwflow.master.gangs import Gangs
     from pwflow.master.software.outfitting import Outfitting
-    from pwflow.master.teams import Teams
 
 _RESUME_LATER = 75
 _LONGEST_COMMAND = 4000
@@ -53,7 +53,7 @@ class Attempts:
         self._unequipped: dict[int, Attempt] = {}
         """Their start is told once their host has their software, since most of them are handed back until then."""
         self.entrants = Entrants()
-        self._teams: Teams | None = None
+        self._gangs: Gangs | None = None
         self._jobs: dict[int, tuple[Attempt, Job]] = {}
         self._results: dict[int, Message] = {}
         self._unsent: list[tuple[int, Message, Any]] = []
@@ -100,35 +100,35 @@ class Attempts:
         if ("awaited" in order or "outfit" in order) and attempt.node.false_starts < MOST_FALSE_STARTS:
             order["may_leave"] = True
         if "member" in order:
-            self._teams = self._teams or self._make_teams()
-            self._teams.add(attempt, order)
+            self._gangs = self._gangs or self._make_gangs()
+            self._gangs.add(attempt, order)
         self._unsent.append((host.id, self._data.start(attempt, order), job.parcels))
 
-    def _make_teams(self) -> Teams:
-        from pwflow.master.teams import Teams
+    def _make_gangs(self) -> Gangs:
+        from pwflow.master.gangs import Gangs
 
         def send(attempt: Attempt, message: Message) -> None:
             self._unsent.append((attempt.host.id, message, ()))
 
-        return Teams(self._roster.cluster, self._roster.specs, send, self.cancel)
+        return Gangs(self._roster.cluster, self._roster.specs, send, self.cancel)
 
     def member_said(self, message: Message) -> None:
-        if not self._teams:
+        if not self._gangs:
             raise ProtocolError("a step of a multi-node task, where there is none")
-        self._teams.heard(self._jobs[message["id"]][0], message)
+        self._gangs.heard(self._jobs[message["id"]][0], message)
 
     def _disband(self, first: Attempt) -> dict[Attempt, tuple[Job, Message | None]]:
         """Forget the other members of a multi-node task. Returns their jobs and results."""
-        if self._teams:
-            self._teams.remove(first)
+        if self._gangs:
+            self._gangs.remove(first)
         others = [member for member in first.gang.members[1:] if member.id in self._jobs] if first.gang else []
         for member in others:
             self.transcript.close(member.id)
         return {member: (self._jobs.pop(member.id)[1], self._results.pop(member.id, None)) for member in others}
 
     def send(self) -> None:
-        if self._teams:
-            self._teams.review()
+        if self._gangs:
+            self._gangs.review()
         for index, message, parcels in self._unsent:
             self._fleet.send(index, message, parcels)
         self._unsent.clear()
@@ -212,7 +212,7 @@ class Attempts:
             outcome = "advanced"
         else:
             outcome = cause if cause in ("ok", "memory", "cancelled", "late") else "failed"
-        if self._teams and self._teams.was_dismissed(attempt):
+        if self._gangs and self._gangs.was_stopped(attempt):
             outcome = "ok"
         written = sum([stamp[0] for stamp in result.get("stamps", ())])
         return m.Ended(attempt.id, outcome, result["seconds"], written, advanced=result.get("advanced", False))
@@ -222,7 +222,7 @@ class Attempts:
         job, result = self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id)
         if "outfit" in job.order:
             self._end_with_outfit(attempt, job, succeeded=True)
-        if self._teams:
+        if self._gangs:
             self._disband(attempt)
         job.accept(result)
         self._data.accepted(attempt)

@@ -37,7 +37,7 @@ exec "${{login[@]}}" < <(printf '%s%s\\n{{ %s\\n}} < /dev/null\\n' "$script" "$o
 """
 
 
-class Place(NamedTuple):
+class Site(NamedTuple):
     """Where one member is."""
 
     spec: HostSpec
@@ -49,32 +49,32 @@ class Place(NamedTuple):
     gpus: str | None
 
 
-def hostfile(places: list[Place]) -> str:
+def hostfile(sites: list[Site]) -> str:
     slots: Counter[str] = Counter()
-    for place in places:
-        slots[place.machine] += place.slots
+    for site in sites:
+        slots[site.machine] += site.slots
     return "".join(f"{machine} slots={number}\n" for machine, number in slots.items())
 
 
-def launcher(places: list[Place], cluster: Cluster) -> str:
+def launcher(sites: list[Site], cluster: Cluster) -> str:
     """A bash script that is called as ssh is: with a host, and then the words of a command."""
     cases = []
-    for place in places:
-        own = {MARK: place.mark, "PWFLOW_HOST": place.spec.name, "PWFLOW_CORES": str(place.slots)}
-        if place.gpus is not None:
-            own["CUDA_VISIBLE_DEVICES"] = place.gpus
+    for site in sites:
+        own = {MARK: site.mark, "PWFLOW_HOST": site.spec.name, "PWFLOW_CORES": str(site.slots)}
+        if site.gpus is not None:
+            own["CUDA_VISIBLE_DEVICES"] = site.gpus
         exports = shlex.join(["export", *(f"{name}={value}" for name, value in own.items())])
-        login = ["bash", "-s"] if place is places[0] else _login(place, cluster)
-        cases.append(f"{shlex.quote(place.machine)}) login=({shlex.join(login)}) own={shlex.quote(exports)} ;;")
+        login = ["bash", "-s"] if site is sites[0] else _login(site, cluster)
+        cases.append(f"{shlex.quote(site.machine)}) login=({shlex.join(login)}) own={shlex.quote(exports)} ;;")
     return _LAUNCHER.format(cases="\n".join(cases), skipped=OF_ONE_MACHINE)
 
 
-def _login(place: Place, cluster: Cluster) -> list[str]:
-    spec = place.spec
-    if place.job and (spec.launcher != "ssh" or spec.is_local):
+def _login(site: Site, cluster: Cluster) -> list[str]:
+    spec = site.spec
+    if site.job and (spec.launcher != "ssh" or spec.is_local):
         step = ["--overlap", "--whole", "--nodes=1", "--ntasks=1", "--cpu-bind=none", "--mpi=none", "--quiet"]
-        return ["srun", f"--jobid={place.job}", f"--nodelist={place.machine}", *step, *spec.step_options, "bash", "-s"]
-    return login_command(spec._replace(name=place.machine), cluster, "bash -s", _LOGIN_TIMEOUT, from_gateway=True)
+        return ["srun", f"--jobid={site.job}", f"--nodelist={site.machine}", *step, *spec.step_options, "bash", "-s"]
+    return login_command(spec._replace(name=site.machine), cluster, "bash -s", _LOGIN_TIMEOUT, from_gateway=True)
 
 
 def settings(hostfile_path: str, launcher_path: str) -> dict[str, str]:

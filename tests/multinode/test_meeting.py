@@ -3,7 +3,7 @@
 import pytest
 
 from pwflow.hosts.spec import Cluster, HostSpec
-from pwflow.master.teams import Teams
+from pwflow.master.gangs import Gangs
 from pwflow.remote.protocol import ProtocolError
 from tests.core.driver import Driver, asks
 
@@ -29,11 +29,11 @@ def test_nonsense_is_refused(said):
     run.task("gang", request=asks(nodes=2))
     run.start()
     members, specs = run.running["gang"].gang.members, (HostSpec("h0"), HostSpec("h1"))
-    teams = Teams(Cluster(specs), specs, lambda *_: None, lambda _: None)
+    gangs = Gangs(Cluster(specs), specs, lambda *_: None, lambda _: None)
     for rank, member in enumerate(members):
-        teams.add(member, {"cores": 1, "member": {"rank": rank, "folder": "/x", "holds": False, "replica": True}})
+        gangs.add(member, {"cores": 1, "member": {"rank": rank, "folder": "/x", "holds": False, "replica": True}})
     *fine, (rank, last) = said
     for earlier, message in fine:
-        teams.heard(members[earlier], message)
+        gangs.heard(members[earlier], message)
     with pytest.raises(ProtocolError):
-        teams.heard(members[rank], last)
+        gangs.heard(members[rank], last)

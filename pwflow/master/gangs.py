@@ -16,7 +16,7 @@ _STAGES = ("here", "prepared", "succeeded", "failed")
 _WHEREABOUTS = {"machine": r"\w[\w.:%-]{0,254}", "mark": r"[\w. -]{1,2000}", "job": r"\w{0,40}"}
 
 
-class _Team:
+class _Meeting:
     def __init__(self, members: list[Attempt]) -> None:
         self.members = members
         self.orders: dict[Attempt, Message] = {}
@@ -27,7 +27,7 @@ class _Team:
         """Those that were stopped because the first had finished. However they end is of no account."""
 
 
-class Teams:
+class Gangs:
     def __init__(
         self,
         cluster: Cluster,
@@ -40,48 +40,52 @@ class Teams:
         self._specs = specs
         self._send = send
         self._cancel = cancel
-        self._teams: dict[Attempt, _Team] = {}
+        self._meetings: dict[Attempt, _Meeting] = {}
         """By their first members."""
         self._closing: dict[Attempt, None] = {}
 
     def add(self, attempt: Attempt, order: Message) -> None:
         members = members_of(attempt)
-        team = self._teams.get(members[0]) or self._teams.setdefault(members[0], _Team(members))
-        team.orders[attempt] = order
+        meeting = self._meetings.get(members[0]) or self._meetings.setdefault(members[0], _Meeting(members))
+        meeting.orders[attempt] = order
         order["member"].update(name=self._specs[attempt.host.id].machine, size=len(members))
 
     def remove(self, first: Attempt) -> None:
-        self._teams.pop(first, None)
+        self._meetings.pop(first, None)
         self._closing.pop(first, None)
 
-    def was_dismissed(self, attempt: Attempt) -> bool:
-        team = self._teams.get(members_of(attempt)[0])
-        return team is not None and attempt in team.stopped
+    def was_stopped(self, attempt: Attempt) -> bool:
+        meeting = self._meetings.get(members_of(attempt)[0])
+        return meeting is not None and attempt in meeting.stopped
 
     def heard(self, attempt: Attempt, message: Message) -> None:
         """Raises ProtocolError."""
         first, stage = members_of(attempt)[0], message["stage"]
-        team = self._teams.get(first)
-        if team is None or stage not in _STAGES:
+        meeting = self._meetings.get(first)
+        if meeting is None or stage not in _STAGES:
             raise ProtocolError("a step of a multi-node task that it has no part in")
-        if stage == "here" and attempt not in team.whereabouts:
+        if stage == "here" and attempt not in meeting.whereabouts:
             _check_whereabouts(message, attempt is first)
-            team.whereabouts[attempt] = message
-            if len(team.whereabouts) == len(team.members):
-                self._start(team, first)
-        elif attempt is not first or team.stage not in _STAGES[:2] or _STAGES.index(stage) <= _STAGES.index(team.stage):
+            meeting.whereabouts[attempt] = message
+            if len(meeting.whereabouts) == len(meeting.members):
+                self._start(meeting, first)
+        elif (
+            attempt is not first
+            or meeting.stage not in _STAGES[:2]
+            or _STAGES.index(stage) <= _STAGES.index(meeting.stage)
+        ):
             raise ProtocolError("a step of a multi-node task out of turn")
         elif stage == "prepared":
-            team.stage = stage
-            for member in team.members[1:] if len(team.whereabouts) == len(team.members) else ():
-                if not team.orders[member]["member"]["holds"]:
-                    self._start(team, member)
+            meeting.stage = stage
+            for member in meeting.members[1:] if len(meeting.whereabouts) == len(meeting.members) else ():
+                if not meeting.orders[member]["member"]["holds"]:
+                    self._start(meeting, member)
         else:
-            team.stage = stage
+            meeting.stage = stage
             self._closing[first] = None
-            for member in team.members[1:]:
-                if stage == "failed" or team.orders[member]["member"]["holds"]:
-                    team.stopped.add(member)
+            for member in meeting.members[1:]:
+                if stage == "failed" or meeting.orders[member]["member"]["holds"]:
+                    meeting.stopped.add(member)
                     self._cancel(m.Cancel(member, at_once=False))
 
     def review(self) -> None:
@@ -90,27 +94,27 @@ class Teams:
             del self._closing[first]
             self._send(first, {"op": "go", "id": first.id, "alone": True})
 
-    def _start(self, team: _Team, member: Attempt) -> None:
-        places = [self._place(team, each) for each in team.members]
-        order, head = team.orders[member], team.whereabouts[team.members[0]]
+    def _start(self, meeting: _Meeting, member: Attempt) -> None:
+        sites = [self._site(meeting, each) for each in meeting.members]
+        order, head = meeting.orders[member], meeting.whereabouts[meeting.members[0]]
         seat = order["member"]
-        files = {"hosts": mpi.hostfile(places)}
+        files = {"hosts": mpi.hostfile(sites)}
         variables = {"MASTER_ADDR": head["address"], "MASTER_PORT": str(head["port"])}
         variables["PWFLOW_HOSTFILE"] = hostfile = seat["folder"] + "/hosts"
         if seat["replica"]:
-            variables |= {"RANK": str(seat["rank"]), "WORLD_SIZE": str(len(places)), "LOCAL_RANK": "0"}
+            variables |= {"RANK": str(seat["rank"]), "WORLD_SIZE": str(len(sites)), "LOCAL_RANK": "0"}
         if not seat["rank"]:
-            files["launch"] = mpi.launcher(places, self._cluster)
+            files["launch"] = mpi.launcher(sites, self._cluster)
             variables |= mpi.settings(hostfile, seat["folder"] + "/launch")
         variables = {name: value for name, value in variables.items() if name not in order.get("env", ())}
         self._send(member, {"op": "go", "id": member.id, "files": files, "variables": variables})
 
-    def _place(self, team: _Team, member: Attempt) -> mpi.Place:
-        said, order = team.whereabouts[member], team.orders[member]
+    def _site(self, meeting: _Meeting, member: Attempt) -> mpi.Site:
+        said, order = meeting.whereabouts[member], meeting.orders[member]
         spec = self._specs[member.host.id]
         machine = said["machine"] if spec.machine == "localhost" else spec.machine
         gpus = order.get("env", {}).get("CUDA_VISIBLE_DEVICES")
-        return mpi.Place(spec, machine, order["cores"], said["job"], said["mark"], gpus)
+        return mpi.Site(spec, machine, order["cores"], said["job"], said["mark"], gpus)
 
 
 def members_of(attempt: Attempt) -> list[Attempt]:

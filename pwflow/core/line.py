@@ -64,7 +64,7 @@ class Line:
         self.head = self.heap[0]
 
 
-class StagedLine(Line):
+class LifoHrfLine(Line):
     """Last in, first out, until the deepest stage has no more tasks than there are cores; then that stage first.
 
     LIFO reads files while they are still cached, but on its own it leaves a stage's last tasks to run alone at the end.

@@ -7,7 +7,7 @@ from itertools import chain
 from math import frexp, inf, ldexp
 
 from pwflow.core.host import Host
-from pwflow.core.line import Key, Line, StagedLine
+from pwflow.core.line import Key, LifoHrfLine, Line
 from pwflow.core.pool import Pool
 from pwflow.core.shelves import Entry, LinesByHost, Shelves
 from pwflow.core.state import Node
@@ -71,7 +71,7 @@ class ReadyQueue:
 
     def _open(self, key: Key, entry: Entry) -> Line:
         request, avoid = key
-        line = StagedLine(key, self._pool) if self._policy == "lifo-hrf" and not avoid else Line(key)
+        line = LifoHrfLine(key, self._pool) if self._policy == "lifo-hrf" and not avoid else Line(key)
         line.head = entry
         if request.nodes > 1:
             self.gangs[key] = line

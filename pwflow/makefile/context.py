@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pwflow.makefile.options import Options
-from pwflow.makefile.running.history import History
 from pwflow.makefile.running.jobserver import Jobserver
+from pwflow.makefile.running.recording import Recorder
 from pwflow.makefile.text import from_system
 from pwflow.makefile.voice import Voice
 from pwflow.settings import Settings
-from pwflow.store.unfinished import Unfinished
+from pwflow.store.unfinished import UnfinishedTargets
 
 if TYPE_CHECKING:
     from pwflow.makefile.running.link import Ended, Link
@@ -35,7 +35,7 @@ class Context:
         self.level = level
         self.voice = voice
         self.settings = settings
-        self.unfinished = Unfinished()
+        self.unfinished = UnfinishedTargets()
         self.jobserver: Jobserver | None = None
         self.has_own_jobs = False
         self.most_dispatched = _MOST_DISPATCHED
@@ -47,7 +47,7 @@ class Context:
         self.has_cluster = bool(dispatch or self._invitation)
         is_outermost = not level and "PWFLOW_TASK" not in os.environ
         keeps_log = is_outermost and not (options.is_pretending or self.has_cluster)
-        self.history = History(keeps_log, settings.keep_runs, options.goals)
+        self.recorder = Recorder(keeps_log, settings.keep_runs, options.goals)
 
     def settle_directory(self, options: Options) -> None:
         options.print_directory |= bool(options.directories or self.level) and not options.silent
@@ -81,7 +81,7 @@ class Context:
             self.jobserver = Jobserver.create(options.jobs or 0)
         self._jobs = options.jobs
         options.jobserver = self.jobserver.auth if self.jobserver else None
-        self.history.cores = (os.cpu_count() or 1) if options.jobs == 0 else options.jobs or 1
+        self.recorder.cores = (os.cpu_count() or 1) if options.jobs == 0 else options.jobs or 1
 
     def link(self, loop: Loop, on_end: Ended) -> Link:
         from pwflow.makefile.running.link import Link
@@ -96,7 +96,7 @@ class Context:
     def close(self, outcome: str) -> None:
         if self._link:
             self._link.close(outcome)
-        self.history.close(outcome)
+        self.recorder.close(outcome)
         self.unfinished.close()
 
 

@@ -60,7 +60,7 @@ class Data:
         self._have_told_names: set[int] = set()
         is_gfarm = cluster.locality.provider != "writer" and storage.gfarm_path(cluster) is not None
         self._locating = Locating(loop, cluster.locality, is_gfarm, roster.specs, journal, emit, self._files_moved)
-        self.postprocess = self._locating.postprocess
+        self.inquiry = self._locating.inquiry
         if settings.partition and settings.affinity:
             from pwflow.master import partitioning
 
@@ -188,6 +188,6 @@ class Data:
         return self.staging.results.unfinished > 0
 
     def close(self) -> None:
-        self.postprocess.close()
+        self.inquiry.close()
         if self.staging:
             self.staging.close()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from pwflow.graph.frontend import Read
 from pwflow.hosts.spec import HostSpec, Locality
-from pwflow.locality.postprocess import Answers, Postprocess
+from pwflow.locality.inquiry import Answers, Inquiry
 from pwflow.locality.providers import WritingHost, choose_provider
 from pwflow.remote.loop import Loop, Timer
 from pwflow.remote.protocol import to_json
@@ -45,7 +45,7 @@ class Locating:
         provider = choose_provider(locality.command, is_gfarm)
         self.knows_sources = not isinstance(provider, WritingHost)
         at_once = locality.processes if self.knows_sources else 1
-        self.postprocess = Postprocess(loop, provider, self._answered, self._warn, at_once, locality.timeout)
+        self.inquiry = Inquiry(loop, provider, self._answered, self._warn, at_once, locality.timeout)
         self._stored_on: dict[str, Sequence[str]] = {}
         self._unanswered: set[str] = set()
         self._held: deque[tuple[list[str], Callable[[], object]]] = deque()
@@ -89,19 +89,19 @@ class Locating:
 
     def written(self, paths: Sequence[str], host: str, remember: bool) -> None:
         for path in paths:
-            self.postprocess.add(path, host)
+            self.inquiry.add(path, host)
             if remember:
                 self._stored_on[path] = (host,)
 
     def when_located(self, reads: Sequence[Read], then: Callable[[], object]) -> None:
         """Call back once the provider has been heard on these files, or has been silent for too long."""
         new = [path for path, _, _ in reads if path not in self._stored_on and path not in self._unanswered]
-        if new and not self.postprocess.is_closed:
+        if new and not self.inquiry.is_closed:
             if not self._unanswered:
-                self._loop.post(self.postprocess.ask)
+                self._loop.post(self.inquiry.ask)
             self._unanswered.update(new)
             for path in new:
-                self.postprocess.add(path, "")
+                self.inquiry.add(path, "")
         awaited = [path for path, _, _ in reads if path in self._unanswered] if self._is_patient else None
         if not awaited:
             then()

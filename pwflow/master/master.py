@@ -187,8 +187,8 @@ class Master:
         looked: list[object] = []
         if unseen:
             self.checks.await_files(unseen, looked.append)
-        self._data.postprocess.ask()
-        while self.checks.deleting or not self._data.postprocess.is_idle or (unseen and not looked):
+        self._data.inquiry.ask()
+        while self.checks.deleting or not self._data.inquiry.is_idle or (unseen and not looked):
             if self.interrupts.signal and not self.checks.deleting:
                 break
             self.loop.turn()

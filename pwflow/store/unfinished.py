@@ -37,7 +37,7 @@ class _Found:
         return bool(self.files) and _key(target) in self.files
 
 
-class Unfinished:
+class UnfinishedTargets:
     def __init__(self) -> None:
         self.found = _Found()
         """Left by earlier runs, and not yet taken up by this one."""

@@ -9,14 +9,14 @@ from pwflow.store.journal import LOCATION, Journal
 # The second task ends only once the provider has been asked about the first, so there are two questions.
 WORKFLOW = """
 import threading
-from pwflow.locality import postprocess, providers
+from pwflow.locality import inquiry, providers
 
 def locate(self, files):
     open("asked", "a").write("?")
 {answer}
 
 providers.WritingHost.locate = locate
-postprocess.PATIENCE = {patience}
+inquiry.PATIENCE = {patience}
 file("a", [], "touch a")
 file("b", "a", "until [ -e asked ]; do sleep 0.02; done; touch b")
 task("default", "b")

@@ -14,7 +14,7 @@ from pwflow.makefile.rules.database import Database
 from pwflow.makefile.rules.files import Files
 from pwflow.makefile.rules.targets import MISSING, NEWEST, Recipe, Target
 from pwflow.makefile.voice import Stop, Voice
-from pwflow.store.unfinished import Unfinished
+from pwflow.store.unfinished import UnfinishedTargets
 
 DONE, OUT_OF_DATE, FAILED = range(3)
 """Exit statuses."""
@@ -28,7 +28,9 @@ class Remaker:
     rehearsed: dict[Target, str] | None = None
     """If set, it gets the reasons, and nothing is done."""
 
-    def __init__(self, database: Database, files: Files, jobs: Jobs, voice: Voice, unfinished: Unfinished) -> None:
+    def __init__(
+        self, database: Database, files: Files, jobs: Jobs, voice: Voice, unfinished: UnfinishedTargets
+    ) -> None:
         self._database = database
         self._files = files
         self._jobs = jobs

@@ -13,7 +13,7 @@ from pwflow.makefile.language.assignments import Assignment, assign, name_of, pa
 from pwflow.makefile.language.variables import COMMAND_LINE, ENVIRONMENT_OVERRIDE, OVERRIDE, Scope
 from pwflow.makefile.names import split_names
 from pwflow.makefile.reading.lines import joined
-from pwflow.makefile.reading.recording import OpenRule
+from pwflow.makefile.reading.open_rule import OpenRule
 from pwflow.makefile.rules.database import PatternVariable
 from pwflow.makefile.text import SPACE, after_reference, find_unescaped, parse_pattern
 from pwflow.makefile.voice import Stop

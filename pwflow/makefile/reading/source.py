@@ -17,7 +17,7 @@ from pwflow.makefile.language.assignments import (
 from pwflow.makefile.names import split_names
 from pwflow.makefile.reading.conditionals import KEYWORDS, Conditionals
 from pwflow.makefile.reading.lines import Line, first_word, joined, logical_lines, without_comment
-from pwflow.makefile.reading.recording import OpenRule
+from pwflow.makefile.reading.open_rule import OpenRule
 from pwflow.makefile.reading.rule_lines import read_rule_line
 from pwflow.makefile.rules.files import parse_folders
 from pwflow.makefile.text import SPACE, decode, parse_pattern

@@ -96,7 +96,7 @@ class Runner:
             self._loop.on_readable(jobserver.read_fd, None)
 
     def _write_log(self) -> None:
-        self._context.history.flush()
+        self._context.recorder.flush()
         self._loop.call_later(_LOG_DELAY, self._write_log)
 
     def _feed(self) -> bool:
@@ -146,7 +146,7 @@ class Runner:
         child = running.child = Child(job, running.mark)
         if job.properties and job.properties.timeout:
             running.timer = self._loop.call_later(job.properties.timeout, lambda: self._time_out(child))
-        self._context.history.began(job, running.tries)
+        self._context.recorder.began(job, running.tries)
         self._children.start(child)
 
     def _time_out(self, child: Child) -> None:
@@ -167,7 +167,7 @@ class Runner:
         retries = job.properties.retry if job.properties and job.properties.retry is not None else self._settings.retry
         failed = bool(child.status or child.timed_out)
         again = failed and running.tries <= (retries or 0) and not (self._walk.is_stopped or job.runs_make)
-        self._context.history.ended(child, again, is_cancelled=bool(self._signal))
+        self._context.recorder.ended(child, again, is_cancelled=bool(self._signal))
         if failed and self._options.question and child.command.recursive and child.status == 1:
             failed, job.has_more = False, True
         if failed and not job.is_optional:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _LONGEST_COMMAND = 30_000
 
 
-class History:
+class Recorder:
     def __init__(self, is_kept: bool, keep_runs: int, goals: list[str]) -> None:
         self._is_kept = is_kept
         self._keep_runs = keep_runs

@@ -15,7 +15,7 @@ PATIENCE = 15.0
 _BATCH = 500
 
 
-class Postprocess:
+class Inquiry:
     """A provider that fails, or does not answer in time, costs locality and one warning, never the run."""
 
     def __init__(

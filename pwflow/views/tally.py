@@ -78,7 +78,6 @@ class Tally:
         self.run = run
         self.began = self.latest = 0.0
         self.targets: list[str] = []
-        self.arguments: list[str] = []
         self.is_planned = self.is_stopping = False
         self.is_open_ended = False
         """As for a Makefile, whose tasks become known only when they can start."""
@@ -160,7 +159,7 @@ class Tally:
         self.states += bytes(len(rules))
 
     def _on_run_started(self, event: Event) -> None:
-        self.targets, self.arguments = event["targets"], event.get("arguments", [])
+        self.targets = event["targets"]
 
     def _on_planned(self, event: Event) -> None:
         self.is_planned, self.is_open_ended = True, not event["to_check"]

@@ -58,6 +58,18 @@ def test_a_section_of_the_manual(project, section):
     follow(section, project)
 
 
+def test_the_files_and_names_that_the_architecture_points_to_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    files = {path: ROOT / "pwflow" / path for path in re.findall(r"`([\w/]+(?:\.py|/))`", text)}
+    files |= {path: ROOT / path for path in files if (ROOT / path).exists()}
+    assert [path for path, file in files.items() if not file.exists()] == []
+    named = re.findall(r"`(\w+)` (?:in |\()`([\w/]+\.py)`", text)
+    assert named
+    assert [
+        name for name, path in named if not re.search(rf"(?m)^(def |class )?{name}\b", files[path].read_text())
+    ] == []
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from pwflow.errors import PwflowError
 from pwflow.makefile.language.assignments import parse_assignment
 
-USUAL_NAMES = ("GNUmakefile", "makefile", "Makefile")
-
 _NONE, _REQUIRED, _OPTIONAL = range(3)
 _FLAGS = [
     ("ignored", "b m", _NONE),
@@ -73,6 +71,11 @@ class Options:
         self.new_files: list[str] = []
         self.assignments: list[str] = []
         self.goals: list[str] = []
+
+    @property
+    def is_pretending(self) -> bool:
+        """Only recursive commands are run."""
+        return self.dry or self.touch or self.question
 
     @property
     def holds_output(self) -> bool:

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 from benchmarks.measure import PWFLOW, Sample, compare, project, timed
@@ -31,8 +32,9 @@ def logins(root: Path, repeats: int, size: int = 100) -> None:
             return timed([PWFLOW, "-j", str(hosts.write_hosts(folder, names, cores=1))], folder)
 
         folder = project(root, "\n".join(names), "names")
-        peer = ["xargs", "-a", "names", "-P32", "-I@", "ssh", "-F", str(hosts.config), "@", "true"]
-        compare(f"{size} SSH hosts", ours, lambda: timed(peer, folder), "xargs ssh true", repeats)
+        for name, command in ("true", "true"), ("python", f"{sys.executable} -c 'import json, selectors, zlib'"):
+            peer = ["xargs", "-a", "names", "-P32", "-I@", "ssh", "-F", str(hosts.config), "@", command]
+            compare(f"{size} SSH hosts", ours, partial(timed, peer, folder), f"xargs ssh {name}", repeats)
 
 
 def master_alone(root: Path, sizes: tuple[int, ...] = (100_000, 1_000_000)) -> None:

@@ -10,7 +10,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks import fleet
@@ -144,4 +146,6 @@ if __name__ == "__main__":
     precompile()
     with tempfile.TemporaryDirectory(prefix="pwflow-benchmark-") as scratch:
         for name in options.cases:
-            CASES[name](Suite(Path(scratch), options.repeats, options.slow_repeats))
+            # A new process each, since a child starts with its parent's peak of memory.
+            with ProcessPoolExecutor(1, get_context("fork")) as process:
+                process.submit(CASES[name], Suite(Path(scratch), options.repeats, options.slow_repeats)).result()

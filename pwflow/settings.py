@@ -13,6 +13,7 @@ from pwflow.units import parse_duration, parse_size
 if TYPE_CHECKING:
     from pwflow.containers import ContainerRule
 
+WORKFLOW_FILES = ("Workflowfile", "Workflowfile.py")
 SETTINGS_FILES = ("pwflow.yml", "pwflow.yaml")
 
 

@@ -7,9 +7,8 @@ import re
 
 from pwflow.errors import PwflowError
 from pwflow.makefile import SUBMAKE, USUAL_NAMES
-from pwflow.settings import SETTINGS_FILES
+from pwflow.settings import SETTINGS_FILES, WORKFLOW_FILES
 
-_WORKFLOW_NAMES = ("Workflowfile", "Workflowfile.py")
 _MAKE_PROGRAMS = ("make", "gmake", "gnumake")
 
 _LIKE_A_WORKFLOWFILE = r"(?i)workflowfile(\.\w+)?|.*\.py"
@@ -27,7 +26,7 @@ def is_for_make(program: str, argv: list[str]) -> bool:
         return _is_makefile(os.path.join(folder, os.path.expanduser(files[0])), speaks_as_make)
     if speaks_as_make:
         return True
-    if any(os.path.lexists(os.path.join(folder, name)) for name in _WORKFLOW_NAMES):
+    if any(os.path.lexists(os.path.join(folder, name)) for name in WORKFLOW_FILES):
         return False
     needs_no_file = any(re.match("--eval|-E|--print-data-base|-[a-zA-Z]*p[a-zA-Z]*$", word) for word in argv)
     return needs_no_file or any(os.path.lexists(os.path.join(folder, name)) for name in USUAL_NAMES)

@@ -9,10 +9,10 @@ import sys
 from types import ModuleType
 
 from pwflow.errors import PwflowError, suggest
+from pwflow.settings import WORKFLOW_FILES
 from pwflow.workflow.declaring.user_code import explain
 
 MODULE = "__workflow__"
-_USUAL_NAMES = ("Workflowfile", "Workflowfile.py")
 _PASTED = {
     r"U\+201[89A-F]": "that is a typographic quote: type a straight one",
     r"U\+(00A0|200[0-9A]|202F|3000)": "that is a non-breaking or typographic space: type a plain one",
@@ -21,9 +21,9 @@ _PASTED = {
 
 
 def find_workflowfile(given: str | None) -> str:
-    path = given or next((name for name in _USUAL_NAMES if os.path.lexists(name)), None)
+    path = given or next((name for name in WORKFLOW_FILES if os.path.lexists(name)), None)
     if path is None:
-        hint = suggest(_USUAL_NAMES[0], os.listdir("."))
+        hint = suggest(WORKFLOW_FILES[0], os.listdir("."))
         raise PwflowError(f"there is no Workflowfile in this folder{hint}; name one with -f")
     return path
 

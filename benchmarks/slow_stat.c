@@ -4,16 +4,21 @@
 #include <string.h>
 #include <time.h>
 
-#define SLOW(name)                                                          \
-    int name(const char *path, void *status) {                              \
-        static int (*real)(const char *, void *);                           \
+#define SLOW(name, parameters, arguments)                                   \
+    int name parameters {                                                   \
+        static int (*real) parameters;                                      \
         if (!real) real = dlsym(RTLD_NEXT, #name);                          \
         if (!strncmp(path, "in/", 3) || !strncmp(path, "out/", 4))          \
             nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);        \
-        return real(path, status);                                          \
+        return real arguments;                                              \
     }
 
-SLOW(stat)
-SLOW(stat64)
-SLOW(lstat)
-SLOW(lstat64)
+/* Programs that were built with glibc before 2.33 call the second kind. */
+#define BOTH(name, old)                                                     \
+    SLOW(name, (const char *path, void *status), (path, status))            \
+    SLOW(old, (int version, const char *path, void *status), (version, path, status))
+
+BOTH(stat, __xstat)
+BOTH(stat64, __xstat64)
+BOTH(lstat, __lxstat)
+BOTH(lstat64, __lxstat64)

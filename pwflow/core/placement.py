@@ -31,6 +31,7 @@ _SURPLUS = 16
 _BACKLOG_SECONDS = 0.2
 _BACKLOG_PER_PLACE = 64
 _LARGEST_BACKLOG = 512
+_FEW_WAITERS = 4
 _LONGEST_CHAIN = 32
 
 
@@ -228,11 +229,12 @@ class Placement:
             last, length = last.follower, length + 1
         if length > _LONGEST_CHAIN // 2 or lane.backlog or lane.host.on_probation or lane.host in self.chooser.reserved:
             return
-        while length < _LONGEST_CHAIN and len(last.node.waiters) == 1:
-            node = last.node.waiters[0]
-            if node.state != WAITING or node.unmet > 1 or not self._may_follow(node, lane):
+        while length < _LONGEST_CHAIN and len(last.node.waiters) <= _FEW_WAITERS:
+            # Others may wait for more than this link, as does a target that names them all.
+            freed = [node for node in last.node.waiters if node.unmet <= 1]
+            if len(freed) != 1 or freed[0].state != WAITING or not self._may_follow(freed[0], lane):
                 return
-            last, length = self.books.send_follower(node, last), length + 1
+            last, length = self.books.send_follower(freed[0], last), length + 1
 
     def _may_follow(self, node: Node, lane: Lane) -> bool:
         request = node.sure_request

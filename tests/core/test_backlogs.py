@@ -69,6 +69,18 @@ def chain_sent_ahead() -> Driver:
     return run
 
 
+def test_a_chain_is_sent_ahead_although_another_task_reads_every_link():
+    run = Driver(1)
+    links = [run.task("t0", seconds=SHORT)]
+    for index in range(1, 5):
+        links.append(run.task(f"t{index}", links[-1], seconds=SHORT, sure_request=asks()))
+    run.task("all", *links, seconds=SHORT, sure_request=asks())
+    run.start()
+    assert [attempt.node.name for attempt in sent_ahead(run.end("t0"))] == ["t2", "t3", "t4"]
+    run.run()
+    assert run.order == ["t0", "t1", "t2", "t3", "t4", "all"]
+
+
 def test_an_attempt_ends_before_its_follower_begins():
     assert [type(action) for action in chain_sent_ahead().end("t1")] == [m.Accept, m.Began]
 

@@ -83,8 +83,6 @@ class Spawner:
         if "redirected" in order:
             argv, path = order["redirected"]
             try:
-                # bash's echo is built in, so PATH has no say.
-                argv = ["/bin/echo", *argv[1:]] if argv[0] == "echo" else argv
                 return self.spawn(argv, environment, pipes, on_exit, stdout=path)
             except OSError:
                 pass  # bash does it after all, or says what is wrong

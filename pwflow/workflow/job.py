@@ -106,9 +106,9 @@ class Job:
             if self._needs_bash(command[0]):
                 command = template.script(values)
         elif len(command) < _LONGEST_REDIRECTED and not properties.nodes:
-            redirected = template.redirected(values)
-            if redirected and not self._needs_bash(redirected[0][0]):
-                self.order["redirected"] = redirected
+            argv, path = template.redirected(values) or ([], "")
+            if argv and not self._needs_bash(argv[0]):
+                self.order.update({"echo": (argv[1:], path)} if argv[0] == "echo" else {"redirected": (argv, path)})
         self.order["command"] = command
 
     def _needs_bash(self, program: str) -> bool:

@@ -181,6 +181,7 @@ def test_a_redirection_to_a_new_file_needs_no_shell_and_any_other_still_works(pr
             file("read", run="cat pipe > {output}"),
         ])
         task("nowhere", run="env > no/folder")
+        task("full", run="echo text > /dev/full")
     """)
     project.env.pop("SHLVL", None)
     project.run("-j8", env={"BASH_FUNC_date%%": "() { echo function; }"})
@@ -189,6 +190,7 @@ def test_a_redirection_to_a_new_file_needs_no_shell_and_any_other_still_works(pr
     assert made == ["a  b echo\n", "script\n", "function\n", "b\n", "c\n"]
     assert (project / "env").stat().st_mode == (project / "plain").stat().st_mode
     assert "no/folder: No such file" in project.run("nowhere", status=2).err
+    assert "No space left" in project.run("full", status=2).err
 
 
 def test_a_simple_command_starts_with_no_shell(project):

@@ -126,8 +126,7 @@ def test_an_echo_that_skips_bash_prints_what_bash_would(bash, pieces, word, word
     argv, path = Template(text + " > 'a b'{n}", ("n",)).redirected(values) or (None, "a b" + word)
     assert path == "a b" + word
     if argv:
-        printed = subprocess.check_output(["/bin/echo", *argv[1:]], env={"POSIXLY_CORRECT": "1"})
-        assert os.fsdecode(printed) == bash(Template(text, ("n",)).show(values))
+        assert " ".join(argv[1:]) + "\n" == bash("shopt -s xpg_echo; " + Template(text, ("n",)).show(values))
 
 
 @pytest.mark.parametrize(

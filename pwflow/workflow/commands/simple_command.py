@@ -95,7 +95,7 @@ def starts_program(argv: list[str]) -> bool:
 
 
 def is_plain_echo(argv: list[str]) -> bool:
-    """With no option and no backslash, every `echo` prints the same."""
+    """With no option and no backslash, it prints its words, whatever the options of bash."""
     return len(argv) > 1 and argv[0] == "echo" and not argv[1].startswith("-") and "\\" not in "".join(argv)
 
 

@@ -125,7 +125,8 @@ def test_each_task_sees_only_its_leased_gpu(project, bed):
         task("default", file("d", run="echo $CUDA_VISIBLE_DEVICES > {{output}}", gpus=2, container="{bed.sif}"))
     """)
     project.run("-j2", env={"CUDA_VISIBLE_DEVICES": "4,5"})
-    assert sorted(map(project.read, "abcd")) == ["/gpu-*\n", "/gpu-4 0\n", "/gpu-5 0\n", "4,5\n"]
+    assert sorted(map(project.read, "abc")) == ["/gpu-*\n", "/gpu-4 0\n", "/gpu-5 0\n"]
+    assert project.read("d") in ("4,5\n", "5,4\n")  # in the order in which they were given back
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -123,12 +123,13 @@ class Project:
 
     def processes(self):
         """What this project's runs have started and is still alive: masters, logins, workers and tasks."""
-        runs = [log.stem for log in self.logs()]
+        marks = tuple(f"{log.stem}." for log in self.logs())
         found = []
         for process in psutil.process_iter():
             try:
                 ours = process.environ().get("PWFLOW_TEST_PROJECT") == self._tag
-                if ours or any(word.startswith(run) for word in process.cmdline()[-1:] for run in runs):
+                words = process.cmdline()
+                if ours or (words[-2:-1] == ["pwflow-worker"] and words[-1].startswith(marks)):
                     found.append(process)
             except psutil.Error:
                 pass

@@ -113,3 +113,9 @@ def test_a_skip_says_what_to_install_and_can_be_forbidden(tmp_path, no_skip, sta
 def test_waiting_in_vain_fails():
     with pytest.raises(AssertionError, match="in vain for rain"):
         wait_for(lambda: False, "rain", timeout=0)
+
+
+def test_closing_a_project_spares_a_process_whose_last_word_only_starts_like_a_run(project):
+    project.write(".pwflow/runs/r.jsonl")
+    with subprocess.Popen(["sh", "-c", "read -r line", "run"], stdin=subprocess.PIPE) as bystander:
+        assert bystander.pid not in [process.pid for process in project.processes()]

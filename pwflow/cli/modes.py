@@ -21,6 +21,7 @@ from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.reruns.forcing import Forcing
 from pwflow.workflow.study import Study
 
+_LINES_AT_ONCE = 500
 _kept: list[object] = []
 """The process ends without freeing these."""
 
@@ -153,7 +154,16 @@ def _confirm() -> bool:
 
 
 def _print(lines: Iterator[str]) -> None:
-    sys.stdout.writelines(line + "\n" for line in lines)
+    """Many at a time, even where Python is told not to buffer."""
+    batch: list[str] = []
+    try:
+        for line in lines:
+            batch.append(line)
+            if len(batch) == _LINES_AT_ONCE:
+                text, batch = "\n".join(batch), []
+                sys.stdout.write(text + "\n")
+    finally:
+        sys.stdout.writelines(line + "\n" for line in batch)
 
 
 def _say(text: str) -> None:

@@ -21,6 +21,12 @@ def key_of(path: str, root: str) -> str:
     return key
 
 
+def are_keys(paths: list[str]) -> bool:
+    """A quick way to tell that `key_of` would change none of them. It says no to all that are absolute."""
+    text = "/" + "/".join(paths) + "/"
+    return "/." not in text and "//" not in text
+
+
 @cache
 def _logical(root: str, shown: str) -> str:
     """The project's folder as the shell names it, which may lead through a link."""

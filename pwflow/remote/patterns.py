@@ -62,11 +62,17 @@ class Pattern:
                 return True
         return False
 
+    def match_all(self, paths: list[str]) -> list[dict[str, str] | None]:
+        return list(map(self._compiled(), paths))
+
     def _first_match(self, path: str) -> dict[str, str] | None:
+        return self._compiled()(path)
+
+    def _compiled(self) -> Callable[[str], dict[str, str] | None]:
         # Compiling waits until now, since the patterns of inputs are only ever filled.
         if self.match == self._first_match:
             self.match = self._matcher()
-        return self.match(path)
+        return self.match
 
     def _matcher(self) -> Callable[[str], dict[str, str] | None]:
         regex = _compile(self._regex(), self.text)

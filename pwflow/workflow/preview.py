@@ -11,6 +11,7 @@ from pwflow.graph.rounding import whole_cores
 from pwflow.workflow.planning.task import FILE, NAMED, UNSETTLED, Task
 from pwflow.workflow.reruns.changes import some
 from pwflow.workflow.reruns.freshness import Freshness, Verdict
+from pwflow.workflow.reruns.listings import Listings
 from pwflow.workflow.reruns.temps import sure_readers
 from pwflow.workflow.study import Study
 
@@ -29,6 +30,8 @@ class Preview:
         self._freshness: Freshness = (
             study.new_freshness(ChainMap({}, study.plan.tokens)) if before_run else study.freshness
         )
+        self._freshness.stock.to_be_made = self._freshness.remade
+        self._freshness.listings = Listings()
         self.order: list[Task] = []
         self.stale: dict[Task, Verdict] = {}
         self.unknown: dict[Task, Task] = {}
@@ -40,7 +43,7 @@ class Preview:
 
     def _walk(self) -> None:
         """Visits each task after its inputs. What a `later` adds may need tasks that were further down the list."""
-        stale = self.stale
+        stale, open_gates = self.stale, self._study.plan.open_gates
         others: set[Task] = set()  # those that were visited are in one of these two
         entered: dict[Task, None] = {}
         pending = self._study.unsettled[::-1]
@@ -55,8 +58,9 @@ class Preview:
                 entered[task] = None
                 pending += [task, *ahead[::-1]]
                 continue
-            entered.pop(task, None)
-            if task in self._study.plan.open_gates and self._expand(task):
+            if entered:
+                entered.pop(task, None)
+            if open_gates and task in open_gates and self._expand(task):
                 pending.append(task)
                 continue
             self._visit(task)
@@ -64,7 +68,7 @@ class Preview:
                 others.add(task)
             self.order.append(task)
         for target in self._study.plan.targets:
-            if target.role is not NAMED:
+            if self._gone and target.role is not NAMED:
                 self._remake([target] if target.role is FILE else target.file_deps(), "it is missing")
         if self.unknown and self._gone:
             for task in sure_readers(self.order):
@@ -99,7 +103,8 @@ class Preview:
         return any(dep in self.stale or dep in self._waiting for dep in task.deps)
 
     def _judge(self, task: Task) -> None:
-        self._study.plan.flatten(task)
+        if task.parts:
+            self._study.plan.flatten(task)
         try:
             verdict = self._freshness.judge(task, False) if task.role is FILE else Verdict(["it is a named task"])
         except OSError as error:
@@ -110,10 +115,10 @@ class Preview:
             self._gone.add(task)
         elif verdict.reasons and not (self._on_stale and self._on_stale(task)):
             self.stale[task] = verdict
-            self._revive(task)
+            if self._gone:
+                self._revive(task)
             if not verdict.same_again:
                 self._freshness.remade.add(task)
-                self._freshness.stock.note_to_be_made(task)
             elif record := self._study.records.success(task.makes):
                 self._freshness.revived.add(task)
                 self._freshness.stock.note_made(record.outputs, "?")
@@ -135,8 +140,8 @@ class Preview:
     def steps(self) -> Iterator[tuple[Task, str]]:
         """What would run, in an order that would work, each with its reason."""
         for task in self.order:
-            if task in self.stale:
-                yield task, "; ".join(self.stale[task].reasons)
+            if verdict := self.stale.get(task):
+                yield task, "; ".join(verdict.reasons)
             elif task in self.unknown and (task.has_action or self.unknown[task] is task):
                 gate = self.unknown[task]
                 after = some([dep.name for dep in gate.deps] or ["its input"])

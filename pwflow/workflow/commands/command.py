@@ -33,7 +33,7 @@ _NOTHING: frozenset[str] = frozenset()
 class Template:
     """A command with placeholders. `names` are the task's wildcards and arguments. Mistakes raise ValueError."""
 
-    __slots__ = ("text", "uses", "_masked", "_placeholders", "_words", "_redirected", "_parts", "_slots", "_format")
+    __slots__ = ("text", "uses", "_masked", "_placeholders", "_words", "_redirected", "_parts", "_slots", "_plain")
 
     def __init__(self, text: str, names: tuple[str, ...] = ()) -> None:
         if HOLE in text:
@@ -46,7 +46,8 @@ class Template:
         self._redirected: tuple[list[Word], list[Word]] | None = None
         self._parts: list[Part] | None = None
         self._slots: list[Slot] = []
-        self._format: str | None = None
+        self._plain: tuple[str, bool, bool] | None = None
+        """As a format, and whether it redirects from or to {input}, and {output}."""
         if "{" in text:
             self._masked, used = cut_out(text, names)
             self._placeholders = used
@@ -95,15 +96,17 @@ class Template:
 
     def show_plain(self, input: tuple[str, ...], output: tuple[str, ...], wildcards: dict[str, str]) -> str | None:
         """`show`, made quick for a rule's many tasks. None unless it uses only these values, and none needs quotes."""
-        if self._format is None:
-            self._format = self._as_format() if self.uses <= {"input", "output", *wildcards} else ""
-        if not self._format or not all(map(INERT.fullmatch, (*input, *output, *wildcards.values()))):
+        if self._plain is None:
+            text = self._as_format() if self.uses <= {"input", "output", *wildcards} else ""
+            targets = {slot.placeholder.name for slot in self._slots if slot.redirected}
+            self._plain = text, "input" in targets, "output" in targets
+        text, needs_one_input, needs_one_output = self._plain
+        values = *input, *output, *wildcards.values()
+        if not (text and all(values) and INERT.fullmatch("".join(values))):
             return None
-        if len(input) != 1 or len(output) != 1:
-            for slot in self._slots:
-                if slot.redirected and len({"input": input, "output": output}.get(slot.placeholder.name, "1")) != 1:
-                    return None
-        return self._format.format_map({**wildcards, "input": " ".join(input), "output": " ".join(output)})
+        if (needs_one_input and len(input) != 1) or (needs_one_output and len(output) != 1):
+            return None
+        return text.format_map({**wildcards, "input": " ".join(input), "output": " ".join(output)})
 
     def _as_format(self) -> str:
         from pwflow.workflow.commands.shell_quoting import as_format

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import Any
+
 from pwflow.graph.paths import key_of
 from pwflow.remote.patterns import Pattern
 from pwflow.workflow.declaring.declaration import Declaration
 from pwflow.workflow.declaring.entries import LONG_LIST
+
+Fits = tuple[list[str], list[Any]]
+"""Keys, and the wildcards of each."""
 
 
 class Rule:
@@ -35,6 +41,12 @@ class Rule:
         if len(entries) == 1:
             return entries if type(entries[0]) is str else (entries[0].fill(wildcards),)
         return tuple([entry if type(entry) is str else entry.fill(wildcards) for entry in entries])
+
+    def fill_all_inputs(self, wildcards: list[dict[str, str]]) -> Iterable[tuple[str, ...]]:
+        """`fill_inputs` for many tasks."""
+        entries = self.declaration.input
+        columns = [[entry] * len(wildcards) if type(entry) is str else map(entry.fill, wildcards) for entry in entries]
+        return zip(*columns, strict=True) if columns else [()] * len(wildcards)
 
 
 def _for_keys(pattern: Pattern, root: str) -> Pattern:
@@ -81,6 +93,42 @@ class RuleIndex:
             if key.startswith(pattern.prefix) and (wildcards := pattern.match(key)) is not None:
                 found.append((pattern, rule, wildcards))
         return found
+
+    def sort_out(self, keys: list[str]) -> tuple[dict[Rule, Fits], list[str]]:
+        """For each rule, the keys that it alone fits. Then the keys that no rule fits."""
+        fits: dict[Rule, Fits] = {}
+        unfit: list[str] = []
+        for candidates, group in self._by_candidates(keys):
+            found = []
+            text = "\0" + "\0".join(group)
+            for pattern, rule in candidates:
+                if "\0" + pattern.prefix in text:
+                    wildcards = pattern.match_all(group)
+                    if wildcards.count(None) < len(group):
+                        found.append((rule, wildcards))
+            if not found:
+                unfit += group
+            elif len(found) == 1 and None not in found[0][1] and found[0][0] not in fits:
+                fits[found[0][0]] = group, found[0][1]
+            else:
+                for index, key in enumerate(group):
+                    fitting = [(rule, wildcards[index]) for rule, wildcards in found if wildcards[index] is not None]
+                    if not fitting:
+                        unfit.append(key)
+                    elif len(fitting) == 1:
+                        its_keys, its_wildcards = fits.setdefault(fitting[0][0], ([], []))
+                        its_keys.append(key)
+                        its_wildcards.append(fitting[0][1])
+        return fits, unfit
+
+    def _by_candidates(self, keys: list[str]) -> list[tuple[list[tuple[Pattern, Rule]], list[str]]]:
+        if not self._by_ending:
+            return [(self._any_ending, list(keys))]
+        groups: dict[Any, list[str]] = {}
+        for key in keys:
+            ending = key.rpartition(".")[2]
+            groups.setdefault(ending if ending in self._by_ending else None, []).append(key)
+        return [(self._by_ending.get(ending, self._any_ending), group) for ending, group in groups.items()]
 
     def has_closer_fit(self, key: str, declaration: Declaration) -> bool:
         """Whether another rule comes before this one for the path."""

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from itertools import islice
-from stat import S_ISDIR
 from time import perf_counter
 
 from pwflow.graph.paths import key_of
 from pwflow.workflow.declaring.entries import Entries
 from pwflow.workflow.declaring.registry import Registry
+from pwflow.workflow.planning.tokens import look_at_files
 
 _SAMPLE = 9
 _SLOW_SECONDS = 1e-4
@@ -24,7 +23,7 @@ def look_ahead(keys: Iterator[str], tokens: dict[str, str]) -> bool:
     waits = []
     for key in islice(keys, _SAMPLE):
         began = perf_counter()
-        _look([key], tokens)
+        look_at_files([key], tokens)
         waits.append(perf_counter() - began)
     if len(waits) < _SAMPLE or sorted(waits)[_SAMPLE // 2] < _SLOW_SECONDS:
         return False
@@ -32,7 +31,7 @@ def look_ahead(keys: Iterator[str], tokens: dict[str, str]) -> bool:
 
     rest, threads = iter(list(keys)), []
     for _ in range(_THREADS):
-        thread = threading.Thread(target=_look, args=(rest, tokens), daemon=True)
+        thread = threading.Thread(target=look_at_files, args=(rest, tokens), daemon=True)
         try:
             thread.start()
         except RuntimeError:  # a login node's limit; what is left is looked at when it is needed
@@ -41,16 +40,6 @@ def look_ahead(keys: Iterator[str], tokens: dict[str, str]) -> bool:
     for thread in threads:
         thread.join()
     return True
-
-
-def _look(keys: Iterable[str], tokens: dict[str, str]) -> None:
-    for key in keys:
-        try:
-            status = os.stat(key)
-        except (OSError, ValueError):
-            continue
-        if not S_ISDIR(status.st_mode):
-            tokens[key] = f"\0{key}\0{status.st_size} {status.st_mtime_ns}"
 
 
 def likely_sources(entries: Entries, registry: Registry, known: Container[str]) -> Iterator[str]:

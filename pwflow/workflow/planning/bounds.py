@@ -43,6 +43,10 @@ class Bounds:
             )
             raise PwflowError(message, rule.declaration.site.place)
 
+    @property
+    def rules_in_chain(self) -> list[Rule]:
+        return [rule for rule, chain in self._chains.items() if chain]
+
     def note_progress(self) -> None:
         self._dead_ends = 0
 

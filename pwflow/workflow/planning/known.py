@@ -7,6 +7,7 @@ from stat import S_ISDIR
 
 from pwflow.errors import PwflowError
 from pwflow.workflow.planning.task import Task
+from pwflow.workflow.planning.tokens import look_at_files, token_of
 
 
 class Known:
@@ -34,9 +35,16 @@ class Known:
         if S_ISDIR(status.st_mode):
             self.directories.add(key)
         else:
-            self.tokens[key] = f"\0{key}\0{status.st_size} {status.st_mtime_ns}"
+            self.tokens[key] = token_of(key, status.st_size, status.st_mtime_ns)
         self.producers[key] = None
         return True
+
+    def add_sources(self, keys: list[str]) -> None:
+        """Those that are files. The others are left for `add_source`."""
+        found = {key: self.ahead.pop(key) for key in keys if key in self.ahead} if self.ahead else {}
+        look_at_files([key for key in keys if key not in found] if found else keys, found)
+        self.tokens.update(found)
+        self.producers.update(dict.fromkeys(found))
 
     def forget_source(self, key: str) -> None:
         del self.producers[key]

@@ -30,6 +30,7 @@ class Task:
     __slots__ = (
         "name",
         "role",
+        "has_action",
         "declaration",
         "wildcards",
         "output",
@@ -58,6 +59,7 @@ class Task:
     ) -> None:
         self.name = name
         self.role = role
+        self.has_action = role is FILE or role is NAMED
         self.declaration = declaration
         self.wildcards = wildcards
         self.output = output
@@ -75,10 +77,6 @@ class Task:
     @property
     def place(self) -> Place:
         return self.declaration.site.place
-
-    @property
-    def has_action(self) -> bool:
-        return self.role is FILE or self.role is NAMED
 
     @property
     def is_temp(self) -> bool:

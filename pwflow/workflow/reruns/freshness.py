@@ -19,6 +19,7 @@ from pwflow.workflow.reruns.times import changed_at, is_newer
 
 if TYPE_CHECKING:
     from pwflow.remote.stamps import Stamp
+    from pwflow.workflow.reruns.listings import Listings
 
 UNFINISHED = "its last attempt did not finish"
 
@@ -61,6 +62,7 @@ class Freshness:
         """Temps that this run makes as they were before, so that their other readers stay up to date."""
         self.spares_kept = True
         """Whether a stale `keep` passes for up to date, with a warning."""
+        self.listings: Listings | None = None
         self.stamped: dict[Task, list[Stamp | None]] = {}
         """Outputs that were stamped ahead of the check."""
         self._tampered: dict[str, int] = {}
@@ -72,6 +74,8 @@ class Freshness:
         forced = self._forcing.reason(task) if self._forcing.is_active and task not in self.remade else None
         stamps = self.stamped.pop(task, None)
         if len(task.makes) == 1 and not (forced or stamps or properties.temp or self._records.knows(task.name)):
+            if self.listings and self.listings.surely_lack(task.name):
+                return _MISSING
             stamps = [stamp(task.name, -1)]
             if stamps[0] is None:
                 return _MISSING

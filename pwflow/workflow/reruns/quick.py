@@ -16,6 +16,7 @@ from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.planning.ahead import look_ahead
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import DORMANT, FILE, FRESH, GROUP, OPTIONAL, UNSETTLED, Task
+from pwflow.workflow.planning.tokens import token_of
 from pwflow.workflow.reruns.forcing import Forcing
 from pwflow.workflow.reruns.recipes import Recipes
 from pwflow.workflow.reruns.stock import Stock
@@ -60,9 +61,9 @@ class QuickCheck:
                 text += f"\0{key}\0"
             else:
                 if S_ISDIR(status.st_mode):
-                    text += "\0{}\0{} {}".format(key, *stamp(key, -1) or (0, 0))
+                    text += token_of(key, *(stamp(key, -1) or (0, 0))[:2])
                 else:
-                    text += f"\0{key}\0{status.st_size} {status.st_mtime_ns}"
+                    text += token_of(key, status.st_size, status.st_mtime_ns)
         reads = task.reads
         inputs = (len(reads) == 1 and self._stock.tokens.get(reads[0])) or self._stock.token_of(reads)
         return record.startswith(digest(f"{text}\0\0{inputs}"))
@@ -105,7 +106,12 @@ class QuickCheck:
     def _mark(self, tasks: list[Task]) -> list[Task]:
         unsettled = []
         forcing = self._forcing if self._forcing.is_active else None
-        for task in tasks if forcing or self._records.started else self._without_plainly_fresh(tasks):
+        done = self._records.done
+        for task in tasks if forcing or self._records.started or not done else self._without_plainly_fresh(tasks):
+            if task.role is FILE and not (task.parts or task.name in done):
+                task.status = UNSETTLED
+                unsettled.append(task)
+                continue
             status = FRESH
             for dep in task.deps:
                 if dep.status != FRESH:

@@ -41,6 +41,7 @@ class Recipes:
         self._warn = warn
         self._params: dict[Task, dict[str, Any]] = {}
         self._templates: dict[tuple[object, tuple[str, ...]], Template] = {}
+        self._templates_of_rules: dict[Declaration, Template] = {}
         self._fixed: dict[Declaration, dict[str, str]] = {}
         self._identities: dict[Declaration, str] = {}
         self._orders: dict[object, dict[str, str]] = {}
@@ -184,6 +185,8 @@ class Recipes:
 
     def template(self, task: Task, first: bool = False) -> Template:
         """With `first`, of the command that a multi-node task has for its first host."""
+        if not first and (template := self._templates_of_rules.get(task.declaration)):
+            return template
         key = task.declaration.run, tuple(task.wildcards or ())
         if (properties := task.declaration.properties).nodes:
             key = properties.first["run"] if first and properties.first else key[0], key[1] + PLACEHOLDERS
@@ -195,6 +198,8 @@ class Recipes:
                 raise PwflowError(str(error), task.place) from None
             if template.uses:  # any other is cheaper to make again than to keep
                 self._templates[key] = template
+        if task.wildcards and not first:
+            self._templates_of_rules[task.declaration] = template
         return template
 
 

@@ -6,7 +6,7 @@ machine's view of the file, which may lag behind the host that wrote it.
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
+from collections.abc import Collection, MutableMapping
 from typing import Any
 
 from pwflow.errors import PwflowError
@@ -16,6 +16,7 @@ from pwflow.store.records import Input, Output, Records
 from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import Task
+from pwflow.workflow.planning.tokens import size_and_mtime, token_of
 
 State = tuple[int, int, str]
 TO_BE_MADE: State = (0, 0, "?")
@@ -34,6 +35,8 @@ class Stock:
         """For each key, text that changes whenever the file may have."""
         self._states: dict[str, State] = {}
         self._directories: set[str] = set()
+        self.to_be_made: Collection[Task] = ()
+        """In a preview, the tasks that would run."""
         # By the id of a long list, which is kept beside the value so that the id stays its own.
         self._long_tokens: dict[int, tuple[object, str]] = {}
         self._long_lists: dict[int, tuple[object, list[Any]]] = {}
@@ -48,7 +51,7 @@ class Stock:
             return None
         if key in producer.makes:
             return key
-        if producer.is_temp or self._states.get(producer.name) is TO_BE_MADE:  # it may not be there to look at
+        if producer.is_temp or producer in self.to_be_made:  # it may not be there to look at
             return next(parent for parent in parents_of(key) if parent in producer.makes)
         return None
 
@@ -66,7 +69,7 @@ class Stock:
         made_as = self._made_as(key)
         producer = self._producers.get(key)
         if producer and made_as == key:
-            return f"\0{key}\0{self._records.versions(producer.name)}"
+            return "\0?" if producer in self.to_be_made else f"\0{key}\0{self._records.versions(producer.name)}"
         if made_as:
             return f"\0{key}{self.tokens.get(made_as) or self._look(made_as)}"
         seen = stamp(key, -1)
@@ -74,7 +77,7 @@ class Stock:
             maker = f", although {show_name(producer.name)}/ is built" if producer else " any more"
             raise PwflowError(f"its input {show_name(key)} does not exist{maker}")
         self._directories.add(key)
-        token = self.tokens[key] = f"\0{key}\0{seen[0]} {seen[1]}"
+        token = self.tokens[key] = token_of(key, *seen[:2])
         return token
 
     def state(self, key: str, recorded: Input | None = None) -> State:
@@ -84,11 +87,13 @@ class Stock:
             return state
         made_as = self._made_as(key)
         if made_as:
+            if self._producers[key] in self.to_be_made:
+                return TO_BE_MADE
             if made_as not in self._states:
                 success = self._records.success([made_as])
                 self._note(success.outputs if success else [])
             return self._states[made_as]
-        size, mtime = map(int, (self.tokens.get(key) or self._look(key)).rpartition("\0")[2].split())
+        size, mtime = size_and_mtime(self.tokens.get(key) or self._look(key))
         if recorded and recorded[1] == size and recorded[2] == mtime:
             version = recorded[3]
         elif size > self._hash_limit:
@@ -131,8 +136,3 @@ class Stock:
     def _note(self, outputs: list[Output]) -> None:
         for output in outputs:
             self._states[output.path] = output.size, output.mtime, output.version
-
-    def note_to_be_made(self, task: Task) -> None:
-        for key in task.makes:
-            self._states[key] = TO_BE_MADE
-            self.tokens[key] = "\0?"

@@ -171,7 +171,7 @@ class Run:
         outcome = "interrupted" if signal else "failed" if master.error or lost else "done"
         if lost and not result.failed:  # a target came to need, through `later`, what had failed as optional
             result = result._replace(failed=result.optional_failed, optional_failed=())
-        result = self._end(plan, result, master.attempts.total, outcome)
+        result = self._end(plan, result, master.log.total, outcome)
         if signal:
             raise Interrupted(signal)
         if master.error:

@@ -78,7 +78,7 @@ class Dispatcher:
                 client.close()
             outcome = "interrupted" if master.interrupts.signal else self._first.outcome if self._first else "failed"
             ran, failed = len(master.attempts.ran), master.failed
-            counts = {"ran": ran, "up_to_date": 0, "not_run": max(0, master.attempts.total - ran - len(failed))}
+            counts = {"ran": ran, "up_to_date": 0, "not_run": max(0, master.log.total - ran - len(failed))}
             seconds = round(time.monotonic() - began, 3)
             self._emit("run_ended", outcome=outcome, seconds=seconds, failed=failed, optional_failed=[], **counts)
             self._log.close()

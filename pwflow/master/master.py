@@ -14,6 +14,7 @@ from pwflow.core.state import Node
 from pwflow.errors import PwflowError, show_place
 from pwflow.graph.frontend import Expanded, FrontEnd, MustRun, Task, UpToDate
 from pwflow.hosts.spec import Cluster
+from pwflow.master.attempt_log import AttemptLog
 from pwflow.master.attempts import Attempts
 from pwflow.master.checks import Checks, Outcome
 from pwflow.master.data import Data
@@ -74,7 +75,8 @@ class Master:
         self.checks = Checks(loop, front, settings.file_wait, self._checked, self._warn, data)
         self._output = Output(loop, self._fleet, sink)
         self._outfitting: Outfitting | None = None
-        self.attempts = attempts = Attempts(front, self._fleet, data, settings, emit, roster, self._software)
+        self.log = AttemptLog(emit, data, self._software)
+        self.attempts = attempts = Attempts(front, self._fleet, data, settings, self.log, roster, self._software)
         self.interrupts = Interrupts(loop, settings.grace, self._events.append, self._fleet.drop_all, emit)
         self._supply = Supply(loop, roster, self._fleet, self.core, settings, self.interrupts, self._stop)
         self.error: PwflowError | None = None
@@ -158,7 +160,7 @@ class Master:
         while self._events:
             self._handle(self._events.popleft())
         if (lost := self._data.catch_up()) and not (self.error or self.interrupts.signal):
-            self.attempts.total += sum(not node.temp or node.wanted for node in lost)
+            self.log.total += sum(not node.temp or node.wanted for node in lost)
             self._found_fresh.update(node for node in lost if node.temp and not node.wanted)
             self._handle(m.FilesLost(lost))
         self.checks.work(self._is_working)
@@ -195,7 +197,7 @@ class Master:
 
     def _write_log(self) -> None:
         self._recorder.flush()
-        self.attempts.transcript.flush()
+        self.log.transcript.flush()
         self._flush_log()
         self.loop.call_later(_LOG_DELAY, self._write_log)
 
@@ -215,22 +217,22 @@ class Master:
         nodes = self._nodes.add(tasks)
         self._recorder.added(nodes)
         self._data.added(nodes)
-        self.attempts.total += sum(not node.group for node in nodes)
+        self.log.total += sum(not node.group for node in nodes)
         return nodes
 
     def _checked(self, node: Node, outcome: Outcome) -> None:
         if isinstance(outcome, MustRun):
-            self.attempts.reasons[node] = outcome.reason
+            self.log.reasons[node] = outcome.reason
             if node in self._found_fresh:  # a temp that is needed after all
                 self._found_fresh.remove(node)
-                self.attempts.total += 1
+                self.log.total += 1
             fence = self._roster.fence(node, *outcome.orphan) if outcome.orphan else None
             self._handle(m.Stale(node, outcome.request, outcome.seconds, fence, *self._data.nearness(node)))
         elif isinstance(outcome, UpToDate):
             if not (node.group or node in self._found_fresh):
                 self._found_fresh.add(node)
                 self._recorder.up_to_date.append(node.id)
-                self.attempts.total -= 1
+                self.log.total -= 1
             self._handle(m.Fresh(node, outcome.present))
         elif isinstance(outcome, Expanded):
             grew = m.Grew(node, self._add(outcome.tasks), self._nodes.of(outcome.deps))
@@ -277,7 +279,7 @@ class Master:
         elif op == "output":
             printed = self._output.show(index, message, is_muted=message["id"] in self.attempts.entrants.beaten)
             if self.attempts.owned_by(message["id"], index):
-                self.attempts.transcript.add(message["id"], printed)
+                self.log.transcript.add(message["id"], printed)
         elif op == "finished":
             if self.attempts.owned_by(message["id"], index):
                 self._events.append(self.attempts.entrants.finished(message))

@@ -64,8 +64,7 @@ class Routes:
     def launch(self, number: int, spec: HostSpec, mark: str, greeting: bytes) -> None:
         if spec.is_local:
             python = [sys.executable] if spec.python == "python3" else _split(spec.python)
-            # Without `site`, Python starts in half the time; the runners of Python actions do load it.
-            self._branch.launch(number, [*python, "-S", *python_arguments("worker", None), mark], None, greeting)
+            self._branch.launch(number, [*python, *python_arguments("worker", None), mark], None, greeting)
         elif spec.launcher == "joined" and self.door:
             self.door.admit(number, spec.name, mark, greeting)
         elif spec.branch is None:

@@ -13,7 +13,7 @@ import os
 import zlib
 from stat import S_IMODE, S_ISLNK, S_ISREG, S_IWUSR
 
-from pwflow.remote.archive import Unpacker, pack
+from pwflow.remote.file_stream import Unpacker, pack
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

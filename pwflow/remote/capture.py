@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import select
 from binascii import b2a_base64
 from functools import partial
 
@@ -63,10 +64,12 @@ class Pipes:
         self._partial = {1: bytearray(), 2: bytearray()}
         self._overlong: set[int] = set()
         self._tail = b""
+        self._unread = select.poll()
         self.attempt = 0
         self.file_actions = [(os.POSIX_SPAWN_DUP2, pipe[1], stream) for stream, pipe in self._pipes.items()]
         for stream, (read_fd, _) in self._pipes.items():
             os.set_blocking(read_fd, False)
+            self._unread.register(read_fd, select.POLLIN)
             relay.watch(read_fd, partial(self._read, stream, 65536))
 
     def _read(self, stream: int, size: int) -> None:
@@ -94,7 +97,7 @@ class Pipes:
 
     def finish(self) -> str:
         """Forward what is left, and return the end of all that the attempt printed."""
-        for stream in (1, 2):
+        for stream in (1, 2) if self._unread.poll(0) else ():
             self._read(stream, 65536)
         if not self._tail:
             return ""

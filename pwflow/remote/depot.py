@@ -13,8 +13,8 @@ from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
-from pwflow.remote.archive import Unpacker, pack
 from pwflow.remote.aside import remove
+from pwflow.remote.file_stream import Unpacker, pack
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -98,7 +98,7 @@ class Execution:
                 # Also outside its group, where `timeout` puts a command: the next attempt must have the files alone.
                 yield from self._outlast_stragglers(self._processes)
             elif runner:
-                if runner.has_run_programs():
+                if self._exit.get("waited"):  # else it has run no program, and looking is not free
                     yield from self._outlast_stragglers(self._writers)
             elif processes.group_exists(self.group):
                 yield from self._outlast_stragglers(lambda: processes.find(group=self.group))

@@ -71,12 +71,6 @@ def group_exists(group: int) -> bool:
     return True
 
 
-def children_tally(pid: int) -> bytes:
-    """Changes whenever the process has waited for a child: it is the count of their page faults."""
-    fields = read_proc(pid, "stat").rpartition(b")")[2].split()
-    return fields[8] if fields else b"0"
-
-
 def is_writing(pid: int, paths: Collection[str]) -> bool:
     """Whether the process has one of these real paths, or a file under one, open for writing, or may have."""
     if not _HAS_PROC:

@@ -7,13 +7,13 @@ gets one reply, sent after the action's output and files have been flushed.
 from __future__ import annotations
 
 import importlib
-import json
 import os
 import signal
 import sys
 import types
 from functools import lru_cache
 
+from pwflow.remote.protocol import decode, encode
 from pwflow.remote.runner_failure import report
 from pwflow.remote.runner_state import OpenFiles, ProcessState
 from pwflow.remote.unpacking import Parcel, install_library
@@ -61,9 +61,9 @@ class _Runner:
         for line in open(_CHANNEL, "rb", closefd=False):
             if not line.endswith(b"\n"):
                 break
-            message = json.loads(line)
+            message = decode(line[:-1])
             if message["op"] == "call":
-                data = json.dumps(self._answer(message)).encode("ascii") + b"\n"
+                data = encode(self._answer(message))
                 while data:
                     data = data[os.write(_CHANNEL, data) :]
             elif message["op"] == "action":
@@ -93,7 +93,7 @@ class _Runner:
         except (OSError, MemoryError) as error:
             reply = reply if reply["status"] else report(error)
         remains.clear()
-        reply["totals"] = self._usage.totals()
+        reply["totals"], reply["waited"] = self._usage.totals(), self._usage.has_waited
         return reply
 
     def _call(self, message: dict[str, Any], remains: list[object]) -> None:

@@ -36,7 +36,6 @@ class Runner:
         self._known: set[str] = set()
         self.kind = kind
         self.alive = True
-        self._children_seen = b"0"
         self.pipes = pool.relay.take()
         payload = received_payload()
         argv = [sys.executable, *python_arguments("runner", payload, fd=3)]
@@ -59,11 +58,6 @@ class Runner:
         variables = self._pool.spawner.own_variables(order)
         self._channel.send(protocol.encode({"op": "call", "action": action, "env": variables, "view": order["view"]}))
         self._channel.flush()
-
-    def has_run_programs(self) -> bool:
-        """Since this was last asked. It is far cheaper than looking for what they left behind."""
-        before, self._children_seen = self._children_seen, processes.children_tally(self.pid)
-        return before != self._children_seen
 
     def _replied(self, line: bytes) -> None:
         self._answer(protocol.decode(line, "status", int))

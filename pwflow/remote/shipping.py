@@ -42,4 +42,5 @@ def python_arguments(role: str, payload: bytes | None, fd: int = 0) -> list[str]
         source = [os.path.join(os.path.dirname(__file__), "boot.py")]
     else:
         source = ["-c", _FIRST_STAGE.format(fd=fd, size=len(payload), announce=_ANNOUNCE if fd == 0 else "")]
-    return ["-X", "utf8", *source, f"pwflow-{role}"]
+    # `site` can take most of Python's start, and only users' code needs it.
+    return [*["-S"] * (role in ("worker", "gateway")), "-X", "utf8", *source, f"pwflow-{role}"]

@@ -42,6 +42,8 @@ class Spawner:
         self.bash = [bash, "-e", "-o", "pipefail"]
         self._mark = (os.environ.get(MARK, "") + " " + mark).lstrip()
         self._path = [(folder or ".") + "/" for folder in os.get_exec_path()]
+        self.programs: dict[str, str] = {}
+        """Where each was found on PATH. To be cleared before a task whose inputs were made since."""
         self._environments: dict[int, dict[bytes, bytes]] = {}
         self._children: dict[int, Callable[[int], object]] = {}
         self._lifelines: dict[Pipes, Lifeline] = {}
@@ -71,6 +73,8 @@ class Spawner:
         environment = self.shared_environment(order)
         for name, value in self.own_variables(order).items():
             environment[name.encode()] = value.encode("utf-8", "surrogateescape")
+        if "after" in order:
+            self.programs.clear()
         command = order["command"]
         if type(command) is list:
             try:
@@ -107,11 +111,7 @@ class Spawner:
         stdout: str | None = None,
     ) -> int:
         """`on_exit` is given the exit status, or minus the number of the fatal signal."""
-        program = argv[0]
-        if "/" not in program:  # left to libc, each folder on PATH would cost a failed exec
-            program = next((path for folder in self._path if os.access(path := folder + argv[0], os.X_OK)), "")
-            if not program:
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), argv[0])
+        program = argv[0] if "/" in argv[0] else self.programs.get(argv[0]) or self._find(argv[0])
         lifeline = self._lifelines.get(pipes) or self._new_lifeline(pipes)
         channel = [] if fd3 is None else [(os.POSIX_SPAWN_DUP2, fd3, 3)]
         actions: list[tuple[Any, ...]] = [*pipes.file_actions, *channel, *lifeline.file_actions]
@@ -127,6 +127,13 @@ class Spawner:
             raise_file_limit()
         lifeline = self._lifelines[pipes] = Lifeline(self._life)
         return lifeline
+
+    def _find(self, name: str) -> str:
+        """Left to libc, each folder on PATH would cost a failed exec."""
+        for folder in self._path:
+            if os.access(folder + name, os.X_OK):
+                return self.programs.setdefault(name, folder + name)
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
 
     def _reap(self) -> None:
         for pid, status in self.meters.reap(self._children):

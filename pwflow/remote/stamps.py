@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 _SECOND = 1_000_000_000
 _new_short_hasher = blake2b(digest_size=8).copy  # twice as quick as making one
-_EMPTY = blake2b(digest_size=12).hexdigest()
+_new_long_hasher = blake2b(digest_size=12).copy
+_EMPTY = _new_long_hasher().hexdigest()
 
 
 def digest(text: str) -> str:
@@ -47,13 +48,16 @@ def stamp(path: str, hash_limit: int) -> Stamp | None:
 def content_digest(path: str, size: int) -> str:
     if not size:
         return _EMPTY
-    hasher = blake2b(digest_size=12)
+    hasher = _new_long_hasher()
     try:
-        with open(path, "rb", buffering=0) as file:
+        fd = os.open(path, os.O_RDONLY)  # a file object would double the cost of a small file
+        try:
             while size > 0:
-                block = file.read(min(size, 1 << 20))
+                block = os.read(fd, min(size, 1 << 20))
                 hasher.update(block)
                 size -= len(block) or size
+        finally:
+            os.close(fd)
     except OSError:
         return ""
     return hasher.hexdigest()

@@ -62,13 +62,16 @@ class OwnUsage:
 
     def __init__(self) -> None:
         self._traffic = _Traffic()
-        self._settled = self._largest_child = 0
+        self._settled = self._largest_child = self._faults_of_children = 0
+        self.has_waited = False
+        """For a child, between the last two calls of `totals`."""
 
     def totals(self) -> Totals:
         """The sums are since the process began, and the peak is since the last call."""
         own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
         peak = max(own.ru_maxrss, children.ru_maxrss if children.ru_maxrss > self._largest_child else 0)
         self._largest_child = children.ru_maxrss
+        self.has_waited, self._faults_of_children = children.ru_minflt != self._faults_of_children, children.ru_minflt
         if own.ru_maxrss > self._settled:
             self._forget_peak()
         cpu = own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime

@@ -17,13 +17,13 @@ from pwflow.remote.lanes import Lanes
 from pwflow.remote.late_files import LateFiles
 from pwflow.remote.lease import Lease
 from pwflow.remote.loop import Loop
-from pwflow.remote.runners import RunnerPool
 from pwflow.remote.spawning import CORE_COUNTS, Spawner
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pwflow.remote.outfitter import Outfitter
     from pwflow.remote.protocol import Message
+    from pwflow.remote.runners import RunnerPool
     from pwflow.remote.storage import Storage
 
 _RESULT_DELAY = 0.05
@@ -33,7 +33,6 @@ class Worker:
     settings: Message
     lease: Lease
     spawner: Spawner
-    runners: RunnerPool
     storage: Storage
     late_files: LateFiles
 
@@ -58,6 +57,12 @@ class Worker:
 
         return Outfitter(self, self._send)
 
+    @cached_property
+    def runners(self) -> RunnerPool:
+        from pwflow.remote.runners import RunnerPool
+
+        return RunnerPool(self.loop, self.spawner, self.relay)
+
     def serve(self) -> None:
         while True:
             self.loop.turn()
@@ -77,6 +82,7 @@ class Worker:
         op = message["op"]
         if op == "run":
             self._lanes.add(message)
+            self.spawner.programs.clear()
         elif op == "echo":
             self.lease.echoed(message["at"])
             self._guardian.extend_lease(self.lease.until)
@@ -139,7 +145,6 @@ class Worker:
             core_counts += ("SLURM_TASKS_PER_NODE",)
         os.umask(settings["umask"])
         self.spawner = Spawner(self.loop, str(bash), self.mark, core_counts)
-        self.runners = RunnerPool(self.loop, self.spawner, self.relay)
         self.late_files = LateFiles(self.loop, settings["file_wait"], self._send)
         self.lease = Lease(settings["heartbeat"], self._send)
         self._guardian.extend_lease(self.lease.until + settings["heartbeat"])  # in case no echo ever comes

@@ -60,7 +60,7 @@ class Unfinished(NamedTuple):
     run: str
     host: str
     """Empty for the master's machine. Those of a race have commas between them."""
-    outputs: list[str]
+    outputs: Sequence[str]
     before: dict[str, list[int]]
     """The size and mtime of what lay at the outputs' paths before: that is not the attempt's doing."""
     private: list[str]
@@ -126,7 +126,7 @@ class Records:
         if len(attempt.outputs) > 1:
             self._claim(attempt.outputs)
 
-    def _claim(self, outputs: list[str]) -> None:
+    def _claim(self, outputs: Sequence[str]) -> None:
         self.journal.remove(ALIAS, outputs[0])
         name = to_json(outputs[0])
         for path in outputs[1:]:

@@ -24,6 +24,7 @@ from pwflow.workflow.reruns.stock import Stock
 from pwflow.workflow.scripts import ScriptCheck
 
 if TYPE_CHECKING:
+    from pwflow.workflow.commands.command import Template
     from pwflow.workflow.python.packing import Packer
 
 _MOST_SITES = 2000
@@ -114,36 +115,34 @@ class Actions:
             if "input_list" in template.uses and any("\n" in path for path in task.input):
                 raise PwflowError("{input_list} has a path a line, and an input's name holds a newline", task.place)
             try:
-                template.check(self.values(task, task.output, 1, 1, "list", first=first))
+                template.check(self.values(task, template, task.output, 1, 1, "list"))
             except ValueError as error:
                 raise PwflowError(str(error), task.place) from None
 
     def values(
         self,
         task: Task,
+        template: Template,
         output: tuple[str, ...],
         cores: int,
         mem: int,
         input_list: str,
         hostfile: str = "HOSTFILE",
-        first: bool = False,
     ) -> dict[str, object]:
         """What a command's placeholders stand for."""
-        uses = self._recipes.template(task, first).uses
+        uses, output_spans = template.uses, task.declaration.output_spans
         values: dict[str, object] = {
+            "input": Paths(task.input, task.spans) if task.spans and "input" in uses else task.input,
+            "output": Paths(output, output_spans) if output_spans else output,
             "task": task.name,
             "cores": cores,
-            "mem_mb": whole_mib(mem),
+            "mem_mb": mem and whole_mib(mem),
             "input_list": input_list,
         }
         if task.declaration.properties.nodes:
             values.update(hostfile=hostfile, mpirun=["mpirun", "--hostfile", hostfile])
         if task.wildcards:
             values.update(task.wildcards)
-        if "input" in uses:
-            values["input"] = Paths(task.input, task.spans)
-        if "output" in uses:
-            values["output"] = Paths(output, task.declaration.output_spans)
         if "params" in uses:
             values["params"] = self._recipes.params(task)
         if "checkpoint" in uses:

@@ -53,7 +53,8 @@ class Build:
         self._durations = Durations(study)
 
     def traits(self, tasks: Sequence[Task]) -> list[Traits]:
-        self._has_temps |= any(task.is_temp for task in tasks)
+        temps = {task for task in tasks if task.declaration.properties.temp and task.role is FILE}
+        self._has_temps |= bool(temps)
         # These temps need not wait for their reader's other inputs to say that it will run.
         wanted = {dep for reader in sure_readers(tasks) for dep in reader.deps} if self._has_temps else set()
         traits = []
@@ -70,7 +71,7 @@ class Build:
                     stands_for_inputs=task.role is not FILE,
                     tolerant=task.role is OPTIONAL,
                     open_gate=task in self.plan.open_gates,
-                    temp=task.is_temp and task not in self._study.read_by_later,
+                    temp=task in temps and task not in self._study.read_by_later,
                     wanted=task in wanted,
                     priority=properties.priority,
                     seconds=self._durations.expected(task) if task.has_action else 0.0,
@@ -113,7 +114,7 @@ class Build:
         return self.actions.request(task, 1)
 
     def unseen(self, task: Task) -> list[Expected]:
-        if not self._sightings.any_from_others(MASTER):
+        if not (task.deps and self._sightings.any_from_others(MASTER)):
             return []
         return self._sightings.unseen(self._looked_into(task), MASTER)
 
@@ -132,9 +133,10 @@ class Build:
     def reading_ahead(self, task: Task) -> Callable[[], object] | None:
         if not task.has_action:
             return None
-        self.plan.flatten(task)
-        has_directory = any(path[-1] == "/" for path in task.output)
-        if not (has_directory or self.stock.has_unread(task.reads)):
+        if task.parts:
+            self.plan.flatten(task)
+        has_directory = task.output != task.makes and any(path[-1] == "/" for path in task.output)
+        if not (has_directory or (task.reads and self.stock.has_unread(task.reads))):
             return None
         record = self.records.success(task.makes)
         recorded = {entry[0]: entry for entry in self.records.load_inputs(record.inputs)} if record else {}
@@ -150,7 +152,7 @@ class Build:
 
     def check(self, task: Task, attempt: int, wanted: bool) -> UpToDate | MustRun | Expanded:
         """Call `reading_ahead` first."""
-        if self._sightings.any_from_others(MASTER):
+        if task.deps and self._sightings.any_from_others(MASTER):
             self._sightings.seen(self._looked_into(task), MASTER)
         if task in self.plan.open_gates:
             return Expanded(*self._study.expand(task))
@@ -174,9 +176,10 @@ class Build:
             self.stock.token_of(task.reads)
             if task.parts:
                 self.actions.check(task)
-            if timeout := self.actions.computed(task, "timeout", attempt):
+            properties = task.declaration.properties
+            if properties.timeout and (timeout := self.actions.computed(task, "timeout", attempt)):
                 self._timeouts[task] = timeout
-            seconds = self.actions.computed(task, "time", attempt)
+            seconds = properties.time and self.actions.computed(task, "time", attempt)
             request = self.actions.request(task, attempt)
             if seconds and seconds != request.time:  # it is a function of `t`
                 request = request._replace(time=seconds)
@@ -207,7 +210,8 @@ class Build:
         if self._has_temps:
             self._note_links(outputs)
         if not seat.is_alone:
-            self._sightings.seen(task.file_deps(), host)
+            if task.deps:
+                self._sightings.seen(task.file_deps(), host)
             self._sightings.written(task, outputs, host)
 
     def _note_links(self, outputs: list[Output]) -> None:

@@ -17,7 +17,7 @@ class Inputs:
 
     def of(self, task: Task) -> list[Read]:
         if len(task.reads) <= LONG_LIST:
-            return self._describe(task.reads)
+            return self._describe(task.reads) if task.reads else []
         if id(task.reads) not in self._long_lists:
             self._long_lists[id(task.reads)] = task.reads, self._describe(task.reads)
         return self._long_lists[id(task.reads)][1]

@@ -18,6 +18,7 @@ from pwflow.workflow.planning.task import FILE, Task
 
 if TYPE_CHECKING:
     from pwflow.workflow.build import Build
+    from pwflow.workflow.commands.command import Template
 
 _OF_EARLIER_ATTEMPTS = ("ours", "failed_before", "debris", "litter")
 _LONGEST_REDIRECTED = 4000  # such a command travels twice, as words and as a script
@@ -42,9 +43,7 @@ class Job:
         self._started: Unfinished | None = None
         self.parcels: list[dict[str, Any]] = []
         self.order: dict[str, Any] = {"task": task.name, "try": seat.number, "cores": seat.cores}
-        self.order["out"] = [
-            key + "/" if path[-1] == "/" else key for path, key in zip(task.output, task.makes, strict=True)
-        ]
+        self.order["out"] = task.makes if task.output == task.makes else _with_slashes(task)
         properties = task.declaration.properties
         if timeout:
             self.order["timeout"] = timeout
@@ -79,11 +78,11 @@ class Job:
         paths = [*self._input, *(map(shipped.name_on_hosts, needs) if shipped else needs)]
         return paths + [self.order["checkpoint"]] if "checkpoint" in self.order else paths
 
-    def _values(self, output: tuple[str, ...]) -> dict[str, object]:
+    def _values(self, template: Template, output: tuple[str, ...]) -> dict[str, object]:
         seat = self._seat
-        input_list = os.path.join(LISTS, f"{self._token}.{seat.rank}" if seat.rank else self._token)
+        input_list = f"{LISTS}/{self._token}.{seat.rank}" if seat.rank else f"{LISTS}/{self._token}"
         values = self._build.actions.values(
-            self._task, output, seat.cores, seat.mem, input_list, self._hostfile, self._is_first_command
+            self._task, template, output, seat.cores, seat.mem, input_list, self._hostfile
         )
         if self._input is not self._task.input and output is self._output:
             values["input"] = Paths(self._input, self._task.spans)
@@ -92,7 +91,7 @@ class Job:
     def _order_command(self) -> None:
         task, properties = self._task, self._task.declaration.properties
         template = self._build.recipes.template(task, self._is_first_command)
-        values = self._values(self._output) if template.uses else {}
+        values = self._values(template, self._output) if template.uses else {}
         if "input_list" in template.uses:
             self.order["input_list"] = values["input_list"], self._input
         if "outfit" in self.order:  # which has its set-up lines
@@ -164,7 +163,8 @@ class Job:
 
     def _record_start(self) -> None:
         task, records = self._task, self._build.records
-        self._build.stock.read_sources(task.reads)
+        if task.reads:
+            self._build.stock.read_sources(task.reads)
         self._record = record = records.success(task.makes)
         if record and not task.declaration.properties.keep:
             self.order["ours"] = record.made_files
@@ -185,7 +185,7 @@ class Job:
         host = "" if self._seat.is_local else self._seat.host
         if self._seat.others:  # this names no host, since a sweep of one would not show that nothing writes any more
             host = f"{self._seat.host} and {len(self._seat.others)} more"
-        self._started = Unfinished(self._build.run, host, list(task.makes), before, private, "started")
+        self._started = Unfinished(self._build.run, host, task.makes, before, private, "started")
         records.put_unfinished(self._started)
 
     def _private_folders(self) -> list[str]:
@@ -209,7 +209,8 @@ class Job:
         task = self._task
         if callable(run := task.declaration.run) and not self._is_first_command:
             return f"the Python function {getattr(run, '__name__', type(run).__name__)}"
-        return self._build.recipes.template(task, self._is_first_command).show(self._values(task.output))
+        template = self._build.recipes.template(task, self._is_first_command)
+        return template.show(self._values(template, task.output))
 
     def accept(self, result: dict[str, Any]) -> None:
         task, build = self._task, self._build
@@ -224,11 +225,10 @@ class Job:
             else:  # an empty output is a marker, and a large one is not read: both count as changed
                 version = content if size and content else self._token
             outputs.append(Output(key, size, mtime, content, link, version, True))
-        success = build.freshness.success(task, outputs)
         side_files = result.get("side", {})
         if self._record and self._record.side_files:  # those that it no longer makes are still ours to clean
             side_files = self._record.side_files | side_files
-        success = success._replace(side_files=side_files, seconds=result["seconds"], host=self._seat.host)
+        success = build.freshness.success(task, outputs, side_files, result["seconds"], self._seat.host)
         build.freshness.quick.record(task, success)
         build.note_made(task, outputs, self._seat, self._same_again)
 
@@ -241,3 +241,8 @@ class Job:
             self._build.records.put_unfinished(self._earlier)
         elif self._started:
             self._build.records.withdraw(self._task.name)
+
+
+def _with_slashes(task: Task) -> list[str]:
+    """The keys of its outputs, with directories marked."""
+    return [key + "/" if path[-1] == "/" else key for path, key in zip(task.output, task.makes, strict=True)]

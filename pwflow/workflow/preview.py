@@ -161,7 +161,7 @@ class Preview:
             return template.text.strip()
         cores, mem = 1 if callable(cores) else whole_cores(cores), 0 if callable(mem) else mem
         try:
-            return template.show(study.actions.values(task, task.output, cores, mem, "INPUT_LIST"))
+            return template.show(study.actions.values(task, template, task.output, cores, mem, "INPUT_LIST"))
         except ValueError as error:
             raise PwflowError(str(error), task.place) from None
 

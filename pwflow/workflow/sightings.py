@@ -12,16 +12,15 @@ _MOST_RESULTS = 1000
 
 class Sightings:
     def __init__(self) -> None:
-        self._written: dict[Task, tuple[list[Expected], set[str]]] = {}
+        self._written: dict[Task, tuple[list[Output], str]] = {}
+        self._seen_on: dict[Task, set[str]] = {}
+        """Besides the writer."""
         self._unread: dict[Task, None] = {}
         self._writers: set[str] = set()
 
     def written(self, task: Task, outputs: list[Output], host: str) -> None:
-        expected = [
-            (output.path + ("/" if path[-1] == "/" else ""), output.size, output.mtime)
-            for path, output in zip(task.output, outputs, strict=True)
-        ]
-        self._written[task] = expected, {host}
+        self._written[task] = outputs, host
+        self._seen_on.pop(task, None)
         self._writers.add(host)
         if host != MASTER and not task.is_temp:
             self._unread[task] = None
@@ -30,17 +29,23 @@ class Sightings:
         return len(self._writers) > (host in self._writers)
 
     def unseen(self, tasks: list[Task], host: str) -> list[Expected]:
-        written = (self._written[task] for task in tasks if task in self._written)
-        return [file for expected, seen_on in written if host not in seen_on for file in expected]
+        return [
+            (output.path + ("/" if path[-1] == "/" else ""), output.size, output.mtime)
+            for task in tasks
+            if (written := self._written.get(task)) and host != written[1] and host not in self._seen_on.get(task, ())
+            for path, output in zip(task.output, written[0], strict=True)
+        ]
 
     def seen(self, tasks: list[Task], host: str) -> None:
         for task in tasks:
             if task in self._written:
-                self._written[task][1].add(host)
+                if host != self._written[task][1]:
+                    self._seen_on.setdefault(task, set()).add(host)
                 self._unread.pop(task, None)
 
     def deleted(self, task: Task) -> None:
         self._written.pop(task, None)
+        self._seen_on.pop(task, None)
 
     def results(self) -> list[Expected]:
         """The last files that other hosts wrote and no task has read. What a task has read, it may have moved."""

@@ -181,9 +181,9 @@ FOLDER = [0, "directory", "", 0o755, 1, 0]
 BAD_WORKER = """
 import base64
 sys.path.insert(0, {root!r})
-from pwflow.remote.archive import _entry
+from pwflow.remote.file_stream import _entry
 write(b"pwflow:send")
-sys.stdin.buffer.read(int(sys.argv[5].partition(".read(")[2].partition(")")[0]))
+sys.stdin.buffer.read(int(" ".join(sys.argv).partition(".read(")[2].partition(")")[0]))
 order = begin()
 send("ended", id=order["id"], cause="ok", seconds=0, stamps=[[100, 1, "", ""]])
 request = next(message for message in map(json.loads, sys.stdin.buffer) if message.get("do") == "read")

@@ -96,3 +96,14 @@ def test_a_value_that_failing_tasks_let_out_is_shown_but_not_stored(project):
     assert f"token {SECRET}" in run.err
     assert run.events("attempt_ended", task="prints")[0]["tail"] == "token ${API_TOKEN}\n"
     assert SECRET[-10:] not in str(stored(project))
+
+
+@pytest.mark.parametrize("links", [1, 12], ids=["after a round trip", "in a chain that is sent ahead"])
+def test_a_program_that_a_task_puts_on_the_path_is_the_one_that_its_readers_run(project, links):
+    project.write("old/tool", '#!/bin/sh\necho old > "$1"\n[ "$1" != $LAST ] || cp new_tool new/tool\n').chmod(0o755)
+    project.write("new_tool", '#!/bin/sh\necho new > "$1"\n').chmod(0o755)
+    (project / "new").mkdir()
+    project.workflow(f'for n in range({links + 1}): file(f"{{n}}", [f"{{n - 1}}"] * (n > 0), "tool {{output}}")')
+    path = f"{project / 'new'}:{project / 'old'}:{project.env['PATH']}"
+    project.run(links, env={"PATH": path, "LAST": str(links - 1)})
+    assert (project.read(str(links - 1)), project.read(str(links))) == ("old\n", "new\n")

@@ -28,7 +28,7 @@ def script(project, name, text):
 
 def altered_python(project, change):
     """A `python` that runs these statements before the first stage."""
-    code = f"import sys, time; {change}; del sys.argv[:3]; exec(sys.argv.pop(1))"
+    code = f"import sys, time; {change}; del sys.argv[: sys.argv.index('-c', 1)]; exec(sys.argv.pop(1))"
     return shlex.join([script(project, str(len(change)), f'exec {sys.executable} -c {shlex.quote(code)} "$@"')])
 
 

@@ -19,6 +19,7 @@ HOLE = "\0"
 INERT = re.compile(r"[\w%+,./:=@-]+", re.ASCII)
 """Text that means only itself as an argument, with no quotes."""
 
+_LISTS = (list, tuple, range)
 _BRACES = re.compile(r"(\{)?\{(\w+)(?:\.[\w-]+|\[-?[0-9]{1,9}\])*\}(?(1)\})")
 _HABIT = r"(?<![${\\])\{(\w+)((?:\.\w+|\[-?[0-9]+\])*)(:q)?\}"
 
@@ -41,6 +42,8 @@ class Placeholder:
             raise ValueError(f"{self.text} has no value in this task") from None
         for step in self.steps:
             value = self._named(value, step) if isinstance(step, str) else self._numbered(value, step)
+        if type(value) is tuple and len(value) == 1:
+            value = value[0]
         words: list[str] = [value] if type(value) is str else self._flatten(value)
         text = "".join(words)
         if HOLE in text:
@@ -63,7 +66,7 @@ class Placeholder:
     def _numbered(self, value: object, index: int) -> object:
         if isinstance(value, str) and self.name in ("input", "output"):
             value = [value]  # an input function may return one path for this task and a list for the next
-        if not isinstance(value, list | tuple | range):
+        if not isinstance(value, _LISTS):
             raise ValueError(f"{self.text}: only a list can be indexed, and this is {value!r}")
         if -len(value) <= index < len(value):
             return value[index]
@@ -71,7 +74,7 @@ class Placeholder:
         raise ValueError(f"{self.text}: the list has no item [{index}]; {last}")
 
     def _flatten(self, value: object) -> list[str]:
-        if isinstance(value, list | tuple | range):
+        if isinstance(value, _LISTS):
             words = []
             for item in value:
                 if type(item) is str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import MutableMapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.remote.stamps import digest, last_written, link_target, same_time, stamp
 from pwflow.store.records import Output, Records, Success, digest_versions
@@ -172,24 +172,22 @@ class Freshness:
             for key, seen in zip(task.makes, stamps, strict=True)
         ]
         if not as_stale:
-            success = self.success(task, outputs)
-            if record:
-                success = success._replace(side_files=record.side_files, seconds=record.seconds, host=record.host)
-            self.quick.record(task, success)
+            as_run = (record.side_files, record.seconds, record.host) if record else ({}, None, None)
+            self.quick.record(task, self.success(task, outputs, *as_run))
         elif record:
             never = "-" * 16
             self.stock.note_made(outputs, self._records.put_success(never, record._replace(outputs=outputs)))
         else:
             self.stock.note_made(outputs, digest_versions(outputs))
 
-    def success(self, task: Task, outputs: list[Output]) -> Success:
-        action = self._recipes.action(task)
+    def success(
+        self, task: Task, outputs: list[Output], side_files: dict[str, Any], seconds: float | None, host: str | None
+    ) -> Success:
+        action, settings = self._recipes.action(task), self._recipes.settings(task)
         if not isinstance(task.declaration.run, str):
             action = self._records.share(self._recipes.fingerprint(task).parts, action)[1:]
-        inputs = self.stock.stored_inputs(task.reads)
-        return Success(
-            action, self._recipes.settings(task) | self._recipes.orders(task), inputs, outputs, {}, None, None
-        )
+            settings |= self._recipes.orders(task)
+        return Success(action, settings, self.stock.stored_inputs(task.reads), outputs, side_files, seconds, host)
 
     def basis(self, task: Task) -> str:
         """A digest of all that a task's result follows from."""

@@ -64,9 +64,7 @@ class QuickCheck:
                     text += token_of(key, *(stamp(key, -1) or (0, 0))[:2])
                 else:
                     text += token_of(key, status.st_size, status.st_mtime_ns)
-        reads = task.reads
-        inputs = (len(reads) == 1 and self._stock.tokens.get(reads[0])) or self._stock.token_of(reads)
-        return record.startswith(digest(f"{text}\0\0{inputs}"))
+        return record.startswith(digest(f"{text}\0\0{self._stock.token_of(task.reads)}"))
 
     def _without_plainly_fresh(self, tasks: list[Task]) -> Iterator[Task]:
         """`passes`, written out for a bare command from at most one source to one file. Most large graphs start so."""

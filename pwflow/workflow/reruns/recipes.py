@@ -44,6 +44,8 @@ class Recipes:
         self._templates_of_rules: dict[Declaration, Template] = {}
         self._fixed: dict[Declaration, dict[str, str]] = {}
         self._identities: dict[Declaration, str] = {}
+        self._last_command: tuple[str | None, str] = None, ""
+        """With its digest."""
         self._orders: dict[object, dict[str, str]] = {}
 
     @cached_property
@@ -107,7 +109,11 @@ class Recipes:
 
     def action(self, task: Task) -> str:
         run = task.declaration.run
-        return digest(self._portable(run)) if isinstance(run, str) else self.fingerprint(task).digest
+        if not isinstance(run, str):
+            return self.fingerprint(task).digest
+        if run is not self._last_command[0]:
+            self._last_command = run, digest(self._portable(run))
+        return self._last_command[1]
 
     def fingerprint(self, task: Task) -> Fingerprint:
         run: Any = task.declaration.run
@@ -125,7 +131,7 @@ class Recipes:
         settings = {} if declaration.properties is DEFAULTS else dict(self._fixed_settings(task))
         if callable(declaration.properties.params):
             settings |= self._digest_params(task)
-        if self.may_have_outfit(task):
+        if declaration.properties is not self.plain and self.may_have_outfit(task):
             settings |= self.outfits.digests(task)
         if task.wildcards:
             used = self.template(task).uses if isinstance(declaration.run, str) else task.wildcards

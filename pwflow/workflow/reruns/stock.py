@@ -56,6 +56,8 @@ class Stock:
         return None
 
     def token_of(self, reads: tuple[str, ...]) -> str:
+        if len(reads) < 2:
+            return (self.tokens.get(reads[0]) or self._look(reads[0])) if reads else ""
         if len(reads) <= LONG_LIST:
             return "".join([self.tokens.get(key) or self._look(key) for key in reads])
         if id(reads) not in self._long_tokens:

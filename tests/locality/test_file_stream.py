@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from pwflow.remote.archive import Unpacker, _entry, pack
+from pwflow.remote.file_stream import Unpacker, _entry, pack
 from pwflow.remote.stamps import stamp
 
 

@@ -26,8 +26,6 @@ class Races:
             return []
         others = [runner for runner in race.runners if runner is not attempt]
         race.is_decided = event.succeeded or not others
-        if event.succeeded:
-            race.head_start = attempt.began_at - race.runners[0].began_at
         for loser in others if race.is_decided else [attempt]:
             self._put_out(loser, race)
             self._actions.append(m.Verdict(loser, may_publish=False))

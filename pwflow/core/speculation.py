@@ -11,6 +11,7 @@ from pwflow.core.copying import MOST_COPIES, FromTheStart
 from pwflow.core.host import Host
 from pwflow.core.placement import Placement
 from pwflow.core.pool import Pool
+from pwflow.core.savings import Savings
 from pwflow.core.state import Attempt, Node
 from pwflow.graph.resources import CORE, Request
 
@@ -38,6 +39,7 @@ class Speculation:
         self._placement = placement
         self._books = placement.books
         self._policy = policy
+        self.savings = Savings(from_the_start=policy is not None)
         self._families: dict[object, _Family] = {}
         self._due: list[tuple[float, int, Attempt]] = []
         self._order = count()
@@ -64,6 +66,7 @@ class Speculation:
     def succeeded(self, attempt: Attempt, seconds: float) -> None:
         node, family = attempt.node, self._family(attempt.node)
         self._forget(attempt)
+        self.savings.succeeded(attempt, seconds)
         expected = self._expected(node)
         if expected is None or seconds <= _late_after(expected):
             self._slow.discard(attempt.host)
@@ -78,6 +81,8 @@ class Speculation:
         if self._pool.now - attempt.began_at > _late_after(self._pool.now - winner.began_at):
             self._slow.add(attempt.host)
         self._slow.discard(winner.host)
+        if not attempt.is_copy:
+            self.savings.beaten(attempt, winner, self._pool.now)
 
     def _forget(self, attempt: Attempt) -> None:
         self._family(attempt.node).running.pop(attempt, None)

@@ -184,8 +184,8 @@ class Race:
         """Those that may still publish, oldest first."""
         self.hosts = [first.host]
         self.is_decided = False
-        self.head_start = 0.0
-        """How much sooner than the winner the oldest that it beat had begun."""
+        self.saved = 0.0
+        """How much longer a late attempt would have needed, by the estimate in `savings.py`."""
 
 
 class States:

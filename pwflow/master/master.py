@@ -21,6 +21,7 @@ from pwflow.master.fleet import Fleet
 from pwflow.master.interrupts import Interrupts
 from pwflow.master.nodes import Nodes
 from pwflow.master.output import Output, Sink
+from pwflow.master.races import why_no_copies
 from pwflow.master.recording import GraphRecorder
 from pwflow.master.reports import Message
 from pwflow.master.roster import Roster
@@ -49,6 +50,7 @@ class Master:
         flush_log: Callable[[], object],
     ) -> None:
         self._front = front
+        self._cluster = cluster
         self._settings = settings
         self._folder = folder
         self._emit = emit
@@ -114,8 +116,8 @@ class Master:
             self._write_log()
             self._supply.open()
             self._handle(m.Planned(self._add(tasks), self._nodes.of(targets), more))
-            if self._settings.speculate and not any(node.may_copy or node.open_gate for node in self.core.graph.nodes):
-                self._warn("no task of this run is atomic, so --speculate has nothing to copy")
+            if self.core.speculation and (why := why_no_copies(self.core.graph.nodes, self._cluster)):
+                self._warn(why)
             while self._step():
                 deadline = self.core.deadline()
                 busy = self._events or (self.checks.has_work and self._is_working())
@@ -129,6 +131,8 @@ class Master:
             self._supply.close()
             self._data.close()
             self.loop.close()
+            if self.core.speculation:
+                self._emit("savings", **self.core.speculation.savings.estimate()._asdict())
             self._recorder.close()
         if not self._fleet.may_have_orphans:
             self._folder.close_run()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from pwflow.core import messages as m
-from pwflow.core.state import Attempt
+from pwflow.core.state import Attempt, Node
+from pwflow.hosts.spec import Cluster
 from pwflow.master.reports import Message
 from pwflow.remote.protocol import ProtocolError
 
@@ -56,5 +58,12 @@ class Entrants:
 
 
 def of_a_win(attempt: Attempt) -> dict[str, Any]:
-    """The beaten attempt is taken to have needed as much longer again as it had run longer than this one."""
-    return {"saved": round(attempt.race.head_start, 3)} if attempt.race and attempt.is_copy else {}
+    return {"saved": round(attempt.race.saved, 3)} if attempt.race and attempt.is_copy else {}
+
+
+def why_no_copies(nodes: Sequence[Node], cluster: Cluster) -> str | None:
+    if not any(node.may_copy or node.open_gate for node in nodes):
+        return "no task of this run is atomic, so --speculate has nothing to copy"
+    if cluster.is_one_host:
+        return "this run has only one host, so --speculate can start no copy"
+    return None

@@ -169,11 +169,14 @@ class Simulator:
         members = attempt.gang.members if attempt.gang else [attempt]
         self._attempts[node.id] += 1
         factor *= max(scenario.slowdown.on_host(member.host.id) for member in members)
-        seconds = node.task.seconds * factor * (1 if fails_at is None else fails_at)
-        seconds += remote / scenario.bandwidth + self._workload.overheads.task
+        seconds = self.seconds_of(attempt, factor * (1 if fails_at is None else fails_at), remote)
         for member in members:
             self._running[member.id] = member
             heappush(self._ends, (self.now + seconds, member.id, fails_at is None))
+
+    def seconds_of(self, attempt: Attempt, factor: float, remote_bytes: int) -> float:
+        own: float = attempt.node.task.seconds * factor
+        return own + remote_bytes / self._scenario.bandwidth + self._workload.overheads.task
 
     def _judged(self, action: m.Verdict) -> None:
         self._end(action.attempt, "ok" if action.may_publish else "cancelled")

@@ -23,7 +23,7 @@ class Attempt:
     __slots__ = (
         "id", "task", "node", "rule", "hosts", "number", "cores", "mem", "run", "input_bytes", "local_bytes", "start",
         "seconds", "cause", "status", "cpu", "peak_mem", "read", "written", "output_bytes", "again", "lanes",
-        "all_cores", "tail", "why",
+        "all_cores", "tail", "why", "is_dismissed",
     )  # fmt: skip
 
     def __init__(self, started: Event, node: int, rule: Rule) -> None:
@@ -55,6 +55,8 @@ class Attempt:
         self.written: int | None = ended.get("written")
         self.output_bytes: int | None = ended.get("output_bytes")
         self.again: bool = ended.get("again", False)
+        self.is_dismissed = "dismissed" in ended
+        """It lost a race, or dropped out of one."""
         self.tail: str = ended.get("tail", "")
         self.why = "its host was lost" if self.cause == "lost" else one_line(cause_of(ended)) if self.has_failed else ""
 

@@ -10,6 +10,7 @@ from pwflow.graph.paths import show_name
 from pwflow.store.runlog import Event
 from pwflow.units import count, show_duration, show_size
 from pwflow.views.console import Console
+from pwflow.views.copies import Copies
 from pwflow.views.footer import has_terminal_alone
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Progress:
         self._said: set[object] = set()
         self._alike: Counter[object] = Counter()
         self._input_bytes = self._local_bytes = 0
-        self._copies: Counter[str] = Counter()
+        self._copies = Copies()
         self._for_display: deque[Event] | None = deque() if live and not silent and has_terminal_alone() else None
         self._display: Live | None = None
 
@@ -89,7 +90,7 @@ class Progress:
             self._input_bytes += event["input_bytes"]
             self._local_bytes += event["local_bytes"]
         if "copy" in event:
-            self._copies["started"] += 1
+            self._copies.started.add(event["id"])
         if self._silent or (self._display and event["total"] > _FEW_TASKS):
             return
         if event["task"] not in self._unfinished:
@@ -113,9 +114,9 @@ class Progress:
         if event["cause"] == "ok":
             self._unfinished.discard(event["task"])
             if "saved" in event:
-                self._copies.update(won=1, saved=event["saved"])
+                self._copies.ended(event)
         elif "dismissed" in event:
-            self._copies.update(wasted=event["wasted"])
+            self._copies.ended(event)
             if "failure" in event:
                 from pwflow.views.failures import cause_of
 
@@ -184,6 +185,9 @@ class Progress:
             text = f"{event['did']} {show_name(event['name'])}{where}{took}"
             self._say_unless_common((event["key"], event["did"]), text)
 
+    def _on_savings(self, event: Event) -> None:
+        self._copies.estimate = event
+
     def _on_interrupted(self, event: Event) -> None:
         if event["grace"]:
             self._say(f"interrupted; tasks have {show_duration(event['grace'])} to stop (Ctrl-C again kills them now)")
@@ -206,14 +210,8 @@ class Progress:
         self.close()
         if self._reports and len(event["failed"]) + len(event["optional_failed"]) > 1:
             self._sum_up_failures()
-        if (copies := self._copies)["started"] and not self._silent:
-            saved = f"their tasks about {show_duration(copies['saved'])}"
-            if not copies["saved"]:
-                saved = "an unknown time, as they had no older rival" if copies["won"] else "no time"
-            self._say(
-                f"speculation: {copies['won']:,} of {copies['started']:,} copies won, which saved {saved}; "
-                f"{show_duration(copies['wasted'])} of core time was wasted"
-            )
+        if self._copies.started and not self._silent:
+            self._say(self._copies.summary())
         done = f"{count(event['ran'], 'task')} done in {show_duration(event['seconds'])}"
         if event["up_to_date"]:
             done += f", {event['up_to_date']:,} up to date"

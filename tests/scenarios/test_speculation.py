@@ -1,10 +1,10 @@
 """`--speculate` on real SSH hosts, of which node3 never gets to the end of a task."""
 
-from unittest.mock import Mock
+from statistics import fmean
 
 import pytest
 
-from pwflow.views.progress import Progress
+from pwflow.units import show_duration
 from tests.testbed.waiting import wait_for
 
 # The others wait until all have begun and node3 is stuck, so that each host has one task, however late it is up.
@@ -20,6 +20,12 @@ echo whole $PWFLOW_HOST {param("version", 1)} >> {{output}}
 task("default", [file(f"out/{n}", run=WORK, atomic=param("atomic", True)) for n in range(3)])
 """
 ALL_UP = 'UP = [task(host, run="true", allow=host) for host in ("node1", "node2", "node3")]\n'
+WITH_PEERS = """
+def make(name, after, pause, **others):
+    work = f"[ $PWFLOW_HOST != node3 ] || sleep {pause}; touch {{output}}"
+    return file(f"out/{name}", run=work, after=after, atomic=True, time=1, **others)
+task("default", make("last", [make(n, UP, 1.5, allow="node3", cores=0.125) for n in range(8)], 1000))
+"""
 FILES = [f"out/{n}{ending}" for n in range(3) for ending in ("", ".index")]
 
 
@@ -40,8 +46,8 @@ def test_the_copy_wins_and_the_straggler_leaves_nothing(project, flags):
     assert [path.name for path in (project / "out").iterdir() if path.is_dir()] == []
     [loser] = run.events("attempt_ended", host="node3")
     assert (loser["dismissed"], loser["wasted"] > 0.4) == ("cancelled", True)
-    assert "speculation: 1 of 1 copies won, which saved their tasks about" in run.err
-    assert "3 tasks done" in run.err
+    assert "speculation: 1 of 1 copies won, which saved their tasks an estimated" in run.err
+    assert ("3 tasks done" in run.err, "only one host" in run.err) == (True, False)
     assert project.run(*flags).started == []
 
     (project.scratch / "stuck").unlink()
@@ -117,13 +123,17 @@ def test_a_table_is_loaded_and_a_bad_one_is_named(project, flags):
     assert project.run(*flags, "learned").started.count("out") == 3
 
 
-@pytest.mark.parametrize(("ended", "saved"), [({}, "no time"), ({"saved": 0.0}, "an unknown time")])
-def test_the_summary_does_not_take_a_saving_that_nobody_saw_for_none(ended, saved):
-    console = Mock()
-    progress, attempt = Progress(console, silent=False), {"task": "t", "host": "h", "attempt": 1}
-    progress.show({"event": "attempt_started", "copy": True, "total": 1, **attempt})
-    progress.show({"event": "attempt_ended", "cause": "ok", **attempt, **ended})
-    progress.show(
-        {"event": "run_ended", "outcome": "done", "ran": 1, "seconds": 1, "up_to_date": 0, "optional_failed": []}
-    )
-    assert f"copies won, which saved {saved}" in str(console.say.call_args_list)
+def test_copies_from_the_start_are_measured_against_the_tasks_that_had_none(project, flags, ssh_hosts):
+    ssh_hosts.write_hosts(project.scratch, ("node3", "node1", "node2"), cores=1)  # of idle hosts, the first is taken
+    project.workflow(ALL_UP + WITH_PEERS)
+    run = project.run(*flags, "small:1h")
+    *peers, winner = [event for event in run.events("attempt_ended", cause="ok") if event["task"].startswith("out/")]
+    [estimate] = run.events("savings")
+    assert estimate["seconds"] == pytest.approx(fmean(peer["seconds"] for peer in peers) - winner["seconds"])
+    assert f"1 of 1 copies won, which saved their tasks an estimated {show_duration(estimate['seconds'])}" in run.err
+
+
+def test_one_host_gets_a_warning_unless_more_may_come(project):
+    project.workflow('task("default", [file(name, run="touch {output}", atomic=True) for name in "ab"])')
+    assert project.run("--speculate").err.count("only one host, so --speculate can start no copy") == 1
+    assert "only one host" not in project.run("-B", "--speculate", "-j1", "--listen", "--listen-on", "127.0.0.1").err

@@ -62,7 +62,8 @@ class Figures:
         self.history = history
         self.status = status
         self.all = Sums(list(history.attempts.values()))
-        self.rules = sums_by(self.all.attempts, lambda attempt: [attempt.rule])
+        # A beaten attempt held its host's cores, but says nothing of what its rule's tasks take.
+        self.rules = sums_by(self.all.attempts, lambda attempt: [] if attempt.is_dismissed else [attempt.rule])
         self.hosts = sums_by(self.all.attempts, lambda attempt: attempt.hosts)
         self.path = history.critical_path()
         self.path_seconds = sum(attempt.seconds for attempt in self.path)

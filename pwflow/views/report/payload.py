@@ -32,7 +32,8 @@ def pack_run(run: Figures, most_bytes: int) -> str:
     """If it would be too large, the least telling attempts lose their logs and then their names."""
     history = run.history
     attempts = sorted(run.all.attempts, key=lambda attempt: attempt.start)
-    rules = {rule: number for number, rule in enumerate(run.rules)}
+    every_rule = dict.fromkeys([*run.rules, *(attempt.rule for attempt in attempts)])  # one may have only beaten ones
+    rules = {rule: number for number, rule in enumerate(every_rule)}
     hosts = {host.name: number for number, host in enumerate(history.hosts_by_name())}
     places = {attempt.id: number for number, attempt in enumerate(attempts)}
     ticks = [round((attempt.start - history.began) * 1e4) for attempt in attempts]

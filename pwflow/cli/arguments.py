@@ -12,7 +12,7 @@ from pwflow.errors import PwflowError, suggest
 from pwflow.settings import SPECULATION, Settings, convert_setting, names_hosts_file, whole_number
 
 
-class Request(NamedTuple):
+class UserRequest(NamedTuple):
     """Paths are as typed, so they hold once `directory` is entered. A bare `-j` gives the flag `jobs` as None."""
 
     targets: list[str]
@@ -141,7 +141,7 @@ class _Item(NamedTuple):
     value: str | None = None
 
 
-def parse_arguments(argv: list[str]) -> Request:
+def parse_arguments(argv: list[str]) -> UserRequest:
     items = list(_scan(argv))
 
     def values(name: str) -> list[str]:
@@ -163,7 +163,7 @@ def parse_arguments(argv: list[str]) -> Request:
         fold = whole_number(last["fold"], 0) if "fold" in last else None
     except ValueError as error:
         raise PwflowError(f"--fold: {error}") from None
-    return Request(
+    return UserRequest(
         targets=values("target"),
         params={name: value for name, _, value in (word.partition("=") for word in values("param"))},
         directory=directory,

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from pwflow.cli.arguments import OPTIONS, WITH_VALUE, Request, parse_arguments
+from pwflow.cli.arguments import OPTIONS, WITH_VALUE, UserRequest, parse_arguments
 from pwflow.errors import PwflowError
 from pwflow.settings import CHOICES
 from pwflow.store.runlog import Event
@@ -37,10 +37,10 @@ if [[ $funcstack[1] == _pwflow ]]; then _pwflow "$@"; else compdef _pwflow pwflo
 _PATHS: tuple[str, ...] = ("file", "jobs", "hosts", "directory", "what_if", "report", "export", "graph", "join")
 _PATHS += ("software", "software_dir", "software_cache", "archive", "archive_outputs", "from_trace", "plot", "train")
 
-Targets = Callable[[Request], Iterable[str]]
+Targets = Callable[[UserRequest], Iterable[str]]
 
 
-def complete(request: Request, targets: Targets) -> int:
+def complete(request: UserRequest, targets: Targets) -> int:
     """With no line, print the shell's script. `targets` names what can be built, given the line's own flags."""
     shell = request.subject
     if shell not in _SCRIPTS:
@@ -102,7 +102,7 @@ def _candidates(words: list[str], targets: Targets) -> list[str]:
     return []
 
 
-def _values(option: str, typed: str, request: Request, targets: Targets) -> Iterable[str]:
+def _values(option: str, typed: str, request: UserRequest, targets: Targets) -> Iterable[str]:
     if option in ("", "why"):
         return [*targets(request)]
     if option in _PATHS:

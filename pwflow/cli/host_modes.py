@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import sys
-
-from pwflow.cli.arguments import Request
+from pwflow.cli.arguments import UserRequest
+from pwflow.cli.saying import say
 from pwflow.errors import PwflowError
 from pwflow.hosts.choice import cluster_for
 from pwflow.settings import Settings
 
 
-def perform(request: Request, settings: Settings) -> int:
+def perform(request: UserRequest, settings: Settings) -> int:
     if request.mode == "check_hosts":
         return _check_hosts(settings)
     if request.mode == "join":
@@ -19,11 +18,11 @@ def perform(request: Request, settings: Settings) -> int:
         if "hosts" in request.flags:
             raise PwflowError("--join adds this machine alone, so -j can only give its number of cores")
         # The project's pwflow.yml speaks of the master's cores.
-        join(request.subject, settings if "jobs" in request.flags else settings._replace(jobs=None), _say)
+        join(request.subject, settings if "jobs" in request.flags else settings._replace(jobs=None), say)
     else:
         from pwflow.master.supply.drains import ask_to_drain
 
-        ask_to_drain(request.subject, settings.connect_timeout, _say)
+        ask_to_drain(request.subject, settings.connect_timeout, say)
     return 0
 
 
@@ -44,10 +43,3 @@ def _check_hosts(settings: Settings) -> int:
     if settings.listen:
         print("workers that join are checked when they come")
     return 2 if any(finding.problem for finding in findings) or not all(trial.is_usable for trial in trials) else 0
-
-
-def _say(text: str) -> None:
-    try:
-        print("pwflow: " + text, file=sys.stderr)
-    except OSError:
-        pass  # the terminal has closed, and there are tasks to hand back

@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from pwflow.cli.arguments import Request
+from pwflow.cli.arguments import UserRequest
 from pwflow.cli.saving import ending_of, save
+from pwflow.cli.saying import say
 from pwflow.errors import PwflowError
 from pwflow.store.runs import BAD_VALUE, LogReader, choose_run, first_event, list_runs
 from pwflow.units import count
@@ -25,7 +26,7 @@ _REFRESH = 0.5
 _BETWEEN_LINES = 10.0
 
 
-def look(request: Request) -> int:
+def look(request: UserRequest) -> int:
     if words := [*request.targets, *request.params]:
         raise PwflowError(f"--{request.mode} takes no target, but '{words[0]}' is given; --run chooses a run")
     runs = list_runs() if request.run is None else [choose_run(request.run)]
@@ -37,7 +38,7 @@ def look(request: Request) -> int:
         raise
 
 
-def _look_at(runs: list[str], request: Request) -> int:
+def _look_at(runs: list[str], request: UserRequest) -> int:
     if request.mode == "runs":
         return _list(request)
     if not runs:
@@ -58,7 +59,7 @@ def _look_at(runs: list[str], request: Request) -> int:
     return 0
 
 
-def _list(request: Request) -> int:
+def _list(request: UserRequest) -> int:
     from pwflow.views.run_list import describe_run, runs_table
 
     runs = [describe_run(run) for run in list_runs()]
@@ -69,7 +70,7 @@ def _list(request: Request) -> int:
 def warn_of_damage(reader: LogReader) -> None:
     if reader.damaged:
         lines = count(len(reader.damaged), "line")
-        print(f"pwflow: warning: {reader.path}:{reader.damaged[0]}: passed over {lines} of damage", file=sys.stderr)
+        say(f"warning: {reader.path}:{reader.damaged[0]}: passed over {lines} of damage")
 
 
 def _show(status: Status, as_json: bool) -> None:
@@ -117,7 +118,7 @@ def _history(runs: list[str]) -> tuple[History, Status]:
     """Of the newest of these runs that had work to do."""
     run = next((run for run in runs if first_event(run, "attempt_started")), runs[0])
     if run != runs[0]:
-        print(f"pwflow: the last run started no task, so this is of {run}", file=sys.stderr)
+        say(f"the last run started no task, so this is of {run}")
     history = History(run)
     status = Status(history)
     warn_of_damage(status.reader)
@@ -125,7 +126,7 @@ def _history(runs: list[str]) -> tuple[History, Status]:
     return history, status
 
 
-def _report(request: Request, runs: list[str]) -> None:
+def _report(request: UserRequest, runs: list[str]) -> None:
     ending_of(request.subject, (".html", ".htm"), "--report")
     other = None if request.compare is None else _history([choose_run(request.compare)])
     from pwflow.views.report.page import render

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from typing import NoReturn
 
-from pwflow.cli.arguments import LOOKING, Request, parse_arguments
+from pwflow.cli.arguments import LOOKING, UserRequest, parse_arguments
 from pwflow.cli.language import is_for_make
 from pwflow.errors import PwflowError
 from pwflow.version import __version__
@@ -59,7 +59,7 @@ def _fill_closed_streams() -> None:
     sys.stderr = sys.stderr or open(os.devnull, "w")
 
 
-def _dispatch(request: Request) -> int:
+def _dispatch(request: UserRequest) -> int:
     if request.mode == "version":
         print(f"pwflow {__version__}")
         return 0
@@ -98,8 +98,9 @@ def _dispatch(request: Request) -> int:
         return simulate(request, settings, None)
     if request.mode == "archive_pending":
         from pwflow.archiving.archivist import archive_pending
+        from pwflow.cli.saying import say
 
-        return 0 if archive_pending(settings, lambda text: print("pwflow: " + text, file=sys.stderr)) else _REFUSED
+        return 0 if archive_pending(settings, say) else _REFUSED
     if request.mode in ("check_hosts", "join", "drain"):
         from pwflow.cli import host_modes
 
@@ -109,7 +110,7 @@ def _dispatch(request: Request) -> int:
     return modes.perform(request, settings)
 
 
-def _target_names(request: Request) -> Iterable[str]:
+def _target_names(request: UserRequest) -> Iterable[str]:
     from pwflow.cli.config import load_settings
 
     if is_for_make(sys.argv[0], ["-f", str(request.flags["file"])] if "file" in request.flags else []):

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from pwflow.cli.arguments import OPTIONS, WITH_VALUE, Request, parse_arguments
+from pwflow.cli.arguments import OPTIONS, WITH_VALUE, UserRequest, parse_arguments
 from pwflow.cli.config import COMMAND_LINE, DEFAULT, load_settings, show_config
 from pwflow.errors import PwflowError
 from pwflow.hosts.choice import cluster_for
@@ -28,7 +28,7 @@ _OR_A_RUN = "; --run gives it an earlier run of a Makefile"
 _FOR_WORKFLOWFILES = ("speculate", "software", "container_rules", "archive")
 
 
-def run_make(program: str, argv: list[str], elsewise: Callable[[Request], int]) -> int:
+def run_make(program: str, argv: list[str], elsewise: Callable[[UserRequest], int]) -> int:
     """`elsewise` serves the requests that have nothing to do with the Makefile."""
     os.environ.pop(SUBMAKE, None)
     digits = re.match("[0-9]{1,9}", os.environ.get("MAKELEVEL", ""))
@@ -101,7 +101,7 @@ def makefile_targets(settings: Settings) -> list[str]:
     return target_names(Loaded(Context("pwflow", 0, Voice("pwflow", 0), options, settings, None), options, 0, b""))
 
 
-def _parse(options: Options, argv: list[str]) -> tuple[Request, bool]:
+def _parse(options: Options, argv: list[str]) -> tuple[UserRequest, bool]:
     """Also says whether the command line itself has a -j."""
     for variable in ("GNUMAKEFLAGS", "MAKEFLAGS"):
         options.take_variable(from_system(os.environ.get(variable, "")).replace("$$", "$"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pwflow.cli.arguments import Request
+from pwflow.cli.arguments import UserRequest
 from pwflow.errors import PwflowError
 from pwflow.makefile.build import Build
 from pwflow.makefile.loading import Loaded
@@ -12,7 +12,7 @@ from pwflow.makefile.rules.targets import Target
 from pwflow.makefile.text import to_system
 
 
-def look_at(request: Request, loaded: Loaded, build: Build) -> int:
+def look_at(request: UserRequest, loaded: Loaded, build: Build) -> int:
     if request.mode == "clean":
         raise PwflowError(
             "--clean is for Workflowfiles; a Makefile's files are removed by its own target, such as 'clean'"
@@ -53,7 +53,7 @@ def _reached(goals: list[Target]) -> list[Target]:
     return found
 
 
-def _draw(request: Request, targets: list[Target], reasons: dict[Target, str]) -> None:
+def _draw(request: UserRequest, targets: list[Target], reasons: dict[Target, str]) -> None:
     from pwflow.cli.drawing import draw
     from pwflow.views.graph.model import FRESH, GROUP, SOURCE, STALE, Vertex
 

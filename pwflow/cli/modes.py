@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pwflow.api import Workflow
-from pwflow.cli.arguments import Request
+from pwflow.cli.arguments import UserRequest
+from pwflow.cli.saying import say
 from pwflow.graph.paths import show_name
 from pwflow.running import Run, RunFailed, warning_once
 from pwflow.settings import Settings
@@ -25,7 +26,7 @@ _kept: list[object] = []
 """The process ends without freeing these."""
 
 
-def perform(request: Request, settings: Settings) -> int:
+def perform(request: UserRequest, settings: Settings) -> int:
     gc.disable()  # until there is work to do
     confirm = _confirm if sys.stdin and sys.stdin.isatty() else None
     run = Run(settings, confirm, owns_process=True) if request.mode == "run" else None
@@ -36,7 +37,7 @@ def perform(request: Request, settings: Settings) -> int:
         planning.stop()
 
 
-def target_names(request: Request, settings: Settings) -> list[str]:
+def target_names(request: UserRequest, settings: Settings) -> list[str]:
     """For completion."""
     from pwflow.cli import listings
 
@@ -48,7 +49,7 @@ def target_names(request: Request, settings: Settings) -> list[str]:
         return [*names, *(name + "=" for name in workflow._parameters.defaults)]
 
 
-def _with_workflow(request: Request, settings: Settings, run: Run | None, planning: Planning) -> int:
+def _with_workflow(request: UserRequest, settings: Settings, run: Run | None, planning: Planning) -> int:
     workflow = Workflow(request.params)
     planning.stage("reading the workflow", workflow._registry.files, "files declared")
     workflow.include(find_workflowfile(settings.file))
@@ -76,16 +77,18 @@ def _with_workflow(request: Request, settings: Settings, run: Run | None, planni
 
 
 @contextmanager
-def _study(request: Request, settings: Settings, plan: Plan, forcing: Forcing, planning: Planning) -> Iterator[Study]:
+def _study(
+    request: UserRequest, settings: Settings, plan: Plan, forcing: Forcing, planning: Planning
+) -> Iterator[Study]:
     warn = warning_once(lambda text: None if request.mode == "question" else planning.say("warning: " + text))
     if request.mode in ("clean", "touch") and not request.dry:
-        with StateFolder(settings.heartbeat, _say) as folder:
+        with StateFolder(settings.heartbeat, say) as folder:
             yield Study(plan, folder.records, settings, forcing, warn)
     else:
         yield Study(plan, read_records(), settings, forcing, warn)
 
 
-def _look(request: Request, settings: Settings, study: Study, planning: Planning) -> int:
+def _look(request: UserRequest, settings: Settings, study: Study, planning: Planning) -> int:
     from pwflow.cli import listings
     from pwflow.workflow.preview import Preview
 
@@ -103,8 +106,8 @@ def _look(request: Request, settings: Settings, study: Study, planning: Planning
         from pwflow.cli.software_modes import build_software, clean_software
 
         if request.mode == "build_software":
-            return build_software(study, _say)
-        return clean_software(study, request.dry, _say)
+            return build_software(study, say)
+        return clean_software(study, request.dry, say)
     if request.mode == "simulate":
         from pwflow.cli.simulating import simulate
 
@@ -121,7 +124,7 @@ def _look(request: Request, settings: Settings, study: Study, planning: Planning
         _print(listings.list_steps(preview, with_commands=not settings.silent))
         due = len(preview.stale) + sum(task.has_action for task in preview.unknown if task not in preview.stale)
         more = ", and `later` may add more" * bool(preview.unknown)
-        _say(f"{count(due, 'task')} would run{more}" if due or more else "nothing to do")
+        say(f"{count(due, 'task')} would run{more}" if due or more else "nothing to do")
     return 0
 
 
@@ -130,7 +133,7 @@ def _clean(study: Study, dry: bool, silent: bool) -> int:
 
     for path, reason in clean(study, dry):
         if reason:
-            _say(f"{show_name(path)} stays: {reason}")
+            say(f"{show_name(path)} stays: {reason}")
         elif dry or not silent:
             print("would remove" if dry else "removed", show_name(path))
     return 0
@@ -143,7 +146,7 @@ def _touch(study: Study, dry: bool, silent: bool) -> int:
     for task in accepted if dry or not silent else ():
         print("would accept" if dry else "accepted", show_name(task.name))
     for task, cause in refused:
-        _say(f"{show_name(task.name)} is not accepted: {cause}")
+        say(f"{show_name(task.name)} is not accepted: {cause}")
     return 0
 
 
@@ -154,8 +157,3 @@ def _confirm() -> bool:
 
 def _print(lines: Iterator[str]) -> None:
     sys.stdout.writelines(line + "\n" for line in lines)
-
-
-def _say(text: str) -> None:
-    sys.stdout.flush()
-    print("pwflow: " + text, file=sys.stderr)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import gc
 import math
-import sys
 from collections.abc import Callable
 from itertools import groupby, product
 from typing import TYPE_CHECKING, TypeVar
 
-from pwflow.cli.arguments import Request
+from pwflow.cli.arguments import UserRequest
 from pwflow.cli.saving import ending_of, save
+from pwflow.cli.saying import say
 from pwflow.errors import PwflowError
 from pwflow.hosts.spec import HostSpec
 from pwflow.settings import Settings, words
@@ -28,7 +28,7 @@ T = TypeVar("T")
 _SEEDS = range(1, 21)
 
 
-def simulate(request: Request, settings: Settings, workflow: tuple[Study, Preview] | None) -> int:
+def simulate(request: UserRequest, settings: Settings, workflow: tuple[Study, Preview] | None) -> int:
     options = _Options(request)
     plot, table = options.last("plot", str, ""), options.last("train", str, "")
     for path, endings, flag in ((plot, (".html", ".htm"), "--plot"), (table, (".yml", ".yaml"), "--train")):
@@ -54,7 +54,7 @@ def simulate(request: Request, settings: Settings, workflow: tuple[Study, Previe
     seeds = seeds if cases[0].scenario.is_random else seeds[:1]
     title = f"{count(actions, 'task')} of {workload.origin}" + f", {len(seeds):,} seeds" * (len(seeds) > 1)
     if not settings.silent:
-        _say("simulating " + title)
+        say("simulating " + title)
     findings = compare(workload, cases, seeds)
     print(showing.to_json(findings, seeds) if request.as_json else showing.to_table(findings))
     if plot:
@@ -73,7 +73,7 @@ def _check_copies_could_pay(workload: Workload, cases: list[Case]) -> None:
 
 
 class _Options:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: UserRequest) -> None:
         self._given = request.simulation
 
     def last(self, name: str, read: Callable[[str], T], default: T) -> T:
@@ -89,11 +89,11 @@ class _Options:
             raise PwflowError(f"--{name.replace('_', '-')}: {error}") from None
 
 
-def _workload(request: Request, options: _Options, workflow: tuple[Study, Preview] | None) -> Workload:
+def _workload(request: UserRequest, options: _Options, workflow: tuple[Study, Preview] | None) -> Workload:
     if workflow:
         from pwflow.simulate.from_workflow import read_workflow
 
-        return read_workflow(*workflow, lambda text: _say("warning: " + text))
+        return read_workflow(*workflow, lambda text: say("warning: " + text))
     if request.targets or request.params or (request.run is not None and "from_trace" in request.simulation):
         raise PwflowError("--simulate takes one of: targets of the workflow, --run, and --from-trace")
     if request.run is None:
@@ -137,7 +137,3 @@ def _bandwidth(text: str) -> float:
 
 def _shape(hosts: tuple[HostSpec, ...]) -> str:
     return "+".join(f"{len(list(alike))}x{cores}" for cores, alike in groupby(sorted(h.cores or 0 for h in hosts)))
-
-
-def _say(text: str) -> None:
-    print("pwflow: " + text, file=sys.stderr)

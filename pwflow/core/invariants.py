@@ -41,18 +41,15 @@ def _validate_graph(core: Scheduler) -> None:
         attempt for attempt in core.books.attempts.values() if not attempt.race or attempt in attempt.race.runners
     ]
     attempts = {attempt.node: attempt for attempt in placed}
-    teams = {attempt.gang or attempt.race or attempt for attempt in placed}
-    if not len(attempts) == len(teams) == count[SENT] + count[RECALLING] + count[RUNNING]:
+    gangs = {attempt.gang for attempt in placed if attempt.gang}
+    races = {attempt.race for attempt in placed if attempt.race}
+    alone = sum(not (attempt.gang or attempt.race) for attempt in placed)
+    if not len(attempts) == alone + len(gangs) + len(races) == count[SENT] + count[RECALLING] + count[RUNNING]:
         _broken("one attempt, gang or race for each placed task")
-    for team in teams:
-        if isinstance(team, Gang):
-            _validate_gang(core, team)
-        elif isinstance(team, Race) and (
-            len(set(team.hosts)) < len(team.hosts)
-            or (team.is_decided and len(team.runners) > 1)
-            or not all(runner.id in core.books.attempts and runner.node.may_copy for runner in team.runners)
-        ):
-            _broken(f"the copies of {team.runners[0].node}")
+    for gang in gangs:
+        _validate_gang(core, gang)
+    for race in races:
+        _validate_race(core, race)
     fenced = [*core.fences.times, *core.appeals.hosts, *(attempt.node for attempt in core.late.values())]
     if len(fenced) != count[FENCED] or any(node.state != FENCED for node in fenced):
         _broken("the fenced tasks")
@@ -79,6 +76,15 @@ def _validate_gang(core: Scheduler, gang: Gang) -> None:
         _broken(f"{node} has all its hosts")
     if not gang.unended or any(member.id not in core.books.attempts for member in gang.unended):
         _broken(f"the members of {node}")
+
+
+def _validate_race(core: Scheduler, race: Race) -> None:
+    if (
+        len(set(race.hosts)) < len(race.hosts)
+        or (race.is_decided and len(race.runners) > 1)
+        or not all(runner.id in core.books.attempts and runner.node.may_copy for runner in race.runners)
+    ):
+        _broken(f"the copies of {race.runners[0].node}")
 
 
 def _validate_inputs(core: Scheduler, node: Node, leader: Node | None) -> None:

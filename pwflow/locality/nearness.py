@@ -12,7 +12,7 @@ from pwflow.graph.frontend import Read
 HostsOf = Callable[[str, "str | None"], "Collection[int] | None"]
 
 
-class Tally(NamedTuple):
+class Holdings(NamedTuple):
     by_host: dict[int, int]
     known: int
     """The bytes of the inputs whose hosts are known."""
@@ -20,7 +20,7 @@ class Tally(NamedTuple):
     """Most of them were written in this run."""
 
 
-def tally(reads: Sequence[Read], hosts_of: HostsOf, new_files: Container[str]) -> Tally:
+def tally(reads: Sequence[Read], hosts_of: HostsOf, new_files: Container[str]) -> Holdings:
     by_host: dict[int, int] = {}
     known = fresh = 0
     for path, size, writer in reads:
@@ -30,7 +30,7 @@ def tally(reads: Sequence[Read], hosts_of: HostsOf, new_files: Container[str]) -
             fresh += size * (path in new_files)
             for host in hosts:
                 by_host[host] = by_host.get(host, 0) + size
-    return Tally(by_host, known, 2 * fresh > known)
+    return Holdings(by_host, known, 2 * fresh > known)
 
 
 class Strays:

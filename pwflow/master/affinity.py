@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pwflow.core import messages as m
 from pwflow.core.state import READY, Node
 from pwflow.graph.frontend import FrontEnd, Read
-from pwflow.locality.nearness import HostsOf, Strays, Tally, tally
+from pwflow.locality.nearness import Holdings, HostsOf, Strays, tally
 
 Near = tuple[tuple[int, int], ...]
 
@@ -35,10 +35,10 @@ class Affinity:
         """For the tasks that have yet to start."""
         self._readers: dict[str, list[Node]] = {}
         self._to_review: dict[Node, None] = {}
-        self._long: dict[int, tuple[Sequence[Read], Tally]] = {}
+        self._long: dict[int, tuple[Sequence[Read], Holdings]] = {}
         """By the id of a list that many tasks share, which is kept so that the id stays its own."""
 
-    def tally(self, node: Node) -> Tally:
+    def tally(self, node: Node) -> Holdings:
         reads = self._front.reads(node.task)
         if len(reads) <= _LONG_LIST:
             return tally(reads, self._hosts_of, self.new_files)
@@ -85,6 +85,6 @@ class Affinity:
                 self._post(m.Moved(node, near))
 
 
-def _near(found: Tally) -> Near:
+def _near(found: Holdings) -> Near:
     """The master's folder, under staged storage, is no host to prefer: every file comes to it in the end."""
     return tuple(sorted(pair for pair in found.by_host.items() if pair[0] >= 0))

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from pwflow.core import messages as m
-from pwflow.core.scheduler import OVER, WORKING, Policy, Scheduler
+from pwflow.core.scheduler import OVER, WORKING, Scheduler
 from pwflow.core.state import Node
 from pwflow.errors import PwflowError, show_place
 from pwflow.graph.frontend import Expanded, FrontEnd, MustRun, Task, UpToDate
@@ -21,6 +21,7 @@ from pwflow.master.fleet import Fleet
 from pwflow.master.interrupts import Interrupts
 from pwflow.master.nodes import Nodes
 from pwflow.master.output import Output, Sink
+from pwflow.master.policy import policy_of
 from pwflow.master.races import why_no_copies
 from pwflow.master.recording import GraphRecorder
 from pwflow.master.reports import Message
@@ -58,14 +59,7 @@ class Master:
         self.loop = loop = Loop()
         self._events: deque[m.Event] = deque()
         self._roster = roster = Roster(cluster, emit, self._events.append)
-        policy = Policy(settings.queue, settings.on_failure, settings.host_failures, settings.limit)
-        policy = policy._replace(
-            affinity=settings.affinity, steal=settings.steal, lookahead=cluster.storage == "staged"
-        )
-        if settings.speculate:
-            from pwflow.store.copy_table import policy_from_the_start
-
-            policy = policy._replace(speculate=True, from_the_start=policy_from_the_start(settings.speculate))
+        policy = policy_of(settings, lookahead=cluster.storage == "staged")
         self.core = Scheduler(roster.hosts, policy)
         witness = os.path.relpath(folder.lock.path)
         self._fleet = Fleet(loop, roster.cluster, settings, self, folder.run, witness, folder.dead_runs)

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from pwflow.core.copying import MOST_COPIES
 from pwflow.simulate.scenario import Scenario
-from pwflow.simulate.workload import Workload, parts_of, work_of
+from pwflow.simulate.workload import Workload, demands_of, parts_of
 
 _SAMPLE = 20_000
 
@@ -40,7 +40,7 @@ class Chance:
             return [(0.0, list(range(len(tasks))))]
         parts, sample = parts_of(tasks), Random(0)
         slowdown = fmean(scenario.slowdown.draw(sample) for _ in range(_SAMPLE))
-        work = work_of(tasks, [task.seconds * slowdown for task in tasks], scenario.hosts)
+        work = sum(demands_of(tasks, [task.seconds * slowdown for task in tasks], scenario.hosts))
         rate = scenario.load * scenario.cores * len(parts) / work
         random, now, arrivals = Random(f"{self._seed} arrivals"), 0.0, []
         for part in random.sample(parts, len(parts)):

@@ -8,9 +8,10 @@ from random import Random
 from typing import NamedTuple
 
 from pwflow.core.policy import Policy
+from pwflow.hosts.entries import MAX_GPUS
 from pwflow.hosts.spec import HostSpec
+from pwflow.master.policy import policy_of
 from pwflow.settings import CHOICES, Settings, convert_setting, whole_number
-from pwflow.store.copy_table import policy_from_the_start
 from pwflow.units import parse_size
 
 _MOST_HOSTS = 100_000
@@ -88,7 +89,7 @@ def read_cluster(text: str) -> tuple[HostSpec, ...]:
     if not found:
         raise ValueError(f"{text!r} is not HOSTSxCORES[:MEMORY[:GPUS]], like 8x16 or 8x16:64G:2")
     cores, mem = whole_number(found[2], 1, 1 << 20), parse_size(found[3]) if found[3] else None
-    gpus = whole_number(found[4], 0, 1024) if found[4] else None
+    gpus = whole_number(found[4], 0, MAX_GPUS) if found[4] else None
     return tuple(HostSpec(f"host{n + 1}", cores, mem, gpus) for n in range(whole_number(found[1], 1, _MOST_HOSTS)))
 
 
@@ -113,6 +114,4 @@ def read_policy(text: str, settings: Settings) -> Policy:
         except ValueError as error:
             raise ValueError(f"{error}, nor of {', '.join(CHOICES['queue'])}") from None
         speculate = value if isinstance(value, str) else None
-    policy = Policy(queue, host_failures=settings.host_failures, limits=settings.limit)
-    policy = policy._replace(affinity=settings.affinity, steal=settings.steal)
-    return policy._replace(speculate=bool(speculate), from_the_start=policy_from_the_start(speculate))
+    return policy_of(settings._replace(queue=queue, speculate=speculate))

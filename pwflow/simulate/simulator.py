@@ -15,13 +15,13 @@ from pwflow.core.scheduler import OVER, Scheduler
 from pwflow.core.state import Attempt, Node
 from pwflow.errors import PwflowError
 from pwflow.graph.resources import CORE, Request
-from pwflow.locality.nearness import Strays, Tally, tally
+from pwflow.locality.nearness import Holdings, Strays, tally
 from pwflow.simulate.chance import Chance
 from pwflow.simulate.scenario import Scenario
-from pwflow.simulate.workload import Task, Workload, earliest_ends, work_of
+from pwflow.simulate.workload import Task, Workload, demands_of, earliest_ends
 
 _ENOUGH = 1 << 60
-_NO_TALLY = Tally({}, 0, False)
+_NO_HOLDINGS = Holdings({}, 0, False)
 
 
 class Outcome(NamedTuple):
@@ -137,8 +137,8 @@ class Simulator:
         gpus = list(map(str, range(spec.gpus or 0)))
         self._events.append(m.HostUp(action.host, spec.cores or 1, spec.mem or _ENOUGH, gpus))
 
-    def _tally(self, task: Task) -> Tally:
-        return tally(task.reads, self._hosts_of, self._stored_on) if task.reads else _NO_TALLY
+    def _tally(self, task: Task) -> Holdings:
+        return tally(task.reads, self._hosts_of, self._stored_on) if task.reads else _NO_HOLDINGS
 
     def _hosts_of(self, path: str, _: str | None) -> tuple[int, ...] | None:
         return self._stored_on.get(path)
@@ -206,7 +206,7 @@ class Simulator:
         seconds = [t.seconds and t.seconds * luck(n) * fastest + overheads.task for n, t in enumerate(tasks)]
         came_at = {number: when for when, part in arrivals for number in part}
         path = max(earliest_ends(tasks, seconds, [came_at[number] for number in range(len(tasks))]))
-        bound = max(path, work_of(tasks, seconds, scenario.hosts) / scenario.cores)
+        bound = max(path, sum(demands_of(tasks, seconds, scenario.hosts)) / scenario.cores)
         mean, makespan = fmean(self._slowdowns), overheads.start + self.now
         return Outcome(
             makespan,

@@ -17,7 +17,7 @@ from pwflow.core.copying import MOST_COPIES, Table
 from pwflow.core.state import Attempt, Node
 from pwflow.simulate.scenario import Scenario
 from pwflow.simulate.simulator import Simulator
-from pwflow.simulate.workload import Workload, cores_of
+from pwflow.simulate.workload import Workload, demands_of
 
 Cell = tuple[int, int]
 
@@ -32,8 +32,8 @@ _ACTIONS = range(MOST_COPIES + 1)
 
 def train(workload: Workload, scenarios: Sequence[Scenario], episodes: int) -> Table:
     """Its seeds are negative, which those of no comparison can be."""
-    smallest = min(host.cores or 1 for host in scenarios[0].hosts)
-    demands = sorted(task.seconds * cores_of(task.request, smallest) for task in workload.tasks if task.seconds)
+    tasks = [task for task in workload.tasks if task.seconds]
+    demands = sorted(demands_of(tasks, [task.seconds for task in tasks], scenarios[0].hosts))
     edges = {0.0, *(float(f"{demands[int(share * len(demands))]:.3g}") for share in _QUANTILES)}
     learner, runs = _Learner(Table(_LOADS, tuple(sorted(edges)), ())), episodes * len(scenarios)
     for number, scenario in zip(range(runs), cycle(scenarios)):

@@ -41,25 +41,25 @@ class Workload(NamedTuple):
     overheads: Overheads = Overheads()
 
 
-def cores_of(request: Request, smallest_host: int) -> float:
+def _cores_of(request: Request, smallest_host: int) -> float:
     """On all its hosts, at the least."""
     shares = [request.share(0), *[request.share(1)] * (request.nodes - 1)] if request.nodes > 1 else [request]
     whole = smallest_host * CORE
     return sum(whole if s.exclusive else s.cores if s.cores > 0 else max(CORE, whole + s.cores) for s in shares) / CORE
 
 
-def work_of(tasks: Sequence[Task], seconds: Sequence[float], hosts: Sequence[HostSpec]) -> float:
-    """In core seconds."""
+def demands_of(tasks: Sequence[Task], seconds: Sequence[float], hosts: Sequence[HostSpec]) -> list[float]:
+    """Each task's core seconds."""
     smallest = min(host.cores or 1 for host in hosts)
-    cores = {request: cores_of(request, smallest) for request in {task.request for task in tasks}}
-    return sum(cores[task.request] * its for task, its in zip(tasks, seconds, strict=True))
+    cores = {request: _cores_of(request, smallest) for request in {task.request for task in tasks}}
+    return [cores[task.request] * its for task, its in zip(tasks, seconds, strict=True)]
 
 
-def earliest_ends(tasks: Sequence[Task], seconds: Sequence[float], arrivals: Sequence[float] = ()) -> list[float]:
+def earliest_ends(tasks: Sequence[Task], seconds: Sequence[float], arrivals: Sequence[float]) -> list[float]:
     """On a cluster with no limits."""
     ends: list[float] = []
     for number, task in enumerate(tasks):
-        ready = max(map(ends.__getitem__, task.needs), default=arrivals[number] if arrivals else 0.0)
+        ready = max(map(ends.__getitem__, task.needs), default=arrivals[number])
         ends.append(ready + seconds[number])
     return ends
 

@@ -148,11 +148,12 @@ class Speculation:
                 return
 
     def _copy_the_late(self) -> None:
-        unplaced: set[tuple[Request, Host]] = set()
+        unplaced: set[tuple[Request, float, Host]] = set()
         for attempt in sorted(self._late, key=lambda attempt: (-attempt.node.priority, -attempt.node.rank)):
             if self._is_late(attempt):
-                if (attempt.request, attempt.host) in unplaced or not (copy := self._copy(attempt)):
-                    unplaced.add((attempt.request, attempt.host))
+                wish = attempt.request, attempt.node.time if self._pool.is_timed else 0, attempt.host
+                if wish in unplaced or not (copy := self._copy(attempt)):
+                    unplaced.add(wish)
                     continue
                 self._watch([copy])
             del self._late[attempt]
@@ -165,6 +166,8 @@ class Speculation:
         taken = attempt.race.hosts if attempt.race else [attempt.host]
         for host in self._placement.hosts_with_room():
             if host in taken or host in self._slow or host in chooser.reserved or not host.has_room(request):
+                continue
+            if attempt.node.time > host.ends_at - self._pool.now:  # its request may be from before any host had an end
                 continue
             lane = host.lanes.get(request)
             if not (lane and (lane.backlog or lane.followers)) and self._pool.admits(host, request, attempt.node.avoid):

@@ -237,7 +237,9 @@ class Job:
             self._build.records.put_unfinished(self._started._replace(state="cleared" if cleared else "ended"))
 
     def withdraw(self) -> None:
-        if self._started and self._earlier:
+        if self._race:  # a rival has run, and its private folders may be left
+            self.reject(gone=True, cleared=False)
+        elif self._started and self._earlier:
             self._build.records.put_unfinished(self._earlier)
         elif self._started:
             self._build.records.withdraw(self._task.name)

@@ -57,6 +57,16 @@ def test_a_time_that_is_computed_from_the_inputs_says_when_a_task_is_late(temp):
     assert run.core.deadline() == 30
 
 
+@pytest.mark.parametrize(("left", "attempts"), [(5, 1), (500, 2)])
+def test_a_copy_goes_to_no_host_that_ends_too_soon_though_none_had_an_end_at_first(left, attempts):
+    run = racing(1, 1)
+    run.task("t", request=asks(time=10), seconds=10.0, may_copy=True, is_timed=True)
+    run.start()
+    run.feed(m.Rescheduled(run.core.hosts[1], 15 + left))
+    run.wait()
+    assert (run.now, len(run.attempts_of("t"))) == (15, attempts)
+
+
 def test_a_copy_takes_no_core_from_a_ready_task():
     run = racing(1, 1)
     run.task("slow", may_copy=True, is_timed=True, priority=1)

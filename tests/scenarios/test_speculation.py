@@ -1,7 +1,9 @@
 """`--speculate` on real SSH hosts, of which node3 never gets to the end of a task."""
 
+import signal
 from statistics import fmean
 
+import psutil
 import pytest
 
 from pwflow.units import show_duration
@@ -106,6 +108,30 @@ def test_after_a_kill_in_the_middle_of_a_race_the_next_run_clears_up(project, fl
     assert "1 task did not finish" in project.run("--status").out
     project.run(*flags[:2], "stuck=true")
     assert sorted(f"out/{path.name}" for path in (project / "out").iterdir()) == FILES
+
+
+def test_a_lost_losers_folder_is_remembered_when_the_copy_is_handed_back(project, flags, ssh_hosts):
+    ssh_hosts.write_hosts(project.scratch, ("node3", "node1"), cores=1)
+    project.workflow("""
+        ups = [task(host, run=f'echo $PPID > "$NOTES/{host}"', allow=host) for host in ("node3", "node1")]
+        gate = task("gate", ups, 'until [ -e "$NOTES/go" ]; do sleep 0.02; done', local=True)
+        work = "touch {output}; " + param("then", "kill -9 $PPID")
+        task("default", file("out/a", run=work, after=gate, atomic=True, time=1))
+    """)
+    run = project.start(*flags, "small:1h")
+    wait_for(lambda: run.events("attempt_started", task="gate"), "both hosts to be up")
+    worker = psutil.Process(int((project.scratch / "node1").read_text()))
+    worker.suspend()  # so that it reads the copy's order only together with its cancellation
+    try:
+        (project.scratch / "go").touch()
+        wait_for(lambda: run.events("attempt_ended", dismissed="lost"), "node3 to be lost")
+        run.process.send_signal(signal.SIGINT)
+        wait_for(lambda: run.events("interrupted"), "the interrupt")
+    finally:
+        worker.resume()
+    run.wait(None)
+    project.run(*flags[:2], "then=true")
+    assert [path.name for path in (project / "out").iterdir() if path.is_dir()] == []
 
 
 def test_a_task_that_cannot_be_prepared_is_named_though_it_was_to_have_a_copy(project, flags):

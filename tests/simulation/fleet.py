@@ -71,6 +71,8 @@ class Fleet:
                     self._run.post(m.Returned(number))
             elif worker.is_given_up:
                 continue
+            elif op == "finished":
+                self._run.finished(message)
             elif op == "visible":
                 self._run.post(m.Visible(message["id"]))
             elif op == "beat":

@@ -55,6 +55,7 @@ class History:
         policy = Policy(random.choice(QUEUES), on_failure, random.choice((0, 1, 2)), tuple(LIMITS.items()))
         affinity, steal, lookahead = (random.random() < chance for chance in (0.9, 0.8, 0.15))
         policy = policy._replace(affinity=affinity, steal=steal, lookahead=lookahead)
+        policy = self.world.races.add_to(policy)
         self.world.note("a run begins:", policy)
         self.run = Run(self.world, self._journal, policy, self._use_invariants)
         self.run.begin()
@@ -76,6 +77,8 @@ class History:
             task.mishaps = list(random.choice(_MISHAPS)) if random.random() < trouble else []
         for machine in world.machines:
             machine.is_bad = random.random() < 0.08
+            if world.races.is_on and machine.lifetime == inf:
+                machine.slowness = world.races.random.choice((1, 1, 4))
         run = self._begin(random.choice(("wait", "kill", "continue", "continue")))
         span = 4 * world.latency + sum(task.seconds for task in workflow.tasks) * random.choice((0.1, 0.3, 1))
         for _ in range(random.choice((0, 1, 2, 2, 4))):
@@ -226,6 +229,6 @@ def replay(seed: int, use_invariants: bool = True) -> tuple[list[str], str | Non
 
 def _describe(task: Task) -> str:
     asks = {key: value for key, value in task.request._asdict().items() if value != task.request._field_defaults[key]}
-    marks = " temp" * task.temp + " broken" * task.is_broken + f" {asks}" * bool(asks)
+    marks = " temp" * task.temp + " broken" * task.is_broken + " atomic" * task.may_copy + f" {asks}" * bool(asks)
     late = f" then {[dep.name for dep in task.late]}" if task.late else ""
     return f"{task.name}: {task.kind}{marks} after {[dep.name for dep in task.deps]}{late}"

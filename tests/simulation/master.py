@@ -8,6 +8,7 @@ from pwflow.core.host import Host
 from pwflow.core.invariants import validate
 from pwflow.core.scheduler import OVER, WORKING, Policy, Scheduler
 from pwflow.core.state import Attempt, Node
+from pwflow.master.races import Entrants
 from tests.simulation.allocator import Allocator
 from tests.simulation.fleet import SILENCE, Fleet
 from tests.simulation.places import Places
@@ -25,7 +26,7 @@ class Run:
         self._journal = journal
         self._policy = policy
         self._use_invariants = use_invariants
-        self.front = FrontEnd(world, journal)
+        self.front = FrontEnd(world, journal, policy.speculate)
         hosts = []
         for number, machine in enumerate(each for each in world.machines if each.lifetime == inf):
             sizes = (machine.cores, machine.mem, len(machine.gpus)) if world.random.random() < 0.5 else (None,) * 3
@@ -50,7 +51,8 @@ class Run:
         self._unsent: dict[Host, list[dict]] = {}
         self._must_sync = False
         self._accepted: set[Task] = set()
-        self._fenced: set[Task] = set()
+        self._fenced: set[tuple[Task, str]] = set()
+        self._entrants = Entrants()
         self.ever_lost: set[Host] = set()
         self._up: set[Host] = set()
         self._retired: set[Host] = set()
@@ -113,12 +115,22 @@ class Run:
             for task in self._deleting:
                 world.disk.pop(task, None)
             self._journal.sync()
+            self._check_nothing_is_left()
             self.end()
         elif self._checks and core.state == WORKING:
             self.post()
         elif (deadline := core.deadline()) is not None and deadline != self._deadline:
             self._deadline = deadline
             world.at(deadline, self.post)
+
+    def _check_nothing_is_left(self) -> None:
+        for order in self._world.races.folders.values():
+            if order["private"][0] is self and order["host"] not in self.ever_lost:
+                raise Violation(f"a loser of {order['task'].name} has left its private folder", order["task"])
+
+    def finished(self, message: dict) -> None:
+        if message["id"] in self._orders:
+            self.post(self._entrants.finished(message))
 
     def _handle(self, event: m.Event) -> None:
         world = self._world
@@ -172,10 +184,11 @@ class Run:
         record = self._journal.records.get(task)
         fence = None
         if isinstance(record, Unfinished) and record.run is not self and record.run.safe_at > world.now:
-            if record.host and record.host not in self.fleet.swept and task not in self._fenced:
-                world.reached["fenced for a dead master"] += 1
-                self._fenced.add(task)
-                fence = next((host for host in self.core.hosts if host.name == record.host), None), record.run.safe_at
+            for name in record.hosts:
+                if not fence and name not in self.fleet.swept and (task, name) not in self._fenced:
+                    world.reached["fenced for a dead master"] += 1
+                    self._fenced.add((task, name))
+                    fence = next((host for host in self.core.hosts if host.name == name), None), record.run.safe_at
         return m.Stale(
             node, task.request, task.seconds / 2 if task.family == "b" else None, fence, *self.places.of(node)
         )
@@ -187,7 +200,7 @@ class Run:
         order = {"op": "run", "id": attempt.id, "lane": attempt.lane.id, "width": attempt.width, "task": task}
         order.update(inputs=self.front.inputs(task), mem=attempt.request.mem, gpus=attempt.gpus)
         members = attempt.gang.members if attempt.gang else [attempt]
-        order.update(earlier=self._journal.records.get(task), team=members[0], rank=members.index(attempt))
+        order.update(host=host, team=members[0], rank=members.index(attempt))
         self.allocator.check_time(attempt)
         self.places.check(attempt, order["inputs"])
         if attempt.ahead:
@@ -206,9 +219,32 @@ class Run:
             reached["limit reserved"] += 1
         self._orders[attempt.id] = order
         self._unsent.setdefault(host, []).append(order)
-        self._journal.put(task, Unfinished(self, "several" if attempt.gang else host.name))
+        self._record_start(attempt, order)
         self._must_sync = True
         self.started.append(task)
+
+    def _record_start(self, attempt: Attempt, order: dict) -> None:
+        """After workflow/job.py: the attempts of a race share one record."""
+        task, record = attempt.node.task, self._journal.records.get(attempt.node.task)
+        hosts = ("several" if attempt.gang else attempt.host.name,)
+        private = record.private if isinstance(record, Unfinished) else ()
+        order.update(earlier=record, litter=private)
+        if attempt.is_copy:
+            self._world.reached["copy"] += 1
+            if not task.may_copy:
+                raise Violation(f"{task.name} is copied although it may not be", task)
+            rival = self._orders[attempt.race.runners[0].id]
+            order.update(earlier=rival["earlier"], litter=rival["litter"])
+            hosts = record.hosts + hosts
+        if attempt.node.may_copy:
+            order["private"] = self, attempt.id
+            private += (order["private"],)
+            self._entrants.add(attempt, order)
+        self._journal.put(task, Unfinished(self, hosts, private))
+
+    def _record_end(self, task: Task, is_cleared: bool) -> None:
+        record = self._journal.records[task]
+        self._journal.put(task, Unfinished(self, (), () if is_cleared else record.private))
 
     def _on_began(self, attempt: Attempt) -> None:
         task = attempt.node.task
@@ -220,6 +256,7 @@ class Run:
 
     def _close(self, attempt: Attempt) -> list[dict]:
         """The orders of all its members."""
+        self._entrants.forget(attempt)
         return [self._orders.pop(member.id) for member in (attempt.gang.members if attempt.gang else [attempt])]
 
     def _on_recall(self, host: Host, ids: list[int]) -> None:
@@ -232,6 +269,18 @@ class Run:
         message = {"op": "cancel", "id": attempt.id, "grace": 0 if at_once else _GRACE}
         self._unsent.setdefault(attempt.host, []).append(message)
 
+    def _on_verdict(self, attempt: Attempt, may_publish: bool) -> None:
+        if not may_publish:
+            self._orders[attempt.id]["out"] = True
+        self._unsent.setdefault(attempt.host, []).append(self._entrants.verdict(m.Verdict(attempt, may_publish)))
+
+    def _on_dismiss(self, attempt: Attempt, outcome: str) -> None:
+        task, order = attempt.node.task, self._close(attempt)[0]
+        order["out"] = True
+        self._world.reached[{"cancelled": "loser stopped", "lost": "loser lost"}.get(outcome, "dropped out")] += 1
+        if "made" in order:
+            raise Violation(f"an attempt of {task.name} is dismissed although it has published", task)
+
     def _on_accept(self, attempt: Attempt) -> None:
         task, orders = attempt.node.task, self._close(attempt)
         order = orders[0]
@@ -239,6 +288,8 @@ class Run:
             raise Violation(f"an attempt of {task.name} is accepted that is its second, or has not succeeded", task)
         if "recalled" in order:
             self._world.reached["recall came too late"] += 1
+        if attempt.is_copy:
+            self._world.reached["copy won"] += 1
         self._accepted.add(task)
         self._failures[attempt.host] = 0
         self.front.known[task] = order["made"]
@@ -253,7 +304,9 @@ class Run:
             self._world.reached["can never finish"] += 1
         if outcome != "lost":
             self._failures[attempt.host] += 1
-            self._journal.put(attempt.node.task, Unfinished(self, None))
+            self._record_end(attempt.node.task, "cleared" in order)
+        elif attempt.race and attempt.race.is_decided and len(attempt.race.hosts) > 1:
+            self._world.reached["winner lost"] += 1
         elif "ahead" in order:
             self._world.reached["follower lost" if "after" in order else "backlog lost"] += 1
         elif not again:
@@ -262,13 +315,16 @@ class Run:
     def _on_withdraw(self, attempt: Attempt) -> None:
         task, order = attempt.node.task, self._close(attempt)[0]
         if attempt.gang:  # unlike real ones, these members do not wait for each other before they start
-            self._journal.put(task, Unfinished(self, None))
+            self._record_end(task, is_cleared=False)
             return
         if "made" in order or any(process.order is order for process in self._world.processes):
             raise Violation(f"an attempt of {task.name} is withdrawn although it has started", task)
         kind = "follower returned" if "after" in order else "backlog returned"
         self._world.reached["input late" if "turned back" in order else kind] += 1
-        self._journal.put(task, order["earlier"])
+        if attempt.race and len(attempt.race.hosts) > 1:
+            self._record_end(task, is_cleared=False)
+        else:
+            self._journal.put(task, order["earlier"])
 
     def _on_fail(self, node: Node, cause: str | None, excused: bool) -> None:
         self._world.reached["optional input failed" if excused else "task failed"] += 1
@@ -321,6 +377,8 @@ _PERFORMERS = {
     m.Began: Run._on_began,
     m.Recall: Run._on_recall,
     m.Cancel: Run._on_cancel,
+    m.Verdict: Run._on_verdict,
+    m.Dismiss: Run._on_dismiss,
     m.Accept: Run._on_accept,
     m.Reject: Run._on_reject,
     m.Withdraw: Run._on_withdraw,

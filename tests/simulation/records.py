@@ -16,8 +16,9 @@ class Success(NamedTuple):
 
 class Unfinished(NamedTuple):
     run: object
-    host: str | None
-    """None once its processes are known to have ended."""
+    hosts: tuple[str, ...]
+    """Empty once its processes are known to have ended."""
+    private: tuple = ()
 
 
 class Journal:
@@ -44,7 +45,8 @@ class Journal:
 class FrontEnd:
     """It sees whether a file exists but not what it holds, so a wrong record ends as a wrong file."""
 
-    def __init__(self, world: World, journal: Journal) -> None:
+    def __init__(self, world: World, journal: Journal, speculates: bool) -> None:
+        self._speculates = speculates
         self._world = world
         self._records = journal.records
         self.nodes: dict[Task, Node] = {}
@@ -66,6 +68,8 @@ class FrontEnd:
         node.group, node.stands_for_inputs = not task.has_action, task.kind != FILE
         node.tolerant, node.open_gate, node.temp = task.kind == OPTIONAL, task.kind == GATE, task.temp
         node.priority, node.seconds, node.family, node.retries = task.priority, task.seconds, task.family, task.retries
+        if self._speculates and task.may_copy:
+            node.may_copy, node.is_timed = True, self._world.races.random.random() < 0.6
         is_missing = task.kind == FILE and not task.temp and task not in self._world.disk
         if is_missing or task.kind == NAMED:
             for dep in node.deps:

@@ -19,9 +19,11 @@ from pwflow.core.host import Host
 from pwflow.core.membership import Membership
 from pwflow.core.placement import Placement
 from pwflow.core.pool import Pool
+from pwflow.core.races import Races
 from pwflow.core.run import Run
 from pwflow.core.scheduler import Scheduler
 from pwflow.core.waits import Fences
+from pwflow.master.races import Entrants
 from pwflow.remote.lanes import Lanes
 from pwflow.remote.lease import Lease
 from tests.simulation.history import replay, simulate
@@ -38,7 +40,8 @@ PATHS = """
     host returned, host retired, too many hosts lost, no host left,
     allocation, submissions refused, drain, host drained, pre-emption, job killed, end brought forward,
     attempt evicted, can never finish, gang, gang stopped, gang lost, hosts held for a gang,
-    placed with its inputs, stolen, only copy lost, attempt unfed, input late
+    placed with its inputs, stolen, only copy lost, attempt unfed, input late,
+    copy, copy won, finished second, winner lost, loser stopped, loser lost, dropped out
 """
 
 
@@ -166,7 +169,22 @@ def always_stealable(offer, run, node, *rest):
     node.steal = steal
 
 
+def all_may_publish(verdict, entrants, action):
+    return verdict(entrants, action._replace(may_publish=True))
+
+
+def rivals_folders_forgotten(verdict, entrants, action):
+    return verdict(entrants, action) | {"folders": []}
+
+
+def no_verdict(*_):
+    return []
+
+
 SABOTAGE = [
+    (Entrants, "verdict", all_may_publish, "two attempts write"),
+    (Entrants, "verdict", rivals_folders_forgotten, "has left its private folder"),
+    (Races, "finished", no_verdict, "hang"),
     (Pool, "has_time", ends_ignored, "ends too soon"),
     (Pool, "recount", prospects_forgotten, "gives up while hosts may come"),
     (Budgets, "charge_eviction", evictions_never_counted, "burns allocations"),

@@ -17,7 +17,9 @@ class Process:
         self.inputs = order["inputs"]
         self.request = share_of(task.request, order["rank"])
         self.read: tuple = ()
-        self.seconds = task.seconds - task.saved
+        self.is_writing = self.has_asked = False
+        self.verdict: dict | None = None
+        self.seconds = (task.seconds - task.saved) * worker.machine.slowness
         if worker.machine.is_bad:
             self.outcome, self.seconds = "failed", 0.001
         else:
@@ -105,12 +107,43 @@ class Worker:
                 self._echoed(message["at"])
             elif op == "recall":
                 self._hand_back(set(message["ids"]))
+            elif op == "verdict":
+                self._judge(message)
             else:
-                self._hand_back({message["id"]})
-                if process := self._processes.get(message["id"]):
-                    process.outcome, process.due = "cancelled", 0.0
-                    self._world.within(message["grace"], self._look_at, process)
+                self._cancel(message["id"], message["grace"])
         self._start_what_fits()
+
+    def _cancel(self, number: int, grace: float) -> None:
+        self._hand_back({number})
+        if (process := self._processes.get(number)) and not process.has_asked:
+            process.outcome, process.due = "cancelled", 0.0
+            self._world.within(grace, self._look_at, process)
+
+    def _judge(self, verdict: dict) -> None:
+        if not verdict["may_publish"]:
+            self._cancel(verdict["id"], 0)
+        if process := self._processes.get(verdict["id"]):
+            process.verdict = verdict
+            self._world.within(0.01, self._look_at, process)
+
+    def _may_end(self, process: Process) -> bool:
+        """For one that asks before it publishes, once it has run."""
+        world, order, verdict = self._world, process.order, process.verdict
+        if verdict is None:
+            if not process.has_asked:
+                process.has_asked = True
+                self._send({"op": "finished", "id": order["id"], "succeeded": process.outcome == "ok"})
+            return False
+        if not verdict["may_publish"]:
+            world.races.folders.pop(order["private"], None)
+            if process.outcome == "ok":
+                world.reached["finished second"] += 1
+                process.outcome = "cancelled"
+        elif not process.is_writing:
+            world.take_over(process, tuple(verdict["folders"]))
+            world.within(world.random.choice((0.01, 1.0)), self._look_at, process)  # a fault may come in between
+            return False
+        return True
 
     def _echoed(self, sent_at: float) -> None:
         was_paused = self.is_paused
@@ -152,9 +185,11 @@ class Worker:
         if (left := process.due - self.lease.working_time()) > 1e-6 and process.outcome != "cancelled":
             world.at(world.now + left, self._look_at, process)
             return
-        world.note(self.machine.name, "ends", task.name, process.outcome)
+        world.note(self.machine.name, "obeys for" if process.verdict else "ends", task.name, process.outcome)
         if process.outcome == "crash":
             crash(world, self.machine, world.random.random() * 20)
+            return
+        if "asks" in order and not self._may_end(process):
             return
         world.processes.remove(self._processes.pop(order["id"]))
         succeeded = process.outcome == "ok"
@@ -164,8 +199,9 @@ class Worker:
             if task.kind == FILE and not order["rank"]:
                 world.disk[task] = order["made"]
         else:
-            if not order["rank"]:
+            if process.is_writing and not order["rank"]:
                 world.disk.pop(task, None)
+                order["cleared"] = True
             self._hand_back(None)
         result = {"op": "ended", "id": order["id"], "cause": process.outcome, "seconds": process.seconds}
         worked = min(self.lease.working_time() - process.began, process.seconds)

@@ -59,6 +59,7 @@ class Task:
     """What becomes of its next attempts: failed, memory, advanced, late, or crash for taking the host down."""
     saved: float = 0.0
     """The seconds of work in its checkpoint."""
+    may_copy: bool = False
 
     @property
     def has_action(self) -> bool:
@@ -81,6 +82,7 @@ class Machine:
     """If it has one, it can be had only as an allocation."""
     is_bad: bool = False
     """It fails everything at once."""
+    slowness: float = 1.0
     down_until: float = 0.0
     stalled_until: float = 0.0
     workers: list = field(default_factory=list)

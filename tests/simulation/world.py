@@ -6,6 +6,7 @@ from heapq import heappop, heappush
 from random import Random
 
 from pwflow.graph.resources import CORE
+from tests.simulation.races import Races
 from tests.simulation.workflow import FILE, LIMITS, Task, Workflow, random_machines
 
 HEARTBEAT = 2.0
@@ -23,6 +24,7 @@ class World:
         self.random = Random(seed)
         self.machines = random_machines(self.random)
         self.workflow = Workflow(self.random, self.machines)
+        self.races = Races(seed, self.workflow.tasks)
         self.latency = self.random.choice((0.001, 0.01, 0.2, 0.5))
         self.now = 0.0
         self.skew = 0.0
@@ -61,13 +63,26 @@ class World:
         task, run = process.task, process.worker.run
         self.note(process.worker.machine.name, "starts", task.name)
         self.processes.append(process)
-        self.check_sole_writer(process)
         self._check_resources(process)
-        if not run.has_ended:  # what an earlier run left behind may read anything, since its result goes nowhere
+        # A loser, or what an earlier run left behind, may read anything, since its result goes nowhere.
+        if not (run.has_ended or "out" in process.order):
             self.check_whole(process.inputs, task)
         process.read = tuple(self.disk.get(file) for file in process.inputs)
+        if "asks" in process.order:
+            self.races.folders[process.order["private"]] = process.order
+        else:
+            self.take_over(process, ())
+
+    def take_over(self, process, folders: tuple) -> None:
+        """From now on it writes at the output's own path."""
+        task = process.task
+        process.is_writing = True
+        self.check_sole_writer(process)
         if task.kind == FILE and not process.order["rank"]:
             self.disk[task] = HALF_WRITTEN
+            self.races.sweep((*process.order["litter"], *folders))
+            if task.may_copy and self.races.left_by(task):
+                raise Violation(f"an attempt of {task.name} has left its private folder for good", task)
 
     def check_whole(self, files: list[Task], reader: Task) -> None:
         for file in files:
@@ -78,7 +93,13 @@ class World:
         task = process.task
         for other in self.processes:
             is_rival = other.task is task and other.order["team"] is not process.order["team"]
-            if is_rival and task.kind == FILE and not other.worker.is_paused:
+            if (
+                is_rival
+                and task.kind == FILE
+                and process.is_writing
+                and other.is_writing
+                and not other.worker.is_paused
+            ):
                 raise Violation(f"two attempts write {task.name} at once", task)
 
     def _check_resources(self, process) -> None:
@@ -103,7 +124,7 @@ class World:
     def delete(self, temp: Task) -> None:
         for process in self.processes:
             worker = process.worker
-            is_written_off = worker.run.has_ended or (worker.is_given_up and worker.is_paused)
+            is_written_off = worker.run.has_ended or (worker.is_given_up and worker.is_paused) or "out" in process.order
             if temp in process.inputs and not is_written_off:
                 raise Violation(f"the temp {temp.name} is deleted under its reader {process.task.name}", temp)
         self.note("deleted", temp.name)

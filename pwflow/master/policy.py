@@ -1,0 +1,16 @@
+"""The core's policy from the settings, for real runs and simulated ones alike."""
+
+from __future__ import annotations
+
+from pwflow.core.policy import Policy
+from pwflow.settings import Settings
+
+
+def policy_of(settings: Settings, lookahead: bool = False) -> Policy:
+    policy = Policy(settings.queue, settings.on_failure, settings.host_failures, settings.limit)
+    policy = policy._replace(affinity=settings.affinity, steal=settings.steal, lookahead=lookahead)
+    if not settings.speculate:
+        return policy
+    from pwflow.store.copy_table import policy_from_the_start
+
+    return policy._replace(speculate=True, from_the_start=policy_from_the_start(settings.speculate))

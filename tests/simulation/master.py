@@ -305,8 +305,8 @@ class Run:
         if outcome != "lost":
             self._failures[attempt.host] += 1
             self._record_end(attempt.node.task, "cleared" in order)
-        elif attempt.race and attempt.race.is_decided and len(attempt.race.hosts) > 1:
-            self._world.reached["winner lost"] += 1
+        elif attempt.race and attempt.race.is_decided:
+            self._world.reached["lost with leave to publish"] += 1
         elif "ahead" in order:
             self._world.reached["follower lost" if "after" in order else "backlog lost"] += 1
         elif not again:

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from pwflow.core import messages as m
-from pwflow.core.scheduler import OVER, WORKING, Policy, Scheduler
+from pwflow.core.scheduler import OVER, WORKING, Scheduler
 from pwflow.core.state import Node
 from pwflow.errors import PwflowError, show_place
 from pwflow.graph.frontend import Expanded, FrontEnd, MustRun, Task, UpToDate
@@ -22,6 +22,8 @@ from pwflow.master.fleet import Fleet
 from pwflow.master.interrupts import Interrupts
 from pwflow.master.nodes import Nodes
 from pwflow.master.output import Output, Sink
+from pwflow.master.policy import policy_of
+from pwflow.master.races import why_no_copies
 from pwflow.master.recording import GraphRecorder
 from pwflow.master.reports import Message
 from pwflow.master.roster import Roster
@@ -50,6 +52,7 @@ class Master:
         flush_log: Callable[[], object],
     ) -> None:
         self._front = front
+        self._cluster = cluster
         self._settings = settings
         self._folder = folder
         self._emit = emit
@@ -57,14 +60,7 @@ class Master:
         self.loop = loop = Loop()
         self._events: deque[m.Event] = deque()
         self._roster = roster = Roster(cluster, emit, self._events.append)
-        policy = Policy(settings.queue, settings.on_failure, settings.host_failures, settings.limit)
-        policy = policy._replace(
-            affinity=settings.affinity, steal=settings.steal, lookahead=cluster.storage == "staged"
-        )
-        if settings.speculate:
-            from pwflow.store.copy_table import policy_from_the_start
-
-            policy = policy._replace(speculate=True, from_the_start=policy_from_the_start(settings.speculate))
+        policy = policy_of(settings, lookahead=cluster.storage == "staged")
         self.core = Scheduler(roster.hosts, policy)
         witness = os.path.relpath(folder.lock.path)
         self._fleet = Fleet(loop, roster.cluster, settings, self, folder.run, witness, folder.dead_runs)
@@ -116,8 +112,8 @@ class Master:
             self._write_log()
             self._supply.open()
             self._handle(m.Planned(self._add(tasks), self._nodes.of(targets), more))
-            if self._settings.speculate and not any(node.may_copy or node.open_gate for node in self.core.graph.nodes):
-                self._warn("no task of this run is atomic, so --speculate has nothing to copy")
+            if self.core.speculation and (why := why_no_copies(self.core.graph.nodes, self._cluster)):
+                self._warn(why)
             while self._step():
                 deadline = self.core.deadline()
                 busy = self._events or (self.checks.has_work and self._is_working())
@@ -131,6 +127,8 @@ class Master:
             self._supply.close()
             self._data.close()
             self.loop.close()
+            if self.core.speculation:
+                self._emit("savings", **self.core.speculation.savings.estimate()._asdict())
             self._recorder.close()
         if not self._fleet.may_have_orphans:
             self._folder.close_run()

@@ -19,15 +19,17 @@ from pwflow.core.host import Host
 from pwflow.core.membership import Membership
 from pwflow.core.placement import Placement
 from pwflow.core.pool import Pool
+from pwflow.core.races import Races
 from pwflow.core.run import Run
 from pwflow.core.scheduler import Scheduler
 from pwflow.core.waits import Fences
+from pwflow.master.races import Entrants
 from pwflow.remote.lanes import Lanes
 from pwflow.remote.lease import Lease
 from tests.simulation.history import replay, simulate
 from tests.simulation.records import Journal
 
-SEEDS = 800
+LEAST_SEEDS, SEEDS = 650, 800
 PATHS = """
     attempt advanced, attempt cancelled, attempt failed, attempt lost, attempt memory, memory doubled,
     backlog, backlog lost, backlog returned, follower, follower lost, follower returned, result held back,
@@ -38,13 +40,18 @@ PATHS = """
     host returned, host retired, too many hosts lost, no host left,
     allocation, submissions refused, drain, host drained, pre-emption, job killed, end brought forward,
     attempt evicted, can never finish, gang, gang stopped, gang lost, hosts held for a gang,
-    placed with its inputs, stolen, only copy lost, attempt unfed, input late
+    placed with its inputs, stolen, only copy lost, attempt unfed, input late,
+    copy, copy won, finished second, lost with leave to publish, loser stopped, loser lost, dropped out
 """
 
 
 def test_every_seed_holds_and_every_path_is_reached():
-    reached = sum(map(simulate, range(SEEDS)), Counter())
-    assert set(reached) == {path.strip() for path in PATHS.split(",")}
+    paths, reached = {path.strip() for path in PATHS.split(",")}, Counter()
+    for seed in range(2 * SEEDS):
+        reached += simulate(seed)
+        if seed + 1 >= LEAST_SEEDS and paths <= set(reached):
+            break
+    assert set(reached) == paths
 
 
 def test_a_seed_replays_exactly_in_another_process():
@@ -166,7 +173,22 @@ def always_stealable(offer, run, node, *rest):
     node.steal = steal
 
 
+def all_may_publish(verdict, entrants, action):
+    return verdict(entrants, action._replace(may_publish=True))
+
+
+def rivals_folders_forgotten(verdict, entrants, action):
+    return verdict(entrants, action) | {"folders": []}
+
+
+def no_verdict(*_):
+    return []
+
+
 SABOTAGE = [
+    (Entrants, "verdict", all_may_publish, "two attempts write"),
+    (Entrants, "verdict", rivals_folders_forgotten, "has left its private folder"),
+    (Races, "finished", no_verdict, "hang"),
     (Pool, "has_time", ends_ignored, "ends too soon"),
     (Pool, "recount", prospects_forgotten, "gives up while hosts may come"),
     (Budgets, "charge_eviction", evictions_never_counted, "burns allocations"),

@@ -13,6 +13,7 @@ Near = tuple[tuple[int, int], ...]
 
 _LONG_LIST = 256
 _GATHERING = 0.02
+_NO_INPUTS = Holdings({}, 0, False)
 
 
 class Affinity:
@@ -41,7 +42,7 @@ class Affinity:
     def tally(self, node: Node) -> Holdings:
         reads = self._front.reads(node.task)
         if len(reads) <= _LONG_LIST:
-            return tally(reads, self._hosts_of, self.new_files)
+            return tally(reads, self._hosts_of, self.new_files) if reads else _NO_INPUTS
         if id(reads) not in self._long:
             if len(self._long) > _LONG_LIST:
                 self._long.clear()
@@ -51,7 +52,7 @@ class Affinity:
     def of(self, node: Node) -> tuple[Near, bool]:
         """For a task that has to run: `near` and `fresh`, as the core takes them."""
         found = self.tally(node)
-        near = _near(found)
+        near = _near(found) if found.by_host else ()
         if node.home is not None:
             self.strays.follow(node, dict(near))
         if self._may_change and len(reads := self._front.reads(node.task)) <= _LONG_LIST:

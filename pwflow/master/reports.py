@@ -63,6 +63,7 @@ _OPTIONAL: dict[str, Any] = {
     "port": int,
     "usage": list,
 }
+_KINDS = {op: _OPTIONAL | required | {"op": str} for op, required in _REQUIRED.items()}
 _CAUSES = ("ok", "exit", "memory", "timeout", "output", "cancelled", "too_long", "error", "late")
 _is_digest = re.compile("[0-9a-f]{0,64}").fullmatch
 
@@ -73,9 +74,9 @@ def check(message: Message) -> None:
     required = _REQUIRED.get(op)
     if required is None or not required.keys() <= message.keys():
         raise ProtocolError(f"an unknown or incomplete message: {op[:40]!r}")
+    kinds = _KINDS[op]
     for key, value in message.items():
-        kind = required.get(key) or _OPTIONAL.get(key)
-        if type(value) is not kind and key != "op" and not _is(value, kind):
+        if type(value) is not kinds.get(key) and not _is(value, kinds.get(key)):
             raise ProtocolError(f"a bad {key[:40]!r} in a message {op!r}")
     if op == "ended":
         _check_result(message)
@@ -88,7 +89,9 @@ def check(message: Message) -> None:
 
 
 def _check_result(result: Message) -> None:
-    stamps = [*result.get("stamps", ()), *result.get("side", {}).values()]
+    stamps = list(result.get("stamps", ()))
+    if "side" in result:
+        stamps += result["side"].values()
     if "watched" in result:
         stamps += [[*stamp, ""] if type(stamp) is list else stamp for stamp in result["watched"].values() if stamp]
     if result["cause"] not in _CAUSES or result["seconds"] < 0 or not all(map(_is_stamp, stamps)):
@@ -98,7 +101,7 @@ def _check_result(result: Message) -> None:
     ):
         raise ProtocolError("impossible figures of usage")
     for key in ("tail", "detail"):
-        if len(result.get(key, "")) > _LONGEST_TEXT:
+        if key in result and len(result[key]) > _LONGEST_TEXT:
             result[key] = "..." + result[key][-_LONGEST_TEXT:]
 
 

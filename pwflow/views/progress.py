@@ -44,6 +44,7 @@ class Progress:
         self._copies = Copies()
         self._for_display: deque[Event] | None = deque() if live and not silent and has_terminal_alone() else None
         self._display: Live | None = None
+        self._handlers = {name[4:]: getattr(self, name) for name in vars(Progress) if name.startswith("_on_")}
 
     @cached_property
     def _failures(self) -> FailureGroups:
@@ -66,8 +67,7 @@ class Progress:
     def show(self, event: Event) -> None:
         if self._for_display is not None and event["event"] not in ("output", "located"):
             self._for_display.append(event)
-        handler = getattr(self, "_on_" + event["event"], None)
-        if handler:
+        if handler := self._handlers.get(event["event"]):
             handler(event)
 
     def _say(self, text: str, once: object = None) -> None:
@@ -160,11 +160,10 @@ class Progress:
         self._name_hosts |= event["host"] != "localhost"
         if event["again"]:
             self._say(f"{event['host']} answers, and joins the run")
-        if not (event["shared"] or event.get("staged")):
+        if not (event["shared"] or event.get("staged") or ("apart", event["host"]) in self._said):
+            self._said.add(("apart", event["host"]))
             folder = show_name(event["workdir"])
-            self._say(
-                f"warning: {folder} on {event['host']} is not the master's working folder", ("apart", event["host"])
-            )
+            self._say_unless_common("apart", f"warning: {folder} on {event['host']} is not the master's working folder")
 
     def _on_host_lost(self, event: Event) -> None:
         if not event["again"]:

@@ -127,3 +127,14 @@ def test_plain_forms_of_a_hosts_file_run(project, text):
     workflow(project, 'task("default", [file(f"{i}", run=meet(3)) for i in range(6)])')
     project.run("-j", project.write("hosts", text).name)
     assert most_at_once(project) == 3
+
+
+def test_many_hosts_in_another_folder_get_only_a_few_warnings(project, ssh_hosts, tmp_path):
+    names, server = [f"apart{number}" for number in range(12)], ssh_hosts.servers["node1"]
+    for name in names:
+        ssh_hosts.register(name, server.address, server.port, ssh_hosts.host_key)
+    project.workflow(f'task("default", [task(name, run="true", allow=name) for name in {names}])')
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    run = project.run("-j", ssh_hosts.write_hosts(project.path, names, workdir=elsewhere))
+    assert 1 < run.err.count("is not the master's working folder") < len(names)
+    assert run.err.count("more like this are not shown") == 1

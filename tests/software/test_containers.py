@@ -1,4 +1,4 @@
-"""Tasks in real Podman and Apptainer containers, run by a user with no privileges."""
+"""Tasks in real Podman, Docker and Apptainer containers, run by a user with no privileges."""
 
 import shutil
 import signal
@@ -13,8 +13,8 @@ from tests.testbed.netns import HEAD
 from tests.testbed.roles import by_role
 from tests.testbed.waiting import wait_for
 
-ENGINES = ["podman", "apptainer"]
-WITH_PYTHON = {"podman": ["--volume=/usr:/usr:ro"], "apptainer": ["--bind=/usr:/usr:ro"]}
+ENGINES = ["podman", "docker", "apptainer"]
+WITH_PYTHON = {name: ["--bind=/usr:/usr:ro" if name == "apptainer" else "--volume=/usr:/usr:ro"] for name in ENGINES}
 
 
 class UserProject(Project):
@@ -42,8 +42,15 @@ def project(bed):
 
 
 @pytest.fixture(params=ENGINES)
-def image(request, bed):
-    return IMAGE if request.param == "podman" else str(bed.sif)
+def engine(request):
+    return request.param
+
+
+@pytest.fixture
+def image(project, bed, engine):
+    if engine == "docker":  # the others are found by the image
+        project.write("pwflow.yml", "container_engine: docker\n")
+    return str(bed.sif) if engine == "apptainer" else IMAGE
 
 
 def test_files_variables_and_exit_statuses_pass_in_and_out(project, image):
@@ -90,7 +97,7 @@ def test_a_python_action_and_an_environment_that_is_built_inside(project, image)
 
 
 @pytest.mark.parametrize("how", ["timeout", "ctrl-c", "master killed", "worker killed"])
-def test_the_container_really_stops(project, bed, image, how):
+def test_the_container_really_stops(project, bed, engine, image, how):
     timeout = 4 if how == "timeout" else None
     stubborn = "trap '' TERM; touch begun; env -i /bin/sleep 987654"
     project.workflow(f'file("out", run={stubborn!r}, container={image!r}, timeout={timeout})')
@@ -110,8 +117,8 @@ def test_the_container_really_stops(project, bed, image, how):
         roles["master"][0].send_signal(signal.SIGINT)
     run.wait({"timeout": 2, "master killed": None}.get(how, 130))
     if how == "master killed":
-        wait_for(lambda: not sleepers() and not bed.containers(), "the container to go")
-    assert (sleepers(), bed.containers()) == ([], [])
+        wait_for(lambda: not sleepers() and not bed.containers(engine), "the container to go")
+    assert (sleepers(), bed.containers(engine)) == ([], [])
 
 
 def test_each_task_sees_only_its_leased_gpu(project, bed):
@@ -129,7 +136,7 @@ def test_each_task_sees_only_its_leased_gpu(project, bed):
     assert project.read("d") in ("4,5\n", "5,4\n")  # in the order in which they were given back
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["podman", "apptainer"])
 def test_a_rules_image_is_fetched_by_hosts_that_lack_it(project, bed, engine):
     project.write("pwflow.yml", f"container_rules: [{{program: ^cat$, image: 'docker-archive:{bed.archive}'}}]")
     project.workflow(f"""

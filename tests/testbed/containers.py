@@ -1,4 +1,4 @@
-"""Podman and Apptainer for the user of the namespace hosts, with an image of BusyBox and no registry."""
+"""Podman, Docker and Apptainer for the user of the namespace hosts, with an image of BusyBox and no registry."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.testbed import account
+from tests.testbed.docker import SOCKET, docker_daemon
 from tests.testbed.needs import need
 from tests.testbed.netns import HEAD, NetnsHosts, namespace_hosts, need_namespaces
 
@@ -22,6 +23,7 @@ class ContainerHosts:
     def __init__(self, hosts: NetnsHosts) -> None:
         self.hosts = hosts
         self.env = {"XDG_RUNTIME_DIR": "/run/user"}  # Podman stalls if its path is long
+        self.env |= {"DOCKER_HOST": SOCKET, "DOCKER_CONTEXT": "", "DOCKER_TLS_VERIFY": ""}
         self.archive = hosts.home / "busybox.tar"
         self.sif = hosts.home / "busybox.sif"
 
@@ -50,6 +52,7 @@ class ContainerHosts:
         for host in self.hosts.addresses:
             self.hosts.run(host, "install", "-d", "-m700", f"-o{account.USER}", self.env["XDG_RUNTIME_DIR"])
         self.run("podman", "import", "--quiet", "--change", "ENV PATH=/bin:/usr/bin", home / "rootfs.tar", IMAGE)
+        self.run("docker", "import", "--change", "ENV PATH=/bin:/usr/bin", home / "rootfs.tar", IMAGE)
         self.run("podman", "save", "--quiet", "--output", self.archive, IMAGE)
         self.run("apptainer", "--silent", "build", self.sif, root)
 
@@ -60,8 +63,9 @@ class ContainerHosts:
         spec = json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices})
         self.hosts.run(HEAD, "sh", "-c", 'mkdir -p /run/cdi; echo "$0" > /run/cdi/nvidia.json', spec)
 
-    def containers(self, host: str = HEAD) -> list[str]:
-        return self.run("podman", "ps", "--all", "--quiet", host=host).split()
+    def containers(self, engine: str) -> list[str]:
+        """Those on the head, also if they have stopped. Apptainer keeps none."""
+        return [] if engine == "apptainer" else self.run(engine, "ps", "--all", "--quiet").split()
 
 
 @contextmanager
@@ -70,7 +74,7 @@ def container_hosts() -> Iterator[ContainerHosts]:
     need("podman", apt="podman")
     need("runc", apt="runc")
     need("apptainer", how="micromamba install -c conda-forge apptainer")
-    with namespace_hosts(with_user=True) as hosts:
+    with namespace_hosts(with_user=True) as hosts, docker_daemon(hosts):
         bed = ContainerHosts(hosts)
         bed.start()
         yield bed

@@ -77,6 +77,8 @@ class Host:
         """Something has failed on it since its last success."""
         self.on_probation = False
         """It takes only tasks that have failed, until those show whether it is to blame."""
+        self.awaited_outfits: frozenset[str] = frozenset()
+        """It takes no task that needs one of these."""
 
     def __repr__(self) -> str:
         return f"<{self.name} {self.state}>"

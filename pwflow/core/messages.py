@@ -93,6 +93,13 @@ class Visible(NamedTuple):
     attempt: int
 
 
+class Equipping(NamedTuple):
+    """The host would hand back tasks with these outfits. Each such event takes the place of the one before."""
+
+    host: Host
+    outfits: frozenset[str]
+
+
 class FilesLost(NamedTuple):
     """The only copy of what these tasks made is gone."""
 
@@ -169,7 +176,7 @@ class Tick(NamedTuple):
 
 
 TaskEvent = Planned | Unwanted | Fresh | Stale | Moved | Grew | Unfit | FilesLost
-HostEvent = Expect | Unexpect | HostAdded | HostUp | Rescheduled | Drain | HostLost
+HostEvent = Expect | Unexpect | HostAdded | HostUp | Rescheduled | Equipping | Drain | HostLost
 Event = TaskEvent | HostEvent | Ended | Finished | Returned | Visible | Stop | Tick
 
 # Actions

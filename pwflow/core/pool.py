@@ -96,6 +96,8 @@ class Pool:
         """Whether a task that has failed on `avoid` should run there, given room."""
         if host.lacks(request) or (request.time and not self.has_time(host, request)):
             return False
+        if host.awaited_outfits and request.outfit in host.awaited_outfits:
+            return False
         if not avoid:
             return not host.on_probation
         if host.id in avoid:

@@ -39,6 +39,7 @@ class Scheduler(Run):
             m.Finished: self._on_finished,
             m.Returned: members.endings.returned,
             m.Visible: self._on_visible,
+            m.Equipping: self._on_equipping,
             m.Expect: members.expect,
             m.Unexpect: members.unexpect,
             m.HostAdded: members.added,
@@ -168,6 +169,11 @@ class Scheduler(Run):
         if attempt and attempt.gang:  # its other members are still being stopped
             attempt.gang.in_sight.add(attempt)
         self.stop_watching(event.attempt)
+
+    def _on_equipping(self, event: m.Equipping) -> None:
+        event.host.awaited_outfits = event.outfits
+        self.placement.wake(event.host)
+        self.placement.reconsider()
 
     def _on_files_lost(self, event: m.FilesLost) -> None:
         lost = [node for node in dict.fromkeys(event.nodes) if node.state == DONE and node.present]

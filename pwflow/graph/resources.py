@@ -30,6 +30,8 @@ class Request(NamedTuple):
     """What it takes on the first of them instead."""
     only: tuple[int, ...] = ()
     """The ids of the hosts that have its inputs, if it may not be stolen from those. Set by the core."""
+    outfit: str = ""
+    """A name for the software that it needs, which a host may be busy getting."""
 
     def share(self, rank: int) -> Request:
         """What one member of a multi-node task asks of its host."""

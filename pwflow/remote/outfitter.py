@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _MOMENT = 1.5
 """For so long attempts keep their cores, which is enough to find what is there already."""
+_NEWS = {"op": "software", "text": "", "key": "", "store": ""}
 # It keeps the worker's stderr open, so that the login lasts, and the master waits, until the containers are gone.
 _JANITOR = "trap '' HUP INT TERM; exec 9>&2 >/dev/null 2>&1; read -r line; exec </dev/null\n{\n%s%s\n} 9>&-"
 
@@ -56,6 +57,8 @@ class Gear:
 class _Provision:
     gear: Gear | None = None
     problem = ""
+    is_slow = False
+    """The master has been told to send no more tasks for it."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -93,6 +96,9 @@ class Outfitter:
         while not (provision.gear or provision.problem or is_stopped()):
             left = provision.began + _MOMENT - monotonic()
             if left <= 0 and "may_leave" in order:
+                if not provision.is_slow:
+                    provision.is_slow = True
+                    self._send({**_NEWS, "errand": order["outfit"], "say": "slow"})
                 provision.waiting.remove(pace.wake)
                 provision.waiting.append(lambda: self._send({"op": "visible", "id": order["id"]}))
                 return None
@@ -119,8 +125,8 @@ class Outfitter:
             fd = ours.detach()
 
         def hung_up(_: str | None) -> None:
-            died = {"op": "software", "errand": errand, "say": "failed", "key": "", "store": ""}
-            self._heard(protocol.encode({**died, "text": "the process that builds software has died"})[:-1])
+            died = {**_NEWS, "errand": errand, "say": "failed", "text": "the process that builds software has died"}
+            self._heard(protocol.encode(died)[:-1])
 
         channel = self._errands[errand] = Channel(worker.loop, fd, fd, protocol.UPWARD_LIMIT, self._heard, hung_up)
         channel.send((payload or b"") + protocol.encode({**request, "mark": worker.mark}))

@@ -29,6 +29,8 @@ class Outfit:
         self._caches = caches
         self._setup = setup
         self._settings = settings
+        self.kind = digest(ascii((spec and (spec.name, spec.digest), container, caches, setup)))
+        """Its name in requests. Unlike the parcel's id, it is known before its image is made."""
 
     @cached_property
     def parcel(self) -> dict[str, Any]:
@@ -48,6 +50,7 @@ class Outfit:
             "id": digest(
                 ascii((self.spec and (self.spec.name, self.spec.digest), container, self._caches, self._setup))
             ),
+            "kind": self.kind,
             "software": self.spec.message() if self.spec else None,
             "container": container,
             "caches": self._caches,

@@ -40,7 +40,7 @@ class Actions:
         self._scripts = ScriptCheck(plan.root, recipes, warn)
         self._varying_sites: set[Site] = set()
         """Lines whose tasks may each run another script."""
-        self._requests: dict[Properties, Request] = {DEFAULTS: _ONE_CORE}
+        self._requests: dict[Properties, Request] = {DEFAULTS: _ONE_CORE} if recipes.plain else {}
 
     @cached_property
     def packer(self) -> Packer:
@@ -187,6 +187,9 @@ class Actions:
             )
             if properties.nodes:
                 request = _on_nodes(request, properties.nodes, properties.first or {})
+            elif self._recipes.may_have_outfit(task):  # which may depend on its wildcards
+                outfit = self._recipes.outfits.of(task)
+                return request._replace(outfit=outfit.kind) if outfit else request
             if task.wildcards and not any(map(callable, (properties.cores, properties.mem, properties.gpus))):
                 self._requests[properties] = request
         return request

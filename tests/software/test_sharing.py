@@ -42,6 +42,28 @@ def test_other_tasks_have_the_only_core_while_it_is_built(project, kit, hold):
     assert kit() == ["localhost"]
 
 
+def test_the_tasks_that_wait_for_a_build_are_not_each_sent_to_the_host_first(project, kit, hold):
+    project.workflow(MANY.replace("12", "500") + 'task("default", file("other", run="touch {output}", priority=-1))')
+    run = project.start("-j1")
+    [other] = wait_for(lambda: run.events("attempt_started"), "a task to start")
+    assert other["task"] == "other"
+    assert other["id"] < 10  # each attempt that is sent takes a number
+
+
+def test_a_host_that_is_still_building_keeps_no_tasks_from_one_that_is_ready(project, kit, hold, ssh_hosts):
+    slow = 'while [ $PWFLOW_HOST = node2 -a -e "$NOTES/hold" ]; do sleep 0.05; done'
+    project.write("kit/setup.sh", "")
+    project.workflow(f"""
+        until = "until [ -e other ]; do sleep 0.05; done; touch {{output}}"
+        task("default", [file(f"out/{{n}}", run=until, software="kit", setup={slow!r}) for n in range(6)])
+        task("default", file("other", run="touch {{output}}", priority=-1, allow="node2"))
+    """)
+    run = project.start("-j", ssh_hosts.write_hosts(project.scratch, ["node1", "node2"], cores=1))
+    wait_for(lambda: len(run.ran) == 6, "all but the task that node2 was given")
+    hold.unlink()
+    assert len(run.wait().ran) == 7
+
+
 @pytest.mark.parametrize("storage", ["shared", "own folders", "staged"])
 def test_three_hosts_build_it_once(project, kit, ssh_hosts, storage):
     project.workflow(ONE_ON_EACH)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
+from pwflow.core.messages import Equipping
 from pwflow.master.fleet import Fleet
 from pwflow.master.reports import Message
 from pwflow.master.roster import Roster
@@ -19,12 +20,15 @@ _LONGEST_ACTIVATION = 30_000
 
 class Outfitting:
     def __init__(self, loop: Loop, fleet: Fleet, roster: Roster, settings: Settings) -> None:
+        self._roster = roster
         self._emit = roster.emit
         bundles = Bundles(loop, settings.software_cache, roster.emit)
         self._has_cache = bundles.has_cache
         self.supplier = Supplier(bundles, fleet.send, roster.emit, lambda index: roster.hosts[index].name)
         self._activations: dict[int, dict[str, str]] = {}
         """For each host, the outfits that it has ready."""
+        self._awaited: dict[int, set[str]] = {}
+        """And those that take it long. Its other tasks would else wait until each of theirs had been handed back."""
         self._last_user: dict[str, int] = {}
         self._spoiled: set[str] = set()
         """Cache folders in which an attempt may have left a half-written file."""
@@ -50,18 +54,31 @@ class Outfitting:
         return recipe | names | {"run": outfit["setup"] + self._activations[index][order["outfit"]] + recipe["run"]}
 
     def heard(self, index: int, message: Message) -> None:
+        errand, say, awaited = message["errand"], message["say"], self._awaited.get(index, set())
+        if say == "slow" and errand in self.supplier.outfits:
+            self._await(index, awaited | {errand})
+            return
         self.supplier.heard(index, message)
-        if message["say"] == "done" and message["errand"] in self.supplier.outfits:
+        if say in ("done", "failed"):
+            self._await(index, awaited - {errand})
+        if say == "done" and errand in self.supplier.outfits:
             try:
                 activation = json.loads(message["text"])["activation"]
             except (ValueError, LookupError, TypeError, RecursionError):
                 activation = None
             if type(activation) is not str:
                 raise ProtocolError("a bad account of its software")
-            self._activations.setdefault(index, {})[message["errand"]] = activation[:_LONGEST_ACTIVATION]
+            self._activations.setdefault(index, {})[errand] = activation[:_LONGEST_ACTIVATION]
+
+    def _await(self, index: int, outfits: set[str]) -> None:
+        if outfits != self._awaited.get(index, set()):
+            self._awaited[index] = outfits
+            kinds = frozenset(self.supplier.outfits[name]["kind"] for name in outfits)
+            self._roster.post(Equipping(self._roster.hosts[index], kinds))
 
     def _host_gone(self, index: int, _: str) -> None:
         self._activations.pop(index, None)
+        self._await(index, set())
         self.supplier.host_gone(index)
 
     def attempt_ended(self, index: int, order: Message, succeeded: bool) -> None:

@@ -114,7 +114,7 @@ class Gangs:
         spec = self._specs[member.host.id]
         machine = said["machine"] if spec.machine == "localhost" else spec.machine
         gpus = order.get("env", {}).get("CUDA_VISIBLE_DEVICES")
-        return mpi.Site(spec, machine, order["cores"], said["job"], said["mark"], gpus)
+        return mpi.Site(spec, machine, order["cores"], said["job"], said["mark"], gpus, said.get("prefix", ""))
 
 
 def members_of(attempt: Attempt) -> list[Attempt]:
@@ -128,3 +128,5 @@ def _check_whereabouts(message: Message, is_first: bool) -> None:
         is_first and not 0 < message.get("port", 0) < 1 << 16
     ):
         raise ProtocolError("an impossible address for a multi-node task")
+    if not re.fullmatch(r"(/[^\0\ud800-\udc7f\udd00-\udfff]{1,4096})?", message.get("prefix", "")):
+        raise ProtocolError("an impossible path for a multi-node task's software")

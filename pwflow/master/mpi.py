@@ -24,16 +24,20 @@ case $host in
 {cases}
 *) echo "pwflow: $host is not one of this task's hosts" >&2; exit 1 ;;
 esac
+# The task has the first host's software, and this host may keep its own elsewhere.
+pwflow_first={prefix} pwflow_words=$*
+pwflow_words=${{pwflow_words//"$pwflow_first"/"$pwflow_here"}}
 script=
 for name in $(compgen -e); do
     [[ $name =~ ^({skipped}|SHELLOPTS|BASHOPTS)$ ]] && continue
-    printf -v script '%sexport %s=%q\\n' "$script" "$name" "${{!name}}"
+    pwflow_value=${{!name//"$pwflow_first"/"$pwflow_here"}}
+    printf -v script '%sexport %s=%q\\n' "$script" "$name" "$pwflow_value"
 done
 # Slurm would take the options of this host's own step for those of the new one.
 for name in ${{!SLURM_@}} ${{!SRUN_@}}; do
     [[ $name = SLURM_CONF ]] || unset "$name"
 done
-exec "${{login[@]}}" < <(printf '%s%s\\n{{ %s\\n}} < /dev/null\\n' "$script" "$own" "$*")
+exec "${{login[@]}}" < <(printf '%s%s\\n{{ %s\\n}} < /dev/null\\n' "$script" "$own" "$pwflow_words")
 """
 
 
@@ -47,6 +51,8 @@ class Site(NamedTuple):
     """The Slurm job that its worker runs in, if any."""
     mark: str
     gpus: str | None
+    prefix: str = ""
+    """The folder of the task's environment there."""
 
 
 def hostfile(sites: list[Site]) -> str:
@@ -65,8 +71,9 @@ def launcher(sites: list[Site], cluster: Cluster) -> str:
             own["CUDA_VISIBLE_DEVICES"] = site.gpus
         exports = shlex.join(["export", *(f"{name}={value}" for name, value in own.items())])
         login = ["bash", "-s"] if site is sites[0] else _login(site, cluster)
-        cases.append(f"{shlex.quote(site.machine)}) login=({shlex.join(login)}) own={shlex.quote(exports)} ;;")
-    return _LAUNCHER.format(cases="\n".join(cases), skipped=OF_ONE_MACHINE)
+        values = f"login=({shlex.join(login)}) own={shlex.quote(exports)} pwflow_here={shlex.quote(site.prefix)}"
+        cases.append(f"{shlex.quote(site.machine)}) {values} ;;")
+    return _LAUNCHER.format(cases="\n".join(cases), skipped=OF_ONE_MACHINE, prefix=shlex.quote(sites[0].prefix))
 
 
 def _login(site: Site, cluster: Cluster) -> list[str]:

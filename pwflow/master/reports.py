@@ -59,7 +59,7 @@ _OPTIONAL: dict[str, Any] = {
     "stamps": list,
     "side": dict,
     "watched": dict,
-    **dict.fromkeys(("machine", "mark", "job", "address"), str),
+    **dict.fromkeys(("machine", "mark", "job", "address", "prefix"), str),
     "port": int,
     "usage": list,
 }

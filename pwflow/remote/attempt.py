@@ -104,7 +104,10 @@ class Attempt:
                 yield from self._equip()
             if member:
                 variables = self._worker.spawner.own_variables(self._order)
-                yield from member.assemble((yield from self._pace.do(lambda: member.whereabouts(variables), True)))
+                whereabouts = yield from self._pace.do(lambda: member.whereabouts(variables), True)
+                if gear := self._execution.gear:
+                    whereabouts["prefix"] = gear.prefix
+                yield from member.assemble(whereabouts)
                 if self._execution.stopped_for and member.is_first:
                     raise _NotStarted(self._execution.stopped_for)
             yield from lease.renewed() if outputs.is_atomic else lease.held()

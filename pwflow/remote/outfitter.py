@@ -38,6 +38,7 @@ class Gear:
     def __init__(self, outfit: Message, found: Message, worker_mark: str) -> None:
         self.setup: str = outfit["setup"]
         self.scratch_folder: str = outfit["scratch"]
+        self.prefix: str = found["prefix"]
         self.activation: str = found["activation"]
         self.folders: list[str] = found["folders"]
         self.engine = Engine(found["engine"], worker_mark) if found["engine"] else None
@@ -49,6 +50,8 @@ class Gear:
 
     def on_the_host(self, order: Message) -> Message:
         """The order for an attempt that has no container."""
+        if "member" in order and order["member"]["holds"]:  # the software is for ranks that mpirun starts here
+            return order
         if "action" in order:
             return {**order, "setup": self.setup + self.activation}
         return {**order, "command": self.setup + self.activation + order["command"]}

@@ -55,13 +55,13 @@ class Provision:
     def provide(self) -> Message:
         """Returns what `outfitter.Gear` is made from."""
         software, container = self._outfit["software"], self._outfit["container"]
-        found: Message = {"activation": "", "folders": [], "no_python": ""}
+        found: Message = {"activation": "", "prefix": "", "folders": [], "no_python": ""}
         if container:
             self._engine = self._find_engine(container)
             self._engine["image"] = self._image(container, self._engine)
         if software:
             prefix = self._environment(software)
-            found.update(activation=environments.activation(software, prefix), folders=[prefix])
+            found.update(activation=environments.activation(software, prefix), prefix=prefix, folders=[prefix])
             if software["kind"] in environments.FOR_CONDA and not os.path.exists(prefix + "/bin/python3"):
                 found["no_python"] = f"a Python action cannot run in {software['name']}; add python to that file"
         for name, path in self._outfit["caches"].items():

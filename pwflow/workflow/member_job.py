@@ -27,8 +27,9 @@ class MemberJob(Job):
         holds = bool(seat.rank) and not properties.replicas
         order = self.order
         if holds:
-            self.order = order = {key: order[key] for key in ("task", "try", "cores", "env") if key in order}
-            order["command"], self.parcels = _FOR_EVER, []
+            self.order = order = {key: order[key] for key in ("task", "try", "cores", "env", "outfit") if key in order}
+            order["command"] = _FOR_EVER
+            self.parcels = [parcel for parcel in self.parcels if parcel["id"] == order.get("outfit")]
         elif "command" in order and "mpirun" in build.recipes.template(task, self._is_first_command).uses:
             order["env"] = dict.fromkeys(THREAD_COUNTS, "1") | order.get("env", {})  # there is a rank on each core
         if seat.rank:

@@ -64,6 +64,15 @@ def test_the_example_runs_across_three_hosts_over_ssh(project, hosts):
     assert start(project, hosts, *arguments).wait().started == ["default"]
 
 
+def test_each_rank_has_the_software_of_its_own_host(project, hosts):
+    project.write("kit/setup.sh", 'mkdir bin; cp tool bin; chmod +x bin/tool; echo "$PWD" > place')
+    project.write("kit/tool", '#!/bin/sh\n[ "$(cat "$PWFLOW_SOFTWARE/place")" = "$PWFLOW_SOFTWARE" ] && hostname\n')
+    project.workflow('task("default", [], "{mpirun} tool | sort", nodes=3, software="kit")')
+    run = start(project, hosts, "--retry", "0", "--software-dir", hosts.scratch / "software").wait()
+    assert run.out.split() == list(NODES)
+    assert sorted(event["did"] for event in run.events("software")) == ["building", "built", "restored", "restored"]
+
+
 def test_the_example_runs_in_a_slurm_allocation(project, slurm):
     arguments = copy_the_example(project)
     account.hand_over(project.path.parent)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from pwflow.errors import suggest
-from pwflow.remote.engines import ENGINES
+from pwflow.remote.engine_names import ENGINES
 from pwflow.yamlfile import usual_key
 
 CONDITIONS = ("task", "project", "remote", "branch", "program")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.errors import PwflowError, suggest
+from pwflow.remote.engine_names import ENGINES
 from pwflow.units import parse_duration, parse_size
 
 if TYPE_CHECKING:
@@ -206,7 +207,7 @@ def _trial(value: object) -> str:
 
 
 CHOICES = {
-    "container_engine": ("apptainer", "singularity", "podman", "docker"),
+    "container_engine": ENGINES,
     "failed_target": ("rename", "delete", "leave"),
     "on_failure": ("wait", "kill", "continue"),
     "launcher": ("ssh", "srun", "mpirun"),

@@ -16,6 +16,8 @@ def chosen_outputs(
     patterns: Sequence[str], plan: Plan, done: Iterable[Task], warn: Callable[[str], object]
 ) -> list[dict[str, Any]]:
     """Only those of tasks that are `done`: any other file is half written, or of other parameters."""
+    if not patterns:
+        return []
     patterns = [key_of(pattern, plan.root) for pattern in patterns]
 
     def matches(pattern: str, key: str) -> bool:
@@ -25,25 +27,24 @@ def chosen_outputs(
         path
         for task in done
         for key, spelled in zip(task.makes, task.output, strict=True)
-        for path in (_files_in(key) if spelled[-1] == "/" else [key])
+        for path in _files_of(key, spelled[-1] == "/")
         if any(matches(pattern, path) for pattern in patterns)
     ]
     for pattern in patterns:
         known = (key for task in plan.tasks for key in task.makes)
         if not any(matches(pattern, key) for keys in (files, known) for key in keys):
             warn(f"archive_outputs: '{pattern}' matches no output of this run")
-    return [entry for path in sorted(set(files)) for entry in _entries(path)]
+    return [_entry(path) for path in sorted(set(files)) if os.path.isfile(path)]  # a temp may be gone
 
 
-def _files_in(folder: str) -> list[str]:
-    return [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
+def _files_of(output: str, is_declared_folder: bool) -> list[str]:
+    """A link to a folder is followed only if the output is declared as a folder."""
+    if is_declared_folder or (os.path.isdir(output) and not os.path.islink(output)):
+        return [os.path.join(parent, name) for parent, _, names in os.walk(output) for name in names]
+    return [output]
 
 
-def _entries(path: str) -> list[dict[str, Any]]:
-    if os.path.isdir(path) and not os.path.islink(path):
-        return [entry for inner in sorted(_files_in(path)) for entry in _entries(inner)]
-    if not os.path.isfile(path):  # a temp
-        return []
+def _entry(path: str) -> dict[str, Any]:
     status = os.stat(path)
     name = "outside" + os.path.abspath(path) if path.startswith(("/", "../")) else "outputs/" + path
-    return [{"path": path, "name": name, "size": status.st_size, "mtime_ns": status.st_mtime_ns}]
+    return {"path": path, "name": name, "size": status.st_size, "mtime_ns": status.st_mtime_ns}

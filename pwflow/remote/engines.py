@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 
+from pwflow.remote.engine_names import APPTAINERS, ENGINES
 from pwflow.remote.processes import MARK
 
 TYPE_CHECKING = False
@@ -14,8 +15,6 @@ if TYPE_CHECKING:
 
     from pwflow.remote.protocol import Message
 
-APPTAINERS = ("apptainer", "singularity")
-ENGINES = (*APPTAINERS, "podman", "docker")
 ARCHIVES = ("docker-archive:", "oci-archive:")
 LABEL = "pwflow.worker"
 _APPTAINER_SOURCES = ("library://", "oras://", "shub://")

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from time import monotonic
@@ -121,11 +120,8 @@ class Outfitter:
         worker, errand, payload = self._worker, request["errand"], received_payload()
         argv = [sys.executable, "-S", *python_arguments("builder", payload, fd=3)]
         pipes = worker.relay.take()
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            environment = worker.spawner.shared_environment({"cores": 1})
-            worker.spawner.spawn(argv, environment, pipes, lambda _: worker.relay.give_back(pipes), theirs.fileno())
-            fd = ours.detach()
+        environment = worker.spawner.shared_environment({"cores": 1})
+        _, fd = worker.spawner.spawn_with_socket(argv, environment, pipes, lambda _: worker.relay.give_back(pipes))
 
         def hung_up(_: str | None) -> None:
             died = {**_NEWS, "errand": errand, "say": "failed", "text": "the process that builds software has died"}

@@ -16,6 +16,7 @@ from pwflow.remote import engines, environments
 from pwflow.remote.aside import remove
 from pwflow.remote.bundle import Bundle, relocate
 from pwflow.remote.container_mounts import mounts_for
+from pwflow.remote.engine_names import APPTAINERS
 from pwflow.remote.processes import MARK
 from pwflow.remote.software_store import scratch_of
 from pwflow.remote.stamps import digest
@@ -98,7 +99,7 @@ class Provision:
                 if name == "docker":
                     asked = f"{shlex.quote(program)} info --format '{environments.SAID}{{{{.SecurityOptions}}}}'"
                     engine["is_rootless"] = "rootless" in "".join(self._run("reach Docker", asked))
-                if name not in engines.APPTAINERS:
+                if name not in APPTAINERS:
                     self._errand.say("engine", json.dumps(engine))
                 return engine
         raise OSError(f"the image {container['image']} needs {' or '.join(names)}, and none is on this host's PATH")
@@ -118,7 +119,7 @@ class Provision:
             check_file()
             return path
         source, what = shlex.quote(engines.source_for(engine["name"], image)), f"get the image {image}"
-        if engine["name"] not in engines.APPTAINERS:
+        if engine["name"] not in APPTAINERS:
             check_file()
             look = f"{program} image inspect --format '{{{{.Id}}}}'"
             pull = f"{program} pull --quiet {shlex.quote(engines.in_full(image))}"

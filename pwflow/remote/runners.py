@@ -29,8 +29,6 @@ exec "${{pwflow_command[@]}}"
 
 class Runner:
     def __init__(self, pool: RunnerPool, order: Message, kind: object) -> None:
-        import socket
-
         self._pool = pool
         self._on_result: Callable[[Message], object] | None = None
         self._known: set[str] = set()
@@ -42,11 +40,8 @@ class Runner:
         argv = [sys.executable, *python_arguments("runner", payload, fd=3)]
         if "setup" in order:
             argv = [*pool.spawner.bash, "-c", _AFTER_SETUP.format(setup=order["setup"]), "bash", *argv]
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            environment = pool.spawner.shared_environment(order)
-            self.pid = pool.spawner.spawn(argv, environment, self.pipes, self._exited, fd3=theirs.fileno())
-            fd = ours.detach()
+        environment = pool.spawner.shared_environment(order)
+        self.pid, fd = pool.spawner.spawn_with_socket(argv, environment, self.pipes, self._exited)
         self._channel = Channel(pool.loop, fd, fd, protocol.UPWARD_LIMIT, self._replied, self._hung_up)
         self._channel.send((payload or b"") + pool.library)
 

@@ -122,6 +122,16 @@ class Spawner:
         self._children[pid] = on_exit
         return pid
 
+    def spawn_with_socket(
+        self, argv: list[str], environment: dict[bytes, bytes], pipes: Pipes, on_exit: Callable[[int], object]
+    ) -> tuple[int, int]:
+        """Returns the child's id, and our end of the socket that is its descriptor 3."""
+        import socket
+
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            return self.spawn(argv, environment, pipes, on_exit, theirs.fileno()), ours.detach()
+
     def _new_lifeline(self, pipes: Pipes) -> Lifeline:
         if len(self._lifelines) == _MANY_AT_ONCE:
             raise_file_limit()

@@ -33,6 +33,15 @@ while [ $$$status = 10 ] && [ $idle -lt 20 ] && kill -0 -1 2>/dev/null; do
     sleep 0.1
 done
 exit $status"""
+# Docker runs a user whom the image does not know with no name, and with / for a home, where no cache can be made.
+_STRANGER = """[ "${HOME:-/}" != / ] || export HOME="$(mktemp -d /var/tmp/home.XXXXXX 2>/dev/null || echo /tmp)"
+[ -n "${USER-}" ] || export USER=%s
+"""
+# Docker's `rm` does not wait for a container that its daemon has begun to remove.
+_REMOVE_ALL = """for try in {1..50}; do
+    left=$(%(program)s ps --all --quiet --filter %(ours)s); [ -n "$left" ] || break
+    %(program)s rm --force $left || sleep 0.1
+done"""
 
 
 def is_image_file(image: str) -> bool:
@@ -92,6 +101,8 @@ class Engine:
         found, folder = self._found, os.getcwd()
         names = [name for name in names if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and name != MARK]
         options = [word for pair in mounts for word in ("--mount", _mount(*pair))]
+        if found["name"] == "docker" and not found["is_rootless"]:
+            inner = _STRANGER % shlex.quote(os.environ.get("USER") or str(os.getuid())) + inner
         start = ["-c", _FIRST_PROCESS, "sh", inner, *outputs]
         if self.is_detached:
             # The engine's helpers must not carry the mark: they serve other containers, and clear up after this one.
@@ -113,7 +124,10 @@ class Engine:
             options.append("--user=0:0")  # which is the user, seen from outside
         else:
             options += [f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in os.getgroups())]
-        if gpus and self._found["name"] == "docker":
+        is_docker = self._found["name"] == "docker"
+        if is_docker and not any(word.startswith("--log-") for word in self._found["args"]):
+            options.append("--log-driver=none")  # else the daemon writes each line of output to its own disk too
+        if gpus and is_docker:
             options.append(f'--gpus="device={gpus}"')
         elif gpus:
             options += [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus.split(",")]
@@ -125,7 +139,7 @@ class Engine:
     def removal_of_all(self) -> str:
         """Of this worker's containers."""
         program, ours = shlex.quote(self.program), shlex.quote(f"label={LABEL}={self._worker_mark}")
-        return f'left=$({program} ps --all --quiet --filter {ours}); [ -z "$left" ] || {program} rm --force $left'
+        return _REMOVE_ALL % {"program": program, "ours": ours}
 
 
 def _container_name(mark: str) -> str:

@@ -136,6 +136,21 @@ def test_each_task_sees_only_its_leased_gpu(project, bed):
     assert project.read("d") in ("4,5\n", "5,4\n")  # in the order in which they were given back
 
 
+def test_docker_gives_the_user_a_home_and_the_leased_gpus_and_keeps_no_log(project, bed):
+    show = "mkdir ~/.cache; echo $USER $(env | grep VISIBLE | sort) > {output}; until [ -e seen ]; do sleep 0.05; done"
+    project.workflow(f'file("out", run={show!r}, gpus=2, container=dict(image={IMAGE!r}, engine="docker"))')
+    project.env["CUDA_VISIBLE_DEVICES"] = "4,5"
+    run = project.start()
+    project.await_file("out", "\n")
+    assert (
+        bed.run("docker", "inspect", "--format={{.HostConfig.LogConfig.Type}}", *bed.containers("docker")) == "none\n"
+    )
+    project.write("seen")
+    run.wait()
+    assert project.read("out") == f"{account.USER} CUDA_VISIBLE_DEVICES=0,1 NVIDIA_VISIBLE_DEVICES=4,5\n"
+    assert "cannot reach Docker" in project.run("-B", status=2, env={"DOCKER_HOST": "unix:///run/none.sock"}).err
+
+
 @pytest.mark.parametrize("engine", ["podman", "apptainer"])
 def test_a_rules_image_is_fetched_by_hosts_that_lack_it(project, bed, engine):
     project.write("pwflow.yml", f"container_rules: [{{program: ^cat$, image: 'docker-archive:{bed.archive}'}}]")

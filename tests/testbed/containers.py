@@ -35,6 +35,8 @@ class ContainerHosts:
         home, root = self.hosts.home, self.hosts.home / "rootfs"
         for folder in ("bin", "etc", "tmp", "var/tmp", "proc", "sys", "dev", "usr"):
             (root / folder).mkdir(parents=True)
+        for folder in ("tmp", "var/tmp"):
+            (root / folder).chmod(0o1777)
         busybox = shutil.copy(need("busybox", apt="busybox-static"), root / "bin")
         for name in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {"busybox"}:
             (root / "bin" / name).symlink_to("busybox")

@@ -73,8 +73,12 @@ class _RemoteVault(Vault):
 
     @cached_property
     def _opened(self) -> tuple[Any, str]:
+        import logging
+
         import fsspec
 
+        # gcsfs logs each failed try with a traceback, which Python prints if nothing else takes it.
+        logging.getLogger("gcsfs").addHandler(logging.NullHandler())
         system, top = fsspec.core.url_to_fs(self._top, use_listings_cache=False)
         return system, top
 
@@ -99,6 +103,8 @@ class _RemoteVault(Vault):
         def run() -> None:
             try:
                 future.set_result(work(self._opened[0], f"{self._opened[1]}/{name}"))
+            except FileNotFoundError as error:  # gcsfs gives only a URL
+                future.set_exception(error if error.errno else FileNotFoundError(f"no such bucket or file ({error})"))
             except OSError as error:
                 future.set_exception(error)
             except Exception as error:  # each service's client has errors of its own

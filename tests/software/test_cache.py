@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tests.testbed import gcs
+
 ONE = 'file("out", run="tool > {output}", software="kit")'
 MODELS = """
 fetch = "echo fetched >> $NOTES/builds; echo 42 > models/weights; ln -s weights models/best"
@@ -37,6 +39,22 @@ def test_a_bucket(project, kit, s3):
     refused = project.run("-B", env={"FSSPEC_S3_SECRET": "wrong"})
     assert "warning: cannot look for kit in s3://bucket/software" in refused.err
     assert (did(refused), refused.ran) == (["building", "built"], ["out"])
+
+
+def test_googles_client_keeps_bundles_and_archives_in_an_emulator(project, kit, netns_hosts):
+    project.workflow(ONE)
+    project.env |= gcs.CLIENT
+    project.write("pwflow.yml", "software_cache: gs://bucket/software\narchive_outputs: [out]\n")
+    with gcs.gcs_emulator(netns_hosts):
+        first = project.run("--archive", "gs://absent/runs", prefix=netns_hosts.prefix())
+        forget(project)
+        second = project.run("-B", "--archive", "gs://bucket/runs", prefix=netns_hosts.prefix())
+        stored = gcs.objects(netns_hosts)
+    assert (did(first), did(second)) == (["building", "built", "stored"], ["restored"])
+    assert "not archived in gs://absent/runs: no such bucket" in first.err
+    top = "runs/" + project.logs()[-1].stem
+    assert stored[f"{top}/outputs/out"] == len("first\n")
+    assert {f"{top}/{name}" for name in ("run.json", "log.jsonl", "report.html")} <= stored.keys()
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-40], lambda data: data[:-1] + b"?", lambda data: b"<html>"])

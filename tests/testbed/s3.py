@@ -16,7 +16,7 @@ from tests.testbed.waiting import wait_for
 
 class S3(NamedTuple):
     bucket: Path
-    """The files of `s3://bucket`."""
+    """The files of `s3://bucket`, only to be read: rclone caches its listings, and spins if it is told not to."""
     env: dict[str, str]
     """With these, a client looks for neither a server nor keys anywhere else."""
 
@@ -28,7 +28,7 @@ def s3_server(folder: Path) -> Iterator[S3]:
     key, secret, log = "tester", os.urandom(12).hex(), folder / "log"
     log.touch()
     command = [rclone, "serve", "s3", "--addr", "127.0.0.1:0", "--auth-key", f"{key},{secret}", "--log-file", str(log)]
-    server = subprocess.Popen([*command, "--config", os.devnull, "--dir-cache-time", "0s", str(bucket.parent)])
+    server = subprocess.Popen([*command, "--config", os.devnull, str(bucket.parent)])
     try:
         endpoint = wait_for(lambda: re.search(r"http://127\.0\.0\.1:\d+", log.read_text()), "the S3 server")[0]
         env = {"FSSPEC_S3_ENDPOINT_URL": endpoint, "FSSPEC_S3_KEY": key, "FSSPEC_S3_SECRET": secret}

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from time import monotonic
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
 
 _MOMENT = 1.5
 """For so long attempts keep their cores, which is enough to find what is there already."""
+_NEWS = {"op": "software", "text": "", "key": "", "store": ""}
 # It keeps the worker's stderr open, so that the login lasts, and the master waits, until the containers are gone.
 _JANITOR = "trap '' HUP INT TERM; exec 9>&2 >/dev/null 2>&1; read -r line; exec </dev/null\n{\n%s%s\n} 9>&-"
 
@@ -37,6 +37,7 @@ class Gear:
     def __init__(self, outfit: Message, found: Message, worker_mark: str) -> None:
         self.setup: str = outfit["setup"]
         self.scratch_folder: str = outfit["scratch"]
+        self.prefix: str = found["prefix"]
         self.activation: str = found["activation"]
         self.folders: list[str] = found["folders"]
         self.engine = Engine(found["engine"], worker_mark) if found["engine"] else None
@@ -48,6 +49,8 @@ class Gear:
 
     def on_the_host(self, order: Message) -> Message:
         """The order for an attempt that has no container."""
+        if "member" in order and order["member"]["holds"]:  # the software is for ranks that mpirun starts here
+            return order
         if "action" in order:
             return {**order, "setup": self.setup + self.activation}
         return {**order, "command": self.setup + self.activation + order["command"]}
@@ -56,6 +59,8 @@ class Gear:
 class _Provision:
     gear: Gear | None = None
     problem = ""
+    is_slow = False
+    """The master has been told to send no more tasks for it."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -93,6 +98,9 @@ class Outfitter:
         while not (provision.gear or provision.problem or is_stopped()):
             left = provision.began + _MOMENT - monotonic()
             if left <= 0 and "may_leave" in order:
+                if not provision.is_slow:
+                    provision.is_slow = True
+                    self._send({**_NEWS, "errand": order["outfit"], "say": "slow"})
                 provision.waiting.remove(pace.wake)
                 provision.waiting.append(lambda: self._send({"op": "visible", "id": order["id"]}))
                 return None
@@ -112,15 +120,12 @@ class Outfitter:
         worker, errand, payload = self._worker, request["errand"], received_payload()
         argv = [sys.executable, "-S", *python_arguments("builder", payload, fd=3)]
         pipes = worker.relay.take()
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            environment = worker.spawner.shared_environment({"cores": 1})
-            worker.spawner.spawn(argv, environment, pipes, lambda _: worker.relay.give_back(pipes), theirs.fileno())
-            fd = ours.detach()
+        environment = worker.spawner.shared_environment({"cores": 1})
+        _, fd = worker.spawner.spawn_with_socket(argv, environment, pipes, lambda _: worker.relay.give_back(pipes))
 
         def hung_up(_: str | None) -> None:
-            died = {"op": "software", "errand": errand, "say": "failed", "key": "", "store": ""}
-            self._heard(protocol.encode({**died, "text": "the process that builds software has died"})[:-1])
+            died = {**_NEWS, "errand": errand, "say": "failed", "text": "the process that builds software has died"}
+            self._heard(protocol.encode(died)[:-1])
 
         channel = self._errands[errand] = Channel(worker.loop, fd, fd, protocol.UPWARD_LIMIT, self._heard, hung_up)
         channel.send((payload or b"") + protocol.encode({**request, "mark": worker.mark}))

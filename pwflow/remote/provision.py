@@ -16,6 +16,7 @@ from pwflow.remote import engines, environments
 from pwflow.remote.aside import remove
 from pwflow.remote.bundle import Bundle, relocate
 from pwflow.remote.container_mounts import mounts_for
+from pwflow.remote.engine_names import APPTAINERS
 from pwflow.remote.processes import MARK
 from pwflow.remote.software_store import scratch_of
 from pwflow.remote.stamps import digest
@@ -55,13 +56,13 @@ class Provision:
     def provide(self) -> Message:
         """Returns what `outfitter.Gear` is made from."""
         software, container = self._outfit["software"], self._outfit["container"]
-        found: Message = {"activation": "", "folders": [], "no_python": ""}
+        found: Message = {"activation": "", "prefix": "", "folders": [], "no_python": ""}
         if container:
             self._engine = self._find_engine(container)
             self._engine["image"] = self._image(container, self._engine)
         if software:
             prefix = self._environment(software)
-            found.update(activation=environments.activation(software, prefix), folders=[prefix])
+            found.update(activation=environments.activation(software, prefix), prefix=prefix, folders=[prefix])
             if software["kind"] in environments.FOR_CONDA and not os.path.exists(prefix + "/bin/python3"):
                 found["no_python"] = f"a Python action cannot run in {software['name']}; add python to that file"
         for name, path in self._outfit["caches"].items():
@@ -98,7 +99,7 @@ class Provision:
                 if name == "docker":
                     asked = f"{shlex.quote(program)} info --format '{environments.SAID}{{{{.SecurityOptions}}}}'"
                     engine["is_rootless"] = "rootless" in "".join(self._run("reach Docker", asked))
-                if name not in engines.APPTAINERS:
+                if name not in APPTAINERS:
                     self._errand.say("engine", json.dumps(engine))
                 return engine
         raise OSError(f"the image {container['image']} needs {' or '.join(names)}, and none is on this host's PATH")
@@ -118,7 +119,7 @@ class Provision:
             check_file()
             return path
         source, what = shlex.quote(engines.source_for(engine["name"], image)), f"get the image {image}"
-        if engine["name"] not in engines.APPTAINERS:
+        if engine["name"] not in APPTAINERS:
             check_file()
             look = f"{program} image inspect --format '{{{{.Id}}}}'"
             pull = f"{program} pull --quiet {shlex.quote(engines.in_full(image))}"

@@ -130,7 +130,7 @@ def test_plain_forms_of_a_hosts_file_run(project, text):
 
 
 def test_many_hosts_in_another_folder_get_only_a_few_warnings(project, ssh_hosts, tmp_path):
-    names, server = [f"apart{number}" for number in range(12)], ssh_hosts.servers["node1"]
+    names, server = [f"apart{number}" for number in range(22)], ssh_hosts.servers["node1"]
     for name in names:
         ssh_hosts.register(name, server.address, server.port, ssh_hosts.host_key)
     project.workflow(f'task("default", [task(name, run="true", allow=name) for name in {names}])')

@@ -1,4 +1,4 @@
-"""Planning a long list in bulk gives the plan, or the error, that the full search gives by itself."""
+"""Planning a list in bulk gives the plan, or the error, that the full search gives by itself."""
 
 import os
 import random
@@ -31,7 +31,7 @@ def declare(chance):
                 Path(stage.format(s=name)).touch()
     Path("folder").mkdir()
     for index, stage in enumerate(stages[1:], 1):
-        inputs = chance.choices(stages if odd() else stages[:index], k=chance.randrange(3)) + ["folder"] * odd()
+        inputs = chance.choices(stages if odd() else stages[:index], k=chance.randrange(4)) + ["folder"] * odd()
         properties = {"needs": "raw/s0.a"} if odd() else {"cores": 2} if odd() else {}
         if odd(0.3):
             for name in names:

@@ -1,4 +1,4 @@
-"""Finds the plain tasks behind a long list, a stage at a time, at a fraction of the full search's cost for each.
+"""Finds the plain tasks behind a list, a stage at a time, at a fraction of the full search's cost for each.
 
 A plain task has one output, one way to be made, and a few inputs that are sources or plain in turn. Whatever is not,
 or might lead in a circle, is left for the full search, which finds the rest in `Known`.
@@ -21,6 +21,8 @@ from pwflow.workflow.planning.task import FILE, Task
 
 BATCH = 500
 """Paths at a time: enough to spread the cost of a call, and few enough to stay in the processor's cache."""
+FEWEST = 3
+"""For fewer, the full search is as quick."""
 _MOST_STAGES = 32
 _UNKNOWN: Any = object()
 _NO_DEPS: list[Task] = []  # shared, and never changed
@@ -37,9 +39,15 @@ class Bulk:
         self._known = known
         self._open = open_keys
 
-    def find(self, entries: Iterable[Any], in_chain: Collection[Rule], stages: int = _MOST_STAGES) -> None:
+    def find(self, entries: Sequence[Any], in_chain: Collection[Rule]) -> None:
         """`in_chain` are the rules that have led here."""
+        # A graph that is too deep is tried again from each short list on the way down, so those must not look far.
+        self._find(entries, in_chain, _MOST_STAGES if len(entries) > LONG_LIST else 1)
+
+    def _find(self, entries: Iterable[Any], in_chain: Collection[Rule], stages: int) -> None:
         keys = self._new_keys(entries)
+        if not keys:
+            return
         files = self._registry.files
         declared = [] if files.keys().isdisjoint(keys) else [key for key in keys if key in files]
         if len(declared) == len(keys):
@@ -49,7 +57,8 @@ class Bulk:
         fits, sources = self._registry.rules.sort_out(others)
         self._known.add_sources(sources)
         if stages:
-            self._add_tasks(self._declared(declared), in_chain, stages)
+            if declared:
+                self._add_tasks(self._declared(declared), in_chain, stages)
             for rule, (paths, wildcards) in fits.items():
                 declaration = rule.declaration
                 if rule.is_plain and rule not in in_chain and declaration.run is not None and not declaration.scope:
@@ -79,7 +88,7 @@ class Bulk:
         if inputs := list(chain.from_iterable([candidate[3] for candidate in candidates])):
             keys = [candidate[0] for candidate in candidates]
             self._open.update(keys)
-            self.find(inputs, in_chain, stages - 1)
+            self._find(inputs, in_chain, stages - 1)
             self._open.difference_update(keys)
             if not named.keys().isdisjoint(inputs):
                 candidates = [candidate for candidate in candidates if named.keys().isdisjoint(candidate[3])]

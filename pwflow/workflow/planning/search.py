@@ -23,7 +23,7 @@ from pwflow.workflow.declaring.registry import Registry
 from pwflow.workflow.planning.ahead import likely_sources, look_ahead
 from pwflow.workflow.planning.assembly import Assembly, Steps
 from pwflow.workflow.planning.bounds import Bounds
-from pwflow.workflow.planning.bulk import BATCH, Bulk
+from pwflow.workflow.planning.bulk import BATCH, FEWEST, Bulk
 from pwflow.workflow.planning.known import Known
 from pwflow.workflow.planning.missing import Missing
 from pwflow.workflow.planning.task import FILE, GATE, GROUP, OPTIONAL, Parts, Task, without_files
@@ -72,11 +72,10 @@ class Search:
         registry, known, scope = self._registry, self.known, owner.scope
         named, producers, root = registry.named, known.producers, registry.root
         left: Iterable[Any] = entries
-        if len(entries) > LONG_LIST:
-            if self._looks_ahead:
-                self._looks_ahead = look_ahead(likely_sources(entries, registry, producers), known.ahead)
-            if not (scope or registry.has_directories):
-                left = self._without_plain(entries, items, deps)
+        if self._looks_ahead and len(entries) > LONG_LIST:
+            self._looks_ahead = look_ahead(likely_sources(entries, registry, producers), known.ahead)
+        if len(entries) >= FEWEST and not (scope or registry.has_directories):
+            left = self._without_plain(entries, items, deps)
         for entry in left:
             if type(entry) is not str:
                 found = yield self._not_a_path(entry, owner)

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -55,8 +56,12 @@ def test_an_installed_pwflow_builds_a_workflow(package, tmp_path):
     shutil.copytree(ROOT / "pwflow", source / "pwflow", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, source)
-    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
-    run(tmp_path / "venv/bin/pip", "install", "--no-compile", package(source), cwd=tmp_path)
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
+    install = [sys.executable, "-m", "pip", "--python", "venv", "install", "--no-compile", package(source)]
+    run(*install, *["--no-deps"] * (package is as_git_url), cwd=tmp_path)
+    if package is as_git_url:  # the wheel has shown that the dependencies are declared, so ours are borrowed
+        (site_packages,) = tmp_path.glob("venv/lib/*/site-packages")
+        (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     shutil.rmtree(source)
 
     project.mkdir()

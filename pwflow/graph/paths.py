@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from functools import cache
 
 
@@ -21,7 +22,7 @@ def key_of(path: str, root: str) -> str:
     return key
 
 
-def are_keys(paths: list[str]) -> bool:
+def are_keys(paths: Iterable[str]) -> bool:
     """A quick way to tell that `key_of` would change none of them. It says no to all that are absolute."""
     text = "/" + "/".join(paths) + "/"
     return "/." not in text and "//" not in text

@@ -222,6 +222,8 @@ class Fleet:
             self._routes.drop_gateways(cause, since)
             for connection in list(self._by_number.values()):
                 if connection.heard_at is not None and connection.heard_at < since:
+                    # A branch that has stopped may have had its last beat a little after this worker's.
+                    self._routes.drop_gateways(cause, since + 2 * beat, connection.number)
                     self._drop(connection, cause)
         self._loop.call_later(beat / 2, self._watch)
 

@@ -137,9 +137,9 @@ class Routes:
         else:
             self._branch.drop(number, cause)
 
-    def drop_gateways(self, cause: str, silent_since: float | None = None) -> None:
-        """All of them, or those not heard from since then."""
-        for gateway in list(self._gateways.values()):
+    def drop_gateways(self, cause: str, silent_since: float | None = None, worker: int | None = None) -> None:
+        """All of them, or those not heard from since then. With `worker`, only the one that leads there."""
+        for gateway in [each for each in self._gateways.values() if worker is None or worker in each.workers]:
             if silent_since is None or (gateway.heard_at is not None and gateway.heard_at < silent_since):
                 self._branch.drop(gateway.number, cause)
                 self._ended(gateway.number, cause)

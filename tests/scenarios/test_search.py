@@ -213,3 +213,39 @@ def test_a_closer_rule_for_a_second_output_clashes_in_either_order(project, targ
     (project / "source").unlink()
     project.run(*targets)
     assert project.read("log") == "ran\n"
+
+
+@pytest.mark.parametrize("others", [0, 20], ids=["alone", "in a long list"])
+def test_a_rule_makes_both_a_generator_and_what_that_generates(project, others):
+    project.workflow(f"""
+        rule("{{s}}.o", "{{s}}.c", "cp {{input}} {{output}}")
+        file("table.c", "make_table.o", "cp {{input}} {{output}}")
+        task("default", ["table.o", *["make_table.c"] * {others}])
+    """)
+    for text in "one", "other":
+        project.write("make_table.c", text)
+        project.run()
+        assert project.read("table.o") == text
+
+
+def test_a_second_output_that_fits_no_pattern_is_no_source_for_the_rest_of_a_long_list(project):
+    project.workflow("""
+        rule(["{s:.+}.bam", "{s}.bai"], "{s}.fq", "cp {input} {output[0]}; cp {input} {output[1]}")
+        rule("{s:.+}.stat", "{s}.bai", "cp {input} {output}")
+        task("default", ["d/x.bam", *["d/x.stat"] * 20])
+    """)
+    for text in "one", "other":
+        project.write("d/x.fq", text)
+        assert project.run().ran == ["d/x.bam", "d/x.stat"]
+        assert project.read("d/x.stat") == text
+
+
+def test_many_ways_to_a_rule_with_an_input_function_are_searched_once(project):
+    project.workflow("""
+        rule("{s}.0", lambda w: "Workflowfile", "touch {output}")
+        rule("{s}.1", "{s}.0", "touch {output}")
+        for n in range(2, 31):
+            rule(f"{{s}}.{n}", [f"{{s}}.{n - 1}", f"{{s}}.{n - 2}"], "touch {output}")
+        task("default", expand("{s}.30", s=range(20)))
+    """)
+    assert "620 tasks would run" in project.run("-n").err

@@ -1,4 +1,4 @@
-"""Planning a list in bulk gives the plan, or the error, that the full search gives by itself."""
+"""Planning a long list in bulk gives the plan, or the error, that the search gives path by path."""
 
 import os
 import random
@@ -58,8 +58,11 @@ def planned(flow):
     for task in plan.tasks:
         plan.flatten(task)
     fields = "name", "role", "declaration", "wildcards", "output", "makes", "input", "spans", "reads"
-    tasks = [([getattr(task, name) for name in fields], [dep.name for dep in task.deps]) for task in plan.tasks]
-    return tasks, {key: plan.tokens.get(key) for task in plan.tasks for key in task.reads}
+    tasks = [
+        ([getattr(task, name) for name in fields], [*dict.fromkeys(dep.name for dep in task.deps)])
+        for task in plan.tasks
+    ]
+    return tasks, plan.tokens, set(plan.producers)
 
 
 def test_bulk_and_full_search_agree(tmp_path, monkeypatch):
@@ -77,4 +80,4 @@ def test_bulk_and_full_search_agree(tmp_path, monkeypatch):
             assert quick == planned(flow), seed
         plans += not isinstance(quick, str)
     assert seeds / 2 < plans < seeds
-    assert len(made_in_bulk) > 20 * seeds
+    assert len(made_in_bulk) > 5 * seeds

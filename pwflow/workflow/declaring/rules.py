@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import filterfalse
 from typing import Any
 
 from pwflow.graph.paths import key_of
@@ -94,36 +95,30 @@ class RuleIndex:
                 found.append((pattern, rule, wildcards))
         return found
 
-    def sort_out(self, keys: list[str]) -> tuple[dict[Rule, Fits], list[str]]:
-        """For each rule, the keys that it alone fits. Then the keys that no rule fits."""
+    def sort_out(self, keys: list[str]) -> tuple[dict[Rule, Fits], list[str]] | None:
+        """For each rule the keys that it fits, and then the keys that no rule fits. None if two rules fit one key."""
         fits: dict[Rule, Fits] = {}
         unfit: list[str] = []
         for candidates, group in self._by_candidates(keys):
-            found = []
+            taken: set[str] = set()
             text = "\0" + "\0".join(group)
             for pattern, rule in candidates:
-                if "\0" + pattern.prefix in text:
-                    wildcards = pattern.match_all(group)
-                    if wildcards.count(None) < len(group):
-                        found.append((rule, wildcards))
-            if not found:
-                unfit += group
-            elif len(found) == 1 and None not in found[0][1] and found[0][0] not in fits:
-                fits[found[0][0]] = group, found[0][1]
-            else:
-                for index, key in enumerate(group):
-                    fitting = [(rule, wildcards[index]) for rule, wildcards in found if wildcards[index] is not None]
-                    if not fitting:
-                        unfit.append(key)
-                    elif len(fitting) == 1:
-                        its_keys, its_wildcards = fits.setdefault(fitting[0][0], ([], []))
-                        its_keys.append(key)
-                        its_wildcards.append(fitting[0][1])
+                found = pattern.match_all(group) if "\0" + pattern.prefix in text else []
+                if found.count(None) < len(found):
+                    fitting = [key for key, wildcards in zip(group, found, strict=True) if wildcards is not None]
+                    if not taken.isdisjoint(fitting):
+                        return None
+                    taken.update(fitting)
+                    its_keys, its_wildcards = fits.setdefault(rule, ([], []))
+                    its_keys += fitting
+                    its_wildcards += [wildcards for wildcards in found if wildcards is not None]
+            if len(taken) < len(group):
+                unfit += filterfalse(taken.__contains__, group)
         return fits, unfit
 
     def _by_candidates(self, keys: list[str]) -> list[tuple[list[tuple[Pattern, Rule]], list[str]]]:
         if not self._by_ending:
-            return [(self._any_ending, list(keys))]
+            return [(self._any_ending, keys)]
         groups: dict[Any, list[str]] = {}
         for key in keys:
             ending = key.rpartition(".")[2]

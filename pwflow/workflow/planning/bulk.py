@@ -1,7 +1,7 @@
-"""Finds the plain tasks behind a list, a stage at a time, at a fraction of the full search's cost for each.
+"""Plans a batch of a long list a stage at a time, at a fraction of the cost of a search for each path.
 
-A plain task has one output, one way to be made, and a few inputs that are sources or plain in turn. Whatever is not,
-or might lead in a circle, is left for the full search, which finds the rest in `Known`.
+It does so only if all of the batch is plain: sources, and tasks with one output, one way to be made, and a few inputs
+that are plain in turn. Else it leaves nothing behind, since what the search finds can depend on what it has met before.
 """
 
 from __future__ import annotations
@@ -21,88 +21,96 @@ from pwflow.workflow.planning.task import FILE, Task
 
 BATCH = 500
 """Paths at a time: enough to spread the cost of a call, and few enough to stay in the processor's cache."""
-FEWEST = 3
-"""For fewer, the full search is as quick."""
 _MOST_STAGES = 32
-_UNKNOWN: Any = object()
 _NO_DEPS: list[Task] = []  # shared, and never changed
 
 _Candidate = tuple[str, Declaration, "dict[str, str] | None", tuple[Any, ...]]
 """A key, what would make it, the wildcards and the inputs."""
 
 
+class _NotPlain(Exception):
+    pass
+
+
 class Bulk:
     """Only for a workflow with no directory outputs."""
 
-    def __init__(self, registry: Registry, known: Known, open_keys: set[str]) -> None:
+    def __init__(self, registry: Registry, known: Known, searched_for: set[str]) -> None:
         self._registry = registry
         self._known = known
-        self._open = open_keys
+        self._searched_for = searched_for
 
-    def find(self, entries: Sequence[Any], in_chain: Collection[Rule]) -> None:
-        """`in_chain` are the rules that have led here."""
-        # A graph that is too deep is tried again from each short list on the way down, so those must not look far.
-        self._find(entries, in_chain, _MOST_STAGES if len(entries) > LONG_LIST else 1)
+    def tasks_of(self, batch: Sequence[Any], in_chain: Collection[Rule]) -> list[Task] | None:
+        """The tasks that make the paths, or None if the batch is not plain. `in_chain` are the rules that led here."""
+        producers = self._known.producers
+        size = len(producers)
+        try:
+            self._find(batch, in_chain, ())
+            tasks = list(filter(None, map(producers.__getitem__, batch)))
+            if {task.role for task in tasks} <= {FILE}:
+                return tasks
+        except _NotPlain:
+            pass
+        self._known.shrink_to(size)
+        return None
 
-    def _find(self, entries: Iterable[Any], in_chain: Collection[Rule], stages: int) -> None:
-        keys = self._new_keys(entries)
-        if not keys:
-            return
-        files = self._registry.files
-        declared = [] if files.keys().isdisjoint(keys) else [key for key in keys if key in files]
-        if len(declared) == len(keys):
-            others = []
-        else:
-            others = list(filterfalse(files.__contains__, keys)) if declared else keys
-        fits, sources = self._registry.rules.sort_out(others)
-        self._known.add_sources(sources)
-        if stages:
-            if declared:
-                self._add_tasks(self._declared(declared), in_chain, stages)
-            for rule, (paths, wildcards) in fits.items():
-                declaration = rule.declaration
-                if rule.is_plain and rule not in in_chain and declaration.run is not None and not declaration.scope:
-                    candidates = zip(paths, repeat(declaration), wildcards, rule.fill_all_inputs(wildcards))
-                    self._add_tasks(list(candidates), [*in_chain, rule], stages)
-
-    def _new_keys(self, entries: Iterable[Any]) -> list[str]:
-        """The entries that are surely paths, are spelled as keys, and have not been met."""
+    def _find(self, entries: Sequence[Any], in_chain: Collection[Rule], waiting: tuple[set[str], ...]) -> None:
+        """`waiting` has the keys of each stage that has led here. They are passed over."""
+        if len(waiting) > _MOST_STAGES or not self._are_plain_paths(entries):
+            raise _NotPlain
         keys = list(filterfalse(self._known.producers.__contains__, dict.fromkeys(entries)))
+        for stage in waiting:
+            keys = keys if stage.isdisjoint(keys) else list(filterfalse(stage.__contains__, keys))
+        files = self._registry.files
+        declarations = list(map(files.get, keys))
+        others = [key for key, declaration in zip(keys, declarations, strict=True) if declaration is None]
+        fits = self._registry.rules.sort_out(others)
+        if fits is None or not self._searched_for.isdisjoint(keys) or not self._known.add_sources(fits[1]):
+            raise _NotPlain
+        if len(others) < len(keys):
+            self._add_tasks(_declared(keys, declarations), in_chain, waiting)
+        for rule, (paths, wildcards) in fits[0].items():
+            if not rule.is_plain or rule in in_chain or rule.declaration.run is None or rule.declaration.scope:
+                raise _NotPlain
+            candidates = zip(paths, repeat(rule.declaration), wildcards, rule.fill_all_inputs(wildcards))
+            self._add_tasks(list(candidates), [*in_chain, rule], waiting)
+
+    def _are_plain_paths(self, entries: Sequence[Any]) -> bool:
+        """Each is spelled as its key, and cannot name a task."""
         named, root = self._registry.named, self._registry.root
-        if set(map(type, keys)) == {str} and are_keys(keys) and "]" not in "".join(keys):
-            if self._open.isdisjoint(keys) and named.keys().isdisjoint(keys):
-                return keys
-        paths = (key for key in keys if type(key) is str and key and key[-1] != "]")
-        return [path for path in paths if key_of(path, root) == path and path not in named and path not in self._open]
+        if set(map(type, entries)) != {str} or "]" in "".join(entries) or not named.keys().isdisjoint(entries):
+            return False
+        return are_keys(entries) or all(path and key_of(path, root) == path for path in entries)
 
-    def _declared(self, keys: list[str]) -> list[_Candidate]:
-        return [
-            (key, each, None, each.input)
-            for key, each in zip(keys, map(self._registry.files.__getitem__, keys), strict=True)
-            if len(each.output) == 1 and len(each.input) <= LONG_LIST and each.run is not None and not each.scope
-            if each.properties is DEFAULTS or not (each.properties.needs or each.properties.after)
-        ]
-
-    def _add_tasks(self, candidates: Sequence[_Candidate], in_chain: Collection[Rule], stages: int) -> None:
-        producers, named = self._known.producers, self._registry.named
+    def _add_tasks(
+        self, candidates: list[_Candidate], in_chain: Collection[Rule], waiting: tuple[set[str], ...]
+    ) -> None:
+        producers = self._known.producers
         if inputs := list(chain.from_iterable([candidate[3] for candidate in candidates])):
-            keys = [candidate[0] for candidate in candidates]
-            self._open.update(keys)
-            self._find(inputs, in_chain, stages - 1)
-            self._open.difference_update(keys)
-            if not named.keys().isdisjoint(inputs):
-                candidates = [candidate for candidate in candidates if named.keys().isdisjoint(candidate[3])]
+            self._find(inputs, in_chain, (*waiting, {candidate[0] for candidate in candidates}))
         for key, declaration, wildcards, input in candidates:
             deps = _NO_DEPS
             for path in input:
-                if found := producers.get(path, _UNKNOWN):
-                    if found is _UNKNOWN or found.role is not FILE:
-                        break
-                    if found not in deps:
-                        deps = [*deps, found]
-            else:
-                output, spans = declaration.output, declaration.input_spans
-                makes = output if output[0] == key else (key,)
-                output = output if wildcards is None else makes
-                task = Task(key, FILE, declaration, wildcards, output, makes, input, spans, input, deps)
-                producers.setdefault(key, task)  # the inputs of another rule may have led to it meanwhile
+                if path not in producers:  # it waits for this one, or comes later in the same stage
+                    raise _NotPlain
+                if (found := producers[path]) and found not in deps:
+                    if found.role is not FILE:
+                        raise _NotPlain
+                    deps = [*deps, found]
+            output, spans = declaration.output, declaration.input_spans
+            makes = output if output[0] == key else (key,)
+            output = output if wildcards is None else makes
+            task = Task(key, FILE, declaration, wildcards, output, makes, input, spans, input, deps)
+            producers.setdefault(key, task)  # the inputs of another rule may have led to it meanwhile
+
+
+def _declared(keys: list[str], declarations: Iterable[Declaration | None]) -> list[_Candidate]:
+    candidates: list[_Candidate] = []
+    for key, each in zip(keys, declarations, strict=True):
+        if each is not None:
+            if len(each.output) > 1 or len(each.input) > LONG_LIST or each.run is None or each.scope:
+                raise _NotPlain
+            if each.properties is not DEFAULTS and (each.properties.needs or each.properties.after):
+                raise _NotPlain
+            candidates.append((key, each, None, each.input))
+    return candidates

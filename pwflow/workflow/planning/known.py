@@ -39,12 +39,19 @@ class Known:
         self.producers[key] = None
         return True
 
-    def add_sources(self, keys: list[str]) -> None:
-        """Those that are files. The others are left for `add_source`."""
+    def add_sources(self, keys: list[str]) -> bool:
+        """Add those that are files, and return whether all are."""
         found = {key: self.ahead.pop(key) for key in keys if key in self.ahead} if self.ahead else {}
         look_at_files([key for key in keys if key not in found] if found else keys, found)
         self.tokens.update(found)
         self.producers.update(dict.fromkeys(found))
+        return len(found) == len(keys)
+
+    def shrink_to(self, size: int) -> None:
+        """Forget what was found last. Files need no second look."""
+        while len(self.producers) > size:
+            if (key := self.producers.popitem()[0]) in self.tokens:
+                self.ahead[key] = self.tokens.pop(key)
 
     def forget_source(self, key: str) -> None:
         del self.producers[key]

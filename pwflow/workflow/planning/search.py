@@ -23,9 +23,10 @@ from pwflow.workflow.declaring.registry import Registry
 from pwflow.workflow.planning.ahead import likely_sources, look_ahead
 from pwflow.workflow.planning.assembly import Assembly, Steps
 from pwflow.workflow.planning.bounds import Bounds
-from pwflow.workflow.planning.bulk import BATCH, FEWEST, Bulk
+from pwflow.workflow.planning.bulk import BATCH, Bulk
 from pwflow.workflow.planning.known import Known
 from pwflow.workflow.planning.missing import Missing
+from pwflow.workflow.planning.shortcut import NOT_PLAIN, shortcut
 from pwflow.workflow.planning.task import FILE, GATE, GROUP, OPTIONAL, Parts, Task, without_files
 from pwflow.workflow.planning.task_names import full_name, read_call
 
@@ -72,10 +73,12 @@ class Search:
         registry, known, scope = self._registry, self.known, owner.scope
         named, producers, root = registry.named, known.producers, registry.root
         left: Iterable[Any] = entries
-        if self._looks_ahead and len(entries) > LONG_LIST:
-            self._looks_ahead = look_ahead(likely_sources(entries, registry, producers), known.ahead)
-        if len(entries) >= FEWEST and not (scope or registry.has_directories):
-            left = self._without_plain(entries, items, deps)
+        has_directories = registry.has_directories
+        if len(entries) > LONG_LIST:
+            if self._looks_ahead:
+                self._looks_ahead = look_ahead(likely_sources(entries, registry, producers), known.ahead)
+            if not (scope or has_directories):
+                left = self._without_plain(entries, items, deps)
         for entry in left:
             if type(entry) is not str:
                 found = yield self._not_a_path(entry, owner)
@@ -83,7 +86,10 @@ class Search:
                 found = yield self._named_task(name)
             else:
                 key = key_of(entry, root)
-                found = producers[key] if key in producers else (yield self._path(key))
+                if key in producers:
+                    found = producers[key]
+                elif has_directories or key in self._open or (found := shortcut(key, registry, known)) is NOT_PLAIN:
+                    found = yield self._path(key)
             if found is None:
                 items.append(entry)
             elif type(found) is Missing:
@@ -95,17 +101,14 @@ class Search:
 
     def _without_plain(self, entries: Entries, items: list[Any], deps: list[Task]) -> Iterator[Any]:
         """Does the work of `_items` for each batch of sources and plain tasks. Yields the entries of the others."""
-        producers, named = self.known.producers, self._registry.named
         for start in range(0, len(entries), BATCH):
             batch = entries[start : start + BATCH]
-            self._bulk.find(batch, self._bounds.rules_in_chain)
-            if all(map(producers.__contains__, batch)) and named.keys().isdisjoint(batch):
-                tasks = list(filter(None, map(producers.get, batch)))
-                if {task.role for task in tasks} <= {FILE} and "]" not in "".join(batch):
-                    items += batch
-                    deps += tasks
-                    continue
-            yield from batch
+            tasks = self._bulk.tasks_of(batch, self._bounds.rules_in_chain)
+            if tasks is None:
+                yield from batch
+            else:
+                items += batch
+                deps += tasks
 
     def _path(self, key: str) -> Steps:
         if key in self._open:

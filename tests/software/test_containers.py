@@ -1,5 +1,6 @@
 """Tasks in real Podman, Docker and Apptainer containers, run by a user with no privileges."""
 
+import os
 import shutil
 import signal
 
@@ -99,13 +100,14 @@ def test_a_python_action_and_an_environment_that_is_built_inside(project, image)
 @pytest.mark.parametrize("how", ["timeout", "ctrl-c", "master killed", "worker killed"])
 def test_the_container_really_stops(project, bed, engine, image, how):
     timeout = 4 if how == "timeout" else None
-    stubborn = "trap '' TERM; touch begun; env -i /bin/sleep 987654"
+    seconds = str(10**8 + os.getpid())  # the other cases may be running beside this one
+    stubborn = f"trap '' TERM; touch begun; env -i /bin/sleep {seconds}"
     project.workflow(f'file("out", run={stubborn!r}, container={image!r}, timeout={timeout})')
     run = project.start("--grace", "0.2")
     project.await_file("begun")
 
     def sleepers():
-        return [process for process in psutil.process_iter(["cmdline"]) if "987654" in (process.info["cmdline"] or ())]
+        return [process for process in psutil.process_iter(["cmdline"]) if seconds in (process.info["cmdline"] or ())]
 
     [first] = wait_for(sleepers, "the task to sleep")
     if how != "timeout":

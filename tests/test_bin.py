@@ -58,6 +58,15 @@ def finish(process):
 
 
 def test_set_up_happens_once_and_again_when_needed(checkout, tmp_path):
+    """In one test, since each new .venv/ takes seconds. The first set-up fails, and leaves one that lacks pip."""
+    (checkout / "broken").touch()
+    failed = start(checkout / "bin/pwflow")
+    assert "could not set up" in failed.communicate()[1]
+    assert failed.returncode == 2
+    (checkout / "broken").unlink()
+    (site_packages,) = checkout.glob(".venv/lib/*/site-packages")
+    shutil.rmtree(site_packages / "pip")
+
     both = [start(checkout / "bin/pwflow") for _ in range(2)]
     assert sorted(finish(process)[1] for process in both) == [False, True]
 
@@ -71,17 +80,6 @@ def test_set_up_happens_once_and_again_when_needed(checkout, tmp_path):
 
     moved = checkout.rename(tmp_path / "moved")
     assert finish(start(moved / "bin/pwflow"))[0]["file"] == str(moved / "stand_in.py")
-
-
-def test_a_set_up_that_did_not_finish_is_redone(checkout):
-    (checkout / "broken").touch()
-    failed = start(checkout / "bin/pwflow")
-    assert "could not set up" in failed.communicate()[1]
-    assert failed.returncode == 2
-    (checkout / "broken").unlink()
-    (site_packages,) = checkout.glob(".venv/lib/*/site-packages")
-    shutil.rmtree(site_packages / "pip")
-    assert finish(start(checkout / "bin/pwflow"))[1]
 
 
 def test_a_venv_that_the_user_made_is_not_emptied(checkout):

@@ -54,7 +54,10 @@ class Dispatcher:
         self._log = folder.open_log(settings.keep_runs)
         self._progress = Progress(console, silent=True)
         self._front = Recipes(folder, lambda files, then: self._master.checks.await_files(files, then))
+        make_ignores_ctrl_c = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
         self._master = Master(self._front, cluster, settings, folder, self, self._emit, self._log.flush)
+        if make_ignores_ctrl_c:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
         self._clients: list[Client] = []
         self._first: Client | None = None
         self._make = os.getppid()

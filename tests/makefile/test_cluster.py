@@ -109,6 +109,16 @@ def test_an_interrupt_reaches_the_hosts(cluster, whole_group):
     cluster.await_no_processes()
 
 
+def test_a_make_that_ignores_ctrl_c_goes_on_and_so_do_its_hosts(cluster):
+    """A script starts its background commands that way."""
+    cluster.write("Makefile", "out: ; touch begun; until [ -e go ]; do sleep 0.02; done; touch out\n")
+    run = cluster.start(*HOSTS, prefix=["sh", "-c", 'trap "" INT; exec "$@"', "sh"])
+    cluster.await_file("begun")
+    os.killpg(run.process.pid, signal.SIGINT)
+    cluster.write("go")
+    assert (run.wait().ran, run.events("interrupted")) == (["out"], [])
+
+
 def test_makefiles_are_remade_on_the_hosts(cluster):
     cluster.write("Makefile", "all: ; @echo $(WHERE)\ninclude made.mk\nmade.mk: ; @echo WHERE = $$PWFLOW_HOST > $@\n")
     assert cluster.run(*HOSTS).out in ("node1\n", "node2\n")

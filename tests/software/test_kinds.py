@@ -112,6 +112,7 @@ def channel(project):
     need("micromamba", how="see https://mamba.readthedocs.io")
     project.env |= {
         "MAMBA_ROOT_PREFIX": str(project.scratch / "mamba"),
+        "CONDA_PKGS_DIRS": str(project.scratch / "mamba/pkgs"),
         "MAMBA_NO_RC": "true",
         "HOME": str(project.scratch),
     }

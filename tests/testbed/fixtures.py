@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import venv
 from collections import Counter
 from collections.abc import Generator, Iterator
@@ -27,6 +28,12 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=5000, derandomize=False)
 settings.load_profile("quick")
+
+
+def pytest_configure() -> None:
+    # A script's background commands ignore Ctrl-C, and so would what the tests start and then interrupt.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -99,10 +99,18 @@ class Provision:
                 if name == "docker":
                     asked = f"{shlex.quote(program)} info --format '{environments.SAID}{{{{.SecurityOptions}}}}'"
                     engine["is_rootless"] = "rootless" in "".join(self._run("reach Docker", asked))
-                if name not in APPTAINERS:
+                if name in APPTAINERS:
+                    self._check_age(program)
+                else:
                     self._errand.say("engine", json.dumps(engine))
                 return engine
         raise OSError(f"the image {container['image']} needs {' or '.join(names)}, and none is on this host's PATH")
+
+    def _check_age(self, program: str) -> None:
+        """Without --no-eval, a shell in the container would expand the values of the task's variables."""
+        script = f"{shlex.quote(program)} exec --help 2>&1 | sed 's/.*--no-eval/{environments.SAID}/'"
+        if not self._run(f"start {program}", script):
+            raise OSError(f"{program} is too old; it takes Apptainer 1.1 or SingularityCE 3.10, or later")
 
     def _image(self, container: Message, engine: Message) -> str:
         """Fetched once, rather than by each task."""
@@ -123,7 +131,8 @@ class Provision:
             check_file()
             look = f"{program} image inspect --format '{{{{.Id}}}}'"
             pull = f"{program} pull --quiet {shlex.quote(engines.in_full(image))}"
-            script = f"id=$({look} {source} 2>/dev/null || {pull} | tail -n 1)\n"
+            # Docker prints a blank line for an image that it lacks.
+            script = f"id=$({look} {source} 2>/dev/null) || id=$({pull} | tail -n 1)\n"
             return self._run(what, f'{script}echo "{environments.SAID}$id"')[-1]
 
         def build(prefix: str) -> None:

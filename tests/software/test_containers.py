@@ -167,6 +167,29 @@ def test_a_rules_image_is_fetched_by_hosts_that_lack_it(project, bed, engine):
     assert len(run.events("software", did="built")) == (engine == "apptainer")
 
 
+def test_an_image_is_pulled_from_a_registry_once(project, bed):
+    with bed.registry() as image:
+        project.workflow(f"""
+            for engine in {ENGINES}:
+                box = dict(image=param("image", {image!r}), engine=engine)
+                task("default", file(engine, run="cat /etc/os-release > {{output}}", container=box))
+        """)
+        project.env["APPTAINER_NOHTTPS"] = "1"
+        project.run()
+        assert [project.read(engine) for engine in ENGINES] == ["ID=busybox\n"] * 3
+        for engine in ENGINES:
+            assert f"cannot get the image {image}0" in project.run(engine, f"image={image}0", status=2).err
+    assert project.run("-B").ran == sorted(ENGINES)
+
+
+def test_an_engine_that_is_too_old_is_named(project, bed):
+    """Its help lacks the flag, as Singularity 3.9's does."""
+    project.write("../scratch/singularity", "#!/bin/sh\necho '  -e, --cleanenv'").chmod(0o755)
+    project.workflow(f'file("out", run="touch {{output}}", container="{bed.sif}")')
+    run = project.run(status=2, env={"PATH": f"{project.scratch}:/usr/bin:/bin"})
+    assert "singularity is too old" in run.err
+
+
 def test_a_changed_image_file_reruns_and_a_missing_image_or_engine_is_named(project, bed):
     shutil.copy(bed.sif, project / "box.sif")
     project.workflow('file("out", run="touch {output}", container=param("image", "box.sif"))')

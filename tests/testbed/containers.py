@@ -1,9 +1,11 @@
-"""Podman, Docker and Apptainer for the user of the namespace hosts, with an image of BusyBox and no registry."""
+"""Podman, Docker and Apptainer for the user of the namespace hosts, with an image of BusyBox."""
 
 from __future__ import annotations
 
 import json
+import os
 import shutil
+import signal
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +15,11 @@ from tests.testbed import account
 from tests.testbed.docker import SOCKET, docker_daemon
 from tests.testbed.needs import need
 from tests.testbed.netns import HEAD, NetnsHosts, namespace_hosts, need_namespaces
+from tests.testbed.waiting import wait_for
 
 IMAGE = "localhost/busybox"
+REGISTRY = "127.0.0.1:5000"
+"""On the head's own loopback."""
 # crun does not run on hybrid cgroups, and there is neither systemd nor a journal on these hosts.
 _PODMAN = '[engine]\nruntime = "runc"\ncgroup_manager = "cgroupfs"\nevents_logger = "none"\n'
 
@@ -47,6 +52,7 @@ class ContainerHosts:
         subprocess.run(["tar", "-C", root, "--owner=0", "--group=0", "-cf", home / "rootfs.tar", "."], check=True)
         (config := home / ".config/containers").mkdir(parents=True)
         (config / "containers.conf").write_text(_PODMAN)
+        (config / "registries.conf").write_text(f'[[registry]]\nlocation = "{REGISTRY}"\ninsecure = true\n')
         (config / "storage.conf").write_text(
             f'[storage]\ndriver = "overlay"\ngraphroot = "{self.hosts.scratch}/images"\n'
         )
@@ -64,6 +70,24 @@ class ContainerHosts:
         devices = [{"name": gpu, "containerEdits": {"mounts": [one]}} for gpu, one in zip(ids, mounts, strict=True)]
         spec = json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices})
         self.hosts.run(HEAD, "sh", "-c", 'mkdir -p /run/cdi; echo "$0" > /run/cdi/nvidia.json', spec)
+
+    @contextmanager
+    def registry(self) -> Iterator[str]:
+        """Gives the name of the image there, which no engine has until it pulls it."""
+        program, folder = need("docker-registry", apt="docker-registry"), self.hosts.user_folder()
+        storage = {"filesystem": {"rootdirectory": str(folder / "images")}}
+        (folder / "config").write_text(json.dumps({"version": "0.1", "storage": storage, "http": {"addr": REGISTRY}}))
+        with (log := folder / "log").open("w") as file:
+            argv = [*self.hosts.prefix(HEAD, user=True), program, "serve", folder / "config"]
+            server = subprocess.Popen(argv, cwd="/", stdout=file, stderr=file, start_new_session=True)
+        try:
+            wait_for(lambda: "listening on" in log.read_text(), "the registry")
+            name = f"{REGISTRY}/busybox:1"
+            self.run("podman", "push", "--quiet", IMAGE, name)
+            yield name
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+            server.wait()
 
     def containers(self, engine: str) -> list[str]:
         """Those on the head, also if they have stopped. Apptainer keeps none."""

@@ -56,7 +56,7 @@ class Dispatcher:
         self._front = Recipes(folder, lambda files, then: self._master.checks.await_files(files, then))
         make_ignores_ctrl_c = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
         self._master = Master(self._front, cluster, settings, folder, self, self._emit, self._log.flush)
-        if make_ignores_ctrl_c:
+        if make_ignores_ctrl_c:  # a master catches it even then, and would stop the jobs of a make that goes on
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         self._clients: list[Client] = []
         self._first: Client | None = None

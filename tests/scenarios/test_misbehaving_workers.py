@@ -80,7 +80,7 @@ def test_only_the_first_of_contradictory_results_counts(project):
     assert project.run().started == []
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(4))
 def test_well_formed_nonsense_never_crashes_the_master(project, seed):
     project.workflow("""
         rule("{n}.a", [], "touch {output}")

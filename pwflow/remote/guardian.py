@@ -16,6 +16,7 @@ from pwflow.remote.protocol import ABANDON_SECONDS, encode
 
 _STAMP_SIZE = 24
 _LONGEST_PAUSE = 5.0
+_JANITOR_PATIENCE = 30.0
 
 
 class Guardian:
@@ -24,13 +25,17 @@ class Guardian:
     def __init__(self, mark: str, read_fd: int, write_fd: int) -> None:
         leases, self._leases = os.pipe()
         self.fd, alive = os.pipe()
+        janitors, at_work = os.pipe()
         worker = os.fork()
         if worker:
             os.close(self._leases)
             os.close(self.fd)
-            _guard(worker, mark, leases, read_fd, write_fd)
-        os.close(leases)
-        os.close(alive)
+            os.close(at_work)
+            _guard(worker, mark, leases, janitors, read_fd, write_fd)
+        for fd in (leases, alive, janitors):
+            os.close(fd)
+        self.janitor_fds = at_work, write_fd
+        """While a process holds these, the master hears neither that the tasks are gone nor that the worker is."""
         os.set_blocking(self._leases, False)
         os.setsid()
 
@@ -41,7 +46,7 @@ class Guardian:
             pass
 
 
-def _guard(worker: int, mark: str, leases: int, read_fd: int, write_fd: int) -> None:
+def _guard(worker: int, mark: str, leases: int, janitors: int, read_fd: int, write_fd: int) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: processes.send([worker], signal.SIGKILL))
     if job_id():  # these are how a scheduler gives notice, and the tasks may use what time is left
@@ -64,12 +69,19 @@ def _guard(worker: int, mark: str, leases: int, read_fd: int, write_fd: int) -> 
                 processes.send([worker], signal.SIGKILL)
                 break  # a task that was paused before its `exec` would keep the pipe open
     if os.waitpid(worker, 0)[1] != 0:
-        _clear_up_after(worker, mark, write_fd)
+        _clear_up_after(worker, mark, janitors, write_fd)
+    else:
+        _outlast(janitors)  # a scheduler would end them with this process
     os._exit(0)
 
 
-def _clear_up_after(worker: int, mark: str, write_fd: int) -> None:
-    if processes.sweep([mark], worker):
+def _outlast(janitors: int) -> bool:
+    return bool(select.select([janitors], [], [], _JANITOR_PATIENCE)[0])
+
+
+def _clear_up_after(worker: int, mark: str, janitors: int, write_fd: int) -> None:
+    # An engine's daemon may start a container after the sweep, if it was asked to before.
+    if processes.sweep([mark], worker) and _outlast(janitors):
         try:
             os.write(write_fd, encode({"op": "swept"}))
         except OSError:

@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 _MOMENT = 1.5
 """For so long attempts keep their cores, which is enough to find what is there already."""
 _NEWS = {"op": "software", "text": "", "key": "", "store": ""}
-# It keeps the worker's stderr open, so that the login lasts, and the master waits, until the containers are gone.
-_JANITOR = "trap '' HUP INT TERM; exec 9>&2 >/dev/null 2>&1; read -r line; exec </dev/null\n{\n%s%s\n} 9>&-"
+# The shell keeps the guardian's descriptors to itself: what it starts, such as Podman's helper, may live on.
+_JANITOR = "trap '' HUP INT TERM; exec >/dev/null 2>&1; read -r line; exec </dev/null\n{\n%s%s\n} %d>&- %d>&-"
 
 
 class Gear:
@@ -70,9 +70,10 @@ class _Provision:
 
 
 class Outfitter:
-    def __init__(self, worker: Worker, send: Callable[[Message], object]) -> None:
+    def __init__(self, worker: Worker, send: Callable[[Message], object], janitor_fds: tuple[int, int]) -> None:
         self._worker = worker
         self._send = send
+        self._janitor_fds = janitor_fds
         self._outfits: dict[str, Message] = {}
         self._provisions: dict[str, _Provision] = {}
         self._errands: dict[str, Channel] = {}
@@ -151,6 +152,9 @@ class Outfitter:
     def _hire_janitor(self, setup: str, engine: Engine) -> None:
         """It removes the worker's containers when the worker ends, however that does."""
         if engine.program not in self._janitors:
-            argv = [self._worker.spawner.bash[0], "-c", _JANITOR % (setup, engine.removal_of_all()), "pwflow-janitor"]
+            script = _JANITOR % (setup, engine.removal_of_all(), *self._janitor_fds)
+            argv = [self._worker.spawner.bash[0], "-c", script, "pwflow-janitor"]
             # The pipe's other end stays open until this process ends.
-            self._janitors[engine.program] = subprocess.Popen(argv, stdin=os.pipe()[0], start_new_session=True)
+            self._janitors[engine.program] = subprocess.Popen(
+                argv, stdin=os.pipe()[0], pass_fds=self._janitor_fds, start_new_session=True
+            )

@@ -55,7 +55,7 @@ class Worker:
     def outfitter(self) -> Outfitter:
         from pwflow.remote.outfitter import Outfitter
 
-        return Outfitter(self, self._send)
+        return Outfitter(self, self._send, self._guardian.janitor_fds)
 
     @cached_property
     def runners(self) -> RunnerPool:

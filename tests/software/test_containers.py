@@ -1,6 +1,7 @@
 """Tasks in real Podman, Docker and Apptainer containers, run by a user with no privileges."""
 
 import os
+import re
 import shutil
 import signal
 
@@ -115,12 +116,29 @@ def test_the_container_really_stops(project, bed, engine, image, how):
         [victim] = roles["worker" if how == "worker killed" else "master"]
         victim.send_signal(signal.SIGINT if how == "ctrl-c" else signal.SIGKILL)
     if how == "worker killed":
-        wait_for(lambda: first not in sleepers(), "the first attempt to end")
+        wait_for(lambda: set(sleepers()) - {first}, "the second attempt")
+        assert first not in sleepers()
         roles["master"][0].send_signal(signal.SIGINT)
     run.wait({"timeout": 2, "master killed": None}.get(how, 130))
     if how == "master killed":
         wait_for(lambda: not sleepers() and not bed.containers(engine), "the container to go")
     assert (sleepers(), bed.containers(engine)) == ([], [])
+
+
+@pytest.mark.parametrize("victim", ["worker", "guardian"])
+def test_a_task_is_not_tried_again_until_its_container_is_gone(project, bed, victim):
+    """The engine is slow to list containers, so the next attempt would otherwise begin first."""
+    slow = f'[ "$1" != ps ] || {{ sleep 1; echo looked >> order; }}; exec {shutil.which("docker")} "$@"'
+    project.write("../scratch/docker", f"#!/bin/sh\n{slow}").chmod(0o755)
+    once = "echo began >> order; [ $PWFLOW_ATTEMPT != 1 ] || sleep 1000"
+    project.workflow(f'task("default", run={once!r}, container=dict(image={IMAGE!r}, engine="docker"))')
+    run = project.start(env={"PATH": f"{project.scratch}:{project.env['PATH']}"})
+    project.await_file("order", "began")
+    [process] = by_role(bed.hosts.processes(HEAD))[victim]
+    process.kill()
+    run.wait()
+    assert re.fullmatch("began( looked)+ began( looked)+", " ".join(project.read("order").split()))
+    assert bed.containers("docker") == []
 
 
 def test_each_task_sees_only_its_leased_gpu(project, bed):

@@ -57,6 +57,7 @@ def finish(process):
     return json.loads(out), "pwflow: setting up" in err
 
 
+@pytest.mark.timeout(600)
 def test_set_up_happens_once_and_again_when_needed(checkout, tmp_path):
     """In one test, since each new .venv/ takes seconds. The first set-up fails, and leaves one that lacks pip."""
     (checkout / "broken").touch()

@@ -31,9 +31,10 @@ settings.load_profile("quick")
 
 
 def pytest_configure() -> None:
-    # A script's background commands ignore Ctrl-C, and so would what the tests start and then interrupt.
-    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+    # A script's background commands ignore Ctrl-C, and nohup's a hangup. So would what the tests start and then signal.
+    for number, handler in ((signal.SIGINT, signal.default_int_handler), (signal.SIGHUP, lambda *_: None)):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, handler)
 
 
 @pytest.hookimpl(wrapper=True)

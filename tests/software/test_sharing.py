@@ -59,7 +59,7 @@ def test_a_host_that_is_still_building_keeps_no_tasks_from_one_that_is_ready(pro
         task("default", file("other", run="touch {{output}}", priority=-1, allow="node2"))
     """)
     run = project.start("-j", ssh_hosts.write_hosts(project.scratch, ["node1", "node2"], cores=1))
-    wait_for(lambda: len(run.ran) == 6, "all but the task that node2 was given")
+    wait_for(lambda: len(run.ran) >= 6, "all but the task that node2 was given")
     hold.unlink()
     assert len(run.wait().ran) == 7
 

@@ -68,7 +68,7 @@ def test_a_line_that_a_task_left_open_stays_whole(project, terminal):
 def test_ctrl_c_takes_the_display_down(project, terminal):
     project.workflow(HELD)
     run = project.start("-j4", **terminal.options())
-    terminal.await_text("2 running", "so far")
+    terminal.await_text("30/32 done, 2 running", "so far")
     terminal.type("\x03")
     screen = terminal.await_end(run, status=128 + signal.SIGINT)
     assert "stopped with 30 tasks done" in screen.splitlines()[-1]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 from tests.testbed import account
+from tests.testbed.cgroups import remove_cgroups
 from tests.testbed.needs import need
 from tests.testbed.netns import HEAD, NetnsHosts
 from tests.testbed.waiting import wait_for
@@ -56,12 +55,4 @@ def docker_daemon(hosts: NetnsHosts) -> Iterator[None]:
     finally:
         hosts.kill(HEAD)
         daemon.wait()
-        _remove_cgroups(cgroup)
-
-
-def _remove_cgroups(name: str) -> None:
-    """No namespace takes these with it."""
-    for top in list(Path("/sys/fs/cgroup").rglob(name)):
-        for folder, _, _ in os.walk(top, topdown=False):
-            with suppress(OSError):
-                os.rmdir(folder)
+        remove_cgroups(cgroup)

@@ -9,9 +9,10 @@ from __future__ import annotations
 import os
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from tests.testbed.cgroups import CGROUPS, remove_cgroups
 from tests.testbed.needs import need
 from tests.testbed.netns import HEAD, NetnsHosts, namespace_hosts, need_namespaces
 from tests.testbed.waiting import wait_for
@@ -27,7 +28,7 @@ SlurmdSpoolDir={folder}/spool-%n
 SlurmctldLogFile={folder}/head.log
 SlurmdLogFile={folder}/%n.log
 TmpFS={scratch}
-ProctrackType=proctrack/linuxproc
+ProctrackType=proctrack/{tracker}
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
@@ -44,6 +45,13 @@ NodeName=node[1-2] CPUs=4 RealMemory=2000
 NodeName=node3 CPUs=2 RealMemory=2000 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2
+"""
+_TRACKER = os.environ.get("PWFLOW_TEST_PROCTRACK", "linuxproc")
+# Each node has a freezer tree of its own, below the group that it is given.
+_IN_A_CGROUP = """
+mkdir -p "$0" /run/cgroup/freezer
+echo $$ > "$0/cgroup.procs"
+exec unshare --cgroup sh -ec 'mount -t cgroup -o freezer cgroup /run/cgroup/freezer; "$0"' "$1"
 """
 
 
@@ -79,7 +87,11 @@ class Slurm:
         folder = self._folder
         for name in ("state", *(f"spool-{node}" for node in self.hosts.names)):
             (folder / name).mkdir(parents=True)
-        (folder / "slurm.conf").write_text(_SETTINGS.format(folder=folder, scratch=self.hosts.scratch))
+        (folder / "slurm.conf").write_text(
+            _SETTINGS.format(folder=folder, scratch=self.hosts.scratch, tracker=_TRACKER)
+        )
+        if _TRACKER == "cgroup":
+            (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\nCgroupMountpoint=/run/cgroup\n")
         (folder / "gres.conf").write_text(f"NodeName=node3 Name=gpu File={folder}/gpu[0-1]\n")
         for number, minor in enumerate((3, 5)):  # Slurm wants devices, and these are null and zero
             os.mknod(folder / f"gpu{number}", 0o20666, os.makedev(1, minor))
@@ -93,7 +105,8 @@ class Slurm:
         self.administer(need("slurmctld"))
         wait_for(lambda: "Running as primary" in (folder / "head.log").read_text(), "slurmctld")
         for node in self.hosts.names:
-            self.administer(need("slurmd"), host=node)
+            wrapper = ["sh", "-ec", _IN_A_CGROUP, str(CGROUPS / "freezer" / self.hosts.folder.name / node)]
+            self.administer(*wrapper * (_TRACKER == "cgroup"), need("slurmd"), host=node)
         wait_for(lambda: self.run("sinfo", "-h", "-p", "main", "-o", "%D:%t") == "3:idle", "the nodes to be idle")
 
 
@@ -102,7 +115,9 @@ def slurm_cluster() -> Iterator[Slurm]:
     need_namespaces()
     for program, package in (("munged", "munge"), ("slurmctld", None), ("slurmd", None), ("srun", "slurm-client")):
         need(program, apt=package)
-    with namespace_hosts(with_user=True) as hosts:
+    assert _TRACKER != "cgroup" or (CGROUPS / "freezer/tasks").exists(), "proctrack/cgroup needs cgroups of version 1"
+    with ExitStack() as last, namespace_hosts(with_user=True) as hosts:
+        last.callback(remove_cgroups, hosts.folder.name)
         slurm = Slurm(hosts)
         slurm.start()
         yield slurm

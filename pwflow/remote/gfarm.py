@@ -18,7 +18,7 @@ def attribute(path: str, name: str) -> str | None:
         return None
 
 
-def reach(workdir: str, inside: str, environment: dict[str, str]) -> str:
+def reach(workdir: str, inside: str, environment: dict[str, str], janitor_fd: int) -> str:
     """The working folder, whose path in Gfarm is `inside`. A mount that is made for it goes with this process."""
     if attribute(workdir, "path") is not None:
         return workdir
@@ -28,7 +28,7 @@ def reach(workdir: str, inside: str, environment: dict[str, str]) -> str:
 
     mounts = Tenancy(_parent(), _PREFIX, _UNMOUNT)
     mounts.clear_abandoned()
-    point = mounts.move_in()
+    point = mounts.move_in(janitor_fd)
     try:
         done = subprocess.run(
             ["gfarm2fs", point], env=environment, cwd="/", capture_output=True, timeout=_MOUNTING_TIME

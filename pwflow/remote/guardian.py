@@ -25,16 +25,21 @@ class Guardian:
     def __init__(self, mark: str, read_fd: int, write_fd: int) -> None:
         leases, self._leases = os.pipe()
         self.fd, alive = os.pipe()
-        janitors, at_work = os.pipe()
+        containers, removing = os.pipe()
+        folders, self.folder_janitor_fd = os.pipe()
+        """While a process holds this, the guardian stays: with its end, Slurm kills whatever is left."""
         worker = os.fork()
         if worker:
-            os.close(self._leases)
-            os.close(self.fd)
-            os.close(at_work)
-            _guard(worker, mark, leases, janitors, read_fd, write_fd)
-        for fd in (leases, alive, janitors):
+            for fd in (self._leases, self.fd, removing, self.folder_janitor_fd):
+                os.close(fd)
+            if _guard(worker, mark, leases, read_fd) != 0:
+                _clear_up_after(worker, mark, containers, write_fd)
+            _outlast(containers)
+            _outlast(folders)
+            os._exit(0)
+        for fd in (leases, alive, containers, folders):
             os.close(fd)
-        self.janitor_fds = at_work, write_fd
+        self.container_janitor_fds = removing, write_fd
         """While a process holds these, the master hears neither that the tasks are gone nor that the worker is."""
         os.set_blocking(self._leases, False)
         os.setsid()
@@ -46,7 +51,8 @@ class Guardian:
             pass
 
 
-def _guard(worker: int, mark: str, leases: int, janitors: int, read_fd: int, write_fd: int) -> None:
+def _guard(worker: int, mark: str, leases: int, read_fd: int) -> int:
+    """Returns the worker's wait status."""
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: processes.send([worker], signal.SIGKILL))
     if job_id():  # these are how a scheduler gives notice, and the tasks may use what time is left
@@ -68,20 +74,17 @@ def _guard(worker: int, mark: str, leases: int, janitors: int, read_fd: int, wri
             if _is_closed(read_fd) or monotonic() > until + ABANDON_SECONDS:
                 processes.send([worker], signal.SIGKILL)
                 break  # a task that was paused before its `exec` would keep the pipe open
-    if os.waitpid(worker, 0)[1] != 0:
-        _clear_up_after(worker, mark, janitors, write_fd)
-    else:
-        _outlast(janitors)  # a scheduler would end them with this process
-    os._exit(0)
+    return os.waitpid(worker, 0)[1]
 
 
 def _outlast(janitors: int) -> bool:
+    """Whether all who held the other end of this pipe have ended in time."""
     return bool(select.select([janitors], [], [], _JANITOR_PATIENCE)[0])
 
 
-def _clear_up_after(worker: int, mark: str, janitors: int, write_fd: int) -> None:
+def _clear_up_after(worker: int, mark: str, containers: int, write_fd: int) -> None:
     # An engine's daemon may start a container after the sweep, if it was asked to before.
-    if processes.sweep([mark], worker) and _outlast(janitors):
+    if processes.sweep([mark], worker) and _outlast(containers):
         try:
             os.write(write_fd, encode({"op": "swept"}))
         except OSError:

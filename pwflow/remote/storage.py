@@ -32,7 +32,7 @@ cd /"""
 class Storage:
     """Raises OSError if the host cannot provide it. `workdir` is where tasks are to run."""
 
-    def __init__(self, loop: Loop, settings: Message, send: Callable[[Message], object]) -> None:
+    def __init__(self, loop: Loop, settings: Message, send: Callable[[Message], object], janitor_fd: int) -> None:
         self._loop = loop
         self._send = send
         self._wishes = wishes = settings["storage"]
@@ -42,9 +42,9 @@ class Storage:
         self._waiting: dict[int, Callable[[], object]] = {}
         self.workdir: str = os.path.expanduser(settings["workdir"])
         if "gfarm" in wishes and not os.path.exists(os.path.join(self.workdir, settings["witness"])):
-            self.workdir = gfarm.reach(self.workdir, wishes["gfarm"], {**os.environ, **settings["env"]})
+            self.workdir = gfarm.reach(self.workdir, wishes["gfarm"], {**os.environ, **settings["env"]}, janitor_fd)
         elif "staged" in wishes:
-            self.workdir = _make_work_folder(wishes["staged"])
+            self.workdir = _make_work_folder(wishes["staged"], janitor_fd)
         # Now, while the environment is still the login's.
         self._names = [os.uname().nodename, *os.environ.get("SSH_CONNECTION", "").split()[2:3]]
         self._mounts = gfarm.clear_mounts() if "clear_mounts" in wishes else None
@@ -86,7 +86,7 @@ class Storage:
             self._shelf.check_unchanged(release["inputs"])
 
 
-def _make_work_folder(parent: str | None) -> str:
+def _make_work_folder(parent: str | None, janitor_fd: int) -> str:
     from pwflow.remote.tenancy import LOCK, Tenancy
 
     parent = os.path.expanduser(parent or os.environ.get("TMPDIR") or "/var/tmp")
@@ -94,6 +94,6 @@ def _make_work_folder(parent: str | None) -> str:
     folders = Tenancy(parent, ".pwflow-work-", _REMOVE.format(lock=LOCK))
     try:
         folders.clear_abandoned()
-        return folders.move_in()
+        return folders.move_in(janitor_fd)
     except OSError as error:
         raise OSError(f"cannot make a work folder in {parent}: {error.strerror}") from None

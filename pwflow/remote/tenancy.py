@@ -32,11 +32,11 @@ class Tenancy:
         self._prefix = prefix
         self._script = _SCRIPT.format(inside=INSIDE, lock=LOCK, clear=clear)
 
-    def move_in(self) -> str:
-        """Returns a new, empty folder."""
+    def move_in(self, janitor_fd: int) -> str:
+        """Returns a new, empty folder. Its janitor keeps that descriptor open until it is done."""
         os.makedirs(self._parent, exist_ok=True)
         folder = tempfile.mkdtemp(prefix=self._prefix, dir=self._parent)
-        self._janitor(folder, os.pipe()[0])  # the other end stays open until this process ends
+        self._janitor(folder, os.pipe()[0], janitor_fd)  # the other end stays open until this process ends
         # Locked before it has its name, or another worker could take it for a dead one's.
         fd = os.open(os.path.join(folder, "new"), os.O_CREAT | os.O_RDWR, 0o600)
         fcntl.flock(fd, fcntl.LOCK_EX)
@@ -51,9 +51,9 @@ class Tenancy:
         folders = [os.path.join(self._parent, name) for name in names if name.startswith(self._prefix)]
         return {folder: self._janitor(folder, subprocess.DEVNULL) for folder in folders if _is_abandoned(folder)}
 
-    def _janitor(self, folder: str, stdin: int) -> subprocess.Popen[bytes]:
+    def _janitor(self, folder: str, stdin: int, *held: int) -> subprocess.Popen[bytes]:
         argv = ["/bin/sh", "-c", self._script, "pwflow-janitor", folder]
-        return subprocess.Popen(argv, stdin=stdin, cwd="/", start_new_session=True)
+        return subprocess.Popen(argv, stdin=stdin, pass_fds=held, cwd="/", start_new_session=True)
 
 
 def _machine() -> bytes:

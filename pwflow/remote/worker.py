@@ -55,7 +55,7 @@ class Worker:
     def outfitter(self) -> Outfitter:
         from pwflow.remote.outfitter import Outfitter
 
-        return Outfitter(self, self._send, self._guardian.janitor_fds)
+        return Outfitter(self, self._send, self._guardian.container_janitor_fds)
 
     @cached_property
     def runners(self) -> RunnerPool:
@@ -178,7 +178,7 @@ class Worker:
         from pwflow.remote.storage import Storage
 
         try:
-            self.storage = Storage(self.loop, settings, self._send)
+            self.storage = Storage(self.loop, settings, self._send, self._guardian.folder_janitor_fd)
         except OSError as error:
             self._refuse(str(error))
         settings["workdir"] = self.storage.workdir

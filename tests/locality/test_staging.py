@@ -208,10 +208,14 @@ def test_a_worker_that_joins_needs_only_the_ticket(apart, metis):
     run = apart.start("--listen", "--partition")
     wait_for((apart / ".pwflow/ticket").exists, "the ticket")
     ticket = shutil.copy(apart / ".pwflow/ticket", apart.scratch)
-    apart.hosts.run("node1", "env", f"TMPDIR={apart.workdir}", PWFLOW, "--join", ticket, "-j1")
+    # A scheduler kills what a job leaves behind, so the command has to outlast the removal of its work folder.
+    (slow := apart.scratch / "find").write_text(f'#!/bin/sh\nsleep 1; exec {shutil.which("find")} "$@"')
+    slow.chmod(0o755)
+    variables = f"TMPDIR={apart.workdir}", f"PATH={apart.scratch}:/usr/bin:/bin"
+    apart.hosts.run("node1", "env", *variables, PWFLOW, "--join", ticket, "-j1")
+    assert (apart.on("node1").exists(), apart.leftovers()) == (True, [])
     assert "no host is known before the run starts" in run.wait().err
     assert apart.read("a") == "1node1\n"
-    wait_for(lambda: apart.on("node1").exists() and not apart.leftovers(), "the work folder to go")
 
 
 def test_a_makefile_is_refused(apart):

@@ -105,7 +105,7 @@ class Gangs:
             variables |= {"RANK": str(seat["rank"]), "WORLD_SIZE": str(len(sites)), "LOCAL_RANK": "0"}
         if not seat["rank"]:
             files["launch"] = mpi.launcher(sites, self._cluster)
-            variables |= mpi.settings(hostfile, seat["folder"] + "/launch")
+            variables |= mpi.settings(sites, hostfile, seat["folder"] + "/launch")
         variables = {name: value for name, value in variables.items() if name not in order.get("env", ())}
         self._send(member, {"op": "go", "id": member.id, "files": files, "variables": variables})
 

@@ -76,15 +76,19 @@ def launcher(sites: list[Site], cluster: Cluster) -> str:
     return _LAUNCHER.format(cases="\n".join(cases), skipped=OF_ONE_MACHINE, prefix=shlex.quote(sites[0].prefix))
 
 
+def _is_reached_by_srun(site: Site) -> bool:
+    return bool(site.job) and (site.spec.launcher != "ssh" or site.spec.is_local)
+
+
 def _login(site: Site, cluster: Cluster) -> list[str]:
     spec = site.spec
-    if site.job and (spec.launcher != "ssh" or spec.is_local):
+    if _is_reached_by_srun(site):
         step = ["--overlap", "--whole", "--nodes=1", "--ntasks=1", "--cpu-bind=none", "--mpi=none", "--quiet"]
         return ["srun", f"--jobid={site.job}", f"--nodelist={site.machine}", *step, *spec.step_options, "bash", "-s"]
     return login_command(spec._replace(name=site.machine), cluster, "bash -s", _LOGIN_TIMEOUT, from_gateway=True)
 
 
-def settings(hostfile_path: str, launcher_path: str) -> dict[str, str]:
+def settings(sites: list[Site], hostfile_path: str, launcher_path: str) -> dict[str, str]:
     """As variables, so that they also hold for an mpirun that a script or a Python action starts."""
     parameters = {
         "orte_default_hostfile": hostfile_path,
@@ -96,4 +100,7 @@ def settings(hostfile_path: str, launcher_path: str) -> dict[str, str]:
         "ras": "^slurm,tm,lsf,gridengine",  # the task has only a part of the allocation
         "hwloc_base_binding_policy": "none",  # and does not know which cores of a host the others use
     }
+    if any(map(_is_reached_by_srun, sites[1:])):
+        # A daemon that detached would end its step, and Slurm would kill it. So no login ends to make room for another.
+        parameters |= {"orte_leave_session_attached": "1", "plm_rsh_num_concurrent": str(len(sites))}
     return {f"OMPI_MCA_{name}": value for name, value in parameters.items()}

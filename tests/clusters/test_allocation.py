@@ -5,13 +5,12 @@ import re
 import pytest
 
 from pwflow.hosts.batch.nodelists import expand_nodelist
-from tests.clusters.workflows import SAVING, begun, held
+from tests.clusters.workflows import PARENTS, SAVING, begun, held
 from tests.project import PWFLOW
 from tests.testbed.needs import need
 from tests.testbed.waiting import wait_for
 
 THREE_NODES = ("salloc", "--quiet", "-N3", "-n7", "--mem=500")
-PARENTS = "p=$$; while test $p -gt 1; do cat /proc/$p/comm; p=$(ps -o ppid= -p $p | tr -d ' '); done"
 
 
 def granted(run):

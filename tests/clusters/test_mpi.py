@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.clusters.workflows import PARENTS
 from tests.project import Project
 from tests.testbed import account
 from tests.testbed.needs import need
@@ -79,6 +80,14 @@ def test_the_example_runs_in_a_slurm_allocation(project, slurm):
     project.run(*arguments, prefix=[*slurm.prefix(), "salloc", "-N3", "--ntasks-per-node=2"])
     assert project.read("pi.txt") == "pi is 3.141592654, from 6 ranks on node1, node2, node3\n"
     slurm.await_no_jobs()
+
+
+def test_ranks_stay_in_a_step_since_slurm_kills_what_an_ended_one_leaves(project, slurm):
+    project.write("parents", PARENTS)
+    project.workflow('task("default", [], "{mpirun} sh parents", nodes=3)')
+    account.hand_over(project.path.parent)
+    run = project.run("--retry", "0", prefix=[*slurm.prefix(), "salloc", "-N3"])
+    assert run.out.split().count("slurmstepd") == 3
 
 
 def test_a_heterogeneous_job_is_used_whole(project, slurm):

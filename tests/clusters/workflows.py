@@ -12,6 +12,7 @@ SAVING = """
          "save() { trap '' TERM; sleep 0.2; echo $SLURM_JOB_ID > saved; exit 1; }; "
          "trap save TERM; touch began; sleep 600 & wait", checkpoint="saved")
 """
+PARENTS = "p=$$; while test $p -gt 1; do cat /proc/$p/comm; p=$(ps -o ppid= -p $p | tr -d ' '); done"
 
 
 def held(tasks, **properties):

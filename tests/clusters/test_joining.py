@@ -142,6 +142,18 @@ def test_a_batch_pool_with_real_sbatch(project, slurm):
     assert "failed" not in run.err
 
 
+def test_a_warning_to_the_job_script_alone_lets_a_task_save_its_work(project, slurm):
+    project.write("hosts.yml", BATCH % "")
+    project.workflow(SAVING)
+    run = project.start(*POOL, "--retry", "0")
+    project.await_file("began")
+    job = wait_for(lambda: run.events("job_started"), "the log")[0]["job"]
+    slurm.run("scancel", "--batch", "--signal=TERM", job)
+    project.await_file("saved")
+    assert run.wait().events("host_lost") == []
+    assert project.read("model") == f"{job}\n"
+
+
 def test_batch_jobs_do_not_outlive_a_killed_master(project, slurm):
     project.write("hosts.yml", BATCH % "-w node3")
     project.workflow(held(4))

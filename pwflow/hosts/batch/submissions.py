@@ -35,6 +35,7 @@ exit 1
 """
 _LOCK_WAS_TOUCHED = "cat {0} >/dev/null 2>&1 && date -r {0} +%s"  # opening the file makes NFS look at it anew
 _WORKER_IS_ALIVE = "grep -qs '{0}[.][0-9]' /proc/[0-9]*/cmdline && date +%s"
+# With proctrack/cgroup, Slurm warns only the script of the job's end. A trap cuts `wait` short, so that is repeated.
 _JOIN = """\
 #!/bin/bash
 cd {workdir} || exit
@@ -43,7 +44,13 @@ trap 'echo $? >{stem}.ended' EXIT
 trap : TERM INT USR1 USR2
 set -e
 {setup}
-{token}="{stem} $SECONDS" {pwflow} --join {ticket}
+{token}="{stem} $SECONDS" {pwflow} --join {ticket} &
+set +e
+for signal in TERM USR1 USR2; do trap "kill -$signal $! 2>/dev/null; again=1" $signal; done
+trap again=1 INT
+again=1
+while ((again)); do again=0; wait $!; status=$?; done
+exit $status
 """
 
 

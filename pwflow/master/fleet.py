@@ -165,7 +165,8 @@ class Fleet:
                 self._echo(connection, message["at"])
             elif message["op"] == "swept":
                 connection.swept = True
-                self._drop(connection, "its worker was killed")
+                if not self.is_closing:  # else it has yet to remove its work folder
+                    self._drop(connection, "its worker was killed")
             else:
                 self._listener.heard(connection.index, message)
         except protocol.ProtocolError as error:

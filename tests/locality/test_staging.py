@@ -201,6 +201,24 @@ def test_the_next_input_is_sent_while_a_task_computes(apart):
     assert len(run.wait().ran) == 4
 
 
+def slow_removal(project):
+    """A setting for `env`."""
+    (slow := project.scratch / "find").write_text(f'#!/bin/sh\nsleep 1; exec {shutil.which("find")} "$@"')
+    slow.chmod(0o755)
+    return f"PATH={project.scratch}:/usr/bin:/bin"
+
+
+def test_an_interrupted_run_waits_for_its_work_folders_to_go(apart):
+    apart.use(["node1"], python=f"env {slow_removal(apart)} python3")
+    apart.workflow('file("a", [], "touch $SIGNALS/begun; sleep 600")')
+    run = apart.start()
+    apart.await_signal("begun")
+    assert apart.leftovers()
+    apart.master().terminate()
+    run.wait(143)
+    assert apart.leftovers() == []
+
+
 def test_a_worker_that_joins_needs_only_the_ticket(apart, metis):
     apart.write("in", "1")
     apart.workflow('file("a", "in", "(cat in; hostname) > a")')
@@ -209,9 +227,7 @@ def test_a_worker_that_joins_needs_only_the_ticket(apart, metis):
     wait_for((apart / ".pwflow/ticket").exists, "the ticket")
     ticket = shutil.copy(apart / ".pwflow/ticket", apart.scratch)
     # A scheduler kills what a job leaves behind, so the command has to outlast the removal of its work folder.
-    (slow := apart.scratch / "find").write_text(f'#!/bin/sh\nsleep 1; exec {shutil.which("find")} "$@"')
-    slow.chmod(0o755)
-    variables = f"TMPDIR={apart.workdir}", f"PATH={apart.scratch}:/usr/bin:/bin"
+    variables = f"TMPDIR={apart.workdir}", slow_removal(apart)
     apart.hosts.run("node1", "env", *variables, PWFLOW, "--join", ticket, "-j1")
     assert (apart.on("node1").exists(), apart.leftovers()) == (True, [])
     assert "no host is known before the run starts" in run.wait().err

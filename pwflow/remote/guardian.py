@@ -17,6 +17,8 @@ from pwflow.remote.protocol import ABANDON_SECONDS, encode
 _STAMP_SIZE = 24
 _LONGEST_PAUSE = 5.0
 _JANITOR_PATIENCE = 30.0
+_ENDINGS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Guardian:
@@ -53,10 +55,10 @@ class Guardian:
 
 def _guard(worker: int, mark: str, leases: int, read_fd: int) -> int:
     """Returns the worker's wait status."""
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+    for number in _ENDINGS:
         signal.signal(number, lambda *_: processes.send([worker], signal.SIGKILL))
     if job_id():  # these are how a scheduler gives notice, and the tasks may use what time is left
-        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        for number in _NOTICES:
             signal.signal(number, lambda *_: processes.send([worker], signal.SIGTERM))
     until = None
     paused: set[int] = set()
@@ -74,7 +76,10 @@ def _guard(worker: int, mark: str, leases: int, read_fd: int) -> int:
             if _is_closed(read_fd) or monotonic() > until + ABANDON_SECONDS:
                 processes.send([worker], signal.SIGKILL)
                 break  # a task that was paused before its `exec` would keep the pipe open
-    return os.waitpid(worker, 0)[1]
+    status = os.waitpid(worker, 0)[1]
+    for number in {*_ENDINGS, *_NOTICES}:
+        signal.signal(number, signal.SIG_IGN)  # the worker's id may go to another process now
+    return status
 
 
 def _outlast(janitors: int) -> bool:

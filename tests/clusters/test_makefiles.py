@@ -21,7 +21,7 @@ def test_it_stops_ahead_of_its_jobs_end_with_the_signals_status(project, slurm, 
     if how == "time limit":
         slurm.run("scontrol", "update", f"job={job}", "TimeLimit=2")
     else:
-        makes = [each for each in slurm.hosts.processes("node1") if each.name() == "pwflow"]
+        makes = by_role(slurm.hosts.processes("node1"))["master"]
         next(each for each in makes if each.parent() not in makes).send_signal(signal.SIGUSR1)
     project.await_file("job.out", "status")
     said = project.read("job.out")

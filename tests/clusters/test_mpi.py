@@ -4,13 +4,13 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.clusters.workflows import PARENTS
 from tests.project import Project
 from tests.testbed import account
 from tests.testbed.needs import need
+from tests.testbed.roles import command_of
 from tests.testbed.waiting import wait_for
 
 NODES = ("node1", "node2", "node3")
@@ -41,13 +41,6 @@ def start(project, hosts, *args):
 
 def ranks(hosts, node):
     return [process for process in hosts.processes(node) if command_of(process)[:2] == ["sleep", "4321"]]
-
-
-def command_of(process):
-    try:
-        return process.cmdline()
-    except psutil.Error:
-        return []
 
 
 def copy_the_example(project):

@@ -8,7 +8,7 @@ import pytest
 from tests.clusters.workflows import SAVING, begun, held
 from tests.project import PWFLOW
 from tests.testbed import account
-from tests.testbed.roles import by_role, send
+from tests.testbed.roles import by_role, command_of, send
 from tests.testbed.waiting import wait_for
 
 POOL = ("-j", "hosts.yml", "--heartbeat", "1")
@@ -129,7 +129,8 @@ def test_with_none_running_the_next_run_cancels_them_and_a_master_cancels_for_it
     run = project.start(*POOL)
     wait_for(lambda: run.events("job_submitted"))
     assert len(slurm.jobs()) == 1 and slurm.jobs() != left
-    send([each for each in project.pwflow_on("head").children() if "clerk" in each.cmdline()[2]], signal.SIGKILL)
+    children = project.pwflow_on("head").children()
+    assert send([each for each in children if "batch.clerk" in " ".join(command_of(each))], signal.SIGKILL) == 1
     assert "the process that submits jobs has died" in run.wait(2).err
     assert not slurm.jobs()
 

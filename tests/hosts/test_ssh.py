@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -214,8 +215,9 @@ def test_the_login_ends_when_the_host_goes(client, harm):
     with client.hosts.extra() as server, client.start(server.name, "echo up; exec cat", settings) as login:
         assert login.stdout.readline() == b"up\n"
         for process in server.processes():
-            if process.name().startswith("sshd"):
-                harm(process)
+            with suppress(psutil.NoSuchProcess):  # one's end may take the next with it
+                if process.name().startswith("sshd"):
+                    harm(process)
         assert login.wait(30) == 255
 
 

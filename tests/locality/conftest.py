@@ -10,6 +10,7 @@ from pwflow.errors import PwflowError
 from pwflow.locality.metis import Metis
 from tests.project import Project
 from tests.testbed.netns import HEAD, namespace_hosts, need_namespaces
+from tests.testbed.roles import command_of
 from tests.testbed.waiting import wait_for
 
 
@@ -47,7 +48,7 @@ class Apart(Project):
         wait_for((self.scratch / name).exists, f"the signal {name}")
 
     def master(self):
-        return next(each for each in self.hosts.processes(HEAD) if "/bin/pwflow" in " ".join(each.cmdline()[:2]))
+        return next(each for each in self.hosts.processes(HEAD) if "/bin/pwflow" in " ".join(command_of(each)[:2]))
 
     def close(self):
         super().close()

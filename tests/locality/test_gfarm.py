@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 from collections import Counter
 from itertools import count
 from pathlib import Path
@@ -12,6 +13,7 @@ from tests.project import Project
 from tests.testbed import account
 from tests.testbed.gfarm import gfarm_cluster
 from tests.testbed.netns import HEAD
+from tests.testbed.roles import command_of, send
 from tests.testbed.waiting import wait_for
 
 GFWHERE_PIPE = Path(__file__).parents[2] / "bin/gfwhere-pipe"
@@ -116,8 +118,7 @@ def start_a_long_task(gfarm, project):
 
 
 def kill(gfarm, host, word):
-    for process in [process for process in gfarm.hosts.processes(host) if word in " ".join(process.cmdline())]:
-        process.kill()
+    assert send([each for each in gfarm.hosts.processes(host) if word in " ".join(command_of(each))], signal.SIGKILL)
 
 
 def test_a_command_clears_the_mounts_of_a_crash_but_not_of_a_live_run(gfarm, project):

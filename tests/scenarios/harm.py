@@ -1,6 +1,7 @@
 """What the tests of kills and partitions share: a task that can be caught half way, and ways to catch it."""
 
 import signal
+from contextlib import suppress
 from itertools import groupby
 
 import psutil
@@ -64,7 +65,10 @@ def await_gone(processes):
 
 def is_paused(processes):
     """A parent that waits for a stopped child to `exec` counts too."""
-    states = {process.status() for process in processes if not is_gone(process)}
+    states = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            states |= {process.status()} - {psutil.STATUS_ZOMBIE}
     return psutil.STATUS_STOPPED in states and states <= {psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP}
 
 

@@ -2,10 +2,10 @@
 
 import gzip
 
-import psutil
 import pytest
 
 from tests.scenarios.harm import litter
+from tests.testbed.roles import command_of
 from tests.testbed.waiting import wait_for
 
 ONE_FAILS = """
@@ -70,13 +70,6 @@ def test_a_background_writer_is_waited_for(project, action):
     assert "background" not in run.err
 
 
-def command_of(process):
-    try:
-        return tuple(process.cmdline())
-    except psutil.Error:
-        return ()
-
-
 def test_an_idle_straggler_is_killed_with_a_warning(project):
     project.workflow("""
         file("idle", [], "sleep 600 & touch {output}")
@@ -85,7 +78,7 @@ def test_an_idle_straggler_is_killed_with_a_warning(project):
     """)
     run = project.start("-j2", "hold")
     wait_for(lambda: "hold" in run.started, "the stragglers to be dealt with")
-    assert not {("sleep", "600"), ("tail", "-f", "reader")} & {*map(command_of, project.processes())}
+    assert not {("sleep", "600"), ("tail", "-f", "reader")} & {tuple(command_of(each)) for each in project.processes()}
     project.write("go")
     assert run.wait().err.count("left processes running in the background, and they were killed") == 2
     assert project.processes() == []

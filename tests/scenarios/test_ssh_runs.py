@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.scenarios.meeting import most_at_once, workflow
+from tests.testbed.roles import command_of
 
 BOTH_TRANSPORTS = pytest.mark.parametrize("transport", ["openssh", "paramiko"])
 
@@ -33,11 +34,11 @@ def test_a_host_behind_a_gateway_is_reached_by_a_branch_process_there(project, s
             "-j", ssh_hosts.write_hosts(project.scratch, [{"name": inner.name, "branch": gateway.name}])
         )
         project.await_file("started")
-        (branch,) = (process for process in gateway.processes() if process.cmdline()[-1:] == ["pwflow-gateway"])
+        (branch,) = (process for process in gateway.processes() if command_of(process)[-1:] == ["pwflow-gateway"])
         (login,) = branch.children()
         assert login.name() == "ssh"
         assert inner.name in login.cmdline()
-        assert any("touch started" in " ".join(process.cmdline()) for process in inner.processes())
+        assert any("touch started" in " ".join(command_of(process)) for process in inner.processes())
         project.write("go")
         assert run.wait().ran == ["a"]
 

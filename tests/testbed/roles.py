@@ -38,6 +38,14 @@ def _role(process: psutil.Process) -> str | None:
     return "master" if process.name() == "pwflow" else None
 
 
+def command_of(process: psutil.Process) -> list[str]:
+    """Empty if it has ended since it was listed."""
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
 def send(processes: Iterable[psutil.Process], number: int) -> int:
     """Returns how many were there to get the signal."""
     hits = 0

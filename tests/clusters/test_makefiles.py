@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+from tests.testbed.roles import by_role
+
 MAKEFILE = """\
 all: a b
 a b:

@@ -59,6 +59,10 @@ class Execution:
     def _processes(self) -> list[int]:
         return processes.find(f"{self._worker.mark}{self._order['id']}.", group=self.group)
 
+    def _seconds_since(self, began: float) -> float:
+        """Never 0, which the master would take for no recorded work."""
+        return round(self._worker.lease.working_time() - began, 4) or 0.0001
+
     def run(self) -> Steps:
         worker, order, result = self._worker, self._order, self._result
         checkpoint = order.get("checkpoint")
@@ -69,7 +73,7 @@ class Execution:
         meter = worker.spawner.meters.begin()  # first, or its start plus `seconds` could lie after the next start
         began = worker.lease.working_time()
         if "echo" in order and not self.stopped_for and _echo(*order["echo"]):
-            result.update(seconds=round(worker.lease.working_time() - began, 4), usage=meter.end())
+            result.update(seconds=self._seconds_since(began), usage=meter.end())
             return
         if "timeout" in order:
             self._watch_clock(began + order["timeout"])
@@ -104,7 +108,7 @@ class Execution:
                 yield from self._outlast_stragglers(lambda: processes.find(group=self.group))
         finally:
             self.group = None
-            result["seconds"] = round(worker.lease.working_time() - began, 4)
+            result["seconds"] = self._seconds_since(began)
             result["usage"] = meter.end(self._exit.get("totals") if self._exit else None)
             tail = pipes.finish()
             if runner:

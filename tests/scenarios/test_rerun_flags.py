@@ -206,6 +206,14 @@ def test_a_costly_redo_is_seen_behind_later(project):
     assert project.run().ran == []
 
 
+def test_a_redo_counts_even_the_shortest_tasks(project):
+    project.write("pwflow.yml", "ask_over: 0\n")
+    project.workflow('rule("{n}.out", run="echo old > {output}")\ntask("default", expand("{n}.out", n=range(200)))')
+    project.run()
+    project.edit("old", "new")
+    assert "recorded work in 200 tasks" in project.run().err
+
+
 def test_a_later_function_that_fails_while_a_redo_is_priced_is_called_once(project):
     project.write("pwflow.yml", "ask_over: 0\n")
     project.workflow(GROWING + '    task("default", ["all", "c.out"])')

@@ -12,6 +12,7 @@ from tests.testbed.needs import need
 from tests.testbed.netns import HEAD, NetnsHosts, namespace_hosts, need_namespaces
 from tests.testbed.waiting import wait_for
 
+_GFSD_PORT = 10600
 # Gfarm writes to the local node only while that is idle, and these nodes share one busy machine.
 _CLIENT = f"""metadb_server_host {HEAD}
 metadb_server_port 10601
@@ -60,7 +61,8 @@ class Gfarm:
         self._start_server(HEAD, f"gfmd -f {folder}/gfmd.conf")
         wait_for(lambda: self.shell(HEAD, "gfls -d / 2> /dev/null || true"), "gfmd")
         for node in self.hosts.names:
-            self.shell(HEAD, f"gfhost -c -a linux -p 10600 -n 2 {node}")
+            self.shell(HEAD, f"gfhost -c -a linux -p {_GFSD_PORT} -n 2 {node}")
+            self.hosts.keep_apart(node, f"/tmp/.gfarm-gfsd{self.hosts.addresses[node]}-{_GFSD_PORT}")  # for its socket
             spool = self.hosts.scratch / "spool"
             self._start_server(node, f"mkdir {spool}; gfsd -f {folder}/gfsd.conf -h {node} -l {node} -r {spool}")
         nodes = set(self.hosts.names)

@@ -104,6 +104,10 @@ class NetnsHosts(SshFiles):
         account.hand_over(folder)
         return folder
 
+    def keep_apart(self, host: str, folder: str) -> None:
+        """Give the user on `host` a folder of its own at a fixed path, which hosts of parallel tests would share."""
+        self.run(host, "mount", "--mkdir", "-t", "tmpfs", "-o", f"uid={account.UID},mode=700", "tmpfs", folder)
+
     def processes(self, host: str) -> list[psutil.Process]:
         """What lives on `host` besides its init and its listening sshd, with process ids that hold out here."""
         return [process for process in self._all_processes(host) if not self._is_server(host, process)]

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from tests.testbed import account
 from tests.testbed.cgroups import CGROUPS, remove_cgroups
 from tests.testbed.needs import need
 from tests.testbed.netns import HEAD, NetnsHosts, namespace_hosts, need_namespaces
@@ -100,6 +101,7 @@ class Slurm:
         key.write_bytes(os.urandom(128))
         munged = [need("munged", apt="munge"), "--force", f"--key-file={key}", "--seed-file=/run/munge/seed"]
         for host in (HEAD, *self.hosts.names):
+            self.hosts.keep_apart(host, f"/tmp/ompi.{host}.{account.UID}")  # Open MPI goes by process ids there
             self.hosts.run(host, "mkdir", "/run/munge")
             self.hosts.run(host, *munged, f"--log-file={folder}/munge-{host}.log")
         self.administer(need("slurmctld"))

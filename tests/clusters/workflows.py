@@ -6,11 +6,12 @@ HELD = """
          "echo $PWFLOW_HOST $PWFLOW_ATTEMPT ${SLURM_JOB_ID:-none} > {output}", **%r)
     task("default", expand("{n}.out", n=range(%d)))
 """
-# Its first attempt runs until it is told to stop, and saves its work then. Slurm says that twice.
+# Its first attempt runs until it is told to stop, and saves its work then. Slurm says that twice, and may
+# reach a child of the shell first, whose death must not end the task.
 SAVING = """
     file("model", [], "if test -e saved; then cp saved {output}; exit; fi; "
          "save() { trap '' TERM; sleep 0.2; echo $SLURM_JOB_ID > saved; exit 1; }; "
-         "trap save TERM; touch began; sleep 600 & wait", checkpoint="saved")
+         "trap save TERM; : > began; while :; do sleep 0.1 || :; done", checkpoint="saved")
 """
 PARENTS = "p=$$; while test $p -gt 1; do cat /proc/$p/comm; p=$(ps -o ppid= -p $p | tr -d ' '); done"
 

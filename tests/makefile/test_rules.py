@@ -192,6 +192,20 @@ CASES = [
         "all: split a.p out/b.q\nsplit: ; touch d/a.in d/b.in\n%.p: d/%.in ; @echo $@\nout/%.q: d/%.in ; @echo $@",
         files="d/keep",
     ),
+    case(
+        "a prerequisite that is order-only at first",
+        "a: b | c d ; @echo '$<, $^, $+, $?, $|'\na: e c",
+        "make",
+        "touch -r b a; make",
+        files="b c d e",
+    ),
+    case(
+        "an intermediate file with no rule, which an optional makefile has asked for",
+        "a: x ; @echo $@\n.INTERMEDIATE: x\n-include deps\ndeps: x ; touch $@",
+        "make",
+        "make -k",
+    ),
+    case("a question ends at the first double-colon rule that applies", "a:: ; @:\na:: nothing ; @:", "make -q"),
 ]
 
 

@@ -87,6 +87,8 @@ class Updater:
                 yield entry
                 yield [entry]
             head.failed |= entry.failed
+            if head.failed and not self._remaker.options.keep_going:
+                break
         head.recipe = entries[0].recipe
         for entry in entries:
             if entry.was_made:
@@ -109,6 +111,8 @@ class Updater:
             subject = need.subject if isinstance(need, _Probe) else need
             if subject.intermediate and (remaker.options.keep_going or not needs[-1][0].failed) and not need.failed:
                 needs.append((subject, ORDER_ONLY))
+                if subject.failed_quietly:
+                    remaker.recall_failure(subject, target)
                 if subject.state == UNVISITED:
                     subject.parent = target
                     yield subject

@@ -1,4 +1,4 @@
-"""Random makefiles under both programs. PWFLOW_TEST_SEEDS=1000 tries more of them."""
+"""Random makefiles under both programs. PWFLOW_TEST_SEEDS=3000 tries more, and some meet known differences."""
 
 import os
 from random import Random

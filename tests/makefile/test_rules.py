@@ -196,7 +196,7 @@ CASES = [
         "a prerequisite that is order-only at first",
         "a: b | c d ; @echo '$<, $^, $+, $?, $|'\na: e c",
         "make",
-        "touch -r b a; make",
+        "touch -d 2000-01-01 a; make --trace",
         files="b c d e",
     ),
     case(
@@ -205,6 +205,11 @@ CASES = [
         "make",
         "make -k",
     ),
+    case(
+        "an intermediate file with no source, which an optional makefile has asked for",
+        "a: x ; @echo $@\nx: source ; touch $@\n.INTERMEDIATE: x\n-include deps\ndeps: x ; touch $@",
+    ),
+    case("a double-colon rule that changes nothing", "a: b c ; @echo $?\nb:: c ; @:\nc: ; @:", files="b a"),
     case("a question ends at the first double-colon rule that applies", "a:: ; @:\na:: nothing ; @:", "make -q"),
 ]
 

@@ -149,7 +149,7 @@ class Jobs:
 def _traced(target: Target, newer: list[Target]) -> str:
     if not newer:
         return f"target '{target.name}' does not exist"
-    return f"update target '{target.name}' due to: " + " ".join(dict.fromkeys([need.path for need in newer]))
+    return f"update target '{target.name}' due to: " + " ".join([need.path for need in newer])
 
 
 def names_make(line: str) -> bool:

@@ -16,12 +16,12 @@ from pwflow.makefile.rules.targets import (
     FINISHED,
     MISSING,
     NEWEST,
-    NORMAL,
     OLDEST,
     ORDER_ONLY,
     UNVISITED,
     Edge,
     Target,
+    distinct_needs,
 )
 from pwflow.makefile.voice import Voice
 
@@ -92,7 +92,7 @@ class Updater:
         head.recipe = entries[0].recipe
         for entry in entries:
             if entry.was_made:
-                head.was_made = head.changed = True
+                head.was_made, head.changed = True, head.changed or entry.changed
                 head.mtime, head.path = entry.mtime, entry.path
 
     def _update(self, target: Target) -> Steps:
@@ -163,6 +163,8 @@ class Updater:
         times = [NEWEST if need.mtime == MISSING else _mtime(need) for need, kind in needs if kind != ORDER_ONLY]
         probe.mtime = max(OLDEST, _mtime(subject), *times)
         probe.failed = any(need.failed for need, _ in needs)
+        if any(need.failed_quietly for need, _ in needs):
+            probe.failed_quietly, probe.edges = True, needs
 
     def _to_end_of_second(self, target: Target, mtime: int) -> int:
         if not OLDEST < mtime < NEWEST:
@@ -174,7 +176,7 @@ class Updater:
         return mtime - mtime % SECOND + SECOND - 1
 
     def _newer(self, target: Target, own: int) -> list[Target]:
-        needs = [need.alias or need for need, kind in target.edges if kind == NORMAL]
+        needs = distinct_needs(target.edges)
         if own == MISSING or self._remaker.is_forced(target):
             return needs
         return [

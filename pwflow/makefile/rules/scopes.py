@@ -7,7 +7,7 @@ from pwflow.makefile.language.assignments import assign
 from pwflow.makefile.language.expansion import Expander
 from pwflow.makefile.language.variables import AUTOMATIC, Scope, Table, Variable
 from pwflow.makefile.rules.database import Database
-from pwflow.makefile.rules.targets import NORMAL, ORDER_ONLY, Edge, Target
+from pwflow.makefile.rules.targets import NORMAL, ORDER_ONLY, Edge, Target, distinct_needs
 from pwflow.makefile.text import stem_of
 
 _AUTOMATIC_NAMES = frozenset("@%<?^+|*")
@@ -39,7 +39,7 @@ class Automatic:
         if name == "*":
             return self._stem_by_suffix(member[1] if member else target.path) if self.stem is None else self.stem
         if name == "?":
-            return _listed(_once_each(self._newer, target.edges))
+            return _listed(self._newer)
         normal = _of_kind(target.edges, NORMAL)
         if name == "<":
             default = self._database.targets.get(".DEFAULT")
@@ -48,7 +48,7 @@ class Automatic:
         if name == "|":
             also_normal = set(normal)
             return _listed([t for t in dict.fromkeys(_of_kind(target.edges, ORDER_ONLY)) if t not in also_normal])
-        return _listed(normal if name == "+" else _once_each(normal, target.edges))
+        return _listed(normal if name == "+" else distinct_needs(target.edges))
 
     def _stem_by_suffix(self, name: str) -> str:
         for suffix, _ in self._database.enter(".SUFFIXES").edges:
@@ -59,15 +59,6 @@ class Automatic:
 
 def _of_kind(edges: list[Edge], wanted: int) -> list[Target]:
     return [target.alias or target for target, kind in edges if kind == wanted]
-
-
-def _once_each(targets: list[Target], edges: list[Edge]) -> list[Target]:
-    """Each where it is first named, even if that is as an order-only prerequisite."""
-    wanted = dict.fromkeys(targets)
-    if len(targets) == len(edges):
-        return list(wanted)
-    named = dict.fromkeys(target.alias or target for target, kind in edges if kind in (NORMAL, ORDER_ONLY))
-    return [target for target in named if target in wanted]
 
 
 def _listed(targets: list[Target]) -> str:

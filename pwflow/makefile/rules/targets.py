@@ -99,3 +99,12 @@ class PatternRule:
     @property
     def sources(self) -> object:
         return self.deferred or tuple(name for name, _ in self.needs)
+
+
+def distinct_needs(edges: list[Edge]) -> list[Target]:
+    """The normal prerequisites, each where it is first named, even if that is as an order-only one."""
+    normal = dict.fromkeys([need.alias or need for need, kind in edges if kind == NORMAL])
+    if len(normal) == len(edges):
+        return list(normal)
+    named = dict.fromkeys([need.alias or need for need, kind in edges if kind in (NORMAL, ORDER_ONLY)])
+    return [need for need in named if need in normal]

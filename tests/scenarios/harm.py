@@ -68,7 +68,8 @@ def is_paused(processes):
     states = set()
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            states |= {process.status()} - {psutil.STATUS_ZOMBIE}
+            if not is_gone(process):
+                states.add(process.status())
     return psutil.STATUS_STOPPED in states and states <= {psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP}
 
 

@@ -92,7 +92,8 @@ class Updater:
         head.recipe = entries[0].recipe
         for entry in entries:
             if entry.was_made:
-                head.was_made, head.changed = True, head.changed or entry.changed
+                head.was_made = True
+                head.changed |= entry.changed
                 head.mtime, head.path = entry.mtime, entry.path
 
     def _update(self, target: Target) -> Steps:

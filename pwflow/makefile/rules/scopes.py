@@ -40,6 +40,8 @@ class Automatic:
             return self._stem_by_suffix(member[1] if member else target.path) if self.stem is None else self.stem
         if name == "?":
             return _listed(self._newer)
+        if name == "^":
+            return _listed(distinct_needs(target.edges))
         normal = _of_kind(target.edges, NORMAL)
         if name == "<":
             default = self._database.targets.get(".DEFAULT")
@@ -48,7 +50,7 @@ class Automatic:
         if name == "|":
             also_normal = set(normal)
             return _listed([t for t in dict.fromkeys(_of_kind(target.edges, ORDER_ONLY)) if t not in also_normal])
-        return _listed(normal if name == "+" else distinct_needs(target.edges))
+        return _listed(normal)
 
     def _stem_by_suffix(self, name: str) -> str:
         for suffix, _ in self._database.enter(".SUFFIXES").edges:

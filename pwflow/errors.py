@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 Place = tuple[str, int]
 """A file and a line in it; line 0 means the file as a whole."""
+Warn = Callable[[str, Place | None], object]
 
 
 class PwflowError(Exception):
@@ -24,6 +25,10 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__()
         self.signal = signal
+
+
+def cannot_look(error: OSError, place: Place | None = None) -> PwflowError:
+    return PwflowError(f"cannot look at {error.filename}: {error.strerror}", place)
 
 
 def show_place(place: Place) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pwflow.errors import Interrupted, Place, PwflowError, show_place
+from pwflow.errors import Interrupted, Place, PwflowError, Warn, show_place
 from pwflow.hosts.choice import cluster_for
 from pwflow.settings import Settings
 from pwflow.store.folder import StateFolder
@@ -20,7 +20,6 @@ from pwflow.views.progress import Progress
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import DORMANT, FILE, FRESH
 from pwflow.workflow.reruns.forcing import Forcing
-from pwflow.workflow.reruns.recipes import Warn
 from pwflow.workflow.study import Study
 
 if TYPE_CHECKING:

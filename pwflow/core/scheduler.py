@@ -14,6 +14,7 @@ from pwflow.core.policy import Policy
 from pwflow.core.ranks import assign_ranks, revise_rank
 from pwflow.core.run import DRAINING, KILLING, OVER, WORKING, Run
 from pwflow.core.state import CHECKING, DONE, FENCED, READY, RUNNING, WAITING, Node
+from pwflow.graph.paths import show_circle
 
 __all__ = ["DRAINING", "KILLING", "OVER", "WORKING", "Policy", "Scheduler"]
 
@@ -223,7 +224,7 @@ class Scheduler(Run):
                 self._ran_to_its_end = True
                 break
             ring = self.graph.find_cycle()
-            self.fail(ring[0], "it depends on itself: " + " <- ".join(node.name for node in [*ring, ring[0]]))
+            self.fail(ring[0], "it depends on itself: " + show_circle([node.name for node in [*ring, ring[0]]]))
         self.state = OVER
 
     def _hear_appeals(self) -> None:

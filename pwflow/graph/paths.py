@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 
@@ -45,3 +45,13 @@ def parents_of(key: str) -> list[str]:
 def show_name(name: str) -> str:
     """A name on one line, whatever it holds."""
     return name if name.isprintable() else repr(name)
+
+
+def show_some(names: Sequence[str]) -> str:
+    return show_name(names[0]) + (f" (and {len(names) - 1:,} more)" if len(names) > 1 else "")
+
+
+def show_circle(names: Sequence[str]) -> str:
+    """Each needs the next, and the last is the first again. Of a long one, only the ends are shown."""
+    shown = [*names[:5], "...", *names[-5:]] if len(names) > 20 else names
+    return " <- ".join(map(show_name, shown))

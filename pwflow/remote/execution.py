@@ -60,7 +60,7 @@ class Execution:
         return processes.find(f"{self._worker.mark}{self._order['id']}.", group=self.group)
 
     def _seconds_since(self, began: float) -> float:
-        """Never 0, which the master would take for no recorded work."""
+        """Never 0, so that its redo is over an `ask_over` of 0."""
         return round(self._worker.lease.working_time() - began, 4) or 0.0001
 
     def run(self) -> Steps:

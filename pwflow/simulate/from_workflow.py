@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from pwflow.errors import PwflowError
+from pwflow.errors import cannot_look
 from pwflow.hosts.choice import cluster_for
 from pwflow.hosts.spec import HostSpec
 from pwflow.remote.machine import usable_cores, usable_memory
@@ -61,7 +61,7 @@ def _task(study: Study, planned: Planned, durations: Durations, sizes: dict[str,
         seconds = study.actions.computed(planned, "time", 1) or durations.expected(planned)
         request = study.actions.request(planned, 1)._replace(time=0)
     except OSError as error:
-        raise PwflowError(f"cannot look at {error.filename}: {error.strerror}", planned.place) from None
+        raise cannot_look(error, planned.place) from None
     return Task(
         planned.name,
         planned.declaration.site,

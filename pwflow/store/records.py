@@ -67,6 +67,11 @@ class Unfinished(NamedTuple):
     state: str
     """started; ended, when its processes are known to be gone; or cleared, when what it wrote is gone too."""
 
+    @property
+    def has_debris(self) -> bool:
+        """What lies at the outputs' paths may be half written."""
+        return self.state != "cleared"
+
 
 def digest_versions(outputs: list[Output]) -> str:
     return digest(" ".join([output.version for output in outputs]))
@@ -99,9 +104,14 @@ class Records:
         action, settings, inputs, made, *rest = json.loads(self.done[name][2 * DIGEST :])
         return Success(action, settings, inputs, [Output(*output) for output in made], *rest)
 
+    def seconds(self, name: str) -> float | None:
+        """How long the task with this first output took, if that is on record."""
+        value = self.done.get(name)
+        return None if value is None else Success(*json.loads(value[2 * DIGEST :])).seconds
+
     def all_seconds(self) -> Iterator[float]:
         """How long each recorded success took."""
-        return (Success(*json.loads(value[2 * DIGEST :])).seconds or 0.0 for value in self.done.values())
+        return (self.seconds(name) or 0.0 for name in self.done)
 
     def versions(self, name: str) -> str:
         return self.done[name][DIGEST : 2 * DIGEST]
@@ -134,6 +144,14 @@ class Records:
                 self.journal.put(ALIAS, path, name)
                 self.journal.remove(DONE, path)
                 self.journal.remove(STARTED, path)
+
+    def checkpoint(self, name: str) -> tuple[str, bool]:
+        """A digest of what the task's checkpoint follows from, if any, and whether the task made that file."""
+        basis, _, origin = self.journal.tables[CHECKPOINT].get(name, "").partition(" ")
+        return basis, origin == "ours"
+
+    def put_checkpoint(self, name: str, basis: str, ours: bool) -> None:
+        self.journal.put(CHECKPOINT, name, basis + (" ours" if ours else " found"))
 
     def withdraw(self, name: str) -> None:
         self.journal.remove(STARTED, name)

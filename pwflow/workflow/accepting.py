@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 
+from pwflow.graph.paths import show_some
 from pwflow.remote.stamps import stamp
 from pwflow.workflow.planning.task import NAMED, Task
 from pwflow.workflow.preview import Preview
-from pwflow.workflow.reruns.changes import some
 from pwflow.workflow.study import Study
 
 
@@ -21,10 +21,10 @@ def accept_existing(study: Study) -> tuple[list[Task], list[tuple[Task, str]]]:
             return True
         unfinished = study.records.unfinished(task.makes)
         if missing := [key for key in task.makes if not (task.is_temp or os.path.exists(key))]:
-            refused[task] = f"{some(missing)} does not exist"
+            refused[task] = f"{show_some(missing)} does not exist"
         elif blocked := [dep.name for dep in task.file_deps() if dep in refused]:
-            refused[task] = f"its input {some(blocked)} is not accepted"
-        elif unfinished and unfinished.state != "cleared" and not study.plan.is_named(task):
+            refused[task] = f"its input {show_some(blocked)} is not accepted"
+        elif unfinished and unfinished.has_debris and not study.plan.is_named(task):
             refused[task] = "it may be half written; name it to accept it all the same"
         else:
             study.freshness.accept(task, study.records.success(task.makes), [stamp(key, -1) for key in task.makes])

@@ -7,7 +7,7 @@ import sys
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from pwflow.errors import PwflowError
+from pwflow.errors import PwflowError, Warn
 from pwflow.graph.paths import key_of
 from pwflow.graph.properties import read_property
 from pwflow.graph.resources import Request
@@ -19,7 +19,7 @@ from pwflow.workflow.declaring.properties import DEFAULTS, Properties
 from pwflow.workflow.declaring.user_code import explain
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import FILE, Task
-from pwflow.workflow.reruns.recipes import Recipes, Warn
+from pwflow.workflow.reruns.recipes import Recipes
 from pwflow.workflow.reruns.stock import Stock
 from pwflow.workflow.scripts import ScriptCheck
 
@@ -90,7 +90,7 @@ class Actions:
         run, properties = task.declaration.run, task.declaration.properties
         if properties.checkpoint:
             self.checkpoint(task)
-        if properties is not self._recipes.plain and self._recipes.may_have_outfit(task):
+        if self._recipes.may_have_outfit(task):
             self._recipes.outfits.check(task)
         if callable(run):
             try:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from pwflow.errors import PwflowError
+from pwflow.errors import PwflowError, cannot_look
 from pwflow.graph.frontend import Expanded, MustRun, Read, Seat, Traits, UpToDate
 from pwflow.graph.paths import key_of, parents_of
 from pwflow.graph.resources import Request
@@ -20,6 +20,7 @@ from pwflow.workflow.durations import Durations
 from pwflow.workflow.inputs import Inputs
 from pwflow.workflow.job import Job
 from pwflow.workflow.planning.task import ABANDONED, FILE, OPTIONAL, Task
+from pwflow.workflow.reruns.freshness import ALWAYS_RUNS
 from pwflow.workflow.reruns.temps import sure_readers
 from pwflow.workflow.shipping import Shipping
 from pwflow.workflow.sightings import MASTER, Expected, Sightings
@@ -79,7 +80,7 @@ class Build:
                     retries=properties.retry,
                     sure_request=self._sure_request(task) if task.deps else None,
                     steal=properties.steal,
-                    may_copy=properties.atomic and properties.may_copy,
+                    may_copy=properties.may_copy,
                 )
             )
         return traits
@@ -159,7 +160,7 @@ class Build:
         if not task.has_action:
             return UpToDate(True)
         try:
-            reason, orphan = "it is a named task", None
+            reason, orphan = ALWAYS_RUNS, None
             if task.role is FILE:
                 verdict = self.freshness.judge(task, wanted)
                 if not verdict.reasons:
@@ -173,7 +174,7 @@ class Build:
                     self.freshness.revived.add(task)
                 if self._folder.dead_runs and (unfinished := self.records.unfinished(task.makes)):
                     orphan = self._folder.orphan_of(unfinished)
-            self.stock.token_of(task.reads)
+            self.stock.joint_token(task.reads)  # stamps the inputs before it starts, and raises for one that is gone
             if task.parts:
                 self.actions.check(task)
             properties = task.declaration.properties
@@ -185,7 +186,7 @@ class Build:
                 request = request._replace(time=seconds)
             return MustRun(reason, request, seconds, orphan)
         except OSError as error:
-            raise PwflowError(f"cannot look at {error.filename}: {error.strerror}") from None
+            raise cannot_look(error) from None
 
     def start(self, task: Task, seat: Seat) -> Job:
         kind = Job

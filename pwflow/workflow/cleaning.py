@@ -8,7 +8,6 @@ from typing import Any
 
 from pwflow.remote.aside import remove
 from pwflow.remote.stamps import is_as_made
-from pwflow.store.journal import CHECKPOINT
 from pwflow.store.records import Success
 from pwflow.workflow.planning.task import FILE, Task
 from pwflow.workflow.preview import Preview
@@ -52,13 +51,13 @@ def _sort_out(study: Study, task: Task) -> dict[str, str | None]:
             files[path] = "it is marked keep"
         elif path in made and is_as_made(path, made[path]):
             files[path] = None
-        elif unfinished and unfinished.state != "cleared":
+        elif unfinished and unfinished.has_debris:
             files[path] = "its task did not finish, so who wrote it is not known"
         else:
             files[path] = "it was altered after it was made" if path in made else "pwflow did not make it"
     if not task.declaration.properties.keep:
         leftovers = list(unfinished.private if unfinished else ())
-        if study.records.journal.tables[CHECKPOINT].get(task.name, "").endswith(" ours"):
+        if study.records.checkpoint(task.name)[1]:
             leftovers.append(str(study.actions.checkpoint(task) or ""))
         files |= {path: None for path in leftovers if os.path.lexists(path)}
     return files

@@ -14,14 +14,10 @@ class Durations:
         self._samples: dict[object, list[float]] = {}
         for task in study.plan.tasks if self._records.done else ():
             if task.role is FILE and len(self._samples.get(task.declaration.site, ())) < _SAMPLES:
-                if (seconds := self._recorded(task)) is not None:
+                if (seconds := self._records.seconds(task.name)) is not None:
                     self._samples.setdefault(task.declaration.site, []).append(seconds)
         known = [seconds for samples in self._samples.values() for seconds in samples]
         self.usual = sum(known) / len(known) if known else 1.0
-
-    def _recorded(self, task: Task) -> float | None:
-        record = self._records.success(task.makes) if task.name in self._records.done else None
-        return record.seconds if record else None
 
     def is_timed(self, task: Task) -> bool:
         return task.declaration.site in self._samples or isinstance(task.declaration.properties.time, int | float)
@@ -29,7 +25,7 @@ class Durations:
     def expected(self, task: Task) -> float:
         seconds = task.declaration.properties.time
         if seconds is None or callable(seconds):
-            seconds = self._recorded(task)
+            seconds = self._records.seconds(task.name)
         if seconds is None:
             samples = self._samples.get(task.declaration.site)
             seconds = sum(samples) / len(samples) if samples else self.usual

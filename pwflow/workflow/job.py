@@ -12,7 +12,6 @@ from pwflow.remote.outputs import private_path
 from pwflow.remote.stamps import last_written, stamp
 from pwflow.remote.view import Paths
 from pwflow.store.folder import LISTS
-from pwflow.store.journal import CHECKPOINT
 from pwflow.store.records import Output, Success, Unfinished
 from pwflow.workflow.planning.task import FILE, Task
 
@@ -57,7 +56,7 @@ class Job:
         if properties.checkpoint:
             self._prepare_checkpoint()
         recipes = build.recipes
-        if properties is not recipes.plain and recipes.may_have_outfit(task) and (outfit := recipes.outfits.of(task)):
+        if recipes.may_have_outfit(task) and (outfit := recipes.outfits.of(task)):
             self.order["outfit"], self.parcels = outfit.parcel["id"], [outfit.parcel]
             if outfit.container:
                 self.order["paths"] = self._paths()
@@ -151,14 +150,13 @@ class Job:
         task, build = self._task, self._build
         path = self.order["checkpoint"] = str(build.actions.checkpoint(task))
         basis = build.freshness.basis(task)
-        journal = build.records.journal
-        recorded = journal.tables[CHECKPOINT].get(task.name, "").partition(" ")[0]
+        recorded = build.records.checkpoint(task.name)[0]
         if recorded != basis:
             if os.path.exists(path):
                 inputs = [last_written(key) for key in task.reads if os.path.exists(key)]
                 if recorded or max(inputs, default=0) > last_written(path):
                     build.say(f"{task.name} starts anew; its checkpoint is now {set_aside(path.rstrip('/'))}")
-            journal.put(CHECKPOINT, task.name, basis + (" found" if os.path.exists(path) else " ours"))
+            build.records.put_checkpoint(task.name, basis, ours=not os.path.exists(path))
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
 
     def _record_start(self) -> None:
@@ -170,7 +168,7 @@ class Job:
             self.order["ours"] = record.made_files
         self._earlier = earlier = records.unfinished(task.makes)
         before, private = {}, []
-        debris = earlier.outputs if earlier and earlier.state != "cleared" else ()
+        debris = earlier.outputs if earlier and earlier.has_debris else ()
         if earlier and not debris:
             self.order["failed_before"] = True
         elif earlier:

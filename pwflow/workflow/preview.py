@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 
-from pwflow.errors import PwflowError
-from pwflow.graph.paths import show_name
+from pwflow.errors import PwflowError, cannot_look
+from pwflow.graph.paths import show_circle, show_name, show_some
 from pwflow.graph.rounding import whole_cores
 from pwflow.workflow.planning.task import FILE, NAMED, UNSETTLED, Task
-from pwflow.workflow.reruns.changes import some
-from pwflow.workflow.reruns.freshness import Freshness, Verdict
+from pwflow.workflow.reruns.freshness import ALWAYS_RUNS, Freshness, Verdict
 from pwflow.workflow.reruns.listings import Listings
 from pwflow.workflow.reruns.temps import sure_readers
 from pwflow.workflow.study import Study
@@ -106,9 +105,9 @@ class Preview:
         if task.parts:
             self._study.plan.flatten(task)
         try:
-            verdict = self._freshness.judge(task, False) if task.role is FILE else Verdict(["it is a named task"])
+            verdict = self._freshness.judge(task, False) if task.role is FILE else Verdict([ALWAYS_RUNS])
         except OSError as error:
-            raise PwflowError(f"cannot look at {error.filename}: {error.strerror}", task.place) from None
+            raise cannot_look(error, task.place) from None
         except PwflowError as error:
             raise PwflowError(f"{task.name}: {error.message}", error.place or task.place) from None
         if not verdict.present:
@@ -125,7 +124,7 @@ class Preview:
 
     def _revive(self, reader: Task) -> None:
         if self._gone:
-            self._remake(reader.file_deps(), f"it is missing, and {some([reader.name])} needs it")
+            self._remake(reader.file_deps(), f"it is missing, and {show_name(reader.name)} needs it")
 
     def _remake(self, tasks: list[Task], reason: str) -> None:
         """Those of the tasks that are temps which are gone will run, and so will the same among their inputs."""
@@ -144,7 +143,7 @@ class Preview:
                 yield task, "; ".join(verdict.reasons)
             elif task in self.unknown and (task.has_action or self.unknown[task] is task):
                 gate = self.unknown[task]
-                after = some([dep.name for dep in gate.deps] or ["its input"])
+                after = show_some([dep.name for dep in gate.deps] or ["its input"])
                 yield task, f"unknown until {after} is built" + ("" if gate is task else ", since it waits on `later`")
 
     def command(self, task: Task) -> str | None:
@@ -167,5 +166,5 @@ class Preview:
 
 
 def _circle(task: Task, entered: list[Task]) -> PwflowError:
-    names = [show_name(step.name) for step in [*entered[entered.index(task) :], task]]
-    return PwflowError(f"'{names[0]}' depends on itself: " + " <- ".join(names), task.place)
+    names = [step.name for step in [*entered[entered.index(task) :], task]]
+    return PwflowError(f"'{show_name(task.name)}' depends on itself: {show_circle(names)}", task.place)

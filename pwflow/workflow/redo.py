@@ -17,7 +17,7 @@ def costly_redo(study: Study) -> tuple[list[Task], float, str] | None:
     To see behind a `later` this may expand it, which adds to `study.unsettled`.
     """
     limit = study.settings.ask_over
-    at_most: Iterable[float] = (_seconds(study, task) for task in study.unsettled)
+    at_most: Iterable[float] = (study.records.seconds(task.name) or 0.0 for task in study.unsettled)
     if study.plan.open_gates:
         at_most = study.records.all_seconds()
     if not any(total > limit for total in accumulate(at_most)):
@@ -25,16 +25,11 @@ def costly_redo(study: Study) -> tuple[list[Task], float, str] | None:
     preview = Preview(study, before_run=True)
     study.unsettled = preview.order
     redone = _redone(preview)
-    seconds = {task: _seconds(study, task) for task in redone}
+    seconds = {task: taken for task in redone if (taken := study.records.seconds(task.name)) is not None}
     if sum(seconds.values()) <= limit:
         return None
     reason = f"{redone[0].name}: {preview.stale[redone[0]].reasons[0]}"
-    return [task for task in redone if seconds[task]], sum(seconds.values()), reason
-
-
-def _seconds(study: Study, task: Task) -> float:
-    record = study.records.success(task.makes) if task.name in study.records.done else None
-    return (record and record.seconds) or 0.0
+    return list(seconds), sum(seconds.values()), reason
 
 
 def _redone(preview: Preview) -> list[Task]:

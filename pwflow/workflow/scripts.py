@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections import Counter
 
+from pwflow.errors import Warn
 from pwflow.graph.paths import key_of
 from pwflow.workflow.declaring.declaration import Site
 from pwflow.workflow.planning.task import Task
-from pwflow.workflow.reruns.recipes import Recipes, Warn
+from pwflow.workflow.reruns.recipes import Recipes
 
 _MOST_WARNINGS = 5
 _MOST_LOOKS = 200

@@ -9,16 +9,13 @@ import os
 import re
 import sys
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pwflow.graph.frontend import Cargo
 from pwflow.graph.paths import key_of
 from pwflow.remote.outputs import OUTSIDE
 from pwflow.workflow.planning.task import Task
 from pwflow.workflow.study import Study
-
-if TYPE_CHECKING:
-    from pwflow.workflow.python.fingerprint import Fingerprinter
 
 _is_every_hosts_own = re.compile(r"/(dev/(?!shm/)|proc/|sys/)").match
 _MODULE = "the module "
@@ -74,12 +71,6 @@ class Shipping:
         return [key for dep in task.file_deps() if not dep.is_temp and reads.isdisjoint(dep.makes) for key in dep.makes]
 
     @cached_property
-    def _fingerprinter(self) -> Fingerprinter:
-        from pwflow.workflow.python.fingerprint import Fingerprinter
-
-        return Fingerprinter(self._plan.root, self._plan.registry.sources)
-
-    @cached_property
     def _loaded_modules(self) -> list[str]:
         """Params, too, may hold objects of the project's classes."""
         from pwflow.workflow.python.project import Project
@@ -90,7 +81,7 @@ class Shipping:
 
     def _find_modules(self, action: Any) -> list[Cargo]:
         """The project's own, each under the name that it has below the project or below the folder that it is from."""
-        parts = self._fingerprinter.action(action).parts
+        parts = self._study.recipes.fingerprinter.action(action).parts
         used = [label.removeprefix(_MODULE) for label in parts if label.startswith(_MODULE)]
         found = []
         for name in dict.fromkeys(used + self._loaded_modules):

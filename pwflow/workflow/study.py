@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import MutableMapping
 
-from pwflow.errors import PwflowError
+from pwflow.errors import PwflowError, Warn
+from pwflow.graph.paths import show_name, show_some
 from pwflow.settings import Settings
 from pwflow.store.records import Records
 from pwflow.workflow.actions import Actions
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import Task
-from pwflow.workflow.reruns.changes import some
 from pwflow.workflow.reruns.forcing import Forcing
 from pwflow.workflow.reruns.freshness import Freshness
-from pwflow.workflow.reruns.recipes import Recipes, Warn
+from pwflow.workflow.reruns.recipes import Recipes
 
 
 class Study:
@@ -31,17 +31,17 @@ class Study:
         self.read_by_later: set[Task] = set()
         """What the functions that `expand_ahead` called have read. They read it in every run, so a temp must stay."""
         if forcing.unread and not plan.open_gates:
-            warn(f"-W: no task reads {some(forcing.unread)}", None)
+            warn(f"-W: no task reads {show_some(forcing.unread)}", None)
         self._warn_of_former_outputs()
         for attempt in records.all_unfinished():
             for key in attempt.outputs:
-                if attempt.state != "cleared" and key in plan.tokens and plan.producers[key] is None:
-                    warn(f"{some([key])} is now a source, but it may be half written: its task did not finish", None)
+                if attempt.has_debris and key in plan.tokens and plan.producers[key] is None:
+                    warn(f"{show_name(key)} is now a source, but it may be half written: its task did not finish", None)
 
     def _warn_of_former_outputs(self) -> None:
         while self.plan.source_targets:
             if self.records.success([key := self.plan.source_targets.pop()]):
-                self.warn(f"{some([key])} was once made, but is taken for a source now: no task makes it", None)
+                self.warn(f"{show_name(key)} was once made, but is taken for a source now: no task makes it", None)
 
     def new_freshness(self, tokens: MutableMapping[str, str]) -> Freshness:
         return Freshness(

@@ -5,6 +5,7 @@ import pty
 
 import pytest
 
+from pwflow.store.folder import StateFolder
 from tests.scenarios.rerunning import CHAIN, chain, forget, set_time, snapshot
 
 
@@ -206,10 +207,13 @@ def test_a_costly_redo_is_seen_behind_later(project):
     assert project.run().ran == []
 
 
-def test_a_redo_counts_even_the_shortest_tasks(project):
+def test_a_redo_counts_even_the_shortest_tasks(project, monkeypatch):
     project.write("pwflow.yml", "ask_over: 0\n")
     project.workflow('rule("{n}.out", run="echo old > {output}")\ntask("default", expand("{n}.out", n=range(200)))')
     project.run()
+    monkeypatch.chdir(project.path)
+    with StateFolder(15, print) as folder:  # a journal of format 1 may hold 0 s
+        folder.records.put_success("0" * 16, folder.records.success(["0.out"])._replace(seconds=0.0))
     project.edit("old", "new")
     assert "recorded work in 200 tasks" in project.run().err
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from pwflow.workflow.commands.placeholders import HOLE, INERT, RESERVED, Placeholder, cut_out, habits_in
+from pwflow.workflow.commands.placeholders import HOLE, INERT, Placeholder, cut_out, habits_in
 from pwflow.workflow.commands.simple_command import (
     Word,
     fill,
@@ -19,11 +20,9 @@ from pwflow.workflow.commands.simple_command import (
     starts_program,
 )
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pwflow.workflow.commands.shell_quoting import Part, Slot
 
-__all__ = ["RESERVED", "Template"]
 
 # Without these, every placeholder is filled in, and any single value is safe in each.
 _INTRICATE = re.compile(r"""[\\'"$`#(\[]|<<""")

@@ -13,6 +13,9 @@ from pwflow.errors import suggest
 RESERVED = frozenset({"input", "output", "input_list", "params", "cores", "mem_mb", "task", "checkpoint"})
 """The built-in placeholders. No wildcard or task argument may take one of these names."""
 
+OF_NODES = ("hostfile", "mpirun")
+"""Only a task with `nodes` has these too. In any other they are plain text, or wildcards."""
+
 HOLE = "\0"
 """Stands where a placeholder was. No command can hold this character."""
 

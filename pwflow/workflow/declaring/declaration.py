@@ -8,7 +8,7 @@ from typing import Any
 
 from pwflow.errors import Place, PwflowError, show_place
 from pwflow.remote.view import Paths
-from pwflow.workflow.declaring.properties import Properties
+from pwflow.workflow.declaring.properties import DEFAULTS, Properties
 
 Spans = dict[str, list[int]]
 Action = str | Callable[..., object]
@@ -58,6 +58,11 @@ class Declaration:
         self.input_spans = input_spans
         self.run = run
         self.properties = properties
+
+    @staticmethod
+    def empty(kind: str, site: Site, scope: str) -> Declaration:
+        """An owner for what no declaration owns: the command line's targets, or what a `later` returns."""
+        return Declaration(kind, site, scope, (), None, (), None, None, DEFAULTS)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if len(args) == 1 and callable(args[0]) and not keywords:

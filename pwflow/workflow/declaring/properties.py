@@ -8,10 +8,9 @@ from typing import Any
 from pwflow.errors import suggest
 from pwflow.graph.properties import READERS, read_property
 from pwflow.graph.resources import CORE
-from pwflow.workflow.declaring.first_host import check_nodes
 
 COMPUTABLE = ("cores", "mem", "gpus", "time", "timeout")
-_OF_FILES = ("temp", "keep", "atomic", "checkpoint")
+_OF_FILES = ("temp", "keep", "atomic")
 _ELSEWHERE = {"threads": "cores", "ncore": "cores", "shell": "run", "protected": "keep", "envmodules": "setup"}
 _ELSEWHERE |= {"conda": "software", "singularity": "container", "image": "container"}
 
@@ -57,14 +56,25 @@ class Properties:
                 setattr(self, name, value if name in COMPUTABLE and callable(value) else read_property(name, value))
         if kind == "task":
             for name in _OF_FILES:
-                if getattr(self, name) and name != "checkpoint":
+                if getattr(self, name):
                     raise ValueError(f"'{name}' is about output files, and a named task has none")
         elif self.args:
             raise ValueError("only a named task takes 'args'")
         if self.nodes or self.replicas or self.first:
-            check_nodes(self.nodes, self.replicas, self.first, self.local)
+            self._check_nodes()
         if self.temp and self.keep:
             raise ValueError("an output cannot be both 'temp' and 'keep'")
+
+    def _check_nodes(self) -> None:
+        if self.nodes is None:
+            name = "replicas" if self.replicas else "first"
+            raise ValueError(f"'{name}' is about several hosts, so it needs nodes=N")
+        if self.first and "run" in self.first and not self.replicas:
+            raise ValueError(
+                "first: a command of its own needs replicas=True; without that only the first host runs one"
+            )
+        if self.local and self.nodes > 1:
+            raise ValueError("only one host is local; to put the first there, write first={'local': True}")
 
     @property
     def may_copy(self) -> bool:

@@ -8,10 +8,9 @@ from typing import Any
 
 from pwflow.errors import PwflowError, show_place, suggest
 from pwflow.graph.paths import key_of
-from pwflow.workflow.commands.command import RESERVED
+from pwflow.workflow.commands.placeholders import OF_NODES, RESERVED
 from pwflow.workflow.declaring.declaration import Declaration, Later, Site
 from pwflow.workflow.declaring.entries import LONG_LIST, Entries, read_entries, wildcards_in
-from pwflow.workflow.declaring.first_host import PLACEHOLDERS
 from pwflow.workflow.declaring.properties import DEFAULTS, Properties
 from pwflow.workflow.declaring.rules import Rule, RuleIndex
 
@@ -148,7 +147,7 @@ class Registry:
 
 def _check_wildcards(declaration: Declaration, names: tuple[str, ...]) -> None:
     for name in names:
-        if name in RESERVED or (declaration.properties.nodes and name in PLACEHOLDERS):
+        if name in RESERVED or (declaration.properties.nodes and name in OF_NODES):
             raise ValueError(
                 f"a wildcard or argument cannot be called '{name}', since {{{name}}} has a meaning already"
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from pwflow.errors import Place, PwflowError, show_place, suggest
 
@@ -18,8 +19,8 @@ def explain(error: BaseException, doing: str = "", fallback: Place | None = None
         return error
     ours = (_PACKAGE, "<frozen ")
     libraries = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
-    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    frames = [(frame, line) for frame, line in frames if not frame.f_code.co_filename.startswith(ours + libraries)]
+    stack = traceback.walk_tb(error.__traceback__)
+    frames = [(frame, line) for frame, line in stack if not frame.f_code.co_filename.startswith(ours + libraries)]
     places = [(_short(frame.f_code.co_filename), line or 0) for frame, line in frames]
     if isinstance(error, PwflowError):
         message = error.message
@@ -44,8 +45,6 @@ def explain(error: BaseException, doing: str = "", fallback: Place | None = None
 def _misspelt(error: AttributeError | ImportError) -> tuple[str, list[str]] | None:
     if isinstance(error, AttributeError):
         return (error.name, dir(error.obj)) if error.name else None
-    import sys
-
     wanted = str(error).removeprefix("cannot import name '").partition("'")[0]
     return (wanted, dir(sys.modules[error.name])) if error.name in sys.modules else None
 

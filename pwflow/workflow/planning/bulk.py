@@ -17,12 +17,11 @@ from pwflow.workflow.declaring.properties import DEFAULTS
 from pwflow.workflow.declaring.registry import Registry
 from pwflow.workflow.declaring.rules import Rule
 from pwflow.workflow.planning.known import Known
-from pwflow.workflow.planning.task import FILE, Task
+from pwflow.workflow.planning.task import FILE, NO_DEPS, Task
 
 BATCH = 500
 """Paths at a time: enough to spread the cost of a call, and few enough to stay in the processor's cache."""
 _MOST_STAGES = 32
-_NO_DEPS: list[Task] = []  # shared, and never changed
 
 _Candidate = tuple[str, Declaration, "dict[str, str] | None", tuple[Any, ...]]
 """A key, what would make it, the wildcards and the inputs."""
@@ -89,7 +88,7 @@ class Bulk:
         if inputs := list(chain.from_iterable([candidate[3] for candidate in candidates])):
             self._find(inputs, in_chain, (*waiting, {candidate[0] for candidate in candidates}))
         for key, declaration, wildcards, input in candidates:
-            deps = _NO_DEPS
+            deps = NO_DEPS
             for path in input:
                 if path not in producers:  # it waits for this one, or comes later in the same stage
                     raise _NotPlain

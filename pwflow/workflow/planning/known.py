@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from stat import S_ISDIR
 
-from pwflow.errors import PwflowError
+from pwflow.errors import cannot_look
 from pwflow.workflow.planning.task import Task
 from pwflow.workflow.planning.tokens import look_at_files, token_of
 
@@ -29,7 +29,7 @@ class Known:
         try:
             status = os.stat(key)
         except PermissionError as error:
-            raise PwflowError(f"cannot look at {key}: {error.strerror}") from None
+            raise cannot_look(error) from None
         except OSError:
             return False
         if S_ISDIR(status.st_mode):

@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from pwflow.errors import PwflowError, show_place, suggest
-from pwflow.graph.paths import show_name
+from pwflow.graph.paths import show_circle, show_name
 from pwflow.remote.machine import find_program
 from pwflow.workflow.declaring.declaration import Declaration
 
@@ -37,9 +37,7 @@ class Missing:
             while lacked := next((lacked for _, lacked in step.tried if lacked.circular == reader), None):
                 names.append(lacked.name)
                 step = lacked
-            if len(names) > _MOST_LINES:
-                names[5:-5] = ["..."]
-            message = f"'{show_name(reader)}' depends on itself: " + " <- ".join(map(show_name, names))
+            message = f"'{show_name(reader)}' depends on itself: {show_circle(names)}"
         else:
             who = f"'{show_name(reader)}' needs" if reader else "you asked for"
             message = f"{who} '{show_name(self.name)}', which does not exist, and no task can make it"

@@ -9,7 +9,6 @@ from pwflow.errors import PwflowError
 from pwflow.graph.paths import key_of
 from pwflow.workflow.declaring.declaration import Declaration, Site
 from pwflow.workflow.declaring.entries import Entries, read_entries
-from pwflow.workflow.declaring.properties import DEFAULTS
 from pwflow.workflow.declaring.registry import Registry, claimed_twice
 from pwflow.workflow.declaring.user_code import explain
 from pwflow.workflow.planning.claims import Claims
@@ -61,7 +60,7 @@ class Plan:
             entries = read_entries(list(targets) or default)[0]
         except ValueError as error:
             raise PwflowError(f"bad target: {error}") from None
-        owner = Declaration("task", Site(_NOWHERE, 0), "", (), None, (), None, None, DEFAULTS)
+        owner = Declaration.empty("task", Site(_NOWHERE, 0), "")
         sought = {entry: gate for entry in dict.fromkeys(entries) if targets and (gate := self._seek(entry, owner))}
         found = self._resolve_targets(tuple([entry for entry in entries if entry not in sought]), owner)[1]
         return list(dict.fromkeys([*found, *sought.values()]))

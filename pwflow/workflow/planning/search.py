@@ -18,7 +18,6 @@ from pwflow.store.folder import read_records
 from pwflow.store.records import Records
 from pwflow.workflow.declaring.declaration import Declaration, Later, Optional
 from pwflow.workflow.declaring.entries import LONG_LIST, Entries
-from pwflow.workflow.declaring.properties import DEFAULTS
 from pwflow.workflow.declaring.registry import Registry
 from pwflow.workflow.planning.ahead import likely_sources, look_ahead
 from pwflow.workflow.planning.assembly import Assembly, Steps
@@ -236,7 +235,7 @@ class Search:
         items = yield from self._items(later.after, owner, deps)
         if isinstance(items, Missing):
             return items
-        declaration = Declaration("later", later.site, owner.scope, (), None, (), None, None, DEFAULTS)
+        declaration = Declaration.empty("later", later.site, owner.scope)
         gate = without_files(f"later({_names(items)})", GATE, declaration, deps, Parts([], None, []))
         self.gates[gate] = later.function
         return gate

@@ -14,10 +14,9 @@ from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.declaring.properties import DEFAULTS
 from pwflow.workflow.declaring.registry import Registry
 from pwflow.workflow.planning.known import Known
-from pwflow.workflow.planning.task import FILE, Task
+from pwflow.workflow.planning.task import FILE, NO_DEPS, Task
 
 NOT_PLAIN: Any = object()
-_NO_DEPS: list[Task] = []  # shared, and never changed
 
 
 def shortcut(key: str, registry: Registry, known: Known) -> Any:
@@ -40,7 +39,7 @@ def shortcut(key: str, registry: Registry, known: Known) -> Any:
     if declaration.run is None or declaration.scope or len(input) > LONG_LIST:
         return NOT_PLAIN
 
-    deps = _NO_DEPS
+    deps = NO_DEPS
     for path in input:
         if type(path) is not str or not path or path in registry.named or key_of(path, registry.root) is not path:
             return NOT_PLAIN

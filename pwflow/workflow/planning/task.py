@@ -12,6 +12,8 @@ FILE, NAMED, GROUP, OPTIONAL, GATE = "file", "named", "group", "optional", "gate
 UNLISTED, LISTING, UNSETTLED, FRESH, DORMANT, ABANDONED = range(6)
 """FRESH is known to be up to date without the core. So is DORMANT, but it is, or stands for, a temp that is gone."""
 
+NO_DEPS: list[Task] = []  # shared, and never changed
+
 
 class Parts(NamedTuple):
     """Inputs that include tasks which stand for others. Each item is a path or such a task."""

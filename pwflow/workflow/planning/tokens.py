@@ -11,6 +11,11 @@ def token_of(key: str, size: int, mtime: int) -> str:
     return f"\0{key}\0{size} {mtime}"
 
 
+def token_of_made(key: str, versions: str = "") -> str:
+    """For an output, as its readers know it from its task's record. With no `versions`, for a temp that is gone."""
+    return f"\0{key}\0{versions}"
+
+
 def size_and_mtime(token: str) -> tuple[int, int]:
     size, mtime = token.rpartition("\0")[2].split()
     return int(size), int(mtime)

@@ -86,9 +86,7 @@ class Fingerprinter:
         return {label: (order[:_SHORT].hex(), written(keys)[:_SHORT].hex()) for label, (order, keys) in ordered.items()}
 
     def commands(self, action: object, params: Mapping[str, object]) -> Iterator[str | list[str]]:
-        while (inner := _inside(action)) is not None:
-            action = inner
-        return commands_in(action, self._sources, params)
+        return commands_in(_innermost(action), self._sources, params)
 
     def forget_values(self) -> None:
         """Read values again for the actions still to come, after user code has run that may have changed them."""
@@ -199,16 +197,20 @@ def _inside(action: Any) -> object:
     return None
 
 
-def _origin(action: object) -> tuple[dict[str, Any] | None, str | None]:
-    """The globals of an action that travels by value; and a file in the folder, or top package, that defines it."""
+def _innermost(action: object) -> object:
     while (inner := _inside(action)) is not None:
         action = inner
+    return action
+
+
+def _origin(action: object) -> tuple[dict[str, Any] | None, str | None]:
+    """The globals of an action that travels by value; and a file in the folder, or top package, that defines it."""
+    action = _innermost(action)
     if not isinstance(action, FunctionType):
         return None, None
     namespace, file = action.__globals__, action.__code__.co_filename
     package = namespace.get("__package__") or ""
     for _ in range(package.count(".")):
         file = os.path.dirname(file)
-    return None if functions.is_importable(action) else namespace, None if functions.package_of(
-        package
-    ) == "pwflow" else file
+    is_pwflows = functions.package_of(package) == "pwflow"
+    return (None if functions.is_importable(action) else namespace), (None if is_pwflows else file)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pwflow.graph.paths import show_name
+from pwflow.graph.paths import show_some
 from pwflow.store.records import Records, Success
 from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.planning.task import Task
@@ -12,10 +12,6 @@ from pwflow.workflow.reruns.recipes import ORDER, SHAPE, Recipes, is_reordered
 from pwflow.workflow.reruns.stock import TO_BE_MADE, Stock
 
 WILL_BE_REMADE = "will be remade"
-
-
-def some(paths: list[str]) -> str:
-    return show_name(paths[0]) + (f" (and {len(paths) - 1:,} more)" if len(paths) > 1 else "")
 
 
 class Changes:
@@ -47,17 +43,17 @@ class Changes:
                 coming.append(key)
             elif state[2] != entry[3] and not (list(state[:2]) == entry[1:3] and self._stock.is_source(key)):
                 changed.append(key)
-        reasons = [f"its input {some(changed)} changed"] if changed else []
+        reasons = [f"its input {show_some(changed)} changed"] if changed else []
         if added:
-            reasons.append(f"its input {some(added)} was added")
+            reasons.append(f"its input {show_some(added)} was added")
         if [entry[0] for entry in recorded] != list(task.reads):
             reads = set(task.reads)
             if removed := [key for key in before if key not in reads]:
-                reasons.append(f"its input {some(removed)} was removed")
+                reasons.append(f"its input {show_some(removed)} was removed")
             elif not added:
                 reasons.append("the order of its inputs changed")
         if coming:
-            reasons.append(f"its input {some(coming)} {WILL_BE_REMADE}")
+            reasons.append(f"its input {show_some(coming)} {WILL_BE_REMADE}")
         return reasons
 
     def in_recipe(self, task: Task, record: Success, inputs_changed: bool) -> list[str]:

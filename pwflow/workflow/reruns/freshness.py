@@ -6,14 +6,16 @@ import os
 from collections.abc import MutableMapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pwflow.errors import Warn
+from pwflow.graph.paths import show_name, show_some
 from pwflow.remote.stamps import digest, last_written, link_target, same_time, stamp
-from pwflow.store.records import Output, Records, Success, digest_versions
+from pwflow.store.records import DIGEST, Output, Records, Success, digest_versions
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import Task
-from pwflow.workflow.reruns.changes import WILL_BE_REMADE, Changes, some
+from pwflow.workflow.reruns.changes import WILL_BE_REMADE, Changes
 from pwflow.workflow.reruns.forcing import Forcing
 from pwflow.workflow.reruns.quick import QuickCheck
-from pwflow.workflow.reruns.recipes import Recipes, Warn
+from pwflow.workflow.reruns.recipes import Recipes
 from pwflow.workflow.reruns.stock import Stock, version_of
 from pwflow.workflow.reruns.times import changed_at, is_newer
 
@@ -21,7 +23,8 @@ if TYPE_CHECKING:
     from pwflow.remote.stamps import Stamp
     from pwflow.workflow.reruns.listings import Listings
 
-UNFINISHED = "its last attempt did not finish"
+ALWAYS_RUNS = "it is a named task"
+_UNFINISHED = "its last attempt did not finish"
 
 
 class Verdict(NamedTuple):
@@ -87,7 +90,7 @@ class Freshness:
         record = self._records.success(task.makes)
         reasons = [forced] if forced else []
         if unfinished:
-            reasons.append(UNFINISHED)
+            reasons.append(_UNFINISHED)
         elif missing and not properties.temp:
             reasons.append(_missing(task, missing))
         may_stand = not reasons
@@ -98,7 +101,7 @@ class Freshness:
             if [output.path for output in record.outputs] != list(task.makes):
                 reasons.append("its list of outputs changed")
             elif not unfinished and (altered := self._altered(record, stamps)):
-                reasons.append(f"its output {some(altered)} was altered")
+                reasons.append(f"its output {show_some(altered)} was altered")
             inputs = self._changes.in_inputs(task, record) or self._read_while_altered(task, record)
             recipe = self._changes.in_recipe(task, record, bool(inputs))
             reasons += inputs + recipe
@@ -106,16 +109,12 @@ class Freshness:
             self.accept(task, record, stamps)
             return _gone(task, missing, wanted) if missing else Verdict([])
         if properties.keep and may_stand and self.spares_kept:
-            self._warn(f"{some(list(task.makes))} is kept although {reasons[0]}; --force remakes it", task.place)
+            self._warn(f"{show_some(task.makes)} is kept although {reasons[0]}; --force remakes it", task.place)
             self.accept(task, record, stamps, as_stale=True)
             return Verdict([])
-        same_again = properties.temp and record is not None and reasons == [UNFINISHED]
-        return Verdict(
-            reasons,
-            same_again=same_again,
-            recipe_only=bool(recipe)
-            and not any(reason not in recipe and not reason.endswith(WILL_BE_REMADE) for reason in reasons),
-        )
+        same_again = properties.temp and record is not None and reasons == [_UNFINISHED]
+        recipe_only = bool(recipe) and all(reason in recipe or reason.endswith(WILL_BE_REMADE) for reason in reasons)
+        return Verdict(reasons, same_again=same_again, recipe_only=recipe_only)
 
     def _altered(self, record: Success, stamps: list[Stamp | None]) -> list[str]:
         altered = []
@@ -141,7 +140,7 @@ class Freshness:
         made = record.outputs[0]
         ended = changed_at(made.path) or (0 if task.output[0][-1] == "/" else made.mtime)
         keys = [key for key in keys if self._tampered[key] < ended]
-        return [f"its input {some(keys)} was altered before it ended"] if keys else []
+        return [f"its input {show_some(keys)} was altered before it ended"] if keys else []
 
     def _older_than_inputs(self, task: Task, stamps: list[Stamp | None]) -> list[str]:
         """With no record, mtimes decide. A temp that is gone is as new as what it would be made from."""
@@ -153,7 +152,7 @@ class Freshness:
             for key in pending.pop().reads:
                 producer = self._plan.producers.get(key)
                 if producer in self.remade:
-                    return [f"it has no record, and its input {some([key])} is made anew"]
+                    return [f"it has no record, and its input {show_name(key)} is made anew"]
                 if made is None:
                     continue
                 if producer and producer.is_temp and (producer in self.revived or not os.path.exists(key)):
@@ -161,7 +160,7 @@ class Freshness:
                         seen.add(producer)
                         pending.append(producer)
                 elif os.path.exists(key) and is_newer(key, made, changed):
-                    return [f"it has no record, and its input {some([key])} is newer"]
+                    return [f"it has no record, and its input {show_name(key)} is newer"]
         return []
 
     def accept(self, task: Task, record: Success | None, stamps: list[Stamp | None], as_stale: bool = False) -> None:
@@ -175,7 +174,7 @@ class Freshness:
             as_run = (record.side_files, record.seconds, record.host) if record else ({}, None, None)
             self.quick.record(task, self.success(task, outputs, *as_run))
         elif record:
-            never = "-" * 16
+            never = "-" * DIGEST
             self.stock.note_made(outputs, self._records.put_success(never, record._replace(outputs=outputs)))
         else:
             self.stock.note_made(outputs, digest_versions(outputs))
@@ -211,7 +210,7 @@ class Freshness:
 
 
 def _missing(task: Task, keys: list[str]) -> str:
-    return "it is missing" if len(task.makes) == 1 else f"its output {some(keys)} is missing"
+    return "it is missing" if len(task.makes) == 1 else f"its output {show_some(keys)} is missing"
 
 
 def _gone(task: Task, missing: list[str], wanted: bool) -> Verdict:

@@ -16,7 +16,7 @@ from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.planning.ahead import look_ahead
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import DORMANT, FILE, FRESH, GROUP, OPTIONAL, UNSETTLED, Task
-from pwflow.workflow.planning.tokens import token_of
+from pwflow.workflow.planning.tokens import token_of, token_of_made
 from pwflow.workflow.reruns.forcing import Forcing
 from pwflow.workflow.reruns.recipes import Recipes
 from pwflow.workflow.reruns.stock import Stock
@@ -38,8 +38,8 @@ class QuickCheck:
         text = self._recipes.identity(task)
         for output in success.outputs:
             # A temp's digest is that of the task once its outputs are gone, which is how it is found most often.
-            text += f"\0{output.path}\0" if task.is_temp else f"\0{output.path}\0{output.size} {output.mtime}"
-        versions = self._records.put_success(digest(text + "\0\0" + self._stock.token_of(task.reads)), success)
+            text += token_of_made(output.path) if task.is_temp else token_of(output.path, output.size, output.mtime)
+        versions = self._records.put_success(digest(text + "\0\0" + self._stock.joint_token(task.reads)), success)
         self._stock.note_made(success.outputs, versions)
 
     def passes(self, task: Task) -> bool:
@@ -58,13 +58,13 @@ class QuickCheck:
             except OSError:
                 if not temp:
                     return False
-                text += f"\0{key}\0"
+                text += token_of_made(key)
             else:
                 if S_ISDIR(status.st_mode):
                     text += token_of(key, *(stamp(key, -1) or (0, 0))[:2])
                 else:
                     text += token_of(key, status.st_size, status.st_mtime_ns)
-        return record.startswith(digest(f"{text}\0\0{self._stock.token_of(task.reads)}"))
+        return record.startswith(digest(f"{text}\0\0{self._stock.joint_token(task.reads)}"))
 
     def _without_plainly_fresh(self, tasks: list[Task]) -> Iterator[Task]:
         """`passes`, written out for a bare command from at most one source to one file. Most large graphs start so."""

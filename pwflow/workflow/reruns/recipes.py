@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from pwflow.errors import Place, PwflowError
+from pwflow.errors import PwflowError, Warn
 from pwflow.remote.stamps import digest
 from pwflow.remote.view import Values
 from pwflow.settings import Settings
 from pwflow.workflow.commands.command import Template
+from pwflow.workflow.commands.placeholders import OF_NODES
 from pwflow.workflow.declaring.declaration import Declaration
-from pwflow.workflow.declaring.first_host import PLACEHOLDERS
 from pwflow.workflow.declaring.properties import DEFAULTS
 from pwflow.workflow.declaring.user_code import explain
 from pwflow.workflow.planning.plan import Plan
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 SHAPE = "the names of its inputs and outputs"
 ORDER = "the order of the keys in "
 _SCALARS = (str, int, float, bool, type(None))
-
-Warn = Callable[[str, Place | None], object]
 
 
 class Recipes:
@@ -62,7 +60,9 @@ class Recipes:
 
     def may_have_outfit(self, task: Task) -> bool:
         properties = task.declaration.properties
-        return bool(self.plain is None or properties.software or properties.container or properties.caches)
+        return properties is not self.plain and bool(
+            self.plain is None or properties.software or properties.container or properties.caches
+        )
 
     def user_code_ran(self) -> None:
         if "fingerprinter" in vars(self):
@@ -83,11 +83,9 @@ class Recipes:
                     text = self._identities[declaration] = text + self._written_orders(task)
             if callable(declaration.properties.params):
                 text += str(self._digest_params(task)) + (self._written_orders(task) if callable(run) else "")
-            if declaration.properties is not self.plain and self.may_have_outfit(task):
+            if self.may_have_outfit(task):
                 text += str(self.outfits.digests(task) or "")
-        if task.spans or declaration.output_spans or len(task.reads) != len(task.input):
-            text += _shape(task)
-        return text
+        return text + _shape(task)
 
     def orders(self, task: Task) -> dict[str, str]:
         """Kept with `settings`, but compared by `is_reordered`. No command can tell the order of a dict."""
@@ -131,15 +129,15 @@ class Recipes:
         settings = {} if declaration.properties is DEFAULTS else dict(self._fixed_settings(task))
         if callable(declaration.properties.params):
             settings |= self._digest_params(task)
-        if declaration.properties is not self.plain and self.may_have_outfit(task):
+        if self.may_have_outfit(task):
             settings |= self.outfits.digests(task)
         if task.wildcards:
             used = self.template(task).uses if isinstance(declaration.run, str) else task.wildcards
             for name, value in task.wildcards.items():
                 if name in used:
                     settings[f"the wildcard {name}"] = digest(self._portable(value))
-        if task.spans or declaration.output_spans or len(task.reads) != len(task.input):
-            settings[SHAPE] = digest(_shape(task))
+        if shape := _shape(task):
+            settings[SHAPE] = digest(shape)
         return settings
 
     def _fixed_settings(self, task: Task) -> dict[str, str]:
@@ -195,7 +193,7 @@ class Recipes:
             return template
         key = task.declaration.run, tuple(task.wildcards or ())
         if (properties := task.declaration.properties).nodes:
-            key = properties.first["run"] if first and properties.first else key[0], key[1] + PLACEHOLDERS
+            key = properties.first["run"] if first and properties.first else key[0], key[1] + OF_NODES
         template = self._templates.get(key)
         if template is None:
             try:
@@ -219,5 +217,8 @@ def is_reordered(recorded: str | None, present: str) -> bool:
 
 
 def _shape(task: Task) -> str:
+    """Empty for a task with no named parts and no `needs`."""
+    if not (task.spans or task.declaration.output_spans or len(task.reads) != len(task.input)):
+        return ""
     spans = sorted((task.spans or {}).items()), sorted((task.declaration.output_spans or {}).items())
     return f"\0{len(task.reads) - len(task.input)}{spans}"

@@ -16,7 +16,7 @@ from pwflow.store.records import Input, Output, Records
 from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import Task
-from pwflow.workflow.planning.tokens import size_and_mtime, token_of
+from pwflow.workflow.planning.tokens import size_and_mtime, token_of, token_of_made
 
 State = tuple[int, int, str]
 TO_BE_MADE: State = (0, 0, "?")
@@ -55,7 +55,7 @@ class Stock:
             return next(parent for parent in parents_of(key) if parent in producer.makes)
         return None
 
-    def token_of(self, reads: tuple[str, ...]) -> str:
+    def joint_token(self, reads: tuple[str, ...]) -> str:
         if len(reads) < 2:
             return (self.tokens.get(reads[0]) or self._look(reads[0])) if reads else ""
         if len(reads) <= LONG_LIST:
@@ -71,7 +71,7 @@ class Stock:
         made_as = self._made_as(key)
         producer = self._producers.get(key)
         if producer and made_as == key:
-            return "\0?" if producer in self.to_be_made else f"\0{key}\0{self._records.versions(producer.name)}"
+            return "\0?" if producer in self.to_be_made else token_of_made(key, self._records.versions(producer.name))
         if made_as:
             return f"\0{key}{self.tokens.get(made_as) or self._look(made_as)}"
         seen = stamp(key, -1)
@@ -133,7 +133,7 @@ class Stock:
     def note_made(self, outputs: list[Output], versions: str) -> None:
         self._note(outputs)
         for output in outputs:
-            self.tokens[output.path] = f"\0{output.path}\0{versions}"
+            self.tokens[output.path] = token_of_made(output.path, versions)
 
     def _note(self, outputs: list[Output]) -> None:
         for output in outputs:

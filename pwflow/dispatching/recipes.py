@@ -150,8 +150,7 @@ class _Attempt:
         if task.properties.timeout:
             self.order["timeout"] = task.properties.timeout
         front.running[seat.attempt_id] = task
-        host = "" if seat.is_local else seat.host
-        front.records.put_unfinished(Unfinished(front.run, host, [task.record], {}, [], "started"))
+        front.records.put_unfinished(Unfinished(front.run, seat.remote_host, [task.record], {}, [], "started"))
 
     def show(self) -> str:
         return self._task.by_hand

@@ -75,6 +75,11 @@ class Seat(NamedTuple):
     rival: Job | None = None
     """For a copy, another attempt of its task that is still running."""
 
+    @property
+    def remote_host(self) -> str:
+        """Empty on the master's machine."""
+        return "" if self.is_local else self.host
+
 
 class Job(Protocol):
     """One attempt, from when its start is recorded. Exactly one of accept, reject and withdraw ends it."""

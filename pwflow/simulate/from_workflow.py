@@ -13,7 +13,7 @@ from pwflow.simulate.from_run import Record, without_last_groups
 from pwflow.simulate.workload import Overheads, Task, Workload
 from pwflow.store.runs import first_event, list_runs
 from pwflow.units import count, show_duration
-from pwflow.workflow.durations import Durations
+from pwflow.workflow.building.durations import Durations
 from pwflow.workflow.planning.task import FILE
 from pwflow.workflow.planning.task import Task as Planned
 from pwflow.workflow.preview import Preview

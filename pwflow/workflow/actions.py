@@ -1,4 +1,4 @@
-"""A task's action and resources, filled in for one attempt. Mistakes in them are found before anything runs."""
+"""A task's action and resources, filled in for one attempt."""
 
 from __future__ import annotations
 
@@ -7,40 +7,32 @@ import sys
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from pwflow.errors import PwflowError, Warn
+from pwflow.errors import PwflowError
 from pwflow.graph.paths import key_of
 from pwflow.graph.properties import read_property
 from pwflow.graph.resources import Request
 from pwflow.graph.rounding import whole_mib
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.view import Paths, TaskView, Values
-from pwflow.workflow.declaring.declaration import Declaration, Site
 from pwflow.workflow.declaring.properties import DEFAULTS, Properties
 from pwflow.workflow.declaring.user_code import explain
 from pwflow.workflow.planning.plan import Plan
-from pwflow.workflow.planning.task import FILE, Task
+from pwflow.workflow.planning.task import Task
 from pwflow.workflow.reruns.recipes import Recipes
 from pwflow.workflow.reruns.stock import Stock
-from pwflow.workflow.scripts import ScriptCheck
 
 if TYPE_CHECKING:
     from pwflow.workflow.commands.command import Template
     from pwflow.workflow.python.packing import Packer
 
-_MOST_SITES = 2000
 _ONE_CORE = Request()
 
 
 class Actions:
-    def __init__(self, plan: Plan, recipes: Recipes, stock: Stock, warn: Warn) -> None:
+    def __init__(self, plan: Plan, recipes: Recipes, stock: Stock) -> None:
         self._plan = plan
         self._recipes = recipes
         self._stock = stock
-        self._warn = warn
-        self._sites: set[Site] = set()
-        self._scripts = ScriptCheck(plan.root, recipes, warn)
-        self._varying_sites: set[Site] = set()
-        """Lines whose tasks may each run another script."""
         self._requests: dict[Properties, Request] = {DEFAULTS: _ONE_CORE} if recipes.plain else {}
 
     @cached_property
@@ -52,72 +44,6 @@ class Actions:
         own = [folder for folder in folders if not folder.startswith(installed) and "-packages" not in folder]
         search_path = [key_of(folder, self._plan.root) for folder in own if os.path.isdir(folder)]
         return Packer(search_path, self._plan.registry.sources)
-
-    def validate(self, tasks: list[Task], unsettled: list[Task]) -> None:
-        """Raise for a mistake in any task that may run, and give each line of the workflow its warnings."""
-        last = None
-        for task in tasks:
-            site = task.declaration.site
-            if site is not last and site not in self._sites and len(self._sites) < _MOST_SITES and task.has_action:
-                self._sites.add(last := site)
-                if task.role is FILE and self._scripts.look_at(task):
-                    self._varying_sites.add(site)
-                if isinstance(task.declaration.run, str):
-                    for message in self._recipes.template(task).habits():
-                        self._warn(message, task.place)
-                elif task.role is FILE:
-                    self._recipes.fingerprint(task)
-        passed: dict[Declaration, int] = {}  # for a rule, the number of inputs with which any ASCII names will do
-        for task in unsettled:
-            declaration = task.declaration
-            is_vouched_for = passed.get(declaration) == len(task.input) and not task.parts
-            if task.has_action and not (is_vouched_for and "".join(task.input + task.output).isascii()):
-                self.check(task, inputs_are_known=not task.parts)
-                if task.wildcards and self._stands_for_its_rule(task):
-                    passed[declaration] = len(task.input)
-            if declaration.site in self._varying_sites and task.has_action and not self._scripts.look_at(task):
-                self._varying_sites.remove(declaration.site)
-
-    def _stands_for_its_rule(self, task: Task) -> bool:
-        properties = task.declaration.properties
-        if task.role is not FILE or task.parts or callable(task.declaration.run):
-            return False
-        if properties.checkpoint or properties.nodes or self._recipes.may_have_outfit(task):
-            return False
-        return bool(self._recipes.template(task).show_plain(task.input, task.output, task.wildcards or {}))
-
-    def check(self, task: Task, inputs_are_known: bool = True) -> None:
-        run, properties = task.declaration.run, task.declaration.properties
-        if properties.checkpoint:
-            self.checkpoint(task)
-        if self._recipes.may_have_outfit(task):
-            self._recipes.outfits.check(task)
-        if callable(run):
-            try:
-                self.packer.pack(run)
-                self.packer.pack_values(self._recipes.params(task))
-            except PwflowError as error:
-                raise PwflowError(error.message, error.place or task.place) from None
-        elif "{" in str(run) or properties.atomic:
-            self._check_command(task, inputs_are_known)
-        if properties.first and "run" in properties.first:
-            self._check_command(task, inputs_are_known, first=True)
-
-    def _check_command(self, task: Task, inputs_are_known: bool, first: bool = False) -> None:
-        properties, template = task.declaration.properties, self._recipes.template(task, first)
-        if properties.atomic and "output" not in template.uses and (first or "run" not in (properties.first or ())):
-            raise PwflowError("an atomic command must write to {output}, which names a private path", task.place)
-        if "checkpoint" in template.uses and not properties.checkpoint:
-            raise PwflowError("the command uses {checkpoint}, but the task has no checkpoint", task.place)
-        if "mem_mb" in template.uses and not (properties.mem or (first and (properties.first or {}).get("mem"))):
-            raise PwflowError("the command uses {mem_mb}, but the task has no mem", task.place)
-        if inputs_are_known:
-            if "input_list" in template.uses and any("\n" in path for path in task.input):
-                raise PwflowError("{input_list} has a path a line, and an input's name holds a newline", task.place)
-            try:
-                template.check(self.values(task, template, task.output, 1, 1, "list"))
-            except ValueError as error:
-                raise PwflowError(str(error), task.place) from None
 
     def values(
         self,

@@ -13,17 +13,19 @@ from pwflow.graph.resources import Request
 from pwflow.remote.stamps import stamp
 from pwflow.store.folder import StateFolder
 from pwflow.store.records import Output
+from pwflow.workflow.building.checkpoints import prepare_checkpoint
+from pwflow.workflow.building.durations import Durations
+from pwflow.workflow.building.inputs import Inputs
+from pwflow.workflow.building.job import Job
+from pwflow.workflow.building.order import Common, Order
+from pwflow.workflow.building.shipping import Shipping
+from pwflow.workflow.building.sightings import MASTER, Expected, Sightings
 from pwflow.workflow.cleaning import remove_made
 from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.declaring.properties import COMPUTABLE, DEFAULTS
-from pwflow.workflow.durations import Durations
-from pwflow.workflow.inputs import Inputs
-from pwflow.workflow.job import Job
 from pwflow.workflow.planning.task import ABANDONED, FILE, OPTIONAL, Task
 from pwflow.workflow.reruns.freshness import ALWAYS_RUNS
 from pwflow.workflow.reruns.temps import sure_readers
-from pwflow.workflow.shipping import Shipping
-from pwflow.workflow.sightings import MASTER, Expected, Sightings
 from pwflow.workflow.study import Study
 
 
@@ -31,23 +33,18 @@ class Build:
     def __init__(self, study: Study, folder: StateFolder, say: Callable[[str], object]) -> None:
         self._study = study
         self._folder = folder
-        self.say = say
-        self.run = folder.run
-        self.plan = study.plan
-        self.records = study.records
-        self.recipes = study.recipes
-        self.actions = study.actions
-        self.freshness = study.freshness
-        self.stock = study.freshness.stock
-        for name in self.plan.sought:
-            if key_of(name, self.plan.root) not in self.records.done:
+        self._say = say
+        self._plan = study.plan
+        self._records = study.records
+        self._actions = study.actions
+        self._freshness = study.freshness
+        self._stock = study.freshness.stock
+        for name in self._plan.sought:
+            if key_of(name, self._plan.root) not in self._records.done:
                 say(f"no task makes {name} yet, so each `later` is asked for it in turn")
-        # Only bash can run an exported function, or what the file in BASH_ENV defines.
-        self.shell_functions = {name[10:-2] for name in os.environ if name.startswith("BASH_FUNC_")}
-        self.always_bash = bool(os.environ.get("BASH_ENV"))
         self._sightings = Sightings()
         self._inputs = Inputs(study)
-        self.shipped: Shipping | None = None
+        self._common = Common(study, folder.run)
         self._linked_temps: dict[Task, str] = {}
         self._has_temps = False
         self._timeouts: dict[Task, float] = {}
@@ -71,7 +68,7 @@ class Build:
                     group=not task.has_action,
                     stands_for_inputs=task.role is not FILE,
                     tolerant=task.role is OPTIONAL,
-                    open_gate=task in self.plan.open_gates,
+                    open_gate=task in self._plan.open_gates,
                     temp=task in temps and task not in self._study.read_by_later,
                     wanted=task in wanted,
                     priority=properties.priority,
@@ -93,7 +90,7 @@ class Build:
 
     def _sure_request(self, task: Task) -> Request | None:
         """For a plain command whose output is missing: nothing in its order depends on how its inputs come out."""
-        properties, producers = task.declaration.properties, self.plan.producers
+        properties, producers = task.declaration.properties, self._plan.producers
         if task.role is not FILE or task.parts or len(task.reads) > LONG_LIST or callable(task.declaration.run):
             return None
         if properties is not DEFAULTS and (
@@ -108,11 +105,11 @@ class Build:
             return None
         for key in task.reads:
             producer = producers.get(key)
-            if key not in (producer.makes if producer else self.stock.tokens):  # a directory, or a file in one
+            if key not in (producer.makes if producer else self._stock.tokens):  # a directory, or a file in one
                 return None
-        if os.path.lexists(task.name) or (self.records.started and self.records.unfinished(task.makes)):
+        if os.path.lexists(task.name) or (self._records.started and self._records.unfinished(task.makes)):
             return None
-        return self.actions.request(task, 1)
+        return self._actions.request(task, 1)
 
     def unseen(self, task: Task) -> list[Expected]:
         if not (task.deps and self._sightings.any_from_others(MASTER)):
@@ -120,13 +117,13 @@ class Build:
         return self._sightings.unseen(self._looked_into(task), MASTER)
 
     def _looked_into(self, task: Task) -> list[Task]:
-        if task in self.plan.open_gates:
+        if task in self._plan.open_gates:
             return task.file_deps()
-        if not (task.has_action and self.plan.registry.has_directories):
+        if not (task.has_action and self._plan.registry.has_directories):
             return []
-        self.plan.flatten(task)
-        inside = (key for key in task.reads if key not in self.stock.tokens and self.stock.is_source(key))
-        return list({producer: None for key in inside if (producer := self.plan.producers.get(key))})
+        self._plan.flatten(task)
+        inside = (key for key in task.reads if key not in self._stock.tokens and self._stock.is_source(key))
+        return list({producer: None for key in inside if (producer := self._plan.producers.get(key))})
 
     def unseen_results(self) -> list[Expected]:
         return self._sightings.results()
@@ -135,19 +132,19 @@ class Build:
         if not task.has_action:
             return None
         if task.parts:
-            self.plan.flatten(task)
+            self._plan.flatten(task)
         has_directory = task.output != task.makes and any(path[-1] == "/" for path in task.output)
-        if not (has_directory or (task.reads and self.stock.has_unread(task.reads))):
+        if not (has_directory or (task.reads and self._stock.has_unread(task.reads))):
             return None
-        record = self.records.success(task.makes)
-        recorded = {entry[0]: entry for entry in self.records.load_inputs(record.inputs)} if record else {}
-        sources = [key for key in task.reads if self.stock.is_source(key)]
+        record = self._records.success(task.makes)
+        recorded = {entry[0]: entry for entry in self._records.load_inputs(record.inputs)} if record else {}
+        sources = [key for key in task.reads if self._stock.is_source(key)]
 
         def read() -> None:
             for key in sources:
-                self.stock.state(key, recorded.get(key))
+                self._stock.state(key, recorded.get(key))
             if has_directory:
-                self.freshness.stamped[task] = [stamp(key, -1) for key in task.makes]
+                self._freshness.stamped[task] = [stamp(key, -1) for key in task.makes]
 
         return read
 
@@ -155,33 +152,33 @@ class Build:
         """Call `reading_ahead` first."""
         if task.deps and self._sightings.any_from_others(MASTER):
             self._sightings.seen(self._looked_into(task), MASTER)
-        if task in self.plan.open_gates:
+        if task in self._plan.open_gates:
             return Expanded(*self._study.expand(task))
         if not task.has_action:
             return UpToDate(True)
         try:
             reason, orphan = ALWAYS_RUNS, None
             if task.role is FILE:
-                verdict = self.freshness.judge(task, wanted)
+                verdict = self._freshness.judge(task, wanted)
                 if not verdict.reasons:
                     if not verdict.present and len(task.makes) > 1:  # part of a temp is of no use
-                        remove_made(self.records.success(task.makes))
-                    if self._has_temps and verdict.present and (record := self.records.success(task.makes)):
+                        remove_made(self._records.success(task.makes))
+                    if self._has_temps and verdict.present and (record := self._records.success(task.makes)):
                         self._note_links(record.outputs)
                     return UpToDate(verdict.present)
                 reason = "; ".join(verdict.reasons)
                 if verdict.same_again:
-                    self.freshness.revived.add(task)
-                if self._folder.dead_runs and (unfinished := self.records.unfinished(task.makes)):
+                    self._freshness.revived.add(task)
+                if self._folder.dead_runs and (unfinished := self._records.unfinished(task.makes)):
                     orphan = self._folder.orphan_of(unfinished)
-            self.stock.joint_token(task.reads)  # stamps the inputs before it starts, and raises for one that is gone
+            self._stock.joint_token(task.reads)  # stamps the inputs before it starts, and raises for one that is gone
             if task.parts:
-                self.actions.check(task)
+                self._study.validation.check(task)
             properties = task.declaration.properties
-            if properties.timeout and (timeout := self.actions.computed(task, "timeout", attempt)):
+            if properties.timeout and (timeout := self._actions.computed(task, "timeout", attempt)):
                 self._timeouts[task] = timeout
-            seconds = properties.time and self.actions.computed(task, "time", attempt)
-            request = self.actions.request(task, attempt)
+            seconds = properties.time and self._actions.computed(task, "time", attempt)
+            request = self._actions.request(task, attempt)
             if seconds and seconds != request.time:  # it is a function of `t`
                 request = request._replace(time=seconds)
             return MustRun(reason, request, seconds, orphan)
@@ -189,25 +186,28 @@ class Build:
             raise cannot_look(error) from None
 
     def start(self, task: Task, seat: Seat) -> Job:
-        kind = Job
-        if task.declaration.properties.nodes:
-            from pwflow.workflow.member_job import MemberJob
+        properties, kind = task.declaration.properties, Order
+        if properties.nodes:
+            from pwflow.workflow.building.member_order import MemberOrder
 
-            kind = MemberJob
+            kind = MemberOrder
         try:
-            job = kind(self, task, seat, self._timeouts.get(task), task in self.freshness.revived)
+            if properties.checkpoint and not seat.rank and (moved_to := prepare_checkpoint(self._study, task)):
+                self._say(f"{task.name} starts anew; its checkpoint is now {moved_to}")
+            order = kind(self._common, task, seat, self._timeouts.get(task))
+            job = Job(self._study, self._common.run, order, self._note_made)
         except OSError as error:
             raise PwflowError(f"cannot prepare {task.name}: {error}", task.place) from None
-        host = MASTER if seat.is_local else seat.host
+        host = seat.remote_host
         if task.deps and self._sightings.any_from_others(host):
             if awaited := self._sightings.unseen(task.file_deps(), host):
                 job.order["awaited"] = awaited
         return job
 
-    def note_made(self, task: Task, outputs: list[Output], seat: Seat, same_again: bool) -> None:
-        host = MASTER if seat.is_local else seat.host
+    def _note_made(self, task: Task, outputs: list[Output], seat: Seat, same_again: bool) -> None:
+        host = seat.remote_host
         if not same_again:
-            self.freshness.remade.add(task)
+            self._freshness.remade.add(task)
         if self._has_temps:
             self._note_links(outputs)
         if not seat.is_alone:
@@ -218,21 +218,21 @@ class Build:
     def _note_links(self, outputs: list[Output]) -> None:
         for output in outputs:
             if output.link:
-                key = key_of(os.path.join(os.path.dirname(output.path), output.link), self.plan.root)
+                key = key_of(os.path.join(os.path.dirname(output.path), output.link), self._plan.root)
                 for path in [key, *parents_of(key)]:
-                    if (maker := self.plan.producers.get(path)) and maker.is_temp:
+                    if (maker := self._plan.producers.get(path)) and maker.is_temp:
                         self._linked_temps[maker] = output.path
 
     def reads(self, task: Task) -> Sequence[Read]:
         return self._inputs.of(task)
 
     def made_bytes(self, task: Task) -> int | None:
-        record = self.records.success(task.makes)
+        record = self._records.success(task.makes)
         return sum(output.size for output in record.outputs) if record else None
 
     def shipping(self) -> Shipping:
-        self.shipped = Shipping(self._study)
-        return self.shipped
+        self._common.shipping = Shipping(self._study)
+        return self._common.shipping
 
     def abandon(self, task: Task) -> None:
         task.status = ABANDONED
@@ -242,4 +242,4 @@ class Build:
             self._study.warn(f"the temp {task.name} stays, since {self._linked_temps[task]} links to it", task.place)
             return lambda: None
         self._sightings.deleted(task)
-        return partial(remove_made, self.records.success(task.makes))
+        return partial(remove_made, self._records.success(task.makes))

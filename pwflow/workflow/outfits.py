@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from glob import escape, glob
@@ -18,10 +18,10 @@ from pwflow.remote.stamps import digest
 from pwflow.settings import Settings
 from pwflow.software.images import Chooser, image_digest
 from pwflow.software.outfit import Outfit
-from pwflow.workflow.commands.command import Template
 from pwflow.workflow.declaring.declaration import Declaration
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import NAMED, Task
+from pwflow.workflow.templates import Templates
 
 if TYPE_CHECKING:
     from pwflow.software.spec import Spec
@@ -32,10 +32,10 @@ _NOTHING = Container()
 class Outfits:
     """Its methods raise PwflowError."""
 
-    def __init__(self, plan: Plan, settings: Settings, template: Callable[[Task], Template]) -> None:
+    def __init__(self, plan: Plan, settings: Settings, templates: Templates) -> None:
         self._plan = plan
         self._settings = settings
-        self._template = template
+        self._templates = templates
         self._chooser = Chooser(settings.container_rules)
         self._specs: dict[str, Spec] = {}
         self._images: dict[str, str] = {}
@@ -134,7 +134,7 @@ class Outfits:
         if not isinstance(run, str):
             return ["python3"]
         if run not in self._programs:
-            self._programs[run] = self._template(task).programs()
+            self._programs[run] = self._templates.of(task).programs()
         return self._programs[run]
 
     def _image_digest(self, task: Task, container: Container) -> str:

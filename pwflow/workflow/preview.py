@@ -150,7 +150,7 @@ class Preview:
         if not isinstance(task.declaration.run, str) or task not in self.stale:
             return None
         study, properties = self._study, task.declaration.properties
-        template = study.recipes.template(task)
+        template = study.templates.of(task)
         if task.wildcards and (shown := template.show_plain(task.input, task.output, task.wildcards)):
             return shown
         cores, mem = properties.cores, properties.mem

@@ -10,15 +10,17 @@ from pwflow.graph.paths import key_of
 from pwflow.workflow.declaring.declaration import Site
 from pwflow.workflow.planning.task import Task
 from pwflow.workflow.reruns.recipes import Recipes
+from pwflow.workflow.templates import Templates
 
 _MOST_WARNINGS = 5
 _MOST_LOOKS = 200
 
 
 class ScriptCheck:
-    def __init__(self, root: str, recipes: Recipes, warn: Warn) -> None:
+    def __init__(self, root: str, recipes: Recipes, templates: Templates, warn: Warn) -> None:
         self._root = root
         self._recipes = recipes
+        self._templates = templates
         self._warn = warn
         self._warned: dict[Site, set[str]] = {}
         self._looks: Counter[Site] = Counter()
@@ -45,7 +47,7 @@ class ScriptCheck:
     def _scripts(self, task: Task) -> list[str]:
         run = task.declaration.run
         if isinstance(run, str):
-            template = self._recipes.template(task)
+            template = self._templates.of(task)
             params = self._recipes.params(task) if "params" in template.uses else {}
             return template.script_words({**(task.wildcards or {}), "params": params})
         from pwflow.workflow.commands.script_words import find_scripts, scripts_in

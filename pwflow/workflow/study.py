@@ -14,6 +14,8 @@ from pwflow.workflow.planning.task import Task
 from pwflow.workflow.reruns.forcing import Forcing
 from pwflow.workflow.reruns.freshness import Freshness
 from pwflow.workflow.reruns.recipes import Recipes
+from pwflow.workflow.templates import Templates
+from pwflow.workflow.validation import Validation
 
 
 class Study:
@@ -23,9 +25,11 @@ class Study:
         self.settings = settings
         self.forcing = forcing
         self.warn = warn
-        self.recipes = Recipes(plan, settings, warn)
+        self.templates = Templates()
+        self.recipes = Recipes(plan, settings, self.templates, warn)
         self.freshness = self.new_freshness(plan.tokens)
-        self.actions = Actions(plan, self.recipes, self.freshness.stock, warn)
+        self.actions = Actions(plan, self.recipes, self.freshness.stock)
+        self.validation = Validation(plan.root, self.actions, self.recipes, self.templates, warn)
         self.unsettled = self._settle(plan.tasks, plan.targets)
         """The tasks that may have to run, each after its inputs."""
         self.read_by_later: set[Task] = set()
@@ -50,7 +54,7 @@ class Study:
 
     def _settle(self, tasks: list[Task], wanted: list[Task]) -> list[Task]:
         unsettled = self.freshness.quick.settle(tasks, wanted)
-        self.actions.validate(tasks, unsettled)
+        self.validation.check_all(tasks, unsettled)
         return unsettled
 
     def expand(self, gate: Task) -> tuple[list[Task], list[Task]]:

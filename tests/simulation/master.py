@@ -224,7 +224,7 @@ class Run:
         self.started.append(task)
 
     def _record_start(self, attempt: Attempt, order: dict) -> None:
-        """After workflow/job.py: the attempts of a race share one record."""
+        """After workflow/building/job.py: the attempts of a race share one record."""
         task, record = attempt.node.task, self._journal.records.get(attempt.node.task)
         hosts = ("several" if attempt.gang else attempt.host.name,)
         private = record.private if isinstance(record, Unfinished) else ()

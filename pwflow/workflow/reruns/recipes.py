@@ -11,13 +11,12 @@ from pwflow.errors import PwflowError, Warn
 from pwflow.remote.stamps import digest
 from pwflow.remote.view import Values
 from pwflow.settings import Settings
-from pwflow.workflow.commands.command import Template
-from pwflow.workflow.commands.placeholders import OF_NODES
 from pwflow.workflow.declaring.declaration import Declaration
 from pwflow.workflow.declaring.properties import DEFAULTS
 from pwflow.workflow.declaring.user_code import explain
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import Task
+from pwflow.workflow.templates import Templates
 
 if TYPE_CHECKING:
     from pwflow.workflow.outfits import Outfits
@@ -29,17 +28,16 @@ _SCALARS = (str, int, float, bool, type(None))
 
 
 class Recipes:
-    def __init__(self, plan: Plan, settings: Settings, warn: Warn) -> None:
+    def __init__(self, plan: Plan, settings: Settings, templates: Templates, warn: Warn) -> None:
         self._plan = plan
         self._settings = settings
+        self._templates = templates
         self._root = root = plan.root
         self.plain = None if settings.software or settings.container_rules else DEFAULTS
         """The properties of a task whose command is its whole recipe, if there can be such a task."""
         self._root_text = root if root != "/" else "\0"
         self._warn = warn
         self._params: dict[Task, dict[str, Any]] = {}
-        self._templates: dict[tuple[object, tuple[str, ...]], Template] = {}
-        self._templates_of_rules: dict[Declaration, Template] = {}
         self._fixed: dict[Declaration, dict[str, str]] = {}
         self._identities: dict[Declaration, str] = {}
         self._last_command: tuple[str | None, str] = None, ""
@@ -56,7 +54,7 @@ class Recipes:
     def outfits(self) -> Outfits:
         from pwflow.workflow.outfits import Outfits
 
-        return Outfits(self._plan, self._settings, self.template)
+        return Outfits(self._plan, self._settings, self._templates)
 
     def may_have_outfit(self, task: Task) -> bool:
         properties = task.declaration.properties
@@ -132,7 +130,7 @@ class Recipes:
         if self.may_have_outfit(task):
             settings |= self.outfits.digests(task)
         if task.wildcards:
-            used = self.template(task).uses if isinstance(declaration.run, str) else task.wildcards
+            used = self._templates.of(task).uses if isinstance(declaration.run, str) else task.wildcards
             for name, value in task.wildcards.items():
                 if name in used:
                     settings[f"the wildcard {name}"] = digest(self._portable(value))
@@ -186,25 +184,6 @@ class Recipes:
                 raise PwflowError(f"params: the function must return a dict of names, not {values!r}", task.place)
             self._params[task] = dict(values)
         return self._params[task]
-
-    def template(self, task: Task, first: bool = False) -> Template:
-        """With `first`, of the command that a multi-node task has for its first host."""
-        if not first and (template := self._templates_of_rules.get(task.declaration)):
-            return template
-        key = task.declaration.run, tuple(task.wildcards or ())
-        if (properties := task.declaration.properties).nodes:
-            key = properties.first["run"] if first and properties.first else key[0], key[1] + OF_NODES
-        template = self._templates.get(key)
-        if template is None:
-            try:
-                template = Template(str(key[0]), key[1])
-            except ValueError as error:
-                raise PwflowError(str(error), task.place) from None
-            if template.uses:  # any other is cheaper to make again than to keep
-                self._templates[key] = template
-        if task.wildcards and not first:
-            self._templates_of_rules[task.declaration] = template
-        return template
 
 
 def _is_flat(value: Any) -> bool:

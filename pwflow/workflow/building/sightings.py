@@ -7,6 +7,7 @@ from pwflow.workflow.planning.task import Task
 
 Expected = tuple[str, int, int]
 MASTER = ""
+"""As `Seat.remote_host` has it."""
 _MOST_RESULTS = 1000
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.testbed import account
 from tests.testbed.waiting import wait_for
 
 PWFLOW = str(Path(sysconfig.get_path("scripts")) / "pwflow")
@@ -102,6 +103,9 @@ class Project:
         assert old in self.read(name)
         self.write(name, self.read(name).replace(old, new))
 
+    def append(self, text):
+        self.write("Workflowfile", self.read("Workflowfile") + "\n" + text)
+
     def files(self):
         """Every file but the Workflowfile and the state folder, sorted."""
         names = (str(path.relative_to(self.path)) for path in self.path.rglob("*") if not path.is_dir())
@@ -147,6 +151,18 @@ class Project:
         for run in self.runs:
             run.process.kill()
             run.process.wait()
+
+
+class UserProject(Project):
+    """A project of the user without privileges, on the namespace hosts. `prefix` runs a command as that user."""
+
+    def __init__(self, hosts, name, prefix):
+        self._folder, self._prefix = hosts.user_folder(), prefix
+        super().__init__(self._folder / name, self._folder / "scratch")
+
+    def start(self, *args, prefix=None, **options):
+        account.hand_over(self._folder)
+        return super().start(*args, prefix=prefix or self._prefix, **options)
 
 
 @pytest.fixture

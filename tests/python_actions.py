@@ -16,8 +16,7 @@ from typing import Any
 
 from pwflow.remote.shell import sh
 from pwflow.workflow.python.packing import Packer
-
-CHECKOUT = Path(__file__).resolve().parents[1]
+from tests.checkout import CHECKOUT
 
 # Like the worker, it gives the runner a `pwflow` that holds only `remote`. -I -S hides all installed packages.
 _START = """

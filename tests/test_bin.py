@@ -5,9 +5,10 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from tests.checkout import CHECKOUT
 
 PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "stand_in"\nbackend-path = ["."]\n'
 STAND_IN = """
@@ -40,7 +41,7 @@ ENV = {
 @pytest.fixture
 def checkout(tmp_path):
     root = tmp_path / "a checkout"
-    shutil.copytree(Path(__file__).parents[1] / "bin", root / "bin")
+    shutil.copytree(CHECKOUT / "bin", root / "bin")
     (root / "pyproject.toml").write_text(PYPROJECT)
     (root / "stand_in.py").write_text(STAND_IN)
     return root

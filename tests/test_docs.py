@@ -10,15 +10,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.checkout import CHECKOUT
 from tests.project import PWFLOW
 
-ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def sections(*pages):
     for page in pages:
-        for section in re.split(r"^## ", (ROOT / page).read_text(), flags=re.MULTILINE):
+        for section in re.split(r"^## ", (CHECKOUT / page).read_text(), flags=re.MULTILINE):
             if "```python" in section:
                 yield pytest.param(section, id=f"{page}: {section.splitlines()[0]}")
 
@@ -50,7 +50,7 @@ def run(command, project):
 
 
 def test_the_tutorial(project, ssh_hosts):
-    follow((ROOT / "docs/tutorial.md").read_text(), project, f"ssh: {{options: [-F, '{ssh_hosts.config}']}}\n")
+    follow((CHECKOUT / "docs/tutorial.md").read_text(), project, f"ssh: {{options: [-F, '{ssh_hosts.config}']}}\n")
 
 
 @pytest.mark.parametrize("section", list(sections("docs/workflowfile.md", "docs/habits.md", "docs/simulating.md")))
@@ -59,9 +59,9 @@ def test_a_section_of_the_manual(project, section):
 
 
 def test_the_files_and_names_that_the_architecture_points_to_exist():
-    text = (ROOT / "docs/architecture.md").read_text()
-    files = {path: ROOT / "pwflow" / path for path in re.findall(r"`([\w/]+(?:\.py|/))`", text)}
-    files |= {path: ROOT / path for path in files if (ROOT / path).exists()}
+    text = (CHECKOUT / "docs/architecture.md").read_text()
+    files = {path: CHECKOUT / "pwflow" / path for path in re.findall(r"`([\w/]+(?:\.py|/))`", text)}
+    files |= {path: CHECKOUT / path for path in files if (CHECKOUT / path).exists()}
     assert [path for path, file in files.items() if not file.exists()] == []
     named = re.findall(r"`(\w+)` (?:in |\()`([\w/]+\.py)`", text)
     assert named
@@ -75,13 +75,13 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")), *sorted(CHECKOUT.glob("examples/*/README.md"))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(CHECKOUT)))
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text()))
     broken = [path for path, _ in links if not (page.parent / path).exists()]
     broken = broken or [name for path, name in links if name and name not in anchors(page.parent / (path or page.name))]
     assert broken == []
-    assert page.name == "README.md" or f"(docs/{page.name})" in (ROOT / "README.md").read_text()
+    assert page.name == "README.md" or f"(docs/{page.name})" in (CHECKOUT / "README.md").read_text()

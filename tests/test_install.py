@@ -5,13 +5,12 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import pytest
 
 import pwflow
+from tests.checkout import CHECKOUT
 
-ROOT = Path(__file__).parents[1]
 WORKFLOWFILE = """
 file("greeting.txt", [], "echo hello > {output}")
 
@@ -53,9 +52,9 @@ def as_git_url(source):
 def test_an_installed_pwflow_builds_a_workflow(package, tmp_path):
     # A copy, so that changes that are not committed count and the build leaves nothing in the checkout.
     source, project = tmp_path / "source", tmp_path / "project"
-    shutil.copytree(ROOT / "pwflow", source / "pwflow", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(CHECKOUT / "pwflow", source / "pwflow", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
-        shutil.copy(ROOT / name, source)
+        shutil.copy(CHECKOUT / name, source)
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
     install = [sys.executable, "-m", "pip", "--python", "venv", "install", "--no-compile", package(source)]
     run(*install, *["--no-deps"] * (package is as_git_url), cwd=tmp_path)

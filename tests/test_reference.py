@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 
@@ -17,12 +16,11 @@ from pwflow.makefile.reading import properties as make_properties
 from pwflow.remote.spawning import CORE_COUNTS
 from pwflow.settings import CHOICES, Settings
 from pwflow.workflow.commands.placeholders import RESERVED
-
-ROOT = Path(__file__).parents[1]
+from tests.checkout import CHECKOUT
 
 
 def prose(page):
-    return re.sub(r"(?ms)^```.*?^```", "", (ROOT / "docs" / page).read_text())
+    return re.sub(r"(?ms)^```.*?^```", "", (CHECKOUT / "docs" / page).read_text())
 
 
 def section(place):
@@ -138,7 +136,7 @@ def test_each_public_name_is_explained():
 
 def test_each_environment_variable_is_listed():
     # The code has no table of them, so its text is searched.
-    source = "\n".join(path.read_text() for path in ROOT.glob("pwflow/**/*.py"))
+    source = "\n".join(path.read_text() for path in CHECKOUT.glob("pwflow/**/*.py"))
     ways = r'(PWFLOW_[A-Z_]+)|(?:environb?(?:\.get\(|\.pop\(|\[)|getenv\()b?"(\w+)"|"(\w+)" (?:not )?in os\.environ'
     used = {"".join(groups) for groups in re.findall(ways, source)} | {*CORE_COUNTS}
     used |= {"MAKEFLAGS", "GNUMAKEFLAGS", "MAKEFILES"}

@@ -2,22 +2,20 @@
 
 import pytest
 
-from tests.project import PWFLOW, Project
+from tests.project import PWFLOW, UserProject
 from tests.testbed import account
 from tests.testbed.roles import by_role
 from tests.testbed.slurm import slurm_cluster
 from tests.testbed.waiting import wait_for
 
 
-class UserProject(Project):
+class SlurmProject(UserProject):
     def __init__(self, slurm):
-        self._folder = slurm.hosts.user_folder()
-        super().__init__(self._folder / "a project", self._folder / "scratch")
+        super().__init__(slurm.hosts, "a project", slurm.prefix())
         self._slurm = slurm
 
     def start(self, *args, on="head", within=(), **options):
         """`within` is a command that runs pwflow, such as salloc."""
-        account.hand_over(self._folder)
         return super().start(*args, prefix=[*self._slurm.prefix(on), *within], **options)
 
     def submit(self, *options, command=""):
@@ -38,7 +36,7 @@ def slurm():
 
 @pytest.fixture
 def project(slurm):
-    project = UserProject(slurm)
+    project = SlurmProject(slurm)
     yield project
     project.close()
     slurm.clear()

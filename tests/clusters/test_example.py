@@ -3,10 +3,11 @@
 import shutil
 from pathlib import Path
 
+from tests.checkout import CHECKOUT
 from tests.project import PWFLOW
 from tests.testbed import account
 
-EXAMPLE = Path(__file__).parents[2] / "examples/slurm"
+EXAMPLE = CHECKOUT / "examples/slurm"
 
 
 def test_the_job_script_and_the_pool(project, slurm):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.checkout import CHECKOUT
 from tests.clusters.workflows import PARENTS
-from tests.project import Project
-from tests.testbed import account
+from tests.project import UserProject
 from tests.testbed.needs import need
 from tests.testbed.roles import command_of
 from tests.testbed.waiting import wait_for
@@ -25,8 +25,7 @@ def hosts(slurm):
 
 @pytest.fixture
 def project(hosts, slurm):
-    folder = hosts.user_folder()
-    project = Project(folder / "a project: mine", folder / "scratch")
+    project = UserProject(hosts, "a project: mine", hosts.prefix(user=True))
     project.env["OMPI_MCA_mpi_yield_when_idle"] = "1"  # six ranks may have to share two cores
     hosts.write_hosts(project.path, [f"{node} 2" for node in NODES])
     yield project
@@ -34,9 +33,8 @@ def project(hosts, slurm):
     slurm.clear()
 
 
-def start(project, hosts, *args):
-    account.hand_over(project.path.parent)
-    return project.start("-j", "hosts.yml", *args, prefix=hosts.prefix(user=True))
+def start(project, *args):
+    return project.start("-j", "hosts.yml", *args)
 
 
 def ranks(hosts, node):
@@ -47,29 +45,28 @@ def copy_the_example(project):
     if subprocess.run([SYSTEM_PYTHON, "-c", "import mpi4py"], capture_output=True).returncode:
         need("mpi4py", apt="python3-mpi4py")  # no program has this name, so it skips
     for name in ("Workflowfile", "pi.py"):
-        shutil.copy(Path(__file__).parents[2] / "examples/mpi" / name, project.path)
+        shutil.copy(CHECKOUT / "examples/mpi" / name, project.path)
     return "steps=100000", f"python={SYSTEM_PYTHON}"
 
 
-def test_the_example_runs_across_three_hosts_over_ssh(project, hosts):
+def test_the_example_runs_across_three_hosts_over_ssh(project):
     arguments = copy_the_example(project)
-    run = start(project, hosts, *arguments).wait()
+    run = start(project, *arguments).wait()
     assert run.out.endswith("pi is 3.141592654, from 6 ranks on node1, node2, node3\n")
-    assert start(project, hosts, *arguments).wait().started == ["default"]
+    assert start(project, *arguments).wait().started == ["default"]
 
 
 def test_each_rank_has_the_software_of_its_own_host(project, hosts):
     project.write("kit/setup.sh", 'mkdir bin; cp tool bin; chmod +x bin/tool; echo "$PWD" > place')
     project.write("kit/tool", '#!/bin/sh\n[ "$(cat "$PWFLOW_SOFTWARE/place")" = "$PWFLOW_SOFTWARE" ] && hostname\n')
     project.workflow('task("default", [], "{mpirun} tool | sort", nodes=3, software="kit")')
-    run = start(project, hosts, "--retry", "0", "--software-dir", hosts.scratch / "software").wait()
+    run = start(project, "--retry", "0", "--software-dir", hosts.scratch / "software").wait()
     assert run.out.split() == list(NODES)
     assert sorted(event["did"] for event in run.events("software")) == ["building", "built", "restored", "restored"]
 
 
 def test_the_example_runs_in_a_slurm_allocation(project, slurm):
     arguments = copy_the_example(project)
-    account.hand_over(project.path.parent)
     project.run(*arguments, prefix=[*slurm.prefix(), "salloc", "-N3", "--ntasks-per-node=2"])
     assert project.read("pi.txt") == "pi is 3.141592654, from 6 ranks on node1, node2, node3\n"
     slurm.await_no_jobs()
@@ -78,14 +75,12 @@ def test_the_example_runs_in_a_slurm_allocation(project, slurm):
 def test_ranks_stay_in_a_step_since_slurm_kills_what_an_ended_one_leaves(project, slurm):
     project.write("parents", PARENTS)
     project.workflow('task("default", [], "{mpirun} sh parents", nodes=3)')
-    account.hand_over(project.path.parent)
     run = project.run("--retry", "0", prefix=[*slurm.prefix(), "salloc", "-N3"])
     assert run.out.split().count("slurmstepd") == 3
 
 
 def test_a_heterogeneous_job_is_used_whole(project, slurm):
     project.workflow('task("default", [], "{mpirun} hostname | sort", nodes=3, first={"cores": 2, "allow": "node2"})')
-    account.hand_over(project.path.parent)
     job = "salloc -w node1 : -c2 -w node2 : -w node3".split()
     assert project.run("--retry", "0", prefix=[*slurm.prefix(), *job]).out.split() == "node1 node2 node2 node3".split()
 
@@ -99,12 +94,11 @@ def test_in_a_pool_mpirun_has_the_places_of_its_task_whether_on_two_hosts_or_one
         file("two", [], "{mpirun} hostname | sort | uniq -c > {output}", nodes=2, cores=2)
         task("default", [file(f"one{n}", "two", "mpirun hostname | uniq -c > {output}", cores=n) for n in (1, 2)])
     """)
-    account.hand_over(project.path.parent)
     project.run("-j", "hosts.yml", "--retry", "0", prefix=slurm.prefix())
     assert [project.read(name).split()[::2] for name in ("two", "one1", "one2")] == [["2", "2"], ["1"], ["2"]]
 
 
-def test_ranks_have_the_tasks_environment_and_only_its_share_of_the_hosts(project, hosts):
+def test_ranks_have_the_tasks_environment_and_only_its_share_of_the_hosts(project):
     project.workflow("""
         SHOW = 'echo $(hostname) $PWFLOW_HOST $OMP_NUM_THREADS "$MINE" "$LOADED" $(basename "$PWD")'
         file("seen", [], "cat {hostfile} > hosts.txt; mkdir in; cd in; {mpirun} sh -c {params.show} | sort > ../seen",
@@ -117,7 +111,7 @@ def test_ranks_have_the_tasks_environment_and_only_its_share_of_the_hosts(projec
 
         task("default", ["seen", "from python"])
     """)
-    start(project, hosts, "--retry", "0").wait()
+    start(project, "--retry", "0").wait()
     assert project.read("hosts.txt") == "node3 slots=2\nnode2 slots=1\n"
     assert project.read("seen").splitlines() == [f"{n} {n} 1 it's $mine yes in" for n in ("node2", "node3", "node3")]
     assert project.read("from python").split() == list(NODES)
@@ -133,7 +127,7 @@ STUBBORN = """
 @pytest.fixture
 def stubborn(project, hosts):
     project.workflow(STUBBORN)
-    run = start(project, hosts, "--grace", "0.2", "--heartbeat", "2")
+    run = start(project, "--grace", "0.2", "--heartbeat", "2")
     wait_for(lambda: all(ranks(hosts, node) for node in NODES), "a rank on each host")
     return run
 
@@ -161,7 +155,7 @@ def test_no_rank_outlives_a_killed_master(project, hosts, stubborn):
 
 def test_a_member_that_is_cut_off_pauses_its_ranks_and_the_group_starts_anew(project, hosts):
     project.workflow(STUBBORN)
-    run = start(project, hosts, "--grace", "0.2", "--heartbeat", "0.5", "--retry", "0")
+    run = start(project, "--grace", "0.2", "--heartbeat", "0.5", "--retry", "0")
     wait_for(lambda: all(ranks(hosts, node) for node in NODES), "a rank on each host")
     last = wait_for(lambda: run.events("attempt_started"), "the log")[0]["hosts"][-1]
     hosts.cut(last)

@@ -10,6 +10,7 @@ from pwflow.hosts.batch.clerk import Clerk
 from pwflow.hosts.batch.submissions import batch_job, sbatch_command
 from pwflow.hosts.choice import cluster_for
 from pwflow.settings import Settings
+from tests.checkout import CHECKOUT
 
 BATCH = "batch:\n  cancel: qdel {id}\n  submit: "
 
@@ -67,9 +68,7 @@ def test_a_mistake_names_its_line_and_cause(read, text, line, cause):
 
 
 def test_the_manuals_pools_are_valid(read):
-    blocks = re.findall(
-        r"```yaml\n((?:slurm|batch):.*?)```", (Path(__file__).parents[2] / "docs/clusters.md").read_text(), re.DOTALL
-    )
+    blocks = re.findall(r"```yaml\n((?:slurm|batch):.*?)```", (CHECKOUT / "docs/clusters.md").read_text(), re.DOTALL)
     pools = {pool.shape.name: pool for block in blocks for pool in read(block).pools}
     assert pools.keys() == {"cpu", "gpu", "batch", "pbs", "lsf"}
     assert (

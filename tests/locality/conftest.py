@@ -27,8 +27,8 @@ class Apart(Project):
         self.use(hosts.names)
 
     def use(self, entries, **defaults):
-        path = self.hosts.write_hosts(self.scratch, entries, **{"workdir": self.workdir, "cores": 1} | defaults)
-        path.write_text(path.read_text() + "storage: staged\n")
+        defaults = {"workdir": self.workdir, "cores": 1} | defaults
+        self.hosts.write_hosts(self.scratch, entries, storage="staged", **defaults)
 
     def start(self, *args, **options):
         prefix = [*self.hosts.prefix(HEAD), "env", "-C", str(self.outside / "project")]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.checkout import CHECKOUT
 from tests.project import Project
 from tests.testbed import account
 from tests.testbed.gfarm import gfarm_cluster
@@ -16,7 +17,7 @@ from tests.testbed.netns import HEAD
 from tests.testbed.roles import command_of, send
 from tests.testbed.waiting import wait_for
 
-GFWHERE_PIPE = Path(__file__).parents[2] / "bin/gfwhere-pipe"
+GFWHERE_PIPE = CHECKOUT / "bin/gfwhere-pipe"
 NODES = ("node1", "node2", "node3")
 _numbers = count()
 

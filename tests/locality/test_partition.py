@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 from random import Random
 
 import pytest
@@ -14,6 +13,7 @@ from pwflow.core.state import Node
 from pwflow.locality.nearness import Strays
 from pwflow.locality.partition import partition, stakes_of
 from pwflow.locality.stages import depths_of
+from tests.checkout import CHECKOUT
 
 
 class Graph(list):
@@ -168,6 +168,6 @@ def test_the_benchmark(tmp_path, metis):
     workflow = {"specification": {"tasks": tasks, "files": files}, "execution": {"tasks": runs}}
     (tmp_path / "tiles.json").write_text(json.dumps({"workflow": workflow}))
     command = [sys.executable, "-m", "benchmarks.locality", tmp_path, "--hosts", "4", "--cores", "1"]
-    row = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).splitlines()[2].split("|")
+    row = subprocess.check_output(command, cwd=CHECKOUT, text=True).splitlines()[2].split("|")
     blind, near, split, _ = (float(cell.partition("%")[0]) for cell in row[4:8])
     assert split < near < blind

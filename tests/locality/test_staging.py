@@ -3,15 +3,15 @@
 import os
 import shutil
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
+from tests.checkout import CHECKOUT
 from tests.project import PWFLOW
-from tests.testbed.needs import need
+from tests.testbed.needs import need_variant_calling
 from tests.testbed.waiting import wait_for
 
-EXAMPLE = Path(__file__).parents[2] / "examples/variant-calling"
+EXAMPLE = CHECKOUT / "examples/variant-calling"
 
 
 def journeys(run):
@@ -22,11 +22,7 @@ def journeys(run):
 
 
 def test_the_variant_calling_example(apart):
-    for program in ("bowtie2", "samtools", "bcftools"):
-        need(program)
-    data = Path("/usr/share/doc/bowtie2/examples")
-    if not (data / "reads/reads_1.fq.gz").exists():
-        pytest.skip("needs the example's reads: apt-get install bowtie2-examples")
+    data = need_variant_calling()
     for folder in ("reads", "reference"):
         shutil.copytree(data / folder, apart.path.parent / "data" / folder)
     shutil.copy(EXAMPLE / "Workflowfile", apart.path)

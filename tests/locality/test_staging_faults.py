@@ -1,13 +1,12 @@
 """Staged storage when hosts die, masters are killed, disks fill and links are slow."""
 
-import shlex
 import signal
-import sys
-from pathlib import Path
 
 import pytest
 
+from tests.checkout import CHECKOUT
 from tests.scenarios.memory import REPORT_PEAK, peak_mib
+from tests.scenarios.misbehaving import stand_in
 from tests.testbed.needs import need
 from tests.testbed.netns import HEAD
 from tests.testbed.waiting import wait_for
@@ -203,13 +202,9 @@ send("piece", id=request["id"], data=base64.b64encode(stream).decode(), last=Tru
     ids=["a name that climbs", "one file more", "more bytes than its result has", "fewer"],
 )
 def test_the_master_takes_from_a_worker_only_what_its_result_declared(project, ssh_hosts, headers, cause):
-    root = Path(__file__).parents[2]
-    script = project.scratch / "script"
-    script.write_text(BAD_WORKER.format(root=str(root), headers=headers))
     project.write("mine", "the user's")
     project.workflow('file("d/", [], "true")')
-    stand_in = shlex.join([sys.executable, str(root / "tests/scenarios/stand_in.py"), str(script)])
-    hosts = ssh_hosts.write_hosts(project.scratch, ["node1"], python=stand_in)
-    hosts.write_text(hosts.read_text() + "storage: staged\n")
+    python = stand_in(project, BAD_WORKER.format(root=str(CHECKOUT), headers=headers))
+    hosts = ssh_hosts.write_hosts(project.scratch, ["node1"], python=python, storage="staged")
     assert cause in project.run("-j", hosts, status=2).err
     assert (project.files(), project.read("mine")) == (["mine"], "the user's")

@@ -90,8 +90,7 @@ def test_a_work_folder_inside_the_project_is_hidden_from_it(project, ssh_hosts):
         file("a", "in", "cp in a")
         file("found", later("a", lambda: glob("**/in")), "echo {input} > found")
     """)
-    hosts = ssh_hosts.write_hosts(project.scratch, ["node1"], workdir=project.path)
-    hosts.write_text(hosts.read_text() + "storage: staged\n")
+    hosts = ssh_hosts.write_hosts(project.scratch, ["node1"], workdir=project.path, storage="staged")
     project.run("-j", hosts)
     assert (project.read("found"), project.files()) == ("in\n", ["a", "found", "in"])
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.makefile.comparing import gnu_make, link_named_make
 from tests.makefile.crowd import CROWD, most_at_once
-from tests.makefile.test_safety import HALVES, start_and_hold
+from tests.makefile.halves import HALVES, start_and_hold
 
 HOSTS = ("-j", "hosts.yml")
 

@@ -8,14 +8,8 @@ import pytest
 
 from tests.makefile.comparing import gnu_make
 from tests.makefile.crowd import CROWD, most_at_once
+from tests.makefile.halves import HALVES, start_and_hold
 from tests.project import PWFLOW
-
-HALVES = """\
-whole: half ; cp half whole
-half: source
-\techo first > half; test ! -e hold || { echo $$$$ > pid; exec sleep 60; }; test ! -e fail
-\techo second >> half
-"""
 
 
 @pytest.fixture
@@ -23,14 +17,6 @@ def halves(project):
     project.write("Makefile", HALVES)
     project.write("source")
     return project
-
-
-def start_and_hold(project, *args):
-    project.write("hold")
-    run = project.start(*args)
-    project.await_file("pid", "\n")
-    (project / "hold").unlink()
-    return run
 
 
 def test_a_target_whose_recipe_failed_is_redone(halves):

@@ -123,7 +123,7 @@ def test_one_node_needs_no_cluster_and_more_than_there_are_fails_with_the_reason
     assert not (project / project.read("where").strip()).parent.exists()
 
 
-def test_without_nodes_the_new_names_mean_what_they_did(project):
+def test_without_nodes_its_placeholders_are_plain_text_or_wildcards(project):
     project.workflow("""
         rule("{hostfile}.txt", [], "echo {hostfile} {mpirun} {mpirum} > {output}")
         file("plain", "a.txt", "echo {hostfile} {{hostfile}} > {output}")

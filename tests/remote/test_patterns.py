@@ -80,7 +80,7 @@ def test_mistakes(text, message):
         Pattern(text)
 
 
-@settings(derandomize=True, deadline=None, max_examples=500)
+@settings(max_examples=500)
 @given(st.lists(st.sampled_from([*"{}:ab/.\\[]()|*?^$%-1\n", "{a}", "{b:", "(?i)", "(?P<a>"]), max_size=12))
 def test_any_text_is_a_pattern_or_a_value_error(pieces):
     text = "".join(pieces)

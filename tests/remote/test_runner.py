@@ -1,3 +1,5 @@
+"""The process that calls Python actions, on this Python and on 3.8."""
+
 import gzip
 import os
 import signal

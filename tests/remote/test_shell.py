@@ -1,3 +1,5 @@
+"""`sh`, as a Python action uses it."""
+
 import os
 import pickle
 from pathlib import Path

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -80,12 +81,11 @@ def small_disk(project):
     def mount(folder):
         folder.mkdir(exist_ok=True)
         script = 'mount -t tmpfs -o size=256k tmpfs "$0" && echo mounted && read -r line'
-        holders.append(subprocess.Popen(["unshare", "--mount", "sh", "-c", script, folder], stdin=-1, stdout=-1))
-        assert holders[-1].stdout.readline() == b"mounted\n"
-        pid = holders[-1].pid
-        return [enter, f"--mount=/proc/{pid}/ns/mnt", "env", "-C", project.path], type(folder)(
-            f"/proc/{pid}/root{folder}"
-        )
+        command = ["unshare", "--mount", "sh", "-c", script, folder]
+        holders.append(holder := subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        assert holder.stdout.readline() == b"mounted\n"
+        proc = f"/proc/{holder.pid}"
+        return [enter, f"--mount={proc}/ns/mnt", "env", "-C", project.path], Path(f"{proc}/root{folder}")
 
     yield mount
     for holder in holders:

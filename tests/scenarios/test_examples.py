@@ -3,21 +3,19 @@
 import os
 import shutil
 import struct
-from pathlib import Path
 
 import pytest
 
+from tests.checkout import CHECKOUT
 from tests.project import PWFLOW
-from tests.testbed.needs import need
+from tests.testbed.needs import need, need_variant_calling
 
-ROOT = Path(__file__).parents[2]
-READS = Path("/usr/share/doc/bowtie2/examples")
 CRAB = "/usr/lib/python3/dist-packages/astroquery/ukidss/tests/data/image.fits"
 
 
 def copy_example(project, name, *files):
     for file in ("Workflowfile", *files):
-        shutil.copy(ROOT / "examples" / name / file, project.path)
+        shutil.copy(CHECKOUT / "examples" / name / file, project.path)
 
 
 def three_hosts(project, ssh_hosts):
@@ -30,7 +28,7 @@ def hosts_used(run):
 
 
 def test_the_library_survey_reruns_only_what_a_param_touches(project):
-    example = ROOT / "Workflowfile.example"
+    example = CHECKOUT / "Workflowfile.example"
     assert len(project.run("-f", example).ran) > 20
     assert "| asyncio |" in project.read("out/report.md")
     assert project.run("-f", example).ran == []
@@ -43,10 +41,7 @@ def variants(project):
 
 
 def test_variant_calling_on_three_hosts_finds_what_a_serial_run_does(project, ssh_hosts):
-    for program in ("bowtie2", "samtools", "bcftools"):
-        need(program, apt=program)
-    if not (READS / "reads").is_dir():
-        pytest.skip("needs Bowtie 2's example data: apt install bowtie2-examples")
+    need_variant_calling()
     copy_example(project, "variant-calling")
     project.run("-j1", "chunks=1", "regions=1")
     serial = variants(project)

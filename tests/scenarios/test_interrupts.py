@@ -102,7 +102,7 @@ def test_under_nohup_a_hangup_changes_nothing(project):
 @pytest.mark.parametrize(("where", "number"), [("local", signal.SIGTSTP), ("branch", signal.SIGSTOP)])
 def test_a_master_that_was_stopped_beyond_the_lease_loses_no_work(project, request, where, number):
     slow_workflow(project, properties="timeout=4")
-    project.write("Workflowfile", project.read("Workflowfile") + "\nfile('brief', [], 'sleep 0.5; touch {output}')")
+    project.append("file('brief', [], 'sleep 0.5; touch {output}')")
     hosts = 2
     if where == "branch":
         entry = {"name": "node1", "branch": "node2", "cores": 2}

@@ -181,7 +181,7 @@ def test_a_lost_host_is_tried_with_growing_pauses_and_rejoins(project, netns_hos
 
 def test_a_task_that_takes_its_host_down_does_not_visit_them_all(project, netns_hosts, start):
     slow_workflow(project)
-    project.write("Workflowfile", project.read("Workflowfile") + "\nfile('other', [], 'touch {output}')")
+    project.append("file('other', [], 'touch {output}')")
     run = start(["node1 1", "node2 1", "node3 1"], "-k", *QUICK, "out", "other")
     wait_for(lambda: len(run.events("host_up")) == 3, "every host")
     for number in (1, 2):

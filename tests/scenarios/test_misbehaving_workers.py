@@ -1,31 +1,18 @@
 """Whatever a worker or a gateway sends, the master keeps its head, its memory and the user's files."""
 
-import json
-import shlex
 import signal
-import sys
-import textwrap
+import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
 from tests.scenarios.memory import REPORT_PEAK, peak_mib
+from tests.scenarios.misbehaving import stand_in, start
 from tests.testbed.roles import by_role
 from tests.testbed.waiting import wait_for
 
 ONE_TASK = REPORT_PEAK + 'file("out", [], "echo made > {output}")\n'
-
-
-def stand_in(project, script):
-    """The value for a host's `python`."""
-    (project.scratch / "script").write_text(textwrap.dedent(script))
-    return shlex.join([sys.executable, str(Path(__file__).with_name("stand_in.py")), str(project.scratch / "script")])
-
-
-def start(project, script, *args, **options):
-    project.write("hosts.yml", json.dumps({"hosts": [{"name": "localhost", "python": stand_in(project, script)}]}))
-    return project.start("-j", "hosts.yml", *args, **options)
 
 
 BREACHES = {
@@ -135,7 +122,7 @@ def test_a_flood_from_a_worker_that_reads_nothing_takes_no_memory(project, messa
 def test_output_beyond_all_credit_is_refused_while_nobody_reads(project):
     project.workflow(ONE_TASK)
     script = "begin()\npiece = line('output', id=1, stream=1, data='AAAA' * 300_000)\nwhile True: write(piece)"
-    run = start(project, script, stdout=-1)
+    run = start(project, script, stdout=subprocess.PIPE)
     [lost] = wait_for(lambda: run.events("host_lost"), "the worker to be dropped", 100)
     assert "far more output than it had credit for" in lost["cause"]
     run.process.stdout.close()

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -12,13 +11,12 @@ from pwflow.store.journal import Journal
 from pwflow.store.records import Records
 from pwflow.views.console import Console
 from pwflow.views.progress import Progress
-
-ROOT = Path(__file__).parents[2]
+from tests.checkout import CHECKOUT, FIXTURES
 
 
 @pytest.fixture(params=["state-1"])
 def sample(request):
-    return ROOT / "tests/fixtures" / request.param
+    return FIXTURES / request.param
 
 
 @pytest.fixture
@@ -57,7 +55,7 @@ def test_the_run_logs_can_be_shown_again(sample, capsys):
 
 
 def test_every_stored_event_and_field_is_documented(sample):
-    page = (ROOT / "docs/state.md").read_text()
+    page = (CHECKOUT / "docs/state.md").read_text()
     lines = [line for path in sample.glob("state/*/*.jsonl") for line in path.read_text().splitlines()]
     for stored in map(json.loads, [*lines, *(path.read_text() for path in sample.glob("state/lock.*"))]):
         for word in [*stored, stored.get("event", "format")]:

@@ -1,7 +1,6 @@
 """`--simulate`, on workloads whose answers can be worked out by hand."""
 
 import json
-from pathlib import Path
 
 import psutil
 import pytest
@@ -10,6 +9,7 @@ from pwflow.errors import PwflowError
 from pwflow.remote.machine import usable_cores
 from pwflow.simulate.from_trace import read_trace
 from pwflow.store.copy_table import read_table
+from tests.checkout import FIXTURES
 from tests.testbed.needs import need
 from tests.testbed.waiting import wait_for
 from tests.views.browser import chromium, complaints
@@ -120,7 +120,7 @@ def test_a_killed_process_ends_the_whole_simulation(project, victim):
 
 
 def test_a_stored_table_is_read():
-    table = read_table(str(Path(__file__).parents[1] / "fixtures/speculation-1/speculation.yml"))
+    table = read_table(str(FIXTURES / "speculation-1/speculation.yml"))
     assert (len(table.rows), table.copies(None, 11, 0.1)) == (6, 3)
 
 

@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
@@ -26,6 +25,7 @@ from pwflow.core.waits import Fences
 from pwflow.master.races import Entrants
 from pwflow.remote.lanes import Lanes
 from pwflow.remote.lease import Lease
+from tests.checkout import CHECKOUT
 from tests.simulation.history import replay, simulate
 from tests.simulation.records import Journal
 
@@ -56,13 +56,13 @@ def test_every_seed_holds_and_every_path_is_reached():
 
 def test_a_seed_replays_exactly_in_another_process():
     command = [sys.executable, "-m", "tests.simulation", "--replay", "7"]
-    printed = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
+    printed = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=True).stdout
     assert printed == "\n".join([*replay(7)[0], "passed\n"])
 
 
 def test_the_command_runs_a_range_of_seeds():
     command = [sys.executable, "-m", "tests.simulation", "--first", "5000", "--seeds", "30", "--jobs", "2"]
-    printed = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
+    printed = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=True).stdout
     assert "30 seeds, 0 failed" in printed
 
 

@@ -4,9 +4,10 @@ import json
 import shutil
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
+
+from tests.checkout import CHECKOUT, FIXTURES
 
 WORKFLOW = """
 RATE, HOW = param("rate", 0.1), param("how", "true")
@@ -47,7 +48,7 @@ def test_a_run_is_stored_with_its_commit_parameters_and_chosen_outputs(project, 
     assert outputs == ["results/last", "results/plots/a.svg", "results/score"]
     assert (folder / "log.jsonl").read_bytes() == log.read_bytes()
     assert "made by pwflow" in (folder / "report.html").read_text()
-    page = (Path(__file__).parents[2] / "docs/archives.md").read_text()
+    page = (CHECKOUT / "docs/archives.md").read_text()
     assert [key for key in record if f"`{key}`" not in page] == []
 
 
@@ -96,7 +97,7 @@ def test_a_pattern_that_matches_nothing_is_warned_of(project, archive):
 
 
 def test_a_stored_sample_of_a_pending_run_can_be_archived(project, archive):
-    shutil.copytree(Path(__file__).parents[1] / "fixtures/software-1/archiving", project / ".pwflow/archiving")
+    shutil.copytree(FIXTURES / "software-1/archiving", project / ".pwflow/archiving")
     project.run("--archive-pending")
     [folder] = archive.glob("first/*")
     assert contents(folder)[0]["outcome"] == "done"

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import zlib
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -14,9 +13,10 @@ from hypothesis import strategies as st
 from pwflow.remote.aside import remove
 from pwflow.remote.bundle import Bundle, listing, pieces_of, relocate
 from pwflow.remote.software_store import Store
+from tests.checkout import FIXTURES
 
 ABOUT = {"key": "k", "prefix": "/p", "listing": ""}
-SAMPLE = Path(__file__).parents[1] / "fixtures/software-1/sample.bundle"
+SAMPLE = FIXTURES / "software-1/sample.bundle"
 
 
 def forged(*entries):

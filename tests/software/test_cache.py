@@ -7,18 +7,14 @@ import sys
 
 import pytest
 
+from tests.software.workflows import ONE, did
 from tests.testbed import gcs
 
-ONE = 'file("out", run="tool > {output}", software="kit")'
 MODELS = """
 fetch = "echo fetched >> $NOTES/builds; echo 42 > models/weights; ln -s weights models/best"
 use = "[ -e models/weights ] || (" + fetch + "); cat models/best > {output}; "
 file("out", run=use + param("then", "true"), caches={"models": "models"})
 """
-
-
-def did(run):
-    return [event["did"] for event in run.events("software")]
 
 
 def forget(project):

@@ -8,7 +8,7 @@ import signal
 import psutil
 import pytest
 
-from tests.project import Project
+from tests.project import UserProject
 from tests.testbed import account
 from tests.testbed.containers import IMAGE, container_hosts
 from tests.testbed.netns import HEAD
@@ -19,17 +19,6 @@ ENGINES = ["podman", "docker", "apptainer"]
 WITH_PYTHON = {name: ["--bind=/usr:/usr:ro" if name == "apptainer" else "--volume=/usr:/usr:ro"] for name in ENGINES}
 
 
-class UserProject(Project):
-    def __init__(self, bed):
-        self._bed, self._folder = bed, bed.hosts.user_folder()
-        super().__init__(self._folder / "a project, or: two", self._folder / "scratch")
-        self.env |= bed.env
-
-    def start(self, *args, **options):
-        account.hand_over(self._folder)
-        return super().start(*args, prefix=self._bed.hosts.prefix(user=True), **options)
-
-
 @pytest.fixture(scope="module")
 def bed():
     with container_hosts() as bed:
@@ -38,7 +27,8 @@ def bed():
 
 @pytest.fixture
 def project(bed):
-    project = UserProject(bed)
+    project = UserProject(bed.hosts, "a project, or: two", bed.hosts.prefix(user=True))
+    project.env |= bed.env
     yield project
     project.close()
 

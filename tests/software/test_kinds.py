@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.software.packages import write_channel, write_wheel
+from tests.software.workflows import did
 from tests.testbed.needs import need
 
 BY_UV = '[build-system]\nrequires = ["uv_build"]\nbuild-backend = "uv_build"\n'  # which uv has within it
@@ -21,10 +22,6 @@ file("imported", run=report, software=SOFTWARE)
 file("bare", run="! command -v greeter > {output}")
 task("default", ["said", "imported", "bare"])
 """
-
-
-def did(run):
-    return [event["did"] for event in run.events("software")]
 
 
 def installer(project):

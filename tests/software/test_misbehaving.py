@@ -3,7 +3,8 @@
 import pytest
 
 from tests.scenarios.memory import REPORT_PEAK, peak_mib
-from tests.scenarios.test_misbehaving_workers import start
+from tests.scenarios.misbehaving import start
+from tests.software.workflows import ONE
 
 BEGIN = """
 hello()
@@ -32,7 +33,7 @@ for _ in range(50): say("more")""",
 
 @pytest.mark.parametrize("flood", FLOODS)
 def test_a_flood_costs_the_connection(project, kit, flood):
-    project.workflow(REPORT_PEAK + 'file("out", run="tool > {output}", software="kit")')
+    project.workflow(REPORT_PEAK + ONE)
     run = start(project, BEGIN + FLOODS[flood], "--software-cache", "cache").wait()
     [lost] = run.events("host_lost")
     assert "its worker sent" in lost["cause"]

@@ -1,9 +1,11 @@
 """An environment is built once and never used half built, whoever wants it and whatever dies."""
 
 import shutil
+import signal
 
 import pytest
 
+from tests.software.workflows import ONE, did
 from tests.testbed.waiting import wait_for
 
 MANY = """
@@ -14,11 +16,6 @@ ONE_ON_EACH = """
 for host in ("node1", "node2", "node3"):
     task("default", file(host, run="tool > {output}; echo $PWFLOW_SOFTWARE >> {output}", software="kit", allow=host))
 """
-ONE = 'file("out", run="tool > {output}", software="kit")'
-
-
-def did(run):
-    return sorted(event["did"] for event in run.events("software"))
 
 
 def built(project):
@@ -67,16 +64,14 @@ def test_a_host_that_is_still_building_keeps_no_tasks_from_one_that_is_ready(pro
 @pytest.mark.parametrize("storage", ["shared", "own folders", "staged"])
 def test_three_hosts_build_it_once(project, kit, ssh_hosts, storage):
     project.workflow(ONE_ON_EACH)
-    hosts = ssh_hosts.write_hosts(
-        project.scratch, cores=1, **({"workdir": project.scratch} if storage == "staged" else {})
-    )
-    hosts.write_text(hosts.read_text() + "storage: staged\n" * (storage == "staged"))
+    keys = {"storage": "staged", "workdir": project.scratch} if storage == "staged" else {}
+    hosts = ssh_hosts.write_hosts(project.scratch, cores=1, **keys)
     flags = ["--software-dir", "$NOTES/$PWFLOW_HOST"] * (storage == "own folders")
     run = project.run("-j", hosts, *flags)
     words, prefixes = zip(*(project.read(name).split() for name in ssh_hosts.names), strict=True)
     assert (len(kit()), set(words)) == (1, {"first"})
     assert len(set(prefixes)) == (1 if storage == "shared" else 3)
-    assert did(run) == ["building", "built", *["restored"] * (len(set(prefixes)) - 1)]
+    assert sorted(did(run)) == ["building", "built", *["restored"] * (len(set(prefixes)) - 1)]
 
 
 def test_another_host_takes_over_from_a_builder_that_is_lost(project, kit, hold, ssh_hosts):
@@ -108,7 +103,7 @@ def test_ctrl_c_ends_a_build(project, kit, hold):
     project.workflow(ONE)
     run = project.start()
     wait_for(kit, "the build to begin")
-    run.process.send_signal(2)
+    run.process.send_signal(signal.SIGINT)
     run.wait(130)
     project.await_no_processes()
     assert built(project) == []

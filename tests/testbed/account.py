@@ -10,6 +10,7 @@ import sys
 from itertools import count
 from pathlib import Path
 
+from tests.checkout import CHECKOUT
 from tests.testbed.programs import find_program, find_python38
 
 USER = "pwtester"
@@ -30,7 +31,7 @@ def create(folder: Path, home: Path, identity: Path) -> None:
     if os.path.exists("/dev/fuse"):  # without udev it is for root alone
         commands.append(["mknod", "-m", "666", "/run/fuse", "c", "10", "229"])
         commands.append(["mount", "--bind", "/run/fuse", "/dev/fuse"])
-    needed = [sys.base_prefix, sys.prefix, Path(__file__).parents[2], folder, find_python38() or "/"]
+    needed = [sys.base_prefix, sys.prefix, CHECKOUT, folder, find_python38() or "/"]
     for closed, children in _closed_above([Path(path).resolve() for path in needed]).items():
         commands += _show_only(closed, children)
     (folder / "account.sh").write_text("".join(shlex.join(command) + "\n" for command in commands))

@@ -12,7 +12,7 @@ from typing import TypeVar
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.testbed.needs import need
+from tests.testbed.needs import need, need_openssh
 from tests.testbed.netns import NetnsHosts, namespace_hosts, need_namespaces
 from tests.testbed.programs import find_python38
 from tests.testbed.ssh import SshHosts, loopback_hosts
@@ -65,15 +65,10 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
         terminalreporter.line(f"{count:4}  {reason}")
 
 
-def _need_openssh() -> None:
-    need("ssh", apt="openssh-client")
-    need("sshd", apt="openssh-server")
-
-
 @pytest.fixture(scope="session")
 def ssh_hosts() -> Iterator[SshHosts]:
     """Three real sshd on loopback addresses. Tests share them, so one that harms its host starts an `extra`."""
-    _need_openssh()
+    need_openssh()
     with loopback_hosts() as hosts:
         yield hosts
 

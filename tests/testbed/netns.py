@@ -19,7 +19,7 @@ import psutil
 import pytest
 
 from tests.testbed import account
-from tests.testbed.needs import need
+from tests.testbed.needs import need, need_openssh
 from tests.testbed.programs import find_program
 from tests.testbed.ssh import SshFiles
 from tests.testbed.waiting import wait_for
@@ -57,8 +57,7 @@ def can_make_namespaces() -> bool:
 
 
 def need_namespaces() -> None:
-    need("ssh", apt="openssh-client")
-    need("sshd", apt="openssh-server")
+    need_openssh()
     need("unshare", apt="util-linux")
     need("ip", apt="iproute2")
     need("nft", apt="nftables")

@@ -111,12 +111,14 @@ class SshFiles:
         hosts: Sequence[object] | None = None,
         transport: str | None = None,
         options: Sequence[str] = (),
+        storage: str | None = None,
         **defaults: object,
     ) -> Path:
         """Write a hosts file, as `hosts.yml` if `path` is a folder. `hosts` are its entries: by default, all three."""
         ssh = {"options": ["-F", str(self.config), *options], "transport": transport}
         lines = [f"ssh: {json.dumps(ssh)}", f"defaults: {json.dumps(defaults, default=str)}", "hosts:"]
         lines += [f"  - {json.dumps(host, default=str)}" for host in (self.names if hosts is None else hosts)]
+        lines += [f"storage: {storage}"] if storage else []
         path = path / "hosts.yml" if path.is_dir() else path
         path.write_text("\n".join(lines) + "\n")
         return path

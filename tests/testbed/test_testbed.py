@@ -3,11 +3,11 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.checkout import CHECKOUT
 from tests.testbed.ssh import loopback_hosts
 from tests.testbed.waiting import wait_for
 
@@ -102,7 +102,7 @@ def test_a_skip_says_what_to_install_and_can_be_forbidden(tmp_path, no_skip, sta
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-p", "tests.testbed.fixtures", "-rs"],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "PWFLOW_TEST_NO_SKIP": no_skip},
+        env=os.environ | {"PYTHONPATH": str(CHECKOUT), "PWFLOW_TEST_NO_SKIP": no_skip},
         capture_output=True,
         text=True,
     )

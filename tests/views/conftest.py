@@ -1,8 +1,10 @@
+"""A terminal, and projects with runs to look at."""
+
 import shutil
-from pathlib import Path
 
 import pytest
 
+from tests.checkout import FIXTURES
 from tests.project import Project
 from tests.views.terminal import Terminal
 
@@ -40,7 +42,6 @@ def finished_once(tmp_path_factory):
     project.write("source.txt")
     project.run("-j4", "part/0.txt")
     project.closing = project.run("-j4", "-k", status=2).err
-    project.hostile, project.loud = HOSTILE, LOUD
     yield project
     project.close()
 
@@ -56,5 +57,5 @@ def finished(finished_once, project):
 @pytest.fixture
 def released(project):
     """The logs of the first release: a failed run, then a killed one."""
-    shutil.copytree(Path(__file__).parents[1] / "fixtures/state-1/state", project / ".pwflow")
+    shutil.copytree(FIXTURES / "state-1/state", project / ".pwflow")
     return project

@@ -1,14 +1,15 @@
 """What docs/state.md promises of the run log."""
 
 import re
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.checkout import CHECKOUT
 
 
 def documented():
     """Each event, with the words that its rows of the table put in code."""
-    table = (ROOT / "docs/state.md").read_text().partition("| Event | Fields |\n|---|---|\n")[2].partition("\n\n")[0]
+    table = (
+        (CHECKOUT / "docs/state.md").read_text().partition("| Event | Fields |\n|---|---|\n")[2].partition("\n\n")[0]
+    )
     fields = {}
     for row in table.splitlines():
         events, words = (re.findall(r"`(\w+)`", cell) for cell in row.split("|")[1:3])

@@ -38,8 +38,7 @@ def test_a_task_on_several_hosts_is_seen_on_each(project, ssh_hosts):
 
 
 def test_a_staged_task_is_repeated_in_the_projects_folder(project, ssh_hosts):
-    hosts = ssh_hosts.write_hosts(project.scratch, ["node1 1"], workdir=project.scratch / "work")
-    hosts.write_text(hosts.read_text() + "storage: staged\n")
+    hosts = ssh_hosts.write_hosts(project.scratch, ["node1 1"], workdir=project.scratch / "work", storage="staged")
     project.write("source", "x" * 2048)
     project.workflow('task("default", file("copy", "source", "cp source copy"))')
     run = project.run("-j", hosts)

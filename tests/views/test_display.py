@@ -43,9 +43,7 @@ def test_no_color_a_narrow_terminal_and_odd_names(project, terminal):
         odd = "[red]\\x1b[2J", "漢字" * 40
         task("default", [task(name, [], wait) for name in odd] + [f"r{n}" for n in range(30)])
     """)
-    project.write(
-        "Workflowfile", project.read("Workflowfile") + "".join(f'task("r{n}", [], wait)\n' for n in range(30))
-    )
+    project.append("".join(f'task("r{n}", [], wait)\n' for n in range(30)))
     terminal.resize(40, 12)
     run = project.start("-j2", **terminal.options(NO_COLOR="1"))
     screen = terminal.await_text("0/32 done, 2 running", "(26 more)")

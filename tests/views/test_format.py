@@ -13,12 +13,13 @@ from pwflow.cli.arguments import parse_arguments
 from pwflow.cli.looking import look
 from pwflow.errors import PwflowError
 from pwflow.store.log_fields import impossible_field
-from tests.views.formats import ROOT, documented, undocumented
+from tests.checkout import CHECKOUT
+from tests.views.formats import documented, undocumented
 
 
 def emitted():
     """Each call in the source that emits an event, with the fields that it names."""
-    for path in (ROOT / "pwflow").rglob("*.py"):
+    for path in (CHECKOUT / "pwflow").rglob("*.py"):
         text = path.read_text()
         for call in ast.walk(ast.parse(text)) if "emit(" in text else ():
             if isinstance(call, ast.Call) and ast.unparse(call.func).endswith("emit") and call.args:

@@ -9,6 +9,7 @@ import pytest
 
 from pwflow.remote.view import Paths, Values
 from pwflow.workflow.commands.command import Template
+from tests.checkout import CHECKOUT
 
 VALUES = {
     "input": Paths(["ref.fa", "a 1.fq", "b.fq"], {"ref": [0], "reads": [1, 3]}),
@@ -144,8 +145,7 @@ def test_a_plain_command_imports_little():
         "import sys; from pwflow.workflow.commands.command import Template;"
         "Template('cp {input} b').render({'input': 'a'}); print(*sys.modules)"
     )
-    root = Path(__file__).parents[2]
-    loaded = subprocess.check_output([sys.executable, "-S", "-c", code], cwd=root, text=True).split()
+    loaded = subprocess.check_output([sys.executable, "-S", "-c", code], cwd=CHECKOUT, text=True).split()
     assert not {"shlex", "dataclasses", "difflib", "pwflow.workflow.commands.shell_syntax"} & set(loaded)
 
 

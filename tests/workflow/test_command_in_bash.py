@@ -50,7 +50,6 @@ HOSTILE = [
     *["$(touch hit)", "`touch hit`", "; touch hit", "\nEOF\n", "EOF", "EOF)", "O", "\nB\n", "\\\n", "if", "$x", "{n}"],
 ]
 hostile = st.lists(st.sampled_from(HOSTILE), max_size=6).map("".join)
-seeded = settings(derandomize=True, deadline=None)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +78,7 @@ def test_each_context(bash, text, printed):
         assert bash(script(text, value)) == printed.replace("§", value)
 
 
-@settings(seeded, max_examples=300)
+@settings(max_examples=300)
 @given(st.lists(st.sampled_from(CONTEXTS), min_size=1, max_size=3), hostile, st.sampled_from(["C", "C.UTF-8"]))
 def test_any_value_in_any_contexts(bash, contexts, value, locale):
     text = "\n".join(text for text, _ in contexts)
@@ -110,7 +109,7 @@ def test_values_go_along_with_an_exported_function(bash):
 PIECES = [*"a=%:,+@^-é\xa0 \t", "''", "'a \"$x\\\n'", '"\' *!#"', "{n}", "{input}", "'{input}'", '"{n}"', "{input}{n}"]
 
 
-@settings(seeded, max_examples=200)
+@settings(max_examples=200)
 @given(st.lists(st.sampled_from(PIECES), max_size=8), hostile, st.lists(hostile, max_size=3))
 def test_a_simple_command_has_the_arguments_that_bash_would_pass(bash, pieces, word, words):
     template, values = Template("p " + "".join(pieces), ("n",)), {"n": word, "input": words}
@@ -119,7 +118,7 @@ def test_a_simple_command_has_the_arguments_that_bash_would_pass(bash, pieces, w
     assert argv[1:] == bash(template.show(values)).split("\0")[:-1]
 
 
-@settings(seeded, max_examples=100)
+@settings(max_examples=100)
 @given(st.lists(st.sampled_from(PIECES), max_size=6), hostile, st.lists(hostile, max_size=3))
 def test_an_echo_that_skips_bash_prints_what_bash_would(bash, pieces, word, words):
     text, values = "echo " + "".join(pieces), {"n": word, "input": words}
@@ -168,7 +167,7 @@ SYNTAX = [
 paths = st.lists(st.sampled_from(["a", "b/c", "2", "-", "a b", "é"]), max_size=2).map(tuple)
 
 
-@settings(seeded, max_examples=500)
+@settings(max_examples=500)
 @given(st.lists(st.sampled_from([*SYNTAX, *[" {n} ", " {input} ", " > {output} "] * 8]), max_size=6), paths, paths)
 @example([" {input} ", " > {output} ", "{", "\n"], ("a", "b/c"), ("2",))
 def test_the_quick_way_to_show_a_command_agrees_with_the_full_one(pieces, input, output):
@@ -184,7 +183,7 @@ def test_the_quick_way_to_show_a_command_agrees_with_the_full_one(pieces, input,
         assert input != ("a", "b/c") or pieces != [" {input} ", " > {output} ", "{", "\n"]
 
 
-@settings(seeded, max_examples=1000)
+@settings(max_examples=1000)
 @given(st.lists(st.sampled_from(SYNTAX), max_size=16))
 def test_any_text_is_a_template_or_a_value_error(pieces):
     values = {"n": "1", "input": ["2"]}

@@ -1,3 +1,5 @@
+"""Which edits change the fingerprint of a Python action or of a param."""
+
 import array
 import collections
 import datetime
@@ -14,7 +16,8 @@ import pytest
 
 from pwflow.workflow.python import source
 from pwflow.workflow.python.fingerprint import Fingerprinter
-from tests.python_actions import CHECKOUT, load, other_pythons
+from tests.checkout import CHECKOUT
+from tests.python_actions import load, other_pythons
 
 WORKFLOW = '''
 import abc, collections, contextlib, dataclasses, datetime, decimal, enum, fractions, functools, logging, os, re, typing

@@ -1,3 +1,5 @@
+"""Python actions and params on their way to a real runner, of any version of Python."""
+
 import importlib
 import os
 import subprocess
@@ -10,7 +12,8 @@ import pytest
 
 from pwflow.errors import PwflowError
 from pwflow.workflow.python.packing import Packer
-from tests.python_actions import CHECKOUT, Runner, load, other_pythons
+from tests.checkout import CHECKOUT
+from tests.python_actions import Runner, load, other_pythons
 
 FUNCTIONS = '''
 import contextlib, functools, os.path, re, sys, xml.dom.minidom
@@ -204,7 +207,7 @@ def old_runner(tmp_path, python38):
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
+def add_module(tmp_path, monkeypatch):
     """Writes a module in the working folder, and imports it."""
     monkeypatch.syspath_prepend(tmp_path)
 
@@ -274,8 +277,8 @@ def test_code_without_source_needs_the_same_python(runner, old_runner):
     assert "no source" in error and "`python:`" in error
 
 
-def test_project_modules_are_imported_by_the_host(old_runner, project):
-    project("helpers", "import os\nfrom pwflow.remote.shell import sh\nPID = os.getpid()\ndef pid(): return PID")
+def test_project_modules_are_imported_by_the_host(old_runner, add_module):
+    add_module("helpers", "import os\nfrom pwflow.remote.shell import sh\nPID = os.getpid()\ndef pid(): return PID")
     text = "from helpers import pid\naction = lambda: print(pid())"
     assert old_runner.printed(text) == str(old_runner.process.pid)
 
@@ -289,8 +292,8 @@ def test_a_module_that_the_host_lacks_is_named(runner):
     "head",
     ["from pwflow.workflow.python.packing import Packer", "import pwflow\ndef main() -> 'pwflow.Workflow': pass"],
 )
-def test_a_module_that_needs_the_master_travels_by_value(runner, project, head):
-    module = project("pipeline", f"{head}\nprint('imported')\nclass C: n = 4\ndef action(): print(C.n)")
+def test_a_module_that_needs_the_master_travels_by_value(runner, add_module, head):
+    module = add_module("pipeline", f"{head}\nprint('imported')\nclass C: n = 4\ndef action(): print(C.n)")
     assert (runner.call(module.action), runner.out) == ({"status": 0}, "4\n")
 
 

@@ -96,20 +96,6 @@ def test_a_program_can_run_a_workflowfile_and_its_own_functions_on_hosts(ssh_hos
 
 
 def test_the_public_names_are_these():
-    assert sorted(name for name in pwflow.__all__ if getattr(pwflow, name)) == [
-        *("PwflowError", "Result", "RunFailed", "TaskView", "Workflow"),
-        *(
-            "expand",
-            "file",
-            "glob",
-            "include",
-            "later",
-            "match",
-            "namespace",
-            "optional",
-            "param",
-            "rule",
-            "sh",
-            "task",
-        ),
-    ]
+    classes = "PwflowError Result RunFailed TaskView Workflow"
+    functions = "expand file glob include later match namespace optional param rule sh task"
+    assert sorted(name for name in pwflow.__all__ if getattr(pwflow, name)) == f"{classes} {functions}".split()

@@ -230,12 +230,6 @@ def test_a_worker_that_joins_needs_only_the_ticket(apart, metis):
     assert apart.read("a") == "1node1\n"
 
 
-def test_a_makefile_is_refused(apart):
-    apart.write("Makefile", "a:\n\ttouch a\n")
-    assert "staged storage needs a Workflowfile" in apart.run(status=2).err
-    assert apart.files() == ["Makefile"]
-
-
 def test_a_task_on_several_nodes_is_refused(apart):
     apart.workflow('file("a", [], "touch a", nodes=2)')
     assert "needs a shared file system" in apart.run(status=2).err

@@ -1,25 +1,6 @@
 """Seeded generators of makefiles: for expressions and assignments, for sets of rules, and for whole projects."""
 
-_WORDS = [
-    "a",
-    "b.c",
-    "x/y.o",
-    "%.c",
-    "%",
-    "a%b",
-    ".",
-    "/",
-    "d/",
-    "1",
-    "2",
-    "03",
-    "ab",
-    "a.b.c",
-    r"\%",
-    "../z",
-    "é",
-    "=",
-]
+_WORDS = r"a b.c x/y.o %.c % a%b . / d/ 1 2 03 ab a.b.c \% ../z é =".split()
 _NAMES = ["A", "B", "C", "D", "E"]
 _PLAIN = {
     **dict.fromkeys(["strip", "sort", "words", "firstword", "lastword", "dir", "notdir", "suffix", "basename"], 1),

@@ -134,7 +134,8 @@ def test_a_link_named_make_takes_a_hosts_file(cluster):
 def test_staged_storage_is_refused(project):
     project.write("Makefile", "out: ; touch out\n")
     project.write("hosts.yml", "storage: staged\nhosts: [localhost 1]\n")
-    assert "needs a Workflowfile" in project.run(*HOSTS, status=2).err
+    assert "staged storage needs a Workflowfile" in project.run(*HOSTS, status=2).err
+    assert not (project / "out").exists()
 
 
 @pytest.mark.usefixtures("sshfs")

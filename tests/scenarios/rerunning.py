@@ -10,6 +10,11 @@ CHAIN = """
     file("end", "mid", "cat {input} > {output}")
     file("mid", "src", "head -n1 {input} > {output}")
 """
+GROWING = """
+    file("all", later("list", lambda: [n + ".out" for n in open("list").read().split()]), "cat {input} > {output}")
+    file("list", "names", "cp {input} {output}")
+    rule("{name}.out", run="echo {name} > {output}")
+"""
 
 
 def chain(project, workflow=CHAIN):

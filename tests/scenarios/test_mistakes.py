@@ -1,4 +1,4 @@
-"""A mistake shows the user's line and its cause, suggests the likely name, and runs nothing."""
+"""A mistake shows the user's line and its cause, and suggests the likely name. Unless it is harmless, nothing runs."""
 
 import pytest
 
@@ -90,32 +90,7 @@ def test_a_missing_workflow_is_named(project):
     assert "no Workflowfile in this folder" in project.run(status=2).err
 
 
-def test_a_failure_shows_task_place_host_cause_command_and_the_end_of_the_output(project):
-    project.workflow('\n# two\nfile("a b", run="seq 1000; echo why >&2; touch {output}; exit 3")')
-    report = project.run(status=2).err.partition("pwflow: a b failed\n")[2]
-    rows = [
-        "declared: Workflowfile:2",
-        "host:     localhost",
-        "cause:    exit status 3",
-        "touch 'a b'; exit 3",
-        "1000\n",
-    ]
-    assert [row for row in [*rows, "why\n"] if row not in report] == []
-    assert " 900\n" not in report
-
-
-def test_a_python_failure_shows_the_users_traceback(project):
-    project.workflow("""
-        @file("a")
-        def make(t):
-            return 1 / 0
-    """)
-    error = project.run(status=2).err
-    assert "cause:    ZeroDivisionError: division by zero" in error
-    assert "return 1 / 0" in error
-    assert "pwflow/remote" not in error
-
-
-def test_a_broken_pipe_is_explained(project):
-    project.workflow('file("a", run="yes | head -1 > {output}")')
-    assert "exit status 141 (SIGPIPE" in project.run(status=2).err
+def test_a_placeholder_of_snakemakes_gets_a_warning(project):
+    project.workflow("file('out', run='echo {threads} > {output}')")
+    assert "write {cores}" in project.run().err
+    assert project.read("out") == "{threads}\n"

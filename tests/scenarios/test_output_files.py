@@ -112,12 +112,6 @@ def test_a_failed_atomic_task_publishes_nothing(project):
     assert project.files() == ["x._fail_"]
 
 
-def test_atomic_is_refused_for_a_command_that_does_not_use_its_output_placeholder(project):
-    project.workflow('file("x", run="touch x", atomic=True)')
-    assert "must write to {output}" in project.run(status=2).err
-    assert project.files() == []
-
-
 def test_atomic_works_for_a_temp_directory_and_a_python_action(project):
     project.workflow("""
         file("out", "d/f", "cp {input} {output}")

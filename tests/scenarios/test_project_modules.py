@@ -76,3 +76,23 @@ def test_unpickling_a_class_that_the_action_does_not_name_says_what_to_do(projec
     assert "name Model in this action, or move it to a module" in project.run(status=2).err
     project.edit("str(pickle", "str(Model and pickle")
     assert project.run().ran == ["out"]
+
+
+def test_a_module_beside_an_included_file_counts(project):
+    (project.scratch / "part.py").write_text("import lib")
+    (project.scratch / "lib.py").write_text("def value(): return 1")
+    project.workflow("""
+        include("../scratch/part.py")
+        file("out", run=lambda t: open(t.output, "w").write(str(lib.value())))
+    """)
+    project.run()
+    (project.scratch / "lib.py").write_text("def value(): return 22")
+    project.run()
+    assert project.read("out") == "22"
+
+
+def test_a_setting_for_an_action_from_a_module_is_refused(project):
+    project.write("cfg.py", "DEPTH = 1\ndef work(t): open(t.output, 'w').write(str(DEPTH))")
+    project.write("settings.py", "import cfg\ncfg.DEPTH = 5")
+    project.workflow("include('settings.py')\nfile('out', run=cfg.work)")
+    assert "settings.py:2" in project.run(status=2).err

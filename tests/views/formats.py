@@ -7,9 +7,8 @@ from tests.checkout import CHECKOUT
 
 def documented():
     """Each event, with the words that its rows of the table put in code."""
-    table = (
-        (CHECKOUT / "docs/state.md").read_text().partition("| Event | Fields |\n|---|---|\n")[2].partition("\n\n")[0]
-    )
+    page = (CHECKOUT / "docs/state.md").read_text()
+    table = page.partition("| Event | Fields |\n|---|---|\n")[2].partition("\n\n")[0]
     fields = {}
     for row in table.splitlines():
         events, words = (re.findall(r"`(\w+)`", cell) for cell in row.split("|")[1:3])

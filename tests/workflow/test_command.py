@@ -134,6 +134,13 @@ def test_mistakes_in_the_values(text, message, method):
         ("cd sub && ./run", ["sub/run"]),
         ("cat <<E\n./no\nE\n# ./no", []),
         ("./unclosed '", []),
+        ("conda run -n x --no-capture-output Rscript --vanilla a.R > {output}", ["a.R"]),
+        ("conda run --cwd elsewhere python a.py", []),
+        ("python -u -m sc.t > {output}", ["sc/t.py"]),
+        ("python -m {sample}", []),
+        ("cd sc && python t.py > ../{output}", ["sc/t.py"]),
+        ("(cd sc && make); python t.py", []),
+        ("cd {sample} && python t.py", []),
     ],
 )
 def test_script_words(text, scripts):
@@ -147,22 +154,6 @@ def test_a_plain_command_imports_little():
     )
     loaded = subprocess.check_output([sys.executable, "-S", "-c", code], cwd=CHECKOUT, text=True).split()
     assert not {"shlex", "dataclasses", "difflib", "pwflow.workflow.commands.shell_syntax"} & set(loaded)
-
-
-@pytest.mark.parametrize(
-    ("text", "scripts"),
-    [
-        ("conda run -n x --no-capture-output Rscript --vanilla a.R > {output}", ["a.R"]),
-        ("conda run --cwd elsewhere python a.py", []),
-        ("python -u -m sc.t > {output}", ["sc/t.py"]),
-        ("python -m {sample}", []),
-        ("cd sc && python t.py > ../{output}", ["sc/t.py"]),
-        ("(cd sc && make); python t.py", []),
-        ("cd {sample} && python t.py", []),
-    ],
-)
-def test_scripts_behind_an_environment_a_module_name_or_a_cd(text, scripts):
-    assert template(text).script_words() == scripts
 
 
 @pytest.mark.parametrize("value", [lambda w: w.s, [len]])

@@ -144,23 +144,8 @@ def test_nothing_that_bash_runs_by_itself_is_simple(bash):
 
 SYNTAX = [
     *" \n\t'\"`\\$(){}[]#;|&<>=!aE",
-    *[
-        "{n}",
-        "{input[0]}",
-        "$(",
-        "$((",
-        "))",
-        "${",
-        "${a:-",
-        "$'",
-        "<<E",
-        "<<-'E'",
-        "\nE\n",
-        "case ",
-        " in ",
-        ";;",
-        "[[ ",
-    ],
+    *["{n}", "{input[0]}", "$(", "$((", "))", "${", "${a:-", "$'"],
+    *["<<E", "<<-'E'", "\nE\n", "case ", " in ", ";;", "[[ "],
 ]
 
 
@@ -179,8 +164,10 @@ def test_the_quick_way_to_show_a_command_agrees_with_the_full_one(pieces, input,
         values = {"n": "x", "input": input, "output": output}
         template.check(values)
         assert shown == template.show(values)
-    else:
-        assert input != ("a", "b/c") or pieces != [" {input} ", " > {output} ", "{", "\n"]
+
+
+def test_a_rules_usual_command_is_shown_the_quick_way():
+    assert Template("p {input} > {output} {\n").show_plain(("a", "b/c"), ("2",), {}) == "p a b/c > 2 {"
 
 
 @settings(max_examples=1000)

@@ -1,0 +1,80 @@
+"""pwflow's own flags, settings and refusals, where the file is a Makefile."""
+
+import json
+
+import pytest
+
+from tests.project import PWFLOW
+
+
+def test_a_run_can_be_looked_at_afterwards(project):
+    project.write("Makefile", "all: a.o bad\n%.o: ; touch $@\nbad: a.o ; echo 'it broke'; exit 3\n")
+    project.run(status=2)
+    assert json.loads(project.run("--status", "--json").out)["tasks"]["failed"] == 1
+    assert "exit 3" in project.run("--log", "bad").out
+    project.run("--report", "report.html")
+    assert "%.o" in project.read("report.html")
+
+
+def test_listings(project):
+    project.write("Makefile", "all: a.o b.o\n%.o: %.c ; touch $@\n.PHONY: clean\nclean: ; rm *.o\n")
+    for name in ("a.c", "b.c", "b.o"):
+        project.write(name)
+    assert project.run("-T").out == "all\nclean\n"
+    assert project.run("-P").out == "all\n    a.o\n    b.o\na.o\n    a.c\nb.o\n    b.c\n"
+    assert project.run("--why", "all").out == "a.o: it is missing\n"
+    assert project.run("--completion", "bash", "--", "pwflow cl", "cl").out == "clean\n"
+    project.run("--graph", "graph.dot")
+    assert project.read("graph.dot").count("->") == 4
+    assert "its own target" in project.run("--clean", status=2).err
+    assert not (project / "a.o").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("# pwflow: coers=2\na: ; @:", "Makefile:1: *** in this 'pwflow:' comment, 'coers' is not a property"),
+        ("\n# pwflow: mem=lots\na: ; @:", "Makefile:2: *** in this 'pwflow:' comment, mem: "),
+        ("a: ; @:\n# pwflow: cores=2\n", "Makefile:2: *** no rule follows"),
+        ("a: ; @:\nload plugin.so\n", "Makefile:2: *** pwflow does not support the 'load' directive"),
+        ("\nA := $(guile (+ 1 2))\n", "Makefile:2: *** pwflow does not support the 'guile' function"),
+        ("f = $(call f)\n$(f)\n", "goes on without end"),
+        ("include Makefile\n", "Makefile:1: *** 'Makefile' is included more than"),
+        ("a:\n\0", "Makefile:2: *** this is not a text file"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(project, text, message):
+    project.write("Makefile", text)
+    assert message in project.run(status=2).err
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("steps", "all: other\nother:\n\t@echo made\n"),
+        ("steps", "all: ; @echo made\ndefine script\nimport sys\nprint('x')\nendef\nX = $(script)\n"),
+        ("steps.mk", "all: ; @echo made\n"),
+        ("steps", "task('all', [], 'echo made')\n"),
+        ("steps", "import pwflow as p\nfor name in ['all']:\n\tp.task(name, [], 'echo made')\n"),
+        ("Makefile.py", "task('all', [], 'echo made')\n"),
+    ],
+)
+def test_a_files_language_is_told_by_its_name_or_its_content(project, name, text):
+    project.write(name, text)
+    assert project.run("-f", name).out == "made\n"
+
+
+def test_beside_a_workflowfile_only_a_nested_make_reads_the_makefile(project):
+    project.workflow("task('default', [], 'echo workflow')")
+    project.write("Makefile", f"all:\n\t@$(MAKE) -s inner\n\t@{PWFLOW} -s\ninner: ; @echo make\n")
+    assert project.run().out == "workflow\n"
+    assert project.run("-f", "Makefile").out == "make\nworkflow\n"
+
+
+def test_the_settings_file_holds_for_a_makefile(project):
+    project.write("pwflow.yml", "file: steps.mk\njobs: 3\n")
+    project.write("steps.mk", "all: ; @echo $(filter -j%,$(MAKEFLAGS))\n")
+    assert project.run().out == "-j3\n"
+    assert project.run("-j", "2").out == "-j2\n"
+    shown = [line.split()[:2] for line in project.run("--show-config").out.splitlines()]
+    assert ["jobs", "3"] in shown and ["failed_target", "leave"] in shown and ["retry", "0"] in shown

@@ -100,10 +100,10 @@ def _workload(request: UserRequest, options: _Options, workflow: tuple[Study, Pr
         from pwflow.simulate.from_trace import read_trace
 
         return read_trace(options.last("from_trace", str, ""))
-    from pwflow.simulate.from_run import Record
+    from pwflow.simulate.from_run import PastRun
     from pwflow.store.runs import choose_run
 
-    return Record(choose_run(request.run)).workload()
+    return PastRun(choose_run(request.run)).workload()
 
 
 def _cases(options: _Options, settings: Settings, workload: Workload) -> list[Case]:

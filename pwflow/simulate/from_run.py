@@ -6,7 +6,7 @@ from pwflow.errors import PwflowError
 from pwflow.graph.frontend import Read
 from pwflow.graph.resources import CORE, Request
 from pwflow.hosts.spec import HostSpec
-from pwflow.simulate.workload import Overheads, Task, Workload
+from pwflow.simulate.workload import Overheads, Task, Workload, without_last_groups
 from pwflow.store.runlog import Event
 from pwflow.store.runs import LogReader
 from pwflow.views.estimate import inputs_first
@@ -15,7 +15,7 @@ from pwflow.views.history import History
 _LEAST_SECONDS = 1e-4
 
 
-class Record(History):
+class PastRun(History):
     def __init__(self, run: str) -> None:
         super().__init__(run)
         self._held = 0.0
@@ -67,13 +67,3 @@ class Record(History):
                 positions[node], offers[node] = len(tasks), [(*task.makes[0], None)] if attempt else reads
                 tasks.append(task)
         return Workload(f"run {self.run}", without_last_groups(tasks), self.cluster, self.overheads)
-
-
-def without_last_groups(tasks: list[Task]) -> list[Task]:
-    """Targets such as `default`, which no work waits for, would join parts that are otherwise independent."""
-    kept: set[int] = set()
-    for number in reversed(range(len(tasks))):
-        if tasks[number].seconds or number in kept:
-            kept.update((number, *tasks[number].needs))
-    positions = {number: position for position, number in enumerate(sorted(kept))}
-    return [tasks[number]._replace(needs=[positions[need] for need in tasks[number].needs]) for number in positions]

@@ -9,8 +9,8 @@ from pwflow.hosts.choice import cluster_for
 from pwflow.hosts.spec import HostSpec
 from pwflow.remote.machine import usable_cores, usable_memory
 from pwflow.settings import Settings
-from pwflow.simulate.from_run import Record, without_last_groups
-from pwflow.simulate.workload import Overheads, Task, Workload
+from pwflow.simulate.from_run import PastRun
+from pwflow.simulate.workload import Overheads, Task, Workload, without_last_groups
 from pwflow.store.runs import first_event, list_runs
 from pwflow.units import count, show_duration
 from pwflow.workflow.building.durations import Durations
@@ -49,7 +49,7 @@ def read_workflow(study: Study, preview: Preview, warn: Callable[[str], object])
     if guessed:
         guess = show_duration(durations.usual)
         warn(f"no `time` and no earlier run tells the time of {count(guessed, 'task')}; each is taken to last {guess}")
-    last = next((Record(run) for run in list_runs() if first_event(run, "attempt_ended")), None)
+    last = next((PastRun(run) for run in list_runs() if first_event(run, "attempt_ended")), None)
     hosts = _hosts(study.settings, last.cluster if last else ())
     return Workload(origin, without_last_groups(tasks), hosts, last.overheads if last else Overheads())
 

@@ -80,3 +80,13 @@ def parts_of(tasks: Sequence[Task]) -> list[list[int]]:
     for number in range(len(tasks)):
         parts.setdefault(leader(number), []).append(number)
     return list(parts.values())
+
+
+def without_last_groups(tasks: list[Task]) -> list[Task]:
+    """Targets such as `default`, which no work waits for, would join parts that are otherwise independent."""
+    kept: set[int] = set()
+    for number in reversed(range(len(tasks))):
+        if tasks[number].seconds or number in kept:
+            kept.update((number, *tasks[number].needs))
+    positions = {number: position for position, number in enumerate(sorted(kept))}
+    return [tasks[number]._replace(needs=[positions[need] for need in tasks[number].needs]) for number in positions]

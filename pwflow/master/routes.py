@@ -13,7 +13,7 @@ from pwflow.hosts.spec import Cluster, HostSpec
 from pwflow.remote import protocol
 from pwflow.remote.branch import Branch
 from pwflow.remote.loop import Loop
-from pwflow.remote.shipping import build_payload, python_arguments
+from pwflow.remote.payload import build_payload, python_arguments
 from pwflow.settings import Settings
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from functools import lru_cache
 
 from pwflow.remote import protocol
 from pwflow.remote.container_mounts import mounts_for
+from pwflow.remote.payload import build_payload, python_arguments, received_payload
 from pwflow.remote.processes import MARK
-from pwflow.remote.shipping import build_payload, python_arguments, received_payload
 from pwflow.remote.spawning import CORE_COUNTS
 
 TYPE_CHECKING = False

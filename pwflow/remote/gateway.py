@@ -13,7 +13,7 @@ from pwflow.remote.branch import Branch
 from pwflow.remote.channel import Channel, take_standard_streams
 from pwflow.remote.loop import Loop
 from pwflow.remote.machine import raise_file_limit
-from pwflow.remote.shipping import received_payload
+from pwflow.remote.payload import received_payload
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

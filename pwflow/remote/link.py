@@ -7,8 +7,8 @@ import signal
 from time import monotonic
 
 from pwflow.remote.channel import Channel
+from pwflow.remote.payload import MARKER
 from pwflow.remote.protocol import UPWARD_LIMIT
-from pwflow.remote.shipping import MARKER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from time import monotonic
 from pwflow.remote import protocol
 from pwflow.remote.channel import Channel
 from pwflow.remote.engines import Engine
-from pwflow.remote.shipping import python_arguments, received_payload
+from pwflow.remote.payload import python_arguments, received_payload
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import sys
 
 from pwflow.remote import processes, protocol
 from pwflow.remote.channel import Channel
-from pwflow.remote.shipping import python_arguments, received_payload
+from pwflow.remote.payload import python_arguments, received_payload
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

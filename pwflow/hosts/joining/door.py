@@ -25,7 +25,7 @@ from pwflow.hosts.joining.ticket import Ticket, remove_ticket, write_ticket
 from pwflow.remote import protocol
 from pwflow.remote.channel import Channel, take_standard_streams
 from pwflow.remote.loop import Loop
-from pwflow.remote.shipping import build_payload
+from pwflow.remote.payload import build_payload
 
 MOST_PEERS = 2000
 MOST_MEMORY = 1 << 30

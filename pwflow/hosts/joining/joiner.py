@@ -21,7 +21,7 @@ from pwflow.hosts.joining.ticket import Ticket, read_ticket
 from pwflow.remote import protocol
 from pwflow.remote.link import Link
 from pwflow.remote.loop import Loop
-from pwflow.remote.shipping import python_arguments
+from pwflow.remote.payload import python_arguments
 from pwflow.settings import Settings
 
 _MOST_UNSENT = 1 << 20

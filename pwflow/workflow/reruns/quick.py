@@ -69,18 +69,21 @@ class QuickCheck:
     def _without_plainly_fresh(self, tasks: list[Task]) -> Iterator[Task]:
         """`passes`, written out for a bare command from at most one source to one file. Most large graphs start so."""
         done, tokens, root, plain = self._records.done, self._stock.tokens, self._root, self._recipes.plain
-        ahead = self._ahead
+        ahead, last, identity = self._ahead, None, ""
         for task in tasks:
             declaration, reads, name = task.declaration, task.reads, task.name
             record = None if name in ahead else done.get(name)
             is_bare = declaration.properties is plain and len(task.makes) == 1 and len(reads) < 2
             if record and is_bare and not (task.deps or task.parts or task.spans or declaration.output_spans):
                 try:
-                    run = declaration.run
-                    if type(run) is not str or root in run or task.wildcards:
-                        run = self._recipes.identity(task)
+                    if declaration is not last:  # the bare tasks of a rule all have one identity
+                        run = declaration.run
+                        if type(run) is not str or root in run or task.wildcards:
+                            run = self._recipes.identity(task)
+                        last, identity = declaration, run
                     status, source = stat(name), tokens[reads[0]] if reads else ""
-                    if record.startswith(digest(f"{run}\0{name}\0{status.st_size} {status.st_mtime_ns}\0\0{source}")):
+                    text = f"{identity}\0{name}\0{status.st_size} {status.st_mtime_ns}\0\0{source}"
+                    if record.startswith(digest(text)):
                         task.status = FRESH
                         continue
                 except (OSError, KeyError, PwflowError):

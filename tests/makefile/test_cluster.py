@@ -135,7 +135,7 @@ def test_staged_storage_is_refused(project):
     project.write("Makefile", "out: ; touch out\n")
     project.write("hosts.yml", "storage: staged\nhosts: [localhost 1]\n")
     assert "staged storage needs a Workflowfile" in project.run(*HOSTS, status=2).err
-    assert not (project / "out").exists()
+    assert project.files() == ["Makefile", "hosts.yml"]
 
 
 @pytest.mark.usefixtures("sshfs")

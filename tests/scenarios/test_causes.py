@@ -80,19 +80,28 @@ def test_a_python_action_that_is_refused_memory_gets_more(project):
     assert project.read("out") == "400 in 600"
 
 
-def test_a_failure_shows_task_place_host_cause_command_and_the_end_of_the_output(project, ssh_hosts):
-    project.workflow('\n# two\nfile("a b", run="seq 1000; echo why >&2; touch {output}; nonesuch")')
-    run = project.run("-j", ssh_hosts.write_hosts(project.path, ["node2"]), status=2)
-    report = run.err.partition("pwflow: a b failed\n")[2]
+def test_a_failure_shows_task_place_host_cause_command_and_the_end_of_the_output(project):
+    project.workflow('\n# two\nfile("a b", run="seq 1000; echo why >&2; touch {output}; exit 3")')
+    report = project.run(status=2).err.partition("pwflow: a b failed\n")[2]
     rows = [
         "declared: Workflowfile:2",
-        "host:     node2",
-        "cause:    exit status 127 (a program was not found)",
-        "touch 'a b'; nonesuch",
+        "host:     localhost",
+        "cause:    exit status 3",
+        "touch 'a b'; exit 3",
         "1000\n",
     ]
     assert [row for row in [*rows, "why\n"] if row not in report] == []
     assert " 900\n" not in report
+
+
+def test_a_failure_over_ssh_shows_all_that_is_needed_to_mend_it(project, ssh_hosts):
+    project.workflow('\n# a comment\nfile("out", [], "seq 100; nonesuch {output}")')
+    run = project.run("-j", ssh_hosts.write_hosts(project.path, ["node2"]), status=2)
+    report = run.err[run.err.index("pwflow: out failed") :]
+    for part in ("Workflowfile:2", "node2", "127 (a program was not found)", "seq 100; nonesuch out", "not found\n"):
+        assert part in report
+    assert " 100\n" in report
+    assert " 50\n" not in report
 
 
 def test_a_python_failure_shows_the_users_traceback(project):

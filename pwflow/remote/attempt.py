@@ -136,9 +136,8 @@ class Attempt:
         except (OSError, ValueError) as error:
             result.update(cause="too_long" if getattr(error, "errno", 0) == errno.E2BIG else "error", detail=str(error))
         if result["cause"] != "ok" and prepared:
-            until = monotonic() + _NOTICE
-            while self._worker.job and not self._execution.stopped_for and monotonic() < until:
-                yield from self._pace.sleep(until - monotonic())
+            if self._worker.job:
+                yield from self._await_notice()
             yield from lease.held()
             try:
                 if not has_to_ask or (yield from self._await_verdict()):
@@ -154,6 +153,13 @@ class Attempt:
             result["kept"] = outputs.kept
         self._pace.cancel_timers()
         self._worker.attempt_ended(self._order, result)
+
+    def _await_notice(self) -> Steps:
+        """The notice may also come from the master, if that was signalled before this worker."""
+        until = monotonic() + _NOTICE
+        while not self._execution.stopped_for and monotonic() < until:
+            yield from self._pace.sleep(until - monotonic())
+        self._result["cause"] = self._execution.stopped_for or self._result["cause"]
 
     def _await_inputs(self) -> Steps:
         """Inputs that another host has just written may take a while to show on this one."""

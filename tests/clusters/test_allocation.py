@@ -157,6 +157,20 @@ def test_a_job_that_is_told_to_end_stops_cleanly_and_resumes(project, slurm, how
     assert project.read("0.out").endswith(f" {job}\n")
 
 
+@pytest.mark.parametrize("on_term", ["-", "exit 0"], ids=["killed", "quitting"])
+def test_a_task_that_dies_just_before_the_master_is_told_of_the_end_is_not_blamed(project, on_term):
+    # Like scancel, this ends the task first, and then tells the master. It is the worker that hears last.
+    project.write("end", "kill $1; while test -e /proc/$1; do sleep 0.01; done; kill $(cat master)")
+    project.workflow(f"""
+        import os, pathlib
+        pathlib.Path("master").write_text(str(os.getpid()))
+        file("out", [], "trap '{on_term}' TERM; env -i setsid sh end $$ >/dev/null 2>&1 & wait", local=True)
+    """)
+    run = project.run("--retry", "0", within=("salloc", "--quiet"), status=143)
+    assert [event["cause"] for event in run.events("attempt_ended")] == ["cancelled"]
+    assert "failed" not in run.err
+
+
 def test_a_task_that_will_not_fit_is_not_started(project):
     project.workflow("""
         task("default", [file("long", [], "touch began {output}", time="2h"),

@@ -45,7 +45,8 @@ def usable_gpus() -> list[str]:
     inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
     if inherited is not None:
         ids = [part.strip() for part in inherited.split(",")]
-        return [gpu for gpu in dict.fromkeys(ids) if gpu not in ("", "-1", "NoDevFiles")]
+        ids = ids[: ids.index("-1")] if "-1" in ids else ids  # CUDA reads no further
+        return [gpu for gpu in dict.fromkeys(ids) if gpu not in ("", "NoDevFiles")]
     program = find_program("nvidia-smi")
     if program is None:
         return []

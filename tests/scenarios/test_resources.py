@@ -68,7 +68,7 @@ def test_two_tasks_never_share_a_gpu(project, source):
     project.env.pop("CUDA_VISIBLE_DEVICES", None)
     keys, ids = {}, {"0", "1", "2"}
     if source == "inherited":
-        project.env["CUDA_VISIBLE_DEVICES"], ids = "2,5,7", {"2", "5", "7"}
+        project.env["CUDA_VISIBLE_DEVICES"], ids = "2,5,7,-1,3", {"2", "5", "7"}
     else:
         listing = "".join(f"echo 'GPU {n}: Model (UUID: GPU-{n})'\n" for n in range(3 * (source == "detected")))
         project.write("bin/nvidia-smi", "#!/bin/sh\n" + listing).chmod(0o755)
@@ -77,7 +77,7 @@ def test_two_tasks_never_share_a_gpu(project, source):
     project.run(*local_host(project, cores=8, **keys))
     leased = [[gpu for _, _, gpus in running for gpu in gpus] for running in moments(project)]
     assert all(len(gpus) == len(set(gpus)) for gpus in leased)
-    assert ids in map(set, leased)
+    assert ids in map(set, leased) and ids == set().union(*leased)
     assert {(task[:3], len(gpus)) for running in moments(project) for _, task, gpus in running} == {
         ("one", 1),
         ("two", 2),

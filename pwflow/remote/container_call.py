@@ -9,6 +9,7 @@ import subprocess
 from functools import lru_cache
 
 from pwflow.remote import protocol
+from pwflow.remote.container_gpus import devices_for
 from pwflow.remote.container_mounts import mounts_for
 from pwflow.remote.payload import build_payload, python_arguments, received_payload
 from pwflow.remote.processes import MARK
@@ -26,6 +27,7 @@ _is_of_the_system = re.compile(
     r"|VIRTUAL_ENV|PERL5LIB|R_LIBS.*"
 ).fullmatch
 _GPUS = "CUDA_VISIBLE_DEVICES"
+_NUMBERING = "CUDA_DEVICE_ORDER"
 _LONGEST_ARGUMENT = 20_000
 _MOST_OUTPUTS = 100
 _PATIENCE = 60
@@ -42,10 +44,14 @@ class ContainerCall:
         self._own = worker.spawner.own_variables(order)
         self._exchange = ""
         given: dict[str, str] = dict(order.get("env", {}))
-        gpus = given.get(_GPUS, "")
+        gpus = given[_GPUS].split(",") if given.get(_GPUS) else []
         inside = {name: given.pop(name) for name in list(given) if _is_of_the_system(name)}
+        numbering = given.get(_NUMBERING) or os.environ.get(_NUMBERING) or "FASTEST_FIRST"
         if gpus and self._engine.is_detached:  # it has only the leased ones, and counts them from 0
-            inside[_GPUS] = ",".join(map(str, range(gpus.count(",") + 1)))
+            gpus = devices_for(self._engine.name, gpus, numbering)
+            inside[_GPUS] = ",".join(map(str, range(len(gpus))))
+        elif gpus:  # it has them all, so the image must not count them in an order of its own
+            inside[_NUMBERING] = numbering
         body = self._call() if "action" in order else order["command"]
         named = [name for name in re.findall(r"\$\{?([A-Za-z_]\w*)", body) if not _is_of_the_system(name)]
         names = sorted({*CORE_COUNTS, "PWFLOW_HOST", *self._own, *given, *named})

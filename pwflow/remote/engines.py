@@ -84,8 +84,9 @@ class Engine:
     def __init__(self, found: Message, worker_mark: str) -> None:
         self._found = found
         self._worker_mark = worker_mark
+        self.name: str = found["name"]
         self.program: str = found["program"]
-        self.is_detached = found["name"] not in APPTAINERS
+        self.is_detached = self.name not in APPTAINERS
         """Its containers are no children of its command, and outlive that."""
 
     def script(
@@ -94,14 +95,14 @@ class Engine:
         mark: str,
         names: Iterable[str],
         mounts: Iterable[tuple[str, str]],
-        gpus: str = "",
+        gpus: Sequence[str] = (),
         outputs: Sequence[str] = (),
     ) -> str:
         """It runs `inner` in the working folder, with those of the variables `names` that are set."""
         found, folder = self._found, os.getcwd()
         names = [name for name in names if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and name != MARK]
         options = [word for pair in mounts for word in ("--mount", _mount(*pair))]
-        if found["name"] == "docker" and not found["is_rootless"]:
+        if self.name == "docker" and not found["is_rootless"]:
             inner = _STRANGER % shlex.quote(os.environ.get("USER") or str(os.getuid())) + inner
         start = ["-c", _FIRST_PROCESS, "sh", inner, *outputs]
         if self.is_detached:
@@ -111,12 +112,12 @@ class Engine:
             argv = ["run", *options, "--workdir", folder, *found["args"], found["image"], *start]
         else:
             passing = '[ -z "${{{0}+x}}" ] || export {1}ENV_{0}="${0}"\n'
-            before = "".join(passing.format(name, found["name"].upper()) for name in [*names, MARK])
+            before = "".join(passing.format(name, self.name.upper()) for name in [*names, MARK])
             options += ["--cleanenv", "--no-eval", "--pwd", folder, *["--nv"] * bool(gpus)]
             argv = ["--silent", "exec", *options, *found["args"], found["image"], "/bin/sh", *start]
         return f"{before}exec {shlex.join([self.program, *argv])}"
 
-    def _options(self, mark: str, gpus: str) -> list[str]:
+    def _options(self, mark: str, gpus: Sequence[str]) -> list[str]:
         options = ["--rm", "--name", _container_name(mark), "--label", f"{LABEL}={self._worker_mark}"]
         options += ["--pull=never", "--stop-timeout=0", "--network=host", "--security-opt=label=disable"]
         options += ["--entrypoint=/bin/sh", f"--env={MARK}={mark}"]
@@ -124,13 +125,13 @@ class Engine:
             options.append("--user=0:0")  # which is the user, seen from outside
         else:
             options += [f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in os.getgroups())]
-        is_docker = self._found["name"] == "docker"
+        is_docker = self.name == "docker"
         if is_docker and not any(word.startswith("--log-") for word in self._found["args"]):
             options.append("--log-driver=none")  # else the daemon writes each line of output to its own disk too
         if gpus and is_docker:
-            options.append(f'--gpus="device={gpus}"')
-        elif gpus:
-            options += [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus.split(",")]
+            options.append('--gpus="device={}"'.format(",".join(gpus)))
+        else:
+            options += [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus]
         return options
 
     def removal(self, mark: str) -> str:

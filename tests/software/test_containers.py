@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.project import UserProject
-from tests.testbed import account
+from tests.testbed import account, cuda
 from tests.testbed.containers import IMAGE, container_hosts
 from tests.testbed.netns import HEAD
 from tests.testbed.roles import by_role
@@ -159,6 +159,31 @@ def test_docker_gives_the_user_a_home_and_the_leased_gpus_and_keeps_no_log(proje
     run.wait()
     assert project.read("out") == f"{account.USER} CUDA_VISIBLE_DEVICES=0,1 NVIDIA_VISIBLE_DEVICES=4,5\n"
     assert "cannot reach Docker" in project.run("-B", status=2, env={"DOCKER_HOST": "unix:///run/none.sock"}).err
+
+
+@pytest.mark.parametrize(
+    ("engine", "variables", "seen"),
+    [
+        ("podman", {}, f"/gpu-{cuda.CARDS[1]}"),
+        ("docker", {}, cuda.CARDS[1]),
+        ("docker", {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, cuda.CARDS[0]),
+        ("docker", {"CUDA_VISIBLE_DEVICES": "MIG-1"}, "MIG-1"),
+        ("podman", {"CUDA_VISIBLE_DEVICES": "0"}, "/gpu-0"),
+    ],
+    ids=["podman", "docker", "by slot", "a slice", "no UUID in CDI"],
+)
+def test_an_engine_is_given_the_card_that_cuda_means_by_the_lease(project, bed, engine, variables, seen):
+    bed.add_gpus("0", "1", cuda.CARDS[1])
+    show = "echo ${NVIDIA_VISIBLE_DEVICES-/gpu-*} $CUDA_VISIBLE_DEVICES > {output}"
+    project.workflow(f'file("out", run={show!r}, gpus=1, container=dict(image={IMAGE!r}, engine={engine!r}))')
+    project.run(env=cuda.build_driver(project.scratch) | {"CUDA_VISIBLE_DEVICES": "1"} | variables)
+    assert project.read("out") == f"{seen} 0\n"
+
+
+def test_apptainer_numbers_gpus_as_the_host_does(project, bed):
+    project.workflow(f'file("out", run="env | grep ^CUDA | sort > {{output}}", gpus=1, container="{bed.sif}")')
+    project.run(env={"CUDA_VISIBLE_DEVICES": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
+    assert project.read("out").split() == ["CUDA_DEVICE_ORDER=PCI_BUS_ID", "CUDA_VISIBLE_DEVICES=1"]
 
 
 @pytest.mark.parametrize("engine", ["podman", "apptainer"])

@@ -195,7 +195,7 @@ class Build:
             if properties.checkpoint and not seat.rank and (moved_to := prepare_checkpoint(self._study, task)):
                 self._say(f"{task.name} starts anew; its checkpoint is now {moved_to}")
             order = kind(self._common, task, seat, self._timeouts.get(task))
-            job = Job(self._study, self._common.run, order, self._note_made)
+            job = Job(order, self._note_made)
         except OSError as error:
             raise PwflowError(f"cannot prepare {task.name}: {error}", task.place) from None
         host = seat.remote_host

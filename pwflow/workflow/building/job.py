@@ -12,7 +12,6 @@ from pwflow.remote.stamps import stamp
 from pwflow.store.records import Output, Success, Unfinished
 from pwflow.workflow.building.order import Order
 from pwflow.workflow.planning.task import FILE, Task
-from pwflow.workflow.study import Study
 
 _OF_EARLIER_ATTEMPTS = ("ours", "failed_before", "debris", "litter")
 
@@ -23,9 +22,8 @@ class Job:
     _record: Success | None
     _earlier: Unfinished | None
 
-    def __init__(self, study: Study, run: str, order: Order, note_made: NoteMade) -> None:
-        self._study = study
-        self._run = run
+    def __init__(self, order: Order, note_made: NoteMade) -> None:
+        self._study = study = order.common.study
         self._order = order
         self._note_made = note_made
         self._task, self._seat = task, seat = order.task, order.seat
@@ -65,7 +63,7 @@ class Job:
         host = self._seat.remote_host
         if self._seat.others:  # this names no host, since a sweep of one would not show that nothing writes any more
             host = f"{self._seat.host} and {len(self._seat.others)} more"
-        self._started = Unfinished(self._run, host, task.makes, before, private, "started")
+        self._started = Unfinished(self._order.common.run, host, task.makes, before, private, "started")
         records.put_unfinished(self._started)
 
     def _private_folders(self) -> list[str]:

@@ -36,7 +36,7 @@ class Order:
     """These two are for a member of a multi-node task."""
 
     def __init__(self, common: Common, task: Task, seat: Seat, timeout: float | None) -> None:
-        self._common = common
+        self.common = common
         self._study = study = common.study
         self.task = task
         self.seat = seat
@@ -112,7 +112,7 @@ class Order:
         env = self.task.declaration.properties.env
         if env and not {"PATH", "BASH_ENV"}.isdisjoint(env):
             return True
-        return program in self._common.shell_functions or self._common.always_bash
+        return program in self.common.shell_functions or self.common.always_bash
 
     def _add_call(self) -> None:
         task, seat, study = self.task, self.seat, self._study

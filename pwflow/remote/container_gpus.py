@@ -11,6 +11,8 @@ import os
 import subprocess
 import sys
 
+from pwflow.remote.machine import read_or_empty
+
 _CDI_SPECS = ("/etc/cdi/*", "/var/run/cdi/*")
 _PATIENCE = 120
 # In a process of its own, since the driver reads its variables only once.
@@ -34,7 +36,7 @@ def devices_for(engine: str, ids: list[str], numbering: str) -> list[str]:
     if len(uuids) != len(ids):
         return ids
     _known[leased, numbering] = uuids
-    return uuids if engine == "docker" or all(map(_is_in_cdi, uuids)) else ids
+    return uuids if engine == "docker" or _are_in_cdi(uuids) else ids
 
 
 def _ask_cuda(leased: str, numbering: str, count: int) -> list[str]:
@@ -47,13 +49,8 @@ def _ask_cuda(leased: str, numbering: str, count: int) -> list[str]:
     return [line for line in os.fsdecode(answer.stdout).splitlines() if line.startswith("GPU-")]
 
 
-def _is_in_cdi(uuid: str) -> bool:
+def _are_in_cdi(uuids: list[str]) -> bool:
     """Specifications from older NVIDIA toolkits have only numbers."""
-    for path in (path for pattern in _CDI_SPECS for path in glob.glob(pattern) if path.endswith((".json", ".yaml"))):
-        try:
-            with open(path, "rb") as file:
-                if uuid.encode() in file.read():
-                    return True
-        except OSError:
-            pass
-    return False
+    paths = (path for pattern in _CDI_SPECS for path in glob.glob(pattern) if path.endswith((".json", ".yaml")))
+    specs = "\n".join(map(read_or_empty, paths))
+    return all(uuid in specs for uuid in uuids)

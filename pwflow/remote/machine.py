@@ -31,7 +31,7 @@ def usable_memory(root: str = "") -> int:
 
 def _cgroup_folders(controller: str, root: str) -> Iterator[str]:
     """This process's cgroup and those above it, since a limit on any of them binds."""
-    for line in _read(root + "/proc/self/cgroup").splitlines():
+    for line in read_or_empty(root + "/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root + "/sys/fs/cgroup" + ("/" + controller if controllers else "")
@@ -102,10 +102,10 @@ def raise_file_limit(wanted: int = 65536) -> None:
 
 
 def _words(path: str) -> list[str]:
-    return _read(path).split()
+    return read_or_empty(path).split()
 
 
-def _read(path: str) -> str:
+def read_or_empty(path: str) -> str:
     try:
         with open(path, "rb") as file:
             return os.fsdecode(file.read())

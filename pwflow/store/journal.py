@@ -16,9 +16,10 @@ from zlib import crc32
 from pwflow.errors import PwflowError
 
 DONE, STARTED, ALIAS, SHARED, CHECKPOINT, LOCATION, RUN = "DSALKWR"
-VERSION = 1
+VERSION = 2
 
 _HEADER = b"pwflow journal %d\n" % VERSION
+_READABLE_HEADERS = (_HEADER, b"pwflow journal 1\n")
 _FEW_LINES = 1000
 
 
@@ -41,7 +42,7 @@ class Journal:
     def _load(self) -> None:
         with open(self._path, "rb", buffering=1 << 16) as file:
             header = file.readline(100)
-            if header != _HEADER:
+            if header not in _READABLE_HEADERS:
                 self._judge_header(header, is_all=not file.read(1 << 16).strip(b"\0"))
                 return
             self._valid_size = len(header)
@@ -89,7 +90,7 @@ class Journal:
             self.tables[STARTED].pop(key, None)
 
     def _judge_header(self, header: bytes, is_all: bool) -> None:
-        if is_all and _HEADER.startswith(header.rstrip(b"\0")):
+        if is_all and any(known.startswith(header.rstrip(b"\0")) for known in _READABLE_HEADERS):
             return  # cut short before its first record
         found = re.fullmatch(rb"pwflow journal (\d+)\n", header)
         if found:
@@ -100,7 +101,11 @@ class Journal:
 
     def open(self) -> None:
         """Start writing. The caller holds the lock."""
-        self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+        self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        if self._valid_size and os.pread(self._fd, len(_HEADER), 0) != _HEADER:
+            # Records of format 1 are valid in format 2, but an older pwflow must not read those that follow.
+            os.pwrite(self._fd, _HEADER, 0)
+            _sync(self._fd)
         if os.fstat(self._fd).st_size != self._valid_size:
             os.ftruncate(self._fd, self._valid_size)
         os.lseek(self._fd, self._valid_size, os.SEEK_SET)

@@ -50,8 +50,8 @@ def test_after_a_cut_only_what_is_in_doubt_runs_again(project, journal):
     ("old", "new", "message"),
     [
         (b"\tS\ta\t", b"\tS\tz\t", ".pwflow/journal:3: this record is damaged"),
-        (b"pwflow journal 1", b"pwflow journal 99", "format 99, and this pwflow reads format 1"),
-        (b"pwflow journal 1", b"something else", "not that of a journal"),
+        (b"pwflow journal 2", b"pwflow journal 99", "format 99, and this pwflow reads format 2"),
+        (b"pwflow journal 2", b"something else", "not that of a journal"),
     ],
 )
 def test_damage_or_a_newer_format_is_reported_and_the_file_is_kept(project, journal, old, new, message):

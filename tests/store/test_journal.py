@@ -81,6 +81,16 @@ def test_zeros_before_a_good_record_are_damage(path):
         Journal(str(path))
 
 
+def test_format_1_is_read_as_it_is_and_raised_before_anything_is_added(path):
+    *_, (_, tables) = write(path, CHANGES)
+    records = path.read_bytes().removeprefix(HEADER)
+    path.write_bytes(b"pwflow journal 1\n" + records)
+    assert Journal(str(path)).tables == tables
+    assert path.read_bytes().startswith(b"pwflow journal 1\n")
+    write(path, [])
+    assert path.read_bytes() == HEADER + records
+
+
 def test_a_journal_that_cannot_be_read_is_named(path):
     path.mkdir()
     with pytest.raises(PwflowError, match="journal: cannot read this file: Is a directory"):

@@ -9,6 +9,9 @@ from __future__ import annotations
 import os
 from stat import S_ISDIR, S_ISREG
 
+from pwflow.remote.aside import FAILED, OLD
+from pwflow.remote.uncached import current_stat
+
 try:
     from _blake2 import blake2b  # hashlib would load OpenSSL as well
 except ImportError:
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
     from typing import Any
 
     Stamp = tuple[int, int, str]
+    Times = tuple[int, int, int]
+    Entries = list[tuple[str, "os.stat_result | None"]]
 
 _SECOND = 1_000_000_000
 _new_short_hasher = blake2b(digest_size=8).copy  # twice as quick as making one
@@ -36,13 +41,30 @@ def digest(text: str) -> str:
 def stamp(path: str, hash_limit: int) -> Stamp | None:
     """None if there is no such file. The digest is empty for a file over `hash_limit`, or one that cannot be read."""
     try:
-        status = os.stat(path)
+        status = current_stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     if S_ISDIR(status.st_mode):
-        return _stamp_directory(path, hash_limit)
+        return stamp_directory(path, walk(path), hash_limit)
     small = status.st_size <= hash_limit and S_ISREG(status.st_mode)
     return status.st_size, status.st_mtime_ns, content_digest(path, status.st_size) if small else ""
+
+
+def times_of(path: str) -> Times | None:
+    """The size, mtime and ctime, or None if there is no such file. An edit can restore the mtime, but not the ctime."""
+    try:
+        status = current_stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if not S_ISDIR(status.st_mode):
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    entries = walk(path)
+    return (*stamp_directory(path, entries, -1)[:2], joint_ctime(entries))
+
+
+def joint_ctime(entries: Entries) -> int:
+    """A directory's "ctime" is the latest of its files'. Unlike the digest of their mtimes, it is a real time."""
+    return max([status.st_ctime_ns for _, status in entries if status], default=1)
 
 
 def content_digest(path: str, size: int) -> str:
@@ -63,8 +85,7 @@ def content_digest(path: str, size: int) -> str:
     return hasher.hexdigest()
 
 
-def _stamp_directory(path: str, hash_limit: int) -> Stamp:
-    entries = _walk(path)
+def stamp_directory(path: str, entries: Entries, hash_limit: int) -> Stamp:
     files = [(name, status) for name, status in entries if status]
     size = len(entries) + sum(status.st_size for _, status in files)
     names = "\0".join(name for name, _ in entries)
@@ -82,27 +103,51 @@ def _stamp_directory(path: str, hash_limit: int) -> Stamp:
     return size, mtime, digest(names + str(contents)) if all(contents) else ""
 
 
-def _walk(root: str) -> list[tuple[str, os.stat_result | None]]:
-    """Everything under `root` in order of name, with None for directories. Links to directories are not entered."""
-    found: list[tuple[str, os.stat_result | None]] = []
+def walk(root: str, as_format_1: bool = False) -> Entries:
+    """Everything under `root` in order of name, with None for directories. Links are followed where they can be.
+
+    The records of format 1 were made from walks that entered no linked folder, and left out only `.pwflow*`.
+    """
+    found: Entries = []
     folders = [""]
+    entered: set[str] = set()
     while folders:
         folder = folders.pop()
-        with os.scandir(os.path.join(root, folder)) as entries:
-            for entry in entries:
-                name = folder + entry.name
-                if entry.name.startswith(".pwflow"):
-                    continue
-                if entry.is_dir(follow_symlinks=False):
-                    folders.append(name + "/")
-                    found.append((name, None))
-                    continue
-                try:
-                    found.append((name, entry.stat(follow_symlinks=entry.is_file())))
-                except FileNotFoundError:
-                    pass
+        with os.scandir(os.path.join(root, folder)) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+        for entry in entries:
+            name = folder + entry.name
+            if entry.name.startswith(".pwflow") or not (as_format_1 or _is_content(entry.name)):
+                continue
+            if entry.is_dir(follow_symlinks=False) or (
+                entry.is_symlink() and not as_format_1 and _leads_to_new_folder(entry.path, root, entered)
+            ):
+                folders.append(name + "/")
+                found.append((name, None))
+                continue
+            try:
+                is_file = os.path.isfile(entry.path) if entry.is_symlink() else entry.is_file()
+                found.append((name, current_stat(entry.path) if is_file else entry.stat(follow_symlinks=False)))
+            except FileNotFoundError:
+                pass
     found.sort(key=lambda pair: pair[0])
     return found
+
+
+def _is_content(name: str) -> bool:
+    """False for Python's bytecode cache, and for the copies that pwflow sets aside."""
+    return name != "__pycache__" and not name.rstrip("0123456789").endswith((OLD, FAILED))
+
+
+def _leads_to_new_folder(link: str, root: str, entered: set[str]) -> bool:
+    """False for a link into the walked tree or to a folder above it, which would make the walk go in circles."""
+    if not (os.path.isdir(link) and os.access(link, os.R_OK | os.X_OK)):
+        return False
+    target, top = os.path.join(os.path.realpath(link), ""), os.path.join(os.path.realpath(root), "")
+    if target in entered or target.startswith(top) or top.startswith(target):
+        return False
+    entered.add(target)
+    return True
 
 
 def last_written(path: str) -> int:
@@ -110,7 +155,7 @@ def last_written(path: str) -> int:
     status = os.stat(path)
     if not S_ISDIR(status.st_mode):
         return status.st_mtime_ns
-    return max((inner.st_mtime_ns for _, inner in _walk(path) if inner), default=status.st_mtime_ns)
+    return max((inner.st_mtime_ns for _, inner in walk(path) if inner), default=status.st_mtime_ns)
 
 
 def same_time(one: int, other: int) -> bool:

@@ -31,3 +31,7 @@ def look_at_files(keys: Iterable[str], tokens: dict[str, str]) -> None:
             continue
         if not S_ISDIR(status.st_mode):
             tokens[key] = f"\0{key}\0{status.st_size} {status.st_mtime_ns}"  # a call would add a tenth
+
+
+def token_of_status(key: str, status: os.stat_result) -> str:
+    return token_of(key, status.st_size, status.st_mtime_ns)

@@ -163,6 +163,9 @@ class Freshness:
                     return [f"it has no record, and its input {show_name(key)} is newer"]
         return []
 
+    def accept_existing(self, task: Task) -> None:
+        self.accept(task, self._records.success(task.makes), [stamp(key, -1) for key in task.makes])
+
     def accept(self, task: Task, record: Success | None, stamps: list[Stamp | None], as_stale: bool = False) -> None:
         """Record the outputs as they are. With `as_stale`, the reasons to run the task stay for the next check."""
         made = {output.path: output for output in record.outputs} if record else {}

@@ -72,9 +72,6 @@ class Execution:
             order = yield from self._with_gear(self.gear, scratch)
         meter = worker.spawner.meters.begin()  # first, or its start plus `seconds` could lie after the next start
         began = worker.lease.working_time()
-        if "echo" in order and not self.stopped_for and _echo(*order["echo"]):
-            result.update(seconds=self._seconds_since(began), usage=meter.end())
-            return
         if "timeout" in order:
             self._watch_clock(began + order["timeout"])
         runner = worker.runners.take(order) if "action" in order else None
@@ -184,16 +181,6 @@ class Execution:
                 self._killing = True
                 continue
             yield from self._pace.sleep(min(0.002 + (clock() - began) / 4, 0.5) if self._worker.lease.is_held else 0.5)
-
-
-def _echo(words: list[str], path: str) -> bool:
-    """bash would start no program for `echo WORDS > NEW_FILE` either. Any trouble is left for it to meet."""
-    try:
-        with open(path, "xb") as file:
-            file.write(os.fsencode(" ".join(words) + "\n"))
-    except OSError:
-        return False
-    return True
 
 
 def _write_list(path: str, inputs: list[str]) -> str:

@@ -28,6 +28,13 @@ if TYPE_CHECKING:
 _ONE_CORE = Request()
 
 
+def as_operands(paths: tuple[str, ...]) -> tuple[str, ...]:
+    """With `./` before each that a program would read as an option. The same tuple, if there is none."""
+    if "\0-" not in "\0" + "\0".join(paths):
+        return paths
+    return tuple(["./" + path if path[0] == "-" else path for path in paths])
+
+
 class Actions:
     def __init__(self, plan: Plan, recipes: Recipes, stock: Stock) -> None:
         self._plan = plan
@@ -57,8 +64,9 @@ class Actions:
     ) -> dict[str, object]:
         """What a command's placeholders stand for."""
         uses, output_spans = template.uses, task.declaration.output_spans
+        input, output = as_operands(task.input), as_operands(output)
         values: dict[str, object] = {
-            "input": Paths(task.input, task.spans) if task.spans and "input" in uses else task.input,
+            "input": Paths(input, task.spans) if task.spans and "input" in uses else input,
             "output": Paths(output, output_spans) if output_spans else output,
             "task": task.name,
             "cores": cores,
@@ -72,7 +80,8 @@ class Actions:
         if "params" in uses:
             values["params"] = self._recipes.params(task)
         if "checkpoint" in uses:
-            values["checkpoint"] = self.checkpoint(task)
+            path = self.checkpoint(task)
+            values["checkpoint"] = path and as_operands((path,))[0]
         return values
 
     def checkpoint(self, task: Task) -> str | None:

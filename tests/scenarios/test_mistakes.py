@@ -88,9 +88,3 @@ def test_a_mistake_on_the_command_line(project, arguments, cause):
 
 def test_a_missing_workflow_is_named(project):
     assert "no Workflowfile in this folder" in project.run(status=2).err
-
-
-def test_a_placeholder_of_snakemakes_gets_a_warning(project):
-    project.workflow("file('out', run='echo {threads} > {output}')")
-    assert "write {cores}" in project.run().err
-    assert project.read("out") == "{threads}\n"

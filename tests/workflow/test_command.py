@@ -100,6 +100,8 @@ def test_short_names_and_distant_words_are_no_near_misses():
         ("x {params.pth}", "did you mean 'path'?"),
         ("x {params}", "as in {params.n}"),
         ("x {sample[0]}", "only a list"),
+        ("x {params[0]}", "as in {params.n}"),
+        ("x {sample:03d}", "'s1' does not fit the format"),
         ("x {params.nul}", "NUL"),
         ("x {checkpoint}", "no value"),
         ("x > {input}", "takes one file"),
@@ -163,23 +165,66 @@ def test_a_function_is_no_value(value):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours"),
+    ("text", "words"),
     [
-        ("{wildcards.sample}", "{sample}"),
-        ("{threads}", "{cores}"),
-        ("{output:q}", "{output}"),
-        ("{input.ref:q}", "{input.ref}"),
-        ("{resources.mem_mb}", "{mem_mb}"),
-        ("{log}", "{params.log}"),
+        ("x {wildcards.sample} {wildcards[sample]} {threads} {resources.mem_mb}", ["s1", "s1", "4", "100"]),
+        ("x {output:q} {input.reads:q} {input[ref]} {params[n]}", ["out", "a 1.fq", "b.fq", "ref.fa", "3"]),
+        (
+            "x {n:03d} {n:04} {params.n:.2f} {sample:>4} {params.items:.1f}",
+            ["007", "0007", "3.00", "  s1", "1.0", "2.5"],
+        ),
+        ("x '{{threads}} {{n:03d}} {{other}} {n:1} {n:x}'", ["{threads} {n:03d} {{other}} {n:1} {n:x}"]),
     ],
 )
-def test_snakemakes_placeholders_stay_as_text_and_get_one_warning(theirs, ours):
-    command = template(f"echo {theirs} {theirs}")
-    (warning,) = command.habits()
-    assert warning.startswith(theirs) and f"write {ours}" in warning
-    assert theirs in command.script(VALUES)
+def test_snakemakes_spellings_and_formats_are_filled_in(text, words):
+    assert template(text).render(VALUES | {"n": "7", "mem_mb": 100}) == ["x", *words]
 
 
-def test_other_braces_are_no_habit():
-    assert template("echo ${threads} {{log}} {output} {a:q} | awk '{print}'").habits() == []
-    assert Template("echo {threads}", ("threads",)).habits() == []
+def test_a_wildcard_keeps_a_name_that_snakemake_has_a_use_for():
+    assert Template("x {threads}").render({"cores": 4}) == ["x", "4"]
+    assert Template("x {threads}", ("threads",)).render({"cores": 4, "threads": "8"}) == ["x", "8"]
+
+
+def refuse_unfilled(text):
+    template(text).refuse_unfilled(("sample", "n"), lambda: {"batch", "d", "name"})
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        *["{log}", "{log[0]}", "{config[x]}", "{rule}", "{resources.disk_mb}", "{wildcards}", "{wildcards.other}"],
+        *["{batch}", "{batch:03d}", "{input!r}", "{input[0:2]}", "{cores*2}", "{sample.upper()}", "{ sample }"],
+        r"{sample:\w+}",
+    ],
+)
+@pytest.mark.parametrize("text", ["x a/@.txt", "x '@'", 'x "\\t@"', "cat <<E\n@\nE", "x '@' | awk 1", "awk -v a=@ 1"])
+def test_what_is_meant_as_a_placeholder_but_is_none_is_refused(text, spelling):
+    with pytest.raises(ValueError, match=re.escape(spelling + " is no placeholder")):
+        refuse_unfilled(text.replace("@", spelling))
+
+
+@pytest.mark.parametrize("text", ["x {other}", 'x "{other}"', "python -c 'print(\"{batch}\")'", "x 2> {log}"])
+def test_the_place_decides_how_much_evidence_a_refusal_takes(text):
+    with pytest.raises(ValueError, match="is no placeholder"):
+        refuse_unfilled(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "awk '{print} {next} {n++} {batch = $1} {sample[$1]++} { exit }' {input}; awk \"{print}\"",
+        "sed '/a/{d}' | jq '{name} | {n:1} | {sample: .a}' | grep -E 'a{3}'",
+        """echo '{"batch": {"n": 1}}' '{other}' ${batch} ${a:-${name}} {a,b} {1..3} {} \\{batch} {{batch}} # {log}""",
+        "python -c \"for batch in 'ab': print(f'{batch} {len(batch)} {other}')\"",
+        "python3 - <<E\nlog = 1\nprint(f'{log}')\nE",
+        "perl -e 'print $h{name}, $r->{batch}, @{name}'",
+        r"""echo "\begin{tabular}{ll} \mathrm{log}" """,
+        "curl -w %{http_code}; git log HEAD^{commit} @{u}; exec {fd}>lock; { true; }",
+        "ls | xargs -I{f} cp {f} b; find -exec x {} +; parallel x {1} {.} ::: a",
+        "cutadapt -g file:a.fa -o {name}.fq {input}",
+        "cat <<'E'\n{batch}\nE",
+    ],
+)
+def test_the_braces_of_other_languages_stay(text):
+    refuse_unfilled(text)
+    assert template(text).uses <= {"input"}

@@ -120,18 +120,18 @@ def test_a_simple_command_has_the_arguments_that_bash_would_pass(bash, pieces, w
 
 @settings(max_examples=100)
 @given(st.lists(st.sampled_from(PIECES), max_size=6), hostile, st.lists(hostile, max_size=3))
-def test_an_echo_that_skips_bash_prints_what_bash_would(bash, pieces, word, words):
-    text, values = "echo " + "".join(pieces), {"n": word, "input": words}
+def test_a_redirected_command_has_the_arguments_and_the_file_that_bash_would_use(bash, pieces, word, words):
+    text, values = "p " + "".join(pieces), {"n": word, "input": words}
     argv, path = Template(text + " > 'a b'{n}", ("n",)).redirected(values) or (None, "a b" + word)
     assert path == "a b" + word
     if argv:
-        assert " ".join(argv[1:]) + "\n" == bash("shopt -s xpg_echo; " + Template(text, ("n",)).show(values))
+        assert argv[1:] == bash(Template(text, ("n",)).show(values)).split("\0")[:-1]
 
 
 @pytest.mark.parametrize(
     "text",
     ["p 2> f", "p >> f", "p >& f", "p >| f", "p > f a", "p > f > g", "p 'a > b'", "p\n> f", "p >\nf", "> f", "p > ~/f"]
-    + ["p > *", "p | q > f", "v=1 p > f", "cd a > f", "echo -n a > f", "echo 'a\\n' > f", "p # > f", "p > {input}"],
+    + ["p > *", "p | q > f", "v=1 p > f", "cd a > f", "echo a > f", "p # > f", "p > {input}"],
 )
 def test_any_other_redirection_is_left_to_bash(text):
     assert Template(text).redirected({"input": ["a", "b"]}) is None

@@ -7,14 +7,13 @@ A workflow may hold 100,000 distinct commands, so each step is put off until it 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
-from pwflow.workflow.commands.placeholders import HOLE, INERT, Placeholder, cut_out, habits_in
+from pwflow.workflow.commands.placeholders import HOLE, INERT, Placeholder, cut_out
 from pwflow.workflow.commands.simple_command import (
     Word,
     fill,
-    is_plain_echo,
     split_redirected,
     split_words,
     starts_program,
@@ -78,7 +77,7 @@ class Template:
         if self._redirected is None:
             self._redirected = split_redirected(self._masked, self._placeholders)
         argv, paths = fill(self._redirected[0], values), fill(self._redirected[1], values)
-        return (argv, paths[0]) if len(paths) == 1 and (starts_program(argv) or is_plain_echo(argv)) else None
+        return (argv, paths[0]) if len(paths) == 1 and starts_program(argv) else None
 
     def script(self, values: Mapping[str, object]) -> str:
         """The command as a script for `bash -e -o pipefail -c`, simple or not."""
@@ -103,6 +102,8 @@ class Template:
         values = *input, *output, *wildcards.values()
         if not (text and all(values) and INERT.fullmatch("".join(values))):
             return None
+        if any(path[0] == "-" for path in (*input, *output)):
+            return None
         if (needs_one_input and len(input) != 1) or (needs_one_output and len(output) != 1):
             return None
         return text.format_map({**wildcards, "input": " ".join(input), "output": " ".join(output)})
@@ -116,9 +117,15 @@ class Template:
             return ""  # `script` reports it
         return "" if text.startswith(("-", "+")) else text.strip("\n")
 
+    def refuse_unfilled(self, names: tuple[str, ...], known: Callable[[], Collection[str]]) -> None:
+        """Raise if text that is meant as a placeholder is none. `known` gives the workflow's other names for values."""
+        if "{" in self._masked:
+            from pwflow.workflow.commands.unfilled import refuse_unfilled
+
+            refuse_unfilled(self.text, names, known)
+
     def habits(self) -> list[str]:
-        """Warnings about Snakemake's placeholders, which are plain text here."""
-        return habits_in(self._masked) if "{" in self._masked else []
+        return []
 
     def script_words(self, values: Mapping[str, object] | None = None) -> list[str]:
         """The words that look like the path of a script being run, with `values` filled in. No file is looked at."""

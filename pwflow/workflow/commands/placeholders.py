@@ -23,19 +23,24 @@ INERT = re.compile(r"[\w%+,./:=@-]+", re.ASCII)
 """Text that means only itself as an argument, with no quotes."""
 
 _LISTS = (list, tuple, range)
-_BRACES = re.compile(r"(\{)?\{(\w+)(?:\.[\w-]+|\[-?[0-9]{1,9}\])*\}(?(1)\})")
-_HABIT = r"(?<![${\\])\{(\w+)((?:\.\w+|\[-?[0-9]+\])*)(:q)?\}"
+_STEP = r"\.[\w-]+|\[-?[0-9]{1,9}\]|\[[A-Za-z_]\w*\]"
+# Only what nobody would write as an object of jq or JavaScript, which `{n:1}` and `{n:x}` could be.
+_FORMAT = r"q|d|[+#]?0[0-9]{1,2}|0?[<>^][0-9]{1,2}[ds]?|(?=[^a-zA-Z])[+#]?[0-9]{0,3}[,_]?(?:\.[0-9]{1,2})?[bdeEfgoxX%]"
+_BRACES = re.compile(rf"(\{{)?\{{(\w+)((?:{_STEP})*)(?::({_FORMAT}))?\}}(?(1)\}})")
+_SNAKEMAKE_NAMES = {"threads": "cores", "resources.mem_mb": "mem_mb"}
 
 
 class Placeholder:
     """One spelling, such as `{input.reads[0]}`: a name, and the steps from its value to the part that is meant."""
 
-    __slots__ = ("text", "name", "steps")
+    __slots__ = ("text", "name", "steps", "format")
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, path: str, format: str = "") -> None:
+        """`path` is what the text comes to in our own spelling, such as `input.reads[0]`."""
         self.text = text
-        self.name, *steps = re.split(r"(?=[.\[])", text[1:-1])
-        self.steps = [step[1:] if step[0] == "." else int(step[1:-1]) for step in steps]
+        self.name, *steps = re.findall(r"^\w+|(?<=\.)[\w-]+|\[[^]]+", path)
+        self.steps = [int(step[1:]) if re.fullmatch(r"\[-?[0-9]+", step) else step.lstrip("[") for step in steps]
+        self.format = "" if format == "q" else format  # Snakemake's request for quotes, which every value gets
 
     def words(self, values: Mapping[str, object]) -> list[str]:
         """The value as text: one word, or as many as a list has items."""
@@ -48,6 +53,8 @@ class Placeholder:
         if type(value) is tuple and len(value) == 1:
             value = value[0]
         words: list[str] = [value] if type(value) is str else self._flatten(value)
+        if self.format:
+            words = [self._formatted(word) for word in words]
         text = "".join(words)
         if HOLE in text:
             raise ValueError(f"the value of {self.text} holds a NUL character, which no command can be given")
@@ -57,6 +64,15 @@ class Placeholder:
             except UnicodeError:
                 raise ValueError(f"the value of {self.text} is not valid text: {text!a}") from None
         return words
+
+    def _formatted(self, word: str) -> str:
+        """A wildcard is always text, so a value is read as the kind of number that the format asks for."""
+        is_text = self.format[-1] == "s" or re.fullmatch("0?[<>^][0-9]+", self.format)
+        kind = str if is_text else float if self.format[-1] in "eEfg%" else int
+        try:
+            return format(kind(word), self.format)
+        except ValueError:
+            raise ValueError(f"{self.text}: the value {word!r} does not fit the format {self.format}") from None
 
     def _named(self, value: object, name: str) -> object:
         known = value if isinstance(value, Mapping) else getattr(value, "_spans", ())
@@ -69,6 +85,9 @@ class Placeholder:
     def _numbered(self, value: object, index: int) -> object:
         if isinstance(value, str) and self.name in ("input", "output"):
             value = [value]  # an input function may return one path for this task and a list for the next
+        if isinstance(value, Mapping):
+            example = f"{{{self.name}.{next(iter(value), 'name')}}}"
+            raise ValueError(f"{self.text}: the values of a dict go by name, as in {example}")
         if not isinstance(value, _LISTS):
             raise ValueError(f"{self.text}: only a list can be indexed, and this is {value!r}")
         if -len(value) <= index < len(value):
@@ -102,7 +121,7 @@ class Placeholder:
 
 
 # Many thousands of distinct commands share a handful of spellings.
-_parsed: dict[str, Placeholder] = {}
+_parsed: dict[tuple[str, bool], Placeholder] = {}
 _meant: dict[tuple[str, tuple[str, ...]], str | None] = {}
 
 
@@ -112,13 +131,15 @@ def cut_out(text: str, names: tuple[str, ...]) -> tuple[str, list[Placeholder]]:
 
     def replace(braces: re.Match[str]) -> str:
         spelling, name, start = braces[0], braces[2], braces.start()
-        known = name in RESERVED or name in names
+        is_own = name in RESERVED or name in names
+        path = name + braces[3] if is_own else _from_snakemake(name + braces[3], names)
         if braces[1]:
-            return spelling[1:-1] if known or _near_miss(name, names) else spelling
+            return spelling[1:-1] if path or _near_miss(name, names) else spelling
         if start and text[start - 1] == "$":
             return spelling
-        if known:
-            found.append(_parsed.get(spelling) or _parsed.setdefault(spelling, Placeholder(spelling)))
+        if path:
+            key = spelling, is_own
+            found.append(_parsed.get(key) or _parsed.setdefault(key, Placeholder(spelling, path, braces[4] or "")))
             return HOLE
         if (meant := _near_miss(name, names)) and not _in_variable(text[:start]):
             raise ValueError(
@@ -130,28 +151,11 @@ def cut_out(text: str, names: tuple[str, ...]) -> tuple[str, list[Placeholder]]:
     return _BRACES.sub(replace, text), found
 
 
-def habits_in(masked: str) -> list[str]:
-    """A warning for each of Snakemake's placeholders that `cut_out` left as plain text."""
-    warnings = []
-    for spelling, name, steps, quoted in dict.fromkeys(
-        (found[0], *found.groups()) for found in re.finditer(_HABIT, masked)
-    ):
-        if name == "wildcards" and steps.startswith("."):
-            advice = f"write {{{steps[1:]}}}"
-        elif name + steps == "threads":
-            advice = "write {cores}"
-        elif name + steps == "resources.mem_mb":
-            advice = "write {mem_mb}"
-        elif name == "resources" and steps:
-            advice = f"put the value in `params` and write {{params{steps}}}"
-        elif name == "log":
-            advice = "name the log in `params` and write {params.log}"
-        elif quoted and name in RESERVED:
-            advice = f"write {{{name}{steps}}}, since values are always quoted"
-        else:
-            continue
-        warnings.append(f"{spelling} is plain text in a command; {advice}")
-    return warnings
+def _from_snakemake(path: str, names: tuple[str, ...]) -> str | None:
+    """Our spelling of one of Snakemake's placeholders, if the task has a value for it."""
+    path = path.replace("[", ".").replace("]", "")
+    name, _, wildcard = path.partition(".")
+    return wildcard if name == "wildcards" and wildcard in names else _SNAKEMAKE_NAMES.get(path)
 
 
 def _near_miss(word: str, names: tuple[str, ...]) -> str | None:

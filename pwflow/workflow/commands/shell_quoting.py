@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 
 from pwflow.workflow.commands.placeholders import INERT, Placeholder
@@ -34,13 +34,15 @@ class Quoting(Enum):
 class Slot:
     """A placeholder in its place. Where the shell does arithmetic, other text than an integer would be evaluated."""
 
-    __slots__ = ("placeholder", "quoting", "arithmetic", "redirected")
+    __slots__ = ("placeholder", "quoting", "arithmetic", "redirected", "command")
 
     def __init__(self, placeholder: Placeholder, quoting: Quoting) -> None:
         self.placeholder = placeholder
         self.quoting = quoting
         self.arithmetic = False
         self.redirected = False
+        self.command: Sequence[str] = ()
+        """The words, as typed, of the command to which it is an argument or a here-document."""
 
     def words(self, values: Mapping[str, object]) -> list[str]:
         words, text = self.placeholder.words(values), self.placeholder.text
@@ -55,7 +57,7 @@ class Slot:
 class Document:
     """A here-document. One with placeholders has a `body`, and is in the script twice: as `<<END`, and as text."""
 
-    __slots__ = ("opener", "delimiter", "literal", "strips_tabs", "body")
+    __slots__ = ("opener", "delimiter", "literal", "strips_tabs", "body", "command")
 
     def __init__(self, opener: str, delimiter: str, literal: bool) -> None:
         self.opener = opener
@@ -63,6 +65,7 @@ class Document:
         self.literal = literal
         self.strips_tabs = opener.startswith("<<-")
         self.body: list[Part] | None = None
+        self.command: Sequence[str] = ()
 
 
 Part = str | Slot | Document
@@ -107,10 +110,10 @@ def as_format(parts: list[Part]) -> str:
             pieces.append(part.replace("{", "{{").replace("}", "}}"))
         elif isinstance(part, Document) or part.quoting is not Quoting.ARGUMENT or part.arithmetic:
             return ""
-        elif part.placeholder.steps:
+        elif part.placeholder.steps or part.placeholder.format:
             return ""
         else:
-            pieces.append(part.placeholder.text)
+            pieces.append(f"{{{part.placeholder.name}}}")
     return "".join(pieces)
 
 

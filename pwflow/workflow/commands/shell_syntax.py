@@ -95,6 +95,8 @@ class Scanner(WordScanner):
                 expect = expect if expect in (Expect.PATTERN, Expect.ELEMENT) else Expect.COMMAND
             elif operator := _OPERATOR.match(text, self.at):
                 expect = self.operator(operator, expect)
+                if operator[0].endswith(("<<", "<<-")) and not operator[0].endswith("<<<"):
+                    self.documents[-1].command = words
             else:
                 opens = text[: self.at].rstrip(" \t").endswith(("(", "|")) if expect is Expect.PATTERN else False
                 word, slots = self.word(expect)
@@ -108,6 +110,8 @@ class Scanner(WordScanner):
                     self.commands.append(words := [])
                 if expect is Expect.ARGUMENT:
                     words.append(word)
+                    for slot in slots:
+                        slot.command = words
         if nested:
             raise ValueError("a parenthesis is never closed in the command")
 
@@ -200,7 +204,10 @@ class Scanner(WordScanner):
                 raise self.refuse("in a here-document inside another")
             # The body is kept as bash would read it, with tabs gone, so that those of a value can stay.
             inner = Scanner(body, self.left, in_document=True)
-            inner.quoted("", Quoting.LITERAL_DOCUMENT if document.literal else Quoting.DOCUMENT, [])
+            slots: list[Slot] = []
+            inner.quoted("", Quoting.LITERAL_DOCUMENT if document.literal else Quoting.DOCUMENT, slots)
+            for slot in slots:
+                slot.command = document.command
             inner.replace(0)
             document.body = inner.parts
             length, self.at = self.at - start, start

@@ -94,11 +94,6 @@ def starts_program(argv: list[str]) -> bool:
     return bool(program) and program not in _NOT_PROGRAMS and "=" not in program and program[0] != "%"
 
 
-def is_plain_echo(argv: list[str]) -> bool:
-    """With no option and no backslash, it prints its words, whatever the options of bash."""
-    return len(argv) > 1 and argv[0] == "echo" and not argv[1].startswith("-") and "\\" not in "".join(argv)
-
-
 def _glue(pieces: list[Piece], values: Mapping[str, object]) -> list[str]:
     """As with `a"$@"b`: the text before a bare list joins its first item, and the text after it joins its last."""
     glued: list[str] = []

@@ -15,7 +15,7 @@ from zlib import crc32
 
 from pwflow.errors import PwflowError
 
-DONE, STARTED, ALIAS, SHARED, CHECKPOINT, LOCATION, RUN = "DSALKWR"
+DONE, STARTED, ALIAS, SHARED, CHECKPOINT, LOCATION, RUN, LARGE, FAILED_COPIES = KINDS = "DSALKWRFX"
 VERSION = 2
 
 _HEADER = b"pwflow journal %d\n" % VERSION
@@ -28,7 +28,7 @@ class Journal:
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self.tables: dict[str, dict[str, str]] = {kind: {} for kind in "DSALKWR"}
+        self.tables: dict[str, dict[str, str]] = {kind: {} for kind in KINDS}
         self._fd: int | None = None
         self._unwritten = bytearray()
         self._lines = self._valid_size = 0

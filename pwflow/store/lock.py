@@ -71,7 +71,7 @@ class Lock:
             "host": os.uname().nodename,
             "machine": machine_id(),
             "pid": os.getpid(),
-            "born": _birth(os.getpid()),
+            "born": birth(os.getpid()),
             "since": time.time(),
             "heartbeat": self._heartbeat,
         }
@@ -176,7 +176,7 @@ def _read_owner(path: str) -> dict[str, Any] | None:
     return None
 
 
-def _birth(pid: int) -> str | None:
+def birth(pid: int) -> str | None:
     """Tells a process from a later one with its number, as in a restarted container. None without /proc."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
@@ -192,7 +192,7 @@ def _is_running(owner: dict[str, Any]) -> bool:
         process = psutil.Process(owner["pid"])
         if process.status() == psutil.STATUS_ZOMBIE:
             return False
-        if owner["born"] and (born := _birth(owner["pid"])):
+        if owner["born"] and (born := birth(owner["pid"])):
             return bool(born == owner["born"])
         return bool(process.create_time() < owner["since"] + _CLOCK_SLACK)
     except psutil.NoSuchProcess:

@@ -32,7 +32,7 @@ def restored(project, sample):
 
 def test_the_journal_opens_whole(sample):
     journal = Journal(str(sample / "state/journal"))
-    assert all(journal.tables.values()), "every kind of record is there"
+    assert all(journal.tables[kind] for kind in "DSALKWR"), "every kind of record of format 1 is there"
     records = Records(journal)
     successes = {name: records.success([name]) for name in records.done}
     assert len(successes) == 10

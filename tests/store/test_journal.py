@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from pwflow.errors import PwflowError
 from pwflow.store import journal as module
-from pwflow.store.journal import ALIAS, DONE, RUN, SHARED, STARTED, Journal
+from pwflow.store.journal import ALIAS, DONE, KINDS, RUN, SHARED, STARTED, Journal
 
-KINDS = "DSALKWR"
 HEADER = b"pwflow journal %d\n" % module.VERSION
 CHANGES = [
     (RUN, "run", "{}"),

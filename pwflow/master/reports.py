@@ -62,6 +62,9 @@ _OPTIONAL: dict[str, Any] = {
     **dict.fromkeys(("machine", "mark", "job", "address", "prefix"), str),
     "port": int,
     "usage": list,
+    "evidence": [str],
+    **{name: [str] for name in ("opened", "wrote", "variables")},
+    "commands": list,
 }
 _KINDS = {op: _OPTIONAL | required | {"op": str} for op, required in _REQUIRED.items()}
 _CAUSES = ("ok", "exit", "memory", "timeout", "output", "cancelled", "too_long", "error", "late")
@@ -100,9 +103,23 @@ def _check_result(result: Message) -> None:
         tuple(map(type, usage)) == _USAGE and min(usage) >= -1 and max(usage) < _LARGEST
     ):
         raise ProtocolError("impossible figures of usage")
+    if "opened" in result or "wrote" in result or "variables" in result or "commands" in result:
+        _check_accesses(result)
     for key in ("tail", "detail"):
         if key in result and len(result[key]) > _LONGEST_TEXT:
             result[key] = "..." + result[key][-_LONGEST_TEXT:]
+
+
+def _check_accesses(result: Message) -> None:
+    """Checks what a Python action is said to have used. The limit on a message's size bounds these lists."""
+    for path in (*result.get("opened", ()), *result.get("wrote", ())):
+        if not _is_path(path) or path != os.path.normpath(path) or path.partition("/")[0] in ("", ".", ".."):
+            raise ProtocolError(f"a path that is not in the project: {path[:80]!r}")
+    if not all(map(_is_path, result.get("variables", ()))):
+        raise ProtocolError("an impossible name of a variable")
+    for command in result.get("commands", ()):
+        if not (type(command) is str or _is(command, [str])) or not _is_for_the_system("".join(command)):
+            raise ProtocolError("an impossible command")
 
 
 def check_against(order: Message, result: Message) -> None:
@@ -112,6 +129,9 @@ def check_against(order: Message, result: Message) -> None:
     """
     if result["cause"] == "ok" and len(result.get("stamps", ())) != len(order["out"]):
         raise ProtocolError("a result with the wrong number of outputs")
+    if result["cause"] == "ok" and "evidence" in result:
+        if len(result["evidence"]) != len(order["out"]) or any(len(item) > 200 for item in result["evidence"]):
+            raise ProtocolError("a result with bad evidence of its outputs")
     if result["cause"] == "late" and "may_leave" not in order:
         raise ProtocolError("a task back that it had to wait for")
     if "advanced" in result and "checkpoint" not in order:
@@ -162,8 +182,12 @@ def _is_stamp(stamp: Any) -> bool:
 
 
 def _is_path(text: str) -> bool:
-    # Of the surrogates, only those that stand for a byte can be in a file's name.
-    return len(text) <= _LONGEST_PATH and not re.search("[\0\ud800-\udc7f\udd00-\udfff]", text)
+    return len(text) <= _LONGEST_PATH and _is_for_the_system(text)
+
+
+def _is_for_the_system(text: str) -> bool:
+    # Of the surrogates, only those that stand for a byte can be in a file's name or an argument.
+    return not re.search("[\0\ud800-\udc7f\udd00-\udfff]", text)
 
 
 def _is_possible(hello: Message) -> bool:

@@ -1,0 +1,109 @@
+"""What the text of a script says, in any language but the shell's. It holds wherever and however the script is run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from pwflow.workflow.discovery import programs
+from pwflow.workflow.discovery.disk import UNKNOWN, VARIABLE_END, VARIABLE_START
+from pwflow.workflow.discovery.process import MOST_VALUES, Process, Values, looks_like_path
+
+_VARIABLE = re.compile(rf"{VARIABLE_START}(\w+){VARIABLE_END}")
+_WRITES = re.compile(
+    r"(?i)(?:write|save|dump|export|append|to_|ggsave|fwrite|imwrite|imsave).*|.*FileHandler|basicConfig"
+    r"|sink|pdf|png|svg|jpeg|tiff|unlink|remove|rm|rmtree|touch|rename|move|file\.(?:remove|create|rename)|FileLock"
+)
+_LOOKS = re.compile(r"(?:(?:file|dir)\.)?exists|is_?(?:file|dir)")
+_CHANGES_STATUS = re.compile(r"(?:Sys\.|file\.)?(?:l?chmod|l?chown|link|hardlink_to)")
+_READS = re.compile(r"(?i).*(?:open|read|load|source).*|genfromtxt|fromfile|parse|scan|include|require")
+
+
+def value_of(variable: str) -> str:
+    """Stands for the value of a variable of the environment, inside any text of the facts."""
+    return VARIABLE_START + variable + VARIABLE_END
+
+
+def joined(parts: Iterable[Values], separator: str = "") -> Values:
+    """Every way to join one value of each part. With `/`, an absolute part starts the path anew."""
+    texts: list[str] | None = None
+    for values in parts:
+        if texts is None:
+            texts = list(values)
+        else:
+            pairs = [(text, value) for text in texts for value in values][:MOST_VALUES]
+            texts = [b if separator == "/" and b[:1] == "/" else (a + separator + b)[:10_000] for a, b in pairs]
+    return ("",) if texts is None else tuple(texts)
+
+
+class Facts:
+    def __init__(self) -> None:
+        self.read: list[str] = []
+        self.mentioned: list[str] = []  # given to some function: each counts if it is a file
+        self.written: list[str] = []
+        self.globs: list[str] = []
+        self.included: list[str] = []  # code of the same language that the same process runs
+        self.variables: set[str] = set()
+        self.assigned: dict[str, Values] = {}  # variables of the environment that it sets
+        self.folders: list[str] = []  # that it changes to
+        self.commands: list[tuple[str | list[str], str]] = []  # each with its folder
+        self.changes_status = False
+        self.search_path: list[str] = []
+        self.imports: list[tuple[str, tuple[str, ...], int]] = []  # module, names after `import`, leading dots
+
+    def passed_to(self, function: str, values: Iterable[str]) -> None:
+        """Note an argument of a function, whose name is all that tells what becomes of it."""
+        if _LOOKS.fullmatch(function):
+            return
+        if _CHANGES_STATUS.fullmatch(function):
+            self.changes_status = True
+        elif _WRITES.fullmatch(function):
+            self.written += values
+        elif _READS.fullmatch(function):
+            self.read += values
+        else:
+            self.mentioned += [value for value in values if "." in value or "/" in value or VARIABLE_START in value]
+
+    def apply(self, process: Process) -> None:
+        """All but imports and included files, which each language finds in its own way."""
+        process.found.changes_status |= self.changes_status
+        for name in self.variables:
+            process.variable(name)
+        for name, values in self.assigned.items():
+            process.export(name, tuple(filled(process, values)))
+        for each in self.in_each_folder(process):
+            for path in filled(each, self.written):
+                each.write(path)
+            for path in filled(each, self.read):
+                each.mention(path, follow=False)
+            for path in filled(each, self.mentioned):
+                if looks_like_path(path.replace(" ", "_")) and (key := each.key(path)) and each.disk.is_file(key):
+                    each.read(path)
+            for pattern in filled(each, self.globs):
+                each.read_matches(pattern)
+            for command, folder in self.commands:
+                child = each.child()
+                child.change_folder(next(filled(each, [folder]), UNKNOWN))
+                if isinstance(command, str):
+                    for text in filled(each, [command]):
+                        child.languages.run_text(child, "shell", text)
+                elif argv := list(filled(each, command)):
+                    programs.run(child, argv)
+
+    def in_each_folder(self, process: Process) -> Iterator[Process]:
+        """The order of statements is not followed, so a relative path may start from any folder that it goes to."""
+        yield process
+        for folder in filled(process, self.folders):
+            child = process.child()
+            child.change_folder(folder)
+            yield child
+
+
+def filled(process: Process, texts: Iterable[str]) -> Iterator[str]:
+    for text in texts:
+        text = text.replace("\0", UNKNOWN)
+        if VARIABLE_START in text:
+            parts = _VARIABLE.split(text)
+            yield from joined(process.variable(part) if at % 2 else (part,) for at, part in enumerate(parts))
+        else:
+            yield text

@@ -1,0 +1,341 @@
+"""Reads the facts from Python source, and follows its imports as the interpreter would."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+
+from pwflow.workflow.discovery import others
+from pwflow.workflow.discovery.disk import UNKNOWN, Disk
+from pwflow.workflow.discovery.facts import Facts, filled, joined, value_of
+from pwflow.workflow.discovery.process import MOST_VALUES, Process, Values
+from pwflow.workflow.python.project import _imports, _search
+from pwflow.workflow.python.source import parse
+
+_RUNNERS = frozenset("run call check_call check_output Popen system popen getoutput getstatusoutput sh".split())
+_PATHS = frozenset("Path PurePath PosixPath join joinpath".split())
+_UNCHANGED = frozenset(
+    "str fspath abspath normpath absolute expanduser as_posix strip sorted list tuple values items".split()
+)
+# The arguments of these are text, even where they spell the name of a file.
+_TEXTUAL = re.compile(
+    r"print|write|writelines|writerow|debug|info|warn|warning|error|exception|critical|exit|format|startswith|endswith"
+    r"|r?split|replace|[lr]?strip|append|extend|add|insert|get|dirname|basename|splitext|with_name|with_suffix|mkdir"
+    r"|makedirs|dumps|(?:set_)?(?:title|[xy]label)|.*(?:Error|Exception|Exit|Warning)"
+)
+_OUTPUT_NAME = re.compile(r"(?i)-o|-*(?:out|output|log|dest|save)(?:[-_]?(?:file|path|name|to))*")
+_IMPORT_LINE = re.compile(r"(?m)^[ \t]*((?:from +[\w.]+ +)?import +(?:\([^()]*\)|[\w., *]+))")
+
+
+def facts_in(source: str | bytes, file: str, disk: Disk, is_main: bool) -> Facts:
+    """`file` is what `__file__` holds."""
+    tree = parse(source)
+    if tree is None:  # it may be for another version of Python than this one
+        text = os.fsdecode(source)
+        facts = others.facts_in(text, file, disk)
+        trees = filter(None, map(parse, _IMPORT_LINE.findall(text)))
+        facts.imports = [each for line in trees for each in _imports(line)]
+        return facts
+    if not is_main:
+        tree.body = [statement for statement in tree.body if not _is_for_main(statement)]
+    return _Reader(tree, file, disk).facts
+
+
+def _is_for_main(statement: ast.stmt) -> bool:
+    if not isinstance(statement, ast.If) or statement.orelse or not isinstance(statement.test, ast.Compare):
+        return False
+    return ast.unparse(statement.test) == "__name__ == '__main__'"
+
+
+class Interpreter:
+    """One Python process. `first_folder` is the key of the folder that it puts first in `sys.path`."""
+
+    def __init__(self, process: Process, facts_of: Callable[[str, bool], Facts], first_folder: str | None) -> None:
+        self._process = process
+        self._facts_of = facts_of
+        self._path = [*filter(None, [first_folder]), *process.folders_in("PYTHONPATH")]
+        self._pending: list[tuple[Facts, str]] = []
+        self._seen: set[str] = set()
+
+    def run(self, facts: Facts, folder: str) -> None:
+        self._pending.append((facts, folder))
+        self._finish()
+
+    def run_module(self, name: str) -> None:
+        self._import(name, ("__main__",), self._path, is_main=True)
+        self._finish()
+
+    def _finish(self) -> None:
+        process = self._process
+        for facts, folder in self._pending:  # the list grows meanwhile
+            facts.apply(process)
+            added = filter(None, (process.key(entry or ".") for entry in filled(process, facts.search_path)))
+            self._path = list(dict.fromkeys([*self._path, *added]))
+            for path in filled(process, facts.included):
+                self._load(process.read(path), True)
+            for module, names, level in facts.imports:
+                above = os.path.normpath(os.path.join(folder, *[".."] * (level - 1)))
+                # Whether a folder was put before or after the others is not followed, so each is searched.
+                for folders in [[above]] if level else [self._path, *([each] for each in self._path[1:])]:
+                    self._import(module, names, folders)
+
+    def _import(self, module: str, names: tuple[str, ...], folders: list[str], is_main: bool = False) -> None:
+        if not module:  # `from . import name`
+            self._load(self._process.key(self._process.disk.path(folders[0] + "/__init__.py")), False)
+        parts = module.split(".") if module else []
+        for index, part in enumerate(parts):
+            may_appear = index > 0 or part not in sys.stdlib_module_names
+            folders = self._find(part, folders, may_appear, is_main and index + 1 == len(parts))
+        for name in names:
+            if name != "*":
+                self._find(name, folders, False, is_main)
+            elif folders:  # `__all__` may list any module of the package
+                for key in self._process.disk.glob(folders[0] + "/*.py", self._process.disk.root):
+                    self._load(key, False)
+
+    def _find(self, name: str, folders: list[str], may_appear: bool, is_main: bool) -> list[str]:
+        """Load the module, and return the folders of its submodules."""
+        disk = self._process.disk
+        file, inner = _search(name, [disk.path(folder) for folder in folders])
+        if file:
+            self._load(disk.key(file, disk.root), is_main)
+        elif may_appear and name.isidentifier():
+            for path in [f"{folder}/{name}{end}" for folder in folders for end in (".py", "/__init__.py")]:
+                self._load(disk.key(path, disk.root), False)
+        return [key for key in (disk.key(folder, disk.root) for folder in inner) if key]
+
+    def _load(self, key: str | None, is_main: bool) -> None:
+        if key and key not in self._seen:
+            self._seen.add(key)
+            self._process.found.files.add(key)
+            if self._process.disk.is_file(key) and not key.endswith(".so"):
+                self._pending.append((self._facts_of(key, is_main), os.path.dirname(key)))
+
+
+class _Reader:
+    """Scopes and the order of statements are not followed: a name may have any value that the file gives it."""
+
+    def __init__(self, tree: ast.Module, file: str, disk: Disk) -> None:
+        self.facts = Facts()
+        self.facts.imports += _imports(tree)
+        self._disk = disk
+        self._bound: dict[str, list[ast.expr]] = {}
+        self._known: dict[str, Values] = {"__file__": (file,)}
+        self._aliases: dict[str, str] = {}
+        nodes = list(ast.walk(tree))
+        for node in nodes:
+            self._bind(node)
+        for node in nodes:
+            try:
+                self._visit(node)
+            except RecursionError:  # an expression of thousands of terms
+                continue
+
+    def _bind(self, node: ast.AST) -> None:
+        pairs: list[tuple[ast.AST, ast.expr | None]] = []
+        if isinstance(node, ast.Assign):
+            pairs = [(target, node.value) for target in node.targets]
+        elif isinstance(node, ast.AnnAssign | ast.NamedExpr):
+            pairs = [(node.target, node.value)]
+        elif isinstance(node, ast.For | ast.comprehension):
+            pairs = [(node.target, node.iter)]
+        elif isinstance(node, ast.arguments):
+            pairs += zip(reversed(node.posonlyargs + node.args), reversed(node.defaults), strict=False)
+            pairs += zip(node.kwonlyargs, node.kw_defaults, strict=True)
+        elif isinstance(node, ast.alias) and node.asname:
+            self._aliases[node.asname] = node.name
+        for target, value in pairs:
+            if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+                pairs += zip(target.elts, value.elts, strict=False)
+            elif value and (name := target.arg if isinstance(target, ast.arg) else self._name(target)):
+                self._bound.setdefault(name, []).append(value)
+
+    def _name(self, node: ast.AST) -> str:
+        """The last part of a dotted name."""
+        if isinstance(node, ast.Name):
+            return self._aliases.get(node.id, node.id)
+        return node.attr if isinstance(node, ast.Attribute) else ""
+
+    def _is_environ(self, node: ast.AST) -> bool:
+        name = self._name(node)
+        return name == "environ" or any(self._name(value) == "environ" for value in self._bound.get(name, ()))
+
+    def _is_sys_path(self, node: ast.AST) -> bool:
+        node = node.value if isinstance(node, ast.Subscript) else node
+        return isinstance(node, ast.Attribute) and (self._name(node.value), node.attr) == ("sys", "path")
+
+    def _visit(self, node: ast.AST) -> None:
+        if isinstance(node, ast.Call):
+            self._call(node)
+        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load) and self._is_environ(node.value):
+            self._variables(node.slice)
+        elif isinstance(node, ast.Compare) and self._is_environ(node.comparators[0]):
+            self._variables(node.left)
+        elif isinstance(node, ast.Assign | ast.AugAssign):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            if self._is_sys_path(target):
+                self.facts.search_path += self._words(node.value)
+            elif isinstance(target, ast.Subscript) and self._is_environ(target.value):
+                self.facts.assigned |= dict.fromkeys(self._values(target.slice), self._values(node.value))
+
+    def _variables(self, node: ast.expr) -> list[str]:
+        names = [name for name in self._values(node) if name.isidentifier()]
+        self.facts.variables.update(names)
+        return names
+
+    def _call(self, node: ast.Call) -> None:
+        facts, name, arguments = self.facts, self._name(node.func), node.args
+        owner = node.func.value if isinstance(node.func, ast.Attribute) else None
+        keywords = {keyword.arg: keyword.value for keyword in node.keywords}
+        first = self._values(arguments[0]) if arguments else ()
+        if self._reads_variable(node):
+            self._variables(arguments[0])
+        elif name == "expandvars":
+            facts.variables.update(re.findall(r"\$\{?(\w+)", " ".join(first)))
+        elif (owner and self._is_sys_path(owner)) or name == "addsitedir":
+            facts.search_path += [word for argument in arguments[-1:] for word in self._words(argument)]
+        elif name in ("import_module", "__import__", "run_module"):
+            facts.imports += [(each.lstrip("."), (), len(each) - len(each.lstrip("."))) for each in first]
+        elif name in ("run_path", "spec_from_file_location", "SourceFileLoader", "load_source", "execfile"):
+            facts.included += self._values(arguments[-1]) if arguments else ()
+        elif name == "exec":
+            facts.included += [each for inner in ast.walk(node) for each in self._values(inner) if each[-3:] == ".py"]
+        elif name == "chdir":
+            facts.folders += first
+        elif name in _RUNNERS and (arguments or "args" in keywords):
+            folder = self._values(keywords["cwd"])[0] if "cwd" in keywords else "."
+            facts.commands += [(each, folder) for each in self._commands((arguments or [keywords["args"]])[0])]
+        elif name in ("glob", "iglob"):
+            is_path = owner and self._name(owner) != "glob"
+            facts.globs += joined([self._values(owner), first], "/") if owner and is_path else first
+        elif name in ("open", "File", "ZipFile"):
+            self._open(owner, arguments, keywords)
+        elif name in ("copy", "copy2", "copyfile") and len(arguments) == 2:
+            facts.read += first
+            facts.written += self._values(arguments[1])
+        elif name in ("add_argument", "add_option", "option") and "default" in keywords:
+            is_output = any(_OUTPUT_NAME.fullmatch(each) for flag in arguments for each in self._values(flag))
+            facts.passed_to("write" if is_output else "", self._values(keywords["default"]))
+        elif (
+            owner
+            and re.fullmatch(r"(read|write)_(text|bytes)|touch|unlink", name)
+            and (self._name(owner) not in ("os", "path") or self._name(owner) in self._bound)
+        ):
+            facts.passed_to(name, self._values(owner))
+        elif name not in _PATHS and name not in _UNCHANGED and not _TEXTUAL.fullmatch(name):
+            for keyword, argument in [*((None, each) for each in arguments), *keywords.items()]:
+                facts.passed_to("write" if _OUTPUT_NAME.fullmatch(keyword or "") else name, self._values(argument))
+
+    def _reads_variable(self, node: ast.Call) -> bool:
+        name = self._name(node.func)
+        if isinstance(node.func, ast.Attribute) and name in ("get", "pop", "setdefault"):
+            return bool(node.args) and self._is_environ(node.func.value)
+        return bool(node.args) and name == "getenv"
+
+    def _open(self, owner: ast.expr | None, arguments: list[ast.expr], keywords: dict[str | None, ast.expr]) -> None:
+        if owner and self._values(owner) != (UNKNOWN,):  # the method of a Path
+            arguments = [owner, *arguments]
+        file = arguments[0] if arguments else keywords.get("file")
+        mode = arguments[1] if arguments[1:] else keywords.get("mode")
+        writes = mode and any(re.search("[wax+]|O_WRONLY", each) for each in self._values(mode))
+        if file:
+            self.facts.passed_to("write" if writes else "open", self._values(file))
+
+    def _commands(self, node: ast.expr) -> Iterator[str | list[str]]:
+        for each in self._bound.get(self._name(node), [node]):
+            if isinstance(each, ast.Call) and self._name(each.func) == "split":
+                yield from self._values(each.args[0] if each.args else getattr(each.func, "value", each))
+            elif any(isinstance(inner, ast.List | ast.Tuple) for inner in (each, getattr(each, "left", None))):
+                yield self._words(each)
+            else:
+                yield from self._values(each)
+
+    def _words(self, node: ast.expr) -> list[str]:
+        if isinstance(node, ast.BinOp) and ast.List in (type(node.left), type(node.right)):
+            return self._words(node.left) + self._words(node.right)
+        if isinstance(node, ast.List | ast.Tuple):
+            return [word for item in node.elts for word in self._values(item)]
+        return list(self._values(node))
+
+    def _values(self, node: ast.AST) -> Values:
+        """The strings that an expression may be or, if it is a collection, may hold."""
+        if isinstance(node, ast.Constant):
+            return (node.value if isinstance(node.value, str) else UNKNOWN,)
+        if isinstance(node, ast.Attribute) and node.attr == "parent":
+            return tuple(map(self._disk.parent, self._values(node.value)))
+        if isinstance(node, ast.Name | ast.Attribute):
+            return self._of_name(self._name(node))
+        if isinstance(node, ast.JoinedStr):
+            return joined(map(self._values, node.values))
+        if isinstance(node, ast.FormattedValue | ast.Starred):
+            return self._values(node.value)
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Div):
+            return joined(map(self._values, (node.left, node.right)), "/" if isinstance(node.op, ast.Div) else "")
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
+            return self._formatted(node.left, r"%[-\d.]*[sdfr]", getattr(node.right, "elts", [node.right]))
+        if isinstance(node, ast.IfExp):
+            return self._any_of([node.body, node.orelse])
+        if isinstance(node, ast.List | ast.Tuple | ast.Set):
+            return self._any_of(node.elts)
+        if isinstance(node, ast.Dict | ast.BoolOp):
+            return self._any_of(node.values)
+        if isinstance(node, ast.Subscript):
+            return self._item(node)
+        return self._result(node) if isinstance(node, ast.Call) else (UNKNOWN,)
+
+    def _any_of(self, nodes: list[ast.expr]) -> Values:
+        values = dict.fromkeys(value for node in nodes[:MOST_VALUES] for value in self._values(node))
+        return tuple(values)[:MOST_VALUES] or (UNKNOWN,)
+
+    def _of_name(self, name: str) -> Values:
+        if name not in self._known:
+            self._known[name] = ("python",) if name == "executable" else (UNKNOWN,)  # also while it refers to itself
+            if name in self._bound:
+                self._known[name] = self._any_of(self._bound[name])
+        return self._known[name]
+
+    def _formatted(self, template: ast.expr, field: str, arguments: list[ast.expr]) -> Values:
+        first, *rest = re.split(field, self._values(template)[0])
+        parts: list[Values] = [(first,)]
+        for index, text in enumerate(rest):
+            parts += [self._values(arguments[index]) if len(arguments) == len(rest) else (UNKNOWN,), (text,)]
+        return joined(parts)
+
+    def _item(self, node: ast.Subscript) -> Values:
+        if self._is_environ(node.value):
+            return tuple(map(value_of, self._variables(node.slice))) or (UNKNOWN,)
+        index = node.slice.value if isinstance(node.slice, ast.Constant) else None
+        if isinstance(node.value, ast.Attribute) and node.value.attr == "parents" and isinstance(index, int):
+            paths = self._values(node.value.value)
+            for _ in range(min(index + 1, 20)):
+                paths = tuple(map(self._disk.parent, paths))
+            return paths
+        for table in self._bound.get(self._name(node.value), []):
+            if isinstance(table, ast.Dict):
+                for key, value in zip(table.keys, table.values, strict=True):
+                    if isinstance(key, ast.Constant) and key.value == index:
+                        return self._values(value)
+        return (UNKNOWN,) if isinstance(node.slice, ast.Slice) else self._values(node.value)
+
+    def _result(self, node: ast.Call) -> Values:
+        name, arguments = self._name(node.func), node.args
+        owner = node.func.value if isinstance(node.func, ast.Attribute) else None
+        subject = arguments[0] if arguments else owner
+        if self._reads_variable(node):
+            return (*map(value_of, self._variables(arguments[0])), *self._any_of(arguments[1:]))
+        if name in ("getcwd", "cwd"):
+            return (".",)
+        if name in _PATHS and not isinstance(owner, ast.Constant):
+            return joined(map(self._values, [owner, *arguments] if owner and name == "joinpath" else arguments), "/")
+        if owner and name == "format":
+            return self._formatted(owner, r"\{[^{}]*\}", arguments)
+        if owner and name == "with_name" and arguments:
+            return joined([tuple(map(self._disk.parent, self._values(owner))), self._values(arguments[0])], "/")
+        if subject and name == "dirname":
+            return tuple(map(self._disk.parent, self._values(subject)))
+        if subject and name in ("realpath", "resolve"):
+            return tuple(map(self._disk.resolve, self._values(subject)))
+        return self._values(subject) if subject and name in _UNCHANGED else (UNKNOWN,)

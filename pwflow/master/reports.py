@@ -43,6 +43,7 @@ _REQUIRED: dict[str, dict[str, Any]] = {
     "finished": {"id": int, "succeeded": bool},
     "leaving": {},
     "swept": {},
+    "synced": {"id": int, "ok": bool},
     "visible": {"id": int},
     "software": dict.fromkeys(("errand", "say", "text", "key", "store"), str),
     "member": {"id": int, "stage": str},
@@ -63,6 +64,8 @@ _OPTIONAL: dict[str, Any] = {
     "port": int,
     "usage": list,
     "evidence": [str],
+    "failed_copies": [str],
+    "took_source": bool,
     **{name: [str] for name in ("opened", "wrote", "variables")},
     "commands": list,
 }

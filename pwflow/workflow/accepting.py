@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 
 from pwflow.graph.paths import show_some
-from pwflow.remote.stamps import stamp
 from pwflow.workflow.planning.task import NAMED, Task
 from pwflow.workflow.preview import Preview
 from pwflow.workflow.study import Study
@@ -27,7 +26,7 @@ def accept_existing(study: Study) -> tuple[list[Task], list[tuple[Task, str]]]:
         elif unfinished and unfinished.has_debris and not study.plan.is_named(task):
             refused[task] = "it may be half written; name it to accept it all the same"
         else:
-            study.freshness.accept(task, study.records.success(task.makes), [stamp(key, -1) for key in task.makes])
+            study.freshness.accept_existing(task)
             accepted.append(task)
         return task not in refused
 

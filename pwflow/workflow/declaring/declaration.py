@@ -98,6 +98,9 @@ class Declaration:
         return text.strip().partition("\n")[0] if text else ""
 
 
+COMMAND_LINE = Declaration.empty("task", Site(compile("", "the command line", "exec"), 0), "")
+
+
 class Later:
     """Inputs that are known only once `after` is built."""
 

@@ -7,7 +7,7 @@ from stat import S_ISDIR
 
 from pwflow.errors import cannot_look
 from pwflow.workflow.planning.task import Task
-from pwflow.workflow.planning.tokens import look_at_files, token_of
+from pwflow.workflow.planning.tokens import look_at_files, token_of_status
 
 
 class Known:
@@ -28,14 +28,14 @@ class Known:
             return True
         try:
             status = os.stat(key)
+            if S_ISDIR(status.st_mode):
+                self.directories.add(key)
+            else:
+                self.tokens[key] = token_of_status(key, status)
         except PermissionError as error:
             raise cannot_look(error) from None
         except OSError:
             return False
-        if S_ISDIR(status.st_mode):
-            self.directories.add(key)
-        else:
-            self.tokens[key] = token_of(key, status.st_size, status.st_mtime_ns)
         self.producers[key] = None
         return True
 

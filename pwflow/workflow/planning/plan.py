@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Container, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import PwflowError
 from pwflow.graph.paths import key_of
-from pwflow.workflow.declaring.declaration import Declaration, Site
+from pwflow.workflow.declaring.declaration import COMMAND_LINE, Declaration
 from pwflow.workflow.declaring.entries import Entries, read_entries
 from pwflow.workflow.declaring.registry import Registry, claimed_twice
 from pwflow.workflow.declaring.user_code import explain
@@ -15,7 +15,18 @@ from pwflow.workflow.planning.claims import Claims
 from pwflow.workflow.planning.flattening import Flattener
 from pwflow.workflow.planning.missing import Missing
 from pwflow.workflow.planning.search import Search
-from pwflow.workflow.planning.task import FILE, GATE, LISTING, NAMED, UNLISTED, UNSETTLED, Parts, Task, without_files
+from pwflow.workflow.planning.task import (
+    FILE,
+    GATE,
+    LISTING,
+    NAMED,
+    UNLISTED,
+    UNSETTLED,
+    Parts,
+    Task,
+    upstream,
+    without_files,
+)
 
 if TYPE_CHECKING:
     from pwflow.workflow.planning.seeking import Seeker
@@ -44,10 +55,19 @@ class Plan:
         self._answers: dict[Task, Found | PwflowError] = {}
         """What each `later` that was asked has led to. A seeker may ask before the gate's turn, or after it."""
         self._claims = Claims(registry, self._search.known)
+        self._asked = targets
+        self._as_declared: Registry | None = None
+        """The registry as it was before the first `later` was called."""
         self.targets_were_named = bool(targets)
         self.source_targets: list[str] = []
         self.targets = self._find_targets(targets)
         self._list(self.targets)
+
+    def again(self) -> Plan:
+        """A new plan for the same targets. What `later` functions have declared is forgotten, so this one is spent."""
+        if self._as_declared:
+            vars(self.registry).update(vars(self._as_declared))
+        return Plan(self.registry, self._asked)
 
     def _find_targets(self, targets: Sequence[object]) -> list[Task]:
         registry = self.registry
@@ -60,7 +80,7 @@ class Plan:
             entries = read_entries(list(targets) or default)[0]
         except ValueError as error:
             raise PwflowError(f"bad target: {error}") from None
-        owner = Declaration.empty("task", Site(_NOWHERE, 0), "")
+        owner = COMMAND_LINE
         sought = {entry: gate for entry in dict.fromkeys(entries) if targets and (gate := self._seek(entry, owner))}
         found = self._resolve_targets(tuple([entry for entry in entries if entry not in sought]), owner)[1]
         return list(dict.fromkeys([*found, *sought.values()]))
@@ -118,6 +138,7 @@ class Plan:
 
     def _call(self, gate: Task) -> Found:
         registry, declaration = self.registry, gate.declaration
+        self._as_declared = self._as_declared or registry.copy()
         declared = len(registry.files)
         outer, registry.scope = registry.scope, declaration.scope
         try:
@@ -186,6 +207,28 @@ class Plan:
         self.tasks += added
         return added
 
+    def add_after(self, tasks: list[Task], wanted: dict[Task, list[str]]) -> list[Task]:
+        """Make tasks wait for the makers of these keys, but for a maker that waits for the task itself.
+
+        `tasks` are those that were listed last, and are not settled yet. Returns them with the tasks that this has
+        added, each after its inputs; or the same list, if no task has gained an input.
+        """
+        above: dict[Task, Container[Task]] = {}
+        has_grown = False
+        for task, keys in wanted.items():
+            for maker in map(self._search.task_of, keys):
+                if maker and maker not in task.deps:
+                    if maker not in above:
+                        above[maker] = upstream([maker])
+                    if task not in above[maker]:
+                        task.deps, has_grown = [*task.deps, maker], True
+                        above = {other: found for other, found in above.items() if task not in found}
+        if not has_grown:
+            return tasks
+        roots = list(tasks)
+        self.unlist(roots)
+        return self._list(roots)
+
     def unlist(self, tasks: list[Task]) -> None:
         """Take back the tasks that were listed last, so that whatever wants one of them next meets the same error."""
         for task in tasks:
@@ -204,6 +247,3 @@ class Plan:
 
     def is_named(self, task: Task) -> bool:
         return self.targets_were_named and task in self.targets
-
-
-_NOWHERE = compile("", "the command line", "exec")

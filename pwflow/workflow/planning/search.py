@@ -16,7 +16,7 @@ from pwflow.errors import PwflowError, show_place
 from pwflow.graph.paths import key_of, parents_of
 from pwflow.store.folder import read_records
 from pwflow.store.records import Records
-from pwflow.workflow.declaring.declaration import Declaration, Later, Optional
+from pwflow.workflow.declaring.declaration import COMMAND_LINE, Declaration, Later, Optional
 from pwflow.workflow.declaring.entries import LONG_LIST, Entries
 from pwflow.workflow.declaring.registry import Registry
 from pwflow.workflow.planning.ahead import likely_sources, look_ahead
@@ -50,11 +50,25 @@ class Search:
 
     def resolve(self, entries: Entries, owner: Declaration) -> tuple[list[Any], list[Task]] | Missing:
         """The items that the entries become, and the tasks to wait for."""
+        self._start()
+        deps: list[Task] = []
+        answer = self._drive(self._items(entries, owner, deps), owner)
+        return answer if isinstance(answer, Missing) else (answer or [], deps)
+
+    def task_of(self, key: str) -> Task | None:
+        """The task that makes a path, if one can."""
+        if key not in self.known.producers:
+            self._start()
+            self._drive(self._path(key), COMMAND_LINE)
+        return self.known.producers.get(key)
+
+    def _start(self) -> None:
         self._open.clear()  # an error may have cut the last search short
         self._bounds.reset()
         self.known.ahead.clear()
-        deps: list[Task] = []
-        stack, answer = [self._items(entries, owner, deps)], None
+
+    def _drive(self, steps: Steps, owner: Declaration) -> Any:
+        stack, answer = [steps], None
         while stack:
             try:
                 stack.append(stack[-1].send(answer))
@@ -64,7 +78,7 @@ class Search:
                 answer = end.value
             if len(stack) > _DEEPEST:
                 raise PwflowError(f"a chain of tasks is deeper than the limit of {_DEEPEST:,}", owner.site.place)
-        return answer if isinstance(answer, Missing) else (answer or [], deps)
+        return answer
 
     def _items(self, entries: Entries, owner: Declaration, deps: list[Task]) -> Steps:
         """Results in an item for each entry: its path, or the task that stands for others. Adds to `deps`."""

@@ -98,6 +98,19 @@ class Task:
         return found
 
 
+def upstream(tasks: list[Task]) -> dict[Task, list[Task]]:
+    """These tasks and all that they wait for, each with those among them that wait for it directly."""
+    readers: dict[Task, list[Task]] = {task: [] for task in tasks}
+    pending = list(readers)
+    while pending:
+        task = pending.pop()
+        for dep in task.deps:
+            if dep not in readers:
+                pending.append(dep)
+            readers.setdefault(dep, []).append(task)
+    return readers
+
+
 def without_files(
     name: str,
     role: str,

@@ -105,8 +105,8 @@ class Runner:
     def reply(self) -> dict[str, Any] | None:
         line = self._replies.readline()
         self.out, self.err = _drain(self.process.stdout), _drain(self.process.stderr)
-        reply = json.loads(line) if line else None
-        return reply and {key: value for key, value in reply.items() if key not in ("totals", "waited")}
+        self.whole_reply = reply = json.loads(line) if line else None
+        return reply and {key: value for key, value in reply.items() if key in ("status", "error", "memory")}
 
     def call(self, action: Any, params: dict[str, Any] | None = None, **details: Any) -> Any:
         self.start(self.packer.pack(action), params=params and self.packer.pack_values(params), **details)

@@ -64,7 +64,7 @@ def _start(sources: "dict[str, str] | None", payload: "bytes | None") -> None:
         sys.meta_path.insert(0, _SentModules(sources))  # type: ignore[arg-type]
     role = sys.argv[1].split("-")[1]
     main = vars(_load(role))["main"]
-    sys.dont_write_bytecode = True  # Python would take a module that is edited within the same second for unchanged
+    sys.dont_write_bytecode = True  # a Python that is run later could take it for that of an edited module
     main()
 
 

@@ -1,61 +1,70 @@
-"""The lasting process that calls Python actions, one at a time.
+"""The warm process that forks a fresh one for each Python action, one at a time.
 
 It reads JSON lines from the socket on descriptor 3 (`library`, `action` and `call`) until that closes. Each `call`
-gets one reply, sent after the action's output and files have been flushed.
+gets one reply, sent when the action's process has ended. A `call` names the libraries to import before the fork,
+which the reply to an earlier one has listed. The user's own modules are imported only after the fork.
 """
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
-import signal
 import sys
 import types
-from functools import lru_cache
+from contextlib import suppress
+from importlib.util import find_spec
 
+from pwflow.remote import bytecode, randomness, runner_exit
+from pwflow.remote.accesses import Accesses
+from pwflow.remote.processes import read_proc
 from pwflow.remote.protocol import decode, encode
 from pwflow.remote.runner_failure import report
-from pwflow.remote.runner_state import OpenFiles, ProcessState
+from pwflow.remote.shadowing import is_users
 from pwflow.remote.unpacking import Parcel, install_library
 from pwflow.remote.usage import OwnUsage
 from pwflow.remote.view import Paths, TaskView, Values
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
+    from pwflow.remote.protocol import Message
+
 _CHANNEL = 3
-_LARGEST_RELOADED = 1 << 20  # a larger action is loaded once, so its attempts share their globals
-_SECONDS_TO_EXIT = 2
+_LARGEST_RELOADED = 1 << 20  # a larger action is loaded before the fork, if it needs none of the user's modules
+_MOST_LOADED = 4
+_signal = importlib.import_module("_signal")  # the wrappers in `signal` convert to enums, which is slow
+# The worker or a scheduler sends these to the whole process group, and they are meant for the action.
+_FOR_THE_ACTION = [getattr(_signal, "SIG" + name) for name in "TERM INT HUP QUIT USR1 USR2 XCPU ALRM".split()]
 
 
 def main() -> None:
     os.set_inheritable(_CHANNEL, False)
     os.set_blocking(_CHANNEL, True)
-    try:
+    sys.stdin = open(0, encoding="utf-8", errors="surrogateescape", closefd=False)
+    sys.stdout = open(1, "w", 1, "utf-8", "surrogateescape", closefd=False)
+    sys.stderr = open(2, "w", 1, "utf-8", "backslashreplace", closefd=False)
+    importlib.import_module("warnings")  # else C code would open the source of a warning, as if the action had
+    bytecode.distrust_caches()
+    randomness.watch()
+    runner_exit.watch_writes()
+    with suppress(ConnectionError):
         _Runner().serve()
-    except ConnectionError:
-        pass
-    # Exit handlers may run, but a thread that an action left behind must not keep the process alive.
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(_SECONDS_TO_EXIT)
+    os._exit(0)  # the exit handlers of libraries have run in each action's process
 
 
 class _Runner:
     def __init__(self) -> None:
         self._actions: dict[str, Parcel] = {}
-        self._state = ProcessState()
-        self._files = OpenFiles()
+        self._may_load: set[str] = set()
+        self._loaded: dict[str, Any] = {}
+        self._libraries: set[str] = set()
+        self._has_packages = False
+        self._to_compile: list[str] = []
+        self._reseeders: list[Callable[[], object]] = []
         self._usage = OwnUsage()
-        self._main = sys.modules["__main__"]
-        self._forked = False
-        os.register_at_fork(after_in_child=self._leave_channel)
-
-    def _leave_channel(self) -> None:
-        """A forked child that held the socket would hide the runner's death from the worker."""
-        if not self._forked:
-            self._forked = True
-            os.close(_CHANNEL)
 
     def serve(self) -> None:
         for line in open(_CHANNEL, "rb", closefd=False):
@@ -63,46 +72,118 @@ class _Runner:
                 break
             message = decode(line[:-1])
             if message["op"] == "call":
-                data = encode(self._answer(message))
-                while data:
-                    data = data[os.write(_CHANNEL, data) :]
+                if not self._warm_up(message):
+                    self._act(message, _CHANNEL)
+                _write(_CHANNEL, self._fork(message))
             elif message["op"] == "action":
                 self._actions[message["id"]] = Parcel(message["data"])
-                importlib.invalidate_caches()  # under staged storage its modules have only just come
             else:
                 install_library(message["data"])
 
-    def _answer(self, message: dict[str, Any]) -> dict[str, Any]:
-        reply: dict[str, Any] = {"status": 0}
-        # Held until the open files have been found: the garbage collector would drop what they buffer.
-        remains: list[object] = []
+    def _warm_up(self, message: Message) -> bool:
+        """Do here what each action's process would repeat. Returns whether this process can still be forked."""
+        while self._to_compile:
+            with suppress(OSError, SyntaxError, ValueError):
+                bytecode.compile_source(self._to_compile.pop())
+        action = message["action"]
+        missing = [(name, file) for name, file in message.get("libraries", ()) if name not in self._libraries]
+        if not missing and (action not in self._may_load or action in self._loaded):
+            return True
+        modules, held = set(sys.modules), _held()
         try:
-            self._call(message, remains)
-        except BaseException as error:
-            remains.append(error)
-            self._state.restore_streams()
-            reply = report(error)
-        if self._forked:
-            self._state.flush()
-            os._exit(reply["status"])
-        sys.modules["__main__"] = self._main
-        sys.modules.pop("__workflow__", None)
-        try:
-            self._state.restore()
-            self._files.write_out(remains)
-        except (OSError, MemoryError) as error:
-            reply = reply if reply["status"] else report(error)
-        remains.clear()
-        reply["totals"], reply["waited"] = self._usage.totals(), self._usage.has_waited
-        return reply
+            for name, file in missing:
+                self._libraries.add(name)
+                if "." not in name or name.rpartition(".")[0] in sys.modules:
+                    if name not in sys.modules and getattr(find_spec(name), "origin", None) == file:
+                        importlib.import_module(name)
+                self._has_packages |= _is_package(name, file)
+            if action in self._may_load:
+                if len(self._loaded) == _MOST_LOADED:
+                    del self._loaded[next(iter(self._loaded))]
+                self._loaded[action] = self._actions[action].load("the action")
+        except Exception:
+            return False  # the action meets the same error, and reports it
+        gc.unfreeze()
+        self._reseeders = randomness.reseeders()
+        if not (probe := os.fork()):  # OpenBLAS ends its threads at a fork, and starts them again when it needs them
+            os._exit(0)
+        os.waitpid(probe, 0)
+        return _held() <= held and not _has_users(modules)
 
-    def _call(self, message: dict[str, Any], remains: list[object]) -> None:
-        os.environ.update(message["env"])  # first, since modules read variables as they are imported
-        view = _make_view(message["view"])
-        parcel = self._actions[message["action"]]
-        load = _load if len(parcel.data) <= _LARGEST_RELOADED else _load_once
-        (function, takes_task), scripts = load(parcel)
+    def _fork(self, message: Message) -> Message:
+        reading, writing = os.pipe()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        gc.freeze()  # the child's collector then leaves the shared pages alone
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _FOR_THE_ACTION)
+        pid = os.fork()
+        if not pid:
+            os.close(_CHANNEL)
+            os.close(reading)
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+            for reseed in self._reseeders:
+                reseed()
+            self._act(message, writing)
+        handlers = [_signal.signal(number, _signal.SIG_IGN) for number in _FOR_THE_ACTION]
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        os.close(writing)
+        with open(reading, "rb") as pipe:
+            line = pipe.readline()
+        _, status, used = os.wait4(pid, 0)
+        for number, handler in zip(_FOR_THE_ACTION, handlers):
+            _signal.signal(number, handler)
+        status = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+        reply: Message = decode(line[:-1], "status", int) if line.endswith(b"\n") else {"status": 0}
+        if status and not reply["status"]:
+            reply = {"status": status}
+        elif not line.endswith(b"\n"):
+            reply = {"status": 1, "error": "Python ended before the action returned"}
+        self._to_compile = reply.pop("compiled", [])
+        if reply.pop("may_load", False):
+            self._may_load.add(message["action"])
+        return {**reply, "totals": self._usage.totals(used.ru_maxrss)}
+
+    def _act(self, message: Message, channel: int) -> None:
+        """Run the action in this process, write its reply, and end."""
+        reply: Message = {"status": 1}
+        try:
+            pid, modules, compiled = os.getpid(), set(sys.modules), dict(bytecode.compiled)
+            channels = [channel]
+            # A child that held it would hide this process's death.
+            os.register_at_fork(after_in_child=lambda: os.close(channels.pop()) if channels else None)
+            os.environ.update(message["env"])
+            importlib.invalidate_caches()  # a module may be new, or have only just been staged
+            accesses = Accesses()
+            # Held until the open files have been found: the garbage collector would drop what they buffer.
+            remains: list[object] = []
+            reply = _attempt(lambda: self._call(message, remains, modules), remains)
+            if not reply["status"]:
+                reply = _attempt(runner_exit.wait_for_threads, remains)
+            libraries = accesses.libraries()
+            self._has_packages |= any(_is_package(*library) for library in libraries)
+            own = [*(sys.modules.keys() - modules), "__main__"]
+            for step in (runner_exit.run_exit_handlers, lambda: runner_exit.close_files(remains, own)):
+                ended = _attempt(step, remains)
+                reply = reply if reply["status"] else ended
+            if not reply["status"]:
+                reply.update(accesses=accesses.report(), libraries=libraries, started=accesses.started_processes)
+                reply["compiled"] = [path for path, new in bytecode.compiled.items() if compiled.get(path) is not new]
+                reply["may_load"] = message["action"] in self._may_load
+            if os.getpid() == pid:
+                _write(channel, {**reply, "last": True} if channel == _CHANNEL else reply)
+        except BaseException as error:
+            reply = report(error)
+        finally:
+            runner_exit.leave(reply["status"], self._has_packages)
+
+    def _call(self, message: Message, remains: list[object], modules: set[str]) -> None:
+        action = message["action"]
+        parcel = self._actions[action]
+        (function, takes_task), scripts = self._loaded.pop(action, None) or parcel.load("the action")
+        if len(parcel.data) > _LARGEST_RELOADED and not _has_users(modules):
+            self._may_load.add(action)
         remains.append(function)
+        view = _make_view(message["view"])
         # `pickle`, and so `multiprocessing`, finds a Workflowfile's functions and classes by their module's name.
         sys.modules.update(scripts)
         result = function(view) if takes_task else function()
@@ -114,11 +195,49 @@ class _Runner:
             raise TypeError("the action is a generator, so its body never ran; an action cannot use `yield`")
 
 
-def _load(parcel: Parcel) -> tuple[Any, dict[str, types.ModuleType]]:
-    return parcel.load("the action")
+def _attempt(step: Callable[[], object], remains: list[object]) -> Message:
+    streams, failure = (sys.stdout, sys.stderr), None
+    try:
+        step()
+    except BaseException as error:
+        failure = error
+    remains += [failure, sys.stdout, sys.stderr]
+    for stream in (sys.stdout, *streams):
+        with suppress(Exception):  # the action may have closed it, or put something else in its place
+            stream.flush()
+    sys.stderr = streams[1]
+    return report(failure) if failure is not None else {"status": 0}
 
 
-_load_once = lru_cache(maxsize=4)(_load)
+def _write(channel: int, reply: Message) -> None:
+    data = encode(reply)
+    while data:
+        data = data[os.write(channel, data) :]
+
+
+def _is_package(name: str, file: str) -> bool:
+    """Whether importing a library may bring in C code other than Python's own."""
+    return "-packages/" in file or name == "ctypes"
+
+
+def _has_users(before: set[str]) -> bool:
+    """Whether any of the user's modules has been imported since."""
+    return any(is_users(getattr(sys.modules[name], "__dict__", {})) for name in sys.modules.keys() - before)
+
+
+def _held() -> set[str]:
+    """What a fork does not copy, or shares: threads, open files and devices, and what is removed at exit."""
+    held = set()
+    for folder in ("/proc/self/task", "/dev/fd"):
+        with suppress(OSError):
+            held |= {f"{folder}/{name}" for name in os.listdir(folder)}
+    # The thread of Arrow's memory allocator is not needed.
+    held = {path for path in held if read_proc(os.getpid(), f"task/{path[16:]}/comm") != b"jemalloc_bg_thd\n"}
+    if threading := sys.modules.get("threading"):
+        held |= {thread.name for thread in threading.enumerate() if thread is not threading.main_thread()}
+    if getattr(sys.modules.get("tempfile"), "_name_sequence", None):
+        held.add("a temporary file")
+    return held
 
 
 def _make_view(view: dict[str, Any]) -> TaskView:

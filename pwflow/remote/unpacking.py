@@ -11,7 +11,7 @@ import types
 import zlib
 from importlib.util import MAGIC_NUMBER
 
-from pwflow.remote import rebuild_functions
+from pwflow.remote import rebuild_functions, shadowing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -69,9 +69,12 @@ class Parcel:
 
 def install_library(text: str) -> None:
     """Take in what `Packer.library` made."""
-    (_Unpickler.cloudpickle_source, search_path), _ = Parcel(text).load("the library")
-    folders = [os.path.abspath(folder) for folder in search_path]
-    sys.path[:] = folders + [folder for folder in sys.path if folder not in folders]
+    _Unpickler.cloudpickle_source, search_path, (pythonpath, inherited), reserved = Parcel(text).load("the library")[0]
+    # For a task with its own software, container or PYTHONPATH, the folders of the master's PYTHONPATH come last.
+    last = [] if os.environ.get("PYTHONPATH") == pythonpath else list(map(os.path.abspath, inherited))
+    first = [folder for folder in map(os.path.abspath, search_path) if folder not in last]
+    sys.path[:] = dict.fromkeys([*first, *sys.path, *last])
+    shadowing.protect(reserved)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -81,6 +84,7 @@ class _Unpickler(pickle.Unpickler):
         if module.partition(".")[0] == "cloudpickle":
             module = self._cloudpickle()
         try:
+            shadowing.import_as_user(module)
             return super().find_class(module, name)
         except ModuleNotFoundError:
             # Private modules come and go: Path is in `pathlib._local` on Python 3.13 alone.

@@ -58,32 +58,16 @@ class _Traffic:
 
 
 class OwnUsage:
-    """For a process that serves one attempt after another."""
+    """For a process that forks a child for one attempt after another."""
 
     def __init__(self) -> None:
         self._traffic = _Traffic()
-        self._settled = self._largest_child = self._faults_of_children = 0
-        self.has_waited = False
-        """For a child, between the last two calls of `totals`."""
 
-    def totals(self) -> Totals:
-        """The sums are since the process began, and the peak is since the last call."""
+    def totals(self, largest: int) -> Totals:
+        """The sums are since the process began. `largest` is the `ru_maxrss` of the last child."""
         own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
-        peak = max(own.ru_maxrss, children.ru_maxrss if children.ru_maxrss > self._largest_child else 0)
-        self._largest_child = children.ru_maxrss
-        self.has_waited, self._faults_of_children = children.ru_minflt != self._faults_of_children, children.ru_minflt
-        if own.ru_maxrss > self._settled:
-            self._forget_peak()
         cpu = own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
-        return [int(cpu * 1e6), peak * _RSS_UNIT, *self._traffic.so_far()]
-
-    def _forget_peak(self) -> None:
-        try:
-            with open("/proc/self/clear_refs", "wb", buffering=0) as file:
-                file.write(b"5")
-        except OSError:
-            pass
-        self._settled = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return [int(cpu * 1e6), largest * _RSS_UNIT, *self._traffic.so_far()]
 
 
 class Meter:

@@ -4,6 +4,7 @@ import gzip
 import os
 import signal
 import sys
+import zipfile
 
 import pytest
 
@@ -125,9 +126,9 @@ def test_attempts_do_not_share_globals(runner):
     assert runner.printed_twice(text) == ["1 1", "1 1"]
 
 
-def test_a_large_action_is_loaded_once(runner):
+def test_attempts_do_not_share_large_globals(runner):
     text = "SEEN = [bytes(2 << 20)]\ndef action():\n SEEN.append(1); print(len(SEEN))"
-    assert runner.printed_twice(text) == ["2", "3"]
+    assert runner.printed_twice(text) == ["2", "2"]
 
 
 def test_files_left_open_are_written_out(runner):
@@ -147,8 +148,8 @@ def test_files_left_open_are_written_out(runner):
         assert (runner.folder / names[1]).read_text() == "plain"
 
 
-def test_a_file_that_outlives_the_call_is_flushed_each_time(runner):
-    (runner.folder / "notes.py").write_text("log = open('log', 'w')")
+def test_a_file_that_a_module_keeps_open_is_flushed_each_time(runner):
+    (runner.folder / "notes.py").write_text("log = open('log', 'a')")
     for expected in ("x", "xx"):
         runner.printed("def action():\n import notes; notes.log.write('x')")
         assert (runner.folder / "log").read_text() == expected
@@ -188,11 +189,10 @@ def test_a_process_pool_can_use_the_scripts_functions_and_classes(runner, module
     assert runner.out == "[Pair(x=2, square=4), Pair(x=3, square=9)]\n"
 
 
-def test_sigterm_ends_the_runner_unless_the_action_handles_it(runner):
-    stop = "import os, signal, sys\ndef action():\n {}\n os.kill(os.getpid(), signal.SIGTERM); signal.pause()"
+def test_sigterm_to_the_group_ends_the_action_unless_it_handles_it(runner):
+    stop = "import os, signal, sys\ndef action():\n {}\n os.killpg(0, signal.SIGTERM); signal.pause()"
     assert runner.run(stop.format("signal.signal(signal.SIGTERM, lambda *_: sys.exit(75))"))["status"] == 75
-    assert runner.run(stop.format("pass")) is None
-    assert runner.process.wait() == -signal.SIGTERM
+    assert runner.run(stop.format("pass")) == {"status": -signal.SIGTERM}
 
 
 def test_the_runner_ends_with_its_socket(runner):
@@ -202,8 +202,73 @@ def test_the_runner_ends_with_its_socket(runner):
     assert runner.process.wait() == 0
 
 
-def test_a_thread_left_behind_does_not_keep_it_alive(tmp_path):
-    with Runner(sys.executable, tmp_path) as runner:
-        runner.printed("import threading\naction = lambda: threading.Thread(target=threading.Event().wait).start()")
-        runner.hang_up()
-        assert runner.process.wait(timeout=60) == -signal.SIGALRM
+def test_threads_are_waited_for_unless_they_are_daemons(runner):
+    text = """
+    import threading
+    def action():
+        main = threading.current_thread()
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        threading.Thread(target=lambda: (main.join(), print("late"))).start()
+    """
+    assert runner.printed_twice(text) == ["late", "late"]
+
+
+@pytest.mark.parametrize("register", ["atexit.register({})", "weakref.finalize(atexit, {})"])
+def test_exit_handlers_run_before_the_reply_and_may_fail_the_task(runner, register):
+    text = "import atexit, weakref\naction = lambda: " + register
+    assert runner.printed(text.format("print, 'bye'")) == "bye"
+    assert runner.run(text.format("int, 'x'"))["error"].startswith("ValueError")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "open('out', 'w').write('x' * 3000)",
+        "open('out', 'wb').write(bytes(3000))",
+        "print('x' * 3000, file=pathlib.Path('out').open('w'))",
+        "gzip.open('out', 'wb').write(os.urandom(3000))",
+        "logging.basicConfig(filename='out'); logging.error('x' * 3000)",
+    ],
+)
+def test_a_write_that_fails_unnoticed_fails_the_task(runner, body):
+    text = f"""
+    import gzip, logging, os, pathlib, resource
+    def action():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        {body}
+    """
+    assert "File too large" in runner.run(text)["error"]
+
+
+def test_an_archive_left_open_is_finished(runner):
+    runner.printed("import zipfile\ndef action():\n global z; z = zipfile.ZipFile('z', 'w'); z.writestr('a', 'b')")
+    with zipfile.ZipFile(runner.folder / "z") as archive:
+        assert archive.read("a") == b"b"
+
+
+def test_the_reply_says_what_the_action_used(runner):
+    for name in ("read", "by_child", "log", "gone", "helper.py", "by_path.py", "env/pyvenv.cfg", ".pwflow/x", "sub/in"):
+        (runner.folder / name).parent.mkdir(exist_ok=True)
+        (runner.folder / name).touch()
+    text = """
+    import importlib, os, runpy, shutil, subprocess, warnings
+    def action():
+        for name in ("read", "log", "env/pyvenv.cfg", ".pwflow/x", os.__file__):
+            open(name).close()
+        open("log", "a").close(), os.rename("gone", "moved")
+        importlib.import_module("helper"), runpy.run_path("by_path.py"), warnings.warn("shows a line")
+        if not os.fork():
+            open("by_child").close(), os._exit(0)
+        os.wait()
+        os.getenv("UNSET"), "TESTED" in os.environ, os.path.expandvars("$EXPANDED"), shutil.get_terminal_size()
+        subprocess.run(["true", "a b"], env={**os.environ, **os.environ.copy()}), sh("true 1"), os.system("true 2")
+        os.chdir("sub"), open("../sub/in").close(), subprocess.run("true 3", shell=True)
+    """
+    (runner.folder / "Workflowfile").write_text(text)
+    runner.printed(text, env={"OTHER": "1"})
+    assert runner.whole_reply["accesses"] == {
+        "opened": ["read", "helper.py", "by_path.py", "sub/in", "by_child"],
+        "wrote": ["log", "gone", "moved"],
+        "variables": ["UNSET", "TESTED", "EXPANDED"],
+        "commands": [["true", "a b"], "true 1", "true 2", "cd sub\ntrue 3"],
+    }

@@ -278,7 +278,7 @@ def test_code_without_source_needs_the_same_python(runner, old_runner):
 
 
 def test_project_modules_are_imported_by_the_host(old_runner, add_module):
-    add_module("helpers", "import os\nfrom pwflow.remote.shell import sh\nPID = os.getpid()\ndef pid(): return PID")
+    add_module("helpers", "import os\nfrom pwflow.remote.shell import sh\nPID = os.getppid()\ndef pid(): return PID")
     text = "from helpers import pid\naction = lambda: print(pid())"
     assert old_runner.printed(text) == str(old_runner.process.pid)
 

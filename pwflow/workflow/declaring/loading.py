@@ -9,6 +9,7 @@ import sys
 from types import ModuleType
 
 from pwflow.errors import PwflowError, suggest
+from pwflow.remote import bytecode, randomness, shadowing
 from pwflow.settings import WORKFLOW_FILES
 from pwflow.workflow.declaring.user_code import explain
 
@@ -18,6 +19,11 @@ _PASTED = {
     r"U\+(00A0|200[0-9A]|202F|3000)": "that is a non-breaking or typographic space: type a plain one",
     r"U\+(200[B-F]|2060|FEFF)": "that character is invisible: type the line again",
 }
+
+# A program that makes its own `Workflow` loads no Workflowfile, so these begin as soon as it imports that class.
+bytecode.distrust_caches()
+shadowing.protect()
+randomness.watch()
 
 
 def find_workflowfile(given: str | None) -> str:
@@ -38,7 +44,7 @@ def execute(path: str, module: ModuleType) -> None:
     outer = sys.modules.get(MODULE), vars(module).get("__file__"), sys.dont_write_bytecode
     sys.modules[MODULE] = module  # dataclasses look their module up
     module.__file__ = os.path.abspath(path)
-    sys.dont_write_bytecode = True  # Python would take a module that is edited within the same second for unchanged
+    sys.dont_write_bytecode = True  # a Python that is run later could take it for that of an edited module
     try:
         exec(compile(text, path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:

@@ -12,7 +12,7 @@ from pwflow.workflow.discovery import others
 from pwflow.workflow.discovery.disk import UNKNOWN, Disk
 from pwflow.workflow.discovery.facts import Facts, filled, joined, value_of
 from pwflow.workflow.discovery.process import MOST_VALUES, Process, Values
-from pwflow.workflow.python.project import _imports, _search
+from pwflow.workflow.python.project import find_module, imports_in
 from pwflow.workflow.python.source import parse
 
 _RUNNERS = frozenset("run call check_call check_output Popen system popen getoutput getstatusoutput sh".split())
@@ -37,7 +37,7 @@ def facts_in(source: str | bytes, file: str, disk: Disk, is_main: bool) -> Facts
         text = os.fsdecode(source)
         facts = others.facts_in(text, file, disk)
         trees = filter(None, map(parse, _IMPORT_LINE.findall(text)))
-        facts.imports = [each for line in trees for each in _imports(line)]
+        facts.imports = [each for line in trees for each in imports_in(line)]
         return facts
     if not is_main:
         tree.body = [statement for statement in tree.body if not _is_for_main(statement)]
@@ -99,7 +99,7 @@ class Interpreter:
     def _find(self, name: str, folders: list[str], may_appear: bool, is_main: bool) -> list[str]:
         """Load the module, and return the folders of its submodules."""
         disk = self._process.disk
-        file, inner = _search(name, [disk.path(folder) for folder in folders])
+        file, inner = find_module(name, [disk.path(folder) for folder in folders])
         if file:
             self._load(disk.key(file, disk.root), is_main)
         elif may_appear and name.isidentifier():
@@ -120,7 +120,7 @@ class _Reader:
 
     def __init__(self, tree: ast.Module, file: str, disk: Disk) -> None:
         self.facts = Facts()
-        self.facts.imports += _imports(tree)
+        self.facts.imports += imports_in(tree)
         self._disk = disk
         self._bound: dict[str, list[ast.expr]] = {}
         self._known: dict[str, Values] = {"__file__": (file,)}

@@ -15,8 +15,8 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from pwflow.errors import Place, PwflowError
+from pwflow.remote.bytecode import is_installed
 from pwflow.workflow.python import classes, functions
-from pwflow.workflow.python.project import is_installed
 from pwflow.workflow.python.source import parse
 
 _SCALARS = (str, bytes, int, float, complex, type(None), PurePath, range)

@@ -13,11 +13,12 @@ from collections.abc import Hashable
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from pwflow.remote.bytecode import is_installed
 from pwflow.remote.rebuild_functions import SCRIPTS
 from pwflow.workflow.python import classes, functions, syntax
 from pwflow.workflow.python.attributes import Literals, is_plain, read_by
 from pwflow.workflow.python.functions import Import, package_of
-from pwflow.workflow.python.project import Project, is_installed
+from pwflow.workflow.python.project import Project
 from pwflow.workflow.python.source import Sources, instructions
 from pwflow.workflow.python.values import Digest, ValueDigester
 

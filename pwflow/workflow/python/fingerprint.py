@@ -31,6 +31,7 @@ class Fingerprint(NamedTuple):
     digest: str
     parts: dict[str, str]  # by a label that fits "... changed", such as "its code" or "the value THRESHOLD"
     incomparable: list[str]  # the names of values whose changes would go unnoticed
+    files: list[str]  # of the project's modules among the parts
 
 
 class _Part(NamedTuple):
@@ -59,6 +60,10 @@ class Fingerprinter:
             self._actions[id(function)] = function, *self._home(*_origin(function)).fingerprint(function)
         return self._actions[id(function)][1]
 
+    def files(self, function: Callable[..., object]) -> list[str]:
+        """The absolute paths of the project's modules that an action's fingerprint covers."""
+        return self.action(function).files
+
     def value(self, value: object) -> str | None:
         """The digest of one param, or None if it cannot be compared."""
         home = self._home(None, None)
@@ -86,7 +91,7 @@ class Fingerprinter:
         return {label: (order[:_SHORT].hex(), written(keys)[:_SHORT].hex()) for label, (order, keys) in ordered.items()}
 
     def commands(self, action: object, params: Mapping[str, object]) -> Iterator[str | list[str]]:
-        return commands_in(_innermost(action), self._sources, params)
+        return commands_in(functions.innermost(action), self._sources, params)
 
     def forget_values(self) -> None:
         """Read values again for the actions still to come, after user code has run that may have changed them."""
@@ -133,13 +138,15 @@ class _Home:
         short = {label: digest(*sorted(by_label[label]))[:_SHORT].hex() for label in sorted(by_label)}
         whole = digest(*[utf8(text) for item in short.items() for text in item]).hex()
         ordered = {label: joint_order(sorted(held, key=lambda each: each.order)) for label, held in holders.items()}
-        return Fingerprint(whole, short, sorted({part.name for part in parts if not part.digest.comparable})), ordered
+        incomparable = sorted({part.name for part in parts if not part.digest.comparable})
+        modules = [self._project.file_of(use.name) for use in seen if isinstance(use, Use) and use.kind == "module"]
+        return Fingerprint(whole, short, incomparable, sorted(map(os.path.abspath, filter(None, modules)))), ordered
 
     def _own_parts(self, action: Any) -> Iterator[_Part]:
         """Take an action apart, down to the function that its user wrote."""
         walk = self.values.walk
         depth = 0  # each layer's digest says which it is, so that their order counts
-        while (inner := _inside(action)) is not None:
+        while (inner := functions.inside(action)) is not None:
             depth += 1
             if isinstance(action, functools.partial):
                 yield _Part("its arguments", "its arguments", walk([depth, action.args, action.keywords]))
@@ -186,26 +193,9 @@ _KINDS: list[tuple[Any, str]] = [
 ]
 
 
-def _inside(action: Any) -> object:
-    """What a partial, a bound method or a decorator's wrapper calls. None if a host imports the wrapper whole."""
-    if isinstance(action, functools.partial):
-        return action.func
-    if isinstance(action, MethodType):
-        return action.__func__
-    if isinstance(action, FunctionType | functions.CachedFunction) and not functions.is_importable(action):
-        return getattr(action, "__wrapped__", None)
-    return None
-
-
-def _innermost(action: object) -> object:
-    while (inner := _inside(action)) is not None:
-        action = inner
-    return action
-
-
 def _origin(action: object) -> tuple[dict[str, Any] | None, str | None]:
     """The globals of an action that travels by value; and a file in the folder, or top package, that defines it."""
-    action = _innermost(action)
+    action = functions.innermost(action)
     if not isinstance(action, FunctionType):
         return None, None
     namespace, file = action.__globals__, action.__code__.co_filename

@@ -7,7 +7,7 @@ import linecache
 import re
 import sys
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -147,3 +147,20 @@ def exporting_module(method: MethodType | BuiltinMethodType) -> ModuleType | Non
     module = sys.modules.get(type(method.__self__).__module__)
     name = getattr(method, "__name__", "")
     return module if module and module.__name__ not in SCRIPTS and vars(module).get(name) is method else None
+
+
+def inside(action: Any) -> object:
+    """What a partial, a bound method or a decorator's wrapper calls. None if a host imports the wrapper whole."""
+    if isinstance(action, partial):
+        return action.func
+    if isinstance(action, MethodType):
+        return action.__func__
+    if isinstance(action, FunctionType | CachedFunction) and not is_importable(action):
+        return getattr(action, "__wrapped__", None)
+    return None
+
+
+def innermost(action: object) -> object:
+    while (inner := inside(action)) is not None:
+        action = inner
+    return action

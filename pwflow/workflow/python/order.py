@@ -11,8 +11,9 @@ import linecache
 import sys
 from collections.abc import Iterable, Iterator
 
+from pwflow.remote.bytecode import is_installed
 from pwflow.workflow.python.functions import package_of
-from pwflow.workflow.python.project import Project, is_installed
+from pwflow.workflow.python.project import Project
 from pwflow.workflow.python.source import parse
 from pwflow.workflow.python.syntax import digest, utf8
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import os
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,7 @@ from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import Place, PwflowError
+from pwflow.remote import shadowing
 from pwflow.remote.unpacking import PROTOCOL, encode
 
 if TYPE_CHECKING:
@@ -43,7 +45,8 @@ class Packer:
                 raise
             except Exception as error:
                 raise self._explain(function, error) from None
-            self._packed[id(function)] = function, (blake2b(data.encode(), digest_size=10).hexdigest(), data)
+            name = "-".join(blake2b(text.encode(), digest_size=10).hexdigest() for text in (_place(function), data))
+            self._packed[id(function)] = function, (name, data)
         return self._packed[id(function)][1]
 
     def pack_values(self, values: dict[str, Any]) -> str:
@@ -68,7 +71,15 @@ class Packer:
 
         from cloudpickle import cloudpickle
 
-        return encode(pickle.dumps((inspect.getsource(cloudpickle), self._search_path), PROTOCOL))
+        parts = inspect.getsource(cloudpickle), self._search_path, self._from_pythonpath(), sorted(shadowing.reserved)
+        return encode(pickle.dumps(parts, PROTOCOL))
+
+    def _from_pythonpath(self) -> tuple[str | None, list[str]]:
+        """That variable, and the folders that are on the search path only because of it."""
+        value = os.environ.get("PYTHONPATH")
+        named = {os.path.abspath(folder) for folder in value.split(":")} - {os.getcwd()} if value else set()
+        path = self._search_path
+        return value, [folder for folder in path if os.path.abspath(folder) in named and path.count(folder) == 1]
 
     @functools.cached_property
     def _shared(self) -> Shared:
@@ -113,6 +124,15 @@ class Packer:
             return PwflowError(f"the action cannot be sent to a host: {error}", place)
         through = f" (through {', '.join(path[:-1])})" if path[1:] else ""
         return PwflowError(f"the action uses {path[-1]}{through}, which cannot be sent to a host: {error}", place)
+
+
+def _place(action: object) -> str:
+    """The same for all actions that are made from one `def`, which are taken to import the same libraries."""
+    from pwflow.workflow.python.functions import innermost
+
+    function = innermost(action)
+    code = getattr(function, "__code__", None)
+    return ascii((code.co_filename, code.co_firstlineno, code.co_names) if code else type(function))
 
 
 class _NotPlainError(Exception):

@@ -11,7 +11,6 @@ import pickle
 import sys
 from collections.abc import Callable, Iterable
 from enum import Enum
-from importlib import import_module
 from importlib.util import MAGIC_NUMBER
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -19,6 +18,7 @@ from typing import Any
 import cloudpickle
 
 from pwflow.remote import rebuild_classes, rebuild_functions
+from pwflow.remote.shadowing import import_as_user
 from pwflow.remote.unpacking import PROTOCOL
 from pwflow.workflow.python import classes, functions
 from pwflow.workflow.python.attributes import Assignments
@@ -133,7 +133,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return rebuild_functions.make_cell, ()
 
     def _module(self, module: ModuleType) -> Any:
-        return (import_module, (module.__name__,)) if module.__name__ in sys.modules else NotImplemented
+        return (import_as_user, (module.__name__,)) if module.__name__ in sys.modules else NotImplemented
 
     def _method(self, method: Any) -> Any:
         if module := functions.exporting_module(method):

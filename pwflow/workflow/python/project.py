@@ -9,13 +9,13 @@ import sys
 from collections.abc import Iterable
 from importlib.machinery import all_suffixes
 
+from pwflow.remote.bytecode import STANDARD_LIBRARY, is_installed
 from pwflow.workflow.python import syntax
 from pwflow.workflow.python.functions import Import, package_of
 from pwflow.workflow.python.source import parse
 
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
-_STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 
 
 class Project:
@@ -90,7 +90,7 @@ class Project:
                 self._read[module] = syntax.digest(content), []
             else:
                 package = module if os.path.basename(file) == "__init__.py" else module.rpartition(".")[0]
-                imported = [name for each in _imports(tree) for name in self.modules_run_by(each, package)]
+                imported = [name for each in imports_in(tree) for name in self.modules_run_by(each, package)]
                 self._read[module] = syntax.tree_digest(tree), imported
         return self._read[module]
 
@@ -99,26 +99,21 @@ class Project:
         folders = [self._root, *sys.path]
         file = None
         for part in module.split("."):
-            file, folders = _search(part, folders)
+            file, folders = find_module(part, folders)
         loaded = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
         return file or (loaded if isinstance(loaded, str) else None)
-
-
-def is_installed(file: str) -> bool:
-    """Whether a file belongs to Python or to an installed package, rather than to the user."""
-    return file.startswith(_STANDARD_LIBRARY) or any(folder in _LIBRARY_FOLDERS for folder in file.split("/"))
 
 
 def _relative(file: str, roots: list[str]) -> str | None:
     """The path from the first root that holds the file, or None if it is not the user's own."""
     for path in (os.path.abspath(file), os.path.realpath(file)):
         for root in roots:
-            if path.startswith(root + "/") and not path.startswith(_STANDARD_LIBRARY):
+            if path.startswith(root + "/") and not path.startswith(STANDARD_LIBRARY):
                 return None if _in_environment(root, path) else path[len(root) + 1 :]
     return None
 
 
-def _search(name: str, folders: list[str]) -> tuple[str | None, list[str]]:
+def find_module(name: str, folders: list[str]) -> tuple[str | None, list[str]]:
     """Return the file that `import name` finds, and the folders of its submodules."""
     portions = []
     for folder in folders:
@@ -142,7 +137,7 @@ def _in_environment(root: str, path: str) -> bool:
     return False
 
 
-def _imports(tree: ast.Module) -> list[Import]:
+def imports_in(tree: ast.Module) -> list[Import]:
     found = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

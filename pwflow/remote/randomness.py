@@ -1,0 +1,105 @@
+"""Tells generators of random numbers that nobody seeded from those with a seed, so that no two tasks share a stream.
+
+A generator's state does not show which it is, so `watch` has to come before it is made.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+from _weakrefset import WeakSet
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_unseeded: WeakSet[Any] = WeakSet()
+_entropy: set[int] = set()
+"""What numpy may have drawn from the system in place of a seed."""
+_ENTROPY_BYTES = 16
+
+
+def watch() -> None:
+    """The module `random` is slow to import, so it is watched only once someone else has imported it."""
+    if "random" in sys.modules:
+        _watch_module(sys.modules["random"])
+    elif _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, *_: object) -> Any:
+        if name != "random":
+            return None
+        from importlib.machinery import PathFinder, SourceFileLoader
+
+        from pwflow.remote.bytecode import STANDARD_LIBRARY
+
+        class Loader(SourceFileLoader):
+            def exec_module(self, module: Any) -> None:
+                super().exec_module(module)
+                _watch_module(module)
+
+        spec = PathFinder.find_spec(name, [STANDARD_LIBRARY])
+        if spec and spec.origin:
+            spec.loader = Loader(name, spec.origin)
+        return spec
+
+
+def _watch_module(random: Any) -> None:
+    if not hasattr(random, "_urandom") or random._urandom.__module__ == __name__:
+        return
+    seed, setstate, urandom = random.Random.seed, random.Random.setstate, random._urandom
+
+    def watched_seed(self: Any, a: object = None, version: int = 2) -> None:
+        seed(self, a, version)
+        if self.__hash__ is not None:
+            (_unseeded.add if a is None else _unseeded.discard)(self)
+
+    def watched_setstate(self: Any, state: object) -> None:
+        setstate(self, state)
+        if self.__hash__ is not None:
+            _unseeded.discard(self)
+
+    def watched_urandom(size: int) -> bytes:
+        drawn: bytes = urandom(size)
+        if size == _ENTROPY_BYTES:
+            _entropy.add(int.from_bytes(drawn, "big"))
+        return drawn
+
+    watched_seed.__name__, watched_setstate.__name__ = "seed", "setstate"  # a bound method is pickled by its name
+    random.Random.seed, random.Random.setstate, random._urandom = watched_seed, watched_setstate, watched_urandom
+
+
+def is_unseeded(thing: Any) -> bool:
+    """For a `random.Random`; or numpy's `Generator`, `RandomState`, `BitGenerator` or `SeedSequence`."""
+    kind = type(thing)
+    if not str(kind.__module__).startswith("numpy.random"):
+        return issubclass(kind, getattr(sys.modules.get("_random"), "Random", ())) and thing in list(_unseeded)
+    bits = getattr(thing, "_bit_generator", thing)
+    sequence = getattr(bits, "_seed_seq", bits)
+    entropy = getattr(sequence, "entropy", None)
+    if type(entropy) is not int or entropy not in _entropy:
+        return False
+    # The increment of numpy's usual generator stays as it was seeded, unless a saved state was put in.
+    increment = bits is not sequence and bits.state["state"].get("inc")
+    return not increment or bool(increment == type(bits)(sequence).state["state"]["inc"])
+
+
+def reseeders() -> list[Callable[[], object]]:
+    """What a forked process has to call, to have streams of its own. Python does so for `random` itself."""
+    calls: list[Callable[[], object]] = [generator.seed for generator in _unseeded]
+    if module := sys.modules.get("numpy.random.bit_generator"):
+        from functools import partial
+
+        found = [each for each in gc.get_objects() if issubclass(type(each), module.BitGenerator)]
+        calls += [partial(_reseed, bits) for bits in found if is_unseeded(bits)]
+    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
+        calls.append(generator.seed)
+    return calls
+
+
+def _reseed(bits: Any) -> None:
+    bits.state = type(bits)().state

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from fnmatch import fnmatchcase
 
 from pwflow.graph.paths import key_of
 
@@ -59,10 +60,11 @@ class Disk:
 
     def forget(self, key: str) -> bool:
         """Return whether anything that was found so far may depend on this file."""
-        was_globbed = bool(self._matches)
-        self._matches.clear()
+        patterns = [each for each, keys in self._matches.items() if fnmatchcase(key, each) and key not in keys]
+        for pattern in patterns:
+            del self._matches[pattern]
         self._languages.pop(key, None)
-        return self._is_file.pop(key, None) is not None or was_globbed
+        return self._is_file.pop(key, None) is not None or bool(patterns)
 
     def key(self, path: str, folder: str) -> str | None:
         """None for a path that is not the project's. One that climbs out with `..` still is the user's own."""

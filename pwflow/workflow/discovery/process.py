@@ -130,9 +130,12 @@ class Process:
         return list(map(self.disk.path, self.disk.glob(pattern, self.folder))) if self.key(pattern) else []
 
     def read_matches(self, pattern: str) -> None:
-        if key := self.key(pattern):
+        if key := self.pattern_key(pattern):
             self.found.globs.add(key)
             self.found.files.update(self.disk.glob(pattern, self.folder))
+
+    def pattern_key(self, pattern: str) -> str | None:
+        return None if INPUT in pattern or OUTPUT in pattern else self.key(pattern)
 
     def _maybe_read(self, word: str, follow: bool) -> None:
         key = self.key(word) or self._guess(word)

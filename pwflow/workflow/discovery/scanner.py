@@ -62,10 +62,12 @@ class Scanner:
             return _NOTHING
         return self._scan(env or {}, lambda process: self._languages.run_file(process, language, key, (UNKNOWN,)))
 
-    def forget(self, key: str) -> None:
-        """The file has been made anew. Until then, what was read of it is used again."""
-        if self._disk.forget(key):
+    def forget(self, key: str) -> bool:
+        """The file has been made anew. Return whether an earlier answer may depend on it."""
+        was_looked_at = self._disk.forget(key)
+        if was_looked_at:
             self._languages.forget(key)
+        return was_looked_at
 
     def _scan(self, env: Mapping[str, str], start: Callable[[Process], None]) -> Named:
         process = Process(self._disk, self._languages, {name: (value,) for name, value in env.items()})

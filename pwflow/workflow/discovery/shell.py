@@ -218,7 +218,7 @@ class Shell:
             return texts
         words: list[str] = []
         for text in filter(None, "\0".join(texts).split("\0")):
-            if _GLOB.search(text) and (key := self._process.key(text)):
+            if _GLOB.search(text) and (key := self._process.pattern_key(text)):
                 self._patterns.append(key)
                 words += self._process.matches(text) or [text]
             else:

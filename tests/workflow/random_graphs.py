@@ -1,18 +1,65 @@
-"""Random workflows, and an oracle that says from the documented rules alone which of their tasks have to run."""
+"""Random workflows: the files of their project, and what a build from scratch would put into each output.
 
-import copy
+Every task writes a digest of all that it reads. The expected contents are computed here, with no help from pwflow.
+A plain graph has only commands and declared inputs. The others also have Python actions, links, and undeclared reads.
+"""
+
 import hashlib
+import json
 from dataclasses import dataclass, field
-from itertools import count
-from pathlib import Path
 from typing import NamedTuple
-
-import pwflow
 
 HASH_LIMIT = 64
 LARGE = 100
 INSIDE = "sub/part"
-_serial = count()
+FOLDER = "in/set/"
+"""A source that is a directory."""
+ORDER = "order.json"
+LOG = "shared.log"
+VARIABLES = ("GENOME", "DEPTH")
+CONFIGS = ("conf/a.yml", "conf/b.yml")
+PATTERN = "conf/*.yml"
+# A script may use only those after it, and configs and variables.
+SHELL_SCRIPTS = ("bin/first.sh", "bin/second.sh")
+MODULES = ("top.py", "middle.py", "pkg/bottom.py")
+SPELLINGS = ("'./{}'", "os.path.abspath('{}')", "'here/{}'", "'in/../{}'", "'links/{flat}'")
+
+_APPENDS = (
+    f"echo done >> {LOG}",
+    f"tee -a {LOG} <<< done > /dev/null",
+    f"""awk -v to={LOG} 'BEGIN {{ print "done" >> to }}'""",  # its text does not show that it writes the log
+)
+_PRELUDE = f"""\
+import hashlib, json, os, pathlib
+
+def pause(name):
+    if os.path.exists(OUTSIDE + "/arrived"):
+        with open(OUTSIDE + "/arrived", "w") as arrived:
+            print(name, file=arrived)
+        with open(OUTSIDE + "/go") as go:
+            go.readline()
+
+def read(path):
+    files = sorted(pathlib.Path(path).glob("*/*")) if os.path.isdir(path) else [pathlib.Path(path)]
+    return "".join(file.read_text().rstrip("\\n") for file in files)
+
+def finish(t, name, text, width):
+    digest = hashlib.md5((text + "\\n").encode()).hexdigest()[:8]
+    for path in t.output:
+        if os.path.isdir(path):
+            os.mkdir(os.path.join(path, "sub"))
+            path = os.path.join(path, "{INSIDE}")
+        with open(path, "w", buffering=1) as file:
+            print("half", file=file)
+            pause(name + " has written half")
+        pathlib.Path(path).write_text(digest.ljust(width) + "\\n" if width else "")
+    with open(OUTSIDE + "/ledger", "a") as ledger:
+        print(name, file=ledger)
+"""
+
+
+class Missing(Exception):
+    """A build from scratch would fail for want of this file."""
 
 
 class Group(NamedTuple):
@@ -30,183 +77,276 @@ class Pick(NamedTuple):
         return list(self.choices[sum(text.encode()) % 2])
 
 
+class Use(NamedTuple):
+    """A file, pattern or variable that is read without being declared."""
+
+    name: str
+    form: int  # picks one of the ways to write that
+
+    def pick(self, *forms):
+        return forms[self.form % len(forms)]
+
+    def in_bash(self):
+        """A word that expands to its text."""
+        name = self.name
+        if name in VARIABLES:
+            return self.pick(f"${name}", f'"${{{name}:-none}}"', f"$(printenv {name})")
+        folder, _, base = name.rpartition("/")
+        if name in SHELL_SCRIPTS:
+            return self.pick(f"$(bash {name})", f"$(./{name})", f"$(. {name})", f"$(PATH=$PWD/bin:$PATH; {base})")
+        if name in MODULES:
+            module = name[:-3].replace("/", ".")
+            inline = f"$(python3 -S -c 'import {module} as m; print(m.TEXT)')"
+            return self.pick(f"$(python3 -S -m {module})", inline, *[f"$(python3 -S {name})"] * 2 * (not folder))
+        if name == PATTERN:
+            return f"$(for f in {name}; do echo -n $(<$f); done)"
+        return self.pick(f"$(cat {name})", f"$(<{name})", f"$(cd {folder} && cat {base})", f"$(cat here/{name})")
+
+    def in_python(self):
+        """A statement that adds its text to `text`."""
+        name = self.name
+        if name in VARIABLES:
+            return "text += " + self.pick(f"os.environ['{name}']", f"os.getenv('{name}')")
+        if name in SHELL_SCRIPTS:
+            return f"text += sh('bash {name}', capture=True).rstrip()"
+        if name in MODULES:
+            module = name[:-3].replace("/", ".")
+            return self.pick(f"import {module}; text += {module}.TEXT", f"from {module} import TEXT; text += TEXT")
+        if name == ORDER:
+            return "text += ''.join(COLUMNS)"
+        return (
+            "text += " + self.pick(f"open('{name}').read()", f"pathlib.Path('{name}').read_text()") + ".rstrip('\\n')"
+        )
+
+
 @dataclass
 class Step:
     name: str
     outputs: list
     inputs: list
     style: str
-    """small, large, marker, or constant: small, and the same whatever the inputs hold."""
+    """small, large, marker; constant: the same whatever the inputs hold; noisy: another in each run; link."""
     temp: bool
     is_rule: bool
     salt: int = 0
+    is_python: bool = False
+    atomic: bool = False
+    uses: list = field(default_factory=list)
+    needs: list = field(default_factory=list)
+    spelling: str = "'{}'"
+    append: str = ""
 
-    def command(self):
-        digest = f"cat <(echo {self.salt}; grep -rh '' /dev/null {'{input}' * (self.style != 'constant')}) | md5sum"
-        form = {"large": f"%-{LARGE}s\\n", "marker": "%.0s"}.get(self.style, "%s\\n")
-        if self.outputs[0].endswith("/"):
-            return f"h=$({digest}); mkdir {{output}}sub; printf '{form}' ${{h:0:8}} > {{output}}{INSIDE}"
-        return f"h=$({digest}); for out in {{output}}; do printf '{form}' ${{h:0:8}} > $out; done"
+    @property
+    def width(self):
+        return {"large": LARGE, "marker": 0}.get(self.style, 8)
 
     def result(self, texts):
-        read = "" if self.style == "constant" else "".join(texts)
-        digest = hashlib.md5(f"{self.salt}\n{read}".encode()).hexdigest()[:8]
-        return {"large": digest.ljust(LARGE) + "\n", "marker": ""}.get(self.style, digest + "\n")
+        read = "" if self.style == "constant" else "".join(text.rstrip("\n") for text in texts)
+        digest = hashlib.md5(f"{self.salt}{read}\n".encode()).hexdigest()[:8]
+        return digest.ljust(self.width) + "\n" if self.width else ""
+
+    def command(self, outside):
+        def pause(when):
+            return f"if [ -p {outside}/go ]; then echo {self.name} {when} > {outside}/arrived; read < {outside}/go; fi"
+
+        lines = [f"t={self.salt}", pause("is about to read")]
+        if self.style == "link":
+            lines.append("ln -sr {input} {output}")
+        else:
+            if self.style != "constant":
+                lines.append("for p in {input}; do [ -f $p ] || p=$p/*/*; for f in $p; do t+=$(<$f); done; done")
+                lines += [f"t+={use.in_bash()}" for use in self.uses]
+            lines += [f"t+=$(<{outside}/noise)"] * (self.style == "noisy")
+            is_directory = self.outputs[0].endswith("/")
+            lines += ['h=$(md5sum <<< "$t")'] + ["mkdir {output}sub"] * is_directory
+            out = f"$out/{INSIDE}" if is_directory else "$out"
+            form = f"%-{self.width}s\\n" if self.width else "%.0s"
+            half = f"echo half > {out}; {pause('has written half')}"
+            lines.append(f"for out in {{output}}; do {half}; printf '{form}' ${{h:0:8}} > {out}; done")
+        return "\n".join([*lines, *filter(None, [self.append]), f"echo {self.name} >> {outside}/ledger"])
+
+    def function(self, name):
+        lines = [f"def {name}(t):", f"pause('{self.name} is about to read')", f"text = '{self.salt}'"]
+        if self.style != "constant":
+            lines += ["text += ''.join(map(read, t.input))", *(use.in_python() for use in self.uses)]
+        lines += ["text += read(OUTSIDE + '/noise')"] * (self.style == "noisy")
+        lines += [f"with open('{LOG}', 'a') as log: print('done', file=log)"] * bool(self.append)
+        return "\n    ".join([*lines, f"finish(t, '{self.name}', text, {self.width})"])
 
 
 def file_of(path):
-    """The one file that holds a path's content."""
+    """The one file that holds the content of an output or of a plain source."""
     return path + INSIDE if path.endswith("/") else path
 
 
+def _flat(path):
+    return path.rstrip("/").replace("/", "-")
+
+
 class Graph:
-    def __init__(self, random):
+    """`outside` is a folder beyond the project, through which tasks say what they do and can be held up."""
+
+    def __init__(self, random, outside, is_plain=False):
         self.random = random
+        self.outside = outside
+        self.is_plain = is_plain
+        self.groups = 0
         self.sources = {f"in/{i}": self.source_text() for i in range(random.randint(1, 4))}
+        self.declarable = list(self.sources)
+        self.scripts = {}
+        """What each uses. Its own word is in `sources`."""
+        self.variables = {name: self.word() for name in VARIABLES}
+        self.columns = ["a", "b", "c"]
+        self.removed = set()
+        self.noise = {}
+        """For each noisy step, what it read when it last ran."""
+        self.has_python = not is_plain and random.random() < 0.3
+        if not is_plain:
+            self.declarable.append(FOLDER)
+            self.sources |= {path: self.source_text() for path in (*CONFIGS, FOLDER + INSIDE)}
+            self.sources |= {path: self.word() for path in SHELL_SCRIPTS + MODULES}
+            self.scripts = {path: self.uses_of_script(path) for path in SHELL_SCRIPTS + MODULES}
         self.steps = []
-        for index in range(random.randint(3, 12)):
-            outputs = random.choice([["{}.a"], ["{}.a"], ["{}.a"], ["{}.a", "{}.b"], ["{}.d/"]])
-            outputs = [output.format(f"t{index}/x") for output in outputs]
-            styles = ["small", "small", "large", "constant"] + ["marker"] * (not outputs[0].endswith("/"))
-            inputs = [self.some_input(index) for _ in range(random.randint(0, 3))]
-            temp, is_rule = random.random() < 0.3, random.random() < 0.4
-            self.steps.append(Step(outputs[0].rstrip("/"), outputs, inputs, random.choice(styles), temp, is_rule))
+        for index in range(random.randint(3, 12) if is_plain else random.randint(2, 5)):
+            self.steps.append(self._step(index))
         self.steps[-1].temp = False
+        if self.steps[-1].style == "noisy":
+            self.steps[-1].style = "small"
         self.makers = {file_of(output): step for step in self.steps for output in step.outputs}
 
+    def _step(self, index):
+        random = self.random
+        outputs = random.choice([["{}.a"], ["{}.a"], ["{}.a"], ["{}.a", "{}.b"], ["{}.d/"]])
+        outputs = [output.format(f"t{index}/x") for output in outputs]
+        styles = ["small", "small", "large", "constant"] + ["marker"] * (not outputs[0].endswith("/"))
+        inputs = [self.some_input(index) for _ in range(random.randint(0, 3))]
+        temp, is_rule = random.random() < 0.3, random.random() < 0.4
+        step = Step(outputs[0].rstrip("/"), outputs, inputs, random.choice(styles), temp, is_rule)
+        if self.is_plain:
+            return step
+        step.atomic = random.random() < 0.25
+        step.spelling = random.choice(SPELLINGS) if random.random() < 0.3 else step.spelling
+        if len(outputs) == 1 and outputs[0][-1] != "/" and random.random() < 0.12:
+            step.style, step.inputs = "link", [file_of(random.choice(self._paths(index)))]
+            return step
+        if temp and random.random() < 0.3:
+            step.style = "noisy"
+        step.is_python = self.has_python and random.random() < 0.6
+        step.append = random.choice(_APPENDS) if random.random() < 0.3 else ""
+        if step.style != "constant":
+            step.uses = [self.some_use(step) for _ in range(random.randint(0, 2))]
+            step.needs = [use.name for use in step.uses if use.name in self.sources and random.random() < 0.2]
+        return step
+
+    def word(self):
+        return f"{self.random.randrange(10**6):06}"
+
     def source_text(self):
-        return f"{self.random.randrange(10**6):06}".ljust(self.random.choice([0, 0, LARGE])) + "\n"
+        return self.word().ljust(self.random.choice([0, 0, LARGE]), ".") + "\n"
+
+    def _paths(self, index):
+        made = [output for step in self.steps[:index] for output in step.outputs]
+        return [*self.declarable, *made, *made, *map(file_of, made)]
 
     def some_input(self, index):
-        random = self.random
-        made = [output for step in self.steps[:index] for output in step.outputs]
-        paths = [*self.sources, *made, *made, *map(file_of, made)]
+        random, paths = self.random, self._paths(index)
         kind = random.random()
         if kind < 0.12:
-            return Group(f"group{next(_serial)}", tuple(random.choices(paths, k=2)))
+            self.groups += 1
+            return Group(f"group{self.groups}", tuple(random.choices(paths, k=2)))
         if kind < 0.24:
-            return Pick(random.choice(paths), tuple(tuple(random.choices(paths, k=random.randint(0, 2))) for _ in "ab"))
+            choices = tuple(tuple(random.choices(paths, k=random.randint(0, 2))) for _ in "ab")
+            return Pick(random.choice([path for path in paths if path != FOLDER]), choices)
         return random.choice(paths)
 
-    def workflow(self):
-        workflow = pwflow.Workflow()
+    def some_use(self, step):
+        names = [*VARIABLES, *CONFIGS, *SHELL_SCRIPTS, self.random.choice(MODULES)]
+        names += [ORDER, ORDER, *MODULES] if step.is_python else [PATTERN, SHELL_SCRIPTS[0]]
+        return Use(self.random.choice(names), self.random.randrange(12))
 
-        def declared(item):
-            if isinstance(item, Group):
-                return workflow.task(item.name, list(item.paths))
-            if isinstance(item, Pick):
-                return workflow.later(item.after, lambda: item.choose(Path(file_of(item.after)).read_text()))
-            return item
+    def uses_of_script(self, path):
+        family = MODULES if path in MODULES else SHELL_SCRIPTS
+        names = [*family[family.index(path) + 1 :] * 3, self.random.choice(CONFIGS), self.random.choice(VARIABLES)]
+        return [Use(self.random.choice(names), self.random.randrange(12)) for _ in range(self.random.randint(0, 2))]
 
-        for step in self.steps:
+    def results(self):
+        return [output for step in self.steps if not step.temp for output in step.outputs]
+
+    def links(self):
+        """The project's links, each with its target. Those to outputs dangle until the first build."""
+        declared = {path for step in self.steps if "links" in step.spelling for path in self._paths(len(self.steps))}
+        return {"here": "."} | {f"links/{_flat(path)}": f"../{path.rstrip('/')}" for path in declared}
+
+    def content(self, path):
+        """Of a file that the user writes."""
+        if path == "Workflowfile":
+            return self.workflowfile()
+        if path == ORDER:
+            return json.dumps(dict.fromkeys(self.columns, 1))
+        word = self.sources[path]
+        if path in MODULES:
+            lines = ["import os, pathlib"] * any(use.name in CONFIGS and use.form % 2 for use in self.scripts[path])
+            lines += ["import os", f"text = '{word}'", *(use.in_python() for use in self.scripts[path]), "TEXT = text"]
+            return "\n".join([*lines, "if __name__ == '__main__': print(TEXT)\n"])
+        if path in SHELL_SCRIPTS:
+            lines = ["#!/bin/bash", "set -e", f"text={word}"]
+            for use in self.scripts[path]:
+                beside = f'$(. "${{BASH_SOURCE%/*}}/{use.name.rpartition("/")[2]}")'
+                lines.append(f"text+={beside if use.name in SHELL_SCRIPTS and use.form > 5 else use.in_bash()}")
+            return "\n".join([*lines, "echo $text\n"])
+        return word
+
+    def workflowfile(self):
+        lines = [f"OUTSIDE = {self.outside!r}", _PRELUDE if self.has_python else "import os, pathlib"]
+        lines += [f"COLUMNS = json.loads(pathlib.Path('{ORDER}').read_text())"] * self.has_python
+        for index, step in enumerate(self.steps):
             outputs = [output.replace("x", "{name}") for output in step.outputs] if step.is_rule else step.outputs
-            declare = workflow.rule if step.is_rule else workflow.file
-            declare(outputs, list(map(declared, step.inputs)), step.command(), **({"temp": True} if step.temp else {}))
-        return workflow
+            inputs = ", ".join(self._declared(item, step) for item in step.inputs)
+            lines += [step.function(f"step{index}")] * step.is_python
+            run = f"step{index}" if step.is_python else repr(step.command(self.outside))
+            given = {"temp": step.temp, "atomic": step.atomic, "needs": step.needs}
+            properties = "".join(f", {name}={value}" for name, value in given.items() if value)
+            lines.append(f"{'rule' if step.is_rule else 'file'}({outputs}, [{inputs}], {run}{properties})")
+        return "\n".join(lines) + "\n"
 
+    def _declared(self, item, step):
+        if isinstance(item, Group):
+            return f"task({item.name!r}, {list(item.paths)})"
+        if isinstance(item, Pick):
+            parity = f"sum(pathlib.Path({file_of(item.after)!r}).read_bytes()) % 2"
+            return f"later({item.after!r}, lambda: {list(map(list, item.choices))}[{parity}])"
+        return step.spelling.format(item, flat=_flat(item))
 
-@dataclass
-class Outcome:
-    ran: set = field(default_factory=set)
-    remade: set = field(default_factory=set)
-    """Those that ran for a cause of their own, and not only to bring a temp back."""
-    unknown: dict = field(default_factory=dict)
-    """Each with those of its inputs that are known."""
-    seen: dict = field(default_factory=dict)
-    read_by_later: set = field(default_factory=set)
+    def expected(self, path):
+        """The text that reading a path would give after a build from scratch."""
+        if path == FOLDER:
+            return "".join(self.expected(each).rstrip("\n") for each in self._present(FOLDER))
+        if path in self.removed:
+            raise Missing(path)
+        step = self.makers.get(file_of(path))
+        if step is None:
+            return self.sources[path]
+        texts = [self.expected(each) for item in step.inputs for each in self._chosen(item)]
+        for each in step.needs:
+            self.expected(each)
+        if step.style == "link":
+            return texts[0]
+        noise = [self.noise.get(step.name, "")] * (step.style == "noisy")
+        return step.result([*texts, *(self._used(use.name) for use in step.uses), *noise])
 
+    def _chosen(self, item):
+        if isinstance(item, Pick):
+            return item.choose(self.expected(item.after))
+        return item.paths if isinstance(item, Group) else [item]
 
-class Oracle:
-    """A file's version is its content if it is small and not empty, and else a number that is new for each writing."""
+    def _present(self, folder):
+        return sorted(path for path in self.sources if path.startswith(folder) and path not in self.removed)
 
-    def __init__(self, graph):
-        self.graph = graph
-        self.texts, self.versions, self.records = {}, {}, {}
-        self.intact = set()
-        """The steps whose outputs are all there, as they were made."""
-        self.altered = set()
-        self._dry = False
-        for path, text in graph.sources.items():
-            self.written(path, text)
-
-    def written(self, path, text):
-        self.texts[path] = text
-        self.versions[path] = text if 0 < len(text) <= HASH_LIMIT else next(_serial)
-
-    def touched(self, path):
-        if len(self.texts[path]) > HASH_LIMIT:
-            self.versions[path] = next(_serial)
-
-    def preview(self, targets):
-        """As `build`, but taking whatever a stale step makes for changed."""
-        other = copy.deepcopy(self, {id(self.graph): self.graph})
-        other._dry = True
-        return other.build(targets)
-
-    def build(self, targets):
-        self._outcome = outcome = Outcome()
-        for target in targets:
-            self._update(target)
-        wanted = set()
-        for name, paths in reversed(outcome.unknown.items()):
-            if name not in self.intact | self.altered and (name in wanted or not outcome.seen[name].temp):
-                wanted.update(map(self._maker_name, paths))
-                self._revive([path for path in paths if self._maker_name(path) not in outcome.unknown])
-        temps = {name for name, step in outcome.seen.items() if step.temp}
-        self.intact -= temps - outcome.read_by_later
-        return outcome
-
-    def _update(self, path):
-        """Returns False if what the path needs is not known."""
-        step, outcome = self.graph.makers.get(file_of(path)), self._outcome
-        if step and step.name not in outcome.seen:
-            outcome.seen[step.name] = step
-            lists = [self._paths(item) for item in step.inputs]
-            paths = [path for paths in lists for path in paths or ()]
-            if not all([self._update(path) for path in paths]) or None in lists:  # noqa: C419 (each is updated)
-                outcome.unknown[step.name] = paths + [item.after for item in step.inputs if isinstance(item, Pick)]
-            else:
-                self._judge(step, paths)
-        return not step or step.name not in outcome.unknown
-
-    def _paths(self, item):
-        if not isinstance(item, Pick):
-            return item.paths if isinstance(item, Group) else [item]
-        if not self._update(item.after):
-            return None
-        if maker := self.graph.makers.get(file_of(item.after)):
-            self._outcome.read_by_later.add(maker.name)
-            self._revive([item.after])
-            if self._dry and maker.name in self._outcome.ran:
-                return None
-        return item.choose(self.texts[file_of(item.after)])
-
-    def _judge(self, step, paths):
-        record = step.salt, [(path, self.versions[file_of(path)]) for path in paths]
-        if self.records.get(step.name) == record and (step.temp or step.name in self.intact):
-            return
-        never_made = step.temp and step.name not in self.records
-        self.records[step.name] = record
-        self.intact.discard(step.name)
-        for output in map(file_of, step.outputs):
-            self.written(output, step.result([self.texts[file_of(path)] for path in paths]))
-            if self._dry:
-                self.versions[output] = next(_serial)
-        if not never_made or self._outcome.remade & set(map(self._maker_name, paths)):
-            self._outcome.remade.add(step.name)
-            self._run(step)
-
-    def _maker_name(self, path):
-        return getattr(self.graph.makers.get(file_of(path)), "name", None)
-
-    def _run(self, step):
-        self._revive([path for path, _ in self.records[step.name][1]])
-        self._outcome.ran.add(step.name)
-        self.intact.add(step.name)
-        self.altered.discard(step.name)
-
-    def _revive(self, paths):
-        for path in paths:
-            step = self.graph.makers.get(file_of(path))
-            if step and step.name not in self.intact:
-                self._run(step)
+    def _used(self, name):
+        if name in VARIABLES:
+            return self.variables[name]
+        if name == ORDER:
+            return "".join(self.columns)
+        if name == PATTERN:
+            return "".join(map(self._used, self._present("conf/")))
+        return self.expected(name).rstrip("\n") + "".join(self._used(use.name) for use in self.scripts.get(name, ()))

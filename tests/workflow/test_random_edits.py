@@ -1,6 +1,6 @@
-"""After random edits to a random workflow, a run does just what the oracle says, and ends as a clean build does.
+"""After random edits to a random workflow, a run does just what is needed, and ends as a build from scratch does.
 
-PWFLOW_TEST_SEEDS=1000 tries more graphs.
+PWFLOW_TEST_SEEDS=1000 tries more graphs, and `python -m benchmarks.histories --count 10000` more histories.
 """
 
 import os
@@ -10,12 +10,14 @@ from random import Random
 
 import pytest
 
+import pwflow
 from pwflow.settings import make_settings
 from pwflow.store.folder import read_records
 from pwflow.workflow.preview import Preview
 from pwflow.workflow.reruns.forcing import Forcing
 from pwflow.workflow.study import Study
-from tests.workflow.random_graphs import HASH_LIMIT, Graph, Oracle, file_of
+from tests.workflow.random_graphs import HASH_LIMIT, Graph, file_of
+from tests.workflow.rerun_oracle import Oracle
 
 SEEDS = int(os.environ.get("PWFLOW_TEST_SEEDS", "16"))
 ROUNDS = 8
@@ -64,16 +66,23 @@ def edit(random, graph, oracle):
     return f"{kind} {output}"
 
 
+def workflow(graph):
+    write("Workflowfile", graph.workflowfile())
+    workflow = pwflow.Workflow()
+    workflow.include("Workflowfile")
+    return workflow
+
+
 def listed(graph, targets):
     """What -n lists: the tasks that would run, and those that it marks as unknown."""
-    plan = graph.workflow()._plan(targets)
+    plan = workflow(graph)._plan(targets)
     study = Study(plan, read_records(), make_settings(hash_limit=HASH_LIMIT), Forcing(plan), lambda *_: None)
     preview = Preview(study)
     return tuple({task.name for task in tasks if task.has_action} for tasks in (preview.stale, preview.unknown))
 
 
 def build(graph, targets, **settings):
-    return graph.workflow().run(*targets, hash_limit=HASH_LIMIT, silent=True, jobs=3, **settings).ran
+    return workflow(graph).run(*targets, hash_limit=HASH_LIMIT, silent=True, jobs=3, **settings).ran
 
 
 def contents(paths):
@@ -84,7 +93,7 @@ def contents(paths):
 def test_a_run_after_random_edits_does_just_what_is_needed(seed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     random = Random(seed)
-    graph = Graph(random)
+    graph = Graph(random, str(tmp_path), is_plain=True)
     oracle = Oracle(graph)
     for path, text in graph.sources.items():
         write(path, text)

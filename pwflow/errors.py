@@ -21,6 +21,11 @@ class PwflowError(Exception):
         return f"{show_place(self.place)}: {self.message}" if self.place else self.message
 
 
+class LostOutput(PwflowError):
+    def __init__(self, error: OSError) -> None:
+        super().__init__(f"cannot write to standard output: {error.strerror}")
+
+
 class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from pwflow.cli.arguments import LOOKING, UserRequest, parse_arguments
 from pwflow.cli.language import is_for_make
-from pwflow.errors import PwflowError
+from pwflow.errors import LostOutput, PwflowError
 from pwflow.version import __version__
 
 _REFUSED = 2
@@ -22,6 +22,7 @@ def main() -> NoReturn:
         # Workers take file names as UTF-8 whatever their locale, and the master has to name the same files.
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     _fill_closed_streams()
+    _name_write_errors()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
@@ -45,7 +46,7 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
-        except (OSError, ValueError):
+        except (OSError, ValueError, LostOutput):
             pass
     os._exit(status)
 
@@ -57,6 +58,22 @@ def _fill_closed_streams() -> None:
     os.close(fd)
     sys.stdout = sys.stdout or open(os.devnull, "w")
     sys.stderr = sys.stderr or open(os.devnull, "w")
+
+
+def _name_write_errors() -> None:
+    """Make every `print` that meets a full disk raise LostOutput, which no other file's OSError can be taken for."""
+    file = getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)
+    write = file.write
+
+    def checked_write(data: bytes) -> int:
+        try:
+            return write(data)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise LostOutput(error) from None
+
+    file.write = checked_write  # type: ignore[method-assign]
 
 
 def _dispatch(request: UserRequest) -> int:

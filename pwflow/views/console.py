@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from pwflow.errors import LostOutput
 from pwflow.views import footer
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ class _Writer:
     def __init__(self, stream: Any) -> None:
         self._stream = stream
         self.fd = _descriptor(stream)
+        self._is_terminal = self.fd is not None and os.isatty(self.fd)
+        self.error: OSError | None = None
         self.waiting: deque[Piece] = deque()
         self._open_line: object = None
         self._thread: threading.Thread | None = None
@@ -92,8 +95,11 @@ class _Writer:
                     left = left[os.write(self.fd, left) :]
                 except BlockingIOError:
                     time.sleep(_GATHERING)
-        except (OSError, ValueError, AttributeError):
-            pass  # nobody is listening any more, which is no reason to lose work
+        except (ValueError, AttributeError):
+            pass  # the stream has been closed
+        except OSError as error:  # which is no reason to lose work
+            if not (isinstance(error, ConnectionError) or self._is_terminal):  # else nobody is listening any more
+                self.error = error
 
     def close(self, patience: float | None) -> None:
         if self._thread:
@@ -138,6 +144,11 @@ class Console:
     def close(self, patience: float | None = None) -> None:
         for writer in set(self._writers.values()):
             writer.close(patience)
+
+    def check_output(self) -> None:
+        """After `close`: raise if some of standard output could not be written."""
+        if error := self._writers[1].error:
+            raise LostOutput(error)
 
 
 def _descriptor(stream: Any) -> int | None:

@@ -8,6 +8,7 @@ import signal
 from pwflow.remote import processes
 from pwflow.remote.aside import remove
 from pwflow.remote.machine import memory_kills
+from pwflow.remote.sharing import make_folders
 from pwflow.remote.stamps import stamp
 
 TYPE_CHECKING = False
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from pwflow.remote.outfitter import Gear
     from pwflow.remote.pace import Pace, Steps
     from pwflow.remote.protocol import Message
+    from pwflow.remote.substitutions import Substitutions
     from pwflow.remote.worker import Worker
 
 _STRAGGLER_PATIENCE = 2.0
@@ -29,6 +31,7 @@ class Execution:
     """Set even if that was before it began."""
     gear: Gear | None = None
     _contained: ContainerCall | None = None
+    _substitutions: Substitutions | None = None
     _exit: Message | None = None
     _killing = False
 
@@ -68,6 +71,9 @@ class Execution:
         checkpoint = order.get("checkpoint")
         before = checkpoint and (yield from self._pace.do(lambda: stamp(checkpoint, -1), True))
         scratch: list[str] = []
+        command = order.get("command")
+        if type(command) is str and ("<(" in command or ">(" in command):
+            order = self._order = {**order, "command": self._watch_substitutions(command, scratch)}
         if self.gear:
             order = yield from self._with_gear(self.gear, scratch)
         meter = worker.spawner.meters.begin()  # first, or its start plus `seconds` could lie after the next start
@@ -99,10 +105,15 @@ class Execution:
                 # Also outside its group, where `timeout` puts a command: the next attempt must have the files alone.
                 yield from self._outlast_stragglers(self._processes)
             elif runner:
-                if self._exit.get("waited"):  # else it has run no program, and looking is not free
-                    yield from self._outlast_stragglers(self._writers)
+                result.update(self._exit.get("accesses", ()))
+                if self._exit.get("started"):  # else it has run no program, and looking is not free
+                    yield from self._outlast_stragglers(
+                        lambda: list({*processes.find(group=self.group)} - {runner.pid})
+                    )
             elif processes.group_exists(self.group):
                 yield from self._outlast_stragglers(lambda: processes.find(group=self.group))
+            if self._substitutions and (failure := self._substitutions.failure()):
+                self._note_exit({"status": failure[0], "error": failure[1]})
         finally:
             self.group = None
             result["seconds"] = self._seconds_since(began)
@@ -122,6 +133,15 @@ class Execution:
             result["tail"] = tail
         if checkpoint and (result["cause"] != "ok" or self.stopped_for):
             result["advanced"] = (yield from self._pace.do(lambda: stamp(checkpoint, -1), True)) not in (None, before)
+
+    def _watch_substitutions(self, script: str, scratch: list[str]) -> str:
+        from pwflow.remote.substitutions import Substitutions
+
+        self._substitutions = Substitutions(
+            script, self.gear.scratch_folder if self.gear and self.gear.engine else None
+        )
+        scratch.append(self._substitutions.notes)
+        return self._substitutions.script
 
     def _with_gear(self, gear: Gear, scratch: list[str]) -> Steps:
         """Returns the order that takes the place of the task's."""
@@ -162,10 +182,16 @@ class Execution:
                 self._worker.memory_kills = kills
 
     def _writers(self) -> list[int]:
-        """The processes of its group that have an output open. A runner's other children may serve later actions."""
+        """The processes of its group that have an output open."""
         written = [os.path.realpath(path) for path in self._written]
         others = set(processes.find(group=self.group)) - {self.group or 0}
         return [pid for pid in others if processes.is_writing(pid, written)]
+
+    def _is_still_at_work(self) -> bool:
+        # The process ids that a container notes may be its own.
+        return bool(
+            (self._substitutions and not self._contained and self._substitutions.is_reading()) or self._writers()
+        )
 
     def _outlast_stragglers(self, find: Callable[[], list[int]]) -> Steps:
         """A process that the command left behind, as `> >(gzip > out)` does, may still be writing."""
@@ -174,7 +200,7 @@ class Execution:
         while left := (self._processes if self.stopped_for else find)():
             if self._killing:
                 processes.send(left, signal.SIGKILL)
-            elif self.stopped_for or (self._result["cause"] == "ok" and self._writers()):
+            elif self.stopped_for or (self._result["cause"] == "ok" and self._is_still_at_work()):
                 busy_at = clock()
             elif clock() - busy_at > _STRAGGLER_PATIENCE:
                 self._result["stragglers"] = len(left)
@@ -184,7 +210,7 @@ class Execution:
 
 
 def _write_list(path: str, inputs: list[str]) -> str:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+    make_folders(os.path.dirname(path))
     with open(path, "wb") as file:
         file.writelines(os.fsencode(name) + b"\n" for name in inputs)
     return path

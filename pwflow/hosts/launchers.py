@@ -20,7 +20,7 @@ def launch_command(spec: HostSpec, cluster: Cluster, command: str, passes_all_va
     if spec.launcher == "mpirun":
         ssh = [f"OMPI_MCA_plm_rsh_args={' '.join(cluster.ssh_options)}"] if cluster.ssh_options else []
         launcher = ["env", _SHARE_THE_NODE, *_NO_BINDING, *ssh, "mpirun", *cluster.launcher_options]
-        return [*launcher, "-n", "1", "-host", spec.machine, "bash", "-c", f"{_FORGET_MPI}exec {command}"]
+        return [*launcher, "-n", "1", "-host", spec.machine, "bash", "--norc", "-c", f"{_FORGET_MPI}exec {command}"]
     exported = "ALL" if passes_all_variables else ",".join(name for name in _OF_A_LOGIN if name in os.environ)
     # What the master's own node was given says nothing of this one.
     unset = [word for name in (*job_variables(), "CUDA_VISIBLE_DEVICES") for word in ("-u", name)]

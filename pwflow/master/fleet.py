@@ -122,6 +122,7 @@ class Fleet:
             "witness": self.witness,
             "env": environment.inherited(settings.pass_env, spec.is_local) | {"PWFLOW_HOST": spec.name},
             "inherit": not spec.is_local,
+            "kept": environment.kept_of_the_login(spec, settings),
             "umask": environment.umask(),
             "sweep": self._to_sweep[index],
             "heartbeat": settings.heartbeat,

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
+from contextlib import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
+
+_AMPLE_PROCESSES = 16384
 
 
 def usable_cores(root: str = "") -> int:
@@ -87,6 +91,29 @@ def memory_kills() -> int | None:
     """How many processes the kernel has killed for memory since it booted, where it tells."""
     words = _words("/proc/vmstat")
     return int(words[words.index("oom_kill") + 1]) if "oom_kill" in words else None
+
+
+def spare_processes() -> int:
+    """How many more processes or threads this user may have here, as far as a low limit makes that worth counting."""
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    spare = sys.maxsize
+    if 0 <= limit < _AMPLE_PROCESSES and os.getuid():
+        spare = limit
+        for entry in os.scandir("/proc") if os.path.isdir("/proc") else ():
+            with suppress(OSError):  # it has ended
+                if entry.name.isdigit() and entry.stat().st_uid == os.getuid():
+                    spare -= len(os.listdir(entry.path + "/task"))
+    for folder in _cgroup_folders("pids", ""):
+        counts = _words(folder + "/pids.max") + _words(folder + "/pids.current")
+        if len(counts) == 2 and counts[0].isdigit():
+            spare = min(spare, int(counts[0]) - int(counts[1]))
+    return spare
+
+
+def file_limit() -> int:
+    return os.sysconf("SC_OPEN_MAX")
 
 
 def raise_file_limit(wanted: int = 65536) -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import errno
 import os
 import signal
+from functools import cached_property
 
 from pwflow.remote.lifeline import Lifeline
-from pwflow.remote.machine import raise_file_limit
+from pwflow.remote.machine import file_limit, raise_file_limit, read_or_empty, spare_processes
 from pwflow.remote.processes import MARK
 from pwflow.remote.usage import Meters
 
@@ -32,7 +33,32 @@ CORE_COUNTS: tuple[str, ...] = (*THREAD_COUNTS, "PWFLOW_CORES")
 # A task inherits no ignored signal from Python or nohup. Naming them all also spares libc a call for each.
 _RESET = tuple(int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 _LONGEST_ARGUMENT = 30_000  # characters of up to four bytes, and Linux allows 128 KiB
-_MANY_AT_ONCE = 128  # each takes up to six descriptors, of the usual 1,024
+_OWN_FILES = 48
+_FILES_EACH = 8  # an attempt has two pipes, a lifeline and perhaps a socket, and opens files to look at them
+_PROCESSES_EACH = 4  # a shell and a short pipe
+_START_UP_FILES = (".bashrc", "bashrc", "bash.bashrc", ".bash_profile", ".profile")
+
+
+def keep_only(pattern: str) -> None:
+    """Remove our other variables, but for the folders of libraries that this Python needs to start as a runner."""
+    import re
+
+    loaded = {os.path.dirname(line.split(None, 5)[-1]) for line in read_or_empty("/proc/self/maps").splitlines()}
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    needed = [folder for folder in folders if folder and os.path.realpath(folder) in loaded]
+    for name in [name for name in os.environ if name and not re.fullmatch(pattern + "|PYTHONHOME", name)]:
+        del os.environ[name]
+    if needed:
+        os.environ["LD_LIBRARY_PATH"] = ":".join(needed)
+
+
+def shut_out_bashrc() -> None:
+    """Remove what makes bash read `.bashrc`. Unlike `--norc`, that holds for each bash that a task starts too."""
+    for name in ("SSH_CLIENT", "SSH2_CLIENT"):  # bash takes these to mean that sshd has started it
+        os.environ.pop(name, None)
+    for name in ("BASH_ENV", "ENV"):
+        if os.path.basename(os.environ.get(name, "")) in _START_UP_FILES:
+            del os.environ[name]
 
 
 class Spawner:
@@ -48,8 +74,25 @@ class Spawner:
         self._children: dict[int, Callable[[int], object]] = {}
         self._lifelines: dict[Pipes, Lifeline] = {}
         self._life = os.pipe()[0]
+        self._room = 1
+        self._is_room_final = False
         self.meters = Meters(loop)
         loop.on_signal(signal.SIGCHLD, self._reap)
+
+    def has_room_beside(self, running: int) -> bool:
+        """Whether the limits on open files and processes allow one more attempt."""
+        if running >= self._room and not self._is_room_final:
+            if running >= (file_limit() - _OWN_FILES) // _FILES_EACH:
+                raise_file_limit()  # no sooner, since tasks inherit it
+                self._is_room_final = True
+            by_files = (file_limit() - _OWN_FILES) // _FILES_EACH
+            self._is_room_final |= self._room_by_processes <= by_files
+            self._room = max(1, min(by_files, self._room_by_processes))
+        return running < self._room
+
+    @cached_property
+    def _room_by_processes(self) -> int:
+        return spare_processes() // _PROCESSES_EACH
 
     def own_variables(self, order: Message) -> dict[str, str]:
         """What differs between any two attempts."""
@@ -90,6 +133,8 @@ class Spawner:
                 return self.spawn(argv, environment, pipes, on_exit, stdout=path)
             except OSError:
                 pass  # bash does it after all, or says what is wrong
+        if b"BASH_ENV" in environment:
+            command = _restoring(order.get("env", {}), environment) + command
         if len(command) < _LONGEST_ARGUMENT:
             return self.spawn([*self.bash, "-c", command], environment, pipes, on_exit)
         import tempfile
@@ -133,8 +178,6 @@ class Spawner:
             return self.spawn(argv, environment, pipes, on_exit, theirs.fileno()), ours.detach()
 
     def _new_lifeline(self, pipes: Pipes) -> Lifeline:
-        if len(self._lifelines) == _MANY_AT_ONCE:
-            raise_file_limit()
         lifeline = self._lifelines[pipes] = Lifeline(self._life)
         return lifeline
 
@@ -152,3 +195,16 @@ class Spawner:
     @property
     def groups(self) -> list[int]:
         return list(self._children)
+
+
+def _restoring(asked: dict[str, str], environment: dict[bytes, bytes]) -> str:
+    """Shell text that undoes what the file in BASH_ENV does to these variables.
+
+    Their values go into the `environment` a second time, since anybody can read a process's arguments.
+    """
+    text = ""
+    for name in asked:
+        if name.isascii() and name.isidentifier():
+            environment[b"_pwflow_" + name.encode()] = environment[name.encode()]
+            text += f'[ "${{{name}-}}" = "$_pwflow_{name}" ] || export {name}="$_pwflow_{name}"; unset _pwflow_{name}; '
+    return text

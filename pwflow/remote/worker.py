@@ -17,7 +17,7 @@ from pwflow.remote.lanes import Lanes
 from pwflow.remote.late_files import LateFiles
 from pwflow.remote.lease import Lease
 from pwflow.remote.loop import Loop
-from pwflow.remote.spawning import CORE_COUNTS, Spawner
+from pwflow.remote.spawning import CORE_COUNTS, Spawner, keep_only, shut_out_bashrc
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,6 +35,8 @@ class Worker:
     spawner: Spawner
     storage: Storage
     late_files: LateFiles
+    continued_at = float("-inf")
+    """When it last had SIGCONT, which Slurm sends to all of a job's processes before it sends TERM to any."""
 
     def __init__(self, mark: str) -> None:
         read_fd, write_fd = take_standard_streams()
@@ -106,6 +108,10 @@ class Worker:
             self._hand_back(set() if message["may_publish"] else {message["id"]})
             if message["id"] in self._attempts:
                 self._attempts[message["id"]].judge(message)
+        elif op == "sync":
+            from pwflow.remote.syncing import answer_sync
+
+            answer_sync(self.loop, message, self._send)
         elif op == "stage":
             self.storage.obey(message)
         elif op == "software":
@@ -135,7 +141,10 @@ class Worker:
             self._refuse("processes of an earlier attempt are stuck there and cannot be killed")
         if not settings["inherit"]:
             os.environ.clear()
+        elif settings.get("kept"):
+            keep_only(settings["kept"])
         os.environ.update(settings["env"], PWD=os.getcwd())
+        shut_out_bashrc()
         if self.job:
             os.environ["PWFLOW_JOB"] = self.job  # a pwflow that a task starts can tell that the job is not its own
         core_counts = CORE_COUNTS
@@ -166,6 +175,11 @@ class Worker:
             self.storage.greet()
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2) if self.job else ():
             self.loop.on_signal(number, self._leave)
+        if self.job:
+            self.loop.on_signal(signal.SIGCONT, self._note_continued)
+
+    def _note_continued(self) -> None:
+        self.continued_at = time.monotonic()
 
     def _leave(self) -> None:
         """Its job is ending. The master hears that before any result, so no task is blamed."""
@@ -212,6 +226,8 @@ class Worker:
     def _start_what_fits(self) -> None:
         # An attempt's last output is sent whatever the window, so more attempts must wait for a stuck reader.
         while self._lanes.has_startable and self.lease.is_held and self.relay.on_the_way < 16 * protocol.OUTPUT_WINDOW:
+            if not self.spawner.has_room_beside(len(self._attempts)):
+                return
             order = self._lanes.start()
             attempt = self._attempts[order["id"]] = Attempt(self, order, self._send)
             attempt.wake()

@@ -88,6 +88,24 @@ def is_unseeded(thing: Any) -> bool:
     return not increment or bool(increment == type(bits)(sequence).state["state"]["inc"])
 
 
+def reduce_unseeded(thing: Any) -> tuple[Any, ...]:
+    """For pickle: each load makes a generator of the same kind, with a stream of its own."""
+    if isinstance(thing, sys.modules["_random"].Random):
+        return _new_random, (type(thing),), vars(thing), None, None, _fill_random
+    bits = getattr(thing, "_bit_generator", None)
+    return type(thing), () if bits is None else (bits,)
+
+
+def _new_random(kind: Any) -> Any:
+    generator = kind.__new__(kind)
+    next(base for base in kind.__mro__ if base.__module__ == "random").seed(generator)
+    return generator
+
+
+def _fill_random(generator: Any, attributes: dict[str, Any]) -> None:
+    vars(generator).update(attributes, gauss_next=None)
+
+
 def reseeders() -> list[Callable[[], object]]:
     """What a forked process has to call, to have streams of its own. Python does so for `random` itself."""
     calls: list[Callable[[], object]] = [generator.seed for generator in _unseeded]

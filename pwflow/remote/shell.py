@@ -49,7 +49,9 @@ def sh(command: Command, capture: bool = False) -> str:
     With `capture`, return its standard output, with the last newline still on. Otherwise return "".
     """
     if isinstance(command, str):
-        return _run_script(command, capture)
+        if "<(" in command or ">(" in command:
+            return _run_with_substitutions(command, capture)
+        return _run_script(command, command, capture)
     import shlex
 
     arguments = list(_words(command))
@@ -70,16 +72,39 @@ def _words(item: Any) -> Iterator[str]:
         raise TypeError(f"sh takes strings, paths, numbers and lists of them, not {item!r}")
 
 
-def _run_script(script: str, capture: bool) -> str:
+def _run_with_substitutions(script: str, capture: bool) -> str:
+    import time
+
+    from pwflow.remote.substitutions import Substitutions
+
+    substitutions = Substitutions(script)
+    output = ""
+    try:
+        try:
+            output = _run_script(substitutions.script, script, capture)
+        except CommandError as error:
+            if not substitutions.failure():
+                raise
+            output = error.output
+        while not substitutions.failure() and substitutions.is_reading():
+            time.sleep(0.01)
+        if failure := substitutions.failure():
+            raise CommandError(script, failure[0], output, cause=failure[1])
+        return output
+    finally:
+        os.remove(substitutions.notes)
+
+
+def _run_script(script: str, shown: str, capture: bool) -> str:
     encoded = os.fsencode(script)
     if len(encoded) <= _LONGEST_ARGUMENT:
-        return _run(_BASH + ["-c", "--", script], script, capture)
+        return _run(_BASH + ["-c", "--", script], shown, capture)
     import tempfile
 
     with tempfile.NamedTemporaryFile(prefix="pwflow-", suffix=".sh") as file:
         file.write(encoded)
         file.flush()
-        return _run(_BASH + [file.name], script, capture)
+        return _run(_BASH + [file.name], shown, capture)
 
 
 def _run(arguments: list[str], shown: str, capture: bool) -> str:

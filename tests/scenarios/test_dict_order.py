@@ -1,4 +1,6 @@
-"""The order of a dict counts where the user wrote it, and never where a set decided it."""
+"""The order of a dict counts wherever it came from, unless a set or a listing decided it."""
+
+import textwrap
 
 import pytest
 
@@ -75,3 +77,39 @@ def test_a_record_that_has_no_order_stays_fresh_and_gets_one(project, monkeypatc
     assert project.run().started == []
     project.edit(ONE, OTHER)
     assert project.run().ran == ["out"]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "import json; VALUE = json.load(open('data'))",
+        "SKIP = {'x'}\nVALUE = {}\nfor key in open('data').read().split('\"')[1::2]:\n if key not in SKIP: VALUE[key * 2] = 0",
+        "import json, os\ndef load(name): return json.load(open(name))\nNAMES = os.listdir(); VALUE = load('data')",
+    ],
+)
+def test_an_order_that_comes_from_data_counts(project, value):
+    project.workflow(textwrap.dedent(WORKFLOW).format(value, "{}"))
+    project.write("data", ONE)
+    project.run()
+    project.run("-q")
+    project.write("data", OTHER)
+    assert project.run().ran == ["out"]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "VALUE = {key: 0 for key in {*KEYS}}",
+        "VALUE = {}\nfor key in set(KEYS):\n if key: VALUE[key] = 0",
+        "VALUE = {}\ndef add(key): VALUE[key] = 0\nfor key in set(KEYS): add(key)",
+        "def fill(table):\n for key in set(KEYS): table[key] = 0\nVALUE = {}; fill(VALUE)",
+        "def keys():\n for key in set(KEYS): yield key\nVALUE = dict.fromkeys(keys())",
+        "ALL = dict.fromkeys(KEYS); VALUE = dict.fromkeys(list(ALL.keys() & ALL.keys()))",
+        "ROWS = []\nfor key in frozenset(KEYS): ROWS = ROWS + [(key, 0)]\nVALUE = [dict(ROWS)]",
+        "import os, types; VALUE = types.SimpleNamespace(); VALUE.of = dict.fromkeys(set(os.listdir('/')))",
+    ],
+)
+def test_an_order_that_comes_from_a_set_by_any_way_does_not(project, value):
+    project.workflow(textwrap.dedent(WORKFLOW).format("KEYS = 'pqrstuvw'\n" + value, '{"rows": VALUE}'))
+    project.run(env={"PYTHONHASHSEED": "1"})
+    project.run("-q", env={"PYTHONHASHSEED": "2"})

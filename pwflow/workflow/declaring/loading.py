@@ -14,6 +14,7 @@ from pwflow.settings import WORKFLOW_FILES
 from pwflow.workflow.declaring.user_code import explain
 
 MODULE = "__workflow__"
+_LARGEST = 256 << 20
 _PASTED = {
     r"U\+201[89A-F]": "that is a typographic quote: type a straight one",
     r"U\+(00A0|200[0-9A]|202F|3000)": "that is a non-breaking or typographic space: type a plain one",
@@ -63,11 +64,13 @@ def execute(path: str, module: ModuleType) -> None:
 def _read(path: str) -> str:
     try:
         with open(path, "rb") as file:
-            data = file.read()
+            data = file.read(_LARGEST + 1)
     except OSError as error:
         folder = os.path.dirname(path)
         beside = os.listdir(folder or ".") if os.path.isdir(folder or ".") and not os.path.exists(path) else []
         raise PwflowError(f"cannot read {path}: {error.strerror}{suggest(os.path.basename(path), beside)}") from None
+    if len(data) > _LARGEST:
+        raise PwflowError(f"this file is larger than the limit of {_LARGEST >> 20} MiB", (path, 0))
     return _decode(data, path)
 
 

@@ -50,6 +50,7 @@ class CodeDigester:
         self._home = home
         self._literals = Literals()
         self._bodies: dict[tuple[int, int], tuple[FunctionType, Digest]] = {}
+        self._code: dict[int, tuple[CodeType, bytes]] = {}
         self._plain: dict[Use, bool] = {}
         self.values = ValueDigester(project, self._visit)
 
@@ -91,8 +92,11 @@ class CodeDigester:
         return result if plain or self._project.file_of(type(cls).__module__) else result._replace(comparable=False)
 
     def source_digest(self, code: CodeType) -> bytes:
-        found = self._sources.find(code)
-        return syntax.function_digest(found.node) if found else syntax.digest(ascii(instructions(code)).encode())
+        if id(code) not in self._code:
+            found = self._sources.find(code)
+            data = syntax.function_digest(found.node) if found else syntax.digest(ascii(instructions(code)).encode())
+            self._code[id(code)] = code, data
+        return self._code[id(code)][1]
 
     def modules(self, statement: Import, package: str | None = None) -> frozenset[Hashable]:
         return frozenset(Use("module", name) for name in self._project.modules_run_by(statement, package))

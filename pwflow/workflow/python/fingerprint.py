@@ -13,8 +13,10 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from pwflow.workflow.python import functions
+from pwflow.workflow.python.arbitrary import ACTION, PARAMS
 from pwflow.workflow.python.code import CodeDigester, Use
 from pwflow.workflow.python.commands import commands_in
+from pwflow.workflow.python.declared import resolve
 from pwflow.workflow.python.order import Writings
 from pwflow.workflow.python.project import Project
 from pwflow.workflow.python.source import Sources
@@ -23,8 +25,8 @@ from pwflow.workflow.python.values import Digest, Order, joint_order
 
 _SHORT = 8  # bytes in the digest of a part or a param
 
-Orders = dict[str, Order]
-"""By label, for the parts that hold dicts."""
+Orders = dict[str, tuple[str, Order]]
+"""By label, for the parts that hold dicts: the name of the variable, and their order."""
 
 
 class Fingerprint(NamedTuple):
@@ -52,12 +54,13 @@ class Fingerprinter:
         self._projects: dict[tuple[str, ...], Project] = {(): Project(root)}
         self._sources = Sources()
         self._actions: dict[int, tuple[object, Fingerprint, Orders]] = {}  # holds each, so its id stays its own
-        self._homes: dict[tuple[int, str | None], _Home] = {}
+        self._homes: dict[tuple[object, str | None], _Home] = {}
         self._writings: dict[str | None, Writings] = {}
 
     def action(self, function: Callable[..., object]) -> Fingerprint:
         if id(function) not in self._actions:
-            self._actions[id(function)] = function, *self._home(*_origin(function)).fingerprint(function)
+            resolved = resolve(function)
+            self._actions[id(function)] = function, *self._home(*_origin(resolved)).fingerprint(resolved)
         return self._actions[id(function)][1]
 
     def files(self, function: Callable[..., object]) -> list[str]:
@@ -76,29 +79,33 @@ class Fingerprinter:
         return result.data[:_SHORT].hex() if result.comparable else None
 
     def orders(self, action: Callable[..., object], params: Mapping[str, object]) -> dict[str, tuple[str, str]]:
-        """For each part that holds dicts, and for the params: digests of their order, and of how code writes it."""
+        """For each part that holds dicts, and for the params: digests of their order, and of what shows an edit of it."""
         self.action(action)
         ordered = self._actions[id(action)][2]
         if params and (walked := self._home(None, None).values.walk(params)).order:
-            ordered = ordered | {"params": joint_order([walked])}
+            ordered = ordered | {"params": (PARAMS, joint_order([walked]))}
         if not ordered:
             return {}
-        file = _origin(action)[1]
+        namespace, file = _origin(resolve(action))
         if file not in self._writings:
             files = [*self._workflow_files, *filter(None, [file])]
-            self._writings[file] = Writings(self._project_for(file), files)
-        written = self._writings[file].of
-        return {label: (order[:_SHORT].hex(), written(keys)[:_SHORT].hex()) for label, (order, keys) in ordered.items()}
+            self._writings[file] = Writings(self._project_for(file), files, namespace or {})
+        writings, found = self._writings[file], {}
+        for label, (name, (order, keys)) in ordered.items():
+            is_arbitrary = writings.may_be_arbitrary(ACTION if label.startswith("its ") else name)
+            found[label] = order[:_SHORT].hex(), (writings.of(keys) if is_arbitrary else digest(order))[:_SHORT].hex()
+        return found
 
     def commands(self, action: object, params: Mapping[str, object]) -> Iterator[str | list[str]]:
-        return commands_in(functions.innermost(action), self._sources, params)
+        return commands_in(functions.innermost(resolve(action)), self._sources, params)
 
     def forget_values(self) -> None:
         """Read values again for the actions still to come, after user code has run that may have changed them."""
         self._homes.clear()
 
     def _home(self, namespace: dict[str, Any] | None, file: str | None) -> _Home:
-        key = id(namespace), file
+        # The tasks of a loop have copies of one namespace, and its large values are to be read once.
+        key = namespace and namespace.get("__name__"), file
         if key not in self._homes:
             project = self._project_for(file)
             self._homes[key] = _Home(project, CodeDigester(project, self._sources, namespace))
@@ -137,7 +144,11 @@ class _Home:
             seen |= part.digest.uses
         short = {label: digest(*sorted(by_label[label]))[:_SHORT].hex() for label in sorted(by_label)}
         whole = digest(*[utf8(text) for item in short.items() for text in item]).hex()
-        ordered = {label: joint_order(sorted(held, key=lambda each: each.order)) for label, held in holders.items()}
+        names = {part.label: part.name for part in parts}
+        ordered = {
+            label: (names[label], joint_order(sorted(held, key=lambda each: each.order)))
+            for label, held in holders.items()
+        }
         incomparable = sorted({part.name for part in parts if not part.digest.comparable})
         modules = [self._project.file_of(use.name) for use in seen if isinstance(use, Use) and use.kind == "module"]
         return Fingerprint(whole, short, incomparable, sorted(map(os.path.abspath, filter(None, modules)))), ordered

@@ -1,7 +1,8 @@
-"""Tells a dict that its user has reordered from one that merely comes out in another order.
+"""Tells a dict that has been reordered from one that merely comes out in another order.
 
 A dict that was built from a set has a new order in every process, so its order alone proves nothing. It counts only
 together with a change in the order in which the project's code writes those keys out, and no hash seed can move that.
+The order of any other dict counts by itself; `arbitrary.py` tells the two apart.
 """
 
 from __future__ import annotations
@@ -9,9 +10,10 @@ from __future__ import annotations
 import ast
 import linecache
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from pwflow.remote.bytecode import is_installed
+from pwflow.workflow.python.arbitrary import ArbitraryOrders
 from pwflow.workflow.python.functions import package_of
 from pwflow.workflow.python.project import Project
 from pwflow.workflow.python.source import parse
@@ -23,16 +25,24 @@ Keys = frozenset[object]
 class Writings:
     """Where the code of `files`, and of the project's modules that are loaded, spells out the keys of a dict."""
 
-    def __init__(self, project: Project, files: Iterable[str]) -> None:
+    def __init__(self, project: Project, files: Iterable[str], namespace: Mapping[str, object]) -> None:
+        """`namespace` has the globals of an action."""
         modules = [module for name, module in list(sys.modules.items()) if package_of(name) != "pwflow"]
         paths = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
         own = [file for file in paths if isinstance(file, str) and not is_installed(file) and project.owns(file)]
         orders: dict[Keys, list[bytes]] = {}
-        for file in dict.fromkeys([*files, *sorted(own)]):
-            tree = parse("".join(linecache.getlines(file)).removeprefix("\ufeff"))
-            for keys in _written_keys(tree) if tree else ():
+        texts = ["".join(linecache.getlines(file)) for file in dict.fromkeys([*files, *sorted(own)])]
+        trees = [tree for text in texts if (tree := parse(text.removeprefix("\ufeff")))]
+        sets = [name for name, value in namespace.items() if type(value) in (set, frozenset)]
+        self._arbitrary = ArbitraryOrders(trees, sets).names if len(trees) == len(texts) and all(texts[:1]) else None
+        for tree in trees:
+            for keys in _written_keys(tree):
                 orders.setdefault(frozenset(keys), []).append(utf8(ascii(keys)))
         self._digests = {keys: digest(*written) for keys, written in orders.items()}
+
+    def may_be_arbitrary(self, name: str) -> bool:
+        """For a variable, such as `SIZES` or `config.SIZES`. Where the code cannot be read, any may be."""
+        return self._arbitrary is None or name.rpartition(".")[2] in self._arbitrary
 
     def of(self, key_sets: Iterable[Keys]) -> bytes:
         return digest(*sorted(self._digests[keys] for keys in key_sets if keys in self._digests))

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from pwflow.errors import Place, PwflowError
 from pwflow.remote import shadowing
 from pwflow.remote.unpacking import PROTOCOL, encode
+from pwflow.workflow.python.declared import resolve
 
 if TYPE_CHECKING:
     from pwflow.workflow.python.pickler import Shared
@@ -38,14 +39,15 @@ class Packer:
     def pack(self, function: Callable[..., object]) -> tuple[str, str]:
         """Return a short id and the packed action, with its values as they are at the first call."""
         if id(function) not in self._packed:
-            takes_task = _takes_task(function)
+            action = resolve(function)
+            takes_task = _takes_task(action)
             try:
-                data = self._dump((function, takes_task))
+                data = self._dump((action, takes_task))
             except PwflowError:
                 raise
             except Exception as error:
-                raise self._explain(function, error) from None
-            name = "-".join(blake2b(text.encode(), digest_size=10).hexdigest() for text in (_place(function), data))
+                raise self._explain(action, error) from None
+            name = "-".join(blake2b(text.encode(), digest_size=10).hexdigest() for text in (_place(action), data))
             self._packed[id(function)] = function, (name, data)
         return self._packed[id(function)][1]
 

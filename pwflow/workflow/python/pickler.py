@@ -17,7 +17,7 @@ from typing import Any
 
 import cloudpickle
 
-from pwflow.remote import rebuild_classes, rebuild_functions
+from pwflow.remote import randomness, rebuild_classes, rebuild_functions
 from pwflow.remote.shadowing import import_as_user
 from pwflow.remote.unpacking import PROTOCOL
 from pwflow.workflow.python import classes, functions
@@ -98,6 +98,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return getattr, (sys, "stdout" if thing is sys.stdout else "stderr")
             # cloudpickle would send a copy of the content, which is no longer the file.
             raise pickle.PicklingError("it is or holds a file object; open the file inside the action")
+        if randomness.is_unseeded(thing):
+            return randomness.reduce_unseeded(thing)
         own = vars(type(thing))
         if self._portable and "__slots__" in own and "__dataclass_fields__" in own:
             values = {name: getattr(thing, name) for name in own["__dataclass_fields__"] if hasattr(thing, name)}

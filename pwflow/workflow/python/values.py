@@ -15,6 +15,7 @@ from enum import Enum
 from types import GenericAlias, MappingProxyType, UnionType
 from typing import Any, NamedTuple
 
+from pwflow.remote.randomness import is_unseeded
 from pwflow.workflow.python.functions import is_master_only, package_of
 from pwflow.workflow.python.project import Project
 from pwflow.workflow.python.syntax import digest, utf8
@@ -143,6 +144,8 @@ class ValueDigester:
         package = package_of(kind.__module__)
         if is_master_only(kind) and hasattr(kind, "_fingerprint"):
             return ["pwflow", value._fingerprint()]
+        if is_unseeded(value):  # its state is another in every run, and each task gets a new one
+            return ["unseeded", kind, type(getattr(value, "_bit_generator", None))]
         if isinstance(value, Enum):
             return [kind, value.value]
         if isinstance(value, re.Pattern):

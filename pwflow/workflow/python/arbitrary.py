@@ -1,0 +1,220 @@
+"""Finds the variables whose order may differ without any edit, because it comes from a set or a folder's listing.
+
+A finished dict does not tell where its order came from, so this follows the project's code from statement to
+statement. It knows nothing of branches or types, and in doubt takes an order to be arbitrary.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+
+PARAMS = "params="
+"""Stands for the `params` of all declarations."""
+ACTION = "run="
+"""Stands for the arguments and objects that are bound into actions."""
+
+_SOURCES = frozenset(
+    "set frozenset union intersection difference symmetric_difference listdir scandir walk fwalk iterdir iglob rglob"
+    " as_completed imap_unordered shuffle sample permutation".split()
+)
+_WITHOUT_ORDER = frozenset(
+    "sorted natsorted len sum min max any all bool isinstance sort_values sort_index print glob match".split()
+)
+_MUTATORS = frozenset("append appendleft extend insert setdefault update".split())
+_SET_OPERATORS = (ast.BitAnd, ast.BitOr, ast.BitXor, ast.Sub)
+_Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_Scopes = tuple[tuple[int, frozenset[str]], ...]
+"""The functions around a statement, innermost first, each with its id and its own variables."""
+_Name = tuple[int, str]
+"""The id of a function and one of its variables. Globals, attributes and functions of all files have 0."""
+_SOURCE: _Name = (0, "")
+
+
+class ArbitraryOrders:
+    """`sets` are the names of globals that hold a set, wherever they got it."""
+
+    def __init__(self, trees: list[ast.Module], sets: Iterable[str]) -> None:
+        self._flows: dict[_Name, set[_Name]] = {_SOURCE: {(0, name) for name in sets}}
+        self._functions: dict[str, list[_Function]] = {}
+        self._enclosed: set[_Name] = set()
+        self._has_library_glob = False
+        for node in (node for tree in trees for node in ast.walk(tree)):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                self._functions.setdefault(node.name, []).append(node)
+            elif isinstance(node, ast.ClassDef):
+                inits = [each for each in node.body if isinstance(each, ast.FunctionDef) and each.name == "__init__"]
+                self._functions.setdefault(node.name, []).extend(inits)
+            elif isinstance(node, ast.ImportFrom) and node.module == "glob":
+                self._has_library_glob = True
+        for tree in trees:
+            self._block(tree.body, (), set())
+        found, pending = {_SOURCE}, [_SOURCE]
+        while pending:
+            new = self._flows.get(pending.pop(), set()) - found
+            found |= new
+            pending += new
+        self.names = {name[1] for name in found if not name[0] or name in self._enclosed}
+        """The globals, attributes, functions, closure variables and defaults that are in arbitrary order."""
+
+    def _flow(self, sources: set[_Name], targets: Iterable[_Name]) -> None:
+        for target in targets:
+            for source in sources:
+                self._flows.setdefault(source, set()).add(target)
+
+    def _block(self, nodes: Iterable[ast.AST], scopes: _Scopes, loops: set[_Name]) -> None:
+        """`loops` has what the loops around these statements go through."""
+        for node in nodes:
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                self._flow(self._function(node, scopes), [(0, node.name)])
+                self._block(node.decorator_list, scopes, loops)
+            elif isinstance(node, ast.For | ast.AsyncFor | ast.While):
+                through = self._read(node.test if isinstance(node, ast.While) else node.iter, scopes, loops)
+                if not isinstance(node, ast.While):
+                    self._flow(self._read_items(node.iter, scopes), self._targets(node.target, scopes))
+                self._block([*node.body, *node.orelse], scopes, loops | through)
+            elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and node.value:
+                value = self._read(node.value, scopes, loops)
+                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                    targets = self._targets(target, scopes)
+                    adds = isinstance(node, ast.AugAssign) or isinstance(target, ast.Subscript)
+                    adds = adds or not self._read(node.value, scopes, set()).isdisjoint(targets)
+                    self._flow(value | loops if adds else value, targets)
+                    if isinstance(target, ast.Subscript):
+                        self._flow(value | loops, [(scope, f"*{name}") for scope, name in targets])
+            elif isinstance(node, ast.Return) and node.value and scopes:
+                self._flow(self._read(node.value, scopes, loops), [(scopes[0][0], "")])
+            elif isinstance(node, ast.ImportFrom):
+                for alias in node.names:
+                    self._flow({(0, alias.name)}, [self._name(alias.asname or alias.name, scopes)])
+                    self._flow({_SOURCE} if alias.name in _SOURCES else set(), [(0, alias.asname or alias.name)])
+            elif isinstance(node, ast.ClassDef):
+                self._block(node.body, scopes, loops)
+                self._flow({(0, name) for name in _members(node)}, [(0, node.name)])
+            elif isinstance(node, ast.expr):
+                self._read(node, scopes, loops)
+            else:
+                self._block(ast.iter_child_nodes(node), scopes, loops)
+
+    def _function(self, node: _Function, scopes: _Scopes) -> set[_Name]:
+        """Returns what its result is made from."""
+        arguments, body = node.args, node.body if isinstance(node.body, list) else [ast.Return(node.body)]
+        inside = [each for statement in body for each in ast.walk(statement)]
+        own = {each.arg for each in ast.walk(arguments) if isinstance(each, ast.arg)}
+        own |= {each.id for each in inside if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+        own -= {name for each in inside if isinstance(each, ast.Global | ast.Nonlocal) for name in each.names}
+        positional = zip(reversed(arguments.posonlyargs + arguments.args), reversed(arguments.defaults), strict=False)
+        for argument, default in [*positional, *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)]:
+            if default:
+                self._enclosed.add((id(node), argument.arg))
+                self._flow(self._read(default, scopes, set()), [(id(node), argument.arg)])
+        self._block(body, ((id(node), frozenset(own)), *scopes), set())
+        return {(id(node), "")}
+
+    def _name(self, name: str, scopes: _Scopes) -> _Name:
+        scope = next((scope for scope, own in scopes if name in own), 0)
+        if scope and scope != scopes[0][0]:
+            self._enclosed.add((scope, name))
+        return (0, name) if name in self._functions else (scope, name)
+
+    def _targets(self, node: ast.AST, scopes: _Scopes) -> list[_Name]:
+        """The variables that are changed by assigning to an expression, or by adding to it."""
+        if isinstance(node, ast.Name):
+            return [self._name(node.id, scopes)]
+        if isinstance(node, ast.Tuple | ast.List):
+            return [target for each in node.elts for target in self._targets(each, scopes)]
+        inner = getattr(node, "value", None) or getattr(getattr(node, "func", None), "value", None)
+        attribute = [(0, node.attr)] if isinstance(node, ast.Attribute) else []
+        return attribute + (self._targets(inner, scopes) if isinstance(inner, ast.AST) else [])
+
+    def _read_items(self, node: ast.expr, scopes: _Scopes) -> set[_Name]:
+        """The items of a set or a listing have no order of their own, but those of another container may."""
+        return self._read(node, scopes, set()) - {_SOURCE}
+
+    def _read(self, root: ast.AST, scopes: _Scopes, loops: set[_Name]) -> set[_Name]:
+        """What the order of an expression's value may come from."""
+        found: set[_Name] = set()
+        pending = [root]
+        while pending:
+            node = pending.pop()
+            if isinstance(node, ast.Name):
+                found.add(self._name(node.id, scopes))
+            elif isinstance(node, ast.Set | ast.SetComp) or _is_operation_on_keys(node):
+                found.add(_SOURCE)
+            elif isinstance(node, ast.Call):
+                found |= self._call(node, scopes, loops)
+            elif isinstance(node, ast.Lambda):
+                found |= self._function(node, scopes)
+            elif isinstance(node, ast.Yield | ast.YieldFrom) and node.value and scopes:
+                self._flow(self._read(node.value, scopes, loops) | loops, [(scopes[0][0], "")])
+            elif isinstance(node, ast.ListComp | ast.DictComp | ast.GeneratorExp):
+                own = [each.id for loop in node.generators for each in ast.walk(loop.target) if type(each) is ast.Name]
+                inner = (*scopes[:1], (id(node), frozenset(own)), *scopes[1:]) if scopes else ((-1, frozenset(own)),)
+                through = {name for loop in node.generators for name in self._read(loop.iter, scopes, loops)}
+                for part in (node.key, node.value) if isinstance(node, ast.DictComp) else (node.elt,):
+                    found |= through | self._read(part, inner, loops | through)
+            elif not isinstance(node, ast.Compare):
+                if isinstance(node, ast.Attribute):
+                    found.add(_SOURCE if node.attr in _SOURCES - {"sample"} else (0, node.attr))
+                elif isinstance(node, ast.NamedExpr):
+                    self._flow(self._read(node.value, scopes, loops), self._targets(node.target, scopes))
+                pending += ast.iter_child_nodes(node)
+        return found
+
+    def _call(self, node: ast.Call, scopes: _Scopes, loops: set[_Name]) -> set[_Name]:
+        name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+        given = [*node.args, *[keyword.value for keyword in node.keywords]]
+        read = [self._read(each, scopes, loops) for each in given]
+        arguments: set[_Name] = set().union(*read)
+        for keyword, value in zip(node.keywords, read[len(node.args) :], strict=True):
+            self._flow(value, [(0, PARAMS)] if keyword.arg in ("params", None) else [])
+            self._flow(value, [(0, ACTION)] if keyword.arg == "run" else [])
+        if name in ("file", "rule", "task") and len(node.args) > 2:
+            self._flow(read[2], [(0, ACTION)])
+        is_method = isinstance(node.func, ast.Attribute)
+        if name in _SOURCES or (name == "glob" and (is_method or self._has_library_glob)):  # pwflow's `glob` sorts
+            self._flow({_SOURCE}, self._targets(given[0], scopes) if name == "shuffle" and given else [])
+            return {_SOURCE}
+        if name in _WITHOUT_ORDER:
+            # Sorting leaves the dicts within as they are, and ties too.
+            return arguments if any(keyword.arg == "key" for keyword in node.keywords) else set()
+        if name in _MUTATORS and is_method:
+            targets = self._targets(node.func, scopes)[1:]
+            self._flow(arguments | loops, [*targets, *[(scope, f"*{each}") for scope, each in targets]])
+        for function in self._functions.get(name, ()):
+            for parameter in (each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)):
+                self._flow(arguments, [(id(function), parameter)])
+                # A name with a star stands for what the function adds to its argument.
+                self._flow(
+                    {(id(function), f"*{parameter}")}, [t for each in given for t in self._targets(each, scopes)]
+                )
+            self._flow(loops, _filled_by(function))
+        return arguments | self._read(node.func, scopes, loops)
+
+
+def _is_operation_on_keys(node: ast.AST) -> bool:
+    """As `a.keys() & b.keys()`, which gives a set."""
+    if not isinstance(node, ast.BinOp) or not isinstance(node.op, _SET_OPERATORS):
+        return False
+    return any(
+        getattr(getattr(side, "func", None), "attr", "") in ("keys", "items") for side in (node.left, node.right)
+    )
+
+
+def _members(node: ast.ClassDef) -> set[str]:
+    """The attributes that a class or its methods assign."""
+    outside = [each for part in node.body if not isinstance(part, _Function) for each in ast.walk(part)]
+    names = {each.id for each in outside if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+    return names | {each.attr for each in ast.walk(node) if type(each) is ast.Attribute and type(each.ctx) is ast.Store}
+
+
+def _filled_by(function: _Function) -> list[_Name]:
+    """What a function adds items to, which therefore follows the order of its calls."""
+    filled = []
+    for node in ast.walk(function):
+        is_filled = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+        if is_filled or (isinstance(node, ast.Attribute) and node.attr in _MUTATORS):
+            for each in ast.walk(node.value):  # type: ignore[attr-defined]
+                if name := getattr(each, "id", None) or getattr(each, "attr", None):
+                    filled += [(0, name), (id(function), f"*{name}")]
+    return filled

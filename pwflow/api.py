@@ -70,7 +70,7 @@ class Workflow:
 
     def include(self, path: str | os.PathLike[str]) -> None:
         """Run another Workflowfile, once for each namespace. A relative path starts from the including file."""
-        path = os.fspath(path)
+        path = os.path.expanduser(path)
         if self._including:
             path = os.path.normpath(os.path.join(os.path.dirname(self._including[-1]), path))
         real = os.path.realpath(path)

@@ -14,6 +14,7 @@ from pwflow.graph.paths import show_name
 from pwflow.running import Run, RunFailed, warning_once
 from pwflow.settings import Settings
 from pwflow.store.folder import StateFolder, read_records
+from pwflow.store.records import Records
 from pwflow.units import count
 from pwflow.views.console import Console
 from pwflow.views.planning import Planning
@@ -22,6 +23,7 @@ from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.reruns.forcing import Forcing
 from pwflow.workflow.study import Study
 
+_REFUSED = 2
 _LINES_AT_ONCE = 500
 _kept: list[object] = []
 """The process ends without freeing these."""
@@ -82,11 +84,17 @@ def _study(
     request: UserRequest, settings: Settings, plan: Plan, forcing: Forcing, planning: Planning
 ) -> Iterator[Study]:
     warn = warning_once(lambda text: None if request.mode == "question" else planning.say("warning: " + text))
+
+    def study_with(records: Records) -> Study:
+        if request.mode == "touch":  # a former output that is named is accepted as a source
+            records.forget(plan.source_targets)
+        return Study(plan, records, settings, forcing, warn)
+
     if request.mode in ("clean", "touch") and not request.dry:
         with StateFolder(settings.heartbeat, say) as folder:
-            yield Study(plan, folder.records, settings, forcing, warn)
+            yield study_with(folder.records)
     else:
-        yield Study(plan, read_records(), settings, forcing, warn)
+        yield study_with(read_records())
 
 
 def _look(request: UserRequest, settings: Settings, study: Study, planning: Planning) -> int:
@@ -130,14 +138,17 @@ def _look(request: UserRequest, settings: Settings, study: Study, planning: Plan
 
 
 def _clean(study: Study, dry: bool, silent: bool) -> int:
-    from pwflow.workflow.cleaning import clean
+    from pwflow.workflow.cleaning import KEPT, clean
 
+    status, named = 0, {key for task in study.plan.targets if study.plan.targets_were_named for key in task.makes}
     for path, reason in clean(study, dry):
         if reason:
+            if reason is not KEPT or path in named:
+                status = _REFUSED
             say(f"{show_name(path)} stays: {reason}")
         elif dry or not silent:
             print("would remove" if dry else "removed", show_name(path))
-    return 0
+    return 0 if dry else status
 
 
 def _touch(study: Study, dry: bool, silent: bool) -> int:
@@ -148,7 +159,7 @@ def _touch(study: Study, dry: bool, silent: bool) -> int:
         print("would accept" if dry else "accepted", show_name(task.name))
     for task, cause in refused:
         say(f"{show_name(task.name)} is not accepted: {cause}")
-    return 0
+    return _REFUSED if refused and not dry else 0
 
 
 def _confirm() -> bool:

@@ -1,4 +1,7 @@
-"""One key for all the ways to spell a path. Paths inside the project get relative keys, so that it can be moved."""
+"""A path's key is its normal spelling. Paths inside the project get relative keys, so that it can be moved.
+
+Links are left as they are spelled; `locations.py` follows them.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,17 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 
+def with_home(path: str) -> str:
+    """`~` or `~user` at the start is that home folder, as in the shell."""
+    return os.path.expanduser(path) if path[:1] == "~" else path
+
+
 def key_of(path: str, root: str) -> str:
-    if "/." not in path and "//" not in path and path[0] not in "./" and path[-1] != "/":
+    if "/." not in path and "//" not in path and path[0] not in "./~" and path[-1] != "/":
         return path
-    before, dots, after = path.rpartition("/../")
-    if dots and os.path.islink(before):  # the parent of a link is not where its name suggests
-        path = os.path.join(os.path.realpath(before), "..", after)
+    path = with_home(path)
+    if "/.." in path:
+        path = _without_links_before_dots(path)
     key = os.path.normpath(path)
     if key.startswith(("/", "..")):
         absolute = os.path.normpath(os.path.join(root, key))
@@ -20,6 +28,16 @@ def key_of(path: str, root: str) -> str:
             if (absolute + "/").startswith(spelling.rstrip("/") + "/"):
                 return absolute[len(spelling) :].lstrip("/") or "."
     return key
+
+
+def _without_links_before_dots(path: str) -> str:
+    """The parent of a link is not where its name suggests."""
+    done, *parts = path.split("/")
+    for part in parts:
+        if part == ".." and os.path.islink(os.path.normpath(done or "/")):
+            done = os.path.realpath(done)
+        done += "/" + part
+    return done
 
 
 def are_keys(paths: Iterable[str]) -> bool:

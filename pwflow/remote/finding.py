@@ -1,4 +1,7 @@
-"""`glob` and `match`: the existing paths that fit a pattern, sorted, less those that pwflow has set aside."""
+"""`glob` and `match`: the existing paths that fit a pattern, sorted, less those that pwflow has set aside.
+
+As in the shell, a name that starts with a dot is found only by a pattern that spells out the dot.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,10 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
 _SET_ASIDE = re.compile(r"(?<![^/])\.pwflow|\._(?:old|fail)_[0-9]*(?![^/])")
+_MAGIC = re.compile(r"[*?\[]")
+_NO_SUCH_PATH = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+"""Any other error, such as a folder that may not be read or a stale mount, must not pass for an empty folder."""
+_DOUBT = "in doubt"
 
 
 class Found:
@@ -24,6 +31,8 @@ class Found:
         self.__dict__.update(wildcards, path=path)
 
     def __getattr__(self, name: str) -> str:
+        if _DOUBT in self.__dict__ and not name.startswith("_"):
+            raise AttributeError(self.__dict__[_DOUBT])
         raise AttributeError(f"no wildcard is named {name!r}; the names are {', '.join(self.__dict__)}")
 
     def __eq__(self, other: object) -> bool:
@@ -41,26 +50,66 @@ class Found:
         return f"Found({', '.join(f'{name}={value!r}' for name, value in self.__dict__.items())})"
 
 
+def is_set_aside(name: str) -> bool:
+    return bool(_SET_ASIDE.search(name))
+
+
 def glob(pattern: str | os.PathLike[str]) -> list[str]:
     """The existing paths that fit a shell pattern, sorted. `**` stands for any number of folders."""
-    from glob import iglob
+    from fnmatch import filter as fitting
 
-    text = os.fsdecode(pattern)
-    start = _own_part(re.split(r"[*?\[]", text)[0])
-    return sorted({path for path in iglob(text, recursive=True) if not _SET_ASIDE.search(path, start)})
+    text = os.path.expanduser(os.fsdecode(pattern))
+    start = _own_part(_MAGIC.split(text)[0])
+    *above, last = text.split("/")
+    folders = [""]
+    for segment in above:
+        if segment == "**":
+            folders = [inner for folder in folders for inner in _folders_under(folder)]
+        elif _MAGIC.search(segment):
+            folders = [f"{path}{name}/" for path in folders for name in fitting(_names(path, segment), segment)]
+        else:
+            folders = [f"{folder}{segment}/" for folder in folders]
+    if last == "**":
+        paths = [folder for folder in folders if os.path.isdir(folder)]
+        paths += [inner + name for folder in folders for inner in _folders_under(folder) for name in _names(inner)]
+    elif _MAGIC.search(last):
+        paths = [folder + name for folder in folders for name in fitting(_names(folder, last), last)]
+    else:
+        paths = [folder + last for folder in folders if _exists(folder + last)]
+    return sorted({path for path in paths if not _SET_ASIDE.search(path, start)})
+
+
+def _folders_under(folder: str) -> list[str]:
+    """The folder itself too."""
+    if not os.path.isdir(folder or "."):
+        return []
+    above = (_identity(folder or "."),)
+    return [folder, *[inner for name in _names(folder) for inner in _tree(folder + name, True, above)]]
 
 
 def match(pattern: str | os.PathLike[str]) -> list[Found]:
     """The existing paths that fit a pattern such as `reads/{sample}.fq`, sorted, each with its wildcards."""
-    whole = Pattern(os.fsdecode(pattern))
+    whole = Pattern(os.path.expanduser(os.fsdecode(pattern)))
     if "path" in whole.names:
         raise ValueError(f"match() gives the whole path as .path, so rename the wildcard 'path' in {whole.text!r}")
     start = _own_part(whole.prefix)
     return [
-        Found(path, wildcards)
+        Found(path, _certain(whole, path) if whole.is_in_doubt([path]) else wildcards)
         for path in sorted(_candidates(whole))
         if (wildcards := whole.match(path)) is not None and not _SET_ASIDE.search(path, start)
     ]
+
+
+def _certain(pattern: Pattern, path: str) -> dict[str, str]:
+    """The wildcards that are the same however the path is split, and the error for whoever asks for another."""
+    splits = pattern.splits(path)
+    first, second = (", ".join(f"{name}={value}" for name, value in split.items()) for split in splits[:2])
+    doubt = (
+        f"{path!r} fits {pattern.text!r} in more than one way: {first}; or {second}. "
+        f"Narrow a wildcard with a regex, such as {{{pattern.names[-1]}:[A-Za-z0-9]+}}"
+    )
+    same = {name: value for name, value in splits[0].items() if all(split[name] == value for split in splits)}
+    return {**same, _DOUBT: doubt}
 
 
 def _own_part(literal: str) -> int:
@@ -88,27 +137,46 @@ def _candidates(whole: Pattern) -> list[str]:
     for index, segment in enumerate(segments):
         folders = [path + "/" for path in paths] if index else paths
         if segment.names:
-            paths = [folder + name for folder in folders for name in _names(folder) if segment.match(name)]
+            paths = [
+                folder + name for folder in folders for name in _names(folder, _start(segment)) if segment.match(name)
+            ]
         else:
             paths = [folder + segment.prefix for folder in folders]
     if open_ended:
         # Starting with the folder that was listed keeps a link back to it from finding everything twice.
         slash = whole.suffix.endswith("/")
-        return [path for top in paths for path in _tree(top, slash, (_identity(os.path.dirname(top) or "."),))]
-    return paths if segments[-1].names else [path for path in paths if os.path.lexists(path)]
+        start = "." if any("/." in literal for literal in whole.literals[1:]) else ""
+        return [path for top in paths for path in _tree(top, slash, (_identity(os.path.dirname(top) or "."),), start)]
+    return paths if segments[-1].names else [path for path in paths if _exists(path)]
 
 
-def _names(folder: str) -> list[str]:
+def _start(segment: Pattern) -> str:
+    """A regex that starts with an escaped dot spells it out too."""
+    return segment.prefix or "." * segment.regexes.get(segment.slots[0], "").startswith("\\.")
+
+
+def _names(folder: str, start: str = "") -> list[str]:
+    """`start` is how the pattern for the names starts."""
     try:
-        return [name for name in os.listdir(folder or ".") if not _SET_ASIDE.search(name)]
+        names = os.listdir(folder or ".")
     except OSError as error:
-        # Any other error, such as a stale mount, must not pass for an empty folder.
-        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG):
+        if error.errno in _NO_SUCH_PATH:
             return []
         raise
+    return [name for name in names if (name[0] != "." or start[:1] == ".") and not _SET_ASIDE.search(name)]
 
 
-def _tree(path: str, folders_only: bool, above: tuple[tuple[int, int], ...]) -> Iterator[str]:
+def _exists(path: str) -> bool:
+    try:
+        os.lstat(path)
+    except OSError as error:
+        if error.errno in _NO_SUCH_PATH:
+            return False
+        raise
+    return True
+
+
+def _tree(path: str, folders_only: bool, above: tuple[tuple[int, int], ...], start: str = "") -> Iterator[str]:
     """`path` and all that is under it. Links are followed, except back to a folder above."""
     if not folders_only:
         yield path
@@ -117,8 +185,8 @@ def _tree(path: str, folders_only: bool, above: tuple[tuple[int, int], ...]) -> 
             yield path + "/"
         identity = _identity(path)
         if identity not in above:
-            for name in _names(path):
-                yield from _tree(f"{path}/{name}", folders_only, (*above, identity))
+            for name in _names(path, start):
+                yield from _tree(f"{path}/{name}", folders_only, (*above, identity), start)
 
 
 def _identity(folder: str) -> tuple[int, int]:

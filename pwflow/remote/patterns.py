@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import os
 import re
-from itertools import product
+from itertools import islice, product
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Mapping
+    from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
     from typing import Any
 
 # One step through a regex: an escape, a character class, or any other character.
@@ -20,6 +20,10 @@ _ATOM = r"(?s)\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|."
 # Holds unless the next character is in a segment that is `.` or `..`.
 _NOT_DOTS = r"(?!(?<![^/])\.\.?(?![^/]))(?!(?<=\.)(?<![^/]\.)\.(?![^/]))"
 _BRACE = re.compile(r"\{\{|\}\}|\{(\w+)([:}])|[{}]")
+_MOST_SPLITS = 1000
+
+EXPANDED: list[tuple[Pattern, dict[str, list[str]]]] = []
+"""Each call of `expand`, with its values. They decide where a path fits a rule in more than one way."""
 
 
 class Pattern:
@@ -61,6 +65,40 @@ class Pattern:
             if atom[0] == "[" and (atom == "[" or re.match(atom, "/")):
                 return True
         return False
+
+    def is_in_doubt(self, paths: Sequence[str]) -> bool:
+        """Whether any of these paths, which all fit, can be split among the wildcards in more than one way."""
+        if len(self.names) < 2:
+            return False
+        between = self.literals[1:-1]
+        if all("/" in literal for literal in between) and sum(map(self.may_hold_slash, self.slots)) < 2:
+            return False
+        # If no value holds a character that starts a separator, each wildcard has to end at the next such character.
+        own, text = "".join(self.literals), "".join(paths)
+        if all(literal and text.count(literal[0]) == own.count(literal[0]) * len(paths) for literal in between):
+            return False
+        return any(len(self.splits(path)) > 1 for path in paths)
+
+    def splits(self, path: str) -> list[dict[str, str]]:
+        """The ways in which a path fits, starting with that of `match`."""
+        first = self.match(path)
+        if first is None:
+            return []
+        every = islice(self._splits_from(path, 0, len(self.prefix), {}), _MOST_SPLITS)
+        return [first, *[split for split in every if split != first]]
+
+    def _splits_from(self, path: str, index: int, start: int, known: dict[str, str]) -> Iterator[dict[str, str]]:
+        name, literal, is_last = self.slots[index], self.literals[index + 1], index + 1 == len(self.slots)
+        end = len(path) - len(literal) if is_last else path.rfind(literal, start)
+        while end >= start:
+            value, regex = path[start:end], self.regexes.get(name)
+            fits = re.fullmatch(regex, value, re.DOTALL) if regex else value and "/" not in value
+            if fits and known.get(name, value) == value:
+                if is_last:
+                    yield {**known, name: value}
+                else:
+                    yield from self._splits_from(path, index + 1, end + len(literal), {**known, name: value})
+            end = -1 if is_last or end == start else path.rfind(literal, start, end + len(literal) - 1)
 
     def match_all(self, paths: list[str]) -> list[dict[str, str] | None]:
         return list(map(self._compiled(), paths))
@@ -166,7 +204,7 @@ def expand(pattern: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], /
 
     A wildcard that is given no value stays in place, so that the result can be the input of a rule.
     """
-    patterns = [Pattern(text) for text in _texts(pattern)]
+    patterns = [Pattern(os.path.expanduser(text)) for text in _texts(pattern)]
     known = [name for each in patterns for name in each.names]
     for name in values:
         if patterns and name not in known:
@@ -177,6 +215,7 @@ def expand(pattern: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], /
         given = [name for name in choices if name in each.names]
         for name in given:
             _check_values(each, name, choices[name])
+        EXPANDED.append((each, choices))
         literals, columns = each.literals, [choices[name] for name in given]
         if len(given) < len(each.names):
             literals = [escape(literal) for literal in literals]

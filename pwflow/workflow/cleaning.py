@@ -13,6 +13,8 @@ from pwflow.workflow.planning.task import FILE, Task
 from pwflow.workflow.preview import Preview
 from pwflow.workflow.study import Study
 
+KEPT = "it is marked keep"
+
 
 def _made(record: Success | None) -> dict[str, list[Any]]:
     return record.made_files if record else {}
@@ -29,6 +31,9 @@ def clean(study: Study, dry: bool) -> Iterator[tuple[str, str | None]]:
     for task, gate in Preview(study).unknown.items():  # this expands what `later` can
         if task is gate:
             yield f"what {gate.name} would add", "it is unknown while that input is not up to date"
+    for key in study.plan.source_targets:
+        if key not in study.plan.directories or not study.plan.directories[key].deps:
+            yield key, "no task makes it"
     # Judged first, since a link cannot be told from its target's stamp once the target is gone.
     verdicts = [(task, _sort_out(study, task)) for task in reversed(study.plan.tasks) if task.role is FILE]
     for task, files in verdicts:
@@ -48,7 +53,7 @@ def _sort_out(study: Study, task: Task) -> dict[str, str | None]:
         if not os.path.lexists(path) or study.plan.producers.get(path, task) is not task:
             continue
         if task.declaration.properties.keep:
-            files[path] = "it is marked keep"
+            files[path] = KEPT
         elif path in made and is_as_made(path, made[path]):
             files[path] = None
         elif unfinished and unfinished.has_debris:

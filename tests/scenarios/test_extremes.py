@@ -75,12 +75,12 @@ def test_a_chain_of_100000_tasks_whose_first_fails_needs_no_recursion(project):
 
 
 COUNTING_STATS = """
-import atexit, collections, json, os
-counts, stat = collections.Counter(), os.stat
-def counting(path, **keywords):
+import atexit, collections, functools, json, os
+counts = collections.Counter()
+def counting(stat, path, **keywords):
     counts[str(path)] += 1
     return stat(path, **keywords)
-os.stat = counting
+os.stat, os.lstat = functools.partial(counting, os.stat), functools.partial(counting, os.lstat)
 atexit.register(lambda: open("../stats.json", "w").write(json.dumps(counts)))
 import runpy, sys
 sys.argv.pop(0)

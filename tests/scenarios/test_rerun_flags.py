@@ -49,17 +49,17 @@ def test_touch_accepts_existing_outputs_without_changing_them(project):
     assert project.run("-t").out == "accepted mid\naccepted end\n"
     assert project.run().ran == []
     assert [(project / name).stat().st_mtime_ns for name in ("mid", "end")] == stamps
-    project.run("--clean")
+    project.run("--clean", status=2)
     assert project.files() == ["end", "src"]
 
 
 def test_touch_makes_no_file_and_accepts_a_half_written_one_only_by_name(project):
     project.workflow(CHAIN.replace("{input} > {output}", "{input} > {output}; false"))
     project.write("src", "one\n")
-    assert "mid is not accepted: mid does not exist" in project.run("-t").err
+    assert "mid is not accepted: mid does not exist" in project.run("-t", status=2).err
     assert project.files() == ["src"]
     project.run("--failed-target", "leave", status=2)
-    assert "may be half written" in project.run("-t").err
+    assert "may be half written" in project.run("-t", status=2).err
     project.run("-q", "mid", status=1)
     project.run("-t", "mid")
     project.run("-q", "mid")
@@ -79,11 +79,11 @@ def test_clean_removes_what_the_targets_made_and_can_be_previewed(project):
 def test_clean_leaves_what_was_adopted_or_altered(project):
     chain(project)
     project.write("end", "edited\n")
-    assert "end stays: it was altered after it was made" in project.run("--clean").err
+    assert "end stays: it was altered after it was made" in project.run("--clean", status=2).err
     project.run()
     forget(project)
     project.run()
-    assert "mid stays: pwflow did not make it" in project.run("--clean").err
+    assert "mid stays: pwflow did not make it" in project.run("--clean", status=2).err
     assert project.files() == ["end", "end._old_", "mid", "src"]
 
 
@@ -99,7 +99,7 @@ def test_clean_removes_directories_side_files_and_checkpoints(project):
     project.run()
     project.write("mine/notes", "by hand")
     assert project.files() == ["d/sub/f", "mine/f", "mine/notes", "state", "x.bam", "x.bam.bai", "x.bam.csi"]
-    project.run("--clean")
+    project.run("--clean", status=2)
     assert project.files() == ["mine/f", "mine/notes"]
     assert not (project / "d").exists()
 
@@ -112,7 +112,7 @@ def test_clean_reaches_behind_later_and_says_when_it_cannot(project):
     assert project.files() == ["names"]
     project.run()
     project.write("names", "a")
-    assert "what later(list) would add stays" in project.run("--clean").err
+    assert "what later(list) would add stays" in project.run("--clean", status=2).err
     assert project.files() == ["a.out", "b.out", "names"]
 
 

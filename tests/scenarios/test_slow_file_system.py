@@ -4,15 +4,17 @@ import json
 
 WORKFLOW = """
 import atexit, json, os, threading, time
+from functools import partial
 import pwflow.workflow.reruns.quick as quick
-real, looks = os.stat, []
-def slow(path, **options):
+looks = []
+def slow(real, path, **options):
     if str(path).startswith(("in/", "mid/", "out/")):
         time.sleep(0.001)
         looks.append((path, threading.current_thread() is threading.main_thread()))
     return real(path, **options)
 if param("slow", False):
-    os.stat = quick.stat = slow
+    os.stat = quick.stat = partial(slow, os.stat)
+    os.lstat = partial(slow, os.lstat)
     atexit.register(lambda: open("looks", "w").write(json.dumps(looks)))
 rule("mid/{n}", "in/{n}", "cp {input} {output}")
 task("default", [file(f"out/{n}", f"mid/{n}", "cp {input} {output}") for n in range(100)])

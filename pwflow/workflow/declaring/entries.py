@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from pwflow.graph.paths import with_home
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.view import Values
 from pwflow.workflow.declaring.declaration import Declaration, Later, Optional, Spans
@@ -40,6 +41,8 @@ def _gather(value: Any, entries: list[Any], patterns: bool) -> None:
     if isinstance(value, str):
         if not value or "\0" in value:
             raise ValueError(f"{value!r} is not a path")
+        if value[0] == "~":
+            value = with_home(value)
         if patterns and ("{" in value or "}" in value):
             pattern = Pattern(value)
             entries.append(pattern if pattern.names else pattern.fill({}))
@@ -47,7 +50,7 @@ def _gather(value: Any, entries: list[Any], patterns: bool) -> None:
             entries.append(value if type(value) is str else str.__str__(value))
     elif isinstance(value, list | tuple):
         kinds = set() if patterns else set(map(type, value))  # long lists are nearly always of one of these two
-        if kinds == {str} and all(value) and "\0" not in "".join(value):
+        if kinds == {str} and all(value) and "\0" not in (text := "".join(value)) and "~" not in text:
             entries += value
         elif kinds == {Declaration} and {item.kind for item in value} == {"file"}:
             entries += [path for item in value for path in item.output]

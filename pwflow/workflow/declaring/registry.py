@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
+from types import FrameType
 from typing import Any
 
 from pwflow.errors import PwflowError, show_place, suggest
@@ -23,6 +25,8 @@ class Registry:
         self.named: dict[str, Declaration] = {}
         self.rules = RuleIndex()
         self.first: Declaration | None = None
+        self._around_first: dict[int, tuple[int, int]] = {}
+        """For the code of each call that was under way at the first declaration, by its id: the offset and line."""
         self.scope = ""
         self.uses_gpus = False
         self.sources: list[str] = []
@@ -57,14 +61,17 @@ class Registry:
 
     def file(self, output: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
         site = self.site()
-        if type(output) is type(run) is str and not given and output and "\0" not in output:
+        if type(output) is type(run) is str and not given and output and "\0" not in output and output[0] != "~":
             # Workflows declare a million of this plain kind.
-            if (type(input) is tuple and not input) or (type(input) is str and input and "\0" not in input):
+            if (type(input) is tuple and not input) or (
+                type(input) is str and input[:1] not in "~" and "\0" not in input
+            ):
                 input = (input,) if input else ()
                 declaration = Declaration("file", site, self.scope, (output,), None, input, None, run, DEFAULTS)
                 if key_of(output, self.root) is output and self.first and output not in self.named:
                     if self.files.setdefault(output, declaration) is declaration:
                         return declaration
+                refuse_url(output, site)
                 return self._add_file(declaration)
         return self._add_file(self._read("file", site, output, input, run, given))
 
@@ -80,8 +87,25 @@ class Registry:
                 raise claimed_twice(path, declaration, self.named[key])
             if path[-1] == "/":
                 self.directories[key] = declaration
-        self.first = self.first or declaration
+        self._note_if_first(declaration)
         return declaration
+
+    def _note_if_first(self, declaration: Declaration) -> None:
+        """Python evaluates the files in `task("all", [file(a), file(b)])` first, but the task is written first."""
+        site = declaration.site
+        if self.first is None:
+            self.first = declaration
+            frame: FrameType | None = sys._getframe()
+            while frame:
+                self._around_first[id(frame.f_code)] = frame.f_lasti, frame.f_lineno
+                frame = frame.f_back
+        elif id(site.code) in self._around_first:
+            offset, line = self._around_first[id(site.code)]
+            if site.offset > offset:
+                if site.place[1] > line:
+                    del self._around_first[id(site.code)]
+                elif declaration.input:
+                    self.first = declaration
 
     def rule(self, output: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
         declaration = self._read("rule", self.site(), output, input, run, given)
@@ -104,8 +128,9 @@ class Registry:
         earlier = self.named.get(name)
         if earlier:
             declaration = _merge(earlier, declaration)
-        if self.first is earlier:
+        if earlier and self.first is earlier:
             self.first = declaration
+        self._note_if_first(declaration)
         self.named[name] = declaration
         return declaration
 
@@ -119,9 +144,12 @@ class Registry:
         try:
             properties = Properties(given, kind) if given else DEFAULTS
             patterns = kind == "rule" or bool(properties.args)
-            outputs, output_spans = ((output,), None) if type(output) is str and output else read_entries(output)
+            outputs, output_spans = ((output,), None) if kind == "task" else read_entries(output)
             if not outputs or any(type(path) is not str or "\0" in path for path in outputs):
                 raise ValueError(f"{output!r} is not a path or a list of paths")
+            if kind != "task":
+                for path in outputs:
+                    refuse_url(path, site)
             if len(outputs) > 1 and len({key_of(path, self.root) for path in outputs}) < len(outputs):
                 raise ValueError("one output is listed twice")
             inputs, input_spans = read_entries(() if input is None else input, patterns)
@@ -187,6 +215,12 @@ def _merge(earlier: Declaration, added: Declaration) -> Declaration:
         earlier.run if added.run is None else added.run,
         properties,
     )
+
+
+def refuse_url(path: str, site: Site) -> None:
+    if "://" in path and re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", path):
+        advice = "name a local file, and let the command copy it from or to that address"
+        raise PwflowError(f"'{path}' is a URL, but inputs and outputs are files; {advice}", site.place)
 
 
 def claimed_twice(name: str, second: Declaration, first: Declaration) -> PwflowError:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from itertools import filterfalse
 from typing import Any
 
+from pwflow.graph.locations import folder_of
 from pwflow.graph.paths import key_of
 from pwflow.remote.patterns import Pattern
 from pwflow.workflow.declaring.declaration import Declaration
@@ -35,6 +36,22 @@ class Rule:
             and len(declaration.input) <= LONG_LIST
         )
         """It makes one file, under the name that is asked for, from nothing but a few paths."""
+
+    def may_write_in(self, folder: str) -> bool:
+        """False only if no output can lie in this folder, which is a key and a slash."""
+        for output, pattern in zip(self.outputs, self.keys, strict=True):
+            if folder.startswith(folder_of(pattern.prefix)):
+                if any(map(pattern.may_hold_slash, pattern.names)):
+                    return True
+                depth = "".join(pattern.literals).count("/")
+                is_directory = output.text.endswith("/")
+                if folder.count("/") == depth or (is_directory and folder.count("/") > depth):
+                    if folder.startswith("/") == pattern.prefix.startswith("/"):
+                        return True
+        return False
+
+    def fill_outputs(self, wildcards: dict[str, str]) -> tuple[str, ...]:
+        return tuple([pattern.fill(wildcards) for pattern in self.outputs])
 
     def fill_inputs(self, wildcards: dict[str, str]) -> tuple[str, ...]:
         """For a rule that does not compute them."""
@@ -96,7 +113,10 @@ class RuleIndex:
         return found
 
     def sort_out(self, keys: list[str]) -> tuple[dict[Rule, Fits], list[str]] | None:
-        """For each rule the keys that it fits, and then the keys that no rule fits. None if two rules fit one key."""
+        """For each rule the keys that it fits, and then the keys that no rule fits.
+
+        None if a key fits two rules, or one in two ways.
+        """
         fits: dict[Rule, Fits] = {}
         unfit: list[str] = []
         for candidates, group in self._by_candidates(keys):
@@ -106,7 +126,7 @@ class RuleIndex:
                 found = pattern.match_all(group) if "\0" + pattern.prefix in text else []
                 if found.count(None) < len(found):
                     fitting = [key for key, wildcards in zip(group, found, strict=True) if wildcards is not None]
-                    if not taken.isdisjoint(fitting):
+                    if not taken.isdisjoint(fitting) or pattern.is_in_doubt(fitting):
                         return None
                     taken.update(fitting)
                     its_keys, its_wildcards = fits.setdefault(rule, ([], []))

@@ -54,7 +54,7 @@ class Assembly:
 
         if declaration.run is None or not output:
             parts = Parts(_items(given), spans, _items(needed))
-            if len(output) == 1 and os.path.isfile(name) and self._known.add_source(name):
+            if len(output) == 1 and os.path.isfile(name) and self._known.add_source(name, follow=True):
                 parts = Parts(list(output), None, parts.input + parts.needs)  # a header that stands for its includes
             return without_files(name, GROUP if declaration.run is None else NAMED, declaration, deps, parts, wildcards)
         makes = self._keys(output)

@@ -50,6 +50,10 @@ class Bounds:
     def note_progress(self) -> None:
         self._dead_ends = 0
 
-    def reset(self) -> None:
-        self._chains.clear()
+    def chains(self) -> dict[Rule, list[int]]:
+        return {rule: chain[:] for rule, chain in self._chains.items()}
+
+    def reset(self, chains: dict[Rule, list[int]] | None = None) -> None:
+        """After an error has cut a search short, go back to the start, or to what `chains` gave."""
+        self._chains = chains or {}
         self._dead_ends = 0

@@ -17,6 +17,7 @@ from pwflow.workflow.declaring.properties import DEFAULTS
 from pwflow.workflow.declaring.registry import Registry
 from pwflow.workflow.declaring.rules import Rule
 from pwflow.workflow.planning.known import Known
+from pwflow.workflow.planning.spellings import Spellings
 from pwflow.workflow.planning.task import FILE, NO_DEPS, Task
 
 BATCH = 500
@@ -34,9 +35,10 @@ class _NotPlain(Exception):
 class Bulk:
     """Only for a workflow with no directory outputs."""
 
-    def __init__(self, registry: Registry, known: Known, searched_for: set[str]) -> None:
+    def __init__(self, registry: Registry, known: Known, spellings: Spellings, searched_for: set[str]) -> None:
         self._registry = registry
         self._known = known
+        self._spellings = spellings
         self._searched_for = searched_for
 
     def tasks_of(self, batch: Sequence[Any], in_chain: Collection[Rule]) -> list[Task] | None:
@@ -60,6 +62,9 @@ class Bulk:
         keys = list(filterfalse(self._known.producers.__contains__, dict.fromkeys(entries)))
         for stage in waiting:
             keys = keys if stage.isdisjoint(keys) else list(filterfalse(stage.__contains__, keys))
+        directories = self._known.directories
+        if not self._spellings.are_plain(keys) or (directories and not directories.keys().isdisjoint(entries)):
+            raise _NotPlain
         files = self._registry.files
         declarations = list(map(files.get, keys))
         others = [key for key, declaration in zip(keys, declarations, strict=True) if declaration is None]

@@ -9,6 +9,7 @@ from pwflow.errors import PwflowError, show_place, suggest
 from pwflow.graph.paths import show_circle, show_name
 from pwflow.remote.machine import find_program
 from pwflow.workflow.declaring.declaration import Declaration
+from pwflow.workflow.planning.not_paths import advice_for
 
 if TYPE_CHECKING:
     from pwflow.workflow.declaring.registry import Registry
@@ -67,6 +68,8 @@ def _hint(name: str, registry: Registry) -> str:
         beside = []
     if os.path.islink(name):
         return " (it is a link to nothing)"
+    if " " not in name and (advice := advice_for(name)):
+        return f" ({advice})"
     if inner := next((task for task in registry.named if task.endswith(":" + name)), None):
         return f" (did you mean '{inner}'?)"
     program, _, arguments = name.partition(" ")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence, Sized
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import PwflowError
@@ -14,6 +15,7 @@ from pwflow.workflow.declaring.user_code import explain
 from pwflow.workflow.planning.claims import Claims
 from pwflow.workflow.planning.flattening import Flattener
 from pwflow.workflow.planning.missing import Missing
+from pwflow.workflow.planning.not_paths import refuse_patterns
 from pwflow.workflow.planning.search import Search
 from pwflow.workflow.planning.task import (
     FILE,
@@ -29,6 +31,7 @@ from pwflow.workflow.planning.task import (
 )
 
 if TYPE_CHECKING:
+    from pwflow.workflow.planning.directories import Directories
     from pwflow.workflow.planning.seeking import Seeker
 
 Found = tuple[list[Any], list[Task]]
@@ -47,6 +50,9 @@ class Plan:
         if watch:
             watch(self.producers)
         self.tokens = self._search.known.tokens
+        self.aliases = self._search.known.aliases
+        self.directories = self._search.known.directories
+        self.locations = self._search.spellings.locations
         self.flatten = Flattener(self.root).flatten
         self.open_gates = self._search.gates
         self.tasks: list[Task] = []
@@ -54,7 +60,7 @@ class Plan:
         """The open gates that stand for a target which `later` has yet to declare."""
         self._answers: dict[Task, Found | PwflowError] = {}
         """What each `later` that was asked has led to. A seeker may ask before the gate's turn, or after it."""
-        self._claims = Claims(registry, self._search.known)
+        self._claims = Claims(registry, self._search.known, self.locations)
         self._asked = targets
         self._as_declared: Registry | None = None
         """The registry as it was before the first `later` was called."""
@@ -121,7 +127,7 @@ class Plan:
         if isinstance(found, PwflowError):
             raise found
         deps = list(dict.fromkeys(found[1]))
-        added = self._list(deps)
+        added = self._list(deps, gate)
         gate.parts = Parts(found[0], None, [])
         gate.deps = gate.deps + deps
         if seeker:
@@ -181,7 +187,34 @@ class Plan:
                 raise claimed_twice(key, declaration, other.declaration)
             del self.producers[key]
 
-    def _list(self, roots: list[Task]) -> list[Task]:
+    def _list(self, roots: list[Task], gate: Task | None = None) -> list[Task]:
+        """`gate` is the `later` that has returned the roots, if one has."""
+        added = self._in_order(roots)
+        try:
+            if self.directories:
+                while self._writers.connect(self.tasks, added):
+                    self.unlist(added)
+                    added = self._in_order(roots)
+                self._writers.check(added, gate)
+            problems = self._search.problems
+            if problems and (flawed := next((task for task in added if task in problems), None)):
+                raise problems[flawed]
+            refuse_patterns(added)
+            self._claims.check(added)
+        except PwflowError:
+            self.unlist(added)
+            raise
+        self.tasks += added
+        return added
+
+    @cached_property
+    def _writers(self) -> Directories:
+        from pwflow.workflow.planning.directories import Directories
+
+        return Directories(self.registry, self._search)
+
+    def _in_order(self, roots: list[Task]) -> list[Task]:
+        """The tasks that the roots need and that are not listed yet, each after its inputs."""
         added: list[Task] = []
         pending = roots[::-1]
         while pending:
@@ -196,15 +229,6 @@ class Plan:
                 continue
             task.status = UNSETTLED
             added.append(task)
-        try:
-            problems = self._search.problems
-            if problems and (flawed := next((task for task in added if task in problems), None)):
-                raise problems[flawed]
-            self._claims.check(added)
-        except PwflowError:
-            self.unlist(added)
-            raise
-        self.tasks += added
         return added
 
     def add_after(self, tasks: list[Task], wanted: dict[Task, list[str]]) -> list[Task]:

@@ -1,8 +1,9 @@
 """Finds the task behind each name: a named task, a declared file, the directory that holds it, or a rule.
 
-Of the rules that fit, the most specific one whose inputs can be had wins. The search is a stack of generators, so no
-chain is too deep for it: `yield` calls another part by way of that stack. A part results in a task, in None for a
-source (a file that exists and that no task makes), or in Missing.
+Of the rules that fit, the most specific one whose inputs can be had wins. A link, or a path through a linked folder,
+leads to the task of the file behind it. The search is a stack of generators, so no chain is too deep for it: `yield`
+calls another part by way of that stack. A part results in a task, in None for a source (a file that exists and that no
+task makes), or in Missing.
 """
 
 from __future__ import annotations
@@ -10,24 +11,31 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import PwflowError, show_place
 from pwflow.graph.paths import key_of, parents_of
+from pwflow.remote.patterns import Pattern
 from pwflow.store.folder import read_records
 from pwflow.store.records import Records
 from pwflow.workflow.declaring.declaration import COMMAND_LINE, Declaration, Later, Optional
 from pwflow.workflow.declaring.entries import LONG_LIST, Entries
-from pwflow.workflow.declaring.registry import Registry
+from pwflow.workflow.declaring.registry import Registry, claimed_twice, refuse_url
+from pwflow.workflow.declaring.rules import Rule
 from pwflow.workflow.planning.ahead import likely_sources, look_ahead
 from pwflow.workflow.planning.assembly import Assembly, Steps
 from pwflow.workflow.planning.bounds import Bounds
 from pwflow.workflow.planning.bulk import BATCH, Bulk
 from pwflow.workflow.planning.known import Known
+from pwflow.workflow.planning.lost_inputs import refuse_as_source, refuse_fallback
 from pwflow.workflow.planning.missing import Missing
 from pwflow.workflow.planning.shortcut import NOT_PLAIN, shortcut
+from pwflow.workflow.planning.spellings import Spellings
 from pwflow.workflow.planning.task import FILE, GATE, GROUP, OPTIONAL, Parts, Task, without_files
 from pwflow.workflow.planning.task_names import full_name, read_call
+
+if TYPE_CHECKING:
+    from pwflow.workflow.planning.splits import Splits
 
 _DEEPEST = 2_000_000
 
@@ -45,7 +53,10 @@ class Search:
         self._named: dict[str, Task] = {}
         self._open: set[str] = set()
         """What is being searched for. To meet it again is to go in a circle."""
-        self._bulk = Bulk(registry, self.known, self._open)
+        self.spellings = Spellings(registry)
+        self._bulk = Bulk(registry, self.known, self.spellings, self._open)
+        self._of_reader: dict[str, str] = {}
+        """The wildcards of the task whose inputs are being searched for."""
         self._looks_ahead = True
 
     def resolve(self, entries: Entries, owner: Declaration) -> tuple[list[Any], list[Task]] | Missing:
@@ -66,6 +77,8 @@ class Search:
         self._open.clear()  # an error may have cut the last search short
         self._bounds.reset()
         self.known.ahead.clear()
+        self._of_reader = {}
+        self.spellings.update()
 
     def _drive(self, steps: Steps, owner: Declaration) -> Any:
         stack, answer = [steps], None
@@ -99,10 +112,18 @@ class Search:
                 found = yield self._named_task(name)
             else:
                 key = key_of(entry, root)
+                if key is not entry:
+                    refuse_url(entry, owner.site)
                 if key in producers:
                     found = producers[key]
-                elif has_directories or key in self._open or (found := shortcut(key, registry, known)) is NOT_PLAIN:
+                elif (
+                    has_directories
+                    or key in self._open
+                    or (found := shortcut(key, registry, known, self.spellings)) is NOT_PLAIN
+                ):
                     found = yield self._path(key)
+                if key in known.directories:
+                    deps.append(known.directories[key])
             if found is None:
                 items.append(entry)
             elif type(found) is Missing:
@@ -124,26 +145,108 @@ class Search:
                 deps += tasks
 
     def _path(self, key: str) -> Steps:
-        if key in self._open:
-            return Missing(key, circular=key)
-        registry = self._registry
-        self._open.add(key)
-        if declaration := registry.files.get(key):
-            found = yield from self._declared(key, declaration, None, declaration.output)
-        elif registry.directories and (holder := next((p for p in parents_of(key) if p in registry.directories), None)):
-            found = self.known.producers.get(holder) or (yield self._path(holder))
-        else:
-            found = yield from self._by_rule(key)
-            if isinstance(found, Missing) and registry.rules.directories:
-                found = yield from self._in_directory_of_rule(key, found)
-            if isinstance(found, Missing) and not self._is_derived(key, found) and self.known.add_source(key):
-                found = None
-        self._open.remove(key)
+        spellings = self.spellings.of(key)
+        if not self._open.isdisjoint(spellings):
+            return Missing(key, circular=next(filter(self._open.__contains__, spellings)))
+        self._open.update(spellings)
+        found = yield from (self._maker(key) if len(spellings) == 1 else self._maker_of_any(spellings))
+        if isinstance(found, Missing) and not self._is_declared(key) and not self._is_derived(key, found):
+            found = yield from self._without_maker(key, found)
+        self._open.difference_update(spellings)
         if isinstance(found, Task):
             found = self._note_task(key, found)
         if not isinstance(found, Missing):
             self._bounds.note_progress()
         return found
+
+    def _holder(self, key: str) -> str | None:
+        """The declared directory output that the path lies in."""
+        directories = self._registry.directories
+        return next((parent for parent in parents_of(key) if parent in directories), None) if directories else None
+
+    def _is_declared(self, key: str) -> bool:
+        return key in self._registry.files or self._holder(key) is not None
+
+    def _maker(self, key: str) -> Steps:
+        """The task that makes the path as it is spelled."""
+        if declaration := self._registry.files.get(key):
+            return (yield from self._declared(key, declaration, None, declaration.output))
+        if holder := self._holder(key):
+            return self.known.producers.get(holder) or (yield self._path(holder))
+        found = yield from self._by_rule(key)
+        if isinstance(found, Missing) and self._registry.rules.directories:
+            found = yield from self._in_directory_of_rule(key, found)
+        return found
+
+    def _maker_of_any(self, spellings: list[str]) -> Steps:
+        """For the first of these spellings of one file. Declarations come before rules, whichever they use."""
+        key, producers = spellings[0], self.known.producers
+        missing = Missing(key)
+        declared = [spelling for spelling in spellings if self._is_declared(spelling)]
+        for spelling in declared[:1] or self._by_fit(spellings):
+            found = producers.get(spelling) or (yield from self._maker(spelling))
+            if isinstance(found, Task):
+                if not declared and (rival := self._rival(spelling, found, spellings)):
+                    self.problems[found] = claimed_twice(key, found.declaration, rival)
+                if spelling != key:
+                    found = self._note_task(spelling, found)
+                    self.known.add_alias(key, spelling)
+                return found
+            for declaration, lacked in found.tried:
+                missing.note(declaration, lacked)
+        return missing
+
+    def _by_fit(self, spellings: list[str]) -> list[str]:
+        """The best first. Where a rule fits several as well, it keeps to the one that it has used before."""
+        producers, fits = self.known.producers, {each: self._wild_length(each) for each in spellings}
+        ranked = sorted(spellings, key=lambda each: (not producers.get(each), fits[each]))
+        tied = [each for each in ranked if fits[each] == fits[ranked[0]]]
+        if len(tied) > 1 and not producers.get(ranked[0]) and self._registry.rules.matches(ranked[0]):
+            if recorded := [each for each in tied if self.records.knows(each)]:
+                location = self.spellings.locations.of(recorded[0])
+                ranked.sort(key=lambda each: each != (location if location in recorded else recorded[0]))
+        return ranked
+
+    def _wild_length(self, key: str) -> float:
+        """How many of its characters the most specific rule leaves to wildcards."""
+        matches = self._registry.rules.matches(key)
+        return len(key) - matches[0][0].literal_count if matches else float("inf")
+
+    def _rival(self, spelling: str, task: Task, spellings: list[str]) -> Declaration | None:
+        """Another rule that is as specific for the same file under another name, and needs no file that is missing."""
+        rules = self._registry.rules
+        for other in spellings:
+            for pattern, rule, wildcards in rules.matches(other) if other != spelling else ():
+                is_as_specific = len(other) - pattern.literal_count == self._wild_length(spelling)
+                if is_as_specific and rule.declaration is not task.declaration:
+                    if isinstance(self._try(other, rule, wildcards), Task):
+                        return rule.declaration
+        return None
+
+    def _without_maker(self, key: str, missing: Missing) -> Steps:
+        """A source, what a link leads to, or a folder that tasks have yet to make."""
+        known = self.known
+        if (
+            missing.tried
+            and os.path.exists(key)
+            and (problem := refuse_as_source(self.spellings.of(key), missing, self.records))
+        ):
+            return self._stand_in(key, missing.tried[0][0], problem)
+        if known.add_source(key):
+            return None
+        if target := self.spellings.locations.behind(key):
+            found = known.producers[target] if target in known.producers else (yield self._path(target))
+            if isinstance(found, Task):
+                known.add_alias(key, target)
+                return found
+            if isinstance(found, Missing) and found.circular and os.path.exists(key):
+                return Missing(key, circular=found.circular)
+            if known.add_source(key, follow=True):
+                return None
+        if not missing.tried and self.spellings.holds_outputs(key):
+            known.add_directory(key)
+            return None
+        return missing
 
     def _is_derived(self, key: str, missing: Missing) -> bool:
         """With rules both ways, as to pack and to unpack, a user's file must not be remade from what was made of it."""
@@ -169,36 +272,87 @@ class Search:
 
     def _declared(self, name: str, declaration: Declaration, wildcards: Any, output: tuple[str, ...]) -> Steps:
         """A task that the user has named. If an input cannot be had, that is an error, and no other way is tried."""
-        found = yield from self._assembly.task(name, declaration, wildcards, output)
+        found = yield from self._task(name, declaration, wildcards, output)
         if isinstance(found, Task):
             return found
         if found.circular not in (None, name):
             return Missing(name).note(declaration, found)
+        return self._stand_in(name, declaration, found.error(name, declaration, self._registry))
+
+    def _stand_in(self, name: str, declaration: Declaration, problem: PwflowError) -> Task:
         stand_in = without_files(name, GROUP, declaration, [])
-        self.problems[stand_in] = found.error(name, declaration, self._registry)
+        self.problems[stand_in] = problem
         return stand_in
+
+    def _task(self, name: str, declaration: Declaration, wildcards: Any, output: tuple[str, ...]) -> Steps:
+        outer, self._of_reader = self._of_reader, wildcards or {}
+        found = yield from self._assembly.task(name, declaration, wildcards, output)
+        self._of_reader = outer
+        return found
 
     def _by_rule(self, key: str) -> Steps:
         missing = Missing(key)
         best: Task | None = None
         literals_of_best = 0
+        lacking: list[tuple[Pattern, Rule, dict[str, str], Missing]] = []
         for pattern, rule, wildcards in self._registry.rules.matches(key):
             if best and (pattern.literal_count < literals_of_best or rule.declaration is best.declaration):
                 continue
             if not self._bounds.enter(rule, key):
                 continue
-            output = tuple([pattern.fill(wildcards) for pattern in rule.outputs])
-            found = yield from self._assembly.task(key, rule.declaration, wildcards, output)
+            if len(wildcards) > 1 and pattern.is_in_doubt([key]):
+                found = self._by_split(key, pattern, rule)
+            else:
+                found = yield from self._task(key, rule.declaration, wildcards, rule.fill_outputs(wildcards))
             self._bounds.leave(rule, key, is_dead_end=isinstance(found, Missing) and not found.tried)
             if isinstance(found, Missing):
                 missing.note(rule.declaration, found)
+                lacking.append((pattern, rule, wildcards, found))
             elif best:
                 first = show_place(best.place)
                 message = f"two rules can make '{key}', and neither is more specific: this one, and the one at {first}"
                 self.problems[best] = PwflowError(message, found.place)
             else:
                 best, literals_of_best = found, pattern.literal_count
+        if best and lacking and os.path.exists(key):
+            for pattern, rule, wildcards, lacked in lacking:
+                is_general = literals_of_best < pattern.literal_count
+                if problem := refuse_fallback(key, best, rule, wildcards, lacked, is_general, self.records):
+                    self.problems[best] = problem
         return best or missing
+
+    def _by_split(self, key: str, pattern: Pattern, rule: Rule) -> Task | Missing:
+        """For a path that fits the pattern in several ways."""
+        from pwflow.workflow.planning.splits import in_doubt
+
+        results = [self._try(key, rule, wildcards) for wildcards in self._splits.candidates(pattern, key)]
+        tasks = [result for result in results if isinstance(result, Task)]
+        if tasks:
+            chosen = self._splits.choose(tasks, self._of_reader)
+            return chosen or self._stand_in(key, rule.declaration, in_doubt(key, tasks))
+        failure = next((result for result in results if isinstance(result, Missing)), results[0])
+        if isinstance(failure, PwflowError):
+            raise failure
+        return failure
+
+    def _try(self, key: str, rule: Rule, wildcards: dict[str, str]) -> Task | Missing | PwflowError:
+        """An input function may well fail for a split that the user never meant."""
+        was_open, chains, of_reader = set(self._open), self._bounds.chains(), self._of_reader
+        try:
+            steps = self._task(key, rule.declaration, wildcards, rule.fill_outputs(wildcards))
+            found: Task | Missing = self._drive(steps, rule.declaration)
+        except PwflowError as error:
+            self._open.intersection_update(was_open)
+            self._bounds.reset(chains)
+            self._of_reader = of_reader
+            return error
+        return found
+
+    @cached_property
+    def _splits(self) -> Splits:
+        from pwflow.workflow.planning.splits import Splits
+
+        return Splits(self._registry.root)
 
     def _in_directory_of_rule(self, key: str, missing: Missing) -> Steps:
         producers = self.known.producers

@@ -56,9 +56,10 @@ class Seeker:
         found = self._search.resolve((self.name,), self.owner)
         if isinstance(found, Missing):
             return False
-        if not (found[1] or was_known):
+        is_source = not found[1] or self._key in known.directories
+        if is_source and not was_known:
             known.forget_source(self._key)
-        return bool(found[1])
+        return not is_source
 
     def advance(self) -> bool:
         """Choose the next `later`, if any is left: first those that wait for no other, and of these the most alike."""

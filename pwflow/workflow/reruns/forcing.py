@@ -4,28 +4,48 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pwflow.graph.paths import key_of, parents_of, show_name
+from pwflow.errors import PwflowError
+from pwflow.graph.paths import key_of, parents_of, show_name, show_some
 from pwflow.workflow.planning.plan import Plan
-from pwflow.workflow.planning.task import FILE, Task
+from pwflow.workflow.planning.task import FILE, GROUP, Task
 
 
 class Forcing:
     def __init__(self, plan: Plan, always: bool = False, force: bool = False, what_if: Sequence[str] = ()) -> None:
         self._always = always
-        self._changed = {key_of(path, plan.root) for path in what_if if path}
+        self._plan = plan
+        self._what_if = {path: self._names_of(key_of(path, plan.root)) if path else set() for path in what_if}
+        self._changed: set[str] = set().union(*self._what_if.values())
         self._holding_changed = self._changed.union(*map(parents_of, self._changed))
         self._named = set(plan.targets) if plan.targets_were_named and (force or always) else set()
-        self._plan = plan
         self._forced: set[Task] = set()
         self._force(list(self._named))
         self.is_active = bool(always or self._changed or self._forced)
-        self.unread = [path for path in what_if if not (path and _is_read(key_of(path, plan.root), plan))]
+        sources = [key for key in plan.source_targets if not (key in plan.directories and plan.directories[key].deps)]
+        if (force or always) and sources:
+            raise PwflowError(f"no task makes {show_some(sources)}, so it cannot be remade")
+
+    @property
+    def unread(self) -> list[str]:
+        """The paths of -W that no task reads: itself, as part of a directory, or as the folder of an input."""
+        read = {name for key in self._plan.producers for name in self._names_of(key)} if self._what_if else set()
+        holding = read.union(*map(parents_of, read))
+        return [
+            path
+            for path, names in self._what_if.items()
+            if not any(name in holding or not read.isdisjoint(parents_of(name)) for name in names)
+        ]
+
+    def _names_of(self, key: str) -> set[str]:
+        return {key, *self._plan.locations.chain(key)}
 
     def _force(self, pending: list[Task]) -> None:
         """A task with no action passes the force on to those that it stands for."""
         while pending:
             task = pending.pop()
             self._forced.add(task)
+            if task.role is GROUP and not task.parts:  # it stands for the writers of a directory
+                pending += task.deps
             for item in task.parts.input + task.parts.needs if task.parts and not task.has_action else ():
                 inner = self._plan.producers.get(key_of(item, self._plan.root)) if isinstance(item, str) else item
                 if inner and inner not in self._forced:
@@ -45,13 +65,7 @@ class Forcing:
             return "it is forced"
         if self._changed:
             for key in task.reads:
-                if key in self._holding_changed or not self._changed.isdisjoint(parents_of(key)):
-                    return f"its input {show_name(key)} is taken as changed"
+                for name in self._names_of(key):
+                    if name in self._holding_changed or not self._changed.isdisjoint(parents_of(name)):
+                        return f"its input {show_name(key)} is taken as changed"
         return None
-
-
-def _is_read(key: str, plan: Plan) -> bool:
-    """Itself, as part of a directory, or as the folder of an input."""
-    if any(path in plan.producers for path in (key, *parents_of(key))):
-        return True
-    return any(path.startswith(key + "/") for path in plan.producers)

@@ -14,6 +14,15 @@ Spans = dict[str, list[int]]
 Action = str | Callable[..., object]
 
 
+def with_own_values(value: Any) -> Any:
+    """A function that is declared in a loop keeps that turn's values. Anything else is returned as it is."""
+    if not callable(value) or isinstance(value, Declaration):
+        return value
+    from pwflow.workflow.python.declared import Declared
+
+    return value if isinstance(value, Declared) else Declared(value)
+
+
 class Site:
     """A call in the user's code. Its line is looked up only when it is shown, since that is slow in a long file."""
 
@@ -68,7 +77,7 @@ class Declaration:
         if len(args) == 1 and callable(args[0]) and not keywords:
             if self.run is not None:
                 raise PwflowError(f"{self} already has an action, from {show_place(self.site.place)}")
-            self.run = args[0].run if isinstance(args[0], Declaration) else args[0]
+            self.run = args[0].run if isinstance(args[0], Declaration) else with_own_values(args[0])
             return self
         if not callable(self.run):
             raise TypeError(f"{self} is a declared task; it can decorate a function, but cannot be called")
@@ -85,7 +94,7 @@ class Declaration:
 
     def _fingerprint(self) -> object:
         """What an action that mentions it gets: the decorated function, else the outputs."""
-        return self.run if callable(self.run) else Paths(self.output, self.output_spans)
+        return getattr(self.run, "resolved", self.run) if callable(self.run) else Paths(self.output, self.output_spans)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from operator import getitem

@@ -13,7 +13,7 @@ from typing import Any
 from pwflow.graph.paths import with_home
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.view import Values
-from pwflow.workflow.declaring.declaration import Declaration, Later, Optional, Spans
+from pwflow.workflow.declaring.declaration import Declaration, Later, Optional, Spans, with_own_values
 
 Entries = tuple[Any, ...]
 LONG_LIST = 16
@@ -73,7 +73,7 @@ def _gather(value: Any, entries: list[Any], patterns: bool) -> None:
     elif callable(value):
         if not patterns:
             raise ValueError("only a rule's input may be a function; for inputs that are known later, use `later`")
-        entries.append(value)
+        entries.append(with_own_values(value))
     elif isinstance(value, set | frozenset):
         _gather(sorted(value, key=str), entries, patterns)  # a set's own order changes from run to run
     elif isinstance(value, Iterable) and not isinstance(value, bytes | Mapping):

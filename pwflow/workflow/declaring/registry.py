@@ -11,7 +11,7 @@ from typing import Any
 from pwflow.errors import PwflowError, show_place, suggest
 from pwflow.graph.paths import key_of
 from pwflow.workflow.commands.placeholders import OF_NODES, RESERVED
-from pwflow.workflow.declaring.declaration import Declaration, Later, Site
+from pwflow.workflow.declaring.declaration import Declaration, Later, Site, with_own_values
 from pwflow.workflow.declaring.entries import LONG_LIST, Entries, read_entries, wildcards_in
 from pwflow.workflow.declaring.properties import DEFAULTS, Properties
 from pwflow.workflow.declaring.rules import Rule, RuleIndex
@@ -138,10 +138,12 @@ class Registry:
         site = self.site()
         if not callable(function):
             raise PwflowError(f"later needs a function that returns the paths, not {function!r}", site.place)
-        return Later(site, after, function)
+        return Later(site, after, with_own_values(function))
 
     def _read(self, kind: str, site: Site, output: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
         try:
+            if given and any(map(callable, given.values())):
+                given = {name: with_own_values(value) for name, value in given.items()}
             properties = Properties(given, kind) if given else DEFAULTS
             patterns = kind == "rule" or bool(properties.args)
             outputs, output_spans = ((output,), None) if kind == "task" else read_entries(output)
@@ -161,6 +163,8 @@ class Registry:
                 self.uses_gpus |= bool(properties.gpus or (properties.first and properties.first.get("gpus")))
             if isinstance(run, Declaration):
                 run = run.run
+            elif callable(run):
+                run = with_own_values(run)
             if not (run is None or isinstance(run, str) or callable(run)):
                 raise ValueError(f"run must be a command or a function, not {run!r}")
             declaration = Declaration(

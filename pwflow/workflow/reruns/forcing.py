@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pwflow.errors import PwflowError
 from pwflow.graph.paths import key_of, parents_of, show_name, show_some
@@ -18,6 +18,8 @@ class Forcing:
         self._changed: set[str] = set().union(*self._what_if.values())
         self._holding_changed = self._changed.union(*map(parents_of, self._changed))
         self._named = set(plan.targets) if plan.targets_were_named and (force or always) else set()
+        self.undeclared_files: Callable[[Task], Sequence[str]] = lambda task: ()
+        """What a flattened file task depends on without declaring it. The study sets this."""
         self._forced: set[Task] = set()
         self._force(list(self._named))
         self.is_active = bool(always or self._changed or self._forced)
@@ -28,7 +30,14 @@ class Forcing:
     @property
     def unread(self) -> list[str]:
         """The paths of -W that no task reads: itself, as part of a directory, or as the folder of an input."""
-        read = {name for key in self._plan.producers for name in self._names_of(key)} if self._what_if else set()
+        if not self._what_if:
+            return []
+        keys = set(self._plan.producers)
+        for task in self._plan.tasks:
+            if task.role is FILE:
+                self._plan.flatten(task)
+                keys.update(self.undeclared_files(task))
+        read = {name for key in keys for name in self._names_of(key)}
         holding = read.union(*map(parents_of, read))
         return [
             path
@@ -64,7 +73,7 @@ class Forcing:
         if self._always or task in self._forced:
             return "it is forced"
         if self._changed:
-            for key in task.reads:
+            for key in (*task.reads, *(self.undeclared_files(task) if task.role is FILE else ())):
                 for name in self._names_of(key):
                     if name in self._holding_changed or not self._changed.isdisjoint(parents_of(name)):
                         return f"its input {show_name(key)} is taken as changed"

@@ -17,8 +17,9 @@ from pwflow.units import count, show_duration
 from pwflow.views.console import Console
 from pwflow.views.planning import Planning
 from pwflow.views.progress import Progress
+from pwflow.workflow.passes import Passes
 from pwflow.workflow.planning.plan import Plan
-from pwflow.workflow.planning.task import DORMANT, FILE, FRESH
+from pwflow.workflow.planning.task import DORMANT, FILE, FRESH, NAMED, Task
 from pwflow.workflow.reruns.forcing import Forcing
 from pwflow.workflow.study import Study
 
@@ -68,6 +69,12 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _done_tasks(plan: Plan, master: Master | None) -> list[Task]:
+    """The file tasks that have run or were found up to date."""
+    checked = set(master.finished_tasks()) if master else set()
+    return [task for task in plan.tasks if task.role is FILE and (task.status in (FRESH, DORMANT) or task in checked)]
+
+
 class Run:
     def __init__(
         self, settings: Settings, confirm: Callable[[], bool] | None = None, owns_process: bool = False
@@ -82,6 +89,8 @@ class Run:
         self.planning = Planning(self._console, settings.silent or not owns_process)
         self._began = time.monotonic()
         self._master: Master | None = None
+        self._passes = Passes()
+        self._needs_another_pass = False
         self._archivist: Archivist | None = None
         if settings.archive:
             from pwflow.archiving import archivist
@@ -96,7 +105,20 @@ class Run:
         self._console.say("pwflow: " + text)
 
     def build(self, plan: Plan, forcing: Forcing, parameters: Mapping[str, object]) -> Result:
-        """Call with the plan just made: the sources were stamped then."""
+        """Call with the plan just made: the sources were stamped then.
+
+        If a file changes during the run and outdates results, another pass follows, with a run log of its own.
+        """
+        run, result = self, self._one_pass(plan, forcing, parameters)
+        while run._needs_another_pass:
+            run, plan = Run(self._settings, self._confirm, self._owns_process), plan.again()
+            run._passes = self._passes
+            earlier, result = result, run._one_pass(plan, Forcing(plan), parameters)
+            ran = tuple(dict.fromkeys(earlier.ran + result.ran))
+            result = result._replace(ran=ran, up_to_date=max(0, result.up_to_date + len(result.ran) - len(ran)))
+        return result
+
+    def _one_pass(self, plan: Plan, forcing: Forcing, parameters: Mapping[str, object]) -> Result:
         patience = None
         self.planning.stage("taking the folder's lock and reading the journal")
         try:
@@ -104,7 +126,7 @@ class Run:
                 self._log = folder.open_log(self._settings.keep_runs)
                 try:
                     with self._noted_for_archive(plan, parameters, folder.run):
-                        return self._build(plan, forcing, folder)
+                        result = self._build(plan, forcing, folder)
                 finally:
                     self._log.close()
         except KeyboardInterrupt:
@@ -116,6 +138,8 @@ class Run:
             if self._archivist:
                 self._archivist.store()
             self._console.close(patience)
+        self._console.check_output()
+        return result
 
     @contextmanager
     def _noted_for_archive(self, plan: Plan, parameters: Mapping[str, object], run: str) -> Iterator[None]:
@@ -130,9 +154,7 @@ class Run:
             outcome, error = ("interrupted", None) if isinstance(cause, KeyboardInterrupt) else ("failed", cause)
             raise
         finally:
-            checked = set(self._master.finished_tasks()) if self._master else set()
-            done = (t for t in plan.tasks if t.role is FILE and (t.status in (FRESH, DORMANT) or t in checked))
-            self._archivist.end(outcome, plan, parameters, done, error)
+            self._archivist.end(outcome, plan, parameters, _done_tasks(plan, self._master), error)
 
     def _emit(self, event: str, **details: Any) -> None:
         details = {"event": event, "time": round(time.time(), 4), **details}
@@ -146,10 +168,11 @@ class Run:
         self.planning.stage("checking what is up to date", plan.tasks, "tasks")
         with collector_paused():
             warn = warning_once(lambda text: self._emit("warning", text=text))
-            study = Study(plan, folder.records, self._settings, forcing, warn)
+            study = Study(plan, folder.records, self._settings, forcing, warn, self._passes.have_run)
         self.planning.stop()
         self._emit("planned", to_check=len(study.unsettled), hosts=[spec.name for spec in self._cluster.hosts])
         if not study.unsettled:
+            self._passes.delete_held_temps(folder.records)
             return self._end(plan, Result((), 0), 0, "done")
         from pwflow.master.master import Master
         from pwflow.workflow.build import Build
@@ -161,23 +184,46 @@ class Run:
             gc.enable()
         self._console.detach()
         self._progress.start_display(folder.run)
-        front = Build(study, folder, lambda text: self._emit("note", text=text))
+        front = Build(study, folder, lambda text: self._emit("note", text=text), self._passes)
         master = Master(front, self._cluster, self._settings, folder, self._console, self._emit, self._log.flush)
         self._master = master
         master.run(study.unsettled, plan.targets)
         result = Result(tuple(master.attempts.ran), 0, tuple(master.failed), tuple(master.excused))
         signal, lost = master.interrupts.signal, master.core.graph.target_lost
-        outcome = "interrupted" if signal else "failed" if master.error or lost else "done"
+        error = master.error
+        if not error:
+            try:
+                self._recheck(study, master, front.made_elsewhere, has_succeeded=not (signal or lost))
+            except PwflowError as refusal:
+                error = refusal
+        outcome = "interrupted" if signal else "failed" if error or lost else "done"
         if lost and not result.failed:  # a target came to need, through `later`, what had failed as optional
             result = result._replace(failed=result.optional_failed, optional_failed=())
         result = self._end(plan, result, master.log.total, outcome)
         if signal:
             raise Interrupted(signal)
-        if master.error:
-            raise master.error
+        if error:
+            raise error
         if lost:
             raise RunFailed(result)
         return result
+
+    def _recheck(self, study: Study, master: Master, made_elsewhere: set[Task], has_succeeded: bool) -> None:
+        from pwflow.workflow.recheck import recheck
+
+        if not (ran := set(master.attempts.ran)):
+            return self._passes.delete_held_temps(study.records)
+        outdated = recheck(
+            study, _done_tasks(study.plan, master) if has_succeeded else [], made_elsewhere, self._passes.changed
+        )
+        if has_succeeded and outdated.changed:
+            self._emit("note", text=self._passes.add(*outdated, study.records, self._settings.ask_over))
+            self._passes.have_run.update(
+                task.name for task in study.plan.tasks if task.role is NAMED and task.name in ran
+            )
+            self._needs_another_pass = True
+        elif has_succeeded:
+            self._passes.delete_held_temps(study.records)
 
     def _announce_redo(self, study: Study) -> None:
         from pwflow.workflow.redo import costly_redo

@@ -97,6 +97,8 @@ def explain(study: Study, preview: Preview, names: list[str]) -> Iterator[str]:
                     causes += [dep] * (dep in reasons)
         verdict = reasons.get(target) or ("it needs tasks that would run" if causes else "it is up to date")
         yield f"{show_name(name)} ({show_place(target.place)}): {verdict}"
+        if target.makes and (found := study.undeclared_names(target)):
+            yield "  it also depends on " + ", ".join(map(show_name, found))
         if target.has_action and study.recipes.may_have_outfit(target):
             yield from ("  " + line for line in study.recipes.outfits.explain(target))
         yield from (f"  {show_name(cause.name)}: {reasons[cause]}" for cause in causes[:_MOST_CAUSES])

@@ -160,6 +160,6 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "caches": _caches,
     "desc": _text,
     "args": _names,
-    **dict.fromkeys(("allow", "deny", "labels"), _words),
+    **dict.fromkeys(("allow", "deny", "labels", "untracked"), _words),
     **dict.fromkeys(("exclusive", "reserve", "local", "steal", "temp", "keep", "atomic", "replicas"), _flag),
 }

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from stat import S_ISDIR, S_ISREG
 
-from pwflow.remote.stamps import blake2b, digest, joint_ctime, walk
+from pwflow.remote.stamps import digest, joint_ctime, new_hasher, walk
 from pwflow.remote.uncached import current_stat
 
 TYPE_CHECKING = False
@@ -54,7 +54,8 @@ def folder_of(path: str) -> str:
 def _sample(path: str, files: list[tuple[str, os.stat_result]], size: int, hash_limit: int) -> str:
     """It starts with `w` if it covers the whole content, else with `p`; then comes the limit that it was taken for."""
     is_whole = size <= WHOLE_UP_TO * hash_limit
-    hasher = blake2b(ascii([(name, status.st_size) for name, status in files]).encode(), digest_size=12)
+    hasher = new_hasher()
+    hasher.update(ascii([(name, status.st_size) for name, status in files]).encode())
     chosen = files if is_whole else files[:: 1 + len(files) // _MOST_FILES]
     for name, status in chosen:
         if S_ISREG(status.st_mode):

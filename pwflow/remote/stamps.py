@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 _SECOND = 1_000_000_000
 _new_short_hasher = blake2b(digest_size=8).copy  # twice as quick as making one
-_new_long_hasher = blake2b(digest_size=12).copy
-_EMPTY = _new_long_hasher().hexdigest()
+new_hasher = blake2b(digest_size=12).copy
+_EMPTY = new_hasher().hexdigest()
 
 
 def digest(text: str) -> str:
@@ -70,7 +70,7 @@ def joint_ctime(entries: Entries) -> int:
 def content_digest(path: str, size: int) -> str:
     if not size:
         return _EMPTY
-    hasher = _new_long_hasher()
+    hasher = new_hasher()
     try:
         fd = os.open(path, os.O_RDONLY)  # a file object would double the cost of a small file
         try:

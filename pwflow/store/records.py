@@ -13,14 +13,20 @@ from typing import Any, NamedTuple
 
 from pwflow.remote.protocol import to_json
 from pwflow.remote.stamps import digest
-from pwflow.store.journal import ALIAS, CHECKPOINT, DONE, LOCATION, SHARED, STARTED, Journal
+from pwflow.store.journal import ALIAS, CHECKPOINT, DONE, LARGE, LOCATION, SHARED, STARTED, Journal
 
 DIGEST = 16
 """Characters in each of the two digests."""
+NEVER_FRESH = "-" * DIGEST
+"""In place of the first digest, for a task that is known to be stale."""
+DISTURBED = "changed while it ran: "
+"""With an input's path, a key of `Success.settings` that makes the task stale."""
 _CHUNK = 64
 
 Input = list[Any]
-"""[path, size, mtime, version]"""
+"""[path, size, mtime, version, ctime]; format 1 has no ctime."""
+NOTHING_UNDECLARED = ',""]'
+"""How a success ends that refers to no undeclared inputs."""
 
 
 class Output(NamedTuple):
@@ -33,6 +39,7 @@ class Output(NamedTuple):
     """Changes exactly when readers have to run again."""
     ours: bool
     """A task made it, as it now is. Nothing else is ever deleted."""
+    ctime: int = 0
 
     @property
     def as_made(self) -> list[Any]:
@@ -49,6 +56,10 @@ class Success(NamedTuple):
     side_files: dict[str, list[Any]]
     seconds: float | None
     host: str | None
+    written: Sequence[str] = ()
+    """The undeclared files that the task wrote, such as a log."""
+    undeclared: str | None = None
+    """A reference to the undeclared files and variables that it read. Empty for none, and None in format 1."""
 
     @property
     def made_files(self) -> dict[str, list[Any]]:
@@ -113,6 +124,24 @@ class Records:
         """How long each recorded success took."""
         return (self.seconds(name) or 0.0 for name in self.done)
 
+    def undeclared(self, name: str) -> str:
+        """`Success.undeclared`, read without parsing the record."""
+        value = self.done.get(name, "")
+        return value[-DIGEST - 3 : -2] if value[-DIGEST - 4 : -DIGEST - 2] == '"#' else ""
+
+    def has_undeclared_outputs(self) -> bool:
+        """Whether any task is on record as reading, without declaring it, what another task makes."""
+        return any(value.startswith('{"made"') for value in self.journal.tables[SHARED].values())
+
+    def writers(self) -> dict[str, list[str]]:
+        """For each undeclared file that tasks have written, those tasks."""
+        writers: dict[str, list[str]] = {}
+        for name, value in self.done.items():
+            if value[: value.rfind(",")].endswith('"]'):
+                for key in Success(*json.loads(value[2 * DIGEST :])).written:
+                    writers.setdefault(key, []).append(name)
+        return writers
+
     def versions(self, name: str) -> str:
         return self.done[name][DIGEST : 2 * DIGEST]
 
@@ -158,7 +187,7 @@ class Records:
 
     def forget(self, outputs: Sequence[str]) -> None:
         for path in outputs:
-            for kind in (DONE, STARTED, ALIAS, CHECKPOINT, LOCATION):
+            for kind in (DONE, STARTED, ALIAS, CHECKPOINT, LOCATION, LARGE):
                 self.journal.remove(kind, path)
 
     def share(self, value: object, key: str | None = None) -> str:

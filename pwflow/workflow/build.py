@@ -10,11 +10,12 @@ from pwflow.errors import PwflowError, cannot_look
 from pwflow.graph.frontend import Expanded, MustRun, Read, Seat, Traits, UpToDate
 from pwflow.graph.paths import key_of, parents_of
 from pwflow.graph.resources import Request
-from pwflow.remote.stamps import stamp
+from pwflow.remote.stamps import times_of
 from pwflow.store.folder import StateFolder
 from pwflow.store.records import Output
 from pwflow.workflow.building.checkpoints import prepare_checkpoint
 from pwflow.workflow.building.durations import Durations
+from pwflow.workflow.building.input_watch import InputWatch
 from pwflow.workflow.building.inputs import Inputs
 from pwflow.workflow.building.job import Job
 from pwflow.workflow.building.order import Common, Order
@@ -23,6 +24,7 @@ from pwflow.workflow.building.sightings import MASTER, Expected, Sightings
 from pwflow.workflow.cleaning import remove_made
 from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.declaring.properties import COMPUTABLE, DEFAULTS
+from pwflow.workflow.passes import Passes
 from pwflow.workflow.planning.task import ABANDONED, FILE, OPTIONAL, Task
 from pwflow.workflow.reruns.freshness import ALWAYS_RUNS
 from pwflow.workflow.reruns.temps import sure_readers
@@ -30,7 +32,7 @@ from pwflow.workflow.study import Study
 
 
 class Build:
-    def __init__(self, study: Study, folder: StateFolder, say: Callable[[str], object]) -> None:
+    def __init__(self, study: Study, folder: StateFolder, say: Callable[[str], object], passes: Passes) -> None:
         self._study = study
         self._folder = folder
         self._say = say
@@ -42,6 +44,9 @@ class Build:
         for name in self._plan.sought:
             if key_of(name, self._plan.root) not in self._records.done:
                 say(f"no task makes {name} yet, so each `later` is asked for it in turn")
+        self._passes = passes
+        self._watch = InputWatch(study, passes.changed)
+        self.made_elsewhere: set[Task] = set()
         self._sightings = Sightings()
         self._inputs = Inputs(study)
         self._common = Common(study, folder.run)
@@ -144,7 +149,7 @@ class Build:
             for key in sources:
                 self._stock.state(key, recorded.get(key))
             if has_directory:
-                self._freshness.stamped[task] = [stamp(key, -1) for key in task.makes]
+                self._freshness.stamped[task] = [times_of(key) for key in task.makes]
 
         return read
 
@@ -195,7 +200,7 @@ class Build:
             if properties.checkpoint and not seat.rank and (moved_to := prepare_checkpoint(self._study, task)):
                 self._say(f"{task.name} starts anew; its checkpoint is now {moved_to}")
             order = kind(self._common, task, seat, self._timeouts.get(task))
-            job = Job(order, self._note_made)
+            job = Job(order, self._watch, self._note_made)
         except OSError as error:
             raise PwflowError(f"cannot prepare {task.name}: {error}", task.place) from None
         host = seat.remote_host
@@ -208,6 +213,12 @@ class Build:
         host = seat.remote_host
         if not same_again:
             self._freshness.remade.add(task)
+            if task in self._freshness.revived:
+                self._passes.held_temps[task.name] = task.makes
+        if host:
+            self.made_elsewhere.add(task)
+        for output in outputs:
+            self._study.mentions.forget(output.path)
         if self._has_temps:
             self._note_links(outputs)
         if not seat.is_alone:
@@ -241,5 +252,7 @@ class Build:
         if task in self._linked_temps:
             self._study.warn(f"the temp {task.name} stays, since {self._linked_temps[task]} links to it", task.place)
             return lambda: None
+        if task.name in self._passes.held_temps:
+            return lambda: self._passes.unneeded.add(task.name)
         self._sightings.deleted(task)
         return partial(remove_made, self._records.success(task.makes))

@@ -27,7 +27,7 @@ class Preview:
         self._before_run = before_run
         self._on_stale = on_stale
         self._freshness: Freshness = (
-            study.new_freshness(ChainMap({}, study.plan.tokens)) if before_run else study.freshness
+            study.new_freshness(ChainMap({}, study.plan.tokens), study.forcing) if before_run else study.freshness
         )
         self._freshness.stock.to_be_made = self._freshness.remade
         self._freshness.listings = Listings()

@@ -2,34 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
+from collections.abc import Container, MutableMapping
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from pwflow.errors import PwflowError, Warn
 from pwflow.graph.paths import show_name, show_some
 from pwflow.settings import Settings
-from pwflow.store.records import Records
+from pwflow.store.records import Records, Success
 from pwflow.workflow.actions import Actions
 from pwflow.workflow.planning.plan import Plan
-from pwflow.workflow.planning.task import Task
+from pwflow.workflow.planning.task import FILE, Task
 from pwflow.workflow.reruns.forcing import Forcing
 from pwflow.workflow.reruns.freshness import Freshness
+from pwflow.workflow.reruns.modules import Modules
 from pwflow.workflow.reruns.recipes import Recipes
 from pwflow.workflow.templates import Templates
 from pwflow.workflow.validation import Validation
 
+if TYPE_CHECKING:
+    from pwflow.workflow.named_outputs import NamedOutputs
+    from pwflow.workflow.reruns.mentions import Mentions
+
 
 class Study:
-    def __init__(self, plan: Plan, records: Records, settings: Settings, forcing: Forcing, warn: Warn) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        records: Records,
+        settings: Settings,
+        forcing: Forcing,
+        warn: Warn,
+        have_run: Container[str] = (),
+    ) -> None:
+        """`have_run` are the named tasks that an earlier pass of this run has done."""
         self.plan = plan
         self.records = records
         self.settings = settings
         self.forcing = forcing
         self.warn = warn
-        self.templates = Templates()
+        self.templates = Templates(plan.registry.rules.all)
         self.recipes = Recipes(plan, settings, self.templates, warn)
-        self.freshness = self.new_freshness(plan.tokens)
+        self.freshness = self.new_freshness(plan.tokens, forcing)
+        self.freshness.quick.have_run = have_run
+        self.modules = Modules(plan.root, self.recipes)
+        self.edited_by_tasks: set[str] = set()
+        """Inputs that a task of this run plainly edits or moves by itself."""
         self.actions = Actions(plan, self.recipes, self.freshness.stock)
-        self.validation = Validation(plan.root, self.actions, self.recipes, self.templates, warn)
+        self.validation = Validation(self.actions, self.recipes, self.templates)
         self.unsettled = self._settle(plan.tasks, plan.targets)
         """The tasks that may have to run, each after its inputs."""
         self.read_by_later: set[Task] = set()
@@ -39,7 +59,7 @@ class Study:
         self._warn_of_former_outputs()
         for attempt in records.all_unfinished():
             for key in attempt.outputs:
-                if attempt.has_debris and key in plan.tokens and plan.producers[key] is None:
+                if attempt.has_debris and key in plan.tokens and plan.producers.get(key) is None:
                     warn(f"{show_name(key)} is now a source, but it may be half written: its task did not finish", None)
 
     def _warn_of_former_outputs(self) -> None:
@@ -47,14 +67,55 @@ class Study:
             if self.records.success([key := self.plan.source_targets.pop()]):
                 self.warn(f"{show_name(key)} was once made, but is taken for a source now: no task makes it", None)
 
-    def new_freshness(self, tokens: MutableMapping[str, str]) -> Freshness:
+    @cached_property
+    def mentions(self) -> Mentions:
+        from pwflow.workflow.reruns.mentions import Mentions
+
+        return Mentions(self.plan, self.records, self.recipes, self.templates)
+
+    @cached_property
+    def _named_outputs(self) -> NamedOutputs:
+        from pwflow.workflow.named_outputs import NamedOutputs
+
+        return NamedOutputs(self.plan, self.records, self.freshness.undeclared)
+
+    def new_freshness(self, tokens: MutableMapping[str, str], forcing: Forcing) -> Freshness:
+        hash_limit = self.settings.hash_limit
         return Freshness(
-            self.plan, self.records, self.recipes, self.forcing, self.settings.hash_limit, tokens, self.warn
+            self.plan, self.records, self.recipes, forcing, hash_limit, tokens, lambda: self.mentions, self.warn
         )
 
+    def undeclared_files(self, task: Task, record: Success | None) -> list[str]:
+        """Those that a flattened task names, and those that its Python action opened last time. Some may not exist."""
+        named, undeclared = self.mentions.of(task), self.freshness.undeclared
+        recorded = undeclared.recorded(record.undeclared).files if record and callable(task.declaration.run) else []
+        if not (named.files or named.globs or recorded):
+            return []
+        return undeclared.files(task, named, [entry[0] for entry in recorded])
+
+    def undeclared_names(self, task: Task) -> list[str]:
+        """For `--why`: the files that a task depends on without declaring them, then the variables with their `$`."""
+        record, undeclared = self.records.success(task.makes), self.freshness.undeclared
+        files = [key for key in self.undeclared_files(task, record) if self.freshness.stock.token_if_any(key)]
+        variables = {*self.mentions.of(task).variables, *undeclared.recorded(record and record.undeclared).variables}
+        return [key for key in files if not undeclared.is_written(key)] + [
+            "$" + name for name in sorted(variables) if undeclared.counts_variable(task, name)
+        ]
+
     def _settle(self, tasks: list[Task], wanted: list[Task]) -> list[Task]:
-        unsettled = self.freshness.quick.settle(tasks, wanted)
-        self.validation.check_all(tasks, unsettled)
+        """Outputs that the tasks name without declaring them may add more tasks, and change their order."""
+        while True:
+            if self.records.has_undeclared_outputs():
+                while (grown := self._named_outputs.wait_for_recorded(tasks)) is not tasks:
+                    tasks = grown
+            unsettled = self.freshness.quick.settle(tasks, wanted)
+            self.validation.check_all(tasks, unsettled)
+            if not unsettled or (grown := self._named_outputs.wait_for_named(tasks, unsettled)) is tasks:
+                break
+            tasks = grown
+        for task in unsettled:
+            if task.role is FILE and callable(task.declaration.run):
+                self.modules.of(task)
         return unsettled
 
     def expand(self, gate: Task) -> tuple[list[Task], list[Task]]:

@@ -1,32 +1,28 @@
-"""Finds the mistakes in tasks' actions before anything runs, and warns of what is likely to be one."""
+"""Finds the mistakes in tasks' actions before anything runs."""
 
 from __future__ import annotations
 
-from pwflow.errors import PwflowError, Warn
+from pwflow.errors import PwflowError
 from pwflow.workflow.actions import Actions
 from pwflow.workflow.declaring.declaration import Declaration, Site
+from pwflow.workflow.filling import refuse_unfilled
 from pwflow.workflow.planning.task import FILE, Task
 from pwflow.workflow.reruns.recipes import Recipes
-from pwflow.workflow.scripts import ScriptCheck
 from pwflow.workflow.templates import Templates
 
 _MOST_SITES = 2000
 
 
 class Validation:
-    def __init__(self, root: str, actions: Actions, recipes: Recipes, templates: Templates, warn: Warn) -> None:
+    def __init__(self, actions: Actions, recipes: Recipes, templates: Templates) -> None:
         self._actions = actions
         self._recipes = recipes
         self._templates = templates
-        self._warn = warn
-        self._scripts = ScriptCheck(root, recipes, templates, warn)
         self._sites: set[Site] = set()
-        self._varying_sites: set[Site] = set()
-        """Lines whose tasks may each run another script."""
 
     def check_all(self, tasks: list[Task], unsettled: list[Task]) -> None:
-        """Raise for a mistake in any task that may run, and give each line of the workflow its warnings."""
-        self._warn_by_line(tasks)
+        """Raise for a mistake in any task that may run, and in one task of each line of the workflow."""
+        self._check_by_line(tasks)
         passed: dict[Declaration, int] = {}  # for a rule, the number of inputs with which any ASCII names will do
         for task in unsettled:
             declaration = task.declaration
@@ -35,20 +31,16 @@ class Validation:
                 self.check(task, inputs_are_known=not task.parts)
                 if task.wildcards and self._stands_for_its_rule(task):
                     passed[declaration] = len(task.input)
-            if declaration.site in self._varying_sites and task.has_action and not self._scripts.look_at(task):
-                self._varying_sites.remove(declaration.site)
 
-    def _warn_by_line(self, tasks: list[Task]) -> None:
+    def _check_by_line(self, tasks: list[Task]) -> None:
         last = None
         for task in tasks:
             site = task.declaration.site
             if site is not last and site not in self._sites and len(self._sites) < _MOST_SITES and task.has_action:
                 self._sites.add(last := site)
-                if task.role is FILE and self._scripts.look_at(task):
-                    self._varying_sites.add(site)
+                refuse_unfilled(task)
                 if isinstance(task.declaration.run, str):
-                    for message in self._templates.of(task).habits():
-                        self._warn(message, task.place)
+                    self._templates.of(task)  # raises for a mistake, even if the task is up to date
                 elif task.role is FILE:
                     self._recipes.fingerprint(task)
 

@@ -168,7 +168,7 @@ def test_a_checkpoint_is_kept_between_runs_until_the_action_or_an_input_changes(
 def test_each_task_of_a_rule_resumes_from_its_own_checkpoint_folder_beside_a_temp_input(project):
     project.workflow("""
         task("default", ["a.out", "b.out"])
-        rule("{n}.tmp", run="date +%N > {output}", temp=True)
+        rule("{n}.tmp", run="echo {n} > {output}", temp=True)
         rule("{n}.out", "{n}.tmp",
              "mkdir -p {checkpoint}; echo {n} >> {checkpoint}/f; test -e go; cp {checkpoint}/f {output}",
              checkpoint="state/{n}", atomic=True)

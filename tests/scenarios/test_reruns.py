@@ -103,9 +103,10 @@ def test_a_small_input_that_comes_out_the_same_ends_the_rebuild(project):
     assert project.run().ran == ["end", "mid"]
 
 
-@pytest.mark.parametrize("touched, ran", [("src", ["end", "mid"]), ("mid", ["end"])])
-def test_a_large_input_counts_as_changed_once_its_mtime_differs(project, touched, ran):
-    project.write("pwflow.yml", "hash_limit: 2\n")
+@pytest.mark.parametrize("touched", ["src", "mid"])
+def test_a_large_file_counts_as_changed_once_its_mtime_differs(project, touched):
+    ran = ["end", "mid"]
+    project.write("pwflow.yml", "hash_limit: 0\n")
     chain(project)
     set_time(project, 1000, touched)
     assert sorted(project.run("-n").reasons) == ran
@@ -160,7 +161,7 @@ def test_outputs_dated_by_any_clock_are_up_to_date(project, request, remote):
 
 @pytest.mark.parametrize("edited", ["src", "mid"])
 @pytest.mark.parametrize("output", ["end", "end/"])
-def test_an_input_edited_while_its_task_runs_reruns_it_next_time(project, edited, output):
+def test_an_input_edited_while_its_task_runs_reruns_it_in_the_same_run(project, edited, output):
     written = "end/file" if output == "end/" else "end"
     project.workflow(f"""
         file({output!r}, ["src", "mid"], "touch began; {until("go")}; cat {{input}} > {written}")
@@ -174,8 +175,7 @@ def test_an_input_edited_while_its_task_runs_reruns_it_next_time(project, edited
     while project.write("clock").stat().st_mtime_ns == edit_time:
         project.write("clock", "tick")
     project.write("go")
-    run.wait()
-    assert "end" in project.run().ran
+    assert f"{edited} changed during the run" in run.wait().err
     assert project.read(written) == project.read("src") + "made\n"
     assert project.run().ran == []
 
@@ -281,19 +281,6 @@ def test_a_param_that_cannot_be_compared_gets_a_warning(project):
     project.workflow('file("out", run="touch {output}", params={"rows": (row for row in [1])})')
     assert "params.rows cannot be compared between runs" in project.run().err
     assert project.run().ran == []
-
-
-def test_a_script_that_is_not_declared_gets_a_warning_and_needs_tracks_it(project):
-    project.workflow('file("out", "in", "bash tool.sh {input} > {output}")')
-    project.write("in")
-    project.write("tool.sh", 'echo "$@"')
-    assert "the command runs tool.sh, but a change to that reruns nothing; add needs='tool.sh'" in project.run().err
-    project.edit('")', '", needs="tool.sh")')
-    assert "warning" not in project.run().err
-    project.write("tool.sh", 'echo got "$@"')
-    assert project.run("-n").reasons == {"out": "its input tool.sh changed"}
-    project.run()
-    assert project.read("out") == "got in\n"
 
 
 def test_after_orders_tasks_and_tracks_nothing(project):

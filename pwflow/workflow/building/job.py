@@ -10,8 +10,11 @@ from pwflow.graph.frontend import Seat
 from pwflow.remote.outputs import private_path
 from pwflow.remote.stamps import stamp
 from pwflow.store.records import Output, Success, Unfinished
+from pwflow.workflow.building.input_watch import InputWatch
 from pwflow.workflow.building.order import Order
+from pwflow.workflow.building.reading import Reading
 from pwflow.workflow.planning.task import FILE, Task
+from pwflow.workflow.reruns.times import dependable_ctime
 
 _OF_EARLIER_ATTEMPTS = ("ours", "failed_before", "debris", "litter")
 
@@ -21,8 +24,10 @@ NoteMade = Callable[[Task, list[Output], Seat, bool], None]
 class Job:
     _record: Success | None
     _earlier: Unfinished | None
+    _reading: Reading
 
-    def __init__(self, order: Order, note_made: NoteMade) -> None:
+    def __init__(self, order: Order, watch: InputWatch, note_made: NoteMade) -> None:
+        self._watch = watch
         self._study = study = order.common.study
         self._order = order
         self._note_made = note_made
@@ -41,11 +46,11 @@ class Job:
 
     def _record_start(self) -> None:
         task, records = self._task, self._study.records
-        if task.reads:
-            self._study.freshness.stock.read_sources(task.reads)
         self._record = record = records.success(task.makes)
+        self._reading = Reading(self._study, self._watch, task, record)
         if record and not task.declaration.properties.keep:
-            self.order["ours"] = record.made_files
+            altered = self._study.freshness.tampered
+            self.order["ours"] = {path: made for path, made in record.made_files.items() if path not in altered}
         self._earlier = earlier = records.unfinished(task.makes)
         before, private = {}, []
         debris = earlier.outputs if earlier and earlier.has_debris else ()
@@ -73,7 +78,7 @@ class Job:
     def _record_copy(self, rival: Job) -> None:
         """All attempts of a race share one record, and what was known before the first began."""
         assert rival._started
-        self._record, self._earlier = rival._record, rival._earlier
+        self._record, self._earlier, self._reading = rival._record, rival._earlier, rival._reading
         self._race = rival._race = rival._race or [rival]
         self.order.update({key: rival.order[key] for key in _OF_EARLIER_ATTEMPTS if key in rival.order})
         host = rival._started.host + "," + self._seat.remote_host
@@ -88,20 +93,43 @@ class Job:
         if not self._started:
             return
         made = {output.path: output for output in self._record.outputs} if self._record else {}
-        outputs = []
-        for key, (size, mtime, content, link) in zip(task.makes, result["stamps"], strict=True):
-            earlier = made.get(key)
-            if earlier and (self._same_again or (size and content and content == earlier.content)):
-                version = earlier.version
-            else:  # an empty output is a marker, and a large one is not read: both count as changed
-                version = content if size and content else self._order.token
-            outputs.append(Output(key, size, mtime, content, link, version, True))
+        evidence = result.get("evidence") or [""] * len(task.makes)
+        outputs = [
+            self._output(key, stamp, proof, made.get(key))
+            for key, stamp, proof in zip(task.makes, result["stamps"], evidence, strict=True)
+        ]
         side_files = result.get("side", {})
         if self._record and self._record.side_files:  # those that it no longer makes are still ours to clean
             side_files = self._record.side_files | side_files
-        success = freshness.success(task, outputs, side_files, result["seconds"], self._seat.host)
-        freshness.quick.record(task, success)
-        self._note_made(task, outputs, self._seat, self._same_again)
+        written, undeclared, disturbed = self._reading.end(result)
+        action, settings, inputs = freshness.success(task, outputs)[:3]
+        success = Success(
+            action, settings, inputs, outputs, side_files, result["seconds"], self._seat.host, written, undeclared
+        )
+        freshness.quick.record(task, success, disturbed)
+        is_same = self._same_again and all(
+            output.path in made and output.version == made[output.path].version for output in outputs
+        )
+        self._note_made(task, outputs, self._seat, is_same)
+
+    def _output(self, key: str, stamp: list[Any], evidence: str, earlier: Output | None) -> Output:
+        size, mtime, content, link = stamp
+        has_same_sample = None if content else self._study.freshness.stock.large.note(key, size, mtime, evidence)
+        if earlier is None:
+            is_same = False
+        elif not self._same_again:  # an empty output is a marker, and a large one is not read: both count as changed
+            is_same = bool(size and content) and content == earlier.content
+        elif not earlier.mtime:  # the temp was gone before it had a record, so there is nothing to compare
+            is_same = True
+        elif content and earlier.content:
+            is_same = content == earlier.content
+        else:
+            is_same = size == earlier.size and has_same_sample is not False
+        version = earlier.version if earlier and is_same else content if size and content else self._order.token
+        ctime = evidence.partition(" ")[0]
+        return Output(
+            key, size, mtime, content, link, version, True, dependable_ctime(int(ctime)) if ctime.isdecimal() else 0
+        )
 
     def reject(self, gone: bool, cleared: bool) -> None:
         if self._started and gone:

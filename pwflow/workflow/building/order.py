@@ -10,8 +10,10 @@ from pwflow.graph.rounding import whole_mib
 from pwflow.remote.outputs import private_path
 from pwflow.remote.view import Paths
 from pwflow.store.folder import LISTS
+from pwflow.workflow.actions import as_operands
 from pwflow.workflow.building.shipping import Shipping
 from pwflow.workflow.commands.command import Template
+from pwflow.workflow.filling import filled_env, filled_setup
 from pwflow.workflow.planning.task import Task
 from pwflow.workflow.study import Study
 
@@ -43,8 +45,8 @@ class Order:
         self.token = f"{common.run[-9:]}-{seat.attempt_id}"
         """Unlike that of any other attempt, in any run."""
         self._shipping = shipping = None if seat.is_local else common.shipping
-        self._input = shipping.respell(task.input) if shipping else task.input
-        self._output = shipping.respell(task.output) if shipping else task.output
+        self._input = as_operands(shipping.respell(task.input) if shipping else task.input)
+        self._output = as_operands(shipping.respell(task.output) if shipping else task.output)
         self.parcels: list[dict[str, Any]] = []
         self.fields: dict[str, Any] = {"task": task.name, "try": seat.number, "cores": seat.cores}
         self.fields["out"] = task.makes if task.output == task.makes else _with_slashes(task)
@@ -57,7 +59,7 @@ class Order:
         # Where some tasks lease GPUs, the others must not help themselves to one.
         environment = {"CUDA_VISIBLE_DEVICES": ",".join(seat.gpus)} if study.plan.registry.uses_gpus else {}
         if environment or properties.env:
-            self.fields["env"] = environment | (properties.env or {})
+            self.fields["env"] = environment | filled_env(task, {"cores": seat.cores, "mem_mb": whole_mib(seat.mem)})
         if properties.checkpoint:
             self.fields["checkpoint"] = study.actions.checkpoint(task)
         if study.recipes.may_have_outfit(task) and (outfit := study.recipes.outfits.of(task)):
@@ -96,7 +98,7 @@ class Order:
             self.fields["command"] = template.script(values)
             return
         if properties.setup:
-            self.fields["command"] = properties.setup + "\n" + template.script(values)
+            self.fields["command"] = filled_setup(task) + "\n" + template.script(values)
             return
         command = template.render(values)
         if type(command) is list:
@@ -105,7 +107,7 @@ class Order:
         elif len(command) < _LONGEST_REDIRECTED and not properties.nodes:
             argv, path = template.redirected(values) or ([], "")
             if argv and not self._needs_bash(argv[0]):
-                self.fields.update({"echo": (argv[1:], path)} if argv[0] == "echo" else {"redirected": (argv, path)})
+                self.fields["redirected"] = argv, path
         self.fields["command"] = command
 
     def _needs_bash(self, program: str) -> bool:
@@ -142,7 +144,7 @@ class Order:
             "checkpoint": self.fields.get("checkpoint"),
         }
         if declaration.properties.setup:
-            self.fields["setup"] = declaration.properties.setup
+            self.fields["setup"] = filled_setup(task)
 
     def show(self) -> str:
         task = self.task

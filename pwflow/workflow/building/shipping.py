@@ -46,6 +46,12 @@ class Shipping:
         files = [
             Cargo(key, self.name_on_hosts(key), state(key)[0]) for key in task.reads if not _is_every_hosts_own(key)
         ]
+        producers = self._plan.producers
+        for key in self._study.undeclared_files(task, self._study.records.success(task.makes)):
+            if producers.get(key) in task.deps:
+                files.append(Cargo(key, self.name_on_hosts(key), state(key)[0]))
+            elif os.path.isfile(key) and not self._study.freshness.undeclared.is_written(key):
+                files.append(Cargo(key, self.name_on_hosts(key), os.path.getsize(key)))
         run = task.declaration.run
         if callable(run):
             if id(run) not in self._modules:

@@ -35,6 +35,7 @@ class Properties:
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
+    untracked: tuple[str, ...] = ()
     args: tuple[str, ...] = ()
     retry: int | None = None
     priority: float = 0

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from pwflow.graph.paths import show_some
-from pwflow.store.records import Records, Success
+from pwflow.store.records import DISTURBED, Records, Success
 from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.planning.task import Task
 from pwflow.workflow.reruns.recipes import ORDER, SHAPE, Recipes, is_reordered
@@ -14,14 +14,22 @@ from pwflow.workflow.reruns.stock import TO_BE_MADE, Stock
 WILL_BE_REMADE = "will be remade"
 
 
+class InputChanges(NamedTuple):
+    reasons: list[str]
+    changed: list[str]
+    """The files whose content is not what the task read."""
+
+
 class Changes:
     def __init__(self, records: Records, recipes: Recipes, stock: Stock) -> None:
         self._records = records
         self._recipes = recipes
         self._stock = stock
-        self._long_lists: dict[tuple[int, tuple[Any, ...]], tuple[object, list[str]]] = {}
+        self._long_lists: dict[tuple[int, tuple[Any, ...]], tuple[object, InputChanges]] = {}
 
-    def in_inputs(self, task: Task, record: Success) -> list[str]:
+    def in_inputs(self, task: Task, record: Success) -> InputChanges:
+        if disturbed := [label.removeprefix(DISTURBED) for label in record.settings if label.startswith(DISTURBED)]:
+            return InputChanges([f"its input {show_some(disturbed)} changed while it ran"], disturbed)
         if len(task.reads) <= LONG_LIST or not record.inputs or type(record.inputs[0]) is not str:
             return self._compare_inputs(task, record)
         pair = id(task.reads), tuple(record.inputs)
@@ -29,7 +37,7 @@ class Changes:
             self._long_lists[pair] = task.reads, self._compare_inputs(task, record)
         return self._long_lists[pair][1]
 
-    def _compare_inputs(self, task: Task, record: Success) -> list[str]:
+    def _compare_inputs(self, task: Task, record: Success) -> InputChanges:
         recorded = self._records.load_inputs(record.inputs)
         before = {entry[0]: entry for entry in recorded}
         added, changed, coming = [], [], []
@@ -41,7 +49,7 @@ class Changes:
             state = self._stock.state(key, entry)
             if state is TO_BE_MADE:
                 coming.append(key)
-            elif state[2] != entry[3] and not (list(state[:2]) == entry[1:3] and self._stock.is_source(key)):
+            elif self._stock.has_changed(entry, state):
                 changed.append(key)
         reasons = [f"its input {show_some(changed)} changed"] if changed else []
         if added:
@@ -54,7 +62,7 @@ class Changes:
                 reasons.append("the order of its inputs changed")
         if coming:
             reasons.append(f"its input {show_some(coming)} {WILL_BE_REMADE}")
-        return reasons
+        return InputChanges(reasons, changed)
 
     def in_recipe(self, task: Task, record: Success, inputs_changed: bool) -> list[str]:
         labels = []
@@ -66,7 +74,9 @@ class Changes:
                 parts = _differing(before, self._recipes.fingerprint(task).parts)
                 # New code brings its own values and helpers, and naming those would only be noise.
                 labels += ["its code"] if "its code" in parts else parts or ["its action"]
-        settings = {label: value for label, value in record.settings.items() if not label.startswith(ORDER)}
+        settings = {
+            label: value for label, value in record.settings.items() if not label.startswith((ORDER, DISTURBED))
+        }
         for label in _differing(settings, self._recipes.settings(task)):
             if not ((label == SHAPE and inputs_changed) or (labels and label.startswith("the wildcard"))):
                 labels.append(label)

@@ -5,90 +5,86 @@ A match proves the task up to date. A mismatch proves nothing, and leaves the ta
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Sequence
 from os import stat
 from stat import S_ISDIR
 
 from pwflow.errors import PwflowError
-from pwflow.remote.stamps import digest, stamp
-from pwflow.store.records import Records, Success
+from pwflow.remote.stamps import digest, times_of
+from pwflow.store.records import DISTURBED, NEVER_FRESH, NOTHING_UNDECLARED, Records, Success
 from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.planning.ahead import look_ahead
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import DORMANT, FILE, FRESH, GROUP, OPTIONAL, UNSETTLED, Task
-from pwflow.workflow.planning.tokens import token_of, token_of_made
+from pwflow.workflow.planning.tokens import token_of, token_of_made, token_of_status
 from pwflow.workflow.reruns.forcing import Forcing
 from pwflow.workflow.reruns.recipes import Recipes
 from pwflow.workflow.reruns.stock import Stock
 
 
 class QuickCheck:
-    def __init__(self, plan: Plan, records: Records, recipes: Recipes, stock: Stock, forcing: Forcing) -> None:
-        self._root = plan.root
+    def __init__(
+        self,
+        plan: Plan,
+        records: Records,
+        recipes: Recipes,
+        stock: Stock,
+        forcing: Forcing,
+        undeclared_token: Callable[[str], str],
+    ) -> None:
         self._flatten = plan.flatten
         self._records = records
         self._recipes = recipes
         self._stock = stock
         self._forcing = forcing
+        self._undeclared_token = undeclared_token
         self._has_dormant = False
         self._ahead: dict[str, str] = {}
         """The tokens of outputs, only while `settle` runs."""
+        self.have_run: Container[str] = ()
+        """Named tasks that an earlier pass of this run has done. They run again only after one of their inputs."""
 
-    def record(self, task: Task, success: Success) -> None:
-        text = self._recipes.identity(task)
-        for output in success.outputs:
-            # A temp's digest is that of the task once its outputs are gone, which is how it is found most often.
-            text += token_of_made(output.path) if task.is_temp else token_of(output.path, output.size, output.mtime)
-        versions = self._records.put_success(digest(text + "\0\0" + self._stock.joint_token(task.reads)), success)
-        self._stock.note_made(success.outputs, versions)
+    def record(self, task: Task, success: Success, disturbed: Sequence[str] = ()) -> None:
+        """`disturbed` are inputs that changed while the task ran. Its record then says that it has to run again."""
+        self._stock.large.save()
+        if disturbed:
+            success = success._replace(settings=success.settings | {DISTURBED + key: "?" for key in disturbed})
+            quick = NEVER_FRESH
+        else:
+            text = self._recipes.identity(task)
+            temp = task.declaration.properties.temp
+            for made in success.outputs:
+                # A temp's digest is that of the task once its outputs are gone, which is how it is found most often.
+                text += token_of_made(made.path) if temp else token_of(made.path, made.size, made.mtime, made.ctime)
+            text += "\0\0\0" + self._stock.joint_token(task.reads)
+            quick = digest(text + self._undeclared_token(success.undeclared) if success.undeclared else text)
+        self._stock.note_made(success.outputs, self._records.put_success(quick, success))
 
     def passes(self, task: Task) -> bool:
         """For a flattened file task whose inputs are done."""
-        record = self._records.done.get(task.name)
-        if record is None or task.name in self._records.started:
+        records = self._records
+        record = records.done.get(task.name)
+        if record is None or task.name in records.started:
             return False
         text = self._recipes.identity(task)
-        temp = task.declaration.properties.temp
         for key in task.makes:
             if key in self._ahead:
                 text += self._ahead[key]
                 continue
             try:
                 status = stat(key)
+                if S_ISDIR(status.st_mode):
+                    text += token_of(key, *(times_of(key) or (0, 0, 0)))
+                else:
+                    text += token_of_status(key, status)
             except OSError:
-                if not temp:
+                if not task.declaration.properties.temp:
                     return False
                 text += token_of_made(key)
-            else:
-                if S_ISDIR(status.st_mode):
-                    text += token_of(key, *(stamp(key, -1) or (0, 0))[:2])
-                else:
-                    text += token_of(key, status.st_size, status.st_mtime_ns)
-        return record.startswith(digest(f"{text}\0\0{self._stock.joint_token(task.reads)}"))
-
-    def _without_plainly_fresh(self, tasks: list[Task]) -> Iterator[Task]:
-        """`passes`, written out for a bare command from at most one source to one file. Most large graphs start so."""
-        done, tokens, root, plain = self._records.done, self._stock.tokens, self._root, self._recipes.plain
-        ahead, last, identity = self._ahead, None, ""
-        for task in tasks:
-            declaration, reads, name = task.declaration, task.reads, task.name
-            record = None if name in ahead else done.get(name)
-            is_bare = declaration.properties is plain and len(task.makes) == 1 and len(reads) < 2
-            if record and is_bare and not (task.deps or task.parts or task.spans or declaration.output_spans):
-                try:
-                    if declaration is not last:  # the bare tasks of a rule all have one identity
-                        run = declaration.run
-                        if type(run) is not str or root in run or task.wildcards:
-                            run = self._recipes.identity(task)
-                        last, identity = declaration, run
-                    status, source = stat(name), tokens[reads[0]] if reads else ""
-                    text = f"{identity}\0{name}\0{status.st_size} {status.st_mtime_ns}\0\0{source}"
-                    if record.startswith(digest(text)):
-                        task.status = FRESH
-                        continue
-                except (OSError, KeyError, PwflowError):
-                    pass
-            yield task
+        text = f"{text}\0\0\0{self._stock.joint_token(task.reads)}"
+        if not record.endswith(NOTHING_UNDECLARED) and (reference := records.undeclared(task.name)):
+            text += self._undeclared_token(reference)
+        return record.startswith(digest(text))
 
     def settle(self, tasks: list[Task], wanted: list[Task]) -> list[Task]:
         """Mark what is plainly up to date, and return the rest, each after its inputs.
@@ -108,7 +104,7 @@ class QuickCheck:
         unsettled = []
         forcing = self._forcing if self._forcing.is_active else None
         done = self._records.done
-        for task in tasks if forcing or self._records.started or not done else self._without_plainly_fresh(tasks):
+        for task in tasks:
             if task.role is FILE and not (task.parts or task.name in done):
                 task.status = UNSETTLED
                 unsettled.append(task)
@@ -131,7 +127,7 @@ class QuickCheck:
                         status = FRESH
                 except (OSError, PwflowError):
                     status = UNSETTLED  # the full check reports it
-            elif task.role is not GROUP and task.role is not OPTIONAL:
+            elif task.role is not GROUP and task.role is not OPTIONAL and task.name not in self.have_run:
                 status = UNSETTLED
             task.status = status
             if status == UNSETTLED:

@@ -14,6 +14,7 @@ from pwflow.settings import Settings
 from pwflow.workflow.declaring.declaration import Declaration
 from pwflow.workflow.declaring.properties import DEFAULTS
 from pwflow.workflow.declaring.user_code import explain
+from pwflow.workflow.filling import fill_value, filled_env, filled_setup
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import Task
 from pwflow.workflow.templates import Templates
@@ -39,6 +40,7 @@ class Recipes:
         self._warn = warn
         self._params: dict[Task, dict[str, Any]] = {}
         self._fixed: dict[Declaration, dict[str, str]] = {}
+        self._fills: dict[Declaration, bool] = {}
         self._identities: dict[Declaration, str] = {}
         self._last_command: tuple[str | None, str] = None, ""
         """With its digest."""
@@ -75,12 +77,16 @@ class Recipes:
         else:
             text = self._identities.get(declaration, "")
             if not text:
-                patterns = self._portable(str(declaration.output)) if task.wildcards else ""
+                patterns = self.portable(str(declaration.output)) if task.wildcards else ""
                 text = self._identities[declaration] = self.action(task) + str(self._fixed_settings(task)) + patterns
+                if declaration.properties.untracked:
+                    text = self._identities[declaration] = text + str(declaration.properties.untracked)
                 if callable(run) and not callable(declaration.properties.params):
                     text = self._identities[declaration] = text + self._written_orders(task)
             if callable(declaration.properties.params):
-                text += str(self._digest_params(task)) + (self._written_orders(task) if callable(run) else "")
+                text += str(self._digest_params(self.params(task), task)) + (
+                    self._written_orders(task) if callable(run) else ""
+                )
             if self.may_have_outfit(task):
                 text += str(self.outfits.digests(task) or "")
         return text + _shape(task)
@@ -108,7 +114,7 @@ class Recipes:
         if not isinstance(run, str):
             return self.fingerprint(task).digest
         if run is not self._last_command[0]:
-            self._last_command = run, digest(self._portable(run))
+            self._last_command = run, digest(self.portable(run))
         return self._last_command[1]
 
     def fingerprint(self, task: Task) -> Fingerprint:
@@ -126,37 +132,54 @@ class Recipes:
         declaration = task.declaration
         settings = {} if declaration.properties is DEFAULTS else dict(self._fixed_settings(task))
         if callable(declaration.properties.params):
-            settings |= self._digest_params(task)
+            settings |= self._digest_params(self.params(task), task)
+        if task.wildcards and self._fills_wildcards(task):
+            settings |= self._digest_settings(task, self.params(task), filled_env(task), filled_setup(task))
         if self.may_have_outfit(task):
             settings |= self.outfits.digests(task)
         if task.wildcards:
             used = self._templates.of(task).uses if isinstance(declaration.run, str) else task.wildcards
             for name, value in task.wildcards.items():
                 if name in used:
-                    settings[f"the wildcard {name}"] = digest(self._portable(value))
+                    settings[f"the wildcard {name}"] = digest(self.portable(value))
         if shape := _shape(task):
             settings[SHAPE] = digest(shape)
         return settings
 
+    def _fills_wildcards(self, task: Task) -> bool:
+        """Whether the `params`, `env` or `setup` of this task's rule hold any of its wildcards."""
+        declaration = task.declaration
+        if declaration not in self._fills:
+            properties = declaration.properties
+            texts = [properties.params, properties.env, properties.setup]
+            self._fills[declaration] = fill_value(texts, task.wildcards or {}) is not texts
+        return self._fills[declaration]
+
     def _fixed_settings(self, task: Task) -> dict[str, str]:
+        """As the declaration spells them, with no wildcard filled in."""
         settings = self._fixed.get(task.declaration)
         if settings is None:
             properties = task.declaration.properties
-            settings = {} if callable(properties.params) else self._digest_params(task)
-            for name, text in sorted((properties.env or {}).items()):
-                settings[f"env.{name}"] = digest(self._portable(text))
-            if properties.setup:
-                settings["its setup"] = digest(self._portable(properties.setup))
+            params = {} if callable(properties.params) else properties.params or {}
+            settings = self._digest_settings(task, params, properties.env or {}, properties.setup or "")
             if properties.replicas:
-                settings["its replicas"] = digest(self._portable((properties.first or {}).get("run", "")))
+                settings["its replicas"] = digest(self.portable((properties.first or {}).get("run", "")))
             self._fixed[task.declaration] = settings
         return settings
 
-    def _digest_params(self, task: Task) -> dict[str, str]:
+    def _digest_settings(self, task: Task, params: dict[str, Any], env: dict[str, str], setup: str) -> dict[str, str]:
+        settings = self._digest_params(params, task)
+        for name, text in sorted(env.items()):
+            settings[f"env.{name}"] = digest(self.portable(text))
+        if setup:
+            settings["its setup"] = digest(self.portable(setup))
+        return settings
+
+    def _digest_params(self, params: dict[str, Any], task: Task) -> dict[str, str]:
         digests = {}
-        for name, value in sorted(self.params(task).items()):
+        for name, value in sorted(params.items()):
             if _is_flat(value):
-                found: str | None = digest(self._portable(ascii(value), ascii(self._root_text)[1:-1]))
+                found: str | None = digest(self.portable(ascii(value), ascii(self._root_text)[1:-1]))
             else:
                 found = self.fingerprinter.value(value)
             if found is None:
@@ -165,7 +188,7 @@ class Recipes:
             digests[f"params.{name}"] = found or "?"
         return digests
 
-    def _portable(self, text: str, root: str | None = None) -> str:
+    def portable(self, text: str, root: str | None = None) -> str:
         """Moving the project is no reason to run."""
         root = root or self._root_text
         # /data/run is no part of /data/run2.
@@ -174,6 +197,8 @@ class Recipes:
     def params(self, task: Task) -> dict[str, Any]:
         given = task.declaration.properties.params
         if not callable(given):
+            if given and task.wildcards and self._fills_wildcards(task):
+                given = fill_value(given, task.wildcards)
             return given or {}
         if task not in self._params:
             try:

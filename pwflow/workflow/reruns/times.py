@@ -8,8 +8,16 @@ from __future__ import annotations
 
 import os
 from stat import S_ISDIR
+from time import time_ns
 
 from pwflow.remote.stamps import last_written
+
+_SECOND = 1_000_000_000
+
+
+def dependable_ctime(ctime: int) -> int:
+    """0 for a ctime in whole seconds that is so recent that another edit could still be given the same one."""
+    return 0 if not ctime % _SECOND and abs(time_ns() - ctime) < 3 * _SECOND else ctime
 
 
 def changed_at(path: str) -> int:

@@ -1,0 +1,195 @@
+"""A task depends on the files and variables that it names, whether or not it declares them."""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+from tests.scenarios.rerunning import forget, set_time
+
+WORKFLOW = """
+    import subprocess, sys
+    TOOL = "global.sh"
+
+    def helper(t):
+        sh(f"cat /dev/null | bash helper.sh {t.output}")
+
+    @file("action", params={"tool": "param.sh"})
+    def action(t):
+        sh(["bash", TOOL, t.output])
+        sh(f"bash {t.params.tool} {t.output}")
+        subprocess.run([sys.executable, "plain.py"] + t.output)
+        helper(t)
+        open(t.output, "w").write(open("opened" + ".txt").read())
+
+    file("quoted", [], 'bash "{params.tool}" > {output}', params={"tool": "two words.sh"})
+    file("list", [], "{params.run} {params.data} > {output}", params={"run": ["bash", "list.sh"], "data": "data.txt"})
+    file("needed", {"tool": "declared.sh"}, "bash {input.tool} > {output}")
+    rule("{n}.row", [], "bash {params.tool} > {output}", params=lambda w: {"tool": f"row{w.n}.sh"})
+    rule("{n}.step", [], "bash step{n}.sh > {output}", setup="source env.sh")
+    task("default", ["action", "quoted", "list", "needed", "1.row", "2.row", "1.step"])
+"""
+READERS = {
+    "action": ["global.sh", "helper.sh", "param.sh", "plain.py", "opened.txt"],
+    "quoted": ["two words.sh"],
+    "list": ["list.sh", "data.txt"],
+    "needed": ["sourced.sh"],
+    "1.row": ["row1.sh"],
+    "2.row": ["row2.sh"],
+    "1.step": ["step1.sh", "env.sh"],
+}
+
+
+def test_each_file_that_a_task_names_reruns_just_that_task(project):
+    project.workflow(WORKFLOW)
+    project.write("declared.sh", ". ./sourced.sh")
+    for names in READERS.values():
+        for name in names:
+            project.write(name)
+    assert "warning" not in project.run().err
+    for task, names in READERS.items():
+        for name in names:
+            project.write(name, "# edited\n")
+            assert project.run("-n").reasons == {task: f"its input {name} changed"}
+            project.write(name)
+    assert project.run().ran == []
+
+
+def test_a_module_that_a_script_imports_reruns_it_with_no_old_bytecode(project):
+    project.workflow(f'file("out", run="{sys.executable} tool.py > {{output}}")')
+    project.write("tool.py", "import helper; print(helper.WORD)")
+    for word in ("one", "two"):
+        project.write("helper.py", f"WORD = {word!r}")
+        set_time(project, 1000, "helper.py")
+        project.run()
+        assert project.read("out") == word + "\n"
+
+
+def test_a_file_that_appears_where_the_task_looks_reruns_it(project):
+    project.workflow('file("out", run="(cat local.cfg || :; cat conf/*.cfg) > {output}")')
+    project.write("conf/a.cfg", "a")
+    project.run()
+    project.write("conf/b.cfg", "b")
+    project.run()
+    assert project.read("out") == "ab"
+    project.write("local.cfg", "local")
+    project.run()
+    assert project.read("out") == "localab"
+
+
+@pytest.mark.parametrize("run", ['"echo $GENOME $HOME $API_TOKEN > {output}"', "write"])
+def test_a_variable_reruns_the_task_and_only_its_digest_is_stored(project, run):
+    project.workflow(f"""
+        import os
+        def write(t):
+            open(t.output, "w").write(os.environ["GENOME"] + os.environ["HOME"] + os.environ["API_TOKEN"])
+        file("out", run={run})
+    """)
+    project.run(env={"GENOME": "release-19", "API_TOKEN": "a"})
+    assert project.run(env={"GENOME": "release-19", "API_TOKEN": "b", "HOME": "/"}).ran == []
+    assert project.run("-n", env={"GENOME": "release-38"}).reasons == {"out": "$GENOME changed"}
+    assert "it also depends on $GENOME" in project.run("--why", "out").out
+    assert "release-19" not in project.read(".pwflow/journal")
+
+
+def test_untracked_leaves_files_and_variables_out_until_it_is_removed(project):
+    project.workflow('file("out", run="cat notes/a.txt > {output}; echo $LOUD", untracked=["notes/", "$LOUD"])')
+    project.write("notes/a.txt", "one")
+    project.run()
+    project.write("notes/a.txt", "two")
+    assert project.run(env={"LOUD": "1"}).ran == []
+    project.edit('"notes/", ', "")
+    project.run()
+    assert project.read("out") == "two"
+
+
+@pytest.mark.parametrize(
+    "name, command, exists",
+    [
+        ("history.txt", "echo {s} >> history.txt; wc -l history.txt", True),
+        ("history.txt", "./append history.txt", False),
+        ("run.log", "./append run.log", True),
+    ],
+)
+def test_a_shared_log_reruns_nothing(project, name, command, exists):
+    project.workflow(f"""
+        rule("{{s}}.out", "{{s}}.in", "{command}; cp {{input}} {{output}}")
+        file("count", "a.in", "wc -l < {name} > {{output}}", after="a.out")
+        task("default", ["a.out", "b.out", "count"])
+    """)
+    project.write("append", '#!/bin/sh\neval "echo line >""> $1"\n').chmod(0o755)
+    for source in ["a.in", "b.in"] + [name] * exists:
+        project.write(source)
+    project.run()
+    project.write("b.in", "edited")
+    assert project.run().ran == ["b.out"]
+    assert len(project.read(name).splitlines()) == 3
+    project.write(name, "rotated")
+    assert project.run().ran == []
+
+
+def test_a_file_that_a_task_keeps_rewriting_unseen_is_learned_to_be_its_own(project):
+    project.workflow('file("out", "in", "./tool stats.txt; cp {input} {output}")')
+    project.write("tool", '#!/bin/sh\neval "date +%N >"" $1"\n').chmod(0o755)
+    project.write("stats.txt")
+    project.write("in")
+    project.run()
+    assert project.run().ran == []
+    project.write("in", "edited")
+    assert "during the run" not in project.run().err
+
+
+def test_an_output_that_a_command_names_is_made_first_and_followed(project):
+    project.workflow("""
+        file("out", run="bash made.sh > {output}")
+        file("made.sh", "word", "echo echo $(cat {input}) > {output}; echo next comes out; ls out || :")
+    """)
+    for word in ("one", "two"):
+        project.write("word", word)
+        assert project.run().started == ["made.sh", "out"]
+        assert project.read("out") == word + "\n"
+        assert project.run().events("planned", to_check=0)
+
+
+def test_an_output_with_no_record_is_not_adopted_over_a_newer_script(project):
+    project.workflow('file("out", run="bash tool.sh > {output}")')
+    project.write("tool.sh", "echo one")
+    project.run()
+    forget(project)
+    assert project.run().ran == []
+    forget(project)
+    project.write("tool.sh", "echo two")
+    assert project.run().ran == ["out"]
+
+
+def test_a_checkpoint_is_set_aside_when_an_undeclared_script_changes(project):
+    project.workflow('file("out", run="bash tool.sh >> {checkpoint}; false", checkpoint="state", retry=0)')
+    for word in ("one", "one", "two"):
+        project.write("tool.sh", f"echo {word}")
+        project.run(status=2)
+    assert (project.read("state._old_"), project.read("state")) == ("one\none\n", "two\n")
+
+
+def test_a_copied_project_has_nothing_to_do(project):
+    project.workflow('file("out", run="bash $DIR/tool.sh > {output}")')
+    project.write("tool.sh", "echo one")
+    project.run(env={"DIR": str(project.path)})
+    project.path = shutil.copytree(project.path, project.scratch / "copy")
+    assert project.run(env={"DIR": os.fspath(project.path)}).ran == []
+
+
+def test_wildcards_are_filled_into_params_env_and_setup(project):
+    project.workflow("""
+        rule("{s}.out", run="echo {params.group} {params.more} $TAG $FIRST > {output}", setup="FIRST={s}-setup",
+             params={"group": "ID:{s}", "more": ["{wildcards.s}", "{{s}}", "{other}"]}, env={"TAG": "{s}:{cores}"})
+    """)
+    project.run("a b.out")
+    assert project.read("a b.out") == "ID:a b a b {s} {other} a b:1 a b-setup\n"
+    assert project.run("a b.out").ran == []
+
+
+@pytest.mark.parametrize("given", ['params={"x": "{output}.tmp"}', 'env={"X": "{input}"}', 'setup="cd {params.x}"'])
+def test_a_placeholder_that_nothing_would_fill_in_is_refused(project, given):
+    project.workflow(f'file("out", run="touch {{output}}", {given})')
+    assert "Workflowfile:1: " in (error := project.run(status=2).err) and "is not filled in there" in error

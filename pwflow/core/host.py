@@ -138,7 +138,8 @@ class Host:
 
     def _is_named(self, patterns: tuple[str, ...]) -> bool:
         if patterns not in self._named:
-            names = self.name.lower(), self.name.lower().partition("+")[0]  # a machine's second worker is NAME+2
+            machine, _, number = self.name.lower().rpartition("+")  # a machine's second worker is NAME+2
+            names = [self.name.lower()] + [machine] * (bool(machine) and number.isdigit())
             self._named[patterns] = any(fnmatchcase(name, pattern.lower()) for pattern in patterns for name in names)
         return self._named[patterns]
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pwflow.errors import Place, PwflowError
-from pwflow.hosts.ranges import check_name, check_user, expand_names, is_ipv6
+from pwflow.hosts.other_tools import MAX_CORES_AFTER_COLON
+from pwflow.hosts.ranges import check_alias, check_user, expand_names, is_ipv6
 from pwflow.settings import whole_number, words
 from pwflow.units import parse_size
 from pwflow.yamlfile import Node
@@ -16,8 +17,11 @@ from pwflow.yamlfile import Node
 MAX_CORES = 100_000
 MAX_GPUS = 1024
 
-_MAX_AFTER_COLON = 1024  # more is likelier a port than cores
-_COUNT_WORDS = {"slots": "cores", "slot": "cores", "cpu": "cores", "cpus": "cores", "count": "cores", "np": "cores"}
+_OTHER_WORDS = {
+    **dict.fromkeys(("slots", "slot", "cpu", "cpus", "ncpus", "count", "np"), "cores"),
+    **dict.fromkeys(("username", "user_name"), "user"),
+}
+_FOR_MPI_ONLY = ("ifhn", "iface", "binding", "sockets", "boards", "sockets_per_board", "cores_per_socket", "schedule")
 
 Keys = dict[str, Any]
 
@@ -37,13 +41,14 @@ class NotAHost(PwflowError):
 
 def read_line(line: str, place: Place) -> Entry:
     """`host`, `host 4`, `host:4`, `host slots=4`, or Pwrake's `host cores weight group`."""
-    line = " ".join(Node(line, place).text("this line").split())
     line = re.sub(" ?= ?", "=", line.replace(", ", ","))
     name, *rest = line.split() or [""]
     pairs = []
-    if ":" in name and not is_ipv6(name.rpartition("@")[2]):
-        name, _, cores = name.partition(":")
-        if re.fullmatch("[0-9]{1,9}", cores) and int(cores) > _MAX_AFTER_COLON:
+    if "=" in name:
+        raise NotAHost(f"{name[:80]!r} is not a host name; if it is an alias, write {{name: ...}}", place)
+    if re.search(r":[^\]]*$", name) and not is_ipv6(name.rpartition("@")[2]):
+        name, _, cores = name.rpartition(":")
+        if re.fullmatch("[0-9]{1,9}", cores) and int(cores) > MAX_CORES_AFTER_COLON:
             raise PwflowError(f"a number after ':' counts cores; write port={cores} or cores={cores}", place)
         pairs.append(("cores", cores))
     entry = named(name, {}, place)
@@ -56,7 +61,10 @@ def read_line(line: str, place: Place) -> Entry:
 
     given: dict[str, Node] = {}
     for key, value in pairs:
-        key = _COUNT_WORDS.get(key, key.replace("-", "_"))
+        key = key.replace("-", "_")
+        key = _OTHER_WORDS.get(key, key)
+        if key in _FOR_MPI_ONLY:
+            continue
         if key in given:
             raise PwflowError(f"this line gives '{key}' twice", place)
         given[key] = Node(value, place)
@@ -129,7 +137,7 @@ def _folder(value: str) -> str:
 
 def gateway_name(value: str) -> str | None:
     """None for `localhost`, whose branch is the master's own."""
-    name = check_name(value.strip())
+    name = check_alias(value.strip())
     return None if name == "localhost" else name
 
 

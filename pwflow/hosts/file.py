@@ -7,9 +7,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from pwflow.errors import PwflowError, suggest
+from pwflow.errors import Place, PwflowError, suggest
 from pwflow.hosts.entries import HOST_KEYS, Entry, Keys, NotAHost, named, read_keys, read_line, read_mapping
+from pwflow.hosts.inventory import inventory_entries, is_inventory
 from pwflow.hosts.merge import find_gateways, merge_hosts
+from pwflow.hosts.other_tools import gives_port, own_lines
 from pwflow.hosts.spec import Cluster
 from pwflow.hosts.ssh_options import read_ssh_section
 from pwflow.hosts.storage import STORAGE_SECTIONS, read_storage
@@ -26,9 +28,11 @@ _FOREIGN_KEYS = {"name", "threads", "cpus", "memory", "seed", "samples", "versio
 def read_hosts(path: str, allocation: Callable[[], Cluster] | None = None, may_be_empty: bool = False) -> Cluster:
     """A file with sections, but with neither hosts nor pools, describes the hosts of the `allocation`."""
     text = read_text(path)
+    if is_inventory([line for _, line in _lines(text)]):
+        return _cluster(path, inventory_entries(_lines(text), path), {})
     if not _is_yaml(text, path):
-        is_pbs = os.path.abspath(path) == os.environ.get("PBS_NODEFILE")
-        return _cluster(path, _text_entries(text, path), {}, repeats_to_count=1 if is_pbs else 2)
+        is_by_core = os.path.abspath(path) in map(os.environ.get, ("PBS_NODEFILE", "LSB_DJOB_HOSTFILE"))
+        return _cluster(path, _text_entries(text, path), {}, repeats_to_count=1 if is_by_core else 2)
     root = parse_yaml(text, path)
     if not isinstance(root.value, dict):
         return _cluster(path, _entries(root), {}, repeats_to_count=2)
@@ -90,6 +94,8 @@ def _is_yaml(text: str, path: str) -> bool:
     first = next((line for _, line in _lines(text)), "")
     if first.startswith("["):  # a list, or a name that starts with a range
         return path.lower().endswith((".yml", ".yaml", ".json")) or not re.match(r"\[+[0-9]+[-,][0-9]", first)
+    if re.fullmatch(r"(\S*/)?:", first) or gives_port(first):  # a lone colon is this machine, to GNU parallel
+        return False
     return bool(re.match(r"-(\s|$)|---|%YAML|\{", first) or re.search(r"(?<!:):(\s|$)", first))
 
 
@@ -100,16 +106,25 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _text_entries(text: str, path: str) -> Iterator[Entry]:
-    last_line, entry = "", None
+    if included := re.search(r"(?m)^#include[ \t]+\S+$", text):
+        place = path, text.count("\n", 0, included.start()) + 1
+        raise PwflowError("pdsh's #include is not followed; put those hosts here, or a space after the #", place)
+    has_ports = any(gives_port(line) for _, line in _lines(text) if ":" in line)
+    last_line = ""
+    entries: list[Entry] = []
     for number, line in _lines(text):
         try:
-            if entry is None or line != last_line:  # PBS repeats a line for each core
-                last_line, entry = line, read_line(line, (path, number))
+            if line != last_line:  # PBS repeats a line for each core
+                last_line, entries = line, _entries_of_line(line, (path, number), has_ports)
         except NotAHost as error:
-            if entry is None:
+            if not entries:
                 raise PwflowError(f"this is not a hosts file: {error.message}", error.place) from None
             raise
-        yield entry
+        yield from entries
+
+
+def _entries_of_line(line: str, place: Place, has_ports: bool = False) -> list[Entry]:
+    return [read_line(own, place) for own in own_lines(Node(line, place).text("this line"), place, has_ports)]
 
 
 def _check_pairs(pairs: dict[str, Node]) -> None:
@@ -143,7 +158,8 @@ def _entries(node: Node) -> Iterator[Entry]:
             yield from _entries(item)
     elif isinstance(node.value, str):
         if node.value != "~":  # `null` is a name, like `no`
-            yield from (read_line(line, node.place) for _, line in _lines(node.value))
+            for _, line in _lines(node.value):
+                yield from _entries_of_line(line, node.place)
     elif _is_one_host(node.value):
         yield read_mapping(node)
     else:

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
 from pwflow.hosts.known_hosts import KnownHost
-from pwflow.hosts.ranges import check_name, check_user
+from pwflow.hosts.ranges import check_alias, check_user
 from pwflow.hosts.ssh_config import HostConfig, matches
 
 _MAX_JUMPS = 16
@@ -87,7 +87,7 @@ def _last_jump(config: HostConfig) -> HostConfig:
     if not found:
         raise ValueError(f"'{last}' is not a jump host; write it like user@host:port")
     options = {"user": found[1] and check_user(found[1]), "port": found[4], "proxyjump": earlier}
-    return HostConfig(check_name(found[2] or found[3]), [item for item in options.items() if item[1]], config.file)
+    return HostConfig(check_alias(found[2] or found[3]), [item for item in options.items() if item[1]], config.file)
 
 
 def _dial(config: HostConfig) -> socket.socket:

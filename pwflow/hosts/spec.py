@@ -30,8 +30,8 @@ class HostSpec(NamedTuple):
 
     @property
     def machine(self) -> str:
-        """A second worker on `node1` is the host `node1+2`."""
-        return self.name.partition("+")[0]
+        """A second worker on `node1` is the host `node1+2`. In a name from a hosts file, a `+` is part of an alias."""
+        return self.name.partition("+")[0] if self.job or self.launcher == "joined" else self.name
 
     @property
     def is_local(self) -> bool:

@@ -9,7 +9,7 @@ import shutil
 from pwflow.errors import PwflowError
 from pwflow.hosts.children import child_command
 from pwflow.hosts.jumps import with_checked_jumps
-from pwflow.hosts.ranges import check_name, check_user
+from pwflow.hosts.ranges import check_alias, check_user
 from pwflow.hosts.spec import Cluster, HostSpec
 from pwflow.hosts.ssh_options import ALWAYS, ALWAYS_IF_KNOWN, split_options
 
@@ -24,7 +24,7 @@ def login_command(
     If the login fails, it exits with 255 and gives the cause on stderr.
     """
     try:
-        name = check_name(spec.name)
+        name = check_alias(spec.machine)
         own = [] if spec.user is None else ["-l", check_user(spec.user)]
     except ValueError as error:
         raise PwflowError(str(error), spec.place) from None

@@ -134,7 +134,7 @@ def test_an_ssh_config_is_found_beside_the_hosts_file(read, tmp_path):
         ("hosts:\n- cores: 2", 2, "has no 'name'"),
         ("a 2\nb 0", 2, "leave the number out"),
         ("a 2\nb c", 2, "one host and its cores"),
-        ("a:2222", 1, "write port=2222"),
+        ("a:2222 gpus=1", 1, "write port=2222"),
         ("a:2 slots=3", 1, "'cores' twice"),
         ("- {name: a, mem: 256}", 1, "give a unit"),
         ("- {name: a, port: 70000}", 1, "limit of 65,535"),
@@ -191,4 +191,4 @@ def test_any_text_gives_safe_hosts_or_a_place(read, text, start):
     assert len({host.name.lower() for host in cluster.hosts}) == len(cluster.hosts) > 0
     assert {host.branch for host in cluster.hosts} - {None} == {gateway.name for gateway in cluster.gateways}
     for host in cluster.hosts + cluster.gateways:
-        assert re.fullmatch(r"\w[\w.@-]* [\w:][\w.:-]*", f"{host.user or 'me'} {host.name}", re.ASCII)
+        assert re.fullmatch(r"\w[\w.@=~#:\\-]* [\w:][\w.=~#:-]*", f"{host.user or 'me'} {host.name}")

@@ -58,4 +58,4 @@ def test_any_text_gives_safe_names_or_a_cause(pattern):
         assert re.search("host|range", str(error))
     else:
         assert names
-        assert all(re.fullmatch(r"[\w:][\w.:-]*", name) for name in names)
+        assert all(re.fullmatch(r"[\w:][\w.:%-]*", name) for name in names)

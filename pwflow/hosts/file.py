@@ -92,10 +92,10 @@ def _cluster(
 
 def _is_yaml(text: str, path: str) -> bool:
     first = next((line for _, line in _lines(text)), "")
-    if first.startswith("["):  # a list, or a name that starts with a range
-        return path.lower().endswith((".yml", ".yaml", ".json")) or not re.match(r"\[+[0-9]+[-,][0-9]", first)
     if re.fullmatch(r"(\S*/)?:", first) or gives_port(first):  # a lone colon is this machine, to GNU parallel
         return False
+    if first.startswith("["):  # a list, or a name that starts with a range
+        return path.lower().endswith((".yml", ".yaml", ".json")) or not re.match(r"\[+[0-9]+[-,][0-9]", first)
     return bool(re.match(r"-(\s|$)|---|%YAML|\{", first) or re.search(r"(?<!:):(\s|$)", first))
 
 

@@ -61,8 +61,8 @@ def glob(pattern: str | os.PathLike[str]) -> list[str]:
     text = os.path.expanduser(os.fsdecode(pattern))
     start = _own_part(_MAGIC.split(text)[0])
     *above, last = text.split("/")
-    folders = [""]
-    for segment in above:
+    folders = ["/" if text.startswith("/") else ""]
+    for segment in filter(None, above):
         if segment == "**":
             folders = [inner for folder in folders for inner in _folders_under(folder)]
         elif _MAGIC.search(segment):

@@ -124,9 +124,11 @@ class Build:
     def _looked_into(self, task: Task) -> list[Task]:
         if task in self._plan.open_gates:
             return task.file_deps()
-        if not (task.has_action and self._plan.registry.has_directories):
+        if not (task.has_action and (self._plan.registry.has_directories or self._plan.directories)):
             return []
         self._plan.flatten(task)
+        if not self._plan.directories.keys().isdisjoint(task.reads):
+            return task.file_deps()
         inside = (key for key in task.reads if key not in self._stock.tokens and self._stock.is_source(key))
         return list({producer: None for key in inside if (producer := self._plan.producers.get(key))})
 

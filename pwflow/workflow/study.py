@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from pwflow.errors import PwflowError, Warn
-from pwflow.graph.paths import show_name, show_some
+from pwflow.graph.paths import show_some
 from pwflow.settings import Settings
 from pwflow.store.records import Records, Success
 from pwflow.workflow.actions import Actions
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import FILE, Task
 from pwflow.workflow.reruns.forcing import Forcing
+from pwflow.workflow.reruns.former_outputs import FormerOutputs
 from pwflow.workflow.reruns.freshness import Freshness
 from pwflow.workflow.reruns.modules import Modules
 from pwflow.workflow.reruns.recipes import Recipes
@@ -50,22 +51,17 @@ class Study:
         """Inputs that a task of this run plainly edits or moves by itself."""
         self.actions = Actions(plan, self.recipes, self.freshness.stock)
         self.validation = Validation(self.actions, self.recipes, self.templates)
+        self._former = FormerOutputs(plan, records)
+        forcing.undeclared_files = lambda task: self.undeclared_files(task, records.success(task.makes))
         self.unsettled = self._settle(plan.tasks, plan.targets)
         """The tasks that may have to run, each after its inputs."""
         self.read_by_later: set[Task] = set()
         """What the functions that `expand_ahead` called have read. They read it in every run, so a temp must stay."""
-        if forcing.unread and not plan.open_gates:
-            warn(f"-W: no task reads {show_some(forcing.unread)}", None)
-        self._warn_of_former_outputs()
-        for attempt in records.all_unfinished():
-            for key in attempt.outputs:
-                if attempt.has_debris and key in plan.tokens and plan.producers.get(key) is None:
-                    warn(f"{show_name(key)} is now a source, but it may be half written: its task did not finish", None)
+        self._refuse_unread()
 
-    def _warn_of_former_outputs(self) -> None:
-        while self.plan.source_targets:
-            if self.records.success([key := self.plan.source_targets.pop()]):
-                self.warn(f"{show_name(key)} was once made, but is taken for a source now: no task makes it", None)
+    def _refuse_unread(self) -> None:
+        if not self.plan.open_gates and (unread := self.forcing.unread):
+            raise PwflowError(f"-W: no task reads {show_some(unread)}")
 
     @cached_property
     def mentions(self) -> Mentions:
@@ -108,7 +104,9 @@ class Study:
             if self.records.has_undeclared_outputs():
                 while (grown := self._named_outputs.wait_for_recorded(tasks)) is not tasks:
                     tasks = grown
+            self._former.check_sources()
             unsettled = self.freshness.quick.settle(tasks, wanted)
+            self._former.take_over(unsettled)
             self.validation.check_all(tasks, unsettled)
             if not unsettled or (grown := self._named_outputs.wait_for_named(tasks, unsettled)) is tasks:
                 break
@@ -123,8 +121,8 @@ class Study:
         tasks, deps = self.plan.expand(gate)
         self.recipes.user_code_ran()
         self.forcing.note_expanded(gate)
-        self._warn_of_former_outputs()
         try:
+            self._refuse_unread()
             return self._settle(tasks, deps), deps
         except PwflowError:
             self.plan.unlist(tasks)

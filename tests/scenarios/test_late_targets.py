@@ -73,11 +73,11 @@ def test_a_name_that_no_later_declares_is_an_error_and_a_plain_slip_builds_nothi
     assert project.files() == ["a.list", "b.list", "c.list"]
 
 
-def test_a_file_that_later_has_stopped_declaring_is_a_source(project):
+def test_a_file_that_later_has_stopped_declaring_is_refused(project):
     project.workflow(WORKFLOW)
     project.run("a/2.txt")
     project.edit("echo 1 2", "echo 1")
-    assert "a/2.txt was once made, but is taken for a source now" in project.run("a/2.txt").err
+    assert "was once made, but no task makes it now" in project.run("a/2.txt", status=2).err
 
 
 def test_an_error_in_the_function_is_shown(project):

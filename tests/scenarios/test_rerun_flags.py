@@ -27,7 +27,7 @@ def test_what_if_reruns_the_readers_of_a_file_and_leaves_it_alone(project):
     assert project.run("-n", "-W", "src").reasons["mid"] == "its input src is taken as changed"
     assert project.run("-W", "./mid").ran == ["end"]
     assert project.run().ran == []
-    assert "no task reads other" in project.run("-W", "other").err
+    assert "no task reads other" in project.run("-W", "other", status=2).err
 
 
 def test_always_make_reruns_everything_and_force_just_the_named(project):

@@ -29,6 +29,7 @@ ABSENT: State = (-1, 0, "", 0)
 
 class Stock:
     def __init__(self, plan: Plan, records: Records, hash_limit: int, tokens: MutableMapping[str, str]) -> None:
+        self._plan = plan
         self._producers = plan.producers
         self._records = records
         self._hash_limit = hash_limit
@@ -55,11 +56,17 @@ class Stock:
         producer = self._producers.get(key)
         if producer is None:
             return None
+        key = self._plan.aliases.get(key, key)
         if key in producer.makes:
             return key
         if producer.is_temp or producer in self.to_be_made:  # it may not be there to look at
             return next(parent for parent in parents_of(key) if parent in producer.makes)
         return None
+
+    def _awaits_writers(self, key: str) -> bool:
+        """In a preview, whether a task that would run writes into this directory."""
+        group = self._plan.directories.get(key) if self.to_be_made else None
+        return group is not None and any(task in self.to_be_made for task in group.file_deps())
 
     def joint_token(self, reads: tuple[str, ...]) -> str:
         if len(reads) < 2:
@@ -95,6 +102,8 @@ class Stock:
             return "\0?" if producer in self.to_be_made else token_of_made(key, self._records.versions(producer.name))
         if made_as:
             return f"\0{key}{self.tokens.get(made_as) or self._look(made_as)}"
+        if self._awaits_writers(key):
+            return "\0?"
         seen = times_of(key)
         if seen is None:
             maker = f", although {show_name(producer.name)}/ is built" if producer else " any more"
@@ -117,6 +126,8 @@ class Stock:
                 success = self._records.success([made_as])
                 self._note(success.outputs if success else [])
             return self._states[made_as]
+        if self._awaits_writers(key):
+            return TO_BE_MADE
         size, mtime, ctime = times_in(self.tokens.get(key) or self._look(key))
         if ctime and not dependable_ctime(ctime):
             ctime, self.tokens[key] = 0, token_of(key, size, mtime, 0)
@@ -189,8 +200,8 @@ class Stock:
         key, size, mtime, version = recorded[:4]
         if version == state[2]:
             return False
-        if not self.is_source(key):
-            return True
+        if not self.is_source(key):  # format 1 took a link to an output for a source
+            return not (key in self._plan.aliases and len(recorded) == 4 and (size, mtime) == state[:2])
         if len(recorded) == 4 and key in self.directories and _is_as_in_format_1(key, size, mtime, version):
             return False
         # A version of another kind means that `hash_limit` has changed, or that a task once made this source.

@@ -15,7 +15,7 @@ from pwflow.workflow.planning.task import Task
 
 
 class Templates:
-    def __init__(self, rules: Sequence[Rule] = ()) -> None:
+    def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
         self._by_text: dict[tuple[object, tuple[str, ...]], Template] = {}
         self._of_rules: dict[Declaration, Template] = {}

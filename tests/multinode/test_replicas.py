@@ -123,13 +123,14 @@ def test_one_node_needs_no_cluster_and_more_than_there_are_fails_with_the_reason
     assert not (project / project.read("where").strip()).parent.exists()
 
 
-def test_without_nodes_its_placeholders_are_plain_text_or_wildcards(project):
+def test_without_nodes_its_placeholders_are_wildcards_or_refused(project):
     project.workflow("""
-        rule("{hostfile}.txt", [], "echo {hostfile} {mpirun} {mpirum} > {output}")
-        file("plain", "a.txt", "echo {hostfile} {{hostfile}} > {output}")
+        rule("{hostfile}.txt", [], "echo {hostfile} > {output}")
+        file("plain", "a.txt", "echo {mpirun} > {output}")
     """)
-    project.run()
-    assert (project.read("a.txt"), project.read("plain")) == ("a {mpirun} {mpirum}\n", "{hostfile} {{hostfile}}\n")
+    project.run("a.txt")
+    assert project.read("a.txt") == "a\n"
+    assert "only a task with `nodes` has it" in project.run("plain", status=2).err
 
 
 @pytest.mark.parametrize(

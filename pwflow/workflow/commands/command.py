@@ -124,9 +124,6 @@ class Template:
 
             refuse_unfilled(self.text, names, known)
 
-    def habits(self) -> list[str]:
-        return []
-
     def script_words(self, values: Mapping[str, object] | None = None) -> list[str]:
         """The words that look like the path of a script being run, with `values` filled in. No file is looked at."""
         from pwflow.workflow.commands.script_words import scripts_in

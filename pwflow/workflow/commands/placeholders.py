@@ -14,7 +14,7 @@ RESERVED = frozenset({"input", "output", "input_list", "params", "cores", "mem_m
 """The built-in placeholders. No wildcard or task argument may take one of these names."""
 
 OF_NODES = ("hostfile", "mpirun")
-"""Only a task with `nodes` has these too. In any other they are plain text, or wildcards."""
+"""Only a task with `nodes` has these too. In any other they may be wildcards."""
 
 HOLE = "\0"
 """Stands where a placeholder was. No command can hold this character."""

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Collection
 
 from pwflow.errors import suggest
-from pwflow.workflow.commands.placeholders import HOLE, RESERVED, Placeholder, cut_out
+from pwflow.workflow.commands.placeholders import HOLE, OF_NODES, RESERVED, Placeholder, cut_out
 from pwflow.workflow.commands.shell_quoting import Quoting, Slot, slots_in
 from pwflow.workflow.commands.shell_syntax import Scanner
 
@@ -22,7 +22,8 @@ _LOOKALIKE = re.compile(
       (?::(?:q|[-+#<>^,.0-9]+[a-zA-Z%]?|[\\\[][^{}\s]+))?)(?(space)\ )\}""",
     re.VERBOSE | re.ASCII,
 )
-_ADVICE_FOR_SNAKEMAKE = {
+# For Snakemake's names, and for those of ours that only some tasks have.
+_ADVICE = {
     "log": "name the log in `params` and write {params.log}",
     "config": "put the value in `params` and write {params.NAME}",
     "resources": "there are {cores} and {mem_mb}; put any other value in `params`",
@@ -30,6 +31,7 @@ _ADVICE_FOR_SNAKEMAKE = {
     "rules": "make the file an input, and write {input}",
     "workflow": "commands run in the project's folder, so a relative path will do",
     **dict.fromkeys(("jobid", "bench_iteration", "benchmark"), "pwflow has no such value"),
+    **dict.fromkeys(OF_NODES, "only a task with `nodes` has it"),
 }
 _AWK_STATEMENTS = ("print", "printf", "next", "nextfile", "exit", "getline", "break", "continue")
 _RUNS_CODE = re.compile(
@@ -89,7 +91,7 @@ def _is_meant_for_us(
         return True
     if name == "wildcards":
         return True
-    is_familiar = name in RESERVED or name in names or name in _ADVICE_FOR_SNAKEMAKE or name == "threads"
+    is_familiar = name in RESERVED or name in names or name in _ADVICE or name == "threads"
     if _RUNS_CODE.search(command):
         # The code may have a variable of that name, and a single letter is a command of sed.
         if len(name) == 1 or _SHORTHAND_FOR_OBJECTS.search(command) or re.search(rf"(?<![\w{{.]){name}\b", masked):
@@ -110,8 +112,8 @@ def _explain(placeholder: Placeholder, names: tuple[str, ...]) -> str:
     wildcards = f"the task's wildcards are {', '.join(names)}" if names else "the task has no wildcards"
     if name in RESERVED or name in names or name == "threads":
         advice = "braces take a name, its parts and a format, but no spaces or expression; work it out in `params`"
-    elif name in _ADVICE_FOR_SNAKEMAKE:
-        advice = _ADVICE_FOR_SNAKEMAKE[name]
+    elif name in _ADVICE:
+        advice = _ADVICE[name]
     elif name == "wildcards":
         advice = wildcards
     else:

@@ -52,7 +52,8 @@ class Accesses:
             **dict.fromkeys(("os.link", "os.symlink"), lambda _, path, *__: self._write(path)),
             **dict.fromkeys(("os.putenv", "os.unsetenv", "os.chdir"), self._change_setting),
             "sqlite3.connect": self._connect,
-            "os.system": lambda command: self._run(None, ["sh", "-c", command], None, None),
+            "os.system": self._run_script,
+            "pwflow.sh": self._run_script,
             "subprocess.Popen": self._run,
         }
         sys.addaudithook(self._audit)
@@ -131,12 +132,17 @@ class Accesses:
     def _change_setting(self, *_: object) -> None:
         self._is_as_started = self._is_as_started and _is_importing_library()
 
+    def _run_script(self, script: Any) -> None:
+        self._run(None, ["sh", "-c", script], None, None)
+
     def _run(self, _: object, arguments: Any, folder: Any, __: object) -> None:
         import shlex
 
         self.started_processes = True
         words = tuple(map(os.fsdecode, arguments))
         if _is_importing_library() or sum(map(len, words)) > _LONGEST_COMMAND or "\0" in "".join(words):
+            return
+        if "_pwflow_watch" in words[-1]:  # `sh` has rewritten a script, and has announced the one that it was given
             return
         is_script = os.path.basename(words[0]) in ("sh", "bash") and "-c" in words[-3:-1]
         command = words[-1] if is_script and words[-2] in ("-c", "--") else words

@@ -96,6 +96,7 @@ def _run_with_substitutions(script: str, capture: bool) -> str:
 
 
 def _run_script(script: str, shown: str, capture: bool) -> str:
+    sys.audit("pwflow.sh", shown)
     encoded = os.fsencode(script)
     if len(encoded) <= _LONGEST_ARGUMENT:
         return _run(_BASH + ["-c", "--", script], shown, capture)

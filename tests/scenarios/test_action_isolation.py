@@ -89,7 +89,8 @@ def test_a_generator_repeats_itself_only_if_it_has_a_seed(project, made, distinc
         "def name(): return s\ndef a(t): save(t, name())\nfor s in 'abc': file(s + '.out', run=a)",
         "[file(s + '.out', run=lambda t: save(t, s)) for s in 'abc']",
         "def all():\n for s in 'abc': file(s + '.out', run=lambda t: save(t, s))\nall()",
-        "for s in 'a': file('a.out', run=lambda t: save(t, s))\nfor s in 'bc': file(s + '.out', run=lambda t: save(t, s))",
+        "for s in 'a': file('a.out', run=lambda t: save(t, s))\n"
+        "for s in 'bc': file(s + '.out', run=lambda t: save(t, s))",
         "left = list('abc')\nwhile left:\n s = [left.pop()]\n file(s[0] + '.out', run=lambda t: save(t, *s))",
         "".join(f"s = '{s}'\nfile('{s}.out', run=lambda t: save(t, s))\n" for s in "abc"),
         "for s in 'abc': file(s + '.out', run=lambda t: save(t, name()))\ndef name(): return s",

@@ -83,7 +83,8 @@ def test_a_record_that_has_no_order_stays_fresh_and_gets_one(project, monkeypatc
     "value",
     [
         "import json; VALUE = json.load(open('data'))",
-        "SKIP = {'x'}\nVALUE = {}\nfor key in open('data').read().split('\"')[1::2]:\n if key not in SKIP: VALUE[key * 2] = 0",
+        "SKIP = {'x'}\nVALUE = {}\n"
+        "for key in open('data').read().split('\"')[1::2]:\n if key not in SKIP: VALUE[key * 2] = 0",
         "import json, os\ndef load(name): return json.load(open(name))\nNAMES = os.listdir(); VALUE = load('data')",
     ],
 )

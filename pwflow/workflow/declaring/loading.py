@@ -12,6 +12,7 @@ from pwflow.errors import PwflowError, suggest
 from pwflow.remote import bytecode, randomness, shadowing
 from pwflow.settings import WORKFLOW_FILES
 from pwflow.workflow.declaring.user_code import explain
+from pwflow.workflow.python import module_state
 
 MODULE = "__workflow__"
 _LARGEST = 256 << 20
@@ -25,6 +26,7 @@ _PASTED = {
 bytecode.distrust_caches()
 shadowing.protect()
 randomness.watch()
+module_state.watch_imports()
 
 
 def find_workflowfile(given: str | None) -> str:

@@ -11,15 +11,17 @@ import linecache
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from pwflow.errors import Place, PwflowError
 from pwflow.remote.bytecode import is_installed
-from pwflow.workflow.python import classes, functions
-from pwflow.workflow.python.source import parse
+from pwflow.remote.shadowing import is_users
+from pwflow.workflow.python import classes, functions, module_state
+from pwflow.workflow.python.source import Sources, parse
 
 _SCALARS = (str, bytes, int, float, complex, type(None), PurePath, range)
+_WRAPPERS = (MethodType, staticmethod, classmethod)
 _MUTATORS = ("add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update")
 
 
@@ -96,6 +98,8 @@ class Assignments:
     def __init__(self, sources: Iterable[str]) -> None:
         self._sources = list(sources)
         self._literals = Literals()
+        self._definitions = Sources()
+        self._changed: dict[tuple[ModuleType, str], bool] = {}
         self._found: dict[str, list[tuple[list[str], Place, bool]]] = {}
 
     def refuse(self, function: FunctionType) -> None:
@@ -124,6 +128,76 @@ class Assignments:
                             "would read the module's own value on its host; pass the value in `params`",
                             place,
                         )
+
+    def refuse_changed(self, functions_sent: list[FunctionType]) -> None:
+        """Raise if these functions read what the master has changed in any other way, as by `config.load()`."""
+        for function in functions_sent:
+            needed = _needed_by(function, functions.used_globals(function) | functions.own_variables(function))
+            for key in sorted(needed, key=lambda key: (key[0].__name__, key[1])):
+                if key not in self._changed:
+                    self._changed[key] = not classes.is_dunder(key[1]) and module_state.has_changed(*key)
+                if self._changed[key] and not self._may_set(functions_sent, *key):
+                    raise PwflowError(
+                        f"{key[0].__name__}.{key[1]} was changed on the master only, and {function.__name__} would "
+                        "read the module's own value on its host; set it inside the action, or pass it in `params`",
+                        (function.__code__.co_filename, function.__code__.co_firstlineno),
+                    )
+
+    def _may_set(self, start: list[FunctionType], module: ModuleType, name: str) -> bool:
+        """Whether the action, or what it calls, sets a variable itself: as it does a cache, or by the same `load`."""
+        pending: list[Any] = list(start)
+        seen: set[int] = set()
+        attributes: set[str] = set()
+        methods: list[FunctionType] = []
+        value = vars(module)[name]
+        while pending:
+            thing = pending.pop()
+            thing = getattr(thing, "__func__", thing) if type(thing) in _WRAPPERS else thing
+            if type(thing) is functions.CachedFunction:
+                pending.append(thing.__wrapped__)
+            elif id(thing) in seen:
+                pass
+            elif type(thing) is FunctionType and is_users(thing.__globals__):
+                seen.add(id(thing))
+                found = self._definitions.find(thing.__code__)
+                set_here = _names_set(found.node) if found else {name}
+                is_own_method = thing in methods and thing.__name__ != "__init__" and _has_method(value, thing)
+                if name in set_here or "*" in set_here or (is_own_method and set_here & {"self", "cls"}):
+                    return True
+                variables = (functions.used_globals(thing) | functions.own_variables(thing)).values()
+                pending += [*variables, *(vars(home)[each] for home, each in read_by(thing, variables))]
+                attributes |= functions.names_in(thing.__code__).attributes
+            else:
+                seen.add(id(thing))
+                for kind in (thing if isinstance(thing, type) else type(thing)).__mro__:
+                    own = [getattr(each, "fget", getattr(each, "__func__", each)) for each in vars(kind).values()]
+                    methods += [each for each in own if type(each) is FunctionType]
+            if not pending:
+                called = [each for each in methods if each.__name__ in attributes or classes.is_dunder(each.__name__)]
+                pending = [each for each in called if id(each) not in seen and is_users(each.__globals__)]
+        return False
+
+
+def _has_method(value: object, function: FunctionType) -> bool:
+    return hasattr(value if isinstance(value, type) else type(value), function.__name__)
+
+
+def _names_set(definition: ast.AST) -> set[str]:
+    """The globals, attributes and containers that a function assigns or adds to. "*" stands for any."""
+    names: set[str] = set()
+    for node in ast.walk(definition):
+        if isinstance(node, ast.Global):
+            names.update(node.names)
+        elif isinstance(node, ast.Name) and node.id in ("setattr", "globals", "vars"):
+            names.add("*")
+        elif isinstance(node, ast.Attribute | ast.Subscript):
+            if not isinstance(node.ctx, ast.Load) or getattr(node, "attr", "") in _MUTATORS:
+                target: ast.expr = node
+                while isinstance(target, ast.Attribute | ast.Subscript):
+                    names.add(getattr(target, "attr", ""))
+                    target = target.value
+                names.add(getattr(target, "id", ""))
+    return names
 
 
 def _needed_by(function: FunctionType, variables: dict[str, Any]) -> set[tuple[ModuleType, str]]:

@@ -6,6 +6,7 @@ so that each is digested once and can be named when it changes, and so that recu
 
 from __future__ import annotations
 
+import ast
 import functools
 import sys
 from abc import ABCMeta
@@ -44,7 +45,11 @@ class Use:
 class CodeDigester:
     """For the actions whose globals are `home`. Functions beside them count singly, not as their whole module."""
 
-    def __init__(self, project: Project, sources: Sources, home: dict[str, Any] | None) -> None:
+    def __init__(self, project: Project, sources: Sources, home: dict[str, Any] | None, files: list[str]) -> None:
+        """`files` are those in which the classes beside the actions may be written."""
+        self._files = files
+        self.texts: dict[int, Digest] = {}
+        """By id, of the classes that a library has rebuilt, as pydantic does, with the values that their text names."""
         self._project = project
         self._sources = sources
         self._home = home
@@ -87,9 +92,19 @@ class CodeDigester:
         members = list(parts.members.items())
         meta = None if type(cls) in map(type, cls.__bases__) else type(cls)  # enum's has changed its name
         result = self.values.walk([cls.__bases__, meta, attributes, members, parts.named_tuple, parts.dataclass])
-        # A library's metaclass may keep the class's settings anywhere.
         plain = type(cls) in (type, ABCMeta) or package_of(type(cls).__module__) in ("enum", "typing", *SCRIPTS)
-        return result if plain or self._project.file_of(type(cls).__module__) else result._replace(comparable=False)
+        if plain or self._project.file_of(type(cls).__module__):
+            return result
+        # A library's metaclass may keep the class's settings anywhere, so the class's text has to show a change.
+        nodes = [node for file in self._files for node in self._sources.classes(file, cls.__name__)]
+        if not nodes or self._home is None:
+            return result._replace(comparable=False)
+        named = {each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)}
+        values = self.values.walk({name: self._home[name] for name in sorted(named & self._home.keys())})
+        self.texts[id(cls)] = Digest(
+            syntax.digest(syntax.tree_digest(nodes), values.data), values.uses, values.comparable
+        )
+        return result
 
     def source_digest(self, code: CodeType) -> bytes:
         if id(code) not in self._code:

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from pwflow.workflow.python import functions
 from pwflow.workflow.python.arbitrary import ACTION, PARAMS
 from pwflow.workflow.python.code import CodeDigester, Use
-from pwflow.workflow.python.commands import commands_in
 from pwflow.workflow.python.declared import resolve
 from pwflow.workflow.python.order import Writings
 from pwflow.workflow.python.project import Project
@@ -23,6 +22,8 @@ from pwflow.workflow.python.source import Sources
 from pwflow.workflow.python.syntax import digest, utf8
 from pwflow.workflow.python.values import Digest, Order, joint_order
 
+TEXT = "the text of "
+"""Starts the label of a digest that is kept with the orders, so that a record without it stands."""
 _SHORT = 8  # bytes in the digest of a part or a param
 
 Orders = dict[str, tuple[str, Order]]
@@ -79,7 +80,7 @@ class Fingerprinter:
         return result.data[:_SHORT].hex() if result.comparable else None
 
     def orders(self, action: Callable[..., object], params: Mapping[str, object]) -> dict[str, tuple[str, str]]:
-        """For each part that holds dicts, and for the params: digests of their order, and of what shows an edit of it."""
+        """For the params and each part that holds dicts: digests of their order, and of what shows an edit of it."""
         self.action(action)
         ordered = self._actions[id(action)][2]
         if params and (walked := self._home(None, None).values.walk(params)).order:
@@ -92,12 +93,11 @@ class Fingerprinter:
             self._writings[file] = Writings(self._project_for(file), files, namespace or {})
         writings, found = self._writings[file], {}
         for label, (name, (order, keys)) in ordered.items():
-            is_arbitrary = writings.may_be_arbitrary(ACTION if label.startswith("its ") else name)
+            is_arbitrary = not label.startswith(TEXT) and writings.may_be_arbitrary(
+                ACTION if label.startswith("its ") else name
+            )
             found[label] = order[:_SHORT].hex(), (writings.of(keys) if is_arbitrary else digest(order))[:_SHORT].hex()
         return found
-
-    def commands(self, action: object, params: Mapping[str, object]) -> Iterator[str | list[str]]:
-        return commands_in(functions.innermost(resolve(action)), self._sources, params)
 
     def forget_values(self) -> None:
         """Read values again for the actions still to come, after user code has run that may have changed them."""
@@ -108,7 +108,8 @@ class Fingerprinter:
         key = namespace and namespace.get("__name__"), file
         if key not in self._homes:
             project = self._project_for(file)
-            self._homes[key] = _Home(project, CodeDigester(project, self._sources, namespace))
+            files = list(dict.fromkeys(filter(None, [file, *self._workflow_files])))
+            self._homes[key] = _Home(project, CodeDigester(project, self._sources, namespace, files))
         return self._homes[key]
 
     def _project_for(self, file: str | None) -> Project:
@@ -129,7 +130,26 @@ class _Home:
         self.values = code.values
 
     def fingerprint(self, action: object) -> tuple[Fingerprint, Orders]:
-        return self.combine(list(self._own_parts(action)))
+        parts = list(self._own_parts(action))
+        fingerprint, ordered = self.combine(parts)
+        for cls in self._classes(parts) if self._code.texts else ():
+            if id(cls) in self._code.texts:
+                ordered[f"{TEXT}the class {cls.__name__}"] = "", (self._text_digest(cls), frozenset())
+        return fingerprint, ordered
+
+    def _classes(self, parts: list[_Part]) -> list[Any]:
+        uses = {use for part in parts for use in part.digest.uses if isinstance(use, Use) and use.kind == "class"}
+        return [use.value for use in sorted(uses, key=lambda use: use.name)]
+
+    def _text_digest(self, cls: type) -> bytes:
+        """With the texts of the classes that it names, as one model does another."""
+        found, texts = [cls], []
+        for each in found:
+            if text := self._code.texts.get(id(each)):
+                parts = [_Part("", "", text)]
+                texts.append(utf8(self.combine(parts)[0].digest))
+                found += [other for other in self._classes(parts) if other not in found]
+        return digest(*texts)
 
     def combine(self, parts: list[_Part]) -> tuple[Fingerprint, Orders]:
         """Add to `parts` all that they use, directly or not, and sum them up."""

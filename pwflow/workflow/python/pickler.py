@@ -3,6 +3,7 @@
 from __future__ import annotations
 import __future__
 
+import ast
 import functools
 import io
 import marshal
@@ -17,8 +18,9 @@ from typing import Any
 
 import cloudpickle
 
+from pwflow.errors import PwflowError
 from pwflow.remote import randomness, rebuild_classes, rebuild_functions
-from pwflow.remote.shadowing import import_as_user
+from pwflow.remote.shadowing import import_as_user, is_users
 from pwflow.remote.unpacking import PROTOCOL
 from pwflow.workflow.python import classes, functions
 from pwflow.workflow.python.attributes import Assignments
@@ -56,6 +58,23 @@ class Shared:
             self._code[id(code)] = code, (MAGIC_NUMBER, marshal.dumps(code), code.co_name, code.co_filename, source)
         return self._code[id(code)][1]
 
+    def refuse_hidden_globals(self, function: FunctionType) -> None:
+        """A host has only the globals that the code names. `globals()[name]` and `eval` fail there on any other."""
+        named = functions.names_in(function.__code__).globals
+        found = self._sources.find(function.__code__) if "globals" in named and is_users(function.__globals__) else None
+        for node in ast.walk(found.node) if found else ():
+            key = _key_in_globals(node)
+            name = key.value if isinstance(key, ast.Constant) else None
+            if (
+                key
+                and name not in named
+                and (name in function.__globals__ or not (name or type(node) is ast.Subscript))
+            ):
+                raise PwflowError(
+                    "on its host, globals() holds only what the action names; use the variable by its name, or a dict",
+                    (function.__code__.co_filename, key.lineno),
+                )
+
     def class_key(self, cls: type) -> int:
         self._classes[id(cls)] = cls
         return id(cls)
@@ -80,10 +99,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._shared = shared
         self._portable = portable
         self._globals: dict[int, _Globals] = {}
+        self._functions: list[FunctionType] = []
         self.has_classes = False
 
     def dumps(self, thing: object) -> bytes:
         self.dump(thing)
+        self._shared.assignments.refuse_changed(self._functions)
         return self._file.getvalue()
 
     def reducer_override(self, thing: Any) -> Any:
@@ -109,11 +130,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _function(self, function: FunctionType) -> Any:
         _refuse_master_only(function)
         self._shared.assignments.refuse(function)
+        self._functions.append(function)
         if functions.is_importable(function):
             return NotImplemented
         if function.__globals__ is vars(functools) and hasattr(function, "registry"):  # it holds weak references
             registry = dict(vars(function)["registry"])
             return functools.singledispatch, (registry[object],), registry, None, None, rebuild_functions.fill_registry
+        self._shared.refuse_hidden_globals(function)
         code, used = function.__code__, functions.used_globals(function)
         home = self._globals.setdefault(id(function.__globals__), _Globals(function.__globals__))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
@@ -192,6 +215,21 @@ _REDUCERS: dict[type, Callable[[Pickler, Any], Any]] = {
     functions.CachedFunction: Pickler._cached,
     functools.cached_property: Pickler._cached_property,
 }
+
+
+def _key_in_globals(node: ast.AST) -> ast.expr | None:
+    """What an expression looks up in `globals()`; or that call itself, where all of them are gone through."""
+    parts: tuple[ast.expr, ast.expr] | None = None
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
+        parts = node.value, node.slice
+    elif isinstance(node, ast.Compare):
+        parts = node.comparators[0], node.left
+    elif isinstance(node, ast.For | ast.comprehension):
+        parts = node.iter, node.iter
+    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        if node.func.attr in ("get", "items", "keys", "values"):
+            parts = node.func.value, node.args[0] if node.args else node
+    return parts[1] if parts and ast.unparse(parts[0]) == "globals()" else None
 
 
 def _refuse_master_only(thing: Any) -> None:

@@ -47,17 +47,23 @@ class Sources:
         self._files: dict[str, _File] = {}
 
     def find(self, code: CodeType) -> Definition | None:
-        name = code.co_filename
+        return self._file(code.co_filename).find(code)
+
+    def classes(self, file: str, name: str) -> list[ast.ClassDef]:
+        return self._file(file).classes.get(name, [])
+
+    def _file(self, name: str) -> _File:
         if name not in self._files:
             linecache.checkcache(name)
             self._files[name] = _File("".join(linecache.getlines(name)))
-        return self._files[name].find(code)
+        return self._files[name]
 
 
 class _File:
     def __init__(self, text: str) -> None:
         self._text = text.removeprefix("\ufeff").replace("\r\n", "\n")
         self._by_start: dict[tuple[str, int], list[Definition]] = {}
+        self.classes: dict[str, list[ast.ClassDef]] = {}
         self._lambda_shapes: dict[str, object] | None = None
         lines = self._text.split("\n")
         tree = parse(self._text)
@@ -66,6 +72,8 @@ class _File:
             node, owner = pending.pop()
             if isinstance(node, FunctionNode):
                 self._by_start.setdefault(_start(node), []).append(Definition(node, owner, lines))
+            elif isinstance(node, ast.ClassDef):
+                self.classes.setdefault(node.name, []).append(node)
             inner = node.name if isinstance(node, ast.ClassDef) else owner
             pending += [(child, inner) for child in ast.iter_child_nodes(node)]
 

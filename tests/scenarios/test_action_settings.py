@@ -68,7 +68,7 @@ def test_what_the_action_sets_itself_or_does_not_read_is_not(project, top, value
 
 @pytest.mark.parametrize(("old", "new"), [("SIZE = 1", "SIZE = 3"), ("SIZE + 1", "SIZE + 3")])
 def test_a_class_that_a_library_rebuilds_counts_by_its_text(project, old, new):
-    meta = "class Meta(type):\n def __new__(m, n, b, d): return super().__new__(m, n, b, {'__all__': d.pop('size', 0), **d})"
+    meta = "class Meta(type):\n def __new__(m, n, b, d): return super().__new__(m, n, b, {'__all__': d.pop('size', 0)})"
     project.write("env/site-packages/models.py", meta)
     project.workflow("""
         import models

@@ -85,6 +85,7 @@ def test_a_record_that_has_no_order_stays_fresh_and_gets_one(project, monkeypatc
         "import json; VALUE = json.load(open('data'))",
         "SKIP = {'x'}\nVALUE = {}\n"
         "for key in open('data').read().split('\"')[1::2]:\n if key not in SKIP: VALUE[key * 2] = 0",
+        "import json; VALUE = {key: {size} for key, size in json.load(open('data')).items()}",
         "import json, os\ndef load(name): return json.load(open(name))\nNAMES = os.listdir(); VALUE = load('data')",
     ],
 )
@@ -106,6 +107,8 @@ def test_an_order_that_comes_from_data_counts(project, value):
         "def fill(table):\n for key in set(KEYS): table[key] = 0\nVALUE = {}; fill(VALUE)",
         "def keys():\n for key in set(KEYS): yield key\nVALUE = dict.fromkeys(keys())",
         "ALL = dict.fromkeys(KEYS); VALUE = dict.fromkeys(list(ALL.keys() & ALL.keys()))",
+        "import collections; BY = collections.defaultdict(set); BY[0].update(KEYS); VALUE = dict.fromkeys(BY[0])",
+        "VALUE = {key: 0 for held in map(set, [KEYS]) for key in held}",
         "ROWS = []\nfor key in frozenset(KEYS): ROWS = ROWS + [(key, 0)]\nVALUE = [dict(ROWS)]",
         "import os, types; VALUE = types.SimpleNamespace(); VALUE.of = dict.fromkeys(set(os.listdir('/')))",
     ],
@@ -114,3 +117,13 @@ def test_an_order_that_comes_from_a_set_by_any_way_does_not(project, value):
     project.workflow(textwrap.dedent(WORKFLOW).format("KEYS = 'pqrstuvw'\n" + value, '{"rows": VALUE}'))
     project.run(env={"PYTHONHASHSEED": "1"})
     project.run("-q", env={"PYTHONHASHSEED": "2"})
+
+
+def test_a_param_from_a_set_hides_no_change_in_one_from_data(project):
+    params = '{"any": dict.fromkeys(set("pqrstuvw")), "read": json.load(open("data"))}'
+    project.workflow(WORKFLOW.format("import json; VALUE = 0", params))
+    project.write("data", ONE)
+    project.run(env={"PYTHONHASHSEED": "1"})
+    project.run("-q", env={"PYTHONHASHSEED": "2"})
+    project.write("data", OTHER)
+    assert project.run("-n").reasons == {"out": "the order of the keys in params.read changed"}

@@ -7,10 +7,11 @@ statement. It knows nothing of branches or types, and in doubt takes an order to
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import islice
 
 PARAMS = "params="
-"""Stands for the `params` of all declarations."""
+"""Stands for the `params` of all declarations. Followed by a key, it stands for that one; by `?`, for any other."""
 ACTION = "run="
 """Stands for the arguments and objects that are bound into actions."""
 
@@ -29,12 +30,16 @@ _Scopes = tuple[tuple[int, frozenset[str]], ...]
 _Name = tuple[int, str]
 """The id of a function and one of its variables. Globals, attributes and functions of all files have 0."""
 _SOURCE: _Name = (0, "")
+_HOLDS_SETS: _Name = (0, "+")
+"""A dict of sets has an order of its own, but what is made from it may not. `+name` stands for the sets in `name`."""
 
 
 class ArbitraryOrders:
-    """`sets` are the names of globals that hold a set, wherever they got it."""
+    """`namespace` shows which globals are or hold sets, wherever they got them."""
 
-    def __init__(self, trees: list[ast.Module], sets: Iterable[str]) -> None:
+    def __init__(self, trees: list[ast.Module], namespace: Mapping[str, object]) -> None:
+        sets = [name for name, value in namespace.items() if isinstance(value, set | frozenset)]
+        sets += [f"+{name}" for name, value in namespace.items() if _holds_sets(value)]
         self._flows: dict[_Name, set[_Name]] = {_SOURCE: {(0, name) for name in sets}}
         self._functions: dict[str, list[_Function]] = {}
         self._enclosed: set[_Name] = set()
@@ -59,8 +64,11 @@ class ArbitraryOrders:
 
     def _flow(self, sources: set[_Name], targets: Iterable[_Name]) -> None:
         for target in targets:
-            for source in sources:
-                self._flows.setdefault(source, set()).add(target)
+            for scope, name in sources - {_HOLDS_SETS}:
+                self._flows.setdefault((scope, name), set()).add(target)
+                self._flows.setdefault((scope, f"+{name}"), set()).add(target)
+            if _HOLDS_SETS in sources:
+                self._flows[_SOURCE].add((target[0], f"+{target[1]}"))
 
     def _block(self, nodes: Iterable[ast.AST], scopes: _Scopes, loops: set[_Name]) -> None:
         """`loops` has what the loops around these statements go through."""
@@ -74,13 +82,14 @@ class ArbitraryOrders:
                     self._flow(self._read_items(node.iter, scopes), self._targets(node.target, scopes))
                 self._block([*node.body, *node.orelse], scopes, loops | through)
             elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and node.value:
-                value = self._read(node.value, scopes, loops)
                 for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                    is_item = isinstance(target, ast.Subscript)
+                    value = {_HOLDS_SETS} if is_item and _is_set(node.value) else self._read(node.value, scopes, loops)
                     targets = self._targets(target, scopes)
-                    adds = isinstance(node, ast.AugAssign) or isinstance(target, ast.Subscript)
+                    adds = isinstance(node, ast.AugAssign) or is_item
                     adds = adds or not self._read(node.value, scopes, set()).isdisjoint(targets)
                     self._flow(value | loops if adds else value, targets)
-                    if isinstance(target, ast.Subscript):
+                    if is_item:
                         self._flow(value | loops, [(scope, f"*{name}") for scope, name in targets])
             elif isinstance(node, ast.Return) and node.value and scopes:
                 self._flow(self._read(node.value, scopes, loops), [(scopes[0][0], "")])
@@ -138,9 +147,14 @@ class ArbitraryOrders:
         while pending:
             node = pending.pop()
             if isinstance(node, ast.Name):
-                found.add(self._name(node.id, scopes))
-            elif isinstance(node, ast.Set | ast.SetComp) or _is_operation_on_keys(node):
+                found.add(_SOURCE if node.id in ("set", "frozenset") else self._name(node.id, scopes))
+            elif _is_set(node) or _is_operation_on_keys(node):
                 found.add(_SOURCE)
+            elif isinstance(node, ast.Constant):
+                found |= {_SOURCE} if isinstance(node.value, str) and node.value.startswith("find ") else set()
+            elif isinstance(node, ast.Dict) and any(map(_is_set, node.values)):
+                found.add(_HOLDS_SETS)
+                pending += [each for each in (*node.keys, *node.values) if each and not _is_set(each)]
             elif isinstance(node, ast.Call):
                 found |= self._call(node, scopes, loops)
             elif isinstance(node, ast.Lambda):
@@ -152,7 +166,8 @@ class ArbitraryOrders:
                 inner = (*scopes[:1], (id(node), frozenset(own)), *scopes[1:]) if scopes else ((-1, frozenset(own)),)
                 through = {name for loop in node.generators for name in self._read(loop.iter, scopes, loops)}
                 for part in (node.key, node.value) if isinstance(node, ast.DictComp) else (node.elt,):
-                    found |= through | self._read(part, inner, loops | through)
+                    is_held = _is_set(part) and isinstance(node, ast.DictComp)
+                    found |= through | ({_HOLDS_SETS} if is_held else self._read(part, inner, loops | through))
             elif not isinstance(node, ast.Compare):
                 if isinstance(node, ast.Attribute):
                     found.add(_SOURCE if node.attr in _SOURCES - {"sample"} else (0, node.attr))
@@ -164,10 +179,18 @@ class ArbitraryOrders:
     def _call(self, node: ast.Call, scopes: _Scopes, loops: set[_Name]) -> set[_Name]:
         name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
         given = [*node.args, *[keyword.value for keyword in node.keywords]]
-        read = [self._read(each, scopes, loops) for each in given]
+        holds = name in ("defaultdict", "setdefault")
+        read = [{_HOLDS_SETS} if holds and _is_set(each) else self._read(each, scopes, loops) for each in given]
         arguments: set[_Name] = set().union(*read)
         for keyword, value in zip(node.keywords, read[len(node.args) :], strict=True):
-            self._flow(value, [(0, PARAMS)] if keyword.arg in ("params", None) else [])
+            if keyword.arg in ("params", None):
+                self._flow(value, [(0, PARAMS)])
+                written = keyword.value
+                if isinstance(written, ast.Dict) and all(isinstance(key, ast.Constant) for key in written.keys):
+                    for key, each in zip(written.keys, written.values, strict=True):
+                        self._flow(self._read(each, scopes, loops), [(0, PARAMS + str(getattr(key, "value", "")))])
+                else:
+                    self._flow(value, [(0, PARAMS + "?")])
             self._flow(value, [(0, ACTION)] if keyword.arg == "run" else [])
         if name in ("file", "rule", "task") and len(node.args) > 2:
             self._flow(read[2], [(0, ACTION)])
@@ -190,6 +213,17 @@ class ArbitraryOrders:
                 )
             self._flow(loops, _filled_by(function))
         return arguments | self._read(node.func, scopes, loops)
+
+
+def _is_set(node: ast.AST) -> bool:
+    """Whether an expression is a set, or the type."""
+    name = getattr(getattr(node, "func", node), "id", "")
+    return isinstance(node, ast.Set | ast.SetComp) or name in ("set", "frozenset")
+
+
+def _holds_sets(value: object) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return any(isinstance(each, set | frozenset) for each in islice(items, 100))
 
 
 def _is_operation_on_keys(node: ast.AST) -> bool:

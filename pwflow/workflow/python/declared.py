@@ -129,7 +129,7 @@ class Declared:
         return getattr(self.__wrapped__, name)
 
     def __eq__(self, other: object) -> bool:
-        return bool(self.__wrapped__ == (other.__wrapped__ if isinstance(other, Declared) else other))
+        return bool(self.__wrapped__ == unwrap(other))
 
     def __hash__(self) -> int:
         return hash(self.__wrapped__)
@@ -140,6 +140,10 @@ class Declared:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getitem, ([resolve(self)], 0)
+
+
+def unwrap(function: Any) -> Any:
+    return function.__wrapped__ if isinstance(function, Declared) else function
 
 
 def resolve(function: Any) -> Any:

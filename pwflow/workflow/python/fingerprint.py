@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from pwflow.workflow.python import functions
 from pwflow.workflow.python.arbitrary import ACTION, PARAMS
 from pwflow.workflow.python.code import CodeDigester, Use
-from pwflow.workflow.python.declared import resolve
+from pwflow.workflow.python.declared import resolve, unwrap
 from pwflow.workflow.python.order import Writings
 from pwflow.workflow.python.project import Project
 from pwflow.workflow.python.source import Sources
@@ -87,11 +87,15 @@ class Fingerprinter:
             ordered = ordered | {"params": (PARAMS, joint_order([walked]))}
         if not ordered:
             return {}
-        namespace, file = _origin(resolve(action))
+        namespace, file = _origin(unwrap(action))
         if file not in self._writings:
             files = [*self._workflow_files, *filter(None, [file])]
             self._writings[file] = Writings(self._project_for(file), files, namespace or {})
         writings, found = self._writings[file], {}
+        if "params" in ordered and writings.may_be_arbitrary(PARAMS) and not writings.may_be_arbitrary(PARAMS + "?"):
+            for name, value in params.items():  # one param's arbitrary order must not hide a change in another's
+                if (walked := self._home(None, None).values.walk(value)).order:
+                    ordered[f"params.{name}"] = PARAMS + name, joint_order([walked])
         for label, (name, (order, keys)) in ordered.items():
             is_arbitrary = not label.startswith(TEXT) and writings.may_be_arbitrary(
                 ACTION if label.startswith("its ") else name

@@ -1,4 +1,4 @@
-"""Notices what the master changes in the user's modules after their import. A host imports them afresh, without that."""
+"""Notices what the master changes in the user's modules after their import. A host would not see it."""
 
 from __future__ import annotations
 

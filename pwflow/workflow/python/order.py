@@ -33,8 +33,9 @@ class Writings:
         orders: dict[Keys, list[bytes]] = {}
         texts = ["".join(linecache.getlines(file)) for file in dict.fromkeys([*files, *sorted(own)])]
         trees = [tree for text in texts if (tree := parse(text.removeprefix("\ufeff")))]
-        sets = [name for name, value in namespace.items() if type(value) in (set, frozenset)]
-        self._arbitrary = ArbitraryOrders(trees, sets).names if len(trees) == len(texts) and all(texts[:1]) else None
+        self._arbitrary = (
+            ArbitraryOrders(trees, namespace).names if len(trees) == len(texts) and all(texts[:1]) else None
+        )
         for tree in trees:
             for keys in _written_keys(tree):
                 orders.setdefault(frozenset(keys), []).append(utf8(ascii(keys)))

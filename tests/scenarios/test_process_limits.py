@@ -2,12 +2,33 @@
 
 import pytest
 
+from tests.project import UserProject
+from tests.testbed.netns import namespace_hosts, need_namespaces
+
+WORKFLOW = """
+    rule("o/{n}", run="sleep 0.1 | cat; echo {n} > {output}")
+    task("default", expand("o/{n}", n=range(60)))
+"""
+
 
 @pytest.mark.parametrize("limit", ["-n 128", "-Sn 128"])
 def test_a_large_j_under_a_low_limit_on_open_files(project, limit):
-    project.workflow("""
-        rule("o/{n}", run="sleep 0.1; echo {n} > {output}")
-        task("default", expand("o/{n}", n=range(60)))
-    """)
+    project.workflow(WORKFLOW)
     run = project.run("-j60", "--retry", "0", prefix=("bash", "-c", f'ulimit {limit}; exec "$@"', "bash"))
     assert len(run.ran) == len(run.started) == 60
+
+
+@pytest.fixture
+def limited_project():
+    """Of a user without privileges, since the limit on processes does not bind root."""
+    need_namespaces()
+    with namespace_hosts(with_user=True) as hosts:
+        project = UserProject(hosts, "project", [*hosts.prefix(user=True), "prlimit", "--nproc=100"])
+        yield project
+        project.close()
+
+
+def test_a_large_j_under_a_low_limit_on_processes(limited_project):
+    limited_project.workflow(WORKFLOW)
+    run = limited_project.run("-j60", "--retry", "0")
+    assert len(run.ran) == 60 and "fork" not in run.err

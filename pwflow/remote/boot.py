@@ -63,7 +63,12 @@ def _start(sources: "dict[str, str] | None", payload: "bytes | None") -> None:
     else:
         sys.meta_path.insert(0, _SentModules(sources))  # type: ignore[arg-type]
     role = sys.argv[1].split("-")[1]
+    # A user's `json.py` on PYTHONPATH must not replace Python's for our own modules. Only a runner needs those folders.
+    users = {os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(":")}
+    path, sys.path[:] = sys.path[:], sorted(sys.path, key=users.__contains__)
     main = vars(_load(role))["main"]
+    if role == "runner":
+        sys.path[:] = path
     sys.dont_write_bytecode = True  # a Python that is run later could take it for that of an edited module
     main()
 

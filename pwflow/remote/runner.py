@@ -222,7 +222,8 @@ def _is_package(name: str, file: str) -> bool:
 
 def _has_users(before: set[str]) -> bool:
     """Whether any of the user's modules has been imported since."""
-    return any(is_users(getattr(sys.modules[name], "__dict__", {})) for name in sys.modules.keys() - before)
+    new = [getattr(sys.modules[name], "__dict__", {}) for name in sys.modules.keys() - before]
+    return any(names.get("__spec__") and is_users(names) for names in new)  # one with no spec was not imported
 
 
 def _held() -> set[str]:

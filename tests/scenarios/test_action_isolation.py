@@ -40,7 +40,7 @@ def test_nothing_passes_through_modules_or_logging(project):
 @pytest.mark.parametrize(
     ("text", "before", "imports"),
     [
-        ("", "pass", 2),
+        ("import multiprocessing", "pass", 2),
         ("threading.Thread(target=threading.Event().wait, daemon=True).start()", "pass", 3),
         ("DEVICE = open('/dev/zero')", "pass", 3),
         ("open('Workflowfile').close()", "pass", 3),

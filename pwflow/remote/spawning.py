@@ -75,19 +75,16 @@ class Spawner:
         self._lifelines: dict[Pipes, Lifeline] = {}
         self._life = os.pipe()[0]
         self._room = 1
-        self._is_room_final = False
         self.meters = Meters(loop)
         loop.on_signal(signal.SIGCHLD, self._reap)
 
     def has_room_beside(self, running: int) -> bool:
         """Whether the limits on open files and processes allow one more attempt."""
-        if running >= self._room and not self._is_room_final:
-            if running >= (file_limit() - _OWN_FILES) // _FILES_EACH:
+        if running >= self._room:
+            by_processes = self._room_by_processes
+            if (file_limit() - _OWN_FILES) // _FILES_EACH <= running < by_processes:
                 raise_file_limit()  # no sooner, since tasks inherit it
-                self._is_room_final = True
-            by_files = (file_limit() - _OWN_FILES) // _FILES_EACH
-            self._is_room_final |= self._room_by_processes <= by_files
-            self._room = max(1, min(by_files, self._room_by_processes))
+            self._room = max(1, min((file_limit() - _OWN_FILES) // _FILES_EACH, by_processes))
         return running < self._room
 
     @cached_property

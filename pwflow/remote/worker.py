@@ -50,7 +50,7 @@ class Worker:
         self._lanes = Lanes()
         self._attempts: dict[int, Attempt] = {}
         self._held_results: list[Message] = []
-        self._has_paused = False
+        self._has_paused = self._has_actions = False
         self.loop.on_readable(self._guardian.fd, self._die)
 
     @cached_property
@@ -119,6 +119,7 @@ class Worker:
         elif op == "library":
             self.runners.library = line + b"\n"
         elif op == "action":
+            self._has_actions = True
             self.runners.actions[message["id"]] = line + b"\n"
         elif op == "setup":
             self._set_up(message)
@@ -226,7 +227,8 @@ class Worker:
     def _start_what_fits(self) -> None:
         # An attempt's last output is sent whatever the window, so more attempts must wait for a stuck reader.
         while self._lanes.has_startable and self.lease.is_held and self.relay.on_the_way < 16 * protocol.OUTPUT_WINDOW:
-            if not self.spawner.has_room_beside(len(self._attempts)):
+            # The pool of runners may keep two idle ones for each that is busy.
+            if not self.spawner.has_room_beside(len(self._attempts) * (3 if self._has_actions else 1)):
                 return
             order = self._lanes.start()
             attempt = self._attempts[order["id"]] = Attempt(self, order, self._send)

@@ -26,7 +26,10 @@ class Planning:
         if self._is_on:
             self._going.acquire()
             self._serving.acquire()
-            _thread.start_new_thread(self._serve, ())
+            try:
+                _thread.start_new_thread(self._serve, ())
+            except RuntimeError:  # a low limit on processes or memory, under which planning can still succeed
+                self._is_on = False
 
     def stage(self, doing: str, counted: Sized | None = None, noun: str = "") -> None:
         """`counted` may grow meanwhile."""

@@ -18,6 +18,16 @@ def test_a_large_j_under_a_low_limit_on_open_files(project, limit):
     assert len(run.ran) == len(run.started) == 60
 
 
+def test_idle_runners_count_against_the_limit_on_open_files(project):
+    project.workflow("""
+        def touch(t):
+            open(t.output[0], "w").close()
+
+        task("default", [file(f"{n}", run=touch, env={"N": str(n)}) for n in range(30)])
+    """)
+    assert len(project.run("-j30", "--retry", "0", prefix=("prlimit", "--nofile=128")).ran) == 30
+
+
 @pytest.fixture
 def limited_project():
     """Of a user without privileges, since the limit on processes does not bind root."""

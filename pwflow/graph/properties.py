@@ -152,7 +152,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "first": lambda value: _first(_dict(value)),
     "retry": _count,
     "priority": _number,
-    "checkpoint": _text,
+    "checkpoint": lambda value: os.path.expanduser(_text(value)),
     "env": _environment,
     "setup": lambda value: "\n".join(_words(value)),
     "software": _software,

@@ -268,19 +268,18 @@ def test_a_python_action_changes_with_its_code_and_what_it_uses(project, name, o
     assert project.run().ran == ["out"] * bool(part)
 
 
-def test_a_value_that_cannot_be_compared_gets_a_warning(project):
+def test_a_value_that_cannot_be_compared_is_refused(project):
     project.workflow("""
         TABLE = open("Workflowfile")
         file("out", run=lambda t: print(TABLE, file=open(t.output, "w")))
     """)
     err = project.run(status=2).err  # nor can an open file be sent to a host
-    assert "warning: Workflowfile:2: this action uses TABLE, which cannot be compared" in err and "`params`" in err
+    assert "Workflowfile:2: this action uses TABLE, which cannot be compared" in err and "inside the action" in err
 
 
-def test_a_param_that_cannot_be_compared_gets_a_warning(project):
+def test_a_param_that_cannot_be_compared_is_refused(project):
     project.workflow('file("out", run="touch {output}", params={"rows": (row for row in [1])})')
-    assert "params.rows cannot be compared between runs" in project.run().err
-    assert project.run().ran == []
+    assert "params.rows cannot be compared between runs" in project.run(status=2).err
 
 
 def test_after_orders_tasks_and_tracks_nothing(project):

@@ -47,7 +47,7 @@ class Reading:
         self._snapshot = (
             watch.begin([*declared, *self.files, *self._modules]) if declared or self.files or self._modules else {}
         )
-        if sources := [key for key in self._snapshot if key.endswith(".py") and key not in self._modules]:
+        if sources := [key for key in self._snapshot if key.endswith(".py")]:
             watch.remove_old_bytecode(sources)
         stock = study.freshness.stock
         if task.reads:

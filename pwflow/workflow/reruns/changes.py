@@ -83,6 +83,7 @@ class Changes:
         if not labels:
             orders = self._recipes.orders(task).items()
             labels = [label for label, order in orders if is_reordered(record.settings.get(label), order)]
+            labels = [label.replace(ORDER + "the text of ", "") for label in labels]
         return [f"{label} changed" for label in labels[:4]]
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping
+from copy import copy
 from fnmatch import fnmatchcase
 
+from pwflow.errors import PwflowError
 from pwflow.graph.paths import key_of, parents_of
 from pwflow.remote.view import Paths
 from pwflow.store.records import Records
@@ -19,6 +22,7 @@ from pwflow.workflow.reruns.recipes import Recipes
 from pwflow.workflow.templates import Templates
 
 NOTHING = Named(frozenset(), frozenset(), frozenset())
+_WILDCARD = re.compile(r"pwflow_(\d+)_wild(?:\.x(?![a-z]))?")
 _MOST_VALUES = 10_000
 _MOST_CACHED = 10_000
 
@@ -32,6 +36,7 @@ class Mentions:
         self.scanner = Scanner(plan.root)
         self._by_text: dict[object, Named] = {}
         self._by_rule: dict[Declaration, Named] = {}
+        self._patterns: dict[Declaration, tuple[Named, list[str], list[str]] | None] = {}
         self._long_lists: dict[int, tuple[object, Named]] = {}
         self._left_out: tuple[Task | None, set[str]] = None, set()
         """For the task that was asked about last, the paths that it does not track."""
@@ -63,22 +68,67 @@ class Mentions:
         if self.scanner.forget(key):
             self._by_text.clear()
             self._by_rule.clear()
+            self._patterns.clear()
             self._long_lists.clear()
 
     def _in_text(self, task: Task) -> Named:
+        """One scan serves all tasks of a rule, but for those whose wildcards spell the name of a file."""
+        declaration, wildcards = task.declaration, task.wildcards
+        if not wildcards or callable(declaration.properties.params):
+            return self._scan(task) or NOTHING
+        if declaration not in self._patterns:
+            self._patterns[declaration] = self._scan_pattern(task)
+        pattern = self._patterns[declaration]
+        if pattern is None:
+            return self._scan(task) or NOTHING
+        fixed, files, written = pattern
+        if not (files or written):
+            self._by_rule[declaration] = fixed
+            return fixed
+        if any(os.path.lexists(key) or self.is_made(key) for key in self._filled(files, wildcards)):
+            return self._scan(task) or NOTHING
+        return self._join([fixed, NOTHING._replace(written=frozenset(self._filled(written, wildcards)))])
+
+    def _filled(self, patterns: list[str], wildcards: dict[str, str]) -> list[str]:
+        values = list(wildcards.values())
+        return [key_of(_WILDCARD.sub(lambda found: values[int(found[1])], text), self._plan.root) for text in patterns]
+
+    def _scan_pattern(self, task: Task) -> tuple[Named, list[str], list[str]] | None:
+        """What the rule names whatever its wildcards are, then the read and the written paths that hold one.
+
+        Each wildcard is tried as a plain word and as a file's name. None if such text cannot stand in its place.
+        """
+        scans = []
+        for ending in ("", ".x"):
+            probe = copy(task)
+            probe.wildcards = {name: f"pwflow_{index}_wild{ending}" for index, name in enumerate(task.wildcards or ())}
+            try:
+                scans.append(self._scan(probe))
+            except PwflowError:
+                return None
+        if None in scans:
+            return None
+        named, varies = self._join([scan for scan in scans if scan]), _WILDCARD.search
+        if any(map(varies, named.globs | named.variables)):
+            return None
+        files, written = set(filter(varies, named.files)), set(filter(varies, named.written))
+        fixed = named._replace(files=named.files - files, written=named.written - written)
+        return self._join([fixed]), list(files), list(written)
+
+    def _scan(self, task: Task) -> Named | None:
+        """None if the command cannot be filled in, which validation reports."""
         run, properties = task.declaration.run, task.declaration.properties
         env, setup = filled_env(task), filled_setup(task)
         params = self._recipes.params(task) if properties.params else {}
-        varies = bool(setup != (properties.setup or "") or env != (properties.env or {}))
         commands = [setup] if setup else []
-        if isinstance(run, str):
-            commands.append(self._command(task, first=False))
-            uses = self._templates.of(task).uses
-            varies |= not uses.isdisjoint(task.wildcards or ())
-            params = params if "params" in uses else {}
-        if properties.first and "run" in properties.first:
-            commands.append(self._command(task, first=True))
-        varies |= bool(params and params is not properties.params) or bool(properties.first)
+        try:
+            if isinstance(run, str):
+                commands.append(self._command(task, first=False))
+                params = params if "params" in self._templates.of(task).uses else {}
+            if properties.first and "run" in properties.first:
+                commands.append(self._command(task, first=True))
+        except ValueError:
+            return None
         texts = (*env.values(), *_strings(params))
         key = "\n".join(commands), texts, tuple(env)
         named = self._by_text.get(key)
@@ -87,8 +137,6 @@ class Mentions:
                 self._by_text.clear()
             found = [self.scanner.command(key[0], env)] if commands else []
             named = self._by_text[key] = self._join(found + [*map(self.scanner.value, texts)])
-        if task.wildcards and not varies:
-            self._by_rule[task.declaration] = named
         return named
 
     def _command(self, task: Task, first: bool) -> str:
@@ -99,10 +147,7 @@ class Mentions:
         values.update(task.wildcards or (), input=_AnyPart(INPUT), output=_AnyPart(OUTPUT), mpirun="mpirun")
         if "params" in template.uses:
             values["params"] = self._recipes.params(task)
-        try:
-            return template.script(values)
-        except ValueError:
-            return ""  # validation reports it
+        return template.script(values)
 
     def _join(self, parts: list[Named]) -> Named:
         parts = [part for part in parts if any(part)]

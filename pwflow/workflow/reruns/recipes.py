@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from pwflow.errors import PwflowError, Warn
+from pwflow.errors import PwflowError
 from pwflow.remote.stamps import digest
 from pwflow.remote.view import Values
 from pwflow.settings import Settings
@@ -29,7 +29,7 @@ _SCALARS = (str, int, float, bool, type(None))
 
 
 class Recipes:
-    def __init__(self, plan: Plan, settings: Settings, templates: Templates, warn: Warn) -> None:
+    def __init__(self, plan: Plan, settings: Settings, templates: Templates) -> None:
         self._plan = plan
         self._settings = settings
         self._templates = templates
@@ -37,7 +37,6 @@ class Recipes:
         self.plain = None if settings.software or settings.container_rules else DEFAULTS
         """The properties of a task whose command is its whole recipe, if there can be such a task."""
         self._root_text = root if root != "/" else "\0"
-        self._warn = warn
         self._params: dict[Task, dict[str, Any]] = {}
         self._fixed: dict[Declaration, dict[str, str]] = {}
         self._fills: dict[Declaration, bool] = {}
@@ -120,10 +119,10 @@ class Recipes:
     def fingerprint(self, task: Task) -> Fingerprint:
         run: Any = task.declaration.run
         fingerprint = self.fingerprinter.action(run)
-        for name in fingerprint.incomparable:
-            self._warn(
-                f"this action uses {name}, which cannot be compared between runs, so a change to it reruns nothing; "
-                "pass what matters in `params`, or name its file in `needs`",
+        if fingerprint.incomparable:
+            raise PwflowError(
+                f"this action uses {fingerprint.incomparable[0]}, which cannot be compared between runs, so a change "
+                "to it would go unnoticed; make it inside the action, or in a module that the action imports",
                 task.place,
             )
         return fingerprint
@@ -183,9 +182,9 @@ class Recipes:
             else:
                 found = self.fingerprinter.value(value)
             if found is None:
-                message = f"params.{name} cannot be compared between runs, so a change to it reruns nothing; "
-                self._warn(message + "give `params` plain values, or name a file in `needs`", task.place)
-            digests[f"params.{name}"] = found or "?"
+                message = f"params.{name} cannot be compared between runs, so a change to it would go unnoticed; "
+                raise PwflowError(message + "give `params` plain values, or name a file in `needs`", task.place)
+            digests[f"params.{name}"] = found
         return digests
 
     def portable(self, text: str, root: str | None = None) -> str:

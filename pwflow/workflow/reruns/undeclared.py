@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from pwflow.graph.paths import parents_of
 from pwflow.remote.finding import glob
 from pwflow.remote.stamps import digest
 from pwflow.store.records import Input, Records, Success
+from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.discovery.scanner import Named
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import NAMED, Task
@@ -113,6 +115,9 @@ class Undeclared:
             keys.update(self._sources_matching(pattern))
         if keys:
             keys.difference_update(task.reads, task.makes, named.written)
+            if len(task.reads) <= LONG_LIST:  # a declared directory covers the files in it
+                inside = tuple(key + "/" for key in (*task.reads, *task.makes))
+                keys = {key for key in keys if not key.startswith(inside)}
         return [key for key in sorted(keys) if self._counts(task, key)]
 
     def store(self, task: Task, files: list[str], globs: Iterable[str], variables: Iterable[str]) -> str:
@@ -158,7 +163,7 @@ class Undeclared:
             state = self._stock.state_if_any(key, entry)
             if state is TO_BE_MADE:
                 to_be_made.append(key)
-            elif state is ABSENT and self._records.knows(key):
+            elif state is ABSENT and any(map(self._records.knows, [key, *parents_of(key)])):
                 continue  # a temp, or the output of a task that this run does not need
             elif self._stock.has_changed(entry, state) and not self.is_written(key):
                 changed.append(key)

@@ -43,7 +43,7 @@ class Study:
         self.forcing = forcing
         self.warn = warn
         self.templates = Templates(plan.registry.rules.all)
-        self.recipes = Recipes(plan, settings, self.templates, warn)
+        self.recipes = Recipes(plan, settings, self.templates)
         self.freshness = self.new_freshness(plan.tokens, forcing)
         self.freshness.quick.have_run = have_run
         self.modules = Modules(plan.root, self.recipes)
@@ -111,7 +111,7 @@ class Study:
             if not unsettled or (grown := self._named_outputs.wait_for_named(tasks, unsettled)) is tasks:
                 break
             tasks = grown
-        for task in unsettled:
+        for task in tasks if unsettled or self.plan.open_gates else ():
             if task.role is FILE and callable(task.declaration.run):
                 self.modules.of(task)
         return unsettled

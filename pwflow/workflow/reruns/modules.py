@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from pwflow.graph.paths import key_of
+from pwflow.remote.stamps import content_digest
 from pwflow.workflow.planning.task import Task
 from pwflow.workflow.planning.tokens import look_through_links, times_in
 from pwflow.workflow.reruns.recipes import Recipes
@@ -15,7 +16,8 @@ class Modules:
         self._root = root
         self._recipes = recipes
         self._by_action: dict[int, tuple[str, ...]] = {}
-        self._tokens: dict[str, str] = {}
+        self._seen: dict[str, tuple[str, str]] = {}
+        """The token and the digest of each file."""
 
     def of(self, task: Task) -> tuple[str, ...]:
         """For a task with a Python action. The first call for an action notes the files as they are."""
@@ -24,10 +26,16 @@ class Modules:
         if id(run) not in self._by_action:
             files = self._recipes.fingerprinter.files(run)
             self._by_action[id(run)] = keys = tuple(key_of(path, self._root) for path in files)
-            self._tokens |= look_through_links([key for key in keys if key not in self._tokens])
+            for key, token in look_through_links([key for key in keys if key not in self._seen]).items():
+                self._seen[key] = token, _content(key, token)
         return self._by_action[id(run)]
 
     def edited(self, keys: Iterable[str] | None = None) -> list[str]:
         """Of `keys`, or of all modules seen so far."""
-        now = look_through_links(self._tokens if keys is None else keys)
-        return [key for key, token in now.items() if times_in(token)[:2] != times_in(self._tokens.get(key, token))[:2]]
+        now = look_through_links(self._seen if keys is None else filter(self._seen.__contains__, keys))
+        touched = [key for key, token in now.items() if token != self._seen[key][0]]
+        return [key for key in touched if _content(key, now[key]) != self._seen[key][1]]
+
+
+def _content(key: str, token: str) -> str:
+    return content_digest(key, times_in(token)[0])

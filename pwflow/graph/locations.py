@@ -95,6 +95,12 @@ class Locations:
         folder = folder_of(key)
         return self._is_link(self.of_folder(folder), key[len(folder) :])
 
+    def linked_folders_in(self, folder: str) -> list[str]:
+        location = self.of_folder(folder)
+        if location not in self._links:
+            self._list(location)
+        return [f"{folder}{name}/" for name in sorted(self._links.get(location, ())) if os.path.isdir(folder + name)]
+
     def forget_listings(self) -> None:
         """Call when tasks may have made links."""
         self._asked.clear()
@@ -105,11 +111,14 @@ class Locations:
             return name in self._links[parent]
         self._asked[parent] = asked = self._asked.get(parent, 0) + 1
         if asked == _ASKED_BEFORE_LISTING:
-            try:
-                with os.scandir(parent + ".") as entries:
-                    self._links[parent] = {entry.name for entry in entries if entry.is_symlink()}
-            except FileNotFoundError:
-                self._links[parent] = set()
-            except OSError:
-                pass  # a folder that cannot be listed may still be entered
+            self._list(parent)
         return os.path.islink(parent + name)
+
+    def _list(self, location: str) -> None:
+        try:
+            with os.scandir(location + ".") as entries:
+                self._links[location] = {entry.name for entry in entries if entry.is_symlink()}
+        except FileNotFoundError:
+            self._links[location] = set()
+        except OSError:
+            pass  # a folder that cannot be listed may still be entered

@@ -87,6 +87,20 @@ def test_a_rule_that_fits_two_spellings_makes_the_file_once(project):
     assert project.run("latest/out").ran == []
 
 
+def test_a_wildcard_that_stands_for_a_linked_folder_is_found_from_the_real_path(project):
+    link(project, disk=project.scratch)
+    project.workflow('rule("{d}/out", run="echo {d} > {output}")')
+    assert project.run(project.scratch / "out").ran == ["disk/out"]
+
+
+def test_a_rule_that_fits_two_spellings_takes_the_one_that_is_asked_for_first(project):
+    (project / "r").mkdir()
+    link(project, results="r")
+    project.workflow('rule("{p:.+}.out", run="echo {p} > {output}")')
+    project.run("results/a.out")
+    assert project.run("r/a.out").ran == [] and project.read("r/a.out") == "results/a\n"
+
+
 def test_a_record_follows_an_output_that_is_spelled_anew(project):
     (project / "real").mkdir()
     link(project, folder="real")

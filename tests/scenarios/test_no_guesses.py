@@ -129,6 +129,7 @@ def test_a_name_may_hold_the_characters_of_a_glob(project):
         ('task(\n"all",\n[file(n, run="touch {output}") for n in "ab"],\n)\nmade("c")', ["a", "b"]),
         ('file("b", [made("a")], "touch b")', ["a", "b"]),
         ('a = made("a")\ntask("all", [a, made("b")])', ["a"]),
+        ('made("a"); task("all", ["a", made("b")])', ["a"]),
         ('for n in "ab": file(n, ["a"] * (n == "b"), "touch {output}")', ["a"]),
     ],
 )

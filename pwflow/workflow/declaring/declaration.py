@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import islice
 from types import CodeType
 from typing import Any
 
@@ -36,6 +37,12 @@ class Site:
     def place(self) -> Place:
         lines = (line for start, end, line in self.code.co_lines() if start <= self.offset < end)
         return self.code.co_filename, next(lines, None) or self.code.co_firstlineno
+
+    @property
+    def start(self) -> tuple[int, int]:
+        """The line and column at which the call begins. Python 3.10 knows no columns."""
+        positions = getattr(self.code, "co_positions", tuple)()
+        return self.place[1], next(islice(positions, self.offset // 2, None), (0, 0, 0))[2] or 0
 
 
 class Declaration:

@@ -25,8 +25,8 @@ class Registry:
         self.named: dict[str, Declaration] = {}
         self.rules = RuleIndex()
         self.first: Declaration | None = None
-        self._around_first: dict[int, tuple[int, int]] = {}
-        """For the code of each call that was under way at the first declaration, by its id: the offset and line."""
+        self._around_first: dict[int, Site] = {}
+        """The calls that were under way at the first declaration, by the id of their code."""
         self.scope = ""
         self.uses_gpus = False
         self.sources: list[str] = []
@@ -97,15 +97,13 @@ class Registry:
             self.first = declaration
             frame: FrameType | None = sys._getframe()
             while frame:
-                self._around_first[id(frame.f_code)] = frame.f_lasti, frame.f_lineno
+                self._around_first[id(frame.f_code)] = Site(frame.f_code, frame.f_lasti)
                 frame = frame.f_back
-        elif id(site.code) in self._around_first:
-            offset, line = self._around_first[id(site.code)]
-            if site.offset > offset:
-                if site.place[1] > line:
-                    del self._around_first[id(site.code)]
-                elif declaration.input:
-                    self.first = declaration
+        elif (inner := self._around_first.get(id(site.code))) and site.offset > inner.offset:
+            if site.start > inner.start:
+                del self._around_first[id(site.code)]
+            elif declaration.input:
+                self.first = declaration
 
     def rule(self, output: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
         declaration = self._read("rule", self.site(), output, input, run, given)

@@ -197,15 +197,19 @@ class Search:
         return missing
 
     def _by_fit(self, spellings: list[str]) -> list[str]:
-        """The best first. Where a rule fits several as well, it keeps to the one that it has used before."""
-        producers, fits = self.known.producers, {each: self._wild_length(each) for each in spellings}
-        ranked = sorted(spellings, key=lambda each: (not producers.get(each), fits[each]))
-        tied = [each for each in ranked if fits[each] == fits[ranked[0]]]
-        if len(tied) > 1 and not producers.get(ranked[0]) and self._registry.rules.matches(ranked[0]):
-            if recorded := [each for each in tied if self.records.knows(each)]:
-                location = self.spellings.locations.of(recorded[0])
-                ranked.sort(key=lambda each: each != (location if location in recorded else recorded[0]))
-        return ranked
+        """The best first. Where one pattern fits several, it keeps to the spelling that is in the plan or on record."""
+        producers, rules = self.known.producers, self._registry.rules
+        by_pattern: dict[object, list[str]] = {}
+        for spelling in sorted(spellings, key=self._wild_length):
+            by_pattern.setdefault(next((match[0] for match in rules.matches(spelling)), None), []).append(spelling)
+        ranked = []
+        location = self.spellings.locations.of(spellings[0])
+        for pattern, tied in by_pattern.items():
+            tied.sort(key=spellings.index)
+            if pattern and len(tied) > 1 and (recorded := list(filter(self.records.knows, tied))):
+                tied.sort(key=(location if location in recorded else recorded[0]).__ne__)
+            ranked += tied
+        return sorted(ranked, key=lambda spelling: not producers.get(spelling))
 
     def _wild_length(self, key: str) -> float:
         """How many of its characters the most specific rule leaves to wildcards."""

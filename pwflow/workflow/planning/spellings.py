@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from pwflow.graph.locations import Locations, added_since, folder_of, folders_above, folders_of
 from pwflow.graph.paths import parents_of
+from pwflow.remote.patterns import Pattern
 from pwflow.workflow.declaring.registry import Registry, claimed_twice
 
 
@@ -35,7 +36,11 @@ class Spellings:
         keys = added_since(files, self._file_count)
         folders = [folder for folder in folders_of(keys) if folder not in self._declared]
         self._declared.update(folders)
-        folders += [folder_of(pattern.prefix) for rule in rules[self._rule_count :] for pattern in rule.keys]
+        patterns = [pattern for rule in rules[self._rule_count :] for pattern in rule.keys]
+        folders += [folder_of(pattern.prefix) for pattern in patterns]
+        for start in dict.fromkeys(folder_of(pattern.prefix) for pattern in patterns if _has_wild_folder(pattern)):
+            for folder in self.locations.linked_folders_in(start):
+                self._note_name(folder, self.locations.of_folder(folder))
         self._file_count, self._rule_count = len(files), len(rules)
         for folder in folders:
             location = self.locations.of_folder(folder)
@@ -96,3 +101,7 @@ class Spellings:
         if folder in self._declared or not registry.directories.keys().isdisjoint(parents_of(folder)):
             return True
         return any(rule.may_write_in(folder) for rule in registry.rules.all)
+
+
+def _has_wild_folder(pattern: Pattern) -> bool:
+    return "/" in "".join(pattern.literals[1:]) or any(map(pattern.may_hold_slash, pattern.names))

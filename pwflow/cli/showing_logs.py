@@ -9,6 +9,7 @@ from pwflow.cli.arguments import parse_arguments
 from pwflow.cli.looking import warn_of_damage
 from pwflow.errors import PwflowError, suggest
 from pwflow.graph.paths import key_of, show_name
+from pwflow.store.runlog import Event
 from pwflow.store.runs import first_event, is_going, mentions
 from pwflow.views.by_hand import quote, repeat_command, variables_in
 from pwflow.views.task_log import TaskLog
@@ -52,10 +53,18 @@ def _repetition(log: TaskLog) -> tuple[str, str]:
         command = repeat_command(attempt, log.workdirs.get(attempt["host"], os.getcwd()))
         if command:
             host = f" on {attempt['host']}" if attempt["host"] in log.workdirs.keys() - {"localhost"} else ""
-            uses = "".join(f", with ${name} as it was" for name in variables_in(command))
+            uses = "".join(f", with {_meaning(name, attempt)}" for name in variables_in(command))
             return f"To repeat attempt {attempt['attempt']} by hand{host}{uses}:", command
     words = ["pwflow", *_workflow_arguments(log.arguments), "--force", "--", log.task]
     return "To run it again:", " ".join(map(quote, words))
+
+
+def _meaning(variable: str, attempt: Event) -> str:
+    """The log holds no value of `env`, so the user has to set it."""
+    name = variable.removeprefix("TASK_")
+    if name != variable and attempt.get("env", {}).get(name) == f"\0{variable}\0":
+        return f"${variable} set to the task's {name}"
+    return f"${variable} as it was"
 
 
 def _workflow_arguments(arguments: list[str]) -> list[str]:

@@ -21,20 +21,38 @@ if TYPE_CHECKING:
     from pwflow.master.software.outfitting import Outfitting
 
 _LONGEST_COMMAND = 4000
+_SHORTEST_SECRET = 3
 _FAILURES = ("failed", "memory")
 
 
 class AttemptLog:
     def __init__(self, emit: Callable[..., object], data: Data, software: Callable[[], Outfitting]) -> None:
-        self._emit = emit
+        self._emit_plain = emit
+        self.secrets: dict[int, dict[str, str]] = {}
+        """The `env` of each attempt that has one. It goes with the attempt's events, for the run log to mask."""
         self._data = data
         self._software = software
         self.untold: dict[int, tuple[Attempt, Job]] = {}
         """Their start is told once their host has their software, since most of them are handed back until then."""
-        self.transcript = Transcript(emit)
+        self.transcript = Transcript(self._emit)
         self.reasons: dict[Node, str] = {}
         self.total = 0
         """Tasks that have run or may still have to."""
+
+    def note_env(self, attempt_id: int, env: dict[str, str], task: str) -> None:
+        """A task's name is logged as it is, so there is no hiding a part of that, such as a wildcard's value."""
+        self.secrets[attempt_id] = {
+            name: value
+            for name, value in env.items()
+            if len(value) >= _SHORTEST_SECRET and value not in task and name != "CUDA_VISIBLE_DEVICES"
+        }
+
+    def _emit(self, event: str, **details: Any) -> None:
+        if self.secrets and details.get("id") in self.secrets:
+            details["secrets"] = self.secrets[details["id"]]
+            if event in ("attempt_ended", "attempt_withdrawn"):
+                del self.secrets[details["id"]]
+        self._emit_plain(event, **details)
 
     def began(self, attempt: Attempt, job: Job | None) -> None:
         if job and "outfit" in job.order and not self._software().is_ready(attempt.host.id, job.order):

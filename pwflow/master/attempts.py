@@ -11,11 +11,13 @@ from pwflow.core.state import Attempt
 from pwflow.graph.frontend import FrontEnd, Job, Seat
 from pwflow.graph.rounding import whole_cores
 from pwflow.master.attempt_log import AttemptLog
+from pwflow.master.background import BackgroundLoop
 from pwflow.master.data import Data
 from pwflow.master.fleet import Fleet
 from pwflow.master.races import Entrants
 from pwflow.master.reports import Message, check_against
 from pwflow.master.roster import Roster
+from pwflow.master.safeguards import Safeguards
 from pwflow.remote.protocol import ProtocolError
 from pwflow.settings import Settings
 
@@ -36,6 +38,8 @@ class Attempts:
         log: AttemptLog,
         roster: Roster,
         software: Callable[[], Outfitting],
+        safeguards: Safeguards,
+        background: BackgroundLoop,
     ) -> None:
         self._front = front
         self._fleet = fleet
@@ -45,6 +49,8 @@ class Attempts:
         self.log = log
         self._roster = roster
         self._software = software
+        self._safeguards = safeguards
+        self._background = background
         self.entrants = Entrants()
         self._gangs: Gangs | None = None
         self._jobs: dict[int, tuple[Attempt, Job]] = {}
@@ -77,10 +83,14 @@ class Attempts:
                 return
             seat = seat._replace(rival=rival[1])
         self.unsynced.append(attempt.id)
-        job = self._front.start(attempt.node.task, seat)
+        with self._background:
+            job = self._front.start(attempt.node.task, seat)
         self._jobs[attempt.id] = attempt, job
         order = job.order
         order.update(op="run", id=attempt.id, lane=attempt.lane.id, width=attempt.width)
+        self._safeguards.starting(order)
+        if "env" in order:
+            self.log.note_env(attempt.id, order["env"], order["task"])
         if attempt.ahead:
             order["ahead"] = True
         if attempt.follows:
@@ -116,6 +126,7 @@ class Attempts:
         others = [member for member in first.gang.members[1:] if member.id in self._jobs] if first.gang else []
         for member in others:
             self.log.transcript.close(member.id)
+            self.log.secrets.pop(member.id, None)
         return {member: self._take(member) for member in others}
 
     def send(self) -> None:
@@ -198,6 +209,7 @@ class Attempts:
         if attempt.race or attempt.node.may_copy:
             self.entrants.forget(attempt)
         job.accept(result)
+        self._safeguards.succeeded(attempt, job.order, result)
         self._data.accepted(attempt)
         self.ran.append(attempt.node.name)
         self.log.accepted(attempt, result)
@@ -218,6 +230,8 @@ class Attempts:
         self._data.given_up(attempt)
         self.entrants.forget(attempt)
         job.reject(gone=not is_lost, cleared=result.get("cleared", False) and self._settings.failed_target != "leave")
+        if "failed_copies" in result:
+            self._safeguards.failed(job.order, result)
         others = self._disband(attempt)
         if attempt.gang and attempt.gang.cause in others:
             job, theirs = others[attempt.gang.cause]

@@ -14,6 +14,7 @@ from time import monotonic
 from pwflow.core.state import Node
 from pwflow.errors import PwflowError
 from pwflow.graph.frontend import Expanded, FrontEnd, MustRun, UpToDate
+from pwflow.master.background import BackgroundLoop
 from pwflow.master.data import Data
 from pwflow.remote.loop import Loop
 from pwflow.remote.stamps import is_visible
@@ -33,6 +34,7 @@ class Checks:
         report: Callable[[Node, Outcome], object],
         warn: Callable[[str], object],
         data: Data,
+        background: BackgroundLoop,
     ) -> None:
         self._loop = loop
         self._front = front
@@ -40,6 +42,7 @@ class Checks:
         self._report = report
         self._warn = warn
         self._data = data
+        self._background = background
         self._asked: list[Node] = []
         self._queue: deque[Callable[[], object] | Node] = deque()
         self.deleting: dict[Node, bool] = {}
@@ -107,7 +110,8 @@ class Checks:
     def _check(self, node: Node) -> None:
         outcome: Outcome
         try:
-            outcome = self._front.check(node.task, node.tries + 1, node.wanted)
+            with self._background:
+                outcome = self._front.check(node.task, node.tries + 1, node.wanted)
         except PwflowError as error:
             outcome = error
         if not isinstance(outcome, MustRun):
@@ -120,9 +124,11 @@ class Checks:
             self._report(node, outcome)
 
     def delete(self, node: Node) -> None:
-        def deleted(_: object, error: Exception | None) -> None:
+        def deleted(why_not: object, error: Exception | None) -> None:
             if error:
                 self._warn(f"cannot delete the temp {node.name}: {error}")
+            elif why_not:
+                self._warn(f"the temp {node.name} stays, since {why_not}")
             if self.deleting.pop(node):
                 self.ask(node)
 

@@ -16,6 +16,7 @@ from pwflow.graph.frontend import Expanded, FrontEnd, MustRun, Task, UpToDate
 from pwflow.hosts.spec import Cluster
 from pwflow.master.attempt_log import AttemptLog
 from pwflow.master.attempts import Attempts
+from pwflow.master.background import BackgroundLoop
 from pwflow.master.checks import Checks, Outcome
 from pwflow.master.data import Data
 from pwflow.master.fleet import Fleet
@@ -27,6 +28,7 @@ from pwflow.master.races import why_no_copies
 from pwflow.master.recording import GraphRecorder
 from pwflow.master.reports import Message
 from pwflow.master.roster import Roster
+from pwflow.master.safeguards import Safeguards
 from pwflow.master.supply.supply import Supply
 from pwflow.remote.loop import Loop
 from pwflow.remote.protocol import ProtocolError
@@ -68,11 +70,15 @@ class Master:
         self._nodes = Nodes(front, retries, policy.speculate)
         self._recorder = GraphRecorder(front, emit)
         self._data = data = Data(loop, front, cluster, roster, settings, folder.journal, self._fleet.send, self._stop)
-        self.checks = Checks(loop, front, settings.file_wait, self._checked, self._warn, data)
+        self._background = background = BackgroundLoop(loop, settings.heartbeat)
+        self._safeguards = Safeguards(loop, self._fleet, folder, settings.file_wait)
+        self.checks = Checks(loop, front, settings.file_wait, self._checked, self._warn, data, background)
         self._output = Output(loop, self._fleet, sink)
         self._outfitting: Outfitting | None = None
         self.log = AttemptLog(emit, data, self._software)
-        self.attempts = attempts = Attempts(front, self._fleet, data, settings, self.log, roster, self._software)
+        self.attempts = attempts = Attempts(
+            front, self._fleet, data, settings, self.log, roster, self._software, self._safeguards, background
+        )
         self.interrupts = Interrupts(loop, settings.grace, self._events.append, self._fleet.drop_all, emit)
         self._supply = Supply(loop, roster, self._fleet, self.core, settings, self.interrupts, self._stop)
         self.error: PwflowError | None = None
@@ -102,11 +108,12 @@ class Master:
             m.Drained: lambda action: data.when_emptied(action.host.id, lambda: self._supply.drained(action)),
             m.GiveUp: lambda _: self._stop(roster.no_host_left()),
         }
-        self.host_up, self.host_lost = roster.host_up, roster.host_lost
+        self.host_up = roster.host_up
         self.finished_tasks = self._nodes.finished
 
     def run(self, tasks: Sequence[Task], targets: Sequence[Task], more: bool = False) -> None:
         """With `more`, the run stays open for what `feed` brings."""
+        self._background.start()
         try:
             self._folder.open_run()
             self._write_log()
@@ -123,6 +130,8 @@ class Master:
             self._fleet.drop_all("the master is stopping")
             raise
         finally:
+            self._background.stop()
+            self._safeguards.record_syncs()
             self._fleet.close(sweep=self.interrupts.signal is not None)
             self._supply.close()
             self._data.close()
@@ -183,6 +192,8 @@ class Master:
 
     def _tidy_up(self) -> None:
         """The user, and the next run, will look at the results from here, so wait until they can be seen."""
+        self._safeguards.await_syncs(lambda: self.interrupts.signal)
+        self.error = self._safeguards.check_outputs_at_risk(self.core.graph.nodes, self.attempts.ran) or self.error
         unseen = self._front.unseen_results() if self._roster.all_share_the_folder and not self.error else []
         looked: list[object] = []
         if unseen:
@@ -267,6 +278,10 @@ class Master:
             optional=action.excused,
         )
 
+    def host_lost(self, index: int, cause: str, safe_at: float | None, for_good: bool) -> None:
+        self._safeguards.host_lost(index, is_out_of_reach=safe_at is not None)
+        self._roster.host_lost(index, cause, safe_at, for_good)
+
     def heard(self, index: int, message: Message) -> None:
         op = message["op"]
         if op == "ended":
@@ -283,6 +298,8 @@ class Master:
                 self._events.append(self.attempts.entrants.finished(message))
         elif op == "leaving":
             self._supply.host_leaving(index)
+        elif op == "synced":
+            self._safeguards.synced(index, message)
         elif op == "visible":
             self._events.append(m.Visible(message["id"]))
         elif op == "software":

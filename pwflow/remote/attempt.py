@@ -10,6 +10,7 @@ import os
 from time import monotonic
 
 from pwflow.remote.execution import Execution
+from pwflow.remote.notice import LONGEST_WAIT, SignalHandlers
 from pwflow.remote.outputs import OutputError, Outputs
 from pwflow.remote.pace import Pace
 from pwflow.remote.stamps import is_visible, stamp
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
 
 _MOMENT = 0.1
 """For so long an attempt keeps its cores while an input does not show."""
-_NOTICE = 0.5
-"""A scheduler signals a job's processes one by one, so a task may die of that before its worker is told."""
 
 
 class _NotStarted(Exception):
@@ -117,7 +116,7 @@ class Attempt:
                 member.prepared()
             yield from lease.held()
             if not self._execution.stopped_for:
-                yield from self._execution.run()
+                yield from self._run_in_job() if self._worker.job else self._execution.run()
             if self._execution.stopped_for:  # even if it made a clean exit of it
                 result["cause"] = self._execution.stopped_for
             if member and member.is_first:
@@ -129,6 +128,8 @@ class Attempt:
             if result["cause"] == "ok":
                 yield from lease.renewed() if outputs.is_atomic else lease.held()
                 result.update((yield from self._pace.do(outputs.accept, outputs.is_slow)))
+                if syncing := outputs.syncing(result):
+                    yield from self._pace.do(syncing, True)
         except _NotStarted as cause:
             result["cause"] = str(cause)
         except OutputError as error:
@@ -137,12 +138,11 @@ class Attempt:
             result.update(cause="too_long" if getattr(error, "errno", 0) == errno.E2BIG else "error", detail=str(error))
         if result["cause"] != "ok" and prepared:
             if self._worker.job:
-                yield from self._await_notice()
+                yield from self._await_notice(LONGEST_WAIT)
             yield from lease.held()
             try:
                 if not has_to_ask or (yield from self._await_verdict()):
-                    yield from self._pace.do(outputs.reject, outputs.is_slow or outputs.is_atomic)
-                    result["cleared"] = True
+                    result.update((yield from self._pace.do(outputs.reject, outputs.is_slow or outputs.is_atomic)))
             except (OSError, OutputError):
                 pass  # the master still knows the outputs as unfinished
         if "watched" in self._order:  # files that the task may have written, and that nobody looks after
@@ -154,9 +154,17 @@ class Attempt:
         self._pace.cancel_timers()
         self._worker.attempt_ended(self._order, result)
 
-    def _await_notice(self) -> Steps:
+    def _run_in_job(self) -> Steps:
+        handlers = SignalHandlers(self._pace, self._execution)
+        yield from self._execution.run()
+        if self._result["cause"] == "ok":
+            is_forewarned = monotonic() - self._worker.continued_at < 2 * LONGEST_WAIT
+            if wait := LONGEST_WAIT if is_forewarned else handlers.wait_after(self._result["seconds"]):
+                yield from self._await_notice(wait)
+
+    def _await_notice(self, seconds: float) -> Steps:
         """The notice may also come from the master, if that was signalled before this worker."""
-        until = monotonic() + _NOTICE
+        until = monotonic() + seconds
         while not self._execution.stopped_for and monotonic() < until:
             yield from self._pace.sleep(until - monotonic())
         self._result["cause"] = self._execution.stopped_for or self._result["cause"]

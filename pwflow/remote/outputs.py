@@ -3,29 +3,44 @@
 Nothing is removed here unless it is just as a task made it, or was written by an attempt that did not succeed.
 From the run message: `out`, the paths (a directory ends in "/"); `ours`, the stamps of what earlier successes made;
 `debris`, where an unfinished attempt may have written, each with what lay there before it; `private`, the folder name
-of an atomic attempt; `litter`, such folders left by earlier ones; `failed_before`, if the `._fail_` files are
-known to be the last attempt's; `portable`, if the outputs are to be sent to other machines; and `asks`, if the task may
-have copies, so that nothing but the private folders is touched before the master's verdict.
+of an atomic attempt; `litter`, such folders left by earlier ones; `failed_copies`, a mark for each `._fail_`
+file that the last failure left; `sources`, the inputs that no task could make again, each with its size; `portable`, if
+the outputs are to be sent to other machines; and `asks`, if the task may have copies, so that nothing but the private
+folders is touched before the master's verdict.
 """
 
 from __future__ import annotations
 
 import os
 from itertools import takewhile
-from stat import S_ISREG
+from stat import S_ISDIR, S_ISREG
 
-from pwflow.remote.aside import OLD, numbered, put_away_failed, remove, set_aside
-from pwflow.remote.stamps import content_digest, digest, is_as_made, is_visible, link_target, stamp
+from pwflow.remote.aside import (
+    FAILED,
+    OLD,
+    copy_name,
+    free_name,
+    keep_private_folder,
+    numbered,
+    put_away_failed,
+    remove,
+    set_aside,
+)
+from pwflow.remote.evidence import evidence_of
+from pwflow.remote.links import adjust_links, published_target
+from pwflow.remote.sharing import make_folders
+from pwflow.remote.stamps import content_digest, digest, is_as_made, is_visible, link_target, stamp, walk
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Iterable, Sequence
     from typing import Any
 
     from pwflow.remote.protocol import Message
 
 OUTSIDE = ".pwflow/outside"
 """Where a work folder mirrors what lies outside the project."""
+_FEW_SOURCES = 64
 
 
 class OutputError(Exception):
@@ -36,6 +51,21 @@ def private_path(output: str, private: str) -> str:
     """Where an atomic attempt writes `output`: under its own name, in a private sibling folder."""
     folder, name = os.path.split(output.rstrip("/"))
     return os.path.join(folder, private, name) + ("/" if output.endswith("/") else "")
+
+
+def has_lost_source(sources: Iterable[Sequence[Any]]) -> bool:
+    """Whether one of these is gone or emptied, or is a folder that has shrunk. An output may then be its only copy."""
+    for path, size in sources:
+        try:
+            status = os.stat(path)
+            if S_ISDIR(status.st_mode):
+                if (stamp(path, -1) or (0,))[0] < size:
+                    return True
+            elif size and not status.st_size:
+                return True
+        except OSError:
+            return True
+    return False
 
 
 class Outputs:
@@ -49,9 +79,13 @@ class Outputs:
         self._ours: dict[str, Any] = order.get("ours", {})
         self.is_atomic = "private" in order
         self._has_directory = self._paths != self._declared
-        self.is_slow = self._has_directory or "portable" in order
+        self._sources = () if "portable" in order else order.get("sources", ())
+        self._failed_copies: dict[str, str] = order.get("failed_copies", {})
+        self.is_slow = self._has_directory or "portable" in order or bool(self._failed_copies)
+        if self._sources:
+            self.is_slow |= len(self._sources) > _FEW_SOURCES or any(path[-1] == "/" for path, _ in self._sources)
         """Whether looking after them may take long."""
-        self.replaces_any = bool(self._ours)
+        self.replaces_any = bool(self._ours or self._failed_copies)
         self.kept: list[str] = []
         if self.is_atomic:
             self.written = [private_path(path, order["private"]) for path in self._paths]
@@ -70,14 +104,13 @@ class Outputs:
         if "asks" not in self._order:
             self.make_way()
         if "portable" in self._order and "checkpoint" in self._order:
-            os.makedirs(os.path.dirname(self._order["checkpoint"]) or ".", exist_ok=True)
+            make_folders(os.path.dirname(self._order["checkpoint"]))
         for declared, path, written in zip(self._declared, self._paths, self.written):
             folder = os.path.dirname(written) if declared == path else written
-            if folder and not os.path.isdir(folder):
-                try:
-                    os.makedirs(folder, exist_ok=True)
-                except (FileExistsError, NotADirectoryError):
-                    raise OutputError(f"the folder {folder} cannot be made for {path}: a file is in its way") from None
+            try:
+                make_folders(folder)
+            except (FileExistsError, NotADirectoryError):
+                raise OutputError(f"the folder {folder} cannot be made for {path}: a file is in its way") from None
 
     def _clear(self, path: str) -> None:
         debris = self._order.get("debris", {})
@@ -98,6 +131,10 @@ class Outputs:
 
     def verify(self) -> None:
         for declared, path, written in zip(self._declared, self._paths, self.written):
+            if self.is_atomic and os.path.islink(written) and not os.path.exists(written):
+                target = os.path.join(os.path.dirname(path), published_target(written, self._order["private"]))
+                if os.path.exists(target) if declared == path else os.path.isdir(target):
+                    continue  # it leads there once it is published
             if os.path.isdir(written):
                 if declared == path and not os.path.islink(written):
                     raise OutputError(f"it made a directory of {path}; an output that is one must end in '/'")
@@ -109,7 +146,8 @@ class Outputs:
 
     def accept(self) -> Message:
         """Publish the outputs, drop the copies that they replace, and return their stamps."""
-        stamps = None if self.is_atomic or self._has_directory else self._stamp_plain_files()
+        evidence: list[str] = []
+        stamps = None if self.is_atomic or self._has_directory else self._stamp_plain_files(evidence)
         if stamps is None:
             self.verify()
         side_files = self._publish() if self.is_atomic else []
@@ -119,25 +157,58 @@ class Outputs:
         result: Message = {"stamps": stamps or [self._stamp(path) for path in self._paths]}
         if side_files:
             result["side"] = {path: self._stamp(path) for path in side_files}
+        if self._sources and has_lost_source(self._sources):
+            result["took_source"] = True
         self.drop_old_copies(side_files)
+        if stamps and all(evidence):
+            result["evidence"] = evidence
+        else:
+            result["evidence"] = [evidence_of(path, self._hash_limit) for path in self._paths]
         return result
 
+    def syncing(self, result: Message) -> Callable[[], object] | None:
+        """What brings the files that have no digest to the disk, since nothing could show their loss in a power cut."""
+        paths = [path for path, made in zip(self._paths, result["stamps"]) if not made[2]]
+        if "side" in result:
+            paths += [path for path, made in result["side"].items() if not made[2]]
+        if not paths or "portable" in self._order:
+            return None
+        return lambda: _sync([path for path in paths if not os.path.islink(path)])
+
     def drop_old_copies(self, side_files: Sequence[str] = ()) -> None:
+        """And the copies of the last failure. One that cannot be removed stays, and does the new output no harm."""
         for path, made in self._ours.items():
             if path in self._paths or path in side_files:
-                self._drop_old_copy(path, made)
+                try:
+                    self._drop_old_copy(path, made)
+                except OSError:
+                    pass
+        for path in filter(self._has_own_failed_copy, self._failed_copies):
+            try:
+                _drop(copy_name(path, FAILED), path)
+            except OSError:
+                pass
 
     def _drop_old_copy(self, path: str, made: list[Any]) -> None:
-        # Half a directory would pass for one that the user has altered. Under this name, the next attempt knows it.
-        dropped = os.path.join(os.path.dirname(path), f".pwflow-dropped-{digest(path)}")
-        remove(dropped)
-        for copy in list(takewhile(os.path.lexists, numbered(path + OLD)))[-1:]:
-            if copy not in self.kept and is_as_made(copy, made):
-                os.rename(copy, dropped)
-                remove(dropped)
+        copies = list(takewhile(os.path.lexists, numbered(copy_name(path, OLD))))
+        is_ours = copies and copies[-1] not in self.kept and is_as_made(copies[-1], made)
+        _drop(copies[-1] if is_ours else None, path)
 
-    def _stamp_plain_files(self) -> list[Any] | None:
-        """The usual case, at one call for each file. None if any output is something else."""
+    def _has_own_failed_copy(self, path: str) -> bool:
+        mark = self._failed_copies.get(path)
+        return bool(mark) and mark == self._mark_of_failed_copy(path)
+
+    def _mark_of_failed_copy(self, path: str) -> str:
+        """Text that changes when someone alters or replaces it. Empty if there is none."""
+        copy = copy_name(path, FAILED)
+        try:
+            seen = link_target(copy) or stamp(copy, self._hash_limit)
+        except OSError:
+            return ""
+        return digest(str(seen)) if seen else ""
+
+    def _stamp_plain_files(self, evidence: list[str]) -> list[Any] | None:
+        """The usual case, at one call for each file. None if any is something else. Adds small files' `evidence`."""
         stamps = []
         for path in self._paths:
             try:
@@ -147,6 +218,7 @@ class Outputs:
             if not S_ISREG(status.st_mode):
                 return None
             size = status.st_size
+            evidence.append(str(status.st_ctime_ns) if size <= self._hash_limit else "")
             stamps.append(
                 [size, status.st_mtime_ns, content_digest(path, size) if size <= self._hash_limit else "", ""]
             )
@@ -155,13 +227,14 @@ class Outputs:
     def _publish(self) -> list[str]:
         moves = {}
         for folder in self._folders:
+            adjust_links(folder)
             for name in sorted(os.listdir(folder)):
                 moves[os.path.join(os.path.dirname(folder), name)] = os.path.join(folder, name)
         side_files = [path for path in moves if path not in self._paths]
         for path in side_files + self._paths:  # an output that is there promises that its side files are too
             if os.path.lexists(path):
                 self._set_aside(path)
-            _move_out(moves[path], path)
+            os.rename(moves[path], path)
         for folder in self._folders:
             os.rmdir(folder)
         return [path for path in side_files if os.path.exists(path)]
@@ -174,8 +247,11 @@ class Outputs:
 
     def discard(self, private: str) -> None:
         """What this attempt or a rival wrote. A rival that is being killed may still add to it, and then clears it."""
+        took_source = has_lost_source(self._sources)
         for folder in {os.path.dirname(private_path(path, private)) for path in self._paths}:
             try:
+                if took_source and os.listdir(folder):
+                    self.kept.append(keep_private_folder(folder, self._paths[0]))
                 remove(folder)
             except OSError:
                 pass
@@ -187,24 +263,46 @@ class Outputs:
                 self.discard(private)
         self.make_way()
 
-    def reject(self) -> None:
+    def reject(self) -> Message:
+        """Put away what was written. If a source is gone, it may be among that, so nothing is removed, now or later."""
+        if self._policy == "leave":
+            return {"cleared": True}
+        took_source = has_lost_source(self._sources)
         for path, written in zip(self._paths, self.written):
-            if self._policy == "delete":
+            if self._policy == "delete" and not took_source:
                 remove(written)
-            if self._policy != "leave":
-                put_away_failed(written, path, replace="failed_before" in self._order)
-        if self._policy != "leave":
-            for folder in self._folders:
-                remove(folder)
+            is_written = os.path.lexists(written)
+            copy = put_away_failed(written, path, replace=self._has_own_failed_copy(path))
+            if took_source and is_written:
+                self.kept.append(copy)
+        for folder in self._folders:
+            if took_source and os.path.isdir(folder) and os.listdir(folder):
+                self.kept.append(keep_private_folder(folder, self._paths[0]))
+            remove(folder)
+        marks = ["" if took_source else self._mark_of_failed_copy(path) for path in self._paths]
+        return {"cleared": True, "failed_copies": marks} if any(marks) else {"cleared": True}
 
 
-def _move_out(written: str, path: str) -> None:
-    target = link_target(written)
-    if target.startswith("../"):  # a relative link moves up one level with everything else
-        os.symlink(target[3:], path)
-        os.unlink(written)
-    else:
-        os.rename(written, path)
+def _drop(copy: str | None, output: str) -> None:
+    """Half a directory would pass for one that the user has altered, so the copy first gets a hidden name.
+
+    What could not be removed before, as when a file in it was open on NFS, is tried again.
+    """
+    dropped = os.path.join(os.path.dirname(output), f".pwflow-dropped-{digest(output)}")
+    names = list(takewhile(os.path.lexists, numbered(dropped)))
+    if copy:
+        names.append(free_name(dropped))
+        os.rename(copy, names[-1])
+    for name in reversed(names):
+        remove(name)
+
+
+def _sync(outputs: list[str]) -> None:
+    from pwflow.remote.syncing import fewest_paths, sync_paths
+
+    files = [path for path in outputs if not os.path.isdir(path)]
+    files += [f"{path}/{name}" for path in outputs if os.path.isdir(path) for name, status in walk(path) if status]
+    sync_paths(fewest_paths(files))
 
 
 def _replace_link(path: str) -> None:

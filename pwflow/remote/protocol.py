@@ -1,8 +1,8 @@
 """The wire format: one JSON object a line, of bounded size, with its kind under "op".
 
-Towards a worker: setup, echo, run, recall, cancel, verdict, go, credit, library, action, stage, software, bye.
+Towards a worker: setup, echo, run, recall, cancel, verdict, go, credit, library, action, stage, software, sync, bye.
 From a worker: hello, refuse, beat, output, returned, visible, member, finished, ended, leaving, piece, names, mounts,
-software, swept. `master/reports.py` has their fields.
+software, synced, swept. `master/reports.py` has their fields.
 On a gateway's connection each line starts with the number of the worker's connection, or 0 for the branch itself.
 """
 

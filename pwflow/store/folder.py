@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import time
@@ -10,6 +11,8 @@ from contextlib import suppress
 
 from pwflow.errors import PwflowError
 from pwflow.remote.protocol import LOST_BEATS, to_json
+from pwflow.remote.sharing import make_folders
+from pwflow.store.backup import BACKUP, Backup
 from pwflow.store.journal import RUN, Journal
 from pwflow.store.lock import Lock, machine_id
 from pwflow.store.records import Records, Unfinished
@@ -23,7 +26,21 @@ _JOURNAL = os.path.join(FOLDER, "journal")
 
 def read_records() -> Records:
     """For looking: it takes no lock, and writes nothing."""
-    return Records(Journal(_JOURNAL))
+    records = Records(Journal(_JOURNAL))
+    _recover(records)
+    return records
+
+
+def _recover(records: Records) -> list[str]:
+    """Turns what is in doubt into unfinished attempts. Returns the outputs that are sound, but perhaps not on disk."""
+    has_backup = os.path.exists(BACKUP)
+    if not (has_backup or records.journal.unsynced):
+        return []
+    from pwflow.store import recovery
+
+    if has_backup:
+        recovery.restore_unfinished(records)
+    return recovery.check_unsynced(records)
 
 
 def hide_from_git() -> None:
@@ -43,21 +60,20 @@ class StateFolder:
     def __init__(self, heartbeat: float, say: Callable[[str], object]) -> None:
         self.run = new_run_id()
         self._heartbeat = heartbeat
+        self._say = say
+        self._unsynced: list[str] = []
         self.lock = Lock(FOLDER, self.run, heartbeat, say)
         self._safe_at: dict[str, float] = {}
         self._ran_here: set[str] = set()
 
     def __enter__(self) -> StateFolder:
         try:
-            os.makedirs(FOLDER, exist_ok=True)
+            make_folders(FOLDER)
             self.lock.acquire()
         except OSError as error:
             raise cannot_write(error) from None
         try:
-            self.records = read_records()
-            self.journal = self.records.journal
-            self.journal.open()
-            self._take_over()
+            self._open_records()
         except BaseException as error:
             self.lock.release()
             if isinstance(error, OSError):
@@ -65,11 +81,28 @@ class StateFolder:
             raise
         return self
 
+    def _open_records(self) -> None:
+        self.journal = Journal(_JOURNAL)
+        self.records = Records(self.journal)
+        self._backup = Backup(self.journal)
+        self.journal.open()
+        if kept := self.journal.damaged_copy:
+            self._say(f"{_JOURNAL} was damaged, and is kept as {kept}; tasks whose records are in doubt run again")
+        if sound := _recover(self.records):
+            from pwflow.remote.syncing import fewest_paths, sync_paths
+
+            sync_paths(fewest_paths(sound))
+        self._take_over()
+
     def __exit__(self, kind: object, *_: object) -> None:
         try:
             if self.lock.is_held:
                 _remove_leftovers()
+                self.mark_synced(but=self._unsynced)
+                if os.path.exists(BACKUP):
+                    self._backup.finish(self._half_written())
             else:
+                self._backup.stop()
                 self.journal.abandon()
             self.journal.close()
         except OSError as error:
@@ -77,6 +110,27 @@ class StateFolder:
                 raise cannot_write(error) from None
         finally:
             self.lock.release()
+
+    def back_up_starts(self) -> None:
+        """Call before the start of an attempt that has outputs is flushed."""
+        if not self.journal.on_write:
+            self._backup.start()
+
+    def _half_written(self) -> dict[str, str]:
+        """The records of the attempts that have left a file at an output, or may be about to."""
+        open_runs = self.journal.tables[RUN]
+        return {
+            attempt.outputs[0]: self.records.started[attempt.outputs[0]]
+            for attempt in self.records.all_unfinished()
+            if (attempt.state == "started" and attempt.run in open_runs)
+            or (attempt.has_debris and any(map(os.path.lexists, attempt.outputs)))
+        }
+
+    def mark_synced(self, but: list[str]) -> None:
+        """The outputs of all recorded successes are on disk, but for those of these tasks."""
+        self._unsynced = but
+        if self.journal.unsynced != but:
+            self.journal.mark_synced(but)
 
     def _take_over(self) -> None:
         """Runs that never closed may have left processes. End those on this machine; the rest have a lease."""
@@ -134,4 +188,6 @@ def _remove_leftovers() -> None:
 
 
 def cannot_write(error: OSError) -> PwflowError:
-    return PwflowError(f"cannot keep records in {FOLDER}/: {error.strerror or error}")
+    is_anothers = error.errno == errno.EACCES and os.path.isdir(FOLDER) and os.stat(FOLDER).st_uid != os.getuid()
+    hint = f"; its owner can share it with `chmod -R g+rwX {FOLDER}`" if is_anothers else ""
+    return PwflowError(f"cannot keep records in {FOLDER}/: {error.strerror or error}{hint}")

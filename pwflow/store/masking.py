@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 
 from pwflow.remote.protocol import to_json
@@ -13,6 +14,7 @@ Span = tuple[int, int, str]
 _SHORTEST = 6
 """Shorter values, such as `1` and `true`, turn up in any text by chance."""
 _SHORTEST_SECRET = 3
+_MOST_VALUES = 16
 _SOUNDS_SECRET = re.compile("TOKEN|SECRET|PASS|KEY|CRED|AUTH|(^|_)(PIN|PW|PWD)$", re.IGNORECASE)
 # Quoting, `repr` and decoding each change a value at these characters, and leave the parts between them alone.
 _UNSTABLE = re.compile("[\0-\x1f'\"\\\\\udc80-\udcff]")
@@ -22,15 +24,21 @@ _OF_THE_MOMENT = ("PWD", "OLDPWD", "_")
 
 
 class Mask:
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self._environment = environment
+    def __init__(self, environment: Mapping[str, str], of_tasks: Iterable[tuple[str, str]] = ()) -> None:
+        """`of_tasks` are names and values from tasks' `env`."""
+        pairs = sorted(environment.items(), key=lambda item: (item[0] in _OF_THE_MOMENT, item[0]))
+        pairs += [(stand_in_name(name, value), value) for name, value in of_tasks]
+        self._pairs = set(pairs)
         self._names: dict[str, str] = {}
-        for name, value in sorted(environment.items(), key=lambda item: (item[0] in _OF_THE_MOMENT, item[0])):
+        for name, value in pairs:
             if len(value) >= (_SHORTEST_SECRET if _SOUNDS_SECRET.search(name) else _SHORTEST):
                 self._names.setdefault(value, name)
             for part in _UNSTABLE.split(value):
                 if len(part.strip()) >= _SHORTEST:
                     self._names.setdefault(part, name)
+
+    def __contains__(self, value: str) -> bool:
+        return value in self._names and self._names[value] not in _OF_THE_MOMENT
 
     def apply(self, text: str) -> str:
         """`text` may be the end of a longer one, or a start with " ..." after it, cut in the middle of a value."""
@@ -55,14 +63,34 @@ class Mask:
     def hide_exactly(self, text: str, values: list[str]) -> str:
         """For a command, which may say `${NAME}` itself. The name goes between two NULs, with `*` for a part."""
         values = [value for value in values if self._names[value] not in _OF_THE_MOMENT]
-        return _replace(text, [span for value in values for span in _find_whole(value, text)], self._fenced)
+        pieces = text.split("\0")  # every other one is a name that another mask has put there
+        pieces[::2] = [
+            _replace(piece, [span for value in values for span in _find_whole(value, piece)], self._fenced)
+            for piece in pieces[::2]
+        ]
+        return "\0".join(pieces)
 
     def _named(self, value: str) -> str:
         return "${" + self._names[value] + "}"
 
     def _fenced(self, value: str) -> str:
         name = self._names[value]
-        return f"\0{name}{'*' * (self._environment.get(name) != value)}\0"
+        return f"\0{name}{'*' * ((name, value) not in self._pairs)}\0"
+
+
+def stand_in_name(name: str, value: str) -> str:
+    """A logged command must not take a task's value from a shell in which that name means something else."""
+    return name if os.environ.get(name, value) == value else "TASK_" + name
+
+
+def lasting_secrets(environments: Iterable[Mapping[str, str]]) -> list[tuple[str, str]]:
+    """Of a workflow's `env` values, those to mask in all texts. The rest are masked in their own task's only."""
+    values: dict[str, dict[str, None]] = {}
+    for environment in environments:
+        for name, value in environment.items():
+            values.setdefault(name, {})[value] = None
+    most = {name: _MOST_VALUES if _SOUNDS_SECRET.search(name) else 1 for name in values}
+    return [(name, value) for name in values if len(values[name]) <= most[name] for value in values[name]]
 
 
 def _replace(text: str, spans: list[Span], stand_in: Callable[[str], str]) -> str:

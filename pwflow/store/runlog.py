@@ -1,16 +1,20 @@
 """Each run's events, one JSON object a line. These logs are for people and reports: deleting them loses no work.
 
-Text that comes from tasks, hosts or the user's code is stored without the values of the master's environment.
+Text that comes from tasks, hosts or the user's code is stored without the values of the master's environment, or
+of tasks' `env`. An event brings its own task's in `secrets`, which is not stored.
 """
 
 from __future__ import annotations
 
 import os
+from _thread import allocate_lock
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pwflow.remote.protocol import to_json
+from pwflow.remote.sharing import make_folders
 
 if TYPE_CHECKING:
     from pwflow.store.masking import Mask
@@ -33,7 +37,7 @@ _PLENTIFUL = {"attempt_started": ("run", "env", "action"), "output": ("text",), 
 class RunLog:
     def __init__(self, folder: str, run: str, keep: int) -> None:
         folder = os.path.join(folder, "runs")
-        os.makedirs(folder, exist_ok=True)
+        make_folders(folder)
         earlier = sorted(name for name in os.listdir(folder) if name.endswith(".jsonl") and name[:8].isdigit())
         for name in earlier[: max(0, len(earlier) - keep + 1)]:
             with suppress(OSError):
@@ -41,14 +45,41 @@ class RunLog:
         self._file = open(os.path.join(folder, run + ".jsonl"), "wb", buffering=0)
         self._unwritten = [to_json({"event": "log", "format": VERSION, "run": run})]
         self._unmasked: list[tuple[int, Event]] = []
+        self._lock = allocate_lock()  # a master that is held up by the user's code flushes from another thread
+        self.secrets: Callable[[], Iterable[tuple[str, str]]] = tuple
+        """Gives names and values to mask in every event. To be set before the first."""
 
     @cached_property
     def _mask(self) -> Mask:
         from pwflow.store.masking import Mask
 
-        return Mask(os.environ)
+        return Mask(os.environ, self.secrets())
 
     def write(self, event: Event) -> None:
+        with self._lock:
+            self._add(self._without_secrets(event) if "secrets" in event else event)
+
+    def _without_secrets(self, event: Event) -> Event:
+        from pwflow.store.masking import Mask, stand_in_name
+
+        event, kind = dict(event), event["event"]
+        secrets = {name: value for name, value in event.pop("secrets").items() if value not in self._mask}
+        if not secrets:
+            return event
+        mask = Mask({}, secrets.items())
+        for key in event.keys() & _FREE_TEXT.get(kind, ()):
+            event[key] = event[key] and mask.apply(event[key])
+        for key in event.keys() & _PLENTIFUL.get(kind, ()):
+            if key == "env":  # here even a short value is known for what it is
+                hidden = {name: f"\0{stand_in_name(name, value)}\0" for name, value in secrets.items()}
+                event[key] = {name: hidden.get(name, value) for name, value in event[key].items()}
+            elif "skipped" in event:
+                event[key] = mask.apply_to_cut(event[key])
+            else:
+                event[key] = _hide(mask, key, event[key], mask.found_in(to_json(event[key])))
+        return event
+
+    def _add(self, event: Event) -> None:
         kind = event["event"]
         if kind == "output" and "skipped" in event:
             event = event | {"text": self._mask.apply_to_cut(event["text"])}
@@ -65,22 +96,17 @@ class RunLog:
         texts = [event[key] for _, event in events for key in _PLENTIFUL[event["event"]] if key in event]
         values = self._mask.found_in(to_json(texts)) if any(texts) else []
         for index, event in events if values else ():
-            hidden = {key: self._hide(key, event[key], values) for key in _PLENTIFUL[event["event"]] if key in event}
+            keys = event.keys() & _PLENTIFUL[event["event"]]
+            hidden = {key: _hide(self._mask, key, event[key], values) for key in keys}
             self._unwritten[index] = to_json(event | hidden)
-
-    def _hide(self, key: str, item: Any, values: list[str]) -> Any:
-        if isinstance(item, str):
-            return (self._mask.hide if key in ("text", "action") else self._mask.hide_exactly)(item, values)
-        if isinstance(item, dict):
-            return {name: self._hide(key, value, values) for name, value in item.items()}
-        return [self._hide(key, word, values) for word in item]
 
     def flush(self) -> None:
         if not self._unwritten:
             return
-        self._mask_the_plentiful()
-        data = ("\n".join(self._unwritten) + "\n").encode("ascii")
-        self._unwritten = []
+        with self._lock:
+            self._mask_the_plentiful()
+            data = ("\n".join(self._unwritten) + "\n").encode("ascii")
+            self._unwritten = []
         if self._file.closed:
             return
         try:
@@ -94,3 +120,11 @@ class RunLog:
         self.flush()
         with suppress(OSError):
             self._file.close()
+
+
+def _hide(mask: Mask, key: str, item: Any, values: list[str]) -> Any:
+    if isinstance(item, str):
+        return (mask.hide if key in ("text", "action") else mask.hide_exactly)(item, values)
+    if isinstance(item, dict):
+        return {name: _hide(mask, key, value, values) for name, value in item.items()}
+    return [_hide(mask, key, word, values) for word in item]

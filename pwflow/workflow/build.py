@@ -8,7 +8,7 @@ from functools import partial
 
 from pwflow.errors import PwflowError, cannot_look
 from pwflow.graph.frontend import Expanded, MustRun, Read, Seat, Traits, UpToDate
-from pwflow.graph.paths import key_of, parents_of
+from pwflow.graph.paths import key_of
 from pwflow.graph.resources import Request
 from pwflow.remote.stamps import times_of
 from pwflow.store.folder import StateFolder
@@ -21,6 +21,8 @@ from pwflow.workflow.building.job import Job
 from pwflow.workflow.building.order import Common, Order
 from pwflow.workflow.building.shipping import Shipping
 from pwflow.workflow.building.sightings import MASTER, Expected, Sightings
+from pwflow.workflow.building.stray_copies import StrayCopies
+from pwflow.workflow.building.temp_links import TempLinks
 from pwflow.workflow.cleaning import remove_made
 from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.declaring.properties import COMPUTABLE, DEFAULTS
@@ -50,7 +52,8 @@ class Build:
         self._sightings = Sightings()
         self._inputs = Inputs(study)
         self._common = Common(study, folder.run)
-        self._linked_temps: dict[Task, str] = {}
+        self._temp_links = TempLinks(study)
+        self._stray_copies = StrayCopies(study, say)
         self._has_temps = False
         self._timeouts: dict[Task, float] = {}
         self._durations = Durations(study)
@@ -171,7 +174,7 @@ class Build:
                     if not verdict.present and len(task.makes) > 1:  # part of a temp is of no use
                         remove_made(self._records.success(task.makes))
                     if self._has_temps and verdict.present and (record := self._records.success(task.makes)):
-                        self._note_links(record.outputs)
+                        self._temp_links.note(task, record.outputs)
                     return UpToDate(verdict.present)
                 reason = "; ".join(verdict.reasons)
                 if verdict.same_again:
@@ -201,6 +204,7 @@ class Build:
         try:
             if properties.checkpoint and not seat.rank and (moved_to := prepare_checkpoint(self._study, task)):
                 self._say(f"{task.name} starts anew; its checkpoint is now {moved_to}")
+            self._stray_copies.clear_inputs(task)
             order = kind(self._common, task, seat, self._timeouts.get(task))
             job = Job(order, self._watch, self._note_made)
         except OSError as error:
@@ -222,19 +226,11 @@ class Build:
         for output in outputs:
             self._study.mentions.forget(output.path)
         if self._has_temps:
-            self._note_links(outputs)
+            self._temp_links.note(task, outputs, is_from_other_host=bool(host))
         if not seat.is_alone:
             if task.deps:
                 self._sightings.seen(task.file_deps(), host)
             self._sightings.written(task, outputs, host)
-
-    def _note_links(self, outputs: list[Output]) -> None:
-        for output in outputs:
-            if output.link:
-                key = key_of(os.path.join(os.path.dirname(output.path), output.link), self._plan.root)
-                for path in [key, *parents_of(key)]:
-                    if (maker := self._plan.producers.get(path)) and maker.is_temp:
-                        self._linked_temps[maker] = output.path
 
     def reads(self, task: Task) -> Sequence[Read]:
         return self._inputs.of(task)
@@ -251,10 +247,7 @@ class Build:
         task.status = ABANDONED
 
     def deletion(self, task: Task) -> Callable[[], object]:
-        if task in self._linked_temps:
-            self._study.warn(f"the temp {task.name} stays, since {self._linked_temps[task]} links to it", task.place)
-            return lambda: None
         if task.name in self._passes.held_temps:
-            return lambda: self._passes.unneeded.add(task.name)
+            return self._temp_links.unless_linked(task, lambda: self._passes.unneeded.add(task.name))
         self._sightings.deleted(task)
-        return partial(remove_made, self._records.success(task.makes))
+        return self._temp_links.unless_linked(task, partial(remove_made, self._records.success(task.makes)))

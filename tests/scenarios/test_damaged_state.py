@@ -46,28 +46,30 @@ def test_after_a_cut_only_what_is_in_doubt_runs_again(project, journal):
         project.run("-q")
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        (b"\tS\ta\t", b"\tS\tz\t", ".pwflow/journal:3: this record is damaged"),
-        (b"pwflow journal 2", b"pwflow journal 99", "format 99, and this pwflow reads format 2"),
-        (b"pwflow journal 2", b"something else", "not that of a journal"),
-    ],
-)
-def test_damage_or_a_newer_format_is_reported_and_the_file_is_kept(project, journal, old, new, message):
-    damaged = journal.read_bytes().replace(old, new)
-    journal.write_bytes(damaged)
+def test_a_newer_format_is_reported_and_the_file_is_kept(project, journal):
+    newer = journal.read_bytes().replace(b"pwflow journal 2", b"pwflow journal 99")
+    journal.write_bytes(newer)
     for args in ([], ["-n"], ["--clean"]):
-        assert message in project.run(*args, status=2).err
-    assert journal.read_bytes() == damaged
+        assert "format 99, and this pwflow reads format 2" in project.run(*args, status=2).err
+    assert journal.read_bytes() == newer
     assert project.files() == ["a", "b", "c", "source"]
     assert not list(project.path.glob(".pwflow/lock*"))
 
 
-def test_deleting_the_damaged_line_is_enough_to_go_on(project, journal):
-    lines = journal.read_bytes().splitlines(keepends=True)
-    journal.write_bytes(b"".join(line for line in lines if b"\tS\ta\t" not in line))
-    assert project.run().ran == []
+@pytest.mark.parametrize(
+    ("old", "new", "redone"),
+    [(b"\tS\ta\t", b"\tS\tz\t", []), (b"\tD\tb\t", b"\tD\tz\t", ["b"]), (b"pwflow journal 2", b"other", [])],
+    ids=["start", "success", "header"],
+)
+def test_after_damage_what_is_in_doubt_runs_again_and_the_file_is_kept(project, journal, old, new, redone):
+    damaged = journal.read_bytes().replace(old, new)
+    journal.write_bytes(damaged)
+    assert list(project.run("-n").reasons)[:1] == redone
+    assert journal.read_bytes() == damaged
+    run = project.run()
+    assert (run.ran, "is kept as .pwflow/journal.damaged" in run.err) == (redone, True)
+    assert (project / ".pwflow/journal.damaged").read_bytes() == damaged
+    assert project.run().err == "pwflow: nothing to do\n"
 
 
 @pytest.fixture

@@ -98,6 +98,27 @@ def test_atomic_protects_an_output_from_a_host_that_freezes_and_thaws(project, n
     assert project.run().started == []
 
 
+def test_no_run_succeeds_with_what_was_made_from_a_late_write_by_a_thawed_host(project, netns_hosts, start):
+    slow_workflow(project)
+    project.append("""
+file("held", "out", "touch waiting; until [ -e spoilt ]; do sleep 0.05; done; touch {output}")
+file("copy", "out", "cp {input} {output}", after="held")
+task("default", "copy")""")
+    run = start(["node1 1", "node2 1"], *QUICK)
+    first = await_writer(project)
+    netns_hosts.freeze(first)
+    await_writer(project, 2)
+    project.write("go")
+    project.await_file("waiting")
+    send(tasks_on(netns_hosts, first), signal.SIGCONT)
+    project.await_file("out", "second\nsecond")
+    project.write("spoilt")
+    assert "out changed after it was made" in run.wait(2).err
+    netns_hosts.thaw(first)
+    project.run()
+    assert project.read("copy") == WHOLE
+
+
 def test_a_late_write_by_a_thawed_host_is_found_by_the_next_run(project, netns_hosts, start):
     slow_workflow(project)
     run = start(["node1 1", "node2 1"], *QUICK)

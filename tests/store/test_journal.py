@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pwflow.errors import PwflowError
 from pwflow.store import journal as module
-from pwflow.store.journal import ALIAS, DONE, KINDS, RUN, SHARED, STARTED, Journal
+from pwflow.store.journal import ALIAS, DONE, KINDS, MARKS, RUN, SHARED, STARTED, Journal
 
 HEADER = b"pwflow journal %d\n" % module.VERSION
 CHANGES = [
@@ -60,24 +60,43 @@ def test_a_cut_at_any_byte_keeps_the_whole_records_and_can_be_added_to(path, pad
         assert Journal(str(path)).tables == expected | {DONE: expected[DONE] | {"new": "value"}}, cut
 
 
-def test_a_changed_byte_anywhere_is_reported_by_its_line(path):
-    write(path, CHANGES)
+def test_a_changed_byte_anywhere_costs_only_its_lines_and_the_file_is_kept(path):
+    records = {f"key{n}": "value" for n in range(4)}
+    write(path, [(DONE, key, value) for key, value in records.items()])
     whole = path.read_bytes()
     for position in range(len(whole) - 1):  # without its last newline, the file has only been cut
-        damaged = whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :]
+        damaged = whole[:position] + bytes([whole[position] ^ 0x40]) + whole[position + 1 :]
         path.write_bytes(damaged)
-        with pytest.raises(PwflowError) as caught:
-            Journal(str(path))
-        assert caught.value.place == (str(path), whole.count(b"\n", 0, position) + 1)
-        assert path.read_bytes() == damaged
+        journal = Journal(str(path))
+        assert journal.is_damaged and path.read_bytes() == damaged
+        assert journal.tables[DONE].items() <= records.items() and len(journal.tables[DONE]) >= 2
+        write(path, [])
+        repaired, copy = Journal(str(path)), path.with_suffix(".damaged")
+        assert (repaired.is_damaged, repaired.tables[DONE]) == (False, journal.tables[DONE])
+        assert copy.read_bytes() == damaged
+        copy.unlink()
 
 
 def test_zeros_before_a_good_record_are_damage(path):
     write(path, CHANGES)
     whole = path.read_bytes()
     path.write_bytes(whole[:30] + b"\0" * 20 + whole[50:])
-    with pytest.raises(PwflowError, match="damaged"):
-        Journal(str(path))
+    assert Journal(str(path)).is_damaged
+
+
+def test_successes_count_as_unsynced_until_a_mark_also_in_a_rewritten_file(path):
+    journal = Journal(str(path))
+    journal.open()
+    for key in "ab":
+        journal.put(DONE, key, "")
+    journal.mark_synced(but=["b"])
+    for _ in range(2000):
+        journal.put(STARTED, "c", "")
+    journal.put(DONE, "c", "")
+    journal.flush()
+    assert Journal(str(path)).unsynced == ["b", "c"]
+    journal.close()
+    assert (Journal(str(path)).unsynced, path.stat().st_size < 200) == (["b", "c"], True)
 
 
 def test_format_1_is_read_as_it_is_and_raised_before_anything_is_added(path):
@@ -87,7 +106,8 @@ def test_format_1_is_read_as_it_is_and_raised_before_anything_is_added(path):
     assert Journal(str(path)).tables == tables
     assert path.read_bytes().startswith(b"pwflow journal 1\n")
     write(path, [])
-    assert path.read_bytes() == HEADER + records
+    assert path.read_bytes().startswith(HEADER + records)
+    assert Journal(str(path)).unsynced == []
 
 
 def test_a_journal_that_cannot_be_read_is_named(path):
@@ -99,7 +119,7 @@ def test_a_journal_that_cannot_be_read_is_named(path):
 def test_dead_records_are_dropped_once_they_are_many(path):
     *_, (size, tables) = write(path, [(DONE, "a", "1"), *[(STARTED, "a", str(n)) for n in range(2000)]])
     assert path.stat().st_size < size / 100
-    assert Journal(str(path)).tables == tables
+    assert Journal(str(path)).tables | {MARKS: {}} == tables
     assert os.listdir(path.parent) == ["journal"]
 
 
@@ -133,4 +153,4 @@ def test_any_content_is_refused_or_can_be_added_to(path, header, lines):
         assert error.place[0] == str(path)
     else:
         write(path, [(RUN, "new", "{}")])
-        assert Journal(str(path)).tables == before | {RUN: before[RUN] | {"new": "{}"}}
+        assert Journal(str(path)).tables | {MARKS: {}} == before | {RUN: before[RUN] | {"new": "{}"}, MARKS: {}}

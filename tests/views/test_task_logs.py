@@ -58,8 +58,9 @@ file("python", run=lambda t: open(t.output, "w").write(str(depth)))
     assert made == "f a s ter 2 a b/one first-secret'\x1b it's.py\n"
 
     subprocess.run(["rm", "-r", "a b", "python"], cwd=project.path, check=True)
-    assert b"API_TOKEN" in repeat(project, "a b/two").stderr
-    assert repeat(project, "a b/two", API_TOKEN="first-secret").returncode == 0
+    assert b"MODE" in repeat(project, "a b/two", API_TOKEN="first-secret").stderr
+    assert b"API_TOKEN" in repeat(project, "a b/two", MODE="f a s t").stderr
+    assert repeat(project, "a b/two", API_TOKEN="first-secret", MODE="f a s t").returncode == 0
     assert project.read("a b/two") == made
     assert repeat(project, "python", API_TOKEN="x").returncode == 0
     assert project.read("python") == "7"

@@ -16,6 +16,7 @@ from contextlib import suppress
 from pwflow.hosts.batch.commands import Refused, last_words, run
 from pwflow.hosts.batch.submissions import cancel_all, fill
 from pwflow.remote import protocol
+from pwflow.remote.sharing import make_folders
 
 _USED_SLURM = "slurm"
 
@@ -41,7 +42,7 @@ class Clerk:
             self._cancel(stem)
 
     def _submit(self, order: protocol.Message) -> str:
-        os.makedirs(self._folder, exist_ok=True)
+        make_folders(self._folder)
         if order["kind"] == "slurm":
             open(os.path.join(self._folder, _USED_SLURM), "w").close()
         with open(order["stem"] + ".sh", "wb", opener=lambda path, flags: os.open(path, flags, 0o700)) as file:

@@ -16,10 +16,11 @@ from pwflow.master.reports import Message
 from pwflow.master.staging.transfers import HOME, Failure, Transfer, Transfers
 from pwflow.remote.aside import remove, set_aside
 from pwflow.remote.outputs import Outputs
+from pwflow.remote.sharing import make_folders
 from pwflow.remote.stamps import digest
 from pwflow.store.folder import INCOMING
 
-_CARE = ("out", "ours", "debris", "litter", "failed_before")
+_CARE = ("out", "ours", "debris", "litter", "failed_copies")
 
 
 def outputs_at_home(order: Message, failed_target: str) -> Outputs:
@@ -80,8 +81,8 @@ class Homecoming:
 def _spool_for(path: str) -> str:
     """On the file system of `path`, so that a rename ends the journey. The next try clears what a kill leaves."""
     folder = os.path.dirname(path) or "."
-    os.makedirs(folder, exist_ok=True)
-    os.makedirs(INCOMING, exist_ok=True)
+    make_folders(folder)
+    make_folders(INCOMING)
     if os.stat(folder).st_dev == os.stat(INCOMING).st_dev:
         return os.path.join(INCOMING, os.urandom(8).hex(), "file")
     return os.path.join(folder, f".pwflow-incoming-{digest(path)}", "file")

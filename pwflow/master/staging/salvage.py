@@ -10,7 +10,7 @@ from pwflow.master.reports import Message
 from pwflow.master.staging.delivery import Delivery
 from pwflow.master.staging.homecoming import Homecoming
 from pwflow.master.staging.transfers import Failure, Transfers
-from pwflow.remote.aside import FAILED
+from pwflow.remote.aside import FAILED, copy_name
 
 _LARGEST_FAILED = 64 << 20
 
@@ -30,6 +30,7 @@ class Salvage:
         self._transfers = transfers
         self._delivery = delivery
         self._result = result
+        result.pop("failed_copies", None)  # those are on the host
         self._warn = warn
         self._on_over = on_over
         self._homecomings: dict[bool, Homecoming] = {}
@@ -37,7 +38,9 @@ class Salvage:
         if delivery.checkpoint and result.get("advanced"):
             self._fetch(True, [delivery.checkpoint._replace(size=max(delivery.checkpoint.size, 0))], None)
         if delivery.care and outputs:
-            self._fetch(False, [cargo._replace(name=cargo.name + FAILED) for cargo in outputs], _LARGEST_FAILED)
+            self._fetch(
+                False, [cargo._replace(name=copy_name(cargo.name, FAILED)) for cargo in outputs], _LARGEST_FAILED
+            )
         elif delivery.care:
             result["cleared"] = True
 
@@ -64,8 +67,7 @@ class Salvage:
                 raise OSError(failure[1])
             homecoming.publish(replace=is_checkpoint)
             if self._delivery.care and not is_checkpoint:
-                self._delivery.care.reject()
-                self._result["cleared"] = True
+                self._result.update(self._delivery.care.reject())
         except OSError as error:
             self._complain(is_checkpoint, str(error))
         homecoming.abort()

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pwflow.errors import PwflowError, suggest
 from pwflow.master.roster import Roster
 from pwflow.remote.loop import Loop
+from pwflow.remote.sharing import make_folders
 from pwflow.store.folder import FOLDER, cannot_write
 from pwflow.store.lock import is_any_alive
 
@@ -64,7 +65,7 @@ def ask_to_drain(host: str, patience: float, say: Callable[[str], object]) -> No
     deadline = time.monotonic() + patience
     has_said = False
     try:
-        os.makedirs(_REQUESTS, exist_ok=True)
+        make_folders(_REQUESTS)
         _put(stem + _ASK, host)
         while is_any_alive(FOLDER):
             files = {os.path.join(_REQUESTS, name) for name in os.listdir(_REQUESTS)}  # NFS caches a failed look-up

@@ -1,0 +1,153 @@
+"""Looks after outputs once their tasks have succeeded: until they are on disk, and while a lost host may write them."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, count
+from time import monotonic
+
+from pwflow.core.state import Attempt, Node
+from pwflow.errors import PwflowError
+from pwflow.graph.paths import show_some
+from pwflow.master.fleet import Fleet
+from pwflow.master.reports import Message
+from pwflow.remote.loop import Loop
+from pwflow.remote.protocol import to_json
+from pwflow.remote.stamps import is_as_made, is_visible, stamp
+from pwflow.remote.syncing import fewest_paths
+from pwflow.store.folder import StateFolder
+from pwflow.store.journal import FAILED_COPIES
+from pwflow.store.records import Output
+
+_SYNC_EVERY = 30.0
+_SYNC_PATIENCE = 2.0
+"""A disk that others keep busy must not hold up the run's end. What is not synced by then, the next run checks."""
+
+
+class Safeguards:
+    def __init__(self, loop: Loop, fleet: Fleet, folder: StateFolder, file_wait: float) -> None:
+        self._loop = loop
+        self._fleet = fleet
+        self._folder = folder
+        self._file_wait = file_wait
+        self._failed_copies = folder.journal.tables[FAILED_COPIES]
+        self._unsynced: dict[int, list[Node]] = defaultdict(list)
+        """By the host that wrote their outputs."""
+        self._side_files: dict[Node, list[str]] = {}
+        self._request_ids = count()
+        self._requests: dict[int, tuple[int, list[Node]]] = {}
+        """For each host that is syncing, the request's id and the tasks that it covers."""
+        self._never_synced: list[Node] = []
+        self._at_risk: dict[Node, None] = {}
+        """Tasks whose outputs a lost host may have written again, or taken with it in a power cut."""
+        self._may_have_orphans = bool(folder.dead_runs)
+        loop.call_later(_SYNC_EVERY, self._sync_regularly)
+
+    def starting(self, order: Message) -> None:
+        if order["out"]:
+            self._folder.back_up_starts()
+            if self._failed_copies and order["task"] in self._failed_copies:
+                order["failed_copies"] = json.loads(self._failed_copies[order["task"]])
+
+    def failed(self, order: Message, result: Message) -> None:
+        copies = {path.rstrip("/"): mark for path, mark in zip(order["out"], result["failed_copies"], strict=False)}
+        self._folder.journal.put(FAILED_COPIES, order["task"], to_json(copies))
+
+    def succeeded(self, attempt: Attempt, order: Message, result: Message) -> None:
+        if not order["out"]:
+            return
+        if "failed_copies" in order:
+            self._folder.journal.remove(FAILED_COPIES, order["task"])
+        if "debris" in order and self._may_have_orphans:
+            self._at_risk[attempt.node] = None
+        if "side" in result:
+            self._side_files[attempt.node] = list(result["side"])
+        self._unsynced[attempt.host.id].append(attempt.node)
+
+    def host_lost(self, index: int, is_out_of_reach: bool) -> None:
+        nodes = self._unsynced.pop(index, []) + self._requests.pop(index, (0, []))[1]
+        self._never_synced += nodes
+        if is_out_of_reach:
+            self._may_have_orphans = True
+            self._at_risk.update(dict.fromkeys(nodes))
+
+    def _sync_regularly(self) -> None:
+        self._ask_for_syncs()
+        self._loop.call_later(_SYNC_EVERY, self._sync_regularly)
+
+    def _ask_for_syncs(self) -> None:
+        for index in self._unsynced.keys() - self._requests.keys():
+            request_id, nodes = self._requests[index] = next(self._request_ids), self._unsynced.pop(index)
+            paths = [path for node in nodes for path in node.task.makes]
+            if self._side_files:
+                paths += [path for node in nodes for path in self._side_files.pop(node, ())]
+            self._fleet.send(index, {"op": "sync", "id": request_id, "paths": fewest_paths(paths)})
+
+    def synced(self, index: int, answer: Message) -> None:
+        if index in self._requests and self._requests[index][0] == answer["id"]:
+            nodes = self._requests.pop(index)[1]
+            if not answer["ok"]:
+                self._never_synced += nodes
+            if not self._requests:
+                self.record_syncs()
+
+    def record_syncs(self) -> None:
+        waiting = chain(self._never_synced, *self._unsynced.values(), *(nodes for _, nodes in self._requests.values()))
+        self._folder.mark_synced(but=[node.name for node in waiting])
+
+    def await_syncs(self, is_interrupted: Callable[[], object]) -> None:
+        deadline = monotonic() + _SYNC_PATIENCE
+        while (self._unsynced or self._requests) and monotonic() < deadline and not is_interrupted():
+            self._ask_for_syncs()
+            self._loop.turn(deadline - monotonic())
+
+    def check_outputs_at_risk(self, nodes: Sequence[Node], ran: Iterable[str]) -> PwflowError | None:
+        """For the end of a run. What has changed is recorded as unfinished, with all that this run made from it."""
+        records, deadline = self._folder.records, monotonic() + self._file_wait
+        made = [(node, records.success(node.task.makes)) for node in self._at_risk]
+        changed = [(node, output) for node, record in made if record for output in record.outputs]
+        while changed := [(node, output) for node, output in changed if _differs(output)]:
+            # This machine may still be seeing an earlier state of the file.
+            if monotonic() > deadline or any(_is_later(output) for _, output in changed):
+                break
+            self._loop.turn(0.2)
+        if not changed:
+            return None
+        from pwflow.store.recovery import distrust
+
+        names = set(ran)
+        for node in _with_readers({node for node, _ in changed}, nodes):
+            if node.name in names and records.success(node.task.makes):
+                distrust(records, node.task.makes)
+        return PwflowError(
+            f"{show_some([output.path for _, output in changed])} changed after it was made, perhaps by a task on a "
+            "host that was lost; run again to redo it and what was made from it"
+        )
+
+
+def _differs(output: Output) -> bool:
+    try:
+        if not os.path.lexists(output.path):
+            return False
+        is_untouched = output.link or is_visible(output.path, output.size, output.mtime)
+        return not (is_untouched and is_as_made(output.path, output.as_made))
+    except OSError:
+        return True
+
+
+def _is_later(output: Output) -> bool:
+    seen = os.path.isfile(output.path) and stamp(output.path, -1)
+    return bool(seen and seen[1] >= output.mtime)
+
+
+def _with_readers(found: set[Node], nodes: Sequence[Node]) -> set[Node]:
+    size = 0
+    while size < len(found):  # more than once, since a `later` comes before the tasks that it adds
+        size = len(found)
+        for node in nodes:
+            if not found.isdisjoint(node.deps):
+                found.add(node)
+    return found

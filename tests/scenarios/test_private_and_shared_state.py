@@ -1,0 +1,56 @@
+"""Who can read and write what pwflow stores, and that it holds no value of `env`."""
+
+import json
+import stat
+
+import pytest
+
+TOKEN = "dummy-token-0123456789"
+
+
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def test_values_that_differ_between_tasks_are_masked_in_their_own_events(project):
+    project.workflow("""
+        task("default", [
+            file(f"sample{n}", run="echo $ID $NAME; touch {output}",
+                 env={"ID": f"patient-{n}", "NAME": f"sample{n}", "CODE": "4821", "PATH": f"/opt/{n}:/usr/bin:/bin"})
+            for n in range(3)
+        ])
+    """)
+    run = project.run()
+    assert sorted(event["text"] for event in run.events("output")) == [f"${{ID}} sample{n}\n" for n in range(3)]
+    assert "4821" not in json.dumps([event["env"] for event in run.events("attempt_started")])
+    assert "$TASK_PATH set to the task's PATH" in project.run("--log", "sample1").out
+
+
+@pytest.mark.parametrize("wanted", [0o600, 0o664])
+def test_the_journal_keeps_its_mode_when_it_is_rewritten(project, wanted):
+    project.workflow('rule("o/{n}", run="echo > {output}")\ntask("default", expand("o/{n}", n=range(1200)))')
+    project.run("-s", "o/0")
+    journal = project / ".pwflow/journal"
+    journal.chmod(wanted)
+    before = journal.stat().st_ino
+    project.run("-s")
+    assert (journal.stat().st_ino != before, mode(journal)) == (True, wanted)
+
+
+@pytest.mark.parametrize(
+    "folder, umask, made, journal",
+    [
+        (0o2775, 0o22, 0o2775, 0o664),
+        (0o755, 0o22, 0o755, 0o644),
+        (0o2770, 0o77, 0o2700, 0o600),
+        (0o1777, 0o22, 0o755, 0o644),
+    ],
+    ids=["group folder", "own folder", "private umask", "sticky"],
+)
+def test_what_is_made_in_a_group_folder_is_the_groups(project, folder, umask, made, journal):
+    project.workflow('file("res/deep/d/", "Workflowfile", "stat -c %a .pwflow/lists > {output}f; cat {input_list}")')
+    project.path.chmod(folder)
+    project.run(umask=umask)
+    folders = [".pwflow", ".pwflow/runs", "res", "res/deep", "res/deep/d"]
+    assert {mode(project / name) for name in folders} | {int(project.read("res/deep/d/f"), 8)} == {made}
+    assert mode(project / ".pwflow/journal") == journal

@@ -108,7 +108,8 @@ class _Runner:
         if not (probe := os.fork()):  # OpenBLAS ends its threads at a fork, and starts them again when it needs them
             os._exit(0)
         os.waitpid(probe, 0)
-        return _held() <= held and not _has_users(modules)
+        sees_threads = os.path.isdir("/proc/self/task")
+        return (sees_threads or not self._has_packages) and _held() <= held and not _has_users(modules)
 
     def _fork(self, message: Message) -> Message:
         reading, writing = os.pipe()

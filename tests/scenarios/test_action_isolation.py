@@ -2,6 +2,7 @@
 
 import os
 import py_compile
+import subprocess
 import sys
 
 import pytest
@@ -135,6 +136,14 @@ def test_a_module_named_like_one_of_pythons_is_for_the_project_alone(project, ac
     pool = "from concurrent.futures import ThreadPoolExecutor as Pool; Pool().submit(int).result()"
     project.workflow(f"{SAVE}import queue\n{pool}\n@rule('{{s}}.out')\ndef a(t):\n {pool}\n {action}")
     assert results(project) == ["own"] * 3
+
+
+def test_nor_does_it_reach_pwflow_that_is_run_as_a_module(project):
+    project.write("json.py", "raise SystemExit('ran')")
+    project.write("queue.py", "OWN = 'own'")
+    project.workflow("import queue; file('out', run=f'printf {queue.OWN} > out')")
+    subprocess.run([sys.executable, "-m", "pwflow"], cwd=project.path, check=True)
+    assert project.read("out") == "own"
 
 
 def edit_unnoticed(path):

@@ -42,7 +42,7 @@ def execute(path: str, module: ModuleType) -> None:
     # With no mtime the entry is never checked against the file, which may be edited during a long run.
     linecache.cache[path] = len(text), None, [line + "\n" for line in text.split("\n")], path
     folder = os.path.dirname(os.path.abspath(path))
-    if folder not in sys.path:
+    if folder not in sys.path[:-1]:  # `python -m pwflow` has put the current folder last
         sys.path.insert(0, folder)
     outer = sys.modules.get(MODULE), vars(module).get("__file__"), sys.dont_write_bytecode
     sys.modules[MODULE] = module  # dataclasses look their module up

@@ -10,6 +10,7 @@ from pwflow.core.state import Attempt
 from pwflow.hosts.spec import Cluster, HostSpec
 from pwflow.master import mpi
 from pwflow.master.reports import Message
+from pwflow.remote.member import LAUNCHER, OPEN_MPI_HOSTS
 from pwflow.remote.protocol import ProtocolError
 
 _STAGES = ("here", "prepared", "succeeded", "failed")
@@ -98,14 +99,14 @@ class Gangs:
         sites = [self._site(meeting, each) for each in meeting.members]
         order, head = meeting.orders[member], meeting.whereabouts[meeting.members[0]]
         seat = order["member"]
-        files = {"hosts": mpi.hostfile(sites)}
+        files = mpi.hostfiles(sites)
         variables = {"MASTER_ADDR": head["address"], "MASTER_PORT": str(head["port"])}
-        variables["PWFLOW_HOSTFILE"] = hostfile = seat["folder"] + "/hosts"
+        variables["PWFLOW_HOSTFILE"] = f"{seat['folder']}/{OPEN_MPI_HOSTS}"
         if seat["replica"]:
             variables |= {"RANK": str(seat["rank"]), "WORLD_SIZE": str(len(sites)), "LOCAL_RANK": "0"}
         if not seat["rank"]:
-            files["launch"] = mpi.launcher(sites, self._cluster)
-            variables |= mpi.settings(sites, hostfile, seat["folder"] + "/launch")
+            files[LAUNCHER] = mpi.launcher(sites, self._cluster)
+            variables |= mpi.settings(sites, seat["folder"])
         variables = {name: value for name, value in variables.items() if name not in order.get("env", ())}
         self._send(member, {"op": "go", "id": member.id, "files": files, "variables": variables})
 

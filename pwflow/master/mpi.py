@@ -1,4 +1,4 @@
-"""What Open MPI needs to start ranks on a multi-node task's hosts: a host file, and a program that gets it there.
+"""What Open MPI and MPICH need to start ranks on a multi-node task's hosts: a host file, and a program to log in with.
 
 That program gives each remote daemon the task's environment, and the mark of the member on its host. So the worker
 there pauses and kills the ranks as it does its own tasks, whatever becomes of mpirun.
@@ -13,11 +13,14 @@ from typing import NamedTuple
 from pwflow.hosts.spec import Cluster, HostSpec
 from pwflow.hosts.ssh import login_command
 from pwflow.master.environment import OF_ONE_MACHINE
+from pwflow.remote.member import HYDRA_HOSTS, LAUNCHER, OPEN_MPI_HOSTS
 from pwflow.remote.processes import MARK
 
 _LOGIN_TIMEOUT = 60
 # The script goes through the standard input, since anyone can read a command line.
 _LAUNCHER = """\
+#!/usr/bin/env bash
+while [[ $1 = -* ]]; do shift; done
 host=$1
 shift
 case $host in
@@ -27,7 +30,8 @@ esac
 # The task has the first host's software, and this host may keep its own elsewhere.
 pwflow_first={prefix} pwflow_words=$*
 pwflow_words=${{pwflow_words//"$pwflow_first"/"$pwflow_here"}}
-script=
+# What only the other host's .bashrc sets must not reach the ranks.
+script='for name in $(compgen -e); do [[ $name =~ ^({skipped}|SHELLOPTS|BASHOPTS)$ ]] || unset "$name"; done; '
 for name in $(compgen -e); do
     [[ $name =~ ^({skipped}|SHELLOPTS|BASHOPTS)$ ]] && continue
     pwflow_value=${{!name//"$pwflow_first"/"$pwflow_here"}}
@@ -55,11 +59,13 @@ class Site(NamedTuple):
     """The folder of the task's environment there."""
 
 
-def hostfile(sites: list[Site]) -> str:
+def hostfiles(sites: list[Site]) -> dict[str, str]:
+    """Their texts by their names. Neither MPI can read the other's."""
     slots: Counter[str] = Counter()
     for site in sites:
         slots[site.machine] += site.slots
-    return "".join(f"{machine} slots={number}\n" for machine, number in slots.items())
+    forms = {OPEN_MPI_HOSTS: "{} slots={}\n", HYDRA_HOSTS: "{}:{}\n"}
+    return {name: "".join(form.format(*host) for host in slots.items()) for name, form in forms.items()}
 
 
 def launcher(sites: list[Site], cluster: Cluster) -> str:
@@ -88,19 +94,33 @@ def _login(site: Site, cluster: Cluster) -> list[str]:
     return login_command(spec._replace(name=site.machine), cluster, "bash -s", _LOGIN_TIMEOUT, from_gateway=True)
 
 
-def settings(sites: list[Site], hostfile_path: str, launcher_path: str) -> dict[str, str]:
+def settings(sites: list[Site], folder: str) -> dict[str, str]:
     """As variables, so that they also hold for an mpirun that a script or a Python action starts."""
-    parameters = {
-        "orte_default_hostfile": hostfile_path,
-        "orte_keep_fqdn_hostnames": "1",
-        "plm": "rsh",
-        "plm_rsh_agent": f"bash {launcher_path}",
-        "plm_rsh_no_tree_spawn": "1",  # only the first host has the launcher
-        "plm_rsh_disable_qrsh": "1",
-        "ras": "^slurm,tm,lsf,gridengine",  # the task has only a part of the allocation
-        "hwloc_base_binding_policy": "none",  # and does not know which cores of a host the others use
-    }
+    hosts, launch = f"{folder}/{OPEN_MPI_HOSTS}", f"{folder}/{LAUNCHER}"
+    # Each row has a parameter's name in Open MPI 4, its name in PRRTE (the run-time of Open MPI 5), and its value.
+    parameters = [
+        ("orte_default_hostfile", "prte_default_hostfile", hosts),
+        ("orte_keep_fqdn_hostnames", "prte_keep_fqdn_hostnames", "1"),
+        ("plm_rsh_agent", "plm_ssh_agent", f"bash {launch}"),
+        ("plm_rsh_no_tree_spawn", "plm_ssh_no_tree_spawn", "1"),  # only the first host has the launcher
+        ("plm_rsh_disable_qrsh", "plm_ssh_disable_qrsh", "1"),
+        # The task has only a part of the allocation, and does not know which cores of a host the others use.
+        ("ras", "ras", "^slurm,tm,pbs,lsf,gridengine"),
+        ("hwloc_base_binding_policy", "hwloc_default_binding_policy", "none"),
+    ]
     if any(map(_is_reached_by_srun, sites[1:])):
         # A daemon that detached would end its step, and Slurm would kill it. So no login ends to make room for another.
-        parameters |= {"orte_leave_session_attached": "1", "plm_rsh_num_concurrent": str(len(sites))}
-    return {f"OMPI_MCA_{name}": value for name, value in parameters.items()}
+        parameters.append(("orte_leave_session_attached", "prte_leave_session_attached", "1"))
+        parameters.append(("plm_rsh_num_concurrent", "plm_ssh_num_concurrent", str(len(sites))))
+    return {
+        **{f"OMPI_MCA_{name}": value for name, _, value in parameters},
+        **{f"PRTE_MCA_{name}": value for _, name, value in parameters},
+        "OMPI_MCA_plm": "rsh",
+        "PRTE_MCA_plm": "ssh",
+        # Hydra is MPICH's mpirun.
+        "HYDRA_HOST_FILE": f"{folder}/{HYDRA_HOSTS}",
+        "HYDRA_RMK": "user",
+        "HYDRA_LAUNCHER": "rsh",
+        "HYDRA_LAUNCHER_EXEC": launch,
+        "HYDRA_ENV": "none",  # else it gives every rank the first host's mark, name and GPUs
+    }

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 # Open MPI cuts the path of its launcher at spaces and colons, which the project's folder may have.
 FOLDER_PREFIX = "/tmp/pwflow-"
+OPEN_MPI_HOSTS, HYDRA_HOSTS, LAUNCHER = "hosts", "hydra-hosts", "launch"
+"""The files in that folder."""
 
 
 class Member:
@@ -63,6 +65,8 @@ class Member:
             for name, text in {own_mark: "", **signal["files"]}.items():
                 with open(os.path.join(self._seat["folder"], name), "wb") as file:
                     file.write(os.fsencode(text))
+                    if name == LAUNCHER:
+                        os.fchmod(file.fileno(), 0o700)
 
     def prepared(self) -> None:
         if self.is_first:

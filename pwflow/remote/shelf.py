@@ -11,13 +11,20 @@ class Shelf:
 
     def __init__(self) -> None:
         self._outputs: set[str] = set()
-        self._first_seen: dict[str, tuple[int, tuple[int, int] | None]] = {}
+        self._first_seen: dict[str, tuple[int, dict[str, tuple[int, int] | None]]] = {}
+        """For each input, its version, and the size and mtime of it and of each file in it."""
+        self._replaced: set[str] = set()
+        """What the master or a task's outputs have rightly written over."""
 
     def claim(self, outputs: list[str]) -> None:
         self._outputs.update(outputs)
+        self._replaced.update(outputs)
 
     def disclaim(self, path: str) -> None:
         self._outputs.discard(path)
+        self._replaced.add(path)
+        if os.path.isdir(path):  # it is about to be sent again, with what the master has put into it since
+            self._first_seen.pop(path, None)
 
     def is_claimed(self, path: str) -> bool:
         """Whether a task here makes it. The master's directory around it may hold an older one."""
@@ -35,15 +42,23 @@ class Shelf:
     def check_unchanged(self, versions: dict[str, int]) -> None:
         """Raises OSError unless each file is as its first reader found it. The master cannot see such a change."""
         for path, version in versions.items():
-            now = version, _look(path)
             first = self._first_seen.get(path)
             if first is None or first[0] != version:
-                self._first_seen[path] = now
-            elif first != now:
-                raise OSError(
-                    f"an earlier task has changed this host's copy of {path}; "
-                    "with staged storage, no task may change an input that others read"
-                )
+                inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+                self._first_seen[path] = version, {each: _look(each) for each in (path, *inside)}
+                continue
+            for each, seen in first[1].items():
+                if _look(each) != seen and not self._is_excused(each, path):
+                    raise OSError(
+                        f"an earlier task has changed this host's copy of {each}; "
+                        "with staged storage, no task may change an input that others read"
+                    )
+
+    def _is_excused(self, path: str, directory: str) -> bool:
+        """Whether a file within an input may differ from what its first reader found."""
+        while len(path) > len(directory) and path not in self._replaced and os.path.basename(path) != "__pycache__":
+            path = os.path.dirname(path)
+        return len(path) > len(directory)
 
 
 def _look(path: str) -> tuple[int, int] | None:

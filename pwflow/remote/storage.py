@@ -83,7 +83,19 @@ class Storage:
         if release := self._released.pop(attempt, None):
             if release["problem"]:
                 raise OSError(release["problem"])
-            self._shelf.check_unchanged(release["inputs"])
+            inputs, errors = release["inputs"], []
+            if not any(map(os.path.isdir, inputs)):
+                return self._shelf.check_unchanged(inputs)
+
+            def checked(_: object, error: Exception | None) -> None:
+                errors.append(error)
+                wake()
+
+            self._loop.in_thread(lambda: self._shelf.check_unchanged(inputs), checked)  # a directory may be large
+            while not errors:
+                yield
+            if errors[0]:
+                raise errors[0]
 
 
 def _make_work_folder(parent: str | None, janitor_fd: int) -> str:

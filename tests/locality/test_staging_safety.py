@@ -26,17 +26,27 @@ def test_a_hosts_copy_that_a_task_has_changed_serves_no_other(apart):
     assert apart.files() == ["in", "moved", "vandal"]
 
 
+def test_nor_does_a_directory_in_which_a_task_has_changed_a_file(apart):
+    apart.use(["node1"])
+    apart.write("data/in", "good\n")
+    apart.workflow("""
+        file("vandal", "data/", "sed -i s/good/bad/ data/in; touch vandal")
+        file("reader", "data/", "cp data/in reader", after="vandal")
+    """)
+    assert "an earlier task has changed this host's copy of data/in" in apart.run("reader", status=2).err
+
+
 def test_a_directory_that_arrives_does_not_replace_what_a_task_has_made_in_it(apart):
     apart.use(["node1"], cores=2)
     apart.write("data/made", "old\n")
     apart.write("data/folder/stale", "old\n")
-    apart.workflow(f"""
+    apart.workflow("""
         task("default", ["data/made", "listing"])
-        file(["data/made", "data/folder/"], [], "echo new > data/made; touch $SIGNALS/made; {UNTIL.format("listed")}")
-        task("gate", [], "{UNTIL.format("made")}", local=True)
-        file("listing", "data/", "touch listing $SIGNALS/listed", after="gate")
+        file(["data/made", "data/folder/"], [], "echo new > data/made")
+        file("listing", "data/", "cat data/made > listing; ls data/folder >> listing")
     """)
     apart.run("-B")
+    assert apart.read("listing") == "new\n"
     assert (apart.read("data/made"), list((apart / "data/folder").iterdir())) == ("new\n", [])
 
 

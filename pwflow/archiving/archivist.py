@@ -10,7 +10,7 @@ from pwflow.archiving.outputs import chosen_outputs
 from pwflow.archiving.pending import Pending, pending_runs
 from pwflow.errors import PwflowError
 from pwflow.settings import Settings
-from pwflow.software.checkout import Checkout
+from pwflow.software.checkout import Checkout, without_password
 from pwflow.software.vault import open_vault
 from pwflow.store.masking import Mask
 from pwflow.store.runs import is_going
@@ -111,4 +111,4 @@ def _plain(value: object, mask: Mask) -> object:
     if isinstance(value, list | tuple):
         return [_plain(item, mask) for item in value]
     is_finite = isinstance(value, float) and value - value == 0
-    return value if value is None or is_finite or isinstance(value, int) else mask.apply(str(value))
+    return value if value is None or is_finite or isinstance(value, int) else mask.apply(without_password(str(value)))

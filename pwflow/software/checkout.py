@@ -9,7 +9,7 @@ from functools import cached_property
 
 
 def without_password(url: str) -> str:
-    return re.sub(r"(?<=://)[^/@]*@", "", url)
+    return re.sub(r"(?<=://)[^/\s]*@", "", url)
 
 
 class Checkout:

@@ -59,6 +59,8 @@ class Vault:
         draft = os.path.join(os.path.dirname(path), f".pwflow-{os.urandom(6).hex()}")
         os.makedirs(os.path.dirname(path), exist_ok=True)
         try:
+            # Nobody may read the copy who could not read the file.
+            os.close(os.open(draft, os.O_WRONLY | os.O_CREAT, os.stat(source).st_mode & 0o777 | 0o600))
             shutil.copyfile(source, draft)
             with open(draft, "rb") as file:
                 os.fsync(file.fileno())

@@ -52,6 +52,13 @@ def test_a_run_is_stored_with_its_commit_parameters_and_chosen_outputs(project, 
     assert [key for key in record if f"`{key}`" not in page] == []
 
 
+def test_a_private_output_stays_private_and_a_password_in_a_url_is_left_out(project, archive):
+    project.run("how=chmod 600 results/last; true ftp://me:pass@word@host/file")
+    record, _ = contents(folder := archive / project.logs()[-1].stem)
+    assert (folder / "outputs/results/last").stat().st_mode & 0o777 == 0o600
+    assert record["parameters"]["how"].endswith(" ftp://host/file")
+
+
 def test_a_failed_run_has_neither_half_written_nor_outdated_outputs(project, archive):
     project.run()
     project.edit("echo {RATE}", "false; echo {RATE}")

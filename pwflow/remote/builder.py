@@ -9,9 +9,10 @@ import json
 import os
 
 from pwflow.remote import bundle
+from pwflow.remote.environments import remove_credentials
 from pwflow.remote.errand import Errand
 from pwflow.remote.provision import FOLDER_KEY, Provision, cache_folder
-from pwflow.remote.software_store import Store
+from pwflow.remote.software_store import Store, is_whole, paths_in
 
 
 def main() -> None:
@@ -34,15 +35,19 @@ def main() -> None:
 
 
 def _pack(errand: Errand, store: Store) -> str:
-    key, listing = errand.request["key"], ""
+    key = errand.request["key"]
     if key.startswith(FOLDER_KEY):
-        folder: str | None = os.path.realpath(cache_folder(errand.request["path"]))
-        listing = bundle.listing(str(folder))
+        folder = os.path.realpath(cache_folder(errand.request["path"]))
+        logins = bundle.logins_in(folder)
+        listing = bundle.listing(folder, logins)
         if listing in ("", errand.request["unless"]):
             return "unchanged"
-    else:
-        folder = store.find(key)
-    if folder is None:
-        raise OSError("it has been removed")
-    errand.upload(bundle.pieces_of(folder, {"key": key, "prefix": folder, "listing": listing}))
+        errand.upload(bundle.pieces_of(folder, {"key": key, "prefix": folder, "listing": listing}, logins))
+        return ""
+    prefix = store.find(key)
+    if prefix:
+        remove_credentials(prefix, paths_in(prefix))
+        errand.upload(bundle.pieces_of(prefix, {"key": key, "prefix": prefix, "listing": ""}))
+    if not (prefix and is_whole(prefix)):
+        raise OSError("files of it have been removed")
     return ""

@@ -17,20 +17,28 @@ from pwflow.remote.file_stream import Unpacker, pack
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Container, Iterator
 
     from pwflow.remote.protocol import Message
 
 PIECE = 1 << 18
 _FIRST_LINE = b"pwflow bundle 1"
 _CHECKSUM = 32
+_LOGINS = ("token", "stored_tokens", "credentials", "credentials.toml", "kaggle.json", ".netrc", ".git-credentials")
+"""Tools keep these beside what they have downloaded, as Hugging Face does in ~/.cache/huggingface."""
 
 
-def pieces_of(folder: str, about: Message) -> Iterator[bytes]:
+def logins_in(folder: str) -> set[str]:
+    """The files of a cache folder that must not leave its host."""
+    parents = [folder, *(entry.path for entry in list(os.scandir(folder)) if entry.is_dir(follow_symlinks=False))]
+    return set(filter(os.path.isfile, (os.path.join(parent, name) for parent in parents for name in _LOGINS)))
+
+
+def pieces_of(folder: str, about: Message, left_out: Container[str] = ()) -> Iterator[bytes]:
     """Raises OSError, also if a file changes meanwhile."""
     pending = bytearray(b"%s\n%s\n" % (_FIRST_LINE, json.dumps(about).encode()))
     hasher, compressor = hashlib.sha256(), zlib.compressobj(1)
-    for block in pack([folder], [None], keep_links=True):
+    for block in pack([folder], [None], keep_links=True, left_out=left_out):
         pending += compressor.compress(block)
         if len(pending) >= PIECE:
             hasher.update(pending)
@@ -120,10 +128,12 @@ def _find(path: str, text: bytes) -> list[int]:
     return places
 
 
-def listing(folder: str) -> str:
+def listing(folder: str, left_out: Container[str] = ()) -> str:
     """A digest of the names, sizes and times of its files, which a bundle's round trip leaves as it is."""
     files = sorted(
-        (os.path.relpath(path, folder), status.st_size, status.st_mtime_ns // 10**9) for path, status in _files(folder)
+        (os.path.relpath(path, folder), status.st_size, status.st_mtime_ns // 10**9)
+        for path, status in _files(folder)
+        if path not in left_out
     )
     return hashlib.sha256(ascii(files).encode()).hexdigest()[:32] if files else ""
 

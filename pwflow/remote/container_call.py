@@ -11,6 +11,8 @@ from functools import lru_cache
 from pwflow.remote import protocol
 from pwflow.remote.container_gpus import devices_for
 from pwflow.remote.container_mounts import mounts_for
+from pwflow.remote.engine_names import APPTAINERS
+from pwflow.remote.environments import SEARCH_PATHS, WITHOUT_USER_PACKAGES, unsetting
 from pwflow.remote.payload import build_payload, python_arguments, received_payload
 from pwflow.remote.processes import MARK
 from pwflow.remote.spawning import CORE_COUNTS
@@ -23,8 +25,8 @@ if TYPE_CHECKING:
 
 # The image has its own of these, and the engine on the host needs the host's.
 _is_of_the_system = re.compile(
-    r"PATH|HOME|USER|SHELL|(OLD)?PWD|TMPDIR|HOSTNAME|BASH_ENV|(LD|XDG|CONDA)_.*|.*_(HOME|PREFIX)|PYTHON(PATH|HOME)"
-    r"|VIRTUAL_ENV|PERL5LIB|R_LIBS.*"
+    r"PATH|HOME|USER|SHELL|(OLD)?PWD|TMPDIR|HOSTNAME|BASH_ENV|(LD|XDG|CONDA)_.*|.*_(HOME|PREFIX)|VIRTUAL_ENV|"
+    + "|".join(SEARCH_PATHS)
 ).fullmatch
 _GPUS = "CUDA_VISIBLE_DEVICES"
 _NUMBERING = "CUDA_DEVICE_ORDER"
@@ -56,6 +58,11 @@ class ContainerCall:
         named = [name for name in re.findall(r"\$\{?([A-Za-z_]\w*)", body) if not _is_of_the_system(name)]
         names = sorted({*CORE_COUNTS, "PWFLOW_HOST", *self._own, *given, *named})
         inner = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in inside.items())
+        before = gear.setup
+        if not self._engine.is_detached:  # Apptainer mounts the user's home, and passes in variables with its prefix
+            inner += "".join(line + "\n" for line in WITHOUT_USER_PACKAGES.values())
+            passed = [f"{engine.upper()}ENV_{name}" for engine in APPTAINERS for name in SEARCH_PATHS]
+            before = unsetting(filter(os.environ.__contains__, passed), given) + before
         inner += f"umask {worker.settings['umask']:03o}\n{gear.activation}{body}"
         if len(inner) > _LONGEST_ARGUMENT:
             inner = ". " + shlex.quote(self._write(".sh", os.fsencode(inner)))
@@ -65,7 +72,7 @@ class ContainerCall:
         outputs = [os.path.realpath(path) for path in written] if len(written) <= _MOST_OUTPUTS else [os.getcwd()]
         script = self._engine.script(inner, self._own[MARK], names, mounts_for(paths), gpus, outputs)
         self.order = {key: value for key, value in order.items() if key != "action"}
-        self.order.update(command=gear.setup + script, env=given)
+        self.order.update(command=before + script, env=given)
 
     def _write(self, ending: str, data: bytes) -> str:
         path = os.path.abspath(os.path.join(self._gear.scratch_folder, self._own[MARK].split()[-1] + ending))

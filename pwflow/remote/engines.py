@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import re
 import shlex
+from hashlib import blake2b
 
 from pwflow.remote.engine_names import APPTAINERS, ENGINES
 from pwflow.remote.processes import MARK
+from pwflow.remote.stamps import digest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,6 +21,9 @@ ARCHIVES = ("docker-archive:", "oci-archive:")
 LABEL = "pwflow.worker"
 _APPTAINER_SOURCES = ("library://", "oras://", "shub://")
 _DOCKER = "docker://"
+_ENDS = 1 << 20
+CONTENT_FORMAT = "{{json .RootFS.Layers}}{{json .Config.Env}}"
+"""For `image inspect`. Unlike an id, it is the same for Podman and Docker, and after a build that changed no file."""
 
 # Process 1 takes all others with it, so it outlasts those that still write an output, as `> >(gzip > out)` does.
 _FIRST_PROCESS = """trap : TERM INT
@@ -55,6 +60,28 @@ def file_of(image: str) -> str | None:
     return os.path.expanduser(image) if is_image_file(image) else None
 
 
+def name_digest(image: str) -> str:
+    return blake2b(os.fsencode(image), digest_size=8).hexdigest()
+
+
+def image_digest(image: str) -> str:
+    """Of its name, or of a file's size and both ends: those hold its id or its manifest. Raises OSError."""
+    hasher, path = blake2b(digest_size=8), file_of(image)
+    if path is None or not os.path.isfile(path):
+        return name_digest(image)
+    with open(path, "rb") as file:
+        hasher.update(file.read(_ENDS))
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _ENDS))
+        hasher.update(b"%s%d" % (file.read(), size))
+    return hasher.hexdigest()
+
+
+def image_key(asked_for: str, engine: str) -> str:
+    """Images of one name can be compared only for one architecture, and Apptainer's only with each other."""
+    return f"{asked_for}-{digest(os.uname().machine + 'layers' * (engine not in APPTAINERS))[:8]}"
+
+
 def engines_for(image: str) -> Sequence[str]:
     """Those that can run it, the best first."""
     if is_image_file(image) or image.startswith(_APPTAINER_SOURCES):
@@ -79,7 +106,7 @@ def in_full(image: str) -> str:
 
 
 class Engine:
-    """`found` has its `name`, its `program`, the `image` to run, the user's `args`, and whether it `is_rootless`."""
+    """`found` has its `name`, its `program`, the `image`, the user's `args`, `is_rootless` and `keeps_groups`."""
 
     def __init__(self, found: Message, worker_mark: str) -> None:
         self._found = found
@@ -123,6 +150,8 @@ class Engine:
         options += ["--entrypoint=/bin/sh", f"--env={MARK}={mark}"]
         if self._found["is_rootless"]:
             options.append("--user=0:0")  # which is the user, seen from outside
+            if self._found["keeps_groups"] and not any(word.startswith("--group-add") for word in self._found["args"]):
+                options.append("--group-add=keep-groups")  # for folders that only a group of the user's may enter
         else:
             options += [f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in os.getgroups())]
         is_docker = self.name == "docker"

@@ -6,16 +6,45 @@ All of it is POSIX sh, since it also runs in images that have no bash. A build s
 
 from __future__ import annotations
 
+import json
+import os
+import re
 import shlex
+from contextlib import suppress
+
+from pwflow.remote.pip_settings import FOR_UV
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Container, Iterable
+
     from pwflow.remote.protocol import Message
 
 SAID = "pwflow-found:"
 """Starts each line that a probe prints. The user's set-up lines may print too."""
 FOR_PYTHON = ("requirements", "uv.lock", "pylock")
 FOR_CONDA = ("conda", "conda-list")
+_SEARCH_PATHS_OF = {
+    "python3": ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONPLATLIBDIR"),
+    "R": ("R_LIBS", "R_LIBS_USER", "R_LIBS_SITE", "R_HOME"),
+    "perl": ("PERL5LIB", "PERLLIB", "PERL5OPT", "PERL_LOCAL_LIB_ROOT", "PERL_MM_OPT", "PERL_MB_OPT"),
+    "ruby": ("RUBYLIB", "GEM_HOME", "GEM_PATH"),
+    "julia": ("JULIA_LOAD_PATH", "JULIA_PROJECT"),
+    "node": ("NODE_PATH",),
+    "java": ("CLASSPATH",),
+    "lua": ("LUA_PATH", "LUA_CPATH"),
+}
+SEARCH_PATHS = tuple(name for names in _SEARCH_PATHS_OF.values() for name in names)
+"""The variables by which an interpreter would find other packages before those of an environment or an image."""
+PINS = ".pwflow-pins.txt"
+"""Constraints for a build, in the folder that it starts in."""
+_PACKAGE = re.compile(
+    r"(?:(?:.*/)?conda-meta/(.+)-([^-]+)-[^-]+\.json|(?!.*/_?vendor/)(?:.*/)?([^/-]+)-([^/-]+)\.dist-info)"
+)
+_INSTALLERS = ("pip", "setuptools", "wheel")
+"""venv adds these, and uv does not."""
+_CREDENTIALS = re.compile(r"(https?://)(?:[^/\s\"]*@)?([^/\s\"]*)(?:/t/[\w-]+(?=/))?")
+"""The start of a URL, with any login before its host, and any token of a conda channel after it."""
 
 _PLATFORM = f"""[ ! -r /etc/os-release ] || . /etc/os-release
 echo "{SAID}${{ID-}} ${{VERSION_ID-}} $(uname -sm)"
@@ -35,9 +64,9 @@ _ANY_UV = f"""{_UV}if [ -z "$uv" ]; then
     .pwflow-uv/bin/python -m pip install --no-input --disable-pip-version-check uv
     uv=$PWD/.pwflow-uv/bin/uv
 fi
-"""
+{FOR_UV}"""
 _UV_INSTALL = """"$uv" venv --no-project --python "$python" "$prefix"
-"$uv" pip install $anew --python "$prefix/bin/python" -r "$file"
+"$uv" pip install $anew $no_index --python "$prefix/bin/python" -r "$file" $pins
 """
 _CONDA = """for conda in micromamba mamba conda "${MAMBA_EXE-}" "${CONDA_EXE-}" ""; do
     ! command -v "$conda" >/dev/null || break
@@ -48,13 +77,13 @@ unset PYTHONPATH PYTHONHOME
 """
 _BUILDS = {
     "requirements": f"""{_UV}if [ -n "$uv" ]; then
-{_UV_INSTALL}else
+{FOR_UV}{_UV_INSTALL}else
 "$python" -m venv "$prefix"
-"$prefix/bin/python" -m pip install --no-input --disable-pip-version-check -r "$file"
+"$prefix/bin/python" -m pip install --no-input --disable-pip-version-check -r "$file" $pins
 fi""",
     "pylock": _ANY_UV + _UV_INSTALL,
     "uv.lock": f"""{_ANY_UV}export UV_PROJECT_ENVIRONMENT="$prefix"
-"$uv" sync $anew --frozen --no-install-workspace --no-editable --python "$python\"""",
+"$uv" sync $anew $no_index --frozen --no-install-workspace --no-editable --python "$python\"""",
     "conda": _CONDA + '"$conda" env create --quiet --prefix "$prefix" --file "$file"',
     "conda-list": _CONDA + '"$conda" create --quiet --prefix "$prefix" --file "$file"',
     "script": """cp -pR . "$prefix"
@@ -64,8 +93,14 @@ if command -v bash >/dev/null; then bash -e -o pipefail "$file"; else sh -e "$fi
 }
 _ENTER = 'export PWFLOW_SOFTWARE={0} PATH={0}/bin:"$PATH"\n'
 _ENTER_PYTHON = 'export VIRTUAL_ENV="$PWFLOW_SOFTWARE"; unset PYTHONHOME\n'
+# Python and R look in the user's home before their own packages, even if no variable says so.
+WITHOUT_USER_PACKAGES = {
+    "python3": '[ -n "${PYTHONUSERBASE-}" ] || export PYTHONNOUSERSITE="${PYTHONNOUSERSITE-1}"',
+    "R": 'export R_LIBS_USER="${R_LIBS_USER-NULL}"',
+}
+_IF_ITS_OWN = 'case $(command -v {} || true) in "$PWFLOW_SOFTWARE"/*) {} ;; esac\n'
 # Packages' own scripts are not written for `set -e`, which does not hold to the left of `||`.
-_ENTER_CONDA = """export CONDA_PREFIX="$PWFLOW_SOFTWARE" PYTHONNOUSERSITE=1; unset PYTHONHOME VIRTUAL_ENV
+_ENTER_CONDA = """export CONDA_PREFIX="$PWFLOW_SOFTWARE"; unset PYTHONHOME VIRTUAL_ENV
 for pwflow_script in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do
     [ ! -f "$pwflow_script" ] || . "$pwflow_script" || true
 done
@@ -78,10 +113,11 @@ def probe_script(kind: str) -> str:
     return _PLATFORM + _PYTHON * (kind in FOR_PYTHON)
 
 
-def build_script(software: Message, folder: str, prefix: str, python: str) -> str:
+def build_script(software: Message, folder: str, prefix: str, python: str, has_pins: bool) -> str:
     # Else uv takes the wheel that it has built from a folder before, though the code in it has changed.
     anew = "--reinstall" * software["reads_in_place"]
     values = {"file": software["file"], "prefix": prefix, "python": python, "anew": anew}
+    values.update(pins=f"-c {PINS}" * has_pins, names_index="yes" * software["names_index"])
     given = " ".join(f"{name}={shlex.quote(value)}" for name, value in values.items())
     return f"cd {shlex.quote(folder)}\n{given}\n{_BUILDS[software['kind']]}"
 
@@ -90,4 +126,47 @@ def activation(software: Message, prefix: str) -> str:
     kind = software["kind"]
     own = _ENTER_PYTHON if kind in FOR_PYTHON else _ENTER_CONDA if kind in FOR_CONDA else _ENTER_SCRIPT
     exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in software["variables"].items())
+    if kind not in FOR_PYTHON:  # a virtual environment has no user's packages anyway
+        own += "".join(_IF_ITS_OWN.format(*pair) for pair in WITHOUT_USER_PACKAGES.items())
     return _ENTER.format(shlex.quote(prefix)) + exports + own
+
+
+def rival_variables(kind: str, prefix: str) -> list[str]:
+    """The search paths of the languages that it brings. A script may bring packages for any."""
+    if kind not in FOR_CONDA:
+        return list(_SEARCH_PATHS_OF["python3"] if kind in FOR_PYTHON else SEARCH_PATHS)
+    languages = [name for name in _SEARCH_PATHS_OF if os.path.lexists(f"{prefix}/bin/{name}")]
+    return [variable for name in languages for variable in _SEARCH_PATHS_OF[name]]
+
+
+def unsetting(variables: Iterable[str], given: Container[str] = ()) -> str:
+    """It goes before a task's set-up lines, so that only what is inherited is dropped. `given` is the task's `env`."""
+    names = [name for name in variables if name not in given]
+    return f"unset {' '.join(names)}\n" if names else ""
+
+
+def packages(prefix: str, paths: Iterable[str]) -> str:
+    """`NAME==VERSION` for each of pip's and conda's packages among its paths, with `@COMMIT` for one from git."""
+    found = set()
+    for match in filter(None, map(_PACKAGE.fullmatch, paths)):
+        name, version = filter(None, match.groups())
+        with suppress(OSError, ValueError, LookupError), open(f"{prefix}/{match[0]}/direct_url.json", "rb") as file:
+            version += "@" + json.load(file)["vcs_info"]["commit_id"][:12]
+        if name not in _INSTALLERS:
+            found.add(f"{name.lower()}=={version}")
+    return " ".join(sorted(found))
+
+
+def without_credentials(text: str) -> str:
+    return _CREDENTIALS.sub(r"\1\2", text)
+
+
+def remove_credentials(prefix: str, paths: Iterable[str]) -> None:
+    """Installers note the URL that each package came from, and an environment may be shared or cached."""
+    for path in paths:
+        if re.search(r"(^|/)conda-meta/(history|[^/]+\.json)$|\.dist-info/direct_url\.json$", path):
+            with open(os.path.join(prefix, path), "rb") as file:
+                text = os.fsdecode(file.read())
+            if (clean := without_credentials(text)) != text:
+                with open(file.name, "wb") as rewritten:
+                    rewritten.write(os.fsencode(clean))

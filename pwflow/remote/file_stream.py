@@ -18,7 +18,7 @@ from pwflow.remote.stamps import is_visible
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Generator, Iterator
+    from collections.abc import Callable, Container, Generator, Iterator
     from typing import Any
 
 FILE, DIRECTORY, LINK, NOTHING = "file", "directory", "link", "nothing"
@@ -29,7 +29,12 @@ _PERMISSIONS = 0o777
 
 
 def pack(
-    paths: list[str], stamps: list[Any], may_lack: bool = False, follow: bool = False, keep_links: bool = False
+    paths: list[str],
+    stamps: list[Any],
+    may_lack: bool = False,
+    follow: bool = False,
+    keep_links: bool = False,
+    left_out: Container[str] = (),
 ) -> Iterator[bytes]:
     """Where a path has a stamp, `[size, mtime]`, it must still be like that. Raises OSError.
 
@@ -47,6 +52,8 @@ def pack(
         pending = [(0, path)]
         while pending:
             depth, path = pending.pop()
+            if path in left_out:
+                continue
             status = os.lstat(path)
             if S_ISLNK(status.st_mode) and not (depth and (keep_links or _stays_a_link(path, depth, inside, follow))):
                 status = os.stat(path)

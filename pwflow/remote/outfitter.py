@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from time import monotonic
@@ -14,7 +15,10 @@ from time import monotonic
 from pwflow.remote import protocol
 from pwflow.remote.channel import Channel
 from pwflow.remote.engines import Engine
+from pwflow.remote.environments import unsetting
 from pwflow.remote.payload import python_arguments, received_payload
+from pwflow.remote.software_store import is_whole
+from pwflow.remote.stamps import stamp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,6 +30,8 @@ if TYPE_CHECKING:
 
 _MOMENT = 1.5
 """For so long attempts keep their cores, which is enough to find what is there already."""
+_BETWEEN_CHECKS = 20
+"""How many times as long as a check of an outfit's files took is let pass before the next."""
 _NEWS = {"op": "software", "text": "", "key": "", "store": ""}
 # The shell keeps the guardian's descriptors to itself: what it starts, such as Podman's helper, may live on.
 _JANITOR = "trap '' HUP INT TERM; exec >/dev/null 2>&1; read -r line; exec </dev/null\n{\n%s%s\n} %d>&- %d>&-"
@@ -42,6 +48,29 @@ class Gear:
         self.folders: list[str] = found["folders"]
         self.engine = Engine(found["engine"], worker_mark) if found["engine"] else None
         self._no_python: str = found["no_python"]
+        self._rivals: list[str] = found["rivals"]
+        self._from_store: list[str] = found["from_store"]
+        self._image: str = found["engine"]["image"] if found["engine"] else ""
+        self._image_stamp = self._stamp_image()
+        self._pause = self._check_at = 0.0
+
+    def _stamp_image(self) -> object:
+        return self._image.startswith("/") and os.path.isfile(self._image) and stamp(self._image, -1)
+
+    def is_check_due(self) -> bool:
+        if monotonic() < self._check_at or not (self._from_store or self._image_stamp):
+            return False
+        self._check_at = monotonic() + self._pause
+        return True
+
+    def is_intact(self) -> bool:
+        """Whether no file of it has been purged, and its image file not replaced. This may take long."""
+        began = monotonic()
+        if not (all(map(is_whole, self._from_store)) and self._stamp_image() == self._image_stamp):
+            self._check_at = self._pause = 0.0
+            return False
+        self._pause = (monotonic() - began) * _BETWEEN_CHECKS
+        return True
 
     def check(self, order: Message) -> None:
         if "action" in order and self._no_python:
@@ -51,9 +80,13 @@ class Gear:
         """The order for an attempt that has no container."""
         if "member" in order and order["member"]["holds"]:  # the software is for ranks that mpirun starts here
             return order
+        given = order.get("env", {})
+        before = unsetting(self._rivals, given) + self.setup + self.activation
+        if "PYTHONHOME" in given:  # the activation drops the one that `module load` sets
+            before += f"export PYTHONHOME={shlex.quote(given['PYTHONHOME'])}\n"
         if "action" in order:
-            return {**order, "setup": self.setup + self.activation}
-        return {**order, "command": self.setup + self.activation + order["command"]}
+            return {**order, "setup": before}
+        return {**order, "command": before + order["command"]}
 
 
 class _Provision:
@@ -92,6 +125,11 @@ class Outfitter:
     def equip(self, order: Message, pace: Pace, is_stopped: Callable[[], object]) -> Steps:
         """Returns the gear, or None if the attempt is not to wait for it. Raises OSError."""
         provision = self._provisions.get(order["outfit"])
+        if provision and provision.gear and provision.gear.is_check_due():
+            if not (yield from pace.do(provision.gear.is_intact, True)):
+                if self._provisions[order["outfit"]] is provision:
+                    del self._provisions[order["outfit"]]
+            provision = self._provisions.get(order["outfit"])
         if provision is None or (provision.problem and order["try"] > provision.number):
             provision = self._provide(order["outfit"], order["try"])
         if not (provision.gear or provision.problem):

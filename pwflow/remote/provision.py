@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import time
 from binascii import a2b_base64
+from contextlib import suppress
 from functools import partial
 
 from pwflow.remote import engines, environments
@@ -18,24 +19,32 @@ from pwflow.remote.bundle import Bundle, relocate
 from pwflow.remote.container_mounts import mounts_for
 from pwflow.remote.engine_names import APPTAINERS
 from pwflow.remote.processes import MARK
-from pwflow.remote.software_store import scratch_of
+from pwflow.remote.software_store import paths_in, scratch_of
 from pwflow.remote.stamps import digest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Container
 
     from pwflow.remote.errand import Errand
     from pwflow.remote.protocol import Message
     from pwflow.remote.software_store import Store
 
 FOLDER_KEY = "folder-"
-_is_for_installers = re.compile(r"(PIP|UV)_.*(INDEX|TRUSTED).*|(?i:(https?|no)_proxy)").fullmatch
+_is_for_installers = re.compile(r"(PIP|UV)_.*(INDEX|TRUSTED|FIND_LINKS).*|(?i:(https?|no)_proxy)").fullmatch
 _ADVICE = "\nSome installers fail in a path with spaces or quotes; software_dir chooses another."
 _REDRAWING = re.compile(r"(?m)^.*\r(?!\r*$)|\x1b\[[0-9;?]*[A-Za-z]")
 """Progress bars would crowd out the last lines."""
 _LAST_LINES = 20
 _READ_BACK = 1 << 16
+# Apptainer keeps no digest of an image's source, and no two of its builds give the same file. So the files are summed,
+# but for those that it adds or mounts itself.
+_NOT_OF_THE_IMAGE = "proc sys dev tmp run var/tmp .singularity.d etc/passwd etc/group etc/resolv.conf"
+_CHECKSUM = (
+    "command -v find >/dev/null && command -v md5sum >/dev/null && command -v sort >/dev/null || exit 0; cd /; "
+    f"echo {environments.SAID}$(find . {' '.join(f'-path ./{path} -prune -o' for path in _NOT_OF_THE_IMAGE.split())} "
+    "-type f -exec md5sum {} + 2>/dev/null | LC_ALL=C sort | md5sum)"
+)
 
 
 def cache_folder(path: str) -> str:
@@ -51,28 +60,30 @@ class Provision:
         self._store = store
         self._engine: Message | None = None
         self._containers = 0
+        self._from_store: list[str] = []
         self._is_awkward = bool(re.search(r"[^\w/.+@,=-]", store.folder))
 
     def provide(self) -> Message:
         """Returns what `outfitter.Gear` is made from."""
         software, container = self._outfit["software"], self._outfit["container"]
-        found: Message = {"activation": "", "prefix": "", "folders": [], "no_python": ""}
+        found: Message = {"activation": "", "prefix": "", "folders": [], "no_python": "", "rivals": []}
         if container:
             self._engine = self._find_engine(container)
             self._engine["image"] = self._image(container, self._engine)
         if software:
             prefix = self._environment(software)
             found.update(activation=environments.activation(software, prefix), prefix=prefix, folders=[prefix])
+            found["rivals"] = environments.rival_variables(software["kind"], prefix)
             if software["kind"] in environments.FOR_CONDA and not os.path.exists(prefix + "/bin/python3"):
                 found["no_python"] = f"a Python action cannot run in {software['name']}; add python to that file"
         for name, path in self._outfit["caches"].items():
             found["folders"].append(cache_folder(path))
             self._cache(name, cache_folder(path))
-        return {**found, "engine": self._engine}
+        return {**found, "engine": self._engine, "from_store": self._from_store}
 
-    def _run(self, what: str, script: str, contained: bool = False) -> list[str]:
-        """Returns what a probe has found."""
-        environment = dict(os.environ)
+    def _run(self, what: str, script: str, contained: bool = False, unset: Container[str] = ()) -> list[str]:
+        """Returns what a probe has found. It does not inherit the variables in `unset`."""
+        environment = {name: value for name, value in os.environ.items() if name not in unset}
         if contained and self._engine:
             self._containers += 1
             mark = environment[MARK] = f"{os.environ[MARK]}b{os.getpid()}-{self._containers}."
@@ -85,7 +96,8 @@ class Provision:
             log.seek(max(0, log.seek(0, os.SEEK_END) - _READ_BACK))
             lines = _REDRAWING.sub("", os.fsdecode(log.read())).splitlines()
         if status:
-            said = [line[-300:] for line in lines if line.strip() and not line.startswith(environments.SAID)]
+            lines = [environments.without_credentials(line) for line in lines if line.strip()]
+            said = [line[-300:] for line in lines if not line.startswith(environments.SAID)]
             raise OSError("\n".join([f"cannot {what} (exit status {status})", *said[-_LAST_LINES:]]))
         return [line.partition(environments.SAID)[2] for line in lines if environments.SAID in line]
 
@@ -96,6 +108,7 @@ class Provision:
             if program:
                 args = container["args"].get(name.replace("singularity", "apptainer"), [])
                 engine: Message = {"name": name, "program": program, "args": args, "is_rootless": os.getuid() != 0}
+                engine["keeps_groups"] = name == "podman" and self._can_keep_groups(program)
                 if name == "docker":
                     asked = f"{shlex.quote(program)} info --format '{environments.SAID}{{{{.SecurityOptions}}}}'"
                     engine["is_rootless"] = "rootless" in "".join(self._run("reach Docker", asked))
@@ -105,6 +118,13 @@ class Provision:
                     self._errand.say("engine", json.dumps(engine))
                 return engine
         raise OSError(f"the image {container['image']} needs {' or '.join(names)}, and none is on this host's PATH")
+
+    def _can_keep_groups(self, podman: str) -> bool:
+        """Rootless Podman drops the user's other groups, unless it is told not to and its runtime is crun."""
+        if os.getuid() == 0 or set(os.getgroups()) <= {os.getgid()}:
+            return False
+        asked = f"{shlex.quote(podman)} info --format '{environments.SAID}{{{{.Host.OCIRuntime.Name}}}}'"
+        return "crun" in "".join(self._run("reach Podman", asked))
 
     def _check_age(self, program: str) -> None:
         """Without --no-eval, a shell in the container would expand the values of the task's variables."""
@@ -116,54 +136,101 @@ class Provision:
         """Fetched once, rather than by each task."""
         image, program = str(container["image"]), shlex.quote(engine["program"])
         file = engines.file_of(image)
-        path = os.path.abspath(file or "")
+        path, key = os.path.abspath(file or ""), engines.image_key(container["digest"], engine["name"])
+        is_known_by_name = container["digest"] == engines.name_digest(image)
 
         def check_file() -> None:
             if file and not os.path.exists(path):
                 advice = f"; staged storage brings it only with needs={file!r}" * (not os.path.isabs(file))
                 raise OSError(f"the image {image} is not on this host{advice}")
+            if not is_known_by_name and engines.image_digest(image) != container["digest"]:
+                raise OSError(f"the image {image} on this host is not the one that the master had when this run began")
 
         if engines.is_image_file(image):
             check_file()
+            if is_known_by_name:  # the master has no such file to tell it by
+                self._check_version(key, _sizes(path) if os.path.isdir(path) else engines.image_digest(image))
             return path
         source, what = shlex.quote(engines.source_for(engine["name"], image)), f"get the image {image}"
         if engine["name"] not in APPTAINERS:
             check_file()
-            look = f"{program} image inspect --format '{{{{.Id}}}}'"
+            look = f"{program} image inspect --format"
             pull = f"{program} pull --quiet {shlex.quote(engines.in_full(image))}"
             # Docker prints a blank line for an image that it lacks.
-            script = f"id=$({look} {source} 2>/dev/null) || id=$({pull} | tail -n 1)\n"
-            return self._run(what, f'{script}echo "{environments.SAID}$id"')[-1]
+            script = f"id=$({look} '{{{{.Id}}}}' {source} 2>/dev/null) || id=$({pull} | tail -n 1)\n"
+            script += f"{look} '{environments.SAID}{{{{.Id}}}} {engines.CONTENT_FORMAT}' \"$id\""
+            image_id, _, content = self._run(what, script)[-1].partition(" ")
+            self._check_version(key, digest(content))
+            return image_id
 
         def build(prefix: str) -> None:
             check_file()
             os.mkdir(prefix)
             self._run(what, f"{program} build {shlex.quote(prefix + '/image.sif')} {source}")
+            self._chemd5sum(what, program, prefix)
 
-        return self._obtain(f"{container['digest']}-{digest(os.uname().machine)[:8]}", image, build) + "/image.sif"
+        prefix = self._obtain(key, image, build)
+        self._check_version(key, self._chemd5sum(what, program, prefix))
+        return prefix + "/image.sif"
+
+    def _chemd5sum(self, what: str, apptainer: str, prefix: str) -> str:
+        """Of the files in an image that Apptainer has built. It is kept beside the image, since it takes long."""
+        with suppress(FileNotFoundError), open(prefix + "/chemd5sum") as file:
+            if chemd5sum := file.read():
+                return chemd5sum
+        image = prefix + "/image.sif"
+        words = ["--silent", "exec", "--containall", "--no-mount=home,cwd,hostfs,bind-paths", "--pwd=/", image]
+        script = "unset {APPTAINER,SINGULARITY}_{BIND,BINDPATH,MOUNT,OVERLAY,OVERLAYIMAGE,NV,ROCM}\n"
+        script += f"{apptainer} {shlex.join([*words, '/bin/sh', '-c', _CHECKSUM])} || true"
+        chemd5sum = "".join(self._run(what, script)) or engines.image_digest(image)
+        with suppress(OSError), open(prefix + "/chemd5sum", "w") as file:  # the store may be another user's
+            file.write(chemd5sum)
+        return chemd5sum
+
+    def _check_version(self, key: str, version: str) -> None:
+        answer = self._errand.ask("version", version, key, "")
+        if answer["do"] == "fail":
+            raise OSError(answer["problem"])
 
     def _environment(self, software: Message) -> str:
         kind, name = software["kind"], software["name"]
         if ":" in self._store.folder:  # tasks would run the host's own programs without a word
             raise OSError(f"{name} cannot be put on PATH, since {self._store.folder} has a colon; set software_dir")
         contained = kind not in environments.FOR_CONDA  # that brings all that it needs, and images seldom have conda
-        platform = self._run(f"build {name}", environments.probe_script(kind), contained)
+        run = partial(self._run, f"build {name}", contained=contained, unset=environments.SEARCH_PATHS)
+        platform = run(environments.probe_script(kind))
         traits = [*platform, self._outfit["setup"] * (kind == "script")]
-        traits.append(self._outfit["container"]["digest"] if contained and self._engine else "")
+        container = self._outfit["container"] if contained else None
+        traits.append(container["digest"] + container["revision"] if container else "")
         if self._is_awkward:
             traits.append(self._store.folder)  # scripts hold it quoted, where `relocate` would not find it
+        key = f"{software['digest']}-{digest(ascii(traits))[:8]}"
+        earlier = software["versions"].get(key) or next(iter(software["versions"].values()), None)
 
-        def build(prefix: str) -> None:
+        def install(prefix: str, pins: list[str]) -> None:
             folder = _copy_files(software, scratch_of(prefix))
-            script = environments.build_script(software, folder, prefix, platform[-1])
+            if pins:
+                with open(os.path.join(folder, environments.PINS), "w") as file:
+                    file.write("\n".join(pins))
             try:
-                self._run(f"build {name}", script, contained)
+                run(environments.build_script(software, folder, prefix, platform[-1], bool(pins)))
             except OSError as error:
                 said = str(error).replace(prefix, "$PWFLOW_SOFTWARE").replace(scratch_of(prefix), "")
                 raise OSError(said + _ADVICE * self._is_awkward) from None
-            remove(scratch_of(prefix))
+            finally:
+                remove(scratch_of(prefix))
+            environments.remove_credentials(prefix, paths_in(prefix))
 
-        return self._obtain(f"{software['digest']}-{digest(ascii(traits))[:8]}", name, build)
+        def build(prefix: str) -> None:
+            if earlier and earlier["now"] and kind == "requirements":
+                with suppress(OSError):  # those releases may be gone, or not be made for this Python
+                    return install(prefix, [pin for pin in earlier["now"].split() if "@" not in pin])
+                remove(prefix)
+            install(prefix, [])
+
+        prefix = self._obtain(key, name, build)
+        self._check_version(key, environments.packages(prefix, paths_in(prefix)))
+        return prefix
 
     def _obtain(self, key: str, name: str, build: Callable[[str], object]) -> str:
         """Returns its folder in the store."""
@@ -184,6 +251,7 @@ class Provision:
 
         prefix = self._negotiate(key, partial(store.find, key), make, self._outfit["file_wait"])
         store.note_use(key)
+        self._from_store.append(prefix)
         return prefix
 
     def _cache(self, name: str, path: str) -> None:
@@ -235,6 +303,12 @@ class Provision:
                     errand.say("damaged", str(error), key, store)
         errand.say("have", "", key, store)
         return found
+
+
+def _sizes(folder: str) -> str:
+    """A digest of an unpacked image that its copies share."""
+    paths = sorted(os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return digest(ascii([(path[len(folder) :], os.lstat(path).st_size) for path in paths]))
 
 
 def _copy_files(software: Message, top: str) -> str:

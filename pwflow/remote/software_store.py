@@ -1,6 +1,6 @@
 """The folder in which a host keeps built environments. Hosts, runs and projects may share one, with no lock.
 
-    KEY/TRY.building, KEY/TRY.ready    what it is; the rename says that it is whole
+    KEY/TRY.building, KEY/TRY.ready    what it is, and the names in it; the rename says that it was built whole
     KEY/TRY____/                       the environment
     KEY/used-by-DIGEST                 a project's path, in a store that is not within that project
 
@@ -32,6 +32,7 @@ _PADDED_TO = 180
 """Environments hold their own path. One of the same length can be put in its place, so each is built in a long one."""
 _TRY = 8
 _LONGEST_NAME = 255
+_BYTECODE = "__pycache__"
 
 
 class Store:
@@ -55,9 +56,8 @@ class Store:
     def find(self, key: str) -> str | None:
         for marker, about in self._tries(key):
             # One that was built at another path has been moved with its project, and would not work.
-            if marker.endswith(_READY) and about["prefix"] == _prefix_of(marker, about):
-                if os.path.isdir(about["prefix"]):
-                    return str(about["prefix"])
+            if marker.endswith(_READY) and about["prefix"] == _prefix_of(marker, about) and _is_whole(marker, about):
+                return str(about["prefix"])
         return None
 
     def _tries(self, key: str) -> Iterator[tuple[str, Message]]:
@@ -92,6 +92,10 @@ class Store:
 
     def finish(self, prefix: str) -> None:
         """Fails if the try was discarded meanwhile."""
+        with open(prefix.rstrip("_") + _BUILDING, "r+") as file:
+            about = json.load(file)
+            file.seek(0)
+            json.dump({**about, "names": _names_by_folder(prefix)}, file)
         if subprocess.call(["/bin/sh", "-c", 'sync -f "$0" 2>/dev/null', prefix]):
             os.sync()
         os.rename(prefix.rstrip("_") + _BUILDING, prefix.rstrip("_") + _READY)
@@ -119,7 +123,7 @@ class Store:
                     yield marker[: -len(_READY)], about["name"], os.readlink(os.path.join(folder, others[0]))
                     continue
                 else:
-                    is_useless = not (is_kept and (others or os.path.isdir(about["prefix"])))
+                    is_useless = not (is_kept and (others or _is_whole(marker, about)))
                 if is_useless:
                     if not dry:
                         self.discard(_prefix_of(marker, about))
@@ -133,6 +137,59 @@ class Store:
 def scratch_of(prefix: str) -> str:
     """Where a try keeps the files that it is built from."""
     return prefix.rstrip("_") + ".files"
+
+
+def is_whole(prefix: str) -> bool:
+    """Whether a ready try still has all its files. A purge of scratch space deletes those that have not been read."""
+    try:
+        return _is_whole(*_marker_of(prefix))
+    except (OSError, ValueError):
+        return False
+
+
+def paths_in(prefix: str) -> list[str]:
+    """Relative to it. For a ready try, they are those that it was built with."""
+    names = None
+    with suppress(FileNotFoundError):
+        names = _marker_of(prefix)[1].get("names")
+    return [os.path.join(folder, name) for folder, own in (names or _names_by_folder(prefix)).items() for name in own]
+
+
+def _marker_of(prefix: str) -> tuple[str, Message]:
+    with open(prefix.rstrip("_") + _READY) as file:
+        return file.name, json.load(file)
+
+
+def _names_by_folder(prefix: str) -> dict[str, list[str]]:
+    """Without bytecode, which Python makes again, and without pwflow's own files, which no bundle holds."""
+    found = {}
+    for folder, inner, files in os.walk(prefix):
+        inner[:] = [name for name in inner if name != _BYTECODE and not name.startswith(".pwflow")]
+        found[folder[len(prefix) + 1 :]] = inner + [name for name in files if not name.startswith(".pwflow")]
+    return found
+
+
+def _is_whole(marker: str, about: Message) -> bool:
+    prefix = about["prefix"]
+    try:
+        if "names" not in about:
+            return os.path.isdir(prefix) and not _has_lost_files(prefix, os.stat(marker).st_ctime)
+        return all(set(names) <= set(os.listdir(f"{prefix}/{folder}")) for folder, names in about["names"].items())
+    except OSError:
+        return False
+
+
+def _has_lost_files(prefix: str, ready_at: float) -> bool:
+    """For a marker that lists no names. A folder that has changed since, with no entry as new as that, has lost one."""
+    for folder, inner, files in os.walk(prefix):
+        changed = os.stat(folder).st_mtime
+        if changed > ready_at and os.path.basename(folder) != _BYTECODE:
+            added = (os.lstat(os.path.join(folder, name)).st_ctime for name in inner + files)
+            if not any(time > ready_at and time >= changed - 1 for time in added):
+                return True
+        elif changed > ready_at and not files:
+            return True
+    return False
 
 
 def _prefix_of(marker: str, about: Message) -> str:

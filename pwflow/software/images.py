@@ -1,17 +1,20 @@
-"""Which rule chooses a task's image, and what an image is known by."""
+"""Which rule chooses a task's image, and which image a name stands for on this machine."""
 
 from __future__ import annotations
 
 import os
+import subprocess
 from collections.abc import Callable, Sequence
-from hashlib import blake2b
 
 from pwflow.containers import ContainerRule
-from pwflow.remote.engines import file_of
+from pwflow.remote.engine_names import APPTAINERS
+from pwflow.remote.engines import CONTENT_FORMAT, engines_for, file_of, source_for
+from pwflow.remote.machine import find_program
+from pwflow.remote.stamps import digest
 from pwflow.software.checkout import Checkout
 from pwflow.software.spec import Spec
 
-_ENDS = 1 << 20
+_PATIENCE = 5
 
 
 class Chooser:
@@ -53,15 +56,14 @@ def _has(spec: Spec, name: str, specifier: str) -> bool:
         return False
 
 
-def image_digest(image: str) -> str:
-    """Of its name, or of a file's size and both ends: those hold its id or its manifest. Raises OSError."""
-    hasher, path = blake2b(digest_size=8), file_of(image)
-    if path is None or not os.path.isfile(path):
-        hasher.update(os.fsencode(image))
-        return hasher.hexdigest()
-    with open(path, "rb") as file:
-        hasher.update(file.read(_ENDS))
-        size = file.seek(0, os.SEEK_END)
-        file.seek(max(0, size - _ENDS))
-        hasher.update(b"%s%d" % (file.read(), size))
-    return hasher.hexdigest()
+def local_version(image: str, engine: str | None) -> tuple[str, str] | None:
+    """The engine that this machine would use, and the version that it has under that name. No registry is asked."""
+    name = engine or next(filter(find_program, engines_for(image)), None)
+    if name is None or name in APPTAINERS or file_of(image):
+        return None
+    argv = [name, "image", "inspect", "--format", CONTENT_FORMAT, source_for(name, image)]
+    try:
+        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
+    except (OSError, subprocess.TimeoutExpired):
+        return None  # a task that needs the image will say what is wrong
+    return None if done.returncode else (name, digest(os.fsdecode(done.stdout).strip()))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 from pwflow.containers import Container
 from pwflow.remote.stamps import digest
 from pwflow.settings import Settings
-from pwflow.software.images import image_digest
 from pwflow.software.spec import Spec
+from pwflow.software.versions import Entries, revision
 from pwflow.store.folder import FOLDER, LISTS
 
 
@@ -22,8 +23,18 @@ def store_of(settings: Settings) -> dict[str, str]:
 
 class Outfit:
     def __init__(
-        self, spec: Spec | None, container: Container | None, caches: dict[str, str], setup: str, settings: Settings
+        self,
+        spec: Spec | None,
+        container: Container | None,
+        caches: dict[str, str],
+        setup: str,
+        settings: Settings,
+        image_digest: Callable[[str], str],
+        versions_of: Callable[[str], Entries],
     ) -> None:
+        """The two functions give what the plan has gone by, however the files have changed since."""
+        self._image_digest = image_digest
+        self._versions_of = versions_of
         self.spec = spec
         self.container = container
         self._caches = caches
@@ -40,7 +51,9 @@ class Outfit:
             engine = self.container.engine or self._settings.container_engine
             container = {
                 "image": image,
-                "digest": image_digest(image),
+                "digest": (asked_for := self._image_digest(image)),
+                "versions": self._versions_of(asked_for),
+                "revision": revision(self._versions_of(asked_for)),
                 "args": dict(self.container.args or ()),
                 "engine": engine,
             }
@@ -51,7 +64,7 @@ class Outfit:
                 ascii((self.spec and (self.spec.name, self.spec.digest), container, self._caches, self._setup))
             ),
             "kind": self.kind,
-            "software": self.spec.message() if self.spec else None,
+            "software": self.spec and {**self.spec.message(), "versions": self._versions_of(self.spec.digest)},
             "container": container,
             "caches": self._caches,
             "setup": self._setup + "\n" if self._setup else "",

@@ -44,10 +44,13 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def add_line(spec: Spec, line: str, place: Place, constrains: bool = False, within: tuple[str, ...] = ()) -> None:
+    spec.filled_in.update(re.findall(r"\$\{([A-Z0-9_]+)\}", re.sub(r"\S*://\S*?(?=@[^/@]*$|\s|$)", "", line)))
     if option := _OPTION.fullmatch(line):
         _add_option(spec, option[1].lstrip("-")[0], option[2], place, constrains, within)
     elif not line.startswith("-"):
         _add_package(spec, re.split(r"\s+--", line)[0], place, constrains)
+    elif line.startswith(("-i", "--index-url")):
+        spec.names_index = True
 
 
 def _add_option(spec: Spec, letter: str, text: str, place: Place, constrains: bool, within: tuple[str, ...]) -> None:

@@ -30,6 +30,10 @@ class Spec:
         """Folders of packages, which a host must have itself."""
         self.reads_in_place = False
         """It names a package folder by an absolute path, so the installer does not get a new copy of that."""
+        self.names_index = False
+        """Its files say which index pip is to use."""
+        self.filled_in: set[str] = set()
+        """The variables that its requirements name as `${NAME}`. Of a URL only git's revision counts, and no login."""
         self.variables: dict[str, str] = {}
         self.packages: dict[str, str | None] = {}
         """Each that is named, with the lowest version that is allowed."""
@@ -45,6 +49,9 @@ class Spec:
     def add_text(self, path: str, text: str, essence: str) -> None:
         """`essence` leaves out what makes no difference, such as comments."""
         self.files[os.path.abspath(path)] = text.encode(), False
+        self.add_to_digest(essence)
+
+    def add_to_digest(self, essence: str) -> None:
         self._hasher.update(b"%d\0%s" % (len(essence), essence.encode()))
 
     def add_files(self, top: str, place: Place | None, skipped: tuple[str, ...] = ()) -> None:
@@ -83,6 +90,7 @@ class Spec:
         return {
             **{key: getattr(self, key) for key in ("name", "kind", "digest", "start", "links", "variables")},
             "reads_in_place": self.reads_in_place,
+            "names_index": self.names_index,
             "file": os.path.relpath(self.file, self.start),
             "files": files,
         }

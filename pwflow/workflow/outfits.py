@@ -5,20 +5,23 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from glob import escape, glob
 from typing import TYPE_CHECKING
 
 from pwflow.containers import Container, ContainerRule
 from pwflow.errors import Place, PwflowError
 from pwflow.graph.paths import key_of
-from pwflow.remote.engines import engines_for, file_of
+from pwflow.remote.engines import engines_for, file_of, image_digest, image_key, name_digest
+from pwflow.remote.machine import job_id
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.stamps import digest
 from pwflow.settings import Settings
-from pwflow.software.images import Chooser, image_digest
+from pwflow.software.images import Chooser, local_version
 from pwflow.software.outfit import Outfit
+from pwflow.software.versions import Versions, revision
 from pwflow.workflow.declaring.declaration import Declaration
+from pwflow.workflow.filling import filled_setup
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import NAMED, Task
 from pwflow.workflow.templates import Templates
@@ -38,7 +41,11 @@ class Outfits:
         self._templates = templates
         self._chooser = Chooser(settings.container_rules)
         self._specs: dict[str, Spec] = {}
-        self._images: dict[str, str] = {}
+        self._images = cache(image_digest)
+        self.versions = Versions()
+        self._versions_of = cache(self.versions.of)
+        self._revision = cache(lambda asked_for: revision(self._versions_of(asked_for)))
+        self._looked_up: set[str] = set()
         self._programs: dict[str, list[str]] = {}
         self._patterns: dict[str, Pattern] = {}
         self._outfits: dict[object, Outfit] = {}
@@ -48,20 +55,34 @@ class Outfits:
         container = self._container_of(task, spec)[0]
         if not (spec or container or properties.caches):
             return None
-        key = spec, container, properties.caches, properties.setup
+        key = spec, container, properties.caches, (setup := filled_setup(task))
         if key not in self._outfits:
-            self._outfits[key] = Outfit(spec, container, dict(key[2]), properties.setup or "", self._settings)
+            if container and not setup:  # set-up lines may bring another engine, or another store
+                self._look_up(container)
+            given = spec, container, dict(key[2]), setup
+            self._outfits[key] = Outfit(*given, self._settings, self._images, self._versions_of)
         return self._outfits[key]
+
+    def _look_up(self, container: Container) -> None:
+        """A run on this machine alone sees a moved tag now. Other hosts are asked only when they have a task."""
+        image = container.image or ""
+        if image not in self._looked_up and self._settings.hosts is None and not job_id():
+            self._looked_up.add(image)
+            if found := local_version(image, container.engine or self._settings.container_engine):
+                self.versions.note(image_key(name_digest(image), found[0]), found[1], "localhost")
 
     def digests(self, task: Task) -> dict[str, str]:
         """What reruns the task when it changes."""
         outfit, found = self.of(task), {}
         if outfit and outfit.spec:
-            found["its software"] = outfit.spec.digest
+            found["its software"] = asked_for = outfit.spec.digest
+            if later := self._revision(asked_for):
+                found["the versions of its packages"] = later
         if outfit and outfit.container:
-            found["its container"] = digest(
-                f"{self._image_digest(task, outfit.container)}{outfit.container.args or ''}"
-            )
+            asked_for = self._image_digest(task, outfit.container)
+            found["its container"] = digest(f"{asked_for}{outfit.container.args or ''}")
+            if later := self._revision(asked_for):
+                found["its image"] = later
         return found
 
     def check(self, task: Task) -> None:
@@ -103,6 +124,11 @@ class Outfits:
             message = f"software: {path} is made by a task of this run, but is read before any; make it in a run before"
             raise PwflowError(message, place)
         spec = self._specs[path] = read_spec(os.path.expanduser(path), place)
+        if spec.filled_in:
+            values = digest(ascii([os.environ.get(name) for name in sorted(spec.filled_in)]))
+            self.versions.note(f"variables of {spec.digest}-", values, "localhost")
+            if later := revision(self.versions.of(f"variables of {spec.digest}")):
+                spec.add_to_digest(later)
         return spec
 
     def _filled(self, text: str, task: Task) -> str:
@@ -145,14 +171,13 @@ class Outfits:
             if key not in task.reads:
                 raise PwflowError(f"container: a task makes {path}, so add needs={path!r}", task.place)
             return key  # as an input, it is watched already
-        if image not in self._images:
-            try:
-                if path and not os.path.isabs(path):  # elsewhere, it may be on the hosts alone
-                    os.stat(path)
-                self._images[image] = image_digest(image)
-            except OSError as error:
-                raise PwflowError(f"container: cannot read {path}: {error.strerror}", task.place) from None
-        return self._images[image]
+        try:
+            found = self._images(image)
+            if path and not os.path.isabs(path) and found == name_digest(image):  # others may be on the hosts alone
+                os.stat(path)
+        except OSError as error:
+            raise PwflowError(f"container: cannot read {path}: {error.strerror}", task.place) from None
+        return found
 
     def _declarations(self) -> list[Declaration]:
         registry = self._plan.registry

@@ -236,3 +236,84 @@ def test_a_changed_image_file_reruns_and_a_missing_image_or_engine_is_named(proj
     project.write("empty.tar", "")
     for name, problem in (("empty.tar", "cannot get the image"), ("/absent.tar", "is not on this host")):
         assert problem in project.run(f"image=docker-archive:{name}", "--container-engine=podman", status=2).err
+
+
+WORDS = 'rule("{n}.out", run="cat /word > {output}", container=param("image", ""))'
+BOTH = "a.out", "b.out"
+
+
+@pytest.mark.parametrize("engine", ["podman", "docker"])
+def test_a_tag_that_has_moved_on_this_machine_reruns_its_tasks(project, bed, engine):
+    project.workflow(WORDS)
+    flags = "image=localhost/moving", "--container-engine", engine
+    bed.tag("localhost/moving", "old", engine)
+    project.run("a.out", *flags)
+    (project / ".pwflow/versions.json").unlink()  # pwflow 0.1 kept none
+    assert project.run("a.out", *flags).started == []
+    bed.tag("localhost/moving", "new", engine)
+    assert project.run("-n", "a.out", *flags).reasons == {"a.out": "its image changed"}
+    project.run(*BOTH, *flags)
+    assert [project.read(name) for name in BOTH] == ["new", "new"]
+    assert project.run(*BOTH, *flags).started == []
+
+
+def test_an_image_that_is_fetched_again_is_compared_with_the_one_before(project, bed, engine):
+    def fetch_again(*targets, status=0):
+        if engine == "apptainer":
+            shutil.rmtree(project / ".pwflow/software")
+        else:
+            bed.run(engine, "rmi", image)
+        return project.run(*targets, *flags, status=status)
+
+    def publish(word):
+        bed.tag("localhost/published", word)
+        bed.run("podman", "push", "--quiet", "localhost/published", image)
+
+    project.workflow(WORDS)
+    project.env["APPTAINER_NOHTTPS"] = "1"
+    with bed.registry() as image:
+        flags = f"image={(image := image + engine)}", "--container-engine", engine
+        publish("old")
+        project.run("a.out", *flags)
+        assert fetch_again(*BOTH).ran == ["b.out"]
+        publish("new")
+        assert "is not what earlier results were made with" in fetch_again("c.out", status=2).err
+    assert project.run(*BOTH, "c.out", *flags).ran == [*BOTH, "c.out"]
+    assert [project.read(name) for name in BOTH] == ["new", "new"]
+
+
+def test_hosts_that_hold_different_images_under_one_tag_do_not_both_use_them(project, bed):
+    project.workflow(f"""
+        box = dict(container="localhost/differs", setup="export XDG_RUNTIME_DIR={bed.env["XDG_RUNTIME_DIR"]}")
+        file("first", [], "cat /word > {{output}}", allow="node1", **box)
+        file("second", "first", "cat /word > {{output}}", allow="node2", **box)
+    """)
+    for host in ("node1", "node2"):
+        bed.tag("localhost/differs", host, host=host)
+    flags = "second", "--container-engine=podman", "-j", bed.hosts.write_hosts(project.scratch, ["node1", "node2"])
+    assert "localhost/differs is not the same on node2 as on node1" in project.run(*flags, status=2).err
+    bed.run("podman", "save", "--quiet", "--output", project.scratch / "one.tar", "localhost/differs", host="node1")
+    bed.run("podman", "load", "--quiet", "--input", project.scratch / "one.tar", host="node2")
+    assert project.run(*flags).ran == ["second"]
+    assert project.read("second") == "node1"
+
+
+def test_an_image_file_that_is_replaced_during_a_run_is_not_used(project, bed):
+    shutil.copy(bed.sif, project / "box.sif")
+    project.workflow("""
+        file("first", [], "touch {output}", container="box.sif")
+        task("replace", "first", "echo more >> box.sif")
+        file("second", "replace", "touch {output}", container="box.sif")
+    """)
+    assert "is not the one that the master had" in project.run("second", status=2).err
+
+
+def test_the_users_own_python_packages_do_not_come_before_an_images(project, bed, image):
+    project.workflow(f"""
+        box = dict(image={image!r}, args={WITH_PYTHON})
+        show = "python3 -c 'import os, site; print(os.path.isdir(site.USER_SITE) and site.ENABLE_USER_SITE)' > out"
+        file("out", run=show + "; echo ${{PYTHONPATH-none}} >> out", container=box)
+    """)
+    bed.run("/usr/bin/python3", "-c", "import os, site; os.makedirs(site.USER_SITE, exist_ok=True)")
+    project.run(env={"PYTHONPATH": "/inherited", "APPTAINERENV_PYTHONPATH": "/inherited"})
+    assert project.read("out") == "False\nnone\n"

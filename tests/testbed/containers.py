@@ -64,6 +64,14 @@ class ContainerHosts:
         self.run("podman", "save", "--quiet", "--output", self.archive, IMAGE)
         self.run("apptainer", "--silent", "build", self.sif, root)
 
+    def tag(self, name: str, word: str, engine: str = "podman", host: str = HEAD) -> None:
+        """Gives this name to an image that differs from the usual one by the file /word."""
+        folder = self.hosts.user_folder()
+        (folder / "word").write_text(word)
+        shutil.copy(self.hosts.home / "rootfs.tar", folder)
+        subprocess.run(["tar", "--owner=0", "--group=0", "-rf", "rootfs.tar", "./word"], cwd=folder, check=True)
+        self.run(engine, "import", "--change", "ENV PATH=/bin:/usr/bin", folder / "rootfs.tar", name, host=host)
+
     def add_gpus(self, *ids: str) -> None:
         """Devices that Podman takes for GPUs, on the head. Each shows as a file /gpu-ID."""
         mounts = ({"hostPath": "/etc/hosts", "containerPath": f"/gpu-{gpu}", "options": ["bind"]} for gpu in ids)

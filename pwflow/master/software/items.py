@@ -26,6 +26,8 @@ class Item:
         self.wants: list[Want] = []
         self.holders: dict[int, tuple[str, str]] = {}
         """Each host that has it, with its store and the outfit that it was needed for."""
+        self.found_by: set[tuple[int, str]] = set()
+        """The errands that have found it ready. If one of them wants it again, its files have been removed."""
         self.stores: dict[int, str] = {}
         """Also of holders that have left."""
         self.failures: dict[int, list[str]] = {}

@@ -11,6 +11,7 @@ from pwflow.master.reports import Message
 from pwflow.master.roster import Roster
 from pwflow.master.software.bundles import Bundles
 from pwflow.master.software.supplier import Supplier
+from pwflow.remote.environments import SEARCH_PATHS, unsetting
 from pwflow.remote.loop import Loop
 from pwflow.remote.protocol import ProtocolError
 from pwflow.settings import Settings
@@ -25,8 +26,8 @@ class Outfitting:
         bundles = Bundles(loop, settings.software_cache, roster.emit)
         self._has_cache = bundles.has_cache
         self.supplier = Supplier(bundles, fleet.send, roster.emit, lambda index: roster.hosts[index].name)
-        self._activations: dict[int, dict[str, str]] = {}
-        """For each host, the outfits that it has ready."""
+        self._activations: dict[int, dict[str, tuple[list[str], str]]] = {}
+        """For each host, the outfits that it has ready, with the variables that each unsets and its activation."""
         self._awaited: dict[int, set[str]] = {}
         """And those that take it long. Its other tasks would else wait until each of theirs had been handed back."""
         self._last_user: dict[str, int] = {}
@@ -51,7 +52,9 @@ class Outfitting:
             return recipe | names
         if outfit["container"] or not self.is_ready(index, order):
             return {"action": f"in {' and '.join(names.values()) or 'its software'}: {recipe['run']}", **names}
-        return recipe | names | {"run": outfit["setup"] + self._activations[index][order["outfit"]] + recipe["run"]}
+        rivals, activation = self._activations[index][order["outfit"]]
+        before = unsetting(rivals, order.get("env", ())) + outfit["setup"] + activation
+        return recipe | names | {"run": before + recipe["run"]}
 
     def heard(self, index: int, message: Message) -> None:
         errand, say, awaited = message["errand"], message["say"], self._awaited.get(index, set())
@@ -63,12 +66,13 @@ class Outfitting:
             self._await(index, awaited - {errand})
         if say == "done" and errand in self.supplier.outfits:
             try:
-                activation = json.loads(message["text"])["activation"]
+                found = json.loads(message["text"])
+                activation, rivals = found["activation"], [name for name in SEARCH_PATHS if name in found["rivals"]]
             except (ValueError, LookupError, TypeError, RecursionError):
                 activation = None
             if type(activation) is not str:
                 raise ProtocolError("a bad account of its software")
-            self._activations.setdefault(index, {})[errand] = activation[:_LONGEST_ACTIVATION]
+            self._activations.setdefault(index, {})[errand] = rivals, activation[:_LONGEST_ACTIVATION]
 
     def _await(self, index: int, outfits: set[str]) -> None:
         if outfits != self._awaited.get(index, set()):

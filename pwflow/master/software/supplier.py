@@ -2,7 +2,7 @@
 
 A host that lacks one says `want`, with the id of its store, and is told to `build` it, to `restore` it from a bundle,
 to `look` again since a host with the same store has it, or to `fail`. A bundle comes from the cache, or from a host
-that is told to `pack` one.
+that is told to `pack` one. A host then says which `version` it has, and is told to `go` on or to `fail`.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from time import monotonic
 
 from pwflow.master.reports import Message
 from pwflow.master.software.bundles import Bundles
+from pwflow.master.software.consistency import Consistency
 from pwflow.master.software.items import Item, Want
 from pwflow.remote.bundle import PIECE
 from pwflow.remote.errand import WINDOW
@@ -31,6 +32,7 @@ _MOST_WANTS = 20
 """For one key, by one host and attempt. A few answers may come to nothing, such as a damaged bundle."""
 _LARGEST_BUNDLE = 256 << 30
 _LONGEST_PROBLEM = 10_000
+_LONGEST_VERSION = 1 << 18
 
 
 class Supplier:
@@ -48,6 +50,7 @@ class Supplier:
         self._name_of = name_of
         self.outfits: dict[str, Message] = {}
         self.highest_try = 1
+        self._consistency = Consistency(emit)
         self._asked: dict[int, Counter[tuple[str, str, int]]] = {}
         self._items: dict[str, Item] = {}
         self._wants: dict[tuple[int, str], Want] = {}
@@ -74,6 +77,8 @@ class Supplier:
             self._on_want(errand, self._item(errand, message), message)
         elif say == "have":
             self._on_have(errand, self._item(errand, message), message["store"])
+        elif say == "version":
+            self._on_version(errand, self._item(errand, message), message["text"])
         elif want := self._end_want(errand):
             if say == "damaged":
                 self._on_damaged(want, message["text"])
@@ -85,6 +90,7 @@ class Supplier:
     def host_gone(self, index: int) -> None:
         self._asked.pop(index, None)
         for item in self._items.values():
+            item.found_by = {errand for errand in item.found_by if errand[0] != index}
             item.holders.pop(index, None)
         ended = [self._end_want(errand) for errand in list(self._wants) if errand[0] == index]
         for errand in [errand for errand in self._packing if errand[0] == index]:
@@ -123,6 +129,9 @@ class Supplier:
         asked[errand[1], item.key, number] += 1
         if errand in self._wants or asked[errand[1], item.key, number] > _MOST_WANTS:
             raise ProtocolError("a request for software out of turn")
+        if errand in item.found_by and not item.is_folder:
+            item.found_by.clear()
+            item.holders = {index: held for index, held in item.holders.items() if held[0] != message["store"]}
         want = self._wants[errand] = Want(errand, item, message["store"], number)
         item.wants.append(want)
         self._review(item)
@@ -134,7 +143,19 @@ class Supplier:
         if want and (want.doing == "restore" or (want.doing == "build" and not item.is_folder)):
             self._tell("built" if want.doing == "build" else "restored", item, errand[0], want.began)
         item.holders[errand[0]], item.stores[errand[0]] = (store, errand[1]), store
+        item.found_by.add(errand)
         self._review(item)
+
+    def _on_version(self, errand: tuple[int, str], item: Item, version: str) -> None:
+        if len(version) > _LONGEST_VERSION or item.is_folder:
+            raise ProtocolError("an impossible version of software")
+        outfit = self.outfits[errand[1]]
+        parts = filter(None, (outfit["software"], outfit["container"]))
+        planned = {key: entry for part in parts for key, entry in part["versions"].items()}
+        problem = self._consistency.objection(item.key, item.name, version, self._name_of(errand[0]), planned)
+        self._send(
+            errand[0], {"op": "software", "do": "fail" if problem else "go", "errand": errand[1], "problem": problem}
+        )
 
     def _on_damaged(self, want: Want, problem: str) -> None:
         item = want.item

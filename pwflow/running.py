@@ -17,6 +17,7 @@ from pwflow.units import count, show_duration
 from pwflow.views.console import Console
 from pwflow.views.planning import Planning
 from pwflow.views.progress import Progress
+from pwflow.workflow.building.env_secrets import secrets_of
 from pwflow.workflow.passes import Passes
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import DORMANT, FILE, FRESH, NAMED, Task
@@ -124,6 +125,7 @@ class Run:
         try:
             with StateFolder(self._settings.heartbeat, self._say) as folder:
                 self._log = folder.open_log(self._settings.keep_runs)
+                self._log.secrets = lambda: secrets_of(plan)
                 try:
                     with self._noted_for_archive(plan, parameters, folder.run):
                         result = self._build(plan, forcing, folder)

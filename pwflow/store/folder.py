@@ -93,6 +93,10 @@ class StateFolder:
 
             sync_paths(fewest_paths(sound))
         self._take_over()
+        if self.records.started:
+            from pwflow.store.recovery import keep_moved_sources
+
+            keep_moved_sources(self.records, self._say)
 
     def __exit__(self, kind: object, *_: object) -> None:
         try:

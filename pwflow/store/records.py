@@ -77,6 +77,8 @@ class Unfinished(NamedTuple):
     private: list[str]
     state: str
     """started; ended, when its processes are known to be gone; or cleared, when what it wrote is gone too."""
+    sources: Sequence[Sequence[Any]] = ()
+    """For an atomic attempt, the path and size of each input that it may have moved into a private folder."""
 
     @property
     def has_debris(self) -> bool:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from pwflow.graph.paths import show_name
+from pwflow.remote.aside import keep_private_folder
+from pwflow.remote.outputs import has_lost_source
 from pwflow.remote.stamps import is_as_made, is_visible, stamp
 from pwflow.store.backup import BACKUP
 from pwflow.store.journal import RUN, Journal
@@ -54,3 +57,12 @@ def distrust(records: Records, outputs: Sequence[str]) -> None:
             if seen := stamp(path, -1):
                 before[path] = list(seen[:2])
     records.put_unfinished(Unfinished("", "", outputs, before, [], "ended"))
+
+
+def keep_moved_sources(records: Records, say: Callable[[str], object]) -> None:
+    """A killed atomic attempt may have moved a source into its private folder, which would be removed as litter."""
+    for attempt in records.all_unfinished():
+        if attempt.private and has_lost_source(attempt.sources):
+            for folder in filter(os.path.isdir, attempt.private):
+                kept = keep_private_folder(folder, attempt.outputs[0])
+                say(f"a source of {show_name(attempt.outputs[0])} is gone; what its task left is kept as {kept}")

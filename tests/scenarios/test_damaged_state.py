@@ -72,6 +72,13 @@ def test_after_damage_what_is_in_doubt_runs_again_and_the_file_is_kept(project, 
     assert project.run().err == "pwflow: nothing to do\n"
 
 
+def test_an_output_whose_every_record_was_damaged_is_not_adopted_even_runs_later(project, journal):
+    journal.write_bytes(journal.read_bytes().replace(b"\tc\t", b"\t?\t"))
+    assert project.run("a").ran == []
+    assert project.run("-n").reasons == {"c": "its record may have been lost when the journal was damaged"}
+    assert project.run().ran == ["c"]
+
+
 @pytest.fixture
 def small_disk(project):
     """Mounts 256 KiB on a folder, in a mount namespace. Gives the prefix that enters it, and the path from here."""

@@ -1,6 +1,7 @@
 """Who can read and write what pwflow stores, and that it holds no value of `env`."""
 
 import json
+import os
 import stat
 
 import pytest
@@ -10,6 +11,28 @@ TOKEN = "dummy-token-0123456789"
 
 def mode(path):
     return stat.S_IMODE(path.stat().st_mode)
+
+
+@pytest.mark.parametrize("source", ['open("../token").read()', 'param("token", "")'], ids=["file", "parameter"])
+def test_no_stored_file_holds_a_value_of_env(project, source):
+    (project.path.parent / "token").write_text(TOKEN)
+    project.workflow(f"""
+        token = {source}
+        file("out", run="echo using $DB; echo $DB > ../seen; touch {{output}}", env={{"DB": token}})
+        file("other", "out", "cat ../seen; false")
+
+        @file("action", env={{"URL": "https://" + token[::-1]}})
+        def action(t):
+            raise ValueError(__import__("os").environ["URL"])
+    """)
+    project.write("pwflow.yml", "archive: archive\n")
+    run = project.run("-k", "other", "action", *[f"token={TOKEN}"] * ("param" in source), status=2)
+    assert f"using {TOKEN}" in run.out
+    assert any(name.endswith("report.html") for name in project.files())
+    for path in filter(os.path.isfile, project.path.rglob("*")):
+        assert TOKEN.encode() not in path.read_bytes() and TOKEN[::-1].encode() not in path.read_bytes(), path
+    shown = project.run("--log", "out").out
+    assert "using ${DB}" in shown and "with $DB as it was" in shown
 
 
 def test_values_that_differ_between_tasks_are_masked_in_their_own_events(project):

@@ -11,12 +11,13 @@ from pwflow.remote.outputs import private_path
 from pwflow.remote.stamps import stamp
 from pwflow.store.records import Output, Success, Unfinished
 from pwflow.workflow.building.input_watch import InputWatch
+from pwflow.workflow.building.irreplaceable import irreplaceable_inputs
 from pwflow.workflow.building.order import Order
 from pwflow.workflow.building.reading import Reading
 from pwflow.workflow.planning.task import FILE, Task
 from pwflow.workflow.reruns.times import dependable_ctime
 
-_OF_EARLIER_ATTEMPTS = ("ours", "failed_before", "debris", "litter")
+_OF_EARLIER_ATTEMPTS = ("ours", "sources", "debris", "litter")
 
 NoteMade = Callable[[Task, list[Output], Seat, bool], None]
 
@@ -48,15 +49,15 @@ class Job:
         task, records = self._task, self._study.records
         self._record = record = records.success(task.makes)
         self._reading = Reading(self._study, self._watch, task, record)
+        if task.reads and (sources := irreplaceable_inputs(self._study, task)):
+            self.order["sources"] = sources
         if record and not task.declaration.properties.keep:
             altered = self._study.freshness.tampered
             self.order["ours"] = {path: made for path, made in record.made_files.items() if path not in altered}
         self._earlier = earlier = records.unfinished(task.makes)
         before, private = {}, []
         debris = earlier.outputs if earlier and earlier.has_debris else ()
-        if earlier and not debris:
-            self.order["failed_before"] = True
-        elif earlier:
+        if earlier and debris:
             self.order["debris"] = {path: earlier.before.get(path) for path in debris}
             self.order["litter"] = earlier.private
             before, private = dict(earlier.before), list(earlier.private)
@@ -68,7 +69,8 @@ class Job:
         host = self._seat.remote_host
         if self._seat.others:  # this names no host, since a sweep of one would not show that nothing writes any more
             host = f"{self._seat.host} and {len(self._seat.others)} more"
-        self._started = Unfinished(self._order.common.run, host, task.makes, before, private, "started")
+        at_risk = self.order.get("sources", ()) if private else ()
+        self._started = Unfinished(self._order.common.run, host, task.makes, before, private, "started", at_risk)
         records.put_unfinished(self._started)
 
     def _private_folders(self) -> list[str]:
@@ -99,6 +101,8 @@ class Job:
             for key, stamp, proof in zip(task.makes, result["stamps"], evidence, strict=True)
         ]
         side_files = result.get("side", {})
+        if result.get("took_source"):  # these files may be its only copy, so they must never be deleted
+            outputs, side_files = [output._replace(ours=False) for output in outputs], {}
         if self._record and self._record.side_files:  # those that it no longer makes are still ours to clean
             side_files = self._record.side_files | side_files
         written, undeclared, disturbed = self._reading.end(result)

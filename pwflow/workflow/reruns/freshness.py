@@ -192,6 +192,8 @@ class Freshness:
     def _older_than_inputs(self, task: Task, stamps: list[Times | None]) -> list[str]:
         """With no record, mtimes decide. A temp that is gone is as new as what it would be made from."""
         present = [key for key, seen in zip(task.makes, stamps, strict=True) if seen]
+        if any(map(self._records.journal.may_have_lost, present)):
+            return ["its record may have been lost when the journal was damaged"]
         made = min(map(last_written, present), default=None)
         changed = min(map(changed_at, present), default=0)
         pending, seen = [task], {task}

@@ -1,6 +1,6 @@
 """Random workflows under random edits, between runs and during them. Each run is judged against an oracle. Linux only.
 
-python -m benchmarks.histories [--count N] [--seed FIRST] [--jobs N] [--keep FOLDER]
+python -m benchmarks.histories [--count N] [--seed FIRST] [--jobs N] [--keep FOLDER] [--why]
 
 A run that exits with 0 must leave what a build from scratch would. One that nothing disturbs must exit with 0, unless
 a source is missing. One that follows no edit, or only harmless ones, must do nothing.
@@ -43,7 +43,8 @@ class Fault(Exception):
 
 
 class History:
-    def __init__(self, seed: int, folder: Path) -> None:
+    def __init__(self, seed: int, folder: Path, asks_why: bool) -> None:
+        self.asks_why = asks_why
         self.random = random = Random(seed)
         self.outside = folder
         self.root = folder / "project"
@@ -111,6 +112,9 @@ class History:
         arguments = ["-j", "1" if is_held else self.random.choice("13"), "--hash-limit", str(self.hash_limit), *targets]
         variables = " ".join(f"{name}={value}" for name, value in self.graph.variables.items())
         self._tell("run", f"{variables} pwflow {' '.join(arguments)}")
+        if self.asks_why:
+            preview = Run(self.root, ["-ns", *arguments], self.graph.variables, self.outside, False).finish()[1]
+            self.story += [f"    ? {line}" for line in preview.splitlines()]
         return Run(self.root, arguments, self.graph.variables, self.outside, is_held)
 
     def _finish(self, run: Run) -> tuple[int, list[str]]:
@@ -343,10 +347,10 @@ class History:
             self._run(self.graph.results())
 
 
-def _try(keep: Path | None, seed: int) -> tuple[Counter[str], str | None]:
+def _try(keep: Path | None, asks_why: bool, seed: int) -> tuple[Counter[str], str | None]:
     """What happened how often, and the story if it ended in a fault."""
     with tempfile.TemporaryDirectory(prefix="history-") as folder:
-        history = History(seed, Path(folder))
+        history = History(seed, Path(folder), asks_why)
         try:
             history.live()
         except (Fault, TimeoutError) as fault:
@@ -363,12 +367,14 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)) + 1)
     parser.add_argument("--keep", type=Path, help="copy the project of each failed history into this folder")
+    parser.add_argument("--why", action="store_true", help="add to the story what -n says before each run")
     options = parser.parse_args()
+    attempt = partial(_try, options.keep, options.why)
     seeds = range(options.seed, options.seed + options.count)
     total: Counter[str] = Counter()
     failed, started = [], time.monotonic()
     with ProcessPoolExecutor(options.jobs, get_context("fork"), forked_command.prepare) as pool:
-        for seed, (tally, story) in zip(seeds, pool.map(partial(_try, options.keep), seeds), strict=True):
+        for seed, (tally, story) in zip(seeds, pool.map(attempt, seeds), strict=True):
             total += tally
             if story:
                 failed.append(seed)

@@ -6,7 +6,7 @@ A plain graph has only commands and declared inputs. The others also have Python
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 HASH_LIMIT = 64
@@ -135,6 +135,10 @@ class Step:
     needs: list = field(default_factory=list)
     spelling: str = "'{}'"
     append: str = ""
+
+    def __str__(self):
+        shown = [field for field in fields(self)[1:] if getattr(self, field.name) not in (field.default, False, [])]
+        return " ".join(f"{field.name}={getattr(self, field.name)}" for field in shown)
 
     @property
     def width(self):

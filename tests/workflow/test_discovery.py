@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from pwflow.workflow.discovery.scanner import Scanner, counts
+from pwflow.workflow.discovery.scanner import INPUT, Scanner, counts
 
 PROJECT = {
     "tool.py": "import helper",
@@ -104,6 +104,14 @@ def reads(root, command, env=None):
         ("Rscript -e 'source(\"R/util.R\")'", "R/util.R R/more.R"),
         ("perl -Ilib -e 'use My::Mod;'", "lib/My/Mod.pm"),
         ("until [ -e a.yml ] || [[ -s b.yml ]] || test -f plain; do sleep 1; done", ""),
+        ("for f in lib.sh sub/tool.sh; do . $f; done", "lib.sh sub/tool.sh a.yml"),
+        ("for d in sub conf; do (cd $d; cat a.yml c.yml); done", "sub/a.yml conf/c.yml"),
+        ("c=a.yml; [ -n $X ] && c=b.yml; fit $c", "a.yml b.yml"),
+        ("if true; then f=a.yml; cat $f; f=run.log; date > $f; fi", "a.yml"),
+        ("f=a.yml; g() { local f=b.yml; }; g; cat $f", "a.yml"),
+        ("echo tool.py || python", ""),
+        ("plot --log a.yml -o b.yml; touch -r plain run.log", "a.yml b.yml"),
+        ("matlab -batch \"run('a.yml')\"", "a.yml"),
         (".venv/bin/tool /etc/passwd", ""),
         ("cat a.yml; echo 'never closed", "a.yml"),
         (["python", "tool.py", "--config", "a.yml"], PYTHON + " a.yml"),
@@ -191,6 +199,17 @@ def test_variables_that_a_command_names(root, command, expected):
         ("sub/s.sh", 'source "$(where)/tool.sh"', "sub/tool.sh a.yml"),
         ("s.sh", "# caf\udce9\r\ncat a.yml\r\nbash s.sh", "a.yml s.sh"),
         ("s", "#!/bin/sh\nexec python tool.py", PYTHON),
+        (
+            "s.py",
+            "importlib.import_module(f'pkg.inner.{name}')",
+            "pkg/__init__.py pkg/inner/__init__.py pkg/inner/deep.py",
+        ),
+        ("s.py", "path = 'a.yml'; open(path); path = sys.argv[1]; open(path, 'w')", "a.yml"),
+        ("s.py", "C = 'a.yml'; open(C); json.dump({'config': C}, f); np.savez(out, config=C)", "a.yml"),
+        ("s.py", "from PIL import Image; Image.open('a.yml'); Path('b.yml').open('rb')", "a.yml b.yml"),
+        ("s.ipynb", '{"cells": [{"cell_type": "code", "source": ["%time x\\n", "import helper"]}]}', "helper.py"),
+        ("s.R", 'f <- "a.yml"; x <- read.csv(f); saveRDS(f, "run.log"); rm(f)', "a.yml"),
+        ("sub/s.Rmd", 'See "b.yml"\n```{r}\nread.csv("../plain")\n```', "plain"),
         ("s.R", 'source(here::here("R", "util.R")) # source("tool.py")', "R/util.R R/more.R"),
         ("s.R", 'd <- "R"\nsys.source(file.path(d, "more.R"), envir = e)\nread.csv("a.yml")', "R/more.R a.yml"),
         ("s.R", 'for (f in list.files("R", full.names = TRUE)) source(f)', "R/util.R R/more.R"),
@@ -209,6 +228,7 @@ def test_files_that_a_script_reads(root, name, text, expected):
     ("command", "expected"),
     [
         ("cat conf/*.yml none/*.txt; rm -f *.tmp", "conf/*.yml none/*.txt"),
+        ("case $1 in *.txt) ;; *) ;; esac; [[ $1 == a* ]]", ""),
         ("cd conf; for f in ?.yml; do fit $f; done", "conf/?.yml"),
         ("fit --configs 'conf/*.yml'; grep 'a*' plain", "conf/*.yml"),
         ("""python -c 'Path("conf").glob("*.yml")'""", "conf/*.yml"),
@@ -252,3 +272,48 @@ def test_variables_that_count():
     assert all(map(counts, "REF GENOME AUTHOR MAX_TOKENS SORT_KEY PASSES DATA_PATH SEED".split()))
     assert not any(map(counts, "HOME PATH TMPDIR SLURM_JOB_ID OMP_NUM_THREADS THREADS PWFLOW_CORES RANDOM".split()))
     assert not any(map(counts, "HF_TOKEN AWS_SECRET_ACCESS_KEY PGPASSWORD DB_PASS OPENAI_API_KEY".split()))
+
+
+def test_a_path_may_be_a_constant_of_another_module(root):
+    write(
+        root, {"paths.py": "from pathlib import Path\nCONF = Path(__file__).parent / 'conf'\nA = 'a.yml'\nB = 'b.yml'"}
+    )
+    script = "import paths; from paths import A; open(paths.CONF / 'c.yml'); read(A)"
+    assert reads(root, ["python", "-c", script]) == {"paths.py", "conf/c.yml", "a.yml"}
+
+
+def test_the_projects_own_package_is_followed_where_it_is_installed_in_place(root):
+    package = {"src/lab/__init__.py": "", "src/lab/cli.py": "from lab import model", "src/lab/model.py": ""}
+    write(root, package | {"pyproject.toml": '[project.scripts]\nlab-fit = "lab.cli:main"\n'})
+    for command in ("lab-fit", "python -m lab.cli", "python -c 'import lab.cli'"):
+        assert reads(root, command) == set(package), command
+
+
+def test_a_declared_script_is_followed_as_the_command_starts_it(root):
+    write(root, {"s.py": "import far"})
+    scanner = Scanner(str(root))
+    runs = scanner.command(f"PYTHONPATH=lib python {INPUT}", {}).runs
+    assert "lib/far.py" in scanner.script("s.py", runs).files
+    assert "lib/far.py" not in scanner.script("s.py").files
+
+
+def test_a_program_without_a_first_line_is_a_shell_script_and_a_binary_is_only_a_file(root):
+    write(root, {"text": "cat a.yml", "binary": "\x7fELF\0\ncat b.yml"})
+    assert reads(root, "./text; ./binary") == {"text", "binary", "a.yml"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("s.sh", "cat a.yml\n" + "$(" * 5000),
+        ("s.sh", "cat a.yml\n" + "".join(f"f{i}() {{ f{i + 1} $1a; f{i + 1} $1b; }}\n" for i in range(40)) + "f0"),
+        ("s.sh", "cat a.yml; x=a\n" + "x=$x$x\n" * 60),
+        ("s.py", "open('a.yml')\nx = " + "'a' + " * 50_000 + "'a'"),
+        ("s.py", "open('a.yml'); open('\\0\\ud800'); x = x + x"),
+        ("s.R", 'read.csv("a.yml")\n' + "f(" * 5000),
+    ],
+    ids=range(6),
+)
+def test_a_script_that_cannot_be_followed_to_its_end_gives_what_came_before(root, name, text):
+    write(root, {name: text})
+    assert "a.yml" in Scanner(str(root)).script(name).files

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 from pwflow.graph.paths import key_of
 
@@ -21,7 +22,7 @@ _SUFFIXES = {
     **dict.fromkeys("R r Rscript Rmd rmd qmd".split(), "r"),
     **dict.fromkeys("pl pm".split(), "perl"),
     **dict.fromkeys("jl rb js mjs lua awk gp gnuplot tcl".split(), "other"),
-    "py": "python",
+    **dict.fromkeys("py ipynb".split(), "python"),
 }
 _INTERPRETERS = {
     **dict.fromkeys("bash sh dash zsh ksh".split(), "shell"),
@@ -54,6 +55,7 @@ class Disk:
         self._inside = root.rstrip("/") + "/"
         self._is_file: dict[str, bool] = {}
         self._languages: dict[str, str | None] = {}
+        self._plain_texts: set[str] = set()
         self._matches: dict[str, list[str]] = {}
         self._installed: dict[str, bool] = {}
         self._search_paths: dict[tuple[str, str], list[str]] = {}
@@ -64,6 +66,7 @@ class Disk:
         for pattern in patterns:
             del self._matches[pattern]
         self._languages.pop(key, None)
+        self._plain_texts.discard(key)
         return self._is_file.pop(key, None) is not None or bool(patterns)
 
     def key(self, path: str, folder: str) -> str | None:
@@ -103,7 +106,7 @@ class Disk:
 
     def glob(self, pattern: str, folder: str) -> list[str]:
         """The keys that match."""
-        key = self.key(pattern, folder)
+        key = self.key(pattern, folder) if pattern.isprintable() else None
         if key is None:
             return []
         if key not in self._matches:
@@ -115,18 +118,21 @@ class Disk:
     def folders_in(self, search_path: str, folder: str) -> list[str]:
         """The keys of the project's folders in a list such as PATH."""
         if (search_path, folder) not in self._search_paths:
-            keys = [self.key(entry, folder) for entry in search_path.split(":") if entry]
+            keys = [self.key(entry, folder) for entry in search_path.split(":") if entry and entry.isprintable()]
             self._search_paths[search_path, folder] = [key for key in dict.fromkeys(keys) if key]
         return self._search_paths[search_path, folder]
 
-    def language(self, key: str) -> str | None:
+    def language(self, key: str, is_executed: bool = False) -> str | None:
         """By the `#!` line, else by the suffix. None for what is no script, or does not exist."""
         if key not in self._languages:
             start = self.content(key, 200)
             names = re.findall(r"[\w.]+", start.partition(b"\n")[0].decode("latin-1")) if start[:2] == b"#!" else []
             by_line = next(filter(None, map(language_of_interpreter, reversed(names))), None)
             self._languages[key] = (by_line or language_of_suffix(key)) if start else None
-        return self._languages[key]
+            if start and start[:2] != b"#!" and b"\0" not in start:
+                self._plain_texts.add(key)
+        # Bash runs a program that has no `#!` line as a script of its own.
+        return self._languages[key] or ("shell" if is_executed and key in self._plain_texts else None)
 
     def content(self, key: str, limit: int = _LONGEST_SCRIPT) -> bytes:
         """Empty if it cannot be read: the task will then fail with its own message."""
@@ -137,6 +143,11 @@ class Disk:
                 return stream.read(limit)
         except OSError:
             return b""
+
+    @cached_property
+    def package(self) -> str:
+        """The text of the project's own packaging files. Where there is one, `pip install -e .` is likely."""
+        return os.fsdecode(b"\n".join(map(self.content, ("pyproject.toml", "setup.cfg", "setup.py"))))
 
     def _is_installed(self, key: str) -> bool:
         """Whether it belongs to a virtual or conda environment that is kept in the project."""

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator
 
 from pwflow.workflow.discovery import programs
 from pwflow.workflow.discovery.disk import UNKNOWN, VARIABLE_END, VARIABLE_START
-from pwflow.workflow.discovery.process import MOST_VALUES, Process, Values, looks_like_path
+from pwflow.workflow.discovery.process import Process, Values, joined, looks_like_path
 
-_VARIABLE = re.compile(rf"{VARIABLE_START}(\w+){VARIABLE_END}")
+_VARIABLE = re.compile(rf"{VARIABLE_START}([.\w]+){VARIABLE_END}")
 _WRITES = re.compile(
-    r"(?i)(?:write|save|dump|export|append|to_|ggsave|fwrite|imwrite|imsave).*|.*FileHandler|basicConfig"
-    r"|sink|pdf|png|svg|jpeg|tiff|unlink|remove|rm|rmtree|touch|rename|move|file\.(?:remove|create|rename)|FileLock"
+    r"(?i)(?:write|save|dump|to_|ggsave|fwrite|imwrite|imsave).*|.*FileHandler|basicConfig"
+    r"|sink|pdf|png|svg|jpeg|tiff|unlink|rmtree|touch|rename|move|file\.(?:remove|create|rename)|FileLock"
 )
+TARGET_KEYWORD = re.compile(r"(?i)file|file_?name|fname|path|path_or_buf|con|f|fp")
 _LOOKS = re.compile(r"(?:(?:file|dir)\.)?exists|is_?(?:file|dir)")
 _CHANGES_STATUS = re.compile(r"(?:Sys\.|file\.)?(?:l?chmod|l?chown|link|hardlink_to)")
 _READS = re.compile(r"(?i).*(?:open|read|load|source).*|genfromtxt|fromfile|parse|scan|include|require")
@@ -24,16 +25,9 @@ def value_of(variable: str) -> str:
     return VARIABLE_START + variable + VARIABLE_END
 
 
-def joined(parts: Iterable[Values], separator: str = "") -> Values:
-    """Every way to join one value of each part. With `/`, an absolute part starts the path anew."""
-    texts: list[str] | None = None
-    for values in parts:
-        if texts is None:
-            texts = list(values)
-        else:
-            pairs = [(text, value) for text in texts for value in values][:MOST_VALUES]
-            texts = [b if separator == "/" and b[:1] == "/" else (a + separator + b)[:10_000] for a, b in pairs]
-    return ("",) if texts is None else tuple(texts)
+def constant(name: str) -> str:
+    """Stands for a constant of another module in the same way."""
+    return value_of("." + name)
 
 
 class Facts:
@@ -47,18 +41,27 @@ class Facts:
         self.assigned: dict[str, Values] = {}  # variables of the environment that it sets
         self.folders: list[str] = []  # that it changes to
         self.commands: list[tuple[str | list[str], str]] = []  # each with its folder
+        self.constants: dict[str, Values] = {}  # for the modules that import this one
         self.changes_status = False
         self.search_path: list[str] = []
         self.imports: list[tuple[str, tuple[str, ...], int]] = []  # module, names after `import`, leading dots
 
-    def passed_to(self, function: str, values: Iterable[str]) -> None:
-        """Note an argument of a function, whose name is all that tells what becomes of it."""
+    def write(self, values: Values) -> None:
+        """A file that is taken for written counts for no task, so only a path that is certain is noted."""
+        if len(values) == 1:
+            self.written += values
+
+    def passed_to(self, function: str, values: Values, is_target: bool = True) -> None:
+        """Note an argument of a function, whose name is all that tells what becomes of it.
+
+        `is_target` says whether it stands where a function that writes has its path, and not its data.
+        """
         if _LOOKS.fullmatch(function):
             return
         if _CHANGES_STATUS.fullmatch(function):
             self.changes_status = True
         elif _WRITES.fullmatch(function):
-            self.written += values
+            self.write(values if is_target else ())
         elif _READS.fullmatch(function):
             self.read += values
         else:
@@ -99,11 +102,16 @@ class Facts:
             yield child
 
 
-def filled(process: Process, texts: Iterable[str]) -> Iterator[str]:
+def filled(process: Process, texts: Iterable[str], depth: int = 3) -> Iterator[str]:
+    def values_of(name: str) -> Values:
+        if name[0] != ".":
+            return process.variable(name)
+        return tuple(filled(process, process.constants.get(name[1:], ()), depth - 1) if depth else ()) or (UNKNOWN,)
+
     for text in texts:
         text = text.replace("\0", UNKNOWN)
         if VARIABLE_START in text:
             parts = _VARIABLE.split(text)
-            yield from joined(process.variable(part) if at % 2 else (part,) for at, part in enumerate(parts))
+            yield from joined(values_of(part) if at % 2 else (part,) for at, part in enumerate(parts))
         else:
             yield text

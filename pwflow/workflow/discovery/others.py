@@ -10,9 +10,9 @@ import os
 import re
 from collections.abc import Callable
 
-from pwflow.workflow.discovery.disk import UNKNOWN, Disk
-from pwflow.workflow.discovery.facts import Facts, filled, joined, value_of
-from pwflow.workflow.discovery.process import MOST_VALUES, Process, Values
+from pwflow.workflow.discovery.disk import UNKNOWN, Disk, may_be_script
+from pwflow.workflow.discovery.facts import TARGET_KEYWORD, Facts, filled, value_of
+from pwflow.workflow.discovery.process import MOST_VALUES, Process, Values, joined
 
 _TOKEN = re.compile(
     r"""(?<![$\\])\#.*|"(?:[^"\\]|\\.){0,2000}"|'(?:[^'\\\n]|\\.){0,2000}'|[$@]?[A-Za-z_][\w.]*|<<?-|[=!<>]=|>>|\n|\S"""
@@ -20,7 +20,7 @@ _TOKEN = re.compile(
 _VARIABLE = re.compile(r"""(?:\bENV(?:IRON)?|environ)[\[{]\s*["']?(\w+)|get\(ENV,\s*"(\w+)|process\.env\.(\w+)""")
 _PERL_MODULE = re.compile(r"(?m)^\s*(?:use|require)\s+([A-Z][\w:]*)")
 _INCLUDES = frozenset(
-    "source sys.source debugSource render knit include require require_relative do dofile load_all import".split()
+    "source sys.source debugSource render knit include require require_relative do dofile import".split()
 )
 _RUNNERS = frozenset("system system2 pipe shell exec".split())
 _PRINTERS = frozenset("print println printf say cat message warning stop stopifnot die warn puts error library".split())
@@ -34,7 +34,7 @@ Argument = tuple[str, Values]
 
 
 def facts_in(text: str, file: str, disk: Disk) -> Facts:
-    if file.lower().endswith((".rmd", ".qmd")):
+    if is_report := file.lower().endswith((".rmd", ".qmd")):
         text = "\n".join(re.findall(r"(?ms)^```+ *\{.*?\}$(.*?)^```", text))
     reader = _Reader(text.replace("\0", ""), file, disk)
     try:
@@ -42,6 +42,8 @@ def facts_in(text: str, file: str, disk: Disk) -> Facts:
     except RecursionError:  # brackets that never close; what came before them still holds
         pass
     facts = reader.facts
+    if is_report:  # it is run in its own folder
+        facts.folders.append(disk.parent(file))
     code = re.sub(r"(?m)^\s*#.*", "", text)
     facts.variables.update("".join(names) for names in _VARIABLE.findall(code))
     facts.imports += [(name.replace("::", "/") + ".pm", (), 0) for name in _PERL_MODULE.findall(code)]
@@ -66,7 +68,8 @@ def run(process: Process, facts: Facts, facts_of: Callable[[str], Facts]) -> Non
             if key not in seen:
                 seen.add(key)
                 process.found.files.add(key)
-                pending.append((facts_of(key), disk.parent(disk.path(key))))
+                if may_be_script(key):
+                    pending.append((facts_of(key), disk.parent(disk.path(key))))
 
 
 class _Reader:
@@ -112,7 +115,7 @@ class _Reader:
         while (token := self._peek()) not in (",", ";", "\n", *_CLOSERS):
             term = self._term(self._tokens.pop())
             if token[0] in "\"'" and previous in (">", ">>", "output"):
-                self.facts.written += term
+                self.facts.write(term)
             elif token[0] in "\"'" and previous == "<":
                 self.facts.read += term
             elif previous in (".", "*", "+") and values:
@@ -168,6 +171,10 @@ class _Reader:
             return self._listed(name, first, named)
         if name in _INCLUDES:
             facts.included += first
+        elif name == "load_all":
+            facts.included += self._listed("list.files", ("R",), {})
+        elif name in ("source_python", "py_run_file"):
+            facts.commands += [(["python", path], ".") for path in first]
         elif name in ("lapply", "sapply", "walk", "map"):
             facts.included += [path for path in first if path.endswith((".R", ".r"))]
             facts.passed_to(name, first)
@@ -179,18 +186,21 @@ class _Reader:
         elif name == "lib":
             facts.search_path += everything
         elif name in _PRINTERS or name == "capture.output":
-            facts.written += named.get("file", ())
+            facts.write(named.get("file", ()))
         elif name in ("open", "file", "gzfile"):
             writes = any(re.fullmatch(r"[wa][bt+]?|>.*", value) for value in everything)
-            facts.passed_to("write" if writes else "open", [value.lstrip("<> ") for value in everything])
-        elif name == "writeLines":
-            facts.written += plain[1] if plain[1:] else named.get("con", ())
+            for _, values in arguments:
+                facts.passed_to("write" if writes else "open", tuple(value.lstrip("<> ") for value in values))
         else:
-            facts.passed_to(name, everything)
+            target = int(bool(re.match("write|save|fwrite", name)))  # R's writers take the data first
+            for index, (keyword, values) in enumerate(arguments):
+                facts.passed_to(name, values, bool(TARGET_KEYWORD.fullmatch(keyword)) if keyword else index == target)
         return (UNKNOWN,)
 
     def _listed(self, name: str, first: Values, named: dict[str, Values]) -> Values:
         """The files that a listing gives now, as in `for (f in list.files("R", full.names = TRUE)) source(f)`."""
-        patterns = joined([named.get("path", first), ("*",)], "/") if name == "list.files" else first
-        keys = [key for each in patterns if UNKNOWN not in each for key in self._disk.glob(each, self._disk.root)]
-        return tuple(key for key in keys if name != "list.files" or key.endswith((".R", ".r"))) or (UNKNOWN,)
+        patterns = joined([named.get("path", first), ("*.[Rr]",)], "/") if name == "list.files" else first
+        # The working folder holds the other scripts too, and most listings of it look for data.
+        patterns = tuple(each for each in patterns if name != "list.files" or not each.startswith(("./*", "/*")))
+        self.facts.globs += patterns
+        return tuple(key for each in patterns for key in self._disk.glob(each, self._disk.root)) or (UNKNOWN,)

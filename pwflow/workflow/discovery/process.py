@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import re
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterable, Sequence
+from itertools import islice, product
+from typing import NamedTuple, Protocol
 
 from pwflow.workflow.discovery.disk import UNKNOWN, Disk, language_of_suffix, may_be_script
 from pwflow.workflow.discovery.variables import counts
@@ -15,10 +15,13 @@ INPUT, OUTPUT = "pwflow-input.x", "pwflow-output.x"
 """Stand for the declared paths in a command, so that all the tasks of a rule have the same text."""
 MOST_VALUES = 200
 """A variable or an expression keeps at most this many of the values that it may have."""
+_LONGEST = 2**20
 
 Values = tuple[str, ...]
 
 _LIKE_A_PATH = re.compile(r"(?!-)[\w.+~/@%-]*(?:\.[A-Za-z]\w*|/[\w.+-]*[\w+-])")
+_NO_PATH = re.compile("[\0-\x1f\ud800-\udc7f\udd00-\udfff]|://")  # UNKNOWN is a control character too
+_PATH_IN_TEXT = re.compile(r"[\w./+-]*\.[A-Za-z]\w*")
 _SEPARATORS = re.compile(r"[=,:@;]")
 _GLUED_OPTION = re.compile(r"-[A-Za-z].")
 
@@ -27,14 +30,35 @@ def looks_like_path(text: str) -> bool:
     return len(text) < 1000 and bool(_LIKE_A_PATH.fullmatch(text))
 
 
+def joined(parts: Iterable[Values], separator: str = "") -> Values:
+    """Every way to join one value of each part. With `/`, an absolute part starts the path anew."""
+    texts: Values | None = None
+    for values in parts:
+        if texts is None:
+            texts = values
+        else:
+            pairs = islice(product(texts, values), max(MOST_VALUES, len(texts), len(values)))
+            texts = tuple(b if separator == "/" and b[:1] == "/" else (a + separator + b)[:_LONGEST] for a, b in pairs)
+    return ("",) if texts is None else texts
+
+
+class Run(NamedTuple):
+    """How a command starts one of its declared inputs."""
+
+    language: str | None
+    folder: str
+    exported: tuple[tuple[str, Values], ...]
+
+
 class Found:
-    __slots__ = ("changes_status", "files", "globs", "variables", "written")
+    __slots__ = ("changes_status", "files", "globs", "runs", "variables", "written")
 
     def __init__(self) -> None:
         self.files: set[str] = set()
         self.written: set[str] = set()
         self.variables: set[str] = set()
         self.globs: set[str] = set()
+        self.runs: set[Run] = set()
         self.changes_status = False
 
     def add(self, other: Found) -> None:
@@ -42,6 +66,7 @@ class Found:
         self.written |= other.written
         self.variables |= other.variables
         self.globs |= other.globs
+        self.runs |= other.runs
         self.changes_status |= other.changes_status
 
 
@@ -51,6 +76,7 @@ class Languages(Protocol):
     def run_file(self, process: Process, language: str, key: str, arguments: Sequence[str]) -> None: ...
     def run_text(self, process: Process, language: str, text: str, arguments: Sequence[str] = ()) -> None: ...
     def run_module(self, process: Process, name: str) -> None: ...
+    def may_go_on(self) -> bool: ...
 
 
 class Process:
@@ -60,11 +86,14 @@ class Process:
         self.found = Found()
         self.folder = disk.root  # absolute, or with UNKNOWN in it
         self.script_folder = disk.root
+        self.constants: dict[str, Values] = {}  # of the Python modules that it has imported
         self.exported = exported  # what lies over the inherited environment; replaced, never changed in place
 
     def child(self) -> Process:
         """It adds to the same findings, but its folder and variables are its own."""
-        return copy.copy(self)
+        child = object.__new__(Process)
+        vars(child).update(vars(self))
+        return child
 
     def export(self, name: str, values: Values) -> None:
         self.exported = {**self.exported, name: values}
@@ -84,16 +113,14 @@ class Process:
     def folders_in(self, name: str) -> list[str]:
         """The project's folders in a variable such as PATH."""
         values = self.exported[name] if name in self.exported else (os.environ.get(name, ""),)
-        return [key for value in values for key in self.disk.folders_in(value, self.folder) if UNKNOWN not in key]
+        return [key for value in values for key in self.disk.folders_in(value, self.folder)]
 
     def change_folder(self, path: str) -> None:
-        is_unknown = path.startswith((INPUT, OUTPUT))
+        is_unknown = INPUT in path or OUTPUT in path or _NO_PATH.search(path)
         self.folder = UNKNOWN if is_unknown else os.path.join(self.folder, path).removesuffix("/.")
 
     def key(self, path: str) -> str | None:
-        if not path or "\n" in path or "://" in path or len(path) > 4000:
-            return None
-        if UNKNOWN in path or (UNKNOWN in self.folder and path[0] != "/"):
+        if not path or _NO_PATH.search(path) or len(path) > 4000 or (UNKNOWN in self.folder and path[0] != "/"):
             return None
         return self.disk.key(path, self.folder)
 
@@ -109,7 +136,9 @@ class Process:
 
     def run(self, path: str, language: str | None = None, arguments: Sequence[str] = ()) -> None:
         """Note a script or a program, and follow it."""
-        if (key := self.read(path)) and (language := language or self.disk.language(key)):
+        if path.endswith(INPUT):
+            self.found.runs.add(Run(language, self.folder, tuple(self.exported.items())))
+        elif (key := self.read(path)) and (language := language or self.disk.language(key, is_executed=True)):
             self.languages.run_file(self, language, key, arguments)
 
     def mention(self, word: str, follow: bool = True) -> None:
@@ -124,6 +153,10 @@ class Process:
             name, equals, value = word.partition("=")
             for part in {value, *_SEPARATORS.split(value if equals else name)}:
                 self._maybe_read(part, follow)
+        if follow and (" " in word or "(" in word):  # options for another program, or code in an unknown language
+            for part in _PATH_IN_TEXT.findall(word[:1000]):
+                if self.disk.is_file(self.key(part) or "."):
+                    self._maybe_read(part, follow)
 
     def matches(self, pattern: str) -> list[str]:
         """The absolute paths that a glob gives now."""
@@ -152,7 +185,7 @@ class Process:
             return None
         _, unknown, tail = os.path.join(self.folder, path).rpartition(UNKNOWN + "/")
         rest = re.sub(r"^(?:\.\.?/)+", "", tail)
-        if unknown and rest and UNKNOWN not in rest and (tail.startswith("../") or language_of_suffix(rest)):
+        if unknown and looks_like_path(rest) and (tail.startswith("../") or language_of_suffix(rest)):
             for key in (self.disk.key(tail, self.script_folder), self.disk.key(rest, self.disk.root)):
                 if key and not key.startswith("..") and self.disk.is_file(key):
                     return key

@@ -30,7 +30,8 @@ _WRAPPERS = frozenset(
     mpirun mpiexec srun sbatch salloc qsub bsub jsrun aprun ibrun conda mamba micromamba pixi poetry uv pipenv find ssh
     apptainer singularity docker podman xvfb-run watch strace valgrind torchrun accelerate coverage""".split()
 )
-_OUTPUT_OPTION = re.compile(r"-o|--?(?:out|output|log)(?:[-_]?(?:file|path))?|--append|of")
+_OUTPUT_OPTION = re.compile(r"-o|--?(?:out|output|log)(?:[-_]?(?:file|path))?|of")
+_SETTINGS = re.compile(r"\.(?:ya?ml|toml|ini|cfg|conf|opts?|py|sh|R)$")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 # For each language: the options that give it code in place of a file, and those that take another value.
 _OPTIONS = {
@@ -56,18 +57,23 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
         process.found.changes_status = True
     elif name in _WRITERS or (name in _COMPRESSORS and not any(map(_KEEPS.match, arguments))):
         for word in _operands(arguments):
-            process.write(word)
+            if name not in ("touch", "truncate") or word != _value_of("-r", arguments):
+                process.write(word)
     elif language := language_of_interpreter(name):
         _interpret(process, language, arguments, stdin)
     elif name in _COPIERS:
         process.found.changes_status |= _makes_hard_links(name, arguments)
-        _copy(process, arguments)
+        _copy(process, name, arguments)
     elif name in _AWKS:
         _awk(process, arguments)
     elif name in _READERS:
         _read(process, name, arguments)
     elif name in _WRAPPERS:
         _wrap(process.child(), name, arguments, stdin)
+    elif name == "jq":
+        for variable in re.findall(r"(?:\$ENV|\benv)\.(\w+)", " ".join(arguments)):
+            process.variable(variable)
+        _pass(process, arguments)
     elif name == "printenv":
         for word in _operands(arguments):
             process.variable(word)
@@ -83,7 +89,7 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
 def reads_operands(argv: Sequence[str]) -> bool:
     """False if it only looks at, removes or changes the files that it is given. To list them is to read their names."""
     name = argv[0].rpartition("/")[2] if argv else ""
-    return name not in _WRITERS and name not in _STATUS_CHANGERS and name not in ("test", "[", "[[")
+    return name not in _WRITERS and name not in _STATUS_CHANGERS and name not in ("test", "[", "[[", ":")
 
 
 def runs_its_input(argv: Sequence[str]) -> bool:
@@ -99,6 +105,11 @@ def _run_from_path(process: Process, program: str, arguments: Sequence[str]) -> 
             return process.run(path, None, arguments)
         if folder != "." and program not in _PRINTERS:
             process.read(path)
+    if program in process.disk.package:
+        if entry := re.search(
+            rf"""(?m)(?:^|["'\s]){re.escape(program)}"? *= *["']?([\w.]+):\w""", process.disk.package
+        ):
+            process.languages.run_module(process, entry[1])
 
 
 def _operands(arguments: Sequence[str]) -> list[str]:
@@ -111,20 +122,25 @@ def _value_of(option: str, arguments: Sequence[str]) -> str | None:
 
 def _pass(process: Process, arguments: Sequence[str], stdin: str | None = None) -> None:
     """The arguments of a program that is not known. It may be a wrapper too, if an interpreter is among them."""
-    is_output = False
+    previous = ""
     for index, word in enumerate(arguments):
         option, equals, value = word.partition("=")
-        if _OUTPUT_OPTION.fullmatch(option) and (equals or word[0] == "-"):
+        if equals and _is_output(option, value):
             process.write(value)
-            is_output = not equals
-            continue
-        if is_output and not word.startswith("-"):
+        elif previous.startswith("-") and _is_output(previous, word):
             process.write(word)
         elif language_of_interpreter(word.rpartition("/")[2]) and (stdin or index + 1 < len(arguments)):
             return run(process, arguments[index:], stdin)
         else:
             process.mention(word)
-        is_output = False
+        previous = word
+
+
+def _is_output(option: str, value: str) -> bool:
+    """A file that is taken for written counts for no task, so a doubtful one is rather taken for read."""
+    if not _OUTPUT_OPTION.fullmatch(option) or value.startswith("-") or _SETTINGS.search(value):
+        return False
+    return option != "--log" or bool(re.search(r"log|\.(?:err|out)$", value))  # it may ask for a logarithm
 
 
 def _read(process: Process, name: str, arguments: Sequence[str]) -> None:
@@ -139,9 +155,10 @@ def _read(process: Process, name: str, arguments: Sequence[str]) -> None:
         process.mention(word, follow=False)
 
 
-def _copy(process: Process, arguments: Sequence[str]) -> None:
+def _copy(process: Process, name: str, arguments: Sequence[str]) -> None:
     sources = _operands(arguments)
-    target = _value_of("-t", arguments) or (sources.pop() if len(sources) > 1 else ".")
+    folder = None if name == "rsync" else _value_of("-t", arguments)
+    target = folder or (sources.pop() if len(sources) > 1 else ".")
     process.write(target)
     for word in sources:
         process.mention(word, follow=False)
@@ -179,7 +196,7 @@ def _wrap(process: Process, name: str, arguments: Sequence[str], stdin: str | No
         elif name == "env" and _ASSIGNMENT.match(word):
             process.export(option, (value,))
             process.mention(word)
-        elif name != "find" and _OUTPUT_OPTION.fullmatch(previous or "-") and previous[0] == "-":
+        elif name != "find" and previous.startswith("-") and _is_output(previous, word):
             process.write(word)
         elif name == "flock" and index == len(arguments) - len(_from_first_operand(arguments)):
             process.write(word)  # the lock
@@ -209,6 +226,8 @@ def _interpret(process: Process, language: str, arguments: Sequence[str], stdin:
     inline, with_value = _OPTIONS[language]
     words = iter(arguments)
     has_code = False
+    if language == "r" and process.disk.is_file(process.key(".Rprofile") or ".") and "--vanilla" not in arguments:
+        process.run(".Rprofile", "r")
     for word in words:
         if inline.fullmatch(word):
             has_code = True

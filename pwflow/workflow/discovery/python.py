@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import ast
+import json
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from itertools import repeat, takewhile
 
 from pwflow.workflow.discovery import others
 from pwflow.workflow.discovery.disk import UNKNOWN, Disk
-from pwflow.workflow.discovery.facts import Facts, filled, joined, value_of
-from pwflow.workflow.discovery.process import MOST_VALUES, Process, Values
+from pwflow.workflow.discovery.facts import TARGET_KEYWORD, Facts, constant, filled, value_of
+from pwflow.workflow.discovery.process import MOST_VALUES, Process, Values, joined
 from pwflow.workflow.python.project import find_module, imports_in
 from pwflow.workflow.python.source import parse
 
+_ANYTHING = ast.Constant(None)
 _RUNNERS = frozenset("run call check_call check_output Popen system popen getoutput getstatusoutput sh".split())
 _PATHS = frozenset("Path PurePath PosixPath join joinpath".split())
 _UNCHANGED = frozenset(
@@ -32,6 +35,8 @@ _IMPORT_LINE = re.compile(r"(?m)^[ \t]*((?:from +[\w.]+ +)?import +(?:\([^()]*\)
 
 def facts_in(source: str | bytes, file: str, disk: Disk, is_main: bool) -> Facts:
     """`file` is what `__file__` holds."""
+    if file.endswith(".ipynb"):
+        source = _code_of_notebook(source)
     tree = parse(source)
     if tree is None:  # it may be for another version of Python than this one
         text = os.fsdecode(source)
@@ -44,10 +49,27 @@ def facts_in(source: str | bytes, file: str, disk: Disk, is_main: bool) -> Facts
     return _Reader(tree, file, disk).facts
 
 
+def _code_of_notebook(source: str | bytes) -> str:
+    try:
+        code = "\n".join("".join(cell["source"]) for cell in json.loads(source)["cells"] if cell["cell_type"] == "code")
+    except (ValueError, LookupError, TypeError):  # the task will say what is wrong with it
+        return ""
+    return re.sub(r"(?m)^(\s*)[%!].*", r"\1pass", code)
+
+
 def _is_for_main(statement: ast.stmt) -> bool:
     if not isinstance(statement, ast.If) or statement.orelse or not isinstance(statement.test, ast.Compare):
         return False
     return ast.unparse(statement.test) == "__name__ == '__main__'"
+
+
+def _import_of(module: str, package: str) -> tuple[str, tuple[str, ...], int]:
+    """For the arguments of `import_module`."""
+    if module.startswith(".") and package.replace(".", "_").isidentifier():
+        module = package + module
+    level, parts = len(module) - len(module.lstrip(".")), module.lstrip(".").split(".")
+    known = list(takewhile(str.isidentifier, parts))
+    return ".".join(known), ("*",) if known != parts and (known or level) else (), level
 
 
 class Interpreter:
@@ -55,6 +77,7 @@ class Interpreter:
 
     def __init__(self, process: Process, facts_of: Callable[[str, bool], Facts], first_folder: str | None) -> None:
         self._process = process
+        process.constants = {}
         self._facts_of = facts_of
         self._path = [*filter(None, [first_folder]), *process.folders_in("PYTHONPATH")]
         self._pending: list[tuple[Facts, str]] = []
@@ -66,12 +89,14 @@ class Interpreter:
 
     def run_module(self, name: str) -> None:
         self._import(name, ("__main__",), self._path, is_main=True)
+        self._import_installed(name, ("__main__",))
         self._finish()
 
     def _finish(self) -> None:
         process = self._process
         for facts, folder in self._pending:  # the list grows meanwhile
-            facts.apply(process)
+            for name, values in facts.constants.items():
+                process.constants[name] = process.constants.get(name, ()) + values
             added = filter(None, (process.key(entry or ".") for entry in filled(process, facts.search_path)))
             self._path = list(dict.fromkeys([*self._path, *added]))
             for path in filled(process, facts.included):
@@ -81,9 +106,20 @@ class Interpreter:
                 # Whether a folder was put before or after the others is not followed, so each is searched.
                 for folders in [[above]] if level else [self._path, *([each] for each in self._path[1:])]:
                     self._import(module, names, folders)
+                if not level:
+                    self._import_installed(module, names)
+        for facts, _ in self._pending:
+            facts.apply(process)
+
+    def _import_installed(self, module: str, names: tuple[str, ...]) -> None:
+        """The project's own package may be installed so that its files are used where they lie."""
+        disk, top = self._process.disk, module.partition(".")[0]
+        for folder in ("src", ".") if disk.package and top else ():
+            if disk.is_file(os.path.normpath(f"{folder}/{top}/__init__.py")):
+                self._import(module, names, [folder])
 
     def _import(self, module: str, names: tuple[str, ...], folders: list[str], is_main: bool = False) -> None:
-        if not module:  # `from . import name`
+        if not module and names:  # `from . import name`
             self._load(self._process.key(self._process.disk.path(folders[0] + "/__init__.py")), False)
         parts = module.split(".") if module else []
         for index, part in enumerate(parts):
@@ -92,7 +128,7 @@ class Interpreter:
         for name in names:
             if name != "*":
                 self._find(name, folders, False, is_main)
-            elif folders:  # `__all__` may list any module of the package
+            elif folders:  # `__all__`, or a name that is computed, may give any module of the package
                 for key in self._process.disk.glob(folders[0] + "/*.py", self._process.disk.root):
                     self._load(key, False)
 
@@ -125,12 +161,16 @@ class _Reader:
         self._bound: dict[str, list[ast.expr]] = {}
         self._known: dict[str, Values] = {"__file__": (file,)}
         self._aliases: dict[str, str] = {}
+        self._imported: set[str] = set()
         nodes = list(ast.walk(tree))
         for node in nodes:
             self._bind(node)
         for node in nodes:
             try:
                 self._visit(node)
+                if isinstance(node, ast.Name) and not node.col_offset and isinstance(node.ctx, ast.Store):
+                    if (values := self._values(node)) != (UNKNOWN,):
+                        self.facts.constants[node.id] = values
             except RecursionError:  # an expression of thousands of terms
                 continue
 
@@ -145,11 +185,18 @@ class _Reader:
         elif isinstance(node, ast.arguments):
             pairs += zip(reversed(node.posonlyargs + node.args), reversed(node.defaults), strict=False)
             pairs += zip(node.kwonlyargs, node.kw_defaults, strict=True)
-        elif isinstance(node, ast.alias) and node.asname:
-            self._aliases[node.asname] = node.name
+            pairs += [(each, _ANYTHING) for each in node.posonlyargs + node.args + node.kwonlyargs]
+        elif isinstance(node, ast.withitem) and node.optional_vars:
+            pairs = [(node.optional_vars, _ANYTHING)]
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "append":
+            pairs = [(node.func.value, each) for each in node.args if isinstance(node.func.value, ast.Name)]
+        elif isinstance(node, ast.alias):
+            self._imported.add(node.name.rpartition(".")[2])
+            if node.asname:
+                self._aliases[node.asname] = node.name.rpartition(".")[2]
         for target, value in pairs:
-            if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-                pairs += zip(target.elts, value.elts, strict=False)
+            if isinstance(target, ast.Tuple):
+                pairs += zip(target.elts, value.elts if isinstance(value, ast.Tuple) else repeat(value), strict=False)
             elif value and (name := target.arg if isinstance(target, ast.arg) else self._name(target)):
                 self._bound.setdefault(name, []).append(value)
 
@@ -161,7 +208,14 @@ class _Reader:
 
     def _is_environ(self, node: ast.AST) -> bool:
         name = self._name(node)
-        return name == "environ" or any(self._name(value) == "environ" for value in self._bound.get(name, ()))
+        return name == "environ" or any(map(self._is_copy_of_environ, self._bound.get(name, ())))
+
+    def _is_copy_of_environ(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "copy":
+            node = node.func.value
+        elif isinstance(node, ast.Call) and self._name(node.func) == "dict" and node.args:
+            node = node.args[0]
+        return self._name(node) == "environ"
 
     def _is_sys_path(self, node: ast.AST) -> bool:
         node = node.value if isinstance(node, ast.Subscript) else node
@@ -198,7 +252,8 @@ class _Reader:
         elif (owner and self._is_sys_path(owner)) or name == "addsitedir":
             facts.search_path += [word for argument in arguments[-1:] for word in self._words(argument)]
         elif name in ("import_module", "__import__", "run_module"):
-            facts.imports += [(each.lstrip("."), (), len(each) - len(each.lstrip("."))) for each in first]
+            package = self._any_of(arguments[1:2] or [keywords.get("package", _ANYTHING)])[0]
+            facts.imports += [_import_of(each, package) for each in first]
         elif name in ("run_path", "spec_from_file_location", "SourceFileLoader", "load_source", "execfile"):
             facts.included += self._values(arguments[-1]) if arguments else ()
         elif name == "exec":
@@ -206,7 +261,7 @@ class _Reader:
         elif name == "chdir":
             facts.folders += first
         elif name in _RUNNERS and (arguments or "args" in keywords):
-            folder = self._values(keywords["cwd"])[0] if "cwd" in keywords else "."
+            folder = self._any_of([keywords["cwd"]])[0] if "cwd" in keywords else "."
             facts.commands += [(each, folder) for each in self._commands((arguments or [keywords["args"]])[0])]
         elif name in ("glob", "iglob"):
             is_path = owner and self._name(owner) != "glob"
@@ -215,7 +270,10 @@ class _Reader:
             self._open(owner, arguments, keywords)
         elif name in ("copy", "copy2", "copyfile") and len(arguments) == 2:
             facts.read += first
-            facts.written += self._values(arguments[1])
+            facts.write(self._values(arguments[1]))
+        elif name in ("remove", "replace") and owner and self._name(owner) == "os":
+            for argument in arguments:
+                facts.write(self._values(argument))
         elif name in ("add_argument", "add_option", "option") and "default" in keywords:
             is_output = any(_OUTPUT_NAME.fullmatch(each) for flag in arguments for each in self._values(flag))
             facts.passed_to("write" if is_output else "", self._values(keywords["default"]))
@@ -226,8 +284,14 @@ class _Reader:
         ):
             facts.passed_to(name, self._values(owner))
         elif name not in _PATHS and name not in _UNCHANGED and not _TEXTUAL.fullmatch(name):
-            for keyword, argument in [*((None, each) for each in arguments), *keywords.items()]:
-                facts.passed_to("write" if _OUTPUT_NAME.fullmatch(keyword or "") else name, self._values(argument))
+            data_comes_first = name == "dump" or (owner is not None and self._name(owner) == "torch")
+            for index, argument in enumerate(arguments):
+                facts.passed_to(name, self._values(argument), index == data_comes_first)
+            for keyword, argument in keywords.items():
+                if _OUTPUT_NAME.fullmatch(keyword or ""):
+                    facts.write(self._values(argument))
+                else:
+                    facts.passed_to(name, self._values(argument), bool(TARGET_KEYWORD.fullmatch(keyword or "")))
 
     def _reads_variable(self, node: ast.Call) -> bool:
         name = self._name(node.func)
@@ -236,7 +300,8 @@ class _Reader:
         return bool(node.args) and name == "getenv"
 
     def _open(self, owner: ast.expr | None, arguments: list[ast.expr], keywords: dict[str | None, ast.expr]) -> None:
-        if owner and self._values(owner) != (UNKNOWN,):  # the method of a Path
+        has_path = bool(arguments) and not re.fullmatch(r"[rwax][bt+]*", self._any_of(arguments[:1])[0])
+        if owner and not has_path and "file" not in keywords:  # the method of a Path
             arguments = [owner, *arguments]
         file = arguments[0] if arguments else keywords.get("file")
         mode = arguments[1] if arguments[1:] else keywords.get("mode")
@@ -266,6 +331,8 @@ class _Reader:
             return (node.value if isinstance(node.value, str) else UNKNOWN,)
         if isinstance(node, ast.Attribute) and node.attr == "parent":
             return tuple(map(self._disk.parent, self._values(node.value)))
+        if isinstance(node, ast.Attribute) and self._name(node.value) in self._imported:
+            return ("python",) if node.attr == "executable" else (constant(node.attr),)
         if isinstance(node, ast.Name | ast.Attribute):
             return self._of_name(self._name(node))
         if isinstance(node, ast.JoinedStr):
@@ -279,7 +346,7 @@ class _Reader:
         if isinstance(node, ast.IfExp):
             return self._any_of([node.body, node.orelse])
         if isinstance(node, ast.List | ast.Tuple | ast.Set):
-            return self._any_of(node.elts)
+            return self._any_of(node.elts) if node.elts else ()
         if isinstance(node, ast.Dict | ast.BoolOp):
             return self._any_of(node.values)
         if isinstance(node, ast.Subscript):
@@ -295,10 +362,12 @@ class _Reader:
             self._known[name] = ("python",) if name == "executable" else (UNKNOWN,)  # also while it refers to itself
             if name in self._bound:
                 self._known[name] = self._any_of(self._bound[name])
+            elif name in self._imported or ("*" in self._imported and name.isupper()):
+                self._known[name] = (constant(name),)
         return self._known[name]
 
     def _formatted(self, template: ast.expr, field: str, arguments: list[ast.expr]) -> Values:
-        first, *rest = re.split(field, self._values(template)[0])
+        first, *rest = re.split(field, self._any_of([template])[0])
         parts: list[Values] = [(first,)]
         for index, text in enumerate(rest):
             parts += [self._values(arguments[index]) if len(arguments) == len(rest) else (UNKNOWN,), (text,)]
@@ -313,6 +382,12 @@ class _Reader:
             for _ in range(min(index + 1, 20)):
                 paths = tuple(map(self._disk.parent, paths))
             return paths
+        if index == 0 and self._name(node.value) == "argv":
+            return self._known["__file__"]
+        if index == 0 and self._is_sys_path(node):
+            return tuple(map(self._disk.parent, self._known["__file__"]))
+        if index == 0 and isinstance(node.value, ast.Call) and ast.unparse(node.value.func) == "os.path.split":
+            return tuple(map(self._disk.parent, self._any_of(node.value.args)))
         for table in self._bound.get(self._name(node.value), []):
             if isinstance(table, ast.Dict):
                 for key, value in zip(table.keys, table.values, strict=True):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.workflow.commands.simple_command import split_redirected, split_words, starts_program
 from pwflow.workflow.discovery import programs
 from pwflow.workflow.discovery.disk import UNKNOWN, Disk, may_be_script
-from pwflow.workflow.discovery.process import INPUT, OUTPUT, Found, Process
+from pwflow.workflow.discovery.process import INPUT, OUTPUT, Found, Process, Run
 from pwflow.workflow.discovery.variables import counts
 
 if TYPE_CHECKING:
@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 
 __all__ = ["INPUT", "OUTPUT", "Named", "Scanner", "counts"]
 
-_MOST_SCRIPTS = 5000
-"""For one command. Scripts that call each other with ever new arguments could otherwise be followed without end."""
+_MOST_STEPS = 20_000
+"""Commands and scripts, for one task. Loops and calls that nest could otherwise be followed for hours."""
+_LONGEST_NOTEBOOK = 2**27
 
 
 class Named(NamedTuple):
@@ -29,6 +30,7 @@ class Named(NamedTuple):
     variables: frozenset[str]  # inherited variables that it names and that count
     globs: frozenset[str] = frozenset()  # patterns, as keys, whose matches it reads
     changes_status: bool = False  # it runs chmod, ln or the like, which move the ctime of a file
+    runs: frozenset[Run] = frozenset()  # how it starts `INPUT` as a script, for `Scanner.script`
 
 
 _NOTHING = Named(frozenset(), frozenset(), frozenset())
@@ -51,16 +53,23 @@ class Scanner:
 
         def mention(process: Process) -> None:
             process.mention(text)
-            if len(words := text.split()) > 1:
+            if 1 < len(words := text.split()) < 100:
                 programs.run(process, ["", *(word.strip("\"'") for word in words)])
 
         return _NOTHING if "\0" in text else self._scan({}, mention)
 
-    def script(self, key: str, env: Mapping[str, str] | None = None) -> Named:
-        """For a declared input: what it names, if it is a script."""
+    def script(self, key: str, runs: Iterable[Run] = ()) -> Named:
+        """For a declared input: what it names, if it is a script. `runs` comes from the task's command."""
         if not may_be_script(key) or key.startswith("/") or not (language := self._disk.language(key)):
             return _NOTHING
-        return self._scan(env or {}, lambda process: self._languages.run_file(process, language, key, (UNKNOWN,)))
+
+        def start(process: Process) -> None:
+            ways = [run for run in runs if run.language in (None, language)]
+            for _, process.folder, exported in ways or [Run(None, self._disk.root, ())]:
+                process.exported = dict(exported)
+                self._languages.run_file(process, language, key, (UNKNOWN,))
+
+        return self._scan({}, start)
 
     def forget(self, key: str) -> bool:
         """The file has been made anew. Return whether an earlier answer may depend on it."""
@@ -78,7 +87,7 @@ class Scanner:
             pass
         found = process.found
         files, written, variables = frozenset(found.files), frozenset(found.written), frozenset(found.variables)
-        return Named(files, written, variables, frozenset(found.globs), found.changes_status)
+        return Named(files, written, variables, frozenset(found.globs), found.changes_status, frozenset(found.runs))
 
 
 class _Languages:
@@ -94,7 +103,11 @@ class _Languages:
     def begin(self) -> None:
         self._active: list[str] = []
         self._skipped = 0
-        self._started = 0
+        self._steps = 0
+
+    def may_go_on(self) -> bool:
+        self._steps += 1
+        return self._steps <= _MOST_STEPS
 
     def forget(self, key: str) -> None:
         self._trees.pop(key, None)
@@ -144,8 +157,7 @@ class _Languages:
         circumstances = (name, how, process.folder, *process.exported.items())
         found = self._runs.get(circumstances)
         if found is None:
-            self._started += 1
-            if name in self._active or self._started > _MOST_SCRIPTS:
+            if name in self._active or not self.may_go_on():
                 self._skipped += 1
                 return
             child, skipped = process.child(), self._skipped
@@ -153,7 +165,8 @@ class _Languages:
             self._active.append(name)
             start(child)
             self._active.pop()
-            if self._skipped == skipped or not self._active:  # inside a circle of scripts, the findings are partial
+            # Inside a circle of scripts, or once the steps are used up, the findings are partial.
+            if not self._active or (self._skipped == skipped and self.may_go_on()):
                 self._runs[circumstances] = found
         process.found.add(found)
 
@@ -183,7 +196,10 @@ class _Languages:
     def _facts_of(self, key: str, language: str) -> Facts:
         known = self._facts.setdefault(key, {})
         if language not in known:
-            source = self._disk.content(key) if language in ("python", "module") else self._text(key)
+            if key.endswith(".ipynb"):  # its code lies between its outputs
+                source: str | bytes = self._disk.content(key, _LONGEST_NOTEBOOK)
+            else:
+                source = self._disk.content(key) if language in ("python", "module") else self._text(key)
             known[language] = self._read(language, source, self._disk.path(key))
         return known[language]
 

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 
 from pwflow.workflow.discovery import programs
-from pwflow.workflow.discovery.disk import UNKNOWN
-from pwflow.workflow.discovery.process import MOST_VALUES, Process, Values
+from pwflow.workflow.discovery.disk import UNKNOWN, language_of_suffix
+from pwflow.workflow.discovery.process import INPUT, MOST_VALUES, Process, Values, joined
 from pwflow.workflow.discovery.shell_tree import Bare, Command, Parameter, Piece, Substitution, Word, parse
 
 _DECLARERS = frozenset("export declare local readonly typeset".split())
-_BRANCHES = {"if": 1, "case": 1, "fi": -1, "esac": -1}
-_SYNTAX = frozenset("! { } then elif else while until do done time -p coproc".split())
+_SYNTAX = frozenset("! { } then while until do done time -p coproc".split())
 _BRACES = re.compile(r"\{([^{},]*(?:,[^{},]*)+)\}")
 _GLOB = re.compile(r"[*?]|\[.+\]")
-_MOST_CALLS = 2000
-"""Of functions and sourced files in one shell. Calls that nest can otherwise multiply without end."""
+_MOST_TURNS = 30
+"""A loop over more values is gone through once, with all of them at a time."""
+_MOST_REPEATS = 5
+"""Of one function with the same arguments. Calls that nest would otherwise multiply."""
 
 
 class Shell:
@@ -29,9 +31,9 @@ class Shell:
         self._functions: dict[str, list[Command]] = {}
         self._arguments = arguments
         self._folders: list[str] = []  # where `cd -` and `popd` go back to
-        self._branches = 0
-        self._active: list[str] = []  # the functions and sourced files that are running
-        self._calls = 0
+        self._branches: list[list[dict[str, Values]]] = []  # for each open `if`: before it, then after each branch
+        self._hidden: dict[str, dict[str, Values | None]] = {}  # for each running call: what its `local`s hide
+        self._calls: Counter[tuple[str, ...]] = Counter()
         self._patterns: list[str] = []  # the globs of the current command
         self._printed: Values = (UNKNOWN,)  # by the latest command
 
@@ -45,11 +47,35 @@ class Shell:
             command = commands[index]
             index += 1
             if command.words[:1] == ["function"]:
-                end = _end_of_function(commands, index)
+                end = _end_of_block(commands, index, "{", "}")
                 self._functions[str(command.words[-1])], index = commands[index:end], end
-            else:
+            elif command.words[:1] in (["for"], ["select"]) and command.words[1:]:
+                end = _end_of_block(commands, index, "do", "done")
+                self._loop(command, commands[index:end])
+                index = end
+            elif self._process.languages.may_go_on():
                 argv = self._command(command, source)
                 source = argv if command.is_piped else None
+
+    def _loop(self, head: Command, body: list[Command]) -> None:
+        words = self._command(Command("echo", *head.words[3:]), None)[1:] if head.words[2:] else self._arguments
+        values = tuple(words) or (UNKNOWN,)
+        for turn in [(value,) for value in values] if len(values) <= _MOST_TURNS else [values]:
+            self._variables[str(head.words[1])] = turn
+            self.run(body)
+
+    def _branch(self, keyword: str) -> None:
+        """Each branch starts from the same variables. Afterwards, they have the values of all branches."""
+        if keyword in ("if", "case"):
+            self._branches.append([dict(self._variables)])
+        elif self._branches and keyword in ("elif", "else"):
+            self._branches[-1].append(self._variables)
+            self._variables = dict(self._branches[-1][0])
+        elif self._branches:
+            for variables in self._branches.pop():
+                for name, values in variables.items():
+                    if values != self._variables.get(name):
+                        self._assign(name, _either(self._variables.get(name, ()), values), False)
 
     def _command(self, command: Command, source: list[str] | None) -> list[str]:
         """`source` is the command that is piped into this one."""
@@ -103,16 +129,16 @@ class Shell:
         name, *arguments = argv
         if name in _SYNTAX:
             return
-        if name in _BRANCHES:
-            self._branches += _BRANCHES[name]
+        if name in ("if", "case", "elif", "else", "fi", "esac"):
+            self._branch(name)
         elif name in self._functions:
             self._call(name, self._functions[name], arguments)
         elif name in ("source", ".") and arguments:
             self._source(arguments[0], arguments[1:])
+            for other in filter(language_of_suffix, arguments[1:]):  # a variable with several values
+                self._source(other, ())
         elif name in ("cd", "pushd", "popd"):
             self._change_folder(name, [word for word in arguments if word not in ("--", "-P", "-L")])
-        elif name in ("for", "select") and arguments:
-            self._variables[arguments[0]] = tuple(arguments[2:] if arguments[1:] else self._arguments)[:MOST_VALUES]
         elif name in ("read", "mapfile", "readarray", "getopts", "unset") or argv[:2] == ["printf", "-v"]:
             for word in filter(str.isidentifier, arguments):
                 self._assign(word, () if name == "unset" else (UNKNOWN,), name == "unset")
@@ -143,12 +169,17 @@ class Shell:
         return (process.disk.root,) if [name, *operands] == ["git", "rev-parse"] else (UNKNOWN,)
 
     def _call(self, name: str, commands: list[Command], arguments: Sequence[str]) -> None:
-        self._calls += 1
-        if name not in self._active and self._calls < _MOST_CALLS:
+        call = (name, *arguments)
+        self._calls[call] += 1
+        if name not in self._hidden and self._calls[call] <= _MOST_REPEATS:
             outer, self._arguments = self._arguments, arguments
-            self._active.append(name)
+            self._hidden[name] = {}
             self.run(commands)
-            self._active.pop()
+            for variable, values in self._hidden.pop(name).items():
+                if values is None:
+                    self._variables.pop(variable, None)
+                else:
+                    self._variables[variable] = values
             self._arguments = outer
 
     def _source(self, path: str, arguments: Sequence[str]) -> None:
@@ -156,7 +187,9 @@ class Shell:
         if "/" not in path:  # bash looks in PATH first
             keys = [f"{folder}/{path}" for folder in process.folders_in("PATH")]
             path = next(map(process.disk.path, filter(process.disk.is_file, keys)), path)
-        if key := process.read(path):
+        if path.endswith(INPUT):
+            process.run(path, "shell")
+        elif key := process.read(path):
             outer = self._variables.get("BASH_SOURCE", ())
             self._variables["BASH_SOURCE"] = (process.disk.path(key),)
             self._call("/" + key, self._tree_of(key), arguments or self._arguments)
@@ -173,11 +206,17 @@ class Shell:
 
     def _declare(self, argv: list[str], command: Command) -> None:
         exports = argv[0] == "export" or "-x" in argv
+        if argv[0] == "local" and self._hidden:
+            hidden = self._hidden[next(reversed(self._hidden))]
+            for name in [*argv[1:], *(assignment.name for assignment in command.assignments)]:
+                hidden.setdefault(name, self._variables.get(name))
         for name, words, is_array in command.assignments:
             values = tuple(text for word in words for text in self._expand(word, split=is_array))
             if name.endswith("+"):
                 name = name[:-1]
-                values = self._variables.get(name, ()) + values
+                values = _either(self._variables.get(name, ()), values)
+            elif command.is_conditional and not command.words:
+                values = _either(values, self._variables.get(name, ()))
             self._assign(name, values, exports)
         for name in filter(str.isidentifier, argv[1:]):
             if name in self._functions:
@@ -187,9 +226,7 @@ class Shell:
 
     def _assign(self, name: str, values: Values, exports: bool) -> None:
         process = self._process
-        if self._branches > 0:  # the branch may not be taken
-            values = tuple(dict.fromkeys(values + self._variables.get(name, ())))
-        self._variables[name] = values = values[:MOST_VALUES]
+        self._variables[name] = values
         if exports or name in process.exported or name in os.environ:
             process.export(name, values)
         if exports and not name.endswith("PATH"):  # any program may read it, and open the file that it names
@@ -213,7 +250,7 @@ class Shell:
                 is_bare = True
                 if split and not isinstance(piece, Bare):  # NUL marks where the word is split
                     values = tuple("\0".join(value.split()) for value in values)
-            texts = [text + value for text in texts for value in values or ("",)][:MOST_VALUES]
+            texts = list(joined([tuple(texts), values or ("",)]))
         if not (is_bare and split):
             return texts
         words: list[str] = []
@@ -229,7 +266,7 @@ class Shell:
         if isinstance(piece, str):
             return (piece,)
         if isinstance(piece, Bare):
-            return tuple(_expand_braces(os.path.expanduser(piece.text)))
+            return tuple(_expand_braces(os.path.expanduser(piece.text) if piece.text[:2] == "~/" else piece.text))
         if isinstance(piece, Substitution):
             self._subshell(piece.commands)
             return self._printed
@@ -240,6 +277,8 @@ class Shell:
         values = self._value(name)
         if not operator:
             return values
+        if operator == "indirect":
+            return tuple(value for other in values for value in self._value(other))
         operand = tuple(self._expand(word, split=False))
         if operator[-1] in "-=":
             if UNKNOWN in values or not any(values):
@@ -258,18 +297,22 @@ class Shell:
             return self._variables[name]
         if name.isidentifier():
             return self._process.variable(name)
-        if name in "@*":
+        if name in ("@", "*"):
             return tuple(self._arguments)
-        if name.isdigit() and name != "0" and self._arguments != (UNKNOWN,):
+        if re.fullmatch("[1-9][0-9]?", name) and self._arguments != (UNKNOWN,):
             return tuple(self._arguments[int(name) - 1 : int(name)])
         return (UNKNOWN,)
 
 
-def _end_of_function(commands: list[Command], start: int) -> int:
+def _either(one: Values, other: Values) -> Values:
+    return tuple(dict.fromkeys(one + other))
+
+
+def _end_of_block(commands: list[Command], start: int, opener: str, closer: str) -> int:
     depth = 0
     for index in range(start, len(commands)):
-        depth += (commands[index].words == ["{"]) - (commands[index].words == ["}"])
-        if depth <= 0:
+        depth += (commands[index].words == [opener]) - (commands[index].words == [closer])
+        if depth <= 0 and (closer == "}" or commands[index].words == [closer]):  # a function may be one subshell
             return index + 1
     return len(commands)
 

@@ -39,7 +39,7 @@ class Assignment(NamedTuple):
 
 
 class Command:
-    __slots__ = ("assignments", "body", "is_piped", "redirections", "words")
+    __slots__ = ("assignments", "body", "is_conditional", "is_piped", "redirections", "words")
 
     def __init__(self, *words: Word) -> None:
         self.assignments: list[Assignment] = []
@@ -47,6 +47,7 @@ class Command:
         self.redirections: list[tuple[str, Word]] = []  # a here-document is a `<<<`
         self.body: list[Command] | None = None  # of a subshell
         self.is_piped = False
+        self.is_conditional = False  # it follows && or ||
 
 
 _KEYWORDS = frozenset("! { } if then elif else fi while until do done case esac time -p coproc".split())
@@ -75,6 +76,7 @@ class _Parser(Scanner):
         self.block: list[Command] = []
         self._command: Command | None = None
         self._redirection = ""
+        self._is_conditional = False
         self._inner: list[Command] = []  # what the latest nested sequence held
         self._nesting = 0  # of words, within the current sequence
         self._expansions: dict[int, tuple[int, Piece]] = {}  # by start: the end, and what stands there
@@ -83,6 +85,7 @@ class _Parser(Scanner):
     def _current(self) -> Command:
         if self._command is None:
             self._command = Command()
+            self._command.is_conditional, self._is_conditional = self._is_conditional, False
             self.block.append(self._command)
         return self._command
 
@@ -108,8 +111,12 @@ class _Parser(Scanner):
     def operator(self, found: re.Match[str], expect: Expect) -> Expect:
         operator = found[0].lstrip("0123456789")
         if not found["redirect"]:
-            if operator == "|" and self._command and expect is not Expect.PATTERN:
+            if operator in "&|" and self.text[self.at - 1] == operator:  # the scanner takes them one at a time
+                self._is_conditional = True
+            elif operator == "|" and self._command and not self.text.startswith("||", self.at):
                 self._command.is_piped = True
+            elif operator.startswith((";;", ";&")):
+                self._alone("else")
             self._command = None
         elif operator not in ("<<", "<<-"):
             self._redirection = operator
@@ -171,7 +178,7 @@ class _Parser(Scanner):
         start = self.at
         super().parameter(in_quotes, slots)
         if found := _BRACED.match(self.text, start, self.at):
-            operator = "length" if found[1] else found[3]
+            operator = {"#": "length", "!": "indirect"}.get(found[1], found[3])
             operand = self._pieces(found.end(), self.at - 1)
             self._expansions[start] = self.at, Parameter(found[2], False, operator, operand)
 

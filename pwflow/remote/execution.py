@@ -71,11 +71,11 @@ class Execution:
         checkpoint = order.get("checkpoint")
         before = checkpoint and (yield from self._pace.do(lambda: stamp(checkpoint, -1), True))
         scratch: list[str] = []
-        command = order.get("command")
-        if type(command) is str and ("<(" in command or ">(" in command):
-            order = self._order = {**order, "command": self._watch_substitutions(command, scratch)}
-        if self.gear:
-            order = yield from self._with_gear(self.gear, scratch)
+        if self.gear and self.gear.engine:
+            order = self._watch_substitutions(order, scratch, self.gear.scratch_folder)
+            order = yield from self._in_container(self.gear, order, scratch)
+        else:
+            order = self._watch_substitutions(self.gear.on_the_host(order) if self.gear else order, scratch)
         meter = worker.spawner.meters.begin()  # first, or its start plus `seconds` could lie after the next start
         began = worker.lease.working_time()
         if "timeout" in order:
@@ -134,22 +134,25 @@ class Execution:
         if checkpoint and (result["cause"] != "ok" or self.stopped_for):
             result["advanced"] = (yield from self._pace.do(lambda: stamp(checkpoint, -1), True)) not in (None, before)
 
-    def _watch_substitutions(self, script: str, scratch: list[str]) -> str:
-        from pwflow.remote.substitutions import Substitutions
+    def _watch_substitutions(self, order: Message, scratch: list[str], folder: str | None = None) -> Message:
+        """The order with a script that fails if a `<(...)` or `>(...)` in it does."""
+        key = "setup" if "action" in order else "command"
+        script = order.get(key)
+        if type(script) is not str or not ("<(" in script or ">(" in script):
+            return order
+        from pwflow.remote.substitutions import Substitutions, watched
 
-        self._substitutions = Substitutions(
-            script, self.gear.scratch_folder if self.gear and self.gear.engine else None
-        )
+        if key == "setup":  # which goes on as a runner, for other attempts too
+            return {**order, key: watched(script)}
+        self._substitutions = Substitutions(script, folder)
         scratch.append(self._substitutions.notes)
-        return self._substitutions.script
+        return {**order, key: self._substitutions.script}
 
-    def _with_gear(self, gear: Gear, scratch: list[str]) -> Steps:
+    def _in_container(self, gear: Gear, order: Message, scratch: list[str]) -> Steps:
         """Returns the order that takes the place of the task's."""
-        if not gear.engine:
-            return gear.on_the_host(self._order)
         from pwflow.remote.container_call import ContainerCall
 
-        arguments = self._worker, gear, self._order, self._written, scratch
+        arguments = self._worker, gear, order, self._written, scratch
         self._contained = contained = yield from self._pace.do(lambda: ContainerCall(*arguments), True)
         yield from self._worker.lease.held()
         return contained.order

@@ -101,6 +101,17 @@ def _insertions(script: str) -> list[tuple[int, str]]:
     return sorted(insertions, key=lambda insertion: insertion[0])
 
 
+def watched(script: str, notes: str = os.devnull) -> str:
+    """Without `notes`, only a failure that comes before the script's end has an effect."""
+    # On the script's first line, so that bash's messages keep their line numbers.
+    prelude = f"_pwflow_notes={shlex.quote(notes)}; {' '.join(_PRELUDE.split())}"
+    pieces, copied = [f'[ -z "${{BASH_VERSION-}}" ] || eval {shlex.quote(prelude)}; '], 0
+    for at, text in _insertions(script):
+        pieces += script[copied:at], text
+        copied = at
+    return "".join(pieces) + script[copied:] if copied else script
+
+
 class Substitutions:
     """Run `script` in place of the given one, wait while `is_reading`, ask for the `failure`, and remove `notes`."""
 
@@ -110,13 +121,7 @@ class Substitutions:
             os.makedirs(folder, exist_ok=True)
         fd, self.notes = tempfile.mkstemp(prefix="pwflow-", suffix=".notes", dir=folder)
         os.close(fd)
-        # On the script's first line, so that bash's messages keep their line numbers.
-        prelude = f"_pwflow_notes={shlex.quote(os.path.abspath(self.notes))}; {' '.join(_PRELUDE.split())}"
-        pieces, copied = [f'[ -z "${{BASH_VERSION-}}" ] || eval {shlex.quote(prelude)}; '], 0
-        for at, text in _insertions(script):
-            pieces += script[copied:at], text
-            copied = at
-        self.script = "".join(pieces) + script[copied:] if copied else script
+        self.script = watched(script, os.path.abspath(self.notes))
 
     def _noted(self, kind: str) -> list[int]:
         return [int(number) for number in re.findall(rf"{kind} ([0-9]+)", read_or_empty(self.notes))]

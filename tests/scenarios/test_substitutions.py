@@ -68,3 +68,11 @@ def test_a_slow_reader_is_waited_for_but_not_what_would_never_end(project):
     """)
     project.run("-j2", "slow", "daemon")
     assert (project.read("slow"), project.read("daemon")) == ("1 2 3\n", "a\n")
+
+
+def test_a_failure_in_the_setup_of_a_python_action_counts(project):
+    project.workflow("""
+        task("good", run=lambda: None, setup="source <(echo true)")
+        task("bad", run=lambda: None, setup="source <(false)")
+    """)
+    assert project.run("-k", "good", "bad", status=2).ran == ["good"]

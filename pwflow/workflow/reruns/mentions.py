@@ -53,8 +53,9 @@ class Mentions:
             if id(task.reads) not in self._long_lists:
                 self._long_lists[id(task.reads)] = task.reads, self._join([*map(self.scanner.script, task.reads)])
             return self._join([named, self._long_lists[id(task.reads)][1]])
+        runs = named.runs
         for key in task.reads:
-            if any(script := self.scanner.script(key)):
+            if any(script := self.scanner.script(key, runs)):
                 named = self._join([named, script])
         return named
 
@@ -153,13 +154,14 @@ class Mentions:
         parts = [part for part in parts if any(part)]
         if not parts:
             return NOTHING
-        files, written, variables, globs, changes_status = zip(*parts, strict=True)
+        files, written, variables, globs, changes_status, runs = zip(*parts, strict=True)
         joint = Named(
             frozenset(key for keys in files for key in keys if INPUT not in key and OUTPUT not in key),
             frozenset(key for keys in written for key in keys if key == INPUT or not (INPUT in key or OUTPUT in key)),
             frozenset().union(*variables),
             frozenset(key for keys in globs for key in keys if INPUT not in key and OUTPUT not in key),
             any(changes_status),
+            frozenset().union(*runs),
         )
         self.written |= joint.written
         self.changes_status |= joint.changes_status

@@ -97,6 +97,7 @@ class Execution:
             while self._exit is None:
                 yield
             self._note_exit(self._exit)
+            result.update(self._exit.get("accesses", ()))  # of a Python action, in a container too
             if self._exit["status"] or self.stopped_for:
                 if runner:
                     runner.kill()  # with whatever the action left running
@@ -105,7 +106,6 @@ class Execution:
                 # Also outside its group, where `timeout` puts a command: the next attempt must have the files alone.
                 yield from self._outlast_stragglers(self._processes)
             elif runner:
-                result.update(self._exit.get("accesses", ()))
                 if self._exit.get("started"):  # else it has run no program, and looking is not free
                     yield from self._outlast_stragglers(
                         lambda: list({*processes.find(group=self.group)} - {runner.pid})

@@ -36,8 +36,8 @@ def test_an_output_that_has_lost_its_input_is_no_source(project, args):
     assert project.run("a.out", "b.out").ran == []
 
 
-@pytest.mark.parametrize("has_record", [True, False])
-def test_a_general_rule_does_not_take_over_when_an_input_is_lost(project, has_record):
+@pytest.mark.parametrize("also_lost", [None, "the record", "the output"])
+def test_a_general_rule_does_not_take_over_when_an_input_is_lost(project, also_lost):
     project.workflow("""
         rule("{s}.trimmed.bam", ["{s}.fq", "{s}.adapters"], "echo specific > {output}")
         rule("{s}.bam", "{s}.fq", "echo general > {output}")
@@ -46,8 +46,10 @@ def test_a_general_rule_does_not_take_over_when_an_input_is_lost(project, has_re
         project.write(name)
     project.run("a.trimmed.bam", "b.trimmed.bam")
     (project / "a.adapters").unlink()
-    if not has_record:
+    if also_lost == "the record":
         forget(project)
+    elif also_lost:
+        (project / "a.trimmed.bam").unlink()
     assert "'a.adapters', which does not exist" in project.run("a.trimmed.bam", status=2).err
     assert project.run("b.trimmed.bam").ran == []
 

@@ -41,7 +41,7 @@ class Site:
     @property
     def start(self) -> tuple[int, int]:
         """The line and column at which the call begins. Python 3.10 knows no columns."""
-        positions = getattr(self.code, "co_positions", tuple)()
+        positions: Any = getattr(self.code, "co_positions", tuple)()
         return self.place[1], next(islice(positions, self.offset // 2, None), (0, 0, 0))[2] or 0
 
 

@@ -28,20 +28,22 @@ def refuse_as_source(spellings: list[str], missing: Missing, records: Records) -
 def refuse_fallback(
     key: str, task: Task, rule: Rule, wildcards: dict[str, str], lacked: Missing, is_general: bool, records: Records
 ) -> PwflowError | None:
-    """For a file that exists, and that `task` would make because `rule` lacks an input.
+    """For a file that `task` would make because `rule` lacks an input.
 
     `is_general` says that the task's own rule is the less specific. One that is as specific may take over if it has an
-    input of its own, as when a.fq has become a.fq.gz.
+    input of its own, as when a.fq has become a.fq.gz, or if the file is gone.
     """
+    if lacked.circular or not (is_general or os.path.exists(key)):
+        return None
     if records.success([key]):
         read = _recorded_inputs(key, records)
         is_loss = lacked.name in read and (is_general or (not task.parts and read.issuperset(task.reads)))
     else:  # the rule's other inputs for this very file are the sign that it was meant
         own = [entry.fill(wildcards) for entry in rule.declaration.input if isinstance(entry, Pattern)]
-        is_loss = is_general and any(map(os.path.exists, own))
-    if lacked.circular or not is_loss:
-        return None
-    return _error(key, rule.declaration, lacked, f"To have the rule at {show_place(task.place)} make it, delete it")
+        is_loss = is_general and os.path.exists(key) and any(map(os.path.exists, own))
+    remedy = "declare it with `file`" if is_general else "delete it"
+    advice = f"To make it as the rule at {show_place(task.place)} would, {remedy}"
+    return _error(key, rule.declaration, lacked, advice) if is_loss else None
 
 
 def _recorded_inputs(key: str, records: Records) -> set[str]:

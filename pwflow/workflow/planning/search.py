@@ -318,7 +318,7 @@ class Search:
                 self.problems[best] = PwflowError(message, found.place)
             else:
                 best, literals_of_best = found, pattern.literal_count
-        if best and lacking and os.path.exists(key):
+        if best:
             for pattern, rule, wildcards, lacked in lacking:
                 is_general = literals_of_best < pattern.literal_count
                 if problem := refuse_fallback(key, best, rule, wildcards, lacked, is_general, self.records):

@@ -71,7 +71,7 @@ class Master:
         self._recorder = GraphRecorder(front, emit)
         self._data = data = Data(loop, front, cluster, roster, settings, folder.journal, self._fleet.send, self._stop)
         self._background = background = BackgroundLoop(loop, settings.heartbeat)
-        self._safeguards = Safeguards(loop, self._fleet, folder, settings.file_wait)
+        self._safeguards = Safeguards(loop, self._fleet, folder, settings.file_wait, cluster.is_one_host)
         self.checks = Checks(loop, front, settings.file_wait, self._checked, self._warn, data, background)
         self._output = Output(loop, self._fleet, sink)
         self._outfitting: Outfitting | None = None

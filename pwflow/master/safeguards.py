@@ -17,7 +17,7 @@ from pwflow.master.reports import Message
 from pwflow.remote.loop import Loop
 from pwflow.remote.protocol import to_json
 from pwflow.remote.stamps import is_as_made, is_visible, stamp
-from pwflow.remote.syncing import fewest_paths
+from pwflow.remote.syncing import answer_sync, fewest_paths
 from pwflow.store.folder import StateFolder
 from pwflow.store.journal import FAILED_COPIES
 from pwflow.store.records import Output
@@ -25,10 +25,12 @@ from pwflow.store.records import Output
 _SYNC_EVERY = 30.0
 _SYNC_PATIENCE = 2.0
 """A disk that others keep busy must not hold up the run's end. What is not synced by then, the next run checks."""
+_STAGED = -1
+"""In place of a host, for outputs that are sent to the master. They are synced here, once all have come."""
 
 
 class Safeguards:
-    def __init__(self, loop: Loop, fleet: Fleet, folder: StateFolder, file_wait: float) -> None:
+    def __init__(self, loop: Loop, fleet: Fleet, folder: StateFolder, file_wait: float, is_one_host: bool) -> None:
         self._loop = loop
         self._fleet = fleet
         self._folder = folder
@@ -43,10 +45,16 @@ class Safeguards:
         self._never_synced: list[Node] = []
         self._at_risk: dict[Node, None] = {}
         """Tasks whose outputs a lost host may have written again, or taken with it in a power cut."""
+        self._has_other_hosts = not is_one_host
+        self._replaced: dict[str, int] = {}
+        """The mtime of each earlier output that this run has replaced. Another host may still be seeing that file."""
         self._may_have_orphans = bool(folder.dead_runs)
         loop.call_later(_SYNC_EVERY, self._sync_regularly)
 
     def starting(self, order: Message) -> None:
+        if "awaited" in order and self._replaced:
+            paths = (path for path, _, _ in order["awaited"])
+            order["replaced"] = {path: self._replaced[path] for path in paths if path in self._replaced}
         if order["out"]:
             self._folder.back_up_starts()
             if self._failed_copies and order["task"] in self._failed_copies:
@@ -63,28 +71,34 @@ class Safeguards:
             self._folder.journal.remove(FAILED_COPIES, order["task"])
         if "debris" in order and self._may_have_orphans:
             self._at_risk[attempt.node] = None
+        if "ours" in order and self._has_other_hosts:
+            self._replaced.update((path, made[1]) for path, made in order["ours"].items())
         if "side" in result:
             self._side_files[attempt.node] = list(result["side"])
-        self._unsynced[attempt.host.id].append(attempt.node)
+        self._unsynced[_STAGED if "portable" in order else attempt.host.id].append(attempt.node)
 
     def host_lost(self, index: int, is_out_of_reach: bool) -> None:
         nodes = self._unsynced.pop(index, []) + self._requests.pop(index, (0, []))[1]
         self._never_synced += nodes
+        self._may_have_orphans = True  # even after a sweep, which finds nothing on a host without /proc
         if is_out_of_reach:
-            self._may_have_orphans = True
             self._at_risk.update(dict.fromkeys(nodes))
 
     def _sync_regularly(self) -> None:
-        self._ask_for_syncs()
+        self._ask_for_syncs(self._unsynced.keys() - {_STAGED})
         self._loop.call_later(_SYNC_EVERY, self._sync_regularly)
 
-    def _ask_for_syncs(self) -> None:
-        for index in self._unsynced.keys() - self._requests.keys():
+    def _ask_for_syncs(self, hosts: set[int]) -> None:
+        for index in hosts - self._requests.keys():
             request_id, nodes = self._requests[index] = next(self._request_ids), self._unsynced.pop(index)
             paths = [path for node in nodes for path in node.task.makes]
             if self._side_files:
                 paths += [path for node in nodes for path in self._side_files.pop(node, ())]
-            self._fleet.send(index, {"op": "sync", "id": request_id, "paths": fewest_paths(paths)})
+            request = {"op": "sync", "id": request_id, "paths": fewest_paths(paths)}
+            if index == _STAGED:
+                answer_sync(self._loop, request, lambda answer: self.synced(_STAGED, answer))
+            else:
+                self._fleet.send(index, request)
 
     def synced(self, index: int, answer: Message) -> None:
         if index in self._requests and self._requests[index][0] == answer["id"]:
@@ -101,7 +115,7 @@ class Safeguards:
     def await_syncs(self, is_interrupted: Callable[[], object]) -> None:
         deadline = monotonic() + _SYNC_PATIENCE
         while (self._unsynced or self._requests) and monotonic() < deadline and not is_interrupted():
-            self._ask_for_syncs()
+            self._ask_for_syncs(set(self._unsynced))
             self._loop.turn(deadline - monotonic())
 
     def check_outputs_at_risk(self, nodes: Sequence[Node], ran: Iterable[str]) -> PwflowError | None:

@@ -13,7 +13,7 @@ from pwflow.remote.execution import Execution
 from pwflow.remote.notice import LONGEST_WAIT, SignalHandlers
 from pwflow.remote.outputs import OutputError, Outputs
 from pwflow.remote.pace import Pace
-from pwflow.remote.stamps import is_visible, stamp
+from pwflow.remote.stamps import is_visible, same_time, stamp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -185,7 +185,9 @@ class Attempt:
             if waited > patience:
                 for path, _, mtime in unseen:
                     seen = stamp(path, -1)
-                    if seen is None or path[-1] == "/" or seen[1] < mtime:  # a newer file was changed, not delayed
+                    # A newer file was changed, not delayed, unless it is the one that a clock ahead had stamped.
+                    is_earlier = seen and same_time(seen[1], self._order.get("replaced", {}).get(path, 0))
+                    if seen is None or path[-1] == "/" or seen[1] < mtime or is_earlier:
                         raise OSError(f"after {patience:g} s this host still does not see {path} as it was written")
                 return
             if waited > _MOMENT and "may_leave" in self._order:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pwflow.store.masking import Mask
 
 VERSION = 1
+_LONGEST_IDLE_LOG = 1 << 16
 
 Event = dict[str, Any]
 
@@ -38,10 +39,7 @@ class RunLog:
     def __init__(self, folder: str, run: str, keep: int) -> None:
         folder = os.path.join(folder, "runs")
         make_folders(folder)
-        earlier = sorted(name for name in os.listdir(folder) if name.endswith(".jsonl") and name[:8].isdigit())
-        for name in earlier[: max(0, len(earlier) - keep + 1)]:
-            with suppress(OSError):
-                os.unlink(os.path.join(folder, name))
+        _prune(folder, keep - 1)
         self._file = open(os.path.join(folder, run + ".jsonl"), "wb", buffering=0)
         self._unwritten = [to_json({"event": "log", "format": VERSION, "run": run})]
         self._unmasked: list[tuple[int, Event]] = []
@@ -67,6 +65,8 @@ class RunLog:
         if not secrets:
             return event
         mask = Mask({}, secrets.items())
+        if "failure" in event:
+            event = _with_masked_failure(mask, event)
         for key in event.keys() & _FREE_TEXT.get(kind, ()):
             event[key] = event[key] and mask.apply(event[key])
         for key in event.keys() & _PLENTIFUL.get(kind, ()):
@@ -81,6 +81,8 @@ class RunLog:
 
     def _add(self, event: Event) -> None:
         kind = event["event"]
+        if "failure" in event:
+            event = _with_masked_failure(self._mask, event)
         if kind == "output" and "skipped" in event:
             event = event | {"text": self._mask.apply_to_cut(event["text"])}
         elif kind in _PLENTIFUL:
@@ -120,6 +122,31 @@ class RunLog:
         self.flush()
         with suppress(OSError):
             self._file.close()
+
+
+def _prune(folder: str, keep: int) -> None:
+    """Runs that had nothing to do never push out the last one that did something."""
+    names = sorted(name for name in os.listdir(folder) if name.endswith(".jsonl") and name[:8].isdigit())
+    paths = [os.path.join(folder, name) for name in names]
+    if 0 < keep < len(paths) and not any(map(_has_attempts, paths[: -keep - 1 : -1])):
+        if last_at_work := next(filter(_has_attempts, paths[-keep - 1 :: -1]), None):
+            paths.remove(last_at_work)
+            keep -= 1
+    for path in paths[: max(0, len(paths) - keep)]:
+        with suppress(OSError):
+            os.unlink(path)
+
+
+def _has_attempts(path: str) -> bool:
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        start = file.read(_LONGEST_IDLE_LOG)
+        return len(start) == _LONGEST_IDLE_LOG or b'{"event":"attempt_started"' in start
+    return False
+
+
+def _with_masked_failure(mask: Mask, event: Event) -> Event:
+    failure = event["failure"]
+    return event | {"failure": failure | {"detail": mask.apply(failure["detail"])}} if failure.get("detail") else event
 
 
 def _hide(mask: Mask, key: str, item: Any, values: list[str]) -> Any:

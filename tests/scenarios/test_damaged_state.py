@@ -152,6 +152,14 @@ def test_many_silent_tasks_leave_a_handful_of_files_and_old_runs_are_pruned(proj
     assert (project / ".pwflow/journal").read_bytes().count(b"\n") < 3100
 
 
+def test_runs_with_nothing_to_do_leave_the_log_of_the_last_real_one(project):
+    project.workflow('file("out", run="echo made; touch {output}")')
+    for _ in range(5):
+        project.run("--keep-runs", 3)
+    assert len(project.logs()) == 3
+    assert "made" in project.run("--log", "out").out
+
+
 def test_run_logs_can_be_deleted_at_any_time(project):
     project.workflow('file("out", [], "rm -r .pwflow/runs; touch {output}")')
     project.run()

@@ -55,6 +55,23 @@ def test_the_wait_is_bounded_and_holds_up_nobody_else(project, netns_hosts, read
     assert not (project / "new.copy").exists()
 
 
+def test_an_earlier_version_with_a_later_mtime_does_not_pass_for_an_edit(project, netns_hosts):
+    project.workflow("""
+        task("look", [], "ls -l made || true", allow="node2")
+        file("made", "in", "cp {input} {output}; [ -e again ] || touch -d tomorrow {output}",
+             allow="node1", after="look")
+        file("copy", "made", "cp {input} {output}", allow="node2")
+    """)
+    netns_hosts.write_hosts(project.path, ["node1 1", "node2 1"])
+    project.write("in", "old")
+    run_on("head", project, netns_hosts, "made")
+    project.write("in", "newer")
+    project.write("again")
+    with netns_hosts.cached_mount("node2", project.path, seconds=600):
+        run = run_on("head", project, netns_hosts, "copy", "--retry", "0", "--file-wait", "1", status=2)
+    assert "still does not see made as it was written" in run.err
+
+
 MASTER = """
     file("list", [], "echo one two > {output}")
     file("parts/", "list", "for name in $(cat {input}); do echo $name > {output}/$name; done")

@@ -308,11 +308,12 @@ def test_a_program_without_a_first_line_is_a_shell_script_and_a_binary_is_only_a
         ("s.sh", "cat a.yml\n" + "$(" * 5000),
         ("s.sh", "cat a.yml\n" + "".join(f"f{i}() {{ f{i + 1} $1a; f{i + 1} $1b; }}\n" for i in range(40)) + "f0"),
         ("s.sh", "cat a.yml; x=a\n" + "x=$x$x\n" * 60),
+        ("s.sh", "cat a.yml\n" + "".join(f'if f; then x="$x $x {i}"; fi\n' for i in range(60))),
         ("s.py", "open('a.yml')\nx = " + "'a' + " * 50_000 + "'a'"),
         ("s.py", "open('a.yml'); open('\\0\\ud800'); x = x + x"),
         ("s.R", 'read.csv("a.yml")\n' + "f(" * 5000),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_script_that_cannot_be_followed_to_its_end_gives_what_came_before(root, name, text):
     write(root, {name: text})

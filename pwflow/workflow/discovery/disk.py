@@ -149,6 +149,11 @@ class Disk:
         """The text of the project's own packaging files. Where there is one, `pip install -e .` is likely."""
         return os.fsdecode(b"\n".join(map(self.content, ("pyproject.toml", "setup.cfg", "setup.py"))))
 
+    @cached_property
+    def entry_points(self) -> dict[str, str]:
+        """The module behind each command of that package. All three files write it as `name = module:function`."""
+        return dict(re.findall(r"""([\w.-]+)"? *= *["']?([\w.]+):\w""", self.package))
+
     def _is_installed(self, key: str) -> bool:
         """Whether it belongs to a virtual or conda environment that is kept in the project."""
         if key not in self._installed:

@@ -15,7 +15,7 @@ INPUT, OUTPUT = "pwflow-input.x", "pwflow-output.x"
 """Stand for the declared paths in a command, so that all the tasks of a rule have the same text."""
 MOST_VALUES = 200
 """A variable or an expression keeps at most this many of the values that it may have."""
-_LONGEST = 2**20
+_LONGEST = 2**17
 
 Values = tuple[str, ...]
 

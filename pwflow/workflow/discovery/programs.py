@@ -105,11 +105,8 @@ def _run_from_path(process: Process, program: str, arguments: Sequence[str]) -> 
             return process.run(path, None, arguments)
         if folder != "." and program not in _PRINTERS:
             process.read(path)
-    if program in process.disk.package:
-        if entry := re.search(
-            rf"""(?m)(?:^|["'\s]){re.escape(program)}"? *= *["']?([\w.]+):\w""", process.disk.package
-        ):
-            process.languages.run_module(process, entry[1])
+    if module := process.disk.entry_points.get(program):
+        process.languages.run_module(process, module)
 
 
 def _operands(arguments: Sequence[str]) -> list[str]:

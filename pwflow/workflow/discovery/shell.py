@@ -19,6 +19,7 @@ _BRACES = re.compile(r"\{([^{},]*(?:,[^{},]*)+)\}")
 _GLOB = re.compile(r"[*?]|\[.+\]")
 _MOST_TURNS = 30
 """A loop over more values is gone through once, with all of them at a time."""
+_LONGEST_VALUE = 4000
 _MOST_REPEATS = 5
 """Of one function with the same arguments. Calls that nest would otherwise multiply."""
 
@@ -212,9 +213,11 @@ class Shell:
                 hidden.setdefault(name, self._variables.get(name))
         for name, words, is_array in command.assignments:
             values = tuple(text for word in words for text in self._expand(word, split=is_array))
+            if not is_array and len(words) == 1 and not isinstance(words[0], str) and len(words[0]) > 1:
+                values = values[:_MOST_TURNS]
             if name.endswith("+"):
                 name = name[:-1]
-                values = _either(self._variables.get(name, ()), values)
+                values = tuple(dict.fromkeys(self._variables.get(name, ()) + values))
             elif command.is_conditional and not command.words:
                 values = _either(values, self._variables.get(name, ()))
             self._assign(name, values, exports)
@@ -226,7 +229,7 @@ class Shell:
 
     def _assign(self, name: str, values: Values, exports: bool) -> None:
         process = self._process
-        self._variables[name] = values
+        self._variables[name] = values = tuple(value if len(value) < _LONGEST_VALUE else UNKNOWN for value in values)
         if exports or name in process.exported or name in os.environ:
             process.export(name, values)
         if exports and not name.endswith("PATH"):  # any program may read it, and open the file that it names
@@ -305,7 +308,8 @@ class Shell:
 
 
 def _either(one: Values, other: Values) -> Values:
-    return tuple(dict.fromkeys(one + other))
+    """Each `if` that adds to a variable doubles its values, so only some are kept."""
+    return tuple(dict.fromkeys(one + other))[: max(_MOST_TURNS, len(one), len(other))]
 
 
 def _end_of_block(commands: list[Command], start: int, opener: str, closer: str) -> int:

@@ -58,7 +58,7 @@ def has_lost_source(sources: Iterable[Sequence[Any]]) -> bool:
     for path, size in sources:
         try:
             status = os.stat(path)
-            if S_ISDIR(status.st_mode):
+            if size and S_ISDIR(status.st_mode):
                 if (stamp(path, -1) or (0,))[0] < size:
                     return True
             elif size and not status.st_size:

@@ -70,6 +70,14 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _without_password(word: str) -> str:
+    if "://" not in word:
+        return word
+    from pwflow.software.checkout import without_password
+
+    return without_password(word)
+
+
 def _done_tasks(plan: Plan, master: Master | None) -> list[Task]:
     """The file tasks that have run or were found up to date."""
     checked = set(master.finished_tasks()) if master else set()
@@ -164,13 +172,14 @@ class Run:
         self._progress.show(details)
 
     def _build(self, plan: Plan, forcing: Forcing, folder: StateFolder) -> Result:
-        arguments = sys.argv[1:] if self._owns_process else []
+        arguments = [_without_password(word) for word in sys.argv[1:]] if self._owns_process else []
         self._emit("run_started", targets=[target.name for target in plan.targets[:100]], arguments=arguments)
         self._log.flush()
         self.planning.stage("checking what is up to date", plan.tasks, "tasks")
         with collector_paused():
             warn = warning_once(lambda text: self._emit("warning", text=text))
             study = Study(plan, folder.records, self._settings, forcing, warn, self._passes.have_run)
+        study.recipes.save_versions()
         self.planning.stop()
         self._emit("planned", to_check=len(study.unsettled), hosts=[spec.name for spec in self._cluster.hosts])
         if not study.unsettled:
@@ -190,6 +199,7 @@ class Run:
         master = Master(front, self._cluster, self._settings, folder, self._console, self._emit, self._log.flush)
         self._master = master
         master.run(study.unsettled, plan.targets)
+        study.recipes.save_versions()  # a `later` may have brought more software
         result = Result(tuple(master.attempts.ran), 0, tuple(master.failed), tuple(master.excused))
         signal, lost = master.interrupts.signal, master.core.graph.target_lost
         error = master.error

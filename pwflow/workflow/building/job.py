@@ -51,7 +51,7 @@ class Job:
         self._reading = Reading(self._study, self._watch, task, record)
         if task.reads and (sources := irreplaceable_inputs(self._study, task)):
             self.order["sources"] = sources
-        if record and not task.declaration.properties.keep:
+        if record and not (task.declaration.properties.keep or task in self._study.freshness.irreplaceable):
             altered = self._study.freshness.tampered
             self.order["ours"] = {path: made for path, made in record.made_files.items() if path not in altered}
         self._earlier = earlier = records.unfinished(task.makes)

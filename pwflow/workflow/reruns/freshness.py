@@ -11,6 +11,7 @@ from pwflow.errors import Warn
 from pwflow.graph.paths import show_name, show_some
 from pwflow.remote.stamps import digest, last_written, link_target, times_of
 from pwflow.store.records import NEVER_FRESH, Output, Records, Success, digest_versions
+from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import Task
 from pwflow.workflow.reruns.alterations import Alterations
@@ -20,6 +21,7 @@ from pwflow.workflow.reruns.quick import QuickCheck
 from pwflow.workflow.reruns.recipes import Recipes
 from pwflow.workflow.reruns.stock import Stock
 from pwflow.workflow.reruns.times import changed_at, is_newer
+from pwflow.workflow.reruns.vanished import vanished_inputs
 
 if TYPE_CHECKING:
     from pwflow.remote.stamps import Times
@@ -78,6 +80,8 @@ class Freshness:
         """Outputs that were stamped ahead of the check."""
         self.trusted: Collection[Task] = ()
         """Tasks whose outputs are taken from their records, without a look at the files."""
+        self.irreplaceable: set[Task] = set()
+        """Tasks that have lost a whole kind of their inputs, so that their old outputs must be kept."""
         self.tampered: dict[str, int] = {}
         """Outputs that were found altered, and when that was done."""
 
@@ -135,9 +139,15 @@ class Freshness:
             self._warn(f"{show_some(task.makes)} is kept although {reasons[0]}; --force remakes it", task.place)
             self._keep_stale(task, record, stamps, unaltered)
             return Verdict([])
+        if record and inputs.reasons and not (missing or recipe or forced):
+            self._guard_result(task, record)
         same_again = properties.temp and record is not None and reasons == [_UNFINISHED]
         recipe_only = bool(recipe) and all(reason in recipe or reason.endswith(WILL_BE_REMADE) for reason in reasons)
         return Verdict(reasons, same_again=same_again, recipe_only=recipe_only, changed=changed)
+
+    def _guard_result(self, task: Task, record: Success) -> None:
+        if len(task.reads) <= LONG_LIST and vanished_inputs(task, self._records.load_inputs(record.inputs), self.stock):
+            self.irreplaceable.add(task)
 
     def _unaltered(self, record: Success, task: Task, stamps: list[Times | None]) -> dict[str, Output]:
         """The outputs that hold what the task wrote, each as it should be recorded now."""

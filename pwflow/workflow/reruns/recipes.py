@@ -57,6 +57,11 @@ class Recipes:
 
         return Outfits(self._plan, self._settings, self._templates)
 
+    def save_versions(self) -> None:
+        """Note the images and environments that the plan has seen, since results that are up to date stand for them."""
+        if "outfits" in vars(self):
+            self.outfits.versions.save()
+
     def may_have_outfit(self, task: Task) -> bool:
         properties = task.declaration.properties
         return properties is not self.plain and bool(

@@ -23,6 +23,17 @@ def test_a_temp_that_took_a_source_stays(project, command, atomic):
     assert len(holders(project)) == 1
 
 
+@pytest.mark.parametrize("command", ["mv raw.fq {output}", "mv *.fq {output}", "cat raw.fq > {output}; rm raw.fq"])
+def test_so_does_one_that_took_a_file_which_its_command_only_names(project, command):
+    project.workflow(f"""
+        file("count", "renamed", "wc -l < {{input}} > {{output}}")
+        file("renamed", run={command!r}, temp=True)
+    """)
+    project.write("raw.fq", RAW)
+    project.run()
+    assert holders(project) == ["renamed"]
+
+
 def test_it_stays_when_it_is_moved_on_but_a_temp_that_can_be_remade_goes(project):
     project.workflow("""
         file("out", ["second", "moved"], "cat {input} | wc -l > {output}")

@@ -49,7 +49,7 @@ class Job:
         task, records = self._task, self._study.records
         self._record = record = records.success(task.makes)
         self._reading = Reading(self._study, self._watch, task, record)
-        if task.reads and (sources := irreplaceable_inputs(self._study, task)):
+        if sources := irreplaceable_inputs(self._study, task):
             self.order["sources"] = sources
         if record and not (task.declaration.properties.keep or task in self._study.freshness.irreplaceable):
             altered = self._study.freshness.tampered

@@ -200,10 +200,17 @@ class Execution:
         """A process that the command left behind, as `> >(gzip > out)` does, may still be writing."""
         clock = self._worker.lease.working_time
         began = busy_at = clock()
+        late_writers = None
         while left := (self._processes if self.stopped_for else find)():
+            if not late_writers and clock() - busy_at > _STRAGGLER_PATIENCE / 4:
+                from pwflow.remote.stragglers import LateWriters
+
+                late_writers = LateWriters(self._written or self._order.get("watched", []))
             if self._killing:
                 processes.send(left, signal.SIGKILL)
             elif self.stopped_for or (self._result["cause"] == "ok" and self._is_still_at_work()):
+                busy_at = clock()
+            elif self._result["cause"] == "ok" and late_writers and late_writers.are_among(left):
                 busy_at = clock()
             elif clock() - busy_at > _STRAGGLER_PATIENCE:
                 self._result["stragglers"] = len(left)

@@ -120,35 +120,6 @@ def test_mistakes_in_the_values(text, message, method):
         getattr(made, method)(VALUES)
 
 
-@pytest.mark.parametrize(
-    ("text", "scripts"),
-    [
-        ("python scripts/a.py {input} data.py", ["scripts/a.py"]),
-        ("/usr/bin/python3.11 -u -W ignore 'my script.py' > {output}", ["my script.py"]),
-        ("./tool a | Rscript --vanilla x.R && ./tool b", ["./tool", "x.R"]),
-        ("bash -x run.sh; bash -euo pipefail b.sh", ["run.sh", "b.sh"]),
-        ("awk -v a=1 -f p.awk {input}", ["p.awk"]),
-        ("source env.sh\n. more.sh", ["env.sh", "more.sh"]),
-        ("X=a/b timeout 5m perl a.pl", ["a.pl"]),
-        ("if x=$(bin/a); then time python b.py; fi", ["bin/a", "b.py"]),
-        ("python -c 'print(1)' a.py; python -m mod a.py; perl -ne 'x' a; bash -ec x", ["mod.py"]),
-        ("python {input} a.py; python $S; python {sample}.py; cp a.py b/c.py; awk '{print}' a", []),
-        ("cd sub && ./run", ["sub/run"]),
-        ("cat <<E\n./no\nE\n# ./no", []),
-        ("./unclosed '", []),
-        ("conda run -n x --no-capture-output Rscript --vanilla a.R > {output}", ["a.R"]),
-        ("conda run --cwd elsewhere python a.py", []),
-        ("python -u -m sc.t > {output}", ["sc/t.py"]),
-        ("python -m {sample}", []),
-        ("cd sc && python t.py > ../{output}", ["sc/t.py"]),
-        ("(cd sc && make); python t.py", []),
-        ("cd {sample} && python t.py", []),
-    ],
-)
-def test_script_words(text, scripts):
-    assert template(text).script_words() == scripts
-
-
 def test_a_plain_command_imports_little():
     code = (
         "import sys; from pwflow.workflow.commands.command import Template;"

@@ -180,4 +180,4 @@ def test_any_text_is_a_template_or_a_value_error(pieces):
         return
     values = {name: values[name] for name in template.uses}
     template.check(values)
-    assert "\0" not in "".join([*template.render(values), template.show(values), *template.script_words()])
+    assert "\0" not in "".join([*template.render(values), template.show(values), *template.programs()])

@@ -124,15 +124,9 @@ class Template:
 
             refuse_unfilled(self.text, names, known)
 
-    def script_words(self, values: Mapping[str, object] | None = None) -> list[str]:
-        """The words that look like the path of a script being run, with `values` filled in. No file is looked at."""
-        from pwflow.workflow.commands.script_words import scripts_in
-
-        return scripts_in(self._masked, self._placeholders, values)
-
     def programs(self) -> list[str]:
         """The name of each program that it is seen to start."""
-        from pwflow.workflow.commands.script_words import programs_in
+        from pwflow.workflow.commands.program_names import programs_in
 
         return programs_in(self._masked, self._placeholders)
 

@@ -22,9 +22,6 @@ class Blame:
         """Whether some other task has failed there that is not known to fail everywhere."""
         return any(other is not node for other in self._streaks.get(host, ()))
 
-    def is_open(self, host: Host, node: Node) -> bool:
-        return self._streaks.get(host, {}).get(node) == OPEN
-
     def failed(self, node: Node, host: Host) -> None:
         """Call before the host is added to `node.avoid`."""
         elsewhere = node.avoid - {host.id}

@@ -22,7 +22,7 @@ class Budgets:
         self._blame = blame
 
     def charge_failure(self, attempt: Attempt, outcome: str) -> bool:
-        """True if the task may try again."""
+        """True if the task may try again. One with no retries is never repeated, whatever its host is to blame for."""
         node, host = attempt.node, attempt.host
         avoid = node.avoid | {host.id}
         can_move = self._pool.has_alternative(node.request._replace(only=()), avoid)
@@ -35,7 +35,7 @@ class Budgets:
             self._blame.failed(node, host)
         node.avoid = avoid
         node.failures += not free
-        return node.failures <= node.retries
+        return node.retries > 0 and node.failures <= node.retries
 
     def charge_loss(self, attempt: Attempt) -> bool:
         """True if the task may try again."""

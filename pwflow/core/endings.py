@@ -93,10 +93,8 @@ class Endings:
         elif again:
             run.check_again(node)
             run.placement.reconsider()
-        elif why or node.is_unwanted:
-            run.fail(node, why)
         else:
-            run.out_of_retries(node, cause.host)
+            run.fail(node, why)
 
     def _remove(self, attempt: Attempt) -> None:
         for member in attempt.gang.members if attempt.gang else [attempt]:

@@ -50,7 +50,7 @@ def _validate_graph(core: Scheduler) -> None:
         _validate_gang(core, gang)
     for race in races:
         _validate_race(core, race)
-    fenced = [*core.fences.times, *core.appeals.hosts, *(attempt.node for attempt in core.late.values())]
+    fenced = [*core.fences.times, *(attempt.node for attempt in core.late.values())]
     if len(fenced) != count[FENCED] or any(node.state != FENCED for node in fenced):
         _broken("the fenced tasks")
     for node in nodes:

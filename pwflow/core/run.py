@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from pwflow.core import messages as m
-from pwflow.core.appeals import Appeals
 from pwflow.core.blame import Blame
 from pwflow.core.budgets import Budgets
 from pwflow.core.graph import Graph
@@ -16,7 +15,7 @@ from pwflow.core.placement import Placement
 from pwflow.core.policy import Policy
 from pwflow.core.pool import Pool
 from pwflow.core.races import Races
-from pwflow.core.state import CHECKING, FAILED, FENCED, READY, SKIPPED, Attempt, Node, States
+from pwflow.core.state import CHECKING, FAILED, READY, SKIPPED, Attempt, Node, States
 from pwflow.core.unfit import why_unfit
 from pwflow.core.waits import Fences
 
@@ -44,7 +43,6 @@ class Run:
         """Attempts that did not see their inputs. Their tasks are fenced until their hosts do, or are gone."""
         self.blame = Blame(self.hosts, policy.host_failures)
         self.budgets = Budgets(self.pool, self.blame)
-        self.appeals = Appeals()
         self.races = Races(self.books, self.actions)
         self.speculation: Speculation | None = None
         if policy.speculate:
@@ -115,16 +113,6 @@ class Run:
         is_needed = self.graph.fail(node)
         if not node.is_unwanted:
             self.actions.append(m.Fail(node, cause, excused=not is_needed))
-
-    def out_of_retries(self, node: Node, host: Host) -> None:
-        """The verdict waits for the host's only where it stops no other task. A make that feeds us may stop at it."""
-        if self.policy.on_failure != "continue" or self.more_to_come or not self.blame.is_open(host, node):
-            self.fail(node, None)
-            return
-        self.states.move(node, FENCED)
-        self.blame.given_up(node)
-        self.placement.reconsider()
-        self.appeals.lodge(node, host)
 
     def host_changed(self, host: Host | None) -> None:
         """With None, it is the prospects that have changed."""

@@ -70,7 +70,7 @@ class Scheduler(Run):
         earliest = self._members.earliest
         if self.state == WORKING:
             hesitant = self.placement.affinity.hesitant
-            earliest = min(earliest, self.fences.earliest, self.appeals.earliest, hesitant.earliest)
+            earliest = min(earliest, self.fences.earliest, hesitant.earliest)
             if self.speculation:
                 earliest = min(earliest, self.speculation.earliest)
         return earliest if earliest < inf and self.state != OVER else None
@@ -99,7 +99,6 @@ class Scheduler(Run):
             self.placement.take_out(node)
         elif node.state == FENCED:
             self.fences.discard(node)
-            self.appeals.withdraw(node)
             self.late = {number: attempt for number, attempt in self.late.items() if attempt.node is not node}
         if node.state in (WAITING, READY, FENCED):
             self.fail(node, None)
@@ -208,8 +207,6 @@ class Scheduler(Run):
             self.placement.dispatch()
             if self.speculation:
                 self.speculation.act()
-        if self.appeals.hosts:
-            self._hear_appeals()
         if self.pool.is_timed and self.state == WORKING and not self.books.attempts:
             self._last_call()
         if self.books.attempts:
@@ -226,14 +223,6 @@ class Scheduler(Run):
             ring = self.graph.find_cycle()
             self.fail(ring[0], "it depends on itself: " + show_circle([node.name for node in [*ring, ring[0]]]))
         self.state = OVER
-
-    def _hear_appeals(self) -> None:
-        may_wait = self.state == WORKING and bool(self.books.attempts or self.states.count[CHECKING])
-        for node, is_refunded in self.appeals.take_decided(self.pool.now, may_wait):
-            if is_refunded:
-                self.check_again(node)
-            else:
-                self.fail(node, None)
 
     def _notice_time(self) -> None:
         self.placement.notice_time()

@@ -60,37 +60,23 @@ def test_bad_hosts_are_retired_early_and_cost_no_task(bad, cores, queue):
     assert run.actions.index(run.of(m.Retire)[-1]) < len(run.actions) * 0.6
 
 
-@pytest.mark.parametrize("seconds", [1.0, 3600.0])
 @pytest.mark.parametrize("cores", [1, 4])
 @pytest.mark.parametrize("bad", [["h1"], ["h1", "h2"]], ids="+".join)
-def test_with_no_retries_a_retired_hosts_first_failure_is_refunded_too(bad, cores, seconds):
+def test_with_no_retries_even_a_bad_hosts_tasks_run_once(bad, cores):
     run = Driver(*[cores] * 4, on_failure="continue")
-    run.tasks("t", 100, seconds=seconds)
+    run.tasks("t", 100)
     run.run(fails_on(*bad))
-    assert (run.retired, run.failed) == (bad, [])
+    assert run.failed and not run.retired
+    assert all(len(run.hosts_of(f"t{number}")) == 1 for number in range(100))
 
 
-@pytest.mark.parametrize("then", ["its host succeeds", "time passes", "nothing is left", "the run is stopped"])
-def test_with_no_retries_a_real_failure_runs_once_and_is_soon_final(then):
+def test_with_no_retries_a_failure_is_final_at_once():
     run = Driver(2, 1, on_failure="continue")
     run.task("broken", priority=1)
-    run.task("next", request=asks(allow=("h0",)), priority=-1)
     run.task("beside", request=asks(allow=("h1",)))
     run.start()
-    run.now = 100
     run.end("broken", "failed")
-    assert (run.hosts_of("broken"), run.failed) == (["h0"], [])
-    if then == "its host succeeds":
-        run.end("next")
-    elif then == "time passes":
-        run.wait()
-        assert run.now == 105
-    elif then == "nothing is left":
-        run.end("beside")
-        run.end("next", "failed")
-    else:
-        run.feed(m.Stop("kill"))
-    assert "broken" in run.failed and run.hosts_of("broken") == ["h0"]
+    assert (run.hosts_of("broken"), run.failed) == (["h0"], ["broken"])
 
 
 def test_with_no_retries_a_failure_that_stops_the_run_does_so_at_once():

@@ -25,12 +25,17 @@ def failures(run):
     return [event for event in run.events("attempt_ended") if event["cause"] != "ok"]
 
 
-@pytest.mark.parametrize("flags", [(), ("-k", "--retry", "0")], ids=["default", "no retries"])
-def test_a_host_that_fails_everything_is_retired(project, fourth, flags):
+def test_with_no_retries_no_failed_task_runs_again(project, fourth):
+    project.write("judge", ALL_ARE_IN + "exit 1")
+    run = project.run("-j", "hosts.yml", "-k", "--retry", "0", "count=12", status=2)
+    assert sorted(run.started) == sorted(f"{n}.out" for n in range(12))
+
+
+def test_a_host_that_fails_everything_is_retired(project, fourth):
     wait = "until [ $(wc -l < failed) -ge 3 ]; do sleep 0.02; done"
     project.write("failed")
     project.write("judge", f"[ $PWFLOW_HOST != {fourth} ] || {{ echo >> failed; exit 1; }}\n{wait}")
-    run = project.run("-j", "hosts.yml", "count=60", *flags)
+    run = project.run("-j", "hosts.yml", "count=60")
     assert len(run.ran) == 60
     assert [event["host"] for event in run.events("host_retired")] == [fourth]
     assert f"{fourth} is retired" in run.err

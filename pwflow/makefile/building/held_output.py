@@ -5,25 +5,35 @@ from __future__ import annotations
 import fcntl
 import os
 from contextlib import suppress
+from typing import IO
 
 from pwflow.makefile.voice import Voice
 
 
 class HeldOutput:
-    def __init__(self) -> None:
-        import tempfile
+    """Its files are open only from the use of `streams` to `release`, since a job is remembered long after its end."""
 
-        # Where both streams lead to one place, their lines keep their order.
-        self._files = [
-            tempfile.TemporaryFile("a+b", buffering=0) for _ in range(1 if os.path.sameopenfile(1, 2) else 2)
-        ]
-        for file in self._files:
-            fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
-        self.streams = self._files[0].fileno(), self._files[-1].fileno()
+    def __init__(self) -> None:
+        self._files: list[IO[bytes]] = []
+
+    @property
+    def streams(self) -> tuple[int, int]:
+        if not self._files:
+            import tempfile
+
+            # Where both streams lead to one place, their lines keep their order.
+            for _ in range(1 if os.path.sameopenfile(1, 2) else 2):
+                self._files.append(tempfile.TemporaryFile("a+b", buffering=0))
+                fcntl.fcntl(self._files[-1], fcntl.F_SETFL, os.O_APPEND)
+        return self._files[0].fileno(), self._files[-1].fileno()
 
     def release(self, voice: Voice) -> None:
-        if not any(os.fstat(fd).st_size for fd in self.streams):
-            return
+        if any(os.fstat(file.fileno()).st_size for file in self._files):
+            self._show(voice)
+        while self._files:
+            self._files.pop().close()
+
+    def _show(self, voice: Voice) -> None:
         directory = voice.directory if voice.announces_each_piece else None
         _lock(fcntl.LOCK_EX)
         if directory:
@@ -32,7 +42,6 @@ class HeldOutput:
             file.seek(0)
             while data := file.read(1 << 16):
                 voice.write(fd, data)
-            file.truncate(0)
         if directory:
             voice.announce("Leaving", directory)
         _lock(fcntl.LOCK_UN)

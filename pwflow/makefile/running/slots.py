@@ -13,6 +13,7 @@ from pwflow.makefile.running.jobserver import Jobserver
 from pwflow.makefile.voice import Stop
 
 _PLAIN = Request()
+_FEW_JOBS = 8  # so few fit any usable limit, and need no look at it
 _LOAD_OF_A_NEW_JOB = 0.25
 """The kernel's average takes seconds to show a job."""
 
@@ -42,6 +43,13 @@ class Slots:
         from pwflow.remote.machine import usable_gpus
 
         return usable_gpus()
+
+    @cached_property
+    def _most_jobs(self) -> int:
+        """By the limits on open files, of which -O takes two a job, and on processes: a shell and a short pipe."""
+        from pwflow.remote.machine import file_limit, spare_processes
+
+        return min((file_limit() - 32) // 2, spare_processes() // 4 + _FEW_JOBS)
 
     def take(self, job: Job) -> bool:
         """A job that asks for more cores or memory than there are runs by itself, as it would under make."""
@@ -73,6 +81,8 @@ class Slots:
         return leased
 
     def _has_room(self, request: Request) -> bool:
+        if len(self._taken) >= _FEW_JOBS and len(self._taken) >= self._most_jobs:
+            return False
         if self._is_exclusive or (self._load is not None and self._present_load() >= self._load):
             return False
         return request is _PLAIN or not (

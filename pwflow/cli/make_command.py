@@ -14,8 +14,10 @@ from pwflow.cli.config import COMMAND_LINE, DEFAULT, load_settings, show_config
 from pwflow.errors import PwflowError
 from pwflow.hosts.choice import cluster_for
 from pwflow.makefile import SUBMAKE
+from pwflow.makefile.build import Build
 from pwflow.makefile.context import Context, Dispatch
 from pwflow.makefile.options import Options
+from pwflow.makefile.running.recording import assigned_values
 from pwflow.makefile.session import make
 from pwflow.makefile.text import from_system, to_system
 from pwflow.makefile.voice import Stop, Voice
@@ -28,15 +30,62 @@ _OR_A_RUN = "; --run gives it an earlier run of a Makefile"
 _FOR_WORKFLOWFILES = ("speculate", "software", "container_rules", "archive")
 
 
+class _Misread(Exception):
+    pass
+
+
+class _WordAfterJobs:
+    """`-j conf.yaml` names a hosts file, or a goal as it would for make. Only the makefiles can tell which.
+
+    The likelier reading is tried first, so that they are seldom read twice.
+    """
+
+    word: str | None = None
+    is_goal: bool | None = None
+    _is_sure = False
+
+    def names_hosts(self, word: str, folder: str) -> bool:
+        path = os.path.join(folder, os.path.expanduser(to_system(word)))
+        if os.path.basename(word).startswith("hosts"):
+            return True
+        if self.is_goal is None:
+            from pwflow.hosts.file import read_hosts
+            from pwflow.yamlfile import read_text
+
+            self.word = word
+            try:
+                self._is_sure = bool(re.search(r"(?im)^(hosts|slurm|batch) *:", read_text(path)))
+                self.is_goal = not (self._is_sure or read_hosts(path))
+            except PwflowError:
+                self.is_goal = True
+        return not self.is_goal
+
+    def check(self, build: Build) -> None:
+        if self.word and not self._is_sure:
+            self._is_sure = True
+            if build.has_rule(self.word) != self.is_goal:
+                self.is_goal = not self.is_goal
+                raise _Misread
+
+
 def run_make(program: str, argv: list[str], elsewise: Callable[[UserRequest], int]) -> int:
     """`elsewise` serves the requests that have nothing to do with the Makefile."""
+    after_jobs, folder = _WordAfterJobs(), os.getcwd()
+    try:
+        return _run(program, argv, elsewise, after_jobs)
+    except _Misread:
+        os.chdir(folder)
+        return _run(program, argv, elsewise, after_jobs)
+
+
+def _run(program: str, argv: list[str], elsewise: Callable[[UserRequest], int], after_jobs: _WordAfterJobs) -> int:
     os.environ.pop(SUBMAKE, None)
     digits = re.match("[0-9]{1,9}", os.environ.get("MAKELEVEL", ""))
     level = int(digits[0]) if digits else 0
     name, program = _names(program)
     voice, options = Voice(name, level), Options()
     try:
-        request, has_own_jobs = _parse(options, argv)
+        request, has_own_jobs = _parse(options, argv, after_jobs)
     except PwflowError as error:
         voice.complain(from_system(f"{error}; see {name} --help"))
         return _FAILED
@@ -68,11 +117,11 @@ def run_make(program: str, argv: list[str], elsewise: Callable[[UserRequest], in
         from pwflow.cli.make_listings import look_at
 
         options.goals += map(from_system, request.why)
-        return make(context, options, partial(look_at, request))
+        return make(context, options, after_jobs.check, partial(look_at, request))
     context.settle_directory(options)
     context.join_jobserver(options, has_own_jobs)
     try:
-        return make(context, options)
+        return make(context, options, after_jobs.check)
     except KeyboardInterrupt as interrupt:
         if name != "pwflow" or level:  # a make is expected to die of the signal, not to report it
             number = getattr(interrupt, "signal", signal.SIGINT)
@@ -101,7 +150,7 @@ def makefile_targets(settings: Settings) -> list[str]:
     return target_names(Loaded(Context("pwflow", 0, Voice("pwflow", 0), options, settings, None), options, 0, b""))
 
 
-def _parse(options: Options, argv: list[str]) -> tuple[UserRequest, bool]:
+def _parse(options: Options, argv: list[str], after_jobs: _WordAfterJobs) -> tuple[UserRequest, bool]:
     """Also says whether the command line itself has a -j."""
     for variable in ("GNUMAKEFLAGS", "MAKEFLAGS"):
         options.take_variable(from_system(os.environ.get(variable, "")).replace("$$", "$"))
@@ -111,7 +160,10 @@ def _parse(options: Options, argv: list[str]) -> tuple[UserRequest, bool]:
     def take_ours(word: str, rest: list[str]) -> bool:
         if word.startswith("-j"):
             given = word[2:] or (rest[-1] if rest and "=" not in rest[-1] else "")
-            if not names_hosts_file(to_system(given), os.path.join("", *options.directories)):
+            folder = os.path.join("", *options.directories)
+            if not names_hosts_file(to_system(given), folder) or not (
+                word[2:] or after_jobs.names_hosts(given, folder)
+            ):
                 return False
             ours.extend(["--hosts", word[2:] or rest.pop()])
             return True
@@ -167,4 +219,4 @@ def _dispatch(settings: Settings, options: Options, has_own_jobs: bool) -> Dispa
         options.jobs = None
         return None
     options.jobs = max(2, usable_cores())  # for what recursive commands do on this machine
-    return partial(serve, cluster, settings, list(map(to_system, options.goals)))
+    return partial(serve, cluster, settings, list(map(to_system, options.goals)), assigned_values(options))

@@ -15,6 +15,7 @@ from pwflow.remote import protocol
 from pwflow.remote.channel import Channel
 from pwflow.remote.loop import Loop
 from pwflow.remote.processes import MARK
+from pwflow.remote.spawning import THREAD_COUNTS
 
 if TYPE_CHECKING:
     from pwflow.dispatching.serving import Dispatcher
@@ -33,7 +34,7 @@ class Client:
         self._unwritten: deque[Callable[[], object]] = deque()
         self._unset: list[str] = []
         self.variables: dict[str, str] = {}
-        """Where its jobs' environment differs from ours. The hosts have the rest, less what is this machine's own."""
+        """What its jobs get beside the environment that hosts inherit from us, or in place of a worker's own values."""
         self.is_killing = False
         self.outcome = "failed"
 
@@ -51,12 +52,12 @@ class Client:
         elif op == "written":
             self._unwritten.popleft()()
         elif op == "environment":
-            wanted = message["variables"]
+            wanted, given = message["variables"], {*message["given"], *THREAD_COUNTS}
             self._unset = [name for name in os.environ if name not in wanted and name.isidentifier() and name != MARK]
             self.variables = {
                 name: value
                 for name, value in wanted.items()
-                if os.environ.get(name) != value and name not in _SET_BY_THE_SHELL
+                if (os.environ.get(name) != value or name in given) and name not in _SET_BY_THE_SHELL
             }
         elif op == "withdraw":
             self.withdraw(message["kill"])

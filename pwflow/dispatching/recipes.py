@@ -10,7 +10,8 @@ from pwflow.errors import Place, PwflowError
 from pwflow.graph.frontend import MustRun, Read, Seat, Traits
 from pwflow.makefile.reading.properties import properties_from
 from pwflow.remote.stamps import is_visible
-from pwflow.store.folder import StateFolder
+from pwflow.store.claims import add_facts, clear_own
+from pwflow.store.folder import FOLDER, StateFolder
 from pwflow.store.records import Unfinished
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ _RECORD_PREFIX = "make:"
 
 
 class Recipe:
-    has_begun = was_killed = False
+    has_begun = was_killed = had_orphan = False
 
     def __init__(self, client: Client, message: dict[str, Any], deps: list[Recipe]) -> None:
         self.client = client
@@ -33,6 +34,7 @@ class Recipe:
         self.reason: str = message["reason"]
         self.makes: list[str] = message["makes"]
         self.reads: list[str] = message["reads"]
+        self.marks: list[tuple[str, str, bool]] = message["marks"]
         self.stops_its_make: bool = message["stops"]
         preamble = client.preamble(message["folder"])
         self.script: str = preamble + message["script"]
@@ -49,6 +51,7 @@ class Recipes:
     ) -> None:
         self.records = folder.records
         self.run = folder.run
+        self.log = os.path.abspath(f"{FOLDER}/runs/{folder.run}.jsonl")
         self.running: dict[int, Recipe] = {}
         self._folder = folder
         self._await_files = await_files
@@ -78,6 +81,7 @@ class Recipes:
     def check(self, task: Recipe, attempt: int, wanted: bool) -> MustRun:
         earlier = self.records.unfinished([task.record]) if self._folder.dead_runs else None
         orphan = earlier and self._folder.orphan_of(earlier)
+        task.had_orphan |= bool(earlier)
         return MustRun(task.reason, task.properties.request, task.properties.time, orphan)
 
     def start(self, task: Recipe, seat: Seat) -> _Attempt:
@@ -149,6 +153,10 @@ class _Attempt:
             self.order["awaited"] = awaited
         if task.properties.timeout:
             self.order["timeout"] = task.properties.timeout
+        for path, file, is_cleared in task.marks:
+            if is_cleared and (self._had_begun or task.had_orphan):
+                clear_own(path, file)
+            add_facts(path, {"host": seat.remote_host, "log": front.log})
         front.running[seat.attempt_id] = task
         front.records.put_unfinished(Unfinished(front.run, seat.remote_host, [task.record], {}, [], "started"))
 
@@ -164,6 +172,8 @@ class _Attempt:
         self._task.was_killed = gone and self._task.client.is_killing
         if gone:
             self._front.records.withdraw(self._task.record)
+            for path, _, _ in self._task.marks:
+                add_facts(path, {"host": None})
 
     def withdraw(self) -> None:
         self.reject(gone=True, cleared=False)

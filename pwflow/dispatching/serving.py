@@ -31,14 +31,14 @@ def check_cluster(cluster: Cluster, settings: Settings) -> None:
         raise PwflowError("--partition needs a Workflowfile, since a Makefile's graph is found as the run goes")
 
 
-def serve(cluster: Cluster, settings: Settings, goals: list[str], door: int) -> int:
+def serve(cluster: Cluster, settings: Settings, goals: list[str], assigned: dict[str, str], door: int) -> int:
     gc.freeze()
     gc.enable()
     console = Console()
     try:
         with StateFolder(settings.heartbeat, lambda text: console.say("pwflow: " + text)) as folder:
             hide_from_git()
-            Dispatcher(cluster, settings._replace(on_failure="continue"), folder, console).run(goals, door)
+            Dispatcher(cluster, settings._replace(on_failure="continue"), folder, console).run(goals, assigned, door)
     except PwflowError as error:
         console.say(f"pwflow: {error}")
         return 2
@@ -66,10 +66,10 @@ class Dispatcher:
         self._arrived: list[Recipe] = []
         self._last_failures: dict[str, str] = {}
 
-    def run(self, goals: list[str], door: int) -> None:
+    def run(self, goals: list[str], assigned: dict[str, str], door: int) -> None:
         master, began = self._master, time.monotonic()
         self._console.detach()
-        self._emit("run_started", targets=goals[:100], arguments=sys.argv[1:])
+        self._emit("run_started", targets=goals[:100], arguments=sys.argv[1:], secrets=assigned)
         self._emit("planned", to_check=0, hosts=[spec.name for spec in self._cluster.hosts])
         master.loop.on_readable(door, partial(self._let_in, socket.socket(fileno=door)))
         try:

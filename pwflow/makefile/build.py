@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pwflow.makefile import presets
 from pwflow.makefile.building.jobs import Job, Jobs
+from pwflow.makefile.building.marking import Marking
 from pwflow.makefile.building.remaking import Remaker
 from pwflow.makefile.building.updating import Updater
 from pwflow.makefile.building.walk import Goal, Steps, Walk
@@ -29,12 +30,12 @@ class Build:
         self._options = loaded.options
         self._database = database = loaded.database
         self._files = files = Files(database, loaded.expander, loaded.options.symlink_times)
-        jobs = Jobs(database, loaded.expander, loaded.scopes, context.level)
-        self.remaker = Remaker(database, files, jobs, voice, context.unfinished)
+        jobs = Jobs(database, loaded.expander, loaded.scopes, context)
+        marking = Marking(context, database, files, may_tidy=not loaded.options.is_pretending)
+        self.remaker = Remaker(database, files, jobs, voice, marking)
         self.remaker.before_complaint = self._name_missing_makefile
-        self.updater = Updater(
-            database, files, Search(database, files, loaded.scopes, loaded.expander), self.remaker, voice
-        )
+        self._search = Search(database, files, loaded.scopes, loaded.expander)
+        self.updater = Updater(database, files, self._search, self.remaker, voice)
         self._unread: dict[Goal, Makefile] = {}
         for name in loaded.options.old_files:
             old = self._named(name)
@@ -42,6 +43,13 @@ class Build:
 
     def _named(self, name: str) -> Target:
         return self._database.enter(without_dot(with_home(name)))
+
+    def has_rule(self, name: str) -> bool:
+        """A rule that takes any name at all does not count."""
+        target = self._named(name)
+        if not (target.is_target or target.searched):
+            self._search.find_recipe(target)
+        return target.is_target and target.label != "%"
 
     def _assume_new(self) -> None:
         for name in self._options.new_files:
@@ -104,7 +112,7 @@ class Build:
         if job := walk.next_job():
             from pwflow.makefile.running.runner import Runner
 
-            runner = Runner(self._context, options, self._database, self._name_missing_makefile)
+            runner = Runner(self._context, options, self._database, self.remaker.marking, self._name_missing_makefile)
             runner.run(walk, job)
             if runner.is_aborted:
                 raise Aborted

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from pwflow.makefile.options import Options
@@ -12,11 +13,13 @@ from pwflow.makefile.running.recording import Recorder
 from pwflow.makefile.text import from_system
 from pwflow.makefile.voice import Voice
 from pwflow.settings import Settings
+from pwflow.store.power_cuts import Witness
 from pwflow.store.unfinished import UnfinishedTargets
 
 if TYPE_CHECKING:
     from pwflow.makefile.running.link import Ended, Link
     from pwflow.remote.loop import Loop
+    from pwflow.store.claims import Claims
 
 DISPATCHER = "PWFLOW_DISPATCHER"
 """Tells a nested make how to reach the dispatcher of the make around it."""
@@ -47,7 +50,17 @@ class Context:
         self.has_cluster = bool(dispatch or self._invitation)
         is_outermost = not level and "PWFLOW_TASK" not in os.environ
         keeps_log = is_outermost and not (options.is_pretending or self.has_cluster)
-        self.recorder = Recorder(keeps_log, settings.keep_runs, options.goals)
+        self.recorder = Recorder(keeps_log, settings.keep_runs, options)
+        self.is_outermost = is_outermost
+        self.witness: Witness | None = None
+        self.top = self._invitation[1] if self._invitation else os.getcwd()
+        """The dispatcher's working folder."""
+
+    @cached_property
+    def claims(self) -> Claims:
+        from pwflow.store.claims import Claims
+
+        return Claims(self.unfinished, self.settings.heartbeat, lambda text: self.voice.complain(from_system(text)))
 
     def settle_directory(self, options: Options) -> None:
         options.print_directory |= bool(options.directories or self.level) and not options.silent
@@ -97,7 +110,10 @@ class Context:
         if self._link:
             self._link.close(outcome)
         self.recorder.close(outcome)
-        self.unfinished.close()
+        if self.witness:
+            self.witness.close()
+        if "claims" in vars(self):
+            self.claims.close()
 
 
 def _usable_invitation() -> tuple[int, str] | None:

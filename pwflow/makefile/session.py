@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import os
 import signal
 import sys
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from pwflow.makefile.building.remaking import FAILED
 from pwflow.makefile.context import Context
 from pwflow.makefile.loading import Loaded
 from pwflow.makefile.options import Options
+from pwflow.makefile.reading.reader import LARGEST_MAKEFILE
 from pwflow.makefile.voice import Stop
 
 _MOST_READINGS = 1000
@@ -21,7 +21,8 @@ Look = Callable[[Loaded, Build], int]
 """What is done in place of making the goals."""
 
 
-def make(context: Context, options: Options, look: Look | None = None) -> int:
+def make(context: Context, options: Options, check: Callable[[Build], object], look: Look | None = None) -> int:
+    """`check` sees each reading of the makefiles before anything is made."""
     # Makefiles loop by recursive calls. Before 3.11 each Python call takes room on the C stack.
     sys.setrecursionlimit(200_000 if sys.version_info >= (3, 11) else 12_000)
     gc.disable()  # millions of objects, and next to no garbage
@@ -29,7 +30,7 @@ def make(context: Context, options: Options, look: Look | None = None) -> int:
     session = _Session(context, options)
     status, outcome = FAILED, "failed"
     try:
-        status = session.run(look)
+        status = session.run(check, look)
         outcome = "failed" if status else "done"
     except (Stop, RecursionError) as error:
         context.voice.report(error)
@@ -55,13 +56,17 @@ class _Session:
         self._loaded: Loaded | None = None
         self._build: Build | None = None
 
-    def run(self, look: Look | None) -> int:
+    def run(self, check: Callable[[Build], object], look: Look | None) -> int:
         if self._options.files.count("-") > 1:
             raise Stop("Makefile from standard input specified twice.")
-        standard_input = b"".join(iter(lambda: os.read(0, 1 << 16), b"")) if "-" in self._options.files else b""
+        standard_input = b""
+        if "-" in self._options.files:
+            with open(0, "rb", closefd=False) as file:
+                standard_input = file.read(LARGEST_MAKEFILE + 1)
         for restarts in range(_MOST_READINGS):
             self._loaded = loaded = Loaded(self._context, self._options.copy(), restarts, standard_input)
             self._build = build = Build(self._context, loaded)
+            check(build)
             if not build.remake_makefiles(is_first_reading=not restarts):
                 return look(loaded, build) if look else build.make_goals()
             self.end_reading(is_interrupted=False)

@@ -78,3 +78,26 @@ def test_the_settings_file_holds_for_a_makefile(project):
     assert project.run("-j", "2").out == "-j2\n"
     shown = [line.split()[:2] for line in project.run("--show-config").out.splitlines()]
     assert ["jobs", "3"] in shown and ["failed_target", "leave"] in shown and ["retry", "0"] in shown
+
+
+@pytest.mark.parametrize("rule", ["conf.yaml", "%.yaml"])
+@pytest.mark.parametrize("old", [None, "size: 2\n", "- a\n- b: [\n"])
+def test_a_yaml_file_after_j_is_a_goal_if_it_has_a_rule(project, rule, old):
+    project.write("Makefile", f"all: ; false\n{rule}: force ; echo made > $@\nforce:\n")
+    if old:
+        project.write("conf.yaml", old)
+    project.run("-j", "conf.yaml")
+    assert project.read("conf.yaml") == "made\n"
+
+
+def test_it_is_a_hosts_file_if_it_has_none_or_plainly_lists_hosts(project):
+    project.write("Makefile", "all: ; @echo $$PWFLOW_CORES\nmade.yml: ; false\n")
+    project.write("made.yml", "hosts: [localhost 1]\n")
+    project.write("list.yml", "- localhost 1\n")
+    assert [project.run("-j", name).out for name in ("made.yml", "list.yml")] == ["1\n", "1\n"]
+    assert "cannot read this file" in project.run("all", "-j", "typo.yml", status=2).err
+
+
+def test_a_second_expansion_stops_at_a_prerequisite_that_is_missing(project):
+    project.write("Makefile", ".SECONDEXPANSION:\n%.plot: %.fit $$(info for $$@) ; @:\n%.fit: ; @:\n")
+    assert project.run("a.plot").out == "for a.plot\n"

@@ -36,3 +36,7 @@ def test_a_comment_is_read_as_it_was_meant(comment, words):
 def test_a_property_without_its_value_is_refused(comment):
     with pytest.raises(Stop, match="needs a value"):
         words_of(comment)
+
+
+def test_a_comment_passes_over_a_special_target_to_its_rule():
+    assert words_of("# pwflow: cores=2\n.PHONY: a\n.PRECIOUS: a") == "cores=2"

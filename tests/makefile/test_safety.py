@@ -1,7 +1,9 @@
 """What pwflow adds to make on one machine: no half-written target is trusted."""
 
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -45,10 +47,14 @@ def test_a_target_is_redone_after_a_kill(halves, with_its_recipe):
     halves.await_no_processes()
 
 
-def test_the_mark_of_a_released_version_is_understood(halves):
+@pytest.mark.parametrize("sample", ["unfinished-1", "unfinished-2/failed", "unfinished-2/killed"])
+def test_the_marks_of_each_format_are_understood(halves, sample):
+    halves.write("half", "first\n")
+    for stored in (Path(__file__).parents[1] / "fixtures" / sample).iterdir():
+        shutil.copytree(stored, halves / f".{stored.name}")
     halves.run()
-    halves.write(".pwflow/unfinished-1/half@make99999999xabcdef.1.")
-    assert "echo second" in halves.run().out
+    assert halves.read("whole") == "first\nsecond\n"
+    halves.run("-q")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

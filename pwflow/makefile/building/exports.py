@@ -18,6 +18,7 @@ from pwflow.makefile.language.variables import (
 from pwflow.makefile.text import encode
 
 Environment = dict[bytes, bytes]
+_FLAGS = ("MAKEFLAGS", "GNUMAKEFLAGS", "MAKE_TERMOUT", "MAKE_TERMERR")
 
 
 class Exports:
@@ -30,19 +31,20 @@ class Exports:
         self._edition = -1
         self._fixed: Environment = {}
         self._varying: Table = {}
+        self._given: list[str] = []
 
-    def environment(self) -> Environment:
-        """For the expander's present scope."""
+    def environment(self) -> tuple[Environment, list[str]]:
+        """For the expander's present scope. With it come the names that a makefile or the command line has set."""
         if self._edition != self._variables.edition:
             self._sort_globals()
-        environment, varying = self._fixed.copy(), self._varying
+        environment, varying, given = self._fixed.copy(), self._varying, self._given
         if own := self._own_variables():
-            varying = varying | own
+            varying, given = varying | own, [*given, *own]
         for name, variable in varying.items():
             value = variable.value if _is_fixed(variable) else self._expander.expand_variable(name, variable)
             environment[encode(name)] = encode(value)
         environment[b"MAKELEVEL"] = b"%d" % (self._level + 1)
-        return environment
+        return environment, given
 
     def _sort_globals(self) -> None:
         self._edition = self._variables.edition
@@ -50,6 +52,8 @@ class Exports:
         self._fixed = {b"SHELL": os.environb[b"SHELL"]} if b"SHELL" in os.environb else {}
         self._fixed |= {encode(name): encode(found.value) for name, found in exported.items() if _is_fixed(found)}
         self._varying = {name: found for name, found in exported.items() if not _is_fixed(found)}
+        inherited = (ENVIRONMENT, ENVIRONMENT_OVERRIDE)
+        self._given = [name for name, found in exported.items() if found.origin not in inherited and name not in _FLAGS]
 
     def _own_variables(self) -> Table:
         own: Table = {}

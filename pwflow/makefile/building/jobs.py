@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.errors import Place, show_place
 from pwflow.makefile.building.exports import Environment, Exports
 from pwflow.makefile.building.held_output import HeldOutput
+from pwflow.makefile.building.isolation import isolated
 from pwflow.makefile.commands import STANDARD_SHELL, arguments_for
 from pwflow.makefile.language.expansion import Expander
 from pwflow.makefile.language.system_functions import shell_of
@@ -17,7 +19,11 @@ from pwflow.makefile.reading.lines import logical_lines
 from pwflow.makefile.rules.database import Database
 from pwflow.makefile.rules.scopes import Automatic, Scopes
 from pwflow.makefile.rules.targets import BUILT_IN, Recipe, Target
-from pwflow.makefile.text import after_reference
+from pwflow.makefile.text import after_reference, encode, to_system
+
+if TYPE_CHECKING:
+    from pwflow.makefile.context import Context
+    from pwflow.store.claims import Claim
 
 _PREFIXES = " \t@-+"
 
@@ -38,6 +44,8 @@ class Command(NamedTuple):
 class Job:
     held: HeldOutput | None = None
     environment: Environment
+    given: list[str]
+    """The names in `environment` that a makefile or the command line has set."""
     runs_make = is_all_recursive = False
     has_more = False
     """-n, -t or -q keeps some of its commands from running."""
@@ -45,6 +53,9 @@ class Job:
     """It is for a makefile that may as well be missing, so its failure goes unmentioned."""
     succeeded = False
     frame: Any = None
+    claim: Claim | None = None
+    must_wait = False
+    """Another recipe is at work on one of its files. It is not run, and its target is judged anew after the wait."""
 
     def __init__(self, target: Target, recipe: Recipe, reason: str) -> None:
         self.target = target
@@ -52,6 +63,11 @@ class Job:
         self.place = recipe.place or BUILT_IN
         self.reason = reason
         self.commands: list[Command] = []
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        """What the run log is not to show, beside the inherited environment."""
+        return {to_system(name): os.fsdecode(self.environment.get(encode(name), b"")) for name in self.given}
 
     @property
     def files(self) -> list[Target]:
@@ -78,11 +94,12 @@ class Job:
 
 
 class Jobs:
-    def __init__(self, database: Database, expander: Expander, scopes: Scopes, level: int) -> None:
+    def __init__(self, database: Database, expander: Expander, scopes: Scopes, context: Context) -> None:
         self._database = database
         self._expander = expander
         self._scopes = scopes
-        self._exports = Exports(expander, level)
+        self._exports = Exports(expander, context.level)
+        self._context = context
 
     def expand(self, job: Job, recipe: Recipe, newer: list[Target], options: Options) -> None:
         expander, target = self._expander, job.target
@@ -96,7 +113,7 @@ class Jobs:
             for number, line in enumerate(lines):
                 expander.place = recipe.place_of(number)
                 expanded.append(expander.expand(_joined_in_references(line) if "\\\n" in line else line))
-            if (options.trace or options.debug) and "".join(lines).strip(_PREFIXES + "\n"):
+            if (options.trace or options.debug) and not is_blank(recipe):
                 expander.voice.print(f"{show_place(recipe.place or BUILT_IN)}: {_traced(target, newer)}")
             job.is_all_recursive = all(
                 is_recursive(a) or "+" in _prefixes(b) for a, b in zip(lines, expanded, strict=True)
@@ -106,13 +123,23 @@ class Jobs:
                     expander.place = recipe.place_of(number)
                     self._add_commands(job, line, text, expander.place, options)
             if any(command.argv for command in job.commands):
-                job.environment = self._exports.environment()
+                job.environment, job.given = self._exports.environment()
+                self._isolate_makes(job)
         except BaseException:
             if job.held:
                 job.held.release(expander.voice)
             raise
         finally:
             expander.scope, expander.place, expander.voice.streams = outer
+
+    def _isolate_makes(self, job: Job) -> None:
+        """A host may have its pwflow elsewhere, unless `$(MAKE)` is a path."""
+        program = self._context.program
+        is_path = program.startswith("/")
+        if is_path or (job.runs_make and not (job.properties and self._context.has_cluster)):
+            for number, command in enumerate(job.commands):
+                if program in " ".join(command.argv):
+                    job.commands[number] = command._replace(argv=isolated(command.argv, program, job.environment))
 
     def _add_commands(self, job: Job, line: str, expanded: str, place: Place | None, options: Options) -> None:
         database, target, shell = self._database, job.target, shell_of(self._expander)
@@ -154,6 +181,10 @@ def _traced(target: Target, newer: list[Target]) -> str:
 
 def names_make(line: str) -> bool:
     return "$(MAKE)" in line or "${MAKE}" in line
+
+
+def is_blank(recipe: Recipe) -> bool:
+    return not "".join(recipe.lines).strip(_PREFIXES + "\n")
 
 
 def is_recursive(line: str) -> bool:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 
 from pwflow.makefile import archives
 from pwflow.makefile.building.held_output import HeldOutput
-from pwflow.makefile.building.jobs import Job, Jobs, is_recursive
+from pwflow.makefile.building.jobs import Job, Jobs, is_blank, is_recursive
+from pwflow.makefile.building.marking import Marking
 from pwflow.makefile.building.walk import Steps, Walk
 from pwflow.makefile.options import Options
 from pwflow.makefile.rules.database import Database
 from pwflow.makefile.rules.files import Files
 from pwflow.makefile.rules.targets import MISSING, NEWEST, Recipe, Target
 from pwflow.makefile.voice import Stop, Voice
-from pwflow.store.unfinished import UnfinishedTargets
 
 DONE, OUT_OF_DATE, FAILED = range(3)
 """Exit statuses."""
@@ -28,34 +28,90 @@ class Remaker:
     rehearsed: dict[Target, str] | None = None
     """If set, it gets the reasons, and nothing is done."""
 
-    def __init__(
-        self, database: Database, files: Files, jobs: Jobs, voice: Voice, unfinished: UnfinishedTargets
-    ) -> None:
+    def __init__(self, database: Database, files: Files, jobs: Jobs, voice: Voice, marking: Marking) -> None:
         self._database = database
         self._files = files
         self._jobs = jobs
         self._voice = voice
-        self._unfinished = unfinished
+        self.marking = marking
         self.status = DONE
         self.intermediates: dict[Target, None] = {}
         """Those that have been made."""
+        self.recipes_begun = 0
+        self._begun: set[Target] = set()
+        """The double-colon targets of which a recipe has been run."""
 
     def is_forced(self, target: Target) -> bool:
-        return bool(target.recipe) and (self.options.always_make or target.name in self._unfinished.found)
+        return bool(target.recipe) and (self.options.always_make or self.marking.is_unfinished(target))
 
-    def remake(self, target: Target, newer: list[Target]) -> Steps:
+    def remake(
+        self, target: Target, own: int, newer: Callable[[int], list[Target]], is_stale: Callable[[int], bool]
+    ) -> Steps:
+        """`newer` and `is_stale` compare the prerequisites with an mtime. `own` is the target's."""
         before, found_at, target.path = target.mtime, target.path, target.name
         target.was_made = True
         if target.recipe and self.rehearsed is not None:
-            self.rehearsed[target.entry_of or target] = self._explain(target, newer)
+            self.rehearsed[target.entry_of or target] = self._explain(target, newer(own))
             target.mtime = NEWEST
         elif target.recipe:
-            yield from self._follow(target, target.recipe, newer)
+            while not (yield from self._make(target, target.recipe, newer(own), is_stale)):
+                pass
         elif not target.is_target:
             self._no_rule(target, target.parent)
         elif before != MISSING and found_at != target.path:
             target.mtime = self._files.mtime_at(target.path)
         target.changed = target.mtime != before
+
+    def _make(
+        self, target: Target, recipe: Recipe, newer: list[Target], is_stale: Callable[[int], bool]
+    ) -> Generator[Job, None, bool]:
+        """Returns False if it has only waited for another recipe."""
+        job = Job(target, recipe, self._explain(target, newer))
+        if job.files and not (self.options.is_pretending or is_blank(recipe)):
+            job.claim = self.marking.claim(job, recipe)  # already now, since the expansion may write to the target
+            if not self.marking.acquire(job):
+                job.must_wait = True
+                yield job
+                return False
+            if not job.claim.is_redo and self._was_made_by_another(target, is_stale):
+                self.marking.end(job, None)
+                return True
+        yield from self._follow(job, recipe, newer)
+        return not job.must_wait
+
+    def _was_made_by_another(self, target: Target, is_stale: Callable[[int], bool]) -> bool:
+        """make judges by the mtime that it saw first, also where one of its own recipes has since made the file."""
+        head = target.entry_of
+        if target.phony or self.options.always_make or (head and (head in self._begun or not target.edges)):
+            return False
+        mtime = self._files.mtime_at(target.name)
+        if mtime == MISSING or (mtime == target.mtime and not target.is_unfinished):
+            return False
+        if not (target.is_unfinished or target.examined_after == self.recipes_begun or self.marking.has_company()):
+            return False
+        target.mtime, target.is_unfinished = mtime, False
+        return not is_stale(mtime)
+
+    def await_maker(self, target: Target) -> Steps:
+        """For an unfinished file that has no recipe here."""
+        if self.rehearsed is not None or self.options.is_pretending:
+            if self.options.touch and target.is_goal and not self.options.dry:
+                self.marking.accept(target)
+            return
+        job = Job(target, Recipe([], None), "")
+        job.claim = self.marking.claim(job, None)
+        while self.marking.must_await_maker(job):
+            job.must_wait = True
+            yield job
+        target.mtime, target.is_unfinished = self._files.mtime_at(target.path), None
+        if self.marking.is_unfinished(target) and not self.walk.goal.is_optional:
+            text = f"'{target.path}' is half written, since its recipe did not finish, and no rule here makes it"
+            if not self.options.keep_going:
+                raise Stop(f"{text}; make it again, or accept it with '-t {target.path}'")
+            self._voice.complain(f"*** {text}.")
+            self._fail(target, FAILED)
+        elif target.mtime == MISSING:
+            self._no_rule(target, target.parent)
 
     def _explain(self, target: Target, newer: list[Target]) -> str:
         if target.phony or target.mtime == MISSING:
@@ -66,10 +122,12 @@ class Remaker:
             return "its rule always applies"
         return f"{newer[0].path}{f' and {len(newer) - 1} more' * (len(newer) > 1)} changed"
 
-    def _follow(self, target: Target, recipe: Recipe, newer: list[Target]) -> Steps:
-        options, goal = self.options, self.walk.goal
-        job = Job(target, recipe, self._explain(target, newer))
+    def _follow(self, job: Job, recipe: Recipe, newer: list[Target]) -> Generator[Job, None, None]:
+        options, goal, target = self.options, self.walk.goal, job.target
         job.is_optional = goal.is_optional
+        self.recipes_begun += 1
+        if target.entry_of:
+            self._begun.add(target.entry_of)
         if options.touch and not any(map(is_recursive, recipe.lines)):
             target.siblings = None  # each is touched for itself
         for made in (target, *(target.siblings or ())):
@@ -84,8 +142,11 @@ class Remaker:
         if any(command.argv for command in job.commands):
             yield job
             self._files.recipes_run += 1
+            if job.must_wait:
+                return
         else:
             self._echo(job)
+            self.marking.end(job, True)
         is_pretended = not job.is_all_recursive and options.is_pretending
         if not job.succeeded or (options.question and job.has_more):
             self._fail(target, OUT_OF_DATE if job.succeeded else FAILED)
@@ -121,7 +182,7 @@ class Remaker:
             self._voice.complain(f"touch: open: {target.name}: {error.strerror}")
             self._fail(target, FAILED)
         else:
-            self._unfinished.forget(target.name)
+            self.marking.accept(target)
 
     def _fail(self, target: Target, status: int) -> None:
         target.failed = True

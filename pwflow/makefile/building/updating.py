@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Generator
+from functools import partial
 from typing import Any
 
 from pwflow.makefile.building.remaking import Remaker
@@ -48,6 +49,8 @@ class Updater:
         """Find its file and its rule. Returns the target that stands for it."""
         if target.mtime is None:
             mtime = self._files.mtime(target)
+            if self._remaker.recipes_begun:
+                target.examined_after = self._remaker.recipes_begun
             if mtime > self._now:
                 self._note_future(target, mtime)
             if mtime != MISSING and target.intermediate and not target.searched:
@@ -61,7 +64,8 @@ class Updater:
             if not (target.recipe or target.is_target) and (default := self._database.targets.get(".DEFAULT")):
                 target.recipe = default.recipe
         if not (target.edges or target.recipe or target.entries or target.maker or target.mtime == MISSING):
-            target.state = FINISHED
+            if not self._remaker.marking.is_unfinished(target):
+                target.state = FINISHED
         return target
 
     def _note_future(self, target: Target, mtime: int) -> None:
@@ -79,9 +83,11 @@ class Updater:
 
     def _update_entries(self, head: Target, entries: list[Target]) -> Steps:
         """Each double-colon rule judges by the file as it was before any of them ran."""
+        is_unfinished = self._remaker.marking.is_unfinished(head, entries[0].recipe)
         for entry in entries:
             if not entry.maker:
                 entry.mtime, entry.path, entry.parent = head.mtime, head.path, head.parent
+                entry.is_unfinished = is_unfinished or None
             if self.examine(entry).state == UNVISITED:
                 head.is_open = True
                 yield entry
@@ -124,9 +130,12 @@ class Updater:
             target.failed, target.was_made = target.maker.failed, True
         elif any(need.failed for need, _ in needs):
             remaker.give_up(target)
+        elif not target.recipe and remaker.marking.is_unfinished(target):
+            yield from remaker.await_maker(target)
         elif is_stale or (target.entry_of and not target.edges):
             if target.recipe or own == MISSING or any(_has_changed(need) for need, _ in needs):
-                yield from remaker.remake(target, self._newer(target, own))
+                newer = partial(self._newer, target)
+                yield from remaker.remake(target, own, newer, partial(_calls_for_update, needs))
 
     def _visit(self, target: Target, edges: list[Edge], own: int) -> Generator[Target, Any, list[Edge]]:
         """Returns what has to be waited for and compared."""

@@ -78,8 +78,12 @@ class Walk:
                 target.waiters.append(frame)
         return frame.unmet > 0
 
+    def resume(self, job: Job) -> None:
+        """The job was not run, and its update goes on."""
+        self._next.append(job.frame)
+
     def job_ended(self, job: Job) -> None:
-        """A job is its update's last request."""
+        """A job that is run is its update's last request."""
         self.goal = job.frame.goal
         next(job.frame.steps, None)
         self._finish(job.target)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import Place
@@ -30,6 +31,11 @@ class OpenRule:
         self._targets = targets
         self._double_colon = double_colon
         self._grouped = grouped
+
+    @property
+    def is_special(self) -> bool:
+        """Whether it only says something of other targets, as `.PHONY` does."""
+        return all(re.fullmatch(r"\.[A-Z_]{2,}", name) and name != ".DEFAULT" for name in self._targets)
 
     def set_needs(self, text: str) -> None:
         text, colon = find_unescaped(text, ":") if ":" in text else (text, -1)
@@ -101,6 +107,8 @@ class OpenRule:
 
     def _record_pattern_rule(self, patterns: list[Pattern], needs: list[tuple[str, int]]) -> None:
         targets = [(before, after) for before, after in patterns if after is not None]
+        if self.properties and not self._recipe:
+            raise Stop("a 'pwflow:' comment above a pattern rule with no recipe would have no effect", self._place)
         if self._static:
             raise Stop("mixed implicit and static pattern rules", self._place)
         if len(targets) < len(patterns):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple
 
 from pwflow.errors import Place
@@ -13,6 +14,7 @@ from pwflow.makefile.rules.database import Database
 from pwflow.makefile.text import decode
 from pwflow.makefile.voice import Stop
 
+LARGEST_MAKEFILE = 256 << 20
 _DEEPEST_INCLUDE = 1000
 
 
@@ -42,7 +44,7 @@ class Reader:
         for path in [name, *(f"{folder}/{name}" for folder in self._folders if search and name[0] != "/")]:
             try:
                 with open(path, "rb") as file:
-                    content = file.read()
+                    content = file.read(-1 if os.path.isfile(path) else LARGEST_MAKEFILE + 1)
             except IsADirectoryError as error:
                 raise Stop(f"{path}: {error.strerror}") from None
             except OSError as error:
@@ -55,6 +57,8 @@ class Reader:
         return self.makefiles[-1]
 
     def read_file(self, name: str, content: bytes, sets_default: bool = True) -> None:
+        if len(content) > LARGEST_MAKEFILE:
+            raise Stop(f"'{name}' is larger than the limit of {LARGEST_MAKEFILE >> 20} MiB", self.expander.place)
         if content.startswith((b"\xff\xfe", b"\xfe\xff")):
             raise Stop("this file is UTF-16 text; save it as UTF-8", (name, 1))
         if self._depth > _DEEPEST_INCLUDE:

@@ -98,7 +98,7 @@ class Source:
 
     def _open(self, rule: OpenRule) -> None:
         self._rule = rule
-        if self._properties:
+        if self._properties and not rule.is_special:
             from pwflow.makefile.reading.properties import parse_properties
 
             rule.properties = parse_properties(self._properties)

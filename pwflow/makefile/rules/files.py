@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from stat import S_ISLNK
 
 from pwflow.makefile import archives
 from pwflow.makefile.language.expansion import Expander
@@ -25,6 +26,8 @@ class Files:
         self._symlink_times = symlink_times
         self._listings: dict[str, set[str]] = {}
         self.recipes_run = 0
+        self.links: set[str] = set()
+        """The paths that were found to be symbolic links."""
         self._paths = list(database.search_paths)
         if general := parse_folders(expander.value("VPATH") if expander.lookup("VPATH") else ""):
             self._paths.append((("", ""), general))
@@ -81,7 +84,11 @@ class Files:
         if path[-1] == ")" and (member := archives.split_member(path)):
             return self._member_mtime(*member)
         try:
-            mtime = os.stat(path).st_mtime_ns
+            status = os.lstat(path)
+            if S_ISLNK(status.st_mode):
+                self.links.add(path)
+                status = os.stat(path)
+            mtime = status.st_mtime_ns
         except (FileNotFoundError, NotADirectoryError, ValueError):
             mtime = MISSING
         except OSError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pwflow.makefile.archives import split_member
@@ -72,9 +73,10 @@ class Search:
         return None
 
     def _try(self, target: Target, fit: _Fit, may_chain: bool) -> _Match | None:
-        match = _Match(fit, self._needs(target, fit), {})
+        match = _Match(fit, [], {})
         files = self._files
-        for name, _ in match.needs:
+        for name, kind in self._needs(target, fit):
+            match.needs.append((name, kind))
             if name in self._impossible:
                 return None
             if name in self._database.targets or files.exists(name) or files.search(name):
@@ -94,7 +96,7 @@ class Search:
             match.chains[name] = chain
         return match
 
-    def _needs(self, target: Target, fit: _Fit) -> list[tuple[str, int]]:
+    def _needs(self, target: Target, fit: _Fit) -> Iterable[tuple[str, int]]:
         if fit.rule.deferred is not None:
             return self._expand_again(target, fit, fit.rule.deferred)
         needs = []
@@ -103,19 +105,19 @@ class Search:
             needs += [(path, kind) for path in matching_paths(name) or [name]] if is_wild(text) else [(name, kind)]
         return needs
 
-    def _expand_again(self, target: Target, fit: _Fit, text: str) -> list[tuple[str, int]]:
+    def _expand_again(self, target: Target, fit: _Fit, text: str) -> Iterator[tuple[str, int]]:
+        """Word by word, so that a `$(shell)` after a prerequisite that cannot be had is not run."""
         automatic = Automatic(self._database, target)
         automatic.stem = fit.folder + fit.stem
         scope = Scope(automatic, self._scopes.of(target))
-        needs, kind = [], NORMAL
+        kind = NORMAL
         for word in _words_with_references(text):
             folder = fit.folder if "%" in word else ""
             word = word.replace("%", "$(*F)" if fit.folder else "$*", 1)
             expanded = self._expander.expand_in(scope, word, None)
-            needs += [(folder + name, max(kind, its_kind)) for name, its_kind in parse_needs(expanded)]
+            yield from [(folder + name, max(kind, its_kind)) for name, its_kind in parse_needs(expanded)]
             if "|" in expanded:
                 kind = ORDER_ONLY
-        return needs
 
     def _apply(self, target: Target, match: _Match) -> None:
         database, (rule, pattern, folder, stem) = self._database, match.fit

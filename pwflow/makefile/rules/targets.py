@@ -59,6 +59,10 @@ class Target:
     """The walk is somewhere below it."""
     failed = failed_quietly = False
     mtime: int | None = None
+    examined_after = 0
+    """How many recipes had begun when its mtime was looked up."""
+    is_unfinished: bool | None = None
+    """A recipe has begun on its file and not succeeded. None until that has been looked up."""
     changed = False
     was_made = False
     parent: Target | None = None

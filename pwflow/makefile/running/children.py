@@ -6,7 +6,7 @@ import os
 import resource
 import signal
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 from pwflow.makefile import SUBMAKE, commands
 from pwflow.makefile.building.jobs import Command, Job
@@ -23,6 +23,8 @@ class Child:
     status = 0
     """Of the command that failed, or minus the number of the signal that killed it."""
     timed_out = False
+    stopped_by = 0
+    """The signal that it was sent, by us or by the terminal."""
     cpu_seconds = 0.0
     peak_memory = 0
     """Of its largest process, if that is more than it has inherited from us."""
@@ -44,6 +46,7 @@ def failure_text(status: int) -> str:
 
 class Children:
     def __init__(self, loop: Loop, voice: Voice, options: Options, on_end: Callable[[Child], object]) -> None:
+        self._loop = loop
         self._voice = voice
         self._options = options
         self._on_end = on_end
@@ -51,7 +54,6 @@ class Children:
         self._has_stdin: Child | None = None
         self.handed_down: tuple[int, ...] = ()
         """The descriptors that a recursive command inherits."""
-        self.is_interrupted = False
         loop.on_signal(signal.SIGCHLD, self._reap)
 
     @cached_property
@@ -66,8 +68,8 @@ class Children:
     def _go_on(self, child: Child) -> None:
         for command in child.rest:
             child.command = command
-            if self.is_interrupted or child.timed_out:
-                child.status = -signal.SIGTERM
+            if child.stopped_by:
+                child.status = -child.stopped_by
                 break
             if self._launch(child, command):
                 return
@@ -123,16 +125,21 @@ class Children:
                 child.cpu_seconds += usage.ru_utime + usage.ru_stime
                 if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
                     child.peak_memory = max(child.peak_memory, usage.ru_maxrss << 10)
-                if status:
-                    self._judge(child, os.waitstatus_to_exitcode(status))
-                if child.status:
-                    self._end(child)
-                else:
-                    self._go_on(child)
+                # A signal that reached us together with the child is then handled first.
+                self._loop.post(partial(self._exited, child, os.waitstatus_to_exitcode(status)))
+
+    def _exited(self, child: Child, status: int) -> None:
+        """A command that was told to stop has not done its work, even if it makes a clean exit."""
+        if status := status or -child.stopped_by:
+            self._judge(child, status)
+        if child.status:
+            self._end(child)
+        else:
+            self._go_on(child)
 
     def _judge(self, child: Child, status: int) -> None:
         command, job = child.command, child.job
-        if not command.may_fail or self.is_interrupted or child.timed_out:
+        if not command.may_fail or child.stopped_by:
             child.status = status
         elif not self._options.silent:
             say(self._voice, job, f"{command.describe(job.target.name)} {failure_text(status)} (ignored)")

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import sys
 import time
+from stat import S_ISVTX, S_IWGRP
 from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import show_place
 from pwflow.graph.grouping import Grouping
 from pwflow.graph.resources import CORE
 from pwflow.makefile.building.jobs import Job
+from pwflow.makefile.options import Options
 from pwflow.makefile.rules.targets import Target
 from pwflow.makefile.running.scripts import by_hand
 from pwflow.makefile.text import to_system
@@ -20,13 +22,28 @@ if TYPE_CHECKING:
     from pwflow.store.runlog import RunLog
 
 _LONGEST_COMMAND = 30_000
+_FIRST_FLUSH = 1.0
+"""Phony recipes alone get no log for so many seconds, so that a `dist` in a fresh folder packs none."""
+
+
+def assigned_values(options: Options) -> dict[str, str]:
+    """Those of the command line, which are exported like the environment's."""
+    pairs = (to_system(text).partition("=") for text in options.assignments)
+    return {name.strip(":+?! "): value for name, _, value in pairs}
+
+
+def _secrets_in(command: str, job: Job) -> dict[str, dict[str, str]]:
+    """A makefile may export hundreds of variables, and the log's own search for each is slow."""
+    secrets = {name: value for name, value in job.secrets.items() if value.strip("'\"\\ ")[:3] in command}
+    return {"secrets": secrets} if secrets else {}
 
 
 class Recorder:
-    def __init__(self, is_kept: bool, keep_runs: int, goals: list[str]) -> None:
+    def __init__(self, is_kept: bool, keep_runs: int, options: Options) -> None:
         self._is_kept = is_kept
         self._keep_runs = keep_runs
-        self._goals = goals
+        self._goals = options.goals
+        self._assigned = assigned_values(options)
         self.cores = 1
         self._log: RunLog | None = None
         self._began = time.monotonic()
@@ -37,33 +54,44 @@ class Recorder:
         self._attempt_count = self._task_count = self._ran = 0
         self._failed: list[str] = []
         self._held: list[dict[str, Any]] = []
+        self._opening: list[dict[str, Any]] = []
 
     def _open(self) -> None:
+        from pwflow.store.claims import keeping_mtime
         from pwflow.store.folder import FOLDER, hide_from_git, new_run_id
-        from pwflow.store.lock import machine_id
         from pwflow.store.runlog import RunLog
 
         self._is_kept = False
         try:
-            if os.stat(".").st_uid == os.geteuid():  # `sudo make install` is to leave nothing of root's
-                self._log = RunLog(FOLDER, new_run_id(), self._keep_runs)
+            folder = os.stat(".")
+            is_shared = folder.st_mode & (S_IWGRP | S_ISVTX) == S_IWGRP and os.geteuid() != 0
+            if folder.st_uid == os.geteuid() or is_shared:  # `sudo make install` is to leave nothing of root's
+                with keeping_mtime("."):
+                    self._log = RunLog(FOLDER, new_run_id(), self._keep_runs)
                 hide_from_git()
         except OSError:
             return
-        owner = {"pid": os.getpid(), "machine": machine_id(), "arguments": sys.argv[1:]}
+        self.flush()
+
+    def _announce(self) -> None:
+        from pwflow.store.lock import machine_id
+
+        owner = {"pid": os.getpid(), "machine": machine_id(), "arguments": sys.argv[1:], "secrets": self._assigned}
         self._emit("run_started", targets=list(map(to_system, self._goals[:100])), **owner)
         self._emit("planned", to_check=0, hosts=["localhost"])
         details = {"python": "", "workdir": os.getcwd(), "shared": True, "again": False}
         self._emit("host_up", host="localhost", cores=self.cores, mem=0, gpus=0, **details)
-        self.flush()
+        self._opening, self._held = self._held, []
 
     def _emit(self, event: str, **details: Any) -> None:
         self._held.append({"event": event, "time": round(time.time(), 4), **details})
 
     def began(self, job: Job, attempt: int) -> None:
-        if self._is_kept:
+        if self._is_kept and not self._attempt_count:
+            self._announce()
+        if self._is_kept and job.files:
             self._open()
-        if self._log is None:
+        if not (self._is_kept or self._log):
             return
         if attempt == 1:
             self._unlisted.append((job, [self._nodes[need] for need in job.needs if need in self._nodes]))
@@ -79,12 +107,13 @@ class Recorder:
             cores=job.properties.request.cores / CORE if job.properties else 1,
             reason=to_system(job.reason),
             total=self._task_count,
+            **_secrets_in(command, job),
             **names,
             **({"run": command} if len(command) < _LONGEST_COMMAND else {}),
         )
 
     def ended(self, child: Child, again: bool, is_cancelled: bool) -> None:
-        if self._log is None:
+        if not (self._is_kept or self._log):
             return
         job = child.job
         names, began = self._attempts.pop(job)
@@ -98,6 +127,7 @@ class Recorder:
         place = to_system(show_place(job.place))
         details |= {"again": again, "status": child.status, "place": place, "mem": 0, "advanced": False}
         details |= {"command": by_hand(job)[:4000], "timeout": job.properties.timeout if job.properties else None}
+        details |= _secrets_in(by_hand(job), job)
         cause = "cancelled" if is_cancelled else "timeout" if child.timed_out else "exit"
         self._emit("attempt_ended", cause=cause, **details)
         if not (again or is_cancelled):
@@ -107,9 +137,11 @@ class Recorder:
 
     def flush(self) -> None:
         """The new tasks are listed all at once, before what has become of them."""
+        if self._is_kept and self._attempt_count and time.monotonic() > self._began + _FIRST_FLUSH:
+            self._open()
         if self._log is None:
             return
-        later, self._held = self._held, []
+        later, self._held, self._opening = self._held, self._opening, []
         if self._unlisted:
             self._list_tasks()
         for event in self._held + later:
@@ -130,6 +162,8 @@ class Recorder:
         self._emit("tasks", first=self._task_count - len(jobs), rules=rules, needs=needs)
 
     def close(self, outcome: str) -> None:
+        if self._is_kept and self._attempt_count:
+            self._open()
         if self._log:
             counts = {"ran": self._ran, "up_to_date": 0, "not_run": 0, "failed": self._failed, "optional_failed": []}
             self._emit("run_ended", outcome=outcome, seconds=round(time.monotonic() - self._began, 3), **counts)

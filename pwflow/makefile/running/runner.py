@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import signal
+from collections import deque
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from pwflow.errors import Interrupted
 from pwflow.makefile.building.jobs import Job
+from pwflow.makefile.building.marking import Marking
 from pwflow.makefile.building.walk import Walk
 from pwflow.makefile.options import Options
 from pwflow.makefile.rules.database import Database
@@ -18,12 +21,17 @@ from pwflow.makefile.running.leftovers import mtimes_of, put_away
 from pwflow.makefile.running.slots import Slots
 from pwflow.makefile.voice import Stop
 from pwflow.remote.loop import Loop, Timer
+from pwflow.remote.machine import job_id
 from pwflow.remote.processes import MARK
+from pwflow.store.power_cuts import Witness
 
 if TYPE_CHECKING:
     from pwflow.makefile.context import Context
 
 _LOG_DELAY = 0.25
+_POLL_SECONDS = 0.05
+_NOTICE = 0.5
+"""A scheduler signals a job's processes one by one, so a recipe may exit on its signal this long before we get ours."""
 _MOST_IN_ONE_TURN = 200
 _MOST_SUBMAKES = 16
 """On a cluster they only read and wait, so they take no core. They do take memory."""
@@ -36,6 +44,7 @@ class _Running:
 
     def __init__(self, job: Job, mark: str) -> None:
         self.mark = mark
+        self.began = monotonic()
         self.before = mtimes_of(job)
 
 
@@ -43,13 +52,19 @@ class Runner:
     """For one walk."""
 
     def __init__(
-        self, context: Context, options: Options, database: Database, before_complaint: Callable[[Job], object]
+        self,
+        context: Context,
+        options: Options,
+        database: Database,
+        marking: Marking,
+        before_complaint: Callable[[Job], object],
     ) -> None:
         self._context = context
         self._voice = context.voice
         self._settings = context.settings
         self._options = options
         self._database = database
+        self._marking = marking
         self._before_complaint = before_complaint
         jobs = 1 if options.jobs is None else options.jobs
         self._is_serial = database.serial or (jobs == 1 and not context.jobserver)
@@ -58,6 +73,11 @@ class Runner:
         self._outer_marks = "".join(mark + " " for mark in os.environ.get(MARK, "").split())
         self._submakes = 0
         self._waiting: Job | None = None
+        self._blocked: list[Job] = []
+        """They wait for the recipes of other makes."""
+        self._is_in_batch_job = bool(job_id())
+        self._in_doubt: deque[tuple[float, Job]] = deque()
+        """What has just succeeded here in a batch job, each with the time until which a signal undoes that."""
         self._signal: int | None = None
         self._has_stopped = False
         self.is_aborted = False
@@ -67,15 +87,18 @@ class Runner:
         self._walk, self._waiting, self._loop = walk, first, Loop()
         self._link = self._context.link(self._loop, self._ended) if self._context.has_cluster else None
         self._children = Children(self._loop, self._voice, self._options, self._child_ended)
-        warnings = (signal.SIGUSR1, signal.SIGUSR2) if self._link else ()  # a scheduler's, of the job's end
+        warnings = (signal.SIGUSR1, signal.SIGUSR2) if self._link or self._is_in_batch_job else ()  # of the job's end
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, *warnings):
             if signal.getsignal(number) != signal.SIG_IGN:
                 self._loop.on_signal(number, partial(self._interrupt, number))
         self._children.handed_down = self._context.handed_down()
+        if self._context.is_outermost and not self._options.is_pretending:
+            self._context.witness = self._context.witness or Witness(self._context.unfinished.run)
         self._write_log()
         try:
-            while (has_more := self._feed()) or self._running:
+            while (has_more := self._feed()) or self._running or self._blocked:
                 self._wait(0 if has_more else _LOG_DELAY)
+            self._await_notice()
         finally:
             self._slots.lacks_tokens = False
             self._slots.return_spare_tokens()
@@ -95,21 +118,32 @@ class Runner:
         if jobserver and wants_token:
             self._loop.on_readable(jobserver.read_fd, None)
 
+    def _await_notice(self) -> None:
+        while self._in_doubt and (left := max(until for until, _ in self._in_doubt) - monotonic()) > 0:
+            self._loop.turn(left)
+
     def _write_log(self) -> None:
         self._context.recorder.flush()
+        if self._context.witness:
+            self._context.witness.touch()
+        if self._waiting and self._running:  # a make within a running recipe may be waiting for that file
+            self._marking.suspend(self._waiting)
         self._loop.call_later(_LOG_DELAY, self._write_log)
 
     def _feed(self) -> bool:
         """Returns whether it has only paused, to let the loop turn."""
         try:
             for _ in range(_MOST_IN_ONE_TURN):
-                if self._walk.is_stopped or (self._is_serial and self._running):
+                if self._walk.is_stopped or (self._is_serial and (self._running or self._blocked)):
                     break
                 job = self._waiting = self._waiting or self._walk.next_job()
-                if job is None or not self._has_room(job):
+                if job is None or not (job.must_wait or self._has_room(job)):
                     break
                 self._waiting = None
-                self._start(job)
+                if job.must_wait or not self._marking.resume(job):
+                    self._block(job)
+                else:
+                    self._start(job)
             else:
                 return True
         except (Stop, RecursionError) as error:
@@ -118,6 +152,29 @@ class Runner:
         if self._walk.is_stopped and not self._has_stopped:
             self._stop()
         return False
+
+    def _block(self, job: Job) -> None:
+        job.must_wait = True
+        self._slots.give_back(job)
+        if job.held:
+            job.held.release(self._voice)
+        if not self._blocked:
+            self._poll_later()
+        self._blocked.append(job)
+
+    def _poll_later(self) -> None:
+        """The pause varies, so that two makes which have both stepped back do not meet again."""
+        self._loop.call_later(_POLL_SECONDS * (1 + os.urandom(1)[0] / 255 + len(self._blocked) / 20), self._poll)
+
+    def _poll(self) -> None:
+        blocked, self._blocked = self._blocked, []
+        for job in blocked:
+            if self._marking.may_try_again(job):
+                self._walk.resume(job)
+            else:
+                self._blocked.append(job)
+        if self._blocked:
+            self._poll_later()
 
     def _stays_here(self, job: Job) -> bool:
         return self._link is None or (job.runs_make and not job.properties)
@@ -129,7 +186,7 @@ class Runner:
         return not is_crowded and len(self._running) < self._context.most_dispatched
 
     def _start(self, job: Job) -> None:
-        mark = self._context.unfinished.begin([target.name for target in job.files])
+        mark = self._marking.start(job, self._stays_here(job))
         running = self._running[job] = _Running(job, mark)
         marks = self._outer_marks + mark
         if self._link and not self._stays_here(job):
@@ -153,8 +210,9 @@ class Runner:
         child.timed_out = True
         self._terminate(child, signal.SIGTERM)
 
-    def _terminate(self, child: Child, number: int | None) -> None:
-        if number:
+    def _terminate(self, child: Child, number: int, has_got_it: bool = False) -> None:
+        child.stopped_by = number
+        if not has_got_it:
             child.signal(number)
         self._loop.call_later(self._settings.grace, lambda: child.signal(signal.SIGKILL))
 
@@ -162,7 +220,7 @@ class Runner:
         job, running = child.job, self._running[child.job]
         if running.timer:
             running.timer.cancel()
-        if child.timed_out or (child.status and (self._signal or self._is_killing)):
+        if child.stopped_by:
             child.signal(signal.SIGKILL)  # nothing that it started may go on writing
         retries = job.properties.retry if job.properties and job.properties.retry is not None else self._settings.retry
         failed = bool(child.status or child.timed_out)
@@ -179,11 +237,23 @@ class Runner:
             say(self._voice, job, f"{text} (trying again)" if again else f"*** {text}")
         if again:
             self._put_away(job, running, was_killed=child.status < 0)
+            child.signal(signal.SIGKILL)
+            self._marking.clear_for_retry(job)
             running.tries += 1
             self._attempt(job, running)
         else:
             self._submakes -= 1
+            if self._is_in_batch_job and not failed and job.claim:
+                self._doubt(job, running)
             self._ended(job, not failed, was_killed=child.status < 0 or bool(self._signal))
+
+    def _doubt(self, job: Job, running: _Running) -> None:
+        """A short recipe is unlikely to have met the signal, and nested makes are many, so those wait less."""
+        now = monotonic()
+        while self._in_doubt and self._in_doubt[0][0] < now:
+            self._in_doubt.popleft()
+        seconds = (now - running.began) / (1 if self._context.is_outermost else 10)
+        self._in_doubt.append((now + min(_NOTICE, seconds), job))
 
     def _ended(self, job: Job, succeeded: bool | None, was_killed: bool = False) -> None:
         """`succeeded` is None for a job that never began."""
@@ -194,7 +264,7 @@ class Runner:
         if job.held:
             job.held.release(self._voice)
         job.succeeded = bool(succeeded)
-        self._context.unfinished.end([target.name for target in job.files], running.mark, succeeded)
+        self._marking.end(job, succeeded, was_killed)
         self._walk.job_ended(job)
 
     def _put_away(self, job: Job, running: _Running, was_killed: bool) -> None:
@@ -208,6 +278,10 @@ class Runner:
 
     def _stop(self) -> None:
         self._has_stopped, self._slots.lacks_tokens = True, False
+        self._blocked.clear()
+        if self._waiting:
+            self._marking.end(self._waiting, None)
+            self._waiting = None
         if self._link:
             self._link.withdraw(kill=self._is_killing or bool(self._signal))
         if self._is_killing:
@@ -221,12 +295,15 @@ class Runner:
         if self._signal:
             return
         self._signal = number
-        self._walk.is_stopped = self._children.is_interrupted = True
-        self._has_stopped = False
+        self._walk.is_stopped, self._has_stopped = True, False
+        while self._in_doubt:
+            until, job = self._in_doubt.pop()
+            if monotonic() < until:
+                self._marking.revoke(job)
         is_known_to_all = number in (signal.SIGINT, signal.SIGQUIT) and _is_in_foreground()
         for running in self._running.values():
             if running.child:
-                self._terminate(running.child, None if is_known_to_all else number)
+                self._terminate(running.child, number, has_got_it=is_known_to_all)
 
 
 def _is_in_foreground() -> bool:

@@ -20,9 +20,9 @@ export MAKEFLAGS="$before $flags${MAKEFLAGS:${#before}}"\
 
 
 def script_of(job: Job, marks: str, speaker: str, is_silent: bool) -> str:
-    lines = []
+    lines = [f'export {MARK}="${MARK} "{quote(marks)}']
     if any(command.recursive for command in job.commands):
-        lines += [_JOBSERVER, f'export {MARK}="${MARK} "{quote(marks)}']
+        lines.append(_JOBSERVER)
     for command in job.commands:
         if command.echo is not None:
             lines.append(f"printf '%s\\n' {quote(command.echo)}")

@@ -15,7 +15,7 @@ _SHORTEST = 6
 """Shorter values, such as `1` and `true`, turn up in any text by chance."""
 _SHORTEST_SECRET = 3
 _MOST_VALUES = 16
-_SOUNDS_SECRET = re.compile("TOKEN|SECRET|PASS|KEY|CRED|AUTH|(^|_)(PIN|PW|PWD)$", re.IGNORECASE)
+SOUNDS_SECRET = re.compile("TOKEN|SECRET|PASS|KEY|CRED|AUTH|(^|_)(PIN|PW|PWD)$", re.IGNORECASE)
 # Quoting, `repr` and decoding each change a value at these characters, and leave the parts between them alone.
 _UNSTABLE = re.compile("[\0-\x1f'\"\\\\\udc80-\udcff]")
 _CUT = "..."
@@ -31,7 +31,7 @@ class Mask:
         self._pairs = set(pairs)
         self._names: dict[str, str] = {}
         for name, value in pairs:
-            if len(value) >= (_SHORTEST_SECRET if _SOUNDS_SECRET.search(name) else _SHORTEST):
+            if len(value) >= (_SHORTEST_SECRET if SOUNDS_SECRET.search(name) else _SHORTEST):
                 self._names.setdefault(value, name)
             for part in _UNSTABLE.split(value):
                 if len(part.strip()) >= _SHORTEST:
@@ -89,7 +89,7 @@ def lasting_secrets(environments: Iterable[Mapping[str, str]]) -> list[tuple[str
     for environment in environments:
         for name, value in environment.items():
             values.setdefault(name, {})[value] = None
-    most = {name: _MOST_VALUES if _SOUNDS_SECRET.search(name) else 1 for name in values}
+    most = {name: _MOST_VALUES if SOUNDS_SECRET.search(name) else 1 for name in values}
     return [(name, value) for name in values if len(values[name]) <= most[name] for value in values[name]]
 
 

@@ -14,6 +14,7 @@ from tests.testbed import account
 from tests.testbed.waiting import wait_for
 
 PWFLOW = str(Path(sysconfig.get_path("scripts")) / "pwflow")
+_STATE = (".pwflow/", ".pwflow-unfinished")
 
 
 class Run:
@@ -107,9 +108,9 @@ class Project:
         self.write("Workflowfile", self.read("Workflowfile") + "\n" + text)
 
     def files(self):
-        """Every file but the Workflowfile and the state folder, sorted."""
+        """Every file but the Workflowfile and pwflow's state, sorted."""
         names = (str(path.relative_to(self.path)) for path in self.path.rglob("*") if not path.is_dir())
-        return sorted(name for name in names if name != "Workflowfile" and not name.startswith(".pwflow/"))
+        return sorted(name for name in names if name != "Workflowfile" and not name.startswith(_STATE))
 
     def logs(self):
         return sorted((self.path / ".pwflow/runs").glob("*.jsonl"))

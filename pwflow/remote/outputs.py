@@ -28,7 +28,7 @@ from pwflow.remote.aside import (
 )
 from pwflow.remote.evidence import evidence_of
 from pwflow.remote.links import adjust_links, published_target
-from pwflow.remote.sharing import make_folders
+from pwflow.remote.sharing import make_folders, share_inner_folders
 from pwflow.remote.stamps import content_digest, digest, is_as_made, is_visible, link_target, stamp, walk
 
 TYPE_CHECKING = False
@@ -151,6 +151,9 @@ class Outputs:
         if stamps is None:
             self.verify()
         side_files = self._publish() if self.is_atomic else []
+        if self._has_directory:
+            for declared in set(self._declared).difference(self._paths):
+                share_inner_folders(declared.rstrip("/"))
         if stamps is None and "portable" in self._order:
             for path in filter(os.path.islink, self._paths):
                 _replace_link(path)
@@ -294,7 +297,10 @@ def _drop(copy: str | None, output: str) -> None:
         names.append(free_name(dropped))
         os.rename(copy, names[-1])
     for name in reversed(names):
-        remove(name)
+        try:
+            remove(name)
+        except OSError:
+            pass
 
 
 def _sync(outputs: list[str]) -> None:

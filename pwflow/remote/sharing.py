@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from stat import S_IMODE, S_IRGRP, S_ISDIR, S_ISGID, S_ISVTX, S_IWGRP
+from stat import S_IMODE, S_IRGRP, S_ISDIR, S_ISGID, S_ISVTX, S_IWGRP, S_IWUSR
 
 
 def make_folders(path: str) -> None:
@@ -35,6 +35,16 @@ def share(path: str) -> None:
             os.chmod(path, S_IMODE(status.st_mode) | S_IWGRP | inherited)
     except OSError:
         pass  # this user is not in the group, or the file system has no modes
+
+
+def share_inner_folders(path: str) -> None:
+    """For those that a task made in a shared directory output. Else no colleague could replace or clean it."""
+    if os.path.islink(path) or not os.stat(path).st_mode & S_IWGRP:
+        return
+    for folder, names, _ in os.walk(path):
+        for inner in [os.path.join(folder, name) for name in names]:
+            if S_ISDIR(mode := os.lstat(inner).st_mode) and mode & (S_IWUSR | S_IWGRP) == S_IWUSR:
+                share(inner)
 
 
 def copy_access(model: os.stat_result, fd: int) -> None:

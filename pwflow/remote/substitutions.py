@@ -14,6 +14,7 @@ import shlex
 import tempfile
 
 from pwflow.remote.machine import read_or_empty
+from pwflow.remote.sharing import make_folders
 
 # _pwflow_watch is given `in` or `out`, whether the substitution is one pipeline, and whether it is inside $(...), where
 # bash turns errexit off. It stands back wherever a failure in a pipe would be let pass, as after `if` or before `||`.
@@ -118,7 +119,7 @@ class Substitutions:
     def __init__(self, script: str, folder: str | None = None) -> None:
         """`folder` is for the notes, if the script will not see the usual temporary one."""
         if folder:
-            os.makedirs(folder, exist_ok=True)
+            make_folders(folder)
         fd, self.notes = tempfile.mkstemp(prefix="pwflow-", suffix=".notes", dir=folder)
         os.close(fd)
         self.script = watched(script, os.path.abspath(self.notes))

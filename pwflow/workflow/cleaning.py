@@ -39,7 +39,10 @@ def clean(study: Study, dry: bool) -> Iterator[tuple[str, str | None]]:
     for task, files in verdicts:
         for path, reason in files.items():
             if not (dry or reason):
-                remove(path)
+                try:
+                    remove(path)
+                except OSError as error:
+                    files[path] = reason = f"it cannot be removed: {error.strerror}"
             yield path, reason
         if not dry and not any(files.values()):
             study.records.forget(task.makes)

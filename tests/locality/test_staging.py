@@ -173,7 +173,7 @@ def test_a_failure_leaves_its_output_and_its_checkpoint_moves_to_the_next_host(a
     assert apart.read("a") == "node1\nnode2\n"
 
 
-@pytest.mark.parametrize(("policy", "files"), [("leave", [".pwflow-unfinished", "a"]), ("delete", [])])
+@pytest.mark.parametrize(("policy", "files"), [("leave", ["a"]), ("delete", [])])
 def test_other_choices_for_what_failed(apart, policy, files):
     apart.use(["node1"])
     apart.workflow('file("a", [], "echo half > a; false")')

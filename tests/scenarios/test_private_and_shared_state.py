@@ -71,9 +71,11 @@ def test_the_journal_keeps_its_mode_when_it_is_rewritten(project, wanted):
     ids=["group folder", "own folder", "private umask", "sticky"],
 )
 def test_what_is_made_in_a_group_folder_is_the_groups(project, folder, umask, made, journal):
-    project.workflow('file("res/deep/d/", "Workflowfile", "stat -c %a .pwflow/lists > {output}f; cat {input_list}")')
+    project.workflow("""
+        file("res/deep/d/", "Workflowfile", "mkdir {output}own; stat -c %a .pwflow/lists > {output}f; cat {input_list}")
+    """)
     project.path.chmod(folder)
     project.run(umask=umask)
-    folders = [".pwflow", ".pwflow/runs", "res", "res/deep", "res/deep/d"]
+    folders = [".pwflow", ".pwflow/runs", "res", "res/deep", "res/deep/d", "res/deep/d/own"]
     assert {mode(project / name) for name in folders} | {int(project.read("res/deep/d/f"), 8)} == {made}
     assert mode(project / ".pwflow/journal") == journal

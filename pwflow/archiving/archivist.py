@@ -16,6 +16,7 @@ from pwflow.store.masking import Mask
 from pwflow.store.runs import is_going
 from pwflow.units import count
 from pwflow.version import __version__
+from pwflow.workflow.building.env_secrets import secrets_of
 from pwflow.workflow.planning.plan import Plan
 from pwflow.workflow.planning.task import Task
 
@@ -44,7 +45,7 @@ class Archivist:
                 "pwflow": __version__,
                 "started": round(time.time(), 3),
                 "targets": [target.name for target in plan.targets[:100]],
-                "parameters": _plain(parameters, Mask(os.environ)),
+                "parameters": _plain(parameters, Mask(os.environ, secrets_of(plan))),
                 "git": Checkout().describe(),
                 "outcome": "killed",
                 "outputs": [],
@@ -57,7 +58,7 @@ class Archivist:
     ) -> None:
         """Call while the folder's lock is held."""
         if self._pending:
-            mask = Mask(os.environ)
+            mask = Mask(os.environ, secrets_of(plan))
             self._pending.record.update(
                 outcome=outcome,
                 error=error and mask.apply(str(error)),

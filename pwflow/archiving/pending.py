@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from pwflow.errors import PwflowError
+from pwflow.remote.sharing import make_folders
 from pwflow.software.vault import Vault
 from pwflow.store.folder import FOLDER
 from pwflow.store.runs import path_of
@@ -50,7 +51,7 @@ class Pending:
         return cls(run, record)
 
     def save(self) -> None:
-        os.makedirs(self._folder, exist_ok=True)
+        make_folders(self._folder)
         with suppress(OSError):  # so that `keep_runs` does not take it
             os.link(path_of(self.run), self._path(_LOG))
         with open(self._path("new"), "w") as file:

@@ -15,6 +15,7 @@ from pwflow.remote.engine_names import APPTAINERS
 from pwflow.remote.environments import SEARCH_PATHS, WITHOUT_USER_PACKAGES, unsetting
 from pwflow.remote.payload import build_payload, python_arguments, received_payload
 from pwflow.remote.processes import MARK
+from pwflow.remote.sharing import make_folders
 from pwflow.remote.spawning import CORE_COUNTS
 
 TYPE_CHECKING = False
@@ -76,7 +77,7 @@ class ContainerCall:
 
     def _write(self, ending: str, data: bytes) -> str:
         path = os.path.abspath(os.path.join(self._gear.scratch_folder, self._own[MARK].split()[-1] + ending))
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        make_folders(os.path.dirname(path))
         self._scratch.append(path)
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(data)

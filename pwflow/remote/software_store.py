@@ -16,6 +16,7 @@ import subprocess
 from contextlib import suppress
 
 from pwflow.remote.aside import remove
+from pwflow.remote.sharing import make_folders
 from pwflow.remote.stamps import digest
 
 TYPE_CHECKING = False
@@ -45,7 +46,7 @@ class Store:
     def identity(self) -> str:
         """The same on all hosts that see these files under this path."""
         path = os.path.join(self.folder, "store-id")
-        os.makedirs(self.folder, exist_ok=True)
+        make_folders(self.folder)
         with suppress(FileExistsError):
             os.symlink(os.urandom(8).hex(), path)  # it appears with its content, and only once
         try:
@@ -79,7 +80,7 @@ class Store:
         if length and not 0 <= room <= _LONGEST_NAME - _TRY:
             raise ValueError("it was built at a path that is " + ("shorter" if room < 0 else "far longer"))
         prefix = stem + "_" * room
-        os.makedirs(os.path.dirname(stem), exist_ok=True)
+        make_folders(os.path.dirname(stem))
         with open(stem + _BUILDING, "x") as file:
             json.dump(
                 {"format": FORMAT, "name": name, "prefix": prefix, "project": self._project, "run": self._run}, file
@@ -183,12 +184,12 @@ def _has_lost_files(prefix: str, ready_at: float) -> bool:
     """For a marker that lists no names. A folder that has changed since, with no entry as new as that, has lost one."""
     for folder, inner, files in os.walk(prefix):
         changed = os.stat(folder).st_mtime
-        if changed > ready_at and os.path.basename(folder) != _BYTECODE:
-            added = (os.lstat(os.path.join(folder, name)).st_ctime for name in inner + files)
+        inner[:] = [name for name in inner if name != _BYTECODE]
+        if changed > ready_at:
+            bytecode = [os.path.join(_BYTECODE, name) for name in _names(os.path.join(folder, _BYTECODE))]
+            added = (os.lstat(os.path.join(folder, name)).st_ctime for name in inner + files + bytecode)
             if not any(time > ready_at and time >= changed - 1 for time in added):
                 return True
-        elif changed > ready_at and not files:
-            return True
     return False
 
 

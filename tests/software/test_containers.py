@@ -317,3 +317,26 @@ def test_the_users_own_python_packages_do_not_come_before_an_images(project, bed
     bed.run("/usr/bin/python3", "-c", "import os, site; os.makedirs(site.USER_SITE, exist_ok=True)")
     project.run(env={"PYTHONPATH": "/inherited", "APPTAINERENV_PYTHONPATH": "/inherited"})
     assert project.read("out") == "False\nnone\n"
+
+
+def test_a_failure_in_a_substitution_counts_where_the_image_has_bash(project, image):
+    project.workflow(f"""
+        BOX = dict(image={image!r}, args={WITH_PYTHON})
+        file("good", run="head -1 <(yes) > {{output}}", container=BOX)
+        file("bad", run="cat <(exit 3) > {{output}}", container=BOX)
+    """)
+    run = project.run("-k", "good", "bad", status=2)
+    assert project.read("good") == "y\n"
+    assert run.events("attempt_ended", task="bad")[0]["status"] == 3
+
+
+@pytest.mark.parametrize("runtime", ["crun", "runc"])
+def test_rootless_podman_is_told_to_keep_the_users_groups_if_its_runtime_can(project, bed, runtime):
+    """crun does not run on these hosts, so Podman is made to name it, and the option has no effect."""
+    naming = f"""[ "$1" != info ] || {{ {shutil.which("podman")} "$@" | sed s/runc/{runtime}/; exit; }}"""
+    script = f'#!/bin/sh\n{naming}\necho "$@" >> calls\nexec {shutil.which("podman")} "$@"'
+    project.write("../scratch/podman", script).chmod(0o755)
+    project.workflow(f'file("out", run="touch {{output}}", container={IMAGE!r})')
+    in_a_group = [word.replace("--clear-groups", "--groups=4242") for word in bed.hosts.prefix(user=True)]
+    project.run(prefix=in_a_group, env={"PATH": f"{project.scratch}:{project.env['PATH']}"})
+    assert ("--group-add=keep-groups" in project.read("calls")) == (runtime == "crun")

@@ -12,6 +12,7 @@ from typing import Any
 from pwflow.master.software.items import Item
 from pwflow.remote.bundle import split_header
 from pwflow.remote.loop import Loop
+from pwflow.remote.sharing import make_folders
 from pwflow.software.vault import Vault, open_vault
 from pwflow.store.folder import INCOMING
 
@@ -28,7 +29,7 @@ class Bundles:
 
     def new_path(self) -> str:
         with suppress(OSError):  # writing there will say so
-            os.makedirs(INCOMING, exist_ok=True)
+            make_folders(INCOMING)
         return os.path.abspath(os.path.join(INCOMING, f"bundle-{os.urandom(6).hex()}"))
 
     def look_up(self, item: Item, then: Callable[[Item], object]) -> None:

@@ -36,8 +36,9 @@ _SEARCH_PATHS_OF = {
 }
 SEARCH_PATHS = tuple(name for names in _SEARCH_PATHS_OF.values() for name in names)
 """The variables by which an interpreter would find other packages before those of an environment or an image."""
-PINS = ".pwflow-pins.txt"
-"""Constraints for a build, in the folder that it starts in."""
+_PINS = ".pwflow-pins.txt"
+"""Constraints for pip, in the folder that a build starts in."""
+_OF_CONDA = "conda/"
 _PACKAGE = re.compile(
     r"(?:(?:.*/)?conda-meta/(.+)-([^-]+)-[^-]+\.json|(?!.*/_?vendor/)(?:.*/)?([^/-]+)-([^/-]+)\.dist-info)"
 )
@@ -84,7 +85,8 @@ fi""",
     "pylock": _ANY_UV + _UV_INSTALL,
     "uv.lock": f"""{_ANY_UV}export UV_PROJECT_ENVIRONMENT="$prefix"
 "$uv" sync $anew $no_index --frozen --no-install-workspace --no-editable --python "$python\"""",
-    "conda": _CONDA + '"$conda" env create --quiet --prefix "$prefix" --file "$file"',
+    "conda": _CONDA + f'[ -z "$pins" ] || export PIP_CONSTRAINT="${{PIP_CONSTRAINT-}} {_PINS}"\n'
+    '"$conda" env create --quiet --prefix "$prefix" --file "$file"',
     "conda-list": _CONDA + '"$conda" create --quiet --prefix "$prefix" --file "$file"',
     "script": """cp -pR . "$prefix"
 cd "$prefix"
@@ -117,7 +119,7 @@ def build_script(software: Message, folder: str, prefix: str, python: str, has_p
     # Else uv takes the wheel that it has built from a folder before, though the code in it has changed.
     anew = "--reinstall" * software["reads_in_place"]
     values = {"file": software["file"], "prefix": prefix, "python": python, "anew": anew}
-    values.update(pins=f"-c {PINS}" * has_pins, names_index="yes" * software["names_index"])
+    values.update(pins=f"-c {_PINS}" * has_pins, names_index="yes" * software["names_index"])
     given = " ".join(f"{name}={shlex.quote(value)}" for name, value in values.items())
     return f"cd {shlex.quote(folder)}\n{given}\n{_BUILDS[software['kind']]}"
 
@@ -146,15 +148,29 @@ def unsetting(variables: Iterable[str], given: Container[str] = ()) -> str:
 
 
 def packages(prefix: str, paths: Iterable[str]) -> str:
-    """`NAME==VERSION` for each of pip's and conda's packages among its paths, with `@COMMIT` for one from git."""
+    """`NAME==VERSION` for each package among its paths: after `conda/` for conda's, before `@COMMIT` for git's."""
     found = set()
     for match in filter(None, map(_PACKAGE.fullmatch, paths)):
         name, version = filter(None, match.groups())
         with suppress(OSError, ValueError, LookupError), open(f"{prefix}/{match[0]}/direct_url.json", "rb") as file:
             version += "@" + json.load(file)["vcs_info"]["commit_id"][:12]
         if name not in _INSTALLERS:
-            found.add(f"{name.lower()}=={version}")
+            found.add(f"{_OF_CONDA * bool(match[1])}{name.lower()}=={version}")
     return " ".join(sorted(found))
+
+
+def write_pins(software: Message, folder: str, earlier: str) -> None:
+    """Makes the build in `folder` choose the same `packages` again."""
+    pins = [pin for pin in earlier.split() if "@" not in pin]
+    with open(os.path.join(folder, _PINS), "w") as file:
+        file.writelines(pin + "\n" for pin in pins if not pin.startswith(_OF_CONDA))
+    if software["kind"] == "conda":  # the master has rewritten its file as JSON
+        with open(os.path.join(folder, software["file"]), "r+", encoding="utf-8") as file:
+            document = json.load(file)
+            document["dependencies"] += [pin[len(_OF_CONDA) :] for pin in pins if pin.startswith(_OF_CONDA)]
+            file.seek(0)
+            file.truncate()
+            json.dump(document, file, indent=1, ensure_ascii=False)
 
 
 def without_credentials(text: str) -> str:

@@ -207,11 +207,10 @@ class Provision:
         key = f"{software['digest']}-{digest(ascii(traits))[:8]}"
         earlier = software["versions"].get(key) or next(iter(software["versions"].values()), None)
 
-        def install(prefix: str, pins: list[str]) -> None:
+        def install(prefix: str, pins: str) -> None:
             folder = _copy_files(software, scratch_of(prefix))
             if pins:
-                with open(os.path.join(folder, environments.PINS), "w") as file:
-                    file.write("\n".join(pins))
+                environments.write_pins(software, folder, pins)
             try:
                 run(environments.build_script(software, folder, prefix, platform[-1], bool(pins)))
             except OSError as error:
@@ -222,11 +221,11 @@ class Provision:
             environments.remove_credentials(prefix, paths_in(prefix))
 
         def build(prefix: str) -> None:
-            if earlier and earlier["now"] and kind == "requirements":
+            if earlier and earlier["now"] and kind in ("requirements", "conda"):
                 with suppress(OSError):  # those releases may be gone, or not be made for this Python
-                    return install(prefix, [pin for pin in earlier["now"].split() if "@" not in pin])
+                    return install(prefix, earlier["now"])
                 remove(prefix)
-            install(prefix, [])
+            install(prefix, "")
 
         prefix = self._obtain(key, name, build)
         self._check_version(key, environments.packages(prefix, paths_in(prefix)))

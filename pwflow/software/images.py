@@ -56,14 +56,22 @@ def _has(spec: Spec, name: str, specifier: str) -> bool:
         return False
 
 
-def local_version(image: str, engine: str | None) -> tuple[str, str] | None:
-    """The engine that this machine would use, and the version that it has under that name. No registry is asked."""
-    name = engine or next(filter(find_program, engines_for(image)), None)
-    if name is None or name in APPTAINERS or file_of(image):
-        return None
-    argv = [name, "image", "inspect", "--format", CONTENT_FORMAT, source_for(name, image)]
+def local_engine(image: str, chosen: str | None) -> str | None:
+    """The engine that this machine would use, if that keeps images under their names."""
+    name = chosen or next(filter(find_program, engines_for(image)), None)
+    return None if name in APPTAINERS or file_of(image) else name
+
+
+def local_versions(engine: str, images: Sequence[str]) -> dict[str, str]:
+    """Of those that it has. No registry is asked, and a task that needs an image will say what is wrong with it."""
+    argv = [engine, "image", "inspect", "--format", CONTENT_FORMAT, *(source_for(engine, image) for image in images)]
     try:
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
     except (OSError, subprocess.TimeoutExpired):
-        return None  # a task that needs the image will say what is wrong
-    return None if done.returncode else (name, digest(os.fsdecode(done.stdout).strip()))
+        return {}
+    lines = [line for line in os.fsdecode(done.stdout).split("\n") if line]
+    if len(lines) == len(images):
+        return dict(zip(images, map(digest, lines), strict=True))
+    # The lines do not say which images are missing.
+    singly = (local_versions(engine, [image]) for image in images if 0 < len(lines) < len(images))
+    return {image: version for found in singly for image, version in found.items()}

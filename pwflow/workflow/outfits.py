@@ -17,7 +17,7 @@ from pwflow.remote.machine import job_id
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.stamps import digest
 from pwflow.settings import Settings
-from pwflow.software.images import Chooser, local_version
+from pwflow.software.images import Chooser, local_engine, local_versions
 from pwflow.software.outfit import Outfit
 from pwflow.software.versions import Versions, revision
 from pwflow.workflow.declaring.declaration import Declaration
@@ -65,11 +65,21 @@ class Outfits:
 
     def _look_up(self, container: Container) -> None:
         """A run on this machine alone sees a moved tag now. Other hosts are asked only when they have a task."""
-        image = container.image or ""
-        if image not in self._looked_up and self._settings.hosts is None and not job_id():
-            self._looked_up.add(image)
-            if found := local_version(image, container.engine or self._settings.container_engine):
-                self.versions.note(image_key(name_digest(image), found[0]), found[1], "localhost")
+        if container.image in self._looked_up or self._settings.hosts is not None or job_id():
+            return
+        if not (engine := self._local_engine(container)):
+            return
+        # An engine is slow to start, so one call also serves the other images that have been used before.
+        declared = {each.properties.container for each in self._declarations() if not each.properties.setup}
+        others = filter(None, declared | {rule.container for rule in self._settings.container_rules})
+        used = [each for each in others if each.image and self.versions.of(name_digest(each.image))]
+        images = {each.image or "" for each in (container, *used) if self._local_engine(each) == engine}
+        for image, version in local_versions(engine, sorted(images - self._looked_up)).items():
+            self.versions.note(image_key(name_digest(image), engine), version, "localhost")
+        self._looked_up |= images
+
+    def _local_engine(self, container: Container) -> str | None:
+        return local_engine(container.image or "", container.engine or self._settings.container_engine)
 
     def digests(self, task: Task) -> dict[str, str]:
         """What reruns the task when it changes."""

@@ -24,10 +24,10 @@ def write_wheel(folder, name="greeter", version="1.0"):
     return path
 
 
-def write_channel(folder):
+def write_channel(folder, version="1.2"):
     """Its package `teller` has a command that holds its own prefix, and a script that sets TOLD on activation."""
     placeholder = "/opt/placeholder"
-    index = {"name": "teller", "version": "1.2", "build": "0", "build_number": 0, "depends": [], "subdir": "noarch"}
+    index = {"name": "teller", "version": version, "build": "0", "build_number": 0, "depends": [], "subdir": "noarch"}
     files = {
         "bin/teller": f"#!/bin/sh\ncat {placeholder}/share/word\n",
         "share/word": "told\n",
@@ -38,13 +38,15 @@ def write_channel(folder):
     files["info/files"] = "".join(path + "\n" for path in files)
     files["info/index.json"] = json.dumps(index)
     files["info/paths.json"] = json.dumps({"paths": paths, "paths_version": 1})
-    (folder / "noarch").mkdir(parents=True)
-    with tarfile.open(path := folder / "noarch/teller-1.2-0.tar.bz2", "w:bz2") as package:
+    (folder / "noarch").mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path := folder / f"noarch/teller-{version}-0.tar.bz2", "w:bz2") as package:
         for name, text in files.items():
             member = tarfile.TarInfo(name)
             member.size, member.mode = len(text), 0o755
             package.addfile(member, io.BytesIO(text.encode()))
     data = path.read_bytes()
     entry = index | {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-    (folder / "noarch/repodata.json").write_text(json.dumps({"info": {}, "packages": {path.name: entry}}))
+    listing = folder / "noarch/repodata.json"
+    earlier = json.loads(listing.read_text())["packages"] if listing.exists() else {}
+    listing.write_text(json.dumps({"info": {}, "packages": earlier | {path.name: entry}}))
     return path

@@ -257,6 +257,20 @@ def test_a_tag_that_has_moved_on_this_machine_reruns_its_tasks(project, bed, eng
     assert project.run(*BOTH, *flags).started == []
 
 
+def test_of_several_images_only_the_one_that_has_moved_reruns_its_task(project, bed):
+    project.workflow("""
+        for name in "abc":
+            task("default", file(name, run="cat /word > {output}", container=f"localhost/{name}"))
+    """)
+    for name in "abc":
+        bed.tag(f"localhost/{name}", name)
+    project.run()
+    bed.tag("localhost/b", "new")
+    assert project.run("-n").reasons == {"b": "its image changed"}
+    bed.run("podman", "rmi", "localhost/a")
+    assert project.run().ran == ["b"]
+
+
 def test_an_image_that_is_fetched_again_is_compared_with_the_one_before(project, bed, engine):
     def fetch_again(*targets, status=0):
         if engine == "apptainer":

@@ -131,6 +131,17 @@ def test_conda_builds_it_and_its_own_paths_follow_when_it_is_restored(project, c
     assert project.read("out") == "told on-activation in the file\n"
 
 
+def test_conda_builds_it_again_with_the_versions_that_it_had(project, channel):
+    project.edit("=1.2", "", "environment.yml")
+    project.workflow('rule("{n}.out", run="ls $CONDA_PREFIX/conda-meta > {output}", software="environment.yml")')
+    project.run("a.out")
+    write_channel(channel.parents[1], "2.0")
+    for folder in (project / ".pwflow/software", project.scratch / "mamba"):
+        shutil.rmtree(folder)
+    assert project.run("a.out", "b.out").ran == ["b.out"]
+    assert "teller-1.2-0.json" in project.read("b.out")
+
+
 def test_condas_explicit_list_and_an_action_that_has_no_python_there(project, channel):
     project.write("conda.lock", f"# platform: any\n@EXPLICIT\nfile://{channel}\n")
     project.workflow("""

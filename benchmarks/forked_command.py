@@ -1,6 +1,7 @@
 """Runs the real `pwflow` command in a fork of this process, which has imported it already, and can hold its tasks up.
 
-A task that finds the pipe `go` writes a line to the pipe `arrived`, and waits for a line from `go`.
+A task that finds the pipe `go` writes a line to the pipe `arrived`, and waits for a line from `go`. It fails
+unless that line is empty.
 """
 
 import atexit
@@ -81,6 +82,10 @@ class Run:
                 return False
             self.place = os.read(self._ends[0], 1000).decode().strip()
         return True
+
+    def fail_task(self) -> None:
+        self.place = ""
+        os.write(self._ends[1], b"fail\n")
 
     def stop(self, number: int) -> None:
         """Signal the master. The task that is held is never let go, so pwflow has to end it."""

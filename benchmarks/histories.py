@@ -27,6 +27,7 @@ from tests.workflow.random_graphs import (
     HASH_LIMIT,
     LOG,
     ORDER,
+    SAMPLED,
     SHELL_SCRIPTS,
     VARIABLES,
     Graph,
@@ -34,7 +35,6 @@ from tests.workflow.random_graphs import (
     file_of,
 )
 
-_ROUNDS = 2
 _MOST_STORIES = 10
 
 
@@ -54,6 +54,7 @@ class History:
         self.tally: Counter[str] = Counter()
         self.is_settled = False  # everything is built, and nothing that matters has changed since
         self.needs_records = False  # an edit is waiting that mtimes alone would not show
+        self.needs_ctimes = False  # one is waiting that a sample would not show, and a copy or a chmod would hide
         for path in ("Workflowfile", ORDER, *graph.sources):
             self._save(path)
         (self.root / "pkg/__init__.py").touch()
@@ -63,11 +64,11 @@ class History:
 
     def live(self) -> None:
         random = self.random
-        for number in range(_ROUNDS + 1):
+        for number in range(random.choice([2, 2, 3])):
             for _ in range(random.randint(1, 3) if number else 0):
                 self._edit()
-            results = self.graph.results()
-            self._run([random.choice(results)] if random.random() < 0.15 else results, random.random() < 0.3)
+            targets = self.graph.some_results() if random.random() < 0.15 else self.graph.results()
+            self._run(targets, is_disturbed=random.random() < 0.3)
         for path in sorted(self.graph.removed):
             self._restore(path)
         if not self.is_settled:
@@ -106,6 +107,7 @@ class History:
             self._compare(expected)
         self.is_settled |= targets == graph.results()
         self.needs_records &= not self.is_settled
+        self.needs_ctimes &= not self.is_settled
 
     def _start(self, targets: list[str], is_held: bool = False) -> Run:
         # With one task at a time, a held run meets its edits at the same points in every replay.
@@ -137,24 +139,35 @@ class History:
                 raise Fault(f"{path} holds files that its task did not make")
 
     def _disturb(self, run: Run) -> bool:
-        """Let a few tasks pass, then edit a source or stop the run. Return whether it came to that."""
+        """Let a few tasks pass, then edit a file or stop the run. Return whether it came to that."""
         random = self.random
         if not run.hold_after(random.choice([0, 0, 1, 1, 2, 3, 5])):
             return False
         self.story.append(f"  while {run.place}:")
-        if random.random() < 0.35:
+        kind = random.choices(["stop", "fail", "remove", "alter", "edit"], [5, 1, 1, 2, 10])[0]
+        if kind == "stop":
             number = random.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
             self._tell("stop the run", f"with {number.name}")
             run.stop(number)
-            return True
-        path = self._some_source()
+        elif kind == "fail":
+            self._tell("make the task fail")
+            run.fail_task()
+        elif kind == "remove":
+            self._remove_source()
+        elif kind == "alter":  # what changes while its own task runs cannot be told from that task's work
+            self._alter_output(but=run.place.split()[0])
+        else:
+            self._edit_during(run)
+        return True
+
+    def _edit_during(self, run: Run) -> None:
+        random, path = self.random, self._some_source()
         old, times = self.graph.sources[path], self._times(path)
         self._change(path)
         self.tally["edit during a run"] += 1
         if random.random() < 0.5 and run.hold_after(random.randint(0, 2)):
             self.story.append(f"  while {run.place}:")
             self._put_back(path, old, times)
-        return True
 
     def _edit(self) -> None:
         edits = [self._change_source] * 5 + [self._alter_output, self._delete_output, self._change_step] * 2
@@ -186,7 +199,7 @@ class History:
     def _some_source(self) -> str:
         """Most often one that some task names."""
         graph = self.graph
-        named = " ".join(str(step.inputs + step.uses) for step in graph.steps)
+        named = " ".join(str([step.inputs, step.uses, step.handed]) for step in graph.steps)
         named += "".join(str(uses) for path, uses in graph.scripts.items() if path in named)
         present = [path for path in graph.sources if path not in graph.removed]
         weights = [10 if path in named or (path.startswith(FOLDER) and FOLDER in named) else 1 for path in present]
@@ -198,12 +211,15 @@ class History:
     def _change(self, path: str) -> None:
         graph, random = self.graph, self.random
         kind = random.choice(["edit", "edit", "edit, same size and mtime,", "edit, older mtime,"])
+        by_rename = random.random() < 0.3 and not self.needs_ctimes
         if kind == "edit" and path not in graph.scripts:
             graph.sources[path] = graph.source_text()
         else:
-            graph.sources[path] = graph.word() + graph.sources[path][6:]
+            text = graph.sources[path]
+            at = 0 if by_rename else random.randrange(max(len(text) - 6, 1))
+            self.needs_ctimes |= len(text) > SAMPLED and at > 0
+            graph.sources[path] = text[:at] + graph.word() + text[at + 6 :]
         times = {"edit": None, "edit, older mtime,": (0, random.randrange(10**18))}.get(kind, self._times(path))
-        by_rename = random.random() < 0.3
         self._save(path, times, by_rename)
         self._tell(kind, path + " by renaming a new file" * by_rename)
         self._changed()
@@ -268,7 +284,7 @@ class History:
         elif kind == "atomic":
             step.atomic = not step.atomic
         elif kind == "uses":
-            step.uses = [*step.uses[1:], graph.some_use(step)]
+            step.uses = [*step.uses[1:], graph.some_use(step, index)]
         else:
             step.inputs = [*step.inputs[random.randint(0, 1) :], graph.some_input(index)]
             random.shuffle(step.inputs)
@@ -291,8 +307,9 @@ class History:
         self._tell("restore", path)
         self._changed()
 
-    def _some_output(self) -> str | None:
-        made = [path for step in self.graph.steps for path in step.outputs if (self.root / file_of(path)).exists()]
+    def _some_output(self, but: str = "") -> str | None:
+        outputs = [path for step in self.graph.steps if step.name != but for path in step.outputs]
+        made = [path for path in outputs if (self.root / file_of(path)).exists()]
         return self.random.choice(made) if made else None
 
     def _delete_output(self) -> None:
@@ -301,8 +318,8 @@ class History:
             self._tell("delete the output", path)
             self.is_settled = False
 
-    def _alter_output(self) -> None:
-        path = self._some_output()
+    def _alter_output(self, but: str = "") -> None:
+        path = self._some_output(but)
         if not path or (file := self.root / file_of(path)).is_symlink():
             return
         text, times = file.read_text(), self._times(file_of(path))
@@ -319,17 +336,21 @@ class History:
         path, kind = self._some_source(), self.random.choice(["touch", "chmod", "log", "comment", "variable"])
         if kind == "touch" and self._is_small(path):
             os.utime(self.root / path)
-        elif kind == "chmod":
+        elif kind == "chmod" and not self.needs_ctimes:
             (self.root / path).chmod((self.root / path).stat().st_mode ^ 0o020)
         elif kind == "variable":
             self.graph.variables["UNUSED"] = self.graph.word()
-        elif kind != "touch":
+        elif kind in ("log", "comment"):
             path = LOG if kind == "log" else "Workflowfile"
             with (self.root / path).open("a") as file:
                 file.write("# a note\n")
+        else:
+            return
         self._tell("harmless edit:", f"{kind} {path if kind != 'variable' else 'UNUSED'}")
 
     def _relocate(self) -> None:
+        if self.needs_ctimes:
+            return
         old, self.root = self.root, self.root.with_name(self.root.name + "2")
         if self.random.random() < 0.5:
             old.rename(self.root)

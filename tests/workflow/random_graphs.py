@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 HASH_LIMIT = 64
 LARGE = 100
+SAMPLED = 2000
+"""Of a file this large, pwflow reads only parts."""
 INSIDE = "sub/part"
 FOLDER = "in/set/"
 """A source that is a directory."""
@@ -37,7 +39,7 @@ def pause(name):
         with open(OUTSIDE + "/arrived", "w") as arrived:
             print(name, file=arrived)
         with open(OUTSIDE + "/go") as go:
-            go.readline()
+            assert not go.readline().strip()
 
 def read(path):
     files = sorted(pathlib.Path(path).glob("*/*")) if os.path.isdir(path) else [pathlib.Path(path)]
@@ -135,6 +137,8 @@ class Step:
     needs: list = field(default_factory=list)
     spelling: str = "'{}'"
     append: str = ""
+    handed: tuple = ()
+    """A config file that its text does not name, and whether `params`, `env` or `setup` hands it over."""
 
     def __str__(self):
         shown = [field for field in fields(self)[1:] if getattr(self, field.name) not in (field.default, False, [])]
@@ -151,7 +155,8 @@ class Step:
 
     def command(self, outside):
         def pause(when):
-            return f"if [ -p {outside}/go ]; then echo {self.name} {when} > {outside}/arrived; read < {outside}/go; fi"
+            wait = f'echo {self.name} {when} > {outside}/arrived; read < {outside}/go; [ -z "$REPLY" ]'
+            return f"if [ -p {outside}/go ]; then {wait}; fi"
 
         lines = [f"t={self.salt}", pause("is about to read")]
         if self.style == "link":
@@ -160,6 +165,7 @@ class Step:
             if self.style != "constant":
                 lines.append("for p in {input}; do [ -f $p ] || p=$p/*/*; for f in $p; do t+=$(<$f); done; done")
                 lines += [f"t+={use.in_bash()}" for use in self.uses]
+                lines += ["t+=$(<{params.config})" if "params" in self.handed else "t+=$(<$CONFIG)"] * bool(self.handed)
             lines += [f"t+=$(<{outside}/noise)"] * (self.style == "noisy")
             is_directory = self.outputs[0].endswith("/")
             lines += ['h=$(md5sum <<< "$t")'] + ["mkdir {output}sub"] * is_directory
@@ -173,6 +179,8 @@ class Step:
         lines = [f"def {name}(t):", f"pause('{self.name} is about to read')", f"text = '{self.salt}'"]
         if self.style != "constant":
             lines += ["text += ''.join(map(read, t.input))", *(use.in_python() for use in self.uses)]
+            config = "t.params.config" if "params" in self.handed else "os.environ['CONFIG']"
+            lines += [f"text += read({config})"] * bool(self.handed)
         lines += ["text += read(OUTSIDE + '/noise')"] * (self.style == "noisy")
         lines += [f"with open('{LOG}', 'a') as log: print('done', file=log)"] * bool(self.append)
         return "\n    ".join([*lines, f"finish(t, '{self.name}', text, {self.width})"])
@@ -204,7 +212,7 @@ class Graph:
         self.removed = set()
         self.noise = {}
         """For each noisy step, what it read when it last ran."""
-        self.has_python = not is_plain and random.random() < 0.3
+        self.has_python = not is_plain and random.random() < 0.25
         if not is_plain:
             self.declarable.append(FOLDER)
             self.sources |= {path: self.source_text() for path in (*CONFIGS, FOLDER + INSIDE)}
@@ -238,7 +246,9 @@ class Graph:
         step.is_python = self.has_python and random.random() < 0.6
         step.append = random.choice(_APPENDS) if random.random() < 0.3 else ""
         if step.style != "constant":
-            step.uses = [self.some_use(step) for _ in range(random.randint(0, 2))]
+            step.uses = [self.some_use(step, index) for _ in range(random.randint(0, 2))]
+            if random.random() < 0.2:
+                step.handed = random.choice(CONFIGS), random.choice(["params", "env", "setup"][: 3 - step.is_python])
             step.needs = [use.name for use in step.uses if use.name in self.sources and random.random() < 0.2]
         return step
 
@@ -246,7 +256,7 @@ class Graph:
         return f"{self.random.randrange(10**6):06}"
 
     def source_text(self):
-        return self.word().ljust(self.random.choice([0, 0, LARGE]), ".") + "\n"
+        return self.word().ljust(self.random.choice([0, 0, LARGE] + [SAMPLED] * (not self.is_plain)), ".") + "\n"
 
     def _paths(self, index):
         made = [output for step in self.steps[:index] for output in step.outputs]
@@ -259,13 +269,17 @@ class Graph:
             self.groups += 1
             return Group(f"group{self.groups}", tuple(random.choices(paths, k=2)))
         if kind < 0.24:
-            choices = tuple(tuple(random.choices(paths, k=random.randint(0, 2))) for _ in "ab")
+            fewest = 0 if self.is_plain else 1  # a task whose inputs have all gone is refused
+            choices = tuple(tuple(random.choices(paths, k=random.randint(fewest, 2))) for _ in "ab")
             return Pick(random.choice([path for path in paths if path != FOLDER]), choices)
         return random.choice(paths)
 
-    def some_use(self, step):
+    def some_use(self, step, index):
         names = [*VARIABLES, *CONFIGS, *SHELL_SCRIPTS, self.random.choice(MODULES)]
         names += [ORDER, ORDER, *MODULES] if step.is_python else [PATTERN, SHELL_SCRIPTS[0]]
+        made = [file_of(other.outputs[0]) for other in self.steps[:index] if not other.temp]
+        if made and not step.is_python:  # an action's own reads are seen only once it runs
+            names += [self.random.choice(made)] * 2
         return Use(self.random.choice(names), self.random.randrange(12))
 
     def uses_of_script(self, path):
@@ -276,9 +290,15 @@ class Graph:
     def results(self):
         return [output for step in self.steps if not step.temp for output in step.outputs]
 
+    def some_results(self):
+        """One, and those that tasks read without declaring them."""
+        used = [use.name for step in self.steps for use in step.uses]
+        return [self.random.choice(self.results()), *(path for path in self.results() if file_of(path) in used)]
+
     def links(self):
         """The project's links, each with its target. Those to outputs dangle until the first build."""
-        declared = {path for step in self.steps if "links" in step.spelling for path in self._paths(len(self.steps))}
+        paths = self._paths(len(self.steps)) if any("links" in step.spelling for step in self.steps) else []
+        declared = {*paths, *map(file_of, paths)}
         return {"here": "."} | {f"links/{_flat(path)}": f"../{path.rstrip('/')}" for path in declared}
 
     def content(self, path):
@@ -309,7 +329,10 @@ class Graph:
             lines += [step.function(f"step{index}")] * step.is_python
             run = f"step{index}" if step.is_python else repr(step.command(self.outside))
             given = {"temp": step.temp, "atomic": step.atomic, "needs": step.needs}
-            properties = "".join(f", {name}={value}" for name, value in given.items() if value)
+            if step.handed:
+                config, how = step.handed
+                given[how] = {"params": {"config": config}, "env": {"CONFIG": config}}.get(how, f"CONFIG={config}")
+            properties = "".join(f", {name}={value!r}" for name, value in given.items() if value)
             lines.append(f"{'rule' if step.is_rule else 'file'}({outputs}, [{inputs}], {run}{properties})")
         return "\n".join(lines) + "\n"
 
@@ -336,7 +359,8 @@ class Graph:
         if step.style == "link":
             return texts[0]
         noise = [self.noise.get(step.name, "")] * (step.style == "noisy")
-        return step.result([*texts, *(self._used(use.name) for use in step.uses), *noise])
+        used = map(self._used, [*(use.name for use in step.uses), *step.handed[:1]])
+        return step.result([*texts, *used, *noise])
 
     def _chosen(self, item):
         if isinstance(item, Pick):

@@ -14,25 +14,30 @@ from pwflow.views.progress import Progress
 from tests.checkout import CHECKOUT, FIXTURES
 
 
-@pytest.fixture(params=["state-1"])
+@pytest.fixture(params=["state-1", "state-2"])
 def sample(request):
     return FIXTURES / request.param
 
 
-@pytest.fixture
-def restored(project, sample):
+def restore(project, sample):
     shutil.copy(sample / "Workflowfile", project.path)
     shutil.copytree(sample / "state", project / ".pwflow")
     for name, (text, mtime) in json.loads((sample / "files.json").read_text()).items():
         os.utime(project.write(name, text), ns=(mtime, mtime))
-    [lock] = project.path.glob(".pwflow/lock.*")
-    os.utime(lock, (0, 0))  # its owner has long been silent
+    for lock in project.path.glob(".pwflow/lock.*"):
+        os.utime(lock, (0, 0))  # its owner has long been silent
     return project
+
+
+@pytest.fixture
+def restored(project, sample):
+    return restore(project, sample)
 
 
 def test_the_journal_opens_whole(sample):
     journal = Journal(str(sample / "state/journal"))
-    assert all(journal.tables[kind] for kind in "DSALKWR"), "every kind of record of format 1 is there"
+    kinds = "DSALKWR" if sample.name == "state-1" else journal.tables
+    assert all(journal.tables[kind] for kind in kinds), "every kind of record of its format is there"
     records = Records(journal)
     successes = {name: records.success([name]) for name in records.done}
     assert len(successes) == 10
@@ -40,8 +45,8 @@ def test_the_journal_opens_whole(sample):
     assert [entry[0] for entry in records.load_inputs(successes["gathered"].inputs)] == [f"many/{n}" for n in range(70)]
     assert list(successes["indexed"].side_files) == ["indexed.idx"]
     assert [name for name, success in successes.items() if not success.outputs[0].ours] == ["adopted"]
-    [attempt] = records.all_unfinished()
-    assert (attempt.outputs, attempt.state, [attempt.run]) == (["unfinished"], "started", list(journal.tables["R"]))
+    [attempt] = [attempt for attempt in records.all_unfinished() if attempt.has_debris]
+    assert (attempt.outputs, attempt.state, attempt.run in journal.tables["R"]) == (["unfinished"], "started", True)
 
 
 def test_the_run_logs_can_be_shown_again(sample, capsys):
@@ -81,3 +86,20 @@ def test_its_records_are_what_says_so(restored):
 def test_its_unfinished_attempt_goes_on_from_the_checkpoint(restored):
     assert restored.run("unfinished").ran == ["unfinished"]
     assert restored.read("unfinished") == "saved\n"
+
+
+def test_every_kind_of_digest_of_format_1_still_matches(project):
+    """The labels and spellings that enter digests are frozen: a change to one would redo users' finished work."""
+    restore(project, FIXTURES / "digests-1")
+    project.edit("SIZES = ", "SIZES = {}; OTHER = ")
+    assert sorted(project.run("-n").reasons) == ["one.py.out", "partial"]
+    project.edit("SIZES = {}; OTHER = ", "SIZES = ")
+    assert project.run("-n").reasons == {}
+    assert project.run().started == []
+
+
+def test_after_the_upgrade_undeclared_inputs_are_followed_and_shared_logs_are_not(project):
+    restore(project, FIXTURES / "digests-1").run()
+    project.write("tool.sh", "echo edited")
+    project.write("history.txt", "rotated")
+    assert project.run().ran == ["one.sh.out"]

@@ -65,6 +65,10 @@ def test_each_flag_is_explained_and_each_of_its_spellings_listed():
     assert {arguments.OPTIONS[flag] for flag in explained} == set(arguments.OPTIONS.values())
 
 
+SPELLINGS = ("n", "wildcards", "threads", "resources")
+"""In the table of placeholders: the wildcard of an example, and Snakemake's names."""
+
+
 def test_each_flag_of_make_is_listed():
     own = listed("makefiles.md#Flags", "Flag")
     (letters,) = re.findall(r"`((?:-\w )+-\w)`", section("makefiles.md#Flags"))
@@ -94,7 +98,7 @@ def test_each_setting_has_a_row_with_its_choices():
     [
         ("workflowfile.md#Properties", "Property", properties.READERS),
         ("python-actions.md#What `t` has", "Attribute", inspect.signature(pwflow.TaskView).parameters),
-        ("commands.md#Placeholders", "Placeholder", [*RESERVED, "mpirun", "hostfile", "sample"]),
+        ("commands.md#Placeholders", "Placeholder", [*RESERVED, "mpirun", "hostfile", "sample", *SPELLINGS]),
         ("hosts.md", "Section", file._SECTIONS),
         ("hosts.md", "Key of a host", ["name", *entries.HOST_KEYS]),
         ("locality.md#Providers", "Key", storage.LOCALITY_KEYS),

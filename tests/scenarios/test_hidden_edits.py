@@ -42,6 +42,15 @@ def test_an_edit_to_a_source_that_keeps_size_and_mtime_is_found(project, size):
 
 
 @SIZES
+def test_a_source_that_is_replaced_by_one_of_the_same_size_and_mtime_is_found(project, size):
+    build(project, size)
+    edit_in_place(shutil.copy2(project / "src", project / "other"))
+    (project / "other").rename(project / "src")
+    project.run()
+    assert project.read("end") == project.read("src")
+
+
+@SIZES
 @pytest.mark.parametrize("keep_mtime", [True, False])
 def test_an_output_that_is_altered_in_place_is_kept_aside_and_made_again(project, size, keep_mtime):
     build(project, size)

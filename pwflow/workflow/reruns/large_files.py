@@ -84,8 +84,11 @@ class LargeFiles:
         """For a file with its old size and mtime."""
         if _are_comparable(before, now) and (before.sample != now.sample or _is_whole(now)):
             return before.sample != now.sample
-        # The edit may lie outside the sample. Its trace is a new ctime that nothing else explains.
-        if not self.trusts_ctime or before.ctime == now.ctime or before[3:5] != now[3:5]:
+        # The edit may lie outside the sample. Its trace is another file in the same folder, as `sed -i` leaves one,
+        if before.place != now.place:
+            return before.place.split("/")[0] == now.place.split("/")[0] and before.attributes == now.attributes
+        # or a new ctime that nothing else explains.
+        if not self.trusts_ctime or before.ctime == now.ctime or before.attributes != now.attributes:
             return False
         return not is_explained_by_folder(key, int(before.ctime), int(now.ctime))
 

@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from pwflow.cli.arguments import OPTIONS, WITH_VALUE, UserRequest, parse_arguments
@@ -70,7 +71,9 @@ class _WordAfterJobs:
 
 def run_make(program: str, argv: list[str], elsewise: Callable[[UserRequest], int]) -> int:
     """`elsewise` serves the requests that have nothing to do with the Makefile."""
-    after_jobs, folder = _WordAfterJobs(), os.getcwd()
+    after_jobs, folder = _WordAfterJobs(), "."
+    with suppress(OSError):  # with -C, the current folder may have been deleted
+        folder = os.getcwd()
     try:
         return _run(program, argv, elsewise, after_jobs)
     except _Misread:

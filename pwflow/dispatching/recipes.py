@@ -34,6 +34,7 @@ class Recipe:
         self.reason: str = message["reason"]
         self.makes: list[str] = message["makes"]
         self.reads: list[str] = message["reads"]
+        self.credentials: dict[str, str] = message["credentials"]
         self.marks: list[tuple[str, str, bool]] = message["marks"]
         self.stops_its_make: bool = message["stops"]
         preamble = client.preamble(message["folder"])

@@ -65,6 +65,8 @@ class Dispatcher:
         """By the numbers of their nodes."""
         self._arrived: list[Recipe] = []
         self._last_failures: dict[str, str] = {}
+        self._credentials: dict[int | None, dict[str, str]] = {}
+        """By the ids of the attempts that have any."""
 
     def run(self, goals: list[str], assigned: dict[str, str], door: int) -> None:
         master, began = self._master, time.monotonic()
@@ -136,9 +138,14 @@ class Dispatcher:
     def _emit(self, event: str, **details: Any) -> None:
         """A recipe's script reports its own failure as make would, so only the host and other causes are added."""
         details = {"event": event, "time": round(time.time(), 4), **details}
+        if event == "attempt_started" and self._recipes[details["node"]].credentials:
+            self._credentials[details["id"]] = self._recipes[details["node"]].credentials
         if "run" in details:
             details["run"] = self._recipes[details["node"]].by_hand
-        self._log.write(details)
+        credentials = self._credentials.get(details.get("id"))
+        if event == "output" and details["id"] in self._front.running:  # it may come before the attempt's start
+            credentials = self._front.running[details["id"]].credentials
+        self._log.write(details | {"secrets": details.get("secrets", {}) | credentials} if credentials else details)
         if event == "interrupted":
             self._interrupt_make(details["signal"])
         if event == "attempt_ended" and not details.get("again", True) and "command" in details:

@@ -40,11 +40,12 @@ def test_an_inherited_pythonpath_does_not_replace_standard_modules(shadowing, fl
 @pytest.mark.parametrize("flags", [(), HOSTS])
 def test_exported_values_stay_out_of_the_run_log(shadowing, flags):
     rules = "export TOKEN := $(shell echo sesame | rev)\nout: export OWN = open-up\n"
-    shadowing.write("Makefile", rules + "out: ; @echo $(TOKEN) $(OWN) $(GIVEN) $$TOKEN; false\n")
+    rules += "API_KEY = $(shell echo private | rev)\n"
+    shadowing.write("Makefile", rules + "out: ; @echo $(TOKEN) $(OWN) $(GIVEN) $(API_KEY) $$TOKEN; false\n")
     shadowing.run(*flags, "GIVEN=hunter2", status=2)
     [log] = shadowing.logs()
     assert "attempt_ended" in log.read_text()
-    assert [value for value in ("emases", "open-up", "hunter2") if value in log.read_text()] == []
+    assert [value for value in ("emases", "open-up", "hunter2", "etavirp") if value in log.read_text()] == []
 
 
 @pytest.mark.parametrize(("line", "given"), [("export OMP_NUM_THREADS = 3", {}), ("", {"OMP_NUM_THREADS": "3"})])

@@ -235,3 +235,12 @@ def test_marks_put_no_folder_out_of_date(project):
     project.write("Makefile", "index: . ; ls > $@\n")
     project.run()
     project.run("-q")
+
+
+def test_a_target_outside_the_folder_leaves_no_trace_there(project):
+    project.write("sub/Makefile", f"../out: ; {APPENDS}\n")
+    project.write("sub/fail")
+    project.run("-C", "sub", status=2)
+    (project / "sub/fail").unlink()
+    project.run("-C", "sub")
+    assert (project.read("out"), sorted(os.listdir(project.path))) == ("1\n2\n", ["out", "sub"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.errors import Place, show_place
@@ -46,6 +47,8 @@ class Job:
     environment: Environment
     given: list[str]
     """The names in `environment` that a makefile or the command line has set."""
+    credentials: dict[str, str]
+    """The variables that went into its commands, exported or not, and whose names speak of a secret."""
     runs_make = is_all_recursive = False
     has_more = False
     """-n, -t or -q keeps some of its commands from running."""
@@ -67,7 +70,8 @@ class Job:
     @property
     def secrets(self) -> dict[str, str]:
         """What the run log is not to show, beside the inherited environment."""
-        return {to_system(name): os.fsdecode(self.environment.get(encode(name), b"")) for name in self.given}
+        exported = {to_system(name): os.fsdecode(self.environment.get(encode(name), b"")) for name in self.given}
+        return exported | self.credentials
 
     @property
     def files(self) -> list[Target]:
@@ -105,6 +109,7 @@ class Jobs:
         expander, target = self._expander, job.target
         outer = expander.scope, expander.place, expander.voice.streams
         expander.scope = Scope(Automatic(self._database, target, newer), self._scopes.of(target))
+        used = expander.values_used = {}
         if job.held:
             expander.voice.streams = job.held.streams
         try:
@@ -124,6 +129,7 @@ class Jobs:
                     self._add_commands(job, line, text, expander.place, options)
             if any(command.argv for command in job.commands):
                 job.environment, job.given = self._exports.environment()
+                job.credentials = {to_system(name): to_system(used[name]) for name in used if _is_credential(name)}
                 self._isolate_makes(job)
         except BaseException:
             if job.held:
@@ -131,6 +137,7 @@ class Jobs:
             raise
         finally:
             expander.scope, expander.place, expander.voice.streams = outer
+            expander.values_used = None
 
     def _isolate_makes(self, job: Job) -> None:
         """A host may have its pwflow elsewhere, unless `$(MAKE)` is a path."""
@@ -171,6 +178,13 @@ class Jobs:
             is_shown = options.dry or options.trace or not is_silent
             may_fail = "-" in prefixes or options.ignore_errors or database.all_ignore_errors or target.ignores_errors
             job.commands.append(Command(text if is_shown else None, argv, may_fail, recursive, place))
+
+
+@cache
+def _is_credential(name: str) -> bool:
+    from pwflow.store.masking import SOUNDS_SECRET
+
+    return bool(SOUNDS_SECRET.search(name))
 
 
 def _traced(target: Target, newer: list[Target]) -> str:

@@ -29,6 +29,8 @@ class Expander:
         """Under .ONESHELL, `$(shell)` too gives its shell several lines."""
         self.arguments_bound = 0
         """How many of $(1), $(2) and so on the calls in progress have set."""
+        self.values_used: dict[str, str] | None = None
+        """If set, it gets the value of each variable that is referred to."""
         self._defined_at: Place | None = None
         self._parsed: dict[str, list[Piece]] = {}
         self._cached_size = 0
@@ -110,8 +112,12 @@ class Expander:
                 self.voice.complain(f"warning: undefined variable '{name}'", self.place)
             return ""
         if variable.appends or (variable.recursive and "$" in variable.value):
-            return self.expand_variable(name, variable)
-        return variable.value
+            text = self.expand_variable(name, variable)
+        else:
+            text = variable.value
+        if self.values_used is not None:
+            self.values_used[name] = text
+        return text
 
     def expand_variable(self, name: str, variable: Variable, may_recurse: bool = False) -> str:
         outer = self._defined_at, self.place, variable.is_expanding

@@ -78,7 +78,7 @@ class Link:
             return
         if job.environment != self._environment:
             self._environment = job.environment
-            self._send("environment", variables=_for_a_host(job.environment), given=list(job.secrets))
+            self._send("environment", variables=_for_a_host(job.environment), given=list(map(to_system, job.given)))
         target = job.target
         needs = job.needs
         self._send(
@@ -95,6 +95,7 @@ class Link:
             reads=[self._path(need) for need in needs if not need.phony],
             needs=[self._numbers[need] for need in needs if need in self._numbers],
             stops=not (options.keep_going or job.is_optional),
+            credentials=job.credentials,
             marks=job.claim.describe() if job.claim else [],
             properties=job.properties.words if job.properties else [],
         )

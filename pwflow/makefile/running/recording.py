@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import time
 from stat import S_ISVTX, S_IWGRP
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 _LONGEST_COMMAND = 30_000
 _FIRST_FLUSH = 1.0
 """Phony recipes alone get no log for so many seconds, so that a `dist` in a fresh folder packs none."""
+_PACKS = r"\b(g?tar|zip|rsync)\b"
+"""Nor is the log begun while such a program runs. tar fails if the folder changes under it."""
 
 
 def assigned_values(options: Options) -> dict[str, str]:
@@ -54,6 +57,7 @@ class Recorder:
         self._attempt_count = self._task_count = self._ran = 0
         self._failed: list[str] = []
         self._held: list[dict[str, Any]] = []
+        self._packing: set[Job] = set()
         self._opening: list[dict[str, Any]] = []
 
     def _open(self) -> None:
@@ -89,7 +93,10 @@ class Recorder:
     def began(self, job: Job, attempt: int) -> None:
         if self._is_kept and not self._attempt_count:
             self._announce()
-        if self._is_kept and job.files:
+        command = by_hand(job)
+        if self._is_kept and re.search(_PACKS, command):
+            self._packing.add(job)
+        if self._is_kept and job.files and not self._packing:
             self._open()
         if not (self._is_kept or self._log):
             return
@@ -100,7 +107,6 @@ class Recorder:
         self._attempt_count += 1
         names = {"id": self._attempt_count, "task": to_system(job.target.name), "host": "localhost", "attempt": attempt}
         self._attempts[job] = names, time.monotonic()
-        command = by_hand(job)
         self._emit(
             "attempt_started",
             node=self._nodes[job.owners[0]],
@@ -116,6 +122,7 @@ class Recorder:
         if not (self._is_kept or self._log):
             return
         job = child.job
+        self._packing.discard(job)
         names, began = self._attempts.pop(job)
         details = names | {"seconds": round(time.monotonic() - began, 4), "cpu_us": int(child.cpu_seconds * 1e6)}
         if child.peak_memory:
@@ -137,7 +144,12 @@ class Recorder:
 
     def flush(self) -> None:
         """The new tasks are listed all at once, before what has become of them."""
-        if self._is_kept and self._attempt_count and time.monotonic() > self._began + _FIRST_FLUSH:
+        if (
+            self._is_kept
+            and self._attempt_count
+            and not self._packing
+            and time.monotonic() > self._began + _FIRST_FLUSH
+        ):
             self._open()
         if self._log is None:
             return

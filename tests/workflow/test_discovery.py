@@ -318,3 +318,8 @@ def test_a_program_without_a_first_line_is_a_shell_script_and_a_binary_is_only_a
 def test_a_script_that_cannot_be_followed_to_its_end_gives_what_came_before(root, name, text):
     write(root, {name: text})
     assert "a.yml" in Scanner(str(root)).script(name).files
+
+
+def test_an_output_is_named_by_its_own_key_even_if_it_is_a_bare_word_and_absent(root):
+    scanner = Scanner(str(root), {"index": "index", "link/made": "results/made"}.get)
+    assert scanner.command("fit index fast link/made", {}).files == {"index", "results/made"}

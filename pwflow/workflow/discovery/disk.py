@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cache, cached_property
 
 from pwflow.graph.paths import key_of
 
@@ -50,8 +51,9 @@ def may_be_script(key: str) -> bool:
 
 
 class Disk:
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, output_at: Callable[[str], str | None]) -> None:
         self.root = root
+        self.output_at = cache(output_at)
         self._inside = root.rstrip("/") + "/"
         self._is_file: dict[str, bool] = {}
         self._languages: dict[str, str | None] = {}

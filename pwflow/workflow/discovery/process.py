@@ -172,7 +172,7 @@ class Process:
 
     def _maybe_read(self, word: str, follow: bool) -> None:
         key = self.key(word) or self._guess(word)
-        if key and (looks_like_path(word) or self.disk.is_file(key)):
+        if key and (looks_like_path(word) or self.disk.is_file(key) or self.disk.output_at(key)):
             self.found.files.add(key)
             if follow and may_be_script(key) and (language := self.disk.language(key)):
                 self.languages.run_file(self, language, key, (UNKNOWN,))

@@ -37,8 +37,10 @@ _NOTHING = Named(frozenset(), frozenset(), frozenset())
 
 
 class Scanner:
-    def __init__(self, root: str) -> None:
-        self._disk = Disk(root)
+    """`output_at` gives the key of the task's output that a path is or leads to, if any. That key is named for it."""
+
+    def __init__(self, root: str, output_at: Callable[[str], str | None] = lambda _: None) -> None:
+        self._disk = Disk(root, output_at)
         self._languages = _Languages(self._disk)
 
     def command(self, command: str | Sequence[str], env: Mapping[str, str]) -> Named:
@@ -86,7 +88,8 @@ class Scanner:
         except RecursionError:  # text nested hundreds deep; what was found until then still holds
             pass
         found = process.found
-        files, written, variables = frozenset(found.files), frozenset(found.written), frozenset(found.variables)
+        files = frozenset(self._disk.output_at(key) or key for key in found.files)
+        written, variables = frozenset(found.written), frozenset(found.variables)
         return Named(files, written, variables, frozenset(found.globs), found.changes_status, frozenset(found.runs))
 
 

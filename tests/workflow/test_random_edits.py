@@ -5,6 +5,8 @@ PWFLOW_TEST_SEEDS=1000 tries more graphs, and `python -m benchmarks.histories --
 
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from random import Random
 
@@ -128,3 +130,10 @@ def test_a_run_after_random_edits_does_just_what_is_needed(seed, tmp_path, monke
         write(path, text)
     build(graph, results)
     assert contents(results) == incremental
+
+
+def test_each_run_that_succeeds_in_a_random_history_equals_a_build_from_scratch():
+    command = [sys.executable, "-m", "benchmarks.histories", "--count", "40"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "40 histories, 0 failed" in done.stdout

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import re
-from itertools import islice, product
+from itertools import islice, product, starmap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -222,7 +222,7 @@ def expand(pattern: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], /
             columns = [[escape(value) for value in column] for column in columns]
         fields = [f"{{{given.index(name)}}}" if name in given else escape(each.spell(name)) for name in each.slots]
         fill = _weave([escape(literal) for literal in literals], fields).format
-        paths += [fill(*row) for row in product(*columns)]
+        paths += starmap(fill, product(*columns))
     return paths
 
 
@@ -244,7 +244,11 @@ def _texts(value: Any) -> list[str]:
         items = iter(value)
     except TypeError:
         return [str(value)]
-    texts = [text for item in items for text in ((item,) if type(item) is str else _texts(item))]
+    values = list(items)
+    if set(map(type, values)) <= {str, int, float}:
+        texts = list(map(str, values))
+    else:
+        texts = [text for item in values for text in _texts(item)]
     # The order of a set differs from run to run, and a changed list of inputs would rerun the task.
     return sorted(texts) if isinstance(value, (set, frozenset)) else texts
 

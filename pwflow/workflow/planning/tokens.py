@@ -49,6 +49,8 @@ def look_at_files(keys: Iterable[str], tokens: dict[str, str]) -> None:
         try:
             status = stat(key)
             if S_ISREG(status.st_mode):
-                tokens[key] = token_of_status(key, status)
+                if CACHES_STAT[status.st_dev]:
+                    status = revalidated(key, status)
+                tokens[key] = f"\0{key}\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"  # spares a call
         except (OSError, ValueError):
             continue

@@ -75,7 +75,12 @@ class Mentions:
     def _in_text(self, task: Task) -> Named:
         """One scan serves all tasks of a rule, but for those whose wildcards spell the name of a file."""
         declaration, wildcards = task.declaration, task.wildcards
-        if not wildcards or callable(declaration.properties.params):
+        if not wildcards:  # many `file` declarations have one command, and no properties
+            key = declaration.run if isinstance(declaration.run, str) else None, declaration.properties
+            if key not in self._by_text:
+                self._by_text[key] = self._scan(task) or NOTHING
+            return self._by_text[key]
+        if callable(declaration.properties.params):
             return self._scan(task) or NOTHING
         if declaration not in self._patterns:
             self._patterns[declaration] = self._scan_pattern(task)

@@ -81,7 +81,8 @@ class QuickCheck:
                 if not task.declaration.properties.temp:
                     return False
                 text += token_of_made(key)
-        text = f"{text}\0\0\0{self._stock.joint_token(task.reads)}"
+        reads, stock = task.reads, self._stock
+        text += "\0\0\0" + ((len(reads) == 1 and stock.tokens.get(reads[0])) or stock.joint_token(reads))
         if not record.endswith(NOTHING_UNDECLARED) and (reference := records.undeclared(task.name)):
             text += self._undeclared_token(reference)
         return record.startswith(digest(text))
@@ -103,23 +104,22 @@ class QuickCheck:
     def _mark(self, tasks: list[Task]) -> list[Task]:
         unsettled = []
         forcing = self._forcing if self._forcing.is_active else None
-        done = self._records.done
+        done, passes = self._records.done, self.passes
         for task in tasks:
-            if task.role is FILE and not (task.parts or task.name in done):
-                task.status = UNSETTLED
-                unsettled.append(task)
-                continue
             status = FRESH
             for dep in task.deps:
                 if dep.status != FRESH:
                     status = DORMANT if dep.status == DORMANT else UNSETTLED
                     if status == UNSETTLED:
                         break
-            if status != UNSETTLED and task.role is FILE:
+            if task.role is not FILE:
+                if task.role is not GROUP and task.role is not OPTIONAL and task.name not in self.have_run:
+                    status = UNSETTLED
+            elif status != UNSETTLED:
                 if task.parts:
                     self._flatten(task)
                 try:
-                    if (forcing and forcing.reason(task)) or not self.passes(task):
+                    if not (done and passes(task)) or (forcing and forcing.reason(task)):
                         status = UNSETTLED
                     elif task.declaration.properties.temp:
                         status, self._has_dormant = DORMANT, True
@@ -127,8 +127,6 @@ class QuickCheck:
                         status = FRESH
                 except (OSError, PwflowError):
                     status = UNSETTLED  # the full check reports it
-            elif task.role is not GROUP and task.role is not OPTIONAL and task.name not in self.have_run:
-                status = UNSETTLED
             task.status = status
             if status == UNSETTLED:
                 unsettled.append(task)

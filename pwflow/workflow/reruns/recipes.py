@@ -93,7 +93,9 @@ class Recipes:
                 )
             if self.may_have_outfit(task):
                 text += str(self.outfits.digests(task) or "")
-        return text + _shape(task)
+        if task.spans or declaration.output_spans or len(task.reads) != len(task.input):
+            return text + _shape(task)
+        return text
 
     def orders(self, task: Task) -> dict[str, str]:
         """Kept with `settings`, but compared by `is_reordered`. No command can tell the order of a dict."""

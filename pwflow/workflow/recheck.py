@@ -7,6 +7,7 @@ from collections.abc import Collection, Container
 from typing import NamedTuple
 
 from pwflow.errors import PwflowError
+from pwflow.graph.paths import parents_of
 from pwflow.workflow.declaring.entries import LONG_LIST
 from pwflow.workflow.planning.task import FILE, Task
 from pwflow.workflow.planning.tokens import look_through_links, times_in
@@ -28,14 +29,19 @@ def recheck(
     """`done` are the file tasks that ran or were up to date. This machine may not yet see what was `made_elsewhere`."""
     before = study.freshness.stock
     sources = [key for key in before.tokens if key not in before.directories and before.is_source(key)]
-    tokens = {key: before.tokens[key] for key in sources}  # one that is gone keeps its token: a task may have moved it
-    tokens |= look_through_links(sources)
+    tokens, removed = look_through_links(sources), []
+    for key in sources if len(tokens) < len(sources) else ():
+        if key not in tokens:
+            if os.path.lexists(key) or _is_changed_by_tasks(study, key):
+                tokens[key] = before.tokens[key]
+            elif key in study.plan.producers:
+                removed.append(key)
     freshness = study.new_freshness(tokens, Forcing(study.plan))
     freshness.trusted = made_elsewhere
     freshness.stock.take_made_from(before)
     freshness.stock.large.trusts_ctime = not study.mentions.changes_status
     _mark_disturbed(study, freshness, changed_before)
-    outdated, changed = [], dict.fromkeys(study.modules.edited())
+    outdated, changed = [], dict.fromkeys(study.modules.edited() + removed + _edited_for_later(study, freshness))
     for task in done:
         try:
             if task in made_elsewhere or not freshness.quick.passes(task):
@@ -46,6 +52,22 @@ def recheck(
         except (OSError, PwflowError):
             pass  # a task has moved or removed what another one read, which the next run reports
     return Outdated(outdated, list(changed))
+
+
+def _is_changed_by_tasks(study: Study, key: str) -> bool:
+    paths = [key, *parents_of(key)]
+    return not (study.edited_by_tasks.isdisjoint(paths) and study.mentions.written.isdisjoint(paths))
+
+
+def _edited_for_later(study: Study, freshness: Freshness) -> list[str]:
+    """No record lists the sources that `later` functions read."""
+    before, edited = study.freshness.stock, []
+    for key in study.plan.read_by_gates:
+        first = before.first_tokens.get(key) or before.tokens.get(key)
+        if first and before.is_source(key) and not _is_changed_by_tasks(study, key):
+            if first != freshness.stock.token_if_any(key) and times_in(first)[2] and key not in before.directories:
+                edited.append(key)
+    return edited
 
 
 def _mark_disturbed(study: Study, freshness: Freshness, changed_before: Container[str]) -> None:

@@ -202,3 +202,18 @@ def test_a_directory_is_followed_through_links_and_its_bytecode_and_copies_are_l
     assert project.run().ran == []
     project.write("store/b", "two")
     assert project.run().ran == ["out"]
+
+
+@pytest.mark.parametrize("removes", [False, True])
+def test_a_source_that_only_later_reads_is_looked_at_again_after_the_run(project, removes):
+    project.workflow(f"""
+        file("out", later("pick", lambda: [open("pick").read()]), "cat {{input}} > {{output}}; touch began; {until("go")}")
+    """)
+    for name, text in {"pick": "a", "a": "first", "b": "second"}.items():
+        project.write(name, text)
+    run = project.start()
+    project.await_file("began")
+    (project / "pick").unlink() if removes else project.write("pick", "b")
+    project.write("go")
+    run.wait(2 if removes else 0)
+    assert project.read("out") == ("first" if removes else "second")

@@ -193,3 +193,31 @@ def test_wildcards_are_filled_into_params_env_and_setup(project):
 def test_a_placeholder_that_nothing_would_fill_in_is_refused(project, given):
     project.workflow(f'file("out", run="touch {{output}}", {given})')
     assert "Workflowfile:1: " in (error := project.run(status=2).err) and "is not filled in there" in error
+
+
+@pytest.mark.parametrize("word", ["made", "here/made", "link"])
+def test_a_task_waits_for_an_output_that_it_names_in_any_spelling(project, word):
+    project.workflow(f"""
+        file("out", run="cat {word} > {{output}}")
+        file("made", "source", "cp {{input}} {{output}}", temp=True)
+    """)
+    (project.path / "here").symlink_to(".")
+    (project.path / "link").symlink_to("made")
+    for text in ("old", "new"):
+        project.write("source", text)
+        project.run("out")
+        assert project.read("out") == text
+        assert project.run("out").ran == []
+
+
+def test_a_link_to_an_output_that_is_pointed_elsewhere_reruns_its_reader(project):
+    project.workflow("""
+        file("out", run="cat current.txt > {output}")
+        for name in "ab":
+            file(name, run=f"echo {name} > {{output}}")
+    """)
+    for name in "ab":
+        (project / "current.txt").unlink(missing_ok=True)
+        (project / "current.txt").symlink_to(name)
+        project.run()
+        assert project.read("out") == name + "\n"

@@ -72,6 +72,8 @@ class InputWatch:
         found = []
         for key, before in snapshot.items():
             now = self._look(key)
+            if before and not now:
+                self._study.edited_by_tasks.add(key)
             if now and (
                 self._differs(key, before, now) if self._stock.is_source(key) else self._is_altered(key, before, now)
             ):

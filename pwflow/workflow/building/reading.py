@@ -65,6 +65,8 @@ class Reading:
         named = (
             study.mentions.of_commands(task, result["commands"]) if "commands" in result else study.mentions.of(task)
         )
+        if result.get("took_source"):
+            study.edited_by_tasks.update(task.reads)
         if named is NOTHING and not (disturbed or callable(task.declaration.run)):
             return _PLAIN
         undeclared, root = study.freshness.undeclared, study.plan.root

@@ -55,6 +55,7 @@ class Plan:
         self.locations = self._search.spellings.locations
         self.flatten = Flattener(self.root).flatten
         self.open_gates = self._search.gates
+        self.read_by_gates = self._search.read_by_gates
         self.tasks: list[Task] = []
         self._seekers: dict[Task, Seeker] = {}
         """The open gates that stand for a target which `later` has yet to declare."""

@@ -46,6 +46,8 @@ class Search:
         self.known = Known()
         self.problems: dict[Task, PwflowError] = {}
         """Raised only if the task is really needed: it may have been found for a rule that then lost."""
+        self.read_by_gates: set[str] = set()
+        """The paths in the first argument of each `later`."""
         self.gates: dict[Task, Callable[[], Any]] = {}
         """Each `later` that has not been expanded, with its function."""
         self._assembly = Assembly(registry.root, self.known, self._items)
@@ -410,6 +412,7 @@ class Search:
         declaration = Declaration.empty("later", later.site, owner.scope)
         gate = without_files(f"later({_names(items)})", GATE, declaration, deps, Parts([], None, []))
         self.gates[gate] = later.function
+        self.read_by_gates.update(key_of(item, self._registry.root) for item in items if isinstance(item, str))
         return gate
 
 

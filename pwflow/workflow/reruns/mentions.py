@@ -33,7 +33,7 @@ class Mentions:
         self._plan = plan
         self._recipes = recipes
         self._templates = templates
-        self.scanner = Scanner(plan.root)
+        self.scanner = Scanner(plan.root, self.output_at)
         self._by_text: dict[object, Named] = {}
         self._by_rule: dict[Declaration, Named] = {}
         self._patterns: dict[Declaration, tuple[Named, list[str], list[str]] | None] = {}
@@ -42,6 +42,8 @@ class Mentions:
         """For the task that was asked about last, the paths that it does not track."""
         self.written: set[str] = set()
         """The undeclared files that the tasks of this run write."""
+        self.links: dict[str, set[str]] = {}
+        """For an output, the other paths by which tasks name it."""
         self.changes_status = False
         """Whether a task of this run sets modes or makes hard links, either of which moves a file's ctime."""
         self.comes_before: dict[str, set[str]] = {}
@@ -189,6 +191,14 @@ class Mentions:
         if not self._left_out[1].isdisjoint([name, ".", *parents_of(name)]):
             return True
         return any(fnmatchcase(name, key_of(entry, self._plan.root)) for entry in properties.untracked if entry)
+
+    def output_at(self, key: str) -> str | None:
+        """The output that a path is, or leads to through links."""
+        if self.is_made(key):
+            return key
+        if output := next(filter(self.is_made, self._plan.locations.chain(key)), None):
+            self.links.setdefault(output, set()).add(key)
+        return output
 
     def is_made(self, key: str) -> bool:
         """Whether a task that is declared, planned or on record makes this file, or the directory that it lies in."""

@@ -28,6 +28,8 @@ class Recorded(NamedTuple):
     files: list[Input]
     globs: dict[str, str]
     variables: dict[str, str]
+    links: dict[str, str]
+    """The paths by which it named other tasks' outputs through links, each with the output."""
 
 
 class Differences(NamedTuple):
@@ -36,7 +38,7 @@ class Differences(NamedTuple):
     variables: list[str]
 
 
-_NOTHING = Recorded([], {}, {})
+_NOTHING = Recorded([], {}, {}, {})
 
 
 class Undeclared:
@@ -56,7 +58,7 @@ class Undeclared:
         if (reference := reference or "") not in self._recorded:
             value = self._records.shared(reference) or {}
             self._recorded[reference] = Recorded(
-                value.get("files", []), value.get("globs", {}), value.get("variables", {})
+                value.get("files", []), value.get("globs", {}), value.get("variables", {}), value.get("links", {})
             )
         return self._recorded[reference]
 
@@ -64,8 +66,9 @@ class Undeclared:
         """Text that changes whenever anything that the reference lists may have."""
         generation, token = self._tokens.get(reference, (-1, ""))
         if generation != self._stock.generation:
-            files, globs, variables = self.recorded(reference)
+            files, globs, variables, links = self.recorded(reference)
             parts = [self._stock.token_if_any(entry[0]) for entry in files]
+            parts += [self._plan.locations.chain(link)[-1] for link in links]
             token = digest(str([reference, parts, [*map(self._matches, globs)], [*map(self._value, variables)]]))
             self._tokens[reference] = self._stock.generation, token
         return token
@@ -110,7 +113,7 @@ class Undeclared:
 
     def files(self, task: Task, named: Named, opened: Iterable[str] = ()) -> list[str]:
         """The undeclared files that a flattened task reads, or would read if they were there."""
-        keys = {*named.files, *opened}
+        keys = {*named.files, *(self.mentions.output_at(key) or key for key in opened)}
         for pattern in named.globs:
             keys.update(self._sources_matching(pattern))
         if keys:
@@ -127,6 +130,8 @@ class Undeclared:
         value: dict[str, Any] = {"made": True} if any(map(self.mentions.is_made, files)) else {}
         if files:
             value["files"] = [[key, *self._stock.state_if_any(key)] for key in files]
+            if links := {link: key for key in files for link in sorted(self.mentions.links.get(key, ()))}:
+                value["links"] = links
         if patterns := [pattern for pattern in sorted(globs) if not self.mentions.is_untracked(task, pattern)]:
             value["globs"] = {pattern: self._matches(pattern) for pattern in patterns}
         if names := [name for name in sorted(variables) if self.counts_variable(task, name)]:
@@ -154,7 +159,7 @@ class Undeclared:
         return digest(str(found)) if found else ""
 
     def differences(self, task: Task, record: Success) -> Differences:
-        files, globs, variables = self.recorded(record.undeclared)
+        files, globs, variables, links = self.recorded(record.undeclared)
         changed, to_be_made = [], []
         for entry in files:
             key = entry[0]
@@ -167,6 +172,7 @@ class Undeclared:
                 continue  # a temp, or the output of a task that this run does not need
             elif self._stock.has_changed(entry, state) and not self.is_written(key):
                 changed.append(key)
+        changed += [link for link, output in links.items() if output not in self._plan.locations.chain(link)]
         for pattern, matches in globs.items():
             if matches != self._matches(pattern) and not self.mentions.is_untracked(task, pattern):
                 changed.append(pattern)

@@ -210,7 +210,7 @@ def expand(pattern: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], /
         if patterns and name not in known:
             raise ValueError(_no_such_wildcard(name, patterns, known))
     choices = {name: _texts(value) for name, value in values.items()}
-    paths = []
+    paths: list[str] = []
     for each in patterns:
         given = [name for name in choices if name in each.names]
         for name in given:

@@ -207,7 +207,8 @@ def test_a_directory_is_followed_through_links_and_its_bytecode_and_copies_are_l
 @pytest.mark.parametrize("removes", [False, True])
 def test_a_source_that_only_later_reads_is_looked_at_again_after_the_run(project, removes):
     project.workflow(f"""
-        file("out", later("pick", lambda: [open("pick").read()]), "cat {{input}} > {{output}}; touch began; {until("go")}")
+        file("out", later("pick", lambda: [open("pick").read()]),
+             "cat {{input}} > {{output}}; touch began; {until("go")}")
     """)
     for name, text in {"pick": "a", "a": "first", "b": "second"}.items():
         project.write(name, text)

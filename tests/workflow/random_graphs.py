@@ -269,8 +269,8 @@ class Graph:
             self.groups += 1
             return Group(f"group{self.groups}", tuple(random.choices(paths, k=2)))
         if kind < 0.24:
-            fewest = 0 if self.is_plain else 1  # a task whose inputs have all gone is refused
-            choices = tuple(tuple(random.choices(paths, k=random.randint(fewest, 2))) for _ in "ab")
+            # No choice is empty, since a task whose inputs have all gone is refused.
+            choices = tuple(tuple(random.choices(paths, k=random.randint(1, 2))) for _ in "ab")
             return Pick(random.choice([path for path in paths if path != FOLDER]), choices)
         return random.choice(paths)
 

@@ -61,7 +61,7 @@ def edit(random, graph, oracle):
         step.salt += 1
     elif kind == "add":
         step.inputs.insert(random.randint(0, len(step.inputs)), graph.some_input(index))
-    elif kind == "drop" and step.inputs:
+    elif kind == "drop" and len(step.inputs) > 1:
         step.inputs.pop(random.randrange(len(step.inputs)))
     else:
         return "nothing"

@@ -30,3 +30,10 @@ def test_a_gather_that_loses_one_kind_of_input_keeps_its_old_result(project, dat
     data.unlink()
     project.run()
     assert (project.read("all"), project.read("all._old_")) == ("ref\n", "ref\nprecious\n")
+
+
+def test_a_source_that_is_taken_out_of_the_workflow_is_no_loss(project, data):
+    project.workflow('file("all", "ref.fa", "echo {input} > {output}")')
+    project.run()
+    project.edit('"ref.fa"', "[]")
+    assert project.run().ran == ["all"]

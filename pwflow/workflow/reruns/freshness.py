@@ -146,7 +146,9 @@ class Freshness:
         return Verdict(reasons, same_again=same_again, recipe_only=recipe_only, changed=changed)
 
     def _guard_result(self, task: Task, record: Success) -> None:
-        if len(task.reads) <= LONG_LIST and vanished_inputs(task, self._records.load_inputs(record.inputs), self.stock):
+        if len(task.reads) <= LONG_LIST and vanished_inputs(
+            task, self._records.load_inputs(record.inputs), self.stock, self._records.knows
+        ):
             self.irreplaceable.add(task)
 
     def _unaltered(self, record: Success, task: Task, stamps: list[Times | None]) -> dict[str, Output]:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.measure import PWFLOW, compare, precompile, read_options
 from benchmarks.speed import build_anew
-from pwflow.hosts.batch.nodelists import expand_counts
+from pwflow.cluster.backends.slurm import expand_counts
 
 
 def in_allocation(root: Path, tasks: int, repeats: int) -> None:

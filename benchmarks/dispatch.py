@@ -14,11 +14,10 @@ from random import Random
 from typing import NamedTuple
 
 from benchmarks.measure import read_options
-from pwflow.core import messages as m
-from pwflow.core.host import Host
-from pwflow.core.scheduler import Policy, Scheduler
-from pwflow.core.state import READY, Attempt, Node
-from pwflow.graph.resources import CORE, Request
+from pwflow.model.resources import CORE, Request
+from pwflow.scheduler import messages as m
+from pwflow.scheduler.scheduler import Policy, Scheduler
+from pwflow.scheduler.state import READY, Attempt, Host, Node
 
 GB = 1 << 30
 DISPATCHES = 2000

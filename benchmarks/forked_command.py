@@ -22,7 +22,7 @@ from pwflow.cli.main import main
 
 _PATIENCE = 60
 _PR_SET_CHILD_SUBREAPER = 36
-_USED_PACKAGES = ("cli", "core", "graph", "hosts", "master", "remote", "store", "views", "workflow")
+_USED_PACKAGES = ("cli", "cluster", "frontends", "master", "model", "remote", "scheduler", "state", "views")
 
 
 def prepare() -> None:

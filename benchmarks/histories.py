@@ -22,7 +22,7 @@ from random import Random
 
 from benchmarks import forked_command
 from benchmarks.forked_command import Run
-from tests.workflow.random_graphs import (
+from tests.frontends.workflowfile.random_graphs import (
     FOLDER,
     HASH_LIMIT,
     LOG,

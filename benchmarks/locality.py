@@ -15,12 +15,11 @@ import sys
 from itertools import product
 from pathlib import Path
 
-from pwflow.core.policy import Policy
 from pwflow.errors import PwflowError
-from pwflow.simulate.from_trace import read_trace
-from pwflow.simulate.scenario import Scenario, read_cluster
+from pwflow.scheduler.state import Policy
+from pwflow.simulate.scenario import Scenario, Workload, read_cluster
 from pwflow.simulate.simulator import Outcome, Simulator
-from pwflow.simulate.workload import Workload
+from pwflow.simulate.sources import read_trace
 
 MODES = ("--no-affinity", "affinity", "--partition", "--partition --no-steal")
 

@@ -14,12 +14,11 @@ from itertools import accumulate, product
 from pathlib import Path
 from statistics import fmean
 
-from pwflow.core.policy import Policy
 from pwflow.errors import PwflowError
-from pwflow.simulate.from_trace import read_trace
-from pwflow.simulate.scenario import Scenario, read_cluster
+from pwflow.scheduler.state import Policy
+from pwflow.simulate.scenario import Scenario, Task, read_cluster
 from pwflow.simulate.simulator import Simulator
-from pwflow.simulate.workload import Task
+from pwflow.simulate.sources import read_trace
 
 CORES = (16, 64, 256)
 QUEUES = ("critical", "fifo", "lifo")

@@ -9,13 +9,10 @@ import argparse
 from random import Random
 from statistics import quantiles
 
-from pwflow.core.copying import Small, Table
-from pwflow.core.policy import Policy
-from pwflow.core.savings import Saving
-from pwflow.core.state import Attempt
-from pwflow.simulate.scenario import Scenario, read_cluster, read_slowdown
+from pwflow.scheduler.speculation import Saving, Small, Table
+from pwflow.scheduler.state import Attempt, Policy
+from pwflow.simulate.scenario import Scenario, Task, Workload, read_cluster, read_slowdown
 from pwflow.simulate.simulator import Simulator
-from pwflow.simulate.workload import Task, Workload
 
 POLICIES = {"late": None, "small": Small(1000), "learned": Table((0, 0.8), (0,), ((2,), (1,)))}
 PARETO, SLOW_HOST, JITTER = "pareto:1,3", "hosts:1,10", "uniform:1,1.01"

@@ -94,12 +94,12 @@ def shared(root: Path, shrink: int) -> None:
 
 
 _COUNT_STATS = """
-import os, pwflow.workflow.reruns.quick, pwflow.workflow.planning.known, atexit
+import os, pwflow.frontends.workflowfile.freshness.check, pwflow.frontends.workflowfile.planning.sources, atexit
 paths, stat = [], os.stat
 def counting(path, **keywords):
     paths.append(str(path))
     return stat(path, **keywords)
-os.stat = pwflow.workflow.reruns.quick.stat = counting
+os.stat = pwflow.frontends.workflowfile.freshness.check.stat = counting
 def report():
     ours = [path for path in paths if path.startswith(("in/", "out/"))]
     with open("stats", "w") as out:

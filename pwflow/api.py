@@ -9,18 +9,18 @@ from contextvars import ContextVar
 from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
+from pwflow.config.settings import make_settings
 from pwflow.errors import PwflowError
+from pwflow.frontends.workflowfile.declaring import loading
+from pwflow.frontends.workflowfile.declaring.declaration import Action, Declaration, Later, Optional
+from pwflow.frontends.workflowfile.declaring.loading import REQUIRED, Parameters
+from pwflow.frontends.workflowfile.declaring.registry import Registry
+from pwflow.frontends.workflowfile.freshness.forcing import Forcing
+from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.remote.finding import glob, match
 from pwflow.remote.patterns import expand
 from pwflow.remote.shell import sh
 from pwflow.running import Result, Run, collector_paused
-from pwflow.settings import make_settings
-from pwflow.workflow.declaring import loading
-from pwflow.workflow.declaring.declaration import Action, Declaration, Later, Optional
-from pwflow.workflow.declaring.parameters import REQUIRED, Parameters
-from pwflow.workflow.declaring.registry import Registry
-from pwflow.workflow.planning.plan import Plan
-from pwflow.workflow.reruns.forcing import Forcing
 
 T = TypeVar("T")
 _NAMES = ("file", "rule", "task", "later", "optional", "param", "include", "namespace", "sh", "glob", "match", "expand")

@@ -9,24 +9,23 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pwflow.cluster.choice import cluster_for
+from pwflow.config.settings import Settings
+from pwflow.config.units import count, show_duration
 from pwflow.errors import Interrupted, Place, PwflowError, Warn, show_place
-from pwflow.hosts.choice import cluster_for
-from pwflow.settings import Settings
-from pwflow.store.folder import StateFolder
-from pwflow.units import count, show_duration
-from pwflow.views.console import Console
-from pwflow.views.planning import Planning
+from pwflow.frontends.workflowfile.building.env_secrets import secrets_of
+from pwflow.frontends.workflowfile.freshness.forcing import Forcing
+from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.frontends.workflowfile.passes import Passes
+from pwflow.frontends.workflowfile.planning.plan import Plan
+from pwflow.frontends.workflowfile.planning.task import DORMANT, FILE, FRESH, NAMED, Task
+from pwflow.state.folder import StateFolder
+from pwflow.views.console import Console, Planning
 from pwflow.views.progress import Progress
-from pwflow.workflow.building.env_secrets import secrets_of
-from pwflow.workflow.passes import Passes
-from pwflow.workflow.planning.plan import Plan
-from pwflow.workflow.planning.task import DORMANT, FILE, FRESH, NAMED, Task
-from pwflow.workflow.reruns.forcing import Forcing
-from pwflow.workflow.study import Study
 
 if TYPE_CHECKING:
-    from pwflow.archiving.archivist import Archivist
     from pwflow.master.master import Master
+    from pwflow.views.archive import Archivist
 
 
 class Result(NamedTuple):
@@ -102,13 +101,15 @@ class Run:
         self._needs_another_pass = False
         self._archivist: Archivist | None = None
         if settings.archive:
-            from pwflow.archiving import archivist
+            from pwflow.views import archive
 
-            self._archivist = archivist.Archivist(settings, self._say)
+            self._archivist = archive.Archivist(settings, self._say)
         if settings.software_cache:
-            from pwflow.software.vault import open_vault
+            from pwflow.data.object_store import open_object_store
 
-            open_vault(settings.software_cache, "software_cache")  # a missing package is to be named before any work
+            open_object_store(
+                settings.software_cache, "software_cache"
+            )  # a missing package is to be named before any work
 
     def _say(self, text: str) -> None:
         self._console.say("pwflow: " + text)
@@ -178,34 +179,34 @@ class Run:
         self.planning.stage("checking what is up to date", plan.tasks, "tasks")
         with collector_paused():
             warn = warning_once(lambda text: self._emit("warning", text=text))
-            study = Study(plan, folder.records, self._settings, forcing, warn, self._passes.have_run)
-        study.recipes.save_versions()
+            loaded = LoadedWorkflow(plan, folder.records, self._settings, forcing, warn, self._passes.have_run)
+        loaded.recipes.save_versions()
         self.planning.stop()
-        self._emit("planned", to_check=len(study.unsettled), hosts=[spec.name for spec in self._cluster.hosts])
-        if not study.unsettled:
+        self._emit("planned", to_check=len(loaded.unsettled), hosts=[spec.name for spec in self._cluster.hosts])
+        if not loaded.unsettled:
             self._passes.delete_held_temps(folder.records)
             return self._end(plan, Result((), 0), 0, "done")
+        from pwflow.frontends.workflowfile.building.frontend import Build
         from pwflow.master.master import Master
-        from pwflow.workflow.build import Build
 
-        self._announce_redo(study)
+        self._announce_redo(loaded)
         if self._owns_process:
             gc.freeze()  # the graph holds no garbage, and the collector would walk all of it again and again
             gc.set_threshold(50_000, 20, 100)
             gc.enable()
         self._console.detach()
         self._progress.start_display(folder.run)
-        front = Build(study, folder, lambda text: self._emit("note", text=text), self._passes)
+        front = Build(loaded, folder, lambda text: self._emit("note", text=text), self._passes)
         master = Master(front, self._cluster, self._settings, folder, self._console, self._emit, self._log.flush)
         self._master = master
-        master.run(study.unsettled, plan.targets)
-        study.recipes.save_versions()  # a `later` may have brought more software
+        master.run(loaded.unsettled, plan.targets)
+        loaded.recipes.save_versions()  # a `later` may have brought more software
         result = Result(tuple(master.attempts.ran), 0, tuple(master.failed), tuple(master.excused))
         signal, lost = master.interrupts.signal, master.core.graph.target_lost
         error = master.error
         if not error:
             try:
-                self._recheck(study, master, front.made_elsewhere, has_succeeded=not (signal or lost))
+                self._recheck(loaded, master, front.made_elsewhere, has_succeeded=not (signal or lost))
             except PwflowError as refusal:
                 error = refusal
         outcome = "interrupted" if signal else "failed" if error or lost else "done"
@@ -220,27 +221,27 @@ class Run:
             raise RunFailed(result)
         return result
 
-    def _recheck(self, study: Study, master: Master, made_elsewhere: set[Task], has_succeeded: bool) -> None:
-        from pwflow.workflow.recheck import recheck
+    def _recheck(self, loaded: LoadedWorkflow, master: Master, made_elsewhere: set[Task], has_succeeded: bool) -> None:
+        from pwflow.frontends.workflowfile.passes import recheck
 
         if not (ran := set(master.attempts.ran)):
-            return self._passes.delete_held_temps(study.records)
+            return self._passes.delete_held_temps(loaded.records)
         outdated = recheck(
-            study, _done_tasks(study.plan, master) if has_succeeded else [], made_elsewhere, self._passes.changed
+            loaded, _done_tasks(loaded.plan, master) if has_succeeded else [], made_elsewhere, self._passes.changed
         )
         if has_succeeded and outdated.changed:
-            self._emit("note", text=self._passes.add(*outdated, study.records, self._settings.ask_over))
+            self._emit("note", text=self._passes.add(*outdated, loaded.records, self._settings.ask_over))
             self._passes.have_run.update(
-                task.name for task in study.plan.tasks if task.role is NAMED and task.name in ran
+                task.name for task in loaded.plan.tasks if task.role is NAMED and task.name in ran
             )
             self._needs_another_pass = True
         elif has_succeeded:
-            self._passes.delete_held_temps(study.records)
+            self._passes.delete_held_temps(loaded.records)
 
-    def _announce_redo(self, study: Study) -> None:
-        from pwflow.workflow.redo import costly_redo
+    def _announce_redo(self, loaded: LoadedWorkflow) -> None:
+        from pwflow.frontends.workflowfile.preview import costly_redo
 
-        redo = costly_redo(study)
+        redo = costly_redo(loaded)
         if redo:
             tasks, seconds, example = redo
             work = f"{show_duration(seconds)} of recorded work in {count(len(tasks), 'task')}"

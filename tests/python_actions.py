@@ -14,8 +14,8 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from pwflow.frontends.workflowfile.python.packing import Packer
 from pwflow.remote.shell import sh
-from pwflow.workflow.python.packing import Packer
 from tests.checkout import CHECKOUT
 
 # Like the worker, it gives the runner a `pwflow` that holds only `remote`. -I -S hides all installed packages.
@@ -27,7 +27,7 @@ remote = sys.modules["pwflow.remote"] = types.ModuleType("pwflow.remote")
 package.__path__, remote.__path__ = [], [os.path.join(sys.argv[1], "pwflow", "remote")]
 from pwflow.remote.shell import sh
 package.sh = sh
-from pwflow.remote.runner import main
+from pwflow.remote.python.runner import main
 if sys.argv[2] != "3":
     os.close(int(sys.argv[2]))
 main()

@@ -6,16 +6,17 @@ import re
 import pytest
 
 import pwflow
-from pwflow import containers
 from pwflow.cli import arguments
-from pwflow.graph import properties
-from pwflow.hosts import entries, file, ssh_options, storage
-from pwflow.hosts.batch import pools
-from pwflow.makefile import options as make_options
-from pwflow.makefile.reading import properties as make_properties
-from pwflow.remote.spawning import CORE_COUNTS
-from pwflow.settings import CHOICES, Settings
-from pwflow.workflow.commands.placeholders import RESERVED
+from pwflow.cluster import host_entries, hosts_file
+from pwflow.cluster.backends import pools
+from pwflow.cluster.launchers import ssh_options
+from pwflow.config import containers
+from pwflow.config.settings import CHOICES, Settings
+from pwflow.frontends.makefile import options as make_options
+from pwflow.frontends.makefile.reading import properties as make_properties
+from pwflow.frontends.workflowfile.commands.placeholders import RESERVED
+from pwflow.model import resources
+from pwflow.remote.worker.spawning import CORE_COUNTS
 from tests.checkout import CHECKOUT
 
 
@@ -96,13 +97,13 @@ def test_each_setting_has_a_row_with_its_choices():
 @pytest.mark.parametrize(
     ("place", "heading", "known"),
     [
-        ("workflowfile.md#Properties", "Property", properties.READERS),
+        ("workflowfile.md#Properties", "Property", resources.READERS),
         ("python-actions.md#What `t` has", "Attribute", inspect.signature(pwflow.TaskView).parameters),
         ("commands.md#Placeholders", "Placeholder", [*RESERVED, "mpirun", "hostfile", "sample", *SPELLINGS]),
-        ("hosts.md", "Section", file._SECTIONS),
-        ("hosts.md", "Key of a host", ["name", *entries.HOST_KEYS]),
-        ("locality.md#Providers", "Key", storage.LOCALITY_KEYS),
-        ("locality.md#Providers", "Provider", storage._PROVIDERS),
+        ("hosts.md", "Section", hosts_file._SECTIONS),
+        ("hosts.md", "Key of a host", ["name", *host_entries.HOST_KEYS]),
+        ("locality.md#Providers", "Key", hosts_file.LOCALITY_KEYS),
+        ("locality.md#Providers", "Provider", hosts_file._PROVIDERS),
         ("clusters.md#Slurm pools", "Key", pools._KEYS["slurm"]),
         ("clusters.md#Batch pools", "Key", {*pools._KEYS["batch"]} - {*pools._KEYS["slurm"]}),
         ("containers.md#Rules", "Condition", [*containers.CONDITIONS, "requirements"]),
@@ -117,8 +118,8 @@ def test_a_table_has_just_the_names_of_the_code(place, heading, known):
     ("place", "known"),
     [
         ("makefiles.md#Task properties", make_properties._NAMES),
-        ("multi-node.md", properties._OF_FIRST),
-        ("hosts.md", [*ssh_options.SSH_KEYS, *storage._STORAGES]),
+        ("multi-node.md", resources._OF_FIRST),
+        ("hosts.md", [*ssh_options.SSH_KEYS, *hosts_file._STORAGES]),
         ("clusters.md#Batch pools", [*pools._KEY_BEHIND, *{*pools._KEYS["slurm"]} - {*pools._KEYS["batch"]}]),
         ("containers.md", containers._OF_A_CONTAINER),
         ("containers.md#Rules", containers.RULE_KEYS),

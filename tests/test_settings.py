@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from pwflow.config.settings import Settings, make_settings
 from pwflow.errors import PwflowError
-from pwflow.settings import Settings, make_settings
 
 
 def test_values_are_converted():

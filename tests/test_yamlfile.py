@@ -5,8 +5,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pwflow.config.yamlfile import MAX_BYTES, load_yaml, parse_yaml
 from pwflow.errors import PwflowError
-from pwflow.yamlfile import MAX_BYTES, load_yaml, parse_yaml
 
 TEXT = "# é\nhosts:\n  - name: a\n    cores: 4\n"
 

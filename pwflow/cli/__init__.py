@@ -10,7 +10,7 @@ def _guard_against_pythonpath() -> None:
     names = (name for folder in folders if os.access(folder + "/.", os.R_OK) for name in os.listdir(folder))
     if any(name.removesuffix(".py") in sys.stdlib_module_names for name in names):
         path, sys.path[:] = sys.path[:], sorted(sys.path, key=folders.__contains__)
-        from pwflow.remote.shadowing import protect
+        from pwflow.remote.python.isolation import protect
 
         sys.path[:] = path
         protect()

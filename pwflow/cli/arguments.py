@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
+from pwflow.config.settings import SPECULATION, Settings, convert_setting, names_hosts_file, whole_number
 from pwflow.errors import PwflowError, suggest
-from pwflow.settings import SPECULATION, Settings, convert_setting, names_hosts_file, whole_number
 
 
 class UserRequest(NamedTuple):

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from pwflow.cli.arguments import OPTIONS, WITH_VALUE, UserRequest, parse_arguments
+from pwflow.config.settings import CHOICES
 from pwflow.errors import PwflowError
-from pwflow.settings import CHOICES
-from pwflow.store.runlog import Event
-from pwflow.store.runs import LogReader, list_runs
+from pwflow.state.runlog import Event
+from pwflow.state.runs import LogReader, list_runs
 
 _SCRIPTS = {
     "bash": """\

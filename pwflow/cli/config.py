@@ -6,13 +6,13 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from pwflow.cluster.choice import describe, with_bare_jobs
+from pwflow.config.settings import SETTINGS_FILES, Settings, convert_setting, make_settings
+from pwflow.config.units import count, parse_duration, parse_size, show_duration, show_size
 from pwflow.errors import PwflowError, show_place
-from pwflow.hosts.choice import describe, with_bare_jobs
-from pwflow.settings import SETTINGS_FILES, Settings, convert_setting, make_settings
-from pwflow.units import count, parse_duration, parse_size, show_duration, show_size
 
 if TYPE_CHECKING:
-    from pwflow.yamlfile import Node
+    from pwflow.config.yamlfile import Node
 
 DEFAULT = "default"
 COMMAND_LINE = "command line"
@@ -58,7 +58,7 @@ def _read_file() -> tuple[dict[str, object], dict[str, str]]:
     if len(paths) > 1:
         raise PwflowError(f"both {paths[0]} and {paths[1]} exist; keep one")
 
-    from pwflow.yamlfile import load_yaml
+    from pwflow.config.yamlfile import load_yaml
 
     for key, node in load_yaml(paths[0]).fields(Settings._fields, "setting").items():
         if node.is_null:
@@ -77,7 +77,7 @@ def _read_file() -> tuple[dict[str, object], dict[str, str]]:
 
 def _read_rules(node: Node) -> object:
     """One by one, so that a mistake has its rule's line."""
-    from pwflow.containers import read_rule
+    from pwflow.config.containers import read_rule
 
     rules = []
     for number, item in enumerate(node.value if isinstance(node.value, list) else (), 1):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from pwflow.settings import Settings
-from pwflow.units import show_size
+from pwflow.config.settings import Settings
+from pwflow.config.units import show_size
 
 _TEXT = """\
 pwflow: make for clusters

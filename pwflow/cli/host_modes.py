@@ -3,33 +3,34 @@
 from __future__ import annotations
 
 from pwflow.cli.arguments import UserRequest
-from pwflow.cli.saying import say
+from pwflow.cli.messages import say
+from pwflow.cluster.choice import cluster_for
+from pwflow.cluster.probe import Finding
+from pwflow.config.settings import Settings
+from pwflow.config.units import count, show_size
 from pwflow.errors import PwflowError
-from pwflow.hosts.choice import cluster_for
-from pwflow.settings import Settings
 
 
 def perform(request: UserRequest, settings: Settings) -> int:
     if request.mode == "check_hosts":
         return _check_hosts(settings)
     if request.mode == "join":
-        from pwflow.hosts.joining.joiner import join
+        from pwflow.cluster.launchers.joiner import join
 
         if "hosts" in request.flags:
             raise PwflowError("--join adds this machine alone, so -j can only give its number of cores")
         # The project's pwflow.yml speaks of the master's cores.
         join(request.subject, settings if "jobs" in request.flags else settings._replace(jobs=None), say)
     else:
-        from pwflow.master.supply.drains import ask_to_drain
+        from pwflow.cluster.autoscale.provisioning import ask_to_drain
 
         ask_to_drain(request.subject, settings.connect_timeout, say)
     return 0
 
 
 def _check_hosts(settings: Settings) -> int:
-    from pwflow.hosts.batch.trial import try_pool
-    from pwflow.master.probe import probe
-    from pwflow.views.hosts_table import hosts_table
+    from pwflow.cluster.backends.submitter import try_pool
+    from pwflow.cluster.probe import probe
 
     cluster = cluster_for(settings)
     if cluster.origin:
@@ -43,3 +44,34 @@ def _check_hosts(settings: Settings) -> int:
     if settings.listen:
         print("workers that join are checked when they come")
     return 2 if any(finding.problem for finding in findings) or not all(trial.is_usable for trial in trials) else 0
+
+
+# What `--check-hosts` prints.
+
+
+_HEADINGS = ("host", "reach", "python", "cores", "mem", "gpus", "clock", "working folder")
+
+
+def hosts_table(findings: list[Finding]) -> str:
+    rows = [_HEADINGS, *map(_row, findings)]
+    widths = [max(len(row[column]) for row in rows if column < len(row) - 1) for column in range(len(_HEADINGS) - 1)]
+    lines = ["  ".join([*map(str.ljust, row[:-1], widths), row[-1]]) for row in rows]
+    usable = [finding for finding in findings if finding.problem is None]
+    cores = count(sum(finding.cores for finding in usable), "core")
+    return "\n".join([*lines, f"{len(usable)} of {count(len(findings), 'host')} usable, with {cores}"])
+
+
+def _row(finding: Finding) -> tuple[str, ...]:
+    spec = finding.spec
+    if finding.problem:
+        return spec.name, "FAILED: " + finding.problem
+    return (
+        spec.name,
+        f"ok in {finding.seconds:.1f}s" + (f" via {spec.branch}" if spec.branch else ""),
+        finding.python,
+        str(finding.cores) + f" (has {finding.found_cores})" * (finding.cores != finding.found_cores),
+        show_size(finding.mem),
+        str(finding.gpus),
+        f"{round(finding.clock_offset, 1) + 0.0:+.1f}s",
+        finding.workdir + " (NOT shared with the master)" * (not finding.shared),
+    )

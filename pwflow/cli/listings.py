@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from pwflow.errors import PwflowError, show_place
-from pwflow.graph.paths import key_of, show_name
-from pwflow.workflow.declaring.registry import Registry
-from pwflow.workflow.planning.plan import Plan
-from pwflow.workflow.planning.task import GATE, GROUP, Task
-from pwflow.workflow.preview import Preview
-from pwflow.workflow.study import Study
+from pwflow.frontends.workflowfile.declaring.registry import Registry
+from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.frontends.workflowfile.planning.plan import Plan
+from pwflow.frontends.workflowfile.planning.task import GATE, GROUP, Task
+from pwflow.frontends.workflowfile.preview import Preview
+from pwflow.model.paths import key_of, show_name
 
 _FEW_FILES = 20
 _MOST_CAUSES = 30
@@ -79,9 +79,9 @@ def list_steps(preview: Preview, with_commands: bool) -> Iterator[str]:
         yield f"{show_name(task.name)}: {reason}"
 
 
-def explain(study: Study, preview: Preview, names: list[str]) -> Iterator[str]:
+def explain(loaded: LoadedWorkflow, preview: Preview, names: list[str]) -> Iterator[str]:
     """Each named task with its reason, and under it the tasks before it that would run too."""
-    plan, reasons = study.plan, dict(preview.steps())
+    plan, reasons = loaded.plan, dict(preview.steps())
     for name in names:
         named = (task for task in plan.targets if task.name == name)
         target = next(named, None) or plan.producers.get(key_of(name, plan.root))
@@ -97,10 +97,10 @@ def explain(study: Study, preview: Preview, names: list[str]) -> Iterator[str]:
                     causes += [dep] * (dep in reasons)
         verdict = reasons.get(target) or ("it needs tasks that would run" if causes else "it is up to date")
         yield f"{show_name(name)} ({show_place(target.place)}): {verdict}"
-        if target.makes and (found := study.undeclared_names(target)):
+        if target.makes and (found := loaded.undeclared_names(target)):
             yield "  it also depends on " + ", ".join(map(show_name, found))
-        if target.has_action and study.recipes.may_have_outfit(target):
-            yield from ("  " + line for line in study.recipes.outfits.explain(target))
+        if target.has_action and loaded.recipes.may_have_software(target):
+            yield from ("  " + line for line in loaded.recipes.software_envs.explain(target))
         yield from (f"  {show_name(cause.name)}: {reasons[cause]}" for cause in causes[:_MOST_CAUSES])
         if len(causes) > _MOST_CAUSES:
             yield f"  and {len(causes) - _MOST_CAUSES:,} more; -n lists them all"

@@ -4,15 +4,104 @@ from __future__ import annotations
 
 import atexit
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterable
 from typing import NoReturn
 
 from pwflow.cli.arguments import LOOKING, UserRequest, parse_arguments
-from pwflow.cli.language import is_for_make
+from pwflow.config.settings import SETTINGS_FILES, WORKFLOW_FILES
 from pwflow.errors import LostOutput, PwflowError
+from pwflow.frontends.makefile import SUBMAKE, USUAL_NAMES
 from pwflow.version import __version__
+
+# Tells a Makefile from a Workflowfile. That comes before the command line is read, since each has its own flags.
+
+
+_MAKE_PROGRAMS = ("make", "gmake", "gnumake")
+
+_LIKE_A_WORKFLOWFILE = r"(?i)workflowfile(\.\w+)?|.*\.py"
+_LIKE_A_MAKEFILE = r"(?i)(gnu)?makefile([._-].*)?|.*\.(mk|mak|make|makefile)(\.\d+)?|-"
+_DECLARATION = rb"(?m)^(@|\w+ *= *)?(file|rule|task|include|param)\(|^with namespace\(|^(from|import) pwflow\b"
+_LOOKED_AT = 1 << 20
+
+
+def is_for_make(program: str, argv: list[str]) -> bool:
+    folder, files = _folder_and_files(argv)
+    speaks_as_make = os.path.basename(program) in _MAKE_PROGRAMS or SUBMAKE in os.environ
+    if not files and not speaks_as_make:
+        files = _file_in_settings(folder)
+    if files:
+        return _is_makefile(os.path.join(folder, os.path.expanduser(files[0])), speaks_as_make)
+    if speaks_as_make:
+        return True
+    if any(os.path.lexists(os.path.join(folder, name)) for name in WORKFLOW_FILES):
+        return False
+    needs_no_file = any(re.match("--eval|-E|--print-data-base|-[a-zA-Z]*p[a-zA-Z]*$", word) for word in argv)
+    return needs_no_file or any(os.path.lexists(os.path.join(folder, name)) for name in USUAL_NAMES)
+
+
+def _folder_and_files(argv: list[str]) -> tuple[str, list[str]]:
+    given: dict[str, list[str]] = {"C": [], "f": []}
+    words = iter(argv)
+    for word in words:
+        if word == "--":
+            break
+        if word[:1] == "-" and (
+            found := re.fullmatch(r"(?s)(--(?:directory|file|makefile)(?:=|$)|-[bBdeikLmnpqrRsStwyTP]*[Cf])(.*)", word)
+        ):
+            letter = "C" if found[1].startswith("--d") or found[1][-1] == "C" else "f"
+            given[letter].append(found[2] or next(words, ""))
+    return os.path.join("", *map(os.path.expanduser, given["C"])), given["f"]
+
+
+def _file_in_settings(folder: str) -> list[str]:
+    for name in SETTINGS_FILES:
+        if os.path.isfile(path := os.path.join(folder, name)):
+            from pwflow.config.yamlfile import load_yaml
+
+            try:
+                settings = load_yaml(path).plain()
+            except PwflowError:
+                continue  # it is reported once the settings are read in earnest
+            if isinstance(settings, dict):
+                return [value for key, value in settings.items() if key.lower() == "file" and isinstance(value, str)]
+    return []
+
+
+def _is_makefile(path: str, speaks_as_make: bool) -> bool:
+    name = os.path.basename(path)
+    if re.fullmatch(_LIKE_A_WORKFLOWFILE, name):
+        return False
+    if speaks_as_make or re.fullmatch(_LIKE_A_MAKEFILE, name) or path == "/dev/null":
+        return True
+    if not os.path.isfile(path):
+        return os.path.exists(path) and not os.path.isdir(path)  # a pipe can be read only once
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_LOOKED_AT).removeprefix(b"\xef\xbb\xbf")
+    except OSError:
+        return False
+    if re.search(_DECLARATION, content) or b"\0" in content:
+        return False
+    return not _is_python(content) and bool(re.search(rb"(?m)^[^#\s][^\n]*[:=]|^[-s]?include |^\$[({]", content))
+
+
+def _is_python(content: bytes) -> bool:
+    """`all: a` and `x = 1` are Python too, but declare nothing."""
+    if (
+        re.search(rb"(?m)^\s*@?(\w+\.)?(file|rule|task)\(.*['\"]|^(from \S+ )?import \w", content)
+        and b"$(" not in content
+    ):
+        return True
+    import ast
+
+    try:
+        return any(isinstance(node, ast.Call | ast.Import | ast.ImportFrom) for node in ast.walk(ast.parse(content)))
+    except (SyntaxError, ValueError, RecursionError):
+        return False
+
 
 _REFUSED = 2
 
@@ -96,7 +185,7 @@ def _dispatch(request: UserRequest) -> int:
     except OSError as error:
         raise PwflowError(f"cannot change to {request.directory or 'the current folder'}: {error.strerror}") from None
     if request.mode in LOOKING:
-        from pwflow.cli.looking import look
+        from pwflow.cli.run_views import look
 
         return look(request)
     settings, origins = load_settings(request.flags)
@@ -104,7 +193,7 @@ def _dispatch(request: UserRequest) -> int:
         print(show_config(settings, origins), end="")
         return 0
     if request.mode == "clear_mounts":
-        from pwflow.master.mounts import clear_mounts
+        from pwflow.cluster.probe import clear_mounts
 
         lines, is_clear = clear_mounts(settings)
         print(*lines, sep="\n")
@@ -114,8 +203,8 @@ def _dispatch(request: UserRequest) -> int:
 
         return simulate(request, settings, None)
     if request.mode == "archive_pending":
-        from pwflow.archiving.archivist import archive_pending
-        from pwflow.cli.saying import say
+        from pwflow.cli.messages import say
+        from pwflow.views.archive import archive_pending
 
         return 0 if archive_pending(settings, say) else _REFUSED
     if request.mode in ("check_hosts", "join", "drain"):

@@ -12,18 +12,17 @@ from functools import partial
 
 from pwflow.cli.arguments import OPTIONS, WITH_VALUE, UserRequest, parse_arguments
 from pwflow.cli.config import COMMAND_LINE, DEFAULT, load_settings, show_config
+from pwflow.cluster.choice import cluster_for
+from pwflow.config.settings import Settings, names_hosts_file
 from pwflow.errors import PwflowError
-from pwflow.hosts.choice import cluster_for
-from pwflow.makefile import SUBMAKE
-from pwflow.makefile.build import Build
-from pwflow.makefile.context import Context, Dispatch
-from pwflow.makefile.options import Options
-from pwflow.makefile.running.recording import assigned_values
-from pwflow.makefile.session import make
-from pwflow.makefile.text import from_system, to_system
-from pwflow.makefile.voice import Stop, Voice
+from pwflow.frontends.makefile import SUBMAKE
+from pwflow.frontends.makefile.context import Context, Dispatch
+from pwflow.frontends.makefile.options import Options
+from pwflow.frontends.makefile.running.recording import assigned_values
+from pwflow.frontends.makefile.session import Build, make
+from pwflow.frontends.makefile.text import from_system, to_system
+from pwflow.frontends.makefile.voice import Stop, Voice
 from pwflow.remote.machine import is_nested, own_job, usable_cores
-from pwflow.settings import Settings, names_hosts_file
 
 _FAILED = 2
 _DEPENDS_ON_THE_LANGUAGE = ("run", "tasks", "prerequisites", "why", "graph", "clean", "show_config")
@@ -50,8 +49,8 @@ class _WordAfterJobs:
         if os.path.basename(word).startswith("hosts"):
             return True
         if self.is_goal is None:
-            from pwflow.hosts.file import read_hosts
-            from pwflow.yamlfile import read_text
+            from pwflow.cluster.hosts_file import read_hosts
+            from pwflow.config.yamlfile import read_text
 
             self.word = word
             try:
@@ -146,7 +145,7 @@ def _names(path: str) -> tuple[str, str]:
 def makefile_targets(settings: Settings) -> list[str]:
     """For completion, so no makefile is remade."""
     from pwflow.cli.make_listings import target_names
-    from pwflow.makefile.loading import Loaded
+    from pwflow.frontends.makefile.loading import Loaded
 
     options = Options()
     options.files += [from_system(settings.file)] if settings.file else []
@@ -214,7 +213,7 @@ def _dispatch(settings: Settings, options: Options, has_own_jobs: bool) -> Dispa
     takes_allocation = has_own_jobs and options.jobs == 0 and own_job()
     if not (settings.hosts or takes_allocation or (settings.listen and "MAKELEVEL" not in os.environ)):
         return None
-    from pwflow.dispatching.serving import check_cluster, serve
+    from pwflow.frontends.makefile.dispatcher import check_cluster, serve
 
     cluster = cluster_for(settings._replace(jobs=None if takes_allocation or settings.hosts else options.jobs or 1))
     check_cluster(cluster, settings)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from pwflow.cli.arguments import UserRequest
 from pwflow.errors import PwflowError
-from pwflow.makefile.build import Build
-from pwflow.makefile.loading import Loaded
-from pwflow.makefile.rules.targets import Target
-from pwflow.makefile.text import to_system
+from pwflow.frontends.makefile.loading import Loaded
+from pwflow.frontends.makefile.rules.database import Target
+from pwflow.frontends.makefile.session import Build
+from pwflow.frontends.makefile.text import to_system
 
 
 def look_at(request: UserRequest, loaded: Loaded, build: Build) -> int:
@@ -54,8 +54,8 @@ def _reached(goals: list[Target]) -> list[Target]:
 
 
 def _draw(request: UserRequest, targets: list[Target], reasons: dict[Target, str]) -> None:
-    from pwflow.cli.drawing import draw
-    from pwflow.views.graph.model import FRESH, GROUP, SOURCE, STALE, Vertex
+    from pwflow.cli.saving import draw
+    from pwflow.views.graph import FRESH, GROUP, SOURCE, STALE, Vertex
 
     numbers = {target: number for number, target in enumerate(targets)}
     vertices = []

@@ -9,19 +9,18 @@ from contextlib import contextmanager
 
 from pwflow.api import Workflow
 from pwflow.cli.arguments import UserRequest
-from pwflow.cli.saying import say
-from pwflow.graph.paths import show_name
+from pwflow.cli.messages import say
+from pwflow.config.settings import Settings
+from pwflow.config.units import count
+from pwflow.frontends.workflowfile.declaring.loading import find_workflowfile
+from pwflow.frontends.workflowfile.freshness.forcing import Forcing
+from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.frontends.workflowfile.planning.plan import Plan
+from pwflow.model.paths import show_name
 from pwflow.running import Run, RunFailed, warning_once
-from pwflow.settings import Settings
-from pwflow.store.folder import StateFolder, read_records
-from pwflow.store.records import Records
-from pwflow.units import count
-from pwflow.views.console import Console
-from pwflow.views.planning import Planning
-from pwflow.workflow.declaring.loading import find_workflowfile
-from pwflow.workflow.planning.plan import Plan
-from pwflow.workflow.reruns.forcing import Forcing
-from pwflow.workflow.study import Study
+from pwflow.state.folder import StateFolder, read_records
+from pwflow.state.records import Records
+from pwflow.views.console import Console, Planning
 
 _REFUSED = 2
 _LINES_AT_ONCE = 500
@@ -75,39 +74,39 @@ def _with_workflow(request: UserRequest, settings: Settings, run: Run | None, pl
                 return 2  # the summary has named them
             return 0
         planning.stage("checking what is up to date", plan.tasks, "tasks")
-        with _study(request, settings, plan, forcing, planning) as study:
-            return _look(request, settings, study, planning)
+        with _loaded(request, settings, plan, forcing, planning) as loaded:
+            return _look(request, settings, loaded, planning)
 
 
 @contextmanager
-def _study(
+def _loaded(
     request: UserRequest, settings: Settings, plan: Plan, forcing: Forcing, planning: Planning
-) -> Iterator[Study]:
+) -> Iterator[LoadedWorkflow]:
     warn = warning_once(lambda text: None if request.mode == "question" else planning.say("warning: " + text))
 
-    def study_with(records: Records) -> Study:
+    def loaded_with(records: Records) -> LoadedWorkflow:
         if request.mode == "touch":  # a former output that is named is accepted as a source
             records.forget(plan.source_targets)
-        return Study(plan, records, settings, forcing, warn)
+        return LoadedWorkflow(plan, records, settings, forcing, warn)
 
     if request.mode in ("clean", "touch") and not request.dry:
         with StateFolder(settings.heartbeat, say) as folder:
-            yield study_with(folder.records)
+            yield loaded_with(folder.records)
     else:
-        yield study_with(read_records())
+        yield loaded_with(read_records())
 
 
-def _look(request: UserRequest, settings: Settings, study: Study, planning: Planning) -> int:
+def _look(request: UserRequest, settings: Settings, loaded: LoadedWorkflow, planning: Planning) -> int:
     from pwflow.cli import listings
-    from pwflow.workflow.preview import Preview
+    from pwflow.frontends.workflowfile.preview import Preview
 
     if request.mode in ("clean", "touch"):
         planning.stop()
     if request.mode == "clean":
-        return _clean(study, request.dry, settings.silent)
+        return _clean(loaded, request.dry, settings.silent)
     if request.mode == "touch":
-        return _touch(study, request.dry, settings.silent)
-    preview = Preview(study)
+        return _touch(loaded, request.dry, settings.silent)
+    preview = Preview(loaded)
     planning.stop()
     if request.mode == "question":
         return 1 if next(preview.steps(), None) else 0
@@ -115,20 +114,20 @@ def _look(request: UserRequest, settings: Settings, study: Study, planning: Plan
         from pwflow.cli.software_modes import build_software, clean_software
 
         if request.mode == "build_software":
-            return build_software(study, say)
-        return clean_software(study, request.dry, say)
+            return build_software(loaded, say)
+        return clean_software(loaded, request.dry, say)
     if request.mode == "simulate":
         from pwflow.cli.simulating import simulate
 
-        return simulate(request, settings, (study, preview))
+        return simulate(request, settings, (loaded, preview))
     if request.mode == "graph":
-        from pwflow.cli.drawing import draw, workflow_vertices
+        from pwflow.cli.saving import draw, workflow_vertices
 
-        draw(request.subject, workflow_vertices(study.plan, preview), request.fold)
+        draw(request.subject, workflow_vertices(loaded.plan, preview), request.fold)
     elif request.mode == "prerequisites":
-        _print(listings.list_prerequisites(study.plan))
+        _print(listings.list_prerequisites(loaded.plan))
     elif request.mode == "why":
-        _print(listings.explain(study, preview, request.why))
+        _print(listings.explain(loaded, preview, request.why))
     else:
         _print(listings.list_steps(preview, with_commands=not settings.silent))
         due = len(preview.stale) + sum(task.has_action for task in preview.unknown if task not in preview.stale)
@@ -137,11 +136,11 @@ def _look(request: UserRequest, settings: Settings, study: Study, planning: Plan
     return 0
 
 
-def _clean(study: Study, dry: bool, silent: bool) -> int:
-    from pwflow.workflow.cleaning import KEPT, clean
+def _clean(loaded: LoadedWorkflow, dry: bool, silent: bool) -> int:
+    from pwflow.frontends.workflowfile.cleaning import KEPT, clean
 
-    status, named = 0, {key for task in study.plan.targets if study.plan.targets_were_named for key in task.makes}
-    for path, reason in clean(study, dry):
+    status, named = 0, {key for task in loaded.plan.targets if loaded.plan.targets_were_named for key in task.makes}
+    for path, reason in clean(loaded, dry):
         if reason:
             if reason is not KEPT or path in named:
                 status = _REFUSED
@@ -151,10 +150,10 @@ def _clean(study: Study, dry: bool, silent: bool) -> int:
     return 0 if dry else status
 
 
-def _touch(study: Study, dry: bool, silent: bool) -> int:
-    from pwflow.workflow.accepting import accept_existing
+def _touch(loaded: LoadedWorkflow, dry: bool, silent: bool) -> int:
+    from pwflow.frontends.workflowfile.cleaning import accept_existing
 
-    accepted, refused = accept_existing(study)
+    accepted, refused = accept_existing(loaded)
     for task in accepted if dry or not silent else ():
         print("would accept" if dry else "accepted", show_name(task.name))
     for task, cause in refused:

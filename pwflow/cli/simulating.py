@@ -9,26 +9,26 @@ from itertools import groupby, product
 from typing import TYPE_CHECKING, TypeVar
 
 from pwflow.cli.arguments import UserRequest
+from pwflow.cli.messages import say
 from pwflow.cli.saving import ending_of, save
-from pwflow.cli.saying import say
+from pwflow.cluster.spec import HostSpec
+from pwflow.config.settings import Settings, words
+from pwflow.config.units import count, parse_size
 from pwflow.errors import PwflowError
-from pwflow.hosts.spec import HostSpec
-from pwflow.settings import Settings, words
-from pwflow.simulate import scenario, showing
+from pwflow.simulate import comparison, scenario
 from pwflow.simulate.comparison import Case, compare
-from pwflow.simulate.workload import Workload, parts_of
-from pwflow.store.copy_table import show_table
-from pwflow.units import count, parse_size
+from pwflow.simulate.scenario import Workload, parts_of
+from pwflow.state.copy_table import show_table
 
 if TYPE_CHECKING:
-    from pwflow.workflow.preview import Preview
-    from pwflow.workflow.study import Study
+    from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+    from pwflow.frontends.workflowfile.preview import Preview
 
 T = TypeVar("T")
 _SEEDS = range(1, 21)
 
 
-def simulate(request: UserRequest, settings: Settings, workflow: tuple[Study, Preview] | None) -> int:
+def simulate(request: UserRequest, settings: Settings, workflow: tuple[LoadedWorkflow, Preview] | None) -> int:
     options = _Options(request)
     plot, table = options.last("plot", str, ""), options.last("train", str, "")
     for path, endings, flag in ((plot, (".html", ".htm"), "--plot"), (table, (".yml", ".yaml"), "--train")):
@@ -56,9 +56,9 @@ def simulate(request: UserRequest, settings: Settings, workflow: tuple[Study, Pr
     if not settings.silent:
         say("simulating " + title)
     findings = compare(workload, cases, seeds)
-    print(showing.to_json(findings, seeds) if request.as_json else showing.to_table(findings))
+    print(comparison.to_json(findings, seeds) if request.as_json else comparison.to_table(findings))
     if plot:
-        save(plot, showing.to_page(findings, title))
+        save(plot, comparison.to_page(findings, title))
     return 0
 
 
@@ -89,19 +89,19 @@ class _Options:
             raise PwflowError(f"--{name.replace('_', '-')}: {error}") from None
 
 
-def _workload(request: UserRequest, options: _Options, workflow: tuple[Study, Preview] | None) -> Workload:
+def _workload(request: UserRequest, options: _Options, workflow: tuple[LoadedWorkflow, Preview] | None) -> Workload:
     if workflow:
-        from pwflow.simulate.from_workflow import read_workflow
+        from pwflow.simulate.sources import read_workflow
 
         return read_workflow(*workflow, lambda text: say("warning: " + text))
     if request.targets or request.params or (request.run is not None and "from_trace" in request.simulation):
         raise PwflowError("--simulate takes one of: targets of the workflow, --run, and --from-trace")
     if request.run is None:
-        from pwflow.simulate.from_trace import read_trace
+        from pwflow.simulate.sources import read_trace
 
         return read_trace(options.last("from_trace", str, ""))
-    from pwflow.simulate.from_run import PastRun
-    from pwflow.store.runs import choose_run
+    from pwflow.simulate.sources import PastRun
+    from pwflow.state.runs import choose_run
 
     return PastRun(choose_run(request.run)).workload()
 

@@ -5,61 +5,63 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from pwflow.cluster.choice import cluster_for
+from pwflow.config.settings import Settings
+from pwflow.config.units import count
 from pwflow.errors import PwflowError
-from pwflow.graph.paths import key_of, show_name
-from pwflow.hosts.choice import cluster_for
-from pwflow.master.software.rounds import Round
-from pwflow.remote.engines import file_of
-from pwflow.settings import Settings
-from pwflow.software.outfit import Outfit
-from pwflow.store.folder import StateFolder
-from pwflow.units import count
+from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.model.paths import key_of, show_name
+from pwflow.remote.software.engines import file_of
+from pwflow.software.maintenance import Round
+from pwflow.software.spec import SoftwareEnv
+from pwflow.state.folder import StateFolder
 from pwflow.views.console import Console
 from pwflow.views.failures import plain_text
 from pwflow.views.progress import Progress
-from pwflow.workflow.study import Study
 
 Say = Callable[[str], object]
 
 
-def build_software(study: Study, say: Say) -> int:
-    parcels = {outfit.parcel["id"]: outfit.parcel for outfit in _outfits(study, say)}
-    if not parcels:
+def build_software(loaded: LoadedWorkflow, say: Say) -> int:
+    attachments = {
+        software_env.attachment["id"]: software_env.attachment for software_env in _software_envs(loaded, say)
+    }
+    if not attachments:
         say("no task asks for software")
         return 0
-    done = _go_round(study.settings, say, lambda round: round.build(list(parcels.values())))
-    if not (done.has_failed or study.settings.silent):
-        say(f"the software of {count(sum(task.has_action for task in study.plan.tasks), 'task')} is ready")
+    done = _go_round(loaded.settings, say, lambda round: round.build(list(attachments.values())))
+    if not (done.has_failed or loaded.settings.silent):
+        say(f"the software of {count(sum(task.has_action for task in loaded.plan.tasks), 'task')} is ready")
     return 2 if done.has_failed else 0
 
 
-def _outfits(study: Study, say: Say) -> list[Outfit]:
-    outfits, plan = study.recipes.outfits, study.plan
-    found = [outfit for task in plan.tasks if task.has_action and (outfit := outfits.of(task))]
+def _software_envs(loaded: LoadedWorkflow, say: Say) -> list[SoftwareEnv]:
+    software_envs, plan = loaded.recipes.software_envs, loaded.plan
+    found = [software_env for task in plan.tasks if task.has_action and (software_env := software_envs.of(task))]
     if plan.open_gates:
-        found += outfits.declared()
+        found += software_envs.declared()
         say("tasks that a `later` has yet to declare may need more")
     ready = []
-    for outfit in dict.fromkeys(found):
-        path = file_of(outfit.container.image or "") if outfit.container else None
+    for software_env in dict.fromkeys(found):
+        path = file_of(software_env.container.image or "") if software_env.container else None
         if path and plan.producers.get(key_of(path, plan.root)):
             say(f"the image {show_name(path)} is left to the task that makes it")
         else:
-            ready.append(outfit)
+            ready.append(software_env)
     return ready
 
 
-def clean_software(study: Study, dry: bool, say: Say) -> int:
+def clean_software(loaded: LoadedWorkflow, dry: bool, say: Say) -> int:
     try:
-        keep = study.recipes.outfits.all_digests()
+        keep = loaded.recipes.software_envs.all_digests()
     except OSError as error:
         raise PwflowError(f"cannot read {error.filename}: {error.strerror}") from None
-    done = _go_round(study.settings, say, lambda round: round.clean(keep, dry))
+    done = _go_round(loaded.settings, say, lambda round: round.clean(keep, dry))
     for host, folder, name, user in done.unused.values():
-        shown = show_name(f"{key_of(folder, study.plan.root)} ({name})") + f" on {host}" * (host != "localhost")
+        shown = show_name(f"{key_of(folder, loaded.plan.root)} ({name})") + f" on {host}" * (host != "localhost")
         if user:
             say(f"{shown} stays: {show_name(user)} has used it too")
-        elif dry or not study.settings.silent:
+        elif dry or not loaded.settings.silent:
             print("would remove" if dry else "removed", shown)
     return 2 if done.has_failed else 0
 

@@ -5,25 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from pwflow.core import messages as m
-from pwflow.core.endings import MOST_FALSE_STARTS
-from pwflow.core.state import Attempt
-from pwflow.graph.frontend import FrontEnd, Job, Seat
-from pwflow.graph.rounding import whole_cores
-from pwflow.master.attempt_log import AttemptLog
-from pwflow.master.background import BackgroundLoop
-from pwflow.master.data import Data
-from pwflow.master.fleet import Fleet
-from pwflow.master.races import Entrants
-from pwflow.master.reports import Message, check_against
-from pwflow.master.roster import Roster
+from pwflow.cluster.connections import Connections
+from pwflow.cluster.registry import HostRegistry
+from pwflow.cluster.validation import Message, check_against
+from pwflow.config.settings import Settings
+from pwflow.data.tracking import Data
+from pwflow.master.checks import BackgroundLoop
+from pwflow.master.races import SpeculativeAttempts
+from pwflow.master.recording import AttemptLog
 from pwflow.master.safeguards import Safeguards
-from pwflow.remote.protocol import ProtocolError
-from pwflow.settings import Settings
+from pwflow.model.frontend import FrontEnd, Job, ResourceGrant
+from pwflow.model.resources import whole_cores
+from pwflow.remote.wire.protocol import ProtocolError
+from pwflow.scheduler import messages as m
+from pwflow.scheduler.endings import MOST_FALSE_STARTS
+from pwflow.scheduler.state import Attempt
 
 if TYPE_CHECKING:
     from pwflow.master.gangs import Gangs
-    from pwflow.master.software.outfitting import Outfitting
+    from pwflow.software.readiness import SoftwareReadiness
 
 _RESUME_LATER = 75
 
@@ -32,26 +32,26 @@ class Attempts:
     def __init__(
         self,
         front: FrontEnd,
-        fleet: Fleet,
+        connections: Connections,
         data: Data,
         settings: Settings,
         log: AttemptLog,
-        roster: Roster,
-        software: Callable[[], Outfitting],
+        host_registry: HostRegistry,
+        software: Callable[[], SoftwareReadiness],
         safeguards: Safeguards,
         background: BackgroundLoop,
     ) -> None:
         self._front = front
-        self._fleet = fleet
+        self._connections = connections
         self._data = data
         self._settings = settings
-        self._is_alone = roster.cluster.is_one_host
+        self._is_alone = host_registry.cluster.is_one_host
         self.log = log
-        self._roster = roster
+        self._host_registry = host_registry
         self._software = software
         self._safeguards = safeguards
         self._background = background
-        self.entrants = Entrants()
+        self.speculative = SpeculativeAttempts()
         self._gangs: Gangs | None = None
         self._jobs: dict[int, tuple[Attempt, Job]] = {}
         self._results: dict[int, Message] = {}
@@ -63,7 +63,7 @@ class Attempts:
     def start(self, attempt: Attempt) -> None:
         host = attempt.host
         cores = whole_cores(attempt.cores)
-        seat = Seat(
+        grant = ResourceGrant(
             attempt.id,
             attempt.number,
             host.name,
@@ -76,18 +76,18 @@ class Attempts:
         if attempt.gang:
             first, *others = members = attempt.gang.members
             hosts = tuple(other.host.name for other in others) if attempt is first else ()
-            seat = seat._replace(attempt_id=first.id, rank=members.index(attempt), others=hosts)
+            grant = grant._replace(attempt_id=first.id, rank=members.index(attempt), others=hosts)
         elif attempt.race and attempt.is_copy:
             if not (rival := self._jobs.get(attempt.race.runners[0].id)):  # its order failed, so the run is stopping
                 self.unsynced.append(attempt.id)
                 return
-            seat = seat._replace(rival=rival[1])
+            grant = grant._replace(rival=rival[1])
         self.unsynced.append(attempt.id)
         with self._background:
-            job = self._front.start(attempt.node.task, seat)
+            job = self._front.start(attempt.node.task, grant)
         self._jobs[attempt.id] = attempt, job
         order = job.order
-        order.update(op="run", id=attempt.id, lane=attempt.lane.id, width=attempt.width)
+        order.update(op="run", id=attempt.id, slot_group=attempt.slot_group.id, width=attempt.width)
         self._safeguards.starting(order)
         if "env" in order:
             self.log.note_env(attempt.id, order["env"], order["task"])
@@ -96,15 +96,15 @@ class Attempts:
         if attempt.follows:
             order["after"] = attempt.follows.id
         if attempt.node.may_copy:
-            self.entrants.add(attempt, order)
-        if "outfit" in order:
-            self._software().note_order(order, job.parcels)
-        if ("awaited" in order or "outfit" in order) and attempt.node.false_starts < MOST_FALSE_STARTS:
+            self.speculative.add(attempt, order)
+        if "software_env" in order:
+            self._software().note_order(order, job.attachments)
+        if ("awaited" in order or "software_env" in order) and attempt.node.false_starts < MOST_FALSE_STARTS:
             order["may_leave"] = True
         if "member" in order:
             self._gangs = self._gangs or self._make_gangs()
             self._gangs.add(attempt, order)
-        self._unsent.append((host.id, self._data.start(attempt, order), job.parcels))
+        self._unsent.append((host.id, self._data.start(attempt, order), job.attachments))
 
     def _make_gangs(self) -> Gangs:
         from pwflow.master.gangs import Gangs
@@ -112,7 +112,7 @@ class Attempts:
         def send(attempt: Attempt, message: Message) -> None:
             self._unsent.append((attempt.host.id, message, ()))
 
-        return Gangs(self._roster.cluster, self._roster.specs, send, self.cancel)
+        return Gangs(self._host_registry.cluster, self._host_registry.specs, send, self.cancel)
 
     def member_said(self, message: Message) -> None:
         if not self._gangs:
@@ -132,8 +132,8 @@ class Attempts:
     def send(self) -> None:
         if self._gangs:
             self._gangs.review()
-        for index, message, parcels in self._unsent:
-            self._fleet.send(index, message, parcels)
+        for index, message, attachments in self._unsent:
+            self._connections.send(index, message, attachments)
         self._unsent.clear()
         self.unsynced.clear()
 
@@ -153,7 +153,7 @@ class Attempts:
     def verdict(self, action: m.Verdict) -> None:
         if not action.may_publish:
             self.log.untold.pop(action.attempt.id, None)
-        self._unsent.append((action.attempt.host.id, self.entrants.verdict(action), ()))
+        self._unsent.append((action.attempt.host.id, self.speculative.verdict(action), ()))
 
     def dismiss(self, action: m.Dismiss) -> None:
         attempt = action.attempt
@@ -162,16 +162,16 @@ class Attempts:
             return
         job, result = self._take(attempt)
         self._data.given_up(attempt)
-        if "outfit" in job.order and action.outcome not in ("late", "returned"):
+        if "software_env" in job.order and action.outcome not in ("late", "returned"):
             self._software().attempt_ended(attempt.host.id, job.order, False)
-        self.log.dismissed(action, job, result or {}, attempt.id in self.entrants.beaten)
-        self.entrants.forget(attempt)
+        self.log.dismissed(action, job, result or {}, attempt.id in self.speculative.beaten)
+        self.speculative.forget(attempt)
 
     def began(self, attempt: Attempt) -> None:
         entry = self._jobs.get(attempt.id)
         self.log.began(attempt, entry[1] if entry else None)
 
-    def equipped(self, index: int) -> None:
+    def on_software_ready(self, index: int) -> None:
         for attempt, _ in list(self.log.untold.values()):
             if attempt.host.id == index and attempt.id not in self._results:
                 self.log.began(*self.log.untold.pop(attempt.id))
@@ -185,7 +185,7 @@ class Attempts:
         cause = result["cause"]
         check_against(job.order, result)
         if "asks" in job.order:
-            self.entrants.check_result(result)
+            self.speculative.check_result(result)
         self._results[attempt.id] = result
         if result.get("advanced") and (cause == "timeout" or (cause, result.get("status")) == ("exit", _RESUME_LATER)):
             outcome = "advanced"
@@ -202,12 +202,12 @@ class Attempts:
     def accept(self, attempt: Attempt) -> float:
         """Returns the seconds that it took."""
         job, result = self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id)
-        if "outfit" in job.order:
-            self._end_with_outfit(attempt, job, succeeded=True)
+        if "software_env" in job.order:
+            self._end_with_software(attempt, job, succeeded=True)
         if self._gangs:
             self._disband(attempt)
         if attempt.race or attempt.node.may_copy:
-            self.entrants.forget(attempt)
+            self.speculative.forget(attempt)
         job.accept(result)
         self._safeguards.succeeded(attempt, job.order, result)
         self._data.accepted(attempt)
@@ -215,7 +215,7 @@ class Attempts:
         self.log.accepted(attempt, result)
         return float(result["seconds"])
 
-    def _end_with_outfit(self, attempt: Attempt, job: Job, succeeded: bool) -> None:
+    def _end_with_software(self, attempt: Attempt, job: Job, succeeded: bool) -> None:
         self.log.tell_start_now(attempt)
         self._software().attempt_ended(attempt.host.id, job.order, succeeded)
 
@@ -224,11 +224,11 @@ class Attempts:
         job, result = self._take(attempt)
         if result is None or is_lost:
             result = {"cause": "lost"}
-        if "outfit" in job.order:
+        if "software_env" in job.order:
             # One that has chosen to go on later from its checkpoint has left no half-written file.
-            self._end_with_outfit(attempt, job, succeeded=action.outcome == "advanced" and result["cause"] == "exit")
+            self._end_with_software(attempt, job, succeeded=action.outcome == "advanced" and result["cause"] == "exit")
         self._data.given_up(attempt)
-        self.entrants.forget(attempt)
+        self.speculative.forget(attempt)
         job.reject(gone=not is_lost, cleared=result.get("cleared", False) and self._settings.failed_target != "leave")
         if "failed_copies" in result:
             self._safeguards.failed(job.order, result)
@@ -241,7 +241,7 @@ class Attempts:
 
     def withdraw(self, attempt: Attempt) -> None:
         self._data.given_up(attempt)
-        self.entrants.forget(attempt)
+        self.speculative.forget(attempt)
         self._disband(attempt)
         if attempt.id in self._jobs:
             self._take(attempt)[0].withdraw()

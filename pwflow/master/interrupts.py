@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from pwflow.core.messages import Stop
-from pwflow.remote.loop import Loop
+from pwflow.remote.wire.loop import Loop
+from pwflow.scheduler.messages import Stop
 
 _LAST_WAIT = 5.0
 

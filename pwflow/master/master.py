@@ -8,35 +8,68 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from pwflow.core import messages as m
-from pwflow.core.scheduler import OVER, WORKING, Scheduler
-from pwflow.core.state import Node
+from pwflow.cluster.autoscale.provisioning import Provisioning
+from pwflow.cluster.connections import Connections
+from pwflow.cluster.registry import HostRegistry
+from pwflow.cluster.spec import Cluster
+from pwflow.cluster.validation import Message
+from pwflow.config.settings import Settings
+from pwflow.data.tracking import Data
 from pwflow.errors import PwflowError, show_place
-from pwflow.graph.frontend import Expanded, FrontEnd, MustRun, Task, UpToDate
-from pwflow.hosts.spec import Cluster
-from pwflow.master.attempt_log import AttemptLog
 from pwflow.master.attempts import Attempts
-from pwflow.master.background import BackgroundLoop
-from pwflow.master.checks import Checks, Outcome
-from pwflow.master.data import Data
-from pwflow.master.fleet import Fleet
+from pwflow.master.checks import BackgroundLoop, Checks, Outcome
 from pwflow.master.interrupts import Interrupts
-from pwflow.master.nodes import Nodes
-from pwflow.master.output import Output, Sink
 from pwflow.master.policy import policy_of
 from pwflow.master.races import why_no_copies
-from pwflow.master.recording import GraphRecorder
-from pwflow.master.reports import Message
-from pwflow.master.roster import Roster
+from pwflow.master.recording import AttemptLog, GraphRecorder, Output, Sink
 from pwflow.master.safeguards import Safeguards
-from pwflow.master.supply.supply import Supply
-from pwflow.remote.loop import Loop
-from pwflow.remote.protocol import ProtocolError
-from pwflow.settings import Settings
-from pwflow.store.folder import StateFolder, cannot_write
+from pwflow.model.frontend import Expanded, FrontEnd, MustRun, Task, UpToDate
+from pwflow.remote.wire.loop import Loop
+from pwflow.remote.wire.protocol import ProtocolError
+from pwflow.scheduler import messages as m
+from pwflow.scheduler.scheduler import OVER, WORKING, Scheduler
+from pwflow.scheduler.state import DONE, Node
+from pwflow.state.folder import StateFolder, cannot_write
 
 if TYPE_CHECKING:
-    from pwflow.master.software.outfitting import Outfitting
+    from pwflow.software.readiness import SoftwareReadiness
+
+
+# Makes the core's nodes from a front end's tasks.
+
+
+class Nodes:
+    def __init__(self, front: FrontEnd, retries: int, speculates: bool) -> None:
+        self._front = front
+        self._retries = retries
+        self._speculates = speculates
+        self._by_task: dict[Task, Node] = {}
+
+    def of(self, tasks: Sequence[Task]) -> list[Node]:
+        """Tasks that are plainly up to date have no node, and are left out."""
+        return [self._by_task[task] for task in tasks if task in self._by_task]
+
+    def finished(self) -> list[Task]:
+        return [task for task, node in self._by_task.items() if node.state == DONE]
+
+    def add(self, tasks: Sequence[Task]) -> list[Node]:
+        nodes = []
+        for task, traits in zip(tasks, self._front.traits(tasks), strict=True):
+            node = self._by_task[task] = Node(len(self._by_task), task.name, self.of(task.deps), task)
+            if traits.stands_for_inputs or traits.temp:
+                node.group, node.stands_for_inputs, node.tolerant, node.awaits_expansion, node.temp, node.wanted = (
+                    traits[:6]
+                )
+            node.priority, node.seconds, node.family = traits.priority, traits.seconds, traits.family
+            node.retries = self._retries if traits.retries is None else traits.retries
+            node.sure_request = traits.sure_request
+            if not traits.steal:
+                node.steal = False
+            if traits.may_copy and self._speculates:
+                node.may_copy, node.is_timed = True, self._front.is_timed(task)
+            nodes.append(node)
+        return nodes
+
 
 _LOG_DELAY = 0.25
 _MOST_RETURNS = 1000
@@ -61,26 +94,40 @@ class Master:
         self._flush_log = flush_log
         self.loop = loop = Loop()
         self._events: deque[m.Event] = deque()
-        self._roster = roster = Roster(cluster, emit, self._events.append)
+        self._host_registry = host_registry = HostRegistry(cluster, emit, self._events.append)
         policy = policy_of(settings, lookahead=cluster.storage == "staged")
-        self.core = Scheduler(roster.hosts, policy)
+        self.core = Scheduler(host_registry.hosts, policy)
         witness = os.path.relpath(folder.lock.path)
-        self._fleet = Fleet(loop, roster.cluster, settings, self, folder.run, witness, folder.dead_runs)
+        self._connections = Connections(
+            loop, host_registry.cluster, settings, self, folder.run, witness, folder.dead_runs
+        )
         retries = (not cluster.is_one_host) if settings.retry is None else settings.retry
         self._nodes = Nodes(front, retries, policy.speculate)
         self._recorder = GraphRecorder(front, emit)
-        self._data = data = Data(loop, front, cluster, roster, settings, folder.journal, self._fleet.send, self._stop)
+        self._data = data = Data(
+            loop, front, cluster, host_registry, settings, folder.journal, self._connections.send, self._stop
+        )
         self._background = background = BackgroundLoop(loop, settings.heartbeat)
-        self._safeguards = Safeguards(loop, self._fleet, folder, settings.file_wait, cluster.is_one_host)
+        self._safeguards = Safeguards(loop, self._connections, folder, settings.file_wait, cluster.is_one_host)
         self.checks = Checks(loop, front, settings.file_wait, self._checked, self._warn, data, background)
-        self._output = Output(loop, self._fleet, sink)
-        self._outfitting: Outfitting | None = None
+        self._output = Output(loop, self._connections, sink)
+        self._readiness: SoftwareReadiness | None = None
         self.log = AttemptLog(emit, data, self._software)
         self.attempts = attempts = Attempts(
-            front, self._fleet, data, settings, self.log, roster, self._software, self._safeguards, background
+            front,
+            self._connections,
+            data,
+            settings,
+            self.log,
+            host_registry,
+            self._software,
+            self._safeguards,
+            background,
         )
-        self.interrupts = Interrupts(loop, settings.grace, self._events.append, self._fleet.drop_all, emit)
-        self._supply = Supply(loop, roster, self._fleet, self.core, settings, self.interrupts, self._stop)
+        self.interrupts = Interrupts(loop, settings.grace, self._events.append, self._connections.drop_all, emit)
+        self._provisioning = Provisioning(
+            loop, host_registry, self._connections, self.core, settings, self.interrupts, self._stop
+        )
         self.error: PwflowError | None = None
         """What stopped the run, other than a task."""
         self.failed: list[str] = []
@@ -103,12 +150,12 @@ class Master:
             m.Fail: self._fail,
             m.Abandon: self._abandon,
             m.Delete: lambda action: self.checks.delete(action.node),
-            m.Connect: lambda action: self._fleet.connect(action.host.id),
+            m.Connect: lambda action: self._connections.connect(action.host.id),
             m.Retire: lambda action: emit("host_retired", host=action.host.name, failures=action.failures),
-            m.Drained: lambda action: data.when_emptied(action.host.id, lambda: self._supply.drained(action)),
-            m.GiveUp: lambda _: self._stop(roster.no_host_left()),
+            m.Drained: lambda action: data.when_emptied(action.host.id, lambda: self._provisioning.drained(action)),
+            m.GiveUp: lambda _: self._stop(host_registry.no_host_left()),
         }
-        self.host_up = roster.host_up
+        self.host_up = host_registry.host_up
         self.finished_tasks = self._nodes.finished
 
     def run(self, tasks: Sequence[Task], targets: Sequence[Task], more: bool = False) -> None:
@@ -117,7 +164,7 @@ class Master:
         try:
             self._folder.open_run()
             self._write_log()
-            self._supply.open()
+            self._provisioning.open()
             self._handle(m.Planned(self._add(tasks), self._nodes.of(targets), more))
             if self.core.speculation and (why := why_no_copies(self.core.graph.nodes, self._cluster)):
                 self._warn(why)
@@ -127,19 +174,19 @@ class Master:
                 self.loop.turn(0 if busy else 60 if deadline is None else deadline - monotonic())
             self._tidy_up()
         except BaseException:
-            self._fleet.drop_all("the master is stopping")
+            self._connections.drop_all("the master is stopping")
             raise
         finally:
             self._background.stop()
             self._safeguards.record_syncs()
-            self._fleet.close(sweep=self.interrupts.signal is not None)
-            self._supply.close()
+            self._connections.close(sweep=self.interrupts.signal is not None)
+            self._provisioning.close()
             self._data.close()
             self.loop.close()
             if self.core.speculation:
                 self._emit("savings", **self.core.speculation.savings.estimate()._asdict())
             self._recorder.close()
-        if not self._fleet.may_have_orphans:
+        if not self._connections.may_have_orphans:
             self._folder.close_run()
 
     def feed(self, tasks: Sequence[Task], more: bool = True) -> None:
@@ -150,13 +197,13 @@ class Master:
         """Those that have not begun are abandoned. With `kill`, so are the others."""
         self._events.extend(m.Unwanted(node, kill) for node in self._nodes.of(tasks))
 
-    def _software(self) -> Outfitting:
-        if self._outfitting is None:
-            from pwflow.master.software.outfitting import Outfitting
+    def _software(self) -> SoftwareReadiness:
+        if self._readiness is None:
+            from pwflow.software.readiness import SoftwareReadiness
 
-            self._outfitting = Outfitting(self.loop, self._fleet, self._roster, self._settings)
-            self._supply.busy_hosts = self._outfitting.supplier.busy_hosts
-        return self._outfitting
+            self._readiness = SoftwareReadiness(self.loop, self._connections, self._host_registry, self._settings)
+            self._provisioning.busy_hosts = self._readiness.coordinator.busy_hosts
+        return self._readiness
 
     def _is_working(self) -> bool:
         return self.core.state == WORKING and not self.interrupts.signal
@@ -182,7 +229,7 @@ class Master:
         self.attempts.send()
         if self.core.state != OVER or self._data.has_work_left():
             return True
-        return bool(self._outfitting and not self.interrupts.signal and self._outfitting.has_work_left())
+        return bool(self._readiness and not self.interrupts.signal and self._readiness.has_work_left())
 
     def _check_lock(self) -> None:
         if monotonic() - self._lock_checked_at > self._settings.heartbeat:
@@ -194,7 +241,7 @@ class Master:
         """The user, and the next run, will look at the results from here, so wait until they can be seen."""
         self._safeguards.await_syncs(lambda: self.interrupts.signal)
         self.error = self._safeguards.check_outputs_at_risk(self.core.graph.nodes, self.attempts.ran) or self.error
-        unseen = self._front.unseen_results() if self._roster.all_share_the_folder and not self.error else []
+        unseen = self._front.unseen_results() if self._host_registry.all_share_the_folder and not self.error else []
         looked: list[object] = []
         if unseen:
             self.checks.await_files(unseen, looked.append)
@@ -235,7 +282,7 @@ class Master:
             if node in self._found_fresh:  # a temp that is needed after all
                 self._found_fresh.remove(node)
                 self.log.total += 1
-            fence = self._roster.fence(node, *outcome.orphan) if outcome.orphan else None
+            fence = self._host_registry.fence(node, *outcome.orphan) if outcome.orphan else None
             self._handle(m.Stale(node, outcome.request, outcome.seconds, fence, *self._data.nearness(node)))
         elif isinstance(outcome, UpToDate):
             if not (node.group or node in self._found_fresh):
@@ -265,7 +312,7 @@ class Master:
         self._recorder.abandoned.append(action.node.id)
 
     def _fail(self, action: m.Fail) -> None:
-        if self._supply.leaves_to_next_job(action, bool(self.attempts.ran)):
+        if self._provisioning.leaves_to_next_job(action, bool(self.attempts.ran)):
             return
         node = action.node
         (self.excused if action.excused else self.failed).append(node.name)
@@ -280,7 +327,7 @@ class Master:
 
     def host_lost(self, index: int, cause: str, safe_at: float | None, for_good: bool) -> None:
         self._safeguards.host_lost(index, is_out_of_reach=safe_at is not None)
-        self._roster.host_lost(index, cause, safe_at, for_good)
+        self._host_registry.host_lost(index, cause, safe_at, for_good)
 
     def heard(self, index: int, message: Message) -> None:
         op = message["op"]
@@ -288,16 +335,16 @@ class Master:
             if self.attempts.owned_by(message["id"], index):
                 self._data.ended(self.attempts.ended(message), message)
                 if self._returns:
-                    del self._returns[self._fleet.number_of(index)]
+                    del self._returns[self._connections.number_of(index)]
         elif op == "output":
-            printed = self._output.show(index, message, is_muted=message["id"] in self.attempts.entrants.beaten)
+            printed = self._output.show(index, message, is_muted=message["id"] in self.attempts.speculative.beaten)
             if self.attempts.owned_by(message["id"], index):
                 self.log.transcript.add(message["id"], printed)
         elif op == "finished":
             if self.attempts.owned_by(message["id"], index):
-                self._events.append(self.attempts.entrants.finished(message))
+                self._events.append(self.attempts.speculative.finished(message))
         elif op == "leaving":
-            self._supply.host_leaving(index)
+            self._provisioning.host_leaving(index)
         elif op == "synced":
             self._safeguards.synced(index, message)
         elif op == "visible":
@@ -305,12 +352,12 @@ class Master:
         elif op == "software":
             self._software().heard(index, message)
             if message["say"] == "done":
-                self.attempts.equipped(index)
+                self.attempts.on_software_ready(index)
         elif op == "member":
             if self.attempts.owned_by(message["id"], index):
                 self.attempts.member_said(message)
         elif op == "returned":
-            connection = self._fleet.number_of(index)
+            connection = self._connections.number_of(index)
             self._returns[connection] += 1
             if self._returns[connection] > _MOST_RETURNS:
                 raise ProtocolError("every task back, and ran none")

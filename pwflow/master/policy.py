@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from pwflow.core.policy import Policy
-from pwflow.settings import Settings
+from pwflow.config.settings import Settings
+from pwflow.scheduler.state import Policy
 
 
 def policy_of(settings: Settings, lookahead: bool = False) -> Policy:
@@ -11,6 +11,6 @@ def policy_of(settings: Settings, lookahead: bool = False) -> Policy:
     policy = policy._replace(affinity=settings.affinity, steal=settings.steal, lookahead=lookahead)
     if not settings.speculate:
         return policy
-    from pwflow.store.copy_table import policy_from_the_start
+    from pwflow.state.copy_table import policy_from_the_start
 
     return policy._replace(speculate=True, from_the_start=policy_from_the_start(settings.speculate))

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pwflow.core import messages as m
-from pwflow.core.state import Attempt, Node
-from pwflow.hosts.spec import Cluster
-from pwflow.master.reports import Message
-from pwflow.remote.protocol import ProtocolError
+from pwflow.cluster.spec import Cluster
+from pwflow.cluster.validation import Message
+from pwflow.remote.wire.protocol import ProtocolError
+from pwflow.scheduler import messages as m
+from pwflow.scheduler.state import Attempt, Node
 
 
-class Entrants:
+class SpeculativeAttempts:
     """The attempts that ask before they publish."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ def of_a_win(attempt: Attempt) -> dict[str, Any]:
 
 
 def why_no_copies(nodes: Sequence[Node], cluster: Cluster) -> str | None:
-    if not any(node.may_copy or node.open_gate for node in nodes):
+    if not any(node.may_copy or node.awaits_expansion for node in nodes):
         return "no task of this run is atomic, so --speculate has nothing to copy"
     if cluster.is_one_host:
         return "this run has only one host, so --speculate can start no copy"

@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
+import binascii
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Protocol
 
-from pwflow.core.state import Attempt, Node
+from pwflow.cluster.connections import Connections
+from pwflow.cluster.validation import Message
+from pwflow.data.tracking import Data
 from pwflow.errors import show_place
-from pwflow.graph.frontend import FrontEnd, Job
-from pwflow.graph.grouping import Grouping
-from pwflow.graph.resources import CORE
+from pwflow.master.races import of_a_win
+from pwflow.model.frontend import FrontEnd, Job
+from pwflow.model.grouping import Grouping
+from pwflow.model.resources import CORE
+from pwflow.remote.wire.loop import Loop
+from pwflow.remote.wire.protocol import OUTPUT_WINDOW, PIECE_COST, ProtocolError
+from pwflow.scheduler import messages as m
+from pwflow.scheduler.state import Attempt, Node
+
+if TYPE_CHECKING:
+    from pwflow.software.readiness import SoftwareReadiness
+
 
 _LONGEST_COMMAND = 30_000
 _MOST_WORDS = 3000
@@ -115,3 +130,256 @@ def add_usage(details: dict[str, Any], result: dict[str, Any]) -> None:
             details["read"], details["written"] = read, written
     if stamps := result.get("stamps"):
         details["output_bytes"] = stamps[0][0] if len(stamps) == 1 else sum(stamp[0] for stamp in stamps)
+
+
+# Puts what tasks print into the run log, within bounds: an attempt's start, its end, and glimpses between.
+
+
+_HEAD = 32 << 10
+_TAIL = 16 << 10
+_EVENT_COST = 64
+_RUN_LIMIT = 128 << 20
+_PLAIN = bytes(range(32, 127)) + b"\n\t"
+_FIRST_GLIMPSE = 2.0
+_GLIMPSE_SHARE = 0.05
+"""Glimpses grow rarer with an attempt's age, so a week of printing leaves about 250."""
+
+
+class _Printed:
+    def __init__(self) -> None:
+        self.room = _HEAD
+        self.tail = b""
+        self.skipped = 0
+        self.began = self.glimpsed = monotonic()
+
+
+class Transcript:
+    def __init__(self, emit: Callable[..., object]) -> None:
+        self._emit = emit
+        self._printed: dict[int, _Printed] = {}
+        self._room = _RUN_LIMIT
+
+    def add(self, attempt_id: int, data: bytes) -> None:
+        if self._room <= 0:
+            return
+        printed = self._printed.get(attempt_id) or self._printed.setdefault(attempt_id, _Printed())
+        if printed.room > 0:
+            # The head ends with a whole line, so that no secret is cut in two.
+            size = len(data) if len(data) <= printed.room else data.rfind(b"\n", 0, printed.room) + 1
+            printed.room = printed.room - size - _EVENT_COST if size == len(data) else 0
+            self._write(attempt_id, data[:size], 0)
+            data = data[size:]
+        printed.skipped += max(0, len(printed.tail) + len(data) - _TAIL)
+        printed.tail = (printed.tail + data[-_TAIL:])[-_TAIL:]
+
+    def flush(self) -> None:
+        now = monotonic()
+        for attempt_id, printed in self._printed.items():
+            if printed.tail and now - printed.glimpsed > max(_FIRST_GLIMPSE, (now - printed.began) * _GLIMPSE_SHARE):
+                self._write(attempt_id, printed.tail, printed.skipped)
+                printed.tail, printed.skipped, printed.glimpsed = b"", 0, now
+
+    def close(self, attempt_id: int) -> None:
+        if printed := self._printed.pop(attempt_id, None):
+            self._write(attempt_id, printed.tail, printed.skipped)
+
+    def _write(self, attempt_id: int, data: bytes, skipped: int) -> None:
+        if not data or self._room <= 0:
+            return
+        text = data.decode("utf-8", "replace")
+        self._emit("output", id=attempt_id, text=text, **({"skipped": skipped} if skipped else {}))
+        # As JSON, a control character or a stray byte takes six.
+        self._room -= _EVENT_COST + len(data) + 5 * len(data.translate(None, _PLAIN))
+        if self._room <= 0:
+            self._emit("output_full")
+
+
+# The run log's events for each attempt: its start, and its end or withdrawal.
+
+
+_LONGEST_COMMAND_ATTEMPT_LOG = 4000
+_SHORTEST_SECRET = 3
+_FAILURES = ("failed", "memory")
+
+
+class AttemptLog:
+    def __init__(self, emit: Callable[..., object], data: Data, software: Callable[[], SoftwareReadiness]) -> None:
+        self._emit_plain = emit
+        self.secrets: dict[int, dict[str, str]] = {}
+        """The `env` of each attempt that has one. It goes with the attempt's events, for the run log to mask."""
+        self._data = data
+        self._software = software
+        self.untold: dict[int, tuple[Attempt, Job]] = {}
+        """Their start is told once their host has their software, since most of them are handed back until then."""
+        self.transcript = Transcript(self._emit)
+        self.reasons: dict[Node, str] = {}
+        self.total = 0
+        """Tasks that have run or may still have to."""
+
+    def note_env(self, attempt_id: int, env: dict[str, str], task: str) -> None:
+        """A task's name is logged as it is, so there is no hiding a part of that, such as a wildcard's value."""
+        self.secrets[attempt_id] = {
+            name: value
+            for name, value in env.items()
+            if len(value) >= _SHORTEST_SECRET and value not in task and name != "CUDA_VISIBLE_DEVICES"
+        }
+
+    def _emit(self, event: str, **details: Any) -> None:
+        if self.secrets and details.get("id") in self.secrets:
+            details["secrets"] = self.secrets[details["id"]]
+            if event in ("attempt_ended", "attempt_withdrawn"):
+                del self.secrets[details["id"]]
+        self._emit_plain(event, **details)
+
+    def began(self, attempt: Attempt, job: Job | None) -> None:
+        if job and "software_env" in job.order and not self._software().is_ready(attempt.host.id, job.order):
+            self.untold[attempt.id] = attempt, job
+        else:
+            self._tell_start(attempt, job)
+
+    def _tell_start(self, attempt: Attempt, job: Job | None) -> None:
+        node = attempt.node
+        details = recipe_of(job) if job else {}
+        if job and "software_env" in job.order:
+            details = self._software().in_log(attempt.host.id, job.order, details)
+        if attempt.is_copy:
+            details["copy"] = True
+        if attempt.gang:
+            details |= members_in_log(attempt.gang.members)
+        self._emit(
+            "attempt_started",
+            id=attempt.id,
+            task=node.name,
+            host=attempt.host.name,
+            attempt=attempt.number,
+            cores=attempt.cores / CORE,
+            reason=self.reasons.get(node, "it is missing"),
+            total=self.total,
+            node=node.id,
+            mem=attempt.request.mem,
+            **self._data.bytes_read(attempt),
+            **details,
+        )
+
+    def tell_start_now(self, attempt: Attempt) -> None:
+        """It has ended, so its software is waited for no longer."""
+        if untold := self.untold.pop(attempt.id, None):
+            self._tell_start(*untold)
+
+    def accepted(self, attempt: Attempt, result: Message) -> None:
+        self.reasons.pop(attempt.node, None)
+        details = self._describe(attempt, result)
+        self._emit("attempt_ended", **(details | of_a_win(attempt) if attempt.race else details))
+
+    def rejected(self, action: m.Reject, job: Job, result: Message) -> None:
+        """For a gang, `job` and `result` are those of the member that ended it."""
+        attempt = action.attempt
+        if action.outcome == "evicted":  # however it took that
+            result = result | {"cause": "cancelled"}
+        details = self._describe(attempt, result) | {"again": action.again}
+        if attempt.gang and attempt.gang.cause:
+            details["member"] = attempt.gang.cause.host.name
+        if action.outcome == "evicted":
+            details["evicted"] = True
+        if result["cause"] not in ("lost", "cancelled"):
+            command = job.show()
+            details |= {key: result[key] for key in ("status", "detail", "tail", "confirmed") if key in result}
+            details |= {
+                "place": show_place(attempt.node.task.place),
+                "command": command[:_LONGEST_COMMAND_ATTEMPT_LOG]
+                + " ..." * (len(command) > _LONGEST_COMMAND_ATTEMPT_LOG),
+                "advanced": action.outcome == "advanced",
+                "mem": attempt.request.mem,
+                "timeout": job.order.get("timeout"),
+            }
+        self._emit("attempt_ended", **details)
+
+    def dismissed(self, action: m.Dismiss, job: Job, result: Message, was_beaten: bool) -> None:
+        attempt = action.attempt
+        self.untold.pop(attempt.id, None)
+        outcome = "cancelled" if was_beaten and action.outcome in _FAILURES else action.outcome
+        details = self._describe(attempt, result) | {"cause": "cancelled", "again": False, "dismissed": outcome}
+        if outcome in _FAILURES:
+            own = {key: result[key] for key in ("cause", "status", "detail", "confirmed") if key in result}
+            details["failure"] = own | {"mem": attempt.request.mem, "timeout": job.order.get("timeout")}
+        seconds = result.get("seconds", monotonic() - attempt.began_at if action.outcome == "lost" else 0)
+        self._emit("attempt_ended", **details, wasted=round(seconds * attempt.cores / CORE, 3))
+
+    def withdrawn(self, attempt: Attempt) -> None:
+        self.transcript.close(attempt.id)
+        if not self.untold.pop(attempt.id, None):
+            self._emit("attempt_withdrawn", id=attempt.id, task=attempt.node.name)
+
+    def _describe(self, attempt: Attempt, result: Message) -> dict[str, Any]:
+        self.transcript.close(attempt.id)
+        details = {"id": attempt.id, "task": attempt.node.name, "host": attempt.host.name, "attempt": attempt.number}
+        for key in ("cause", "seconds", "kept", "stragglers"):
+            if key in result:
+                details[key] = result[key]
+        add_usage(details, result)
+        return details
+
+
+# Hands tasks' output to the console, and gives each worker credit for what has really been written.
+
+
+_FAR_OVER_THE_WINDOW = 256 * OUTPUT_WINDOW
+_LEAST_CREDIT = OUTPUT_WINDOW // 4
+
+
+class Sink(Protocol):
+    def write(self, stream: int, data: bytes, source: object, done: Callable[[], object] | None = None) -> None:
+        """Must not block. `done` may be called from any thread."""
+
+
+class Output:
+    def __init__(self, loop: Loop, connections: Connections, sink: Sink) -> None:
+        self._loop = loop
+        self._connections = connections
+        self._sink = sink
+        self._unwritten: Counter[int] = Counter()
+        self._owed: dict[int, tuple[int | None, int]] = {}
+        """For each host, the connection that has earned credit, and how much."""
+        self._written: deque[tuple[int, int | None, int]] = deque()
+        self._is_called = False
+
+    def show(self, index: int, message: Message, is_muted: bool = False) -> bytes:
+        """Returns what was shown."""
+        try:
+            data = binascii.a2b_base64(message["data"])
+        except ValueError:
+            raise ProtocolError("output that cannot be decoded") from None
+        cost = len(data) + PIECE_COST
+        if self._unwritten[index] + cost > _FAR_OVER_THE_WINDOW:
+            raise ProtocolError("far more output than it had credit for")
+        self._unwritten[index] += cost
+        done = partial(self._note_written, index, self._connections.number_of(index), cost)
+        if is_muted:
+            done()
+            return b""
+        self._sink.write(message["stream"], data, (message["id"], message["stream"]), done)
+        return data
+
+    def _note_written(self, index: int, connection: int | None, cost: int) -> None:
+        # On the console's thread. Each call to the loop gives up the interpreter, and waits long to get it back.
+        self._written.append((index, connection, cost))
+        if not self._is_called:
+            self._is_called = True
+            self._loop.post(self._settle)
+
+    def _settle(self) -> None:
+        self._is_called = False
+        while self._written:
+            self._give_credit(*self._written.popleft())
+
+    def _give_credit(self, index: int, connection: int | None, cost: int) -> None:
+        self._unwritten[index] -= cost
+        if connection != self._connections.number_of(index):
+            return
+        earner, owed = self._owed.get(index, (None, 0))
+        owed = cost + (owed if earner == connection else 0)
+        # An answer to each piece would wake the worker as often, and pile up here if it reads nothing.
+        if owed >= _LEAST_CREDIT:
+            self._connections.send(index, {"op": "credit", "bytes": owed})
+            owed = 0
+        self._owed[index] = connection, owed

@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, count
 from time import monotonic
 
-from pwflow.core.state import Attempt, Node
+from pwflow.cluster.connections import Connections
+from pwflow.cluster.validation import Message
 from pwflow.errors import PwflowError
-from pwflow.graph.paths import show_some
-from pwflow.master.fleet import Fleet
-from pwflow.master.reports import Message
-from pwflow.remote.loop import Loop
-from pwflow.remote.protocol import to_json
-from pwflow.remote.stamps import is_as_made, is_visible, stamp
-from pwflow.remote.syncing import answer_sync, fewest_paths
-from pwflow.store.folder import StateFolder
-from pwflow.store.journal import FAILED_COPIES
-from pwflow.store.records import Output
+from pwflow.model.paths import show_some
+from pwflow.remote.files.aside import answer_sync, fewest_paths
+from pwflow.remote.files.stamps import is_as_made, is_visible, stamp
+from pwflow.remote.wire.loop import Loop
+from pwflow.remote.wire.protocol import to_json
+from pwflow.scheduler.state import Attempt, Node
+from pwflow.state.folder import StateFolder
+from pwflow.state.journal import FAILED_COPIES
+from pwflow.state.records import Output
 
 _SYNC_EVERY = 30.0
 _SYNC_PATIENCE = 2.0
@@ -30,9 +30,11 @@ _STAGED = -1
 
 
 class Safeguards:
-    def __init__(self, loop: Loop, fleet: Fleet, folder: StateFolder, file_wait: float, is_one_host: bool) -> None:
+    def __init__(
+        self, loop: Loop, connections: Connections, folder: StateFolder, file_wait: float, is_one_host: bool
+    ) -> None:
         self._loop = loop
-        self._fleet = fleet
+        self._connections = connections
         self._folder = folder
         self._file_wait = file_wait
         self._failed_copies = folder.journal.tables[FAILED_COPIES]
@@ -69,7 +71,7 @@ class Safeguards:
             return
         if "failed_copies" in order:
             self._folder.journal.remove(FAILED_COPIES, order["task"])
-        if "debris" in order and self._may_have_orphans:
+        if "partial_outputs" in order and self._may_have_orphans:
             self._at_risk[attempt.node] = None
         if "ours" in order and self._has_other_hosts:
             self._replaced.update((path, made[1]) for path, made in order["ours"].items())
@@ -98,7 +100,7 @@ class Safeguards:
             if index == _STAGED:
                 answer_sync(self._loop, request, lambda answer: self.synced(_STAGED, answer))
             else:
-                self._fleet.send(index, request)
+                self._connections.send(index, request)
 
     def synced(self, index: int, answer: Message) -> None:
         if index in self._requests and self._requests[index][0] == answer["id"]:
@@ -130,7 +132,7 @@ class Safeguards:
             self._loop.turn(0.2)
         if not changed:
             return None
-        from pwflow.store.recovery import distrust
+        from pwflow.state.recovery import distrust
 
         names = set(ran)
         for node in _with_readers({node for node, _ in changed}, nodes):

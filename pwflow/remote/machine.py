@@ -10,6 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
+
 _AMPLE_PROCESSES = 16384
 
 
@@ -138,3 +139,10 @@ def read_or_empty(path: str) -> str:
             return os.fsdecode(file.read())
     except OSError:
         return ""
+
+
+# The container engines, the best first. They are apart from `engines.py` since every start reads the settings.
+
+
+APPTAINERS = ("apptainer", "singularity")
+ENGINES = (*APPTAINERS, "podman", "docker")

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from random import Random
+from statistics import fmean
 from typing import NamedTuple
 
-from pwflow.core.policy import Policy
-from pwflow.hosts.entries import MAX_GPUS
-from pwflow.hosts.spec import HostSpec
+from pwflow.cluster.host_entries import MAX_GPUS
+from pwflow.cluster.spec import HostSpec
+from pwflow.config.settings import CHOICES, Settings, convert_setting, whole_number
+from pwflow.config.units import parse_size
 from pwflow.master.policy import policy_of
-from pwflow.settings import CHOICES, Settings, convert_setting, whole_number
-from pwflow.units import parse_size
+from pwflow.model.frontend import Read
+from pwflow.model.resources import CORE, Request
+from pwflow.scheduler.speculation import MOST_COPIES
+from pwflow.scheduler.state import Policy
 
 _MOST_HOSTS = 100_000
 _MOST_SEEDS = 100_000
@@ -115,3 +120,131 @@ def read_policy(text: str, settings: Settings) -> Policy:
             raise ValueError(f"{error}, nor of {', '.join(CHOICES['queue'])}") from None
         speculate = value if isinstance(value, str) else None
     return policy_of(settings._replace(queue=queue, speculate=speculate))
+
+
+# What is simulated, whichever source it is from, and the least time that it could take.
+
+
+class Task(NamedTuple):
+    name: str
+    family: object
+    seconds: float
+    """0 for one that only stands for its inputs."""
+    needs: Sequence[int]
+    """Positions of earlier tasks."""
+    reads: Sequence[Read] = ()
+    makes: Sequence[tuple[str, int]] = ()
+    request: Request = Request()
+    may_copy: bool = True
+    temp: bool = False
+    priority: float = 0
+    steal: bool = True
+
+
+class Overheads(NamedTuple):
+    start: float = 0.0
+    """Before the first task."""
+    task: float = 0.0
+    """For which each attempt holds its cores beyond its own time."""
+
+
+class Workload(NamedTuple):
+    origin: str
+    tasks: list[Task]
+    hosts: tuple[HostSpec, ...] = ()
+    """Those that it ran on, or would."""
+    overheads: Overheads = Overheads()
+
+
+def _cores_of(request: Request, smallest_host: int) -> float:
+    """On all its hosts, at the least."""
+    shares = [request.share(0), *[request.share(1)] * (request.nodes - 1)] if request.nodes > 1 else [request]
+    whole = smallest_host * CORE
+    return sum(whole if s.exclusive else s.cores if s.cores > 0 else max(CORE, whole + s.cores) for s in shares) / CORE
+
+
+def demands_of(tasks: Sequence[Task], seconds: Sequence[float], hosts: Sequence[HostSpec]) -> list[float]:
+    """Each task's core seconds."""
+    smallest = min(host.cores or 1 for host in hosts)
+    cores = {request: _cores_of(request, smallest) for request in {task.request for task in tasks}}
+    return [cores[task.request] * its for task, its in zip(tasks, seconds, strict=True)]
+
+
+def earliest_ends(tasks: Sequence[Task], seconds: Sequence[float], arrivals: Sequence[float]) -> list[float]:
+    """On a cluster with no limits."""
+    ends: list[float] = []
+    for number, task in enumerate(tasks):
+        ready = max(map(ends.__getitem__, task.needs), default=arrivals[number])
+        ends.append(ready + seconds[number])
+    return ends
+
+
+def parts_of(tasks: Sequence[Task]) -> list[list[int]]:
+    """The sets of tasks that have nothing to do with each other, in order."""
+    leaders = list(range(len(tasks)))
+
+    def leader(number: int) -> int:
+        while leaders[number] != number:
+            leaders[number] = number = leaders[leaders[number]]
+        return number
+
+    for number, task in enumerate(tasks):
+        for need in task.needs:
+            leaders[leader(need)] = leader(number)
+    parts: dict[int, list[int]] = {}
+    for number in range(len(tasks)):
+        parts.setdefault(leader(number), []).append(number)
+    return list(parts.values())
+
+
+def without_last_groups(tasks: list[Task]) -> list[Task]:
+    """Targets such as `default`, which no work waits for, would join parts that are otherwise independent."""
+    kept: set[int] = set()
+    for number in reversed(range(len(tasks))):
+        if tasks[number].seconds or number in kept:
+            kept.update((number, *tasks[number].needs))
+    positions = {number: position for position, number in enumerate(sorted(kept))}
+    return [tasks[number]._replace(needs=[positions[need] for need in tasks[number].needs]) for number in positions]
+
+
+# All that a seed decides. It does not depend on the policy, so policies meet the same luck and can be compared.
+
+
+_SAMPLE = 20_000
+
+
+class Chance:
+    def __init__(self, workload: Workload, scenario: Scenario, seed: int) -> None:
+        self._workload = workload
+        self._scenario = scenario
+        self._seed = seed
+        self._rounds: list[list[tuple[float, float | None]]] = []
+
+    def fate(self, task: int, attempt: int) -> tuple[float, float | None]:
+        """An attempt's slowdown, and the share of its time after which it fails, if it does."""
+        scenario = self._scenario
+        if not (scenario.failure_rate or scenario.slowdown.is_random):
+            return 1.0, None
+        while attempt >= len(self._rounds):
+            random, rate = Random(f"{self._seed} {len(self._rounds)}"), scenario.failure_rate
+            draws = ((scenario.slowdown.draw(random), random.random()) for _ in self._workload.tasks)
+            self._rounds.append([(factor, point / rate if point < rate else None) for factor, point in draws])
+        return self._rounds[attempt][task]
+
+    def best_luck(self, task: int) -> float:
+        return min(self.fate(task, attempt)[0] for attempt in range(1 + MOST_COPIES))
+
+    def arrivals(self) -> list[tuple[float, list[int]]]:
+        """When each set of tasks comes. With no copies and no failures, they would keep the load's share busy."""
+        scenario, tasks = self._scenario, self._workload.tasks
+        if not scenario.load:
+            return [(0.0, list(range(len(tasks))))]
+        parts, sample = parts_of(tasks), Random(0)
+        slowdown = fmean(scenario.slowdown.draw(sample) for _ in range(_SAMPLE))
+        work = sum(demands_of(tasks, [task.seconds * slowdown for task in tasks], scenario.hosts))
+        rate = scenario.load * scenario.cores * len(parts) / work
+        random, now, arrivals = Random(f"{self._seed} arrivals"), 0.0, []
+        for part in random.sample(parts, len(parts)):
+            arrivals.append((now, part))
+            now += random.expovariate(rate)
+        return arrivals

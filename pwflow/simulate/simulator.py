@@ -9,16 +9,13 @@ from math import inf
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from pwflow.core import messages as m
-from pwflow.core.host import Host
-from pwflow.core.scheduler import OVER, Scheduler
-from pwflow.core.state import Attempt, Node
+from pwflow.data.nearness import Holdings, Strays, tally
 from pwflow.errors import PwflowError
-from pwflow.graph.resources import CORE, Request
-from pwflow.locality.nearness import Holdings, Strays, tally
-from pwflow.simulate.chance import Chance
-from pwflow.simulate.scenario import Scenario
-from pwflow.simulate.workload import Task, Workload, demands_of, earliest_ends
+from pwflow.model.resources import CORE, Request
+from pwflow.scheduler import messages as m
+from pwflow.scheduler.scheduler import OVER, Scheduler
+from pwflow.scheduler.state import Attempt, Host, Node
+from pwflow.simulate.scenario import Chance, Scenario, Task, Workload, demands_of, earliest_ends
 
 _ENOUGH = 1 << 60
 _NO_HOLDINGS = Holdings({}, 0, False)
@@ -89,8 +86,8 @@ class Simulator:
         return node
 
     def _partition(self) -> None:
-        from pwflow.locality.metis import Metis
-        from pwflow.locality.partition import partition
+        from pwflow.data.metis import Metis
+        from pwflow.data.partitioning import partition
 
         knows = self._scenario.knows_times
         sizes = [sum(size for _, size in task.makes) if knows else None for task in self._workload.tasks]

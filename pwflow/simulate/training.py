@@ -13,11 +13,10 @@ from collections.abc import Sequence
 from itertools import cycle
 from random import Random
 
-from pwflow.core.copying import MOST_COPIES, Table
-from pwflow.core.state import Attempt, Node
-from pwflow.simulate.scenario import Scenario
+from pwflow.scheduler.speculation import MOST_COPIES, Table
+from pwflow.scheduler.state import Attempt, Node
+from pwflow.simulate.scenario import Scenario, Workload, demands_of
 from pwflow.simulate.simulator import Simulator
-from pwflow.simulate.workload import Workload, demands_of
 
 Cell = tuple[int, int]
 

@@ -2,15 +2,218 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
+import shlex
+from collections.abc import Iterator
+from urllib.parse import unquote
 
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.version import InvalidVersion, Version
+
+from pwflow.config.yamlfile import Node, load_yaml, read_text
 from pwflow.errors import Place, PwflowError
-from pwflow.software.conda import read_environment, read_package_list
-from pwflow.software.locks import read_lock
-from pwflow.software.requirements import add_requirements
 from pwflow.software.spec import Spec
-from pwflow.yamlfile import read_text
+
+# Reads pip's requirements as far as the master has to: which files they bring in, and which packages they name.
+
+
+_OPTION = re.compile(r"(-[rcef]|--(?:requirement|constraint|editable|find-links))[\s=]*(.*)")
+_LOCAL_URL = re.compile(r"(?:[^@/]+@\s*(?=[./]|file:)|(?=file://))(?:file:(?://)?)?([^#]+).*")
+"""As in `name @ file:///path`, which is what `pip freeze` writes."""
+_PACKAGE_FILES = (".whl", ".tar.gz", ".zip", ".tar.bz2")
+
+
+def add_requirements(spec: Spec, path: str, constrains: bool = False, within: tuple[str, ...] = ()) -> None:
+    text = read_text(path)
+    lines = list(_logical_lines(text))
+    spec.add_text(path, text, "\n".join(" ".join(line.split()) for _, line in lines))
+    for number, line in lines:
+        add_line(spec, line, (path, number), constrains, (*within, os.path.realpath(path)))
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    begun, start = "", 0
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        start = start if begun else number
+        line = re.sub(r"(^|\s)#.*", "", line).strip()
+        if line.endswith("\\"):
+            begun += line[:-1] + " "
+        elif line := (begun + line).strip():
+            begun = ""
+            yield start, line
+
+
+def add_line(spec: Spec, line: str, place: Place, constrains: bool = False, within: tuple[str, ...] = ()) -> None:
+    spec.filled_in.update(re.findall(r"\$\{([A-Z0-9_]+)\}", re.sub(r"\S*://\S*?(?=@[^/@]*$|\s|$)", "", line)))
+    if option := _OPTION.fullmatch(line):
+        _add_option(spec, option[1].lstrip("-")[0], option[2], place, constrains, within)
+    elif not line.startswith("-"):
+        _add_package(spec, re.split(r"\s+--", line)[0], place, constrains)
+    elif line.startswith(("-i", "--index-url")):
+        spec.names_index = True
+
+
+def _add_option(spec: Spec, letter: str, text: str, place: Place, constrains: bool, within: tuple[str, ...]) -> None:
+    try:
+        [value, *_] = shlex.split(text)
+    except ValueError:
+        raise PwflowError(f"-{letter} needs a path or a URL", place) from None
+    if "://" in value and not (letter == "e" and value.startswith("file:")):
+        return
+    path = os.path.normpath(os.path.join(os.path.dirname(place[0]), value))
+    if letter == "e":
+        message = "an editable package would change under a built environment; name its wheel or folder without -e"
+        raise PwflowError(message + ", or import it from the project's folder", place)
+    if letter == "f":  # it is an index, and no more a part of the key than any other
+        folder = path if os.path.exists(path) else spec.from_start(value)
+        if not os.path.isabs(value):
+            spec.links[os.path.abspath(folder)] = folder
+    elif os.path.realpath(path) in within:
+        raise PwflowError(f"{value} includes itself", place)
+    elif not os.path.isfile(path):
+        raise PwflowError(f"there is no file {path}", place)
+    else:
+        add_requirements(spec, path, constrains or letter == "c", within)
+
+
+def _add_package(spec: Spec, text: str, place: Place, constrains: bool) -> None:
+    path = re.sub(r"\[.*\]$", "", text.partition(";")[0].strip())
+    if (url := _LOCAL_URL.fullmatch(path)) and os.path.exists(spec.from_start(local := unquote(url[1]))):
+        spec.add_package(local, place)
+    if "://" in path and not re.match(r"[\w.\[\],-]+\s*@", path):
+        return
+    if path.startswith(".") or ("@" not in path and ("/" in path or path.endswith(_PACKAGE_FILES))):
+        spec.add_package(path, place)
+        try:
+            name, version, *_ = parse_wheel_filename(os.path.basename(path))
+        except (InvalidWheelFilename, InvalidVersion):
+            return
+        note_package(spec, name, str(version))
+        return
+    try:
+        requirement = Requirement(text)
+    except InvalidRequirement as error:
+        if "${" in text:  # pip fills it in
+            return
+        raise PwflowError(f"this is not a requirement: {str(error).splitlines()[0]}", place) from None
+    if not constrains or canonicalize_name(requirement.name) in spec.packages:
+        note_package(spec, requirement.name, lowest_version(requirement.specifier))
+
+
+def note_package(spec: Spec, name: str, version: str | None) -> None:
+    name = canonicalize_name(name)
+    spec.packages[name] = version or spec.packages.get(name)
+
+
+def lowest_version(specifiers: SpecifierSet) -> str | None:
+    bounds = []
+    for specifier in specifiers:
+        if specifier.operator in ("==", "===", "~=", ">=", ">"):
+            try:
+                bounds.append(Version(specifier.version.removesuffix(".*")))
+            except InvalidVersion:
+                pass
+    return str(max(bounds)) if bounds else None
+
+
+# Reads conda's `environment.yml`, and its lists of packages.
+
+
+_MATCH = re.compile(r"(?:\S+::)?([\w.-]+)(?:(?:\s*[=>~]=?|\s)\s*([0-9][\w!+]*(?:\.\w+)*))?")
+_PACKAGE_URL = re.compile(r".*/([^/]+)-([^/-]+)-[^/-]+\.(?:conda|tar\.bz2)(?:#.*)?")
+_KEYS = ("name", "prefix", "channels", "dependencies", "variables", "platforms", "category")
+
+
+def read_environment(path: str) -> Spec:
+    spec, document = Spec(path, "conda"), load_yaml(path)
+    spec.start = os.path.dirname(spec.file)  # conda runs pip there
+    fields = document.fields(_KEYS, "key")
+    dependencies = fields.get("dependencies", document)
+    if not isinstance(dependencies.value, list):
+        raise dependencies.error("a conda environment needs 'dependencies:', with a list of packages under it")
+    for node in dependencies.value:
+        if isinstance(node.value, dict):
+            for line in _items(node.fields(("pip",), "kind of package")["pip"] if node.value else node):
+                add_line(spec, line.text("a requirement"), line.place)
+        elif found := _MATCH.match(node.text("a package")):
+            note_package(spec, found[1], found[2])
+    if "variables" in fields and not fields["variables"].is_null:
+        if not isinstance(variables := fields["variables"].value, dict):
+            raise fields["variables"].error("variables: expected 'NAME: value' pairs")
+        for name, node in variables.items():
+            if not (name.isidentifier() and name.isascii()):
+                raise node.error(f"{name!r} cannot be the name of a variable")
+            spec.variables[name] = node.text(name)
+    kept = {key: fields[key].plain() for key in ("channels", "dependencies") if key in fields}
+    text = json.dumps({key: value for key, value in kept.items() if value}, indent=1, ensure_ascii=False)
+    spec.file = os.path.splitext(spec.file)[0] + ".yml"
+    spec.add_text(spec.file, text, f"{text}{spec.variables}")
+    return spec
+
+
+def _items(node: Node) -> list[Node]:
+    if not (isinstance(node.value, list) or node.is_null):
+        raise node.error("pip: expected a list of requirements under it")
+    return node.value if isinstance(node.value, list) else []
+
+
+def read_package_list(path: str) -> Spec:
+    """What `conda list --explicit` prints."""
+    spec = Spec(path, "conda-list")
+    lines = [line for line in map(str.strip, read_text(path).split("\n")) if line and not line.startswith("#")]
+    spec.file += ".txt" * (not path.endswith(".txt"))
+    spec.add_text(spec.file, "\n".join([*lines, ""]), "\n".join(lines))
+    for found in filter(None, map(_PACKAGE_URL.fullmatch, lines)):
+        note_package(spec, found[1], found[2])
+    return spec
+
+
+# Reads `uv.lock` and `pylock.toml` as their tools write them: the packages that they pin, and the local ones.
+
+
+_PACKAGE = re.compile(r"(?m)^(?=\[\[packages?\]\])")
+_PINNED = re.compile(r"""\S+\s+name *= *["']([^"']+)["'](?:\s+version *= *["']([^"']+)["'])?""")
+_FILE = re.compile(r'\bpath *= *"([^"]+\.(?:whl|tar\.gz|zip))"')
+_FOLDER = re.compile(
+    r"(?m)^(?:source *= *\{ *(?:directory|editable)|(?:directory *= *\{|\[packages\.directory\])[^}\[]*?\bpath)"
+    r' *= *"([^"]+)"'
+)
+_MEMBERS = re.compile(r"(?m)^members *= *\[([^\]]*)")
+
+
+def read_lock(path: str, kind: str, place: Place | None) -> Spec:
+    spec = Spec(path, kind)
+    spec.start = os.path.dirname(spec.file)
+    head, *packages = _PACKAGE.split(read_text(path))
+    members = re.findall(r'"([^"]+)"', "".join(_MEMBERS.findall(head)))
+    text, local = head, []
+    for package in packages:
+        pinned, folder = _PINNED.match(package), _FOLDER.search(package)
+        is_the_project = folder and (os.path.normpath(folder[1]) == "." or (pinned and pinned[1] in members))
+        if pinned and pinned[2]:
+            note_package(spec, pinned[1], pinned[2])
+        if folder and not is_the_project:
+            local.append(folder[1])
+        local += _FILE.findall(package)
+        if kind == "uv.lock":  # there, uv's own flags do what follows
+            text += package
+        elif not is_the_project:
+            text += re.sub(r"\beditable *= *true", "editable = false", package)
+    spec.add_text(path, text, text)
+    for name in dict.fromkeys(local):
+        if os.path.exists(spec.from_start(name)):
+            spec.add_package(name, place)
+    if kind == "uv.lock":
+        project = os.path.join(os.path.dirname(path), "pyproject.toml")
+        if not os.path.isfile(project):
+            raise PwflowError(f"software: {path} needs its pyproject.toml beside it", place)
+        spec.add_text(project, read_text(project), "")  # whatever it says of packages is in the lock
+    return spec
+
 
 _SCRIPT = "setup.sh"
 _ADVICE = {

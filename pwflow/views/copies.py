@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from pwflow.store.runlog import Event
-from pwflow.units import count, show_duration
+from pwflow.config.units import count, show_duration
+from pwflow.state.runlog import Event
 
 _SAMPLING_GAP = 1.0
 """A killed attempt's CPU time is as of its last sample."""

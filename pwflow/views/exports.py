@@ -55,7 +55,7 @@ def to_trace(history: History) -> str:
     last_on: dict[tuple[int, int], dict[str, Any]] = {}
     attempts = sorted(history.attempts.values(), key=lambda attempt: attempt.start)
     for attempt, host, lane in (
-        (each, *seat) for each in attempts for seat in zip(each.hosts, each.lanes, strict=True)
+        (each, *grant) for each in attempts for grant in zip(each.hosts, each.lanes, strict=True)
     ):
         pid, start = pids[host], microseconds(attempt.start)
         tid = len(pids) + 1 + pid * 100_000 + lane  # as on Linux, no two processes share a thread's number

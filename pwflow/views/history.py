@@ -5,11 +5,9 @@ from __future__ import annotations
 import heapq
 from collections import Counter
 
-from pwflow.store.runlog import Event
-from pwflow.views.estimate import inputs_first
-from pwflow.views.failure_groups import one_line
-from pwflow.views.failures import cause_of
-from pwflow.views.tally import Rule, Tally, cores_of, hosts_of
+from pwflow.state.runlog import Event
+from pwflow.views.failures import cause_of, one_line
+from pwflow.views.tally import Rule, Tally, cores_of, hosts_of, inputs_first
 
 Span = tuple[float, float]
 

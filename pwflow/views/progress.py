@@ -6,15 +6,14 @@ from collections import Counter, deque
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from pwflow.graph.paths import show_name
-from pwflow.store.runlog import Event
-from pwflow.units import count, show_duration, show_size
-from pwflow.views.console import Console
+from pwflow.config.units import count, show_duration, show_size
+from pwflow.model.paths import show_name
+from pwflow.state.runlog import Event
+from pwflow.views.console import Console, has_terminal_alone
 from pwflow.views.copies import Copies
-from pwflow.views.footer import has_terminal_alone
 
 if TYPE_CHECKING:
-    from pwflow.views.failure_groups import FailureGroups
+    from pwflow.views.failures import FailureGroups
     from pwflow.views.live import Live
 
 _MOST_REPORTS = 20
@@ -48,7 +47,7 @@ class Progress:
 
     @cached_property
     def _failures(self) -> FailureGroups:
-        from pwflow.views.failure_groups import FailureGroups
+        from pwflow.views.failures import FailureGroups
 
         return FailureGroups()
 
@@ -198,7 +197,7 @@ class Progress:
         self._say(event["text"])
 
     def _sum_up_failures(self) -> None:
-        from pwflow.views.by_hand import quote
+        from pwflow.views.task_log import quote
 
         groups = self._failures.largest_first()
         lines = "".join(f"\n  {line}" for line in self._failures.lines(_MOST_GROUPS, self._name_hosts))

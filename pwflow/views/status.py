@@ -6,16 +6,17 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from pwflow.graph.paths import show_name
-from pwflow.store.runs import LogReader, is_going
-from pwflow.units import count, show_duration, show_size
-from pwflow.views.estimate import Estimate
-from pwflow.views.failure_groups import one_line
+from pwflow.config.units import count, show_duration, show_size
+from pwflow.errors import PwflowError
+from pwflow.model.paths import show_name
+from pwflow.state.runs import LogReader, first_event, is_going, last_event
+from pwflow.views.failures import one_line
 from pwflow.views.progress import show_locality
-from pwflow.views.tally import DONE, FAILED, NOT_RUN, UP_TO_DATE, Tally
+from pwflow.views.tally import DONE, FAILED, NOT_RUN, UP_TO_DATE, Estimate, Tally
 
 if TYPE_CHECKING:
     from rich.text import Text
+
 
 _STATES = ("waiting", "running", "done", "failed", "not_run", "up_to_date")
 _MOST_GROUPS = 8
@@ -81,7 +82,7 @@ class Status:
     def lines(self, width: int, height: int | None = None) -> list[Text]:
         from rich.text import Text
 
-        from pwflow.views.panel import panel, rule_lines
+        from pwflow.views.live import panel, rule_lines
 
         tally, state = self.tally, (self.state, "bold " + _STYLES.get(self.state, "yellow"))
         when = f" since {show_time(self.began)}" if self.is_going else f" after {show_duration(self.seconds)}"
@@ -157,3 +158,51 @@ def show_time(seconds: float) -> str:
 def show_seconds(seconds: float) -> str:
     """A duration that may be very short."""
     return f"{seconds * 1000:.0f}ms" if seconds < 0.9995 else show_duration(seconds)
+
+
+# The runs whose logs are kept.
+
+
+_HEADINGS = ("#", "run", "started", "took", "state", "done", "failed", "targets")
+
+
+def describe_run(run: str) -> dict[str, Any]:
+    """A log that is complete need not be read through."""
+    start, end = first_event(run, "run_started"), last_event(run, "run_ended")
+    try:
+        if start and end:
+            tasks = {"waiting": 0, "running": 0, "done": int(end["ran"])}
+            tasks |= {"failed": len(end["failed"] + end["optional_failed"])}
+            tasks |= {key: end[key] for key in ("not_run", "up_to_date")}
+            about = {"run": run, "state": str(end["outcome"]), "started": float(start["time"])}
+            return about | {"seconds": float(end["seconds"]), "targets": start["targets"], "tasks": tasks}
+    except (LookupError, TypeError, ValueError):
+        pass  # reading it through passes over what is damaged
+    try:
+        return Status(Tally(run)).brief_data()
+    except PwflowError:  # --status tells why; the other runs can still be listed
+        return {"run": run, "state": "unreadable", "started": None, "seconds": None, "targets": [], "tasks": None}
+
+
+def runs_table(runs: list[dict[str, Any]]) -> Iterator[str]:
+    rows: list[tuple[str, ...]] = [_HEADINGS]
+    for number, run in enumerate(runs, 1):
+        if not run["tasks"]:
+            rows.append((str(number), show_name(run["run"]), "", "", run["state"], "", "", ""))
+            continue
+        targets = " ".join(map(show_name, run["targets"][:3])) + " ..." * (len(run["targets"]) > 3)
+        figures = (f"{run['tasks'][key]:,}" for key in ("done", "failed"))
+        started = show_time(run["started"])[5:16] if run["started"] else ""
+        rows.append(
+            (
+                str(number),
+                show_name(run["run"]),
+                started,
+                show_duration(run["seconds"]),
+                run["state"],
+                *figures,
+                targets,
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

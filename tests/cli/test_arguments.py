@@ -6,9 +6,9 @@ import pytest
 
 from pwflow.cli.arguments import OPTIONS, parse_arguments
 from pwflow.cli.help import help_text
+from pwflow.config.settings import Settings
 from pwflow.errors import PwflowError
-from pwflow.makefile.options import SPELLINGS
-from pwflow.settings import Settings
+from pwflow.frontends.makefile.options import SPELLINGS
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ import pytest
 import pwflow
 from pwflow.cli.arguments import parse_arguments
 from pwflow.cli.config import load_settings, show_config
+from pwflow.config.settings import Settings
 from pwflow.errors import PwflowError
-from pwflow.settings import Settings
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ import sys
 sys.path.insert(0, {str(Path(pwflow.__file__).parents[1])!r})
 from pwflow.cli.arguments import parse_arguments
 from pwflow.cli.config import load_settings
-from pwflow.hosts.file import read_hosts
+from pwflow.cluster.hosts_file import read_hosts
 load_settings(parse_arguments(["-kj4", "all"]).flags)
 read_hosts("hosts")
 print(*sys.modules)

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pwflow.master.reports import check, check_against
-from pwflow.remote.protocol import ProtocolError, decode, encode
+from pwflow.cluster.validation import check, check_against
+from pwflow.remote.wire.protocol import ProtocolError, decode, encode
 from pwflow.views.failures import cause_of
 
 STAMP = [1, 2, "0f", ""]

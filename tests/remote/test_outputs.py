@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pwflow.remote.outputs import Outputs
+from pwflow.remote.files.outputs import Outputs
 
 
 def attempt(**order):
@@ -28,7 +28,7 @@ def test_an_old_directory_that_was_half_dropped_is_not_left_behind(tmp_path, mon
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(shutil, "rmtree", die_halfway)
         attempt(ours=ours)
-    attempt(ours=ours, debris={"d": None})
+    attempt(ours=ours, partial_outputs={"d": None})
     assert sorted(os.listdir()) == ["d", "d._fail_"]
 
 

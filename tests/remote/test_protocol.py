@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pwflow.remote.protocol import LineSplitter, ProtocolError, decode, encode
+from pwflow.remote.wire.protocol import LineSplitter, ProtocolError, decode, encode
 
 texts = st.text() | st.binary().map(lambda data: data.decode("utf-8", "surrogateescape"))
 values = st.recursive(

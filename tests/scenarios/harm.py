@@ -73,6 +73,6 @@ def is_paused(processes):
     return psutil.STATUS_STOPPED in states and states <= {psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP}
 
 
-def litter(project):
+def stale_folders(project):
     names = (str(path.relative_to(project.path)) for path in project.path.rglob("*"))
     return [name for name in names if any(sign in name for sign in ("._old_", ".pwflow-", "/lists/", "/lock."))]

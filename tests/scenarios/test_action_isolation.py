@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from pwflow.remote.bytecode import remove_outdated
+from pwflow.remote.python.isolation import remove_outdated
 
 SAVE = "import pathlib\ndef save(t, value): pathlib.Path(t.output).write_text(str(value))\n"
 OUTPUTS = ("a.out", "b.out", "c.out")

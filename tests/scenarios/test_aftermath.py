@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from tests.scenarios.harm import litter
+from tests.scenarios.harm import stale_folders
 from tests.testbed.roles import command_of
 from tests.testbed.waiting import wait_for
 
@@ -55,7 +55,7 @@ def test_what_a_failed_attempt_wrote_is_never_trusted_and_the_old_result_is_kept
     assert project.read("out._old_") == "old"
     (project / "broken").unlink()
     assert project.run("--failed-target", policy).ran == ["out"]
-    assert (project.read("out"), litter(project)) == ("newer", [])
+    assert (project.read("out"), stale_folders(project)) == ("newer", [])
 
 
 @pytest.mark.parametrize("action", ["COMMAND", "lambda t: sh(COMMAND)"], ids=["command", "python"])

@@ -5,7 +5,7 @@ import pty
 
 import pytest
 
-from pwflow.store.folder import StateFolder
+from pwflow.state.folder import StateFolder
 from tests.scenarios.rerunning import GROWING, chain
 
 

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from pwflow.store.folder import StateFolder
+from pwflow.state.folder import StateFolder
 
 WORKFLOW = """
     {}

@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from tests.scenarios.harm import QUICK, await_writer, finish, is_paused, litter, roles, slow_workflow, writers
+from tests.scenarios.harm import QUICK, await_writer, finish, is_paused, roles, slow_workflow, stale_folders, writers
 from tests.testbed.roles import by_role
 from tests.testbed.waiting import wait_for
 
@@ -63,7 +63,7 @@ def test_tasks_get_term_then_time_to_save_then_kill(project, request, where, num
     assert roles(project)["task"] == []
     assert {"saver.saved", "python.saved", "saver._fail_", "deaf._fail_"} <= set(project.files())
     assert not {"saver", "deaf", "later"} & set(project.files())
-    assert litter(project) == []
+    assert stale_folders(project) == []
     project.await_no_processes()
 
 

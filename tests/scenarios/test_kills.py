@@ -11,9 +11,9 @@ from tests.scenarios.harm import (
     await_writer,
     finish,
     kill_together,
-    litter,
     roles,
     slow_workflow,
+    stale_folders,
     writers,
 )
 from tests.testbed.roles import by_role, is_gone, send
@@ -90,7 +90,7 @@ def test_half_written_outputs_are_redone_in_a_first_build_a_rebuild_and_after_de
 
     for text, names in MADE.items():
         assert [project.read(name) for name in names] == [f"{text}\nend\n"] * len(names)
-    assert litter(project) == []
+    assert stale_folders(project) == []
     assert project.run(*command).started == []
     wait_for(lambda: not any(roles(project, hosts).values()), "every process to end")
 

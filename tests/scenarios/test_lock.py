@@ -12,9 +12,9 @@ from tests.scenarios.harm import (
     await_writer,
     finish,
     kill_together,
-    litter,
     roles,
     slow_workflow,
+    stale_folders,
     writers,
 )
 from tests.testbed.roles import by_role
@@ -72,7 +72,7 @@ def test_an_owner_on_another_host_is_named_while_it_lives_and_then_taken_over(pr
     await_writer(project, 2)
     finish(project, heir)
     assert len(writers(project)) == 2
-    assert litter(project) == []
+    assert stale_folders(project) == []
 
 
 def test_a_stopped_owner_that_was_taken_over_does_no_harm_when_it_wakes(project, netns_hosts):
@@ -122,11 +122,11 @@ def test_the_lock_of_a_dead_owner_is_taken_over_even_if(project, damage):
     lock.write_text("" if damage == "it is empty" else json.dumps(json.loads(lock.read_text()) | {"pid": 1}))
     project.write("go")
     assert project.run().ran == ["out"]
-    assert litter(project) == []
+    assert stale_folders(project) == []
 
 
 def test_a_lock_of_another_format_is_named_and_left(project):
     slow_workflow(project)
     project.write(".pwflow/lock.future", '{"format": 2}')
     assert "lock.future is not a lock of this version" in project.run(status=2).err
-    assert litter(project) == [".pwflow/lock.future"]
+    assert stale_folders(project) == [".pwflow/lock.future"]

@@ -13,8 +13,8 @@ from tests.scenarios.harm import (
     finish,
     is_paused,
     kill_together,
-    litter,
     slow_workflow,
+    stale_folders,
     writers,
 )
 from tests.testbed.roles import by_role, send
@@ -94,7 +94,7 @@ def test_atomic_protects_an_output_from_a_host_that_freezes_and_thaws(project, n
     netns_hosts.thaw(first)
     project.await_no_processes()
     assert project.read("out") == WHOLE
-    assert litter(project) == []
+    assert stale_folders(project) == []
     assert project.run().started == []
 
 

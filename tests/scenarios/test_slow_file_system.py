@@ -5,7 +5,7 @@ import json
 WORKFLOW = """
 import atexit, json, os, threading, time
 from functools import partial
-import pwflow.workflow.reruns.quick as quick
+import pwflow.frontends.workflowfile.freshness.check as quick
 looks = []
 def slow(real, path, **options):
     if str(path).startswith(("in/", "mid/", "out/")):

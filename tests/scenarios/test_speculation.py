@@ -6,7 +6,7 @@ from statistics import fmean
 import psutil
 import pytest
 
-from pwflow.units import show_duration
+from pwflow.config.units import show_duration
 from tests.testbed.waiting import wait_for
 
 # The others wait until all have begun and node3 is stuck, so that each host has one task, however late it is up.

@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 
-from pwflow.store.journal import Journal
-from pwflow.store.records import Records
+from pwflow.state.journal import Journal
+from pwflow.state.records import Records
 from pwflow.views.console import Console
 from pwflow.views.progress import Progress
 from tests.checkout import CHECKOUT, FIXTURES
@@ -45,7 +45,7 @@ def test_the_journal_opens_whole(sample):
     assert [entry[0] for entry in records.load_inputs(successes["gathered"].inputs)] == [f"many/{n}" for n in range(70)]
     assert list(successes["indexed"].side_files) == ["indexed.idx"]
     assert [name for name, success in successes.items() if not success.outputs[0].ours] == ["adopted"]
-    [attempt] = [attempt for attempt in records.all_unfinished() if attempt.has_debris]
+    [attempt] = [attempt for attempt in records.all_unfinished() if attempt.has_partial_outputs]
     assert (attempt.outputs, attempt.state, attempt.run in journal.tables["R"]) == (["unfinished"], "started", True)
 
 

@@ -7,8 +7,8 @@ import signal
 import psutil
 import pytest
 
-from pwflow.store.journal import Journal
-from tests.scenarios.harm import WHOLE, await_writer, kill_together, litter, slow_workflow, writers
+from pwflow.state.journal import Journal
+from tests.scenarios.harm import WHOLE, await_writer, kill_together, slow_workflow, stale_folders, writers
 from tests.testbed.waiting import wait_for
 
 
@@ -26,7 +26,7 @@ def test_deleting_the_state_after_a_kill_does_not_make_a_result_of_half_an_outpu
     shutil.rmtree(project / ".pwflow")
     project.write("go")
     assert project.run().ran == ["out"]
-    assert (project.read("out"), litter(project)) == (WHOLE, [])
+    assert (project.read("out"), stale_folders(project)) == (WHOLE, [])
     shutil.rmtree(project / ".pwflow")
     assert project.run().ran == []
 
@@ -37,7 +37,7 @@ def test_nor_does_it_after_a_failure_that_left_its_output(project):
     shutil.rmtree(project / ".pwflow")
     project.write("fixed")
     project.run()
-    assert (project.read("out"), litter(project)) == ("whole\n", [])
+    assert (project.read("out"), stale_folders(project)) == ("whole\n", [])
 
 
 def test_deleting_the_lock_of_a_living_master_gives_the_output_one_writer(project):

@@ -7,8 +7,8 @@ import pytest
 
 from pwflow.errors import PwflowError
 from pwflow.remote.machine import usable_cores
-from pwflow.simulate.from_trace import read_trace
-from pwflow.store.copy_table import read_table
+from pwflow.simulate.sources import read_trace
+from pwflow.state.copy_table import read_table
 from tests.checkout import FIXTURES
 from tests.testbed.needs import need
 from tests.testbed.waiting import wait_for

@@ -2,9 +2,8 @@
 
 from math import inf
 
-from pwflow.core import messages as m
-from pwflow.core.host import Host, Prospect
-from pwflow.core.state import Attempt
+from pwflow.scheduler import messages as m
+from pwflow.scheduler.state import Attempt, Host, Prospect
 from tests.simulation.worker import Worker
 from tests.simulation.workflow import Machine
 from tests.simulation.world import Violation, World
@@ -40,7 +39,7 @@ class Allocator:
         for host in run.core.idle_hosts():
             if host.origin:
                 run.post(m.Drain(host))
-        taken = [*self._queued, *(worker.machine for worker in run.fleet.workers.values())]
+        taken = [*self._queued, *(worker.machine for worker in run.connections.workers.values())]
         free = [machine for machine in self._pool if machine not in taken and machine.down_until <= world.now]
         wanted = run.core.demand(self._prospect) - len(self._queued) if self._prospect else 0
         for machine in free[: max(0, wanted)]:
@@ -60,21 +59,21 @@ class Allocator:
         host.origin = self._prospect
         self._next_id += 1
         self._world.reached["allocation"] += 1
-        self._run.fleet.machines[host] = machine
+        self._run.connections.machines[host] = machine
         self._run.post(m.HostAdded(host))
-        self._run.fleet.connect(host)
+        self._run.connections.connect(host)
 
     def begins(self, worker: Worker) -> None:
         self._limit(worker, self._world.now + worker.machine.lifetime)
 
     def _limit(self, worker: Worker, ends_at: float) -> None:
-        self._run.fleet.ends[worker.host] = ends_at
+        self._run.connections.ends[worker.host] = ends_at
         self._world.at(ends_at + _MARGIN, self._end, worker)
 
     def _end(self, worker: Worker) -> None:
         worker.die()
         if not self._run.has_ended:
-            self._run.fleet.drop(worker, evicted=True)
+            self._run.connections.drop(worker, evicted=True)
 
     def _refuse(self) -> None:
         self._world.reached["submissions refused"] += 1
@@ -83,7 +82,7 @@ class Allocator:
 
     def strike(self) -> None:
         world, run = self._world, self._run
-        workers = [worker for worker in run.fleet.workers.values() if worker.heard_at is not None]
+        workers = [worker for worker in run.connections.workers.values() if worker.heard_at is not None]
         if run.has_ended or not workers:
             return
         worker = world.random.choice(workers)
@@ -99,7 +98,7 @@ class Allocator:
         elif fault == "end brought forward":
             run.post(
                 m.Rescheduled(
-                    worker.host, min(world.now + world.random.random() * 6, run.fleet.ends.get(worker.host, inf))
+                    worker.host, min(world.now + world.random.random() * 6, run.connections.ends.get(worker.host, inf))
                 )
             )
         else:
@@ -109,6 +108,6 @@ class Allocator:
 
     def check_time(self, attempt: Attempt) -> None:
         task = attempt.node.task
-        left = self._run.fleet.ends.get(attempt.host, inf) - self._world.now
+        left = self._run.connections.ends.get(attempt.host, inf) - self._world.now
         if task.request.time > left + 1e-9 and not task.request.resumes and attempt.host.origin:
             raise Violation(f"{task.name} is sent to {attempt.host.name}, which ends too soon", task)

@@ -1,10 +1,10 @@
-"""A run's connections to its hosts, after master/fleet.py."""
+"""A run's connections to its hosts, after cluster/connections.py."""
 
 from math import inf
 
-from pwflow.core import messages as m
-from pwflow.core.host import Host
-from pwflow.remote.protocol import LOST_BEATS
+from pwflow.remote.wire.protocol import LOST_BEATS
+from pwflow.scheduler import messages as m
+from pwflow.scheduler.state import Host
 from tests.simulation.worker import CLOSED, Worker
 from tests.simulation.world import HEARTBEAT, World
 
@@ -12,7 +12,7 @@ SILENCE = LOST_BEATS * HEARTBEAT
 _LOGIN_TIMEOUT = 5.0
 
 
-class Fleet:
+class Connections:
     def __init__(self, world: World, run) -> None:
         self._world = world
         self._run = run

@@ -4,8 +4,8 @@ import traceback
 from collections import Counter
 from math import inf
 
-from pwflow.core.scheduler import Policy
-from pwflow.remote import lease
+from pwflow.remote.worker import watchdog
+from pwflow.scheduler.scheduler import Policy
 from tests.simulation.fleet import SILENCE
 from tests.simulation.master import Run
 from tests.simulation.records import Journal
@@ -39,7 +39,7 @@ class History:
         self.run: Run
 
     def play(self) -> None:
-        real_clock, lease.monotonic = lease.monotonic, self.world.host_clock
+        real_clock, watchdog.monotonic = watchdog.monotonic, self.world.host_clock
         try:
             self._troubled_run()
             while self._random.random() < 0.4:
@@ -48,7 +48,7 @@ class History:
             self._edit()
             self._calm_runs()
         finally:
-            lease.monotonic = real_clock
+            watchdog.monotonic = real_clock
 
     def _begin(self, on_failure: str) -> Run:
         random = self._random
@@ -91,9 +91,9 @@ class History:
 
     def _strike(self, run: Run) -> None:
         world, random = self.world, self._random
-        if run.has_ended or not run.fleet.workers:
+        if run.has_ended or not run.connections.workers:
             return
-        worker = random.choice(list(run.fleet.workers.values()))
+        worker = random.choice(list(run.connections.workers.values()))
         machine, until = worker.machine, world.now + random.random() * 2.5 * SILENCE
         fault = random.choice(
             (
@@ -117,7 +117,7 @@ class History:
         elif fault == "link breaks":  # the master learns of it at once, and the worker much later
             worker.stall(until)
             worker.down.lose_the_rest()
-            run.fleet.drop(worker)
+            run.connections.drop(worker)
         elif fault == "host stalls":
             machine.stalled_until = max(machine.stalled_until, until)
             for each in [worker, *machine.workers]:
@@ -128,7 +128,7 @@ class History:
             worker.die()
             worker.up.send([{"op": "swept"}])
         elif fault == "master killed":
-            for each in run.fleet.workers.values():
+            for each in run.connections.workers.values():
                 each.stall(random.choice((0, until)))
             run.end()
             world.reached["journal tail lost"] += self._journal.lose_tail(random) > 0

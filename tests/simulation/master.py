@@ -3,14 +3,13 @@
 from collections import Counter, deque
 from math import inf
 
-from pwflow.core import messages as m
-from pwflow.core.host import Host
-from pwflow.core.invariants import validate
-from pwflow.core.scheduler import OVER, WORKING, Policy, Scheduler
-from pwflow.core.state import Attempt, Node
-from pwflow.master.races import Entrants
+from pwflow.master.races import SpeculativeAttempts
+from pwflow.scheduler import messages as m
+from pwflow.scheduler.invariants import validate
+from pwflow.scheduler.scheduler import OVER, WORKING, Policy, Scheduler
+from pwflow.scheduler.state import Attempt, Host, Node
 from tests.simulation.allocator import Allocator
-from tests.simulation.fleet import SILENCE, Fleet
+from tests.simulation.fleet import SILENCE, Connections
 from tests.simulation.places import Places
 from tests.simulation.records import FrontEnd, Journal, Success, Unfinished
 from tests.simulation.workflow import FILE, Task
@@ -32,7 +31,7 @@ class Run:
             sizes = (machine.cores, machine.mem, len(machine.gpus)) if world.random.random() < 0.5 else (None,) * 3
             hosts.append(Host(number, machine.name, *sizes, machine.labels, machine.is_local, machine.only_local_tasks))
         self.core = Scheduler(hosts, policy, stories=world.log is not None)
-        self.fleet = Fleet(world, self)
+        self.connections = Connections(world, self)
         self.allocator = Allocator(world, self)
         self.places = Places(world, self)
         self.has_ended = self.is_stopping = False
@@ -52,7 +51,7 @@ class Run:
         self._must_sync = False
         self._accepted: set[Task] = set()
         self._fenced: set[tuple[Task, str]] = set()
-        self._entrants = Entrants()
+        self._speculative = SpeculativeAttempts()
         self.ever_lost: set[Host] = set()
         self._up: set[Host] = set()
         self._retired: set[Host] = set()
@@ -65,7 +64,7 @@ class Run:
     def begin(self) -> None:
         for machine in self._world.machines:
             if machine.is_local:
-                self.fleet.swept.add(machine.name)
+                self.connections.swept.add(machine.name)
                 for worker in list(machine.workers):
                     worker.die()
         self._world.lost_files.clear()
@@ -77,12 +76,12 @@ class Run:
         """Also when the master is killed."""
         self.has_ended = True
         self.safe_at = self._world.now + SILENCE
-        self.fleet.close()
+        self.connections.close()
 
     def interrupt(self, how: str) -> None:
         self.is_stopping = True
         self.post(m.Stop(how))
-        self._world.at(self._world.now + _GRACE + 5, self.fleet.drop_all)
+        self._world.at(self._world.now + _GRACE + 5, self.connections.drop_all)
 
     def post(self, event: m.Event | None = None) -> None:
         if event is not None:
@@ -109,7 +108,7 @@ class Run:
             self._journal.sync()
             self._must_sync = False
         for host, messages in self._unsent.items():
-            self.fleet.send(host, messages)
+            self.connections.send(host, messages)
         self._unsent = {}
         if core.state == OVER:
             for task in self._deleting:
@@ -130,7 +129,7 @@ class Run:
 
     def finished(self, message: dict) -> None:
         if message["id"] in self._orders:
-            self.post(self._entrants.finished(message))
+            self.post(self._speculative.finished(message))
 
     def _handle(self, event: m.Event) -> None:
         world = self._world
@@ -169,7 +168,7 @@ class Run:
 
     def _check(self, node: Node) -> m.Event:
         world, front, task = self._world, self.front, node.task
-        if node.open_gate:
+        if node.awaits_expansion:
             world.check_whole(front.inputs(task), task)
             world.reached["gate expanded"] += 1
             return m.Grew(node, front.plan(task.late), [front.nodes[dep] for dep in task.late])
@@ -185,7 +184,7 @@ class Run:
         fence = None
         if isinstance(record, Unfinished) and record.run is not self and record.run.safe_at > world.now:
             for name in record.hosts:
-                if not fence and name not in self.fleet.swept and (task, name) not in self._fenced:
+                if not fence and name not in self.connections.swept and (task, name) not in self._fenced:
                     world.reached["fenced for a dead master"] += 1
                     self._fenced.add((task, name))
                     fence = next((host for host in self.core.hosts if host.name == name), None), record.run.safe_at
@@ -197,7 +196,13 @@ class Run:
         task, host, reached = attempt.node.task, attempt.host, self._world.reached
         if host in self._retired or (self.core.graph.target_lost and self._policy.on_failure != "continue"):
             raise Violation(f"{task.name} is sent to a retired or leaving host, or after the run has failed", task)
-        order = {"op": "run", "id": attempt.id, "lane": attempt.lane.id, "width": attempt.width, "task": task}
+        order = {
+            "op": "run",
+            "id": attempt.id,
+            "slot_group": attempt.slot_group.id,
+            "width": attempt.width,
+            "task": task,
+        }
         order.update(inputs=self.front.inputs(task), mem=attempt.request.mem, gpus=attempt.gpus)
         members = attempt.gang.members if attempt.gang else [attempt]
         order.update(host=host, team=members[0], rank=members.index(attempt))
@@ -224,22 +229,22 @@ class Run:
         self.started.append(task)
 
     def _record_start(self, attempt: Attempt, order: dict) -> None:
-        """After workflow/building/job.py: the attempts of a race share one record."""
+        """After frontends/workflowfile/building/job.py: the attempts of a race share one record."""
         task, record = attempt.node.task, self._journal.records.get(attempt.node.task)
         hosts = ("several" if attempt.gang else attempt.host.name,)
         private = record.private if isinstance(record, Unfinished) else ()
-        order.update(earlier=record, litter=private)
+        order.update(earlier=record, stale_folders=private)
         if attempt.is_copy:
             self._world.reached["copy"] += 1
             if not task.may_copy:
                 raise Violation(f"{task.name} is copied although it may not be", task)
             rival = self._orders[attempt.race.runners[0].id]
-            order.update(earlier=rival["earlier"], litter=rival["litter"])
+            order.update(earlier=rival["earlier"], stale_folders=rival["stale_folders"])
             hosts = record.hosts + hosts
         if attempt.node.may_copy:
             order["private"] = self, attempt.id
             private += (order["private"],)
-            self._entrants.add(attempt, order)
+            self._speculative.add(attempt, order)
         self._journal.put(task, Unfinished(self, hosts, private))
 
     def _record_end(self, task: Task, is_cleared: bool) -> None:
@@ -256,7 +261,7 @@ class Run:
 
     def _close(self, attempt: Attempt) -> list[dict]:
         """The orders of all its members."""
-        self._entrants.forget(attempt)
+        self._speculative.forget(attempt)
         return [self._orders.pop(member.id) for member in (attempt.gang.members if attempt.gang else [attempt])]
 
     def _on_recall(self, host: Host, ids: list[int]) -> None:
@@ -272,7 +277,7 @@ class Run:
     def _on_verdict(self, attempt: Attempt, may_publish: bool) -> None:
         if not may_publish:
             self._orders[attempt.id]["out"] = True
-        self._unsent.setdefault(attempt.host, []).append(self._entrants.verdict(m.Verdict(attempt, may_publish)))
+        self._unsent.setdefault(attempt.host, []).append(self._speculative.verdict(m.Verdict(attempt, may_publish)))
 
     def _on_dismiss(self, attempt: Attempt, outcome: str) -> None:
         task, order = attempt.node.task, self._close(attempt)[0]
@@ -356,10 +361,10 @@ class Run:
         self._world.reached["host drained"] += 1
         self._up.discard(host)
         self._retired.add(host)
-        if worker := self.fleet.workers.get(host):
+        if worker := self.connections.workers.get(host):
             if busy := [process.task for process in self._world.processes if process.worker is worker]:
                 raise Violation(f"{host.name} is let go while it runs {busy[0].name}", busy[0])
-            self.fleet.drop(worker)
+            self.connections.drop(worker)
 
     def _on_give_up(self) -> None:
         self._world.reached["no host left"] += 1
@@ -368,7 +373,7 @@ class Run:
         self.is_stopping = True
 
     def _on_connect(self, host: Host) -> None:
-        self.fleet.connect(host)
+        self.connections.connect(host)
 
 
 _PERFORMERS = {

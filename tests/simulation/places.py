@@ -2,8 +2,8 @@
 
 from math import inf
 
-from pwflow.core import messages as m
-from pwflow.core.state import Attempt, Node
+from pwflow.scheduler import messages as m
+from pwflow.scheduler.state import Attempt, Node
 from tests.simulation.workflow import FILE, Task
 from tests.simulation.world import HALF_WRITTEN, Violation, World
 
@@ -55,7 +55,7 @@ class Places:
         elif node.steal and core.policy.steal:
             world.reached["stolen"] += 1
         elif holder.state == "up" and holder.ends_at == inf and not (holder.losses or node.mem_floor):
-            if self._run.fleet.machines[holder].suits(node.task.request) and holder not in self._run.ever_lost:
+            if self._run.connections.machines[holder].suits(node.task.request) and holder not in self._run.ever_lost:
                 raise Violation(f"{node.name} is stolen although it may not be", node.task)
 
     def strike(self) -> None:
@@ -65,7 +65,7 @@ class Places:
 
     def lose(self, nodes: list[Node]) -> m.FilesLost:
         """They go as the core hears of it. The master reads what a gate needs from its own disk, so that stays."""
-        if any(node.open_gate for node in self._run.core.graph.nodes):
+        if any(node.awaits_expansion for node in self._run.core.graph.nodes):
             return m.FilesLost([])
         lost = [node for node in nodes if node.state == "done" and node.present]
         for node in lost:

@@ -2,8 +2,8 @@
 
 from random import Random
 
-from pwflow.core.copying import Small, Table
-from pwflow.core.policy import Policy
+from pwflow.scheduler.speculation import Small, Table
+from pwflow.scheduler.state import Policy
 from tests.simulation.workflow import FILE, Task
 
 _FROM_THE_START = (None, None, Small(2), Table((0,), (0,), ((3,),)))

@@ -3,7 +3,7 @@
 from random import Random
 from typing import NamedTuple
 
-from pwflow.core.state import Node
+from pwflow.scheduler.state import Node
 from tests.simulation.workflow import FILE, GATE, NAMED, OPTIONAL, Task, files_behind
 from tests.simulation.world import World
 
@@ -66,7 +66,7 @@ class FrontEnd:
     def _node_for(self, task: Task) -> Node:
         node = self.nodes[task] = Node(len(self.nodes), task.name, [self.nodes[dep] for dep in task.deps], task)
         node.group, node.stands_for_inputs = not task.has_action, task.kind != FILE
-        node.tolerant, node.open_gate, node.temp = task.kind == OPTIONAL, task.kind == GATE, task.temp
+        node.tolerant, node.awaits_expansion, node.temp = task.kind == OPTIONAL, task.kind == GATE, task.temp
         node.priority, node.seconds, node.family, node.retries = task.priority, task.seconds, task.family, task.retries
         if self._speculates and task.may_copy:
             node.may_copy, node.is_timed = True, self._world.races.random.random() < 0.6

@@ -7,24 +7,22 @@ from collections import Counter
 
 import pytest
 
-from pwflow.core import messages as m
-from pwflow.core.blame import Blame
-from pwflow.core.budgets import Budgets
-from pwflow.core.choice import Chooser
-from pwflow.core.endings import Endings
-from pwflow.core.gang import Gang
-from pwflow.core.graph import Graph
-from pwflow.core.host import Host
-from pwflow.core.membership import Membership
-from pwflow.core.placement import Placement
-from pwflow.core.pool import Pool
-from pwflow.core.races import Races
-from pwflow.core.run import Run
-from pwflow.core.scheduler import Scheduler
-from pwflow.core.waits import Fences
-from pwflow.master.races import Entrants
-from pwflow.remote.lanes import Lanes
-from pwflow.remote.lease import Lease
+from pwflow.master.races import SpeculativeAttempts
+from pwflow.remote.worker.slots import SlotGroups
+from pwflow.remote.worker.watchdog import Lease
+from pwflow.scheduler import messages as m
+from pwflow.scheduler.endings import Endings
+from pwflow.scheduler.graph import Graph
+from pwflow.scheduler.hosts import Pool
+from pwflow.scheduler.membership import Membership
+from pwflow.scheduler.placement import Placement
+from pwflow.scheduler.races import Races
+from pwflow.scheduler.reservations import Chooser
+from pwflow.scheduler.retries import Blame, Budgets
+from pwflow.scheduler.run import Run
+from pwflow.scheduler.scheduler import Scheduler
+from pwflow.scheduler.state import Gang, Host
+from pwflow.scheduler.timers import Fences
 from tests.checkout import CHECKOUT
 from tests.simulation.history import replay, simulate
 from tests.simulation.records import Journal
@@ -74,8 +72,8 @@ def no_fence(put_up, fences, node, host, until):
 
 
 def stale_ids_accepted(handle, core, event):
-    if type(event) is m.Ended and event.attempt not in core.books.attempts and core.books.attempts:
-        event = event._replace(attempt=max(core.books.attempts))
+    if type(event) is m.Ended and event.attempt not in core.accounting.attempts and core.accounting.attempts:
+        event = event._replace(attempt=max(core.accounting.attempts))
     return handle(core, event)
 
 
@@ -104,14 +102,14 @@ def absent_temps_overlooked(*_):
 
 def recall_is_an_order(on_tick, core, event):
     on_tick(core, event)
-    for attempt in [attempt for attempt in core.books.attempts.values() if attempt.node.state == "recalling"]:
+    for attempt in [attempt for attempt in core.accounting.attempts.values() if attempt.node.state == "recalling"]:
         core._handlers[m.Returned](m.Returned(attempt.id))
 
 
-def followers_start_at_once(add, lanes, order):
+def followers_start_at_once(add, slot_groups, order):
     if order.pop("after", None):
         order["width"] += 1
-    add(lanes, order)
+    add(slot_groups, order)
 
 
 def lease_outlasts_the_fence(echoed, lease, sent_at):
@@ -173,12 +171,12 @@ def always_stealable(offer, run, node, *rest):
     node.steal = steal
 
 
-def all_may_publish(verdict, entrants, action):
-    return verdict(entrants, action._replace(may_publish=True))
+def all_may_publish(verdict, speculative, action):
+    return verdict(speculative, action._replace(may_publish=True))
 
 
-def rivals_folders_forgotten(verdict, entrants, action):
-    return verdict(entrants, action) | {"folders": []}
+def rivals_folders_forgotten(verdict, speculative, action):
+    return verdict(speculative, action) | {"folders": []}
 
 
 def no_verdict(*_):
@@ -186,8 +184,8 @@ def no_verdict(*_):
 
 
 SABOTAGE = [
-    (Entrants, "verdict", all_may_publish, "two attempts write"),
-    (Entrants, "verdict", rivals_folders_forgotten, "has left its private folder"),
+    (SpeculativeAttempts, "verdict", all_may_publish, "two attempts write"),
+    (SpeculativeAttempts, "verdict", rivals_folders_forgotten, "has left its private folder"),
     (Races, "finished", no_verdict, "hang"),
     (Pool, "has_time", ends_ignored, "ends too soon"),
     (Pool, "recount", prospects_forgotten, "gives up while hosts may come"),
@@ -207,7 +205,7 @@ SABOTAGE = [
     (Graph, "finish", temps_deleted_after_one_reader, "deleted under its reader"),
     (Graph, "absent_inputs", absent_temps_overlooked, "starts before its input"),
     (Graph, "fail", lost_target_forgotten, "succeeds without its target"),
-    (Lanes, "add", followers_start_at_once, "starts before its input"),
+    (SlotGroups, "add", followers_start_at_once, "starts before its input"),
     (Blame, "succeeded", blamed_without_proof, "is retired after only"),
     (Endings, "_unsuccessful", retired_at_any_cost, "the last host, .* is retired"),
     (Placement, "reconsider", does_nothing, "hang"),

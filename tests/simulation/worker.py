@@ -1,7 +1,7 @@
-"""A worker on a pretend machine. Its lanes and its lease are the real ones; the glue follows remote/worker.py."""
+"""A worker on a pretend machine. Its lanes and its lease are the real ones; the glue follows remote/worker/worker.py."""
 
-from pwflow.remote.lanes import Lanes
-from pwflow.remote.lease import Lease
+from pwflow.remote.worker.slots import SlotGroups
+from pwflow.remote.worker.watchdog import Lease
 from tests.simulation.workflow import FILE, Machine, share_of
 from tests.simulation.world import HALF_WRITTEN, HEARTBEAT, Link, World
 
@@ -37,12 +37,12 @@ class Worker:
         self.run = run
         self.host = host
         self.down = Link(world, self._obey)
-        self.up = Link(world, lambda message: run.fleet.hear(self, message))
+        self.up = Link(world, lambda message: run.connections.hear(self, message))
         self.heard_at: float | None = None
         self.is_given_up = False
         self.is_alive = True
         self._skew = world.random.randrange(-1000, 1000)
-        self._lanes = Lanes()
+        self._slot_groups = SlotGroups()
         self._processes: dict[int, Process] = {}
         self._held_results: list[dict] = []
 
@@ -102,7 +102,7 @@ class Worker:
         for message in messages:
             op = message["op"]
             if op == "run":
-                self._lanes.add(message)
+                self._slot_groups.add(message)
             elif op == "echo":
                 self._echoed(message["at"])
             elif op == "recall":
@@ -155,8 +155,8 @@ class Worker:
                 self._world.within(0, self._look_at, process)
 
     def _start_what_fits(self) -> None:
-        while self._lanes.has_startable and self.lease.is_held:
-            order = self._lanes.start()
+        while self._slot_groups.has_startable and self.lease.is_held:
+            order = self._slot_groups.start()
             process, world = Process(self, order), self._world
             if any(file in world.lost_files and world.disk.get(file) is HALF_WRITTEN for file in process.inputs):
                 self._turn_back(order, "unfed")
@@ -171,7 +171,7 @@ class Worker:
     def _turn_back(self, order: dict, cause: str) -> None:
         order["turned back"] = True
         self._hand_back(None)
-        self._lanes.end(order, False)
+        self._slot_groups.end(order, False)
         self._send({"op": "ended", "id": order["id"], "cause": cause, "seconds": 0.0})
 
     def _see(self, number: int) -> None:
@@ -208,7 +208,7 @@ class Worker:
         if process.outcome == "cancelled" and task.request.resumes and worked > 1:
             task.saved += worked
             result["advanced"] = True
-        if self._lanes.end(order, succeeded) and succeeded:
+        if self._slot_groups.end(order, succeeded) and succeeded:
             world.reached["result held back"] += 1
             if not self._held_results:
                 world.at(world.now + _RESULT_DELAY, self._release_results)
@@ -218,7 +218,7 @@ class Worker:
         self._start_what_fits()
 
     def _hand_back(self, wanted: set[int] | None) -> None:
-        if returned := self._lanes.take_back(wanted):
+        if returned := self._slot_groups.take_back(wanted):
             self._send({"op": "returned", "ids": returned})
 
 

@@ -5,7 +5,7 @@ from itertools import permutations
 from math import inf
 from random import Random
 
-from pwflow.graph.resources import CORE, Request
+from pwflow.model.resources import CORE, Request
 
 FILE, GROUP, NAMED, OPTIONAL, GATE = "file", "group", "named", "optional", "gate"
 LIMITS = {"licence": 2, "seat": 1}

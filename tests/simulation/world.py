@@ -5,7 +5,7 @@ from collections.abc import Callable
 from heapq import heappop, heappush
 from random import Random
 
-from pwflow.graph.resources import CORE
+from pwflow.model.resources import CORE
 from tests.simulation.races import Races
 from tests.simulation.workflow import FILE, LIMITS, Task, Workflow, random_machines
 
@@ -80,7 +80,7 @@ class World:
         self.check_sole_writer(process)
         if task.kind == FILE and not process.order["rank"]:
             self.disk[task] = HALF_WRITTEN
-            self.races.sweep((*process.order["litter"], *folders))
+            self.races.sweep((*process.order["stale_folders"], *folders))
             if task.may_copy and self.races.left_by(task):
                 raise Violation(f"an attempt of {task.name} has left its private folder for good", task)
 

@@ -10,9 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pwflow.remote.aside import remove
-from pwflow.remote.bundle import Bundle, listing, pieces_of, relocate
-from pwflow.remote.software_store import Store
+from pwflow.remote.files.aside import remove
+from pwflow.remote.software.store import Bundle, Store, listing, pieces_of, relocate
 from tests.checkout import FIXTURES
 
 ABOUT = {"key": "k", "prefix": "/p", "listing": ""}

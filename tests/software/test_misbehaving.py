@@ -16,7 +16,7 @@ def say(what, text="", errand=outfit["id"], store="here"):
     send("software", errand=errand, say=what, text=text, key=key, store=store)
 def packing():
     say("have")
-    return until("pack")["errand"]
+    return until("pack")["build_request"]
 """
 FLOODS = {
     "failures": 'for n in range(1, 10**6): say("want", str(n)); say("failed", "x" * 10_000)',

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from pwflow.remote.engines import in_full
+from pwflow.remote.software.engines import in_full
 from pwflow.software.reading import read_spec
 
 RULES = """

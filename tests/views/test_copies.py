@@ -5,10 +5,10 @@ from unittest.mock import Mock
 import pytest
 
 from pwflow.views.copies import Copies
-from pwflow.views.estimate import Estimate
 from pwflow.views.history import History
-from pwflow.views.report.figures import Figures
-from pwflow.views.report.payload import pack_run
+from pwflow.views.report.findings import Figures
+from pwflow.views.report.page import pack_run
+from pwflow.views.tally import Estimate
 
 ATTEMPT = {"task": "t", "attempt": 1, "node": 0, "cores": 1}
 FIRST, COPY = ATTEMPT | {"id": 1, "host": "slow"}, ATTEMPT | {"id": 2, "host": "quick"}

@@ -10,9 +10,9 @@ from contextlib import suppress
 import pytest
 
 from pwflow.cli.arguments import parse_arguments
-from pwflow.cli.looking import look
+from pwflow.cli.run_views import look
 from pwflow.errors import PwflowError
-from pwflow.store.log_fields import impossible_field
+from pwflow.state.runs import impossible_field
 from tests.checkout import CHECKOUT
 from tests.views.formats import documented, undocumented
 

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import networkx
 
-from pwflow.graph.grouping import Grouping
+from pwflow.model.grouping import Grouping
 from tests.testbed.needs import need
 
 

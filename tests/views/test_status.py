@@ -8,16 +8,14 @@ import time
 
 import pytest
 
-from pwflow.remote.protocol import to_json
-from pwflow.store.lock import machine_id
-from pwflow.store.runs import LogReader
-from pwflow.views.estimate import Estimate
+from pwflow.remote.wire.protocol import to_json
+from pwflow.state.lock import machine_id
+from pwflow.state.runs import LogReader
 from pwflow.views.exports import to_csv, to_trace, to_wfformat
 from pwflow.views.history import History
-from pwflow.views.report.figures import Figures
-from pwflow.views.report.findings import findings
+from pwflow.views.report.findings import Figures, findings
 from pwflow.views.status import Status
-from pwflow.views.tally import Tally
+from pwflow.views.tally import Estimate, Tally
 from tests.testbed.waiting import wait_for
 
 

@@ -4,8 +4,8 @@ import json
 import subprocess
 import sys
 
-from pwflow.master import transcript
-from pwflow.remote.protocol import to_json
+from pwflow.master import recording
+from pwflow.remote.wire.protocol import to_json
 from tests.project import PWFLOW
 
 MIB = 1 << 20
@@ -82,8 +82,8 @@ def test_much_output_leaves_its_start_and_end_and_no_secret(project):
 
 def test_a_week_of_printing_and_a_run_of_loud_tasks_are_bounded(monkeypatch):
     now, events = 0, []
-    monkeypatch.setattr(transcript, "monotonic", lambda: now)
-    kept = transcript.Transcript(lambda kind, text="", **_: events.append((kind, now, len(text))))
+    monkeypatch.setattr(recording, "monotonic", lambda: now)
+    kept = recording.Transcript(lambda kind, text="", **_: events.append((kind, now, len(text))))
     for now in range(0, 7 * 86400, 30):  # noqa: B007
         kept.add(1, b"line\n" * 5000)
         kept.flush()

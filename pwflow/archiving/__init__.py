@@ -1,1 +1,0 @@
-"""A record of each run, kept in the folder or at the URL that `archive` names."""

@@ -1,0 +1,217 @@
+"""The modes that look at a run. They read only its log: no workflow is loaded, and no lock is taken."""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+from pwflow.cli.arguments import UserRequest, parse_arguments
+from pwflow.cli.messages import say
+from pwflow.cli.saving import ending_of, save
+from pwflow.config.units import count
+from pwflow.errors import PwflowError, suggest
+from pwflow.model.paths import key_of, show_name
+from pwflow.state.runlog import Event
+from pwflow.state.runs import BAD_VALUE, LogReader, choose_run, first_event, is_going, list_runs, mentions
+from pwflow.version import __version__
+from pwflow.views import console as footer
+from pwflow.views.history import History
+from pwflow.views.status import Status
+from pwflow.views.tally import Tally
+from pwflow.views.task_log import TaskLog, quote, repeat_command, variables_in
+
+_REFRESH = 0.5
+_BETWEEN_LINES = 10.0
+
+
+def look(request: UserRequest) -> int:
+    if words := [*request.targets, *request.params]:
+        raise PwflowError(f"--{request.mode} takes no target, but '{words[0]}' is given; --run chooses a run")
+    runs = list_runs() if request.run is None else [choose_run(request.run)]
+    try:
+        return _look_at(runs, request)
+    except BAD_VALUE:
+        for run in runs + ([] if request.compare is None else [choose_run(request.compare)]):
+            LogReader(run).check_fields()
+        raise
+
+
+def _look_at(runs: list[str], request: UserRequest) -> int:
+    if request.mode == "runs":
+        return _list(request)
+    if not runs:
+        raise PwflowError("no run has left a log in this folder")
+    if request.mode == "watch":
+        return _watch(Status(Tally(runs[0])), request.as_json)
+    gc.disable()  # a log's events hold no cycles
+    if request.mode == "log":
+        return show_log(request.subject, runs, request.as_json)
+    if request.mode == "status":
+        _show(Status(Tally(runs[0])), request.as_json)
+    elif request.mode == "report":
+        _report(request, runs)
+    else:
+        _export(request.subject, runs)
+    return 0
+
+
+def _list(request: UserRequest) -> int:
+    from pwflow.views.status import describe_run, runs_table
+
+    runs = [describe_run(run) for run in list_runs()]
+    print(json.dumps(runs) if request.as_json else "\n".join(runs_table(runs)))
+    return 0
+
+
+def warn_of_damage(reader: LogReader) -> None:
+    if reader.damaged:
+        lines = count(len(reader.damaged), "line")
+        say(f"warning: {reader.path}:{reader.damaged[0]}: passed over {lines} of damage")
+
+
+def _show(status: Status, as_json: bool) -> None:
+    warn_of_damage(status.reader)
+    if as_json:
+        print(json.dumps(status.data()), flush=True)
+        return
+    from pwflow.views.live import Painter
+
+    print("\n".join(Painter(footer.can_redraw(1)).paint(status.lines(footer.size_of(1)[0]))), flush=True)
+
+
+def _watch(status: Status, as_json: bool) -> int:
+    if footer.can_redraw(1) and not as_json:
+        _redraw_until_over(status)
+    said, said_at = None, 0.0
+    while status.is_going:
+        now = status.state, status.tally.counts
+        if now != said and (as_json or not said or status.now - said_at > _BETWEEN_LINES):
+            said, said_at = now, status.now
+            print(json.dumps(status.data()) if as_json else status.line(), flush=True)
+        time.sleep(_REFRESH)
+        status.refresh()
+    _show(status, as_json)
+    return 0 if status.state == "done" else 2
+
+
+def _redraw_until_over(status: Status) -> None:
+    from pwflow.views.live import Painter
+
+    painter, screen = Painter(is_terminal=True), sys.stdout.buffer
+    try:
+        while status.is_going:
+            if footer.is_in_front(1):
+                width, height = footer.size_of(1)
+                screen.write(footer.draw(painter.paint(status.lines(width, max(4, height - 2)), width)))
+                screen.flush()
+            time.sleep(_REFRESH)
+            status.refresh()
+    finally:
+        screen.write(footer.ERASE)
+
+
+def _history(runs: list[str]) -> tuple[History, Status]:
+    """Of the newest of these runs that had work to do."""
+    run = next((run for run in runs if first_event(run, "attempt_started")), runs[0])
+    if run != runs[0]:
+        say(f"the last run started no task, so this is of {run}")
+    history = History(run)
+    status = Status(history)
+    warn_of_damage(status.reader)
+    history.finish(status.now if status.is_going else None)
+    return history, status
+
+
+def _report(request: UserRequest, runs: list[str]) -> None:
+    ending_of(request.subject, (".html", ".htm"), "--report")
+    other = None if request.compare is None else _history([choose_run(request.compare)])
+    from pwflow.views.report.page import render
+
+    save(request.subject, render(os.path.basename(os.getcwd()), __version__, _history(runs), other))
+
+
+def _export(path: str, runs: list[str]) -> None:
+    from pwflow.views import exports
+
+    to_wfformat = partial(exports.to_wfformat, version=__version__)
+    formats: dict[str, Callable[[History], str]] = {".csv": exports.to_csv, "trace.json": exports.to_trace}
+    formats |= {"wf.json": to_wfformat, "wfformat.json": to_wfformat}
+    convert = formats[ending_of(path, formats, "--export")]
+    history, _ = _history(runs)
+    if convert is to_wfformat and not any(attempt.cause == "ok" for attempt in history.attempts.values()):
+        raise PwflowError(f"no task of run {history.run} has succeeded, and WfFormat needs at least one")
+    save(path, convert(history))
+
+
+# `--log TASK`.
+
+
+_MOST_CANDIDATES = 2000
+
+
+def show_log(name: str, runs: list[str], as_json: bool) -> int:
+    log = _find(name, runs)
+    warn_of_damage(log.reader)
+    goes_on = is_going(log.run)
+    heading, command = _repetition(log)
+    if as_json:
+        print(json.dumps(log.data(goes_on) | {"repeat": command}))
+    else:
+        print("\n".join([*log.lines(goes_on), "", heading, "", command]))
+    return 0
+
+
+def _find(name: str, runs: list[str]) -> TaskLog:
+    """In the newest run that has the task."""
+    names = {name, key_of(name or ".", os.getcwd())}
+    others: set[str] = set()
+    for run in runs:
+        if not mentions(run, names) and (len(others) > _MOST_CANDIDATES or not first_event(run, "attempt_started")):
+            continue  # it has neither the task nor a name worth suggesting
+        log = TaskLog(run, names)
+        if log.attempts or log.failure:
+            return log
+        others |= log.others
+    holding = sorted(other for other in others if name in other)
+    near = f" (did you mean '{show_name(holding[0])}'?)" if holding else ""
+    near = near or (suggest(name, others) if len(others) <= _MOST_CANDIDATES else "")
+    where = f"run {runs[0]}" if len(runs) == 1 else f"any of the {len(runs)} runs that are kept"
+    raise PwflowError(f"'{show_name(name)}' has not been started in {where}{near}")
+
+
+def _repetition(log: TaskLog) -> tuple[str, str]:
+    if log.attempts:
+        attempt = list(log.attempts.values())[-1]
+        command = repeat_command(attempt, log.workdirs.get(attempt["host"], os.getcwd()))
+        if command:
+            host = f" on {attempt['host']}" if attempt["host"] in log.workdirs.keys() - {"localhost"} else ""
+            uses = "".join(f", with {_meaning(name, attempt)}" for name in variables_in(command))
+            return f"To repeat attempt {attempt['attempt']} by hand{host}{uses}:", command
+    words = ["pwflow", *_workflow_arguments(log.arguments), "--force", "--", log.task]
+    return "To run it again:", " ".join(map(quote, words))
+
+
+def _meaning(variable: str, attempt: Event) -> str:
+    """The log holds no value of `env`, so the user has to set it."""
+    name = variable.removeprefix("TASK_")
+    if name != variable and attempt.get("env", {}).get(name) == f"\0{variable}\0":
+        return f"${variable} set to the task's {name}"
+    return f"${variable} as it was"
+
+
+def _workflow_arguments(arguments: list[str]) -> list[str]:
+    """Those that say which workflow it is, and where it runs. No path may hold the NULs that mark a hidden value."""
+    try:
+        request = parse_arguments([word.replace("\0", "\1") for word in arguments])
+    except PwflowError:
+        return []
+    words = [f"{name}={value}" for name, value in request.params.items()]
+    words += ["-f", str(request.flags["file"])] if "file" in request.flags else []
+    words += ["-F", str(request.flags["hosts"])] if "hosts" in request.flags else []
+    words += ["-j", str(request.flags["jobs"])] if request.flags.get("jobs") else []
+    return [word.replace("\1", "\0") for word in words]

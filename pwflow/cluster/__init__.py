@@ -1,0 +1,1 @@
+"""The hosts of a run: which they are, and how they are reached."""

@@ -1,0 +1,1 @@
+"""Hosts that come and go during a run."""

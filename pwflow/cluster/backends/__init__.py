@@ -1,0 +1,1 @@
+"""Batch systems: reading an allocation, and submitting, watching and cancelling jobs."""

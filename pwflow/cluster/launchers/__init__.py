@@ -1,0 +1,1 @@
+"""The ways of starting a worker on a host."""

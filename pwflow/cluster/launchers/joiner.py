@@ -1,0 +1,166 @@
+"""`pwflow --join TICKET`: starts a worker from the master's own code, and carries its lines until the run ends."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from pwflow.cluster.backends.submitter import TOKEN
+from pwflow.cluster.launchers import ticket as frames
+from pwflow.cluster.launchers.ticket import Offer, Ticket, own_offer, read_ticket
+from pwflow.config.settings import Settings
+from pwflow.errors import PwflowError
+from pwflow.remote.wire import protocol
+from pwflow.remote.wire.branch import Link
+from pwflow.remote.wire.loop import Loop
+from pwflow.remote.wire.payload import python_arguments
+
+_MOST_UNSENT = 1 << 20
+_PER_ADDRESS = 5.0
+_LAST_WAIT = 5.0
+_FAREWELL = frames.DATA + b'{"op":"bye"'
+_TURNED_DOWN = (zmq.EVENT_HANDSHAKE_FAILED_AUTH, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
+
+
+def join(path: str, settings: Settings, say: Callable[[str], object]) -> None:
+    """Returns once the master has let this worker go."""
+    visible_by = time.monotonic() + settings.file_wait * (TOKEN in os.environ)  # a job may start before NFS shows it
+    while not os.path.exists(path) and time.monotonic() < visible_by:
+        time.sleep(0.5)
+    ticket = read_ticket(path)
+    if os.stat(path).st_mode & 0o077:
+        say(f"warning: other users can read {path}, and so join the run; chmod 600 it")
+    offer = own_offer(
+        settings.jobs, [os.getcwd(), os.path.dirname(os.path.dirname(os.path.abspath(path)))], ticket.witness
+    )
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+    try:
+        _Joiner(*_connect(context, ticket, path, settings.connect_timeout), say).work(offer, settings.connect_timeout)
+    finally:
+        context.destroy()
+
+
+def _connect(
+    context: zmq.Context[zmq.Socket[bytes]], ticket: Ticket, path: str, timeout: float
+) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
+    """A socket that has shaken hands with the master, and its monitor."""
+    problem = f"nothing answers on port {ticket.port} of {', '.join(ticket.addresses)}; is the run still going?"
+    for address in ticket.addresses:
+        socket = frames.new_socket(context, zmq.DEALER)
+        try:
+            socket.curve_serverkey, socket.curve_secretkey = ticket.master_key.encode(), ticket.secret_key.encode()
+            socket.curve_publickey = zmq.curve_public(ticket.secret_key.encode())
+        except (zmq.ZMQError, ValueError):
+            raise PwflowError("the keys in this ticket are damaged", (path, 0)) from None
+        socket.ipv6 = ":" in address
+        socket.reconnect_ivl = -1  # lines would be missing from a connection that was made anew
+        socket.connect_timeout = int(min(timeout, _PER_ADDRESS) * 1000)
+        monitor = socket.get_monitor_socket()
+        socket.connect(frames.endpoint(address, ticket.port))
+        patience = min(timeout, _PER_ADDRESS)
+        while monitor.poll(int(patience * 1000)):
+            event = recv_monitor_message(monitor)["event"]
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                return socket, monitor
+            if event == zmq.EVENT_CONNECTED:
+                patience = min(timeout, 3600)
+            elif event in (*_TURNED_DOWN, zmq.EVENT_DISCONNECTED):
+                problem = f"{address} port {ticket.port} does not accept this ticket; it may be of an earlier run"
+                break
+            elif event == zmq.EVENT_CLOSED:
+                break
+        socket.disable_monitor()
+        monitor.close(0)
+        socket.close(0)
+    raise PwflowError(problem, (path, 0))
+
+
+class _Joiner:
+    def __init__(self, socket: zmq.Socket[bytes], monitor: zmq.Socket[bytes], say: Callable[[str], object]) -> None:
+        self._socket = socket
+        self._monitor = monitor
+        self._say = say
+        self._loop = Loop()
+        self._outbox = frames.Outbox(partial(socket.send, flags=zmq.NOBLOCK))
+        self._worker: Link | None = None
+        self._grace = 0.0
+        self._asked: set[bytes] = set()
+        self._was_let_go = False
+        self._end: str | None = None
+
+    def work(self, offer: Offer, timeout: float) -> None:
+        loop = self._loop
+        loop.on_signal(signal.SIGINT, lambda: self._leave(frames.EVICT if self._asked else frames.DRAIN))
+        loop.on_signal(signal.SIGUSR1, lambda: self._leave(frames.DRAIN))
+        for number in (signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                loop.on_signal(number, lambda: self._leave(frames.EVICT))
+        loop.on_readable(self._socket.fileno(), lambda: self._socket.events)
+        loop.on_readable(self._monitor.fileno(), lambda: self._monitor.events)
+        loop.call_later(timeout, lambda: None if self._worker else self._quit(f"no answer within {timeout:g} s"))
+        self._outbox.add(frames.KNOCK + json.dumps(offer._asdict()).encode())
+        while self._end is None:
+            self._outbox.flush()
+            has_more = self._receive()
+            if self._worker:
+                self._worker.pause(self._outbox.size > _MOST_UNSENT)
+            loop.turn(0 if has_more or self._end is not None else 0.005 if self._outbox.size else 1)
+        self._outbox.add(frames.END + self._end.encode(errors="replace"))
+        self._outbox.flush()
+        loop.close()
+        if not self._was_let_go:
+            raise PwflowError(f"left the run: {self._end}")
+
+    def _receive(self) -> bool:
+        for _ in range(256):
+            if not self._socket.poll(0):
+                while self._monitor.poll(0):
+                    if recv_monitor_message(self._monitor)["event"] == zmq.EVENT_DISCONNECTED:
+                        self._quit("the master is gone")
+                return False
+            frame = self._socket.recv()
+            if frame[:1] == frames.ADMIT:
+                self._start_worker(frame[1:])
+            elif frame[:1] == frames.DATA and self._worker:
+                self._was_let_go |= frame.startswith(_FAREWELL)
+                self._worker.send(frame[1:])
+            elif frame[:1] == frames.END:
+                self._quit(frame[1:].decode(errors="replace"))
+        return True
+
+    def _start_worker(self, body: bytes) -> None:
+        line, _, payload = body.partition(b"\n")
+        terms = protocol.decode(line)
+        self._grace = terms["grace"]
+        argv = [sys.executable, *python_arguments("worker", payload), terms["mark"]]
+        os.environ.pop(TOKEN, None)
+        self._worker = Link(self._loop, argv, payload, terms["greeting"].encode(), self._outbox.add_line, self._ended)
+        self._say(f"joined the run as {terms['name']}")
+
+    def _leave(self, how: bytes) -> None:
+        if self._worker is None:
+            self._quit("it was interrupted")
+        elif how not in self._asked:
+            self._asked.add(how)
+            self._outbox.add(how)
+            if how == frames.DRAIN:
+                self._say("leaving once the tasks here are done (Ctrl-C again hands them back now)")
+            else:
+                self._loop.call_later(self._grace + _LAST_WAIT, lambda: self._quit("the master does not answer"))
+
+    def _quit(self, cause: str) -> None:
+        if self._worker:
+            self._worker.drop(cause)  # it then reports its end
+        else:
+            self._ended(cause)
+
+    def _ended(self, cause: str) -> None:
+        self._end = cause

@@ -1,0 +1,144 @@
+"""Joins the hosts file to the core's hosts, and turns their coming and going into events."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import count
+from math import inf
+from time import monotonic
+
+from pwflow.cluster.spec import Cluster, HostSpec
+from pwflow.cluster.validation import Message
+from pwflow.errors import PwflowError
+from pwflow.scheduler import messages as m
+from pwflow.scheduler.state import Host, Node, Prospect
+
+_MOST_CAUSES = 10
+_LEAST_CHANGE = 2.0
+"""Schedulers count in seconds, so the same end reads a little different each time."""
+
+
+def resources_of(spec: HostSpec, hello: Message) -> tuple[int, int, list[str]]:
+    """Cores, memory and GPU ids: what the hosts file says, else what the host has found."""
+    gpus: list[str] = hello["gpus"]
+    if spec.gpus is not None:
+        gpus = gpus[: spec.gpus] if gpus else [str(number) for number in range(spec.gpus)]
+    return spec.cores or hello["cores"], spec.mem or hello["mem"], gpus
+
+
+def _host(number: int, spec: HostSpec, only_local_tasks: bool = False) -> Host:
+    return Host(number, spec.name, spec.cores, spec.mem, spec.gpus, spec.labels, spec.is_local, only_local_tasks)
+
+
+class HostRegistry:
+    """If the hosts do not include the master's machine, that is added, for tasks with `local=True` only."""
+
+    def __init__(self, cluster: Cluster, emit: Callable[..., object], post: Callable[[m.Event], object]) -> None:
+        for_any_task = len(cluster.hosts)
+        if not any(spec.is_local for spec in cluster.hosts):
+            cluster = cluster._replace(hosts=(*cluster.hosts, HostSpec("localhost")))
+        self.cluster = cluster
+        self.specs = list(cluster.hosts)
+        self.listed = len(cluster.hosts)
+        """Hosts from this index on came during the run, and do not come back once they are lost."""
+        self.hosts = [_host(number, spec, number >= for_any_task) for number, spec in enumerate(self.specs)]
+        self.emit = emit
+        self.post = post
+        self.on_up: list[Callable[[int], object]] = []
+        self.on_gone: list[Callable[[int, str], object]] = []
+        self.present = {spec.name: index for index, spec in enumerate(self.specs[:for_any_task])}
+        """The hosts that have not left for good."""
+        self._ends: dict[int, float] = {}
+        self._leaving: dict[int, str] = {}
+        self._evicted: set[int] = set()
+        self._released: set[int] = set()
+        self._causes: dict[str, str] = {}
+        self._swept: set[Host] = set()
+        self._fenced: set[tuple[Node, str]] = set()
+        self.all_share_the_folder = True
+
+    def add(self, spec: HostSpec, origin: Prospect | None, ends_at: float) -> int:
+        """It is given a name that no present host has."""
+        names = (f"{spec.name}+{number}" if number > 1 else spec.name for number in count(1))
+        spec = spec._replace(name=next(name for name in names if name not in self.present))
+        index = self.present[spec.name] = len(self.specs)
+        self.specs.append(spec)
+        self.hosts.append(_host(index, spec))
+        self.hosts[index].origin = origin
+        self._ends[index] = ends_at
+        self.post(m.HostAdded(self.hosts[index]))
+        return index
+
+    def set_end(self, index: int, ends_at: float) -> None:
+        """When the host's tasks have to be stopped."""
+        before = self._ends.get(index, inf)
+        if before != ends_at and abs(before - ends_at) > _LEAST_CHANGE:
+            self._ends[index] = ends_at
+            if self.hosts[index] in self._swept:
+                self.post(m.Rescheduled(self.hosts[index], ends_at))
+
+    def drain(self, index: int, cause: str, evict: bool = False) -> None:
+        if index not in (self._evicted if evict else self._leaving) and index not in self._released:
+            self._leaving[index] = cause
+            if evict:
+                self._evicted.add(index)
+            self.emit("host_draining", host=self.hosts[index].name, cause=cause, evict=evict)
+            self.post(m.Drain(self.hosts[index], evict))
+
+    def release(self, index: int) -> None:
+        """The core is done with it."""
+        self._released.add(index)
+        name, cause = self.hosts[index].name, self._leaving.setdefault(index, "its time is up")
+        self.note_cause(name, f"it has left, since {cause}")
+        self._forget(index)
+        self.emit("host_left", host=name, cause=cause)
+
+    def _forget(self, index: int) -> None:
+        if self.present.get(self.hosts[index].name) == index:
+            del self.present[self.hosts[index].name]
+
+    def note_cause(self, name: str, cause: str) -> None:
+        """For the message if no host is left."""
+        self._causes[name] = cause
+
+    def host_up(self, index: int, hello: Message) -> None:
+        host = self.hosts[index]
+        cores, mem, gpus = resources_of(self.specs[index], hello)
+        self._swept.add(host)
+        self.all_share_the_folder &= hello["shared"]
+        again = self._causes.pop(host.name, None) is not None and index < self.listed
+        details = {key: hello[key] for key in ("python", "workdir", "shared")}
+        if self.cluster.storage == "staged":
+            details["staged"] = True
+        self.emit("host_up", host=host.name, cores=cores, mem=mem, gpus=len(gpus), again=again, **details)
+        self.post(m.HostUp(host, cores, mem, gpus, self._ends.get(index, inf)))
+        for callback in self.on_up:
+            callback(index)
+
+    def host_lost(self, index: int, cause: str, safe_at: float | None, for_good: bool) -> None:
+        host, now = self.hosts[index], monotonic()
+        if index not in self._released:
+            again = index < self.listed and host.name in self._causes
+            self.emit("host_lost", host=host.name, cause=cause, was_up=host in self._swept, again=again)
+            self._causes[host.name] = cause
+            if for_good := for_good or index >= self.listed or index in self._leaving:
+                self._forget(index)
+            self.post(m.HostLost(host, now, safe_at or now, for_good, index in self._evicted))
+        for callback in self.on_gone:
+            callback(index, self._leaving.get(index, cause))
+
+    def fence(self, node: Node, host_names: str, seconds: float) -> tuple[Host | None, float] | None:
+        """What a task has to wait for next, given that a dead master's attempts of it may be alive on those hosts."""
+        for name in host_names.split(","):
+            host = next((host for host in self.hosts if host.name == name and not host.is_local), None)
+            if host not in self._swept and (node, name) not in self._fenced:
+                self._fenced.add((node, name))
+                self.emit("task_fenced", task=node.name, host=name or "the last master's machine", seconds=seconds)
+                return host, monotonic() + seconds
+        return None
+
+    def no_host_left(self) -> PwflowError:
+        pools_first = sorted(self._causes.items(), key=lambda item: not item[0].startswith("pool "))
+        lines = [f"\n  {name}: {cause}" for name, cause in pools_first[:_MOST_CAUSES]]
+        more = len(self._causes) - len(lines)
+        return PwflowError("no host is left to run tasks on" + "".join(lines) + f"\n  and {more} more" * (more > 0))

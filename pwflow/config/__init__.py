@@ -1,0 +1,1 @@
+"""Settings and values as users write them, and their checks."""

@@ -1,0 +1,1 @@
+"""Where files are stored, and how they get to the hosts that need them."""

@@ -1,0 +1,1 @@
+"""The two workflow languages."""

@@ -1,0 +1,168 @@
+"""Connects targets and jobs with the marks that keep a half-written file from being trusted or written twice."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import TYPE_CHECKING, Any
+
+from pwflow.frontends.makefile.building.jobs import Job, names_make
+from pwflow.frontends.makefile.rules.database import MISSING, NEWEST, OLDEST, Database, Recipe, Target
+from pwflow.frontends.makefile.rules.files import Files
+from pwflow.frontends.makefile.text import encode, from_system, split_member, to_system
+from pwflow.frontends.makefile.voice import Stop
+from pwflow.state.unfinished import RUNNING, signature
+
+if TYPE_CHECKING:
+    from pwflow.frontends.makefile.context import Context
+    from pwflow.state.claims import Claim
+
+_RUNS_A_MAKE = r"\$[({]MAKE[)}]|(?<![\w.-])(g?make|pwflow)(?![\w./-])"
+
+
+def _checksum(recipe: Recipe | None) -> int | None:
+    from zlib import crc32
+
+    return crc32(encode("\n".join(recipe.lines))) if recipe else None
+
+
+class Marking:
+    def __init__(self, context: Context, database: Database, files: Files, may_tidy: bool) -> None:
+        self._context = context
+        self._unfinished = context.unfinished
+        self._database = database
+        self._files = files
+        self._may_tidy = may_tidy
+        self._suspended: dict[Job, list[list[int] | None]] = {}
+        self._announced: set[str] = set()
+
+    def is_unfinished(self, target: Target, recipe: Recipe | None = None) -> bool:
+        """It is looked up after the mtime, and a recipe is marked before it writes, so no running one is missed."""
+        if target.is_unfinished is None:
+            path, mtime = target.path, target.mtime or 0
+            target.is_unfinished = (
+                OLDEST < mtime < NEWEST
+                and (self._unfinished.may_be_marked(path, mtime) or path in self._files.links)
+                and self._has_marks(target, recipe or target.recipe)
+            )
+        return target.is_unfinished
+
+    def _has_marks(self, target: Target, recipe: Recipe | None) -> bool:
+        found = False
+        for mark in self._unfinished.marks(target.path, _checksum(recipe)):
+            if not mark.is_repaired:
+                found |= bool(recipe) or mark.is_touched
+            elif self._may_tidy:
+                self._context.claims.discard(mark)
+        return found
+
+    def has_company(self) -> bool:
+        return self._context.claims.has_waited or self._unfinished.has_met_others
+
+    def accept(self, target: Target) -> None:
+        for mark in self._unfinished.all_marks(target.name, self._unfinished.files_of(target.name)):
+            if not mark.is_running:
+                self._context.claims.discard(mark)
+
+    def claim(self, job: Job, recipe: Recipe | None) -> Claim:
+        from pwflow.state.claims import Claim
+
+        if recipe is None:
+            return Claim([job.target.path], {}, self._is_kept)
+        facts: dict[str, Any] = {"recipe": _checksum(recipe)}
+        text = "\n".join(recipe.lines)
+        if re.search(_RUNS_A_MAKE, text):
+            facts["runs_make"] = True
+        if self._context.has_cluster and (job.properties or not names_make(text)):
+            facts["record"] = f"{self._context.top} {os.path.abspath(to_system(job.target.name))}"
+        return Claim([target.name for target in job.files], facts, self._is_kept)
+
+    def _is_kept(self, name: str) -> bool:
+        """A folder that holds other targets is not one recipe's alone."""
+        targets = self._database.targets
+        if (name in targets and targets[name].precious) or split_member(name):
+            return True
+        if not os.path.isdir(name) or os.path.islink(name):
+            return False
+        inside = os.path.abspath(name) + "/"
+        return any(
+            other.is_target and os.path.abspath(other.name).startswith(inside) and os.path.lexists(other.name)
+            for other in targets.values()
+        )
+
+    def acquire(self, job: Job) -> bool:
+        assert job.claim
+        try:
+            return self._context.claims.acquire(job.claim, lambda: _is_only_a_name(job.target))
+        except OSError as error:
+            self._context.claims.end(job.claim, None)
+            text = f"cannot note in {RUNNING}/ that '{job.target.name}' is being made: {error.strerror}"
+            if error.filename and RUNNING not in str(error.filename):
+                text = f"cannot clear away the half-written '{job.target.name}': {error.strerror}"
+            raise Stop(text) from None
+
+    def must_await_maker(self, job: Job) -> bool:
+        assert job.claim
+        return self._context.claims.must_await_maker(job.claim)
+
+    def may_try_again(self, job: Job) -> bool:
+        assert job.claim
+        if self._context.claims.may_try_again(job.claim):
+            return True
+        mark = job.claim.blocker
+        if mark and mark.owner and mark.path not in self._announced:
+            self._announced.add(mark.path)
+            maker = f"pid {mark.owner.pid} on {mark.owner.host}"
+            if mark.is_running:
+                text = f"which {maker} is making"
+            else:
+                text = f"whose recipe may still be running on {mark.facts.get('host') or mark.owner.host}"
+            self._context.voice.complain(f"waiting for '{job.target.name}', {from_system(text)}")
+        return False
+
+    def suspend(self, job: Job) -> None:
+        """Gives up the claim of a job that has to wait for room."""
+        if job.claim and job.claim.marks:
+            self._context.claims.end(job.claim, None)
+            self._suspended[job] = list(map(signature, job.claim.names))
+
+    def resume(self, job: Job) -> bool:
+        """False if another make is at work on its files, or has been."""
+        before = self._suspended.pop(job, None)
+        if before is None or job.claim is None:
+            return True
+        if not self.acquire(job):
+            return False
+        if job.claim.is_redo or before == list(map(signature, job.claim.names)) or not self.has_company():
+            return True
+        self.end(job, None)
+        return False
+
+    def start(self, job: Job, is_here: bool) -> str:
+        """Returns the word for the recipe's PWFLOW_MARK."""
+        if job.claim is None:
+            return self._unfinished.new_word()
+        self._context.claims.start(job.claim, is_here)
+        return job.claim.word
+
+    def clear_for_retry(self, job: Job) -> None:
+        from pwflow.state.claims import clear_own
+
+        for path, file, is_cleared in job.claim.describe() if job.claim else ():
+            if is_cleared:
+                clear_own(path, file)
+
+    def end(self, job: Job, succeeded: bool | None, was_killed: bool = False) -> None:
+        if job.claim:
+            self._context.claims.end(job.claim, succeeded, was_killed)
+
+    def revoke(self, job: Job) -> None:
+        """Its success has turned out to be an exit on a signal, or may have."""
+        self.end(job, False, was_killed=True)
+
+
+def _is_only_a_name(target: Target) -> bool:
+    """A goal such as `clean` has to work on a full disk, also where nobody has declared it phony."""
+    text = "\n".join(target.recipe.lines if target.recipe else ())
+    is_named = re.search(r"\$[({]?[@*]", text) or re.search(r"[./]", target.name) or target.name in text
+    return target.mtime == MISSING and not is_named

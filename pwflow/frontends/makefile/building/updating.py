@@ -1,0 +1,517 @@
+"""make's test of freshness: the steps by which one target is brought up to date, once its prerequisites are."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from typing import Any
+
+from pwflow.frontends.makefile import text as archives
+from pwflow.frontends.makefile.building.jobs import HeldOutput, Job, Jobs, is_blank, is_recursive
+from pwflow.frontends.makefile.building.marking import Marking
+from pwflow.frontends.makefile.options import Options
+from pwflow.frontends.makefile.rules.database import (
+    BUSY,
+    FINISHED,
+    MISSING,
+    NEWEST,
+    OLDEST,
+    ORDER_ONLY,
+    UNVISITED,
+    Database,
+    Edge,
+    Recipe,
+    Target,
+    distinct_needs,
+)
+from pwflow.frontends.makefile.rules.files import SECOND, Files
+from pwflow.frontends.makefile.rules.implicit import Search
+from pwflow.frontends.makefile.voice import Stop, Voice
+
+# Goes through the targets depth first, and hands out one job after another.
+#
+# Each target's update is a generator, so no chain is too long. It yields a target to have it visited, a list of targets
+# to wait for them, or a job. While it waits the walk goes on. If each job ends before the next is asked for, nothing
+# ever waits, and the order is that of a serial make.
+
+
+Steps = Iterator[Target | list[Target] | Job]
+
+
+class Goal:
+    has_run_commands = False
+
+    def __init__(self, target: Target, is_announced: bool = True, is_optional: bool = False) -> None:
+        """A makefile is not announced as up to date, or as not remade. If it is optional, nor are its errors."""
+        self.target = target
+        self.is_announced = is_announced
+        self.is_optional = is_optional
+
+
+class _Frame:
+    __slots__ = ("steps", "target", "goal", "unmet")
+
+    def __init__(self, steps: Steps, target: Target, goal: Goal) -> None:
+        self.steps = steps
+        self.target = target
+        self.goal = goal
+        self.unmet = 0
+
+
+class Walk:
+    goal: Goal
+    """The one for whose sake the present step is taken."""
+
+    def __init__(self, goals: list[Goal], reach: Callable[[Goal], Steps], update: Callable[[Target], Steps]) -> None:
+        self._update = update
+        self._stack: list[_Frame] = []
+        self._next = deque(_Frame(reach(goal), Target(""), goal) for goal in goals)
+        self.is_stopped = False
+
+    def next_job(self) -> Job | None:
+        """None if every update is over or waits."""
+        stack = self._stack
+        while (stack or self._next) and not self.is_stopped:
+            if not stack:
+                stack.append(self._next.popleft())
+                stack[0].target.is_open = True
+            frame = stack[-1]
+            self.goal = frame.goal
+            request = next(frame.steps, None)
+            if isinstance(request, Target):
+                request.state, request.is_open = BUSY, True
+                stack.append(_Frame(self._update(request), request, frame.goal))
+            elif not isinstance(request, list) or self._must_wait(frame, request):
+                stack.pop().target.is_open = False
+                if request is None:
+                    self._finish(frame.target)
+                elif isinstance(request, Job):
+                    request.frame = frame
+                    return request
+        return None
+
+    def _must_wait(self, frame: _Frame, targets: list[Target]) -> bool:
+        frame.unmet = 0
+        for target in targets:
+            if target.state == BUSY:
+                frame.unmet += 1
+                if target.waiters is None:
+                    target.waiters = []
+                target.waiters.append(frame)
+        return frame.unmet > 0
+
+    def resume(self, job: Job) -> None:
+        """The job was not run, and its update goes on."""
+        self._next.append(job.frame)
+
+    def job_ended(self, job: Job) -> None:
+        """A job that is run is its update's last request."""
+        self.goal = job.frame.goal
+        next(job.frame.steps, None)
+        self._finish(job.target)
+
+    def _finish(self, target: Target) -> None:
+        target.state = FINISHED
+        for frame in target.waiters or ():
+            frame.unmet -= 1
+            if not frame.unmet:
+                self._next.append(frame)
+        target.waiters = None
+
+
+# What is done about a target that is out of date: its job, or what -n, -t and -q put in its place.
+
+
+DONE, OUT_OF_DATE, FAILED = range(3)
+"""Exit statuses."""
+
+
+class Remaker:
+    walk: Walk
+    options: Options
+    """Those that hold for the present goal."""
+    before_complaint: Callable[[], object]
+    rehearsed: dict[Target, str] | None = None
+    """If set, it gets the reasons, and nothing is done."""
+
+    def __init__(self, database: Database, files: Files, jobs: Jobs, voice: Voice, marking: Marking) -> None:
+        self._database = database
+        self._files = files
+        self._jobs = jobs
+        self._voice = voice
+        self.marking = marking
+        self.status = DONE
+        self.intermediates: dict[Target, None] = {}
+        """Those that have been made."""
+        self.recipes_begun = 0
+        self._begun: set[Target] = set()
+        """The double-colon targets of which a recipe has been run."""
+
+    def is_forced(self, target: Target) -> bool:
+        return bool(target.recipe) and (self.options.always_make or self.marking.is_unfinished(target))
+
+    def remake(
+        self, target: Target, own: int, newer: Callable[[int], list[Target]], is_stale: Callable[[int], bool]
+    ) -> Steps:
+        """`newer` and `is_stale` compare the prerequisites with an mtime. `own` is the target's."""
+        before, found_at, target.path = target.mtime, target.path, target.name
+        target.was_made = True
+        if target.recipe and self.rehearsed is not None:
+            self.rehearsed[target.entry_of or target] = self._explain(target, newer(own))
+            target.mtime = NEWEST
+        elif target.recipe:
+            while not (yield from self._make(target, target.recipe, newer(own), is_stale)):
+                pass
+        elif not target.is_target:
+            self._no_rule(target, target.parent)
+        elif before != MISSING and found_at != target.path:
+            target.mtime = self._files.mtime_at(target.path)
+        target.changed = target.mtime != before
+
+    def _make(
+        self, target: Target, recipe: Recipe, newer: list[Target], is_stale: Callable[[int], bool]
+    ) -> Generator[Job, None, bool]:
+        """Returns False if it has only waited for another recipe."""
+        job = Job(target, recipe, self._explain(target, newer))
+        if job.files and not (self.options.is_pretending or is_blank(recipe)):
+            job.claim = self.marking.claim(job, recipe)  # already now, since the expansion may write to the target
+            if not self.marking.acquire(job):
+                job.must_wait = True
+                yield job
+                return False
+            if not job.claim.is_redo and self._was_made_by_another(target, is_stale):
+                self.marking.end(job, None)
+                return True
+        yield from self._follow(job, recipe, newer)
+        return not job.must_wait
+
+    def _was_made_by_another(self, target: Target, is_stale: Callable[[int], bool]) -> bool:
+        """make judges by the mtime that it saw first, also where one of its own recipes has since made the file."""
+        head = target.entry_of
+        if target.phony or self.options.always_make or (head and (head in self._begun or not target.edges)):
+            return False
+        mtime = self._files.mtime_at(target.name)
+        if mtime == MISSING or (mtime == target.mtime and not target.is_unfinished):
+            return False
+        if not (target.is_unfinished or target.examined_after == self.recipes_begun or self.marking.has_company()):
+            return False
+        target.mtime, target.is_unfinished = mtime, False
+        return not is_stale(mtime)
+
+    def await_maker(self, target: Target) -> Steps:
+        """For an unfinished file that has no recipe here."""
+        if self.rehearsed is not None or self.options.is_pretending:
+            if self.options.touch and target.is_goal and not self.options.dry:
+                self.marking.accept(target)
+            return
+        job = Job(target, Recipe([], None), "")
+        job.claim = self.marking.claim(job, None)
+        while self.marking.must_await_maker(job):
+            job.must_wait = True
+            yield job
+        target.mtime, target.is_unfinished = self._files.mtime_at(target.path), None
+        if self.marking.is_unfinished(target) and not self.walk.goal.is_optional:
+            text = f"'{target.path}' is half written, since its recipe did not finish, and no rule here makes it"
+            if not self.options.keep_going:
+                raise Stop(f"{text}; make it again, or accept it with '-t {target.path}'")
+            self._voice.complain(f"*** {text}.")
+            self._fail(target, FAILED)
+        elif target.mtime == MISSING:
+            self._no_rule(target, target.parent)
+
+    def _explain(self, target: Target, newer: list[Target]) -> str:
+        if target.phony or target.mtime == MISSING:
+            return "it is phony" if target.phony else "it is missing"
+        if self.is_forced(target):
+            return "-B was given" if self.options.always_make else "its last recipe did not finish"
+        if not newer:
+            return "its rule always applies"
+        return f"{newer[0].path}{f' and {len(newer) - 1} more' * (len(newer) > 1)} changed"
+
+    def _follow(self, job: Job, recipe: Recipe, newer: list[Target]) -> Generator[Job, None, None]:
+        options, goal, target = self.options, self.walk.goal, job.target
+        job.is_optional = goal.is_optional
+        self.recipes_begun += 1
+        if target.entry_of:
+            self._begun.add(target.entry_of)
+        if options.touch and not any(map(is_recursive, recipe.lines)):
+            target.siblings = None  # each is touched for itself
+        for made in (target, *(target.siblings or ())):
+            made.maker = made.maker if made is target else made.maker or target
+            if (made.entry_of or made).intermediate:
+                self.intermediates[made.entry_of or made] = None
+        if options.holds_output:
+            job.held = HeldOutput()
+        if not options.touch or any(map(is_recursive, recipe.lines)):
+            self._jobs.expand(job, recipe, newer, options)
+        goal.has_run_commands |= bool(job.commands)
+        if any(command.argv for command in job.commands):
+            yield job
+            self._files.recipes_run += 1
+            if job.must_wait:
+                return
+        else:
+            self._echo(job)
+            self.marking.end(job, True)
+        is_pretended = not job.is_all_recursive and options.is_pretending
+        if not job.succeeded or (options.question and job.has_more):
+            self._fail(target, OUT_OF_DATE if job.succeeded else FAILED)
+        elif options.touch and is_pretended and not options.question and not target.phony:
+            goal.has_run_commands = True
+            self._touch(target, options)
+        for made in job.files:
+            made.path = made.name
+            made.mtime = NEWEST if is_pretended else self._files.mtime_at(made.path)
+
+    def _echo(self, job: Job) -> None:
+        if job.held:
+            job.held.release(self._voice)
+        for command in job.commands:
+            if command.echo is not None:
+                self._voice.print(command.echo)
+        job.succeeded = True
+
+    def _touch(self, target: Target, options: Options) -> None:
+        if not (options.silent or self._database.all_silent):
+            self._voice.print(f"touch {target.name}")
+        if options.dry:
+            return
+        try:
+            if member := archives.split_member(target.name):
+                if not archives.touch_member(*member):
+                    raise OSError(0, f"there is no such member in '{member[0]}'")
+            else:
+                if not os.path.exists(target.name):
+                    os.close(os.open(target.name, os.O_WRONLY | os.O_CREAT, 0o666))
+                os.utime(target.name)
+        except OSError as error:
+            self._voice.complain(f"touch: open: {target.name}: {error.strerror}")
+            self._fail(target, FAILED)
+        else:
+            self.marking.accept(target)
+
+    def _fail(self, target: Target, status: int) -> None:
+        target.failed = True
+        if self.walk.goal.is_optional:
+            target.failed_quietly = True
+        else:
+            self.status = max(self.status, status)
+            self.walk.is_stopped |= status == FAILED and not self.options.keep_going
+
+    def give_up(self, target: Target) -> None:
+        """One of its prerequisites has failed."""
+        options = self.options
+        target.failed, target.failed_quietly = True, self.walk.goal.is_optional
+        is_goal = (target.entry_of or target) is self.walk.goal.target
+        if is_goal and options.keep_going and not (options.dry or options.question) and self.walk.goal.is_announced:
+            self._voice.complain(f"Target '{target.name}' not remade because of errors.")
+
+    def recall_failure(self, target: Target, parent: Target | None) -> None:
+        """It failed for an optional makefile, and nothing was said. Now it may matter."""
+        if self.walk.goal.is_optional:
+            return
+        while True:
+            target.failed_quietly = False
+            cause = next((need for need, _ in target.edges if need.failed_quietly), None)
+            if cause is None:
+                break
+            target, parent = cause, target
+        self._no_rule(target, parent)
+
+    def _no_rule(self, target: Target, parent: Target | None) -> None:
+        if not self.walk.goal.is_optional:
+            self.before_complaint()
+            text = f"No rule to make target '{target.name}'" + (f", needed by '{parent.name}'" if parent else "")
+            if not self.options.keep_going:
+                raise Stop(text)
+            self._voice.complain(f"*** {text}.")
+        self._fail(target, FAILED)
+
+
+class _Probe(Target):
+    """Stands for an intermediate file, which is made only if something that it is made from calls for that."""
+
+    def __init__(self, subject: Target) -> None:
+        super().__init__(subject.name)
+        self.subject = subject
+
+
+class Updater:
+    def __init__(self, database: Database, files: Files, search: Search, remaker: Remaker, voice: Voice) -> None:
+        self._database = database
+        self._files = files
+        self._search = search
+        self._remaker = remaker
+        self._voice = voice
+        self._now = time.time_ns()
+        self.saw_future = False
+
+    def examine(self, target: Target) -> Target:
+        """Find its file and its rule. Returns the target that stands for it."""
+        if target.mtime is None:
+            mtime = self._files.mtime(target)
+            if self._remaker.recipes_begun:
+                target.examined_after = self._remaker.recipes_begun
+            if mtime > self._now:
+                self._note_future(target, mtime)
+            if mtime != MISSING and target.intermediate and not target.searched:
+                target.intermediate = False
+        if target.alias:
+            target.alias.parent = target.alias.parent or target.parent
+            return self.examine(target.alias)
+        if not (target.recipe or target.entries):
+            if not (target.phony or target.searched):
+                self._search.find_recipe(target)
+            if not (target.recipe or target.is_target) and (default := self._database.targets.get(".DEFAULT")):
+                target.recipe = default.recipe
+        if not (target.edges or target.recipe or target.entries or target.maker or target.mtime == MISSING):
+            if not self._remaker.marking.is_unfinished(target):
+                target.state = FINISHED
+        return target
+
+    def _note_future(self, target: Target, mtime: int) -> None:
+        self._now = time.time_ns()
+        if self._now < mtime < NEWEST and not self.saw_future:
+            self.saw_future = True
+            ahead = (mtime - self._now) / SECOND
+            shown = f"{ahead:.0f}" if ahead >= 99 else f"{ahead:.2g}"
+            self._voice.complain(f"Warning: File '{target.path}' has modification time {shown} s in the future")
+
+    def update(self, target: Target) -> Steps:
+        if isinstance(target, _Probe):
+            return self._look_through(target)
+        return self._update_entries(target, target.entries) if target.entries else self._update(target)
+
+    def _update_entries(self, head: Target, entries: list[Target]) -> Steps:
+        """Each double-colon rule judges by the file as it was before any of them ran."""
+        is_unfinished = self._remaker.marking.is_unfinished(head, entries[0].recipe)
+        for entry in entries:
+            if not entry.maker:
+                entry.mtime, entry.path, entry.parent = head.mtime, head.path, head.parent
+                entry.is_unfinished = is_unfinished or None
+            if self.examine(entry).state == UNVISITED:
+                head.is_open = True
+                yield entry
+                yield [entry]
+            head.failed |= entry.failed
+            if head.failed and not self._remaker.options.keep_going:
+                break
+        head.recipe = entries[0].recipe
+        for entry in entries:
+            if entry.was_made:
+                head.was_made = True
+                head.changed |= entry.changed
+                head.mtime, head.path = entry.mtime, entry.path
+
+    def _update(self, target: Target) -> Steps:
+        remaker, own = self._remaker, _mtime(target)
+        if own != MISSING and (target.low_resolution or target.name[-1] == ")"):
+            own = self._to_end_of_second(target, own)
+        is_stale = own == MISSING or remaker.is_forced(target)
+        needs: list[Edge] = []
+        for owner in () if target.maker else (target, *(target.siblings or ())):
+            needs += yield from self._visit(target, owner.edges, own)
+        is_stale = is_stale or _calls_for_update(needs, own)
+        if not is_stale and (busy := [need for need, _ in needs if need.state == BUSY]):
+            yield busy
+            is_stale = _calls_for_update(needs, own)
+        for need, _ in needs[:] if is_stale else ():
+            subject = need.subject if isinstance(need, _Probe) else need
+            if subject.intermediate and (remaker.options.keep_going or not needs[-1][0].failed) and not need.failed:
+                needs.append((subject, ORDER_ONLY))
+                if subject.failed_quietly:
+                    remaker.recall_failure(subject, target)
+                if subject.state == UNVISITED:
+                    subject.parent = target
+                    yield subject
+        if busy := [need for need, _ in needs if need.state == BUSY]:
+            yield busy
+        if target.maker:
+            yield [target.maker]
+            target.failed, target.was_made = target.maker.failed, True
+        elif any(need.failed for need, _ in needs):
+            remaker.give_up(target)
+        elif not target.recipe and remaker.marking.is_unfinished(target):
+            yield from remaker.await_maker(target)
+        elif is_stale or (target.entry_of and not target.edges):
+            if target.recipe or own == MISSING or any(_has_changed(need) for need, _ in needs):
+                newer = partial(self._newer, target)
+                yield from remaker.remake(target, own, newer, partial(_calls_for_update, needs))
+
+    def _visit(self, target: Target, edges: list[Edge], own: int) -> Generator[Target, Any, list[Edge]]:
+        """Returns what has to be waited for and compared."""
+        needs = []
+        for edge in edges[:]:
+            need, kind = edge
+            # Behind a missing intermediate file, even one that exists is only looked through, as make does it.
+            is_behind = own == NEWEST and need.intermediate
+            if need.state == UNVISITED and not need.is_open:
+                need.parent = target
+                need = self.examine(need)
+            need = need.alias or need
+            if (need.intermediate or is_behind) and not (need.phony or need.is_open or _mtime(need) > own):
+                need.probe = need.probe or _Probe(need)
+                need = need.probe
+            if need.is_open:
+                self._voice.complain(f"Circular {target.name} <- {need.name} dependency dropped.")
+                edges.remove(edge)
+                continue
+            if need.failed_quietly:
+                self._remaker.recall_failure(need, target)
+            if need.state == UNVISITED and not (need.intermediate and not need.phony):
+                yield need
+            needs.append((need, kind))
+            if need.failed and not self._remaker.options.keep_going:
+                break
+        return needs
+
+    def _look_through(self, probe: _Probe) -> Steps:
+        subject = probe.subject
+        needs: list[Edge] = []
+        for entry in subject.entries or [subject]:
+            needs += yield from self._visit(subject, entry.edges, NEWEST)
+        yield [need for need, _ in needs]
+        times = [NEWEST if need.mtime == MISSING else _mtime(need) for need, kind in needs if kind != ORDER_ONLY]
+        probe.mtime = max(OLDEST, _mtime(subject), *times)
+        probe.failed = any(need.failed for need, _ in needs)
+        if any(need.failed_quietly for need, _ in needs):
+            probe.failed_quietly, probe.edges = True, needs
+
+    def _to_end_of_second(self, target: Target, mtime: int) -> int:
+        if not OLDEST < mtime < NEWEST:
+            return mtime
+        if mtime % SECOND:
+            self._voice.complain(
+                f"*** Warning: .LOW_RESOLUTION_TIME file '{target.path}' has a high resolution time stamp"
+            )
+        return mtime - mtime % SECOND + SECOND - 1
+
+    def _newer(self, target: Target, own: int) -> list[Target]:
+        needs = distinct_needs(target.edges)
+        if own == MISSING or self._remaker.is_forced(target):
+            return needs
+        return [
+            need
+            for need in needs
+            if _mtime(need) > own
+            or (need.mtime == MISSING and not need.intermediate)
+            or (need.changed and need.parent is target)
+        ]
+
+
+def _mtime(target: Target) -> int:
+    return MISSING if target.mtime is None else target.mtime
+
+
+def _has_changed(need: Target) -> bool:
+    return need.changed or need.mtime == MISSING
+
+
+def _calls_for_update(needs: list[Edge], own: int) -> bool:
+    for need, kind in needs:
+        if kind != ORDER_ONLY and need.state != BUSY and (need.mtime == MISSING or _mtime(need) > own):
+            return True
+    return False

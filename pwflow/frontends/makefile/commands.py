@@ -1,0 +1,99 @@
+"""From a line of a recipe to a process. A simple line is started without a shell, in just the cases where make does so.
+
+That shows: `echo` is then the program, which treats backslashes otherwise than the shell's own.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import signal
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from pwflow.frontends.makefile.text import BLANK, SPACE, encode
+
+NOT_FOUND = 127
+STANDARD_SHELL = "/bin/sh"
+
+_BOURNE_SHELLS = ("sh", "bash", "ksh", "rksh", "zsh", "ash", "dash")
+_SHELL_WORDS = frozenset(
+    ". : alias bg break case cd command continue eval exec exit export fc fg for getopts hash if jobs login logout "
+    "read readonly return set shift test times trap type ulimit umask unalias unset wait while".split()
+)
+_SPECIAL = r"""#;"*?\[\]&|<>(){}$`^~!"""
+_is_plain = re.compile(rf"[^{_SPECIAL}'\\\n\r\f\v]*").fullmatch
+_piece = re.compile(rf"([ \t]+)|'([^']*)'|\\(.?)|([^{_SPECIAL}'\\ \t]+)", re.DOTALL).match
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+class Shell(NamedTuple):
+    program: str
+    flags: str
+    separators: str = ""
+
+    @property
+    def is_bourne(self) -> bool:
+        return any(os.path.basename(word) in _BOURNE_SHELLS for word in self.program.split())
+
+    def running(self, script: str) -> list[str]:
+        """The argument list that has this shell run the script."""
+        start = re.sub(f"[{_SPECIAL}]", r"\\\g<0>", self.program) + " " + self.flags
+        words = _words(start)
+        return [STANDARD_SHELL, "-c", start + ' "$0"', script] if words is None else [*words, script]
+
+
+def arguments_for(line: str, shell: Shell) -> list[str]:
+    """Empty for a line with nothing to run. Only `$(shell)` has bare newlines, and make gives a shell none of them."""
+    line = line.lstrip(BLANK)
+    if not line:
+        return []
+    is_standard = shell.program == STANDARD_SHELL and shell.flags in ("-c", "-ec")
+    if is_standard and not shell.separators.strip(SPACE):
+        words = line.split() if _is_plain(line) else _words(line)
+        if words is not None and not (words and ("=" in words[0] or words[0] in _SHELL_WORDS)):
+            return words
+    if "\n" in line:
+        line = re.sub(r"(?<!\\)\n", "", line)
+    return [STANDARD_SHELL, shell.flags, line] if is_standard else shell.running(line)
+
+
+def _words(line: str) -> list[str] | None:
+    """None if it takes a shell to tell."""
+    words: list[str] = []
+    at, is_open = 0, False
+    while at < len(line):
+        found = _piece(line, at)
+        if found is None:
+            return None
+        at = found.end()
+        if found[1]:
+            is_open = False
+        elif found[3] not in ("\n", ""):
+            if not is_open:
+                words.append("")
+            words[-1] += found[found.lastindex or 0]
+            is_open = True
+    return words
+
+
+def spawn(argv: list[str], environment: Mapping[bytes, bytes], streams: tuple[int, int], stdin: int = 0) -> int:
+    """The child shares our process group and terminal. Raises OSError."""
+    program = argv[0] if "/" in argv[0] else _find(encode(argv[0]), environment.get(b"PATH", b"/bin:/usr/bin"))
+    actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate((stdin, *streams)) if fd != number]
+    try:
+        return os.posix_spawn(program, argv, environment, file_actions=actions or None, setsigdef=_IGNORED_BY_PYTHON)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    return spawn([STANDARD_SHELL, os.fsdecode(program), *argv[1:]], environment, streams, stdin)
+
+
+def _find(name: bytes, folders: bytes) -> bytes:
+    paths = [(folder or b".") + b"/" + name for folder in folders.split(b":")]
+    for path in paths:
+        if os.access(path, os.X_OK) and not os.path.isdir(path):
+            return path
+    code = errno.EACCES if name and any(map(os.path.exists, paths)) else errno.ENOENT
+    raise OSError(code, os.strerror(code))

@@ -1,0 +1,201 @@
+"""make's flags: from the command line and from MAKEFLAGS, and back into MAKEFLAGS for the makes below."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+
+from pwflow.errors import PwflowError
+from pwflow.frontends.makefile.language.assignments import parse_assignment
+
+_NONE, _REQUIRED, _OPTIONAL = range(3)
+_FLAGS = [
+    ("ignored", "b m", _NONE),
+    ("always_make", "B always-make", _NONE),
+    ("directories", "C directory", _REQUIRED),
+    ("debug", "d", _NONE),
+    ("debug", "debug", _OPTIONAL),
+    ("environment_overrides", "e environment-overrides", _NONE),
+    ("evaluations", "E eval", _REQUIRED),
+    ("files", "f file makefile", _REQUIRED),
+    ("help", "h help", _NONE),
+    ("ignore_errors", "i ignore-errors", _NONE),
+    ("include_folders", "I include-dir", _REQUIRED),
+    ("jobs", "j jobs", _OPTIONAL),
+    ("jobserver", "jobserver-auth jobserver-fds", _REQUIRED),
+    ("keep_going", "k keep-going", _NONE),
+    ("not keep_going", "S no-keep-going stop", _NONE),
+    ("load", "l load-average max-load", _OPTIONAL),
+    ("symlink_times", "L check-symlink-times", _NONE),
+    ("dry", "n just-print dry-run recon", _NONE),
+    ("old_files", "o old-file assume-old", _REQUIRED),
+    ("output_sync", "O output-sync", _OPTIONAL),
+    ("print_database", "p print-data-base", _NONE),
+    ("question", "q question", _NONE),
+    ("no_rules", "r no-builtin-rules", _NONE),
+    ("no_variables", "R no-builtin-variables", _NONE),
+    ("silent", "s silent quiet", _NONE),
+    ("not silent", "no-silent", _NONE),
+    ("touch", "t touch", _NONE),
+    ("trace", "trace", _NONE),
+    ("version", "v version", _NONE),
+    ("print_directory", "w print-directory", _NONE),
+    ("no_print_directory", "no-print-directory", _NONE),
+    ("new_files", "W what-if new-file assume-new", _REQUIRED),
+    ("warn_undefined", "warn-undefined-variables", _NONE),
+]
+SPELLINGS = {"-" * min(len(word), 2) + word: (name, takes) for name, words, takes in _FLAGS for word in words.split()}
+_NOT_HANDED_DOWN = ("directories", "files", "old_files", "new_files", "help", "version")
+_SYNC_KINDS = ("none", "line", "target", "recurse")
+
+Foreign = Callable[[str, list[str]], bool]
+"""Given a word that is none of make's options, and those after it, last first: takes what is its own, or says no."""
+
+
+class Options:
+    always_make = debug = environment_overrides = help = ignore_errors = keep_going = symlink_times = dry = False
+    print_database = question = no_rules = no_variables = silent = touch = trace = version = False
+    print_directory = no_print_directory = warn_undefined = False
+    jobs: int | None = None
+    """0 for no limit."""
+    jobserver: str | None = None
+    load: float | None = None
+    output_sync: str | None = None
+
+    def __init__(self) -> None:
+        self.directories: list[str] = []
+        self.evaluations: list[str] = []
+        self.files: list[str] = []
+        self.include_folders: list[str] = []
+        self.old_files: list[str] = []
+        self.new_files: list[str] = []
+        self.assignments: list[str] = []
+        self.goals: list[str] = []
+
+    @property
+    def is_pretending(self) -> bool:
+        """Only recursive commands are run."""
+        return self.dry or self.touch or self.question
+
+    @property
+    def holds_output(self) -> bool:
+        return self.output_sync not in (None, "none") and self.jobs not in (None, 1)
+
+    def copy(self) -> Options:
+        other = Options()
+        vars(other).update({name: value[:] if type(value) is list else value for name, value in vars(self).items()})
+        return other
+
+    def take_arguments(self, argv: list[str], foreign: Foreign) -> None:
+        """Raises PwflowError."""
+        for name, value in _scan(argv[::-1], foreign):
+            self._set(name, value)
+
+    def take_variable(self, text: str) -> None:
+        """The value of MAKEFLAGS. What is not understood may be meant for another make, and is passed over."""
+        words = [re.sub(r"\\(.)", r"\1", word) for word in re.findall(r"(?:\\.|[^ \t])+", text.strip(), re.DOTALL)]
+        if words and words[0][0] != "-" and "=" not in words[0]:
+            words[0] = "-" + words[0]
+        rest = words[::-1]
+        while rest:
+            try:
+                for name, value in _scan(rest, lambda *_: False):
+                    if name not in _NOT_HANDED_DOWN and (name != "word" or parse_assignment(value or "")):
+                        self._set(name, value)
+            except PwflowError:
+                pass
+
+    def _set(self, name: str, value: str | None) -> None:
+        if name == "word":
+            (self.assignments if parse_assignment(value or "") else self.goals).append(value or "")
+        elif name == "jobs":
+            if value is not None and not (value.isdigit() and value.isascii() and int(value)):
+                raise PwflowError("the '-j' option requires a positive integer argument")
+            self.jobs = int(value or 0)
+        elif name == "load":
+            number = re.match(r"[0-9]*\.?[0-9]+", value or "")
+            self.load = float(number[0]) if number else None
+        elif name == "output_sync":
+            if (value or "target") not in _SYNC_KINDS:
+                raise PwflowError(f"unknown output-sync type '{value}'")
+            self.output_sync = value or "target"
+        elif name == "jobserver":
+            self.jobserver = value
+        elif name == "debug":
+            self.debug = not (value or "").startswith("n")
+        elif type(values := getattr(self, name, None)) is list:
+            if name != "include_folders" or value not in values:
+                values.append(value)
+        elif name != "ignored":
+            setattr(self, name.removeprefix("not "), not name.startswith("not "))
+            self.no_rules |= self.no_variables
+
+    def as_flags(self, all_of_them: bool) -> tuple[str, str]:
+        """For MAKEFLAGS: the letters, and the other options. Those with a value count once the makefiles are read."""
+        switches = [(words.split()[0], getattr(self, name, False)) for name, words, takes in _FLAGS if takes == _NONE]
+        letters = "".join(word for word, is_on in switches if is_on and len(word) == 1 and word not in "hv")
+        others = []
+        if all_of_them:
+            others += ["-I" + escaped(folder) for folder in self.include_folders]
+            others += [] if self.jobs is None else [f"-j{self.jobs or ''}"]
+            others += [] if self.load is None else [f"-l{self.load:g}"]
+            others += ["-O" + self.output_sync] if self.output_sync else []
+            others += ["--jobserver-auth=" + escaped(self.jobserver)] if self.jobserver else []
+        others += ["--" + word for word, is_on in switches if is_on and len(word) > 1]
+        return letters, "".join(" " + word for word in others)
+
+
+def escaped(text: str) -> str:
+    return re.sub(r"[ \t\\]", r"\\\g<0>", text).replace("$", "$$")
+
+
+def _scan(rest: list[str], foreign: Foreign) -> Iterator[tuple[str, str | None]]:
+    """Takes the words from the end of the list."""
+    while rest:
+        word = rest.pop()
+        if word == "--":
+            while rest:
+                yield "word", rest.pop()
+        elif word.startswith("--"):
+            spelling, equals, value = word.partition("=")
+            if spelling in SPELLINGS or not foreign(word, rest):
+                yield from _option(_completed(spelling), value if equals else None, rest, foreign)
+        elif word.startswith("-"):
+            for end, letter in enumerate(word[1:], 2):
+                if "-" + letter not in SPELLINGS:
+                    if not foreign("-" + word[end - 1 :], rest):
+                        raise PwflowError(f"invalid option -- '{letter}'")
+                    break
+                takes_rest = SPELLINGS["-" + letter][1] != _NONE
+                yield from _option("-" + letter, word[end:] or None if takes_rest else None, rest, foreign)
+                if takes_rest:
+                    break
+        else:
+            yield "word", word
+
+
+def _completed(spelling: str) -> str:
+    """A long option may be cut short."""
+    if spelling in SPELLINGS:
+        return spelling
+    meant = {SPELLINGS[known]: known for known in SPELLINGS if known.startswith(spelling)}
+    if len(meant) != 1:
+        raise PwflowError(f"option '{spelling}' is ambiguous" if meant else f"unrecognized option '{spelling}'")
+    return next(iter(meant.values()))
+
+
+def _option(spelling: str, value: str | None, rest: list[str], foreign: Foreign) -> Iterator[tuple[str, str | None]]:
+    name, takes = SPELLINGS[spelling]
+    if takes == _NONE and value is not None:
+        raise PwflowError(f"option '{spelling}' doesn't allow an argument")
+    if takes == _REQUIRED and not value:
+        if value is None and rest:
+            value = rest.pop()
+        if not value:
+            raise PwflowError(f"the '{spelling}' option requires a non-empty string argument")
+    if name == "jobs" and foreign("-j" + (value or ""), rest):
+        return
+    if value is None and rest and name in ("jobs", "load"):
+        if re.fullmatch("[0-9]+" if name == "jobs" else "[0-9.].*", rest[-1]):
+            value = rest.pop()
+    yield name, value

@@ -1,0 +1,65 @@
+"""The comment above a rule that gives it task properties: `# pwflow: cores=4 mem=8G`."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from typing import Any, NamedTuple
+
+from pwflow.config.settings import switch
+from pwflow.errors import Place, suggest
+from pwflow.frontends.makefile.text import to_system
+from pwflow.frontends.makefile.voice import Stop
+from pwflow.model.resources import Request, read_property
+
+_SWITCHES = ("exclusive", "reserve", "local", "steal")
+_LISTS = ("allow", "deny", "labels")
+_NAMES = ("cores", "mem", "gpus", "uses", "retry", "timeout", "time", "priority", *_SWITCHES, *_LISTS)
+
+
+class Properties(NamedTuple):
+    words: list[str]
+    request: Request
+    retry: int | None = None
+    timeout: float | None = None
+    time: float | None = None
+    priority: float = 0
+    steal: bool = True
+
+
+def parse_properties(comments: list[tuple[str, Place | None]]) -> Properties:
+    words: list[str] = []
+    properties = None
+    for text, place in comments:
+        try:
+            text = re.sub(r"\s*=\s*", "=", re.sub(r",(?=\s*\w+\s*=|\s+(exclusive|reserve|local)\b)", " ", text))
+            words += shlex.split(to_system(text), comments=True)
+            properties = properties_from(words)
+        except ValueError as error:
+            raise Stop(f"in this 'pwflow:' comment, {error}", place) from None
+    assert properties
+    return properties
+
+
+def properties_from(words: list[str]) -> Properties:
+    """Raises ValueError."""
+    values: dict[str, Any] = {}
+    for word in words:
+        name, equals, text = word.partition("=")
+        if name not in _NAMES:
+            raise ValueError(f"'{name}' is not a property that a Makefile's rule can have{suggest(name, _NAMES)}")
+        if not text and (equals or name not in _SWITCHES):
+            raise ValueError(f"'{name}' needs a value: write {name}=VALUE")
+        values[name] = read_property(name, _typed(name, text or "true"))
+    asked = {name: values.pop(name) for name in Request._fields if name in values and name != "time"}
+    asked["time"] = values.get("time", 0)
+    asked["labels"] = frozenset(asked.get("labels", ()))
+    return Properties(words, Request(**asked), **values)
+
+
+def _typed(name: str, text: str) -> object:
+    if name in _SWITCHES:
+        return switch(text)
+    if name == "uses":
+        return {limit: units or 1 for limit, _, units in (item.partition(":") for item in text.split(","))}
+    return text.split(",") if name in _LISTS else text

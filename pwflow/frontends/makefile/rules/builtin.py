@@ -1,0 +1,112 @@
+"""The variables and rules that need no makefile. Recipes are echoed, so they match make's to the blank."""
+
+from __future__ import annotations
+
+from pwflow.frontends.makefile.rules.database import NORMAL, Database, PatternRule, Recipe
+
+SUFFIXES = (
+    ".out .a .ln .o .c .cc .C .cpp .p .f .F .m .r .y .l .ym .yl .s .S .mod .sym .def .h .info .dvi .tex .texinfo "
+    ".texi .txinfo .w .ch .web .sh .elc .el"
+)
+
+_COMPILERS = {
+    "c": "$(CC) $(CFLAGS) $(CPPFLAGS)",
+    "cc": "$(CXX) $(CXXFLAGS) $(CPPFLAGS)",
+    "m": "$(OBJC) $(OBJCFLAGS) $(CPPFLAGS)",
+    "p": "$(PC) $(PFLAGS) $(CPPFLAGS)",
+    "f": "$(FC) $(FFLAGS)",
+    "F": "$(FC) $(FFLAGS) $(CPPFLAGS)",
+    "r": "$(FC) $(FFLAGS) $(RFLAGS)",
+}
+_LANGUAGES = (*_COMPILERS, "C", "cpp")
+_OWN_NAMES = "AR AS CC CO CTANGLE CWEAVE GET LD LEX LINT M2C MAKEINFO PC TANGLE TEX TEXI2DVI WEAVE YACC"
+
+VARIABLES = {
+    **{name: name.lower() for name in _OWN_NAMES.split()},
+    **{f"COMPILE.{ending}": f"{command} $(TARGET_ARCH) -c" for ending, command in _COMPILERS.items()},
+    **{f"LINK.{ending}": f"{command} $(LDFLAGS) $(TARGET_ARCH)" for ending, command in _COMPILERS.items()},
+    **{f"PREPROCESS.{ending}": f"{_COMPILERS[ending]} $(TARGET_ARCH) -F" for ending in "Fr"},
+    **{f"{step}.{ending}": f"$({step}.cc)" for step in ("COMPILE", "LINK") for ending in ("C", "cpp")},
+    **dict.fromkeys(("LEX.l", "LEX.m"), "$(LEX) $(LFLAGS) -t"),
+    **dict.fromkeys(("YACC.y", "YACC.m"), "$(YACC) $(YFLAGS)"),
+    "ARFLAGS": "rv",
+    "COFLAGS": "",
+    "CPP": "$(CC) -E",
+    "CXX": "g++",
+    "F77": "$(FC)",
+    "F77FLAGS": "$(FFLAGS)",
+    "FC": "f77",
+    "OBJC": "cc",
+    "OUTPUT_OPTION": "-o $@",
+    "RM": "rm -f",
+    ".LIBPATTERNS": "lib%.so lib%.a",
+    "CHECKOUT,v": "+$(if $(wildcard $@),,$(CO) $(COFLAGS) $< $@)",
+    "COMPILE.def": "$(M2C) $(M2FLAGS) $(DEFFLAGS) $(TARGET_ARCH)",
+    "COMPILE.mod": "$(M2C) $(M2FLAGS) $(MODFLAGS) $(TARGET_ARCH)",
+    "COMPILE.s": "$(AS) $(ASFLAGS) $(TARGET_MACH)",
+    "COMPILE.S": "$(CC) $(ASFLAGS) $(CPPFLAGS) $(TARGET_MACH) -c",
+    "LINK.o": "$(CC) $(LDFLAGS) $(TARGET_ARCH)",
+    "LINK.s": "$(CC) $(ASFLAGS) $(LDFLAGS) $(TARGET_MACH)",
+    "LINK.S": "$(CC) $(ASFLAGS) $(CPPFLAGS) $(LDFLAGS) $(TARGET_MACH)",
+    "LINT.c": "$(LINT) $(LINTFLAGS) $(CPPFLAGS) $(TARGET_ARCH)",
+    "PREPROCESS.S": "$(CC) -E $(CPPFLAGS)",
+}
+POSIX_VARIABLES = {
+    ".SHELLFLAGS": "-ec",
+    "ARFLAGS": "-rv",
+    "CC": "c99",
+    "CFLAGS": "-O1",
+    "FC": "fort77",
+    "FFLAGS": "-O1",
+    "SCCSGETFLAGS": "-s",
+}
+
+_TEXINFO = ("texinfo", "texi", "txinfo")
+_SUFFIX_RULES = {
+    **{f".{ending}": f"$(LINK.{ending}) $^ $(LOADLIBES) $(LDLIBS) -o $@" for ending in (*_LANGUAGES, *"osS")},
+    **{f".{ending}.o": f"$(COMPILE.{ending}) $(OUTPUT_OPTION) $<" for ending in _LANGUAGES},
+    **{f".{ending}.o": f"$(COMPILE.{ending}) -o $@ $<" for ending in ("s", "S", "mod")},
+    **{f".{ending}.f": f"$(PREPROCESS.{ending}) $(OUTPUT_OPTION) $<" for ending in "Fr"},
+    **{f".{ending}.info": "$(MAKEINFO) $(MAKEINFO_FLAGS) $< -o $@" for ending in _TEXINFO},
+    **{f".{ending}.dvi": "$(TEXI2DVI) $(TEXI2DVI_FLAGS) $<" for ending in _TEXINFO},
+    ".S.s": "$(PREPROCESS.S) $< > $@",
+    ".y.c": "$(YACC.y) $< \n mv -f y.tab.c $@",
+    ".ym.m": "$(YACC.m) $< \n mv -f y.tab.c $@",
+    ".l.c": "@$(RM) $@ \n $(LEX.l) $< > $@",
+    ".lm.m": "@$(RM) $@ \n $(LEX.m) $< > $@",
+    ".l.r": "$(LEX.l) $< > $@ \n mv -f lex.yy.r $@",
+    ".c.ln": "$(LINT.c) -C$* $<",
+    ".y.ln": "$(YACC.y) $< \n $(LINT.c) -C$* y.tab.c \n $(RM) y.tab.c",
+    ".l.ln": "@$(RM) $*.c\n $(LEX.l) $< > $*.c\n$(LINT.c) -i $*.c -o $@\n $(RM) $*.c",
+    ".mod": "$(COMPILE.mod) -o $@ -e $@ $^",
+    ".def.sym": "$(COMPILE.def) -o $@ $<",
+    ".sh": "cat $< >$@ \n chmod a+x $@",
+    ".tex.dvi": "$(TEX) $<",
+    ".w.c": "$(CTANGLE) $< - $@",
+    ".w.tex": "$(CWEAVE) $< - $@",
+    ".web.p": "$(TANGLE) $<",
+    ".web.tex": "$(WEAVE) $<",
+}
+_PATTERN_RULES = [
+    (("(", ")"), "%", "$(AR) $(ARFLAGS) $@ $<"),
+    (("", ".out"), "%", "@rm -f $@ \n cp $< $@"),
+    (("", ".c"), "%.w %.ch", "$(CTANGLE) $^ $@"),
+    (("", ".tex"), "%.w %.ch", "$(CWEAVE) $^ $@"),
+    *[(("", ""), name, "$(CHECKOUT,v)") for name in ("%,v", "RCS/%,v", "RCS/%")],
+    *[(("", ""), name, "$(GET) $(GFLAGS) $(SCCS_OUTPUT_OPTION) $<") for name in ("s.%", "SCCS/s.%")],
+]
+
+
+def add_suffix_rules(database: Database) -> None:
+    """Before the makefiles are read, so that they can replace these."""
+    database.enter(".SUFFIXES").edges = database.edges_to([(suffix, NORMAL) for suffix in SUFFIXES.split()])
+    for name, recipe in _SUFFIX_RULES.items():
+        database.enter(name).recipe = Recipe(recipe.split("\n"), None)
+
+
+def add_pattern_rules(database: Database) -> None:
+    """Afterwards, so that the makefiles' own come first."""
+    for target, needs, recipe in _PATTERN_RULES:
+        names = [(name, NORMAL) for name in needs.split()]
+        rule = PatternRule([target], names, Recipe(recipe.split("\n"), None), terminal=target == ("", ""))
+        database.add_pattern_rule(rule, replace=False)

@@ -1,0 +1,176 @@
+"""All that the makefiles have said about targets."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from pwflow.errors import Place
+from pwflow.frontends.makefile.language.assignments import Assignment
+from pwflow.frontends.makefile.language.variables import Scope, Table
+from pwflow.frontends.makefile.text import Pattern, find_unescaped, split_names
+
+# Targets, recipes and pattern rules.
+
+
+NORMAL, ORDER_ONLY, EXTRA, DEFERRED = range(4)
+"""Kinds of prerequisite. An extra one is in no automatic variable. A deferred one is text for the second expansion."""
+
+MISSING, OLDEST, NEWEST = -(1 << 100), -(1 << 99), 1 << 100
+"""Stand-ins for an mtime."""
+
+UNVISITED, BUSY, FINISHED = range(3)
+
+BUILT_IN = ("<builtin>", 0)
+
+
+class Recipe(NamedTuple):
+    lines: list[str]
+    place: Place | None
+    """None if it is built in."""
+    properties: Any = None
+    """From a `# pwflow:` comment above its rule."""
+
+    def place_of(self, line: int) -> Place | None:
+        return self.place and (self.place[0], self.place[1] + line)
+
+
+class Target:
+    """Any file that was named. The defaults are class attributes, so a plain source file stores little."""
+
+    # As the makefiles say.
+    recipe: Recipe | None = None
+    is_target = False
+    """A rule is for it."""
+    is_goal = phony = precious = intermediate = secondary = silent = ignores_errors = low_resolution = False
+    stem: str | None = None
+    label: str | None = None
+    """The pattern of the rule that makes it."""
+    siblings: list[Target] | None = None
+    """What the same run of its recipe makes as well."""
+    variables: Table | None = None
+    properties: Any = None
+    entries: list[Target] | None = None
+    """One for each of its double-colon rules."""
+    entry_of: Target | None = None
+
+    # As the searches have found.
+    searched = False
+    alias: Target | None = None
+    """It was found on a search path, as this other target."""
+
+    # As the walk goes.
+    state = UNVISITED
+    is_open = False
+    """The walk is somewhere below it."""
+    failed = failed_quietly = False
+    mtime: int | None = None
+    examined_after = 0
+    """How many recipes had begun when its mtime was looked up."""
+    is_unfinished: bool | None = None
+    """A recipe has begun on its file and not succeeded. None until that has been looked up."""
+    changed = False
+    was_made = False
+    parent: Target | None = None
+    scope: Scope | None = None
+    maker: Target | None = None
+    """The sibling whose job makes it."""
+    probe: Target | None = None
+    """For an intermediate file: its mtime is the newest of all that this file would be made from."""
+    waiters: list[Any] | None = None
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.path = name
+        """Where it was found."""
+        self.edges: list[Edge] = []
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+
+Edge = tuple[Target, int]
+
+
+class PatternRule:
+    in_use = False
+    """A chain of rules has each only once."""
+    deferred: str | None = None
+    """Its prerequisites as text for the second expansion."""
+
+    def __init__(
+        self, targets: list[tuple[str, str]], needs: list[tuple[str, int]], recipe: Recipe | None, terminal: bool
+    ) -> None:
+        self.targets = targets
+        self.needs = needs
+        self.recipe = recipe
+        self.terminal = terminal
+
+    @property
+    def sources(self) -> object:
+        return self.deferred or tuple(name for name, _ in self.needs)
+
+
+def distinct_needs(edges: list[Edge]) -> list[Target]:
+    """The normal prerequisites, each where it is first named, even if that is as an order-only one."""
+    normal = dict.fromkeys([need.alias or need for need, kind in edges if kind == NORMAL])
+    if len(normal) == len(edges):
+        return list(normal)
+    named = dict.fromkeys([need.alias or need for need, kind in edges if kind in (NORMAL, ORDER_ONLY)])
+    return [need for need in named if need in normal]
+
+
+class PatternVariable(NamedTuple):
+    pattern: tuple[str, str]
+    assignment: Assignment
+    """A simple one holds its value expanded already."""
+    place: Place | None
+
+
+class Database:
+    def __init__(self) -> None:
+        self.targets: dict[str, Target] = {}
+        self.pattern_rules: dict[object, PatternRule] = {}
+        self.pattern_variables: list[PatternVariable] = []
+        self.search_paths: list[tuple[Pattern, list[str]]] = []
+        self.extra_edges: list[Edge] = []
+        """From the global .EXTRA_PREREQS."""
+        self.is_closed = False
+        """Building has begun, so no rule can be added."""
+        self.posix = self.second_expansion = self.one_shell = False
+        self.serial = self.delete_on_error = self.all_silent = self.all_ignore_errors = self.all_secondary = False
+
+    def enter(self, name: str) -> Target:
+        target = self.targets.get(name)
+        if target is None:
+            target = self.targets[name] = Target(name)
+        return target
+
+    def edges_to(self, needs: list[tuple[str, int]]) -> list[Edge]:
+        known = self.targets.get
+        return [(known(name) or self.enter(name), kind) for name, kind in needs]
+
+    def add_extra_edges(self, target: Target) -> None:
+        if (target, EXTRA) not in self.extra_edges and ".EXTRA_PREREQS" not in (target.variables or ()):
+            target.edges = target.edges + self.extra_edges
+
+    def add_pattern_rule(self, rule: PatternRule, replace: bool) -> None:
+        """It replaces a rule with the same prerequisites and one of its targets, but never one with several."""
+        for target in rule.targets if replace else ():
+            self.pattern_rules.pop(((target,), rule.sources), None)
+        self.pattern_rules.setdefault((tuple(rule.targets), rule.sources), rule)
+
+    def prerequisites_of(self, special: str) -> list[Target] | None:
+        """None unless that special target has a rule."""
+        target = self.targets.get(special)
+        if target is None or not target.is_target:
+            return None
+        return [need for entry in target.entries or [target] for need, _ in entry.edges]
+
+
+def parse_needs(text: str) -> list[tuple[str, int]]:
+    """The names in a list of prerequisites, each with its kind."""
+    text, bar = find_unescaped(text, "|") if "|" in text else (text, -1)
+    if bar < 0:
+        return [(name, NORMAL) for name in split_names(text)]
+    normal, order_only = split_names(text[:bar]), split_names(text[bar + 1 :])
+    return [(name, NORMAL) for name in normal] + [(name, ORDER_ONLY) for name in order_only]

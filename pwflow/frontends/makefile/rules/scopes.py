@@ -1,0 +1,107 @@
+"""The variables that hold for one target: automatic ones, its own, its patterns', and those of what needs it."""
+
+from __future__ import annotations
+
+from pwflow.frontends.makefile.language.assignments import assign
+from pwflow.frontends.makefile.language.expansion import Expander
+from pwflow.frontends.makefile.language.variables import AUTOMATIC, Scope, Table, Variable
+from pwflow.frontends.makefile.rules.database import NORMAL, ORDER_ONLY, Database, Edge, Target, distinct_needs
+from pwflow.frontends.makefile.text import split_member, stem_of
+
+_AUTOMATIC_NAMES = frozenset("@%<?^+|*")
+_NONE: Table = {}
+
+
+class Automatic:
+    """Each is worked out only if it is used, since `$^` may be long."""
+
+    def __init__(self, database: Database, target: Target, newer: list[Target] | None = None) -> None:
+        self._database = database
+        self._target = target
+        self._newer = newer or []
+        self._known: Table = {}
+        self.stem = target.stem
+
+    def get(self, name: str, /) -> Variable | None:
+        if name not in _AUTOMATIC_NAMES:
+            return None
+        if name not in self._known:
+            self._known[name] = Variable(self._value(name), AUTOMATIC)
+        return self._known[name]
+
+    def _value(self, name: str) -> str:
+        target = self._target
+        member = split_member(target.path)
+        if name in "@%":
+            return (member or (target.path, ""))[name == "%"]
+        if name == "*":
+            return self._stem_by_suffix(member[1] if member else target.path) if self.stem is None else self.stem
+        if name == "?":
+            return _listed(self._newer)
+        if name == "^":
+            return _listed(distinct_needs(target.edges))
+        normal = _of_kind(target.edges, NORMAL)
+        if name == "<":
+            default = self._database.targets.get(".DEFAULT")
+            is_last_resort = default and target.recipe and target.recipe is default.recipe
+            return target.path if is_last_resort else normal[0].path if normal else ""
+        if name == "|":
+            also_normal = set(normal)
+            return _listed([t for t in dict.fromkeys(_of_kind(target.edges, ORDER_ONLY)) if t not in also_normal])
+        return _listed(normal)
+
+    def _stem_by_suffix(self, name: str) -> str:
+        for suffix, _ in self._database.enter(".SUFFIXES").edges:
+            if name.endswith(suffix.name) and name != suffix.name:
+                return name.removesuffix(suffix.name)
+        return ""
+
+
+def _of_kind(edges: list[Edge], wanted: int) -> list[Target]:
+    return [target.alias or target for target, kind in edges if kind == wanted]
+
+
+def _listed(targets: list[Target]) -> str:
+    text = " ".join([target.path for target in targets])
+    if ")" in text:
+        return " ".join([(split_member(target.path) or ("", target.path))[1] for target in targets])
+    return text
+
+
+class Scopes:
+    def __init__(self, database: Database, expander: Expander) -> None:
+        self._database = database
+        self._expander = expander
+        self.plain = Scope(_NONE, expander.variables.scope, inherits=True)
+        """That of a target with no variables but the global ones."""
+
+    def of(self, target: Target) -> Scope:
+        if target.scope:
+            return target.scope
+        lineage = [target]
+        while (parent := lineage[-1].parent) and parent.scope is None:
+            lineage.append(parent)
+        scope = (parent and parent.scope) or self.plain
+        for member in reversed(lineage):
+            scope = member.scope = self.within(scope, member)
+        return scope
+
+    def within(self, outer: Scope, target: Target) -> Scope:
+        if target.entry_of:
+            return self.of(target.entry_of)
+        scope = outer if outer.table is _NONE else Scope(_NONE, outer, inherits=True)
+        if self._database.pattern_variables and (table := self._from_patterns(target.name)):
+            scope = Scope(table, scope)
+        return scope if target.variables is None else Scope(target.variables, scope)
+
+    def _from_patterns(self, name: str) -> Table:
+        """Those of longer patterns come later, and so win."""
+        expander, table = self._expander, Table()
+        outer, expander.scope = expander.scope, Scope(table, self.plain.outer)
+        try:
+            for pattern, assignment, place in self._database.pattern_variables:
+                if stem_of(name, pattern):
+                    assign(expander, assignment, place, table)
+        finally:
+            expander.scope = outer
+        return table

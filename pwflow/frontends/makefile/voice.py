@@ -1,0 +1,70 @@
+"""What is said in make's name, in make's words and on make's streams."""
+
+from __future__ import annotations
+
+import os
+
+from pwflow.errors import Place
+from pwflow.frontends.makefile.text import encode
+
+
+class Stop(Exception):
+    """A mistake that ends the run."""
+
+    def __init__(self, message: str, place: Place | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.place = place
+
+
+class Voice:
+    def __init__(self, program: str, level: int) -> None:
+        self.name = f"{program}[{level}]" if level else program
+        self.streams = (1, 2)
+        """Where standard output and error go for now: a job whose output is held back has files of its own."""
+        self.directory: str | None = None
+        """To be announced before the first output."""
+        self.announces_each_piece = False
+        """Under -O the directory is named around each piece of output instead."""
+        self.lost_output = False
+        self.has_entered = False
+
+    def enter(self) -> None:
+        if self.directory and not (self.has_entered or self.announces_each_piece):
+            self.has_entered = True
+            self.announce("Entering", self.directory)
+
+    def leave(self) -> None:
+        if self.has_entered and self.directory:
+            self.has_entered = False
+            self.announce("Leaving", self.directory)
+
+    def announce(self, verb: str, directory: str) -> None:
+        self.write(1, encode(f"{self.name}: {verb} directory '{directory}'\n"))
+
+    def print(self, text: str) -> None:
+        self.enter()
+        self.write(self.streams[0], encode(text + "\n"))
+
+    def remark(self, text: str) -> None:
+        self.print(f"{self.name}: {text}")
+
+    def complain(self, text: str, place: Place | None = None) -> None:
+        self.enter()
+        self.write(self.streams[1], encode(f"{f'{place[0]}:{place[1]}' if place else self.name}: {text}\n"))
+
+    def report(self, error: Stop | RecursionError) -> None:
+        stop = error if isinstance(error, Stop) else Stop("a $(call) or a chain of rules goes on without end")
+        self.complain(f"*** {stop.message}.  Stop.", stop.place)
+
+    def write(self, fd: int, data: bytes) -> None:
+        while data:
+            try:
+                data = data[os.write(fd, data) :]
+            except BlockingIOError:
+                import select
+
+                select.select([], [fd], [])
+            except OSError as error:
+                self.lost_output |= fd == 1 and not isinstance(error, BrokenPipeError)  # `| head` has seen enough
+                return

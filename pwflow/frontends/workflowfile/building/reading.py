@@ -1,0 +1,210 @@
+"""What one attempt has read: its undeclared files and variables, and the inputs that changed while it ran."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Container, Iterable
+from stat import S_ISREG
+from time import monotonic, time_ns
+from typing import Any, NamedTuple
+
+from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
+from pwflow.frontends.workflowfile.discovery.process import may_be_script
+from pwflow.frontends.workflowfile.discovery.scanner import INPUT, counts
+from pwflow.frontends.workflowfile.freshness.stat_cache import is_explained_by_folder
+from pwflow.frontends.workflowfile.freshness.undeclared import NOTHING
+from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.frontends.workflowfile.planning.sources import times_in, token_of_status
+from pwflow.frontends.workflowfile.planning.task import Task
+from pwflow.model.paths import key_of
+from pwflow.remote.files.stamps import attributes_of, current_stat, same_time
+from pwflow.state.records import Success
+
+# Tells which of the files that an attempt read were changed while it ran, even if they were put back since.
+#
+# Directories and long lists of inputs would take too long to look at for each attempt. `recheck.py` looks at them once.
+
+
+Snapshot = dict[str, "os.stat_result | None"]
+"""The files of one attempt as they were when it began. None for one that was not there."""
+
+_REUSED_FOR = 1.0
+"""Seconds for which one look at a file, such as a script that all tasks run, serves the attempts that start."""
+
+
+class InputWatch:
+    def __init__(self, loaded: LoadedWorkflow, changed_before: Container[str]) -> None:
+        """`changed_before` are the files for whose sake this pass is made."""
+        self._loaded = loaded
+        self._stat_cache = loaded.freshness.stat_cache
+        self.changed_before = changed_before
+        self._recent: Snapshot = {}
+        self._recent_since = 0.0
+        self._without_old_bytecode: set[str | None] = set()
+
+    def begin(self, keys: Iterable[str]) -> Snapshot:
+        if (now := monotonic()) > self._recent_since + _REUSED_FOR:
+            self._recent, self._recent_since = {}, now
+        recent, directories = self._recent, self._stat_cache.directories
+        return {key: recent.get(key) or self._look(key) for key in keys if key not in directories}
+
+    def remove_old_bytecode(self, sources: list[str]) -> None:
+        """Python would take a module's cache for current after an edit that keeps the size and the mtime's second."""
+        from pwflow.remote.python.isolation import remove_outdated
+
+        tokens = {key: self._stat_cache.tokens.get(key) for key in sources}
+        remove_outdated([key for key, token in tokens.items() if token and token not in self._without_old_bytecode])
+        self._without_old_bytecode.update(tokens.values())
+
+    def _look(self, key: str) -> os.stat_result | None:
+        """Also brings the run's knowledge of a source up to date."""
+        try:
+            status = current_stat(key)
+        except OSError:
+            return None
+        if not S_ISREG(status.st_mode):
+            return None
+        stat_cache = self._stat_cache
+        if stat_cache.is_source(key):
+            self._recent[key] = status
+            if (token := token_of_status(key, status)) != (known := stat_cache.tokens.get(key)):
+                if known is None:
+                    stat_cache.tokens[key] = token
+                elif times_in(known) != (status.st_size, status.st_mtime_ns, 0):
+                    stat_cache.note_changed(key, token)
+                    self._loaded.mentions.forget(key)
+        return status
+
+    def disturbed(self, snapshot: Snapshot) -> list[str]:
+        """A file that is gone does not count: the task may have moved it."""
+        found = []
+        for key, before in snapshot.items():
+            now = self._look(key)
+            if before and not now:
+                self._loaded.edited_by_tasks.add(key)
+            if now and (
+                self._differs(key, before, now)
+                if self._stat_cache.is_source(key)
+                else self._is_altered(key, before, now)
+            ):
+                found.append(key)
+        return found
+
+    def _differs(self, key: str, before: os.stat_result | None, now: os.stat_result) -> bool:
+        if before is None or (before.st_size, before.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
+            return True
+        if before.st_ctime_ns == now.st_ctime_ns:
+            return False
+        # Either the file was put back with its mtime, or only its status has changed.
+        if attributes_of(before) != attributes_of(now) or self._loaded.mentions.changes_status:
+            return False
+        is_chmod_of_folder = before.st_ino == now.st_ino and is_explained_by_folder(key, before.st_ctime_ns, 0)
+        return not (is_chmod_of_folder or key in self.changed_before)
+
+    def _is_altered(self, key: str, before: os.stat_result | None, now: os.stat_result) -> bool:
+        """For another task's output. This machine may see it late, and then sees nothing, or an older file."""
+        producer = self._loaded.plan.producers[key]
+        if not (producer and key in producer.makes and self._stat_cache.token_if_any(key)):
+            return False
+        size, mtime, _, ctime = self._stat_cache.state(key)
+        if now.st_size != size or not same_time(now.st_mtime_ns, mtime):
+            return 0 < ctime < now.st_ctime_ns and not same_time(ctime, now.st_ctime_ns)
+        return bool(before and before.st_mtime_ns == now.st_mtime_ns and self._differs(key, before, now))
+
+
+_is_named_like_log = re.compile(r"(?i)(?:\b|_)logs?(?:\b|_|file)|\.(?:out|err)$").search
+
+
+class Outcome(NamedTuple):
+    written: list[str]
+    undeclared: str
+    """These two are as in `Success`."""
+    disturbed: list[str]
+    """The inputs that changed while it ran, so that the result is not known to be made from any version of them."""
+
+
+_PLAIN = Outcome([], "", [])
+
+
+class Reading:
+    """Made just before the attempt starts."""
+
+    def __init__(self, loaded: LoadedWorkflow, watch: InputWatch, task: Task, record: Success | None) -> None:
+        self._loaded = loaded
+        self._watch = watch
+        self._task = task
+        self._record = record
+        self._began = time_ns()
+        self._modules = loaded.modules.of(task) if callable(task.declaration.run) else ()
+        self.files = loaded.undeclared_files(task, record)
+        """The undeclared files that it is expected to read."""
+        declared = task.reads if len(task.reads) <= LONG_LIST else ()
+        self._snapshot = (
+            watch.begin([*declared, *self.files, *self._modules]) if declared or self.files or self._modules else {}
+        )
+        if sources := [key for key in self._snapshot if key.endswith(".py")]:
+            watch.remove_old_bytecode(sources)
+        stat_cache = loaded.freshness.stat_cache
+        if task.reads:
+            stat_cache.read_sources(task.reads)
+        if self.files:
+            recorded = {
+                entry[0]: entry for entry in loaded.freshness.undeclared.recorded(record and record.undeclared).files
+            }
+            for key in filter(stat_cache.is_source, self.files):
+                stat_cache.state_if_any(key, recorded.get(key))
+
+    def end(self, result: dict[str, Any]) -> Outcome:
+        loaded, task = self._loaded, self._task
+        disturbed = self._watch.disturbed(self._snapshot) if self._snapshot else []
+        named = (
+            loaded.mentions.of_commands(task, result["commands"]) if "commands" in result else loaded.mentions.of(task)
+        )
+        if result.get("took_source"):
+            loaded.edited_by_tasks.update(task.reads)
+        if named is NOTHING and not (disturbed or callable(task.declaration.run)):
+            return _PLAIN
+        undeclared, root = loaded.freshness.undeclared, loaded.plan.root
+        written = {*named.written, *(key_of(path, root) for path in result.get("wrote", ()))}
+        opened = {key_of(path, root) for path in result.get("opened", ())}.difference(self._modules)
+        files = [key for key in undeclared.files(task, named, opened) if key not in written]
+        disturbed += [key for key in files if key not in self._snapshot and self._is_new(key)]
+        written.update(key for key in disturbed if key in files and self._is_own_writing(key))
+        counted = {*files, *self._modules} if INPUT in written else {*files, *self._modules, *task.reads}
+        disturbed = [
+            key for key in disturbed if key in counted and key not in written and not undeclared.is_written(key)
+        ]
+        disturbed += loaded.modules.edited(self._modules)
+        if INPUT in written or not written.isdisjoint(task.reads):
+            loaded.edited_by_tasks.update(task.reads if INPUT in written else written.intersection(task.reads))
+        lasting = sorted(key for key in written if not loaded.plan.producers.get(key) and os.path.isfile(key))
+        lasting = [key for key in lasting if key not in task.reads]
+        loaded.mentions.written.update(lasting)
+        variables = {*named.variables, *filter(counts, result.get("variables", ()))}
+        reference = undeclared.store(task, [key for key in files if key not in written], named.globs, variables)
+        return Outcome(lasting, reference, list(dict.fromkeys(disturbed)))
+
+    def _is_new(self, key: str) -> bool:
+        """For a file that was not looked at before the attempt: whether it was written since that began."""
+        try:
+            return (
+                self._began < os.stat(key).st_mtime_ns <= time_ns()
+                or self._began < os.stat(key).st_ctime_ns <= time_ns()
+            )
+        except OSError:
+            return False
+
+    def _is_own_writing(self, key: str) -> bool:
+        """For an undeclared file that changed during the attempt: whether a task wrote it, rather than the user.
+
+        In doubt the answer is no. The task then runs once more, and a file that changes again is taken for its own.
+        """
+        if self._loaded.plan.producers.get(key):
+            return False
+        if self._snapshot.get(key, True) is None or (self._record and key in self._record.written):
+            return True
+        is_script = "." in os.path.basename(key) and may_be_script(key)
+        return not (is_script or os.access(key, os.X_OK)) and bool(
+            _is_named_like_log(key) or key in self._watch.changed_before
+        )

@@ -1,0 +1,138 @@
+"""A temp stays while a link in another task's outputs leads to it."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from _thread import allocate_lock
+from collections.abc import Callable
+
+from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.frontends.workflowfile.planning.task import Task
+from pwflow.model.paths import key_of, parents_of, show_name
+from pwflow.remote.files.aside import FAILED, OLD, copy_name, free_name, make_folders
+from pwflow.remote.files.outputs import links_in
+from pwflow.remote.files.stamps import is_visible
+from pwflow.state.records import Output, Success
+
+_MOST_HOPS = 40
+
+
+class TempLinks:
+    def __init__(self, loaded: LoadedWorkflow) -> None:
+        self._loaded = loaded
+        self._unsearched: list[tuple[Output, bool]] = []
+        """Outputs that may hold links, each with whether this machine may not see it yet."""
+        self._has_noted_the_rest = False
+        self._lock = allocate_lock()
+        self._linked_from: dict[str, str] = {}
+        """For the real path that a link leads to, and each folder above it, the output that holds the link."""
+
+    def note(self, task: Task, outputs: list[Output], is_from_other_host: bool = False) -> None:
+        for path, output in zip(task.output, outputs, strict=False):
+            if output.link or path[-1] == "/":
+                self._unsearched.append((output, is_from_other_host and not output.link))
+
+    def unless_linked(self, task: Task, delete: Callable[[], object]) -> Callable[[], str | None]:
+        """For a thread. It calls `delete`, or returns why the temp stays."""
+        record, others = self._loaded.records.success(task.makes), self._records_outside_the_plan()
+
+        def search_and_delete() -> str | None:
+            with self._lock:
+                self._unsearched += [(output, False) for other in others for output in self._outputs_to_search(other)]
+                while self._unsearched:
+                    self._search(*self._unsearched.pop())
+            for path in record.made_files if record else ():
+                if holder := self._linked_from.get(_real_path(path)):
+                    return f"{show_name(holder)} links to it"
+            delete()
+            return None
+
+        return search_and_delete
+
+    def _records_outside_the_plan(self) -> list[str]:
+        """A run for other targets never checks these tasks, but must not break their links either."""
+        if self._has_noted_the_rest:
+            return []
+        self._has_noted_the_rest = True
+        return list(self._loaded.records.done.keys() - self._loaded.plan.producers.keys())
+
+    def _outputs_to_search(self, name: str) -> list[Output]:
+        record: Success | None = self._loaded.records.success([name])
+        if record is None or not record.inputs:
+            return []
+        return [output for output in record.outputs if output.link or os.path.isdir(output.path)]
+
+    def _search(self, output: Output, may_lag: bool) -> None:
+        deadline = time.monotonic() + self._loaded.settings.file_wait * may_lag
+        while time.monotonic() < deadline and not is_visible(output.path, output.size, output.mtime):
+            time.sleep(0.1)
+        try:
+            targets = [(link, os.readlink(link)) for link in links_in(output.path)]
+        except OSError:
+            targets = []  # it is gone, or cannot be read
+        if output.link and not targets and output.path in self._loaded.plan.producers:  # it does not show here yet
+            targets = [(output.path, output.link)]
+        for link, target in targets:
+            for _ in range(_MOST_HOPS):  # each link of a chain is needed
+                link = _real_path(os.path.join(os.path.dirname(link), target))
+                for path in (link, *parents_of(link)):
+                    self._linked_from.setdefault(path, output.path)
+                if not os.path.islink(link):
+                    break
+                target = os.readlink(link)
+
+
+def _real_path(path: str) -> str:
+    """Links among its folders are followed, but not the last name."""
+    folder, name = os.path.split(path.rstrip("/"))
+    return os.path.normpath(os.path.join(os.path.realpath(folder), name))
+
+
+# Keeps the `._old_` and `._fail_` copies of outputs from a task that reads the whole folder in which they lie.
+
+
+_COPY = re.compile(f"(?P<output>.+?)(?P<digest>~[0-9a-f]{{8}})?({re.escape(OLD)}|{re.escape(FAILED)})[0-9]*", re.DOTALL)
+
+
+class StrayCopies:
+    def __init__(self, loaded: LoadedWorkflow, say: Callable[[str], object]) -> None:
+        self._loaded = loaded
+        self._say = say
+        self._cleared: set[str] = set()
+
+    def clear_inputs(self, task: Task) -> None:
+        """Call before an attempt starts. Raises OSError."""
+        if directories := self._loaded.freshness.stat_cache.directories:
+            for folder in directories.intersection(task.reads) - self._cleared:
+                # The working folder and those above it have no place beside them in the project.
+                if os.path.basename(folder) not in ("", ".", ".."):
+                    self._clear(folder)
+                self._cleared.add(folder)
+
+    def _clear(self, folder: str) -> None:
+        """The copies may hold what the user put there, so they are kept, in a new folder beside this one."""
+        copies = []
+        for top, inner, files in os.walk(folder):
+            found = {name for name in inner + files if "._" in name and self._is_copy(f"{top}/{name}")}
+            copies += [f"{top}/{name}" for name in found]
+            inner[:] = [name for name in inner if name not in found]
+        if copies:
+            beside = free_name(copy_name(os.path.realpath(folder) if os.path.islink(folder) else folder, OLD))
+            for copy in copies:
+                make_folders(os.path.dirname(moved := beside + copy[len(folder) :]))
+                os.rename(copy, moved)
+            self._say(
+                f"a task reads {show_name(folder)}/, so the copies set aside in it are now in {show_name(beside)}/"
+            )
+
+    def _is_copy(self, path: str) -> bool:
+        """Files that are no copies of this project's outputs stay where they are, whatever their names."""
+        found, plan = _COPY.fullmatch(path), self._loaded.plan
+        if not found:
+            return False
+        key = key_of(found["output"], plan.root)
+        if found["digest"]:
+            return any(name.startswith(key) for name in (*self._loaded.records.done, *self._loaded.records.started))
+        return self._loaded.records.knows(key) or plan.producers.get(key) is not None

@@ -1,0 +1,100 @@
+"""Deleting what tasks made, and only that: never a file that was adopted, or that has been altered since."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.frontends.workflowfile.planning.task import FILE, NAMED, Task
+from pwflow.frontends.workflowfile.preview import Preview
+from pwflow.model.paths import show_some
+from pwflow.remote.files.aside import remove
+from pwflow.remote.files.stamps import is_as_made
+from pwflow.state.records import Success
+
+KEPT = "it is marked keep"
+
+
+def _made(record: Success | None) -> dict[str, list[Any]]:
+    return record.made_files if record else {}
+
+
+def remove_made(record: Success | None) -> None:
+    for path, made in _made(record).items():
+        if is_as_made(path, made):
+            remove(path)
+
+
+def clean(loaded: LoadedWorkflow, dry: bool) -> Iterator[tuple[str, str | None]]:
+    """Yields each existing file of the targets' tasks, with the reason why it stays, or None once it is removed."""
+    for task, gate in Preview(loaded).unknown.items():  # this expands what `later` can
+        if task is gate:
+            yield f"what {gate.name} would add", "it is unknown while that input is not up to date"
+    for key in loaded.plan.source_targets:
+        if key not in loaded.plan.directories or not loaded.plan.directories[key].deps:
+            yield key, "no task makes it"
+    # Judged first, since a link cannot be told from its target's stamp once the target is gone.
+    verdicts = [(task, _sort_out(loaded, task)) for task in reversed(loaded.plan.tasks) if task.role is FILE]
+    for task, files in verdicts:
+        for path, reason in files.items():
+            if not (dry or reason):
+                try:
+                    remove(path)
+                except OSError as error:
+                    files[path] = reason = f"it cannot be removed: {error.strerror}"
+            yield path, reason
+        if not dry and not any(files.values()):
+            loaded.records.forget(task.makes)
+
+
+def _sort_out(loaded: LoadedWorkflow, task: Task) -> dict[str, str | None]:
+    made = _made(loaded.records.success(task.makes))
+    unfinished = loaded.records.unfinished(task.makes)
+    files: dict[str, str | None] = {}
+    for path in dict.fromkeys([*task.makes, *made]):
+        if not os.path.lexists(path) or loaded.plan.producers.get(path, task) is not task:
+            continue
+        if task.declaration.properties.keep:
+            files[path] = KEPT
+        elif path in made and is_as_made(path, made[path]):
+            files[path] = None
+        elif unfinished and unfinished.has_partial_outputs:
+            files[path] = "its task did not finish, so who wrote it is not known"
+        else:
+            files[path] = "it was altered after it was made" if path in made else "pwflow did not make it"
+    if not task.declaration.properties.keep:
+        leftovers = list(unfinished.private if unfinished else ())
+        if loaded.records.checkpoint(task.name)[1]:
+            leftovers.append(str(loaded.actions.checkpoint(task) or ""))
+        files |= {path: None for path in leftovers if os.path.lexists(path)}
+    return files
+
+
+# -t: takes the outputs that exist for up to date, and changes no file.
+
+
+def accept_existing(loaded: LoadedWorkflow) -> tuple[list[Task], list[tuple[Task, str]]]:
+    """Record stale outputs as up to date. Returns the tasks accepted, and those that could not be, with the cause."""
+    accepted: list[Task] = []
+    refused: dict[Task, str] = {}
+
+    def accept(task: Task) -> bool:
+        if task.role is NAMED:
+            return True
+        unfinished = loaded.records.unfinished(task.makes)
+        if missing := [key for key in task.makes if not (task.is_temp or os.path.exists(key))]:
+            refused[task] = f"{show_some(missing)} does not exist"
+        elif blocked := [dep.name for dep in task.file_deps() if dep in refused]:
+            refused[task] = f"its input {show_some(blocked)} is not accepted"
+        elif unfinished and unfinished.has_partial_outputs and not loaded.plan.is_named(task):
+            refused[task] = "it may be half written; name it to accept it all the same"
+        else:
+            loaded.freshness.accept_existing(task)
+            accepted.append(task)
+        return task not in refused
+
+    loaded.freshness.spares_kept = False
+    Preview(loaded, on_stale=accept)
+    return accepted, list(refused.items())

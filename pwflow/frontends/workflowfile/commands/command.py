@@ -1,0 +1,246 @@
+"""A task's command: checked when it is declared, and filled in as an argument list or as a script for bash.
+
+To the task's own shell a value arrives as exactly its text, whatever it holds and wherever its placeholder stands.
+A workflow may hold 100,000 distinct commands, so each step is put off until it is needed, and so is its module.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING
+
+from pwflow.frontends.workflowfile.commands.placeholders import HOLE, INERT, Placeholder, cut_out
+
+if TYPE_CHECKING:
+    from pwflow.frontends.workflowfile.commands.shell_quoting import Part, Slot
+
+
+# Commands that need no shell: plain words and quotes only, with a first word that names a program.
+#
+# Starting one directly halves the cost of a short task. Its arguments are exactly those that bash would pass.
+
+
+# What bash runs by itself. The programs of the same name, where they exist, differ in small ways.
+_NOT_PROGRAMS = frozenset(
+    """. : [ alias bg bind break builtin caller cd command compgen complete compopt continue declare dirs disown echo
+    enable eval exec exit export false fc fg getopts hash help history jobs kill let local logout mapfile popd printf
+    pushd pwd read readarray readonly return set shift shopt source suspend test times trap true type typeset ulimit
+    umask unalias unset wait case coproc do done elif else esac fi for function if in select then time until while
+    """.split()
+)
+_PLAIN = re.compile(r"[\0 \t%+-:=@-Z^_a-z]*")
+_PIECE = r"""[ \t]+|[^\x01-$&-*;<>?\[\\\]`{-\x7f]+|'[^']*'|"[^"$`\\]*\""""
+
+Piece = str | tuple[Placeholder, bool]
+"""Literal text, or a placeholder and whether it is in quotes."""
+Word = str | Placeholder | list[Piece]
+
+
+def split_words(masked: str, placeholders: list[Placeholder]) -> list[Word]:
+    """The words of a command whose placeholders were cut out, or none if it holds any other syntax."""
+    masked = masked.strip(" \t\n")
+    if not _PLAIN.fullmatch(masked):
+        return _split_quoted(masked, placeholders[::-1])
+    words: list[Word] = masked.split()  # type: ignore[assignment]
+    if placeholders:
+        left = placeholders[::-1]
+        for index, word in enumerate(masked.split()):
+            if HOLE in word:
+                words[index] = left.pop() if word == HOLE else _pieces(word, left, False)
+    return words
+
+
+def split_redirected(masked: str, placeholders: list[Placeholder]) -> tuple[list[Word], list[Word]]:
+    """The words before and after the `>` of `program arguments > file`, or none for any other command."""
+    before, _, after = masked.rpartition(">")
+    if before.endswith((" ", "\t")) and "\n" not in masked.strip():
+        count = before.count(HOLE)
+        words, target = split_words(before, placeholders[:count]), split_words(after, placeholders[count:])
+        if words and len(target) == 1:
+            return words, target
+    return [], []
+
+
+def _split_quoted(masked: str, left: list[Placeholder]) -> list[Word]:
+    tokens = re.findall(_PIECE, masked)
+    if sum(map(len, tokens)) != len(masked):
+        return []
+    words: list[list[Piece]] = [[]]
+    for token in tokens:
+        if token[0] in " \t":
+            words.append([])
+        elif token[0] in "'\"":
+            words[-1] += ["", *_pieces(token[1:-1], left, True)]
+        else:
+            words[-1] += _pieces(token, left, False)
+    return ["".join(map(str, word)) if all(type(piece) is str for piece in word) else word for word in words]
+
+
+def _pieces(text: str, left: list[Placeholder], quoted: bool) -> list[Piece]:
+    pieces: list[Piece] = []
+    for index, literal in enumerate(text.split(HOLE)):
+        if index:
+            pieces.append((left.pop(), quoted))
+        if literal:
+            pieces.append(literal)
+    return pieces
+
+
+def fill(words: list[Word], values: Mapping[str, object]) -> list[str]:
+    argv: list[str] = []
+    for word in words:
+        if isinstance(word, str):
+            argv.append(word)
+        elif isinstance(word, Placeholder):
+            argv += word.words(values)
+        else:
+            argv += _glue(word, values)
+    return argv
+
+
+def starts_program(argv: list[str]) -> bool:
+    """False if the first word is for bash to deal with."""
+    program = argv[0] if argv else ""
+    return bool(program) and program not in _NOT_PROGRAMS and "=" not in program and program[0] != "%"
+
+
+def _glue(pieces: list[Piece], values: Mapping[str, object]) -> list[str]:
+    """As with `a"$@"b`: the text before a bare list joins its first item, and the text after it joins its last."""
+    glued: list[str] = []
+    for piece in pieces:
+        if isinstance(piece, str):
+            more = [piece]
+        else:
+            more = piece[0].words(values)
+            if piece[1]:
+                more = [" ".join(more)]
+        if glued and more:
+            glued[-1] += more.pop(0)
+        glued += more
+    return glued
+
+
+# Without these, every placeholder is filled in, and any single value is safe in each.
+_INTRICATE = re.compile(r"""[\\'"$`#(\[]|<<""")
+_NOTHING: frozenset[str] = frozenset()
+
+
+class Template:
+    """A command with placeholders. `names` are the task's wildcards and arguments. Mistakes raise ValueError."""
+
+    __slots__ = ("text", "uses", "_masked", "_placeholders", "_words", "_redirected", "_parts", "_slots", "_plain")
+
+    def __init__(self, text: str, names: tuple[str, ...] = ()) -> None:
+        if HOLE in text:
+            raise ValueError("the command holds a NUL character")
+        self.text = self._masked = text
+        self.uses = _NOTHING
+        """The names that `values` must hold."""
+        self._placeholders: list[Placeholder] = []
+        self._words: list[Word] | None = None
+        self._redirected: tuple[list[Word], list[Word]] | None = None
+        self._parts: list[Part] | None = None
+        self._slots: list[Slot] = []
+        self._plain: tuple[str, bool, bool] | None = None
+        """As a format, and whether it redirects from or to {input}, and {output}."""
+        if "{" in text:
+            self._masked, used = cut_out(text, names)
+            self._placeholders = used
+            if used and _INTRICATE.search(self._masked) and not self._split():
+                self._scan()
+                used = [slot.placeholder for slot in self._slots]
+            self.uses = frozenset([placeholder.name for placeholder in used])
+
+    def __repr__(self) -> str:
+        return f"Template({self.text!r})"
+
+    def check(self, values: Mapping[str, object]) -> None:
+        """Raise what `render` would raise."""
+        if self._parts is None:
+            counts = {len(placeholder.words(values)) for placeholder in self._placeholders}
+            if counts <= {1} or self._split():
+                return
+            self._scan()
+        for slot in self._slots:
+            slot.words(values)
+
+    def render(self, values: Mapping[str, object]) -> list[str] | str:
+        """The arguments of a program to start directly if the command is that simple, else its `script`."""
+        argv = fill(self._split(), values)
+        return argv if starts_program(argv) else self.script(values)
+
+    def redirected(self, values: Mapping[str, object]) -> tuple[list[str], str] | None:
+        """A program's arguments and the file for its standard output, if the command is no more than that."""
+        if self._redirected is None:
+            self._redirected = split_redirected(self._masked, self._placeholders)
+        argv, paths = fill(self._redirected[0], values), fill(self._redirected[1], values)
+        return (argv, paths[0]) if len(paths) == 1 and starts_program(argv) else None
+
+    def script(self, values: Mapping[str, object]) -> str:
+        """The command as a script for `bash -e -o pipefail -c`, simple or not."""
+        script = self._masked
+        if self._placeholders:
+            from pwflow.frontends.workflowfile.commands.shell_quoting import write_script
+
+            script = write_script(self._scan(), values)
+        return " " + script if script.startswith(("-", "+")) else script  # or bash would take it for an option
+
+    def show(self, values: Mapping[str, object]) -> str:
+        """The command as a person could paste it into bash."""
+        return self.script(values).strip("\n")
+
+    def show_plain(self, input: tuple[str, ...], output: tuple[str, ...], wildcards: dict[str, str]) -> str | None:
+        """`show`, made quick for a rule's many tasks. None unless it uses only these values, and none needs quotes."""
+        if self._plain is None:
+            text = self._as_format() if self.uses <= {"input", "output", *wildcards} else ""
+            targets = {slot.placeholder.name for slot in self._slots if slot.redirected}
+            self._plain = text, "input" in targets, "output" in targets
+        text, needs_one_input, needs_one_output = self._plain
+        values = *input, *output, *wildcards.values()
+        if not (text and all(values) and INERT.fullmatch("".join(values))):
+            return None
+        if any(path[0] == "-" for path in (*input, *output)):
+            return None
+        if (needs_one_input and len(input) != 1) or (needs_one_output and len(output) != 1):
+            return None
+        return text.format_map({**wildcards, "input": " ".join(input), "output": " ".join(output)})
+
+    def _as_format(self) -> str:
+        from pwflow.frontends.workflowfile.commands.shell_quoting import as_format
+
+        try:
+            text = as_format(self._scan() if self._placeholders else [self._masked])
+        except ValueError:
+            return ""  # `script` reports it
+        return "" if text.startswith(("-", "+")) else text.strip("\n")
+
+    def refuse_unfilled(self, names: tuple[str, ...], known: Callable[[], Collection[str]]) -> None:
+        """Raise if text that is meant as a placeholder is none. `known` gives the workflow's other names for values."""
+        if "{" in self._masked:
+            from pwflow.frontends.workflowfile.commands.unfilled import refuse_unfilled
+
+            refuse_unfilled(self.text, names, known)
+
+    def programs(self) -> list[str]:
+        """The name of each program that it is seen to start."""
+        from pwflow.frontends.workflowfile.commands.program_names import programs_in
+
+        return programs_in(self._masked, self._placeholders)
+
+    def _split(self) -> list[Word]:
+        if self._words is None:
+            self._words = split_words(self._masked, self._placeholders)
+        return self._words
+
+    def _scan(self) -> list[Part]:
+        if self._parts is None:
+            from pwflow.frontends.workflowfile.commands.shell_quoting import slots_in
+            from pwflow.frontends.workflowfile.commands.shell_syntax import Scanner
+
+            try:
+                self._parts = Scanner(self._masked, self._placeholders[::-1]).scan()
+            except RecursionError:
+                raise ValueError("the command is nested too deeply") from None
+            self._slots = slots_in(self._parts)
+        return self._parts

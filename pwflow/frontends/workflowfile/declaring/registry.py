@@ -1,0 +1,382 @@
+"""One workflow's declarations, indexed by what they make. Two that claim one name are refused here."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from itertools import filterfalse
+from types import FrameType
+from typing import Any
+
+from pwflow.errors import PwflowError, show_place, suggest
+from pwflow.frontends.workflowfile.commands.placeholders import OF_NODES, RESERVED
+from pwflow.frontends.workflowfile.declaring.declaration import (
+    DEFAULTS,
+    LONG_LIST,
+    Declaration,
+    Entries,
+    Later,
+    Properties,
+    Site,
+    read_entries,
+    wildcards_in,
+    with_own_values,
+)
+from pwflow.model.paths import folder_of, key_of
+from pwflow.remote.patterns import Pattern
+
+# Rules, indexed so that a path is tried only against the patterns that end as it does.
+
+
+Fits = tuple[list[str], list[Any]]
+"""Keys, and the wildcards of each."""
+
+
+class Rule:
+    """Raises ValueError for outputs that cannot be one task's."""
+
+    def __init__(self, declaration: Declaration, root: str) -> None:
+        self.declaration = declaration
+        self.outputs = [Pattern(text) for text in declaration.output]
+        self.names = self.outputs[0].names
+        if any(set(output.names) != set(self.names) for output in self.outputs):
+            raise ValueError("all outputs of a rule must have the same wildcards")
+        self.keys = [_for_keys(output, root) for output in self.outputs]
+        properties = declaration.properties
+        self.computes_inputs = not all(type(entry) in (str, Pattern) for entry in declaration.input)
+        self.is_plain = (
+            len(self.outputs) == 1
+            and self.keys[0] is self.outputs[0]
+            and not (properties.needs or properties.after)
+            and not self.computes_inputs
+            and len(declaration.input) <= LONG_LIST
+        )
+        """It makes one file, under the name that is asked for, from nothing but a few paths."""
+
+    def may_write_in(self, folder: str) -> bool:
+        """False only if no output can lie in this folder, which is a key and a slash."""
+        for output, pattern in zip(self.outputs, self.keys, strict=True):
+            if folder.startswith(folder_of(pattern.prefix)):
+                if any(map(pattern.may_hold_slash, pattern.names)):
+                    return True
+                depth = "".join(pattern.literals).count("/")
+                is_directory = output.text.endswith("/")
+                if folder.count("/") == depth or (is_directory and folder.count("/") > depth):
+                    if folder.startswith("/") == pattern.prefix.startswith("/"):
+                        return True
+        return False
+
+    def fill_outputs(self, wildcards: dict[str, str]) -> tuple[str, ...]:
+        return tuple([pattern.fill(wildcards) for pattern in self.outputs])
+
+    def fill_inputs(self, wildcards: dict[str, str]) -> tuple[str, ...]:
+        """For a rule that does not compute them."""
+        entries = self.declaration.input
+        if len(entries) == 1:
+            return entries if type(entries[0]) is str else (entries[0].fill(wildcards),)
+        return tuple([entry if type(entry) is str else entry.fill(wildcards) for entry in entries])
+
+    def fill_all_inputs(self, wildcards: list[dict[str, str]]) -> Iterable[tuple[str, ...]]:
+        """`fill_inputs` for many tasks."""
+        entries = self.declaration.input
+        columns = [[entry] * len(wildcards) if type(entry) is str else map(entry.fill, wildcards) for entry in entries]
+        return zip(*columns, strict=True) if columns else [()] * len(wildcards)
+
+
+def _for_keys(pattern: Pattern, root: str) -> Pattern:
+    """The pattern that the keys of its paths fit."""
+    slots = [f"\0{index}\0" for index in range(len(pattern.slots))]
+    path = "".join(literal + slot for literal, slot in zip(pattern.literals, [*slots, ""], strict=True))
+    text = key_of(path, root).replace("{", "{{").replace("}", "}}")
+    for slot, name in zip(slots, pattern.slots, strict=True):
+        text = text.replace(slot, pattern.spell(name))
+    return pattern if text == pattern.text else Pattern(text)
+
+
+class RuleIndex:
+    def __init__(self) -> None:
+        self.all: list[Rule] = []
+        self.directories: list[tuple[Pattern, Rule]] = []
+        self._by_ending: dict[str, list[tuple[Pattern, Rule]]] = {}
+        self._any_ending: list[tuple[Pattern, Rule]] = []
+
+    def copy(self) -> RuleIndex:
+        other = RuleIndex()
+        for rule in self.all:
+            other.add(rule)
+        return other
+
+    def add(self, rule: Rule) -> None:
+        self.all.append(rule)
+        for output, pattern in zip(rule.outputs, rule.keys, strict=True):
+            _, dot, ending = pattern.suffix.rpartition(".")
+            if dot:
+                lists = [self._by_ending.setdefault(ending, list(self._any_ending))]
+            else:
+                lists = [self._any_ending, *self._by_ending.values()]
+            if output.text.endswith("/"):
+                lists.append(self.directories)
+            for candidates in lists:
+                candidates.append((pattern, rule))
+                candidates.sort(key=lambda candidate: -candidate[0].literal_count)
+
+    def matches(self, key: str) -> list[tuple[Pattern, Rule, dict[str, str]]]:
+        """The rules that fit, the most specific first."""
+        found = []
+        for pattern, rule in self._by_ending.get(key.rpartition(".")[2], self._any_ending):
+            if key.startswith(pattern.prefix) and (wildcards := pattern.match(key)) is not None:
+                found.append((pattern, rule, wildcards))
+        return found
+
+    def sort_out(self, keys: list[str]) -> tuple[dict[Rule, Fits], list[str]] | None:
+        """For each rule the keys that it fits, and then the keys that no rule fits.
+
+        None if a key fits two rules, or one in two ways.
+        """
+        fits: dict[Rule, Fits] = {}
+        unfit: list[str] = []
+        for candidates, group in self._by_candidates(keys):
+            taken: set[str] = set()
+            text = "\0" + "\0".join(group)
+            for pattern, rule in candidates:
+                found = pattern.match_all(group) if "\0" + pattern.prefix in text else []
+                if found.count(None) < len(found):
+                    fitting = [key for key, wildcards in zip(group, found, strict=True) if wildcards is not None]
+                    if not taken.isdisjoint(fitting) or pattern.is_in_doubt(fitting):
+                        return None
+                    taken.update(fitting)
+                    its_keys, its_wildcards = fits.setdefault(rule, ([], []))
+                    its_keys += fitting
+                    its_wildcards += [wildcards for wildcards in found if wildcards is not None]
+            if len(taken) < len(group):
+                unfit += filterfalse(taken.__contains__, group)
+        return fits, unfit
+
+    def _by_candidates(self, keys: list[str]) -> list[tuple[list[tuple[Pattern, Rule]], list[str]]]:
+        if not self._by_ending:
+            return [(self._any_ending, keys)]
+        groups: dict[Any, list[str]] = {}
+        for key in keys:
+            ending = key.rpartition(".")[2]
+            groups.setdefault(ending if ending in self._by_ending else None, []).append(key)
+        return [(self._by_ending.get(ending, self._any_ending), group) for ending, group in groups.items()]
+
+    def has_closer_fit(self, key: str, declaration: Declaration) -> bool:
+        """Whether another rule comes before this one for the path."""
+        matches = self.matches(key)
+        return len(matches) > 1 and matches[0][1].declaration is not declaration
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.root = os.getcwd()
+        self.files: dict[str, Declaration] = {}
+        self.directories: dict[str, Declaration] = {}
+        self.named: dict[str, Declaration] = {}
+        self.rules = RuleIndex()
+        self.first: Declaration | None = None
+        self._around_first: dict[int, Site] = {}
+        """The calls that were under way at the first declaration, by the id of their code."""
+        self.scope = ""
+        self.uses_gpus = False
+        self.sources: list[str] = []
+        """The Workflowfile and what it includes."""
+        self._sites: dict[tuple[int, int], Site] = {}
+        self._last_site: Site | None = None
+        self._long_lists: dict[Entries, Entries] = {}
+
+    def copy(self) -> Registry:
+        """What `later` declares during a run goes into a copy, so that the next run starts as this one did."""
+        other = Registry()
+        for name, value in vars(self).items():
+            setattr(other, name, value.copy() if isinstance(value, dict | list | RuleIndex) else value)
+        return other
+
+    @property
+    def default(self) -> Declaration | None:
+        return self.named.get("default") or self.first
+
+    @property
+    def has_directories(self) -> bool:
+        return bool(self.directories or self.rules.directories)
+
+    def site(self) -> Site:
+        """The user's call, two frames above the caller."""
+        frame = sys._getframe(3)
+        site = self._last_site
+        if site is None or site.offset != frame.f_lasti or site.code is not frame.f_code:
+            key = id(frame.f_code), frame.f_lasti
+            site = self._last_site = self._sites.get(key) or self._sites.setdefault(key, Site(frame.f_code, key[1]))
+        return site
+
+    def file(self, output: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
+        site = self.site()
+        if type(output) is type(run) is str and not given and output and "\0" not in output and output[0] != "~":
+            # Workflows declare a million of this plain kind.
+            if (type(input) is tuple and not input) or (
+                type(input) is str and input[:1] not in "~" and "\0" not in input
+            ):
+                input = (input,) if input else ()
+                declaration = Declaration("file", site, self.scope, (output,), None, input, None, run, DEFAULTS)
+                if key_of(output, self.root) is output and self.first and output not in self.named:
+                    if self.files.setdefault(output, declaration) is declaration:
+                        return declaration
+                refuse_url(output, site)
+                return self._add_file(declaration)
+        return self._add_file(self._read("file", site, output, input, run, given))
+
+    def _add_file(self, declaration: Declaration) -> Declaration:
+        for path in declaration.output:
+            key = key_of(path, self.root)
+            other = self.files.setdefault(key, declaration)
+            if other is not declaration:
+                if _same(other, declaration):
+                    return other
+                raise claimed_twice(path, declaration, other)
+            if key in self.named:
+                raise claimed_twice(path, declaration, self.named[key])
+            if path[-1] == "/":
+                self.directories[key] = declaration
+        self._note_if_first(declaration)
+        return declaration
+
+    def _note_if_first(self, declaration: Declaration) -> None:
+        """Python evaluates the files in `task("all", [file(a), file(b)])` first, but the task is written first."""
+        site = declaration.site
+        if self.first is None:
+            self.first = declaration
+            frame: FrameType | None = sys._getframe()
+            while frame:
+                self._around_first[id(frame.f_code)] = Site(frame.f_code, frame.f_lasti)
+                frame = frame.f_back
+        elif (inner := self._around_first.get(id(site.code))) and site.offset > inner.offset:
+            if site.start > inner.start:
+                del self._around_first[id(site.code)]
+            elif declaration.input:
+                self.first = declaration
+
+    def rule(self, output: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
+        declaration = self._read("rule", self.site(), output, input, run, given)
+        try:
+            rule = Rule(declaration, self.root)
+            _check_wildcards(declaration, rule.names)
+        except ValueError as error:
+            raise PwflowError(str(error), declaration.site.place) from None
+        self.rules.add(rule)
+        return declaration
+
+    def task(self, name: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
+        site = self.site()
+        if not isinstance(name, str) or not name or name.endswith("]"):
+            raise PwflowError(f"{name!r} cannot be a task's name; arguments are declared with args=[...]", site.place)
+        name = self.scope + name
+        declaration = self._read("task", site, name, input, run, given)
+        if name in self.files:
+            raise claimed_twice(name, declaration, self.files[name])
+        earlier = self.named.get(name)
+        if earlier:
+            declaration = _merge(earlier, declaration)
+        if earlier and self.first is earlier:
+            self.first = declaration
+        self._note_if_first(declaration)
+        self.named[name] = declaration
+        return declaration
+
+    def later(self, after: Any, function: Any) -> Later:
+        site = self.site()
+        if not callable(function):
+            raise PwflowError(f"later needs a function that returns the paths, not {function!r}", site.place)
+        return Later(site, after, with_own_values(function))
+
+    def _read(self, kind: str, site: Site, output: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
+        try:
+            if given and any(map(callable, given.values())):
+                given = {name: with_own_values(value) for name, value in given.items()}
+            properties = Properties(given, kind) if given else DEFAULTS
+            patterns = kind == "rule" or bool(properties.args)
+            outputs, output_spans = ((output,), None) if kind == "task" else read_entries(output)
+            if not outputs or any(type(path) is not str or "\0" in path for path in outputs):
+                raise ValueError(f"{output!r} is not a path or a list of paths")
+            if kind != "task":
+                for path in outputs:
+                    refuse_url(path, site)
+            if len(outputs) > 1 and len({key_of(path, self.root) for path in outputs}) < len(outputs):
+                raise ValueError("one output is listed twice")
+            inputs, input_spans = read_entries(() if input is None else input, patterns)
+            if len(inputs) > LONG_LIST:
+                inputs = self._long_lists.setdefault(inputs, inputs)
+            if given:
+                properties.needs = read_entries(properties.needs, patterns)[0]
+                properties.after = read_entries(properties.after, patterns)[0]
+                self.uses_gpus |= bool(properties.gpus or (properties.first and properties.first.get("gpus")))
+            if isinstance(run, Declaration):
+                run = run.run
+            elif callable(run):
+                run = with_own_values(run)
+            if not (run is None or isinstance(run, str) or callable(run)):
+                raise ValueError(f"run must be a command or a function, not {run!r}")
+            declaration = Declaration(
+                kind, site, self.scope, outputs, output_spans, inputs, input_spans, run, properties
+            )
+            if properties.args:
+                _check_wildcards(declaration, properties.args)
+            return declaration
+        except ValueError as error:
+            raise PwflowError(str(error), site.place) from None
+
+
+def _check_wildcards(declaration: Declaration, names: tuple[str, ...]) -> None:
+    for name in names:
+        if name in RESERVED or (declaration.properties.nodes and name in OF_NODES):
+            raise ValueError(
+                f"a wildcard or argument cannot be called '{name}', since {{{name}}} has a meaning already"
+            )
+    properties = declaration.properties
+    for name in sorted(wildcards_in(declaration.input + properties.needs + properties.after).difference(names)):
+        where = "among the task's args" if properties.args else "in the output"
+        raise ValueError(f"an input has the wildcard {{{name}}}, which is not {where}{suggest(name, names)}")
+
+
+def _same(one: Declaration, other: Declaration) -> bool:
+    """Whether one line has declared the same again, as a `later` function that is called for two tasks does."""
+    return (
+        one.site is other.site
+        and one.run is not None
+        and (one.output, one.input, one.run) == (other.output, other.input, other.run)
+        and vars(one.properties) == vars(other.properties)
+    )
+
+
+def _merge(earlier: Declaration, added: Declaration) -> Declaration:
+    if earlier.run is not None and added.run is not None:
+        message = f"the task '{added}' already has an action, from {show_place(earlier.site.place)}"
+        raise PwflowError(message, added.site.place)
+    properties = Properties({}, "task")
+    vars(properties).update(vars(earlier.properties) | vars(added.properties))
+    properties.needs = earlier.properties.needs + added.properties.needs
+    properties.after = earlier.properties.after + added.properties.after
+    moved = {name: [len(earlier.input) + at for at in span] for name, span in (added.input_spans or {}).items()}
+    return Declaration(
+        "task",
+        earlier.site if added.run is None else added.site,
+        added.scope,
+        added.output,
+        None,
+        earlier.input + added.input,
+        (earlier.input_spans or {}) | moved or None,
+        earlier.run if added.run is None else added.run,
+        properties,
+    )
+
+
+def refuse_url(path: str, site: Site) -> None:
+    if "://" in path and re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", path):
+        advice = "name a local file, and let the command copy it from or to that address"
+        raise PwflowError(f"'{path}' is a URL, but inputs and outputs are files; {advice}", site.place)
+
+
+def claimed_twice(name: str, second: Declaration, first: Declaration) -> PwflowError:
+    message = f"two tasks claim '{name}': this one, and the one at {show_place(first.site.place)}"
+    return PwflowError(message, second.site.place)

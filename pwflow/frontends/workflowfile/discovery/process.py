@@ -1,0 +1,386 @@
+"""A process as the scanner imagines it: its folder, its variables, and what it has named so far."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+from functools import cache, cached_property
+from itertools import islice, product
+from typing import NamedTuple, Protocol
+
+from pwflow.model.paths import key_of
+
+# The scanner's view of the project's files. Each look is made once, until `forget` says that a file is new.
+
+
+UNKNOWN = "\x01"
+"""Stands for a piece of text that only the running task knows."""
+VARIABLE_START, VARIABLE_END = "\x02", "\x03"
+"""Enclose the name of a variable of the environment, where its value is still to be filled in."""
+
+_LONGEST_SCRIPT = 2**20
+"""Only this many bytes of a script are read. What follows is usually data, such as the archive in an installer."""
+
+_SUFFIXES = {
+    **dict.fromkeys("sh bash zsh ksh sbatch slurm pbs".split(), "shell"),
+    **dict.fromkeys("R r Rscript Rmd rmd qmd".split(), "r"),
+    **dict.fromkeys("pl pm".split(), "perl"),
+    **dict.fromkeys("jl rb js mjs lua awk gp gnuplot tcl".split(), "other"),
+    **dict.fromkeys("py ipynb".split(), "python"),
+}
+_INTERPRETERS = {
+    **dict.fromkeys("bash sh dash zsh ksh".split(), "shell"),
+    **dict.fromkeys("python pypy ipython".split(), "python"),
+    **dict.fromkeys("Rscript R".split(), "r"),
+    **dict.fromkeys("julia ruby node lua luajit gnuplot tclsh php octave csh tcsh".split(), "other"),
+    "perl": "perl",
+}
+# Numbered files, such as o/123 or part-00017, come by the million and are data.
+_COMMAND_NAME = re.compile(r"(?!.*[0-9]{3})[^\W0-9][\w+-]*")
+
+
+def language_of_interpreter(name: str) -> str | None:
+    return _INTERPRETERS.get(name.rstrip("0123456789."))
+
+
+def language_of_suffix(key: str) -> str | None:
+    return _SUFFIXES.get(key.rpartition(".")[2]) if "." in key else None
+
+
+def may_be_script(key: str) -> bool:
+    """Judged by the name alone."""
+    name = key.rpartition("/")[2]
+    return name.rpartition(".")[2] in _SUFFIXES if "." in name else bool(_COMMAND_NAME.fullmatch(name))
+
+
+class Disk:
+    def __init__(self, root: str, output_at: Callable[[str], str | None]) -> None:
+        self.root = root
+        self.output_at = cache(output_at)
+        self._inside = root.rstrip("/") + "/"
+        self._is_file: dict[str, bool] = {}
+        self._languages: dict[str, str | None] = {}
+        self._plain_texts: set[str] = set()
+        self._matches: dict[str, list[str]] = {}
+        self._installed: dict[str, bool] = {}
+        self._search_paths: dict[tuple[str, str], list[str]] = {}
+
+    def forget(self, key: str) -> bool:
+        """Return whether anything that was found so far may depend on this file."""
+        patterns = [each for each, keys in self._matches.items() if fnmatchcase(key, each) and key not in keys]
+        for pattern in patterns:
+            del self._matches[pattern]
+        self._languages.pop(key, None)
+        self._plain_texts.discard(key)
+        return self._is_file.pop(key, None) is not None or bool(patterns)
+
+    def key(self, path: str, folder: str) -> str | None:
+        """None for a path that is not the project's. One that climbs out with `..` still is the user's own."""
+        if folder != self.root:
+            path = os.path.join(folder, path)
+        if path.startswith(self._inside):
+            path = path[len(self._inside) :].lstrip("/")
+        key = key_of(path or ".", self.root)
+        if key.startswith(("/", ".pwflow/", ".git/")):
+            return None
+        return None if ("/bin" in key or "-packages" in key) and self._is_installed(key) else key
+
+    def path(self, key: str) -> str:
+        return self._inside + key
+
+    def target(self, key: str) -> str:
+        """The key of the file that a link leads to, if that is the project's too."""
+        return self.key(os.path.realpath(self.path(key)), self.root) or key
+
+    def resolve(self, path: str) -> str:
+        """Follow the links of an absolute path in the project, and leave any other path as it is."""
+        key = self.key(path, self.root) if path.startswith(self._inside) and path.isprintable() else None
+        return self.path(self.target(key)) if key else path
+
+    def parent(self, path: str) -> str:
+        """Like `dirname`, but what lies above the project is spelled from its root, so that it gets a key."""
+        path = path.removesuffix("/.").rstrip("/") or path
+        if path.endswith((UNKNOWN, VARIABLE_END)):
+            return UNKNOWN
+        return path + "/.." if path == self.root or path.endswith("/..") else os.path.dirname(path) or "."
+
+    def is_file(self, key: str) -> bool:
+        if key not in self._is_file:
+            self._is_file[key] = os.path.isfile(self._inside + key)
+        return self._is_file[key]
+
+    def glob(self, pattern: str, folder: str) -> list[str]:
+        """The keys that match."""
+        key = self.key(pattern, folder) if pattern.isprintable() else None
+        if key is None:
+            return []
+        if key not in self._matches:
+            import glob
+
+            self._matches[key] = sorted(glob.glob(key, root_dir=self.root))
+        return self._matches[key]
+
+    def folders_in(self, search_path: str, folder: str) -> list[str]:
+        """The keys of the project's folders in a list such as PATH."""
+        if (search_path, folder) not in self._search_paths:
+            keys = [self.key(entry, folder) for entry in search_path.split(":") if entry and entry.isprintable()]
+            self._search_paths[search_path, folder] = [key for key in dict.fromkeys(keys) if key]
+        return self._search_paths[search_path, folder]
+
+    def language(self, key: str, is_executed: bool = False) -> str | None:
+        """By the `#!` line, else by the suffix. None for what is no script, or does not exist."""
+        if key not in self._languages:
+            start = self.content(key, 200)
+            names = re.findall(r"[\w.]+", start.partition(b"\n")[0].decode("latin-1")) if start[:2] == b"#!" else []
+            by_line = next(filter(None, map(language_of_interpreter, reversed(names))), None)
+            self._languages[key] = (by_line or language_of_suffix(key)) if start else None
+            if start and start[:2] != b"#!" and b"\0" not in start:
+                self._plain_texts.add(key)
+        # Bash runs a program that has no `#!` line as a script of its own.
+        return self._languages[key] or ("shell" if is_executed and key in self._plain_texts else None)
+
+    def content(self, key: str, limit: int = _LONGEST_SCRIPT) -> bytes:
+        """Empty if it cannot be read: the task will then fail with its own message."""
+        if not self.is_file(key):  # opening a named pipe would wait for a writer
+            return b""
+        try:
+            with open(self._inside + key, "rb") as stream:
+                return stream.read(limit)
+        except OSError:
+            return b""
+
+    @cached_property
+    def package(self) -> str:
+        """The text of the project's own packaging files. Where there is one, `pip install -e .` is likely."""
+        return os.fsdecode(b"\n".join(map(self.content, ("pyproject.toml", "setup.cfg", "setup.py"))))
+
+    @cached_property
+    def entry_points(self) -> dict[str, str]:
+        """The module behind each command of that package. All three files write it as `name = module:function`."""
+        return dict(re.findall(r"""([\w.-]+)"? *= *["']?([\w.]+):\w""", self.package))
+
+    def _is_installed(self, key: str) -> bool:
+        """Whether it belongs to a virtual or conda environment that is kept in the project."""
+        if key not in self._installed:
+            from pwflow.frontends.workflowfile.python.source import Project
+
+            self._installed[key] = not key.startswith("..") and not Project(self.root).owns(self.path(key))
+        return self._installed[key]
+
+
+# Which inherited variables a result depends on, if its task names them.
+
+
+_OF_THE_MACHINE = """
+    HOME PATH USER USERNAME LOGNAME GROUPS? E?UID GID SHELL HOST HOSTNAME HOSTTYPE MACHTYPE OSTYPE PWD OLDPWD
+    TMPDIR TMP TEMP TEMPDIR (LOCAL_?|P|C)?SCRATCH(_?DIR)? TERM COLORTERM NO_COLOR COLUMNS LINES DISPLAY EDITOR PAGER
+    LANG LANGUAGE LC_.* XDG_.* SSH_.* DBUS_.* TMUX.* STY (LD|DYLD)_.* (LIBRARY_|C|MAN|PKG_CONFIG_|PYTHON|CLASS)PATH
+    PERL5LIB R_LIBS.* (JAVA|CUDA|R)_HOME VIRTUAL_ENV _?CONDA_.* MAMBA_.* MODULEPATH MODULESHOME LOADEDMODULES LMOD_.*
+    MAIL (?i:(HTTPS?|FTP|ALL|NO)_PROXY)
+"""
+_OF_THE_JOB = """
+    (PWFLOW|SLURMD?|SBATCH|SRUN|SALLOC|PBS|SGE|LSB|LSF|_CONDOR|FLUX|OMPI|PMIX?|PRTE|I_MPI|HYDRA|NCCL|OMP|KMP)_.*
+    JOB_ID JOB_NAME NSLOTS NHOSTS PE_HOSTFILE .*_VISIBLE_DEVICES CUDA_DEVICE_ORDER MAKEFLAGS MAKELEVEL
+    (LOCAL_|NODE_)?RANK (LOCAL_)?WORLD_SIZE MASTER_ADDR MASTER_PORT (.*_)?(N|NUM|MAX)?(THREADS|CPUS|CORES|PROCS?)
+"""
+_OF_THE_SHELL = """
+    _ BASH.* S?RANDOM SECONDS EPOCH(SECONDS|REALTIME) LINENO FUNCNAME PIPESTATUS PPID SHLVL SHELLOPTS IFS OPTARG OPTIND
+    REPLY PS[0-4] ZSH_.*
+"""
+# Whole words only: AUTHOR, MAX_TOKENS and SORT_KEY are settings that change a result.
+_CREDENTIALS = """
+    (?i:(.*_)?(SECRETS?|CREDENTIALS?|CREDS|AUTH)(_.*)?) (?i:.*(TOKEN|PASSWORD|PASSWD|PASSPHRASE|APIKEY)(_FILE)?)
+    .*_(PWD?|PAT) .*ACCESS_KEY_ID (?!(.*_)?(MIN|MAX|N|NUM|QC|FILTER|FIRST|SECOND|ONE|TWO|ONLY)_PASS).*_PASS SSHPASS
+    (?!(.*_)?(SORT|JOIN|MERGE|GROUP|PRIMARY|INDEX|ID|BATCH|LABEL|SAMPLE|COLUMN|CLUSTER|DATA|CONFIG)_KEY).*_KEY
+    KRB5CCNAME
+"""
+
+
+@cache
+def counts(variable: str) -> bool:
+    """False for the variables of the machine, the job and the shell, for thread counts and for credentials."""
+    patterns = (_OF_THE_MACHINE + _OF_THE_JOB + _OF_THE_SHELL + _CREDENTIALS).split()
+    return not re.fullmatch("|".join(patterns), variable)
+
+
+INPUT, OUTPUT = "pwflow-input.x", "pwflow-output.x"
+"""Stand for the declared paths in a command, so that all the tasks of a rule have the same text."""
+MOST_VALUES = 200
+"""A variable or an expression keeps at most this many of the values that it may have."""
+_LONGEST = 2**17
+
+Values = tuple[str, ...]
+
+_LIKE_A_PATH = re.compile(r"(?!-)[\w.+~/@%-]*(?:\.[A-Za-z]\w*|/[\w.+-]*[\w+-])")
+_NO_PATH = re.compile("[\0-\x1f\ud800-\udc7f\udd00-\udfff]|://")  # UNKNOWN is a control character too
+_PATH_IN_TEXT = re.compile(r"[\w./+-]*\.[A-Za-z]\w*")
+_SEPARATORS = re.compile(r"[=,:@;]")
+_GLUED_OPTION = re.compile(r"-[A-Za-z].")
+
+
+def looks_like_path(text: str) -> bool:
+    return len(text) < 1000 and bool(_LIKE_A_PATH.fullmatch(text))
+
+
+def joined(parts: Iterable[Values], separator: str = "") -> Values:
+    """Every way to join one value of each part. With `/`, an absolute part starts the path anew."""
+    texts: Values | None = None
+    for values in parts:
+        if texts is None:
+            texts = values
+        else:
+            pairs = islice(product(texts, values), max(MOST_VALUES, len(texts), len(values)))
+            texts = tuple(b if separator == "/" and b[:1] == "/" else (a + separator + b)[:_LONGEST] for a, b in pairs)
+    return ("",) if texts is None else texts
+
+
+class Run(NamedTuple):
+    """How a command starts one of its declared inputs."""
+
+    language: str | None
+    folder: str
+    exported: tuple[tuple[str, Values], ...]
+
+
+class Found:
+    __slots__ = ("changes_status", "files", "globs", "runs", "variables", "written")
+
+    def __init__(self) -> None:
+        self.files: set[str] = set()
+        self.written: set[str] = set()
+        self.variables: set[str] = set()
+        self.globs: set[str] = set()
+        self.runs: set[Run] = set()
+        self.changes_status = False
+
+    def add(self, other: Found) -> None:
+        self.files |= other.files
+        self.written |= other.written
+        self.variables |= other.variables
+        self.globs |= other.globs
+        self.runs |= other.runs
+        self.changes_status |= other.changes_status
+
+
+class Languages(Protocol):
+    """Reads code on behalf of a process. Each language may start any other, so none imports another."""
+
+    def run_file(self, process: Process, language: str, key: str, arguments: Sequence[str]) -> None: ...
+    def run_text(self, process: Process, language: str, text: str, arguments: Sequence[str] = ()) -> None: ...
+    def run_module(self, process: Process, name: str) -> None: ...
+    def may_go_on(self) -> bool: ...
+
+
+class Process:
+    def __init__(self, disk: Disk, languages: Languages, exported: dict[str, Values]) -> None:
+        self.disk = disk
+        self.languages = languages
+        self.found = Found()
+        self.folder = disk.root  # absolute, or with UNKNOWN in it
+        self.script_folder = disk.root
+        self.constants: dict[str, Values] = {}  # of the Python modules that it has imported
+        self.exported = exported  # what lies over the inherited environment; replaced, never changed in place
+
+    def child(self) -> Process:
+        """It adds to the same findings, but its folder and variables are its own."""
+        child = object.__new__(Process)
+        vars(child).update(vars(self))
+        return child
+
+    def export(self, name: str, values: Values) -> None:
+        self.exported = {**self.exported, name: values}
+
+    def variable(self, name: str) -> Values:
+        """The values that it may have; none if it is unset. An inherited one is noted."""
+        if name in self.exported:
+            return self.exported[name]
+        if name == "PWD":
+            return (self.folder,)
+        if counts(name):
+            self.found.variables.add(name)
+        elif name not in os.environ:  # the host or the job may set it
+            return (UNKNOWN,)
+        return (os.environ[name],) if name in os.environ else ()
+
+    def folders_in(self, name: str) -> list[str]:
+        """The project's folders in a variable such as PATH."""
+        values = self.exported[name] if name in self.exported else (os.environ.get(name, ""),)
+        return [key for value in values for key in self.disk.folders_in(value, self.folder)]
+
+    def change_folder(self, path: str) -> None:
+        is_unknown = INPUT in path or OUTPUT in path or _NO_PATH.search(path)
+        self.folder = UNKNOWN if is_unknown else os.path.join(self.folder, path).removesuffix("/.")
+
+    def key(self, path: str) -> str | None:
+        if not path or _NO_PATH.search(path) or len(path) > 4000 or (UNKNOWN in self.folder and path[0] != "/"):
+            return None
+        return self.disk.key(path, self.folder)
+
+    def write(self, path: str) -> None:
+        if key := self.key(path):
+            self.found.written.add(key)
+
+    def read(self, path: str) -> str | None:
+        """Note a path that is certainly opened, and return its key."""
+        if key := self.key(path) or self._guess(path):
+            self.found.files.add(key)
+        return key
+
+    def run(self, path: str, language: str | None = None, arguments: Sequence[str] = ()) -> None:
+        """Note a script or a program, and follow it."""
+        if path.endswith(INPUT):
+            self.found.runs.add(Run(language, self.folder, tuple(self.exported.items())))
+        elif (key := self.read(path)) and (language := language or self.disk.language(key, is_executed=True)):
+            self.languages.run_file(self, language, key, arguments)
+
+    def mention(self, word: str, follow: bool = True) -> None:
+        """Note the paths in an argument, which may be anything: `x.yml`, `--config=x.yml`, `-fx.awk`, `a.txt,b.txt`."""
+        if word in (INPUT, OUTPUT):
+            return
+        if not word.startswith("-"):
+            self._maybe_read(word, follow)
+        elif _GLUED_OPTION.match(word) and "." in word:
+            self._maybe_read(word[2:], follow)
+        if _SEPARATORS.search(word) and "://" not in word:
+            name, equals, value = word.partition("=")
+            for part in {value, *_SEPARATORS.split(value if equals else name)}:
+                self._maybe_read(part, follow)
+        if follow and (" " in word or "(" in word):  # options for another program, or code in an unknown language
+            for part in _PATH_IN_TEXT.findall(word[:1000]):
+                if self.disk.is_file(self.key(part) or "."):
+                    self._maybe_read(part, follow)
+
+    def matches(self, pattern: str) -> list[str]:
+        """The absolute paths that a glob gives now."""
+        return list(map(self.disk.path, self.disk.glob(pattern, self.folder))) if self.key(pattern) else []
+
+    def read_matches(self, pattern: str) -> None:
+        if key := self.pattern_key(pattern):
+            self.found.globs.add(key)
+            self.found.files.update(self.disk.glob(pattern, self.folder))
+
+    def pattern_key(self, pattern: str) -> str | None:
+        return None if INPUT in pattern or OUTPUT in pattern else self.key(pattern)
+
+    def _maybe_read(self, word: str, follow: bool) -> None:
+        key = self.key(word) or self._guess(word)
+        if key and (looks_like_path(word) or self.disk.is_file(key) or self.disk.output_at(key)):
+            self.found.files.add(key)
+            if follow and may_be_script(key) and (language := self.disk.language(key)):
+                self.languages.run_file(self, language, key, (UNKNOWN,))
+        elif "*" in word and "/" in word and looks_like_path(word.replace("*", "x")):  # the program expands it
+            self.read_matches(word)
+
+    def _guess(self, path: str) -> str | None:
+        """For a path in a folder that is not known: a script of that name, or a file that `..` leads back to."""
+        if UNKNOWN not in path and UNKNOWN not in self.folder:
+            return None
+        _, unknown, tail = os.path.join(self.folder, path).rpartition(UNKNOWN + "/")
+        rest = re.sub(r"^(?:\.\.?/)+", "", tail)
+        if unknown and looks_like_path(rest) and (tail.startswith("../") or language_of_suffix(rest)):
+            for key in (self.disk.key(tail, self.script_folder), self.disk.key(rest, self.disk.root)):
+                if key and not key.startswith("..") and self.disk.is_file(key):
+                    return key
+        return None

@@ -1,0 +1,260 @@
+"""What a command line does with its arguments: which it reads, which it writes, and which are code to follow."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+from pwflow.frontends.workflowfile.discovery.process import UNKNOWN, Process, language_of_interpreter
+
+_PRINTERS = frozenset(
+    """echo printf : true false exit return sleep seq expr basename dirname mkdir rmdir mktemp date hostname tr set
+    shopt wait kill umask ulimit which type hash module logger yes break continue test [ [[""".split()
+)
+_WRITERS = frozenset("rm touch tee mv unlink truncate shred mkfifo sponge".split())
+_COMPRESSORS = frozenset("gzip gunzip pigz bgzip bzip2 bunzip2 xz unxz".split())
+_KEEPS = re.compile(r"-[a-zA-Z0-9]*[cklt]|--(?:stdout|to-stdout|keep|list|test)")
+_STATUS_CHANGERS = frozenset("chmod chown chgrp setfacl setfattr link".split())
+_COPIERS = frozenset("cp ln install rsync scp".split())
+_AWKS = frozenset("awk gawk mawk".split())
+# To these, a script is data, so what it imports does not matter; and their -o names no output.
+_READERS = frozenset(
+    """cat wc head tail grep egrep fgrep rg cut paste join diff cmp comm md5sum sha1sum sha256sum cksum ls stat du od
+    strings tar zip unzip zcat sed realpath readlink ps""".split()
+)
+# These start another program, which is one of their arguments.
+_WRAPPERS = frozenset(
+    """command builtin env exec nice ionice nohup setsid stdbuf time timeout xargs parallel flock taskset numactl chrt
+    mpirun mpiexec srun sbatch salloc qsub bsub jsrun aprun ibrun conda mamba micromamba pixi poetry uv pipenv find ssh
+    apptainer singularity docker podman xvfb-run watch strace valgrind torchrun accelerate coverage""".split()
+)
+_OUTPUT_OPTION = re.compile(r"-o|--?(?:out|output|log)(?:[-_]?(?:file|path))?|of")
+_SETTINGS = re.compile(r"\.(?:ya?ml|toml|ini|cfg|conf|opts?|py|sh|R)$")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+# For each language: the options that give it code in place of a file, and those that take another value.
+_OPTIONS = {
+    "shell": (re.compile(r"-[a-z]*c[a-z]*"), re.compile(r"[-+][a-z]*[oO]")),
+    "python": (re.compile(r"-[A-Za-z]*c"), re.compile(r"-[WX]")),
+    "r": (re.compile(r"-e"), re.compile(r"CMD")),
+    "perl": (re.compile(r"-[a-z0-9]*[eE]"), re.compile(r"-I")),
+    "other": (re.compile(r"-[a-z]*[eE]|--eval"), re.compile(r"-[tpIr]|--threads")),
+}
+
+
+def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None:
+    """`stdin` is the text that the program is fed, if that is known."""
+    program, *arguments = argv
+    name = program.rpartition("/")[2]
+    if "/" in program:
+        process.run(program, None, arguments)
+    else:
+        _run_from_path(process, program, arguments)
+    if name in _PRINTERS:
+        return
+    if name in _STATUS_CHANGERS:
+        process.found.changes_status = True
+    elif name in _WRITERS or (name in _COMPRESSORS and not any(map(_KEEPS.match, arguments))):
+        for word in _operands(arguments):
+            if name not in ("touch", "truncate") or word != _value_of("-r", arguments):
+                process.write(word)
+    elif language := language_of_interpreter(name):
+        _interpret(process, language, arguments, stdin)
+    elif name in _COPIERS:
+        process.found.changes_status |= _makes_hard_links(name, arguments)
+        _copy(process, name, arguments)
+    elif name in _AWKS:
+        _awk(process, arguments)
+    elif name in _READERS:
+        _read(process, name, arguments)
+    elif name in _WRAPPERS:
+        _wrap(process.child(), name, arguments, stdin)
+    elif name == "jq":
+        for variable in re.findall(r"(?:\$ENV|\benv)\.(\w+)", " ".join(arguments)):
+            process.variable(variable)
+        _pass(process, arguments)
+    elif name == "printenv":
+        for word in _operands(arguments):
+            process.variable(word)
+    elif name == "envsubst":
+        for variable in re.findall(r"\$\{?([A-Za-z_]\w*)", " ".join(arguments) or stdin or ""):
+            process.variable(variable)
+    else:
+        if name == "make" and "-f" not in arguments:
+            process.read(os.path.join(_value_of("-C", arguments) or "", "Makefile"))
+        _pass(process, arguments, stdin)
+
+
+def reads_operands(argv: Sequence[str]) -> bool:
+    """False if it only looks at, removes or changes the files that it is given. To list them is to read their names."""
+    name = argv[0].rpartition("/")[2] if argv else ""
+    return name not in _WRITERS and name not in _STATUS_CHANGERS and name not in ("test", "[", "[[", ":")
+
+
+def runs_its_input(argv: Sequence[str]) -> bool:
+    """Whether the text on its standard input may be code, or names of files."""
+    names = [word.rpartition("/")[2] for word in argv]
+    return any(language_of_interpreter(name) or name in ("xargs", "parallel", "envsubst") for name in names)
+
+
+def _run_from_path(process: Process, program: str, arguments: Sequence[str]) -> None:
+    for folder in process.folders_in("PATH"):
+        path = process.disk.path(f"{folder}/{program}")
+        if (key := process.key(path)) and process.disk.is_file(key):
+            return process.run(path, None, arguments)
+        if folder != "." and program not in _PRINTERS:
+            process.read(path)
+    if module := process.disk.entry_points.get(program):
+        process.languages.run_module(process, module)
+
+
+def _operands(arguments: Sequence[str]) -> list[str]:
+    return [word for word in arguments if not word.startswith("-")]
+
+
+def _value_of(option: str, arguments: Sequence[str]) -> str | None:
+    return arguments[arguments.index(option) + 1] if option in arguments[:-1] else None
+
+
+def _pass(process: Process, arguments: Sequence[str], stdin: str | None = None) -> None:
+    """The arguments of a program that is not known. It may be a wrapper too, if an interpreter is among them."""
+    previous = ""
+    for index, word in enumerate(arguments):
+        option, equals, value = word.partition("=")
+        if equals and _is_output(option, value):
+            process.write(value)
+        elif previous.startswith("-") and _is_output(previous, word):
+            process.write(word)
+        elif language_of_interpreter(word.rpartition("/")[2]) and (stdin or index + 1 < len(arguments)):
+            return run(process, arguments[index:], stdin)
+        else:
+            process.mention(word)
+        previous = word
+
+
+def _is_output(option: str, value: str) -> bool:
+    """A file that is taken for written counts for no task, so a doubtful one is rather taken for read."""
+    if not _OUTPUT_OPTION.fullmatch(option) or value.startswith("-") or _SETTINGS.search(value):
+        return False
+    return option != "--log" or bool(re.search(r"log|\.(?:err|out)$", value))  # it may ask for a logarithm
+
+
+def _read(process: Process, name: str, arguments: Sequence[str]) -> None:
+    if name == "sed" and any(re.match(r"-[a-zE]*i|--in-place", word) for word in arguments):
+        for word in _operands(arguments)[1:]:
+            process.write(word)
+    elif name == "tar" and len(arguments) > 1 and re.fullmatch(r"-?[a-zA-Z]*[cru][a-zA-Z]*f", arguments[0]):
+        process.write(arguments[1])
+    elif name in ("grep", "egrep", "fgrep", "rg") and not any(re.match(r"-\w*[ef]|--file", word) for word in arguments):
+        arguments = _operands(arguments)[1:]  # the first is the pattern
+    for word in arguments:
+        process.mention(word, follow=False)
+
+
+def _copy(process: Process, name: str, arguments: Sequence[str]) -> None:
+    sources = _operands(arguments)
+    folder = None if name == "rsync" else _value_of("-t", arguments)
+    target = folder or (sources.pop() if len(sources) > 1 else ".")
+    process.write(target)
+    for word in sources:
+        process.mention(word, follow=False)
+        copy = os.path.join(target, os.path.basename(word))
+        if process.key(copy) != process.key(word):
+            process.write(copy)
+
+
+def _makes_hard_links(name: str, arguments: Sequence[str]) -> bool:
+    if name == "ln":
+        return not any(re.match(r"-[a-zA-Z]*s|--symbolic", word) for word in arguments)
+    return any(re.match(r"-[a-zA-Z]*l|--link", word) for word in arguments)
+
+
+def _awk(process: Process, arguments: Sequence[str]) -> None:
+    for word in arguments:
+        if '"' in word:
+            process.languages.run_text(process, "other", word)
+        else:
+            process.mention(word)
+
+
+def _wrap(process: Process, name: str, arguments: Sequence[str], stdin: str | None) -> None:
+    """Each wrapper has its own options, so any word is tried as the program until one is known to be."""
+    if name in ("xargs", "parallel") and stdin:
+        arguments, stdin = [*arguments, *stdin.split()], None
+    previous = ""
+    for index, word in enumerate(arguments):
+        option, _, value = word.partition("=")
+        program = word.rpartition("/")[2]
+        if previous in ("--chdir", "--cwd", "--directory", "-wdir") or (name, previous) == ("env", "-C"):
+            process.change_folder(word)
+        elif option in ("--chdir", "--cwd", "--directory"):
+            process.change_folder(value or ".")
+        elif name == "env" and _ASSIGNMENT.match(word):
+            process.export(option, (value,))
+            process.mention(word)
+        elif name != "find" and previous.startswith("-") and _is_output(previous, word):
+            process.write(word)
+        elif name == "flock" and index == len(arguments) - len(_from_first_operand(arguments)):
+            process.write(word)  # the lock
+        elif previous == "-m" and name in ("uv", "torchrun", "accelerate", "coverage"):
+            process.languages.run_module(process, word)
+        elif " " in word and not process.disk.is_file(process.key(word) or "."):
+            process.languages.run_text(process, "shell", value if option.startswith("--") else word)
+        elif language_of_interpreter(program) or (_is_known(program) and not re.fullmatch("-n|--name", previous)):
+            return run(process, arguments[index:], stdin)
+        else:
+            _pass(process, [word])
+            if word.replace("-", "_").replace(".", "_").isidentifier() and word[0] != "-":
+                _run_from_path(process, word, (UNKNOWN,))
+        previous = word
+
+
+def _from_first_operand(arguments: Sequence[str]) -> Sequence[str]:
+    return next((arguments[at:] for at, word in enumerate(arguments) if word[:1] != "-" and not word.isdigit()), ())
+
+
+def _is_known(name: str) -> bool:
+    kinds = (("echo", "printf", "printenv", "env", "flock", "ln"), _WRITERS, _COMPRESSORS, _STATUS_CHANGERS, _AWKS)
+    return any(name in kind for kind in kinds)
+
+
+def _interpret(process: Process, language: str, arguments: Sequence[str], stdin: str | None) -> None:
+    inline, with_value = _OPTIONS[language]
+    words = iter(arguments)
+    has_code = False
+    if language == "r" and process.disk.is_file(process.key(".Rprofile") or ".") and "--vanilla" not in arguments:
+        process.run(".Rprofile", "r")
+    for word in words:
+        if inline.fullmatch(word):
+            has_code = True
+            code = next(words, "")
+            if language in ("shell", "python"):
+                rest = list(words)
+                process.languages.run_text(process, language, code, rest[1:])
+                return _pass(process, rest)
+            process.languages.run_text(process, language, code)
+        elif language == "python" and (module := re.fullmatch(r"-[bBdEiIOqsSuv]*m(.*)", word)):
+            process.languages.run_module(process, module[1] or next(words, ""))
+            return _pass(process, list(words))
+        elif language == "perl" and re.match(r"-[lnpw]*i", word):  # edits in place
+            process.write(arguments[-1])
+        elif language == "perl" and word.startswith("-I"):
+            process = process.child()
+            process.export("PERL5LIB", (word[2:] or next(words, ""), *process.variable("PERL5LIB")))
+        elif with_value.fullmatch(word):
+            next(words, "")
+        elif word in ("-", "-s", "--args", "/dev/stdin"):
+            break
+        elif has_code or word.startswith("-"):
+            process.mention(word)
+        else:
+            rest = list(words)
+            if language == "python" and "." not in os.path.basename(word):
+                if (main := process.key(word + "/__main__.py")) and process.disk.is_file(main):
+                    word += "/__main__.py"
+            process.run(word, language, rest)
+            return _pass(process, rest)
+    rest = list(words)
+    if stdin and not has_code:
+        process.languages.run_text(process, language, stdin, rest)
+    _pass(process, rest)

@@ -1,0 +1,241 @@
+"""Walks a plan without running anything: for -n, -q, --why and -t, and to price a redo before it starts."""
+
+from __future__ import annotations
+
+import os
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
+
+from pwflow.errors import PwflowError, cannot_look
+from pwflow.frontends.workflowfile.freshness.check import ALWAYS_RUNS, WILL_BE_REMADE, Freshness, Listings, Verdict
+from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.frontends.workflowfile.planning.task import FILE, NAMED, UNSETTLED, Task
+from pwflow.model.paths import show_circle, show_name, show_some
+from pwflow.model.resources import whole_cores
+
+# Which temps are sure to be needed, before their readers have been judged.
+
+
+def sure_readers(tasks: Sequence[Task]) -> Iterator[Task]:
+    """Of `tasks`, each after its inputs, those that will read theirs however these come out. The last come first.
+
+    That is a named task; a file task with a missing output, unless it is a temp that no such reader needs; and a task
+    that stands for others, for such a reader.
+    """
+    wanted: set[Task] = set()
+    for task in reversed(tasks):
+        if task.role is FILE:
+            is_sure = (task in wanted or not task.is_temp) and not all(map(os.path.exists, task.makes))
+        else:
+            is_sure = task.role is NAMED or task in wanted
+        if is_sure:
+            wanted.update(task.deps)
+            yield task
+
+
+class Preview:
+    """A task whose input will be remade is listed, though it will not run if that input comes out the same."""
+
+    def __init__(
+        self, loaded: LoadedWorkflow, before_run: bool = False, on_stale: Callable[[Task], bool] | None = None
+    ) -> None:
+        """With `before_run`, the study stays fit for a build, and errors are left for that to meet.
+
+        `on_stale` may make a task fresh, and then returns True.
+        """
+        self._loaded = loaded
+        self._before_run = before_run
+        self._on_stale = on_stale
+        self._freshness: Freshness = (
+            loaded.new_freshness(ChainMap({}, loaded.plan.tokens), loaded.forcing) if before_run else loaded.freshness
+        )
+        self._freshness.stat_cache.to_be_made = self._freshness.remade
+        self._freshness.listings = Listings()
+        self.order: list[Task] = []
+        self.stale: dict[Task, Verdict] = {}
+        self.unknown: dict[Task, Task] = {}
+        """Tasks that wait on a `later` which cannot be expanded yet, each with that gate."""
+        self._gone: set[Task] = set()
+        self._waiting: set[Task] = set()
+        """Tasks with no action that stand for one that will run."""
+        self._walk()
+
+    def _walk(self) -> None:
+        """Visits each task after its inputs. What a `later` adds may need tasks that were further down the list."""
+        stale, open_gates = self.stale, self._loaded.plan.open_gates
+        others: set[Task] = set()  # those that were visited are in one of these two
+        entered: dict[Task, None] = {}
+        pending = self._loaded.unsettled[::-1]
+        while pending:
+            task = pending.pop()
+            if task in stale or task in others:
+                continue
+            ahead = task.deps and [d for d in task.deps if d.status == UNSETTLED and not (d in stale or d in others)]
+            if ahead:
+                if task in entered:
+                    raise _circle(task, list(entered))
+                entered[task] = None
+                pending += [task, *ahead[::-1]]
+                continue
+            if entered:
+                entered.pop(task, None)
+            if open_gates and task in open_gates and self._expand(task):
+                pending.append(task)
+                continue
+            self._visit(task)
+            if task not in stale:
+                others.add(task)
+            self.order.append(task)
+        for target in self._loaded.plan.targets:
+            if self._gone and target.role is not NAMED:
+                self._remake([target] if target.role is FILE else target.file_deps(), "it is missing")
+        if self.unknown and self._gone:
+            for task in sure_readers(self.order):
+                if task in self.unknown and task.has_action:
+                    self._revive(task)
+
+    def _expand(self, gate: Task) -> bool:
+        self._revive(gate)
+        if self._waits(gate) or any(dep in self.unknown for dep in gate.deps):
+            return False
+        if self._before_run:
+            return self._loaded.expand_ahead(gate)
+        self._loaded.expand(gate)
+        return True
+
+    def _visit(self, task: Task) -> None:
+        if task in self._loaded.plan.open_gates:
+            self.unknown[task] = task
+        elif self.unknown and (gate := next((self.unknown[dep] for dep in task.deps if dep in self.unknown), None)):
+            self.unknown[task] = gate
+        elif task.has_action:
+            try:
+                self._judge(task)
+            except PwflowError:
+                if not self._before_run:
+                    raise
+                self.unknown[task] = task
+        elif self._waits(task):
+            self._waiting.add(task)
+
+    def _waits(self, task: Task) -> bool:
+        return any(dep in self.stale or dep in self._waiting for dep in task.deps)
+
+    def _judge(self, task: Task) -> None:
+        if task.parts:
+            self._loaded.plan.flatten(task)
+        try:
+            verdict = self._freshness.judge(task, False) if task.role is FILE else Verdict([ALWAYS_RUNS])
+        except OSError as error:
+            raise cannot_look(error, task.place) from None
+        except PwflowError as error:
+            raise PwflowError(f"{task.name}: {error.message}", error.place or task.place) from None
+        if not verdict.present:
+            self._gone.add(task)
+        elif verdict.reasons and not (self._on_stale and self._on_stale(task)):
+            self.stale[task] = verdict
+            if self._gone:
+                self._revive(task)
+            if not verdict.same_again:
+                self._freshness.remade.add(task)
+            elif record := self._loaded.records.success(task.makes):
+                self._freshness.revived.add(task)
+                self._freshness.stat_cache.note_made(record.outputs, "?")
+
+    def _revive(self, reader: Task) -> None:
+        if self._gone:
+            self._remake(reader.file_deps(), f"it is missing, and {show_name(reader.name)} needs it")
+
+    def _remake(self, tasks: list[Task], reason: str) -> None:
+        """Those of the tasks that are temps which are gone will run, and so will the same among their inputs."""
+        pending = list(tasks)
+        while pending:
+            temp = pending.pop()
+            if temp in self._gone:
+                self._gone.remove(temp)
+                self.stale[temp] = Verdict([reason], same_again=True)
+                pending += temp.file_deps()
+
+    def steps(self) -> Iterator[tuple[Task, str]]:
+        """What would run, in an order that would work, each with its reason."""
+        for task in self.order:
+            if verdict := self.stale.get(task):
+                yield task, "; ".join(verdict.reasons)
+            elif task in self.unknown and (task.has_action or self.unknown[task] is task):
+                gate = self.unknown[task]
+                after = show_some([dep.name for dep in gate.deps] or ["its input"])
+                yield task, f"unknown until {after} is built" + ("" if gate is task else ", since it waits on `later`")
+
+    def command(self, task: Task) -> str | None:
+        if not isinstance(task.declaration.run, str) or task not in self.stale:
+            return None
+        loaded, properties = self._loaded, task.declaration.properties
+        template = loaded.templates.of(task)
+        if task.wildcards and (shown := template.show_plain(task.input, task.output, task.wildcards)):
+            return shown
+        cores, mem = properties.cores, properties.mem
+        if ("cores" in template.uses and (callable(cores) or cores <= 0)) or (
+            "mem_mb" in template.uses and callable(mem)
+        ):
+            return template.text.strip()
+        cores, mem = 1 if callable(cores) else whole_cores(cores), 0 if callable(mem) else mem
+        try:
+            return template.show(loaded.actions.values(task, template, task.output, cores, mem, "INPUT_LIST"))
+        except ValueError as error:
+            raise PwflowError(str(error), task.place) from None
+
+
+def _circle(task: Task, entered: list[Task]) -> PwflowError:
+    names = [step.name for step in [*entered[entered.index(task) :], task]]
+    return PwflowError(f"'{show_name(task.name)}' depends on itself: {show_circle(names)}", task.place)
+
+
+# Prices, before a run starts, the recorded work that it would redo only because an action or parameter changed.
+
+
+def costly_redo(loaded: LoadedWorkflow) -> tuple[list[Task], float, str] | None:
+    """The tasks, their recorded seconds and the first reason, if that is over `ask_over`.
+
+    To see behind a `later` this may expand it, which adds to `study.unsettled`.
+    """
+    limit = loaded.settings.ask_over
+    at_most: Iterable[float] = (loaded.records.seconds(task.name) or 0.0 for task in loaded.unsettled)
+    if loaded.plan.open_gates:
+        at_most = loaded.records.all_seconds()
+    if not any(total > limit for total in accumulate(at_most)):
+        return None
+    preview = Preview(loaded, before_run=True)
+    loaded.unsettled = preview.order
+    redone = _redone(preview)
+    seconds = {task: taken for task in redone if (taken := loaded.records.seconds(task.name)) is not None}
+    if sum(seconds.values()) <= limit:
+        return None
+    reason = f"{redone[0].name}: {preview.stale[redone[0]].reasons[0]}"
+    return list(seconds), sum(seconds.values()), reason
+
+
+def _redone(preview: Preview) -> list[Task]:
+    """The tasks whose recipe changed, those that run only because of them, and the temps that these need again."""
+    redone: dict[Task, None] = {}
+    for task in preview.order:
+        verdict = preview.stale.get(task)
+        if task.role is not FILE:
+            continue
+        if verdict and not verdict.same_again:
+            has_own_cause = not all(reason.endswith(WILL_BE_REMADE) for reason in verdict.reasons)
+            if verdict.recipe_only or not has_own_cause:
+                if all(dep in redone for dep in _stale_inputs(preview, task, same_again=False)):
+                    redone[task] = None
+        elif task in preview.unknown and any(dep in redone for dep in task.file_deps()):
+            redone[task] = None
+    pending = list(redone)
+    while pending:
+        temps = [temp for temp in _stale_inputs(preview, pending.pop(), same_again=True) if temp not in redone]
+        redone.update(dict.fromkeys(temps))
+        pending += temps
+    return list(redone)
+
+
+def _stale_inputs(preview: Preview, task: Task, same_again: bool) -> list[Task]:
+    return [dep for dep in task.file_deps() if dep in preview.stale and preview.stale[dep].same_again == same_again]

@@ -1,0 +1,431 @@
+"""Fingerprints of Python actions and of params: they change when the result may, and for no other reason.
+
+An action's fingerprint covers its code and the values, functions, classes and project modules that it uses. It does
+not depend on comments, layout, the project's location, the hash seed or the version of Python.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import os
+import sys
+from abc import ABCMeta
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from pwflow.frontends.workflowfile.python import functions
+from pwflow.frontends.workflowfile.python import functions as classes
+from pwflow.frontends.workflowfile.python import source as syntax
+from pwflow.frontends.workflowfile.python.attributes import Literals, is_plain, read_by
+from pwflow.frontends.workflowfile.python.dict_order import ACTION, PARAMS, Writings
+from pwflow.frontends.workflowfile.python.functions import Import, package_of
+from pwflow.frontends.workflowfile.python.loop_values import resolve, unwrap
+from pwflow.frontends.workflowfile.python.source import Project, Sources, digest, instructions, utf8
+from pwflow.frontends.workflowfile.python.values import Digest, Order, ValueDigester, joint_order
+from pwflow.remote.python.isolation import is_installed
+from pwflow.remote.python.unpacking import SCRIPTS
+
+# Digests of functions, classes and modules.
+#
+# A digest does not descend into the globals, classes and project modules that it refers to. It lists them as `uses`,
+# so that each is digested once and can be named when it changes, and so that recursion needs no care.
+
+
+_PARTS_OF_OS = ("posix", "posixpath", "genericpath")  # functions move among these as they are rewritten in C
+
+
+class Use:
+    """A "global", "class" or "module" that code refers to by name. `owner` tells apart two of one name."""
+
+    def __init__(self, kind: str, name: str, owner: int = 0, value: object = None) -> None:
+        self.kind = kind
+        self.name = name
+        self.value = value
+        self._key = (kind, name, owner)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Use) and self._key == other._key
+
+
+class CodeDigester:
+    """For the actions whose globals are `home`. Functions beside them count singly, not as their whole module."""
+
+    def __init__(self, project: Project, sources: Sources, home: dict[str, Any] | None, files: list[str]) -> None:
+        """`files` are those in which the classes beside the actions may be written."""
+        self._files = files
+        self.texts: dict[int, Digest] = {}
+        """By id, of the classes that a library has rebuilt, as pydantic does, with the values that their text names."""
+        self._project = project
+        self._sources = sources
+        self._home = home
+        self._literals = Literals()
+        self._bodies: dict[tuple[int, int], tuple[FunctionType, Digest]] = {}
+        self._code: dict[int, tuple[CodeType, bytes]] = {}
+        self._plain: dict[Use, bool] = {}
+        self.values = ValueDigester(project, self._visit)
+
+    def counts_by_name(self, thing: Any) -> bool:
+        """Whether its name, with its module if that is the project's, stands for this function or class."""
+        if self._home is not None and getattr(thing, "__module__", None) == self._home.get("__name__"):
+            return False
+        return functions.is_importable(thing)
+
+    def is_library_code(self, function: FunctionType) -> bool:
+        """As is the wrapper that a library's decorator makes."""
+        name = function.__globals__.get("__name__")
+        module = sys.modules.get(name or "")
+        if module is None or name in SCRIPTS or vars(module) is not function.__globals__:
+            return False
+        if self._project.file_of(module.__name__) or functions.declares_workflow(module):
+            return False
+        return package_of(name) == "pwflow" or is_installed(vars(module).get("__file__") or "")
+
+    def body(self, function: FunctionType) -> Digest:
+        """Its code and the globals and imports in that; the same for all closures from one `def`."""
+        key = (id(function.__code__), id(function.__globals__))
+        if key not in self._bodies:
+            self._bodies[key] = function, self._body(function)
+        return self._bodies[key][1]
+
+    def of_class(self, cls: type) -> Digest:
+        parts = classes.describe(cls)
+        attributes = {
+            name: value
+            for name, value in parts.attributes.items()
+            if not classes.is_dunder(name) or classes.is_users_method(value) or hasattr(value, "__wrapped__")
+        }
+        members = list(parts.members.items())
+        meta = None if type(cls) in map(type, cls.__bases__) else type(cls)  # enum's has changed its name
+        result = self.values.walk([cls.__bases__, meta, attributes, members, parts.named_tuple, parts.dataclass])
+        plain = type(cls) in (type, ABCMeta) or package_of(type(cls).__module__) in ("enum", "typing", *SCRIPTS)
+        if plain or self._project.file_of(type(cls).__module__):
+            return result
+        # A library's metaclass may keep the class's settings anywhere, so the class's text has to show a change.
+        nodes = [node for file in self._files for node in self._sources.classes(file, cls.__name__)]
+        if not nodes or self._home is None:
+            return result._replace(comparable=False)
+        named = {each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)}
+        values = self.values.walk({name: self._home[name] for name in sorted(named & self._home.keys())})
+        self.texts[id(cls)] = Digest(
+            syntax.digest(syntax.tree_digest(nodes), values.data), values.uses, values.comparable
+        )
+        return result
+
+    def source_digest(self, code: CodeType) -> bytes:
+        if id(code) not in self._code:
+            found = self._sources.find(code)
+            data = syntax.function_digest(found.node) if found else syntax.digest(ascii(instructions(code)).encode())
+            self._code[id(code)] = code, data
+        return self._code[id(code)][1]
+
+    def modules(self, statement: Import, package: str | None = None) -> frozenset[Hashable]:
+        return frozenset(Use("module", name) for name in self._project.modules_run_by(statement, package))
+
+    def reached(self, function: FunctionType, variables: dict[str, Any]) -> frozenset[Hashable]:
+        """The submodules and data that it reaches through modules. A literal counts with its module's text already."""
+        names = functions.used_submodules(function.__code__, variables.values())
+        uses = {use for name in names for use in self.modules(Import(name, (), 0))}
+        for module, name in read_by(function, variables.values()):
+            if self._project.file_of(module.__name__) and not self._literals.is_as_written(module, name):
+                use = Use("global", f"{module.__name__}.{name}", id(module), vars(module)[name])
+                if use not in self._plain:
+                    self._plain[use] = is_plain(use.value)
+                if self._plain[use]:
+                    uses.add(use)
+        return frozenset(uses)
+
+    def _body(self, function: FunctionType) -> Digest:
+        namespace = function.__globals__
+        if self.is_library_code(function):
+            return Digest(_library_name(namespace["__name__"], "<function>").encode())
+        used = functions.used_globals(function)
+        uses = self.reached(function, used)
+        uses |= {Use("global", name, id(namespace), value) for name, value in used.items() if name != "__name__"}
+        for statement in functions.names_in(function.__code__).imports:
+            uses |= self.modules(statement, namespace.get("__package__"))
+        return Digest(self.source_digest(function.__code__), uses)
+
+    def _visit(self, value: Any) -> Digest | None:
+        kind, sequence = type(value), self.values.sequence
+        if issubclass(kind, ModuleType):
+            return sequence("module", [value.__name__], self.modules(Import(value.__name__, (), 0)))
+        if issubclass(kind, type):
+            if self.counts_by_name(value) or not classes.is_written_in_python(value):
+                return self._named(value.__module__, value.__qualname__)
+            return sequence("class", [value.__qualname__], [Use("class", value.__name__, id(value), value)])
+        if kind is FunctionType or kind is functions.CachedFunction:
+            return self._function(value)
+        if kind is MethodType or kind is BuiltinMethodType:
+            return self._method(value)
+        if kind is functools.partial:
+            return sequence("partial", [value.func, value.args, value.keywords])
+        if kind is staticmethod or kind is classmethod:
+            return sequence(kind.__name__, [value.__func__])
+        if kind is property:
+            return sequence("property", [value.fget, value.fset, value.fdel])
+        if kind is functools.cached_property:
+            return sequence("property", [value.func, None, None])
+        if kind is CodeType:
+            return Digest(self.source_digest(value))
+        return None
+
+    def _function(self, function: Any) -> Digest:
+        if self.counts_by_name(function):
+            return self._named(function.__module__, function.__qualname__)
+        wrapped = getattr(function, "__wrapped__", None)
+        if type(function) is not FunctionType:
+            return self.values.sequence("cached", [wrapped])
+        package = package_of(function.__globals__.get("__name__"))
+        if wrapped and package in sys.stdlib_module_names and self.is_library_code(function):
+            # What such a wrapper holds differs by version. The registry is that of `singledispatch`.
+            return self.values.sequence(package, [wrapped, getattr(function, "registry", None)])
+        variables = functions.own_variables(function)
+        attributes = {name: value for name, value in vars(function).items() if not classes.is_dunder(name)}
+        parts = [self.body(function), variables, attributes]
+        return self.values.sequence("function", parts, self.reached(function, variables))
+
+    def _method(self, method: Any) -> Digest:
+        owner = method.__self__
+        if module := functions.exporting_module(method):
+            return self._named(module.__name__, method.__name__)
+        if owner is None or isinstance(owner, ModuleType):
+            return self._named(method.__module__ or "", method.__qualname__)
+        # A library may turn a method from Python into C.
+        function = getattr(method, "__func__", None)
+        by_name = function is None or (type(function) is FunctionType and self.is_library_code(function))
+        return self.values.sequence("method", [owner, method.__name__ if by_name else function])
+
+    def _named(self, module: str, name: str) -> Digest:
+        if self._project.file_of(module):
+            return self.values.sequence("named", [module, name], self.modules(Import(module, (), 0)))
+        return self.values.sequence("named", [_library_name(module, name)])
+
+
+def _library_name(module: str, name: str) -> str:
+    """Leaves out the inner module, which is a library's own business: `pathlib._local.Path` is `pathlib.Path`."""
+    package = package_of(module).lstrip("_")
+    return f"os.{name.removeprefix('_path_')}" if package in _PARTS_OF_OS else f"{package}.{name}"
+
+
+TEXT = "the text of "
+"""Starts the label of a digest that is kept with the orders, so that a record without it stands."""
+_SHORT = 8  # bytes in the digest of a part or a param
+
+Orders = dict[str, tuple[str, Order]]
+"""By label, for the parts that hold dicts: the name of the variable, and their order."""
+
+
+class Fingerprint(NamedTuple):
+    digest: str
+    parts: dict[str, str]  # by a label that fits "... changed", such as "its code" or "the value THRESHOLD"
+    incomparable: list[str]  # the names of values whose changes would go unnoticed
+    files: list[str]  # of the project's modules among the parts
+
+
+class _Part(NamedTuple):
+    label: str
+    name: str
+    digest: Digest
+
+
+class Fingerprinter:
+    """For one run of the project in `root`. Files, globals and large values are each read once.
+
+    `workflow_files` are the Workflowfile and what it includes: their folders belong to the project, wherever they are.
+    """
+
+    def __init__(self, root: str, workflow_files: Iterable[str] = ()) -> None:
+        self._root = root
+        self._workflow_files = list(workflow_files)
+        self._projects: dict[tuple[str, ...], Project] = {(): Project(root)}
+        self._sources = Sources()
+        self._actions: dict[int, tuple[object, Fingerprint, Orders]] = {}  # holds each, so its id stays its own
+        self._homes: dict[tuple[object, str | None], _Home] = {}
+        self._writings: dict[str | None, Writings] = {}
+
+    def action(self, function: Callable[..., object]) -> Fingerprint:
+        if id(function) not in self._actions:
+            resolved = resolve(function)
+            self._actions[id(function)] = function, *self._home(*_origin(resolved)).fingerprint(resolved)
+        return self._actions[id(function)][1]
+
+    def files(self, function: Callable[..., object]) -> list[str]:
+        """The absolute paths of the project's modules that an action's fingerprint covers."""
+        return self.action(function).files
+
+    def value(self, value: object) -> str | None:
+        """The digest of one param, or None if it cannot be compared."""
+        home = self._home(None, None)
+        if (scalar := home.values.scalar(value)) is not None:
+            return digest(scalar)[:_SHORT].hex()
+        result = home.values.walk(value)
+        if result.uses:
+            whole = home.combine([_Part("", "", result)])[0]
+            return None if whole.incomparable else whole.digest[: 2 * _SHORT]
+        return result.data[:_SHORT].hex() if result.comparable else None
+
+    def orders(self, action: Callable[..., object], params: Mapping[str, object]) -> dict[str, tuple[str, str]]:
+        """For the params and each part that holds dicts: digests of their order, and of what shows an edit of it."""
+        self.action(action)
+        ordered = self._actions[id(action)][2]
+        if params and (walked := self._home(None, None).values.walk(params)).order:
+            ordered = ordered | {"params": (PARAMS, joint_order([walked]))}
+        if not ordered:
+            return {}
+        namespace, file = _origin(unwrap(action))
+        if file not in self._writings:
+            files = [*self._workflow_files, *filter(None, [file])]
+            self._writings[file] = Writings(self._project_for(file), files, namespace or {})
+        writings, found = self._writings[file], {}
+        if "params" in ordered and writings.may_be_arbitrary(PARAMS) and not writings.may_be_arbitrary(PARAMS + "?"):
+            for name, value in params.items():  # one param's arbitrary order must not hide a change in another's
+                if (walked := self._home(None, None).values.walk(value)).order:
+                    ordered[f"params.{name}"] = PARAMS + name, joint_order([walked])
+        for label, (name, (order, keys)) in ordered.items():
+            is_arbitrary = not label.startswith(TEXT) and writings.may_be_arbitrary(
+                ACTION if label.startswith("its ") else name
+            )
+            found[label] = order[:_SHORT].hex(), (writings.of(keys) if is_arbitrary else digest(order))[:_SHORT].hex()
+        return found
+
+    def forget_values(self) -> None:
+        """Read values again for the actions still to come, after user code has run that may have changed them."""
+        self._homes.clear()
+
+    def _home(self, namespace: dict[str, Any] | None, file: str | None) -> _Home:
+        # The tasks of a loop have copies of one namespace, and its large values are to be read once.
+        key = namespace and namespace.get("__name__"), file
+        if key not in self._homes:
+            project = self._project_for(file)
+            files = list(dict.fromkeys(filter(None, [file, *self._workflow_files])))
+            self._homes[key] = _Home(project, CodeDigester(project, self._sources, namespace, files))
+        return self._homes[key]
+
+    def _project_for(self, file: str | None) -> Project:
+        # Each action has its own set of folders, so that its digest does not depend on which others were asked for.
+        folders = self._projects[()].folders_outside(filter(None, [file, *self._workflow_files]))
+        if folders not in self._projects:
+            self._projects[folders] = Project(self._root, folders)
+        return self._projects[folders]
+
+
+class _Home:
+    """Fingerprints the actions that share their globals."""
+
+    def __init__(self, project: Project, code: CodeDigester) -> None:
+        self._project = project
+        self._code = code
+        self._used: dict[Hashable, _Part] = {}
+        self.values = code.values
+
+    def fingerprint(self, action: object) -> tuple[Fingerprint, Orders]:
+        parts = list(self._own_parts(action))
+        fingerprint, ordered = self.combine(parts)
+        for cls in self._classes(parts) if self._code.texts else ():
+            if id(cls) in self._code.texts:
+                ordered[f"{TEXT}the class {cls.__name__}"] = "", (self._text_digest(cls), frozenset())
+        return fingerprint, ordered
+
+    def _classes(self, parts: list[_Part]) -> list[Any]:
+        uses = {use for part in parts for use in part.digest.uses if isinstance(use, Use) and use.kind == "class"}
+        return [use.value for use in sorted(uses, key=lambda use: use.name)]
+
+    def _text_digest(self, cls: type) -> bytes:
+        """With the texts of the classes that it names, as one model does another."""
+        found, texts = [cls], []
+        for each in found:
+            if text := self._code.texts.get(id(each)):
+                parts = [_Part("", "", text)]
+                texts.append(utf8(self.combine(parts)[0].digest))
+                found += [other for other in self._classes(parts) if other not in found]
+        return digest(*texts)
+
+    def combine(self, parts: list[_Part]) -> tuple[Fingerprint, Orders]:
+        """Add to `parts` all that they use, directly or not, and sum them up."""
+        seen: set[Hashable] = set()
+        by_label: dict[str, set[bytes]] = {}
+        holders: dict[str, list[Digest]] = {}
+        for part in parts:
+            by_label.setdefault(part.label, set()).add(part.digest.data)
+            if part.digest.order:
+                holders.setdefault(part.label, []).append(part.digest)
+            parts += map(self._part_for, part.digest.uses - seen)
+            seen |= part.digest.uses
+        short = {label: digest(*sorted(by_label[label]))[:_SHORT].hex() for label in sorted(by_label)}
+        whole = digest(*[utf8(text) for item in short.items() for text in item]).hex()
+        names = {part.label: part.name for part in parts}
+        ordered = {
+            label: (names[label], joint_order(sorted(held, key=lambda each: each.order)))
+            for label, held in holders.items()
+        }
+        incomparable = sorted({part.name for part in parts if not part.digest.comparable})
+        modules = [self._project.file_of(use.name) for use in seen if isinstance(use, Use) and use.kind == "module"]
+        return Fingerprint(whole, short, incomparable, sorted(map(os.path.abspath, filter(None, modules)))), ordered
+
+    def _own_parts(self, action: Any) -> Iterator[_Part]:
+        """Take an action apart, down to the function that its user wrote."""
+        walk = self.values.walk
+        depth = 0  # each layer's digest says which it is, so that their order counts
+        while (inner := functions.inside(action)) is not None:
+            depth += 1
+            if isinstance(action, functools.partial):
+                yield _Part("its arguments", "its arguments", walk([depth, action.args, action.keywords]))
+            elif isinstance(action, MethodType):
+                yield _Part("its object", "self", walk(action.__self__))
+            else:
+                yield _Part("its decorator", "its decorator", walk([depth, action], without=inner))
+            action = inner
+        if not isinstance(action, FunctionType):
+            yield _Part("its object", "self", walk(action))
+        elif self._code.counts_by_name(action) and self._code.is_library_code(action):
+            yield _Part("its code", "", walk(action))
+        elif self._code.counts_by_name(action):
+            yield _Part("its code", "", walk(action)._replace(data=self._code.body(action).data))
+        else:
+            variables = functions.own_variables(action)
+            body = self._code.body(action)
+            yield _Part("its code", "", body._replace(uses=body.uses | self._code.reached(action, variables)))
+            yield from (self._variable(name, value) for name, value in variables.items())
+
+    def _part_for(self, use: Any) -> _Part:
+        if use not in self._used:
+            self._used[use] = self._look_at(use)
+        return self._used[use]
+
+    def _look_at(self, use: Use) -> _Part:
+        if use.kind == "global":
+            return self._variable(use.name, use.value)
+        if isinstance(use.value, type):
+            return _Part(f"the class {use.name}", use.name, self._code.of_class(use.value))
+        data, imported = self._project.read(use.name)
+        path = self._project.label(use.name)
+        return _Part(f"the module {path}", use.name, Digest(data, frozenset(Use("module", name) for name in imported)))
+
+    def _variable(self, name: str, value: object) -> _Part:
+        kind = next((word for types, word in _KINDS if issubclass(type(value), types)), "value")
+        return _Part(f"the {kind} {name}", name, self.values.walk(value))
+
+
+_KINDS: list[tuple[Any, str]] = [
+    (functions.ROUTINES, "function"),
+    (type, "class"),
+    (ModuleType, "import"),
+]
+
+
+def _origin(action: object) -> tuple[dict[str, Any] | None, str | None]:
+    """The globals of an action that travels by value; and a file in the folder, or top package, that defines it."""
+    action = functions.innermost(action)
+    if not isinstance(action, FunctionType):
+        return None, None
+    namespace, file = action.__globals__, action.__code__.co_filename
+    package = namespace.get("__package__") or ""
+    for _ in range(package.count(".")):
+        file = os.path.dirname(file)
+    is_pwflows = functions.package_of(package) == "pwflow"
+    return (None if functions.is_importable(action) else namespace), (None if is_pwflows else file)

@@ -1,1 +1,0 @@
-"""Tasks, paths and resources, as every front end produces them."""

@@ -1,1 +1,0 @@
-"""Workers that join a running workflow by themselves, over ZeroMQ with CURVE."""

@@ -1,1 +1,0 @@
-"""The master's side of environments, images and cache folders."""

@@ -1,0 +1,1 @@
+"""What both front ends produce, and what a master needs from them."""

@@ -1,0 +1,196 @@
+"""A path's key is its normal spelling. Paths inside the project get relative keys, so that it can be moved.
+
+Links are left as they are spelled; `locations.py` follows them.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import islice
+from typing import Any
+
+
+def with_home(path: str) -> str:
+    """`~` or `~user` at the start is that home folder, as in the shell."""
+    return os.path.expanduser(path) if path[:1] == "~" else path
+
+
+def key_of(path: str, root: str) -> str:
+    if "/." not in path and "//" not in path and path[0] not in "./~" and path[-1] != "/":
+        return path
+    path = with_home(path)
+    if "/.." in path:
+        path = _without_links_before_dots(path)
+    key = os.path.normpath(path)
+    if key.startswith(("/", "..")):
+        absolute = os.path.normpath(os.path.join(root, key))
+        for spelling in (root, _logical(root, os.environ.get("PWD", root))):
+            if (absolute + "/").startswith(spelling.rstrip("/") + "/"):
+                return absolute[len(spelling) :].lstrip("/") or "."
+    return key
+
+
+def _without_links_before_dots(path: str) -> str:
+    """The parent of a link is not where its name suggests."""
+    done, *parts = path.split("/")
+    for part in parts:
+        if part == ".." and os.path.islink(os.path.normpath(done or "/")):
+            done = os.path.realpath(done)
+        done += "/" + part
+    return done
+
+
+def are_keys(paths: Iterable[str]) -> bool:
+    """A quick way to tell that `key_of` would change none of them. It says no to all that are absolute."""
+    text = "/" + "/".join(paths) + "/"
+    return "/." not in text and "//" not in text
+
+
+@cache
+def _logical(root: str, shown: str) -> str:
+    """The project's folder as the shell names it, which may lead through a link."""
+    return shown if shown.startswith("/") and os.path.realpath(shown) == root else root
+
+
+def parents_of(key: str) -> list[str]:
+    """The folders above a key, nearest first."""
+    parents = []
+    while key := key.rpartition("/")[0]:
+        parents.append(key)
+    return parents
+
+
+def show_name(name: str) -> str:
+    """A name on one line, whatever it holds."""
+    return name if name.isprintable() else repr(name)
+
+
+def show_some(names: Sequence[str]) -> str:
+    return show_name(names[0]) + (f" (and {len(names) - 1:,} more)" if len(names) > 1 else "")
+
+
+def show_circle(names: Sequence[str]) -> str:
+    """Each needs the next, and the last is the first again. Of a long one, only the ends are shown."""
+    shown = [*names[:5], "...", *names[-5:]] if len(names) > 20 else names
+    return " <- ".join(map(show_name, shown))
+
+
+# Where a path really lies, found once for each folder.
+#
+# A path's location is its key with the links among its folders followed. It is relative inside the project and absolute
+# elsewhere. Two paths name one file if their locations are equal. Here a folder ends in "/", and the project's is "".
+
+
+_ASKED_BEFORE_LISTING = 64
+_BATCH = 500
+
+
+def folder_of(key: str) -> str:
+    return key[: key.rfind("/") + 1]
+
+
+def folders_of(keys: Sequence[str]) -> Iterable[str]:
+    """Each once. Neighbours in a long list mostly share a folder, which two counts prove."""
+    folders: dict[str, None] = {}
+    for start in range(0, len(keys), _BATCH):
+        batch = keys[start : start + _BATCH]
+        first, text = folder_of(batch[0]), "\0" + "\0".join(batch)
+        if text.count("/") == first.count("/") * len(batch) and text.count("\0" + first) == len(batch):
+            folders[first] = None
+        else:
+            folders.update({key[: key.rfind("/") + 1]: None for key in batch})
+    return folders
+
+
+def folders_above(folder: str) -> Iterator[str]:
+    """The location of a folder, and of each that holds it, as far as the project's folder or the root."""
+    yield folder
+    while folder not in ("", "/"):
+        yield (folder := folder_of(folder[:-1]))
+
+
+def added_since(table: dict[str, Any], size: int) -> list[str]:
+    """The keys that a table has gained since it had this size."""
+    return list(islice(reversed(table), len(table) - size))[::-1] if size else list(table)
+
+
+class Locations:
+    def __init__(self, root: str) -> None:
+        self._root = root.rstrip("/") + "/"
+        self._folders = {"": "", "/": "/"}
+        self._asked: dict[str, int] = {}
+        self._links: dict[str, set[str]] = {}
+        """The names of the links in each folder that has been asked about so often that one listing is quicker."""
+
+    def of(self, key: str) -> str:
+        """A link at the path itself is not followed, since it may be an output."""
+        folder = folder_of(key)
+        return self.of_folder(folder) + key[len(folder) :]
+
+    def of_folder(self, folder: str) -> str:
+        """The folder need not exist, nor what its links lead to."""
+        unknown = []
+        while (location := self._folders.get(folder)) is None:
+            unknown.append(folder)
+            folder = folder_of(folder[:-1])
+        for inner in reversed(unknown):
+            name = inner[len(folder) : -1]
+            if name in ("", ".", "..") or self._is_link(location, name):
+                location = os.path.realpath(location + name).rstrip("/") + "/"
+            else:
+                location += name + "/"
+            self._folders[inner] = location = location.removeprefix(self._root)
+            folder = inner
+        return location
+
+    def behind(self, key: str) -> str | None:
+        """The location that the link at this path names, or None if there is no link."""
+        try:
+            target = os.readlink(key)
+        except OSError:
+            return None
+        path = os.path.join(self.of_folder(folder_of(key)), target).rstrip("/") or "/"
+        if path.rpartition("/")[2] in ("", ".", ".."):
+            return self.of_folder(path + "/")[:-1] or "."
+        return self.of(path)
+
+    def chain(self, key: str) -> list[str]:
+        """The location of the path and, if it is a link, each location on the way to its file."""
+        chain = [self.of(key)]
+        while (target := self.behind(chain[-1])) and target not in chain:
+            chain.append(target)
+        return chain
+
+    def is_link(self, key: str) -> bool:
+        folder = folder_of(key)
+        return self._is_link(self.of_folder(folder), key[len(folder) :])
+
+    def linked_folders_in(self, folder: str) -> list[str]:
+        location = self.of_folder(folder)
+        if location not in self._links:
+            self._list(location)
+        return [f"{folder}{name}/" for name in sorted(self._links.get(location, ())) if os.path.isdir(folder + name)]
+
+    def forget_listings(self) -> None:
+        """Call when tasks may have made links."""
+        self._asked.clear()
+        self._links.clear()
+
+    def _is_link(self, parent: str, name: str) -> bool:
+        if parent in self._links:
+            return name in self._links[parent]
+        self._asked[parent] = asked = self._asked.get(parent, 0) + 1
+        if asked == _ASKED_BEFORE_LISTING:
+            self._list(parent)
+        return os.path.islink(parent + name)
+
+    def _list(self, location: str) -> None:
+        try:
+            with os.scandir(location + ".") as entries:
+                self._links[location] = {entry.name for entry in entries if entry.is_symlink()}
+        except FileNotFoundError:
+            self._links[location] = set()
+        except OSError:
+            pass  # a folder that cannot be listed may still be entered

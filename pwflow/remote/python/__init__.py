@@ -1,0 +1,1 @@
+"""Running Python actions on a host."""

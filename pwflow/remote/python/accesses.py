@@ -1,0 +1,230 @@
+"""Notes what a Python action uses: the project's files, variables of the environment, commands and libraries.
+
+It sees what goes through Python, by an audit hook and a watch on `os.environ`, and not what C code opens itself.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from contextlib import suppress
+
+from pwflow.remote.python.isolation import is_installed, is_users
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from types import FrameType
+    from typing import Any
+
+_KINDS = ("opened", "wrote", "variables", "commands")
+_MOST_BYTES = 3 << 20  # of JSON for each kind, so that all fit in one message
+_LONGEST_COMMAND = 200_000
+_LONGEST_NAME = 1000
+_DEPTH = 8  # frames from the audit hook up to whoever had a file opened
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+# These look a variable up on behalf of their caller.
+_GO_BETWEENS = ("os", "collections.abc", "_collections_abc", "posixpath", "string", "collections")
+
+
+class Accesses:
+    """Making one starts the watch, which lasts as long as the process."""
+
+    def __init__(self) -> None:
+        self._root = os.path.join(os.getcwd(), "")
+        self._noted: dict[tuple[str, Any], None] = {}
+        self._imported: list[str] = []
+        self._listed: dict[str, str] = {}
+        self._databases: dict[str, int | None] = {}
+        self._from_children = 0
+        """The descriptor of a file with no name, once the action has forked."""
+        self._is_child = False
+        self._is_as_started = True
+        """Whether the environment and the current folder are, which a library may read as it is imported."""
+        self.started_processes = False
+        self._handlers: dict[str, Any] = {
+            "open": self._open,
+            "os.rename": lambda source, target, *_: self._write(source, target),
+            **dict.fromkeys(("os.remove", "os.truncate"), lambda path, *_: self._write(path)),
+            **dict.fromkeys(("os.link", "os.symlink"), lambda _, path, *__: self._write(path)),
+            **dict.fromkeys(("os.putenv", "os.unsetenv", "os.chdir"), self._change_setting),
+            "sqlite3.connect": self._connect,
+            "os.system": self._run_script,
+            "pwflow.sh": self._run_script,
+            "subprocess.Popen": self._run,
+        }
+        sys.addaudithook(self._audit)
+        sys.meta_path.insert(0, self)
+        os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
+        self._watch_environment()
+
+    def report(self) -> dict[str, list[Any]]:
+        """The fields for the attempt's result. Those that would be empty are left out."""
+        self._handlers = {}
+        noted = list(self._noted)
+        if self._from_children:
+            with suppress(OSError, ValueError):  # the action has closed it
+                lines = os.pread(self._from_children, os.fstat(self._from_children).st_size, 0).split(b"\n")
+                noted += map(json.loads, lines[:-1])
+        noted += [("opened" if _mtime(path) == was else "wrote", path) for path, was in self._databases.items()]
+        found: dict[str, list[Any]] = {kind: [item for its, item in noted if its == kind] for kind in _KINDS}
+        environments: dict[str, bool] = {}
+        wrote = dict.fromkeys(self._in_project(found["wrote"], environments))
+        opened = self._in_project(filter(os.path.isfile, found["opened"]), environments)
+        found.update(wrote=list(wrote), opened=[path for path in opened if path not in wrote])
+        return {kind: _bounded(items) for kind, items in found.items() if items}
+
+    def libraries(self) -> list[list[str]]:
+        """The name and file of each library that might as well have been imported before the action began."""
+        files = [(name, getattr(sys.modules.get(name), "__dict__", {}).get("__file__")) for name in self._imported]
+        return [[name, file] for name, file in files if isinstance(file, str) and is_installed(file)]
+
+    def find_spec(self, name: str, *_: object) -> None:
+        """Every import of a new module asks this, and goes on to the real finders."""
+        if self._is_as_started and not name.startswith("pwflow") and not _is_importing_library():
+            self._imported.append(name)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in self._handlers:
+            try:
+                self._handlers[event](*arguments)
+            except (OSError, TypeError, ValueError):
+                pass  # the arguments are bad, which the call itself is about to say
+
+    def _note(self, kind: str, item: object) -> None:
+        if (kind, item) not in self._noted:
+            self._noted[kind, item] = None
+            if self._is_child and self._from_children:
+                os.write(self._from_children, json.dumps([kind, item]).encode() + b"\n")
+
+    def _open(self, path: Any, _: object, flags: int) -> None:
+        if isinstance(path, int):
+            return
+        path = os.path.abspath(os.fsdecode(path))
+        if is_installed(path):
+            return
+        callers = [frame.f_globals.get("__name__") for frame, _ in zip(_frames(), range(_DEPTH))]
+        if "linecache" in callers:  # it reads a source to show a warning or a traceback
+            return
+        if path.endswith(".pyc") and "importlib._bootstrap_external" in callers:
+            folder, name = os.path.split(path)
+            folder = folder[len(sys.pycache_prefix) :] if sys.pycache_prefix else os.path.dirname(folder)
+            path = os.path.join(folder, name.partition(".")[0] + ".py")
+        self._note("wrote" if flags & _WRITING else "opened", path)
+        if path.startswith(self._root) and _is_importing_library():
+            # The library reads a file such as matplotlibrc, so each action has to import it anew.
+            self._is_as_started, self._imported = False, []
+
+    def _write(self, *paths: Any) -> None:
+        for path in paths:
+            if not isinstance(path, int):
+                self._note("wrote", os.path.abspath(os.fsdecode(path)))
+
+    def _connect(self, database: Any) -> None:
+        """SQLite opens its file in C, and for writing whether or not it then writes."""
+        name = os.fsdecode(database)
+        path = os.path.abspath(name[5:].partition("?")[0] if name.startswith("file:") else name)
+        self._databases.setdefault(path, _mtime(path))
+
+    def _change_setting(self, *_: object) -> None:
+        self._is_as_started = self._is_as_started and _is_importing_library()
+
+    def _run_script(self, script: Any) -> None:
+        self._run(None, ["sh", "-c", script], None, None)
+
+    def _run(self, _: object, arguments: Any, folder: Any, __: object) -> None:
+        import shlex
+
+        self.started_processes = True
+        words = tuple(map(os.fsdecode, arguments))
+        if _is_importing_library() or sum(map(len, words)) > _LONGEST_COMMAND or "\0" in "".join(words):
+            return
+        if "_pwflow_watch" in words[-1]:  # `sh` has rewritten a script, and has announced the one that it was given
+            return
+        is_script = os.path.basename(words[0]) in ("sh", "bash") and "-c" in words[-3:-1]
+        command = words[-1] if is_script and words[-2] in ("-c", "--") else words
+        folder = os.path.relpath(os.fsdecode(folder or "."), self._root)
+        if folder != ".":
+            command = f"cd {shlex.quote(folder)}\n{command if isinstance(command, str) else shlex.join(command)}"
+        self._note("commands", command)
+
+    def _watch_environment(self) -> None:
+        """A copy of the environment looks up the very strings that iterating gave it, which tells it from the rest."""
+        kind: Any = type(os.environ)
+        look_up, iterate = kind.__getitem__, kind.__iter__
+
+        def watched_look_up(environment: Any, name: Any) -> Any:
+            if isinstance(name, (str, bytes)) and self._listed.get(name) is not name:  # type: ignore[arg-type]
+                self._look_up(os.fsdecode(name))
+            return look_up(environment, name)
+
+        kind.__getitem__ = watched_look_up
+        kind.__iter__ = lambda environment: (self._listed.setdefault(name, name) for name in iterate(environment))
+
+    def _look_up(self, name: str) -> None:
+        """Libraries look up much, such as DISPLAY and COLUMNS, that differs between logins and changes no result."""
+        if ("variables", name) not in self._noted and len(name) < _LONGEST_NAME and name.isprintable():
+            frames = (frame for frame in _frames() if frame.f_globals.get("__name__") not in (*_GO_BETWEENS, __name__))
+            if (caller := next(frames, None)) and is_users(caller.f_globals):
+                self._note("variables", name)
+
+    def _before_fork(self) -> None:
+        """The processes of a pool read files too, and add their notes to one file."""
+        self.started_processes = True
+        if not self._from_children:
+            import fcntl
+            import tempfile
+
+            handlers, self._handlers = self._handlers, {}
+            try:
+                with tempfile.TemporaryFile("wb", buffering=0) as file:
+                    self._from_children = os.dup(file.fileno())
+                fcntl.fcntl(self._from_children, fcntl.F_SETFL, os.O_APPEND)
+            finally:
+                self._handlers = handlers
+
+    def _after_fork(self) -> None:
+        self._is_child = True
+
+    def _in_project(self, paths: Any, environments: dict[str, bool]) -> Iterator[str]:
+        for path in paths:
+            if not path.startswith(self._root):
+                path = os.path.realpath(path)  # the working folder may go by another name
+            name = path[len(self._root) :] if path.startswith(self._root) else ""
+            if name and "/.pwflow" not in "/" + name and "/__pycache__/" not in path and len(name) < 4096:
+                if "\0" not in name and not self._is_in_environment(os.path.dirname(name), environments):
+                    yield name
+
+    def _is_in_environment(self, folder: str, known: dict[str, bool]) -> bool:
+        if folder and folder not in known:
+            known[folder] = self._is_in_environment(os.path.dirname(folder), known) or any(
+                os.path.exists(os.path.join(self._root, folder, mark)) for mark in _ENVIRONMENT_MARKS
+            )
+        return known.get(folder, False)
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_importing_library() -> bool:
+    tops = (frame.f_globals for frame in _frames() if frame.f_code.co_name == "<module>")
+    return any(is_installed(str(names.get("__file__"))) and names.get("__name__") != "__main__" for names in tops)
+
+
+def _mtime(path: str) -> int | None:
+    return os.stat(path).st_mtime_ns if os.path.exists(path) else None
+
+
+def _bounded(items: list[Any]) -> list[Any]:
+    kept, room = [], _MOST_BYTES
+    for text, item in {json.dumps(item): item for item in items}.items():
+        room -= len(text) + 2
+        if room > 0:
+            kept.append(item)
+    return kept

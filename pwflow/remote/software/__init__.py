@@ -1,0 +1,1 @@
+"""Building and entering environments and containers on a host."""

@@ -1,0 +1,222 @@
+"""One attempt in a container: the order that starts it, how it ended, and its removal."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import shlex
+import subprocess
+import sys
+from functools import lru_cache
+
+from pwflow.remote.files.aside import make_folders
+from pwflow.remote.machine import APPTAINERS, read_or_empty
+from pwflow.remote.processes import MARK
+from pwflow.remote.software.environments import SEARCH_PATHS, WITHOUT_USER_PACKAGES, unsetting
+from pwflow.remote.wire import protocol
+from pwflow.remote.wire.payload import build_payload, python_arguments, received_payload
+from pwflow.remote.worker.spawning import CORE_COUNTS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from pwflow.remote.software.activation import ActivatedEnv
+    from pwflow.remote.wire.protocol import Message
+    from pwflow.remote.worker.worker import Worker
+
+
+# The leased GPUs, in words that Podman and Docker cannot mistake.
+#
+# A lease is in CUDA's numbers, which put the fastest first, and count only those that a job's cgroup allows. The
+# engines
+# count all of the machine's, by their slots. Only a UUID means the same to both.
+
+
+_CDI_SPECS = ("/etc/cdi/*", "/var/run/cdi/*")
+_PATIENCE_CONTAINER_GPUS = 120
+# In a process of its own, since the driver reads its variables only once.
+_ASK_CUDA = """
+import ctypes, sys, uuid
+cuda, device, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+if cuda.cuInit(0) == 0:
+    for number in range(int(sys.argv[1])):
+        if cuda.cuDeviceGet(ctypes.byref(device), number) == 0 and cuda.cuDeviceGetUuid(raw, device) == 0:
+            print("GPU-" + str(uuid.UUID(bytes=raw.raw)))
+"""
+_known: dict[tuple[str, str], list[str]] = {}
+
+
+def devices_for(engine: str, ids: list[str], numbering: str) -> list[str]:
+    """`numbering` is the task's CUDA_DEVICE_ORDER. Where no UUIDs will do, the ids stay as they are. Raises OSError."""
+    leased = ",".join(ids)
+    if "MIG-" in leased:  # CUDA would name the whole card, and not the slice
+        return ids
+    uuids = _known.get((leased, numbering)) or _ask_cuda(leased, numbering, len(ids))
+    if len(uuids) != len(ids):
+        return ids
+    _known[leased, numbering] = uuids
+    return uuids if engine == "docker" or _are_in_cdi(uuids) else ids
+
+
+def _ask_cuda(leased: str, numbering: str, count: int) -> list[str]:
+    argv = [sys.executable, "-I", "-S", "-c", _ASK_CUDA, str(count)]
+    variables = {**os.environ, "CUDA_VISIBLE_DEVICES": leased, "CUDA_DEVICE_ORDER": numbering}
+    try:
+        answer = subprocess.run(
+            argv, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_CONTAINER_GPUS
+        )
+    except subprocess.TimeoutExpired:
+        raise OSError(f"CUDA's driver did not name GPU {leased} within {_PATIENCE_CONTAINER_GPUS} s") from None
+    return [line for line in os.fsdecode(answer.stdout).splitlines() if line.startswith("GPU-")]
+
+
+def _are_in_cdi(uuids: list[str]) -> bool:
+    """Specifications from older NVIDIA toolkits have only numbers."""
+    paths = (path for pattern in _CDI_SPECS for path in glob.glob(pattern) if path.endswith((".json", ".yaml")))
+    specs = "\n".join(map(read_or_empty, paths))
+    return all(uuid in specs for uuid in uuids)
+
+
+# What has to be mounted in a container, so that a task's paths lead to the same files there as outside.
+
+
+_MOST_LINKS = 40
+_KERNELS = ("/dev/", "/proc/", "/sys/")
+_IMAGES_OWN = ("/bin/", "/etc/", "/lib/", "/lib64/", "/sbin/", "/usr/")
+_TOO_WIDE = ("/", "/opt", "/root", "/run", "/var")
+
+
+def mounts_for(paths: Iterable[str]) -> list[tuple[str, str]]:
+    """The working folder and each other place that these paths pass through, as its real path and the one inside.
+
+    A file brings its whole folder, since an index may lie beside it, unless that would hide a part of the image.
+    """
+    top = os.getcwd()
+    wanted: set[str] = set()
+    for path in paths:
+        path = os.path.abspath(path)
+        for _ in range(_MOST_LINKS):
+            if (path + "/").startswith(_KERNELS) and not path.startswith("/dev/shm/"):
+                break
+            seen = top
+            if not (path + "/").startswith(top + "/"):
+                seen = path if os.path.isdir(path) else os.path.dirname(path)
+                if seen in _TOO_WIDE or (seen + "/").startswith(_IMAGES_OWN):
+                    seen = path
+                wanted.add(seen)
+            if (followed := _through_first_link(path, seen)) == path:
+                break
+            path = followed
+    mounts: list[tuple[str, str]] = []
+    for target in sorted(wanted | {top}, key=lambda path: path.split("/")):
+        is_covered = mounts and target.startswith(mounts[-1][1] + "/")
+        if target != "/" and not is_covered and os.path.exists(target):
+            mounts.append((os.path.realpath(target), target))
+    return mounts
+
+
+def _through_first_link(path: str, mounted: str) -> str:
+    """`path`, with the first link below the folder `mounted` replaced by what it says."""
+    parts = [part for part in path[len(mounted) :].split("/") if part]
+    for depth in range(1, len(parts) + 1):
+        link = os.path.join(mounted, *parts[:depth])
+        if os.path.islink(link):
+            return os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link), *parts[depth:]))
+    return path
+
+
+# The image has its own of these, and the engine on the host needs the host's.
+_is_of_the_system = re.compile(
+    r"PATH|HOME|USER|SHELL|(OLD)?PWD|TMPDIR|HOSTNAME|BASH_ENV|(LD|XDG|CONDA)_.*|.*_(HOME|PREFIX)|VIRTUAL_ENV|"
+    + "|".join(SEARCH_PATHS)
+).fullmatch
+_GPUS = "CUDA_VISIBLE_DEVICES"
+_NUMBERING = "CUDA_DEVICE_ORDER"
+_LONGEST_ARGUMENT = 20_000
+_MOST_OUTPUTS = 100
+_PATIENCE = 60
+_NEEDS_PYTHON = 'command -v python3 >/dev/null || { echo "a Python action needs python3 in the image" >&2; exit 127; }'
+
+
+class ContainerCall:
+    """Making one looks at the task's files, and may write some, which are added to `scratch`."""
+
+    def __init__(
+        self, worker: Worker, activated: ActivatedEnv, order: Message, written: list[str], scratch: list[str]
+    ) -> None:
+        assert activated.engine
+        self._worker, self._activated, self._engine = worker, activated, activated.engine
+        self._order, self._scratch = order, scratch
+        self._own = worker.spawner.own_variables(order)
+        self._exchange = ""
+        given: dict[str, str] = dict(order.get("env", {}))
+        gpus = given[_GPUS].split(",") if given.get(_GPUS) else []
+        inside = {name: given.pop(name) for name in list(given) if _is_of_the_system(name)}
+        numbering = given.get(_NUMBERING) or os.environ.get(_NUMBERING) or "FASTEST_FIRST"
+        if gpus and self._engine.is_detached:  # it has only the leased ones, and counts them from 0
+            gpus = devices_for(self._engine.name, gpus, numbering)
+            inside[_GPUS] = ",".join(map(str, range(len(gpus))))
+        elif gpus:  # it has them all, so the image must not count them in an order of its own
+            inside[_NUMBERING] = numbering
+        body = self._call() if "action" in order else order["command"]
+        named = [name for name in re.findall(r"\$\{?([A-Za-z_]\w*)", body) if not _is_of_the_system(name)]
+        names = sorted({*CORE_COUNTS, "PWFLOW_HOST", *self._own, *given, *named})
+        inner = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in inside.items())
+        before = activated.setup
+        if not self._engine.is_detached:  # Apptainer mounts the user's home, and passes in variables with its prefix
+            inner += "".join(line + "\n" for line in WITHOUT_USER_PACKAGES.values())
+            passed = [f"{engine.upper()}ENV_{name}" for engine in APPTAINERS for name in SEARCH_PATHS]
+            before = unsetting(filter(os.environ.__contains__, passed), given) + before
+        inner += f"umask {worker.settings['umask']:03o}\n{activated.activation}{body}"
+        if len(inner) > _LONGEST_ARGUMENT:
+            inner = ". " + shlex.quote(self._write(".sh", os.fsencode(inner)))
+        paths = [*order["paths"], *written, *activated.folders]
+        if "member" in order:
+            paths.append(order["member"]["folder"])
+        outputs = [os.path.realpath(path) for path in written] if len(written) <= _MOST_OUTPUTS else [os.getcwd()]
+        script = self._engine.script(inner, self._own[MARK], names, mounts_for(paths), gpus, outputs)
+        self.order = {key: value for key, value in order.items() if key != "action"}
+        self.order.update(command=before + script, env=given)
+
+    def _write(self, ending: str, data: bytes) -> str:
+        path = os.path.abspath(os.path.join(self._activated.scratch_folder, self._own[MARK].split()[-1] + ending))
+        make_folders(os.path.dirname(path))
+        self._scratch.append(path)
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(data)
+        return path
+
+    def _call(self) -> str:
+        """No engine but Podman passes a socket in. So a runner reads one call from a file, and adds its reply."""
+        runners, order = self._worker.runners, self._order
+        call = protocol.encode({"op": "call", "action": order["action"], "env": self._own, "view": order["view"]})
+        self._exchange = self._write("call", _payload() + runners.library + runners.actions[order["action"]] + call)
+        self._reply_at = os.path.getsize(self._exchange)
+        argv = ["python3", *python_arguments("runner", _payload(), fd=3)]
+        return f"{_NEEDS_PYTHON}\n{shlex.join(argv)} 3<>{shlex.quote(self._exchange)}"
+
+    def outcome(self, status: int) -> Message:
+        if status or not self._exchange:
+            return {"status": status}
+        try:
+            with open(self._exchange, "rb") as file:
+                file.seek(self._reply_at)
+                reply = protocol.decode(file.readline(protocol.UPWARD_LIMIT).rstrip(b"\n"), "status", int)
+        except (OSError, protocol.ProtocolError):
+            return {"status": 1, "error": "Python ended before the action returned"}
+        return {key: value for key, value in reply.items() if key != "totals"}
+
+    def remove(self) -> None:
+        """An engine that was killed may have left the container, or have had a daemon begin to start it."""
+        argv = [*self._worker.spawner.bash, "-c", self._activated.setup + self._engine.removal(self._own[MARK])]
+        try:
+            subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
+        except subprocess.TimeoutExpired:
+            pass  # its processes are still found by their mark
+
+
+@lru_cache(maxsize=None)
+def _payload() -> bytes:
+    return received_payload() or build_payload()

@@ -1,0 +1,1 @@
+"""Messages, and the processes and connections that carry them."""

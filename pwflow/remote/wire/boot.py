@@ -1,0 +1,84 @@
+"""The first code to run on a host: it makes `pwflow.remote` importable, then starts a worker, branch or runner.
+
+It runs as a script on the master's machine, and as text sent over the connection elsewhere. It has no annotations
+that an old Python would trip over, so that such a Python can still say what is wrong.
+"""
+
+import os
+import sys
+
+_ON_HOSTS = {"sh": "shell", "glob": "finding", "match": "finding", "TaskView": "view", "expand": "patterns"}
+_ROLES = {
+    "worker": "worker.worker",
+    "gateway": "wire.gateway",
+    "runner": "python.runner",
+    "builder": "software.builder",
+}
+_ON_MASTER = ("Workflow", "file", "rule", "task", "later", "optional", "param", "include", "namespace")
+
+
+class _SentModules:
+    """An import hook for the sources that came over the connection."""
+
+    def __init__(self, sources: "dict[str, tuple[bool, str]]") -> None:
+        """For each module, whether it is a package, and its text."""
+        self._sources = sources
+
+    def find_spec(self, name: str, *_: object) -> object:
+        if name not in self._sources:
+            return None
+        from importlib.machinery import ModuleSpec
+
+        return ModuleSpec(name, self, is_package=self._sources[name][0])  # type: ignore[arg-type]
+
+    def create_module(self, spec: object) -> None:
+        return None
+
+    def exec_module(self, module: object) -> None:
+        names = vars(module)
+        path = names["__name__"].replace(".", "/") + ".py"
+        exec(compile(self._sources[names["__name__"]][1], "<" + path + ">", "exec"), names)
+
+
+def _public_name(name: str) -> object:
+    """What `from pwflow import name` gives to a project's module that is imported on a host."""
+    if name in _ON_HOSTS:
+        return getattr(_load(_ON_HOSTS[name]), name)
+    if name not in _ON_MASTER:
+        raise AttributeError(name)
+
+    def refuse(*_: object, **__: object) -> None:
+        raise RuntimeError("pwflow." + name + " works only on the master, not in a Python action or what it imports")
+
+    return refuse
+
+
+def _load(name: str) -> object:
+    return __import__("pwflow.remote." + name, fromlist=["*"])
+
+
+def _start(sources: "dict[str, tuple[bool, str]] | None", payload: "bytes | None") -> None:
+    if sys.hexversion < 0x03080000:
+        sys.exit("pwflow needs Python 3.8 or later, and " + sys.executable + " is " + sys.version.split()[0])
+    package = type(sys)("pwflow")
+    vars(package).update(__path__=[], __getattr__=_public_name, _payload=payload)
+    sys.modules["pwflow"] = package
+    if sources is None:
+        folder = os.path.dirname(os.path.abspath(__file__))
+        sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(folder)]
+        package.__path__.append(os.path.dirname(os.path.dirname(folder)))
+    else:
+        sys.meta_path.insert(0, _SentModules(sources))  # type: ignore[arg-type]
+    role = sys.argv[1].split("-")[1]
+    # A user's `json.py` on PYTHONPATH must not replace Python's for our own modules. Only a runner needs those folders.
+    users = {os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(":")}
+    path, sys.path[:] = sys.path[:], sorted(sys.path, key=users.__contains__)
+    main = vars(_load(_ROLES[role]))["main"]
+    if role == "runner":
+        sys.path[:] = path
+    sys.dont_write_bytecode = True  # a Python that is run later could take it for that of an edited module
+    main()
+
+
+if __name__ == "__main__":
+    _start(globals().get("SOURCES"), globals().get("PAYLOAD"))

@@ -1,0 +1,73 @@
+"""The file of `--speculate learned`: how many copies to start, by the cluster's load and a task's demand."""
+
+from __future__ import annotations
+
+import os
+from math import inf
+
+from pwflow.config.yamlfile import Node, load_yaml
+from pwflow.errors import PwflowError
+from pwflow.scheduler.speculation import MOST_COPIES, FromTheStart, Small, Table
+
+FORMAT = 1
+USUAL_NAME = "speculation.yml"
+
+
+def policy_from_the_start(speculate: str | None) -> FromTheStart | None:
+    """For a checked value of the setting. `late` is no such policy."""
+    kind, _, value = (speculate or "").partition(":")
+    if kind == "learned":
+        return read_table(os.path.expanduser(value or USUAL_NAME))
+    return Small(float(value)) if kind == "small" else None
+
+
+def read_table(path: str) -> Table:
+    if not os.path.exists(path):
+        raise PwflowError(f"there is no table {path} for `learned`; pwflow --simulate --train {path} makes one")
+    document = load_yaml(path)
+    fields = document.fields(("format", "demand_from", "load_from"), "key")
+    if len(fields) < 3:
+        raise document.error("a table needs 'format', 'demand_from' and 'load_from'")
+    if fields["format"].text("format") != str(FORMAT):
+        raise fields["format"].error(f"only format {FORMAT} is known; use a newer pwflow")
+    rows = fields["load_from"].value
+    if not isinstance(rows, dict):
+        raise fields["load_from"].error("load_from: expected a line 'LOAD: [COPIES, ...]' for each load")
+    loads = _edges([Node(load, row.place) for load, row in rows.items()], fields["load_from"])
+    demands = _edges(_items(fields["demand_from"]), fields["demand_from"])
+    for row in rows.values():
+        if len(_items(row)) != len(demands) or any(_number(cell) not in range(MOST_COPIES + 1) for cell in _items(row)):
+            raise row.error(f"expected {len(demands)} numbers of copies, each from 0 to {MOST_COPIES}")
+    return Table(loads, demands, tuple(tuple(int(_number(cell)) for cell in _items(row)) for row in rows.values()))
+
+
+def _items(node: Node) -> list[Node]:
+    if not isinstance(node.value, list):
+        raise node.error("expected a list of numbers")
+    return node.value
+
+
+def _number(node: Node) -> float:
+    try:
+        if 0 <= (number := float(node.text("a number"))) < inf:
+            return number
+    except ValueError:
+        pass
+    raise node.error(f"{node.value!r} is not a number of 0 or more")
+
+
+def _edges(nodes: list[Node], whole: Node) -> tuple[float, ...]:
+    edges = tuple(map(_number, nodes))
+    if edges[:1] != (0,) or list(edges) != sorted(set(edges)):
+        raise whole.error("these must start at 0, and rise")
+    return edges
+
+
+def show_table(table: Table) -> str:
+    rows = (f"  {load:<4g}: {list(row)}\n" for load, row in zip(table.loads, table.rows, strict=True))
+    return (
+        f"# A policy for --speculate learned, made by pwflow. It may be edited.\nformat: {FORMAT}\n"
+        "# A column for each demand: a task's cores times its expected seconds.\n"
+        f"demand_from: [{', '.join(f'{demand:g}' for demand in table.demands)}]\n"
+        f"# A row for each share of busy cores, with the copies to start besides the task.\nload_from:\n{''.join(rows)}"
+    )

@@ -1,0 +1,276 @@
+"""The journal: tables of text, kept as one append-only file that survives being cut or damaged at any byte.
+
+After a version line, each line is `CRC KIND KEY VALUE`, separated by tabs. A capital KIND sets the key in that table,
+and a small one removes it. Setting a key in DONE also removes it from STARTED, which saves a line for every task.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import struct
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from zlib import crc32
+
+from pwflow.errors import PwflowError
+from pwflow.remote.files.aside import copy_access, share
+from pwflow.remote.wire.protocol import to_json
+
+KINDS = "DSALKWRFXY"
+DONE, STARTED, ALIAS, SHARED, CHECKPOINT, LOCATION, RUN, LARGE, FAILED_COPIES, MARKS = list(KINDS)
+VERSION = 2
+
+Tables = dict[str, dict[str, str]]
+
+_HEADER = b"pwflow journal %d\n" % VERSION
+_HEADER_1 = b"pwflow journal 1\n"
+_FEW_LINES = 1000
+_SYNCED, _DAMAGED = "synced", "damaged"
+
+
+class Journal:
+    """Until `open` is called, changes stay in memory: looking at a workflow writes nothing."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.tables: Tables = {kind: {} for kind in KINDS}
+        self.unsynced: list[str] = []
+        """The keys in DONE whose outputs are not known to be on disk: those set since `mark_synced`, or named there."""
+        self.is_damaged = False
+        self.damaged_copy: str | None = None
+        """Where `open` has kept the damaged file."""
+        self.on_write: Callable[[bytearray], object] | None = None
+        self._fd: int | None = None
+        self._unwritten = bytearray()
+        self._lines = self._valid_size = 0
+        self._is_format_1 = False
+        try:
+            self._load()
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            raise PwflowError(f"cannot read this file: {error.strerror}", (path, 0)) from None
+
+    def _load(self) -> None:
+        with open(self.path, "rb", buffering=1 << 16) as file:
+            header = file.readline(100)
+            if header not in (_HEADER, _HEADER_1):
+                is_start = any(known.startswith(header.rstrip(b"\0")) for known in (_HEADER, _HEADER_1))
+                if is_start and not any(line.strip(b"\0") for line in file):
+                    return  # cut short before its first record
+                self._refuse_newer(header)
+                self.is_damaged = True
+                file.seek(0)
+            self._valid_size = len(header)
+            self._take_all(lambda: file.readlines(1 << 16))
+            if header == _HEADER_1:
+                self._is_format_1 = True
+                self.unsynced = []
+            if self.is_damaged:
+                self.tables[MARKS][_DAMAGED] = str(max(os.fstat(file.fileno()).st_mtime_ns, time.time_ns()))
+
+    def _take_all(self, read: Callable[[], list[bytes]]) -> None:
+        """A line with no end is a write that was cut short. So are the zeros of a power cut, if no record follows."""
+        zeros_at = None
+        while lines := read():
+            if not self._take_successes(lines):
+                for line in lines:
+                    if line.endswith(b"\n") and not self._take(line) and zeros_at is None:
+                        if b"\0" in line:
+                            zeros_at = self._valid_size
+                        else:
+                            self.is_damaged = True
+            if not lines[-1].endswith(b"\n"):
+                break  # a running master may be adding to that line
+        self.is_damaged |= zeros_at is not None and zeros_at < self._valid_size
+
+    def _take(self, line: bytes) -> bool:
+        fields = line[:-1].decode("utf-8", "surrogateescape").split("\t", 3)
+        if b"%08x" % crc32(line[8:]) != line[:8] or len(fields) != 4 or fields[1].upper() not in self.tables:
+            return False
+        _, kind, key, value = fields
+        if "\\" in key:
+            key = _unescape(key)
+        if kind in self.tables:
+            self._set(kind, key, value)
+        else:
+            self.tables[kind.upper()].pop(key, None)
+        self._lines += 1
+        self._valid_size += len(line)
+        return True
+
+    def _take_successes(self, lines: list[bytes]) -> bool:
+        """Take the lines in bulk if all are sound DONE records, as nearly all of a rewritten journal are."""
+        block = b"".join(lines)
+        fields = block.decode("utf-8", "surrogateescape").replace("\n", "\t").split("\t")
+        keys = fields[2::4]
+        if self.tables[STARTED] or fields[1::4] != [DONE] * len(lines) or "\\" in "".join(keys):
+            return False
+        if struct.pack(f">{len(lines)}I", *[crc32(line[8:]) for line in lines]).hex() != "".join(fields[::4]):
+            return False
+        self.tables[DONE].update(zip(keys, fields[3::4], strict=True))
+        self.unsynced += keys
+        self._lines += len(lines)
+        self._valid_size += len(block)
+        return True
+
+    def _set(self, kind: str, key: str, value: str) -> None:
+        self.tables[kind][key] = value
+        if kind == DONE:
+            self.tables[STARTED].pop(key, None)
+            self.unsynced.append(key)
+        elif kind == MARKS and key == _SYNCED:
+            self.unsynced = json.loads(value)
+
+    def _refuse_newer(self, header: bytes) -> None:
+        found = re.fullmatch(rb"pwflow journal (\d+)\n", header)
+        if found and int(found[1]) > VERSION:
+            cause = f"it has format {int(found[1])}, and this pwflow reads format {VERSION}; use a newer pwflow"
+            raise PwflowError(cause, (self.path, 1))
+
+    def may_have_lost(self, path: str) -> bool:
+        """Whether a file with no record is old enough to have had one in a part of the journal that was damaged."""
+        if _DAMAGED not in self.tables[MARKS] or not os.path.lexists(path):
+            return False
+        status = os.lstat(path)
+        return min(status.st_mtime_ns, status.st_ctime_ns) <= int(self.tables[MARKS][_DAMAGED])
+
+    def open(self) -> None:
+        """Start writing. The caller holds the lock."""
+        if self.is_damaged:
+            self._replace_damaged()
+        is_new = not (self._valid_size or os.path.exists(self.path))
+        self._fd = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666)
+        if is_new:
+            share(self.path)
+        if self._is_format_1:
+            # Records of format 1 are valid in format 2, but an older pwflow must not read those that follow.
+            os.write(self._fd, _HEADER)
+            _sync(self._fd)
+            self.mark_synced(but=[])
+        if os.fstat(self._fd).st_size != self._valid_size:
+            os.ftruncate(self._fd, self._valid_size)
+        os.lseek(self._fd, self._valid_size, os.SEEK_SET)
+        if not self._valid_size:
+            self._unwritten += _HEADER
+            _sync_folder(self.path)
+
+    def _replace_damaged(self) -> None:
+        from pwflow.remote.files.aside import free_name
+
+        self.damaged_copy = free_name(self.path + ".damaged")
+        with open(self.path, "rb") as damaged, open(self.damaged_copy, "xb") as copy:
+            copy_access(os.fstat(damaged.fileno()), copy.fileno())
+            copy.writelines(damaged)
+        self._rewrite()
+        self._lines, self._valid_size = sum(map(len, self.tables.values())), os.path.getsize(self.path)
+
+    def mark_synced(self, but: list[str]) -> None:
+        """The outputs of all successes so far are on disk, but for those of these tasks."""
+        self.put(MARKS, _SYNCED, to_json(but))
+
+    def put(self, kind: str, key: str, value: str) -> None:
+        """`value` holds no newline."""
+        self._set(kind, key, value)
+        self._append(kind, key, value)
+
+    def remove(self, kind: str, key: str) -> None:
+        if self.tables[kind].pop(key, None) is not None:
+            self._append(kind.lower(), key, "")
+
+    def _append(self, kind: str, key: str, value: str) -> None:
+        if self._fd is not None:
+            self._unwritten += _line(kind, key, value)
+            self._lines += 1
+
+    def flush(self, sync: bool = False) -> None:
+        """After an OSError, such as a full disk, nothing is lost: the next flush goes on from the same byte."""
+        if self._fd is not None:
+            while self._unwritten:
+                size = os.write(self._fd, self._unwritten)
+                if self.on_write:
+                    self.on_write(self._unwritten[:size])
+                del self._unwritten[:size]
+            if sync:
+                _sync(self._fd)
+
+    def abandon(self) -> None:
+        """Write no more, since another master has taken over."""
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+    def close(self) -> None:
+        if self._fd is None:
+            return
+        try:
+            self.flush()
+            live = sum(map(len, self.tables.values()))
+            # Every later run reads the dead lines, and a run with nothing to do has time for little else.
+            if self._lines - live > max(_FEW_LINES, live // 3):
+                self._compact()
+        finally:
+            self.abandon()
+
+    def _compact(self) -> None:
+        shared = self.tables[SHARED]
+        if shared:
+            used = {key for value in self.tables[DONE].values() for key in re.findall(r'"#?([0-9a-f]+)"', value)}
+            self.tables[SHARED] = {key: value for key, value in shared.items() if key in used}
+        with suppress(OSError):  # the long journal is as good as the short one
+            self._rewrite()
+
+    def _rewrite(self) -> None:
+        if self.tables[DONE]:  # MARKS is written last, so this speaks of all successes
+            self.tables[MARKS][_SYNCED] = to_json(self.unsynced)
+        write_journal(self.path, self.tables, os.stat(self.path), sync=True)
+
+
+def write_journal(path: str, tables: Tables, access: os.stat_result, sync: bool) -> None:
+    """Put a whole journal in place, with the mode and owners of `access`."""
+    temporary = path + ".new"
+    with suppress(FileNotFoundError):
+        os.unlink(temporary)
+    try:
+        with open(temporary, "xb") as file:
+            copy_access(access, file.fileno())
+            file.write(_HEADER)
+            for kind, table in tables.items():
+                file.writelines(_line(kind, key, value) for key, value in table.items())
+            file.flush()
+            if sync:
+                _sync(file.fileno())
+        os.rename(temporary, path)
+    except OSError:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+    if sync:
+        _sync_folder(path)
+
+
+_sync = getattr(os, "fdatasync", os.fsync)
+
+
+def _line(kind: str, key: str, value: str) -> bytes:
+    if "\\" in key or "\t" in key or "\n" in key:
+        key = key.replace("\\", "\\\\").replace("\t", "\\t").replace("\n", "\\n")
+    body = f"\t{kind}\t{key}\t{value}\n".encode("utf-8", "surrogateescape")
+    return b"%08x%s" % (crc32(body), body)
+
+
+def _unescape(key: str) -> str:
+    return re.sub(r"\\(.)", lambda found: {"t": "\t", "n": "\n"}.get(found[1], found[1]), key)
+
+
+def _sync_folder(path: str) -> None:
+    fd = os.open(os.path.dirname(path) or ".", os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    except OSError:
+        pass  # some network file systems cannot
+    finally:
+        os.close(fd)

@@ -1,0 +1,278 @@
+"""Each run's events, one JSON object a line. These logs are for people and reports: deleting them loses no work.
+
+Text that comes from tasks, hosts or the user's code is stored without the values of the master's environment, or
+of tasks' `env`. An event brings its own task's in `secrets`, which is not stored.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from _thread import allocate_lock
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from pwflow.remote.files.aside import make_folders
+from pwflow.remote.wire.protocol import to_json
+
+VERSION = 1
+_LONGEST_IDLE_LOG = 1 << 16
+
+Event = dict[str, Any]
+
+_FREE_TEXT = {
+    "attempt_ended": ("command", "detail", "tail"),
+    "task_failed": ("cause",),
+    "host_lost": ("cause",),
+    "warning": ("text",),
+    "note": ("text",),
+}
+_PLENTIFUL = {"attempt_started": ("run", "env", "action"), "output": ("text",), "run_started": ("arguments",)}
+"""Free text that is too frequent to be searched one event at a time."""
+
+
+class RunLog:
+    def __init__(self, folder: str, run: str, keep: int) -> None:
+        folder = os.path.join(folder, "runs")
+        make_folders(folder)
+        _prune(folder, keep - 1)
+        self._file = open(os.path.join(folder, run + ".jsonl"), "wb", buffering=0)
+        self._unwritten = [to_json({"event": "log", "format": VERSION, "run": run})]
+        self._unmasked: list[tuple[int, Event]] = []
+        self._lock = allocate_lock()  # a master that is held up by the user's code flushes from another thread
+        self.secrets: Callable[[], Iterable[tuple[str, str]]] = tuple
+        """Gives names and values to mask in every event. To be set before the first."""
+
+    @cached_property
+    def _mask(self) -> Mask:
+
+        return Mask(os.environ, self.secrets())
+
+    def write(self, event: Event) -> None:
+        with self._lock:
+            self._add(self._without_secrets(event) if "secrets" in event else event)
+
+    def _without_secrets(self, event: Event) -> Event:
+
+        event, kind = dict(event), event["event"]
+        secrets = {name: value for name, value in event.pop("secrets").items() if value not in self._mask}
+        if not secrets:
+            return event
+        mask = Mask({}, secrets.items())
+        if "failure" in event:
+            event = _with_masked_failure(mask, event)
+        for key in event.keys() & _FREE_TEXT.get(kind, ()):
+            event[key] = event[key] and mask.apply(event[key])
+        for key in event.keys() & _PLENTIFUL.get(kind, ()):
+            if key == "env":  # here even a short value is known for what it is
+                hidden = {name: f"\0{stand_in_name(name, value)}\0" for name, value in secrets.items()}
+                event[key] = {name: hidden.get(name, value) for name, value in event[key].items()}
+            elif "skipped" in event:
+                event[key] = mask.apply_to_cut(event[key])
+            else:
+                event[key] = _hide(mask, key, event[key], mask.found_in(to_json(event[key])))
+        return event
+
+    def _add(self, event: Event) -> None:
+        kind = event["event"]
+        if "failure" in event:
+            event = _with_masked_failure(self._mask, event)
+        if kind == "output" and "skipped" in event:
+            event = event | {"text": self._mask.apply_to_cut(event["text"])}
+        elif kind in _PLENTIFUL:
+            self._unmasked.append((len(self._unwritten), event))
+        elif kind != "attempt_ended" or event["cause"] != "ok":
+            for key in _FREE_TEXT.get(kind, ()):
+                if event.get(key):
+                    event = event | {key: self._mask.apply(event[key])}
+        self._unwritten.append(to_json(event))
+
+    def _mask_the_plentiful(self) -> None:
+        events, self._unmasked = self._unmasked, []
+        texts = [event[key] for _, event in events for key in _PLENTIFUL[event["event"]] if key in event]
+        values = self._mask.found_in(to_json(texts)) if any(texts) else []
+        for index, event in events if values else ():
+            keys = event.keys() & _PLENTIFUL[event["event"]]
+            hidden = {key: _hide(self._mask, key, event[key], values) for key in keys}
+            self._unwritten[index] = to_json(event | hidden)
+
+    def flush(self) -> None:
+        if not self._unwritten:
+            return
+        with self._lock:
+            self._mask_the_plentiful()
+            data = ("\n".join(self._unwritten) + "\n").encode("ascii")
+            self._unwritten = []
+        if self._file.closed:
+            return
+        try:
+            while data:
+                data = data[self._file.write(data) :]
+        except OSError:  # a full disk is for the journal to report; the log ends here, so that it has no gap
+            with suppress(OSError):
+                self._file.close()
+
+    def close(self) -> None:
+        self.flush()
+        with suppress(OSError):
+            self._file.close()
+
+
+def _prune(folder: str, keep: int) -> None:
+    """Runs that had nothing to do never push out the last one that did something."""
+    names = sorted(name for name in os.listdir(folder) if name.endswith(".jsonl") and name[:8].isdigit())
+    paths = [os.path.join(folder, name) for name in names]
+    if 0 < keep < len(paths) and not any(map(_has_attempts, paths[: -keep - 1 : -1])):
+        if last_at_work := next(filter(_has_attempts, paths[-keep - 1 :: -1]), None):
+            paths.remove(last_at_work)
+            keep -= 1
+    for path in paths[: max(0, len(paths) - keep)]:
+        with suppress(OSError):
+            os.unlink(path)
+
+
+def _has_attempts(path: str) -> bool:
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        start = file.read(_LONGEST_IDLE_LOG)
+        return len(start) == _LONGEST_IDLE_LOG or b'{"event":"attempt_started"' in start
+    return False
+
+
+def _with_masked_failure(mask: Mask, event: Event) -> Event:
+    failure = event["failure"]
+    return event | {"failure": failure | {"detail": mask.apply(failure["detail"])}} if failure.get("detail") else event
+
+
+def _hide(mask: Mask, key: str, item: Any, values: list[str]) -> Any:
+    if isinstance(item, str):
+        return (mask.hide if key in ("text", "action") else mask.hide_exactly)(item, values)
+    if isinstance(item, dict):
+        return {name: _hide(mask, key, value, values) for name, value in item.items()}
+    return [_hide(mask, key, word, values) for word in item]
+
+
+# Takes the values of environment variables out of text that is about to be stored, and puts `${NAME}` there.
+
+
+Span = tuple[int, int, str]
+
+_SHORTEST = 6
+"""Shorter values, such as `1` and `true`, turn up in any text by chance."""
+_SHORTEST_SECRET = 3
+_MOST_VALUES = 16
+SOUNDS_SECRET = re.compile("TOKEN|SECRET|PASS|KEY|CRED|AUTH|(^|_)(PIN|PW|PWD)$", re.IGNORECASE)
+# Quoting, `repr` and decoding each change a value at these characters, and leave the parts between them alone.
+_UNSTABLE = re.compile("[\0-\x1f'\"\\\\\udc80-\udcff]")
+_CUT = "..."
+_OF_THE_MOMENT = ("PWD", "OLDPWD", "_")
+"""Paths that another shell has other values for, so that they could not be put back into a command."""
+
+
+class Mask:
+    def __init__(self, environment: Mapping[str, str], of_tasks: Iterable[tuple[str, str]] = ()) -> None:
+        """`of_tasks` are names and values from tasks' `env`."""
+        pairs = sorted(environment.items(), key=lambda item: (item[0] in _OF_THE_MOMENT, item[0]))
+        pairs += [(stand_in_name(name, value), value) for name, value in of_tasks]
+        self._pairs = set(pairs)
+        self._names: dict[str, str] = {}
+        for name, value in pairs:
+            if len(value) >= (_SHORTEST_SECRET if SOUNDS_SECRET.search(name) else _SHORTEST):
+                self._names.setdefault(value, name)
+            for part in _UNSTABLE.split(value):
+                if len(part.strip()) >= _SHORTEST:
+                    self._names.setdefault(part, name)
+
+    def __contains__(self, value: str) -> bool:
+        return value in self._names and self._names[value] not in _OF_THE_MOMENT
+
+    def apply(self, text: str) -> str:
+        """`text` may be the end of a longer one, or a start with " ..." after it, cut in the middle of a value."""
+        return _replace(text, [span for value in self._names for span in _find(value, text)], self._named)
+
+    def apply_to_cut(self, text: str) -> str:
+        """For a piece from the middle of a longer text."""
+        return self.apply(f"{_CUT}{text} {_CUT}").removeprefix(_CUT).removesuffix(" " + _CUT)
+
+    def found_in(self, json_text: str) -> list[str]:
+        """The values that occur. One search of many texts, written as JSON, spares a search of each."""
+        return [value for value, escaped in self._escaped if escaped in json_text]
+
+    @cached_property
+    def _escaped(self) -> list[tuple[str, str]]:
+        return [(value, to_json(value)[1:-1]) for value in self._names]
+
+    def hide(self, text: str, values: list[str]) -> str:
+        """For a whole text, which holds none but these values."""
+        return _replace(text, [span for value in values for span in _find_whole(value, text)], self._named)
+
+    def hide_exactly(self, text: str, values: list[str]) -> str:
+        """For a command, which may say `${NAME}` itself. The name goes between two NULs, with `*` for a part."""
+        values = [value for value in values if self._names[value] not in _OF_THE_MOMENT]
+        pieces = text.split("\0")  # every other one is a name that another mask has put there
+        pieces[::2] = [
+            _replace(piece, [span for value in values for span in _find_whole(value, piece)], self._fenced)
+            for piece in pieces[::2]
+        ]
+        return "\0".join(pieces)
+
+    def _named(self, value: str) -> str:
+        return "${" + self._names[value] + "}"
+
+    def _fenced(self, value: str) -> str:
+        name = self._names[value]
+        return f"\0{name}{'*' * ((name, value) not in self._pairs)}\0"
+
+
+def stand_in_name(name: str, value: str) -> str:
+    """A logged command must not take a task's value from a shell in which that name means something else."""
+    return name if os.environ.get(name, value) == value else "TASK_" + name
+
+
+def lasting_secrets(environments: Iterable[Mapping[str, str]]) -> list[tuple[str, str]]:
+    """Of a workflow's `env` values, those to mask in all texts. The rest are masked in their own task's only."""
+    values: dict[str, dict[str, None]] = {}
+    for environment in environments:
+        for name, value in environment.items():
+            values.setdefault(name, {})[value] = None
+    most = {name: _MOST_VALUES if SOUNDS_SECRET.search(name) else 1 for name in values}
+    return [(name, value) for name in values if len(values[name]) <= most[name] for value in values[name]]
+
+
+def _replace(text: str, spans: list[Span], stand_in: Callable[[str], str]) -> str:
+    pieces, done = [], 0
+    for start, end, value in sorted(spans, key=lambda span: (span[0], -span[1])):
+        if end > done:
+            pieces += [text[done:start], stand_in(value)]
+            done = end
+    return "".join(pieces) + text[done:]
+
+
+def _find_whole(value: str, text: str) -> list[Span]:
+    spans = []
+    start = text.find(value)
+    while start >= 0:
+        spans.append((start, start + len(value), value))
+        start = text.find(value, start + len(value))
+    return spans
+
+
+def _find(value: str, text: str) -> list[Span]:
+    spans = _find_whole(value, text)
+    first = len(_CUT) * text.startswith(_CUT)
+    if size := _overlap(value, text[first:]):
+        spans.append((first, first + size, value))
+    if text.endswith(" " + _CUT):
+        last = len(text) - len(_CUT) - 1
+        if size := _overlap(text[:last], value):
+            spans.append((last - size, last, value))
+    return spans
+
+
+def _overlap(left: str, right: str) -> int:
+    """The length of the longest end of `left` that `right` starts with, if that is too long to be chance."""
+    start = left.find(right[:_SHORTEST]) if len(right) >= _SHORTEST else -1
+    while start >= 0 and not right.startswith(left[start:]):
+        start = left.find(right[:_SHORTEST], start + 1)
+    return len(left) - start if start >= 0 else 0

@@ -1,1 +1,0 @@
-"""Pictures of a workflow's graph, from plain data that any front end can give."""

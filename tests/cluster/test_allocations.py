@@ -1,0 +1,119 @@
+"""Reading allocations from samples, for the schedulers and the shapes of job that the test bed does not have."""
+
+import os
+from math import inf
+
+import pytest
+
+from pwflow.cluster.backends.slurm import expand_counts, read_grant, seconds_in
+from pwflow.cluster.choice import cluster_for
+from pwflow.config.settings import Settings
+from pwflow.errors import PwflowError
+
+PBS = {"PBS_JOBID": "7.server", "PBS_NODEFILE": "nodes"}
+LSF = {"LSB_JOBID": "7"}
+SGE = {"JOB_ID": "7", "SGE_ROOT": "/sge"}
+SLURM = {"SLURM_JOB_ID": "7", "PATH": "/nowhere"}
+
+
+@pytest.fixture
+def allocation(tmp_path, monkeypatch):
+    def read(variables, file="", launcher="mpirun"):
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / "nodes").write_text(file)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        return cluster_for(Settings(launcher=launcher)).hosts
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("variables", "file", "cores"),
+    [
+        (PBS, "a\na\nb\na\n", {"a": 3, "b": 1}),
+        (PBS | {"NCPUS": "2"}, "a\r\na\r\nb\r\nb\r\n", {"a": 2, "b": 2}),
+        (PBS | {"NCPUS": "16"}, "a.example.org\nb.example.org\n", {"a.example.org": 16, "b.example.org": 16}),
+        (LSF | {"LSB_MCPU_HOSTS": "a 4 b 2 a 1 "}, "", {"a": 5, "b": 2}),
+        (LSF | {"LSB_DJOB_HOSTFILE": "nodes"}, "a\na\nb\n", {"a": 2, "b": 1}),
+        (LSF | {"LSB_HOSTS": "a a b"}, "", {"a": 2, "b": 1}),
+        (SGE | {"PE_HOSTFILE": "nodes"}, "a 4 all.q@a UNDEFINED\nb 2 all.q@b 0,1\na 1 x.q@a <NULL>", {"a": 5, "b": 2}),
+        (SGE | {"NSLOTS": "3"}, "", {"localhost": 3}),
+        ({"JOB_ID": "7"}, "", {"localhost": None}),
+        (
+            SLURM | {"SLURM_JOB_NODELIST": "n[1-3]", "SLURM_JOB_CPUS_PER_NODE": "32(x2),8"},
+            "",
+            {"n1": 32, "n2": 32, "n3": 8},
+        ),
+    ],
+)
+def test_hosts_and_cores(allocation, variables, file, cores):
+    assert {spec.name: spec.cores for spec in allocation(variables, file)} == cores
+
+
+@pytest.mark.parametrize(
+    ("variables", "file", "message"),
+    [
+        (PBS, "", "PBS lists no hosts for job 7.server"),
+        (PBS, "a\n-oProxyCommand=x\n", "nodes:2: .* is not a host name"),
+        (PBS | {"PBS_NODEFILE": "gone"}, "", "gone: cannot read"),
+        (LSF | {"LSB_MCPU_HOSTS": "a 4 b"}, "", "LSB_MCPU_HOSTS: expected pairs"),
+        (SGE | {"PE_HOSTFILE": "nodes"}, "a 4\nb many q", "nodes:2: 'many' is not a whole number"),
+        (
+            SLURM | {"SLURM_JOB_NODELIST": "n[1-3", "SLURM_JOB_CPUS_PER_NODE": "1"},
+            "",
+            "SLURM_JOB_NODELIST: the brackets",
+        ),
+        (SLURM | {"SLURM_JOB_NODELIST": "n[1-3]", "SLURM_JOB_CPUS_PER_NODE": "1,2"}, "", "2 counts for 3 nodes"),
+    ],
+)
+def test_a_mistake_names_its_source(allocation, variables, file, message):
+    with pytest.raises(PwflowError, match=message):
+        allocation(variables, file)
+
+
+def test_a_pbs_job_uses_its_own_node_directly_and_logs_in_to_the_others(project, ssh_hosts):
+    here = os.uname().nodename
+    project.write("nodes", f"{here}\n{here}\nnode1\n")
+    project.write("hosts.yml", f"ssh: {{options: [-F, {ssh_hosts.config}]}}")
+    project.workflow("""
+        rule("{host}.out", [], "echo $PWFLOW_HOST > {output}", allow="node1")
+        task("default", ["node1.out", file("own", [], "echo $PWFLOW_HOST > {output}", cores=2)])
+    """)
+    project.run("-j", "hosts.yml", env=PBS)
+    assert (project.read("own"), project.read("node1.out")) == (f"{here}\n", "node1\n")
+
+
+def test_without_srun_only_the_own_node_of_a_slurm_job_is_used(allocation):
+    assert [(spec.is_local, spec.cores) for spec in allocation(SLURM, launcher=None)] == [(True, None)]
+    job = SLURM | {"SLURM_JOB_NODELIST": "n[1-2]", "SLURM_JOB_CPUS_PER_NODE": "8,4", "SLURMD_NODENAME": "n2"}
+    assert [(spec.is_local, spec.cores) for spec in allocation(job, launcher=None)] == [(True, 4)]
+
+
+def test_counts():
+    assert expand_counts("32(x2),8,1(x3)") == [32, 32, 8, 1, 1, 1]
+    for text in ("", "0", "4(x)", "4(x999999)"):
+        with pytest.raises(ValueError):
+            expand_counts(text)
+
+
+@pytest.mark.parametrize(
+    ("gres", "gpus"),
+    [
+        ("GRES=", 0),
+        ("GRES=gpu:2(IDX:0-1)", 2),
+        ("GRES=gpu:a100:3(IDX:0,2-3)", 3),
+        ("GRES=gpu:2080:1(IDX:0),gpu:1g.5gb:2(IDX:1-2),nvme:100", 3),
+        ("GRES=gpu(CNT:4)", 4),
+        ("GRES=gpu:a100(CNT:4),mps:50", 4),
+    ],
+)
+def test_what_scontrol_says_of_one_task_of_an_array(gres, gpus):
+    record = "JobId={} ArrayJobId=7 JobName=x\n   JobState={} Reason=None\n     Nodes={} CPU_IDs=0-3,8 Mem=0 {}\n\n"
+    text = record.format(70, "COMPLETED", "other", "") + record.format(7, "RUNNING", "n[1-2]", gres)
+    assert [spec[:4] for spec in read_grant(text, "7")] == [("n1", 5, None, gpus), ("n2", 5, None, gpus)]
+
+
+def test_time_left():
+    texts = ("0:59", "1:02:03", "2-00:00:01", "UNLIMITED", "NOT_SET", "INVALID")
+    assert [seconds_in(text) for text in texts] == [59, 3723, 172801, inf, inf, 0]

@@ -1,0 +1,95 @@
+"""The `slurm`, `batch` and `launcher` sections of a hosts file, and the commands that come of them."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from pwflow.cluster.backends.submitter import Submitter, batch_job, sbatch_command
+from pwflow.cluster.choice import cluster_for
+from pwflow.config.settings import Settings
+from pwflow.errors import PwflowError
+from tests.checkout import CHECKOUT
+
+BATCH = "batch:\n  cancel: qdel {id}\n  submit: "
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    def read(text):
+        monkeypatch.chdir(tmp_path)
+        Path("hosts.yml").write_text(text)
+        return cluster_for(Settings(hosts="hosts.yml"))
+
+    return read
+
+
+def test_every_key_reaches_sbatch(read):
+    text = "slurm: {Partition: p, account: a, time: 1-00:00:30, cores: 8, mem: 1.5G, gpus: 2, nodes: 3, options: -q x}"
+    assert " ".join(sbatch_command(read(text).pools[0])) == (
+        "sbatch --nodes=3 --ntasks-per-node=1 --no-requeue --partition=p --account=a --time=1441 --cpus-per-task=8 "
+        "--mem=1536M --gres=gpu:2 -q x"
+    )
+
+
+def test_hosts_may_stand_beside_pools_or_be_named_like_them(read):
+    cluster = read("defaults: {python: py, user: me}\nhosts: [a]\nslurm: [{}, {python: other}]\nbatch:")
+    assert [(pool.shape.name, pool.shape.python) for pool in cluster.pools] == [("slurm-1", "py"), ("slurm-2", "other")]
+    assert [spec.name for spec in cluster.hosts] == ["a"] and not cluster.listens
+    assert [spec.name for spec in read("slurm: 4\nbatch: 8").hosts] == ["slurm", "batch"]
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "cause"),
+    [
+        ("slurm:\n  partiton: a", 2, "did you mean 'partition'"),
+        ("slurm:\n  time: 30", 2, "has no unit"),
+        ("slurm:\n  time: 30:00", 2, "has no unit"),
+        ("slurm:\n  mem: 4000", 2, "give a unit"),
+        ("slurm:\n  max_jobs: 0", 2, "1 or more"),
+        ("slurm:\n  options: [--job-name=x]", 2, "cannot be used"),
+        ("slurm:\n  options: [qos]", 2, "not an option"),
+        ("slurm: gpu", 1, "expected 'key: value' pairs"),
+        ("slurm:\n- name: a\n- name: a", 3, "two pools are named 'a'"),
+        ("batch:\n  submit: qsub", 1, "needs a 'cancel' command"),
+        (BATCH + "qsub {scirpt}", 3, "did you mean 'script'"),
+        (BATCH + "qsub -l ncpus={cores}", 3, "needs the pool's 'cores'"),
+        (BATCH + "qsub\n  status: qstat", 4, "must name the job"),
+        (BATCH + "qsub\n  id_pattern: (", 4, "not a regular expression"),
+        (BATCH + "qsub\n  time: 10s", 1, "leaves none for tasks"),
+        ("hosts: [a]\nlauncher: srnu", 2, "did you mean 'srun'"),
+    ],
+)
+def test_a_mistake_names_its_line_and_cause(read, text, line, cause):
+    with pytest.raises(PwflowError, match=re.escape(cause)) as caught:
+        read(text)
+    assert caught.value.place == ("hosts.yml", line)
+
+
+def test_the_manuals_pools_are_valid(read):
+    blocks = re.findall(r"```yaml\n((?:slurm|batch):.*?)```", (CHECKOUT / "docs/clusters.md").read_text(), re.DOTALL)
+    pools = {pool.shape.name: pool for block in blocks for pool in read(block).pools}
+    assert pools.keys() == {"cpu", "gpu", "batch", "pbs", "lsf"}
+    assert (
+        "select=1:ncpus=16:mem=61440mb -l walltime=02:00:00 /" in batch_job(pools["pbs"], "run", "1", "ticket").command
+    )
+
+
+@pytest.mark.parametrize(
+    ("printed", "job"),
+    [
+        ("Submitted batch job 12", "12"),
+        ("12;cluster", "12"),
+        ("You have 500 hours left\n12.pbs-01.example.org", "12.pbs-01.example.org"),
+        ("Job <12> is submitted to queue <q1>.", "12"),
+        ('Your job 12 ("pwflow-20260101") has been submitted', "12"),
+    ],
+)
+def test_the_id_that_submit_prints_is_the_one_cancelled(read, printed, job):
+    [pool] = read("batch: {submit: cat printed, cancel: 'echo {id} > cancelled'}").pools
+    Path("printed").write_text(printed + "\n")
+    submitter_process = Submitter("jobs/run")
+    order = {"op": "submit", "stem": "jobs/run/1", "kind": "batch", "pattern": pool.id_pattern}
+    submitter_process.obey(order | batch_job(pool, "run", "jobs/run/1", "ticket")._asdict())
+    submitter_process.finish()
+    assert Path("cancelled").read_text() == job + "\n"

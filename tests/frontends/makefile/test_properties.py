@@ -1,0 +1,42 @@
+"""The ways in which people write a `# pwflow:` comment."""
+
+import pytest
+
+from pwflow.frontends.makefile.language.expansion import Expander
+from pwflow.frontends.makefile.language.variables import Variables
+from pwflow.frontends.makefile.reading.reader import Reader
+from pwflow.frontends.makefile.rules.database import Database
+from pwflow.frontends.makefile.voice import Stop, Voice
+
+
+def words_of(comment):
+    database = Database()
+    reader = Reader(database, Expander(Variables(False), {}, Voice("make", 0)), [])
+    reader.read_file("Makefile", f"{comment}\na:\n\t@:\n".encode())
+    properties = database.targets["a"].recipe.properties
+    return properties and " ".join(properties.words)
+
+
+@pytest.mark.parametrize(
+    ("comment", "words"),
+    [
+        ("#pwflow:cores = 4, mem=8G,labels=a,b", "cores=4 mem=8G labels=a,b"),
+        ("## PWFLOW:\N{NO-BREAK SPACE}cores=4 # it's big", "cores=4"),
+        ("# pwflow: local exclusive", "local exclusive"),
+        ("# pwflow: cores=2, \\\n  local", "cores=2 local"),
+        ("# pwflow: local builds are quicker", None),
+        ("# pwflow: version 2", None),
+    ],
+)
+def test_a_comment_is_read_as_it_was_meant(comment, words):
+    assert words_of(comment) == words
+
+
+@pytest.mark.parametrize("comment", ["# pwflow: cores 4", "# pwflow: uses="])
+def test_a_property_without_its_value_is_refused(comment):
+    with pytest.raises(Stop, match="needs a value"):
+        words_of(comment)
+
+
+def test_a_comment_passes_over_a_special_target_to_its_rule():
+    assert words_of("# pwflow: cores=2\n.PHONY: a\n.PRECIOUS: a") == "cores=2"

@@ -1,0 +1,110 @@
+"""Fences, the budget for lost hosts, and logins."""
+
+import pytest
+
+from pwflow.scheduler import messages as m
+from pwflow.scheduler.scheduler import OVER
+from tests.scheduler.driver import Driver, begun
+
+
+def test_no_host_is_reached_when_nothing_has_to_run():
+    run = Driver(1, 1)
+    node = run.task("t")
+    run.answers[node] = lambda: m.Fresh(node)
+    assert run.start() == [m.Check(node)]
+    assert run.core.state == OVER
+
+
+def test_a_lost_task_waits_out_the_lease_and_uses_up_no_retry():
+    run = Driver(1, 1)
+    run.task("t")
+    run.start()
+    lost = run.running["t"]
+    run.unreachable.add(lost.host)
+    run.lose(lost.host, lease=90)
+    while not begun(run.wait()):
+        assert run.now < 90
+    assert (run.now, run.hosts_of("t")) == (90, ["h0", "h1"])
+    assert run.feed(m.Ended(lost.id, "ok", 1.0)) == []
+    run.end("t")
+    assert (run.core.state, run.failed) == (OVER, [])
+
+
+def test_a_host_that_is_swept_ends_the_wait():
+    run = Driver(1)
+    run.task("t")
+    run.start()
+    run.lose(run.hosts[0], lease=90)
+    assert (begun(run.wait()), run.now) == (["t"], 0.5)
+
+
+@pytest.mark.parametrize(("hosts", "visited"), [(3, 2), (4, 3), (10, 3)])
+def test_a_task_that_takes_its_host_down_does_not_visit_them_all(hosts, visited):
+    run = Driver(*[1] * hosts, retries=9)
+    run.task("t")
+    run.start()
+    while run.running:
+        run.unreachable.add(host := run.running["t"].host)
+        run.lose(host)
+    assert len(set(run.hosts_of("t"))) == visited
+    assert f"its host was lost {visited} times" in run.of(m.Fail)[0].cause
+
+
+def test_a_task_survives_two_cuts_of_the_only_host():
+    run = Driver(1)
+    run.task("t")
+    run.start()
+    for _ in range(2):
+        run.lose(run.hosts[0])
+        run.wait()
+    run.end("t")
+    assert (run.order, run.failed) == (["t"] * 3, [])
+
+
+def test_a_lost_host_is_tried_with_growing_pauses_and_rejoins():
+    run = Driver(1, 1)
+    run.tasks("t", 4)
+    run.start()
+    host = run.hosts[0]
+    run.unreachable.add(host)
+    run.lose(host)
+    pauses = []
+    for _ in range(12):
+        before = run.now
+        assert m.Connect(host) in run.wait()
+        pauses.append(run.now - before)
+    assert pauses == [0.5, 1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300]
+    run.unreachable.clear()
+    (name,) = begun(run.wait())
+    run.end(name)
+    run.lose(host)
+    assert run.core.deadline() == run.now + 0.5
+
+
+def test_a_login_that_was_turned_down_is_not_repeated():
+    run = Driver(1, 1)
+    run.tasks("t", 2)
+    run.start()
+    run.feed(m.HostLost(run.hosts[0], 0.0, 0.0, for_good=True))
+    assert run.core.deadline() is None
+
+
+def test_the_run_gives_up_when_every_host_stays_lost():
+    run = Driver(1, 1)
+    run.tasks("t", 2)
+    run.start()
+    run.unreachable.update(run.hosts)
+    for host in run.hosts:
+        run.lose(host, lease=90)
+    while run.core.state != OVER:
+        run.wait()
+    assert run.of(m.GiveUp) == [m.GiveUp()]
+    assert run.now < 90
+
+
+def test_losing_every_host_after_the_last_attempt_is_no_failure():
+    run = Driver(1)
+    run.task("all", run.task("t"), group=True)
+    run.start()
+    run.feed(m.Ended(run.running["t"].id, "ok", 1.0), m.HostLost(run.hosts[0], 0.0, 0.0, for_good=True))
+    assert (run.core.state, run.of(m.GiveUp)) == (OVER, [])

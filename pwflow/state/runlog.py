@@ -12,10 +12,14 @@ from _thread import allocate_lock
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from time import time
+from typing import TYPE_CHECKING, Any
 
 from pwflow.remote.files.aside import make_folders
 from pwflow.remote.wire.protocol import to_json
+
+if TYPE_CHECKING:
+    from pwflow.state.events import Emit, HeaderEvent, LogEvent
 
 VERSION = 1
 _LONGEST_IDLE_LOG = 1 << 16
@@ -34,85 +38,51 @@ _PLENTIFUL = {"attempt_started": ("run", "env", "action"), "output": ("text",), 
 
 
 class RunLog:
+    """The one writer of a run's log. `emit` only queues an event, and `flush` masks and writes all that are queued."""
+
     def __init__(self, folder: str, run: str, keep: int) -> None:
         folder = os.path.join(folder, "runs")
         make_folders(folder)
         _prune(folder, keep - 1)
         self._file = open(os.path.join(folder, run + ".jsonl"), "wb", buffering=0)
-        self._unwritten = [to_json({"event": "log", "format": VERSION, "run": run})]
-        self._unmasked: list[tuple[int, Event]] = []
+        header: HeaderEvent = {"event": "log", "format": VERSION, "run": run}
+        self._queued: list[Any] = [header]
         self._lock = allocate_lock()  # a master that is held up by the user's code flushes from another thread
         self.secrets: Callable[[], Iterable[tuple[str, str]]] = tuple
-        """Gives names and values to mask in every event. To be set before the first."""
+        """Gives names and values to mask in every event. Set it before the first flush."""
+        self.listener: Emit | None = None
+        """Is shown each event at once, with its time and unmasked."""
+
+    def emit(self, event: LogEvent) -> None:
+        """The caller must not change the lists and dicts in `event` afterwards, since they are written later."""
+        # Readers know a line by its start, so `event` has to stay the first key.
+        timed: Any = {"event": event["event"], "time": round(time(), 4), **event}
+        self._queued.append(timed)
+        if self.listener:
+            self.listener(timed)
+
+    def write(self, event: Any) -> None:
+        self._queued.append(event)
 
     @cached_property
     def _mask(self) -> Mask:
-
         return Mask(os.environ, self.secrets())
 
-    def write(self, event: Event) -> None:
-        with self._lock:
-            self._add(self._without_secrets(event) if "secrets" in event else event)
-
-    def _without_secrets(self, event: Event) -> Event:
-
-        event, kind = dict(event), event["event"]
-        secrets = {name: value for name, value in event.pop("secrets").items() if value not in self._mask}
-        if not secrets:
-            return event
-        mask = Mask({}, secrets.items())
-        if "failure" in event:
-            event = _with_masked_failure(mask, event)
-        for key in event.keys() & _FREE_TEXT.get(kind, ()):
-            event[key] = event[key] and mask.apply(event[key])
-        for key in event.keys() & _PLENTIFUL.get(kind, ()):
-            if key == "env":  # here even a short value is known for what it is
-                hidden = {name: f"\0{stand_in_name(name, value)}\0" for name, value in secrets.items()}
-                event[key] = {name: hidden.get(name, value) for name, value in event[key].items()}
-            elif "skipped" in event:
-                event[key] = mask.apply_to_cut(event[key])
-            else:
-                event[key] = _hide(mask, key, event[key], mask.found_in(to_json(event[key])))
-        return event
-
-    def _add(self, event: Event) -> None:
-        kind = event["event"]
-        if "failure" in event:
-            event = _with_masked_failure(self._mask, event)
-        if kind == "output" and "skipped" in event:
-            event = event | {"text": self._mask.apply_to_cut(event["text"])}
-        elif kind in _PLENTIFUL:
-            self._unmasked.append((len(self._unwritten), event))
-        elif kind != "attempt_ended" or event["cause"] != "ok":
-            for key in _FREE_TEXT.get(kind, ()):
-                if event.get(key):
-                    event = event | {key: self._mask.apply(event[key])}
-        self._unwritten.append(to_json(event))
-
-    def _mask_the_plentiful(self) -> None:
-        events, self._unmasked = self._unmasked, []
-        texts = [event[key] for _, event in events for key in _PLENTIFUL[event["event"]] if key in event]
-        values = self._mask.found_in(to_json(texts)) if any(texts) else []
-        for index, event in events if values else ():
-            keys = event.keys() & _PLENTIFUL[event["event"]]
-            hidden = {key: _hide(self._mask, key, event[key], values) for key in keys}
-            self._unwritten[index] = to_json(event | hidden)
-
     def flush(self) -> None:
-        if not self._unwritten:
-            return
         with self._lock:
-            self._mask_the_plentiful()
-            data = ("\n".join(self._unwritten) + "\n").encode("ascii")
-            self._unwritten = []
-        if self._file.closed:
-            return
-        try:
-            while data:
-                data = data[self._file.write(data) :]
-        except OSError:  # a full disk is for the journal to report; the log ends here, so that it has no gap
-            with suppress(OSError):
-                self._file.close()
+            events = self._queued[:]
+            del self._queued[: len(events)]  # another thread may have added more
+            if not events or self._file.closed:
+                return
+            # One call encodes all. A quote within a string is escaped, so this text occurs only between two events.
+            lines = to_json(_masked(events, self._mask))[1:-1].replace('},{"event":"', '}\n{"event":"')
+            data = (lines + "\n").encode("ascii")
+            try:
+                while data:
+                    data = data[self._file.write(data) :]
+            except OSError:  # a full disk is for the journal to report; the log ends here, so that it has no gap
+                with suppress(OSError):
+                    self._file.close()
 
     def close(self) -> None:
         self.flush()
@@ -138,6 +108,54 @@ def _has_attempts(path: str) -> bool:
         start = file.read(_LONGEST_IDLE_LOG)
         return len(start) == _LONGEST_IDLE_LOG or b'{"event":"attempt_started"' in start
     return False
+
+
+def _masked(events: list[Event], mask: Mask) -> list[Event]:
+    """Copies of the events without the values that `mask` and their own `secrets` name."""
+    masked: list[Event] = []
+    plentiful: list[int] = []
+    texts: list[object] = []
+    for event in events:
+        kind = event["event"]
+        if "secrets" in event:
+            event = _without_own_secrets(event, mask)
+        if "failure" in event:
+            event = _with_masked_failure(mask, event)
+        if kind == "output" and "skipped" in event:
+            event = event | {"text": mask.apply_to_cut(event["text"])}
+        elif kind in _PLENTIFUL:
+            plentiful.append(len(masked))
+            texts += map(event.get, _PLENTIFUL[kind])
+        elif kind != "attempt_ended" or event["cause"] != "ok":
+            event = event | {key: mask.apply(event[key]) for key in _FREE_TEXT.get(kind, ()) if event.get(key)}
+        masked.append(event)
+    values = mask.found_in(to_json(list(filter(None, texts)))) if any(texts) else []
+    for index in plentiful if values else ():
+        event = masked[index]
+        keys = event.keys() & _PLENTIFUL[event["event"]]
+        masked[index] = event | {key: _hide(mask, key, event[key], values) for key in keys}
+    return masked
+
+
+def _without_own_secrets(event: Event, common: Mask) -> Event:
+    event, kind = dict(event), event["event"]
+    secrets = {name: value for name, value in event.pop("secrets").items() if value not in common}
+    if not secrets:
+        return event
+    mask = Mask({}, secrets.items())
+    if "failure" in event:
+        event = _with_masked_failure(mask, event)
+    for key in event.keys() & _FREE_TEXT.get(kind, ()):
+        event[key] = event[key] and mask.apply(event[key])
+    for key in event.keys() & _PLENTIFUL.get(kind, ()):
+        if key == "env":  # here even a short value is known for what it is
+            hidden = {name: f"\0{stand_in_name(name, value)}\0" for name, value in secrets.items()}
+            event[key] = {name: hidden.get(name, value) for name, value in event[key].items()}
+        elif "skipped" in event:
+            event[key] = mask.apply_to_cut(event[key])
+        else:
+            event[key] = _hide(mask, key, event[key], mask.found_in(to_json(event[key])))
+    return event
 
 
 def _with_masked_failure(mask: Mask, event: Event) -> Event:

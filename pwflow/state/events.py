@@ -1,0 +1,458 @@
+"""Every event of the run log, declared once. docs/state.md lists the same events and fields, and a test compares them.
+
+An event is written as a plain dict whose first key is `event`: `emit({"event": "note", "text": text})`. Its fields
+appear in the log in the order given. Import this module only under `TYPE_CHECKING`, so that a run does not pay for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, TypedDict
+
+if TYPE_CHECKING:
+    from typing_extensions import NotRequired
+
+Seconds = float
+"""A duration, or a time since 1970."""
+
+
+class HeaderEvent(TypedDict):
+    """The first line of a log."""
+
+    event: Literal["log"]
+    format: int
+    run: str
+
+
+class BaseEvent(TypedDict, total=False):
+    """What every event after the header may have."""
+
+    time: Seconds
+    """The writer adds the present time, unless the event brings its own."""
+    secrets: Mapping[str, str]
+    """Variables whose values the writer masks in this event alone. This field is never stored."""
+
+
+class RunStartedEvent(BaseEvent):
+    """A run has begun. One that holds no lock names its process, so that a view can tell whether it is alive."""
+
+    event: Literal["run_started"]
+    targets: Sequence[str]
+    arguments: Sequence[str]
+    pid: NotRequired[int]
+    machine: NotRequired[str]
+
+
+class PlannedEvent(BaseEvent):
+    """Planning is over, and `to_check` tasks are not plainly up to date."""
+
+    event: Literal["planned"]
+    to_check: int
+    hosts: Sequence[str]
+
+
+class RuleEvent(BaseEvent):
+    """A line of the workflow that declares tasks, with the number by which `tasks` events refer to it."""
+
+    event: Literal["rule"]
+    rule: int
+    label: str
+    place: str
+
+
+class TasksEvent(BaseEvent):
+    """Tasks to check, numbered from `first`. Each list has an item for each task."""
+
+    event: Literal["tasks"]
+    first: int
+    rules: Sequence[int | None]
+    """None stands for a task with no action."""
+    needs: Sequence[Sequence[int]]
+    expected_ms: NotRequired[Sequence[int | None]]
+
+
+class TaskGrewEvent(BaseEvent):
+    """The function of a later() has run. It declared the last `added` tasks, and its task gains the `needs`."""
+
+    event: Literal["task_grew"]
+    node: int
+    needs: Sequence[int]
+    added: int
+
+
+class TasksSettledEvent(BaseEvent):
+    """Tasks that will not run, since they are up to date or since they or their inputs failed."""
+
+    event: Literal["tasks_settled"]
+    up_to_date: Sequence[int]
+    abandoned: Sequence[int]
+
+
+class HostUpEvent(BaseEvent):
+    """A host's worker has answered."""
+
+    event: Literal["host_up"]
+    host: str
+    cores: int
+    mem: int
+    gpus: int
+    again: bool
+    """True if the host had been lost."""
+    python: str
+    workdir: str
+    shared: bool
+    """True if the host sees the master's working folder."""
+    staged: NotRequired[bool]
+
+
+class HostLostEvent(BaseEvent):
+    """A host's connection has ended, or could not be made."""
+
+    event: Literal["host_lost"]
+    host: str
+    cause: str
+    was_up: bool
+    again: bool
+    """True if the host was lost already."""
+
+
+class HostRetiredEvent(BaseEvent):
+    """A host gets no more tasks, since so many in a row failed only there."""
+
+    event: Literal["host_retired"]
+    host: str
+    failures: int
+
+
+class HostDrainingEvent(BaseEvent):
+    """A host is about to leave. With `evict`, its running tasks are stopped."""
+
+    event: Literal["host_draining"]
+    host: str
+    cause: str
+    evict: bool
+
+
+class HostLeftEvent(BaseEvent):
+    """A drained host has left the run."""
+
+    event: Literal["host_left"]
+    host: str
+    cause: str
+
+
+class JobSubmittedEvent(BaseEvent):
+    """A batch system has accepted a job for workers."""
+
+    event: Literal["job_submitted"]
+    pool: str
+    job: str
+
+
+class JobStartedEvent(BaseEvent):
+    """A batch job has been given its hosts."""
+
+    event: Literal["job_started"]
+    pool: str
+    job: str
+    hosts: Sequence[str]
+
+
+class JobEndedEvent(BaseEvent):
+    """A batch job is over."""
+
+    event: Literal["job_ended"]
+    pool: str
+    job: str
+    cause: str
+
+
+class ListeningEvent(BaseEvent):
+    """The master accepts workers that bring the ticket in the file `ticket`."""
+
+    event: Literal["listening"]
+    where: str
+    ticket: str
+
+
+class ActionFields(TypedDict, total=False):
+    """What it takes to repeat an attempt by hand: `run` with what belongs to it, or else `action`, in words."""
+
+    run: str | Sequence[str]
+    """A script for bash, or a list of arguments."""
+    env: Mapping[str, str]
+    input_list: tuple[str, Sequence[str]]
+    """The path behind `{input_list}`, and that file's lines."""
+    outputs: Sequence[str]
+    """Left out if the task's name is its only output."""
+    action: str
+    software: str
+    container: str
+
+
+class LocalityFields(TypedDict, total=False):
+    """The size of an attempt's inputs whose location is known, and how much of that its own host stores."""
+
+    input_bytes: int
+    local_bytes: int
+
+
+class GangFields(TypedDict, total=False):
+    """For a task on several hosts: each member's host, the id in its `output` events, and its cores."""
+
+    hosts: Sequence[str]
+    ids: Sequence[int]
+    host_cores: Sequence[float]
+
+
+class AttemptStartedEvent(BaseEvent, ActionFields, LocalityFields, GangFields):
+    """An attempt has been sent to a host."""
+
+    event: Literal["attempt_started"]
+    id: int
+    task: str
+    host: str
+    attempt: int
+    """Counted from 1 for each task."""
+    cores: float
+    reason: str
+    total: int
+    """The number of tasks that have run or may still have to."""
+    node: int
+    """The task's number in the `tasks` events."""
+    mem: NotRequired[int]
+    copy: NotRequired[bool]
+    """Present for a speculative attempt."""
+
+
+class OutputEvent(BaseEvent):
+    """Some of what an attempt printed, after `skipped` bytes that are not kept. It may precede the attempt's start."""
+
+    event: Literal["output"]
+    id: int
+    text: str
+    skipped: NotRequired[int]
+
+
+class OutputFullEvent(BaseEvent):
+    """The log holds as much output as it may, and no more follows."""
+
+    event: Literal["output_full"]
+
+
+class UsageFields(TypedDict, total=False):
+    """What was measured of an attempt."""
+
+    clock_us: int
+    """The attempt's start, on a clock of its host."""
+    cpu_us: int
+    peak_mem: int
+    read: int
+    written: int
+    output_bytes: int
+
+
+class FailureFields(TypedDict):
+    """How an attempt ended, and what is needed to put a failure into words."""
+
+    cause: str
+    status: NotRequired[int | None]
+    detail: NotRequired[str | None]
+    confirmed: NotRequired[bool]
+    """True if the kernel counted a kill for memory."""
+    mem: NotRequired[int]
+    timeout: NotRequired[float | None]
+
+
+class AttemptEndedEvent(BaseEvent, FailureFields, UsageFields):
+    """An attempt is over. It succeeded if its `cause` is "ok"."""
+
+    event: Literal["attempt_ended"]
+    id: int
+    task: str
+    host: str
+    attempt: int
+    seconds: NotRequired[Seconds]
+    kept: NotRequired[Sequence[str]]
+    """Copies of earlier outputs that were set aside."""
+    stragglers: NotRequired[int]
+    """Present if the attempt left processes, which were killed."""
+
+    # For an attempt that did not succeed:
+    again: NotRequired[bool]
+    evicted: NotRequired[bool]
+    member: NotRequired[str]
+    """Which of a task's several hosts failed."""
+    place: NotRequired[str]
+    command: NotRequired[str]
+    advanced: NotRequired[bool]
+    """True if the task's checkpoint moved on."""
+    tail: NotRequired[str]
+
+    # For a task with speculative attempts:
+    saved: NotRequired[float]
+    """The seconds that a winning copy is estimated to have saved."""
+    dismissed: NotRequired[str]
+    """How an attempt ended whose result does not count."""
+    failure: NotRequired[FailureFields]
+    wasted: NotRequired[float]
+    """The core seconds that a dismissed attempt used."""
+
+
+class AttemptWithdrawnEvent(BaseEvent):
+    """A worker gave an attempt back unstarted."""
+
+    event: Literal["attempt_withdrawn"]
+    id: int
+    task: str
+
+
+class TaskFailedEvent(BaseEvent):
+    """A task will not be tried again."""
+
+    event: Literal["task_failed"]
+    task: str
+    node: int
+    place: str
+    cause: str | None
+    """None if the task's last attempt tells why."""
+    optional: bool
+
+
+class TaskFencedEvent(BaseEvent):
+    """A task waits, for so many seconds at most, until an earlier run's attempt on `host` is surely over."""
+
+    event: Literal["task_fenced"]
+    task: str
+    host: str
+    seconds: Seconds
+
+
+class SoftwareEvent(BaseEvent):
+    """A step in providing a software environment. It has `seconds` once it is over."""
+
+    event: Literal["software"]
+    did: str
+    name: str
+    key: str
+    host: str
+    seconds: NotRequired[Seconds]
+
+
+class LocatedEvent(BaseEvent):
+    """The hosts that store each of some files."""
+
+    event: Literal["located"]
+    files: Mapping[str, Sequence[str]]
+
+
+class StagedEvent(BaseEvent):
+    """Files were copied from one host to another. An empty name stands for the master."""
+
+    event: Literal["staged"]
+    source: str
+    target: str
+    files: int
+    paths: Sequence[str]
+    """The first 10."""
+    bytes: int
+    seconds: Seconds
+
+
+class PartitionedEvent(BaseEvent):
+    """The graph was partitioned, and each host is to have so many tasks."""
+
+    event: Literal["partitioned"]
+    tasks: Mapping[str, int]
+
+
+class WarningEvent(BaseEvent):
+    """Something that the user should look into."""
+
+    event: Literal["warning"]
+    text: str
+
+
+class NoteEvent(BaseEvent):
+    """Something that the user should know."""
+
+    event: Literal["note"]
+    text: str
+
+
+class InterruptedEvent(BaseEvent):
+    """The master got a signal, and tasks have `grace` seconds to stop."""
+
+    event: Literal["interrupted"]
+    signal: int
+    grace: float
+
+
+class SavingsEvent(BaseEvent):
+    """How much time speculation is estimated to have saved. `unjudged` wins had nothing to be compared with."""
+
+    event: Literal["savings"]
+    seconds: float
+    margin: float | None
+    unjudged: int
+
+
+class RuleTimesEvent(BaseEvent):
+    """The mean duration of each rule's successes, by its label. A later run finds this at the end of the log."""
+
+    event: Literal["rule_times"]
+    seconds: Mapping[str, float]
+
+
+class RunEndedEvent(BaseEvent):
+    """The last event of a run that was not killed."""
+
+    event: Literal["run_ended"]
+    outcome: str
+    """One of "done", "failed" and "interrupted"."""
+    seconds: Seconds
+    ran: int
+    up_to_date: int
+    not_run: int
+    failed: Sequence[str]
+    optional_failed: Sequence[str]
+
+
+LogEvent = (
+    RunStartedEvent
+    | PlannedEvent
+    | RuleEvent
+    | TasksEvent
+    | TaskGrewEvent
+    | TasksSettledEvent
+    | HostUpEvent
+    | HostLostEvent
+    | HostRetiredEvent
+    | HostDrainingEvent
+    | HostLeftEvent
+    | JobSubmittedEvent
+    | JobStartedEvent
+    | JobEndedEvent
+    | ListeningEvent
+    | AttemptStartedEvent
+    | OutputEvent
+    | OutputFullEvent
+    | AttemptEndedEvent
+    | AttemptWithdrawnEvent
+    | TaskFailedEvent
+    | TaskFencedEvent
+    | SoftwareEvent
+    | LocatedEvent
+    | StagedEvent
+    | PartitionedEvent
+    | WarningEvent
+    | NoteEvent
+    | InterruptedEvent
+    | SavingsEvent
+    | RuleTimesEvent
+    | RunEndedEvent
+)
+"""Any event after the header."""
+
+Emit = Callable[[LogEvent], object]
+"""`RunLog.emit`, or something that passes events on to it."""

@@ -1,4 +1,4 @@
-"""Finding and signalling everything that a task started, even what left its process group.
+"""Supervises commands, for workers and the local make: reaps them, and finds and signals all that they started.
 
 Every task carries a mark, `RUN.CONNECTION.ATTEMPT.`, in its environment, so any leading part of a mark names all the
 processes of an attempt, a worker or a run. Without /proc, only process groups are reached.
@@ -13,11 +13,51 @@ from stat import S_IWUSR
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Collection, Iterator
+    from collections.abc import Callable, Collection, Iterator
+    from resource import struct_rusage
+
+    from pwflow.remote.wire.loop import Loop
+
+    Reaped = Iterator[tuple[int, struct_rusage]]
 
 MARK = "PWFLOW_MARK"
 _PATIENCE = 10.0
 _HAS_PROC = os.path.exists("/proc/self/stat")
+
+
+class Supervisor:
+    """Reaps the children of this process, and reports how each of the watched ones ended."""
+
+    def __init__(self, loop: Loop, account: Callable[[Reaped], object]) -> None:
+        """`account` must exhaust the iterator that it is given, each step of which reaps one child."""
+        self.children: dict[int, Callable[[int], object]] = {}
+        self._account = account
+        loop.on_signal(signal.SIGCHLD, self._reap)
+
+    def watch(self, pid: int, on_exit: Callable[[int], object]) -> None:
+        """`on_exit` is given the exit status, or minus the number of the fatal signal."""
+        self.children[pid] = on_exit
+
+    def _reap(self) -> None:
+        ended: list[tuple[int, int]] = []
+        self._account(self._wait(ended))
+        for pid, status in ended:
+            self.children.pop(pid)(-os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status))
+
+    def _wait(self, ended: list[tuple[int, int]]) -> Reaped:
+        while len(ended) < len(self.children):
+            pid, status, usage = os.wait4(-1, os.WNOHANG)
+            if not pid:
+                return
+            if pid in self.children:
+                ended.append((pid, status))
+            yield pid, usage
+
+
+def signal_attempt(number: int, mark: str, leader: int, has_group: bool) -> None:
+    """Signal, once each, an attempt's first process (0 if it has ended), its group, and all that carry its mark."""
+    others = set(find(mark)) - set(find(group=leader) if has_group else [leader])
+    send([*filter(None, [-leader if has_group else leader]), *others], number)
 
 
 def _living() -> Iterator[tuple[int, int, int]]:

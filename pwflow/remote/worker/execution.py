@@ -59,8 +59,7 @@ class Execution:
 
     def _signal(self, number: int) -> None:
         if self.group:
-            outside = set(self._processes()) - set(processes.find(group=self.group))
-            processes.send([-self.group, *outside], number)
+            processes.signal_attempt(number, f"{self._worker.mark}{self._order['id']}.", self.group, has_group=True)
 
     def _processes(self) -> list[int]:
         return processes.find(f"{self._worker.mark}{self._order['id']}.", group=self.group)

@@ -10,7 +10,7 @@ from binascii import b2a_base64
 from functools import cached_property, partial
 
 from pwflow.remote.machine import file_limit, raise_file_limit, read_or_empty, spare_processes
-from pwflow.remote.processes import MARK
+from pwflow.remote.processes import MARK, Supervisor
 from pwflow.remote.wire.protocol import OUTPUT_WINDOW, PIECE_COST
 from pwflow.remote.worker.usage import Meters
 from pwflow.remote.worker.watchdog import Lifeline
@@ -74,12 +74,11 @@ class Spawner:
         self.programs: dict[str, str] = {}
         """Where each was found on PATH. To be cleared before a task whose inputs were made since."""
         self._environments: dict[int, dict[bytes, bytes]] = {}
-        self._children: dict[int, Callable[[int], object]] = {}
         self._lifelines: dict[Pipes, Lifeline] = {}
         self._life = os.pipe()[0]
         self._room = 1
         self.meters = Meters(loop)
-        loop.on_signal(signal.SIGCHLD, self._reap)
+        self._supervisor = Supervisor(loop, self.meters.account)
 
     def has_room_beside(self, running: int) -> bool:
         """Whether the limits on open files and processes allow one more attempt."""
@@ -164,7 +163,7 @@ class Spawner:
             actions.append((os.POSIX_SPAWN_OPEN, 1, stdout, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
         pid = os.posix_spawn(program, argv, environment, file_actions=actions, setpgroup=0, setsigdef=_RESET)
         lifeline.tie(pid)
-        self._children[pid] = on_exit
+        self._supervisor.watch(pid, on_exit)
         return pid
 
     def spawn_with_socket(
@@ -188,13 +187,9 @@ class Spawner:
                 return self.programs.setdefault(name, folder + name)
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
 
-    def _reap(self) -> None:
-        for pid, status in self.meters.reap(self._children):
-            self._children.pop(pid)(-os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status))
-
     @property
     def groups(self) -> list[int]:
-        return list(self._children)
+        return list(self._supervisor.children)
 
 
 def _restoring(asked: dict[str, str], environment: dict[bytes, bytes]) -> str:

@@ -15,9 +15,9 @@ from pwflow.remote.processes import read_proc
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Collection
     from typing import Any
 
+    from pwflow.remote.processes import Reaped
     from pwflow.remote.wire.loop import Loop
 
     Totals = list[int]
@@ -151,23 +151,16 @@ class Meters:
             self._loop.call_later(_SHORTEST_PAUSE, self._sample)
         return self.lasting.get(pid, _NOTHING)
 
-    def reap(self, children: Collection[int]) -> list[tuple[int, int]]:
-        """Wait for those of the children that have ended. Returns each one's pid and wait status."""
-        ended: list[tuple[int, int]] = []
+    def account(self, reaped: Reaped) -> None:
+        """Add what each child used to its meter. The kernel adds a child's I/O to ours at the moment it is reaped."""
         read, written = self.traffic.so_far()
-        while len(ended) < len(children):
-            pid, status, used = os.wait4(-1, os.WNOHANG)
-            if not pid:
-                break
-            if pid in children:
-                ended.append((pid, status))
+        for pid, used in reaped:
             self.lasting.pop(pid, None)
             read_before, written_before = read, written
             read, written = self.traffic.so_far()
             if pid in self.followed:
                 cpu = int((used.ru_utime + used.ru_stime) * 1e6)
                 self.followed[pid].add([cpu, used.ru_maxrss * _RSS_UNIT, read - read_before, written - written_before])
-        return ended
 
     def _sample(self) -> None:
         now = monotonic()

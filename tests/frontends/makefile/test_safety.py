@@ -50,7 +50,7 @@ def test_a_target_is_redone_after_a_kill(halves, with_its_recipe):
 @pytest.mark.parametrize("sample", ["unfinished-1", "unfinished-2/failed", "unfinished-2/killed"])
 def test_the_marks_of_each_format_are_understood(halves, sample):
     halves.write("half", "first\n")
-    for stored in (Path(__file__).parents[1] / "fixtures" / sample).iterdir():
+    for stored in (Path(__file__).parents[2] / "fixtures" / sample).iterdir():
         shutil.copytree(stored, halves / f".{stored.name}")
     halves.run()
     assert halves.read("whole") == "first\nsecond\n"

@@ -37,7 +37,7 @@ class Child:
 
     def signal(self, number: int) -> None:
         """It has no process group of its own, so its processes are found by their mark."""
-        processes.send({*processes.find(self.mark), *filter(None, [self.pid])}, number)
+        processes.signal_attempt(number, self.mark, self.pid, has_group=False)
 
 
 def failure_text(status: int) -> str:
@@ -54,7 +54,7 @@ class Children:
         self._has_stdin: Child | None = None
         self.handed_down: tuple[int, ...] = ()
         """The descriptors that a recursive command inherits."""
-        loop.on_signal(signal.SIGCHLD, self._reap)
+        self._supervisor = processes.Supervisor(loop, self._account)
 
     @cached_property
     def _no_input(self) -> int:
@@ -94,6 +94,8 @@ class Children:
             if command.argv:
                 child.pid = self._spawn(child, command)
                 self._by_pid[child.pid] = child
+                # The exit is posted, so that a signal which reached us together with the child is handled first.
+                self._supervisor.watch(child.pid, lambda status: self._loop.post(partial(self._exited, child, status)))
             return bool(command.argv)
         except (OSError, ValueError) as error:
             voice.complain(f"{command.argv[0]}: {getattr(error, 'strerror', error)}")
@@ -115,18 +117,13 @@ class Children:
             for fd in fds:
                 os.set_inheritable(fd, False)
 
-    def _reap(self) -> None:
-        while self._by_pid:
-            pid, status, usage = os.wait4(-1, os.WNOHANG)
-            if not pid:
-                return
+    def _account(self, reaped: processes.Reaped) -> None:
+        for pid, usage in reaped:
             if child := self._by_pid.pop(pid, None):
                 child.pid = 0
                 child.cpu_seconds += usage.ru_utime + usage.ru_stime
                 if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
                     child.peak_memory = max(child.peak_memory, usage.ru_maxrss << 10)
-                # A signal that reached us together with the child is then handled first.
-                self._loop.post(partial(self._exited, child, os.waitstatus_to_exitcode(status)))
 
     def _exited(self, child: Child, status: int) -> None:
         """A command that was told to stop has not done its work, even if it makes a clean exit."""

@@ -13,7 +13,7 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
     from typing import Any
 
     from pwflow.remote.wire.loop import Loop
@@ -54,13 +54,13 @@ class ProtocolError(Exception):
     """The other side sent what it must not."""
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Mapping[str, object]) -> bytes:
     # Everything but ASCII is escaped, the surrogates that stand for non-UTF-8 bytes included.
     return to_json(message).encode("ascii") + b"\n"
 
 
-def decode(line: bytes, key: str = "op", kind: type = str) -> Message:
-    """The object on a line, which must have a `key` of this kind."""
+def decode(line: bytes, key: str = "op", kind: type = str) -> Any:
+    """The object on a line, which must have a `key` of this kind. The caller knows which types to expect."""
     try:
         message, end = _parse(line.decode("ascii"))
     except (ValueError, RecursionError):

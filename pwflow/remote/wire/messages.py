@@ -1,0 +1,723 @@
+"""Every message between the master, a gateway, a worker, a runner and a builder.
+
+A message is a plain dict whose "op" names its type, and a field that does not apply is left out. Code writes messages
+as dict literals and imports this module only under TYPE_CHECKING, so the types cost a host nothing. The one exception
+is `cluster/validation.py`, which derives from these declarations its checks of what workers send.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, Sequence, Tuple, TypedDict, Union, final
+
+if TYPE_CHECKING:
+    from typing_extensions import NotRequired
+
+# JSON turns a tuple into a list, so a receiver indexes and unpacks these, and never hashes them.
+OutputStamp = Tuple[int, int, str, str]
+"""A file's size, its mtime in nanoseconds, its digest if it is small, and its target if it is a link."""
+WrittenFile = Tuple[str, int, int]
+"""A path, with the size and mtime that the host which wrote it saw."""
+
+
+# The request to run a task. Each part has one author, and nobody changes a part once it is built.
+
+
+class AttemptInfo(TypedDict):
+    """Which attempt of which task is to run."""
+
+    id: int
+    """Unique in the run. All later messages about the attempt carry it."""
+    task: str
+    number: int
+    """1 for the task's first attempt."""
+    speculative: NotRequired[bool]
+    """The task may have copies, so the attempt touches only its private folders until it has a PublishVerdict."""
+
+
+class WorkerSlot(TypedDict):
+    """When an attempt may start. Attempts that ask for the same resources share a group of slots."""
+
+    group: int
+    width: int
+    """How many attempts of the group may run at once."""
+    cores: int
+    ahead: NotRequired[bool]
+    """The attempt was sent before a slot was free, so the worker returns it when another attempt fails."""
+    after: NotRequired[int]
+    """The attempt takes the slot of the attempt with this id if that one succeeds, and is dropped otherwise."""
+    may_defer: NotRequired[bool]
+    """The attempt may end as "late", instead of holding its cores while it waits for inputs or software."""
+
+
+class _Action(TypedDict):
+    env: NotRequired[dict[str, str]]
+    timeout: NotRequired[float]
+
+
+@final
+class Command(_Action):
+    """An action that runs a program."""
+
+    command: str | list[str]
+    """A script for bash, or the words of a command that needs no shell."""
+    redirected: NotRequired[tuple[list[str], str]]
+    """For a script that is only `WORDS > PATH`, those two, which spare the start of bash."""
+    input_list: NotRequired[tuple[str, Sequence[str]]]
+    """A file to write for the command, and the paths to list in it."""
+
+
+class ViewFields(TypedDict):
+    """What a runner makes a Python action's `t` from."""
+
+    name: str
+    input: Sequence[str]
+    input_spans: dict[str, Any]
+    output: Sequence[str]
+    output_spans: dict[str, Any]
+    wildcards: dict[str, Any]
+    params: str | None
+    """Pickled."""
+    args: dict[str, Any]
+    input_bytes: int
+    attempt: int
+    cores: int
+    mem_mb: int | None
+    host: str
+    checkpoint: str | None
+
+
+@final
+class PythonCall(_Action):
+    """An action that calls a Python function in a runner."""
+
+    function: str
+    """The id of a PickledFunction that the worker has been sent."""
+    view: ViewFields
+    setup: NotRequired[str]
+    """Shell lines to run before Python starts."""
+
+
+class OutputPolicy(TypedDict):
+    """An attempt's outputs, and what the records know of the files that may lie in their way."""
+
+    paths: Sequence[str]
+    """The path of a directory ends in "/"."""
+    private: NotRequired[str]
+    """For an atomic task, the name of the folder beside each output in which the attempt writes."""
+    checkpoint: NotRequired[str]
+    ours: NotRequired[dict[str, Sequence[Any]]]
+    """The OutputStamp of each file that an earlier success made, and that may therefore be replaced."""
+    sources: NotRequired[Sequence[Sequence[Any]]]
+    """The path and size of each input that no task could make again."""
+    partial_outputs: NotRequired[dict[str, Sequence[int] | None]]
+    """Where an unfinished attempt may have written, each with the size and mtime of what lay there before."""
+    stale_folders: NotRequired[Sequence[str]]
+    """The private folders that earlier attempts have left."""
+    failed_copies: NotRequired[dict[str, str]]
+    """For each output, the mark of the `._fail_` copy that the last failure left."""
+    watched: NotRequired[Sequence[str]]
+    """Files that a Makefile's recipe may write. The worker reports their stamps, and never moves them."""
+
+
+class AwaitedInputs(TypedDict):
+    """Inputs that another host has just written, and that a shared file system may be slow to show."""
+
+    files: Sequence[WrittenFile]
+    replaced: NotRequired[dict[str, int]]
+    """The mtimes of the files that these have replaced, which the host may still be seeing."""
+
+
+class StagingPlan(TypedDict):
+    """Under staged storage, an attempt waits for a ReleaseAttempt."""
+
+    outputs: NotRequired[list[str]]
+    """The outputs' paths in the host's work folder. Absent on the master's machine, which uses the project's."""
+
+
+class SoftwareUse(TypedDict):
+    """The software environment that an attempt runs in."""
+
+    id: str
+    """The id of a DefineSoftware that the worker has been sent."""
+    mounts: NotRequired[list[str]]
+    """For a container, the paths besides the outputs that must be visible in it."""
+
+
+class GangRole(TypedDict):
+    """What a front end decides about one host's part in a multi-node task."""
+
+    rank: int
+    folder: str
+    """Where the member writes its host files."""
+    holds: bool
+    """The member only reserves cores for processes that rank 0 starts on its host."""
+    replica: bool
+    """Each member runs the action itself."""
+
+
+class GangMember(GangRole):
+    name: str
+    """The name of the member's machine."""
+    size: int
+
+
+class RunTask(TypedDict):
+    """Asks a worker for one attempt. The answer is an AttemptResult, unless the attempt is returned unstarted."""
+
+    op: Literal["run"]
+    attempt: AttemptInfo
+    slot: WorkerSlot
+    action: Command | PythonCall
+    outputs: OutputPolicy
+    awaited: NotRequired[AwaitedInputs]
+    staging: NotRequired[StagingPlan]
+    software: NotRequired[SoftwareUse]
+    member: NotRequired[GangMember]
+
+
+# The result of an attempt.
+
+Cause = Literal["ok", "exit", "memory", "timeout", "output", "cancelled", "too_long", "error", "late"]
+
+
+class ObservedUse(TypedDict, total=False):
+    """What a Python action was seen to use. Paths are relative to the project."""
+
+    opened: list[str]
+    wrote: list[str]
+    variables: list[str]
+    commands: list[str | list[str]]
+
+
+class OutputReport(TypedDict, total=False):
+    """What a worker has done with an attempt's outputs."""
+
+    stamps: list[OutputStamp]
+    """After a success, one for each output."""
+    evidence: list[str]
+    """For each output, what `stamps.evidence_of` gives."""
+    side: dict[str, OutputStamp]
+    """The other files that an atomic attempt wrote beside its outputs."""
+    took_source: bool
+    """One of the policy's `sources` is gone, so an output may be its only copy."""
+    cleared: bool
+    """What a failed attempt wrote has been dealt with as `failed_target` says."""
+    failed_copies: list[str]
+    """For each output, the mark of its new `._fail_` copy, or an empty string."""
+
+
+class AttemptResult(OutputReport, ObservedUse):
+    """Sent when all of an attempt's processes are gone."""
+
+    op: Literal["ended"]
+    id: int
+    cause: Cause
+    seconds: float
+    usage: NotRequired[tuple[int, int, int, int, int]]
+    """The start and the CPU time in microseconds, then the bytes of peak memory, read and written. -1 is unknown."""
+    status: NotRequired[int]
+    """The exit status, or minus the number of the fatal signal."""
+    detail: NotRequired[str]
+    tail: NotRequired[str]
+    """The end of what the attempt printed."""
+    confirmed: NotRequired[bool]
+    """For the cause "memory": the kernel has counted a kill for lack of memory."""
+    advanced: NotRequired[bool]
+    """The attempt did not succeed, but has changed its checkpoint."""
+    stragglers: NotRequired[int]
+    """How many processes outlived the action and were killed."""
+    kept: NotRequired[list[str]]
+    """Files that were set aside and not removed, since they may be the user's."""
+    watched: NotRequired[dict[str, tuple[int, int, str] | None]]
+    """The size, mtime and digest of the policy's `watched` files."""
+
+
+# The master's other messages to a worker.
+
+
+class StorageSetup(TypedDict, total=False):
+    """What a host needs besides a plain shared folder."""
+
+    gfarm: str
+    """The working folder's path in Gfarm, which the worker mounts if the host has not."""
+    staged: str | None
+    """The folder in which to make a work folder, or None for the host's temporary folder."""
+    tell_names: bool
+    clear_mounts: bool
+
+
+class WorkerSetup(TypedDict):
+    """The first message. The worker answers with a Hello or a SetupRefused."""
+
+    op: Literal["setup"]
+    workdir: str
+    witness: str
+    """A file of this run. A host that sees it shares the master's folder."""
+    env: dict[str, str]
+    inherit: bool
+    """Tasks also get the variables that the worker was started with."""
+    kept: str | None
+    """A pattern for the names of those variables, or None for all."""
+    umask: int
+    sweep: list[str]
+    """The marks of earlier workers on the host, whose processes must be killed first."""
+    heartbeat: float
+    grace: float
+    file_wait: float
+    hash_limit: int
+    failed_target: str
+    storage: NotRequired[StorageSetup]
+
+
+class HeartbeatEcho(TypedDict):
+    """Returns a Heartbeat, which extends the worker's lease."""
+
+    op: Literal["echo"]
+    at: float
+
+
+class OutputCredit(TypedDict):
+    """The master has shown this much task output, so the worker may send as much again."""
+
+    op: Literal["credit"]
+    bytes: int
+
+
+class RecallAttempts(TypedDict):
+    """Asks for those of these attempts that have not started."""
+
+    op: Literal["recall"]
+    ids: list[int]
+
+
+class CancelAttempt(TypedDict):
+    op: Literal["cancel"]
+    id: int
+    grace: float
+    """The seconds from TERM to KILL."""
+
+
+class PublishVerdict(TypedDict):
+    """Tells a speculative attempt whether it is the one of its task that moves its outputs into place."""
+
+    op: Literal["verdict"]
+    id: int
+    may_publish: bool
+    folders: list[str]
+    """For the winner, the private folders of all the task's attempts."""
+
+
+class GangProceed(TypedDict):
+    """Lets a member of a multi-node task start, with `files` and `variables`, or tells rank 0 that it is `alone`."""
+
+    op: Literal["go"]
+    id: int
+    files: NotRequired[dict[str, str]]
+    variables: NotRequired[dict[str, str]]
+    alone: NotRequired[bool]
+
+
+class SyncFiles(TypedDict):
+    """Asks that these files be flushed to disk."""
+
+    op: Literal["sync"]
+    id: int
+    paths: list[str]
+
+
+class Shutdown(TypedDict):
+    op: Literal["bye"]
+    sweep: bool
+    """The watchdog is to kill every process of the worker's tasks, and then send Swept."""
+
+
+# A worker's other messages to the master.
+
+
+class Hello(TypedDict):
+    """The worker is ready, and has these resources."""
+
+    op: Literal["hello"]
+    protocol: int
+    python: str
+    cores: int
+    mem: int
+    gpus: list[str]
+    workdir: str
+    shared: bool
+    """The host sees the setup's `witness`."""
+    clock: float
+
+
+class SetupRefused(TypedDict):
+    op: Literal["refuse"]
+    cause: str
+
+
+class Heartbeat(TypedDict):
+    op: Literal["beat"]
+    at: float
+    """The worker's monotonic clock."""
+
+
+class TaskOutput(TypedDict):
+    """What an attempt has printed, in base 64."""
+
+    op: Literal["output"]
+    id: int
+    stream: Literal[1, 2]
+    data: str
+
+
+class AttemptsReturned(TypedDict):
+    """These attempts have not started, and never will."""
+
+    op: Literal["returned"]
+    ids: list[int]
+
+
+class WaitOver(TypedDict):
+    """What a deferred attempt was waiting for has come, or is no longer worth waiting for."""
+
+    op: Literal["visible"]
+    id: int
+
+
+class PublishRequest(TypedDict):
+    """A speculative attempt's processes have ended, and it waits for a PublishVerdict."""
+
+    op: Literal["finished"]
+    id: int
+    succeeded: bool
+
+
+class GangProgress(TypedDict):
+    """A member of a multi-node task has reached a stage. With "here" it says how it can be reached."""
+
+    op: Literal["member"]
+    id: int
+    stage: Literal["here", "prepared", "succeeded", "failed"]
+    machine: NotRequired[str]
+    mark: NotRequired[str]
+    job: NotRequired[str]
+    prefix: NotRequired[str]
+    """The folder of its software environment."""
+    address: NotRequired[str]
+    port: NotRequired[int]
+    """Only rank 0 sends an address and a free port."""
+
+
+class FilesSynced(TypedDict):
+    op: Literal["synced"]
+    id: int
+    ok: bool
+
+
+class HostAliases(TypedDict):
+    """The names by which a file system may know the host."""
+
+    op: Literal["names"]
+    names: list[str]
+
+
+class MountsCleared(TypedDict):
+    """The mount points that dead workers had left."""
+
+    op: Literal["mounts"]
+    cleared: list[str]
+    stuck: list[str]
+
+
+class JobEnding(TypedDict):
+    """The batch system has given the worker's job notice."""
+
+    op: Literal["leaving"]
+
+
+class Swept(TypedDict):
+    """From the watchdog: the worker is dead, and none of its tasks' processes is left."""
+
+    op: Literal["swept"]
+
+
+# File transfers, under staged storage. A transfer's first read and first write name its files.
+
+
+class ReadPiece(TypedDict):
+    op: Literal["stage"]
+    do: Literal["read"]
+    id: int
+    size: int
+    paths: NotRequired[list[str]]
+    stamps: NotRequired[Sequence[Any]]
+    """For each path, the stamp that the file must still have, or None."""
+    may_lack: NotRequired[bool]
+    follow: NotRequired[bool]
+
+
+class WritePiece(TypedDict):
+    op: Literal["stage"]
+    do: Literal["write"]
+    id: int
+    data: str
+    last: bool
+    paths: NotRequired[list[str]]
+    limit: NotRequired[int | None]
+
+
+class PieceDone(TypedDict):
+    """Answers a ReadPiece, with data in base 64, or a WritePiece."""
+
+    op: Literal["piece"]
+    id: int
+    data: str
+    last: bool
+    problem: str
+
+
+class CloseTransfer(TypedDict):
+    op: Literal["stage"]
+    do: Literal["close"]
+    id: int
+
+
+class RemoveFiles(TypedDict):
+    op: Literal["stage"]
+    do: Literal["remove"]
+    paths: list[str]
+
+
+class ReleaseAttempt(TypedDict):
+    """An attempt's inputs are in the work folder, unless there is a `problem`."""
+
+    op: Literal["stage"]
+    do: Literal["release"]
+    id: int
+    problem: str
+    inputs: dict[str, int]
+    """The version of each."""
+    outputs: list[str]
+
+
+StageRequest = Union[ReadPiece, WritePiece, CloseTransfer, RemoveFiles, ReleaseAttempt]
+
+
+# Software. A worker starts a builder for each build request, and relays between it and the master.
+
+
+class SoftwareFiles(TypedDict):
+    """A package environment, as the master has read its files."""
+
+    name: str
+    kind: str
+    digest: str
+    file: str
+    start: str
+    files: dict[str, tuple[str, bool]]
+    """Each file's content in base 64, and whether it is executable."""
+    links: dict[str, str]
+    variables: Any
+    reads_in_place: bool
+    names_index: bool
+    versions: dict[str, Any]
+
+
+class ContainerImage(TypedDict):
+    image: str
+    digest: str
+    versions: dict[str, Any]
+    revision: str
+    args: dict[str, Any]
+    engine: str | None
+
+
+class DefineSoftware(TypedDict):
+    """Describes a software environment. A worker gets it once, before the first task that uses it."""
+
+    op: Literal["software"]
+    do: Literal["learn"]
+    id: str
+    kind: str
+    software: SoftwareFiles | None
+    container: ContainerImage | None
+    caches: dict[str, str]
+    setup: str
+    store: str
+    scratch: str
+    file_wait: float
+
+
+class _ToBuilder(TypedDict):
+    op: Literal["software"]
+    build_request: str
+
+
+class ProvideSoftware(_ToBuilder):
+    """Asks that the environment whose id is `build_request` be made ready."""
+
+    do: Literal["provide"]
+
+
+class PackSoftware(_ToBuilder):
+    """Asks for a bundle of an environment or a cache folder, `unless` that has this listing."""
+
+    do: Literal["pack"]
+    key: str
+    store: str
+    unless: str
+    path: str | None
+
+
+class CleanSoftware(_ToBuilder):
+    do: Literal["clean"]
+    store: str
+    keep: list[str]
+    dry: bool
+
+
+class BuilderAnswer(_ToBuilder):
+    """The master's answer to a BuilderReport."""
+
+    do: Literal["look", "build", "restore", "fail", "go", "piece", "next"]
+    problem: NotRequired[str]
+    data: NotRequired[str]
+    receipt: NotRequired[str]
+
+
+class BuilderReport(TypedDict):
+    """A builder's question or news."""
+
+    op: Literal["software"]
+    build_request: str
+    say: str
+    text: str
+    key: str
+    store: str
+
+
+SoftwareRequest = Union[DefineSoftware, ProvideSoftware, PackSoftware, CleanSoftware, BuilderAnswer]
+
+
+# Python actions. A worker gets the first two once, and passes them on to each runner that needs them.
+
+
+class PicklingLibrary(TypedDict):
+    """The code that a runner needs to unpickle functions."""
+
+    op: Literal["library"]
+    id: str
+    data: str
+
+
+class PickledFunction(TypedDict):
+    op: Literal["action"]
+    id: str
+    data: str
+
+
+class CallFunction(TypedDict):
+    """From a worker to a runner, which answers with an ActionExit."""
+
+    op: Literal["call"]
+    action: str
+    env: dict[str, str]
+    view: ViewFields
+    libraries: NotRequired[list[list[str]]]
+    """The name and file of each library to import before the fork."""
+
+
+class ActionExit(TypedDict):
+    """How an action ended. For a command there is only a status."""
+
+    status: int
+    error: NotRequired[str]
+    memory: NotRequired[bool]
+    """The action ran out of memory."""
+    accesses: NotRequired[ObservedUse]
+    took_source: NotRequired[bool]
+    started: NotRequired[bool]
+    """The action has started processes."""
+    totals: NotRequired[list[int]]
+    """The runner's use of resources since it began."""
+    libraries: NotRequired[list[list[str]]]
+    last: NotRequired[bool]
+    """The runner could not fork, so it has called the action itself and now ends."""
+    compiled: NotRequired[list[str]]
+    may_load: NotRequired[bool]
+    """These two go only from the action's process to its runner, and say what that can do before the next fork."""
+
+
+# Between the master and a gateway. There each line starts with the number of a worker's connection, or 0 for these.
+
+
+class GatewaySetup(TypedDict):
+    op: Literal["setup"]
+    workdir: str
+    launches: int
+    timeout: float
+    heartbeat: float
+
+
+class LaunchWorker(TypedDict):
+    op: Literal["launch"]
+    number: int
+    argv: list[str]
+    greeting: str
+    """The encoded WorkerSetup."""
+
+
+class DropWorker(TypedDict):
+    op: Literal["drop"]
+    number: int
+    cause: str
+
+
+class GatewayHeartbeat(TypedDict):
+    op: Literal["beat"]
+
+
+class WorkerClosed(TypedDict):
+    op: Literal["closed"]
+    number: int
+    cause: str
+
+
+Attachment = Union[PicklingLibrary, PickledFunction, DefineSoftware]
+"""What a worker must have been sent, once, before a RunTask that refers to it."""
+ToWorker = Union[
+    WorkerSetup,
+    RunTask,
+    HeartbeatEcho,
+    OutputCredit,
+    RecallAttempts,
+    CancelAttempt,
+    PublishVerdict,
+    GangProceed,
+    SyncFiles,
+    Shutdown,
+    StageRequest,
+    SoftwareRequest,
+    PicklingLibrary,
+    PickledFunction,
+]
+FromWorker = Union[
+    Hello,
+    SetupRefused,
+    Heartbeat,
+    AttemptResult,
+    TaskOutput,
+    AttemptsReturned,
+    WaitOver,
+    PublishRequest,
+    GangProgress,
+    FilesSynced,
+    HostAliases,
+    MountsCleared,
+    JobEnding,
+    Swept,
+    PieceDone,
+    BuilderReport,
+]
+ToRunner = Union[PicklingLibrary, PickledFunction, CallFunction]
+ToGateway = Union[GatewaySetup, LaunchWorker, DropWorker]
+FromGateway = Union[GatewayHeartbeat, WorkerClosed]

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from pwflow.cluster.choice import cluster_for
 from pwflow.config.settings import Settings
@@ -25,6 +25,7 @@ from pwflow.views.progress import Progress
 
 if TYPE_CHECKING:
     from pwflow.master.master import Master
+    from pwflow.state.events import Emit, LogEvent
     from pwflow.views.archive import Archivist
 
 
@@ -135,6 +136,7 @@ class Run:
             with StateFolder(self._settings.heartbeat, self._say) as folder:
                 self._log = folder.open_log(self._settings.keep_runs)
                 self._log.secrets = lambda: secrets_of(plan)
+                self._log.listener = cast("Emit", self._progress.show)
                 try:
                     with self._noted_for_archive(plan, parameters, folder.run):
                         result = self._build(plan, forcing, folder)
@@ -168,9 +170,7 @@ class Run:
             self._archivist.end(outcome, plan, parameters, _done_tasks(plan, self._master), error)
 
     def _emit(self, event: str, **details: Any) -> None:
-        details = {"event": event, "time": round(time.time(), 4), **details}
-        self._log.write(details)
-        self._progress.show(details)
+        self._log.emit(cast("LogEvent", {"event": event, **details}))
 
     def _build(self, plan: Plan, forcing: Forcing, folder: StateFolder) -> Result:
         arguments = [_without_password(word) for word in sys.argv[1:]] if self._owns_process else []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from pwflow.cluster.choice import cluster_for
 from pwflow.config.settings import Settings
@@ -69,11 +68,8 @@ def clean_software(loaded: LoadedWorkflow, dry: bool, say: Say) -> int:
 def _go_round(settings: Settings, say: Say, work: Callable[[Round], object]) -> Round:
     progress = Progress(Console(), settings.silent)
 
-    def emit(event: str, **details: Any) -> None:
-        progress.show({"event": event, **details})
-
     with StateFolder(settings.heartbeat, say) as folder:
-        work(done := Round(cluster_for(settings), settings, folder, emit))
+        work(done := Round(cluster_for(settings), settings, folder, lambda event: progress.show(dict(event))))
     for host, problem in dict.fromkeys(done.problems):
         say(f"{host}: " + plain_text(problem).replace("\n", "\n    "))
     return done

@@ -6,12 +6,16 @@ from collections.abc import Callable
 from itertools import count
 from math import inf
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from pwflow.cluster.spec import Cluster, HostSpec
 from pwflow.cluster.validation import Message
 from pwflow.errors import PwflowError
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.state import Host, Node, Prospect
+
+if TYPE_CHECKING:
+    from pwflow.state.events import Emit, HostUpEvent
 
 _MOST_CAUSES = 10
 _LEAST_CHANGE = 2.0
@@ -33,7 +37,7 @@ def _host(number: int, spec: HostSpec, only_local_tasks: bool = False) -> Host:
 class HostRegistry:
     """If the hosts do not include the master's machine, that is added, for tasks with `local=True` only."""
 
-    def __init__(self, cluster: Cluster, emit: Callable[..., object], post: Callable[[m.Event], object]) -> None:
+    def __init__(self, cluster: Cluster, emit: Emit, post: Callable[[m.Event], object]) -> None:
         for_any_task = len(cluster.hosts)
         if not any(spec.is_local for spec in cluster.hosts):
             cluster = cluster._replace(hosts=(*cluster.hosts, HostSpec("localhost")))
@@ -82,7 +86,7 @@ class HostRegistry:
             self._leaving[index] = cause
             if evict:
                 self._evicted.add(index)
-            self.emit("host_draining", host=self.hosts[index].name, cause=cause, evict=evict)
+            self.emit({"event": "host_draining", "host": self.hosts[index].name, "cause": cause, "evict": evict})
             self.post(m.Drain(self.hosts[index], evict))
 
     def release(self, index: int) -> None:
@@ -91,7 +95,7 @@ class HostRegistry:
         name, cause = self.hosts[index].name, self._leaving.setdefault(index, "its time is up")
         self.note_cause(name, f"it has left, since {cause}")
         self._forget(index)
-        self.emit("host_left", host=name, cause=cause)
+        self.emit({"event": "host_left", "host": name, "cause": cause})
 
     def _forget(self, index: int) -> None:
         if self.present.get(self.hosts[index].name) == index:
@@ -107,10 +111,20 @@ class HostRegistry:
         self._swept.add(host)
         self.all_share_the_folder &= hello["shared"]
         again = self._causes.pop(host.name, None) is not None and index < self.listed
-        details = {key: hello[key] for key in ("python", "workdir", "shared")}
+        event: HostUpEvent = {
+            "event": "host_up",
+            "host": host.name,
+            "cores": cores,
+            "mem": mem,
+            "gpus": len(gpus),
+            "again": again,
+            "python": hello["python"],
+            "workdir": hello["workdir"],
+            "shared": hello["shared"],
+        }
         if self.cluster.storage == "staged":
-            details["staged"] = True
-        self.emit("host_up", host=host.name, cores=cores, mem=mem, gpus=len(gpus), again=again, **details)
+            event["staged"] = True
+        self.emit(event)
         self.post(m.HostUp(host, cores, mem, gpus, self._ends.get(index, inf)))
         for callback in self.on_up:
             callback(index)
@@ -119,7 +133,9 @@ class HostRegistry:
         host, now = self.hosts[index], monotonic()
         if index not in self._released:
             again = index < self.listed and host.name in self._causes
-            self.emit("host_lost", host=host.name, cause=cause, was_up=host in self._swept, again=again)
+            self.emit(
+                {"event": "host_lost", "host": host.name, "cause": cause, "was_up": host in self._swept, "again": again}
+            )
             self._causes[host.name] = cause
             if for_good := for_good or index >= self.listed or index in self._leaving:
                 self._forget(index)
@@ -133,7 +149,14 @@ class HostRegistry:
             host = next((host for host in self.hosts if host.name == name and not host.is_local), None)
             if host not in self._swept and (node, name) not in self._fenced:
                 self._fenced.add((node, name))
-                self.emit("task_fenced", task=node.name, host=name or "the last master's machine", seconds=seconds)
+                self.emit(
+                    {
+                        "event": "task_fenced",
+                        "task": node.name,
+                        "host": name or "the last master's machine",
+                        "seconds": seconds,
+                    }
+                )
                 return host, monotonic() + seconds
         return None
 

@@ -10,13 +10,16 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from math import ceil, inf
 from random import Random
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.cluster.spec import HostSpec
 from pwflow.data.metis import Metis
 from pwflow.model.frontend import FrontEnd
 from pwflow.remote.wire.loop import Loop
 from pwflow.scheduler.state import DONE, Node
+
+if TYPE_CHECKING:
+    from pwflow.state.events import Emit
 
 # A graph's stages, and how much of each a host may take.
 
@@ -248,7 +251,7 @@ class Partitioning:
         loop: Loop,
         front: FrontEnd,
         listed: Sequence[HostSpec],
-        emit: Callable[..., object],
+        emit: Emit,
         on_stakes: Callable[[dict[Node, float]], object],
     ) -> None:
         """Raises PwflowError if METIS is missing."""
@@ -299,16 +302,18 @@ class Partitioning:
 
         def done(parts: dict[Node, int], error: Exception | None) -> None:
             if not self._names:
-                self._emit("warning", text="the graph is not partitioned: no host is known before the run starts")
+                self._emit(
+                    {"event": "warning", "text": "the graph is not partitioned: no host is known before the run starts"}
+                )
             elif error:
-                self._emit("warning", text=f"the graph is not partitioned: {error}")
+                self._emit({"event": "warning", "text": f"the graph is not partitioned: {error}"})
             else:
                 counts = dict.fromkeys([self._names[host] for host in hosts], 0)
                 for node, part in parts.items():
                     node.home = hosts[part]
                     counts[self._names[hosts[part]]] += 1
                 self._on_stakes(stakes_of(nodes, sizes, parts))
-                self._emit("partitioned", tasks=counts)
+                self._emit({"event": "partitioned", "tasks": counts})
             self.is_done, self.nodes = True, []
             for then in self._held:
                 then()

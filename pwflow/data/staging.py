@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from pwflow.cluster.validation import Message
 from pwflow.config.settings import Settings
@@ -19,6 +20,9 @@ from pwflow.remote.files.transfer import TransferEndpoint
 from pwflow.remote.wire.loop import Loop
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.state import DONE, Attempt, Host, Node
+
+if TYPE_CHECKING:
+    from pwflow.state.events import Emit
 
 _ABOUT_THE_MASTERS_FILES = ("ours", "partial_outputs", "stale_folders", "awaited")
 _LAST_WRITES = 5.0
@@ -35,7 +39,7 @@ class Staging:
         settings: Settings,
         send: Callable[[int, Message], object],
         post: Callable[[m.Event], object],
-        emit: Callable[..., object],
+        emit: Emit,
         stop: Callable[[PwflowError], object],
         on_copied: Callable[[list[str]], object],
     ) -> None:
@@ -66,13 +70,15 @@ class Staging:
     def _sent(self, transfer: Transfer, files: Sequence[File]) -> None:
         paths = [file.path for file in files]
         self._emit(
-            "staged",
-            source=self._name_of(transfer.source),
-            target=self._name_of(transfer.target),
-            files=len(paths),
-            paths=paths[:10],
-            bytes=transfer.size,
-            seconds=round(monotonic() - transfer.began, 4),
+            {
+                "event": "staged",
+                "source": self._name_of(transfer.source),
+                "target": self._name_of(transfer.target),
+                "files": len(paths),
+                "paths": paths[:10],
+                "bytes": transfer.size,
+                "seconds": round(monotonic() - transfer.began, 4),
+            }
         )
         self._on_copied(paths)
 
@@ -164,7 +170,7 @@ class Staging:
                        "staged storage moves only declared outputs")  # fmt: skip
 
     def _warn(self, text: str) -> None:
-        self._emit("warning", text=text)
+        self._emit({"event": "warning", "text": text})
 
     def _pass_reports_on(self, host: int) -> None:
         reports = self._reports.get(host)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from pwflow.data.partitioning import Partitioning
     from pwflow.data.providers import HostNames
     from pwflow.data.staging import Staging
+    from pwflow.state.events import Emit
 
 
 # Where the files of a shared folder are stored: first a guess, and then what the provider says.
@@ -48,7 +49,7 @@ class Locating:
         is_gfarm: bool,
         specs: Sequence[HostSpec],
         journal: Journal,
-        emit: Callable[..., object],
+        emit: Emit,
         on_news: Callable[[list[str] | None], object],
     ) -> None:
         self._loop = loop
@@ -133,7 +134,7 @@ class Locating:
                 self._journal.remove(LOCATION, file.path)
             elif file.host:
                 self._journal.put(LOCATION, file.path, to_json(hosts))
-        self._emit("located", files={file.path: hosts for file, hosts in answers})
+        self._emit({"event": "located", "files": {file.path: hosts for file, hosts in answers}})
         if self.knows_sources:
             self._look_up({name for _, hosts in answers for name in hosts} - self._seen_names)
             self._on_news([file.path for file, _ in answers])
@@ -178,7 +179,7 @@ class Locating:
         self._let_go()
 
     def _warn(self, text: str) -> None:
-        self._emit("warning", text=text)
+        self._emit({"event": "warning", "text": text})
         self._lose_patience()
 
 

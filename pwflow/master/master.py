@@ -94,7 +94,7 @@ class Master:
         self._flush_log = flush_log
         self.loop = loop = Loop()
         self._events: deque[m.Event] = deque()
-        self._host_registry = host_registry = HostRegistry(cluster, emit, self._events.append)
+        self._host_registry = host_registry = HostRegistry(cluster, lambda event: emit(**event), self._events.append)
         policy = policy_of(settings, lookahead=cluster.storage == "staged")
         self.core = Scheduler(host_registry.hosts, policy)
         witness = os.path.relpath(folder.lock.path)

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pwflow.cluster.validation import Message
 from pwflow.config.units import show_size
@@ -28,6 +28,9 @@ from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.software.spec import Entries, Versions
 from pwflow.state.folder import INCOMING
+
+if TYPE_CHECKING:
+    from pwflow.state.events import Emit, SoftwareEvent
 
 # What the master knows of one environment, image or cache folder, and of one host's wish for it.
 
@@ -87,7 +90,7 @@ _HEADER = 1 << 14
 
 
 class Bundles:
-    def __init__(self, loop: Loop, software_cache: str | None, emit: Callable[..., object]) -> None:
+    def __init__(self, loop: Loop, software_cache: str | None, emit: Emit) -> None:
         self._loop = loop
         self._cache = open_object_store(software_cache, "software_cache") if software_cache else None
         self._emit = emit
@@ -135,7 +138,7 @@ class Bundles:
             if error:
                 item.is_cache_down = True
                 self.failures += 1
-                self._emit("warning", text=f"cannot {verb} {item.name} in {cache.name}: {error}")
+                self._emit({"event": "warning", "text": f"cannot {verb} {item.name} in {cache.name}: {error}"})
             then(value)
 
         def run() -> None:
@@ -159,7 +162,7 @@ _MOST_SHOWN = 3
 
 
 class Consistency:
-    def __init__(self, emit: Callable[..., object]) -> None:
+    def __init__(self, emit: Emit) -> None:
         self._emit = emit
         self._expected: Entries = {}
         self._confirmed_by: dict[str, str] = {}
@@ -202,7 +205,7 @@ class Consistency:
         for other, entry in self._expected.items():
             if other.startswith(key.partition("-")[0]) and (changes := _changed_packages(entry["now"], version)):
                 text = f"{name} has other versions on {host} than for the system or Python of {entry['host']}{changes}"
-                self._emit("warning", text=text + "; pin them")
+                self._emit({"event": "warning", "text": text + "; pin them"})
                 return
 
 
@@ -227,7 +230,7 @@ class BuildCoordinator:
         self,
         bundles: Bundles,
         send: Callable[[int, Message], object],
-        emit: Callable[..., object],
+        emit: Emit,
         name_of: Callable[[int], str],
     ) -> None:
         """Hosts are known by their index. Each method for what a host has sent may raise ProtocolError."""
@@ -294,7 +297,9 @@ class BuildCoordinator:
                 item.is_due, item.holders = True, {index: alike[index]} if index in alike else alike
                 self._review(item)
             else:
-                self._emit("warning", text=f"{item.name} is not stored, since {self._name_of(index)} has left")
+                self._emit(
+                    {"event": "warning", "text": f"{item.name} is not stored, since {self._name_of(index)} has left"}
+                )
 
     def _item(self, build_request: tuple[int, str], message: Message) -> Item:
         key, software_env = message["key"], self.software_envs[build_request[1]]
@@ -354,7 +359,7 @@ class BuildCoordinator:
         item = want.item
         if item.bundle and item.bundle == want.bundle:
             where = "the cache's bundle" if item.in_cache else "the bundle"
-            self._emit("warning", text=f"{where} of {item.name} is passed over: {problem[:200]}")
+            self._emit({"event": "warning", "text": f"{where} of {item.name} is passed over: {problem[:200]}"})
             item.cannot_pack |= item.was_packed
             item.bundle, item.in_cache, item.listing = None, False, ""
 
@@ -457,7 +462,9 @@ class BuildCoordinator:
         path, item.packed_at = item.packed_at, ""
         if say != "done" or item.problem:
             item.cannot_pack = say is not None
-            self._emit("warning", text=f"cannot make a bundle of {item.name}: {item.problem or text[:500]}")
+            self._emit(
+                {"event": "warning", "text": f"cannot make a bundle of {item.name}: {item.problem or text[:500]}"}
+            )
         elif text != "unchanged" or not item.is_folder:
             item.bundle, item.was_packed = path, True
             if self._bundles.has_cache and not item.is_cache_down:
@@ -466,5 +473,13 @@ class BuildCoordinator:
         self._review(item)
 
     def _tell(self, did: str, item: Item, index: int, began: float | None = None) -> None:
-        took = {} if began is None else {"seconds": round(monotonic() - began, 3)}
-        self._emit("software", did=did, name=item.name, key=item.key, host=self._name_of(index), **took)
+        event: SoftwareEvent = {
+            "event": "software",
+            "did": did,
+            "name": item.name,
+            "key": item.key,
+            "host": self._name_of(index),
+        }
+        if began is not None:
+            event["seconds"] = round(monotonic() - began, 3)
+        self._emit(event)

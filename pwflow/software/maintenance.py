@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from pwflow.cluster.connections import Connections
 from pwflow.cluster.spec import Cluster, HostSpec
@@ -17,6 +18,9 @@ from pwflow.software.builds import BuildCoordinator, Bundles
 from pwflow.software.spec import store_of
 from pwflow.state.folder import StateFolder
 
+if TYPE_CHECKING:
+    from pwflow.state.events import Emit
+
 _MOST_UNUSED = 100_000
 _LONGEST_ACCOUNT = 10_000
 
@@ -24,7 +28,7 @@ _LONGEST_ACCOUNT = 10_000
 class Round:
     """This machine goes first, since it may be the only one that reaches a package index."""
 
-    def __init__(self, cluster: Cluster, settings: Settings, folder: StateFolder, emit: Callable[..., object]) -> None:
+    def __init__(self, cluster: Cluster, settings: Settings, folder: StateFolder, emit: Emit) -> None:
         others = [spec for spec in cluster.hosts if not spec.is_local]
         if cluster.storage == "staged" and not store_of(settings)["project"]:
             others = []  # they would keep nothing

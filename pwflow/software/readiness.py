@@ -103,5 +103,10 @@ class SoftwareReadiness:
             if name not in self._spoiled:
                 self.coordinator.store_folder(name, index)
             elif self._has_cache:
-                self._emit("note", text=f"the cache folder {name} is not stored, since a task that uses it has failed")
+                self._emit(
+                    {
+                        "event": "note",
+                        "text": f"the cache folder {name} is not stored, since a task that uses it has failed",
+                    }
+                )
         return self.coordinator.is_storing

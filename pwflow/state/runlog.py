@@ -61,9 +61,6 @@ class RunLog:
         if self.listener:
             self.listener(timed)
 
-    def write(self, event: Any) -> None:
-        self._queued.append(event)
-
     @cached_property
     def _mask(self) -> Mask:
         return Mask(os.environ, self.secrets())

@@ -128,7 +128,9 @@ class Pool:
         self.jobs.remove(job)
         self._autoscaler.cancel(job)
         if job.id:
-            self._provisioning.host_registry.emit("job_ended", pool=self.name, job=job.id, cause=cause)
+            self._provisioning.host_registry.emit(
+                {"event": "job_ended", "pool": self.name, "job": job.id, "cause": cause}
+            )
 
     def failed(self, job: Job, cause: str) -> None:
         """It was refused, or gave no worker."""
@@ -318,7 +320,7 @@ class Autoscaler:
         job = self.jobs.get(answer["stem"])
         if job and answer["op"] == "submitted":
             job.id = answer["id"]
-            self._provisioning.host_registry.emit("job_submitted", pool=job.pool.name, job=job.id)
+            self._provisioning.host_registry.emit({"event": "job_submitted", "pool": job.pool.name, "job": job.id})
             if not self._provisioning.settings.silent:
                 self._provisioning.note(f"submitted job {job.id} for pool {job.pool.name}")
         elif job and not job.has_started:
@@ -355,7 +357,12 @@ class Autoscaler:
             job.hosts.append(provisioning.host_registry.hosts[index])
             provisioning.connections.add(provisioning.host_registry.specs[index])
         provisioning.host_registry.emit(
-            "job_started", pool=job.pool.name, job=job.id, hosts=[host.name for host in job.hosts]
+            {
+                "event": "job_started",
+                "pool": job.pool.name,
+                "job": job.id or "",
+                "hosts": [host.name for host in job.hosts],
+            }
         )
         return True
 

@@ -153,7 +153,7 @@ class Reception:
     def door_opened(self, where: str) -> None:
         self._is_open = True
         self._openings += 1
-        self._provisioning.host_registry.emit("listening", where=where, ticket=TICKET)
+        self._provisioning.host_registry.emit({"event": "listening", "where": where, "ticket": TICKET})
         if self._anyone:
             self._provisioning.note(f"listening on {where}; add a worker with: pwflow --join {TICKET}")
         if self._provisioning.autoscaler:

@@ -155,10 +155,10 @@ class Provisioning:
             Reception(self)
 
     def note(self, text: str) -> None:
-        self.host_registry.emit("note", text=text)
+        self.host_registry.emit({"event": "note", "text": text})
 
     def warn(self, text: str) -> None:
-        self.host_registry.emit("warning", text=text)
+        self.host_registry.emit({"event": "warning", "text": text})
 
     def host_leaving(self, index: int) -> None:
         """Its worker was told to stop, as a scheduler tells the processes of a job that ends."""

@@ -419,7 +419,8 @@ class Dispatcher:
         credentials = self._credentials.get(details.get("id"))
         if event == "output" and details["id"] in self._front.running:  # it may come before the attempt's start
             credentials = self._front.running[details["id"]].credentials
-        self._log.write(details | {"secrets": details.get("secrets", {}) | credentials} if credentials else details)
+        logged: Any = details | {"secrets": details.get("secrets", {}) | credentials} if credentials else details
+        self._log.emit(logged)
         if event == "interrupted":
             self._interrupt_make(details["signal"])
         if event == "attempt_ended" and not details.get("again", True) and "command" in details:

@@ -56,9 +56,9 @@ class Recorder:
         self._attempts: dict[Job, tuple[dict[str, Any], float]] = {}
         self._attempt_count = self._task_count = self._ran = 0
         self._failed: list[str] = []
-        self._held: list[dict[str, Any]] = []
+        self._held: list[Any] = []
         self._packing: set[Job] = set()
-        self._opening: list[dict[str, Any]] = []
+        self._opening: list[Any] = []
 
     def _open(self) -> None:
         from pwflow.state.claims import keeping_mtime
@@ -157,7 +157,7 @@ class Recorder:
         if self._unlisted:
             self._list_tasks()
         for event in self._held + later:
-            self._log.write(event)
+            self._log.emit(event)
         self._held.clear()
         self._log.flush()
 

@@ -78,9 +78,8 @@ def _without_password(word: str) -> str:
     return without_password(word)
 
 
-def _done_tasks(plan: Plan, master: Master | None) -> list[Task]:
+def _done_tasks(plan: Plan, checked: set[Task]) -> list[Task]:
     """The file tasks that have run or were found up to date."""
-    checked = set(master.finished_tasks()) if master else set()
     return [task for task in plan.tasks if task.role is FILE and (task.status in (FRESH, DORMANT) or task in checked)]
 
 
@@ -97,7 +96,7 @@ class Run:
         self._progress = Progress(self._console, settings.silent, live=owns_process)
         self.planning = Planning(self._console, settings.silent or not owns_process)
         self._began = time.monotonic()
-        self._master: Master | None = None
+        self._finished: set[Task] = set()
         self._passes = Passes()
         self._needs_another_pass = False
         self._archivist: Archivist | None = None
@@ -167,7 +166,7 @@ class Run:
             outcome, error = ("interrupted", None) if isinstance(cause, KeyboardInterrupt) else ("failed", cause)
             raise
         finally:
-            self._archivist.end(outcome, plan, parameters, _done_tasks(plan, self._master), error)
+            self._archivist.end(outcome, plan, parameters, _done_tasks(plan, self._finished), error)
 
     def _emit(self, event: str, **details: Any) -> None:
         self._log.emit(cast("LogEvent", {"event": event, **details}))
@@ -197,9 +196,11 @@ class Run:
         self._console.detach()
         self._progress.start_display(folder.run)
         front = Build(loaded, folder, lambda text: self._emit("note", text=text), self._passes)
-        master = Master(front, self._cluster, self._settings, folder, self._console, self._emit, self._log.flush)
-        self._master = master
-        master.run(loaded.unsettled, plan.targets)
+        master = Master(front, self._cluster, self._settings, folder, self._console, self._emit, self._log.flush, front)
+        try:
+            master.run()
+        finally:
+            self._finished = {front.tasks[task] for task in master.finished_tasks()}
         loaded.recipes.save_versions()  # a `later` may have brought more software
         result = Result(tuple(master.attempts.ran), 0, tuple(master.failed), tuple(master.excused))
         signal, lost = master.interrupts.signal, master.core.graph.target_lost
@@ -227,7 +228,10 @@ class Run:
         if not (ran := set(master.attempts.ran)):
             return self._passes.delete_held_temps(loaded.records)
         outdated = recheck(
-            loaded, _done_tasks(loaded.plan, master) if has_succeeded else [], made_elsewhere, self._passes.changed
+            loaded,
+            _done_tasks(loaded.plan, self._finished) if has_succeeded else [],
+            made_elsewhere,
+            self._passes.changed,
         )
         if has_succeeded and outdated.changed:
             self._emit("note", text=self._passes.add(*outdated, loaded.records, self._settings.ask_over))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.cluster.spec import HostSpec
 from pwflow.data.metis import Metis
-from pwflow.model.frontend import FrontEnd
+from pwflow.model.frontend import DeclaredFiles
 from pwflow.remote.wire.loop import Loop
 from pwflow.scheduler.state import DONE, Node
 
@@ -249,7 +249,7 @@ class Partitioning:
     def __init__(
         self,
         loop: Loop,
-        front: FrontEnd,
+        front: DeclaredFiles,
         listed: Sequence[HostSpec],
         emit: Emit,
         on_stakes: Callable[[dict[Node, float]], object],
@@ -296,7 +296,7 @@ class Partitioning:
             return
         self._has_begun = True
         nodes = [node for node in self.nodes if node.state != DONE]
-        sizes = [None if node.group else self._front.made_bytes(node.task) for node in nodes]
+        sizes = [None if node.group else self._front.output_bytes(node.task) for node in nodes]
         hosts = sorted(self._cores)
         cores = [self._cores[host] for host in hosts]
 

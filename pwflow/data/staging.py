@@ -13,7 +13,7 @@ from pwflow.data.stage_in import Copies, Delivery, File
 from pwflow.data.stage_out import FailedStageOut, Results, outputs_at_home
 from pwflow.data.transfers import HOME, Transfer, Transfers
 from pwflow.errors import PwflowError
-from pwflow.model.frontend import Shipping, StagedFile
+from pwflow.model.frontend import StagedFile, StagedPaths
 from pwflow.model.paths import parents_of, show_name
 from pwflow.remote.files.outputs import OutputError
 from pwflow.remote.files.transfer import TransferEndpoint
@@ -34,7 +34,7 @@ class Staging:
     def __init__(
         self,
         loop: Loop,
-        shipping: Shipping,
+        shipping: StagedPaths,
         hosts: Sequence[Host],
         settings: Settings,
         send: Callable[[int, Message], object],
@@ -157,7 +157,7 @@ class Staging:
             return event, None
         if not has_run:
             return event, None
-        outputs = [] if node.temp or self._failed_target == "delete" else [*map(self._staged_file, node.task.makes)]
+        outputs = [] if node.temp or self._failed_target == "delete" else [*map(self._staged_file, node.task.outputs)]
         host = delivery.attempt.host.id
         return event, FailedStageOut(
             self.transfers, delivery, outputs, result, self._warn, lambda: self._pass_reports_on(host)
@@ -179,17 +179,18 @@ class Staging:
 
     def accepted(self, attempt: Attempt) -> None:
         delivery, node = self._deliveries.pop(attempt.id), attempt.node
-        if not node.task.makes:
+        if not node.task.outputs:
             return
-        self.results.discard(node.task.makes)
-        self._remove(node.task.makes, also_on=self._tried_on.pop(node, ()), but_on=delivery.place)
+        self.results.discard(node.task.outputs)
+        self._remove(node.task.outputs, also_on=self._tried_on.pop(node, ()), but_on=delivery.place)
         if delivery.care:
             outputs = [
-                self._staged_file(path, stamp[0]) for path, stamp in zip(node.task.makes, delivery.stamps, strict=True)
+                self._staged_file(path, stamp[0])
+                for path, stamp in zip(node.task.outputs, delivery.stamps, strict=True)
             ]
             self.results.made(node, outputs, delivery.place, delivery.stamps, delivery.care)
         else:
-            self.results.made_at_home([*map(self._staged_file, node.task.makes)])
+            self.results.made_at_home([*map(self._staged_file, node.task.outputs)])
 
     def given_up(self, attempt: Attempt) -> None:
         if delivery := self._deliveries.pop(attempt.id, None):
@@ -199,8 +200,8 @@ class Staging:
             self._copies.drop_unwanted(delivery.files, delivery.place)
 
     def deleted(self, node: Node) -> None:
-        self.results.discard(node.task.makes)
-        self._remove(node.task.makes)
+        self.results.discard(node.task.outputs)
+        self._remove(node.task.outputs)
 
     def _remove(self, paths: Sequence[str], also_on: Iterable[int] = (), but_on: int | None = None) -> None:
         """The hosts' copies."""

@@ -17,7 +17,7 @@ from pwflow.config.settings import Settings
 from pwflow.data.nearness import Holdings, HostsOf, Strays, tally
 from pwflow.data.providers import Answers, Inquiry, WritingHost, choose_provider
 from pwflow.errors import PwflowError
-from pwflow.model.frontend import FrontEnd, MustRun, Read
+from pwflow.model.frontend import DeclaredFiles, FrontEnd, Read, Stale
 from pwflow.model.resources import CORE
 from pwflow.remote.wire.loop import Loop, Timer
 from pwflow.remote.wire.protocol import ProtocolError, to_json
@@ -194,6 +194,7 @@ class Data:
         self,
         loop: Loop,
         front: FrontEnd,
+        files: DeclaredFiles | None,
         cluster: Cluster,
         host_registry: HostRegistry,
         settings: Settings,
@@ -220,14 +221,14 @@ class Data:
             loop, cluster.locality, is_gfarm, host_registry.specs, journal, emit, self._files_moved
         )
         self.inquiry = self._locating.inquiry
-        if settings.partition and settings.affinity:
+        if files and settings.partition and settings.affinity:
             from pwflow.data import partitioning
 
-            self._partitioning = partitioning.Partitioning(loop, front, cluster.hosts, emit, self._weigh_sources)
-        if cluster.storage == "staged":
+            self._partitioning = partitioning.Partitioning(loop, files, cluster.hosts, emit, self._weigh_sources)
+        if files and cluster.storage == "staged":
             from pwflow.data import staging
 
-            shipping = front.shipping()
+            shipping = files.staged_paths()
             self.staging = staging.Staging(
                 loop, shipping, host_registry.hosts, settings, send, post, emit, stop, self._files_moved
             )
@@ -258,15 +259,15 @@ class Data:
         """Whether a task that has to run may have to wait for `when_placeable`."""
         return self._locating.knows_sources or bool(self._partitioning and not self._partitioning.is_done)
 
-    def when_placeable(self, node: Node, outcome: MustRun, then: Callable[[], object]) -> None:
+    def when_placeable(self, node: Node, outcome: Stale, then: Callable[[], object]) -> None:
         if self._partitioning:
             then = partial(self._partitioning.when_done, outcome.request.local, then)
         if self._locating.knows_sources:
-            self._locating.when_located(self._front.reads(node.task), then)
+            self._locating.when_located(self._front.inputs(node.task), then)
         else:
             then()
 
-    def refusal(self, outcome: MustRun) -> PwflowError | None:
+    def refusal(self, outcome: Stale) -> PwflowError | None:
         if self.staging and outcome.request.nodes > 1:
             return PwflowError("a task on several `nodes` needs a shared file system, and storage is staged")
         return None
@@ -294,7 +295,7 @@ class Data:
         self.staging.ended(event, result) if self.staging else self._post(event)
 
     def accepted(self, attempt: Attempt) -> None:
-        paths = attempt.node.task.makes
+        paths = attempt.node.task.outputs
         if self._affinity:
             self._affinity.new_files.update(paths)
         if self.staging:
@@ -309,7 +310,7 @@ class Data:
 
     def abandoned(self, node: Node) -> None:
         if self.staging:
-            self.staging.results.give_up(node.task.makes)
+            self.staging.results.give_up(node.task.outputs)
 
     def catch_up(self) -> list[Node]:
         """Call once the core has heard all that has happened. Returns the tasks whose outputs went with a host."""
@@ -384,7 +385,7 @@ class Affinity:
         """By the id of a list that many tasks share, which is kept so that the id stays its own."""
 
     def tally(self, node: Node) -> Holdings:
-        reads = self._front.reads(node.task)
+        reads = self._front.inputs(node.task)
         if len(reads) <= _LONG_LIST:
             return tally(reads, self._hosts_of, self.new_files) if reads else _NO_INPUTS
         if id(reads) not in self._long:
@@ -399,7 +400,7 @@ class Affinity:
         near = _near(found) if found.by_host else ()
         if node.home is not None:
             self.strays.follow(node, dict(near))
-        if self._may_change and len(reads := self._front.reads(node.task)) <= _LONG_LIST:
+        if self._may_change and len(reads := self._front.inputs(node.task)) <= _LONG_LIST:
             self._told[node] = near
             for path, _, _ in reads:
                 self._readers.setdefault(path, []).append(node)

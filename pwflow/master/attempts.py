@@ -14,7 +14,7 @@ from pwflow.master.checks import BackgroundLoop
 from pwflow.master.races import SpeculativeAttempts
 from pwflow.master.recording import AttemptLog
 from pwflow.master.safeguards import Safeguards
-from pwflow.model.frontend import FrontEnd, Job, ResourceGrant
+from pwflow.model.frontend import FrontEnd, PreparedAction, ResourceGrant
 from pwflow.model.resources import whole_cores
 from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.scheduler import messages as m
@@ -53,7 +53,7 @@ class Attempts:
         self._background = background
         self.speculative = SpeculativeAttempts()
         self._gangs: Gangs | None = None
-        self._jobs: dict[int, tuple[Attempt, Job]] = {}
+        self._jobs: dict[int, tuple[Attempt, PreparedAction]] = {}
         self._results: dict[int, Message] = {}
         self._unsent: list[tuple[int, Message, Any]] = []
         self.unsynced: list[int] = []
@@ -67,7 +67,7 @@ class Attempts:
             attempt.id,
             attempt.number,
             host.name,
-            host.is_local,
+            "" if host.is_local else host.name,
             self._is_alone,
             cores,
             attempt.request.mem,
@@ -84,7 +84,7 @@ class Attempts:
             grant = grant._replace(rival=rival[1])
         self.unsynced.append(attempt.id)
         with self._background:
-            job = self._front.start(attempt.node.task, grant)
+            job = self._front.action(attempt.node.task, grant)
         self._jobs[attempt.id] = attempt, job
         order = job.order
         order.update(op="run", id=attempt.id, slot_group=attempt.slot_group.id, width=attempt.width)
@@ -119,7 +119,7 @@ class Attempts:
             raise ProtocolError("a step of a multi-node task, where there is none")
         self._gangs.heard(self._jobs[message["id"]][0], message)
 
-    def _disband(self, first: Attempt) -> dict[Attempt, tuple[Job, Message | None]]:
+    def _disband(self, first: Attempt) -> dict[Attempt, tuple[PreparedAction, Message | None]]:
         """Forget the other members of a multi-node task. Returns their jobs and results."""
         if self._gangs:
             self._gangs.remove(first)
@@ -196,7 +196,7 @@ class Attempts:
         written = sum([stamp[0] for stamp in result.get("stamps", ())])
         return m.Ended(attempt.id, outcome, result["seconds"], written, advanced=result.get("advanced", False))
 
-    def _take(self, attempt: Attempt) -> tuple[Job, Message | None]:
+    def _take(self, attempt: Attempt) -> tuple[PreparedAction, Message | None]:
         return self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id, None)
 
     def accept(self, attempt: Attempt) -> float:
@@ -208,14 +208,14 @@ class Attempts:
             self._disband(attempt)
         if attempt.race or attempt.node.may_copy:
             self.speculative.forget(attempt)
-        job.accept(result)
+        self._front.finished(job, "succeeded", result)
         self._safeguards.succeeded(attempt, job.order, result)
         self._data.accepted(attempt)
         self.ran.append(attempt.node.name)
         self.log.accepted(attempt, result)
         return float(result["seconds"])
 
-    def _end_with_software(self, attempt: Attempt, job: Job, succeeded: bool) -> None:
+    def _end_with_software(self, attempt: Attempt, job: PreparedAction, succeeded: bool) -> None:
         self.log.tell_start_now(attempt)
         self._software().attempt_ended(attempt.host.id, job.order, succeeded)
 
@@ -229,7 +229,8 @@ class Attempts:
             self._end_with_software(attempt, job, succeeded=action.outcome == "advanced" and result["cause"] == "exit")
         self._data.given_up(attempt)
         self.speculative.forget(attempt)
-        job.reject(gone=not is_lost, cleared=result.get("cleared", False) and self._settings.failed_target != "leave")
+        is_cleared = result.get("cleared", False) and self._settings.failed_target != "leave"
+        self._front.finished(job, "lost" if is_lost else "cleared" if is_cleared else "failed", None)
         if "failed_copies" in result:
             self._safeguards.failed(job.order, result)
         others = self._disband(attempt)
@@ -244,5 +245,5 @@ class Attempts:
         self.speculative.forget(attempt)
         self._disband(attempt)
         if attempt.id in self._jobs:
-            self._take(attempt)[0].withdraw()
+            self._front.finished(self._take(attempt)[0], "withdrawn", None)
         self.log.withdrawn(attempt)

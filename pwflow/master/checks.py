@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import _thread
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 
 from pwflow.data.tracking import Data
 from pwflow.errors import PwflowError
-from pwflow.model.frontend import Expanded, FrontEnd, MustRun, UpToDate
+from pwflow.model.frontend import CheckResult, DeclaredFiles, Deferred, ExpectedFile, FrontEnd, Stale
 from pwflow.remote.files.stamps import is_visible
 from pwflow.remote.wire.loop import Loop
 from pwflow.scheduler.state import Node
@@ -73,8 +73,7 @@ class BackgroundLoop:
             seen = self._calls
 
 
-Outcome = UpToDate | MustRun | Expanded | PwflowError
-Files = list[tuple[str, int, int]]
+Files = Sequence[ExpectedFile]
 
 _SLICE = 0.01
 
@@ -84,14 +83,16 @@ class Checks:
         self,
         loop: Loop,
         front: FrontEnd,
+        files: DeclaredFiles | None,
         file_wait: float,
-        report: Callable[[Node, Outcome], object],
+        report: Callable[[Node, CheckResult], object],
         warn: Callable[[str], object],
         data: Data,
         background: BackgroundLoop,
     ) -> None:
         self._loop = loop
         self._front = front
+        self._files = files
         self._file_wait = file_wait
         self._report = report
         self._warn = warn
@@ -122,23 +123,33 @@ class Checks:
                 self.deleting[item] = True
             elif (staging := self._data.staging) and staging.hold_check(item, partial(self._go_on, item)):
                 pass
-            elif unseen := self._front.unseen(item.task):
-                self._await_inputs(item, unseen)
             else:
-                self._read(item)
+                with self._background:
+                    (result,) = self._front.check([(item.task, item.tries + 1, item.wanted)], deadline)
+                self._settle(item, result)
 
     def _go_on(self, node: Node, error: PwflowError | None) -> None:
         self._queue.appendleft(partial(self._report, node, error) if error else node)
 
-    def _await_inputs(self, node: Node, unseen: Files) -> None:
+    def _defer(self, node: Node, deferred: Deferred) -> None:
+        def resume() -> None:
+            with self._background:
+                result = deferred.resume()
+            self._settle(node, result)
+
         def then(left: Files) -> None:
             if left:
                 cause = f"after {self._file_wait:g} s the master still does not see {left[0][0]} as it was written"
                 self._queue.appendleft(lambda: self._report(node, PwflowError(cause)))
+            elif deferred.read:
+                self._loop.in_thread(deferred.read, lambda *_: self._queue.appendleft(resume))
             else:
-                self._queue.appendleft(lambda: self._read(node))
+                self._queue.appendleft(resume)
 
-        self.await_files(unseen, then)
+        if deferred.unseen:
+            self.await_files(deferred.unseen, then)
+        else:
+            then(())
 
     def await_files(self, files: Files, then: Callable[[Files], object], began: float | None = None) -> None:
         """Call `then` with what is still not visible: nothing, unless the time is up."""
@@ -153,22 +164,10 @@ class Checks:
 
         self._loop.in_thread(lambda: [file for file in files if not is_visible(*file)], looked)
 
-    def _read(self, node: Node) -> None:
-        reading = self._front.reading_ahead(node.task)
-        if reading:
-            # If the reading fails, the check meets the same error and reports it.
-            self._loop.in_thread(reading, lambda *_: self._queue.appendleft(lambda: self._check(node)))
-        else:
-            self._check(node)
-
-    def _check(self, node: Node) -> None:
-        outcome: Outcome
-        try:
-            with self._background:
-                outcome = self._front.check(node.task, node.tries + 1, node.wanted)
-        except PwflowError as error:
-            outcome = error
-        if not isinstance(outcome, MustRun):
+    def _settle(self, node: Node, outcome: CheckResult) -> None:
+        if isinstance(outcome, Deferred):
+            self._defer(node, outcome)
+        elif not isinstance(outcome, Stale):
             self._report(node, outcome)
         elif refusal := self._data.refusal(outcome):
             self._report(node, refusal)
@@ -189,4 +188,5 @@ class Checks:
         self.deleting[node] = False
         if self._data.staging:
             self._data.staging.deleted(node)
-        self._loop.in_thread(self._front.deletion(node.task), deleted)
+        assert self._files
+        self._loop.in_thread(self._files.deletion(node.task), deleted)

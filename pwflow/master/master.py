@@ -17,13 +17,13 @@ from pwflow.config.settings import Settings
 from pwflow.data.tracking import Data
 from pwflow.errors import PwflowError, show_place
 from pwflow.master.attempts import Attempts
-from pwflow.master.checks import BackgroundLoop, Checks, Outcome
+from pwflow.master.checks import BackgroundLoop, Checks
 from pwflow.master.interrupts import Interrupts
 from pwflow.master.policy import policy_of
 from pwflow.master.races import why_no_copies
 from pwflow.master.recording import AttemptLog, GraphRecorder, Output, Sink
 from pwflow.master.safeguards import Safeguards
-from pwflow.model.frontend import Expanded, FrontEnd, MustRun, Task, UpToDate
+from pwflow.model.frontend import CheckResult, DeclaredFiles, Expanded, Fresh, FrontEnd, Stale, TaskId, TaskSpec
 from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.scheduler import messages as m
@@ -35,40 +35,35 @@ if TYPE_CHECKING:
     from pwflow.software.readiness import SoftwareReadiness
 
 
-# Makes the core's nodes from a front end's tasks.
-
-
 class Nodes:
-    def __init__(self, front: FrontEnd, retries: int, speculates: bool) -> None:
-        self._front = front
+    def __init__(self, retries: int, speculates: bool) -> None:
         self._retries = retries
         self._speculates = speculates
-        self._by_task: dict[Task, Node] = {}
+        self._nodes: list[Node] = []
 
-    def of(self, tasks: Sequence[Task]) -> list[Node]:
-        """Tasks that are plainly up to date have no node, and are left out."""
-        return [self._by_task[task] for task in tasks if task in self._by_task]
+    def of(self, tasks: Sequence[TaskId]) -> list[Node]:
+        return [self._nodes[task] for task in tasks]
 
-    def finished(self) -> list[Task]:
-        return [task for task, node in self._by_task.items() if node.state == DONE]
+    def finished(self) -> list[TaskId]:
+        return [node.id for node in self._nodes if node.state == DONE]
 
-    def add(self, tasks: Sequence[Task]) -> list[Node]:
-        nodes = []
-        for task, traits in zip(tasks, self._front.traits(tasks), strict=True):
-            node = self._by_task[task] = Node(len(self._by_task), task.name, self.of(task.deps), task)
-            if traits.stands_for_inputs or traits.temp:
-                node.group, node.stands_for_inputs, node.tolerant, node.awaits_expansion, node.temp, node.wanted = (
-                    traits[:6]
-                )
-            node.priority, node.seconds, node.family = traits.priority, traits.seconds, traits.family
-            node.retries = self._retries if traits.retries is None else traits.retries
-            node.sure_request = traits.sure_request
-            if not traits.steal:
+    def add(self, tasks: Sequence[TaskSpec]) -> list[Node]:
+        first = len(self._nodes)
+        for task in tasks:
+            rule = task.rule
+            node = Node(task.id, task.name, self.of(task.deps) if task.deps else [], task)
+            if rule.stands_for_inputs or task.temp:
+                node.group, node.stands_for_inputs, node.tolerant = rule.group, rule.stands_for_inputs, rule.tolerant
+                node.awaits_expansion, node.temp, node.wanted = task.awaits_expansion, task.temp, task.wanted
+            node.priority, node.seconds, node.family = rule.priority, task.seconds, rule.family
+            node.retries = self._retries if rule.retries is None else rule.retries
+            node.sure_request = task.sure_request
+            if not rule.steal:
                 node.steal = False
-            if traits.may_copy and self._speculates:
-                node.may_copy, node.is_timed = True, self._front.is_timed(task)
-            nodes.append(node)
-        return nodes
+            if rule.may_copy and self._speculates:
+                node.may_copy, node.is_timed = True, rule.is_timed
+            self._nodes.append(node)
+        return self._nodes[first:]
 
 
 _LOG_DELAY = 0.25
@@ -85,8 +80,11 @@ class Master:
         sink: Sink,
         emit: Callable[..., object],
         flush_log: Callable[[], object],
+        files: DeclaredFiles | None = None,
     ) -> None:
         self._front = front
+        self._files = files
+        self._is_open_ended = self._expects_tasks = False
         self._cluster = cluster
         self._settings = settings
         self._folder = folder
@@ -102,14 +100,14 @@ class Master:
             loop, host_registry.cluster, settings, self, folder.run, witness, folder.dead_runs
         )
         retries = (not cluster.is_one_host) if settings.retry is None else settings.retry
-        self._nodes = Nodes(front, retries, policy.speculate)
-        self._recorder = GraphRecorder(front, emit)
+        self._nodes = Nodes(retries, policy.speculate)
+        self._recorder = GraphRecorder(emit)
         self._data = data = Data(
-            loop, front, cluster, host_registry, settings, folder.journal, self._connections.send, self._stop
+            loop, front, files, cluster, host_registry, settings, folder.journal, self._connections.send, self._stop
         )
         self._background = background = BackgroundLoop(loop, settings.heartbeat)
         self._safeguards = Safeguards(loop, self._connections, folder, settings.file_wait, cluster.is_one_host)
-        self.checks = Checks(loop, front, settings.file_wait, self._checked, self._warn, data, background)
+        self.checks = Checks(loop, front, files, settings.file_wait, self._checked, self._warn, data, background)
         self._output = Output(loop, self._connections, sink)
         self._readiness: SoftwareReadiness | None = None
         self.log = AttemptLog(emit, data, self._software)
@@ -158,14 +156,14 @@ class Master:
         self.host_up = host_registry.host_up
         self.finished_tasks = self._nodes.finished
 
-    def run(self, tasks: Sequence[Task], targets: Sequence[Task], more: bool = False) -> None:
-        """With `more`, the run stays open for what `feed` brings."""
+    def run(self) -> None:
         self._background.start()
         try:
             self._folder.open_run()
             self._write_log()
             self._provisioning.open()
-            self._handle(m.Planned(self._add(tasks), self._nodes.of(targets), more))
+            self._handle(self._plan())
+            self._is_open_ended = self._expects_tasks
             if self.core.speculation and (why := why_no_copies(self.core.graph.nodes, self._cluster)):
                 self._warn(why)
             while self._step():
@@ -189,12 +187,18 @@ class Master:
         if not self._connections.may_have_orphans:
             self._folder.close_run()
 
-    def feed(self, tasks: Sequence[Task], more: bool = True) -> None:
-        nodes = self._add(tasks)
-        self._events.append(m.Planned(nodes, nodes, more))
+    def _plan(self) -> m.Planned:
+        tasks, targets, self._expects_tasks = self._front.plan()
+        return m.Planned(self._add(tasks), self._nodes.of(targets), self._expects_tasks)
 
-    def call_off(self, tasks: Sequence[Task], kill: bool) -> None:
+    def _take_new_tasks(self) -> None:
+        expected = self._expects_tasks
+        if self._is_open_ended and ((planned := self._plan()).nodes or planned.more != expected):
+            self._events.append(planned)
+
+    def call_off(self, tasks: Sequence[TaskId], kill: bool) -> None:
         """Those that have not begun are abandoned. With `kill`, so are the others."""
+        self._take_new_tasks()
         self._events.extend(m.Unwanted(node, kill) for node in self._nodes.of(tasks))
 
     def _software(self) -> SoftwareReadiness:
@@ -211,6 +215,7 @@ class Master:
     def _step(self) -> bool:
         """Returns whether the run goes on."""
         self._check_lock()
+        self._take_new_tasks()
         while self._events:
             self._handle(self._events.popleft())
         if (lost := self._data.catch_up()) and not (self.error or self.interrupts.signal):
@@ -241,7 +246,8 @@ class Master:
         """The user, and the next run, will look at the results from here, so wait until they can be seen."""
         self._safeguards.await_syncs(lambda: self.interrupts.signal)
         self.error = self._safeguards.check_outputs_at_risk(self.core.graph.nodes, self.attempts.ran) or self.error
-        unseen = self._front.unseen_results() if self._host_registry.all_share_the_folder and not self.error else []
+        is_shared = self._host_registry.all_share_the_folder
+        unseen = self._files.unseen_results() if self._files and is_shared and not self.error else []
         looked: list[object] = []
         if unseen:
             self.checks.await_files(unseen, looked.append)
@@ -269,22 +275,22 @@ class Master:
     def _warn(self, text: str) -> None:
         self._emit("warning", text=text)
 
-    def _add(self, tasks: Sequence[Task]) -> list[Node]:
+    def _add(self, tasks: Sequence[TaskSpec]) -> list[Node]:
         nodes = self._nodes.add(tasks)
         self._recorder.added(nodes)
         self._data.added(nodes)
         self.log.total += sum(not node.group for node in nodes)
         return nodes
 
-    def _checked(self, node: Node, outcome: Outcome) -> None:
-        if isinstance(outcome, MustRun):
+    def _checked(self, node: Node, outcome: CheckResult) -> None:
+        if isinstance(outcome, Stale):
             self.log.reasons[node] = outcome.reason
             if node in self._found_fresh:  # a temp that is needed after all
                 self._found_fresh.remove(node)
                 self.log.total += 1
             fence = self._host_registry.fence(node, *outcome.orphan) if outcome.orphan else None
             self._handle(m.Stale(node, outcome.request, outcome.seconds, fence, *self._data.nearness(node)))
-        elif isinstance(outcome, UpToDate):
+        elif isinstance(outcome, Fresh):
             if not (node.group or node in self._found_fresh):
                 self._found_fresh.add(node)
                 self._recorder.up_to_date.append(node.id)
@@ -294,8 +300,8 @@ class Master:
             grew = m.Grew(node, self._add(outcome.tasks), self._nodes.of(outcome.deps))
             self._recorder.grew(node, grew.deps)
             self._handle(grew)
-        else:
-            self._handle(m.Unfit(node, str(outcome) if outcome.place != node.task.place else outcome.message))
+        elif isinstance(outcome, PwflowError):
+            self._handle(m.Unfit(node, str(outcome) if outcome.place != node.task.rule.place else outcome.message))
 
     def _start(self, action: m.Start) -> None:
         try:
@@ -307,7 +313,7 @@ class Master:
         self._recorder.took(action.attempt.node, self.attempts.accept(action.attempt))
 
     def _abandon(self, action: m.Abandon) -> None:
-        self._front.abandon(action.node.task)
+        self._front.abandoned(action.node.task)
         self._data.abandoned(action.node)
         self._recorder.abandoned.append(action.node.id)
 
@@ -320,7 +326,7 @@ class Master:
             "task_failed",
             task=node.name,
             node=node.id,
-            place=show_place(node.task.place),
+            place=show_place(node.task.rule.place),
             cause=action.cause,
             optional=action.excused,
         )

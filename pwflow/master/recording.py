@@ -14,7 +14,7 @@ from pwflow.cluster.validation import Message
 from pwflow.data.tracking import Data
 from pwflow.errors import show_place
 from pwflow.master.races import of_a_win
-from pwflow.model.frontend import FrontEnd, Job
+from pwflow.model.frontend import PreparedAction
 from pwflow.model.grouping import Grouping
 from pwflow.model.resources import CORE
 from pwflow.remote.wire.loop import Loop
@@ -33,8 +33,7 @@ _MOST_WORDS = 3000
 class GraphRecorder:
     """It writes whole lists at a time, which costs a task far less than an event of its own."""
 
-    def __init__(self, front: FrontEnd, emit: Callable[..., object]) -> None:
-        self._front = front
+    def __init__(self, emit: Callable[..., object]) -> None:
         self._emit = emit
         self._grouping = Grouping()
         self._timed: list[bool] = []
@@ -48,14 +47,16 @@ class GraphRecorder:
         self._last_added = len(nodes)
         if not nodes:
             return
-        grouping, label = self._grouping, self._front.label
+        grouping = self._grouping
         actions = [node for node in nodes if not node.group]
-        numbers = grouping.add([node.family for node in actions], [label(node.task) for node in actions])
+        numbers = grouping.add(
+            [node.family for node in actions], [node.task.rule.pattern or node.name for node in actions]
+        )
         examples = dict(zip(numbers, actions, strict=True))
         for number in range(len(self._timed), len(grouping.labels)):
             task = examples[number].task
-            self._timed.append(self._front.is_timed(task))
-            place = "" if number in grouping.by_name else show_place(task.place)
+            self._timed.append(task.rule.is_timed)
+            place = "" if number in grouping.by_name else show_place(task.rule.place)
             self._emit("rule", rule=number, label=grouping.labels[number], place=place)
         in_turn = iter(numbers)
         rules = [None if node.group else next(in_turn) for node in nodes]
@@ -91,7 +92,7 @@ class GraphRecorder:
             self.up_to_date, self.abandoned = [], []
 
 
-def recipe_of(job: Job) -> dict[str, Any]:
+def recipe_of(job: PreparedAction) -> dict[str, Any]:
     """What it takes to repeat an attempt by hand."""
     order = job.order
     command = order.get("command")
@@ -209,7 +210,7 @@ class AttemptLog:
         """The `env` of each attempt that has one. It goes with the attempt's events, for the run log to mask."""
         self._data = data
         self._software = software
-        self.untold: dict[int, tuple[Attempt, Job]] = {}
+        self.untold: dict[int, tuple[Attempt, PreparedAction]] = {}
         """Their start is told once their host has their software, since most of them are handed back until then."""
         self.transcript = Transcript(self._emit)
         self.reasons: dict[Node, str] = {}
@@ -231,13 +232,13 @@ class AttemptLog:
                 del self.secrets[details["id"]]
         self._emit_plain(event, **details)
 
-    def began(self, attempt: Attempt, job: Job | None) -> None:
+    def began(self, attempt: Attempt, job: PreparedAction | None) -> None:
         if job and "software_env" in job.order and not self._software().is_ready(attempt.host.id, job.order):
             self.untold[attempt.id] = attempt, job
         else:
             self._tell_start(attempt, job)
 
-    def _tell_start(self, attempt: Attempt, job: Job | None) -> None:
+    def _tell_start(self, attempt: Attempt, job: PreparedAction | None) -> None:
         node = attempt.node
         details = recipe_of(job) if job else {}
         if job and "software_env" in job.order:
@@ -271,7 +272,7 @@ class AttemptLog:
         details = self._describe(attempt, result)
         self._emit("attempt_ended", **(details | of_a_win(attempt) if attempt.race else details))
 
-    def rejected(self, action: m.Reject, job: Job, result: Message) -> None:
+    def rejected(self, action: m.Reject, job: PreparedAction, result: Message) -> None:
         """For a gang, `job` and `result` are those of the member that ended it."""
         attempt = action.attempt
         if action.outcome == "evicted":  # however it took that
@@ -285,7 +286,7 @@ class AttemptLog:
             command = job.show()
             details |= {key: result[key] for key in ("status", "detail", "tail", "confirmed") if key in result}
             details |= {
-                "place": show_place(attempt.node.task.place),
+                "place": show_place(attempt.node.task.rule.place),
                 "command": command[:_LONGEST_COMMAND_ATTEMPT_LOG]
                 + " ..." * (len(command) > _LONGEST_COMMAND_ATTEMPT_LOG),
                 "advanced": action.outcome == "advanced",
@@ -294,7 +295,7 @@ class AttemptLog:
             }
         self._emit("attempt_ended", **details)
 
-    def dismissed(self, action: m.Dismiss, job: Job, result: Message, was_beaten: bool) -> None:
+    def dismissed(self, action: m.Dismiss, job: PreparedAction, result: Message, was_beaten: bool) -> None:
         attempt = action.attempt
         self.untold.pop(attempt.id, None)
         outcome = "cancelled" if was_beaten and action.outcome in _FAILURES else action.outcome

@@ -93,7 +93,7 @@ class Safeguards:
     def _ask_for_syncs(self, hosts: set[int]) -> None:
         for index in hosts - self._requests.keys():
             request_id, nodes = self._requests[index] = next(self._request_ids), self._unsynced.pop(index)
-            paths = [path for node in nodes for path in node.task.makes]
+            paths = [path for node in nodes for path in node.task.outputs]
             if self._side_files:
                 paths += [path for node in nodes for path in self._side_files.pop(node, ())]
             request = {"op": "sync", "id": request_id, "paths": fewest_paths(paths)}
@@ -123,7 +123,7 @@ class Safeguards:
     def check_outputs_at_risk(self, nodes: Sequence[Node], ran: Iterable[str]) -> PwflowError | None:
         """For the end of a run. What has changed is recorded as unfinished, with all that this run made from it."""
         records, deadline = self._folder.records, monotonic() + self._file_wait
-        made = [(node, records.success(node.task.makes)) for node in self._at_risk]
+        made = [(node, records.success(node.task.outputs)) for node in self._at_risk]
         changed = [(node, output) for node, record in made if record for output in record.outputs]
         while changed := [(node, output) for node, output in changed if _differs(output)]:
             # This machine may still be seeing an earlier state of the file.
@@ -136,8 +136,8 @@ class Safeguards:
 
         names = set(ran)
         for node in _with_readers({node for node, _ in changed}, nodes):
-            if node.name in names and records.success(node.task.makes):
-                distrust(records, node.task.makes)
+            if node.name in names and records.success(node.task.outputs):
+                distrust(records, node.task.outputs)
         return PwflowError(
             f"{show_some([output.path for _, output in changed])} changed after it was made, perhaps by a task on a "
             "host that was lost; run again to redo it and what was made from it"

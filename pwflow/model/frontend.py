@@ -1,107 +1,186 @@
-"""What a master needs from a front end. The master knows no workflow language, and a front end no host."""
+"""The one model of a task, and the protocol through which a front end gives its tasks to the master.
+
+A front end reads a workflow language and keeps the records of what was made. The master knows no language. A task's
+way between them is: `plan`, `check` once its dependencies are done, and `action` and `finished` for each attempt.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
 
-from pwflow.errors import Place
+from pwflow.errors import Place, PwflowError
 from pwflow.model.resources import Request
 
-
-class Task(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def deps(self) -> Sequence[Task]: ...
-    @property
-    def makes(self) -> Sequence[str]: ...
-    @property
-    def place(self) -> Place: ...
+TaskId = int
+"""A front end numbers the tasks of a run from 0, in the order in which it hands them over."""
 
 
-class Traits(NamedTuple):
-    """What the core is told of a task before it is checked. See `Node` for the meanings."""
+class RuleSpec(NamedTuple):
+    """What the tasks of one declaration have in common. They share one object."""
 
-    group: bool
-    stands_for_inputs: bool
-    tolerant: bool
-    awaits_expansion: bool
-    temp: bool
-    wanted: bool
-    priority: float
-    seconds: float
-    family: object
-    retries: int | None
-    sure_request: Request | None
+    place: Place
+    family: Hashable
+    """Tasks of one family take about as long as each other, and the run log shows them as one rule."""
+    pattern: str | None = None
+    """The pattern that the tasks' names were made from, if any."""
+    group: bool = False
+    """Its tasks have no action."""
+    stands_for_inputs: bool = False
+    """Whoever depends on such a task reads that task's inputs. True for groups and named tasks."""
+    tolerant: bool = False
+    """Its tasks go on even if a dependency fails."""
+    priority: float = 0
+    retries: int | None = None
+    """None leaves it to the settings."""
     steal: bool = True
+    """Its tasks may run on a host that does not hold their inputs."""
     may_copy: bool = False
+    """Several attempts of one task may run at once, since each writes to a private folder."""
+    is_timed: bool = False
+    """Its tasks' `seconds` come from an earlier run or from the user, and are not guessed."""
 
 
-class UpToDate(NamedTuple):
-    present: bool
+class TaskSpec(NamedTuple):
+    """A task that may have to run. Tasks that are plainly up to date never reach the master."""
+
+    id: TaskId
+    name: str
+    rule: RuleSpec
+    deps: Sequence[TaskId] = ()
+    outputs: Sequence[str] = ()
+    seconds: float = 1.0
+    """How long it is expected to take."""
+    sure_request: Request | None = None
+    """Its request, if it has to run however its inputs turn out. It may then be sent to a host before its check."""
+    awaits_expansion: bool = False
+    """True for a later() whose function has not run, so its dependencies are unknown."""
+    temp: bool = False
+    """Its outputs are deleted once no task needs them."""
+    wanted: bool = False
+    """True for a temp that some task is sure to read, so it is made if it is missing."""
 
 
-class MustRun(NamedTuple):
+class TaskBatch(NamedTuple):
+    tasks: Sequence[TaskSpec]
+    """Each comes after its dependencies."""
+    targets: Sequence[TaskId]
+    more: bool = False
+    """Further tasks may follow, so the run is not over when these are done."""
+
+
+ExpectedFile = tuple[str, int, int]
+"""The path, size and mtime of a file that one machine has written, and that a shared file system may show late."""
+
+CheckRequest = tuple[TaskSpec, int, bool]
+"""A task, the number that its next attempt would have, and whether it is a temp that some task needs."""
+
+
+class Fresh(NamedTuple):
+    """The task is up to date."""
+
+    present: bool = True
+    """False for a temp that is up to date but deleted."""
+
+
+class Stale(NamedTuple):
+    """The task has to run."""
+
     reason: str
     request: Request
-    seconds: float | None
-    orphan: tuple[str, float] | None
-    """The host where a dead master's attempt may still be running, and the seconds until its lease is surely over."""
+    seconds: float | None = None
+    """How long the user says that this attempt takes."""
+    orphan: tuple[str, float] | None = None
+    """The host where a dead master's attempt may still run, and the seconds until its lease is surely over."""
 
 
 class Expanded(NamedTuple):
-    tasks: Sequence[Task]
-    """Those that are new to the master, each after its inputs."""
-    deps: Sequence[Task]
+    """A later() has named its dependencies. It is checked again when they are done."""
+
+    tasks: Sequence[TaskSpec]
+    """The tasks that are new to the master, each after its dependencies."""
+    deps: Sequence[TaskId]
+
+
+class Deferred(NamedTuple):
+    """The check needs slow work first. The master does that off its loop, and then calls `resume` for the result."""
+
+    resume: Callable[[], CheckResult]
+    unseen: Sequence[ExpectedFile] = ()
+    """Files that the master must see. If they do not show in time, the task fails."""
+    read: Callable[[], object] | None = None
+    """File reads for a thread. An error is ignored, since `resume` meets it again."""
+
+
+CheckResult = Fresh | Stale | Expanded | Deferred | PwflowError
+"""An error fails that one task."""
 
 
 class ResourceGrant(NamedTuple):
-    """Where an attempt is to run."""
+    """What one attempt is given, and where."""
 
     attempt_id: int
     number: int
+    """1 for a task's first attempt."""
     host: str
-    is_local: bool
+    remote_host: str
+    """The same, but empty on the master's machine."""
     is_alone: bool
     """The run has no host but the master's machine."""
     cores: int
     mem: int
     gpus: list[str]
     rank: int = 0
-    """Among the members of a multi-node task. They all have the `attempt_id` of the first."""
+    """Its place among the members of a multi-node task. They all have the `attempt_id` of the first."""
     others: tuple[str, ...] = ()
     """For the first member, the hosts of the rest."""
-    rival: Job | None = None
-    """For a copy, another attempt of its task that is still running."""
-
-    @property
-    def remote_host(self) -> str:
-        """Empty on the master's machine."""
-        return "" if self.is_local else self.host
+    rival: PreparedAction | None = None
+    """For a speculative copy, an attempt of the same task that is still running."""
 
 
-class Job(Protocol):
-    """One attempt, from when its start is recorded. Exactly one of accept, reject and withdraw ends it."""
+class PreparedAction(Protocol):
+    """What one attempt is to do. The front end gets this same object back in `finished`."""
 
     @property
     def order(self) -> dict[str, Any]:
-        """The task's part of the worker's run message."""
+        """The task's part of the message to the worker."""
 
     @property
     def attachments(self) -> Sequence[dict[str, Any]]:
-        """Messages that a worker must have had, once, before this order. Each has an `id`."""
+        """Messages that a worker must have had, once, before it can run this. Each has an `id`."""
 
-    def show(self) -> str: ...
-    def accept(self, result: dict[str, Any]) -> None: ...
-    def reject(self, gone: bool, cleared: bool) -> None:
-        """`gone`: its processes are known to have ended. `cleared`: what it wrote has been put away."""
+    def show(self) -> str:
+        """The action as the user would write it."""
 
-    def withdraw(self) -> None: ...
 
+Ending = Literal["succeeded", "failed", "cleared", "lost", "withdrawn"]
+"""How an attempt ended. After "failed" its processes are gone; after "cleared" its partial outputs are put away too.
+A "lost" attempt may still be running, and a "withdrawn" one never began."""
 
 Read = tuple[str, int, "str | None"]
 """An input: its path as its producer spells it, its size, and the host that wrote it if that is on record."""
+
+
+class FrontEnd(Protocol):
+    """Its methods raise PwflowError for what the user has to fix. Only callables that it returns run on threads."""
+
+    def plan(self) -> TaskBatch:
+        """The tasks that it has not handed over yet. If the first batch has `more`, the master asks at every turn."""
+
+    def check(self, requests: Sequence[CheckRequest], deadline: float) -> list[CheckResult]:
+        """Results for the first requests: at least one, and no further one once `time.monotonic()` passes `deadline`."""
+
+    def inputs(self, task: TaskSpec, /) -> Sequence[Read]:
+        """What a stale task reads. Tasks that share a long list may be given the same object."""
+
+    def action(self, task: TaskSpec, grant: ResourceGrant, /) -> PreparedAction:
+        """Record an attempt's start. The master flushes the journal before the attempt can begin."""
+
+    def finished(self, action: Any, ending: Ending, result: dict[str, Any] | None) -> None:
+        """Record an attempt's end, with the worker's result if it succeeded. Not called for a copy that has lost."""
+
+    def abandoned(self, task: TaskSpec, /) -> None:
+        """The task has failed, or needs one that has, or was called off. This run will not make its outputs."""
 
 
 class StagedFile(NamedTuple):
@@ -113,49 +192,30 @@ class StagedFile(NamedTuple):
     size: int
 
 
-class Shipping(Protocol):
-    """What staged storage needs to know."""
+class StagedPaths(Protocol):
+    """Which files a task needs under staged storage, and what they are called on a host."""
 
     def name_on_hosts(self, key: str) -> str: ...
-    def inputs(self, task: Any) -> list[StagedFile]: ...
+    def inputs(self, task: TaskSpec, /) -> list[StagedFile]: ...
 
-    def checkpoint(self, task: Any) -> StagedFile | None:
+    def checkpoint(self, task: TaskSpec, /) -> StagedFile | None:
         """Its size is -1 if the master has none."""
 
-    def needed_at_home(self, task: Any) -> list[str]:
+    def needed_at_home(self, task: TaskSpec, /) -> list[str]:
         """Outputs of other tasks that have to be in the master's folder before the task's check."""
 
 
-class FrontEnd(Protocol):
-    """Its methods raise PwflowError for what the user has to fix. Only returned callables may run on a thread."""
+class DeclaredFiles(Protocol):
+    """What a front end can do besides, if its tasks declare all their files. Temps, staging and partitions need it."""
 
-    def traits(self, tasks: Sequence[Any]) -> list[Traits]: ...
+    def deletion(self, task: TaskSpec, /) -> Callable[[], object]:
+        """A function for a thread that deletes a temp's outputs, or returns why they stay."""
 
-    def label(self, task: Any) -> str:
-        """The pattern that the task was made from, or else its name."""
+    def output_bytes(self, task: TaskSpec, /) -> int | None:
+        """The size of a task's outputs when they were last made."""
 
-    def is_timed(self, task: Any) -> bool:
-        """Whether its `Traits.seconds` rests on an earlier run or on the user's word, and is no mere guess."""
+    def unseen_results(self) -> list[ExpectedFile]:
+        """Outputs from other hosts that the user will look at next, so the master must see them before it ends."""
 
-    def unseen(self, task: Any) -> list[tuple[str, int, int]]:
-        """Files from other hosts that the master must see, with this size and mtime, before the check."""
-
-    def unseen_results(self) -> list[tuple[str, int, int]]:
-        """The same for what the user will look at next."""
-
-    def reading_ahead(self, task: Any) -> Callable[[], object] | None:
-        """The slow file reads of a check, if it has any, to be done first."""
-
-    def check(self, task: Any, attempt: int, wanted: bool) -> UpToDate | MustRun | Expanded: ...
-    def start(self, task: Any, grant: ResourceGrant) -> Job: ...
-    def abandon(self, task: Any) -> None: ...
-    def deletion(self, task: Any) -> Callable[[], object]: ...
-
-    def reads(self, task: Any) -> Sequence[Read]:
-        """For a task that has to run. Tasks that share a long list may be given the same object."""
-
-    def made_bytes(self, task: Any) -> int | None:
-        """The size of its outputs when they were last made."""
-
-    def shipping(self) -> Shipping:
-        """From then on, orders for other hosts spell their paths as `name_on_hosts` does."""
+    def staged_paths(self) -> StagedPaths:
+        """From this call on, actions for other hosts spell their paths as `name_on_hosts` does."""

@@ -13,14 +13,25 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from shlex import quote
-from typing import Any, NoReturn
+from typing import Any
 
 from pwflow.cluster.spec import Cluster
 from pwflow.config.settings import Settings
 from pwflow.errors import Place, PwflowError
 from pwflow.frontends.makefile.reading.properties import properties_from
 from pwflow.master.master import Master
-from pwflow.model.frontend import MustRun, Read, ResourceGrant, Traits
+from pwflow.model.frontend import (
+    CheckRequest,
+    CheckResult,
+    Ending,
+    ExpectedFile,
+    Read,
+    ResourceGrant,
+    RuleSpec,
+    Stale,
+    TaskBatch,
+    TaskSpec,
+)
 from pwflow.model.paths import show_name
 from pwflow.remote.files.stamps import is_visible
 from pwflow.remote.processes import MARK
@@ -38,13 +49,13 @@ from pwflow.views.progress import Progress
 # Makes' jobs as a master's front end. Each is ready when it comes, and is known to be out of date.
 
 
-Stamped = tuple[str, int, int]
 _RECORD_PREFIX = "make:"
 """Keeps these records, which serve only to fence a dead master's attempts, apart from a Workflowfile's."""
 
 
 class Recipe:
     has_begun = was_killed = had_orphan = False
+    id: int
 
     def __init__(self, client: Client, message: dict[str, Any], deps: list[Recipe]) -> None:
         self.client = client
@@ -69,7 +80,7 @@ class Recipe:
 
 class Recipes:
     def __init__(
-        self, folder: StateFolder, await_files: Callable[[list[Stamped], Callable[..., object]], object]
+        self, folder: StateFolder, await_files: Callable[[list[ExpectedFile], Callable[..., object]], object]
     ) -> None:
         self.records = folder.records
         self.run = folder.run
@@ -77,40 +88,57 @@ class Recipes:
         self.running: dict[int, Recipe] = {}
         self._folder = folder
         self._await_files = await_files
-        self._written: dict[str, tuple[Stamped, str, set[str]]] = {}
+        self._written: dict[str, tuple[ExpectedFile, str, set[str]]] = {}
         """Each file that this run has made, with the host that wrote it and those that have seen it."""
+        self.tasks: list[Recipe] = []
+        """By their ids."""
+        self.expects_more = True
+        self._planned = 0
 
-    def traits(self, tasks: Sequence[Recipe]) -> list[Traits]:
-        return [
-            Traits(
-                *(False,) * 6,
-                priority=task.properties.priority,
-                seconds=task.properties.time or 1.0,
-                family=task.place,
-                retries=task.properties.retry,
-                sure_request=None,
-                steal=task.properties.steal,
-            )
-            for task in tasks
-        ]
+    def add(self, recipe: Recipe) -> None:
+        recipe.id = len(self.tasks)
+        self.tasks.append(recipe)
 
-    def label(self, task: Recipe) -> str:
-        return task.label
+    def plan(self) -> TaskBatch:
+        new, self._planned = self.tasks[self._planned :], len(self.tasks)
+        return TaskBatch([self._spec(task) for task in new], [task.id for task in new], self.expects_more)
 
-    def is_timed(self, task: Recipe) -> bool:
-        return task.properties.time is not None
+    def _spec(self, task: Recipe) -> TaskSpec:
+        own = task.properties
+        rule = RuleSpec(
+            task.place,
+            task.place,
+            task.label,
+            priority=own.priority,
+            retries=own.retry,
+            steal=own.steal,
+            is_timed=own.time is not None,
+        )
+        return TaskSpec(task.id, task.name, rule, [dep.id for dep in task.deps], task.makes, own.time or 1.0)
 
-    def check(self, task: Recipe, attempt: int, wanted: bool) -> MustRun:
+    def check(self, requests: Sequence[CheckRequest], deadline: float) -> list[CheckResult]:
+        return [self._check(self.tasks[spec.id]) for spec, _, _ in requests]
+
+    def _check(self, task: Recipe) -> Stale:
         earlier = self.records.unfinished([task.record]) if self._folder.dead_runs else None
         orphan = earlier and self._folder.orphan_of(earlier)
         task.had_orphan |= bool(earlier)
-        return MustRun(task.reason, task.properties.request, task.properties.time, orphan)
+        return Stale(task.reason, task.properties.request, task.properties.time, orphan)
 
-    def start(self, task: Recipe, grant: ResourceGrant) -> _Attempt:
+    def action(self, spec: TaskSpec, grant: ResourceGrant) -> _Attempt:
+        task = self.tasks[spec.id]
         unseen = [self._written[path] for path in task.reads if path in self._written]
         # A later recipe may have changed or moved a file, and then there is nothing to wait for.
         awaited = [file for file, _, seen_on in unseen if grant.host not in seen_on and is_visible(*file)]
         return _Attempt(self, task, grant, awaited)
+
+    def finished(self, action: _Attempt, ending: Ending, result: dict[str, Any] | None) -> None:
+        if result:
+            action.accept(result)
+        elif ending == "withdrawn":
+            action.withdraw()
+        else:
+            action.reject(gone=ending != "lost", cleared=False)
 
     def succeeded(self, task: Recipe, grant: ResourceGrant, watched: dict[str, Any]) -> None:
         """Its make hears of that once this machine sees the files, since it will go by their mtimes."""
@@ -119,42 +147,23 @@ class Recipes:
                 self._written[path][2].add(grant.host)
         files = [(path, watched[path][0], watched[path][1]) for path in task.makes if watched.get(path)]
         self._written.update({file[0]: (file, grant.host, {grant.host}) for file in files})
-        if grant.is_local or not files:
+        if not (grant.remote_host and files):
             task.client.ended(task, True)
         else:
             self._await_files(files, lambda unseen: task.client.sighted(task, unseen))
 
-    def abandon(self, task: Recipe) -> None:
+    def abandoned(self, spec: TaskSpec) -> None:
+        task = self.tasks[spec.id]
         task.client.abandoned(task)
 
-    def reads(self, task: Recipe) -> list[Read]:
-        return [self._read(path) for path in task.reads]
+    def inputs(self, spec: TaskSpec) -> list[Read]:
+        return [self._read(path) for path in self.tasks[spec.id].reads]
 
     def _read(self, path: str) -> Read:
         if path in self._written:
             (_, size, _), host, _ = self._written[path]
             return path, size, host
         return path, os.path.getsize(path) if os.path.isfile(path) else 0, None
-
-    # The makes look after the files themselves.
-
-    def unseen(self, task: Recipe) -> list[Stamped]:
-        return []
-
-    def unseen_results(self) -> list[Stamped]:
-        return []
-
-    def reading_ahead(self, task: Recipe) -> None:
-        return None
-
-    def made_bytes(self, task: Recipe) -> None:
-        return None
-
-    def deletion(self, task: Recipe) -> Callable[[], object]:
-        return lambda: None
-
-    def shipping(self) -> NoReturn:
-        raise PwflowError(NO_STAGING)
 
 
 NO_STAGING = "staged storage needs a Workflowfile, since a Makefile's recipes do not declare all their files"
@@ -163,7 +172,7 @@ NO_STAGING = "staged storage needs a Workflowfile, since a Makefile's recipes do
 class _Attempt:
     attachments = ()
 
-    def __init__(self, front: Recipes, task: Recipe, grant: ResourceGrant, awaited: list[Stamped]) -> None:
+    def __init__(self, front: Recipes, task: Recipe, grant: ResourceGrant, awaited: list[ExpectedFile]) -> None:
         self._front = front
         self._task = task
         self._grant = grant
@@ -268,7 +277,7 @@ class Client:
             text = b2a_base64(data, newline=False).decode()
             self._channel.send(protocol.encode({"op": "output", "id": recipe.number, "stream": stream, "data": text}))
 
-    def sighted(self, recipe: Recipe, unseen: list[Stamped]) -> None:
+    def sighted(self, recipe: Recipe, unseen: list[ExpectedFile]) -> None:
         if unseen:
             self.say(recipe, f"failed: the master does not see {unseen[0][0]} as it was written")
         self.ended(recipe, not unseen)
@@ -335,9 +344,7 @@ class Dispatcher:
         self._clients: list[Client] = []
         self._first: Client | None = None
         self._make = os.getppid()
-        self._recipes: list[Recipe] = []
-        """By the numbers of their nodes."""
-        self._arrived: list[Recipe] = []
+        self._recipes = self._front.tasks
         self._last_failures: dict[str, str] = {}
         self._credentials: dict[int | None, dict[str, str]] = {}
         """By the ids of the attempts that have any."""
@@ -349,7 +356,7 @@ class Dispatcher:
         self._emit("planned", to_check=0, hosts=[spec.name for spec in self._cluster.hosts])
         master.loop.on_readable(door, partial(self._let_in, socket.socket(fileno=door)))
         try:
-            master.run([], [], more=True)
+            master.run()
             if master.error:
                 raise master.error
         finally:
@@ -371,29 +378,20 @@ class Dispatcher:
         if not knock:
             self._master.loop.on_readable(door.fileno(), None)
             if self._first is None:
-                self._master.feed([], more=False)
+                self._front.expects_more = False
 
     def submit(self, recipe: Recipe) -> None:
-        if not self._arrived:
-            self._master.loop.post(self._feed)
-        self._arrived.append(recipe)
-        self._recipes.append(recipe)
-
-    def _feed(self) -> None:
-        arrived, self._arrived = self._arrived, []
-        if arrived:
-            self._master.feed(arrived, more=self._first in self._clients)
+        self._front.add(recipe)
 
     def call_off(self, recipes: list[Recipe], kill: bool) -> None:
-        self._feed()
-        self._master.call_off(recipes, kill)
+        self._master.call_off([recipe.id for recipe in recipes], kill)
 
     def client_gone(self, client: Client) -> None:
         self._clients.remove(client)
         if client is self._first:
             for nested in self._clients:
                 nested.withdraw(kill=True)
-            self._master.feed([], more=False)
+            self._front.expects_more = False
 
     def write(self, stream: int, data: bytes, source: Any, done: Callable[[], object] | None = None) -> None:
         """A job's output goes to its own make, which may have been redirected."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from time import monotonic
+from typing import Any
 
 from pwflow.errors import PwflowError, cannot_look
 from pwflow.frontends.workflowfile.building.job import Job, prepare_checkpoint
@@ -19,7 +21,21 @@ from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.passes import Passes
 from pwflow.frontends.workflowfile.planning.task import ABANDONED, FILE, OPTIONAL, Task
 from pwflow.frontends.workflowfile.preview import sure_readers
-from pwflow.model.frontend import Expanded, MustRun, Read, ResourceGrant, Traits, UpToDate
+from pwflow.model.frontend import (
+    CheckRequest,
+    CheckResult,
+    Deferred,
+    Ending,
+    Expanded,
+    Fresh,
+    Read,
+    ResourceGrant,
+    RuleSpec,
+    Stale,
+    TaskBatch,
+    TaskId,
+    TaskSpec,
+)
 from pwflow.model.paths import key_of
 from pwflow.model.resources import Request
 from pwflow.remote.files.stamps import times_of
@@ -163,44 +179,61 @@ class Build:
         self._has_temps = False
         self._timeouts: dict[Task, float] = {}
         self._durations = Durations(loaded)
+        self.tasks: list[Task] = []
+        """By their ids."""
+        self._ids: dict[Task, TaskId] = {}
+        self._rules: dict[tuple[int, str, bool], RuleSpec] = {}
 
-    def traits(self, tasks: Sequence[Task]) -> list[Traits]:
+    def plan(self) -> TaskBatch:
+        return TaskBatch(self._specs(self._loaded.unsettled), self._ids_of(self._plan.targets))
+
+    def _ids_of(self, tasks: Sequence[Task]) -> list[TaskId]:
+        """Tasks that are plainly up to date have no id, and are left out."""
+        return [self._ids[task] for task in tasks if task in self._ids]
+
+    def _specs(self, tasks: Sequence[Task]) -> list[TaskSpec]:
         temps = {task for task in tasks if task.declaration.properties.temp and task.role is FILE}
         self._has_temps |= bool(temps)
         # These temps need not wait for their reader's other inputs to say that it will run.
         wanted = {dep for reader in sure_readers(tasks) for dep in reader.deps} if self._has_temps else set()
-        traits = []
+        specs = []
         for task in tasks:
-            properties = task.declaration.properties
-            for name, _ in properties.uses:
-                if name not in dict(self._loaded.settings.limit):
-                    self._loaded.warn(
-                        f"'{name}' has no limit, so it holds nothing back; set --limit {name}=N", task.place
-                    )
-            traits.append(
-                Traits(
-                    group=not task.has_action,
-                    stands_for_inputs=task.role is not FILE,
-                    tolerant=task.role is OPTIONAL,
-                    awaits_expansion=task in self._plan.open_gates,
-                    temp=task in temps and task not in self._loaded.read_by_later,
-                    wanted=task in wanted,
-                    priority=properties.priority,
-                    seconds=self._durations.expected(task) if task.has_action else 0.0,
-                    family=task.declaration.site,
-                    retries=properties.retry,
-                    sure_request=self._sure_request(task) if task.deps else None,
-                    steal=properties.steal,
-                    may_copy=properties.may_copy,
-                )
+            key = id(task.declaration), task.role, bool(task.wildcards)
+            spec = TaskSpec(
+                len(self.tasks),
+                task.name,
+                self._rules.get(key) or self._rules.setdefault(key, self._rule(task)),
+                self._ids_of(task.deps) if task.deps else (),
+                task.makes,
+                self._durations.expected(task) if task.has_action else 0.0,
+                self._sure_request(task) if task.deps else None,
+                awaits_expansion=task in self._plan.open_gates,
+                temp=task in temps and task not in self._loaded.read_by_later,
+                wanted=task in wanted,
             )
-        return traits
+            self._ids[task] = spec.id
+            self.tasks.append(task)
+            specs.append(spec)
+        return specs
 
-    def label(self, task: Task) -> str:
-        return task.declaration.output[0] if task.wildcards else task.name
-
-    def is_timed(self, task: Task) -> bool:
-        return self._durations.is_timed(task)
+    def _rule(self, task: Task) -> RuleSpec:
+        declaration, properties = task.declaration, task.declaration.properties
+        for name, _ in properties.uses:
+            if name not in dict(self._loaded.settings.limit):
+                self._loaded.warn(f"'{name}' has no limit, so it holds nothing back; set --limit {name}=N", task.place)
+        return RuleSpec(
+            task.place,
+            family=declaration.site,
+            pattern=declaration.output[0] if task.wildcards and declaration.output else None,
+            group=not task.has_action,
+            stands_for_inputs=task.role is not FILE,
+            tolerant=task.role is OPTIONAL,
+            priority=properties.priority,
+            retries=properties.retry,
+            steal=properties.steal,
+            may_copy=properties.may_copy,
+            is_timed=self._durations.is_timed(task),
+        )
 
     def _sure_request(self, task: Task) -> Request | None:
         """For a plain command whose output is missing: nothing in its order depends on how its inputs come out."""
@@ -225,7 +258,24 @@ class Build:
             return None
         return self._actions.request(task, 1)
 
-    def unseen(self, task: Task) -> list[Expected]:
+    def check(self, requests: Sequence[CheckRequest], deadline: float) -> list[CheckResult]:
+        results: list[CheckResult] = []
+        for spec, attempt, wanted in requests:
+            task = self.tasks[spec.id]
+            if unseen := self._unseen(task):
+                results.append(Deferred(partial(self._read_and_check, task, attempt, wanted), unseen))
+            else:
+                results.append(self._read_and_check(task, attempt, wanted))
+            if monotonic() > deadline:
+                break
+        return results
+
+    def _read_and_check(self, task: Task, attempt: int, wanted: bool) -> CheckResult:
+        if read := self._reading_ahead(task):
+            return Deferred(partial(self._check, task, attempt, wanted), read=read)
+        return self._check(task, attempt, wanted)
+
+    def _unseen(self, task: Task) -> list[Expected]:
         if not (task.deps and self._visibility.any_from_others(MASTER)):
             return []
         return self._visibility.unseen(self._looked_into(task), MASTER)
@@ -244,7 +294,7 @@ class Build:
     def unseen_results(self) -> list[Expected]:
         return self._visibility.results()
 
-    def reading_ahead(self, task: Task) -> Callable[[], object] | None:
+    def _reading_ahead(self, task: Task) -> Callable[[], object] | None:
         if not task.has_action:
             return None
         if task.parts:
@@ -264,14 +314,20 @@ class Build:
 
         return read
 
-    def check(self, task: Task, attempt: int, wanted: bool) -> UpToDate | MustRun | Expanded:
-        """Call `reading_ahead` first."""
+    def _check(self, task: Task, attempt: int, wanted: bool) -> CheckResult:
+        try:
+            return self._judge(task, attempt, wanted)
+        except PwflowError as error:
+            return error
+
+    def _judge(self, task: Task, attempt: int, wanted: bool) -> Fresh | Stale | Expanded:
         if task.deps and self._visibility.any_from_others(MASTER):
             self._visibility.seen(self._looked_into(task), MASTER)
         if task in self._plan.open_gates:
-            return Expanded(*self._loaded.expand(task))
+            tasks, deps = self._loaded.expand(task)
+            return Expanded(self._specs(tasks), self._ids_of(deps))
         if not task.has_action:
-            return UpToDate(True)
+            return Fresh(True)
         try:
             reason, orphan = ALWAYS_RUNS, None
             if task.role is FILE:
@@ -281,7 +337,7 @@ class Build:
                         remove_made(self._records.success(task.makes))
                     if self._has_temps and verdict.present and (record := self._records.success(task.makes)):
                         self._temp_links.note(task, record.outputs)
-                    return UpToDate(verdict.present)
+                    return Fresh(verdict.present)
                 reason = "; ".join(verdict.reasons)
                 if verdict.same_again:
                     self._freshness.revived.add(task)
@@ -299,11 +355,12 @@ class Build:
             request = self._actions.request(task, attempt)
             if seconds and seconds != request.time:  # it is a function of `t`
                 request = request._replace(time=seconds)
-            return MustRun(reason, request, seconds, orphan)
+            return Stale(reason, request, seconds, orphan)
         except OSError as error:
             raise cannot_look(error) from None
 
-    def start(self, task: Task, grant: ResourceGrant) -> Job:
+    def action(self, spec: TaskSpec, grant: ResourceGrant) -> Job:
+        task = self.tasks[spec.id]
         properties, kind = task.declaration.properties, Order
         if properties.nodes:
             from pwflow.frontends.workflowfile.building.order import MemberOrder
@@ -323,6 +380,14 @@ class Build:
                 job.order["awaited"] = awaited
         return job
 
+    def finished(self, action: Job, ending: Ending, result: dict[str, Any] | None) -> None:
+        if result:
+            action.accept(result)
+        elif ending == "withdrawn":
+            action.withdraw()
+        else:
+            action.reject(gone=ending != "lost", cleared=ending == "cleared")
+
     def _note_made(self, task: Task, outputs: list[Output], grant: ResourceGrant, same_again: bool) -> None:
         host = grant.remote_host
         if not same_again:
@@ -340,21 +405,22 @@ class Build:
                 self._visibility.seen(task.file_deps(), host)
             self._visibility.written(task, outputs, host)
 
-    def reads(self, task: Task) -> Sequence[Read]:
-        return self._inputs.of(task)
+    def inputs(self, spec: TaskSpec) -> Sequence[Read]:
+        return self._inputs.of(self.tasks[spec.id])
 
-    def made_bytes(self, task: Task) -> int | None:
-        record = self._records.success(task.makes)
+    def output_bytes(self, spec: TaskSpec) -> int | None:
+        record = self._records.success(spec.outputs)
         return sum(output.size for output in record.outputs) if record else None
 
-    def shipping(self) -> Shipping:
-        self._common.shipping = Shipping(self._loaded)
+    def staged_paths(self) -> Shipping:
+        self._common.shipping = Shipping(self._loaded, self.tasks)
         return self._common.shipping
 
-    def abandon(self, task: Task) -> None:
-        task.status = ABANDONED
+    def abandoned(self, spec: TaskSpec) -> None:
+        self.tasks[spec.id].status = ABANDONED
 
-    def deletion(self, task: Task) -> Callable[[], object]:
+    def deletion(self, spec: TaskSpec) -> Callable[[], object]:
+        task = self.tasks[spec.id]
         if task.name in self._passes.held_temps:
             return self._temp_links.unless_linked(task, lambda: self._passes.unneeded.add(task.name))
         self._visibility.deleted(task)

@@ -48,7 +48,7 @@ class Order:
         self.grant = grant
         self.token = f"{common.run[-9:]}-{grant.attempt_id}"
         """Unlike that of any other attempt, in any run."""
-        self._shipping = shipping = None if grant.is_local else common.shipping
+        self._shipping = shipping = common.shipping if grant.remote_host else None
         self._input = as_operands(shipping.respell(task.input) if shipping else task.input)
         self._output = as_operands(shipping.respell(task.output) if shipping else task.output)
         self.attachments: list[dict[str, Any]] = []

@@ -13,7 +13,7 @@ from typing import Any
 
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task
-from pwflow.model.frontend import StagedFile
+from pwflow.model.frontend import StagedFile, TaskSpec
 from pwflow.model.paths import key_of
 from pwflow.remote.files.outputs import OUTSIDE
 
@@ -22,7 +22,8 @@ _MODULE = "the module "
 
 
 class Shipping:
-    def __init__(self, loaded: LoadedWorkflow) -> None:
+    def __init__(self, loaded: LoadedWorkflow, tasks: list[Task]) -> None:
+        self._tasks = tasks
         self._loaded = loaded
         self._plan = loaded.plan
         self._modules: dict[int, list[StagedFile]] = {}
@@ -41,7 +42,8 @@ class Shipping:
             for path in paths
         )
 
-    def inputs(self, task: Task) -> list[StagedFile]:
+    def inputs(self, spec: TaskSpec) -> list[StagedFile]:
+        task = self._tasks[spec.id]
         state = self._loaded.freshness.stat_cache.state
         files = [
             StagedFile(key, self.name_on_hosts(key), state(key)[0])
@@ -61,15 +63,16 @@ class Shipping:
             files += self._modules[id(run)]
         return files
 
-    def checkpoint(self, task: Task) -> StagedFile | None:
-        path = self._loaded.actions.checkpoint(task)
+    def checkpoint(self, spec: TaskSpec) -> StagedFile | None:
+        path = self._loaded.actions.checkpoint(self._tasks[spec.id])
         if not path or path[0] == "/" or ".." in path.split("/"):  # outside the project, it is each host's own
             return None
         key = key_of(path, self._plan.root)
         return StagedFile(key, key, os.path.getsize(key) if os.path.exists(key) else -1)
 
-    def needed_at_home(self, task: Task) -> list[str]:
+    def needed_at_home(self, spec: TaskSpec) -> list[str]:
         """A `later` function reads its inputs. A directory's stamp covers what other tasks have put in it."""
+        task = self._tasks[spec.id]
         if task in self._plan.open_gates:
             return [key for dep in task.file_deps() for key in dep.makes]
         if not (task.has_action and task.deps):

@@ -16,12 +16,13 @@ from pwflow.cluster.choice import cluster_for
 from pwflow.config.settings import Settings, names_hosts_file
 from pwflow.errors import PwflowError
 from pwflow.frontends.makefile import SUBMAKE
-from pwflow.frontends.makefile.context import Context, Dispatch
-from pwflow.frontends.makefile.options import Options
+from pwflow.frontends.makefile.context import Dispatch, MakeContext
+from pwflow.frontends.makefile.loading import LoadedMakefiles
+from pwflow.frontends.makefile.options import MakeOptions
+from pwflow.frontends.makefile.output import MakeError, Printer
 from pwflow.frontends.makefile.running.recording import assigned_values
-from pwflow.frontends.makefile.session import Build, make
+from pwflow.frontends.makefile.session import Hooks, MakeBuild, make
 from pwflow.frontends.makefile.text import from_system, to_system
-from pwflow.frontends.makefile.voice import Stop, Voice
 from pwflow.remote.machine import is_nested, own_job, usable_cores
 
 _FAILED = 2
@@ -60,7 +61,7 @@ class _WordAfterJobs:
                 self.is_goal = True
         return not self.is_goal
 
-    def check(self, build: Build) -> None:
+    def check(self, build: MakeBuild) -> None:
         if self.word and not self._is_sure:
             self._is_sure = True
             if build.has_rule(self.word) != self.is_goal:
@@ -85,11 +86,11 @@ def _run(program: str, argv: list[str], elsewise: Callable[[UserRequest], int], 
     digits = re.match("[0-9]{1,9}", os.environ.get("MAKELEVEL", ""))
     level = int(digits[0]) if digits else 0
     name, program = _names(program)
-    voice, options = Voice(name, level), Options()
+    printer, options = Printer(name, level), MakeOptions()
     try:
         request, has_own_jobs = _parse(options, argv, after_jobs)
     except PwflowError as error:
-        voice.complain(from_system(f"{error}; see {name} --help"))
+        printer.complain(from_system(f"{error}; see {name} --help"))
         return _FAILED
     if options.help or options.version:
         request = request._replace(mode="help" if options.help else "version")
@@ -97,7 +98,7 @@ def _run(program: str, argv: list[str], elsewise: Callable[[UserRequest], int], 
         try:
             os.chdir(os.path.expanduser(folder))
         except OSError as error:
-            voice.report(Stop(f"{folder}: {error.strerror}"))
+            printer.report(MakeError(f"{folder}: {error.strerror}"))
             return _FAILED
     if request.mode in ("build_software", "clean_software") or (request.mode == "simulate" and not request.replays):
         raise PwflowError(
@@ -114,22 +115,28 @@ def _run(program: str, argv: list[str], elsewise: Callable[[UserRequest], int], 
         print(_configuration(settings, origins, options, has_own_jobs), end="")
         return 0
     dispatch = _dispatch(settings, options, has_own_jobs) if request.mode == "run" else None
-    context = Context(program, level, voice, options, settings, dispatch)
+    context = MakeContext(program, level, printer, options, settings, dispatch)
     if request.mode != "run":
         from pwflow.cli.make_listings import look_at
 
         options.goals += map(from_system, request.why)
-        return make(context, options, after_jobs.check, partial(look_at, request))
+        return make(context, options, Hooks(after_jobs.check, _describe, partial(look_at, request)))
     context.settle_directory(options)
     context.join_jobserver(options, has_own_jobs)
     try:
-        return make(context, options, after_jobs.check)
+        return make(context, options, Hooks(after_jobs.check, _describe))
     except KeyboardInterrupt as interrupt:
         if name != "pwflow" or level:  # a make is expected to die of the signal, not to report it
             number = getattr(interrupt, "signal", signal.SIGINT)
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         raise
+
+
+def _describe(loaded: LoadedMakefiles) -> str:
+    from pwflow.cli.make_listings import describe_database
+
+    return "\n".join(describe_database(loaded))
 
 
 def _names(path: str) -> tuple[str, str]:
@@ -145,14 +152,15 @@ def _names(path: str) -> tuple[str, str]:
 def makefile_targets(settings: Settings) -> list[str]:
     """For completion, so no makefile is remade."""
     from pwflow.cli.make_listings import target_names
-    from pwflow.frontends.makefile.loading import Loaded
 
-    options = Options()
+    options = MakeOptions()
     options.files += [from_system(settings.file)] if settings.file else []
-    return target_names(Loaded(Context("pwflow", 0, Voice("pwflow", 0), options, settings, None), options, 0, b""))
+    return target_names(
+        LoadedMakefiles(MakeContext("pwflow", 0, Printer("pwflow", 0), options, settings, None), options, 0, b"")
+    )
 
 
-def _parse(options: Options, argv: list[str], after_jobs: _WordAfterJobs) -> tuple[UserRequest, bool]:
+def _parse(options: MakeOptions, argv: list[str], after_jobs: _WordAfterJobs) -> tuple[UserRequest, bool]:
     """Also says whether the command line itself has a -j."""
     for variable in ("GNUMAKEFLAGS", "MAKEFLAGS"):
         options.take_variable(from_system(os.environ.get(variable, "")).replace("$$", "$"))
@@ -187,7 +195,7 @@ def _parse(options: Options, argv: list[str], after_jobs: _WordAfterJobs) -> tup
 
 
 def _for_make(
-    settings: Settings, origins: dict[str, str], options: Options, has_own_jobs: bool, is_submake: bool
+    settings: Settings, origins: dict[str, str], options: MakeOptions, has_own_jobs: bool, is_submake: bool
 ) -> Settings:
     """Where `pwflow.yml` and the flags are silent, make's ways hold."""
     if origins["failed_target"] == DEFAULT:
@@ -203,13 +211,13 @@ def _for_make(
     return settings._replace(retry=settings.retry or 0)
 
 
-def _configuration(settings: Settings, origins: dict[str, str], options: Options, has_own_jobs: bool) -> str:
+def _configuration(settings: Settings, origins: dict[str, str], options: MakeOptions, has_own_jobs: bool) -> str:
     files = to_system(", ".join(options.files)) or "(the Makefile)"
     settings = settings._replace(file=files, jobs=1 if options.jobs is None else options.jobs or None)
     return show_config(settings, origins | ({"jobs": COMMAND_LINE} if has_own_jobs else {}))
 
 
-def _dispatch(settings: Settings, options: Options, has_own_jobs: bool) -> Dispatch | None:
+def _dispatch(settings: Settings, options: MakeOptions, has_own_jobs: bool) -> Dispatch | None:
     takes_allocation = has_own_jobs and options.jobs == 0 and own_job()
     if not (settings.hosts or takes_allocation or (settings.listen and "MAKELEVEL" not in os.environ)):
         return None

@@ -9,14 +9,17 @@ from __future__ import annotations
 import _thread
 import errno
 import os
+import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from stat import S_IMODE, S_ISVTX
+from time import monotonic, sleep
 from typing import Any
 
+from pwflow.remote import processes
 from pwflow.remote.files.aside import make_folders, numbered, share
 from pwflow.remote.wire.protocol import to_json
-from pwflow.state.orphans import Watchdog, end_processes
 from pwflow.state.unfinished import (
     ALIVE,
     BEAT,
@@ -32,6 +35,64 @@ from pwflow.state.unfinished import (
     sample,
     signature,
 )
+
+# Ends the recipes of a make that was killed. Nobody else would learn their status, and they may go on writing.
+
+
+_PATIENCE = 10.0
+_WAIT_THEN_RUN = 'while read -r folder; do set -- "$@" "$folder"; done; exec "$@"'
+_MAIN = "import sys; sys.path.append(sys.argv[1]); from pwflow.state.claims import main; main(sys.argv[2:])"
+
+
+def end_processes(word: str) -> None:
+    """All on this machine that carry the mark."""
+    deadline = monotonic() + _PATIENCE
+    while word and (left := processes.find(word)) and monotonic() < deadline:
+        processes.send(left, signal.SIGKILL)
+        sleep(0.005)
+
+
+class _Watchdog:
+    """A shell that waits for this process to die, and only then starts a Python, which runs `main`.
+
+    A later make on this machine could end the recipes itself, but one on another machine or of another user could not.
+    """
+
+    def __init__(self) -> None:
+        packages = os.path.abspath(__file__).rsplit("/", 3)[0]
+        argv = ["/bin/sh", "-c", _WAIT_THEN_RUN, "watchdog", sys.executable, "-I", "-c", _MAIN, packages]
+        theirs, self._pipe = os.pipe()
+        actions = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
+        environment = {name: value for name, value in os.environ.items() if name != processes.MARK}
+        try:
+            self._pid = os.posix_spawn(
+                argv[0], argv, environment, file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 0), *actions], setsid=True
+            )
+        finally:
+            os.close(theirs)
+
+    def watch(self, folder: str) -> None:
+        with suppress(OSError):
+            os.write(self._pipe, os.fsencode(folder).hex().encode() + b"\n")
+
+    def dismiss(self) -> None:
+        with suppress(ChildProcessError):
+            if os.waitpid(self._pid, os.WNOHANG)[0] == 0:
+                os.kill(self._pid, signal.SIGKILL)
+                os.waitpid(self._pid, 0)
+        os.close(self._pipe)
+
+
+def main(folders_in_hex: list[str]) -> None:
+    folders = [os.fsdecode(bytes.fromhex(folder)) for folder in folders_in_hex]
+    for folder in folders:
+        for facts in [read_facts(f"{folder}/{name}") for name in listing(folder)]:
+            if "record" not in facts:  # the dispatcher ends those on hosts
+                end_processes(facts.get("mark", ""))
+    for folder in folders:
+        with suppress(OSError):
+            os.unlink(f"{folder}/{ALIVE}")
+
 
 _SET_ASIDE = ".pwflow/set-aside"
 _WAITING = "waiting"
@@ -62,7 +123,7 @@ class Claim:
         return [(mark.path, mark.file, not self.is_kept(name)) for mark, name in self.marks.items()]
 
 
-class Claims:
+class TargetClaims:
     def __init__(self, unfinished: UnfinishedTargets, heartbeat: float, say: Callable[[str], object]) -> None:
         self._unfinished = unfinished
         self._say = say
@@ -77,7 +138,7 @@ class Claims:
         self._published: dict[str, object] = {}
         self.has_waited = False
         """For another make's recipe."""
-        self._watchdog: Watchdog | None = None
+        self._watchdog: _Watchdog | None = None
         self._closed = _thread.allocate_lock()
 
     def acquire(self, claim: Claim, may_go_unmarked: Callable[[], bool]) -> bool:
@@ -284,7 +345,7 @@ class Claims:
         claim.has_started = True
         if is_here and claim.marks and not self._watchdog:
             with suppress(OSError):  # with no room for a process, the recipe will fail to start as well
-                self._watchdog = Watchdog()
+                self._watchdog = _Watchdog()
                 for folder in self._folders.values():
                     self._watchdog.watch(folder)
 

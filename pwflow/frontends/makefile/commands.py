@@ -8,12 +8,15 @@ from __future__ import annotations
 import errno
 import os
 import re
+import shlex
 import signal
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from pwflow.frontends.makefile.text import BLANK, SPACE, encode
+from pwflow.frontends.makefile.text import BLANK, SPACE, encode, from_system
 
+Environment = dict[bytes, bytes]
 NOT_FOUND = 127
 STANDARD_SHELL = "/bin/sh"
 
@@ -28,7 +31,7 @@ _piece = re.compile(rf"([ \t]+)|'([^']*)'|\\(.?)|([^{_SPECIAL}'\\ \t]+)", re.DOT
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
-class Shell(NamedTuple):
+class RecipeShell(NamedTuple):
     program: str
     flags: str
     separators: str = ""
@@ -44,7 +47,7 @@ class Shell(NamedTuple):
         return [STANDARD_SHELL, "-c", start + ' "$0"', script] if words is None else [*words, script]
 
 
-def arguments_for(line: str, shell: Shell) -> list[str]:
+def arguments_for(line: str, shell: RecipeShell) -> list[str]:
     """Empty for a line with nothing to run. Only `$(shell)` has bare newlines, and make gives a shell none of them."""
     line = line.lstrip(BLANK)
     if not line:
@@ -97,3 +100,53 @@ def _find(name: bytes, folders: bytes) -> bytes:
             return path
     code = errno.EACCES if name and any(map(os.path.exists, paths)) else errno.ENOENT
     raise OSError(code, os.strerror(code))
+
+
+# Keeps a recipe's PYTHONPATH, PYTHONHOME and the like from a nested make's Python, and leaves them to its recipes.
+#
+# The installed command imports standard modules before any line of ours, so the remedy has to be in the call.
+
+
+_HARMLESS = (b"PYTHON", b"PYTHONUNBUFFERED", b"PYTHONDONTWRITEBYTECODE", b"PYTHONHASHSEED")
+_QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
+_BEFORE_A_PROGRAM = (
+    r"(?:^|[;&|({`\n]|\$\()(?:\s|\\\n)*"
+    rf"""(?:(?:if|then|else|elif|do|while|until|!|exec|time|env|nice|nohup|\w+=(?:{_QUOTED}|[^\s'"\\;&|])*)(?:\s|\\\n)+)*"""
+)
+_PACKAGES = os.path.abspath(__file__).rsplit("/", 4)[0]
+_COMMAND = os.path.abspath(sys.argv[0])
+
+
+def isolated(argv: list[str], program: str, environment: Environment) -> list[str]:
+    """With each call of `program`, which is what `$(MAKE)` gives, made proof against the variables if there is need."""
+    if not (_may_harm(environment) or re.search(r"\bPYTHON[A-Z]+=", " ".join(argv))):
+        return argv
+    words = program.split(" ")
+    if argv[: len(words)] == words:
+        return [*_call(), *argv[len(words) :]]
+    if argv[0] == "env" and program in argv:
+        at = argv.index(program)
+        return [*argv[:at], *_call(), *argv[at + 1 :]]
+    if not (len(argv) > 2 and re.fullmatch(r"-[a-z]*c", argv[-2]) and any(word.endswith("sh") for word in argv[:-2])):
+        return argv
+    name = re.escape(program)
+    call = rf"""(?s)({_BEFORE_A_PROGRAM})(?:{name}|"{name}"|'{name}')(?![^\s;&|)`])|{_QUOTED}"""
+    script = re.sub(call, lambda found: found[0] if found[1] is None else found[1] + shlex.join(_call()), argv[-1])
+    return [*argv[:-1], script]
+
+
+def _may_harm(environment: Environment) -> bool:
+    """What this process was started with has proved harmless, unless it was ignored or depends on the folder."""
+    for name, value in environment.items():
+        if name.startswith(b"PYTHON") and name not in _HARMLESS:
+            is_relative = name == b"PYTHONPATH" and not all(part.startswith(b"/") for part in value.split(b":"))
+            if is_relative or sys.flags.ignore_environment or os.environb.get(name) != value:
+                return True
+    return False
+
+
+def _call() -> list[str]:
+    """The new Python finds modules where this one does, since pwflow itself may be installed through PYTHONPATH."""
+    path = [*dict.fromkeys([*map(os.path.abspath, sys.path[0 if sys.flags.isolated else 1 :]), _PACKAGES])]
+    code = f"import sys; sys.path[:] = {path!a}; del sys.argv[0]; from pwflow.cli.main import main; main()"
+    return [from_system(word) for word in (sys.executable, "-I", "-c", code, _COMMAND)]

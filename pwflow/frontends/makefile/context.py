@@ -8,21 +8,18 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from pwflow.config.settings import Settings
-from pwflow.frontends.makefile.options import Options
+from pwflow.frontends.makefile import DISPATCHER
+from pwflow.frontends.makefile.options import MakeOptions
+from pwflow.frontends.makefile.output import Printer
 from pwflow.frontends.makefile.running.recording import Recorder
 from pwflow.frontends.makefile.running.slots import Jobserver
 from pwflow.frontends.makefile.text import from_system
-from pwflow.frontends.makefile.voice import Voice
-from pwflow.state.power_cuts import Witness
-from pwflow.state.unfinished import UnfinishedTargets
+from pwflow.state.unfinished import UnfinishedTargets, Witness
 
 if TYPE_CHECKING:
-    from pwflow.frontends.makefile.running.link import Ended, Link
+    from pwflow.frontends.makefile.running.client import DispatcherClient, Ended
     from pwflow.remote.wire.loop import Loop
-    from pwflow.state.claims import Claims
-
-DISPATCHER = "PWFLOW_DISPATCHER"
-"""Tells a nested make how to reach the dispatcher of the make around it."""
+    from pwflow.state.claims import TargetClaims
 
 _MOST_DISPATCHED = 20_000
 
@@ -30,13 +27,19 @@ Dispatch = Callable[[int], int]
 """Serves the makes that come to this socket, until the first of them is done. Returns an exit status."""
 
 
-class Context:
+class MakeContext:
     def __init__(
-        self, program: str, level: int, voice: Voice, options: Options, settings: Settings, dispatch: Dispatch | None
+        self,
+        program: str,
+        level: int,
+        printer: Printer,
+        options: MakeOptions,
+        settings: Settings,
+        dispatch: Dispatch | None,
     ) -> None:
         self.program = program
         self.level = level
-        self.voice = voice
+        self.printer = printer
         self.settings = settings
         self.unfinished = UnfinishedTargets()
         self.jobserver: Jobserver | None = None
@@ -45,7 +48,7 @@ class Context:
         """Jobs that may be with the dispatcher at once."""
         self._jobs: int | None = None
         self._dispatch = dispatch
-        self._link: Link | None = None
+        self._link: DispatcherClient | None = None
         self._invitation = _usable_invitation()
         self.has_cluster = bool(dispatch or self._invitation)
         is_outermost = not level and "PWFLOW_TASK" not in os.environ
@@ -57,18 +60,20 @@ class Context:
         """The dispatcher's working folder."""
 
     @cached_property
-    def claims(self) -> Claims:
-        from pwflow.state.claims import Claims
+    def claims(self) -> TargetClaims:
+        from pwflow.state.claims import TargetClaims
 
-        return Claims(self.unfinished, self.settings.heartbeat, lambda text: self.voice.complain(from_system(text)))
+        return TargetClaims(
+            self.unfinished, self.settings.heartbeat, lambda text: self.printer.complain(from_system(text))
+        )
 
-    def settle_directory(self, options: Options) -> None:
+    def settle_directory(self, options: MakeOptions) -> None:
         options.print_directory |= bool(options.directories or self.level) and not options.silent
         options.print_directory &= not options.no_print_directory
         if options.print_directory:
-            self.voice.directory = from_system(os.getcwd())
+            self.printer.directory = from_system(os.getcwd())
 
-    def join_jobserver(self, options: Options, has_own_jobs: bool) -> None:
+    def join_jobserver(self, options: MakeOptions, has_own_jobs: bool) -> None:
         """`has_own_jobs`: the command line has a -j."""
         self.has_own_jobs = has_own_jobs
         if self._invitation and has_own_jobs and options.jobs:
@@ -76,19 +81,19 @@ class Context:
         if options.jobserver is None:
             return
         if has_own_jobs:
-            self.voice.complain(f"warning: -j{options.jobs} forced in submake: resetting jobserver mode.")
+            self.printer.complain(f"warning: -j{options.jobs} forced in submake: resetting jobserver mode.")
         else:
             self.jobserver = Jobserver.join(options.jobserver)
             if self.jobserver is None:
-                self.voice.complain("warning: jobserver unavailable: using -j1.  Add '+' to parent make rule.")
+                self.printer.complain("warning: jobserver unavailable: using -j1.  Add '+' to parent make rule.")
                 options.jobs = 1
         self._jobs = options.jobs
         options.jobserver = self.jobserver.auth if self.jobserver else None
 
-    def settle_jobs(self, options: Options) -> None:
+    def settle_jobs(self, options: MakeOptions) -> None:
         """Once the makefiles have had their say about -j."""
         if self.jobserver and options.jobs != self._jobs:
-            self.voice.complain(f"warning: -j{options.jobs} forced in makefile: resetting jobserver mode.")
+            self.printer.complain(f"warning: -j{options.jobs} forced in makefile: resetting jobserver mode.")
             self.jobserver = None
         if self.jobserver is None and options.jobs not in (None, 0, 1):
             self.jobserver = Jobserver.create(options.jobs or 0)
@@ -96,10 +101,10 @@ class Context:
         options.jobserver = self.jobserver.auth if self.jobserver else None
         self.recorder.cores = (os.cpu_count() or 1) if options.jobs == 0 else options.jobs or 1
 
-    def link(self, loop: Loop, on_end: Ended) -> Link:
-        from pwflow.frontends.makefile.running.link import Link
+    def link(self, loop: Loop, on_end: Ended) -> DispatcherClient:
+        from pwflow.frontends.makefile.running.client import DispatcherClient
 
-        self._link = self._link or Link(self.voice, self._invitation, self._dispatch)
+        self._link = self._link or DispatcherClient(self.printer, self._invitation, self._dispatch)
         self._link.attach(loop, on_end)
         return self._link
 

@@ -4,57 +4,273 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from pwflow.frontends.makefile import USUAL_NAMES, presets
-from pwflow.frontends.makefile.building.jobs import HeldOutput
-from pwflow.frontends.makefile.context import Context
-from pwflow.frontends.makefile.language.control_functions import CONTROL_FUNCTIONS
-from pwflow.frontends.makefile.language.expansion import Expander
-from pwflow.frontends.makefile.language.system_functions import SYSTEM_FUNCTIONS
-from pwflow.frontends.makefile.language.text_functions import TEXT_FUNCTIONS
-from pwflow.frontends.makefile.language.variables import DEFAULT, Variables
-from pwflow.frontends.makefile.options import Options
-from pwflow.frontends.makefile.reading.reader import Makefile, Reader
+from pwflow.frontends.makefile import USUAL_NAMES
+from pwflow.frontends.makefile.commands import STANDARD_SHELL
+from pwflow.frontends.makefile.context import MakeContext
+from pwflow.frontends.makefile.language.assignments import assign, name_of, parse_assignment
+from pwflow.frontends.makefile.language.expansion import (
+    AUTOMATIC,
+    COMMAND_LINE,
+    DEFAULT,
+    ENVIRONMENT,
+    ENVIRONMENT_OVERRIDE,
+    FILE,
+    OVERRIDE,
+    Expander,
+    GlobalVariables,
+    Scope,
+    Variable,
+)
+from pwflow.frontends.makefile.language.functions import CONTROL_FUNCTIONS, SYSTEM_FUNCTIONS, TEXT_FUNCTIONS
+from pwflow.frontends.makefile.names import split_names, with_home, without_dot
+from pwflow.frontends.makefile.options import MakeOptions, escaped
+from pwflow.frontends.makefile.output import HeldOutput, MakeError, Printer
+from pwflow.frontends.makefile.reading.reader import Makefile, MakefileReader
 from pwflow.frontends.makefile.rules import builtin
-from pwflow.frontends.makefile.rules.closing import close
-from pwflow.frontends.makefile.rules.database import Database
-from pwflow.frontends.makefile.rules.scopes import Scopes
-from pwflow.frontends.makefile.text import from_system, split_names, with_home, without_dot
-from pwflow.frontends.makefile.voice import Stop, Voice
+from pwflow.frontends.makefile.rules.database import (
+    DEFERRED,
+    EXTRA,
+    NORMAL,
+    PatternRule,
+    Recipe,
+    RuleDatabase,
+    Target,
+    parse_needs,
+)
+from pwflow.frontends.makefile.rules.scopes import AutomaticVariables, TargetScopes
+from pwflow.frontends.makefile.text import decode, from_system
+
+# The variables that are there before any makefile is read, and MAKEFLAGS.
+
+
+_FEATURES = (
+    "target-specific order-only second-expansion else-if shortest-stem undefine oneshell nocomment grouped-target "
+    "extra-prereqs archives jobserver output-sync check-symlink"
+)
+_OVERRIDES, _EVALUATIONS = "-*-command-variables-*-", "-*-eval-flags-*-"
+
+
+def undo_locale_coercion() -> None:
+    """Where no locale is set, Python exports an LC_CTYPE of its own, and `grep` or `wc` would read text otherwise."""
+    if os.environ.get("LC_CTYPE") != "C.UTF-8":
+        return
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:
+        given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+        del os.environb[b"LC_CTYPE"]
+        if b"LC_CTYPE" in given:
+            os.environb[b"LC_CTYPE"] = given[b"LC_CTYPE"]
+
+
+def define_presets(
+    variables: GlobalVariables, program: str, level: int, restarts: int, include_folders: list[str]
+) -> None:
+    define = variables.define
+    for key, value in os.environb.items():
+        if key:
+            define(decode(key), decode(value), ENVIRONMENT, recursive=True).export = key != b"SHELL"
+    system = os.uname()
+    for default in (
+        (".VARIABLES", ""),
+        (".RECIPEPREFIX", ""),
+        (".SHELLFLAGS", "-c"),
+        (".LOADED", ""),
+        (".FEATURES", _FEATURES),
+        (".INCLUDE_DIRS", " ".join(include_folders)),
+        ("MAKE_COMMAND", program),
+        ("MAKE_VERSION", "4.3"),
+        ("MAKE_HOST", f"{system.machine}-pc-{system.sysname.lower()}-gnu"),
+        ("MAKEFILES", ""),
+        ("SHELL", STANDARD_SHELL),
+    ):
+        define(*default, DEFAULT)
+    shell = variables.table["SHELL"]
+    if shell.origin != DEFAULT:  # the user's login shell is no concern of the recipes
+        shell.value, shell.origin = STANDARD_SHELL, FILE
+    define("MAKE", "$(MAKE_COMMAND)", DEFAULT, recursive=True)
+    define("MAKELEVEL", str(level), ENVIRONMENT)
+    define("CURDIR", from_system(os.getcwd()), FILE)
+    define(".DEFAULT_GOAL", "", FILE)
+    define("MAKEFILE_LIST", "", FILE)
+    for fd, name in ((1, "MAKE_TERMOUT"), (2, "MAKE_TERMERR")):
+        if os.isatty(fd) and name not in variables.table:
+            define(name, os.ttyname(fd), DEFAULT).export = True
+    if restarts:
+        define("MAKE_RESTARTS", str(restarts), ENVIRONMENT).export = False
+    for sign in "@%*<?^+":
+        define(sign + "D", f"$(patsubst %/,%,$(dir ${sign}))", AUTOMATIC, recursive=True)
+        define(sign + "F", f"$(notdir ${sign})", AUTOMATIC, recursive=True)
+
+
+def define_builtins(variables: GlobalVariables, options: MakeOptions) -> None:
+    variables.define("SUFFIXES", "" if options.no_rules else builtin.SUFFIXES, DEFAULT)
+    for name, value in () if options.no_variables else builtin.VARIABLES.items():
+        variables.define(name, value, DEFAULT, recursive=True)
+
+
+def define_from_command_line(expander: Expander, assignments: list[str]) -> list[str]:
+    """Returns the names."""
+    names = []
+    for assignment in filter(None, map(parse_assignment, assignments)):
+        names.append(name_of(expander, assignment.name))
+        assign(expander, assignment._replace(name=names[-1], origin=COMMAND_LINE), None)
+    return list(dict.fromkeys(names))
+
+
+def define_overrides(variables: GlobalVariables, names: list[str], evaluations: list[str]) -> None:
+    """What the makes below are to be told, beside the flags."""
+    words = [
+        escaped(name) + ("=" if variable.recursive else ":=") + escaped(variable.value)
+        for name in reversed(names)
+        if (variable := variables.table.get(name))
+    ]
+    if words:
+        variables.define(_OVERRIDES, " ".join(words), AUTOMATIC)
+        variables.define("MAKEOVERRIDES", "${" + _OVERRIDES + "}", ENVIRONMENT, recursive=True)
+    if evaluations:
+        variables.define(_EVALUATIONS, " ".join("--eval=" + escaped(text) for text in evaluations), AUTOMATIC)
+
+
+def define_flags(variables: GlobalVariables, options: MakeOptions, all_of_them: bool) -> None:
+    letters, others = options.as_flags(all_of_them)
+    variables.define("MFLAGS", ("-" * bool(letters) + letters + others).lstrip(), ENVIRONMENT, True).export = True
+    if _EVALUATIONS in variables.table:
+        others += f" $({_EVALUATIONS})"
+    overrides = variables.table.get("MAKEOVERRIDES")
+    if all_of_them and overrides and overrides.value:
+        others += " -- $(MAKEOVERRIDES)"
+    origin = ENVIRONMENT_OVERRIDE if options.environment_overrides else FILE
+    flags = variables.define("MAKEFLAGS", letters + others, origin, recursive=True)
+    if not all_of_them:
+        flags.export = True
+    variables.define("GNUMAKEFLAGS", "", OVERRIDE if all_of_them else ENVIRONMENT)
+
+
+# What happens between reading and building: the second expansion, special targets, and suffix rules.
+
+
+_MARKS = {
+    ".PRECIOUS": {"precious": True},
+    ".LOW_RESOLUTION_TIME": {"low_resolution": True},
+    ".PHONY": {"phony": True, "is_target": True},
+    ".INTERMEDIATE": {"intermediate": True},
+    ".SECONDARY": {"intermediate": True, "secondary": True},
+    ".IGNORE": {"ignores_errors": True},
+    ".SILENT": {"silent": True},
+}
+
+
+def close(database: RuleDatabase, expander: Expander, scopes: TargetScopes, builtin_rules: bool) -> None:
+    database.is_closed = True
+    if database.second_expansion:
+        for target in list(database.targets.values()):
+            for entry in target.entries or [target]:
+                _expand_again(database, expander, scopes, entry)
+    _apply_special_targets(database, expander)
+    _add_extra_prerequisites(database, expander)
+    _convert_suffix_rules(database, expander)
+    if builtin_rules:
+        builtin.add_pattern_rules(database)
+
+
+def _expand_again(database: RuleDatabase, expander: Expander, scopes: TargetScopes, target: Target) -> None:
+    for deferred in [edge for edge in target.edges if edge[1] == DEFERRED]:
+        text, stem = deferred[0].name, deferred[0].stem
+        automatic = AutomaticVariables(database, target)
+        if stem is not None:
+            text, automatic.stem = text.replace("%", "$*"), stem
+        scope = Scope(automatic, scopes.within(scopes.plain, target.entry_of or target))
+        text = expander.expand_in(scope, text, target.recipe and target.recipe.place)
+        at = target.edges.index(deferred)
+        target.edges[at : at + 1] = database.edges_to(parse_needs(text))
+
+
+def _apply_special_targets(database: RuleDatabase, expander: Expander) -> None:
+    for special, marks in _MARKS.items():
+        for target in database.prerequisites_of(special) or ():
+            for marked in (target, *(target.entries or ())):
+                vars(marked).update(marks)
+    database.all_secondary = database.prerequisites_of(".SECONDARY") == []
+    database.all_silent = database.prerequisites_of(".SILENT") == []
+    database.all_ignore_errors = database.prerequisites_of(".IGNORE") == []
+    database.serial = database.prerequisites_of(".NOTPARALLEL") is not None
+    database.delete_on_error = database.prerequisites_of(".DELETE_ON_ERROR") is not None
+    if database.prerequisites_of(".EXPORT_ALL_VARIABLES") is not None:
+        expander.variables.export_all = True
+    if database.all_secondary:
+        for target in database.targets.values():
+            target.intermediate = True
+
+
+def _add_extra_prerequisites(database: RuleDatabase, expander: Expander) -> None:
+    def edges_in(variable: Variable) -> list[tuple[Target, int]]:
+        return database.edges_to([(name, EXTRA) for name, _ in parse_needs(expander.expand(variable.value))])
+
+    variable = expander.variables.table.get(".EXTRA_PREREQS")
+    database.extra_edges = edges_in(variable) if variable else []
+    for target in list(database.targets.values()):
+        if target.variables and ".EXTRA_PREREQS" in target.variables:
+            target.edges += [edge for edge in edges_in(target.variables[".EXTRA_PREREQS"]) if edge[0] is not target]
+        elif variable and target.is_target:
+            database.add_extra_edges(target)
+
+
+def _convert_suffix_rules(database: RuleDatabase, expander: Expander) -> None:
+    def add(target: tuple[str, str], source: str | None, recipe: Recipe | None) -> None:
+        needs = [("%" + source, NORMAL)] if source else []
+        database.add_pattern_rule(PatternRule([target], needs, recipe, terminal=False), replace=False)
+
+    suffixes = [suffix for suffix, _ in database.enter(".SUFFIXES").edges]
+    for source in suffixes:
+        add(("", source.name), None, None)  # it keeps the rules that fit any name away from such files
+        if source.recipe:
+            add(("", ""), source.name, source.recipe)
+        for result in suffixes:
+            rule = database.targets.get(source.name + result.name)
+            if result is source or not (rule and rule.recipe) or (rule.edges and database.posix):
+                continue
+            if rule.edges:
+                expander.printer.complain(
+                    "warning: ignoring prerequisites on suffix rule definition", rule.recipe.place
+                )
+            if result.name == ".a":
+                add(("(", ".o)"), source.name, rule.recipe)
+            add(("", result.name), source.name, rule.recipe)
+
 
 _FUNCTIONS = TEXT_FUNCTIONS | CONTROL_FUNCTIONS | SYSTEM_FUNCTIONS
 _SYSTEM_FOLDERS = ("/usr/local/include", "/usr/include")
 STANDARD_INPUT = "/dev/stdin"
 
 
-class Loaded:
-    def __init__(self, context: Context, options: Options, restarts: int, standard_input: bytes) -> None:
+class LoadedMakefiles:
+    def __init__(self, context: MakeContext, options: MakeOptions, restarts: int, standard_input: bytes) -> None:
         """The makefiles may add to `options`."""
         self.options = options
-        self.variables = variables = Variables(options.environment_overrides)
-        self.expander = expander = Expander(variables, _FUNCTIONS, context.voice)
-        self.database = database = Database()
-        self.scopes = Scopes(database, expander)
+        self.variables = variables = GlobalVariables(options.environment_overrides)
+        self.expander = expander = Expander(variables, _FUNCTIONS, context.printer)
+        self.database = database = RuleDatabase()
+        self.scopes = TargetScopes(database, expander)
         folders = [with_home(folder).rstrip("/") or "/" for folder in (*options.include_folders, *_SYSTEM_FOLDERS)]
         folders = list(filter(os.path.isdir, folders))
-        self.reader = Reader(database, expander, folders)
+        self.reader = MakefileReader(database, expander, folders)
         expander.warn_undefined = options.warn_undefined
-        presets.undo_locale_coercion()
-        presets.define_presets(variables, context.program, context.level, restarts, folders)
-        self._given = presets.define_from_command_line(expander, options.assignments)
-        presets.define_overrides(variables, self._given, options.evaluations)
+        undo_locale_coercion()
+        define_presets(variables, context.program, context.level, restarts, folders)
+        self._given = define_from_command_line(expander, options.assignments)
+        define_overrides(variables, self._given, options.evaluations)
         if "" in options.goals:
-            raise Stop("empty string invalid as file name")
+            raise MakeError("empty string invalid as file name")
         if options.goals:
             variables.define("MAKECMDGOALS", " ".join(map(without_dot, options.goals)), DEFAULT)
         for goal in options.goals:
             database.enter(without_dot(with_home(goal))).is_goal = True
-        presets.define_flags(variables, options, all_of_them=False)
-        presets.define_builtins(variables, options)
+        define_flags(variables, options, all_of_them=False)
+        define_builtins(variables, options)
         if not options.no_rules:
             builtin.add_suffix_rules(database)
-        with _output_in_one_piece(context.voice, options):
+        with _output_in_one_piece(context.printer, options):
             self._read(standard_input)
         self._take_flags_from_makefiles(context)
         close(database, expander, self.scopes, builtin_rules=not options.no_rules)
@@ -70,17 +286,17 @@ class Loaded:
             if name == "-":
                 reader.read_file(STANDARD_INPUT, standard_input)
             elif problem := reader.include(with_home(name), optional=False, search=False).problem:
-                self.expander.voice.complain(f"{name}: {problem}")
+                self.expander.printer.complain(f"{name}: {problem}")
         if not (options.files or usual):
             reader.makefiles += [Makefile(name, True, None, "missing") for name in reversed(USUAL_NAMES)]
 
-    def _take_flags_from_makefiles(self, context: Context) -> None:
+    def _take_flags_from_makefiles(self, context: MakeContext) -> None:
         options, variables, expander = self.options, self.variables, self.expander
         before = options.copy()
         options.assignments, options.evaluations, options.jobs = [], [], None
         for name in ("GNUMAKEFLAGS", "MAKEFLAGS"):
             options.take_variable(expander.value(name) if expander.lookup(name) else "")
-        presets.define_from_command_line(expander, options.assignments)
+        define_from_command_line(expander, options.assignments)
         if options.jobs is None or context.has_own_jobs:
             options.jobs = before.jobs
         options.jobserver = before.jobserver
@@ -94,8 +310,8 @@ class Loaded:
             suffixes = self.database.enter(".SUFFIXES")
             suffixes.edges = suffixes.edges if suffixes.is_target else []
         if options.print_directory:  # a makefile's --no-print-directory holds only for the makes below
-            context.voice.directory = from_system(os.getcwd())
-        context.voice.announces_each_piece = options.holds_output and options.output_sync != "recurse"
+            context.printer.directory = from_system(os.getcwd())
+        context.printer.announces_each_piece = options.holds_output and options.output_sync != "recurse"
 
     def default_goal(self) -> str:
         names = split_names(self.expander.value(".DEFAULT_GOAL"), wildcards=False)
@@ -103,21 +319,21 @@ class Loaded:
         if whole in self.database.targets:
             return whole
         if len(names) > 1:
-            raise Stop(".DEFAULT_GOAL contains more than one target")
+            raise MakeError(".DEFAULT_GOAL contains more than one target")
         if not names:
             has_makefile = self.expander.value("MAKEFILE_LIST")
-            raise Stop("No targets" if has_makefile else "No targets specified and no makefile found")
+            raise MakeError("No targets" if has_makefile else "No targets specified and no makefile found")
         return names[0]
 
 
 @contextmanager
-def _output_in_one_piece(voice: Voice, options: Options) -> Iterator[None]:
+def _output_in_one_piece(printer: Printer, options: MakeOptions) -> Iterator[None]:
     held = HeldOutput() if options.output_sync in ("line", "target") else None
     if held:
-        voice.streams, voice.announces_each_piece = held.streams, True
+        printer.streams, printer.announces_each_piece = held.streams, True
     try:
         yield
     finally:
         if held:
-            voice.streams = (1, 2)
-            held.release(voice)
+            printer.streams = (1, 2)
+            held.release(printer)

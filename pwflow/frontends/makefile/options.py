@@ -52,7 +52,7 @@ Foreign = Callable[[str, list[str]], bool]
 """Given a word that is none of make's options, and those after it, last first: takes what is its own, or says no."""
 
 
-class Options:
+class MakeOptions:
     always_make = debug = environment_overrides = help = ignore_errors = keep_going = symlink_times = dry = False
     print_database = question = no_rules = no_variables = silent = touch = trace = version = False
     print_directory = no_print_directory = warn_undefined = False
@@ -81,8 +81,8 @@ class Options:
     def holds_output(self) -> bool:
         return self.output_sync not in (None, "none") and self.jobs not in (None, 1)
 
-    def copy(self) -> Options:
-        other = Options()
+    def copy(self) -> MakeOptions:
+        other = MakeOptions()
         vars(other).update({name: value[:] if type(value) is list else value for name, value in vars(self).items()})
         return other
 

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import gc
+import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from pwflow.frontends.makefile import presets
-from pwflow.frontends.makefile.building.jobs import Job, Jobs
-from pwflow.frontends.makefile.building.marking import Marking
+from pwflow.frontends.makefile import loading
+from pwflow.frontends.makefile.building.jobs import JobExpander, MakeJob
+from pwflow.frontends.makefile.building.marking import TargetMarks
 from pwflow.frontends.makefile.building.updating import FAILED, Goal, Remaker, Steps, Updater, Walk
-from pwflow.frontends.makefile.context import Context
-from pwflow.frontends.makefile.loading import Loaded
-from pwflow.frontends.makefile.options import Options
+from pwflow.frontends.makefile.context import MakeContext
+from pwflow.frontends.makefile.loading import LoadedMakefiles
+from pwflow.frontends.makefile.names import with_home, without_dot
+from pwflow.frontends.makefile.options import MakeOptions
+from pwflow.frontends.makefile.output import MakeError, Printer
 from pwflow.frontends.makefile.reading.reader import LARGEST_MAKEFILE, Makefile
-from pwflow.frontends.makefile.rules.database import FINISHED, MISSING, NEWEST, OLDEST, UNVISITED, Target
-from pwflow.frontends.makefile.rules.files import Files
-from pwflow.frontends.makefile.rules.implicit import Search
-from pwflow.frontends.makefile.text import with_home, without_dot
-from pwflow.frontends.makefile.voice import Stop
+from pwflow.frontends.makefile.rules.database import FINISHED, MISSING, NEWEST, OLDEST, UNVISITED, RuleDatabase, Target
+from pwflow.frontends.makefile.rules.files import FileFinder
+from pwflow.frontends.makefile.rules.implicit import ImplicitSearch
 
 # Brings the makefiles up to date, and then the goals.
 
@@ -28,20 +30,22 @@ class Aborted(Exception):
     """The run cannot go on, and has said why."""
 
 
-class Build:
-    def __init__(self, context: Context, loaded: Loaded) -> None:
+class MakeBuild:
+    def __init__(self, context: MakeContext, loaded: LoadedMakefiles) -> None:
         self._context = context
-        self._voice = voice = context.voice
+        self._printer = printer = context.printer
         self._loaded = loaded
         self._options = loaded.options
         self._database = database = loaded.database
-        self._files = files = Files(database, loaded.expander, loaded.options.symlink_times)
-        jobs = Jobs(database, loaded.expander, loaded.scopes, context)
-        marking = Marking(context, database, files, may_tidy=not loaded.options.is_pretending)
-        self.remaker = Remaker(database, files, jobs, voice, marking)
+        self._files = files = FileFinder(database, loaded.expander, loaded.options.symlink_times)
+        jobs = JobExpander(
+            database, loaded.expander, loaded.scopes, context.program, context.level, context.has_cluster
+        )
+        marks = TargetMarks(context, database, files, may_tidy=not loaded.options.is_pretending)
+        self.remaker = Remaker(database, files, jobs, printer, marks)
         self.remaker.before_complaint = self._name_missing_makefile
-        self._search = Search(database, files, loaded.scopes, loaded.expander)
-        self.updater = Updater(database, files, self._search, self.remaker, voice)
+        self._search = ImplicitSearch(database, files, loaded.scopes, loaded.expander)
+        self.updater = Updater(database, files, self._search, self.remaker, printer)
         self._unread: dict[Goal, Makefile] = {}
         for name in loaded.options.old_files:
             old = self._named(name)
@@ -85,7 +89,7 @@ class Build:
         for goal in makefiles:
             target = goal.target.alias or goal.target
             if target.failed and not goal.is_optional and not (is_pretending and target.is_goal):
-                self._voice.complain(f"Failed to remake makefile '{target.name}'.")
+                self._printer.complain(f"Failed to remake makefile '{target.name}'.")
             if (target.was_made and target.recipe) or target.maker or target.path != makefiles[goal].name:
                 now = self._files.mtime_at(goal.target.name)
                 has_changed |= now not in (before[goal], MISSING) and not (target.phony or target.failed_quietly)
@@ -101,7 +105,7 @@ class Build:
     def make_goals(self) -> int:
         self._walk([Goal(target) for target in self.goals()], self._options)
         if self.updater.saw_future:
-            self._voice.complain("warning:  Clock skew detected.  Your build may be incomplete.")
+            self._printer.complain("warning:  Clock skew detected.  Your build may be incomplete.")
         return self.remaker.status
 
     def rehearse(self) -> dict[Target, str]:
@@ -111,14 +115,14 @@ class Build:
         self._walk([Goal(target, is_announced=False) for target in self.goals()], self._options)
         return reasons
 
-    def _walk(self, goals: list[Goal], options: Options) -> None:
-        presets.define_flags(self._loaded.variables, options, all_of_them=True)
+    def _walk(self, goals: list[Goal], options: MakeOptions) -> None:
+        loading.define_flags(self._loaded.variables, options, all_of_them=True)
         walk = Walk(goals, self._reach, self.updater.update)
         self.remaker.walk, self.remaker.options = walk, options
         if job := walk.next_job():
-            from pwflow.frontends.makefile.running.runner import Runner
+            from pwflow.frontends.makefile.running.runner import JobRunner
 
-            runner = Runner(self._context, options, self._database, self.remaker.marking, self._name_missing_makefile)
+            runner = JobRunner(self._context, options, self._database, self.remaker.marks, self._name_missing_makefile)
             runner.run(walk, job)
             if runner.is_aborted:
                 raise Aborted
@@ -136,36 +140,44 @@ class Build:
         is_silent = self._options.silent or self._database.all_silent or self._options.question
         if goal.is_announced and not (goal.has_run_commands or target.failed or is_silent):
             is_file = target.recipe and not target.phony
-            self._voice.remark(
+            self._printer.remark(
                 f"'{target.path}' is up to date." if is_file else f"Nothing to be done for '{target.path}'."
             )
 
-    def _name_missing_makefile(self, job: Job | None = None) -> None:
+    def _name_missing_makefile(self, job: MakeJob | None = None) -> None:
         """That an included file is missing is worth saying only once it cannot be made."""
         makefile = self._unread.pop(job.frame.goal if job else self.remaker.walk.goal, None)
         if makefile:
-            self._voice.complain(f"{makefile.name}: {makefile.problem}", makefile.named_at)
+            self._printer.complain(f"{makefile.name}: {makefile.problem}", makefile.named_at)
 
 
 _MOST_READINGS = 1000
 
-Look = Callable[[Loaded, Build], int]
-"""What is done in place of making the goals."""
+
+class Hooks(NamedTuple):
+    """What the command line adds to a make's session."""
+
+    check: Callable[[MakeBuild], object]
+    """Is shown each reading of the makefiles, before anything is made."""
+    describe: Callable[[LoadedMakefiles], str]
+    """Returns the text that -p prints."""
+    instead_of_goals: Callable[[LoadedMakefiles, MakeBuild], int] | None = None
+    """Is called in place of making the goals, and returns the exit status."""
 
 
-def make(context: Context, options: Options, check: Callable[[Build], object], look: Look | None = None) -> int:
-    """`check` sees each reading of the makefiles before anything is made."""
+def make(context: MakeContext, options: MakeOptions, hooks: Hooks) -> int:
+    """Run one make to its end, and return its exit status."""
     # Makefiles loop by recursive calls. Before 3.11 each Python call takes room on the C stack.
     sys.setrecursionlimit(200_000 if sys.version_info >= (3, 11) else 12_000)
     gc.disable()  # millions of objects, and next to no garbage
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, children have no status
-    session = _Session(context, options)
+    session = _Session(context, options, hooks)
     status, outcome = FAILED, "failed"
     try:
-        status = session.run(check, look)
+        status = session.run()
         outcome = "failed" if status else "done"
-    except (Stop, RecursionError) as error:
-        context.voice.report(error)
+    except (MakeError, RecursionError) as error:
+        context.printer.report(error)
     except Aborted:
         pass
     except KeyboardInterrupt:
@@ -174,45 +186,67 @@ def make(context: Context, options: Options, check: Callable[[Build], object], l
     finally:
         session.end_reading(is_interrupted=outcome == "interrupted")
         context.close(outcome)
-        context.voice.leave()
-    if context.voice.lost_output:
-        context.voice.complain("write error: stdout")
+        context.printer.leave()
+    if context.printer.lost_output:
+        context.printer.complain("write error: stdout")
         return status or 1
     return status
 
 
 class _Session:
-    def __init__(self, context: Context, options: Options) -> None:
+    def __init__(self, context: MakeContext, options: MakeOptions, hooks: Hooks) -> None:
         self._context = context
         self._options = options
-        self._loaded: Loaded | None = None
-        self._build: Build | None = None
+        self._hooks = hooks
+        self._loaded: LoadedMakefiles | None = None
+        self._build: MakeBuild | None = None
 
-    def run(self, check: Callable[[Build], object], look: Look | None) -> int:
+    def run(self) -> int:
         if self._options.files.count("-") > 1:
-            raise Stop("Makefile from standard input specified twice.")
+            raise MakeError("Makefile from standard input specified twice.")
         standard_input = b""
         if "-" in self._options.files:
             with open(0, "rb", closefd=False) as file:
                 standard_input = file.read(LARGEST_MAKEFILE + 1)
         for restarts in range(_MOST_READINGS):
-            self._loaded = loaded = Loaded(self._context, self._options.copy(), restarts, standard_input)
-            self._build = build = Build(self._context, loaded)
-            check(build)
+            self._loaded = loaded = LoadedMakefiles(self._context, self._options.copy(), restarts, standard_input)
+            self._build = build = MakeBuild(self._context, loaded)
+            self._hooks.check(build)
             if not build.remake_makefiles(is_first_reading=not restarts):
-                return look(loaded, build) if look else build.make_goals()
+                instead = self._hooks.instead_of_goals
+                return instead(loaded, build) if instead else build.make_goals()
             self.end_reading(is_interrupted=False)
             gc.collect()
-        raise Stop(f"the makefiles have been remade {_MOST_READINGS:,} times, and are still out of date")
+        raise MakeError(f"the makefiles have been remade {_MOST_READINGS:,} times, and are still out of date")
 
     def end_reading(self, is_interrupted: bool) -> None:
         loaded, build, self._loaded, self._build = self._loaded, self._build, None, None
         if loaded and build and build.remaker.intermediates:
-            from pwflow.frontends.makefile.running.leftovers import remove_intermediates
-
-            voice = self._context.voice
-            remove_intermediates(build.remaker.intermediates, loaded.database, loaded.options, voice, is_interrupted)
+            printer = self._context.printer
+            _remove_intermediates(build.remaker.intermediates, loaded.database, loaded.options, printer, is_interrupted)
         if loaded and loaded.options.print_database:
-            from pwflow.frontends.makefile.listing import describe_database
+            self._context.printer.print(self._hooks.describe(loaded))
 
-            self._context.voice.print("\n".join(describe_database(loaded)))
+
+def _remove_intermediates(
+    made: Iterable[Target], database: RuleDatabase, options: MakeOptions, printer: Printer, is_interrupted: bool
+) -> None:
+    if options.question or options.touch or database.all_secondary or (is_interrupted and options.dry):
+        return
+    removed = []
+    for target in made:
+        if target.precious or target.secondary or target.is_goal:
+            continue
+        try:
+            if not options.dry:
+                os.unlink(target.name)
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            printer.complain(f"unlink: {target.name}: {error.strerror}")
+        removed.append(target.name)
+    if is_interrupted:
+        for name in removed:
+            printer.complain(f"*** Deleting intermediate file '{name}'")
+    elif removed and not (options.silent or database.all_silent):
+        printer.print("rm " + " ".join(removed))

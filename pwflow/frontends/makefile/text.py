@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import os
 import re
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache
 
 SPACE = " \t\n\r\f\v"
@@ -105,209 +104,75 @@ def fill(pattern: Pattern, stem: str) -> str:
     return before if after is None else before + stem + after
 
 
-# Shell wildcards by the C library's rules. Python's `glob` knows no backslash, no `[^...]` and no `[[:digit:]]`.
+def substitute_endings(old: str, new: str, text: str) -> str:
+    """What `$(name:old=new)` does to the variable's value."""
+    before, after = parse_pattern(old)
+    if after is None:
+        return replace_matching("", before, ("", new), text)
+    return replace_matching(before, after, parse_pattern(new), text)
 
 
-is_wild = re.compile(r"[*?\[]").search
-
-_TOKEN = r"\\(.)|\[([!^]?)(\]?(?:\[:\w+:\]|[^\]])*)\]|(.)"
-_CLASSES = {
-    "alpha": "a-zA-Z",
-    "digit": "0-9",
-    "alnum": "a-zA-Z0-9",
-    "upper": "A-Z",
-    "lower": "a-z",
-    "xdigit": "0-9a-fA-F",
-    "space": r"\s",
-    "blank": r" \t",
-    "punct": r"!-/:-@\[-`{-~",
-    "print": " -~",
-    "graph": "!-~",
-    "cntrl": r"\x00-\x1f\x7f",
-}
+def replace_matching(before: str, after: str, replacement: Pattern, text: str) -> str:
+    head, tail = replacement
+    start, cut = len(before), len(after)
+    results = []
+    for word in text.split():
+        if not (word.endswith(after) and word.startswith(before) and len(word) >= start + cut):
+            results.append(word)
+        elif tail is not None:
+            results.append(head + word[start : len(word) - cut] + tail)
+        elif head:
+            results.append(head)
+    return " ".join(results)
 
 
-def matching_paths(pattern: str) -> list[str]:
-    if not is_wild(pattern):
-        path = _unescaped(pattern)
-        return [path] if os.path.lexists(path) else []
-    paths = [""]
-    *folders, last = pattern.split("/")
-    for part in folders:
-        paths = [path + name + "/" for path in paths for name in _names_in(path, part)]
-    paths = [path + name for path in paths for name in _names_in(path, last)]
-    return _in_order(paths if is_wild(last) else filter(os.path.lexists, paths))
+# A makefile's logical lines, and the removal of their continuations and comments.
 
 
-def matching_names(pattern: str, names: Iterable[str]) -> list[str]:
-    return _in_order(filter(_compiled(pattern).fullmatch, names))
+Line = tuple[str, int]
 
 
-def _names_in(folder: str, part: str) -> list[str]:
-    if not is_wild(part):
-        return [_unescaped(part)]
-    try:
-        names = [".", "..", *os.listdir(folder or ".")]
-    except OSError:
-        return []
-    return list(map(from_system, filter(_compiled(part).fullmatch, names)))
-
-
-def _unescaped(text: str) -> str:
-    return re.sub(r"\\(.)", r"\1", text) if "\\" in text else text
-
-
-@cache
-def _compiled(pattern: str) -> re.Pattern[str]:
-    pieces = [] if pattern.startswith((".", "\\.")) else [r"(?!\.)"]
-    for found in re.finditer(_TOKEN, re.sub(r"\*+", "*", to_system(pattern)), re.DOTALL):
-        escaped, negated, members, plain = found.groups()
-        if members:
-            pieces.append(f"[{'^' * bool(negated)}{re.sub(r'.:([a-z]+):.|[^-]', _member, members)}]")
+def logical_lines(text: str) -> Iterator[Line]:
+    """Each with the number of its first line. Continuations stay in, since recipes keep them."""
+    begun: list[str] = []
+    lines = text.removesuffix("\n").split("\n")
+    for number, line in enumerate(lines, 1):
+        if line[-1:] == "\\" and ends_in_backslash(line) and (number < len(lines) or text[-1] == "\n"):
+            begun.append(line)
+        elif begun:
+            yield "\n".join([*begun, line]), number - len(begun)
+            begun.clear()
         else:
-            pieces.append({"*": ".*", "?": "."}.get(plain) or re.escape(escaped or found[0]))
-    try:
-        return re.compile("".join(pieces), re.DOTALL)
-    except re.error:  # a range that runs backwards
-        return re.compile("(?!)")
+            yield line, number
+    if begun:
+        yield "\n".join([*begun, ""]), len(lines) + 1 - len(begun)
 
 
-def _member(found: re.Match[str]) -> str:
-    return _CLASSES.get(found[1] or "") or re.escape(found[0])
+def joined(line: str, posix: bool) -> str:
+    """Each continuation becomes one blank. Only POSIX keeps the blanks before it."""
+    if "\n" not in line:
+        return line
+    pieces: list[str] = []
+    for index, piece in enumerate(parts := line.split("\n")):
+        piece = piece.lstrip(BLANK) if index else piece
+        if index < len(parts) - 1:
+            text = piece.rstrip("\\")
+            piece = text + "\\" * ((len(piece) - len(text)) // 2)
+            piece = piece if posix else piece.rstrip(BLANK)
+            if index and not piece and not posix:
+                continue
+        pieces.append(piece)
+    return " ".join(pieces)
 
 
-def _in_order(paths: Iterable[str]) -> list[str]:
-    """The user's locale decides, as it does for the shell."""
-    language = os.environ.get("LC_ALL") or os.environ.get("LC_COLLATE") or os.environ.get("LANG") or "C"
-    if language.partition(".")[0] in ("C", "POSIX"):
-        return sorted(paths)
-    import locale
-
-    try:
-        locale.setlocale(locale.LC_COLLATE, "")
-    except locale.Error:
-        return sorted(paths)
-    return sorted(paths, key=lambda path: locale.strxfrm(to_system(path)))
+def without_comment(line: str) -> str:
+    if "#" not in line:
+        return line
+    line, at = find_unescaped(line, "#", outside_references=True)
+    return line if at < 0 else line[:at]
 
 
-# Members of `ar` archives, written `archive(member)`: their names and their dates.
-
-
-_MAGIC, _THIN = b"!<arch>\n", b"!<thin>\n"
-_HEADER_SIZE = 60
-_NAME, _DATE, _SIZE = slice(0, 16), slice(16, 28), slice(48, 58)
-
-
-def split_member(name: str) -> tuple[str, str] | None:
-    if not name.endswith(")"):
-        return None
-    archive, _, member = name[:-1].partition("(")
-    return (archive, member) if archive and member else None
-
-
-def spread_members(words: list[str]) -> list[str]:
-    """Makes `lib(a) lib(b)` of `lib(a b)`."""
-    names, archive = [], None
-    last_closing = max((index for index, word in enumerate(words) if word.endswith(")")), default=-1)
-    for index, word in enumerate(words):
-        if archive is None and index < last_closing and "(" in word[1:] and not word.endswith(")"):
-            archive, _, word = word.partition("(")
-        if archive is None:
-            names.append(word)
-        elif member := word.removesuffix(")"):
-            names.append(f"{archive}({member})")
-        if word.endswith(")"):
-            archive = None
-    return names
-
-
-def members(archive: str) -> dict[str, int]:
-    """Each with its date in seconds, which is 0 in an archive that keeps none."""
-    return {name: date for name, date, _ in reversed(list(_headers(archive)))}
-
-
-def touch_member(archive: str, member: str) -> bool:
-    """False if there is no such member. Raises OSError."""
-    for name, _, offset in _headers(archive):
-        if name == os.path.basename(member):
-            with open(archive, "r+b") as file:
-                file.seek(offset + _DATE.start)
-                file.write(b"%-12d" % time.time())
-            return True
-    return False
-
-
-def _headers(archive: str) -> Iterator[tuple[str, int, int]]:
-    """A damaged or missing archive ends early, so that its members are made again."""
-    try:
-        with open(archive, "rb") as file:
-            magic, long_names = file.read(len(_MAGIC)), b""
-            while magic in (_MAGIC, _THIN) and len(header := file.read(_HEADER_SIZE)) == _HEADER_SIZE:
-                start, name, size = file.tell(), header[_NAME].rstrip(), abs(int(header[_SIZE]))
-                if name == b"//":
-                    long_names = file.read(size)
-                elif name not in (b"/", b"/SYM64/"):
-                    if name.startswith(b"/"):
-                        name = long_names[int(name[1:]) :].partition(b"\n")[0]
-                    elif name.startswith(b"#1/"):
-                        name = file.read(int(name[3:])).rstrip(b"\0")
-                    yield decode(os.path.basename(name.rstrip(b"/"))), int(header[_DATE]), start - _HEADER_SIZE
-                    size *= magic != _THIN
-                file.seek(start + size + size % 2)
-    except (OSError, ValueError):
-        return
-
-
-# Lists of file names: escaped blanks, `./`, `~`, wildcards and the members of archives.
-
-
-_needs_care = re.compile(r"[\\(*?\[~]|\./").search
-
-
-def split_names(text: str, wildcards: bool = True) -> list[str]:
-    """As in a rule: a pattern that fits no file stands for itself."""
-    if not _needs_care(text):
-        return text.split()
-    names = [without_dot(name) for name in _words(text)]
-    if not wildcards:
-        return names
-    return [path for name in map(with_home, names) for path in (is_wild(name) and _matches(name)) or [name]]
-
-
-def existing_names(text: str) -> list[str]:
-    return [path for name in _words(text) for path in _matches(with_home(name))]
-
-
-def without_dot(name: str) -> str:
-    while name.startswith("./") and len(name) > 2:
-        name = name[2:].lstrip("/") or "./"
-    return name
-
-
-def with_home(name: str) -> str:
-    return from_system(os.path.expanduser(name)) if name.startswith("~") else name
-
-
-def _words(text: str) -> list[str]:
-    if "\\" in text:
-        hidden = re.sub(r"\\+([ \t])", _hide_blank, text)
-        words = [word.replace("\0s", " ").replace("\0t", "\t") for word in hidden.split()]
-    else:
-        words = text.split()
-    return spread_members(words) if "(" in text else words
-
-
-def _hide_blank(found: re.Match[str]) -> str:
-    kept, at = find_unescaped(found[0], " \t")
-    return kept if at >= 0 else kept[:-1] + ("\0s" if found[1] == " " else "\0t")
-
-
-def _matches(name: str) -> list[str]:
-    member = split_member(name)
-    if member is None:
-        return matching_paths(name)
-    return [
-        f"{archive}({found})"
-        for archive in matching_paths(member[0])
-        for found in (matching_names(member[1], members(archive)) if is_wild(member[1]) else [member[1]])
-    ]
+def first_word(line: str) -> tuple[str, str]:
+    """And what follows it, without leading blanks."""
+    word, rest, *_ = *line.split(None, 1), "", ""
+    return word, rest

@@ -2,16 +2,15 @@
 
 import pytest
 
-from pwflow.frontends.makefile.language.expansion import Expander
-from pwflow.frontends.makefile.language.variables import Variables
-from pwflow.frontends.makefile.reading.reader import Reader
-from pwflow.frontends.makefile.rules.database import Database
-from pwflow.frontends.makefile.voice import Stop, Voice
+from pwflow.frontends.makefile.language.expansion import Expander, GlobalVariables
+from pwflow.frontends.makefile.output import MakeError, Printer
+from pwflow.frontends.makefile.reading.reader import MakefileReader
+from pwflow.frontends.makefile.rules.database import RuleDatabase
 
 
 def words_of(comment):
-    database = Database()
-    reader = Reader(database, Expander(Variables(False), {}, Voice("make", 0)), [])
+    database = RuleDatabase()
+    reader = MakefileReader(database, Expander(GlobalVariables(False), {}, Printer("make", 0)), [])
     reader.read_file("Makefile", f"{comment}\na:\n\t@:\n".encode())
     properties = database.targets["a"].recipe.properties
     return properties and " ".join(properties.words)
@@ -34,7 +33,7 @@ def test_a_comment_is_read_as_it_was_meant(comment, words):
 
 @pytest.mark.parametrize("comment", ["# pwflow: cores 4", "# pwflow: uses="])
 def test_a_property_without_its_value_is_refused(comment):
-    with pytest.raises(Stop, match="needs a value"):
+    with pytest.raises(MakeError, match="needs a value"):
         words_of(comment)
 
 

@@ -2,82 +2,111 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
-from contextlib import suppress
 from functools import cache
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from shlex import join
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.errors import Place, show_place
-from pwflow.frontends.makefile.building.exports import Environment, Exports
-from pwflow.frontends.makefile.building.isolation import isolated
-from pwflow.frontends.makefile.commands import STANDARD_SHELL, arguments_for
-from pwflow.frontends.makefile.language.expansion import Expander
-from pwflow.frontends.makefile.language.system_functions import shell_of
-from pwflow.frontends.makefile.language.variables import Scope
-from pwflow.frontends.makefile.options import Options
-from pwflow.frontends.makefile.reading.lines import logical_lines
-from pwflow.frontends.makefile.rules.database import BUILT_IN, Database, Recipe, Target
-from pwflow.frontends.makefile.rules.scopes import Automatic, Scopes
-from pwflow.frontends.makefile.text import after_reference, encode, to_system
-from pwflow.frontends.makefile.voice import Voice
+from pwflow.frontends.makefile.commands import STANDARD_SHELL, Environment, arguments_for, isolated
+from pwflow.frontends.makefile.language.expansion import (
+    AUTOMATIC,
+    COMMAND_LINE,
+    DEFAULT,
+    ENVIRONMENT,
+    ENVIRONMENT_OVERRIDE,
+    Expander,
+    Scope,
+    Table,
+    Variable,
+)
+from pwflow.frontends.makefile.language.functions import shell_of
+from pwflow.frontends.makefile.options import MakeOptions
+from pwflow.frontends.makefile.output import HeldOutput
+from pwflow.frontends.makefile.rules.database import BUILT_IN, Recipe, RuleDatabase, Target
+from pwflow.frontends.makefile.rules.scopes import AutomaticVariables, TargetScopes
+from pwflow.frontends.makefile.text import after_reference, encode, logical_lines, to_system
 
 if TYPE_CHECKING:
-    from pwflow.frontends.makefile.context import Context
     from pwflow.state.claims import Claim
 
 
-# For -O: a job's output waits in temporary files, and comes out in one piece.
+# The environment of a recipe.
 
 
-class HeldOutput:
-    """Its files are open only from the use of `streams` to `release`, since a job is remembered long after its end."""
-
-    def __init__(self) -> None:
-        self._files: list[IO[bytes]] = []
-
-    @property
-    def streams(self) -> tuple[int, int]:
-        if not self._files:
-            import tempfile
-
-            # Where both streams lead to one place, their lines keep their order.
-            for _ in range(1 if os.path.sameopenfile(1, 2) else 2):
-                self._files.append(tempfile.TemporaryFile("a+b", buffering=0))
-                fcntl.fcntl(self._files[-1], fcntl.F_SETFL, os.O_APPEND)
-        return self._files[0].fileno(), self._files[-1].fileno()
-
-    def release(self, voice: Voice) -> None:
-        if any(os.fstat(file.fileno()).st_size for file in self._files):
-            self._show(voice)
-        while self._files:
-            self._files.pop().close()
-
-    def _show(self, voice: Voice) -> None:
-        directory = voice.directory if voice.announces_each_piece else None
-        _lock(fcntl.LOCK_EX)
-        if directory:
-            voice.announce("Entering", directory)
-        for fd, file in enumerate(self._files, 1):
-            file.seek(0)
-            while data := file.read(1 << 16):
-                voice.write(fd, data)
-        if directory:
-            voice.announce("Leaving", directory)
-        _lock(fcntl.LOCK_UN)
+_FLAGS = ("MAKEFLAGS", "GNUMAKEFLAGS", "MAKE_TERMOUT", "MAKE_TERMERR")
 
 
-def _lock(how: int) -> None:
-    """Makes of every kind that share an output take turns by a lock on its first byte."""
-    with suppress(OSError):
-        fcntl.lockf(1, how, 1)
+class Exports:
+    """Most of it is the same for every job, and is worked out once for each state of the global variables."""
+
+    def __init__(self, expander: Expander, level: int) -> None:
+        self._expander = expander
+        self._variables = expander.variables
+        self._level = level
+        self._edition = -1
+        self._fixed: Environment = {}
+        self._varying: Table = {}
+        self._given: list[str] = []
+
+    def environment(self) -> tuple[Environment, list[str]]:
+        """For the expander's present scope. With it come the names that a makefile or the command line has set."""
+        if self._edition != self._variables.edition:
+            self._sort_globals()
+        environment, varying, given = self._fixed.copy(), self._varying, self._given
+        if own := self._own_variables():
+            varying, given = varying | own, [*given, *own]
+        for name, variable in varying.items():
+            value = variable.value if _is_fixed(variable) else self._expander.expand_variable(name, variable)
+            environment[encode(name)] = encode(value)
+        environment[b"MAKELEVEL"] = b"%d" % (self._level + 1)
+        return environment, given
+
+    def _sort_globals(self) -> None:
+        self._edition = self._variables.edition
+        exported = {name: found for name, found in self._variables.table.items() if self._is_exported(name, found)}
+        self._fixed = {b"SHELL": os.environb[b"SHELL"]} if b"SHELL" in os.environb else {}
+        self._fixed |= {encode(name): encode(found.value) for name, found in exported.items() if _is_fixed(found)}
+        self._varying = {name: found for name, found in exported.items() if not _is_fixed(found)}
+        inherited = (ENVIRONMENT, ENVIRONMENT_OVERRIDE)
+        self._given = [name for name, found in exported.items() if found.origin not in inherited and name not in _FLAGS]
+
+    def _own_variables(self) -> Table:
+        own: Table = {}
+        scope: Scope | None = self._expander.scope
+        while scope and scope.outer:
+            if isinstance(scope.table, dict):
+                for name, variable in scope.table.items():
+                    if name not in own and self._is_exported(name, variable):
+                        own[name] = variable
+            scope = scope.outer
+        return own
+
+    def _is_exported(self, name: str, variable: Variable) -> bool:
+        export = variable.export
+        if export is None and name in self._variables.table:
+            export = self._variables.table[name].export
+        if export is not None:
+            return export
+        if variable.origin in (DEFAULT, AUTOMATIC) or not (name.isidentifier() and name.isascii()):
+            return False
+        if name == "MAKEFILES":
+            return True
+        return self._variables.export_all or variable.origin in (COMMAND_LINE, ENVIRONMENT, ENVIRONMENT_OVERRIDE)
+
+
+def _is_fixed(variable: Variable) -> bool:
+    """What came from the environment goes back as it came."""
+    if variable.appends:
+        return False
+    return not (variable.recursive and "$" in variable.value) or variable.origin in (ENVIRONMENT, ENVIRONMENT_OVERRIDE)
 
 
 _PREFIXES = " \t@-+"
 
 
-class Command(NamedTuple):
+class JobCommand(NamedTuple):
     echo: str | None
     argv: list[str]
     """Empty if it is only to be echoed."""
@@ -90,7 +119,7 @@ class Command(NamedTuple):
         return f"[{show_place(self.place or BUILT_IN)}: {target}]"
 
 
-class Job:
+class MakeJob:
     held: HeldOutput | None = None
     environment: Environment
     given: list[str]
@@ -113,13 +142,19 @@ class Job:
         self.properties = (target.entry_of or target).properties or recipe.properties
         self.place = recipe.place or BUILT_IN
         self.reason = reason
-        self.commands: list[Command] = []
+        self.commands: list[JobCommand] = []
 
     @property
     def secrets(self) -> dict[str, str]:
         """What the run log is not to show, beside the inherited environment."""
         exported = {to_system(name): os.fsdecode(self.environment.get(encode(name), b"")) for name in self.given}
         return exported | self.credentials
+
+    @property
+    def by_hand(self) -> str:
+        """The bare commands as shell text, for someone who wants to repeat them."""
+        lines = [join(command.argv) + " || true" * command.may_fail for command in self.commands if command.argv]
+        return to_system("\n".join(lines))
 
     @property
     def files(self) -> list[Target]:
@@ -145,21 +180,30 @@ class Job:
         return list(found)
 
 
-class Jobs:
-    def __init__(self, database: Database, expander: Expander, scopes: Scopes, context: Context) -> None:
+class JobExpander:
+    def __init__(
+        self,
+        database: RuleDatabase,
+        expander: Expander,
+        scopes: TargetScopes,
+        program: str,
+        level: int,
+        has_cluster: bool,
+    ) -> None:
         self._database = database
         self._expander = expander
         self._scopes = scopes
-        self._exports = Exports(expander, context.level)
-        self._context = context
+        self._exports = Exports(expander, level)
+        self._program = program
+        self._has_cluster = has_cluster
 
-    def expand(self, job: Job, recipe: Recipe, newer: list[Target], options: Options) -> None:
+    def expand(self, job: MakeJob, recipe: Recipe, newer: list[Target], options: MakeOptions) -> None:
         expander, target = self._expander, job.target
-        outer = expander.scope, expander.place, expander.voice.streams
-        expander.scope = Scope(Automatic(self._database, target, newer), self._scopes.of(target))
+        outer = expander.scope, expander.place, expander.printer.streams
+        expander.scope = Scope(AutomaticVariables(self._database, target, newer), self._scopes.of(target))
         used = expander.values_used = {}
         if job.held:
-            expander.voice.streams = job.held.streams
+            expander.printer.streams = job.held.streams
         try:
             lines = ["\n".join(recipe.lines)] if self._database.one_shell else recipe.lines
             expanded = []
@@ -167,7 +211,7 @@ class Jobs:
                 expander.place = recipe.place_of(number)
                 expanded.append(expander.expand(_joined_in_references(line) if "\\\n" in line else line))
             if (options.trace or options.debug) and not is_blank(recipe):
-                expander.voice.print(f"{show_place(recipe.place or BUILT_IN)}: {_traced(target, newer)}")
+                expander.printer.print(f"{show_place(recipe.place or BUILT_IN)}: {_traced(target, newer)}")
             job.is_all_recursive = all(
                 is_recursive(a) or "+" in _prefixes(b) for a, b in zip(lines, expanded, strict=True)
             )
@@ -181,22 +225,22 @@ class Jobs:
                 self._isolate_makes(job)
         except BaseException:
             if job.held:
-                job.held.release(expander.voice)
+                job.held.release(expander.printer)
             raise
         finally:
-            expander.scope, expander.place, expander.voice.streams = outer
+            expander.scope, expander.place, expander.printer.streams = outer
             expander.values_used = None
 
-    def _isolate_makes(self, job: Job) -> None:
+    def _isolate_makes(self, job: MakeJob) -> None:
         """A host may have its pwflow elsewhere, unless `$(MAKE)` is a path."""
-        program = self._context.program
+        program = self._program
         is_path = program.startswith("/")
-        if is_path or (job.runs_make and not (job.properties and self._context.has_cluster)):
+        if is_path or (job.runs_make and not (job.properties and self._has_cluster)):
             for number, command in enumerate(job.commands):
                 if program in " ".join(command.argv):
                     job.commands[number] = command._replace(argv=isolated(command.argv, program, job.environment))
 
-    def _add_commands(self, job: Job, line: str, expanded: str, place: Place | None, options: Options) -> None:
+    def _add_commands(self, job: MakeJob, line: str, expanded: str, place: Place | None, options: MakeOptions) -> None:
         database, target, shell = self._database, job.target, shell_of(self._expander)
         runs_make = names_make(line)
         job.runs_make |= runs_make
@@ -225,7 +269,7 @@ class Jobs:
             is_silent = "@" in prefixes or options.silent or database.all_silent or target.silent
             is_shown = options.dry or options.trace or not is_silent
             may_fail = "-" in prefixes or options.ignore_errors or database.all_ignore_errors or target.ignores_errors
-            job.commands.append(Command(text if is_shown else None, argv, may_fail, recursive, place))
+            job.commands.append(JobCommand(text if is_shown else None, argv, may_fail, recursive, place))
 
 
 @cache

@@ -6,15 +6,16 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
-from pwflow.frontends.makefile.building.jobs import Job, names_make
-from pwflow.frontends.makefile.rules.database import MISSING, NEWEST, OLDEST, Database, Recipe, Target
-from pwflow.frontends.makefile.rules.files import Files
-from pwflow.frontends.makefile.text import encode, from_system, split_member, to_system
-from pwflow.frontends.makefile.voice import Stop
+from pwflow.frontends.makefile.building.jobs import MakeJob, names_make
+from pwflow.frontends.makefile.names import split_member
+from pwflow.frontends.makefile.output import MakeError
+from pwflow.frontends.makefile.rules.database import MISSING, NEWEST, OLDEST, Recipe, RuleDatabase, Target
+from pwflow.frontends.makefile.rules.files import FileFinder
+from pwflow.frontends.makefile.text import encode, from_system, to_system
 from pwflow.state.unfinished import RUNNING, signature
 
 if TYPE_CHECKING:
-    from pwflow.frontends.makefile.context import Context
+    from pwflow.frontends.makefile.context import MakeContext
     from pwflow.state.claims import Claim
 
 _RUNS_A_MAKE = r"\$[({]MAKE[)}]|(?<![\w.-])(g?make|pwflow)(?![\w./-])"
@@ -26,14 +27,14 @@ def _checksum(recipe: Recipe | None) -> int | None:
     return crc32(encode("\n".join(recipe.lines))) if recipe else None
 
 
-class Marking:
-    def __init__(self, context: Context, database: Database, files: Files, may_tidy: bool) -> None:
+class TargetMarks:
+    def __init__(self, context: MakeContext, database: RuleDatabase, files: FileFinder, may_tidy: bool) -> None:
         self._context = context
         self._unfinished = context.unfinished
         self._database = database
         self._files = files
         self._may_tidy = may_tidy
-        self._suspended: dict[Job, list[list[int] | None]] = {}
+        self._suspended: dict[MakeJob, list[list[int] | None]] = {}
         self._announced: set[str] = set()
 
     def is_unfinished(self, target: Target, recipe: Recipe | None = None) -> bool:
@@ -64,7 +65,7 @@ class Marking:
             if not mark.is_running:
                 self._context.claims.discard(mark)
 
-    def claim(self, job: Job, recipe: Recipe | None) -> Claim:
+    def claim(self, job: MakeJob, recipe: Recipe | None) -> Claim:
         from pwflow.state.claims import Claim
 
         if recipe is None:
@@ -90,7 +91,7 @@ class Marking:
             for other in targets.values()
         )
 
-    def acquire(self, job: Job) -> bool:
+    def acquire(self, job: MakeJob) -> bool:
         assert job.claim
         try:
             return self._context.claims.acquire(job.claim, lambda: _is_only_a_name(job.target))
@@ -99,13 +100,13 @@ class Marking:
             text = f"cannot note in {RUNNING}/ that '{job.target.name}' is being made: {error.strerror}"
             if error.filename and RUNNING not in str(error.filename):
                 text = f"cannot clear away the half-written '{job.target.name}': {error.strerror}"
-            raise Stop(text) from None
+            raise MakeError(text) from None
 
-    def must_await_maker(self, job: Job) -> bool:
+    def must_await_maker(self, job: MakeJob) -> bool:
         assert job.claim
         return self._context.claims.must_await_maker(job.claim)
 
-    def may_try_again(self, job: Job) -> bool:
+    def may_try_again(self, job: MakeJob) -> bool:
         assert job.claim
         if self._context.claims.may_try_again(job.claim):
             return True
@@ -117,16 +118,16 @@ class Marking:
                 text = f"which {maker} is making"
             else:
                 text = f"whose recipe may still be running on {mark.facts.get('host') or mark.owner.host}"
-            self._context.voice.complain(f"waiting for '{job.target.name}', {from_system(text)}")
+            self._context.printer.complain(f"waiting for '{job.target.name}', {from_system(text)}")
         return False
 
-    def suspend(self, job: Job) -> None:
+    def suspend(self, job: MakeJob) -> None:
         """Gives up the claim of a job that has to wait for room."""
         if job.claim and job.claim.marks:
             self._context.claims.end(job.claim, None)
             self._suspended[job] = list(map(signature, job.claim.names))
 
-    def resume(self, job: Job) -> bool:
+    def resume(self, job: MakeJob) -> bool:
         """False if another make is at work on its files, or has been."""
         before = self._suspended.pop(job, None)
         if before is None or job.claim is None:
@@ -138,25 +139,25 @@ class Marking:
         self.end(job, None)
         return False
 
-    def start(self, job: Job, is_here: bool) -> str:
+    def start(self, job: MakeJob, is_here: bool) -> str:
         """Returns the word for the recipe's PWFLOW_MARK."""
         if job.claim is None:
             return self._unfinished.new_word()
         self._context.claims.start(job.claim, is_here)
         return job.claim.word
 
-    def clear_for_retry(self, job: Job) -> None:
+    def clear_for_retry(self, job: MakeJob) -> None:
         from pwflow.state.claims import clear_own
 
         for path, file, is_cleared in job.claim.describe() if job.claim else ():
             if is_cleared:
                 clear_own(path, file)
 
-    def end(self, job: Job, succeeded: bool | None, was_killed: bool = False) -> None:
+    def end(self, job: MakeJob, succeeded: bool | None, was_killed: bool = False) -> None:
         if job.claim:
             self._context.claims.end(job.claim, succeeded, was_killed)
 
-    def revoke(self, job: Job) -> None:
+    def revoke(self, job: MakeJob) -> None:
         """Its success has turned out to be an exit on a signal, or may have."""
         self.end(job, False, was_killed=True)
 

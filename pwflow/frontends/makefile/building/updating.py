@@ -9,10 +9,11 @@ from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any
 
-from pwflow.frontends.makefile import text as archives
-from pwflow.frontends.makefile.building.jobs import HeldOutput, Job, Jobs, is_blank, is_recursive
-from pwflow.frontends.makefile.building.marking import Marking
-from pwflow.frontends.makefile.options import Options
+from pwflow.frontends.makefile.building.jobs import JobExpander, MakeJob, is_blank, is_recursive
+from pwflow.frontends.makefile.building.marking import TargetMarks
+from pwflow.frontends.makefile.names import split_member, touch_member
+from pwflow.frontends.makefile.options import MakeOptions
+from pwflow.frontends.makefile.output import HeldOutput, MakeError, Printer
 from pwflow.frontends.makefile.rules.database import (
     BUSY,
     FINISHED,
@@ -21,15 +22,14 @@ from pwflow.frontends.makefile.rules.database import (
     OLDEST,
     ORDER_ONLY,
     UNVISITED,
-    Database,
     Edge,
     Recipe,
+    RuleDatabase,
     Target,
     distinct_needs,
 )
-from pwflow.frontends.makefile.rules.files import SECOND, Files
-from pwflow.frontends.makefile.rules.implicit import Search
-from pwflow.frontends.makefile.voice import Stop, Voice
+from pwflow.frontends.makefile.rules.files import SECOND, FileFinder
+from pwflow.frontends.makefile.rules.implicit import ImplicitSearch
 
 # Goes through the targets depth first, and hands out one job after another.
 #
@@ -38,7 +38,7 @@ from pwflow.frontends.makefile.voice import Stop, Voice
 # ever waits, and the order is that of a serial make.
 
 
-Steps = Iterator[Target | list[Target] | Job]
+Steps = Iterator[Target | list[Target] | MakeJob]
 
 
 class Goal:
@@ -71,7 +71,7 @@ class Walk:
         self._next = deque(_Frame(reach(goal), Target(""), goal) for goal in goals)
         self.is_stopped = False
 
-    def next_job(self) -> Job | None:
+    def next_job(self) -> MakeJob | None:
         """None if every update is over or waits."""
         stack = self._stack
         while (stack or self._next) and not self.is_stopped:
@@ -88,7 +88,7 @@ class Walk:
                 stack.pop().target.is_open = False
                 if request is None:
                     self._finish(frame.target)
-                elif isinstance(request, Job):
+                elif isinstance(request, MakeJob):
                     request.frame = frame
                     return request
         return None
@@ -103,11 +103,11 @@ class Walk:
                 target.waiters.append(frame)
         return frame.unmet > 0
 
-    def resume(self, job: Job) -> None:
+    def resume(self, job: MakeJob) -> None:
         """The job was not run, and its update goes on."""
         self._next.append(job.frame)
 
-    def job_ended(self, job: Job) -> None:
+    def job_ended(self, job: MakeJob) -> None:
         """A job that is run is its update's last request."""
         self.goal = job.frame.goal
         next(job.frame.steps, None)
@@ -131,18 +131,20 @@ DONE, OUT_OF_DATE, FAILED = range(3)
 
 class Remaker:
     walk: Walk
-    options: Options
+    options: MakeOptions
     """Those that hold for the present goal."""
     before_complaint: Callable[[], object]
     rehearsed: dict[Target, str] | None = None
     """If set, it gets the reasons, and nothing is done."""
 
-    def __init__(self, database: Database, files: Files, jobs: Jobs, voice: Voice, marking: Marking) -> None:
+    def __init__(
+        self, database: RuleDatabase, files: FileFinder, jobs: JobExpander, printer: Printer, marks: TargetMarks
+    ) -> None:
         self._database = database
         self._files = files
         self._jobs = jobs
-        self._voice = voice
-        self.marking = marking
+        self._printer = printer
+        self.marks = marks
         self.status = DONE
         self.intermediates: dict[Target, None] = {}
         """Those that have been made."""
@@ -151,7 +153,7 @@ class Remaker:
         """The double-colon targets of which a recipe has been run."""
 
     def is_forced(self, target: Target) -> bool:
-        return bool(target.recipe) and (self.options.always_make or self.marking.is_unfinished(target))
+        return bool(target.recipe) and (self.options.always_make or self.marks.is_unfinished(target))
 
     def remake(
         self, target: Target, own: int, newer: Callable[[int], list[Target]], is_stale: Callable[[int], bool]
@@ -173,17 +175,17 @@ class Remaker:
 
     def _make(
         self, target: Target, recipe: Recipe, newer: list[Target], is_stale: Callable[[int], bool]
-    ) -> Generator[Job, None, bool]:
+    ) -> Generator[MakeJob, None, bool]:
         """Returns False if it has only waited for another recipe."""
-        job = Job(target, recipe, self._explain(target, newer))
+        job = MakeJob(target, recipe, self._explain(target, newer))
         if job.files and not (self.options.is_pretending or is_blank(recipe)):
-            job.claim = self.marking.claim(job, recipe)  # already now, since the expansion may write to the target
-            if not self.marking.acquire(job):
+            job.claim = self.marks.claim(job, recipe)  # already now, since the expansion may write to the target
+            if not self.marks.acquire(job):
                 job.must_wait = True
                 yield job
                 return False
             if not job.claim.is_redo and self._was_made_by_another(target, is_stale):
-                self.marking.end(job, None)
+                self.marks.end(job, None)
                 return True
         yield from self._follow(job, recipe, newer)
         return not job.must_wait
@@ -196,7 +198,7 @@ class Remaker:
         mtime = self._files.mtime_at(target.name)
         if mtime == MISSING or (mtime == target.mtime and not target.is_unfinished):
             return False
-        if not (target.is_unfinished or target.examined_after == self.recipes_begun or self.marking.has_company()):
+        if not (target.is_unfinished or target.examined_after == self.recipes_begun or self.marks.has_company()):
             return False
         target.mtime, target.is_unfinished = mtime, False
         return not is_stale(mtime)
@@ -205,19 +207,19 @@ class Remaker:
         """For an unfinished file that has no recipe here."""
         if self.rehearsed is not None or self.options.is_pretending:
             if self.options.touch and target.is_goal and not self.options.dry:
-                self.marking.accept(target)
+                self.marks.accept(target)
             return
-        job = Job(target, Recipe([], None), "")
-        job.claim = self.marking.claim(job, None)
-        while self.marking.must_await_maker(job):
+        job = MakeJob(target, Recipe([], None), "")
+        job.claim = self.marks.claim(job, None)
+        while self.marks.must_await_maker(job):
             job.must_wait = True
             yield job
         target.mtime, target.is_unfinished = self._files.mtime_at(target.path), None
-        if self.marking.is_unfinished(target) and not self.walk.goal.is_optional:
+        if self.marks.is_unfinished(target) and not self.walk.goal.is_optional:
             text = f"'{target.path}' is half written, since its recipe did not finish, and no rule here makes it"
             if not self.options.keep_going:
-                raise Stop(f"{text}; make it again, or accept it with '-t {target.path}'")
-            self._voice.complain(f"*** {text}.")
+                raise MakeError(f"{text}; make it again, or accept it with '-t {target.path}'")
+            self._printer.complain(f"*** {text}.")
             self._fail(target, FAILED)
         elif target.mtime == MISSING:
             self._no_rule(target, target.parent)
@@ -231,7 +233,7 @@ class Remaker:
             return "its rule always applies"
         return f"{newer[0].path}{f' and {len(newer) - 1} more' * (len(newer) > 1)} changed"
 
-    def _follow(self, job: Job, recipe: Recipe, newer: list[Target]) -> Generator[Job, None, None]:
+    def _follow(self, job: MakeJob, recipe: Recipe, newer: list[Target]) -> Generator[MakeJob, None, None]:
         options, goal, target = self.options, self.walk.goal, job.target
         job.is_optional = goal.is_optional
         self.recipes_begun += 1
@@ -255,7 +257,7 @@ class Remaker:
                 return
         else:
             self._echo(job)
-            self.marking.end(job, True)
+            self.marks.end(job, True)
         is_pretended = not job.is_all_recursive and options.is_pretending
         if not job.succeeded or (options.question and job.has_more):
             self._fail(target, OUT_OF_DATE if job.succeeded else FAILED)
@@ -266,32 +268,32 @@ class Remaker:
             made.path = made.name
             made.mtime = NEWEST if is_pretended else self._files.mtime_at(made.path)
 
-    def _echo(self, job: Job) -> None:
+    def _echo(self, job: MakeJob) -> None:
         if job.held:
-            job.held.release(self._voice)
+            job.held.release(self._printer)
         for command in job.commands:
             if command.echo is not None:
-                self._voice.print(command.echo)
+                self._printer.print(command.echo)
         job.succeeded = True
 
-    def _touch(self, target: Target, options: Options) -> None:
+    def _touch(self, target: Target, options: MakeOptions) -> None:
         if not (options.silent or self._database.all_silent):
-            self._voice.print(f"touch {target.name}")
+            self._printer.print(f"touch {target.name}")
         if options.dry:
             return
         try:
-            if member := archives.split_member(target.name):
-                if not archives.touch_member(*member):
+            if member := split_member(target.name):
+                if not touch_member(*member):
                     raise OSError(0, f"there is no such member in '{member[0]}'")
             else:
                 if not os.path.exists(target.name):
                     os.close(os.open(target.name, os.O_WRONLY | os.O_CREAT, 0o666))
                 os.utime(target.name)
         except OSError as error:
-            self._voice.complain(f"touch: open: {target.name}: {error.strerror}")
+            self._printer.complain(f"touch: open: {target.name}: {error.strerror}")
             self._fail(target, FAILED)
         else:
-            self.marking.accept(target)
+            self.marks.accept(target)
 
     def _fail(self, target: Target, status: int) -> None:
         target.failed = True
@@ -307,7 +309,7 @@ class Remaker:
         target.failed, target.failed_quietly = True, self.walk.goal.is_optional
         is_goal = (target.entry_of or target) is self.walk.goal.target
         if is_goal and options.keep_going and not (options.dry or options.question) and self.walk.goal.is_announced:
-            self._voice.complain(f"Target '{target.name}' not remade because of errors.")
+            self._printer.complain(f"Target '{target.name}' not remade because of errors.")
 
     def recall_failure(self, target: Target, parent: Target | None) -> None:
         """It failed for an optional makefile, and nothing was said. Now it may matter."""
@@ -326,8 +328,8 @@ class Remaker:
             self.before_complaint()
             text = f"No rule to make target '{target.name}'" + (f", needed by '{parent.name}'" if parent else "")
             if not self.options.keep_going:
-                raise Stop(text)
-            self._voice.complain(f"*** {text}.")
+                raise MakeError(text)
+            self._printer.complain(f"*** {text}.")
         self._fail(target, FAILED)
 
 
@@ -340,12 +342,14 @@ class _Probe(Target):
 
 
 class Updater:
-    def __init__(self, database: Database, files: Files, search: Search, remaker: Remaker, voice: Voice) -> None:
+    def __init__(
+        self, database: RuleDatabase, files: FileFinder, search: ImplicitSearch, remaker: Remaker, printer: Printer
+    ) -> None:
         self._database = database
         self._files = files
         self._search = search
         self._remaker = remaker
-        self._voice = voice
+        self._printer = printer
         self._now = time.time_ns()
         self.saw_future = False
 
@@ -368,7 +372,7 @@ class Updater:
             if not (target.recipe or target.is_target) and (default := self._database.targets.get(".DEFAULT")):
                 target.recipe = default.recipe
         if not (target.edges or target.recipe or target.entries or target.maker or target.mtime == MISSING):
-            if not self._remaker.marking.is_unfinished(target):
+            if not self._remaker.marks.is_unfinished(target):
                 target.state = FINISHED
         return target
 
@@ -378,7 +382,7 @@ class Updater:
             self.saw_future = True
             ahead = (mtime - self._now) / SECOND
             shown = f"{ahead:.0f}" if ahead >= 99 else f"{ahead:.2g}"
-            self._voice.complain(f"Warning: File '{target.path}' has modification time {shown} s in the future")
+            self._printer.complain(f"Warning: File '{target.path}' has modification time {shown} s in the future")
 
     def update(self, target: Target) -> Steps:
         if isinstance(target, _Probe):
@@ -387,7 +391,7 @@ class Updater:
 
     def _update_entries(self, head: Target, entries: list[Target]) -> Steps:
         """Each double-colon rule judges by the file as it was before any of them ran."""
-        is_unfinished = self._remaker.marking.is_unfinished(head, entries[0].recipe)
+        is_unfinished = self._remaker.marks.is_unfinished(head, entries[0].recipe)
         for entry in entries:
             if not entry.maker:
                 entry.mtime, entry.path, entry.parent = head.mtime, head.path, head.parent
@@ -434,7 +438,7 @@ class Updater:
             target.failed, target.was_made = target.maker.failed, True
         elif any(need.failed for need, _ in needs):
             remaker.give_up(target)
-        elif not target.recipe and remaker.marking.is_unfinished(target):
+        elif not target.recipe and remaker.marks.is_unfinished(target):
             yield from remaker.await_maker(target)
         elif is_stale or (target.entry_of and not target.edges):
             if target.recipe or own == MISSING or any(_has_changed(need) for need, _ in needs):
@@ -456,7 +460,7 @@ class Updater:
                 need.probe = need.probe or _Probe(need)
                 need = need.probe
             if need.is_open:
-                self._voice.complain(f"Circular {target.name} <- {need.name} dependency dropped.")
+                self._printer.complain(f"Circular {target.name} <- {need.name} dependency dropped.")
                 edges.remove(edge)
                 continue
             if need.failed_quietly:
@@ -484,7 +488,7 @@ class Updater:
         if not OLDEST < mtime < NEWEST:
             return mtime
         if mtime % SECOND:
-            self._voice.complain(
+            self._printer.complain(
                 f"*** Warning: .LOW_RESOLUTION_TIME file '{target.path}' has a high resolution time stamp"
             )
         return mtime - mtime % SECOND + SECOND - 1

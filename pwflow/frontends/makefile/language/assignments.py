@@ -6,9 +6,8 @@ import re
 from typing import NamedTuple
 
 from pwflow.errors import Place
-from pwflow.frontends.makefile.language.expansion import Expander
-from pwflow.frontends.makefile.language.system_functions import shell_output
-from pwflow.frontends.makefile.language.variables import FILE, OVERRIDE, Table, Variable
+from pwflow.frontends.makefile.language.expansion import FILE, OVERRIDE, Expander, Table, Variable
+from pwflow.frontends.makefile.language.functions import shell_output
 from pwflow.frontends.makefile.text import SPACE, after_reference
 
 _next_stop = re.compile(r"[$ \t#=:]|[+?!]=").search
@@ -16,7 +15,7 @@ _operator = re.compile(r"[ \t]*(=|::?=|[+?!]=)").match
 _MODIFIERS = ("export", "override", "private")
 
 
-class Assignment(NamedTuple):
+class VariableAssignment(NamedTuple):
     """`define` and `undefine` stand as the operator, with the rest of their line as the name."""
 
     name: str
@@ -27,7 +26,7 @@ class Assignment(NamedTuple):
     private: bool = False
 
 
-def parse_assignment(text: str) -> Assignment | None:
+def parse_assignment(text: str) -> VariableAssignment | None:
     if "=" not in text:
         return None
     text, at = text.lstrip(SPACE), 0
@@ -35,17 +34,17 @@ def parse_assignment(text: str) -> Assignment | None:
         at = found.start()
         if text[at] != "$":
             operator = _operator(text, at)
-            return operator and Assignment(text[:at], operator[1], text[operator.end() :].lstrip(SPACE))
+            return operator and VariableAssignment(text[:at], operator[1], text[operator.end() :].lstrip(SPACE))
         at = after_reference(text, at)
     return None
 
 
-def parse_with_modifiers(text: str) -> Assignment | None:
+def parse_with_modifiers(text: str) -> VariableAssignment | None:
     modifiers = set()
     while (assignment := parse_assignment(text)) is None:
         word, text = (*text.split(None, 1), "", "")[:2]
         if word in ("define", "undefine"):
-            assignment = Assignment(text, word)
+            assignment = VariableAssignment(text, word)
             break
         if word not in _MODIFIERS:
             return None
@@ -61,11 +60,13 @@ def name_of(expander: Expander, text: str, trimmed: bool = False) -> str:
     name = expander.expand(text)
     name = name.strip(SPACE) if trimmed else name
     if not name:
-        raise expander.mistake("empty variable name")
+        raise expander.error("empty variable name")
     return name
 
 
-def assign(expander: Expander, assignment: Assignment, place: Place | None, table: Table | None = None) -> Variable:
+def assign(
+    expander: Expander, assignment: VariableAssignment, place: Place | None, table: Table | None = None
+) -> Variable:
     """The name is taken as it stands. `table` is a target's or a pattern's, and heads the expander's scope."""
     name, operator, value, origin, export, private = assignment
     recursive, appends, variable = True, False, None

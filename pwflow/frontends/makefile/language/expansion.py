@@ -1,14 +1,172 @@
-"""Expands text in a scope. Each text is parsed once, since the same recipes and variables come again and again."""
+"""Variables, the chain of scopes in which they are looked up, and which definition beats which."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from pwflow.errors import Place
-from pwflow.frontends.makefile.language.syntax import CALL, COMPUTED, REFERENCE, Function, Piece, parse
-from pwflow.frontends.makefile.language.text_functions import Misuse, substitute_endings
-from pwflow.frontends.makefile.language.variables import Scope, Variable, Variables
-from pwflow.frontends.makefile.voice import Stop, Voice
+from pwflow.frontends.makefile.output import MakeError, Printer
+from pwflow.frontends.makefile.text import CLOSER, SPACE, closing, substitute_endings
+
+DEFAULT, ENVIRONMENT, FILE, ENVIRONMENT_OVERRIDE, COMMAND_LINE, OVERRIDE, AUTOMATIC = range(7)
+"""Origins. A definition replaces one of the same or a lower origin."""
+ORIGINS = ("default", "environment", "file", "environment override", "command line", "override", "automatic")
+
+
+class Variable:
+    export: bool | None = None
+    """None leaves it to the origin and to a bare `export`."""
+    private = False
+    appends = False
+    """A target's `+=`: its value follows whatever the name has further out."""
+    is_expanding = False
+
+    def __init__(self, value: str, origin: int, recursive: bool = False, place: Place | None = None) -> None:
+        self.value = value
+        self.origin = origin
+        self.recursive = recursive
+        self.place = place
+
+
+Table = dict[str, Variable]
+
+
+class Lookup(Protocol):
+    def get(self, name: str, /) -> Variable | None: ...
+
+
+class Scope:
+    __slots__ = ("table", "outer", "inherits")
+
+    def __init__(self, table: Lookup, outer: Scope | None, inherits: bool = False) -> None:
+        """With `inherits`, what lies further out belongs to another target or is global: its `private` is hidden."""
+        self.table = table
+        self.outer = outer
+        self.inherits = inherits
+
+
+class GlobalVariables:
+    """The global ones, and the rules for defining any."""
+
+    def __init__(self, environment_overrides: bool) -> None:
+        self.table: Table = {}
+        self.scope = Scope(self.table, None)
+        self.environment_overrides = environment_overrides
+        self.export_all = False
+        self.edition = 0
+        """Grows with each change, so that what was derived from the variables can be kept until then."""
+
+    def define(
+        self,
+        name: str,
+        value: str,
+        origin: int,
+        recursive: bool = False,
+        place: Place | None = None,
+        table: Table | None = None,
+    ) -> Variable:
+        """Returns the variable, which keeps its value if that has a higher origin."""
+        self.edition += 1
+        table = self.table if table is None else table
+        variable = table.get(name)
+        if variable is None:
+            variable = table[name] = Variable(value, origin, recursive, place)
+        elif self._gives_way(variable, origin):
+            variable.value, variable.origin, variable.recursive, variable.place = value, origin, recursive, place
+        return variable
+
+    def undefine(self, name: str, origin: int) -> None:
+        self.edition += 1
+        if name in self.table and self._gives_way(self.table[name], origin):
+            del self.table[name]
+
+    def _gives_way(self, variable: Variable, origin: int) -> bool:
+        if self.environment_overrides and variable.origin == ENVIRONMENT:
+            variable.origin = ENVIRONMENT_OVERRIDE
+        return origin >= variable.origin
+
+    def set_export(self, name: str, export: bool, place: Place | None) -> None:
+        self.edition += 1
+        (self.table.get(name) or self.define(name, "", FILE, place=place)).export = export
+
+
+# Splits text into literal pieces, references and function calls. Mistakes count only once expansion reaches them.
+
+
+REFERENCE, COMPUTED, CALL, SYNTAX_ERROR = range(4)
+"""They hold a name; text that has references or a substitution; a name and arguments; and a message."""
+
+Piece = str | tuple[int, Any]
+
+_function_name = re.compile(rf"([a-z-]+)(?:[{SPACE}]+|\Z)").match
+
+
+class ArgumentError(Exception):
+    """An argument is not what the function takes."""
+
+
+class MakeFunction(NamedTuple):
+    run: Any
+    least: int
+    most: int
+    """Further commas belong to the last argument. 0 stands for any number."""
+    is_pure: bool = False
+    """It is given only its arguments, and not the expander before them."""
+    is_lazy: bool = False
+    """It expands its arguments itself."""
+
+
+def parse(text: str, functions: Mapping[str, MakeFunction]) -> list[Piece]:
+    pieces: list[Piece] = []
+    start = 0
+    while (dollar := text.find("$", start)) >= 0:
+        if dollar > start:
+            pieces.append(text[start:dollar])
+        letter = text[dollar + 1 : dollar + 2]
+        if letter in CLOSER:
+            piece, start = _bracketed(text, dollar + 2, letter, functions)
+        else:
+            piece, start = "$" if letter in "$" else (REFERENCE, letter), dollar + 2
+        pieces.append(piece)
+    if start < len(text):
+        pieces.append(text[start:])
+    return pieces
+
+
+def _bracketed(text: str, start: int, opener: str, functions: Mapping[str, MakeFunction]) -> tuple[Piece, int]:
+    """The piece, and where the text goes on."""
+    found = _function_name(text, start)
+    if found and (name := found[1]) in functions:
+        end = closing(text, start, opener)
+        if end < 0:
+            return (SYNTAX_ERROR, f"unterminated call to function '{name}': missing '{CLOSER[opener]}'"), len(text)
+        return (CALL, (name, _arguments(text[found.end() : end], opener, functions[name].most))), end + 1
+    end = text.find(CLOSER[opener], start)
+    if end < 0:
+        return (SYNTAX_ERROR, "unterminated variable reference"), len(text)
+    inside = text[start:end]
+    if "$" not in inside:
+        return (COMPUTED if ":" in inside else REFERENCE, inside), end + 1
+    end = closing(text, start, opener)
+    return ((COMPUTED, text[start:end]), end + 1) if end >= 0 else ((REFERENCE, inside), len(text))
+
+
+def _arguments(text: str, opener: str, most: int) -> list[str]:
+    arguments: list[str] = []
+    closer, depth = CLOSER[opener], 0
+    for part in text.split(","):
+        if depth > 0 or len(arguments) == most > 0:
+            arguments[-1] += "," + part
+        else:
+            arguments.append(part)
+        depth += part.count(opener) - part.count(closer)
+    return arguments
+
+
+# Expands text in a scope. Each text is parsed once, since the same recipes and variables come again and again.
+
 
 _MOST_CACHED = 1 << 24
 
@@ -17,10 +175,10 @@ class Expander:
     evaluate: Callable[[str], None]
     """Reads text as part of a makefile."""
 
-    def __init__(self, variables: Variables, functions: Mapping[str, Function], voice: Voice) -> None:
+    def __init__(self, variables: GlobalVariables, functions: Mapping[str, MakeFunction], printer: Printer) -> None:
         self.variables = variables
         self.functions = functions
-        self.voice = voice
+        self.printer = printer
         self.scope = variables.scope
         self.place: Place | None = None
         """The line that is being read, or the recipe's line that is being expanded."""
@@ -35,9 +193,9 @@ class Expander:
         self._parsed: dict[str, list[Piece]] = {}
         self._cached_size = 0
 
-    def mistake(self, message: str) -> Stop:
+    def error(self, message: str) -> MakeError:
         """It is laid at the door of the variable whose value holds it."""
-        return Stop(message, self._defined_at or self.place)
+        return MakeError(message, self._defined_at or self.place)
 
     def expand_in(self, scope: Scope, text: str, place: Place | None) -> str:
         outer = self.scope, self.place
@@ -66,7 +224,7 @@ class Expander:
             elif kind == COMPUTED:
                 results.append(self._computed(self.expand(content)))
             else:
-                raise self.mistake(content)
+                raise self.error(content)
         return "".join(results)
 
     def _parse(self, text: str) -> list[Piece]:
@@ -85,11 +243,11 @@ class Expander:
     def call(self, name: str, arguments: list[str]) -> str:
         function = self.functions[name]
         if len(arguments) < function.least:
-            raise self.mistake(f"insufficient number of arguments ({len(arguments)}) to function '{name}'")
+            raise self.error(f"insufficient number of arguments ({len(arguments)}) to function '{name}'")
         try:
             result: str = function.run(*arguments) if function.is_pure else function.run(self, arguments)
-        except Misuse as error:
-            raise self.mistake(str(error)) from None
+        except ArgumentError as error:
+            raise self.error(str(error)) from None
         return result
 
     def lookup(self, name: str) -> Variable | None:
@@ -109,7 +267,7 @@ class Expander:
         variable = self.lookup(name)
         if variable is None:
             if self.warn_undefined:
-                self.voice.complain(f"warning: undefined variable '{name}'", self.place)
+                self.printer.complain(f"warning: undefined variable '{name}'", self.place)
             return ""
         if variable.appends or (variable.recursive and "$" in variable.value):
             text = self.expand_variable(name, variable)
@@ -125,7 +283,7 @@ class Expander:
         self.place = self.place or variable.place
         try:
             if variable.is_expanding and not may_recurse:
-                raise self.mistake(f"Recursive variable '{name}' references itself (eventually)")
+                raise self.error(f"Recursive variable '{name}' references itself (eventually)")
             variable.is_expanding = not may_recurse
             if variable.appends:
                 return self._appended(name)

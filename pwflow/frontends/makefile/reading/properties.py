@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from pwflow.config.settings import switch
 from pwflow.errors import Place, suggest
+from pwflow.frontends.makefile.output import MakeError
 from pwflow.frontends.makefile.text import to_system
-from pwflow.frontends.makefile.voice import Stop
 from pwflow.model.resources import Request, read_property
 
 _SWITCHES = ("exclusive", "reserve", "local", "steal")
@@ -17,7 +17,7 @@ _LISTS = ("allow", "deny", "labels")
 _NAMES = ("cores", "mem", "gpus", "uses", "retry", "timeout", "time", "priority", *_SWITCHES, *_LISTS)
 
 
-class Properties(NamedTuple):
+class RuleProperties(NamedTuple):
     words: list[str]
     request: Request
     retry: int | None = None
@@ -27,7 +27,7 @@ class Properties(NamedTuple):
     steal: bool = True
 
 
-def parse_properties(comments: list[tuple[str, Place | None]]) -> Properties:
+def parse_properties(comments: list[tuple[str, Place | None]]) -> RuleProperties:
     words: list[str] = []
     properties = None
     for text, place in comments:
@@ -36,12 +36,12 @@ def parse_properties(comments: list[tuple[str, Place | None]]) -> Properties:
             words += shlex.split(to_system(text), comments=True)
             properties = properties_from(words)
         except ValueError as error:
-            raise Stop(f"in this 'pwflow:' comment, {error}", place) from None
+            raise MakeError(f"in this 'pwflow:' comment, {error}", place) from None
     assert properties
     return properties
 
 
-def properties_from(words: list[str]) -> Properties:
+def properties_from(words: list[str]) -> RuleProperties:
     """Raises ValueError."""
     values: dict[str, Any] = {}
     for word in words:
@@ -54,7 +54,7 @@ def properties_from(words: list[str]) -> Properties:
     asked = {name: values.pop(name) for name in Request._fields if name in values and name != "time"}
     asked["time"] = values.get("time", 0)
     asked["labels"] = frozenset(asked.get("labels", ()))
-    return Properties(words, Request(**asked), **values)
+    return RuleProperties(words, Request(**asked), **values)
 
 
 def _typed(name: str, text: str) -> object:

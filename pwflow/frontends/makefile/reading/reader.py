@@ -9,19 +9,29 @@ from typing import NamedTuple
 
 from pwflow.errors import Place
 from pwflow.frontends.makefile.language.assignments import (
-    Assignment,
+    VariableAssignment,
     assign,
     name_of,
     parse_assignment,
     parse_with_modifiers,
 )
 from pwflow.frontends.makefile.language.expansion import Expander
-from pwflow.frontends.makefile.reading.lines import Line, first_word, joined, logical_lines, without_comment
+from pwflow.frontends.makefile.names import split_names, without_dot
+from pwflow.frontends.makefile.output import MakeError
 from pwflow.frontends.makefile.reading.rule_lines import OpenRule, read_rule_line
-from pwflow.frontends.makefile.rules.database import Database
+from pwflow.frontends.makefile.rules.database import RuleDatabase
 from pwflow.frontends.makefile.rules.files import parse_folders
-from pwflow.frontends.makefile.text import BLANK, SPACE, decode, parse_pattern, split_names, without_dot
-from pwflow.frontends.makefile.voice import Stop
+from pwflow.frontends.makefile.text import (
+    BLANK,
+    SPACE,
+    Line,
+    decode,
+    first_word,
+    joined,
+    logical_lines,
+    parse_pattern,
+    without_comment,
+)
 
 # `ifeq`, `ifdef` and their kin, within one makefile or one `$(eval)`.
 
@@ -52,19 +62,19 @@ class Conditionals:
                 self._states.append(_PAST if self.is_skipping else self._test(keyword, rest))
                 self._has_else.append(False)
             elif not self._states:
-                raise Stop(f"extraneous '{keyword}'", self._expander.place)
+                raise MakeError(f"extraneous '{keyword}'", self._expander.place)
             elif keyword == "else":
                 self._else(rest)
             else:
                 self._nothing_after(keyword, rest)
                 del self._states[-1], self._has_else[-1]
         except _Malformed:
-            raise Stop("invalid syntax in conditional", self._expander.place) from None
+            raise MakeError("invalid syntax in conditional", self._expander.place) from None
         self.is_skipping = bool(self._states) and self._states[-1] != _TAKING
 
     def _else(self, rest: str) -> None:
         if self._has_else[-1]:
-            raise Stop("only one 'else' per conditional", self._expander.place)
+            raise MakeError("only one 'else' per conditional", self._expander.place)
         keyword, condition = first_word(rest)
         self._has_else[-1] = not rest
         state = self._states[-1] = _TAKING if self._states[-1] == _SEEKING else _PAST
@@ -75,7 +85,7 @@ class Conditionals:
 
     def _nothing_after(self, keyword: str, rest: str) -> None:
         if rest.strip(SPACE):
-            self._expander.voice.complain(f"extraneous text after '{keyword}' directive", self._expander.place)
+            self._expander.printer.complain(f"extraneous text after '{keyword}' directive", self._expander.place)
 
     def _test(self, keyword: str, text: str) -> int:
         expander = self._expander
@@ -131,10 +141,13 @@ _bare_target = re.compile(r"[\w./][\w./+-]*:").fullmatch
 """Compilers write one such line for each header of each source file."""
 
 
-class Source:
-    def __init__(self, reader: Reader, text: str, start: Place | None, is_file: bool, sets_default: bool) -> None:
+class _Parser:
+    def __init__(
+        self, reader: MakefileReader, text: str, start: Place | None, is_file: bool, sets_default: bool
+    ) -> None:
         """All lines of an `$(eval)` count as standing at `start`."""
         self._reader = reader
+        self._database = reader.database
         self._expander = reader.expander
         self._start = start
         self._is_file = is_file
@@ -161,17 +174,19 @@ class Source:
             expander.place = self._place(number)
             if line[-1] == ":" and line[0] != prefix and _bare_target(line) and not conditionals.is_skipping:
                 self._end_rule()
-                self._open(OpenRule(self._reader, split_names(line[:-1]), double_colon=False, grouped=False))
+                self._open(
+                    OpenRule(self._database, expander, split_names(line[:-1]), double_colon=False, grouped=False)
+                )
             else:
                 self._read_line(line)
         if conditionals.is_open:
-            raise Stop("missing 'endif'", self._place(self._line_count + 1))
+            raise MakeError("missing 'endif'", self._place(self._line_count + 1))
         self._end_rule()
         self._refuse_stray_properties()
 
     def _read_line(self, line: str) -> None:
         is_skipping = self._conditionals.is_skipping
-        text = without_comment(joined(line, self._reader.database.posix)).lstrip(SPACE)
+        text = without_comment(joined(line, self._database.posix)).lstrip(SPACE)
         if not text:
             if "pwflow" in line.lower() and not is_skipping:
                 self._note_properties(line)
@@ -188,8 +203,8 @@ class Source:
             if words[0] in _DIRECTIVES:
                 self._obey(*words)
             elif line[0] == self._reader.recipe_prefix:
-                raise Stop("recipe commences before first target", self._expander.place)
-            elif rule := read_rule_line(self._reader, line):
+                raise MakeError("recipe commences before first target", self._expander.place)
+            elif rule := read_rule_line(self._database, self._expander, line, self._reader.recipe_prefix):
                 self._open(rule)
 
     def _open(self, rule: OpenRule) -> None:
@@ -208,22 +223,22 @@ class Source:
 
     def _refuse_stray_properties(self) -> None:
         if self._properties:
-            raise Stop("no rule follows this 'pwflow:' comment", self._properties[0][1])
+            raise MakeError("no rule follows this 'pwflow:' comment", self._properties[0][1])
 
     def _end_rule(self) -> None:
         rule, self._rule = self._rule, None
         if rule:
             rule.record()
 
-    def _assign(self, assignment: Assignment) -> None:
+    def _assign(self, assignment: VariableAssignment) -> None:
         expander, place = self._expander, self._expander.place
         if assignment.operator == "undefine":
             expander.variables.undefine(name_of(expander, assignment.name, trimmed=True), assignment.origin)
             return
         if assignment.operator == "define":
-            head = parse_assignment(assignment.name) or Assignment(assignment.name, "=")
+            head = parse_assignment(assignment.name) or VariableAssignment(assignment.name, "=")
             if head.value:
-                expander.voice.complain("extraneous text after 'define' directive", place)
+                expander.printer.complain("extraneous text after 'define' directive", place)
             name = name_of(expander, head.name, trimmed=True)
             assignment = assignment._replace(name=name, operator=head.operator, value=self._body_of_define())
         elif "$" in assignment.name or not assignment.name:
@@ -236,20 +251,20 @@ class Source:
         body: list[str] = []
         depth = 0
         for line, number in self._lines:
-            line = joined(line, self._reader.database.posix)
+            line = joined(line, self._database.posix)
             word, rest = ("", "") if line[:1] == self._reader.recipe_prefix else first_word(line)
             if word == "endef" and without_comment(rest).strip(SPACE) and not self._conditionals.is_skipping:
-                self._expander.voice.complain("extraneous text after 'endef' directive", self._place(number))
+                self._expander.printer.complain("extraneous text after 'endef' directive", self._place(number))
             depth += (word == "define") - (word == "endef")
             if depth < 0:
                 return "\n".join(body)
             body.append(line)
-        raise Stop("missing 'endef', unterminated 'define'", self._expander.place)
+        raise MakeError("missing 'endef', unterminated 'define'", self._expander.place)
 
     def _obey(self, directive: str, rest: str) -> None:
         expander, reader = self._expander, self._reader
         if directive.endswith("load"):
-            raise Stop(f"pwflow does not support the '{directive}' directive", expander.place)
+            raise MakeError(f"pwflow does not support the '{directive}' directive", expander.place)
         text = expander.expand(rest)
         if directive.endswith("export"):
             if not rest:
@@ -280,8 +295,8 @@ class Makefile(NamedTuple):
     """Why it could not be read."""
 
 
-class Reader:
-    def __init__(self, database: Database, expander: Expander, include_folders: list[str]) -> None:
+class MakefileReader:
+    def __init__(self, database: RuleDatabase, expander: Expander, include_folders: list[str]) -> None:
         self.database = database
         self.expander = expander
         self.recipe_prefix = "\t"
@@ -300,7 +315,7 @@ class Reader:
                 with open(path, "rb") as file:
                     content = file.read(-1 if os.path.isfile(path) else LARGEST_MAKEFILE + 1)
             except IsADirectoryError as error:
-                raise Stop(f"{path}: {error.strerror}") from None
+                raise MakeError(f"{path}: {error.strerror}") from None
             except OSError as error:
                 problem = problem or error.strerror
                 continue
@@ -312,15 +327,15 @@ class Reader:
 
     def read_file(self, name: str, content: bytes, sets_default: bool = True) -> None:
         if len(content) > LARGEST_MAKEFILE:
-            raise Stop(f"'{name}' is larger than the limit of {LARGEST_MAKEFILE >> 20} MiB", self.expander.place)
+            raise MakeError(f"'{name}' is larger than the limit of {LARGEST_MAKEFILE >> 20} MiB", self.expander.place)
         if content.startswith((b"\xff\xfe", b"\xfe\xff")):
-            raise Stop("this file is UTF-16 text; save it as UTF-8", (name, 1))
+            raise MakeError("this file is UTF-16 text; save it as UTF-8", (name, 1))
         if self._depth > _DEEPEST_INCLUDE:
-            raise Stop(f"'{name}' is included more than {_DEEPEST_INCLUDE:,} deep", self.expander.place)
-        assign(self.expander, Assignment("MAKEFILE_LIST", "+=", name.replace("$", "$$")), None)
+            raise MakeError(f"'{name}' is included more than {_DEEPEST_INCLUDE:,} deep", self.expander.place)
+        assign(self.expander, VariableAssignment("MAKEFILE_LIST", "+=", name.replace("$", "$$")), None)
         text = decode(content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n"))
         if "\0" in text:
-            raise Stop("this is not a text file", (name, text.count("\n", 0, text.index("\0")) + 1))
+            raise MakeError("this is not a text file", (name, text.count("\n", 0, text.index("\0")) + 1))
         self._depth += 1
         self._read(text, (name, 1), True, sets_default)
         self._depth -= 1
@@ -328,6 +343,6 @@ class Reader:
     def _read(self, text: str, start: Place | None, is_file: bool, sets_default: bool) -> None:
         outer = self.expander.place
         try:
-            Source(self, text, start, is_file, sets_default).read()
+            _Parser(self, text, start, is_file, sets_default).read()
         finally:
             self.expander.place = outer

@@ -7,19 +7,21 @@ from __future__ import annotations
 
 import re
 from bisect import insort
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pwflow.errors import Place
-from pwflow.frontends.makefile.language.assignments import Assignment, assign, name_of, parse_with_modifiers
-from pwflow.frontends.makefile.language.variables import (
+from pwflow.frontends.makefile.language.assignments import VariableAssignment, assign, name_of, parse_with_modifiers
+from pwflow.frontends.makefile.language.expansion import (
     COMMAND_LINE,
     DEFAULT,
     ENVIRONMENT_OVERRIDE,
     FILE,
     OVERRIDE,
+    Expander,
     Scope,
 )
-from pwflow.frontends.makefile.reading.lines import joined
+from pwflow.frontends.makefile.names import split_names
+from pwflow.frontends.makefile.output import MakeError
 from pwflow.frontends.makefile.rules.builtin import POSIX_VARIABLES
 from pwflow.frontends.makefile.rules.database import (
     DEFERRED,
@@ -27,6 +29,7 @@ from pwflow.frontends.makefile.rules.database import (
     PatternRule,
     PatternVariable,
     Recipe,
+    RuleDatabase,
     Target,
     parse_needs,
 )
@@ -36,15 +39,10 @@ from pwflow.frontends.makefile.text import (
     after_reference,
     fill,
     find_unescaped,
+    joined,
     parse_pattern,
-    split_names,
     stem_of,
 )
-from pwflow.frontends.makefile.voice import Stop
-
-if TYPE_CHECKING:
-    from pwflow.frontends.makefile.reading.reader import Reader
-
 
 # A rule while its recipe is being read, and its entry into the database.
 
@@ -55,10 +53,12 @@ class OpenRule:
     _needs = ""
     _recipe: Recipe | None = None
 
-    def __init__(self, reader: Reader, targets: list[str], double_colon: bool, grouped: bool) -> None:
-        self._database = reader.database
-        self._expander = reader.expander
-        self._place = reader.expander.place
+    def __init__(
+        self, database: RuleDatabase, expander: Expander, targets: list[str], double_colon: bool, grouped: bool
+    ) -> None:
+        self._database = database
+        self._expander = expander
+        self._place = expander.place
         self._targets = targets
         self._double_colon = double_colon
         self._grouped = grouped
@@ -73,10 +73,10 @@ class OpenRule:
         if colon >= 0:
             patterns = split_names(text[:colon], wildcards=False)
             if len(patterns) != 1:
-                raise Stop("multiple target patterns" if patterns else "missing target pattern", self._place)
+                raise MakeError("multiple target patterns" if patterns else "missing target pattern", self._place)
             self._static, text = parse_pattern(patterns[0]), text[colon + 1 :].replace("\\:", ":")
             if self._static[1] is None:
-                raise Stop("target pattern contains no '%'", self._place)
+                raise MakeError("target pattern contains no '%'", self._place)
         self._needs = text.strip(SPACE)
 
     def add_line(self, line: str, place: Place | None) -> None:
@@ -114,9 +114,9 @@ class OpenRule:
         if not self._targets:
             return
         if self._database.is_closed:
-            raise Stop("prerequisites cannot be defined in recipes", self._place)
+            raise MakeError("prerequisites cannot be defined in recipes", self._place)
         if self._grouped and not self._recipe:
-            raise Stop("grouped targets must provide a recipe", self._place)
+            raise MakeError("grouped targets must provide a recipe", self._place)
         if self.properties and self._recipe:
             self._recipe = self._recipe._replace(properties=self.properties)
         patterns = [parse_pattern(name) for name in self._targets]
@@ -139,11 +139,11 @@ class OpenRule:
     def _record_pattern_rule(self, patterns: list[Pattern], needs: list[tuple[str, int]]) -> None:
         targets = [(before, after) for before, after in patterns if after is not None]
         if self.properties and not self._recipe:
-            raise Stop("a 'pwflow:' comment above a pattern rule with no recipe would have no effect", self._place)
+            raise MakeError("a 'pwflow:' comment above a pattern rule with no recipe would have no effect", self._place)
         if self._static:
-            raise Stop("mixed implicit and static pattern rules", self._place)
+            raise MakeError("mixed implicit and static pattern rules", self._place)
         if len(targets) < len(patterns):
-            raise Stop("mixed implicit and normal rules", self._place)
+            raise MakeError("mixed implicit and normal rules", self._place)
         rule = PatternRule(targets, needs, self._recipe, terminal=self._double_colon)
         if self._is_deferred:
             rule.deferred = self._needs
@@ -152,7 +152,7 @@ class OpenRule:
     def _target(self, name: str) -> Target:
         target, recipe = self._database.enter(name), self._recipe
         if target.is_target and self._double_colon != (target.entries is not None):
-            raise Stop(f"target file '{name}' has both : and :: entries", self._place)
+            raise MakeError(f"target file '{name}' has both : and :: entries", self._place)
         target.is_target = True
         if self._double_colon:
             head, target = target, Target(name)
@@ -196,36 +196,36 @@ class OpenRule:
             target.edges += edges
 
     def _complain(self, text: str, recipe: Recipe | None = None) -> None:
-        self._expander.voice.complain(text, recipe.place if recipe else self._place)
+        self._expander.printer.complain(text, recipe.place if recipe else self._place)
 
 
 _word_end = re.compile(r"\\[:\\]|[$ \t]|:+").search
 
 
-def read_rule_line(reader: Reader, line: str) -> OpenRule | None:
-    expander, posix = reader.expander, reader.database.posix
+def read_rule_line(database: RuleDatabase, expander: Expander, line: str, recipe_prefix: str) -> OpenRule | None:
+    posix = database.posix
     text, end = find_unescaped(line, ";#", outside_references=True) if ";" in line or "#" in line else (line, -1)
     command = text[end + 1 :] if end >= 0 and text[end] == ";" else None
     text = joined(text if end < 0 else text[:end], posix)
     if command is not None and not text.strip(SPACE):
-        raise Stop("missing rule before recipe", expander.place)
-    head, colon, rest = _up_to_colon(reader, text)
+        raise MakeError("missing rule before recipe", expander.place)
+    head, colon, rest = _up_to_colon(expander, text)
     if colon < 0:
         if not head.strip(SPACE):
             return None
-        hint = " (did you mean TAB instead of 8 spaces?)" * (reader.recipe_prefix == "\t" and line[:8] == " " * 8)
-        raise Stop("missing separator" + hint, expander.place)
+        hint = " (did you mean TAB instead of 8 spaces?)" * (recipe_prefix == "\t" and line[:8] == " " * 8)
+        raise MakeError("missing separator" + hint, expander.place)
     grouped, double = head[colon - 1 : colon] == "&", head[colon + 1 : colon + 2] == ":"
     targets, expanded = split_names(head[: colon - grouped]), head[colon + 1 + double :]
-    rule = OpenRule(reader, targets, double, grouped)
+    rule = OpenRule(database, expander, targets, double, grouped)
     if not targets:
         return rule
     if assignment := parse_with_modifiers(expanded + rest):
         if assignment.operator in ("define", "undefine"):
-            raise Stop("Malformed target-specific variable definition", expander.place)
+            raise MakeError("Malformed target-specific variable definition", expander.place)
         if command is not None:
             assignment = assignment._replace(value=f"{assignment.value};{joined(command, posix)}")
-        _assign_for(reader, targets, assignment)
+        _assign_for(database, expander, targets, assignment)
         return None
     needs = expanded + expander.expand(find_unescaped(rest, "=")[0] if "\\=" in rest else rest)
     if command is None and ";" in needs:
@@ -233,11 +233,11 @@ def read_rule_line(reader: Reader, line: str) -> OpenRule | None:
         needs, command = (needs, None) if end < 0 else (needs[:end], needs[end + 1 :])
     rule.set_needs(needs)
     if command is not None:
-        rule.add_line(command.replace("\n" + reader.recipe_prefix, "\n"), expander.place)
+        rule.add_line(command.replace("\n" + recipe_prefix, "\n"), expander.place)
     return rule
 
 
-def _up_to_colon(reader: Reader, text: str) -> tuple[str, int, str]:
+def _up_to_colon(expander: Expander, text: str) -> tuple[str, int, str]:
     """The expanded start of the line, where its colon is or -1, and the rest as it was written."""
     colon = text.find(":")
     if colon >= 0 and "$" not in text[:colon] and "\\" not in text[:colon]:
@@ -246,7 +246,7 @@ def _up_to_colon(reader: Reader, text: str) -> tuple[str, int, str]:
     head, start = "", 0
     while start < len(text):
         end, searched = _end_of_word(text, start), len(head)
-        head, colon = find_unescaped(head + reader.expander.expand(text[start:end]), ":", searched)
+        head, colon = find_unescaped(head + expander.expand(text[start:end]), ":", searched)
         if colon >= 0:
             return head, colon, text[end:]
         start = end
@@ -261,8 +261,7 @@ def _end_of_word(text: str, at: int) -> int:
     return len(text)
 
 
-def _assign_for(reader: Reader, targets: list[str], assignment: Assignment) -> None:
-    expander, database = reader.expander, reader.database
+def _assign_for(database: RuleDatabase, expander: Expander, targets: list[str], assignment: VariableAssignment) -> None:
     for name in targets:
         before, after = parse_pattern(name)
         outer = expander.scope
@@ -272,7 +271,7 @@ def _assign_for(reader: Reader, targets: list[str], assignment: Assignment) -> N
             expander.scope = Scope(table, outer, inherits=True)
         try:
             named = assignment._replace(name=name_of(expander, assignment.name))
-            own = _unless_overridden(reader, named)
+            own = _unless_overridden(expander, named)
             if after is None:
                 assign(expander, own, expander.place, table)
                 continue
@@ -286,9 +285,9 @@ def _assign_for(reader: Reader, targets: list[str], assignment: Assignment) -> N
         insort(database.pattern_variables, entry, key=lambda entry: sum(map(len, entry.pattern)))
 
 
-def _unless_overridden(reader: Reader, assignment: Assignment) -> Assignment:
+def _unless_overridden(expander: Expander, assignment: VariableAssignment) -> VariableAssignment:
     """The command line wins over a target's variable too."""
-    given = reader.expander.variables.table.get(assignment.name)
+    given = expander.variables.table.get(assignment.name)
     if assignment.origin == OVERRIDE or not given or given.origin not in (COMMAND_LINE, ENVIRONMENT_OVERRIDE):
         return assignment
     if given.recursive:

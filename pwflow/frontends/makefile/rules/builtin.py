@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pwflow.frontends.makefile.rules.database import NORMAL, Database, PatternRule, Recipe
+from pwflow.frontends.makefile.rules.database import NORMAL, PatternRule, Recipe, RuleDatabase
 
 SUFFIXES = (
     ".out .a .ln .o .c .cc .C .cpp .p .f .F .m .r .y .l .ym .yl .s .S .mod .sym .def .h .info .dvi .tex .texinfo "
@@ -97,14 +97,14 @@ _PATTERN_RULES = [
 ]
 
 
-def add_suffix_rules(database: Database) -> None:
+def add_suffix_rules(database: RuleDatabase) -> None:
     """Before the makefiles are read, so that they can replace these."""
     database.enter(".SUFFIXES").edges = database.edges_to([(suffix, NORMAL) for suffix in SUFFIXES.split()])
     for name, recipe in _SUFFIX_RULES.items():
         database.enter(name).recipe = Recipe(recipe.split("\n"), None)
 
 
-def add_pattern_rules(database: Database) -> None:
+def add_pattern_rules(database: RuleDatabase) -> None:
     """Afterwards, so that the makefiles' own come first."""
     for target, needs, recipe in _PATTERN_RULES:
         names = [(name, NORMAL) for name in needs.split()]

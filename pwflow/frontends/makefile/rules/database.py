@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from pwflow.errors import Place
-from pwflow.frontends.makefile.language.assignments import Assignment
-from pwflow.frontends.makefile.language.variables import Scope, Table
-from pwflow.frontends.makefile.text import Pattern, find_unescaped, split_names
+from pwflow.frontends.makefile.language.assignments import VariableAssignment
+from pwflow.frontends.makefile.language.expansion import Scope, Table
+from pwflow.frontends.makefile.names import split_names
+from pwflow.frontends.makefile.text import Pattern, find_unescaped
 
 # Targets, recipes and pattern rules.
 
@@ -121,12 +122,12 @@ def distinct_needs(edges: list[Edge]) -> list[Target]:
 
 class PatternVariable(NamedTuple):
     pattern: tuple[str, str]
-    assignment: Assignment
+    assignment: VariableAssignment
     """A simple one holds its value expanded already."""
     place: Place | None
 
 
-class Database:
+class RuleDatabase:
     def __init__(self) -> None:
         self.targets: dict[str, Target] = {}
         self.pattern_rules: dict[object, PatternRule] = {}

@@ -6,9 +6,9 @@ import os
 import re
 from stat import S_ISLNK
 
-from pwflow.frontends.makefile import text as archives
 from pwflow.frontends.makefile.language.expansion import Expander
-from pwflow.frontends.makefile.rules.database import MISSING, NEWEST, OLDEST, Database, Target
+from pwflow.frontends.makefile.names import members, split_member
+from pwflow.frontends.makefile.rules.database import MISSING, NEWEST, OLDEST, RuleDatabase, Target
 from pwflow.frontends.makefile.text import SPACE, fill, from_system, parse_pattern, stem_of
 
 SECOND = 10**9
@@ -18,8 +18,8 @@ def parse_folders(text: str) -> list[str]:
     return [folder.rstrip("/") or "/" for folder in re.split(f"[{SPACE}:]+", text) if folder]
 
 
-class Files:
-    def __init__(self, database: Database, expander: Expander, symlink_times: bool) -> None:
+class FileFinder:
+    def __init__(self, database: RuleDatabase, expander: Expander, symlink_times: bool) -> None:
         self._database = database
         self._expander = expander
         self._symlink_times = symlink_times
@@ -46,7 +46,7 @@ class Files:
         return names
 
     def exists(self, name: str) -> bool:
-        if member := archives.split_member(name):
+        if member := split_member(name):
             return self._member_mtime(*member) != MISSING
         cut = name.rfind("/") + 1
         return (name[cut:] or ".") in self.listing(name[:cut])
@@ -80,7 +80,7 @@ class Files:
         return mtime
 
     def mtime_at(self, path: str) -> int:
-        if path[-1] == ")" and (member := archives.split_member(path)):
+        if path[-1] == ")" and (member := split_member(path)):
             return self._member_mtime(*member)
         try:
             status = os.lstat(path)
@@ -91,7 +91,7 @@ class Files:
         except (FileNotFoundError, NotADirectoryError, ValueError):
             mtime = MISSING
         except OSError as error:
-            self._expander.voice.complain(f"stat: {path}: {error.strerror}")
+            self._expander.printer.complain(f"stat: {path}: {error.strerror}")
             return MISSING
         seen = set()
         while self._symlink_times and os.path.islink(path) and path not in seen:
@@ -102,7 +102,7 @@ class Files:
 
     def _member_mtime(self, archive: str, member: str) -> int:
         path = archive if os.path.exists(archive) else self.search(archive) or archive
-        date = archives.members(path).get(os.path.basename(member), 0)
+        date = members(path).get(os.path.basename(member), 0)
         return date * SECOND if date > 0 else MISSING
 
     def _found_at(self, target: Target, path: str) -> int:
@@ -118,7 +118,7 @@ class Files:
 
     def _merge(self, target: Target, other: Target) -> None:
         if target.recipe and other.recipe and target.recipe is not other.recipe:
-            say, place = self._expander.voice.complain, target.recipe.place
+            say, place = self._expander.printer.complain, target.recipe.place
             if other.recipe.place:
                 file, line = target.recipe.place or other.recipe.place
                 say(f"Recipe was specified for file '{target.name}' at {file}:{line},", place)
@@ -141,7 +141,7 @@ class Files:
         for word in self._expander.value(".LIBPATTERNS").split():
             pattern = parse_pattern(word)
             if pattern[1] is None:
-                self._expander.voice.complain(f".LIBPATTERNS element '{word}' is not a pattern")
+                self._expander.printer.complain(f".LIBPATTERNS element '{word}' is not a pattern")
             elif os.path.exists(fill(pattern, name)):
                 return fill(pattern, name)
             else:

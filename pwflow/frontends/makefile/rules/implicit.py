@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from pwflow.frontends.makefile.language.expansion import Expander
-from pwflow.frontends.makefile.language.variables import Scope
-from pwflow.frontends.makefile.rules.database import NORMAL, ORDER_ONLY, Database, PatternRule, Target, parse_needs
-from pwflow.frontends.makefile.rules.files import Files
-from pwflow.frontends.makefile.rules.scopes import Automatic, Scopes
-from pwflow.frontends.makefile.text import SPACE, after_reference, is_wild, matching_paths, split_member
+from pwflow.frontends.makefile.language.expansion import Expander, Scope
+from pwflow.frontends.makefile.names import is_wild, matching_paths, split_member
+from pwflow.frontends.makefile.rules.database import NORMAL, ORDER_ONLY, PatternRule, RuleDatabase, Target, parse_needs
+from pwflow.frontends.makefile.rules.files import FileFinder
+from pwflow.frontends.makefile.rules.scopes import AutomaticVariables, TargetScopes
+from pwflow.frontends.makefile.text import SPACE, after_reference
 
 # Rules out pattern rules for a whole folder at once.
 #
@@ -32,7 +32,7 @@ _FIRST_STAND_IN = 0x100
 _Verdict = tuple[list[Option], list[Option]]
 
 
-class _Family:
+class _FolderGroup:
     """Folders that the rules cannot tell apart, such as one for each sample. They share their answers."""
 
     def __init__(self) -> None:
@@ -47,10 +47,10 @@ class _Family:
         self.recipes_run = 0
 
 
-class Prospects:
-    _family: _Family
+class RuleFilter:
+    _group: _FolderGroup
 
-    def __init__(self, database: Database, files: Files) -> None:
+    def __init__(self, database: RuleDatabase, files: FileFinder) -> None:
         self._database = database
         self._files = files
         self.options: list[Option] = [
@@ -70,7 +70,7 @@ class Prospects:
         ]
         self._always_tried: set[PatternRule] = set()
         self._by_kind: dict[tuple[str, str], _Verdict] = {}
-        self._families: dict[str, _Family] = {}
+        self._groups: dict[str, _FolderGroup] = {}
         self._links: dict[str, list[Option]] = {}
         self._endings: set[str] = set()
         self._names: dict[str, str] = {}
@@ -92,7 +92,7 @@ class Prospects:
             if name.endswith(after) and before in "/" + name and rule not in self._always_tried:
                 self._always_tried.add(rule)
                 self._by_kind.clear()
-                self._families.clear()
+                self._groups.clear()
 
     def _judge(self, folder: str, tail: str) -> _Verdict:
         if len(self._endings) < _MOST_ENDINGS:
@@ -102,7 +102,7 @@ class Prospects:
             self._recipes_run = self._files.recipes_run
             self._names.clear()
         head = self._turn_to(folder)
-        verdicts = self._family.verdicts
+        verdicts = self._group.verdicts
         if tail not in verdicts:
             fitting = [option for option in self.options if _stem_shape(option[1], head, tail)]
             verdicts[tail] = fitting, [option for option in fitting if self._may_apply(option, head, tail, 0)]
@@ -115,7 +115,7 @@ class Prospects:
             if part and part + "/" not in self._named_folders and not part.startswith(self._named_starts):
                 stand_ins[_FIRST_STAND_IN + index], parts[index] = part, chr(_FIRST_STAND_IN + index)
         head = "/".join(parts)
-        family = self._family = self._families.get(head) or self._families.setdefault(head, _Family())
+        family = self._group = self._groups.get(head) or self._groups.setdefault(head, _FolderGroup())
         if (family.stand_ins, family.recipes_run) != (stand_ins, self._recipes_run):
             family.stand_ins, family.recipes_run = stand_ins, self._recipes_run
             found = [(start, tail) for start, tails in family.absent.items() for tail in self._existing(start, tails)]
@@ -141,7 +141,7 @@ class Prospects:
         return True
 
     def _may_be_made(self, head: str, tail: str, depth: int) -> bool:
-        obtainable = self._family.obtainable
+        obtainable = self._group.obtainable
         if (head, tail) not in obtainable:
             obtainable[head, tail] = True  # for a chain that comes back to this shape
             obtainable[head, tail] = depth > _LONGEST_CHAIN or any(
@@ -160,7 +160,7 @@ class Prospects:
         return self._links[tail]
 
     def _may_exist(self, head: str, tail: str) -> bool:
-        family = self._family
+        family = self._group
         if "/" in tail or tail.endswith(")") or (head, tail) in family.present or self._existing(head, [tail]):
             return True
         family.absent.setdefault(head, []).append(tail)
@@ -168,7 +168,7 @@ class Prospects:
 
     def _existing(self, head: str, tails: list[str]) -> list[str]:
         """Those of the tails with which a name may exist, in the folder that was last asked about."""
-        head, found = head.translate(self._family.stand_ins), []
+        head, found = head.translate(self._group.stand_ins), []
         for start in (head, *(f"{folder.rstrip('/')}/{head}" for folder in self._files.search_folders)):
             cut = start.rfind("/") + 1
             names = self._names_in(start[:cut])
@@ -229,13 +229,13 @@ class _Match(NamedTuple):
     """How to make the prerequisites that do not exist."""
 
 
-class Search:
-    def __init__(self, database: Database, files: Files, scopes: Scopes, expander: Expander) -> None:
+class ImplicitSearch:
+    def __init__(self, database: RuleDatabase, files: FileFinder, scopes: TargetScopes, expander: Expander) -> None:
         self._database = database
         self._files = files
         self._scopes = scopes
         self._expander = expander
-        self._prospects = Prospects(database, files)
+        self._filter = RuleFilter(database, files)
         self._impossible: set[str] = set()
 
     def find_recipe(self, target: Target) -> None:
@@ -249,9 +249,9 @@ class Search:
 
     def _match(self, target: Target, name: str, chained: bool) -> _Match | None:
         if name[-1] == ")":
-            fitting = promising = self._prospects.options
+            fitting = promising = self._filter.options
         else:
-            fitting, promising = self._prospects.for_name(name)
+            fitting, promising = self._filter.for_name(name)
         if not promising:
             return None
         fits = _fits(promising, name)
@@ -302,7 +302,7 @@ class Search:
 
     def _expand_again(self, target: Target, fit: _Fit, text: str) -> Iterator[tuple[str, int]]:
         """Word by word, so that a `$(shell)` after a prerequisite that cannot be had is not run."""
-        automatic = Automatic(self._database, target)
+        automatic = AutomaticVariables(self._database, target)
         automatic.stem = fit.folder + fit.stem
         scope = Scope(automatic, self._scopes.of(target))
         kind = NORMAL
@@ -321,7 +321,7 @@ class Search:
             if chain := match.chains.pop(need.name, None):
                 need.intermediate = need.searched = True
                 need.secondary |= need.is_target  # as another's sibling, it is kept
-                self._prospects.note_new(need.name)
+                self._filter.note_new(need.name)
                 self._apply(need, chain)
             elif rule.terminal:
                 need.searched = True
@@ -337,7 +337,7 @@ class Search:
                 if other != pattern:
                     sibling = database.enter(folder + other[0] + stem + other[1])
                     sibling.is_target = True
-                    self._prospects.note_new(sibling.name)
+                    self._filter.note_new(sibling.name)
                     sibling.precious |= self._is_precious(other)
                     target.siblings.append(sibling)
 

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from pwflow.frontends.makefile.language.assignments import assign
-from pwflow.frontends.makefile.language.expansion import Expander
-from pwflow.frontends.makefile.language.variables import AUTOMATIC, Scope, Table, Variable
-from pwflow.frontends.makefile.rules.database import NORMAL, ORDER_ONLY, Database, Edge, Target, distinct_needs
-from pwflow.frontends.makefile.text import split_member, stem_of
+from pwflow.frontends.makefile.language.expansion import AUTOMATIC, Expander, Scope, Table, Variable
+from pwflow.frontends.makefile.names import split_member
+from pwflow.frontends.makefile.rules.database import NORMAL, ORDER_ONLY, Edge, RuleDatabase, Target, distinct_needs
+from pwflow.frontends.makefile.text import stem_of
 
 _AUTOMATIC_NAMES = frozenset("@%<?^+|*")
 _NONE: Table = {}
 
 
-class Automatic:
+class AutomaticVariables:
     """Each is worked out only if it is used, since `$^` may be long."""
 
-    def __init__(self, database: Database, target: Target, newer: list[Target] | None = None) -> None:
+    def __init__(self, database: RuleDatabase, target: Target, newer: list[Target] | None = None) -> None:
         self._database = database
         self._target = target
         self._newer = newer or []
@@ -68,8 +68,8 @@ def _listed(targets: list[Target]) -> str:
     return text
 
 
-class Scopes:
-    def __init__(self, database: Database, expander: Expander) -> None:
+class TargetScopes:
+    def __init__(self, database: RuleDatabase, expander: Expander) -> None:
         self._database = database
         self._expander = expander
         self.plain = Scope(_NONE, expander.variables.scope, inherits=True)

@@ -10,16 +10,15 @@ from stat import S_ISVTX, S_IWGRP
 from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import show_place
-from pwflow.frontends.makefile.building.jobs import Job
-from pwflow.frontends.makefile.options import Options
+from pwflow.frontends.makefile.building.jobs import MakeJob
+from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.rules.database import Target
-from pwflow.frontends.makefile.running.scripts import by_hand
 from pwflow.frontends.makefile.text import to_system
 from pwflow.model.grouping import Grouping
 from pwflow.model.resources import CORE
 
 if TYPE_CHECKING:
-    from pwflow.frontends.makefile.running.children import Child
+    from pwflow.frontends.makefile.running.local import LocalAttempt
     from pwflow.state.runlog import RunLog
 
 _LONGEST_COMMAND = 30_000
@@ -29,20 +28,20 @@ _PACKS = r"\b(g?tar|zip|rsync)\b"
 """Nor is the log begun while such a program runs. tar fails if the folder changes under it."""
 
 
-def assigned_values(options: Options) -> dict[str, str]:
+def assigned_values(options: MakeOptions) -> dict[str, str]:
     """Those of the command line, which are exported like the environment's."""
     pairs = (to_system(text).partition("=") for text in options.assignments)
     return {name.strip(":+?! "): value for name, _, value in pairs}
 
 
-def _secrets_in(command: str, job: Job) -> dict[str, dict[str, str]]:
+def _secrets_in(command: str, job: MakeJob) -> dict[str, dict[str, str]]:
     """A makefile may export hundreds of variables, and the log's own search for each is slow."""
     secrets = {name: value for name, value in job.secrets.items() if value.strip("'\"\\ ")[:3] in command}
     return {"secrets": secrets} if secrets else {}
 
 
 class Recorder:
-    def __init__(self, is_kept: bool, keep_runs: int, options: Options) -> None:
+    def __init__(self, is_kept: bool, keep_runs: int, options: MakeOptions) -> None:
         self._is_kept = is_kept
         self._keep_runs = keep_runs
         self._goals = options.goals
@@ -52,12 +51,12 @@ class Recorder:
         self._began = time.monotonic()
         self._grouping = Grouping()
         self._nodes: dict[Target, int] = {}
-        self._unlisted: list[tuple[Job, list[int]]] = []
-        self._attempts: dict[Job, tuple[dict[str, Any], float]] = {}
+        self._unlisted: list[tuple[MakeJob, list[int]]] = []
+        self._attempts: dict[MakeJob, tuple[dict[str, Any], float]] = {}
         self._attempt_count = self._task_count = self._ran = 0
         self._failed: list[str] = []
         self._held: list[Any] = []
-        self._packing: set[Job] = set()
+        self._packing: set[MakeJob] = set()
         self._opening: list[Any] = []
 
     def _open(self) -> None:
@@ -90,10 +89,10 @@ class Recorder:
     def _emit(self, event: str, **details: Any) -> None:
         self._held.append({"event": event, "time": round(time.time(), 4), **details})
 
-    def began(self, job: Job, attempt: int) -> None:
+    def began(self, job: MakeJob, attempt: int) -> None:
         if self._is_kept and not self._attempt_count:
             self._announce()
-        command = by_hand(job)
+        command = job.by_hand
         if self._is_kept and re.search(_PACKS, command):
             self._packing.add(job)
         if self._is_kept and job.files and not self._packing:
@@ -118,7 +117,7 @@ class Recorder:
             **({"run": command} if len(command) < _LONGEST_COMMAND else {}),
         )
 
-    def ended(self, child: Child, again: bool, is_cancelled: bool) -> None:
+    def ended(self, child: LocalAttempt, again: bool, is_cancelled: bool) -> None:
         if not (self._is_kept or self._log):
             return
         job = child.job
@@ -133,8 +132,8 @@ class Recorder:
             return
         place = to_system(show_place(job.place))
         details |= {"again": again, "status": child.status, "place": place, "mem": 0, "advanced": False}
-        details |= {"command": by_hand(job)[:4000], "timeout": job.properties.timeout if job.properties else None}
-        details |= _secrets_in(by_hand(job), job)
+        details |= {"command": job.by_hand[:4000], "timeout": job.properties.timeout if job.properties else None}
+        details |= _secrets_in(job.by_hand, job)
         cause = "cancelled" if is_cancelled else "timeout" if child.timed_out else "exit"
         self._emit("attempt_ended", cause=cause, **details)
         if not (again or is_cancelled):

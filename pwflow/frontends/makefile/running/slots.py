@@ -9,8 +9,8 @@ from functools import cached_property
 from stat import S_ISFIFO
 from time import monotonic
 
-from pwflow.frontends.makefile.building.jobs import Job
-from pwflow.frontends.makefile.voice import Stop
+from pwflow.frontends.makefile.building.jobs import MakeJob
+from pwflow.frontends.makefile.output import MakeError
 from pwflow.model.resources import CORE, Request
 
 # The pipe of tokens by which all the makes and compilers of one build share its cores.
@@ -79,14 +79,14 @@ _LOAD_OF_A_NEW_JOB = 0.25
 """The kernel's average takes seconds to show a job."""
 
 
-class Slots:
+class JobSlots:
     def __init__(self, jobs: int, jobserver: Jobserver | None, load: float | None, limits: dict[str, int]) -> None:
         """`jobs` is 0 for no limit."""
         self.jobserver = jobserver
         self._jobs = jobs
         self._load = load
         self._limits = limits
-        self._taken: dict[Job, tuple[Request, list[str]]] = {}
+        self._taken: dict[MakeJob, tuple[Request, list[str]]] = {}
         self._cores = self._mem = 0
         self._units: Counter[str] = Counter()
         self._is_exclusive = False
@@ -112,7 +112,7 @@ class Slots:
 
         return min((file_limit() - 32) // 2, spare_processes() // 4 + _FEW_JOBS)
 
-    def take(self, job: Job) -> bool:
+    def take(self, job: MakeJob) -> bool:
         """A job that asks for more cores or memory than there are runs by itself, as it would under make."""
         request: Request = job.properties.request if job.properties else _PLAIN
         if request is not _PLAIN:
@@ -133,10 +133,12 @@ class Slots:
             self._recent_starts.append(monotonic())
         return True
 
-    def _lease_gpus(self, job: Job, request: Request) -> list[str]:
+    def _lease_gpus(self, job: MakeJob, request: Request) -> list[str]:
         free = self._free_gpus
         if request.gpus > len(free):
-            raise Stop(f"'{job.target.name}' needs {request.gpus} GPUs, and this machine has {len(free)}", job.place)
+            raise MakeError(
+                f"'{job.target.name}' needs {request.gpus} GPUs, and this machine has {len(free)}", job.place
+            )
         leased, free[:] = free[: request.gpus], free[request.gpus :]
         job.environment[b"CUDA_VISIBLE_DEVICES"] = ",".join(leased).encode()
         return leased
@@ -160,7 +162,7 @@ class Slots:
             self._recent_starts.popleft()
         return os.getloadavg()[0] + _LOAD_OF_A_NEW_JOB * len(self._recent_starts)
 
-    def give_back(self, job: Job) -> None:
+    def give_back(self, job: MakeJob) -> None:
         request, gpus = self._taken.pop(job, (None, []))
         if request:
             self._count(request, -1)

@@ -5,14 +5,13 @@ from random import Random
 
 import pytest
 
-from pwflow.frontends.makefile.language.expansion import Expander
-from pwflow.frontends.makefile.language.variables import Variables
-from pwflow.frontends.makefile.reading.reader import Reader
-from pwflow.frontends.makefile.rules.database import Database
-from pwflow.frontends.makefile.rules.files import Files
-from pwflow.frontends.makefile.rules.implicit import Prospects, Search
-from pwflow.frontends.makefile.rules.scopes import Scopes
-from pwflow.frontends.makefile.voice import Voice
+from pwflow.frontends.makefile.language.expansion import Expander, GlobalVariables
+from pwflow.frontends.makefile.output import Printer
+from pwflow.frontends.makefile.reading.reader import MakefileReader
+from pwflow.frontends.makefile.rules.database import RuleDatabase
+from pwflow.frontends.makefile.rules.files import FileFinder
+from pwflow.frontends.makefile.rules.implicit import ImplicitSearch, RuleFilter
+from pwflow.frontends.makefile.rules.scopes import TargetScopes
 
 _FOLDERS = ["", "", "d/", "e/", "f/", "g/", "d/e/", "d/f/", "xa/", "a/"]
 _HEADS = ["", "", "", "", "", "x", "a", "d/", "d/x", "e/", "xa/", "d/e/"]
@@ -32,9 +31,9 @@ def _makefile(random):
 
 
 def _found(makefile, names):
-    database, expander = Database(), Expander(Variables(False), {}, Voice("make", 0))
-    Reader(database, expander, []).evaluate(makefile)
-    search = Search(database, Files(database, expander, False), Scopes(database, expander), expander)
+    database, expander = RuleDatabase(), Expander(GlobalVariables(False), {}, Printer("make", 0))
+    MakefileReader(database, expander, []).evaluate(makefile)
+    search = ImplicitSearch(database, FileFinder(database, expander, False), TargetScopes(database, expander), expander)
     targets = [database.enter(name) for name in names]
     for target in targets:
         if not target.recipe:
@@ -52,7 +51,7 @@ def test_the_plain_search_finds_no_more(tmp_path, monkeypatch, seed):
     for _ in range(50):
         makefile, names = _makefile(random), [_name(random) for _ in range(random.choice([3, 10, 30]))]
         with monkeypatch.context() as patch:
-            patch.setattr(Prospects, "for_name", lambda self, _: (self.options, self.options))
+            patch.setattr(RuleFilter, "for_name", lambda self, _: (self.options, self.options))
             expected = _found(makefile, names)
         assert _found(makefile, names) == expected, makefile
         matches += len(expected)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
+from contextlib import suppress
+from typing import IO
 
 from pwflow.errors import Place
 from pwflow.frontends.makefile.text import encode
 
 
-class Stop(Exception):
+class MakeError(Exception):
     """A mistake that ends the run."""
 
     def __init__(self, message: str, place: Place | None = None) -> None:
@@ -17,7 +20,7 @@ class Stop(Exception):
         self.place = place
 
 
-class Voice:
+class Printer:
     def __init__(self, program: str, level: int) -> None:
         self.name = f"{program}[{level}]" if level else program
         self.streams = (1, 2)
@@ -53,8 +56,8 @@ class Voice:
         self.enter()
         self.write(self.streams[1], encode(f"{f'{place[0]}:{place[1]}' if place else self.name}: {text}\n"))
 
-    def report(self, error: Stop | RecursionError) -> None:
-        stop = error if isinstance(error, Stop) else Stop("a $(call) or a chain of rules goes on without end")
+    def report(self, error: MakeError | RecursionError) -> None:
+        stop = error if isinstance(error, MakeError) else MakeError("a $(call) or a chain of rules goes on without end")
         self.complain(f"*** {stop.message}.  Stop.", stop.place)
 
     def write(self, fd: int, data: bytes) -> None:
@@ -68,3 +71,46 @@ class Voice:
             except OSError as error:
                 self.lost_output |= fd == 1 and not isinstance(error, BrokenPipeError)  # `| head` has seen enough
                 return
+
+
+class HeldOutput:
+    """Its files are open only from the use of `streams` to `release`, since a job is remembered long after its end."""
+
+    def __init__(self) -> None:
+        self._files: list[IO[bytes]] = []
+
+    @property
+    def streams(self) -> tuple[int, int]:
+        if not self._files:
+            import tempfile
+
+            # Where both streams lead to one place, their lines keep their order.
+            for _ in range(1 if os.path.sameopenfile(1, 2) else 2):
+                self._files.append(tempfile.TemporaryFile("a+b", buffering=0))
+                fcntl.fcntl(self._files[-1], fcntl.F_SETFL, os.O_APPEND)
+        return self._files[0].fileno(), self._files[-1].fileno()
+
+    def release(self, printer: Printer) -> None:
+        if any(os.fstat(file.fileno()).st_size for file in self._files):
+            self._show(printer)
+        while self._files:
+            self._files.pop().close()
+
+    def _show(self, printer: Printer) -> None:
+        directory = printer.directory if printer.announces_each_piece else None
+        _lock(fcntl.LOCK_EX)
+        if directory:
+            printer.announce("Entering", directory)
+        for fd, file in enumerate(self._files, 1):
+            file.seek(0)
+            while data := file.read(1 << 16):
+                printer.write(fd, data)
+        if directory:
+            printer.announce("Leaving", directory)
+        _lock(fcntl.LOCK_UN)
+
+
+def _lock(how: int) -> None:
+    """Makes of every kind that share an output take turns by a lock on its first byte."""
+    with suppress(OSError):
+        fcntl.lockf(1, how, 1)

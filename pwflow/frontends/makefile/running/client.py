@@ -12,30 +12,70 @@ import re
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from shlex import join, quote
 from typing import Any, Protocol
 
-from pwflow.frontends.makefile.building.jobs import Job
-from pwflow.frontends.makefile.context import DISPATCHER, Dispatch
-from pwflow.frontends.makefile.options import Options
+from pwflow.frontends.makefile import DISPATCHER, SUBMAKE
+from pwflow.frontends.makefile.building.jobs import MakeJob
+from pwflow.frontends.makefile.options import MakeOptions
+from pwflow.frontends.makefile.output import Printer
 from pwflow.frontends.makefile.rules.database import Target
-from pwflow.frontends.makefile.running.scripts import by_hand, script_of
 from pwflow.frontends.makefile.text import from_system, to_system
-from pwflow.frontends.makefile.voice import Voice
 from pwflow.remote.processes import MARK
 from pwflow.remote.wire import protocol
 from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.protocol import Channel
 
+# A job as one bash script, for a host that has neither make nor pwflow. It echoes and complains as we would.
+
+
+# Whatever the job starts shares the cores that it was given.
+_JOBSERVER = """\
+exec 8<> <(:) 9>&8
+printf '%*s' "$((${PWFLOW_CORES:-1} - 1))" '' | tr ' ' + >&9
+flags="-j${PWFLOW_CORES:-1} --jobserver-auth=8,9"
+before=${MAKEFLAGS%% -- *}
+export MAKEFLAGS="$before $flags${MAKEFLAGS:${#before}}"\
+"""
+
+
+def script_of(job: MakeJob, marks: str, speaker: str, is_silent: bool) -> str:
+    lines = [f'export {MARK}="${MARK} "{quote(marks)}']
+    if any(command.recursive for command in job.commands):
+        lines.append(_JOBSERVER)
+    for command in job.commands:
+        if command.echo is not None:
+            lines.append(f"printf '%s\\n' {quote(command.echo)}")
+        if not command.argv:
+            continue
+        # With `exec`, a word is the program and never bash's own.
+        run = f"({f'{SUBMAKE}=1 ' * (command.recursive and job.runs_make)}exec -- {join(command.argv)})"
+        where = command.describe(job.target.name)
+        if command.may_fail:
+            lines.append(f"{run} || " + (":" if is_silent else _complaint(f"{speaker}: {where}", "$? (ignored)")))
+        elif job.is_optional:
+            lines.append(run)
+        else:
+            lines.append(f"{run} || {{ status=$?; {_complaint(f'{speaker}: *** {where}', '$status')}; exit $status; }}")
+    return "\n".join(lines)
+
+
+def _complaint(text: str, status: str) -> str:
+    return f"""printf '%s Error %s\\n' {quote(text)} "{status}" >&2"""
+
+
 _LOCAL_FLAGS = re.compile(rb"(?<!\\) (-j\d*|--jobserver-auth=\S+)(?= |$)")
 
 
 class Ended(Protocol):
-    def __call__(self, job: Job, succeeded: bool | None, was_killed: bool = False) -> object: ...
+    def __call__(self, job: MakeJob, succeeded: bool | None, was_killed: bool = False) -> object: ...
 
 
-class Link:
-    def __init__(self, voice: Voice, invitation: tuple[int, str] | None, dispatch: Dispatch | None) -> None:
-        self._voice = voice
+class DispatcherClient:
+    def __init__(
+        self, printer: Printer, invitation: tuple[int, str] | None, dispatch: Callable[[int], int] | None
+    ) -> None:
+        self._printer = printer
         self._dispatcher = None
         if dispatch:
             self._dispatcher, self.door = _fork(dispatch)
@@ -48,7 +88,7 @@ class Link:
         self._socket, theirs = socket.socketpair()
         with theirs, socket.socket(fileno=os.dup(self.door)) as door, suppress(OSError):
             socket.send_fds(door, [b"."], [theirs.fileno()])
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, MakeJob] = {}
         self._numbers: dict[Target, int] = {}
         self._count = 0
         self._environment: dict[bytes, bytes] = {}
@@ -70,7 +110,7 @@ class Link:
     def _path(self, target: Target) -> str:
         return to_system(os.path.normpath(os.path.join(self._folder, target.path)))
 
-    def submit(self, job: Job, marks: str, options: Options) -> None:
+    def submit(self, job: MakeJob, marks: str, options: MakeOptions) -> None:
         self._count += 1
         self._jobs[self._count] = job
         if self._channel.closed:
@@ -89,8 +129,8 @@ class Link:
             place=[to_system(os.path.join(self._folder, job.place[0]).removeprefix("./")), job.place[1]],
             reason=to_system(job.reason),
             folder=to_system(self._folder),
-            script=to_system(script_of(job, marks, self._voice.name, options.silent)),
-            by_hand=by_hand(job),
+            script=to_system(script_of(job, marks, self._printer.name, options.silent)),
+            by_hand=job.by_hand,
             makes=[self._path(made) for made in job.files],
             reads=[self._path(need) for need in needs if not need.phony],
             needs=[self._numbers[need] for need in needs if need in self._numbers],
@@ -109,7 +149,7 @@ class Link:
         job = self._jobs.get(message["id"])
         if message["op"] == "output":
             streams = job.held.streams if job and job.held else (1, 2)
-            self._voice.write(streams[message["stream"] - 1], binascii.a2b_base64(message["data"]))
+            self._printer.write(streams[message["stream"] - 1], binascii.a2b_base64(message["data"]))
             self._send("written")
         elif job:
             del self._jobs[message["id"]]
@@ -119,7 +159,7 @@ class Link:
         """Its attempts may still be writing, so their files stay, as unfinished."""
         if self._is_open and self._jobs:
             self._is_open = False
-            self._voice.complain("*** the run on the cluster has ended before its jobs did")
+            self._printer.complain("*** the run on the cluster has ended before its jobs did")
         while self._jobs:
             self._on_end(self._jobs.popitem()[1], False)
 

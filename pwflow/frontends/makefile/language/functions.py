@@ -1,0 +1,329 @@
+"""The functions whose results depend on their arguments alone."""
+
+from __future__ import annotations
+
+import os
+import re
+from itertools import zip_longest
+
+from pwflow.frontends.makefile import commands
+from pwflow.frontends.makefile.language.expansion import (
+    AUTOMATIC,
+    ORIGINS,
+    OVERRIDE,
+    ArgumentError,
+    Expander,
+    MakeFunction,
+    Scope,
+    Variable,
+)
+from pwflow.frontends.makefile.names import existing_names
+from pwflow.frontends.makefile.output import MakeError
+from pwflow.frontends.makefile.text import SPACE, decode, encode, from_system, parse_pattern, replace_matching
+
+
+def _subst(old: str, new: str, text: str) -> str:
+    return text.replace(old, new) if old else text + new
+
+
+def _patsubst(old: str, new: str, text: str) -> str:
+    pattern, replacement = parse_pattern(old), parse_pattern(new)
+    if pattern[1] is not None:
+        return replace_matching(pattern[0], pattern[1], replacement, text)
+    whole = "%".join(part for part in replacement if part is not None)
+    if not pattern[0]:
+        return text + whole if not text or text[-1] in SPACE else text
+    return re.sub(f"(?<![^{SPACE}]){re.escape(pattern[0])}(?![^{SPACE}])", lambda _: whole, text)
+
+
+def _filter(patterns: str, text: str, keep: bool = True) -> str:
+    literals, wild = set(), []
+    for before, after in map(parse_pattern, patterns.split()):
+        if after is None:
+            literals.add(before)
+        else:
+            wild.append((before, after, len(before) + len(after)))
+    words = text.split()
+    for before, after, least in wild:
+        literals.update([w for w in words if w.endswith(after) and w.startswith(before) and len(w) >= least])
+    return " ".join([word for word in words if (word in literals) is keep])
+
+
+def _sort(text: str) -> str:
+    words = sorted(set(text.split()))
+    if not text.isascii():  # make puts first the words that begin beyond ASCII
+        words.sort(key=lambda word: word[0].isascii())
+    return " ".join(words)
+
+
+def _number(text: str, which: str, function: str) -> int:
+    digits = text.strip(SPACE)
+    if not text or (digits and not (digits.isascii() and digits.isdigit())):
+        raise ArgumentError(f"non-numeric {which} argument to '{function}' function: '{text}'")
+    return int(digits.lstrip("0")[:18] or 0)
+
+
+def _word(position: str, text: str) -> str:
+    number = _number(position, "first", "word")
+    if not number:
+        raise ArgumentError("first argument to 'word' function must be greater than 0")
+    return "".join(text.split(None, number)[number - 1 : number])
+
+
+def _wordlist(first: str, last: str, text: str) -> str:
+    start, end = _number(first, "first", "wordlist"), _number(last, "second", "wordlist")
+    if not start:
+        raise ArgumentError("invalid first argument to 'wordlist' function: '0'")
+    # The blanks between the chosen words stay as they are.
+    rest = "".join(text.split(None, start - 1)[start - 1 :]) if end >= start else ""
+    beyond = "".join(rest.split(None, end - start + 1)[end - start + 1 :])
+    return rest[: len(rest) - len(beyond)].rstrip(SPACE)
+
+
+def _ending_at(word: str) -> int:
+    dot = word.rfind(".")
+    return dot if dot > word.rfind("/") else len(word)
+
+
+def _suffix(text: str) -> str:
+    return " ".join(filter(None, [word[_ending_at(word) :] for word in text.split()]))
+
+
+def _join(heads: str, tails: str) -> str:
+    return " ".join([head + tail for head, tail in zip_longest(heads.split(), tails.split(), fillvalue="")])
+
+
+TEXT_FUNCTIONS = {
+    name: MakeFunction(run, count, count, is_pure=True)
+    for name, count, run in [
+        ("subst", 3, _subst),
+        ("patsubst", 3, _patsubst),
+        ("strip", 1, lambda text: " ".join(text.split())),
+        ("findstring", 2, lambda wanted, text: wanted if wanted in text else ""),
+        ("filter", 2, _filter),
+        ("filter-out", 2, lambda patterns, text: _filter(patterns, text, keep=False)),
+        ("sort", 1, _sort),
+        ("word", 2, _word),
+        ("wordlist", 3, _wordlist),
+        ("words", 1, lambda text: str(len(text.split()))),
+        ("firstword", 1, lambda text: "".join(text.split(None, 1)[:1])),
+        ("lastword", 1, lambda text: "".join(text.rsplit(None, 1)[-1:])),
+        ("dir", 1, lambda text: " ".join([word[: word.rfind("/") + 1] or "./" for word in text.split()])),
+        ("notdir", 1, lambda text: " ".join([word[word.rfind("/") + 1 :] for word in text.split()])),
+        ("suffix", 1, _suffix),
+        ("basename", 1, lambda text: " ".join([word[: _ending_at(word)] for word in text.split()])),
+        ("addsuffix", 2, lambda suffix, text: " ".join([word + suffix for word in text.split()])),
+        ("addprefix", 2, lambda prefix, text: " ".join([prefix + word for word in text.split()])),
+        ("join", 2, _join),
+    ]
+}
+
+
+# The functions that steer expansion, look at variables, or speak.
+
+
+def _if(expander: Expander, arguments: list[str]) -> str:
+    chosen = 1 if expander.expand(arguments[0].strip(SPACE)) else 2
+    return expander.expand(arguments[chosen]) if chosen < len(arguments) else ""
+
+
+def _or(expander: Expander, arguments: list[str]) -> str:
+    for argument in arguments:
+        if value := expander.expand(argument.strip(SPACE)):
+            return value
+    return ""
+
+
+def _and(expander: Expander, arguments: list[str]) -> str:
+    value = ""
+    for argument in arguments:
+        if not (value := expander.expand(argument.strip(SPACE))):
+            break
+    return value
+
+
+def _first_word(text: str) -> str:
+    return "".join(text.split(None, 1)[:1])
+
+
+class _Bindings(dict[str, Variable]):
+    """The variables of the calls and loops in progress."""
+
+
+def _with_bindings(scope: Scope, variables: dict[str, Variable]) -> Scope:
+    """Nested ones share a scope, so that a lookup takes no longer deep in a recursion."""
+    if isinstance(scope.table, _Bindings):
+        return Scope(_Bindings(scope.table, **variables), scope.outer)
+    return Scope(_Bindings(variables), scope)
+
+
+def _foreach(expander: Expander, arguments: list[str]) -> str:
+    name, words, body = _first_word(expander.expand(arguments[0])), expander.expand(arguments[1]), arguments[2]
+    variable, outer, results = Variable("", AUTOMATIC), expander.scope, []
+    expander.scope = _with_bindings(outer, {name: variable})
+    try:
+        for variable.value in words.split():
+            results.append(expander.expand(body))
+    finally:
+        expander.scope = outer
+    return " ".join(results)
+
+
+def _call(expander: Expander, arguments: list[str]) -> str:
+    name = _first_word(arguments[0])
+    if function := expander.functions.get(name):
+        given = arguments[1 : function.most + 1 if function.most else None]
+        if given and name in ("info", "warning", "error"):
+            given = [", ".join(arguments[1:])]
+        return expander.call(name, given) if given or function.least > 1 else ""
+    variable = expander.lookup(name)
+    if variable is None:
+        return expander.value(name) if name else ""  # for the warning
+    outer = expander.scope, expander.arguments_bound
+    values = [name, *arguments[1:]]
+    values += [""] * (expander.arguments_bound - len(values))  # those of the calls around this one are not to be seen
+    expander.scope = _with_bindings(outer[0], {str(n): Variable(value, AUTOMATIC) for n, value in enumerate(values)})
+    expander.arguments_bound = len(values)
+    try:
+        return expander.expand_variable(name, variable, may_recurse=True)
+    finally:
+        expander.scope, expander.arguments_bound = outer
+
+
+def _value(expander: Expander, arguments: list[str]) -> str:
+    variable = expander.lookup(arguments[0])
+    return variable.value if variable else ""
+
+
+def _origin(expander: Expander, arguments: list[str]) -> str:
+    variable = expander.lookup(arguments[0])
+    return ORIGINS[variable.origin] if variable else "undefined"
+
+
+def _flavor(expander: Expander, arguments: list[str]) -> str:
+    variable = expander.lookup(arguments[0])
+    return "undefined" if variable is None else "recursive" if variable.recursive else "simple"
+
+
+def _eval(expander: Expander, arguments: list[str]) -> str:
+    expander.evaluate(arguments[0])
+    return ""
+
+
+def _info(expander: Expander, arguments: list[str]) -> str:
+    expander.printer.print(arguments[0])
+    return ""
+
+
+def _warning(expander: Expander, arguments: list[str]) -> str:
+    expander.printer.complain(arguments[0], expander.place)
+    return ""
+
+
+def _error(expander: Expander, arguments: list[str]) -> str:
+    raise MakeError(arguments[0], expander.place)
+
+
+def _guile(expander: Expander, arguments: list[str]) -> str:
+    raise expander.error("pwflow does not support the 'guile' function")
+
+
+CONTROL_FUNCTIONS = {
+    "if": MakeFunction(_if, 2, 3, is_lazy=True),
+    "or": MakeFunction(_or, 1, 0, is_lazy=True),
+    "and": MakeFunction(_and, 1, 0, is_lazy=True),
+    "foreach": MakeFunction(_foreach, 3, 3, is_lazy=True),
+    "call": MakeFunction(_call, 1, 0),
+    "value": MakeFunction(_value, 1, 1),
+    "origin": MakeFunction(_origin, 1, 1),
+    "flavor": MakeFunction(_flavor, 1, 1),
+    "eval": MakeFunction(_eval, 1, 1),
+    "info": MakeFunction(_info, 1, 1),
+    "warning": MakeFunction(_warning, 1, 1),
+    "error": MakeFunction(_error, 1, 1),
+    "guile": MakeFunction(_guile, 1, 1, is_lazy=True),
+}
+
+
+# The functions that look at files or run programs.
+
+
+def shell_of(expander: Expander) -> commands.RecipeShell:
+    warn, expander.warn_undefined = expander.warn_undefined, False
+    try:
+        return commands.RecipeShell(expander.value("SHELL"), expander.value(".SHELLFLAGS"), expander.value("IFS"))
+    finally:
+        expander.warn_undefined = warn
+
+
+def shell_output(expander: Expander, command: str) -> str:
+    """All that it prints, with plain line ends. It gets the environment that we were started with."""
+    shell = shell_of(expander)
+    argv = shell.running(command) if expander.one_shell and "\n" in command else commands.arguments_for(command, shell)
+    if not argv:
+        return ""
+    printer = expander.printer
+    printer.enter()
+    read_fd, write_fd = os.pipe()
+    with open(read_fd, "rb") as pipe:
+        try:
+            pid = commands.spawn(argv, os.environb, (write_fd, printer.streams[1]))
+        except OSError as error:
+            printer.complain(f"{argv[0]}: {error.strerror}")
+            pid = None
+        finally:
+            os.close(write_fd)
+        output = pipe.read()
+    status = commands.NOT_FOUND if pid is None else os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    expander.variables.define(".SHELLSTATUS", str(128 - status if status < 0 else status), OVERRIDE)
+    if status == commands.NOT_FOUND:
+        printer.write(printer.streams[1], output)
+        return ""
+    return decode(output.partition(b"\0")[0]).replace("\r\n", "\n")
+
+
+def _shell(expander: Expander, arguments: list[str]) -> str:
+    return shell_output(expander, arguments[0]).rstrip("\n").replace("\n", " ")
+
+
+def _file(expander: Expander, arguments: list[str]) -> str:
+    operation, *text = arguments
+    sign = next((sign for sign in (">>", ">", "<") if operation.startswith(sign)), None)
+    if sign is None:
+        raise expander.error(f"file: invalid file operation: {operation}")
+    path = operation[len(sign) :].lstrip(SPACE)
+    if not path:
+        raise expander.error("file: missing filename")
+    if sign == "<" and text:
+        raise expander.error("file: too many arguments")
+    step = "open"
+    try:
+        with open(path, {">>": "ab", ">": "wb", "<": "rb"}[sign]) as file:
+            step = "read" if sign == "<" else "write"
+            if sign == "<":
+                content = decode(file.read())
+                return content.removesuffix("\r\n" if content.endswith("\r\n") else "\n")
+            if text:
+                file.write(encode(text[0].removesuffix("\n") + "\n"))
+    except OSError as error:
+        if not (sign == "<" and isinstance(error, FileNotFoundError)):
+            raise MakeError(f"{step}: {path}: {error.strerror}", expander.place) from None
+    return ""
+
+
+def _realpath(text: str) -> str:
+    return " ".join([from_system(os.path.realpath(word)) for word in text.split() if os.path.exists(word)])
+
+
+def _abspath(text: str) -> str:
+    here = from_system(os.getcwd())
+    return " ".join(["/" + os.path.normpath(os.path.join(here, word)).lstrip("/") for word in text.split()])
+
+
+SYSTEM_FUNCTIONS = {
+    "shell": MakeFunction(_shell, 1, 1),
+    "file": MakeFunction(_file, 1, 2),
+    "wildcard": MakeFunction(lambda text: " ".join(existing_names(text)), 1, 1, is_pure=True),
+    "realpath": MakeFunction(_realpath, 1, 1, is_pure=True),
+    "abspath": MakeFunction(_abspath, 1, 1, is_pure=True),
+}

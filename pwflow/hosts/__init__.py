@@ -1,1 +1,0 @@
-"""Hosts files, and the commands that reach a host."""

@@ -1,4 +1,4 @@
-"""`.pwflow/` as a whole, for one master: its lock, its journal, and what dead masters may have left running."""
+"""Opens `.pwflow/` for one master: takes the lock, loads the journal, and deals with what dead masters have left."""
 
 from __future__ import annotations
 
@@ -10,83 +10,23 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from pwflow.errors import PwflowError
-from pwflow.remote.files.aside import make_folders
+from pwflow.remote.files.aside import fewest_paths, make_folders, sync_paths
 from pwflow.remote.wire.protocol import LOST_BEATS, to_json
-from pwflow.state.journal import RUN, STARTED, Journal, write_journal
+from pwflow.state.journal import RUN, Journal, JournalBackup
 from pwflow.state.lock import Lock, machine_id
 from pwflow.state.records import Records, Unfinished
 from pwflow.state.runlog import RunLog
-
-# A second record of the unfinished attempts, outside `.pwflow/`, since people delete that folder after a crash.
-#
-# It has the journal's format. It exists only while tasks run, or while an output may be half written.
-
-
-BACKUP = ".pwflow-unfinished"
-_MOST_ADDED = 16 << 20
-
-
-class Backup:
-    """It raises no OSError: a folder in which it cannot be written is no reason to stop a run."""
-
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._fd: int | None = None
-        self._added = 0
-
-    def start(self) -> None:
-        """From now on, what is written to the journal is written here too."""
-        self._journal.on_write = self._append
-        self._write(self._journal.tables[STARTED])
-        with suppress(OSError):
-            self._fd = os.open(BACKUP, os.O_WRONLY)
-            os.lseek(self._fd, 0, os.SEEK_END)
-
-    def _append(self, data: bytes | bytearray) -> None:
-        self._added += len(data)
-        if self._added > _MOST_ADDED:
-            self.start()
-        elif self._fd is not None:
-            with suppress(OSError):
-                os.write(self._fd, data)
-
-    def _write(self, started: dict[str, str]) -> None:
-        self.stop()
-        self._added = 0
-        with suppress(OSError):
-            write_journal(BACKUP, {RUN: self._journal.tables[RUN], STARTED: started}, self._access(), sync=False)
-
-    def _access(self) -> os.stat_result:
-        """Those who may not enter the journal's folder may not read this file either."""
-        status, folder = os.stat(self._journal.path), os.stat(os.path.dirname(self._journal.path))
-        kept_out = (0 if folder.st_mode & 0o010 else 0o070) | (0 if folder.st_mode & 0o001 else 0o007)
-        return os.stat_result((status.st_mode & ~kept_out, *status[1:]))
-
-    def stop(self) -> None:
-        if self._fd is not None:
-            fd, self._fd = self._fd, None
-            with suppress(OSError):
-                os.close(fd)
-
-    def finish(self, started: dict[str, str]) -> None:
-        """Keep just these records, or remove the file if there are none."""
-        self._journal.on_write = None
-        self.stop()
-        if started:
-            self._write(started)
-        else:
-            with suppress(OSError):
-                os.unlink(BACKUP)
-
 
 FOLDER = ".pwflow"
 LISTS = os.path.join(FOLDER, "lists")
 INCOMING = os.path.join(FOLDER, "incoming")
 _JOURNAL = os.path.join(FOLDER, "journal")
+_BACKUP = ".pwflow-unfinished"
+"""The backup lies outside FOLDER, which people delete after a crash. It exists while an output may be half written."""
 
 
 def read_records() -> Records:
-    """For looking: it takes no lock, and writes nothing."""
+    """The records, for a preview. This takes no lock and writes nothing."""
     records = Records(Journal(_JOURNAL))
     _recover(records)
     return records
@@ -94,13 +34,13 @@ def read_records() -> Records:
 
 def _recover(records: Records) -> list[str]:
     """Turns what is in doubt into unfinished attempts. Returns the outputs that are sound, but perhaps not on disk."""
-    has_backup = os.path.exists(BACKUP)
+    has_backup = os.path.exists(_BACKUP)
     if not (has_backup or records.journal.unsynced):
         return []
     from pwflow.state import recovery
 
     if has_backup:
-        recovery.restore_unfinished(records)
+        recovery.restore_unfinished(records, Journal(_BACKUP))
     return recovery.check_unsynced(records)
 
 
@@ -116,7 +56,7 @@ def new_run_id() -> str:
 
 
 class StateFolder:
-    """A context manager that holds the lock."""
+    """The state of one run. As a context manager it holds the lock, and keeps `journal` and `records` open."""
 
     def __init__(self, heartbeat: float, say: Callable[[str], object]) -> None:
         self.run = new_run_id()
@@ -124,8 +64,11 @@ class StateFolder:
         self._say = say
         self._unsynced: list[str] = []
         self.lock = Lock(FOLDER, self.run, heartbeat, say)
-        self._safe_at: dict[str, float] = {}
-        self._ran_here: set[str] = set()
+        self.dead_runs: list[str] = []
+        """The runs that died with attempts under way."""
+        self._lease_ends: dict[str, float] = {}
+        self._swept: set[str] = set()
+        """The dead runs whose processes on this machine are known to be gone."""
 
     def __enter__(self) -> StateFolder:
         try:
@@ -145,13 +88,11 @@ class StateFolder:
     def _open_records(self) -> None:
         self.journal = Journal(_JOURNAL)
         self.records = Records(self.journal)
-        self._backup = Backup(self.journal)
+        self._backup = JournalBackup(self.journal, _BACKUP)
         self.journal.open()
         if kept := self.journal.damaged_copy:
             self._say(f"{_JOURNAL} was damaged, and is kept as {kept}; tasks whose records are in doubt run again")
         if sound := _recover(self.records):
-            from pwflow.remote.files.aside import fewest_paths, sync_paths
-
             sync_paths(fewest_paths(sound))
         self._take_over()
         if self.records.started:
@@ -164,7 +105,7 @@ class StateFolder:
             if self.lock.is_held:
                 _remove_leftovers()
                 self.mark_synced(but=self._unsynced)
-                if os.path.exists(BACKUP):
+                if os.path.exists(_BACKUP):
                     self._backup.finish(self._half_written())
             else:
                 self._backup.stop()
@@ -178,7 +119,7 @@ class StateFolder:
 
     def back_up_starts(self) -> None:
         """Call before the start of an attempt that has outputs is flushed."""
-        if not self.journal.on_write:
+        if not self.journal.backup:
             self._backup.start()
 
     def _half_written(self) -> dict[str, str]:
@@ -192,7 +133,7 @@ class StateFolder:
         }
 
     def mark_synced(self, but: list[str]) -> None:
-        """The outputs of all recorded successes are on disk, but for those of these tasks."""
+        """Record that the outputs of all successes are on disk, except those of these tasks."""
         self._unsynced = but
         if self.journal.unsynced != but:
             self.journal.mark_synced(but)
@@ -216,18 +157,15 @@ class StateFolder:
                 about["silent_since"] = now - self.lock.dead_for.get(run, 0.0)
                 self.journal.put(RUN, run, to_json(about))
             lease = LOST_BEATS * about["heartbeat"]
-            self._safe_at[run] = time.monotonic() + min(lease, about["silent_since"] + lease - now)
+            self.dead_runs.append(run)
+            self._lease_ends[run] = time.monotonic() + min(lease, about["silent_since"] + lease - now)
             if swept and about["machine"] == machine_id():
-                self._ran_here.add(run)
-
-    @property
-    def dead_runs(self) -> list[str]:
-        return list(self._safe_at)
+                self._swept.add(run)
 
     def orphan_of(self, attempt: Unfinished) -> tuple[str, float] | None:
         """The hosts where a dead master's attempt may still be writing, and for how many more seconds."""
-        left = self._safe_at.get(attempt.run, 0.0) - time.monotonic()
-        hosts = [host for host in attempt.host.split(",") if host or attempt.run not in self._ran_here]
+        left = self._lease_ends.get(attempt.run, 0.0) - time.monotonic()
+        hosts = [host for host in attempt.host.split(",") if host or attempt.run not in self._swept]
         return (",".join(hosts), left) if attempt.state == "started" and left > 0 and hosts else None
 
     def open_log(self, keep: int) -> RunLog:
@@ -240,12 +178,12 @@ class StateFolder:
         self.journal.put(RUN, self.run, to_json({"heartbeat": self._heartbeat, "machine": machine_id()}))
 
     def close_run(self) -> None:
-        """Every process of this run is known to be gone."""
+        """Call when every process of this run is known to be gone."""
         self.journal.remove(RUN, self.run)
 
 
 def _remove_leftovers() -> None:
-    """The files behind `{input_list}`, and outputs that were on their way here. Only a kill leaves any."""
+    """Remove the files behind `{input_list}`, and half-fetched outputs. Only a kill leaves any."""
     for folder in filter(os.path.isdir, (LISTS, INCOMING)):
         import shutil
 

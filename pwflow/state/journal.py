@@ -11,12 +11,12 @@ import os
 import re
 import struct
 import time
-from collections.abc import Callable
 from contextlib import suppress
+from typing import BinaryIO
 from zlib import crc32
 
 from pwflow.errors import PwflowError
-from pwflow.remote.files.aside import copy_access, share
+from pwflow.remote.files.aside import copy_access, free_name, share
 from pwflow.remote.wire.protocol import to_json
 
 KINDS = "DSALKWRFXY"
@@ -28,11 +28,12 @@ Tables = dict[str, dict[str, str]]
 _HEADER = b"pwflow journal %d\n" % VERSION
 _HEADER_1 = b"pwflow journal 1\n"
 _FEW_LINES = 1000
+_MOST_APPENDED = 16 << 20
 _SYNCED, _DAMAGED = "synced", "damaged"
 
 
 class Journal:
-    """Until `open` is called, changes stay in memory: looking at a workflow writes nothing."""
+    """The tables and their file. Until `open` is called, changes stay in memory, so a preview writes nothing."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -41,8 +42,9 @@ class Journal:
         """The keys in DONE whose outputs are not known to be on disk: those set since `mark_synced`, or named there."""
         self.is_damaged = False
         self.damaged_copy: str | None = None
-        """Where `open` has kept the damaged file."""
-        self.on_write: Callable[[bytearray], object] | None = None
+        """The path under which `open` has kept the damaged file."""
+        self.backup: JournalBackup | None = None
+        """It is given each byte that is written here."""
         self._fd: int | None = None
         self._unwritten = bytearray()
         self._lines = self._valid_size = 0
@@ -65,17 +67,17 @@ class Journal:
                 self.is_damaged = True
                 file.seek(0)
             self._valid_size = len(header)
-            self._take_all(lambda: file.readlines(1 << 16))
+            self._take_all(file)
             if header == _HEADER_1:
                 self._is_format_1 = True
                 self.unsynced = []
             if self.is_damaged:
                 self.tables[MARKS][_DAMAGED] = str(max(os.fstat(file.fileno()).st_mtime_ns, time.time_ns()))
 
-    def _take_all(self, read: Callable[[], list[bytes]]) -> None:
-        """A line with no end is a write that was cut short. So are the zeros of a power cut, if no record follows."""
+    def _take_all(self, file: BinaryIO) -> None:
+        """Load every sound line. A last line with no end is no damage, nor are a power cut's zeros after the last."""
         zeros_at = None
-        while lines := read():
+        while lines := file.readlines(1 << 16):
             if not self._take_successes(lines):
                 for line in lines:
                     if line.endswith(b"\n") and not self._take(line) and zeros_at is None:
@@ -88,6 +90,7 @@ class Journal:
         self.is_damaged |= zeros_at is not None and zeros_at < self._valid_size
 
     def _take(self, line: bytes) -> bool:
+        """Apply one line to the tables. Returns False if it is damaged."""
         fields = line[:-1].decode("utf-8", "surrogateescape").split("\t", 3)
         if b"%08x" % crc32(line[8:]) != line[:8] or len(fields) != 4 or fields[1].upper() not in self.tables:
             return False
@@ -95,7 +98,7 @@ class Journal:
         if "\\" in key:
             key = _unescape(key)
         if kind in self.tables:
-            self._set(kind, key, value)
+            self.put(kind, key, value)
         else:
             self.tables[kind.upper()].pop(key, None)
         self._lines += 1
@@ -116,14 +119,6 @@ class Journal:
         self._lines += len(lines)
         self._valid_size += len(block)
         return True
-
-    def _set(self, kind: str, key: str, value: str) -> None:
-        self.tables[kind][key] = value
-        if kind == DONE:
-            self.tables[STARTED].pop(key, None)
-            self.unsynced.append(key)
-        elif kind == MARKS and key == _SYNCED:
-            self.unsynced = json.loads(value)
 
     def _refuse_newer(self, header: bytes) -> None:
         found = re.fullmatch(rb"pwflow journal (\d+)\n", header)
@@ -159,8 +154,6 @@ class Journal:
             _sync_folder(self.path)
 
     def _replace_damaged(self) -> None:
-        from pwflow.remote.files.aside import free_name
-
         self.damaged_copy = free_name(self.path + ".damaged")
         with open(self.path, "rb") as damaged, open(self.damaged_copy, "xb") as copy:
             copy_access(os.fstat(damaged.fileno()), copy.fileno())
@@ -169,21 +162,24 @@ class Journal:
         self._lines, self._valid_size = sum(map(len, self.tables.values())), os.path.getsize(self.path)
 
     def mark_synced(self, but: list[str]) -> None:
-        """The outputs of all successes so far are on disk, but for those of these tasks."""
+        """Record that the outputs of all successes so far are on disk, except those of these tasks."""
         self.put(MARKS, _SYNCED, to_json(but))
 
     def put(self, kind: str, key: str, value: str) -> None:
-        """`value` holds no newline."""
-        self._set(kind, key, value)
-        self._append(kind, key, value)
-
-    def remove(self, kind: str, key: str) -> None:
-        if self.tables[kind].pop(key, None) is not None:
-            self._append(kind.lower(), key, "")
-
-    def _append(self, kind: str, key: str, value: str) -> None:
+        """Set a key. `value` must hold no newline."""
+        self.tables[kind][key] = value
+        if kind == DONE:
+            self.tables[STARTED].pop(key, None)
+            self.unsynced.append(key)
+        elif kind == MARKS and key == _SYNCED:
+            self.unsynced = json.loads(value)
         if self._fd is not None:
             self._unwritten += _line(kind, key, value)
+            self._lines += 1
+
+    def remove(self, kind: str, key: str) -> None:
+        if self.tables[kind].pop(key, None) is not None and self._fd is not None:
+            self._unwritten += _line(kind.lower(), key, "")
             self._lines += 1
 
     def flush(self, sync: bool = False) -> None:
@@ -191,8 +187,8 @@ class Journal:
         if self._fd is not None:
             while self._unwritten:
                 size = os.write(self._fd, self._unwritten)
-                if self.on_write:
-                    self.on_write(self._unwritten[:size])
+                if self.backup:
+                    self.backup.append(self._unwritten[:size])
                 del self._unwritten[:size]
             if sync:
                 _sync(self._fd)
@@ -226,10 +222,67 @@ class Journal:
     def _rewrite(self) -> None:
         if self.tables[DONE]:  # MARKS is written last, so this speaks of all successes
             self.tables[MARKS][_SYNCED] = to_json(self.unsynced)
-        write_journal(self.path, self.tables, os.stat(self.path), sync=True)
+        _write_whole(self.path, self.tables, os.stat(self.path), sync=True)
 
 
-def write_journal(path: str, tables: Tables, access: os.stat_result, sync: bool) -> None:
+class JournalBackup:
+    """A second file with the unfinished attempts, in the journal's format, for when the journal is deleted.
+
+    No method raises OSError: a folder in which the backup cannot be written is no reason to stop a run.
+    """
+
+    def __init__(self, journal: Journal, path: str) -> None:
+        self._journal = journal
+        self._path = path
+        self._fd: int | None = None
+        self._appended = 0
+
+    def start(self) -> None:
+        """Write the unfinished attempts, and from now on all that the journal writes."""
+        self._write(self._journal.tables[STARTED])
+        self._journal.backup = self
+        with suppress(OSError):
+            self._fd = os.open(self._path, os.O_WRONLY)
+            os.lseek(self._fd, 0, os.SEEK_END)
+
+    def append(self, data: bytearray) -> None:
+        self._appended += len(data)
+        if self._appended > _MOST_APPENDED:
+            self.start()
+        elif self._fd is not None:
+            try:
+                os.write(self._fd, data)
+            except OSError:
+                pass
+
+    def stop(self) -> None:
+        self._journal.backup = None
+        if self._fd is not None:
+            fd, self._fd = self._fd, None
+            with suppress(OSError):
+                os.close(fd)
+
+    def finish(self, started: dict[str, str]) -> None:
+        """Keep just these records, or remove the file if there are none."""
+        if started:
+            self._write(started)
+        else:
+            self.stop()
+            with suppress(OSError):
+                os.unlink(self._path)
+
+    def _write(self, started: dict[str, str]) -> None:
+        self.stop()
+        self._appended = 0
+        with suppress(OSError):
+            # Those who may not enter the journal's folder may not read this file either.
+            status, folder = os.stat(self._journal.path), os.stat(os.path.dirname(self._journal.path))
+            kept_out = (0 if folder.st_mode & 0o010 else 0o070) | (0 if folder.st_mode & 0o001 else 0o007)
+            access = os.stat_result((status.st_mode & ~kept_out, *status[1:]))
+            _write_whole(self._path, {RUN: self._journal.tables[RUN], STARTED: started}, access, sync=False)
+
+
+def _write_whole(path: str, tables: Tables, access: os.stat_result, sync: bool) -> None:
     """Put a whole journal in place, with the mode and owners of `access`."""
     temporary = path + ".new"
     with suppress(FileNotFoundError):

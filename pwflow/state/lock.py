@@ -11,21 +11,31 @@ import json
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TypedDict, cast
 
 from pwflow.config.units import show_duration
 from pwflow.errors import PwflowError
 from pwflow.remote.wire.protocol import LOST_BEATS
 
 VERSION = 1
-_FIELDS = {"host", "machine", "pid", "born", "since", "heartbeat"}
 _CLOCK_SLACK = 60
 _COARSE_TICK = 2.0
 _LEAST_BEATS = 2
 
 
+class LockOwner(TypedDict):
+    """What a lock file says of its writer."""
+
+    host: str
+    machine: str
+    pid: int
+    born: str | None
+    since: float
+    heartbeat: float
+
+
 def machine_id() -> str:
-    """The same for two processes only if they see the same process ids."""
+    """Text that is the same for two processes only if they see the same process ids."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return f"{file.read().strip()} {os.stat('/proc/self/ns/pid').st_ino}"
@@ -34,6 +44,8 @@ def machine_id() -> str:
 
 
 class Lock:
+    """One contender's lock file."""
+
     def __init__(self, folder: str, run: str, heartbeat: float, say: Callable[[str], object]) -> None:
         self._folder = folder
         self.path = os.path.abspath(os.path.join(folder, f"lock.{run}"))
@@ -82,7 +94,7 @@ class Lock:
             _discard(self.path)
             raise
 
-    def _living_rival(self) -> tuple[str, dict[str, Any]] | None:
+    def _living_rival(self) -> tuple[str, LockOwner] | None:
         for name in sorted(os.listdir(self._folder)):
             path = os.path.join(self._folder, name)
             if not name.startswith("lock.") or name == os.path.basename(self.path):
@@ -101,12 +113,13 @@ class Lock:
         return None
 
     def _silence(self, path: str) -> float:
-        """Both times come from the file server's clock, if it keeps one. Opening a file makes NFS look at it anew."""
+        """The seconds since a lock file was touched, by the file server's clock. Opening it makes NFS ask anew."""
         os.utime(self.path)
         with open(self.path) as ours, open(path) as theirs:
             return os.fstat(ours.fileno()).st_mtime - os.fstat(theirs.fileno()).st_mtime
 
-    def _is_beating(self, path: str, owner: dict[str, Any]) -> bool:
+    def _is_beating(self, path: str, owner: LockOwner) -> bool:
+        """Wait to see whether an owner on another machine touches its file again."""
         first = self._silence(path)
         touched = os.stat(path).st_mtime_ns
         # Some mounts show only whole seconds.
@@ -127,7 +140,7 @@ class Lock:
         return False
 
     def _keep_touching(self) -> None:
-        # A thread, since a master that is busy planning is an owner all the same.
+        # This runs on a thread, since a master that is busy planning still owns the lock.
         while not self._released.acquire(timeout=self._heartbeat):
             try:
                 os.utime(self.path)
@@ -161,8 +174,8 @@ def is_any_alive(folder: str) -> bool:
     return any(is_alive(folder, name.removeprefix("lock.")) for name in names if name.startswith("lock."))
 
 
-def _read_owner(path: str) -> dict[str, Any] | None:
-    """None for a file that its writer did not live to finish."""
+def _read_owner(path: str) -> LockOwner | None:
+    """Returns None for a file that its writer did not live to finish."""
     for _ in range(10):
         with open(path, "rb") as file:
             try:
@@ -170,14 +183,14 @@ def _read_owner(path: str) -> dict[str, Any] | None:
             except ValueError:
                 time.sleep(0.05)
                 continue
-        if type(owner) is dict and _FIELDS <= owner.keys():
-            return owner
+        if type(owner) is dict and LockOwner.__required_keys__ <= owner.keys():
+            return cast(LockOwner, owner)
         raise PwflowError(f"{path} is not a lock of this version of pwflow; if none is running here, delete it")
     return None
 
 
 def birth(pid: int) -> str | None:
-    """Tells a process from a later one with its number, as in a restarted container. None without /proc."""
+    """A process's start time, which tells it from a later one with the same pid. None without /proc."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             return file.read().rpartition(b")")[2].split()[19].decode()
@@ -185,7 +198,7 @@ def birth(pid: int) -> str | None:
         return None
 
 
-def _is_running(owner: dict[str, Any]) -> bool:
+def _is_running(owner: LockOwner) -> bool:
     import psutil
 
     try:

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from pwflow.remote.files.stamps import digest
+from pwflow.remote.files.aside import remove
+from pwflow.remote.files.stamps import digest, is_as_made, new_short_hasher
 from pwflow.remote.wire.protocol import to_json
 from pwflow.state.journal import ALIAS, CHECKPOINT, DONE, LARGE, LOCATION, SHARED, STARTED, Journal
 
@@ -22,6 +24,7 @@ NEVER_FRESH = "-" * DIGEST
 DISTURBED = "changed while it ran: "
 """With an input's path, a key of `Success.settings` that makes the task stale."""
 _CHUNK = 64
+_version_of = attrgetter("version")
 
 Input = list[Any]
 """[path, size, mtime, version, ctime]; format 1 has no ctime."""
@@ -29,16 +32,52 @@ NOTHING_UNDECLARED = ',""]'
 """How a success ends that refers to no undeclared inputs."""
 
 
+class Label:
+    """The keys of `Success.settings` and of an action's parts. Those that end in a space or a dot take a name.
+
+    These words are stored and hashed, so rewording one would rerun users' finished work. To change what a message
+    says, change the explainer's text for the label.
+    """
+
+    CODE = "its code"
+    ARGUMENTS = "its arguments"
+    OBJECT = "its object"
+    DECORATOR = "its decorator"
+    CLASS = "the class "
+    MODULE = "the module "
+    FUNCTION = "the function "
+    IMPORT = "the import "
+    VALUE = "the value "
+    TEXT = "the text of "
+    """Follows ORDER in the key of a class's source, so that a record without that key stays valid."""
+    ORDER = "the order of the keys in "
+    PARAMS = "params"
+    PARAM = "params."
+    ENV = "env."
+    SETUP = "its setup"
+    REPLICAS = "its replicas"
+    WILDCARD = "the wildcard "
+    SHAPE = "the names of its inputs and outputs"
+    SOFTWARE = "its software"
+    PACKAGE_VERSIONS = "the versions of its packages"
+    CONTAINER = "its container"
+    IMAGE = "its image"
+
+
 class Output(NamedTuple):
+    """One output, as its task left it."""
+
     path: str
     size: int
     mtime: int
     content: str
+    """A digest, or empty for a large file."""
     link: str
+    """Where it leads, if it is a symbolic link."""
     version: str
-    """Changes exactly when readers have to run again."""
+    """Text that changes exactly when readers have to run again."""
     ours: bool
-    """A task made it, as it now is. Nothing else is ever deleted."""
+    """True if a task made the file as it now is. No other file is ever deleted."""
     ctime: int = 0
 
     @property
@@ -47,11 +86,14 @@ class Output(NamedTuple):
 
 
 class Success(NamedTuple):
+    """The record of a task's last successful attempt."""
+
     action: str
+    """A digest of the command or the Python function."""
     settings: dict[str, str]
-    """A digest for each other thing that the result depends on, by its name in messages."""
+    """A digest for each other thing that the result depends on, by its `Label`."""
     inputs: list[Any]
-    """As stored; see `Records.store_inputs`."""
+    """Each an `Input`, or for a long list a reference to a chunk of them; see `Records.load_inputs`."""
     outputs: list[Output]
     side_files: dict[str, list[Any]]
     seconds: float | None
@@ -66,11 +108,19 @@ class Success(NamedTuple):
         """The only files that may be deleted, each with its stamp as it was made."""
         return {output.path: output.as_made for output in self.outputs if output.ours} | self.side_files
 
+    def delete_files(self) -> None:
+        """Delete the files that the task made, except those that were altered since."""
+        for path, made in self.made_files.items():
+            if is_as_made(path, made):
+                remove(path)
+
 
 class Unfinished(NamedTuple):
+    """The start record of an attempt. It stays until the task succeeds."""
+
     run: str
     host: str
-    """Empty for the master's machine. Those of a race have commas between them."""
+    """Empty for the master's machine. The hosts of speculative attempts have commas between them."""
     outputs: Sequence[str]
     before: dict[str, list[int]]
     """The size and mtime of what lay at the outputs' paths before: that is not the attempt's doing."""
@@ -79,23 +129,34 @@ class Unfinished(NamedTuple):
     """started; ended, when its processes are known to be gone; or cleared, when what it wrote is gone too."""
     sources: Sequence[Sequence[Any]] = ()
     """For an atomic attempt, the path and size of each input that it may have moved into a private folder."""
+    attempts: Sequence[str] = ()
+    """The attempt's lasting id, followed by those of its speculative copies. See `lasting_id`."""
 
     @property
     def has_partial_outputs(self) -> bool:
-        """What lies at the outputs' paths may be half written."""
+        """Whether what lies at the outputs' paths may be half written."""
         return self.state != "cleared"
 
 
+def lasting_id(run: str, attempt_id: int) -> str:
+    """An attempt's id among those of all runs. The two parts lead to its events in the run logs."""
+    return f"{run}.{attempt_id}"
+
+
 def digest_versions(outputs: list[Output]) -> str:
-    return digest(" ".join([output.version for output in outputs]))
+    hasher = new_short_hasher()
+    hasher.update(" ".join(map(_version_of, outputs)).encode("utf-8", "surrogatepass"))
+    return hasher.hexdigest()
 
 
 class Records:
+    """The journal's tables, read and written as records. A task goes by the path of its first output."""
+
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
         self.done = journal.tables[DONE]
         self.started = journal.tables[STARTED]
-        self._aliases = journal.tables[ALIAS]
+        self.aliases = journal.tables[ALIAS]
         self._chunks: dict[tuple[str, ...], str] = {}
 
     def _name_in(self, table: dict[str, str], outputs: Sequence[str]) -> str | None:
@@ -103,12 +164,12 @@ class Records:
         for path in outputs:
             if path in table:
                 return path
-            if path in self._aliases and (name := json.loads(self._aliases[path])) in table:
+            if path in self.aliases and (name := json.loads(self.aliases[path])) in table:
                 return str(name)
         return None
 
     def knows(self, path: str) -> bool:
-        return path in self.done or path in self.started or path in self._aliases
+        return path in self.done or path in self.started or path in self.aliases
 
     def success(self, outputs: Sequence[str]) -> Success | None:
         name = self._name_in(self.done, outputs)
@@ -147,12 +208,12 @@ class Records:
     def versions(self, name: str) -> str:
         return self.done[name][DIGEST : 2 * DIGEST]
 
-    def put_success(self, quick: str, success: Success) -> str:
-        """Returns the digest of the outputs' versions."""
+    def put_success(self, state: str, success: Success) -> str:
+        """`state` is the digest that proves the task fresh. Returns the digest of the outputs' versions."""
         versions = digest_versions(success.outputs)
-        if len(success.outputs) > 1 or self._aliases:
+        if len(success.outputs) > 1 or self.aliases:
             self._claim([output.path for output in success.outputs])
-        self.journal.put(DONE, success.outputs[0].path, quick + versions + to_json(success))
+        self.journal.put(DONE, success.outputs[0].path, state + versions + to_json(success))
         return versions
 
     def unfinished(self, outputs: Sequence[str]) -> Unfinished | None:
@@ -168,10 +229,11 @@ class Records:
             self._claim(attempt.outputs)
 
     def _claim(self, outputs: Sequence[str]) -> None:
+        """Make the first output the name of the task that has all of them."""
         self.journal.remove(ALIAS, outputs[0])
         name = to_json(outputs[0])
         for path in outputs[1:]:
-            if self._aliases.get(path) != name:
+            if self.aliases.get(path) != name:
                 self.journal.put(ALIAS, path, name)
                 self.journal.remove(DONE, path)
                 self.journal.remove(STARTED, path)
@@ -185,6 +247,7 @@ class Records:
         self.journal.put(CHECKPOINT, name, basis + (" ours" if ours else " found"))
 
     def withdraw(self, name: str) -> None:
+        """Remove the start record of an attempt that never began."""
         self.journal.remove(STARTED, name)
 
     def forget(self, outputs: Sequence[str]) -> None:
@@ -204,7 +267,7 @@ class Records:
         return json.loads(self.journal.tables[SHARED].get(reference[1:], "null"))
 
     def store_inputs(self, keys: tuple[str, ...], describe: Callable[[str], Input]) -> list[Any]:
-        """For a long list. `describe` must say the same of a key for as long as these records are open."""
+        """Store a long list in shared chunks. `describe` must say the same of a key for as long as these records are open."""
         chunks = [keys[start : start + _CHUNK] for start in range(0, len(keys), _CHUNK)]
         for chunk in chunks:
             if chunk not in self._chunks:

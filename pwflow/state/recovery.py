@@ -1,4 +1,7 @@
-"""What is done to the records, as they are opened, after a crash, a power cut or the loss of `.pwflow/`."""
+"""Repairs the records as they are opened after a crash, a power cut or the loss of `.pwflow/`.
+
+A task whose outputs are in doubt gets the record of an unfinished attempt, so that it runs again.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +13,14 @@ from pwflow.model.paths import show_name
 from pwflow.remote.files.aside import keep_private_folder
 from pwflow.remote.files.outputs import has_lost_source
 from pwflow.remote.files.stamps import is_as_made, is_visible, stamp
-from pwflow.state.folder import BACKUP
 from pwflow.state.journal import RUN, Journal
 from pwflow.state.records import Records, Unfinished
 
 
-def restore_unfinished(records: Records) -> None:
+def restore_unfinished(records: Records, backup: Journal) -> None:
     """Take from the backup the unfinished attempts that the journal has lost."""
-    backup = Records(Journal(BACKUP))
-    runs, backed_up_runs = records.journal.tables[RUN], backup.journal.tables[RUN]
-    for attempt in backup.all_unfinished():
+    runs, backed_up_runs = records.journal.tables[RUN], backup.tables[RUN]
+    for attempt in Records(backup).all_unfinished():
         if records.unfinished(attempt.outputs):
             continue
         if records.journal.is_damaged or not records.success(attempt.outputs):
@@ -60,7 +61,7 @@ def distrust(records: Records, outputs: Sequence[str]) -> None:
 
 
 def keep_moved_sources(records: Records, say: Callable[[str], object]) -> None:
-    """A killed atomic attempt may have moved a source into its private folder, which would be removed as litter."""
+    """A killed atomic attempt may have moved a source into its private folder, which the next attempt would remove."""
     for attempt in records.all_unfinished():
         if attempt.private and has_lost_source(attempt.sources):
             for folder in filter(os.path.isdir, attempt.private):

@@ -22,6 +22,7 @@ from pwflow.remote.machine import job_id
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.software.engines import engines_for, file_of, image_digest, image_key, name_digest
 from pwflow.software.spec import Chooser, SoftwareEnv, Versions, local_engine, local_versions, revision
+from pwflow.state.records import Label
 
 if TYPE_CHECKING:
     from pwflow.software.spec import Spec
@@ -82,14 +83,14 @@ class SoftwareEnvs:
         """What reruns the task when it changes."""
         software_env, found = self.of(task), {}
         if software_env and software_env.spec:
-            found["its software"] = asked_for = software_env.spec.digest
+            found[Label.SOFTWARE] = asked_for = software_env.spec.digest
             if later := self._revision(asked_for):
-                found["the versions of its packages"] = later
+                found[Label.PACKAGE_VERSIONS] = later
         if software_env and software_env.container:
             asked_for = self._image_digest(task, software_env.container)
-            found["its container"] = digest(f"{asked_for}{software_env.container.args or ''}")
+            found[Label.CONTAINER] = digest(f"{asked_for}{software_env.container.args or ''}")
             if later := self._revision(asked_for):
-                found["its image"] = later
+                found[Label.IMAGE] = later
         return found
 
     def check(self, task: Task) -> None:

@@ -78,13 +78,13 @@ if TYPE_CHECKING:
     Entries = list[tuple[str, "os.stat_result | None"]]
 
 _SECOND = 1_000_000_000
-_new_short_hasher = blake2b(digest_size=8).copy  # twice as quick as making one
+new_short_hasher = blake2b(digest_size=8).copy  # twice as quick as making one
 new_hasher = blake2b(digest_size=12).copy
 _EMPTY = new_hasher().hexdigest()
 
 
 def digest(text: str) -> str:
-    hasher = _new_short_hasher()
+    hasher = new_short_hasher()
     hasher.update(text.encode("utf-8", "surrogatepass"))
     return hasher.hexdigest()
 

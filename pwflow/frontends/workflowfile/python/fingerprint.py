@@ -26,6 +26,7 @@ from pwflow.frontends.workflowfile.python.source import Project, Sources, digest
 from pwflow.frontends.workflowfile.python.values import Digest, Order, ValueDigester, joint_order
 from pwflow.remote.python.isolation import is_installed
 from pwflow.remote.python.unpacking import SCRIPTS
+from pwflow.state.records import Label
 
 # Digests of functions, classes and modules.
 #
@@ -212,8 +213,6 @@ def _library_name(module: str, name: str) -> str:
     return f"os.{name.removeprefix('_path_')}" if package in _PARTS_OF_OS else f"{package}.{name}"
 
 
-TEXT = "the text of "
-"""Starts the label of a digest that is kept with the orders, so that a record without it stands."""
 _SHORT = 8  # bytes in the digest of a part or a param
 
 Orders = dict[str, tuple[str, Order]]
@@ -222,7 +221,7 @@ Orders = dict[str, tuple[str, Order]]
 
 class Fingerprint(NamedTuple):
     digest: str
-    parts: dict[str, str]  # by a label that fits "... changed", such as "its code" or "the value THRESHOLD"
+    parts: dict[str, str]  # by `Label`
     incomparable: list[str]  # the names of values whose changes would go unnoticed
     files: list[str]  # of the project's modules among the parts
 
@@ -274,7 +273,7 @@ class Fingerprinter:
         self.action(action)
         ordered = self._actions[id(action)][2]
         if params and (walked := self._home(None, None).values.walk(params)).order:
-            ordered = ordered | {"params": (PARAMS, joint_order([walked]))}
+            ordered = ordered | {Label.PARAMS: (PARAMS, joint_order([walked]))}
         if not ordered:
             return {}
         namespace, file = _origin(unwrap(action))
@@ -282,12 +281,16 @@ class Fingerprinter:
             files = [*self._workflow_files, *filter(None, [file])]
             self._writings[file] = Writings(self._project_for(file), files, namespace or {})
         writings, found = self._writings[file], {}
-        if "params" in ordered and writings.may_be_arbitrary(PARAMS) and not writings.may_be_arbitrary(PARAMS + "?"):
+        if (
+            Label.PARAMS in ordered
+            and writings.may_be_arbitrary(PARAMS)
+            and not writings.may_be_arbitrary(PARAMS + "?")
+        ):
             for name, value in params.items():  # one param's arbitrary order must not hide a change in another's
                 if (walked := self._home(None, None).values.walk(value)).order:
-                    ordered[f"params.{name}"] = PARAMS + name, joint_order([walked])
+                    ordered[Label.PARAM + name] = PARAMS + name, joint_order([walked])
         for label, (name, (order, keys)) in ordered.items():
-            is_arbitrary = not label.startswith(TEXT) and writings.may_be_arbitrary(
+            is_arbitrary = not label.startswith(Label.TEXT) and writings.may_be_arbitrary(
                 ACTION if label.startswith("its ") else name
             )
             found[label] = order[:_SHORT].hex(), (writings.of(keys) if is_arbitrary else digest(order))[:_SHORT].hex()
@@ -328,7 +331,7 @@ class _Home:
         fingerprint, ordered = self.combine(parts)
         for cls in self._classes(parts) if self._code.texts else ():
             if id(cls) in self._code.texts:
-                ordered[f"{TEXT}the class {cls.__name__}"] = "", (self._text_digest(cls), frozenset())
+                ordered[Label.TEXT + Label.CLASS + cls.__name__] = "", (self._text_digest(cls), frozenset())
         return fingerprint, ordered
 
     def _classes(self, parts: list[_Part]) -> list[Any]:
@@ -374,22 +377,22 @@ class _Home:
         while (inner := functions.inside(action)) is not None:
             depth += 1
             if isinstance(action, functools.partial):
-                yield _Part("its arguments", "its arguments", walk([depth, action.args, action.keywords]))
+                yield _Part(Label.ARGUMENTS, Label.ARGUMENTS, walk([depth, action.args, action.keywords]))
             elif isinstance(action, MethodType):
-                yield _Part("its object", "self", walk(action.__self__))
+                yield _Part(Label.OBJECT, "self", walk(action.__self__))
             else:
-                yield _Part("its decorator", "its decorator", walk([depth, action], without=inner))
+                yield _Part(Label.DECORATOR, Label.DECORATOR, walk([depth, action], without=inner))
             action = inner
         if not isinstance(action, FunctionType):
-            yield _Part("its object", "self", walk(action))
+            yield _Part(Label.OBJECT, "self", walk(action))
         elif self._code.counts_by_name(action) and self._code.is_library_code(action):
-            yield _Part("its code", "", walk(action))
+            yield _Part(Label.CODE, "", walk(action))
         elif self._code.counts_by_name(action):
-            yield _Part("its code", "", walk(action)._replace(data=self._code.body(action).data))
+            yield _Part(Label.CODE, "", walk(action)._replace(data=self._code.body(action).data))
         else:
             variables = functions.own_variables(action)
             body = self._code.body(action)
-            yield _Part("its code", "", body._replace(uses=body.uses | self._code.reached(action, variables)))
+            yield _Part(Label.CODE, "", body._replace(uses=body.uses | self._code.reached(action, variables)))
             yield from (self._variable(name, value) for name, value in variables.items())
 
     def _part_for(self, use: Any) -> _Part:
@@ -401,20 +404,20 @@ class _Home:
         if use.kind == "global":
             return self._variable(use.name, use.value)
         if isinstance(use.value, type):
-            return _Part(f"the class {use.name}", use.name, self._code.of_class(use.value))
+            return _Part(Label.CLASS + use.name, use.name, self._code.of_class(use.value))
         data, imported = self._project.read(use.name)
         path = self._project.label(use.name)
-        return _Part(f"the module {path}", use.name, Digest(data, frozenset(Use("module", name) for name in imported)))
+        return _Part(Label.MODULE + path, use.name, Digest(data, frozenset(Use("module", name) for name in imported)))
 
     def _variable(self, name: str, value: object) -> _Part:
-        kind = next((word for types, word in _KINDS if issubclass(type(value), types)), "value")
-        return _Part(f"the {kind} {name}", name, self.values.walk(value))
+        kind = next((word for types, word in _KINDS if issubclass(type(value), types)), Label.VALUE)
+        return _Part(kind + name, name, self.values.walk(value))
 
 
 _KINDS: list[tuple[Any, str]] = [
-    (functions.ROUTINES, "function"),
-    (type, "class"),
-    (ModuleType, "import"),
+    (functions.ROUTINES, Label.FUNCTION),
+    (type, Label.CLASS),
+    (ModuleType, Label.IMPORT),
 ]
 
 

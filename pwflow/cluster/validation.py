@@ -1,119 +1,143 @@
-"""Checks what workers send, so that nothing past this point has to distrust it."""
+"""Checks what workers send, so that no later code has to distrust it. Every check raises ProtocolError.
+
+`check` holds a message to its declaration in `remote/wire/messages.py`. `check_against` holds a result to what is
+possible, and to the RunTask that it answers. For a plain result, neither calls another Python function.
+"""
 
 from __future__ import annotations
 
 import os
 import re
-from typing import Any
+from collections.abc import Collection
+from functools import cache
+from types import UnionType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from pwflow.remote.files.stamps import same_time
 from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.state.folder import FOLDER
 
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import AttemptResult, Hello, OutputPolicy, RunTask
+
 Message = dict[str, Any]
 
-_NUMBER = (int, float)
-_STAMP = (int, int, str, str)
-_USAGE = (int,) * 5
+_Shape = dict[type, Any]
+"""The types that a JSON value may have, each with what else must hold: None for nothing, a frozenset of the allowed
+values, a number's bound, a tuple of the types in a list of fixed length, or the _Shape of a list's or dict's items."""
+
 _LARGEST = 1e30
 _MOST_CORES = 1 << 20
 _MOST_GPUS = 1024
 _LONGEST_PATH = 4096
 _LONGEST_TEXT = 20_000
+_LONGEST_EVIDENCE = 200
 _LONGEST_PUBLISHING = 60 * 10**9
-_REQUIRED: dict[str, dict[str, Any]] = {
-    "hello": {
-        "protocol": int,
-        "python": str,
-        "cores": int,
-        "mem": int,
-        "gpus": [str],
-        "workdir": str,
-        "shared": bool,
-        "clock": _NUMBER,
-    },
-    "refuse": {"cause": str},
-    "beat": {"at": _NUMBER},
-    "output": {"id": int, "stream": int, "data": str},
-    "returned": {"ids": [int]},
-    "piece": {"id": int, "data": str, "last": bool, "problem": str},
-    "names": {"names": [str]},
-    "mounts": {"cleared": [str], "stuck": [str]},
-    "ended": {"id": int, "cause": str, "seconds": _NUMBER},
-    "finished": {"id": int, "succeeded": bool},
-    "leaving": {},
-    "swept": {},
-    "synced": {"id": int, "ok": bool},
-    "visible": {"id": int},
-    "software": dict.fromkeys(("build_request", "say", "text", "key", "store"), str),
-    "member": {"id": int, "stage": str},
-}
-_OPTIONAL: dict[str, Any] = {
-    "status": int,
-    "detail": str,
-    "tail": str,
-    "kept": [str],
-    "stragglers": int,
-    "cleared": bool,
-    "advanced": bool,
-    "confirmed": bool,
-    "stamps": list,
-    "side": dict,
-    "watched": dict,
-    **dict.fromkeys(("machine", "mark", "job", "address", "prefix"), str),
-    "port": int,
-    "usage": list,
-    "evidence": [str],
-    "failed_copies": [str],
-    "took_source": bool,
-    **{name: [str] for name in ("opened", "wrote", "variables")},
-    "commands": list,
-}
-_KINDS = {op: _OPTIONAL | required | {"op": str} for op, required in _REQUIRED.items()}
-_CAUSES = ("ok", "exit", "memory", "timeout", "output", "cancelled", "too_long", "error", "late")
 _is_digest = re.compile("[0-9a-f]{0,64}").fullmatch
 
 
-def check(message: Message) -> None:
-    """Raises ProtocolError."""
+def check(message: Any) -> None:
+    """Once this returns, a decoded message is a FromWorker."""
     op = message["op"]
-    required = _REQUIRED.get(op)
-    if required is None or not required.keys() <= message.keys():
+    required, shapes = declared_fields().get(op, (None, {}))
+    if required is None or not message.keys() >= required:
         raise ProtocolError(f"an unknown or incomplete message: {op[:40]!r}")
-    kinds = _KINDS[op]
-    for key, value in message.items():
-        if type(value) is not kinds.get(key) and not _is(value, kinds.get(key)):
-            raise ProtocolError(f"a bad {key[:40]!r} in a message {op!r}")
-    if op == "ended":
-        _check_result(message)
-    elif op == "output" and message["stream"] not in (1, 2):
-        raise ProtocolError("output on an unknown stream")
-    elif op == "returned" and len(set(message["ids"])) != len(message["ids"]):
+    for key, field in message.items():
+        shape = shapes.get(key, {})
+        if shape.get(type(field), False) is None:
+            continue
+        pending: list[tuple[Collection[Any], _Shape]] = [((field,), shape)]
+        for values, shape in pending:
+            for value in values:
+                rule = shape.get(type(value), False)
+                if type(rule) is dict:
+                    pending.append((value if type(value) is list else value.values(), rule))
+                elif not (
+                    rule is None
+                    or (type(rule) is tuple and tuple(map(type, value)) == rule)
+                    or (type(rule) is frozenset and value in rule)
+                    or (type(rule) is float and -rule < value < rule)
+                ):
+                    raise ProtocolError(f"a bad {key[:40]!r} in a message {op!r}")
+    if op == "returned" and len(set(message["ids"])) != len(message["ids"]):
         raise ProtocolError("the same attempt back twice")
-    elif op == "hello" and not _is_possible(message):
+    if op == "hello" and not _is_possible(message):
         raise ProtocolError("a greeting with impossible resources")
 
 
-def _check_result(result: Message) -> None:
-    stamps = list(result.get("stamps", ()))
-    if "side" in result:
-        stamps += result["side"].values()
-    if "watched" in result:
-        stamps += [[*stamp, ""] if type(stamp) is list else stamp for stamp in result["watched"].values() if stamp]
-    if result["cause"] not in _CAUSES or result["seconds"] < 0 or not all(map(_is_stamp, stamps)):
+class _NotRequired:
+    """Stands for `typing.NotRequired`, which Python 3.10 lacks."""
+
+    def __class_getitem__(cls, hint: Any) -> Any:
+        return Annotated[hint, cls]
+
+
+@cache
+def declared_fields() -> dict[str, tuple[set[str], dict[str, _Shape]]]:
+    """For each op, its required fields and the shape of every field. The first call takes some milliseconds."""
+    from pwflow.remote.wire.messages import FromWorker
+
+    found = {}
+    for declaration in get_args(FromWorker):
+        hints = get_type_hints(declaration, localns={"NotRequired": _NotRequired}, include_extras=True)
+        required = {key for key in declaration.__required_keys__ if get_origin(hints[key]) is not Annotated}
+        for op in get_args(hints["op"]):
+            found[op] = required, {key: _shape_of(str if key == "op" else hint) for key, hint in hints.items()}
+    return found
+
+
+def _shape_of(hint: Any) -> _Shape:
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        return _shape_of(parts[0])
+    if origin in (Union, UnionType):
+        return {kind: rule for part in parts for kind, rule in _shape_of(part).items()}
+    if origin is Literal:
+        return {type(parts[0]): frozenset(parts)}
+    if origin is tuple:
+        return {list: parts}
+    if origin in (list, dict):
+        return {origin: _shape_of(parts[-1])}
+    if hint is float:
+        return {int: _LARGEST, float: _LARGEST}
+    assert hint in (str, int, bool, type(None)), f"a worker's message cannot be checked for {hint}"
+    return {hint: None}
+
+
+def check_against(task: RunTask, result: AttemptResult) -> None:
+    """For a result that has passed `check`. It also cuts long texts, and takes out claims that cannot be true."""
+    policy, succeeded = task["outputs"], result["cause"] == "ok"
+    stamps = made = result.get("stamps", [])
+    if "side" in result or "watched" in result:
+        watched = [(*stamp, "") for stamp in result.get("watched", {}).values() if stamp]
+        stamps = [*made, *result.get("side", {}).values(), *watched]
+    is_bad = result["seconds"] < 0
+    for size, mtime, content, link in stamps:
+        is_bad |= not (0 <= size < _LARGEST and abs(mtime) < _LARGEST and _is_digest(content))
+        is_bad |= bool(link) and not _is_path(link)
+    if is_bad:
         raise ProtocolError("a bad result")
-    if (usage := result.get("usage")) is not None and not (
-        tuple(map(type, usage)) == _USAGE and min(usage) >= -1 and max(usage) < _LARGEST
-    ):
+    if "usage" in result and not (min(result["usage"]) >= -1 and max(result["usage"]) < _LARGEST):
         raise ProtocolError("impossible figures of usage")
-    if "opened" in result or "wrote" in result or "variables" in result or "commands" in result:
-        _check_accesses(result)
+    if succeeded and len(made) != len(policy["paths"]):
+        raise ProtocolError("a result with the wrong number of outputs")
+    if succeeded and (evidence := result.get("evidence")) is not None:
+        if len(evidence) != len(made) or (evidence and max(map(len, evidence)) > _LONGEST_EVIDENCE):
+            raise ProtocolError("a result with bad evidence of its outputs")
+    if result["cause"] == "late" and "may_defer" not in task["slot"]:
+        raise ProtocolError("a task back that it had to wait for")
+    if "advanced" in result and "checkpoint" not in policy:
+        del result["advanced"]  # it would earn free attempts without end
     for key in ("tail", "detail"):
         if key in result and len(result[key]) > _LONGEST_TEXT:
             result[key] = "..." + result[key][-_LONGEST_TEXT:]
+    if "opened" in result or "wrote" in result or "variables" in result or "commands" in result:
+        _check_accesses(result)
+    if "side" in result or "kept" in result:
+        _check_other_files(policy, result)
 
 
-def _check_accesses(result: Message) -> None:
+def _check_accesses(result: AttemptResult) -> None:
     """Checks what a Python action is said to have used. The limit on a message's size bounds these lists."""
     for path in (*result.get("opened", ()), *result.get("wrote", ())):
         if not _is_path(path) or path != os.path.normpath(path) or path.partition("/")[0] in ("", ".", ".."):
@@ -121,35 +145,21 @@ def _check_accesses(result: Message) -> None:
     if not all(map(_is_path, result.get("variables", ()))):
         raise ProtocolError("an impossible name of a variable")
     for command in result.get("commands", ()):
-        if not (type(command) is str or _is(command, [str])) or not _is_for_the_system("".join(command)):
+        if not _is_encodable("".join(command)):
             raise ProtocolError("an impossible command")
 
 
-def check_against(order: Message, result: Message) -> None:
-    """Holds a result to the order that it answers, and takes out claims that cannot be true. Raises ProtocolError.
-
-    Side files are the only paths that a worker can add to the records, and `--clean` and `temp` delete what is there.
-    """
-    if result["cause"] == "ok" and len(result.get("stamps", ())) != len(order["out"]):
-        raise ProtocolError("a result with the wrong number of outputs")
-    if result["cause"] == "ok" and "evidence" in result:
-        if len(result["evidence"]) != len(order["out"]) or any(len(item) > 200 for item in result["evidence"]):
-            raise ProtocolError("a result with bad evidence of its outputs")
-    if result["cause"] == "late" and "may_leave" not in order:
-        raise ProtocolError("a task back that it had to wait for")
-    if "advanced" in result and "checkpoint" not in order:
-        del result["advanced"]  # it would earn free attempts without end
-    if "side" not in result and "kept" not in result:
-        return
-    side = result.get("side", {})
-    if side and "private" not in order:
+def _check_other_files(policy: OutputPolicy, result: AttemptResult) -> None:
+    """Side files are the only paths that a worker can add to the records, and `--clean` and `temp` delete those."""
+    side, outputs = result.get("side", {}), policy["paths"]
+    if side and "private" not in policy:
         raise ProtocolError("side files for a task that is not atomic")
-    folders = {os.path.dirname(path.rstrip("/")) for path in order["out"]}
+    folders = {os.path.dirname(path.rstrip("/")) for path in outputs}
     for path in (*side, *result.get("kept", ())):
         if not _lies_in(folders, path):
             raise ProtocolError(f"a file that is not beside the task's outputs: {path[:80]!r}")
-    ours = order.get("ours", ())
-    result["side"] = {path: made for path, made in side.items() if path in ours or _may_be_new(path, order["out"][0])}
+    ours = policy.get("ours", ())
+    result["side"] = {path: made for path, made in side.items() if path in ours or _may_be_new(path, outputs[0])}
 
 
 def _lies_in(folders: set[str], path: str) -> bool:
@@ -158,7 +168,7 @@ def _lies_in(folders: set[str], path: str) -> bool:
 
 
 def _may_be_new(path: str, output: str) -> bool:
-    """Moving a file into place sets its ctime. The run began when its log was made."""
+    """Whether this run may have published the file, which sets its ctime. The run began when its log was made."""
     if os.path.basename(path).startswith(FOLDER):
         return False
     try:
@@ -171,29 +181,16 @@ def _may_be_new(path: str, output: str) -> bool:
     return changed >= began or same_time(changed, began)
 
 
-def _is(value: Any, kind: Any) -> bool:
-    if kind is _NUMBER:
-        return type(value) in _NUMBER and -_LARGEST < value < _LARGEST
-    return type(kind) is list and type(value) is list and all(type(item) is kind[0] for item in value)
-
-
-def _is_stamp(stamp: Any) -> bool:
-    if type(stamp) is not list or tuple(map(type, stamp)) != _STAMP:
-        return False
-    size, mtime, content, link = stamp
-    return 0 <= size < _LARGEST and abs(mtime) < _LARGEST and bool(_is_digest(content)) and (not link or _is_path(link))
-
-
 def _is_path(text: str) -> bool:
-    return len(text) <= _LONGEST_PATH and _is_for_the_system(text)
+    return len(text) <= _LONGEST_PATH and _is_encodable(text)
 
 
-def _is_for_the_system(text: str) -> bool:
+def _is_encodable(text: str) -> bool:
     # Of the surrogates, only those that stand for a byte can be in a file's name or an argument.
     return not re.search("[\0\ud800-\udc7f\udd00-\udfff]", text)
 
 
-def _is_possible(hello: Message) -> bool:
+def _is_possible(hello: Hello) -> bool:
     words = [hello["python"], *hello["gpus"]]
     return (
         0 < hello["cores"] < _MOST_CORES

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from time import time
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from pwflow.cluster.validation import Message
 from pwflow.data.transfers import HOME, Failure, Transfer, Transfers
@@ -14,6 +14,9 @@ from pwflow.model.frontend import StagedFile
 from pwflow.model.paths import parents_of, show_name
 from pwflow.remote.files.outputs import Outputs
 from pwflow.scheduler.state import Attempt
+
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import OutputPolicy
 
 _CLOCK_TICK = 0.02
 """By so much a file's times may lag behind the clock."""
@@ -229,9 +232,11 @@ def _in_parts(files: list[File]) -> list[list[File]]:
 
 
 class Delivery:
-    def __init__(self, attempt: Attempt, place: int, order: Message, send: Callable[[int, Message], object]) -> None:
+    def __init__(
+        self, attempt: Attempt, place: int, policy: OutputPolicy, send: Callable[[int, Message], object]
+    ) -> None:
         self.attempt = attempt
-        self.order = order
+        self.policy = policy
         self._send = send
         self.place = place
         self.outputs: list[str] = []

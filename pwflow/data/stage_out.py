@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from stat import S_IMODE, S_IRWXU
+from typing import TYPE_CHECKING
 
 from pwflow.cluster.validation import Message
 from pwflow.data.stage_in import Copies, Delivery, File
@@ -21,18 +22,20 @@ from pwflow.remote.wire.loop import Loop
 from pwflow.scheduler.state import Node
 from pwflow.state.folder import INCOMING
 
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import OutputPolicy
+
 # Brings files from a host into the master's folder. Only the master says where they go, and they appear only whole.
 #
 # What lay at an output is set aside before the task's success is recorded. So if the master is killed with the output
 # still on its way, the next run finds it missing, and never takes the old one for it.
 
 
-_CARE = ("out", "ours", "partial_outputs", "stale_folders", "failed_copies")
-
-
-def outputs_at_home(order: Message, failed_target: str) -> Outputs:
+def outputs_at_home(policy: OutputPolicy, failed_target: str) -> Outputs:
     """The care of an attempt's outputs in the master's folder, as a worker would take it in a shared one."""
-    return Outputs({key: order[key] for key in _CARE if key in order}, 0, failed_target)
+    at_home: OutputPolicy = {**policy, "sources": ()}
+    at_home.pop("private", None)
+    return Outputs(at_home, 0, failed_target)
 
 
 class StageOut:

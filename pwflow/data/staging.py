@@ -22,9 +22,9 @@ from pwflow.scheduler import messages as m
 from pwflow.scheduler.state import DONE, Attempt, Host, Node
 
 if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import OutputPolicy, StagingPlan
     from pwflow.state.events import Emit
 
-_ABOUT_THE_MASTERS_FILES = ("ours", "partial_outputs", "stale_folders", "awaited")
 _LAST_WRITES = 5.0
 
 
@@ -91,17 +91,16 @@ class Staging:
     def _staged_file(self, path: str, size: int = 0) -> StagedFile:
         return StagedFile(path, self._shipping.name_on_hosts(path), size)
 
-    def start(self, attempt: Attempt, order: Message) -> Message:
-        """Sends the inputs on their way, and returns the order as the host is to get it."""
+    def start(self, attempt: Attempt, policy: OutputPolicy) -> StagingPlan:
+        """Sends the inputs on their way."""
         host = attempt.host
-        delivery = self._deliveries[attempt.id] = Delivery(attempt, self.place_of(host), order, self._send)
+        delivery = self._deliveries[attempt.id] = Delivery(attempt, self.place_of(host), policy, self._send)
         needed = self._shipping.inputs(attempt.node.task)
-        sent = order | {"staged": True}
+        plan: StagingPlan = {}
         if not host.is_local:
-            sent = {key: value for key, value in sent.items() if key not in _ABOUT_THE_MASTERS_FILES}
-            names = [self._staged_file(path.rstrip("/")).name + "/" * path.endswith("/") for path in order["out"]]
+            names = [self._staged_file(path.rstrip("/")).name + "/" * path.endswith("/") for path in policy["paths"]]
             delivery.outputs = [name.rstrip("/") for name in names]
-            sent.update(out=names, portable=True, failed_before=True)
+            plan["outputs"] = names
             if checkpoint := self._shipping.checkpoint(attempt.node.task):
                 delivery.checkpoint = checkpoint
                 self._remove([checkpoint.path], also_on=[host.id])
@@ -110,7 +109,7 @@ class Staging:
             delivery.missed(None)
         else:
             self._gather(delivery, needed)
-        return sent
+        return plan
 
     def _is_lost(self, staged_file: StagedFile) -> bool:
         lost = self.results.lost
@@ -141,7 +140,7 @@ class Staging:
         self._leave_out_side_files(node, result)
         result.pop("kept", None)
         has_run = result.pop("cleared", False)
-        care = delivery.care = outputs_at_home(delivery.order, self._failed_target)
+        care = delivery.care = outputs_at_home(delivery.policy, self._failed_target)
         try:
             if event.outcome == "ok" or (has_run and event.outcome != "cancelled"):
                 care.make_way()

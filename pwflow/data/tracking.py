@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from pwflow.data.partitioning import Partitioning
     from pwflow.data.providers import HostNames
     from pwflow.data.staging import Staging
+    from pwflow.remote.wire.messages import OutputPolicy, StagingPlan
     from pwflow.state.events import Emit
 
 
@@ -275,12 +276,11 @@ class Data:
     def nearness(self, node: Node) -> tuple[Near, bool]:
         return self._affinity.of(node) if self._affinity and self._places_by_data else ((), False)
 
-    def start(self, attempt: Attempt, order: Message) -> Message:
-        """The order as its host is to get it."""
+    def start(self, attempt: Attempt, policy: OutputPolicy) -> StagingPlan | None:
         if not self.staging:
-            return order
+            return None
         self._found_local[attempt.id] = self.bytes_read(attempt)  # before its inputs are sent
-        return self.staging.start(attempt, order)
+        return self.staging.start(attempt, policy)
 
     def bytes_read(self, attempt: Attempt) -> Message:
         """What the run log says of an attempt's inputs."""

@@ -23,6 +23,7 @@ from pwflow.scheduler.state import Attempt
 
 if TYPE_CHECKING:
     from pwflow.master.gangs import Gangs
+    from pwflow.remote.wire.messages import RunTask, WorkerSlot
     from pwflow.software.readiness import SoftwareReadiness
 
 _RESUME_LATER = 75
@@ -54,8 +55,9 @@ class Attempts:
         self.speculative = SpeculativeAttempts()
         self._gangs: Gangs | None = None
         self._jobs: dict[int, tuple[Attempt, PreparedAction]] = {}
+        self._tasks: dict[int, RunTask] = {}
         self._results: dict[int, Message] = {}
-        self._unsent: list[tuple[int, Message, Any]] = []
+        self._unsent: list[tuple[int, Any, Any]] = []
         self.unsynced: list[int] = []
         """Attempts whose start is recorded, but perhaps not yet on disk."""
         self.ran: list[str] = []
@@ -86,25 +88,39 @@ class Attempts:
         with self._background:
             job = self._front.action(attempt.node.task, grant)
         self._jobs[attempt.id] = attempt, job
-        order = job.order
-        order.update(op="run", id=attempt.id, slot_group=attempt.slot_group.id, width=attempt.width)
-        self._safeguards.starting(order)
-        if "env" in order:
-            self.log.note_env(attempt.id, order["env"], order["task"])
+        work = job.work
+        slot: WorkerSlot = {"group": attempt.slot_group.id, "width": attempt.width, "cores": cores}
         if attempt.ahead:
-            order["ahead"] = True
+            slot["ahead"] = True
         if attempt.follows:
-            order["after"] = attempt.follows.id
+            slot["after"] = attempt.follows.id
+        if ("awaited" in work or "software" in work) and attempt.node.false_starts < MOST_FALSE_STARTS:
+            slot["may_defer"] = True
+        name = attempt.node.name
+        task: RunTask = {
+            "op": "run",
+            "attempt": {"id": attempt.id, "task": name, "number": attempt.number},
+            "slot": slot,
+            **work,  # type: ignore[typeddict-item]
+        }
+        if "awaited" in work and (replaced := self._safeguards.replaced(work)):
+            task["replaced"] = replaced
+        if copies := self._safeguards.starting(name, work):
+            task["outputs"] = {**work["outputs"], "failed_copies": copies}
+        if "env" in work["action"]:
+            self.log.note_env(attempt.id, work["action"]["env"], name)
         if attempt.node.may_copy:
-            self.speculative.add(attempt, order)
-        if "software_env" in order:
-            self._software().note_order(order, job.attachments)
-        if ("awaited" in order or "software_env" in order) and attempt.node.false_starts < MOST_FALSE_STARTS:
-            order["may_leave"] = True
-        if "member" in order:
+            task["attempt"]["speculative"] = True
+            self.speculative.add(attempt, work["outputs"]["private"])
+        if "software" in work:
+            self._software().note_order(task, job.attachments)
+        if "member" in work:
             self._gangs = self._gangs or self._make_gangs()
-            self._gangs.add(attempt, order)
-        self._unsent.append((host.id, self._data.start(attempt, order), job.attachments))
+            task["gang"] = self._gangs.add(attempt, task)
+        if (staging := self._data.start(attempt, task["outputs"])) is not None:
+            task["staging"] = staging
+        self._tasks[attempt.id] = task
+        self._unsent.append((host.id, task, job.attachments))
 
     def _make_gangs(self) -> Gangs:
         from pwflow.master.gangs import Gangs
@@ -162,8 +178,8 @@ class Attempts:
             return
         job, result = self._take(attempt)
         self._data.given_up(attempt)
-        if "software_env" in job.order and action.outcome not in ("late", "returned"):
-            self._software().attempt_ended(attempt.host.id, job.order, False)
+        if "software" in job.work and action.outcome not in ("late", "returned"):
+            self._software().attempt_ended(attempt.host.id, job.work, False)
         self.log.dismissed(action, job, result or {}, attempt.id in self.speculative.beaten)
         self.speculative.forget(attempt)
 
@@ -180,11 +196,11 @@ class Attempts:
         entry = self._jobs.get(attempt_id)
         return entry is not None and entry[0].host.id == index and attempt_id not in self._results
 
-    def ended(self, result: Message) -> m.Ended:
-        attempt, job = self._jobs[result["id"]]
+    def ended(self, result: Any) -> m.Ended:
+        attempt = self._jobs[result["id"]][0]
         cause = result["cause"]
-        check_against(job.order, result)
-        if "asks" in job.order:
+        check_against(self._tasks[attempt.id], result)
+        if "speculative" in self._tasks[attempt.id]["attempt"]:
             self.speculative.check_result(result)
         self._results[attempt.id] = result
         if result.get("advanced") and (cause == "timeout" or (cause, result.get("status")) == ("exit", _RESUME_LATER)):
@@ -197,19 +213,20 @@ class Attempts:
         return m.Ended(attempt.id, outcome, result["seconds"], written, advanced=result.get("advanced", False))
 
     def _take(self, attempt: Attempt) -> tuple[PreparedAction, Message | None]:
+        self._tasks.pop(attempt.id, None)
         return self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id, None)
 
     def accept(self, attempt: Attempt) -> float:
         """Returns the seconds that it took."""
         job, result = self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id)
-        if "software_env" in job.order:
+        if "software" in job.work:
             self._end_with_software(attempt, job, succeeded=True)
         if self._gangs:
             self._disband(attempt)
         if attempt.race or attempt.node.may_copy:
             self.speculative.forget(attempt)
         self._front.finished(job, "succeeded", result)
-        self._safeguards.succeeded(attempt, job.order, result)
+        self._safeguards.succeeded(attempt, self._tasks.pop(attempt.id), result)
         self._data.accepted(attempt)
         self.ran.append(attempt.node.name)
         self.log.accepted(attempt, result)
@@ -217,14 +234,14 @@ class Attempts:
 
     def _end_with_software(self, attempt: Attempt, job: PreparedAction, succeeded: bool) -> None:
         self.log.tell_start_now(attempt)
-        self._software().attempt_ended(attempt.host.id, job.order, succeeded)
+        self._software().attempt_ended(attempt.host.id, job.work, succeeded)
 
     def reject(self, action: m.Reject) -> None:
         attempt, is_lost = action.attempt, action.outcome == "lost"
         job, result = self._take(attempt)
         if result is None or is_lost:
             result = {"cause": "lost"}
-        if "software_env" in job.order:
+        if "software" in job.work:
             # One that has chosen to go on later from its checkpoint has left no half-written file.
             self._end_with_software(attempt, job, succeeded=action.outcome == "advanced" and result["cause"] == "exit")
         self._data.given_up(attempt)
@@ -232,7 +249,7 @@ class Attempts:
         is_cleared = result.get("cleared", False) and self._settings.failed_target != "leave"
         self._front.finished(job, "lost" if is_lost else "cleared" if is_cleared else "failed", None)
         if "failed_copies" in result:
-            self._safeguards.failed(job.order, result)
+            self._safeguards.failed(attempt.node.name, job.work, result)
         others = self._disband(attempt)
         if attempt.gang and attempt.gang.cause in others:
             job, theirs = others[attempt.gang.cause]

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.cluster.connections import OF_ONE_MACHINE
 from pwflow.cluster.launchers.ssh import login_command
@@ -17,6 +17,9 @@ from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.remote.worker.member import HYDRA_HOSTS, LAUNCHER, OPEN_MPI_HOSTS
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.state import Attempt
+
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import GangPlace, RunTask
 
 # What Open MPI and MPICH need to start ranks on a multi-node task's hosts: a host file, and a program to log in with.
 #
@@ -141,7 +144,7 @@ _WHEREABOUTS = {"machine": r"\w[\w.:%-]{0,254}", "mark": r"[\w. -]{1,2000}", "jo
 class _Meeting:
     def __init__(self, members: list[Attempt]) -> None:
         self.members = members
-        self.orders: dict[Attempt, Message] = {}
+        self.orders: dict[Attempt, RunTask] = {}
         self.whereabouts: dict[Attempt, Message] = {}
         self.stage = "here"
         """How far the first member has come."""
@@ -166,11 +169,11 @@ class Gangs:
         """By their first members."""
         self._closing: dict[Attempt, None] = {}
 
-    def add(self, attempt: Attempt, order: Message) -> None:
+    def add(self, attempt: Attempt, order: RunTask) -> GangPlace:
         members = members_of(attempt)
         meeting = self._meetings.get(members[0]) or self._meetings.setdefault(members[0], _Meeting(members))
         meeting.orders[attempt] = order
-        order["member"].update(name=self._specs[attempt.host.id].machine, size=len(members))
+        return {"machine": self._specs[attempt.host.id].machine, "size": len(members)}
 
     def remove(self, first: Attempt) -> None:
         self._meetings.pop(first, None)
@@ -228,15 +231,15 @@ class Gangs:
         if not grant["rank"]:
             files[LAUNCHER] = launcher(sites, self._cluster)
             variables |= settings(sites, grant["folder"])
-        variables = {name: value for name, value in variables.items() if name not in order.get("env", ())}
+        variables = {name: value for name, value in variables.items() if name not in order["action"].get("env", ())}
         self._send(member, {"op": "go", "id": member.id, "files": files, "variables": variables})
 
     def _site(self, meeting: _Meeting, member: Attempt) -> Site:
         said, order = meeting.whereabouts[member], meeting.orders[member]
         spec = self._specs[member.host.id]
         machine = said["machine"] if spec.machine == "localhost" else spec.machine
-        gpus = order.get("env", {}).get("CUDA_VISIBLE_DEVICES")
-        return Site(spec, machine, order["cores"], said["job"], said["mark"], gpus, said.get("prefix", ""))
+        gpus = order["action"].get("env", {}).get("CUDA_VISIBLE_DEVICES")
+        return Site(spec, machine, order["slot"]["cores"], said["job"], said["mark"], gpus, said.get("prefix", ""))
 
 
 def members_of(attempt: Attempt) -> list[Attempt]:

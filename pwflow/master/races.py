@@ -23,11 +23,10 @@ class SpeculativeAttempts:
         self.beaten: set[int] = set()
         """The winner may remove their files before they are killed, so their last words and failures would mislead."""
 
-    def add(self, attempt: Attempt, order: Message) -> None:
-        order["asks"] = True
+    def add(self, attempt: Attempt, private: str) -> None:
         rival = attempt.race.runners[0] if attempt.race and attempt.is_copy else None
         self._folders[attempt.id] = self._folders[rival.id] if rival else []
-        self._folders[attempt.id].append(order["private"])
+        self._folders[attempt.id].append(private)
 
     def finished(self, message: Message) -> m.Finished:
         """Raises ProtocolError."""

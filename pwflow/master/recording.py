@@ -92,23 +92,23 @@ class GraphRecorder:
             self.up_to_date, self.abandoned = [], []
 
 
-def recipe_of(job: PreparedAction) -> dict[str, Any]:
+def recipe_of(name: str, job: PreparedAction) -> dict[str, Any]:
     """What it takes to repeat an attempt by hand."""
-    order = job.order
-    command = order.get("command")
-    if command is None:
+    action, policy = job.work["action"], job.work["outputs"]
+    if "function" in action:
         return {"action": job.show()[:_LONGEST_COMMAND]}
-    if "private" in order:  # that folder will be gone
-        private = order["private"] + "/"
+    command = action["command"]
+    if "private" in policy:  # that folder will be gone
+        private = policy["private"] + "/"
         command = command.replace(private, "") if type(command) is str else [w.replace(private, "") for w in command]
     if len(command) > (_MOST_WORDS if type(command) is list else _LONGEST_COMMAND):
         return {"action": "a command that is too long to keep"}
-    recipe = {"run": command}
-    if "env" in order:
-        recipe["env"] = order["env"]
-    if "input_list" in order:
-        recipe["input_list"] = order["input_list"]
-    if len(outputs := order["out"]) > 1 or (outputs and outputs[0] != order["task"]):
+    recipe: dict[str, Any] = {"run": command}
+    if "env" in action:
+        recipe["env"] = action["env"]
+    if "input_list" in action:
+        recipe["input_list"] = action["input_list"]
+    if len(outputs := policy["paths"]) > 1 or (outputs and outputs[0] != name):
         recipe["outputs"] = outputs
     return recipe
 
@@ -233,16 +233,16 @@ class AttemptLog:
         self._emit_plain(event, **details)
 
     def began(self, attempt: Attempt, job: PreparedAction | None) -> None:
-        if job and "software_env" in job.order and not self._software().is_ready(attempt.host.id, job.order):
+        if job and "software" in job.work and not self._software().is_ready(attempt.host.id, job.work):
             self.untold[attempt.id] = attempt, job
         else:
             self._tell_start(attempt, job)
 
     def _tell_start(self, attempt: Attempt, job: PreparedAction | None) -> None:
         node = attempt.node
-        details = recipe_of(job) if job else {}
-        if job and "software_env" in job.order:
-            details = self._software().in_log(attempt.host.id, job.order, details)
+        details = recipe_of(node.name, job) if job else {}
+        if job and "software" in job.work:
+            details = self._software().in_log(attempt.host.id, job.work, details)
         if attempt.is_copy:
             details["copy"] = True
         if attempt.gang:
@@ -291,7 +291,7 @@ class AttemptLog:
                 + " ..." * (len(command) > _LONGEST_COMMAND_ATTEMPT_LOG),
                 "advanced": action.outcome == "advanced",
                 "mem": attempt.request.mem,
-                "timeout": job.order.get("timeout"),
+                "timeout": job.work["action"].get("timeout"),
             }
         self._emit("attempt_ended", **details)
 
@@ -302,7 +302,7 @@ class AttemptLog:
         details = self._describe(attempt, result) | {"cause": "cancelled", "again": False, "dismissed": outcome}
         if outcome in _FAILURES:
             own = {key: result[key] for key in ("cause", "status", "detail", "confirmed") if key in result}
-            details["failure"] = own | {"mem": attempt.request.mem, "timeout": job.order.get("timeout")}
+            details["failure"] = own | {"mem": attempt.request.mem, "timeout": job.work["action"].get("timeout")}
         seconds = result.get("seconds", monotonic() - attempt.began_at if action.outcome == "lost" else 0)
         self._emit("attempt_ended", **details, wasted=round(seconds * attempt.cores / CORE, 3))
 

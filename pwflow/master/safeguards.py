@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, count
 from time import monotonic
+from typing import TYPE_CHECKING, Any
 
 from pwflow.cluster.connections import Connections
 from pwflow.cluster.validation import Message
@@ -21,6 +22,9 @@ from pwflow.scheduler.state import Attempt, Node
 from pwflow.state.folder import StateFolder
 from pwflow.state.journal import FAILED_COPIES
 from pwflow.state.records import Output
+
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import RunTask, TaskWork
 
 _SYNC_EVERY = 30.0
 _SYNC_PATIENCE = 2.0
@@ -53,31 +57,35 @@ class Safeguards:
         self._may_have_orphans = bool(folder.dead_runs)
         loop.call_later(_SYNC_EVERY, self._sync_regularly)
 
-    def starting(self, order: Message) -> None:
-        if "awaited" in order and self._replaced:
-            paths = (path for path, _, _ in order["awaited"])
-            order["replaced"] = {path: self._replaced[path] for path in paths if path in self._replaced}
-        if order["out"]:
+    def replaced(self, work: TaskWork) -> dict[str, int]:
+        return {path: self._replaced[path] for path, _, _ in work["awaited"] if path in self._replaced}
+
+    def starting(self, name: str, work: TaskWork) -> dict[str, str] | None:
+        """Returns the marks of the copies that the task's last failure left."""
+        if work["outputs"]["paths"]:
             self._folder.back_up_starts()
-            if self._failed_copies and order["task"] in self._failed_copies:
-                order["failed_copies"] = json.loads(self._failed_copies[order["task"]])
+            if self._failed_copies and name in self._failed_copies:
+                return dict(json.loads(self._failed_copies[name]))
+        return None
 
-    def failed(self, order: Message, result: Message) -> None:
-        copies = {path.rstrip("/"): mark for path, mark in zip(order["out"], result["failed_copies"], strict=False)}
-        self._folder.journal.put(FAILED_COPIES, order["task"], to_json(copies))
+    def failed(self, name: str, work: TaskWork, result: Message) -> None:
+        paths = work["outputs"]["paths"]
+        copies = {path.rstrip("/"): mark for path, mark in zip(paths, result["failed_copies"], strict=False)}
+        self._folder.journal.put(FAILED_COPIES, name, to_json(copies))
 
-    def succeeded(self, attempt: Attempt, order: Message, result: Message) -> None:
-        if not order["out"]:
+    def succeeded(self, attempt: Attempt, task: RunTask, result: Message) -> None:
+        policy = task["outputs"]
+        if not policy["paths"]:
             return
-        if "failed_copies" in order:
-            self._folder.journal.remove(FAILED_COPIES, order["task"])
-        if "partial_outputs" in order and self._may_have_orphans:
+        if "failed_copies" in policy:
+            self._folder.journal.remove(FAILED_COPIES, task["attempt"]["task"])
+        if "partial_outputs" in policy and self._may_have_orphans:
             self._at_risk[attempt.node] = None
-        if "ours" in order and self._has_other_hosts:
-            self._replaced.update((path, made[1]) for path, made in order["ours"].items())
+        if "ours" in policy and self._has_other_hosts:
+            self._replaced.update((path, made[1]) for path, made in policy["ours"].items())
         if "side" in result:
             self._side_files[attempt.node] = list(result["side"])
-        self._unsynced[_STAGED if "portable" in order else attempt.host.id].append(attempt.node)
+        self._unsynced[_STAGED if task.get("staging") else attempt.host.id].append(attempt.node)
 
     def host_lost(self, index: int, is_out_of_reach: bool) -> None:
         nodes = self._unsynced.pop(index, []) + self._requests.pop(index, (0, []))[1]
@@ -96,9 +104,9 @@ class Safeguards:
             paths = [path for node in nodes for path in node.task.outputs]
             if self._side_files:
                 paths += [path for node in nodes for path in self._side_files.pop(node, ())]
-            request = {"op": "sync", "id": request_id, "paths": fewest_paths(paths)}
+            request: Any = {"op": "sync", "id": request_id, "paths": fewest_paths(paths)}
             if index == _STAGED:
-                answer_sync(self._loop, request, lambda answer: self.synced(_STAGED, answer))
+                answer_sync(self._loop, request, lambda answer: self.synced(_STAGED, dict(answer)))
             else:
                 self._connections.send(index, request)
 

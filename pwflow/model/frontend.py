@@ -7,10 +7,13 @@ way between them is: `plan`, `check` once its dependencies are done, and `action
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from pwflow.errors import Place, PwflowError
 from pwflow.model.resources import Request
+
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import TaskWork
 
 TaskId = int
 """A front end numbers the tasks of a run from 0, in the order in which it hands them over."""
@@ -142,7 +145,7 @@ class PreparedAction(Protocol):
     """What one attempt is to do. The front end gets this same object back in `finished`."""
 
     @property
-    def order(self) -> dict[str, Any]:
+    def work(self) -> TaskWork:
         """The task's part of the message to the worker."""
 
     @property

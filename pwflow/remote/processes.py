@@ -65,7 +65,7 @@ def _living() -> Iterator[tuple[int, int, int]]:
     me = os.getpid()
     for name in os.listdir("/proc") if _HAS_PROC else ():
         if name.isdigit() and int(name) != me:
-            fields = read_proc(int(name), "stat").rpartition(b")")[2].split()
+            fields = stat_fields(int(name))
             if fields and fields[0] not in b"ZX":
                 yield int(name), int(fields[2]), int(fields[3])
 
@@ -76,6 +76,11 @@ def read_proc(pid: int, name: str) -> bytes:
             return file.read()
     except OSError:
         return b""
+
+
+def stat_fields(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat that follow the program's name, which may hold spaces. Empty if there are none."""
+    return read_proc(pid, "stat").rpartition(b")")[2].split()
 
 
 def _is_marked(pid: int, marks: Collection[str]) -> bool:

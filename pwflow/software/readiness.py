@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from pwflow.cluster.connections import Connections
 from pwflow.cluster.registry import HostRegistry
@@ -14,6 +15,9 @@ from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.scheduler.messages import SoftwarePending
 from pwflow.software.builds import BuildCoordinator, Bundles
+
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import RunTask, TaskWork
 
 _LONGEST_ACTIVATION = 30_000
 
@@ -36,18 +40,18 @@ class SoftwareReadiness:
         """Cache folders in which an attempt may have left a half-written file."""
         host_registry.on_gone.append(self._host_gone)
 
-    def note_order(self, order: Message, attachments: Sequence[Message]) -> None:
-        self.coordinator.software_envs[order["software_env"]] = next(
-            attachment for attachment in attachments if attachment["id"] == order["software_env"]
+    def note_order(self, order: RunTask, attachments: Sequence[Message]) -> None:
+        self.coordinator.software_envs[order["software"]["id"]] = next(
+            attachment for attachment in attachments if attachment["id"] == order["software"]["id"]
         )
-        self.coordinator.highest_try = max(self.coordinator.highest_try, order["try"])
+        self.coordinator.highest_try = max(self.coordinator.highest_try, order["attempt"]["number"])
 
-    def is_ready(self, index: int, order: Message) -> bool:
-        return order["software_env"] in self._activations.get(index, ())
+    def is_ready(self, index: int, order: TaskWork) -> bool:
+        return order["software"]["id"] in self._activations.get(index, ())
 
-    def in_log(self, index: int, order: Message, recipe: Message) -> Message:
+    def in_log(self, index: int, order: TaskWork, recipe: Message) -> Message:
         """`recipe` is that of the bare task, and would not repeat it."""
-        software_env = self.coordinator.software_envs[order["software_env"]]
+        software_env = self.coordinator.software_envs[order["software"]["id"]]
         names = {
             part: software_env[part][key]
             for part, key in (("software", "name"), ("container", "image"))
@@ -57,8 +61,8 @@ class SoftwareReadiness:
             return recipe | names
         if software_env["container"] or not self.is_ready(index, order):
             return {"action": f"in {' and '.join(names.values()) or 'its software'}: {recipe['run']}", **names}
-        rivals, activation = self._activations[index][order["software_env"]]
-        before = unsetting(rivals, order.get("env", ())) + software_env["setup"] + activation
+        rivals, activation = self._activations[index][order["software"]["id"]]
+        before = unsetting(rivals, order["action"].get("env", ())) + software_env["setup"] + activation
         return recipe | names | {"run": before + recipe["run"]}
 
     def heard(self, index: int, message: Message) -> None:
@@ -90,8 +94,8 @@ class SoftwareReadiness:
         self._await(index, set())
         self.coordinator.host_gone(index)
 
-    def attempt_ended(self, index: int, order: Message, succeeded: bool) -> None:
-        for name in self.coordinator.software_envs[order["software_env"]]["caches"]:
+    def attempt_ended(self, index: int, order: TaskWork, succeeded: bool) -> None:
+        for name in self.coordinator.software_envs[order["software"]["id"]]["caches"]:
             self._last_user[name] = index
             if not succeeded:
                 self._spoiled.add(name)

@@ -184,7 +184,7 @@ from pwflow.remote.files.transfer import _entry
 write(b"pwflow:send")
 sys.stdin.buffer.read(int(" ".join(sys.argv).partition(".read(")[2].partition(")")[0]))
 order = begin()
-send("ended", id=order["id"], cause="ok", seconds=0, stamps=[[100, 1, "", ""]])
+send("ended", id=order["attempt"]["id"], cause="ok", seconds=0, stamps=[[100, 1, "", ""]])
 request = next(message for message in map(json.loads, sys.stdin.buffer) if message.get("do") == "read")
 stream = b"".join(piece for header in {headers!r} for piece in _entry(header))
 send("piece", id=request["id"], data=base64.b64encode(stream).decode(), last=True, problem="")

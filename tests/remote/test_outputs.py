@@ -10,8 +10,8 @@ import pytest
 from pwflow.remote.files.outputs import Outputs
 
 
-def attempt(**order):
-    outputs = Outputs({"out": ["d/"], **order}, 1 << 20, "rename")
+def attempt(**policy):
+    outputs = Outputs({"paths": ["d/"], **policy}, 1 << 20, "rename")
     outputs.prepare()
     for name in "ab":
         Path("d", name).write_text(name)

@@ -48,9 +48,12 @@ def stamp(path):
 
 
 def succeed(order, **changes):
-    for path in order["out"]:
+    paths = order["outputs"]["paths"]
+    for path in paths:
         Path(path).write_text("made\n")
-    send("ended", **{"id": order["id"], "cause": "ok", "seconds": 0, "stamps": [*map(stamp, order["out"])]} | changes)
+    send(
+        "ended", **{"id": order["attempt"]["id"], "cause": "ok", "seconds": 0, "stamps": [*map(stamp, paths)]} | changes
+    )
 
 
 if __name__ == "__main__":

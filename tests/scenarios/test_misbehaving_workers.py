@@ -27,9 +27,9 @@ BREACHES = {
     "endless time": ("succeed(begin(), seconds=float('nan'))", "a bad 'seconds'"),
     "side file": ("succeed(begin(), side={'Workflowfile': stamp('Workflowfile')})", "not atomic"),
     "kept file": ("succeed(begin(), kept=['../other'])", "not beside the task's outputs"),
-    "repeated ids": ("send('returned', ids=[begin()['id']] * 1_000_000)", "back twice"),
-    "never works": ("hello()\nfor order in orders(): send('returned', ids=[order['id']])", "back"),
-    "bad output": ("send('output', id=begin()['id'], stream=1, data='é')", "cannot be decoded"),
+    "repeated ids": ("send('returned', ids=[begin()['attempt']['id']] * 1_000_000)", "back twice"),
+    "never works": ("hello()\nfor order in orders(): send('returned', ids=[order['attempt']['id']])", "back"),
+    "bad output": ("send('output', id=begin()['attempt']['id'], stream=1, data='é')", "cannot be decoded"),
 }
 
 
@@ -57,10 +57,10 @@ def test_only_the_first_of_contradictory_results_counts(project):
     script = """
         order = begin()
         Path("out").write_text("made")
-        good = line("ended", id=order["id"], cause="ok", seconds=0, stamps=[stamp("out")])
-        bad = line("ended", id=order["id"], cause="exit", status=1, seconds=0)
-        other = line("ended", id=order["id"] + 1, cause="ok", seconds=0, stamps=[STAMP])
-        write(other + good + (bad + line("returned", ids=[order["id"]]) + good) * 1000)
+        good = line("ended", id=order["attempt"]["id"], cause="ok", seconds=0, stamps=[stamp("out")])
+        bad = line("ended", id=order["attempt"]["id"], cause="exit", status=1, seconds=0)
+        other = line("ended", id=order["attempt"]["id"] + 1, cause="ok", seconds=0, stamps=[STAMP])
+        write(other + good + (bad + line("returned", ids=[order["attempt"]["id"]]) + good) * 1000)
     """
     run = start(project, script).wait()
     assert [event["cause"] for event in run.events("attempt_ended")] == ["ok"]
@@ -86,7 +86,7 @@ def test_well_formed_nonsense_never_crashes_the_master(project, seed):
             for order in random.choices(known[-12:], k=3) if known else ():
                 kind = random.choice(["ok"] * 8 + ["returned", "exit", "memory", "cancelled", "timeout"])
                 if kind == "returned":
-                    send(kind, ids=[order["id"]])
+                    send(kind, ids=[order["attempt"]["id"]])
                 else:
                     succeed(order, cause=kind, advanced=True, status=random.choice([75, 1, -999, 10**40]))
         sys.exit()
@@ -211,7 +211,7 @@ def flood_gateway(project, ssh_hosts, flood):
         {flood}
         Path("sent").write_text("all")
         await_text("measured")
-        succeed({{"id": attempt, "out": ["out"]}})
+        succeed({{"attempt": {{"id": attempt}}, "outputs": {{"paths": ["out"]}}}})
     """
     hosts = [{"name": "node2", "branch": "node1", "python": stand_in(project, script)}]
     run = project.start("-j", ssh_hosts.write_hosts(project.path, hosts))

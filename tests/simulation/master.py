@@ -199,8 +199,8 @@ class Run:
         order = {
             "op": "run",
             "id": attempt.id,
-            "slot_group": attempt.slot_group.id,
-            "width": attempt.width,
+            "attempt": {"id": attempt.id},
+            "slot": {"group": attempt.slot_group.id, "width": attempt.width},
             "task": task,
         }
         order.update(inputs=self.front.inputs(task), mem=attempt.request.mem, gpus=attempt.gpus)
@@ -209,10 +209,10 @@ class Run:
         self.allocator.check_time(attempt)
         self.places.check(attempt, order["inputs"])
         if attempt.ahead:
-            order["ahead"] = True
+            order["slot"]["ahead"] = True
             reached["follower" if attempt.follows else "backlog"] += 1
         if attempt.follows:
-            order["after"] = attempt.follows.id
+            order["slot"]["after"] = attempt.follows.id
         if attempt.request.mem > task.request.mem:
             reached["memory doubled"] += 1
         chooser = self.core.placement.chooser
@@ -312,8 +312,8 @@ class Run:
             self._record_end(attempt.node.task, "cleared" in order)
         elif attempt.race and attempt.race.is_decided:
             self._world.reached["lost with leave to publish"] += 1
-        elif "ahead" in order:
-            self._world.reached["follower lost" if "after" in order else "backlog lost"] += 1
+        elif "ahead" in order["slot"]:
+            self._world.reached["follower lost" if "after" in order["slot"] else "backlog lost"] += 1
         elif not again:
             self._world.reached["too many hosts lost"] += 1
 
@@ -324,7 +324,7 @@ class Run:
             return
         if "made" in order or any(process.order is order for process in self._world.processes):
             raise Violation(f"an attempt of {task.name} is withdrawn although it has started", task)
-        kind = "follower returned" if "after" in order else "backlog returned"
+        kind = "follower returned" if "after" in order["slot"] else "backlog returned"
         self._world.reached["input late" if "turned back" in order else kind] += 1
         if attempt.race and len(attempt.race.hosts) > 1:
             self._record_end(task, is_cleared=False)

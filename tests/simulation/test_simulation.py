@@ -107,8 +107,8 @@ def recall_is_an_order(on_tick, core, event):
 
 
 def followers_start_at_once(add, slot_groups, order):
-    if order.pop("after", None):
-        order["width"] += 1
+    if order["slot"].pop("after", None):
+        order["slot"]["width"] += 1
     add(slot_groups, order)
 
 

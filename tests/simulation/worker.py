@@ -1,4 +1,4 @@
-"""A worker on a pretend machine. Its lanes and its lease are the real ones; the glue follows remote/worker/worker.py."""
+"""A worker on a pretend machine. Its lanes and its lease are the real ones; the glue follows remote/worker/main.py."""
 
 from pwflow.remote.worker.slots import SlotGroups
 from pwflow.remote.worker.watchdog import Lease
@@ -48,7 +48,7 @@ class Worker:
 
     @property
     def is_paused(self) -> bool:
-        """Its guardian sees to that, even when the worker is stalled."""
+        """Its watchdog sees to that, even when the worker is stalled."""
         return self._world.now + self._skew >= self.lease.until
 
     def _is_free_to(self, *retry: object) -> bool:
@@ -155,8 +155,8 @@ class Worker:
                 self._world.within(0, self._look_at, process)
 
     def _start_what_fits(self) -> None:
-        while self._slot_groups.has_startable and self.lease.is_held:
-            order = self._slot_groups.start()
+        while (group := self._slot_groups.startable()) and self.lease.is_held:
+            order = group.start()
             process, world = Process(self, order), self._world
             if any(file in world.lost_files and world.disk.get(file) is HALF_WRITTEN for file in process.inputs):
                 self._turn_back(order, "unfed")

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from shlex import quote
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pwflow.cluster.spec import Cluster
 from pwflow.config.settings import Settings
@@ -45,6 +45,9 @@ from pwflow.state.records import Unfinished
 from pwflow.views.console import Console
 from pwflow.views.failures import cause_of
 from pwflow.views.progress import Progress
+
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import TaskWork
 
 # Makes' jobs as a master's front end. Each is ready when it comes, and is known to be out of date.
 
@@ -178,12 +181,14 @@ class _Attempt:
         self._grant = grant
         self._had_begun, task.has_begun = task.has_begun, True
         variables = task.variables | ({"CUDA_VISIBLE_DEVICES": ",".join(grant.gpus)} if grant.gpus else {})
-        self.order: dict[str, Any] = {"task": task.name, "try": grant.number, "cores": grant.cores, "out": []}
-        self.order |= {"command": task.script, "env": variables, "watched": task.makes}
+        self.work: TaskWork = {
+            "action": {"command": task.script, "env": variables},
+            "outputs": {"paths": (), "watched": task.makes},
+        }
         if awaited:
-            self.order["awaited"] = awaited
+            self.work["awaited"] = awaited
         if task.properties.timeout:
-            self.order["timeout"] = task.properties.timeout
+            self.work["action"]["timeout"] = task.properties.timeout
         for path, file, is_cleared in task.marks:
             if is_cleared and (self._had_begun or task.had_orphan):
                 clear_own(path, file)

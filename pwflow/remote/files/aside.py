@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
 
     from pwflow.remote.wire.loop import Loop
-    from pwflow.remote.wire.protocol import Message
+    from pwflow.remote.wire.messages import FilesSynced, SyncFiles
 
 
 OLD, FAILED = "._old_", "._fail_"
@@ -214,7 +214,7 @@ def fewest_paths(paths: Sequence[str]) -> list[str]:
     return [folder or "." for folder in {path.rpartition("/")[0] for path in paths}]
 
 
-def answer_sync(loop: Loop, request: Message, send: Callable[[Message], object]) -> None:
+def answer_sync(loop: Loop, request: SyncFiles, send: Callable[[FilesSynced], object]) -> None:
     loop.in_thread(
         lambda: sync_paths(request["paths"]),
         lambda _, error: send({"op": "synced", "id": request["id"], "ok": error is None}),

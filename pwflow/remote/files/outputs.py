@@ -1,12 +1,6 @@
-"""The care of one attempt's outputs, on the host that writes them.
+"""Deals with one attempt's outputs, on the host that writes them: makes way for them, then publishes or rejects them.
 
 Nothing is removed here unless it is just as a task made it, or was written by an attempt that did not succeed.
-From the run message: `out`, the paths (a directory ends in "/"); `ours`, the stamps of what earlier successes made;
-`partial_outputs`, where an unfinished attempt may have written, each with what lay there before it; `private`, the folder name
-of an atomic attempt; `stale_folders`, such folders left by earlier ones; `failed_copies`, a mark for each `._fail_`
-file that the last failure left; `sources`, the inputs that no task could make again, each with its size; `portable`, if
-the outputs are to be sent to other machines; and `asks`, if the task may have copies, so that nothing but the private
-folders is touched before the master's verdict.
 """
 
 from __future__ import annotations
@@ -19,6 +13,7 @@ from pwflow.remote.files.aside import (
     FAILED,
     OLD,
     copy_name,
+    fewest_paths,
     free_name,
     keep_private_folder,
     make_folders,
@@ -27,6 +22,7 @@ from pwflow.remote.files.aside import (
     remove,
     set_aside,
     share_inner_folders,
+    sync_paths,
 )
 from pwflow.remote.files.stamps import (
     content_digest,
@@ -44,60 +40,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator, Sequence
     from typing import Any
 
-    from pwflow.remote.wire.protocol import Message
-
-
-# Symbolic links in a task's outputs.
-
-
-def links_in(path: str) -> Iterator[str]:
-    """`path` if it is a link, and otherwise the links at any depth under it."""
-    if os.path.islink(path):
-        yield path
-    elif os.path.isdir(path):
-        with os.scandir(path) as listing:
-            entries = [entry.path for entry in listing if entry.is_symlink() or entry.is_dir()]
-        for entry in entries:
-            yield from links_in(entry)
-
-
-def published_target(link: str, private: str) -> str:
-    """What a link in an atomic attempt's folder has to say once the folders named `private` are out of all paths."""
-    target = os.readlink(link)
-    if os.path.isabs(target):
-        return _without(private, target)
-    folder = os.path.realpath(os.path.dirname(link))
-    # A target that leads nowhere from here was written for the link's final place.
-    if private not in target.split("/") and not os.path.lexists(os.path.join(folder, target)):
-        return target
-    steps = target.split("/")
-    start = folder
-    while steps and steps[0] in (".", ".."):  # a later `..` may follow a link, so it stays as it is
-        start = os.path.normpath(os.path.join(start, steps.pop(0)))
-    if private in start.split("/") and private not in steps:  # both ends move together
-        return target
-    way = os.path.relpath(_without(private, start), _without(private, folder))
-    rest = [step for step in steps if step != private]
-    return "/".join(rest if way == "." and rest else [way, *rest])
-
-
-def adjust_links(folder: str) -> None:
-    """Prepare the links in a private folder for the move of its content into the folder above."""
-    for link in links_in(folder):
-        target = published_target(link, os.path.basename(folder))
-        if target != os.readlink(link):
-            holder = os.path.dirname(link)
-            is_read_only, mode = not os.access(holder, os.W_OK), os.stat(holder).st_mode
-            if is_read_only:
-                os.chmod(holder, 0o700)
-            os.unlink(link)
-            os.symlink(target, link)
-            if is_read_only:
-                os.chmod(holder, mode)
-
-
-def _without(private: str, path: str) -> str:
-    return "/".join(step for step in path.split("/") if step != private)
+    from pwflow.remote.wire.messages import OutputPolicy, OutputReport, OutputStamp
 
 
 OUTSIDE = ".pwflow/outside"
@@ -131,30 +74,51 @@ def has_lost_source(sources: Iterable[Sequence[Any]]) -> bool:
 
 
 class Outputs:
-    def __init__(self, order: Message, hash_limit: int, failed_target: str) -> None:
-        self._order = order
+    def __init__(
+        self,
+        policy: OutputPolicy,
+        hash_limit: int,
+        failed_target: str,
+        staged_as: list[str] | None = None,
+        is_speculative: bool = False,
+    ) -> None:
+        """`staged_as` are the outputs' paths in a work folder, from which they will be sent to other machines."""
+        if staged_as is not None:  # what the records know is about the master's files
+            policy = {
+                **policy,
+                "paths": staged_as,
+                "ours": {},
+                "sources": (),
+                "partial_outputs": {},
+                "stale_folders": (),
+            }
+        self._policy = policy
         self._hash_limit = hash_limit
-        self._policy = failed_target
-        self._declared: list[str] = order["out"]
+        self._failed_target = failed_target
+        self._declared = list(policy["paths"])
         self._paths = self.written = [path.rstrip("/") for path in self._declared]
-        self._folders: list[str] = []
-        self._ours: dict[str, Any] = order.get("ours", {})
-        self.is_atomic = "private" in order
         self._has_directory = self._paths != self._declared
-        self._sources = () if "portable" in order else order.get("sources", ())
-        self._failed_copies: dict[str, str] = order.get("failed_copies", {})
-        self.is_slow = self._has_directory or "portable" in order or bool(self._failed_copies)
+        self._ours = policy.get("ours", {})
+        self._sources = policy.get("sources", ())
+        self._failed_copies = policy.get("failed_copies", {})
+        self._private_folders: list[str] = []
+        self.is_atomic = "private" in policy
+        self.is_staged = staged_as is not None
+        self.is_speculative = is_speculative
+        self.is_slow = self._has_directory or self.is_staged or bool(self._failed_copies)
+        """Whether the methods may take long enough to need a thread."""
         if self._sources:
             self.is_slow |= len(self._sources) > _FEW_SOURCES or any(path[-1] == "/" for path, _ in self._sources)
-        """Whether looking after them may take long."""
         self.replaces_any = bool(self._ours or self._failed_copies)
         self.kept: list[str] = []
+        """The copies that stay because they may hold the user's data."""
         if self.is_atomic:
-            self.written = [private_path(path, order["private"]) for path in self._paths]
-            self._folders = list(dict.fromkeys(map(os.path.dirname, self.written)))
+            self.written = [private_path(path, policy["private"]) for path in self._paths]
+            self._private_folders = list(dict.fromkeys(map(os.path.dirname, self.written)))
 
     def make_way(self) -> None:
-        for folder in self._order.get("stale_folders", ()):
+        """Set aside whatever lies at the outputs' paths."""
+        for folder in self._policy.get("stale_folders", ()):
             remove(folder)
         for declared, path in zip(self._declared, self._paths):
             if os.path.lexists(path):
@@ -163,10 +127,10 @@ class Outputs:
                 self._clear(path)
 
     def prepare(self) -> None:
-        if "asks" not in self._order:
+        if not self.is_speculative:
             self.make_way()
-        if "portable" in self._order and "checkpoint" in self._order:
-            make_folders(os.path.dirname(self._order["checkpoint"]))
+        if self.is_staged and "checkpoint" in self._policy:
+            make_folders(os.path.dirname(self._policy["checkpoint"]))
         for declared, path, written in zip(self._declared, self._paths, self.written):
             folder = os.path.dirname(written) if declared == path else written
             try:
@@ -175,9 +139,9 @@ class Outputs:
                 raise OutputError(f"the folder {folder} cannot be made for {path}: a file is in its way") from None
 
     def _clear(self, path: str) -> None:
-        partial_outputs = self._order.get("partial_outputs", {})
+        partial_outputs = self._policy.get("partial_outputs", {})
         try:
-            if path in partial_outputs and not (partial_outputs[path] and is_visible(path, *partial_outputs[path])):
+            if path in partial_outputs and not ((before := partial_outputs[path]) and is_visible(path, *before)):
                 # Most likely half a file, but the user may have put a good one there since.
                 self.kept.append(put_away_failed(path, path, replace=False))
             else:
@@ -192,9 +156,10 @@ class Outputs:
             self.kept.append(copy)
 
     def verify(self) -> None:
+        """Raises OutputError unless the action has made each output as it was declared."""
         for declared, path, written in zip(self._declared, self._paths, self.written):
             if self.is_atomic and os.path.islink(written) and not os.path.exists(written):
-                target = os.path.join(os.path.dirname(path), published_target(written, self._order["private"]))
+                target = os.path.join(os.path.dirname(path), _published_target(written, self._policy["private"]))
                 if os.path.exists(target) if declared == path else os.path.isdir(target):
                     continue  # it leads there once it is published
             if os.path.isdir(written):
@@ -206,7 +171,7 @@ class Outputs:
                     what += "; with staged storage, write {output} for a path outside the project"
                 raise OutputError(f"it ended with status 0, but its output {declared} is {what}")
 
-    def accept(self) -> Message:
+    def accept(self) -> OutputReport:
         """Publish the outputs, drop the copies that they replace, and return their stamps."""
         evidence: list[str] = []
         stamps = None if self.is_atomic or self._has_directory else self._stamp_plain_files(evidence)
@@ -216,10 +181,10 @@ class Outputs:
         if self._has_directory:
             for declared in set(self._declared).difference(self._paths):
                 share_inner_folders(declared.rstrip("/"))
-        if stamps is None and "portable" in self._order:
+        if stamps is None and self.is_staged:
             for path in filter(os.path.islink, self._paths):
                 _replace_link(path)
-        result: Message = {"stamps": stamps or [self._stamp(path) for path in self._paths]}
+        result: OutputReport = {"stamps": stamps or [self._stamp(path) for path in self._paths]}
         if side_files:
             result["side"] = {path: self._stamp(path) for path in side_files}
         if self._sources and has_lost_source(self._sources):
@@ -231,17 +196,17 @@ class Outputs:
             result["evidence"] = [evidence_of(path, self._hash_limit) for path in self._paths]
         return result
 
-    def syncing(self, result: Message) -> Callable[[], object] | None:
-        """What brings the files that have no digest to the disk, since nothing could show their loss in a power cut."""
+    def syncing(self, result: OutputReport) -> Callable[[], object] | None:
+        """A function that syncs the outputs that have no digest, since nothing could show their loss in a power cut."""
         paths = [path for path, made in zip(self._paths, result["stamps"]) if not made[2]]
         if "side" in result:
             paths += [path for path, made in result["side"].items() if not made[2]]
-        if not paths or "portable" in self._order:
+        if not paths or self.is_staged:
             return None
         return lambda: _sync([path for path in paths if not os.path.islink(path)])
 
     def drop_old_copies(self, side_files: Sequence[str] = ()) -> None:
-        """And the copies of the last failure. One that cannot be removed stays, and does the new output no harm."""
+        """Remove the replaced outputs and the last failure's copies. One that cannot be removed does no harm."""
         for path, made in self._ours.items():
             if path in self._paths or path in side_files:
                 try:
@@ -254,7 +219,7 @@ class Outputs:
             except OSError:
                 pass
 
-    def _drop_old_copy(self, path: str, made: list[Any]) -> None:
+    def _drop_old_copy(self, path: str, made: Sequence[Any]) -> None:
         copies = list(takewhile(os.path.lexists, numbered(copy_name(path, OLD))))
         is_ours = copies and copies[-1] not in self.kept and is_as_made(copies[-1], made)
         _drop(copies[-1] if is_ours else None, path)
@@ -264,7 +229,7 @@ class Outputs:
         return bool(mark) and mark == self._mark_of_failed_copy(path)
 
     def _mark_of_failed_copy(self, path: str) -> str:
-        """Text that changes when someone alters or replaces it. Empty if there is none."""
+        """Text that changes when someone alters or replaces the output's failed copy. Empty if there is no copy."""
         copy = copy_name(path, FAILED)
         try:
             seen = link_target(copy) or stamp(copy, self._hash_limit)
@@ -272,8 +237,8 @@ class Outputs:
             return ""
         return digest(str(seen)) if seen else ""
 
-    def _stamp_plain_files(self, evidence: list[str]) -> list[Any] | None:
-        """The usual case, at one call for each file. None if any is something else. Adds small files' `evidence`."""
+    def _stamp_plain_files(self, evidence: list[str]) -> list[OutputStamp] | None:
+        """Stamp the outputs with one `lstat` each, and add to `evidence`. None if any is not a regular file."""
         stamps = []
         for path in self._paths:
             try:
@@ -285,14 +250,15 @@ class Outputs:
             size = status.st_size
             evidence.append(str(status.st_ctime_ns) if size <= self._hash_limit else "")
             stamps.append(
-                [size, status.st_mtime_ns, content_digest(path, size) if size <= self._hash_limit else "", ""]
+                (size, status.st_mtime_ns, content_digest(path, size) if size <= self._hash_limit else "", "")
             )
         return stamps
 
     def _publish(self) -> list[str]:
+        """Move all that an atomic attempt wrote into place. Returns the side files."""
         moves = {}
-        for folder in self._folders:
-            adjust_links(folder)
+        for folder in self._private_folders:
+            _adjust_links(folder)
             for name in sorted(os.listdir(folder)):
                 moves[os.path.join(os.path.dirname(folder), name)] = os.path.join(folder, name)
         side_files = [path for path in moves if path not in self._paths]
@@ -300,18 +266,18 @@ class Outputs:
             if os.path.lexists(path):
                 self._set_aside(path)
             os.rename(moves[path], path)
-        for folder in self._folders:
+        for folder in self._private_folders:
             os.rmdir(folder)
         return [path for path in side_files if os.path.exists(path)]
 
-    def _stamp(self, path: str) -> list[Any]:
+    def _stamp(self, path: str) -> OutputStamp:
         found = stamp(path, self._hash_limit)
         if found is None:
             raise OutputError(f"its output {path} vanished")
-        return [*found, link_target(path)]
+        return (*found, link_target(path))
 
     def discard(self, private: str) -> None:
-        """What this attempt or a rival wrote. A rival that is being killed may still add to it, and then clears it."""
+        """Remove a losing attempt's private folders. One that is being killed may still write, and removes them too."""
         took_source = has_lost_source(self._sources)
         for folder in {os.path.dirname(private_path(path, private)) for path in self._paths}:
             try:
@@ -322,25 +288,25 @@ class Outputs:
                 pass
 
     def take_over(self, privates: list[str]) -> None:
-        """For the one of a race that may publish."""
+        """For the speculative attempt that has won: discard what the others wrote, and make way."""
         for private in privates:
-            if private != self._order["private"]:
+            if private != self._policy["private"]:
                 self.discard(private)
         self.make_way()
 
-    def reject(self) -> Message:
+    def reject(self) -> OutputReport:
         """Put away what was written. If a source is gone, it may be among that, so nothing is removed, now or later."""
-        if self._policy == "leave":
+        if self._failed_target == "leave":
             return {"cleared": True}
         took_source = has_lost_source(self._sources)
         for path, written in zip(self._paths, self.written):
-            if self._policy == "delete" and not took_source:
+            if self._failed_target == "delete" and not took_source:
                 remove(written)
             is_written = os.path.lexists(written)
             copy = put_away_failed(written, path, replace=self._has_own_failed_copy(path))
             if took_source and is_written:
                 self.kept.append(copy)
-        for folder in self._folders:
+        for folder in self._private_folders:
             if took_source and os.path.isdir(folder) and os.listdir(folder):
                 self.kept.append(keep_private_folder(folder, self._paths[0]))
             remove(folder)
@@ -349,7 +315,7 @@ class Outputs:
 
 
 def _drop(copy: str | None, output: str) -> None:
-    """Half a directory would pass for one that the user has altered, so the copy first gets a hidden name.
+    """Remove a copy of an output, under a hidden name: half a directory would pass for one that the user has altered.
 
     What could not be removed before, as when a file in it was open on NFS, is tried again.
     """
@@ -366,15 +332,13 @@ def _drop(copy: str | None, output: str) -> None:
 
 
 def _sync(outputs: list[str]) -> None:
-    from pwflow.remote.files.aside import fewest_paths, sync_paths
-
     files = [path for path in outputs if not os.path.isdir(path)]
     files += [f"{path}/{name}" for path in outputs if os.path.isdir(path) for name, status in walk(path) if status]
     sync_paths(fewest_paths(files))
 
 
 def _replace_link(path: str) -> None:
-    """On another machine a link could lead nowhere, so the file that it names takes its place."""
+    """Replace a link by the file that it names, since on another machine it could lead nowhere."""
     import shutil
 
     target = os.path.realpath(path)
@@ -382,3 +346,53 @@ def _replace_link(path: str) -> None:
         raise OutputError(f"its output {path} is a link to a directory, which staged storage cannot send; copy it")
     os.unlink(path)
     shutil.copy2(target, path)
+
+
+def links_in(path: str) -> Iterator[str]:
+    """`path` if it is a link, and otherwise the links at any depth under it."""
+    if os.path.islink(path):
+        yield path
+    elif os.path.isdir(path):
+        with os.scandir(path) as listing:
+            entries = [entry.path for entry in listing if entry.is_symlink() or entry.is_dir()]
+        for entry in entries:
+            yield from links_in(entry)
+
+
+def _published_target(link: str, private: str) -> str:
+    """What a link in an atomic attempt's folder has to say once the folders named `private` are out of all paths."""
+    target = os.readlink(link)
+    if os.path.isabs(target):
+        return _without(private, target)
+    folder = os.path.realpath(os.path.dirname(link))
+    # A target that leads nowhere from here was written for the link's final place.
+    if private not in target.split("/") and not os.path.lexists(os.path.join(folder, target)):
+        return target
+    steps = target.split("/")
+    start = folder
+    while steps and steps[0] in (".", ".."):  # a later `..` may follow a link, so it stays as it is
+        start = os.path.normpath(os.path.join(start, steps.pop(0)))
+    if private in start.split("/") and private not in steps:  # both ends move together
+        return target
+    way = os.path.relpath(_without(private, start), _without(private, folder))
+    rest = [step for step in steps if step != private]
+    return "/".join(rest if way == "." and rest else [way, *rest])
+
+
+def _adjust_links(folder: str) -> None:
+    """Prepare the links in a private folder for the move of its content into the folder above."""
+    for link in links_in(folder):
+        target = _published_target(link, os.path.basename(folder))
+        if target != os.readlink(link):
+            holder = os.path.dirname(link)
+            is_read_only, mode = not os.access(holder, os.W_OK), os.stat(holder).st_mode
+            if is_read_only:
+                os.chmod(holder, 0o700)
+            os.unlink(link)
+            os.symlink(target, link)
+            if is_read_only:
+                os.chmod(holder, mode)
+
+
+def _without(private: str, path: str) -> str:
+    return "/".join(step for step in path.split("/") if step != private)

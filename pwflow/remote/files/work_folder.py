@@ -15,6 +15,7 @@ from stat import S_ISREG
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
+    from typing import Any
 
     from pwflow.remote.files.transfer import TransferEndpoint
     from pwflow.remote.wire.loop import Loop
@@ -156,10 +157,10 @@ cd /"""
 class Storage:
     """Raises OSError if the host cannot provide it. `workdir` is where tasks are to run."""
 
-    def __init__(self, loop: Loop, settings: Message, send: Callable[[Message], object], janitor_fd: int) -> None:
+    def __init__(self, loop: Loop, settings: Any, send: Callable[[Any], object], janitor_fd: int) -> None:
         self._loop = loop
         self._send = send
-        self._wishes = wishes = settings["storage"]
+        self._wishes = wishes = settings.get("storage", {})
         self._endpoint: TransferEndpoint | None = None
         self._shelf = Shelf()
         self._released: dict[int, Message] = {}
@@ -179,7 +180,7 @@ class Storage:
         if self._mounts:
             self._send({"op": "mounts", "cleared": self._mounts[0], "stuck": self._mounts[1]})
 
-    def obey(self, message: Message) -> None:
+    def obey(self, message: Any) -> None:
         if self._endpoint is None:
             from pwflow.remote.files.transfer import TransferEndpoint
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from pwflow.remote.wire.loop import Loop
-    from pwflow.remote.wire.protocol import Message
+    from pwflow.remote.wire.messages import ActionExit, CallFunction, PythonCall
     from pwflow.remote.worker.spawning import Relay, Spawner
 
 _SPARE = 4  # idle runners beyond two for each core in use, for a pipeline whose steps use different libraries
@@ -33,41 +33,48 @@ exec "${{pwflow_command[@]}}"
 
 
 class Runner:
-    def __init__(self, pool: RunnerPool, order: Message, kind: object) -> None:
+    def __init__(self, pool: RunnerPool, call: PythonCall, cores: int) -> None:
         self._pool = pool
-        self._on_result: Callable[[Message], object] | None = None
+        self._on_result: Callable[[ActionExit], object] | None = None
         self._known: set[str] = set()
         self._function: object = None
-        self._last_reply: Message | None = None
+        self._last_reply: ActionExit | None = None
         self.packages: set[str] = set()
-        self.kind = kind
+        self.kind = _kind_of(call, cores)
         self.alive = True
         self.pipes = pool.relay.take()
         payload = received_payload()
         argv = [sys.executable, *python_arguments("runner", payload, fd=3)]
-        if "setup" in order:
-            argv = [*pool.spawner.bash, "-c", _AFTER_SETUP.format(setup=order["setup"]), "bash", *argv]
-        environment = pool.spawner.shared_environment(order)
+        if "setup" in call:
+            argv = [*pool.spawner.bash, "-c", _AFTER_SETUP.format(setup=call["setup"]), "bash", *argv]
+        environment = pool.spawner.environment(cores, call.get("env", {}))
         self.pid, fd = pool.spawner.spawn_with_socket(argv, environment, self.pipes, self._exited)
         self._channel = Channel(pool.loop, fd, fd, protocol.UPWARD_LIMIT, self._replied, self._hung_up)
         self._channel.send((payload or b"") + pool.library)
 
-    def call(self, order: Message, on_result: Callable[[Message], object]) -> None:
+    def call(
+        self, call: PythonCall, variables: dict[str, str], may_preload: bool, on_result: Callable[[ActionExit], object]
+    ) -> None:
         self._on_result = on_result
-        action = order["action"]
+        action = call["function"]
         if action not in self._known:
             self._known.add(action)
             self._channel.send(self._pool.actions[action])
-        variables = self._pool.spawner.own_variables(order)
-        self._function = _function_of(order)
-        libraries = self._pool.libraries_for(order)
+        self._function = _function_of(call)
+        libraries = self._pool.libraries_for(call, may_preload)
         self.packages |= _packages(libraries)
-        call = {"op": "call", "action": action, "env": variables, "view": order["view"], "libraries": libraries}
-        self._channel.send(protocol.encode(call))
+        message: CallFunction = {
+            "op": "call",
+            "action": action,
+            "env": variables,
+            "view": call["view"],
+            "libraries": libraries,
+        }
+        self._channel.send(protocol.encode(message))
         self._channel.flush()
 
     def _replied(self, line: bytes) -> None:
-        reply = protocol.decode(line, "status", int)
+        reply: ActionExit = protocol.decode(line, "status", int)
         libraries = reply.pop("libraries", None)
         if reply.get("last"):  # its libraries cannot be forked, so the runner has called the action itself
             self._pool.libraries[self._function] = []
@@ -87,12 +94,13 @@ class Runner:
         if self._last_reply and (self._last_reply["status"] or not status):
             self._answer(self._last_reply)
         elif self._on_result:
-            cause = {"error": "Python ended before the action returned"} if status == 0 else {}
-            self._answer({"status": status or 1, **cause})
+            self._answer(
+                {"status": status} if status else {"status": 1, "error": "Python ended before the action returned"}
+            )
         else:
             self._pool.forget(self)
 
-    def _answer(self, result: Message) -> None:
+    def _answer(self, result: ActionExit) -> None:
         on_result, self._on_result = self._on_result, None
         if on_result:
             on_result(result)
@@ -115,18 +123,17 @@ class RunnerPool:
         self._idle: list[Runner] = []
         self._busy = self._most_busy = 0
 
-    def libraries_for(self, order: Message) -> list[list[str]]:
-        # A member of a multi-node task has variables of its own, which a library may read as it is imported.
-        return [] if "variables" in order else self.libraries.get(_function_of(order), [])
+    def libraries_for(self, call: PythonCall, may_preload: bool) -> list[list[str]]:
+        return self.libraries.get(_function_of(call), []) if may_preload else []
 
-    def take(self, order: Message) -> Runner:
-        kind, packages = _kind_of(order), _packages(self.libraries_for(order))
+    def take(self, call: PythonCall, cores: int, may_preload: bool) -> Runner:
+        kind, packages = _kind_of(call, cores), _packages(self.libraries_for(call, may_preload))
         fitting = [runner for runner in reversed(self._idle) if runner.kind == kind and runner.packages <= packages]
         runner = max(fitting, key=lambda runner: len(runner.packages), default=None)
         if runner:
             self._idle.remove(runner)
         else:
-            runner = Runner(self, order, kind)
+            runner = Runner(self, call, cores)
         self._busy += 1
         self._most_busy = max(self._most_busy, self._busy)
         return runner
@@ -147,14 +154,14 @@ class RunnerPool:
             self.relay.give_back(runner.pipes)
 
 
-def _kind_of(order: Message) -> tuple[object, ...]:
+def _kind_of(call: PythonCall, cores: int) -> tuple[object, ...]:
     """Libraries read thread counts and GPU ids once, when they are imported."""
-    return order["cores"], tuple(order.get("env", {}).items()), order.get("setup")
+    return cores, tuple(call.get("env", {}).items()), call.get("setup")
 
 
-def _function_of(order: Message) -> object:
+def _function_of(call: PythonCall) -> object:
     """The closures of one `def` share the first part of their ids. Set-up lines may choose another Python."""
-    return order["action"].partition("-")[0], order.get("setup"), order.get("env", {}).get("PYTHONPATH")
+    return call["function"].partition("-")[0], call.get("setup"), call.get("env", {}).get("PYTHONPATH")
 
 
 def _packages(libraries: list[list[str]]) -> set[str]:

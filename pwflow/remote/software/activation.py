@@ -23,17 +23,19 @@ from pwflow.remote.wire.protocol import Channel
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
 
-    from pwflow.remote.wire.loop import Pace, Steps
+    from pwflow.remote.wire.loop import Loop, Pace, Steps
+    from pwflow.remote.wire.messages import Command, PythonCall, RunTask
     from pwflow.remote.wire.protocol import Message
-    from pwflow.remote.worker.worker import Worker
+    from pwflow.remote.worker.spawning import Relay, Spawner
 
 _MOMENT = 1.5
 """For so long attempts keep their cores, which is enough to find what is there already."""
 _BETWEEN_CHECKS = 20
 """How many times as long as a check of an outfit's files took is let pass before the next."""
 _NEWS = {"op": "software", "text": "", "key": "", "store": ""}
-# The shell keeps the guardian's descriptors to itself: what it starts, such as Podman's helper, may live on.
+# The shell keeps the watchdog's descriptors to itself: what it starts, such as Podman's helper, may live on.
 _JANITOR = "trap '' HUP INT TERM; exec >/dev/null 2>&1; read -r line; exec </dev/null\n{\n%s%s\n} %d>&- %d>&-"
 
 
@@ -72,21 +74,19 @@ class ActivatedEnv:
         self._pause = (monotonic() - began) * _BETWEEN_CHECKS
         return True
 
-    def check(self, order: Message) -> None:
-        if "action" in order and self._no_python:
+    def check(self, order: RunTask) -> None:
+        if "function" in order["action"] and self._no_python:
             raise OSError(self._no_python)
 
-    def on_the_host(self, order: Message) -> Message:
-        """The order for an attempt that has no container."""
-        if "member" in order and order["member"]["holds"]:  # the software is for ranks that mpirun starts here
-            return order
-        given = order.get("env", {})
+    def on_the_host(self, action: Command | PythonCall) -> Command | PythonCall:
+        """The action for an attempt that has no container."""
+        given = action.get("env", {})
         before = unsetting(self._rivals, given) + self.setup + self.activation
         if "PYTHONHOME" in given:  # the activation drops the one that `module load` sets
             before += f"export PYTHONHOME={shlex.quote(given['PYTHONHOME'])}\n"
-        if "action" in order:
-            return {**order, "setup": before}
-        return {**order, "command": before + order["command"]}
+        if "function" in action:
+            return {**action, "setup": before}
+        return {**action, "command": f"{before}{action['command']}"}
 
 
 class _Provision:
@@ -103,8 +103,19 @@ class _Provision:
 
 
 class Activator:
-    def __init__(self, worker: Worker, send: Callable[[Message], object], janitor_fds: tuple[int, int]) -> None:
-        self._worker = worker
+    def __init__(
+        self,
+        loop: Loop,
+        relay: Relay,
+        spawner: Spawner,
+        mark: str,
+        send: Callable[[Any], object],
+        janitor_fds: tuple[int, int],
+    ) -> None:
+        self._loop = loop
+        self._relay = relay
+        self._spawner = spawner
+        self._mark = mark
         self._send = send
         self._janitor_fds = janitor_fds
         self._software_envs: dict[str, Message] = {}
@@ -112,7 +123,7 @@ class Activator:
         self._build_requests: dict[str, Channel] = {}
         self._janitors: dict[str, subprocess.Popen[bytes]] = {}
 
-    def obey(self, message: Message) -> None:
+    def obey(self, message: Any) -> None:
         if message["do"] == "learn":
             self._software_envs[message["id"]] = message
         elif message["do"] == "provide":
@@ -122,26 +133,26 @@ class Activator:
         elif message["build_request"] in self._build_requests:
             self._build_requests[message["build_request"]].send(protocol.encode(message))
 
-    def activate(self, order: Message, pace: Pace, is_stopped: Callable[[], object]) -> Steps:
+    def activate(self, order: RunTask, pace: Pace, is_stopped: Callable[[], object]) -> Steps:
         """Returns the gear, or None if the attempt is not to wait for it. Raises OSError."""
-        provision = self._provisions.get(order["software_env"])
+        provision = self._provisions.get(order["software"]["id"])
         if provision and provision.activated and provision.activated.is_check_due():
             if not (yield from pace.do(provision.activated.is_intact, True)):
-                if self._provisions[order["software_env"]] is provision:
-                    del self._provisions[order["software_env"]]
-            provision = self._provisions.get(order["software_env"])
-        if provision is None or (provision.problem and order["try"] > provision.number):
-            provision = self._provide(order["software_env"], order["try"])
+                if self._provisions[order["software"]["id"]] is provision:
+                    del self._provisions[order["software"]["id"]]
+            provision = self._provisions.get(order["software"]["id"])
+        if provision is None or (provision.problem and order["attempt"]["number"] > provision.number):
+            provision = self._provide(order["software"]["id"], order["attempt"]["number"])
         if not (provision.activated or provision.problem):
             provision.waiting.append(pace.wake)
         while not (provision.activated or provision.problem or is_stopped()):
             left = provision.began + _MOMENT - monotonic()
-            if left <= 0 and "may_leave" in order:
+            if left <= 0 and "may_defer" in order["slot"]:
                 if not provision.is_slow:
                     provision.is_slow = True
-                    self._send({**_NEWS, "build_request": order["software_env"], "say": "slow"})
+                    self._send({**_NEWS, "build_request": order["software"]["id"], "say": "slow"})
                 provision.waiting.remove(pace.wake)
-                provision.waiting.append(lambda: self._send({"op": "visible", "id": order["id"]}))
+                provision.waiting.append(lambda: self._send({"op": "visible", "id": order["attempt"]["id"]}))
                 return None
             yield from pace.sleep(left if left > 0 else 60)
         if provision.problem:
@@ -164,11 +175,11 @@ class Activator:
         return provision
 
     def _start(self, request: Message) -> None:
-        worker, build_request, payload = self._worker, request["build_request"], received_payload()
+        build_request, payload = request["build_request"], received_payload()
         argv = [sys.executable, "-S", *python_arguments("builder", payload, fd=3)]
-        pipes = worker.relay.take()
-        environment = worker.spawner.shared_environment({"cores": 1})
-        _, fd = worker.spawner.spawn_with_socket(argv, environment, pipes, lambda _: worker.relay.give_back(pipes))
+        pipes = self._relay.take()
+        environment = self._spawner.environment(1, {})
+        _, fd = self._spawner.spawn_with_socket(argv, environment, pipes, lambda _: self._relay.give_back(pipes))
 
         def hung_up(_: str | None) -> None:
             died = {
@@ -180,16 +191,16 @@ class Activator:
             self._heard(protocol.encode(died)[:-1])
 
         channel = self._build_requests[build_request] = Channel(
-            worker.loop, fd, fd, protocol.UPWARD_LIMIT, self._heard, hung_up
+            self._loop, fd, fd, protocol.UPWARD_LIMIT, self._heard, hung_up
         )
-        channel.send((payload or b"") + protocol.encode({**request, "mark": worker.mark}))
+        channel.send((payload or b"") + protocol.encode({**request, "mark": self._mark}))
 
     def _heard(self, line: bytes) -> None:
         message = protocol.decode(line)
         build_request, say = message["build_request"], message["say"]
         if say == "engine":
             self._hire_janitor(
-                self._software_envs[build_request]["setup"], Engine(json.loads(message["text"]), self._worker.mark)
+                self._software_envs[build_request]["setup"], Engine(json.loads(message["text"]), self._mark)
             )
             return
         self._send(message)
@@ -199,7 +210,7 @@ class Activator:
         if provision := self._provisions.get(build_request):
             if say == "done":
                 provision.activated = ActivatedEnv(
-                    self._software_envs[build_request], json.loads(message["text"]), self._worker.mark
+                    self._software_envs[build_request], json.loads(message["text"]), self._mark
                 )
             else:
                 provision.problem = message["text"]
@@ -210,7 +221,7 @@ class Activator:
         """It removes the worker's containers when the worker ends, however that does."""
         if engine.program not in self._janitors:
             script = _JANITOR % (setup, engine.removal_of_all(), *self._janitor_fds)
-            argv = [self._worker.spawner.bash[0], "-c", script, "pwflow-janitor"]
+            argv = [self._spawner.bash[0], "-c", script, "pwflow-janitor"]
             # The pipe's other end stays open until this process ends.
             self._janitors[engine.program] = subprocess.Popen(
                 argv, stdin=os.pipe()[0], pass_fds=self._janitor_fds, start_new_session=True

@@ -22,9 +22,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
+    from pwflow.remote.python.pool import RunnerPool
     from pwflow.remote.software.activation import ActivatedEnv
-    from pwflow.remote.wire.protocol import Message
-    from pwflow.remote.worker.worker import Worker
+    from pwflow.remote.wire.messages import ActionExit, Command, PythonCall
 
 
 # The leased GPUs, in words that Podman and Docker cannot mistake.
@@ -144,14 +144,21 @@ class ContainerCall:
     """Making one looks at the task's files, and may write some, which are added to `scratch`."""
 
     def __init__(
-        self, worker: Worker, activated: ActivatedEnv, order: Message, written: list[str], scratch: list[str]
+        self,
+        activated: ActivatedEnv,
+        runners: RunnerPool,
+        umask: int,
+        action: Command | PythonCall,
+        own: dict[str, str],
+        paths: list[str],
+        written: list[str],
+        scratch: list[str],
     ) -> None:
         assert activated.engine
-        self._worker, self._activated, self._engine = worker, activated, activated.engine
-        self._order, self._scratch = order, scratch
-        self._own = worker.spawner.own_variables(order)
+        self._runners, self._activated, self._engine = runners, activated, activated.engine
+        self._own, self._scratch = own, scratch
         self._exchange = ""
-        given: dict[str, str] = dict(order.get("env", {}))
+        given: dict[str, str] = dict(action.get("env", {}))
         gpus = given[_GPUS].split(",") if given.get(_GPUS) else []
         inside = {name: given.pop(name) for name in list(given) if _is_of_the_system(name)}
         numbering = given.get(_NUMBERING) or os.environ.get(_NUMBERING) or "FASTEST_FIRST"
@@ -160,7 +167,7 @@ class ContainerCall:
             inside[_GPUS] = ",".join(map(str, range(len(gpus))))
         elif gpus:  # it has them all, so the image must not count them in an order of its own
             inside[_NUMBERING] = numbering
-        body = self._call() if "action" in order else order["command"]
+        body = self._call(action) if "function" in action else str(action["command"])
         named = [name for name in re.findall(r"\$\{?([A-Za-z_]\w*)", body) if not _is_of_the_system(name)]
         names = sorted({*CORE_COUNTS, "PWFLOW_HOST", *self._own, *given, *named})
         inner = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in inside.items())
@@ -169,16 +176,17 @@ class ContainerCall:
             inner += "".join(line + "\n" for line in WITHOUT_USER_PACKAGES.values())
             passed = [f"{engine.upper()}ENV_{name}" for engine in APPTAINERS for name in SEARCH_PATHS]
             before = unsetting(filter(os.environ.__contains__, passed), given) + before
-        inner += f"umask {worker.settings['umask']:03o}\n{activated.activation}{body}"
+        inner += f"umask {umask:03o}\n{activated.activation}{body}"
         if len(inner) > _LONGEST_ARGUMENT:
             inner = ". " + shlex.quote(self._write(".sh", os.fsencode(inner)))
-        paths = [*order["paths"], *written, *activated.folders]
-        if "member" in order:
-            paths.append(order["member"]["folder"])
+        paths = [*paths, *written, *activated.folders]
         outputs = [os.path.realpath(path) for path in written] if len(written) <= _MOST_OUTPUTS else [os.getcwd()]
         script = self._engine.script(inner, self._own[MARK], names, mounts_for(paths), gpus, outputs)
-        self.order = {key: value for key, value in order.items() if key != "action"}
-        self.order.update(command=before + script, env=given)
+        self.command: Command = {"command": before + script, "env": given}
+        if "timeout" in action:
+            self.command["timeout"] = action["timeout"]
+        if "command" in action and "input_list" in action:
+            self.command["input_list"] = action["input_list"]
 
     def _write(self, ending: str, data: bytes) -> str:
         path = os.path.abspath(os.path.join(self._activated.scratch_folder, self._own[MARK].split()[-1] + ending))
@@ -188,29 +196,30 @@ class ContainerCall:
             file.write(data)
         return path
 
-    def _call(self) -> str:
+    def _call(self, action: PythonCall) -> str:
         """No engine but Podman passes a socket in. So a runner reads one call from a file, and adds its reply."""
-        runners, order = self._worker.runners, self._order
-        call = protocol.encode({"op": "call", "action": order["action"], "env": self._own, "view": order["view"]})
-        self._exchange = self._write("call", _payload() + runners.library + runners.actions[order["action"]] + call)
+        runners = self._runners
+        call = protocol.encode({"op": "call", "action": action["function"], "env": self._own, "view": action["view"]})
+        self._exchange = self._write("call", _payload() + runners.library + runners.actions[action["function"]] + call)
         self._reply_at = os.path.getsize(self._exchange)
         argv = ["python3", *python_arguments("runner", _payload(), fd=3)]
         return f"{_NEEDS_PYTHON}\n{shlex.join(argv)} 3<>{shlex.quote(self._exchange)}"
 
-    def outcome(self, status: int) -> Message:
+    def outcome(self, status: int) -> ActionExit:
         if status or not self._exchange:
             return {"status": status}
         try:
             with open(self._exchange, "rb") as file:
                 file.seek(self._reply_at)
-                reply = protocol.decode(file.readline(protocol.UPWARD_LIMIT).rstrip(b"\n"), "status", int)
+                reply: ActionExit = protocol.decode(file.readline(protocol.UPWARD_LIMIT).rstrip(b"\n"), "status", int)
         except (OSError, protocol.ProtocolError):
             return {"status": 1, "error": "Python ended before the action returned"}
-        return {key: value for key, value in reply.items() if key != "totals"}
+        reply.pop("totals", None)
+        return reply
 
     def remove(self) -> None:
         """An engine that was killed may have left the container, or have had a daemon begin to start it."""
-        argv = [*self._worker.spawner.bash, "-c", self._activated.setup + self._engine.removal(self._own[MARK])]
+        argv = [*self._runners.spawner.bash, "-c", self._activated.setup + self._engine.removal(self._own[MARK])]
         try:
             subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
         except subprocess.TimeoutExpired:

@@ -9,7 +9,7 @@ import sys
 
 _ON_HOSTS = {"sh": "shell", "glob": "finding", "match": "finding", "TaskView": "view", "expand": "patterns"}
 _ROLES = {
-    "worker": "worker.worker",
+    "worker": "worker.main",
     "gateway": "wire.gateway",
     "runner": "python.runner",
     "builder": "software.builder",

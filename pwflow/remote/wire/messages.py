@@ -119,14 +119,6 @@ class OutputPolicy(TypedDict):
     """Files that a Makefile's recipe may write. The worker reports their stamps, and never moves them."""
 
 
-class AwaitedInputs(TypedDict):
-    """Inputs that another host has just written, and that a shared file system may be slow to show."""
-
-    files: Sequence[WrittenFile]
-    replaced: NotRequired[dict[str, int]]
-    """The mtimes of the files that these have replaced, which the host may still be seeing."""
-
-
 class StagingPlan(TypedDict):
     """Under staged storage, an attempt waits for a ReleaseAttempt."""
 
@@ -155,24 +147,34 @@ class GangRole(TypedDict):
     """Each member runs the action itself."""
 
 
-class GangMember(GangRole):
-    name: str
-    """The name of the member's machine."""
+class GangPlace(TypedDict):
+    """What the master adds to a GangRole."""
+
+    machine: str
     size: int
 
 
-class RunTask(TypedDict):
+class TaskWork(TypedDict):
+    """A front end's part of a RunTask."""
+
+    action: Command | PythonCall
+    outputs: OutputPolicy
+    awaited: NotRequired[Sequence[WrittenFile]]
+    """Inputs that another host has just written, and that a shared file system may be slow to show."""
+    software: NotRequired[SoftwareUse]
+    member: NotRequired[GangRole]
+
+
+class RunTask(TaskWork):
     """Asks a worker for one attempt. The answer is an AttemptResult, unless the attempt is returned unstarted."""
 
     op: Literal["run"]
     attempt: AttemptInfo
     slot: WorkerSlot
-    action: Command | PythonCall
-    outputs: OutputPolicy
-    awaited: NotRequired[AwaitedInputs]
     staging: NotRequired[StagingPlan]
-    software: NotRequired[SoftwareUse]
-    member: NotRequired[GangMember]
+    replaced: NotRequired[dict[str, int]]
+    """The mtimes of the files that the awaited ones have replaced, which the host may still be seeing."""
+    gang: NotRequired[GangPlace]
 
 
 # The result of an attempt.

@@ -1,6 +1,7 @@
-"""One attempt on a worker, from waiting for its inputs to the stamps of its outputs.
+"""One attempt on a worker, from waiting for its inputs, through its processes, to the stamps of its outputs.
 
-It starts nothing and moves no file without a lease, and it reports only when all its processes are gone.
+An attempt starts nothing and moves no file without a lease, and it reports only when all its processes are gone.
+Its steps are generators, which yield whenever they have to wait, and look again each time that they are woken.
 """
 
 from __future__ import annotations
@@ -10,225 +11,171 @@ import os
 import signal
 from time import monotonic
 
+from pwflow.remote import processes
+from pwflow.remote.files.aside import make_folders, remove
 from pwflow.remote.files.outputs import OutputError, Outputs
 from pwflow.remote.files.stamps import is_visible, same_time, stamp
-from pwflow.remote.processes import read_proc
+from pwflow.remote.machine import memory_kills
 from pwflow.remote.wire.loop import Pace
-from pwflow.remote.worker.execution import Execution
+from pwflow.remote.worker.usage import Meter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+    from collections.abc import Callable, Sequence
 
-    from pwflow.remote.wire.loop import Pace, Steps
-    from pwflow.remote.wire.protocol import Message
-    from pwflow.remote.worker.execution import Execution
+    from pwflow.remote.python.pool import Runner
+    from pwflow.remote.shell import Substitutions
+    from pwflow.remote.software.activation import ActivatedEnv
+    from pwflow.remote.software.containers import ContainerCall
+    from pwflow.remote.wire.loop import Steps
+    from pwflow.remote.wire.messages import (
+        ActionExit,
+        AttemptResult,
+        Cause,
+        Command,
+        GangProceed,
+        PublishVerdict,
+        PythonCall,
+        RunTask,
+        WrittenFile,
+    )
+    from pwflow.remote.worker.context import WorkerContext
     from pwflow.remote.worker.member import Member
-    from pwflow.remote.worker.worker import Worker
 
-
-# How long to wait, in a batch job, before an attempt's end is believed.
-#
-# A scheduler signals a job's processes one by one. So a task may die of that, or save half its work and exit with 0,
-# before its worker is told. A failure always waits for the notice. A success waits as long as there is reason to, since
-# most tasks cannot exit with 0 on a signal, and a short one must not be slowed.
-
-
-LONGEST_WAIT = 0.5
-_FIRST_LOOK = 0.02
-_NOTICES = sum(1 << (number - 1) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2))
-_CRASH = 1 << (signal.SIGSEGV - 1)
-# The wait as a share of the task's time, by the handlers that its processes have.
-_NO_HANDLER, _HANDLES_ALL, _HANDLES_NOTICE = 0.05, 0.5, 4.0
-_CAUGHT = 31
-"""In /proc/PID/stat, counted from the field after the program's name."""
-_MOST_PROCESSES = 64
-
-
-class SignalHandlers:
-    """Looks, less and less often, at which signals an attempt's processes catch."""
-
-    def __init__(self, pace: Pace, execution: Execution) -> None:
-        self._pace = pace
-        self._execution = execution
-        self._share = 0.0
-        pace.after(_FIRST_LOOK, lambda: self._look(_FIRST_LOOK))
-
-    def wait_after(self, seconds: float) -> float:
-        """For a success that took this long."""
-        return min(LONGEST_WAIT, seconds * self._share)
-
-    def _look(self, age: float) -> None:
-        pids = [self._execution.group] if self._execution.group else []
-        for pid in pids:
-            self._share = max(self._share, _share_for(pid))
-            if len(pids) < _MOST_PROCESSES:
-                pids += map(int, read_proc(pid, f"task/{pid}/children").split())
-        if not pids or self.wait_after(age) < LONGEST_WAIT:
-            self._pace.after(age / 2, lambda: self._look(age * 1.5))
-
-
-def _share_for(pid: int) -> float:
-    fields = read_proc(pid, "stat").rpartition(b")")[2].split()
-    caught = int(fields[_CAUGHT]) if fields else 0
-    if not caught & _NOTICES:
-        return _NO_HANDLER
-    # Go, Java and a shell with a trap for EXIT catch even a crash, and most often only to tidy up before they die.
-    return _HANDLES_ALL if caught & _CRASH else _HANDLES_NOTICE
-
-
-_MOMENT = 0.1
-"""For so long an attempt keeps its cores while an input does not show."""
+_DEFER_AFTER = 0.1
+"""How long an attempt keeps its cores while an input does not show."""
+_NOTICE_WAIT = 0.5
+"""The longest wait, in a batch job, for a notice that would explain an attempt's end."""
+_STRAGGLER_PATIENCE = 2.0
 
 
 class _NotStarted(Exception):
-    """With the cause to report. No file has been touched."""
+    """The attempt ends before it has touched any file."""
+
+    def __init__(self, cause: Cause) -> None:
+        self.cause = cause
 
 
-class Attempt:
-    def __init__(self, worker: Worker, order: Message, send: Callable[[Message], object]) -> None:
-        self._worker = worker
-        self._order = order
-        self._outputs = Outputs(order, worker.settings["hash_limit"], worker.settings["failed_target"])
-        self._result: Message = {"op": "ended", "id": order["id"], "cause": "ok", "seconds": 0}
-        self._pace = Pace(worker.loop)
-        self._execution = Execution(worker, order, self._result, self._pace, self._outputs.written)
-        self._send = send
-        self._verdict: Message | None = None
-        self._member: Member | None = None
-        if "member" in order:
+class RunningAttempt:
+    """Carries out a RunTask, once it is woken, and calls `on_end` with the result."""
+
+    _verdict: PublishVerdict | None = None
+    _member: Member | None = None
+
+    def __init__(
+        self, context: WorkerContext, task: RunTask, on_end: Callable[[RunTask, AttemptResult], object]
+    ) -> None:
+        self._context = context
+        self._task = task
+        self._on_end = on_end
+        self._id = task["attempt"]["id"]
+        self._outputs = Outputs(
+            task["outputs"],
+            context.settings["hash_limit"],
+            context.settings["failed_target"],
+            staged_as=task["staging"].get("outputs") if "staging" in task else None,
+            is_speculative="speculative" in task["attempt"],
+        )
+        self._result: AttemptResult = {"op": "ended", "id": self._id, "cause": "ok", "seconds": 0}
+        self._pace = Pace(context.loop)
+        self._execution = Execution(context, task, self._result, self._pace, self._outputs.written)
+        if "member" in task:
             from pwflow.remote.worker import member
 
-            self._member = member.Member(order, send, lambda: self._execution.stopped_for)
+            self._member = member.Member(task, context.send, lambda: self._execution.stopped_for)
         self._pace.steps = self._run()
-
-    def wake(self) -> None:
-        self._pace.wake()
+        self.wake = self._pace.wake
 
     @property
     def group(self) -> int | None:
         return self._execution.group
 
-    def stop(self, cause: str, grace: float) -> None:
+    def stop(self, cause: Cause, grace: float) -> None:
         self._execution.stop(cause, grace)
-        self._worker.loop.post(self.wake)  # it may be waiting for its inputs, or for other members
+        self._context.loop.post(self.wake)  # it may be waiting for its inputs, or for other members
 
-    def go_on(self, word: Message) -> None:
+    def on_proceed(self, message: GangProceed) -> None:
         if self._member:
-            self._member.signal = word
-            self._pace.wake()
+            self._member.proceed = message
+            self.wake()
 
-    def judge(self, verdict: Message) -> None:
+    def on_verdict(self, verdict: PublishVerdict) -> None:
         self._verdict = verdict
         if verdict["may_publish"]:
-            self._pace.wake()
+            self.wake()
         else:
             self.stop("cancelled", 0)
 
-    def _await_verdict(self) -> Steps:
-        """Returns whether this attempt, of all its task's, is the one to look after the outputs."""
-        result, outputs = self._result, self._outputs
-        if self._verdict is None:
-            self._send({"op": "finished", "id": result["id"], "succeeded": result["cause"] == "ok"})
-        while self._verdict is None:
-            yield
-        if not self._verdict["may_publish"]:
-            result["cause"] = "cancelled" if result["cause"] == "ok" else result["cause"]
-            yield from self._pace.do(lambda: outputs.discard(self._order["private"]), True)
-            return False
-        yield from self._worker.lease.renewed()
-        folders = self._verdict["folders"]
-        yield from self._pace.do(lambda: outputs.take_over(folders), True)
-        return True
-
     def _run(self) -> Steps:
-        result, outputs, lease = self._result, self._outputs, self._worker.lease
-        prepared, member, has_to_ask = False, self._member, "asks" in self._order
+        result, outputs, execution, lease = self._result, self._outputs, self._execution, self._context.lease
+        member, owns_outputs, needs_verdict = self._member, False, outputs.is_speculative
         try:
-            if "staged" in self._order:
-                yield from self._worker.storage.await_inputs(
-                    self._order["id"], self._pace.wake, lambda: self._execution.stopped_for
-                )
-            if "awaited" in self._order:
-                yield from self._await_inputs()
-            if "software_env" in self._order and not self._execution.stopped_for:
-                yield from self._activate()
-            if member:
-                variables = self._worker.spawner.own_variables(self._order)
-                whereabouts = yield from self._pace.do(lambda: member.whereabouts(variables), True)
-                if activated := self._execution.activated:
-                    whereabouts["prefix"] = activated.prefix
-                yield from member.assemble(whereabouts)
-                if self._execution.stopped_for and member.is_first:
-                    raise _NotStarted(self._execution.stopped_for)
+            yield from self._get_ready()
             yield from lease.renewed() if outputs.is_atomic else lease.held()
             yield from self._pace.do(outputs.prepare, outputs.is_slow)
-            prepared = True
+            owns_outputs = True
             if member:
                 member.prepared()
             yield from lease.held()
-            if not self._execution.stopped_for:
-                yield from self._run_in_job() if self._worker.job else self._execution.run()
-            if self._execution.stopped_for:  # even if it made a clean exit of it
-                result["cause"] = self._execution.stopped_for
+            if not execution.stopped_for:
+                yield from self._run_in_job() if self._context.job else execution.run()
+            if execution.stopped_for:  # even if the action made a clean exit of it
+                result["cause"] = execution.stopped_for
             if member and member.is_first:
-                yield from self._outlast_other_members(member)
-            if has_to_ask and result["cause"] == "ok":
+                yield from self._await_other_members(member)
+            if needs_verdict and result["cause"] == "ok":
                 yield from self._pace.do(outputs.verify, outputs.is_slow)
-                has_to_ask = False
-                prepared = yield from self._await_verdict()
+                needs_verdict = False
+                owns_outputs = yield from self._await_verdict()
             if result["cause"] == "ok":
                 yield from lease.renewed() if outputs.is_atomic else lease.held()
                 result.update((yield from self._pace.do(outputs.accept, outputs.is_slow)))
                 if syncing := outputs.syncing(result):
                     yield from self._pace.do(syncing, True)
-        except _NotStarted as cause:
-            result["cause"] = str(cause)
+        except _NotStarted as error:
+            result["cause"] = error.cause
         except OutputError as error:
-            result.update(cause="output", detail=str(error))
+            result["cause"], result["detail"] = "output", str(error)
         except (OSError, ValueError) as error:
-            result.update(cause="too_long" if getattr(error, "errno", 0) == errno.E2BIG else "error", detail=str(error))
-        if result["cause"] != "ok" and prepared:
-            if self._worker.job:
-                yield from self._await_notice(LONGEST_WAIT)
-            yield from lease.held()
-            try:
-                if not has_to_ask or (yield from self._await_verdict()):
-                    result.update((yield from self._pace.do(outputs.reject, outputs.is_slow or outputs.is_atomic)))
-            except (OSError, OutputError):
-                pass  # the master still knows the outputs as unfinished
-        if "watched" in self._order:  # files that the task may have written, and that nobody looks after
-            result["watched"] = {path: stamp(path, -1) for path in self._order["watched"] if os.path.isfile(path)}
+            result["cause"] = "too_long" if getattr(error, "errno", 0) == errno.E2BIG else "error"
+            result["detail"] = str(error)
+        if result["cause"] != "ok" and owns_outputs:
+            yield from self._reject_outputs(needs_verdict)
+        if watched := self._task["outputs"].get("watched"):
+            result["watched"] = {path: stamp(path, -1) for path in watched if os.path.isfile(path)}
         if member:
             member.clean_up()
         if outputs.kept:
             result["kept"] = outputs.kept
         self._pace.cancel_timers()
-        self._worker.attempt_ended(self._order, result)
+        self._on_end(self._task, result)
 
-    def _run_in_job(self) -> Steps:
-        handlers = SignalHandlers(self._pace, self._execution)
-        yield from self._execution.run()
-        if self._result["cause"] == "ok":
-            is_forewarned = monotonic() - self._worker.continued_at < 2 * LONGEST_WAIT
-            if wait := LONGEST_WAIT if is_forewarned else handlers.wait_after(self._result["seconds"]):
-                yield from self._await_notice(wait)
+    def _get_ready(self) -> Steps:
+        """Wait for the inputs, the software and the other members of a multi-node task."""
+        task, context, execution, member = self._task, self._context, self._execution, self._member
+        if "staging" in task:
+            yield from context.storage.await_inputs(self._id, self.wake, lambda: execution.stopped_for)
+        if "awaited" in task and not self._outputs.is_staged:
+            yield from self._await_inputs([(path, size, mtime) for path, size, mtime in task["awaited"]])
+        if "software" in task and not execution.stopped_for:
+            execution.activated = yield from context.activator.activate(task, self._pace, lambda: execution.stopped_for)
+            if execution.activated is None:
+                raise _NotStarted(execution.stopped_for or "late")
+        if member:
+            prefix = execution.activated.prefix if execution.activated else ""
+            location = yield from self._pace.do(
+                lambda: member.locate(execution.variables[processes.MARK], prefix), True
+            )
+            execution.variables = {**(yield from member.assemble(location)), **execution.variables}
+            if execution.stopped_for and member.is_first:
+                raise _NotStarted(execution.stopped_for)
 
-    def _await_notice(self, seconds: float) -> Steps:
-        """The notice may also come from the master, if that was signalled before this worker."""
-        until = monotonic() + seconds
-        while not self._execution.stopped_for and monotonic() < until:
-            yield from self._pace.sleep(until - monotonic())
-        self._result["cause"] = self._execution.stopped_for or self._result["cause"]
-
-    def _await_inputs(self) -> Steps:
+    def _await_inputs(self, unseen: list[WrittenFile]) -> Steps:
         """Inputs that another host has just written may take a while to show on this one."""
-        unseen = self._order["awaited"]
-        patience, late_files = self._worker.settings["file_wait"], self._worker.late_files
+        patience, late_files = self._context.settings["file_wait"], self._context.late_files
 
-        def look() -> list[Any]:
-            return [entry for entry in unseen if not is_visible(*entry)]
+        def look() -> list[WrittenFile]:
+            return [file for file in unseen if not is_visible(*file)]
 
         while not self._execution.stopped_for:
             unseen = yield from self._pace.do(look, len(unseen) > 64 or any(path[-1] == "/" for path, _, _ in unseen))
@@ -238,28 +185,43 @@ class Attempt:
             if waited > patience:
                 for path, _, mtime in unseen:
                     seen = stamp(path, -1)
-                    # A newer file was changed, not delayed, unless it is the one that a clock ahead had stamped.
-                    is_earlier = seen and same_time(seen[1], self._order.get("replaced", {}).get(path, 0))
-                    if seen is None or path[-1] == "/" or seen[1] < mtime or is_earlier:
+                    # A newer file was changed, not delayed, unless it is the replaced one, stamped by a fast clock.
+                    is_replaced = seen and same_time(seen[1], self._task.get("replaced", {}).get(path, 0))
+                    if seen is None or path[-1] == "/" or seen[1] < mtime or is_replaced:
                         raise OSError(f"after {patience:g} s this host still does not see {path} as it was written")
                 return
-            if waited > _MOMENT and "may_leave" in self._order:
-                late_files.watch(self._order["id"], unseen)
+            if waited > _DEFER_AFTER and "may_defer" in self._task["slot"]:
+                late_files.watch(self._id, unseen)
                 raise _NotStarted("late")
             yield from self._pace.sleep(min(0.01 + waited / 4, 1.0))
 
-    def _activate(self) -> Steps:
-        execution = self._execution
-        execution.activated = yield from self._worker.activator.activate(
-            self._order, self._pace, lambda: execution.stopped_for
-        )
-        if execution.activated is None:
-            raise _NotStarted(execution.stopped_for or "late")
+    def _run_in_job(self) -> Steps:
+        """Run the action in a batch job, where its end is not believed at once.
 
-    def _outlast_other_members(self, member: Member) -> Steps:
-        yield from member.outlast_the_others(self._result["cause"] == "ok")
+        A batch system signals a job's processes one by one. So a task may die of that, or save half its work and exit
+        with 0, before its worker is told. A failure always waits for the notice. A success waits only as long as there
+        is reason to, since most tasks cannot exit with 0 on a signal, and a short one must not be slowed.
+        """
+        from pwflow.remote.worker.inspection import SignalHandlers
+
+        handlers = SignalHandlers(self._pace, lambda: self._execution.group, _NOTICE_WAIT)
+        yield from self._execution.run()
+        if self._result["cause"] == "ok":
+            is_forewarned = monotonic() - self._context.continued_at < 2 * _NOTICE_WAIT
+            if wait := _NOTICE_WAIT if is_forewarned else handlers.wait_after(self._result["seconds"]):
+                yield from self._await_notice(wait)
+
+    def _await_notice(self, seconds: float) -> Steps:
+        """The notice may also come from the master, if that was signalled before this worker."""
+        until = monotonic() + seconds
+        while not self._execution.stopped_for and monotonic() < until:
+            yield from self._pace.sleep(until - monotonic())
+        self._result["cause"] = self._execution.stopped_for or self._result["cause"]
+
+    def _await_other_members(self, member: Member) -> Steps:
+        yield from member.await_others(self._result["cause"] == "ok")
         # One of them may have written the outputs, which this host had just found missing.
-        deadline = monotonic() + self._worker.settings["file_wait"] * member.has_company
+        deadline = monotonic() + (self._context.settings["file_wait"] if member.has_others else 0)
         while self._result["cause"] == "ok":
             if self._execution.stopped_for:
                 self._result["cause"] = self._execution.stopped_for
@@ -267,3 +229,245 @@ class Attempt:
                 return
             else:
                 yield from self._pace.sleep(0.1)
+
+    def _await_verdict(self) -> Steps:
+        """Returns whether this attempt, of all its task's, is the one that deals with the outputs."""
+        result, outputs = self._result, self._outputs
+        if self._verdict is None:
+            self._context.send({"op": "finished", "id": self._id, "succeeded": result["cause"] == "ok"})
+        while self._verdict is None:
+            yield
+        if not self._verdict["may_publish"]:
+            result["cause"] = "cancelled" if result["cause"] == "ok" else result["cause"]
+            yield from self._pace.do(lambda: outputs.discard(self._task["outputs"]["private"]), True)
+            return False
+        yield from self._context.lease.renewed()
+        folders = self._verdict["folders"]
+        yield from self._pace.do(lambda: outputs.take_over(folders), True)
+        return True
+
+    def _reject_outputs(self, needs_verdict: bool) -> Steps:
+        outputs = self._outputs
+        if self._context.job:
+            yield from self._await_notice(_NOTICE_WAIT)
+        yield from self._context.lease.held()
+        try:
+            if not needs_verdict or (yield from self._await_verdict()):
+                self._result.update((yield from self._pace.do(outputs.reject, outputs.is_slow or outputs.is_atomic)))
+        except (OSError, OutputError):
+            pass  # the master still knows the outputs as unfinished
+
+
+class Execution:
+    """The processes of one attempt: their start, their timeout, and the wait until the last of them is gone."""
+
+    group: int | None = None
+    stopped_for: Cause | None = None
+    """Why the attempt was told to stop, which may be before any process has started."""
+    activated: ActivatedEnv | None = None
+    _container: ContainerCall | None = None
+    _substitutions: Substitutions | None = None
+    _exit: ActionExit | None = None
+    _killing = False
+
+    def __init__(
+        self, context: WorkerContext, task: RunTask, result: AttemptResult, pace: Pace, written: list[str]
+    ) -> None:
+        """`result` is told how the processes ended. `written` are the paths that they are to write."""
+        self._context = context
+        self._task = task
+        self._result = result
+        self._pace = pace
+        self._written = written
+        self._mark = f"{context.mark}{result['id']}."
+        self._scratch: list[str] = []
+        self.variables = context.spawner.own_variables(task["attempt"])
+
+    def run(self) -> Steps:
+        context, task, result = self._context, self._task, self._result
+        checkpoint = task["outputs"].get("checkpoint")
+        before = checkpoint and (yield from self._pace.do(lambda: stamp(checkpoint, -1), True))
+        action = (yield from self._in_software(self.activated)) if self.activated else self._watching(task["action"])
+        meter = Meter(context.spawner.meters)  # first, or its start plus `seconds` could lie after the next start
+        began = context.lease.working_time()
+        if "timeout" in action:
+            self._watch_clock(began + action["timeout"])
+        # A member of a multi-node task has variables of its own, which a library may read as it is imported.
+        cores, may_preload = task["slot"]["cores"], "member" not in task
+        runner = context.runners.take(action, cores, may_preload) if "function" in action else None
+        pipes = runner.pipes if runner else context.relay.take()
+        pipes.attempt = result["id"]
+        try:
+            if "function" in action:
+                assert runner
+                self.group = runner.pid
+                runner.call(action, self.variables, may_preload, self._on_exit)
+            else:
+                if "input_list" in action:
+                    self._write_list(*action["input_list"])
+                if "after" in task["slot"]:  # the attempt before it may have made a program
+                    context.spawner.programs.clear()
+                self.group = context.spawner.start_command(
+                    action, cores, self.variables, pipes, self._scratch, self._on_command_exit
+                )
+            meter.follow(self.group)
+            if self.stopped_for:  # while the action was being prepared
+                self._kill()
+            yield from self._await_processes(self.group, runner)
+        finally:
+            self.group = None
+            # Never 0, so that the time to redo the task is over an `ask_over` of 0.
+            result["seconds"] = round(context.lease.working_time() - began, 4) or 0.0001
+            result["usage"] = meter.end(self._exit.get("totals") if self._exit else None)
+            tail = pipes.finish()
+            if runner:
+                # What a process holds on a GPU stays held, and that GPU is about to be leased again.
+                had_gpus = action.get("env", {}).get("CUDA_VISIBLE_DEVICES")
+                context.runners.give_back(runner, reusable=not (had_gpus or self.stopped_for))
+            else:
+                context.relay.give_back(pipes)
+            for path in self._scratch:
+                remove(path)
+        if self._container and self._is_detached:
+            del result["usage"]  # it is that of the engine's client
+        if tail:
+            result["tail"] = tail
+        if checkpoint and (result["cause"] != "ok" or self.stopped_for):
+            result["advanced"] = (yield from self._pace.do(lambda: stamp(checkpoint, -1), True)) not in (None, before)
+
+    def _in_software(self, activated: ActivatedEnv) -> Steps:
+        """Returns the action that runs the task's own action in its software environment."""
+        context, task = self._context, self._task
+        if not activated.engine:
+            # A member that only holds cores needs the software just for the ranks that mpirun starts here.
+            holds = "member" in task and task["member"]["holds"]
+            return self._watching(task["action"] if holds else activated.on_the_host(task["action"]))
+        from pwflow.remote.software.containers import ContainerCall
+
+        action = self._watching(task["action"], activated.scratch_folder)
+        paths = [*task["software"].get("mounts", ()), *([task["member"]["folder"]] if "member" in task else ())]
+        runners, umask = context.runners, context.settings["umask"]
+        self._container = container = yield from self._pace.do(
+            lambda: ContainerCall(
+                activated, runners, umask, action, self.variables, paths, self._written, self._scratch
+            ),
+            True,
+        )
+        yield from context.lease.held()
+        return container.command
+
+    def _watching(self, action: Command | PythonCall, folder: str | None = None) -> Command | PythonCall:
+        """The action with a script that fails if a `<(...)` or `>(...)` in it does."""
+        script = action.get("setup") if "function" in action else action["command"]
+        if not isinstance(script, str) or not ("<(" in script or ">(" in script):
+            return action
+        from pwflow.remote.shell import Substitutions, watched
+
+        if "function" in action:  # the set-up shell goes on as a runner, for other attempts too
+            return {**action, "setup": watched(script)}
+        self._substitutions = Substitutions(script, folder)
+        self._scratch.append(self._substitutions.notes)
+        return {**action, "command": self._substitutions.script}
+
+    def _write_list(self, path: str, inputs: Sequence[str]) -> None:
+        make_folders(os.path.dirname(path))
+        with open(path, "wb") as file:
+            file.writelines(os.fsencode(name) + b"\n" for name in inputs)
+        self._scratch.append(path)
+
+    @property
+    def _is_detached(self) -> bool:
+        """Whether the container's processes belong to an engine's daemon, and are not our descendants."""
+        return bool(self.activated and self.activated.engine and self.activated.engine.is_detached)
+
+    def _on_command_exit(self, status: int) -> None:
+        self._on_exit(self._container.outcome(status) if self._container else {"status": status})
+
+    def _on_exit(self, outcome: ActionExit) -> None:
+        self._exit = outcome
+        self._pace.wake()
+
+    def _await_processes(self, group: int, runner: Runner | None) -> Steps:
+        while (outcome := self._exit) is None:
+            yield
+        self._note_exit(outcome)
+        if "accesses" in outcome:
+            self._result.update(outcome["accesses"])  # type: ignore[typeddict-item]
+        if outcome["status"] or self.stopped_for:
+            if runner:
+                runner.kill()  # with whatever the action left running
+            if self._container and self._is_detached:
+                yield from self._pace.do(self._container.remove, True)
+            # Also outside the group, where `timeout` puts a command: the next attempt must have the files alone.
+            yield from self._await_stragglers(self._all_processes)
+        elif runner:
+            if outcome.get("started"):  # else the action has run no program, and looking is not free
+                yield from self._await_stragglers(lambda: [pid for pid in processes.find(group=group) if pid != group])
+        elif processes.group_exists(group):
+            yield from self._await_stragglers(lambda: processes.find(group=group))
+        if self._substitutions and (failure := self._substitutions.failure()):
+            self._note_exit({"status": failure[0], "error": failure[1]})
+
+    def _note_exit(self, outcome: ActionExit) -> None:
+        if status := outcome["status"]:
+            self._result.update({"cause": "exit", "status": status, "detail": outcome.get("error", "")})
+            if status in (-signal.SIGKILL, 128 + signal.SIGKILL) or outcome.get("memory"):
+                kills = memory_kills()
+                self._result.update({"cause": "memory", "confirmed": kills != self._context.memory_kills})
+                self._context.memory_kills = kills
+
+    def _await_stragglers(self, find: Callable[[], list[int]]) -> Steps:
+        """A process that the command left behind, as `> >(gzip > out)` does, may still be writing."""
+        lease = self._context.lease
+        began = busy_at = lease.working_time()
+        late_writers = None
+        while left := (self._all_processes if self.stopped_for else find)():
+            now = lease.working_time()
+            if not late_writers and now - busy_at > _STRAGGLER_PATIENCE / 4:
+                from pwflow.remote.worker.inspection import LateWriters
+
+                late_writers = LateWriters(self._written or self._task["outputs"].get("watched", ()))
+            if self._killing:
+                processes.send(left, signal.SIGKILL)
+            elif self.stopped_for or (
+                self._result["cause"] == "ok"
+                and (self._is_still_writing() or (late_writers and late_writers.are_among(left)))
+            ):
+                busy_at = lease.working_time()
+            elif now - busy_at > _STRAGGLER_PATIENCE:
+                self._result["stragglers"] = len(left)
+                self._killing = True
+                continue
+            yield from self._pace.sleep(min(0.002 + (now - began) / 4, 0.5) if lease.is_held else 0.5)
+
+    def _is_still_writing(self) -> bool:
+        # The process ids that a script notes inside a container may be the container's own.
+        if self._substitutions and not self._container and self._substitutions.is_reading():
+            return True
+        written = [os.path.realpath(path) for path in self._written]
+        return any(processes.is_writing(pid, written) for pid in processes.find(group=self.group) if pid != self.group)
+
+    def _all_processes(self) -> list[int]:
+        return processes.find(self._mark, group=self.group)
+
+    def _watch_clock(self, deadline: float) -> None:
+        left = deadline - self._context.lease.working_time()
+        if left > 0:
+            self._pace.after(max(left, 0.05), lambda: self._watch_clock(deadline))
+        elif self.group:
+            self.stop("timeout", self._context.settings["grace"])
+
+    def stop(self, cause: Cause, grace: float) -> None:
+        """Send TERM now, and KILL after the grace period."""
+        if grace and not self.stopped_for:
+            self._signal(signal.SIGTERM)
+        self.stopped_for = self.stopped_for or cause
+        self._pace.after(grace, self._kill)
+
+    def _kill(self) -> None:
+        self._killing = True
+        self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
+        if self.group:
+            processes.signal_attempt(number, self._mark, self.group, has_group=True)

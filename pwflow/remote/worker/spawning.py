@@ -1,27 +1,29 @@
-"""Starting tasks' processes, each in a group of its own, and learning how they ended."""
+"""Starts tasks' processes, each in a group of its own that dies with the worker, and relays what they print."""
 
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import select
 import signal
 from binascii import b2a_base64
 from functools import cached_property, partial
 
-from pwflow.remote.machine import file_limit, raise_file_limit, read_or_empty, spare_processes
+from pwflow.remote.machine import file_limit, raise_file_limit, spare_processes
 from pwflow.remote.processes import MARK, Supervisor
 from pwflow.remote.wire.protocol import OUTPUT_WINDOW, PIECE_COST
 from pwflow.remote.worker.usage import Meters
-from pwflow.remote.worker.watchdog import Lifeline
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+    from typing import Any, Literal
 
     from pwflow.remote.wire.loop import Loop
-    from pwflow.remote.wire.protocol import Message
+    from pwflow.remote.wire.messages import AttemptInfo, Command, TaskOutput
+
+    Stream = Literal[1, 2]
 
 
 THREAD_COUNTS = (
@@ -37,31 +39,8 @@ CORE_COUNTS: tuple[str, ...] = (*THREAD_COUNTS, "PWFLOW_CORES")
 _RESET = tuple(int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 _LONGEST_ARGUMENT = 30_000  # characters of up to four bytes, and Linux allows 128 KiB
 _OWN_FILES = 48
-_FILES_EACH = 8  # an attempt has two pipes, a lifeline and perhaps a socket, and opens files to look at them
+_FILES_EACH = 8  # an attempt has two pipes, a death signal and perhaps a socket, and opens files to stamp them
 _PROCESSES_EACH = 4  # a shell and a short pipe
-_START_UP_FILES = (".bashrc", "bashrc", "bash.bashrc", ".bash_profile", ".profile")
-
-
-def keep_only(pattern: str) -> None:
-    """Remove our other variables, but for the folders of libraries that this Python needs to start as a runner."""
-    import re
-
-    loaded = {os.path.dirname(line.split(None, 5)[-1]) for line in read_or_empty("/proc/self/maps").splitlines()}
-    folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
-    needed = [folder for folder in folders if folder and os.path.realpath(folder) in loaded]
-    for name in [name for name in os.environ if name and not re.fullmatch(pattern + "|PYTHONHOME", name)]:
-        del os.environ[name]
-    if needed:
-        os.environ["LD_LIBRARY_PATH"] = ":".join(needed)
-
-
-def shut_out_bashrc() -> None:
-    """Remove what makes bash read `.bashrc`. Unlike `--norc`, that holds for each bash that a task starts too."""
-    for name in ("SSH_CLIENT", "SSH2_CLIENT"):  # bash takes these to mean that sshd has started it
-        os.environ.pop(name, None)
-    for name in ("BASH_ENV", "ENV"):
-        if os.path.basename(os.environ.get(name, "")) in _START_UP_FILES:
-            del os.environ[name]
 
 
 class Spawner:
@@ -72,10 +51,10 @@ class Spawner:
         self._mark = (os.environ.get(MARK, "") + " " + mark).lstrip()
         self._path = [(folder or ".") + "/" for folder in os.get_exec_path()]
         self.programs: dict[str, str] = {}
-        """Where each was found on PATH. To be cleared before a task whose inputs were made since."""
+        """Where each program was found on PATH. It must be cleared before a task whose inputs were made since."""
         self._environments: dict[int, dict[bytes, bytes]] = {}
-        self._lifelines: dict[Pipes, Lifeline] = {}
-        self._life = os.pipe()[0]
+        self._death_signals: dict[Pipes, _DeathSignal] = {}
+        self._closed_at_death = os.pipe()[0]
         self._room = 1
         self.meters = Meters(loop)
         self._supervisor = Supervisor(loop, self.meters.account)
@@ -93,32 +72,37 @@ class Spawner:
     def _room_by_processes(self) -> int:
         return spare_processes() // _PROCESSES_EACH
 
-    def own_variables(self, order: Message) -> dict[str, str]:
-        """What differs between any two attempts."""
-        own = {"PWFLOW_TASK": order["task"], "PWFLOW_ATTEMPT": str(order["try"]), MARK: f"{self._mark}{order['id']}."}
-        return {**order["variables"], **own} if "variables" in order else own
+    def own_variables(self, attempt: AttemptInfo) -> dict[str, str]:
+        """The variables that differ between any two attempts."""
+        mark = f"{self._mark}{attempt['id']}."
+        return {"PWFLOW_TASK": attempt["task"], "PWFLOW_ATTEMPT": str(attempt["number"]), MARK: mark}
 
-    def shared_environment(self, order: Message) -> dict[bytes, bytes]:
-        cores = order["cores"]
+    def environment(self, cores: int, variables: dict[str, str]) -> dict[bytes, bytes]:
         base = self._environments.get(cores)
         if base is None:
             base = self._environments[cores] = dict(os.environb)
             base.update((name.encode(), b"%d" % cores) for name in self._core_counts)
             base[MARK.encode()] = self._mark.encode()
         environment = base.copy()
-        for name, value in order.get("env", {}).items():
+        for name, value in variables.items():
             environment[os.fsencode(name)] = os.fsencode(value)
         return environment
 
-    def start_command(self, order: Message, pipes: Pipes, scratch: list[str], on_exit: Callable[[int], object]) -> int:
-        """Files that are written for the command are added to `scratch`."""
-        environment = self.shared_environment(order)
-        for name, value in self.own_variables(order).items():
+    def start_command(
+        self,
+        action: Command,
+        cores: int,
+        own: dict[str, str],
+        pipes: Pipes,
+        scratch: list[str],
+        on_exit: Callable[[int], object],
+    ) -> int:
+        """`own` has the attempt's own variables. Files that are written for the command are added to `scratch`."""
+        environment = self.environment(cores, action.get("env", {}))
+        for name, value in own.items():
             environment[name.encode()] = value.encode("utf-8", "surrogateescape")
-        if "after" in order:
-            self.programs.clear()
-        command = order["command"]
-        if type(command) is list:
+        command = action["command"]
+        if isinstance(command, list):
             try:
                 return self.spawn(command, environment, pipes, on_exit)
             except OSError as error:
@@ -126,14 +110,14 @@ class Spawner:
                     raise
             # bash knows how to run a script with no #! line, and what to say about a missing program.
             return self.spawn([*self.bash, "-c", '"$@"', "bash", *command], environment, pipes, on_exit)
-        if "redirected" in order:
-            argv, path = order["redirected"]
+        if "redirected" in action:
+            argv, path = action["redirected"]
             try:
                 return self.spawn(argv, environment, pipes, on_exit, stdout=path)
             except OSError:
                 pass  # bash does it after all, or says what is wrong
         if b"BASH_ENV" in environment:
-            command = _restoring(order.get("env", {}), environment) + command
+            command = _restoring(action.get("env", {}), environment) + command
         if len(command) < _LONGEST_ARGUMENT:
             return self.spawn([*self.bash, "-c", command], environment, pipes, on_exit)
         import tempfile
@@ -156,13 +140,15 @@ class Spawner:
     ) -> int:
         """`on_exit` is given the exit status, or minus the number of the fatal signal."""
         program = argv[0] if "/" in argv[0] else self.programs.get(argv[0]) or self._find(argv[0])
-        lifeline = self._lifelines.get(pipes) or self._new_lifeline(pipes)
+        if pipes not in self._death_signals:
+            self._death_signals[pipes] = _DeathSignal(self._closed_at_death)
+        death_signal = self._death_signals[pipes]
         channel = [] if fd3 is None else [(os.POSIX_SPAWN_DUP2, fd3, 3)]
-        actions: list[tuple[Any, ...]] = [*pipes.file_actions, *channel, *lifeline.file_actions]
+        actions: list[tuple[Any, ...]] = [*pipes.file_actions, *channel, *death_signal.file_actions]
         if stdout is not None:  # only a new file, since opening a named pipe would block this process too
             actions.append((os.POSIX_SPAWN_OPEN, 1, stdout, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
         pid = os.posix_spawn(program, argv, environment, file_actions=actions, setpgroup=0, setsigdef=_RESET)
-        lifeline.tie(pid)
+        death_signal.aim_at(pid)
         self._supervisor.watch(pid, on_exit)
         return pid
 
@@ -176,12 +162,8 @@ class Spawner:
         with ours, theirs:
             return self.spawn(argv, environment, pipes, on_exit, theirs.fileno()), ours.detach()
 
-    def _new_lifeline(self, pipes: Pipes) -> Lifeline:
-        lifeline = self._lifelines[pipes] = Lifeline(self._life)
-        return lifeline
-
     def _find(self, name: str) -> str:
-        """Left to libc, each folder on PATH would cost a failed exec."""
+        """Search PATH. Left to libc, each folder would cost a failed exec."""
         for folder in self._path:
             if os.access(folder + name, os.X_OK):
                 return self.programs.setdefault(name, folder + name)
@@ -205,7 +187,35 @@ def _restoring(asked: dict[str, str], environment: dict[bytes, bytes]) -> str:
     return text
 
 
-# Tasks' output on its way to the master: in whole lines, and no faster than the master can show it.
+_INHERITED_AS = 47  # clear of the numbers that scripts name, and of those that bash hands out from 10 up and 63 down
+_F_SETSIG = 10
+
+
+class _DeathSignal:
+    """Has Linux itself kill a process group when the worker dies, in case the watchdog dies with it.
+
+    Only the worker holds the write end of a pipe, and never writes. Each task inherits a read end that is set to signal
+    the task's group on any event, with SIGKILL in place of SIGIO. The only event is the worker's end. An instance
+    serves one group at a time, and does nothing on other systems.
+    """
+
+    def __init__(self, read_fd: int) -> None:
+        self.file_actions: list[tuple[int, int, int]] = []
+        try:
+            # Opened anew, since duplicates would share the group that they signal.
+            self._fd = os.open(f"/proc/self/fd/{read_fd}", os.O_RDONLY)
+            fcntl.fcntl(self._fd, _F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_ASYNC)
+        except OSError:
+            return
+        self.file_actions.append((os.POSIX_SPAWN_DUP2, self._fd, _INHERITED_AS))
+
+    def aim_at(self, group: int) -> None:
+        if self.file_actions:
+            try:
+                fcntl.fcntl(self._fd, fcntl.F_SETOWN, -group)
+            except OSError:
+                pass  # the group has ended already
 
 
 _LINE_LIMIT = 1 << 20
@@ -213,15 +223,19 @@ _TAIL = 4096
 
 
 class Relay:
-    """All of a worker's pipes. When the window is full none is read, and a task that prints has to wait."""
+    """Sends tasks' output to the master, no faster than that can show it.
 
-    def __init__(self, loop: Loop, send: Callable[[Message], object]) -> None:
+    While the window is full no pipe is read, so a task that prints has to wait.
+    """
+
+    def __init__(self, loop: Loop, send: Callable[[TaskOutput], object]) -> None:
         self._loop = loop
         self._send = send
         self._spare: list[Pipes] = []
         self._readers: dict[int, Callable[[], object]] = {}
         self._reading = True
-        self.on_the_way = 0
+        self.uncredited = 0
+        """The bytes sent that the master has not yet shown."""
 
     def take(self) -> Pipes:
         return self._spare.pop() if self._spare else Pipes(self)
@@ -234,25 +248,25 @@ class Relay:
         if self._reading:
             self._loop.on_readable(fd, reader)
 
-    def forward(self, attempt: int, stream: int, data: bytearray) -> None:
+    def forward(self, attempt: int, stream: Stream, data: bytearray) -> None:
         text = b2a_base64(data, newline=False).decode("ascii")
         self._send({"op": "output", "id": attempt, "stream": stream, "data": text})
         self.credit(-len(data) - PIECE_COST)
 
     def credit(self, size: int) -> None:
-        self.on_the_way -= size
-        if self._reading != (self.on_the_way < OUTPUT_WINDOW):
+        self.uncredited -= size
+        if self._reading != (self.uncredited < OUTPUT_WINDOW):
             self._reading = not self._reading
             for fd, reader in self._readers.items():
                 self._loop.on_readable(fd, reader if self._reading else None)
 
 
 class Pipes:
-    """A standard output and a standard error. They serve one attempt after another, which spares a dozen calls each."""
+    """A standard output and error, read in whole lines. Attempts reuse them, which spares a dozen system calls each."""
 
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
-        self._pipes = {1: os.pipe(), 2: os.pipe()}
+        self._pipes: dict[Stream, tuple[int, int]] = {1: os.pipe(), 2: os.pipe()}
         self._partial = {1: bytearray(), 2: bytearray()}
         self._overlong: set[int] = set()
         self._tail = b""
@@ -264,7 +278,7 @@ class Pipes:
             self._unread.register(read_fd, select.POLLIN)
             relay.watch(read_fd, partial(self._read, stream, 65536))
 
-    def _read(self, stream: int, size: int) -> None:
+    def _read(self, stream: Stream, size: int) -> None:
         try:
             data = os.read(self._pipes[stream][0], size)
         except BlockingIOError:
@@ -283,13 +297,13 @@ class Pipes:
             self._forward(stream)
         self._partial[stream] += data[end:]
 
-    def _forward(self, stream: int) -> None:
+    def _forward(self, stream: Stream) -> None:
         self._relay.forward(self.attempt, stream, self._partial[stream])
         self._partial[stream].clear()
 
     def finish(self) -> str:
         """Forward what is left, and return the end of all that the attempt printed."""
-        for stream in (1, 2) if self._unread.poll(0) else ():
+        for stream in self._pipes if self._unread.poll(0) else ():
             self._read(stream, 65536)
         if not self._tail:
             return ""

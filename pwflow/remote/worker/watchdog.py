@@ -1,11 +1,11 @@
-"""The worker's parent. It pauses the tasks when the lease runs out, and kills them when the worker dies.
+"""Fencing: a worker's lease, and the watchdog that enforces it.
 
+The watchdog is the worker's parent. It pauses the tasks when the lease runs out, and kills them when the worker dies.
 It touches no shared file system and does nothing else, so it acts even when the worker is stuck or stopped.
 """
 
 from __future__ import annotations
 
-import fcntl
 import os
 import select
 import signal
@@ -19,123 +19,24 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-    from pwflow.remote.wire.protocol import Message
+    from pwflow.remote.wire.messages import Heartbeat
 
-
-_STAMP_SIZE = 24
+JOB_NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+"""The signals by which a batch system says that a job is about to end."""
+_TIME_SIZE = 24
 _LONGEST_PAUSE = 5.0
-_JANITOR_PATIENCE = 30.0
+_CLEANUP_PATIENCE = 30.0
 _ENDINGS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
-_NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-
-
-class Guardian:
-    """The worker's side: forks, and returns only in the child. `fd` turns readable if the parent dies."""
-
-    def __init__(self, mark: str, read_fd: int, write_fd: int) -> None:
-        leases, self._leases = os.pipe()
-        self.fd, alive = os.pipe()
-        containers, removing = os.pipe()
-        folders, self.folder_janitor_fd = os.pipe()
-        """While a process holds this, the guardian stays: with its end, Slurm kills whatever is left."""
-        worker = os.fork()
-        if worker:
-            for fd in (self._leases, self.fd, removing, self.folder_janitor_fd):
-                os.close(fd)
-            if _guard(worker, mark, leases, read_fd) != 0:
-                _clear_up_after(worker, mark, containers, write_fd)
-            _outlast(containers)
-            _outlast(folders)
-            os._exit(0)
-        for fd in (leases, alive, containers, folders):
-            os.close(fd)
-        self.container_janitor_fds = removing, write_fd
-        """While a process holds these, the master hears neither that the tasks are gone nor that the worker is."""
-        os.set_blocking(self._leases, False)
-        os.setsid()
-
-    def extend_lease(self, until: float) -> None:
-        try:
-            os.write(self._leases, b"%*.3f" % (_STAMP_SIZE, until))
-        except OSError:
-            pass
-
-
-def _guard(worker: int, mark: str, leases: int, read_fd: int) -> int:
-    """Returns the worker's wait status."""
-    for number in _ENDINGS:
-        signal.signal(number, lambda *_: processes.send([worker], signal.SIGKILL))
-    if job_id():  # these are how a scheduler gives notice, and the tasks may use what time is left
-        for number in _NOTICES:
-            signal.signal(number, lambda *_: processes.send([worker], signal.SIGTERM))
-    until = None
-    paused: set[int] = set()
-    while True:
-        if select.select([leases], [], [], None if until is None else _until_next_look(until))[0]:
-            data = os.read(leases, _STAMP_SIZE * 100)
-            if not data:
-                break
-            until = float(data[-_STAMP_SIZE:])
-            if until > monotonic():
-                processes.send(paused, signal.SIGCONT)
-                paused.clear()
-        elif until is not None:
-            _pause(worker, mark, paused)
-            if _is_closed(read_fd) or monotonic() > until + ABANDON_SECONDS:
-                processes.send([worker], signal.SIGKILL)
-                break  # a task that was paused before its `exec` would keep the pipe open
-    status = os.waitpid(worker, 0)[1]
-    for number in {*_ENDINGS, *_NOTICES}:
-        signal.signal(number, signal.SIG_IGN)  # the worker's id may go to another process now
-    return status
-
-
-def _outlast(janitors: int) -> bool:
-    """Whether all who held the other end of this pipe have ended in time."""
-    return bool(select.select([janitors], [], [], _JANITOR_PATIENCE)[0])
-
-
-def _clear_up_after(worker: int, mark: str, containers: int, write_fd: int) -> None:
-    # An engine's daemon may start a container after the sweep, if it was asked to before.
-    if processes.sweep([mark], worker) and _outlast(containers):
-        try:
-            os.write(write_fd, encode({"op": "swept"}))
-        except OSError:
-            pass
-    from pwflow.remote.worker.member import clear_folders
-
-    clear_folders(mark)
-
-
-def _until_next_look(until: float) -> float:
-    """It looks again and again once the lease is out: a worker that was held up may still start what it had begun."""
-    left = until - monotonic()
-    return left if left > 0 else min(0.01 - left / 4, _LONGEST_PAUSE)
-
-
-def _is_closed(connection: int) -> bool:
-    poller = select.poll()
-    poller.register(connection, getattr(select, "POLLRDHUP", 0))  # a pipe's hang-up is reported unasked
-    return bool(poller.poll(0))
-
-
-def _pause(worker: int, mark: str, paused: set[int]) -> None:
-    while True:  # again, for children that were forked meanwhile
-        running = set(processes.find(mark, session=worker)) - paused - {worker}
-        if not running:
-            return
-        processes.send(running, signal.SIGSTOP)
-        paused |= running
-
-
-# A worker's leave to act. It lasts a few beats from the *sending* of a beat that the master has echoed.
-#
-# So an echo that was held up on its way extends nothing, and the master, which counts from when it *received* that
-# beat, always waits longer than the lease. No two clocks have to agree.
 
 
 class Lease:
-    def __init__(self, heartbeat: float, send: Callable[[Message], object]) -> None:
+    """A worker's permission to act. It lasts a few beats from the *sending* of a beat that the master has echoed.
+
+    So an echo that was held up on its way extends nothing, and the master, which counts from when it *received* that
+    beat, always waits longer than the lease. No two clocks have to agree.
+    """
+
+    def __init__(self, heartbeat: float, send: Callable[[Heartbeat], object]) -> None:
         self._length = LEASE_BEATS * heartbeat
         self._send = send
         self._last_sent = self._last_echoed = self.until = monotonic()
@@ -175,33 +76,100 @@ class Lease:
             yield
 
 
-# Has Linux itself kill the tasks when their worker dies, for the case that the guardian dies with it.
-#
-# Only the worker holds the write end of a pipe, and nothing is ever written. Each task inherits a read end that is set
-# to signal the task's process group on any news, with SIGKILL in place of SIGIO. The only news is the worker's end.
+class Watchdog:
+    """Making one forks, and returns only in the child, which is the worker. `fd` turns readable if the parent dies."""
 
+    def __init__(self, mark: str, read_fd: int, write_fd: int) -> None:
+        leases, self._leases = os.pipe()
+        self.fd, alive = os.pipe()
+        containers, removing = os.pipe()
+        folders, self.folder_cleanup_fd = os.pipe()
+        """While a process holds this, the watchdog stays: with its end, Slurm kills whatever is left."""
+        worker = os.fork()
+        if worker:
+            for fd in (self._leases, self.fd, removing, self.folder_cleanup_fd):
+                os.close(fd)
+            if _watch(worker, mark, leases, read_fd) != 0:
+                _clear_up_after(worker, mark, containers, write_fd)
+            _await_cleanup(containers)
+            _await_cleanup(folders)
+            os._exit(0)
+        for fd in (leases, alive, containers, folders):
+            os.close(fd)
+        self.container_cleanup_fds = removing, write_fd
+        """While a process holds these, the master hears neither that the tasks are gone nor that the worker is."""
+        os.set_blocking(self._leases, False)
+        os.setsid()
 
-_INHERITED_AS = 47  # clear of the numbers that scripts name, and of those that bash hands out from 10 up and 63 down
-_F_SETSIG = 10
-
-
-class Lifeline:
-    """It serves one process group at a time, and does nothing on other systems."""
-
-    def __init__(self, read_fd: int) -> None:
-        self.file_actions: list[tuple[int, int, int]] = []
+    def extend_lease(self, until: float) -> None:
         try:
-            # Opened anew, since duplicates would share the group that they signal.
-            self._fd = os.open(f"/proc/self/fd/{read_fd}", os.O_RDONLY)
-            fcntl.fcntl(self._fd, _F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_ASYNC)
+            os.write(self._leases, b"%*.3f" % (_TIME_SIZE, until))
         except OSError:
-            return
-        self.file_actions.append((os.POSIX_SPAWN_DUP2, self._fd, _INHERITED_AS))
+            pass
 
-    def tie(self, group: int) -> None:
-        if self.file_actions:
-            try:
-                fcntl.fcntl(self._fd, fcntl.F_SETOWN, -group)
-            except OSError:
-                pass  # it has ended already
+
+def _watch(worker: int, mark: str, leases: int, read_fd: int) -> int:
+    """The watchdog's loop, which lasts as long as the worker. Returns the worker's wait status."""
+    for number in _ENDINGS:
+        signal.signal(number, lambda *_: processes.send([worker], signal.SIGKILL))
+    if job_id():  # the tasks may use what time is left after a notice
+        for number in JOB_NOTICES:
+            signal.signal(number, lambda *_: processes.send([worker], signal.SIGTERM))
+    until = None
+    paused: set[int] = set()
+    while True:
+        if select.select([leases], [], [], None if until is None else _until_next_look(until))[0]:
+            data = os.read(leases, _TIME_SIZE * 100)
+            if not data:
+                break
+            until = float(data[-_TIME_SIZE:])
+            if until > monotonic():
+                processes.send(paused, signal.SIGCONT)
+                paused.clear()
+        elif until is not None:
+            _pause(worker, mark, paused)
+            if _is_closed(read_fd) or monotonic() > until + ABANDON_SECONDS:
+                processes.send([worker], signal.SIGKILL)
+                break  # a task that was paused before its `exec` would keep the pipe open
+    status = os.waitpid(worker, 0)[1]
+    for number in {*_ENDINGS, *JOB_NOTICES}:
+        signal.signal(number, signal.SIG_IGN)  # the worker's id may go to another process now
+    return status
+
+
+def _await_cleanup(pipe: int) -> bool:
+    """Whether all the clean-up processes that hold the other end of this pipe have ended in time."""
+    return bool(select.select([pipe], [], [], _CLEANUP_PATIENCE)[0])
+
+
+def _clear_up_after(worker: int, mark: str, containers: int, write_fd: int) -> None:
+    # An engine's daemon may start a container after the sweep, if it was asked to before.
+    if processes.sweep([mark], worker) and _await_cleanup(containers):
+        try:
+            os.write(write_fd, encode({"op": "swept"}))
+        except OSError:
+            pass
+    from pwflow.remote.worker.member import clear_folders
+
+    clear_folders(mark)
+
+
+def _until_next_look(until: float) -> float:
+    """The watchdog keeps looking once the lease is out: a worker that was held up may still start a process."""
+    left = until - monotonic()
+    return left if left > 0 else min(0.01 - left / 4, _LONGEST_PAUSE)
+
+
+def _is_closed(connection: int) -> bool:
+    poller = select.poll()
+    poller.register(connection, getattr(select, "POLLRDHUP", 0))  # a pipe's hang-up is reported unasked
+    return bool(poller.poll(0))
+
+
+def _pause(worker: int, mark: str, paused: set[int]) -> None:
+    while True:  # again, for children that were forked meanwhile
+        running = set(processes.find(mark, session=worker)) - paused - {worker}
+        if not running:
+            return
+        processes.send(running, signal.SIGSTOP)
+        paused |= running

@@ -377,7 +377,7 @@ class Build:
         host = grant.remote_host
         if task.deps and self._visibility.any_from_others(host):
             if awaited := self._visibility.unseen(task.file_deps(), host):
-                job.order["awaited"] = awaited
+                job.work["awaited"] = awaited
         return job
 
     def finished(self, action: Job, ending: Ending, result: dict[str, Any] | None) -> None:

@@ -44,8 +44,6 @@ def _is_ours(records: Records, task: Task) -> bool:
     return record is None or all(output.ours for output in record.outputs)
 
 
-_OF_EARLIER_ATTEMPTS = ("ours", "sources", "partial_outputs", "stale_folders")
-
 NoteMade = Callable[[Task, list[Output], ResourceGrant, bool], None]
 
 
@@ -60,7 +58,8 @@ class Job:
         self._order = order
         self._note_made = note_made
         self._task, self._grant = task, grant = order.task, order.grant
-        self.order, self.attachments = order.fields, order.attachments
+        self.work, self.attachments = order.work, order.attachments
+        self._policy = order.work["outputs"]
         self._same_again = task in loaded.freshness.revived
         self._started: Unfinished | None = None
         self._race: list[Job] = []
@@ -77,31 +76,31 @@ class Job:
         self._record = record = records.success(task.makes)
         self._reading = Reading(self._loaded, self._watch, task, record)
         if sources := irreplaceable_inputs(self._loaded, task):
-            self.order["sources"] = sources
+            self._policy["sources"] = sources
         if record and not (task.declaration.properties.keep or task in self._loaded.freshness.irreplaceable):
             altered = self._loaded.freshness.tampered
-            self.order["ours"] = {path: made for path, made in record.made_files.items() if path not in altered}
+            self._policy["ours"] = {path: made for path, made in record.made_files.items() if path not in altered}
         self._earlier = earlier = records.unfinished(task.makes)
         before, private = {}, []
         partial_outputs = earlier.outputs if earlier and earlier.has_partial_outputs else ()
         if earlier and partial_outputs:
-            self.order["partial_outputs"] = {path: earlier.before.get(path) for path in partial_outputs}
-            self.order["stale_folders"] = earlier.private
+            self._policy["partial_outputs"] = {path: earlier.before.get(path) for path in partial_outputs}
+            self._policy["stale_folders"] = earlier.private
             before, private = dict(earlier.before), list(earlier.private)
         for key in task.makes:
             if key not in partial_outputs and (seen := stamp(key, -1)):
                 before[key] = list(seen[:2])
-        if "private" in self.order:
+        if "private" in self._policy:
             private += self._private_folders()
         host = self._grant.remote_host
         if self._grant.others:  # this names no host, since a sweep of one would not show that nothing writes any more
             host = f"{self._grant.host} and {len(self._grant.others)} more"
-        at_risk = self.order.get("sources", ()) if private else ()
+        at_risk = self._policy.get("sources", ()) if private else ()
         self._started = Unfinished(self._order.common.run, host, task.makes, before, private, "started", at_risk)
         records.put_unfinished(self._started)
 
     def _private_folders(self) -> list[str]:
-        private = self.order["private"]
+        private = self._policy["private"]
         return list(dict.fromkeys(os.path.dirname(private_path(key, private)) for key in self._task.makes))
 
     def _record_copy(self, rival: Job) -> None:
@@ -109,7 +108,7 @@ class Job:
         assert rival._started
         self._record, self._earlier, self._reading = rival._record, rival._earlier, rival._reading
         self._race = rival._race = rival._race or [rival]
-        self.order.update({key: rival.order[key] for key in _OF_EARLIER_ATTEMPTS if key in rival.order})
+        self.work["outputs"] = self._policy = {**rival._policy, "private": self._policy["private"]}
         host = rival._started.host + "," + self._grant.remote_host
         started = rival._started._replace(host=host, private=rival._started.private + self._private_folders())
         self._race.append(self)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pwflow.frontends.workflowfile.actions import as_operands
 from pwflow.frontends.workflowfile.building.shipping import Shipping
@@ -20,6 +20,9 @@ from pwflow.remote.view import Paths
 from pwflow.remote.worker.member import FOLDER_PREFIX, HYDRA_HOSTS, OPEN_MPI_HOSTS
 from pwflow.remote.worker.spawning import THREAD_COUNTS
 from pwflow.state.folder import LISTS
+
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import Command, OutputPolicy, PythonCall, SoftwareUse, TaskWork
 
 _LONGEST_REDIRECTED = 4000  # such a command travels twice, as words and as a script
 
@@ -52,35 +55,36 @@ class Order:
         self._input = as_operands(shipping.respell(task.input) if shipping else task.input)
         self._output = as_operands(shipping.respell(task.output) if shipping else task.output)
         self.attachments: list[dict[str, Any]] = []
-        self.fields: dict[str, Any] = {"task": task.name, "try": grant.number, "cores": grant.cores}
-        self.fields["out"] = task.makes if task.output == task.makes else _with_slashes(task)
+        self._policy: OutputPolicy = {"paths": task.makes if task.output == task.makes else _with_slashes(task)}
         properties = task.declaration.properties
-        if timeout:
-            self.fields["timeout"] = timeout
         if properties.atomic:
-            self.fields["private"] = private = f".pwflow-{self.token}"
+            self._policy["private"] = private = f".pwflow-{self.token}"
             self._output = tuple(private_path(path, private) for path in self._output)
+        if properties.checkpoint:
+            self._policy["checkpoint"] = str(loaded.actions.checkpoint(task))
+        software: SoftwareUse | None = None
+        if loaded.recipes.may_have_software(task) and (software_env := loaded.recipes.software_envs.of(task)):
+            software, self.attachments = {"id": software_env.attachment["id"]}, [software_env.attachment]
+            if software_env.container:
+                software["mounts"] = self._paths()
+        is_call = callable(task.declaration.run) and not self._is_first_command
+        action = self._call() if is_call else self._command(bool(software))
+        if timeout:
+            action["timeout"] = timeout
         # Where some tasks lease GPUs, the others must not help themselves to one.
         environment = {"CUDA_VISIBLE_DEVICES": ",".join(grant.gpus)} if loaded.plan.registry.uses_gpus else {}
         if environment or properties.env:
-            self.fields["env"] = environment | filled_env(task, {"cores": grant.cores, "mem_mb": whole_mib(grant.mem)})
-        if properties.checkpoint:
-            self.fields["checkpoint"] = loaded.actions.checkpoint(task)
-        if loaded.recipes.may_have_software(task) and (software_env := loaded.recipes.software_envs.of(task)):
-            self.fields["software_env"], self.attachments = software_env.attachment["id"], [software_env.attachment]
-            if software_env.container:
-                self.fields["paths"] = self._paths()
-        if callable(task.declaration.run) and not self._is_first_command:
-            self._add_call()
-        else:
-            self._add_command()
+            action["env"] = environment | filled_env(task, {"cores": grant.cores, "mem_mb": whole_mib(grant.mem)})
+        self.work: TaskWork = {"action": action, "outputs": self._policy}
+        if software:
+            self.work["software"] = software
 
     def _paths(self) -> list[str]:
         """Those besides its outputs that have to lead somewhere in its container."""
         shipping = self._shipping
         needs = self.task.reads[len(self._input) :]
         paths = [*self._input, *(map(shipping.name_on_hosts, needs) if shipping else needs)]
-        return paths + [self.fields["checkpoint"]] if "checkpoint" in self.fields else paths
+        return paths + [self._policy["checkpoint"]] if "checkpoint" in self._policy else paths
 
     def _values(self, template: Template, output: tuple[str, ...]) -> dict[str, object]:
         grant = self.grant
@@ -92,18 +96,19 @@ class Order:
             values["input"] = Paths(self._input, self.task.spans)
         return values
 
-    def _add_command(self) -> None:
+    def _command(self, has_software: bool) -> Command:
         task, properties = self.task, self.task.declaration.properties
         template = self._loaded.templates.of(task, self._is_first_command)
         values = self._values(template, self._output) if template.uses else {}
+        action: Command = {"command": ""}
         if "input_list" in template.uses:
-            self.fields["input_list"] = values["input_list"], self._input
-        if "software_env" in self.fields:  # which has its set-up lines
-            self.fields["command"] = template.script(values)
-            return
+            action["input_list"] = str(values["input_list"]), self._input
+        if has_software:  # which has its set-up lines
+            action["command"] = template.script(values)
+            return action
         if properties.setup:
-            self.fields["command"] = filled_setup(task) + "\n" + template.script(values)
-            return
+            action["command"] = filled_setup(task) + "\n" + template.script(values)
+            return action
         command = template.render(values)
         if type(command) is list:
             if self._needs_bash(command[0]):
@@ -111,8 +116,9 @@ class Order:
         elif len(command) < _LONGEST_REDIRECTED and not properties.nodes:
             argv, path = template.redirected(values) or ([], "")
             if argv and not self._needs_bash(argv[0]):
-                self.fields["redirected"] = argv, path
-        self.fields["command"] = command
+                action["redirected"] = argv, path
+        action["command"] = command
+        return action
 
     def _needs_bash(self, program: str) -> bool:
         env = self.task.declaration.properties.env
@@ -120,7 +126,7 @@ class Order:
             return True
         return program in self.common.shell_functions or self.common.always_bash
 
-    def _add_call(self) -> None:
+    def _call(self) -> PythonCall:
         task, grant, loaded = self.task, self.grant, self._loaded
         declaration, packer = task.declaration, loaded.actions.packer
         run: Any = declaration.run
@@ -130,25 +136,28 @@ class Order:
             {"op": "action", "id": action, "data": data},
         ]
         params = loaded.recipes.params(task)
-        self.fields["action"] = action
-        self.fields["view"] = {
-            "name": task.name,
-            "input": self._input,
-            "input_spans": task.spans or {},
-            "output": self._output,
-            "output_spans": declaration.output_spans or {},
-            "wildcards": task.wildcards or {},
-            "params": packer.pack_values(params) if params else None,
-            "args": task.wildcards if declaration.properties.args else {},
-            "input_bytes": loaded.freshness.stat_cache.total_size(task),
-            "attempt": grant.number,
-            "cores": grant.cores,
-            "mem_mb": whole_mib(grant.mem) or None,
-            "host": grant.host,
-            "checkpoint": self.fields.get("checkpoint"),
+        call: PythonCall = {
+            "function": action,
+            "view": {
+                "name": task.name,
+                "input": self._input,
+                "input_spans": task.spans or {},
+                "output": self._output,
+                "output_spans": declaration.output_spans or {},
+                "wildcards": task.wildcards or {},
+                "params": packer.pack_values(params) if params else None,
+                "args": (task.wildcards or {}) if declaration.properties.args else {},
+                "input_bytes": loaded.freshness.stat_cache.total_size(task),
+                "attempt": grant.number,
+                "cores": grant.cores,
+                "mem_mb": whole_mib(grant.mem) or None,
+                "host": grant.host,
+                "checkpoint": self._policy.get("checkpoint"),
+            },
         }
         if declaration.properties.setup:
-            self.fields["setup"] = filled_setup(task)
+            call["setup"] = filled_setup(task)
+        return call
 
     def show(self) -> str:
         task = self.task
@@ -167,7 +176,6 @@ def _with_slashes(task: Task) -> list[str]:
 
 
 _FOR_EVER = ["sleep", str(2**31 - 1)]
-_OF_A_HOLDER = ("task", "try", "cores", "env", "software_env")
 _MPIRUN = re.compile(r"(?:\$\{\w+\}|[\w/.+$~-])*\bmpi(?:run|exec)(?:\.(?:mpich|hydra|openmpi))?(?=\s)")
 
 
@@ -179,30 +187,28 @@ class MemberOrder(Order):
         self._is_first_command = not grant.rank and "run" in (properties.first or ())
         super().__init__(common, task, grant, timeout)
         holds = bool(grant.rank) and not properties.replicas
-        fields = self.fields
+        work, action = self.work, self.work["action"]
         if holds:
-            self.fields = fields = {key: fields[key] for key in _OF_A_HOLDER if key in fields}
-            fields["command"] = _FOR_EVER
-            self.attachments = [
-                attachment for attachment in self.attachments if attachment["id"] == fields.get("software_env")
-            ]
-        elif "command" in fields:
+            work["action"] = {"command": _FOR_EVER, "env": action["env"]} if "env" in action else {"command": _FOR_EVER}
+            self.attachments = [attachment for attachment in self.attachments if attachment["op"] == "software"]
+            work["outputs"] = {"paths": ()}
+        elif "command" in action:
             uses = common.loaded.templates.of(task, self._is_first_command).uses
             if "mpirun" in uses:  # there is a rank on each core
-                fields["env"] = dict.fromkeys(THREAD_COUNTS, "1") | fields.get("env", {})
+                action["env"] = dict.fromkeys(THREAD_COUNTS, "1") | action.get("env", {})
             if "mpirun" in uses or "hostfile" in uses:
-                self._fit_hostfile(folder)
+                self._fit_hostfile(action, folder)
         if grant.rank:
-            fields["out"] = []
-            fields.pop("private", None)
-        fields["member"] = {"rank": grant.rank, "folder": folder, "holds": holds, "replica": properties.replicas}
+            work["outputs"]["paths"] = ()
+            work["outputs"].pop("private", None)
+        work["member"] = {"rank": grant.rank, "folder": folder, "holds": holds, "replica": properties.replicas}
 
-    def _fit_hostfile(self, folder: str) -> None:
+    def _fit_hostfile(self, action: Command, folder: str) -> None:
         """Which MPI a command has is known only on its host, after its set-up lines."""
-        command, setup = self.fields["command"], filled_setup(self.task)
+        command, setup = action["command"], filled_setup(self.task)
         script = command if isinstance(command, str) else shlex.join(command)
         before = setup + "\n" if setup and script.startswith(setup + "\n") else ""
         script = script.removeprefix(before)
         mpirun = found[0] if (found := _MPIRUN.search(script)) else "mpirun"
         replace = f"cp {folder}/{HYDRA_HOSTS} {self._hostfile}"
-        self.fields["command"] = f"{before}case $({mpirun} --version 2>&1) in *HYDRA*) {replace} ;; esac; {script}"
+        action["command"] = f"{before}case $({mpirun} --version 2>&1) in *HYDRA*) {replace} ;; esac; {script}"

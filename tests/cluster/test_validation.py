@@ -16,12 +16,13 @@ HELLO = {"protocol": 1, "python": "3.8", "cores": 1, "mem": 1, "gpus": [], "work
 GOOD = [
     RESULT | {"side": {"d/b": STAMP}, "kept": ["d/a._old_"], "stragglers": 1},
     RESULT | {"cause": "exit", "status": 1, "detail": "", "tail": "x", "cleared": True},
+    RESULT | {"usage": [1, 2, 3, -1, -1], "watched": {"a": [1, 2, ""], "b": None}, "commands": ["ls", ["ls", "-l"]]},
     HELLO | {"op": "hello"},
     {"op": "beat", "at": 1.0},
     {"op": "output", "id": 1, "stream": 1, "data": ""},
     {"op": "returned", "ids": [1, 2]},
 ]
-ATOMIC = {"out": ["d/a"], "private": ".pwflow-1"}
+ATOMIC = {"slot": {}, "outputs": {"paths": ["d/a"], "private": ".pwflow-1"}}
 texts = st.text(st.sampled_from("ad/.\0\ud800\udcff"), max_size=5)
 scalars = st.none() | st.booleans() | st.integers() | st.sampled_from([10**400, -1, 0]) | st.floats() | texts
 stamps = st.tuples(st.integers(), st.integers(), texts, texts).map(list)
@@ -58,6 +59,32 @@ def test_files_must_lie_beside_the_outputs(path):
 
 def test_only_a_task_with_a_checkpoint_can_have_advanced():
     plain, resumable = RESULT | {"advanced": True}, RESULT | {"advanced": True}
-    check_against({"out": ["a"]}, plain)
-    check_against({"out": ["a"], "checkpoint": "c"}, resumable)
+    check_against({"outputs": {"paths": ["a"]}}, plain)
+    check_against({"outputs": {"paths": ["a"], "checkpoint": "c"}}, resumable)
     assert ("advanced" in plain, "advanced" in resumable) == (False, True)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"port": 1},
+        {"id": True},
+        {"cause": "lost"},
+        {"seconds": float("inf")},
+        {"stamps": [STAMP[:3]]},
+        {"side": {"d/b": None}},
+        {"usage": [0, 0, 0, 0, 0.5]},
+        {"commands": [["ls", 1]]},
+        {"watched": {"a": STAMP}},
+    ],
+    ids=str,
+)
+def test_a_field_that_is_not_as_declared_is_named(fields):
+    with pytest.raises(ProtocolError, match=f"a bad {next(iter(fields))!r}"):
+        check(RESULT | fields)
+
+
+@pytest.mark.parametrize("missing", ["id", "cause", "seconds"])
+def test_a_required_field_cannot_be_left_out(missing):
+    with pytest.raises(ProtocolError, match="incomplete"):
+        check({key: value for key, value in RESULT.items() if key != missing})

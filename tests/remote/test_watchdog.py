@@ -1,4 +1,4 @@
-"""The guardian alone, over a stand-in worker whose lease has run out."""
+"""The watchdog alone, over a stand-in worker whose lease has run out."""
 
 import subprocess
 import sys
@@ -10,10 +10,10 @@ from tests.testbed.waiting import wait_for
 
 WORKER = """
 import os, sys, time
-from pwflow.remote import guardian
+from pwflow.remote.worker import watchdog
 
-guardian.ABANDON_SECONDS = float(sys.argv[2])
-guardian.Guardian(sys.argv[1], 0, 1).extend_lease(time.monotonic())
+watchdog.ABANDON_SECONDS = float(sys.argv[2])
+watchdog.Watchdog(sys.argv[1], 0, 1).extend_lease(time.monotonic())
 for _ in sys.stdin:
     task = os.fork()
     if not task:
@@ -29,16 +29,16 @@ def start(tmp_path, patience):
 
 
 def test_a_task_that_starts_after_the_lease_is_paused_too_and_ends_with_the_connection(tmp_path):
-    with start(tmp_path, 3600) as guardian:
+    with start(tmp_path, 3600) as watchdog:
         for _ in range(2):
-            guardian.stdin.write(b"start\n")
-            task = psutil.Process(int(guardian.stdout.readline()))
+            watchdog.stdin.write(b"start\n")
+            task = psutil.Process(int(watchdog.stdout.readline()))
             wait_for(lambda task=task: task.status() == psutil.STATUS_STOPPED, "the task to be paused")
-        guardian.stdin.close()
-        assert guardian.stdout.read() == b'{"op":"swept"}\n'
+        watchdog.stdin.close()
+        assert watchdog.stdout.read() == b'{"op":"swept"}\n'
     assert is_gone(task)
 
 
 def test_a_long_silence_ends_the_worker_though_its_connection_is_open(tmp_path):
-    with start(tmp_path, 0.2) as guardian:
-        assert guardian.stdout.read() == b'{"op":"swept"}\n'
+    with start(tmp_path, 0.2) as watchdog:
+        assert watchdog.stdout.read() == b'{"op":"swept"}\n'

@@ -1,0 +1,206 @@
+"""The main loop of a worker: the process that runs tasks on a host, and dies with its connection.
+
+It handles the master's messages, starts each queued attempt when a slot is free, and sends the results.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+
+from pwflow.remote import machine, processes
+from pwflow.remote.files.aside import answer_sync
+from pwflow.remote.wire import protocol
+from pwflow.remote.wire.loop import Loop
+from pwflow.remote.wire.protocol import Channel, take_standard_streams
+from pwflow.remote.worker.attempt import RunningAttempt
+from pwflow.remote.worker.context import SetupError, WorkerContext
+from pwflow.remote.worker.slots import SlotGroups
+from pwflow.remote.worker.watchdog import JOB_NOTICES, Watchdog
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container
+
+    from pwflow.remote.wire.messages import AttemptResult, FromWorker, RunTask, ToWorker, WorkerSetup
+
+_RESULT_DELAY = 0.05
+# An attempt's last output is sent whatever the window, so no more attempts start while the master's reader is stuck.
+_MOST_UNCREDITED = 16 * protocol.OUTPUT_WINDOW
+
+
+class Worker:
+    _context: WorkerContext
+    """Made from the first message."""
+
+    def __init__(self, mark: str) -> None:
+        read_fd, write_fd = take_standard_streams()
+        self._watchdog = Watchdog(mark, read_fd, write_fd)
+        self._mark = mark
+        self._loop = Loop()
+        self._master = Channel(self._loop, read_fd, write_fd, protocol.DOWNWARD_LIMIT, self._on_line, self._die)
+        self._slots = SlotGroups()
+        self._attempts: dict[int, RunningAttempt] = {}
+        self._held_results: list[AttemptResult] = []
+        self._has_paused = self._has_functions = False
+        self._loop.on_readable(self._watchdog.fd, self._die)
+
+    def serve(self) -> None:
+        while True:
+            self._loop.turn()
+            self._start_what_fits()
+
+    def _on_line(self, line: bytes) -> None:
+        message: ToWorker = protocol.decode(line)
+        if message["op"] == "setup":
+            self._set_up(message)
+            return
+        context = self._context
+        if message["op"] == "run":
+            self._slots.add(message)
+            context.spawner.programs.clear()
+        elif message["op"] == "echo":
+            self._on_echo(message["at"])
+        elif message["op"] == "credit":
+            context.relay.credit(message["bytes"])
+        elif message["op"] == "recall":
+            self._return_unstarted(set(message["ids"]))
+        elif message["op"] == "cancel":
+            self._return_unstarted([message["id"]])
+            if attempt := self._attempts.get(message["id"]):
+                attempt.stop("cancelled", message["grace"])
+        elif message["op"] == "go":
+            if attempt := self._attempts.get(message["id"]):
+                attempt.on_proceed(message)
+        elif message["op"] == "verdict":
+            self._return_unstarted([] if message["may_publish"] else [message["id"]])
+            if attempt := self._attempts.get(message["id"]):
+                attempt.on_verdict(message)
+        elif message["op"] == "sync":
+            answer_sync(self._loop, message, self._send)
+        elif message["op"] == "stage":
+            context.storage.obey(message)
+        elif message["op"] == "software":
+            context.activator.obey(message)
+        elif message["op"] == "library":
+            context.runners.library = line + b"\n"
+        elif message["op"] == "action":
+            self._has_functions = True
+            context.runners.actions[message["id"]] = line + b"\n"
+        elif message["op"] == "bye":
+            self._signal_tasks(signal.SIGKILL)
+            os._exit(1 if message["sweep"] else 0)
+
+    def _set_up(self, settings: WorkerSetup) -> None:
+        gpus = machine.usable_gpus()  # while the environment is still the login's
+        try:
+            self._context = context = WorkerContext(self._loop, self._send, self._watchdog, self._mark, settings)
+        except SetupError as error:
+            self._send({"op": "refuse", "cause": str(error)})
+            self._master.flush()
+            os._exit(0)
+        self._watchdog.extend_lease(context.lease.until + settings["heartbeat"])  # in case no echo ever comes
+        self._send(
+            {
+                "op": "hello",
+                "protocol": protocol.VERSION,
+                "python": sys.version.split()[0],
+                "cores": machine.usable_cores(),
+                "mem": machine.usable_memory(),
+                "gpus": gpus,
+                "workdir": os.getcwd(),
+                "shared": os.path.exists(settings["witness"]),
+                "clock": time.time(),
+            }
+        )
+        self._beat()
+        if "storage" in settings:
+            context.storage.greet()
+        if context.job:
+            for number in JOB_NOTICES:
+                self._loop.on_signal(number, self._on_job_ending)
+            self._loop.on_signal(signal.SIGCONT, context.note_continued)
+
+    def _start_what_fits(self) -> None:
+        while group := self._slots.startable():
+            context = self._context
+            # The pool of runners may keep two idle ones for each that is busy.
+            running = len(self._attempts) * (3 if self._has_functions else 1)
+            if not context.lease.is_held or context.relay.uncredited >= _MOST_UNCREDITED:
+                return
+            if not context.spawner.has_room_beside(running):
+                return
+            task = group.start()
+            attempt = self._attempts[task["attempt"]["id"]] = RunningAttempt(context, task, self._on_ended)
+            attempt.wake()
+
+    def _on_ended(self, task: RunTask, result: AttemptResult) -> None:
+        del self._attempts[result["id"]]
+        succeeded = result["cause"] == "ok"
+        if not succeeded:
+            self._return_unstarted(None)  # the run may be about to stop, or this host to be retired
+        if self._slots.end(task, succeeded) and succeeded:
+            # With plenty to do, results wait to share a write: waking the master costs as much as a short task.
+            if not self._held_results:
+                self._loop.call_later(_RESULT_DELAY, self._release_results)
+            self._held_results.append(result)
+        else:
+            self._send(result)
+
+    def _return_unstarted(self, wanted: Container[int] | None) -> None:
+        if returned := self._slots.take_back(wanted):
+            self._send({"op": "returned", "ids": returned})
+
+    def _send(self, message: FromWorker) -> None:
+        if self._held_results:
+            self._release_results()
+        self._master.send(protocol.encode(message))
+
+    def _release_results(self) -> None:
+        self._master.send(b"".join(map(protocol.encode, self._held_results)))
+        self._held_results.clear()
+
+    def _beat(self) -> None:
+        lease = self._context.lease
+        if self._attempts and not lease.is_held:  # the watchdog was quicker, unless it is stopped or has no /proc
+            self._has_paused = True
+            self._signal_tasks(signal.SIGSTOP)
+        lease.beat()
+        self._loop.call_later(self._context.settings["heartbeat"], self._beat)
+
+    def _on_echo(self, sent_at: float) -> None:
+        lease = self._context.lease
+        lease.echoed(sent_at)
+        self._watchdog.extend_lease(lease.until)
+        if self._has_paused and lease.is_held:
+            self._has_paused = False
+            self._signal_tasks(signal.SIGCONT)
+        for attempt in list(self._attempts.values()):
+            attempt.wake()
+
+    def _on_job_ending(self) -> None:
+        """The master hears of the notice before any result, so that it blames no task."""
+        self._send({"op": "leaving"})
+        self._return_unstarted(None)
+        for attempt in list(self._attempts.values()):
+            attempt.stop("cancelled", self._context.settings["grace"])
+
+    def _signal_tasks(self, number: int) -> None:
+        groups = {*self._context.spawner.groups, *(attempt.group for attempt in self._attempts.values())}
+        processes.send([-group for group in groups if group], number)
+
+    def _die(self, problem: str | None = None) -> None:
+        """Kill the tasks, and leave their files as they are: by now another attempt may own them."""
+        if hasattr(self, "_context"):
+            self._signal_tasks(signal.SIGKILL)
+        processes.send(processes.find(self._mark, session=os.getpid()), signal.SIGKILL)
+        try:
+            os.write(2, (problem or "").encode())  # the master shows it as the cause
+        finally:
+            os._exit(1)
+
+
+def main() -> None:
+    Worker(sys.argv[2]).serve()

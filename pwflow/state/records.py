@@ -98,8 +98,8 @@ class Success(NamedTuple):
     side_files: dict[str, list[Any]]
     seconds: float | None
     host: str | None
-    written: Sequence[str] = ()
-    """The undeclared files that the task wrote, such as a log."""
+    written: dict[str, str] = {}  # noqa: RUF012 (a default of a named tuple, never changed)
+    """The undeclared files that the task wrote, each with the size and mtime that it left, or "log"."""
     undeclared: str | None = None
     """A reference to the undeclared files and variables that it read. Empty for none, and None in format 1."""
 
@@ -196,13 +196,13 @@ class Records:
         """Whether any task is on record as reading, without declaring it, what another task makes."""
         return any(value.startswith('{"made"') for value in self.journal.tables[SHARED].values())
 
-    def writers(self) -> dict[str, list[str]]:
-        """For each undeclared file that tasks have written, those tasks."""
-        writers: dict[str, list[str]] = {}
+    def writers(self) -> dict[str, dict[str, str]]:
+        """For each undeclared file that tasks have written, those tasks and what each left."""
+        writers: dict[str, dict[str, str]] = {}
         for name, value in self.done.items():
-            if value[: value.rfind(",")].endswith('"]'):
-                for key in Success(*json.loads(value[2 * DIGEST :])).written:
-                    writers.setdefault(key, []).append(name)
+            if value[: value.rfind(",")].endswith('"}'):
+                for key, left in Success(*json.loads(value[2 * DIGEST :])).written.items():
+                    writers.setdefault(key, {})[name] = left
         return writers
 
     def versions(self, name: str) -> str:

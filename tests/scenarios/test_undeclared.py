@@ -221,3 +221,40 @@ def test_a_link_to_an_output_that_is_pointed_elsewhere_reruns_its_reader(project
         (project / "current.txt").symlink_to(name)
         project.run()
         assert project.read("out") == name + "\n"
+
+
+@pytest.mark.parametrize(
+    "run, name",
+    [
+        ('"grep -rh . data > {output}"', "data/deep/new"),
+        ('"cat {input}.idx > {output}"', "in.idx"),
+        ('"cd $(dirname {output}) && bash ../tool.sh > out"', "tool.sh"),
+        ('lambda t: open(t.output, "w").write(str(os.listdir("data")))', "data/new"),
+        ('lambda t: open(t.output, "w").write(open("own.txt").read() if os.path.exists("own.txt") else "")', "own.txt"),
+    ],
+)
+def test_folders_listings_and_paths_made_from_placeholders_count(project, run, name):
+    project.workflow(f'import os\nfile("sub/out", "in", {run})')
+    for path in ("in", "in.idx", "tool.sh", "data/old"):
+        project.write(path, "# old")
+    project.run()
+    assert project.run().ran == []
+    project.write(name, "# new")
+    assert project.run().ran == ["sub/out"]
+
+
+def test_what_an_action_names_is_followed_from_the_moment_that_its_output_is_accepted(project):
+    project.workflow("""
+        SETTINGS = "settings.txt"
+        file("out", run=lambda t: open(t.output, "w").write(open(SETTINGS).read()))
+    """)
+    project.write("settings.txt", "one")
+    project.write("out", "one")
+    assert project.run().ran == []
+    project.write("settings.txt", "two")
+    assert project.run().ran == ["out"]
+
+
+def test_a_misspelt_wildcard_in_params_is_refused(project):
+    project.workflow('rule("{sample}.out", run="echo {params.group} > {output}", params={"group": "ID:{smaple}"})')
+    assert "did you mean 'sample'" in project.run("a.out", status=2).err

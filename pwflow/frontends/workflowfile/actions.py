@@ -76,6 +76,9 @@ class Actions:
             values.update(hostfile=hostfile, mpirun=["mpirun", "--hostfile", hostfile])
         if task.wildcards:
             values.update(task.wildcards)
+            for name, text in task.wildcards.items():
+                if text[:1] == "-" and text in (*task.input, *task.output):
+                    values[name] = "./" + text
         if "params" in uses:
             values["params"] = self._recipes.params(task)
         if "checkpoint" in uses:

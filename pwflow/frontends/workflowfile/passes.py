@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Iterator
 from typing import NamedTuple
 
 from pwflow.config.units import count, show_duration
@@ -16,13 +16,17 @@ from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in
 from pwflow.frontends.workflowfile.planning.task import FILE, Task
 from pwflow.model.paths import parents_of, show_some
+from pwflow.remote.files.stamps import stamp_directory, walk
 from pwflow.state.records import Records
+
+_MOST_PASSES_AFTER_EDITS = 3
 
 
 class Passes:
     def __init__(self) -> None:
         self.changed: set[str] = set()
         """The files for whose sake a pass has been added."""
+        self._after_edits = 0
         self.have_run: set[str] = set()
         """The named tasks that have run."""
         self.held_temps: dict[str, tuple[str, ...]] = {}
@@ -34,15 +38,17 @@ class Passes:
         """Returns the reason for one more pass. Raises PwflowError where that would not end, or would cost too much."""
         results = f"{count(len(outdated), 'result')} ({outdated[0].name})" if outdated else "the results made from it"
         place = outdated[0].place if outdated else None
-        if self.changed.issuperset(changed):
+        temps = {key for keys in self.held_temps.values() for key in keys}
+        edited = [key for key in changed if key not in temps]
+        self._after_edits += bool(edited)
+        if self.changed.issuperset(changed) or self._after_edits > _MOST_PASSES_AFTER_EDITS:
             raise PwflowError(
                 f"{show_some(changed)} changed again during the run, and outdated {results}. Repeat the command; "
                 "if a task writes that file, declare it as an output or name it in `untracked`",
                 place,
             )
         self.changed.update(changed)
-        temps = {key for keys in self.held_temps.values() for key in keys}
-        if not (edited := [key for key in changed if key not in temps]):
+        if not edited:
             return f"the temp {show_some(changed)} came out otherwise than before, so its other readers run again"
         # The user may be half way through an edit, and would not want days of work begun on it unasked.
         if (seconds := sum(records.seconds(task.name) or 0.0 for task in outdated)) > ask_over:
@@ -87,6 +93,7 @@ def recheck(
     freshness.trusted = made_elsewhere
     freshness.stat_cache.take_made_from(before)
     freshness.stat_cache.large.trusts_ctime = not loaded.mentions.changes_status
+    loaded.edited_by_tasks.update(_indexed_directories(loaded))
     _mark_disturbed(loaded, freshness, changed_before)
     outdated, changed = [], dict.fromkeys(loaded.modules.edited() + removed + _edited_for_later(loaded, freshness))
     for task in done:
@@ -103,7 +110,30 @@ def recheck(
 
 def _is_changed_by_tasks(loaded: LoadedWorkflow, key: str) -> bool:
     paths = [key, *parents_of(key)]
-    return not (loaded.edited_by_tasks.isdisjoint(paths) and loaded.mentions.written.isdisjoint(paths))
+    return not (loaded.edited_by_tasks.isdisjoint(paths) and loaded.mentions.writes.expected.isdisjoint(paths))
+
+
+def _indexed_directories(loaded: LoadedWorkflow) -> Iterator[str]:
+    """The input directories that have gained only files which extend the name of another, as x.fa.fai does x.fa."""
+    cache = loaded.freshness.stat_cache
+    made = [
+        key
+        for task in loaded.freshness.remade
+        for key, path in zip(task.makes, task.output, strict=True)
+        if path[-1] == "/"
+    ]
+    for key in (*cache.directories, *made):
+        try:
+            size, mtime, _, ctime = cache.state(key)
+            entries = walk(key)
+        except (OSError, PwflowError):
+            continue
+        old = [(name, status) for name, status in entries if not status or status.st_ctime_ns <= ctime]
+        stems = {os.path.splitext(name)[0] for name, _ in old} | {name for name, _ in old}
+        new = [name for name, status in entries if status and status.st_ctime_ns > ctime]
+        if new and all(os.path.splitext(name)[0] in stems for name in new):
+            if stamp_directory(key, old, -1)[:2] == (size, mtime):
+                yield key
 
 
 def _edited_for_later(loaded: LoadedWorkflow, freshness: Freshness) -> list[str]:

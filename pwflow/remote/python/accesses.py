@@ -8,13 +8,14 @@ from __future__ import annotations
 import json
 import os
 import sys
+import time
 from contextlib import suppress
 
 from pwflow.remote.python.isolation import is_installed, is_users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterable, Iterator
     from types import FrameType
     from typing import Any
 
@@ -29,10 +30,16 @@ _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _GO_BETWEENS = ("os", "collections.abc", "_collections_abc", "posixpath", "string", "collections")
 
 
+_LISTERS = ("os", "glob", "pathlib", "pwflow.remote.finding", __name__)
+
+
 class Accesses:
     """Making one starts the watch, which lasts as long as the process."""
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: Iterable[str]) -> None:
+        """The worker itself sees to it that none of the declared `inputs` is lost."""
+        self._inputs = set(map(os.path.normpath, inputs))
+        self._began = time.time() - 0.02  # files get their times from a coarser clock
         self._root = os.path.join(os.getcwd(), "")
         self._noted: dict[tuple[str, Any], None] = {}
         self._imported: list[str] = []
@@ -44,11 +51,14 @@ class Accesses:
         self._is_as_started = True
         """Whether the environment and the current folder are, which a library may read as it is imported."""
         self.started_processes = False
+        self._took_source = False
         self._handlers: dict[str, Any] = {
             "open": self._open,
-            "os.rename": lambda source, target, *_: self._write(source, target),
-            **dict.fromkeys(("os.remove", "os.truncate"), lambda path, *_: self._write(path)),
-            **dict.fromkeys(("os.link", "os.symlink"), lambda _, path, *__: self._write(path)),
+            "os.rename": self._rename,
+            **dict.fromkeys(("os.remove", "os.truncate"), self._remove),
+            "os.symlink": lambda _, path, *__: self._write(path),
+            **dict.fromkeys(("os.link", "os.chmod", "os.chown"), lambda *_: self._note("commands", ("chmod",))),
+            **dict.fromkeys(("os.listdir", "os.scandir"), self._list),
             **dict.fromkeys(("os.putenv", "os.unsetenv", "os.chdir"), self._change_setting),
             "sqlite3.connect": self._connect,
             "os.system": self._run_script,
@@ -60,7 +70,7 @@ class Accesses:
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
         self._watch_environment()
 
-    def report(self) -> dict[str, list[Any]]:
+    def report(self) -> dict[str, Any]:
         """The fields for the attempt's result. Those that would be empty are left out."""
         self._handlers = {}
         noted = list(self._noted)
@@ -74,7 +84,8 @@ class Accesses:
         wrote = dict.fromkeys(self._in_project(found["wrote"], environments))
         opened = self._in_project(filter(os.path.isfile, found["opened"]), environments)
         found.update(wrote=list(wrote), opened=[path for path in opened if path not in wrote])
-        return {kind: _bounded(items) for kind, items in found.items() if items}
+        report: dict[str, Any] = {kind: _bounded(items) for kind, items in found.items() if items}
+        return {**report, "took_source": True} if self._took_source else report
 
     def libraries(self) -> list[list[str]]:
         """The name and file of each library that might as well have been imported before the action began."""
@@ -121,6 +132,32 @@ class Accesses:
         for path in paths:
             if not isinstance(path, int):
                 self._note("wrote", os.path.abspath(os.fsdecode(path)))
+
+    def _rename(self, source: Any, target: Any, *_: object) -> None:
+        self._note_taking(source)
+        self._write(source, target)
+
+    def _remove(self, path: Any, *_: object) -> None:
+        if not isinstance(path, int) and ("opened", os.path.abspath(os.fsdecode(path))) in self._noted:
+            self._note_taking(path)
+        self._write(path)
+
+    def _note_taking(self, path: Any) -> None:
+        """The outputs may now hold the only copy of a file that was there before the action."""
+        path = os.path.abspath(os.fsdecode(path))
+        if ("wrote", path) not in self._noted and os.lstat(path).st_mtime < self._began:
+            self._took_source = self._took_source or os.path.relpath(path, self._root) not in self._inputs
+
+    def _list(self, folder: Any) -> None:
+        """A listing by the user's code is reported as the command that depends on the same names."""
+        frames = (
+            frame for frame in _frames() if str(frame.f_globals.get("__name__")).partition("._")[0] not in _LISTERS
+        )
+        if isinstance(folder, int) or not ((caller := next(frames, None)) and is_users(caller.f_globals)):
+            return
+        name = os.path.relpath(os.fsdecode(folder or "."), self._root)
+        if not name.startswith(".") and set(name).isdisjoint("*?['"):
+            self._note("commands", f"ls '{name}'/*")
 
     def _connect(self, database: Any) -> None:
         """SQLite opens its file in C, and for writing whether or not it then writes."""

@@ -388,7 +388,7 @@ class _Runner:
             os.register_at_fork(after_in_child=lambda: os.close(channels.pop()) if channels else None)
             os.environ.update(message["env"])
             importlib.invalidate_caches()  # a module may be new, or have only just been staged
-            accesses = Accesses()
+            accesses = Accesses(message["view"]["input"])
             # Held until the open files have been found: the garbage collector would drop what they buffer.
             remains: list[object] = []
             reply = _attempt(lambda: self._call(message, remains, modules), remains)

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.discovery.process import may_be_script
-from pwflow.frontends.workflowfile.discovery.scanner import INPUT, counts
+from pwflow.frontends.workflowfile.discovery.scanner import INPUT, Named, counts
 from pwflow.frontends.workflowfile.freshness.stat_cache import is_explained_by_folder
 from pwflow.frontends.workflowfile.freshness.undeclared import NOTHING
+from pwflow.frontends.workflowfile.freshness.writes import LOG, left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.sources import times_in, token_of_status
 from pwflow.frontends.workflowfile.planning.task import Task
@@ -47,7 +48,7 @@ class InputWatch:
         if (now := monotonic()) > self._recent_since + _REUSED_FOR:
             self._recent, self._recent_since = {}, now
         recent, directories = self._recent, self._stat_cache.directories
-        return {key: recent.get(key) or self._look(key) for key in keys if key not in directories}
+        return {key: recent.get(key) or self.look(key) for key in keys if key not in directories}
 
     def remove_old_bytecode(self, sources: list[str]) -> None:
         """Python would take a module's cache for current after an edit that keeps the size and the mtime's second."""
@@ -57,7 +58,7 @@ class InputWatch:
         remove_outdated([key for key, token in tokens.items() if token and token not in self._without_old_bytecode])
         self._without_old_bytecode.update(tokens.values())
 
-    def _look(self, key: str) -> os.stat_result | None:
+    def look(self, key: str) -> os.stat_result | None:
         """Also brings the run's knowledge of a source up to date."""
         try:
             status = current_stat(key)
@@ -80,7 +81,7 @@ class InputWatch:
         """A file that is gone does not count: the task may have moved it."""
         found = []
         for key, before in snapshot.items():
-            now = self._look(key)
+            now = self.look(key)
             if before and not now:
                 self._loaded.edited_by_tasks.add(key)
             if now and (
@@ -113,18 +114,20 @@ class InputWatch:
         return bool(before and before.st_mtime_ns == now.st_mtime_ns and self._differs(key, before, now))
 
 
+_CLOCK_TICK = 10_000_000
+"""A file's times come from a clock that may be this many nanoseconds behind."""
 _is_named_like_log = re.compile(r"(?i)(?:\b|_)logs?(?:\b|_|file)|\.(?:out|err)$").search
 
 
 class Outcome(NamedTuple):
-    written: list[str]
+    written: dict[str, str]
     undeclared: str
     """These two are as in `Success`."""
     disturbed: list[str]
     """The inputs that changed while it ran, so that the result is not known to be made from any version of them."""
 
 
-_PLAIN = Outcome([], "", [])
+_PLAIN = Outcome({}, "", [])
 
 
 class Reading:
@@ -165,46 +168,66 @@ class Reading:
             loaded.edited_by_tasks.update(task.reads)
         if named is NOTHING and not (disturbed or callable(task.declaration.run)):
             return _PLAIN
-        undeclared, root = loaded.freshness.undeclared, loaded.plan.root
-        written = {*named.written, *(key_of(path, root) for path in result.get("wrote", ()))}
-        opened = {key_of(path, root) for path in result.get("opened", ())}.difference(self._modules)
-        files = [key for key in undeclared.files(task, named, opened) if key not in written]
-        disturbed += [key for key in files if key not in self._snapshot and self._is_new(key)]
-        written.update(key for key in disturbed if key in files and self._is_own_writing(key))
-        counted = {*files, *self._modules} if INPUT in written else {*files, *self._modules, *task.reads}
-        disturbed = [
-            key for key in disturbed if key in counted and key not in written and not undeclared.is_written(key)
+        undeclared, root, writes = loaded.freshness.undeclared, loaded.plan.root, loaded.mentions.writes
+        wrote = {key_of(path, root) for path in result.get("wrote", ())}
+        opened = {key_of(path, root) for path in result.get("opened", ())}
+        opened.update(key for key in wrote if os.path.isfile(key) and not self._is_new(key))  # as with the mode "r+"
+        shown = named.written | wrote
+        if INPUT in shown or not shown.isdisjoint(task.reads):
+            loaded.edited_by_tasks.update(task.reads if INPUT in shown else shown.intersection(task.reads))
+        files = undeclared.files(task, named, opened)
+        changed = [key for key in disturbed if key in files]
+        changed += [
+            key
+            for key in {*files, *shown}
+            if key not in self._snapshot and self._is_new(key, 0 if key in opened else _CLOCK_TICK)
         ]
+        own = [key for key in changed if key in shown or self._is_own_writing(key, named, was_opened=key in opened)]
+        written = self._written([*own, *named.appended], named)
+        writes.note(task, written)
+        for key in own:
+            self._watch.look(key)
+        counted = {*files, *self._modules} if INPUT in shown else {*files, *self._modules, *task.reads}
+        disturbed = [key for key in (*disturbed, *changed) if key in counted and key not in shown]
+        disturbed = [key for key in disturbed if key in task.reads or not writes.explains(key)]
         disturbed += loaded.modules.edited(self._modules)
-        if INPUT in written or not written.isdisjoint(task.reads):
-            loaded.edited_by_tasks.update(task.reads if INPUT in written else written.intersection(task.reads))
-        lasting = sorted(key for key in written if not loaded.plan.producers.get(key) and os.path.isfile(key))
-        lasting = [key for key in lasting if key not in task.reads]
-        loaded.mentions.written.update(lasting)
         variables = {*named.variables, *filter(counts, result.get("variables", ()))}
-        reference = undeclared.store(task, [key for key in files if key not in written], named.globs, variables)
-        return Outcome(lasting, reference, list(dict.fromkeys(disturbed)))
+        return Outcome(written, undeclared.store(task, files, named.globs, variables), list(dict.fromkeys(disturbed)))
 
-    def _is_new(self, key: str) -> bool:
+    def _written(self, own: list[str], named: Named) -> dict[str, str]:
+        """For the record: the undeclared files that this attempt wrote, and those of earlier ones that are unchanged."""
+        earlier = self._record.written if self._record else {}
+        written = {
+            key: left for key, left in earlier.items() if left == left_state(key) or (left == LOG and left_state(key))
+        }
+        for key in sorted(own):
+            if not (self._loaded.plan.producers.get(key) or key in self._task.reads) and (left := left_state(key)):
+                is_unseen_log = key not in named.written and _is_named_like_log(key)
+                is_log = key in named.appended or named.appends_unseen or is_unseen_log or written.get(key) == LOG
+                written[key] = LOG if is_log else left
+        return written
+
+    def _is_new(self, key: str, slack: int = _CLOCK_TICK) -> bool:
         """For a file that was not looked at before the attempt: whether it was written since that began."""
         try:
-            return (
-                self._began < os.stat(key).st_mtime_ns <= time_ns()
-                or self._began < os.stat(key).st_ctime_ns <= time_ns()
-            )
+            return self._began - slack < os.stat(key).st_ctime_ns <= time_ns()
         except OSError:
             return False
 
-    def _is_own_writing(self, key: str) -> bool:
-        """For an undeclared file that changed during the attempt: whether a task wrote it, rather than the user.
+    def _is_own_writing(self, key: str, named: Named, was_opened: bool) -> bool:
+        """For an undeclared file that changed during the attempt, where no text shows that: whether the task wrote it.
 
         In doubt the answer is no. The task then runs once more, and a file that changes again is taken for its own.
         """
-        if self._loaded.plan.producers.get(key):
+        if not named.is_opaque or was_opened or self._loaded.plan.producers.get(key):
             return False
-        if self._snapshot.get(key, True) is None or (self._record and key in self._record.written):
+        before = self._snapshot.get(key)
+        if before is None or (self._record and key in self._record.written):
             return True
-        is_script = "." in os.path.basename(key) and may_be_script(key)
-        return not (is_script or os.access(key, os.X_OK)) and bool(
-            _is_named_like_log(key) or key in self._watch.changed_before
+        if os.access(key, os.X_OK) or ("." in os.path.basename(key) and may_be_script(key)):
+            return False
+        now = os.stat(key)
+        has_grown = now.st_ino == before.st_ino and now.st_size >= before.st_size
+        return bool(
+            (has_grown and named.appends_unseen) or _is_named_like_log(key) or key in self._watch.changed_before
         )

@@ -119,7 +119,7 @@ class Disk:
         if key not in self._matches:
             import glob
 
-            self._matches[key] = sorted(glob.glob(key, root_dir=self.root))
+            self._matches[key] = sorted(glob.glob(key, root_dir=self.root, recursive=True))
         return self._matches[key]
 
     def folders_in(self, search_path: str, folder: str) -> list[str]:
@@ -176,14 +176,15 @@ class Disk:
 _OF_THE_MACHINE = """
     HOME PATH USER USERNAME LOGNAME GROUPS? E?UID GID SHELL HOST HOSTNAME HOSTTYPE MACHTYPE OSTYPE PWD OLDPWD
     TMPDIR TMP TEMP TEMPDIR (LOCAL_?|P|C)?SCRATCH(_?DIR)? TERM COLORTERM NO_COLOR COLUMNS LINES DISPLAY EDITOR PAGER
-    LANG LANGUAGE LC_.* XDG_.* SSH_.* DBUS_.* TMUX.* STY (LD|DYLD)_.* (LIBRARY_|C|MAN|PKG_CONFIG_|PYTHON|CLASS)PATH
+    LANG LANGUAGE LC_(ALL|CTYPE|COLLATE|MESSAGES|NUMERIC|TIME|MONETARY|PAPER|NAME|ADDRESS|TELEPHONE|MEASUREMENT)
+    XDG_.* SSH_.* DBUS_.* TMUX.* STY (LD|DYLD)_.* (LIBRARY_|C|MAN|PKG_CONFIG_|PYTHON|CLASS)PATH
     PERL5LIB R_LIBS.* (JAVA|CUDA|R)_HOME VIRTUAL_ENV _?CONDA_.* MAMBA_.* MODULEPATH MODULESHOME LOADEDMODULES LMOD_.*
     MAIL (?i:(HTTPS?|FTP|ALL|NO)_PROXY)
 """
 _OF_THE_JOB = """
     (PWFLOW|SLURMD?|SBATCH|SRUN|SALLOC|PBS|SGE|LSB|LSF|_CONDOR|FLUX|OMPI|PMIX?|PRTE|I_MPI|HYDRA|NCCL|OMP|KMP)_.*
     JOB_ID JOB_NAME NSLOTS NHOSTS PE_HOSTFILE .*_VISIBLE_DEVICES CUDA_DEVICE_ORDER MAKEFLAGS MAKELEVEL
-    (LOCAL_|NODE_)?RANK (LOCAL_)?WORLD_SIZE MASTER_ADDR MASTER_PORT (.*_)?(N|NUM|MAX)?(THREADS|CPUS|CORES|PROCS?)
+    (LOCAL|NODE)_RANK (LOCAL_)?WORLD_SIZE MASTER_ADDR MASTER_PORT (.*_)?(N|NUM|MAX)?(THREADS|CPUS|CORES|PROCS?)
 """
 _OF_THE_SHELL = """
     _ BASH.* S?RANDOM SECONDS EPOCH(SECONDS|REALTIME) LINENO FUNCNAME PIPESTATUS PPID SHLVL SHELLOPTS IFS OPTARG OPTIND
@@ -191,9 +192,9 @@ _OF_THE_SHELL = """
 """
 # Whole words only: AUTHOR, MAX_TOKENS and SORT_KEY are settings that change a result.
 _CREDENTIALS = """
-    (?i:(.*_)?(SECRETS?|CREDENTIALS?|CREDS|AUTH)(_.*)?) (?i:.*(TOKEN|PASSWORD|PASSWD|PASSPHRASE|APIKEY)(_FILE)?)
+    (?i:(.*_)?(SECRETS?|CREDENTIALS?|CREDS|AUTH)(_.*)?) (?i:(?!(PAD|EOS|BOS|SEP|CLS|UNK|MASK|STOP)_TOKEN).*(TOKEN|PASSWORD|PASSWD|PASSPHRASE|APIKEY)(_FILE)?)
     .*_(PWD?|PAT) .*ACCESS_KEY_ID (?!(.*_)?(MIN|MAX|N|NUM|QC|FILTER|FIRST|SECOND|ONE|TWO|ONLY)_PASS).*_PASS SSHPASS
-    (?!(.*_)?(SORT|JOIN|MERGE|GROUP|PRIMARY|INDEX|ID|BATCH|LABEL|SAMPLE|COLUMN|CLUSTER|DATA|CONFIG)_KEY).*_KEY
+    (.*_)?(API|ACCESS|PRIVATE|SSH|GPG|SIGNING|ENCRYPTION|LICENSE|ACCOUNT|APP|MASTER|SESSION|SERVICE|DEPLOY)_KEY
     KRB5CCNAME
 """
 
@@ -245,7 +246,17 @@ class Run(NamedTuple):
 
 
 class Found:
-    __slots__ = ("changes_status", "files", "globs", "runs", "variables", "written")
+    __slots__ = (
+        "appended",
+        "appends_unseen",
+        "changes_status",
+        "files",
+        "globs",
+        "is_opaque",
+        "runs",
+        "variables",
+        "written",
+    )
 
     def __init__(self) -> None:
         self.files: set[str] = set()
@@ -253,7 +264,8 @@ class Found:
         self.variables: set[str] = set()
         self.globs: set[str] = set()
         self.runs: set[Run] = set()
-        self.changes_status = False
+        self.appended: set[str] = set()
+        self.changes_status = self.is_opaque = self.appends_unseen = False
 
     def add(self, other: Found) -> None:
         self.files |= other.files
@@ -261,7 +273,10 @@ class Found:
         self.variables |= other.variables
         self.globs |= other.globs
         self.runs |= other.runs
+        self.appended |= other.appended
         self.changes_status |= other.changes_status
+        self.is_opaque |= other.is_opaque
+        self.appends_unseen |= other.appends_unseen
 
 
 class Languages(Protocol):
@@ -318,9 +333,13 @@ class Process:
             return None
         return self.disk.key(path, self.folder)
 
-    def write(self, path: str) -> None:
+    def write(self, path: str, appends: bool = False) -> None:
         if key := self.key(path):
             self.found.written.add(key)
+            if appends:
+                self.found.appended.add(key)
+        elif appends and UNKNOWN in path + self.folder:
+            self.found.is_opaque = self.found.appends_unseen = True
 
     def read(self, path: str) -> str | None:
         """Note a path that is certainly opened, and return its key."""

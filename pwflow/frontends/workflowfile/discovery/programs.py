@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from pwflow.frontends.workflowfile.discovery.process import UNKNOWN, Process, language_of_interpreter
 
@@ -15,6 +17,8 @@ _PRINTERS = frozenset(
 _WRITERS = frozenset("rm touch tee mv unlink truncate shred mkfifo sponge".split())
 _COMPRESSORS = frozenset("gzip gunzip pigz bgzip bzip2 bunzip2 xz unxz".split())
 _KEEPS = re.compile(r"-[a-zA-Z0-9]*[cklt]|--(?:stdout|to-stdout|keep|list|test)")
+_APPENDS = re.compile(r"-[a-z]*a[a-z]*|--append")
+_RECURSIVE = re.compile(r"-[a-zA-Z]*[rR]|--recursive")
 _STATUS_CHANGERS = frozenset("chmod chown chgrp setfacl setfattr link".split())
 _COPIERS = frozenset("cp ln install rsync scp".split())
 _AWKS = frozenset("awk gawk mawk".split())
@@ -23,6 +27,8 @@ _READERS = frozenset(
     """cat wc head tail grep egrep fgrep rg cut paste join diff cmp comm md5sum sha1sum sha256sum cksum ls stat du od
     strings tar zip unzip zcat sed realpath readlink ps""".split()
 )
+# These write no file that their command line does not show.
+_FILTERS = frozenset("sort uniq bc tac rev nl fold column shuf base64 gzip bzip2 xz ps nproc id pwd".split())
 # These start another program, which is one of their arguments.
 _WRAPPERS = frozenset(
     """command builtin env exec nice ionice nohup setsid stdbuf time timeout xargs parallel flock taskset numactl chrt
@@ -47,6 +53,7 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
     program, *arguments = argv
     name = program.rpartition("/")[2]
     if "/" in program:
+        process.found.is_opaque = True
         process.run(program, None, arguments)
     else:
         _run_from_path(process, program, arguments)
@@ -57,7 +64,7 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
     elif name in _WRITERS or (name in _COMPRESSORS and not any(map(_KEEPS.match, arguments))):
         for word in _operands(arguments):
             if name not in ("touch", "truncate") or word != _value_of("-r", arguments):
-                process.write(word)
+                process.write(word, appends=name == "tee" and any(map(_APPENDS.fullmatch, arguments)))
     elif language := language_of_interpreter(name):
         _interpret(process, language, arguments, stdin)
     elif name in _COPIERS:
@@ -68,6 +75,9 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
     elif name in _READERS:
         _read(process, name, arguments)
     elif name in _WRAPPERS:
+        process.found.is_opaque = True
+        if name == "find":
+            _read_trees(process, takewhile(lambda word: word[:1] not in "-(!", arguments))
         _wrap(process.child(), name, arguments, stdin)
     elif name == "jq":
         for variable in re.findall(r"(?:\$ENV|\benv)\.(\w+)", " ".join(arguments)):
@@ -82,6 +92,7 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
     else:
         if name == "make" and "-f" not in arguments:
             process.read(os.path.join(_value_of("-C", arguments) or "", "Makefile"))
+        process.found.is_opaque |= name not in _FILTERS
         _pass(process, arguments, stdin)
 
 
@@ -146,9 +157,22 @@ def _read(process: Process, name: str, arguments: Sequence[str]) -> None:
     elif name == "tar" and len(arguments) > 1 and re.fullmatch(r"-?[a-zA-Z]*[cru][a-zA-Z]*f", arguments[0]):
         process.write(arguments[1])
     elif name in ("grep", "egrep", "fgrep", "rg") and not any(re.match(r"-\w*[ef]|--file", word) for word in arguments):
+        is_recursive = name == "rg" or any(map(_RECURSIVE.match, arguments))
         arguments = _operands(arguments)[1:]  # the first is the pattern
+        _read_trees(process, arguments if is_recursive else ())
+    elif name in ("tar", "unzip"):  # it unpacks, or writes to a pipe
+        process.found.is_opaque = True
+    if name == "zip" or (name == "tar" and arguments and re.fullmatch(r"-?[a-zA-Z]*[cru][a-zA-Z]*", arguments[0])):
+        _read_trees(process, () if "-C" in arguments else _operands(arguments)[1:])
     for word in arguments:
         process.mention(word, follow=False)
+
+
+def _read_trees(process: Process, words: Iterable[str]) -> None:
+    """Note all files under those of the words that are folders of the project, other than its top."""
+    for word in words:
+        if (key := process.key(word)) and key not in (".", "..") and os.path.isdir(key):
+            process.read_matches(glob.escape(word.rstrip("/")) + "/**")
 
 
 def _copy(process: Process, name: str, arguments: Sequence[str]) -> None:
@@ -156,6 +180,7 @@ def _copy(process: Process, name: str, arguments: Sequence[str]) -> None:
     folder = None if name == "rsync" else _value_of("-t", arguments)
     target = folder or (sources.pop() if len(sources) > 1 else ".")
     process.write(target)
+    _read_trees(process, sources if name != "ln" else ())
     for word in sources:
         process.mention(word, follow=False)
         copy = os.path.join(target, os.path.basename(word))

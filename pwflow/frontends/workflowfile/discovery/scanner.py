@@ -29,6 +29,7 @@ __all__ = ["INPUT", "OUTPUT", "Named", "Scanner", "counts"]
 
 _MOST_STEPS = 20_000
 """Commands and scripts, for one task. Loops and calls that nest could otherwise be followed for hours."""
+_APPENDING = re.compile(r"""[,=(]\s*["'](?:a[bt+]*|>>)["']|append\s*=\s*T|(?i:sqlite)|FileHandler|basicConfig""")
 _LONGEST_NOTEBOOK = 2**27
 
 
@@ -39,6 +40,9 @@ class Named(NamedTuple):
     globs: frozenset[str] = frozenset()  # patterns, as keys, whose matches it reads
     changes_status: bool = False  # it runs chmod, ln or the like, which move the ctime of a file
     runs: frozenset[Run] = frozenset()  # how it starts `INPUT` as a script, for `Scanner.script`
+    appended: frozenset[str] = frozenset()  # those of `written` that it appends to
+    is_opaque: bool = False  # it runs code that may write files besides those in `written`
+    appends_unseen: bool = False  # that code appends to some file, or uses a database
 
 
 _NOTHING = Named(frozenset(), frozenset(), frozenset())
@@ -98,7 +102,24 @@ class Scanner:
         found = process.found
         files = frozenset(self._disk.output_at(key) or key for key in found.files)
         written, variables = frozenset(found.written), frozenset(found.variables)
-        return Named(files, written, variables, frozenset(found.globs), found.changes_status, frozenset(found.runs))
+        globs, runs, appended = frozenset(found.globs), frozenset(found.runs), frozenset(found.appended)
+        return Named(
+            files,
+            written,
+            variables,
+            globs,
+            found.changes_status,
+            runs,
+            appended,
+            found.is_opaque,
+            found.appends_unseen,
+        )
+
+
+def _note_code(process: Process, text: str) -> None:
+    """For a language other than the shell's, whose code may write to paths that it computes."""
+    process.found.is_opaque = True
+    process.found.appends_unseen |= bool(_APPENDING.search(text))
 
 
 class _Languages:
@@ -128,6 +149,7 @@ class _Languages:
     def run_text(self, process: Process, language: str, text: str, arguments: Sequence[str] = ()) -> None:
         if language != "shell":
             facts = self._read(language, text, UNKNOWN)
+            _note_code(process, text)
             return self._run_facts(process.child(), language, facts, process.key("."))
         # Most commands are plain words, which need no parser.
         text = text.replace("\0", "")
@@ -150,6 +172,7 @@ class _Languages:
                 Shell(child, self._tree, arguments).run_script(key)
             else:  # Python looks for modules beside the file that a link leads to
                 folder = os.path.dirname(self._disk.target(key)) or "."
+                _note_code(child, self._text(key))
                 self._run_facts(child, language, self._facts_of(key, language), folder)
 
         self._once(process, key, (language, tuple(arguments) if language == "shell" else ()), start)
@@ -157,6 +180,7 @@ class _Languages:
     def run_module(self, process: Process, name: str) -> None:
         from pwflow.frontends.workflowfile.discovery.python import Interpreter
 
+        process.found.is_opaque = True
         if re.fullmatch(r"[\w.-]+", name):
             self._once(
                 process, name, "-m", lambda child: Interpreter(child, self._module, child.key(".")).run_module(name)

@@ -355,7 +355,7 @@ class Shell:
                     process.read(text)
                     paths.append(text)
                 elif not (operator.endswith("&") and (text.isdigit() or text == "-")):
-                    process.write(text)
+                    process.write(text, appends=operator.endswith(">>"))
         if paths and programs.runs_its_input(argv):
             keys = filter(None, map(process.key, paths))
             texts += [os.fsdecode(process.disk.content(key)).replace("\0", "") for key in keys]

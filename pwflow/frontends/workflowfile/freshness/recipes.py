@@ -9,7 +9,7 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from pwflow.config.settings import Settings
-from pwflow.errors import PwflowError
+from pwflow.errors import PwflowError, suggest
 from pwflow.frontends.workflowfile.commands.command import Template
 from pwflow.frontends.workflowfile.commands.placeholders import OF_NODES, RESERVED
 from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS, Declaration
@@ -145,6 +145,8 @@ def refuse_unfilled(task: Task) -> None:
         for found in _BRACES.finditer(text):
             name = found[2]
             is_filled = name in (task.wildcards or ()) or (name in _RESOURCES and label.startswith("env."))
+            if not (is_filled or found[1]) and len(name) > 3 and (hint := suggest(name, list(task.wildcards or ()))):
+                raise PwflowError(f"{label} holds {found[0]}, which is no wildcard of this rule{hint}", task.place)
             if not (is_filled or found[1]) and (name in RESERVED or name == "threads" or "wildcards." in found[0]):
                 raise PwflowError(
                     f"{label} holds {found[0]}, which is not filled in there; put it in the command", task.place

@@ -1,8 +1,8 @@
 """The files and variables that a task depends on without declaring them: how they are recorded, and compared.
 
 A record refers to a shared value, `{"files": [...], "globs": {...}, "variables": {...}}`, since most tasks of a rule
-have the same. It has the key "made" first if another task makes one of the files. A file that tasks write, such as a
-shared log, is listed in the records of those tasks, and counts for nobody.
+have the same. It has the key "made" first if another task makes one of the files. `writes.py` tells the
+files that tasks write from those that the user edits.
 """
 
 from __future__ import annotations
@@ -13,20 +13,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, fill
+from pwflow.frontends.workflowfile.discovery.actions import text_of
 from pwflow.frontends.workflowfile.discovery.scanner import INPUT, OUTPUT, Named, Scanner
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes, Templates, fill_text, filled_env, filled_setup
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, StatCache
+from pwflow.frontends.workflowfile.freshness.writes import Writes
 from pwflow.frontends.workflowfile.planning.plan import Plan
-from pwflow.frontends.workflowfile.planning.task import NAMED, Task
+from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import key_of, parents_of
 from pwflow.remote.files.stamps import digest
 from pwflow.remote.finding import glob
 from pwflow.remote.view import Paths
 from pwflow.state.records import Input, Records, Success
+
+if TYPE_CHECKING:
+    from pwflow.frontends.workflowfile.python.source import Sources
 
 # What a task's own text names: its command, `setup`, `params` and `env`, and the scripts among its inputs.
 
@@ -50,8 +55,7 @@ class Mentions:
         self._long_lists: dict[int, tuple[object, Named]] = {}
         self._left_out: tuple[Task | None, set[str]] = None, set()
         """For the task that was asked about last, the paths that it does not track."""
-        self.written: set[str] = set()
-        """The undeclared files that the tasks of this run write."""
+        self.writes = Writes(plan, records, lambda task: self.of(task).written)
         self.links: dict[str, set[str]] = {}
         """For an output, the other paths by which tasks name it."""
         self.changes_status = False
@@ -64,12 +68,22 @@ class Mentions:
         if len(task.reads) > LONG_LIST:
             if id(task.reads) not in self._long_lists:
                 self._long_lists[id(task.reads)] = task.reads, self._join([*map(self.scanner.script, task.reads)])
+            named = named._replace(files=frozenset(key for key in named.files if INPUT not in key))
             return self._join([named, self._long_lists[id(task.reads)][1]])
         runs = named.runs
+        if beside := [key for key in named.files if INPUT in key]:  # such as {input}.bai
+            filled = {key.replace(INPUT, path) for key in beside for path in task.reads[: len(task.input)]}
+            named = named._replace(files=named.files.difference(beside).union(filter(self._is_there, filled)))
         for key in task.reads:
             if any(script := self.scanner.script(key, runs)):
                 named = self._join([named, script])
         return named
+
+    def modules_of(self, action: Callable[..., object]) -> list[str]:
+        return [key_of(path, self._plan.root) for path in self._recipes.fingerprinter.files(action)]
+
+    def _is_there(self, key: str) -> bool:
+        return os.path.lexists(key) or self.is_made(key)
 
     def of_commands(self, task: Task, commands: list[str | list[str]]) -> Named:
         """For the commands that a Python action has run."""
@@ -87,8 +101,10 @@ class Mentions:
     def _in_text(self, task: Task) -> Named:
         """One scan serves all tasks of a rule, but for those whose wildcards spell the name of a file."""
         declaration, wildcards = task.declaration, task.wildcards
+        if isinstance(declaration.run, str) and "dirname" in declaration.run:  # its paths' folders matter
+            return self._scan(task) or NOTHING
         if not wildcards:  # many `file` declarations have one command, and no properties
-            key = declaration.run if isinstance(declaration.run, str) else None, declaration.properties
+            key = declaration.run if isinstance(declaration.run, str) else id(declaration.run), declaration.properties
             if key not in self._by_text:
                 self._by_text[key] = self._scan(task) or NOTHING
             return self._by_text[key]
@@ -103,9 +119,10 @@ class Mentions:
         if not (files or written):
             self._by_rule[declaration] = fixed
             return fixed
-        if any(os.path.lexists(key) or self.is_made(key) for key in self._filled(files, wildcards)):
+        if any(map(self._is_there, self._filled(files, wildcards))):
             return self._scan(task) or NOTHING
-        return self._join([fixed, NOTHING._replace(written=frozenset(self._filled(written, wildcards)))])
+        written, appended = self._filled(written, wildcards), self._filled([*fixed.appended], wildcards)
+        return self._join([fixed._replace(written=fixed.written.union(written), appended=frozenset(appended))])
 
     def _filled(self, patterns: list[str], wildcards: dict[str, str]) -> list[str]:
         values = list(wildcards.values())
@@ -148,14 +165,23 @@ class Mentions:
         except ValueError:
             return None
         texts = (*env.values(), *_strings(params))
-        key = "\n".join(commands), texts, tuple(env)
+        code = text_of(run, self._sources) if callable(run) else ""
+        key = "\n".join(commands), texts, tuple(env), code
         named = self._by_text.get(key)
         if named is None:
             if len(self._by_text) > _MOST_CACHED:
                 self._by_text.clear()
             found = [self.scanner.command(key[0], env)] if commands else []
+            if code:
+                found.append(self.scanner.command(["python", "-c", code], env))
             named = self._by_text[key] = self._join(found + [*map(self.scanner.value, texts)])
         return named
+
+    @cached_property
+    def _sources(self) -> Sources:
+        from pwflow.frontends.workflowfile.python.source import Sources
+
+        return Sources()
 
     def _command(self, task: Task, first: bool) -> str:
         template = self._templates.of(task, first)
@@ -163,6 +189,8 @@ class Mentions:
             return template.text
         values: dict[str, object] = dict.fromkeys(template.uses, "1")
         values.update(task.wildcards or (), input=_AnyPart(INPUT), output=_AnyPart(OUTPUT), mpirun="mpirun")
+        if "dirname" in template.text:
+            values["output"] = _AnyPart(os.path.join(os.path.dirname(task.name), OUTPUT))
         if "params" in template.uses:
             values["params"] = self._recipes.params(task)
         return template.script(values)
@@ -171,18 +199,24 @@ class Mentions:
         parts = [part for part in parts if any(part)]
         if not parts:
             return NOTHING
-        files, written, variables, globs, changes_status, runs = zip(*parts, strict=True)
+        files, written, variables, globs, changes_status, runs, appended, is_opaque, appends_unseen = zip(
+            *parts, strict=True
+        )
         joint = Named(
-            frozenset(key for keys in files for key in keys if INPUT not in key and OUTPUT not in key),
+            frozenset(key for keys in files for key in keys if key != INPUT and OUTPUT not in key),
             frozenset(key for keys in written for key in keys if key == INPUT or not (INPUT in key or OUTPUT in key)),
             frozenset().union(*variables),
             frozenset(key for keys in globs for key in keys if INPUT not in key and OUTPUT not in key),
             any(changes_status),
             frozenset().union(*runs),
+            frozenset(key for keys in appended for key in keys if INPUT not in key and OUTPUT not in key),
+            any(is_opaque),
+            any(appends_unseen),
         )
-        self.written |= joint.written
+        self.writes.expected |= joint.written
+        self.writes.logs |= joint.appended
         self.changes_status |= joint.changes_status
-        return joint
+        return joint if any(joint) else NOTHING
 
     def is_untracked(self, task: Task, name: str) -> bool:
         """`name` is a key, or a variable with its `$`. A file in `after`, and the task's checkpoint, never count."""
@@ -317,20 +351,8 @@ class Undeclared:
         return digest(str(self._sources_matching(pattern)))
 
     def is_written(self, key: str) -> bool:
-        """Whether some task writes this file without declaring it."""
-        if self._plan.producers.get(key):
-            return False
-        if key in self.mentions.written:
-            return True
-        registry = self._plan.registry
-        return any(name in registry.files or registry.rules.matches(name) for name in self._writers.get(key, ()))
-
-    @cached_property
-    def _writers(self) -> dict[str, list[str]]:
-        for task in self._plan.tasks:
-            if task.role is NAMED:  # it has no record
-                self.mentions.of(task)
-        return self._records.writers()
+        """Whether tasks write this file without declaring it, and nobody has edited it since."""
+        return self.mentions.writes.explains(key)
 
     def _counts(self, task: Task, key: str) -> bool:
         producer = self._plan.producers.get(key)
@@ -344,7 +366,10 @@ class Undeclared:
         for pattern in named.globs:
             keys.update(self._sources_matching(pattern))
         if keys:
-            keys.difference_update(task.reads, task.makes, named.written)
+            keys.difference_update(task.reads, task.makes, named.appended)
+            keys.difference_update([key for key in named.written if self.mentions.is_made(key)])
+            if callable(run := task.declaration.run):  # its fingerprint covers these, and passes over comments
+                keys.difference_update(self.mentions.modules_of(run))
             if len(task.reads) <= LONG_LIST:  # a declared directory covers the files in it
                 inside = tuple(key + "/" for key in (*task.reads, *task.makes))
                 keys = {key for key in keys if not key.startswith(inside)}
@@ -352,8 +377,10 @@ class Undeclared:
 
     def store(self, task: Task, files: list[str], globs: Iterable[str], variables: Iterable[str]) -> str:
         """Returns the reference for the task's record, which is empty if there is nothing to store."""
-        written, producers = self.mentions.written, self._plan.producers
-        files = [key for key in files if key not in written or producers.get(key)]
+        writes = self.mentions.writes
+        files = [key for key in files if not (writes.is_log(key) or (key in writes.expected and self._is_absent(key)))]
+        inside = tuple(key + "/" for key in (*task.reads[:LONG_LIST], *task.makes))
+        globs = [pattern for pattern in globs if not pattern.startswith(inside)]
         value: dict[str, Any] = {"made": True} if any(map(self.mentions.is_made, files)) else {}
         if files:
             value["files"] = [[key, *self._stat_cache.state_if_any(key)] for key in files]
@@ -365,6 +392,9 @@ class Undeclared:
             value["variables"] = {name: self._value(name) for name in names}
         return self._records.share(value) if value else ""
 
+    def _is_absent(self, key: str) -> bool:
+        return not self._stat_cache.token_if_any(key)
+
     def counts_variable(self, task: Task, name: str) -> bool:
         return name not in (task.declaration.properties.env or ()) and not self.mentions.is_untracked(task, "$" + name)
 
@@ -373,8 +403,6 @@ class Undeclared:
         named = self.mentions.of(task)
         before = self.recorded(record.undeclared) if record and callable(task.declaration.run) else _NOTHING
         files = self.files(task, named, [entry[0] for entry in before.files])
-        if record and record.written:
-            files = [key for key in files if key not in record.written]
         return self.store(task, files, {*named.globs, *before.globs}, {*named.variables, *before.variables})
 
     def basis(self, task: Task) -> str:
@@ -399,7 +427,9 @@ class Undeclared:
                 to_be_made.append(key)
             elif state is ABSENT and any(map(self._records.knows, [key, *parents_of(key)])):
                 continue  # a temp, or the output of a task that this run does not need
-            elif self._stat_cache.has_changed(entry, state) and not self.is_written(key):
+            elif state is ABSENT and entry[2] > self.mentions.writes.began:
+                continue  # it has come and gone within this run, so tasks made and removed it
+            elif self._stat_cache.has_changed(entry, state) and self._change_counts(task, key, state is ABSENT):
                 changed.append(key)
         changed += [link for link, output in links.items() if output not in self._plan.locations.chain(link)]
         for pattern, matches in globs.items():
@@ -407,6 +437,16 @@ class Undeclared:
                 changed.append(pattern)
         names = [name for name, value in variables.items() if value != self._value(name)]
         return Differences(changed, to_be_made, [name for name in names if self.counts_variable(task, name)])
+
+    def _change_counts(self, task: Task, key: str, is_gone: bool) -> bool:
+        """An edit by hand counts. So does a new version of a side file that one of the task's own inputs came with."""
+        writes = self.mentions.writes
+        if not writes.explains(key):
+            return True
+        writers = writes.writers_of(key)
+        if is_gone or len(writers) != 1 or writes.is_log(key):
+            return False
+        return any(dep.name in writers for dep in task.file_deps())
 
     def unrecorded(self, task: Task, record: Success | None) -> list[str]:
         """The sources that the task names, and of which its record says nothing."""

@@ -82,8 +82,6 @@ class InputWatch:
         found = []
         for key, before in snapshot.items():
             now = self.look(key)
-            if before and not now:
-                self._loaded.edited_by_tasks.add(key)
             if now and (
                 self._differs(key, before, now)
                 if self._stat_cache.is_source(key)
@@ -106,7 +104,11 @@ class InputWatch:
     def _is_altered(self, key: str, before: os.stat_result | None, now: os.stat_result) -> bool:
         """For another task's output. This machine may see it late, and then sees nothing, or an older file."""
         producer = self._loaded.plan.producers[key]
-        if not (producer and key in producer.makes and self._stat_cache.token_if_any(key)):
+        if not (
+            producer
+            and self._loaded.plan.aliases.get(key, key) in producer.makes
+            and self._stat_cache.token_if_any(key)
+        ):
             return False
         size, mtime, _, ctime = self._stat_cache.state(key)
         if now.st_size != size or not same_time(now.st_mtime_ns, mtime):
@@ -158,14 +160,27 @@ class Reading:
             for key in filter(stat_cache.is_source, self.files):
                 stat_cache.state_if_any(key, recorded.get(key))
 
+        self._versions = {
+            key: stat_cache.state(key)[2]
+            for key, was in self._snapshot.items()
+            if was and stat_cache.is_source(key) and key not in self._modules
+        }
+
     def end(self, result: dict[str, Any]) -> Outcome:
         loaded, task = self._loaded, self._task
         disturbed = self._watch.disturbed(self._snapshot) if self._snapshot else []
         named = (
             loaded.mentions.of_commands(task, result["commands"]) if "commands" in result else loaded.mentions.of(task)
         )
-        if result.get("took_source"):
-            loaded.edited_by_tasks.update(task.reads)
+        # An unknown program may consume its input, as a compressor does. A Python action reports what it removes.
+        if named.is_opaque and ("commands" in result or not callable(task.declaration.run)):
+            loaded.edited_by_tasks.update(
+                key for key, was in self._snapshot.items() if was and not os.path.lexists(key)
+            )
+        cache = loaded.freshness.stat_cache
+        for key in cache.first_tokens.keys() & self._versions.keys() if cache.first_tokens else ():
+            if cache.state_if_any(key)[2] not in ("", self._versions[key]):
+                disturbed.append(key)
         if named is NOTHING and not (disturbed or callable(task.declaration.run)):
             return _PLAIN
         undeclared, root, writes = loaded.freshness.undeclared, loaded.plan.root, loaded.mentions.writes

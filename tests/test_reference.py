@@ -8,7 +8,7 @@ import pytest
 import pwflow
 from pwflow.cli import arguments
 from pwflow.cluster import host_entries, hosts_file
-from pwflow.cluster.backends import pools
+from pwflow.cluster.backends import batch
 from pwflow.cluster.launchers import ssh_options
 from pwflow.config import containers
 from pwflow.config.settings import CHOICES, Settings
@@ -100,12 +100,12 @@ def test_each_setting_has_a_row_with_its_choices():
         ("workflowfile.md#Properties", "Property", resources.READERS),
         ("python-actions.md#What `t` has", "Attribute", inspect.signature(pwflow.TaskView).parameters),
         ("commands.md#Placeholders", "Placeholder", [*RESERVED, "mpirun", "hostfile", "sample", *SPELLINGS]),
-        ("hosts.md", "Section", hosts_file._SECTIONS),
+        ("hosts.md", "Section", hosts_file.SECTIONS),
         ("hosts.md", "Key of a host", ["name", *host_entries.HOST_KEYS]),
         ("locality.md#Providers", "Key", hosts_file.LOCALITY_KEYS),
-        ("locality.md#Providers", "Provider", hosts_file._PROVIDERS),
-        ("clusters.md#Slurm pools", "Key", pools._KEYS["slurm"]),
-        ("clusters.md#Batch pools", "Key", {*pools._KEYS["batch"]} - {*pools._KEYS["slurm"]}),
+        ("locality.md#Providers", "Provider", hosts_file.PROVIDERS),
+        ("clusters.md#Slurm pools", "Key", hosts_file.pool_keys("slurm")),
+        ("clusters.md#Batch pools", "Key", {*hosts_file.pool_keys("batch")} - {*hosts_file.pool_keys("slurm")}),
         ("containers.md#Rules", "Condition", [*containers.CONDITIONS, "requirements"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -119,8 +119,11 @@ def test_a_table_has_just_the_names_of_the_code(place, heading, known):
     [
         ("makefiles.md#Task properties", make_properties._NAMES),
         ("multi-node.md", resources._OF_FIRST),
-        ("hosts.md", [*ssh_options.SSH_KEYS, *hosts_file._STORAGES]),
-        ("clusters.md#Batch pools", [*pools._KEY_BEHIND, *{*pools._KEYS["slurm"]} - {*pools._KEYS["batch"]}]),
+        ("hosts.md", [*ssh_options.SSH_KEYS, *hosts_file.STORAGES]),
+        (
+            "clusters.md#Batch pools",
+            [*batch.KEY_OF_PLACEHOLDER, *{*hosts_file.pool_keys("slurm")} - {*hosts_file.pool_keys("batch")}],
+        ),
         ("containers.md", containers._OF_A_CONTAINER),
         ("containers.md#Rules", containers.RULE_KEYS),
         ("workflowfile.md#From a program", pwflow.Result._fields),

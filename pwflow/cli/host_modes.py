@@ -22,15 +22,14 @@ def perform(request: UserRequest, settings: Settings) -> int:
         # The project's pwflow.yml speaks of the master's cores.
         join(request.subject, settings if "jobs" in request.flags else settings._replace(jobs=None), say)
     else:
-        from pwflow.cluster.autoscale.provisioning import ask_to_drain
+        from pwflow.cluster.autoscale.drain import ask_to_drain
 
         ask_to_drain(request.subject, settings.connect_timeout, say)
     return 0
 
 
 def _check_hosts(settings: Settings) -> int:
-    from pwflow.cluster.backends.submitter import try_pool
-    from pwflow.cluster.probe import probe
+    from pwflow.cluster.probe import probe, try_pool
 
     cluster = cluster_for(settings)
     if cluster.origin:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 
-from pwflow.cluster.spec import Cluster, HostSpec
+from pwflow.cluster.spec import Cluster, HostSpec, stop_margin
 from pwflow.config.settings import Settings
-from pwflow.config.units import count
+from pwflow.config.units import count, show_duration
 from pwflow.errors import PwflowError
 from pwflow.remote.machine import find_program, is_nested, job_id, own_job, usable_cores
 
 _SLURM_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
-# A scheduler's command alone proves nothing, as packages bring it along. It must be set up, by a variable or a file.
-_SCHEDULERS = (
+# A batch system's command alone proves nothing, as other packages install it. A variable or a file must set it up.
+_BATCH_SYSTEMS = (
     ("Slurm", "sbatch", ("SLURM_CONF", "SLURM_CONF_SERVER"), (*_SLURM_FILES, "/usr/local/etc/slurm.conf")),
     ("PBS", "qsub", ("PBS_CONF_FILE", "PBS_SERVER"), ("/etc/pbs.conf", "/var/spool/torque/server_name")),
     ("LSF", "bsub", ("LSF_ENVDIR",), ("/etc/lsf.conf",)),
@@ -29,28 +29,40 @@ def cluster_for(settings: Settings) -> Cluster:
         cluster = Cluster((HostSpec("localhost", cores=settings.jobs),))
     else:
         cluster = _by_default()
-    listens = settings.listen or any(pool.kind == "batch" for pool in cluster.pools)
+    listens = settings.listen
     if cluster.pools:
-        from pwflow.cluster.backends.pools import check_times
+        from pwflow.cluster.backends.base import backend_named
 
-        check_times(cluster.pools, settings)
+        listens |= any(backend_named(pool.kind).workers_join for pool in cluster.pools)
+        _check_times(cluster, settings)
     launcher = settings.launcher or cluster.launcher
     if launcher is None and any(spec.launcher == "srun" for spec in cluster.hosts):
-        cluster = _within_reach(cluster)
-    hosts = tuple(_launched(spec, launcher) for spec in cluster.hosts)
+        cluster = _without_srun_if_missing(cluster)
+    hosts = tuple(_with_launcher(spec, launcher) for spec in cluster.hosts)
     return cluster._replace(hosts=hosts, launcher=launcher, listens=listens)
+
+
+def _check_times(cluster: Cluster, settings: Settings) -> None:
+    margin = stop_margin(settings.grace)
+    for pool in cluster.pools:
+        if pool.time is not None and pool.time <= margin:
+            raise PwflowError(
+                f"a time of {show_duration(pool.time)} leaves none for tasks, which are stopped "
+                f"{show_duration(margin)} before the end; ask for more, or lower --grace",
+                pool.shape.place,
+            )
 
 
 def _by_default() -> Cluster:
     if own_job():
         return _allocation()
     job = job_id()
-    scheduler = None if job else _scheduler_here()
-    if (job or scheduler) and is_nested():
+    system = None if job else _batch_system_here()
+    if (job or system) and is_nested():
         cores = int(os.environ["PWFLOW_CORES"])
         return Cluster((HostSpec("localhost", cores),), origin=f"{count(cores, 'core')}: those of the calling task")
-    if scheduler:
-        origin = f"1 core: this looks like the login node of a {scheduler} cluster"
+    if system:
+        origin = f"1 core: this looks like the login node of a {system} cluster"
         hint = f"using {origin}. Start pwflow inside a job, or give -j a hosts file with a pool, or a number of cores"
         return Cluster((HostSpec("localhost", 1),), origin=origin, hint=hint)
     return Cluster((HostSpec("localhost"),))
@@ -59,13 +71,13 @@ def _by_default() -> Cluster:
 def _allocation() -> Cluster:
     from pwflow.cluster.backends.allocation import read_allocation
 
-    scheduler, job, hosts = read_allocation(job_id() or "")
+    system, job, hosts = read_allocation(job_id() or "")
     cores = count(sum(spec.cores or 0 for spec in hosts), "core")
-    return Cluster(tuple(hosts), origin=f"{scheduler} job {job}: {cores} on {count(len(hosts), 'host')}")
+    return Cluster(tuple(hosts), origin=f"{system} job {job}: {cores} on {count(len(hosts), 'host')}")
 
 
-def _within_reach(allocation: Cluster) -> Cluster:
-    """A container has its job's variables, but seldom `srun`."""
+def _without_srun_if_missing(allocation: Cluster) -> Cluster:
+    """Keeps only this machine if there is no `srun`, as in a container that has just its job's variables."""
     import shutil
 
     from pwflow.cluster.backends.allocation import is_this_machine
@@ -78,18 +90,18 @@ def _within_reach(allocation: Cluster) -> Cluster:
     return allocation._replace(hosts=tuple(own) or (HostSpec("localhost", 1),), origin=origin, hint=hint)
 
 
-def _scheduler_here() -> str | None:
-    for scheduler, program, variables, files in _SCHEDULERS:
+def _batch_system_here() -> str | None:
+    for system, program, variables, files in _BATCH_SYSTEMS:
         is_set_up = any(map(os.environ.get, variables)) or any(map(os.path.exists, files))
         if path := find_program(program):
             # A Slurm that was built from source keeps its settings beside its programs.
             beside = os.path.join(os.path.dirname(os.path.dirname(path)), "etc", "slurm.conf")
-            if is_set_up or (scheduler == "Slurm" and os.path.exists(beside)):
-                return scheduler
+            if is_set_up or (system == "Slurm" and os.path.exists(beside)):
+                return system
     return None
 
 
-def _launched(spec: HostSpec, launcher: str | None) -> HostSpec:
+def _with_launcher(spec: HostSpec, launcher: str | None) -> HostSpec:
     if spec.is_local or spec.branch:
         return spec
     launcher = launcher or spec.launcher
@@ -106,11 +118,11 @@ def _launched(spec: HostSpec, launcher: str | None) -> HostSpec:
 
 def with_bare_jobs(settings: Settings) -> Settings:
     """`-j` alone asks for every core, even of a login node."""
-    return settings._replace(jobs=usable_cores()) if not job_id() and _scheduler_here() else settings
+    return settings._replace(jobs=usable_cores()) if not job_id() and _batch_system_here() else settings
 
 
 def describe(settings: Settings) -> dict[str, str]:
-    """For `--show-config`: what the settings that were left out come to here. A run would report any mistake."""
+    """What the unset host settings come to on this machine, for `--show-config`. Mistakes are left to a run."""
     try:
         cluster = cluster_for(settings)
     except PwflowError:

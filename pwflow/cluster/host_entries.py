@@ -1,23 +1,36 @@
-"""One entry of a hosts file, be it a line of text or a YAML mapping: which hosts it names, and with which keys."""
+"""Host entries: checks names and keys, expands ranges, and merges the entries of a file into one spec for each host.
+
+A name that has passed these checks is safe as an argument of ssh or of a shell. The checks of single values raise
+ValueError, and functions that know the place raise PwflowError.
+"""
 
 from __future__ import annotations
 
 import itertools
 import re
 import shlex
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from pwflow.cluster.spec import HostSpec
 from pwflow.config.settings import whole_number, words
 from pwflow.config.units import parse_size
 from pwflow.config.yamlfile import Node
 from pwflow.errors import Place, PwflowError
 
-# Host names and their ranges. What leaves here is safe as a word of ssh's, or of a shell's. Errors are ValueError.
-
-
 MAX_HOSTS = 100_000
+MAX_MENTIONS = 1_000_000
+MAX_CORES_AFTER_COLON = 1024  # a larger number is a port
+MAX_CORES = 100_000
+MAX_GPUS = 1024
 
+_OTHER_WORDS = {
+    **dict.fromkeys(("slots", "slot", "cpu", "cpus", "ncpus", "count", "np"), "cores"),
+    **dict.fromkeys(("username", "user_name"), "user"),
+}
+_FOR_MPI_ONLY = ("ifhn", "iface", "binding", "sockets", "boards", "sockets_per_board", "cores_per_socket", "schedule")
+_LOGIN_KEYS = ("user", "port", "python", "workdir")
 _MAX_NAME = 253
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 # ssh takes more, but that would be a pattern to it, or syntax to the shell that runs a ProxyCommand.
@@ -28,14 +41,14 @@ _MEMBER = re.compile(r"(?:\[[^\]]*\]?|[^,\[])+")
 
 
 def check_name(name: str) -> str:
-    """For a machine's own name."""
+    """Checks a machine's own name, which allows fewer signs than an alias."""
     if not _NAME.fullmatch(check_alias(name)) and not is_ipv6(name):
         raise ValueError(f"{name!r} is not a host name: use letters, digits, '.', '_' and '-' (not '-' or '.' first)")
     return check_alias(name)
 
 
 def check_alias(name: str) -> str:
-    """For what is given to ssh."""
+    """Checks a name that is given to ssh."""
     if len(name) > _MAX_NAME:
         raise ValueError(f"the host name '{name[:20]}...' is longer than the limit of {_MAX_NAME} characters")
     if not _ALIAS.fullmatch(name) and not is_ipv6(name):
@@ -106,84 +119,11 @@ def _span(part: str) -> tuple[range, str]:
     return range(first, last + 1), form
 
 
-# The lines of other tools' host lists, put into the form that `entries.read_line` reads.
-
-
-MAX_CORES_AFTER_COLON = 1024  # more is a port
-
-_SSH_FLAGS = {"-p": "port", "-l": "user"}
-_ADDRESS = r"[0-9]{1,3}(?:\.[0-9]{1,3}){3}|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:]+"
-_NO_OTHER_MACHINE = r"127\.|0\.|255\.|::1$|f[ef]0"
-_WITH_NUMBER = re.compile(
-    r"(?P<user>[^\s@]+@)?(?:\[(?P<v6>[0-9a-fA-F:]+)\]|(?P<name>[^\s:/]+)):(?P<number>[0-9]{1,9})"
-    r"(?P<login> [a-z_][\w.-]*)?"
-)
-
-
-def gives_port(line: str) -> bool:
-    """Whether this is pssh's `[user@]host:port [user]`, and not MPICH's `host:cores`."""
-    found = _WITH_NUMBER.fullmatch(line)
-    if not found:
-        return False
-    number = int(found["number"])
-    return bool(number > MAX_CORES_AFTER_COLON or found["v6"] or found["login"] or (found["user"] and number == 22))
-
-
-def own_lines(line: str, place: Place, has_ports: bool = False) -> list[str]:
-    """One for each host that the line gives. `has_ports` says that another line of the file `gives_port`."""
-    words = re.sub("^ssh:(?=[A-Za-z])", "", line).split()  # pdsh may name the way to log in
-    line = " ".join(words)
-    if (found := _WITH_NUMBER.fullmatch(line)) and (gives_port(line) or (has_ports and found["number"] == "22")):
-        user = f" user={found['login'].strip()}" if found["login"] else ""
-        return [f"{found['user'] or ''}{found['v6'] or found['name']} port={found['number']}{user}"]
-    if re.match(r"@[\w+-]+/|[0-9]+/|:$|(\S*/)?ssh (?![0-9]+$|\w+=)", line):
-        return [_of_gnu_parallel(line, place)]
-    if len(words) in (3, 4) and words[1].isdigit() and "@" in words[2] and "=" not in words[2]:  # Grid Engine
-        return [" ".join(words[:2])]
-    if re.fullmatch(r"[0-9]+\*[^\s:*]+(:([0-9]+\*)?[^\s:*]+)*", line):  # as LSF's bjobs prints them
-        return [f"{name} {cores or 1}" for cores, _, name in (part.rpartition("*") for part in line.split(":"))]
-    if re.fullmatch(r"[A-Za-z][^\s=]* [0-9]+( [A-Za-z][^\s=]* [0-9]+)+", line):  # LSB_MCPU_HOSTS
-        return [f"{name} {cores}" for name, cores in zip(words[::2], words[1::2], strict=True)]
-    if re.fullmatch(rf"({_ADDRESS})( [A-Za-z][\w.-]*)+", line) and not re.match(_NO_OTHER_MACHINE, line):
-        return [words[1]]  # as in /etc/hosts, though that file itself lists much that runs no task
-    if any(word.startswith("np=") for word in words):  # Torque's list of nodes, whose other words are properties
-        labels = [word for word in words[1:] if "=" not in word]
-        return [" ".join(word for word in words if word not in labels) + f" labels={','.join(labels)}" * bool(labels)]
-    if len(words) > 1 and "=" not in line and all(word[0].isalpha() for word in words):
-        # Names side by side, as in LSB_HOSTS, are told from prose by differing only in their numbers.
-        if len({re.sub("[0-9]+", "0", word) for word in words}) == 1:
-            return words
-    return [line]
-
-
-def _of_gnu_parallel(line: str, place: Place) -> str:
-    """`[@group+group/][cores/][ssh options] host`, where the host `:` is this machine."""
-    groups, cores, login = re.fullmatch(r"(?:@([\w+-]+)/)?(?:([0-9]+)/)?(.*)", line).groups()  # type: ignore[union-attr]
-    *command, name = re.sub(r" (-[pl])(?=\S)", r" \1 ", login).split() or [""]
-    keys = {"cores": cores, "labels": groups and groups.replace("+", ",")}
-    flags, values = command[1::2], command[2::2]
-    if command and (command[0].rpartition("/")[2] != "ssh" or len(flags) != len(values) or {*flags} - {*_SSH_FLAGS}):
-        raise PwflowError("only 'ssh' with -p and -l is understood here; put the rest in your ssh config", place)
-    keys |= {_SSH_FLAGS[flag]: value for flag, value in zip(flags, values, strict=True)}
-    if not command and re.fullmatch(r"[^:]+:[0-9]+", name):
-        name, keys["port"] = name.split(":")
-    return " ".join(["localhost" if name == ":" else name, *(f"{key}={value}" for key, value in keys.items() if value)])
-
-
-MAX_CORES = 100_000
-MAX_GPUS = 1024
-
-_OTHER_WORDS = {
-    **dict.fromkeys(("slots", "slot", "cpu", "cpus", "ncpus", "count", "np"), "cores"),
-    **dict.fromkeys(("username", "user_name"), "user"),
-}
-_FOR_MPI_ONLY = ("ifhn", "iface", "binding", "sockets", "boards", "sockets_per_board", "cores_per_socket", "schedule")
-
 Keys = dict[str, Any]
 
 
 class Entry(NamedTuple):
-    """`is_bare` marks a line with one name and nothing else, which is how PBS writes a core."""
+    """Hosts that one line or mapping names. `is_bare` marks a line with one name alone, as PBS writes a core."""
 
     names: list[str]
     keys: Keys
@@ -192,11 +132,11 @@ class Entry(NamedTuple):
 
 
 class NotAHost(PwflowError):
-    """The text has not even the shape of an entry."""
+    """The text does not look like a host entry at all, so the file may not be a hosts file."""
 
 
 def read_line(line: str, place: Place) -> Entry:
-    """`host`, `host 4`, `host:4`, `host slots=4`, or Pwrake's `host cores weight group`."""
+    """Reads `host`, `host 4`, `host:4`, `host slots=4`, or Pwrake's `host cores weight group`."""
     line = re.sub(" ?= ?", "=", line.replace(", ", ","))
     name, *rest = line.split() or [""]
     pairs = []
@@ -207,7 +147,7 @@ def read_line(line: str, place: Place) -> Entry:
         if re.fullmatch("[0-9]{1,9}", cores) and int(cores) > MAX_CORES_AFTER_COLON:
             raise PwflowError(f"a number after ':' counts cores; write port={cores} or cores={cores}", place)
         pairs.append(("cores", cores))
-    entry = named(name, {}, place)
+    entry = entry_for(name, {}, place)
     numbers = [word for word in rest if "=" not in word]
     for word in numbers:
         if not re.fullmatch(r"[-+]?[0-9]+(\.[0-9]*)?", word) or len(numbers) > 3:
@@ -228,19 +168,19 @@ def read_line(line: str, place: Place) -> Entry:
         given.setdefault("cores", most)
     if not given:
         return entry._replace(is_bare=not entry.keys and "[" not in name and len(entry.names) == 1)
-    return named(name, read_keys(Node(given, place)), place)
+    return entry_for(name, read_keys(Node(given, place)), place)
 
 
 def read_mapping(node: Node) -> Entry:
-    """`{name: gpu1, cores: 8}`."""
+    """Reads `{name: gpu1, cores: 8}`."""
     fields = node.fields(("name", *HOST_KEYS), "host key")
     name = fields.pop("name", None)
     if name is None or name.value == "":
         raise node.error("this host has no 'name'")
-    return named(name.text("name"), read_keys(Node(fields, node.place)), name.place)
+    return entry_for(name.text("name"), read_keys(Node(fields, node.place)), name.place)
 
 
-def named(pattern: str, keys: Keys, place: Place) -> Entry:
+def entry_for(pattern: str, keys: Keys, place: Place) -> Entry:
     """The entry for `pattern`, which may have ranges and a `user@`."""
     user, at, pattern = pattern.strip().rpartition("@")
     try:
@@ -252,7 +192,7 @@ def named(pattern: str, keys: Keys, place: Place) -> Entry:
 
 
 def read_keys(node: Node) -> Keys:
-    """The checked values of a mapping of host keys. An empty one is None, which undoes a default."""
+    """The checked values of a mapping of host keys. An empty value is None, which undoes a default."""
     keys: Keys = {}
     for key, field in node.fields(HOST_KEYS, "host key").items():
         if key not in ("labels", "python"):
@@ -291,8 +231,8 @@ def _folder(value: str) -> str:
     return value
 
 
-def gateway_name(value: str) -> str | None:
-    """None for `localhost`, whose branch is the master's own."""
+def _gateway_name(value: str) -> str | None:
+    """Returns None for `localhost`, whose branch is the master's own."""
     name = check_alias(value.strip())
     return None if name == "localhost" else name
 
@@ -306,5 +246,87 @@ HOST_KEYS: dict[str, Callable[[Any], object]] = {
     "port": lambda value: whole_number(value, 1, 65535),
     "python": _python,
     "workdir": _folder,
-    "branch": gateway_name,
+    "branch": _gateway_name,
 }
+
+
+class _MergedHost:
+    """The entries of one host so far. Their cores add up, their labels join, and their other keys must agree."""
+
+    __slots__ = ("name", "place", "keys", "places")
+
+    def __init__(self, name: str, place: Place) -> None:
+        self.name = name
+        self.place = place
+        self.keys: Keys = {}
+        self.places: dict[str, Place] = {}
+
+    def add(self, entry: Entry) -> None:
+        for key, value in entry.keys.items():
+            earlier = self.keys.get(key)
+            if key not in self.keys:
+                self.keys[key], self.places[key] = value, entry.place
+            elif key == "cores":
+                self.keys[key] = (earlier or 0) + (value or 0) or None
+            elif key == "labels":
+                self.keys[key] = (earlier or frozenset()) | (value or frozenset())
+            elif earlier != value:
+                raise PwflowError(
+                    f"host '{self.name}' has {key} {_show(value)} here, "
+                    f"but {_show(earlier)} on line {self.places[key][1]}",
+                    entry.place,
+                )
+
+    def spec(self, defaults: Keys) -> HostSpec:
+        if self.name == "localhost":  # a default for logging in elsewhere must not send it through SSH
+            defaults = {key: value for key, value in defaults.items() if key not in ("user", "port", "branch")}
+        keys = {key: value for key, value in (defaults | self.keys).items() if value is not None}
+        if keys.get("branch", "").lower() == self.name.lower():  # a gateway that also works is reached directly
+            del keys["branch"]
+        return HostSpec(self.name, place=self.place, **keys)
+
+
+def _show(value: object) -> str:
+    return "unset" if value is None else repr(value)
+
+
+def merge_hosts(entries: Iterable[Entry], defaults: Keys, repeats_to_count: int | None) -> list[HostSpec]:
+    """Names match in any letter case. Once a bare name stands on `repeats_to_count` lines, each bare line is a core."""
+    hosts: dict[str, _MergedHost] = {}
+    bare: Counter[str] = Counter()
+    mentions = 0
+    for entry in entries:
+        mentions += len(entry.names)
+        if mentions > MAX_MENTIONS:
+            raise PwflowError(f"hosts are named more often than the limit of {MAX_MENTIONS:,} times", entry.place)
+        for name in entry.names:
+            if (key := name.lower()) not in hosts:
+                if len(hosts) == MAX_HOSTS:
+                    raise PwflowError(f"there are more hosts than the limit of {MAX_HOSTS:,}", entry.place)
+                hosts[key] = _MergedHost(name, entry.place)
+            hosts[key].add(entry)
+            if entry.is_bare:
+                bare[key] += 1
+    if repeats_to_count and max(bare.values(), default=0) >= repeats_to_count:
+        for key, lines in bare.items():
+            hosts[key].add(Entry([], {"cores": lines}, hosts[key].place))
+    return [host.spec(defaults) for host in hosts.values()]
+
+
+def find_gateways(hosts: list[HostSpec], defaults: Keys) -> tuple[tuple[HostSpec, ...], tuple[HostSpec, ...]]:
+    """The hosts, with each `branch` spelled as its gateway's name is, and those gateways."""
+    listed = {host.name.lower(): host for host in hosts}
+    gateways: dict[str, HostSpec] = {}
+    for host in hosts:
+        if host.branch is None or (key := host.branch.lower()) in gateways:
+            continue
+        own = listed.get(key) or _MergedHost(host.branch, host.place or ("", 0)).spec(defaults | {"branch": None})
+        if own.branch is not None:
+            raise PwflowError(
+                f"'{own.name}' is the branch of '{host.name}' (line {host.place and host.place[1]}), but is itself "
+                f"behind the branch '{own.branch}'. Branches do not nest; reach it with ProxyJump instead",
+                own.place,
+            )
+        gateways[key] = HostSpec(own.name, place=own.place, **{name: getattr(own, name) for name in _LOGIN_KEYS})
+    spelled = (host._replace(branch=gateways[host.branch.lower()].name) if host.branch else host for host in hosts)
+    return tuple(spelled), tuple(gateways.values())

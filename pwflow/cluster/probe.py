@@ -1,23 +1,28 @@
-"""Tries each host as a run would, for `--check-hosts`."""
+"""Connects to each host once, outside a run: for `--check-hosts`, which also tries the pools, and `--clear-mounts`."""
 
 from __future__ import annotations
 
 import os
 import time
+from collections.abc import Sized
 from typing import NamedTuple
 
+from pwflow.cluster.backends.base import BackendError, backend_named
 from pwflow.cluster.choice import cluster_for
-from pwflow.cluster.connections import CLEARING, Connections
+from pwflow.cluster.connections import CLEARING, Connections, HostObserver
 from pwflow.cluster.registry import resources_of
-from pwflow.cluster.spec import Cluster, HostSpec
+from pwflow.cluster.spec import Cluster, HostSpec, PoolSpec
 from pwflow.cluster.validation import Message
 from pwflow.config.settings import Settings
+from pwflow.config.units import count, show_duration, show_size
 from pwflow.errors import PwflowError
 from pwflow.model.paths import show_name
 from pwflow.remote.wire.loop import Loop
 
 
 class Finding(NamedTuple):
+    """What connecting to one host has shown."""
+
     spec: HostSpec
     problem: str | None
     seconds: float = 0.0
@@ -31,7 +36,7 @@ class Finding(NamedTuple):
     clock_offset: float = 0.0
 
 
-class _Collector:
+class _HostChecker:
     def __init__(self, cluster: Cluster) -> None:
         self._specs = cluster.hosts
         self._is_staged = cluster.storage == "staged"
@@ -69,24 +74,53 @@ def probe(cluster: Cluster, settings: Settings) -> list[Finding]:
         os.close(os.open(witness, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
     except OSError as error:
         raise PwflowError(f"cannot write in the working folder: {error.strerror}") from None
-    loop, collector = Loop(), _Collector(cluster)
-    connections = Connections(loop, cluster, settings, collector, run, witness)
+    checker = _HostChecker(cluster)
+    try:
+        _visit_hosts(cluster, settings, checker, checker.findings, run, witness)
+    finally:
+        os.unlink(witness)
+    return [checker.findings[index] for index in range(len(cluster.hosts))]
+
+
+def _visit_hosts(
+    cluster: Cluster, settings: Settings, observer: HostObserver, results: Sized, run: str, witness: str = ""
+) -> None:
+    """Returns when the observer has put an entry for every host into `results`."""
+    loop = Loop()
+    connections = Connections(loop, cluster, settings, observer, run, witness)
     try:
         for index in range(len(cluster.hosts)):
             connections.connect(index)
-        while len(collector.findings) < len(cluster.hosts):
+        while len(results) < len(cluster.hosts):
             loop.turn()
     finally:
-        os.unlink(witness)
         connections.close(sweep=False)
         loop.close()
-    return [collector.findings[index] for index in range(len(cluster.hosts))]
 
 
-# `--clear-mounts`: has each host unmount what workers that crashed there had mounted.
+class PoolTrial(NamedTuple):
+    line: str
+    is_usable: bool
 
 
-class _CollectorMounts:
+def try_pool(pool: PoolSpec) -> PoolTrial:
+    shape = pool.shape
+    try:
+        verdict = backend_named(pool.kind).dry_run(pool)
+    except BackendError as error:
+        return PoolTrial(f"pool {shape.name}: FAILED: {error}", False)
+    parts = [
+        pool.nodes > 1 and count(pool.nodes, "node"),
+        shape.cores and count(shape.cores, "core"),
+        shape.mem and show_size(shape.mem),
+        shape.gpus and count(shape.gpus, "GPU"),
+        pool.time and show_duration(pool.time),
+    ]
+    size = f" ({', '.join(part for part in parts if part)})" if any(parts) else ""
+    return PoolTrial(f"pool {shape.name}: up to {count(pool.max_jobs, 'job')}{size}; {verdict}", True)
+
+
+class _MountClearer:
     def __init__(self) -> None:
         self.lines: dict[int, list[str]] = {}
         self.all_is_well = True
@@ -108,18 +142,8 @@ class _CollectorMounts:
 
 
 def clear_mounts(settings: Settings) -> tuple[list[str], bool]:
-    """What to print, and whether every host is now clear."""
-    cluster, loop, collector = cluster_for(settings), Loop(), _CollectorMounts()
-    connections = Connections(
-        loop, cluster._replace(storage=CLEARING), settings, collector, "clear-" + os.urandom(6).hex(), ""
-    )
-    try:
-        for index in range(len(cluster.hosts)):
-            connections.connect(index)
-        while len(collector.lines) < len(cluster.hosts):
-            loop.turn()
-    finally:
-        connections.close(sweep=False)
-        loop.close()
-    lines = [f"{spec.name}: {line}" for index, spec in enumerate(cluster.hosts) for line in collector.lines[index]]
-    return lines, collector.all_is_well
+    """Has each host unmount what crashed workers left. Returns the lines to print, and whether all hosts are clear."""
+    cluster, clearer = cluster_for(settings)._replace(storage=CLEARING), _MountClearer()
+    _visit_hosts(cluster, settings, clearer, clearer.lines, "clear-" + os.urandom(6).hex())
+    lines = [f"{spec.name}: {line}" for index, spec in enumerate(cluster.hosts) for line in clearer.lines[index]]
+    return lines, clearer.all_is_well

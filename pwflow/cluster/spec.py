@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from pwflow.errors import Place
 
+_TIME_TO_LEAVE = 5.0
+# The current folder leaves the path, so that a user's `random.py` is never taken for the real one.
+_START = "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; from {} import main; main()"
+
 
 class HostSpec(NamedTuple):
-    """One host. What is None is detected there, or left to ssh."""
+    """One host. A value that is None is detected on the host, or left to ssh."""
 
     name: str
     cores: int | None = None
@@ -24,11 +29,11 @@ class HostSpec(NamedTuple):
     branch: str | None = None
     place: Place | None = None
     launcher: str = "ssh"
-    """ssh, srun or mpirun; local for the master's own node of an allocation; joined for one that came by itself."""
+    """A name in `LAUNCHERS`. It is `local` for the master's own node of an allocation."""
     job: str | None = None
-    """The batch job that it belongs to."""
+    """The id of the batch job that the host belongs to."""
     step_options: tuple[str, ...] = ()
-    """What `srun` needs besides, to reach all that this host was granted in its job."""
+    """Further options that `srun` needs, to reach all that the job was granted on this host."""
 
     @property
     def machine(self) -> str:
@@ -47,25 +52,18 @@ class PoolSpec(NamedTuple):
     """Jobs that are submitted while work is waiting. `shape` is one of their hosts, under the pool's name."""
 
     kind: str
-    """slurm or batch."""
+    """The name of its back end."""
     shape: HostSpec
+    own: Mapping[str, Any]
+    """The checked values of the keys that only this back end has, and that only it reads."""
     time: float | None = None
     max_jobs: int = 4
     idle: float = 30.0
     nodes: int = 1
-    partition: str | None = None
-    account: str | None = None
-    options: tuple[str, ...] = ()
-    submit: str = ""
-    cancel: str = ""
-    status: str | None = None
-    id_pattern: str = r"(?<![\w.-])[0-9][\w.\[\]-]*"
-    setup: str = ""
-    pwflow: str | None = None
 
 
 class Locality(NamedTuple):
-    """Who is asked where files are: `command`, if there is one, else `provider`."""
+    """How the places of files are learnt: from `command` if there is one, else from `provider`."""
 
     provider: str = "auto"
     command: tuple[str, ...] = ()
@@ -74,7 +72,7 @@ class Locality(NamedTuple):
 
 
 class Cluster(NamedTuple):
-    """`gateways` holds a spec for each name that a host gives as its `branch`."""
+    """All hosts and pools of a run. `gateways` holds a spec for each name that a host gives as its `branch`."""
 
     hosts: tuple[HostSpec, ...]
     gateways: tuple[HostSpec, ...] = ()
@@ -92,18 +90,16 @@ class Cluster(NamedTuple):
 
     @property
     def is_one_host(self) -> bool:
-        """Now, and for the whole run."""
+        """Whether there is one host, and no other can come during the run."""
         return len(self.hosts) == 1 and not self.pools and not self.listens
 
 
-# Running one of pwflow's own modules as a child process.
-
-
-# The current folder leaves the path, so that a user's `random.py` is never taken for the real one.
-_START = "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; from {} import main; main()"
+def stop_margin(grace: float) -> float:
+    """How long before the end of a batch job its tasks are stopped."""
+    return grace + _TIME_TO_LEAVE
 
 
 def child_command(module: str) -> list[str]:
-    """Calls the module's `main`. Arguments may follow."""
+    """The argv of a process that calls `main` in one of pwflow's modules. Arguments may follow."""
     root = os.path.abspath(os.path.join(__file__, "../../.."))
     return [sys.executable, "-c", _START.format(module), root]

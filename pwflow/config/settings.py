@@ -114,7 +114,7 @@ def _path(value: object) -> str:
     return os.path.expanduser(path)
 
 
-def _interval(value: object) -> float:
+def positive_duration(value: object) -> float:
     if (seconds := parse_duration(value)) == 0:
         raise ValueError("it must be longer than 0 seconds")
     return seconds
@@ -181,7 +181,7 @@ def _speculation(value: object) -> str | None:
             raise ValueError(f"{value!r} is not one of late, small:SECONDS, learned, learned:FILE and none") from None
     kind, colon, rest = text.partition(":")
     kind = kind.lower()
-    return None if kind == "none" else kind + colon + (f"{_interval(rest):.12g}" if kind == "small" else rest)
+    return None if kind == "none" else kind + colon + (f"{positive_duration(rest):.12g}" if kind == "small" else rest)
 
 
 def _on_hosts(value: object) -> str:
@@ -219,9 +219,9 @@ _CONVERTERS: dict[str, Callable[[object], object]] = {
     "hosts": _path,
     "retry": lambda value: whole_number(value, 0),
     "host_failures": lambda value: whole_number(value, 0),
-    "heartbeat": _interval,
+    "heartbeat": positive_duration,
     "grace": parse_duration,
-    "connect_timeout": _interval,
+    "connect_timeout": positive_duration,
     "launches": lambda value: whole_number(value, 1),
     "listen": switch,
     "listen_on": _address,

@@ -123,9 +123,7 @@ class Master:
             background,
         )
         self.interrupts = Interrupts(loop, settings.grace, self._events.append, self._connections.drop_all, emit)
-        self._provisioning = Provisioning(
-            loop, host_registry, self._connections, self.core, settings, self.interrupts, self._stop
-        )
+        self._provisioning = Provisioning(self._connections, host_registry, self.core, self.interrupts, self._stop)
         self.error: PwflowError | None = None
         """What stopped the run, other than a task."""
         self.failed: list[str] = []

@@ -5,7 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from pwflow.cluster.backends.submitter import Submitter, batch_job, sbatch_command
+from pwflow.cluster.backends.base import BatchJob
+from pwflow.cluster.backends.batch import submit_command
+from pwflow.cluster.backends.slurm import sbatch_command
+from pwflow.cluster.backends.submitter import SubmitOrder, Submitter
 from pwflow.cluster.choice import cluster_for
 from pwflow.config.settings import Settings
 from pwflow.errors import PwflowError
@@ -22,6 +25,10 @@ def read(tmp_path, monkeypatch):
         return cluster_for(Settings(hosts="hosts.yml"))
 
     return read
+
+
+def job_of(pool):
+    return BatchJob(pool, "jobs/run", 1, heartbeat=1, lock=None, ticket="ticket")
 
 
 def test_every_key_reaches_sbatch(read):
@@ -70,9 +77,7 @@ def test_the_manuals_pools_are_valid(read):
     blocks = re.findall(r"```yaml\n((?:slurm|batch):.*?)```", (CHECKOUT / "docs/clusters.md").read_text(), re.DOTALL)
     pools = {pool.shape.name: pool for block in blocks for pool in read(block).pools}
     assert pools.keys() == {"cpu", "gpu", "batch", "pbs", "lsf"}
-    assert (
-        "select=1:ncpus=16:mem=61440mb -l walltime=02:00:00 /" in batch_job(pools["pbs"], "run", "1", "ticket").command
-    )
+    assert "select=1:ncpus=16:mem=61440mb -l walltime=02:00:00 /" in submit_command(job_of(pools["pbs"]))
 
 
 @pytest.mark.parametrize(
@@ -88,8 +93,7 @@ def test_the_manuals_pools_are_valid(read):
 def test_the_id_that_submit_prints_is_the_one_cancelled(read, printed, job):
     [pool] = read("batch: {submit: cat printed, cancel: 'echo {id} > cancelled'}").pools
     Path("printed").write_text(printed + "\n")
-    submitter_process = Submitter("jobs/run")
-    order = {"op": "submit", "stem": "jobs/run/1", "kind": "batch", "pattern": pool.id_pattern}
-    submitter_process.obey(order | batch_job(pool, "run", "jobs/run/1", "ticket")._asdict())
-    submitter_process.finish()
+    submitter = Submitter("jobs/run")
+    submitter.obey(SubmitOrder(job_of(pool)))
+    submitter.finish()
     assert Path("cancelled").read_text() == job + "\n"

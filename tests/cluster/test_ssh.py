@@ -12,15 +12,23 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from pwflow.cluster.launchers.base import Routes
 from pwflow.cluster.launchers.paramiko_login import read_key
 from pwflow.cluster.launchers.ssh import login_command
 from pwflow.cluster.spec import Cluster, HostSpec
+from pwflow.config.settings import Settings
 from pwflow.errors import PwflowError
 from tests.testbed.needs import need
 from tests.testbed.ssh import make_key
 from tests.testbed.waiting import wait_for
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+
+
+def chosen_command(host, cluster, command, timeout):
+    """The argv from the launcher that a run would choose."""
+    routes = Routes(None, cluster, Settings(connect_timeout=timeout), print, print)
+    return routes.launcher_for(host).command(host, command)
 
 
 class Client:
@@ -32,7 +40,7 @@ class Client:
     def argv(self, name, command, settings="", options=(), timeout=30, **keys):
         self.config.write_text(f"{settings}\nHost *\nInclude {self.hosts.config}\n")
         cluster = Cluster((), ssh_options=("-F", str(self.config), *map(str, options)), transport=self.transport)
-        return login_command(HostSpec(name, **keys), cluster, command, timeout)
+        return chosen_command(HostSpec(name, **keys), cluster, command, timeout)
 
     def run(self, *arguments, feed=b"", **keywords):
         return subprocess.run(self.argv(*arguments, **keywords), input=feed, capture_output=True)

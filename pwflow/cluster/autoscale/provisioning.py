@@ -1,258 +1,255 @@
-"""The master's one handle on hosts that come and go. Each part is loaded only by a run that has a use for it."""
+"""The master's handle on hosts that come and go: pools, joiners, drain requests, and the end of its own batch job.
+
+Each part is loaded only by a run that has a use for it.
+"""
 
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from math import inf
-from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
-from pwflow.cluster.backends.pools import margin
-from pwflow.cluster.backends.slurm import JobState, Refused, job_states
+from pwflow.cluster.autoscale.drain import DrainRequests
 from pwflow.cluster.connections import Connections
 from pwflow.cluster.registry import HostRegistry
-from pwflow.config.settings import Settings
+from pwflow.cluster.spec import HostSpec, stop_margin
 from pwflow.config.units import show_duration
-from pwflow.errors import PwflowError, suggest
-from pwflow.master.interrupts import Interrupts
-from pwflow.remote.files.aside import make_folders
+from pwflow.errors import PwflowError
 from pwflow.remote.machine import own_job
-from pwflow.remote.wire.loop import Loop, Timer
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.scheduler import Scheduler
-from pwflow.state.folder import FOLDER, cannot_write
-from pwflow.state.lock import is_any_alive
+from pwflow.scheduler.state import Prospect
+from pwflow.state.folder import FOLDER
 
 if TYPE_CHECKING:
     from pwflow.cluster.autoscale.autoscaler import Autoscaler
+    from pwflow.cluster.backends.base import JobStatus
+    from pwflow.cluster.backends.submitter import SubmitterProcess
+    from pwflow.cluster.launchers.join_protocol import Offer
+    from pwflow.remote.wire.loop import Timer
+
+_TICKET = os.path.join(FOLDER, "ticket")
+_MOST_JOINS = 10_000
+_MOST_LISTENER_RESTARTS = 10
+_FIRST_POLL_TIMEOUT = 10
+_AHEAD_OF_THE_HOSTS = 0.1
+"""The run stops this long before its hosts reach their end, so that their tasks count as interrupted."""
 
 
-# `pwflow --drain HOST`, from any terminal that sees the folder: a file asks, and a file answers.
+class JobSignals(Protocol):
+    """The master's handling of signals, as far as its own batch job is concerned."""
 
+    def watch_job(self, job: str) -> None: ...
 
-_REQUESTS = os.path.join(FOLDER, "drain")
-_ASK, _TAKEN, _ANSWER = ".ask", ".taken", ".answer"
-_INTERVAL = 0.5
-
-
-class DrainRequests:
-    def __init__(self, loop: Loop, host_registry: HostRegistry) -> None:
-        self._loop = loop
-        self._host_registry = host_registry
-        self._waiting: dict[str, int] = {}
-        host_registry.on_gone.append(lambda index, _: self.answer(index))
-        loop.call_later(_INTERVAL, self._look)
-
-    def _look(self) -> None:
-        with suppress(OSError):
-            for name in os.listdir(_REQUESTS):
-                if name.endswith(_ASK):
-                    self._take(os.path.join(_REQUESTS, name.removesuffix(_ASK)))
-        self._loop.call_later(_INTERVAL, self._look)
-
-    def _take(self, stem: str) -> None:
-        os.rename(stem + _ASK, stem + _TAKEN)
-        with open(stem + _TAKEN, errors="replace") as file:
-            name = file.read(300)
-        present = self._host_registry.present
-        if name in present:
-            self._waiting[stem] = present[name]
-            self._host_registry.drain(present[name], "it was asked to")
-        else:
-            _put(stem + _ANSWER, f"no host {name!r} is working for this run{suggest(name, present)}")
-
-    def answer(self, index: int) -> None:
-        for stem in [stem for stem, host in self._waiting.items() if host == index]:
-            del self._waiting[stem]
-            with suppress(OSError):
-                if os.path.exists(stem + _TAKEN):  # else no one is waiting any more
-                    _put(stem + _ANSWER, "")
-
-    def close(self) -> None:
-        for index in set(self._waiting.values()):
-            self.answer(index)
-
-
-def ask_to_drain(host: str, patience: float, say: Callable[[str], object]) -> None:
-    """Returns when the host has left the run. The master has `patience` seconds to take the request."""
-    if not is_any_alive(FOLDER):
-        raise PwflowError("no run is going in this folder")
-    stem = os.path.join(_REQUESTS, os.urandom(8).hex())
-    deadline = time.monotonic() + patience
-    has_said = False
-    try:
-        make_folders(_REQUESTS)
-        _put(stem + _ASK, host)
-        while is_any_alive(FOLDER):
-            files = {os.path.join(_REQUESTS, name) for name in os.listdir(_REQUESTS)}  # NFS caches a failed look-up
-            if stem + _ANSWER in files:
-                with open(stem + _ANSWER, errors="replace") as file:
-                    if refusal := file.read():
-                        raise PwflowError(refusal)
-                break
-            if stem + _ASK in files and time.monotonic() > deadline:
-                raise PwflowError("the master does not answer; it may have been killed")
-            if stem + _TAKEN in files and not has_said:
-                has_said = True
-                say(f"waiting for the tasks on {host} to end")
-            time.sleep(0.1)
-    except OSError as error:
-        raise cannot_write(error) from None
-    finally:
-        for suffix in (_ASK, _TAKEN, _ANSWER):
-            with suppress(OSError):
-                os.unlink(stem + suffix)
-    say(f"{host} has left the run")
-
-
-def _put(path: str, text: str) -> None:
-    with open(path + ".new", "w", errors="replace") as file:
-        file.write(text)
-    os.rename(path + ".new", path)
+    def job_ends(self, why: str) -> None: ...
 
 
 class Provisioning:
     def __init__(
         self,
-        loop: Loop,
-        host_registry: HostRegistry,
         connections: Connections,
-        core: Scheduler,
-        settings: Settings,
-        interrupts: Interrupts,
+        registry: HostRegistry,
+        scheduler: Scheduler,
+        signals: JobSignals,
         stop: Callable[[PwflowError], object],
+        start_submitter: Callable[..., SubmitterProcess] | None = None,
     ) -> None:
-        self.loop = loop
-        self.host_registry = host_registry
-        self.connections = connections
-        self.core = core
-        self.settings = settings
-        self.interrupts = interrupts
-        self.stop = stop
-        self.autoscaler: Autoscaler | None = None
+        """It uses the loop, the clock and the settings of `connections`."""
+        self._connections = connections
+        self._registry = registry
+        self._scheduler = scheduler
+        self._signals = signals
+        self._stop = stop
+        self._start_submitter = start_submitter
         self.busy_hosts: Callable[[], set[int]] = set
-        """Those that have work other than tasks."""
-        self._own_job: OwnJob | None = None
-        self._drains = DrainRequests(loop, host_registry)
+        """Returns the hosts that have work other than tasks."""
+        self._autoscaler: Autoscaler | None = None
+        self._own_job: _OwnJob | None = None
+        self._drains = DrainRequests(connections.loop, registry)
 
     def open(self) -> None:
-        """Before the core hears of any task, so that it waits for the hosts that may come."""
-        cluster = self.host_registry.cluster
+        """Must be called before the scheduler hears of any task, so that it waits for the hosts that may come."""
+        connections, registry, cluster = self._connections, self._registry, self._registry.cluster
         if cluster.hint:
-            self.note(cluster.hint)
+            registry.emit({"event": "note", "text": cluster.hint})
         if job := own_job():
-            self._own_job = OwnJob(self, job)
+            self._own_job = _OwnJob(connections, registry, self._signals, job)
         if cluster.pools:
             from pwflow.cluster.autoscale.autoscaler import Autoscaler
 
-            self.autoscaler = Autoscaler(self)
+            self._autoscaler = Autoscaler(
+                connections, registry, self._scheduler, lambda: self.busy_hosts(), self._stop, self._start_submitter
+            )
         if cluster.listens:
-            from pwflow.cluster.autoscale.joining import Reception
-
-            Reception(self)
-
-    def note(self, text: str) -> None:
-        self.host_registry.emit({"event": "note", "text": text})
-
-    def warn(self, text: str) -> None:
-        self.host_registry.emit({"event": "warning", "text": text})
+            _Joiners(connections, registry, self._autoscaler, self._stop).listen()
 
     def host_leaving(self, index: int) -> None:
-        """Its worker was told to stop, as a scheduler tells the processes of a job that ends."""
-        if (
-            self._own_job
-            and self.host_registry.specs[index].job == self._own_job.job
-            and index < self.host_registry.listed
-        ):
+        """The host's worker was told to stop, as a batch system tells the processes of a job that ends."""
+        if self._own_job and index < self._registry.listed and self._registry.specs[index].job == self._own_job.id:
             self._own_job.end("is ending")
-        self.host_registry.drain(index, "its job is ending", evict=True)
+        self._registry.drain(index, "its job is ending", evict=True)
 
     def leaves_to_next_job(self, action: m.Fail, has_progressed: bool) -> bool:
         """If all that remains is too long for the rest of the master's job, the run stops and no task has failed.
 
         Without progress the next job would do no better, and a script that submits itself again would never end.
         """
+        from pwflow.scheduler.autoscaling import fits_only_a_new_job
+
         job, seconds = self._own_job, action.node.request.time
-        if not (job and action.cause and seconds and has_progressed) or self.core.accounting.attempts:
+        if not (job and action.cause and seconds and has_progressed) or self._scheduler.accounting.attempts:
             return False
-        if is_too_late := job.needs_a_new_job(seconds):
+        if is_too_late := fits_only_a_new_job(seconds, job.ends_at - self._connections.clock(), job.limit):
             job.end("has too little time left for the remaining tasks")
         return is_too_late
 
     def drained(self, action: m.Drained) -> None:
-        self.host_registry.release(action.host.id)
-        self.connections.release(action.host.id)
+        self._registry.release(action.host.id)
+        self._connections.release(action.host.id)
         self._drains.answer(action.host.id)
 
     def close(self) -> None:
         """Returns once the run's jobs are cancelled."""
         self._drains.close()
-        if self.autoscaler:
-            self.autoscaler.close()
+        if self._autoscaler:
+            self._autoscaler.close()
 
 
-# The batch job that the master itself runs in. The run stops ahead of its end, while tasks can save their work.
+class _Joiners:
+    """Keeps the listener running, and makes a host of each worker that joins."""
+
+    def __init__(
+        self,
+        connections: Connections,
+        registry: HostRegistry,
+        autoscaler: Autoscaler | None,
+        stop: Callable[[PwflowError], object],
+    ) -> None:
+        self._connections = connections
+        self._settings = connections.settings
+        self._registry = registry
+        self._autoscaler = autoscaler
+        self._stop = stop
+        self._joins = self._starts = 0
+        self._is_listening = False
+        self._anyone = Prospect("joiners", is_open=True) if self._settings.listen else None
+        if self._anyone:
+            registry.post(m.Expect(self._anyone))
+
+    def listen(self) -> None:
+        from pwflow.cluster.launchers.joining import JoinLauncher
+
+        launcher = self._connections.routes.launcher("joined")
+        assert isinstance(launcher, JoinLauncher)
+        launcher.listen(_TICKET, self._connections.witness, self)
+
+    def on_listening(self, where: str) -> None:
+        self._is_listening = True
+        self._starts += 1
+        self._registry.emit({"event": "listening", "where": where, "ticket": _TICKET})
+        if self._anyone:
+            text = f"listening on {where}; add a worker with: pwflow --join {_TICKET}"
+            self._registry.emit({"event": "note", "text": text})
+        if self._autoscaler:
+            self._autoscaler.ticket = _TICKET
+
+    def on_listener_end(self, cause: str) -> None:
+        was_listening, self._is_listening = self._is_listening, False
+        if self._connections.is_closing:
+            return
+        if was_listening and self._starts <= _MOST_LISTENER_RESTARTS:
+            text = f"the listener ended, and starts again with a new ticket: {cause}"
+            self._registry.emit({"event": "warning", "text": text})
+            self.listen()
+        else:
+            self._stop(PwflowError(f"cannot listen on {self._settings.listen_on or 'this machine'}: {cause}"))
+
+    def on_offer(self, offer: Offer) -> None:
+        connections, registry = self._connections, self._registry
+        if connections.is_closing:
+            raise ValueError("the run is over")
+        workdir = offer.workdir if registry.cluster.storage == "shared" else None
+        host = HostSpec(offer.name, offer.cores, offer.mem, offer.gpus, workdir=workdir, launcher="joined")
+        ends_at = inf if offer.seconds is None else connections.clock() + offer.seconds
+        if offer.token is not None:
+            if not self._autoscaler:
+                raise ValueError("its job was submitted by an earlier run")
+            self._autoscaler.admit(offer.token, host, ends_at, offer.age or 0)
+            return
+        if self._joins == _MOST_JOINS:
+            raise ValueError(f"{_MOST_JOINS:,} workers have joined this run already")
+        self._joins += 1
+        host = registry.specs[registry.add(host, self._anyone, ends_at - stop_margin(self._settings.grace))]
+        connections.add(host)
+        registry.emit({"event": "note", "text": f"{host.name} joins the run"})
+
+    def on_leave_request(self, number: int, evict: bool) -> None:
+        index = self._connections.index_of(number)
+        if index is not None:
+            self._registry.drain(index, "it was told to stop" if evict else "it was asked to", evict)
 
 
-_FIRST_PATIENCE = 10
-_AHEAD_OF_THE_HOSTS = 0.1
+class _OwnJob:
+    """The batch job that the master itself runs in. The run stops ahead of its end, while tasks can save their work.
 
+    Only Slurm is asked for the time of the end. Other batch systems announce it with a signal.
+    """
 
-class OwnJob:
-    """Only Slurm is asked for the time of the end. Other schedulers announce it with a signal."""
-
-    def __init__(self, provisioning: Provisioning, job: str) -> None:
-        self._provisioning = provisioning
-        self.job = job
-        self._state = JobState("RUNNING")
+    def __init__(self, connections: Connections, registry: HostRegistry, signals: JobSignals, job: str) -> None:
+        self._connections = connections
+        self._registry = registry
+        self._signals = signals
+        self.id = job
+        self.ends_at = self.limit = inf
         self._alarm: Timer | None = None
-        self._next_look: Timer | None = None
-        provisioning.interrupts.watch_job(job)
+        self._next_poll: Timer | None = None
+        signals.watch_job(job)
         if os.environ.get("SLURM_JOB_ID"):
+            from pwflow.cluster.backends.base import BackendError
+
             try:
-                state = job_states([job], _FIRST_PATIENCE)[job]
-            except Refused:
-                state = None
-            if not (state and state.is_over):  # else the variable is left over, as in an old tmux
-                self._seen(state, None)
-                provisioning.host_registry.on_gone.append(lambda *_: self._look())
+                status = self._status(_FIRST_POLL_TIMEOUT)
+            except BackendError:
+                status = None
+            if not (status and status.is_over):  # the variable may be left over from an old job, as in tmux
+                self._on_status(status, None)
+                registry.on_gone.append(lambda *_: self._poll())
 
     def end(self, how: str) -> None:
-        self._provisioning.interrupts.job_ends(f"job {self.job} {how}")
+        self._signals.job_ends(f"job {self.id} {how}")
 
-    def needs_a_new_job(self, seconds: float) -> bool:
-        """Whether a task of this length would fit in a job like this one, but not in the rest of it."""
-        return self._state.ends_at - monotonic() < seconds + margin(self._provisioning.settings) < self._state.limit
+    def _status(self, timeout: float = 120) -> JobStatus:
+        from pwflow.cluster.backends.slurm import job_statuses
 
-    def _look(self) -> None:
-        if self._next_look:  # else a question is on its way
-            self._next_look.cancel()
-            self._next_look = None
-            self._provisioning.loop.in_thread(lambda: job_states([self.job])[self.job], self._seen)
+        return job_statuses([self.id], timeout)[self.id]
 
-    def _seen(self, state: JobState | None, _: Exception | None) -> None:
-        provisioning = self._provisioning
-        if provisioning.connections.is_closing:
+    def _poll(self) -> None:
+        if self._next_poll:  # it is None while a poll is under way
+            self._next_poll.cancel()
+            self._next_poll = None
+            self._connections.loop.in_thread(self._status, self._on_status)
+
+    def _on_status(self, status: JobStatus | None, _: Exception | None) -> None:
+        loop, clock, settings = self._connections.loop, self._connections.clock, self._connections.settings
+        if self._connections.is_closing:
             return
-        if state and state.is_over:
-            self.end(f"is over ({state.state})")
+        if status and status.is_over:
+            self.end(f"is over ({status.state})")
             return
-        pause = 2 * provisioning.settings.heartbeat
-        if state:
-            self._state = state
-            ahead = margin(provisioning.settings)
-            for index in range(provisioning.host_registry.listed):
-                provisioning.host_registry.set_end(index, state.ends_at - ahead)
+        pause = 2 * settings.heartbeat
+        if status:
+            margin = stop_margin(settings.grace)
+            self.ends_at, self.limit = status.ends_at - margin, status.limit - margin
+            for index in range(self._registry.listed):
+                self._registry.set_end(index, self.ends_at)
             if self._alarm:
                 self._alarm.cancel()
-            if state.ends_at < inf:
-                left = state.ends_at - ahead - monotonic() - _AHEAD_OF_THE_HOSTS
-                self._alarm = provisioning.loop.call_later(left, lambda: self._run_out(state.ends_at))
+            if status.ends_at < inf:
+                left = self.ends_at - clock() - _AHEAD_OF_THE_HOSTS
+                self._alarm = loop.call_later(left, lambda: self._on_time_limit(status.ends_at))
                 pause = min(pause, max(left / 2, 1))  # the limit may be raised at the last minute
-        self._next_look = provisioning.loop.call_later(pause, self._look)
+        self._next_poll = loop.call_later(pause, self._poll)
 
-    def _run_out(self, ends_at: float) -> None:
-        self.end(f"reaches its time limit in {show_duration(max(0, ends_at - monotonic()))}")
+    def _on_time_limit(self, ends_at: float) -> None:
+        self.end(f"reaches its time limit in {show_duration(max(0, ends_at - self._connections.clock()))}")

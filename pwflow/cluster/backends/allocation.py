@@ -1,4 +1,4 @@
-"""The hosts of the batch job that this process runs in, as each scheduler describes them."""
+"""The hosts of the batch job that this process runs in, as each batch system describes them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pwflow.cluster.backends import slurm
-from pwflow.cluster.backends.slurm import Refused, expand_counts, expand_nodelist
+from pwflow.cluster.backends.base import BackendError
+from pwflow.cluster.backends.slurm import expand_counts, expand_nodelist
 from pwflow.cluster.host_entries import MAX_CORES, check_name
 from pwflow.cluster.spec import HostSpec
 from pwflow.config.settings import whole_number
@@ -42,7 +43,7 @@ def read_allocation(job: str) -> Allocation:
 
 
 def node_name() -> str:
-    """This machine, as its scheduler calls it."""
+    """The name that the batch system gives this machine."""
     return os.environ.get("SLURMD_NODENAME") or os.uname().nodename
 
 
@@ -53,7 +54,7 @@ def is_this_machine(name: str) -> bool:
 def _slurm_hosts(job: str) -> list[HostSpec]:
     try:
         hosts = _heterogeneous_hosts(job) if _number("SLURM_HET_SIZE") > 1 else _granted(job)
-    except Refused:
+    except BackendError:
         return _slurm_hosts_from_variables(job)
     if not hosts:
         raise PwflowError(f"SLURM_JOB_ID names job {job}, which is over; unset it, or say what to use with -j")
@@ -83,7 +84,7 @@ def _heterogeneous_hosts(job: str) -> list[HostSpec]:
 
 
 def _slurm_hosts_from_variables(job: str) -> list[HostSpec]:
-    """For when the controller does not answer."""
+    """The fallback for when Slurm's controller does not answer."""
     variable = "SLURM_JOB_NODELIST"
     if variable not in os.environ:  # only the id was passed on, as into a container
         return [HostSpec("localhost", job=job)]

@@ -1,32 +1,213 @@
-"""Asking Slurm what a job was granted, and how it is doing."""
+"""Slurm: the back end of `slurm` pools, and the queries that read a job's state and the hosts granted to it.
+
+A pool's job only holds its nodes, and the master starts workers in it with srun. The job ends by itself once it sees
+no sign of life from the master.
+"""
 
 from __future__ import annotations
 
+import math
 import os
 import re
-import signal
-import subprocess
+import shlex
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from itertools import product
 from math import inf
 from time import monotonic
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
+from pwflow.cluster.backends.base import (
+    Backend,
+    BackendError,
+    BatchJob,
+    JobStatus,
+    from_text,
+    job_name,
+    last_words,
+    megabytes,
+    option_words,
+    run_cancel_command,
+    run_command,
+    submit_script,
+)
 from pwflow.cluster.host_entries import MAX_HOSTS, check_name, expand_names
-from pwflow.cluster.spec import HostSpec
+from pwflow.cluster.spec import HostSpec, PoolSpec
+from pwflow.config.yamlfile import Node
 
-# Slurm's ways of writing many nodes and their counts. Errors are ValueError.
+if TYPE_CHECKING:
+    from pwflow.scheduler.autoscaling import JobPhase
+
+_SILENT_BEATS = 12
+_HOLD = """\
+#!/bin/sh
+# Holds the nodes for as long as there are signs of life from pwflow.
+silent=0
+while [ $silent -lt {patience} ]; do
+    sign=$({sign})
+    if [ "$sign" = "$before" ]; then silent=$((silent + 1)); else silent=0; fi
+    before=$sign
+    sleep {beat}
+done
+echo "pwflow: no sign of life from the master; is $PWD its working folder?"
+{cancel_queued}
+exit 1
+"""
+_LOCK_WAS_TOUCHED = "cat {0} >/dev/null 2>&1 && date -r {0} +%s"  # opening the file makes NFS look at it anew
+_WORKER_IS_ALIVE = "grep -qs '{0}[.][0-9]' /proc/[0-9]*/cmdline && date +%s"
+_RESERVED_OPTION = re.compile(r"--(job-name|output|error|chdir|array|wrap|wait|clusters?|test-only)(=|$)|-[JoeDaWM]")
+_UNKNOWN_JOB = "Invalid job id"
+_QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
+_SUSPENDED = ("SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
+# Slurm queues some jobs that it will never start, unless the site has set EnforcePartLimits and DenyOnLimit.
+_NEVER_STARTS = re.compile(
+    r"Partition(Config|TimeLimit|NodeLimit)|BadConstraints|\w+NotAllowed|DependencyNeverSatisfied"
+    r"|(Assoc|QOS)Max\w*Per(Job|Node)(Limit)?|QOSMin\w+|launch.failed.*"
+)
 
 
-_RANGES = re.compile(r"(\[[^\]]*\])")
+def _sbatch_options(key: str, node: Node) -> tuple[str, ...]:
+    words = option_words(node.plain())
+    for word in words:
+        if _RESERVED_OPTION.match(word):
+            raise ValueError(f"{word[:80]} cannot be used, since pwflow has to name, find and cancel its jobs")
+    return words
+
+
+class SlurmBackend(Backend):
+    optional_keys = ("python", "nodes")
+    own_keys = {"partition": from_text(), "account": from_text(), "options": _sbatch_options}  # noqa: RUF012
+    workers_join = False
+
+    def check(self, pool: PoolSpec, fields: dict[str, Node]) -> PoolSpec:
+        """Rounds the time up to minutes, as Slurm does."""
+        return pool._replace(time=pool.time and -(-pool.time // 60) * 60)
+
+    def may_ask_for_gpus(self, pool: PoolSpec) -> bool:
+        return "gpu" in " ".join(pool.own.get("options", ())).lower()
+
+    def dry_run(self, pool: PoolSpec) -> str:
+        said = run_command([*sbatch_command(pool), "--test-only"], "#!/bin/sh\ntrue\n")[1]
+        start = re.search(r"to start at (\S+)", said)
+        return f"Slurm would start one at {start[1]}" if start else last_words(said) or "Slurm would take it"
+
+    def submit(self, job: BatchJob) -> str:
+        sign = _LOCK_WAS_TOUCHED.format(shlex.quote(job.lock)) if job.lock else _WORKER_IS_ALIVE.format(job.run)
+        cancel_queued = shlex.join([*_scancel(job.run), "--state=PENDING"])  # running jobs watch for the sign too
+        beat = f"{max(job.heartbeat, 0.25):f}"
+        script = _HOLD.format(sign=sign, patience=_SILENT_BEATS, beat=beat, cancel_queued=cancel_queued)
+        folder, log = (job.workdir, job.stem + ".log") if job.lock else ("/", os.devnull)
+        reserved = ["--parsable", f"--job-name={job_name(job.run)}", f"--chdir={folder}", f"--output={log}"]
+        return submit_script(job, sbatch_command(job.pool) + reserved, script)
+
+    def poll(self, jobs: Sequence[BatchJob]) -> list[JobStatus]:
+        by_id, statuses = job_statuses([job.id or "" for job in jobs]), []
+        for job in jobs:
+            status = by_id[job.id or ""]
+            if status.phase == "running" and not job.has_started:
+                status = status._replace(hosts=tuple(granted_hosts(job.id or "")))
+            statuses.append(status)
+        return statuses
+
+    def cancel(self, job: BatchJob) -> None:
+        run_cancel_command(shlex.join([*_scancel(job.run), job.id or ""]))
+
+    def cancel_run(self, run: str) -> None:
+        run_command(_scancel(run))
+
+
+def sbatch_command(pool: PoolSpec) -> list[str]:
+    shape = pool.shape
+    wanted = {
+        "partition": pool.own.get("partition"),
+        "account": pool.own.get("account"),
+        "time": pool.time and math.ceil(pool.time / 60),
+        "cpus-per-task": shape.cores,
+        "mem": shape.mem and f"{megabytes(shape.mem)}M",
+        "gres": shape.gpus and f"gpu:{shape.gpus}",
+    }
+    options = [*(f"--{name}={value}" for name, value in wanted.items() if value), *pool.own.get("options", ())]
+    return ["sbatch", f"--nodes={pool.nodes}", "--ntasks-per-node=1", "--no-requeue", *options]
+
+
+def _scancel(run: str) -> list[str]:
+    """Selects the run's jobs by name, which also finds a job whose id was never read."""
+    return ["scancel", f"--user={os.getuid()}", f"--name={job_name(run)}"]
+
+
+def job_statuses(jobs: Collection[str], timeout: float = 120) -> dict[str, JobStatus]:
+    """Asks squeue once for all the jobs. Raises BackendError."""
+    asked_at = monotonic()
+    query = ["squeue", "--noheader", "--states=all", "--format=%A|%T|%L|%l|%r", "--jobs=" + ",".join(jobs)]
+    try:
+        listing = run_command(query, timeout=timeout)[0]
+    except BackendError as error:
+        if _UNKNOWN_JOB not in str(error):
+            raise
+        listing = ""
+    statuses = dict.fromkeys(jobs, JobStatus("ended", "GONE", "GONE"))
+    for job, state, left, limit, reason in re.findall(r"^([0-9]+)\|(\w+)\|(.*?)\|(.*?)\|(.*)", listing, re.MULTILINE):
+        if job in statuses:
+            phase, detail = _phase(state), state if reason in ("", "None") else f"{state}; {reason}"
+            if phase == "queued" and _NEVER_STARTS.fullmatch(reason):
+                phase, detail = "stuck", f"Slurm will never start job {job}, for the reason {reason}"
+            ends_at = asked_at + seconds_in(left) if phase == "running" else inf
+            statuses[job] = JobStatus(phase, state, detail, ends_at, seconds_in(limit))
+    return statuses
+
+
+def _phase(state: str) -> JobPhase:
+    if state in _QUEUED:
+        return "queued"
+    if state in _SUSPENDED:
+        return "suspended"
+    return "running" if state == "RUNNING" else "cancelled" if state == "CANCELLED" else "ended"
+
+
+def seconds_in(time_left: str) -> float:
+    """Reads `[[days-]hours:]minutes:seconds`. Slurm writes INVALID once the limit has passed."""
+    found = re.fullmatch(r"(?:(?:([0-9]+)-)?([0-9]+):)?([0-9]+):([0-9]+)", time_left)
+    if not found:
+        return 0 if time_left == "INVALID" else inf
+    return sum(int(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1), strict=True))
+
+
+def granted_hosts(job: str) -> list[HostSpec]:
+    """Asks scontrol, since no variable gives each node's memory and GPUs. Empty once the job is over."""
+    try:
+        return read_grant(run_command(["scontrol", "--details", "show", "job", job], timeout=30)[0], job)
+    except BackendError as error:
+        if _UNKNOWN_JOB in str(error):
+            return []
+        raise
+    except ValueError as error:
+        raise BackendError(f"cannot read what scontrol says of job {job}: {error}") from None
+
+
+def read_grant(description: str, job: str) -> list[HostSpec]:
+    # The last task of an array has the id of the whole array, so scontrol then describes them all.
+    record = next((text for text in re.split(r"(?m)^(?=JobId=)", description) if text.startswith(f"JobId={job} ")), "")
+    state = re.search(r"(?m)^\s*JobState=(\w+)", record)
+    if not state:
+        raise ValueError("it gives no state")
+    if JobStatus(_phase(state[1])).is_over:
+        return []
+    hosts: list[HostSpec] = []
+    for nodes, cpus, size, gres in re.findall(r"(?m)^\s*Nodes=(\S+) CPU_IDs=([0-9,-]+) Mem=([0-9]+)(.*)", record):
+        spans = [[int(number) for number in span.split("-")] for span in cpus.split(",")]
+        cores = sum(span[-1] - span[0] + 1 for span in spans)
+        gpus = sum(map(int, re.findall(r"[=,]gpu(?::[^:,(]+)??(?::|\(CNT:)([0-9]+)(?=[(),\s]|$)", gres)))
+        mem = int(size) << 20 or None  # 0 where the site does not share memory out
+        hosts += (HostSpec(name, cores, mem, gpus, launcher="srun", job=job) for name in expand_nodelist(nodes))
+    if not hosts:
+        raise ValueError("it lists no nodes")
+    return hosts
 
 
 def expand_nodelist(text: str) -> list[str]:
-    """In the order of `scontrol show hostnames`, which the counts follow."""
+    """The names in the order of `scontrol show hostnames`, which Slurm's counts follow. Raises ValueError."""
     names: list[str] = []
     for member in re.findall(r"(?:\[[^\]]*\]?|[^,\s\[])+", text):
-        expanded = expand_names(member)  # it also refuses what is malformed or too much
+        expanded = expand_names(member)  # this also refuses a malformed or oversized range
         if len(names) + len(expanded) > MAX_HOSTS:
             raise ValueError(f"there are more nodes than the limit of {MAX_HOSTS:,}")
         names += expanded if member.count("[") < 3 else _in_slurms_order(member)
@@ -34,8 +215,8 @@ def expand_nodelist(text: str) -> list[str]:
 
 
 def _in_slurms_order(member: str) -> list[str]:
-    """The last range changes fastest, but of the others the first does."""
-    start, *pieces = _RANGES.split(member)
+    """The last range changes fastest, then the first, the second and so on."""
+    start, *pieces = re.split(r"(\[[^\]]*\])", member)
     *leading, last = [
         [value + text for value in expand_names(group)] for group, text in zip(pieces[::2], pieces[1::2], strict=True)
     ]
@@ -43,7 +224,7 @@ def _in_slurms_order(member: str) -> list[str]:
 
 
 def expand_counts(text: str) -> list[int]:
-    """`32(x2),8` is 32, 32 and 8."""
+    """`32(x2),8` is 32, 32 and 8. Raises ValueError."""
     counts: list[int] = []
     for part in text.split(","):
         found = re.fullmatch(r"([1-9][0-9]{0,5})(?:\(x([0-9]{1,6})\))?", part.strip())
@@ -53,136 +234,3 @@ def expand_counts(text: str) -> list[int]:
         if len(counts) > MAX_HOSTS:
             raise ValueError(f"there are more nodes than the limit of {MAX_HOSTS:,}")
     return counts
-
-
-# Running a batch system's commands, and keeping what they say when they fail.
-
-
-_KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-
-
-class Refused(Exception):
-    """A command failed. The text is its own."""
-
-
-def job_variables() -> list[str]:
-    """Those that describe our own job or step. Slurm's commands would take them as options for the next one."""
-    of_slurm = (name for name in os.environ if name.startswith(("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SCANCEL_")))
-    return [name for name in of_slurm if name not in _KEPT_VARIABLES]
-
-
-def run(command: str | Sequence[str], feed: str = "", timeout: float = 120) -> tuple[str, str]:
-    """Standard output and error. A string is a shell command. Raises Refused."""
-    argv = ["sh", "-c", command] if isinstance(command, str) else command
-    program = command.split()[0] if isinstance(command, str) else command[0]
-    dropped = set(job_variables())
-    environment = {name: value for name, value in os.environ.items() if name not in dropped}
-    pipe = subprocess.PIPE
-    try:
-        process = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, start_new_session=True)
-    except OSError as error:
-        raise Refused(f"cannot run {program}: {error.strerror}") from None
-    with process:
-        try:
-            out, err = map(os.fsdecode, process.communicate(os.fsencode(feed), timeout))
-        except subprocess.TimeoutExpired:
-            with suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
-            raise Refused(f"{program} did not answer within {timeout:g} s") from None
-    if process.returncode:
-        raise Refused(last_words(err or out) or f"{program} ended with status {process.returncode}")
-    return out, err
-
-
-def last_words(text: str) -> str:
-    """The end of what a program printed, fit for one line of a message."""
-    lines = ["".join(filter(str.isprintable, line)).strip()[-300:] for line in text[-4000:].splitlines()]
-    return "; ".join([line for line in lines if line][-3:])
-
-
-_UNKNOWN_JOB = "Invalid job id"
-_WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
-_ALIVE = ("RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
-# Slurm queues some jobs that it will never start, unless the site has set EnforcePartLimits and DenyOnLimit.
-_NEVER = re.compile(
-    r"Partition(Config|TimeLimit|NodeLimit)|BadConstraints|\w+NotAllowed|DependencyNeverSatisfied"
-    r"|(Assoc|QOS)Max\w*Per(Job|Node)(Limit)?|QOSMin\w+|launch.failed.*"
-)
-
-
-class JobState(NamedTuple):
-    state: str
-    reason: str = ""
-    ends_at: float = inf
-    """By `monotonic`, for a job that is running."""
-    limit: float = inf
-
-    @property
-    def is_waiting(self) -> bool:
-        return self.state in _WAITING
-
-    @property
-    def is_over(self) -> bool:
-        return self.state not in _WAITING + _ALIVE
-
-    @property
-    def can_never_start(self) -> bool:
-        return self.is_waiting and bool(_NEVER.fullmatch(self.reason))
-
-
-def job_states(jobs: Collection[str], timeout: float = 120) -> dict[str, JobState]:
-    """One question for them all. Raises Refused."""
-    asked_at = monotonic()
-    question = ["squeue", "--noheader", "--states=all", "--format=%A|%T|%L|%l|%r", "--jobs=" + ",".join(jobs)]
-    try:
-        listing = run(question, timeout=timeout)[0]
-    except Refused as refusal:
-        if _UNKNOWN_JOB not in str(refusal):
-            raise
-        listing = ""
-    states = dict.fromkeys(jobs, JobState("GONE"))
-    for job, state, left, limit, reason in re.findall(r"^([0-9]+)\|(\w+)\|(.*?)\|(.*?)\|(.*)", listing, re.MULTILINE):
-        if job in states:
-            ends_at = asked_at + seconds_in(left) if state == "RUNNING" else inf
-            states[job] = JobState(state, reason, ends_at, seconds_in(limit))
-    return states
-
-
-def seconds_in(time_left: str) -> float:
-    """`[[days-]hours:]minutes:seconds`. Slurm writes INVALID once the limit has passed."""
-    found = re.fullmatch(r"(?:(?:([0-9]+)-)?([0-9]+):)?([0-9]+):([0-9]+)", time_left)
-    if not found:
-        return 0 if time_left == "INVALID" else inf
-    return sum(int(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1), strict=True))
-
-
-def granted_hosts(job: str) -> list[HostSpec]:
-    """No variable gives the memory and GPUs of each node, so this asks. Empty once the job is over. Raises Refused."""
-    try:
-        return read_grant(run(["scontrol", "--details", "show", "job", job], timeout=30)[0], job)
-    except Refused as refusal:
-        if _UNKNOWN_JOB in str(refusal):
-            return []
-        raise
-    except ValueError as error:
-        raise Refused(f"cannot read what scontrol says of job {job}: {error}") from None
-
-
-def read_grant(description: str, job: str) -> list[HostSpec]:
-    # The last task of an array has the id of the whole array, so scontrol then describes them all.
-    record = next((text for text in re.split(r"(?m)^(?=JobId=)", description) if text.startswith(f"JobId={job} ")), "")
-    state = re.search(r"(?m)^\s*JobState=(\w+)", record)
-    if not state:
-        raise ValueError("it gives no state")
-    if JobState(state[1]).is_over:
-        return []
-    hosts: list[HostSpec] = []
-    for nodes, cpus, megabytes, gres in re.findall(r"(?m)^\s*Nodes=(\S+) CPU_IDs=([0-9,-]+) Mem=([0-9]+)(.*)", record):
-        spans = [[int(number) for number in span.split("-")] for span in cpus.split(",")]
-        cores = sum(span[-1] - span[0] + 1 for span in spans)
-        gpus = sum(map(int, re.findall(r"[=,]gpu(?::[^:,(]+)??(?::|\(CNT:)([0-9]+)(?=[(),\s]|$)", gres)))
-        mem = int(megabytes) << 20 or None  # 0 where the site does not share memory out
-        hosts += (HostSpec(name, cores, mem, gpus, launcher="srun", job=job) for name in expand_nodelist(nodes))
-    if not hosts:
-        raise ValueError("it lists no nodes")
-    return hosts

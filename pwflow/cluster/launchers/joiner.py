@@ -9,15 +9,20 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from math import inf
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from pwflow.cluster.backends.submitter import TOKEN
-from pwflow.cluster.launchers import ticket as frames
-from pwflow.cluster.launchers.ticket import Offer, Ticket, own_offer, read_ticket
+from pwflow.cluster.backends import slurm
+from pwflow.cluster.backends.allocation import is_this_machine, node_name, read_allocation
+from pwflow.cluster.backends.base import BackendError
+from pwflow.cluster.backends.batch import TOKEN
+from pwflow.cluster.launchers import join_protocol as frames
+from pwflow.cluster.launchers.join_protocol import AdmitPeer, Offer, Ticket, read_ticket
 from pwflow.config.settings import Settings
 from pwflow.errors import PwflowError
+from pwflow.remote.machine import job_id
 from pwflow.remote.wire import protocol
 from pwflow.remote.wire.branch import Link
 from pwflow.remote.wire.loop import Loop
@@ -26,19 +31,19 @@ from pwflow.remote.wire.payload import python_arguments
 _MOST_UNSENT = 1 << 20
 _PER_ADDRESS = 5.0
 _LAST_WAIT = 5.0
-_FAREWELL = frames.DATA + b'{"op":"bye"'
-_TURNED_DOWN = (zmq.EVENT_HANDSHAKE_FAILED_AUTH, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
+_BYE = frames.DATA + b'{"op":"bye"'
+_REFUSALS = (zmq.EVENT_HANDSHAKE_FAILED_AUTH, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
 
 
 def join(path: str, settings: Settings, say: Callable[[str], object]) -> None:
-    """Returns once the master has let this worker go."""
-    visible_by = time.monotonic() + settings.file_wait * (TOKEN in os.environ)  # a job may start before NFS shows it
+    """Returns once the master has released this worker."""
+    visible_by = time.monotonic() + settings.file_wait * (TOKEN in os.environ)  # NFS may show it to a job late
     while not os.path.exists(path) and time.monotonic() < visible_by:
         time.sleep(0.5)
     ticket = read_ticket(path)
     if os.stat(path).st_mode & 0o077:
         say(f"warning: other users can read {path}, and so join the run; chmod 600 it")
-    offer = own_offer(
+    offer = _own_offer(
         settings.jobs, [os.getcwd(), os.path.dirname(os.path.dirname(os.path.abspath(path)))], ticket.witness
     )
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
@@ -46,6 +51,31 @@ def join(path: str, settings: Settings, say: Callable[[str], object]) -> None:
         _Joiner(*_connect(context, ticket, path, settings.connect_timeout), say).work(offer, settings.connect_timeout)
     finally:
         context.destroy()
+
+
+def _own_offer(cores: int | None, folders: list[str], witness: str) -> Offer:
+    """Offers this machine, or its share of the job. The one of `folders` that holds `witness` is the working folder."""
+    workdir = next((folder for folder in folders if os.path.exists(os.path.join(folder, witness))), None)
+    name = node_name()
+    token, _, age = os.environ.get(TOKEN, "").partition(" ")
+    offer = Offer(name, cores, workdir=workdir, token=token or None, age=int(age) if age.isdigit() else None)
+    if job := job_id():
+        allocation = read_allocation(job)
+        share = next((spec for spec in allocation.hosts if is_this_machine(spec.name)), None)
+        if share is None:
+            raise PwflowError(f"{name} is not a host of job {job}; start --join on those, as with `srun pwflow --join`")
+        offer = offer._replace(cores=cores or share.cores, mem=share.mem, gpus=share.gpus)
+        if allocation.scheduler == "Slurm":
+            offer = offer._replace(seconds=_seconds_left(job))
+    return offer
+
+
+def _seconds_left(job: str) -> int | None:
+    try:
+        left = slurm.job_statuses([job], timeout=30)[job].ends_at - time.monotonic()
+    except BackendError:
+        return None
+    return None if left == inf else max(0, int(left))
 
 
 def _connect(
@@ -72,7 +102,7 @@ def _connect(
                 return socket, monitor
             if event == zmq.EVENT_CONNECTED:
                 patience = min(timeout, 3600)
-            elif event in (*_TURNED_DOWN, zmq.EVENT_DISCONNECTED):
+            elif event in (*_REFUSALS, zmq.EVENT_DISCONNECTED):
                 problem = f"{address} port {ticket.port} does not accept this ticket; it may be of an earlier run"
                 break
             elif event == zmq.EVENT_CLOSED:
@@ -84,6 +114,8 @@ def _connect(
 
 
 class _Joiner:
+    """Relays lines between the listener's socket and a local worker, and turns signals into requests to leave."""
+
     def __init__(self, socket: zmq.Socket[bytes], monitor: zmq.Socket[bytes], say: Callable[[str], object]) -> None:
         self._socket = socket
         self._monitor = monitor
@@ -93,7 +125,7 @@ class _Joiner:
         self._worker: Link | None = None
         self._grace = 0.0
         self._asked: set[bytes] = set()
-        self._was_let_go = False
+        self._was_released = False
         self._end: str | None = None
 
     def work(self, offer: Offer, timeout: float) -> None:
@@ -106,7 +138,7 @@ class _Joiner:
         loop.on_readable(self._socket.fileno(), lambda: self._socket.events)
         loop.on_readable(self._monitor.fileno(), lambda: self._monitor.events)
         loop.call_later(timeout, lambda: None if self._worker else self._quit(f"no answer within {timeout:g} s"))
-        self._outbox.add(frames.KNOCK + json.dumps(offer._asdict()).encode())
+        self._outbox.add(frames.OFFER + json.dumps(offer._asdict()).encode())
         while self._end is None:
             self._outbox.flush()
             has_more = self._receive()
@@ -116,10 +148,11 @@ class _Joiner:
         self._outbox.add(frames.END + self._end.encode(errors="replace"))
         self._outbox.flush()
         loop.close()
-        if not self._was_let_go:
+        if not self._was_released:
             raise PwflowError(f"left the run: {self._end}")
 
     def _receive(self) -> bool:
+        """Returns whether more frames may be waiting."""
         for _ in range(256):
             if not self._socket.poll(0):
                 while self._monitor.poll(0):
@@ -130,7 +163,7 @@ class _Joiner:
             if frame[:1] == frames.ADMIT:
                 self._start_worker(frame[1:])
             elif frame[:1] == frames.DATA and self._worker:
-                self._was_let_go |= frame.startswith(_FAREWELL)
+                self._was_released |= frame.startswith(_BYE)
                 self._worker.send(frame[1:])
             elif frame[:1] == frames.END:
                 self._quit(frame[1:].decode(errors="replace"))
@@ -138,11 +171,11 @@ class _Joiner:
 
     def _start_worker(self, body: bytes) -> None:
         line, _, payload = body.partition(b"\n")
-        terms = protocol.decode(line)
+        terms: AdmitPeer = protocol.decode(line)
         self._grace = terms["grace"]
         argv = [sys.executable, *python_arguments("worker", payload), terms["mark"]]
         os.environ.pop(TOKEN, None)
-        self._worker = Link(self._loop, argv, payload, terms["greeting"].encode(), self._outbox.add_line, self._ended)
+        self._worker = Link(self._loop, argv, payload, terms["greeting"].encode(), self._outbox.add_line, self._on_end)
         self._say(f"joined the run as {terms['name']}")
 
     def _leave(self, how: bytes) -> None:
@@ -158,9 +191,9 @@ class _Joiner:
 
     def _quit(self, cause: str) -> None:
         if self._worker:
-            self._worker.drop(cause)  # it then reports its end
+            self._worker.drop(cause)  # the link then calls `_on_end`
         else:
-            self._ended(cause)
+            self._on_end(cause)
 
-    def _ended(self, cause: str) -> None:
+    def _on_end(self, cause: str) -> None:
         self._end = cause

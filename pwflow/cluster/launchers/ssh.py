@@ -1,4 +1,8 @@
-"""The command that logs in to a host, by either transport. The host's key is always checked."""
+"""The two SSH launchers, OpenSSH and paramiko, and the commands that they log in with.
+
+Either command has the streams and the exit status of the remote command. If the login fails, it exits with 255 and
+gives the cause on stderr. The key of the host, and of every jump host, is always checked.
+"""
 
 from __future__ import annotations
 
@@ -7,37 +11,99 @@ import math
 import os
 import re
 import shlex
-import shutil
 import sys
 from functools import cache
 
 from pwflow.cluster.host_entries import check_alias, check_user
+from pwflow.cluster.launchers.base import CommandLauncher
 from pwflow.cluster.launchers.ssh_options import ALWAYS, ALWAYS_IF_KNOWN, split_options
 from pwflow.cluster.spec import Cluster, HostSpec, child_command
 from pwflow.errors import PwflowError
 
-# Makes OpenSSH check the host keys of `ProxyJump` hops, to which it passes none of its options.
-#
-# A login that may jump runs `jump_login.py` first. Any other costs one look at the ssh config for the whole run.
+_MAX_TIMEOUT = 1_000_000  # ssh counts milliseconds in an int
+_OPENSSH_DEFAULTS = {
+    "ControlMaster": "no",  # an open one is still used, but a new one would outlive the run and hold its pipes
+    "ForwardX11": "no",
+    "LogLevel": "ERROR",
+    "IgnoreUnknown": "*",  # a shorter list would replace the user's, and make ssh stop at their `UseKeychain`
+    **ALWAYS_IF_KNOWN,
+}
 
 
-def with_checked_jumps(command: list[str], options: tuple[str, ...], python: str | None) -> list[str]:
-    """`command` runs ssh with the user's `options`. `python` is that of the gateway, if it runs on one."""
-    if not _may_jump(options):
-        return command
-    arguments = ["-I", "-S", "-c", _source(), *command]
-    return ["sh", "-c", f'exec {python} "$@"', "sh", *arguments] if python else [sys.executable, *arguments]
+class OpenSshLauncher(CommandLauncher):
+    reads_bashrc = True
+
+    def command(self, host: HostSpec, shell_command: str) -> list[str]:
+        timeout = self.routes.settings.connect_timeout
+        return login_command(host, self.routes.cluster, shell_command, timeout, from_gateway=host.branch is not None)
+
+
+class ParamikoLauncher(CommandLauncher):
+    reads_bashrc = True
+
+    def command(self, host: HostSpec, shell_command: str) -> list[str]:
+        cluster, timeout = self.routes.cluster, self.routes.settings.connect_timeout
+        options = _options(host, cluster, timeout, from_gateway=False)
+        return [*child_command("pwflow.cluster.launchers.paramiko_login"), *options, "--", host.machine, shell_command]
+
+
+def login_command(
+    host: HostSpec, cluster: Cluster, shell_command: str, connect_timeout: float, from_gateway: bool = False
+) -> list[str]:
+    """OpenSSH's argv. With `from_gateway`, another machine than the master's runs it."""
+    # ssh keeps the first value that it gets for a keyword, and reads its config files last. So what stands before the
+    # user's options is forced, and what stands after them overrides only the config.
+    options = _options(host, cluster, connect_timeout, from_gateway)
+    argv = ["ssh", "-T", *_as_options(ALWAYS), *options, *_as_options(_OPENSSH_DEFAULTS)]
+    if _may_jump(cluster.ssh_options):
+        # OpenSSH passes none of its options to a ProxyJump hop, so `jump_login.py` has to make it check the hop's key.
+        python = next((gateway.python for gateway in cluster.gateways if gateway.name == host.branch), "python3")
+        start = ["sh", "-c", f'exec {python} "$@"', "sh"] if from_gateway else [sys.executable]
+        argv = [*start, "-I", "-S", "-c", _jump_login_source(), *argv]
+    return [*argv, "--", host.machine, shell_command]
+
+
+def _options(host: HostSpec, cluster: Cluster, connect_timeout: float, from_gateway: bool) -> list[str]:
+    """The host's own options, then the user's, then the defaults of both transports. Refuses an unsafe name."""
+    try:
+        check_alias(host.machine)
+        options = [] if host.user is None else ["-l", check_user(host.user)]
+    except ValueError as error:
+        raise PwflowError(str(error), host.place) from None
+    if host.port is not None:
+        options += ["-p", str(host.port)]
+    options += _gateway_options(host, cluster) if from_gateway else cluster.ssh_options
+    defaults = {"ConnectTimeout": str(max(1, math.ceil(min(connect_timeout, _MAX_TIMEOUT))))}
+    if from_gateway or all(gateway.name != host.name for gateway in cluster.gateways):
+        defaults["ForwardAgent"] = "no"  # only a gateway may need the agent, to reach its own hosts
+    return options + _as_options(defaults)
+
+
+def _as_options(keywords: dict[str, str]) -> list[str]:
+    return [word for keyword, value in keywords.items() for word in ("-o", f"{keyword}={value}")]
+
+
+def _gateway_options(host: HostSpec, cluster: Cluster) -> list[str]:
+    """The user's options, with files of the project named as the gateway sees them."""
+    workdir = next((gateway.workdir for gateway in cluster.gateways if gateway.name == host.branch), None)
+    here = os.path.join(os.getcwd(), "")
+    options = []
+    for flag, value in split_options(cluster.ssh_options):
+        if flag in ("-F", "-i") and value and value.startswith(here) and workdir and os.path.isabs(workdir):
+            value = os.path.join(workdir, value.removeprefix(here))
+        options += [flag] if value is None else [flag, value]
+    return options
 
 
 @cache
-def _source() -> str:
+def _jump_login_source() -> str:
     with open(os.path.join(os.path.dirname(__file__), "jump_login.py"), encoding="utf-8") as file:
         return file.read()
 
 
 @cache
 def _may_jump(options: tuple[str, ...]) -> bool:
-    """Whether the options or the config mention a jump, for any host."""
+    """Whether the options or the ssh config mention a jump for any host. This is read once for the whole run."""
     pairs = [(flag, value or "") for flag, value in split_options(options)]
     if any(flag == "-J" or (flag == "-o" and "proxyjump" in value.lower()) for flag, value in pairs):
         return True
@@ -61,72 +127,15 @@ def _may_jump(options: tuple[str, ...]) -> bool:
                         return True  # only ssh knows which file that is
                     pending += [(found, folder) for found in glob.glob(os.path.join(folder, os.path.expanduser(word)))]
         except (OSError, ValueError):
-            pass  # ssh names such a file, if it matters
+            pass  # ssh itself reports a config file that it needs and cannot read
     return False
 
 
 def _user() -> str:
-    """ssh finds its config by the account, whatever HOME says."""
+    """The account's name, by which ssh finds its config whatever HOME says."""
     import pwd
 
     try:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         return ""
-
-
-_MAX_TIMEOUT = 1_000_000  # ssh counts milliseconds in an int
-
-
-def login_command(
-    spec: HostSpec, cluster: Cluster, remote_command: str, connect_timeout: float, from_gateway: bool = False
-) -> list[str]:
-    """The argv of a process that has the streams and the exit status of `remote_command` on that host.
-
-    If the login fails, it exits with 255 and gives the cause on stderr.
-    """
-    try:
-        name = check_alias(spec.machine)
-        own = [] if spec.user is None else ["-l", check_user(spec.user)]
-    except ValueError as error:
-        raise PwflowError(str(error), spec.place) from None
-    if spec.port is not None:
-        own += ["-p", str(spec.port)]
-
-    # ssh keeps the first value that it gets for a keyword, and reads its config files last. So what stands before the
-    # user's options is forced, and what stands after them overrides only the config.
-    preferred = {"ConnectTimeout": str(max(1, math.ceil(min(connect_timeout, _MAX_TIMEOUT))))}
-    if from_gateway or all(gateway.name != spec.name for gateway in cluster.gateways):
-        preferred["ForwardAgent"] = "no"  # a gateway may need the agent, to reach its own hosts
-    options = own + (_gateway_options(spec, cluster) if from_gateway else list(cluster.ssh_options))
-    if not from_gateway and uses_paramiko(cluster):
-        command = [*child_command("pwflow.cluster.launchers.paramiko_login"), *options, *_as_options(preferred)]
-    else:
-        # An open master connection is used, but none is made: it would outlive the run and hold our pipes.
-        preferred |= {"ControlMaster": "no", "ForwardX11": "no", "LogLevel": "ERROR"}
-        # A shorter list here would replace the one in the user's config, and make ssh stop at its `UseKeychain`.
-        preferred |= {"IgnoreUnknown": "*", **ALWAYS_IF_KNOWN}
-        command = ["ssh", "-T", *_as_options(ALWAYS), *options, *_as_options(preferred)]
-        python = next((gateway.python for gateway in cluster.gateways if gateway.name == spec.branch), "python3")
-        command = with_checked_jumps(command, cluster.ssh_options, python if from_gateway else None)
-    return [*command, "--", name, remote_command]
-
-
-def uses_paramiko(cluster: Cluster) -> bool:
-    return cluster.transport == "paramiko" or shutil.which("ssh") is None
-
-
-def _as_options(keywords: dict[str, str]) -> list[str]:
-    return [word for keyword, value in keywords.items() for word in ("-o", f"{keyword}={value}")]
-
-
-def _gateway_options(spec: HostSpec, cluster: Cluster) -> list[str]:
-    """The user's options, with files of the project named as the gateway sees them."""
-    workdir = next((gateway.workdir for gateway in cluster.gateways if gateway.name == spec.branch), None)
-    here = os.path.join(os.getcwd(), "")
-    options = []
-    for flag, value in split_options(cluster.ssh_options):
-        if flag in ("-F", "-i") and value and value.startswith(here) and workdir and os.path.isabs(workdir):
-            value = os.path.join(workdir, value.removeprefix(here))
-        options += [flag] if value is None else [flag, value]
-    return options

@@ -116,7 +116,7 @@ def test_if_the_login_node_dies_a_running_job_cancels_the_queued_ones_and_ends(p
     assert queued in slurm.jobs("cancelled")
 
 
-def test_with_none_running_the_next_run_cancels_them_and_a_master_cancels_for_its_dead_clerk(project, slurm):
+def test_with_none_running_the_next_run_cancels_them_and_a_master_cancels_for_its_dead_submitter(project, slurm):
     project.write(
         "hosts.yml", "slurm: {options: [--hold]}\nbatch: {submit: 'sbatch -H {script}', cancel: 'scancel {id}'}"
     )
@@ -130,7 +130,7 @@ def test_with_none_running_the_next_run_cancels_them_and_a_master_cancels_for_it
     wait_for(lambda: run.events("job_submitted"))
     assert len(slurm.jobs()) == 1 and slurm.jobs() != left
     children = project.pwflow_on("head").children()
-    assert send([each for each in children if "batch.clerk" in " ".join(command_of(each))], signal.SIGKILL) == 1
+    assert send([each for each in children if "backends.submitter" in " ".join(command_of(each))], signal.SIGKILL) == 1
     assert "the process that submits jobs has died" in run.wait(2).err
     assert not slurm.jobs()
 

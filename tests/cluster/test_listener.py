@@ -9,14 +9,14 @@ import pytest
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from pwflow.cluster.launchers import ticket
+from pwflow.cluster.launchers import join_protocol as frames
+from pwflow.cluster.launchers.join_protocol import read_ticket
 from pwflow.cluster.launchers.listener import MOST_MEMORY
-from pwflow.cluster.launchers.ticket import read_ticket
 from pwflow.errors import PwflowError
 from tests.testbed.waiting import wait_for
 
 TICKET = ".pwflow/ticket"
-OFFER = ticket.KNOCK + b'{"name": "guest"}'
+OFFER = frames.OFFER + b'{"name": "guest"}'
 
 
 class Listening:
@@ -50,89 +50,89 @@ class Listening:
 
 
 @pytest.fixture
-def door(project):
+def listening(project):
     context = zmq.Context()
     yield Listening(project, context)
     context.destroy(0)
 
 
 def last_words(peer):
-    while (frame := peer.recv())[:1] != ticket.END:
+    while (frame := peer.recv())[:1] != frames.END:
         pass
     return frame[1:].decode()
 
 
-def test_nothing_is_accepted_without_the_ticket(door):
+def test_nothing_is_accepted_without_the_ticket(listening):
     for key in (None, zmq.curve_keypair()[1]):  # no CURVE at all; the master's public key, but another secret
-        peer, monitor = door.peer(key)
+        peer, monitor = listening.peer(key)
         with suppress(zmq.Again):
             peer.send(OFFER, zmq.NOBLOCK)
         assert recv_monitor_message(monitor)["event"] == zmq.EVENT_DISCONNECTED
         assert not peer.poll(0)
-    with socket.create_connection(("127.0.0.1", door.ticket.port), 30) as plain, suppress(ConnectionError):
+    with socket.create_connection(("127.0.0.1", listening.ticket.port), 30) as plain, suppress(ConnectionError):
         plain.sendall(OFFER * 100)
         assert len(b"".join(iter(lambda: plain.recv(100), b""))) <= 64  # ZeroMQ's greeting
-    door.still_works()
-    assert "guest" not in door.run.err and len(door.run.events("host_up")) == 1
+    listening.still_works()
+    assert "guest" not in listening.run.err and len(listening.run.events("host_up")) == 1
 
 
-def test_the_same_knock_is_let_in_with_the_ticket(door):
-    peer = door.holder()
+def test_the_same_offer_is_let_in_with_the_ticket(listening):
+    peer = listening.holder()
     peer.send(OFFER)
-    assert peer.recv()[:1] == ticket.ADMIT
+    assert peer.recv()[:1] == frames.ADMIT
 
 
-def test_connections_that_say_nothing_take_nothing_from_the_master(door):
-    master = psutil.Process(door.run.process.pid)
+def test_connections_that_say_nothing_take_nothing_from_the_master(listening):
+    master = psutil.Process(listening.run.process.pid)
     [listener] = master.children()
     with ExitStack() as stack:
         for _ in range(300):
-            stack.enter_context(socket.create_connection(("127.0.0.1", door.ticket.port), 30))
+            stack.enter_context(socket.create_connection(("127.0.0.1", listening.ticket.port), 30))
         wait_for(lambda: listener.num_fds() > 100)
         assert master.num_fds() < 50
-        door.still_works()
+        listening.still_works()
 
 
-def test_a_holder_that_breaks_the_rules_is_dropped(door):
+def test_a_holder_that_breaks_the_rules_is_dropped(listening):
     for offer in (b"[", b"[]", b'{"name": "a;b"}', b'{"name": "a", "cores": 0}', b'{"name": "a", "token": "x"}'):
-        peer = door.holder()
-        peer.send(ticket.KNOCK + offer)
+        peer = listening.holder()
+        peer.send(frames.OFFER + offer)
         assert "the master refuses it" in last_words(peer)
-    endless = [ticket.DATA + b"x" * ticket.LARGEST] * 513
-    for sent, cause in (([ticket.DATA + b"junk\n"], "not a message"), ([OFFER], "out of turn"), (endless, "limit")):
-        peer = door.holder()
+    endless = [frames.DATA + b"x" * frames.LARGEST_FRAME] * 513
+    for sent, cause in (([frames.DATA + b"junk\n"], "not a message"), ([OFFER], "out of turn"), (endless, "limit")):
+        peer = listening.holder()
         peer.send(OFFER)
         peer.recv()
         for frame in sent:
             peer.send(frame)
         assert cause in last_words(peer)
-    peer, monitor = door.peer(door.ticket.secret_key.encode())
-    peer.send(bytes(2 * ticket.LARGEST))
+    peer, monitor = listening.peer(listening.ticket.secret_key.encode())
+    peer.send(bytes(2 * frames.LARGEST_FRAME))
     assert recv_monitor_message(monitor)["event"] == zmq.EVENT_DISCONNECTED
-    door.still_works()
+    listening.still_works()
 
 
-def test_a_message_without_end_is_cut_off_by_the_listeners_memory_limit(door):
-    master = psutil.Process(door.run.process.pid)
+def test_a_message_without_end_is_cut_off_by_the_listeners_memory_limit(listening):
+    master = psutil.Process(listening.run.process.pid)
     [listener] = master.children()
     assert listener.rlimit(psutil.RLIMIT_DATA)[0] == MOST_MEMORY
     lower = listener.memory_info().data + (16 << 20)  # the real limit would take long to reach
     listener.rlimit(psutil.RLIMIT_DATA, (lower, lower))
     before = master.memory_info().rss
-    peer, monitor = door.peer(door.ticket.secret_key.encode())
-    peer.send_multipart([bytes(ticket.LARGEST)] * 4000)
+    peer, monitor = listening.peer(listening.ticket.secret_key.encode())
+    peer.send_multipart([bytes(frames.LARGEST_FRAME)] * 4000)
     assert recv_monitor_message(monitor)["event"] == zmq.EVENT_DISCONNECTED
     assert master.memory_info().rss < before + (20 << 20)
-    assert door.run.process.poll() is None
+    assert listening.run.process.poll() is None
 
 
-def test_a_listener_that_dies_is_started_again_with_a_new_ticket(door, project):
-    [listener] = psutil.Process(door.run.process.pid).children()
-    wait_for(lambda: door.run.events("listening"))
+def test_a_listener_that_dies_is_started_again_with_a_new_ticket(listening, project):
+    [listener] = psutil.Process(listening.run.process.pid).children()
+    wait_for(lambda: listening.run.events("listening"))
     listener.kill()
-    wait_for(lambda: len(door.run.events("listening")) == 2)
-    assert read_ticket(str(project / TICKET)).secret_key != door.ticket.secret_key
-    door.still_works()
+    wait_for(lambda: len(listening.run.events("listening")) == 2)
+    assert read_ticket(str(project / TICKET)).secret_key != listening.ticket.secret_key
+    listening.still_works()
 
 
 def test_a_port_that_is_taken(project):
@@ -144,7 +144,7 @@ def test_a_port_that_is_taken(project):
     assert f"cannot listen on {where}: Address already in use" in run.err
 
 
-def test_damaged_tickets(door, project):
+def test_damaged_tickets(listening, project):
     text = project.read(TICKET)
     changes = [{"port": "1"}, {"addresses": ["a b"]}, {"addresses": []}, {"secret_key": "short"}, {"witness": 1}]
     for damaged in ("", "[]", text[:80], *(json.dumps(json.loads(text) | change) for change in changes)):

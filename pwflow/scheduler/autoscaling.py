@@ -1,0 +1,303 @@
+"""Decides when a pool submits a batch job, when it gives one back, and when it is given up.
+
+This is a state machine with no clock and no I/O: events report what the batch system did, and actions say what to ask
+of it. A job is *awaited* from its submission until one of its hosts is up, and only awaited jobs count against demand.
+Every job that is submitted ends with exactly one `CancelJob`, unless the run ends first. Events about it are then
+ignored.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from itertools import count
+from math import inf
+from typing import Any, Literal, NamedTuple
+
+from pwflow.scheduler.state import Host, Prospect
+
+_MOST_FAILURES = 5
+_LONGEST_PAUSE = 300.0
+_FIRST_HOLD = 10
+"""A job is first held for a multi-node task for this many times the pool's `idle`."""
+_MOST_MISSES = 3
+"""A status command also fails when the batch system is merely busy, so one miss does not end a job."""
+
+JobPhase = Literal["queued", "stuck", "running", "suspended", "unlisted", "cancelled", "ended"]
+"""A stuck job is queued but will never start. An unlisted one is unknown to the status command, or that has failed."""
+
+
+class AddPool(NamedTuple):
+    """Pools are added in the order of preference: a task asks the first pool that fits it."""
+
+    prospect: Prospect
+    max_jobs: int
+    nodes: int
+    idle: float
+    has_gpus: bool
+    first_pause: float
+    """The wait after a first failure. It doubles with each further failure."""
+
+
+class ReviewPools(NamedTuple):
+    """Asks for a review at the next tick, when every task that can be placed has been."""
+
+    busy_hosts: Collection[int]
+    """Hosts that have work other than tasks, such as building software."""
+    blocked_pools: Collection[str]
+    """Pools that cannot submit yet."""
+
+
+class JobQueued(NamedTuple):
+    job: int
+
+
+class JobPolled(NamedTuple):
+    """The state of a job that has not started."""
+
+    job: int
+    phase: JobPhase
+    failure: str
+    """What to tell the user, if this state turns out to be a failure."""
+    now: float
+
+
+class JobFailed(NamedTuple):
+    """The job was refused, or it started with too little time for any task."""
+
+    job: int
+    cause: str
+    now: float
+
+
+class JobStarted(NamedTuple):
+    job: int
+    hosts: tuple[int, ...]
+
+
+class JobHostUp(NamedTuple):
+    job: int
+
+
+class JobHostGone(NamedTuple):
+    job: int
+    host: int
+    cause: str
+    failure: str
+    """What to tell the user, if the job ends without ever having had a worker."""
+    now: float
+
+
+ScalingEvent = AddPool | ReviewPools | JobQueued | JobPolled | JobFailed | JobStarted | JobHostUp | JobHostGone
+
+
+class SubmitJob(NamedTuple):
+    """Is answered with JobQueued or JobFailed."""
+
+    job: int
+    pool: str
+
+
+class CancelJob(NamedTuple):
+    job: int
+    cause: str
+
+
+class GiveBackHost(NamedTuple):
+    """The host is to be drained. Its job is cancelled when the last of the job's hosts is gone."""
+
+    host: int
+    cause: str
+
+
+class PoolPaused(NamedTuple):
+    pool: str
+    seconds: float
+    cause: str
+
+
+class PoolGivenUp(NamedTuple):
+    pool: str
+    failures: int
+    cause: str
+
+
+ScalingAction = SubmitJob | CancelJob | GiveBackHost | PoolPaused | PoolGivenUp
+
+
+def fits_only_a_new_job(seconds: float, time_left: float, time_limit: float) -> bool:
+    """Whether a task that is too long for the rest of the master's own job would fit in another job like it."""
+    return time_left < seconds < time_limit
+
+
+class _Pool:
+    def __init__(self, limits: AddPool) -> None:
+        self.limits = limits
+        self.name = limits.prospect.name
+        self.jobs: list[_Job] = []
+        self.is_given_up = False
+        self.failures = 0
+        """Counts failures since a job last gave a worker."""
+        self.failed_at = self.paused_until = -inf
+        self.hold = _FIRST_HOLD * max(limits.idle, 0.1)
+        self.surplus_since = inf
+        """Since when more jobs have been awaited than the waiting tasks could use."""
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.jobs) >= self.limits.max_jobs
+
+
+class _Job:
+    def __init__(self, number: int, pool: _Pool, submitted_at: float) -> None:
+        self.number = number
+        self.pool = pool
+        self.submitted_at = submitted_at
+        self.is_accepted = self.has_started = self.had_worker = False
+        self.hosts: list[Host] = []
+        self.misses = 0
+        self.idle_since = inf
+        self.held_since = inf
+        """Since when its hosts have been empty while another job is queued."""
+
+
+class Autoscaling:
+    def __init__(
+        self,
+        actions: list[Any],
+        host_by_id: Callable[[int], Host],
+        demand: Callable[[Prospect, Sequence[Prospect]], int],
+        idle_hosts: Callable[[], Collection[Host]],
+    ) -> None:
+        """`demand` counts the hosts of a prospect that waiting tasks could use, less tasks that fit the others."""
+        self._act: Callable[[ScalingAction], None] = actions.append
+        self._host_by_id = host_by_id
+        self._demand = demand
+        self._idle_hosts = idle_hosts
+        self._pools: list[_Pool] = []
+        self._jobs: dict[int, _Job] = {}
+        self._numbers = count(1)
+        self._review: ReviewPools | None = None
+        self.handlers: dict[type, Callable[[Any], None]] = {
+            AddPool: lambda event: self._pools.append(_Pool(event)),
+            ReviewPools: self._on_review,
+            JobQueued: self._on_queued,
+            JobPolled: self._on_polled,
+            JobFailed: self._on_failed,
+            JobStarted: self._on_started,
+            JobHostUp: self._on_host_up,
+            JobHostGone: self._on_host_gone,
+        }
+
+    def _on_review(self, event: ReviewPools) -> None:
+        self._review = event
+
+    def tick(self, now: float) -> None:
+        review, self._review = self._review, None
+        if review is None:
+            return
+        idle = set(self._idle_hosts())
+        is_any_queued = any(not job.has_started for job in self._jobs.values())
+        for position, pool in enumerate(self._pools):
+            # A full pool passes its tasks on to the next, but not to one with GPUs, which are too dear for that.
+            preferred = [
+                other.limits.prospect
+                for other in self._pools[:position]
+                if not other.is_given_up and (pool.limits.has_gpus or not other.is_full)
+            ]
+            hosts = 0 if pool.name in review.blocked_pools else self._demand(pool.limits.prospect, preferred)
+            self._match_demand(pool, -(-hosts // pool.limits.nodes), now)
+            self._give_back(pool, idle, review.busy_hosts, is_any_queued, now)
+
+    def _match_demand(self, pool: _Pool, jobs_wanted: int, now: float) -> None:
+        awaited = [job for job in pool.jobs if not any(host.was_up for host in job.hosts)]
+        # Jobs are submitted one at a time. After a failure, one job has to give a worker before more are submitted.
+        must_wait = now < pool.paused_until or any(pool.failures or not job.is_accepted for job in awaited)
+        if jobs_wanted > len(awaited) and not (must_wait or pool.is_full or pool.is_given_up):
+            job = _Job(next(self._numbers), pool, now)
+            self._jobs[job.number] = job
+            pool.jobs.append(job)
+            self._act(SubmitJob(job.number, pool.name))
+
+        # A place in the queue is worth keeping through a short lull.
+        queued = [job for job in awaited if job.is_accepted and not job.has_started]
+        pool.surplus_since = min(pool.surplus_since, now) if queued and jobs_wanted < len(awaited) else inf
+        if now - pool.surplus_since >= pool.limits.idle:
+            self._cancel(queued[-1], "no longer needed")
+
+    def _give_back(self, pool: _Pool, idle: set[Host], busy: Collection[int], is_any_queued: bool, now: float) -> None:
+        for job in pool.jobs:
+            is_empty = job.hosts and all(
+                host.is_connected and not host.attempts and host.id not in busy for host in job.hosts
+            )
+            job.idle_since = min(job.idle_since, now) if is_empty and idle.issuperset(job.hosts) else inf
+            job.held_since = min(job.held_since, now) if is_empty and is_any_queued else inf
+            if now - job.idle_since >= pool.limits.idle:
+                self._drain(job, "it is idle")
+
+        # A job that is held for a multi-node task may be just what keeps that task's other jobs in the queue. So held
+        # jobs go back too, after twice as long each time, in case the queue is merely slow.
+        held = [job for job in pool.jobs if job.held_since < inf]
+        if held and now - max(job.held_since for job in held) >= pool.hold:
+            pool.hold *= 2
+            for job in held:
+                self._drain(job, "it may be keeping the other hosts of a multi-node task in the queue")
+
+    def _on_queued(self, event: JobQueued) -> None:
+        if job := self._jobs.get(event.job):
+            job.is_accepted = True
+
+    def _on_polled(self, event: JobPolled) -> None:
+        job = self._jobs.get(event.job)
+        if job is None or job.has_started:
+            return
+        job.misses = job.misses + 1 if event.phase == "unlisted" else 0
+        if event.phase == "cancelled" and job.submitted_at < job.pool.failed_at:
+            self._cancel(job, "it was cancelled")  # one scancel of several jobs counts as one failure
+        elif event.phase in ("stuck", "cancelled", "ended") or job.misses >= _MOST_MISSES:
+            self._fail(job, event.failure, event.now)
+
+    def _on_failed(self, event: JobFailed) -> None:
+        if (job := self._jobs.get(event.job)) and not job.has_started:
+            self._fail(job, event.cause, event.now)
+
+    def _on_started(self, event: JobStarted) -> None:
+        if job := self._jobs.get(event.job):
+            job.has_started = True
+            job.hosts = [self._host_by_id(host) for host in event.hosts]
+
+    def _on_host_up(self, event: JobHostUp) -> None:
+        if job := self._jobs.get(event.job):
+            job.had_worker = True
+            job.pool.failures = 0
+
+    def _on_host_gone(self, event: JobHostGone) -> None:
+        if job := self._jobs.get(event.job):
+            job.hosts = [host for host in job.hosts if host.id != event.host]
+            if job.hosts:
+                return
+            if job.had_worker:
+                self._cancel(job, event.cause)
+            else:
+                self._fail(job, event.failure, event.now)
+
+    def _drain(self, job: _Job, cause: str) -> None:
+        for host in job.hosts:
+            self._act(GiveBackHost(host.id, cause))
+
+    def _cancel(self, job: _Job, cause: str) -> None:
+        del self._jobs[job.number]
+        job.pool.jobs.remove(job)
+        self._act(CancelJob(job.number, cause))
+
+    def _fail(self, job: _Job, cause: str, now: float) -> None:
+        self._cancel(job, cause)
+        pool = job.pool
+        pool.failures += 1
+        pool.failed_at = now
+        if pool.failures >= _MOST_FAILURES and not pool.jobs:
+            pool.is_given_up = True
+            self._act(PoolGivenUp(pool.name, pool.failures, cause))
+        else:
+            pause = min(pool.limits.first_pause * 2 ** min(pool.failures - 1, 20), _LONGEST_PAUSE)
+            pool.paused_until = now + pause
+            self._act(PoolPaused(pool.name, pause, cause))

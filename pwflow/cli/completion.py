@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from pwflow.cli.arguments import OPTIONS, WITH_VALUE, UserRequest, parse_arguments
 from pwflow.config.settings import CHOICES
 from pwflow.errors import PwflowError
-from pwflow.state.runlog import Event
 from pwflow.state.runs import LogReader, list_runs
 
 _SCRIPTS = {
@@ -124,9 +123,9 @@ def _paths(typed: str, only_folders: bool) -> Iterator[str]:
 def _logged_tasks() -> set[str]:
     names: set[str] = set()
 
-    def take(event: Event) -> None:
+    def take(event: Mapping[str, object]) -> None:
         if "task" in event:
-            names.add(event["task"])
+            names.add(str(event["task"]))
 
     for run in list_runs():
         if not names:

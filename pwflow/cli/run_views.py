@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from pwflow.cli.arguments import UserRequest, parse_arguments
@@ -16,14 +16,14 @@ from pwflow.cli.saving import ending_of, save
 from pwflow.config.units import count
 from pwflow.errors import PwflowError, suggest
 from pwflow.model.paths import key_of, show_name
-from pwflow.state.runlog import Event
-from pwflow.state.runs import BAD_VALUE, LogReader, choose_run, first_event, is_going, list_runs, mentions
+from pwflow.state.runs import BAD_VALUE, LogReader, choose_run, has_event, is_going, list_runs, mentions
 from pwflow.version import __version__
 from pwflow.views import console as footer
+from pwflow.views.failures import quote
 from pwflow.views.history import History
 from pwflow.views.status import Status
 from pwflow.views.tally import Tally
-from pwflow.views.task_log import TaskLog, quote, repeat_command, variables_in
+from pwflow.views.task_log import TaskLog, repeat_command, variables_in
 
 _REFRESH = 0.5
 _BETWEEN_LINES = 10.0
@@ -64,7 +64,7 @@ def _list(request: UserRequest) -> int:
     from pwflow.views.status import describe_run, runs_table
 
     runs = [describe_run(run) for run in list_runs()]
-    print(json.dumps(runs) if request.as_json else "\n".join(runs_table(runs)))
+    print(json.dumps([run._asdict() for run in runs]) if request.as_json else "\n".join(runs_table(runs)))
     return 0
 
 
@@ -79,7 +79,7 @@ def _show(status: Status, as_json: bool) -> None:
     if as_json:
         print(json.dumps(status.data()), flush=True)
         return
-    from pwflow.views.live import Painter
+    from pwflow.views.panel import Painter
 
     print("\n".join(Painter(footer.can_redraw(1)).paint(status.lines(footer.size_of(1)[0]))), flush=True)
 
@@ -100,7 +100,7 @@ def _watch(status: Status, as_json: bool) -> int:
 
 
 def _redraw_until_over(status: Status) -> None:
-    from pwflow.views.live import Painter
+    from pwflow.views.panel import Painter
 
     painter, screen = Painter(is_terminal=True), sys.stdout.buffer
     try:
@@ -117,7 +117,7 @@ def _redraw_until_over(status: Status) -> None:
 
 def _history(runs: list[str]) -> tuple[History, Status]:
     """Of the newest of these runs that had work to do."""
-    run = next((run for run in runs if first_event(run, "attempt_started")), runs[0])
+    run = next((run for run in runs if has_event(run, "attempt_started")), runs[0])
     if run != runs[0]:
         say(f"the last run started no task, so this is of {run}")
     history = History(run)
@@ -171,10 +171,10 @@ def _find(name: str, runs: list[str]) -> TaskLog:
     names = {name, key_of(name or ".", os.getcwd())}
     others: set[str] = set()
     for run in runs:
-        if not mentions(run, names) and (len(others) > _MOST_CANDIDATES or not first_event(run, "attempt_started")):
+        if not mentions(run, names) and (len(others) > _MOST_CANDIDATES or not has_event(run, "attempt_started")):
             continue  # it has neither the task nor a name worth suggesting
         log = TaskLog(run, names)
-        if log.attempts or log.failure:
+        if log.attempts or log.has_failed:
             return log
         others |= log.others
     holding = sorted(other for other in others if name in other)
@@ -186,25 +186,25 @@ def _find(name: str, runs: list[str]) -> TaskLog:
 
 def _repetition(log: TaskLog) -> tuple[str, str]:
     if log.attempts:
-        attempt = list(log.attempts.values())[-1]
+        attempt = list(log.attempts.values())[-1].started
         command = repeat_command(attempt, log.workdirs.get(attempt["host"], os.getcwd()))
         if command:
             host = f" on {attempt['host']}" if attempt["host"] in log.workdirs.keys() - {"localhost"} else ""
-            uses = "".join(f", with {_meaning(name, attempt)}" for name in variables_in(command))
+            uses = "".join(f", with {_meaning(name, attempt.get('env', {}))}" for name in variables_in(command))
             return f"To repeat attempt {attempt['attempt']} by hand{host}{uses}:", command
     words = ["pwflow", *_workflow_arguments(log.arguments), "--force", "--", log.task]
     return "To run it again:", " ".join(map(quote, words))
 
 
-def _meaning(variable: str, attempt: Event) -> str:
+def _meaning(variable: str, env: Mapping[str, str]) -> str:
     """The log holds no value of `env`, so the user has to set it."""
     name = variable.removeprefix("TASK_")
-    if name != variable and attempt.get("env", {}).get(name) == f"\0{variable}\0":
+    if name != variable and env.get(name) == f"\0{variable}\0":
         return f"${variable} set to the task's {name}"
     return f"${variable} as it was"
 
 
-def _workflow_arguments(arguments: list[str]) -> list[str]:
+def _workflow_arguments(arguments: Sequence[str]) -> list[str]:
     """Those that say which workflow it is, and where it runs. No path may hold the NULs that mark a hidden value."""
     try:
         request = parse_arguments([word.replace("\0", "\1") for word in arguments])

@@ -69,7 +69,7 @@ def _go_round(settings: Settings, say: Say, work: Callable[[Round], object]) -> 
     progress = Progress(Console(), settings.silent)
 
     with StateFolder(settings.heartbeat, say) as folder:
-        work(done := Round(cluster_for(settings), settings, folder, lambda event: progress.show(dict(event))))
+        work(done := Round(cluster_for(settings), settings, folder, progress.show))
     for host, problem in dict.fromkeys(done.problems):
         say(f"{host}: " + plain_text(problem).replace("\n", "\n    "))
     return done

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from types import UnionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pwflow.cluster.choice import cluster_for
 from pwflow.cluster.spec import HostSpec
@@ -25,10 +25,12 @@ from pwflow.model.frontend import Read
 from pwflow.model.resources import CORE, Request
 from pwflow.remote.machine import usable_cores, usable_memory
 from pwflow.simulate.scenario import Overheads, Task, Workload, without_last_groups
-from pwflow.state.runlog import Event
-from pwflow.state.runs import LogReader, first_event, list_runs
+from pwflow.state.runs import LogReader, has_event, list_runs
 from pwflow.views.history import History
 from pwflow.views.tally import inputs_first
+
+if TYPE_CHECKING:
+    from pwflow.state.events import LogEvent
 
 _LEAST_SECONDS = 1e-4
 
@@ -40,7 +42,7 @@ class PastRun(History):
         self._first_start = 0.0
         LogReader(run, without=("output",)).read(self.take)
 
-    def take(self, event: Event) -> None:
+    def take(self, event: LogEvent) -> None:
         if event["event"] == "attempt_started":
             self._first_start = self._first_start or event["time"]
         elif event["event"] == "attempt_ended" and event["cause"] == "ok" and event["id"] in self.running:
@@ -242,7 +244,7 @@ def read_workflow(loaded: LoadedWorkflow, preview: Preview, warn: Callable[[str]
     if guessed:
         guess = show_duration(durations.usual)
         warn(f"no `time` and no earlier run tells the time of {count(guessed, 'task')}; each is taken to last {guess}")
-    last = next((PastRun(run) for run in list_runs() if first_event(run, "attempt_ended")), None)
+    last = next((PastRun(run) for run in list_runs() if has_event(run, "attempt_ended")), None)
     hosts = _hosts(loaded.settings, last.cluster if last else ())
     return Workload(origin, without_last_groups(tasks), hosts, last.overheads if last else Overheads())
 

@@ -2,18 +2,44 @@
 
 An event is written as a plain dict whose first key is `event`: `emit({"event": "note", "text": text})`. Its fields
 appear in the log in the order given. Import this module only under `TYPE_CHECKING`, so that a run does not pay for it.
+It is loaded only to find a damaged value in a log, which `impossible_field` does from these declarations.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, TypedDict
+from functools import cache
+from types import UnionType
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Literal,
+    TypedDict,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+    is_typeddict,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
+else:
 
-Seconds = float
+    class NotRequired:
+        """Stands in for typing.NotRequired, which Python 3.10 lacks. Only the type checker needs the difference."""
+
+        def __class_getitem__(cls, field_type):
+            return field_type
+
+
+_RANGE = (0, 1e24)
+"""The values that a number may have, unless its type is annotated with another range."""
+Seconds = Annotated[float, (0, 1e11)]
 """A duration, or a time since 1970."""
+ExitStatus = Annotated[int, (-1e24, 1e24)]
+"""A negative status is the signal that killed the process."""
 
 
 class HeaderEvent(TypedDict):
@@ -256,8 +282,10 @@ class FailureFields(TypedDict):
     """How an attempt ended, and what is needed to put a failure into words."""
 
     cause: str
-    status: NotRequired[int | None]
+    status: NotRequired[ExitStatus | None]
     detail: NotRequired[str | None]
+    tail: NotRequired[str]
+    """The end of what the attempt printed."""
     confirmed: NotRequired[bool]
     """True if the kernel counted a kill for memory."""
     mem: NotRequired[int]
@@ -287,7 +315,6 @@ class AttemptEndedEvent(BaseEvent, FailureFields, UsageFields):
     command: NotRequired[str]
     advanced: NotRequired[bool]
     """True if the task's checkpoint moved on."""
-    tail: NotRequired[str]
 
     # For a task with speculative attempts:
     saved: NotRequired[float]
@@ -392,7 +419,7 @@ class SavingsEvent(BaseEvent):
     """How much time speculation is estimated to have saved. `unjudged` wins had nothing to be compared with."""
 
     event: Literal["savings"]
-    seconds: float
+    seconds: Seconds
     margin: float | None
     unjudged: int
 
@@ -456,3 +483,41 @@ LogEvent = (
 
 Emit = Callable[[LogEvent], object]
 """`RunLog.emit`, or something that passes events on to it."""
+
+
+@cache
+def declared_fields() -> dict[str, dict[str, Any]]:
+    """For each kind of event, the header included, the type of each field that is stored."""
+    fields = [get_type_hints(event, include_extras=True) for event in (HeaderEvent, *get_args(LogEvent))]
+    return {
+        get_args(types["event"])[0]: {name: types[name] for name in types.keys() - {"event", "secrets"}}
+        for types in fields
+    }
+
+
+def impossible_field(event: Mapping[str, object]) -> str | None:
+    """The first field whose value does not fit its declaration. Missing and unknown fields pass."""
+    return _misfit(event, declared_fields().get(str(event["event"]), {"time": Seconds}))
+
+
+def _misfit(fields: Mapping[str, object], types: Mapping[str, Any]) -> str | None:
+    return next((name for name, value in fields.items() if name in types and not _fits(value, types[name])), None)
+
+
+def _fits(value: object, declared: Any) -> bool:
+    """Whether a value that was read from JSON has the declared type."""
+    origin, parts = get_origin(declared), get_args(declared)
+    if origin is Annotated or declared in (int, float):
+        least, limit = parts[1] if parts else _RANGE
+        return isinstance(value, int | float) and not isinstance(value, bool) and least <= value < limit
+    if origin in (Union, UnionType):
+        return any(_fits(value, part) for part in parts)
+    if origin is Sequence:
+        return isinstance(value, list) and all(_fits(item, parts[0]) for item in value)
+    if origin is tuple:
+        return isinstance(value, list) and len(value) == len(parts) and all(map(_fits, value, parts))
+    if origin is Mapping:
+        return isinstance(value, dict) and all(_fits(item, parts[1]) for item in value.values())
+    if is_typeddict(declared):
+        return isinstance(value, dict) and not _misfit(value, get_type_hints(declared, include_extras=True))
+    return isinstance(value, declared)

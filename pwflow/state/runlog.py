@@ -1,7 +1,7 @@
-"""Each run's events, one JSON object a line. These logs are for people and reports: deleting them loses no work.
+"""Writes a run's log: one event a line, as JSON, with no secret in it. Deleting a log loses no work.
 
-Text that comes from tasks, hosts or the user's code is stored without the values of the master's environment, or
-of tasks' `env`. An event brings its own task's in `secrets`, which is not stored.
+In text that comes from tasks, hosts or the user's code, each value of the master's environment or of a task's `env`
+is replaced by the variable's name. docs/state.md says what that covers.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 VERSION = 1
 _LONGEST_IDLE_LOG = 1 << 16
 
-Event = dict[str, Any]
+_Fields = dict[str, Any]
+"""An event of any kind, as the masking sees it."""
 
 _FREE_TEXT = {
     "attempt_ended": ("command", "detail", "tail"),
@@ -33,8 +34,9 @@ _FREE_TEXT = {
     "warning": ("text",),
     "note": ("text",),
 }
-_PLENTIFUL = {"attempt_started": ("run", "env", "action"), "output": ("text",), "run_started": ("arguments",)}
-"""Free text that is too frequent to be searched one event at a time."""
+"""The fields of rare events that may hold a secret."""
+_FREQUENT_TEXT = {"attempt_started": ("run", "env", "action"), "output": ("text",), "run_started": ("arguments",)}
+"""The same for events that are too frequent to be searched one at a time."""
 
 
 class RunLog:
@@ -88,12 +90,12 @@ class RunLog:
 
 
 def _prune(folder: str, keep: int) -> None:
-    """Runs that had nothing to do never push out the last one that did something."""
+    """Deletes all but `keep` logs. Runs that had nothing to do never push out the last one that did something."""
     names = sorted(name for name in os.listdir(folder) if name.endswith(".jsonl") and name[:8].isdigit())
     paths = [os.path.join(folder, name) for name in names]
     if 0 < keep < len(paths) and not any(map(_has_attempts, paths[: -keep - 1 : -1])):
-        if last_at_work := next(filter(_has_attempts, paths[-keep - 1 :: -1]), None):
-            paths.remove(last_at_work)
+        if last_busy := next(filter(_has_attempts, paths[-keep - 1 :: -1]), None):
+            paths.remove(last_busy)
             keep -= 1
     for path in paths[: max(0, len(paths) - keep)]:
         with suppress(OSError):
@@ -107,10 +109,10 @@ def _has_attempts(path: str) -> bool:
     return False
 
 
-def _masked(events: list[Event], mask: Mask) -> list[Event]:
+def _masked(events: list[_Fields], mask: Mask) -> list[_Fields]:
     """Copies of the events without the values that `mask` and their own `secrets` name."""
-    masked: list[Event] = []
-    plentiful: list[int] = []
+    masked: list[_Fields] = []
+    frequent: list[int] = []
     texts: list[object] = []
     for event in events:
         kind = event["event"]
@@ -120,21 +122,21 @@ def _masked(events: list[Event], mask: Mask) -> list[Event]:
             event = _with_masked_failure(mask, event)
         if kind == "output" and "skipped" in event:
             event = event | {"text": mask.apply_to_cut(event["text"])}
-        elif kind in _PLENTIFUL:
-            plentiful.append(len(masked))
-            texts += map(event.get, _PLENTIFUL[kind])
+        elif kind in _FREQUENT_TEXT:
+            frequent.append(len(masked))
+            texts += map(event.get, _FREQUENT_TEXT[kind])
         elif kind != "attempt_ended" or event["cause"] != "ok":
             event = event | {key: mask.apply(event[key]) for key in _FREE_TEXT.get(kind, ()) if event.get(key)}
         masked.append(event)
     values = mask.found_in(to_json(list(filter(None, texts)))) if any(texts) else []
-    for index in plentiful if values else ():
+    for index in frequent if values else ():
         event = masked[index]
-        keys = event.keys() & _PLENTIFUL[event["event"]]
+        keys = event.keys() & _FREQUENT_TEXT[event["event"]]
         masked[index] = event | {key: _hide(mask, key, event[key], values) for key in keys}
     return masked
 
 
-def _without_own_secrets(event: Event, common: Mask) -> Event:
+def _without_own_secrets(event: _Fields, common: Mask) -> _Fields:
     event, kind = dict(event), event["event"]
     secrets = {name: value for name, value in event.pop("secrets").items() if value not in common}
     if not secrets:
@@ -144,7 +146,7 @@ def _without_own_secrets(event: Event, common: Mask) -> Event:
         event = _with_masked_failure(mask, event)
     for key in event.keys() & _FREE_TEXT.get(kind, ()):
         event[key] = event[key] and mask.apply(event[key])
-    for key in event.keys() & _PLENTIFUL.get(kind, ()):
+    for key in event.keys() & _FREQUENT_TEXT.get(kind, ()):
         if key == "env":  # here even a short value is known for what it is
             hidden = {name: f"\0{stand_in_name(name, value)}\0" for name, value in secrets.items()}
             event[key] = {name: hidden.get(name, value) for name, value in event[key].items()}
@@ -155,7 +157,7 @@ def _without_own_secrets(event: Event, common: Mask) -> Event:
     return event
 
 
-def _with_masked_failure(mask: Mask, event: Event) -> Event:
+def _with_masked_failure(mask: Mask, event: _Fields) -> _Fields:
     failure = event["failure"]
     return event | {"failure": failure | {"detail": mask.apply(failure["detail"])}} if failure.get("detail") else event
 
@@ -168,9 +170,6 @@ def _hide(mask: Mask, key: str, item: Any, values: list[str]) -> Any:
     return [_hide(mask, key, word, values) for word in item]
 
 
-# Takes the values of environment variables out of text that is about to be stored, and puts `${NAME}` there.
-
-
 Span = tuple[int, int, str]
 
 _SHORTEST = 6
@@ -181,14 +180,16 @@ SOUNDS_SECRET = re.compile("TOKEN|SECRET|PASS|KEY|CRED|AUTH|(^|_)(PIN|PW|PWD)$",
 # Quoting, `repr` and decoding each change a value at these characters, and leave the parts between them alone.
 _UNSTABLE = re.compile("[\0-\x1f'\"\\\\\udc80-\udcff]")
 _CUT = "..."
-_OF_THE_MOMENT = ("PWD", "OLDPWD", "_")
+_SET_BY_SHELL = ("PWD", "OLDPWD", "_")
 """Paths that another shell has other values for, so that they could not be put back into a command."""
 
 
 class Mask:
+    """Replaces the values of environment variables in a text by their names."""
+
     def __init__(self, environment: Mapping[str, str], of_tasks: Iterable[tuple[str, str]] = ()) -> None:
         """`of_tasks` are names and values from tasks' `env`."""
-        pairs = sorted(environment.items(), key=lambda item: (item[0] in _OF_THE_MOMENT, item[0]))
+        pairs = sorted(environment.items(), key=lambda item: (item[0] in _SET_BY_SHELL, item[0]))
         pairs += [(stand_in_name(name, value), value) for name, value in of_tasks]
         self._pairs = set(pairs)
         self._names: dict[str, str] = {}
@@ -200,14 +201,14 @@ class Mask:
                     self._names.setdefault(part, name)
 
     def __contains__(self, value: str) -> bool:
-        return value in self._names and self._names[value] not in _OF_THE_MOMENT
+        return value in self._names and self._names[value] not in _SET_BY_SHELL
 
     def apply(self, text: str) -> str:
-        """`text` may be the end of a longer one, or a start with " ..." after it, cut in the middle of a value."""
+        """Masks a text that may have been cut within a value: the end of a longer one, or a start before " ..."."""
         return _replace(text, [span for value in self._names for span in _find(value, text)], self._named)
 
     def apply_to_cut(self, text: str) -> str:
-        """For a piece from the middle of a longer text."""
+        """Masks a piece from the middle of a longer text."""
         return self.apply(f"{_CUT}{text} {_CUT}").removeprefix(_CUT).removesuffix(" " + _CUT)
 
     def found_in(self, json_text: str) -> list[str]:
@@ -219,15 +220,15 @@ class Mask:
         return [(value, to_json(value)[1:-1]) for value in self._names]
 
     def hide(self, text: str, values: list[str]) -> str:
-        """For a whole text, which holds none but these values."""
+        """Masks a whole text that holds no other values than these."""
         return _replace(text, [span for value in values for span in _find_whole(value, text)], self._named)
 
     def hide_exactly(self, text: str, values: list[str]) -> str:
-        """For a command, which may say `${NAME}` itself. The name goes between two NULs, with `*` for a part."""
-        values = [value for value in values if self._names[value] not in _OF_THE_MOMENT]
+        """Masks a command, which may say `${NAME}` itself. So the name goes between two NULs, with `*` for a part."""
+        values = [value for value in values if self._names[value] not in _SET_BY_SHELL]
         pieces = text.split("\0")  # every other one is a name that another mask has put there
         pieces[::2] = [
-            _replace(piece, [span for value in values for span in _find_whole(value, piece)], self._fenced)
+            _replace(piece, [span for value in values for span in _find_whole(value, piece)], self._between_nuls)
             for piece in pieces[::2]
         ]
         return "\0".join(pieces)
@@ -235,13 +236,13 @@ class Mask:
     def _named(self, value: str) -> str:
         return "${" + self._names[value] + "}"
 
-    def _fenced(self, value: str) -> str:
+    def _between_nuls(self, value: str) -> str:
         name = self._names[value]
         return f"\0{name}{'*' * ((name, value) not in self._pairs)}\0"
 
 
 def stand_in_name(name: str, value: str) -> str:
-    """A logged command must not take a task's value from a shell in which that name means something else."""
+    """The name under which a task's value is masked. A repeated command must not take the shell's other value."""
     return name if os.environ.get(name, value) == value else "TASK_" + name
 
 

@@ -1,6 +1,7 @@
-"""Standard output and error during a run. A slow, unread or closed one never holds up the master.
+"""Standard output and error during a run. A slow, unread or closed stream never holds up the master.
 
 Pieces from different sources never share a line: a line that was left open is ended before another source writes.
+On a terminal, a footer of lines that can be redrawn stays below all else.
 """
 
 from __future__ import annotations
@@ -10,120 +11,125 @@ import os
 import stat
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Sized
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from pwflow.config.units import show_duration
 from pwflow.errors import LostOutput
 
 if TYPE_CHECKING:
-    import threading
-
-
-# Lines that stay below a terminal's cursor and can be redrawn.
-#
-# The cursor is always put back and never hidden. So whatever else writes, be it a task with an open line, the shell
-# after Ctrl-Z or ssh, loses nothing, and a killed master leaves the terminal as it should be.
-
+    from queue import SimpleQueue
+    from threading import Thread
 
 ERASE = b"\x1b7\x1b[B\r\x1b[J\x1b8"
-
-
-def draw(lines: list[str]) -> bytes:
-    make_room = "\x1bD" * len(lines) + f"\x1b[{len(lines)}A"
-    text = "".join(f"\r\n{line}\x1b[K" for line in lines)
-    return f"{make_room}\x1b7{text}\x1b[J\x1b8".encode("utf-8", "backslashreplace")
-
-
-def can_redraw(fd: int) -> bool:
-    return os.isatty(fd) and os.environ.get("TERM", "dumb") not in ("dumb", "unknown", "")
-
-
-def has_terminal_alone() -> bool:
-    """Standard error is a terminal, and standard output leads to no pager or `tee` that may write there too."""
-    return can_redraw(2) and not stat.S_ISFIFO(os.fstat(1).st_mode)
-
-
-def is_in_front(fd: int) -> bool:
-    try:
-        return os.tcgetpgrp(fd) == os.getpgrp()
-    except OSError:
-        return True  # it is not this process's own terminal, so there is no job control
-
-
-def size_of(fd: int) -> tuple[int, int]:
-    """The columns and lines that may be used. The last column is not, since terminals differ on when it wraps."""
-    try:
-        columns, lines = os.get_terminal_size(fd)
-    except OSError:
-        columns = lines = 0
-    return max(1, (columns or 80) - 1), lines or 24
-
-
+"""Erases the footer."""
 _GATHERING = 0.02
-_MOST_WAITING = 10_000
+_ON_A_TERMINAL = (1.0, 0.25)
+_IN_A_LOG = (10.0, 30.0)
+"""The seconds before Planning's first line, and between its later ones."""
 
-Piece = tuple[bytes, object, Callable[[], object] | None]
+Piece = str | tuple[bytes, object, Callable[[], object] | None]
+"""A whole line of pwflow's own, without its newline; or bytes, their source, and what to call once they are written."""
+_NOTHING = (b"", None, None)
 
 
-class _Writer:
+class Console:
+    """Both streams. If they lead to one file they share a writer, so that their order is kept."""
+
+    def __init__(self) -> None:
+        self.stdout, self.stderr = StreamWriter(sys.stdout), StreamWriter(sys.stderr)
+        out, err = self.stdout.fd, self.stderr.fd
+        if out is not None and err is not None and os.path.sameopenfile(out, err):
+            self.stdout = self.stderr
+
+    def detach(self) -> None:
+        """From now on, write on threads."""
+        for writer in {self.stdout, self.stderr}:
+            writer.start_thread()
+
+    def write(self, stream: int, data: bytes, source: object, done: Callable[[], object] | None = None) -> None:
+        (self.stdout if stream == 1 else self.stderr).put((data, source, done))
+
+    def say(self, text: str) -> None:
+        self.stderr.put(text)
+
+    def set_footer(self, lines: list[str] | None) -> None:
+        """Keeps these lines below all else on standard error, a terminal. None forgets them without a write."""
+        drawn = None if lines is None else draw(lines) if lines else b""
+        if drawn != self.stderr.footer:
+            self.stderr.footer = drawn
+            if not self.stderr.backlog():
+                self.stderr.put(_NOTHING)
+
+    def forget_footer(self) -> None:
+        """This takes no lock, so a signal's handler may call it."""
+        self.stderr.footer = None
+
+    def close(self, patience: float | None = None) -> None:
+        """Waits until all is written, but for no more than `patience` seconds a stream."""
+        for writer in {self.stdout, self.stderr}:
+            writer.close(patience)
+
+    def check_output(self) -> None:
+        """Call after `close`. Raises LostOutput if some of standard output could not be written."""
+        if self.stdout.error:
+            raise LostOutput(self.stdout.error)
+
+
+class StreamWriter:
+    """Writes pieces to one stream: at once, or after `start_thread` in batches on a thread."""
+
     def __init__(self, stream: Any) -> None:
         self._stream = stream
         self.fd = _descriptor(stream)
         self._is_terminal = self.fd is not None and os.isatty(self.fd)
+        self.put: Callable[[Piece], object] = lambda piece: self._write_pieces([piece])
+        self.backlog: Callable[[], int] = lambda: 0
+        """Gives the number of pieces that wait to be written."""
         self.error: OSError | None = None
-        self.waiting: deque[Piece] = deque()
-        self._open_line: object = None
-        self._thread: threading.Thread | None = None
-        self._closing = False
-        self._draining = _thread.allocate_lock()
         self.footer: bytes | None = b""
-        """None while another program has the terminal, when not even the old one may be erased."""
+        """None while another program has the terminal, when not even the old footer may be erased."""
         self._has_footer = False
+        self._open_line: object = None
+        """The source whose last piece did not end with a newline."""
+        self._writing = _thread.allocate_lock()
+        self._thread: Thread | None = None
+        self._is_closing = False
 
-    def start(self) -> None:
-        import threading
+    def start_thread(self) -> None:
+        from queue import SimpleQueue
+        from threading import Thread
 
-        self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._serve, daemon=True)
+        queue: SimpleQueue[Piece] = SimpleQueue()
+        self._thread = Thread(target=self._serve, args=(queue,), daemon=True)
         self._thread.start()
+        self.put, self.backlog = queue.put, queue.qsize
 
-    def put(self, piece: Piece) -> None:
-        self.waiting.append(piece)
-        if self._thread is None:
-            self._drain()
-        elif not self._wake.is_set():
-            self._wake.set()
-
-    def _serve(self) -> None:
-        while self.waiting or not self._closing:
-            self._wake.wait()
+    def _serve(self, queue: SimpleQueue[Piece]) -> None:
+        while not (self._is_closing and queue.empty()):
+            pieces = [queue.get()]
+            pieces += [queue.get() for _ in range(queue.qsize())]
             # Waking for each short line would take the interpreter from the master as often.
-            if self._drain() < 65536 and not self._closing:
+            if self._write_pieces(pieces) < 65536 and not self._is_closing:
                 time.sleep(_GATHERING)
-            self._wake.clear()
-            if self.waiting or self._closing:
-                self._wake.set()
 
-    def _drain(self) -> int:
-        with self._draining:
-            return self._write_waiting()
-
-    def _write_waiting(self) -> int:
-        pieces = [self.waiting.popleft() for _ in range(len(self.waiting))]
-        chunks = []
-        for data, source, _ in pieces:
-            if data:
-                chunks.append(data if self._open_line in (None, source) else b"\n" + data)
-                self._open_line = None if data.endswith(b"\n") else source
-        whole, drawn = b"".join(chunks), self.footer
-        erase = ERASE if self._has_footer and drawn is not None and (whole or not drawn) else b""
-        self._has_footer = bool(drawn)
-        self._write(erase + whole + (drawn or b""))
-        for _, _, done in pieces:
-            if done:
+    def _write_pieces(self, pieces: list[Piece]) -> int:
+        with self._writing:
+            chunks, callbacks = [], []
+            for piece in pieces:
+                if isinstance(piece, str):
+                    piece = (piece + "\n").encode("utf-8", "backslashreplace"), None, None
+                data, source, done = piece
+                if data:
+                    chunks.append(data if self._open_line in (None, source) else b"\n" + data)
+                    self._open_line = None if data.endswith(b"\n") else source
+                if done:
+                    callbacks.append(done)
+            whole, drawn = b"".join(chunks), self.footer
+            erase = ERASE if self._has_footer and drawn is not None and (whole or not drawn) else b""
+            self._has_footer = bool(drawn)
+            self._write(erase + whole + (drawn or b""))
+            for done in callbacks:
                 done()
         return len(whole)
 
@@ -140,62 +146,21 @@ class _Writer:
                     time.sleep(_GATHERING)
         except (ValueError, AttributeError):
             pass  # the stream has been closed
-        except OSError as error:  # which is no reason to lose work
+        except OSError as error:  # a stream that fails is no reason to lose work
             if not (isinstance(error, ConnectionError) or self._is_terminal):  # else nobody is listening any more
                 self.error = error
 
     def close(self, patience: float | None) -> None:
         if self._thread:
-            self._closing = True
-            self._wake.set()
+            self._is_closing = True
+            self.put(_NOTHING)
             self._thread.join(patience)
         if self._open_line is not None and self.fd is not None and os.isatty(self.fd):
             self._write(b"\n")
 
 
-class Console:
-    def __init__(self) -> None:
-        out, err = _Writer(sys.stdout), _Writer(sys.stderr)
-        if out.fd is not None and err.fd is not None and os.path.sameopenfile(out.fd, err.fd):
-            out = err
-        self._writers = {1: out, 2: err}
-
-    def detach(self) -> None:
-        """From now on, write on threads."""
-        for writer in set(self._writers.values()):
-            writer.start()
-
-    def write(self, stream: int, data: bytes, source: object, done: Callable[[], object] | None = None) -> None:
-        self._writers[stream].put((data, source, done))
-
-    def say(self, text: str, may_drop: bool = False) -> None:
-        if not (may_drop and len(self._writers[2].waiting) > _MOST_WAITING):
-            self.write(2, (text + "\n").encode("utf-8", "backslashreplace"), self)
-
-    def set_footer(self, lines: list[str] | None) -> None:
-        """Keep these lines below all else on standard error, a terminal. None forgets them without a write."""
-        writer, drawn = self._writers[2], None if lines is None else draw(lines) if lines else b""
-        if drawn != writer.footer:
-            writer.footer = drawn
-            if not writer.waiting:
-                writer.put((b"", self, None))
-
-    def forget_footer(self) -> None:
-        """It takes no lock, so a signal's handler may call it."""
-        self._writers[2].footer = None
-
-    def close(self, patience: float | None = None) -> None:
-        for writer in set(self._writers.values()):
-            writer.close(patience)
-
-    def check_output(self) -> None:
-        """After `close`: raise if some of standard output could not be written."""
-        if error := self._writers[1].error:
-            raise LostOutput(error)
-
-
 def _descriptor(stream: Any) -> int | None:
-    """None for a stream that a notebook or a test has put in place of the real one."""
+    """The stream's file descriptor, or None for a stream that a notebook or a test has put in place of the real one."""
     try:
         stream.flush()
         os.fstat(stream.fileno())
@@ -204,18 +169,12 @@ def _descriptor(stream: Any) -> int | None:
         return None
 
 
-# Signs of life while a large workflow is read and planned, which happens before there are events.
-
-
-_ON_A_TERMINAL = (1.0, 0.25)
-_IN_A_LOG = (10.0, 30.0)
-"""The seconds before the first word, and between the later ones."""
-
-
 class Planning:
+    """Shows signs of life while a large workflow is read and planned, which happens before there are events."""
+
     def __init__(self, console: Console, silent: bool) -> None:
         self._console = console
-        self._began = monotonic()
+        self._began = time.monotonic()
         self._stage: tuple[str, Sized | None, str] = ("starting", None, "")
         # `threading` would take a quick run longer to import than all this takes.
         self._going, self._serving = _thread.allocate_lock(), _thread.allocate_lock()
@@ -229,7 +188,7 @@ class Planning:
                 self._is_on = False
 
     def stage(self, doing: str, counted: Sized | None = None, noun: str = "") -> None:
-        """`counted` may grow meanwhile."""
+        """Names the present stage. The size of `counted` is shown as it grows."""
         self._stage = doing, counted, noun
 
     def say(self, text: str) -> None:
@@ -248,7 +207,7 @@ class Planning:
             while not self._going.acquire(timeout=pause):
                 doing, counted, noun = self._stage
                 amount = f": {len(counted):,} {noun}" if counted else ""
-                line = f"pwflow: {doing}{amount} ({show_duration(round(monotonic() - self._began))})"
+                line = f"pwflow: {doing}{amount} ({show_duration(round(time.monotonic() - self._began))})"
                 if redraws:
                     self._console.set_footer([line[: size_of(2)[0]]] if is_in_front(2) else None)
                 else:
@@ -257,3 +216,39 @@ class Planning:
             self._console.set_footer([])
         finally:
             self._serving.release()
+
+
+def draw(lines: list[str]) -> bytes:
+    """The bytes that draw a footer below the cursor.
+
+    The cursor is always put back and never hidden. So whatever else writes, be it a task with an open line, the shell
+    after Ctrl-Z or ssh, loses nothing, and a killed master leaves the terminal as it should be.
+    """
+    make_room = "\x1bD" * len(lines) + f"\x1b[{len(lines)}A"
+    text = "".join(f"\r\n{line}\x1b[K" for line in lines)
+    return f"{make_room}\x1b7{text}\x1b[J\x1b8".encode("utf-8", "backslashreplace")
+
+
+def can_redraw(fd: int) -> bool:
+    return os.isatty(fd) and os.environ.get("TERM", "dumb") not in ("dumb", "unknown", "")
+
+
+def has_terminal_alone() -> bool:
+    """Whether standard error is a terminal, and standard output leads to no pager or `tee` that writes there."""
+    return can_redraw(2) and not stat.S_ISFIFO(os.fstat(1).st_mode)
+
+
+def is_in_front(fd: int) -> bool:
+    try:
+        return os.tcgetpgrp(fd) == os.getpgrp()
+    except OSError:
+        return True  # it is not this process's own terminal, so there is no job control
+
+
+def size_of(fd: int) -> tuple[int, int]:
+    """The columns and lines that may be used. The last column is not, since terminals differ on when it wraps."""
+    try:
+        columns, lines = os.get_terminal_size(fd)
+    except OSError:
+        columns = lines = 0
+    return max(1, (columns or 80) - 1), lines or 24

@@ -143,7 +143,7 @@ def _parents(node: int, history: History, done: dict[int, Attempt]) -> list[int]
 
 
 def _execution(task_id: str, attempt: Attempt) -> dict[str, Any]:
-    words = attempt.run if isinstance(attempt.run, list) else ["bash", "-c", attempt.run] if attempt.run else []
+    words = ["bash", "-c", attempt.run] if attempt.run and isinstance(attempt.run, str) else attempt.run or []
     words = [show_command(word) for word in words if word.strip("\n")]
     details = {
         "id": task_id,

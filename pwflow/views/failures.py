@@ -1,18 +1,27 @@
-"""A failed attempt, in words."""
+"""Puts failures into words, and groups those that are alike. Text from a task never reaches a terminal as it is."""
 
 from __future__ import annotations
 
 import os
 import re
+import shlex
 import signal
 from collections import Counter
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from pwflow.config.units import count, show_duration, show_size
 from pwflow.model.paths import show_name
-from pwflow.state.runlog import Event
+
+if TYPE_CHECKING:
+    from pwflow.state import events
 
 _TAIL_LINES = 15
+_MOST_GROUPS_A_CAUSE = 5
+_MOST_EXAMPLES = 3
+_MAKE_ERROR_LINE = r"\S+: \*\*\* \[.*\] Error \d+"
+"""The line that make adds after what a failed recipe printed."""
+_PARTICULAR = r"""\S*[\d/]\S*|'[^']*'|"[^"]*\""""
 _STATUSES = {
     126: "a program could not be run",
     127: "a program was not found",
@@ -21,8 +30,8 @@ _STATUSES = {
 }
 
 
-def cause_of(attempt: Event) -> str:
-    cause, status, detail = attempt["cause"], attempt.get("status", 0), attempt.get("detail")
+def cause_of(attempt: events.FailureFields) -> str:
+    cause, status, detail = attempt["cause"], attempt.get("status") or 0, attempt.get("detail")
     if cause == "timeout":
         return f"it timed out after {show_duration(attempt['timeout'] or 0)}"
     if cause == "memory":
@@ -32,7 +41,7 @@ def cause_of(attempt: Event) -> str:
             text = "it was killed for using too much memory"
         else:
             text = "it was killed by SIGKILL, most likely for using too much memory"
-        return text + (f" (mem={show_size(attempt['mem'])})" if attempt["mem"] else "")
+        return text + (f" (mem={show_size(attempt['mem'])})" if attempt.get("mem") else "")
     if cause == "too_long" or (status == 126 and "Argument list too long" in attempt.get("tail", "")):
         return (
             f"the command is over the system's limit of {os.sysconf('SC_ARG_MAX'):,} bytes, or 131,072 in one word; "
@@ -41,16 +50,14 @@ def cause_of(attempt: Event) -> str:
     if cause != "exit" or detail:
         return str(detail or cause)
     if status < 0:
-        return f"it was killed by {_signal_name(-status)}" + (
-            f" ({_STATUSES[141]})" if status == -signal.SIGPIPE else ""
-        )
+        return f"it was killed by {_signal_name(-status)}" + f" ({_STATUSES[141]})" * (status == -signal.SIGPIPE)
     meaning = _STATUSES.get(status) or (_signal_name(status - 128) if 128 < status < 160 else None)
     return f"exit status {status}" + (f" ({meaning})" if meaning else "")
 
 
-def failed_on(attempt: Event) -> str:
-    """For a task on several hosts, the one whose part failed."""
-    return str(attempt.get("member", attempt["host"]))
+def failed_on(attempt: events.AttemptEndedEvent) -> str:
+    """The attempt's host or, for a task on several hosts, the one whose part failed."""
+    return attempt.get("member", attempt["host"])
 
 
 def plain_text(printed: str) -> str:
@@ -70,8 +77,8 @@ def _signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def report(failure: Event, attempt: Event | None) -> str:
-    """`attempt` is the task's last, if that is what it failed by."""
+def report(failure: events.TaskFailedEvent, attempt: events.AttemptEndedEvent | None) -> str:
+    """The full account of a failed task. `attempt` is the task's last, if that is what it failed by."""
     verdict = "failed, and is left out as optional" if failure["optional"] else "failed"
     rows = [("declared", failure["place"])]
     if attempt:
@@ -86,18 +93,12 @@ def report(failure: Event, attempt: Event | None) -> str:
     return f"pwflow: {show_name(failure['task'])} {verdict}{body}"
 
 
-# Failures that are alike: from one line of the workflow, for one cause, and with the same last words.
+class FailureGroup:
+    """Failures that are alike: from one line of the workflow, for one cause, and with the same last line."""
 
-
-_MOST_GROUPS_A_CAUSE = 5
-_MOST_EXAMPLES = 3
-_MAKES_OWN = r"\S+: \*\*\* \[.*\] Error \d+"
-"""What follows a failed recipe's own last words."""
-_PARTICULAR = r"""\S*[\d/]\S*|'[^']*'|"[^"]*\""""
-
-
-class Group:
-    def __init__(self, place: str, cause: str, last_line: str, optional: bool, attempt: Event | None) -> None:
+    def __init__(
+        self, place: str, cause: str, last_line: str, optional: bool, attempt: events.AttemptEndedEvent | None
+    ) -> None:
         self.place = place
         self.cause = cause
         self.last_line = last_line
@@ -109,15 +110,17 @@ class Group:
 
 
 class FailureGroups:
-    def __init__(self) -> None:
-        self._last_attempt: dict[str, Event] = {}
-        self._groups: dict[tuple[object, ...], dict[str | None, Group]] = {}
+    """Sorts a run's failed tasks into groups. It has to be told of each attempt's end before the task's failure."""
 
-    def note_attempt(self, ended: Event) -> None:
+    def __init__(self) -> None:
+        self._last_attempt: dict[str, events.AttemptEndedEvent] = {}
+        self._groups: dict[tuple[object, ...], dict[str | None, FailureGroup]] = {}
+
+    def note_attempt(self, ended: events.AttemptEndedEvent) -> None:
         if ended["cause"] not in ("ok", "lost", "cancelled") and not ended["again"]:
             self._last_attempt[ended["task"]] = ended
 
-    def add(self, failure: Event) -> tuple[Group, Event | None]:
+    def add(self, failure: events.TaskFailedEvent) -> tuple[FailureGroup, events.AttemptEndedEvent | None]:
         """Returns the failure's group, and the attempt that it failed by."""
         task = failure["task"]
         attempt = self._last_attempt.pop(task, None)
@@ -128,14 +131,14 @@ class FailureGroups:
         key: str | None = _likeness(f"{cause}\n{line}", task)
         if key not in alike and len(alike) >= _MOST_GROUPS_A_CAUSE:
             key, line = None, "(various)"
-        group = alike.get(key) or Group(failure["place"], cause, line, failure["optional"], attempt)
+        group = alike.get(key) or FailureGroup(failure["place"], cause, line, failure["optional"], attempt)
         alike[key] = group
         group.tasks.append(task)
         if attempt:
             group.hosts[failed_on(attempt)] += 1
         return group, attempt
 
-    def largest_first(self) -> list[Group]:
+    def largest_first(self) -> list[FailureGroup]:
         groups = [group for alike in self._groups.values() for group in alike.values()]
         return sorted(groups, key=lambda group: (group.optional, -len(group.tasks)))
 
@@ -153,7 +156,7 @@ class FailureGroups:
             yield f"and {count(sum(len(group.tasks) for group in rest), 'task')} in {count(len(rest), 'more group')}"
 
 
-def _on_one_host(group: Group) -> bool:
+def _on_one_host(group: FailureGroup) -> bool:
     return len(group.hosts) == 1 and len(group.tasks) > 1
 
 
@@ -164,10 +167,23 @@ def one_line(text: str) -> str:
 
 def _last_line(tail: str) -> str:
     before, _, last = plain_text(tail).rstrip().rpartition("\n")
-    return one_line(before.rstrip().rpartition("\n")[2] if re.fullmatch(_MAKES_OWN, last) else last)
+    return one_line(before.rstrip().rpartition("\n")[2] if re.fullmatch(_MAKE_ERROR_LINE, last) else last)
 
 
 def _likeness(text: str, task: str) -> str:
     """The text without numbers, paths, quotations and the words of the task's own name."""
     own = set(re.findall(r"[^\W_]+", task))
     return " ".join("#" if word in own else word for word in re.findall(r"[^\W_]+|#", re.sub(_PARTICULAR, "#", text)))
+
+
+def quote(word: str) -> str:
+    """Quotes a logged word for bash. Each masked value is taken from the shell into which the word is pasted."""
+    pieces = enumerate(word.split("\0"))
+    return "".join(f'"${{{piece}?}}"' if n % 2 else _quote_text(piece) for n, piece in pieces if piece) or "''"
+
+
+def _quote_text(text: str) -> str:
+    if text.replace("\n", "").isprintable():
+        return shlex.quote(text)
+    data = text.encode("utf-8", "surrogateescape")
+    return "$'" + "".join(chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in data) + "'"

@@ -1,13 +1,17 @@
-"""A whole run, with every attempt: what reports and exports are made from."""
+"""A whole run, with every attempt placed in time. Reports, exports and replays are made from it."""
 
 from __future__ import annotations
 
 import heapq
 from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from pwflow.state.runlog import Event
 from pwflow.views.failures import cause_of, one_line
 from pwflow.views.tally import Rule, Tally, cores_of, hosts_of, inputs_first
+
+if TYPE_CHECKING:
+    from pwflow.state import events
 
 Span = tuple[float, float]
 
@@ -16,7 +20,7 @@ _OVERLAP = 0.0003
 
 
 class Attempt:
-    """A figure that its log lacks is None."""
+    """One attempt, from the events of its start and its end. A figure that was not measured is None."""
 
     __slots__ = (
         "id", "task", "node", "rule", "hosts", "number", "cores", "mem", "run", "input_bytes", "local_bytes", "start",
@@ -24,38 +28,47 @@ class Attempt:
         "all_cores", "tail", "why", "is_dismissed",
     )  # fmt: skip
 
-    def __init__(self, started: Event, node: int, rule: Rule) -> None:
-        self.id: int = started["id"]
-        self.task: str = started["task"]
-        self.node = node
+    def __init__(self, started: events.AttemptStartedEvent, rule: Rule) -> None:
+        self.id = started["id"]
+        self.task = started["task"]
+        self.node = started["node"]
         self.rule = rule
         self.hosts = hosts_of(started)
-        self.number: int = started["attempt"]
+        self.number = started["attempt"]
         self.cores = float(started["cores"])
-        """On its first host, which is the one that is measured."""
+        """The cores on its first host, which is the only one that is measured."""
         self.all_cores = sum(cores_of(started))
-        self.mem: int | None = started.get("mem") or None
-        self.run: str | list[str] | None = started.get("run")
-        self.input_bytes: int | None = started.get("input_bytes")
-        self.local_bytes: int | None = started.get("local_bytes")
+        self.mem = started.get("mem") or None
+        self.run = started.get("run")
+        self.input_bytes = started.get("input_bytes")
+        self.local_bytes = started.get("local_bytes")
         self.start = float(started["time"])
         self.lanes: list[int] = []
-        """Its row on each of its hosts."""
-        self.note_end({"cause": "running", "time": self.start})
+        """Its lane in the timeline of each of its hosts."""
+        self.cause = "running"
+        """How it ended; or "running", or "unfinished" if the run is over and the log holds no end."""
+        self.seconds = 0.0
+        self.cpu: float | None = None
+        self.status: int | None = None
+        self.peak_mem: int | None = None
+        self.read: int | None = None
+        self.written: int | None = None
+        self.output_bytes: int | None = None
+        self.again = self.is_dismissed = False
+        self.tail = self.why = ""
 
-    def note_end(self, ended: Event) -> None:
-        self.cause: str = ended["cause"]
+    def note_end(self, ended: events.AttemptEndedEvent) -> None:
+        self.cause = ended["cause"]
         self.seconds = float(ended.get("seconds", ended["time"] - self.start))
-        self.status: int | None = ended.get("status", 0 if self.cause == "ok" else None)
-        self.cpu: float | None = ended["cpu_us"] / 1e6 if "cpu_us" in ended else None
-        self.peak_mem: int | None = ended.get("peak_mem") or None
-        self.read: int | None = ended.get("read")
-        self.written: int | None = ended.get("written")
-        self.output_bytes: int | None = ended.get("output_bytes")
-        self.again: bool = ended.get("again", False)
+        self.status = ended.get("status", 0 if self.cause == "ok" else None)
+        self.cpu = ended["cpu_us"] / 1e6 if "cpu_us" in ended else None
+        self.peak_mem = ended.get("peak_mem") or None
+        self.read = ended.get("read")
+        self.written = ended.get("written")
+        self.output_bytes = ended.get("output_bytes")
+        self.again = ended.get("again", False)
         self.is_dismissed = "dismissed" in ended
-        """It lost a race, or dropped out of one."""
-        self.tail: str = ended.get("tail", "")
+        self.tail = ended.get("tail", "")
         self.why = "its host was lost" if self.cause == "lost" else one_line(cause_of(ended)) if self.has_failed else ""
 
     @property
@@ -72,6 +85,8 @@ class Attempt:
 
 
 class History(Tally):
+    """A tally that keeps every attempt, and when hosts, batch jobs and transfers came and went."""
+
     def __init__(self, run: str = "") -> None:
         super().__init__(run)
         self.attempts: dict[int, Attempt] = {}
@@ -84,34 +99,38 @@ class History(Tally):
         self._submitted: dict[tuple[str, str], float] = {}
         self._clocks: dict[str, list[tuple[Attempt, float, float]]] = {}
 
-    def take(self, event: Event) -> None:
+    def take(self, event: events.LogEvent) -> None:
         super().take(event)
-        kind = event["event"]
-        if kind == "attempt_started":
-            node = self.number_of(event)
-            self.attempts[event["id"]] = Attempt(event, node, self.rule_of[node] or Rule("", ""))
-        elif kind == "attempt_ended" and (attempt := self.attempts.get(event["id"])):
+        if event["event"] == "attempt_started":
+            self.attempts[event["id"]] = Attempt(event, self.rule_of[event["node"]] or Rule("", ""))
+        elif event["event"] == "attempt_ended" and (attempt := self.attempts.get(event["id"])):
             attempt.note_end(event)
             if "clock_us" in event:
                 self._clocks.setdefault(attempt.host, []).append((attempt, event["clock_us"] / 1e6, event["time"]))
             else:
                 attempt.start = event["time"] - attempt.seconds
-        elif kind == "attempt_withdrawn":
+        elif event["event"] == "attempt_withdrawn":
             self.attempts.pop(event["id"], None)
-        elif kind == "staged":
+        elif event["event"] == "staged":
             self.transfers.append((self.latest - event["seconds"], self.latest))
-        elif kind == "job_submitted":
+        elif event["event"] == "job_submitted":
             self._submitted[event["pool"], event["job"]] = self.latest
-        elif kind in ("job_started", "job_ended") and (job := (event["pool"], event["job"])) in self._submitted:
-            self.queue_waits.append((self._submitted.pop(job), self.latest))
-        elif kind in ("host_up", "host_lost", "host_retired", "host_left") and (host := self.hosts.get(event["host"])):
-            self._set_clock(host.name)
-            self.capacity.append((self.latest, sum(host.cores for host in self.hosts.values() if host.is_working)))
-            if kind == "host_retired" or (kind == "host_lost" and not event["again"]):
-                self.host_events.append((self.latest, host.name, host.state, host.cause))
+        elif event["event"] == "job_started" or event["event"] == "job_ended":
+            if (job := (event["pool"], event["job"])) in self._submitted:
+                self.queue_waits.append((self._submitted.pop(job), self.latest))
+        elif event["event"] == "host_up" or event["event"] == "host_left":
+            self._host_changed(event["host"], is_trouble=False)
+        elif event["event"] == "host_lost" or event["event"] == "host_retired":
+            self._host_changed(event["host"], is_trouble=not event.get("again"))
+
+    def _host_changed(self, name: str, is_trouble: bool) -> None:
+        self._set_clock(name)
+        self.capacity.append((self.latest, sum(host.cores for host in self.hosts.values() if host.is_working)))
+        if is_trouble:
+            self.host_events.append((self.latest, name, self.hosts[name].state, self.hosts[name].cause))
 
     def _set_clock(self, host: str) -> None:
-        """Results come in batches, so only a host's own clock tells when each attempt began.
+        """Corrects the starts of a host's attempts. Results come in batches, so only the host's clock tells them.
 
         That clock is matched to the master's by the result that came most quickly.
         """
@@ -129,7 +148,7 @@ class History(Tally):
         lanes: dict[str, tuple[list[tuple[float, int]], list[int]]] = {}
         for attempt in sorted(self.attempts.values(), key=lambda attempt: attempt.start):
             if attempt.cause == "running":
-                attempt.note_end({"cause": "running" if now else "unfinished", "time": self.latest})
+                attempt.cause, attempt.seconds = "running" if now else "unfinished", self.latest - attempt.start
             for host in attempt.hosts:
                 busy, free = lanes.setdefault(host, ([], []))
                 while busy and busy[0][0] <= attempt.start + _OVERLAP:
@@ -142,13 +161,13 @@ class History(Tally):
         return self.latest - self.began
 
     def core_seconds(self) -> float:
-        """What the hosts offered."""
+        """The core time that the hosts offered."""
         ends = [time for time, _ in self.capacity[1:]] + [self.latest]
         return sum((end - time) * cores for (time, cores), end in zip(self.capacity, ends, strict=False))
 
     def critical_path(self) -> list[Attempt]:
-        """The attempts of the longest chain of tasks that each need the one before. None without a graph."""
-        if not self.has_graph or not self.attempts:
+        """The attempts of the longest chain of tasks that each need the one before."""
+        if not self.attempts:
             return []
         took: Counter[int] = Counter()
         for attempt in self.attempts.values():
@@ -158,7 +177,7 @@ class History(Tally):
         for node in inputs_first(self.needs):
             chain[node] = took[node] + max(map(chain.__getitem__, self.needs[node]), default=0)
         path: set[int] = set()
-        options: list[int] | range = range(len(chain))
+        options: Sequence[int] = range(len(chain))
         while options and (node := max(options, key=chain.__getitem__)) not in path:
             path.add(node)
             options = self.needs[node]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.config.units import count, show_duration, show_size
 from pwflow.errors import PwflowError
 from pwflow.model.paths import show_name
-from pwflow.state.runs import LogReader, first_event, is_going, last_event
+from pwflow.state.runs import LogReader, end_of, is_going, start_of
 from pwflow.views.failures import one_line
 from pwflow.views.progress import show_locality
 from pwflow.views.tally import DONE, FAILED, NOT_RUN, UP_TO_DATE, Estimate, Tally
@@ -22,10 +23,23 @@ _STATES = ("waiting", "running", "done", "failed", "not_run", "up_to_date")
 _MOST_GROUPS = 8
 _MOST_HOSTS_DOWN = 5
 _STYLES = {"done": "green", "running": "cyan", "planning": "cyan", "failed": "red", "killed": "red"}
+_HEADINGS = ("#", "run", "started", "took", "state", "done", "failed", "targets")
+
+
+class RunSummary(NamedTuple):
+    """A run in brief. The fields are the keys of its JSON, and are None for a log that cannot be read."""
+
+    run: str
+    state: str
+    started: float | None
+    seconds: float | None
+    targets: Sequence[str]
+    tasks: dict[str, int] | None
+    """The number of tasks in each state."""
 
 
 class Status:
-    """One run, as of the last `refresh`."""
+    """Reads a run's log into a tally, and tells whether the run still goes on, as of the last `refresh`."""
 
     def __init__(self, tally: Tally) -> None:
         self.tally = tally
@@ -40,7 +54,7 @@ class Status:
         self.now = time.time()
         self.is_going = was_alive and not tally.end
         if tally.end:
-            self.state: str = tally.end["outcome"]
+            self.state = tally.end["outcome"]
         elif was_alive:
             self.state = "stopping" if tally.is_stopping else "running" if tally.is_planned else "planning"
         else:
@@ -82,7 +96,7 @@ class Status:
     def lines(self, width: int, height: int | None = None) -> list[Text]:
         from rich.text import Text
 
-        from pwflow.views.live import panel, rule_lines
+        from pwflow.views.panel import panel, rule_lines
 
         tally, state = self.tally, (self.state, "bold " + _STYLES.get(self.state, "yellow"))
         when = f" since {show_time(self.began)}" if self.is_going else f" after {show_duration(self.seconds)}"
@@ -116,17 +130,17 @@ class Status:
         if tally.copied_bytes:
             yield f"{show_size(tally.copied_bytes)} copied between hosts"
 
-    def brief_data(self) -> dict[str, Any]:
+    def in_brief(self) -> RunSummary:
         tally = self.tally
         tasks = dict(zip(_STATES, tally.counts, strict=True))
         if tally.end:
             tasks["up_to_date"] = tally.end["up_to_date"]
-        data = {"run": tally.run, "state": self.state, "started": self.began, "seconds": round(self.seconds, 3)}
-        return data | {"targets": tally.targets, "tasks": tasks}
+        return RunSummary(tally.run, self.state, self.began, round(self.seconds, 3), tally.targets, tasks)
 
-    def data(self) -> dict[str, Any]:
+    def data(self) -> dict[str, object]:
+        """What `--json` prints."""
         tally, busy, left = self.tally, self.tally.busy_cores(), self.seconds_left
-        return self.brief_data() | {
+        return self.in_brief()._asdict() | {
             "seconds_left": None if left is None else round(left, 1),
             "retries": tally.retries,
             "queued_jobs": len(tally.queued_jobs),
@@ -160,49 +174,28 @@ def show_seconds(seconds: float) -> str:
     return f"{seconds * 1000:.0f}ms" if seconds < 0.9995 else show_duration(seconds)
 
 
-# The runs whose logs are kept.
-
-
-_HEADINGS = ("#", "run", "started", "took", "state", "done", "failed", "targets")
-
-
-def describe_run(run: str) -> dict[str, Any]:
-    """A log that is complete need not be read through."""
-    start, end = first_event(run, "run_started"), last_event(run, "run_ended")
-    try:
+def describe_run(run: str) -> RunSummary:
+    """A line of `--runs`. A log that is complete need not be read through."""
+    start, end = start_of(run), end_of(run)
+    with suppress(LookupError, TypeError, ValueError):  # reading it through passes over what is damaged
         if start and end:
-            tasks = {"waiting": 0, "running": 0, "done": int(end["ran"])}
-            tasks |= {"failed": len(end["failed"] + end["optional_failed"])}
-            tasks |= {key: end[key] for key in ("not_run", "up_to_date")}
-            about = {"run": run, "state": str(end["outcome"]), "started": float(start["time"])}
-            return about | {"seconds": float(end["seconds"]), "targets": start["targets"], "tasks": tasks}
-    except (LookupError, TypeError, ValueError):
-        pass  # reading it through passes over what is damaged
+            failed = len(end["failed"]) + len(end["optional_failed"])
+            counts = 0, 0, int(end["ran"]), failed, end["not_run"], end["up_to_date"]
+            state, started, seconds = str(end["outcome"]), float(start["time"]), float(end["seconds"])
+            return RunSummary(run, state, started, seconds, start["targets"], dict(zip(_STATES, counts, strict=True)))
     try:
-        return Status(Tally(run)).brief_data()
+        return Status(Tally(run)).in_brief()
     except PwflowError:  # --status tells why; the other runs can still be listed
-        return {"run": run, "state": "unreadable", "started": None, "seconds": None, "targets": [], "tasks": None}
+        return RunSummary(run, "unreadable", None, None, [], None)
 
 
-def runs_table(runs: list[dict[str, Any]]) -> Iterator[str]:
-    rows: list[tuple[str, ...]] = [_HEADINGS]
+def runs_table(runs: list[RunSummary]) -> Iterator[str]:
+    rows = [_HEADINGS]
     for number, run in enumerate(runs, 1):
-        if not run["tasks"]:
-            rows.append((str(number), show_name(run["run"]), "", "", run["state"], "", "", ""))
-            continue
-        targets = " ".join(map(show_name, run["targets"][:3])) + " ..." * (len(run["targets"]) > 3)
-        figures = (f"{run['tasks'][key]:,}" for key in ("done", "failed"))
-        started = show_time(run["started"])[5:16] if run["started"] else ""
-        rows.append(
-            (
-                str(number),
-                show_name(run["run"]),
-                started,
-                show_duration(run["seconds"]),
-                run["state"],
-                *figures,
-                targets,
-            )
-        )
+        started = show_time(run.started)[5:16] if run.started else ""
+        took = show_duration(run.seconds or 0) if run.tasks else ""
+        done, failed = (f"{run.tasks[state]:,}" if run.tasks else "" for state in ("done", "failed"))
+        targets = " ".join(map(show_name, run.targets[:3])) + " ..." * (len(run.targets) > 3)
+        rows.append((str(number), show_name(run.run), started, took, run.state, done, failed, targets))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

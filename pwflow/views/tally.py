@@ -1,4 +1,8 @@
-"""How far a run is, kept up from its events. It forgets each attempt that has ended, so it stays small."""
+"""How far a run is and how long it may still take, kept up from its events.
+
+A tally forgets each attempt that has ended, so it stays small. An event that is damaged has to raise when it is taken
+in, where the log's reader passes over it, and not later when it is shown.
+"""
 
 from __future__ import annotations
 
@@ -7,25 +11,37 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from operator import itemgetter
 from time import monotonic, thread_time
+from typing import TYPE_CHECKING, Any
 
-from pwflow.state.runlog import Event
-from pwflow.state.runs import last_event, list_runs
+from pwflow.state.runs import list_runs, rule_times_of
 from pwflow.views.failures import FailureGroups, failed_on
+
+if TYPE_CHECKING:
+    from pwflow.state import events
 
 WAITING, RUNNING, DONE, FAILED, NOT_RUN, UP_TO_DATE = range(6)
 _MOST_WARNINGS = 20
 _MOST_INHERITED = 16
-_NO_LABEL = "(tasks)"
-_check_start = itemgetter("time", "id", "task", "host", "attempt")
-"""What is damaged has to raise when it is taken in, and not when it is shown."""
+_check_start = itemgetter("time", "id", "task", "host", "attempt", "node")
+_check_end = itemgetter("outcome", "seconds", "ran", "up_to_date", "not_run")
+
+_EARLIER_RUNS = 5
+_PRIOR_WEIGHT = 2
+"""What is known from earlier runs counts as this many tasks of the present one."""
+_REST = 100
+"""An estimate is kept for this many times as long as it took to make."""
+_LEAST_LEFT = 0.1
+"""An attempt that has outlasted what was expected is taken to need this share of its age."""
 
 
 class Rule:
+    """How far the tasks of one rule are."""
+
     def __init__(self, label: str, place: str) -> None:
         self.label = label
         self.place = place
         self.counts = [0] * 6
-        """Its tasks in each state."""
+        """The number of its tasks in each state."""
         self.cores = 1.0
         self.most_running = 0
         self.seconds = 0.0
@@ -38,10 +54,12 @@ class Rule:
 
 
 class Host:
+    """A host's state and counts. `--status --json` prints these attributes."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.state = "starting"
-        """Or up, draining, left, lost or retired."""
+        """One of starting, up, draining, left, lost and retired."""
         self.cause = ""
         self.cores = self.mem = 0
         self.done = self.failed = 0
@@ -51,21 +69,18 @@ class Host:
         return self.state in ("up", "draining")
 
 
-def hosts_of(started: Event) -> list[str]:
-    hosts: list[str] = started.get("hosts") or [started["host"]]
-    return hosts
+def hosts_of(started: events.AttemptStartedEvent) -> Sequence[str]:
+    return started.get("hosts") or [started["host"]]
 
 
-def cores_of(started: Event) -> list[float]:
-    """On each of its hosts."""
-    if "hosts" not in started:
-        return [float(started["cores"])]
-    cores = started.get("host_cores") or [started["cores"]] * len(hosts_of(started))
+def cores_of(started: events.AttemptStartedEvent) -> list[float]:
+    """The attempt's cores on each of its hosts."""
+    cores = started["host_cores"] if "hosts" in started else [started["cores"]]
     return [float(each) for each, _ in zip(cores, hosts_of(started), strict=True)]
 
 
 def _by_number(host: Host) -> list[object]:
-    """Puts node2 before node10."""
+    """A sort key that puts node2 before node10."""
     return [(len(part), part) if n % 2 else part for n, part in enumerate(re.split("([0-9]+)", host.name))]
 
 
@@ -75,37 +90,37 @@ def _check_numbers(numbers: Iterable[int], end: int) -> None:
 
 
 class Tally:
+    """The state of a run. `take` hands each event to the method named `_on_` and its kind, if there is one."""
+
     def __init__(self, run: str = "") -> None:
         self.run = run
         self.began = self.latest = 0.0
-        self.targets: list[str] = []
+        self.targets: Sequence[str] = []
         self.is_planned = self.is_stopping = False
         self.is_open_ended = False
-        """As for a Makefile, whose tasks become known only when they can start."""
-        self.end: Event | None = None
-        self.rules: dict[int | str, Rule] = {}
-        self.has_graph = False
+        """True if the total is unknown, as for a Makefile, whose tasks become known only when they can start."""
+        self.end: events.RunEndedEvent | None = None
+        self.rules: dict[int, Rule] = {}
         self.hosts: dict[str, Host] = {}
         self.queued_jobs: set[tuple[str, str]] = set()
         """Batch jobs that were asked for and have not started, each with its pool."""
         self.building: dict[str, str] = {}
         """The names of environments that are being built, by their keys."""
-        self.running: dict[int, Event] = {}
+        self.running: dict[int, events.AttemptStartedEvent] = {}
         """The start of each attempt that has not ended, oldest first."""
         self.failures = FailureGroups()
         self.warnings: list[str] = []
         self.retries = self.input_bytes = self.local_bytes = self.copied_bytes = 0
         # For each task, by its number:
         self.rule_of: list[Rule | None] = []
-        self.needs: list[list[int]] = []
+        self.needs: list[Sequence[int]] = []
         self.expected: list[float | None] = []
         self.states = bytearray()
-        self._numbers: dict[str, int] = {}
-        self._handlers: dict[str, Callable[[Event], object]] = {
+        self._handlers: dict[str, Callable[[Any], None]] = {
             name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")
         }
 
-    def take(self, event: Event) -> None:
+    def take(self, event: events.LogEvent) -> None:
         if "time" in event:
             self.latest = float(event["time"])
             self.began = self.began or self.latest
@@ -138,70 +153,53 @@ class Tally:
             rule.counts[state] += 1
         self.states[number] = state
 
-    def number_of(self, event: Event) -> int:
-        """In a log with no graph, tasks are numbered as they turn up, and share one rule."""
-        number: int = event.get("node", len(self.states))
-        if number < len(self.states):
-            return number
-        if event["task"] not in self._numbers:
-            rule = self.rules.get(_NO_LABEL) or self.rules.setdefault(_NO_LABEL, Rule(_NO_LABEL, ""))
-            unseen = event.get("total", 0) - len(self.states) if len(self.rules) == 1 else 0
-            rule.counts[WAITING] = max(1, unseen)
-            self._numbers[event["task"]] = len(self.states)
-            self._add([rule], [[]], [None])
-        return self._numbers[event["task"]]
-
-    def _add(self, rules: list[Rule | None], needs: list[list[int]], expected: list[float | None]) -> None:
-        if not len(rules) == len(needs) == len(expected):
-            raise ValueError("lists of unequal length")
-        self.rule_of += rules
-        self.needs += needs
-        self.expected += expected
-        self.states += bytes(len(rules))
-
-    def _on_run_started(self, event: Event) -> None:
+    def _on_run_started(self, event: events.RunStartedEvent) -> None:
         self.targets = event["targets"]
 
-    def _on_planned(self, event: Event) -> None:
+    def _on_planned(self, event: events.PlannedEvent) -> None:
         self.is_planned, self.is_open_ended = True, not event["to_check"]
         for name in event["hosts"] if event["to_check"] else ():
             self._host(name)
 
-    def _on_rule(self, event: Event) -> None:
+    def _on_rule(self, event: events.RuleEvent) -> None:
         self.rules[event["rule"]] = Rule(event["label"], event["place"])
 
-    def _on_tasks(self, event: Event) -> None:
+    def _on_tasks(self, event: events.TasksEvent) -> None:
         if event["first"] != len(self.states):
             raise ValueError("tasks out of turn")
         _check_numbers(chain.from_iterable(event["needs"]), len(self.states) + len(event["needs"]))
         rules = [None if rule is None else self.rules[rule] for rule in event["rules"]]
         expected = [ms if ms is None else ms / 1000 for ms in event.get("expected_ms") or [None] * len(rules)]
-        self._add(rules, event["needs"], expected)
-        self.has_graph = True
+        if not len(rules) == len(event["needs"]) == len(expected):
+            raise ValueError("lists of unequal length")
+        self.rule_of += rules
+        self.needs += event["needs"]
+        self.expected += expected
+        self.states += bytes(len(rules))
         for rule in filter(None, rules):
             rule.counts[WAITING] += 1
 
-    def _on_task_grew(self, event: Event) -> None:
+    def _on_task_grew(self, event: events.TaskGrewEvent) -> None:
         _check_numbers(event["needs"], len(self.states))
         earlier = self.needs[event["node"]]
         self.needs[event["node"]] = [*earlier, *event["needs"]]
-        # The tasks that it declared could not start before it was asked.
+        # The tasks that it declared could not start before its function had run.
         for number in range(len(self.needs) - event["added"], len(self.needs)):
             self.needs[number] = list({*self.needs[number], *earlier[-_MOST_INHERITED:]})
 
-    def _on_tasks_settled(self, event: Event) -> None:
-        for key, state in (("up_to_date", UP_TO_DATE), ("abandoned", NOT_RUN)):
-            for number in event[key]:
+    def _on_tasks_settled(self, event: events.TasksSettledEvent) -> None:
+        for numbers, state in ((event["up_to_date"], UP_TO_DATE), (event["abandoned"], NOT_RUN)):
+            for number in numbers:
                 if self.states[number] == WAITING:
                     self._move(number, state)
 
-    def _on_attempt_started(self, event: Event) -> None:
+    def _on_attempt_started(self, event: events.AttemptStartedEvent) -> None:
         _check_start(event)
-        number, cores = self.number_of(event), sum(cores_of(event))
+        number, cores = event["node"], sum(cores_of(event))
         for host in hosts_of(event):
             self._host(host)
-        self.running[event["id"]] = event
         self._move(number, RUNNING)
+        self.running[event["id"]] = event
         if rule := self.rule_of[number]:
             rule.cores = cores
             rule.most_running = max(rule.most_running, rule.counts[RUNNING])
@@ -209,11 +207,11 @@ class Tally:
             self.input_bytes += event["input_bytes"]
             self.local_bytes += event["local_bytes"]
 
-    def _on_attempt_ended(self, event: Event) -> None:
+    def _on_attempt_ended(self, event: events.AttemptEndedEvent) -> None:
         started = self.running.pop(event["id"], None)
         if started is None:
             return
-        number = self.number_of(started)
+        number = started["node"]
         if event["cause"] == "ok":
             self._move(number, DONE)
             self._host(event["host"]).done += 1
@@ -226,67 +224,68 @@ class Tally:
         self.retries += bool(event["again"]) and event["cause"] != "cancelled"
         self.failures.note_attempt(event)
 
-    def _on_attempt_withdrawn(self, event: Event) -> None:
+    def _on_attempt_withdrawn(self, event: events.AttemptWithdrawnEvent) -> None:
         if started := self.running.pop(event["id"], None):
-            self._put_back(self.number_of(started))
+            self._put_back(started["node"])
 
     def _put_back(self, number: int) -> None:
-        if self.states[number] == RUNNING and all(other.get("node") != number for other in self.running.values()):
+        if self.states[number] == RUNNING and all(other["node"] != number for other in self.running.values()):
             self._move(number, WAITING)
 
-    def _on_task_failed(self, event: Event) -> None:
-        self._move(self.number_of(event), FAILED)
+    def _on_task_failed(self, event: events.TaskFailedEvent) -> None:
+        self._move(event["node"], FAILED)
         self.failures.add(event)
 
-    def _on_host_up(self, event: Event) -> None:
+    def _on_host_up(self, event: events.HostUpEvent) -> None:
         host = self._host(event["host"])
         host.state, host.cause, host.cores, host.mem = "up", "", int(event["cores"]), event["mem"]
 
-    def _on_host_lost(self, event: Event) -> None:
+    def _on_host_lost(self, event: events.HostLostEvent) -> None:
         host = self._host(event["host"])
         if host.state != "retired":
             host.state, host.cause = "lost", event["cause"]
 
-    def _on_host_retired(self, event: Event) -> None:
+    def _on_host_retired(self, event: events.HostRetiredEvent) -> None:
         host = self._host(event["host"])
         host.state, host.cause = "retired", f"{event['failures']} tasks in a row failed only there"
 
-    def _on_host_draining(self, event: Event) -> None:
+    def _on_host_draining(self, event: events.HostDrainingEvent) -> None:
         host = self._host(event["host"])
         if host.state == "up":
             host.state, host.cause = "draining", event["cause"]
 
-    def _on_host_left(self, event: Event) -> None:
+    def _on_host_left(self, event: events.HostLeftEvent) -> None:
         host = self._host(event["host"])
         if host.state != "retired":
             host.state, host.cause = "left", event["cause"]
 
-    def _on_job_submitted(self, event: Event) -> None:
+    def _on_job_submitted(self, event: events.JobSubmittedEvent) -> None:
         self.queued_jobs.add((event["pool"], event["job"]))
 
-    def _on_job_started(self, event: Event) -> None:
+    def _on_job_started(self, event: events.JobStartedEvent | events.JobEndedEvent) -> None:
         self.queued_jobs.discard((event["pool"], event["job"]))
 
     _on_job_ended = _on_job_started
 
-    def _on_software(self, event: Event) -> None:
+    def _on_software(self, event: events.SoftwareEvent) -> None:
         if event["did"] == "building":
             self.building[event["key"]] = str(event["name"])
         else:
             self.building.pop(event["key"], None)
 
-    def _on_staged(self, event: Event) -> None:
+    def _on_staged(self, event: events.StagedEvent) -> None:
         self.copied_bytes += event["bytes"]
 
-    def _on_warning(self, event: Event) -> None:
+    def _on_warning(self, event: events.WarningEvent) -> None:
         if len(self.warnings) < _MOST_WARNINGS:
             self.warnings.append(event["text"])
 
-    def _on_interrupted(self, event: Event) -> None:
+    def _on_interrupted(self, event: events.InterruptedEvent) -> None:
         self.is_stopping = True
 
-    def _on_run_ended(self, event: Event) -> None:
-        self.end = {key: event[key] for key in ("outcome", "seconds", "ran", "up_to_date", "not_run")}
+    def _on_run_ended(self, event: events.RunEndedEvent) -> None:
+        _check_end(event)
+        self.end = event
         self.close()
 
     def close(self) -> None:
@@ -299,29 +298,8 @@ class Tally:
             rule.counts[WAITING] = rule.counts[RUNNING] = 0
 
 
-# The time that a run has left: the longer of its remaining work spread over the cores, and its longest chain.
-
-
-_EARLIER_RUNS = 5
-_PRIOR_WEIGHT = 2
-"""What is known from before counts as this many tasks of the present run."""
-_REST = 100
-_LEAST_LEFT = 0.1
-"""Of its time so far, for an attempt that has outlasted what was expected."""
-
-
-def earlier_means(run: str) -> dict[str, float]:
-    """Each rule's mean seconds in the latest run that had it. The journal forgets them at `--clean`."""
-    means: dict[str, float] = {}
-    for earlier in [name for name in list_runs() if name < run][:_EARLIER_RUNS][::-1]:
-        seconds = (last_event(earlier, "rule_times") or {}).get("seconds")
-        if isinstance(seconds, dict):
-            means |= {label: mean for label, mean in seconds.items() if isinstance(mean, int | float)}
-    return means
-
-
 def inputs_first(needs: Sequence[Sequence[int]]) -> Iterator[int]:
-    """Tasks are numbered so already, but for those that a `later` added to the needs of an earlier one."""
+    """The tasks' numbers, each after those it needs. Only a later() makes that differ from their own order."""
     seen = bytearray(len(needs))
     for first, its_needs in enumerate(needs):
         if not its_needs and not seen[first]:
@@ -340,14 +318,19 @@ def inputs_first(needs: Sequence[Sequence[int]]) -> Iterator[int]:
 
 
 class Estimate:
+    """The time that a run has left: the longer of its remaining work spread over the cores, and its longest chain."""
+
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
-        self._earlier = earlier_means(tally.run)
+        self._earlier: dict[str, float] = {}
+        """Each rule's mean seconds in the latest run that had it. The journal would forget them at `--clean`."""
+        for run in reversed([run for run in list_runs() if run < tally.run][:_EARLIER_RUNS]):
+            self._earlier |= rule_times_of(run)
         self._ends_at: float | None = None
         self._rest_until = 0.0
 
     def seconds_left(self, now: float) -> float | None:
-        """None while there is nothing to go by. It looks at every task, so in a large run it does that seldom."""
+        """None while there is nothing to go by. An estimate looks at every task, so a large run gets few."""
         if self._tally.is_open_ended:
             return None
         if monotonic() >= self._rest_until:
@@ -375,7 +358,7 @@ class Estimate:
             return None
         usual = sum(mean * tasks for mean, tasks in known) / sum(tasks for _, tasks in known)
         pace = {rule: _pace(rule) for rule in tally.rules.values()}
-        ages = {tally.number_of(started): now - started["time"] for started in tally.running.values()}
+        ages = {started["node"]: now - started["time"] for started in tally.running.values()}
         work = dict.fromkeys(pace, 0.0)
         chain = [0.0] * len(tally.states)
         for number in inputs_first(tally.needs):
@@ -395,7 +378,7 @@ class Estimate:
 
 
 def _pace(rule: Rule) -> float:
-    """How its tasks' times in this run compare with what was expected of them."""
+    """How the times of a rule's tasks in this run compare with what was expected of them."""
     if not rule.counts[DONE]:
         return 1.0
     ratio = rule.seconds / max(rule.expected_of_done, 0.001 * rule.counts[DONE])

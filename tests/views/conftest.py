@@ -57,5 +57,5 @@ def finished(finished_once, project):
 @pytest.fixture
 def released(project):
     """The logs of the first release: a failed run, then a killed one."""
-    shutil.copytree(FIXTURES / "state-1/state", project / ".pwflow")
+    shutil.copytree(FIXTURES / "runs-1", project / ".pwflow/runs")
     return project

@@ -2,6 +2,7 @@
 
 import re
 
+from pwflow.state.events import impossible_field
 from tests.checkout import CHECKOUT
 
 
@@ -18,8 +19,12 @@ def documented():
 
 
 def undocumented(events):
+    """The fields that the table does not list, or whose values are not as declared."""
     known = documented()
     assert events
     return {
-        (event["event"], field) for event in events for field in event if field not in known.get(event["event"], ())
+        (event["event"], field)
+        for event in events
+        for field in event
+        if field not in known.get(event["event"], ()) or field == impossible_field(event)
     }

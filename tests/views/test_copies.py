@@ -1,11 +1,11 @@
-"""What the views make of races."""
+"""What the views make of speculative attempts."""
 
 from unittest.mock import Mock
 
 import pytest
 
-from pwflow.views.copies import Copies
 from pwflow.views.history import History
+from pwflow.views.progress import SpeculationSummary
 from pwflow.views.report.findings import Figures
 from pwflow.views.report.page import pack_run
 from pwflow.views.tally import Estimate
@@ -17,7 +17,7 @@ WON = COPY | {"cause": "ok", "saved": 0.0, "seconds": 10}
 
 
 def saved(*ends, **estimate):
-    copies = Copies()
+    copies = SpeculationSummary()
     copies.started.add(COPY["id"])
     for event in ends:
         copies.ended(event)

@@ -135,11 +135,11 @@ def test_two_runs_side_by_side(browser, finished):
     assert len(texts(browser, ".js-plotly-plot")) == 4
 
 
-def test_released_logs_leave_out_what_they_lack(browser, released):
+def test_the_first_releases_logs_are_reported_whole(browser, released):
     show(browser, released, "--run", "2", "--compare", "1")
     assert "complaint" in find(browser, "#failures").text
-    assert texts(browser, "#path") == []
-    assert "CPU efficiency" not in find(browser, "body").text
+    assert "The longest chain" in find(browser, "#path").text
+    assert "CPU efficiency" in find(browser, "body").text
 
 
 def test_a_run_with_no_attempts(browser, project):

@@ -151,7 +151,9 @@ def test_a_run_with_no_lock_is_judged_by_its_process_and_shows_hosts_that_come_a
         *({"event": "host_up", "host": host, "cores": 4, "mem": 0} for host in ("stays", "goes", "went")),
         {"event": "host_draining", "host": "goes", "cause": "its job is ending"},
         {"event": "host_left", "host": "went", "cause": "it is idle"},
-        {"event": "attempt_started", "id": 1, "task": "a.o", "host": "stays", "attempt": 1, "cores": 1},
+        {"event": "rule", "rule": 0, "label": "%.o", "place": ""},
+        {"event": "tasks", "first": 0, "rules": [0], "needs": [[]]},
+        {"event": "attempt_started", "id": 1, "node": 0, "task": "a.o", "host": "stays", "attempt": 1, "cores": 1},
     ]
     project.write(".pwflow/runs/r.jsonl", "".join(to_json(event | {"time": time.time()}) + "\n" for event in events))
     text = project.run("--status").out

@@ -415,6 +415,7 @@ class Dispatcher:
     def _emit(self, event: str, **details: Any) -> None:
         """A recipe's script reports its own failure as make would, so only the host and other causes are added."""
         details = {"event": event, "time": round(time.time(), 4), **details}
+        shown: Any = details
         if event == "attempt_started" and self._recipes[details["node"]].credentials:
             self._credentials[details["id"]] = self._recipes[details["node"]].credentials
         if "run" in details:
@@ -427,9 +428,9 @@ class Dispatcher:
         if event == "interrupted":
             self._interrupt_make(details["signal"])
         if event == "attempt_ended" and not details.get("again", True) and "command" in details:
-            self._last_failures[details["task"]] = f" on {details['host']}: {cause_of(details)}"
+            self._last_failures[details["task"]] = f" on {details['host']}: {cause_of(shown)}"
         elif event == "task_failed":
             recipe, how = self._recipes[details["node"]], self._last_failures.pop(details["task"], None)
             recipe.client.say(recipe, "failed" + (how or f": {details['cause'] or 'it was stopped'}"))
         elif event != "run_ended":
-            self._progress.show(details)
+            self._progress.show(shown)

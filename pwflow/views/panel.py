@@ -1,95 +1,22 @@
-"""The display of a run on its own terminal. It works on a thread: the master only hands it the events."""
+"""Draws a run at one glance, as lines of styled text: for the live display, `--status` and `--watch`.
+
+This module imports rich, which is slow, so import it late.
+"""
 
 from __future__ import annotations
 
 import io
 import os
-import signal
-import threading
-import time
-from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import islice
 
 from rich.cells import cell_len
-from rich.console import Console as ConsolePanel
+from rich.console import Console
 from rich.text import Text
 
 from pwflow.config.units import count, show_duration
 from pwflow.model.paths import show_name
-from pwflow.state.runlog import Event
-from pwflow.views.console import ERASE, Console, is_in_front, size_of
 from pwflow.views.tally import DONE, FAILED, NOT_RUN, RUNNING, WAITING, Host, Rule, Tally, hosts_of
-
-_DELAY = 0.5
-"""A run that is over by then never imports rich."""
-_SHORTEST_PAUSE = 0.25
-_LONGEST_PAUSE = 1.0
-_REST = 100
-_MOST_LINES = 24
-_STANDARD_ERROR = 2
-
-
-class Live:
-    def __init__(self, console: Console, run: str, events: deque[Event]) -> None:
-        self._console = console
-        self._run = run
-        self._events = events
-        self._over = threading.Event()
-        self._thread = threading.Thread(target=self._serve, daemon=True)
-        self._thread.start()
-        self._sees_ctrl_z = signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL
-        if self._sees_ctrl_z:
-            signal.signal(signal.SIGTSTP, self._suspend)
-
-    def _suspend(self, *_: object) -> None:
-        """The shell's prompt would land among the lines."""
-        self._console.forget_footer()
-        if is_in_front(_STANDARD_ERROR):
-            with suppress(OSError):
-                os.write(_STANDARD_ERROR, ERASE)
-        signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTSTP)
-        signal.signal(signal.SIGTSTP, self._suspend)
-
-    def close(self) -> None:
-        """Leaves the bars, as they ended, among the printed lines."""
-        self._over.set()
-        self._thread.join()
-        if self._sees_ctrl_z:
-            signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-
-    def _serve(self) -> None:
-        if self._over.wait(_DELAY):
-            return
-        from pwflow.views.tally import Estimate, Tally
-
-        tally, painter = Tally(self._run), Painter(is_terminal=True)
-        estimate = Estimate(tally)
-        pause = 0.0
-        try:
-            while True:
-                is_over = self._over.wait(pause)
-                began = time.thread_time()
-                for _ in range(len(self._events)):
-                    tally.take(self._events.popleft())
-                width, height = size_of(_STANDARD_ERROR)
-                height = min(_MOST_LINES, height * 2 // 3)
-                if is_over:
-                    break
-                now = time.time()
-                lines = panel(tally, now, estimate.seconds_left(now), width, height)
-                self._console.set_footer(painter.paint(lines, width) if is_in_front(_STANDARD_ERROR) else None)
-                pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, _REST * (time.thread_time() - began)))
-        finally:
-            self._console.set_footer([])
-        if tally.end and (lines := rule_lines(tally, width, height)):
-            self._console.say("\n".join(["", *painter.paint(lines, width)]))
-
-
-# A run at one glance, as lines of styled text: for the live display, `--status` and `--watch`.
-
 
 _WIDEST = 110
 _LONGEST_LISTED = 3
@@ -104,7 +31,7 @@ class Painter:
 
     def __init__(self, is_terminal: bool) -> None:
         coloured = is_terminal and not os.environ.get("NO_COLOR")
-        self._console = ConsolePanel(
+        self._console = Console(
             file=io.StringIO(), force_terminal=coloured, color_system="standard" if coloured else None, no_color=False
         )
 
@@ -126,7 +53,7 @@ def _has_unicode() -> bool:
 
 
 def _bar(parts: list[float], width: int) -> Text:
-    """In the order of _PARTS. Each has a sign of its own, so that it can be read without colour."""
+    """A bar of `parts`, in the order of _PARTS. Each has a sign of its own, so that it can be read without colour."""
     total = sum(parts) or 1
     cells = [max(1, int(part * width / total)) if part > 0 else 0 for part in parts]
     cells[cells.index(max(cells)) if any(cells) else -1] += width - sum(cells)
@@ -135,7 +62,7 @@ def _bar(parts: list[float], width: int) -> Text:
 
 
 def _fit(name: str, width: int) -> str:
-    """A path loses its start, since its end says more."""
+    """Pads or cuts a name to `width`. A path loses its start, since its end says more."""
     name = show_name(name)
     if cell_len(name) > width:
         name = name[-width:]
@@ -146,7 +73,7 @@ def _fit(name: str, width: int) -> str:
 
 
 def panel(tally: Tally, now: float, left: float | None, width: int, height: int | None) -> list[Text]:
-    """It keeps within `height` lines, by leaving out what matters least."""
+    """The rules, the hosts, the longest attempts and the totals. To fit `height`, what matters least is left out."""
     width = min(width, _WIDEST)
     room = 10_000 if height is None else height - 1
     hosts = list(_host_lines(tally, width, min(_MOST_HOST_LINES, max(1, room // 5)))) if room >= 4 else []
@@ -239,7 +166,7 @@ def _total_line(tally: Tally, now: float, left: float | None) -> Text:
         parts.append(Text(f"{count(len(tally.queued_jobs), 'job')} queued", "yellow"))
     if tally.is_stopping:
         parts.append(Text("stopping", "yellow"))
-    elif tally.building:  # for how long, nothing tells
+    elif tally.building:  # nothing tells how long a build takes, so there is no estimate
         parts.append(Text(f"building {count(len(tally.building), 'environment')}", "yellow"))
     elif left is not None:
         parts.append(Text(f"about {show_duration(_rounded(left))} left", "bold"))

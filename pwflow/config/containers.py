@@ -15,19 +15,21 @@ from pwflow.remote.machine import ENGINES
 CONDITIONS = ("task", "project", "remote", "branch", "program")
 _OF_A_CONTAINER = ("image", "args", "engine")
 RULE_KEYS = ("name", *CONDITIONS, "requirements", *_OF_A_CONTAINER)
-_WITH_ARGS = ENGINES[:1] + ENGINES[2:]  # Singularity takes Apptainer's
+_WITH_ARGS = ENGINES[:1] + ENGINES[2:]  # Singularity uses Apptainer's args
 
 
 class Container(NamedTuple):
-    """What is None is left to a rule."""
+    """A task's choice of container. A value that is None is left to a rule."""
 
     image: str | None = None
     args: tuple[tuple[str, tuple[str, ...]], ...] | None = None
-    """For each engine."""
+    """The name of each engine, with the further arguments that it is given."""
     engine: str | None = None
 
 
 class ContainerRule(NamedTuple):
+    """Gives its container to the tasks that match all its patterns and requirements."""
+
     label: str
     patterns: tuple[tuple[str, re.Pattern[str]], ...]
     requirements: tuple[tuple[str, str], ...]

@@ -67,5 +67,5 @@ def show_duration(seconds: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    """`1 task`, `2,000 tasks`."""
+    """Writes a number with its noun, as in `1 task` or `2,000 tasks`."""
     return f"{number:,} {noun}" + ("" if number == 1 else "s")

@@ -5,7 +5,7 @@ Every value keeps its line, and every scalar stays text: `010`, `1e3` and `no` m
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -18,13 +18,7 @@ MAX_DEPTH = 32
 MAX_VALUE = 32_768
 
 _TOO_DEEP = f"nesting is deeper than the limit of {MAX_DEPTH} levels"
-_VALUE_BYTES = 16  # what an alias is charged for each value besides its text, so that empty ones count too
-_MARKS = (  # UTF-32 comes first, because its little-endian mark starts like that of UTF-16
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_VALUE_BYTES = 16  # each value counts for this much besides its text, so that aliases of empty values count too
 _INVISIBLE = {0xFEFF: None, 0x200B: None, 0xA0: " ", 0x202F: " ", 0x3000: " ", 0x0C: " "}
 
 
@@ -46,7 +40,7 @@ class Node(NamedTuple):
         return self.value
 
     def fields(self, known: Collection[str], what: str) -> dict[str, Node]:
-        """This mapping by its keys' usual spelling. `what` is the noun for one of them, in messages."""
+        """This mapping, with each key in its usual spelling. `what` is the noun that messages use for a key."""
         if self.is_null:
             return {}
         if not isinstance(self.value, dict):
@@ -80,7 +74,7 @@ def load_yaml(path: str) -> Node:
 
 
 def read_text(path: str) -> str:
-    """The file's text with plain line ends and spaces. Bytes that are not UTF-8 become U+FFFD: a comment may be so."""
+    """The file's text with plain line ends and spaces. Undecodable bytes become U+FFFD, which a comment may hold."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -88,7 +82,8 @@ def read_text(path: str) -> str:
         raise PwflowError(f"cannot read this file: {error.strerror}", (path, 0)) from None
     if len(data) > MAX_BYTES:
         raise PwflowError(f"this file is larger than the limit of {MAX_BYTES >> 20} MiB", (path, 0))
-    text = data.decode(wide_encoding(data) or "utf-8", "replace").translate(_INVISIBLE).removesuffix("\x1a")
+    # JSON and YAML tell UTF-8, UTF-16 and UTF-32 apart by the same rule.
+    text = data.decode(json.detect_encoding(data), "replace").translate(_INVISIBLE).removesuffix("\x1a")
     text = re.sub("\r{0,2}\n|[\r\x85\u2028\u2029]", "\n", text)
     if control := re.search("[\0-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]", text):
         line = text.count("\n", 0, control.start()) + 1
@@ -96,45 +91,15 @@ def read_text(path: str) -> str:
     return text
 
 
-def wide_encoding(data: bytes) -> str | None:
-    """Which UTF-16 or UTF-32 a file is in, if any."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return None
-
-
 def parse_yaml(text: str, path: str) -> Node:
-    """YAML forbids tabs as indentation. They are read here if every usual width that parses means the same."""
-    if "\t" not in text:
-        return _parse(text, path)
-    readings, errors = [], []
-    for spaced in dict.fromkeys(_without_tabs(text, width) for width in (2, 4, 8)):
-        try:
-            readings.append(_parse(spaced, path))
-        except PwflowError as error:
-            errors.append(error)
-    if not readings:
-        raise errors[0]
-    if any(other != readings[0] for other in readings):
-        line = text.count("\n", 0, text.index("\t")) + 1
-        raise PwflowError("the meaning depends on how wide a tab is; indent with spaces only", (path, line))
-    return readings[0]
-
-
-def _without_tabs(text: str, width: int) -> str:
-    return re.sub(r"(?m)^[ \t-]+", lambda indent: indent[0].expandtabs(width), text).replace("\t", " ")
-
-
-def _parse(text: str, path: str) -> Node:
     import yaml
 
+    if "\t" in text:
+        text = _without_tabs(text, path)
     try:
         return _Builder(yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)), path).document()
     except yaml.MarkedYAMLError as error:
-        # An unclosed quote or bracket is noticed at the end of the file; where it opened is of more use.
+        # An unclosed quote or bracket is noticed at the end of the file; the line where it opened is more useful.
         mark = error.problem_mark
         if error.context_mark and (not mark or not text[mark.index :].strip()):
             mark = error.context_mark
@@ -149,6 +114,22 @@ def _parse(text: str, path: str) -> Node:
         raise PwflowError(f"this is not valid YAML: {error}", (path, 0)) from None
 
 
+def _without_tabs(text: str, path: str) -> str:
+    """YAML forbids tabs as indentation. Here a tab is as wide as `- `, and a line is refused if the width matters."""
+    indent_above = line_above = ""
+    for number, line in enumerate(text.split("\n"), 1):
+        content = line.lstrip(" \t")
+        if content and content[0] != "#":
+            indent = line.removesuffix(content)
+            is_mixed = not (indent.startswith(indent_above) or indent_above.startswith(indent))
+            # One tab below `- key:` could start that key's value, or the next key.
+            is_below_key = indent == indent_above + "\t" and re.fullmatch(r"- [^#]*:\s*(#.*)?", line_above)
+            if is_mixed or (is_below_key and content[0] != "-"):
+                raise PwflowError("the meaning depends on how wide a tab is; indent with spaces only", (path, number))
+            indent_above, line_above = indent, content
+    return re.sub(r"(?m)^[ \t-]+", lambda found: found[0].expandtabs(2), text).replace("\t", " ")
+
+
 def _twice(key: str, first: Node, second: Node) -> PwflowError:
     return second.error(f"{key[:80]!r} is given twice, here and on line {first.place[1]}")
 
@@ -159,7 +140,7 @@ class _Builder:
     def __init__(self, events: Iterator[Any], path: str) -> None:
         self.events = ((type(event).__name__.removesuffix("Event"), event) for event in events)
         self.path = path
-        self.anchors: dict[str, tuple[Node, int, int]] = {}  # each with its size and height
+        self.anchors: dict[str, tuple[Node, int, int]] = {}  # the node, its size and its height
         self.size = self.aliased = self.deepest = 0
 
     def document(self) -> Node:

@@ -43,7 +43,7 @@ def _checked(options: list[str], host: str, hops_left: int) -> list[str]:
         hop = name
         of_hop += ["-p", port]
     hop = hop.strip("[]")
-    # ssh fills in tokens such as %r in a jump, and so it does here; but those of the next hop are for the next ssh.
+    # ssh expands tokens such as %r in a ProxyCommand. Those of an earlier hop are escaped, to be left to its own ssh.
     of_hop = _checked(of_hop, hop, hops_left - 1)
     of_hop = [word.replace("%", "%%") if word.startswith("ProxyCommand=") else word for word in of_hop]
     return ["-o", "ProxyCommand=" + shlex.join(["ssh", *of_hop, "-W", "[%h]:%p", "--", hop]), *kept]

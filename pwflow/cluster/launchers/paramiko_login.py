@@ -20,20 +20,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import paramiko
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
+from paramiko.agent import AgentRequestHandler
 
 from pwflow.cluster.host_entries import check_alias, check_user
 from pwflow.cluster.launchers.ssh_config import HostConfig, KnownHost, matches
 from pwflow.cluster.launchers.ssh_options import ALWAYS, ALWAYS_IF_KNOWN, split_keyword, split_options
-
-if TYPE_CHECKING:
-    import paramiko
-
 
 _CHUNK = 1 << 16
 _VALUE_FLAGS = {
@@ -52,18 +49,26 @@ _SWITCH_FLAGS = {
     "-a": ("forwardagent", "no"),
     "-C": ("compression", "yes"),
 }
-_HONOURED = """
+_SUPPORTED = """
     addressfamily bindaddress certificatefile ciphers compression connecttimeout forwardagent globalknownhostsfile
     hostkeyalgorithms hostkeyalias hostname identitiesonly identityagent identityfile kexalgorithms macs port
     proxycommand proxyjump pubkeyauthentication sendenv serveralivecountmax serveraliveinterval setenv tcpkeepalive
     user userknownhostsfile loglevel hashknownhosts
 """.split()
-_OFF_ANYWAY = """
+_ALWAYS_OFF = """
     checkhostip controlmaster controlpath controlpersist forwardx11 gssapiauthentication hostbasedauthentication
     kbdinteractiveauthentication passwordauthentication updatehostkeys verifyhostkeydns
 """.split()
-_SO_ANYWAY = {key.lower(): value for key, value in (ALWAYS | ALWAYS_IF_KNOWN).items()}
-_SO_ANYWAY["preferredauthentications"] = "publickey"
+_FIXED_VALUES = {key.lower(): value for key, value in (ALWAYS | ALWAYS_IF_KNOWN).items()}
+_FIXED_VALUES["preferredauthentications"] = "publickey"
+_MAX_JUMPS = 16
+_NO_TIMEOUT = 1e6  # for paramiko's own timeouts; the caller keeps one deadline for the whole login
+_DEFAULT_KEYS = ("~/.ssh/id_rsa", "~/.ssh/id_ecdsa", "~/.ssh/id_ed25519")
+_ALGORITHMS = {"ciphers": "ciphers", "macs": "digests", "kexalgorithms": "kex", "hostkeyalgorithms": "key_types"}
+# Ignoring one of these keywords in a config file would reach another machine, or trust a key that the user does not.
+_UNSAFE_TO_IGNORE = ("CanonicalizeHostname", "BindInterface", "ProxyUseFdpass", "RevokedHostKeys")
+
+Proxies = list["subprocess.Popen[bytes]"]
 
 
 def main() -> NoReturn:
@@ -90,8 +95,8 @@ def _read_options(host: str, words: list[str]) -> HostConfig:
             options.append(_SWITCH_FLAGS[flag])
         elif flag == "-o" and value:
             keyword, setting = split_keyword(value)
-            is_off = keyword in _OFF_ANYWAY and setting.lower() in ("no", "none", "false")
-            if keyword not in _HONOURED and not is_off and _SO_ANYWAY.get(keyword) != setting.lower():
+            is_off = keyword in _ALWAYS_OFF and setting.lower() in ("no", "none", "false")
+            if keyword not in _SUPPORTED and not is_off and _FIXED_VALUES.get(keyword) != setting.lower():
                 raise ValueError(f"the paramiko transport cannot honour the option '{value}'")
             options.append((keyword, setting))
         elif flag not in ("-T", "-x", "-k", "-q", "-v"):
@@ -100,13 +105,13 @@ def _read_options(host: str, words: list[str]) -> HostConfig:
 
 
 class _Login:
+    """Runs one remote command, and copies its streams."""
+
     def __init__(self, host: str) -> None:
         self.host = host
         self.proxies: Proxies = []
 
     def run(self, config: HostConfig, command: str) -> NoReturn:
-        from paramiko.agent import AgentRequestHandler
-
         self.thread(self.watch_reader)
         seconds = config.number("connecttimeout", 0)
         deadline = threading.Timer(seconds, self.end, (255, f"Connection timed out after {seconds} s"))
@@ -148,7 +153,7 @@ class _Login:
         return thread
 
     def watch_reader(self) -> None:
-        """End once nobody reads our output, even if the command is silent and ignores the end of its input."""
+        """Exits once nobody reads this process's output, even if the command is silent and ignores its input."""
         poll = select.poll()
         poll.register(1, 0)
         if poll.poll()[0][1] & (select.POLLERR | select.POLLHUP):
@@ -163,7 +168,7 @@ class _Login:
                 self.end(255, "Timeout, the server is not responding")
 
     def end(self, status: int, cause: str = "") -> NoReturn:
-        """Exit at once, from any thread: the others may be blocked for good."""
+        """Exits at once, from any thread, because the other threads may be blocked for good."""
         with suppress(OSError):
             if cause:
                 os.write(2, f"ssh (paramiko): {self.host}: {cause}\n".encode(errors="replace"))
@@ -192,32 +197,19 @@ def _receive(receive: Callable[[int], bytes], descriptor: int) -> None:
                 select.select([], [descriptor], [])
 
 
-# Opens a checked and authenticated paramiko connection, directly, through a proxy command or through jump hosts.
-
-
-_MAX_JUMPS = 16
-_NEVER = 1e6  # for paramiko's own timeouts; the caller keeps one deadline for the whole login
-_DEFAULT_KEYS = ("~/.ssh/id_rsa", "~/.ssh/id_ecdsa", "~/.ssh/id_ed25519")
-_ALGORITHMS = {"ciphers": "ciphers", "macs": "digests", "kexalgorithms": "kex", "hostkeyalgorithms": "key_types"}
-# Passing over one of these in a config file would reach another machine, or trust a key that the user does not.
-_REFUSED = ("CanonicalizeHostname", "BindInterface", "ProxyUseFdpass", "RevokedHostKeys")
-
-Proxies = list["subprocess.Popen[bytes]"]
-
-
 def connect(config: HostConfig, proxies: Proxies, jumps: int = 0) -> paramiko.Transport:
-    """Processes started on the way are added to `proxies`, for the caller to end."""
-    for keyword in _REFUSED:
+    """Opens a checked, authenticated connection. Proxy commands are added to `proxies`, for the caller to end."""
+    for keyword in _UNSAFE_TO_IGNORE:
         if config.is_on(keyword.lower()):
             raise ValueError(f"the paramiko transport cannot honour {keyword}, which the ssh config sets")
     known = KnownHost(config)
     transport = paramiko.Transport(_open(config, proxies, jumps))
-    transport.banner_timeout = transport.handshake_timeout = transport.auth_timeout = _NEVER
+    transport.banner_timeout = transport.handshake_timeout = transport.auth_timeout = _NO_TIMEOUT
     transport.use_compression(config.is_on("compression"))
     offered = transport.get_security_options()
     for keyword, attribute in _ALGORITHMS.items():
         if wanted := config.get(keyword):
-            setattr(offered, attribute, _choose(keyword, wanted, getattr(offered, attribute)))
+            setattr(offered, attribute, _choose_algorithms(keyword, wanted, getattr(offered, attribute)))
     # A host has several keys; it must be asked for one that is on record.
     offered.key_types = sorted(offered.key_types, key=lambda algorithm: not known.knows(algorithm))
     transport.start_client()
@@ -226,7 +218,7 @@ def connect(config: HostConfig, proxies: Proxies, jumps: int = 0) -> paramiko.Tr
     return transport
 
 
-def _choose(keyword: str, wanted: str, available: Sequence[str]) -> list[str]:
+def _choose_algorithms(keyword: str, wanted: str, available: Sequence[str]) -> list[str]:
     patterns = re.sub("(curve25519-sha256)(?=,|$)", r"\1*", wanted.lstrip("+-^")).split(",")
     named = list(dict.fromkeys(name for pattern in patterns for name in available if matches(name, [pattern])))
     others = [name for name in available if name not in named]
@@ -310,7 +302,7 @@ def _authenticate(transport: paramiko.Transport, config: HostConfig) -> None:
 
 
 def _keys(config: HostConfig, notes: list[str]) -> Iterator[paramiko.PKey]:
-    """The agent's keys that the config names, the key files, then the agent's others."""
+    """The keys in the order of trial: those of the agent that the config names, key files, the agent's others."""
     paths = config.paths("identityfile", _DEFAULT_KEYS)
     named = {blob for path in paths for blob in _public_blobs(path)}
     in_agent = _agent_keys(config)

@@ -1,6 +1,7 @@
-"""What OpenSSH's config files say about one host, for the paramiko transport. Errors are ValueError.
+"""Reads what OpenSSH's config and `known_hosts` files say about one host, for paramiko. Errors are ValueError.
 
-paramiko's own reader has no `Include`, no comments after a value and no way to put `-o` options first.
+paramiko's own readers have no `Include`, no comments after a value, no way to put `-o` options first, and they skip
+patterns and `@revoked` among the known hosts.
 """
 
 from __future__ import annotations
@@ -58,7 +59,7 @@ class HostConfig:
         return self.get(keyword, default).lower() not in ("no", "false", "none")
 
     def number(self, keyword: str, default: int) -> int:
-        """A count, or a time in seconds."""
+        """Reads a count, or a time in seconds."""
         text = self.get(keyword, "none").lower()
         if text == "none":
             return default
@@ -177,9 +178,6 @@ def _split(value: str) -> list[str]:
     return shlex.split(before_comment[0] if before_comment else "")
 
 
-# The keys that `known_hosts` files vouch for, with hashed names, patterns and `@revoked`, which paramiko skips.
-
-
 class KnownKey(NamedTuple):
     marker: str
     kind: str
@@ -188,7 +186,7 @@ class KnownKey(NamedTuple):
 
 
 class KnownHost:
-    """What is on record for one host."""
+    """The keys that the `known_hosts` files list for one host."""
 
     def __init__(self, config: HostConfig) -> None:
         self.files = config.paths("userknownhostsfile", ("~/.ssh/known_hosts", "~/.ssh/known_hosts2"))
@@ -197,7 +195,7 @@ class KnownHost:
         plain = alias or config.hostname
         self.name = plain if alias or config.port == 22 else f"[{plain}]:{config.port}"
         self.keys = list(self._find(self.name))
-        if self.name != plain and all(key.marker for key in self.keys):  # as OpenSSH does
+        if self.name != plain and all(key.marker for key in self.keys):  # OpenSSH also falls back on port 22
             self.keys += self._find(plain)
 
     def knows(self, algorithm: str) -> bool:

@@ -1,4 +1,4 @@
-"""The `ssh` section of a hosts file. Options that would skip the host key or break the connection stop here."""
+"""Reads the `ssh` section of a hosts file, and refuses options that would skip the host key or break a login."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ ALWAYS_IF_KNOWN = {
     "StdinNull": "no",
     "ForkAfterAuthentication": "no",
 }
-"""The same, for keywords that an older OpenSSH lacks."""
+"""What every login sets, unless its OpenSSH is too old to know the keyword."""
 
 _WITH_VALUE = "BbcDEeFIiJLlmOoPpQRSWw"
 _WITHOUT_VALUE = "46AaCfGgKkMNnqsTtVvXxYy"
@@ -41,7 +41,7 @@ _SYNONYMS = {"true": "yes", "ask": "yes", "false": "no", "off": "no"}
 
 
 def read_ssh_section(node: Node) -> tuple[tuple[str, ...], str | None]:
-    """The options, each flag and each value a word of its own, and the transport."""
+    """Returns the options, with each flag and each value as a word of its own, and the transport."""
     fields = node.fields(SSH_KEYS, "ssh key")
     transport = None
     if (field := fields.get("transport")) and not field.is_null:
@@ -69,8 +69,8 @@ def _read_options(field: Node) -> tuple[str, ...]:
         for flag, value in split_options(words()):
             _check(flag, value)
             if flag in ("-F", "-i") and value and value != "none":
-                value = _find(flag, value, field.place[0])
-            if flag != "-q":  # it would hide why a login failed
+                value = _find_file(flag, value, field.place[0])
+            if flag != "-q":  # -q would hide why a login failed
                 options += [flag] if value is None else [flag, value]
     except ValueError as error:
         raise current.error(f"ssh options: {error}") from None
@@ -96,7 +96,7 @@ def split_options(words: Iterable[str]) -> Iterable[tuple[str, str | None]]:
 
 
 def split_keyword(line: str) -> tuple[str, str]:
-    """`Port=22` or `Port 22`, as the keyword in lower case and the rest."""
+    """Splits `Port=22` or `Port 22` into the keyword in lower case and the rest."""
     found = re.fullmatch(r"\s*(\w+)(?:\s*=|\s)(.+)", line.rstrip())
     if not found:
         raise ValueError(f"{line.strip()[:80]!r} is not a keyword with a value, like Port=22")
@@ -116,8 +116,8 @@ def _check(flag: str, value: str | None) -> None:
         raise ValueError(f"'{value}' cannot be used: pwflow needs it to be '{_FORCED[keyword]}'")
 
 
-def _find(flag: str, path: str, hosts_file: str) -> str:
-    """An absolute path, since a branch runs ssh from another folder."""
+def _find_file(flag: str, path: str, hosts_file: str) -> str:
+    """Makes the path absolute, since a branch runs ssh from another folder."""
     if flag == "-i" and path.startswith(("~", "%", "$")):  # ssh expands these, on whichever machine it runs
         return path
     for folder in ("", os.path.dirname(hosts_file)):

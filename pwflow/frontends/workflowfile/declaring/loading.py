@@ -100,9 +100,9 @@ def _decode(data: bytes, path: str) -> str:
 
 def _encoding(data: bytes, path: str) -> str:
     if b"\0" in data:
-        from pwflow.config.yamlfile import wide_encoding
+        from json import detect_encoding
 
-        return wide_encoding(data) or "utf-8"
+        return detect_encoding(data)
     if b"coding" not in b"".join(data.split(b"\n", 2)[:2]):
         return "utf-8-sig"
     import io

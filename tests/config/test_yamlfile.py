@@ -41,6 +41,10 @@ def test_ways_of_saving_give_the_same_values_and_lines(load, content):
     assert root.value["hosts"].value[0].value["cores"].place[1] == 4
 
 
+def test_one_section_may_be_indented_with_tabs_and_another_with_spaces(load):
+    assert load("a:\n    b: 1\nc:\n\t- d:\n\t\t- 2").plain() == {"a": {"b": "1"}, "c": [{"d": ["2"]}]}
+
+
 def test_scalars_stay_as_written(load):
     assert load("[010, 1e3, no, 1:30, 2024-01-01, 'null', ~]").plain() == [
         *("010", "1e3", "no", "1:30", "2024-01-01", "null"),
@@ -76,6 +80,7 @@ TOWER = "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range
             ("a: &a [*a]", 1, "no finished anchor"),
             ("[a]: 1", 1, "a key must be a single value"),
             ("a:\n    b:\n\tc: 1", 3, "how wide a tab is"),
+            ("- a:\n\tb: 1", 2, "depends on how wide a tab is"),
             (b"a: 1\nb: caf\xe9", 2, "not UTF-8"),
             (b"\x7fELF\0\0", 1, "not a text file"),
             ("[" * 100_000, 1, "limit of 32 levels"),

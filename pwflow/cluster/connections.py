@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from time import monotonic
-from typing import Protocol
+from typing import Any, Protocol
 
 from pwflow.cluster import validation
 from pwflow.cluster.launchers.base import Connection, Launch, Launcher, Routes
@@ -158,7 +158,7 @@ class Connections:
             **_storage_setup(self._cluster, host, root),
         }
 
-    def send(self, index: int, message: Message, attachments: Sequence[Message] = ()) -> None:
+    def send(self, index: int, message: Mapping[str, Any], attachments: Sequence[Mapping[str, Any]] = ()) -> None:
         worker = self._by_index.get(index)
         if worker and worker.heard_at is not None:
             for attachment in attachments:

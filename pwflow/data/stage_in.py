@@ -16,7 +16,7 @@ from pwflow.remote.files.outputs import Outputs
 from pwflow.scheduler.state import Attempt
 
 if TYPE_CHECKING:
-    from pwflow.remote.wire.messages import OutputPolicy
+    from pwflow.remote.wire.messages import FilesToRead, FilesToWrite, OutputPolicy
 
 _CLOCK_TICK = 0.02
 """By so much a file's times may lag behind the clock."""
@@ -168,15 +168,15 @@ class Copies:
     def _send(self, source: int, target: int, files: list[File]) -> None:
         sending = _Sending(files)
         names = [file.name for file in files]
-        if source == HOME:
-            reading: Message = {"paths": [file.path for file in files], "stamps": [None] * len(files)}
-            reading["follow"] = True
-        else:
-            reading = {"paths": names, "stamps": [file.stamp for file in files]}
+        reading: FilesToRead = {
+            "paths": [file.path for file in files] if source == HOME else names,
+            "stamps": [None if source == HOME else file.stamp for file in files],
+            "may_lack": False,
+            "follow": source == HOME,
+        }
+        writing: FilesToWrite = {"paths": names, "limit": None, "in_store": False}
         size = sum(file.size for file in files)
-        sending.transfer = Transfer(
-            source, target, reading, {"paths": names}, size, lambda failure: self._ended(sending, failure)
-        )
+        sending.transfer = Transfer(source, target, reading, writing, size, lambda end: self._ended(sending, end))
         self._sendings.add(sending)
         for file in files:
             file.sendings[target] = sending

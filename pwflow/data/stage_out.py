@@ -23,7 +23,7 @@ from pwflow.scheduler.state import Node
 from pwflow.state.folder import INCOMING
 
 if TYPE_CHECKING:
-    from pwflow.remote.wire.messages import OutputPolicy
+    from pwflow.remote.wire.messages import FilesToRead, FilesToWrite, OutputPolicy
 
 # Brings files from a host into the master's folder. Only the master says where they go, and they appear only whole.
 #
@@ -58,13 +58,15 @@ class StageOut:
         self._paths = [file.path for file in files]
         self._stamps = stamps
         self._spools = [_spool_for(path) for path in self._paths]
-        reading = {
+        reading: FilesToRead = {
             "paths": [file.name for file in files],
             "stamps": stamps or [None] * len(files),
             "may_lack": stamps is None,
+            "follow": False,
         }
+        writing: FilesToWrite = {"paths": self._spools, "limit": limit, "in_store": False}
         size = sum(file.size for file in files)
-        self.transfer = Transfer(host, HOME, reading, {"paths": self._spools, "limit": limit}, size, on_end)
+        self.transfer = Transfer(host, HOME, reading, writing, size, on_end)
         self._clear()
         transfers.start(self.transfer)
 
@@ -73,7 +75,7 @@ class StageOut:
         self._clear()
 
     def _clear(self) -> None:
-        self._transfers.tell(HOME, {"op": "stage", "do": "remove", "paths": [*map(os.path.dirname, self._spools)]})
+        self._transfers.remove(HOME, [*map(os.path.dirname, self._spools)])
 
     def publish(self, replace: bool = False) -> None:
         """Raises OSError. What has appeared at a path meanwhile is set aside, unless `replace`."""

@@ -16,7 +16,6 @@ from pwflow.errors import PwflowError
 from pwflow.model.frontend import StagedFile, StagedPaths
 from pwflow.model.paths import parents_of, show_name
 from pwflow.remote.files.outputs import OutputError
-from pwflow.remote.files.transfer import TransferEndpoint
 from pwflow.remote.wire.loop import Loop
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.state import DONE, Attempt, Host, Node
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
     from pwflow.remote.wire.messages import OutputPolicy, StagingPlan
     from pwflow.state.events import Emit
 
-_LAST_WRITES = 5.0
+_ABOUT_THE_MASTERS_FILES = ("ours", "partial_outputs", "stale_folders", "awaited")
 
 
 class Staging:
@@ -37,6 +36,7 @@ class Staging:
         shipping: StagedPaths,
         hosts: Sequence[Host],
         settings: Settings,
+        transfers: Transfers,
         send: Callable[[int, Message], object],
         post: Callable[[m.Event], object],
         emit: Emit,
@@ -50,8 +50,7 @@ class Staging:
         self._post = post
         self._emit = emit
         self._on_copied = on_copied
-        self._endpoint = TransferEndpoint(loop, lambda piece: self.transfers.heard(HOME, piece))
-        self.transfers: Transfers = Transfers(self._tell, settings.heartbeat)
+        self.transfers = transfers
         self._copies = Copies(self.transfers, self._name_of, self._sent)
         self.results = Results(loop, self.transfers, self._copies, self._name_of, self._sent, stop)
         self._deliveries: dict[int, Delivery] = {}
@@ -60,9 +59,6 @@ class Staging:
         self._tried_on: dict[Node, set[int]] = {}
         """The hosts where a task's attempts came to nothing."""
         self._has_warned = False
-
-    def _tell(self, index: int, request: Message) -> None:
-        self._endpoint.ask(request) if index == HOME else self._send(index, request)
 
     def _name_of(self, index: int) -> str:
         return "" if index == HOME else self._hosts[index].name
@@ -208,7 +204,7 @@ class Staging:
             name = self._shipping.name_on_hosts(path)
             for host in self._copies.forget(name).union(also_on):
                 if host != but_on:
-                    self._send(host, {"op": "stage", "do": "remove", "paths": [name]})
+                    self.transfers.remove(host, [name])
 
     def host_lost(self, index: int) -> list[Node]:
         """Returns the tasks that have to run again."""
@@ -239,4 +235,3 @@ class Staging:
 
     def close(self) -> None:
         self.results.discard(list(self.results.away))
-        self._endpoint.close(_LAST_WRITES)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from pwflow.data.partitioning import Partitioning
     from pwflow.data.providers import HostNames
     from pwflow.data.staging import Staging
+    from pwflow.data.transfers import Transfers
     from pwflow.remote.wire.messages import OutputPolicy, StagingPlan
     from pwflow.state.events import Emit
 
@@ -202,6 +203,7 @@ class Data:
         journal: Journal,
         send: Callable[[int, Message], object],
         stop: Callable[[PwflowError], object],
+        transfers: Callable[[], Transfers],
     ) -> None:
         post, emit = host_registry.post, host_registry.emit
         self._hosts = host_registry.hosts
@@ -231,7 +233,7 @@ class Data:
 
             shipping = files.staged_paths()
             self.staging = staging.Staging(
-                loop, shipping, host_registry.hosts, settings, send, post, emit, stop, self._files_moved
+                loop, shipping, host_registry.hosts, settings, transfers(), send, post, emit, stop, self._files_moved
             )
         if not cluster.is_one_host or self.staging or self._locating.knows_sources:
             may_change = settings.affinity and bool(self.staging or self._locating.knows_sources)
@@ -326,9 +328,7 @@ class Data:
 
     def heard(self, index: int, message: Message) -> None:
         """Raises ProtocolError."""
-        if message["op"] == "piece" and self.staging:
-            self.staging.transfers.heard(index, message)
-        elif message["op"] != "names":
+        if message["op"] != "names":
             raise ProtocolError(f"{message['op']!r} out of turn")
         elif index not in self._have_told_names:
             self._have_told_names.add(index)

@@ -1,7 +1,8 @@
 """Streams files between any two machines, through the master's memory and never its disk.
 
-The master asks the source for each piece and hands it to the target, so it alone decides how much is on the way.
-Heartbeats queue behind pieces. So each route's window shrinks when a piece takes over a quarter of a beat.
+Staged files and software bundles both travel this way. The master asks the source for each piece and hands it to the
+target, so it alone decides how much is on the way. Heartbeats queue behind pieces, so each route's window shrinks when
+a piece takes over a quarter of a heartbeat.
 """
 
 from __future__ import annotations
@@ -10,12 +11,17 @@ from collections import deque
 from collections.abc import Callable
 from itertools import count
 from time import monotonic
+from typing import TYPE_CHECKING
 
-from pwflow.cluster.validation import Message
+from pwflow.remote.files.transfer import TransferEndpoint
+from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.protocol import ProtocolError
 
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import FilesToRead, FilesToWrite, PieceDone, TransferRequest
+
 HOME = -1
-"""The master's own folder, where a host's index is expected."""
+"""This stands for the master's own folder where a host's index is expected."""
 
 _LEAST_WINDOW = 32 << 10
 _MOST_WINDOW = 4 << 20
@@ -23,28 +29,30 @@ _ALL_WINDOWS = 32 << 20
 _LARGEST_PIECE = 256 << 10
 _AT_ONCE = 8
 _LONGEST_PROBLEM = 1000
+_LAST_WRITES = 5.0
 
 Failure = tuple[int, str]
 """The machine that met a problem, and what that was."""
 
 
 class Transfer:
-    """`reading` and `writing` name the files at each end. `on_end` is given a failure or None, unless it is aborted."""
+    """One stream of files. `on_end` is called with a failure or None, unless the transfer is aborted."""
 
     def __init__(
         self,
         source: int,
         target: int,
-        reading: Message,
-        writing: Message,
+        reading: FilesToRead,
+        writing: FilesToWrite,
         size: int,
         on_end: Callable[[Failure | None], object],
     ) -> None:
         self.id = 0
         self.source = source
         self.target = target
-        self.reading = reading
-        self.writing = writing
+        self.reading: FilesToRead | None = reading
+        self.writing: FilesToWrite | None = writing
+        """Each of these two is None once its end has been told."""
         self.size = size
         """About how many bytes it has, or 0 if that is not known."""
         self.on_end = on_end
@@ -61,6 +69,8 @@ class Transfer:
 
 
 class _Route:
+    """The transfers from one machine to another, which share a window of bytes on the way."""
+
     def __init__(self) -> None:
         self.window = _LEAST_WINDOW
         self.on_the_way = 0
@@ -69,18 +79,22 @@ class _Route:
 
 
 class Transfers:
-    def __init__(self, send: Callable[[int, Message], object], heartbeat: float) -> None:
-        self.tell = send
+    """All transfers of a run, and the master's own end of them."""
+
+    def __init__(self, loop: Loop, send: Callable[[int, TransferRequest], object], heartbeat: float) -> None:
+        self._send = send
+        self._endpoint = TransferEndpoint(loop, lambda piece: self.heard(HOME, piece))
         self._longest_trip = heartbeat / 4
         self._numbers = count(1)
         self._routes: dict[tuple[int, int], _Route] = {}
         self._open: dict[int, Transfer] = {}
         self._busy_routes: set[_Route] = set()
 
-    def start(self, transfer: Transfer) -> None:
+    def start(self, transfer: Transfer) -> Transfer:
         route = self._routes.setdefault((transfer.source, transfer.target), _Route())
         route.queued[transfer] = None
         self._pump(route)
+        return transfer
 
     def abort(self, transfer: Transfer) -> None:
         route = self._routes[transfer.source, transfer.target]
@@ -89,10 +103,17 @@ class Transfers:
             route.active.remove(transfer)
             route.on_the_way -= sum(size for size, _ in (*transfer.reads, *transfer.writes))
             for end in (transfer.source, transfer.target):
-                self.tell(end, {"op": "stage", "do": "close", "id": transfer.id})
+                self._tell(end, {"op": "stage", "do": "close", "id": transfer.id})
             self._pump(route)
 
-    def heard(self, sender: int, piece: Message) -> None:
+    def remove(self, machine: int, paths: list[str], in_store: bool = False) -> None:
+        """Removes files, after all that their machine has been asked so far."""
+        self._tell(machine, {"op": "stage", "do": "remove", "paths": paths, "in_store": in_store})
+
+    def close(self) -> None:
+        self._endpoint.close(_LAST_WRITES)
+
+    def heard(self, sender: int, piece: PieceDone) -> None:
         """Raises ProtocolError."""
         transfer = self._open.get(piece["id"])
         if transfer is None:
@@ -111,23 +132,31 @@ class Transfers:
                 self._end(transfer, None)
         self._pump(route)
 
+    def _tell(self, machine: int, request: TransferRequest) -> None:
+        if machine == HOME:
+            self._endpoint.ask(request)
+        else:
+            self._send(machine, request)
+
     def _end(self, transfer: Transfer, failure: Failure | None) -> None:
         self.abort(transfer)
         transfer.on_end(failure)
 
-    def _pass_on(self, route: _Route, transfer: Transfer, piece: Message) -> None:
+    def _pass_on(self, route: _Route, transfer: Transfer, piece: PieceDone) -> None:
         size = transfer.reads[0][0]
         encoded = 4 * -(-size // 3)
         if len(piece["data"]) > encoded or (len(piece["data"]) < encoded and not piece["last"]):
             raise ProtocolError("a piece of a file of the wrong size")
-        if transfer.is_read:  # asked for before the end was known
+        if transfer.is_read:  # this piece was asked for before the end was known
             route.on_the_way -= transfer.reads.popleft()[0]
             return
         transfer.writes.append(transfer.reads.popleft())
         transfer.is_read = piece["last"]
-        request = {"op": "stage", "do": "write", "id": transfer.id, "data": piece["data"], "last": piece["last"]}
-        self.tell(transfer.target, request | transfer.writing)
-        transfer.writing = {}
+        data, last, files, transfer.writing = piece["data"], piece["last"], transfer.writing, None
+        self._tell(
+            transfer.target,
+            {"op": "stage", "do": "write", "id": transfer.id, "data": data, "last": last, "files": files},
+        )
 
     def _written(self, route: _Route, size: int, asked_at: float) -> None:
         route.on_the_way -= size
@@ -160,5 +189,5 @@ class Transfers:
         transfer.asked += size
         route.on_the_way += size
         transfer.reads.append((size, monotonic()))
-        self.tell(transfer.source, {"op": "stage", "do": "read", "id": transfer.id, "size": size} | transfer.reading)
-        transfer.reading = {}
+        files, transfer.reading = transfer.reading, None
+        self._tell(transfer.source, {"op": "stage", "do": "read", "id": transfer.id, "size": size, "files": files})

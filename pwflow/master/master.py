@@ -12,7 +12,6 @@ from pwflow.cluster.autoscale.provisioning import Provisioning
 from pwflow.cluster.connections import Connections
 from pwflow.cluster.registry import HostRegistry
 from pwflow.cluster.spec import Cluster
-from pwflow.cluster.validation import Message
 from pwflow.config.settings import Settings
 from pwflow.data.tracking import Data
 from pwflow.errors import PwflowError, show_place
@@ -32,6 +31,7 @@ from pwflow.scheduler.state import DONE, Node
 from pwflow.state.folder import StateFolder, cannot_write
 
 if TYPE_CHECKING:
+    from pwflow.data.transfers import Transfers
     from pwflow.software.readiness import SoftwareReadiness
 
 
@@ -102,8 +102,18 @@ class Master:
         retries = (not cluster.is_one_host) if settings.retry is None else settings.retry
         self._nodes = Nodes(retries, policy.speculate)
         self._recorder = GraphRecorder(emit)
+        self._transfers: Transfers | None = None
         self._data = data = Data(
-            loop, front, files, cluster, host_registry, settings, folder.journal, self._connections.send, self._stop
+            loop,
+            front,
+            files,
+            cluster,
+            host_registry,
+            settings,
+            folder.journal,
+            self._connections.send,
+            self._stop,
+            self._open_transfers,
         )
         self._background = background = BackgroundLoop(loop, settings.heartbeat)
         self._safeguards = Safeguards(loop, self._connections, folder, settings.file_wait, cluster.is_one_host)
@@ -178,6 +188,8 @@ class Master:
             self._connections.close(sweep=self.interrupts.signal is not None)
             self._provisioning.close()
             self._data.close()
+            if self._transfers:
+                self._transfers.close()
             self.loop.close()
             if self.core.speculation:
                 self._emit("savings", **self.core.speculation.savings.estimate()._asdict())
@@ -199,12 +211,22 @@ class Master:
         self._take_new_tasks()
         self._events.extend(m.Unwanted(node, kill) for node in self._nodes.of(tasks))
 
+    def _open_transfers(self) -> Transfers:
+        if self._transfers is None:
+            from pwflow.data.transfers import Transfers
+
+            self._transfers = Transfers(self.loop, self._connections.send, self._settings.heartbeat)
+        return self._transfers
+
     def _software(self) -> SoftwareReadiness:
         if self._readiness is None:
             from pwflow.software.readiness import SoftwareReadiness
 
-            self._readiness = SoftwareReadiness(self.loop, self._connections, self._host_registry, self._settings)
-            self._provisioning.busy_hosts = self._readiness.coordinator.busy_hosts
+            self._readiness = SoftwareReadiness(
+                self.loop, self._connections, self._host_registry, self._settings, self._open_transfers
+            )
+            self._performers |= self._readiness.performers
+            self._provisioning.busy_hosts = self._readiness.busy_hosts
         return self._readiness
 
     def _is_working(self) -> bool:
@@ -333,7 +355,7 @@ class Master:
         self._safeguards.host_lost(index, is_out_of_reach=safe_at is not None)
         self._host_registry.host_lost(index, cause, safe_at, for_good)
 
-    def heard(self, index: int, message: Message) -> None:
+    def heard(self, index: int, message: Any) -> None:
         op = message["op"]
         if op == "ended":
             if self.attempts.owned_by(message["id"], index):
@@ -353,9 +375,11 @@ class Master:
             self._safeguards.synced(index, message)
         elif op == "visible":
             self._events.append(m.Visible(message["id"]))
-        elif op == "software":
+        elif op == "piece" and self._transfers:
+            self._transfers.heard(index, message)
+        elif op.startswith("software_"):
             self._software().heard(index, message)
-            if message["say"] == "done":
+            if op == "software_ready":
                 self.attempts.on_software_ready(index)
         elif op == "member":
             if self.attempts.owned_by(message["id"], index):

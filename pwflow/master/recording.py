@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from pwflow.cluster.connections import Connections
 from pwflow.cluster.validation import Message
@@ -242,7 +242,7 @@ class AttemptLog:
         node = attempt.node
         details = recipe_of(node.name, job) if job else {}
         if job and "software" in job.work:
-            details = self._software().in_log(attempt.host.id, job.work, details)
+            details = dict(self._software().in_log(attempt.host.id, job.work, cast(Any, details)))
         if attempt.is_copy:
             details["copy"] = True
         if attempt.gang:

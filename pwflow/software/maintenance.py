@@ -1,104 +1,101 @@
-"""`--build-software` and `--clean-software`: one errand after another, on this machine and then on the listed hosts."""
+"""`--build-software` and `--clean-software`: one build request after another, on this machine and then on the hosts."""
 
 from __future__ import annotations
 
-import json
 import os
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pwflow.cluster.connections import Connections
 from pwflow.cluster.spec import Cluster, HostSpec
-from pwflow.cluster.validation import Message
 from pwflow.config.settings import Settings
+from pwflow.data.transfers import Transfers
 from pwflow.remote.wire.loop import Loop
-from pwflow.remote.wire.protocol import ProtocolError
-from pwflow.software.builds import BuildCoordinator, Bundles
+from pwflow.software.builds import BuildCoordinator
 from pwflow.software.spec import store_of
 from pwflow.state.folder import StateFolder
 
 if TYPE_CHECKING:
+    from pwflow.remote.wire import messages as w
     from pwflow.state.events import Emit
 
 _MOST_UNUSED = 100_000
-_LONGEST_ACCOUNT = 10_000
+_LONGEST_NAME = 4096
+_FINAL_REPORTS = ("software_ready", "software_cleaned", "software_failed")
 
 
 class Round:
-    """This machine goes first, since it may be the only one that reaches a package index."""
+    """Builds or cleans once. This machine goes first, since it may be the only one that reaches a package index."""
 
     def __init__(self, cluster: Cluster, settings: Settings, folder: StateFolder, emit: Emit) -> None:
         others = [spec for spec in cluster.hosts if not spec.is_local]
         if cluster.storage == "staged" and not store_of(settings)["project"]:
-            others = []  # they would keep nothing
+            others = []  # their stores would be removed with their work folders
         self._specs = (next((spec for spec in cluster.hosts if spec.is_local), HostSpec("localhost")), *others)
         self._settings = settings
-        self._loop = Loop()
-        self._bundles = Bundles(self._loop, settings.software_cache, emit)
-        cluster = cluster._replace(hosts=self._specs, pools=())
-        self._connections = Connections(
-            self._loop, cluster, settings, self, folder.run, os.path.relpath(folder.lock.path)
-        )
+        self._loop = loop = Loop()
+        cluster, witness = cluster._replace(hosts=self._specs, pools=()), os.path.relpath(folder.lock.path)
+        self._connections = Connections(loop, cluster, settings, self, folder.run, witness)
+        send = self._connections.send
+        self._transfers = Transfers(loop, send, settings.heartbeat)
         self._coordinator = BuildCoordinator(
-            self._bundles, self._connections.send, emit, lambda index: self._specs[index].name
+            loop, self._specs, settings.software_cache, lambda: self._transfers, send, emit
         )
-        self._left: dict[int, deque[Message]] = {}
+        self._requests: dict[int, deque[w.BuildRequest]] = {}
+        """What each host has yet to finish."""
         self.problems: list[tuple[str, str]] = []
-        """Each after its host."""
+        """Pairs of a host's name and a problem."""
         self.unused: dict[tuple[str, str], tuple[str, str, str, str]] = {}
-        """The host, folder and name of each, and a project that still uses it."""
+        """The host, folder and name of each unused environment, and another project that still uses it."""
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.problems or self._bundles.failures)
+        return bool(self.problems or self._coordinator.cache_failures)
 
-    def build(self, software_envs: Sequence[Message]) -> None:
-        self._coordinator.software_envs = {software_env["id"]: software_env for software_env in software_envs}
-        self._go(
-            [{"op": "software", "do": "provide", "build_request": software_env["id"]} for software_env in software_envs]
-        )
+    def build(self, definitions: Sequence[w.DefineSoftware]) -> None:
+        self._coordinator.definitions = {definition["id"]: definition for definition in definitions}
+        self._run([{"op": "software", "do": "provide", "request": name} for name in self._coordinator.definitions])
 
     def clean(self, keep: set[str], dry: bool) -> None:
-        details = {"store": store_of(self._settings), "keep": sorted(keep), "dry": dry}
-        self._go([{"op": "software", "do": "clean", "build_request": "clean", **details}])
+        store, kept = store_of(self._settings), sorted(keep)
+        self._run([{"op": "software", "do": "clean", "request": "clean", "store": store, "keep": kept, "dry": dry}])
 
-    def _go(self, build_requests: Sequence[Message]) -> None:
+    def _run(self, requests: Sequence[w.BuildRequest]) -> None:
         try:
             for indexes in (range(1), range(1, len(self._specs))):
                 for index in indexes:
-                    self._left[index] = deque(build_requests)
+                    self._requests[index] = deque(requests)
                     self._connections.connect(index)
-                while any(self._left.values()) or self._coordinator.is_storing:
+                while any(self._requests.values()) or self._coordinator.is_storing:
                     self._loop.turn()
         finally:
             self._connections.close(sweep=True)
+            self._transfers.close()
             self._loop.close()
 
-    def host_up(self, index: int, hello: Message) -> None:
-        self._connections.send(index, self._left[index][0], list(self._coordinator.software_envs.values()))
+    def host_up(self, index: int, hello: object) -> None:
+        self._connections.send(index, self._requests[index][0], list(self._coordinator.definitions.values()))
 
     def host_lost(self, index: int, cause: str, safe_at: float | None, for_good: bool) -> None:
-        if self._left.pop(index, None):
+        if self._requests.pop(index, None):
             self.problems.append((self._specs[index].name, cause))
         self._coordinator.host_gone(index)
 
-    def heard(self, index: int, message: Message) -> None:
-        if message["op"] != "software":
+    def heard(self, index: int, message: Any) -> None:
+        op, requests, host = message["op"], self._requests[index], self._specs[index].name
+        if op == "piece":
+            self._transfers.heard(index, message)
+        if not op.startswith("software_"):
             return
-        left, name = self._left[index], self._specs[index].name
-        if message["build_request"] != "clean":
+        if message["request"] != "clean":
             self._coordinator.heard(index, message)
-        elif message["say"] == "unused":
-            try:
-                folder, what, user = map(str, json.loads(message["text"][:_LONGEST_ACCOUNT]))
-            except (ValueError, TypeError, RecursionError):
-                raise ProtocolError("a bad account of its software") from None
-            if len(self.unused) < _MOST_UNUSED:
-                self.unused.setdefault((message["store"][:32], folder), (name, folder, what, user))
-        if left and message["build_request"] == left[0]["build_request"] and message["say"] in ("done", "failed"):
-            if message["say"] == "failed":
-                self.problems.append((name, message["text"]))
-            left.popleft()
-            if left:
-                self._connections.send(index, left[0])
+        elif op == "software_unused" and len(self.unused) < _MOST_UNUSED:
+            store, folder, name, user = (message[key][:_LONGEST_NAME] for key in ("store", "folder", "name", "user"))
+            self.unused.setdefault((store[:32], folder), (host, folder, name, user))
+        if requests and message["request"] == requests[0]["request"] and op in _FINAL_REPORTS:
+            if op == "software_failed":
+                self.problems.append((host, message["problem"]))
+            requests.popleft()
+            if requests:
+                self._connections.send(index, requests[0])

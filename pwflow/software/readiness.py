@@ -1,116 +1,113 @@
-"""Software in a run: which hosts are ready for which tasks, and which cache folders are fit to be stored."""
+"""Software in a run: which hosts have which software ready, and which cache folders are fit to be stored."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from pwflow.cluster.connections import Connections
 from pwflow.cluster.registry import HostRegistry
-from pwflow.cluster.validation import Message
 from pwflow.config.settings import Settings
+from pwflow.data.transfers import Transfers
 from pwflow.remote.software.environments import SEARCH_PATHS, unsetting
 from pwflow.remote.wire.loop import Loop
-from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.scheduler.messages import SoftwarePending
-from pwflow.software.builds import BuildCoordinator, Bundles
+from pwflow.software.builds import BuildCoordinator
 
 if TYPE_CHECKING:
-    from pwflow.remote.wire.messages import RunTask, TaskWork
+    from pwflow.remote.wire import messages as w
+    from pwflow.state.events import ActionFields
 
 _LONGEST_ACTIVATION = 30_000
 
 
 class SoftwareReadiness:
-    def __init__(self, loop: Loop, connections: Connections, host_registry: HostRegistry, settings: Settings) -> None:
-        self._host_registry = host_registry
-        self._emit = host_registry.emit
-        bundles = Bundles(loop, settings.software_cache, host_registry.emit)
-        self._has_cache = bundles.has_cache
-        self.coordinator = BuildCoordinator(
-            bundles, connections.send, host_registry.emit, lambda index: host_registry.hosts[index].name
+    """The master makes one for the first task that asks for software, and adds `performers` to its own."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        connections: Connections,
+        registry: HostRegistry,
+        settings: Settings,
+        transfers: Callable[[], Transfers],
+    ) -> None:
+        self._registry = registry
+        self._coordinator = coordinator = BuildCoordinator(
+            loop, registry.specs, settings.software_cache, transfers, connections.send, registry.emit
         )
-        self._activations: dict[int, dict[str, tuple[list[str], str]]] = {}
-        """For each host, the outfits that it has ready, with the variables that each unsets and its activation."""
-        self._awaited: dict[int, set[str]] = {}
-        """And those that take it long. Its other tasks would else wait until each of theirs had been handed back."""
+        self.performers, self.busy_hosts = coordinator.performers, coordinator.busy_hosts
+        self._definitions = coordinator.definitions
+        self._ready: dict[int, dict[str, tuple[list[str], str]]] = {}
+        """For each host, the software that it has ready, each with the variables that it unsets and its activation."""
+        self._slow: dict[int, set[str]] = {}
+        """For each host, the software that takes long. The scheduler sends it other tasks meanwhile."""
         self._last_user: dict[str, int] = {}
         self._spoiled: set[str] = set()
         """Cache folders in which an attempt may have left a half-written file."""
-        host_registry.on_gone.append(self._host_gone)
+        registry.on_gone.append(self._host_gone)
 
-    def note_order(self, order: RunTask, attachments: Sequence[Message]) -> None:
-        self.coordinator.software_envs[order["software"]["id"]] = next(
-            attachment for attachment in attachments if attachment["id"] == order["software"]["id"]
-        )
-        self.coordinator.highest_try = max(self.coordinator.highest_try, order["attempt"]["number"])
+    def note_order(self, order: w.RunTask, attachments: Sequence[Any]) -> None:
+        """Call it before an order with software is sent."""
+        self._definitions.update({each["id"]: each for each in attachments if each["op"] == "software"})
+        self._coordinator.highest_attempt = max(self._coordinator.highest_attempt, order["attempt"]["number"])
 
-    def is_ready(self, index: int, order: TaskWork) -> bool:
-        return order["software"]["id"] in self._activations.get(index, ())
+    def is_ready(self, host: int, work: w.TaskWork) -> bool:
+        return work["software"]["id"] in self._ready.get(host, ())
 
-    def in_log(self, index: int, order: TaskWork, recipe: Message) -> Message:
-        """`recipe` is that of the bare task, and would not repeat it."""
-        software_env = self.coordinator.software_envs[order["software"]["id"]]
-        names = {
-            part: software_env[part][key]
-            for part, key in (("software", "name"), ("container", "image"))
-            if software_env[part]
-        }
-        if "run" not in recipe:
-            return recipe | names
-        if software_env["container"] or not self.is_ready(index, order):
-            return {"action": f"in {' and '.join(names.values()) or 'its software'}: {recipe['run']}", **names}
-        rivals, activation = self._activations[index][order["software"]["id"]]
-        before = unsetting(rivals, order["action"].get("env", ())) + software_env["setup"] + activation
-        return recipe | names | {"run": before + recipe["run"]}
+    def in_log(self, host: int, work: w.TaskWork, bare: ActionFields) -> ActionFields:
+        """Returns how to repeat an attempt by hand in its software, given how to do so without."""
+        definition, fields = self._definitions[work["software"]["id"]], bare.copy()
+        software, container = definition["software"], definition["container"]
+        if "run" in bare and (container or not self.is_ready(host, work)):
+            names = filter(None, (software and software["name"], container and container["image"]))
+            fields = {"action": f"in {' and '.join(map(str, names)) or 'its software'}: {bare['run']}"}
+        elif "run" in bare:
+            unset, activation = self._ready[host][definition["id"]]
+            before = unsetting(unset, work["action"].get("env", ())) + definition["setup"] + activation
+            fields["run"] = f"{before}{bare['run']}"
+        if software:
+            fields["software"] = software["name"]
+        if container:
+            fields["container"] = container["image"]
+        return fields
 
-    def heard(self, index: int, message: Message) -> None:
-        build_request, say, awaited = message["build_request"], message["say"], self._awaited.get(index, set())
-        if say == "slow" and build_request in self.coordinator.software_envs:
-            self._await(index, awaited | {build_request})
-            return
-        self.coordinator.heard(index, message)
-        if say in ("done", "failed"):
-            self._await(index, awaited - {build_request})
-        if say == "done" and build_request in self.coordinator.software_envs:
-            try:
-                found = json.loads(message["text"])
-                activation, rivals = found["activation"], [name for name in SEARCH_PATHS if name in found["rivals"]]
-            except (ValueError, LookupError, TypeError, RecursionError):
-                activation = None
-            if type(activation) is not str:
-                raise ProtocolError("a bad account of its software")
-            self._activations.setdefault(index, {})[build_request] = rivals, activation[:_LONGEST_ACTIVATION]
+    def heard(self, host: int, report: w.SoftwareReport) -> None:
+        """Raises ProtocolError."""
+        name, slow = report["request"], self._slow.get(host, set())
+        if report["op"] == "software_slow" and name in self._definitions:
+            return self._set_slow(host, slow | {name})
+        self._coordinator.heard(host, report)
+        if report["op"] in ("software_ready", "software_failed"):
+            self._set_slow(host, slow - {name})
+        if report["op"] == "software_ready":
+            unset = [variable for variable in SEARCH_PATHS if variable in report["unset"]]
+            self._ready.setdefault(host, {})[name] = unset, report["activation"][:_LONGEST_ACTIVATION]
 
-    def _await(self, index: int, software_envs: set[str]) -> None:
-        if software_envs != self._awaited.get(index, set()):
-            self._awaited[index] = software_envs
-            kinds = frozenset(self.coordinator.software_envs[name]["kind"] for name in software_envs)
-            self._host_registry.post(SoftwarePending(self._host_registry.hosts[index], kinds))
+    def _set_slow(self, host: int, names: set[str]) -> None:
+        if names != self._slow.get(host, set()):
+            self._slow[host] = names
+            kinds = frozenset(self._definitions[name]["kind"] for name in names)
+            self._registry.post(SoftwarePending(self._registry.hosts[host], kinds))
 
-    def _host_gone(self, index: int, _: str) -> None:
-        self._activations.pop(index, None)
-        self._await(index, set())
-        self.coordinator.host_gone(index)
+    def _host_gone(self, host: int, _: str) -> None:
+        self._ready.pop(host, None)
+        self._set_slow(host, set())
+        self._coordinator.host_gone(host)
 
-    def attempt_ended(self, index: int, order: TaskWork, succeeded: bool) -> None:
-        for name in self.coordinator.software_envs[order["software"]["id"]]["caches"]:
-            self._last_user[name] = index
+    def attempt_ended(self, host: int, work: w.TaskWork, succeeded: bool) -> None:
+        for name in self._definitions[work["software"]["id"]]["caches"]:
+            self._last_user[name] = host
             if not succeeded:
                 self._spoiled.add(name)
 
     def has_work_left(self) -> bool:
-        """Call once no task runs any more."""
-        while self._last_user:
-            name, index = self._last_user.popitem()
-            if name not in self._spoiled:
-                self.coordinator.store_folder(name, index)
-            elif self._has_cache:
-                self._emit(
-                    {
-                        "event": "note",
-                        "text": f"the cache folder {name} is not stored, since a task that uses it has failed",
-                    }
-                )
-        return self.coordinator.is_storing
+        """Starts storing the cache folders, and says whether the run must wait. Call it once no task runs any more."""
+        released, self._last_user = self._last_user if self._coordinator.has_cache else {}, {}
+        for name, host in reversed(released.items()):
+            if name in self._spoiled:
+                text = f"the cache folder {name} is not stored, since a task that uses it has failed"
+                self._registry.emit({"event": "note", "text": text})
+            else:
+                self._coordinator.store_folder(name, host)
+        return bool(released.keys() - self._spoiled) or self._coordinator.is_storing

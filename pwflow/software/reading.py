@@ -1,4 +1,8 @@
-"""Tells which kind of environment a path stands for, and reads it."""
+"""Reads the file or folder that a task's `software` names into a Spec: its files, and the packages that it names.
+
+It knows pip's requirements, conda's environment files and package lists, `uv.lock`, `pylock.toml`, and a folder with a
+`setup.sh`. It parses each only as far as the master needs; the installer on the host has the last word.
+"""
 
 from __future__ import annotations
 
@@ -18,21 +22,67 @@ from pwflow.config.yamlfile import Node, load_yaml, read_text
 from pwflow.errors import Place, PwflowError
 from pwflow.software.spec import Spec
 
-# Reads pip's requirements as far as the master has to: which files they bring in, and which packages they name.
+_SCRIPT = "setup.sh"
+_ADVICE = {
+    "pyproject.toml": "run `uv lock`, and name uv.lock",
+    "poetry.lock": "export it as a requirements file",
+    "pipfile": "export it as a requirements file",
+    "pipfile.lock": "export it as a requirements file",
+    "pdm.lock": "export it as a requirements file",
+    "pixi.lock": "export it as an environment.yml",
+    "conda-lock.yml": "render it with `conda-lock render --kind explicit`",
+    "renv.lock": f"put it in a folder with a {_SCRIPT} that restores it, and name that folder",
+    _SCRIPT: "name the folder that it is in",
+}
+
+
+def read_spec(path: str, place: Place | None) -> Spec:
+    """`place` is where the workflow asks for it. Raises PwflowError."""
+    name = os.path.basename(path).lower()
+    if os.path.isdir(path):
+        return _read_folder(path, place)
+    if not os.path.isfile(path):
+        raise PwflowError(f"software: there is no file or folder {path}", place)
+    if name in _ADVICE:
+        raise PwflowError(f"software: pwflow cannot build from {path}; {_ADVICE[name]}", place)
+    if name.endswith((".yml", ".yaml")):
+        return _read_environment(path)
+    if name == "uv.lock" or re.fullmatch(r"pylock\.([^.]+\.)?toml", name):
+        return _read_lock(path, "uv.lock" if name == "uv.lock" else "pylock", place)
+    if re.search(r"(?m)^\s*@EXPLICIT\s*$", read_text(path)):
+        return _read_package_list(path)
+    spec = Spec(path, "requirements")
+    _add_requirements(spec, path)
+    return spec
+
+
+def _read_folder(path: str, place: Place | None) -> Spec:
+    spec, script = Spec(path, "script"), os.path.join(path, _SCRIPT)
+    if not os.path.isfile(script):
+        raise PwflowError(f"software: the folder {path} needs a {_SCRIPT}, which installs into $PWFLOW_SOFTWARE", place)
+    spec.start, spec.file = os.path.abspath(path), os.path.abspath(script)
+    spec.add_files(path, place)
+    for name in (spec.file, os.path.join(spec.start, "activate.sh")):
+        if name in spec.files:  # a shell would take a byte-order mark or a carriage return for part of a word
+            spec.files[name] = read_text(name).encode(), True
+    return spec
+
+
+# pip's requirements
 
 
 _OPTION = re.compile(r"(-[rcef]|--(?:requirement|constraint|editable|find-links))[\s=]*(.*)")
 _LOCAL_URL = re.compile(r"(?:[^@/]+@\s*(?=[./]|file:)|(?=file://))(?:file:(?://)?)?([^#]+).*")
-"""As in `name @ file:///path`, which is what `pip freeze` writes."""
+"""Matches `name @ file:///path`, which is what `pip freeze` writes."""
 _PACKAGE_FILES = (".whl", ".tar.gz", ".zip", ".tar.bz2")
 
 
-def add_requirements(spec: Spec, path: str, constrains: bool = False, within: tuple[str, ...] = ()) -> None:
+def _add_requirements(spec: Spec, path: str, constrains: bool = False, within: tuple[str, ...] = ()) -> None:
     text = read_text(path)
     lines = list(_logical_lines(text))
     spec.add_text(path, text, "\n".join(" ".join(line.split()) for _, line in lines))
     for number, line in lines:
-        add_line(spec, line, (path, number), constrains, (*within, os.path.realpath(path)))
+        _add_line(spec, line, (path, number), constrains, (*within, os.path.realpath(path)))
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -47,7 +97,7 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
             yield start, line
 
 
-def add_line(spec: Spec, line: str, place: Place, constrains: bool = False, within: tuple[str, ...] = ()) -> None:
+def _add_line(spec: Spec, line: str, place: Place, constrains: bool = False, within: tuple[str, ...] = ()) -> None:
     spec.filled_in.update(re.findall(r"\$\{([A-Z0-9_]+)\}", re.sub(r"\S*://\S*?(?=@[^/@]*$|\s|$)", "", line)))
     if option := _OPTION.fullmatch(line):
         _add_option(spec, option[1].lstrip("-")[0], option[2], place, constrains, within)
@@ -68,7 +118,7 @@ def _add_option(spec: Spec, letter: str, text: str, place: Place, constrains: bo
     if letter == "e":
         message = "an editable package would change under a built environment; name its wheel or folder without -e"
         raise PwflowError(message + ", or import it from the project's folder", place)
-    if letter == "f":  # it is an index, and no more a part of the key than any other
+    if letter == "f":  # this folder is an index, and no index is a part of the key
         folder = path if os.path.exists(path) else spec.from_start(value)
         if not os.path.isabs(value):
             spec.links[os.path.abspath(folder)] = folder
@@ -77,7 +127,7 @@ def _add_option(spec: Spec, letter: str, text: str, place: Place, constrains: bo
     elif not os.path.isfile(path):
         raise PwflowError(f"there is no file {path}", place)
     else:
-        add_requirements(spec, path, constrains or letter == "c", within)
+        _add_requirements(spec, path, constrains or letter == "c", within)
 
 
 def _add_package(spec: Spec, text: str, place: Place, constrains: bool) -> None:
@@ -92,7 +142,7 @@ def _add_package(spec: Spec, text: str, place: Place, constrains: bool) -> None:
             name, version, *_ = parse_wheel_filename(os.path.basename(path))
         except (InvalidWheelFilename, InvalidVersion):
             return
-        note_package(spec, name, str(version))
+        _note_package(spec, name, str(version))
         return
     try:
         requirement = Requirement(text)
@@ -101,15 +151,15 @@ def _add_package(spec: Spec, text: str, place: Place, constrains: bool) -> None:
             return
         raise PwflowError(f"this is not a requirement: {str(error).splitlines()[0]}", place) from None
     if not constrains or canonicalize_name(requirement.name) in spec.packages:
-        note_package(spec, requirement.name, lowest_version(requirement.specifier))
+        _note_package(spec, requirement.name, _lowest_version(requirement.specifier))
 
 
-def note_package(spec: Spec, name: str, version: str | None) -> None:
+def _note_package(spec: Spec, name: str, version: str | None) -> None:
     name = canonicalize_name(name)
     spec.packages[name] = version or spec.packages.get(name)
 
 
-def lowest_version(specifiers: SpecifierSet) -> str | None:
+def _lowest_version(specifiers: SpecifierSet) -> str | None:
     bounds = []
     for specifier in specifiers:
         if specifier.operator in ("==", "===", "~=", ">=", ">"):
@@ -120,7 +170,7 @@ def lowest_version(specifiers: SpecifierSet) -> str | None:
     return str(max(bounds)) if bounds else None
 
 
-# Reads conda's `environment.yml`, and its lists of packages.
+# conda's files
 
 
 _MATCH = re.compile(r"(?:\S+::)?([\w.-]+)(?:(?:\s*[=>~]=?|\s)\s*([0-9][\w!+]*(?:\.\w+)*))?")
@@ -128,7 +178,7 @@ _PACKAGE_URL = re.compile(r".*/([^/]+)-([^/-]+)-[^/-]+\.(?:conda|tar\.bz2)(?:#.*
 _KEYS = ("name", "prefix", "channels", "dependencies", "variables", "platforms", "category")
 
 
-def read_environment(path: str) -> Spec:
+def _read_environment(path: str) -> Spec:
     spec, document = Spec(path, "conda"), load_yaml(path)
     spec.start = os.path.dirname(spec.file)  # conda runs pip there
     fields = document.fields(_KEYS, "key")
@@ -138,9 +188,9 @@ def read_environment(path: str) -> Spec:
     for node in dependencies.value:
         if isinstance(node.value, dict):
             for line in _items(node.fields(("pip",), "kind of package")["pip"] if node.value else node):
-                add_line(spec, line.text("a requirement"), line.place)
+                _add_line(spec, line.text("a requirement"), line.place)
         elif found := _MATCH.match(node.text("a package")):
-            note_package(spec, found[1], found[2])
+            _note_package(spec, found[1], found[2])
     if "variables" in fields and not fields["variables"].is_null:
         if not isinstance(variables := fields["variables"].value, dict):
             raise fields["variables"].error("variables: expected 'NAME: value' pairs")
@@ -161,18 +211,18 @@ def _items(node: Node) -> list[Node]:
     return node.value if isinstance(node.value, list) else []
 
 
-def read_package_list(path: str) -> Spec:
-    """What `conda list --explicit` prints."""
+def _read_package_list(path: str) -> Spec:
+    """Reads what `conda list --explicit` prints."""
     spec = Spec(path, "conda-list")
     lines = [line for line in map(str.strip, read_text(path).split("\n")) if line and not line.startswith("#")]
     spec.file += ".txt" * (not path.endswith(".txt"))
     spec.add_text(spec.file, "\n".join([*lines, ""]), "\n".join(lines))
     for found in filter(None, map(_PACKAGE_URL.fullmatch, lines)):
-        note_package(spec, found[1], found[2])
+        _note_package(spec, found[1], found[2])
     return spec
 
 
-# Reads `uv.lock` and `pylock.toml` as their tools write them: the packages that they pin, and the local ones.
+# Lock files, as their tools write them
 
 
 _PACKAGE = re.compile(r"(?m)^(?=\[\[packages?\]\])")
@@ -185,7 +235,7 @@ _FOLDER = re.compile(
 _MEMBERS = re.compile(r"(?m)^members *= *\[([^\]]*)")
 
 
-def read_lock(path: str, kind: str, place: Place | None) -> Spec:
+def _read_lock(path: str, kind: str, place: Place | None) -> Spec:
     spec = Spec(path, kind)
     spec.start = os.path.dirname(spec.file)
     head, *packages = _PACKAGE.split(read_text(path))
@@ -195,11 +245,11 @@ def read_lock(path: str, kind: str, place: Place | None) -> Spec:
         pinned, folder = _PINNED.match(package), _FOLDER.search(package)
         is_the_project = folder and (os.path.normpath(folder[1]) == "." or (pinned and pinned[1] in members))
         if pinned and pinned[2]:
-            note_package(spec, pinned[1], pinned[2])
+            _note_package(spec, pinned[1], pinned[2])
         if folder and not is_the_project:
             local.append(folder[1])
         local += _FILE.findall(package)
-        if kind == "uv.lock":  # there, uv's own flags do what follows
+        if kind == "uv.lock":  # for uv.lock, uv's own flags leave out the project and turn off editing
             text += package
         elif not is_the_project:
             text += re.sub(r"\beditable *= *true", "editable = false", package)
@@ -212,50 +262,4 @@ def read_lock(path: str, kind: str, place: Place | None) -> Spec:
         if not os.path.isfile(project):
             raise PwflowError(f"software: {path} needs its pyproject.toml beside it", place)
         spec.add_text(project, read_text(project), "")  # whatever it says of packages is in the lock
-    return spec
-
-
-_SCRIPT = "setup.sh"
-_ADVICE = {
-    "pyproject.toml": "run `uv lock`, and name uv.lock",
-    "poetry.lock": "export it as a requirements file",
-    "pipfile": "export it as a requirements file",
-    "pipfile.lock": "export it as a requirements file",
-    "pdm.lock": "export it as a requirements file",
-    "pixi.lock": "export it as an environment.yml",
-    "conda-lock.yml": "render it with `conda-lock render --kind explicit`",
-    "renv.lock": f"put it in a folder with a {_SCRIPT} that restores it, and name that folder",
-    _SCRIPT: "name the folder that it is in",
-}
-
-
-def read_spec(path: str, place: Place | None) -> Spec:
-    """`place` is where it is asked for."""
-    name = os.path.basename(path).lower()
-    if os.path.isdir(path):
-        return _read_folder(path, place)
-    if not os.path.isfile(path):
-        raise PwflowError(f"software: there is no file or folder {path}", place)
-    if name in _ADVICE:
-        raise PwflowError(f"software: pwflow cannot build from {path}; {_ADVICE[name]}", place)
-    if name.endswith((".yml", ".yaml")):
-        return read_environment(path)
-    if name == "uv.lock" or re.fullmatch(r"pylock\.([^.]+\.)?toml", name):
-        return read_lock(path, "uv.lock" if name == "uv.lock" else "pylock", place)
-    if re.search(r"(?m)^\s*@EXPLICIT\s*$", read_text(path)):
-        return read_package_list(path)
-    spec = Spec(path, "requirements")
-    add_requirements(spec, path)
-    return spec
-
-
-def _read_folder(path: str, place: Place | None) -> Spec:
-    spec, script = Spec(path, "script"), os.path.join(path, _SCRIPT)
-    if not os.path.isfile(script):
-        raise PwflowError(f"software: the folder {path} needs a {_SCRIPT}, which installs into $PWFLOW_SOFTWARE", place)
-    spec.start, spec.file = os.path.abspath(path), os.path.abspath(script)
-    spec.add_files(path, place)
-    for name in (spec.file, os.path.join(spec.start, "activate.sh")):
-        if name in spec.files:  # a shell would take a byte-order mark or a carriage return for part of a word
-            spec.files[name] = read_text(name).encode(), True
     return spec

@@ -1,25 +1,29 @@
-"""All that an environment is built from. The master reads it once, so every host builds the same."""
+"""The software that a task asks for, as the master reads it once, so that every host gets the same.
+
+A Spec is all that an environment is built from, a SoftwareEnv is all the software of one task, and an ImageChooser
+applies `container_rules`. The digests made here are part of stored keys and records, so their inputs must not change.
+"""
 
 from __future__ import annotations
 
-import json
 import os
-import subprocess
 from binascii import b2a_base64
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from hashlib import blake2b
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pwflow.config.containers import Container, ContainerRule
 from pwflow.config.settings import Settings
 from pwflow.config.units import show_size
 from pwflow.errors import Place, PwflowError
 from pwflow.remote.files.stamps import digest
-from pwflow.remote.machine import APPTAINERS, find_program
-from pwflow.remote.software.engines import CONTENT_FORMAT, engines_for, file_of, source_for
 from pwflow.software.checkout import Checkout
-from pwflow.state.folder import FOLDER, LISTS, cannot_write
+from pwflow.software.versions import Entries, revision
+from pwflow.state.folder import FOLDER, LISTS
+
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import ContainerImage, DefineSoftware, SoftwareFiles, StoreLocation
 
 _MOST_BYTES = 256 << 20
 _MOST_FILES = 10_000
@@ -28,26 +32,30 @@ _PASSED_OVER = (".git", "__pycache__", ".DS_Store", ".ipynb_checkpoints")
 
 
 class Spec:
-    """Files are kept by their absolute paths, and a host lays them out in that shape. No path enters the digest."""
+    """All that an environment is built from.
+
+    Files are kept by their absolute paths, and a host lays them out in that shape. No path enters the digest.
+    """
 
     def __init__(self, name: str, kind: str) -> None:
         self.name = name
         self.kind = kind
         self.file = os.path.abspath(name)
-        """What the builder is given: absolute, or from `start`, the folder that it starts in."""
+        """The file that the installer is given."""
         self.start = os.getcwd()
+        """The folder in which the installer starts."""
         self.files: dict[str, tuple[bytes, bool]] = {}
         self.links: dict[str, str] = {}
         """Folders of packages, which a host must have itself."""
         self.reads_in_place = False
-        """It names a package folder by an absolute path, so the installer does not get a new copy of that."""
+        """True if a package folder is named by an absolute path, so that the installer gets no new copy of it."""
         self.names_index = False
-        """Its files say which index pip is to use."""
+        """True if the files say which index pip is to use."""
         self.filled_in: set[str] = set()
-        """The variables that its requirements name as `${NAME}`. Of a URL only git's revision counts, and no login."""
+        """The variables that requirements name as `${NAME}`. In a URL only git's revision counts, and no login."""
         self.variables: dict[str, str] = {}
         self.packages: dict[str, str | None] = {}
-        """Each that is named, with the lowest version that is allowed."""
+        """Each package that is named, with the lowest version that is allowed."""
         self._hasher = blake2b(digest_size=8)
         self._bytes = 0
 
@@ -66,7 +74,7 @@ class Spec:
         self._hasher.update(b"%d\0%s" % (len(essence), essence.encode()))
 
     def add_files(self, top: str, place: Place | None, skipped: tuple[str, ...] = ()) -> None:
-        """A file, or all those in a folder."""
+        """Adds a file, or all the files in a folder."""
         if (os.getcwd() + "/").startswith(os.path.join(os.path.realpath(top), "")):
             raise PwflowError(f"'{top}' holds the whole project, so it cannot be a part of an environment", place)
         paths = [] if os.path.isdir(top) else [top]
@@ -89,100 +97,38 @@ class Spec:
             self._hasher.update(b"%s\0%d\0%s" % (os.fsencode(os.path.relpath(path, top)), len(data), data))
 
     def add_package(self, path: str, place: Place | None) -> None:
-        """A local one, by its path from `start`."""
+        """Adds a local package, by its path from `start`."""
         self.reads_in_place |= os.path.isabs(path) and os.path.isdir(path)
         self.add_files(self.from_start(path), place, _LEFT_BY_BUILDS)
 
     def from_start(self, path: str) -> str:
         return os.path.relpath(os.path.join(self.start, path))
 
-    def message(self) -> dict[str, Any]:
-        files = {path: (b2a_base64(data).decode(), runs) for path, (data, runs) in self.files.items()}
+    def describe(self, versions: Entries) -> SoftwareFiles:
         return {
-            **{key: getattr(self, key) for key in ("name", "kind", "digest", "start", "links", "variables")},
+            "name": self.name,
+            "kind": self.kind,
+            "digest": self.digest,
+            "file": os.path.relpath(self.file, self.start),
+            "start": self.start,
+            "files": {path: (b2a_base64(data).decode(), runs) for path, (data, runs) in self.files.items()},
+            "links": self.links,
+            "variables": self.variables,
             "reads_in_place": self.reads_in_place,
             "names_index": self.names_index,
-            "file": os.path.relpath(self.file, self.start),
-            "files": files,
+            "versions": versions,
         }
 
 
-# Which version of each image and environment the project's results are made with.
-#
-# A tag may come to name another image, and a requirement that is not pinned another release, while the workflow stays
-# as
-# it is. So `.pwflow/versions.json` has an entry for each, under its key: the digest of what the workflow asks for, and
-# one of the platform. An entry has the version that holds `now`, the `host` that had it, and a digest of the `first`.
-# Tasks depend on the versions that are not the first, so a record that was made before any entry stands.
-
-
-_PATH = os.path.join(FOLDER, "versions.json")
-_FIELDS = ("first", "now", "host")
-
-Entries = dict[str, dict[str, str]]
-
-
-class Versions:
-    """Its methods raise PwflowError."""
-
-    def __init__(self) -> None:
-        self._entries = _read()
-        self._unsaved: Entries = {}
-
-    def of(self, asked_for: str) -> Entries:
-        """Those of one image or environment, by its digest."""
-        return {key: entry for key, entry in self._entries.items() if key.startswith(asked_for + "-")}
-
-    def note(self, key: str, version: str, host: str) -> None:
-        entry = self._entries.get(key)
-        if not entry or entry["now"] != version:
-            self._entries[key] = {"first": entry["first"] if entry else digest(version), "now": version, "host": host}
-            self._unsaved[key] = self._entries[key]
-
-    def save(self) -> None:
-        """The caller holds the folder's lock."""
-        if not self._unsaved:
-            return
-        try:
-            with open(_PATH + ".new", "w") as file:
-                json.dump(_read() | self._unsaved, file, indent=1)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(_PATH + ".new", _PATH)
-        except OSError as error:
-            raise cannot_write(error) from None
-        self._unsaved = {}
-
-
-def _read() -> Entries:
-    try:
-        with open(_PATH, "rb") as file:
-            return {key: {f: str(entry[f]) for f in _FIELDS} for key, entry in json.load(file).items()}
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except OSError as error:
-        raise PwflowError(f"cannot read this file: {error.strerror}", (_PATH, 0)) from None
-    except (ValueError, LookupError, TypeError, AttributeError):
-        advice = "remove it to take the present images and environments for those of the existing results"
-        raise PwflowError(f"this file is damaged; {advice}", (_PATH, 0)) from None
-
-
-def revision(entries: Entries) -> str:
-    """What tasks depend on. It is empty while each entry has its first version."""
-    later = sorted((key, entry["now"]) for key, entry in entries.items() if digest(entry["now"]) != entry["first"])
-    return digest(ascii(later)) if later else ""
-
-
-# All the software of one task, as a worker is told of it.
-
-
-def store_of(settings: Settings) -> dict[str, str]:
+def store_of(settings: Settings) -> StoreLocation:
     folder = settings.software_dir or os.path.join(FOLDER, "software")
     is_inside = not os.path.normpath(folder).startswith(("/", "..", "~", "$"))
     return {"folder": folder, "project": "" if is_inside else os.getcwd()}
 
 
 class SoftwareEnv:
+    """All the software of one task: its environment, container, cache folders and set-up lines."""
+
     def __init__(
         self,
         spec: Spec | None,
@@ -193,7 +139,7 @@ class SoftwareEnv:
         image_digest: Callable[[str], str],
         versions_of: Callable[[str], Entries],
     ) -> None:
-        """The two functions give what the plan has gone by, however the files have changed since."""
+        """The two functions return what the plan has gone by, however the files have changed since."""
         self._image_digest = image_digest
         self._versions_of = versions_of
         self.spec = spec
@@ -202,12 +148,13 @@ class SoftwareEnv:
         self._setup = setup
         self._settings = settings
         self.kind = digest(ascii((spec and (spec.name, spec.digest), container, caches, setup)))
-        """Its name in requests. Unlike the parcel's id, it is known before its image is made."""
+        """Its name in resource requests. Unlike the attachment's id, this is known before a task makes its image."""
 
     @cached_property
-    def attachment(self) -> dict[str, Any]:
-        """Ask only once an image that a task makes is there. Raises OSError."""
-        container = None
+    def attachment(self) -> DefineSoftware:
+        """What a worker is told of it. If a task makes the image, that must exist by now. Raises OSError."""
+        spec = self.spec
+        container: ContainerImage | None = None
         if self.container and (image := self.container.image):
             engine = self.container.engine or self._settings.container_engine
             container = {
@@ -221,11 +168,9 @@ class SoftwareEnv:
         return {
             "op": "software",
             "do": "learn",
-            "id": digest(
-                ascii((self.spec and (self.spec.name, self.spec.digest), container, self._caches, self._setup))
-            ),
+            "id": digest(ascii((spec and (spec.name, spec.digest), container, self._caches, self._setup))),
             "kind": self.kind,
-            "software": self.spec and {**self.spec.message(), "versions": self._versions_of(self.spec.digest)},
+            "software": spec.describe(self._versions_of(spec.digest)) if spec else None,
             "container": container,
             "caches": self._caches,
             "setup": self._setup + "\n" if self._setup else "",
@@ -235,13 +180,9 @@ class SoftwareEnv:
         }
 
 
-# Which rule chooses a task's image, and which image a name stands for on this machine.
+class ImageChooser:
+    """Finds the first of the `container_rules` that a task meets."""
 
-
-_PATIENCE = 5
-
-
-class Chooser:
     def __init__(self, rules: Sequence[ContainerRule]) -> None:
         self._rules = rules
         self._checkout = Checkout()
@@ -256,7 +197,7 @@ class Chooser:
     def objection(
         self, rule: ContainerRule, task: str, programs: Callable[[], Sequence[str]], spec: Spec | None
     ) -> str:
-        """The first of its conditions that does not hold, if any."""
+        """Returns the name of the rule's first condition that the task does not meet, if there is one."""
         for name, pattern in rule.patterns:
             texts = [task] if name == "task" else programs() if name == "program" else [getattr(self._checkout, name)]
             if not any(map(pattern.search, texts)):
@@ -278,24 +219,3 @@ def _has(spec: Spec, name: str, specifier: str) -> bool:
         return SpecifierSet(specifier).contains(Version(spec.packages.get(name) or ""), prereleases=True)
     except InvalidVersion:
         return False
-
-
-def local_engine(image: str, chosen: str | None) -> str | None:
-    """The engine that this machine would use, if that keeps images under their names."""
-    name = chosen or next(filter(find_program, engines_for(image)), None)
-    return None if name in APPTAINERS or file_of(image) else name
-
-
-def local_versions(engine: str, images: Sequence[str]) -> dict[str, str]:
-    """Of those that it has. No registry is asked, and a task that needs an image will say what is wrong with it."""
-    argv = [engine, "image", "inspect", "--format", CONTENT_FORMAT, *(source_for(engine, image) for image in images)]
-    try:
-        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
-    except (OSError, subprocess.TimeoutExpired):
-        return {}
-    lines = [line for line in os.fsdecode(done.stdout).split("\n") if line]
-    if len(lines) == len(images):
-        return dict(zip(images, map(digest, lines), strict=True))
-    # The lines do not say which images are missing.
-    singly = (local_versions(engine, [image]) for image in images if 0 < len(lines) < len(images))
-    return {image: version for found in singly for image, version in found.items()}

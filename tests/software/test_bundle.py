@@ -5,13 +5,15 @@ import json
 import os
 import shutil
 import zlib
+from io import BytesIO
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pwflow.remote.files.aside import remove
-from pwflow.remote.software.store import Bundle, Store, listing, pieces_of, relocate
+from pwflow.remote.software.bundle import Bundle, listing, relocate, write_bundle
+from pwflow.remote.software.store import Store
 from tests.checkout import FIXTURES
 
 ABOUT = {"key": "k", "prefix": "/p", "listing": ""}
@@ -26,7 +28,7 @@ def forged(*entries):
         line = json.dumps([depth, kind, name, 0o755, 0, len(content) if kind != "link" else detail]).encode() + b"\n"
         stream += line + content + hashlib.blake2b(line + content, digest_size=16).digest()
     data = b"pwflow bundle 1\n" + json.dumps(ABOUT).encode() + b"\n" + zlib.compress(stream)
-    return Bundle(iter([data + hashlib.sha256(data).digest()]))
+    return Bundle(BytesIO(data + hashlib.sha256(data).digest()))
 
 
 def test_a_large_folder_comes_back_the_same_at_another_path(tmp_path):
@@ -37,7 +39,8 @@ def test_a_large_folder_comes_back_the_same_at_another_path(tmp_path):
     (old / "lib/binary").chmod(0o555)
     (old / "own").symlink_to(old / "lib")
     (old / "system").symlink_to("/bin/sh")
-    Bundle(pieces_of(str(old), ABOUT)).unpack(str(new))
+    write_bundle(file := BytesIO(), str(old), ABOUT)
+    Bundle(BytesIO(file.getvalue())).unpack(str(new))
     assert listing(str(new)) == listing(str(old))
     relocate(str(new), str(old))
     assert (new / "lib/binary").read_bytes() == noise + bytes(new) + b"/lib\0" + bytes(3_000_000) + bytes(new)
@@ -46,7 +49,7 @@ def test_a_large_folder_comes_back_the_same_at_another_path(tmp_path):
 
 
 def test_a_stored_sample_opens(tmp_path):
-    Bundle(iter([SAMPLE.read_bytes()])).unpack(str(tmp_path / "it"))
+    Bundle(BytesIO(SAMPLE.read_bytes())).unpack(str(tmp_path / "it"))
     assert (tmp_path / "it/share/word").read_text() == "first\n"
 
 
@@ -80,7 +83,7 @@ def test_any_changed_byte_is_noticed(tmp_path, data):
     whole[data.draw(st.integers(0, len(whole) - 1))] ^= data.draw(st.integers(1, 255))
     remove(str(tmp_path / "it"))
     with pytest.raises(ValueError):
-        Bundle(iter([bytes(whole)])).unpack(str(tmp_path / "it"))
+        Bundle(BytesIO(whole)).unpack(str(tmp_path / "it"))
 
 
 def test_a_stored_mark_of_an_environment_is_read(tmp_path):
@@ -89,3 +92,14 @@ def test_a_stored_mark_of_an_environment_is_read(tmp_path):
     shutil.copy(mark, folder)
     found = Store({"folder": str(tmp_path), "project": ""}, "run").clean([], dry=True)
     assert list(found) == [(str(folder / mark.stem), "kit", "")]
+
+
+def test_a_bundle_that_a_killed_run_left_on_its_way_is_removed(tmp_path):
+    def spool(project, run):
+        folder = os.path.dirname(Store({"folder": str(tmp_path), "project": project}, run).new_spool())
+        os.mkdir(folder)
+        return os.path.basename(folder)
+
+    spool("ours", "killed")
+    kept = {spool("theirs", "other"), spool("ours", "now"), spool("ours", "now")}
+    assert set(os.listdir(tmp_path)) == kept

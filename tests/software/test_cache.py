@@ -97,7 +97,7 @@ def test_without_the_extra_a_url_gives_the_install_command(project, flag, missin
 
 def test_a_silent_server_holds_up_neither_the_tasks_nor_the_end(project, kit, s3):
     project.workflow(ONE)
-    start = "from pwflow.software import vault; vault._PATIENCE = 0.4; from pwflow.cli.main import main; main()"
+    start = "from pwflow.data import object_store as o; o._PATIENCE = 0.4; from pwflow.cli.main import main; main()"
     with socket.create_server(("127.0.0.1", 0)) as silent:
         env = project.env | s3.env | {"FSSPEC_S3_ENDPOINT_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"}
         argv = [sys.executable, "-c", start, "--software-cache", "s3://b/x", "--archive", "s3://b/y"]

@@ -10,24 +10,21 @@ BEGIN = """
 hello()
 def until(do):
     return next(message for message in map(json.loads, sys.stdin.buffer) if message.get("do") == do)
-outfit = until("learn")
-key = outfit["software"]["digest"] + "-00000000"
-def say(what, text="", errand=outfit["id"], store="here"):
-    send("software", errand=errand, say=what, text=text, key=key, store=store)
+definition = until("learn")
+key = definition["software"]["digest"] + "-00000000"
+def want(number):
+    send("software_want", request=definition["id"], key=key, store="here", number=number, spool="spool")
+def fail(problem="", request=definition["id"]):
+    send("software_failed", request=request, problem=problem)
 def packing():
-    say("have")
-    return until("pack")["build_request"]
+    send("software_have", request=definition["id"], key=key, store="here")
+    return until("pack")["request"]
 """
 FLOODS = {
-    "failures": 'for n in range(1, 10**6): say("want", str(n)); say("failed", "x" * 10_000)',
-    "builds": 'while True: say("want", "1"); say("failed")',
-    "empty pieces": 'errand = packing()\nwhile True: say("piece", "", errand)',
-    "packing again": 'errand = packing()\nwhile True: say("lost", "", errand)',
-    "unread pieces": """
-errand = packing()
-say("piece", "AAAA" * 1_000_000, errand); say("done", "", errand)
-say("want", "1", store="there"); until("restore")
-for _ in range(50): say("more")""",
+    "failures": 'for n in range(1, 10**6): want(n); fail("x" * 10_000)',
+    "builds": "while True: want(1); fail()",
+    "no bundle": 'request = packing()\nwhile True: send("software_packed", request=request, path="", size=0)',
+    "packing again": 'request = packing()\nwhile True: fail("", request)',
 }
 
 

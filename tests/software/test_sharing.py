@@ -72,6 +72,7 @@ def test_three_hosts_build_it_once(project, kit, ssh_hosts, storage):
     assert (len(kit()), set(words)) == (1, {"first"})
     assert len(set(prefixes)) == (1 if storage == "shared" else 3)
     assert sorted(did(run)) == ["building", "built", *["restored"] * (len(set(prefixes)) - 1)]
+    assert list(project.scratch.glob("**/.pwflow-bundle-*")) == []
 
 
 def test_another_host_takes_over_from_a_builder_that_is_lost(project, kit, hold, ssh_hosts):

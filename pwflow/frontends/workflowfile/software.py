@@ -21,7 +21,8 @@ from pwflow.remote.files.stamps import digest
 from pwflow.remote.machine import job_id
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.software.engines import engines_for, file_of, image_digest, image_key, name_digest
-from pwflow.software.spec import Chooser, SoftwareEnv, Versions, local_engine, local_versions, revision
+from pwflow.software.spec import ImageChooser, SoftwareEnv
+from pwflow.software.versions import Versions, local_engine, local_versions, revision
 from pwflow.state.records import Label
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class SoftwareEnvs:
         self._plan = plan
         self._settings = settings
         self._templates = templates
-        self._chooser = Chooser(settings.container_rules)
+        self._chooser = ImageChooser(settings.container_rules)
         self._specs: dict[str, Spec] = {}
         self._images = cache(image_digest)
         self.versions = Versions()

@@ -1,8 +1,9 @@
-"""One machine's end of all transfers. It reads and writes on a thread of its own, in the order asked.
+"""Files and directories as one stream of bytes, and the endpoint that reads and writes such streams on a machine.
 
-Requests, by their `do`: `read` a piece of `size` bytes; `write` a piece; `close` a transfer; `remove` some `paths`;
-`claim` some for an attempt's outputs. The first read or write of a transfer names its files. Each read and write gets
-one answer, a `piece` message.
+Each entry of a stream is a line `[depth, kind, name, mode, mtime, size or link target]`, then a file's content, then a
+digest of both. Entries come depth first. A stream never says where it is to go: an entry of depth 0 takes the
+receiver's next path, and any other is one plain name in a directory that this stream has made. So no sender can reach
+outside those paths. Both ends work in bounded memory.
 """
 
 from __future__ import annotations
@@ -26,18 +27,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Container, Generator, Iterator
     from typing import Any
 
-    from pwflow.remote.files.work_folder import Shelf
     from pwflow.remote.wire.loop import Loop
-    from pwflow.remote.wire.protocol import Message
-
-
-# Files and directories as one stream of bytes, written and read in bounded memory.
-#
-# Each entry is a line `[depth, kind, name, mode, mtime, size or link target]`, then a file's content, then a digest of
-# both. Entries come depth first. The stream never says where it is to go: one of depth 0 takes the receiver's next
-# path,
-# and any other is one plain name in a directory that this stream has made. So no sender can reach outside those paths.
-
+    from pwflow.remote.wire.messages import FilesToRead, PieceDone, ReadPiece, TransferRequest, WritePiece
 
 FILE, DIRECTORY, LINK, NOTHING = "file", "directory", "link", "nothing"
 _BLOCK = 1 << 18
@@ -48,16 +39,16 @@ _PERMISSIONS = 0o777
 
 def pack(
     paths: list[str],
-    stamps: list[Any],
+    stamps: list[list[int] | None],
     may_lack: bool = False,
     follow: bool = False,
     keep_links: bool = False,
     left_out: Container[str] = (),
 ) -> Iterator[bytes]:
-    """Where a path has a stamp, `[size, mtime]`, it must still be like that. Raises OSError.
+    """Yields the stream of `paths`. Raises OSError, also if a path no longer has its stamp, `[size, mtime]`.
 
-    A link to a file outside its directory is packed as that file, unless `keep_links`. With `follow`, so is one to a
-    directory.
+    A link to a file outside its directory is packed as that file, unless `keep_links`. With `follow`, a link to a
+    directory is packed as that directory.
     """
     for path, made in zip(paths, stamps):
         if may_lack and not os.path.exists(path):
@@ -98,7 +89,7 @@ def _stays_a_link(link: str, depth: int, inside: str, follow: bool) -> bool:
     if not (follow and os.path.isdir(link)):
         return not os.path.isfile(link)
     target, parent = os.path.join(os.path.realpath(link), ""), link
-    for _ in range(depth):  # one that leads back to a directory around it would never end
+    for _ in range(depth):  # following a link to a directory around it would never end
         parent = os.path.dirname(parent)
         if os.path.join(os.path.realpath(parent), "").startswith(target):
             return True
@@ -132,10 +123,10 @@ def _entry(header: list[Any], content: Iterator[bytes] | None = None) -> Iterato
 
 
 class Unpacker:
-    """Raises OSError, or ValueError for a bad stream. A file gets its name only once it is whole and checked.
+    """Writes a stream to `paths`. A file gets its name only once it is whole and checked.
 
-    `limit` bounds the bytes plus the entries within directories, which is how a stamp counts a size. Within
-    directories, the paths that `spares` is true of are left as they are.
+    `limit` bounds the bytes plus the entries within directories, which is how a stamp counts a size. A path within a
+    directory is left as it is if `spares` is true of it. The methods raise OSError, or ValueError for a bad stream.
     """
 
     def __init__(
@@ -207,7 +198,7 @@ class Unpacker:
                 yield from self._write(partial, detail, mode, hasher)
             yield from self._verify(hasher)
             os.utime(partial, ns=(mtime, mtime), follow_symlinks=False)
-            if depth and self._spares(path):  # since it began to arrive
+            if depth and self._spares(path):  # a task has claimed the path since the file began to arrive
                 os.unlink(partial)
             else:
                 os.rename(partial, path)
@@ -275,12 +266,12 @@ def _read_header(line: bytes) -> list[Any]:
 
 
 class _Reader:
-    def __init__(self, request: Message) -> None:
-        self._blocks = pack(request["paths"], request["stamps"], request.get("may_lack", False), "follow" in request)
+    def __init__(self, files: FilesToRead) -> None:
+        self._blocks = pack(files["paths"], files["stamps"], files["may_lack"], files["follow"])
         self._buffer = bytearray()
 
     def read(self, size: int) -> tuple[bytearray, bool]:
-        """A piece, and whether it is the last."""
+        """Returns a piece, and whether it is the last."""
         while len(self._buffer) <= size and (block := next(self._blocks, None)):
             self._buffer += block
         piece = self._buffer[:size]
@@ -289,24 +280,35 @@ class _Reader:
 
 
 class TransferEndpoint:
-    """The master's has no `shelf`."""
+    """One machine's end of all transfers. It works on a thread of its own, in the order asked.
 
-    def __init__(self, loop: Loop, answer: Callable[[Message], object], shelf: Shelf | None = None) -> None:
-        self._shelf = shelf
+    Each read and write is answered with one piece. On a host, `take_over` is called for a path of the work folder
+    before that is written or removed, and may raise OSError; `spares` is handed to the Unpacker.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        answer: Callable[[PieceDone], object],
+        take_over: Callable[[str], object] = lambda _: None,
+        spares: Callable[[str], bool] | None = None,
+    ) -> None:
         self._loop = loop
         self._answer = answer
+        self._take_over = take_over
+        self._spares = spares
         self._readers: dict[int, _Reader] = {}
         self._writers: dict[int, Unpacker] = {}
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
-    def ask(self, request: Message) -> None:
+    def ask(self, request: TransferRequest) -> None:
         self._jobs.put(partial(self._perform, request))
 
-    def after_all(self, callback: Callable[[], object]) -> None:
-        """Call back on the loop, once all that was asked so far is done."""
-        self._jobs.put(partial(self._loop.post, callback))
+    def in_turn(self, job: Callable[[], object]) -> None:
+        """Runs `job` on the endpoint's thread, after all that was asked so far."""
+        self._jobs.put(job)
 
     def close(self, patience: float) -> None:
         self._jobs.put(None)
@@ -318,47 +320,43 @@ class TransferEndpoint:
         for number in list(self._writers):
             self._forget(number)
 
-    def _perform(self, request: Message) -> None:
+    def _perform(self, request: TransferRequest) -> None:
         if request["do"] == "remove":
             for path in request["paths"]:
-                with suppress(OSError, RecursionError):  # it goes with the work folder, then
-                    self._take_over(path)
+                with suppress(OSError, RecursionError):  # what stays is removed with the work folder
+                    if not request["in_store"]:
+                        self._take_over(path)
                     remove(path)
-        elif request["do"] == "claim" and self._shelf:
-            self._shelf.claim(request["paths"])
         elif request["do"] == "close":
             self._forget(request["id"])
         else:
-            answer = {"op": "piece", "id": request["id"], "data": "", "last": False, "problem": ""}
+            answer: PieceDone = {"op": "piece", "id": request["id"], "data": "", "last": False, "problem": ""}
             try:
-                answer.update(self._read(request) if request["do"] == "read" else self._write(request))
-            except Exception as error:  # whatever it is, the master must not be left waiting
+                if request["do"] == "read":
+                    answer["data"], answer["last"] = self._read(request)
+                else:
+                    self._write(request)
+            except Exception as error:  # whatever the error is, the master must not be left waiting
                 answer["problem"] = self._explain(request["id"], error)
                 self._forget(request["id"])
             self._loop.post(partial(self._answer, answer))
 
-    def _take_over(self, path: str) -> None:
-        if self._shelf:
-            self._shelf.disclaim(path)
-            self._shelf.check_inside(path)
-
-    def _read(self, request: Message) -> Message:
-        if "paths" in request:
-            self._readers[request["id"]] = _Reader(request)
+    def _read(self, request: ReadPiece) -> tuple[str, bool]:
+        if request["files"]:
+            self._readers[request["id"]] = _Reader(request["files"])
         piece, is_last = self._readers[request["id"]].read(request["size"])
-        return {"data": binascii.b2a_base64(piece, newline=False).decode("ascii"), "last": is_last}
+        return binascii.b2a_base64(piece, newline=False).decode("ascii"), is_last
 
-    def _write(self, request: Message) -> Message:
-        if "paths" in request:
-            for path in request["paths"]:
+    def _write(self, request: WritePiece) -> None:
+        if files := request["files"]:
+            for path in () if files["in_store"] else files["paths"]:
                 self._take_over(path)
-            spares = self._shelf.is_claimed if self._shelf else None
-            self._writers[request["id"]] = Unpacker(request["paths"], str(request["id"]), request.get("limit"), spares)
+            spares = None if files["in_store"] else self._spares
+            self._writers[request["id"]] = Unpacker(files["paths"], str(request["id"]), files["limit"], spares)
         writer = self._writers[request["id"]]
         writer.feed(binascii.a2b_base64(request["data"]))
         if request["last"]:
             writer.finish()
-        return {}
 
     def _explain(self, number: int, error: Exception) -> str:
         if not (isinstance(error, OSError) and error.strerror):

@@ -1,11 +1,10 @@
-"""The worker's side of software. An *outfit* is what a task asks for: an environment, an image, cache folders.
+"""The worker's side of software: it has builders make each task's software ready, and enters it for each attempt.
 
-All slow work is an *errand* of a `builder.py` process, whose talk with the master passes through here.
+All slow work is done by `builder.py` processes, one for each build request, whose talk with the master is relayed here.
 """
 
 from __future__ import annotations
 
-import json
 import os
 import shlex
 import subprocess
@@ -23,36 +22,33 @@ from pwflow.remote.wire.protocol import Channel
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
 
+    from pwflow.remote.wire import messages as w
     from pwflow.remote.wire.loop import Loop, Pace, Steps
-    from pwflow.remote.wire.messages import Command, PythonCall, RunTask
-    from pwflow.remote.wire.protocol import Message
     from pwflow.remote.worker.spawning import Relay, Spawner
 
-_MOMENT = 1.5
-"""For so long attempts keep their cores, which is enough to find what is there already."""
+_BRIEF_WAIT = 1.5
+"""For so many seconds attempts keep their cores, which is enough to find software that is there already."""
 _BETWEEN_CHECKS = 20
-"""How many times as long as a check of an outfit's files took is let pass before the next."""
-_NEWS = {"op": "software", "text": "", "key": "", "store": ""}
+"""The pause after a check of an environment's files is so many times as long as the check took."""
 # The shell keeps the watchdog's descriptors to itself: what it starts, such as Podman's helper, may live on.
 _JANITOR = "trap '' HUP INT TERM; exec >/dev/null 2>&1; read -r line; exec </dev/null\n{\n%s%s\n} %d>&- %d>&-"
 
 
 class ActivatedEnv:
-    """An outfit that is ready for use."""
+    """A task's software, once it is ready on this host."""
 
-    def __init__(self, software_env: Message, found: Message, worker_mark: str) -> None:
-        self.setup: str = software_env["setup"]
-        self.scratch_folder: str = software_env["scratch"]
-        self.prefix: str = found["prefix"]
-        self.activation: str = found["activation"]
-        self.folders: list[str] = found["folders"]
+    def __init__(self, definition: w.DefineSoftware, found: w.Provided, worker_mark: str) -> None:
+        self.setup = definition["setup"]
+        self.scratch_folder = definition["scratch"]
+        self.prefix = found["prefix"]
+        self.activation = found["activation"]
+        self.folders = found["folders"]
         self.engine = Engine(found["engine"], worker_mark) if found["engine"] else None
-        self._no_python: str = found["no_python"]
-        self._rivals: list[str] = found["rivals"]
-        self._from_store: list[str] = found["from_store"]
-        self._image: str = found["engine"]["image"] if found["engine"] else ""
+        self._no_python = found["no_python"]
+        self._unset = found["unset"]
+        self._from_store = found["from_store"]
+        self._image = found["engine"]["image"] if found["engine"] else ""
         self._image_stamp = self._stamp_image()
         self._pause = self._check_at = 0.0
 
@@ -74,14 +70,14 @@ class ActivatedEnv:
         self._pause = (monotonic() - began) * _BETWEEN_CHECKS
         return True
 
-    def check(self, order: RunTask) -> None:
-        if "function" in order["action"] and self._no_python:
+    def check(self, action: w.Command | w.PythonCall) -> None:
+        if "function" in action and self._no_python:
             raise OSError(self._no_python)
 
-    def on_the_host(self, action: Command | PythonCall) -> Command | PythonCall:
-        """The action for an attempt that has no container."""
+    def on_the_host(self, action: w.Command | w.PythonCall) -> w.Command | w.PythonCall:
+        """Returns the action that enters this software first, for an attempt that has no container."""
         given = action.get("env", {})
-        before = unsetting(self._rivals, given) + self.setup + self.activation
+        before = unsetting(self._unset, given) + self.setup + self.activation
         if "PYTHONHOME" in given:  # the activation drops the one that `module load` sets
             before += f"export PYTHONHOME={shlex.quote(given['PYTHONHOME'])}\n"
         if "function" in action:
@@ -90,26 +86,30 @@ class ActivatedEnv:
 
 
 class _Provision:
+    """One try at making a task's software ready, and the attempts that wait for it."""
+
     activated: ActivatedEnv | None = None
     problem = ""
     is_slow = False
-    """The master has been told to send no more tasks for it."""
+    """True once the master has been told to send no more tasks for it."""
 
     def __init__(self, number: int) -> None:
         self.number = number
-        """That of the attempt which began it. Only a later one tries again after a failure."""
+        """The number of the attempt that began it. After a failure, only a later attempt tries again."""
         self.began = monotonic()
         self.waiting: list[Callable[[], object]] = []
 
 
 class Activator:
+    """Starts and relays for builders, and holds attempts until their software is ready."""
+
     def __init__(
         self,
         loop: Loop,
         relay: Relay,
         spawner: Spawner,
         mark: str,
-        send: Callable[[Any], object],
+        send: Callable[[w.SoftwareReport | w.WaitOver], object],
         janitor_fds: tuple[int, int],
     ) -> None:
         self._loop = loop
@@ -118,39 +118,40 @@ class Activator:
         self._mark = mark
         self._send = send
         self._janitor_fds = janitor_fds
-        self._software_envs: dict[str, Message] = {}
+        self._definitions: dict[str, w.DefineSoftware] = {}
         self._provisions: dict[str, _Provision] = {}
-        self._build_requests: dict[str, Channel] = {}
+        self._builders: dict[str, Channel] = {}
         self._janitors: dict[str, subprocess.Popen[bytes]] = {}
 
-    def obey(self, message: Any) -> None:
+    def obey(self, message: w.SoftwareRequest) -> None:
         if message["do"] == "learn":
-            self._software_envs[message["id"]] = message
+            self._definitions[message["id"]] = message
         elif message["do"] == "provide":
-            self._provide(message["build_request"], 1)
-        elif message["do"] in ("pack", "clean"):
-            self._start(message)
-        elif message["build_request"] in self._build_requests:
-            self._build_requests[message["build_request"]].send(protocol.encode(message))
+            self._provide(message["request"], 1)
+        elif message["do"] == "pack" or message["do"] == "clean":
+            self._start_builder(message)
+        elif message["request"] in self._builders:
+            self._builders[message["request"]].send(protocol.encode(message))
 
-    def activate(self, order: RunTask, pace: Pace, is_stopped: Callable[[], object]) -> Steps:
-        """Returns the gear, or None if the attempt is not to wait for it. Raises OSError."""
-        provision = self._provisions.get(order["software"]["id"])
+    def activate(self, order: w.RunTask, pace: Pace, is_stopped: Callable[[], object]) -> Steps:
+        """Returns the ActivatedEnv, or None if the attempt is not to wait for it. Raises OSError."""
+        name, number = order["software"]["id"], order["attempt"]["number"]
+        provision = self._provisions.get(name)
         if provision and provision.activated and provision.activated.is_check_due():
             if not (yield from pace.do(provision.activated.is_intact, True)):
-                if self._provisions[order["software"]["id"]] is provision:
-                    del self._provisions[order["software"]["id"]]
-            provision = self._provisions.get(order["software"]["id"])
-        if provision is None or (provision.problem and order["attempt"]["number"] > provision.number):
-            provision = self._provide(order["software"]["id"], order["attempt"]["number"])
+                if self._provisions[name] is provision:
+                    del self._provisions[name]
+            provision = self._provisions.get(name)
+        if provision is None or (provision.problem and number > provision.number):
+            provision = self._provide(name, number)
         if not (provision.activated or provision.problem):
             provision.waiting.append(pace.wake)
         while not (provision.activated or provision.problem or is_stopped()):
-            left = provision.began + _MOMENT - monotonic()
+            left = provision.began + _BRIEF_WAIT - monotonic()
             if left <= 0 and "may_defer" in order["slot"]:
                 if not provision.is_slow:
                     provision.is_slow = True
-                    self._send({**_NEWS, "build_request": order["software"]["id"], "say": "slow"})
+                    self._send({"op": "software_slow", "request": name})
                 provision.waiting.remove(pace.wake)
                 provision.waiting.append(lambda: self._send({"op": "visible", "id": order["attempt"]["id"]}))
                 return None
@@ -158,67 +159,54 @@ class Activator:
         if provision.problem:
             raise OSError(provision.problem)
         if provision.activated:
-            provision.activated.check(order)
+            provision.activated.check(order["action"])
         return provision.activated
 
     def _provide(self, name: str, number: int) -> _Provision:
         provision = self._provisions[name] = _Provision(number)
-        self._start(
-            {
-                "op": "software",
-                "do": "provide",
-                "build_request": name,
-                "try": number,
-                "software_env": self._software_envs[name],
-            }
-        )
+        self._start_builder({"op": "software", "do": "provide", "request": name}, number)
         return provision
 
-    def _start(self, request: Message) -> None:
-        build_request, payload = request["build_request"], received_payload()
+    def _start_builder(self, order: w.BuildRequest, number: int = 0) -> None:
+        request, payload = order["request"], received_payload()
         argv = [sys.executable, "-S", *python_arguments("builder", payload, fd=3)]
         pipes = self._relay.take()
         environment = self._spawner.environment(1, {})
         _, fd = self._spawner.spawn_with_socket(argv, environment, pipes, lambda _: self._relay.give_back(pipes))
 
+        def heard(line: bytes) -> None:
+            self._heard(protocol.decode(line))
+
         def hung_up(_: str | None) -> None:
-            died = {
-                **_NEWS,
-                "build_request": build_request,
-                "say": "failed",
-                "text": "the process that builds software has died",
-            }
-            self._heard(protocol.encode(died)[:-1])
+            problem = "the process that builds software has died"
+            self._heard({"op": "software_failed", "request": request, "problem": problem})
 
-        channel = self._build_requests[build_request] = Channel(
-            self._loop, fd, fd, protocol.UPWARD_LIMIT, self._heard, hung_up
-        )
-        channel.send((payload or b"") + protocol.encode({**request, "mark": self._mark}))
+        definition = self._definitions.get(request)
+        start: w.BuilderStart = {"order": order, "definition": definition, "number": number, "mark": self._mark}
+        channel = self._builders[request] = Channel(self._loop, fd, fd, protocol.UPWARD_LIMIT, heard, hung_up)
+        channel.send((payload or b"") + protocol.encode(start))
 
-    def _heard(self, line: bytes) -> None:
-        message = protocol.decode(line)
-        build_request, say = message["build_request"], message["say"]
-        if say == "engine":
-            self._hire_janitor(
-                self._software_envs[build_request]["setup"], Engine(json.loads(message["text"]), self._mark)
-            )
-            return
-        self._send(message)
-        if say not in ("done", "failed"):
-            return
-        self._build_requests.pop(build_request).close()
-        if provision := self._provisions.get(build_request):
-            if say == "done":
-                provision.activated = ActivatedEnv(
-                    self._software_envs[build_request], json.loads(message["text"]), self._mark
-                )
-            else:
-                provision.problem = message["text"]
-            while provision.waiting:
+    def _heard(self, report: w.SoftwareReport | w.EngineFound | w.Provided) -> None:
+        request = report["request"]
+        if report["op"] == "engine":
+            return self._start_janitor(self._definitions[request]["setup"], Engine(report["engine"], self._mark))
+        provision = self._provisions.get(request)
+        if report["op"] == "provided":
+            activation, unset = report["activation"], report["unset"]
+            self._send({"op": "software_ready", "request": request, "activation": activation, "unset": unset})
+            if provision:
+                provision.activated = ActivatedEnv(self._definitions[request], report, self._mark)
+        else:
+            self._send(report)
+            if provision and report["op"] == "software_failed":
+                provision.problem = report["problem"]
+        if report["op"] in ("provided", "software_failed", "software_packed", "software_cleaned"):
+            self._builders.pop(request).close()
+            while provision and provision.waiting:
                 provision.waiting.pop(0)()
 
-    def _hire_janitor(self, setup: str, engine: Engine) -> None:
-        """It removes the worker's containers when the worker ends, however that does."""
+    def _start_janitor(self, setup: str, engine: Engine) -> None:
+        """A janitor removes the worker's containers when the worker ends, however that happens."""
         if engine.program not in self._janitors:
             script = _JANITOR % (setup, engine.removal_of_all(), *self._janitor_fds)
             argv = [self._spawner.bash[0], "-c", script, "pwflow-janitor"]

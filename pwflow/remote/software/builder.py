@@ -1,6 +1,7 @@
-"""The process that does one errand for a worker: `provide` an outfit, `pack` a bundle, or `clean` the store.
+"""The process that carries out one build request for a worker: provide software, pack a bundle, or clean the store.
 
-It ends by saying `done` or `failed`. `software/builds.py` has the other side of its talk.
+It talks to its worker over the socket on descriptor 3, where it is free to block, and the worker relays to the master's
+`software/builds.py`. Bundles do not pass through that socket: they are files, which the master's transfers move.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import shlex
 import subprocess
 import tempfile
 import time
-from binascii import a2b_base64, b2a_base64
+from binascii import a2b_base64
 from contextlib import suppress
 from functools import partial
 
@@ -21,96 +22,26 @@ from pwflow.remote.files.stamps import digest
 from pwflow.remote.machine import APPTAINERS
 from pwflow.remote.processes import MARK
 from pwflow.remote.software import engines, environments
-from pwflow.remote.software import store as bundle
+from pwflow.remote.software.bundle import Bundle, listing, logins_in, relocate, write_bundle
 from pwflow.remote.software.containers import mounts_for
-from pwflow.remote.software.environments import remove_credentials
-from pwflow.remote.software.store import Bundle, Store, is_whole, paths_in, relocate, scratch_of
+from pwflow.remote.software.store import FOLDER_KEY, Store, is_whole, paths_in, scratch_of
 from pwflow.remote.wire.protocol import encode
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Container, Iterable, Iterator
+    from collections.abc import Callable, Container
+    from typing import Any
 
-    from pwflow.remote.software.store import Store
-    from pwflow.remote.wire.protocol import Message
-
-
-# A builder's talk with the master, over the socket on descriptor 3. Here it is fine to block.
-
+    from pwflow.remote.wire import messages as w
 
 _CHANNEL = 3
-WINDOW = 4
-"""Pieces on their way. More would hold up the heartbeats on a slow link."""
-
-
-class BuildRequest:
-    def __init__(self) -> None:
-        os.set_inheritable(_CHANNEL, False)
-        os.set_blocking(_CHANNEL, True)
-        self._lines = open(_CHANNEL, "rb", closefd=False)
-        self._unanswered = 0
-        self.request = self._listen()
-
-    def _listen(self) -> Message:
-        line = self._lines.readline()
-        if not line.endswith(b"\n"):
-            os._exit(1)
-        message: Message = json.loads(line)
-        return message
-
-    def say(self, what: str, text: str = "", key: str = "", store: str = "") -> None:
-        data = encode(
-            {
-                "op": "software",
-                "build_request": self.request["build_request"],
-                "say": what,
-                "text": text,
-                "key": key,
-                "store": store,
-            }
-        )
-        while data:
-            data = data[os.write(_CHANNEL, data) :]
-
-    def ask(self, what: str, text: str, key: str, store: str) -> Message:
-        self._catch_up(0)
-        self.say(what, text, key, store)
-        return self._listen()
-
-    def _catch_up(self, most: int) -> None:
-        while self._unanswered > most:
-            self._unanswered -= 1
-            self._listen()
-
-    def download(self) -> Iterator[bytes]:
-        receipt = ""
-        while True:
-            while self._unanswered < WINDOW:
-                self._unanswered += 1
-                self.say("more", receipt)
-            self._unanswered -= 1
-            message = self._listen()
-            piece, receipt = a2b_base64(message["data"]), message["receipt"]
-            if not piece:
-                return
-            yield piece
-
-    def upload(self, pieces: Iterable[bytes]) -> None:
-        for piece in pieces:
-            self._catch_up(WINDOW - 1)
-            self._unanswered += 1
-            self.say("piece", b2a_base64(piece, newline=False).decode("ascii"))
-        self._catch_up(0)
-
-
-# Makes an outfit ready on this host. For each part that is missing, the master says how it is to be had.
-
-
-FOLDER_KEY = "folder-"
 _is_for_installers = re.compile(r"(PIP|UV)_.*(INDEX|TRUSTED|FIND_LINKS).*|(?i:(https?|no)_proxy)").fullmatch
 _ADVICE = "\nSome installers fail in a path with spaces or quotes; software_dir chooses another."
 _REDRAWING = re.compile(r"(?m)^.*\r(?!\r*$)|\x1b\[[0-9;?]*[A-Za-z]")
-"""Progress bars would crowd out the last lines."""
+"""Matches progress bars, which would crowd out the last lines of a failed build's output."""
+_CHECKSUM_FILE = "/chemd5sum"
+"""Existing stores have the file under this spelling."""
+_PURGED = "files of it have been removed"
 _LAST_LINES = 20
 _READ_BACK = 1 << 16
 # Apptainer keeps no digest of an image's source, and no two of its builds give the same file. So the files are summed,
@@ -123,50 +54,140 @@ _CHECKSUM = (
 )
 
 
-def cache_folder(path: str) -> str:
-    return os.path.abspath(os.path.expandvars(os.path.expanduser(path)))
+def main() -> None:
+    link = _WorkerLink()
+    start: w.BuilderStart = link.listen()
+    order, run = start["order"], start["mark"].partition(".")[0]
+    try:
+        if order["do"] == "provide":
+            assert start["definition"]
+            store = Store(start["definition"]["store"], run)
+            link.tell(_Builder(link, start["definition"], store, start["number"], start["mark"]).provide())
+        elif order["do"] == "pack":
+            link.tell(_pack(order, Store(order["store"], run)))
+        else:
+            _clean(link, order, Store(order["store"], run))
+    except ConnectionError:
+        pass  # the worker has gone
+    except (OSError, ValueError) as error:
+        link.tell({"op": "software_failed", "request": order["request"], "problem": str(error)})
 
 
-class Provision:
-    """Its methods raise OSError with all that the user needs to know."""
+class _WorkerLink:
+    def __init__(self) -> None:
+        os.set_inheritable(_CHANNEL, False)
+        os.set_blocking(_CHANNEL, True)
+        self._lines = open(_CHANNEL, "rb", closefd=False)
 
-    def __init__(self, build_request: BuildRequest, store: Store) -> None:
-        self._build_request = build_request
-        self._software_env: Message = build_request.request["software_env"]
+    def listen(self) -> Any:
+        line = self._lines.readline()
+        if not line.endswith(b"\n"):
+            os._exit(1)
+        return json.loads(line)
+
+    def tell(self, report: w.SoftwareReport | w.EngineFound | w.Provided) -> None:
+        data = encode(report)
+        while data:
+            data = data[os.write(_CHANNEL, data) :]
+
+    def ask(self, question: w.SoftwareWant | w.SoftwareVersion) -> w.BuilderAnswer:
+        """Raises OSError if the master's answer is to fail."""
+        self.tell(question)
+        answer: w.BuilderAnswer = self.listen()
+        if answer["do"] == "fail":
+            raise OSError(answer["detail"])
+        return answer
+
+
+def _pack(order: w.PackSoftware, store: Store) -> w.SoftwarePacked:
+    key = order["key"]
+    packed: w.SoftwarePacked = {"op": "software_packed", "request": order["request"], "path": "", "size": 0}
+    if order["folder"] is not None:
+        folder = os.path.realpath(_expanded(order["folder"]))
+        logins = logins_in(folder)
+        if (files := listing(folder, logins)) in ("", order["unless"]):
+            return packed
+    else:
+        folder, logins, files = store.find(key) or "", set(), ""
+        if not folder:
+            raise OSError(_PURGED)
+        environments.remove_credentials(folder, paths_in(folder))
+    path = packed["path"] = order["path"] or store.new_spool()
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "xb") as file:
+            write_bundle(file, folder, {"key": key, "prefix": folder, "listing": files}, logins)
+            packed["size"] = file.tell()
+        if order["folder"] is None and not is_whole(folder):
+            raise OSError(_PURGED)
+    except OSError:
+        remove(os.path.dirname(path))
+        raise
+    return packed
+
+
+def _clean(link: _WorkerLink, order: w.CleanSoftware, store: Store) -> None:
+    request = order["request"]
+    for folder, name, user in store.clean(order["keep"], order["dry"]):
+        link.tell(
+            {"op": "software_unused", "request": request, "store": store.identity(),
+             "folder": folder, "name": name, "user": user}
+        )  # fmt: skip
+    link.tell({"op": "software_cleaned", "request": request})
+
+
+class _Builder:
+    """Makes a task's software ready on this host. For each part that is missing, the master says how to get it.
+
+    Its methods raise OSError with all that the user needs to know.
+    """
+
+    def __init__(self, link: _WorkerLink, wanted: w.DefineSoftware, store: Store, number: int, mark: str) -> None:
+        self._link = link
+        self._wanted = wanted
+        self._request = wanted["id"]
         self._store = store
-        self._engine: Message | None = None
+        self._number = number
+        self._worker_mark = mark
+        self._engine: w.EngineInfo | None = None
         self._containers = 0
         self._from_store: list[str] = []
-        self._is_awkward = bool(re.search(r"[^\w/.+@,=-]", store.folder))
+        self._path_needs_quotes = bool(re.search(r"[^\w/.+@,=-]", store.folder))
 
-    def provide(self) -> Message:
-        """Returns what `outfitter.Gear` is made from."""
-        software, container = self._software_env["software"], self._software_env["container"]
-        found: Message = {"activation": "", "prefix": "", "folders": [], "no_python": "", "rivals": []}
+    def provide(self) -> w.Provided:
+        software, container = self._wanted["software"], self._wanted["container"]
         if container:
             self._engine = self._find_engine(container)
             self._engine["image"] = self._image(container, self._engine)
-        if software:
-            prefix = self._environment(software)
-            found.update(activation=environments.activation(software, prefix), prefix=prefix, folders=[prefix])
-            found["rivals"] = environments.rival_variables(software["kind"], prefix)
-            if software["kind"] in environments.FOR_CONDA and not os.path.exists(prefix + "/bin/python3"):
-                found["no_python"] = f"a Python action cannot run in {software['name']}; add python to that file"
-        for name, path in self._software_env["caches"].items():
-            found["folders"].append(cache_folder(path))
-            self._cache(name, cache_folder(path))
-        return {**found, "engine": self._engine, "from_store": self._from_store}
+        prefix = self._environment(software) if software else ""
+        caches = {name: _expanded(path) for name, path in self._wanted["caches"].items()}
+        for name, path in caches.items():
+            self._cache_folder(name, path)
+        no_python = ""
+        if software and software["kind"] in environments.FOR_CONDA and not os.path.exists(prefix + "/bin/python3"):
+            no_python = f"a Python action cannot run in {software['name']}; add python to that file"
+        return {
+            "op": "provided",
+            "request": self._request,
+            "activation": environments.activation(software, prefix) if software else "",
+            "unset": environments.search_paths_of(software["kind"], prefix) if software else [],
+            "prefix": prefix,
+            "folders": [*filter(None, [prefix]), *caches.values()],
+            "from_store": self._from_store,
+            "no_python": no_python,
+            "engine": self._engine,
+        }
 
     def _run(self, what: str, script: str, contained: bool = False, unset: Container[str] = ()) -> list[str]:
-        """Returns what a probe has found. It does not inherit the variables in `unset`."""
+        """Runs a script without the variables in `unset`, and returns the lines that it marked as findings."""
         environment = {name: value for name, value in os.environ.items() if name not in unset}
         if contained and self._engine:
             self._containers += 1
             mark = environment[MARK] = f"{os.environ[MARK]}b{os.getpid()}-{self._containers}."
-            engine = engines.Engine(self._engine, self._build_request.request["mark"])
+            engine = engines.Engine(self._engine, self._worker_mark)
             names = filter(_is_for_installers, os.environ)
             script = engine.script(script, mark, names, mounts_for([self._store.folder]))
-        argv = ["bash", "-e", "-o", "pipefail", "-c", self._software_env["setup"] + script]
+        argv = ["bash", "-e", "-o", "pipefail", "-c", self._wanted["setup"] + script]
         with tempfile.TemporaryFile() as log:
             status = subprocess.call(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
             log.seek(max(0, log.seek(0, os.SEEK_END) - _READ_BACK))
@@ -177,21 +198,26 @@ class Provision:
             raise OSError("\n".join([f"cannot {what} (exit status {status})", *said[-_LAST_LINES:]]))
         return [line.partition(environments.SAID)[2] for line in lines if environments.SAID in line]
 
-    def _find_engine(self, container: Message) -> Message:
+    def _find_engine(self, container: w.ContainerImage) -> w.EngineInfo:
         names = [container["engine"]] if container["engine"] else engines.engines_for(container["image"])
         script = f'for name in {" ".join(names)}; do echo "{environments.SAID}$(type -P $name || true)"; done'
         for name, program in zip(names, self._run("look for a container engine", script)):
             if program:
-                args = container["args"].get(name.replace("singularity", "apptainer"), [])
-                engine: Message = {"name": name, "program": program, "args": args, "is_rootless": os.getuid() != 0}
-                engine["keeps_groups"] = name == "podman" and self._can_keep_groups(program)
+                engine: w.EngineInfo = {
+                    "name": name,
+                    "program": program,
+                    "image": "",
+                    "args": list(container["args"].get(name.replace("singularity", "apptainer"), ())),
+                    "is_rootless": os.getuid() != 0,
+                    "keeps_groups": name == "podman" and self._can_keep_groups(program),
+                }
                 if name == "docker":
                     asked = f"{shlex.quote(program)} info --format '{environments.SAID}{{{{.SecurityOptions}}}}'"
                     engine["is_rootless"] = "rootless" in "".join(self._run("reach Docker", asked))
                 if name in APPTAINERS:
-                    self._check_age(program)
+                    self._check_new_enough(program)
                 else:
-                    self._build_request.say("engine", json.dumps(engine))
+                    self._link.tell({"op": "engine", "request": self._request, "engine": engine})
                 return engine
         raise OSError(f"the image {container['image']} needs {' or '.join(names)}, and none is on this host's PATH")
 
@@ -202,15 +228,15 @@ class Provision:
         asked = f"{shlex.quote(podman)} info --format '{environments.SAID}{{{{.Host.OCIRuntime.Name}}}}'"
         return "crun" in "".join(self._run("reach Podman", asked))
 
-    def _check_age(self, program: str) -> None:
+    def _check_new_enough(self, program: str) -> None:
         """Without --no-eval, a shell in the container would expand the values of the task's variables."""
         script = f"{shlex.quote(program)} exec --help 2>&1 | sed 's/.*--no-eval/{environments.SAID}/'"
         if not self._run(f"start {program}", script):
             raise OSError(f"{program} is too old; it takes Apptainer 1.1 or SingularityCE 3.10, or later")
 
-    def _image(self, container: Message, engine: Message) -> str:
-        """Fetched once, rather than by each task."""
-        image, program = str(container["image"]), shlex.quote(engine["program"])
+    def _image(self, container: w.ContainerImage, engine: w.EngineInfo) -> str:
+        """Fetches the image, so that each task need not, and returns its path or id."""
+        image, program = container["image"], shlex.quote(engine["program"])
         file = engines.file_of(image)
         path, key = os.path.abspath(file or ""), engines.image_key(container["digest"], engine["name"])
         is_known_by_name = container["digest"] == engines.name_digest(image)
@@ -224,7 +250,7 @@ class Provision:
 
         if engines.is_image_file(image):
             check_file()
-            if is_known_by_name:  # the master has no such file to tell it by
+            if is_known_by_name:  # the master has no copy of the file to identify it by
                 self._check_version(key, _sizes(path) if os.path.isdir(path) else engines.image_digest(image))
             return path
         source, what = shlex.quote(engines.source_for(engine["name"], image)), f"get the image {image}"
@@ -243,44 +269,42 @@ class Provision:
             check_file()
             os.mkdir(prefix)
             self._run(what, f"{program} build {shlex.quote(prefix + '/image.sif')} {source}")
-            self._chemd5sum(what, program, prefix)
+            self._checksum(what, program, prefix)
 
         prefix = self._obtain(key, image, build)
-        self._check_version(key, self._chemd5sum(what, program, prefix))
+        self._check_version(key, self._checksum(what, program, prefix))
         return prefix + "/image.sif"
 
-    def _chemd5sum(self, what: str, apptainer: str, prefix: str) -> str:
-        """Of the files in an image that Apptainer has built. It is kept beside the image, since it takes long."""
-        with suppress(FileNotFoundError), open(prefix + "/chemd5sum") as file:
-            if chemd5sum := file.read():
-                return chemd5sum
+    def _checksum(self, what: str, apptainer: str, prefix: str) -> str:
+        """Sums the files in an image that Apptainer has built. That takes long, so the sum is kept beside the image."""
+        with suppress(FileNotFoundError), open(prefix + _CHECKSUM_FILE) as file:
+            if checksum := file.read():
+                return checksum
         image = prefix + "/image.sif"
         words = ["--silent", "exec", "--containall", "--no-mount=home,cwd,hostfs,bind-paths", "--pwd=/", image]
         script = "unset {APPTAINER,SINGULARITY}_{BIND,BINDPATH,MOUNT,OVERLAY,OVERLAYIMAGE,NV,ROCM}\n"
         script += f"{apptainer} {shlex.join([*words, '/bin/sh', '-c', _CHECKSUM])} || true"
-        chemd5sum = "".join(self._run(what, script)) or engines.image_digest(image)
-        with suppress(OSError), open(prefix + "/chemd5sum", "w") as file:  # the store may be another user's
-            file.write(chemd5sum)
-        return chemd5sum
+        checksum = "".join(self._run(what, script)) or engines.image_digest(image)
+        with suppress(OSError), open(prefix + _CHECKSUM_FILE, "w") as file:  # the store may be another user's
+            file.write(checksum)
+        return checksum
 
     def _check_version(self, key: str, version: str) -> None:
-        answer = self._build_request.ask("version", version, key, "")
-        if answer["do"] == "fail":
-            raise OSError(answer["problem"])
+        self._link.ask({"op": "software_version", "request": self._request, "key": key, "version": version})
 
-    def _environment(self, software: Message) -> str:
+    def _environment(self, software: w.SoftwareFiles) -> str:
         kind, name = software["kind"], software["name"]
         if ":" in self._store.folder:  # tasks would run the host's own programs without a word
             raise OSError(f"{name} cannot be put on PATH, since {self._store.folder} has a colon; set software_dir")
-        contained = kind not in environments.FOR_CONDA  # that brings all that it needs, and images seldom have conda
+        contained = kind not in environments.FOR_CONDA  # conda brings all that it needs, and few images have it
         run = partial(self._run, f"build {name}", contained=contained, unset=environments.SEARCH_PATHS)
         platform = run(environments.probe_script(kind))
-        traits = [*platform, self._software_env["setup"] * (kind == "script")]
-        container = self._software_env["container"] if contained else None
-        traits.append(container["digest"] + container["revision"] if container else "")
-        if self._is_awkward:
-            traits.append(self._store.folder)  # scripts hold it quoted, where `relocate` would not find it
-        key = f"{software['digest']}-{digest(ascii(traits))[:8]}"
+        platform_parts = [*platform, self._wanted["setup"] * (kind == "script")]
+        container = self._wanted["container"] if contained else None
+        platform_parts.append(container["digest"] + container["revision"] if container else "")
+        if self._path_needs_quotes:
+            platform_parts.append(self._store.folder)  # `relocate` would not find the path where it is quoted
+        key = f"{software['digest']}-{digest(ascii(platform_parts))[:8]}"
         earlier = software["versions"].get(key) or next(iter(software["versions"].values()), None)
 
         def install(prefix: str, pins: str) -> None:
@@ -291,7 +315,7 @@ class Provision:
                 run(environments.build_script(software, folder, prefix, platform[-1], bool(pins)))
             except OSError as error:
                 said = str(error).replace(prefix, "$PWFLOW_SOFTWARE").replace(scratch_of(prefix), "")
-                raise OSError(said + _ADVICE * self._is_awkward) from None
+                raise OSError(said + _ADVICE * self._path_needs_quotes) from None
             finally:
                 remove(scratch_of(prefix))
             environments.remove_credentials(prefix, paths_in(prefix))
@@ -308,7 +332,7 @@ class Provision:
         return prefix
 
     def _obtain(self, key: str, name: str, build: Callable[[str], object]) -> str:
-        """Returns its folder in the store."""
+        """Builds or restores an environment or image unless the store has it, and returns its folder there."""
         store = self._store
 
         def make(bundle: Bundle | None) -> None:
@@ -324,13 +348,13 @@ class Provision:
                 store.discard(prefix)
                 raise
 
-        prefix = self._negotiate(key, partial(store.find, key), make, self._software_env["file_wait"])
+        prefix = self._negotiate(key, partial(store.find, key), make, self._wanted["file_wait"])
         store.note_use(key)
         self._from_store.append(prefix)
         return prefix
 
-    def _cache(self, name: str, path: str) -> None:
-        """A folder that holds anything is left as it is."""
+    def _cache_folder(self, name: str, path: str) -> None:
+        """Restores a cache folder that is missing or empty."""
         is_new = False
 
         def make(bundle: Bundle | None) -> None:
@@ -356,38 +380,59 @@ class Provision:
     def _negotiate(
         self, key: str, find: Callable[[], str | None], make: Callable[[Bundle | None], object], patience: float
     ) -> str:
-        build_request, store = self._build_request, self._store.identity()
+        """Does what the master says until `find` succeeds. `make` unpacks a bundle, or builds if it is given none."""
+        request, store = self._request, self._store.identity()
         while (found := find()) is None:
-            answer = build_request.ask("want", str(build_request.request["try"]), key, store)
-            if answer["do"] == "fail":
-                raise OSError(answer["problem"])
-            if answer["do"] == "look":  # a host that seems to share the store has it
-                deadline = time.monotonic() + patience
-                while not find() and time.monotonic() < deadline:
-                    time.sleep(0.1)
-                store = store if find() else os.urandom(8).hex()
-            elif answer["do"] == "build":
-                make(None)
-            else:
-                try:
-                    bundle = Bundle(build_request.download())
-                    if bundle.about["key"] != key:
-                        raise ValueError("it is of something else")
-                    make(bundle)
-                except ValueError as error:
-                    build_request.say("damaged", str(error), key, store)
-        build_request.say("have", "", key, store)
+            spool = self._store.new_spool()
+            want: w.SoftwareWant = {
+                "op": "software_want",
+                "request": request,
+                "key": key,
+                "store": store,
+                "number": self._number,
+                "spool": spool,
+            }
+            try:
+                answer = self._link.ask(want)
+                if answer["do"] == "look":  # a host that seems to share the store has it
+                    deadline = time.monotonic() + patience
+                    while not find() and time.monotonic() < deadline:
+                        time.sleep(0.1)
+                    store = store if find() else os.urandom(8).hex()
+                elif answer["do"] == "build":
+                    make(None)
+                else:
+                    self._restore(key, answer["detail"], make)
+            finally:
+                remove(os.path.dirname(spool))
+        self._link.tell({"op": "software_have", "request": request, "key": key, "store": store})
         return found
+
+    def _restore(self, key: str, path: str, make: Callable[[Bundle], object]) -> None:
+        try:
+            if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+                raise ValueError("it is not a bundle")
+            with open(path, "rb") as file:
+                bundle = Bundle(file)
+                if bundle.about["key"] != key:
+                    raise ValueError("it is of something else")
+                make(bundle)
+        except ValueError as error:
+            self._link.tell({"op": "software_damaged", "request": self._request, "problem": str(error)})
+
+
+def _expanded(path: str) -> str:
+    return os.path.abspath(os.path.expandvars(os.path.expanduser(path)))
 
 
 def _sizes(folder: str) -> str:
-    """A digest of an unpacked image that its copies share."""
+    """Returns a digest of an unpacked image that is the same for its copies."""
     paths = sorted(os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
     return digest(ascii([(path[len(folder) :], os.lstat(path).st_size) for path in paths]))
 
 
-def _copy_files(software: Message, top: str) -> str:
-    """The build reads what the master has read, not what the files have become since. Returns where it starts."""
+def _copy_files(software: w.SoftwareFiles, top: str) -> str:
+    """Lays out the files as the master read them, whatever they have become since. Returns where the build starts."""
     for name, (data, is_executable) in software["files"].items():
         os.makedirs(os.path.dirname(top + name), exist_ok=True)
         with open(os.open(top + name, os.O_WRONLY | os.O_CREAT, 0o777 if is_executable else 0o666), "wb") as file:
@@ -397,42 +442,4 @@ def _copy_files(software: Message, top: str) -> str:
             os.makedirs(os.path.dirname(top + name), exist_ok=True)
             os.symlink(os.path.abspath(path), top + name)
     os.makedirs(top + software["start"], exist_ok=True)
-    return str(top + software["start"])
-
-
-def main() -> None:
-    build_request = BuildRequest()
-    request = build_request.request
-    try:
-        store = Store(request.get("software_env", request)["store"], request["mark"].partition(".")[0])
-        if request["do"] == "provide":
-            build_request.say("done", json.dumps(Provision(build_request, store).provide()))
-        elif request["do"] == "pack":
-            build_request.say("done", _pack(build_request, store))
-        else:
-            for found in store.clean(request["keep"], request["dry"]):
-                build_request.say("unused", json.dumps(found), store=store.identity())
-            build_request.say("done")
-    except ConnectionError:
-        pass  # the worker has gone
-    except (OSError, ValueError) as error:
-        build_request.say("failed", str(error))
-
-
-def _pack(build_request: BuildRequest, store: Store) -> str:
-    key = build_request.request["key"]
-    if key.startswith(FOLDER_KEY):
-        folder = os.path.realpath(cache_folder(build_request.request["path"]))
-        logins = bundle.logins_in(folder)
-        listing = bundle.listing(folder, logins)
-        if listing in ("", build_request.request["unless"]):
-            return "unchanged"
-        build_request.upload(bundle.pieces_of(folder, {"key": key, "prefix": folder, "listing": listing}, logins))
-        return ""
-    prefix = store.find(key)
-    if prefix:
-        remove_credentials(prefix, paths_in(prefix))
-        build_request.upload(bundle.pieces_of(prefix, {"key": key, "prefix": prefix, "listing": ""}))
-    if not (prefix and is_whole(prefix)):
-        raise OSError("files of it have been removed")
-    return ""
+    return top + software["start"]

@@ -1,4 +1,4 @@
-"""One attempt in a container: the order that starts it, how it ended, and its removal."""
+"""One attempt in a container: what it mounts, which GPUs it gets, the command that starts it, and its removal."""
 
 from __future__ import annotations
 
@@ -27,107 +27,7 @@ if TYPE_CHECKING:
     from pwflow.remote.wire.messages import ActionExit, Command, PythonCall
 
 
-# The leased GPUs, in words that Podman and Docker cannot mistake.
-#
-# A lease is in CUDA's numbers, which put the fastest first, and count only those that a job's cgroup allows. The
-# engines
-# count all of the machine's, by their slots. Only a UUID means the same to both.
-
-
-_CDI_SPECS = ("/etc/cdi/*", "/var/run/cdi/*")
-_PATIENCE_CONTAINER_GPUS = 120
-# In a process of its own, since the driver reads its variables only once.
-_ASK_CUDA = """
-import ctypes, sys, uuid
-cuda, device, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
-if cuda.cuInit(0) == 0:
-    for number in range(int(sys.argv[1])):
-        if cuda.cuDeviceGet(ctypes.byref(device), number) == 0 and cuda.cuDeviceGetUuid(raw, device) == 0:
-            print("GPU-" + str(uuid.UUID(bytes=raw.raw)))
-"""
-_known: dict[tuple[str, str], list[str]] = {}
-
-
-def devices_for(engine: str, ids: list[str], numbering: str) -> list[str]:
-    """`numbering` is the task's CUDA_DEVICE_ORDER. Where no UUIDs will do, the ids stay as they are. Raises OSError."""
-    leased = ",".join(ids)
-    if "MIG-" in leased:  # CUDA would name the whole card, and not the slice
-        return ids
-    uuids = _known.get((leased, numbering)) or _ask_cuda(leased, numbering, len(ids))
-    if len(uuids) != len(ids):
-        return ids
-    _known[leased, numbering] = uuids
-    return uuids if engine == "docker" or _are_in_cdi(uuids) else ids
-
-
-def _ask_cuda(leased: str, numbering: str, count: int) -> list[str]:
-    argv = [sys.executable, "-I", "-S", "-c", _ASK_CUDA, str(count)]
-    variables = {**os.environ, "CUDA_VISIBLE_DEVICES": leased, "CUDA_DEVICE_ORDER": numbering}
-    try:
-        answer = subprocess.run(
-            argv, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_CONTAINER_GPUS
-        )
-    except subprocess.TimeoutExpired:
-        raise OSError(f"CUDA's driver did not name GPU {leased} within {_PATIENCE_CONTAINER_GPUS} s") from None
-    return [line for line in os.fsdecode(answer.stdout).splitlines() if line.startswith("GPU-")]
-
-
-def _are_in_cdi(uuids: list[str]) -> bool:
-    """Specifications from older NVIDIA toolkits have only numbers."""
-    paths = (path for pattern in _CDI_SPECS for path in glob.glob(pattern) if path.endswith((".json", ".yaml")))
-    specs = "\n".join(map(read_or_empty, paths))
-    return all(uuid in specs for uuid in uuids)
-
-
-# What has to be mounted in a container, so that a task's paths lead to the same files there as outside.
-
-
-_MOST_LINKS = 40
-_KERNELS = ("/dev/", "/proc/", "/sys/")
-_IMAGES_OWN = ("/bin/", "/etc/", "/lib/", "/lib64/", "/sbin/", "/usr/")
-_TOO_WIDE = ("/", "/opt", "/root", "/run", "/var")
-
-
-def mounts_for(paths: Iterable[str]) -> list[tuple[str, str]]:
-    """The working folder and each other place that these paths pass through, as its real path and the one inside.
-
-    A file brings its whole folder, since an index may lie beside it, unless that would hide a part of the image.
-    """
-    top = os.getcwd()
-    wanted: set[str] = set()
-    for path in paths:
-        path = os.path.abspath(path)
-        for _ in range(_MOST_LINKS):
-            if (path + "/").startswith(_KERNELS) and not path.startswith("/dev/shm/"):
-                break
-            seen = top
-            if not (path + "/").startswith(top + "/"):
-                seen = path if os.path.isdir(path) else os.path.dirname(path)
-                if seen in _TOO_WIDE or (seen + "/").startswith(_IMAGES_OWN):
-                    seen = path
-                wanted.add(seen)
-            if (followed := _through_first_link(path, seen)) == path:
-                break
-            path = followed
-    mounts: list[tuple[str, str]] = []
-    for target in sorted(wanted | {top}, key=lambda path: path.split("/")):
-        is_covered = mounts and target.startswith(mounts[-1][1] + "/")
-        if target != "/" and not is_covered and os.path.exists(target):
-            mounts.append((os.path.realpath(target), target))
-    return mounts
-
-
-def _through_first_link(path: str, mounted: str) -> str:
-    """`path`, with the first link below the folder `mounted` replaced by what it says."""
-    parts = [part for part in path[len(mounted) :].split("/") if part]
-    for depth in range(1, len(parts) + 1):
-        link = os.path.join(mounted, *parts[:depth])
-        if os.path.islink(link):
-            return os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link), *parts[depth:]))
-    return path
-
-
-# The image has its own of these, and the engine on the host needs the host's.
+# The image has its own values for these variables, and the engine on the host needs the host's.
 _is_of_the_system = re.compile(
     r"PATH|HOME|USER|SHELL|(OLD)?PWD|TMPDIR|HOSTNAME|BASH_ENV|(LD|XDG|CONDA)_.*|.*_(HOME|PREFIX)|VIRTUAL_ENV|"
     + "|".join(SEARCH_PATHS)
@@ -141,7 +41,10 @@ _NEEDS_PYTHON = 'command -v python3 >/dev/null || { echo "a Python action needs 
 
 
 class ContainerCall:
-    """Making one looks at the task's files, and may write some, which are added to `scratch`."""
+    """Turns an attempt's action into the `command` that runs it in a container.
+
+    Creating one looks at the task's files and may write some, whose paths it adds to `scratch`. It raises OSError.
+    """
 
     def __init__(
         self,
@@ -162,10 +65,10 @@ class ContainerCall:
         gpus = given[_GPUS].split(",") if given.get(_GPUS) else []
         inside = {name: given.pop(name) for name in list(given) if _is_of_the_system(name)}
         numbering = given.get(_NUMBERING) or os.environ.get(_NUMBERING) or "FASTEST_FIRST"
-        if gpus and self._engine.is_detached:  # it has only the leased ones, and counts them from 0
+        if gpus and self._engine.is_detached:  # the container has only the leased GPUs, and counts them from 0
             gpus = devices_for(self._engine.name, gpus, numbering)
             inside[_GPUS] = ",".join(map(str, range(len(gpus))))
-        elif gpus:  # it has them all, so the image must not count them in an order of its own
+        elif gpus:  # the container has all GPUs, so the image must not count them in an order of its own
             inside[_NUMBERING] = numbering
         body = self._call(action) if "function" in action else str(action["command"])
         named = [name for name in re.findall(r"\$\{?([A-Za-z_]\w*)", body) if not _is_of_the_system(name)]
@@ -197,7 +100,7 @@ class ContainerCall:
         return path
 
     def _call(self, action: PythonCall) -> str:
-        """No engine but Podman passes a socket in. So a runner reads one call from a file, and adds its reply."""
+        """Only Podman can pass a socket in, so the runner reads its one call from a file and appends its reply."""
         runners = self._runners
         call = protocol.encode({"op": "call", "action": action["function"], "env": self._own, "view": action["view"]})
         self._exchange = self._write("call", _payload() + runners.library + runners.actions[action["function"]] + call)
@@ -229,3 +132,98 @@ class ContainerCall:
 @lru_cache(maxsize=None)
 def _payload() -> bytes:
     return received_payload() or build_payload()
+
+
+# Mounts
+
+_MOST_LINKS = 40
+_KERNEL_FOLDERS = ("/dev/", "/proc/", "/sys/")
+_IMAGES_OWN = ("/bin/", "/etc/", "/lib/", "/lib64/", "/sbin/", "/usr/")
+_TOO_WIDE = ("/", "/opt", "/root", "/run", "/var")
+
+
+def mounts_for(paths: Iterable[str]) -> list[tuple[str, str]]:
+    """Returns what to mount so that `paths` lead to the same files in a container: each real path and the one inside.
+
+    A file brings its whole folder, since an index may lie beside it, unless that would hide a part of the image.
+    """
+    top = os.getcwd()
+    wanted: set[str] = set()
+    for path in paths:
+        path = os.path.abspath(path)
+        for _ in range(_MOST_LINKS):
+            if (path + "/").startswith(_KERNEL_FOLDERS) and not path.startswith("/dev/shm/"):
+                break
+            seen = top
+            if not (path + "/").startswith(top + "/"):
+                seen = path if os.path.isdir(path) else os.path.dirname(path)
+                if seen in _TOO_WIDE or (seen + "/").startswith(_IMAGES_OWN):
+                    seen = path
+                wanted.add(seen)
+            if (followed := _through_first_link(path, seen)) == path:
+                break
+            path = followed
+    mounts: list[tuple[str, str]] = []
+    for target in sorted(wanted | {top}, key=lambda path: path.split("/")):
+        is_covered = mounts and target.startswith(mounts[-1][1] + "/")
+        if target != "/" and not is_covered and os.path.exists(target):
+            mounts.append((os.path.realpath(target), target))
+    return mounts
+
+
+def _through_first_link(path: str, mounted: str) -> str:
+    """Returns `path` with the first link below the folder `mounted` replaced by its target."""
+    parts = [part for part in path[len(mounted) :].split("/") if part]
+    for depth in range(1, len(parts) + 1):
+        link = os.path.join(mounted, *parts[:depth])
+        if os.path.islink(link):
+            return os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link), *parts[depth:]))
+    return path
+
+
+# GPUs. A lease is in CUDA's numbers, which put the fastest first and count only those that a job's cgroup allows.
+# Podman and Docker count all of the machine's, by their slots. Only a UUID means the same to both.
+
+_CDI_SPECS = ("/etc/cdi/*", "/var/run/cdi/*")
+_CUDA_PATIENCE = 120
+# This runs in a process of its own, since the driver reads its variables only once.
+_ASK_CUDA = """
+import ctypes, sys, uuid
+cuda, device, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+if cuda.cuInit(0) == 0:
+    for number in range(int(sys.argv[1])):
+        if cuda.cuDeviceGet(ctypes.byref(device), number) == 0 and cuda.cuDeviceGetUuid(raw, device) == 0:
+            print("GPU-" + str(uuid.UUID(bytes=raw.raw)))
+"""
+_uuids: dict[tuple[str, str], list[str]] = {}
+
+
+def devices_for(engine: str, ids: list[str], numbering: str) -> list[str]:
+    """Returns the GPUs' UUIDs, or `ids` where those will not do. `numbering` is CUDA_DEVICE_ORDER. Raises OSError."""
+    leased = ",".join(ids)
+    if "MIG-" in leased:  # CUDA would name the whole card, and not the slice
+        return ids
+    uuids = _uuids.get((leased, numbering)) or _ask_cuda(leased, numbering, len(ids))
+    if len(uuids) != len(ids):
+        return ids
+    _uuids[leased, numbering] = uuids
+    return uuids if engine == "docker" or _are_in_cdi(uuids) else ids
+
+
+def _ask_cuda(leased: str, numbering: str, count: int) -> list[str]:
+    argv = [sys.executable, "-I", "-S", "-c", _ASK_CUDA, str(count)]
+    variables = {**os.environ, "CUDA_VISIBLE_DEVICES": leased, "CUDA_DEVICE_ORDER": numbering}
+    try:
+        answer = subprocess.run(
+            argv, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CUDA_PATIENCE
+        )
+    except subprocess.TimeoutExpired:
+        raise OSError(f"CUDA's driver did not name GPU {leased} within {_CUDA_PATIENCE} s") from None
+    return [line for line in os.fsdecode(answer.stdout).splitlines() if line.startswith("GPU-")]
+
+
+def _are_in_cdi(uuids: list[str]) -> bool:
+    """Specifications from older NVIDIA toolkits have only numbers."""
+    paths = (path for pattern in _CDI_SPECS for path in glob.glob(pattern) if path.endswith((".json", ".yaml")))
+    specs = "\n".join(map(read_or_empty, paths))
+    return all(uuid in specs for uuid in uuids)

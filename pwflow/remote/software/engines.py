@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
 
-    from pwflow.remote.wire.protocol import Message
+    from pwflow.remote.wire.messages import EngineInfo
 
 ARCHIVES = ("docker-archive:", "oci-archive:")
 LABEL = "pwflow.worker"
@@ -23,9 +23,9 @@ _APPTAINER_SOURCES = ("library://", "oras://", "shub://")
 _DOCKER = "docker://"
 _ENDS = 1 << 20
 CONTENT_FORMAT = "{{json .RootFS.Layers}}{{json .Config.Env}}"
-"""For `image inspect`. Unlike an id, it is the same for Podman and Docker, and after a build that changed no file."""
+"""Makes `image inspect` print what, unlike an id, is the same for both engines and after an idle rebuild."""
 
-# Process 1 takes all others with it, so it outlasts those that still write an output, as `> >(gzip > out)` does.
+# All processes end with process 1, so it waits for those that still write an output, as in `> >(gzip > out)`.
 _FIRST_PROCESS = """trap : TERM INT
 if command -v bash >/dev/null 2>&1; then bash -e -o pipefail -c "$1"
 elif (set -o pipefail) 2>/dev/null; then sh -e -o pipefail -c "$1"
@@ -39,7 +39,7 @@ while [ $$$status = 10 ] && [ $idle -lt 20 ] && kill -0 -1 2>/dev/null; do
 done
 exit $status"""
 # Docker runs a user whom the image does not know with no name, and with / for a home, where no cache can be made.
-_STRANGER = """[ "${HOME:-/}" != / ] || export HOME="$(mktemp -d /var/tmp/home.XXXXXX 2>/dev/null || echo /tmp)"
+_UNKNOWN_USER = """[ "${HOME:-/}" != / ] || export HOME="$(mktemp -d /var/tmp/home.XXXXXX 2>/dev/null || echo /tmp)"
 [ -n "${USER-}" ] || export USER=%s
 """
 # Docker's `rm` does not wait for a container that its daemon has begun to remove.
@@ -50,7 +50,7 @@ done"""
 
 
 def is_image_file(image: str) -> bool:
-    """Or an unpacked one. Either is for Apptainer."""
+    """Whether `image` is the path of an Apptainer image, packed or unpacked."""
     return image.startswith(("/", "./", "../", "~")) or ("://" not in image and image.endswith((".sif", ".simg", "/")))
 
 
@@ -65,7 +65,7 @@ def name_digest(image: str) -> str:
 
 
 def image_digest(image: str) -> str:
-    """Of its name, or of a file's size and both ends: those hold its id or its manifest. Raises OSError."""
+    """Digests an image's name, or its file's size and both ends, which hold its id or manifest. Raises OSError."""
     hasher, path = blake2b(digest_size=8), file_of(image)
     if path is None or not os.path.isfile(path):
         return name_digest(image)
@@ -83,7 +83,7 @@ def image_key(asked_for: str, engine: str) -> str:
 
 
 def engines_for(image: str) -> Sequence[str]:
-    """Those that can run it, the best first."""
+    """Returns the engines that can run an image, the best first."""
     if is_image_file(image) or image.startswith(_APPTAINER_SOURCES):
         return APPTAINERS
     if image.startswith(ARCHIVES):
@@ -92,7 +92,7 @@ def engines_for(image: str) -> Sequence[str]:
 
 
 def source_for(engine: str, image: str) -> str:
-    """The image as this engine spells it."""
+    """Returns the image as this engine spells it."""
     if engine not in APPTAINERS:
         return image[len(_DOCKER) :] if image.startswith(_DOCKER) else image
     return image if "://" in image or image.startswith(ARCHIVES) else _DOCKER + image
@@ -106,15 +106,15 @@ def in_full(image: str) -> str:
 
 
 class Engine:
-    """`found` has its `name`, its `program`, the `image`, the user's `args`, `is_rootless` and `keeps_groups`."""
+    """Writes the commands that run and remove containers with the engine that a builder has found."""
 
-    def __init__(self, found: Message, worker_mark: str) -> None:
+    def __init__(self, found: EngineInfo, worker_mark: str) -> None:
         self._found = found
         self._worker_mark = worker_mark
-        self.name: str = found["name"]
-        self.program: str = found["program"]
+        self.name = found["name"]
+        self.program = found["program"]
         self.is_detached = self.name not in APPTAINERS
-        """Its containers are no children of its command, and outlive that."""
+        """True for Podman and Docker, whose containers are not children of the command and may outlive it."""
 
     def script(
         self,
@@ -125,12 +125,12 @@ class Engine:
         gpus: Sequence[str] = (),
         outputs: Sequence[str] = (),
     ) -> str:
-        """It runs `inner` in the working folder, with those of the variables `names` that are set."""
+        """Returns a script that runs `inner` in the working folder, with those of the variables `names` that are set."""
         found, folder = self._found, os.getcwd()
         names = [name for name in names if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and name != MARK]
         options = [word for pair in mounts for word in ("--mount", _mount(*pair))]
         if self.name == "docker" and not found["is_rootless"]:
-            inner = _STRANGER % shlex.quote(os.environ.get("USER") or str(os.getuid())) + inner
+            inner = _UNKNOWN_USER % shlex.quote(os.environ.get("USER") or str(os.getuid())) + inner
         start = ["-c", _FIRST_PROCESS, "sh", inner, *outputs]
         if self.is_detached:
             # The engine's helpers must not carry the mark: they serve other containers, and clear up after this one.
@@ -149,7 +149,7 @@ class Engine:
         options += ["--pull=never", "--stop-timeout=0", "--network=host", "--security-opt=label=disable"]
         options += ["--entrypoint=/bin/sh", f"--env={MARK}={mark}"]
         if self._found["is_rootless"]:
-            options.append("--user=0:0")  # which is the user, seen from outside
+            options.append("--user=0:0")  # root inside is the user outside
             if self._found["keeps_groups"] and not any(word.startswith("--group-add") for word in self._found["args"]):
                 options.append("--group-add=keep-groups")  # for folders that only a group of the user's may enter
         else:
@@ -167,7 +167,7 @@ class Engine:
         return shlex.join([self.program, "rm", "--force", _container_name(mark)])
 
     def removal_of_all(self) -> str:
-        """Of this worker's containers."""
+        """Returns a script that removes all of this worker's containers."""
         program, ours = shlex.quote(self.program), shlex.quote(f"label={LABEL}={self._worker_mark}")
         return _REMOVE_ALL % {"program": program, "ours": ours}
 
@@ -177,6 +177,6 @@ def _container_name(mark: str) -> str:
 
 
 def _mount(source: str, target: str) -> str:
-    """All three engines read this as a line of CSV."""
+    """All three engines read a mount as a line of CSV."""
     fields = ("type=bind", f"source={source}", f"destination={target}")
     return ",".join('"' + field.replace('"', '""') + '"' if re.search('[",\n]', field) else field for field in fields)

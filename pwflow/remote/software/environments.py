@@ -16,15 +16,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container, Iterable
 
-    from pwflow.remote.wire.protocol import Message
+    from pwflow.remote.wire.messages import SoftwareFiles
 
-
-# Shell code that hands pip's index settings to uv, which reads neither pip's variables nor its files.
-#
-# It runs within the build, since set-up lines may change those settings, and since a password in one of them must not
-# appear on a command line. It sets uv's variables where they are unset, and `$no_index` to an option or to nothing.
-
-
+# This program hands pip's index settings to uv, which reads neither pip's variables nor its files. It runs within the
+# build, since set-up lines may change those settings, and since a password in them must not appear on a command line.
+# It prints shell code that sets uv's variables where they are unset, and `$no_index` to an option or to nothing.
 _TRANSLATE = """
 import configparser, os, shlex, sys
 env = os.environ
@@ -74,11 +70,11 @@ has_none = words("no-index").lower() in ("1", "y", "yes", "t", "true", "on")
 print("no_index=" + ("--no-index" if has_none and not uv_has_index else ""))
 """
 # For pip, an index that the requirements name comes before the one of its settings. uv has it the other way round.
-FOR_UV = f'for_uv=$("$python" -I -c {shlex.quote(_TRANSLATE)} "$names_index")\neval "$for_uv"\n'
+_FOR_UV = f'for_uv=$("$python" -I -c {shlex.quote(_TRANSLATE)} "$names_index")\neval "$for_uv"\n'
 
 
 SAID = "pwflow-found:"
-"""Starts each line that a probe prints. The user's set-up lines may print too."""
+"""This starts each line that a probe prints, since the user's set-up lines may print too."""
 FOR_PYTHON = ("requirements", "uv.lock", "pylock")
 FOR_CONDA = ("conda", "conda-list")
 _SEARCH_PATHS_OF = {
@@ -94,15 +90,15 @@ _SEARCH_PATHS_OF = {
 SEARCH_PATHS = tuple(name for names in _SEARCH_PATHS_OF.values() for name in names)
 """The variables by which an interpreter would find other packages before those of an environment or an image."""
 _PINS = ".pwflow-pins.txt"
-"""Constraints for pip, in the folder that a build starts in."""
+"""The file of constraints for pip, in the folder that a build starts in."""
 _OF_CONDA = "conda/"
 _PACKAGE = re.compile(
     r"(?:(?:.*/)?conda-meta/(.+)-([^-]+)-[^-]+\.json|(?!.*/_?vendor/)(?:.*/)?([^/-]+)-([^/-]+)\.dist-info)"
 )
 _INSTALLERS = ("pip", "setuptools", "wheel")
-"""venv adds these, and uv does not."""
+"""These packages count for no version, since venv adds them and uv does not."""
 _CREDENTIALS = re.compile(r"(https?://)(?:[^/\s\"]*@)?([^/\s\"]*)(?:/t/[\w-]+(?=/))?")
-"""The start of a URL, with any login before its host, and any token of a conda channel after it."""
+"""Matches the start of a URL, with any login before its host, and any token of a conda channel after it."""
 
 _PLATFORM = f"""[ ! -r /etc/os-release ] || . /etc/os-release
 echo "{SAID}${{ID-}} ${{VERSION_ID-}} $(uname -sm)"
@@ -112,7 +108,7 @@ python3 -c 'import os, sys; print("{SAID}%s %s\\n{SAID}%s" % (
     sys.implementation.name, sys.version.split()[0],
     os.path.realpath(getattr(sys, "_base_executable", sys.executable))))'
 """
-# A copy does not change when uv's cache does, and Python actions write no bytecode.
+# uv copies files, which then do not change with its cache, and compiles them, since Python actions write no bytecode.
 _UV = """export UV_PYTHON_DOWNLOADS=never UV_LINK_MODE=copy UV_COMPILE_BYTECODE=1 UV_NO_PROGRESS=1
 unset PYTHONPATH PYTHONHOME VIRTUAL_ENV PIP_USER PIP_TARGET PIP_PREFIX
 uv=$(command -v uv || true)
@@ -122,7 +118,7 @@ _ANY_UV = f"""{_UV}if [ -z "$uv" ]; then
     .pwflow-uv/bin/python -m pip install --no-input --disable-pip-version-check uv
     uv=$PWD/.pwflow-uv/bin/uv
 fi
-{FOR_UV}"""
+{_FOR_UV}"""
 _UV_INSTALL = """"$uv" venv --no-project --python "$python" "$prefix"
 "$uv" pip install $anew $no_index --python "$prefix/bin/python" -r "$file" $pins
 """
@@ -135,7 +131,7 @@ unset PYTHONPATH PYTHONHOME
 """
 _BUILDS = {
     "requirements": f"""{_UV}if [ -n "$uv" ]; then
-{FOR_UV}{_UV_INSTALL}else
+{_FOR_UV}{_UV_INSTALL}else
 "$python" -m venv "$prefix"
 "$prefix/bin/python" -m pip install --no-input --disable-pip-version-check -r "$file" $pins
 fi""",
@@ -168,12 +164,12 @@ _ENTER_SCRIPT = 'if [ -f "$PWFLOW_SOFTWARE/activate.sh" ]; then . "$PWFLOW_SOFTW
 
 
 def probe_script(kind: str) -> str:
-    """It prints the platform, and where that matters the interpreter's version and its path."""
+    """Returns a script that prints the platform, and where that matters the interpreter's version and its path."""
     return _PLATFORM + _PYTHON * (kind in FOR_PYTHON)
 
 
-def build_script(software: Message, folder: str, prefix: str, python: str, has_pins: bool) -> str:
-    # Else uv takes the wheel that it has built from a folder before, though the code in it has changed.
+def build_script(software: SoftwareFiles, folder: str, prefix: str, python: str, has_pins: bool) -> str:
+    # Without --reinstall, uv reuses the wheel that it once built from a folder, though the code there has changed.
     anew = "--reinstall" * software["reads_in_place"]
     values = {"file": software["file"], "prefix": prefix, "python": python, "anew": anew}
     values.update(pins=f"-c {_PINS}" * has_pins, names_index="yes" * software["names_index"])
@@ -181,7 +177,7 @@ def build_script(software: Message, folder: str, prefix: str, python: str, has_p
     return f"cd {shlex.quote(folder)}\n{given}\n{_BUILDS[software['kind']]}"
 
 
-def activation(software: Message, prefix: str) -> str:
+def activation(software: SoftwareFiles, prefix: str) -> str:
     kind = software["kind"]
     own = _ENTER_PYTHON if kind in FOR_PYTHON else _ENTER_CONDA if kind in FOR_CONDA else _ENTER_SCRIPT
     exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in software["variables"].items())
@@ -190,8 +186,8 @@ def activation(software: Message, prefix: str) -> str:
     return _ENTER.format(shlex.quote(prefix)) + exports + own
 
 
-def rival_variables(kind: str, prefix: str) -> list[str]:
-    """The search paths of the languages that it brings. A script may bring packages for any."""
+def search_paths_of(kind: str, prefix: str) -> list[str]:
+    """Returns the search paths of the languages that an environment brings. A script may bring packages for any."""
     if kind not in FOR_CONDA:
         return list(_SEARCH_PATHS_OF["python3"] if kind in FOR_PYTHON else SEARCH_PATHS)
     languages = [name for name in _SEARCH_PATHS_OF if os.path.lexists(f"{prefix}/bin/{name}")]
@@ -199,13 +195,13 @@ def rival_variables(kind: str, prefix: str) -> list[str]:
 
 
 def unsetting(variables: Iterable[str], given: Container[str] = ()) -> str:
-    """It goes before a task's set-up lines, so that only what is inherited is dropped. `given` is the task's `env`."""
+    """Returns a line to go before a task's set-up, so that it drops only what is inherited. `given` is its `env`."""
     names = [name for name in variables if name not in given]
     return f"unset {' '.join(names)}\n" if names else ""
 
 
 def packages(prefix: str, paths: Iterable[str]) -> str:
-    """`NAME==VERSION` for each package among its paths: after `conda/` for conda's, before `@COMMIT` for git's."""
+    """Lists `NAME==VERSION` for each installed package: after `conda/` for conda's, before `@COMMIT` for git's."""
     found = set()
     for match in filter(None, map(_PACKAGE.fullmatch, paths)):
         name, version = filter(None, match.groups())
@@ -216,8 +212,8 @@ def packages(prefix: str, paths: Iterable[str]) -> str:
     return " ".join(sorted(found))
 
 
-def write_pins(software: Message, folder: str, earlier: str) -> None:
-    """Makes the build in `folder` choose the same `packages` again."""
+def write_pins(software: SoftwareFiles, folder: str, earlier: str) -> None:
+    """Makes the build in `folder` choose the versions in `earlier`, which `packages` has listed."""
     pins = [pin for pin in earlier.split() if "@" not in pin]
     with open(os.path.join(folder, _PINS), "w") as file:
         file.writelines(pin + "\n" for pin in pins if not pin.startswith(_OF_CONDA))

@@ -1,59 +1,59 @@
 """The folder in which a host keeps built environments. Hosts, runs and projects may share one, with no lock.
 
-    KEY/TRY.building, KEY/TRY.ready    what it is, and the names in it; the rename says that it was built whole
+    KEY/TRY.building, KEY/TRY.ready    the mark of one try at building; the rename says that it was built whole
     KEY/TRY____/                       the environment
     KEY/used-by-DIGEST                 a project's path, in a store that is not within that project
+    .pwflow-bundle-*/                  a bundle on its way to or from the master
 
 Each try has a folder of its own, so a builder that was given up for dead can harm no other.
 """
 
 from __future__ import annotations
 
-import hashlib
 import json
-import mmap
 import os
 import re
 import subprocess
-import zlib
+import tempfile
 from contextlib import suppress
-from stat import S_IMODE, S_ISLNK, S_ISREG, S_IWUSR
 
 from pwflow.remote.files.aside import make_folders, remove
 from pwflow.remote.files.stamps import digest
-from pwflow.remote.files.transfer import Unpacker, pack
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Collection, Container, Iterator
+    from collections.abc import Collection, Iterator
+    from typing import Any
 
-    from pwflow.remote.wire.protocol import Message
+    from pwflow.remote.wire.messages import StoreLocation
 
+    _Mark = dict[str, Any]
 
 FORMAT = 1
 KEY = re.compile("[0-9a-f]{16}-[0-9a-f]{8}")
-"""A digest of what is asked for, and one of the platform."""
+"""A key is a digest of what is asked for, and a digest of the platform."""
+FOLDER_KEY = "folder-"
+"""The key of a cache folder is this and its name."""
 _BUILDING, _READY, _USED_BY = ".building", ".ready", "used-by-"
 _PADDED_TO = 180
-"""Environments hold their own path. One of the same length can be put in its place, so each is built in a long one."""
+"""Environments hold their own path, which can be replaced only by an equally long one. So each gets a long path."""
 _TRY = 8
 _LONGEST_NAME = 255
 _BYTECODE = "__pycache__"
 
 
 class Store:
-    def __init__(self, place: Message, run: str) -> None:
-        """`place` has the `folder`, and the `project` that uses it unless it lies within that project."""
+    def __init__(self, place: StoreLocation, run: str) -> None:
         self.folder = os.path.realpath(os.path.expandvars(os.path.expanduser(place["folder"])))
-        self._project: str = place["project"]
+        self._project = place["project"]
         self._run = run
 
     def identity(self) -> str:
-        """The same on all hosts that see these files under this path."""
+        """Returns an id that is the same on all hosts that see these files under this path."""
         path = os.path.join(self.folder, "store-id")
         make_folders(self.folder)
         with suppress(FileExistsError):
-            os.symlink(os.urandom(8).hex(), path)  # it appears with its content, and only once
+            os.symlink(os.urandom(8).hex(), path)  # a link appears with its content, and only once
         try:
             return digest(os.readlink(path) + self.folder)
         except FileNotFoundError:  # another host was first, and this one does not see that yet
@@ -61,12 +61,12 @@ class Store:
 
     def find(self, key: str) -> str | None:
         for marker, about in self._tries(key):
-            # One that was built at another path has been moved with its project, and would not work.
+            # An environment that was built at another path has been moved with its project, and would not work.
             if marker.endswith(_READY) and about["prefix"] == _prefix_of(marker, about) and _is_whole(marker, about):
                 return str(about["prefix"])
         return None
 
-    def _tries(self, key: str) -> Iterator[tuple[str, Message]]:
+    def _tries(self, key: str) -> Iterator[tuple[str, _Mark]]:
         folder = os.path.join(self.folder, key)
         for name in _names(folder):
             if name[_TRY:] in (_BUILDING, _READY):
@@ -76,7 +76,7 @@ class Store:
                         yield file.name, about
 
     def begin(self, key: str, name: str, length: int | None = None) -> str:
-        """The path for a new try, which does not exist yet. Raises ValueError if it cannot have that length."""
+        """Returns the path for a new try, which does not exist yet. Raises ValueError if it cannot have `length`."""
         for marker, about in list(self._tries(key)):
             if self._is_abandoned(marker, about):
                 self.discard(_prefix_of(marker, about))
@@ -86,18 +86,17 @@ class Store:
             raise ValueError("it was built at a path that is " + ("shorter" if room < 0 else "far longer"))
         prefix = stem + "_" * room
         make_folders(os.path.dirname(stem))
+        about = {"format": FORMAT, "name": name, "prefix": prefix, "project": self._project, "run": self._run}
         with open(stem + _BUILDING, "x") as file:
-            json.dump(
-                {"format": FORMAT, "name": name, "prefix": prefix, "project": self._project, "run": self._run}, file
-            )
+            json.dump(about, file)
         return prefix
 
-    def _is_abandoned(self, marker: str, about: Message) -> bool:
-        """A project has one run at a time."""
+    def _is_abandoned(self, marker: str, about: _Mark) -> bool:
+        """A project has one run at a time, so the unfinished tries of its other runs are dead."""
         return marker.endswith(_BUILDING) and about.get("project") == self._project and about.get("run") != self._run
 
     def finish(self, prefix: str) -> None:
-        """Fails if the try was discarded meanwhile."""
+        """Marks a try as ready. Raises OSError if it was discarded meanwhile."""
         with open(prefix.rstrip("_") + _BUILDING, "r+") as file:
             about = json.load(file)
             file.seek(0)
@@ -111,13 +110,34 @@ class Store:
         for path in (stem + _READY, stem + _BUILDING, prefix, scratch_of(prefix)):
             remove(path)
 
+    def new_spool(self) -> str:
+        """Returns a path for a bundle that is on its way, in a folder that does not exist yet."""
+        self._remove_dead_spools()
+        return os.path.join(f"{self._spool_stem()}{self._run}-{os.urandom(6).hex()}", "bundle")
+
+    def _spool_stem(self) -> str:
+        parent = self.folder if os.access(self.folder, os.W_OK) else tempfile.gettempdir()
+        return os.path.join(parent, f".pwflow-bundle-{digest(self.folder + self._project)}-")
+
+    def _remove_dead_spools(self) -> None:
+        parent, ours = os.path.split(self._spool_stem())
+        for name in _names(parent):
+            if name.startswith(ours) and not name.startswith(ours + self._run):
+                with suppress(OSError):
+                    remove(os.path.join(parent, name))
+
     def note_use(self, key: str) -> None:
         if self._project:
             with suppress(OSError):  # the store may be another user's
                 os.symlink(self._project, os.path.join(self.folder, key, _USED_BY + digest(self._project)))
 
     def clean(self, keep: Collection[str], dry: bool) -> Iterator[tuple[str, str, str]]:
-        """Yields the folder and the name of each one that this project has no use for, with another that has."""
+        """Removes the environments that this project has no use for, unless another project has used them.
+
+        Yields the folder and the name of each, and that other project if there is one.
+        """
+        if not dry:
+            self._remove_dead_spools()
         for key in filter(KEY.fullmatch, _names(self.folder)):
             folder, is_kept = os.path.join(self.folder, key), key[:16] in keep
             ours = _USED_BY + digest(self._project)
@@ -141,7 +161,7 @@ class Store:
 
 
 def scratch_of(prefix: str) -> str:
-    """Where a try keeps the files that it is built from."""
+    """Returns where a try keeps the files that it is built from."""
     return prefix.rstrip("_") + ".files"
 
 
@@ -154,20 +174,20 @@ def is_whole(prefix: str) -> bool:
 
 
 def paths_in(prefix: str) -> list[str]:
-    """Relative to it. For a ready try, they are those that it was built with."""
+    """Returns the relative paths in an environment: for a ready try, those that it was built with."""
     names = None
     with suppress(FileNotFoundError):
         names = _marker_of(prefix)[1].get("names")
     return [os.path.join(folder, name) for folder, own in (names or _names_by_folder(prefix)).items() for name in own]
 
 
-def _marker_of(prefix: str) -> tuple[str, Message]:
+def _marker_of(prefix: str) -> tuple[str, _Mark]:
     with open(prefix.rstrip("_") + _READY) as file:
         return file.name, json.load(file)
 
 
 def _names_by_folder(prefix: str) -> dict[str, list[str]]:
-    """Without bytecode, which Python makes again, and without pwflow's own files, which no bundle holds."""
+    """Leaves out bytecode, which Python makes again, and pwflow's own files, which no bundle holds."""
     found = {}
     for folder, inner, files in os.walk(prefix):
         inner[:] = [name for name in inner if name != _BYTECODE and not name.startswith(".pwflow")]
@@ -175,7 +195,7 @@ def _names_by_folder(prefix: str) -> dict[str, list[str]]:
     return found
 
 
-def _is_whole(marker: str, about: Message) -> bool:
+def _is_whole(marker: str, about: _Mark) -> bool:
     prefix = about["prefix"]
     try:
         if "names" not in about:
@@ -186,7 +206,7 @@ def _is_whole(marker: str, about: Message) -> bool:
 
 
 def _has_lost_files(prefix: str, ready_at: float) -> bool:
-    """For a marker that lists no names. A folder that has changed since, with no entry as new as that, has lost one."""
+    """Judges a mark that lists no names: a folder that has changed since, but has no entry as new, has lost one."""
     for folder, inner, files in os.walk(prefix):
         changed = os.stat(folder).st_mtime
         inner[:] = [name for name in inner if name != _BYTECODE]
@@ -198,7 +218,7 @@ def _has_lost_files(prefix: str, ready_at: float) -> bool:
     return False
 
 
-def _prefix_of(marker: str, about: Message) -> str:
+def _prefix_of(marker: str, about: _Mark) -> str:
     return os.path.join(os.path.dirname(marker), os.path.basename(about["prefix"]))
 
 
@@ -207,140 +227,3 @@ def _names(folder: str) -> list[str]:
         return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
-
-
-# A folder as one checked file, and its move to another path.
-#
-# A bundle is the line `pwflow bundle 1`, a line of JSON, the folder as a zlib-compressed stream of `archive.py`, and
-# the
-# SHA-256 of all that. The stream's format is what keeps unpacking inside its folder.
-
-
-PIECE = 1 << 18
-_FIRST_LINE = b"pwflow bundle 1"
-_CHECKSUM = 32
-_LOGINS = ("token", "stored_tokens", "credentials", "credentials.toml", "kaggle.json", ".netrc", ".git-credentials")
-"""Tools keep these beside what they have downloaded, as Hugging Face does in ~/.cache/huggingface."""
-
-
-def logins_in(folder: str) -> set[str]:
-    """The files of a cache folder that must not leave its host."""
-    parents = [folder, *(entry.path for entry in list(os.scandir(folder)) if entry.is_dir(follow_symlinks=False))]
-    return set(filter(os.path.isfile, (os.path.join(parent, name) for parent in parents for name in _LOGINS)))
-
-
-def pieces_of(folder: str, about: Message, left_out: Container[str] = ()) -> Iterator[bytes]:
-    """Raises OSError, also if a file changes meanwhile."""
-    pending = bytearray(b"%s\n%s\n" % (_FIRST_LINE, json.dumps(about).encode()))
-    hasher, compressor = hashlib.sha256(), zlib.compressobj(1)
-    for block in pack([folder], [None], keep_links=True, left_out=left_out):
-        pending += compressor.compress(block)
-        if len(pending) >= PIECE:
-            hasher.update(pending)
-            yield bytes(pending)
-            pending.clear()
-    pending += compressor.flush()
-    hasher.update(pending)
-    yield bytes(pending) + hasher.digest()
-
-
-def split_header(start: bytes) -> tuple[Message, bytes]:
-    """What the bundle says of itself, and what follows that. Raises ValueError."""
-    first, _, rest = start.partition(b"\n")
-    if first != _FIRST_LINE:
-        raise ValueError("it is of a newer format" if first.startswith(b"pwflow bundle") else "it is not a bundle")
-    line, _, rest = rest.partition(b"\n")
-    try:
-        about = json.loads(line)
-    except (ValueError, RecursionError):
-        about = None
-    if type(about) is not dict or not all(type(about.get(key)) is str for key in ("key", "prefix", "listing")):
-        raise ValueError("its header is damaged")
-    return about, rest
-
-
-class Bundle:
-    """One that is arriving. Its methods raise ValueError for a bad one."""
-
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces = pieces
-        start = next(pieces, b"")
-        self.about, self._rest = split_header(start)
-        self._hasher = hashlib.sha256(start[: len(start) - len(self._rest)])
-
-    def unpack(self, folder: str) -> None:
-        """Into a folder that does not exist yet, and that is to be trusted only once this has returned."""
-        unpacker, inflater, data = Unpacker([folder], "bundle"), zlib.decompressobj(), self._rest
-        try:
-            while not inflater.eof:
-                data = data or next(self._pieces, b"")
-                block = inflater.decompress(data, PIECE)
-                if not (data or block):
-                    raise ValueError("it is cut short")
-                unpacker.feed(block)
-                left = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
-                self._hasher.update(data[: len(data) - len(left)])
-                data = left
-            while len(data) <= _CHECKSUM and (more := next(self._pieces, b"")):
-                data += more
-            if data != self._hasher.digest():
-                raise ValueError("its checksum is wrong")
-            unpacker.finish()
-        except (zlib.error, FileExistsError, IsADirectoryError) as error:
-            raise ValueError(f"its content is damaged ({error})") from None
-        finally:
-            unpacker.close()
-        if not os.path.isdir(folder):
-            raise ValueError("it holds no folder")
-
-
-def relocate(folder: str, before: str) -> None:
-    """Make what names the path `before` name `folder`. The two are equally long, so this is safe in binaries too."""
-    old, new = os.fsencode(before), os.fsencode(folder)
-    assert len(old) == len(new)
-    if os.path.dirname(old) == os.path.dirname(new):  # scripts may have the store's own path in a quoted form
-        store = len(os.path.dirname(os.path.dirname(old)))
-        old, new = old[store:], new[store:]
-    for path, status in _files(folder):
-        if S_ISLNK(status.st_mode):
-            if (target := os.readlink(path)).startswith(before):
-                os.unlink(path)
-                os.symlink(folder + target[len(before) :], path)
-        elif S_ISREG(status.st_mode) and status.st_size >= len(old) and (places := _find(path, old)):
-            os.chmod(path, status.st_mode | S_IWUSR)
-            with open(path, "r+b", buffering=0) as file:
-                for place in places:
-                    os.pwrite(file.fileno(), new, place)
-            os.chmod(path, S_IMODE(status.st_mode))
-            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # or Python would distrust its bytecode
-
-
-def _find(path: str, text: bytes) -> list[int]:
-    places: list[int] = []
-    with open(path, "rb", buffering=0) as file, mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as view:
-        while (place := view.find(text, places[-1] + len(text) if places else 0)) >= 0:
-            places.append(place)
-    return places
-
-
-def listing(folder: str, left_out: Container[str] = ()) -> str:
-    """A digest of the names, sizes and times of its files, which a bundle's round trip leaves as it is."""
-    files = sorted(
-        (os.path.relpath(path, folder), status.st_size, status.st_mtime_ns // 10**9)
-        for path, status in _files(folder)
-        if path not in left_out
-    )
-    return hashlib.sha256(ascii(files).encode()).hexdigest()[:32] if files else ""
-
-
-def _files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
-    """Links are listed, and never followed."""
-    pending = [folder]
-    while pending:
-        with os.scandir(pending.pop()) as scan:
-            entries = list(scan)
-        for entry in entries:
-            if entry.is_dir(follow_symlinks=False):
-                pending.append(entry.path)
-            else:
-                yield entry.path, entry.stat(follow_symlinks=False)

@@ -442,7 +442,23 @@ class Swept(TypedDict):
     op: Literal["swept"]
 
 
-# File transfers, under staged storage. A transfer's first read and first write name its files.
+# File transfers. The master asks one end for each piece and hands it to the other; both ends answer with a PieceDone.
+
+
+class FilesToRead(TypedDict):
+    paths: list[str]
+    stamps: list[list[int] | None]
+    """The size and mtime that each path must still have, where they are known."""
+    may_lack: bool
+    follow: bool
+    """Links to directories are sent as directories."""
+
+
+class FilesToWrite(TypedDict):
+    paths: list[str]
+    limit: int | None
+    in_store: bool
+    """The paths are in the software store, which may lie outside the work folder."""
 
 
 class ReadPiece(TypedDict):
@@ -450,11 +466,8 @@ class ReadPiece(TypedDict):
     do: Literal["read"]
     id: int
     size: int
-    paths: NotRequired[list[str]]
-    stamps: NotRequired[Sequence[Any]]
-    """For each path, the stamp that the file must still have, or None."""
-    may_lack: NotRequired[bool]
-    follow: NotRequired[bool]
+    files: FilesToRead | None
+    """Only the first request of a transfer names its files."""
 
 
 class WritePiece(TypedDict):
@@ -463,18 +476,7 @@ class WritePiece(TypedDict):
     id: int
     data: str
     last: bool
-    paths: NotRequired[list[str]]
-    limit: NotRequired[int | None]
-
-
-class PieceDone(TypedDict):
-    """Answers a ReadPiece, with data in base 64, or a WritePiece."""
-
-    op: Literal["piece"]
-    id: int
-    data: str
-    last: bool
-    problem: str
+    files: FilesToWrite | None
 
 
 class CloseTransfer(TypedDict):
@@ -487,28 +489,38 @@ class RemoveFiles(TypedDict):
     op: Literal["stage"]
     do: Literal["remove"]
     paths: list[str]
+    in_store: bool
 
 
 class ReleaseAttempt(TypedDict):
-    """An attempt's inputs are in the work folder, unless there is a `problem`."""
+    """A staged attempt may start, or with a `problem` must fail."""
 
     op: Literal["stage"]
     do: Literal["release"]
     id: int
     problem: str
     inputs: dict[str, int]
-    """The version of each."""
+    """The version of each input."""
     outputs: list[str]
 
 
-StageRequest = Union[ReadPiece, WritePiece, CloseTransfer, RemoveFiles, ReleaseAttempt]
+class PieceDone(TypedDict):
+    op: Literal["piece"]
+    id: int
+    data: str
+    last: bool
+    problem: str
 
 
-# Software. A worker starts a builder for each build request, and relays between it and the master.
+TransferRequest = Union[ReadPiece, WritePiece, CloseTransfer, RemoveFiles]
+StageRequest = Union[TransferRequest, ReleaseAttempt]
+
+
+# Software. Each `request` names one builder process: a definition's id, "pack KEY" or "clean".
 
 
 class SoftwareFiles(TypedDict):
-    """A package environment, as the master has read its files."""
+    """What an environment is built from. `software.spec.Spec` explains the fields."""
 
     name: str
     kind: str
@@ -516,88 +528,227 @@ class SoftwareFiles(TypedDict):
     file: str
     start: str
     files: dict[str, tuple[str, bool]]
-    """Each file's content in base 64, and whether it is executable."""
+    """Each file's content in base64, and whether it is executable."""
     links: dict[str, str]
-    variables: Any
+    variables: dict[str, str]
     reads_in_place: bool
     names_index: bool
-    versions: dict[str, Any]
+    versions: dict[str, dict[str, str]]
 
 
 class ContainerImage(TypedDict):
     image: str
     digest: str
-    versions: dict[str, Any]
+    versions: dict[str, dict[str, str]]
     revision: str
-    args: dict[str, Any]
+    args: dict[str, tuple[str, ...]]
+    """The user's options for each engine."""
     engine: str | None
 
 
+class StoreLocation(TypedDict):
+    folder: str
+    project: str
+    """Empty if the store lies within the project."""
+
+
 class DefineSoftware(TypedDict):
-    """Describes a software environment. A worker gets it once, before the first task that uses it."""
+    """All the software of one task. A worker gets it once, before the first task that names its `id`."""
 
     op: Literal["software"]
     do: Literal["learn"]
     id: str
     kind: str
+    """Its name in the scheduler's resource requests."""
     software: SoftwareFiles | None
     container: ContainerImage | None
     caches: dict[str, str]
     setup: str
-    store: str
+    store: StoreLocation
     scratch: str
     file_wait: float
 
 
-class _ToBuilder(TypedDict):
+class ProvideSoftware(TypedDict):
     op: Literal["software"]
-    build_request: str
-
-
-class ProvideSoftware(_ToBuilder):
-    """Asks that the environment whose id is `build_request` be made ready."""
-
     do: Literal["provide"]
+    request: str
 
 
-class PackSoftware(_ToBuilder):
-    """Asks for a bundle of an environment or a cache folder, `unless` that has this listing."""
-
+class PackSoftware(TypedDict):
+    op: Literal["software"]
     do: Literal["pack"]
+    request: str
     key: str
-    store: str
+    store: StoreLocation
+    folder: str | None
+    """The path of a cache folder, or None for something in the store."""
     unless: str
+    """A cache folder with this listing needs no new bundle."""
     path: str | None
+    """Where to write the bundle. With None, the builder chooses."""
 
 
-class CleanSoftware(_ToBuilder):
+class CleanSoftware(TypedDict):
+    op: Literal["software"]
     do: Literal["clean"]
-    store: str
+    request: str
+    store: StoreLocation
     keep: list[str]
     dry: bool
 
 
-class BuilderAnswer(_ToBuilder):
-    """The master's answer to a BuilderReport."""
-
-    do: Literal["look", "build", "restore", "fail", "go", "piece", "next"]
-    problem: NotRequired[str]
-    data: NotRequired[str]
-    receipt: NotRequired[str]
+BuilderVerb = Literal["look", "build", "restore", "go", "fail"]
 
 
-class BuilderReport(TypedDict):
-    """A builder's question or news."""
+class BuilderAnswer(TypedDict):
+    """The master's answer to SoftwareWant or SoftwareVersion."""
 
     op: Literal["software"]
-    build_request: str
-    say: str
-    text: str
+    do: BuilderVerb
+    request: str
+    detail: str
+    """The bundle's path for `restore`, and the problem for `fail`."""
+
+
+BuildRequest = Union[ProvideSoftware, PackSoftware, CleanSoftware]
+SoftwareRequest = Union[DefineSoftware, BuildRequest, BuilderAnswer]
+
+
+class SoftwareWant(TypedDict):
+    """The host lacks the environment, image or cache folder `key`."""
+
+    op: Literal["software_want"]
+    request: str
+    key: str
+    store: str
+    """The same on all hosts that share a store."""
+    number: int
+    """The number of the attempt that needs it."""
+    spool: str
+    """Where on the host a bundle may be put."""
+
+
+class SoftwareHave(TypedDict):
+    op: Literal["software_have"]
+    request: str
     key: str
     store: str
 
 
-SoftwareRequest = Union[DefineSoftware, ProvideSoftware, PackSoftware, CleanSoftware, BuilderAnswer]
+class SoftwareVersion(TypedDict):
+    op: Literal["software_version"]
+    request: str
+    key: str
+    version: str
+
+
+class SoftwareDamaged(TypedDict):
+    """The bundle that the builder was sent cannot be used. It will ask again."""
+
+    op: Literal["software_damaged"]
+    request: str
+    problem: str
+
+
+class SoftwareFailed(TypedDict):
+    op: Literal["software_failed"]
+    request: str
+    problem: str
+
+
+class SoftwareSlow(TypedDict):
+    """Tasks that need this software are being handed back until it is ready."""
+
+    op: Literal["software_slow"]
+    request: str
+
+
+class SoftwareReady(TypedDict):
+    op: Literal["software_ready"]
+    request: str
+    activation: str
+    unset: list[str]
+
+
+class SoftwarePacked(TypedDict):
+    op: Literal["software_packed"]
+    request: str
+    path: str
+    """Empty if a cache folder is unchanged."""
+    size: int
+
+
+class SoftwareUnused(TypedDict):
+    op: Literal["software_unused"]
+    request: str
+    store: str
+    folder: str
+    name: str
+    user: str
+    """Another project that still uses it, if there is one."""
+
+
+class SoftwareCleaned(TypedDict):
+    op: Literal["software_cleaned"]
+    request: str
+
+
+SoftwareReport = Union[
+    SoftwareWant,
+    SoftwareHave,
+    SoftwareVersion,
+    SoftwareDamaged,
+    SoftwareFailed,
+    SoftwareSlow,
+    SoftwareReady,
+    SoftwarePacked,
+    SoftwareUnused,
+    SoftwareCleaned,
+]
+
+
+class BuilderStart(TypedDict):
+    """The first line that a worker writes to a builder."""
+
+    order: BuildRequest
+    definition: DefineSoftware | None
+    number: int
+    mark: str
+
+
+class EngineInfo(TypedDict):
+    name: str
+    program: str
+    image: str
+    args: list[str]
+    is_rootless: bool
+    keeps_groups: bool
+
+
+class EngineFound(TypedDict):
+    """A builder tells its worker that containers of this engine may need removing."""
+
+    op: Literal["engine"]
+    request: str
+    engine: EngineInfo
+
+
+class Provided(TypedDict):
+    """A builder tells its worker how to enter the software."""
+
+    op: Literal["provided"]
+    request: str
+    activation: str
+    unset: list[str]
+    """The search paths that a task must not inherit."""
+    prefix: str
+    folders: list[str]
+    """What a container has to mount."""
+    from_store: list[str]
+    no_python: str
+    """Why a Python action cannot run in it, if it cannot."""
+    engine: EngineInfo | None
 
 
 # Python actions. A worker gets the first two once, and passes them on to each runner that needs them.
@@ -718,7 +869,7 @@ FromWorker = Union[
     JobEnding,
     Swept,
     PieceDone,
-    BuilderReport,
+    SoftwareReport,
 ]
 ToRunner = Union[PicklingLibrary, PickledFunction, CallFunction]
 ToGateway = Union[GatewaySetup, LaunchWorker, DropWorker]

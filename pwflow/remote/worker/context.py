@@ -19,7 +19,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from pwflow.remote.files.work_folder import Storage
+    from pwflow.remote.files.work_folder import HostStorage
     from pwflow.remote.python.pool import RunnerPool
     from pwflow.remote.software.activation import Activator
     from pwflow.remote.wire.loop import Loop
@@ -96,10 +96,10 @@ class WorkerContext:
         self.continued_at = monotonic()
 
     @cached_property
-    def storage(self) -> Storage:
-        from pwflow.remote.files.work_folder import Storage
+    def storage(self) -> HostStorage:
+        from pwflow.remote.files.work_folder import HostStorage
 
-        return Storage(self.loop, self.settings, self.send, self._watchdog.folder_cleanup_fd)
+        return HostStorage(self.loop, self.settings, self.send, self._watchdog.folder_cleanup_fd)
 
     @cached_property
     def activator(self) -> Activator:

@@ -64,7 +64,7 @@ class Order:
             self._policy["checkpoint"] = str(loaded.actions.checkpoint(task))
         software: SoftwareUse | None = None
         if loaded.recipes.may_have_software(task) and (software_env := loaded.recipes.software_envs.of(task)):
-            software, self.attachments = {"id": software_env.attachment["id"]}, [software_env.attachment]
+            software, self.attachments = {"id": software_env.attachment["id"]}, [dict(software_env.attachment)]
             if software_env.container:
                 software["mounts"] = self._paths()
         is_call = callable(task.declaration.run) and not self._is_first_command

@@ -1,10 +1,11 @@
-"""Completion for bash and zsh. Their scripts hand over the line as typed so far, and all the thinking is done here."""
+"""Completion for bash and zsh. Their scripts only hand over the line as typed so far, and offer what this prints."""
 
 from __future__ import annotations
 
 import os
 import re
 import shlex
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
@@ -50,7 +51,7 @@ def complete(request: UserRequest, targets: Targets) -> int:
     words, is_quoted = _split(request.targets[0])
     found = sorted({_next_step(name, words[-1]) for name in _candidates(words[1:], targets)} - {""})
     if shell == "bash":
-        # It replaces only what follows the last `:` or `=`, and quotes nothing itself.
+        # bash replaces only what follows the last `:` or `=`, and quotes nothing itself.
         replaced = request.targets[-1] if is_quoted else _split("x " + request.targets[-1])[0][-1]
         found = [name[max(0, len(words[-1]) - len(replaced)) :] for name in found]
         if is_quoted:
@@ -74,7 +75,7 @@ def _split(line: str) -> tuple[list[str], bool]:
 
 
 def _next_step(name: str, typed: str) -> str:
-    """A path is completed a folder at a time."""
+    """What to offer for `name`, or "" if it does not fit. A path is completed a folder at a time."""
     if not (name.startswith(typed) and name.isprintable()):
         return ""
     return name[: name.find("/", len(typed)) + 1 or None]
@@ -135,8 +136,6 @@ def _logged_tasks() -> set[str]:
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    import sys
-
     kept = os.dup(1)
     with open(os.devnull, "r+b") as nowhere:
         os.dup2(nowhere.fileno(), 0)

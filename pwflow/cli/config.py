@@ -76,7 +76,7 @@ def _read_file() -> tuple[dict[str, object], dict[str, str]]:
 
 
 def _read_rules(node: Node) -> object:
-    """One by one, so that a mistake has its rule's line."""
+    """Reads `container_rules` one by one, so that a mistake is reported at its rule's line."""
     from pwflow.config.containers import read_rule
 
     rules = []

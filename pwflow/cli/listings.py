@@ -1,11 +1,11 @@
-"""The lines that -T, -P, -n and --why print, and the targets that completion offers."""
+"""What -T, -P, -n, --why and --graph show of a Workflowfile. Nothing here changes a file of the project."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 
-from pwflow.errors import PwflowError, show_place
+from pwflow.cli.output import draw
+from pwflow.errors import show_place
 from pwflow.frontends.workflowfile.declaring.registry import Registry
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.plan import Plan
@@ -18,7 +18,7 @@ _MOST_CAUSES = 30
 
 
 def list_tasks(registry: Registry, params: dict[str, object], words: list[str]) -> Iterator[str]:
-    """With `words`, only the tasks whose names hold one of them."""
+    """The lines of -T. With `words`, only the tasks whose names hold one of them are listed."""
     files = list(dict.fromkeys(registry.files.values()))
     hidden = 0
     if len(files) > _FEW_FILES and not words:
@@ -106,9 +106,26 @@ def explain(loaded: LoadedWorkflow, preview: Preview, names: list[str]) -> Itera
             yield f"  and {len(causes) - _MOST_CAUSES:,} more; -n lists them all"
 
 
-def target_names(registry: Registry, plan: Callable[[], Plan]) -> Iterator[str]:
-    """For completion. What rules make is known only from the plan of the default target, if it has one."""
-    yield from registry.named
-    yield from registry.files
-    with suppress(PwflowError):
-        yield from (key for task in plan().tasks for key in task.makes)
+def draw_graph(path: str, plan: Plan, preview: Preview, fold_over: int | None) -> None:
+    """Draws the tasks, and the sources that they read."""
+    from pwflow.views import graph
+
+    reasons = dict(preview.steps())
+    numbers = {task: number for number, task in enumerate(plan.tasks)}
+    sources: dict[str, int] = {}
+    vertices = []
+    for task in plan.tasks:
+        needs = [numbers[dep] for dep in task.deps if dep in numbers]
+        needs += [sources.setdefault(key, len(numbers) + len(sources)) for key in _sources(task, plan)]
+        settled = graph.FRESH if task.has_action else graph.GROUP
+        state = graph.STALE if task in preview.stale else graph.UNKNOWN if task in reasons else settled
+        label = task.declaration.output[0] if task.wildcards and task.has_action else task.name
+        family = task.declaration.site, task.role
+        vertices.append(graph.Vertex(task.name, family, label, state, reasons.get(task, ""), needs))
+    draw(path, vertices + [graph.Vertex(key, None, key, graph.SOURCE, "", ()) for key in sources], fold_over)
+
+
+def _sources(task: Task, plan: Plan) -> list[str]:
+    items = task.parts.input + task.parts.needs if task.parts else task.reads
+    keys = (key_of(item, plan.root) for item in items if isinstance(item, str))
+    return [key for key in keys if plan.producers.get(key) is None]

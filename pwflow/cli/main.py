@@ -1,4 +1,7 @@
-"""The `pwflow` command: picks what to do, and turns its end into a message and an exit status."""
+"""The `pwflow` command: picks the front end and the mode, and turns their end into a message and an exit status.
+
+Each mode's module is imported only when that mode is chosen, so that none pays for another's start-up.
+"""
 
 from __future__ import annotations
 
@@ -8,102 +11,21 @@ import re
 import signal
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NoReturn
 
-from pwflow.cli.arguments import LOOKING, UserRequest, parse_arguments
+from pwflow.cli.arguments import RUN_MODES, UserRequest, help_text, parse_arguments
 from pwflow.config.settings import SETTINGS_FILES, WORKFLOW_FILES
 from pwflow.errors import LostOutput, PwflowError
 from pwflow.frontends.makefile import SUBMAKE, USUAL_NAMES
 from pwflow.version import __version__
 
-# Tells a Makefile from a Workflowfile. That comes before the command line is read, since each has its own flags.
-
-
+_REFUSED = 2
 _MAKE_PROGRAMS = ("make", "gmake", "gnumake")
-
 _LIKE_A_WORKFLOWFILE = r"(?i)workflowfile(\.\w+)?|.*\.py"
 _LIKE_A_MAKEFILE = r"(?i)(gnu)?makefile([._-].*)?|.*\.(mk|mak|make|makefile)(\.\d+)?|-"
 _DECLARATION = rb"(?m)^(@|\w+ *= *)?(file|rule|task|include|param)\(|^with namespace\(|^(from|import) pwflow\b"
 _LOOKED_AT = 1 << 20
-
-
-def is_for_make(program: str, argv: list[str]) -> bool:
-    folder, files = _folder_and_files(argv)
-    speaks_as_make = os.path.basename(program) in _MAKE_PROGRAMS or SUBMAKE in os.environ
-    if not files and not speaks_as_make:
-        files = _file_in_settings(folder)
-    if files:
-        return _is_makefile(os.path.join(folder, os.path.expanduser(files[0])), speaks_as_make)
-    if speaks_as_make:
-        return True
-    if any(os.path.lexists(os.path.join(folder, name)) for name in WORKFLOW_FILES):
-        return False
-    needs_no_file = any(re.match("--eval|-E|--print-data-base|-[a-zA-Z]*p[a-zA-Z]*$", word) for word in argv)
-    return needs_no_file or any(os.path.lexists(os.path.join(folder, name)) for name in USUAL_NAMES)
-
-
-def _folder_and_files(argv: list[str]) -> tuple[str, list[str]]:
-    given: dict[str, list[str]] = {"C": [], "f": []}
-    words = iter(argv)
-    for word in words:
-        if word == "--":
-            break
-        if word[:1] == "-" and (
-            found := re.fullmatch(r"(?s)(--(?:directory|file|makefile)(?:=|$)|-[bBdeikLmnpqrRsStwyTP]*[Cf])(.*)", word)
-        ):
-            letter = "C" if found[1].startswith("--d") or found[1][-1] == "C" else "f"
-            given[letter].append(found[2] or next(words, ""))
-    return os.path.join("", *map(os.path.expanduser, given["C"])), given["f"]
-
-
-def _file_in_settings(folder: str) -> list[str]:
-    for name in SETTINGS_FILES:
-        if os.path.isfile(path := os.path.join(folder, name)):
-            from pwflow.config.yamlfile import load_yaml
-
-            try:
-                settings = load_yaml(path).plain()
-            except PwflowError:
-                continue  # it is reported once the settings are read in earnest
-            if isinstance(settings, dict):
-                return [value for key, value in settings.items() if key.lower() == "file" and isinstance(value, str)]
-    return []
-
-
-def _is_makefile(path: str, speaks_as_make: bool) -> bool:
-    name = os.path.basename(path)
-    if re.fullmatch(_LIKE_A_WORKFLOWFILE, name):
-        return False
-    if speaks_as_make or re.fullmatch(_LIKE_A_MAKEFILE, name) or path == "/dev/null":
-        return True
-    if not os.path.isfile(path):
-        return os.path.exists(path) and not os.path.isdir(path)  # a pipe can be read only once
-    try:
-        with open(path, "rb") as file:
-            content = file.read(_LOOKED_AT).removeprefix(b"\xef\xbb\xbf")
-    except OSError:
-        return False
-    if re.search(_DECLARATION, content) or b"\0" in content:
-        return False
-    return not _is_python(content) and bool(re.search(rb"(?m)^[^#\s][^\n]*[:=]|^[-s]?include |^\$[({]", content))
-
-
-def _is_python(content: bytes) -> bool:
-    """`all: a` and `x = 1` are Python too, but declare nothing."""
-    if (
-        re.search(rb"(?m)^\s*@?(\w+\.)?(file|rule|task)\(.*['\"]|^(from \S+ )?import \w", content)
-        and b"$(" not in content
-    ):
-        return True
-    import ast
-
-    try:
-        return any(isinstance(node, ast.Call | ast.Import | ast.ImportFrom) for node in ast.walk(ast.parse(content)))
-    except (SyntaxError, ValueError, RecursionError):
-        return False
-
-
-_REFUSED = 2
 
 
 def main() -> NoReturn:
@@ -116,7 +38,7 @@ def main() -> NoReturn:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        if "--completion" not in sys.argv and is_for_make(sys.argv[0], sys.argv[1:]):
+        if "--completion" not in sys.argv and _is_for_make(sys.argv[0], sys.argv[1:]):
             from pwflow.cli.make_command import run_make
 
             status = run_make(sys.argv[0], sys.argv[1:], _dispatch)
@@ -130,18 +52,16 @@ def main() -> NoReturn:
         status = 128 + getattr(interrupt, "signal", signal.SIGINT)
     except BrokenPipeError:
         status = 128 + signal.SIGPIPE
-    # Freeing a large graph object by object takes a fifth as long as checking it.
+    # Python's own exit would free a large graph object by object, which takes a fifth as long as checking it.
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
-        try:
+        with suppress(OSError, ValueError, LostOutput):
             stream.flush()
-        except (OSError, ValueError, LostOutput):
-            pass
     os._exit(status)
 
 
 def _fill_closed_streams() -> None:
-    """Otherwise the journal could be opened as descriptor 1, and be printed to."""
+    """Opens /dev/null for each closed standard stream, or the journal could become descriptor 1 and be printed to."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
@@ -170,8 +90,6 @@ def _dispatch(request: UserRequest) -> int:
         print(f"pwflow {__version__}")
         return 0
     if request.mode == "help":
-        from pwflow.cli.help import help_text
-
         print(help_text(), end="")
         return 0
     if request.mode == "completion":
@@ -184,8 +102,8 @@ def _dispatch(request: UserRequest) -> int:
         os.chdir(request.directory or os.getcwd())
     except OSError as error:
         raise PwflowError(f"cannot change to {request.directory or 'the current folder'}: {error.strerror}") from None
-    if request.mode in LOOKING:
-        from pwflow.cli.run_views import look
+    if request.mode in RUN_MODES:
+        from pwflow.cli.run_modes import look
 
         return look(request)
     settings, origins = load_settings(request.flags)
@@ -203,7 +121,7 @@ def _dispatch(request: UserRequest) -> int:
 
         return simulate(request, settings, None)
     if request.mode == "archive_pending":
-        from pwflow.cli.messages import say
+        from pwflow.cli.output import say
         from pwflow.views.archive import archive_pending
 
         return 0 if archive_pending(settings, say) else _REFUSED
@@ -211,19 +129,19 @@ def _dispatch(request: UserRequest) -> int:
         from pwflow.cli import host_modes
 
         return host_modes.perform(request, settings)
-    from pwflow.cli import modes
+    from pwflow.cli import workflow_modes
 
-    return modes.perform(request, settings)
+    return workflow_modes.perform(request, settings)
 
 
 def _target_names(request: UserRequest) -> Iterable[str]:
     from pwflow.cli.config import load_settings
 
-    if is_for_make(sys.argv[0], ["-f", str(request.flags["file"])] if "file" in request.flags else []):
+    if _is_for_make(sys.argv[0], ["-f", str(request.flags["file"])] if "file" in request.flags else []):
         from pwflow.cli.make_command import makefile_targets
 
         return makefile_targets(load_settings(request.flags)[0])
-    from pwflow.cli.modes import target_names
+    from pwflow.cli.workflow_modes import target_names
 
     return target_names(request, load_settings(request.flags)[0])
 
@@ -238,7 +156,83 @@ def _complain(error: PwflowError) -> None:
             line = "".join(letter if letter.isprintable() else " " for letter in line)
             first, _, rest = text.partition("\n")
             text = f"{first}\n    {line[:200]}\n{rest}".rstrip()
-    try:
+    with suppress(OSError):
         print(text, file=sys.stderr)
+
+
+def _is_for_make(program: str, argv: list[str]) -> bool:
+    """Whether a Makefile is meant. This is settled before the line is parsed, since make has flags of its own."""
+    folder, files = _folder_and_files(argv)
+    speaks_as_make = os.path.basename(program) in _MAKE_PROGRAMS or SUBMAKE in os.environ
+    if not files and not speaks_as_make:
+        files = _file_in_settings(folder)
+    if files:
+        return _is_makefile(os.path.join(folder, os.path.expanduser(files[0])), speaks_as_make)
+    if speaks_as_make:
+        return True
+    if any(os.path.lexists(os.path.join(folder, name)) for name in WORKFLOW_FILES):
+        return False
+    needs_no_file = any(re.match("--eval|-E|--print-data-base|-[a-zA-Z]*p[a-zA-Z]*$", word) for word in argv)
+    return needs_no_file or any(os.path.lexists(os.path.join(folder, name)) for name in USUAL_NAMES)
+
+
+def _folder_and_files(argv: list[str]) -> tuple[str, list[str]]:
+    """The values of -C, joined, and those of -f."""
+    given: dict[str, list[str]] = {"C": [], "f": []}
+    words = iter(argv)
+    for word in words:
+        if word == "--":
+            break
+        if word[:1] == "-" and (
+            found := re.fullmatch(r"(?s)(--(?:directory|file|makefile)(?:=|$)|-[bBdeikLmnpqrRsStwyTP]*[Cf])(.*)", word)
+        ):
+            letter = "C" if found[1].startswith("--d") or found[1][-1] == "C" else "f"
+            given[letter].append(found[2] or next(words, ""))
+    return os.path.join("", *map(os.path.expanduser, given["C"])), given["f"]
+
+
+def _file_in_settings(folder: str) -> list[str]:
+    for name in SETTINGS_FILES:
+        if os.path.isfile(path := os.path.join(folder, name)):
+            from pwflow.config.yamlfile import load_yaml
+
+            try:
+                settings = load_yaml(path).plain()
+            except PwflowError:
+                continue  # load_settings reports it
+            if isinstance(settings, dict):
+                return [value for key, value in settings.items() if key.lower() == "file" and isinstance(value, str)]
+    return []
+
+
+def _is_makefile(path: str, speaks_as_make: bool) -> bool:
+    name = os.path.basename(path)
+    if re.fullmatch(_LIKE_A_WORKFLOWFILE, name):
+        return False
+    if speaks_as_make or re.fullmatch(_LIKE_A_MAKEFILE, name) or path == "/dev/null":
+        return True
+    if not os.path.isfile(path):
+        return os.path.exists(path) and not os.path.isdir(path)  # a pipe can be read only once
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_LOOKED_AT).removeprefix(b"\xef\xbb\xbf")
     except OSError:
-        pass
+        return False
+    if re.search(_DECLARATION, content) or b"\0" in content:
+        return False
+    return not _is_python(content) and bool(re.search(rb"(?m)^[^#\s][^\n]*[:=]|^[-s]?include |^\$[({]", content))
+
+
+def _is_python(content: bytes) -> bool:
+    """Whether this is Python that calls or imports something. `all: a` and `x = 1` parse too, but declare nothing."""
+    if (
+        re.search(rb"(?m)^\s*@?(\w+\.)?(file|rule|task)\(.*['\"]|^(from \S+ )?import \w", content)
+        and b"$(" not in content
+    ):
+        return True
+    import ast
+
+    try:
+        return any(isinstance(node, ast.Call | ast.Import | ast.ImportFrom) for node in ast.walk(ast.parse(content)))
+    except (SyntaxError, ValueError, RecursionError):
+        return False

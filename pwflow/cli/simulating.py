@@ -9,8 +9,7 @@ from itertools import groupby, product
 from typing import TYPE_CHECKING, TypeVar
 
 from pwflow.cli.arguments import UserRequest
-from pwflow.cli.messages import say
-from pwflow.cli.saving import ending_of, save
+from pwflow.cli.output import ending_of, save, say
 from pwflow.cluster.spec import HostSpec
 from pwflow.config.settings import Settings, words
 from pwflow.config.units import count, parse_size
@@ -18,7 +17,9 @@ from pwflow.errors import PwflowError
 from pwflow.simulate import comparison, scenario
 from pwflow.simulate.comparison import Case, compare
 from pwflow.simulate.scenario import Workload, parts_of
+from pwflow.simulate.sources import PastRun, read_trace, read_workflow
 from pwflow.state.copy_table import show_table
+from pwflow.state.runs import choose_run
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
@@ -63,7 +64,7 @@ def simulate(request: UserRequest, settings: Settings, workflow: tuple[LoadedWor
 
 
 def _check_copies_could_pay(workload: Workload, cases: list[Case]) -> None:
-    """Otherwise the table would hold only noise."""
+    """Refuses to train where the table would hold only noise."""
     if not any(task.may_copy and task.seconds for task in workload.tasks):
         raise PwflowError("no task is atomic, so none would be copied and there is nothing to learn")
     if all(len(case.scenario.hosts) < 2 for case in cases):
@@ -73,6 +74,8 @@ def _check_copies_could_pay(workload: Workload, cases: list[Case]) -> None:
 
 
 class _Options:
+    """The simulation's options, each read by a function whose ValueError becomes a message that names the option."""
+
     def __init__(self, request: UserRequest) -> None:
         self._given = request.simulation
 
@@ -91,18 +94,11 @@ class _Options:
 
 def _workload(request: UserRequest, options: _Options, workflow: tuple[LoadedWorkflow, Preview] | None) -> Workload:
     if workflow:
-        from pwflow.simulate.sources import read_workflow
-
         return read_workflow(*workflow, lambda text: say("warning: " + text))
     if request.targets or request.params or (request.run is not None and "from_trace" in request.simulation):
         raise PwflowError("--simulate takes one of: targets of the workflow, --run, and --from-trace")
     if request.run is None:
-        from pwflow.simulate.sources import read_trace
-
         return read_trace(options.last("from_trace", str, ""))
-    from pwflow.simulate.sources import PastRun
-    from pwflow.state.runs import choose_run
-
     return PastRun(choose_run(request.run)).workload()
 
 

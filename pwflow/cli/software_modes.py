@@ -1,9 +1,10 @@
-"""`--build-software` and `--clean-software`."""
+"""`--build-software` and `--clean-software`, which act on every host and run no task."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
+from pwflow.cli.output import say
 from pwflow.cluster.choice import cluster_for
 from pwflow.config.settings import Settings
 from pwflow.config.units import count
@@ -18,23 +19,19 @@ from pwflow.views.console import Console
 from pwflow.views.failures import plain_text
 from pwflow.views.progress import Progress
 
-Say = Callable[[str], object]
 
-
-def build_software(loaded: LoadedWorkflow, say: Say) -> int:
-    attachments = {
-        software_env.attachment["id"]: software_env.attachment for software_env in _software_envs(loaded, say)
-    }
+def build_software(loaded: LoadedWorkflow) -> int:
+    attachments = {software_env.attachment["id"]: software_env.attachment for software_env in _software_envs(loaded)}
     if not attachments:
         say("no task asks for software")
         return 0
-    done = _go_round(loaded.settings, say, lambda round: round.build(list(attachments.values())))
+    done = _on_every_host(loaded.settings, lambda round: round.build(list(attachments.values())))
     if not (done.has_failed or loaded.settings.silent):
         say(f"the software of {count(sum(task.has_action for task in loaded.plan.tasks), 'task')} is ready")
     return 2 if done.has_failed else 0
 
 
-def _software_envs(loaded: LoadedWorkflow, say: Say) -> list[SoftwareEnv]:
+def _software_envs(loaded: LoadedWorkflow) -> list[SoftwareEnv]:
     software_envs, plan = loaded.recipes.software_envs, loaded.plan
     found = [software_env for task in plan.tasks if task.has_action and (software_env := software_envs.of(task))]
     if plan.open_gates:
@@ -50,12 +47,12 @@ def _software_envs(loaded: LoadedWorkflow, say: Say) -> list[SoftwareEnv]:
     return ready
 
 
-def clean_software(loaded: LoadedWorkflow, dry: bool, say: Say) -> int:
+def clean_software(loaded: LoadedWorkflow, dry: bool) -> int:
     try:
         keep = loaded.recipes.software_envs.all_digests()
     except OSError as error:
         raise PwflowError(f"cannot read {error.filename}: {error.strerror}") from None
-    done = _go_round(loaded.settings, say, lambda round: round.clean(keep, dry))
+    done = _on_every_host(loaded.settings, lambda round: round.clean(keep, dry))
     for host, folder, name, user in done.unused.values():
         shown = show_name(f"{key_of(folder, loaded.plan.root)} ({name})") + f" on {host}" * (host != "localhost")
         if user:
@@ -65,9 +62,8 @@ def clean_software(loaded: LoadedWorkflow, dry: bool, say: Say) -> int:
     return 2 if done.has_failed else 0
 
 
-def _go_round(settings: Settings, say: Say, work: Callable[[Round], object]) -> Round:
+def _on_every_host(settings: Settings, work: Callable[[Round], object]) -> Round:
     progress = Progress(Console(), settings.silent)
-
     with StateFolder(settings.heartbeat, say) as folder:
         work(done := Round(cluster_for(settings), settings, folder, progress.show))
     for host, problem in dict.fromkeys(done.problems):

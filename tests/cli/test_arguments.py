@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from pwflow.cli.arguments import OPTIONS, parse_arguments
-from pwflow.cli.help import help_text
+from pwflow.cli.arguments import OPTIONS, help_text, parse_arguments
 from pwflow.config.settings import Settings
 from pwflow.errors import PwflowError
 from pwflow.frontends.makefile.options import SPELLINGS

@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from pwflow.cli.arguments import parse_arguments
-from pwflow.cli.run_views import look
+from pwflow.cli.run_modes import look
 from pwflow.errors import PwflowError
 from pwflow.state.events import declared_fields, impossible_field
 from tests.checkout import FIXTURES

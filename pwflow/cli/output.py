@@ -1,29 +1,35 @@
-"""Writes a report, an export or a picture: whole or not at all, and never over a file that pwflow did not write."""
+"""What the command writes beside standard output: its remarks, and the files of reports, exports and pictures.
+
+Such a file is written whole or not at all, and never over one that pwflow did not write.
+"""
 
 from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from pwflow.errors import PwflowError
-from pwflow.model.paths import key_of
-from pwflow.views.graph import FORMATS, FRESH, GROUP, SOURCE, STALE, UNKNOWN, Vertex, build
 
 if TYPE_CHECKING:
-    from pwflow.frontends.workflowfile.planning.plan import Plan
-    from pwflow.frontends.workflowfile.planning.task import Task
-    from pwflow.frontends.workflowfile.preview import Preview
+    from pwflow.views.graph import Vertex
 
-
-# Every format but CSV has room near its start to name its maker.
 _OURS = rb'made by pwflow|"generator": ?"pwflow"|"runtimeSystem": ?\{\s*"name": ?"pwflow"|\Atask,rule,attempt,host,'
+"""How pwflow's own files start. Every format but CSV has room there to name its maker."""
+_FOLD_OVER = 60
+
+
+def say(text: str) -> None:
+    sys.stdout.flush()  # so that the two keep their order in one file
+    with suppress(OSError):  # the terminal has closed, and there may be tasks to hand back
+        print("pwflow: " + text, file=sys.stderr)
 
 
 def ending_of(path: str, endings: Collection[str], flag: str) -> str:
-    """Also refuses, before any work is done, a path that could not be written."""
+    """Which of `endings` the path has. A path that `save` must not write is refused here, before any work is done."""
     ending = next((ending for ending in endings if path.lower().endswith(ending)), None)
     if ending is None:
         raise PwflowError(f"{flag}: '{path}' must end in one of {', '.join(endings)}")
@@ -56,34 +62,9 @@ def save(path: str, content: str | bytes) -> None:
             os.unlink(draft)
 
 
-# `--graph FILE`.
-
-
-_FOLD_OVER = 60
-
-
 def draw(path: str, vertices: Sequence[Vertex], fold_over: int | None = None) -> None:
+    """Saves the picture of `--graph`, in the format that the path's ending names."""
+    from pwflow.views.graph import FORMATS, build
+
     convert = FORMATS[ending_of(path, FORMATS, "--graph")]
     save(path, convert(build(vertices, _FOLD_OVER if fold_over is None else fold_over)))
-
-
-def workflow_vertices(plan: Plan, preview: Preview) -> list[Vertex]:
-    """A Workflowfile's tasks, and then the sources that they read."""
-    reasons = dict(preview.steps())
-    numbers = {task: number for number, task in enumerate(plan.tasks)}
-    sources: dict[str, int] = {}
-    vertices = []
-    for task in plan.tasks:
-        needs = [numbers[dep] for dep in task.deps if dep in numbers]
-        needs += [sources.setdefault(key, len(numbers) + len(sources)) for key in _sources(task, plan)]
-        state = STALE if task in preview.stale else UNKNOWN if task in reasons else FRESH if task.has_action else GROUP
-        label = task.declaration.output[0] if task.wildcards and task.has_action else task.name
-        family = task.declaration.site, task.role
-        vertices.append(Vertex(task.name, family, label, state, reasons.get(task, ""), needs))
-    return vertices + [Vertex(key, None, key, SOURCE, "", ()) for key in sources]
-
-
-def _sources(task: Task, plan: Plan) -> list[str]:
-    items = task.parts.input + task.parts.needs if task.parts else task.reads
-    keys = (key_of(item, plan.root) for item in items if isinstance(item, str))
-    return [key for key in keys if plan.producers.get(key) is None]

@@ -1,17 +1,21 @@
-"""What the command does with a workflow: build it, or one of the ways of looking at it and tidying it."""
+"""The modes that load a Workflowfile: building it, looking at it, and tidying what it made.
+
+A run with nothing to do passes through here, so whatever only another mode needs is imported late.
+"""
 
 from __future__ import annotations
 
 import gc
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from pwflow.api import Workflow
 from pwflow.cli.arguments import UserRequest
-from pwflow.cli.messages import say
+from pwflow.cli.output import say
 from pwflow.config.settings import Settings
 from pwflow.config.units import count
+from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.declaring.loading import find_workflowfile
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
@@ -22,10 +26,10 @@ from pwflow.state.folder import StateFolder, read_records
 from pwflow.state.records import Records
 from pwflow.views.console import Console, Planning
 
-_REFUSED = 2
+_FAILED = 2
 _LINES_AT_ONCE = 500
 _kept: list[object] = []
-"""The process ends without freeing these."""
+"""The process ends without freeing these, since a large graph is slow to free."""
 
 
 def perform(request: UserRequest, settings: Settings) -> int:
@@ -40,14 +44,14 @@ def perform(request: UserRequest, settings: Settings) -> int:
 
 
 def target_names(request: UserRequest, settings: Settings) -> list[str]:
-    """For completion."""
-    from pwflow.cli import listings
-
+    """The targets and parameters that completion offers."""
     gc.disable()
     workflow = Workflow(request.params)
     workflow.include(find_workflowfile(settings.file))
     with workflow._active():
-        names = listings.target_names(workflow._registry, lambda: workflow._plan(()))
+        names = [*workflow._registry.named, *workflow._registry.files]
+        with suppress(PwflowError):  # what rules make is known only from the plan of the default target, if it has one
+            names += [key for task in workflow._plan(()).tasks for key in task.makes]
         return [*names, *(name + "=" for name in workflow._parameters.defaults)]
 
 
@@ -71,7 +75,7 @@ def _with_workflow(request: UserRequest, settings: Settings, run: Run | None, pl
             try:
                 run.build(plan, forcing, workflow._parameters.values)
             except RunFailed:
-                return 2  # the summary has named them
+                return _FAILED  # the summary has named the failed tasks
             return 0
         planning.stage("checking what is up to date", plan.tasks, "tasks")
         with _loaded(request, settings, plan, forcing, planning) as loaded:
@@ -114,16 +118,14 @@ def _look(request: UserRequest, settings: Settings, loaded: LoadedWorkflow, plan
         from pwflow.cli.software_modes import build_software, clean_software
 
         if request.mode == "build_software":
-            return build_software(loaded, say)
-        return clean_software(loaded, request.dry, say)
+            return build_software(loaded)
+        return clean_software(loaded, request.dry)
     if request.mode == "simulate":
         from pwflow.cli.simulating import simulate
 
         return simulate(request, settings, (loaded, preview))
     if request.mode == "graph":
-        from pwflow.cli.saving import draw, workflow_vertices
-
-        draw(request.subject, workflow_vertices(loaded.plan, preview), request.fold)
+        listings.draw_graph(request.subject, loaded.plan, preview, request.fold)
     elif request.mode == "prerequisites":
         _print(listings.list_prerequisites(loaded.plan))
     elif request.mode == "why":
@@ -143,7 +145,7 @@ def _clean(loaded: LoadedWorkflow, dry: bool, silent: bool) -> int:
     for path, reason in clean(loaded, dry):
         if reason:
             if reason is not KEPT or path in named:
-                status = _REFUSED
+                status = _FAILED
             say(f"{show_name(path)} stays: {reason}")
         elif dry or not silent:
             print("would remove" if dry else "removed", show_name(path))
@@ -158,7 +160,7 @@ def _touch(loaded: LoadedWorkflow, dry: bool, silent: bool) -> int:
         print("would accept" if dry else "accepted", show_name(task.name))
     for task, cause in refused:
         say(f"{show_name(task.name)} is not accepted: {cause}")
-    return _REFUSED if refused and not dry else 0
+    return _FAILED if refused and not dry else 0
 
 
 def _confirm() -> bool:
@@ -167,7 +169,7 @@ def _confirm() -> bool:
 
 
 def _print(lines: Iterator[str]) -> None:
-    """Many at a time, even where Python is told not to buffer."""
+    """Prints many lines at a time, even where Python is told not to buffer."""
     batch: list[str] = []
     try:
         for line in lines:

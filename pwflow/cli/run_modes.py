@@ -11,22 +11,23 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from pwflow.cli.arguments import UserRequest, parse_arguments
-from pwflow.cli.messages import say
-from pwflow.cli.saving import ending_of, save
+from pwflow.cli.output import ending_of, save, say
 from pwflow.config.units import count
 from pwflow.errors import PwflowError, suggest
 from pwflow.model.paths import key_of, show_name
 from pwflow.state.runs import BAD_VALUE, LogReader, choose_run, has_event, is_going, list_runs, mentions
 from pwflow.version import __version__
-from pwflow.views import console as footer
+from pwflow.views import console
 from pwflow.views.failures import quote
 from pwflow.views.history import History
-from pwflow.views.status import Status
+from pwflow.views.status import Status, describe_run, runs_table
 from pwflow.views.tally import Tally
 from pwflow.views.task_log import TaskLog, repeat_command, variables_in
 
 _REFRESH = 0.5
 _BETWEEN_LINES = 10.0
+_MOST_CANDIDATES = 2000
+"""Among more names than this, no near miss is looked for."""
 
 
 def look(request: UserRequest) -> int:
@@ -35,7 +36,7 @@ def look(request: UserRequest) -> int:
     runs = list_runs() if request.run is None else [choose_run(request.run)]
     try:
         return _look_at(runs, request)
-    except BAD_VALUE:
+    except BAD_VALUE:  # a damaged value has got past the reader; if there is none, this is a bug
         for run in runs + ([] if request.compare is None else [choose_run(request.compare)]):
             LogReader(run).check_fields()
         raise
@@ -43,14 +44,16 @@ def look(request: UserRequest) -> int:
 
 def _look_at(runs: list[str], request: UserRequest) -> int:
     if request.mode == "runs":
-        return _list(request)
+        summaries = [describe_run(run) for run in list_runs()]
+        print(json.dumps([run._asdict() for run in summaries]) if request.as_json else "\n".join(runs_table(summaries)))
+        return 0
     if not runs:
         raise PwflowError("no run has left a log in this folder")
     if request.mode == "watch":
         return _watch(Status(Tally(runs[0])), request.as_json)
     gc.disable()  # a log's events hold no cycles
     if request.mode == "log":
-        return show_log(request.subject, runs, request.as_json)
+        return _show_log(request.subject, runs, request.as_json)
     if request.mode == "status":
         _show(Status(Tally(runs[0])), request.as_json)
     elif request.mode == "report":
@@ -60,32 +63,24 @@ def _look_at(runs: list[str], request: UserRequest) -> int:
     return 0
 
 
-def _list(request: UserRequest) -> int:
-    from pwflow.views.status import describe_run, runs_table
-
-    runs = [describe_run(run) for run in list_runs()]
-    print(json.dumps([run._asdict() for run in runs]) if request.as_json else "\n".join(runs_table(runs)))
-    return 0
-
-
-def warn_of_damage(reader: LogReader) -> None:
+def _warn_of_damage(reader: LogReader) -> None:
     if reader.damaged:
         lines = count(len(reader.damaged), "line")
         say(f"warning: {reader.path}:{reader.damaged[0]}: passed over {lines} of damage")
 
 
 def _show(status: Status, as_json: bool) -> None:
-    warn_of_damage(status.reader)
+    _warn_of_damage(status.reader)
     if as_json:
         print(json.dumps(status.data()), flush=True)
         return
     from pwflow.views.panel import Painter
 
-    print("\n".join(Painter(footer.can_redraw(1)).paint(status.lines(footer.size_of(1)[0]))), flush=True)
+    print("\n".join(Painter(console.can_redraw(1)).paint(status.lines(console.size_of(1)[0]))), flush=True)
 
 
 def _watch(status: Status, as_json: bool) -> int:
-    if footer.can_redraw(1) and not as_json:
+    if console.can_redraw(1) and not as_json:
         _redraw_until_over(status)
     said, said_at = None, 0.0
     while status.is_going:
@@ -105,24 +100,24 @@ def _redraw_until_over(status: Status) -> None:
     painter, screen = Painter(is_terminal=True), sys.stdout.buffer
     try:
         while status.is_going:
-            if footer.is_in_front(1):
-                width, height = footer.size_of(1)
-                screen.write(footer.draw(painter.paint(status.lines(width, max(4, height - 2)), width)))
+            if console.is_in_front(1):
+                width, height = console.size_of(1)
+                screen.write(console.draw(painter.paint(status.lines(width, max(4, height - 2)), width)))
                 screen.flush()
             time.sleep(_REFRESH)
             status.refresh()
     finally:
-        screen.write(footer.ERASE)
+        screen.write(console.ERASE)
 
 
 def _history(runs: list[str]) -> tuple[History, Status]:
-    """Of the newest of these runs that had work to do."""
+    """The history of the newest of these runs that started a task."""
     run = next((run for run in runs if has_event(run, "attempt_started")), runs[0])
     if run != runs[0]:
         say(f"the last run started no task, so this is of {run}")
     history = History(run)
     status = Status(history)
-    warn_of_damage(status.reader)
+    _warn_of_damage(status.reader)
     history.finish(status.now if status.is_going else None)
     return history, status
 
@@ -148,15 +143,9 @@ def _export(path: str, runs: list[str]) -> None:
     save(path, convert(history))
 
 
-# `--log TASK`.
-
-
-_MOST_CANDIDATES = 2000
-
-
-def show_log(name: str, runs: list[str], as_json: bool) -> int:
+def _show_log(name: str, runs: list[str], as_json: bool) -> int:
     log = _find(name, runs)
-    warn_of_damage(log.reader)
+    _warn_of_damage(log.reader)
     goes_on = is_going(log.run)
     heading, command = _repetition(log)
     if as_json:
@@ -167,7 +156,7 @@ def show_log(name: str, runs: list[str], as_json: bool) -> int:
 
 
 def _find(name: str, runs: list[str]) -> TaskLog:
-    """In the newest run that has the task."""
+    """The task's log in the newest run that has the task."""
     names = {name, key_of(name or ".", os.getcwd())}
     others: set[str] = set()
     for run in runs:
@@ -185,6 +174,7 @@ def _find(name: str, runs: list[str]) -> TaskLog:
 
 
 def _repetition(log: TaskLog) -> tuple[str, str]:
+    """A heading, and a command that repeats the last attempt or else has pwflow redo the task."""
     if log.attempts:
         attempt = list(log.attempts.values())[-1].started
         command = repeat_command(attempt, log.workdirs.get(attempt["host"], os.getcwd()))
@@ -197,7 +187,7 @@ def _repetition(log: TaskLog) -> tuple[str, str]:
 
 
 def _meaning(variable: str, env: Mapping[str, str]) -> str:
-    """The log holds no value of `env`, so the user has to set it."""
+    """Says what a variable in a repeated command must hold. The log has no value of `env`, so the user sets it."""
     name = variable.removeprefix("TASK_")
     if name != variable and env.get(name) == f"\0{variable}\0":
         return f"${variable} set to the task's {name}"
@@ -205,8 +195,8 @@ def _meaning(variable: str, env: Mapping[str, str]) -> str:
 
 
 def _workflow_arguments(arguments: Sequence[str]) -> list[str]:
-    """Those that say which workflow it is, and where it runs. No path may hold the NULs that mark a hidden value."""
-    try:
+    """Those of a run's arguments that say which workflow it is, and where it runs."""
+    try:  # the parser looks at paths, which cannot hold the NULs that mark a masked value
         request = parse_arguments([word.replace("\0", "\1") for word in arguments])
     except PwflowError:
         return []

@@ -20,13 +20,13 @@ from pwflow.frontends.workflowfile.passes import Passes
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import DORMANT, FILE, FRESH, NAMED, Task
 from pwflow.state.folder import StateFolder
-from pwflow.views.console import Console, Planning
+from pwflow.views.console import Console, PlanningDisplay
 from pwflow.views.progress import Progress
 
 if TYPE_CHECKING:
     from pwflow.master.master import Master
     from pwflow.state.events import Emit, LogEvent
-    from pwflow.views.archive import Archivist
+    from pwflow.views.archive import Archiver
 
 
 class Result(NamedTuple):
@@ -94,16 +94,16 @@ class Run:
         self._cluster = cluster_for(settings)
         self._console = Console()
         self._progress = Progress(self._console, settings.silent, live=owns_process)
-        self.planning = Planning(self._console, settings.silent or not owns_process)
+        self.planning = PlanningDisplay(self._console, settings.silent or not owns_process)
         self._began = time.monotonic()
         self._finished: set[Task] = set()
         self._passes = Passes()
         self._needs_another_pass = False
-        self._archivist: Archivist | None = None
+        self._archiver: Archiver | None = None
         if settings.archive:
             from pwflow.views import archive
 
-            self._archivist = archive.Archivist(settings, self._say)
+            self._archiver = archive.Archiver(settings, self._say)
         if settings.software_cache:
             from pwflow.data.object_store import open_object_store
 
@@ -147,18 +147,18 @@ class Run:
         finally:
             self.planning.stop()
             self._progress.close()
-            if self._archivist:
-                self._archivist.store()
+            if self._archiver:
+                self._archiver.store()
             self._console.close(patience)
         self._console.check_output()
         return result
 
     @contextmanager
     def _noted_for_archive(self, plan: Plan, parameters: Mapping[str, object], run: str) -> Iterator[None]:
-        if self._archivist is None:
+        if self._archiver is None:
             yield
             return
-        self._archivist.begin(run, plan, parameters)
+        self._archiver.begin(run, plan, parameters)
         outcome, error = "done", None
         try:
             yield
@@ -166,7 +166,7 @@ class Run:
             outcome, error = ("interrupted", None) if isinstance(cause, KeyboardInterrupt) else ("failed", cause)
             raise
         finally:
-            self._archivist.end(outcome, plan, parameters, _done_tasks(plan, self._finished), error)
+            self._archiver.end(outcome, plan, parameters, _done_tasks(plan, self._finished), error)
 
     def _emit(self, event: str, **details: Any) -> None:
         self._log.emit(cast("LogEvent", {"event": event, **details}))

@@ -8,7 +8,6 @@ import os
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 from pwflow.cli.arguments import UserRequest, parse_arguments
 from pwflow.cli.output import ending_of, save, say
@@ -16,11 +15,10 @@ from pwflow.config.units import count
 from pwflow.errors import PwflowError, suggest
 from pwflow.model.paths import key_of, show_name
 from pwflow.state.runs import BAD_VALUE, LogReader, choose_run, has_event, is_going, list_runs, mentions
-from pwflow.version import __version__
 from pwflow.views import console
 from pwflow.views.failures import quote
-from pwflow.views.history import History
-from pwflow.views.status import Status, describe_run, runs_table
+from pwflow.views.history import History, read_history
+from pwflow.views.status import RunStatus, describe_run, runs_table
 from pwflow.views.tally import Tally
 from pwflow.views.task_log import TaskLog, repeat_command, variables_in
 
@@ -50,12 +48,12 @@ def _look_at(runs: list[str], request: UserRequest) -> int:
     if not runs:
         raise PwflowError("no run has left a log in this folder")
     if request.mode == "watch":
-        return _watch(Status(Tally(runs[0])), request.as_json)
+        return _watch(RunStatus(Tally(runs[0])), request.as_json)
     gc.disable()  # a log's events hold no cycles
     if request.mode == "log":
         return _show_log(request.subject, runs, request.as_json)
     if request.mode == "status":
-        _show(Status(Tally(runs[0])), request.as_json)
+        _show(RunStatus(Tally(runs[0])), request.as_json)
     elif request.mode == "report":
         _report(request, runs)
     else:
@@ -69,7 +67,7 @@ def _warn_of_damage(reader: LogReader) -> None:
         say(f"warning: {reader.path}:{reader.damaged[0]}: passed over {lines} of damage")
 
 
-def _show(status: Status, as_json: bool) -> None:
+def _show(status: RunStatus, as_json: bool) -> None:
     _warn_of_damage(status.reader)
     if as_json:
         print(json.dumps(status.data()), flush=True)
@@ -79,7 +77,7 @@ def _show(status: Status, as_json: bool) -> None:
     print("\n".join(Painter(console.can_redraw(1)).paint(status.lines(console.size_of(1)[0]))), flush=True)
 
 
-def _watch(status: Status, as_json: bool) -> int:
+def _watch(status: RunStatus, as_json: bool) -> int:
     if console.can_redraw(1) and not as_json:
         _redraw_until_over(status)
     said, said_at = None, 0.0
@@ -94,7 +92,7 @@ def _watch(status: Status, as_json: bool) -> int:
     return 0 if status.state == "done" else 2
 
 
-def _redraw_until_over(status: Status) -> None:
+def _redraw_until_over(status: RunStatus) -> None:
     from pwflow.views.panel import Painter
 
     painter, screen = Painter(is_terminal=True), sys.stdout.buffer
@@ -110,15 +108,13 @@ def _redraw_until_over(status: Status) -> None:
         screen.write(console.ERASE)
 
 
-def _history(runs: list[str]) -> tuple[History, Status]:
+def _history(runs: list[str]) -> tuple[History, RunStatus]:
     """The history of the newest of these runs that started a task."""
     run = next((run for run in runs if has_event(run, "attempt_started")), runs[0])
     if run != runs[0]:
         say(f"the last run started no task, so this is of {run}")
-    history = History(run)
-    status = Status(history)
+    history, status = read_history(run)
     _warn_of_damage(status.reader)
-    history.finish(status.now if status.is_going else None)
     return history, status
 
 
@@ -127,18 +123,17 @@ def _report(request: UserRequest, runs: list[str]) -> None:
     other = None if request.compare is None else _history([choose_run(request.compare)])
     from pwflow.views.report.page import render
 
-    save(request.subject, render(os.path.basename(os.getcwd()), __version__, _history(runs), other))
+    save(request.subject, render(_history(runs), other))
 
 
 def _export(path: str, runs: list[str]) -> None:
     from pwflow.views import exports
 
-    to_wfformat = partial(exports.to_wfformat, version=__version__)
     formats: dict[str, Callable[[History], str]] = {".csv": exports.to_csv, "trace.json": exports.to_trace}
-    formats |= {"wf.json": to_wfformat, "wfformat.json": to_wfformat}
+    formats |= {"wf.json": exports.to_wfformat, "wfformat.json": exports.to_wfformat}
     convert = formats[ending_of(path, formats, "--export")]
     history, _ = _history(runs)
-    if convert is to_wfformat and not any(attempt.cause == "ok" for attempt in history.attempts.values()):
+    if convert is exports.to_wfformat and not any(attempt.cause == "ok" for attempt in history.attempts.values()):
         raise PwflowError(f"no task of run {history.run} has succeeded, and WfFormat needs at least one")
     save(path, convert(history))
 

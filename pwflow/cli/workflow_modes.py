@@ -24,7 +24,7 @@ from pwflow.model.paths import show_name
 from pwflow.running import Run, RunFailed, warning_once
 from pwflow.state.folder import StateFolder, read_records
 from pwflow.state.records import Records
-from pwflow.views.console import Console, Planning
+from pwflow.views.console import Console, PlanningDisplay
 
 _FAILED = 2
 _LINES_AT_ONCE = 500
@@ -36,7 +36,7 @@ def perform(request: UserRequest, settings: Settings) -> int:
     gc.disable()  # until there is work to do
     confirm = _confirm if sys.stdin and sys.stdin.isatty() else None
     run = Run(settings, confirm, owns_process=True) if request.mode == "run" else None
-    planning = run.planning if run else Planning(Console(), settings.silent or request.mode == "question")
+    planning = run.planning if run else PlanningDisplay(Console(), settings.silent or request.mode == "question")
     try:
         return _with_workflow(request, settings, run, planning)
     finally:
@@ -55,7 +55,7 @@ def target_names(request: UserRequest, settings: Settings) -> list[str]:
         return [*names, *(name + "=" for name in workflow._parameters.defaults)]
 
 
-def _with_workflow(request: UserRequest, settings: Settings, run: Run | None, planning: Planning) -> int:
+def _with_workflow(request: UserRequest, settings: Settings, run: Run | None, planning: PlanningDisplay) -> int:
     workflow = Workflow(request.params)
     planning.stage("reading the workflow", workflow._registry.files, "files declared")
     workflow.include(find_workflowfile(settings.file))
@@ -84,7 +84,7 @@ def _with_workflow(request: UserRequest, settings: Settings, run: Run | None, pl
 
 @contextmanager
 def _loaded(
-    request: UserRequest, settings: Settings, plan: Plan, forcing: Forcing, planning: Planning
+    request: UserRequest, settings: Settings, plan: Plan, forcing: Forcing, planning: PlanningDisplay
 ) -> Iterator[LoadedWorkflow]:
     warn = warning_once(lambda text: None if request.mode == "question" else planning.say("warning: " + text))
 
@@ -100,7 +100,7 @@ def _loaded(
         yield loaded_with(read_records())
 
 
-def _look(request: UserRequest, settings: Settings, loaded: LoadedWorkflow, planning: Planning) -> int:
+def _look(request: UserRequest, settings: Settings, loaded: LoadedWorkflow, planning: PlanningDisplay) -> int:
     from pwflow.cli import listings
     from pwflow.frontends.workflowfile.preview import Preview
 

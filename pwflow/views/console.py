@@ -26,7 +26,7 @@ ERASE = b"\x1b7\x1b[B\r\x1b[J\x1b8"
 _GATHERING = 0.02
 _ON_A_TERMINAL = (1.0, 0.25)
 _IN_A_LOG = (10.0, 30.0)
-"""The seconds before Planning's first line, and between its later ones."""
+"""The seconds before PlanningDisplay's first line, and between its later ones."""
 
 Piece = str | tuple[bytes, object, Callable[[], object] | None]
 """A whole line of pwflow's own, without its newline; or bytes, their source, and what to call once they are written."""
@@ -169,7 +169,7 @@ def _descriptor(stream: Any) -> int | None:
         return None
 
 
-class Planning:
+class PlanningDisplay:
     """Shows signs of life while a large workflow is read and planned, which happens before there are events."""
 
     def __init__(self, console: Console, silent: bool) -> None:

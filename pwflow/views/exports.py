@@ -11,7 +11,8 @@ import re
 from datetime import datetime, timezone
 from typing import Any
 
-from pwflow.views.history import Attempt, History
+from pwflow.version import __version__
+from pwflow.views.history import History, TimedAttempt
 from pwflow.views.task_log import show_command
 
 _FIGURES = ("cores", "mem", "cpu", "peak_mem", "read", "written", "input_bytes", "local_bytes", "output_bytes")
@@ -25,7 +26,7 @@ def _timestamp(seconds: float) -> str:
 def _as_text(cell: str) -> str:
     """A spreadsheet runs a cell that starts with one of these signs, unless an apostrophe comes first.
 
-    Some split at semicolons and tabs, too. The apostrophe after those is taken for part of the text.
+    Some spreadsheets split at semicolons and tabs, too. The apostrophe after those is taken for part of the text.
     """
     return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[-=+@＝＋－＠])|^(?=[\t\r'])", r"\1'", cell)  # noqa: RUF001
 
@@ -54,9 +55,8 @@ def to_trace(history: History) -> str:
 
     last_on: dict[tuple[int, int], dict[str, Any]] = {}
     attempts = sorted(history.attempts.values(), key=lambda attempt: attempt.start)
-    for attempt, host, lane in (
-        (each, *grant) for each in attempts for grant in zip(each.hosts, each.lanes, strict=True)
-    ):
+    slices = ((each, *place) for each in attempts for place in zip(each.hosts, each.lanes, strict=True))
+    for attempt, host, lane in slices:
         pid, start = pids[host], microseconds(attempt.start)
         tid = len(pids) + 1 + pid * 100_000 + lane  # as on Linux, no two processes share a thread's number
         if before := last_on.get((pid, tid)):  # viewers drop slices that overlap, by however little
@@ -76,8 +76,8 @@ def to_trace(history: History) -> str:
     return json.dumps({"otherData": about, "displayTimeUnit": "ms", "traceEvents": events}, separators=(",", ":"))
 
 
-def to_wfformat(history: History, version: str) -> str:
-    """Version 1.5, of the tasks that succeeded. One file stands for all the outputs of a task."""
+def to_wfformat(history: History) -> str:
+    """WfFormat 1.5, of the tasks that succeeded. One file stands for all the outputs of a task."""
     done = {attempt.node: attempt for attempt in history.attempts.values() if attempt.cause == "ok"}
     ids = {node: f"{_kind(attempt)}_ID{node:06}" for node, attempt in done.items()}
     files = {node: _file_id(attempt.task) for node, attempt in done.items() if attempt.output_bytes is not None}
@@ -109,7 +109,7 @@ def to_wfformat(history: History, version: str) -> str:
     }
     sizes = [{"id": name, "sizeInBytes": done[node].output_bytes} for node, name in files.items()]
     instance = {
-        "runtimeSystem": {"name": "pwflow", "version": version},
+        "runtimeSystem": {"name": "pwflow", "version": __version__},
         "name": os.path.basename(os.getcwd()) or "workflow",
         "description": f"Run {history.run}",
         "createdAt": _timestamp(history.latest),
@@ -122,17 +122,17 @@ def to_wfformat(history: History, version: str) -> str:
     return json.dumps(instance, separators=(",", ":"))
 
 
-def _kind(attempt: Attempt) -> str:
+def _kind(attempt: TimedAttempt) -> str:
     return "-".join(re.findall("[0-9A-Za-z]+", attempt.rule.label)) or "task"
 
 
 def _file_id(path: str) -> str:
-    """The format allows few characters. Each other one is written as `#` and hex digits, so names stay distinct."""
+    """WfFormat allows few characters in an id. Each other one is written as `#` and hex digits, so names stay distinct."""
     return re.sub("[^0-9A-Za-z_./:-]", lambda found: f"#{ord(found[0]):x}#", path)
 
 
-def _parents(node: int, history: History, done: dict[int, Attempt]) -> list[int]:
-    """Through whatever did not run itself, such as a group."""
+def _parents(node: int, history: History, done: dict[int, TimedAttempt]) -> list[int]:
+    """The done tasks that a task needs, also through tasks that did not run themselves, such as a group."""
     seen, pending = set(history.needs[node]), list(history.needs[node])
     while pending:
         if (need := pending.pop()) not in done:
@@ -142,7 +142,7 @@ def _parents(node: int, history: History, done: dict[int, Attempt]) -> list[int]
     return sorted(need for need in seen if need in done)
 
 
-def _execution(task_id: str, attempt: Attempt) -> dict[str, Any]:
+def _execution(task_id: str, attempt: TimedAttempt) -> dict[str, Any]:
     words = ["bash", "-c", attempt.run] if attempt.run and isinstance(attempt.run, str) else attempt.run or []
     words = [show_command(word) for word in words if word.strip("\n")]
     details = {

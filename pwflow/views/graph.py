@@ -1,4 +1,7 @@
-"""The graph to draw, and its folding into rules."""
+"""Draws a workflow's graph as DOT, Mermaid, GraphML, JSON, SVG or PNG, folded into rules if it is large.
+
+Whatever a name holds, it stays text in each format.
+"""
 
 from __future__ import annotations
 
@@ -25,9 +28,22 @@ if TYPE_CHECKING:
 
 STALE, UNKNOWN, FRESH, SOURCE, GROUP = STATES = "stale", "unknown", "fresh", "source", "group"
 _FEW = 4
+_MAKER = "made by pwflow"
+_LONGEST_NAME = 80
+# Fill and outline. Orange and blue stay apart for eyes that confuse red and green.
+_COLOURS = {
+    STALE: ("#fed7aa", "#c2410c"),
+    UNKNOWN: ("#fef9c3", "#a16207"),
+    FRESH: ("#dbeafe", "#1d4ed8"),
+    SOURCE: ("#f1f5f9", "#64748b"),
+    GROUP: ("#ffffff", "#64748b"),
+}
+_MEANINGS = {STALE: "would run", UNKNOWN: "not yet known", FRESH: "up to date", SOURCE: "source"}
 
 
 class Vertex(NamedTuple):
+    """A task or a source file, as either front end describes it for drawing."""
+
     name: str
     family: Hashable
     """Vertices of one family fold into one. For a source it is not used."""
@@ -36,11 +52,11 @@ class Vertex(NamedTuple):
     state: str
     reason: str
     needs: Sequence[int]
-    """Places in the list of vertices."""
+    """Indexes into the list of vertices."""
 
 
 def build(vertices: Sequence[Vertex], fold_over: int) -> Graph:
-    """Edges lead from what is needed to what needs it."""
+    """A node for each vertex or, over `fold_over` of them, for each rule. Edges lead from an input to its reader."""
     import networkx
 
     graph: Graph = networkx.DiGraph(generator="pwflow", folded=len(vertices) > fold_over)
@@ -75,22 +91,6 @@ def _families(vertices: Sequence[Vertex]) -> list[Hashable]:
                 name = vertices[need].name
                 families[need] = SOURCE, vertex.family, name.rpartition(".")[2] if "." in name else ""
     return families
-
-
-# A graph as DOT, Mermaid, GraphML, JSON, SVG or PNG. Names stay text in each of them.
-
-
-_MAKER = "made by pwflow"
-_LONGEST_NAME = 80
-# Fill and outline. Orange and blue stay apart for eyes that confuse red and green.
-_COLOURS = {
-    STALE: ("#fed7aa", "#c2410c"),
-    UNKNOWN: ("#fef9c3", "#a16207"),
-    FRESH: ("#dbeafe", "#1d4ed8"),
-    SOURCE: ("#f1f5f9", "#64748b"),
-    GROUP: ("#ffffff", "#64748b"),
-}
-_MEANINGS = {STALE: "would run", UNKNOWN: "not yet known", FRESH: "up to date", SOURCE: "source"}
 
 
 def _caption(node: dict[str, Any]) -> list[str]:

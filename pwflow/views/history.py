@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pwflow.views.failures import cause_of, one_line
-from pwflow.views.tally import Rule, Tally, cores_of, hosts_of, inputs_first
+from pwflow.views.status import RunStatus
+from pwflow.views.tally import RuleProgress, Tally, cores_of, hosts_of, inputs_first
 
 if TYPE_CHECKING:
     from pwflow.state import events
@@ -19,7 +20,7 @@ _OVERLAP = 0.0003
 """Times are rounded, so attempts that overlap by this much still followed each other."""
 
 
-class Attempt:
+class TimedAttempt:
     """One attempt, from the events of its start and its end. A figure that was not measured is None."""
 
     __slots__ = (
@@ -28,7 +29,7 @@ class Attempt:
         "all_cores", "tail", "why", "is_dismissed",
     )  # fmt: skip
 
-    def __init__(self, started: events.AttemptStartedEvent, rule: Rule) -> None:
+    def __init__(self, started: events.AttemptStartedEvent, rule: RuleProgress) -> None:
         self.id = started["id"]
         self.task = started["task"]
         self.node = started["node"]
@@ -89,7 +90,7 @@ class History(Tally):
 
     def __init__(self, run: str = "") -> None:
         super().__init__(run)
-        self.attempts: dict[int, Attempt] = {}
+        self.attempts: dict[int, TimedAttempt] = {}
         self.capacity: list[tuple[float, int]] = []
         """Each change in the number of cores that are up."""
         self.host_events: list[tuple[float, str, str, str]] = []
@@ -97,12 +98,12 @@ class History(Tally):
         self.queue_waits: list[Span] = []
         self.transfers: list[Span] = []
         self._submitted: dict[tuple[str, str], float] = {}
-        self._clocks: dict[str, list[tuple[Attempt, float, float]]] = {}
+        self._clocks: dict[str, list[tuple[TimedAttempt, float, float]]] = {}
 
     def take(self, event: events.LogEvent) -> None:
         super().take(event)
         if event["event"] == "attempt_started":
-            self.attempts[event["id"]] = Attempt(event, self.rule_of[event["node"]] or Rule("", ""))
+            self.attempts[event["id"]] = TimedAttempt(event, self.rule_of[event["node"]] or RuleProgress("", ""))
         elif event["event"] == "attempt_ended" and (attempt := self.attempts.get(event["id"])):
             attempt.note_end(event)
             if "clock_us" in event:
@@ -165,7 +166,7 @@ class History(Tally):
         ends = [time for time, _ in self.capacity[1:]] + [self.latest]
         return sum((end - time) * cores for (time, cores), end in zip(self.capacity, ends, strict=False))
 
-    def critical_path(self) -> list[Attempt]:
+    def critical_path(self) -> list[TimedAttempt]:
         """The attempts of the longest chain of tasks that each need the one before."""
         if not self.attempts:
             return []
@@ -183,3 +184,9 @@ class History(Tally):
             options = self.needs[node]
         found = [attempt for attempt in self.attempts.values() if attempt.node in path and attempt.cause != "cancelled"]
         return sorted(found, key=lambda attempt: attempt.start)
+
+
+def read_history(run: str) -> tuple[History, RunStatus]:
+    status = RunStatus(history := History(run))
+    history.finish(status.now if status.is_going else None)
+    return history, status

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from pwflow.config.units import count, show_duration
 from pwflow.model.paths import show_name
-from pwflow.views.tally import DONE, FAILED, NOT_RUN, RUNNING, WAITING, Host, Rule, Tally, hosts_of
+from pwflow.views.tally import DONE, FAILED, NOT_RUN, RUNNING, WAITING, HostProgress, RuleProgress, Tally, hosts_of
 
 _WIDEST = 110
 _LONGEST_LISTED = 3
@@ -88,7 +88,7 @@ def rule_lines(tally: Tally, width: int, room: int) -> list[Text]:
         return []
     if len(rules) > room:
         shown = set(sorted(rules, key=_urgency)[: room - 1])
-        rest = Rule(f"({len(rules) - len(shown)} more)", "")
+        rest = RuleProgress(f"({len(rules) - len(shown)} more)", "")
         rest.counts = [sum(rule.counts[state] for rule in rules if rule not in shown) for state in range(6)]
         rules = [*(rule for rule in rules if rule in shown), rest]
     digits = len(f"{max(rule.total for rule in rules):,}")
@@ -105,7 +105,7 @@ def rule_lines(tally: Tally, width: int, room: int) -> list[Text]:
     return lines
 
 
-def _urgency(rule: Rule) -> tuple[bool, ...]:
+def _urgency(rule: RuleProgress) -> tuple[bool, ...]:
     return not rule.counts[FAILED], not rule.counts[RUNNING], not rule.counts[WAITING]
 
 
@@ -121,7 +121,7 @@ def _host_lines(tally: Tally, width: int, room: int) -> Iterator[Text]:
     names = min(20, max(cell_len(show_name(host.name)) for host in hosts))
     figures = max(8, *(len(_load(host, busy)) for host in hosts))
     across = max(1, (width + 2) // (names + _HOST_BAR + figures + 4))
-    rest: list[Host] = []
+    rest: list[HostProgress] = []
     if len(hosts) > across * room:
         hosts.sort(key=lambda host: host.state not in ("lost", "retired"))
         hosts, rest = hosts[: across * (room - 1)], hosts[across * (room - 1) :]
@@ -134,11 +134,11 @@ def _host_lines(tally: Tally, width: int, room: int) -> Iterator[Text]:
         yield Text(f"{count(len(rest), 'more host' if hosts else 'host')}: {cores}{down}")
 
 
-def _load(host: Host, busy: dict[str, float]) -> str:
+def _load(host: HostProgress, busy: dict[str, float]) -> str:
     return f"{round(busy[host.name], 1):g}/{count(host.cores, 'core')}" if host.state == "up" else host.state
 
 
-def _host_cell(host: Host, busy: dict[str, float], names: int, figures: int) -> Text:
+def _host_cell(host: HostProgress, busy: dict[str, float], names: int, figures: int) -> Text:
     used = busy[host.name] if host.is_working else 0
     bar = _bar([0, 0, used, 0, host.cores - used], _HOST_BAR)
     style = "red" if host.state in ("lost", "retired") else ""

@@ -293,10 +293,10 @@ class LiveDisplay:
         if self._over.wait(_DELAY):
             return
         from pwflow.views.panel import Painter, panel, rule_lines
-        from pwflow.views.tally import Estimate, Tally
+        from pwflow.views.tally import Tally, TimeLeft
 
         tally, painter = Tally(self._run), Painter(is_terminal=True)
-        estimate = Estimate(tally)
+        estimate = TimeLeft(tally)
         pause = 0.0
         try:
             while True:

@@ -13,7 +13,7 @@ from pwflow.model.paths import show_name
 from pwflow.state.runs import LogReader, end_of, is_going, start_of
 from pwflow.views.failures import one_line
 from pwflow.views.progress import show_locality
-from pwflow.views.tally import DONE, FAILED, NOT_RUN, UP_TO_DATE, Estimate, Tally
+from pwflow.views.tally import DONE, FAILED, NOT_RUN, UP_TO_DATE, Tally, TimeLeft
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -38,13 +38,13 @@ class RunSummary(NamedTuple):
     """The number of tasks in each state."""
 
 
-class Status:
+class RunStatus:
     """Reads a run's log into a tally, and tells whether the run still goes on, as of the last `refresh`."""
 
     def __init__(self, tally: Tally) -> None:
         self.tally = tally
         self.reader = LogReader(tally.run, without=("output", "located"))
-        self._estimate: Estimate | None = None
+        self._estimate: TimeLeft | None = None
         self.refresh()
 
     def refresh(self) -> None:
@@ -75,7 +75,7 @@ class Status:
     def seconds_left(self) -> float | None:
         if self.state != "running":
             return None
-        self._estimate = self._estimate or Estimate(self.tally)
+        self._estimate = self._estimate or TimeLeft(self.tally)
         return self._estimate.seconds_left(self.now)
 
     def summary(self) -> str:
@@ -184,7 +184,7 @@ def describe_run(run: str) -> RunSummary:
             state, started, seconds = str(end["outcome"]), float(start["time"]), float(end["seconds"])
             return RunSummary(run, state, started, seconds, start["targets"], dict(zip(_STATES, counts, strict=True)))
     try:
-        return Status(Tally(run)).in_brief()
+        return RunStatus(Tally(run)).in_brief()
     except PwflowError:  # --status tells why; the other runs can still be listed
         return RunSummary(run, "unreadable", None, None, [], None)
 

@@ -34,7 +34,7 @@ _LEAST_LEFT = 0.1
 """An attempt that has outlasted what was expected is taken to need this share of its age."""
 
 
-class Rule:
+class RuleProgress:
     """How far the tasks of one rule are."""
 
     def __init__(self, label: str, place: str) -> None:
@@ -53,7 +53,7 @@ class Rule:
         return sum(self.counts[:UP_TO_DATE])
 
 
-class Host:
+class HostProgress:
     """A host's state and counts. `--status --json` prints these attributes."""
 
     def __init__(self, name: str) -> None:
@@ -79,7 +79,7 @@ def cores_of(started: events.AttemptStartedEvent) -> list[float]:
     return [float(each) for each, _ in zip(cores, hosts_of(started), strict=True)]
 
 
-def _by_number(host: Host) -> list[object]:
+def _by_number(host: HostProgress) -> list[object]:
     """A sort key that puts node2 before node10."""
     return [(len(part), part) if n % 2 else part for n, part in enumerate(re.split("([0-9]+)", host.name))]
 
@@ -100,8 +100,8 @@ class Tally:
         self.is_open_ended = False
         """True if the total is unknown, as for a Makefile, whose tasks become known only when they can start."""
         self.end: events.RunEndedEvent | None = None
-        self.rules: dict[int, Rule] = {}
-        self.hosts: dict[str, Host] = {}
+        self.rules: dict[int, RuleProgress] = {}
+        self.hosts: dict[str, HostProgress] = {}
         self.queued_jobs: set[tuple[str, str]] = set()
         """Batch jobs that were asked for and have not started, each with its pool."""
         self.building: dict[str, str] = {}
@@ -112,7 +112,7 @@ class Tally:
         self.warnings: list[str] = []
         self.retries = self.input_bytes = self.local_bytes = self.copied_bytes = 0
         # For each task, by its number:
-        self.rule_of: list[Rule | None] = []
+        self.rule_of: list[RuleProgress | None] = []
         self.needs: list[Sequence[int]] = []
         self.expected: list[float | None] = []
         self.states = bytearray()
@@ -138,14 +138,14 @@ class Tally:
                 busy[host] += cores
         return busy
 
-    def hosts_by_name(self) -> list[Host]:
+    def hosts_by_name(self) -> list[HostProgress]:
         return sorted(self.hosts.values(), key=_by_number)
 
-    def due_rules(self) -> Iterator[Rule]:
+    def due_rules(self) -> Iterator[RuleProgress]:
         return (rule for rule in self.rules.values() if rule.total)
 
-    def _host(self, name: str) -> Host:
-        return self.hosts.get(name) or self.hosts.setdefault(name, Host(name))
+    def _host(self, name: str) -> HostProgress:
+        return self.hosts.get(name) or self.hosts.setdefault(name, HostProgress(name))
 
     def _move(self, number: int, state: int) -> None:
         if rule := self.rule_of[number]:
@@ -162,7 +162,7 @@ class Tally:
             self._host(name)
 
     def _on_rule(self, event: events.RuleEvent) -> None:
-        self.rules[event["rule"]] = Rule(event["label"], event["place"])
+        self.rules[event["rule"]] = RuleProgress(event["label"], event["place"])
 
     def _on_tasks(self, event: events.TasksEvent) -> None:
         if event["first"] != len(self.states):
@@ -317,7 +317,7 @@ def inputs_first(needs: Sequence[Sequence[int]]) -> Iterator[int]:
                 yield number
 
 
-class Estimate:
+class TimeLeft:
     """The time that a run has left: the longer of its remaining work spread over the cores, and its longest chain."""
 
     def __init__(self, tally: Tally) -> None:
@@ -340,7 +340,7 @@ class Estimate:
             self._rest_until = monotonic() + _REST * (thread_time() - began)
         return None if self._ends_at is None else max(0.0, self._ends_at - now)
 
-    def _means(self) -> dict[Rule, float]:
+    def _means(self) -> dict[RuleProgress, float]:
         means = {}
         for rule in self._tally.rules.values():
             earlier = self._earlier.get(rule.label)
@@ -377,7 +377,7 @@ class Estimate:
         return max(sum(left * rule.cores for rule, left in work.items()) / cores, *chain, *held, 0.0)
 
 
-def _pace(rule: Rule) -> float:
+def _pace(rule: RuleProgress) -> float:
     """How the times of a rule's tasks in this run compare with what was expected of them."""
     if not rule.counts[DONE]:
         return 1.0

@@ -8,7 +8,7 @@ from pwflow.views.history import History
 from pwflow.views.progress import SpeculationSummary
 from pwflow.views.report.findings import Figures
 from pwflow.views.report.page import pack_run
-from pwflow.views.tally import Estimate
+from pwflow.views.tally import TimeLeft
 
 ATTEMPT = {"task": "t", "attempt": 1, "node": 0, "cores": 1}
 FIRST, COPY = ATTEMPT | {"id": 1, "host": "slow"}, ATTEMPT | {"id": 2, "host": "quick"}
@@ -71,7 +71,7 @@ def history_of(*last_events):
 def test_a_beaten_attempt_counts_for_its_host_and_not_for_its_rule(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     history = history_of(WON | {"event": "attempt_ended", "time": 101})
-    assert Estimate(history).seconds_left(101) == 10
+    assert TimeLeft(history).seconds_left(101) == 10
     history.finish(None)
     run = Figures(history, Mock())
     [rule] = run.rules.values()

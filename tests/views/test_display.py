@@ -132,7 +132,7 @@ def test_long_planning_shows_what_it_has_found(project, terminal):
 def test_in_a_log_long_planning_is_plain_lines(monkeypatch, capsys):
     monkeypatch.setattr(console, "_IN_A_LOG", (0.01, 0.01))
     monkeypatch.setenv("TERM", "dumb")
-    shown, said = console.Planning(Console(), silent=False), []
+    shown, said = console.PlanningDisplay(Console(), silent=False), []
     shown.stage("planning", range(1234), "files found")
     wait_for(lambda: said.append(capsys.readouterr().err) or "found" in said[-1], "a line")
     shown.stop()

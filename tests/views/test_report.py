@@ -11,7 +11,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 from pwflow.views.history import History
 from pwflow.views.report.findings import Figures
 from pwflow.views.report.page import pack_run
-from pwflow.views.status import Status
+from pwflow.views.status import RunStatus
 from tests.testbed.needs import need
 from tests.views.browser import chromium, complaints, open_report, requests
 
@@ -152,7 +152,7 @@ def test_a_run_with_no_attempts(browser, project):
 def test_names_and_logs_give_way_to_the_size_limit(finished, monkeypatch):
     monkeypatch.chdir(finished.path)
     history, chance = History(finished.logs()[-1].stem), random.Random(0)
-    status = Status(history)
+    status = RunStatus(history)
     history.finish(None)
     for attempt in history.attempts.values():
         attempt.task = chance.randbytes(1000).hex()

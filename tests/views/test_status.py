@@ -14,8 +14,8 @@ from pwflow.state.runs import LogReader
 from pwflow.views.exports import to_csv, to_trace, to_wfformat
 from pwflow.views.history import History
 from pwflow.views.report.findings import Figures, findings
-from pwflow.views.status import Status
-from pwflow.views.tally import Estimate, Tally
+from pwflow.views.status import RunStatus
+from pwflow.views.tally import Tally, TimeLeft
 from tests.testbed.waiting import wait_for
 
 
@@ -93,15 +93,15 @@ def tally_of(needs, seconds, cores):
 
 def test_the_estimate_is_the_longer_of_the_work_and_the_chain(project, monkeypatch):
     monkeypatch.chdir(project.path)
-    assert Estimate(tally_of([[]] * 8, [10_000] * 8, 4)).seconds_left(0) == 20
-    assert Estimate(tally_of([[], *([n] for n in range(7))], [10_000] * 8, 4)).seconds_left(0) == 80
-    assert Estimate(tally_of([[]] * 8, None, 4)).seconds_left(0) is None
+    assert TimeLeft(tally_of([[]] * 8, [10_000] * 8, 4)).seconds_left(0) == 20
+    assert TimeLeft(tally_of([[], *([n] for n in range(7))], [10_000] * 8, 4)).seconds_left(0) == 80
+    assert TimeLeft(tally_of([[]] * 8, None, 4)).seconds_left(0) is None
 
     slower = tally_of([[]] * 9, [10_000] * 9, 4)
     attempt = {"id": 1, "node": 0, "task": "a", "host": "h", "attempt": 1, "cores": 1, "cause": "ok"}
     slower.take(attempt | {"event": "attempt_started", "time": 0})
     slower.take(attempt | {"event": "attempt_ended", "time": 40})
-    assert Estimate(slower).seconds_left(40) == 40
+    assert TimeLeft(slower).seconds_left(40) == 40
 
 
 def test_released_logs_open_in_every_view(released):
@@ -135,9 +135,9 @@ def test_no_lost_line_or_field_breaks_a_view(finished, monkeypatch):
             del event[chance.choice(list(event))]
         log.write_text("".join(json.dumps(event) + "\n" for event in events))
         history = History(log.stem)
-        seen = Status(history)
+        seen = RunStatus(history)
         history.finish(None)
-        assert json.dumps(seen.data()) and seen.lines(80) and to_trace(history) and to_wfformat(history, "0")
+        assert json.dumps(seen.data()) and seen.lines(80) and to_trace(history) and to_wfformat(history)
         assert to_csv(history).count("\r\n") == len(history.attempts) + 1
         assert len(findings(Figures(history, seen))) <= 6
 

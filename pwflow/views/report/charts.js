@@ -17,14 +17,14 @@ function unitFor(seconds) {
 // A row for each task that a host ran at once, and a gap between hosts. With too many, neighbours share a row.
 function layOutRows(run) {
   const lanes = run.hosts.map(() => 1);
-  run.host.forEach((_, i) => seatsOf(run, i).forEach(([host, lane]) => { lanes[host] = Math.max(lanes[host], lane + 1); }));
+  run.host.forEach((_, i) => lanesOf(run, i).forEach(([host, lane]) => { lanes[host] = Math.max(lanes[host], lane + 1); }));
   const gap = run.hosts.length > 40 ? 0 : 1;
   let count = -gap;
   const first = lanes.map((size) => (count += size + gap) - size);
   const scale = Math.min(1, MOST_ROWS / count);
   return {
     count: Math.ceil(count * scale),
-    of: (i) => seatsOf(run, i).map(([host, lane]) => Math.floor((first[host] + lane) * scale)),
+    of: (i) => lanesOf(run, i).map(([host, lane]) => Math.floor((first[host] + lane) * scale)),
     middles: first.map((row, host) => (row + lanes[host] / 2) * scale - 0.5),
   };
 }

@@ -53,7 +53,7 @@ function makeSortable(table) {
 }
 
 const nameOf = (run, i) => run.task[i] || `(a task of ${run.rules[run.rule[i]]})`;
-const seatsOf = (run, i) => [[run.host[i], run.lane[i]], ...run.parts[i] ?? []];
+const lanesOf = (run, i) => [[run.host[i], run.lane[i]], ...run.parts[i] ?? []];
 const whereOf = (run, i) => run.hosts[run.host[i]] + (run.parts[i] ? ` and ${run.parts[i].length} more` : "");
 const hasFailed = (run, i) => !["ok", "running", "unfinished", "cancelled"].includes(run.cause[i]);
 const outcomeOf = (run, i) => run.cause[i] === "exit" ? `exit ${run.status[i]}` : run.cause[i];
@@ -102,7 +102,7 @@ function listAttempts(section, run) {
   function show() {
     const word = search.value.toLowerCase();
     const isChosen = { all: () => true, failed: (i) => hasFailed(run, i) }[choice.value] ?? ((i) => run.rule[i] === +choice.value);
-    const holdsWord = (i) => !word || `${run.task[i]}\n${seatsOf(run, i).map(([host]) => run.hosts[host])}`.toLowerCase().includes(word);
+    const holdsWord = (i) => !word || `${run.task[i]}\n${lanesOf(run, i).map(([host]) => run.hosts[host])}`.toLowerCase().includes(word);
     const found = order.filter((i) => isChosen(i) && holdsWord(i));
     table.tBodies[0].replaceChildren(...found.slice(0, most).map((i) => attemptRow(run, columns, i)));
     status.textContent = `${Math.min(most, found.length).toLocaleString("en")} of ${found.length.toLocaleString("en")}`;

@@ -127,7 +127,7 @@ def _kind(attempt: TimedAttempt) -> str:
 
 
 def _file_id(path: str) -> str:
-    """WfFormat allows few characters in an id. Each other one is written as `#` and hex digits, so names stay distinct."""
+    """WfFormat allows few characters in an id. Each other one is written as `#` and hex digits, to keep ids apart."""
     return re.sub("[^0-9A-Za-z_./:-]", lambda found: f"#{ord(found[0]):x}#", path)
 
 

@@ -1,0 +1,3 @@
+"""On its way out: import from output.py."""
+
+from pwflow.cli.output import say as say

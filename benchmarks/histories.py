@@ -153,7 +153,7 @@ class History:
             self._tell("make the task fail")
             run.fail_task()
         elif kind == "remove":
-            self._remove_source()
+            self._remove_source(is_during_run=True)
         elif kind == "alter":  # what changes while its own task runs cannot be told from that task's work
             self._alter_output(but=run.place.split()[0])
         else:
@@ -292,8 +292,12 @@ class History:
         self._tell("change a task", f"{step.name}: its {kind}")
         self._changed()
 
-    def _remove_source(self) -> None:
+    def _remove_source(self, is_during_run: bool = False) -> None:
         path = self._some_source()
+        # A script that is running may have consumed its own input, so that removal cannot be told from the user's.
+        scripted = [step for step in self.graph.steps if step.uses or step.handed] if is_during_run else []
+        if any(path in str([step.inputs, step.needs]) or not path.startswith("in/") for step in scripted):
+            return
         # A directory input keeps its one file, and the glob one match.
         if not self.graph.removed and not path.startswith(FOLDER) and "more" not in path:
             self.graph.removed.add(path)

@@ -12,7 +12,7 @@ from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.model.paths import key_of, show_name
 from pwflow.remote.software.engines import file_of
-from pwflow.software.maintenance import Round
+from pwflow.software.maintenance import SoftwareMaintenance
 from pwflow.software.spec import SoftwareEnv
 from pwflow.state.folder import StateFolder
 from pwflow.views.console import Console
@@ -25,7 +25,7 @@ def build_software(loaded: LoadedWorkflow) -> int:
     if not attachments:
         say("no task asks for software")
         return 0
-    done = _on_every_host(loaded.settings, lambda round: round.build(list(attachments.values())))
+    done = _on_every_host(loaded.settings, lambda hosts: hosts.build(list(attachments.values())))
     if not (done.has_failed or loaded.settings.silent):
         say(f"the software of {count(sum(task.has_action for task in loaded.plan.tasks), 'task')} is ready")
     return 2 if done.has_failed else 0
@@ -52,7 +52,7 @@ def clean_software(loaded: LoadedWorkflow, dry: bool) -> int:
         keep = loaded.recipes.software_envs.all_digests()
     except OSError as error:
         raise PwflowError(f"cannot read {error.filename}: {error.strerror}") from None
-    done = _on_every_host(loaded.settings, lambda round: round.clean(keep, dry))
+    done = _on_every_host(loaded.settings, lambda hosts: hosts.clean(keep, dry))
     for host, folder, name, user in done.unused.values():
         shown = show_name(f"{key_of(folder, loaded.plan.root)} ({name})") + f" on {host}" * (host != "localhost")
         if user:
@@ -62,10 +62,10 @@ def clean_software(loaded: LoadedWorkflow, dry: bool) -> int:
     return 2 if done.has_failed else 0
 
 
-def _on_every_host(settings: Settings, work: Callable[[Round], object]) -> Round:
+def _on_every_host(settings: Settings, work: Callable[[SoftwareMaintenance], object]) -> SoftwareMaintenance:
     progress = Progress(Console(), settings.silent)
     with StateFolder(settings.heartbeat, say) as folder:
-        work(done := Round(cluster_for(settings), settings, folder, progress.show))
+        work(done := SoftwareMaintenance(cluster_for(settings), settings, folder, progress.show))
     for host, problem in dict.fromkeys(done.problems):
         say(f"{host}: " + plain_text(problem).replace("\n", "\n    "))
     return done

@@ -25,7 +25,7 @@ _LONGEST_NAME = 4096
 _FINAL_REPORTS = ("software_ready", "software_cleaned", "software_failed")
 
 
-class Round:
+class SoftwareMaintenance:
     """Builds or cleans once. This machine goes first, since it may be the only one that reaches a package index."""
 
     def __init__(self, cluster: Cluster, settings: Settings, folder: StateFolder, emit: Emit) -> None:

@@ -12,6 +12,7 @@ from pwflow.cluster.hosts_file import read_hosts
 from pwflow.cluster.spec import Locality
 from pwflow.data.providers import HostNames
 from pwflow.errors import PwflowError
+from pwflow.state.journal import LOCATION, Journal
 
 WORKFLOW = """
 rule("out/{{n}}", "in/{{n}}", "cp {{input}} {{output}}", {})
@@ -110,6 +111,35 @@ def test_a_bad_provider_costs_one_warning(project, fault):
     assert len(run.ran) == 9
     if fault != "hangs":  # which may be stopped before it has written its pid
         assert_providers_are_gone(project)
+
+
+def located(run):
+    return {path: hosts for event in run.events("located") for path, hosts in event["files"].items()}
+
+
+def test_without_a_provider_a_file_is_where_it_was_written(project, ssh_hosts):
+    project.workflow('file(["a", "b"], [], "touch a b", allow="node2")\nfile("c", "a", "touch c", allow="node1")')
+    run = project.run("-j", ssh_hosts.write_hosts(project.path, ["node1", "node2"]), "c")
+    assert located(run) == {"a": ["node2"], "b": ["node2"], "c": ["node1"]}
+    assert '"node2"' in Journal(str(project / ".pwflow/journal")).tables["D"]["a"]
+
+
+def test_no_task_waits_for_the_answer_about_an_output_and_another_host_is_kept_in_the_journal(project):
+    """The second task ends only once the provider has been asked about the first, and the provider answers after it."""
+    answer = 'open("asked", "w")\nwhile not os.path.exists("b"): time.sleep(0.02)\n'
+    answer += 'print(path + "\\nx:\\n127.0.0.8 127.0.0.9")'
+    hosts = prepare(project, None, answer, timeout=60)
+    project.workflow("""
+        file("a", [], "touch a")
+        file("b", "a", "until [ -e asked ]; do sleep 0.02; done; touch b")
+    """)
+    run = project.run("-s", "-j", hosts, "b")
+    assert (located(run), run.err) == ({"a": ["127.0.0.8", "127.0.0.9"], "b": ["127.0.0.8", "127.0.0.9"]}, "")
+    assert Journal(str(project / ".pwflow/journal")).tables[LOCATION] == dict.fromkeys(
+        "ab", '["127.0.0.8","127.0.0.9"]'
+    )
+    project.run("-B", "b")
+    assert Journal(str(project / ".pwflow/journal")).tables[LOCATION] == {}
 
 
 def test_a_provider_that_is_not_there(project):

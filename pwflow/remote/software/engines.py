@@ -125,7 +125,7 @@ class Engine:
         gpus: Sequence[str] = (),
         outputs: Sequence[str] = (),
     ) -> str:
-        """Returns a script that runs `inner` in the working folder, with those of the variables `names` that are set."""
+        """Returns a script that runs `inner` in the working folder, passing on those of `names` that are set."""
         found, folder = self._found, os.getcwd()
         names = [name for name in names if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and name != MARK]
         options = [word for pair in mounts for word in ("--mount", _mount(*pair))]

@@ -80,7 +80,7 @@ def glob(pattern: str | os.PathLike[str]) -> list[str]:
 
 
 def _folders_under(folder: str) -> list[str]:
-    """The folder itself too."""
+    """The folder, and all folders under it."""
     if not os.path.isdir(folder or "."):
         return []
     above = (_identity(folder or "."),)
@@ -151,12 +151,12 @@ def _candidates(whole: Pattern) -> list[str]:
 
 
 def _start(segment: Pattern) -> str:
-    """A regex that starts with an escaped dot spells it out too."""
+    """How a segment's names must start. A regex that starts with an escaped dot spells that dot out too."""
     return segment.prefix or "." * segment.regexes.get(segment.slots[0], "").startswith("\\.")
 
 
 def _names(folder: str, start: str = "") -> list[str]:
-    """`start` is how the pattern for the names starts."""
+    """The names in a folder, with hidden ones only if the pattern's `start` is a dot."""
     try:
         names = os.listdir(folder or ".")
     except OSError as error:

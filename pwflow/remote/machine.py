@@ -1,4 +1,4 @@
-"""What this machine offers to this process: cores, memory and GPUs, within its affinity and cgroup limits."""
+"""What this machine offers to this process: cores, memory, GPUs and programs, within its job's and cgroup's limits."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-
+APPTAINERS = ("apptainer", "singularity")
+ENGINES = (*APPTAINERS, "podman", "docker")
+"""The container engines, the best first. They are not in `software/` since every start reads the settings."""
 _AMPLE_PROCESSES = 16384
 
 
@@ -118,7 +120,7 @@ def file_limit() -> int:
 
 
 def raise_file_limit(wanted: int = 65536) -> None:
-    """Each connection takes three descriptors, and the usual soft limit is 1,024."""
+    """Raise the soft limit on open files, which is usually 1,024, while each connection takes three."""
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -139,10 +141,3 @@ def read_or_empty(path: str) -> str:
             return os.fsdecode(file.read())
     except OSError:
         return ""
-
-
-# The container engines, the best first. They are apart from `engines.py` since every start reads the settings.
-
-
-APPTAINERS = ("apptainer", "singularity")
-ENGINES = (*APPTAINERS, "podman", "docker")

@@ -90,7 +90,7 @@ def _is_marked(pid: int, marks: Collection[str]) -> bool:
 
 
 def find(mark: str | None = None, group: int | None = None, session: int | None = None) -> list[int]:
-    """Without /proc, only a group is found: as one negative number, which `send` understands."""
+    """The processes with this mark, group or session. Without /proc, only the group, as a negative number."""
     if not _HAS_PROC:
         return [-group] if group and group_exists(group) else []
     return [

@@ -1,24 +1,23 @@
-"""`sh`: run a command from Python, and fail the task if the command fails."""
+"""Runs shell commands so that no failure goes unnoticed: `sh` for Python code, and a watch on `<(...)` and `>(...)`.
+
+bash ignores a failure inside a process substitution. `watched` gives each one an exit trap, which notes a failure in a
+file and stops the script. Whoever runs the script reads that file last, since a `>(...)` may outlive the shell. Hosts
+do not have the master's scanner of commands, so the few rules that tell code from text are here too.
+"""
 
 from __future__ import annotations
 
 import errno
 import os
 import re
-import select
-import shlex
 import sys
-import tempfile
-
-from pwflow.remote.files.aside import make_folders
-from pwflow.remote.machine import read_or_empty
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
     from typing import Any
 
-    Command = str | os.PathLike[str] | Sequence[object]
+    CommandLike = str | os.PathLike[str] | Sequence[object]
 
 
 _BASH = ["bash", "-e", "-o", "pipefail"]
@@ -51,7 +50,7 @@ class CommandError(Exception):
         return f"`{shown}` failed with status {self.status}" + (f" ({self._cause})" if self._cause else "")
 
 
-def sh(command: Command, capture: bool = False) -> str:
+def sh(command: CommandLike, capture: bool = False) -> str:
     """Run a string under `bash -e -o pipefail`, or a list of arguments directly. Raise CommandError if it fails.
 
     With `capture`, return its standard output, with the last newline still on. Otherwise return "".
@@ -134,15 +133,8 @@ def _run(arguments: list[str], shown: str, capture: bool) -> str:
     return output
 
 
-# Makes a failure inside `<(...)` or `>(...)` fail a bash script, as one in a pipe does. bash itself ignores it.
-#
-# Each substitution is given an exit trap, which notes a failure in a file and stops the script. Whoever runs the script
-# reads that file last, since a `>(...)` may outlive the shell. `sh` needs this on hosts, which the master's scanner of
-# commands does not reach, so the few rules that tell code from text are here too.
-
-
 # _pwflow_watch is given `in` or `out`, whether the substitution is one pipeline, and whether it is inside $(...), where
-# bash turns errexit off. It stands back wherever a failure in a pipe would be let pass, as after `if` or before `||`.
+# bash turns errexit off. It does nothing wherever a failure in a pipe would be let pass, as after `if` or before `||`.
 # A writer whose reader has had enough has not failed, whatever its status; trying to write tells that. Neither has the
 # `a` of `<(a | head)`, unless its SIGPIPE kept further commands from running. URG is ignored by any other process.
 _PRELUDE = """
@@ -166,19 +158,17 @@ _WATCH = '"${_pwflow_watcher-:}" %s %d %d; '
 _NOTE_READER = '$(echo "reader $!" >> "${_pwflow_notes-/dev/null}")'
 
 _ANYWHERE = r"""\\.|\$\(\(|\$[({]|["}]"""
-_IN_QUOTES = re.compile(_ANYWHERE, re.DOTALL)
-_IN_CODE = re.compile(
+_IN_CODE = (
     _ANYWHERE
     + r"""|'[^']*'|\$'(?:[^\\']|\\.)*'|(?<![^\s;&|(])(?:\#[^\n]*|case(?=\s[^\n;]*?\sin\s)|esac\b)
     |<<<|<<(?P<tabs>-?)[ \t]*(?P<end>(?:[^\\'"\s;&|<>()]|\\.|'[^']*'|"[^"]*")+)
-    |[<>]\(|\(\(|[()]|\|\s*|&&|[;\n]""",
-    re.DOTALL | re.VERBOSE,
+    |[<>]\(|\(\(|[()]|\|\s*|&&|[;\n]"""
 )
-_CLOSING = re.compile(r"[\s;]*\)")
+_CLOSING = r"[\s;]*\)"
 _NOT_CODE = ("${", "((")
 
 
-class _Open:
+class _Bracket:
     """A bracket, quote or `case` that has yet to be closed. `at` is where its inside starts."""
 
     def __init__(self, opener: str, at: int) -> None:
@@ -188,18 +178,20 @@ class _Open:
 
 
 def _insertions(script: str) -> list[tuple[int, str]]:
+    """The text to add at each position of the script, in order."""
+    in_quotes, in_code = re.compile(_ANYWHERE, re.DOTALL), re.compile(_IN_CODE, re.DOTALL | re.VERBOSE)
     insertions = []
-    stack = [_Open("", 0)]
+    stack = [_Bracket("", 0)]
     documents: list[str] = []
     at = 0
-    while found := (_IN_QUOTES if stack[-1].opener == '"' else _IN_CODE).search(script, at):
+    while found := (in_quotes if stack[-1].opener == '"' else in_code).search(script, at):
         token, at, inner = found[0], found.end(), stack[-1]
         if token == {'"': '"', "${": "}", "case": "esac"}.get(inner.opener):
             stack.pop()
         elif token in ('"', "${", "$("):
-            stack.append(_Open(token, at))
+            stack.append(_Bracket(token, at))
         elif token in ("((", "$(("):
-            stack += _Open("((", at), _Open("((", at)
+            stack += _Bracket("((", at), _Bracket("((", at)
         elif token == ")" and inner.opener not in ("", "${", "case"):
             stack.pop()
             if inner.opener in ("<(", ">("):
@@ -211,9 +203,9 @@ def _insertions(script: str) -> list[tuple[int, str]]:
             if token[0] == "#" or token.startswith("<<"):  # no comment, and no here-document
                 at = found.start() + 2 - (token[0] == "#")
             elif inner.opener == "((" and token in ("(", "<(", ">("):
-                stack.append(_Open("((", at))
+                stack.append(_Bracket("((", at))
         elif token in ("(", "<(", ">(", "case"):
-            stack.append(_Open(token, at))
+            stack.append(_Bracket(token, at))
         elif found.groupdict().get("end"):
             end = re.escape(re.sub(r"""\\(.)|['"]""", r"\1", found["end"]))
             documents.append("(?m)^" + r"\t*" * bool(found["tabs"]) + end + r"(?=\)|$)")
@@ -221,14 +213,16 @@ def _insertions(script: str) -> list[tuple[int, str]]:
             while token == "\n" and documents:
                 last_line = re.compile(documents.pop(0)).search(script, at)
                 at = last_line.end() if last_line else len(script)
-            if not _CLOSING.match(script, at) and script[inner.at : found.start()].strip():
+            if not re.compile(_CLOSING).match(script, at) and script[inner.at : found.start()].strip():
                 for outer in stack:
                     outer.is_one_pipeline = False
     return sorted(insertions, key=lambda insertion: insertion[0])
 
 
 def watched(script: str, notes: str = os.devnull) -> str:
-    """Without `notes`, only a failure that comes before the script's end has an effect."""
+    """The script with its substitutions watched. Without `notes`, only a failure before the script's end counts."""
+    import shlex
+
     # On the script's first line, so that bash's messages keep their line numbers.
     prelude = f"_pwflow_notes={shlex.quote(notes)}; {' '.join(_PRELUDE.split())}"
     pieces, copied = [f'[ -z "${{BASH_VERSION-}}" ] || eval {shlex.quote(prelude)}; '], 0
@@ -239,10 +233,14 @@ def watched(script: str, notes: str = os.devnull) -> str:
 
 
 class Substitutions:
-    """Run `script` in place of the given one, wait while `is_reading`, ask for the `failure`, and remove `notes`."""
+    """One run of a watched script: run `script`, wait while `is_reading`, ask for the `failure`, remove `notes`."""
 
     def __init__(self, script: str, folder: str | None = None) -> None:
         """`folder` is for the notes, if the script will not see the usual temporary one."""
+        import tempfile
+
+        from pwflow.remote.files.aside import make_folders
+
         if folder:
             make_folders(folder)
         fd, self.notes = tempfile.mkstemp(prefix="pwflow-", suffix=".notes", dir=folder)
@@ -250,6 +248,8 @@ class Substitutions:
         self.script = watched(script, os.path.abspath(self.notes))
 
     def _noted(self, kind: str) -> list[int]:
+        from pwflow.remote.machine import read_or_empty
+
         return [int(number) for number in re.findall(rf"{kind} ([0-9]+)", read_or_empty(self.notes))]
 
     def is_reading(self) -> bool:
@@ -259,7 +259,7 @@ class Substitutions:
         return any(map(_has_all_input, reversed(readers))) or readers != self._noted("reader")
 
     def failure(self) -> tuple[int, str] | None:
-        """The status of the first that failed, and that in words."""
+        """The status of the first substitution that failed, and a message about it."""
         for status in self._noted("failed"):
             advice = "; if a reader such as `head` is meant to end it, start with `set +o pipefail;`" * (status == 141)
             return status, f"a command in <(...) or >(...) exited with status {status}{advice}"
@@ -267,6 +267,9 @@ class Substitutions:
 
 
 def _has_all_input(pid: int) -> bool:
+    """Whether the process reads from a pipe whose writers have all ended."""
+    import select
+
     path = f"/proc/{pid}/fd/0"
     try:
         if not os.readlink(path).startswith("pipe:"):

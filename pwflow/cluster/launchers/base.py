@@ -186,9 +186,8 @@ class Routes:
         return self.launcher(host.launcher)
 
     def run_here(self, launch: Launch, argv: list[str], payload: bytes | None) -> Connection:
-        branch, number = self._branch, launch.number
-        branch.launch(number, argv, payload, launch.setup)
-        return Connection(partial(branch.send, number), partial(branch.backlog, number), partial(branch.drop, number))
+        link = self._branch.launch(launch.number, argv, payload, launch.setup)
+        return Connection(link.send, lambda: link.backlog, partial(self._branch.drop, launch.number))
 
     def run_on_gateway(self, name: str, launch: Launch, argv: list[str]) -> Connection:
         gateway = next((each for each in self._gateways.values() if each.name == name), None) or self._start(name)

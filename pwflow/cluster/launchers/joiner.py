@@ -176,6 +176,7 @@ class _Joiner:
         argv = [sys.executable, *python_arguments("worker", payload), terms["mark"]]
         os.environ.pop(TOKEN, None)
         self._worker = Link(self._loop, argv, payload, terms["greeting"].encode(), self._outbox.add_line, self._on_end)
+        self._worker.start()
         self._say(f"joined the run as {terms['name']}")
 
     def _leave(self, how: bytes) -> None:

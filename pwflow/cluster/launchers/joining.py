@@ -38,6 +38,7 @@ class JoinLauncher(Launcher):
         argv = [*child_command("pwflow.cluster.launchers.listener"), address, ticket, witness]
         self._handler = handler
         self._link = Link(self._routes.loop, argv, None, b"", self._on_line, self._on_end)
+        self._link.start()
         self.is_closed = False
 
     def connect(self, host: HostSpec, launch: Launch) -> Connection:

@@ -1,4 +1,8 @@
-"""Moving files out of the way, under names that `glob` and `match` skip."""
+"""Careful changes to the project's folder, on the master and on hosts.
+
+Files are set aside under names that `glob` and `match` skip. In a folder that a group may write to, what pwflow makes
+is the group's too. Outputs are synced, so that a power cut cannot leave them with the right size and the wrong content.
+"""
 
 from __future__ import annotations
 
@@ -102,9 +106,6 @@ def remove(path: str) -> None:
             pass
 
 
-# In a folder that a group may write to, what pwflow makes for itself and for outputs is the group's too.
-
-
 def make_folders(path: str) -> None:
     """As `os.makedirs` with `exist_ok`, and each new folder is shared."""
     path = path.rstrip("/")
@@ -137,7 +138,7 @@ def share(path: str) -> None:
 
 
 def share_inner_folders(path: str) -> None:
-    """For those that a task made in a shared directory output. Else no colleague could replace or clean it."""
+    """Share the folders that a task made in a shared directory output, or no colleague could replace or clean it."""
     if os.path.islink(path) or not os.stat(path).st_mode & S_IWGRP:
         return
     for folder, names, _ in os.walk(path):
@@ -159,15 +160,12 @@ def copy_access(model: os.stat_result, fd: int) -> None:
         pass  # the file system has no modes
 
 
-# Brings outputs to the disk, so that a power cut cannot leave them with the right size and the wrong content.
-
-
 FEW_FILES = 16
-"""For more, one sync of their whole file system is quicker."""
+"""For more files than this, one sync of their whole file system is quicker."""
 
 
 def sync_paths(paths: Sequence[str]) -> None:
-    """A folder stands for its whole file system. What is gone needs no sync. Raises OSError if data is not written."""
+    """Sync these files, and the whole file system of each folder. Raises OSError if data could not be written."""
     devices = set()
     for path in paths:
         try:

@@ -11,58 +11,6 @@ from stat import S_ISDIR, S_ISREG
 
 from pwflow.remote.files.aside import FAILED, OLD
 
-TYPE_CHECKING = False
-
-
-# `stat` that sees what another client of a network file system has just written.
-#
-# An NFS client answers `stat` from its cache for up to a minute, but asks the server whenever a file is opened.
-
-
-_CACHING_TYPES = ("nfs", "nfs4", "cifs", "smb3")
-
-
-class _Devices(dict):  # type: ignore[type-arg]
-    def __missing__(self, device: int) -> bool:
-        self[device] = found = not os.major(device) and _type_of(device) in _CACHING_TYPES
-        return found
-
-
-CACHES_STAT: dict[int, bool] = _Devices()
-"""For each `st_dev`, whether its `stat` may be out of date."""
-
-
-def _type_of(device: int) -> str:
-    number = f"{os.major(device)}:{os.minor(device)}"
-    try:
-        with open("/proc/self/mountinfo", errors="replace") as mounts:
-            for line in mounts:
-                if line.split()[2] == number:
-                    return line.partition(" - ")[2].split()[0]
-    except OSError:
-        pass
-    return ""
-
-
-def current_stat(path: str) -> os.stat_result:
-    status = os.stat(path)
-    return revalidated(path, status) if CACHES_STAT[status.st_dev] else status
-
-
-def revalidated(path: str, status: os.stat_result) -> os.stat_result:
-    """Ask the server again for a `status` that came from a device in CACHES_STAT."""
-    if not (S_ISREG(status.st_mode) or S_ISDIR(status.st_mode)):
-        return status
-    try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except PermissionError:
-        return status
-    try:
-        return os.fstat(fd)
-    finally:
-        os.close(fd)
-
-
 try:
     from _blake2 import blake2b  # hashlib would load OpenSSL as well
 except ImportError:
@@ -242,13 +190,6 @@ def is_as_made(path: str, made: Sequence[Any]) -> bool:
     return bool(seen[2] == content) if content else same_time(seen[1], mtime)
 
 
-# Cheap evidence that a file is unchanged, besides its size and mtime, which an edit may keep.
-#
-# For a small file that is its ctime: when that moves, the file is simply read again. A large file also gets a digest of
-# a sample of its content, and what tells an edit in place from a copy, a move or a `chmod`, which all move the ctime
-# too.
-
-
 WHOLE_UP_TO = 16
 """A large file of up to this many times `hash_limit` is its own sample."""
 _BLOCKS = 16
@@ -257,7 +198,12 @@ _MOST_FILES = 256
 
 
 def evidence_of(path: str, hash_limit: int) -> str:
-    """`CTIME` for a small file, and `CTIME PLACE ATTRIBUTES SAMPLE` for a large one. Empty if it cannot be had."""
+    """Cheap evidence that a file is unchanged, since an edit may keep its size and mtime. Empty if it cannot be had.
+
+    For a small file it is `CTIME`: when that moves, the file is simply read again. For a large one it is
+    `CTIME PLACE ATTRIBUTES SAMPLE`, which tells an edit in place from a copy, a move or a `chmod`, though all four move
+    the ctime.
+    """
     try:
         status = current_stat(path)
         is_directory = S_ISDIR(status.st_mode)
@@ -285,7 +231,7 @@ def folder_of(path: str) -> str:
 
 
 def _sample(path: str, files: list[tuple[str, os.stat_result]], size: int, hash_limit: int) -> str:
-    """It starts with `w` if it covers the whole content, else with `p`; then comes the limit that it was taken for."""
+    """A digest of some blocks, after `w` if they are the whole content or else `p`, and the limit that chose them."""
     is_whole = size <= WHOLE_UP_TO * hash_limit
     hasher = new_hasher()
     hasher.update(ascii([(name, status.st_size) for name, status in files]).encode())
@@ -298,3 +244,51 @@ def _sample(path: str, files: list[tuple[str, os.stat_result]], size: int, hash_
                 for block in range(_BLOCKS if length > 0 else 0):
                     hasher.update(os.pread(file.fileno(), length, (status.st_size - length) * block // (_BLOCKS - 1)))
     return f"{'w' if is_whole else 'p'}{hash_limit}:{hasher.hexdigest()}"
+
+
+_CACHING_TYPES = ("nfs", "nfs4", "cifs", "smb3")
+
+
+class _Devices(dict):  # type: ignore[type-arg]
+    def __missing__(self, device: int) -> bool:
+        self[device] = found = not os.major(device) and _type_of(device) in _CACHING_TYPES
+        return found
+
+
+CACHES_STAT: dict[int, bool] = _Devices()
+"""For each `st_dev`, whether its `stat` may be out of date."""
+
+
+def _type_of(device: int) -> str:
+    number = f"{os.major(device)}:{os.minor(device)}"
+    try:
+        with open("/proc/self/mountinfo", errors="replace") as mounts:
+            for line in mounts:
+                if line.split()[2] == number:
+                    return line.partition(" - ")[2].split()[0]
+    except OSError:
+        pass
+    return ""
+
+
+def current_stat(path: str) -> os.stat_result:
+    """A `stat` that sees what another client of a network file system has just written.
+
+    An NFS client answers `stat` from its cache for up to a minute, but asks the server whenever a file is opened.
+    """
+    status = os.stat(path)
+    return revalidated(path, status) if CACHES_STAT[status.st_dev] else status
+
+
+def revalidated(path: str, status: os.stat_result) -> os.stat_result:
+    """Ask the server again for a `status` that came from a device in CACHES_STAT."""
+    if not (S_ISREG(status.st_mode) or S_ISDIR(status.st_mode)):
+        return status
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except PermissionError:
+        return status
+    try:
+        return os.fstat(fd)
+    finally:
+        os.close(fd)

@@ -1,4 +1,4 @@
-"""The first code to run on a host: it makes `pwflow.remote` importable, then starts a worker, branch or runner.
+"""The first code to run on a host: it makes `pwflow.remote` importable, then starts the role it is given.
 
 It runs as a script on the master's machine, and as text sent over the connection elsewhere. It has no annotations
 that an old Python would trip over, so that such a Python can still say what is wrong.
@@ -10,7 +10,7 @@ import sys
 _ON_HOSTS = {"sh": "shell", "glob": "finding", "match": "finding", "TaskView": "view", "expand": "patterns"}
 _ROLES = {
     "worker": "worker.main",
-    "gateway": "wire.gateway",
+    "gateway": "wire.branch",
     "runner": "python.runner",
     "builder": "software.builder",
 }

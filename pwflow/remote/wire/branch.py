@@ -1,6 +1,7 @@
-"""A branch launches workers and carries their lines. One lives in the master, and one on each gateway.
+"""Launches workers and carries their lines.
 
-Logins overlap up to a cap, time out, and are tried again while a busy server turns them away.
+A Link is one launched process. A Branch makes many: its logins overlap up to a cap, time out, and are tried again while
+a busy server turns them away. The master has a Branch of its own, and a Gateway process runs one on another machine.
 """
 
 from __future__ import annotations
@@ -8,20 +9,22 @@ from __future__ import annotations
 import os
 import signal
 from collections import deque
+from contextlib import suppress
+from functools import partial
 from time import monotonic
 
-from pwflow.remote.wire.payload import MARKER
-from pwflow.remote.wire.protocol import UPWARD_LIMIT, Channel
+from pwflow.remote.machine import raise_file_limit
+from pwflow.remote.wire import protocol
+from pwflow.remote.wire.loop import Loop
+from pwflow.remote.wire.payload import MARKER, received_payload
+from pwflow.remote.wire.protocol import Channel
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from pwflow.remote.wire.loop import Loop, Timer
-
-
-# One launched worker or gateway: its process, the handshake through login noise, and the cause of its end.
-
+    from pwflow.remote.wire.loop import Timer
+    from pwflow.remote.wire.messages import FromGateway, GatewaySetup, ToGateway
 
 _KEPT_TEXT = 2000
 _EXIT_PATIENCE = 2.0
@@ -29,7 +32,10 @@ _SRUN_NOISE = "srun: cluster configuration lacks support for cpu binding"
 
 
 class Link(Channel):
-    """`on_end(cause)` is called once, when the process is gone. Raises OSError if it cannot be started."""
+    """The channel to a launched worker or gateway, with its handshake through login noise and the cause of its end."""
+
+    pid = 0
+    """0 while there is no process."""
 
     def __init__(
         self,
@@ -40,10 +46,18 @@ class Link(Channel):
         on_line: Callable[[bytes], object],
         on_end: Callable[[str], object],
     ) -> None:
+        super().__init__(loop, -1, -1, protocol.UPWARD_LIMIT, on_line, self._on_closed)
+        self.argv = argv
+        self._payload = payload
+        self._greeting = greeting
+        self._report_end = on_end
+
+    def start(self) -> None:
+        """Raises OSError. Otherwise `on_end(cause)` follows when the process is gone, and the link may start anew."""
         pipes = [os.pipe() for _ in range(3)]
         ours, theirs = [pipes[0][1], pipes[1][0], pipes[2][0]], [pipes[0][0], pipes[1][1], pipes[2][1]]
         try:
-            self._pid = _spawn(argv, theirs)
+            self.pid = _spawn(self.argv, theirs)
         except OSError:
             for fd in ours:
                 os.close(fd)
@@ -51,29 +65,25 @@ class Link(Channel):
         finally:
             for fd in theirs:
                 os.close(fd)
-        super().__init__(loop, ours[1], ours[0], UPWARD_LIMIT, on_line, self._closed_by_peer)
-        self._report_end = on_end
-        self._is_login = not {"srun", "mpirun"} & set(argv)
+        self._open(ours[1], ours[0])
         self._errors_fd = ours[2]
         self._errors = self._noise = b""
         self._cause: str | None = None
-        self._at_marker = None if payload is None else payload + greeting
         os.set_blocking(self._errors_fd, False)
-        loop.on_readable(self._errors_fd, self._read_errors)
-        if payload is None:
-            self.send(greeting)
+        self._loop.on_readable(self._errors_fd, self._read_errors)
+        if self._payload is None:
+            self.send(self._greeting)
+        else:
+            self._filter = partial(self._await_marker, self._payload)
 
-    def receive(self, data: bytes) -> None:
-        if self._at_marker is not None and data:
-            noise, marker, data = (self._noise + data).partition(MARKER)
-            self._noise = noise[-_KEPT_TEXT:]
-            if marker:
-                self.send(self._at_marker)
-                self._at_marker = None
-                self._errors = self._noise = b""
-            if not data:
-                return
-        super().receive(data)
+    def _await_marker(self, payload: bytes, data: bytes) -> bytes:
+        noise, marker, rest = (self._noise + data).partition(MARKER)
+        self._noise = noise[-_KEPT_TEXT:]
+        if marker:
+            self.send(payload + self._greeting)
+            self._filter = None
+            self._errors = self._noise = b""
+        return rest
 
     def _read_errors(self) -> bool:
         try:
@@ -88,25 +98,23 @@ class Link(Channel):
     def drop(self, cause: str) -> None:
         if not self.closed:
             self.close()
-            self._closed_by_peer(cause)
+            self._on_closed(cause)
 
-    def _closed_by_peer(self, problem: str | None) -> None:
+    def _on_closed(self, problem: str | None) -> None:
         self._cause = problem
         if problem:
             self._signal(signal.SIGTERM)
         self._reap(monotonic() + _EXIT_PATIENCE, 0.0005)
 
     def _signal(self, number: int) -> None:
-        try:
-            os.killpg(self._pid, number)
-        except OSError:
-            pass
+        with suppress(OSError):
+            os.killpg(self.pid, number)
 
     def _reap(self, deadline: float, pause: float) -> None:
         try:
-            pid, status = os.waitpid(self._pid, os.WNOHANG)
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
         except ChildProcessError:  # the program that embeds us ignores SIGCHLD
-            pid, status = self._pid, 0
+            pid, status = self.pid, 0
         if not pid:
             if monotonic() > deadline:
                 self._signal(signal.SIGKILL)
@@ -117,22 +125,24 @@ class Link(Channel):
                 break
         self._loop.on_readable(self._errors_fd, None)
         os.close(self._errors_fd)
+        self.pid = 0
         self._report_end(self._explain(status))
 
     def _explain(self, status: int) -> str:
+        is_login = not {"srun", "mpirun"} & set(self.argv)
         text = (self._errors.strip() or self._noise).decode("utf-8", "replace")
         # After a jump host's key is refused, each later ssh reports a closed connection, as if a server were busy.
         text = "".join(text.partition("Host key verification failed.")[:2])
         text = text.replace(_SRUN_NOISE, "")
         lines = ["".join(filter(str.isprintable, line)).strip()[-300:] for line in text.splitlines()]
-        said = "; ".join([line for line in lines if line.strip("-")][-3 if self._is_login else -6 :])
+        said = "; ".join([line for line in lines if line.strip("-")][-3 if is_login else -6 :])
         if self._cause:
             return f"{self._cause} ({said})" if said else self._cause
         if os.WIFSIGNALED(status):
             return said or f"the connection was ended by signal {os.WTERMSIG(status)}"
         # Only ssh has a status of its own. srun and mpirun fail with 1, and say why.
-        is_pythons = os.WEXITSTATUS(status) != 255 if self._is_login else "exec: " in text
-        if self._at_marker is not None and is_pythons:
+        is_from_python = os.WEXITSTATUS(status) != 255 if is_login else "exec: " in text
+        if self._filter and is_from_python:
             if "-X is reserved" in text:
                 said = "it is Python 2, and pwflow needs 3.8 or later"
             return f"Python did not start there: {said or 'the login ended'} (`python:` in the hosts file names it)"
@@ -159,15 +169,15 @@ _MIN_LAUNCHES = 8
 
 
 class _Launch:
-    def __init__(self, number: int, argv: list[str], payload: bytes | None, greeting: bytes) -> None:
+    def __init__(self, number: int, link: Link) -> None:
         self.number = number
-        self.argv = argv
-        self.payload = payload
-        self.greeting = greeting
-        self.link: Link | None = None
-        self.answered = False
+        self.link = link
         self.tries = 0
         self.timers: list[Timer] = []
+
+    def cancel_timers(self) -> None:
+        for timer in self.timers:
+            timer.cancel()
 
 
 class Branch:
@@ -190,33 +200,21 @@ class Branch:
         self._logging_in: set[int] = set()
         self.open: dict[int, _Launch] = {}
 
-    def launch(self, number: int, argv: list[str], payload: bytes | None, greeting: bytes) -> None:
-        self.open[number] = launch = _Launch(number, argv, payload, greeting)
+    def launch(self, number: int, argv: list[str], payload: bytes | None, greeting: bytes) -> Link:
+        """Send on the link only after its first line, since a login that is tried again starts afresh."""
+        on_first_line, on_end = partial(self._on_first_line, number), partial(self._on_link_end, number)
+        launch = self.open[number] = _Launch(number, Link(self._loop, argv, payload, greeting, on_first_line, on_end))
         self._waiting.append(launch)
         self._loop.post(self._start_waiting)
-
-    def send(self, number: int, data: bytes) -> None:
-        launch = self.open.get(number)
-        if launch and launch.link:
-            launch.link.send(data)
-
-    def backlog(self, number: int) -> int:
-        launch = self.open.get(number)
-        return launch.link.backlog if launch and launch.link else 0
-
-    def pause(self, number: int, paused: bool) -> None:
-        launch = self.open.get(number)
-        if launch and launch.link:
-            launch.link.pause(paused)
+        return launch.link
 
     def drop(self, number: int, cause: str) -> None:
-        launch = self.open.get(number)
-        if launch:
+        if launch := self.open.get(number):
             launch.tries = _TRIES
-            if launch.link:
+            if launch.link.pid:
                 launch.link.drop(cause)
             else:
-                self._ended(launch, cause)
+                self._on_link_end(number, cause)
 
     def _start_waiting(self) -> None:
         while self._waiting and len(self._logging_in) < self._cap:
@@ -228,47 +226,134 @@ class Branch:
     def _start(self, launch: _Launch) -> None:
         launch.tries += 1
         try:
-            launch.link = Link(
-                self._loop,
-                launch.argv,
-                launch.payload,
-                launch.greeting,
-                lambda line: self._heard(launch, line),
-                lambda cause: self._ended(launch, cause),
-            )
+            launch.link.start()
         except OSError as error:
-            self._ended(launch, f"cannot run {launch.argv[0]}: {error.strerror}")
+            self._on_link_end(launch.number, f"cannot run {launch.link.argv[0]}: {error.strerror}")
             return
         late = f"no answer within {self._timeout:g} s"
         launch.timers = [
             self._loop.call_later(self._timeout, lambda: self.drop(launch.number, late)),
             # Hosts that never answer must not keep the others waiting for their turn.
-            self._loop.call_later(_SLOW_LOGIN, lambda: self._make_room(launch)),
+            self._loop.call_later(_SLOW_LOGIN, lambda: self._make_room(launch.number)),
         ]
 
-    def _make_room(self, launch: _Launch) -> None:
-        self._logging_in.discard(launch.number)
+    def _make_room(self, number: int) -> None:
+        self._logging_in.discard(number)
         if self._waiting:
             self._loop.post(self._start_waiting)
 
-    def _heard(self, launch: _Launch, line: bytes) -> None:
-        if not launch.answered:
-            launch.answered = True
-            for timer in launch.timers:
-                timer.cancel()
-            self._make_room(launch)
-        self._on_line(launch.number, line)
+    def _on_first_line(self, number: int, line: bytes) -> None:
+        launch = self.open[number]
+        launch.tries = _TRIES  # a process that has answered is not started again
+        launch.cancel_timers()
+        self._make_room(number)
+        launch.link.on_line = partial(self._on_line, number)  # later lines cost no call here
+        self._on_line(number, line)
 
-    def _ended(self, launch: _Launch, cause: str) -> None:
-        launch.link = None
-        for timer in launch.timers:
-            timer.cancel()
-        if not launch.answered and launch.tries < _TRIES and any(sign in cause for sign in _TURNED_AWAY):
+    def _on_link_end(self, number: int, cause: str) -> None:
+        launch = self.open[number]
+        launch.cancel_timers()
+        if launch.tries < _TRIES and any(sign in cause for sign in _TURNED_AWAY):
             if self._cap > _MIN_LAUNCHES:
                 self._cap -= 1
             pause = min(0.1 * 1.5**launch.tries, 2.0) * (0.5 + os.urandom(1)[0] / 255)
             launch.timers = [self._loop.call_later(pause, lambda: self._start(launch))]
             return
-        del self.open[launch.number]
-        self._make_room(launch)
-        self._on_end(launch.number, cause)
+        del self.open[number]
+        self._make_room(number)
+        self._on_end(number, cause)
+
+
+_MOST_UNSENT = 1 << 20
+_ECHO = protocol.encode({"op": "echo"})[:-2]
+
+
+class Gateway:
+    """Runs the launch commands that the master sends, and relays the workers' lines unread.
+
+    Its memory is bounded: a worker that sends faster than the master reads has to wait.
+    """
+
+    _branch: Branch
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._heard_at = monotonic()
+        self._paused: set[Link] = set()
+        self._echoed_at: dict[int, float] = {}
+        self._master = Channel(
+            loop, *protocol.take_standard_streams(), protocol.DOWNWARD_LIMIT, self._from_master, self._end
+        )
+
+    def _from_master(self, line: bytes) -> None:
+        self._heard_at = monotonic()
+        number, _, rest = line.partition(b" ")
+        if number != b"0":
+            self._pass_down(int(number), rest)
+            return
+        message: ToGateway = protocol.decode(rest)
+        if message["op"] == "setup":
+            self._set_up(message)
+        elif message["op"] == "launch":
+            greeting = message["greeting"].encode("ascii")
+            self._branch.launch(message["number"], message["argv"], received_payload(), greeting)
+        elif message["op"] == "drop":
+            self._branch.drop(message["number"], message["cause"])
+
+    def _pass_down(self, number: int, line: bytes) -> None:
+        if number not in self._branch.open:
+            return
+        link = self._branch.open[number].link
+        if line.startswith(_ECHO) and link.backlog > _MOST_UNSENT:
+            # The master cannot see that this worker sends beats but reads nothing.
+            if monotonic() - self._echoed_at.get(number, 0.0) < self._heartbeat / 2:
+                return
+            self._echoed_at[number] = monotonic()
+        link.send(line + b"\n")
+
+    def _set_up(self, message: GatewaySetup) -> None:
+        self._heartbeat = message["heartbeat"]
+        with suppress(OSError):  # only relative paths among the ssh options need it, and ssh will name those
+            os.chdir(message["workdir"])
+        self._branch = Branch(self._loop, message["launches"], message["timeout"], self._relay, self._report_end)
+        self._beat()
+
+    def _beat(self) -> None:
+        if monotonic() - self._heard_at > protocol.ABANDON_SECONDS + protocol.LOST_BEATS * self._heartbeat:
+            self._end(None)
+        self._tell_master({"op": "beat"})
+        self._loop.call_later(self._heartbeat, self._beat)
+
+    def _relay(self, number: int, line: bytes) -> None:
+        self._master.send(b"%d %s\n" % (number, line))
+        if self._master.backlog > _MOST_UNSENT and (link := self._branch.open[number].link) not in self._paused:
+            self._paused.add(link)
+            link.pause(True)
+
+    def turn(self) -> None:
+        while self._paused and self._master.backlog < _MOST_UNSENT // 2:
+            self._paused.pop().pause(False)
+        self._loop.turn(0.05 if self._paused else 60.0)  # the turn's own flush may make the room
+
+    def _report_end(self, number: int, cause: str) -> None:
+        self._echoed_at.pop(number, None)
+        self._tell_master({"op": "closed", "number": number, "cause": cause})
+
+    def _tell_master(self, message: FromGateway) -> None:
+        self._master.send(b"0 " + protocol.encode(message))
+
+    def _end(self, problem: str | None) -> None:
+        if hasattr(self, "_branch"):
+            for number in list(self._branch.open):
+                self._branch.drop(number, "the master is gone")
+        try:
+            os.write(2, (problem or "").encode())  # the master shows it as the cause
+        finally:
+            os._exit(0)
+
+
+def main() -> None:
+    raise_file_limit()
+    gateway = Gateway(Loop())
+    while True:
+        gateway.turn()

@@ -74,6 +74,7 @@ class Loop:
 
     def call_later(self, delay: float, callback: Callback) -> Timer:
         if len(self._timers) > self._tidy_at:
+            # Cancelled timers would otherwise stay until they are due.
             self._timers = sorted(timer for timer in self._timers if timer.callback)
             self._tidy_at = 1024 + 2 * len(self._timers)
         timer = Timer(monotonic() + delay, callback)
@@ -81,7 +82,7 @@ class Loop:
         return timer
 
     def post(self, callback: Callback) -> None:
-        """From any thread: have the loop call back."""
+        """Have the loop call back soon. Any thread may call this."""
         self._posted.append(callback)
         try:
             os.write(self._wake_write, b"\0")
@@ -151,10 +152,9 @@ class Loop:
         os.close(self._wake_read)
 
 
-# Drives one attempt's steps: a generator that yields whenever it has to wait.
-
-
 class Pace:
+    """Drives one attempt's steps: a generator that yields whenever it has to wait."""
+
     steps: Steps
 
     def __init__(self, loop: Loop) -> None:
@@ -162,10 +162,10 @@ class Pace:
         self._timers: list[Timer] = []
 
     def wake(self) -> None:
-        """Makes the steps look again."""
+        """Let the steps check whether they can go on."""
         next(self.steps, None)
 
-    def after(self, delay: float, callback: Callable[[], object]) -> None:
+    def after(self, delay: float, callback: Callback) -> None:
         self._timers.append(self._loop.call_later(delay, callback))
 
     def cancel_timers(self) -> None:
@@ -173,6 +173,7 @@ class Pace:
             timer.cancel()
 
     def do(self, work: Callable[[], Any], slow: bool) -> Steps:
+        """A step that returns what `work` does, which runs on a thread if it is `slow`."""
         if not slow:
             return work()
         outcome: list[Any] = []
@@ -189,6 +190,7 @@ class Pace:
         return outcome[0]
 
     def sleep(self, seconds: float) -> Steps:
+        """A step that lasts so long, or until the next `wake`."""
         timer = self._loop.call_later(seconds, self.wake)
         yield
         timer.cancel()

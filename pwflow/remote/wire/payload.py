@@ -1,4 +1,4 @@
-"""How this package gets into another Python: a one-line first stage, then an exact number of compressed bytes."""
+"""Gets this package into another Python: a one-line first stage reads the *payload*, which is its compressed source."""
 
 from __future__ import annotations
 
@@ -34,12 +34,13 @@ def build_payload() -> bytes:
             is_package = name == "__init__.py"
             with open(os.path.join(folder, name), encoding="utf-8") as file:
                 sources[package if is_package else f"{package}.{name[:-3]}"] = is_package, file.read()
+    del sources["pwflow.remote.wire.messages"]  # hosts need no types
     boot = sources.pop("pwflow.remote.wire.boot")[1]
     return zlib.compress(f"SOURCES = {sources!r}\n{boot}".encode())
 
 
 def python_arguments(role: str, payload: bytes | None, fd: int = 0) -> list[str]:
-    """What follows `python` to start a worker, gateway or runner: from files, or from `payload` sent on `fd`."""
+    """What follows `python` to start a process in this role: from files, or from `payload` sent on `fd`."""
     if payload is None:
         source = [os.path.join(os.path.dirname(__file__), "boot.py")]
     else:

@@ -1,9 +1,6 @@
-"""The wire format: one JSON object a line, of bounded size, with its kind under "op".
+"""The wire format, and the channel that carries it: one JSON object a line, of bounded size, with its type under "op".
 
-Towards a worker: setup, echo, run, recall, cancel, verdict, go, credit, library, action, stage, software, sync, bye.
-From a worker: hello, refuse, beat, output, returned, visible, member, finished, ended, leaving, piece, names, mounts,
-software, synced, swept. `cluster/validation.py` has their fields.
-On a gateway's connection each line starts with the number of the worker's connection, or 0 for the branch itself.
+`messages.py` declares the messages. Nothing here blocks.
 """
 
 from __future__ import annotations
@@ -30,6 +27,7 @@ LEASE_BEATS = 4
 LOST_BEATS = 6
 """The master waits this long before it gives a silent host's tasks to others."""
 ABANDON_SECONDS = 3600.0
+"""How long paused tasks wait for a silent master before they are killed."""
 OUTPUT_WINDOW = 1 << 20
 """Bytes of task output that a worker may have on their way before it stops reading more."""
 PIECE_COST = 256
@@ -38,7 +36,7 @@ PIECE_COST = 256
 _encoder = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _parse = json.JSONDecoder().raw_decode
 try:
-    # `encode` sets this up anew for each object, which takes longer than writing a short one.
+    # JSONEncoder sets this up anew for each object, which takes longer than writing a short one.
     _chunks = vars(json.encoder)["c_make_encoder"](
         None, _encoder.default, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
     )
@@ -51,12 +49,12 @@ def to_json(value: object) -> str:
 
 
 class ProtocolError(Exception):
-    """The other side sent what it must not."""
+    """The other side has sent something that the protocol does not allow."""
 
 
 def encode(message: Mapping[str, object]) -> bytes:
     # Everything but ASCII is escaped, the surrogates that stand for non-UTF-8 bytes included.
-    return to_json(message).encode("ascii") + b"\n"
+    return "".join(_chunks(message, 0)).encode("ascii") + b"\n"
 
 
 def decode(line: bytes, key: str = "op", kind: type = str) -> Any:
@@ -93,11 +91,15 @@ class LineSplitter:
             raise ProtocolError("the connection ended in the middle of a message")
 
 
-# Lines over a pair of descriptors. Nothing here blocks, and what is sent in one turn goes out in one write.
-
-
 class Channel:
-    """`on_end` is called once: with None at the end of the input, else with what was wrong."""
+    """Lines over a pair of descriptors. What is sent in one turn of the loop goes out in one write.
+
+    `on_end` is called once: with None at the end of the input, else with what was wrong.
+    """
+
+    closed = True
+    _filter: Callable[[bytes], bytes] | None = None
+    """Takes from the input what is not yet part of the protocol."""
 
     def __init__(
         self,
@@ -108,18 +110,22 @@ class Channel:
         on_line: Callable[[bytes], object],
         on_end: Callable[[str | None], object],
     ) -> None:
+        """With descriptors of -1, the channel stays closed until a subclass opens it."""
         self._loop = loop
-        self._read_fd = read_fd
-        self._write_fd = write_fd
-        self._splitter = LineSplitter(limit)
-        self._on_line = on_line
+        self._limit = limit
+        self.on_line = on_line
         self._on_end = on_end
         self._unsent = bytearray()
-        self._blocked = False
-        self.closed = False
+        if read_fd >= 0:
+            self._open(read_fd, write_fd)
+
+    def _open(self, read_fd: int, write_fd: int) -> None:
+        self._read_fd, self._write_fd = read_fd, write_fd
+        self._splitter = LineSplitter(self._limit)
+        self.closed = self._blocked = False
         os.set_blocking(read_fd, False)
         os.set_blocking(write_fd, False)
-        loop.on_readable(read_fd, self._read)
+        self._loop.on_readable(read_fd, self._read)
 
     @property
     def backlog(self) -> int:
@@ -133,14 +139,14 @@ class Channel:
         self._unsent += data
 
     def flush(self) -> None:
-        if self.closed or not self._unsent:
+        if not self._unsent:
             return
         try:
             del self._unsent[: os.write(self._write_fd, self._unsent)]
         except BlockingIOError:
             pass
         except OSError:
-            self._unsent.clear()  # the reading side reports the end, after the other's last words
+            self._unsent.clear()  # the reading side reports the end, after the last lines of the other process
         if self._blocked != bool(self._unsent):
             self._blocked = not self._blocked
             self._loop.on_writable(self._write_fd, self.flush if self._blocked else None)
@@ -157,17 +163,15 @@ class Channel:
             return
         except OSError:
             data = b""
-        self.receive(data)
-
-    def receive(self, data: bytes) -> None:
-        """Take bytes as if they had been read; none at all mean the end."""
+        if data and self._filter and not (data := self._filter(data)):
+            return
         problem = None
         try:
             if data:
                 for line in self._splitter.feed(data):
                     if self.closed:
                         break
-                    self._on_line(line)
+                    self.on_line(line)
                 return
             self._splitter.finish()
         except ProtocolError as error:
@@ -179,6 +183,7 @@ class Channel:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
+            self._unsent.clear()
             self._loop.on_readable(self._read_fd, None)
             self._loop.on_writable(self._write_fd, None)
             for fd in {self._read_fd, self._write_fd}:

@@ -10,6 +10,7 @@ import heapq
 import os
 import selectors
 import signal
+from itertools import count
 from time import monotonic
 
 TYPE_CHECKING = False
@@ -25,14 +26,10 @@ _THREADS = 4
 
 
 class Timer:
-    __slots__ = ("when", "callback")
+    __slots__ = ("callback",)
 
-    def __init__(self, when: float, callback: Callback) -> None:
-        self.when = when
+    def __init__(self, callback: Callback) -> None:
         self.callback: Callback | None = callback
-
-    def __lt__(self, other: Timer) -> bool:
-        return self.when < other.when
 
     def cancel(self) -> None:
         self.callback = None
@@ -42,7 +39,9 @@ class Loop:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._watched: dict[int, list[Callback | None]] = {}
-        self._timers: list[Timer] = []
+        self._timers: list[tuple[float, int, Timer]] = []
+        """A heap by due time. A serial number settles a tie, so that comparing entries calls no Python code."""
+        self._serials = count()
         self._tidy_at = 1024
         self._posted: list[Callback] = []
         self._jobs: Any = None
@@ -75,10 +74,10 @@ class Loop:
     def call_later(self, delay: float, callback: Callback) -> Timer:
         if len(self._timers) > self._tidy_at:
             # Cancelled timers would otherwise stay until they are due.
-            self._timers = sorted(timer for timer in self._timers if timer.callback)
+            self._timers = sorted([entry for entry in self._timers if entry[2].callback])
             self._tidy_at = 1024 + 2 * len(self._timers)
-        timer = Timer(monotonic() + delay, callback)
-        heapq.heappush(self._timers, timer)
+        timer = Timer(callback)
+        heapq.heappush(self._timers, (monotonic() + delay, next(self._serials), timer))
         return timer
 
     def post(self, callback: Callback) -> None:
@@ -122,7 +121,7 @@ class Loop:
         if self._posted:
             timeout = 0
         elif timers:
-            timeout = min(timeout, timers[0].when - monotonic())
+            timeout = min(timeout, timers[0][0] - monotonic())
         for key, events in self._selector.select(timeout):
             pair = key.data
             if events & selectors.EVENT_READ and pair[0]:
@@ -132,8 +131,8 @@ class Loop:
         while self._posted:
             self._posted.pop(0)()
         now = monotonic()
-        while self._timers and self._timers[0].when <= now:
-            callback = heapq.heappop(self._timers).callback
+        while self._timers and self._timers[0][0] <= now:
+            callback = heapq.heappop(self._timers)[2].callback
             if callback:
                 callback()
 

@@ -138,6 +138,7 @@ class Connections:
         launcher, mark = self._launcher or self.routes.launcher_for(host), f"{self.run}.{number}."
         connection = launcher.connect(host, Launch(number, protocol.encode(self._setup(index, launcher)), mark))
         self._by_number[number] = self._by_index[index] = _Worker(number, index, mark, connection)
+        self.loop.call_later(0, validation.declared_fields)  # it is slow, so it overlaps with the worker's start
 
     def _setup(self, index: int, launcher: Launcher) -> Message:
         host, settings, root = self._specs[index], self.settings, self.routes.root

@@ -20,7 +20,6 @@ from pwflow.frontends.makefile.context import Dispatch, MakeContext
 from pwflow.frontends.makefile.loading import LoadedMakefiles
 from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.output import MakeError, Printer
-from pwflow.frontends.makefile.running.recording import assigned_values
 from pwflow.frontends.makefile.session import Hooks, MakeBuild, make
 from pwflow.frontends.makefile.text import from_system, to_system
 from pwflow.remote.machine import is_nested, own_job, usable_cores
@@ -221,7 +220,7 @@ def _dispatch(settings: Settings, options: MakeOptions, has_own_jobs: bool) -> D
     takes_allocation = has_own_jobs and options.jobs == 0 and own_job()
     if not (settings.hosts or takes_allocation or (settings.listen and "MAKELEVEL" not in os.environ)):
         return None
-    from pwflow.frontends.makefile.dispatcher import check_cluster, serve
+    from pwflow.dispatching import check_cluster, serve
 
     cluster = cluster_for(settings._replace(jobs=None if takes_allocation or settings.hosts else options.jobs or 1))
     check_cluster(cluster, settings)
@@ -229,4 +228,4 @@ def _dispatch(settings: Settings, options: MakeOptions, has_own_jobs: bool) -> D
         options.jobs = None
         return None
     options.jobs = max(2, usable_cores())  # for what recursive commands do on this machine
-    return partial(serve, cluster, settings, list(map(to_system, options.goals)), assigned_values(options))
+    return partial(serve, cluster, settings, list(map(to_system, options.goals)), options.assigned_values())

@@ -1,8 +1,11 @@
-"""What lasts for as long as the process does, also when the makefiles are remade and read anew."""
+"""What one make keeps while its makefiles are remade and read anew: its jobserver, claims, log and dispatcher."""
 
 from __future__ import annotations
 
 import os
+import re
+from stat import S_ISFIFO
+from time import monotonic
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -11,23 +14,23 @@ from pwflow.config.settings import Settings
 from pwflow.frontends.makefile import DISPATCHER
 from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.output import Printer
-from pwflow.frontends.makefile.running.recording import Recorder
-from pwflow.frontends.makefile.running.slots import Jobserver
 from pwflow.frontends.makefile.text import from_system
 from pwflow.state.unfinished import UnfinishedTargets, Witness
 
 if TYPE_CHECKING:
-    from pwflow.frontends.makefile.running.client import DispatcherClient, Ended
-    from pwflow.remote.wire.loop import Loop
+    from pwflow.frontends.makefile.running.client import DispatcherClient
+    from pwflow.frontends.makefile.running.recording import JobLog
     from pwflow.state.claims import TargetClaims
 
 _MOST_DISPATCHED = 20_000
+_MOST_TOKENS = 4096  # the smallest pipe holds this many
 
 Dispatch = Callable[[int], int]
-"""Serves the makes that come to this socket, until the first of them is done. Returns an exit status."""
+"""Runs a dispatcher on this listening socket until the outermost make is done, and returns its exit status."""
 
 
 class MakeContext:
+    """The state of one make's process. `program` is what $(MAKE) gives, and `level` is MAKELEVEL."""
     def __init__(
         self,
         program: str,
@@ -44,20 +47,22 @@ class MakeContext:
         self.unfinished = UnfinishedTargets()
         self.jobserver: Jobserver | None = None
         self.has_own_jobs = False
+        """True if the command line itself has a -j."""
         self.most_dispatched = _MOST_DISPATCHED
-        """Jobs that may be with the dispatcher at once."""
+        """The number of jobs that may be with the dispatcher at once."""
         self._jobs: int | None = None
         self._dispatch = dispatch
-        self._link: DispatcherClient | None = None
-        self._invitation = _usable_invitation()
-        self.has_cluster = bool(dispatch or self._invitation)
-        is_outermost = not level and "PWFLOW_TASK" not in os.environ
-        keeps_log = is_outermost and not (options.is_pretending or self.has_cluster)
-        self.recorder = Recorder(keeps_log, settings.keep_runs, options)
-        self.is_outermost = is_outermost
-        self.witness: Witness | None = None
-        self.top = self._invitation[1] if self._invitation else os.getcwd()
+        self._options = options
+        self._began = monotonic()
+        self._outer_dispatcher = _inherited_dispatcher()
+        self.has_cluster = bool(dispatch or self._outer_dispatcher)
+        self.top = self._outer_dispatcher[1] if self._outer_dispatcher else os.getcwd()
         """The dispatcher's working folder."""
+        self.is_outermost = not level and "PWFLOW_TASK" not in os.environ
+        self._keeps_log = self.is_outermost and not (options.is_pretending or self.has_cluster)
+        self.client: DispatcherClient | None = None
+        self.log: JobLog | None = None
+        self.witness: Witness | None = None
 
     @cached_property
     def claims(self) -> TargetClaims:
@@ -68,15 +73,16 @@ class MakeContext:
         )
 
     def settle_directory(self, options: MakeOptions) -> None:
+        """Decide whether "Entering directory" is printed."""
         options.print_directory |= bool(options.directories or self.level) and not options.silent
         options.print_directory &= not options.no_print_directory
         if options.print_directory:
             self.printer.directory = from_system(os.getcwd())
 
     def join_jobserver(self, options: MakeOptions, has_own_jobs: bool) -> None:
-        """`has_own_jobs`: the command line has a -j."""
+        """Join the parent make's jobserver, unless the command line has a -j of its own."""
         self.has_own_jobs = has_own_jobs
-        if self._invitation and has_own_jobs and options.jobs:
+        if self._outer_dispatcher and has_own_jobs and options.jobs:
             self.most_dispatched = options.jobs
         if options.jobserver is None:
             return
@@ -91,7 +97,7 @@ class MakeContext:
         options.jobserver = self.jobserver.auth if self.jobserver else None
 
     def settle_jobs(self, options: MakeOptions) -> None:
-        """Once the makefiles have had their say about -j."""
+        """Create the jobserver if one is needed. Call this after the makefiles are read, since they may set -j."""
         if self.jobserver and options.jobs != self._jobs:
             self.printer.complain(f"warning: -j{options.jobs} forced in makefile: resetting jobserver mode.")
             self.jobserver = None
@@ -99,30 +105,101 @@ class MakeContext:
             self.jobserver = Jobserver.create(options.jobs or 0)
         self._jobs = options.jobs
         options.jobserver = self.jobserver.auth if self.jobserver else None
-        self.recorder.cores = (os.cpu_count() or 1) if options.jobs == 0 else options.jobs or 1
 
-    def link(self, loop: Loop, on_end: Ended) -> DispatcherClient:
-        from pwflow.frontends.makefile.running.client import DispatcherClient
+    def prepare_for_jobs(self, options: MakeOptions) -> None:
+        """Set up what only a make that runs a job needs, so that one with nothing to do imports none of it."""
+        if self.has_cluster and not self.client:
+            from pwflow.frontends.makefile.running.client import DispatcherClient
 
-        self._link = self._link or DispatcherClient(self.printer, self._invitation, self._dispatch)
-        self._link.attach(loop, on_end)
-        return self._link
+            address = self._dispatch or self._outer_dispatcher
+            assert address
+            self.client = DispatcherClient(self.printer, address)
+        if self._keeps_log and not self.log:
+            from pwflow.frontends.makefile.running.recording import JobLog
 
-    def handed_down(self) -> tuple[int, ...]:
-        return (*(self.jobserver.fds if self.jobserver else ()), *([self._link.door] if self._link else ()))
+            cores = (os.cpu_count() or 1) if self._jobs == 0 else self._jobs or 1
+            self.log = JobLog(self._options, self.settings.keep_runs, cores, self._began)
+        if self.is_outermost and not options.is_pretending:
+            self.witness = self.witness or Witness(self.unfinished.run)
+
+    def inherited_fds(self) -> tuple[int, ...]:
+        """The descriptors that a recursive command inherits."""
+        return (*(self.jobserver.fds if self.jobserver else ()), *([self.client.listener] if self.client else ()))
 
     def close(self, outcome: str) -> None:
-        if self._link:
-            self._link.close(outcome)
-        self.recorder.close(outcome)
+        if self.client:
+            self.client.close(outcome)
+        if self.log:
+            self.log.close(outcome)
         if self.witness:
             self.witness.close()
         if "claims" in vars(self):
             self.claims.close()
 
 
-def _usable_invitation() -> tuple[int, str] | None:
-    """The descriptor of the dispatcher's socket, and its working folder. The variable may have outlived them."""
+
+
+class Jobserver:
+    """The pipe of tokens by which all the makes and compilers of one build share its cores.
+
+    Each of them may run one job without a token, and needs a token for each further one.
+    """
+
+    def __init__(self, auth: str, read_fd: int, write_fd: int, inherited_fds: tuple[int, ...]) -> None:
+        self.auth = auth
+        self.fds = inherited_fds
+        """The descriptors that a recursive command has to inherit."""
+        self._write_fd = write_fd
+        self._held = bytearray()
+        for fd in inherited_fds:
+            os.set_inheritable(fd, False)
+        try:
+            # Opened anew, so that the other members' reads go on blocking, if that is what they expect.
+            self.read_fd = os.open(f"/proc/self/fd/{read_fd}", os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            self.read_fd = read_fd
+            os.set_blocking(read_fd, False)
+
+    @classmethod
+    def create(cls, jobs: int) -> Jobserver:
+        read_fd, write_fd = os.pipe()
+        os.write(write_fd, b"+" * min(jobs - 1, _MOST_TOKENS))
+        return cls(f"{read_fd},{write_fd}", read_fd, write_fd, (read_fd, write_fd))
+
+    @classmethod
+    def join(cls, auth: str) -> Jobserver | None:
+        """Returns None if the parent make has not passed its pipe on to us."""
+        try:
+            if auth.startswith("fifo:"):
+                fd = os.open(auth.removeprefix("fifo:"), os.O_RDWR)
+                return cls(auth, fd, fd, ()) if S_ISFIFO(os.fstat(fd).st_mode) else None
+            found = re.fullmatch(r"(\d{1,6}),(\d{1,6})", auth)
+            fds = tuple(map(int, found.groups())) if found else ()
+            if fds and all(S_ISFIFO(os.fstat(fd).st_mode) and os.get_inheritable(fd) for fd in fds):
+                return cls(auth, fds[0], fds[1], fds)
+        except OSError:
+            pass
+        return None
+
+    def gather(self, count: int) -> bool:
+        """Try to hold this many tokens."""
+        if len(self._held) < count:
+            try:
+                self._held += os.read(self.read_fd, count - len(self._held))
+            except BlockingIOError:
+                pass
+        return len(self._held) >= count
+
+    def keep_only(self, count: int) -> None:
+        if len(self._held) > count:
+            os.write(self._write_fd, self._held[count:])
+            del self._held[count:]
+
+
+
+
+def _inherited_dispatcher() -> tuple[int, str] | None:
+    """The descriptor of an outer make's dispatcher, and its working folder. The variable may have outlived them."""
     fd, _, rest = os.environ.pop(DISPATCHER, "").partition(" ")
     inode, _, folder = rest.partition(" ")
     try:

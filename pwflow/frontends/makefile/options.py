@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from pwflow.errors import PwflowError
 from pwflow.frontends.makefile.language.assignments import parse_assignment
+from pwflow.frontends.makefile.text import to_system
 
 _NONE, _REQUIRED, _OPTIONAL = range(3)
 _FLAGS = [
@@ -80,6 +81,11 @@ class MakeOptions:
     @property
     def holds_output(self) -> bool:
         return self.output_sync not in (None, "none") and self.jobs not in (None, 1)
+
+    def assigned_values(self) -> dict[str, str]:
+        """The command line's variables, which are exported, and so are masked in the run log."""
+        pairs = (to_system(text).partition("=") for text in self.assignments)
+        return {name.strip(":+?! "): value for name, _, value in pairs}
 
     def copy(self) -> MakeOptions:
         other = MakeOptions()

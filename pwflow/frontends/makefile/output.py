@@ -56,6 +56,12 @@ class Printer:
         self.enter()
         self.write(self.streams[1], encode(f"{f'{place[0]}:{place[1]}' if place else self.name}: {text}\n"))
 
+    def complain_among(self, held: HeldOutput | None, text: str) -> None:
+        """Complain within a job's own output, if that is held back."""
+        outer, self.streams = self.streams, held.streams if held else self.streams
+        self.complain(text)
+        self.streams = outer
+
     def report(self, error: MakeError | RecursionError) -> None:
         stop = error if isinstance(error, MakeError) else MakeError("a $(call) or a chain of rules goes on without end")
         self.complain(f"*** {stop.message}.  Stop.", stop.place)

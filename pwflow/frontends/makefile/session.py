@@ -122,8 +122,8 @@ class MakeBuild:
         if job := walk.next_job():
             from pwflow.frontends.makefile.running.runner import JobRunner
 
-            runner = JobRunner(self._context, options, self._database, self.remaker.marks, self._name_missing_makefile)
-            runner.run(walk, job)
+            runner = JobRunner(self._context, walk, options, self._database, self.remaker.marks, self._name_missing_makefile)
+            runner.run(job)
             if runner.is_aborted:
                 raise Aborted
         if walk.is_stopped and not goals[0].is_announced and not options.question:

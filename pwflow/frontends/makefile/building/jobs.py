@@ -143,12 +143,16 @@ class MakeJob:
         self.place = recipe.place or BUILT_IN
         self.reason = reason
         self.commands: list[JobCommand] = []
+        self.files = [made for made in (target, *(target.siblings or ())) if not made.phony]
 
-    @property
-    def secrets(self) -> dict[str, str]:
-        """What the run log is not to show, beside the inherited environment."""
+    def secrets_in(self, text: str) -> dict[str, str]:
+        """The makefile's values that the run log may have to mask in this text.
+
+        A makefile may export hundreds of variables, and the log's own search for each is slow.
+        """
         exported = {to_system(name): os.fsdecode(self.environment.get(encode(name), b"")) for name in self.given}
-        return exported | self.credentials
+        values = exported | self.credentials
+        return {name: value for name, value in values.items() if value.strip("'\"\\ ")[:3] in text}
 
     @property
     def by_hand(self) -> str:
@@ -156,9 +160,6 @@ class MakeJob:
         lines = [join(command.argv) + " || true" * command.may_fail for command in self.commands if command.argv]
         return to_system("\n".join(lines))
 
-    @property
-    def files(self) -> list[Target]:
-        return [target for target in (self.target, *(self.target.siblings or ())) if not target.phony]
 
     @property
     def owners(self) -> list[Target]:

@@ -1,10 +1,12 @@
-"""Connects targets and jobs with the marks that keep a half-written file from being trusted or written twice."""
+"""Applies the marks of `state/claims.py` to targets and jobs, so that no half-written file is trusted."""
 
 from __future__ import annotations
 
 import os
 import re
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache
+from typing import TYPE_CHECKING
+from zlib import crc32
 
 from pwflow.frontends.makefile.building.jobs import MakeJob, names_make
 from pwflow.frontends.makefile.names import split_member
@@ -16,18 +18,20 @@ from pwflow.state.unfinished import RUNNING, signature
 
 if TYPE_CHECKING:
     from pwflow.frontends.makefile.context import MakeContext
-    from pwflow.state.claims import Claim
+    from pwflow.state.claims import ClaimEnding
+    from pwflow.state.unfinished import MarkFields
 
 _RUNS_A_MAKE = r"\$[({]MAKE[)}]|(?<![\w.-])(g?make|pwflow)(?![\w./-])"
 
 
-def _checksum(recipe: Recipe | None) -> int | None:
-    from zlib import crc32
-
-    return crc32(encode("\n".join(recipe.lines))) if recipe else None
+@lru_cache(256)
+def _describe(text: str) -> tuple[int, bool]:
+    """A recipe's checksum, and whether it may run a make."""
+    return crc32(encode(text)), bool(re.search(_RUNS_A_MAKE, text))
 
 
 class TargetMarks:
+    """The marks of one reading's targets. With `may_tidy`, the marks of repaired files are removed when found."""
     def __init__(self, context: MakeContext, database: RuleDatabase, files: FileFinder, may_tidy: bool) -> None:
         self._context = context
         self._unfinished = context.unfinished
@@ -38,7 +42,7 @@ class TargetMarks:
         self._announced: set[str] = set()
 
     def is_unfinished(self, target: Target, recipe: Recipe | None = None) -> bool:
-        """It is looked up after the mtime, and a recipe is marked before it writes, so no running one is missed."""
+        """Call this after looking up the mtime: a recipe is marked before it writes, so none is then missed."""
         if target.is_unfinished is None:
             path, mtime = target.path, target.mtime or 0
             target.is_unfinished = (
@@ -50,36 +54,36 @@ class TargetMarks:
 
     def _has_marks(self, target: Target, recipe: Recipe | None) -> bool:
         found = False
-        for mark in self._unfinished.marks(target.path, _checksum(recipe)):
+        for mark in self._unfinished.marks(target.path, _describe("\n".join(recipe.lines))[0] if recipe else None):
             if not mark.is_repaired:
                 found |= bool(recipe) or mark.is_touched
             elif self._may_tidy:
                 self._context.claims.discard(mark)
         return found
 
-    def has_company(self) -> bool:
-        return self._context.claims.has_waited or self._unfinished.has_met_others
+    def has_seen_other_makes(self) -> bool:
+        return self._context.claims.has_waited or self._unfinished.has_seen_other_makes
 
     def accept(self, target: Target) -> None:
+        """Remove the marks of a target that -t has accepted."""
         for mark in self._unfinished.all_marks(target.name, self._unfinished.files_of(target.name)):
             if not mark.is_running:
                 self._context.claims.discard(mark)
 
-    def claim(self, job: MakeJob, recipe: Recipe | None) -> Claim:
-        from pwflow.state.claims import Claim
-
-        if recipe is None:
-            return Claim([job.target.path], {}, self._is_kept)
-        facts: dict[str, Any] = {"recipe": _checksum(recipe)}
+    def claim(self, job: MakeJob, recipe: Recipe) -> bool:
+        """Mark the job's files. Returns False if the job has to wait for another recipe."""
         text = "\n".join(recipe.lines)
-        if re.search(_RUNS_A_MAKE, text):
-            facts["runs_make"] = True
+        checksum, runs_make = _describe(text)
+        fields: MarkFields = {"recipe": checksum}
+        if runs_make:
+            fields["runs_make"] = True
         if self._context.has_cluster and (job.properties or not names_make(text)):
-            facts["record"] = f"{self._context.top} {os.path.abspath(to_system(job.target.name))}"
-        return Claim([target.name for target in job.files], facts, self._is_kept)
+            fields["record"] = f"{self._context.top} {os.path.abspath(to_system(job.target.name))}"
+        job.claim = self._context.claims.new_claim([target.name for target in job.files], fields, self._is_kept)
+        return self._acquire(job)
 
     def _is_kept(self, name: str) -> bool:
-        """A folder that holds other targets is not one recipe's alone."""
+        """Whether the file stays in place for a redo. A folder that holds other targets is not one recipe's alone."""
         targets = self._database.targets
         if (name in targets and targets[name].precious) or split_member(name):
             return True
@@ -91,22 +95,24 @@ class TargetMarks:
             for other in targets.values()
         )
 
-    def acquire(self, job: MakeJob) -> bool:
+    def _acquire(self, job: MakeJob) -> bool:
         assert job.claim
         try:
             return self._context.claims.acquire(job.claim, lambda: _is_only_a_name(job.target))
         except OSError as error:
-            self._context.claims.end(job.claim, None)
+            self._context.claims.end(job.claim, "withdrawn")
             text = f"cannot note in {RUNNING}/ that '{job.target.name}' is being made: {error.strerror}"
             if error.filename and RUNNING not in str(error.filename):
                 text = f"cannot clear away the half-written '{job.target.name}': {error.strerror}"
             raise MakeError(text) from None
 
     def must_await_maker(self, job: MakeJob) -> bool:
-        assert job.claim
+        """Whether another make's recipe is writing the job's target, for which this make has no recipe."""
+        job.claim = job.claim or self._context.claims.new_claim([job.target.path], {}, self._is_kept)
         return self._context.claims.must_await_maker(job.claim)
 
     def may_try_again(self, job: MakeJob) -> bool:
+        """Whether a job's wait is over. If it is not, the reason is printed once."""
         assert job.claim
         if self._context.claims.may_try_again(job.claim):
             return True
@@ -117,53 +123,42 @@ class TargetMarks:
             if mark.is_running:
                 text = f"which {maker} is making"
             else:
-                text = f"whose recipe may still be running on {mark.facts.get('host') or mark.owner.host}"
+                text = f"whose recipe may still be running on {mark.fields.get('host') or mark.owner.host}"
             self._context.printer.complain(f"waiting for '{job.target.name}', {from_system(text)}")
         return False
 
     def suspend(self, job: MakeJob) -> None:
-        """Gives up the claim of a job that has to wait for room."""
+        """Give up the claim of a job that has to wait for a slot."""
         if job.claim and job.claim.marks:
-            self._context.claims.end(job.claim, None)
+            self._context.claims.end(job.claim, "withdrawn")
             self._suspended[job] = list(map(signature, job.claim.names))
 
     def resume(self, job: MakeJob) -> bool:
-        """False if another make is at work on its files, or has been."""
+        """Take a suspended job's claim again. Returns False if another make is at work on its files, or has been."""
         before = self._suspended.pop(job, None)
         if before is None or job.claim is None:
             return True
-        if not self.acquire(job):
+        if not self._acquire(job):
             return False
-        if job.claim.is_redo or before == list(map(signature, job.claim.names)) or not self.has_company():
+        if job.claim.is_redo or before == list(map(signature, job.claim.names)) or not self.has_seen_other_makes():
             return True
-        self.end(job, None)
+        self.end(job, "withdrawn")
         return False
 
     def start(self, job: MakeJob, is_here: bool) -> str:
-        """Returns the word for the recipe's PWFLOW_MARK."""
+        """Note that the job starts, on this machine or on a host. Returns the tag for its PWFLOW_MARK."""
         if job.claim is None:
-            return self._unfinished.new_word()
+            return self._unfinished.new_tag()
         self._context.claims.start(job.claim, is_here)
-        return job.claim.word
+        return job.claim.tag
 
-    def clear_for_retry(self, job: MakeJob) -> None:
-        from pwflow.state.claims import clear_own
-
-        for path, file, is_cleared in job.claim.describe() if job.claim else ():
-            if is_cleared:
-                clear_own(path, file)
-
-    def end(self, job: MakeJob, succeeded: bool | None, was_killed: bool = False) -> None:
+    def end(self, job: MakeJob, ending: ClaimEnding) -> None:
         if job.claim:
-            self._context.claims.end(job.claim, succeeded, was_killed)
-
-    def revoke(self, job: MakeJob) -> None:
-        """Its success has turned out to be an exit on a signal, or may have."""
-        self.end(job, False, was_killed=True)
+            self._context.claims.end(job.claim, ending)
 
 
 def _is_only_a_name(target: Target) -> bool:
-    """A goal such as `clean` has to work on a full disk, also where nobody has declared it phony."""
+    """Whether the target seems to be no file. An undeclared phony goal such as `clean` has to work on a full disk."""
     text = "\n".join(target.recipe.lines if target.recipe else ())
     is_named = re.search(r"\$[({]?[@*]", text) or re.search(r"[./]", target.name) or target.name in text
     return target.mtime == MISSING and not is_named

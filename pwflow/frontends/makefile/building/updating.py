@@ -177,15 +177,16 @@ class Remaker:
         self, target: Target, recipe: Recipe, newer: list[Target], is_stale: Callable[[int], bool]
     ) -> Generator[MakeJob, None, bool]:
         """Returns False if it has only waited for another recipe."""
+        if self.options.touch and not any(map(is_recursive, recipe.lines)):
+            target.siblings = None  # each is touched for itself
         job = MakeJob(target, recipe, self._explain(target, newer))
         if job.files and not (self.options.is_pretending or is_blank(recipe)):
-            job.claim = self.marks.claim(job, recipe)  # already now, since the expansion may write to the target
-            if not self.marks.acquire(job):
+            if not self.marks.claim(job, recipe):  # before the expansion, which may itself write to the target
                 job.must_wait = True
                 yield job
                 return False
-            if not job.claim.is_redo and self._was_made_by_another(target, is_stale):
-                self.marks.end(job, None)
+            if job.claim and not job.claim.is_redo and self._was_made_by_another(target, is_stale):
+                self.marks.end(job, "withdrawn")
                 return True
         yield from self._follow(job, recipe, newer)
         return not job.must_wait
@@ -198,7 +199,7 @@ class Remaker:
         mtime = self._files.mtime_at(target.name)
         if mtime == MISSING or (mtime == target.mtime and not target.is_unfinished):
             return False
-        if not (target.is_unfinished or target.examined_after == self.recipes_begun or self.marks.has_company()):
+        if not (target.is_unfinished or target.examined_after == self.recipes_begun or self.marks.has_seen_other_makes()):
             return False
         target.mtime, target.is_unfinished = mtime, False
         return not is_stale(mtime)
@@ -210,7 +211,6 @@ class Remaker:
                 self.marks.accept(target)
             return
         job = MakeJob(target, Recipe([], None), "")
-        job.claim = self.marks.claim(job, None)
         while self.marks.must_await_maker(job):
             job.must_wait = True
             yield job
@@ -239,8 +239,6 @@ class Remaker:
         self.recipes_begun += 1
         if target.entry_of:
             self._begun.add(target.entry_of)
-        if options.touch and not any(map(is_recursive, recipe.lines)):
-            target.siblings = None  # each is touched for itself
         for made in (target, *(target.siblings or ())):
             made.maker = made.maker if made is target else made.maker or target
             if (made.entry_of or made).intermediate:
@@ -257,7 +255,7 @@ class Remaker:
                 return
         else:
             self._echo(job)
-            self.marks.end(job, True)
+            self.marks.end(job, "succeeded")
         is_pretended = not job.is_all_recursive and options.is_pretending
         if not job.succeeded or (options.question and job.has_more):
             self._fail(target, OUT_OF_DATE if job.succeeded else FAILED)

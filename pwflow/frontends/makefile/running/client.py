@@ -1,7 +1,8 @@
-"""A make's connection to the dispatcher, the one process that schedules all makes' jobs on the cluster.
+"""A make's connection to the dispatcher, the one process that schedules the jobs of all makes on a cluster.
 
-The outermost make forks it. Each make, nested or not, then sends one end of a new socket through the *door*, a socket
-that recursive commands inherit, so that nothing has a name or a port. See `pwflow.dispatching` for the messages.
+The outermost make forks the dispatcher. Each make, nested or not, then sends it one end of a new socket through the
+*listener*, a socket that recursive commands inherit, so nothing has a name or a port. A job travels as one bash script,
+since a host may have neither make nor pwflow.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from shlex import join, quote
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
 
 from pwflow.frontends.makefile import DISPATCHER, SUBMAKE
 from pwflow.frontends.makefile.building.jobs import MakeJob
@@ -26,10 +27,65 @@ from pwflow.remote.wire import protocol
 from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.protocol import Channel
 
-# A job as one bash script, for a host that has neither make nor pwflow. It echoes and complains as we would.
+if TYPE_CHECKING:
+    from typing import Literal, TypedDict
 
+    from pwflow.state.claims import ClaimEnding, HeldMark
 
-# Whatever the job starts shares the cores that it was given.
+    class SetEnvironment(TypedDict):
+        """The environment of the jobs that follow. `given` names what a makefile or the command line has set."""
+
+        op: Literal["environment"]
+        variables: dict[str, str]
+        given: list[str]
+
+    class SubmitJob(TypedDict):
+        """A job that is ready and out of date. Paths are relative to the dispatcher's folder."""
+
+        op: Literal["submit"]
+        id: int
+        name: str
+        label: str
+        place: tuple[str, int]
+        reason: str
+        folder: str
+        script: str
+        by_hand: str
+        makes: list[str]
+        reads: list[str]
+        needs: list[int]
+        stops: bool  # its failure stops its make
+        credentials: dict[str, str]
+        marks: list[HeldMark]
+        properties: list[str]
+
+    class WithdrawJobs(TypedDict):
+        op: Literal["withdraw"]
+        kill: bool
+
+    class OutputWritten(TypedDict):
+        op: Literal["written"]
+
+    class MakeDone(TypedDict):
+        op: Literal["done"]
+        outcome: str
+
+    class JobOutput(TypedDict):
+        op: Literal["output"]
+        id: int
+        stream: int
+        data: str  # in base64
+
+    class MakeJobEnded(TypedDict):
+        op: Literal["ended"]
+        id: int
+        ending: ClaimEnding
+
+    ToDispatcher = SetEnvironment | SubmitJob | WithdrawJobs | OutputWritten | MakeDone
+    FromDispatcher = JobOutput | MakeJobEnded
+
+_LOCAL_FLAGS = re.compile(rb"(?<!\\) (-j\d*|--jobserver-auth=\S+)(?= |$)")
+# On a host, whatever a recursive job starts shares the cores that the job was given.
 _JOBSERVER = """\
 exec 8<> <(:) 9>&8
 printf '%*s' "$((${PWFLOW_CORES:-1} - 1))" '' | tr ' ' + >&9
@@ -39,8 +95,142 @@ export MAKEFLAGS="$before $flags${MAKEFLAGS:${#before}}"\
 """
 
 
-def script_of(job: MakeJob, marks: str, speaker: str, is_silent: bool) -> str:
-    lines = [f'export {MARK}="${MARK} "{quote(marks)}']
+
+class DispatcherClient:
+    def __init__(self, printer: Printer, dispatcher: Callable[[int], int] | tuple[int, str]) -> None:
+        """`dispatcher` is the function to fork, or the listener and folder of one that is running."""
+        self._printer = printer
+        self._pid = 0
+        if isinstance(dispatcher, tuple):
+            self.listener, top = dispatcher
+        else:
+            (self._pid, self.listener), top = _fork(dispatcher), os.getcwd()
+        self.variables = {DISPATCHER.encode(): os.fsencode(f"{self.listener} {os.fstat(self.listener).st_ino} {top}")}
+        """What a nested make needs in its environment to reach the same dispatcher."""
+        self._folder = from_system(os.path.relpath(os.getcwd(), top))
+        self._socket, theirs = socket.socketpair()
+        with theirs, socket.socket(fileno=os.dup(self.listener)) as listener, suppress(OSError):
+            socket.send_fds(listener, [b"."], [theirs.fileno()])
+        self._jobs: dict[int, MakeJob] = {}
+        self._ids: dict[Target, int] = {}
+        self._count = 0
+        self._environment: dict[bytes, bytes] = {}
+        self._has_reported_loss = False
+
+    def attach(self, loop: Loop, on_end: Callable[[MakeJob, ClaimEnding], object]) -> None:
+        """Each walk has a loop of its own, and the connection outlasts them."""
+        self._loop, self._on_end = loop, on_end
+        fds = os.dup(self._socket.fileno()), os.dup(self._socket.fileno())
+        self._channel = Channel(loop, *fds, protocol.DOWNWARD_LIMIT, self._received, self._lost)
+
+    def detach(self) -> None:
+        self._channel.flush()
+        self._channel.close()
+
+    def submit(self, job: MakeJob, tags: str, options: MakeOptions) -> None:
+        self._count += 1
+        self._jobs[self._count] = job
+        if self._channel.closed:
+            self._loop.post(lambda: self._lost(None))
+            return
+        if job.environment != self._environment:
+            self._environment = job.environment
+            given = list(map(to_system, job.given))
+            self._send({"op": "environment", "variables": _for_a_host(job.environment), "given": given})
+        target, needs = job.target, job.needs
+        message: SubmitJob = {
+            "op": "submit",
+            "id": self._count,
+            "name": self._path(target),
+            "label": to_system(target.label or "") or self._path(target),
+            "place": (to_system(os.path.join(self._folder, job.place[0]).removeprefix("./")), job.place[1]),
+            "reason": to_system(job.reason),
+            "folder": to_system(self._folder),
+            "script": to_system(_script_of(job, tags, self._printer.name, options.silent)),
+            "by_hand": job.by_hand,
+            "makes": [self._path(made) for made in job.files],
+            "reads": [self._path(need) for need in needs if not need.phony],
+            "needs": [self._ids[need] for need in needs if need in self._ids],
+            "stops": not (options.keep_going or job.is_optional),
+            "credentials": job.credentials,
+            "marks": job.claim.held_marks if job.claim else [],
+            "properties": job.properties.words if job.properties else [],
+        }
+        self._send(message)
+        self._ids.update(dict.fromkeys(job.owners, self._count))
+
+    def withdraw(self, kill: bool) -> None:
+        """Call off the jobs that have not begun, and with `kill` the others too."""
+        self._send({"op": "withdraw", "kill": kill})
+
+    def close(self, outcome: str) -> None:
+        done: MakeDone = {"op": "done", "outcome": outcome}
+        with suppress(OSError):
+            self._socket.setblocking(True)
+            self._socket.sendall(protocol.encode(done))
+        self._socket.close()
+        if self._pid:
+            with suppress(ChildProcessError):
+                os.waitpid(self._pid, 0)
+
+    def _send(self, message: ToDispatcher) -> None:
+        self._channel.send(protocol.encode(message))
+
+    def _path(self, target: Target) -> str:
+        return to_system(os.path.normpath(os.path.join(self._folder, target.path)))
+
+    def _received(self, line: bytes) -> None:
+        message: FromDispatcher = protocol.decode(line)
+        job = self._jobs.get(message["id"])
+        if message["op"] == "output":
+            streams = job.held.streams if job and job.held else (1, 2)
+            self._printer.write(streams[message["stream"] - 1], binascii.a2b_base64(message["data"]))
+            self._send({"op": "written"})
+        elif job:
+            del self._jobs[message["id"]]
+            self._on_end(job, message["ending"])
+
+    def _lost(self, problem: str | None) -> None:
+        """The jobs do not count as killed: they may still be writing, so their files stay, marked as unfinished."""
+        if self._jobs and not self._has_reported_loss:
+            self._has_reported_loss = True
+            self._printer.complain("*** the run on the cluster has ended before its jobs did")
+        while self._jobs:
+            self._on_end(self._jobs.popitem()[1], "failed")
+
+
+def _fork(dispatch: Callable[[int], int]) -> tuple[int, int]:
+    """Start the dispatcher. Returns its pid, and our end of the listener."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    pid = os.fork()
+    if pid:
+        theirs.close()
+        return pid, ours.detach()
+    status = 2
+    try:
+        ours.close()
+        status = dispatch(theirs.detach())
+    except Exception:
+        import traceback
+
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def _for_a_host(environment: dict[bytes, bytes]) -> dict[str, str]:
+    """The environment without this machine's jobserver, and without PWFLOW_MARK, which the worker sets."""
+    variables = {name: value for name, value in environment.items() if name != MARK.encode()}
+    for name in (b"MAKEFLAGS", b"MFLAGS"):
+        if name in variables:
+            flags, dashes, assignments = variables[name].partition(b" -- ")
+            variables[name] = _LOCAL_FLAGS.sub(b"", b" " + flags)[1:] + dashes + assignments
+    return {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}
+
+
+def _script_of(job: MakeJob, tags: str, speaker: str, is_silent: bool) -> str:
+    """The job as a bash script that echoes its commands and reports their failures as this make would."""
+    lines = [f'export {MARK}="${MARK} "{quote(tags)}']
     if any(command.recursive for command in job.commands):
         lines.append(_JOBSERVER)
     for command in job.commands:
@@ -64,139 +254,3 @@ def _complaint(text: str, status: str) -> str:
     return f"""printf '%s Error %s\\n' {quote(text)} "{status}" >&2"""
 
 
-_LOCAL_FLAGS = re.compile(rb"(?<!\\) (-j\d*|--jobserver-auth=\S+)(?= |$)")
-
-
-class Ended(Protocol):
-    def __call__(self, job: MakeJob, succeeded: bool | None, was_killed: bool = False) -> object: ...
-
-
-class DispatcherClient:
-    def __init__(
-        self, printer: Printer, invitation: tuple[int, str] | None, dispatch: Callable[[int], int] | None
-    ) -> None:
-        self._printer = printer
-        self._dispatcher = None
-        if dispatch:
-            self._dispatcher, self.door = _fork(dispatch)
-            self._top = os.getcwd()
-        else:
-            assert invitation
-            self.door, self._top = invitation
-        self.invitation = {DISPATCHER.encode(): os.fsencode(f"{self.door} {os.fstat(self.door).st_ino} {self._top}")}
-        self._folder = from_system(os.path.relpath(os.getcwd(), self._top))
-        self._socket, theirs = socket.socketpair()
-        with theirs, socket.socket(fileno=os.dup(self.door)) as door, suppress(OSError):
-            socket.send_fds(door, [b"."], [theirs.fileno()])
-        self._jobs: dict[int, MakeJob] = {}
-        self._numbers: dict[Target, int] = {}
-        self._count = 0
-        self._environment: dict[bytes, bytes] = {}
-        self._is_open = True
-
-    def attach(self, loop: Loop, on_end: Ended) -> None:
-        self._loop, self._on_end = loop, on_end
-        fds = os.dup(self._socket.fileno()), os.dup(self._socket.fileno())
-        self._channel = Channel(loop, *fds, protocol.DOWNWARD_LIMIT, self._heard, self._lost)
-
-    def detach(self) -> None:
-        if not self._channel.closed:
-            self._channel.flush()
-            self._channel.close()
-
-    def _send(self, op: str, **details: Any) -> None:
-        self._channel.send(protocol.encode({"op": op, **details}))
-
-    def _path(self, target: Target) -> str:
-        return to_system(os.path.normpath(os.path.join(self._folder, target.path)))
-
-    def submit(self, job: MakeJob, marks: str, options: MakeOptions) -> None:
-        self._count += 1
-        self._jobs[self._count] = job
-        if self._channel.closed:
-            self._loop.post(lambda: self._lost(None))
-            return
-        if job.environment != self._environment:
-            self._environment = job.environment
-            self._send("environment", variables=_for_a_host(job.environment), given=list(map(to_system, job.given)))
-        target = job.target
-        needs = job.needs
-        self._send(
-            "submit",
-            id=self._count,
-            name=self._path(target),
-            label=to_system(target.label or "") or self._path(target),
-            place=[to_system(os.path.join(self._folder, job.place[0]).removeprefix("./")), job.place[1]],
-            reason=to_system(job.reason),
-            folder=to_system(self._folder),
-            script=to_system(script_of(job, marks, self._printer.name, options.silent)),
-            by_hand=job.by_hand,
-            makes=[self._path(made) for made in job.files],
-            reads=[self._path(need) for need in needs if not need.phony],
-            needs=[self._numbers[need] for need in needs if need in self._numbers],
-            stops=not (options.keep_going or job.is_optional),
-            credentials=job.credentials,
-            marks=job.claim.describe() if job.claim else [],
-            properties=job.properties.words if job.properties else [],
-        )
-        self._numbers.update(dict.fromkeys(job.owners, self._count))
-
-    def withdraw(self, kill: bool) -> None:
-        self._send("withdraw", kill=kill)
-
-    def _heard(self, line: bytes) -> None:
-        message = protocol.decode(line)
-        job = self._jobs.get(message["id"])
-        if message["op"] == "output":
-            streams = job.held.streams if job and job.held else (1, 2)
-            self._printer.write(streams[message["stream"] - 1], binascii.a2b_base64(message["data"]))
-            self._send("written")
-        elif job:
-            del self._jobs[message["id"]]
-            self._on_end(job, message["succeeded"], message["was_killed"])
-
-    def _lost(self, problem: str | None) -> None:
-        """Its attempts may still be writing, so their files stay, as unfinished."""
-        if self._is_open and self._jobs:
-            self._is_open = False
-            self._printer.complain("*** the run on the cluster has ended before its jobs did")
-        while self._jobs:
-            self._on_end(self._jobs.popitem()[1], False)
-
-    def close(self, outcome: str) -> None:
-        with suppress(OSError):
-            self._socket.setblocking(True)
-            self._socket.sendall(protocol.encode({"op": "done", "outcome": outcome}))
-        self._socket.close()
-        if self._dispatcher:
-            with suppress(ChildProcessError):
-                os.waitpid(self._dispatcher, 0)
-
-
-def _fork(dispatch: Callable[[int], int]) -> tuple[int, int]:
-    """Returns its pid, and our side of the door."""
-    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    pid = os.fork()
-    if pid:
-        theirs.close()
-        return pid, ours.detach()
-    status = 2
-    try:
-        ours.close()
-        status = dispatch(theirs.detach())
-    except Exception:
-        import traceback
-
-        traceback.print_exc()
-    finally:
-        os._exit(status)
-
-
-def _for_a_host(environment: dict[bytes, bytes]) -> dict[str, str]:
-    """This machine's jobserver means nothing there, and the worker has its own mark."""
-    variables = {name: value for name, value in environment.items() if name != MARK.encode()}
-    for name in (b"MAKEFLAGS", b"MFLAGS"):
-        if name in variables:
-            flags, dashes, assignments = variables[name].partition(b" -- ")
-            variables[name] = _LOCAL_FLAGS.sub(b"", b" " + flags)[1:] + dashes + assignments
-    return {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}

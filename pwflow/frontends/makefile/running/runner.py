@@ -1,12 +1,16 @@
-"""Takes the walk's jobs as there is room for them, and sees each to its end: here, or through the dispatcher."""
+"""Takes the walk's jobs as slots become free, and sees each to its end: on this machine, or through the dispatcher.
+
+A make's graph is not known ahead, and its capacity is a pipe that other programs share. So the walk is asked for one
+job at a time, and there is no queue to schedule. On a cluster, the dispatcher's scheduler places and retries the jobs.
+"""
 
 from __future__ import annotations
 
 import os
 import signal
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from stat import S_ISREG
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -15,169 +19,132 @@ from pwflow.errors import Interrupted
 from pwflow.frontends.makefile.building.jobs import MakeJob
 from pwflow.frontends.makefile.building.marking import TargetMarks
 from pwflow.frontends.makefile.building.updating import Walk
+from pwflow.frontends.makefile.context import Jobserver, MakeContext
 from pwflow.frontends.makefile.names import split_member
 from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.output import MakeError
-from pwflow.frontends.makefile.rules.database import RuleDatabase, Target
-from pwflow.frontends.makefile.running.local import LocalAttempt, LocalExecutor, failure_text, say
-from pwflow.frontends.makefile.running.slots import JobSlots
-from pwflow.remote.machine import job_id
+from pwflow.frontends.makefile.rules.database import RuleDatabase
+from pwflow.frontends.makefile.running.local import LocalAttempt, LocalExecutor
+from pwflow.model.resources import CORE, Request
+from pwflow.remote import machine
 from pwflow.remote.processes import MARK
-from pwflow.remote.wire.loop import Loop, Timer
-from pwflow.state.unfinished import Witness
+from pwflow.remote.wire.loop import Loop
 
 if TYPE_CHECKING:
-    from pwflow.frontends.makefile.context import MakeContext
-
-
-# The files that go: what a failed recipe has half written, and intermediate files once the run is over.
-
-
-def mtimes_of(job: MakeJob) -> dict[Target, int | None]:
-    """Before it starts. A sibling's may not have been looked up yet."""
-    return {target: target.mtime if target is job.target else _file_mtime(target.name) for target in job.files}
-
-
-def _file_mtime(path: str) -> int | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_mtime_ns if S_ISREG(status.st_mode) else None
-
-
-def put_away(job: MakeJob, before: dict[Target, int | None], how: str) -> list[str]:
-    """Deletes or renames the targets that the job has changed. Returns what there is to say."""
-    remarks = []
-    for target, mtime in before.items():
-        name, behalf = target.name, f"[{job.target.name}] " * (target is not job.target)
-        if target.precious or split_member(name) or _file_mtime(name) in (None, mtime):
-            continue
-        try:
-            if how == "rename":
-                from pwflow.remote.files.aside import put_away_failed
-
-                remarks.append(f"*** {behalf}Renaming file '{name}' to '{put_away_failed(name, name, replace=False)}'")
-            else:
-                remarks.append(f"*** {behalf}Deleting file '{name}'")
-                os.unlink(name)
-        except OSError as error:
-            remarks.append(f"unlink: {name}: {error.strerror}")
-    return remarks
-
+    from pwflow.state.claims import ClaimEnding
 
 _LOG_DELAY = 0.25
 _POLL_SECONDS = 0.05
-_NOTICE = 0.5
-"""A scheduler signals a job's processes one by one, so a recipe may exit on its signal this long before we get ours."""
+_SIGNAL_LAG = 0.5
+"""A batch system signals a job's processes one by one, so a recipe may exit on its signal this long before ours."""
 _MOST_IN_ONE_TURN = 200
 _MOST_SUBMAKES = 16
-"""On a cluster they only read and wait, so they take no core. They do take memory."""
+"""On a cluster, nested makes only read and wait, so they take no core. They do take memory."""
+_PLAIN = Request()
+_FEW_JOBS = 8
+"""This many jobs fit any usable limit on files and processes, so the limits are looked up only for more."""
+_LOAD_OF_A_NEW_JOB = 0.25
+"""Counted for each job of the last second, since the kernel's load average takes seconds to show a job."""
 
 
 class _Running:
-    child: LocalAttempt | None = None
-    timer: Timer | None = None
-    tries = 1
+    """A job from its start to the end of its last attempt."""
 
-    def __init__(self, job: MakeJob, mark: str) -> None:
-        self.mark = mark
+    attempt: LocalAttempt | None = None
+
+    def __init__(self, job: MakeJob) -> None:
         self.began = monotonic()
-        self.before = mtimes_of(job)
+        # A sibling's mtime may not have been looked up yet.
+        self.mtimes = {made: made.mtime if made is job.target else _file_mtime(made.name) for made in job.files}
 
 
 class JobRunner:
-    """For one walk."""
+    """Runs the jobs of one walk."""
 
     def __init__(
         self,
         context: MakeContext,
+        walk: Walk,
         options: MakeOptions,
         database: RuleDatabase,
         marks: TargetMarks,
         before_complaint: Callable[[MakeJob], object],
     ) -> None:
+        context.prepare_for_jobs(options)
         self._context = context
         self._printer = context.printer
-        self._settings = context.settings
+        self._settings = settings = context.settings
+        self._client = context.client
+        self._walk = walk
         self._options = options
         self._database = database
         self._marks = marks
         self._before_complaint = before_complaint
+        self._loop = Loop()
+        self._executor = LocalExecutor(
+            self._loop, self._printer, options, settings.grace, context.inherited_fds(), self._attempt_ended
+        )
         jobs = 1 if options.jobs is None else options.jobs
         self._is_serial = database.serial or (jobs == 1 and not context.jobserver)
-        self._slots = JobSlots(jobs, context.jobserver, options.load, dict(context.settings.limit))
+        self._slots = JobSlots(jobs, context.jobserver, options.load, dict(settings.limit))
+        self._outer_tags = "".join(tag + " " for tag in os.environ.get(MARK, "").split())
         self._running: dict[MakeJob, _Running] = {}
-        self._outer_marks = "".join(mark + " " for mark in os.environ.get(MARK, "").split())
-        self._submakes = 0
-        self._waiting: MakeJob | None = None
+        self._local_count = 0
+        self._next: MakeJob | None = None
+        """The job that the walk has handed out, and that waits for a slot."""
         self._blocked: list[MakeJob] = []
-        """They wait for the recipes of other makes."""
-        self._is_in_batch_job = bool(job_id())
+        """The jobs that wait for other recipes to finish with their files."""
+        self._is_in_batch_job = bool(machine.job_id())
         self._in_doubt: deque[tuple[float, MakeJob]] = deque()
-        """What has just succeeded here in a batch job, each with the time until which a signal undoes that."""
+        """In a batch job, the latest successes, each with the time until which a signal undoes it."""
         self._signal: int | None = None
         self._has_stopped = False
         self.is_aborted = False
-        """A mistake has ended it, and has been reported."""
+        """True if an error in the makefiles has ended the walk. It has been reported."""
 
-    def run(self, walk: Walk, first: MakeJob) -> None:
-        self._walk, self._waiting, self._loop = walk, first, Loop()
-        self._link = self._context.link(self._loop, self._ended) if self._context.has_cluster else None
-        self._children = LocalExecutor(self._loop, self._printer, self._options, self._child_ended)
-        warnings = (signal.SIGUSR1, signal.SIGUSR2) if self._link or self._is_in_batch_job else ()  # of the job's end
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, *warnings):
+    def run(self, first: MakeJob) -> None:
+        """Raises Interrupted after a signal, once every job has ended."""
+        self._next = first
+        if self._client:
+            self._client.attach(self._loop, self._job_ended)
+        time_is_up = (signal.SIGUSR1, signal.SIGUSR2) if self._client or self._is_in_batch_job else ()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, *time_is_up):
             if signal.getsignal(number) != signal.SIG_IGN:
                 self._loop.on_signal(number, partial(self._interrupt, number))
-        self._children.handed_down = self._context.handed_down()
-        if self._context.is_outermost and not self._options.is_pretending:
-            self._context.witness = self._context.witness or Witness(self._context.unfinished.run)
-        self._write_log()
+        self._tick()
         try:
-            while (has_more := self._feed()) or self._running or self._blocked:
-                self._wait(0 if has_more else _LOG_DELAY)
-            self._await_notice()
+            while (has_more := self._start_jobs()) or self._running or self._blocked:
+                self._slots.turn(self._loop, 0 if has_more else _LOG_DELAY)
+            while self._in_doubt and (left := max(until for until, _ in self._in_doubt) - monotonic()) > 0:
+                self._loop.turn(left)
         finally:
             self._slots.lacks_tokens = False
             self._slots.return_spare_tokens()
-            if self._link:
-                self._link.detach()
+            if self._client:
+                self._client.detach()
             self._loop.close()
         if self._signal:
             raise Interrupted(self._signal)
 
-    def _wait(self, timeout: float) -> None:
-        jobserver, wants_token = self._slots.jobserver, self._slots.lacks_tokens
-        self._slots.return_spare_tokens()
-        # A token comes back only when a job ends, and our own jobs' ends wake the loop anyway.
-        if jobserver and wants_token:
-            self._loop.on_readable(jobserver.read_fd, lambda: None)
-        self._loop.turn(timeout)
-        if jobserver and wants_token:
-            self._loop.on_readable(jobserver.read_fd, None)
-
-    def _await_notice(self) -> None:
-        while self._in_doubt and (left := max(until for until, _ in self._in_doubt) - monotonic()) > 0:
-            self._loop.turn(left)
-
-    def _write_log(self) -> None:
-        self._context.recorder.flush()
+    def _tick(self) -> None:
+        if self._context.log:
+            self._context.log.flush()
         if self._context.witness:
             self._context.witness.touch()
-        if self._waiting and self._running:  # a make within a running recipe may be waiting for that file
-            self._marks.suspend(self._waiting)
-        self._loop.call_later(_LOG_DELAY, self._write_log)
+        if self._next and self._running:  # a make within a running recipe may be waiting for that job's file
+            self._marks.suspend(self._next)
+        self._loop.call_later(_LOG_DELAY, self._tick)
 
-    def _feed(self) -> bool:
-        """Returns whether it has only paused, to let the loop turn."""
+    def _start_jobs(self) -> bool:
+        """Returns True if more jobs may be ready, and it has only paused to let the loop turn."""
         try:
             for _ in range(_MOST_IN_ONE_TURN):
                 if self._walk.is_stopped or (self._is_serial and (self._running or self._blocked)):
                     break
-                job = self._waiting = self._waiting or self._walk.next_job()
-                if job is None or not (job.must_wait or self._has_room(job)):
+                job = self._next = self._next or self._walk.next_job()
+                if job is None or not (job.must_wait or self._take_slot(job)):
                     break
-                self._waiting = None
+                self._next = None
                 if job.must_wait or not self._marks.resume(job):
                     self._block(job)
                 else:
@@ -190,6 +157,15 @@ class JobRunner:
         if self._walk.is_stopped and not self._has_stopped:
             self._stop()
         return False
+
+    def _is_local(self, job: MakeJob) -> bool:
+        return self._client is None or (job.runs_make and not job.properties)
+
+    def _take_slot(self, job: MakeJob) -> bool:
+        if self._client is None:
+            return self._slots.take(job)
+        is_crowded = self._is_local(job) and self._local_count >= _MOST_SUBMAKES
+        return not is_crowded and len(self._running) < self._context.most_dispatched
 
     def _block(self, job: MakeJob) -> None:
         job.must_wait = True
@@ -214,118 +190,102 @@ class JobRunner:
         if self._blocked:
             self._poll_later()
 
-    def _stays_here(self, job: MakeJob) -> bool:
-        return self._link is None or (job.runs_make and not job.properties)
-
-    def _has_room(self, job: MakeJob) -> bool:
-        if self._link is None:
-            return self._slots.take(job)
-        is_crowded = self._stays_here(job) and self._submakes >= _MOST_SUBMAKES
-        return not is_crowded and len(self._running) < self._context.most_dispatched
-
     def _start(self, job: MakeJob) -> None:
-        mark = self._marks.start(job, self._stays_here(job))
-        running = self._running[job] = _Running(job, mark)
-        marks = self._outer_marks + mark
-        if self._link and not self._stays_here(job):
+        is_local = self._is_local(job)
+        tag = self._marks.start(job, is_local)
+        self._running[job] = _Running(job)
+        if self._client and not is_local:
             self._printer.enter()
-            self._link.submit(job, marks, self._options)
+            self._client.submit(job, self._outer_tags + tag, self._options)
             return
-        job.environment[MARK.encode()] = os.fsencode(marks)
-        if self._link:
-            job.environment |= self._link.invitation
-        self._submakes += 1
-        self._attempt(job, running)
+        job.environment[MARK.encode()] = os.fsencode(self._outer_tags + tag)
+        if self._client:
+            job.environment |= self._client.variables
+        self._local_count += 1
+        self._start_attempt(LocalAttempt(job, tag, 1))
 
-    def _attempt(self, job: MakeJob, running: _Running) -> None:
-        child = running.child = LocalAttempt(job, running.mark)
-        if job.properties and job.properties.timeout:
-            running.timer = self._loop.call_later(job.properties.timeout, lambda: self._time_out(child))
-        self._context.recorder.began(job, running.tries)
-        self._children.start(child)
+    def _start_attempt(self, attempt: LocalAttempt) -> None:
+        self._running[attempt.job].attempt = attempt
+        if self._context.log:
+            self._context.log.started(attempt.job, attempt.number)
+        self._executor.start(attempt)
 
-    def _time_out(self, child: LocalAttempt) -> None:
-        child.timed_out = True
-        self._terminate(child, signal.SIGTERM)
-
-    def _terminate(self, child: LocalAttempt, number: int, has_got_it: bool = False) -> None:
-        child.stopped_by = number
-        if not has_got_it:
-            child.signal(number)
-        self._loop.call_later(self._settings.grace, lambda: child.signal(signal.SIGKILL))
-
-    def _child_ended(self, child: LocalAttempt) -> None:
-        job, running = child.job, self._running[child.job]
-        if running.timer:
-            running.timer.cancel()
-        if child.stopped_by:
-            child.signal(signal.SIGKILL)  # nothing that it started may go on writing
+    def _attempt_ended(self, attempt: LocalAttempt) -> None:
+        job, failed = attempt.job, attempt.has_failed
         retries = job.properties.retry if job.properties and job.properties.retry is not None else self._settings.retry
-        failed = bool(child.status or child.timed_out)
-        again = failed and running.tries <= (retries or 0) and not (self._walk.is_stopped or job.runs_make)
-        self._context.recorder.ended(child, again, is_cancelled=bool(self._signal))
-        if failed and self._options.question and child.command.recursive and child.status == 1:
+        again = failed and attempt.number <= (retries or 0) and not (self._walk.is_stopped or job.runs_make)
+        if self._context.log:
+            self._context.log.ended(attempt, again, is_cancelled=bool(self._signal))
+        if failed and self._options.question and attempt.command.recursive and attempt.status == 1:
             failed, job.has_more = False, True
         if failed and not job.is_optional:
             self._before_complaint(job)
-            cause = f"Timed out after {job.properties.timeout:g} s" if child.timed_out else failure_text(child.status)
-            text = f"{child.command.describe(job.target.name)} {cause}"
             if self._signal:
-                self._put_away(job, running, was_killed=True)
-            say(self._printer, job, f"{text} (trying again)" if again else f"*** {text}")
+                self._put_away(job, was_killed=True)
+            text = attempt.describe_failure()
+            self._printer.complain_among(job.held, f"{text} (trying again)" if again else f"*** {text}")
         if again:
-            self._put_away(job, running, was_killed=child.status < 0)
-            child.signal(signal.SIGKILL)
-            self._marks.clear_for_retry(job)
-            running.tries += 1
-            self._attempt(job, running)
-        else:
-            self._submakes -= 1
-            if self._is_in_batch_job and not failed and job.claim:
-                self._doubt(job, running)
-            self._ended(job, not failed, was_killed=child.status < 0 or bool(self._signal))
+            self._put_away(job, was_killed=attempt.status < 0)
+            attempt.signal(signal.SIGKILL)
+            for mark in job.claim.held_marks if job.claim else ():
+                mark.start_attempt(is_repeat=True)
+            self._start_attempt(LocalAttempt(job, attempt.tag, attempt.number + 1))
+            return
+        self._local_count -= 1
+        if self._is_in_batch_job and not failed and job.claim:
+            self._doubt(job)
+        self._job_ended(job, "succeeded" if not failed else "killed" if attempt.status < 0 or self._signal else "failed")
 
-    def _doubt(self, job: MakeJob, running: _Running) -> None:
-        """A short recipe is unlikely to have met the signal, and nested makes are many, so those wait less."""
+    def _doubt(self, job: MakeJob) -> None:
+        """A short recipe is unlikely to have met the signal, and nested makes are many, so both are doubted less."""
         now = monotonic()
         while self._in_doubt and self._in_doubt[0][0] < now:
             self._in_doubt.popleft()
-        seconds = (now - running.began) / (1 if self._context.is_outermost else 10)
-        self._in_doubt.append((now + min(_NOTICE, seconds), job))
+        seconds = (now - self._running[job].began) / (1 if self._context.is_outermost else 10)
+        self._in_doubt.append((now + min(_SIGNAL_LAG, seconds), job))
 
-    def _ended(self, job: MakeJob, succeeded: bool | None, was_killed: bool = False) -> None:
-        """`succeeded` is None for a job that never began."""
-        running = self._running.pop(job)
+    def _job_ended(self, job: MakeJob, ending: ClaimEnding) -> None:
+        if ending in ("failed", "killed"):
+            self._put_away(job, was_killed=ending == "killed")
+        del self._running[job]
         self._slots.give_back(job)
-        if succeeded is False:
-            self._put_away(job, running, was_killed)
         if job.held:
             job.held.release(self._printer)
-        job.succeeded = bool(succeeded)
-        self._marks.end(job, succeeded, was_killed)
+        job.succeeded = ending == "succeeded"
+        self._marks.end(job, ending)
         self._walk.job_ended(job)
 
-    def _put_away(self, job: MakeJob, running: _Running, was_killed: bool) -> None:
+    def _put_away(self, job: MakeJob, was_killed: bool) -> None:
+        """Delete or rename the targets that a failed job has changed, if make or the settings call for that."""
         how = "delete" if was_killed or self._database.delete_on_error else self._settings.failed_target
-        for remark in put_away(job, running.before, how) if how != "leave" else ():
-            say(self._printer, job, remark)
+        say = partial(self._printer.complain_among, job.held)
+        for target, mtime in self._running[job].mtimes.items() if how != "leave" else ():
+            name, behalf = target.name, f"[{job.target.name}] " * (target is not job.target)
+            if target.precious or split_member(name) or _file_mtime(name) in (None, mtime):
+                continue
+            try:
+                if how == "rename":
+                    from pwflow.remote.files.aside import put_away_failed
 
-    @property
-    def _is_killing(self) -> bool:
-        return self._has_stopped and self._settings.on_failure == "kill"
+                    say(f"*** {behalf}Renaming file '{name}' to '{put_away_failed(name, name, replace=False)}'")
+                else:
+                    say(f"*** {behalf}Deleting file '{name}'")
+                    os.unlink(name)
+            except OSError as error:
+                say(f"unlink: {name}: {error.strerror}")
 
     def _stop(self) -> None:
+        """Start nothing more, since the walk has stopped."""
         self._has_stopped, self._slots.lacks_tokens = True, False
         self._blocked.clear()
-        if self._waiting:
-            self._marks.end(self._waiting, None)
-            self._waiting = None
-        if self._link:
-            self._link.withdraw(kill=self._is_killing or bool(self._signal))
-        if self._is_killing:
-            for running in self._running.values():
-                if running.child:
-                    self._terminate(running.child, signal.SIGTERM)
+        if self._next:
+            self._marks.end(self._next, "withdrawn")
+            self._next = None
+        kills = self._settings.on_failure == "kill"
+        if self._client:
+            self._client.withdraw(kill=kills or bool(self._signal))
+        if kills:
+            self._stop_attempts(signal.SIGTERM)
         elif self._running and not self._signal:
             self._printer.complain("*** Waiting for unfinished jobs....")
 
@@ -336,18 +296,140 @@ class JobRunner:
         self._walk.is_stopped, self._has_stopped = True, False
         while self._in_doubt:
             until, job = self._in_doubt.pop()
-            if monotonic() < until:
-                self._marks.revoke(job)
-        is_known_to_all = number in (signal.SIGINT, signal.SIGQUIT) and _is_in_foreground()
+            if monotonic() < until:  # its success may have been an exit on this signal
+                self._marks.end(job, "killed")
+        self._stop_attempts(number, have_got_it=number in (signal.SIGINT, signal.SIGQUIT) and _is_in_foreground())
+
+    def _stop_attempts(self, number: int, have_got_it: bool = False) -> None:
         for running in self._running.values():
-            if running.child:
-                self._terminate(running.child, number, has_got_it=is_known_to_all)
+            if running.attempt:
+                self._executor.stop(running.attempt, number, have_got_it)
+
+
+def _file_mtime(path: str) -> int | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns if S_ISREG(status.st_mode) else None
 
 
 def _is_in_foreground() -> bool:
-    """A key that is pressed on the terminal signals the whole process group."""
+    """Whether a key pressed on the terminal signals our whole process group."""
     try:
         with open("/dev/tty", "rb", buffering=0) as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     except OSError:
         return False
+
+
+class JobSlots:
+    """Decides whether one more job may start on this machine: by -j, by -l, and by its `# pwflow:` comment."""
+    def __init__(self, jobs: int, jobserver: Jobserver | None, load: float | None, limits: dict[str, int]) -> None:
+        """`jobs` is 0 for no limit."""
+        self._jobserver = jobserver
+        self._jobs = jobs
+        self._load = load
+        self._limits = limits
+        self._taken: dict[MakeJob, tuple[Request, list[str]]] = {}
+        self._cores = self._mem = 0
+        self._units: Counter[str] = Counter()
+        self._is_exclusive = False
+        self._recent_starts: deque[float] = deque()
+        self.lacks_tokens = False
+
+    @cached_property
+    def _memory(self) -> int:
+        return machine.usable_memory()
+
+    @cached_property
+    def _free_gpus(self) -> list[str]:
+        return machine.usable_gpus()
+
+    @cached_property
+    def _most_jobs(self) -> int:
+        """The bound from open files, of which -O takes two a job, and from processes, of which a job takes about four.
+        """
+        return min((machine.file_limit() - 32) // 2, machine.spare_processes() // 4 + _FEW_JOBS)
+
+    def take(self, job: MakeJob) -> bool:
+        """Take a slot if one is free. A job that asks for more than the machine has runs by itself, as under make."""
+        request: Request = job.properties.request if job.properties else _PLAIN
+        if request is not _PLAIN:
+            total = (self._jobs or os.cpu_count() or 1) * CORE
+            cores = request.cores if request.cores > 0 else max(CORE, total + request.cores)
+            request = request._replace(cores=min(cores, total) if self._jobs else cores)
+        self.lacks_tokens = False
+        if self._taken and not self._has_room(request):
+            return False
+        if self._jobserver and not self._jobserver.gather(self._tokens_for(self._cores + request.cores)):
+            # With nothing running here, the missing tokens may be with makes that wait for ours.
+            self.lacks_tokens = bool(self._taken)
+            if self._taken:
+                return False
+        self._taken[job] = request, self._lease_gpus(job, request) if request.gpus else []
+        self._count(request, 1)
+        if self._load is not None:
+            self._recent_starts.append(monotonic())
+        return True
+
+    def _lease_gpus(self, job: MakeJob, request: Request) -> list[str]:
+        free = self._free_gpus
+        if request.gpus > len(free):
+            raise MakeError(
+                f"'{job.target.name}' needs {request.gpus} GPUs, and this machine has {len(free)}", job.place
+            )
+        leased, free[:] = free[: request.gpus], free[request.gpus :]
+        job.environment[b"CUDA_VISIBLE_DEVICES"] = ",".join(leased).encode()
+        return leased
+
+    def _has_room(self, request: Request) -> bool:
+        if len(self._taken) >= _FEW_JOBS and len(self._taken) >= self._most_jobs:
+            return False
+        if self._is_exclusive or (self._load is not None and self._present_load() >= self._load):
+            return False
+        return request is _PLAIN or not (
+            request.exclusive
+            or (request.mem and self._mem + request.mem > self._memory)
+            or (request.gpus and request.gpus > len(self._free_gpus))
+            or any(
+                self._units[name] + units > self._limits[name] for name, units in request.uses if name in self._limits
+            )
+        )
+
+    def _present_load(self) -> float:
+        while self._recent_starts and self._recent_starts[0] < monotonic() - 1:
+            self._recent_starts.popleft()
+        return os.getloadavg()[0] + _LOAD_OF_A_NEW_JOB * len(self._recent_starts)
+
+    def give_back(self, job: MakeJob) -> None:
+        request, gpus = self._taken.pop(job, (None, []))
+        if request:
+            self._count(request, -1)
+        if gpus:
+            self._free_gpus.extend(gpus)
+
+    def _count(self, request: Request, sign: int) -> None:
+        self._cores += sign * request.cores
+        self._mem += sign * request.mem
+        self._is_exclusive = request.exclusive and sign > 0
+        for name, units in request.uses:
+            self._units[name] += sign * units
+
+    def turn(self, loop: Loop, timeout: float) -> None:
+        """Let the loop turn. If a job lacks tokens, one that comes back ends the wait."""
+        self.return_spare_tokens()
+        awaited = self._jobserver if self.lacks_tokens else None
+        if awaited:
+            loop.on_readable(awaited.read_fd, lambda: None)
+        loop.turn(timeout)
+        if awaited:
+            loop.on_readable(awaited.read_fd, None)
+
+    def return_spare_tokens(self) -> None:
+        if self._jobserver and not self.lacks_tokens:
+            self._jobserver.keep_only(self._tokens_for(self._cores))
+
+    @staticmethod
+    def _tokens_for(cores: int) -> int:
+        return max(0, (cores - 1) // CORE)

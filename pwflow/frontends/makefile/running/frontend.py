@@ -1,0 +1,306 @@
+"""The front end through which a master runs the jobs of one or more makes. `client.py` is each make's side of this.
+
+A make submits a job only when it is ready and out of date, and looks after the job's files itself. So this front end
+keeps no record of successes. It records each start in the job's marks, and in the journal to fence a dead master.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+from binascii import b2a_base64
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from shlex import quote
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pwflow.frontends.makefile.reading.properties import properties_from
+from pwflow.master.master import Master
+from pwflow.model.frontend import (
+    CheckRequest,
+    CheckResult,
+    Ending,
+    ExpectedFile,
+    Read,
+    ResourceGrant,
+    RuleSpec,
+    Stale,
+    TaskBatch,
+    TaskSpec,
+)
+from pwflow.model.paths import show_name
+from pwflow.remote.files.stamps import is_visible
+from pwflow.remote.processes import MARK
+from pwflow.remote.wire import protocol
+from pwflow.remote.wire.protocol import Channel
+from pwflow.remote.worker.spawning import THREAD_COUNTS
+from pwflow.state.claims import ClaimEnding, HeldMark
+from pwflow.state.folder import FOLDER, StateFolder
+from pwflow.state.records import Unfinished
+
+if TYPE_CHECKING:
+    from pwflow.frontends.makefile.running.client import FromDispatcher, SubmitJob, ToDispatcher
+    from pwflow.remote.wire.messages import AttemptResult, TaskWork
+
+_RECORD_PREFIX = "make:"
+"""Keeps a Makefile's records in the journal apart from a Workflowfile's."""
+_SET_BY_THE_SHELL = ("PWD", "OLDPWD", "SHLVL", "_")
+
+
+class SubmittedJob:
+    """A make's job, as a task of the master."""
+
+    attempts = 0
+    """The attempts that have been started and not withdrawn."""
+    was_killed = had_orphan = False
+
+    def __init__(self, make: _Make, task_id: int, message: SubmitJob, deps: list[int], preamble: str) -> None:
+        self.make = make
+        self.id_in_make = message["id"]
+        self.reason = message["reason"]
+        self.reads = message["reads"]
+        self.credentials = message["credentials"]
+        self.marks = [HeldMark(*mark) for mark in message["marks"]]
+        self.stops_its_make = message["stops"]
+        self.script = preamble + message["script"]
+        self.by_hand = preamble + message["by_hand"]
+        self.variables = make.variables
+        self.properties = own = properties_from(message["properties"])
+        self.record = _RECORD_PREFIX + message["name"]
+        place, is_timed = (message["place"][0], message["place"][1]), own.time is not None
+        rule = RuleSpec(
+            place, place, message["label"], priority=own.priority, retries=own.retry, steal=own.steal, is_timed=is_timed
+        )
+        self.spec = TaskSpec(task_id, message["name"], rule, deps, message["makes"], own.time or 1.0)
+
+
+class _JobAction(NamedTuple):
+    job: SubmittedJob
+    grant: ResourceGrant
+    work: TaskWork
+    attachments: tuple[()] = ()
+
+    def show(self) -> str:
+        return self.job.by_hand
+
+
+class MakeFrontEnd:
+    """Accepts makes at the listener, and is done when the first of them, the outermost, has gone."""
+
+    master: Master
+
+    def __init__(self, folder: StateFolder) -> None:
+        self._folder = folder
+        self._log_path = os.path.abspath(f"{FOLDER}/runs/{folder.run}.jsonl")
+        self._makes: list[_Make] = []
+        self._outermost: _Make | None = None
+        self._expects_more = True
+        self._planned = 0
+        self._written: dict[str, tuple[ExpectedFile, str, set[str]]] = {}
+        """Each file that this run has made, with the host that wrote it and those that have seen it."""
+        self.jobs: list[SubmittedJob] = []
+        """By their task ids."""
+        self.running: dict[int, SubmittedJob] = {}
+        """By the ids of their attempts."""
+
+    def plan(self) -> TaskBatch:
+        new, self._planned = [job.spec for job in self.jobs[self._planned :]], len(self.jobs)
+        return TaskBatch(new, [task.id for task in new], self._expects_more)
+
+    def check(self, requests: Sequence[CheckRequest], deadline: float) -> list[CheckResult]:
+        results: list[CheckResult] = []
+        for task, _, _ in requests:
+            job, folder = self.jobs[task.id], self._folder
+            earlier = folder.records.unfinished([job.record]) if folder.dead_runs else None
+            job.had_orphan |= bool(earlier)
+            orphan = earlier and folder.orphan_of(earlier)
+            results.append(Stale(job.reason, job.properties.request, job.properties.time, orphan))
+        return results
+
+    def inputs(self, task: TaskSpec) -> list[Read]:
+        return list(map(self._describe_input, self.jobs[task.id].reads))
+
+    def _describe_input(self, path: str) -> Read:
+        if path in self._written:
+            (_, size, _), host, _ = self._written[path]
+            return path, size, host
+        return path, os.path.getsize(path) if os.path.isfile(path) else 0, None
+
+    def action(self, task: TaskSpec, grant: ResourceGrant) -> _JobAction:
+        job = self.running[grant.attempt_id] = self.jobs[task.id]
+        variables = job.variables | ({"CUDA_VISIBLE_DEVICES": ",".join(grant.gpus)} if grant.gpus else {})
+        work: TaskWork = {
+            "action": {"command": job.script, "env": variables},
+            "outputs": {"paths": (), "watched": task.outputs},
+        }
+        if job.properties.timeout:
+            work["action"]["timeout"] = job.properties.timeout
+        written = [self._written[path] for path in job.reads if path in self._written]
+        # A later recipe may have changed or moved a file, and then there is nothing to wait for.
+        if awaited := [file for file, _, seen_on in written if grant.host not in seen_on and is_visible(*file)]:
+            work["awaited"] = awaited
+        for mark in job.marks:
+            mark.start_attempt(bool(job.attempts) or job.had_orphan, {"host": grant.remote_host, "log": self._log_path})
+        start = Unfinished(self._folder.run, grant.remote_host, [job.record], {}, [], "started")
+        self._folder.records.put_unfinished(start)
+        job.attempts += 1
+        return _JobAction(job, grant, work)
+
+    def finished(self, action: _JobAction, ending: Ending, result: AttemptResult | None) -> None:
+        job = self.running.pop(action.grant.attempt_id)
+        job.attempts -= ending == "withdrawn"
+        job.was_killed = ending != "lost" and job.make.is_killing
+        if ending != "lost":
+            self._folder.records.withdraw(job.record)
+            for mark in job.marks:
+                mark.end_attempt()
+        if result:
+            self._succeeded(job, action.grant, result)
+
+    def _succeeded(self, job: SubmittedJob, grant: ResourceGrant, result: AttemptResult) -> None:
+        """The make is told only once this machine sees the files, since it will go by their mtimes."""
+        for path in job.reads:
+            if path in self._written:
+                self._written[path][2].add(grant.host)
+        watched = result.get("watched", {})
+        files = [(path, stamp[0], stamp[1]) for path in job.spec.outputs if (stamp := watched.get(path))]
+        self._written.update({file[0]: (file, grant.host, {grant.host}) for file in files})
+        if grant.remote_host and files:
+            self.master.checks.await_files(files, partial(self._files_awaited, job))
+        else:
+            job.make.end(job, "succeeded")
+
+    def _files_awaited(self, job: SubmittedJob, unseen: Sequence[ExpectedFile]) -> None:
+        if unseen:
+            job.make.say(job, f"failed: the master does not see {unseen[0][0]} as it was written")
+        job.make.end(job, "failed" if unseen else "succeeded")
+
+    def abandoned(self, task: TaskSpec) -> None:
+        job = self.jobs[task.id]
+        is_withdrawn = job in job.make.withdrawn
+        if job.stops_its_make and not is_withdrawn:
+            job.make.withdraw(kill=False)  # at once, since the make may be busy
+        # The cause of a failure is logged later in this turn, and has to reach the make before the job's end.
+        self.master.loop.post(partial(job.make.end, job, "failed" if job.attempts or not is_withdrawn else "withdrawn"))
+
+    def write(self, stream: int, data: bytes, source: Any, done: Callable[[], object] | None = None) -> None:
+        """Pass a job's output to its own make, which may have been redirected."""
+        job = self.running.get(source[0])
+        if job and done:
+            job.make.write(job, stream, data, done)
+        elif done:
+            done()
+
+    def listen(self, fd: int) -> None:
+        self.master.loop.on_readable(fd, partial(self._accept, socket.socket(fileno=fd)))
+
+    def _accept(self, listener: socket.socket) -> None:
+        data, fds, _, _ = socket.recv_fds(listener, 1, 1)
+        for fd in fds:
+            os.set_inheritable(fd, False)
+            self._makes.append(_Make(self.master, fd, self.jobs, self._make_gone))
+            self._outermost = self._outermost or self._makes[0]
+        if not data:
+            self.master.loop.on_readable(listener.fileno(), None)
+            self._expects_more &= self._outermost is not None
+
+    def _make_gone(self, make: _Make) -> None:
+        self._makes.remove(make)
+        if make is self._outermost:
+            for nested in self._makes:
+                nested.withdraw(kill=True)
+            self._expects_more = False
+
+    @property
+    def has_outermost_make(self) -> bool:
+        return self._outermost in self._makes
+
+    def close(self) -> str:
+        """End every job that a make still waits for. Returns the outcome that the outermost make has reported."""
+        for make in self._makes:
+            make.close()
+        return self._outermost.outcome if self._outermost else "failed"
+
+
+class _Make:
+    """The connection to one make."""
+
+    def __init__(self, master: Master, fd: int, all_jobs: list[SubmittedJob], on_gone: Callable[[_Make], object]) -> None:
+        self._master = master
+        self._all_jobs = all_jobs
+        self._on_gone = on_gone
+        self._channel = Channel(master.loop, fd, os.dup(fd), protocol.DOWNWARD_LIMIT, self._received, self._gone)
+        self._task_ids: dict[int, int] = {}
+        self._open: dict[int, SubmittedJob] = {}
+        """The jobs whose end the make has yet to be told, by their ids in the make."""
+        self._unwritten: deque[Callable[[], object]] = deque()
+        """For each piece of output that the make has yet to write, what to call once it has."""
+        self._unset = ""
+        """A line of shell that removes the variables which hosts inherit from us, and the make's jobs lack."""
+        self.variables: dict[str, str] = {}
+        """What the jobs get beside the environment that hosts inherit from us, or in place of a worker's own values."""
+        self.withdrawn: set[SubmittedJob] = set()
+        self.is_killing = False
+        self.outcome = "failed"
+
+    def _received(self, line: bytes) -> None:
+        message: ToDispatcher = protocol.decode(line)
+        if message["op"] == "submit":
+            preamble = self._unset + (f"cd -P {quote('./' + message['folder'])}\n" if message["folder"] != "." else "")
+            job = SubmittedJob(self, len(self._all_jobs), message, [self._task_ids[n] for n in message["needs"]], preamble)
+            self._all_jobs.append(job)
+            self._task_ids[job.id_in_make], self._open[job.id_in_make] = job.spec.id, job
+        elif message["op"] == "written":
+            self._unwritten.popleft()()
+        elif message["op"] == "environment":
+            wanted, given = message["variables"], {*message["given"], *THREAD_COUNTS}
+            unset = [name for name in os.environ if name not in wanted and name.isidentifier() and name != MARK]
+            self._unset = f"unset -v {' '.join(unset)}\n" if unset else ""
+            self.variables = {
+                name: value
+                for name, value in wanted.items()
+                if (os.environ.get(name) != value or name in given) and name not in _SET_BY_THE_SHELL
+            }
+        elif message["op"] == "withdraw":
+            self.withdraw(message["kill"])
+        else:
+            self.outcome = message["outcome"]
+
+    def _gone(self, problem: str | None) -> None:
+        while self._unwritten:
+            self._unwritten.popleft()()
+        self.withdraw(kill=True)
+        self._on_gone(self)
+
+    def _send(self, message: FromDispatcher) -> None:
+        self._channel.send(protocol.encode(message))
+
+    def withdraw(self, kill: bool) -> None:
+        self.is_killing |= kill
+        self.withdrawn.update(self._open.values())
+        self._master.call_off([job.spec.id for job in self._open.values()], kill)
+
+    def write(self, job: SubmittedJob, stream: int, data: bytes, done: Callable[[], object]) -> None:
+        if self._channel.closed:
+            done()
+        else:
+            self._unwritten.append(done)
+            text = b2a_base64(data, newline=False).decode()
+            self._send({"op": "output", "id": job.id_in_make, "stream": stream, "data": text})
+
+    def say(self, job: SubmittedJob, text: str) -> None:
+        """Print a remark of ours after all that the job has printed."""
+        self.write(job, 2, os.fsencode(f"pwflow: {show_name(job.spec.name)} {text}\n"), lambda: None)
+
+    def end(self, job: SubmittedJob, ending: ClaimEnding) -> None:
+        if self._open.pop(job.id_in_make, None):
+            ending = "killed" if ending == "failed" and job.was_killed else ending
+            self._send({"op": "ended", "id": job.id_in_make, "ending": ending})
+        job.script, job.by_hand, job.reads = "", "", []  # the job is kept until the end of the run
+
+    def close(self) -> None:
+        for job in list(self._open.values()):
+            self.end(job, "failed" if job.attempts else "withdrawn")
+        self._channel.flush()
+        self._channel.close()

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pwflow.cluster.spec import Cluster
 from pwflow.config.settings import Settings
@@ -63,7 +63,16 @@ class _Dispatcher:
         self._progress = Progress(console, silent=True)
         self._front = front = MakeFrontEnd(folder)
         make_ignores_ctrl_c = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
-        front.master = Master(front, cluster, settings, folder, front, self._emit, self._log.flush)
+        emit: Any = self._emit
+        front.master = Master(
+            front,
+            cluster,
+            settings,
+            folder,
+            front,
+            lambda event, **rest: emit({"event": event, **rest}),
+            self._log.flush,
+        )
         if make_ignores_ctrl_c:  # a master catches it even then, and would stop the jobs of a make that goes on
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         self._make_pid = os.getppid()

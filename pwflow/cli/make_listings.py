@@ -125,7 +125,8 @@ def _target(target: Target) -> Iterator[str]:
         yield from _variable(name, variable, f"{target.name}: ")
     if not target.is_target:
         yield "# Not a target:"
-    yield f"{target.name}:{':' * bool(target.entry_of)}{_show_needs([(need.name, kind) for need, kind in target.edges])}"
+    needs = _show_needs([(need.name, kind) for need, kind in target.edges])
+    yield f"{target.name}:{':' * bool(target.entry_of)}{needs}"
     if target.phony:
         yield "#  Phony target (prerequisite of .PHONY)."
     if target.precious:

@@ -105,6 +105,7 @@ class Claim:
 
 class TargetClaims:
     """All the claims of one make. It keeps the make's folders of marks, and their heartbeat."""
+
     def __init__(self, unfinished: UnfinishedTargets, heartbeat: float, say: Callable[[str], object]) -> None:
         self._unfinished = unfinished
         self._say = say
@@ -279,7 +280,9 @@ class TargetClaims:
             self._note(ours, {"within": fields.get("recipe")})
             return
         # A recipe for a link may only set the link, and leave the file behind it as it is.
-        is_for_the_link = "through_link" in ours.fields and "through_link" not in fields and fields.get("recipe") != recipe
+        is_for_the_link = (
+            "through_link" in ours.fields and "through_link" not in fields and fields.get("recipe") != recipe
+        )
         if mark.is_running:
             return
         is_repaired = mark.is_repaired
@@ -507,9 +510,6 @@ def _clear(file: str, before: list[int] | None, left: list[int] | None, root: st
     return shutil.move(file, next(name for name in names if not os.path.lexists(name)))
 
 
-
-
-
 def _end_processes(tag: str) -> None:
     """Kill every process on this machine that carries the tag, and wait until they are gone."""
     deadline = monotonic() + _PATIENCE
@@ -560,7 +560,3 @@ def main(folders_in_hex: list[str]) -> None:
     for folder in folders:
         with suppress(OSError):
             os.unlink(f"{folder}/{ALIVE}")
-
-
-
-

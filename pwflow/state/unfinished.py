@@ -230,6 +230,7 @@ class Mark:
 
 class UnfinishedTargets:
     """One make's reader of marks."""
+
     def __init__(self) -> None:
         self.run = f"make{os.getpid()}x{os.urandom(3).hex()}"
         self.outer_tags = os.environ.get(MARK, "").split()
@@ -360,8 +361,7 @@ class UnfinishedTargets:
         return [mark for mark in marks if _is_trusted(mark.path, root)]
 
     def is_outer(self, mark: Mark) -> bool:
-        """Whether this make runs within the mark's recipe. That may have emptied the environment, so ancestors count.
-        """
+        """Whether this make runs within the mark's recipe. Ancestors count, as a recipe may empty the environment."""
         if mark.tag in self.outer_tags:
             return True
         run = mark.tag.partition(".")[0] + "."
@@ -374,15 +374,15 @@ class UnfinishedTargets:
         fields = mark.fields
         if "power_cut" in fields:
             return recipe is not None  # a source may well be empty
-        if fields.get("recipe") != recipe and (fields.get("delegated") or (fields.get("runs_make") and mark.is_running)):
+        if fields.get("recipe") != recipe and (
+            fields.get("delegated") or (fields.get("runs_make") and mark.is_running)
+        ):
             return False
         return not fields.get("through_link") or mark.is_touched or mark.is_running
 
     def marks(self, name: str, recipe: int | None) -> list[Mark]:
         """The marks that forbid a make with this recipe, or with none, to trust the file."""
         return [mark for mark in self.all_marks(name, self.files_of(name)) if self.concerns(mark, recipe)]
-
-
 
 
 def _has_link_above(name: str) -> bool:
@@ -481,7 +481,3 @@ def _may_be_lost(file: str, periods: list[Period]) -> bool:
             with open(file, "rb") as stream:
                 return status.st_size % _BLOCK == 0 or os.pread(stream.fileno(), 1, status.st_size - 1) == b"\0"
     return False
-
-
-
-

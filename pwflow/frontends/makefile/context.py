@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from stat import S_ISFIFO
-from time import monotonic
 from collections.abc import Callable
 from functools import cached_property
+from stat import S_ISFIFO
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from pwflow.config.settings import Settings
@@ -31,6 +31,7 @@ Dispatch = Callable[[int], int]
 
 class MakeContext:
     """The state of one make's process. `program` is what $(MAKE) gives, and `level` is MAKELEVEL."""
+
     def __init__(
         self,
         program: str,
@@ -137,8 +138,6 @@ class MakeContext:
             self.claims.close()
 
 
-
-
 class Jobserver:
     """The pipe of tokens by which all the makes and compilers of one build share its cores.
 
@@ -194,8 +193,6 @@ class Jobserver:
         if len(self._held) > count:
             os.write(self._write_fd, self._held[count:])
             del self._held[count:]
-
-
 
 
 def _inherited_dispatcher() -> tuple[int, str] | None:

@@ -122,7 +122,9 @@ class MakeBuild:
         if job := walk.next_job():
             from pwflow.frontends.makefile.running.runner import JobRunner
 
-            runner = JobRunner(self._context, walk, options, self._database, self.remaker.marks, self._name_missing_makefile)
+            runner = JobRunner(
+                self._context, walk, options, self._database, self.remaker.marks, self._name_missing_makefile
+            )
             runner.run(job)
             if runner.is_aborted:
                 raise Aborted

@@ -160,7 +160,6 @@ class MakeJob:
         lines = [join(command.argv) + " || true" * command.may_fail for command in self.commands if command.argv]
         return to_system("\n".join(lines))
 
-
     @property
     def owners(self) -> list[Target]:
         """What others name as a prerequisite when they need this job."""

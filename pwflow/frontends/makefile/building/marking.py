@@ -32,6 +32,7 @@ def _describe(text: str) -> tuple[int, bool]:
 
 class TargetMarks:
     """The marks of one reading's targets. With `may_tidy`, the marks of repaired files are removed when found."""
+
     def __init__(self, context: MakeContext, database: RuleDatabase, files: FileFinder, may_tidy: bool) -> None:
         self._context = context
         self._unfinished = context.unfinished

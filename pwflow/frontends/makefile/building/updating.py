@@ -199,7 +199,9 @@ class Remaker:
         mtime = self._files.mtime_at(target.name)
         if mtime == MISSING or (mtime == target.mtime and not target.is_unfinished):
             return False
-        if not (target.is_unfinished or target.examined_after == self.recipes_begun or self.marks.has_seen_other_makes()):
+        if not (
+            target.is_unfinished or target.examined_after == self.recipes_begun or self.marks.has_seen_other_makes()
+        ):
             return False
         target.mtime, target.is_unfinished = mtime, False
         return not is_stale(mtime)

@@ -95,7 +95,6 @@ export MAKEFLAGS="$before $flags${MAKEFLAGS:${#before}}"\
 """
 
 
-
 class DispatcherClient:
     def __init__(self, printer: Printer, dispatcher: Callable[[int], int] | tuple[int, str]) -> None:
         """`dispatcher` is the function to fork, or the listener and folder of one that is running."""
@@ -252,5 +251,3 @@ def _script_of(job: MakeJob, tags: str, speaker: str, is_silent: bool) -> str:
 
 def _complaint(text: str, status: str) -> str:
     return f"""printf '%s Error %s\\n' {quote(text)} "{status}" >&2"""
-
-

@@ -37,7 +37,7 @@ from pwflow.remote.wire.protocol import Channel
 from pwflow.remote.worker.spawning import THREAD_COUNTS
 from pwflow.state.claims import ClaimEnding, HeldMark
 from pwflow.state.folder import FOLDER, StateFolder
-from pwflow.state.records import Unfinished
+from pwflow.state.records import Unfinished, lasting_id
 
 if TYPE_CHECKING:
     from pwflow.frontends.makefile.running.client import FromDispatcher, SubmitJob, ToDispatcher
@@ -142,12 +142,15 @@ class MakeFrontEnd:
             work["awaited"] = awaited
         for mark in job.marks:
             mark.start_attempt(bool(job.attempts) or job.had_orphan, {"host": grant.remote_host, "log": self._log_path})
-        start = Unfinished(self._folder.run, grant.remote_host, [job.record], {}, [], "started")
+        run = self._folder.run
+        start = Unfinished(
+            run, grant.remote_host, [job.record], {}, [], "started", (), [lasting_id(run, grant.attempt_id)]
+        )
         self._folder.records.put_unfinished(start)
         job.attempts += 1
         return _JobAction(job, grant, work)
 
-    def finished(self, action: _JobAction, ending: Ending, result: AttemptResult | None) -> None:
+    def finished(self, action: _JobAction, ending: Ending, result: Any) -> None:
         job = self.running.pop(action.grant.attempt_id)
         job.attempts -= ending == "withdrawn"
         job.was_killed = ending != "lost" and job.make.is_killing
@@ -226,7 +229,9 @@ class MakeFrontEnd:
 class _Make:
     """The connection to one make."""
 
-    def __init__(self, master: Master, fd: int, all_jobs: list[SubmittedJob], on_gone: Callable[[_Make], object]) -> None:
+    def __init__(
+        self, master: Master, fd: int, all_jobs: list[SubmittedJob], on_gone: Callable[[_Make], object]
+    ) -> None:
         self._master = master
         self._all_jobs = all_jobs
         self._on_gone = on_gone
@@ -248,7 +253,9 @@ class _Make:
         message: ToDispatcher = protocol.decode(line)
         if message["op"] == "submit":
             preamble = self._unset + (f"cd -P {quote('./' + message['folder'])}\n" if message["folder"] != "." else "")
-            job = SubmittedJob(self, len(self._all_jobs), message, [self._task_ids[n] for n in message["needs"]], preamble)
+            job = SubmittedJob(
+                self, len(self._all_jobs), message, [self._task_ids[n] for n in message["needs"]], preamble
+            )
             self._all_jobs.append(job)
             self._task_ids[job.id_in_make], self._open[job.id_in_make] = job.spec.id, job
         elif message["op"] == "written":

@@ -234,7 +234,9 @@ class JobRunner:
         self._local_count -= 1
         if self._is_in_batch_job and not failed and job.claim:
             self._doubt(job)
-        self._job_ended(job, "succeeded" if not failed else "killed" if attempt.status < 0 or self._signal else "failed")
+        self._job_ended(
+            job, "succeeded" if not failed else "killed" if attempt.status < 0 or self._signal else "failed"
+        )
 
     def _doubt(self, job: MakeJob) -> None:
         """A short recipe is unlikely to have met the signal, and nested makes are many, so both are doubted less."""
@@ -325,6 +327,7 @@ def _is_in_foreground() -> bool:
 
 class JobSlots:
     """Decides whether one more job may start on this machine: by -j, by -l, and by its `# pwflow:` comment."""
+
     def __init__(self, jobs: int, jobserver: Jobserver | None, load: float | None, limits: dict[str, int]) -> None:
         """`jobs` is 0 for no limit."""
         self._jobserver = jobserver
@@ -348,8 +351,7 @@ class JobSlots:
 
     @cached_property
     def _most_jobs(self) -> int:
-        """The bound from open files, of which -O takes two a job, and from processes, of which a job takes about four.
-        """
+        """The bound from open files, of which -O takes two a job, and from processes, about four a job."""
         return min((machine.file_limit() - 32) // 2, machine.spare_processes() // 4 + _FEW_JOBS)
 
     def take(self, job: MakeJob) -> bool:

@@ -75,7 +75,7 @@ def make_settings(**values: object) -> Settings:
 
 
 def convert_setting(name: str, value: object) -> tuple[str, object]:
-    """The field that a value belongs in, and the value as it is kept there. A bad one raises ValueError."""
+    """The field of `Settings` that a value belongs in, and the converted value. Raises ValueError."""
     if name == "jobs" and (isinstance(value, os.PathLike) or (isinstance(value, str) and names_hosts_file(value))):
         name = "hosts"
     return name, _CONVERTERS[name](value)
@@ -152,7 +152,7 @@ def _limits(value: object) -> tuple[tuple[str, int], ...]:
 
 
 def _address(value: object) -> str:
-    """As ADDRESS:PORT. Port 0 is any free one."""
+    """Returns ADDRESS:PORT, where port 0 stands for any free port."""
     text = str(value).strip()
     found = re.fullmatch(r"([\w.-]*|\[[0-9a-fA-F:]+\])(?::([0-9]{1,5}))?", ":" * text.isdigit() + text, re.ASCII)
     if not text or not found or type(value) not in (str, int) or int(found[2] or 0) > 65535:
@@ -172,7 +172,7 @@ SPECULATION = r"(?i)late|learned(:.+)?|small:.*|none"
 
 
 def _speculation(value: object) -> str | None:
-    """`late`, `small:` and seconds, or `learned` with or without `:` and a path."""
+    """Returns `late`, `small:` and seconds, or `learned` with or without `:` and a path."""
     text = str(value).strip()
     if not re.fullmatch(SPECULATION, text):
         try:
@@ -184,8 +184,8 @@ def _speculation(value: object) -> str | None:
     return None if kind == "none" else kind + colon + (f"{positive_duration(rest):.12g}" if kind == "small" else rest)
 
 
-def _on_hosts(value: object) -> str:
-    """Each host fills in its own home and variables."""
+def _path_on_hosts(value: object) -> str:
+    """Checks a path but leaves it unexpanded, since each host fills in its own home and variables."""
     _path(value)
     return str(value)
 
@@ -235,7 +235,7 @@ _CONVERTERS: dict[str, Callable[[object], object]] = {
     "hash_limit": parse_size,
     "pass_env": _variable_names,
     "software": _path,
-    "software_dir": _on_hosts,
+    "software_dir": _path_on_hosts,
     "software_cache": _path,
     "container_rules": _container_rules,
     "archive": _path,

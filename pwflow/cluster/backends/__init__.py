@@ -1,1 +1,1 @@
-"""Batch systems: reading an allocation, and submitting, watching and cancelling jobs."""
+"""Batch systems: reading an allocation, and submitting, polling and cancelling jobs. Start with `base.py`."""

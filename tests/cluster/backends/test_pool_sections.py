@@ -97,3 +97,11 @@ def test_the_id_that_submit_prints_is_the_one_cancelled(read, printed, job):
     submitter.obey(SubmitOrder(job_of(pool)))
     submitter.finish()
     assert Path("cancelled").read_text() == job + "\n"
+
+
+def test_a_cancel_that_fails_is_reported_only_for_a_job_that_may_still_be_queued(read, capfd):
+    [pool] = read("batch: {submit: echo 12, cancel: 'false {id}'}").pools
+    Submitter("jobs/run", [job_of(pool)._replace(id="7", has_started=True)]).finish()
+    assert capfd.readouterr().err == ""
+    Submitter("jobs/run", [job_of(pool)._replace(id="7")]).finish()
+    assert "warning: `false 7` failed, so that job may still be queued" in capfd.readouterr().err

@@ -1,25 +1,37 @@
-"""What the command does with hosts and without a workflow: `--check-hosts`, `--join` and `--drain`."""
+"""The modes that act on hosts and need no workflow: `--check-hosts`, `--clear-mounts`, `--join` and `--drain`."""
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from pwflow.cli.arguments import UserRequest
-from pwflow.cli.messages import say
+from pwflow.cli.output import say
 from pwflow.cluster.choice import cluster_for
-from pwflow.cluster.probe import Finding
 from pwflow.config.settings import Settings
 from pwflow.config.units import count, show_size
 from pwflow.errors import PwflowError
+
+if TYPE_CHECKING:
+    from pwflow.cluster.probe import Finding
+
+_HEADINGS = ("host", "reach", "python", "cores", "mem", "gpus", "clock", "working folder")
 
 
 def perform(request: UserRequest, settings: Settings) -> int:
     if request.mode == "check_hosts":
         return _check_hosts(settings)
+    if request.mode == "clear_mounts":
+        from pwflow.cluster.probe import clear_mounts
+
+        lines, is_clear = clear_mounts(settings)
+        print(*lines, sep="\n")
+        return 0 if is_clear else 2
     if request.mode == "join":
         from pwflow.cluster.launchers.joiner import join
 
         if "hosts" in request.flags:
             raise PwflowError("--join adds this machine alone, so -j can only give its number of cores")
-        # The project's pwflow.yml speaks of the master's cores.
+        # `jobs` in the project's pwflow.yml is meant for the master's machine.
         join(request.subject, settings if "jobs" in request.flags else settings._replace(jobs=None), say)
     else:
         from pwflow.cluster.autoscale.drain import ask_to_drain
@@ -36,7 +48,7 @@ def _check_hosts(settings: Settings) -> int:
         print(cluster.origin)
     findings = probe(cluster, settings) if cluster.hosts else []
     if findings:
-        print(hosts_table(findings))
+        print(_hosts_table(findings))
     trials = [try_pool(pool) for pool in cluster.pools]
     for trial in trials:
         print(trial.line)
@@ -45,13 +57,7 @@ def _check_hosts(settings: Settings) -> int:
     return 2 if any(finding.problem for finding in findings) or not all(trial.is_usable for trial in trials) else 0
 
 
-# What `--check-hosts` prints.
-
-
-_HEADINGS = ("host", "reach", "python", "cores", "mem", "gpus", "clock", "working folder")
-
-
-def hosts_table(findings: list[Finding]) -> str:
+def _hosts_table(findings: list[Finding]) -> str:
     rows = [_HEADINGS, *map(_row, findings)]
     widths = [max(len(row[column]) for row in rows if column < len(row) - 1) for column in range(len(_HEADINGS) - 1)]
     lines = ["  ".join([*map(str.ljust, row[:-1], widths), row[-1]]) for row in rows]

@@ -110,12 +110,6 @@ def _dispatch(request: UserRequest) -> int:
     if request.mode == "show_config":
         print(show_config(settings, origins), end="")
         return 0
-    if request.mode == "clear_mounts":
-        from pwflow.cluster.probe import clear_mounts
-
-        lines, is_clear = clear_mounts(settings)
-        print(*lines, sep="\n")
-        return 0 if is_clear else _REFUSED
     if request.replays:
         from pwflow.cli.simulating import simulate
 
@@ -125,7 +119,7 @@ def _dispatch(request: UserRequest) -> int:
         from pwflow.views.archive import archive_pending
 
         return 0 if archive_pending(settings, say) else _REFUSED
-    if request.mode in ("check_hosts", "join", "drain"):
+    if request.mode in ("check_hosts", "clear_mounts", "join", "drain"):
         from pwflow.cli import host_modes
 
         return host_modes.perform(request, settings)

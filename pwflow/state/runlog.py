@@ -63,10 +63,6 @@ class RunLog:
         if self.listener:
             self.listener(timed)
 
-    @cached_property
-    def _mask(self) -> Mask:
-        return Mask(os.environ, self.secrets())
-
     def flush(self) -> None:
         with self._lock:
             events = self._queued[:]
@@ -74,7 +70,7 @@ class RunLog:
             if not events or self._file.closed:
                 return
             # One call encodes all. A quote within a string is escaped, so this text occurs only between two events.
-            lines = to_json(_masked(events, self._mask))[1:-1].replace('},{"event":"', '}\n{"event":"')
+            lines = to_json(self._masked(events))[1:-1].replace('},{"event":"', '}\n{"event":"')
             data = (lines + "\n").encode("ascii")
             try:
                 while data:
@@ -87,6 +83,39 @@ class RunLog:
         self.flush()
         with suppress(OSError):
             self._file.close()
+
+    @cached_property
+    def _mask(self) -> Mask:
+        """Made when a text first needs it. `secrets` may look at every task, which a run with no work is spared."""
+        return Mask(os.environ, self.secrets())
+
+    def _masked(self, events: list[_Fields]) -> list[_Fields]:
+        """Copies of the events without the values that the common mask and their own `secrets` name."""
+        masked: list[_Fields] = []
+        frequent: list[int] = []
+        texts: list[object] = []
+        for event in events:
+            kind = event["event"]
+            if "secrets" in event:
+                event = _without_own_secrets(event, self._mask)
+            if "failure" in event:
+                event = _with_masked_failure(self._mask, event)
+            if kind == "output" and "skipped" in event:
+                event = event | {"text": self._mask.apply_to_cut(event["text"])}
+            elif kind in _FREQUENT_TEXT:
+                frequent.append(len(masked))
+                texts += map(event.get, _FREQUENT_TEXT[kind])
+            elif kind != "attempt_ended" or event["cause"] != "ok":
+                event = event | {
+                    key: self._mask.apply(event[key]) for key in _FREE_TEXT.get(kind, ()) if event.get(key)
+                }
+            masked.append(event)
+        values = self._mask.found_in(to_json(list(filter(None, texts)))) if any(texts) else []
+        for index in frequent if values else ():
+            event = masked[index]
+            keys = event.keys() & _FREQUENT_TEXT[event["event"]]
+            masked[index] = event | {key: _hide(self._mask, key, event[key], values) for key in keys}
+        return masked
 
 
 def _prune(folder: str, keep: int) -> None:
@@ -107,33 +136,6 @@ def _has_attempts(path: str) -> bool:
         start = file.read(_LONGEST_IDLE_LOG)
         return len(start) == _LONGEST_IDLE_LOG or b'{"event":"attempt_started"' in start
     return False
-
-
-def _masked(events: list[_Fields], mask: Mask) -> list[_Fields]:
-    """Copies of the events without the values that `mask` and their own `secrets` name."""
-    masked: list[_Fields] = []
-    frequent: list[int] = []
-    texts: list[object] = []
-    for event in events:
-        kind = event["event"]
-        if "secrets" in event:
-            event = _without_own_secrets(event, mask)
-        if "failure" in event:
-            event = _with_masked_failure(mask, event)
-        if kind == "output" and "skipped" in event:
-            event = event | {"text": mask.apply_to_cut(event["text"])}
-        elif kind in _FREQUENT_TEXT:
-            frequent.append(len(masked))
-            texts += map(event.get, _FREQUENT_TEXT[kind])
-        elif kind != "attempt_ended" or event["cause"] != "ok":
-            event = event | {key: mask.apply(event[key]) for key in _FREE_TEXT.get(kind, ()) if event.get(key)}
-        masked.append(event)
-    values = mask.found_in(to_json(list(filter(None, texts)))) if any(texts) else []
-    for index in frequent if values else ():
-        event = masked[index]
-        keys = event.keys() & _FREQUENT_TEXT[event["event"]]
-        masked[index] = event | {key: _hide(mask, key, event[key], values) for key in keys}
-    return masked
 
 
 def _without_own_secrets(event: _Fields, common: Mask) -> _Fields:

@@ -1,4 +1,4 @@
-"""The cost of one dispatch in the core alone, and how it grows with the ready tasks and with the hosts.
+"""The cost of one dispatch in the scheduler alone, and how it grows with the ready tasks and with the hosts.
 
 python -m benchmarks.dispatch [--repeats N] [CASE ...]
 
@@ -14,14 +14,17 @@ from random import Random
 from typing import NamedTuple
 
 from benchmarks.measure import read_options
+from pwflow.model.frontend import RuleSpec, TaskSpec
 from pwflow.model.resources import CORE, Request
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.scheduler import Policy, Scheduler
-from pwflow.scheduler.state import READY, Attempt, Host, Node
+from pwflow.scheduler.graph import READY
+from pwflow.scheduler.messages import Policy
+from pwflow.scheduler.scheduler import Scheduler
 
 GB = 1 << 30
 DISPATCHES = 2000
 _CORES, _MEM = 8, 64 * GB
+_RULES = [RuleSpec(("", 0), None, priority=priority) for priority in (0, 1)]
 
 Asks = Callable[[Random], Request]
 
@@ -65,34 +68,33 @@ class Bench:
     def __init__(self, case: Case, ready: int, hosts: int) -> None:
         self._case = case
         self._random = Random(0)
-        self._core = Scheduler([Host(number, f"node{number}") for number in range(hosts)], case.policy)
-        self._running: deque[Attempt] = deque()
+        self._scheduler = Scheduler([m.HostShape(f"node{number}") for number in range(hosts)], case.policy)
+        self._running: deque[m.Start] = deque()
         self._planned = 0
         if case.moving:
             self._plan(lambda _: Request(cores=_CORES // 2 * CORE, mem=_MEM // 2 + 1), hosts)
             self._running.clear()
             self._plan(case.moving, 1, priority=1)
-        while (missing := ready - self._core.states.count[READY]) > 0:
+        while (missing := ready - self._scheduler.graph.count[READY]) > 0:
             self._plan(case.waiting, missing)
 
     def _plan(self, asks: Asks, number: int, priority: int = 0) -> None:
-        nodes = [Node(self._planned + index, "task", [], asks(self._random)) for index in range(number)]
+        first, rule = self._planned, _RULES[priority]
+        ids, requests = range(first, first + number), [asks(self._random) for _ in range(number)]
         self._planned += number
-        for node in nodes:
-            node.priority = priority
-        events: deque[m.Event] = deque([m.Planned(nodes, nodes)])
+        events: deque[m.Event] = deque([m.Planned([TaskSpec(each, "task", rule) for each in ids], ids)])
         while events:
-            for action in self._core.handle(events.popleft()):
+            for action in self._scheduler.handle(events.popleft()):
                 if type(action) is m.Check:
-                    events.append(m.Stale(action.node, action.node.task, near=self._near()))
+                    events.append(m.MustRun(action.task.id, requests[action.task.id - first], near=self._near()))
                 elif type(action) is m.Connect:
                     events.append(m.HostUp(action.host, _CORES, _MEM, []))
-        self._running += (action.attempt for action in self._core.handle(m.Tick(0.0)) if type(action) is m.Began)
+        self._running += (action.start for action in self._scheduler.handle(m.Tick(0.0)) if type(action) is m.Began)
 
     def _near(self) -> tuple[tuple[int, int], ...]:
         if not self._case.has_inputs:
             return ()
-        hosts = len(self._core.hosts)
+        hosts = len(self._scheduler.hosts.by_id)
         first = self._random.randrange(hosts)
         return (first, 100), ((first + 1) % hosts, 60)
 
@@ -101,7 +103,7 @@ class Bench:
         case = self._case
         began = time.process_time()
         for _ in range(DISPATCHES):
-            self._core.handle(m.Ended(self._running.popleft().id, "ok", 1.0))
+            self._scheduler.handle(m.Ended(self._running.popleft().id, "ok", 1.0))
             self._plan(case.moving or case.waiting, 1, priority=bool(case.moving))
         return (time.process_time() - began) / DISPATCHES * 1e6
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.locality FOLDER [--match 'montage*'] [--hosts 8] [--cores 4 48] [--bandwidth 125] [--copies]
 
-FOLDER holds traces in WfFormat 1.5, such as those of the WfInstances project. The real core, partitioner and tally of
+FOLDER holds traces in WfFormat 1.5, such as those of the WfInstances project. The real scheduler, partitioner and tally of
 bytes run on a pretend clock, so the figures are the same on any machine. A file lies on the host that wrote it, and
 reading makes no copy unless --copies is given.
 A task takes its traced time, plus its remote intermediate bytes over the bandwidth.
@@ -16,15 +16,15 @@ from itertools import product
 from pathlib import Path
 
 from pwflow.errors import PwflowError
-from pwflow.scheduler.state import Policy
+from pwflow.scheduler.messages import Policy
 from pwflow.simulate.scenario import Scenario, Workload, read_cluster
-from pwflow.simulate.simulator import Outcome, Simulator
+from pwflow.simulate.simulator import Metrics, Simulator
 from pwflow.simulate.sources import read_trace
 
 MODES = ("--no-affinity", "affinity", "--partition", "--partition --no-steal")
 
 
-def replay(trace: Workload, mode: str, cores: int, is_known: bool, options: argparse.Namespace) -> Outcome:
+def replay(trace: Workload, mode: str, cores: int, is_known: bool, options: argparse.Namespace) -> Metrics:
     """With `is_known`, pwflow has the times and sizes that an earlier run would have recorded. Else it has none."""
     scenario = Scenario(
         read_cluster(f"{options.hosts}x{cores}:64G"),

@@ -2,7 +2,7 @@
 
     python -m benchmarks.queues FOLDER [--host-cores N]
 
-FOLDER holds traces in WfFormat 1.5. The real core runs on a pretend clock, so the figures are the same on any machine.
+FOLDER holds traces in WfFormat 1.5. The real scheduler runs on a pretend clock, so the figures are the same on any machine.
 The cores are on one host, or on hosts of N each with affinity on. Reading costs nothing.
 """
 
@@ -15,8 +15,8 @@ from pathlib import Path
 from statistics import fmean
 
 from pwflow.errors import PwflowError
-from pwflow.scheduler.state import Policy
-from pwflow.simulate.scenario import Scenario, Task, read_cluster
+from pwflow.scheduler.messages import Policy
+from pwflow.simulate.scenario import Scenario, SimulatedTask, read_cluster
 from pwflow.simulate.simulator import Simulator
 from pwflow.simulate.sources import read_trace
 
@@ -37,7 +37,7 @@ def least_span(jobs: list[tuple[float, float]], cores: int) -> float:
     return best
 
 
-def tighter_bound(tasks: list[Task], cores: int) -> float:
+def tighter_bound(tasks: list[SimulatedTask], cores: int) -> float:
     """A task cannot start before all the work that it depends on has fitted on the cores. For one-core tasks."""
     starts: list[float] = []
     ancestors: list[frozenset[int]] = []
@@ -50,7 +50,7 @@ def tighter_bound(tasks: list[Task], cores: int) -> float:
     return least_span([(start, task.seconds) for start, task in zip(starts, tasks, strict=True)], cores)
 
 
-def backwards(tasks: list[Task]) -> list[Task]:
+def backwards(tasks: list[SimulatedTask]) -> list[SimulatedTask]:
     """A schedule that is read from its end is one of this graph, so a bound for either holds for both."""
     needs: list[list[int]] = [[] for _ in tasks]
     for number, task in enumerate(tasks):

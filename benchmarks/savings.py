@@ -9,12 +9,12 @@ import argparse
 from random import Random
 from statistics import quantiles
 
-from pwflow.scheduler.speculation import Saving, Small, Table
-from pwflow.scheduler.state import Attempt, Policy
-from pwflow.simulate.scenario import Scenario, Task, Workload, read_cluster, read_slowdown
+from pwflow.config.copy_table import CopyIfSmall, CopyTable
+from pwflow.scheduler.messages import Policy, Saving, Start
+from pwflow.simulate.scenario import Scenario, SimulatedTask, Workload, read_cluster, read_slowdown
 from pwflow.simulate.simulator import Simulator
 
-POLICIES = {"late": None, "small": Small(1000), "learned": Table((0, 0.8), (0,), ((2,), (1,)))}
+POLICIES = {"late": None, "small": CopyIfSmall(1000), "learned": CopyTable((0, 0.8), (0,), ((2,), (1,)))}
 PARETO, SLOW_HOST, JITTER = "pareto:1,3", "hosts:1,10", "uniform:1,1.01"
 """With the last, the tasks' times are not known, so that their own differences look like slowdowns."""
 
@@ -25,23 +25,25 @@ class _Knowing(Simulator):
         self._first_ends: dict[int, float] = {}
         self.truth = 0.0
 
-    def seconds_of(self, attempt: Attempt, factor: float, remote_bytes: int) -> float:
-        seconds = super().seconds_of(attempt, factor, remote_bytes)
-        self._first_ends.setdefault(attempt.node.id, self.now + seconds)
+    def seconds_of(self, number: int, factor: float, remote_bytes: int) -> float:
+        seconds = super().seconds_of(number, factor, remote_bytes)
+        self._first_ends.setdefault(number, self.now + seconds)
         return seconds
 
-    def accept(self, attempt: Attempt) -> None:
-        super().accept(attempt)
-        self.truth += self._first_ends[attempt.node.id] - self.now
+    def accept(self, start: Start) -> None:
+        super().accept(start)
+        self.truth += self._first_ends[start.task.id] - self.now
 
 
 def judge(policy: str, slowdown: str, stages: int, width: int, seed: int) -> tuple[Saving, float]:
     """Stages of one rule's tasks, of 5 to 15 s, on 8 hosts of 4 cores. Returns the estimate and the truth."""
-    random, tasks = Random(seed), list[Task]()
+    random, tasks = Random(seed), list[SimulatedTask]()
     for _ in range(stages):
         first = len(tasks)
-        tasks += [Task("task", "rule", random.uniform(5, 15), [first - 1] if first else []) for _ in range(width)]
-        tasks.append(Task("stage", None, 0.0, range(first, len(tasks))))
+        tasks += [
+            SimulatedTask("task", "rule", random.uniform(5, 15), [first - 1] if first else []) for _ in range(width)
+        ]
+        tasks.append(SimulatedTask("stage", None, 0.0, range(first, len(tasks))))
     scenario = Scenario(
         read_cluster("8x4"),
         Policy(speculate=True, from_the_start=POLICIES[policy]),
@@ -50,8 +52,9 @@ def judge(policy: str, slowdown: str, stages: int, width: int, seed: int) -> tup
     )
     simulator = _Knowing(Workload("stages", tasks), scenario, seed)
     simulator.run()
-    assert simulator.core.speculation
-    return simulator.core.speculation.savings.estimate(), simulator.truth
+    saving = simulator.scheduler.savings()
+    assert saving
+    return saving, simulator.truth
 
 
 def _cell(results: list[tuple[Saving, float]]) -> str:

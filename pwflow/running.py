@@ -203,7 +203,7 @@ class Run:
             self._finished = {front.tasks[task] for task in master.finished_tasks()}
         loaded.recipes.save_versions()  # a `later` may have brought more software
         result = Result(tuple(master.attempts.ran), 0, tuple(master.failed), tuple(master.excused))
-        signal, lost = master.interrupts.signal, master.core.graph.target_lost
+        signal, lost = master.interrupts.signal, master.core.target_lost
         error = master.error
         if not error:
             try:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from pwflow.cli.arguments import UserRequest
 from pwflow.cli.output import ending_of, save, say
 from pwflow.cluster.spec import HostSpec
+from pwflow.config.copy_table import show_table
 from pwflow.config.settings import Settings, words
 from pwflow.config.units import count, parse_size
 from pwflow.errors import PwflowError
@@ -18,7 +19,6 @@ from pwflow.simulate import comparison, scenario
 from pwflow.simulate.comparison import Case, compare
 from pwflow.simulate.scenario import Workload, parts_of
 from pwflow.simulate.sources import PastRun, read_trace, read_workflow
-from pwflow.state.copy_table import show_table
 from pwflow.state.runs import choose_run
 
 if TYPE_CHECKING:

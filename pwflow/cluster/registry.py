@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from pwflow.cluster.spec import Cluster, HostSpec
 from pwflow.cluster.validation import Message
 from pwflow.errors import PwflowError
+from pwflow.model.frontend import TaskId, TaskSpec
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.state import Host, Node, Prospect
 
 if TYPE_CHECKING:
     from pwflow.state.events import Emit, HostUpEvent
@@ -30,8 +30,8 @@ def resources_of(spec: HostSpec, hello: Message) -> tuple[int, int, list[str]]:
     return spec.cores or hello["cores"], spec.mem or hello["mem"], gpus
 
 
-def _host(number: int, spec: HostSpec, only_local_tasks: bool = False) -> Host:
-    return Host(number, spec.name, spec.cores, spec.mem, spec.gpus, spec.labels, spec.is_local, only_local_tasks)
+def _shape(spec: HostSpec, only_local_tasks: bool = False) -> m.HostShape:
+    return m.HostShape(spec.name, spec.cores, spec.mem, spec.gpus, spec.labels, spec.is_local, only_local_tasks)
 
 
 class HostRegistry:
@@ -45,7 +45,7 @@ class HostRegistry:
         self.specs = list(cluster.hosts)
         self.listed = len(cluster.hosts)
         """Hosts from this index on came during the run, and do not come back once they are lost."""
-        self.hosts = [_host(number, spec, number >= for_any_task) for number, spec in enumerate(self.specs)]
+        self.shapes = [_shape(spec, number >= for_any_task) for number, spec in enumerate(self.specs)]
         self.emit = emit
         self.post = post
         self.on_up: list[Callable[[int], object]] = []
@@ -57,20 +57,18 @@ class HostRegistry:
         self._evicted: set[int] = set()
         self._released: set[int] = set()
         self._causes: dict[str, str] = {}
-        self._swept: set[Host] = set()
-        self._fenced: set[tuple[Node, str]] = set()
+        self._swept: set[int] = set()
+        self._fenced: set[tuple[TaskId, str]] = set()
         self.all_share_the_folder = True
 
-    def add(self, spec: HostSpec, origin: Prospect | None, ends_at: float) -> int:
+    def add(self, spec: HostSpec, origin: m.Prospect | None, ends_at: float) -> int:
         """It is given a name that no present host has."""
         names = (f"{spec.name}+{number}" if number > 1 else spec.name for number in count(1))
         spec = spec._replace(name=next(name for name in names if name not in self.present))
         index = self.present[spec.name] = len(self.specs)
         self.specs.append(spec)
-        self.hosts.append(_host(index, spec))
-        self.hosts[index].origin = origin
         self._ends[index] = ends_at
-        self.post(m.HostAdded(self.hosts[index]))
+        self.post(m.HostAdded(index, _shape(spec), origin))
         return index
 
     def set_end(self, index: int, ends_at: float) -> None:
@@ -78,37 +76,37 @@ class HostRegistry:
         before = self._ends.get(index, inf)
         if before != ends_at and abs(before - ends_at) > _LEAST_CHANGE:
             self._ends[index] = ends_at
-            if self.hosts[index] in self._swept:
-                self.post(m.Rescheduled(self.hosts[index], ends_at))
+            if index in self._swept:
+                self.post(m.Rescheduled(index, ends_at))
 
     def drain(self, index: int, cause: str, evict: bool = False) -> None:
         if index not in (self._evicted if evict else self._leaving) and index not in self._released:
             self._leaving[index] = cause
             if evict:
                 self._evicted.add(index)
-            self.emit({"event": "host_draining", "host": self.hosts[index].name, "cause": cause, "evict": evict})
-            self.post(m.Drain(self.hosts[index], evict))
+            self.emit({"event": "host_draining", "host": self.specs[index].name, "cause": cause, "evict": evict})
+            self.post(m.Drain(index, evict))
 
     def release(self, index: int) -> None:
         """The core is done with it."""
         self._released.add(index)
-        name, cause = self.hosts[index].name, self._leaving.setdefault(index, "its time is up")
+        name, cause = self.specs[index].name, self._leaving.setdefault(index, "its time is up")
         self.note_cause(name, f"it has left, since {cause}")
         self._forget(index)
         self.emit({"event": "host_left", "host": name, "cause": cause})
 
     def _forget(self, index: int) -> None:
-        if self.present.get(self.hosts[index].name) == index:
-            del self.present[self.hosts[index].name]
+        if self.present.get(self.specs[index].name) == index:
+            del self.present[self.specs[index].name]
 
     def note_cause(self, name: str, cause: str) -> None:
         """For the message if no host is left."""
         self._causes[name] = cause
 
     def host_up(self, index: int, hello: Message) -> None:
-        host = self.hosts[index]
+        host = self.specs[index]
         cores, mem, gpus = resources_of(self.specs[index], hello)
-        self._swept.add(host)
+        self._swept.add(index)
         self.all_share_the_folder &= hello["shared"]
         again = self._causes.pop(host.name, None) is not None and index < self.listed
         event: HostUpEvent = {
@@ -125,30 +123,36 @@ class HostRegistry:
         if self.cluster.storage == "staged":
             event["staged"] = True
         self.emit(event)
-        self.post(m.HostUp(host, cores, mem, gpus, self._ends.get(index, inf)))
+        self.post(m.HostUp(index, cores, mem, gpus, self._ends.get(index, inf)))
         for callback in self.on_up:
             callback(index)
 
     def host_lost(self, index: int, cause: str, safe_at: float | None, for_good: bool) -> None:
-        host, now = self.hosts[index], monotonic()
+        host, now = self.specs[index], monotonic()
         if index not in self._released:
             again = index < self.listed and host.name in self._causes
             self.emit(
-                {"event": "host_lost", "host": host.name, "cause": cause, "was_up": host in self._swept, "again": again}
+                {
+                    "event": "host_lost",
+                    "host": host.name,
+                    "cause": cause,
+                    "was_up": index in self._swept,
+                    "again": again,
+                }
             )
             self._causes[host.name] = cause
             if for_good := for_good or index >= self.listed or index in self._leaving:
                 self._forget(index)
-            self.post(m.HostLost(host, now, safe_at or now, for_good, index in self._evicted))
+            self.post(m.HostLost(index, now, safe_at or now, for_good, index in self._evicted))
         for callback in self.on_gone:
             callback(index, self._leaving.get(index, cause))
 
-    def fence(self, node: Node, host_names: str, seconds: float) -> tuple[Host | None, float] | None:
+    def fence(self, node: TaskSpec, host_names: str, seconds: float) -> tuple[int | None, float] | None:
         """What a task has to wait for next, given that a dead master's attempts of it may be alive on those hosts."""
         for name in host_names.split(","):
-            host = next((host for host in self.hosts if host.name == name and not host.is_local), None)
-            if host not in self._swept and (node, name) not in self._fenced:
-                self._fenced.add((node, name))
+            host = next((n for n, spec in enumerate(self.specs) if spec.name == name and not spec.is_local), None)
+            if host not in self._swept and (node.id, name) not in self._fenced:
+                self._fenced.add((node.id, name))
                 self.emit(
                     {
                         "event": "task_fenced",

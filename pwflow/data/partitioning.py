@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.cluster.spec import HostSpec
 from pwflow.data.metis import Metis
-from pwflow.model.frontend import DeclaredFiles
+from pwflow.model.frontend import DeclaredFiles, TaskId, TaskSpec
 from pwflow.remote.wire.loop import Loop
-from pwflow.scheduler.state import DONE, Node
+from pwflow.scheduler import messages as m
 
 if TYPE_CHECKING:
     from pwflow.state.events import Emit
@@ -37,15 +37,15 @@ class Stage(NamedTuple):
     """The share that each host may take."""
 
 
-def depths_of(nodes: Sequence[Node]) -> list[int]:
+def depths_of(nodes: Sequence[TaskSpec]) -> list[int]:
     """The number of tasks on the longest path that ends with each. It is 0 for a group."""
-    depths: dict[Node, int] = {}
+    depths: dict[TaskId, int] = {}
     for node in nodes:
-        depths[node] = max((depths.get(dep, 0) for dep in node.deps), default=0) + (not node.group)
-    return [0 if node.group else depths[node] for node in nodes]
+        depths[node.id] = max((depths.get(dep, 0) for dep in node.deps), default=0) + (not node.rule.group)
+    return [0 if node.rule.group else depths[node.id] for node in nodes]
 
 
-def wide_stages(nodes: Sequence[Node], cores: Sequence[int]) -> list[Stage]:
+def wide_stages(nodes: Sequence[TaskSpec], cores: Sequence[int]) -> list[Stage]:
     """Those with a task for each host. A host may take a tenth over its share, or that rounded up to whole tasks."""
     by_depth: dict[int, list[int]] = {}
     for index, depth in enumerate(depths_of(nodes)):
@@ -150,8 +150,8 @@ _EFFORT = 300_000
 
 
 def partition(
-    nodes: Sequence[Node], sizes: Sequence[int | None], cores: Sequence[int], metis: Metis
-) -> dict[Node, int]:
+    nodes: Sequence[TaskSpec], sizes: Sequence[int | None], cores: Sequence[int], metis: Metis
+) -> dict[TaskId, int]:
     """Each task's host, as an index into `cores`. `nodes` come after their inputs; `sizes` are their outputs' bytes.
 
     A stage with fewer tasks than there are hosts cannot be balanced. Its tasks are left out, to follow their inputs.
@@ -163,48 +163,50 @@ def partition(
     tries = max(1, min(_MOST_TRIES, _EFFORT // (len(nodes) + sum(map(len, neighbours)))))
     splits = (_try(neighbours, stages, cores, metis, seed) for seed in range(tries))
     parts = min(splits, key=lambda split: split.cut).parts
-    homes = {nodes[index]: parts[index] for stage in stages for index in stage.members}
+    homes = {nodes[index].id: parts[index] for stage in stages for index in stage.members}
     free = list(cores)
     for node, part, edges in zip(nodes, parts, neighbours, strict=True):
         # With no inputs to follow, it joins its readers.
-        if edges and not (node.deps or node.group or node in homes) and free[part]:
-            homes[node] = part
+        if edges and not (node.deps or node.rule.group or node.id in homes) and free[part]:
+            homes[node.id] = part
             free[part] -= 1
     return homes
 
 
-def stakes_of(nodes: Sequence[Node], sizes: Sequence[int | None], placed: Collection[Node]) -> dict[Node, float]:
+def stakes_of(
+    nodes: Sequence[TaskSpec], sizes: Sequence[int | None], placed: Collection[TaskId]
+) -> dict[TaskId, float]:
     """For each placed task that reads only files that exist already, the bytes that may cross if it goes elsewhere."""
-    readers = Counter(dep for node in placed for dep in set(node.deps))
-    planned = set(nodes)
+    readers = Counter(dep for node in nodes if node.id in placed for dep in set(node.deps))
+    planned = {node.id for node in nodes}
     return {
-        node: readers[node] and readers[node] * (inf if size is None else size)
+        node.id: readers[node.id] and readers[node.id] * (inf if size is None else size)
         for node, size in zip(nodes, sizes, strict=True)
-        if node in placed and planned.isdisjoint(node.deps)
+        if node.id in placed and planned.isdisjoint(node.deps)
     }
 
 
-def _link(nodes: Sequence[Node], sizes: Sequence[int | None]) -> list[dict[int, int]]:
+def _link(nodes: Sequence[TaskSpec], sizes: Sequence[int | None]) -> list[dict[int, int]]:
     """Each edge weighs what its producer makes. One that has never run is taken to be like others of its kind."""
     usual: dict[object, list[int]] = {}
     for node, size in zip(nodes, sizes, strict=True):
         if size is not None:
-            usual.setdefault(node.family, []).append(size)
+            usual.setdefault(node.rule.family, []).append(size)
     means = {family: sum(known) / len(known) for family, known in usual.items()}
     overall = sum(means.values()) / len(means) if means else 1.0
-    numbers = {node: number for number, node in enumerate(nodes)}
+    numbers = {node.id: number for number, node in enumerate(nodes)}
     made = [0.0] * len(nodes)
     edges = []
     feeding = _groups_that_feed_tasks(nodes)
     for number, (node, size) in enumerate(zip(nodes, sizes, strict=True)):
-        if node.group and node not in feeding:
+        if node.rule.group and node.id not in feeding:
             continue
         producers = [numbers[dep] for dep in dict.fromkeys(node.deps) if dep in numbers]
         edges += [(producer, number) for producer in producers]
-        if node.group:
+        if node.rule.group:
             made[number] = sum(made[producer] for producer in producers)
         else:
-            made[number] = means.get(node.family, overall) if size is None else size
+            made[number] = means.get(node.rule.family, overall) if size is None else size
     scale = _RESOLUTION / (sum(made[producer] for producer, _ in edges) or 1)
     neighbours: list[dict[int, int]] = [{} for _ in nodes]
     for producer, reader in edges:
@@ -212,12 +214,12 @@ def _link(nodes: Sequence[Node], sizes: Sequence[int | None]) -> list[dict[int, 
     return neighbours
 
 
-def _groups_that_feed_tasks(nodes: Sequence[Node]) -> set[Node]:
+def _groups_that_feed_tasks(nodes: Sequence[TaskSpec]) -> set[TaskId]:
     """No bytes pass through the others, such as a list of targets."""
-    feeding: set[Node] = set()
+    feeding: set[TaskId] = set()
     for node in reversed(nodes):
-        if not node.group or node in feeding:
-            feeding.update(dep for dep in node.deps if dep.group)
+        if not node.rule.group or node.id in feeding:
+            feeding.update(node.deps)
     return feeding
 
 
@@ -252,20 +254,22 @@ class Partitioning:
         front: DeclaredFiles,
         listed: Sequence[HostSpec],
         emit: Emit,
-        on_stakes: Callable[[dict[Node, float]], object],
+        post: Callable[[m.Partitioned], object],
+        status: Callable[[TaskId], m.TaskStatus],
     ) -> None:
         """Raises PwflowError if METIS is missing."""
         self._metis = Metis()
         self._loop = loop
         self._front = front
         self._emit = emit
-        self._on_stakes = on_stakes
+        self._post = post
+        self._status = status
         self._cores = {index: spec.cores for index, spec in enumerate(listed) if spec.cores}
         self._unheard = set(range(len(listed))) - self._cores.keys()
         self._names = {index: spec.name for index, spec in enumerate(listed)}
         self._held: list[Callable[[], object]] = []
         self._has_begun = self._are_logins_begun = False
-        self.nodes: list[Node] = []
+        self.nodes: list[TaskSpec] = []
         self.is_done = False
 
     def when_done(self, is_local: bool, then: Callable[[], object]) -> None:
@@ -295,12 +299,12 @@ class Partitioning:
         if self._has_begun:
             return
         self._has_begun = True
-        nodes = [node for node in self.nodes if node.state != DONE]
-        sizes = [None if node.group else self._front.output_bytes(node.task) for node in nodes]
+        nodes = [node for node in self.nodes if not self._status(node.id).is_done]
+        sizes = [None if node.rule.group else self._front.output_bytes(node) for node in nodes]
         hosts = sorted(self._cores)
         cores = [self._cores[host] for host in hosts]
 
-        def done(parts: dict[Node, int], error: Exception | None) -> None:
+        def done(parts: dict[TaskId, int], error: Exception | None) -> None:
             if not self._names:
                 self._emit(
                     {"event": "warning", "text": "the graph is not partitioned: no host is known before the run starts"}
@@ -309,10 +313,10 @@ class Partitioning:
                 self._emit({"event": "warning", "text": f"the graph is not partitioned: {error}"})
             else:
                 counts = dict.fromkeys([self._names[host] for host in hosts], 0)
-                for node, part in parts.items():
-                    node.home = hosts[part]
+                for part in parts.values():
                     counts[self._names[hosts[part]]] += 1
-                self._on_stakes(stakes_of(nodes, sizes, parts))
+                homes = {task: hosts[part] for task, part in parts.items()}
+                self._post(m.Partitioned(homes, stakes_of(nodes, sizes, parts)))
                 self._emit({"event": "partitioned", "tasks": counts})
             self.is_done, self.nodes = True, []
             for then in self._held:

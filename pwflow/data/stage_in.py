@@ -13,7 +13,7 @@ from pwflow.data.transfers import HOME, Failure, Transfer, Transfers
 from pwflow.model.frontend import StagedFile
 from pwflow.model.paths import parents_of, show_name
 from pwflow.remote.files.outputs import Outputs
-from pwflow.scheduler.state import Attempt
+from pwflow.scheduler import messages as m
 
 if TYPE_CHECKING:
     from pwflow.remote.wire.messages import FilesToRead, FilesToWrite, OutputPolicy
@@ -233,7 +233,7 @@ def _in_parts(files: list[File]) -> list[list[File]]:
 
 class Delivery:
     def __init__(
-        self, attempt: Attempt, place: int, policy: OutputPolicy, send: Callable[[int, Message], object]
+        self, attempt: m.Start, place: int, policy: OutputPolicy, send: Callable[[int, Message], object]
     ) -> None:
         self.attempt = attempt
         self.policy = policy
@@ -273,4 +273,4 @@ class Delivery:
         if self.is_waiting:
             self.is_waiting = False
             release = {"op": "stage", "do": "release", "id": self.attempt.id, "problem": problem}
-            self._send(self.attempt.host.id, release | {"inputs": self._versions, "outputs": self.outputs})
+            self._send(self.attempt.host, release | {"inputs": self._versions, "outputs": self.outputs})

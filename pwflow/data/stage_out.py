@@ -13,13 +13,13 @@ from pwflow.cluster.validation import Message
 from pwflow.data.stage_in import Copies, Delivery, File
 from pwflow.data.transfers import HOME, Failure, Transfer, Transfers
 from pwflow.errors import PwflowError
-from pwflow.model.frontend import StagedFile
+from pwflow.model.frontend import StagedFile, TaskId, TaskSpec
 from pwflow.model.paths import show_name
 from pwflow.remote.files.aside import FAILED, copy_name, make_folders, remove, set_aside
 from pwflow.remote.files.outputs import Outputs
 from pwflow.remote.files.stamps import digest
 from pwflow.remote.wire.loop import Loop
-from pwflow.scheduler.state import Node
+from pwflow.scheduler import messages as m
 from pwflow.state.folder import INCOMING
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ _EVACUATION_PAUSE = 0.1
 
 
 class _Result:
-    def __init__(self, node: Node, files: list[File], care: Outputs) -> None:
+    def __init__(self, node: TaskSpec, files: list[File], care: Outputs) -> None:
         self.node = node
         self.files = files
         self.care = care
@@ -138,8 +138,10 @@ class Results:
         name_of: Callable[[int], str],
         on_sent: Callable[[Transfer, Sequence[File]], object],
         stop: Callable[[PwflowError], object],
+        status: Callable[[TaskId], m.TaskStatus],
     ) -> None:
         self._loop = loop
+        self._status = status
         self._transfers = transfers
         self._copies = copies
         self._name_of = name_of
@@ -147,19 +149,21 @@ class Results:
         self._stop = stop
         self.away: dict[str, _Result] = {}
         """By each of their paths."""
-        self.lost: dict[str, Node] = {}
+        self.lost: dict[str, TaskSpec] = {}
         self.unfinished = 0
         """Homecomings, and removals of the copies that they replace."""
         self._watchers: dict[str, list[Callable[[bool], object]]] = {}
 
-    def made(self, node: Node, outputs: list[StagedFile], host: int, stamps: list[list[int]], care: Outputs) -> None:
+    def made(
+        self, node: TaskSpec, outputs: list[StagedFile], host: int, stamps: list[list[int]], care: Outputs
+    ) -> None:
         files = [self._copies.add(staged_file, host) for staged_file in outputs]
         result = _Result(node, files, care)
         for file, stamp in zip(files, stamps, strict=True):
             file.stamp = stamp[:2]
             self.lost.pop(file.path, None)
             self.away[file.path] = result
-        if not node.temp or node.pinned or any(file.path in self._watchers for file in files):
+        if not node.temp or self._status(node.id).is_pinned or any(file.path in self._watchers for file in files):
             self.fetch(files[0].path)
         else:
             self._drop_old_copies(result)
@@ -175,6 +179,9 @@ class Results:
         self._watchers.setdefault(path, []).append(callback)
         if path in self.away:
             self.fetch(path)
+
+    def is_watched(self, task: TaskSpec) -> bool:
+        return any(path in self._watchers for path in task.outputs)
 
     def give_up(self, paths: Sequence[str]) -> None:
         for path in paths:
@@ -200,7 +207,7 @@ class Results:
 
     def fetch_pinned(self) -> None:
         """Temps that a target has come to need since they were made."""
-        for path in [path for path, result in self.away.items() if result.node.pinned]:
+        for path in [path for path, result in self.away.items() if self._status(result.node.id).is_pinned]:
             if path in self.away:
                 self.fetch(path)
 
@@ -257,7 +264,6 @@ class Results:
         self.discard([file.path for file in result.files])
         for file in result.files:
             self.lost[file.path] = result.node
-            result.node.wanted |= file.path in self._watchers
             self._copies.forget(file.name)
 
     def evacuate(self, host: int, then: Callable[[], object]) -> None:
@@ -270,7 +276,7 @@ class Results:
         else:
             then()
 
-    def host_lost(self, host: int) -> list[Node]:
+    def host_lost(self, host: int) -> list[TaskSpec]:
         """Call after `Copies.host_lost`. Returns the tasks whose outputs went with it."""
         nodes = []
         for result in dict.fromkeys(self.away.values()):
@@ -352,4 +358,4 @@ class FailedStageOut:
 
     def _complain(self, is_checkpoint: bool, cause: str) -> None:
         what = "the checkpoint" if is_checkpoint else "the unfinished output"
-        self._warn(f"{what} of {show_name(self._delivery.attempt.node.name)} is not brought to the master: {cause}")
+        self._warn(f"{what} of {show_name(self._delivery.attempt.task.name)} is not brought to the master: {cause}")

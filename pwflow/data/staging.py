@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from pwflow.cluster.spec import HostSpec
 from pwflow.cluster.validation import Message
 from pwflow.config.settings import Settings
 from pwflow.data.stage_in import Copies, Delivery, File
 from pwflow.data.stage_out import FailedStageOut, Results, outputs_at_home
 from pwflow.data.transfers import HOME, Transfer, Transfers
 from pwflow.errors import PwflowError
-from pwflow.model.frontend import StagedFile, StagedPaths
+from pwflow.model.frontend import StagedFile, StagedPaths, TaskId, TaskSpec
 from pwflow.model.paths import parents_of, show_name
 from pwflow.remote.files.outputs import OutputError
 from pwflow.remote.wire.loop import Loop
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.state import DONE, Attempt, Host, Node
 
 if TYPE_CHECKING:
     from pwflow.remote.wire.messages import OutputPolicy, StagingPlan
@@ -34,7 +34,7 @@ class Staging:
         self,
         loop: Loop,
         shipping: StagedPaths,
-        hosts: Sequence[Host],
+        hosts: Sequence[HostSpec],
         settings: Settings,
         transfers: Transfers,
         send: Callable[[int, Message], object],
@@ -42,7 +42,9 @@ class Staging:
         emit: Emit,
         stop: Callable[[PwflowError], object],
         on_copied: Callable[[list[str]], object],
+        status: Callable[[TaskId], m.TaskStatus],
     ) -> None:
+        self._status = status
         self._shipping = shipping
         self._hosts = hosts
         self._failed_target = settings.failed_target
@@ -52,11 +54,11 @@ class Staging:
         self._on_copied = on_copied
         self.transfers = transfers
         self._copies = Copies(self.transfers, self._name_of, self._sent)
-        self.results = Results(loop, self.transfers, self._copies, self._name_of, self._sent, stop)
+        self.results = Results(loop, self.transfers, self._copies, self._name_of, self._sent, stop, status)
         self._deliveries: dict[int, Delivery] = {}
         self._reports: dict[int, deque[tuple[m.Ended, FailedStageOut | None]]] = {}
         """For each host, results that wait for a salvage. The core has to hear of them in order."""
-        self._tried_on: dict[Node, set[int]] = {}
+        self._tried_on: dict[TaskId, set[int]] = {}
         """The hosts where a task's attempts came to nothing."""
         self._has_warned = False
 
@@ -78,8 +80,8 @@ class Staging:
         )
         self._on_copied(paths)
 
-    def place_of(self, host: Host) -> int:
-        return HOME if host.is_local else host.id
+    def place_of(self, host: int) -> int:
+        return HOME if self._hosts[host].is_local else host
 
     def places(self, path: str) -> set[int]:
         return self._copies.places(self._shipping.name_on_hosts(path))
@@ -87,19 +89,19 @@ class Staging:
     def _staged_file(self, path: str, size: int = 0) -> StagedFile:
         return StagedFile(path, self._shipping.name_on_hosts(path), size)
 
-    def start(self, attempt: Attempt, policy: OutputPolicy) -> StagingPlan:
+    def start(self, attempt: m.Start, policy: OutputPolicy) -> StagingPlan:
         """Sends the inputs on their way."""
         host = attempt.host
         delivery = self._deliveries[attempt.id] = Delivery(attempt, self.place_of(host), policy, self._send)
-        needed = self._shipping.inputs(attempt.node.task)
+        needed = self._shipping.inputs(attempt.task)
         plan: StagingPlan = {}
-        if not host.is_local:
+        if not self._hosts[host].is_local:
             names = [self._staged_file(path.rstrip("/")).name + "/" * path.endswith("/") for path in policy["paths"]]
             delivery.outputs = [name.rstrip("/") for name in names]
             plan["outputs"] = names
-            if checkpoint := self._shipping.checkpoint(attempt.node.task):
+            if checkpoint := self._shipping.checkpoint(attempt.task):
                 delivery.checkpoint = checkpoint
-                self._remove([checkpoint.path], also_on=[host.id])
+                self._remove([checkpoint.path], also_on=[host])
                 needed += [checkpoint] * (checkpoint.size >= 0)
         if any(self._is_lost(staged_file) for staged_file in needed):
             delivery.missed(None)
@@ -125,14 +127,14 @@ class Staging:
         delivery, failed_stage_out = self._deliveries[event.attempt], None
         if delivery.is_unfed and event.outcome == "failed":
             event, result["cause"] = event._replace(outcome="unfed"), "lost"
-        elif delivery.place != HOME and delivery.attempt.node.state != DONE:
+        elif delivery.place != HOME and not self._status(delivery.attempt.task.id).is_done:
             event, failed_stage_out = self._settle(delivery, event, result)
-        host = delivery.attempt.host.id
+        host = delivery.attempt.host
         self._reports.setdefault(host, deque()).append((event, failed_stage_out))
         self._pass_reports_on(host)
 
     def _settle(self, delivery: Delivery, event: m.Ended, result: Message) -> tuple[m.Ended, FailedStageOut | None]:
-        node = delivery.attempt.node
+        node = delivery.attempt.task
         self._leave_out_side_files(node, result)
         result.pop("kept", None)
         has_run = result.pop("cleared", False)
@@ -152,13 +154,13 @@ class Staging:
             return event, None
         if not has_run:
             return event, None
-        outputs = [] if node.temp or self._failed_target == "delete" else [*map(self._staged_file, node.task.outputs)]
-        host = delivery.attempt.host.id
+        outputs = [] if node.temp or self._failed_target == "delete" else [*map(self._staged_file, node.outputs)]
+        host = delivery.attempt.host
         return event, FailedStageOut(
             self.transfers, delivery, outputs, result, self._warn, lambda: self._pass_reports_on(host)
         )
 
-    def _leave_out_side_files(self, node: Node, result: Message) -> None:
+    def _leave_out_side_files(self, node: TaskSpec, result: Message) -> None:
         if (side_files := result.pop("side", None)) and not self._has_warned:
             self._has_warned = True
             self._warn(f"{show_name(node.name)} also made {show_name(min(side_files))}, which stays on its host: "
@@ -172,31 +174,30 @@ class Staging:
         while reports and (reports[0][1] is None or reports[0][1].is_over):
             self._post(reports.popleft()[0])
 
-    def accepted(self, attempt: Attempt) -> None:
-        delivery, node = self._deliveries.pop(attempt.id), attempt.node
-        if not node.task.outputs:
+    def accepted(self, attempt: m.Start) -> None:
+        delivery, node = self._deliveries.pop(attempt.id), attempt.task
+        if not node.outputs:
             return
-        self.results.discard(node.task.outputs)
-        self._remove(node.task.outputs, also_on=self._tried_on.pop(node, ()), but_on=delivery.place)
+        self.results.discard(node.outputs)
+        self._remove(node.outputs, also_on=self._tried_on.pop(node.id, ()), but_on=delivery.place)
         if delivery.care:
             outputs = [
-                self._staged_file(path, stamp[0])
-                for path, stamp in zip(node.task.outputs, delivery.stamps, strict=True)
+                self._staged_file(path, stamp[0]) for path, stamp in zip(node.outputs, delivery.stamps, strict=True)
             ]
             self.results.made(node, outputs, delivery.place, delivery.stamps, delivery.care)
         else:
-            self.results.made_at_home([*map(self._staged_file, node.task.outputs)])
+            self.results.made_at_home([*map(self._staged_file, node.outputs)])
 
-    def given_up(self, attempt: Attempt) -> None:
+    def given_up(self, attempt: m.Start) -> None:
         if delivery := self._deliveries.pop(attempt.id, None):
             delivery.is_waiting = False
             if delivery.outputs:
-                self._tried_on.setdefault(attempt.node, set()).add(delivery.place)
+                self._tried_on.setdefault(attempt.task.id, set()).add(delivery.place)
             self._copies.drop_unwanted(delivery.files, delivery.place)
 
-    def deleted(self, node: Node) -> None:
-        self.results.discard(node.task.outputs)
-        self._remove(node.task.outputs)
+    def deleted(self, node: TaskSpec) -> None:
+        self.results.discard(node.outputs)
+        self._remove(node.outputs)
 
     def _remove(self, paths: Sequence[str], also_on: Iterable[int] = (), but_on: int | None = None) -> None:
         """The hosts' copies."""
@@ -206,7 +207,7 @@ class Staging:
                 if host != but_on:
                     self.transfers.remove(host, [name])
 
-    def host_lost(self, index: int) -> list[Node]:
+    def host_lost(self, index: int) -> list[TaskSpec]:
         """Returns the tasks that have to run again."""
         for _, failed_stage_out in self._reports.pop(index, ()):
             if failed_stage_out:
@@ -214,12 +215,12 @@ class Staging:
         self._copies.host_lost(index)
         return self.results.host_lost(index)
 
-    def hold_check(self, node: Node, then: Callable[[PwflowError | None], object]) -> bool:
+    def hold_check(self, node: TaskSpec, then: Callable[[PwflowError | None], object]) -> bool:
         """If the master has to look at files that are not here yet, get them first."""
         results = self.results
         if not (results.away or results.lost):
             return False
-        paths = self._shipping.needed_at_home(node.task)
+        paths = self._shipping.needed_at_home(node)
         path = next((path for path in paths if path in results.away or path in results.lost), None)
         if path is None:
             return False
@@ -228,9 +229,8 @@ class Staging:
                 results.fetch(other)
         error = PwflowError(f"{show_name(path)} was lost with its host, and could not be made again")
         results.watch(path, lambda has_come: then(None if has_come else error))
-        if (maker := results.lost.get(path)) and not maker.wanted:
-            maker.wanted = True
-            self._post(m.FilesLost([maker]))
+        if (maker := results.lost.get(path)) and not self._status(maker.id).is_wanted:
+            self._post(m.FilesLost([maker.id], wanted=[maker.id]))
         return True
 
     def close(self) -> None:

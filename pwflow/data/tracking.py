@@ -14,15 +14,14 @@ from pwflow.cluster.registry import HostRegistry
 from pwflow.cluster.spec import Cluster, HostSpec, Locality
 from pwflow.cluster.validation import Message
 from pwflow.config.settings import Settings
-from pwflow.data.nearness import Holdings, HostsOf, Strays, tally
+from pwflow.data.nearness import Holdings, HostsOf, tally
 from pwflow.data.providers import Answers, Inquiry, WritingHost, choose_provider
 from pwflow.errors import PwflowError
-from pwflow.model.frontend import DeclaredFiles, FrontEnd, Read, Stale
-from pwflow.model.resources import CORE
+from pwflow.model.frontend import DeclaredFiles, FrontEnd, Read, Stale, TaskId, TaskSpec
 from pwflow.remote.wire.loop import Loop, Timer
 from pwflow.remote.wire.protocol import ProtocolError, to_json
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.state import READY, Attempt, Node
+from pwflow.scheduler.scheduler import Scheduler
 from pwflow.state.journal import LOCATION, Journal
 
 if TYPE_CHECKING:
@@ -204,9 +203,11 @@ class Data:
         send: Callable[[int, Message], object],
         stop: Callable[[PwflowError], object],
         transfers: Callable[[], Transfers],
+        scheduler: Scheduler,
     ) -> None:
         post, emit = host_registry.post, host_registry.emit
-        self._hosts = host_registry.hosts
+        self._hosts = host_registry.specs
+        self._scheduler = scheduler
         self._changes: list[tuple[int, bool]] = []
         """Hosts that have come up or gone since `catch_up`."""
         host_registry.on_up.append(lambda index: self._changes.append((index, True)))
@@ -227,46 +228,55 @@ class Data:
         if files and settings.partition and settings.affinity:
             from pwflow.data import partitioning
 
-            self._partitioning = partitioning.Partitioning(loop, files, cluster.hosts, emit, self._weigh_sources)
+            self._partitioning = partitioning.Partitioning(
+                loop, files, cluster.hosts, emit, self._partitioned, scheduler.task_status
+            )
         if files and cluster.storage == "staged":
             from pwflow.data import staging
 
             shipping = files.staged_paths()
             self.staging = staging.Staging(
-                loop, shipping, host_registry.hosts, settings, transfers(), send, post, emit, stop, self._files_moved
+                loop,
+                shipping,
+                host_registry.specs,
+                settings,
+                transfers(),
+                send,
+                post,
+                emit,
+                stop,
+                self._files_moved,
+                scheduler.task_status,
             )
         if not cluster.is_one_host or self.staging or self._locating.knows_sources:
             may_change = settings.affinity and bool(self.staging or self._locating.knows_sources)
-            self._affinity = Affinity(front, self._hosts_of, may_change, loop.call_later, post)
+            self._affinity = Affinity(front, self._hosts_of, may_change, loop.call_later, post, scheduler.task_status)
 
     def _hosts_of(self, path: str, writer: str | None) -> Collection[int] | None:
         return self.staging.places(path) if self.staging else self._locating.hosts_of(path, writer)
 
-    def _weigh_sources(self, stakes: dict[Node, float]) -> None:
-        """Not under staged storage, where the first host to get a common input would draw all its readers."""
-        if self._affinity and not self.staging:
-            self._affinity.strays.stakes = stakes
+    def _partitioned(self, event: m.Partitioned) -> None:
+        """Under staged storage, stakes would let the first host to get a common input draw all its readers."""
+        self._post(event._replace(stakes={}) if self.staging else event)
 
     def _files_moved(self, paths: list[str] | None) -> None:
         if self._affinity:
             self._affinity.files_moved(paths)
 
-    def added(self, nodes: Sequence[Node]) -> None:
+    def added(self, nodes: Sequence[TaskSpec]) -> None:
         if self._partitioning and not self._partitioning.is_done:
             self._partitioning.nodes += nodes
-        for node in nodes if self.staging else ():
-            node.sure_request = None  # an order cannot be sent before its inputs are known
 
     @property
     def holds_tasks(self) -> bool:
         """Whether a task that has to run may have to wait for `when_placeable`."""
         return self._locating.knows_sources or bool(self._partitioning and not self._partitioning.is_done)
 
-    def when_placeable(self, node: Node, outcome: Stale, then: Callable[[], object]) -> None:
+    def when_placeable(self, node: TaskSpec, outcome: Stale, then: Callable[[], object]) -> None:
         if self._partitioning:
             then = partial(self._partitioning.when_done, outcome.request.local, then)
         if self._locating.knows_sources:
-            self._locating.when_located(self._front.inputs(node.task), then)
+            self._locating.when_located(self._front.inputs(node), then)
         else:
             then()
 
@@ -275,56 +285,59 @@ class Data:
             return PwflowError("a task on several `nodes` needs a shared file system, and storage is staged")
         return None
 
-    def nearness(self, node: Node) -> tuple[Near, bool]:
+    def nearness(self, node: TaskSpec) -> tuple[Near, bool]:
         return self._affinity.of(node) if self._affinity and self._places_by_data else ((), False)
 
-    def start(self, attempt: Attempt, policy: OutputPolicy) -> StagingPlan | None:
+    def start(self, attempt: m.Start, policy: OutputPolicy) -> StagingPlan | None:
         if not self.staging:
             return None
         self._found_local[attempt.id] = self.bytes_read(attempt)  # before its inputs are sent
         return self.staging.start(attempt, policy)
 
-    def bytes_read(self, attempt: Attempt) -> Message:
+    def bytes_read(self, attempt: m.Start) -> Message:
         """What the run log says of an attempt's inputs."""
         if not self._affinity or attempt.id in self._found_local:
             return self._found_local.pop(attempt.id, {})
-        self._affinity.started(attempt.node, attempt.host.id)
-        found = self._affinity.tally(attempt.node)
-        place = self.staging.place_of(attempt.host) if self.staging else attempt.host.id
+        self._affinity.started(attempt.task)
+        found = self._affinity.tally(attempt.task)
+        place = self.staging.place_of(attempt.host) if self.staging else attempt.host
         return {"input_bytes": found.known, "local_bytes": found.by_host.get(place, 0)} if found.known else {}
 
     def ended(self, event: m.Ended, result: Message) -> None:
         self.staging.ended(event, result) if self.staging else self._post(event)
 
-    def accepted(self, attempt: Attempt) -> None:
-        paths = attempt.node.task.outputs
+    def accepted(self, attempt: m.Start) -> None:
+        paths = attempt.task.outputs
         if self._affinity:
             self._affinity.new_files.update(paths)
         if self.staging:
             self.staging.accepted(attempt)
         else:
-            self._locating.written(paths, attempt.host.name, remember=self._affinity is not None)
+            self._locating.written(paths, self._hosts[attempt.host].name, remember=self._affinity is not None)
 
-    def given_up(self, attempt: Attempt) -> None:
+    def given_up(self, attempt: m.Start) -> None:
         if self.staging:
             self._found_local.pop(attempt.id, None)
             self.staging.given_up(attempt)
 
-    def abandoned(self, node: Node) -> None:
+    def abandoned(self, node: TaskSpec) -> None:
         if self.staging:
-            self.staging.results.give_up(node.task.outputs)
+            self.staging.results.give_up(node.outputs)
 
-    def catch_up(self) -> list[Node]:
+    def catch_up(self) -> m.FilesLost | None:
         """Call once the core has heard all that has happened. Returns the tasks whose outputs went with a host."""
         lost = []
         while self._changes:
             index, is_up = self._changes.pop(0)
             if self._partitioning:
-                self._partitioning.host_answered(index, self._hosts[index].total_cores // CORE if is_up else None)
+                self._partitioning.host_answered(index, self._scheduler.host_status(index).cores if is_up else None)
             if self.staging and not is_up:
                 lost += self.staging.host_lost(index)
                 self._files_moved(None)
-        return lost
+        if not (lost and self.staging):
+            return None
+        watched = filter(self.staging.results.is_watched, lost)
+        return m.FilesLost([task.id for task in lost], [task.id for task in watched])
 
     def heard(self, index: int, message: Message) -> None:
         """Raises ProtocolError."""
@@ -369,23 +382,24 @@ class Affinity:
         may_change: bool,
         later: Callable[[float, Callable[[], object]], object],
         post: Callable[[m.Event], object],
+        status: Callable[[TaskId], m.TaskStatus],
     ) -> None:
         self._front = front
+        self._status = status
         self._hosts_of = hosts_of
         self._may_change = may_change
         self._later = later
         self._post = post
         self.new_files: set[str] = set()
-        self.strays = Strays()
-        self._told: dict[Node, Near] = {}
+        self._told: dict[TaskId, tuple[TaskSpec, Near]] = {}
         """For the tasks that have yet to start."""
-        self._readers: dict[str, list[Node]] = {}
-        self._to_review: dict[Node, None] = {}
+        self._readers: dict[str, list[TaskId]] = {}
+        self._to_review: dict[TaskId, None] = {}
         self._long: dict[int, tuple[Sequence[Read], Holdings]] = {}
         """By the id of a list that many tasks share, which is kept so that the id stays its own."""
 
-    def tally(self, node: Node) -> Holdings:
-        reads = self._front.inputs(node.task)
+    def tally(self, node: TaskSpec) -> Holdings:
+        reads = self._front.inputs(node)
         if len(reads) <= _LONG_LIST:
             return tally(reads, self._hosts_of, self.new_files) if reads else _NO_INPUTS
         if id(reads) not in self._long:
@@ -394,21 +408,18 @@ class Affinity:
             self._long[id(reads)] = reads, tally(reads, self._hosts_of, self.new_files)
         return self._long[id(reads)][1]
 
-    def of(self, node: Node) -> tuple[Near, bool]:
+    def of(self, node: TaskSpec) -> tuple[Near, bool]:
         """For a task that has to run: `near` and `fresh`, as the core takes them."""
         found = self.tally(node)
         near = _near(found) if found.by_host else ()
-        if node.home is not None:
-            self.strays.follow(node, dict(near))
-        if self._may_change and len(reads := self._front.inputs(node.task)) <= _LONG_LIST:
-            self._told[node] = near
+        if self._may_change and len(reads := self._front.inputs(node)) <= _LONG_LIST:
+            self._told[node.id] = node, near
             for path, _, _ in reads:
-                self._readers.setdefault(path, []).append(node)
+                self._readers.setdefault(path, []).append(node.id)
         return near, found.is_fresh
 
-    def started(self, node: Node, host: int) -> None:
-        self.strays.ran_on(node, host)
-        self._told.pop(node, None)
+    def started(self, node: TaskSpec) -> None:
+        self._told.pop(node.id, None)
 
     def files_moved(self, paths: list[str] | None) -> None:
         """With None, any may have."""
@@ -426,9 +437,11 @@ class Affinity:
     def _review(self) -> None:
         nodes, self._to_review = self._to_review, {}
         for node in nodes:
-            if node.state == READY and node in self._told and (near := _near(self.tally(node))) != self._told[node]:
-                self._told[node] = near
-                self._post(m.Moved(node, near))
+            if node in self._told and self._status(node).is_ready:
+                task, told = self._told[node]
+                if (near := _near(self.tally(task))) != told:
+                    self._told[node] = task, near
+                    self._post(m.Moved(node, near))
 
 
 def _near(found: Holdings) -> Near:

@@ -18,8 +18,6 @@ from pwflow.model.frontend import FrontEnd, PreparedAction, ResourceGrant
 from pwflow.model.resources import whole_cores
 from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.endings import MOST_FALSE_STARTS
-from pwflow.scheduler.state import Attempt
 
 if TYPE_CHECKING:
     from pwflow.master.gangs import Gangs
@@ -41,7 +39,9 @@ class Attempts:
         software: Callable[[], SoftwareReadiness],
         safeguards: Safeguards,
         background: BackgroundLoop,
+        has_running_partners: Callable[[int], bool],
     ) -> None:
+        self._has_running_partners = has_running_partners
         self._front = front
         self._connections = connections
         self._data = data
@@ -54,7 +54,7 @@ class Attempts:
         self._background = background
         self.speculative = SpeculativeAttempts()
         self._gangs: Gangs | None = None
-        self._jobs: dict[int, tuple[Attempt, PreparedAction]] = {}
+        self._jobs: dict[int, tuple[m.Start, PreparedAction]] = {}
         self._tasks: dict[int, RunTask] = {}
         self._results: dict[int, Message] = {}
         self._unsent: list[tuple[int, Any, Any]] = []
@@ -62,8 +62,9 @@ class Attempts:
         """Attempts whose start is recorded, but perhaps not yet on disk."""
         self.ran: list[str] = []
 
-    def start(self, attempt: Attempt) -> None:
-        host = attempt.host
+    def start(self, attempt: m.Start) -> None:
+        specs = self._host_registry.specs
+        host = specs[attempt.host]
         cores = whole_cores(attempt.cores)
         grant = ResourceGrant(
             attempt.id,
@@ -72,31 +73,32 @@ class Attempts:
             "" if host.is_local else host.name,
             self._is_alone,
             cores,
-            attempt.request.mem,
-            attempt.gpus,
+            attempt.mem,
+            list(attempt.gpus),
         )
         if attempt.gang:
-            first, *others = members = attempt.gang.members
-            hosts = tuple(other.host.name for other in others) if attempt is first else ()
-            grant = grant._replace(attempt_id=first.id, rank=members.index(attempt), others=hosts)
-        elif attempt.race and attempt.is_copy:
-            if not (rival := self._jobs.get(attempt.race.runners[0].id)):  # its order failed, so the run is stopping
+            first, *others = members = attempt.gang
+            hosts = tuple(specs[other.host].name for other in others) if attempt.id == first.id else ()
+            rank = [member.id for member in members].index(attempt.id)
+            grant = grant._replace(attempt_id=first.id, rank=rank, others=hosts)
+        elif attempt.copy_of:
+            if not (rival := self._jobs.get(attempt.copy_of)):  # its order failed, so the run is stopping
                 self.unsynced.append(attempt.id)
                 return
             grant = grant._replace(rival=rival[1])
         self.unsynced.append(attempt.id)
         with self._background:
-            job = self._front.action(attempt.node.task, grant)
+            job = self._front.action(attempt.task, grant)
         self._jobs[attempt.id] = attempt, job
         work = job.work
-        slot: WorkerSlot = {"group": attempt.slot_group.id, "width": attempt.width, "cores": cores}
+        slot: WorkerSlot = {"group": attempt.slot_group, "width": attempt.width, "cores": cores}
         if attempt.ahead:
             slot["ahead"] = True
         if attempt.follows:
-            slot["after"] = attempt.follows.id
-        if ("awaited" in work or "software" in work) and attempt.node.false_starts < MOST_FALSE_STARTS:
+            slot["after"] = attempt.follows
+        if ("awaited" in work or "software" in work) and attempt.may_defer:
             slot["may_defer"] = True
-        name = attempt.node.name
+        name = attempt.task.name
         task: RunTask = {
             "op": "run",
             "attempt": {"id": attempt.id, "task": name, "number": attempt.number},
@@ -109,7 +111,7 @@ class Attempts:
             task["outputs"] = {**work["outputs"], "failed_copies": copies}
         if "env" in work["action"]:
             self.log.note_env(attempt.id, work["action"]["env"], name)
-        if attempt.node.may_copy:
+        if attempt.may_copy:
             task["attempt"]["speculative"] = True
             self.speculative.add(attempt, work["outputs"]["private"])
         if "software" in work:
@@ -120,30 +122,32 @@ class Attempts:
         if (staging := self._data.start(attempt, task["outputs"])) is not None:
             task["staging"] = staging
         self._tasks[attempt.id] = task
-        self._unsent.append((host.id, task, job.attachments))
+        self._unsent.append((attempt.host, task, job.attachments))
 
     def _make_gangs(self) -> Gangs:
         from pwflow.master.gangs import Gangs
 
-        def send(attempt: Attempt, message: Message) -> None:
-            self._unsent.append((attempt.host.id, message, ()))
+        def send(attempt: m.Start, message: Message) -> None:
+            self._unsent.append((attempt.host, message, ()))
 
-        return Gangs(self._host_registry.cluster, self._host_registry.specs, send, self.cancel)
+        return Gangs(
+            self._host_registry.cluster, self._host_registry.specs, send, self.cancel, self._has_running_partners
+        )
 
     def member_said(self, message: Message) -> None:
         if not self._gangs:
             raise ProtocolError("a step of a multi-node task, where there is none")
         self._gangs.heard(self._jobs[message["id"]][0], message)
 
-    def _disband(self, first: Attempt) -> dict[Attempt, tuple[PreparedAction, Message | None]]:
+    def _disband(self, first: m.Start) -> dict[int, tuple[PreparedAction, Message | None]]:
         """Forget the other members of a multi-node task. Returns their jobs and results."""
         if self._gangs:
             self._gangs.remove(first)
-        others = [member for member in first.gang.members[1:] if member.id in self._jobs] if first.gang else []
+        others = [self._jobs[member.id][0] for member in first.gang[1:] if member.id in self._jobs]
         for member in others:
             self.log.transcript.close(member.id)
             self.log.secrets.pop(member.id, None)
-        return {member: self._take(member) for member in others}
+        return {member.id: self._take(member) for member in others}
 
     def send(self) -> None:
         if self._gangs:
@@ -160,41 +164,41 @@ class Attempts:
         return held[::-1]
 
     def recall(self, action: m.Recall) -> None:
-        self._unsent.append((action.host.id, {"op": "recall", "ids": action.attempts}, ()))
+        self._unsent.append((action.host, {"op": "recall", "ids": action.attempts}, ()))
 
     def cancel(self, action: m.Cancel) -> None:
-        message = {"op": "cancel", "id": action.attempt.id, "grace": 0 if action.at_once else self._settings.grace}
-        self._unsent.append((action.attempt.host.id, message, ()))
+        message = {"op": "cancel", "id": action.start.id, "grace": 0 if action.at_once else self._settings.grace}
+        self._unsent.append((action.start.host, message, ()))
 
     def verdict(self, action: m.Verdict) -> None:
         if not action.may_publish:
-            self.log.untold.pop(action.attempt.id, None)
-        self._unsent.append((action.attempt.host.id, self.speculative.verdict(action), ()))
+            self.log.untold.pop(action.start.id, None)
+        self._unsent.append((action.start.host, self.speculative.verdict(action), ()))
 
     def dismiss(self, action: m.Dismiss) -> None:
-        attempt = action.attempt
+        attempt = action.start
         if attempt.id not in self._jobs:  # its order could not be made
             self.withdraw(attempt)
             return
         job, result = self._take(attempt)
         self._data.given_up(attempt)
         if "software" in job.work and action.outcome not in ("late", "returned"):
-            self._software().attempt_ended(attempt.host.id, job.work, False)
+            self._software().attempt_ended(attempt.host, job.work, False)
         self.log.dismissed(action, job, result or {}, attempt.id in self.speculative.beaten)
         self.speculative.forget(attempt)
 
-    def began(self, attempt: Attempt) -> None:
+    def began(self, attempt: m.Start) -> None:
         entry = self._jobs.get(attempt.id)
         self.log.began(attempt, entry[1] if entry else None)
 
     def on_software_ready(self, index: int) -> None:
         for attempt, _ in list(self.log.untold.values()):
-            if attempt.host.id == index and attempt.id not in self._results:
+            if attempt.host == index and attempt.id not in self._results:
                 self.log.began(*self.log.untold.pop(attempt.id))
 
     def owned_by(self, attempt_id: int, index: int) -> bool:
         entry = self._jobs.get(attempt_id)
-        return entry is not None and entry[0].host.id == index and attempt_id not in self._results
+        return entry is not None and entry[0].host == index and attempt_id not in self._results
 
     def ended(self, result: Any) -> m.Ended:
         attempt = self._jobs[result["id"]][0]
@@ -212,32 +216,33 @@ class Attempts:
         written = sum([stamp[0] for stamp in result.get("stamps", ())])
         return m.Ended(attempt.id, outcome, result["seconds"], written, advanced=result.get("advanced", False))
 
-    def _take(self, attempt: Attempt) -> tuple[PreparedAction, Message | None]:
+    def _take(self, attempt: m.Start) -> tuple[PreparedAction, Message | None]:
         self._tasks.pop(attempt.id, None)
         return self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id, None)
 
-    def accept(self, attempt: Attempt) -> float:
+    def accept(self, action: m.Accept) -> float:
         """Returns the seconds that it took."""
+        attempt = action.start
         job, result = self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id)
         if "software" in job.work:
             self._end_with_software(attempt, job, succeeded=True)
         if self._gangs:
             self._disband(attempt)
-        if attempt.race or attempt.node.may_copy:
+        if attempt.may_copy:
             self.speculative.forget(attempt)
         self._front.finished(job, "succeeded", result)
         self._safeguards.succeeded(attempt, self._tasks.pop(attempt.id), result)
         self._data.accepted(attempt)
-        self.ran.append(attempt.node.name)
-        self.log.accepted(attempt, result)
+        self.ran.append(attempt.task.name)
+        self.log.accepted(action, result)
         return float(result["seconds"])
 
-    def _end_with_software(self, attempt: Attempt, job: PreparedAction, succeeded: bool) -> None:
+    def _end_with_software(self, attempt: m.Start, job: PreparedAction, succeeded: bool) -> None:
         self.log.tell_start_now(attempt)
-        self._software().attempt_ended(attempt.host.id, job.work, succeeded)
+        self._software().attempt_ended(attempt.host, job.work, succeeded)
 
     def reject(self, action: m.Reject) -> None:
-        attempt, is_lost = action.attempt, action.outcome == "lost"
+        attempt, is_lost = action.start, action.outcome == "lost"
         job, result = self._take(attempt)
         if result is None or is_lost:
             result = {"cause": "lost"}
@@ -249,15 +254,15 @@ class Attempts:
         is_cleared = result.get("cleared", False) and self._settings.failed_target != "leave"
         self._front.finished(job, "lost" if is_lost else "cleared" if is_cleared else "failed", None)
         if "failed_copies" in result:
-            self._safeguards.failed(attempt.node.name, job.work, result)
+            self._safeguards.failed(attempt.task.name, job.work, result)
         others = self._disband(attempt)
-        if attempt.gang and attempt.gang.cause in others:
-            job, theirs = others[attempt.gang.cause]
+        if action.culprit and action.culprit.id in others:
+            job, theirs = others[action.culprit.id]
             own = {key: result[key] for key in ("kept", "seconds") if key in result}
             result = (theirs if theirs and not is_lost else {"cause": "lost"}) | own
         self.log.rejected(action, job, result)
 
-    def withdraw(self, attempt: Attempt) -> None:
+    def withdraw(self, attempt: m.Start) -> None:
         self._data.given_up(attempt)
         self.speculative.forget(attempt)
         self._disband(attempt)

@@ -14,10 +14,10 @@ from time import monotonic
 
 from pwflow.data.tracking import Data
 from pwflow.errors import PwflowError
-from pwflow.model.frontend import CheckResult, DeclaredFiles, Deferred, ExpectedFile, FrontEnd, Stale
+from pwflow.model.frontend import CheckResult, DeclaredFiles, Deferred, ExpectedFile, FrontEnd, Stale, TaskId, TaskSpec
 from pwflow.remote.files.stamps import is_visible
 from pwflow.remote.wire.loop import Loop
-from pwflow.scheduler.state import Node
+from pwflow.scheduler import messages as m
 
 # Turns the master's loop on a second thread while the first is held up in the front end, as by a slow `later`.
 #
@@ -85,7 +85,7 @@ class Checks:
         front: FrontEnd,
         files: DeclaredFiles | None,
         file_wait: float,
-        report: Callable[[Node, CheckResult], object],
+        report: Callable[[TaskSpec, CheckResult], object],
         warn: Callable[[str], object],
         data: Data,
         background: BackgroundLoop,
@@ -98,17 +98,17 @@ class Checks:
         self._warn = warn
         self._data = data
         self._background = background
-        self._asked: list[Node] = []
-        self._queue: deque[Callable[[], object] | Node] = deque()
-        self.deleting: dict[Node, bool] = {}
-        """Each with whether a check waits for the deletion to end."""
+        self._asked: list[m.Check] = []
+        self._queue: deque[Callable[[], object] | m.Check] = deque()
+        self.deleting: dict[TaskId, m.Check | None] = {}
+        """Each with the check that waits for the deletion to end, if any."""
 
     @property
     def has_work(self) -> bool:
         return bool(self._asked or self._queue)
 
-    def ask(self, node: Node) -> None:
-        self._asked.append(node)
+    def ask(self, check: m.Check) -> None:
+        self._asked.append(check)
 
     def work(self, may_go_on: Callable[[], bool]) -> None:
         deadline = monotonic() + _SLICE
@@ -117,21 +117,21 @@ class Checks:
                 self._queue.extendleft(reversed(self._asked))
                 self._asked.clear()
             item = self._queue.popleft()
-            if not isinstance(item, Node):
+            if not isinstance(item, m.Check):
                 item()
-            elif item in self.deleting:
-                self.deleting[item] = True
-            elif (staging := self._data.staging) and staging.hold_check(item, partial(self._go_on, item)):
+            elif item.task.id in self.deleting:
+                self.deleting[item.task.id] = item
+            elif (staging := self._data.staging) and staging.hold_check(item.task, partial(self._go_on, item)):
                 pass
             else:
                 with self._background:
-                    (result,) = self._front.check([(item.task, item.tries + 1, item.wanted)], deadline)
-                self._settle(item, result)
+                    (result,) = self._front.check([item], deadline)
+                self._settle(item.task, result)
 
-    def _go_on(self, node: Node, error: PwflowError | None) -> None:
-        self._queue.appendleft(partial(self._report, node, error) if error else node)
+    def _go_on(self, check: m.Check, error: PwflowError | None) -> None:
+        self._queue.appendleft(partial(self._report, check.task, error) if error else check)
 
-    def _defer(self, node: Node, deferred: Deferred) -> None:
+    def _defer(self, node: TaskSpec, deferred: Deferred) -> None:
         def resume() -> None:
             with self._background:
                 result = deferred.resume()
@@ -164,7 +164,7 @@ class Checks:
 
         self._loop.in_thread(lambda: [file for file in files if not is_visible(*file)], looked)
 
-    def _settle(self, node: Node, outcome: CheckResult) -> None:
+    def _settle(self, node: TaskSpec, outcome: CheckResult) -> None:
         if isinstance(outcome, Deferred):
             self._defer(node, outcome)
         elif not isinstance(outcome, Stale):
@@ -176,17 +176,17 @@ class Checks:
         else:
             self._report(node, outcome)
 
-    def delete(self, node: Node) -> None:
+    def delete(self, node: TaskSpec) -> None:
         def deleted(why_not: object, error: Exception | None) -> None:
             if error:
                 self._warn(f"cannot delete the temp {node.name}: {error}")
             elif why_not:
                 self._warn(f"the temp {node.name} stays, since {why_not}")
-            if self.deleting.pop(node):
-                self.ask(node)
+            if check := self.deleting.pop(node.id):
+                self.ask(check)
 
-        self.deleting[node] = False
+        self.deleting[node.id] = None
         if self._data.staging:
             self._data.staging.deleted(node)
         assert self._files
-        self._loop.in_thread(self._files.deletion(node.task), deleted)
+        self._loop.in_thread(self._files.deletion(node), deleted)

@@ -16,7 +16,6 @@ from pwflow.remote.processes import MARK
 from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.remote.worker.member import HYDRA_HOSTS, LAUNCHER, OPEN_MPI_HOSTS
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.state import Attempt
 
 if TYPE_CHECKING:
     from pwflow.remote.wire.messages import GangPlace, RunTask
@@ -142,13 +141,14 @@ _WHEREABOUTS = {"machine": r"\w[\w.:%-]{0,254}", "mark": r"[\w. -]{1,2000}", "jo
 
 
 class _Meeting:
-    def __init__(self, members: list[Attempt]) -> None:
+    def __init__(self, members: list[int]) -> None:
         self.members = members
-        self.orders: dict[Attempt, RunTask] = {}
-        self.whereabouts: dict[Attempt, Message] = {}
+        self.starts: dict[int, m.Start] = {}
+        self.orders: dict[int, RunTask] = {}
+        self.whereabouts: dict[int, Message] = {}
         self.stage = "here"
         """How far the first member has come."""
-        self.stopped: set[Attempt] = set()
+        self.stopped: set[int] = set()
         """Those that were stopped because the first had finished. However they end is of no account."""
 
 
@@ -157,45 +157,47 @@ class Gangs:
         self,
         cluster: Cluster,
         specs: Sequence[HostSpec],
-        send: Callable[[Attempt, Message], object],
+        send: Callable[[m.Start, Message], object],
         cancel: Callable[[m.Cancel], object],
+        has_running_partners: Callable[[int], bool],
     ) -> None:
         """`specs` are by host id."""
         self._cluster = cluster
         self._specs = specs
         self._send = send
         self._cancel = cancel
-        self._meetings: dict[Attempt, _Meeting] = {}
+        self._has_running_partners = has_running_partners
+        self._meetings: dict[int, _Meeting] = {}
         """By their first members."""
-        self._closing: dict[Attempt, None] = {}
+        self._closing: dict[int, None] = {}
 
-    def add(self, attempt: Attempt, order: RunTask) -> GangPlace:
+    def add(self, attempt: m.Start, order: RunTask) -> GangPlace:
         members = members_of(attempt)
         meeting = self._meetings.get(members[0]) or self._meetings.setdefault(members[0], _Meeting(members))
-        meeting.orders[attempt] = order
-        return {"machine": self._specs[attempt.host.id].machine, "size": len(members)}
+        meeting.starts[attempt.id], meeting.orders[attempt.id] = attempt, order
+        return {"machine": self._specs[attempt.host].machine, "size": len(members)}
 
-    def remove(self, first: Attempt) -> None:
-        self._meetings.pop(first, None)
-        self._closing.pop(first, None)
+    def remove(self, first: m.Start) -> None:
+        self._meetings.pop(first.id, None)
+        self._closing.pop(first.id, None)
 
-    def was_stopped(self, attempt: Attempt) -> bool:
+    def was_stopped(self, attempt: m.Start) -> bool:
         meeting = self._meetings.get(members_of(attempt)[0])
-        return meeting is not None and attempt in meeting.stopped
+        return meeting is not None and attempt.id in meeting.stopped
 
-    def heard(self, attempt: Attempt, message: Message) -> None:
+    def heard(self, attempt: m.Start, message: Message) -> None:
         """Raises ProtocolError."""
         first, stage = members_of(attempt)[0], message["stage"]
         meeting = self._meetings.get(first)
         if meeting is None or stage not in _STAGES:
             raise ProtocolError("a step of a multi-node task that it has no part in")
-        if stage == "here" and attempt not in meeting.whereabouts:
-            _check_whereabouts(message, attempt is first)
-            meeting.whereabouts[attempt] = message
+        if stage == "here" and attempt.id not in meeting.whereabouts:
+            _check_whereabouts(message, attempt.id == first)
+            meeting.whereabouts[attempt.id] = message
             if len(meeting.whereabouts) == len(meeting.members):
                 self._start(meeting, first)
         elif (
-            attempt is not first
+            attempt.id != first
             or meeting.stage not in _STAGES[:2]
             or _STAGES.index(stage) <= _STAGES.index(meeting.stage)
         ):
@@ -211,15 +213,15 @@ class Gangs:
             for member in meeting.members[1:]:
                 if stage == "failed" or meeting.orders[member]["member"]["holds"]:
                     meeting.stopped.add(member)
-                    self._cancel(m.Cancel(member, at_once=False))
+                    self._cancel(m.Cancel(meeting.starts[member], at_once=False))
 
     def review(self) -> None:
         """Call once the core has heard all that has happened."""
-        for first in [first for first in self._closing if not first.gang or first.gang.unended.keys() <= {first}]:
+        for first in [first for first in self._closing if not self._has_running_partners(first)]:
             del self._closing[first]
-            self._send(first, {"op": "go", "id": first.id, "alone": True})
+            self._send(self._meetings[first].starts[first], {"op": "go", "id": first, "alone": True})
 
-    def _start(self, meeting: _Meeting, member: Attempt) -> None:
+    def _start(self, meeting: _Meeting, member: int) -> None:
         sites = [self._site(meeting, each) for each in meeting.members]
         order, head = meeting.orders[member], meeting.whereabouts[meeting.members[0]]
         grant = order["member"]
@@ -232,19 +234,19 @@ class Gangs:
             files[LAUNCHER] = launcher(sites, self._cluster)
             variables |= settings(sites, grant["folder"])
         variables = {name: value for name, value in variables.items() if name not in order["action"].get("env", ())}
-        self._send(member, {"op": "go", "id": member.id, "files": files, "variables": variables})
+        self._send(meeting.starts[member], {"op": "go", "id": member, "files": files, "variables": variables})
 
-    def _site(self, meeting: _Meeting, member: Attempt) -> Site:
+    def _site(self, meeting: _Meeting, member: int) -> Site:
         said, order = meeting.whereabouts[member], meeting.orders[member]
-        spec = self._specs[member.host.id]
+        spec = self._specs[meeting.starts[member].host]
         machine = said["machine"] if spec.machine == "localhost" else spec.machine
         gpus = order["action"].get("env", {}).get("CUDA_VISIBLE_DEVICES")
         return Site(spec, machine, order["slot"]["cores"], said["job"], said["mark"], gpus, said.get("prefix", ""))
 
 
-def members_of(attempt: Attempt) -> list[Attempt]:
+def members_of(attempt: m.Start) -> list[int]:
     """With nodes=1 the core needs no gang."""
-    return attempt.gang.members if attempt.gang else [attempt]
+    return [member.id for member in attempt.gang] or [attempt.id]
 
 
 def _check_whereabouts(message: Message, is_first: bool) -> None:

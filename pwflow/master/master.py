@@ -27,43 +27,11 @@ from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.scheduler import OVER, WORKING, Scheduler
-from pwflow.scheduler.state import DONE, Node
 from pwflow.state.folder import StateFolder, cannot_write
 
 if TYPE_CHECKING:
     from pwflow.data.transfers import Transfers
     from pwflow.software.readiness import SoftwareReadiness
-
-
-class Nodes:
-    def __init__(self, retries: int, speculates: bool) -> None:
-        self._retries = retries
-        self._speculates = speculates
-        self._nodes: list[Node] = []
-
-    def of(self, tasks: Sequence[TaskId]) -> list[Node]:
-        return [self._nodes[task] for task in tasks]
-
-    def finished(self) -> list[TaskId]:
-        return [node.id for node in self._nodes if node.state == DONE]
-
-    def add(self, tasks: Sequence[TaskSpec]) -> list[Node]:
-        first = len(self._nodes)
-        for task in tasks:
-            rule = task.rule
-            node = Node(task.id, task.name, self.of(task.deps) if task.deps else [], task)
-            if rule.stands_for_inputs or task.temp:
-                node.group, node.stands_for_inputs, node.tolerant = rule.group, rule.stands_for_inputs, rule.tolerant
-                node.awaits_expansion, node.temp, node.wanted = task.awaits_expansion, task.temp, task.wanted
-            node.priority, node.seconds, node.family = rule.priority, task.seconds, rule.family
-            node.retries = self._retries if rule.retries is None else rule.retries
-            node.sure_request = task.sure_request
-            if not rule.steal:
-                node.steal = False
-            if rule.may_copy and self._speculates:
-                node.may_copy, node.is_timed = True, rule.is_timed
-            self._nodes.append(node)
-        return self._nodes[first:]
 
 
 _LOG_DELAY = 0.25
@@ -94,13 +62,13 @@ class Master:
         self._events: deque[m.Event] = deque()
         self._host_registry = host_registry = HostRegistry(cluster, lambda event: emit(**event), self._events.append)
         policy = policy_of(settings, lookahead=cluster.storage == "staged")
-        self.core = Scheduler(host_registry.hosts, policy)
+        retries = (not cluster.is_one_host) if settings.retry is None else settings.retry
+        self.core = Scheduler(host_registry.shapes, policy._replace(retries=retries))
         witness = os.path.relpath(folder.lock.path)
         self._connections = Connections(
             loop, host_registry.cluster, settings, self, folder.run, witness, folder.dead_runs
         )
-        retries = (not cluster.is_one_host) if settings.retry is None else settings.retry
-        self._nodes = Nodes(retries, policy.speculate)
+        self._tasks: list[TaskSpec] = []
         self._recorder = GraphRecorder(emit)
         self._transfers: Transfers | None = None
         self._data = data = Data(
@@ -114,13 +82,14 @@ class Master:
             self._connections.send,
             self._stop,
             self._open_transfers,
+            self.core,
         )
         self._background = background = BackgroundLoop(loop, settings.heartbeat)
         self._safeguards = Safeguards(loop, self._connections, folder, settings.file_wait, cluster.is_one_host)
         self.checks = Checks(loop, front, files, settings.file_wait, self._checked, self._warn, data, background)
         self._output = Output(loop, self._connections, sink)
         self._readiness: SoftwareReadiness | None = None
-        self.log = AttemptLog(emit, data, self._software)
+        self.log = AttemptLog(emit, host_registry.specs, data, self._software)
         self.attempts = attempts = Attempts(
             front,
             self._connections,
@@ -131,6 +100,7 @@ class Master:
             self._software,
             self._safeguards,
             background,
+            self.core.has_running_partners,
         )
         self.interrupts = Interrupts(loop, settings.grace, self._events.append, self._connections.drop_all, emit)
         self._provisioning = Provisioning(self._connections, host_registry, self.core, self.interrupts, self._stop)
@@ -138,31 +108,35 @@ class Master:
         """What stopped the run, other than a task."""
         self.failed: list[str] = []
         self.excused: list[str] = []
-        self._found_fresh: set[Node] = set()
+        self._found_fresh: set[TaskId] = set()
         self._returns: Counter[int | None] = Counter()
         """For each connection, how often it has handed tasks back since it last ran one."""
         self._lock_checked_at = monotonic()
         self._performers: dict[type, Callable[[Any], object]] = {
-            m.Check: lambda action: self.checks.ask(action.node),
+            m.Check: self.checks.ask,
             m.Start: self._start,
-            m.Began: lambda action: attempts.began(action.attempt),
+            m.Began: lambda action: attempts.began(action.start),
             m.Recall: attempts.recall,
             m.Cancel: attempts.cancel,
             m.Verdict: attempts.verdict,
             m.Dismiss: attempts.dismiss,
             m.Accept: self._accept,
             m.Reject: attempts.reject,
-            m.Withdraw: lambda action: attempts.withdraw(action.attempt),
+            m.Withdraw: lambda action: attempts.withdraw(action.start),
             m.Fail: self._fail,
             m.Abandon: self._abandon,
-            m.Delete: lambda action: self.checks.delete(action.node),
-            m.Connect: lambda action: self._connections.connect(action.host.id),
-            m.Retire: lambda action: emit("host_retired", host=action.host.name, failures=action.failures),
-            m.Drained: lambda action: data.when_emptied(action.host.id, lambda: self._provisioning.drained(action)),
+            m.Delete: lambda action: self.checks.delete(action.task),
+            m.Connect: lambda action: self._connections.connect(action.host),
+            m.Retire: lambda action: emit(
+                "host_retired", host=host_registry.specs[action.host].name, failures=action.failures
+            ),
+            m.Drained: lambda action: data.when_emptied(action.host, lambda: self._provisioning.drained(action)),
             m.GiveUp: lambda _: self._stop(host_registry.no_host_left()),
         }
         self.host_up = host_registry.host_up
-        self.finished_tasks = self._nodes.finished
+
+    def finished_tasks(self) -> list[TaskId]:
+        return [task.id for task in self._tasks if self.core.task_status(task.id).is_done]
 
     def run(self) -> None:
         self._background.start()
@@ -170,9 +144,10 @@ class Master:
             self._folder.open_run()
             self._write_log()
             self._provisioning.open()
+            self._performers |= self._provisioning.performers
             self._handle(self._plan())
             self._is_open_ended = self._expects_tasks
-            if self.core.speculation and (why := why_no_copies(self.core.graph.nodes, self._cluster)):
+            if self._settings.speculate and (why := why_no_copies(self._tasks, self._cluster)):
                 self._warn(why)
             while self._step():
                 deadline = self.core.deadline()
@@ -191,25 +166,25 @@ class Master:
             if self._transfers:
                 self._transfers.close()
             self.loop.close()
-            if self.core.speculation:
-                self._emit("savings", **self.core.speculation.savings.estimate()._asdict())
+            if saving := self.core.savings():
+                self._emit("savings", **saving._asdict())
             self._recorder.close()
         if not self._connections.may_have_orphans:
             self._folder.close_run()
 
     def _plan(self) -> m.Planned:
         tasks, targets, self._expects_tasks = self._front.plan()
-        return m.Planned(self._add(tasks), self._nodes.of(targets), self._expects_tasks)
+        return m.Planned(self._add(tasks), targets, self._expects_tasks)
 
     def _take_new_tasks(self) -> None:
         expected = self._expects_tasks
-        if self._is_open_ended and ((planned := self._plan()).nodes or planned.more != expected):
+        if self._is_open_ended and ((planned := self._plan()).tasks or planned.more != expected):
             self._events.append(planned)
 
     def call_off(self, tasks: Sequence[TaskId], kill: bool) -> None:
         """Those that have not begun are abandoned. With `kill`, so are the others."""
         self._take_new_tasks()
-        self._events.extend(m.Unwanted(node, kill) for node in self._nodes.of(tasks))
+        self._events.extend(m.Unwanted(task, kill) for task in tasks)
 
     def _open_transfers(self) -> Transfers:
         if self._transfers is None:
@@ -239,9 +214,11 @@ class Master:
         while self._events:
             self._handle(self._events.popleft())
         if (lost := self._data.catch_up()) and not (self.error or self.interrupts.signal):
-            self.log.total += sum(not node.temp or node.wanted for node in lost)
-            self._found_fresh.update(node for node in lost if node.temp and not node.wanted)
-            self._handle(m.FilesLost(lost))
+            temps = [task for task in lost.tasks if self._tasks[task].temp and task not in lost.wanted]
+            unneeded = {task for task in temps if not self.core.task_status(task).is_wanted}
+            self.log.total += len(lost.tasks) - len(unneeded)
+            self._found_fresh |= unneeded
+            self._handle(lost)
         self.checks.work(self._is_working)
         self._handle(m.Tick(monotonic()))
         self._check_lock()  # again, since user code may have taken any time
@@ -265,7 +242,7 @@ class Master:
     def _tidy_up(self) -> None:
         """The user, and the next run, will look at the results from here, so wait until they can be seen."""
         self._safeguards.await_syncs(lambda: self.interrupts.signal)
-        self.error = self._safeguards.check_outputs_at_risk(self.core.graph.nodes, self.attempts.ran) or self.error
+        self.error = self._safeguards.check_outputs_at_risk(self._tasks, self.attempts.ran) or self.error
         is_shared = self._host_registry.all_share_the_folder
         unseen = self._files.unseen_results() if self._files and is_shared and not self.error else []
         looked: list[object] = []
@@ -295,58 +272,60 @@ class Master:
     def _warn(self, text: str) -> None:
         self._emit("warning", text=text)
 
-    def _add(self, tasks: Sequence[TaskSpec]) -> list[Node]:
-        nodes = self._nodes.add(tasks)
+    def _add(self, tasks: Sequence[TaskSpec]) -> Sequence[TaskSpec]:
+        nodes = tasks
+        self._tasks += tasks
         self._recorder.added(nodes)
         self._data.added(nodes)
-        self.log.total += sum(not node.group for node in nodes)
+        self.log.total += sum(not node.rule.group for node in nodes)
         return nodes
 
-    def _checked(self, node: Node, outcome: CheckResult) -> None:
+    def _checked(self, node: TaskSpec, outcome: CheckResult) -> None:
         if isinstance(outcome, Stale):
-            self.log.reasons[node] = outcome.reason
-            if node in self._found_fresh:  # a temp that is needed after all
-                self._found_fresh.remove(node)
+            self.log.reasons[node.id] = outcome.reason
+            if node.id in self._found_fresh:  # a temp that is needed after all
+                self._found_fresh.remove(node.id)
                 self.log.total += 1
             fence = self._host_registry.fence(node, *outcome.orphan) if outcome.orphan else None
-            self._handle(m.Stale(node, outcome.request, outcome.seconds, fence, *self._data.nearness(node)))
+            self._handle(m.MustRun(node.id, outcome.request, outcome.seconds, fence, *self._data.nearness(node)))
         elif isinstance(outcome, Fresh):
-            if not (node.group or node in self._found_fresh):
-                self._found_fresh.add(node)
+            if not (node.rule.group or node.id in self._found_fresh):
+                self._found_fresh.add(node.id)
                 self._recorder.up_to_date.append(node.id)
                 self.log.total -= 1
-            self._handle(m.Fresh(node, outcome.present))
+            self._handle(m.UpToDate(node.id, outcome.present))
         elif isinstance(outcome, Expanded):
-            grew = m.Grew(node, self._add(outcome.tasks), self._nodes.of(outcome.deps))
+            grew = m.Grew(node.id, self._add(outcome.tasks), outcome.deps)
+            self._tasks[node.id] = node._replace(deps=[*node.deps, *outcome.deps])
             self._recorder.grew(node, grew.deps)
             self._handle(grew)
         elif isinstance(outcome, PwflowError):
-            self._handle(m.Unfit(node, str(outcome) if outcome.place != node.task.rule.place else outcome.message))
+            self._handle(m.CheckFailed(node.id, str(outcome) if outcome.place != node.rule.place else outcome.message))
 
     def _start(self, action: m.Start) -> None:
         try:
-            self.attempts.start(action.attempt)
+            self.attempts.start(action)
         except PwflowError as error:
             self._stop(error)
 
     def _accept(self, action: m.Accept) -> None:
-        self._recorder.took(action.attempt.node, self.attempts.accept(action.attempt))
+        self._recorder.took(action.start.task, self.attempts.accept(action))
 
     def _abandon(self, action: m.Abandon) -> None:
-        self._front.abandoned(action.node.task)
-        self._data.abandoned(action.node)
-        self._recorder.abandoned.append(action.node.id)
+        self._front.abandoned(action.task)
+        self._data.abandoned(action.task)
+        self._recorder.abandoned.append(action.task.id)
 
     def _fail(self, action: m.Fail) -> None:
         if self._provisioning.leaves_to_next_job(action, bool(self.attempts.ran)):
             return
-        node = action.node
+        node = action.task
         (self.excused if action.excused else self.failed).append(node.name)
         self._emit(
             "task_failed",
             task=node.name,
             node=node.id,
-            place=show_place(node.task.rule.place),
+            place=show_place(node.rule.place),
             cause=action.cause,
             optional=action.excused,
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pwflow.config.settings import Settings
-from pwflow.scheduler.state import Policy
+from pwflow.scheduler.messages import Policy
 
 
 def policy_of(settings: Settings, lookahead: bool = False) -> Policy:
@@ -11,6 +11,6 @@ def policy_of(settings: Settings, lookahead: bool = False) -> Policy:
     policy = policy._replace(affinity=settings.affinity, steal=settings.steal, lookahead=lookahead)
     if not settings.speculate:
         return policy
-    from pwflow.state.copy_table import policy_from_the_start
+    from pwflow.config.copy_table import policy_from_the_start
 
     return policy._replace(speculate=True, from_the_start=policy_from_the_start(settings.speculate))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from pwflow.cluster.spec import Cluster
 from pwflow.cluster.validation import Message
+from pwflow.model.frontend import TaskSpec
 from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.state import Attempt, Node
 
 
 class SpeculativeAttempts:
@@ -23,9 +22,8 @@ class SpeculativeAttempts:
         self.beaten: set[int] = set()
         """The winner may remove their files before they are killed, so their last words and failures would mislead."""
 
-    def add(self, attempt: Attempt, private: str) -> None:
-        rival = attempt.race.runners[0] if attempt.race and attempt.is_copy else None
-        self._folders[attempt.id] = self._folders[rival.id] if rival else []
+    def add(self, attempt: m.Start, private: str) -> None:
+        self._folders[attempt.id] = self._folders[attempt.copy_of] if attempt.copy_of else []
         self._folders[attempt.id].append(private)
 
     def finished(self, message: Message) -> m.Finished:
@@ -36,10 +34,10 @@ class SpeculativeAttempts:
         return m.Finished(message["id"], message["succeeded"])
 
     def verdict(self, action: m.Verdict) -> Message:
-        attempt = action.attempt
+        attempt = action.start
         if action.may_publish:
             self._publishers.add(attempt.id)
-        elif attempt.race and attempt.race.is_decided:
+        elif action.is_beaten:
             self.beaten.add(attempt.id)
         rivals = self._folders[attempt.id] if action.may_publish else []
         return {"op": "verdict", "id": attempt.id, "may_publish": action.may_publish, "folders": rivals}
@@ -49,19 +47,15 @@ class SpeculativeAttempts:
         if result["cause"] == "ok" and result["id"] in self._folders and result["id"] not in self._publishers:
             raise ProtocolError("a result that it had no leave to publish")
 
-    def forget(self, attempt: Attempt) -> None:
+    def forget(self, attempt: m.Start) -> None:
         self._folders.pop(attempt.id, None)
         self._asked.discard(attempt.id)
         self._publishers.discard(attempt.id)
         self.beaten.discard(attempt.id)
 
 
-def of_a_win(attempt: Attempt) -> dict[str, Any]:
-    return {"saved": round(attempt.race.saved, 3)} if attempt.race and attempt.is_copy else {}
-
-
-def why_no_copies(nodes: Sequence[Node], cluster: Cluster) -> str | None:
-    if not any(node.may_copy or node.awaits_expansion for node in nodes):
+def why_no_copies(nodes: Sequence[TaskSpec], cluster: Cluster) -> str | None:
+    if not any(node.rule.may_copy or node.awaits_expansion for node in nodes):
         return "no task of this run is atomic, so --speculate has nothing to copy"
     if cluster.is_one_host:
         return "this run has only one host, so --speculate can start no copy"

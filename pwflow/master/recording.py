@@ -10,17 +10,16 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from pwflow.cluster.connections import Connections
+from pwflow.cluster.spec import HostSpec
 from pwflow.cluster.validation import Message
 from pwflow.data.tracking import Data
 from pwflow.errors import show_place
-from pwflow.master.races import of_a_win
-from pwflow.model.frontend import PreparedAction
+from pwflow.model.frontend import PreparedAction, TaskId, TaskSpec
 from pwflow.model.grouping import Grouping
 from pwflow.model.resources import CORE
 from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.protocol import OUTPUT_WINDOW, PIECE_COST, ProtocolError
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.state import Attempt, Node
 
 if TYPE_CHECKING:
     from pwflow.software.readiness import SoftwareReadiness
@@ -43,25 +42,25 @@ class GraphRecorder:
         self.up_to_date: list[int] = []
         self.abandoned: list[int] = []
 
-    def added(self, nodes: Sequence[Node]) -> None:
+    def added(self, nodes: Sequence[TaskSpec]) -> None:
         self._last_added = len(nodes)
         if not nodes:
             return
         grouping = self._grouping
-        actions = [node for node in nodes if not node.group]
+        actions = [node for node in nodes if not node.rule.group]
         numbers = grouping.add(
-            [node.family for node in actions], [node.task.rule.pattern or node.name for node in actions]
+            [node.rule.family for node in actions], [node.rule.pattern or node.name for node in actions]
         )
         examples = dict(zip(numbers, actions, strict=True))
         for number in range(len(self._timed), len(grouping.labels)):
-            task = examples[number].task
+            task = examples[number]
             self._timed.append(task.rule.is_timed)
             place = "" if number in grouping.by_name else show_place(task.rule.place)
             self._emit("rule", rule=number, label=grouping.labels[number], place=place)
         in_turn = iter(numbers)
-        rules = [None if node.group else next(in_turn) for node in nodes]
+        rules = [None if node.rule.group else next(in_turn) for node in nodes]
         self._rules += rules
-        needs = [[dep.id for dep in node.deps] if node.deps else () for node in nodes]
+        needs = [node.deps for node in nodes]
         details: dict[str, Any] = {"first": nodes[0].id, "rules": rules, "needs": needs}
         if any(self._timed):
             details["expected_ms"] = [
@@ -70,11 +69,11 @@ class GraphRecorder:
             ]
         self._emit("tasks", **details)
 
-    def grew(self, gate: Node, deps: Sequence[Node]) -> None:
+    def grew(self, gate: TaskSpec, deps: Sequence[TaskId]) -> None:
         """Call after `added`."""
-        self._emit("task_grew", node=gate.id, needs=[dep.id for dep in deps], added=self._last_added)
+        self._emit("task_grew", node=gate.id, needs=list(deps), added=self._last_added)
 
-    def took(self, node: Node, seconds: float) -> None:
+    def took(self, node: TaskSpec, seconds: float) -> None:
         sums = self._seconds.get(self._rules[node.id]) or self._seconds.setdefault(self._rules[node.id], [0, 0])
         sums[0] += seconds
         sums[1] += 1
@@ -113,10 +112,10 @@ def recipe_of(name: str, job: PreparedAction) -> dict[str, Any]:
     return recipe
 
 
-def members_in_log(members: Sequence[Attempt]) -> dict[str, Any]:
+def members_in_log(members: Sequence[m.GangMember], hosts: Sequence[HostSpec]) -> dict[str, Any]:
     """For a task on several hosts."""
     return {
-        "hosts": [member.host.name for member in members],
+        "hosts": [hosts[member.host].name for member in members],
         "ids": [member.id for member in members],
         "host_cores": [member.cores / CORE for member in members],
     }
@@ -204,16 +203,23 @@ _FAILURES = ("failed", "memory")
 
 
 class AttemptLog:
-    def __init__(self, emit: Callable[..., object], data: Data, software: Callable[[], SoftwareReadiness]) -> None:
+    def __init__(
+        self,
+        emit: Callable[..., object],
+        hosts: Sequence[HostSpec],
+        data: Data,
+        software: Callable[[], SoftwareReadiness],
+    ) -> None:
+        self._hosts = hosts
         self._emit_plain = emit
         self.secrets: dict[int, dict[str, str]] = {}
         """The `env` of each attempt that has one. It goes with the attempt's events, for the run log to mask."""
         self._data = data
         self._software = software
-        self.untold: dict[int, tuple[Attempt, PreparedAction]] = {}
+        self.untold: dict[int, tuple[m.Start, PreparedAction]] = {}
         """Their start is told once their host has their software, since most of them are handed back until then."""
         self.transcript = Transcript(self._emit)
-        self.reasons: dict[Node, str] = {}
+        self.reasons: dict[TaskId, str] = {}
         self.total = 0
         """Tasks that have run or may still have to."""
 
@@ -232,88 +238,94 @@ class AttemptLog:
                 del self.secrets[details["id"]]
         self._emit_plain(event, **details)
 
-    def began(self, attempt: Attempt, job: PreparedAction | None) -> None:
-        if job and "software" in job.work and not self._software().is_ready(attempt.host.id, job.work):
+    def began(self, attempt: m.Start, job: PreparedAction | None) -> None:
+        if job and "software" in job.work and not self._software().is_ready(attempt.host, job.work):
             self.untold[attempt.id] = attempt, job
         else:
             self._tell_start(attempt, job)
 
-    def _tell_start(self, attempt: Attempt, job: PreparedAction | None) -> None:
-        node = attempt.node
+    def _tell_start(self, attempt: m.Start, job: PreparedAction | None) -> None:
+        node = attempt.task
         details = recipe_of(node.name, job) if job else {}
         if job and "software" in job.work:
-            details = dict(self._software().in_log(attempt.host.id, job.work, cast(Any, details)))
-        if attempt.is_copy:
+            details = dict(self._software().in_log(attempt.host, job.work, cast(Any, details)))
+        if attempt.copy_of:
             details["copy"] = True
         if attempt.gang:
-            details |= members_in_log(attempt.gang.members)
+            details |= members_in_log(attempt.gang, self._hosts)
         self._emit(
             "attempt_started",
             id=attempt.id,
             task=node.name,
-            host=attempt.host.name,
+            host=self._hosts[attempt.host].name,
             attempt=attempt.number,
             cores=attempt.cores / CORE,
-            reason=self.reasons.get(node, "it is missing"),
+            reason=self.reasons.get(node.id, "it is missing"),
             total=self.total,
             node=node.id,
-            mem=attempt.request.mem,
+            mem=attempt.mem,
             **self._data.bytes_read(attempt),
             **details,
         )
 
-    def tell_start_now(self, attempt: Attempt) -> None:
+    def tell_start_now(self, attempt: m.Start) -> None:
         """It has ended, so its software is waited for no longer."""
         if untold := self.untold.pop(attempt.id, None):
             self._tell_start(*untold)
 
-    def accepted(self, attempt: Attempt, result: Message) -> None:
-        self.reasons.pop(attempt.node, None)
+    def accepted(self, action: m.Accept, result: Message) -> None:
+        attempt = action.start
+        self.reasons.pop(attempt.task.id, None)
         details = self._describe(attempt, result)
-        self._emit("attempt_ended", **(details | of_a_win(attempt) if attempt.race else details))
+        self._emit("attempt_ended", **(details | {"saved": round(action.saved, 3)} if attempt.copy_of else details))
 
     def rejected(self, action: m.Reject, job: PreparedAction, result: Message) -> None:
         """For a gang, `job` and `result` are those of the member that ended it."""
-        attempt = action.attempt
+        attempt = action.start
         if action.outcome == "evicted":  # however it took that
             result = result | {"cause": "cancelled"}
         details = self._describe(attempt, result) | {"again": action.again}
-        if attempt.gang and attempt.gang.cause:
-            details["member"] = attempt.gang.cause.host.name
+        if action.culprit:
+            details["member"] = self._hosts[action.culprit.host].name
         if action.outcome == "evicted":
             details["evicted"] = True
         if result["cause"] not in ("lost", "cancelled"):
             command = job.show()
             details |= {key: result[key] for key in ("status", "detail", "tail", "confirmed") if key in result}
             details |= {
-                "place": show_place(attempt.node.task.rule.place),
+                "place": show_place(attempt.task.rule.place),
                 "command": command[:_LONGEST_COMMAND_ATTEMPT_LOG]
                 + " ..." * (len(command) > _LONGEST_COMMAND_ATTEMPT_LOG),
                 "advanced": action.outcome == "advanced",
-                "mem": attempt.request.mem,
+                "mem": attempt.mem,
                 "timeout": job.work["action"].get("timeout"),
             }
         self._emit("attempt_ended", **details)
 
     def dismissed(self, action: m.Dismiss, job: PreparedAction, result: Message, was_beaten: bool) -> None:
-        attempt = action.attempt
+        attempt = action.start
         self.untold.pop(attempt.id, None)
         outcome = "cancelled" if was_beaten and action.outcome in _FAILURES else action.outcome
         details = self._describe(attempt, result) | {"cause": "cancelled", "again": False, "dismissed": outcome}
         if outcome in _FAILURES:
             own = {key: result[key] for key in ("cause", "status", "detail", "confirmed") if key in result}
-            details["failure"] = own | {"mem": attempt.request.mem, "timeout": job.work["action"].get("timeout")}
-        seconds = result.get("seconds", monotonic() - attempt.began_at if action.outcome == "lost" else 0)
+            details["failure"] = own | {"mem": attempt.mem, "timeout": job.work["action"].get("timeout")}
+        seconds = result.get("seconds", monotonic() - action.began_at if action.outcome == "lost" else 0)
         self._emit("attempt_ended", **details, wasted=round(seconds * attempt.cores / CORE, 3))
 
-    def withdrawn(self, attempt: Attempt) -> None:
+    def withdrawn(self, attempt: m.Start) -> None:
         self.transcript.close(attempt.id)
         if not self.untold.pop(attempt.id, None):
-            self._emit("attempt_withdrawn", id=attempt.id, task=attempt.node.name)
+            self._emit("attempt_withdrawn", id=attempt.id, task=attempt.task.name)
 
-    def _describe(self, attempt: Attempt, result: Message) -> dict[str, Any]:
+    def _describe(self, attempt: m.Start, result: Message) -> dict[str, Any]:
         self.transcript.close(attempt.id)
-        details = {"id": attempt.id, "task": attempt.node.name, "host": attempt.host.name, "attempt": attempt.number}
+        details = {
+            "id": attempt.id,
+            "task": attempt.task.name,
+            "host": self._hosts[attempt.host].name,
+            "attempt": attempt.number,
+        }
         for key in ("cause", "seconds", "kept", "stragglers"):
             if key in result:
                 details[key] = result[key]

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 from pwflow.cluster.connections import Connections
 from pwflow.cluster.validation import Message
 from pwflow.errors import PwflowError
+from pwflow.model.frontend import TaskId, TaskSpec
 from pwflow.model.paths import show_some
 from pwflow.remote.files.aside import answer_sync, fewest_paths
 from pwflow.remote.files.stamps import is_as_made, is_visible, stamp
 from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.protocol import to_json
-from pwflow.scheduler.state import Attempt, Node
+from pwflow.scheduler import messages as m
 from pwflow.state.folder import StateFolder
 from pwflow.state.journal import FAILED_COPIES
 from pwflow.state.records import Output
@@ -42,14 +43,14 @@ class Safeguards:
         self._folder = folder
         self._file_wait = file_wait
         self._failed_copies = folder.journal.tables[FAILED_COPIES]
-        self._unsynced: dict[int, list[Node]] = defaultdict(list)
+        self._unsynced: dict[int, list[TaskSpec]] = defaultdict(list)
         """By the host that wrote their outputs."""
-        self._side_files: dict[Node, list[str]] = {}
+        self._side_files: dict[TaskId, list[str]] = {}
         self._request_ids = count()
-        self._requests: dict[int, tuple[int, list[Node]]] = {}
+        self._requests: dict[int, tuple[int, list[TaskSpec]]] = {}
         """For each host that is syncing, the request's id and the tasks that it covers."""
-        self._never_synced: list[Node] = []
-        self._at_risk: dict[Node, None] = {}
+        self._never_synced: list[TaskSpec] = []
+        self._at_risk: dict[TaskId, TaskSpec] = {}
         """Tasks whose outputs a lost host may have written again, or taken with it in a power cut."""
         self._has_other_hosts = not is_one_host
         self._replaced: dict[str, int] = {}
@@ -73,26 +74,26 @@ class Safeguards:
         copies = {path.rstrip("/"): mark for path, mark in zip(paths, result["failed_copies"], strict=False)}
         self._folder.journal.put(FAILED_COPIES, name, to_json(copies))
 
-    def succeeded(self, attempt: Attempt, task: RunTask, result: Message) -> None:
+    def succeeded(self, attempt: m.Start, task: RunTask, result: Message) -> None:
         policy = task["outputs"]
         if not policy["paths"]:
             return
         if "failed_copies" in policy:
             self._folder.journal.remove(FAILED_COPIES, task["attempt"]["task"])
         if "partial_outputs" in policy and self._may_have_orphans:
-            self._at_risk[attempt.node] = None
+            self._at_risk[attempt.task.id] = attempt.task
         if "ours" in policy and self._has_other_hosts:
             self._replaced.update((path, made[1]) for path, made in policy["ours"].items())
         if "side" in result:
-            self._side_files[attempt.node] = list(result["side"])
-        self._unsynced[_STAGED if task.get("staging") else attempt.host.id].append(attempt.node)
+            self._side_files[attempt.task.id] = list(result["side"])
+        self._unsynced[_STAGED if task.get("staging") else attempt.host].append(attempt.task)
 
     def host_lost(self, index: int, is_out_of_reach: bool) -> None:
         nodes = self._unsynced.pop(index, []) + self._requests.pop(index, (0, []))[1]
         self._never_synced += nodes
         self._may_have_orphans = True  # even after a sweep, which finds nothing on a host without /proc
         if is_out_of_reach:
-            self._at_risk.update(dict.fromkeys(nodes))
+            self._at_risk.update({node.id: node for node in nodes})
 
     def _sync_regularly(self) -> None:
         self._ask_for_syncs(self._unsynced.keys() - {_STAGED})
@@ -101,9 +102,9 @@ class Safeguards:
     def _ask_for_syncs(self, hosts: set[int]) -> None:
         for index in hosts - self._requests.keys():
             request_id, nodes = self._requests[index] = next(self._request_ids), self._unsynced.pop(index)
-            paths = [path for node in nodes for path in node.task.outputs]
+            paths = [path for node in nodes for path in node.outputs]
             if self._side_files:
-                paths += [path for node in nodes for path in self._side_files.pop(node, ())]
+                paths += [path for node in nodes for path in self._side_files.pop(node.id, ())]
             request: Any = {"op": "sync", "id": request_id, "paths": fewest_paths(paths)}
             if index == _STAGED:
                 answer_sync(self._loop, request, lambda answer: self.synced(_STAGED, dict(answer)))
@@ -128,10 +129,10 @@ class Safeguards:
             self._ask_for_syncs(set(self._unsynced))
             self._loop.turn(deadline - monotonic())
 
-    def check_outputs_at_risk(self, nodes: Sequence[Node], ran: Iterable[str]) -> PwflowError | None:
+    def check_outputs_at_risk(self, nodes: Sequence[TaskSpec], ran: Iterable[str]) -> PwflowError | None:
         """For the end of a run. What has changed is recorded as unfinished, with all that this run made from it."""
         records, deadline = self._folder.records, monotonic() + self._file_wait
-        made = [(node, records.success(node.task.outputs)) for node in self._at_risk]
+        made = [(node, records.success(node.outputs)) for node in self._at_risk.values()]
         changed = [(node, output) for node, record in made if record for output in record.outputs]
         while changed := [(node, output) for node, output in changed if _differs(output)]:
             # This machine may still be seeing an earlier state of the file.
@@ -143,9 +144,9 @@ class Safeguards:
         from pwflow.state.recovery import distrust
 
         names = set(ran)
-        for node in _with_readers({node for node, _ in changed}, nodes):
-            if node.name in names and records.success(node.task.outputs):
-                distrust(records, node.task.outputs)
+        for node in _with_readers({node.id for node, _ in changed}, nodes):
+            if node.name in names and records.success(node.outputs):
+                distrust(records, node.outputs)
         return PwflowError(
             f"{show_some([output.path for _, output in changed])} changed after it was made, perhaps by a task on a "
             "host that was lost; run again to redo it and what was made from it"
@@ -167,11 +168,11 @@ def _is_later(output: Output) -> bool:
     return bool(seen and seen[1] >= output.mtime)
 
 
-def _with_readers(found: set[Node], nodes: Sequence[Node]) -> set[Node]:
+def _with_readers(found: set[TaskId], nodes: Sequence[TaskSpec]) -> list[TaskSpec]:
     size = 0
     while size < len(found):  # more than once, since a `later` comes before the tasks that it adds
         size = len(found)
         for node in nodes:
             if not found.isdisjoint(node.deps):
-                found.add(node)
-    return found
+                found.add(node.id)
+    return [node for node in nodes if node.id in found]

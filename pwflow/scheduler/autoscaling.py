@@ -11,9 +11,26 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from itertools import count
 from math import inf
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-from pwflow.scheduler.state import Host, Prospect
+from pwflow.scheduler.messages import HostId, Prospect
+from pwflow.scheduler.provisioning_messages import (
+    AddPool,
+    CancelJob,
+    GiveBackHost,
+    JobFailed,
+    JobHostGone,
+    JobHostUp,
+    JobPolled,
+    JobQueued,
+    JobStarted,
+    PoolGivenUp,
+    PoolPaused,
+    ReviewPools,
+    ScalingAction,
+    SubmitJob,
+)
+from pwflow.scheduler.state import HostState
 
 _MOST_FAILURES = 5
 _LONGEST_PAUSE = 300.0
@@ -21,107 +38,6 @@ _FIRST_HOLD = 10
 """A job is first held for a multi-node task for this many times the pool's `idle`."""
 _MOST_MISSES = 3
 """A status command also fails when the batch system is merely busy, so one miss does not end a job."""
-
-JobPhase = Literal["queued", "stuck", "running", "suspended", "unlisted", "cancelled", "ended"]
-"""A stuck job is queued but will never start. An unlisted one is unknown to the status command, or that has failed."""
-
-
-class AddPool(NamedTuple):
-    """Pools are added in the order of preference: a task asks the first pool that fits it."""
-
-    prospect: Prospect
-    max_jobs: int
-    nodes: int
-    idle: float
-    has_gpus: bool
-    first_pause: float
-    """The wait after a first failure. It doubles with each further failure."""
-
-
-class ReviewPools(NamedTuple):
-    """Asks for a review at the next tick, when every task that can be placed has been."""
-
-    busy_hosts: Collection[int]
-    """Hosts that have work other than tasks, such as building software."""
-    blocked_pools: Collection[str]
-    """Pools that cannot submit yet."""
-
-
-class JobQueued(NamedTuple):
-    job: int
-
-
-class JobPolled(NamedTuple):
-    """The state of a job that has not started."""
-
-    job: int
-    phase: JobPhase
-    failure: str
-    """What to tell the user, if this state turns out to be a failure."""
-    now: float
-
-
-class JobFailed(NamedTuple):
-    """The job was refused, or it started with too little time for any task."""
-
-    job: int
-    cause: str
-    now: float
-
-
-class JobStarted(NamedTuple):
-    job: int
-    hosts: tuple[int, ...]
-
-
-class JobHostUp(NamedTuple):
-    job: int
-
-
-class JobHostGone(NamedTuple):
-    job: int
-    host: int
-    cause: str
-    failure: str
-    """What to tell the user, if the job ends without ever having had a worker."""
-    now: float
-
-
-ScalingEvent = AddPool | ReviewPools | JobQueued | JobPolled | JobFailed | JobStarted | JobHostUp | JobHostGone
-
-
-class SubmitJob(NamedTuple):
-    """Is answered with JobQueued or JobFailed."""
-
-    job: int
-    pool: str
-
-
-class CancelJob(NamedTuple):
-    job: int
-    cause: str
-
-
-class GiveBackHost(NamedTuple):
-    """The host is to be drained. Its job is cancelled when the last of the job's hosts is gone."""
-
-    host: int
-    cause: str
-
-
-class PoolPaused(NamedTuple):
-    pool: str
-    seconds: float
-    cause: str
-
-
-class PoolGivenUp(NamedTuple):
-    pool: str
-    failures: int
-    cause: str
-
-
-ScalingAction = SubmitJob | CancelJob | GiveBackHost | PoolPaused | PoolGivenUp
 
 
 def fits_only_a_new_job(seconds: float, time_left: float, time_limit: float) -> bool:
@@ -153,7 +69,7 @@ class _Job:
         self.pool = pool
         self.submitted_at = submitted_at
         self.is_accepted = self.has_started = self.had_worker = False
-        self.hosts: list[Host] = []
+        self.hosts: list[HostState] = []
         self.misses = 0
         self.idle_since = inf
         self.held_since = inf
@@ -164,9 +80,9 @@ class Autoscaling:
     def __init__(
         self,
         actions: list[Any],
-        host_by_id: Callable[[int], Host],
+        host_by_id: Callable[[int], HostState],
         demand: Callable[[Prospect, Sequence[Prospect]], int],
-        idle_hosts: Callable[[], Collection[Host]],
+        idle_hosts: Callable[[], Collection[HostId]],
     ) -> None:
         """`demand` counts the hosts of a prospect that waiting tasks could use, less tasks that fit the others."""
         self._act: Callable[[ScalingAction], None] = actions.append
@@ -224,12 +140,16 @@ class Autoscaling:
         if now - pool.surplus_since >= pool.limits.idle:
             self._cancel(queued[-1], "no longer needed")
 
-    def _give_back(self, pool: _Pool, idle: set[Host], busy: Collection[int], is_any_queued: bool, now: float) -> None:
+    def _give_back(
+        self, pool: _Pool, idle: set[HostId], busy: Collection[int], is_any_queued: bool, now: float
+    ) -> None:
         for job in pool.jobs:
             is_empty = job.hosts and all(
                 host.is_connected and not host.attempts and host.id not in busy for host in job.hosts
             )
-            job.idle_since = min(job.idle_since, now) if is_empty and idle.issuperset(job.hosts) else inf
+            job.idle_since = (
+                min(job.idle_since, now) if is_empty and all(host.id in idle for host in job.hosts) else inf
+            )
             job.held_since = min(job.held_since, now) if is_empty and is_any_queued else inf
             if now - job.idle_since >= pool.limits.idle:
                 self._drain(job, "it is idle")

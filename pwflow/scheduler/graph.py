@@ -1,144 +1,251 @@
-"""Who waits for whom, and how long each temp file has to stay. Nothing here recurses.
+"""The tasks of a run: their states, who waits for whom, which should go first, and how long each temp has to stay.
 
-A temp is deleted once it has no holders and no open gate lies downstream. A group, and a temp that is not there,
-hold their own inputs for as long as they are held, since a reader may yet need to get at those through them.
+    waiting -> checking -> ready -> sent -> running -> done | failed
+
+`Graph.move` is the only way in which a task's state changes. A `sent` task is in a worker's backlog, and a `recalling`
+one has been asked back from there. A task that is sure to run may go straight from `waiting` to `sent`, while its last
+input is still being made on that worker. A `fenced` task waits until an earlier attempt on a lost host can no longer
+write, or until an input shows on a host. A retry is checked again; so is a `done` task whose outputs are gone and turn
+out to be needed.
+
+A temp is deleted once no reader holds it and no unexpanded later() lies downstream. A group, and a temp that is not
+there, hold their own inputs for as long as they are held, since a reader may yet need those. Nothing here recurses.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import inf, nextafter
+from operator import attrgetter
 
-from pwflow.scheduler.messages import Abandon, Action, Check, Delete
-from pwflow.scheduler.state import CHECKING, DONE, FAILED, SKIPPED, WAITING, Node, States
+from pwflow.model.frontend import TaskId, TaskSpec
+from pwflow.model.resources import Request
+from pwflow.scheduler.messages import Abandon, Action, Check, Delete, HostId, Policy
 
-# Which task should go first: the one with the longest path of work still behind it.
-#
-# On its own that rule would make every temp before it reads any. So a temp is ranked as its reader is, with the time
-# of the temps before it counted in, and ties go by position in the graph, which finishes one chain before the next.
-# Once a temp is made, what follows it outranks the temps of its kind for as long as the file is there.
+WAITING, CHECKING, READY, SENT, RECALLING = "waiting", "checking", "ready", "sent", "recalling"
+RUNNING, FENCED, DONE, FAILED, SKIPPED = "running", "fenced", "done", "failed", "skipped"
 
-
-def assign_ranks(nodes: list[Node], gate: Node | None = None) -> None:
-    """Rank new nodes, given each after its inputs. `gate` is what asked for them."""
-    lead: dict[Node, float] = {}
-    for node in nodes:
-        if gate:
-            node.path, node.depth = gate.path, gate.depth + 1
-            if gate.priority > 0:
-                node.priority = max(node.priority, gate.priority)
-        for dep in node.deps:
-            if dep.temp or dep.group:
-                lead[node] = max(lead.get(node, 0.0), lead.get(dep, 0.0) + dep.seconds)
-    first = nodes[0].id if nodes else 0
-    urgent: dict[Node, float] = {}
-    for node in reversed(nodes):
-        node.path += node.seconds
-        if not ((node.temp or node.group) and node.rank):
-            node.rank = node.path + lead.get(node, 0.0)
-        if node in urgent:
-            node.priority = max(node.priority, urgent[node])
-        for dep in node.deps:
-            if dep.id >= first:
-                dep.path = max(dep.path, node.path)
-                dep.depth = max(dep.depth, node.depth + (not node.group))
-                if dep.temp or dep.group:
-                    dep.rank = max(dep.rank, node.rank)
-                if node.priority > 0:  # what an urgent task waits for is urgent too
-                    urgent[dep] = max(urgent.get(dep, 0), node.priority)
+_NEXT = {
+    WAITING: {CHECKING, SENT, SKIPPED, FAILED},
+    CHECKING: {DONE, READY, WAITING, FENCED, FAILED, SKIPPED},
+    READY: {SENT, CHECKING, FAILED, SKIPPED},
+    SENT: {RUNNING, RECALLING, READY, WAITING, CHECKING, FENCED, SKIPPED},
+    RECALLING: {RUNNING, READY, CHECKING, FENCED, SKIPPED},
+    RUNNING: {DONE, FAILED, CHECKING, READY, FENCED, SKIPPED},
+    FENCED: {CHECKING, FAILED, SKIPPED},
+    DONE: {WAITING},
+    FAILED: set(),
+    SKIPPED: set(),
+}
 
 
-def hurry(node: Node, temp: Node) -> None:
-    """Put a task that follows a temp just ahead of that temp's rivals."""
-    node.frees = temp
-    node.rank = max(node.rank, nextafter(temp.rank, inf))
+class TaskState:
+    """What the scheduler knows of one task. The defaults are class attributes, so a plain task stores little."""
+
+    # As in the TaskSpec and its RuleSpec, though `awaits_expansion` and `wanted` change during the run.
+    group = stands_for_inputs = tolerant = awaits_expansion = temp = wanted = False
+
+    # The graph's part.
+    target = False
+    is_unwanted = False
+    pinned = False
+    """True if the task was asked for itself, so its outputs must be there and stay."""
+    present = True
+    """False while the outputs of a task that has been done are deleted or lost."""
+    covers_temps = False
+    """True for a done group that stands for temps which are gone or may go. No other group has to be looked into."""
+    holding = False
+    """True while the task is counted among the holders of its dependencies."""
+    holders = 0
+    """How many readers may still need this temp, or the temps behind this group."""
+    unexpanded = 0
+    """How many readers await their expansion, or lead to a task that does."""
+    unmet = 0
+    """How many tasks this one is waiting for."""
+    may_lack: frozenset[TaskState] = frozenset()
+    """The temps that the task waits for only as optional inputs."""
+    times_lost = 0
+    """How often the task's outputs were lost with their host."""
+    lost_input = False
+    """True if one of the task's inputs has been lost since its check."""
+
+    # The ready queue's part.
+    path = 0.0
+    """The seconds of the longest path from the start of this task to the end of the run."""
+    rank = 0.0
+    """Its `path`, adjusted for temps. The default queue starts the highest first."""
+    depth = 0
+    """How many tasks with an action come after this one, on the path that has most."""
+    frees: TaskState | None = None
+    """An upstream temp that may be kept on disk only for this task."""
+    request = Request()
+    entry: Entry
+    """The task's latest place in a ready queue."""
+    time: float = 0
+    """The time that the task declares. Its request has that only if some host has an end."""
+    input_hosts: tuple[HostId, ...] = ()
+    """The hosts that hold most of the task's inputs, or else its home."""
+    near: tuple[HostId, ...] = ()
+    """Those of its `input_hosts` that could run the task when it was queued."""
+    fresh = False
+    """True if most of the task's input bytes were written in this run."""
+    queued_at = 0.0
+    home: HostId | None = None
+    """The host that a partition gave the task."""
+    stake = inf
+    """The task leaves its home for a host that holds over this many more bytes of its inputs."""
+    left_home = False
+    """True if the task ran, or will run, elsewhere than the partition planned."""
+
+    # Its attempts' part.
+    tries = failures = 0
+    mem_floor = 0
+    """After a kill for memory, the memory that the next attempt should get."""
+    time_floor: float = 0
+    """After an eviction, the time that the next host must have left."""
+    avoid: frozenset[HostId] = frozenset()
+    """The hosts where the task has failed or was lost."""
+    lost_on: tuple[HostId, ...] = ()
+    """The hosts that were lost while the task ran there, once for each time."""
+    had_free_try = False
+    evictions = 0
+    """How often the task was evicted since its checkpoint last moved on."""
+    false_starts = 0
+    """How many of its attempts ended for want of an input."""
+    was_stranded = False
+    """True if the task was sent ahead to a host that was then lost. It may be the cause, so is not sent ahead again."""
+    may_copy = False
+    is_timed = False
+    """True if `seconds` is no mere guess. Speculation sets this and `may_copy`."""
+
+    def __init__(self, spec: TaskSpec, deps: list[TaskState]) -> None:
+        rule = spec.rule
+        self.spec = spec
+        self.id = spec.id
+        self.deps = deps
+        self.state = WAITING
+        self.waiters: list[TaskState] = []
+        self.seconds = spec.seconds
+        self.priority = rule.priority
+        self.family = rule.family
+        self.sure_request = spec.sure_request
+        if rule.group or rule.stands_for_inputs or spec.temp:
+            self.group, self.stands_for_inputs, self.tolerant = rule.group, rule.stands_for_inputs, rule.tolerant
+            self.awaits_expansion, self.temp, self.wanted = spec.awaits_expansion, spec.temp, spec.wanted
+
+    def __repr__(self) -> str:
+        return f"<{self.spec.name} {self.state}>"
 
 
-def revise_rank(node: Node, seconds: float) -> None:
-    """Its duration could be computed only once its inputs were there."""
-    if not node.temp and not (node.frees and seconds < node.seconds):
-        node.rank += seconds - node.seconds
-        node.seconds = seconds
+Entry = tuple[float, float, TaskId, TaskState]
+"""A task's place in a ready queue: minus its priority, the queue's order, its id and itself. Lower goes first."""
 
 
 class Graph:
-    def __init__(self, states: States, actions: list[Action], by_rank: bool) -> None:
-        self._states = states
+    def __init__(self, actions: list[Action], policy: Policy, stories: bool) -> None:
         self._actions = actions
-        self._by_rank = by_rank
-        self._required: set[Node] = set()
-        """What a target cannot do without. Worked out only once a target is lost."""
-        self._open_gates = 0
-        self._left_over: list[Node] = []
-        """Temps of an earlier run that nothing needs so far. It may have kept them for what a gate has yet to add."""
-        self.nodes: list[Node] = []
+        self._by_rank = policy.queue == "critical"
+        self.tasks: list[TaskState] = []
+        """All tasks, by id."""
+        self.count = dict.fromkeys(_NEXT, 0)
+        """How many tasks are in each state."""
+        self.stories: dict[TaskId, list[str]] | None = {} if stories else None
+        """Each task's changes of state, with the event that was being handled, `cause`."""
+        self.cause: object = None
         self.target_lost = False
-        """Some target has failed or been skipped."""
+        """True once some target has failed or been skipped."""
+        self._required: set[TaskState] = set()
+        """The tasks that a target cannot do without. They are worked out only once a target is lost."""
+        self._unexpanded = 0
+        self._left_over: list[TaskState] = []
+        """Temps of an earlier run that nothing needs so far. That run may have kept them for what a later() adds."""
 
-    def add(self, nodes: list[Node], targets: list[Node]) -> None:
-        self.nodes += nodes
-        self._states.count[WAITING] += len(nodes)
-        for node in nodes:
-            self._hold(node)
-            if node.awaits_expansion:
-                self._open_gates += 1
-                self._count_gate(node.deps, 1)
-                self._pin(node.deps)  # its function reads them in every run
+    def move(self, task: TaskState, state: str) -> None:
+        if state not in _NEXT[task.state]:
+            raise AssertionError(f"{task.spec.name} cannot go from {task.state} to {state}")
+        self.count[task.state] -= 1
+        self.count[state] += 1
+        if self.stories is not None:
+            self.stories.setdefault(task.id, []).append(f"{task.state} -> {state} on {self.cause}")
+        task.state = state
+
+    def create(self, specs: Sequence[TaskSpec], asked_by: TaskState | None = None) -> list[TaskState]:
+        """Make and rank new tasks, which then go to `add` or `grow`. `asked_by` is the later() that named them."""
+        tasks, first = self.tasks, len(self.tasks)
+        for spec in specs:
+            assert spec.id == len(tasks)
+            tasks.append(TaskState(spec, list(map(tasks.__getitem__, spec.deps))))
+        self.count[WAITING] += len(specs)
+        new = tasks[first:]
+        _assign_ranks(new, asked_by)
+        return new
+
+    def add(self, tasks: list[TaskState], targets: list[TaskState]) -> None:
+        for task in tasks:
+            if task.deps:
+                self._hold(task)
+            if task.awaits_expansion:
+                self._unexpanded += 1
+                self._count_unexpanded(task.deps, 1)
+                self._pin(task.deps)  # the function of a later() reads them in every run
         for target in targets:
             target.target = True
         self._pin(targets)
-        for node in sorted(nodes, key=lambda node: (-node.priority, -node.rank * self._by_rank)):
-            if node.state == WAITING:
-                self.wait(node, node.deps)
+        urgency = attrgetter("priority", "rank") if self._by_rank else attrgetter("priority")
+        self._wait([(task, task.deps) for task in sorted(tasks, key=urgency, reverse=True)])
 
-    def grow(self, gate: Node, nodes: list[Node], deps: list[Node]) -> None:
-        """Close a gate, which now waits for `deps` as well."""
-        earlier, gate.deps = gate.deps, gate.deps + deps
-        self._states.move(gate, WAITING)
-        if gate.pinned:
+    def grow(self, later: TaskState, tasks: list[TaskState], deps: list[TaskState]) -> None:
+        """Expand a later(), which now waits for `deps` as well."""
+        earlier, later.deps = later.deps, later.deps + deps
+        self.move(later, WAITING)
+        if later.pinned:
             self._pin(deps)
-        if gate.gates:
-            self._count_gate(deps, 1)
-        if gate in self._required and not gate.tolerant:
+        if later.unexpanded:
+            self._count_unexpanded(deps, 1)
+        if later in self._required and not later.tolerant:
             _require(deps, self._required)
-        self.add(nodes, [])
+        self.add(tasks, [])
+        later.holding = True
         for dep in deps:
             dep.holders += 1
-            if _sees_through(dep):
+            if _passes_holds_on(dep):
                 self._hold(dep)
-        gate.awaits_expansion = False
-        if not gate.gates:
-            self._count_gate(earlier, -1)
-        self._open_gates -= 1
-        if not self._open_gates:
-            self._let_go(self._left_over)
-        self.wait(gate, deps)
+        later.awaits_expansion = False
+        if not later.unexpanded:
+            self._count_unexpanded(earlier, -1)
+        self._unexpanded -= 1
+        if not self._unexpanded:
+            self._release(self._left_over)
+        self._wait([(later, deps)])
 
-    def wait(self, node: Node, deps: list[Node]) -> None:
-        """Have a waiting node checked once these are done. Temps among them are remade if it must have them."""
-        pending = [(node, deps)]
+    def check(self, task: TaskState) -> None:
+        self.move(task, CHECKING)
+        self._actions.append(Check(task.spec, task.tries + 1, task.wanted))
+
+    def _wait(self, waits: list[tuple[TaskState, list[TaskState]]]) -> None:
+        """Have each waiting task checked once the tasks beside it are done. Temps that its check needs are remade."""
+        pending = waits[::-1]
         while pending:
-            node, deps = pending.pop()
-            if not node.tolerant and any(dep.state in (FAILED, SKIPPED) for dep in deps):
-                self._states.move(node, SKIPPED)
-                self._spread_failure(node)
+            task, deps = pending.pop()
+            if deps and not task.tolerant and not {FAILED, SKIPPED}.isdisjoint([dep.state for dep in deps]):
+                self.move(task, SKIPPED)
+                self._spread_failure(task)
                 continue
             for dep in deps:
                 if dep.state not in (DONE, FAILED, SKIPPED):
-                    dep.waiters.append(node)
-                    node.unmet += 1
-            if node.unmet:
+                    dep.waiters.append(task)
+                    task.unmet += 1
+            if task.unmet:
                 continue
-            absent = self.absent_inputs(node) if node.awaits_expansion or (node.pinned and node.group) else None
-            if absent:
-                pending += [(temp, []) for temp in self._revive(absent)] + [(node, absent)]
+            if (task.awaits_expansion or (task.pinned and task.group)) and (absent := self.absent_inputs(task)):
+                pending += [(temp, []) for temp in self._revive(absent)] + [(task, absent)]
             else:
-                self._states.move(node, CHECKING)
-                self._actions.append(Check(node))
+                self.check(task)
 
-    def absent_inputs(self, node: Node) -> list[Node]:
-        """The temps and lost files that a node reads and that are gone, are being remade, or could not be remade."""
-        is_optional: dict[Node, bool] = {}
-        pending, seen = [(node, node.tolerant)], set()
+    def absent_inputs(self, task: TaskState) -> list[TaskState]:
+        """The temps and lost outputs that a task reads and that are gone, are being remade, or could not be remade."""
+        is_optional: dict[TaskState, bool] = {}
+        pending, seen = [(task, task.tolerant)], set()
         while pending:
             reader, optional = pending.pop()
             for dep in reader.deps:
@@ -150,172 +257,210 @@ class Graph:
                     seen.add((dep, optional))
                     pending.append((dep, optional or dep.tolerant))
         if is_optional:
-            node.may_lack = frozenset(temp for temp, optional in is_optional.items() if optional)
+            task.may_lack = frozenset(temp for temp, optional in is_optional.items() if optional)
         return list(is_optional)
 
-    def fetch(self, node: Node, absent: list[Node]) -> None:
-        """A node that has to run goes back to waiting, until these temps are there again."""
-        self._states.move(node, WAITING)
-        for temp in self._revive(absent):
-            self.wait(temp, [])
-        self.wait(node, absent)
+    def remake_inputs(self, task: TaskState, absent: list[TaskState]) -> None:
+        """Put a task that has to run back to waiting, until these inputs are there again."""
+        self.move(task, WAITING)
+        self._wait([*((temp, []) for temp in self._revive(absent)), (task, absent)])
 
-    def _revive(self, absent: list[Node]) -> list[Node]:
+    def _revive(self, absent: list[TaskState]) -> list[TaskState]:
         revived = [temp for temp in absent if temp.state == DONE]
         for temp in revived:
             temp.wanted = True
-            self._states.move(temp, WAITING)
+            self.move(temp, WAITING)
         return revived
 
-    def lose(self, lost: list[Node]) -> list[Node]:
-        """The files of these done tasks are gone. Returns their readers. A temp is remade once it is wanted."""
-        readers: dict[Node, list[Node]] = {}
-        for node in self.nodes:
-            for dep in node.deps:
-                readers.setdefault(dep, []).append(node)
-        for node in lost:
-            node.present = False
-        affected: dict[Node, None] = {}
+    def lose(self, lost: list[TaskState]) -> list[TaskState]:
+        """Note that the outputs of these done tasks are gone, and return their readers. Temps are remade if wanted."""
+        readers: dict[TaskState, list[TaskState]] = {}
+        for task in self.tasks:
+            for dep in task.deps:
+                readers.setdefault(dep, []).append(task)
+        for task in lost:
+            task.present = False
+        affected: dict[TaskState, None] = {}
         pending = list(lost)
         while pending:
-            node = pending.pop()
-            if node.holders:
-                self._hold(node)
-            for reader in readers.get(node, ()):
+            task = pending.pop()
+            if task.holders:
+                self._hold(task)
+            for reader in readers.get(task, ()):
                 if reader not in affected and reader.state == DONE and reader.stands_for_inputs:
                     reader.covers_temps = True
                     pending.append(reader)
                 affected[reader] = None
-        required: set[Node] = set()
-        _require([node for node in self.nodes if node.target], required)
-        revived = self._revive([node for node in lost if node.wanted or not node.temp])
-        for node in revived:
-            # What reads it may be done, and would not pass a failure on.
-            node.target |= node in required and (node.pinned or not node.temp)
-            self._hold(node)
-            for reader in readers.get(node, ()):
+        required: set[TaskState] = set()
+        _require([task for task in self.tasks if task.target], required)
+        revived = self._revive([task for task in lost if task.wanted or not task.temp])
+        for task in revived:
+            # Its readers may be done, and would then not pass a failure on to the targets.
+            task.target |= task in required and (task.pinned or not task.temp)
+            self._hold(task)
+            for reader in readers.get(task, ()):
                 if reader.state == WAITING:
-                    node.waiters.append(reader)
+                    task.waiters.append(reader)
                     reader.unmet += 1
-        for node in revived:
-            if not node.unmet:
-                self.wait(node, [])
+        self._wait([(task, []) for task in revived if not task.unmet])
         return list(affected)
 
-    def finish(self, node: Node, present: bool = True) -> None:
-        self._states.move(node, DONE)
-        node.present = present
-        if node.stands_for_inputs:
-            node.covers_temps = any(
-                dep.covers_temps or not dep.present or (dep.temp and not dep.pinned) for dep in node.deps
-            )
-        self._let_go([node])
-        self._wake(node)
+    def finish(self, task: TaskState, present: bool = True) -> None:
+        self.move(task, DONE)
+        task.present = present
+        if task.stands_for_inputs:
+            temps = [dep for dep in task.deps if dep.covers_temps or not dep.present or (dep.temp and not dep.pinned)]
+            task.covers_temps = bool(temps)
+        if task.holding or task.temp:
+            self._release([task])
+        self._wake_waiters(task)
 
-    def _wake(self, node: Node) -> None:
-        waiters, node.waiters = node.waiters, []
-        temp = node if node.temp else node.frees
+    def _wake_waiters(self, task: TaskState) -> None:
+        waiters, task.waiters = task.waiters, []
+        temp = task if task.temp else task.frees
         for waiter in waiters:
             if waiter.state == WAITING:
                 if temp and temp.present and not temp.pinned:
-                    hurry(waiter, temp)
+                    waiter.frees = temp
+                    waiter.rank = max(waiter.rank, nextafter(temp.rank, inf))  # just ahead of other such temps
                 waiter.unmet -= 1
                 if not waiter.unmet:
-                    self.wait(waiter, [])
+                    self._wait([(waiter, [])])
 
-    def fail(self, node: Node) -> bool:
-        """Skip all that needs a failed node. True if a target does, even one that is lost already."""
-        if self._spread_failure(node):
+    def fail(self, task: TaskState) -> bool:
+        """Skip all that needs a failed task. True if a target does, even one that is lost already."""
+        if self._spread_failure(task):
             return True
         if self.target_lost and not self._required:
-            _require([node for node in self.nodes if node.target], self._required)
-        return node in self._required
+            _require([task for task in self.tasks if task.target], self._required)
+        return task in self._required
 
-    def _spread_failure(self, node: Node) -> bool:
-        """Skip all that needs a failed or skipped node. True if a target is among them."""
+    def _spread_failure(self, task: TaskState) -> bool:
+        """Skip all that needs a failed or skipped task. True if a target is among them."""
         reached = False
-        pending = [node]
+        pending = [task]
         while pending:
-            node = pending.pop()
-            reached |= node.target
-            self._actions.append(Abandon(node))
-            for waiter in node.waiters:
-                if waiter.state == WAITING and not (waiter.tolerant or node in waiter.may_lack):
-                    self._states.move(waiter, SKIPPED)
+            task = pending.pop()
+            reached |= task.target
+            self._actions.append(Abandon(task.spec))
+            for waiter in task.waiters:
+                if waiter.state == WAITING and not (waiter.tolerant or task in waiter.may_lack):
+                    self.move(waiter, SKIPPED)
                     pending.append(waiter)
-            self._wake(node)
+            self._wake_waiters(task)
         self.target_lost |= reached
         return reached
 
-    def find_cycle(self) -> list[Node]:
-        """When nothing can move although some node waits: the ring that it waits in."""
-        node = next(node for node in self.nodes if node.state == WAITING)
-        trail: dict[Node, int] = {}
-        while node not in trail:
-            trail[node] = len(trail)
-            node = next(dep for dep in node.deps + self.absent_inputs(node) if dep.state == WAITING)
-        return list(trail)[trail[node] :]
+    def find_cycle(self) -> list[TaskState]:
+        """The tasks that wait for each other, when some task waits although nothing else is going on."""
+        task = next(task for task in self.tasks if task.state == WAITING)
+        trail: dict[TaskState, int] = {}
+        while task not in trail:
+            trail[task] = len(trail)
+            task = next(dep for dep in task.deps + self.absent_inputs(task) if dep.state == WAITING)
+        return list(trail)[trail[task] :]
 
-    def _hold(self, node: Node) -> None:
-        pending = [node]
+    def _hold(self, task: TaskState) -> None:
+        pending = [task]
         while pending:
-            node = pending.pop()
-            if not node.holding:
-                node.holding = True
-                for dep in node.deps:
+            task = pending.pop()
+            if not task.holding:
+                task.holding = True
+                for dep in task.deps:
                     dep.holders += 1
-                    if not dep.holding and _sees_through(dep):
+                    if dep.deps and not dep.holding and _passes_holds_on(dep):
                         pending.append(dep)
 
-    def _let_go(self, pending: list[Node]) -> None:
-        """Empties the list."""
+    def _release(self, pending: list[TaskState]) -> None:
+        """End the holds of these tasks if they are done, and delete the temps that nothing needs. Empties the list."""
         while pending:
-            node = pending.pop()
-            if node.state != DONE:
+            task = pending.pop()
+            if task.state != DONE:
                 continue
-            if node.holding and not (node.holders and _sees_through(node)):
-                node.holding = False
-                for dep in node.deps:
+            if task.holding and not (task.holders and _passes_holds_on(task)):
+                task.holding = False
+                for dep in task.deps:
                     dep.holders -= 1
                     if not dep.holders and (dep.temp or dep.covers_temps):
                         pending.append(dep)
-            if node.temp and node.present and not (node.holders or node.gates or node.pinned):
-                if self._open_gates and not node.tries:
-                    self._left_over.append(node)
+            if task.temp and task.present and not (task.holders or task.unexpanded or task.pinned):
+                if self._unexpanded and not task.tries:
+                    self._left_over.append(task)
                 else:
-                    node.present = node.wanted = False
-                    self._actions.append(Delete(node))
+                    task.present = task.wanted = False
+                    self._actions.append(Delete(task.spec))
 
-    def _pin(self, nodes: list[Node]) -> None:
-        pending = list(nodes)
+    def _pin(self, tasks: list[TaskState]) -> None:
+        pending = list(tasks)
         while pending:
-            node = pending.pop()
-            if not node.pinned:
-                node.pinned = node.wanted = True
-                if node.group:
-                    pending += node.deps
+            task = pending.pop()
+            if not task.pinned:
+                task.pinned = task.wanted = True
+                if task.group:
+                    pending += task.deps
 
-    def _count_gate(self, deps: list[Node], change: int) -> None:
+    def _count_unexpanded(self, deps: list[TaskState], change: int) -> None:
         pending, freed = list(deps), []
         while pending:
-            node = pending.pop()
-            node.gates += change
-            if node.gates == max(change, 0) and not node.awaits_expansion:
-                pending += node.deps
-                if node.temp and not node.gates:
-                    freed.append(node)
-        self._let_go(freed)
+            task = pending.pop()
+            task.unexpanded += change
+            if task.unexpanded == max(change, 0) and not task.awaits_expansion:
+                pending += task.deps
+                if task.temp and not task.unexpanded:
+                    freed.append(task)
+        self._release(freed)
 
 
-def _require(nodes: list[Node], required: set[Node]) -> None:
-    pending = list(nodes)
+def _require(tasks: list[TaskState], required: set[TaskState]) -> None:
+    pending = list(tasks)
     while pending:
-        node = pending.pop()
-        if node not in required:
-            required.add(node)
-            if not node.tolerant:
-                pending += node.deps
+        task = pending.pop()
+        if task not in required:
+            required.add(task)
+            if not task.tolerant:
+                pending += task.deps
 
 
-def _sees_through(node: Node) -> bool:
-    return node.covers_temps or not node.present
+def _passes_holds_on(task: TaskState) -> bool:
+    return task.covers_temps or not task.present
+
+
+def _assign_ranks(tasks: list[TaskState], asked_by: TaskState | None) -> None:
+    """Rank new tasks by the longest path of work that follows each.
+
+    On its own that rule would make every temp before it reads any. So a temp is ranked as its reader is, with the time
+    of the temps before it counted in, and ties go by position in the graph, which finishes one chain before the next.
+    Once a temp is made, what follows it outranks the temps of its kind for as long as the file is there.
+    """
+    lead: dict[TaskState, float] = {}
+    for task in tasks:
+        if asked_by:
+            task.path, task.depth = asked_by.path, asked_by.depth + 1
+            if asked_by.priority > 0:
+                task.priority = max(task.priority, asked_by.priority)
+        for dep in task.deps:
+            if dep.temp or dep.group:
+                lead[task] = max(lead.get(task, 0.0), lead.get(dep, 0.0) + dep.seconds)
+    first = tasks[0].id if tasks else 0
+    urgent: dict[TaskState, float] = {}
+    for task in reversed(tasks):
+        task.path += task.seconds
+        if not ((task.temp or task.group) and task.rank):
+            task.rank = task.path + lead.get(task, 0.0)
+        if task in urgent:
+            task.priority = max(task.priority, urgent[task])
+        for dep in task.deps:
+            if dep.id >= first:
+                dep.path = max(dep.path, task.path)
+                dep.depth = max(dep.depth, task.depth + (not task.group))
+                if dep.temp or dep.group:
+                    dep.rank = max(dep.rank, task.rank)
+                if task.priority > 0:  # what an urgent task waits for is urgent too
+                    urgent[dep] = max(urgent.get(dep, 0), task.priority)
+
+
+def revise_rank(task: TaskState, seconds: float) -> None:
+    """Take in a duration that could be computed only once the task's inputs were there."""
+    if not task.temp and not (task.frees and seconds < task.seconds):
+        task.rank += seconds - task.seconds
+        task.seconds = seconds

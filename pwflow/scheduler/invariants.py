@@ -1,114 +1,104 @@
-"""What must hold after every event, recomputed from scratch. For tests and simulations."""
+"""What must hold of the scheduler's state after every event, recomputed from scratch. Only tests call this."""
 
 from __future__ import annotations
 
 from typing import NoReturn
 
+from pwflow.scheduler.graph import DONE, FENCED, READY, RECALLING, RUNNING, SENT, WAITING, TaskState
 from pwflow.scheduler.scheduler import WORKING, Scheduler
-from pwflow.scheduler.state import (
-    DONE,
-    FENCED,
-    LEAVING,
-    READY,
-    RECALLING,
-    RETIRED,
-    RUNNING,
-    SENT,
-    UP,
-    WAITING,
-    Gang,
-    Host,
-    Node,
-    Race,
-)
+from pwflow.scheduler.state import LEAVING, RETIRED, UP, CopySet, Gang, HostState
 
 _PLACED = frozenset((SENT, RECALLING, RUNNING))
 
 
-def validate(core: Scheduler) -> None:
-    """Raises AssertionError, naming what is wrong. Nodes must be numbered from 0, without gaps."""
-    _validate_graph(core)
-    for host in core.hosts:
-        _validate_host(core, host)
-    _validate_queue(core)
+def validate(scheduler: Scheduler) -> None:
+    """Raises AssertionError, naming what is wrong."""
+    _validate_graph(scheduler)
+    for host in scheduler.hosts.by_id:
+        _validate_host(scheduler, host)
+    _validate_queue(scheduler)
 
 
-def _validate_graph(core: Scheduler) -> None:
-    nodes = core.graph.nodes
-    count = dict.fromkeys(core.states.count, 0)
-    holders, gates, waits = [0] * len(nodes), [0] * len(nodes), [0] * len(nodes)
-    for node in nodes:
-        count[node.state] += 1
-        if node.deps:
-            if node.holding:
-                for dep in node.deps:
+def _validate_graph(scheduler: Scheduler) -> None:
+    tasks = scheduler.graph.tasks
+    count = dict.fromkeys(scheduler.graph.count, 0)
+    holders, unexpanded, waits = [0] * len(tasks), [0] * len(tasks), [0] * len(tasks)
+    for task in tasks:
+        count[task.state] += 1
+        if task.deps:
+            if task.holding:
+                for dep in task.deps:
                     holders[dep.id] += 1
-            if node.awaits_expansion or node.gates:
-                for dep in node.deps:
-                    gates[dep.id] += 1
-        for waiter in node.waiters:
+            if task.awaits_expansion or task.unexpanded:
+                for dep in task.deps:
+                    unexpanded[dep.id] += 1
+        for waiter in task.waiters:
             waits[waiter.id] += 1
-    if count != core.states.count:
+    if count != scheduler.graph.count:
         _broken("the counts of states")
     placed = [
-        attempt for attempt in core.accounting.attempts.values() if not attempt.race or attempt in attempt.race.runners
+        attempt
+        for attempt in scheduler.accounting.attempts.values()
+        if not attempt.copies or attempt in attempt.copies.candidates
     ]
-    attempts = {attempt.node: attempt for attempt in placed}
+    attempts = {attempt.task: attempt for attempt in placed}
     gangs = {attempt.gang for attempt in placed if attempt.gang}
-    races = {attempt.race for attempt in placed if attempt.race}
-    alone = sum(not (attempt.gang or attempt.race) for attempt in placed)
-    if not len(attempts) == alone + len(gangs) + len(races) == count[SENT] + count[RECALLING] + count[RUNNING]:
-        _broken("one attempt, gang or race for each placed task")
+    copy_sets = {attempt.copies for attempt in placed if attempt.copies}
+    alone = sum(not (attempt.gang or attempt.copies) for attempt in placed)
+    if not len(attempts) == alone + len(gangs) + len(copy_sets) == count[SENT] + count[RECALLING] + count[RUNNING]:
+        _broken("one attempt, gang or set of copies for each placed task")
     for gang in gangs:
-        _validate_gang(core, gang)
-    for race in races:
-        _validate_race(core, race)
-    fenced = [*core.fences.times, *(attempt.node for attempt in core.late.values())]
-    if len(fenced) != count[FENCED] or any(node.state != FENCED for node in fenced):
+        _validate_gang(scheduler, gang)
+    for copies in copy_sets:
+        _validate_copies(scheduler, copies)
+    fenced = [*scheduler.fences.times, *(attempt.task for attempt in scheduler.late.values())]
+    if len(fenced) != count[FENCED] or any(task.state != FENCED for task in fenced):
         _broken("the fenced tasks")
-    for node in nodes:
-        state = node.state
-        if node.holders != holders[node.id] or node.gates != gates[node.id]:
-            _broken(f"the holders and gates of {node}")
+    for task in tasks:
+        state = task.state
+        if task.holders != holders[task.id] or task.unexpanded != unexpanded[task.id]:
+            _broken(f"the holders and unexpanded readers of {task}")
         if state == WAITING:
-            if not 0 < node.unmet == waits[node.id]:
-                _broken(f"what {node} waits for")
+            if not 0 < task.unmet == waits[task.id]:
+                _broken(f"what {task} waits for")
         elif state in _PLACED:
-            if node not in attempts:
-                _broken(f"{node} has an attempt")
-            if node.deps and not node.lost_input:
-                leader = attempts[node].follows
-                _validate_inputs(core, node, leader.node if leader else None)
-        elif state == READY and node.deps:
-            _validate_inputs(core, node, None)
+            if task not in attempts:
+                _broken(f"{task} has an attempt")
+            if task.deps and not task.lost_input:
+                leader = attempts[task].follows
+                _validate_inputs(scheduler, task, leader.task if leader else None)
+        elif state == READY and task.deps:
+            _validate_inputs(scheduler, task, None)
 
 
-def _validate_gang(core: Scheduler, gang: Gang) -> None:
-    node = gang.members[0].node
-    if node.state != RUNNING or len({member.host for member in gang.members}) != node.request.nodes:
-        _broken(f"{node} has all its hosts")
-    if not gang.unended or any(member.id not in core.accounting.attempts for member in gang.unended):
-        _broken(f"the members of {node}")
+def _validate_gang(scheduler: Scheduler, gang: Gang) -> None:
+    task = gang.members[0].task
+    if task.state != RUNNING or len({member.host for member in gang.members}) != task.request.nodes:
+        _broken(f"{task} has all its hosts")
+    if not gang.unended or any(member.id not in scheduler.accounting.attempts for member in gang.unended):
+        _broken(f"the members of {task}")
 
 
-def _validate_race(core: Scheduler, race: Race) -> None:
+def _validate_copies(scheduler: Scheduler, copies: CopySet) -> None:
     if (
-        len(set(race.hosts)) < len(race.hosts)
-        or (race.is_decided and len(race.runners) > 1)
-        or not all(runner.id in core.accounting.attempts and runner.node.may_copy for runner in race.runners)
+        len(set(copies.hosts)) < len(copies.hosts)
+        or (copies.is_decided and len(copies.candidates) > 1)
+        or not all(
+            candidate.id in scheduler.accounting.attempts and candidate.task.may_copy for candidate in copies.candidates
+        )
     ):
-        _broken(f"the copies of {race.runners[0].node}")
+        _broken(f"the copies of {copies.candidates[0].task}")
 
 
-def _validate_inputs(core: Scheduler, node: Node, leader: Node | None) -> None:
-    for dep in node.deps:
+def _validate_inputs(scheduler: Scheduler, task: TaskState, leader: TaskState | None) -> None:
+    for dep in task.deps:
         if dep.state != DONE and dep is not leader:
-            _broken(f"{node} follows its inputs")
-        if not dep.present or (dep.covers_temps and core.graph.absent_inputs(node)):
-            _broken(f"{node} has its temps")
+            _broken(f"{task} follows its inputs")
+        if not dep.present or (dep.covers_temps and scheduler.graph.absent_inputs(task)):
+            _broken(f"{task} has its temps")
 
 
-def _validate_host(core: Scheduler, host: Host) -> None:
+def _validate_host(scheduler: Scheduler, host: HostState) -> None:
     if host.state not in (UP, RETIRED, LEAVING):
         if host.attempts or host.slot_groups:
             _broken(f"{host} has no attempts")
@@ -118,66 +108,68 @@ def _validate_host(core: Scheduler, host: Host) -> None:
     cores, mem, gpus = host.total_cores, host.mem or 0, host.free_gpus
     running, following, recalled = [], [], []
     for attempt in host.attempts.values():
-        if attempt.node.state == RUNNING:
+        if attempt.task.state == RUNNING:
             running.append(attempt.slot_group)
             cores -= host.claim_of(attempt.request)
             mem -= attempt.request.mem
-            gpus = gpus + attempt.gpus
+            gpus = [*gpus, *attempt.gpus]
         elif attempt.follows:
             following.append(attempt.slot_group)
-        elif attempt.node.state == RECALLING:
+        elif attempt.task.state == RECALLING:
             recalled.append(attempt.slot_group)
     if not (0 <= cores == host.free_cores and 0 <= mem == host.free_mem):
         _broken(f"the cores and memory of {host}")
     if (gpus or host.gpu_count) and not len(gpus) == len(set(gpus)) == host.gpu_count:
         _broken(f"the GPUs of {host}")
-    for slot_group in host.slot_groups.values():
-        if not 0 < slot_group.running == running.count(slot_group):
-            _broken(f"a lane of {host}")
-        if slot_group.followers != following.count(slot_group) or (slot_group.followers and slot_group.backlog):
+    for group in host.slot_groups.values():
+        if not 0 < group.running == running.count(group):
+            _broken(f"a slot group of {host}")
+        if group.followers != following.count(group) or (group.followers and group.backlog):
             _broken(f"the followers on {host}")
-        is_spare = slot_group in core.accounting.spare.get(slot_group.request, ())
-        if slot_group.recalled != recalled.count(slot_group) or is_spare != bool(
-            slot_group.backlog and not slot_group.recalled
-        ):
+        is_recallable = group in scheduler.accounting.recallable.get(group.request, ())
+        if group.recalled != recalled.count(group) or is_recallable != bool(group.backlog and not group.recalled):
             _broken(f"the recalls from {host}")
 
 
-def _validate_queue(core: Scheduler) -> None:
-    placement = core.placement
+def _validate_queue(scheduler: Scheduler) -> None:
+    placement = scheduler.placement
     ready, chooser = placement.ready, placement.chooser
-    size = sum(line.size for line in ready.all_lines())
+    size = sum(queue.size for queue in ready.all())
     near = {
-        (number, line)
-        for line in ready.lines.values()
-        if line.locality_index
-        for entry in line.entries()
+        (number, queue)
+        for queue in ready.singles.values()
+        if queue.locality
+        for entry in queue.entries()
         for number in entry[3].near
     }
-    if near != {(number, line) for number, lines in ready.near.items() for line in lines}:
+    if near != {(number, queue) for number, queues in ready.near.items() for queue in queues}:
         _broken("the index of tasks by the hosts of their inputs")
-    if sum(bool(line.reserved_since) for line in ready.gangs.values()) > 1:
+    if sum(bool(queue.reserved_since) for queue in ready.gangs.values()) > 1:
         _broken("only one gang holds hosts back")
-    for line in ready.lines.values():
-        if line.largest.only and not any(core.pool.able(line.largest, in_time=False)) and core.state == WORKING:
-            _broken(f"{line.head[3]} is not bound to hosts that are gone")
-        if line not in ready.news:
+    for queue in ready.singles.values():
+        if (
+            queue.largest.only
+            and not any(scheduler.hosts.able(queue.largest, in_time=False))
+            and scheduler.state == WORKING
+        ):
+            _broken(f"{queue.head[3]} is not bound to hosts that are gone")
+        if queue not in ready.announced:
             for host in placement.asleep:
-                # A line's tasks differ a little in memory, which only a host with nothing else to do must not miss.
-                is_excused = host in chooser.released or host in placement.affinity.hesitant.times
-                if not is_excused and not (line.largest.mem and host.attempts):
-                    if chooser.fits(host, line) and core.pool.admits(host, line.request, line.avoid):
-                        _broken(f"{host} does not sleep while {line.head[3]} fits")
-    if size != core.states.count[READY]:
+                # A queue's tasks differ a little in memory, which only a host with nothing else to do must not miss.
+                is_excused = host in chooser.released or host in placement.stealing.delays.times
+                if not is_excused and not (queue.largest.mem and host.attempts):
+                    if chooser.fits(host, queue) and scheduler.hosts.admits(host, queue.request, queue.avoid):
+                        _broken(f"{host} does not sleep while {queue.head[3]} fits")
+    if size != scheduler.graph.count[READY]:
         _broken("the queue")
     for name, limit in chooser.limits.items():
-        for attempt in core.accounting.attempts.values():
-            if attempt.request.uses and attempt.node.state == RUNNING:
+        for attempt in scheduler.accounting.attempts.values():
+            if attempt.request.uses and attempt.task.state == RUNNING:
                 limit -= dict(attempt.request.uses).get(name, 0)
         if not 0 <= limit == chooser.free_units[name]:
             _broken(f"the limit {name}")
-    for host, line in chooser.reserved.items():
-        if not (host.state == UP and line.size > 0 and (line.reserved_host is host or host in (line.shares or ()))):
+    for host, queue in chooser.reserved.items():
+        if not (host.state == UP and queue.size > 0 and (queue.reserved_host is host or host in (queue.shares or ()))):
             _broken(f"the reservation of {host}")
 
 

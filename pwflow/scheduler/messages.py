@@ -1,171 +1,261 @@
-"""Everything that goes into the core (events) and comes out of it (actions)."""
+"""Everything that goes into the scheduler (settings and events) and comes out of it (actions and answers).
+
+All of these are immutable values. Tasks, hosts and attempts are named by their ids, so nobody outside the scheduler can
+reach its state. Times are seconds on whatever clock the Tick events use.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from math import inf
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Union
 
+from pwflow.model.frontend import TaskId, TaskSpec
 from pwflow.model.resources import Request
-from pwflow.scheduler.state import Attempt, Host, Node, Prospect
 
-# Events
+if TYPE_CHECKING:
+    from pwflow.scheduler.provisioning_messages import ScalingEvent
+
+HostId = int
+"""Hosts are numbered from 0: first those that the scheduler is created with, then one for each HostAdded."""
+AttemptId = int
+InputBytes = tuple[tuple[HostId, int], ...]
+"""Hosts, each with how many bytes of one task's inputs it holds."""
+
+# Settings
+
+
+class CopyPolicy(Protocol):
+    """Decides how many speculative copies start together with a task."""
+
+    def copies(self, task: TaskId, demand: float, load: float) -> int:
+        """`demand` is the task's cores times its expected seconds, and `load` the share of all cores that are busy."""
+
+
+class Policy(NamedTuple):
+    """The settings that the scheduler's decisions depend on."""
+
+    queue: str = "critical"
+    on_failure: str = "wait"
+    host_failures: int = 2
+    limits: tuple[tuple[str, int], ...] = ()
+    affinity: bool = True
+    steal: bool = True
+    lookahead: bool = False
+    """True under staged storage. One task waits behind each running one, so that its inputs can be sent meanwhile,
+    and no task is sent before its inputs are made."""
+    speculate: bool = False
+    from_the_start: CopyPolicy | None = None
+    """Without such a policy, speculation copies the attempts that are late."""
+    retries: int = 0
+    """The retries of tasks whose rule does not say."""
+
+
+class HostShape(NamedTuple):
+    """What is declared of a host. A size of None is unknown until the host is up. `cores` are whole ones."""
+
+    name: str
+    cores: int | None = None
+    mem: int | None = None
+    gpus: int | None = None
+    labels: frozenset[str] = frozenset()
+    is_local: bool = False
+    only_local_tasks: bool = False
+
+
+class Prospect(NamedTuple):
+    """A source of hosts that may come during the run: a pool of batch jobs, or workers that join."""
+
+    name: str
+    cores: int | None = None
+    mem: int | None = None
+    gpus: int | None = None
+    labels: frozenset[str] = frozenset()
+    lifetime: float | None = None
+    most: int | None = None
+    """How many of its hosts there can be at once."""
+    is_open: bool = False
+    """True if a machine of any size may come."""
+
+
+# Events about tasks
 
 
 class Planned(NamedTuple):
-    """The run's tasks, each after its inputs."""
+    """New tasks, each after its dependencies."""
 
-    nodes: list[Node]
-    targets: list[Node]
+    tasks: Sequence[TaskSpec]
+    targets: Sequence[TaskId]
     more: bool = False
-    """Another such event will follow, so the run is not over when these are done."""
+    """Another Planned will follow, so the run is not over when these tasks are done."""
+
+
+class UpToDate(NamedTuple):
+    task: TaskId
+    present: bool = True
+    """False for a temp that is up to date but deleted."""
+
+
+class MustRun(NamedTuple):
+    task: TaskId
+    request: Request
+    seconds: float | None = None
+    fence: tuple[HostId | None, float] | None = None
+    """An earlier run's attempt may be alive on this host, until the host is swept or this time has come."""
+    near: InputBytes = ()
+    fresh: bool = False
+    """True if most of the task's input bytes were written in this run."""
+
+
+class Grew(NamedTuple):
+    """A later() has named its dependencies, `deps`. `tasks` are those that the scheduler does not know yet."""
+
+    task: TaskId
+    tasks: Sequence[TaskSpec]
+    deps: Sequence[TaskId]
+
+
+class CheckFailed(NamedTuple):
+    task: TaskId
+    cause: str
 
 
 class Unwanted(NamedTuple):
     """The task is not to be started or tried again. Unless it succeeds after all, it is abandoned, with no Fail."""
 
-    node: Node
+    task: TaskId
     kill: bool
-
-
-class Fresh(NamedTuple):
-    node: Node
-    present: bool = True
-    """False for a temp that is up to date but not there."""
-
-
-class Stale(NamedTuple):
-    node: Node
-    request: Request
-    seconds: float | None = None
-    fence: tuple[Host | None, float] | None = None
-    """An earlier run's attempt may be alive on this host, until that is swept or this time has come."""
-    near: tuple[tuple[int, int], ...] = ()
-    """Host ids, each with how many bytes of the task's inputs it holds."""
-    fresh: bool = False
-    """Most of those bytes were written in this run."""
 
 
 class Moved(NamedTuple):
     """A ready task's inputs turn out to lie elsewhere."""
 
-    node: Node
-    near: tuple[tuple[int, int], ...]
+    task: TaskId
+    near: InputBytes
 
 
-class Grew(NamedTuple):
-    """A gate has named its inputs, `deps`; `nodes` are the tasks that are new."""
+class Partitioned(NamedTuple):
+    """A partition of the graph has given these tasks a home host."""
 
-    node: Node
-    nodes: list[Node]
-    deps: list[Node]
+    homes: Mapping[TaskId, HostId]
+    stakes: Mapping[TaskId, float]
+    """A task that reads only source files leaves its home for a host that holds over this many more bytes of them."""
 
 
-class Unfit(NamedTuple):
-    """The check itself failed."""
+class FilesLost(NamedTuple):
+    """The only copy of these tasks' outputs is gone."""
 
-    node: Node
-    cause: str
+    tasks: Sequence[TaskId]
+    wanted: Sequence[TaskId] = ()
+    """The temps among them that a check is waiting for."""
+
+
+# Events about attempts
 
 
 class Ended(NamedTuple):
-    attempt: int
+    attempt: AttemptId
     outcome: str
-    """ok, failed, memory, cancelled; advanced if it stopped after moving its checkpoint on; unfed if an input could not
-    be brought; late if an input does not show on its host yet, and Visible will follow."""
+    """One of: ok, failed, memory, cancelled; advanced (it stopped after moving its checkpoint on); unfed (an input
+    could not be staged in); late (an input does not show on its host yet, and Visible will follow)."""
     seconds: float
     written: int = 0
-    """The size of its outputs."""
+    """The size of the attempt's outputs."""
     advanced: bool = False
-    """Its checkpoint has moved on, however it ended."""
+    """True if its checkpoint has moved on, however the attempt ended."""
 
 
 class Finished(NamedTuple):
     """An attempt of a task that may be copied has run, and waits for its Verdict."""
 
-    attempt: int
+    attempt: AttemptId
     succeeded: bool
+
+
+class Returned(NamedTuple):
+    """The worker did not start the attempt, and will not."""
+
+    attempt: AttemptId
 
 
 class Visible(NamedTuple):
     """The host of an attempt that ended as late now sees the inputs, or has waited long enough."""
 
-    attempt: int
+    attempt: AttemptId
 
 
-class SoftwarePending(NamedTuple):
-    """The host would hand back tasks with these outfits. Each such event takes the place of the one before."""
-
-    host: Host
-    software_envs: frozenset[str]
-
-
-class FilesLost(NamedTuple):
-    """The only copy of what these tasks made is gone."""
-
-    nodes: list[Node]
-
-
-class Returned(NamedTuple):
-    """The worker did not start it, and will not."""
-
-    attempt: int
+# Events about hosts
 
 
 class Expect(NamedTuple):
+    """Tasks that fit this prospect may wait for its hosts."""
+
     prospect: Prospect
 
 
 class Unexpect(NamedTuple):
-    """No more of its hosts will come."""
+    """No more hosts will come from this prospect."""
 
     prospect: Prospect
 
 
 class HostAdded(NamedTuple):
-    """Its id is the next one. It is being reached already, so HostUp or HostLost follows."""
+    """A login to a new host has begun, so HostUp or HostLost follows."""
 
-    host: Host
+    host: HostId
+    shape: HostShape
+    origin: Prospect | None = None
 
 
 class HostUp(NamedTuple):
     """The host has greeted, and none of our earlier processes is left on it."""
 
-    host: Host
+    host: HostId
     cores: int
     mem: int
-    gpus: list[str]
+    gpus: Sequence[str]
     ends_at: float = inf
-    """When whatever still runs there has to be stopped."""
+    """When whatever still runs on the host has to be stopped."""
 
 
 class Rescheduled(NamedTuple):
     """A host's end has moved."""
 
-    host: Host
+    host: HostId
     ends_at: float
 
 
-class Drain(NamedTuple):
-    """The host is to take nothing more, and to leave for good."""
+class SoftwarePending(NamedTuple):
+    """The host would hand back tasks that need these software environments. Each such event replaces the last."""
 
-    host: Host
+    host: HostId
+    software_envs: frozenset[str]
+
+
+class Drain(NamedTuple):
+    """The host is to take no more tasks, and to leave for good."""
+
+    host: HostId
     evict: bool = False
-    """It cannot wait for its attempts. They are stopped, at no cost to their tasks."""
+    """True if the host cannot wait for its attempts. They are stopped, at no cost to their tasks."""
 
 
 class HostLost(NamedTuple):
-    host: Host
+    host: HostId
     now: float
     safe_at: float
-    """From then on, its tasks are sure to be paused or dead."""
+    """From this time on, the host's attempts are sure to be paused or dead."""
     for_good: bool = False
     evicted: bool = False
-    """Its allocation ended, which is no fault of its tasks."""
+    """True if the host's allocation ended, which is no fault of its tasks."""
+
+
+# Events about the run
 
 
 class Stop(NamedTuple):
     how: str
-    """wait for running attempts, kill them with a grace period, or kill them now."""
+    """What becomes of running attempts: "wait" for them, "kill" them with a grace period, or kill them "now"."""
 
 
 class Tick(NamedTuple):
@@ -174,105 +264,161 @@ class Tick(NamedTuple):
     now: float
 
 
-TaskEvent = Planned | Unwanted | Fresh | Stale | Moved | Grew | Unfit | FilesLost
+TaskEvent = Planned | UpToDate | MustRun | Grew | CheckFailed | Unwanted | Moved | Partitioned | FilesLost
 HostEvent = Expect | Unexpect | HostAdded | HostUp | Rescheduled | SoftwarePending | Drain | HostLost
-Event = TaskEvent | HostEvent | Ended | Finished | Returned | Visible | Stop | Tick
+AttemptEvent = Ended | Finished | Returned | Visible
+Event = Union[TaskEvent, HostEvent, AttemptEvent, Stop, Tick, "ScalingEvent"]
 
-# Actions
+# Actions on tasks
 
 
 class Check(NamedTuple):
-    """Answer with Fresh, Stale, Grew or Unfit."""
+    """Find out whether the task has to run, and answer with UpToDate, MustRun, Grew or CheckFailed."""
 
-    node: Node
+    task: TaskSpec
+    number: int
+    """The number that the task's next attempt would have."""
+    wanted: bool
+    """True if the task's outputs must exist, even if it is a temp."""
+
+
+class Fail(NamedTuple):
+    task: TaskSpec
+    cause: str | None
+    """None if the task's last attempt tells the cause."""
+    excused: bool
+    """True if no target needs the task."""
+    time: float
+    """The seconds that the task needed a host to have left, or 0."""
+
+
+class Abandon(NamedTuple):
+    """The task has failed, or needs one that has, so this run will not make its outputs."""
+
+    task: TaskSpec
+
+
+class Delete(NamedTuple):
+    """No task needs this temp any more."""
+
+    task: TaskSpec
+
+
+# Actions on attempts. Each carries its attempt's Start. One of Accept, Reject, Withdraw and Dismiss ends the attempt.
+
+
+class GangMember(NamedTuple):
+    id: AttemptId
+    host: HostId
+    cores: int
 
 
 class Start(NamedTuple):
-    """Start and Cancel come for each member of a gang. Began, Accept, Reject and Withdraw come for its first only."""
+    """Send an attempt to its host.
 
-    attempt: Attempt
+    Start and Cancel come for each member of a gang. Began, Accept, Reject and Withdraw come for its first member only.
+    """
+
+    id: AttemptId
+    task: TaskSpec
+    number: int
+    """1 for a task's first attempt."""
+    host: HostId
+    cores: int
+    """In thousandths of a core."""
+    mem: int
+    gpus: tuple[str, ...]
+    slot_group: int
+    width: int
+    """How many attempts of the slot group may run at once."""
+    ahead: bool
+    """True if the attempt waits on the worker until another of its slot group ends."""
+    follows: AttemptId | None
+    """The attempt that makes this one's last input, and whose slot it takes if that succeeds."""
+    may_defer: bool
+    """True if the worker may hand the attempt back while an input or its software is not there yet."""
+    may_copy: bool
+    """True if the attempt must ask, with Finished, before it publishes its outputs."""
+    copy_of: AttemptId | None
+    """For a speculative copy, the oldest attempt of its task that may still publish."""
+    gang: tuple[GangMember, ...]
+    """For a multi-node task, all its attempts by rank."""
 
 
 class Began(NamedTuple):
-    """The attempt has a place to run in."""
+    """The attempt has a slot to run in."""
 
-    attempt: Attempt
+    start: Start
 
 
 class Recall(NamedTuple):
-    host: Host
-    attempts: list[int]
+    """Ask the worker to return these attempts, unless they have begun."""
+
+    host: HostId
+    attempts: Sequence[AttemptId]
 
 
 class Cancel(NamedTuple):
-    attempt: Attempt
+    start: Start
     at_once: bool
 
 
 class Verdict(NamedTuple):
-    """One that may not publish is to be killed, if it still runs, and to remove what it wrote."""
+    """An attempt that may not publish is to be killed, if it still runs, and to remove what it wrote."""
 
-    attempt: Attempt
+    start: Start
     may_publish: bool
-
-
-class Dismiss(NamedTuple):
-    """The attempt has ended, and that is of no account, since the task has another."""
-
-    attempt: Attempt
-    outcome: str
+    is_beaten: bool
+    """True if another attempt of the task may publish."""
 
 
 class Accept(NamedTuple):
-    attempt: Attempt
+    start: Start
+    saved: float = 0.0
+    """For a speculative copy, an estimate of how much longer the first attempt would have needed."""
 
 
 class Reject(NamedTuple):
-    attempt: Attempt
+    start: Start
     outcome: str
     """As in Ended, or lost, or evicted."""
     again: bool
+    culprit: Start | None = None
+    """For a gang, the member whose end decided the outcome."""
 
 
 class Withdraw(NamedTuple):
-    """The attempt never started."""
+    """The attempt never ran, and does not count."""
 
-    attempt: Attempt
-
-
-class Fail(NamedTuple):
-    node: Node
-    cause: str | None
-    """None if the last attempt tells it."""
-    excused: bool
-    """No target needs the task."""
+    start: Start
 
 
-class Abandon(NamedTuple):
-    """The task has failed, or needs one that has, so this run will not make its files."""
+class Dismiss(NamedTuple):
+    """The attempt has ended, but its outcome does not count, since its task has another attempt."""
 
-    node: Node
+    start: Start
+    outcome: str
+    began_at: float
 
 
-class Delete(NamedTuple):
-    """Nothing needs this temp any more."""
-
-    node: Node
+# Actions on hosts
 
 
 class Connect(NamedTuple):
-    host: Host
+    host: HostId
 
 
 class Retire(NamedTuple):
-    host: Host
+    """The host gets no more tasks, since this many failed on it and then succeeded elsewhere."""
+
+    host: HostId
     failures: int
 
 
 class Drained(NamedTuple):
-    """Nothing is left on a host that is leaving, and the core is done with it."""
+    """No attempt is left on a host that is leaving, and the scheduler is done with the host."""
 
-    host: Host
+    host: HostId
 
 
 class GiveUp(NamedTuple):
@@ -280,5 +426,36 @@ class GiveUp(NamedTuple):
 
 
 TaskAction = Check | Fail | Abandon | Delete
-AttemptAction = Start | Began | Recall | Cancel | Verdict | Dismiss | Accept | Reject | Withdraw
+AttemptAction = Start | Began | Recall | Cancel | Verdict | Accept | Reject | Withdraw | Dismiss
 Action = TaskAction | AttemptAction | Connect | Retire | Drained | GiveUp
+
+# Answers to the scheduler's read-only questions
+
+
+class TaskStatus(NamedTuple):
+    is_ready: bool
+    """True while the task is queued for a host."""
+    is_done: bool
+    is_wanted: bool
+    """True if the task's outputs are made again when they are missing, even if it is a temp."""
+    is_pinned: bool
+    """True if the user has asked for the task's outputs, so they stay even if it is a temp."""
+
+
+class HostStatus(NamedTuple):
+    was_up: bool
+    is_connected: bool
+    is_busy: bool
+    cores: int
+    """Its whole cores, or 0 if it has never been up."""
+
+
+class Saving(NamedTuple):
+    """An estimate of how much sooner speculative copies made their tasks end."""
+
+    seconds: float
+    """The sum over all tasks, or 0 unless that exceeds the margin."""
+    margin: float | None
+    """The saving that chance alone would show in about one run of 40. None for copies of late attempts."""
+    unjudged: int
+    """The wins of copies that nothing could be compared with."""

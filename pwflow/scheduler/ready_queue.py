@@ -1,4 +1,4 @@
-"""The ready tasks, in one line for each kind of request, so that choosing costs by kinds and not by tasks."""
+"""The ready tasks, in one queue for each kind of request, so that choosing costs by kinds and not by tasks."""
 
 from __future__ import annotations
 
@@ -9,318 +9,309 @@ from itertools import chain
 from math import frexp, inf, ldexp
 
 from pwflow.model.resources import Request
-from pwflow.scheduler.hosts import Pool
-from pwflow.scheduler.state import UP, Host, Node
+from pwflow.scheduler.graph import Entry, TaskState
+from pwflow.scheduler.hosts import HostSet
+from pwflow.scheduler.messages import HostId
+from pwflow.scheduler.state import UP, HostState
 
-# An index into one line of ready tasks, by the hosts that hold their inputs.
-#
-# A task is on the shelf of each of its hosts, or on nobody's. When it is taken, it stays on the others until it comes
-# up.
+QueueKey = tuple[Request, frozenset[HostId]]
+QueuesByHost = dict[HostId, dict["ReadyQueue", None]]
 
-
-Entry = tuple[float, float, int, Node]
-"""Lower goes first. The third part is unique, so that nodes are never compared."""
-LinesByHost = dict[int, dict["Line", None]]
-
-_NOBODY = (-1,)
+_NO_HOST = -1
 _CACHE_SHARE = 0.5
 
 
-class _Shelf:
-    def __init__(self, since: float) -> None:
-        self.since = since
-        self.heap: list[Entry] = []
-        self.fresh: list[tuple[Entry, int]] = []
-        """Newest last, each with what its host had written by then."""
-        self.size = 0
-        self.seconds = 0.0
-
-
-class LocalityIndex:
-    def __init__(self, line: Line, index: LinesByHost, hosts: list[Host], by_rank: bool) -> None:
-        self._line = line
-        self._index = index
-        self._hosts = hosts
-        self._by_rank = by_rank
-        self._locality_index: dict[int, _Shelf] = {}
-        self._live: dict[Node, Entry] = {}
-        for entry in line.entries():
-            self.add(entry)
-
-    def add(self, entry: Entry) -> None:
-        node = entry[3]
-        self._live[node] = entry
-        for number in node.near or _NOBODY:
-            shelf = self._locality_index.get(number)
-            if shelf is None:
-                shelf = self._locality_index[number] = _Shelf(node.queued_at)
-                if node.near:
-                    self._index.setdefault(number, {})[self._line] = None
-            heappush(shelf.heap, entry)
-            shelf.size += 1
-            shelf.seconds += node.seconds
-            if node.fresh and node.near and self._by_rank:
-                shelf.fresh.append((entry, self._hosts[number].written))
-
-    def remove(self, entry: Entry) -> None:
-        node = entry[3]
-        del self._live[node]
-        for number in node.near or _NOBODY:
-            shelf = self._locality_index[number]
-            shelf.size -= 1
-            shelf.seconds -= node.seconds
-            if not shelf.size:
-                del self._locality_index[number]
-                if node.near:
-                    del self._index[number][self._line]
-                    if not self._index[number]:
-                        del self._index[number]
-
-    def pick(self, host: Host, own_first: bool) -> Entry:
-        """The better of the host's own and nobody's, else the line's head. Priority goes before all of that."""
-        head, own, free = self._line.head, self._first(host.id), self._first(_NOBODY[0])
-        if own and own[0] == head[0] and (own_first or free is None or own < free):
-            return self._still_cached(host, own) or own
-        return free if free and free[0] == head[0] else head
-
-    def _first(self, number: int) -> Entry | None:
-        shelf = self._locality_index.get(number)
-        if shelf is None:
-            return None
-        while self._live.get(shelf.heap[0][3]) is not shelf.heap[0]:
-            heappop(shelf.heap)
-        return shelf.heap[0]
-
-    def _still_cached(self, host: Host, first: Entry) -> Entry | None:
-        """The task with the newest inputs, if the host has so much to do that `first` can wait at no cost."""
-        shelf = self._locality_index[host.id]
-        fresh = shelf.fresh
-        while fresh and self._live.get(fresh[-1][0][3]) is not fresh[-1][0]:
-            fresh.pop()
-        if fresh and host.written - fresh[-1][1] > _CACHE_SHARE * (host.mem or 0):
-            fresh.clear()
-        if not fresh or fresh[-1][0][0] != first[0] or first[3].frees:
-            return None
-        return fresh[-1][0] if shelf.seconds / _places(host, first) > 2 * first[3].rank else None
-
-    def surplus(self) -> Entry | None:
-        """A task to steal, from a host that has more of them than it starts in one wave: the head, if that is one."""
-        head = self._line.head
-        if all(self._waves(number, head) > 1 for number in head[3].near):
-            return head
-        fullest = max(
-            (number for number in self._locality_index if number >= 0), key=lambda number: self._waves(number, head)
-        )
-        first = self._first(fullest)
-        return first if first and first[0] == head[0] and self._waves(fullest, head) > 1 else None
-
-    def waiting_since(self, node: Node) -> float:
-        """Since when a host of this task has had a queue without a break."""
-        return min((self._locality_index[number].since for number in node.near), default=0.0)
-
-    def _waves(self, number: int, entry: Entry) -> float:
-        host = self._hosts[number]
-        if host.state != UP or host.on_probation:
-            return 0 if host.is_arriving else inf
-        return self._locality_index[number].size / _places(host, entry)
-
-
-def _places(host: Host, entry: Entry) -> int:
-    return max(1, host.total_cores // host.claim_of(entry[3].request))
-
-
-# The ready tasks of one kind, in the order in which they are to run.
-
-
-Key = tuple[Request, frozenset[int]]
-
-
-class Line:
+class ReadyQueue:
     """Tasks that ask for the same, but for a few percent of memory or time, and have failed on the same hosts."""
 
-    head: Entry
-    locality_index: LocalityIndex | None = None
-    """Once any of its tasks has had a host to prefer."""
-    shares: dict[Host, Request] | None = None
-    """Of a gang: what it has reserved on each host."""
-    hosts_wasted = 0
-    """Of a gang: allocations that have come and gone unused since it was last served."""
-
-    def __init__(self, key: Key) -> None:
+    def __init__(self, key: QueueKey, first: Entry) -> None:
         self.key = key
         self.largest, self.avoid = key
+        self.head = first
         self.size = 0
-        self.passed_over = 0
-        self.reserved_since = 0
-        """Zero, or its place in the order in which lines have made reservations."""
-        self.reserved_host: Host | None = None
-        self.reserves_limits = False
         self.heap: list[Entry] = []
-        self._left: set[int] = set()
-        """The identities of entries that were taken from below the top. They are dropped when they come up."""
+        self.removed: set[int] = set()
+        """The identities of entries that were taken from below the heap's top. They are dropped when they come up."""
+        self.stages: StageIndex | None = None
+        self.locality: LocalityIndex | None = None
+        """Made once any of the queue's tasks has a host to prefer."""
+        self.passed_over = 0
+        """How often other tasks have taken what this queue is short of, since it was last served."""
+        self.reserved_since = 0
+        """Zero, or the queue's place in the order in which reservations were made."""
+        self.reserved_host: HostState | None = None
+        self.reserves_limits = False
+        self.shares: dict[HostState, Request] | None = None
+        """What a queue of gangs has reserved on each host."""
+        self.hosts_wasted = 0
+        """How many allocations have come and gone unused since a queue of gangs was last served."""
 
     @property
     def request(self) -> Request:
         return self.head[3].request
 
-    def wanted_of(self, host: Host) -> Request:
-        """What it waits for on a host that it has reserved."""
+    def wanted_of(self, host: HostState) -> Request:
+        """What the queue waits for on a host that it has reserved."""
         return self.shares[host] if self.shares else self.head[3].request
 
     def entries(self) -> list[Entry]:
-        return [entry for entry in self.heap if id(entry) not in self._left]
-
-    def push(self, entry: Entry) -> None:
-        heappush(self.heap, entry)
-
-    def pop(self, entry: Entry) -> None:
-        if entry is self.heap[0]:
-            heappop(self.heap)
-        else:
-            self._left.add(id(entry))
-
-    def find_head(self) -> None:
-        while self._left and id(self.heap[0]) in self._left:
-            self._left.remove(id(heappop(self.heap)))
-        self.head = self.heap[0]
+        return [entry for entry in self.heap if id(entry) not in self.removed]
 
 
-class LifoHrfLine(Line):
-    """Last in, first out, until the deepest stage has no more tasks than there are cores; then that stage first.
-
-    LIFO reads files while they are still cached, but on its own it leaves a stage's last tasks to run alone at the end.
-    """
-
-    def __init__(self, key: Key, pool: Pool) -> None:
-        super().__init__(key)
-        self._pool = pool
-        self._stacks: dict[tuple[float, int], OrderedDict[Node, Entry]] = {}
-        self._stages: list[tuple[float, int]] = []
-
-    def push(self, entry: Entry) -> None:
-        super().push(entry)
-        stage = entry[0], -entry[3].depth
-        if stage not in self._stacks:
-            self._stacks[stage] = OrderedDict()
-            heappush(self._stages, stage)
-        self._stacks[stage][entry[3]] = entry
-
-    def pop(self, entry: Entry) -> None:
-        super().pop(entry)
-        del self._stacks[entry[0], -entry[3].depth][entry[3]]
-
-    def find_head(self) -> None:
-        super().find_head()
-        while not self._stacks[self._stages[0]]:
-            del self._stacks[heappop(self._stages)]
-        deepest = self._stacks[self._stages[0]]
-        if len(deepest) <= self._pool.cores:
-            self.head = next(reversed(deepest.values()))
-
-
-class ReadyQueue:
-    def __init__(self, policy: str, pool: Pool) -> None:
-        self._policy = policy
-        self._pool = pool
+class ReadyQueues:
+    def __init__(self, order: str, hosts: HostSet) -> None:
+        self._order = order
+        self._hosts = hosts
         self._arrivals = 0
-        self.lines: dict[Key, Line] = {}
-        """Of tasks for one host."""
-        self.gangs: dict[Key, Line] = {}
-        self._unbound: dict[Line, None] = {}
-        self.near: LinesByHost = {}
-        """The lines that have tasks whose inputs a host holds."""
-        self.news: dict[Line, None] = {}
-        """Lines that may suit a host which found nothing to take when it last looked."""
+        self.singles: dict[QueueKey, ReadyQueue] = {}
+        """The queues of tasks that need one host."""
+        self.gangs: dict[QueueKey, ReadyQueue] = {}
+        self._unbound: dict[ReadyQueue, None] = {}
+        """The single queues whose tasks may be stolen."""
+        self.near: QueuesByHost = {}
+        """For each host, the queues with tasks whose inputs it holds."""
+        self.announced: dict[ReadyQueue, None] = {}
+        """The queues that may suit a host which found nothing to take when it last looked."""
 
-    def all_lines(self) -> list[Line]:
-        return [*self.lines.values(), *self.gangs.values()]
+    def all(self) -> list[ReadyQueue]:
+        return [*self.singles.values(), *self.gangs.values()]
 
-    def open_to(self, host: Host) -> Iterable[Line]:
-        """Tasks that may not be stolen have a line for each place, and no other host has to look at that."""
-        if len(self._unbound) == len(self.lines):
+    def open_to(self, host: HostState) -> Iterable[ReadyQueue]:
+        """Tasks that may not be stolen have a queue for each set of hosts, which no other host has to look at."""
+        if len(self._unbound) == len(self.singles):
             return self._unbound
-        return chain(self._unbound, (line for line in self.near.get(host.id, ()) if line.largest.only))
+        return chain(self._unbound, (queue for queue in self.near.get(host.id, ()) if queue.largest.only))
 
-    def find(self, node: Node) -> Line | None:
-        return (self.lines if node.request.nodes == 1 else self.gangs).get(_key(node.request, node.avoid))
+    def find(self, request: Request, avoid: frozenset[HostId] = frozenset()) -> ReadyQueue | None:
+        rounded = _rounded(request) if request.mem or request.time else request
+        return (self.singles if request.nodes == 1 else self.gangs).get((rounded, avoid))
 
-    def plain_line(self, request: Request) -> Line | None:
-        """The line of the tasks that have failed nowhere."""
-        return self.lines.get(_key(request, frozenset()))
-
-    def push(self, node: Node) -> Line:
+    def push(self, task: TaskState, queue: ReadyQueue | None) -> ReadyQueue:
+        """`queue` is what `find` returns for the task."""
         self._arrivals += 1
-        if node.avoid:
-            order = -inf  # a host may be idle until this shows whether it is to blame
-        elif self._policy == "critical":
-            order = -node.rank
+        if task.avoid:
+            order = -inf  # a host may be idle until this retry shows whether the host is to blame
+        elif self._order == "critical":
+            order = -task.rank
         else:
-            order = self._arrivals if self._policy == "fifo" else -self._arrivals
-        entry = node.entry = -node.priority, order, node.id, node
-        request = node.request
-        key = _key(request, node.avoid)
-        line = (self.lines if request.nodes == 1 else self.gangs).get(key) or self._open(key, entry)
-        if request.mem > line.largest.mem:
-            line.largest = line.largest._replace(mem=request.mem)
-        if request.time > line.largest.time:
-            line.largest = line.largest._replace(time=request.time)
-        if node.near and not line.locality_index:
-            line.locality_index = LocalityIndex(line, self.near, self._pool.by_id, by_rank=self._policy == "critical")
-        if line.locality_index:
-            line.locality_index.add(entry)
-        line.push(entry)
-        line.size += 1
-        self.find_head(line)
-        return line
+            order = self._arrivals if self._order == "fifo" else -self._arrivals
+        entry = task.entry = -task.priority, order, task.id, task
+        request = task.request
+        queue = queue or self._open((_rounded(request), task.avoid), entry)
+        if request.mem > queue.largest.mem:
+            queue.largest = queue.largest._replace(mem=request.mem)
+        if request.time > queue.largest.time:
+            queue.largest = queue.largest._replace(time=request.time)
+        if task.near and not queue.locality:
+            queue.locality = LocalityIndex(queue, self.near, self._hosts.by_id, by_rank=self._order == "critical")
+        if queue.locality:
+            queue.locality.add(entry)
+        if queue.stages:
+            queue.stages.add(entry)
+        heappush(queue.heap, entry)
+        queue.size += 1
+        if queue.stages or queue.heap[0] is not queue.head:
+            self.find_head(queue)
+        return queue
 
-    def _open(self, key: Key, entry: Entry) -> Line:
-        request, avoid = key
-        line = LifoHrfLine(key, self._pool) if self._policy == "lifo-hrf" and not avoid else Line(key)
-        line.head = entry
-        if request.nodes > 1:
-            self.gangs[key] = line
-            return line
-        self.lines[key] = line
-        self.news[line] = None
-        if not request.only:
-            self._unbound[line] = None
-        return line
+    def _open(self, key: QueueKey, first: Entry) -> ReadyQueue:
+        queue = ReadyQueue(key, first)
+        if self._order == "lifo-hrf" and not queue.avoid:
+            queue.stages = StageIndex()
+        if queue.largest.nodes > 1:
+            self.gangs[key] = queue
+            return queue
+        self.singles[key] = queue
+        self.announced[queue] = None
+        if not queue.largest.only:
+            self._unbound[queue] = None
+        return queue
 
-    def pop(self, line: Line, entry: Entry) -> Node:
-        line.pop(entry)
-        line.size -= 1
-        if line.locality_index:
-            line.locality_index.remove(entry)
-        if line.size:
-            self.find_head(line)
+    def pop(self, queue: ReadyQueue, entry: Entry) -> TaskState:
+        if entry is queue.heap[0]:
+            heappop(queue.heap)
         else:
-            del (self.lines if line.largest.nodes == 1 else self.gangs)[line.key]
-            self._unbound.pop(line, None)
-            self.news.pop(line, None)
+            queue.removed.add(id(entry))
+        queue.size -= 1
+        if queue.stages:
+            queue.stages.remove(entry)
+        if queue.locality:
+            queue.locality.remove(entry)
+        if queue.size:
+            self.find_head(queue)
+        else:
+            del (self.singles if queue.largest.nodes == 1 else self.gangs)[queue.key]
+            self._unbound.pop(queue, None)
+            self.announced.pop(queue, None)
         return entry[3]
 
-    def find_head(self, line: Line) -> None:
-        before = line.head
-        line.find_head()
-        request, too_small_for = before[3].request, self._pool.too_small_for
+    def find_head(self, queue: ReadyQueue) -> None:
+        """Announce the queue if its new head may suit a host that the old one did not."""
+        before, heap, hosts = queue.head, queue.heap, self._hosts
+        while queue.removed and id(heap[0]) in queue.removed:
+            queue.removed.remove(id(heappop(heap)))
+        head = queue.head = (queue.stages and queue.stages.due(hosts.cores)) or heap[0]
+        old, new = before[3].request, head[3].request
         if (
-            line.head[0] < before[0]
-            or (request.mem and too_small_for(request.mem) != too_small_for(line.request.mem))
-            or (request.time and line.request.time < request.time)
+            head[0] < before[0]
+            or (old.mem and hosts.size_class(old.mem) != hosts.size_class(new.mem))
+            or new.time < old.time
         ):
-            self.announce(line)
+            self.announce(queue)
 
-    def announce(self, line: Line) -> None:
-        if line.largest.nodes == 1:
-            self.news[line] = None
+    def announce(self, queue: ReadyQueue) -> None:
+        if queue.largest.nodes == 1:
+            self.announced[queue] = None
 
 
-def _key(request: Request, avoid: frozenset[int]) -> Key:
-    """Computed sizes and times would give every task a line of its own, so only their first four bits count."""
+def _rounded(request: Request) -> Request:
+    """Computed sizes and times would give every task a queue of its own, so only their first four bits count."""
     if request.mem:
         dropped = max(0, request.mem.bit_length() - 4)
         request = Request(request.cores, request.mem >> dropped << dropped, *request[2:])
     if request.time:
         fraction, exponent = frexp(request.time)
         request = request._replace(time=ldexp(int(fraction * 16), exponent - 4))
-    return request, avoid
+    return request
+
+
+class StageIndex:
+    """One queue's tasks by their depth in the graph, for the order lifo-hrf.
+
+    LIFO reads files while they are still cached, but leaves a stage's last tasks to run alone at the end. So the
+    deepest stage goes first once it has no more tasks than there are cores.
+    """
+
+    def __init__(self) -> None:
+        self._stacks: dict[tuple[float, int], OrderedDict[TaskState, Entry]] = {}
+        self._stages: list[tuple[float, int]] = []
+
+    def add(self, entry: Entry) -> None:
+        stage = entry[0], -entry[3].depth
+        if stage not in self._stacks:
+            self._stacks[stage] = OrderedDict()
+            heappush(self._stages, stage)
+        self._stacks[stage][entry[3]] = entry
+
+    def remove(self, entry: Entry) -> None:
+        del self._stacks[entry[0], -entry[3].depth][entry[3]]
+
+    def due(self, cores: int) -> Entry | None:
+        """The newest task of the deepest stage, if that stage goes first."""
+        while not self._stacks[self._stages[0]]:
+            del self._stacks[heappop(self._stages)]
+        deepest = self._stacks[self._stages[0]]
+        return next(reversed(deepest.values())) if len(deepest) <= cores else None
+
+
+class _LocalTasks:
+    """The tasks of one queue whose inputs one host holds."""
+
+    def __init__(self, since: float) -> None:
+        self.since = since
+        self.heap: list[Entry] = []
+        self.fresh: list[tuple[Entry, int]] = []
+        """The tasks with new inputs, newest last, each with how many bytes the host had written by then."""
+        self.size = 0
+        self.seconds = 0.0
+
+
+class LocalityIndex:
+    """One queue's tasks by the hosts that hold their inputs.
+
+    A task is listed under each such host, or else under _NO_HOST. An entry that has left the queue stays in the lists
+    until it comes to the top.
+    """
+
+    def __init__(self, queue: ReadyQueue, near: QueuesByHost, hosts: list[HostState], by_rank: bool) -> None:
+        self._queue = queue
+        self._near = near
+        self._hosts = hosts
+        self._by_rank = by_rank
+        self._by_host: dict[HostId, _LocalTasks] = {}
+        self._live: dict[TaskState, Entry] = {}
+        for entry in queue.entries():
+            self.add(entry)
+
+    def add(self, entry: Entry) -> None:
+        task = entry[3]
+        self._live[task] = entry
+        for host in task.near or (_NO_HOST,):
+            local = self._by_host.get(host)
+            if local is None:
+                local = self._by_host[host] = _LocalTasks(task.queued_at)
+                if task.near:
+                    self._near.setdefault(host, {})[self._queue] = None
+            heappush(local.heap, entry)
+            local.size += 1
+            local.seconds += task.seconds
+            if task.fresh and task.near and self._by_rank:
+                local.fresh.append((entry, self._hosts[host].written))
+
+    def remove(self, entry: Entry) -> None:
+        task = entry[3]
+        del self._live[task]
+        for host in task.near or (_NO_HOST,):
+            local = self._by_host[host]
+            local.size -= 1
+            local.seconds -= task.seconds
+            if not local.size:
+                del self._by_host[host]
+                if task.near:
+                    del self._near[host][self._queue]
+                    if not self._near[host]:
+                        del self._near[host]
+
+    def pick(self, host: HostState, own_first: bool) -> Entry:
+        """The better of the host's own first task and the first that prefers no host, or else the queue's head.
+
+        Priority goes before all of that.
+        """
+        head, own, free = self._queue.head, self._first(host.id), self._first(_NO_HOST)
+        if own and own[0] == head[0] and (own_first or free is None or own < free):
+            return self._still_cached(host, own) or own
+        return free if free and free[0] == head[0] else head
+
+    def _first(self, host: HostId) -> Entry | None:
+        local = self._by_host.get(host)
+        if local is None:
+            return None
+        while self._live.get(local.heap[0][3]) is not local.heap[0]:
+            heappop(local.heap)
+        return local.heap[0]
+
+    def _still_cached(self, host: HostState, first: Entry) -> Entry | None:
+        """The task with the newest inputs, if the host has so much to do that `first` can wait at no cost."""
+        local = self._by_host[host.id]
+        fresh = local.fresh
+        while fresh and self._live.get(fresh[-1][0][3]) is not fresh[-1][0]:
+            fresh.pop()
+        if fresh and host.written - fresh[-1][1] > _CACHE_SHARE * (host.mem or 0):
+            fresh.clear()
+        if not fresh or fresh[-1][0][0] != first[0] or first[3].frees:
+            return None
+        return fresh[-1][0] if local.seconds / _slots(host, first) > 2 * first[3].rank else None
+
+    def surplus(self) -> Entry | None:
+        """A task to steal from a host that has more of them than it can start at once. The head is preferred."""
+        head = self._queue.head
+        if all(self._waves(host, head) > 1 for host in head[3].near):
+            return head
+        fullest = max((host for host in self._by_host if host != _NO_HOST), key=lambda host: self._waves(host, head))
+        first = self._first(fullest)
+        return first if first and first[0] == head[0] and self._waves(fullest, head) > 1 else None
+
+    def waiting_since(self, task: TaskState) -> float:
+        """Since when one of this task's hosts has had tasks waiting without a break."""
+        return min((self._by_host[host].since for host in task.near), default=0.0)
+
+    def _waves(self, number: HostId, entry: Entry) -> float:
+        """How many times a host would have to fill its cores to run all its tasks."""
+        host = self._hosts[number]
+        if host.state != UP or host.on_probation:
+            return 0 if host.is_arriving else inf
+        return self._by_host[number].size / _slots(host, entry)
+
+
+def _slots(host: HostState, entry: Entry) -> int:
+    return max(1, host.total_cores // host.claim_of(entry[3].request))

@@ -17,7 +17,7 @@ from pwflow.config.units import show_duration
 from pwflow.errors import PwflowError
 from pwflow.remote.machine import is_nested, usable_cores
 from pwflow.simulate.scenario import Scenario, Workload
-from pwflow.simulate.simulator import Outcome, Simulator
+from pwflow.simulate.simulator import Metrics, Simulator
 
 
 class Case(NamedTuple):
@@ -28,11 +28,11 @@ class Case(NamedTuple):
 
 class Finding(NamedTuple):
     case: Case
-    outcomes: list[Outcome]
+    outcomes: list[Metrics]
 
     @property
-    def mean(self) -> Outcome:
-        return Outcome(*map(fmean, zip(*self.outcomes, strict=True)))
+    def mean(self) -> Metrics:
+        return Metrics(*map(fmean, zip(*self.outcomes, strict=True)))
 
     @property
     def ratio(self) -> float:
@@ -50,14 +50,14 @@ def compare(workload: Workload, cases: Sequence[Case], seeds: range) -> list[Fin
     return [Finding(case, outcomes[n * len(seeds) : (n + 1) * len(seeds)]) for n, case in enumerate(cases)]
 
 
-def _simulate(workload: Workload, case: Case, seed: int) -> Outcome:
+def _simulate(workload: Workload, case: Case, seed: int) -> Metrics:
     try:
         return Simulator(workload, case.scenario, seed).run()
     except PwflowError as error:
         raise PwflowError(f"{case.cluster}: {error}") from None
 
 
-def _in_parallel(workload: Workload, jobs: list[tuple[Case, int]], processes: int) -> list[Outcome]:
+def _in_parallel(workload: Workload, jobs: list[tuple[Case, int]], processes: int) -> list[Metrics]:
     """Forked, since a workload may be large and need not pickle. A Pool would wait for ever for one that is killed."""
     context = multiprocessing.get_context("fork")
     children, readers = [], []
@@ -88,9 +88,9 @@ def _serve(workload: Workload, jobs: list[tuple[Case, int]], readers: list[Conne
         writer.send(str(error))
 
 
-def _receive(reader: Connection) -> Outcome:
+def _receive(reader: Connection) -> Metrics:
     try:
-        answer: Outcome | str = reader.recv()
+        answer: Metrics | str = reader.recv()
     except EOFError:
         answer = "a process of the simulation has died; if that was for lack of memory, allow fewer cores with taskset"
     if isinstance(answer, str):

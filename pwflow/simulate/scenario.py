@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from random import Random
 from statistics import fmean
 from typing import NamedTuple
 
 from pwflow.cluster.host_entries import MAX_GPUS
 from pwflow.cluster.spec import HostSpec
+from pwflow.config.copy_table import MOST_COPIES
 from pwflow.config.settings import CHOICES, Settings, convert_setting, whole_number
 from pwflow.config.units import parse_size
 from pwflow.master.policy import policy_of
 from pwflow.model.frontend import Read
 from pwflow.model.resources import CORE, Request
-from pwflow.scheduler.speculation import MOST_COPIES
-from pwflow.scheduler.state import Policy
+from pwflow.scheduler.messages import Policy
 
 _MOST_HOSTS = 100_000
 _MOST_SEEDS = 100_000
@@ -125,9 +125,9 @@ def read_policy(text: str, settings: Settings) -> Policy:
 # What is simulated, whichever source it is from, and the least time that it could take.
 
 
-class Task(NamedTuple):
+class SimulatedTask(NamedTuple):
     name: str
-    family: object
+    family: Hashable
     seconds: float
     """0 for one that only stands for its inputs."""
     needs: Sequence[int]
@@ -150,7 +150,7 @@ class Overheads(NamedTuple):
 
 class Workload(NamedTuple):
     origin: str
-    tasks: list[Task]
+    tasks: list[SimulatedTask]
     hosts: tuple[HostSpec, ...] = ()
     """Those that it ran on, or would."""
     overheads: Overheads = Overheads()
@@ -163,14 +163,14 @@ def _cores_of(request: Request, smallest_host: int) -> float:
     return sum(whole if s.exclusive else s.cores if s.cores > 0 else max(CORE, whole + s.cores) for s in shares) / CORE
 
 
-def demands_of(tasks: Sequence[Task], seconds: Sequence[float], hosts: Sequence[HostSpec]) -> list[float]:
+def demands_of(tasks: Sequence[SimulatedTask], seconds: Sequence[float], hosts: Sequence[HostSpec]) -> list[float]:
     """Each task's core seconds."""
     smallest = min(host.cores or 1 for host in hosts)
     cores = {request: _cores_of(request, smallest) for request in {task.request for task in tasks}}
     return [cores[task.request] * its for task, its in zip(tasks, seconds, strict=True)]
 
 
-def earliest_ends(tasks: Sequence[Task], seconds: Sequence[float], arrivals: Sequence[float]) -> list[float]:
+def earliest_ends(tasks: Sequence[SimulatedTask], seconds: Sequence[float], arrivals: Sequence[float]) -> list[float]:
     """On a cluster with no limits."""
     ends: list[float] = []
     for number, task in enumerate(tasks):
@@ -179,7 +179,7 @@ def earliest_ends(tasks: Sequence[Task], seconds: Sequence[float], arrivals: Seq
     return ends
 
 
-def parts_of(tasks: Sequence[Task]) -> list[list[int]]:
+def parts_of(tasks: Sequence[SimulatedTask]) -> list[list[int]]:
     """The sets of tasks that have nothing to do with each other, in order."""
     leaders = list(range(len(tasks)))
 
@@ -197,7 +197,7 @@ def parts_of(tasks: Sequence[Task]) -> list[list[int]]:
     return list(parts.values())
 
 
-def without_last_groups(tasks: list[Task]) -> list[Task]:
+def without_last_groups(tasks: list[SimulatedTask]) -> list[SimulatedTask]:
     """Targets such as `default`, which no work waits for, would join parts that are otherwise independent."""
     kept: set[int] = set()
     for number in reversed(range(len(tasks))):
@@ -220,7 +220,7 @@ class Chance:
         self._seed = seed
         self._rounds: list[list[tuple[float, float | None]]] = []
 
-    def fate(self, task: int, attempt: int) -> tuple[float, float | None]:
+    def draw(self, task: int, attempt: int) -> tuple[float, float | None]:
         """An attempt's slowdown, and the share of its time after which it fails, if it does."""
         scenario = self._scenario
         if not (scenario.failure_rate or scenario.slowdown.is_random):
@@ -232,7 +232,7 @@ class Chance:
         return self._rounds[attempt][task]
 
     def best_luck(self, task: int) -> float:
-        return min(self.fate(task, attempt)[0] for attempt in range(1 + MOST_COPIES))
+        return min(self.draw(task, attempt)[0] for attempt in range(1 + MOST_COPIES))
 
     def arrivals(self) -> list[tuple[float, list[int]]]:
         """When each set of tasks comes. With no copies and no failures, they would keep the load's share busy."""

@@ -1,4 +1,4 @@
-"""Plays the master and all the workers for the core, and keeps the clock."""
+"""Runs the real scheduler on a workload, playing the master and all the workers, on a simulated clock."""
 
 from __future__ import annotations
 
@@ -9,27 +9,29 @@ from math import inf
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from pwflow.data.nearness import Holdings, Strays, tally
+from pwflow.data.nearness import Holdings, tally
 from pwflow.errors import PwflowError
+from pwflow.model.frontend import RuleSpec, TaskId, TaskSpec
 from pwflow.model.resources import CORE, Request
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.scheduler import OVER, Scheduler
-from pwflow.scheduler.state import Attempt, Host, Node
-from pwflow.simulate.scenario import Chance, Scenario, Task, Workload, demands_of, earliest_ends
+from pwflow.simulate.scenario import Chance, Scenario, SimulatedTask, Workload, demands_of, earliest_ends
 
 _ENOUGH = 1 << 60
 _NO_HOLDINGS = Holdings({}, 0, False)
 
 
-class Outcome(NamedTuple):
+class Metrics(NamedTuple):
+    """What one simulated run comes to."""
+
     makespan: float
     bound: float
     """The longest path, or all work spread evenly, at the best luck that copies could have."""
     use: float
     """The share of the cores' time that attempts held."""
     slowdown: float
+    """The mean over the tasks of the time from ready to done, as a multiple of the task's own time."""
     slowdown_deviation: float
-    """These are over the tasks, of the time from ready to done as a multiple of the task's own."""
     wasted: float
     """The share of the held time that went into attempts that failed or were beaten."""
     remote: float
@@ -37,175 +39,178 @@ class Outcome(NamedTuple):
 
 
 class Simulator:
+    """Subclasses may observe a run by extending `advance`, `check`, `begin`, `seconds_of`, `release` and `accept`."""
+
     def __init__(self, workload: Workload, scenario: Scenario, seed: int) -> None:
         self._workload, self._scenario = workload, scenario
         self._chance = Chance(workload, scenario, seed)
-        hosts = [
-            Host(n, spec.name, spec.cores, labels=spec.labels, is_local=spec.is_local)
-            for n, spec in enumerate(scenario.hosts)
-        ]
-        self.core = Scheduler(hosts, scenario.policy)
-        self._requests: dict[Request, Request] = {}
-        self._nodes: list[Node] = []
-        for task in workload.tasks:
-            self._nodes.append(self._node(task))
-        if scenario.partition:
-            self._partition()
+        hosts = [m.HostShape(host.name, host.cores, None, None, host.labels, host.is_local) for host in scenario.hosts]
+        self.scheduler = Scheduler(hosts, scenario.policy._replace(retries=_ENOUGH))
+        self._arrivals = self._chance.arrivals()
+        self._positions = [position for _, part in self._arrivals for position in part]
+        """Each task's place in the workload, by id. Ids go by the order of arrival."""
+        self._ids = {position: number for number, position in enumerate(self._positions)}
+        self.tasks = [workload.tasks[position] for position in self._positions]
+        self._specs = [self._spec(number, task) for number, task in enumerate(self.tasks)]
+        self._homes = self._partition() if scenario.partition else {}
+        self._requests = {each: _within(each, scenario) for each in {task.request for task in self.tasks}}
         self.now = 0.0
-        self._events: deque[m.Event] = deque()
-        self._ends: list[tuple[float, int, bool]] = []
-        self._running: dict[int, Attempt] = {}
-        self._ready_at: dict[int, float] = {}
-        self._attempts = [0] * len(self._nodes)
-        self._stored_on: dict[str, tuple[int, ...]] = {}
-        self._strays = Strays()
+        self._events: list[m.Event] = []
+        self._ends: list[tuple[float, m.AttemptId, bool]] = []
+        self._members: dict[m.AttemptId, m.Start] = {}
+        """The members of gangs that are about to begin."""
+        self._running: dict[m.AttemptId, tuple[m.Start, float]] = {}
+        """Each attempt that has begun, and when."""
+        self._ready_at: dict[TaskId, float] = {}
+        self._tries = [0] * len(self.tasks)
+        self._stored_on: dict[str, tuple[m.HostId, ...]] = {}
         self._slowdowns: list[float] = []
         self._held = self._wasted = self._read = self._read_remotely = 0.0
         self._performers: dict[type, Callable[[Any], object]] = {
-            m.Check: lambda action: self.check(action.node),
+            m.Check: lambda action: self.check(action.task.id),
             m.Connect: self._connect,
-            m.Began: lambda action: self.begin(action.attempt),
+            m.Start: lambda start: start.gang and self._members.setdefault(start.id, start),
+            m.Began: lambda action: self.begin(action.start),
             m.Recall: lambda action: self._events.extend(map(m.Returned, action.attempts)),
-            m.Cancel: lambda action: self._end(action.attempt, "cancelled"),
-            m.Verdict: self._judged,
-            m.Accept: lambda action: self.accept(action.attempt),
-            m.Withdraw: lambda action: self._running.pop(action.attempt.id, None),
+            m.Cancel: lambda action: self._end(action.start.id, "cancelled"),
+            m.Verdict: lambda action: self._end(action.start.id, "ok" if action.may_publish else "cancelled"),
+            m.Accept: lambda action: self.accept(action.start),
+            m.Withdraw: lambda action: self._running.pop(action.start.id, None),
             m.Fail: _refuse,
         }
 
-    def _node(self, task: Task) -> Node:
-        node = Node(len(self._nodes), task.name, [self._nodes[need] for need in task.needs], task)
-        node.family, node.priority, node.steal, node.retries = task.family, task.priority, task.steal, _ENOUGH
-        node.seconds = task.seconds if self._scenario.knows_times or not task.seconds else 1.0
-        if not task.seconds:
-            node.group = node.stands_for_inputs = True
-        elif self._scenario.policy.speculate and task.may_copy and task.request.nodes == 1:
-            node.may_copy, node.is_timed = True, self._scenario.knows_times
-        if task.temp:
-            node.temp = node.wanted = True
-        return node
+    def _spec(self, number: TaskId, task: SimulatedTask) -> TaskSpec:
+        is_group, knows_times = not task.seconds, self._scenario.knows_times
+        rule = RuleSpec(
+            ("", 0),
+            task.family,
+            group=is_group,
+            stands_for_inputs=is_group,
+            priority=task.priority,
+            steal=task.steal,
+            may_copy=task.may_copy and task.request.nodes == 1 and not is_group,
+            is_timed=knows_times,
+        )
+        deps, seconds = [self._ids[need] for need in task.needs], task.seconds if knows_times or is_group else 1.0
+        return TaskSpec(number, task.name, rule, deps, seconds=seconds, temp=task.temp, wanted=task.temp)
 
-    def _partition(self) -> None:
+    def _partition(self) -> dict[TaskId, m.HostId]:
         from pwflow.data.metis import Metis
         from pwflow.data.partitioning import partition
 
-        knows = self._scenario.knows_times
-        sizes = [sum(size for _, size in task.makes) if knows else None for task in self._workload.tasks]
-        cores = [host.cores or 1 for host in self._scenario.hosts]
-        for node, host in partition(self._nodes, sizes, cores, Metis()).items():
-            node.home = host
+        sizes = [sum(size for _, size in task.makes) if self._scenario.knows_times else None for task in self.tasks]
+        return partition(self._specs, sizes, [host.cores or 1 for host in self._scenario.hosts], Metis())
 
-    def run(self) -> Outcome:
-        arrivals, core, events = self._chance.arrivals(), self.core, self._events
-        coming = deque(arrivals)
+    def run(self) -> Metrics:
+        coming = deque(self._arrivals)
         while True:
             while coming and coming[0][0] <= self.now:
-                nodes = [self._nodes[number] for number in coming.popleft()[1]]
-                events.append(m.Planned(nodes, [node for node in nodes if not node.temp], more=bool(coming)))
-            while events:
-                self._handle(events.popleft())
+                specs = [self._specs[self._ids[position]] for position in coming.popleft()[1]]
+                self._events.append(m.Planned(specs, [spec.id for spec in specs if not spec.temp], more=bool(coming)))
+                if homes := {spec.id: self._homes[spec.id] for spec in specs if spec.id in self._homes}:
+                    self._events.append(m.Partitioned(homes, {}))
+            while self._events:
+                events, self._events = self._events, []
+                self._handle(*events)
             self._handle(m.Tick(self.now))
-            if core.state == OVER:
-                return self._outcome(arrivals)
-            if not events:
+            if self.scheduler.state == OVER:
+                return self._metrics()
+            if not self._events:
                 while self._ends and self._ends[0][1] not in self._running:
                     heappop(self._ends)
-                deadline = core.deadline()
+                deadline = self.scheduler.deadline()
                 soonest = min(self._ends[0][0] if self._ends else inf, coming[0][0] if coming else inf)
                 self.advance(max(self.now, soonest if deadline is None else min(soonest, deadline)))
 
     def advance(self, now: float) -> None:
-        assert now < inf, "the core waits for nothing"
+        assert now < inf, "the scheduler waits for nothing"
         self.now = now
         while self._ends and self._ends[0][0] <= now:
             _, number, succeeded = heappop(self._ends)
-            if (attempt := self._running.get(number)) and attempt.node.may_copy and succeeded:
+            if succeeded and number in self._running and self._running[number][0].may_copy:
                 self._events.append(m.Finished(number, True))
-            elif attempt:
-                self._end(attempt, "ok" if succeeded else "failed")
+            else:
+                self._end(number, "ok" if succeeded else "failed")
 
-    def _handle(self, event: m.Event) -> None:
-        for action in self.core.handle(event):
+    def _handle(self, *events: m.Event) -> None:
+        for action in self.scheduler.handle(*events):
             if perform := self._performers.get(type(action)):
                 perform(action)
 
     def _connect(self, action: m.Connect) -> None:
-        spec = self._scenario.hosts[action.host.id]
-        gpus = list(map(str, range(spec.gpus or 0)))
-        self._events.append(m.HostUp(action.host, spec.cores or 1, spec.mem or _ENOUGH, gpus))
+        host = self._scenario.hosts[action.host]
+        gpus = list(map(str, range(host.gpus or 0)))
+        self._events.append(m.HostUp(action.host, host.cores or 1, host.mem or _ENOUGH, gpus))
 
-    def _tally(self, task: Task) -> Holdings:
-        return tally(task.reads, self._hosts_of, self._stored_on) if task.reads else _NO_HOLDINGS
+    def _tally(self, task: SimulatedTask) -> Holdings:
+        if not task.reads:
+            return _NO_HOLDINGS
+        return tally(task.reads, lambda path, _: self._stored_on.get(path), self._stored_on)
 
-    def _hosts_of(self, path: str, _: str | None) -> tuple[int, ...] | None:
-        return self._stored_on.get(path)
-
-    def check(self, node: Node) -> None:
-        if node.group:
-            self._events.append(m.Fresh(node))
+    def check(self, number: TaskId) -> None:
+        task = self.tasks[number]
+        if not task.seconds:
+            self._events.append(m.UpToDate(number))
             return
-        self._ready_at.setdefault(node.id, self.now)
-        found, request = self._tally(node.task), node.task.request
-        self._strays.follow(node, found.by_host)
-        if request not in self._requests:
-            self._requests[request] = _within(request, self._scenario)
+        self._ready_at.setdefault(number, self.now)
+        found = self._tally(task)
         near = tuple(found.by_host.items()) if len(self._scenario.hosts) > 1 else ()
-        self._events.append(m.Stale(node, self._requests[request], near=near, fresh=found.is_fresh))
+        self._events.append(m.MustRun(number, self._requests[task.request], near=near, fresh=found.is_fresh))
 
-    def begin(self, attempt: Attempt) -> None:
-        node, host, scenario = attempt.node, attempt.host.id, self._scenario
-        found = self._tally(node.task)
-        self._strays.ran_on(node, host)
+    def begin(self, start: m.Start) -> None:
+        number, host, scenario = start.task.id, start.host, self._scenario
+        found = self._tally(self.tasks[number])
         remote = found.known - found.by_host.get(host, 0)
-        for path, _, _ in node.task.reads if scenario.keeps_copies else ():
+        for path, _, _ in self.tasks[number].reads if scenario.keeps_copies else ():
             if host not in self._stored_on.get(path, [host]):
                 self._stored_on[path] += (host,)
         self._read += found.known
         self._read_remotely += remote
-        factor, fails_at = self._chance.fate(node.id, self._attempts[node.id])
-        members = attempt.gang.members if attempt.gang else [attempt]
-        self._attempts[node.id] += 1
-        factor *= max(scenario.slowdown.on_host(member.host.id) for member in members)
-        seconds = self.seconds_of(attempt, factor * (1 if fails_at is None else fails_at), remote)
+        factor, fails_at = self._chance.draw(self._positions[number], self._tries[number])
+        self._tries[number] += 1
+        members = [self._members.pop(member.id) for member in start.gang] or [start]
+        factor *= max(scenario.slowdown.on_host(member.host) for member in members)
+        seconds = self.seconds_of(number, factor * (1 if fails_at is None else fails_at), remote)
         for member in members:
-            self._running[member.id] = member
+            self._running[member.id] = member, self.now
             heappush(self._ends, (self.now + seconds, member.id, fails_at is None))
 
-    def seconds_of(self, attempt: Attempt, factor: float, remote_bytes: int) -> float:
-        own: float = attempt.node.task.seconds * factor
+    def seconds_of(self, number: TaskId, factor: float, remote_bytes: int) -> float:
+        own = self.tasks[number].seconds * factor
         return own + remote_bytes / self._scenario.bandwidth + self._workload.overheads.task
 
-    def _judged(self, action: m.Verdict) -> None:
-        self._end(action.attempt, "ok" if action.may_publish else "cancelled")
+    def _end(self, number: m.AttemptId, outcome: str) -> None:
+        if number not in self._running:
+            return
+        start, began_at = self._running.pop(number)
+        task, seconds = self.tasks[start.task.id], self.now - began_at
+        share = task.request.share(start.id != start.gang[0].id) if start.gang else task.request
+        cores = (self._scenario.hosts[start.host].cores or 1) if share.exclusive else start.cores / CORE
+        self._held += cores * seconds
+        self._wasted += cores * seconds * (outcome != "ok")
+        self.release(start, cores)
+        written = sum(size for _, size in task.makes) if outcome == "ok" else 0
+        self._events.append(m.Ended(number, outcome, seconds - self._workload.overheads.task, written))
 
-    def _end(self, attempt: Attempt, outcome: str) -> None:
-        if self._running.pop(attempt.id, None):
-            seconds = self.now - attempt.began_at
-            self.release(attempt, attempt.host.claim_of(attempt.request) / CORE, outcome)
-            written = sum(size for _, size in attempt.node.task.makes) if outcome == "ok" else 0
-            self._events.append(m.Ended(attempt.id, outcome, seconds - self._workload.overheads.task, written))
+    def release(self, start: m.Start, cores: float) -> None:
+        """Called when an attempt that held so many cores has ended."""
 
-    def release(self, attempt: Attempt, cores: float, outcome: str) -> None:
-        held = cores * (self.now - attempt.began_at)
-        self._held += held
-        self._wasted += held * (outcome != "ok")
+    def accept(self, start: m.Start) -> None:
+        task = self.tasks[start.task.id]
+        for path, _ in task.makes:
+            self._stored_on[path] = (start.host,)
+        self._slowdowns.append((self.now - self._ready_at[start.task.id]) / task.seconds)
 
-    def accept(self, attempt: Attempt) -> None:
-        node = attempt.node
-        for path, _ in node.task.makes:
-            self._stored_on[path] = (attempt.host.id,)
-        self._slowdowns.append((self.now - self._ready_at[node.id]) / node.task.seconds)
-
-    def _outcome(self, arrivals: list[tuple[float, list[int]]]) -> Outcome:
+    def _metrics(self) -> Metrics:
         (_, tasks, _, overheads), scenario = self._workload, self._scenario
         fastest = min(map(scenario.slowdown.on_host, range(len(scenario.hosts))))
         luck = self._chance.best_luck
         seconds = [t.seconds and t.seconds * luck(n) * fastest + overheads.task for n, t in enumerate(tasks)]
-        came_at = {number: when for when, part in arrivals for number in part}
+        came_at = {number: when for when, part in self._arrivals for number in part}
         path = max(earliest_ends(tasks, seconds, [came_at[number] for number in range(len(tasks))]))
         bound = max(path, sum(demands_of(tasks, seconds, scenario.hosts)) / scenario.cores)
         mean, makespan = fmean(self._slowdowns), overheads.start + self.now
-        return Outcome(
+        return Metrics(
             makespan,
             overheads.start + bound,
             self._held / (scenario.cores * makespan),
@@ -217,16 +222,16 @@ class Simulator:
 
 
 def _within(request: Request, scenario: Scenario) -> Request:
-    """Without what the pretend hosts say nothing about."""
+    """The request, without the properties that the simulated hosts say nothing about."""
     hosts = scenario.hosts
     if all(spec.gpus is None for spec in hosts):
         request = request._replace(gpus=0)
     if not any(spec.is_local for spec in hosts):
         request = request._replace(local=False)
-    if all(spec.place is None for spec in hosts):  # they are not from a hosts file
+    if all(spec.place is None for spec in hosts):  # the hosts are not from a hosts file
         request = request._replace(allow=(), deny=(), labels=frozenset())
     return request._replace(first=_within(request.first, scenario)) if request.first else request
 
 
 def _refuse(action: m.Fail) -> None:
-    raise PwflowError(f"{action.node.name} could not run on that cluster: {action.cause}")
+    raise PwflowError(f"{action.task.name} could not run on that cluster: {action.cause}")

@@ -24,7 +24,7 @@ from pwflow.frontends.workflowfile.preview import Preview
 from pwflow.model.frontend import Read
 from pwflow.model.resources import CORE, Request
 from pwflow.remote.machine import usable_cores, usable_memory
-from pwflow.simulate.scenario import Overheads, Task, Workload, without_last_groups
+from pwflow.simulate.scenario import Overheads, SimulatedTask, Workload, without_last_groups
 from pwflow.state.runs import LogReader, has_event, list_runs
 from pwflow.views.history import History
 from pwflow.views.tally import inputs_first
@@ -73,16 +73,16 @@ class PastRun(History):
             raise PwflowError(f"no task of run {self.run} has succeeded, so there is nothing to simulate")
         positions: dict[int, int] = {}
         offers: dict[int, list[Read]] = {}
-        tasks: list[Task] = []
+        tasks: list[SimulatedTask] = []
         for node in inputs_first(self.needs):
             needs = [need for need in self.needs[node] if need in positions]
             reads = list(dict.fromkeys(read for need in needs for read in offers[need]))
-            task = Task(f"task {node}", None, 0.0, [positions[need] for need in needs])
+            task = SimulatedTask(f"task {node}", None, 0.0, [positions[need] for need in needs])
             if attempt := done.get(node):
                 request = Request(round(attempt.cores * CORE), attempt.mem or 0, nodes=len(attempt.hosts))
                 made = attempt.task, attempt.output_bytes or 0
                 seconds = max(attempt.seconds, _LEAST_SECONDS)
-                task = Task(attempt.task, attempt.rule.label, seconds, task.needs, reads, [made], request)
+                task = SimulatedTask(attempt.task, attempt.rule.label, seconds, task.needs, reads, [made], request)
             if attempt or needs:
                 positions[node], offers[node] = len(tasks), [(*task.makes[0], None)] if attempt else reads
                 tasks.append(task)
@@ -180,7 +180,7 @@ def _workload(path: str, document: _Entry) -> Workload:
     return Workload(path, _tasks(workflow.part("specification"), execution.by_id("tasks")), hosts)
 
 
-def _tasks(specification: _Entry, runs: dict[str, _Entry]) -> list[Task]:
+def _tasks(specification: _Entry, runs: dict[str, _Entry]) -> list[SimulatedTask]:
     files, described = specification.by_id("files", is_needed=False), specification.by_id("tasks")
     sizes = {name: int(file.amount("sizeInBytes")) for name, file in files.items()}
     parents = {name: task.texts("parents") for name, task in described.items()}
@@ -188,7 +188,7 @@ def _tasks(specification: _Entry, runs: dict[str, _Entry]) -> list[Task]:
         for child in task.texts("children"):
             parents.setdefault(child, []).append(name)
     positions: dict[str, int] = {}
-    tasks: list[Task] = []
+    tasks: list[SimulatedTask] = []
     for name in TopologicalSorter(parents).static_order():
         if name not in described or name not in runs:
             raise ValueError(
@@ -199,7 +199,7 @@ def _tasks(specification: _Entry, runs: dict[str, _Entry]) -> list[Task]:
         # Whatever starts with a shell would otherwise pass for one kind of task.
         family = program if program not in ("", "bash", "sh") else re.sub(r"(_ID)?[0-9]+$", "", name)
         tasks.append(
-            Task(
+            SimulatedTask(
                 task.text("name", name),
                 family,
                 round(run.amount("runtimeInSeconds"), 9),
@@ -225,7 +225,7 @@ def read_workflow(loaded: LoadedWorkflow, preview: Preview, warn: Callable[[str]
         due = {task for task in order if task.has_action and task not in preview.unknown}
     positions: dict[Planned, int] = {}
     sizes: dict[str, int] = {}
-    tasks: list[Task] = []
+    tasks: list[SimulatedTask] = []
     guessed = 0
     for planned in order:
         needs = [positions[dep] for dep in planned.deps if dep in positions]
@@ -234,7 +234,7 @@ def read_workflow(loaded: LoadedWorkflow, preview: Preview, warn: Callable[[str]
             guessed += not (durations.is_timed(planned) or callable(planned.declaration.properties.time))
             sizes.update(task.makes)
         elif needs:
-            task = Task(planned.name, None, 0.0, needs)
+            task = SimulatedTask(planned.name, None, 0.0, needs)
         else:
             continue
         positions[planned] = len(tasks)
@@ -249,7 +249,7 @@ def read_workflow(loaded: LoadedWorkflow, preview: Preview, warn: Callable[[str]
     return Workload(origin, without_last_groups(tasks), hosts, last.overheads if last else Overheads())
 
 
-def _task(loaded: LoadedWorkflow, planned: Planned, durations: Durations, sizes: dict[str, int]) -> Task:
+def _task(loaded: LoadedWorkflow, planned: Planned, durations: Durations, sizes: dict[str, int]) -> SimulatedTask:
     loaded.plan.flatten(planned)
     properties, record = planned.declaration.properties, loaded.records.success(planned.makes)
     try:
@@ -257,7 +257,7 @@ def _task(loaded: LoadedWorkflow, planned: Planned, durations: Durations, sizes:
         request = loaded.actions.request(planned, 1)._replace(time=0)
     except OSError as error:
         raise cannot_look(error, planned.place) from None
-    return Task(
+    return SimulatedTask(
         planned.name,
         planned.declaration.site,
         seconds,

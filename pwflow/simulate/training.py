@@ -13,8 +13,9 @@ from collections.abc import Sequence
 from itertools import cycle
 from random import Random
 
-from pwflow.scheduler.speculation import MOST_COPIES, Table
-from pwflow.scheduler.state import Attempt, Node
+from pwflow.config.copy_table import MOST_COPIES, CopyTable
+from pwflow.model.frontend import TaskId
+from pwflow.scheduler.messages import Start
 from pwflow.simulate.scenario import Scenario, Workload, demands_of
 from pwflow.simulate.simulator import Simulator
 
@@ -29,12 +30,12 @@ _LEAST_TRIES = 20
 _ACTIONS = range(MOST_COPIES + 1)
 
 
-def train(workload: Workload, scenarios: Sequence[Scenario], episodes: int) -> Table:
+def train(workload: Workload, scenarios: Sequence[Scenario], episodes: int) -> CopyTable:
     """Its seeds are negative, which those of no comparison can be."""
     tasks = [task for task in workload.tasks if task.seconds]
     demands = sorted(demands_of(tasks, [task.seconds for task in tasks], scenarios[0].hosts))
     edges = {0.0, *(float(f"{demands[int(share * len(demands))]:.3g}") for share in _QUANTILES)}
-    learner, runs = _Learner(Table(_LOADS, tuple(sorted(edges)), ())), episodes * len(scenarios)
+    learner, runs = _Learner(CopyTable(_LOADS, tuple(sorted(edges)), ())), episodes * len(scenarios)
     for number, scenario in zip(range(runs), cycle(scenarios)):
         first, last = _EXPLORATION
         learner.begin_episode(first + (last - first) * number / max(1, runs - 1))
@@ -44,7 +45,7 @@ def train(workload: Workload, scenarios: Sequence[Scenario], episodes: int) -> T
 
 
 class _Learner:
-    def __init__(self, grid: Table) -> None:
+    def __init__(self, grid: CopyTable) -> None:
         self._grid = grid
         self._random = Random(0)
         self._values: defaultdict[tuple[Cell, int], float] = defaultdict(float)
@@ -61,12 +62,12 @@ class _Learner:
         self.latest: list[tuple[int, int, float]] = []
         """Decisions since the clock last moved, each as its task, its copies and its demand."""
 
-    def copies(self, node: Node, demand: float, load: float) -> int:
+    def copies(self, task: TaskId, demand: float, load: float) -> int:
         cell = self._grid.cell(demand, load)
         action = self._random.choice(_ACTIONS) if self._random.random() < self._exploration else self._best(cell)
-        self._decisions[node.id] = len(self._cells), action
+        self._decisions[task] = len(self._cells), action
         self._cells.append(cell)
-        self.latest.append((node.id, action, demand))
+        self.latest.append((task, action, demand))
         return action
 
     def _best(self, cell: Cell) -> int:
@@ -78,12 +79,12 @@ class _Learner:
         (fewer, few), (more, many) = self._own_costs[copies], self._own_costs[copies + 1]
         return max(0.0, fewer / few - more / many) if min(few, many) >= _LEAST_TRIES else 0.0
 
-    def learn(self, node: Node, copies: int, own: float, charge: float) -> None:
-        if node.id not in self._decisions:
+    def learn(self, task: TaskId, copies: int, own: float, charge: float) -> None:
+        if task not in self._decisions:
             return
         cost, sums = own + charge, self._own_costs[copies]
         sums[:] = sums[0] + own, sums[1] + 1
-        position, action = self._decisions.pop(node.id)
+        position, action = self._decisions.pop(task)
         key, following = (self._cells[position], action), self._cells[min(position + 1, len(self._cells) - 1)]
         self._costs += 1
         self._tries[key] += 1
@@ -92,7 +93,7 @@ class _Learner:
         target = cost - self._mean_cost + _DISCOUNT * self._values[following, self._best(following)]
         self._values[key] += max(1 / self._tries[key], _LEAST_STEP) * (target - self._values[key])
 
-    def table(self) -> Table:
+    def table(self) -> CopyTable:
         rows, columns = range(len(self._grid.loads)), range(len(self._grid.demands))
         return self._grid._replace(rows=tuple(tuple(self._best((row, column)) for column in columns) for row in rows))
 
@@ -103,7 +104,7 @@ class _Episode(Simulator):
         self._learner = learner
         self._cores = scenario.cores
         self._waiting: set[int] = set()
-        self._impatience = 0.0
+        self._waiting_cost = 0.0
         """The slowdown that the waiting tasks gather in a second."""
         self._scarcity = 0.0
         """What a second of a core would have been worth to the last task that decided on copies."""
@@ -119,30 +120,30 @@ class _Episode(Simulator):
             denied = ((self._copies[task], demand) for task, wanted, demand in decisions if self._copies[task] < wanted)
             self._scarcity = max((self._learner.gain_of_another(got) / demand for got, demand in denied), default=0.0)
             decisions.clear()
-        self._price += (now - self.now) * (self._scarcity + bool(self._waiting) * self._impatience / self._cores)
+        self._price += (now - self.now) * (self._scarcity + bool(self._waiting) * self._waiting_cost / self._cores)
         super().advance(now)
 
-    def check(self, node: Node) -> None:
-        super().check(node)
-        if not node.group and node.id not in self._waiting:
-            self._waiting.add(node.id)
-            self._impatience += 1 / node.task.seconds
+    def check(self, number: TaskId) -> None:
+        super().check(number)
+        if self.tasks[number].seconds and number not in self._waiting:
+            self._waiting.add(number)
+            self._waiting_cost += 1 / self.tasks[number].seconds
 
-    def begin(self, attempt: Attempt) -> None:
-        super().begin(attempt)
-        self._price_at_start[attempt.id] = self._price
-        self._copies[attempt.node.id] += attempt.is_copy
-        if attempt.node.id in self._waiting:
-            self._waiting.remove(attempt.node.id)
-            self._impatience -= 1 / attempt.node.task.seconds
-            self._first_began[attempt.node.id] = self.now
+    def begin(self, start: Start) -> None:
+        super().begin(start)
+        number = start.task.id
+        self._price_at_start[start.id] = self._price
+        self._copies[number] += start.copy_of is not None
+        if number in self._waiting:
+            self._waiting.remove(number)
+            self._waiting_cost -= 1 / self.tasks[number].seconds
+            self._first_began[number] = self.now
 
-    def release(self, attempt: Attempt, cores: float, outcome: str) -> None:
-        super().release(attempt, cores, outcome)
-        self._charges[attempt.node.id] += cores * (self._price - self._price_at_start.pop(attempt.id, self._price))
+    def release(self, start: Start, cores: float) -> None:
+        self._charges[start.task.id] += cores * (self._price - self._price_at_start.pop(start.id, self._price))
 
-    def accept(self, attempt: Attempt) -> None:
-        super().accept(attempt)
-        node = attempt.node
-        own = (self.now - self._first_began.pop(node.id)) / node.task.seconds
-        self._learner.learn(node, min(self._copies[node.id], MOST_COPIES), own, self._charges.pop(node.id))
+    def accept(self, start: Start) -> None:
+        super().accept(start)
+        number = start.task.id
+        own = (self.now - self._first_began.pop(number)) / self.tasks[number].seconds
+        self._learner.learn(number, min(self._copies[number], MOST_COPIES), own, self._charges.pop(number))

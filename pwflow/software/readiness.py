@@ -88,7 +88,7 @@ class SoftwareReadiness:
         if names != self._slow.get(host, set()):
             self._slow[host] = names
             kinds = frozenset(self._definitions[name]["kind"] for name in names)
-            self._registry.post(SoftwarePending(self._registry.hosts[host], kinds))
+            self._registry.post(SoftwarePending(host, kinds))
 
     def _host_gone(self, host: int, _: str) -> None:
         self._ready.pop(host, None)

@@ -9,24 +9,22 @@ from random import Random
 
 import pytest
 
-from pwflow.data.nearness import Strays
 from pwflow.data.partitioning import depths_of, partition, stakes_of
-from pwflow.scheduler.state import Node
+from pwflow.model.frontend import RuleSpec, TaskSpec
 from tests.checkout import CHECKOUT
 
 
 class Graph(list):
-    def task(self, *deps, **traits):
-        self.append(Node(len(self), str(len(self)), list(deps)))
-        vars(self[-1]).update(traits)
-        return self[-1]
+    def task(self, *deps):
+        self.append(TaskSpec(len(self), str(len(self)), RuleSpec(("", 0), None), deps))
+        return self[-1].id
 
     def split(self, cores, metis, size=None):
         return partition(self, [size] * len(self), cores, metis)
 
     def by_stage(self, parts):
         stages = {}
-        for node, depth in zip(self, depths_of(self), strict=True):
+        for node, depth in enumerate(depths_of(self)):
             if node in parts:
                 stages.setdefault(depth, Counter())[parts[node]] += 1
         return list(stages.values())
@@ -55,11 +53,11 @@ def test_metis_heeds_every_weight(metis):
 def test_each_stage_is_shared_out_by_cores_and_few_edges_are_cut(metis, cores):
     graph, model = mosaic(8)
     parts = graph.split(cores, metis)
-    assert set(graph) - parts.keys() == {model}
+    assert set(range(len(graph))) - parts.keys() == {model}
     for stage in graph.by_stage(parts):
         shares = [stage.total() * each / sum(cores) for each in cores]
         assert all(0.7 * share <= stage[host] <= 1.1 * share for host, share in enumerate(shares)), stage
-    edges = [parts[dep] != parts[node] for node in parts for dep in node.deps if dep in parts]
+    edges = [parts[dep] != parts[node] for node in parts for dep in graph[node].deps if dep in parts]
     assert sum(edges) / len(edges) < 0.1
 
 
@@ -108,25 +106,12 @@ def test_a_stage_is_spread_although_fewer_hosts_have_the_cores_for_it(metis, siz
     assert graph.by_stage(graph.split([8] * 4, metis, size)) == [dict.fromkeys(range(4), 4)]
 
 
-def test_a_first_task_goes_to_sources_that_outweigh_what_it_passes_on():
-    graph, strays = Graph(), Strays()
-    firsts = light, heavy, unknown, _ = [graph.task(home=0) for _ in range(4)]
-    reader = graph.task(light, heavy, unknown, home=0)
-    strays.stakes = stakes_of(graph, [99, 101, None, None, 1], graph)
-    assert reader not in strays.stakes
-    for node in firsts:
-        strays.follow(node, {1: 100})
-    assert [node.home for node in firsts] == [1, 0, 0, 1]
-
-
-def test_the_readers_of_a_stolen_task_follow_it():
-    graph, strays = Graph(), Strays()
-    stolen, kept = graph.task(home=0), graph.task(home=1)
-    readers = [graph.task(stolen, home=0), graph.task(kept, home=0)]
-    for node, reader in zip((stolen, kept), readers, strict=True):
-        strays.ran_on(node, 1)
-        strays.follow(reader, {1: 100})
-    assert [reader.home for reader in readers] == [1, 0]
+def test_a_first_task_has_at_stake_what_it_passes_on():
+    graph = Graph()
+    light, heavy, unknown, unread = [graph.task() for _ in range(4)]
+    graph.task(light, heavy, unknown)
+    stakes = stakes_of(graph, [99, 101, None, None, 1], range(5))
+    assert stakes == {light: 99, heavy: 101, unknown: float("inf"), unread: 0}
 
 
 @pytest.mark.parametrize("cores", [(2, 1, 1), (None,) * 3], ids=["given", "detected"])
@@ -158,7 +143,7 @@ def test_without_metis(project):
 def test_the_benchmark(tmp_path, metis):
     graph, _ = mosaic(6)
     tasks = [
-        {"id": node.name, "name": "x", "parents": (deps := [dep.name for dep in node.deps])}
+        {"id": node.name, "name": "x", "parents": (deps := [str(dep) for dep in node.deps])}
         | {"inputFiles": deps, "outputFiles": [node.name]}
         for node in graph
     ]

@@ -3,42 +3,42 @@
 import pytest
 
 from pwflow.scheduler import messages as m
+from pwflow.scheduler.messages import Prospect
 from pwflow.scheduler.scheduler import OVER, WORKING
-from pwflow.scheduler.state import Prospect
 from tests.scheduler.driver import GB, Driver, asks
 
 
 def expecting(pool, *hosts, **policy):
     run = Driver(*hosts, **policy)
-    run.core.handle(m.Expect(pool))
+    run.scheduler.handle(m.Expect(pool))
     return run
 
 
 def expire(run, host, advanced=False):
-    run.now = host.ends_at
+    run.now = run.scheduler.hosts.by_id[host].ends_at
     cancels = [action for action in run.feed() if isinstance(action, m.Cancel)]
-    run.feed(*(m.Ended(cancel.attempt.id, "failed", 1.0, advanced=advanced) for cancel in cancels))
+    run.feed(*(m.Ended(cancel.start.id, "failed", 1.0, advanced=advanced) for cancel in cancels))
 
 
 def test_work_waits_for_a_pool_and_tells_how_many_hosts_it_would_fill():
     small, large = Prospect("small", cores=4, mem=8 * GB), Prospect("large", cores=16)
     run = expecting(small)
-    run.core.handle(m.Expect(large))
+    run.scheduler.handle(m.Expect(large))
     run.tasks("one", 9)
     run.tasks("heavy", 2, request=asks(mem=6 * GB))
     run.task("wide", request=asks(8))
     run.start()
-    assert run.core.demand(small) == 5
-    assert run.core.demand(large, unless=[small]) == 1
+    assert run.scheduler.demand(small) == 5
+    assert run.scheduler.demand(large, unless=[small]) == 1
     run.allocate(large, cores=32)
-    assert (len(run.running), run.core.demand(small), run.failed) == (12, 0, [])
+    assert (len(run.running), run.scheduler.demand(small), run.failed) == (12, 0, [])
 
 
 def test_the_run_gives_up_once_the_last_prospect_has_gone():
     run = expecting(pool := Prospect("pool"))
     run.task("a")
     run.start()
-    assert run.core.state == WORKING
+    assert run.scheduler.state == WORKING
     assert m.GiveUp() in run.feed(m.Unexpect(pool))
 
 
@@ -47,7 +47,7 @@ def test_a_pool_whose_hosts_keep_falling_short_is_not_asked_without_end():
     run.task("wide", request=asks(8))
     run.start()
     while not run.failed:
-        assert run.core.idle_hosts() == [] and len(run.core.hosts) < 5
+        assert run.scheduler.idle_hosts() == [] and len(run.sizes) < 5
         run.feed(m.Drain(run.allocate(pool, cores=2)))
     assert "it asks for 8 cores, and the most on" in run.of(m.Fail)[0].cause
 
@@ -60,8 +60,8 @@ def test_a_drained_host_finishes_its_work_and_takes_no_more():
     assert run.feed(m.Drain(host)) == []
     assert m.Drained(host) in run.end("t0")
     run.run()
-    assert [name for name in run.order if run.hosts_of(name) == [host.name]] == ["t0"]
-    assert (len(run.order), run.core.deadline()) == (4, None)
+    assert [name for name in run.order if run.hosts_of(name) == [f"h{host}"]] == ["t0"]
+    assert (len(run.order), run.scheduler.deadline()) == (4, None)
 
 
 def test_a_host_takes_only_what_fits_its_time_or_has_a_checkpoint():
@@ -89,7 +89,7 @@ def test_in_a_fixed_allocation_what_is_too_long_fails_only_after_all_else():
     run.task("long", request=asks(time=60))
     run.tasks("short", 2)
     run.start()
-    run.feed(m.Rescheduled(run.hosts[0], 30))
+    run.feed(m.Rescheduled(0, 30))
     run.run()
     assert (run.order, run.failed) == (["first", "short0", "short1"], ["long"])
     assert "the most time left on h0 is" in run.of(m.Fail)[0].cause
@@ -116,7 +116,7 @@ def test_a_checkpoint_that_moves_on_may_use_any_number_of_allocations():
         expire(run, run.allocate(pool, lasts=100), advanced=True)
     run.allocate(pool, lasts=100)
     run.end("a")
-    assert (run.failed, run.core.state, len(run.core.pool.hosts)) == ([], OVER, 1)
+    assert (run.failed, run.scheduler.state, len(run.scheduler.hosts.present)) == ([], OVER, 1)
 
 
 @pytest.mark.parametrize(("times", "failed"), [(9, []), (10, ["a"])])

@@ -7,7 +7,7 @@ SHORT = 0.001
 
 
 def sent_ahead(actions: list) -> list:
-    return [action.attempt for action in actions if isinstance(action, m.Start) and action.attempt.ahead]
+    return [action for action in actions if isinstance(action, m.Start) and action.ahead]
 
 
 def with_backlog() -> tuple[Driver, list]:
@@ -18,7 +18,7 @@ def with_backlog() -> tuple[Driver, list]:
     run.start()
     backlog = sent_ahead(run.end("t0"))
     run.end("long")
-    while names := [name for name, attempt in run.running.items() if attempt.host.name == "h1"]:
+    while names := [name for name, attempt in run.running.items() if attempt.host == 1]:
         run.end(names[0])
     return run, backlog
 
@@ -35,14 +35,14 @@ def test_an_idle_host_gets_half_a_backlog_but_only_once_it_is_returned():
     (recall,) = run.of(m.Recall)
     assert recall.attempts == [attempt.id for attempt in backlog[len(backlog) // 2 :]]
     assert len(run.running) == 1
-    assert begun(run.feed(m.Returned(backlog[-1].id))) == [backlog[-1].node.name]
-    assert run.running[backlog[-1].node.name].number == 1
+    assert begun(run.feed(m.Returned(backlog[-1].id))) == [backlog[-1].task.name]
+    assert run.running[backlog[-1].task.name].number == 1
 
 
 def test_a_recalled_attempt_that_has_started_is_accepted():
     run, backlog = with_backlog()
     run.run()
-    assert {action.attempt for action in run.of(m.Accept)} >= set(backlog)
+    assert {action.start for action in run.of(m.Accept)} >= set(backlog)
     assert len(run.order) == 31
 
 
@@ -50,13 +50,13 @@ def test_a_backlog_on_a_lost_host_waits_out_the_lease_and_is_not_sent_ahead_agai
     run = Driver(1)
     run.tasks("t", 120, seconds=SHORT)
     run.start()
-    stranded = {attempt.node for attempt in sent_ahead(run.end("t0"))}
-    run.lose(run.hosts[0], lease=90)
-    assert {node.state for node in stranded} == {"fenced"}
+    stranded = {attempt.task.id for attempt in sent_ahead(run.end("t0"))}
+    run.lose(0, lease=90)
+    assert {run.state_of(task) for task in stranded} == {"fenced"}
     known = len(run.actions)
     run.wait()
     run.run()
-    assert stranded.isdisjoint(attempt.node for attempt in sent_ahead(run.actions[known:]))
+    assert stranded.isdisjoint(attempt.task.id for attempt in sent_ahead(run.actions[known:]))
 
 
 def chain_sent_ahead() -> Driver:
@@ -65,7 +65,7 @@ def chain_sent_ahead() -> Driver:
     for index in range(1, 5):
         link = run.task(f"t{index}", link, seconds=SHORT, sure_request=asks())
     run.start()
-    assert [attempt.node.name for attempt in sent_ahead(run.end("t0"))] == ["t2", "t3", "t4"]
+    assert [attempt.task.name for attempt in sent_ahead(run.end("t0"))] == ["t2", "t3", "t4"]
     return run
 
 
@@ -76,7 +76,7 @@ def test_a_chain_is_sent_ahead_although_another_task_reads_every_link():
         links.append(run.task(f"t{index}", links[-1], seconds=SHORT, sure_request=asks()))
     run.task("all", *links, seconds=SHORT, sure_request=asks())
     run.start()
-    assert [attempt.node.name for attempt in sent_ahead(run.end("t0"))] == ["t2", "t3", "t4"]
+    assert [attempt.task.name for attempt in sent_ahead(run.end("t0"))] == ["t2", "t3", "t4"]
     run.run()
     assert run.order == ["t0", "t1", "t2", "t3", "t4", "all"]
 
@@ -88,5 +88,5 @@ def test_an_attempt_ends_before_its_follower_begins():
 def test_followers_of_a_failed_attempt_never_begin():
     run = chain_sent_ahead()
     run.end("t1", "failed")
-    assert [action.attempt.node.name for action in run.of(m.Withdraw)] == ["t2", "t3", "t4"]
+    assert [action.start.task.name for action in run.of(m.Withdraw)] == ["t2", "t3", "t4"]
     assert run.order == ["t0", "t1"]

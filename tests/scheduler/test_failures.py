@@ -8,7 +8,7 @@ from tests.scheduler.driver import GB, Driver, asks, begun
 
 
 def fails_on(*hosts: str):
-    return lambda attempt: "failed" if attempt.host.name in hosts else "ok"
+    return lambda attempt: "failed" if f"h{attempt.host}" in hosts else "ok"
 
 
 def always_fails(_) -> str:
@@ -28,7 +28,7 @@ def test_a_retry_stays_on_the_only_host_that_fits():
     run = Driver(2, 1, retries=2)
     run.task("t", request=asks(2))
     run.run(always_fails)
-    assert [(attempt.number, attempt.host.name) for attempt in run.attempts_of("t")] == [(n, "h0") for n in (1, 2, 3)]
+    assert [(attempt.number, f"h{attempt.host}") for attempt in run.attempts_of("t")] == [(n, "h0") for n in (1, 2, 3)]
     assert [action.again for action in run.of(m.Reject)] == [True, True, False]
     assert run.failed == ["t"]
 
@@ -45,7 +45,7 @@ def test_only_a_kill_for_memory_doubles_it_up_to_the_largest_host(outcome, sizes
     run = Driver((1, 8 * GB, 0), (1, 16 * GB, 0), retries=4)
     run.task("t", request=asks(mem=3 * GB))
     run.run(lambda _: outcome)
-    assert [attempt.request.mem / GB for attempt in run.attempts_of("t")] == sizes
+    assert [attempt.mem / GB for attempt in run.attempts_of("t")] == sizes
 
 
 @pytest.mark.parametrize("queue", ["critical", "fifo", "lifo"])
@@ -109,9 +109,10 @@ def test_tasks_that_fail_everywhere_retire_no_host(retries):
     run = Driver(2, 2, 2, 2, retries=retries, on_failure="continue")
     broken = run.tasks("broken", 20, priority=1)
     run.tasks("sound", 20)
-    run.run(lambda attempt: "failed" if attempt.node in broken else "ok")
-    assert (run.retired, sorted(run.failed)) == ([], sorted(node.name for node in broken))
-    assert max(len(run.hosts_of(node.name)) for node in broken) <= retries + 2
+    run.run(lambda attempt: "failed" if attempt.task.id in broken else "ok")
+    names = [run.specs[task].name for task in broken]
+    assert (run.retired, sorted(run.failed)) == ([], sorted(names))
+    assert max(len(run.hosts_of(name)) for name in names) <= retries + 2
     assert {run.hosts_of(f"sound{index}")[0] for index in range(20)} == {"h0", "h1", "h2", "h3"}
 
 
@@ -122,7 +123,7 @@ def test_a_success_resets_the_count(in_a_row, retired):
     turns: dict[int, int] = {}
 
     def outcome(attempt) -> str:
-        if attempt.host.name != "h0":
+        if attempt.host != 0:
             return "ok"
         return "ok" if turns.setdefault(attempt.id, len(turns)) % (in_a_row + 1) == in_a_row else "failed"
 
@@ -138,7 +139,7 @@ def test_the_last_host_is_never_retired():
     run.end("a", "failed")
     run.end("b", "failed")
     run.end("b")
-    run.lose(run.hosts[2])
+    run.lose(2)
     run.end("a")
     assert (run.hosts_of("a"), run.hosts_of("b"), run.retired) == (["h0", "h1"], ["h1", "h2"], ["h1"])
 
@@ -160,8 +161,8 @@ def test_what_a_failure_does_to_the_other_tasks(on_failure, started, cancelled):
     run.task("later")
     run.start()
     assert begun(run.end("bad", "failed")) == started
-    assert [action.attempt.node.name for action in run.of(m.Cancel)] == cancelled
-    assert run.core.state != OVER
+    assert [action.start.task.name for action in run.of(m.Cancel)] == cancelled
+    assert run.scheduler.state != OVER
     run.run(lambda _: "cancelled" if cancelled else "ok")
     assert (run.failed, "reader" in run.order) == (["bad"], False)
 
@@ -171,33 +172,33 @@ def test_only_the_failure_of_an_optional_input_is_excused():
     needed = run.tasks("needed", 2)
     run.task("gather", *needed, run.task("optional", run.task("spare"), group=True, tolerant=True))
     run.run(always_fails)
-    excused = {action.node.name: action.excused for action in run.of(m.Fail)}
+    excused = {action.task.name: action.excused for action in run.of(m.Fail)}
     assert excused == {"needed0": False, "needed1": False, "spare": True}
 
 
 def test_a_gather_runs_without_its_failed_optional_input():
     run = Driver(1)
     run.task("gather", run.task("optional", run.task("spare"), group=True, tolerant=True))
-    run.run(lambda attempt: "failed" if attempt.node.name == "spare" else "ok")
-    assert (run.order, run.core.graph.target_lost) == (["spare", "gather"], False)
+    run.run(lambda attempt: "failed" if attempt.task.name == "spare" else "ok")
+    assert (run.order, run.scheduler.target_lost) == (["spare", "gather"], False)
 
 
-@pytest.mark.parametrize("traits", [{}, {"temp": True}], ids=["files", "temps"])
-def test_a_chain_of_100000_whose_first_fails(traits):
+@pytest.mark.parametrize("fields", [{}, {"temp": True}], ids=["files", "temps"])
+def test_a_chain_of_100000_whose_first_fails(fields):
     run = Driver(1)
     link = run.task("first")
     for _ in range(100_000):
-        link = run.task("link", link, **traits)
+        link = run.task("link", link, **fields)
     run.run(always_fails)
     assert (run.order, run.failed, len(run.of(m.Abandon))) == (["first"], ["first"], 100_001)
 
 
-def test_cycles_that_gates_close_are_named_however_many_they_are():
+def test_cycles_that_laters_close_are_named_however_many_they_are():
     run = Driver(1, on_failure="continue")
     for index in range(1200):
-        gate = run.task(f"gate{index}", group=True, awaits_expansion=True)
-        reader = run.task(f"reader{index}", gate)
-        run.answers[gate] = lambda gate=gate, reader=reader: m.Grew(gate, [], [reader])
+        later = run.task(f"later{index}", group=True, awaits_expansion=True)
+        reader = run.task(f"reader{index}", later)
+        run.answers[later] = lambda later=later, reader=reader: m.Grew(later, [], [reader])
     run.start()
-    assert (run.core.state, len(run.failed)) == (OVER, 1200)
-    assert run.of(m.Fail)[0].cause == "it depends on itself: gate0 <- reader0 <- gate0"
+    assert (run.scheduler.state, len(run.failed)) == (OVER, 1200)
+    assert run.of(m.Fail)[0].cause == "it depends on itself: later0 <- reader0 <- later0"

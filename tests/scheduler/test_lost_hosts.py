@@ -9,10 +9,10 @@ from tests.scheduler.driver import Driver, begun
 
 def test_no_host_is_reached_when_nothing_has_to_run():
     run = Driver(1, 1)
-    node = run.task("t")
-    run.answers[node] = lambda: m.Fresh(node)
-    assert run.start() == [m.Check(node)]
-    assert run.core.state == OVER
+    task = run.task("t")
+    run.answers[task] = lambda: m.UpToDate(task)
+    assert run.start() == [m.Check(run.specs[task], 1, wanted=True)]
+    assert run.scheduler.state == OVER
 
 
 def test_a_lost_task_waits_out_the_lease_and_uses_up_no_retry():
@@ -27,14 +27,14 @@ def test_a_lost_task_waits_out_the_lease_and_uses_up_no_retry():
     assert (run.now, run.hosts_of("t")) == (90, ["h0", "h1"])
     assert run.feed(m.Ended(lost.id, "ok", 1.0)) == []
     run.end("t")
-    assert (run.core.state, run.failed) == (OVER, [])
+    assert (run.scheduler.state, run.failed) == (OVER, [])
 
 
 def test_a_host_that_is_swept_ends_the_wait():
     run = Driver(1)
     run.task("t")
     run.start()
-    run.lose(run.hosts[0], lease=90)
+    run.lose(0, lease=90)
     assert (begun(run.wait()), run.now) == (["t"], 0.5)
 
 
@@ -55,7 +55,7 @@ def test_a_task_survives_two_cuts_of_the_only_host():
     run.task("t")
     run.start()
     for _ in range(2):
-        run.lose(run.hosts[0])
+        run.lose(0)
         run.wait()
     run.end("t")
     assert (run.order, run.failed) == (["t"] * 3, [])
@@ -65,7 +65,7 @@ def test_a_lost_host_is_tried_with_growing_pauses_and_rejoins():
     run = Driver(1, 1)
     run.tasks("t", 4)
     run.start()
-    host = run.hosts[0]
+    host = 0
     run.unreachable.add(host)
     run.lose(host)
     pauses = []
@@ -78,25 +78,25 @@ def test_a_lost_host_is_tried_with_growing_pauses_and_rejoins():
     (name,) = begun(run.wait())
     run.end(name)
     run.lose(host)
-    assert run.core.deadline() == run.now + 0.5
+    assert run.scheduler.deadline() == run.now + 0.5
 
 
 def test_a_login_that_was_turned_down_is_not_repeated():
     run = Driver(1, 1)
     run.tasks("t", 2)
     run.start()
-    run.feed(m.HostLost(run.hosts[0], 0.0, 0.0, for_good=True))
-    assert run.core.deadline() is None
+    run.feed(m.HostLost(0, 0.0, 0.0, for_good=True))
+    assert run.scheduler.deadline() is None
 
 
 def test_the_run_gives_up_when_every_host_stays_lost():
     run = Driver(1, 1)
     run.tasks("t", 2)
     run.start()
-    run.unreachable.update(run.hosts)
-    for host in run.hosts:
+    run.unreachable.update((0, 1))
+    for host in 0, 1:
         run.lose(host, lease=90)
-    while run.core.state != OVER:
+    while run.scheduler.state != OVER:
         run.wait()
     assert run.of(m.GiveUp) == [m.GiveUp()]
     assert run.now < 90
@@ -106,5 +106,5 @@ def test_losing_every_host_after_the_last_attempt_is_no_failure():
     run = Driver(1)
     run.task("all", run.task("t"), group=True)
     run.start()
-    run.feed(m.Ended(run.running["t"].id, "ok", 1.0), m.HostLost(run.hosts[0], 0.0, 0.0, for_good=True))
-    assert (run.core.state, run.of(m.GiveUp)) == (OVER, [])
+    run.feed(m.Ended(run.running["t"].id, "ok", 1.0), m.HostLost(0, 0.0, 0.0, for_good=True))
+    assert (run.scheduler.state, run.of(m.GiveUp)) == (OVER, [])

@@ -39,7 +39,7 @@ def test_a_duration_that_is_computed_late_still_counts():
     run = Driver(1)
     run.task("first")
     late = run.task("late")
-    run.answers[late] = lambda: m.Stale(late, asks(), seconds=60.0)
+    run.answers[late] = lambda: m.MustRun(late, asks(), seconds=60.0)
     run.run()
     assert run.order == ["late", "first"]
 
@@ -88,12 +88,12 @@ def test_what_an_urgent_task_waits_for_is_urgent(queue):
     assert run.order[:2] == ["input", "urgent"]
 
 
-def test_what_a_gate_adds_for_an_urgent_task_is_urgent():
+def test_what_a_later_adds_for_an_urgent_task_is_urgent():
     run = Driver(1)
     run.tasks("other", 3, seconds=9.0)
-    gate = run.task("gate", run.task("listing"), group=True, awaits_expansion=True)
-    run.task("urgent", gate, priority=1)
-    run.answers[gate] = lambda: m.Grew(gate, added := [run.task("added")], added)
+    later = run.task("later", run.task("listing"), group=True, awaits_expansion=True)
+    run.task("urgent", later, priority=1)
+    run.expands(later, "added")
     run.run()
     assert run.order[:3] == ["listing", "added", "urgent"]
 

@@ -55,7 +55,7 @@ def test_a_wide_task_gets_past_backlogs_of_short_tasks():
     run.tasks("short", 3000, seconds=0.002)
     run.task("wide", run.task("before", seconds=0.1), request=asks(2))
     run.run()
-    assert any(action.attempt.ahead for action in run.of(m.Start))
+    assert any(action.ahead for action in run.of(m.Start))
     assert run.order.index("wide") < 500
 
 
@@ -102,22 +102,22 @@ def test_a_reservation_ends_with_its_host():
     run.start()
     assert begun(run.end("before_wide")) == []
     assert run.hosts_of("before_wide") == ["h0"]
-    run.unreachable.add(run.hosts[0])
-    run.lose(run.hosts[0])
-    first, second = (name for name, attempt in run.running.items() if attempt.host.name == "h1")
+    run.unreachable.add(0)
+    run.lose(0)
+    first, second = (name for name, attempt in run.running.items() if attempt.host == 1)
     assert begun(run.end(first)) == []
     assert begun(run.end(second)) == ["wide"]
 
 
 def test_a_reservation_outlasts_the_comings_and_goings_of_other_hosts():
     run = Driver(4, 1)
-    run.unreachable.add(run.hosts[1])
+    run.unreachable.add(1)
     run.tasks("narrow", 100)
     wide_task(run, asks(4), seconds=100.0)
     run.start()
     for _ in range(12):
         run.end(next(iter(run.running)))
-        assert m.Connect(run.hosts[1]) in run.wait()
+        assert m.Connect(1) in run.wait()
     assert "wide" in run.order
 
 
@@ -156,9 +156,9 @@ def test_gpus_are_leased_by_id():
     run.task("pair", request=asks(gpus=2), priority=1)
     run.tasks("single", 2, request=asks(gpus=1))
     run.start()
-    assert {name: attempt.gpus for name, attempt in run.running.items()} == {"pair": ["0", "1"], "single0": ["2"]}
+    assert {name: attempt.gpus for name, attempt in run.running.items()} == {"pair": ("0", "1"), "single0": ("2",)}
     run.end("single0")
-    assert run.running["single1"].gpus == ["2"]
+    assert run.running["single1"].gpus == ("2",)
 
 
 def test_a_named_limit_spans_the_hosts():
@@ -191,13 +191,13 @@ def test_a_request_that_fits_no_host_fails_at_once_and_says_why(request_, cause)
     run = Driver(4, 8, limits=LIMITS)
     run.task("t", request=request_)
     run.start()
-    assert run.core.state == OVER
+    assert run.scheduler.state == OVER
     assert [cause in action.cause for action in run.of(m.Fail)] == [True]
 
 
 def test_a_task_fails_once_the_only_host_that_fits_it_is_gone():
     run = Driver(1, 8, on_failure="continue")
-    run.unreachable.add(run.hosts[1])
+    run.unreachable.add(1)
     run.task("wide", request=asks(8))
     run.task("narrow")
     run.run()

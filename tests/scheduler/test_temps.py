@@ -3,7 +3,7 @@
 import pytest
 
 from pwflow.scheduler import messages as m
-from tests.scheduler.driver import Driver
+from tests.scheduler.driver import Driver, asks
 
 CHAINS = 1000
 
@@ -13,7 +13,7 @@ def most_temps(run: Driver) -> int:
     run.run()
     there = most = 0
     for action in run.actions:
-        there += (isinstance(action, m.Start) and action.attempt.node.temp) - isinstance(action, m.Delete)
+        there += (isinstance(action, m.Start) and action.task.temp) - isinstance(action, m.Delete)
         most = max(most, there)
     assert there == 0
     return most
@@ -44,7 +44,7 @@ def test_backlogs_of_other_short_tasks_do_not_pile_up_temps():
     for index in range(CHAINS):
         run.task(f"result{index}", run.task(f"temp{index}", temp=True, seconds=0.001), seconds=0.001)
     assert most_temps(run) <= 5
-    assert any(action.attempt.ahead for action in run.of(m.Start))
+    assert any(action.ahead for action in run.of(m.Start))
 
 
 def test_joins_of_two_temps():
@@ -88,29 +88,33 @@ def test_a_reader_whose_computed_time_is_less_than_expected():
     run = Driver(4)
     for index in range(CHAINS):
         reader = run.task(f"result{index}", run.task(f"temp{index}", temp=True))
-        run.answers[reader] = lambda reader=reader: m.Stale(reader, reader.task, seconds=0.5)
+        run.answers[reader] = lambda reader=reader: m.MustRun(reader, asks(), seconds=0.5)
     assert most_temps(run) == 4
 
 
-def test_a_temp_is_held_for_the_reader_that_a_gate_adds():
+def test_a_temp_is_held_for_the_reader_that_a_later_adds():
     run = Driver(1)
     temp = run.task("temp", temp=True)
-    gate = run.task("gate", run.task("listing", temp), group=True, awaits_expansion=True)
-    run.answers[gate] = lambda: m.Grew(gate, added := [run.task("late", temp)], added)
+    later = run.task("later", run.task("listing", temp), group=True, awaits_expansion=True)
+    run.expands(later, "late", temp)
     run.start()
     run.end("temp")
     run.end("listing")
     assert not run.of(m.Delete)
-    assert m.Delete(temp) in run.end("late")
+    assert m.Delete(run.specs[temp]) in run.end("late")
     assert run.order == ["temp", "listing", "late"]
 
 
-def test_a_temp_that_a_gate_names_as_a_target_is_not_deleted_and_remade_in_each_run():
+def test_a_temp_that_a_later_names_as_a_target_is_not_deleted_and_remade_in_each_run():
     run = Driver(1)
     temp = run.task("temp", temp=True)
     reader = run.task("reader", temp)
-    gate = run.task("gate", run.task("listing"), group=True, awaits_expansion=True)
-    run.answers = {temp: lambda: m.Fresh(temp), reader: lambda: m.Fresh(reader), gate: lambda: m.Grew(gate, [], [temp])}
+    later = run.task("later", run.task("listing"), group=True, awaits_expansion=True)
+    run.answers = {
+        temp: lambda: m.UpToDate(temp),
+        reader: lambda: m.UpToDate(reader),
+        later: lambda: m.Grew(later, [], [temp]),
+    }
     run.run()
     assert (run.order, run.of(m.Delete)) == (["listing"], [])
 
@@ -120,9 +124,9 @@ def test_a_deleted_temp_is_remade_only_for_a_reader_that_must_run():
         run = Driver(1)
         temp = run.task("temp", temp=True)
         reader = run.task("reader", temp)
-        run.answers[temp] = lambda temp=temp: m.Fresh(temp, present=False)
+        run.answers[temp] = lambda temp=temp: m.UpToDate(temp, present=False)
         if not must_run:
-            run.answers[reader] = lambda reader=reader: m.Fresh(reader)
+            run.answers[reader] = lambda reader=reader: m.UpToDate(reader)
         run.run()
         assert run.order == expected
 
@@ -130,5 +134,5 @@ def test_a_deleted_temp_is_remade_only_for_a_reader_that_must_run():
 def test_a_temp_stays_when_its_reader_fails():
     run = Driver(1)
     run.task("reader", run.task("temp", temp=True))
-    run.run(lambda attempt: "ok" if attempt.node.temp else "failed")
+    run.run(lambda attempt: "ok" if attempt.task.temp else "failed")
     assert (run.failed, run.of(m.Delete)) == (["reader"], [])

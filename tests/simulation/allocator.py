@@ -3,7 +3,6 @@
 from math import inf
 
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.state import Attempt, Host, Prospect
 from tests.simulation.worker import Worker
 from tests.simulation.workflow import Machine
 from tests.simulation.world import Violation, World
@@ -20,15 +19,15 @@ class Allocator:
         self._run = run
         self._pool = [machine for machine in world.machines if machine.lifetime < inf]
         self._queued: list[Machine] = []
-        self._next_id = len(run.core.hosts)
-        self._prospect: Prospect | None = None
+        self._next_id = len(run.core.hosts.by_id)
+        self._prospect: m.Prospect | None = None
 
     def begin(self) -> None:
         if self._pool:
             model, random = self._pool[0], self._world.random
             shape = (model.cores, model.mem, len(model.gpus)) if random.random() < 0.6 else (None,) * 3
             lifetime = random.choice((model.lifetime + _MARGIN, None))
-            self._prospect = Prospect("pool", *shape, model.labels, lifetime, len(self._pool))
+            self._prospect = m.Prospect("pool", *shape, model.labels, lifetime, len(self._pool))
             self._run.post(m.Expect(self._prospect))
             self._world.within(0.1, self._poll)
 
@@ -37,7 +36,7 @@ class Allocator:
         if run.has_ended:
             return
         for host in run.core.idle_hosts():
-            if host.origin:
+            if run.core.hosts.by_id[host].origin:
                 run.post(m.Drain(host))
         taken = [*self._queued, *(worker.machine for worker in run.connections.workers.values())]
         free = [machine for machine in self._pool if machine not in taken and machine.down_until <= world.now]
@@ -55,12 +54,11 @@ class Allocator:
             return
         if self._next_id > _MOST_ALLOCATIONS:
             raise Violation("the run burns allocations without end")
-        host = Host(self._next_id, machine.name, labels=machine.labels)
-        host.origin = self._prospect
+        host = self._next_id
         self._next_id += 1
         self._world.reached["allocation"] += 1
         self._run.connections.machines[host] = machine
-        self._run.post(m.HostAdded(host))
+        self._run.post(m.HostAdded(host, m.HostShape(machine.name, labels=machine.labels), self._prospect))
         self._run.connections.connect(host)
 
     def begins(self, worker: Worker) -> None:
@@ -106,8 +104,8 @@ class Allocator:
             if fault == "pre-emption":
                 world.within(_MARGIN, self._end, worker)
 
-    def check_time(self, attempt: Attempt) -> None:
-        task = attempt.node.task
+    def check_time(self, attempt: m.Start) -> None:
+        task, host = self._run.front.tasks[attempt.task.id], self._run.core.hosts.by_id[attempt.host]
         left = self._run.connections.ends.get(attempt.host, inf) - self._world.now
-        if task.request.time > left + 1e-9 and not task.request.resumes and attempt.host.origin:
-            raise Violation(f"{task.name} is sent to {attempt.host.name}, which ends too soon", task)
+        if task.request.time > left + 1e-9 and not task.request.resumes and host.origin:
+            raise Violation(f"{task.name} is sent to {host.name}, which ends too soon", task)

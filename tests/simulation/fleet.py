@@ -4,7 +4,6 @@ from math import inf
 
 from pwflow.remote.wire.protocol import LOST_BEATS
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.state import Host
 from tests.simulation.worker import CLOSED, Worker
 from tests.simulation.world import HEARTBEAT, World
 
@@ -16,13 +15,14 @@ class Connections:
     def __init__(self, world: World, run) -> None:
         self._world = world
         self._run = run
-        self.workers: dict[Host, Worker] = {}
-        self.machines = dict(zip(run.core.hosts, world.machines, strict=False))
-        self.ends: dict[Host, float] = {}
+        self.workers: dict[int, Worker] = {}
+        self.machines = dict(enumerate(world.machines[: len(run.core.hosts.by_id)]))
+        self.ends: dict[int, float] = {}
+        self._were_up: set[int] = set()
         self.swept: set[str] = set()
         """The machines where no earlier run has a process left."""
 
-    def send(self, host: Host, messages: list[dict]) -> None:
+    def send(self, host: int, messages: list[dict]) -> None:
         if host in self.workers and self.workers[host].heard_at is not None:
             self.workers[host].down.send(messages)
 
@@ -35,7 +35,7 @@ class Connections:
             worker.is_given_up = True
             worker.down.send(CLOSED)
 
-    def connect(self, host: Host) -> None:
+    def connect(self, host: int) -> None:
         world = self._world
         worker = self.workers[host] = Worker(world, self.machines[host], self._run, host)
         if world.now >= worker.machine.down_until:
@@ -81,9 +81,10 @@ class Connections:
                 self.drop(worker, swept=True)
             else:
                 machine = worker.machine
-                if worker.host.was_up:
+                if worker.host in self._were_up:
                     world.reached["host returned"] += 1
                 self.swept.add(machine.name)
+                self._were_up.add(worker.host)
                 if machine.lifetime < inf:
                     self._run.allocator.begins(worker)
                 ends_at = self.ends.get(worker.host, inf)

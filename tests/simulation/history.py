@@ -5,7 +5,7 @@ from collections import Counter
 from math import inf
 
 from pwflow.remote.worker import watchdog
-from pwflow.scheduler.scheduler import Policy
+from pwflow.scheduler.messages import Policy
 from tests.simulation.fleet import SILENCE
 from tests.simulation.master import Run
 from tests.simulation.records import Journal
@@ -67,7 +67,14 @@ class History:
         while not run.has_ended:
             world.advance()
             if world.now > limit:
-                stuck = next((node.task for node in run.core.graph.nodes if node.state != "done"), None)
+                stuck = next(
+                    (
+                        task
+                        for task, node in zip(run.front.tasks, run.core.graph.tasks, strict=False)
+                        if node.state != "done"
+                    ),
+                    None,
+                )
                 raise Violation("hang: the run does not end", stuck)
 
     def _troubled_run(self) -> None:
@@ -157,19 +164,19 @@ class History:
         run = self._begin("continue")
         self._finish(run)
         if run.has_succeeded != lost.isdisjoint(workflow.targets):
-            failed = next((failure.node.task for failure in run.failed if failure.node.task not in lost), None)
+            failed = next((task for task in run.failed if task not in lost), None)
             raise Violation("a calm run and a serial build disagree on success", failed)
-        for task, node in run.front.nodes.items():
+        for task in run.front.tasks:
             if task in contents and (task in world.disk or not task.temp) and world.disk.get(task) != contents[task]:
                 raise Violation(f"{task.name} differs from a serial build", task)
             if task.temp and task in world.disk and not lost and task not in self._kept():
-                raise Violation(f"the temp {node.name} is left behind", task)
+                raise Violation(f"the temp {task.name} is left behind", task)
         if run.has_succeeded:
             self._check_success(run)
         again = self._begin("continue")
         self._finish(again)
         # A named task always runs, and one that fails is tried again; either may need its temps once more.
-        runs_again = any(task.kind == NAMED or task in lost for task in again.front.nodes)
+        runs_again = any(task.kind == NAMED or task in lost for task in again.front.tasks)
         for task in again.started:
             if task.kind == FILE and task not in lost and not (task.temp and runs_again):
                 raise Violation(f"a rerun is no no-op: {task.name} runs", task)
@@ -187,7 +194,7 @@ class History:
     def _check_success(self, run: Run) -> None:
         disk, workflow = self.world.disk, self._workflow
         contents, lost = workflow.serial_build()
-        is_comparable = run.front.abandoned == lost.intersection(run.front.nodes)
+        is_comparable = run.front.abandoned == lost.intersection(run.front.tasks)
         for target in workflow.targets:
             if target in lost or (target.kind == NAMED and target not in run.started):
                 raise Violation(f"the run succeeds without its target {target.name}", target)
@@ -217,12 +224,12 @@ def replay(seed: int, use_invariants: bool = True) -> tuple[list[str], str | Non
     try:
         history.play()
     except Exception as error:
-        core = history.run.core
+        core, tasks = history.run.core, history.run.front.tasks
         task = getattr(error, "task", None)
-        nodes = [node for node in core.graph.nodes if node.task is task or f"{node.name} " in f"{error} "]
+        nodes = [node for node in core.graph.tasks if tasks[node.id] is task or f"{node.spec.name} " in f"{error} "]
         lines = [] if isinstance(error, Violation) else [traceback.format_exc()]
-        for node in nodes or [node for node in core.graph.nodes if node.state != "done"][:3]:
-            lines += [f"the story of {_describe(node.task)}", *(f"  {line}" for line in core.story(node))]
+        for node in nodes or [node for node in core.graph.tasks if node.state != "done"][:3]:
+            lines += [f"the story of {_describe(tasks[node.id])}", *(f"  {line}" for line in core.story(node.id))]
         return log, "\n".join([*lines, f"{error}; replay with: python -m tests.simulation --replay {seed}"])
     return log, None
 

@@ -2,11 +2,11 @@
 
 from random import Random
 
-from pwflow.scheduler.speculation import Small, Table
-from pwflow.scheduler.state import Policy
+from pwflow.config.copy_table import CopyIfSmall, CopyTable
+from pwflow.scheduler.messages import Policy
 from tests.simulation.workflow import FILE, Task
 
-_FROM_THE_START = (None, None, Small(2), Table((0,), (0,), ((3,),)))
+_FROM_THE_START = (None, None, CopyIfSmall(2), CopyTable((0,), (0,), ((3,),)))
 
 
 class Races:

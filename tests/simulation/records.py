@@ -3,7 +3,7 @@
 from random import Random
 from typing import NamedTuple
 
-from pwflow.scheduler.state import Node
+from pwflow.model.frontend import RuleSpec, TaskSpec
 from tests.simulation.workflow import FILE, GATE, NAMED, OPTIONAL, Task, files_behind
 from tests.simulation.world import World
 
@@ -49,35 +49,41 @@ class FrontEnd:
         self._speculates = speculates
         self._world = world
         self._records = journal.records
-        self.nodes: dict[Task, Node] = {}
+        self.tasks: list[Task] = []
+        self.ids: dict[Task, int] = {}
         self.abandoned: set[Task] = set()
         self.known: dict[Task, int] = {}
         """What each finished file holds, or held before it was deleted."""
 
-    def plan(self, roots: list[Task]) -> list[Node]:
-        """Nodes for the tasks that have none yet, each after its inputs."""
-        added: list[Node] = []
-        for task in roots:
-            if task not in self.nodes:
-                added += self.plan(task.deps)
-                added.append(self._node_for(task))
-        return added
+    def plan(self, roots: list[Task]) -> list[TaskSpec]:
+        """Specs for the tasks that have none yet, each after its inputs."""
+        first = len(self.tasks)
+        self._number(roots)
+        new = self.tasks[first:]
+        wanted = {dep for task in new if self._is_missing(task) or task.kind == NAMED for dep in task.deps}
+        return [self._spec(task, task in wanted) for task in new]
 
-    def _node_for(self, task: Task) -> Node:
-        node = self.nodes[task] = Node(len(self.nodes), task.name, [self.nodes[dep] for dep in task.deps], task)
-        node.group, node.stands_for_inputs = not task.has_action, task.kind != FILE
-        node.tolerant, node.awaits_expansion, node.temp = task.kind == OPTIONAL, task.kind == GATE, task.temp
-        node.priority, node.seconds, node.family, node.retries = task.priority, task.seconds, task.family, task.retries
-        if self._speculates and task.may_copy:
-            node.may_copy, node.is_timed = True, self._world.races.random.random() < 0.6
-        is_missing = task.kind == FILE and not task.temp and task not in self._world.disk
-        if is_missing or task.kind == NAMED:
-            for dep in node.deps:
-                dep.wanted |= dep.state == "waiting"
-        if is_missing and all(dep.kind == FILE and not dep.temp for dep in task.deps):
-            if not isinstance(self._records.get(task), Unfinished):
-                node.sure_request = task.request
-        return node
+    def _number(self, roots: list[Task]) -> None:
+        for task in roots:
+            if task not in self.ids:
+                self._number(task.deps)
+                self.ids[task] = len(self.tasks)
+                self.tasks.append(task)
+
+    def _is_missing(self, task: Task) -> bool:
+        return task.kind == FILE and not task.temp and task not in self._world.disk
+
+    def _spec(self, task: Task, wanted: bool) -> TaskSpec:
+        may_copy = self._speculates and task.may_copy
+        rule = RuleSpec(("", 0), task.family, None, not task.has_action, task.kind != FILE, task.kind == OPTIONAL)
+        rule = rule._replace(priority=task.priority, retries=task.retries, may_copy=may_copy)
+        rule = rule._replace(is_timed=may_copy and self._world.races.random.random() < 0.6)
+        is_sure = self._is_missing(task) and all(dep.kind == FILE and not dep.temp for dep in task.deps)
+        request = task.request if is_sure and not isinstance(self._records.get(task), Unfinished) else None
+        deps = [self.ids[dep] for dep in task.deps]
+        return TaskSpec(
+            self.ids[task], task.name, rule, deps, (), task.seconds, request, task.kind == GATE, task.temp, wanted
+        )
 
     def inputs(self, task: Task) -> list[Task]:
         return files_behind(task.deps, self.abandoned) if task.deps else []

@@ -11,18 +11,14 @@ from pwflow.master.races import SpeculativeAttempts
 from pwflow.remote.worker.slots import SlotGroups
 from pwflow.remote.worker.watchdog import Lease
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.endings import Endings
 from pwflow.scheduler.graph import Graph
-from pwflow.scheduler.hosts import Pool
-from pwflow.scheduler.membership import Membership
+from pwflow.scheduler.hosts import HostSet
 from pwflow.scheduler.placement import Placement
-from pwflow.scheduler.races import Races
-from pwflow.scheduler.reservations import Chooser
-from pwflow.scheduler.retries import Blame, Budgets
-from pwflow.scheduler.run import Run
+from pwflow.scheduler.reservations import QueueChooser
+from pwflow.scheduler.retries import Fences, HostFailures, RetryBudgets
 from pwflow.scheduler.scheduler import Scheduler
-from pwflow.scheduler.state import Gang, Host
-from pwflow.scheduler.timers import Fences
+from pwflow.scheduler.speculation import Speculation
+from pwflow.scheduler.state import Gang, HostState
 from tests.checkout import CHECKOUT
 from tests.simulation.history import replay, simulate
 from tests.simulation.records import Journal
@@ -102,7 +98,7 @@ def absent_temps_overlooked(*_):
 
 def recall_is_an_order(on_tick, core, event):
     on_tick(core, event)
-    for attempt in [attempt for attempt in core.accounting.attempts.values() if attempt.node.state == "recalling"]:
+    for attempt in [attempt for attempt in core.accounting.attempts.values() if attempt.task.state == "recalling"]:
         core._handlers[m.Returned](m.Returned(attempt.id))
 
 
@@ -123,7 +119,7 @@ def blamed_without_proof(succeeded, blame, node, host):
 
 def retired_at_any_cost(reject, endings, attempt, *rest):
     reject(endings, attempt, *rest)
-    endings._actions.append(m.Retire(attempt.host, 1))
+    endings._actions.append(m.Retire(attempt.host.id, 1))
 
 
 def does_nothing(*_):
@@ -152,7 +148,7 @@ def prospects_forgotten(recount, pool):
 
 def let_go_at_once(drain, membership, event):
     drain(membership, event)
-    membership._run.actions.append(m.Drained(event.host))
+    membership._actions.append(m.Drained(event.host))
 
 
 def one_member_speaks_for_all(note, gang, member, outcome):
@@ -166,9 +162,9 @@ def readers_of_lost_files_go_on(lose, graph, lost):
 
 
 def always_stealable(offer, run, node, *rest):
-    steal, node.steal = node.steal, True
+    spec, node.spec = node.spec, node.spec._replace(rule=node.spec.rule._replace(steal=True))
     offer(run, node, *rest)
-    node.steal = steal
+    node.spec = spec
 
 
 def all_may_publish(verdict, speculative, action):
@@ -186,28 +182,28 @@ def no_verdict(*_):
 SABOTAGE = [
     (SpeculativeAttempts, "verdict", all_may_publish, "two attempts write"),
     (SpeculativeAttempts, "verdict", rivals_folders_forgotten, "has left its private folder"),
-    (Races, "finished", no_verdict, "hang"),
-    (Pool, "has_time", ends_ignored, "ends too soon"),
-    (Pool, "recount", prospects_forgotten, "gives up while hosts may come"),
-    (Budgets, "charge_eviction", evictions_never_counted, "burns allocations"),
-    (Membership, "drain", let_go_at_once, "is let go while it runs"),
+    (Speculation, "give_verdicts", no_verdict, "hang"),
+    (HostSet, "has_time", ends_ignored, "ends too soon"),
+    (HostSet, "recount", prospects_forgotten, "gives up while hosts may come"),
+    (RetryBudgets, "charge_eviction", evictions_never_counted, "burns allocations"),
+    (Scheduler, "_on_drain", let_go_at_once, "is let go while it runs"),
     (Gang, "note", one_member_speaks_for_all, "is accepted that|two attempts write"),
     (Graph, "lose", readers_of_lost_files_go_on, "although its input .* is lost"),
-    (Run, "offer", always_stealable, "is stolen although"),
+    (Scheduler, "_enqueue", always_stealable, "is stolen although"),
     (Fences, "put_up", no_fence, "two attempts write"),
     (Lease, "echoed", lease_outlasts_the_fence, "two attempts write"),
     (Journal, "sync", does_nothing, "two attempts write|differs from a serial build"),
     (Scheduler, "handle", stale_ids_accepted, "is accepted that"),
     (Scheduler, "_on_tick", recall_is_an_order, "withdrawn although it has started|two attempts write"),
-    (Host, "come_up", a_core_too_many, "runs more than it has"),
-    (Host, "take", always_the_first_gpu, "GPU of .* is shared"),
-    (Chooser, "places", limits_ignored, "limit .* is exceeded"),
+    (HostState, "come_up", a_core_too_many, "runs more than it has"),
+    (HostState, "take", always_the_first_gpu, "GPU of .* is shared"),
+    (QueueChooser, "startable", limits_ignored, "limit .* is exceeded"),
     (Graph, "finish", temps_deleted_after_one_reader, "deleted under its reader"),
     (Graph, "absent_inputs", absent_temps_overlooked, "starts before its input"),
     (Graph, "fail", lost_target_forgotten, "succeeds without its target"),
     (SlotGroups, "add", followers_start_at_once, "starts before its input"),
-    (Blame, "succeeded", blamed_without_proof, "is retired after only"),
-    (Endings, "_unsuccessful", retired_at_any_cost, "the last host, .* is retired"),
+    (HostFailures, "succeeded", blamed_without_proof, "is retired after only"),
+    (Scheduler, "_unsuccessful", retired_at_any_cost, "the last host, .* is retired"),
     (Placement, "reconsider", does_nothing, "hang"),
 ]
 
@@ -238,7 +234,7 @@ def test_a_failure_gives_its_seed_and_the_tasks_story(monkeypatch):
 
 
 def test_the_invariants_notice_wrong_books(monkeypatch):
-    monkeypatch.setattr(Host, "release", lambda *_: None)
+    monkeypatch.setattr(HostState, "release", lambda *_: None)
     with pytest.raises(AssertionError, match="broken invariant: the cores and memory of"):
         for seed in range(SEEDS):
             simulate(seed)

@@ -92,7 +92,7 @@ class World:
     def check_sole_writer(self, process) -> None:
         task = process.task
         for other in self.processes:
-            is_rival = other.task is task and other.order["team"] is not process.order["team"]
+            is_rival = other.task is task and other.order["team"] != process.order["team"]
             if (
                 is_rival
                 and task.kind == FILE

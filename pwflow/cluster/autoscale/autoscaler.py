@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 from pwflow.cluster.backends.base import BatchJob, JobStatus, backend_named, last_words
 from pwflow.cluster.backends.submitter import CancelOrder, StartedNotice, SubmitAnswer, SubmitOrder, SubmitterProcess
@@ -18,10 +18,8 @@ from pwflow.cluster.registry import HostRegistry
 from pwflow.cluster.spec import HostSpec, stop_margin
 from pwflow.config.units import show_duration
 from pwflow.errors import PwflowError
-from pwflow.scheduler import autoscaling as scaling
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.scheduler import Scheduler
-from pwflow.scheduler.state import Prospect
+from pwflow.scheduler import provisioning_messages as scaling
 from pwflow.state.folder import FOLDER
 
 _REVIEW_INTERVAL = 0.25
@@ -42,7 +40,6 @@ class Autoscaler:
         self,
         connections: Connections,
         registry: HostRegistry,
-        scheduler: Scheduler,
         busy_hosts: Callable[[], set[int]],
         stop: Callable[[PwflowError], object],
         start_submitter: Callable[..., SubmitterProcess] | None,
@@ -52,9 +49,9 @@ class Autoscaler:
         self._busy_hosts = busy_hosts
         self._loop, self._clock, self._settings = connections.loop, connections.clock, connections.settings
         self._margin = stop_margin(self._settings.grace)
-        self._actions: list[Any] = []
-        self._decisions = scaling.Autoscaling(
-            self._actions, registry.hosts.__getitem__, scheduler.demand, scheduler.idle_hosts
+        self._post = registry.post
+        self.performers: dict[type, Callable[[Any], object]] = dict.fromkeys(
+            get_args(scaling.ScalingAction), self.perform
         )
         self.ticket: str | None = None
         """The path of the ticket, once the listener has written it. Jobs whose workers join have to wait for that."""
@@ -73,10 +70,10 @@ class Autoscaler:
         # A task asks the first pool that fits it, and GPUs are too dear for a task that needs none.
         pools = sorted(registry.cluster.pools, key=lambda pool: pool.shape.gpus != 0)
         self._pools = {pool.shape.name: pool for pool in pools}
-        self._prospects: dict[str, Prospect] = {}
+        self._prospects: dict[str, m.Prospect] = {}
         for name, pool in self._pools.items():
             shape, lifetime, most = pool.shape, pool.time and pool.time - self._margin, pool.max_jobs * pool.nodes
-            prospect = Prospect(name, shape.cores, shape.mem, shape.gpus, shape.labels, lifetime, most)
+            prospect = m.Prospect(name, shape.cores, shape.mem, shape.gpus, shape.labels, lifetime, most)
             self._prospects[name] = prospect
             registry.post(m.Expect(prospect))
             first_pause = self._settings.heartbeat / 3
@@ -84,12 +81,6 @@ class Autoscaler:
         registry.on_up.append(self._on_host_up)
         registry.on_gone.append(self._on_host_gone)
         self._loop.call_later(_REVIEW_INTERVAL, self._review)
-
-    def _post(self, event: scaling.ScalingEvent) -> None:
-        self._decisions.handlers[type(event)](event)
-        self._decisions.tick(self._clock())
-        while self._actions:
-            self.perform(self._actions.pop(0))
 
     def _review(self) -> None:
         if self._connections.is_closing or self._submitter.has_ended:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from math import inf
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pwflow.cluster.autoscale.drain import DrainRequests
 from pwflow.cluster.connections import Connections
@@ -19,7 +19,6 @@ from pwflow.errors import PwflowError
 from pwflow.remote.machine import own_job
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.scheduler import Scheduler
-from pwflow.scheduler.state import Prospect
 from pwflow.state.folder import FOLDER
 
 if TYPE_CHECKING:
@@ -64,6 +63,8 @@ class Provisioning:
         self._start_submitter = start_submitter
         self.busy_hosts: Callable[[], set[int]] = set
         """Returns the hosts that have work other than tasks."""
+        self.performers: dict[type, Callable[[Any], object]] = {}
+        """Once open, what carries out each of the scheduler's actions about batch jobs."""
         self._autoscaler: Autoscaler | None = None
         self._own_job: _OwnJob | None = None
         self._drains = DrainRequests(connections.loop, registry)
@@ -79,8 +80,9 @@ class Provisioning:
             from pwflow.cluster.autoscale.autoscaler import Autoscaler
 
             self._autoscaler = Autoscaler(
-                connections, registry, self._scheduler, lambda: self.busy_hosts(), self._stop, self._start_submitter
+                connections, registry, lambda: self.busy_hosts(), self._stop, self._start_submitter
             )
+            self.performers = self._autoscaler.performers
         if cluster.listens:
             _Joiners(connections, registry, self._autoscaler, self._stop).listen()
 
@@ -97,17 +99,17 @@ class Provisioning:
         """
         from pwflow.scheduler.autoscaling import fits_only_a_new_job
 
-        job, seconds = self._own_job, action.node.request.time
-        if not (job and action.cause and seconds and has_progressed) or self._scheduler.accounting.attempts:
+        job, seconds = self._own_job, action.time
+        if not (job and action.cause and seconds and has_progressed) or not self._scheduler.is_idle:
             return False
         if is_too_late := fits_only_a_new_job(seconds, job.ends_at - self._connections.clock(), job.limit):
             job.end("has too little time left for the remaining tasks")
         return is_too_late
 
     def drained(self, action: m.Drained) -> None:
-        self._registry.release(action.host.id)
-        self._connections.release(action.host.id)
-        self._drains.answer(action.host.id)
+        self._registry.release(action.host)
+        self._connections.release(action.host)
+        self._drains.answer(action.host)
 
     def close(self) -> None:
         """Returns once the run's jobs are cancelled."""
@@ -133,7 +135,7 @@ class _Joiners:
         self._stop = stop
         self._joins = self._starts = 0
         self._is_listening = False
-        self._anyone = Prospect("joiners", is_open=True) if self._settings.listen else None
+        self._anyone = m.Prospect("joiners", is_open=True) if self._settings.listen else None
         if self._anyone:
             registry.post(m.Expect(self._anyone))
 

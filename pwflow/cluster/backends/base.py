@@ -22,7 +22,7 @@ from pwflow.cluster.spec import HostSpec, PoolSpec
 
 if TYPE_CHECKING:
     from pwflow.config.yamlfile import Node
-    from pwflow.scheduler.autoscaling import JobPhase
+    from pwflow.scheduler.provisioning_messages import JobPhase
 
     KeyReader = Callable[[str, Node], object]
     """Checks and converts the value of the named key. Raises ValueError."""

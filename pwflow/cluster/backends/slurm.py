@@ -35,7 +35,7 @@ from pwflow.cluster.spec import HostSpec, PoolSpec
 from pwflow.config.yamlfile import Node
 
 if TYPE_CHECKING:
-    from pwflow.scheduler.autoscaling import JobPhase
+    from pwflow.scheduler.provisioning_messages import JobPhase
 
 _SILENT_BEATS = 12
 _HOLD = """\

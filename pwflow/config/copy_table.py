@@ -1,27 +1,53 @@
-"""The file of `--speculate learned`: how many copies to start, by the cluster's load and a task's demand."""
+"""The policies of `--speculate` that start copies together with a task, and the file that holds a learned one."""
 
 from __future__ import annotations
 
 import os
+from bisect import bisect_right
 from math import inf
+from typing import NamedTuple
 
 from pwflow.config.yamlfile import Node, load_yaml
 from pwflow.errors import PwflowError
-from pwflow.scheduler.speculation import MOST_COPIES, FromTheStart, Small, Table
 
 FORMAT = 1
 USUAL_NAME = "speculation.yml"
+MOST_COPIES = 3
 
 
-def policy_from_the_start(speculate: str | None) -> FromTheStart | None:
-    """For a checked value of the setting. `late` is no such policy."""
+class CopyIfSmall(NamedTuple):
+    """One copy of each task whose demand, its cores times its expected seconds, is below the threshold."""
+
+    threshold: float
+
+    def copies(self, task: int, demand: float, load: float) -> int:
+        return int(demand < self.threshold)
+
+
+class CopyTable(NamedTuple):
+    """How many copies to start. Each row holds from its load on, and each column from its demand on, starting at 0."""
+
+    loads: tuple[float, ...]
+    demands: tuple[float, ...]
+    rows: tuple[tuple[int, ...], ...]
+
+    def cell(self, demand: float, load: float) -> tuple[int, int]:
+        return bisect_right(self.loads, load) - 1, bisect_right(self.demands, demand) - 1
+
+    def copies(self, task: int, demand: float, load: float) -> int:
+        row, column = self.cell(demand, load)
+        return self.rows[row][column]
+
+
+def policy_from_the_start(speculate: str | None) -> CopyIfSmall | CopyTable | None:
+    """The policy that a checked value of the setting names. It is None for `late`."""
     kind, _, value = (speculate or "").partition(":")
     if kind == "learned":
         return read_table(os.path.expanduser(value or USUAL_NAME))
-    return Small(float(value)) if kind == "small" else None
+    return CopyIfSmall(float(value)) if kind == "small" else None
 
 
-def read_table(path: str) -> Table:
+def read_table(path: str) -> CopyTable:
     if not os.path.exists(path):
         raise PwflowError(f"there is no table {path} for `learned`; pwflow --simulate --train {path} makes one")
     document = load_yaml(path)
@@ -38,7 +64,7 @@ def read_table(path: str) -> Table:
     for row in rows.values():
         if len(_items(row)) != len(demands) or any(_number(cell) not in range(MOST_COPIES + 1) for cell in _items(row)):
             raise row.error(f"expected {len(demands)} numbers of copies, each from 0 to {MOST_COPIES}")
-    return Table(loads, demands, tuple(tuple(int(_number(cell)) for cell in _items(row)) for row in rows.values()))
+    return CopyTable(loads, demands, tuple(tuple(int(_number(cell)) for cell in _items(row)) for row in rows.values()))
 
 
 def _items(node: Node) -> list[Node]:
@@ -63,7 +89,7 @@ def _edges(nodes: list[Node], whole: Node) -> tuple[float, ...]:
     return edges
 
 
-def show_table(table: Table) -> str:
+def show_table(table: CopyTable) -> str:
     rows = (f"  {load:<4g}: {list(row)}\n" for load, row in zip(table.loads, table.rows, strict=True))
     return (
         f"# A policy for --speculate learned, made by pwflow. It may be edited.\nformat: {FORMAT}\n"

@@ -26,12 +26,12 @@ from pwflow.remote.machine import is_nested, own_job, usable_cores
 
 _FAILED = 2
 _DEPENDS_ON_THE_LANGUAGE = ("run", "tasks", "prerequisites", "why", "graph", "clean", "show_config")
-_OR_A_RUN = "; --run gives it an earlier run of a Makefile"
+_SIMULATE_HINT = "; --run gives it an earlier run of a Makefile"
 _FOR_WORKFLOWFILES = ("speculate", "software", "container_rules", "archive")
 
 
 class _Misread(Exception):
-    pass
+    """The word after -j was taken for the wrong thing, so the command starts again."""
 
 
 class _WordAfterJobs:
@@ -68,19 +68,19 @@ class _WordAfterJobs:
                 raise _Misread
 
 
-def run_make(program: str, argv: list[str], elsewise: Callable[[UserRequest], int]) -> int:
-    """`elsewise` serves the requests that have nothing to do with the Makefile."""
+def run_make(program: str, argv: list[str], fallback: Callable[[UserRequest], int]) -> int:
+    """Run the command for a Makefile. `fallback` serves the requests that have nothing to do with the Makefile."""
     after_jobs, folder = _WordAfterJobs(), "."
     with suppress(OSError):  # with -C, the current folder may have been deleted
         folder = os.getcwd()
     try:
-        return _run(program, argv, elsewise, after_jobs)
+        return _run(program, argv, fallback, after_jobs)
     except _Misread:
         os.chdir(folder)
-        return _run(program, argv, elsewise, after_jobs)
+        return _run(program, argv, fallback, after_jobs)
 
 
-def _run(program: str, argv: list[str], elsewise: Callable[[UserRequest], int], after_jobs: _WordAfterJobs) -> int:
+def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], after_jobs: _WordAfterJobs) -> int:
     os.environ.pop(SUBMAKE, None)
     digits = re.match("[0-9]{1,9}", os.environ.get("MAKELEVEL", ""))
     level = int(digits[0]) if digits else 0
@@ -101,10 +101,10 @@ def _run(program: str, argv: list[str], elsewise: Callable[[UserRequest], int], 
             return _FAILED
     if request.mode in ("build_software", "clean_software") or (request.mode == "simulate" and not request.replays):
         raise PwflowError(
-            f"--{request.mode.replace('_', '-')} is for Workflowfiles" + _OR_A_RUN * (request.mode == "simulate")
+            f"--{request.mode.replace('_', '-')} is for Workflowfiles" + _SIMULATE_HINT * (request.mode == "simulate")
         )
     if request.mode not in _DEPENDS_ON_THE_LANGUAGE:
-        return elsewise(request)
+        return fallback(request)
     settings, origins = load_settings(request.flags)
     for key in _FOR_WORKFLOWFILES if request.mode == "run" and not (level or is_nested()) else ():
         if getattr(settings, key):
@@ -116,10 +116,10 @@ def _run(program: str, argv: list[str], elsewise: Callable[[UserRequest], int], 
     dispatch = _dispatch(settings, options, has_own_jobs) if request.mode == "run" else None
     context = MakeContext(program, level, printer, options, settings, dispatch)
     if request.mode != "run":
-        from pwflow.cli.make_listings import look_at
+        from pwflow.cli.make_listings import show_listing
 
         options.goals += map(from_system, request.why)
-        return make(context, options, Hooks(after_jobs.check, _describe, partial(look_at, request)))
+        return make(context, options, Hooks(after_jobs.check, _describe, partial(show_listing, request)))
     context.settle_directory(options)
     context.join_jobserver(options, has_own_jobs)
     try:
@@ -139,7 +139,10 @@ def _describe(loaded: LoadedMakefiles) -> str:
 
 
 def _names(path: str) -> tuple[str, str]:
-    """For messages, and for $(MAKE). A script is not told what was typed, only where that led."""
+    """The program's name in messages, and the value of $(MAKE).
+
+    A script is not told how it was typed, so a path that PATH leads to is taken to have been a bare name.
+    """
     name = os.path.basename(path)
     if name == "__main__.py":
         return "pwflow", from_system(f"{sys.executable} -m pwflow")
@@ -149,7 +152,7 @@ def _names(path: str) -> tuple[str, str]:
 
 
 def makefile_targets(settings: Settings) -> list[str]:
-    """For completion, so no makefile is remade."""
+    """The targets' names for shell completion. No makefile is remade."""
     from pwflow.cli.make_listings import target_names
 
     options = MakeOptions()
@@ -160,7 +163,7 @@ def makefile_targets(settings: Settings) -> list[str]:
 
 
 def _parse(options: MakeOptions, argv: list[str], after_jobs: _WordAfterJobs) -> tuple[UserRequest, bool]:
-    """Also says whether the command line itself has a -j."""
+    """Fill `options` with make's flags. Returns pwflow's own, and whether the command line itself has a -j."""
     for variable in ("GNUMAKEFLAGS", "MAKEFLAGS"):
         options.take_variable(from_system(os.environ.get(variable, "")).replace("$$", "$"))
     inherited_jobs, options.jobs = options.jobs, None
@@ -196,7 +199,7 @@ def _parse(options: MakeOptions, argv: list[str], after_jobs: _WordAfterJobs) ->
 def _for_make(
     settings: Settings, origins: dict[str, str], options: MakeOptions, has_own_jobs: bool, is_submake: bool
 ) -> Settings:
-    """Where `pwflow.yml` and the flags are silent, make's ways hold."""
+    """Merge the settings and `options`. Where `pwflow.yml` and the flags say nothing, make's defaults hold."""
     if origins["failed_target"] == DEFAULT:
         settings = settings._replace(failed_target="leave")
     if origins["hosts"] != COMMAND_LINE and (has_own_jobs or is_submake):
@@ -217,6 +220,7 @@ def _configuration(settings: Settings, origins: dict[str, str], options: MakeOpt
 
 
 def _dispatch(settings: Settings, options: MakeOptions, has_own_jobs: bool) -> Dispatch | None:
+    """The dispatcher to fork for a run on a cluster, or None for a run on this machine."""
     takes_allocation = has_own_jobs and options.jobs == 0 and own_job()
     if not (settings.hosts or takes_allocation or (settings.listen and "MAKELEVEL" not in os.environ)):
         return None

@@ -1,4 +1,4 @@
-"""pwflow's own ways of looking at a workflow, for a Makefile: -T, -P, --why and --graph."""
+"""Prints what a Makefile holds without making anything: -T, -P, --why and --graph, and make's own -p."""
 
 from __future__ import annotations
 
@@ -13,15 +13,16 @@ from pwflow.frontends.makefile.session import MakeBuild
 from pwflow.frontends.makefile.text import fill, to_system
 
 
-def look_at(request: UserRequest, loaded: LoadedMakefiles, build: MakeBuild) -> int:
+def show_listing(request: UserRequest, build: MakeBuild) -> int:
+    """Print the listing that the request asks for, and return the exit status."""
     if request.mode == "clean":
         raise PwflowError(
             "--clean is for Workflowfiles; a Makefile's files are removed by its own target, such as 'clean'"
         )
     if request.mode == "tasks":
-        print(*target_names(loaded), sep="\n")
+        print(*target_names(build.loaded), sep="\n")
         return 0
-    reasons = build.rehearse()
+    reasons = build.list_stale()
     targets = _reached(build.goals())
     if request.mode == "graph":
         _draw(request, targets, reasons)
@@ -55,7 +56,7 @@ def _reached(goals: list[Target]) -> list[Target]:
 
 
 def _draw(request: UserRequest, targets: list[Target], reasons: dict[Target, str]) -> None:
-    from pwflow.cli.saving import draw
+    from pwflow.cli.output import draw
     from pwflow.views.graph import FRESH, GROUP, SOURCE, STALE, Vertex
 
     numbers = {target: number for number, target in enumerate(targets)}
@@ -70,10 +71,8 @@ def _draw(request: UserRequest, targets: list[Target], reasons: dict[Target, str
     draw(request.subject, vertices, request.fold)
 
 
-# For -p: the variables and rules, under the headings that completion scripts look for.
-
-
 def describe_database(loaded: LoadedMakefiles) -> Iterator[str]:
+    """The lines of -p: the variables and rules, under the headings that completion scripts look for."""
     database = loaded.database
     yield "\n# Make data base, as pwflow has read it\n\n# Variables\n"
     for name, variable in loaded.variables.table.items():

@@ -1,6 +1,6 @@
-"""From a line of a recipe to a process. A simple line is started without a shell, in just the cases where make does so.
+"""Turns a line of a recipe into a process. A simple line is started without a shell, exactly where make does so.
 
-That shows: `echo` is then the program, which treats backslashes otherwise than the shell's own.
+The difference shows: `echo` is then the program, which treats backslashes otherwise than the shell's own.
 """
 
 from __future__ import annotations
@@ -29,9 +29,19 @@ _SPECIAL = r"""#;"*?\[\]&|<>(){}$`^~!"""
 _is_plain = re.compile(rf"[^{_SPECIAL}'\\\n\r\f\v]*").fullmatch
 _piece = re.compile(rf"([ \t]+)|'([^']*)'|\\(.?)|([^{_SPECIAL}'\\ \t]+)", re.DOTALL).match
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_HARMLESS = (b"PYTHON", b"PYTHONUNBUFFERED", b"PYTHONDONTWRITEBYTECODE", b"PYTHONHASHSEED")
+_QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
+_BEFORE_A_PROGRAM = (
+    r"(?:^|[;&|({`\n]|\$\()(?:\s|\\\n)*"
+    rf"""(?:(?:if|then|else|elif|do|while|until|!|exec|time|env|nice|nohup|\w+=(?:{_QUOTED}|[^\s'"\\;&|])*)(?:\s|\\\n)+)*"""
+)
+_PACKAGES = os.path.abspath(__file__).rsplit("/", 4)[0]
+_COMMAND = os.path.abspath(sys.argv[0])
 
 
 class RecipeShell(NamedTuple):
+    """The values of SHELL, .SHELLFLAGS and IFS."""
+
     program: str
     flags: str
     separators: str = ""
@@ -48,7 +58,7 @@ class RecipeShell(NamedTuple):
 
 
 def arguments_for(line: str, shell: RecipeShell) -> list[str]:
-    """Empty for a line with nothing to run. Only `$(shell)` has bare newlines, and make gives a shell none of them."""
+    """The line's argument list, empty if there is nothing to run. Bare newlines, from `$(shell)`, reach no shell."""
     line = line.lstrip(BLANK)
     if not line:
         return []
@@ -63,7 +73,7 @@ def arguments_for(line: str, shell: RecipeShell) -> list[str]:
 
 
 def _words(line: str) -> list[str] | None:
-    """None if it takes a shell to tell."""
+    """Split a line into words. Returns None if it needs a shell."""
     words: list[str] = []
     at, is_open = 0, False
     while at < len(line):
@@ -82,7 +92,7 @@ def _words(line: str) -> list[str] | None:
 
 
 def spawn(argv: list[str], environment: Mapping[bytes, bytes], streams: tuple[int, int], stdin: int = 0) -> int:
-    """The child shares our process group and terminal. Raises OSError."""
+    """Start a child in our process group and on our terminal. Raises OSError."""
     program = argv[0] if "/" in argv[0] else _find(encode(argv[0]), environment.get(b"PATH", b"/bin:/usr/bin"))
     actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate((stdin, *streams)) if fd != number]
     try:
@@ -102,23 +112,12 @@ def _find(name: bytes, folders: bytes) -> bytes:
     raise OSError(code, os.strerror(code))
 
 
-# Keeps a recipe's PYTHONPATH, PYTHONHOME and the like from a nested make's Python, and leaves them to its recipes.
-#
-# The installed command imports standard modules before any line of ours, so the remedy has to be in the call.
-
-
-_HARMLESS = (b"PYTHON", b"PYTHONUNBUFFERED", b"PYTHONDONTWRITEBYTECODE", b"PYTHONHASHSEED")
-_QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
-_BEFORE_A_PROGRAM = (
-    r"(?:^|[;&|({`\n]|\$\()(?:\s|\\\n)*"
-    rf"""(?:(?:if|then|else|elif|do|while|until|!|exec|time|env|nice|nohup|\w+=(?:{_QUOTED}|[^\s'"\\;&|])*)(?:\s|\\\n)+)*"""
-)
-_PACKAGES = os.path.abspath(__file__).rsplit("/", 4)[0]
-_COMMAND = os.path.abspath(sys.argv[0])
-
-
 def isolated(argv: list[str], program: str, environment: Environment) -> list[str]:
-    """With each call of `program`, which is what `$(MAKE)` gives, made proof against the variables if there is need."""
+    """Rewrite each call of `program`, the value of $(MAKE), so that a recipe's PYTHONPATH and the like cannot harm it.
+
+    The nested make's own recipes still get those variables. The remedy has to be in the call, since the installed
+    command imports standard modules before any line of ours.
+    """
     if not (_may_harm(environment) or re.search(r"\bPYTHON[A-Z]+=", " ".join(argv))):
         return argv
     words = program.split(" ")
@@ -136,7 +135,7 @@ def isolated(argv: list[str], program: str, environment: Environment) -> list[st
 
 
 def _may_harm(environment: Environment) -> bool:
-    """What this process was started with has proved harmless, unless it was ignored or depends on the folder."""
+    """Whether a variable may break a new Python. Our own values are harmless, unless ignored or relative."""
     for name, value in environment.items():
         if name.startswith(b"PYTHON") and name not in _HARMLESS:
             is_relative = name == b"PYTHONPATH" and not all(part.startswith(b"/") for part in value.split(b":"))
@@ -146,7 +145,7 @@ def _may_harm(environment: Environment) -> bool:
 
 
 def _call() -> list[str]:
-    """The new Python finds modules where this one does, since pwflow itself may be installed through PYTHONPATH."""
+    """The command for an isolated make. It gets our `sys.path`, since pwflow may be installed through PYTHONPATH."""
     path = [*dict.fromkeys([*map(os.path.abspath, sys.path[0 if sys.flags.isolated else 1 :]), _PACKAGES])]
     code = f"import sys; sys.path[:] = {path!a}; del sys.argv[0]; from pwflow.cli.main import main; main()"
     return [from_system(word) for word in (sys.executable, "-I", "-c", code, _COMMAND)]

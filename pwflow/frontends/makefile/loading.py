@@ -1,4 +1,4 @@
-"""One reading of the makefiles, from the preset variables to the closed database."""
+"""One reading of the makefiles: it presets the variables, reads the files, and closes the database for building."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from pwflow.frontends.makefile.language.expansion import (
     Scope,
     Variable,
 )
-from pwflow.frontends.makefile.language.functions import CONTROL_FUNCTIONS, SYSTEM_FUNCTIONS, TEXT_FUNCTIONS
+from pwflow.frontends.makefile.language.functions import FUNCTIONS
 from pwflow.frontends.makefile.names import split_names, with_home, without_dot
 from pwflow.frontends.makefile.options import MakeOptions, escaped
 from pwflow.frontends.makefile.output import HeldOutput, MakeError, Printer
@@ -42,9 +42,6 @@ from pwflow.frontends.makefile.rules.database import (
 from pwflow.frontends.makefile.rules.scopes import AutomaticVariables, TargetScopes
 from pwflow.frontends.makefile.text import decode, from_system
 
-# The variables that are there before any makefile is read, and MAKEFLAGS.
-
-
 _FEATURES = (
     "target-specific order-only second-expansion else-if shortest-stem undefine oneshell nocomment grouped-target "
     "extra-prereqs archives jobserver output-sync check-symlink"
@@ -52,7 +49,116 @@ _FEATURES = (
 _OVERRIDES, _EVALUATIONS = "-*-command-variables-*-", "-*-eval-flags-*-"
 
 
-def undo_locale_coercion() -> None:
+_SYSTEM_FOLDERS = ("/usr/local/include", "/usr/include")
+_SPECIAL_TARGETS = {
+    ".PRECIOUS": {"precious": True},
+    ".LOW_RESOLUTION_TIME": {"low_resolution": True},
+    ".PHONY": {"phony": True, "is_target": True},
+    ".INTERMEDIATE": {"intermediate": True},
+    ".SECONDARY": {"intermediate": True, "secondary": True},
+    ".IGNORE": {"ignores_errors": True},
+    ".SILENT": {"silent": True},
+}
+
+
+class LoadedMakefiles:
+    """The variables and rules from one reading. The makefiles may add flags to `options`."""
+
+    def __init__(self, context: MakeContext, options: MakeOptions, restarts: int, standard_input: bytes) -> None:
+        self.options = options
+        self.variables = variables = GlobalVariables(options.environment_overrides)
+        self.expander = expander = Expander(variables, FUNCTIONS, context.printer)
+        self.database = database = RuleDatabase()
+        self.scopes = TargetScopes(database, expander)
+        folders = [with_home(folder).rstrip("/") or "/" for folder in (*options.include_folders, *_SYSTEM_FOLDERS)]
+        folders = list(filter(os.path.isdir, folders))
+        self.reader = MakefileReader(database, expander, folders)
+        expander.warn_undefined = options.warn_undefined
+        _undo_locale_coercion()
+        _define_presets(variables, context.program, context.level, restarts, folders)
+        self._given = _define_from_command_line(expander, options.assignments)
+        _define_overrides(variables, self._given, options.evaluations)
+        if "" in options.goals:
+            raise MakeError("empty string invalid as file name")
+        if options.goals:
+            variables.define("MAKECMDGOALS", " ".join(map(without_dot, options.goals)), DEFAULT)
+        for goal in options.goals:
+            database.enter(without_dot(with_home(goal))).is_goal = True
+        define_flags(variables, options, all_of_them=False)
+        _define_builtins(variables, options)
+        if not options.no_rules:
+            builtin.add_suffix_rules(database)
+        with _output_in_one_piece(context.printer, options):
+            self._read(standard_input)
+        self._take_flags_from_makefiles(context)
+        _close_database(database, expander, self.scopes, builtin_rules=not options.no_rules)
+
+    def _read(self, standard_input: bytes) -> None:
+        reader, options = self.reader, self.options
+        for text in options.evaluations:
+            reader.evaluate(text)
+        for name in self.expander.value("MAKEFILES").split():
+            reader.include(with_home(name), optional=True, sets_default=False)
+        usual = [name for name in USUAL_NAMES if name in os.listdir(".")][:1] if not options.files else []
+        for name in options.files or usual:
+            if name == "-":
+                reader.read_file("/dev/stdin", standard_input)
+            elif problem := reader.include(with_home(name), optional=False, search=False).problem:
+                self.expander.printer.complain(f"{name}: {problem}")
+        if not (options.files or usual):
+            reader.makefiles += [Makefile(name, True, None, "missing") for name in reversed(USUAL_NAMES)]
+
+    def _take_flags_from_makefiles(self, context: MakeContext) -> None:
+        options, variables, expander = self.options, self.variables, self.expander
+        before = options.copy()
+        options.assignments, options.evaluations, options.jobs = [], [], None
+        for name in ("GNUMAKEFLAGS", "MAKEFLAGS"):
+            options.take_variable(expander.value(name) if expander.lookup(name) else "")
+        _define_from_command_line(expander, options.assignments)
+        if options.jobs is None or context.has_own_jobs:
+            options.jobs = before.jobs
+        options.jobserver = before.jobserver
+        context.settle_jobs(options)
+        expander.warn_undefined = options.warn_undefined
+        if options.no_variables and not before.no_variables:
+            for name in builtin.VARIABLES:
+                variables.undefine(name, DEFAULT)
+        if options.no_rules and not before.no_rules:
+            variables.define("SUFFIXES", "", DEFAULT)
+            suffixes = self.database.enter(".SUFFIXES")
+            suffixes.edges = suffixes.edges if suffixes.is_target else []
+        if options.print_directory:  # a makefile's --no-print-directory holds only for the makes below
+            context.printer.directory = from_system(os.getcwd())
+        context.printer.announces_each_piece = options.holds_output and options.output_sync != "recurse"
+
+    def default_goal(self) -> str:
+        names = split_names(self.expander.value(".DEFAULT_GOAL"), wildcards=False)
+        whole = self.expander.value(".DEFAULT_GOAL")
+        if whole in self.database.targets:
+            return whole
+        if len(names) > 1:
+            raise MakeError(".DEFAULT_GOAL contains more than one target")
+        if not names:
+            has_makefile = self.expander.value("MAKEFILE_LIST")
+            raise MakeError("No targets" if has_makefile else "No targets specified and no makefile found")
+        return names[0]
+
+
+@contextmanager
+def _output_in_one_piece(printer: Printer, options: MakeOptions) -> Iterator[None]:
+    """Under -O, hold back what the makefiles print while they are read."""
+    held = HeldOutput() if options.output_sync in ("line", "target") else None
+    if held:
+        printer.streams, printer.announces_each_piece = held.streams, True
+    try:
+        yield
+    finally:
+        if held:
+            printer.streams = (1, 2)
+            held.release(printer)
+
+
+def _undo_locale_coercion() -> None:
     """Where no locale is set, Python exports an LC_CTYPE of its own, and `grep` or `wc` would read text otherwise."""
     if os.environ.get("LC_CTYPE") != "C.UTF-8":
         return
@@ -63,7 +169,7 @@ def undo_locale_coercion() -> None:
             os.environb[b"LC_CTYPE"] = given[b"LC_CTYPE"]
 
 
-def define_presets(
+def _define_presets(
     variables: GlobalVariables, program: str, level: int, restarts: int, include_folders: list[str]
 ) -> None:
     define = variables.define
@@ -86,7 +192,7 @@ def define_presets(
     ):
         define(*default, DEFAULT)
     shell = variables.table["SHELL"]
-    if shell.origin != DEFAULT:  # the user's login shell is no concern of the recipes
+    if shell.origin != DEFAULT:  # recipes do not use the user's login shell
         shell.value, shell.origin = STANDARD_SHELL, FILE
     define("MAKE", "$(MAKE_COMMAND)", DEFAULT, recursive=True)
     define("MAKELEVEL", str(level), ENVIRONMENT)
@@ -103,14 +209,14 @@ def define_presets(
         define(sign + "F", f"$(notdir ${sign})", AUTOMATIC, recursive=True)
 
 
-def define_builtins(variables: GlobalVariables, options: MakeOptions) -> None:
+def _define_builtins(variables: GlobalVariables, options: MakeOptions) -> None:
     variables.define("SUFFIXES", "" if options.no_rules else builtin.SUFFIXES, DEFAULT)
     for name, value in () if options.no_variables else builtin.VARIABLES.items():
         variables.define(name, value, DEFAULT, recursive=True)
 
 
-def define_from_command_line(expander: Expander, assignments: list[str]) -> list[str]:
-    """Returns the names."""
+def _define_from_command_line(expander: Expander, assignments: list[str]) -> list[str]:
+    """Define the command line's variables, and return their names."""
     names = []
     for assignment in filter(None, map(parse_assignment, assignments)):
         names.append(name_of(expander, assignment.name))
@@ -118,8 +224,8 @@ def define_from_command_line(expander: Expander, assignments: list[str]) -> list
     return list(dict.fromkeys(names))
 
 
-def define_overrides(variables: GlobalVariables, names: list[str], evaluations: list[str]) -> None:
-    """What the makes below are to be told, beside the flags."""
+def _define_overrides(variables: GlobalVariables, names: list[str], evaluations: list[str]) -> None:
+    """Define the variables that pass the command line's assignments and --eval texts on to nested makes."""
     words = [
         escaped(name) + ("=" if variable.recursive else ":=") + escaped(variable.value)
         for name in reversed(names)
@@ -133,6 +239,7 @@ def define_overrides(variables: GlobalVariables, names: list[str], evaluations: 
 
 
 def define_flags(variables: GlobalVariables, options: MakeOptions, all_of_them: bool) -> None:
+    """Define MAKEFLAGS and its like. Flags with a value are included only with `all_of_them`, as under make."""
     letters, others = options.as_flags(all_of_them)
     variables.define("MFLAGS", ("-" * bool(letters) + letters + others).lstrip(), ENVIRONMENT, True).export = True
     if _EVALUATIONS in variables.table:
@@ -147,21 +254,8 @@ def define_flags(variables: GlobalVariables, options: MakeOptions, all_of_them: 
     variables.define("GNUMAKEFLAGS", "", OVERRIDE if all_of_them else ENVIRONMENT)
 
 
-# What happens between reading and building: the second expansion, special targets, and suffix rules.
-
-
-_MARKS = {
-    ".PRECIOUS": {"precious": True},
-    ".LOW_RESOLUTION_TIME": {"low_resolution": True},
-    ".PHONY": {"phony": True, "is_target": True},
-    ".INTERMEDIATE": {"intermediate": True},
-    ".SECONDARY": {"intermediate": True, "secondary": True},
-    ".IGNORE": {"ignores_errors": True},
-    ".SILENT": {"silent": True},
-}
-
-
-def close(database: RuleDatabase, expander: Expander, scopes: TargetScopes, builtin_rules: bool) -> None:
+def _close_database(database: RuleDatabase, expander: Expander, scopes: TargetScopes, builtin_rules: bool) -> None:
+    """Do what comes between reading and building: the second expansion, special targets, and suffix rules."""
     database.is_closed = True
     if database.second_expansion:
         for target in list(database.targets.values()):
@@ -187,10 +281,10 @@ def _expand_again(database: RuleDatabase, expander: Expander, scopes: TargetScop
 
 
 def _apply_special_targets(database: RuleDatabase, expander: Expander) -> None:
-    for special, marks in _MARKS.items():
+    for special, attributes in _SPECIAL_TARGETS.items():
         for target in database.prerequisites_of(special) or ():
             for marked in (target, *(target.entries or ())):
-                vars(marked).update(marks)
+                vars(marked).update(attributes)
     database.all_secondary = database.prerequisites_of(".SECONDARY") == []
     database.all_silent = database.prerequisites_of(".SILENT") == []
     database.all_ignore_errors = database.prerequisites_of(".IGNORE") == []
@@ -223,7 +317,7 @@ def _convert_suffix_rules(database: RuleDatabase, expander: Expander) -> None:
 
     suffixes = [suffix for suffix, _ in database.enter(".SUFFIXES").edges]
     for source in suffixes:
-        add(("", source.name), None, None)  # it keeps the rules that fit any name away from such files
+        add(("", source.name), None, None)  # this keeps match-anything rules away from such files
         if source.recipe:
             add(("", ""), source.name, source.recipe)
         for result in suffixes:
@@ -237,103 +331,3 @@ def _convert_suffix_rules(database: RuleDatabase, expander: Expander) -> None:
             if result.name == ".a":
                 add(("(", ".o)"), source.name, rule.recipe)
             add(("", result.name), source.name, rule.recipe)
-
-
-_FUNCTIONS = TEXT_FUNCTIONS | CONTROL_FUNCTIONS | SYSTEM_FUNCTIONS
-_SYSTEM_FOLDERS = ("/usr/local/include", "/usr/include")
-STANDARD_INPUT = "/dev/stdin"
-
-
-class LoadedMakefiles:
-    def __init__(self, context: MakeContext, options: MakeOptions, restarts: int, standard_input: bytes) -> None:
-        """The makefiles may add to `options`."""
-        self.options = options
-        self.variables = variables = GlobalVariables(options.environment_overrides)
-        self.expander = expander = Expander(variables, _FUNCTIONS, context.printer)
-        self.database = database = RuleDatabase()
-        self.scopes = TargetScopes(database, expander)
-        folders = [with_home(folder).rstrip("/") or "/" for folder in (*options.include_folders, *_SYSTEM_FOLDERS)]
-        folders = list(filter(os.path.isdir, folders))
-        self.reader = MakefileReader(database, expander, folders)
-        expander.warn_undefined = options.warn_undefined
-        undo_locale_coercion()
-        define_presets(variables, context.program, context.level, restarts, folders)
-        self._given = define_from_command_line(expander, options.assignments)
-        define_overrides(variables, self._given, options.evaluations)
-        if "" in options.goals:
-            raise MakeError("empty string invalid as file name")
-        if options.goals:
-            variables.define("MAKECMDGOALS", " ".join(map(without_dot, options.goals)), DEFAULT)
-        for goal in options.goals:
-            database.enter(without_dot(with_home(goal))).is_goal = True
-        define_flags(variables, options, all_of_them=False)
-        define_builtins(variables, options)
-        if not options.no_rules:
-            builtin.add_suffix_rules(database)
-        with _output_in_one_piece(context.printer, options):
-            self._read(standard_input)
-        self._take_flags_from_makefiles(context)
-        close(database, expander, self.scopes, builtin_rules=not options.no_rules)
-
-    def _read(self, standard_input: bytes) -> None:
-        reader, options = self.reader, self.options
-        for text in options.evaluations:
-            reader.evaluate(text)
-        for name in self.expander.value("MAKEFILES").split():
-            reader.include(with_home(name), optional=True, sets_default=False)
-        usual = [name for name in USUAL_NAMES if name in os.listdir(".")][:1] if not options.files else []
-        for name in options.files or usual:
-            if name == "-":
-                reader.read_file(STANDARD_INPUT, standard_input)
-            elif problem := reader.include(with_home(name), optional=False, search=False).problem:
-                self.expander.printer.complain(f"{name}: {problem}")
-        if not (options.files or usual):
-            reader.makefiles += [Makefile(name, True, None, "missing") for name in reversed(USUAL_NAMES)]
-
-    def _take_flags_from_makefiles(self, context: MakeContext) -> None:
-        options, variables, expander = self.options, self.variables, self.expander
-        before = options.copy()
-        options.assignments, options.evaluations, options.jobs = [], [], None
-        for name in ("GNUMAKEFLAGS", "MAKEFLAGS"):
-            options.take_variable(expander.value(name) if expander.lookup(name) else "")
-        define_from_command_line(expander, options.assignments)
-        if options.jobs is None or context.has_own_jobs:
-            options.jobs = before.jobs
-        options.jobserver = before.jobserver
-        context.settle_jobs(options)
-        expander.warn_undefined = options.warn_undefined
-        if options.no_variables and not before.no_variables:
-            for name in builtin.VARIABLES:
-                variables.undefine(name, DEFAULT)
-        if options.no_rules and not before.no_rules:
-            variables.define("SUFFIXES", "", DEFAULT)
-            suffixes = self.database.enter(".SUFFIXES")
-            suffixes.edges = suffixes.edges if suffixes.is_target else []
-        if options.print_directory:  # a makefile's --no-print-directory holds only for the makes below
-            context.printer.directory = from_system(os.getcwd())
-        context.printer.announces_each_piece = options.holds_output and options.output_sync != "recurse"
-
-    def default_goal(self) -> str:
-        names = split_names(self.expander.value(".DEFAULT_GOAL"), wildcards=False)
-        whole = self.expander.value(".DEFAULT_GOAL")
-        if whole in self.database.targets:
-            return whole
-        if len(names) > 1:
-            raise MakeError(".DEFAULT_GOAL contains more than one target")
-        if not names:
-            has_makefile = self.expander.value("MAKEFILE_LIST")
-            raise MakeError("No targets" if has_makefile else "No targets specified and no makefile found")
-        return names[0]
-
-
-@contextmanager
-def _output_in_one_piece(printer: Printer, options: MakeOptions) -> Iterator[None]:
-    held = HeldOutput() if options.output_sync in ("line", "target") else None
-    if held:
-        printer.streams, printer.announces_each_piece = held.streams, True
-    try:
-        yield
-    finally:
-        if held:
-            printer.streams = (1, 2)
-            held.release(printer)

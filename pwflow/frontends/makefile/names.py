@@ -14,7 +14,7 @@ _needs_care = re.compile(r"[\\(*?\[~]|\./").search
 
 
 def split_names(text: str, wildcards: bool = True) -> list[str]:
-    """As in a rule: a pattern that fits no file stands for itself."""
+    """Split a list of names as a rule does: a wildcard that matches no file stands for itself."""
     if not _needs_care(text):
         return text.split()
     names = [without_dot(name) for name in _words(text)]
@@ -24,6 +24,7 @@ def split_names(text: str, wildcards: bool = True) -> list[str]:
 
 
 def existing_names(text: str) -> list[str]:
+    """The result of `$(wildcard)`."""
     return [path for name in _words(text) for path in _matches(with_home(name))]
 
 
@@ -82,6 +83,7 @@ _CLASSES = {
 
 
 def matching_paths(pattern: str) -> list[str]:
+    """Expand wildcards by the C library's rules. Python's `glob` knows no backslash, `[^...]` or `[[:digit:]]`."""
     if not is_wild(pattern):
         path = _unescaped(pattern)
         return [path] if os.path.lexists(path) else []
@@ -131,7 +133,7 @@ def _member(found: re.Match[str]) -> str:
 
 
 def _in_order(paths: Iterable[str]) -> list[str]:
-    """The user's locale decides, as it does for the shell."""
+    """Sort by the user's locale, as the shell does."""
     language = os.environ.get("LC_ALL") or os.environ.get("LC_COLLATE") or os.environ.get("LANG") or "C"
     if language.partition(".")[0] in ("C", "POSIX"):
         return sorted(paths)
@@ -150,6 +152,7 @@ _NAME, _DATE, _SIZE = slice(0, 16), slice(16, 28), slice(48, 58)
 
 
 def split_member(name: str) -> tuple[str, str] | None:
+    """The two parts of `archive(member)`, or None for any other name."""
     if not name.endswith(")"):
         return None
     archive, _, member = name[:-1].partition("(")
@@ -157,7 +160,7 @@ def split_member(name: str) -> tuple[str, str] | None:
 
 
 def spread_members(words: list[str]) -> list[str]:
-    """Makes `lib(a) lib(b)` of `lib(a b)`."""
+    """Turn `lib(a b)` into `lib(a) lib(b)`."""
     names, archive = [], None
     last_closing = max((index for index, word in enumerate(words) if word.endswith(")")), default=-1)
     for index, word in enumerate(words):
@@ -173,12 +176,12 @@ def spread_members(words: list[str]) -> list[str]:
 
 
 def members(archive: str) -> dict[str, int]:
-    """Each with its date in seconds, which is 0 in an archive that keeps none."""
+    """The members of an `ar` archive, each with its date in seconds, which is 0 if the archive keeps none."""
     return {name: date for name, date, _ in reversed(list(_headers(archive)))}
 
 
 def touch_member(archive: str, member: str) -> bool:
-    """False if there is no such member. Raises OSError."""
+    """Set a member's date to now. Returns False if there is no such member, and raises OSError."""
     for name, _, offset in _headers(archive):
         if name == os.path.basename(member):
             with open(archive, "r+b") as file:
@@ -189,7 +192,7 @@ def touch_member(archive: str, member: str) -> bool:
 
 
 def _headers(archive: str) -> Iterator[tuple[str, int, int]]:
-    """A damaged or missing archive ends early, so that its members are made again."""
+    """Each member's name, date and offset. A damaged or missing archive ends early, so its members are made again."""
     try:
         with open(archive, "rb") as file:
             magic, long_names = file.read(len(_MAGIC)), b""

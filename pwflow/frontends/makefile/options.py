@@ -1,4 +1,4 @@
-"""make's flags: from the command line and from MAKEFLAGS, and back into MAKEFLAGS for the makes below."""
+"""Reads make's flags from the command line and from MAKEFLAGS, and writes them to MAKEFLAGS for nested makes."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ _NOT_HANDED_DOWN = ("directories", "files", "old_files", "new_files", "help", "v
 _SYNC_KINDS = ("none", "line", "target", "recurse")
 
 Foreign = Callable[[str, list[str]], bool]
-"""Given a word that is none of make's options, and those after it, last first: takes what is its own, or says no."""
+"""Is offered a word that may not be make's, with the later words, last first. It pops its own and returns True."""
 
 
 class MakeOptions:
@@ -58,7 +58,7 @@ class MakeOptions:
     print_database = question = no_rules = no_variables = silent = touch = trace = version = False
     print_directory = no_print_directory = warn_undefined = False
     jobs: int | None = None
-    """0 for no limit."""
+    """The value of -j, which is 0 for no limit."""
     jobserver: str | None = None
     load: float | None = None
     output_sync: str | None = None
@@ -75,7 +75,7 @@ class MakeOptions:
 
     @property
     def is_pretending(self) -> bool:
-        """Only recursive commands are run."""
+        """Whether -n, -t or -q is given, under which only recursive commands run."""
         return self.dry or self.touch or self.question
 
     @property
@@ -93,12 +93,12 @@ class MakeOptions:
         return other
 
     def take_arguments(self, argv: list[str], foreign: Foreign) -> None:
-        """Raises PwflowError."""
+        """Read the command line. Raises PwflowError."""
         for name, value in _scan(argv[::-1], foreign):
             self._set(name, value)
 
     def take_variable(self, text: str) -> None:
-        """The value of MAKEFLAGS. What is not understood may be meant for another make, and is passed over."""
+        """Read the value of MAKEFLAGS. What is not understood may be meant for another make, and is passed over."""
         words = [re.sub(r"\\(.)", r"\1", word) for word in re.findall(r"(?:\\.|[^ \t])+", text.strip(), re.DOTALL)]
         if words and words[0][0] != "-" and "=" not in words[0]:
             words[0] = "-" + words[0]
@@ -137,7 +137,7 @@ class MakeOptions:
             self.no_rules |= self.no_variables
 
     def as_flags(self, all_of_them: bool) -> tuple[str, str]:
-        """For MAKEFLAGS: the letters, and the other options. Those with a value count once the makefiles are read."""
+        """For MAKEFLAGS: the one-letter switches, and the other flags. Those with a value need `all_of_them`."""
         switches = [(words.split()[0], getattr(self, name, False)) for name, words, takes in _FLAGS if takes == _NONE]
         letters = "".join(word for word, is_on in switches if is_on and len(word) == 1 and word not in "hv")
         others = []
@@ -156,7 +156,7 @@ def escaped(text: str) -> str:
 
 
 def _scan(rest: list[str], foreign: Foreign) -> Iterator[tuple[str, str | None]]:
-    """Takes the words from the end of the list."""
+    """Yield each flag's name and value, popping the words from the end of `rest`."""
     while rest:
         word = rest.pop()
         if word == "--":
@@ -181,7 +181,7 @@ def _scan(rest: list[str], foreign: Foreign) -> Iterator[tuple[str, str | None]]
 
 
 def _completed(spelling: str) -> str:
-    """A long option may be cut short."""
+    """The full spelling of a long option, which may have been abbreviated."""
     if spelling in SPELLINGS:
         return spelling
     meant = {SPELLINGS[known]: known for known in SPELLINGS if known.startswith(spelling)}

@@ -1,4 +1,4 @@
-"""What is said in make's name, in make's words and on make's streams."""
+"""Everything that a make prints, in GNU make's words and on its streams, and the output that -O holds back."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pwflow.frontends.makefile.text import encode
 
 
 class MakeError(Exception):
-    """A mistake that ends the run."""
+    """An error that ends the make, and that is printed as `*** message.  Stop.`"""
 
     def __init__(self, message: str, place: Place | None = None) -> None:
         super().__init__(message)
@@ -21,14 +21,16 @@ class MakeError(Exception):
 
 
 class Printer:
+    """Writes a make's messages, with "Entering directory" before the first of them."""
+
     def __init__(self, program: str, level: int) -> None:
         self.name = f"{program}[{level}]" if level else program
         self.streams = (1, 2)
-        """Where standard output and error go for now: a job whose output is held back has files of its own."""
+        """The descriptors for standard output and error at present. A job whose output is held back has its own."""
         self.directory: str | None = None
-        """To be announced before the first output."""
+        """The directory to announce before the first output, if any."""
         self.announces_each_piece = False
-        """Under -O the directory is named around each piece of output instead."""
+        """True under -O, where the directory is announced around each piece of output instead."""
         self.lost_output = False
         self.has_entered = False
 
@@ -80,7 +82,10 @@ class Printer:
 
 
 class HeldOutput:
-    """Its files are open only from the use of `streams` to `release`, since a job is remembered long after its end."""
+    """For -O: a job's output waits in temporary files, and comes out in one piece.
+
+    The files are open only from the use of `streams` to `release`, since a job is remembered long after its end.
+    """
 
     def __init__(self) -> None:
         self._files: list[IO[bytes]] = []

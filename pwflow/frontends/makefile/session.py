@@ -1,4 +1,4 @@
-"""One make from start to end: its flags, its readings of the makefiles, and its exit status."""
+"""One make from start to end: it reads the makefiles, remakes them until they are up to date, and makes the goals."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pwflow.frontends.makefile import loading
@@ -17,24 +17,86 @@ from pwflow.frontends.makefile.context import MakeContext
 from pwflow.frontends.makefile.loading import LoadedMakefiles
 from pwflow.frontends.makefile.names import with_home, without_dot
 from pwflow.frontends.makefile.options import MakeOptions
-from pwflow.frontends.makefile.output import MakeError, Printer
+from pwflow.frontends.makefile.output import MakeError
 from pwflow.frontends.makefile.reading.reader import LARGEST_MAKEFILE, Makefile
-from pwflow.frontends.makefile.rules.database import FINISHED, MISSING, NEWEST, OLDEST, UNVISITED, RuleDatabase, Target
+from pwflow.frontends.makefile.rules.database import FINISHED, MISSING, NEWEST, OLDEST, UNVISITED, Target
 from pwflow.frontends.makefile.rules.files import FileFinder
 from pwflow.frontends.makefile.rules.implicit import ImplicitSearch
 
-# Brings the makefiles up to date, and then the goals.
+_MOST_READINGS = 1000
 
 
-class Aborted(Exception):
-    """The run cannot go on, and has said why."""
+class Hooks(NamedTuple):
+    """What the command line adds to a make's session."""
+
+    check: Callable[[MakeBuild], object]
+    """Is shown each reading of the makefiles, before anything is made."""
+    describe: Callable[[LoadedMakefiles], str]
+    """Returns the text that -p prints."""
+    instead_of_goals: Callable[[MakeBuild], int] | None = None
+    """Is called in place of making the goals, and returns the exit status."""
+
+
+def make(context: MakeContext, options: MakeOptions, hooks: Hooks) -> int:
+    """Run one make to its end, and return its exit status."""
+    # Makefiles loop by recursive calls. Before 3.11 each Python call takes room on the C stack.
+    sys.setrecursionlimit(200_000 if sys.version_info >= (3, 11) else 12_000)
+    gc.disable()  # a make has millions of objects, and next to no garbage
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, children have no status
+    status, outcome, build = FAILED, "failed", None
+    try:
+        standard_input = _read_standard_input(options)
+        for restarts in range(_MOST_READINGS):
+            build = MakeBuild(context, LoadedMakefiles(context, options.copy(), restarts, standard_input))
+            hooks.check(build)
+            if not build.remake_makefiles(is_first_reading=not restarts):
+                break
+            build.close(hooks, is_interrupted=False)
+            build = None
+            gc.collect()
+        if build is None:
+            raise MakeError(f"the makefiles have been remade {_MOST_READINGS:,} times, and are still out of date")
+        status = hooks.instead_of_goals(build) if hooks.instead_of_goals else build.make_goals()
+        outcome = "failed" if status else "done"
+    except (MakeError, RecursionError) as error:
+        context.printer.report(error)
+    except _Aborted:
+        pass
+    except KeyboardInterrupt:
+        outcome = "interrupted"
+        raise
+    finally:
+        if build:
+            build.close(hooks, is_interrupted=outcome == "interrupted")
+        context.close(outcome)
+        context.printer.leave()
+    if context.printer.lost_output:
+        context.printer.complain("write error: stdout")
+        return status or 1
+    return status
+
+
+def _read_standard_input(options: MakeOptions) -> bytes:
+    """The makefile of `-f -`, which is kept for every reading."""
+    if options.files.count("-") > 1:
+        raise MakeError("Makefile from standard input specified twice.")
+    if "-" not in options.files:
+        return b""
+    with open(0, "rb", closefd=False) as file:
+        return file.read(LARGEST_MAKEFILE + 1)
+
+
+class _Aborted(Exception):
+    """The make cannot go on, and the reason has been printed."""
 
 
 class MakeBuild:
+    """The building of targets from one reading of the makefiles."""
+
     def __init__(self, context: MakeContext, loaded: LoadedMakefiles) -> None:
         self._context = context
         self._printer = printer = context.printer
-        self._loaded = loaded
+        self.loaded = loaded
         self._options = loaded.options
         self._database = database = loaded.database
         self._files = files = FileFinder(database, loaded.expander, loaded.options.symlink_times)
@@ -55,7 +117,7 @@ class MakeBuild:
         return self._database.enter(without_dot(with_home(name)))
 
     def has_rule(self, name: str) -> bool:
-        """A rule that takes any name at all does not count."""
+        """Whether a rule makes this name. A rule that matches any name at all does not count."""
         target = self._named(name)
         if not (target.is_target or target.searched):
             self._search.find_recipe(target)
@@ -66,17 +128,19 @@ class MakeBuild:
             self._named(name).mtime = NEWEST
 
     def remake_makefiles(self, is_first_reading: bool) -> bool:
-        """Returns whether they have to be read again. -n, -t and -q hold only for those that are named as goals."""
-        if is_first_reading:  # or there would be no end to it
+        """Returns whether the makefiles must be read again. -n, -t and -q hold only for those that are goals too."""
+        if is_first_reading:  # in later readings, a makefile that depends on a -W file would be remade for ever
             self._assume_new()
         for_goals = self._options.copy()
         for_goals.always_make &= is_first_reading
         real = for_goals.copy()
         real.dry = real.touch = real.question = False
         makefiles = {}
-        for makefile in reversed(self._loaded.reader.makefiles):
+        for makefile in reversed(self.loaded.reader.makefiles):
             target = self._database.enter(makefile.name)
-            if not any(entry.recipe and not entry.edges for entry in target.entries or ()):  # it would always run
+            if not any(
+                entry.recipe and not entry.edges for entry in target.entries or ()
+            ):  # such a rule would always run
                 makefiles[Goal(target, False, makefile.optional)] = makefile
         self._unread = {
             goal: makefile for goal, makefile in makefiles.items() if makefile.problem and makefile.named_at
@@ -98,9 +162,7 @@ class MakeBuild:
         return has_changed
 
     def goals(self) -> list[Target]:
-        return [self._named(name) for name in self._options.goals] or [
-            self._database.enter(self._loaded.default_goal())
-        ]
+        return [self._named(name) for name in self._options.goals] or [self._database.enter(self.loaded.default_goal())]
 
     def make_goals(self) -> int:
         self._walk([Goal(target) for target in self.goals()], self._options)
@@ -108,15 +170,15 @@ class MakeBuild:
             self._printer.complain("warning:  Clock skew detected.  Your build may be incomplete.")
         return self.remaker.status
 
-    def rehearse(self) -> dict[Target, str]:
+    def list_stale(self) -> dict[Target, str]:
         """The targets whose recipes would run, each with the reason. No recipe is expanded."""
         reasons: dict[Target, str] = {}
-        self.remaker.rehearsed = reasons
+        self.remaker.stale_reasons = reasons
         self._walk([Goal(target, is_announced=False) for target in self.goals()], self._options)
         return reasons
 
     def _walk(self, goals: list[Goal], options: MakeOptions) -> None:
-        loading.define_flags(self._loaded.variables, options, all_of_them=True)
+        loading.define_flags(self.loaded.variables, options, all_of_them=True)
         walk = Walk(goals, self._reach, self.updater.update)
         self.remaker.walk, self.remaker.options = walk, options
         if job := walk.next_job():
@@ -127,11 +189,12 @@ class MakeBuild:
             )
             runner.run(job)
             if runner.is_aborted:
-                raise Aborted
+                raise _Aborted
         if walk.is_stopped and not goals[0].is_announced and not options.question:
-            raise Aborted
+            raise _Aborted
 
     def _reach(self, goal: Goal) -> Steps:
+        """The steps for one goal: update its target, and say so if there was nothing to do."""
         target = goal.target = self.updater.examine(goal.target) if goal.target.state == UNVISITED else goal.target
         target = target.alias or target
         if target.failed_quietly:
@@ -147,108 +210,34 @@ class MakeBuild:
             )
 
     def _name_missing_makefile(self, job: MakeJob | None = None) -> None:
-        """That an included file is missing is worth saying only once it cannot be made."""
+        """Report that an included file is missing, now that it has turned out that it cannot be made."""
         makefile = self._unread.pop(job.frame.goal if job else self.remaker.walk.goal, None)
         if makefile:
             self._printer.complain(f"{makefile.name}: {makefile.problem}", makefile.named_at)
 
+    def close(self, hooks: Hooks, is_interrupted: bool) -> None:
+        self._remove_intermediates(is_interrupted)
+        if self._options.print_database:
+            self._printer.print(hooks.describe(self.loaded))
 
-_MOST_READINGS = 1000
-
-
-class Hooks(NamedTuple):
-    """What the command line adds to a make's session."""
-
-    check: Callable[[MakeBuild], object]
-    """Is shown each reading of the makefiles, before anything is made."""
-    describe: Callable[[LoadedMakefiles], str]
-    """Returns the text that -p prints."""
-    instead_of_goals: Callable[[LoadedMakefiles, MakeBuild], int] | None = None
-    """Is called in place of making the goals, and returns the exit status."""
-
-
-def make(context: MakeContext, options: MakeOptions, hooks: Hooks) -> int:
-    """Run one make to its end, and return its exit status."""
-    # Makefiles loop by recursive calls. Before 3.11 each Python call takes room on the C stack.
-    sys.setrecursionlimit(200_000 if sys.version_info >= (3, 11) else 12_000)
-    gc.disable()  # millions of objects, and next to no garbage
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, children have no status
-    session = _Session(context, options, hooks)
-    status, outcome = FAILED, "failed"
-    try:
-        status = session.run()
-        outcome = "failed" if status else "done"
-    except (MakeError, RecursionError) as error:
-        context.printer.report(error)
-    except Aborted:
-        pass
-    except KeyboardInterrupt:
-        outcome = "interrupted"
-        raise
-    finally:
-        session.end_reading(is_interrupted=outcome == "interrupted")
-        context.close(outcome)
-        context.printer.leave()
-    if context.printer.lost_output:
-        context.printer.complain("write error: stdout")
-        return status or 1
-    return status
-
-
-class _Session:
-    def __init__(self, context: MakeContext, options: MakeOptions, hooks: Hooks) -> None:
-        self._context = context
-        self._options = options
-        self._hooks = hooks
-        self._loaded: LoadedMakefiles | None = None
-        self._build: MakeBuild | None = None
-
-    def run(self) -> int:
-        if self._options.files.count("-") > 1:
-            raise MakeError("Makefile from standard input specified twice.")
-        standard_input = b""
-        if "-" in self._options.files:
-            with open(0, "rb", closefd=False) as file:
-                standard_input = file.read(LARGEST_MAKEFILE + 1)
-        for restarts in range(_MOST_READINGS):
-            self._loaded = loaded = LoadedMakefiles(self._context, self._options.copy(), restarts, standard_input)
-            self._build = build = MakeBuild(self._context, loaded)
-            self._hooks.check(build)
-            if not build.remake_makefiles(is_first_reading=not restarts):
-                instead = self._hooks.instead_of_goals
-                return instead(loaded, build) if instead else build.make_goals()
-            self.end_reading(is_interrupted=False)
-            gc.collect()
-        raise MakeError(f"the makefiles have been remade {_MOST_READINGS:,} times, and are still out of date")
-
-    def end_reading(self, is_interrupted: bool) -> None:
-        loaded, build, self._loaded, self._build = self._loaded, self._build, None, None
-        if loaded and build and build.remaker.intermediates:
-            printer = self._context.printer
-            _remove_intermediates(build.remaker.intermediates, loaded.database, loaded.options, printer, is_interrupted)
-        if loaded and loaded.options.print_database:
-            self._context.printer.print(self._hooks.describe(loaded))
-
-
-def _remove_intermediates(
-    made: Iterable[Target], database: RuleDatabase, options: MakeOptions, printer: Printer, is_interrupted: bool
-) -> None:
-    if options.question or options.touch or database.all_secondary or (is_interrupted and options.dry):
-        return
-    removed = []
-    for target in made:
-        if target.precious or target.secondary or target.is_goal:
-            continue
-        try:
-            if not options.dry:
-                os.unlink(target.name)
-        except FileNotFoundError:
-            continue
-        except OSError as error:
-            printer.complain(f"unlink: {target.name}: {error.strerror}")
-        removed.append(target.name)
-    if is_interrupted:
-        for name in removed:
-            printer.complain(f"*** Deleting intermediate file '{name}'")
-    elif removed and not (options.silent or database.all_silent):
-        printer.print("rm " + " ".join(removed))
+    def _remove_intermediates(self, is_interrupted: bool) -> None:
+        options, database, printer = self._options, self._database, self._printer
+        if options.question or options.touch or database.all_secondary or (is_interrupted and options.dry):
+            return
+        removed = []
+        for target in self.remaker.intermediates:
+            if target.precious or target.secondary or target.is_goal:
+                continue
+            try:
+                if not options.dry:
+                    os.unlink(target.name)
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                printer.complain(f"unlink: {target.name}: {error.strerror}")
+            removed.append(target.name)
+        if is_interrupted:
+            for name in removed:
+                printer.complain(f"*** Deleting intermediate file '{name}'")
+        elif removed and not (options.silent or database.all_silent):
+            printer.print("rm " + " ".join(removed))

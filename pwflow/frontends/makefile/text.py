@@ -1,7 +1,7 @@
-"""Text as make sees it: bytes, with blanks between words, backslashes before special characters, and `%` patterns.
+"""Text as make sees it: bytes in logical lines, with blanks between words, backslash escapes and `%` patterns.
 
-Each byte above 127 is held as a lone surrogate. So no Unicode space ends a word, words sort as their bytes do, and
-the functions of `os` still find the right file.
+Each byte above 127 is held as a lone surrogate. So no Unicode space ends a word, words sort as their bytes do, and the
+functions of `os` still find the right file.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ BLANK = " \t"
 CLOSER = {"(": ")", "{": "}"}
 
 Pattern = tuple[str, str | None]
-"""What stands before and after the `%`. Without one, the whole text and None."""
+"""The text before and after a `%`. Without a `%`, the whole text and None."""
 
 
 def decode(data: bytes) -> str:
@@ -28,6 +28,7 @@ def encode(text: str) -> bytes:
 
 
 def from_system(text: str) -> str:
+    """Convert one of Python's strings, such as a path, to make's text. `to_system` does the reverse."""
     return text if text.isascii() else decode(os.fsencode(text))
 
 
@@ -47,6 +48,7 @@ def closing(text: str, start: int, opener: str) -> int:
 
 
 def after_reference(text: str, dollar: int) -> int:
+    """The index just after the variable reference that starts at `dollar`."""
     opener = text[dollar + 1 : dollar + 2]
     if opener not in CLOSER:
         return dollar + 2
@@ -59,7 +61,7 @@ def _any_of(characters: str) -> re.Pattern[str]:
 
 
 def find_unescaped(text: str, wanted: str, start: int = 0, outside_references: bool = False) -> tuple[str, int]:
-    """The first of these characters that no backslash protects, or -1; and the text less the protecting backslashes."""
+    """Find the first unescaped `wanted` character. Returns the text less the escapes passed, and the index or -1."""
     search = _any_of(wanted + "$" * outside_references).search
     while found := search(text, start):
         at = found.start()
@@ -78,7 +80,7 @@ def find_unescaped(text: str, wanted: str, start: int = 0, outside_references: b
 
 
 def ends_in_backslash(text: str) -> bool:
-    """Whether it would escape what follows."""
+    """Whether the text ends in a backslash that is not itself escaped."""
     return text.endswith("\\") and (len(text) - len(text.rstrip("\\"))) % 2 == 1
 
 
@@ -126,14 +128,11 @@ def replace_matching(before: str, after: str, replacement: Pattern, text: str) -
     return " ".join(results)
 
 
-# A makefile's logical lines, and the removal of their continuations and comments.
-
-
 Line = tuple[str, int]
 
 
 def logical_lines(text: str) -> Iterator[Line]:
-    """Each with the number of its first line. Continuations stay in, since recipes keep them."""
+    """Yield each logical line with the number of its first line. Continuations stay in, since recipes keep them."""
     begun: list[str] = []
     lines = text.removesuffix("\n").split("\n")
     for number, line in enumerate(lines, 1):
@@ -149,7 +148,7 @@ def logical_lines(text: str) -> Iterator[Line]:
 
 
 def joined(line: str, posix: bool) -> str:
-    """Each continuation becomes one blank. Only POSIX keeps the blanks before it."""
+    """Turn each continuation into one blank. Only POSIX keeps the blanks before it."""
     if "\n" not in line:
         return line
     pieces: list[str] = []
@@ -173,6 +172,6 @@ def without_comment(line: str) -> str:
 
 
 def first_word(line: str) -> tuple[str, str]:
-    """And what follows it, without leading blanks."""
+    """The first word, and the rest of the line without its leading blanks."""
     word, rest, *_ = *line.split(None, 1), "", ""
     return word, rest

@@ -51,7 +51,7 @@ def test_the_plain_search_finds_no_more(tmp_path, monkeypatch, seed):
     for _ in range(50):
         makefile, names = _makefile(random), [_name(random) for _ in range(random.choice([3, 10, 30]))]
         with monkeypatch.context() as patch:
-            patch.setattr(RuleFilter, "for_name", lambda self, _: (self.options, self.options))
+            patch.setattr(RuleFilter, "for_name", lambda self, _: (self.candidates, self.candidates))
             expected = _found(makefile, names)
         assert _found(makefile, names) == expected, makefile
         matches += len(expected)

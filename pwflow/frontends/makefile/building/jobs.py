@@ -1,4 +1,4 @@
-"""Expands a target's recipe into the commands of a job."""
+"""Expands a target's recipe into a job: its commands and their environment."""
 
 from __future__ import annotations
 
@@ -32,87 +32,19 @@ if TYPE_CHECKING:
     from pwflow.state.claims import Claim
 
 
-# The environment of a recipe.
-
-
 _FLAGS = ("MAKEFLAGS", "GNUMAKEFLAGS", "MAKE_TERMOUT", "MAKE_TERMERR")
-
-
-class Exports:
-    """Most of it is the same for every job, and is worked out once for each state of the global variables."""
-
-    def __init__(self, expander: Expander, level: int) -> None:
-        self._expander = expander
-        self._variables = expander.variables
-        self._level = level
-        self._edition = -1
-        self._fixed: Environment = {}
-        self._varying: Table = {}
-        self._given: list[str] = []
-
-    def environment(self) -> tuple[Environment, list[str]]:
-        """For the expander's present scope. With it come the names that a makefile or the command line has set."""
-        if self._edition != self._variables.edition:
-            self._sort_globals()
-        environment, varying, given = self._fixed.copy(), self._varying, self._given
-        if own := self._own_variables():
-            varying, given = varying | own, [*given, *own]
-        for name, variable in varying.items():
-            value = variable.value if _is_fixed(variable) else self._expander.expand_variable(name, variable)
-            environment[encode(name)] = encode(value)
-        environment[b"MAKELEVEL"] = b"%d" % (self._level + 1)
-        return environment, given
-
-    def _sort_globals(self) -> None:
-        self._edition = self._variables.edition
-        exported = {name: found for name, found in self._variables.table.items() if self._is_exported(name, found)}
-        self._fixed = {b"SHELL": os.environb[b"SHELL"]} if b"SHELL" in os.environb else {}
-        self._fixed |= {encode(name): encode(found.value) for name, found in exported.items() if _is_fixed(found)}
-        self._varying = {name: found for name, found in exported.items() if not _is_fixed(found)}
-        inherited = (ENVIRONMENT, ENVIRONMENT_OVERRIDE)
-        self._given = [name for name, found in exported.items() if found.origin not in inherited and name not in _FLAGS]
-
-    def _own_variables(self) -> Table:
-        own: Table = {}
-        scope: Scope | None = self._expander.scope
-        while scope and scope.outer:
-            if isinstance(scope.table, dict):
-                for name, variable in scope.table.items():
-                    if name not in own and self._is_exported(name, variable):
-                        own[name] = variable
-            scope = scope.outer
-        return own
-
-    def _is_exported(self, name: str, variable: Variable) -> bool:
-        export = variable.export
-        if export is None and name in self._variables.table:
-            export = self._variables.table[name].export
-        if export is not None:
-            return export
-        if variable.origin in (DEFAULT, AUTOMATIC) or not (name.isidentifier() and name.isascii()):
-            return False
-        if name == "MAKEFILES":
-            return True
-        return self._variables.export_all or variable.origin in (COMMAND_LINE, ENVIRONMENT, ENVIRONMENT_OVERRIDE)
-
-
-def _is_fixed(variable: Variable) -> bool:
-    """What came from the environment goes back as it came."""
-    if variable.appends:
-        return False
-    return not (variable.recursive and "$" in variable.value) or variable.origin in (ENVIRONMENT, ENVIRONMENT_OVERRIDE)
-
-
 _PREFIXES = " \t@-+"
 
 
 class JobCommand(NamedTuple):
+    """One line of an expanded recipe. `echo` is what to print before it runs."""
+
     echo: str | None
     argv: list[str]
-    """Empty if it is only to be echoed."""
+    """Empty for a line that is only echoed."""
     may_fail: bool
     recursive: bool
-    """It runs under -n, -t and -q too, and is let into the jobserver."""
+    """True if the command runs under -n, -t and -q too, and inherits the jobserver."""
     place: Place | None
 
     def describe(self, target: str) -> str:
@@ -120,6 +52,8 @@ class JobCommand(NamedTuple):
 
 
 class MakeJob:
+    """One run of a target's recipe."""
+
     held: HeldOutput | None = None
     environment: Environment
     given: list[str]
@@ -128,14 +62,14 @@ class MakeJob:
     """The variables that went into its commands, exported or not, and whose names speak of a secret."""
     runs_make = is_all_recursive = False
     has_more = False
-    """-n, -t or -q keeps some of its commands from running."""
+    """True if -n, -t or -q keeps some of the commands from running."""
     is_optional = False
-    """It is for a makefile that may as well be missing, so its failure goes unmentioned."""
+    """True if the job is for an optional makefile, so that its failure is not reported."""
     succeeded = False
     frame: Any = None
     claim: Claim | None = None
     must_wait = False
-    """Another recipe is at work on one of its files. It is not run, and its target is judged anew after the wait."""
+    """True if another recipe is writing one of the files. The job is then not run, and its target is checked again."""
 
     def __init__(self, target: Target, recipe: Recipe, reason: str) -> None:
         self.target = target
@@ -162,12 +96,12 @@ class MakeJob:
 
     @property
     def owners(self) -> list[Target]:
-        """What others name as a prerequisite when they need this job."""
+        """The targets that other rules name as a prerequisite when they need this job."""
         return [target.entry_of or target for target in (self.target, *(self.target.siblings or ()))]
 
     @property
     def needs(self) -> list[Target]:
-        """Its prerequisites, and theirs where one only groups others."""
+        """The target's prerequisites, and theirs where one has no recipe."""
         found: dict[Target, None] = {}
         pending = [self.target]
         while pending:
@@ -193,11 +127,12 @@ class JobExpander:
         self._database = database
         self._expander = expander
         self._scopes = scopes
-        self._exports = Exports(expander, level)
+        self._exports = _Exports(expander, level)
         self._program = program
         self._has_cluster = has_cluster
 
     def expand(self, job: MakeJob, recipe: Recipe, newer: list[Target], options: MakeOptions) -> None:
+        """Fill in the job's commands and environment. `newer` is the value of `$?`."""
         expander, target = self._expander, job.target
         outer = expander.scope, expander.place, expander.printer.streams
         expander.scope = Scope(AutomaticVariables(self._database, target, newer), self._scopes.of(target))
@@ -232,7 +167,7 @@ class JobExpander:
             expander.values_used = None
 
     def _isolate_makes(self, job: MakeJob) -> None:
-        """A host may have its pwflow elsewhere, unless `$(MAKE)` is a path."""
+        """Shield nested makes from PYTHONPATH. A host may have its pwflow elsewhere, unless `$(MAKE)` is a path."""
         program = self._program
         is_path = program.startswith("/")
         if is_path or (job.runs_make and not (job.properties and self._has_cluster)):
@@ -302,7 +237,7 @@ def _prefixes(text: str) -> str:
 
 
 def _joined_in_references(line: str) -> str:
-    """The shell gets a recipe's continuations, but a function does not."""
+    """Remove the continuations within references, since the shell gets them but a function does not."""
     pieces, start = [], 0
     while found := re.compile(r"\$[({]").search(line, start):
         end = after_reference(line, found.start())
@@ -310,3 +245,68 @@ def _joined_in_references(line: str) -> str:
         pieces += [line[start : found.start()], inside]
         start = end
     return "".join(pieces) + line[start:]
+
+
+class _Exports:
+    """Builds recipes' environments. The part that all jobs share is worked out once for each state of the globals."""
+
+    def __init__(self, expander: Expander, level: int) -> None:
+        self._expander = expander
+        self._variables = expander.variables
+        self._level = level
+        self._edition = -1
+        self._fixed: Environment = {}
+        self._varying: Table = {}
+        self._given: list[str] = []
+
+    def environment(self) -> tuple[Environment, list[str]]:
+        """The environment for the expander's scope, and the names in it that a makefile or the command line has set."""
+        if self._edition != self._variables.edition:
+            self._sort_globals()
+        environment, varying, given = self._fixed.copy(), self._varying, self._given
+        if own := self._own_variables():
+            varying, given = varying | own, [*given, *own]
+        for name, variable in varying.items():
+            value = variable.value if _is_fixed(variable) else self._expander.expand_variable(name, variable)
+            environment[encode(name)] = encode(value)
+        environment[b"MAKELEVEL"] = b"%d" % (self._level + 1)
+        return environment, given
+
+    def _sort_globals(self) -> None:
+        self._edition = self._variables.edition
+        exported = {name: found for name, found in self._variables.table.items() if self._is_exported(name, found)}
+        self._fixed = {b"SHELL": os.environb[b"SHELL"]} if b"SHELL" in os.environb else {}
+        self._fixed |= {encode(name): encode(found.value) for name, found in exported.items() if _is_fixed(found)}
+        self._varying = {name: found for name, found in exported.items() if not _is_fixed(found)}
+        inherited = (ENVIRONMENT, ENVIRONMENT_OVERRIDE)
+        self._given = [name for name, found in exported.items() if found.origin not in inherited and name not in _FLAGS]
+
+    def _own_variables(self) -> Table:
+        own: Table = {}
+        scope: Scope | None = self._expander.scope
+        while scope and scope.outer:
+            if isinstance(scope.table, dict):
+                for name, variable in scope.table.items():
+                    if name not in own and self._is_exported(name, variable):
+                        own[name] = variable
+            scope = scope.outer
+        return own
+
+    def _is_exported(self, name: str, variable: Variable) -> bool:
+        export = variable.export
+        if export is None and name in self._variables.table:
+            export = self._variables.table[name].export
+        if export is not None:
+            return export
+        if variable.origin in (DEFAULT, AUTOMATIC) or not (name.isidentifier() and name.isascii()):
+            return False
+        if name == "MAKEFILES":
+            return True
+        return self._variables.export_all or variable.origin in (COMMAND_LINE, ENVIRONMENT, ENVIRONMENT_OVERRIDE)
+
+
+def _is_fixed(variable: Variable) -> bool:
+    """Whether a value is exported without expansion, as is all that came from the environment."""
+    if variable.appends:
+        return False
+    return not (variable.recursive and "$" in variable.value) or variable.origin in (ENVIRONMENT, ENVIRONMENT_OVERRIDE)

@@ -1,4 +1,4 @@
-"""make's test of freshness: the steps by which one target is brought up to date, once its prerequisites are."""
+"""Brings targets up to date in make's order: `Walk` traverses them, `Updater` checks each, and `Remaker` acts."""
 
 from __future__ import annotations
 
@@ -31,27 +31,25 @@ from pwflow.frontends.makefile.rules.database import (
 from pwflow.frontends.makefile.rules.files import SECOND, FileFinder
 from pwflow.frontends.makefile.rules.implicit import ImplicitSearch
 
-# Goes through the targets depth first, and hands out one job after another.
-#
-# Each target's update is a generator, so no chain is too long. It yields a target to have it visited, a list of targets
-# to wait for them, or a job. While it waits the walk goes on. If each job ends before the next is asked for, nothing
-# ever waits, and the order is that of a serial make.
-
-
+DONE, OUT_OF_DATE, FAILED = range(3)
+"""A make's exit statuses."""
 Steps = Iterator[Target | list[Target] | MakeJob]
 
 
 class Goal:
+    """A target to make. A makefile is not announced as up to date or as not remade, nor an optional one's errors."""
+
     has_run_commands = False
 
     def __init__(self, target: Target, is_announced: bool = True, is_optional: bool = False) -> None:
-        """A makefile is not announced as up to date, or as not remade. If it is optional, nor are its errors."""
         self.target = target
         self.is_announced = is_announced
         self.is_optional = is_optional
 
 
 class _Frame:
+    """A target whose update is under way. `unmet` counts the targets that it waits for."""
+
     __slots__ = ("steps", "target", "goal", "unmet")
 
     def __init__(self, steps: Steps, target: Target, goal: Goal) -> None:
@@ -62,8 +60,15 @@ class _Frame:
 
 
 class Walk:
+    """Goes through the targets depth first, and hands out one job after another.
+
+    Each target's update is a generator, so no chain is too long. It yields a target to have it visited, a list of
+    targets to wait for them, or a job. While one update waits, the walk goes on. If each job ends before the next is
+    asked for, nothing ever waits, and the order is that of a serial make.
+    """
+
     goal: Goal
-    """The one for whose sake the present step is taken."""
+    """The goal for which the present step is taken."""
 
     def __init__(self, goals: list[Goal], reach: Callable[[Goal], Steps], update: Callable[[Target], Steps]) -> None:
         self._update = update
@@ -72,7 +77,7 @@ class Walk:
         self.is_stopped = False
 
     def next_job(self) -> MakeJob | None:
-        """None if every update is over or waits."""
+        """The next job, or None if every update is over or waits."""
         stack = self._stack
         while (stack or self._next) and not self.is_stopped:
             if not stack:
@@ -104,11 +109,11 @@ class Walk:
         return frame.unmet > 0
 
     def resume(self, job: MakeJob) -> None:
-        """The job was not run, and its update goes on."""
+        """Go on with the update of a job that has waited for another recipe, and was not run."""
         self._next.append(job.frame)
 
     def job_ended(self, job: MakeJob) -> None:
-        """A job that is run is its update's last request."""
+        """Finish the job's update, since a job that is run is the last thing that an update yields."""
         self.goal = job.frame.goal
         next(job.frame.steps, None)
         self._finish(job.target)
@@ -122,20 +127,206 @@ class Walk:
         target.waiters = None
 
 
-# What is done about a target that is out of date: its job, or what -n, -t and -q put in its place.
+class _Probe(Target):
+    """Stands for an intermediate file, which is made only if something that it is made from calls for that."""
+
+    def __init__(self, subject: Target) -> None:
+        super().__init__(subject.name)
+        self.subject = subject
 
 
-DONE, OUT_OF_DATE, FAILED = range(3)
-"""Exit statuses."""
+class Updater:
+    """make's test of freshness: the steps that visit a target's prerequisites and compare their mtimes with its own."""
+
+    def __init__(
+        self, database: RuleDatabase, files: FileFinder, search: ImplicitSearch, remaker: Remaker, printer: Printer
+    ) -> None:
+        self._database = database
+        self._files = files
+        self._search = search
+        self._remaker = remaker
+        self._printer = printer
+        self._now = time.time_ns()
+        self.saw_future = False
+
+    def examine(self, target: Target) -> Target:
+        """Find the target's file and its rule. Returns the target that stands for it, which may be its alias."""
+        if target.mtime is None:
+            mtime = self._files.mtime(target)
+            if self._remaker.recipes_begun:
+                target.examined_after = self._remaker.recipes_begun
+            if mtime > self._now:
+                self._note_future(target, mtime)
+            if mtime != MISSING and target.intermediate and not target.searched:
+                target.intermediate = False
+        if target.alias:
+            target.alias.parent = target.alias.parent or target.parent
+            return self.examine(target.alias)
+        if not (target.recipe or target.entries):
+            if not (target.phony or target.searched):
+                self._search.find_recipe(target)
+            if not (target.recipe or target.is_target) and (default := self._database.targets.get(".DEFAULT")):
+                target.recipe = default.recipe
+        if not (target.edges or target.recipe or target.entries or target.maker or target.mtime == MISSING):
+            if not self._remaker.marks.is_unfinished(target):
+                target.state = FINISHED
+        return target
+
+    def _note_future(self, target: Target, mtime: int) -> None:
+        self._now = time.time_ns()
+        if self._now < mtime < NEWEST and not self.saw_future:
+            self.saw_future = True
+            ahead = (mtime - self._now) / SECOND
+            shown = f"{ahead:.0f}" if ahead >= 99 else f"{ahead:.2g}"
+            self._printer.complain(f"Warning: File '{target.path}' has modification time {shown} s in the future")
+
+    def update(self, target: Target) -> Steps:
+        if isinstance(target, _Probe):
+            return self._look_through(target)
+        return self._update_entries(target, target.entries) if target.entries else self._update(target)
+
+    def _update_entries(self, head: Target, entries: list[Target]) -> Steps:
+        """Update a double-colon target. Each of its rules judges by the file as it was before any of them ran."""
+        is_unfinished = self._remaker.marks.is_unfinished(head, entries[0].recipe)
+        for entry in entries:
+            if not entry.maker:
+                entry.mtime, entry.path, entry.parent = head.mtime, head.path, head.parent
+                entry.is_unfinished = is_unfinished or None
+            if self.examine(entry).state == UNVISITED:
+                head.is_open = True
+                yield entry
+                yield [entry]
+            head.failed |= entry.failed
+            if head.failed and not self._remaker.options.keep_going:
+                break
+        head.recipe = entries[0].recipe
+        for entry in entries:
+            if entry.was_made:
+                head.was_made = True
+                head.changed |= entry.changed
+                head.mtime, head.path = entry.mtime, entry.path
+
+    def _update(self, target: Target) -> Steps:
+        remaker, own = self._remaker, _mtime(target)
+        if own != MISSING and (target.low_resolution or target.name[-1] == ")"):
+            own = self._to_end_of_second(target, own)
+        is_stale = own == MISSING or remaker.is_forced(target)
+        needs: list[Edge] = []
+        for owner in () if target.maker else (target, *(target.siblings or ())):
+            needs += yield from self._visit(target, owner.edges, own)
+        is_stale = is_stale or _calls_for_update(needs, own)
+        if not is_stale and (busy := [need for need, _ in needs if need.state == BUSY]):
+            yield busy
+            is_stale = _calls_for_update(needs, own)
+        for need, _ in needs[:] if is_stale else ():
+            subject = need.subject if isinstance(need, _Probe) else need
+            if subject.intermediate and (remaker.options.keep_going or not needs[-1][0].failed) and not need.failed:
+                needs.append((subject, ORDER_ONLY))
+                if subject.failed_quietly:
+                    remaker.recall_failure(subject, target)
+                if subject.state == UNVISITED:
+                    subject.parent = target
+                    yield subject
+        if busy := [need for need, _ in needs if need.state == BUSY]:
+            yield busy
+        if target.maker:
+            yield [target.maker]
+            target.failed, target.was_made = target.maker.failed, True
+        elif any(need.failed for need, _ in needs):
+            remaker.give_up(target)
+        elif not target.recipe and remaker.marks.is_unfinished(target):
+            yield from remaker.await_maker(target)
+        elif is_stale or (target.entry_of and not target.edges):
+            if target.recipe or own == MISSING or any(_has_changed(need) for need, _ in needs):
+                newer = partial(self._newer, target)
+                yield from remaker.remake(target, own, newer, partial(_calls_for_update, needs))
+
+    def _visit(self, target: Target, edges: list[Edge], own: int) -> Generator[Target, Any, list[Edge]]:
+        """Visit the prerequisites. Returns those that have to be waited for and compared."""
+        needs = []
+        for edge in edges[:]:
+            need, kind = edge
+            # Behind a missing intermediate file, even one that exists is only looked through, as make does it.
+            is_behind = own == NEWEST and need.intermediate
+            if need.state == UNVISITED and not need.is_open:
+                need.parent = target
+                need = self.examine(need)
+            need = need.alias or need
+            if (need.intermediate or is_behind) and not (need.phony or need.is_open or _mtime(need) > own):
+                need.probe = need.probe or _Probe(need)
+                need = need.probe
+            if need.is_open:
+                self._printer.complain(f"Circular {target.name} <- {need.name} dependency dropped.")
+                edges.remove(edge)
+                continue
+            if need.failed_quietly:
+                self._remaker.recall_failure(need, target)
+            if need.state == UNVISITED and not (need.intermediate and not need.phony):
+                yield need
+            needs.append((need, kind))
+            if need.failed and not self._remaker.options.keep_going:
+                break
+        return needs
+
+    def _look_through(self, probe: _Probe) -> Steps:
+        """Give a probe the newest mtime of all that its intermediate file would be made from."""
+        subject = probe.subject
+        needs: list[Edge] = []
+        for entry in subject.entries or [subject]:
+            needs += yield from self._visit(subject, entry.edges, NEWEST)
+        yield [need for need, _ in needs]
+        times = [NEWEST if need.mtime == MISSING else _mtime(need) for need, kind in needs if kind != ORDER_ONLY]
+        probe.mtime = max(OLDEST, _mtime(subject), *times)
+        probe.failed = any(need.failed for need, _ in needs)
+        if any(need.failed_quietly for need, _ in needs):
+            probe.failed_quietly, probe.edges = True, needs
+
+    def _to_end_of_second(self, target: Target, mtime: int) -> int:
+        if not OLDEST < mtime < NEWEST:
+            return mtime
+        if mtime % SECOND:
+            self._printer.complain(
+                f"*** Warning: .LOW_RESOLUTION_TIME file '{target.path}' has a high resolution time stamp"
+            )
+        return mtime - mtime % SECOND + SECOND - 1
+
+    def _newer(self, target: Target, own: int) -> list[Target]:
+        needs = distinct_needs(target.edges)
+        if own == MISSING or self._remaker.is_forced(target):
+            return needs
+        return [
+            need
+            for need in needs
+            if _mtime(need) > own
+            or (need.mtime == MISSING and not need.intermediate)
+            or (need.changed and need.parent is target)
+        ]
+
+
+def _mtime(target: Target) -> int:
+    return MISSING if target.mtime is None else target.mtime
+
+
+def _has_changed(need: Target) -> bool:
+    return need.changed or need.mtime == MISSING
+
+
+def _calls_for_update(needs: list[Edge], own: int) -> bool:
+    for need, kind in needs:
+        if kind != ORDER_ONLY and need.state != BUSY and (need.mtime == MISSING or _mtime(need) > own):
+            return True
+    return False
 
 
 class Remaker:
+    """Acts on a target that is out of date: it yields the job, or does what -n, -t and -q put in its place."""
+
     walk: Walk
     options: MakeOptions
-    """Those that hold for the present goal."""
+    """The options that hold for the present goal."""
     before_complaint: Callable[[], object]
-    rehearsed: dict[Target, str] | None = None
-    """If set, it gets the reasons, and nothing is done."""
+    stale_reasons: dict[Target, str] | None = None
+    """If set, this collects the reason why each recipe would run, and nothing is done."""
 
     def __init__(
         self, database: RuleDatabase, files: FileFinder, jobs: JobExpander, printer: Printer, marks: TargetMarks
@@ -147,7 +338,7 @@ class Remaker:
         self.marks = marks
         self.status = DONE
         self.intermediates: dict[Target, None] = {}
-        """Those that have been made."""
+        """The intermediate files that have been made."""
         self.recipes_begun = 0
         self._begun: set[Target] = set()
         """The double-colon targets of which a recipe has been run."""
@@ -158,11 +349,11 @@ class Remaker:
     def remake(
         self, target: Target, own: int, newer: Callable[[int], list[Target]], is_stale: Callable[[int], bool]
     ) -> Steps:
-        """`newer` and `is_stale` compare the prerequisites with an mtime. `own` is the target's."""
+        """Remake a target whose mtime is `own`. `newer` and `is_stale` compare its prerequisites with an mtime."""
         before, found_at, target.path = target.mtime, target.path, target.name
         target.was_made = True
-        if target.recipe and self.rehearsed is not None:
-            self.rehearsed[target.entry_of or target] = self._explain(target, newer(own))
+        if target.recipe and self.stale_reasons is not None:
+            self.stale_reasons[target.entry_of or target] = self._explain(target, newer(own))
             target.mtime = NEWEST
         elif target.recipe:
             while not (yield from self._make(target, target.recipe, newer(own), is_stale)):
@@ -176,7 +367,7 @@ class Remaker:
     def _make(
         self, target: Target, recipe: Recipe, newer: list[Target], is_stale: Callable[[int], bool]
     ) -> Generator[MakeJob, None, bool]:
-        """Returns False if it has only waited for another recipe."""
+        """Claim the target and run its recipe. Returns False if it has only waited for another recipe."""
         if self.options.touch and not any(map(is_recursive, recipe.lines)):
             target.siblings = None  # each is touched for itself
         job = MakeJob(target, recipe, self._explain(target, newer))
@@ -188,11 +379,11 @@ class Remaker:
             if job.claim and not job.claim.is_redo and self._was_made_by_another(target, is_stale):
                 self.marks.end(job, "withdrawn")
                 return True
-        yield from self._follow(job, recipe, newer)
+        yield from self._run_recipe(job, recipe, newer)
         return not job.must_wait
 
     def _was_made_by_another(self, target: Target, is_stale: Callable[[int], bool]) -> bool:
-        """make judges by the mtime that it saw first, also where one of its own recipes has since made the file."""
+        """Whether another make has just made the target. If one of our own recipes did, make goes by the old mtime."""
         head = target.entry_of
         if target.phony or self.options.always_make or (head and (head in self._begun or not target.edges)):
             return False
@@ -207,8 +398,8 @@ class Remaker:
         return not is_stale(mtime)
 
     def await_maker(self, target: Target) -> Steps:
-        """For an unfinished file that has no recipe here."""
-        if self.rehearsed is not None or self.options.is_pretending:
+        """Wait for another make to finish a marked file that has no recipe here, and fail if none does."""
+        if self.stale_reasons is not None or self.options.is_pretending:
             if self.options.touch and target.is_goal and not self.options.dry:
                 self.marks.accept(target)
             return
@@ -235,7 +426,7 @@ class Remaker:
             return "its rule always applies"
         return f"{newer[0].path}{f' and {len(newer) - 1} more' * (len(newer) > 1)} changed"
 
-    def _follow(self, job: MakeJob, recipe: Recipe, newer: list[Target]) -> Generator[MakeJob, None, None]:
+    def _run_recipe(self, job: MakeJob, recipe: Recipe, newer: list[Target]) -> Generator[MakeJob, None, None]:
         options, goal, target = self.options, self.walk.goal, job.target
         job.is_optional = goal.is_optional
         self.recipes_begun += 1
@@ -304,7 +495,7 @@ class Remaker:
             self.walk.is_stopped |= status == FAILED and not self.options.keep_going
 
     def give_up(self, target: Target) -> None:
-        """One of its prerequisites has failed."""
+        """Fail a target because one of its prerequisites has failed."""
         options = self.options
         target.failed, target.failed_quietly = True, self.walk.goal.is_optional
         is_goal = (target.entry_of or target) is self.walk.goal.target
@@ -312,7 +503,7 @@ class Remaker:
             self._printer.complain(f"Target '{target.name}' not remade because of errors.")
 
     def recall_failure(self, target: Target, parent: Target | None) -> None:
-        """It failed for an optional makefile, and nothing was said. Now it may matter."""
+        """Report a failure that went unreported for an optional makefile, now that another goal needs the target."""
         if self.walk.goal.is_optional:
             return
         while True:
@@ -331,191 +522,3 @@ class Remaker:
                 raise MakeError(text)
             self._printer.complain(f"*** {text}.")
         self._fail(target, FAILED)
-
-
-class _Probe(Target):
-    """Stands for an intermediate file, which is made only if something that it is made from calls for that."""
-
-    def __init__(self, subject: Target) -> None:
-        super().__init__(subject.name)
-        self.subject = subject
-
-
-class Updater:
-    def __init__(
-        self, database: RuleDatabase, files: FileFinder, search: ImplicitSearch, remaker: Remaker, printer: Printer
-    ) -> None:
-        self._database = database
-        self._files = files
-        self._search = search
-        self._remaker = remaker
-        self._printer = printer
-        self._now = time.time_ns()
-        self.saw_future = False
-
-    def examine(self, target: Target) -> Target:
-        """Find its file and its rule. Returns the target that stands for it."""
-        if target.mtime is None:
-            mtime = self._files.mtime(target)
-            if self._remaker.recipes_begun:
-                target.examined_after = self._remaker.recipes_begun
-            if mtime > self._now:
-                self._note_future(target, mtime)
-            if mtime != MISSING and target.intermediate and not target.searched:
-                target.intermediate = False
-        if target.alias:
-            target.alias.parent = target.alias.parent or target.parent
-            return self.examine(target.alias)
-        if not (target.recipe or target.entries):
-            if not (target.phony or target.searched):
-                self._search.find_recipe(target)
-            if not (target.recipe or target.is_target) and (default := self._database.targets.get(".DEFAULT")):
-                target.recipe = default.recipe
-        if not (target.edges or target.recipe or target.entries or target.maker or target.mtime == MISSING):
-            if not self._remaker.marks.is_unfinished(target):
-                target.state = FINISHED
-        return target
-
-    def _note_future(self, target: Target, mtime: int) -> None:
-        self._now = time.time_ns()
-        if self._now < mtime < NEWEST and not self.saw_future:
-            self.saw_future = True
-            ahead = (mtime - self._now) / SECOND
-            shown = f"{ahead:.0f}" if ahead >= 99 else f"{ahead:.2g}"
-            self._printer.complain(f"Warning: File '{target.path}' has modification time {shown} s in the future")
-
-    def update(self, target: Target) -> Steps:
-        if isinstance(target, _Probe):
-            return self._look_through(target)
-        return self._update_entries(target, target.entries) if target.entries else self._update(target)
-
-    def _update_entries(self, head: Target, entries: list[Target]) -> Steps:
-        """Each double-colon rule judges by the file as it was before any of them ran."""
-        is_unfinished = self._remaker.marks.is_unfinished(head, entries[0].recipe)
-        for entry in entries:
-            if not entry.maker:
-                entry.mtime, entry.path, entry.parent = head.mtime, head.path, head.parent
-                entry.is_unfinished = is_unfinished or None
-            if self.examine(entry).state == UNVISITED:
-                head.is_open = True
-                yield entry
-                yield [entry]
-            head.failed |= entry.failed
-            if head.failed and not self._remaker.options.keep_going:
-                break
-        head.recipe = entries[0].recipe
-        for entry in entries:
-            if entry.was_made:
-                head.was_made = True
-                head.changed |= entry.changed
-                head.mtime, head.path = entry.mtime, entry.path
-
-    def _update(self, target: Target) -> Steps:
-        remaker, own = self._remaker, _mtime(target)
-        if own != MISSING and (target.low_resolution or target.name[-1] == ")"):
-            own = self._to_end_of_second(target, own)
-        is_stale = own == MISSING or remaker.is_forced(target)
-        needs: list[Edge] = []
-        for owner in () if target.maker else (target, *(target.siblings or ())):
-            needs += yield from self._visit(target, owner.edges, own)
-        is_stale = is_stale or _calls_for_update(needs, own)
-        if not is_stale and (busy := [need for need, _ in needs if need.state == BUSY]):
-            yield busy
-            is_stale = _calls_for_update(needs, own)
-        for need, _ in needs[:] if is_stale else ():
-            subject = need.subject if isinstance(need, _Probe) else need
-            if subject.intermediate and (remaker.options.keep_going or not needs[-1][0].failed) and not need.failed:
-                needs.append((subject, ORDER_ONLY))
-                if subject.failed_quietly:
-                    remaker.recall_failure(subject, target)
-                if subject.state == UNVISITED:
-                    subject.parent = target
-                    yield subject
-        if busy := [need for need, _ in needs if need.state == BUSY]:
-            yield busy
-        if target.maker:
-            yield [target.maker]
-            target.failed, target.was_made = target.maker.failed, True
-        elif any(need.failed for need, _ in needs):
-            remaker.give_up(target)
-        elif not target.recipe and remaker.marks.is_unfinished(target):
-            yield from remaker.await_maker(target)
-        elif is_stale or (target.entry_of and not target.edges):
-            if target.recipe or own == MISSING or any(_has_changed(need) for need, _ in needs):
-                newer = partial(self._newer, target)
-                yield from remaker.remake(target, own, newer, partial(_calls_for_update, needs))
-
-    def _visit(self, target: Target, edges: list[Edge], own: int) -> Generator[Target, Any, list[Edge]]:
-        """Returns what has to be waited for and compared."""
-        needs = []
-        for edge in edges[:]:
-            need, kind = edge
-            # Behind a missing intermediate file, even one that exists is only looked through, as make does it.
-            is_behind = own == NEWEST and need.intermediate
-            if need.state == UNVISITED and not need.is_open:
-                need.parent = target
-                need = self.examine(need)
-            need = need.alias or need
-            if (need.intermediate or is_behind) and not (need.phony or need.is_open or _mtime(need) > own):
-                need.probe = need.probe or _Probe(need)
-                need = need.probe
-            if need.is_open:
-                self._printer.complain(f"Circular {target.name} <- {need.name} dependency dropped.")
-                edges.remove(edge)
-                continue
-            if need.failed_quietly:
-                self._remaker.recall_failure(need, target)
-            if need.state == UNVISITED and not (need.intermediate and not need.phony):
-                yield need
-            needs.append((need, kind))
-            if need.failed and not self._remaker.options.keep_going:
-                break
-        return needs
-
-    def _look_through(self, probe: _Probe) -> Steps:
-        subject = probe.subject
-        needs: list[Edge] = []
-        for entry in subject.entries or [subject]:
-            needs += yield from self._visit(subject, entry.edges, NEWEST)
-        yield [need for need, _ in needs]
-        times = [NEWEST if need.mtime == MISSING else _mtime(need) for need, kind in needs if kind != ORDER_ONLY]
-        probe.mtime = max(OLDEST, _mtime(subject), *times)
-        probe.failed = any(need.failed for need, _ in needs)
-        if any(need.failed_quietly for need, _ in needs):
-            probe.failed_quietly, probe.edges = True, needs
-
-    def _to_end_of_second(self, target: Target, mtime: int) -> int:
-        if not OLDEST < mtime < NEWEST:
-            return mtime
-        if mtime % SECOND:
-            self._printer.complain(
-                f"*** Warning: .LOW_RESOLUTION_TIME file '{target.path}' has a high resolution time stamp"
-            )
-        return mtime - mtime % SECOND + SECOND - 1
-
-    def _newer(self, target: Target, own: int) -> list[Target]:
-        needs = distinct_needs(target.edges)
-        if own == MISSING or self._remaker.is_forced(target):
-            return needs
-        return [
-            need
-            for need in needs
-            if _mtime(need) > own
-            or (need.mtime == MISSING and not need.intermediate)
-            or (need.changed and need.parent is target)
-        ]
-
-
-def _mtime(target: Target) -> int:
-    return MISSING if target.mtime is None else target.mtime
-
-
-def _has_changed(need: Target) -> bool:
-    return need.changed or need.mtime == MISSING
-
-
-def _calls_for_update(needs: list[Edge], own: int) -> bool:
-    for need, kind in needs:
-        if kind != ORDER_ONLY and need.state != BUSY and (need.mtime == MISSING or _mtime(need) > own):
-            return True
-    return False

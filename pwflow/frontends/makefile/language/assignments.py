@@ -1,4 +1,4 @@
-"""Recognises an assignment, and carries it out."""
+"""Parses variable assignments, and carries them out."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MODIFIERS = ("export", "override", "private")
 
 
 class VariableAssignment(NamedTuple):
-    """`define` and `undefine` stand as the operator, with the rest of their line as the name."""
+    """A parsed assignment. For `define` and `undefine`, that word is the operator and the rest of the line the name."""
 
     name: str
     operator: str
@@ -56,7 +56,7 @@ def parse_with_modifiers(text: str) -> VariableAssignment | None:
 
 
 def name_of(expander: Expander, text: str, trimmed: bool = False) -> str:
-    """Blanks that a reference yields belong to the name: `$(space) :=` is an idiom."""
+    """Expand a variable's name. Blanks that a reference yields belong to it, since `$(space) :=` is an idiom."""
     name = expander.expand(text)
     name = name.strip(SPACE) if trimmed else name
     if not name:
@@ -67,7 +67,7 @@ def name_of(expander: Expander, text: str, trimmed: bool = False) -> str:
 def assign(
     expander: Expander, assignment: VariableAssignment, place: Place | None, table: Table | None = None
 ) -> Variable:
-    """The name is taken as it stands. `table` is a target's or a pattern's, and heads the expander's scope."""
+    """Carry out an assignment whose name is expanded. `table` is a target's or a pattern's, and heads the scope."""
     name, operator, value, origin, export, private = assignment
     recursive, appends, variable = True, False, None
     if operator in (":=", "::="):

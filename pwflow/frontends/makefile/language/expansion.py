@@ -1,4 +1,8 @@
-"""Variables, the chain of scopes in which they are looked up, and which definition beats which."""
+"""Variables, their scopes, and the expansion of text that refers to them.
+
+Each text is parsed only once, since the same recipes and variables come again and again. A syntax error counts only
+when expansion reaches it.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +15,16 @@ from pwflow.frontends.makefile.output import MakeError, Printer
 from pwflow.frontends.makefile.text import CLOSER, SPACE, closing, substitute_endings
 
 DEFAULT, ENVIRONMENT, FILE, ENVIRONMENT_OVERRIDE, COMMAND_LINE, OVERRIDE, AUTOMATIC = range(7)
-"""Origins. A definition replaces one of the same or a lower origin."""
+"""The origins of variables. A definition replaces one of the same or a lower origin."""
 ORIGINS = ("default", "environment", "file", "environment override", "command line", "override", "automatic")
 
 
 class Variable:
     export: bool | None = None
-    """None leaves it to the origin and to a bare `export`."""
+    """Whether recipes get the variable. None leaves that to its origin and to a bare `export`."""
     private = False
     appends = False
-    """A target's `+=`: its value follows whatever the name has further out."""
+    """True for a target's `+=`, whose value is appended to whatever the name has in outer scopes."""
     is_expanding = False
 
     def __init__(self, value: str, origin: int, recursive: bool = False, place: Place | None = None) -> None:
@@ -38,17 +42,21 @@ class Lookup(Protocol):
 
 
 class Scope:
+    """One link in the chain of tables in which a name is looked up.
+
+    With `inherits`, the outer links belong to another target or are global, so their `private` variables are hidden.
+    """
+
     __slots__ = ("table", "outer", "inherits")
 
     def __init__(self, table: Lookup, outer: Scope | None, inherits: bool = False) -> None:
-        """With `inherits`, what lies further out belongs to another target or is global: its `private` is hidden."""
         self.table = table
         self.outer = outer
         self.inherits = inherits
 
 
 class GlobalVariables:
-    """The global ones, and the rules for defining any."""
+    """The global variables, and the rule of origins by which any variable is defined."""
 
     def __init__(self, environment_overrides: bool) -> None:
         self.table: Table = {}
@@ -56,7 +64,7 @@ class GlobalVariables:
         self.environment_overrides = environment_overrides
         self.export_all = False
         self.edition = 0
-        """Grows with each change, so that what was derived from the variables can be kept until then."""
+        """A count of the changes, so that what was derived from the variables can be kept until the next."""
 
     def define(
         self,
@@ -92,86 +100,35 @@ class GlobalVariables:
         (self.table.get(name) or self.define(name, "", FILE, place=place)).export = export
 
 
-# Splits text into literal pieces, references and function calls. Mistakes count only once expansion reaches them.
-
-
 REFERENCE, COMPUTED, CALL, SYNTAX_ERROR = range(4)
-"""They hold a name; text that has references or a substitution; a name and arguments; and a message."""
+"""The kinds of `Piece`. They come with a name; text to expand first; a name and arguments; and a message."""
 
+_MOST_CACHED = 1 << 24
 Piece = str | tuple[int, Any]
 
 _function_name = re.compile(rf"([a-z-]+)(?:[{SPACE}]+|\Z)").match
 
 
 class ArgumentError(Exception):
-    """An argument is not what the function takes."""
+    """A function was given an argument that it cannot take."""
 
 
 class MakeFunction(NamedTuple):
+    """A built-in function, with the least and the most arguments that it takes."""
+
     run: Any
     least: int
     most: int
     """Further commas belong to the last argument. 0 stands for any number."""
     is_pure: bool = False
-    """It is given only its arguments, and not the expander before them."""
+    """True if `run` takes just the arguments, and not the expander and a list of them."""
     is_lazy: bool = False
-    """It expands its arguments itself."""
-
-
-def parse(text: str, functions: Mapping[str, MakeFunction]) -> list[Piece]:
-    pieces: list[Piece] = []
-    start = 0
-    while (dollar := text.find("$", start)) >= 0:
-        if dollar > start:
-            pieces.append(text[start:dollar])
-        letter = text[dollar + 1 : dollar + 2]
-        if letter in CLOSER:
-            piece, start = _bracketed(text, dollar + 2, letter, functions)
-        else:
-            piece, start = "$" if letter in "$" else (REFERENCE, letter), dollar + 2
-        pieces.append(piece)
-    if start < len(text):
-        pieces.append(text[start:])
-    return pieces
-
-
-def _bracketed(text: str, start: int, opener: str, functions: Mapping[str, MakeFunction]) -> tuple[Piece, int]:
-    """The piece, and where the text goes on."""
-    found = _function_name(text, start)
-    if found and (name := found[1]) in functions:
-        end = closing(text, start, opener)
-        if end < 0:
-            return (SYNTAX_ERROR, f"unterminated call to function '{name}': missing '{CLOSER[opener]}'"), len(text)
-        return (CALL, (name, _arguments(text[found.end() : end], opener, functions[name].most))), end + 1
-    end = text.find(CLOSER[opener], start)
-    if end < 0:
-        return (SYNTAX_ERROR, "unterminated variable reference"), len(text)
-    inside = text[start:end]
-    if "$" not in inside:
-        return (COMPUTED if ":" in inside else REFERENCE, inside), end + 1
-    end = closing(text, start, opener)
-    return ((COMPUTED, text[start:end]), end + 1) if end >= 0 else ((REFERENCE, inside), len(text))
-
-
-def _arguments(text: str, opener: str, most: int) -> list[str]:
-    arguments: list[str] = []
-    closer, depth = CLOSER[opener], 0
-    for part in text.split(","):
-        if depth > 0 or len(arguments) == most > 0:
-            arguments[-1] += "," + part
-        else:
-            arguments.append(part)
-        depth += part.count(opener) - part.count(closer)
-    return arguments
-
-
-# Expands text in a scope. Each text is parsed once, since the same recipes and variables come again and again.
-
-
-_MOST_CACHED = 1 << 24
+    """True if `run` expands the arguments itself."""
 
 
 class Expander:
+    """Expands text in its present `scope`."""
+
     evaluate: Callable[[str], None]
     """Reads text as part of a makefile."""
 
@@ -188,13 +145,13 @@ class Expander:
         self.arguments_bound = 0
         """How many of $(1), $(2) and so on the calls in progress have set."""
         self.values_used: dict[str, str] | None = None
-        """If set, it gets the value of each variable that is referred to."""
+        """If set, this collects the value of each variable that is referred to."""
         self._defined_at: Place | None = None
         self._parsed: dict[str, list[Piece]] = {}
         self._cached_size = 0
 
     def error(self, message: str) -> MakeError:
-        """It is laid at the door of the variable whose value holds it."""
+        """An error to raise, placed at the definition of the variable that is being expanded, if there is one."""
         return MakeError(message, self._defined_at or self.place)
 
     def expand_in(self, scope: Scope, text: str, place: Place | None) -> str:
@@ -209,7 +166,7 @@ class Expander:
         if "$" not in text:
             return text
         results = []
-        for piece in self._parsed.get(text) or self._parse(text):
+        for piece in self._parsed.get(text) or self._parse_and_cache(text):
             if isinstance(piece, str):
                 results.append(piece)
                 continue
@@ -227,12 +184,12 @@ class Expander:
                 raise self.error(content)
         return "".join(results)
 
-    def _parse(self, text: str) -> list[Piece]:
+    def _parse_and_cache(self, text: str) -> list[Piece]:
         self._cached_size += len(text)
         if self._cached_size > _MOST_CACHED:
             self._parsed.clear()
             self._cached_size = 0
-        pieces = self._parsed[text] = parse(text, self.functions)
+        pieces = self._parsed[text] = _parse(text, self.functions)
         return pieces
 
     def _computed(self, reference: str) -> str:
@@ -307,3 +264,51 @@ class Expander:
         for part in reversed(parts):
             text += " " * bool(text) + (self.expand(part.value) if part.recursive else part.value)
         return text
+
+
+def _parse(text: str, functions: Mapping[str, MakeFunction]) -> list[Piece]:
+    """Split text into literal pieces, references and function calls."""
+    pieces: list[Piece] = []
+    start = 0
+    while (dollar := text.find("$", start)) >= 0:
+        if dollar > start:
+            pieces.append(text[start:dollar])
+        letter = text[dollar + 1 : dollar + 2]
+        if letter in CLOSER:
+            piece, start = _bracketed(text, dollar + 2, letter, functions)
+        else:
+            piece, start = "$" if letter in "$" else (REFERENCE, letter), dollar + 2
+        pieces.append(piece)
+    if start < len(text):
+        pieces.append(text[start:])
+    return pieces
+
+
+def _bracketed(text: str, start: int, opener: str, functions: Mapping[str, MakeFunction]) -> tuple[Piece, int]:
+    """Parse what follows `$(` or `${`. Returns the piece, and the index at which the text goes on."""
+    found = _function_name(text, start)
+    if found and (name := found[1]) in functions:
+        end = closing(text, start, opener)
+        if end < 0:
+            return (SYNTAX_ERROR, f"unterminated call to function '{name}': missing '{CLOSER[opener]}'"), len(text)
+        return (CALL, (name, _arguments(text[found.end() : end], opener, functions[name].most))), end + 1
+    end = text.find(CLOSER[opener], start)
+    if end < 0:
+        return (SYNTAX_ERROR, "unterminated variable reference"), len(text)
+    inside = text[start:end]
+    if "$" not in inside:
+        return (COMPUTED if ":" in inside else REFERENCE, inside), end + 1
+    end = closing(text, start, opener)
+    return ((COMPUTED, text[start:end]), end + 1) if end >= 0 else ((REFERENCE, inside), len(text))
+
+
+def _arguments(text: str, opener: str, most: int) -> list[str]:
+    arguments: list[str] = []
+    closer, depth = CLOSER[opener], 0
+    for part in text.split(","):
+        if depth > 0 or len(arguments) == most > 0:
+            arguments[-1] += "," + part
+        else:
+            arguments.append(part)
+        depth += part.count(opener) - part.count(closer)
+    return arguments

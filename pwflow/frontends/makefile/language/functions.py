@@ -1,4 +1,4 @@
-"""The functions whose results depend on their arguments alone."""
+"""make's built-in functions, from `$(subst)` to `$(shell)`. `FUNCTIONS`, at the end, lists them all."""
 
 from __future__ import annotations
 
@@ -19,7 +19,15 @@ from pwflow.frontends.makefile.language.expansion import (
 )
 from pwflow.frontends.makefile.names import existing_names
 from pwflow.frontends.makefile.output import MakeError
-from pwflow.frontends.makefile.text import SPACE, decode, encode, from_system, parse_pattern, replace_matching
+from pwflow.frontends.makefile.text import (
+    SPACE,
+    decode,
+    encode,
+    first_word,
+    from_system,
+    parse_pattern,
+    replace_matching,
+)
 
 
 def _subst(old: str, new: str, text: str) -> str:
@@ -93,35 +101,6 @@ def _join(heads: str, tails: str) -> str:
     return " ".join([head + tail for head, tail in zip_longest(heads.split(), tails.split(), fillvalue="")])
 
 
-TEXT_FUNCTIONS = {
-    name: MakeFunction(run, count, count, is_pure=True)
-    for name, count, run in [
-        ("subst", 3, _subst),
-        ("patsubst", 3, _patsubst),
-        ("strip", 1, lambda text: " ".join(text.split())),
-        ("findstring", 2, lambda wanted, text: wanted if wanted in text else ""),
-        ("filter", 2, _filter),
-        ("filter-out", 2, lambda patterns, text: _filter(patterns, text, keep=False)),
-        ("sort", 1, _sort),
-        ("word", 2, _word),
-        ("wordlist", 3, _wordlist),
-        ("words", 1, lambda text: str(len(text.split()))),
-        ("firstword", 1, lambda text: "".join(text.split(None, 1)[:1])),
-        ("lastword", 1, lambda text: "".join(text.rsplit(None, 1)[-1:])),
-        ("dir", 1, lambda text: " ".join([word[: word.rfind("/") + 1] or "./" for word in text.split()])),
-        ("notdir", 1, lambda text: " ".join([word[word.rfind("/") + 1 :] for word in text.split()])),
-        ("suffix", 1, _suffix),
-        ("basename", 1, lambda text: " ".join([word[: _ending_at(word)] for word in text.split()])),
-        ("addsuffix", 2, lambda suffix, text: " ".join([word + suffix for word in text.split()])),
-        ("addprefix", 2, lambda prefix, text: " ".join([prefix + word for word in text.split()])),
-        ("join", 2, _join),
-    ]
-}
-
-
-# The functions that steer expansion, look at variables, or speak.
-
-
 def _if(expander: Expander, arguments: list[str]) -> str:
     chosen = 1 if expander.expand(arguments[0].strip(SPACE)) else 2
     return expander.expand(arguments[chosen]) if chosen < len(arguments) else ""
@@ -142,23 +121,19 @@ def _and(expander: Expander, arguments: list[str]) -> str:
     return value
 
 
-def _first_word(text: str) -> str:
-    return "".join(text.split(None, 1)[:1])
-
-
 class _Bindings(dict[str, Variable]):
     """The variables of the calls and loops in progress."""
 
 
 def _with_bindings(scope: Scope, variables: dict[str, Variable]) -> Scope:
-    """Nested ones share a scope, so that a lookup takes no longer deep in a recursion."""
+    """A scope with these variables added. Nested calls share one, so a lookup takes no longer deep in a recursion."""
     if isinstance(scope.table, _Bindings):
         return Scope(_Bindings(scope.table, **variables), scope.outer)
     return Scope(_Bindings(variables), scope)
 
 
 def _foreach(expander: Expander, arguments: list[str]) -> str:
-    name, words, body = _first_word(expander.expand(arguments[0])), expander.expand(arguments[1]), arguments[2]
+    name, words, body = first_word(expander.expand(arguments[0]))[0], expander.expand(arguments[1]), arguments[2]
     variable, outer, results = Variable("", AUTOMATIC), expander.scope, []
     expander.scope = _with_bindings(outer, {name: variable})
     try:
@@ -170,7 +145,7 @@ def _foreach(expander: Expander, arguments: list[str]) -> str:
 
 
 def _call(expander: Expander, arguments: list[str]) -> str:
-    name = _first_word(arguments[0])
+    name = first_word(arguments[0])[0]
     if function := expander.functions.get(name):
         given = arguments[1 : function.most + 1 if function.most else None]
         if given and name in ("info", "warning", "error"):
@@ -178,10 +153,10 @@ def _call(expander: Expander, arguments: list[str]) -> str:
         return expander.call(name, given) if given or function.least > 1 else ""
     variable = expander.lookup(name)
     if variable is None:
-        return expander.value(name) if name else ""  # for the warning
+        return expander.value(name) if name else ""  # the lookup warns of the undefined variable
     outer = expander.scope, expander.arguments_bound
     values = [name, *arguments[1:]]
-    values += [""] * (expander.arguments_bound - len(values))  # those of the calls around this one are not to be seen
+    values += [""] * (expander.arguments_bound - len(values))  # the arguments of outer calls must be hidden
     expander.scope = _with_bindings(outer[0], {str(n): Variable(value, AUTOMATIC) for n, value in enumerate(values)})
     expander.arguments_bound = len(values)
     try:
@@ -228,26 +203,6 @@ def _guile(expander: Expander, arguments: list[str]) -> str:
     raise expander.error("pwflow does not support the 'guile' function")
 
 
-CONTROL_FUNCTIONS = {
-    "if": MakeFunction(_if, 2, 3, is_lazy=True),
-    "or": MakeFunction(_or, 1, 0, is_lazy=True),
-    "and": MakeFunction(_and, 1, 0, is_lazy=True),
-    "foreach": MakeFunction(_foreach, 3, 3, is_lazy=True),
-    "call": MakeFunction(_call, 1, 0),
-    "value": MakeFunction(_value, 1, 1),
-    "origin": MakeFunction(_origin, 1, 1),
-    "flavor": MakeFunction(_flavor, 1, 1),
-    "eval": MakeFunction(_eval, 1, 1),
-    "info": MakeFunction(_info, 1, 1),
-    "warning": MakeFunction(_warning, 1, 1),
-    "error": MakeFunction(_error, 1, 1),
-    "guile": MakeFunction(_guile, 1, 1, is_lazy=True),
-}
-
-
-# The functions that look at files or run programs.
-
-
 def shell_of(expander: Expander) -> commands.RecipeShell:
     warn, expander.warn_undefined = expander.warn_undefined, False
     try:
@@ -257,7 +212,7 @@ def shell_of(expander: Expander) -> commands.RecipeShell:
 
 
 def shell_output(expander: Expander, command: str) -> str:
-    """All that it prints, with plain line ends. It gets the environment that we were started with."""
+    """Run a command in the environment that this make was started with. Returns its output, with plain line ends."""
     shell = shell_of(expander)
     argv = shell.running(command) if expander.one_shell and "\n" in command else commands.arguments_for(command, shell)
     if not argv:
@@ -320,10 +275,45 @@ def _abspath(text: str) -> str:
     return " ".join(["/" + os.path.normpath(os.path.join(here, word)).lstrip("/") for word in text.split()])
 
 
-SYSTEM_FUNCTIONS = {
+_PURE = [
+    ("subst", 3, _subst),
+    ("patsubst", 3, _patsubst),
+    ("strip", 1, lambda text: " ".join(text.split())),
+    ("findstring", 2, lambda wanted, text: wanted if wanted in text else ""),
+    ("filter", 2, _filter),
+    ("filter-out", 2, lambda patterns, text: _filter(patterns, text, keep=False)),
+    ("sort", 1, _sort),
+    ("word", 2, _word),
+    ("wordlist", 3, _wordlist),
+    ("words", 1, lambda text: str(len(text.split()))),
+    ("firstword", 1, lambda text: first_word(text)[0]),
+    ("lastword", 1, lambda text: "".join(text.rsplit(None, 1)[-1:])),
+    ("dir", 1, lambda text: " ".join([word[: word.rfind("/") + 1] or "./" for word in text.split()])),
+    ("notdir", 1, lambda text: " ".join([word[word.rfind("/") + 1 :] for word in text.split()])),
+    ("suffix", 1, _suffix),
+    ("basename", 1, lambda text: " ".join([word[: _ending_at(word)] for word in text.split()])),
+    ("addsuffix", 2, lambda suffix, text: " ".join([word + suffix for word in text.split()])),
+    ("addprefix", 2, lambda prefix, text: " ".join([prefix + word for word in text.split()])),
+    ("join", 2, _join),
+    ("wildcard", 1, lambda text: " ".join(existing_names(text))),
+    ("realpath", 1, _realpath),
+    ("abspath", 1, _abspath),
+]
+FUNCTIONS = {
+    **{name: MakeFunction(run, count, count, is_pure=True) for name, count, run in _PURE},
     "shell": MakeFunction(_shell, 1, 1),
     "file": MakeFunction(_file, 1, 2),
-    "wildcard": MakeFunction(lambda text: " ".join(existing_names(text)), 1, 1, is_pure=True),
-    "realpath": MakeFunction(_realpath, 1, 1, is_pure=True),
-    "abspath": MakeFunction(_abspath, 1, 1, is_pure=True),
+    "if": MakeFunction(_if, 2, 3, is_lazy=True),
+    "or": MakeFunction(_or, 1, 0, is_lazy=True),
+    "and": MakeFunction(_and, 1, 0, is_lazy=True),
+    "foreach": MakeFunction(_foreach, 3, 3, is_lazy=True),
+    "call": MakeFunction(_call, 1, 0),
+    "value": MakeFunction(_value, 1, 1),
+    "origin": MakeFunction(_origin, 1, 1),
+    "flavor": MakeFunction(_flavor, 1, 1),
+    "eval": MakeFunction(_eval, 1, 1),
+    "info": MakeFunction(_info, 1, 1),
+    "warning": MakeFunction(_warning, 1, 1),
+    "error": MakeFunction(_error, 1, 1),
+    "guile": MakeFunction(_guile, 1, 1, is_lazy=True),
 }

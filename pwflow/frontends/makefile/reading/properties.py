@@ -1,4 +1,4 @@
-"""The comment above a rule that gives it task properties: `# pwflow: cores=4 mem=8G`."""
+"""Parses the comment above a rule that gives it task properties, such as `# pwflow: cores=4 mem=8G`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _NAMES = ("cores", "mem", "gpus", "uses", "retry", "timeout", "time", "priority"
 
 
 class RuleProperties(NamedTuple):
+    """A rule's task properties. `words` are the comment's, from which the dispatcher parses them again."""
+
     words: list[str]
     request: Request
     retry: int | None = None
@@ -42,7 +44,7 @@ def parse_properties(comments: list[tuple[str, Place | None]]) -> RuleProperties
 
 
 def properties_from(words: list[str]) -> RuleProperties:
-    """Raises ValueError."""
+    """Parse words of the form `name=value`. Raises ValueError."""
     values: dict[str, Any] = {}
     for word in words:
         name, equals, text = word.partition("=")

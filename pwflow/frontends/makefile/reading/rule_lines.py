@@ -1,4 +1,4 @@
-"""Takes apart a line that has to be a rule or a target's variable.
+"""Parses a line that is a rule or a target-specific variable, and enters it in the database.
 
 Only as much is expanded as it takes to find the colon, since a variable's value must stay as it is written.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from bisect import insort
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pwflow.errors import Place
 from pwflow.frontends.makefile.language.assignments import VariableAssignment, assign, name_of, parse_with_modifiers
@@ -44,11 +44,110 @@ from pwflow.frontends.makefile.text import (
     stem_of,
 )
 
-# A rule while its recipe is being read, and its entry into the database.
+if TYPE_CHECKING:
+    from pwflow.frontends.makefile.reading.properties import RuleProperties
+
+_word_end = re.compile(r"\\[:\\]|[$ \t]|:+").search
+
+
+def read_rule_line(database: RuleDatabase, expander: Expander, line: str, recipe_prefix: str) -> OpenRule | None:
+    """Returns the rule that the line opens, or None if it only sets a target's variable or expands to nothing."""
+    posix = database.posix
+    text, end = find_unescaped(line, ";#", outside_references=True) if ";" in line or "#" in line else (line, -1)
+    command = text[end + 1 :] if end >= 0 and text[end] == ";" else None
+    text = joined(text if end < 0 else text[:end], posix)
+    if command is not None and not text.strip(SPACE):
+        raise MakeError("missing rule before recipe", expander.place)
+    head, colon, rest = _up_to_colon(expander, text)
+    if colon < 0:
+        if not head.strip(SPACE):
+            return None
+        hint = " (did you mean TAB instead of 8 spaces?)" * (recipe_prefix == "\t" and line[:8] == " " * 8)
+        raise MakeError("missing separator" + hint, expander.place)
+    grouped, double = head[colon - 1 : colon] == "&", head[colon + 1 : colon + 2] == ":"
+    targets, expanded = split_names(head[: colon - grouped]), head[colon + 1 + double :]
+    rule = OpenRule(database, expander, targets, double, grouped)
+    if not targets:
+        return rule
+    if assignment := parse_with_modifiers(expanded + rest):
+        if assignment.operator in ("define", "undefine"):
+            raise MakeError("Malformed target-specific variable definition", expander.place)
+        if command is not None:
+            assignment = assignment._replace(value=f"{assignment.value};{joined(command, posix)}")
+        _assign_for(database, expander, targets, assignment)
+        return None
+    needs = expanded + expander.expand(find_unescaped(rest, "=")[0] if "\\=" in rest else rest)
+    if command is None and ";" in needs:
+        needs, end = find_unescaped(needs, ";")
+        needs, command = (needs, None) if end < 0 else (needs[:end], needs[end + 1 :])
+    rule.set_needs(needs)
+    if command is not None:
+        rule.add_line(command.replace("\n" + recipe_prefix, "\n"), expander.place)
+    return rule
+
+
+def _up_to_colon(expander: Expander, text: str) -> tuple[str, int, str]:
+    """Returns the expanded start of the line, the index of its colon or -1, and the rest as it was written."""
+    colon = text.find(":")
+    if colon >= 0 and "$" not in text[:colon] and "\\" not in text[:colon]:
+        end = colon + 1 + (text[colon + 1 : colon + 2] == ":")
+        return text[:end], colon, text[end:]
+    head, start = "", 0
+    while start < len(text):
+        end, searched = _end_of_word(text, start), len(head)
+        head, colon = find_unescaped(head + expander.expand(text[start:end]), ":", searched)
+        if colon >= 0:
+            return head, colon, text[end:]
+        start = end
+    return head, -1, ""
+
+
+def _end_of_word(text: str, at: int) -> int:
+    while found := _word_end(text, at):
+        at = after_reference(text, found.start()) if found[0] == "$" else found.end()
+        if found[0][0] not in "$\\":
+            return at
+    return len(text)
+
+
+def _assign_for(database: RuleDatabase, expander: Expander, targets: list[str], assignment: VariableAssignment) -> None:
+    for name in targets:
+        before, after = parse_pattern(name)
+        outer = expander.scope
+        if after is None:
+            target = database.enter(before)
+            target.variables = table = target.variables or {}
+            expander.scope = Scope(table, outer, inherits=True)
+        try:
+            named = assignment._replace(name=name_of(expander, assignment.name))
+            own = _unless_overridden(expander, named)
+            if after is None:
+                assign(expander, own, expander.place, table)
+                continue
+        finally:
+            expander.scope = outer
+        if named.operator == "+=":  # make then has the command line's value twice
+            own = own._replace(operator="+=")
+        if own.operator in (":=", "::="):
+            own = own._replace(value=expander.expand(own.value).replace("$", "$$"))
+        entry = PatternVariable((before, after), own, expander.place)
+        insort(database.pattern_variables, entry, key=lambda entry: sum(map(len, entry.pattern)))
+
+
+def _unless_overridden(expander: Expander, assignment: VariableAssignment) -> VariableAssignment:
+    """The command line wins over a target's variable too."""
+    given = expander.variables.table.get(assignment.name)
+    if assignment.origin == OVERRIDE or not given or given.origin not in (COMMAND_LINE, ENVIRONMENT_OVERRIDE):
+        return assignment
+    if given.recursive:
+        return assignment._replace(operator="=", value=given.value, origin=given.origin)
+    return assignment._replace(operator=":=", value=given.value.replace("$", "$$"), origin=given.origin)
 
 
 class OpenRule:
-    properties: Any = None
+    """A rule whose recipe is still being read. `record` enters it in the database."""
+
+    properties: RuleProperties | None = None
     _static: Pattern | None = None
     _needs = ""
     _recipe: Recipe | None = None
@@ -65,7 +164,7 @@ class OpenRule:
 
     @property
     def is_special(self) -> bool:
-        """Whether it only says something of other targets, as `.PHONY` does."""
+        """Whether the rule only says something of other targets, as `.PHONY` does."""
         return all(re.fullmatch(r"\.[A-Z_]{2,}", name) and name != ".DEFAULT" for name in self._targets)
 
     def set_needs(self, text: str) -> None:
@@ -85,7 +184,7 @@ class OpenRule:
         self._recipe.lines.append(line)
 
     def take_effect(self, sets_default: bool) -> None:
-        """What holds from this very line on."""
+        """Apply what holds from the rule's first line on: some special targets, and the default goal."""
         variables = self._expander.variables
         goal = variables.table.get(".DEFAULT_GOAL")
         sets_default &= not (goal and goal.value)
@@ -189,7 +288,7 @@ class OpenRule:
         if self._is_deferred:
             edges = [(Target(self._needs), DEFERRED)]
             edges[0][0].stem = target.stem if self._static else None
-        # Those of the rule with the recipe come first, so that `$<` is its own.
+        # The prerequisites of the rule with the recipe come first, so that `$<` is its own.
         if self._recipe:
             target.edges[:0] = edges
         else:
@@ -197,99 +296,3 @@ class OpenRule:
 
     def _complain(self, text: str, recipe: Recipe | None = None) -> None:
         self._expander.printer.complain(text, recipe.place if recipe else self._place)
-
-
-_word_end = re.compile(r"\\[:\\]|[$ \t]|:+").search
-
-
-def read_rule_line(database: RuleDatabase, expander: Expander, line: str, recipe_prefix: str) -> OpenRule | None:
-    posix = database.posix
-    text, end = find_unescaped(line, ";#", outside_references=True) if ";" in line or "#" in line else (line, -1)
-    command = text[end + 1 :] if end >= 0 and text[end] == ";" else None
-    text = joined(text if end < 0 else text[:end], posix)
-    if command is not None and not text.strip(SPACE):
-        raise MakeError("missing rule before recipe", expander.place)
-    head, colon, rest = _up_to_colon(expander, text)
-    if colon < 0:
-        if not head.strip(SPACE):
-            return None
-        hint = " (did you mean TAB instead of 8 spaces?)" * (recipe_prefix == "\t" and line[:8] == " " * 8)
-        raise MakeError("missing separator" + hint, expander.place)
-    grouped, double = head[colon - 1 : colon] == "&", head[colon + 1 : colon + 2] == ":"
-    targets, expanded = split_names(head[: colon - grouped]), head[colon + 1 + double :]
-    rule = OpenRule(database, expander, targets, double, grouped)
-    if not targets:
-        return rule
-    if assignment := parse_with_modifiers(expanded + rest):
-        if assignment.operator in ("define", "undefine"):
-            raise MakeError("Malformed target-specific variable definition", expander.place)
-        if command is not None:
-            assignment = assignment._replace(value=f"{assignment.value};{joined(command, posix)}")
-        _assign_for(database, expander, targets, assignment)
-        return None
-    needs = expanded + expander.expand(find_unescaped(rest, "=")[0] if "\\=" in rest else rest)
-    if command is None and ";" in needs:
-        needs, end = find_unescaped(needs, ";")
-        needs, command = (needs, None) if end < 0 else (needs[:end], needs[end + 1 :])
-    rule.set_needs(needs)
-    if command is not None:
-        rule.add_line(command.replace("\n" + recipe_prefix, "\n"), expander.place)
-    return rule
-
-
-def _up_to_colon(expander: Expander, text: str) -> tuple[str, int, str]:
-    """The expanded start of the line, where its colon is or -1, and the rest as it was written."""
-    colon = text.find(":")
-    if colon >= 0 and "$" not in text[:colon] and "\\" not in text[:colon]:
-        end = colon + 1 + (text[colon + 1 : colon + 2] == ":")
-        return text[:end], colon, text[end:]
-    head, start = "", 0
-    while start < len(text):
-        end, searched = _end_of_word(text, start), len(head)
-        head, colon = find_unescaped(head + expander.expand(text[start:end]), ":", searched)
-        if colon >= 0:
-            return head, colon, text[end:]
-        start = end
-    return head, -1, ""
-
-
-def _end_of_word(text: str, at: int) -> int:
-    while found := _word_end(text, at):
-        at = after_reference(text, found.start()) if found[0] == "$" else found.end()
-        if found[0][0] not in "$\\":
-            return at
-    return len(text)
-
-
-def _assign_for(database: RuleDatabase, expander: Expander, targets: list[str], assignment: VariableAssignment) -> None:
-    for name in targets:
-        before, after = parse_pattern(name)
-        outer = expander.scope
-        if after is None:
-            target = database.enter(before)
-            target.variables = table = target.variables or {}
-            expander.scope = Scope(table, outer, inherits=True)
-        try:
-            named = assignment._replace(name=name_of(expander, assignment.name))
-            own = _unless_overridden(expander, named)
-            if after is None:
-                assign(expander, own, expander.place, table)
-                continue
-        finally:
-            expander.scope = outer
-        if named.operator == "+=":  # with the command line's value, which make then has twice
-            own = own._replace(operator="+=")
-        if own.operator in (":=", "::="):
-            own = own._replace(value=expander.expand(own.value).replace("$", "$$"))
-        entry = PatternVariable((before, after), own, expander.place)
-        insort(database.pattern_variables, entry, key=lambda entry: sum(map(len, entry.pattern)))
-
-
-def _unless_overridden(expander: Expander, assignment: VariableAssignment) -> VariableAssignment:
-    """The command line wins over a target's variable too."""
-    given = expander.variables.table.get(assignment.name)
-    if assignment.origin == OVERRIDE or not given or given.origin not in (COMMAND_LINE, ENVIRONMENT_OVERRIDE):
-        return assignment
-    if given.recursive:
-        return assignment._replace(operator="=", value=given.value, origin=given.origin)
-    return assignment._replace(operator=":=", value=given.value.replace("$", "$$"), origin=given.origin)

@@ -1,4 +1,4 @@
-"""The variables and rules that need no makefile. Recipes are echoed, so they match make's to the blank."""
+"""make's built-in variables and rules. Recipes are echoed, so their text matches make's to the blank."""
 
 from __future__ import annotations
 
@@ -98,14 +98,14 @@ _PATTERN_RULES = [
 
 
 def add_suffix_rules(database: RuleDatabase) -> None:
-    """Before the makefiles are read, so that they can replace these."""
+    """Call this before the makefiles are read, so that they can replace these rules."""
     database.enter(".SUFFIXES").edges = database.edges_to([(suffix, NORMAL) for suffix in SUFFIXES.split()])
     for name, recipe in _SUFFIX_RULES.items():
         database.enter(name).recipe = Recipe(recipe.split("\n"), None)
 
 
 def add_pattern_rules(database: RuleDatabase) -> None:
-    """Afterwards, so that the makefiles' own come first."""
+    """Call this after the makefiles are read, so that their own rules come first."""
     for target, needs, recipe in _PATTERN_RULES:
         names = [(name, NORMAL) for name in needs.split()]
         rule = PatternRule([target], names, Recipe(recipe.split("\n"), None), terminal=target == ("", ""))

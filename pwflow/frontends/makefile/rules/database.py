@@ -1,8 +1,8 @@
-"""All that the makefiles have said about targets."""
+"""The targets, recipes and pattern rules that the makefiles have declared, and each target's state in the walk."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.errors import Place
 from pwflow.frontends.makefile.language.assignments import VariableAssignment
@@ -10,14 +10,14 @@ from pwflow.frontends.makefile.language.expansion import Scope, Table
 from pwflow.frontends.makefile.names import split_names
 from pwflow.frontends.makefile.text import Pattern, find_unescaped
 
-# Targets, recipes and pattern rules.
-
+if TYPE_CHECKING:
+    from pwflow.frontends.makefile.reading.properties import RuleProperties
 
 NORMAL, ORDER_ONLY, EXTRA, DEFERRED = range(4)
 """Kinds of prerequisite. An extra one is in no automatic variable. A deferred one is text for the second expansion."""
 
 MISSING, OLDEST, NEWEST = -(1 << 100), -(1 << 99), 1 << 100
-"""Stand-ins for an mtime."""
+"""The mtimes of a file that is missing, of one that -o names, and of one that -W names or -n pretends to make."""
 
 UNVISITED, BUSY, FINISHED = range(3)
 
@@ -27,9 +27,8 @@ BUILT_IN = ("<builtin>", 0)
 class Recipe(NamedTuple):
     lines: list[str]
     place: Place | None
-    """None if it is built in."""
-    properties: Any = None
-    """From a `# pwflow:` comment above its rule."""
+    """None for a built-in recipe."""
+    properties: RuleProperties | None = None
 
     def place_of(self, line: int) -> Place | None:
         return self.place and (self.place[0], self.place[1] + line)
@@ -38,37 +37,37 @@ class Recipe(NamedTuple):
 class Target:
     """Any file that was named. The defaults are class attributes, so a plain source file stores little."""
 
-    # As the makefiles say.
+    # Set by the makefiles.
     recipe: Recipe | None = None
     is_target = False
-    """A rule is for it."""
+    """True if some rule has the file as its target."""
     is_goal = phony = precious = intermediate = secondary = silent = ignores_errors = low_resolution = False
     stem: str | None = None
     label: str | None = None
     """The pattern of the rule that makes it."""
     siblings: list[Target] | None = None
-    """What the same run of its recipe makes as well."""
+    """The other targets that the same run of its recipe makes."""
     variables: Table | None = None
-    properties: Any = None
+    properties: RuleProperties | None = None
     entries: list[Target] | None = None
-    """One for each of its double-colon rules."""
+    """For a double-colon target, one target for each of its rules. Each of those has this one as `entry_of`."""
     entry_of: Target | None = None
 
-    # As the searches have found.
+    # Set by the searches for rules and files.
     searched = False
     alias: Target | None = None
-    """It was found on a search path, as this other target."""
+    """The other target as which this one was found on a search path."""
 
-    # As the walk goes.
+    # Set by the walk.
     state = UNVISITED
     is_open = False
-    """The walk is somewhere below it."""
+    """True while the walk is visiting its prerequisites, so that meeting it again is a cycle."""
     failed = failed_quietly = False
     mtime: int | None = None
     examined_after = 0
     """How many recipes had begun when its mtime was looked up."""
     is_unfinished: bool | None = None
-    """A recipe has begun on its file and not succeeded. None until that has been looked up."""
+    """Whether a recipe has begun on its file and not succeeded. None until that has been looked up."""
     changed = False
     was_made = False
     parent: Target | None = None
@@ -76,13 +75,13 @@ class Target:
     maker: Target | None = None
     """The sibling whose job makes it."""
     probe: Target | None = None
-    """For an intermediate file: its mtime is the newest of all that this file would be made from."""
+    """For an intermediate file, a stand-in whose mtime is the newest of all that the file would be made from."""
     waiters: list[Any] | None = None
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.path = name
-        """Where it was found."""
+        """Where the file was found, which may be on a search path."""
         self.edges: list[Edge] = []
 
     def __repr__(self) -> str:
@@ -94,9 +93,9 @@ Edge = tuple[Target, int]
 
 class PatternRule:
     in_use = False
-    """A chain of rules has each only once."""
+    """True while the rule is part of the chain being tried, since a chain may use each rule only once."""
     deferred: str | None = None
-    """Its prerequisites as text for the second expansion."""
+    """The prerequisites as text, if they await the second expansion."""
 
     def __init__(
         self, targets: list[tuple[str, str]], needs: list[tuple[str, int]], recipe: Recipe | None, terminal: bool
@@ -123,7 +122,7 @@ def distinct_needs(edges: list[Edge]) -> list[Target]:
 class PatternVariable(NamedTuple):
     pattern: tuple[str, str]
     assignment: VariableAssignment
-    """A simple one holds its value expanded already."""
+    """The value of a `:=` is already expanded."""
     place: Place | None
 
 
@@ -134,13 +133,14 @@ class RuleDatabase:
         self.pattern_variables: list[PatternVariable] = []
         self.search_paths: list[tuple[Pattern, list[str]]] = []
         self.extra_edges: list[Edge] = []
-        """From the global .EXTRA_PREREQS."""
+        """The prerequisites from the global .EXTRA_PREREQS."""
         self.is_closed = False
-        """Building has begun, so no rule can be added."""
+        """True once building has begun, after which no rule can be added."""
         self.posix = self.second_expansion = self.one_shell = False
         self.serial = self.delete_on_error = self.all_silent = self.all_ignore_errors = self.all_secondary = False
 
     def enter(self, name: str) -> Target:
+        """The target of this name, which is created if it is new."""
         target = self.targets.get(name)
         if target is None:
             target = self.targets[name] = Target(name)
@@ -155,13 +155,13 @@ class RuleDatabase:
             target.edges = target.edges + self.extra_edges
 
     def add_pattern_rule(self, rule: PatternRule, replace: bool) -> None:
-        """It replaces a rule with the same prerequisites and one of its targets, but never one with several."""
+        """With `replace`, the rule replaces one with the same prerequisites whose only target is among its own."""
         for target in rule.targets if replace else ():
             self.pattern_rules.pop(((target,), rule.sources), None)
         self.pattern_rules.setdefault((tuple(rule.targets), rule.sources), rule)
 
     def prerequisites_of(self, special: str) -> list[Target] | None:
-        """None unless that special target has a rule."""
+        """The prerequisites of a special target, or None if it has no rule."""
         target = self.targets.get(special)
         if target is None or not target.is_target:
             return None

@@ -1,4 +1,4 @@
-"""Which files exist, where on the search paths, and how old they are. Each folder is listed once, as make does it."""
+"""Finds files and their mtimes, along VPATH too. Each folder is listed only once, as under make."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class FileFinder:
         self.search_folders = list(dict.fromkeys(folder for _, folders in self._paths for folder in folders))
 
     def listing(self, folder: str, keep: bool = True) -> set[str]:
-        """`folder` is empty, or ends in a slash. One that make would not have looked at yet must not be kept."""
+        """The names in a folder, given as "" or with a final slash. Do not `keep` one that make has yet to read."""
         names = self._listings.get(folder)
         if names is None:
             try:
@@ -56,7 +56,7 @@ class FileFinder:
         return next((path for path, _ in self._places(name)), None)
 
     def _places(self, name: str) -> list[tuple[str, tuple[int, int]]]:
-        """At most one, with its rank among the search paths."""
+        """The file's first place on the search paths, if it has one, with that place's rank."""
         targets = self._database.targets
         must_be_target = name in targets and targets[name].is_target
         for number, (pattern, folders) in enumerate(self._paths if name[0] != "/" else ()):
@@ -68,7 +68,7 @@ class FileFinder:
         return []
 
     def mtime(self, target: Target) -> int:
-        """Looks along the search paths for a file that is not here, and notes in `target` what it finds."""
+        """Set and return the target's mtime. A file that is not here is looked for on the search paths."""
         mtime = MISSING if target.phony else self.mtime_at(target.path)
         if mtime == MISSING and not target.phony and target.path == target.name:
             found = self.search(target.name) if self._paths else None
@@ -117,6 +117,7 @@ class FileFinder:
         return assumed if assumed in (OLDEST, NEWEST) else self.mtime_at(path)
 
     def _merge(self, target: Target, other: Target) -> None:
+        """Make `target` an alias of `other`, the name under which a search path has it."""
         if target.recipe and other.recipe and target.recipe is not other.recipe:
             say, place = self._expander.printer.complain, target.recipe.place
             if other.recipe.place:
@@ -136,7 +137,7 @@ class FileFinder:
         target.alias = other
 
     def _library(self, name: str) -> str | None:
-        """For a prerequisite `-lNAME`: here, else the earliest on a search path, else in the system's folders."""
+        """Find a prerequisite `-lNAME`: here, else the earliest on a search path, else in the system's folders."""
         candidates = []
         for word in self._expander.value(".LIBPATTERNS").split():
             pattern = parse_pattern(word)

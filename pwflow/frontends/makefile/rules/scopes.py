@@ -13,7 +13,7 @@ _NONE: Table = {}
 
 
 class AutomaticVariables:
-    """Each is worked out only if it is used, since `$^` may be long."""
+    """`$@`, `$<` and their like for one target. Each is worked out only if it is used, since `$^` may be long."""
 
     def __init__(self, database: RuleDatabase, target: Target, newer: list[Target] | None = None) -> None:
         self._database = database
@@ -69,11 +69,13 @@ def _listed(targets: list[Target]) -> str:
 
 
 class TargetScopes:
+    """Builds each target's scope, which inherits from that of the target that first needed it."""
+
     def __init__(self, database: RuleDatabase, expander: Expander) -> None:
         self._database = database
         self._expander = expander
         self.plain = Scope(_NONE, expander.variables.scope, inherits=True)
-        """That of a target with no variables but the global ones."""
+        """The scope of a target that has only the global variables."""
 
     def of(self, target: Target) -> Scope:
         if target.scope:
@@ -95,7 +97,7 @@ class TargetScopes:
         return scope if target.variables is None else Scope(target.variables, scope)
 
     def _from_patterns(self, name: str) -> Table:
-        """Those of longer patterns come later, and so win."""
+        """The pattern-specific variables of a name. Those of longer patterns come later, and so win."""
         expander, table = self._expander, Table()
         outer, expander.scope = expander.scope, Scope(table, self.plain.outer)
         try:

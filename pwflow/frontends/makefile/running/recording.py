@@ -40,6 +40,8 @@ _PACKS = r"\b(g?tar|zip|rsync)\b"
 
 
 class JobLog:
+    """`began` is when the make started, on the monotonic clock."""
+
     def __init__(self, options: MakeOptions, keep_runs: int, cores: int, began: float) -> None:
         self._options = options
         self._keep_runs = keep_runs

@@ -1,3 +1,0 @@
-"""On its way out: import from output.py."""
-
-from pwflow.cli.output import draw as draw

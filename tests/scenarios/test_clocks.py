@@ -94,8 +94,8 @@ def test_a_reader_is_redone_just_if_it_may_have_seen_an_altered_input(project, h
     edited = project.write("mid", "spoilt\n").stat().st_ctime
     wait_for(lambda: time.time() > edited + 0.05, "the clock of file times to move on")
     project.write("go")
-    run.wait()
-    assert project.run(*hosts).ran == ["end", "mid"]
+    assert "mid changed during the run" in run.wait().err
+    assert project.run(*hosts).ran == []
     assert project.read("end").startswith("one\n")
     project.write("mid", "spoilt afterwards\n")
     assert project.run(*hosts).ran == ["mid"]

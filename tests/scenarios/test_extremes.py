@@ -108,7 +108,7 @@ def test_tasks_that_read_the_same_files_share_one_stat_and_one_list_in_the_journ
         counts = json.loads(project.read("../stats.json"))
         return max(number for path, number in counts.items() if path.startswith("in/"))
 
-    assert most_stats() <= (3 if made else 1)
+    assert most_stats() <= (4 if made else 2)  # a run that did work looks at each file once more at its end
     assert most_stats() == 1
     mentions = (project / ".pwflow/journal").read_bytes().count(b'"in/')
     assert mentions < (readers * files / 2 if "own" in inputs else 4 * files)

@@ -94,12 +94,12 @@ def shared(root: Path, shrink: int) -> None:
 
 
 _COUNT_STATS = """
-import os, pwflow.frontends.workflowfile.freshness.check, pwflow.frontends.workflowfile.planning.sources, atexit
+import atexit, os
 paths, stat = [], os.stat
 def counting(path, **keywords):
     paths.append(str(path))
     return stat(path, **keywords)
-os.stat = pwflow.frontends.workflowfile.freshness.check.stat = counting
+os.stat = counting
 def report():
     ours = [path for path in paths if path.startswith(("in/", "out/"))]
     with open("stats", "w") as out:

@@ -13,18 +13,15 @@ from pwflow.cluster.choice import cluster_for
 from pwflow.config.settings import Settings
 from pwflow.config.units import count, show_duration
 from pwflow.errors import Interrupted, Place, PwflowError, Warn, show_place
-from pwflow.frontends.workflowfile.building.env_secrets import secrets_of
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
-from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
-from pwflow.frontends.workflowfile.passes import Passes
+from pwflow.frontends.workflowfile.loaded import LoadedWorkflow, Passes, secrets_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
-from pwflow.frontends.workflowfile.planning.task import DORMANT, FILE, FRESH, NAMED, Task
+from pwflow.frontends.workflowfile.planning.task import DORMANT, FILE, FRESH, Task
 from pwflow.state.folder import StateFolder
 from pwflow.views.console import Console, PlanningDisplay
 from pwflow.views.progress import Progress
 
 if TYPE_CHECKING:
-    from pwflow.master.master import Master
     from pwflow.state.events import Emit, LogEvent
     from pwflow.views.archive import Archiver
 
@@ -178,14 +175,14 @@ class Run:
         self.planning.stage("checking what is up to date", plan.tasks, "tasks")
         with collector_paused():
             warn = warning_once(lambda text: self._emit("warning", text=text))
-            loaded = LoadedWorkflow(plan, folder.records, self._settings, forcing, warn, self._passes.have_run)
+            loaded = LoadedWorkflow(plan, folder.records, self._settings, forcing, warn, self._passes)
         loaded.recipes.save_versions()
         self.planning.stop()
         self._emit("planned", to_check=len(loaded.unsettled), hosts=[spec.name for spec in self._cluster.hosts])
         if not loaded.unsettled:
             self._passes.delete_held_temps(folder.records)
             return self._end(plan, Result((), 0), 0, "done")
-        from pwflow.frontends.workflowfile.building.frontend import Build
+        from pwflow.frontends.workflowfile.building.frontend import WorkflowFrontEnd
         from pwflow.master.master import Master
 
         self._announce_redo(loaded)
@@ -195,8 +192,8 @@ class Run:
             gc.enable()
         self._console.detach()
         self._progress.start_display(folder.run)
-        front = Build(loaded, folder, lambda text: self._emit("note", text=text), self._passes)
-        master = Master(front, self._cluster, self._settings, folder, self._console, self._emit, self._log.flush, front)
+        front = WorkflowFrontEnd(loaded, folder, lambda text: self._emit("note", text=text))
+        master = Master(front, self._cluster, self._settings, folder, self._console, self._emit, self._log.flush, front)  # type: ignore[arg-type]
         try:
             master.run()
         finally:
@@ -207,7 +204,9 @@ class Run:
         error = master.error
         if not error:
             try:
-                self._recheck(loaded, master, front.made_elsewhere, has_succeeded=not (signal or lost))
+                if reason := front.end_pass(_done_tasks(plan, self._finished), result.ran, not (signal or lost)):
+                    self._emit("note", text=reason)
+                    self._needs_another_pass = True
             except PwflowError as refusal:
                 error = refusal
         outcome = "interrupted" if signal else "failed" if error or lost else "done"
@@ -221,26 +220,6 @@ class Run:
         if lost:
             raise RunFailed(result)
         return result
-
-    def _recheck(self, loaded: LoadedWorkflow, master: Master, made_elsewhere: set[Task], has_succeeded: bool) -> None:
-        from pwflow.frontends.workflowfile.passes import recheck
-
-        if not (ran := set(master.attempts.ran)):
-            return self._passes.delete_held_temps(loaded.records)
-        outdated = recheck(
-            loaded,
-            _done_tasks(loaded.plan, self._finished) if has_succeeded else [],
-            made_elsewhere,
-            self._passes.changed,
-        )
-        if has_succeeded and outdated.changed:
-            self._emit("note", text=self._passes.add(*outdated, loaded.records, self._settings.ask_over))
-            self._passes.have_run.update(
-                task.name for task in loaded.plan.tasks if task.role is NAMED and task.name in ran
-            )
-            self._needs_another_pass = True
-        elif has_succeeded:
-            self._passes.delete_held_temps(loaded.records)
 
     def _announce_redo(self, loaded: LoadedWorkflow) -> None:
         from pwflow.frontends.workflowfile.preview import costly_redo

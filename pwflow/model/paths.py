@@ -167,6 +167,15 @@ class Locations:
         folder = folder_of(key)
         return self._is_link(self.of_folder(folder), key[len(folder) :])
 
+    def links_among(self, folder: str, keys: Sequence[str]) -> set[str]:
+        """Those of these keys, all in one folder, at which there is a link."""
+        location = self.of_folder(folder)
+        if len(keys) >= _ASKED_BEFORE_LISTING and location not in self._links:
+            self._list(location)
+        if location in self._links:
+            return {folder + name for name in self._links[location]}.intersection(keys)
+        return set(filter(self.is_link, keys))
+
     def linked_folders_in(self, folder: str) -> list[str]:
         location = self.of_folder(folder)
         if location not in self._links:

@@ -8,7 +8,7 @@ chunks that tasks share.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -95,7 +95,7 @@ class Success(NamedTuple):
     inputs: list[Any]
     """Each an `Input`, or for a long list a reference to a chunk of them; see `Records.load_inputs`."""
     outputs: list[Output]
-    side_files: dict[str, list[Any]]
+    side_files: dict[str, Sequence[Any]]
     seconds: float | None
     host: str | None
     written: dict[str, str] = {}  # noqa: RUF012 (a default of a named tuple, never changed)
@@ -104,9 +104,9 @@ class Success(NamedTuple):
     """A reference to the undeclared files and variables that it read. Empty for none, and None in format 1."""
 
     @property
-    def made_files(self) -> dict[str, list[Any]]:
+    def made_files(self) -> dict[str, Sequence[Any]]:
         """The only files that may be deleted, each with its stamp as it was made."""
-        return {output.path: output.as_made for output in self.outputs if output.ours} | self.side_files
+        return {**{output.path: output.as_made for output in self.outputs if output.ours}, **self.side_files}
 
     def delete_files(self) -> None:
         """Delete the files that the task made, except those that were altered since."""
@@ -178,14 +178,17 @@ class Records:
         action, settings, inputs, made, *rest = json.loads(self.done[name][2 * DIGEST :])
         return Success(action, settings, inputs, [Output(*output) for output in made], *rest)
 
+    def has_adopted(self, outputs: Sequence[str]) -> bool:
+        """Whether any output on record for this task is one that the task did not make."""
+        if "false" not in self.done.get(outputs[0], ""):  # this spares parsing nearly all records
+            return False
+        record = self.success(outputs)
+        return record is not None and not all(output.ours for output in record.outputs)
+
     def seconds(self, name: str) -> float | None:
         """How long the task with this first output took, if that is on record."""
         value = self.done.get(name)
         return None if value is None else Success(*json.loads(value[2 * DIGEST :])).seconds
-
-    def all_seconds(self) -> Iterator[float]:
-        """How long each recorded success took."""
-        return (self.seconds(name) or 0.0 for name in self.done)
 
     def undeclared(self, name: str) -> str:
         """`Success.undeclared`, read without parsing the record."""
@@ -267,7 +270,7 @@ class Records:
         return json.loads(self.journal.tables[SHARED].get(reference[1:], "null"))
 
     def store_inputs(self, keys: tuple[str, ...], describe: Callable[[str], Input]) -> list[Any]:
-        """Store a long list in shared chunks. `describe` must say the same of a key for as long as these records are open."""
+        """Store a long list in shared chunks. `describe` must always say the same of a key."""
         chunks = [keys[start : start + _CHUNK] for start in range(0, len(keys), _CHUNK)]
         for chunk in chunks:
             if chunk not in self._chunks:

@@ -19,7 +19,7 @@ from pwflow.config.settings import Settings
 from pwflow.config.units import count
 from pwflow.data.object_store import ObjectStore, open_object_store
 from pwflow.errors import PwflowError
-from pwflow.frontends.workflowfile.building.env_secrets import secrets_of
+from pwflow.frontends.workflowfile.loaded import secrets_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import key_of, parents_of

@@ -5,7 +5,6 @@ import json
 WORKFLOW = """
 import atexit, json, os, threading, time
 from functools import partial
-import pwflow.frontends.workflowfile.freshness.check as quick
 looks = []
 def slow(real, path, **options):
     if str(path).startswith(("in/", "mid/", "out/")):
@@ -13,7 +12,7 @@ def slow(real, path, **options):
         looks.append((path, threading.current_thread() is threading.main_thread()))
     return real(path, **options)
 if param("slow", False):
-    os.stat = quick.stat = partial(slow, os.stat)
+    os.stat = partial(slow, os.stat)
     os.lstat = partial(slow, os.lstat)
     atexit.register(lambda: open("looks", "w").write(json.dumps(looks)))
 rule("mid/{n}", "in/{n}", "cp {input} {output}")

@@ -1,16 +1,18 @@
-"""A task's action and resources, filled in for one attempt."""
+"""A task's action and resources: checked for mistakes before anything runs, and filled in for each attempt."""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import PwflowError
-from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS, Declaration, Properties, Site
+from pwflow.frontends.workflowfile.commands.filling import filled_env, filled_setup
+from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS, Declaration, Properties
 from pwflow.frontends.workflowfile.declaring.user_code import explain
-from pwflow.frontends.workflowfile.freshness.recipes import Recipes, Templates, refuse_unfilled
+from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import FILE, Task
@@ -18,28 +20,33 @@ from pwflow.model.paths import key_of
 from pwflow.model.resources import Request, read_property, whole_mib
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.view import Paths, TaskView, Values
+from pwflow.state.folder import LISTS
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.commands.command import Template
     from pwflow.frontends.workflowfile.python.packing import Packer
+    from pwflow.model.frontend import ResourceGrant
+    from pwflow.remote.wire.messages import Attachment, Command, OutputPolicy, PythonCall, TaskWork
 
+Respell = Callable[[tuple[str, ...]], tuple[str, ...]] | None
+"""Under staged storage, a function that gives paths the names that they have on a host."""
 
-_ONE_CORE = Request()
-
-
-def as_operands(paths: tuple[str, ...]) -> tuple[str, ...]:
-    """With `./` before each that a program would read as an option. The same tuple, if there is none."""
-    if "\0-" not in "\0" + "\0".join(paths):
-        return paths
-    return tuple(["./" + path if path[0] == "-" else path for path in paths])
+_LONGEST_REDIRECTED = 4000  # such a command travels twice, as words and as a script
 
 
 class Actions:
+    """What the actions of one run share. Its methods raise PwflowError for a mistake in the workflow."""
+
     def __init__(self, plan: Plan, recipes: Recipes, stat_cache: StatCache) -> None:
         self._plan = plan
-        self._recipes = recipes
-        self._stat_cache = stat_cache
-        self._requests: dict[Properties, Request] = {DEFAULTS: _ONE_CORE} if recipes.plain else {}
+        self.recipes = recipes
+        self.stat_cache = stat_cache
+        self.registry = plan.registry
+        self.templates = recipes.templates
+        self._requests: dict[Properties, Request] = {DEFAULTS: Request()} if recipes.plain else {}
+        # Only bash can run an exported function, or what the file in BASH_ENV defines.
+        self.shell_functions = {name[10:-2] for name in os.environ if name.startswith("BASH_FUNC_")}
+        self.has_bash_env = bool(os.environ.get("BASH_ENV"))
 
     @cached_property
     def packer(self) -> Packer:
@@ -55,15 +62,15 @@ class Actions:
         self,
         task: Task,
         template: Template,
-        output: tuple[str, ...],
         cores: int,
         mem: int,
         input_list: str,
         hostfile: str = "HOSTFILE",
+        paths: tuple[tuple[str, ...], tuple[str, ...]] | None = None,
     ) -> dict[str, object]:
-        """What a command's placeholders stand for."""
+        """What a command's placeholders stand for. `paths` take the place of the task's input and output."""
         uses, output_spans = template.uses, task.declaration.output_spans
-        input, output = as_operands(task.input), as_operands(output)
+        input, output = paths or (as_operands(task.input), as_operands(task.output))
         values: dict[str, object] = {
             "input": Paths(input, task.spans) if task.spans and "input" in uses else input,
             "output": Paths(output, output_spans) if output_spans else output,
@@ -80,13 +87,14 @@ class Actions:
                 if text[:1] == "-" and text in (*task.input, *task.output):
                     values[name] = "./" + text
         if "params" in uses:
-            values["params"] = self._recipes.params(task)
+            values["params"] = self.recipes.params(task)
         if "checkpoint" in uses:
             path = self.checkpoint(task)
             values["checkpoint"] = path and as_operands((path,))[0]
         return values
 
     def checkpoint(self, task: Task) -> str | None:
+        """The path of a task's checkpoint, with its wildcards filled in."""
         text = task.declaration.properties.checkpoint
         if not text or not task.wildcards:
             path = text
@@ -123,15 +131,15 @@ class Actions:
             )
             if properties.nodes:
                 request = _on_nodes(request, properties.nodes, properties.first or {})
-            elif self._recipes.may_have_software(task):  # which may depend on its wildcards
-                software_env = self._recipes.software_envs.of(task)
+            elif self.recipes.may_have_software(task):  # which may depend on its wildcards
+                software_env = self.recipes.software_envs.of(task)
                 return request._replace(software_env=software_env.kind) if software_env else request
             if task.wildcards and not any(map(callable, (properties.cores, properties.mem, properties.gpus))):
                 self._requests[properties] = request
         return request
 
     def computed(self, task: Task, name: str, attempt: int) -> Any:
-        """A property that may be a function of `t`."""
+        """The value of a property that may be a function of `t`."""
         declaration = task.declaration
         value = getattr(declaration.properties, name)
         if not callable(value):
@@ -142,9 +150,9 @@ class Actions:
             Paths(task.input, task.spans),
             Paths(task.output, declaration.output_spans),
             wildcards,
-            Values(self._recipes.params(task)),
+            Values(self.recipes.params(task)),
             wildcards if declaration.properties.args else Values(),
-            self._stat_cache.total_size(task),
+            self.stat_cache.total_size(task),
             attempt,
         )
         try:
@@ -156,69 +164,35 @@ class Actions:
         except ValueError as error:
             raise PwflowError(str(error), task.place) from None
 
-
-def _on_nodes(request: Request, nodes: int, first: dict[str, Any]) -> Request:
-    own: dict[str, Any] = {name: frozenset(value) if name == "labels" else value for name, value in first.items()}
-    own.pop("run", None)
-    head = request._replace(**own)
-    return head if nodes == 1 else request._replace(nodes=nodes, first=head._replace(time=0) if own else None)
-
-
-# Finds the mistakes in tasks' actions before anything runs.
-
-
-_MOST_SITES = 2000
-
-
-class Validation:
-    def __init__(self, actions: Actions, recipes: Recipes, templates: Templates) -> None:
-        self._actions = actions
-        self._recipes = recipes
-        self._templates = templates
-        self._sites: set[Site] = set()
-
-    def check_all(self, tasks: list[Task], unsettled: list[Task]) -> None:
-        """Raise for a mistake in any task that may run, and in one task of each line of the workflow."""
-        self._check_by_line(tasks)
+    def validate_all(self, tasks: list[Task]) -> None:
         passed: dict[Declaration, int] = {}  # for a rule, the number of inputs with which any ASCII names will do
-        for task in unsettled:
-            declaration = task.declaration
-            is_vouched_for = passed.get(declaration) == len(task.input) and not task.parts
-            if task.has_action and not (is_vouched_for and "".join(task.input + task.output).isascii()):
-                self.check(task, inputs_are_known=not task.parts)
-                if task.wildcards and self._stands_for_its_rule(task):
-                    passed[declaration] = len(task.input)
-
-    def _check_by_line(self, tasks: list[Task]) -> None:
-        last = None
         for task in tasks:
-            site = task.declaration.site
-            if site is not last and site not in self._sites and len(self._sites) < _MOST_SITES and task.has_action:
-                self._sites.add(last := site)
-                refuse_unfilled(task)
-                if isinstance(task.declaration.run, str):
-                    self._templates.of(task)  # raises for a mistake, even if the task is up to date
-                elif task.role is FILE:
-                    self._recipes.fingerprint(task)
+            is_vouched_for = passed.get(task.declaration) == len(task.input) and not task.parts
+            if task.has_action and not (is_vouched_for and "".join(task.input + task.output).isascii()):
+                self.validate(task, inputs_are_known=not task.parts)
+                if task.wildcards and self._stands_for_its_rule(task):
+                    passed[task.declaration] = len(task.input)
 
     def _stands_for_its_rule(self, task: Task) -> bool:
+        """Whether a valid task shows that the others of its rule are valid too, if their names are plain."""
         properties = task.declaration.properties
         if task.role is not FILE or task.parts or callable(task.declaration.run):
             return False
-        if properties.checkpoint or properties.nodes or self._recipes.may_have_software(task):
+        if properties.checkpoint or properties.nodes or self.recipes.may_have_software(task):
             return False
-        return bool(self._templates.of(task).show_plain(task.input, task.output, task.wildcards or {}))
+        return bool(self.templates.of(task).show_plain(task.input, task.output, task.wildcards or {}))
 
-    def check(self, task: Task, inputs_are_known: bool = True) -> None:
+    def validate(self, task: Task, inputs_are_known: bool = True) -> None:
+        """Raise PwflowError for a mistake in a task's action."""
         run, properties = task.declaration.run, task.declaration.properties
         if properties.checkpoint:
-            self._actions.checkpoint(task)
-        if self._recipes.may_have_software(task):
-            self._recipes.software_envs.check(task)
+            self.checkpoint(task)
+        if self.recipes.may_have_software(task):
+            self.recipes.software_envs.check(task)
         if callable(run):
             try:
-                self._actions.packer.pack(run)
-                self._actions.packer.pack_values(self._recipes.params(task))
+                self.packer.pack(run)
+                self.packer.pack_values(self.recipes.params(task))
             except PwflowError as error:
                 raise PwflowError(error.message, error.place or task.place) from None
         elif "{" in str(run) or properties.atomic:
@@ -227,7 +201,7 @@ class Validation:
             self._check_command(task, inputs_are_known, first=True)
 
     def _check_command(self, task: Task, inputs_are_known: bool, first: bool = False) -> None:
-        properties, template = task.declaration.properties, self._templates.of(task, first)
+        properties, template = task.declaration.properties, self.templates.of(task, first)
         if properties.atomic and "output" not in template.uses and (first or "run" not in (properties.first or ())):
             raise PwflowError("an atomic command must write to {output}, which names a private path", task.place)
         if "checkpoint" in template.uses and not properties.checkpoint:
@@ -238,6 +212,143 @@ class Validation:
             if "input_list" in template.uses and any("\n" in path for path in task.input):
                 raise PwflowError("{input_list} has a path a line, and an input's name holds a newline", task.place)
             try:
-                template.check(self._actions.values(task, template, task.output, 1, 1, "list"))
+                template.check(self.values(task, template, 1, 1, "list"))
             except ValueError as error:
                 raise PwflowError(str(error), task.place) from None
+
+
+class TaskAction:
+    """What a worker is to do in one attempt: the command or Python call, with its paths and environment."""
+
+    _hostfile = ""
+    _is_first_command = False
+    """These two are for a member of a multi-node task."""
+
+    def __init__(
+        self, actions: Actions, task: Task, grant: ResourceGrant, run: str, timeout: float | None, respell: Respell
+    ) -> None:
+        self._actions = actions
+        self.task = task
+        self.grant = grant
+        self.token = f"{run[-9:]}-{grant.attempt_id}"
+        """Short text for file names and versions, unlike that of any other attempt in any run."""
+        self._input = as_operands(respell(task.input) if respell else task.input) if task.input else ()
+        self._output = as_operands(respell(task.output) if respell else task.output)
+        self.attachments: list[Attachment] = []
+        properties, recipes = task.declaration.properties, actions.recipes
+        policy: OutputPolicy = {"paths": task.makes}
+        if task.output != task.makes:
+            policy["paths"] = [key + "/" * (path[-1] == "/") for path, key in zip(task.output, task.makes, strict=True)]
+        if properties.atomic:
+            from pwflow.remote.files.outputs import private_path
+
+            policy["private"] = private = f".pwflow-{self.token}"
+            self._output = tuple(private_path(path, private) for path in self._output)
+        if checkpoint := properties.checkpoint and actions.checkpoint(task):
+            policy["checkpoint"] = checkpoint
+        software = None if properties is recipes.plain else recipes.software_of(task)
+        if software:
+            self.attachments.append(software.attachment)
+        is_call = callable(task.declaration.run) and not self._is_first_command
+        action = self._call(checkpoint or None) if is_call else self._command(bool(software))
+        if timeout:
+            action["timeout"] = timeout
+        # Where some tasks lease GPUs, the others must not help themselves to one.
+        environment = {"CUDA_VISIBLE_DEVICES": ",".join(grant.gpus)} if actions.registry.uses_gpus else {}
+        if environment or properties.env:
+            action["env"] = environment | filled_env(task, {"cores": grant.cores, "mem_mb": whole_mib(grant.mem)})
+        self.work: TaskWork = {"action": action, "outputs": policy}
+        if software:
+            self.work["software"] = {"id": software.attachment["id"]}
+            if software.container:
+                needs = task.reads[len(task.input) :]
+                mounts = [*self._input, *(respell(needs) if respell else needs)]
+                self.work["software"]["mounts"] = [*mounts, checkpoint] if checkpoint else mounts
+
+    def _values(self, template: Template, input: tuple[str, ...], output: tuple[str, ...]) -> dict[str, object]:
+        grant = self.grant
+        input_list = f"{LISTS}/{self.token}.{grant.rank}" if grant.rank else f"{LISTS}/{self.token}"
+        paths = input, output
+        return self._actions.values(self.task, template, grant.cores, grant.mem, input_list, self._hostfile, paths)
+
+    def _command(self, has_software: bool) -> Command:
+        task, properties, templates = self.task, self.task.declaration.properties, self._actions.templates
+        template = None if self._is_first_command else templates.by_rule.get(task.declaration)
+        template = template or templates.of(task, self._is_first_command)
+        values = self._values(template, self._input, self._output) if template.uses else {}
+        action: Command
+        if has_software:  # a software environment has the set-up lines itself
+            action = {"command": template.script(values)}
+        elif properties.setup:
+            action = {"command": filled_setup(task) + "\n" + template.script(values)}
+        elif type(command := template.render(values)) is list:
+            action = {"command": template.script(values) if self._needs_bash(command[0]) else command}
+        else:
+            action = {"command": command}
+            if len(command) < _LONGEST_REDIRECTED and not properties.nodes:
+                if (redirected := template.redirected(values)) and not self._needs_bash(redirected[0][0]):
+                    action["redirected"] = redirected
+        if "input_list" in template.uses:
+            action["input_list"] = str(values["input_list"]), self._input
+        return action
+
+    def _needs_bash(self, program: str) -> bool:
+        env = self.task.declaration.properties.env
+        if env and not {"PATH", "BASH_ENV"}.isdisjoint(env):
+            return True
+        return program in self._actions.shell_functions or self._actions.has_bash_env
+
+    def _call(self, checkpoint: str | None) -> PythonCall:
+        task, grant, actions = self.task, self.grant, self._actions
+        declaration, packer, params = task.declaration, actions.packer, actions.recipes.params(task)
+        assert callable(declaration.run)
+        function, data = packer.pack(declaration.run)
+        self.attachments += [
+            {"op": "library", "id": "", "data": packer.library()},
+            {"op": "action", "id": function, "data": data},
+        ]
+        call: PythonCall = {
+            "function": function,
+            "view": {
+                "name": task.name,
+                "input": self._input,
+                "input_spans": task.spans or {},
+                "output": self._output,
+                "output_spans": declaration.output_spans or {},
+                "wildcards": task.wildcards or {},
+                "params": packer.pack_values(params) if params else None,
+                "args": (task.wildcards or {}) if declaration.properties.args else {},
+                "input_bytes": actions.stat_cache.total_size(task),
+                "attempt": grant.number,
+                "cores": grant.cores,
+                "mem_mb": whole_mib(grant.mem) or None,
+                "host": grant.host,
+                "checkpoint": checkpoint,
+            },
+        }
+        if declaration.properties.setup:
+            call["setup"] = filled_setup(task)
+        return call
+
+    def show(self) -> str:
+        """The action as the user would write it, with the project's own paths."""
+        task = self.task
+        if callable(run := task.declaration.run) and not self._is_first_command:
+            return f"the Python function {getattr(run, '__name__', type(run).__name__)}"
+        template = self._actions.templates.of(task, self._is_first_command)
+        return template.show(self._values(template, as_operands(task.input), as_operands(task.output)))
+
+
+def as_operands(paths: tuple[str, ...]) -> tuple[str, ...]:
+    """The paths, with `./` before each that a program would read as an option."""
+    if "\0-" not in "\0" + "\0".join(paths):
+        return paths
+    return tuple(["./" + path if path[0] == "-" else path for path in paths])
+
+
+def _on_nodes(request: Request, nodes: int, first: dict[str, Any]) -> Request:
+    """The request of a multi-node task, whose first host may ask for other resources."""
+    own: dict[str, Any] = {name: frozenset(value) if name == "labels" else value for name, value in first.items()}
+    own.pop("run", None)
+    head = request._replace(**own)
+    return head if nodes == 1 else request._replace(nodes=nodes, first=head._replace(time=0) if own else None)

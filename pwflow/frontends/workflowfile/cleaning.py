@@ -1,10 +1,13 @@
-"""Deleting what tasks made, and only that: never a file that was adopted, or that has been altered since."""
+"""The two modes that tidy a project without running a task.
+
+--clean deletes what tasks made, but never a file that was adopted or has been altered since. -t records the outputs
+that exist as up to date, and changes no file.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import Any
 
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import FILE, NAMED, Task
@@ -12,19 +15,8 @@ from pwflow.frontends.workflowfile.preview import Preview
 from pwflow.model.paths import show_some
 from pwflow.remote.files.aside import remove
 from pwflow.remote.files.stamps import is_as_made
-from pwflow.state.records import Success
 
 KEPT = "it is marked keep"
-
-
-def _made(record: Success | None) -> dict[str, list[Any]]:
-    return record.made_files if record else {}
-
-
-def remove_made(record: Success | None) -> None:
-    for path, made in _made(record).items():
-        if is_as_made(path, made):
-            remove(path)
 
 
 def clean(loaded: LoadedWorkflow, dry: bool) -> Iterator[tuple[str, str | None]]:
@@ -35,7 +27,7 @@ def clean(loaded: LoadedWorkflow, dry: bool) -> Iterator[tuple[str, str | None]]
     for key in loaded.plan.source_targets:
         if key not in loaded.plan.directories or not loaded.plan.directories[key].deps:
             yield key, "no task makes it"
-    # Judged first, since a link cannot be told from its target's stamp once the target is gone.
+    # All files are judged first, since a link cannot be told from its target's stamp once the target is gone.
     verdicts = [(task, _sort_out(loaded, task)) for task in reversed(loaded.plan.tasks) if task.role is FILE]
     for task, files in verdicts:
         for path, reason in files.items():
@@ -50,7 +42,8 @@ def clean(loaded: LoadedWorkflow, dry: bool) -> Iterator[tuple[str, str | None]]
 
 
 def _sort_out(loaded: LoadedWorkflow, task: Task) -> dict[str, str | None]:
-    made = _made(loaded.records.success(task.makes))
+    """Each existing file of a task, with the reason why it stays, or None if it may go."""
+    made = record.made_files if (record := loaded.records.success(task.makes)) else {}
     unfinished = loaded.records.unfinished(task.makes)
     files: dict[str, str | None] = {}
     for path in dict.fromkeys([*task.makes, *made]):
@@ -70,9 +63,6 @@ def _sort_out(loaded: LoadedWorkflow, task: Task) -> dict[str, str | None]:
             leftovers.append(str(loaded.actions.checkpoint(task) or ""))
         files |= {path: None for path in leftovers if os.path.lexists(path)}
     return files
-
-
-# -t: takes the outputs that exist for up to date, and changes no file.
 
 
 def accept_existing(loaded: LoadedWorkflow) -> tuple[list[Task], list[tuple[Task, str]]]:

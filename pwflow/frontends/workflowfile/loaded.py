@@ -1,27 +1,41 @@
-"""A plan with its records: what every use of a workflow starts from, whether it builds, previews or cleans."""
+"""A plan with its records: what every use of a workflow starts from, whether it builds, previews or cleans.
+
+Loading settles the plan. Tasks that are plainly up to date are marked, and mistakes in the others are raised before
+anything runs. A run with nothing to do ends there, so whatever only a stale task needs is imported late.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Container, MutableMapping
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from pwflow.config.settings import Settings
+from pwflow.config.units import count, show_duration
 from pwflow.errors import PwflowError, Warn
-from pwflow.frontends.workflowfile.actions import Actions, Validation
+from pwflow.frontends.workflowfile.commands.filling import Templates, refuse_unfilled
+from pwflow.frontends.workflowfile.declaring.declaration import Site
+from pwflow.frontends.workflowfile.declaring.registry import claimed_twice
 from pwflow.frontends.workflowfile.freshness.check import Freshness
-from pwflow.frontends.workflowfile.freshness.forcing import Forcing, FormerOutputs
-from pwflow.frontends.workflowfile.freshness.recipes import Modules, Recipes, Templates
+from pwflow.frontends.workflowfile.freshness.forcing import Forcing
+from pwflow.frontends.workflowfile.freshness.recipes import Recipes
+from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
-from pwflow.frontends.workflowfile.planning.task import FILE, Task
-from pwflow.model.paths import show_some
-from pwflow.state.records import Records, Success
+from pwflow.frontends.workflowfile.planning.task import FILE, Task, upstream
+from pwflow.model.paths import folder_of, folders_of, show_name, show_some
+from pwflow.remote.files.stamps import is_visible
+from pwflow.state.records import NEVER_FRESH, Records
 
 if TYPE_CHECKING:
-    from pwflow.frontends.workflowfile.freshness.undeclared import Mentions, NamedOutputs
+    from pwflow.frontends.workflowfile.actions import Actions
+
+_MOST_SITES = 2000
+_MOST_PASSES_AFTER_EDITS = 3
 
 
 class LoadedWorkflow:
+    """The parts of the front end for one plan. Making one raises PwflowError for a mistake in the workflow."""
+
     def __init__(
         self,
         plan: Plan,
@@ -29,9 +43,8 @@ class LoadedWorkflow:
         settings: Settings,
         forcing: Forcing,
         warn: Warn,
-        have_run: Container[str] = (),
+        passes: Passes | None = None,
     ) -> None:
-        """`have_run` are the named tasks that an earlier pass of this run has done."""
         self.plan = plan
         self.records = records
         self.settings = settings
@@ -39,80 +52,64 @@ class LoadedWorkflow:
         self.warn = warn
         self.templates = Templates(plan.registry.rules.all)
         self.recipes = Recipes(plan, settings, self.templates)
-        self.freshness = self.new_freshness(plan.tokens, forcing)
-        self.freshness.quick.have_run = have_run
-        self.modules = Modules(plan.root, self.recipes)
-        self.edited_by_tasks: set[str] = set()
-        """Inputs that a task of this run plainly edits or moves by itself."""
-        self.actions = Actions(plan, self.recipes, self.freshness.stat_cache)
-        self.validation = Validation(self.actions, self.recipes, self.templates)
-        self._former = FormerOutputs(plan, records)
-        forcing.undeclared_files = lambda task: self.undeclared_files(task, records.success(task.makes))
-        self.unsettled = self._settle(plan.tasks, plan.targets)
-        """The tasks that may have to run, each after its inputs."""
+        self.stat_cache = StatCache(plan, records, settings.hash_limit, plan.tokens)
+        self.freshness = Freshness(plan, records, self.recipes, forcing, self.stat_cache, warn)
         self.read_by_later: set[Task] = set()
         """What the functions that `expand_ahead` called have read. They read it in every run, so a temp must stay."""
+        self.passes = passes or Passes()
+        self._checked_sites: set[Site] = set()
+        self._former = FormerOutputs(plan, records)
+        forcing.undeclared_files = lambda task: self.freshness.undeclared.expected(task, records.success(task.makes))
+        self.unsettled = self._settle(plan.tasks, plan.targets)
+        """The tasks that may have to run, each after its inputs."""
         self._refuse_unread()
 
-    def _refuse_unread(self) -> None:
-        if not self.plan.open_gates and (unread := self.forcing.unread):
-            raise PwflowError(f"-W: no task reads {show_some(unread)}")
-
     @cached_property
-    def mentions(self) -> Mentions:
-        from pwflow.frontends.workflowfile.freshness.undeclared import Mentions
+    def actions(self) -> Actions:
+        from pwflow.frontends.workflowfile.actions import Actions
 
-        return Mentions(self.plan, self.records, self.recipes, self.templates)
-
-    @cached_property
-    def _named_outputs(self) -> NamedOutputs:
-        from pwflow.frontends.workflowfile.freshness.undeclared import NamedOutputs
-
-        return NamedOutputs(self.plan, self.records, self.freshness.undeclared)
-
-    def new_freshness(self, tokens: MutableMapping[str, str], forcing: Forcing) -> Freshness:
-        hash_limit = self.settings.hash_limit
-        return Freshness(
-            self.plan, self.records, self.recipes, forcing, hash_limit, tokens, lambda: self.mentions, self.warn
-        )
-
-    def undeclared_files(self, task: Task, record: Success | None) -> list[str]:
-        """Those that a flattened task names, and those that its Python action opened last time. Some may not exist."""
-        named, undeclared = self.mentions.of(task), self.freshness.undeclared
-        recorded = undeclared.recorded(record.undeclared).files if record and callable(task.declaration.run) else []
-        if not (named.files or named.globs or recorded):
-            return []
-        return undeclared.files(task, named, [entry[0] for entry in recorded])
-
-    def undeclared_names(self, task: Task) -> list[str]:
-        """For `--why`: the files that a task depends on without declaring them, then the variables with their `$`."""
-        record, undeclared = self.records.success(task.makes), self.freshness.undeclared
-        files = [key for key in self.undeclared_files(task, record) if self.freshness.stat_cache.token_if_any(key)]
-        variables = {*self.mentions.of(task).variables, *undeclared.recorded(record and record.undeclared).variables}
-        return [key for key in files if not undeclared.is_written(key)] + [
-            "$" + name for name in sorted(variables) if undeclared.counts_variable(task, name)
-        ]
+        return Actions(self.plan, self.recipes, self.stat_cache)
 
     def _settle(self, tasks: list[Task], wanted: list[Task]) -> list[Task]:
         """Outputs that the tasks name without declaring them may add more tasks, and change their order."""
         while True:
             if self.records.has_undeclared_outputs():
-                while (grown := self._named_outputs.wait_for_recorded(tasks)) is not tasks:
+                while (grown := self.freshness.undeclared.wait_for_recorded(tasks)) is not tasks:
                     tasks = grown
             self._former.check_sources()
-            unsettled = self.freshness.quick.settle(tasks, wanted)
+            unsettled = self.freshness.settle(tasks, wanted, self.passes.have_run)
             self._former.take_over(unsettled)
-            self.validation.check_all(tasks, unsettled)
-            if not unsettled or (grown := self._named_outputs.wait_for_named(tasks, unsettled)) is tasks:
+            self._check_each_line(tasks)
+            if not unsettled:
+                break
+            self.actions.validate_all(unsettled)
+            if (grown := self.freshness.undeclared.wait_for_named(tasks, unsettled)) is tasks:
                 break
             tasks = grown
         for task in tasks if unsettled or self.plan.open_gates else ():
             if task.role is FILE and callable(task.declaration.run):
-                self.modules.of(task)
+                self.freshness.mentions.modules.of(task)  # notes the files as they were when they were fingerprinted
         return unsettled
 
+    def _check_each_line(self, tasks: list[Task]) -> None:
+        """Raise for a mistake in one task of each line of the workflow, even if that task is up to date."""
+        last, checked = None, self._checked_sites
+        for task in tasks:
+            site = task.declaration.site
+            if site is not last and site not in checked and len(checked) < _MOST_SITES and task.has_action:
+                checked.add(last := site)
+                refuse_unfilled(task)
+                if isinstance(task.declaration.run, str):
+                    self.templates.of(task)
+                elif task.role is FILE:
+                    self.recipes.fingerprint(task)
+
+    def _refuse_unread(self) -> None:
+        if not self.plan.open_gates and (unread := self.forcing.unread):
+            raise PwflowError(f"-W: no task reads {show_some(unread)}")
+
     def expand(self, gate: Task) -> tuple[list[Task], list[Task]]:
-        """Returns the unsettled tasks that the gate adds, and all that it now waits for."""
+        """Call a `later`. Returns the unsettled tasks that it adds, and all that it now waits for."""
         tasks, deps = self.plan.expand(gate)
         self.recipes.user_code_ran()
         self.forcing.note_expanded(gate)
@@ -134,3 +131,150 @@ class LoadedWorkflow:
             return False
         self.read_by_later.update(read)
         return True
+
+    def undeclared_names(self, task: Task) -> list[str]:
+        return self.freshness.undeclared.names(task)
+
+
+class Passes:
+    """What the passes of one run hand on to the next. A pass is added when results were outdated during the last."""
+
+    def __init__(self) -> None:
+        self.changed: set[str] = set()
+        """The files for whose sake a pass has been added."""
+        self._after_edits = 0
+        self.have_run: set[str] = set()
+        """The named tasks that have run."""
+        self.held_temps: dict[str, tuple[str, ...]] = {}
+        """Temps that were made again with other content. They stay until their other readers have caught up."""
+        self.unneeded: set[str] = set()
+        """Those of them that would have been deleted by now."""
+
+    def add(self, outdated: list[Task], changed: list[str], records: Records, ask_over: float) -> str:
+        """Returns the reason for one more pass. Raises PwflowError where that would not end, or would cost too much."""
+        results = f"{count(len(outdated), 'result')} ({outdated[0].name})" if outdated else "the results made from it"
+        place = outdated[0].place if outdated else None
+        temps = {key for keys in self.held_temps.values() for key in keys}
+        edited = [key for key in changed if key not in temps]
+        self._after_edits += bool(edited)
+        if self.changed.issuperset(changed) or self._after_edits > _MOST_PASSES_AFTER_EDITS:
+            raise PwflowError(
+                f"{show_some(changed)} changed again during the run, and outdated {results}. Repeat the command; "
+                "if a task writes that file, declare it as an output or name it in `untracked`",
+                place,
+            )
+        self.changed.update(changed)
+        if not edited:
+            return f"the temp {show_some(changed)} came out otherwise than before, so its other readers run again"
+        # The user may be half way through an edit, and would not want days of work begun on it unasked.
+        if (seconds := sum(records.seconds(task.name) or 0.0 for task in outdated)) > ask_over:
+            raise PwflowError(
+                f"{show_some(edited)} changed during the run, and outdated {results}. "
+                f"Repeat the command to redo that work of {show_duration(seconds)}, or accept it with -t",
+                place,
+            )
+        return f"{show_some(edited)} changed during the run, so what was made from it is checked again"
+
+    def delete_held_temps(self, records: Records) -> None:
+        """Call when no pass follows."""
+        for name in self.unneeded:
+            if record := records.success(self.held_temps[name]):
+                record.delete_files()
+
+
+class FormerOutputs:
+    """Deals with records that are under no task's name: of an output that is spelled anew, or is now a source."""
+
+    def __init__(self, plan: Plan, records: Records) -> None:
+        self._plan = plan
+        self._records = records
+
+    def check_sources(self) -> None:
+        """Refuse a source that may be half written, and a target that no task keeps up to date any more."""
+        plan, records = self._plan, self._records
+        for attempt in records.all_unfinished():
+            for output in attempt.outputs if attempt.has_partial_outputs else ():
+                is_as_before = output in attempt.before and is_visible(output, *attempt.before[output][:2])
+                if not is_as_before and (key := self._as_source(output)):
+                    raise PwflowError(
+                        f"{show_name(key)} may be half written: its task did not finish, and no task makes it now. "
+                        f"Delete it, or accept it with `pwflow -t {show_name(key)}`"
+                    )
+        for key in plan.source_targets:
+            if key not in plan.directories and records.success([key]):
+                raise PwflowError(f"you asked for '{show_name(key)}', which was once made, but no task makes it now")
+
+    def _as_source(self, output: str) -> str | None:
+        """The key under which the plan takes this former output for a source, if it does."""
+        producers, locations = self._plan.producers, self._plan.locations
+        if output in producers:
+            return output if producers[output] is None else None
+        folders = self._folders_of_plan.get(locations.of_folder(folder_of(output)), ())
+        keys = (folder + output[len(folder_of(output)) :] for folder in folders)
+        return next((key for key in keys if key in producers and producers[key] is None), None)
+
+    def take_over(self, tasks: list[Task]) -> None:
+        """Move to these tasks the records that their outputs have under other spellings."""
+        records, locations = self._records, self._plan.locations
+        by_folder: dict[str, list[Task]] = {}
+        for task in tasks:
+            if task.makes and (records.started or task.name not in records.done):
+                by_folder.setdefault(task.name[: task.name.rfind("/") + 1], []).append(task)
+        for folder, inside in by_folder.items():
+            for other in self._folders_on_record.get(locations.of_folder(folder), ()):
+                for task in inside if other != folder else ():
+                    if records.knows(former := other + task.name[len(folder) :]):
+                        self._move(former, task)
+            links = locations.links_among(folder, [task.name for task in inside])
+            for task in inside if links else ():
+                if task.name in links and not records.knows(task.name):
+                    self._refuse_link_to_output(task)
+
+    def _refuse_link_to_output(self, task: Task) -> None:
+        """Such a link would be adopted, with the other task's content. A task may link to what it is made from."""
+        plan = self._plan
+        for key in plan.locations.chain(task.name)[1:]:
+            maker = plan.producers.get(key)
+            other = maker.declaration if maker else plan.registry.files.get(key)
+            if other and other.run is not None and maker not in upstream([task]):
+                raise claimed_twice(f"{task.name}', a link to '{key}", task.declaration, other)
+
+    def _move(self, former: str, task: Task) -> None:
+        records, locate = self._records, self._plan.locations.of
+        present = {locate(key): key for key in task.makes}
+
+        def respelled(key: str) -> str:
+            return present.get(locate(key), key)
+
+        success, unfinished = records.success([former]), records.unfinished([former])
+        own = records.unfinished(task.makes)
+        records.forget([former, *[output.path for output in success.outputs]] if success else [former])
+        if success and not records.success(task.makes):
+            outputs = [output._replace(path=respelled(output.path)) for output in success.outputs]
+            records.put_success(NEVER_FRESH, success._replace(outputs=outputs))
+        if unfinished := own or unfinished:
+            before = {respelled(key): seen for key, seen in unfinished.before.items()}
+            records.put_unfinished(unfinished._replace(outputs=[*map(respelled, unfinished.outputs)], before=before))
+
+    @cached_property
+    def _folders_on_record(self) -> dict[str, list[str]]:
+        return self._by_location([*self._records.done, *self._records.started])
+
+    @cached_property
+    def _folders_of_plan(self) -> dict[str, list[str]]:
+        return self._by_location(list(self._plan.producers))
+
+    def _by_location(self, keys: list[str]) -> dict[str, list[str]]:
+        """For each real folder, the ways in which these keys spell it."""
+        found: dict[str, list[str]] = {}
+        for folder in folders_of(keys):
+            found.setdefault(self._plan.locations.of_folder(folder), []).append(folder)
+        return found
+
+
+def secrets_of(plan: Plan) -> list[tuple[str, str]]:
+    """The `env` values that a workflow declares, which are kept out of all that is stored of a run."""
+    from pwflow.state.runlog import lasting_secrets
+
+    all_properties = set(map(attrgetter("declaration.properties"), plan.tasks))
+    return sorted(lasting_secrets(properties.env for properties in all_properties if properties.env))

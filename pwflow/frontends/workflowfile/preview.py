@@ -4,67 +4,53 @@ from __future__ import annotations
 
 import os
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
 from pwflow.errors import PwflowError, cannot_look
-from pwflow.frontends.workflowfile.freshness.check import ALWAYS_RUNS, WILL_BE_REMADE, Freshness, Listings, Verdict
+from pwflow.frontends.workflowfile.freshness.check import ALWAYS_RUNS, Judgement
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import FILE, NAMED, UNSETTLED, Task
 from pwflow.model.paths import show_circle, show_name, show_some
 from pwflow.model.resources import whole_cores
 
-# Which temps are sure to be needed, before their readers have been judged.
-
-
-def sure_readers(tasks: Sequence[Task]) -> Iterator[Task]:
-    """Of `tasks`, each after its inputs, those that will read theirs however these come out. The last come first.
-
-    That is a named task; a file task with a missing output, unless it is a temp that no such reader needs; and a task
-    that stands for others, for such a reader.
-    """
-    wanted: set[Task] = set()
-    for task in reversed(tasks):
-        if task.role is FILE:
-            is_sure = (task in wanted or not task.is_temp) and not all(map(os.path.exists, task.makes))
-        else:
-            is_sure = task.role is NAMED or task in wanted
-        if is_sure:
-            wanted.update(task.deps)
-            yield task
+_ASKED_BEFORE_LISTING = 64
+_MOST_COUNTED = 10_000
 
 
 class Preview:
-    """A task whose input will be remade is listed, though it will not run if that input comes out the same."""
+    """What a run would do. A task whose input will be remade is listed, though that input may come out the same."""
 
     def __init__(
         self, loaded: LoadedWorkflow, before_run: bool = False, on_stale: Callable[[Task], bool] | None = None
     ) -> None:
-        """With `before_run`, the study stays fit for a build, and errors are left for that to meet.
+        """With `before_run`, `loaded` stays fit for a build, and errors are left for that to meet.
 
         `on_stale` may make a task fresh, and then returns True.
         """
         self._loaded = loaded
         self._before_run = before_run
         self._on_stale = on_stale
-        self._freshness: Freshness = (
-            loaded.new_freshness(ChainMap({}, loaded.plan.tokens), loaded.forcing) if before_run else loaded.freshness
-        )
+        self._freshness = loaded.freshness
+        if before_run:
+            self._freshness = loaded.freshness.fork(ChainMap({}, loaded.plan.tokens), loaded.forcing)
         self._freshness.stat_cache.to_be_made = self._freshness.remade
-        self._freshness.listings = Listings()
+        self._freshness.is_surely_missing = Listings().surely_lack
         self.order: list[Task] = []
-        self.stale: dict[Task, Verdict] = {}
+        """The unsettled tasks, with those that `later` has added, each after its inputs."""
+        self.stale: dict[Task, Judgement] = {}
         self.unknown: dict[Task, Task] = {}
         """Tasks that wait on a `later` which cannot be expanded yet, each with that gate."""
         self._gone: set[Task] = set()
+        """Temps that are up to date but deleted, and that no task has needed so far."""
         self._waiting: set[Task] = set()
         """Tasks with no action that stand for one that will run."""
         self._walk()
 
     def _walk(self) -> None:
-        """Visits each task after its inputs. What a `later` adds may need tasks that were further down the list."""
+        """Visit each task after its inputs. What a `later` adds may need tasks that were further down the list."""
         stale, open_gates = self.stale, self._loaded.plan.open_gates
-        others: set[Task] = set()  # those that were visited are in one of these two
+        others: set[Task] = set()  # the visited tasks that are not stale
         entered: dict[Task, None] = {}
         pending = self._loaded.unsettled[::-1]
         while pending:
@@ -126,18 +112,18 @@ class Preview:
         if task.parts:
             self._loaded.plan.flatten(task)
         try:
-            verdict = self._freshness.judge(task, False) if task.role is FILE else Verdict([ALWAYS_RUNS])
+            judgement = self._freshness.judge(task, False) if task.role is FILE else ALWAYS_RUNS
         except OSError as error:
             raise cannot_look(error, task.place) from None
         except PwflowError as error:
             raise PwflowError(f"{task.name}: {error.message}", error.place or task.place) from None
-        if not verdict.present:
+        if not judgement.present:
             self._gone.add(task)
-        elif verdict.reasons and not (self._on_stale and self._on_stale(task)):
-            self.stale[task] = verdict
+        elif judgement.reasons and not (self._on_stale and self._on_stale(task)):
+            self.stale[task] = judgement
             if self._gone:
                 self._revive(task)
-            if not verdict.same_again:
+            if not judgement.same_again:
                 self._freshness.remade.add(task)
             elif record := self._loaded.records.success(task.makes):
                 self._freshness.revived.add(task)
@@ -154,20 +140,21 @@ class Preview:
             temp = pending.pop()
             if temp in self._gone:
                 self._gone.remove(temp)
-                self.stale[temp] = Verdict([reason], same_again=True)
+                self.stale[temp] = Judgement([reason], same_again=True)
                 pending += temp.file_deps()
 
     def steps(self) -> Iterator[tuple[Task, str]]:
         """What would run, in an order that would work, each with its reason."""
         for task in self.order:
-            if verdict := self.stale.get(task):
-                yield task, "; ".join(verdict.reasons)
+            if judgement := self.stale.get(task):
+                yield task, "; ".join(judgement.reasons)
             elif task in self.unknown and (task.has_action or self.unknown[task] is task):
                 gate = self.unknown[task]
                 after = show_some([dep.name for dep in gate.deps] or ["its input"])
                 yield task, f"unknown until {after} is built" + ("" if gate is task else ", since it waits on `later`")
 
     def command(self, task: Task) -> str | None:
+        """The command of a stale task, as far as it can be filled in before the task has a host."""
         if not isinstance(task.declaration.run, str) or task not in self.stale:
             return None
         loaded, properties = self._loaded, task.declaration.properties
@@ -181,7 +168,7 @@ class Preview:
             return template.text.strip()
         cores, mem = 1 if callable(cores) else whole_cores(cores), 0 if callable(mem) else mem
         try:
-            return template.show(loaded.actions.values(task, template, task.output, cores, mem, "INPUT_LIST"))
+            return template.show(loaded.actions.values(task, template, cores, mem, "INPUT_LIST"))
         except ValueError as error:
             raise PwflowError(str(error), task.place) from None
 
@@ -191,19 +178,65 @@ def _circle(task: Task, entered: list[Task]) -> PwflowError:
     return PwflowError(f"'{show_name(task.name)}' depends on itself: {show_circle(names)}", task.place)
 
 
-# Prices, before a run starts, the recorded work that it would redo only because an action or parameter changed.
+def sure_readers(tasks: Sequence[Task]) -> Iterator[Task]:
+    """Of `tasks`, each after its inputs, those that will read theirs however these come out. The last come first.
+
+    That is a named task; a file task with a missing output, unless it is a temp that no such reader needs; and a task
+    that stands for others, for such a reader.
+    """
+    wanted: set[Task] = set()
+    for task in reversed(tasks):
+        if task.role is FILE:
+            is_sure = (task in wanted or not task.is_temp) and not all(map(os.path.exists, task.makes))
+        else:
+            is_sure = task.role is NAMED or task in wanted
+        if is_sure:
+            wanted.update(task.deps)
+            yield task
+
+
+class Listings:
+    """Tells from one listing of a folder that many outputs are missing. It goes stale, so only a preview uses it.
+
+    That spares a tenth of the time of -n on a new project, and on a network file system one request for each task.
+    """
+
+    def __init__(self) -> None:
+        self._asked: dict[str, int] = {}
+        self._names: dict[str, set[str]] = {}
+
+    def surely_lack(self, key: str) -> bool:
+        """Some file systems ignore case or normalise accents, so a name that could match in that way is not sure."""
+        folder, slash, name = key.rpartition("/")
+        names = self._names.get(folder + slash)
+        if names is None:
+            self._count(folder + slash)
+            return False
+        return name.isascii() and name.lower() not in names
+
+    def _count(self, folder: str) -> None:
+        if len(self._asked) > _MOST_COUNTED:
+            self._asked.clear()
+        self._asked[folder] = asked = self._asked.get(folder, 0) + 1
+        if asked == _ASKED_BEFORE_LISTING:
+            try:
+                self._names[folder] = set(map(str.casefold, os.listdir(folder + ".")))
+            except FileNotFoundError:
+                self._names[folder] = set()
+            except OSError:
+                pass  # each file is then looked at, and any error is reported for it
 
 
 def costly_redo(loaded: LoadedWorkflow) -> tuple[list[Task], float, str] | None:
-    """The tasks, their recorded seconds and the first reason, if that is over `ask_over`.
+    """Price the work that a run would redo only because an action or parameter changed.
 
-    To see behind a `later` this may expand it, which adds to `study.unsettled`.
+    Returns the tasks, their recorded seconds and the first reason, if that is over `ask_over`. To see behind a `later`
+    this may expand it, which adds to `loaded.unsettled`.
     """
     limit = loaded.settings.ask_over
-    at_most: Iterable[float] = (loaded.records.seconds(task.name) or 0.0 for task in loaded.unsettled)
-    if loaded.plan.open_gates:
-        at_most = loaded.records.all_seconds()
-    if not any(total > limit for total in accumulate(at_most)):
+    done = loaded.records.done
+    names = done if loaded.plan.open_gates else [task.name for task in loaded.unsettled if task.name in done]
+    if not any(total > limit for total in accumulate(loaded.records.seconds(name) or 0.0 for name in names)):
         return None
     preview = Preview(loaded, before_run=True)
     loaded.unsettled = preview.order
@@ -219,14 +252,12 @@ def _redone(preview: Preview) -> list[Task]:
     """The tasks whose recipe changed, those that run only because of them, and the temps that these need again."""
     redone: dict[Task, None] = {}
     for task in preview.order:
-        verdict = preview.stale.get(task)
+        judgement = preview.stale.get(task)
         if task.role is not FILE:
             continue
-        if verdict and not verdict.same_again:
-            has_own_cause = not all(reason.endswith(WILL_BE_REMADE) for reason in verdict.reasons)
-            if verdict.recipe_only or not has_own_cause:
-                if all(dep in redone for dep in _stale_inputs(preview, task, same_again=False)):
-                    redone[task] = None
+        if judgement and not judgement.same_again:
+            if judgement.recipe_only and all(dep in redone for dep in _stale_inputs(preview, task, same_again=False)):
+                redone[task] = None
         elif task in preview.unknown and any(dep in redone for dep in task.file_deps()):
             redone[task] = None
     pending = list(redone)

@@ -1,1 +1,1 @@
-"""What a master needs of a workflow for each attempt: its order, its records, and where its files are."""
+"""Building a Workflowfile's tasks with a master: checks, attempts and their records."""

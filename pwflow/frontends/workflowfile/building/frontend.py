@@ -1,32 +1,32 @@
-"""The Workflowfile front end as a master uses it."""
+"""The Workflowfile front end as the master uses it: it checks tasks, and records the start and end of each attempt.
+
+A task with a plain command passes through this module, `actions.py`, `freshness/check.py` and `stat_cache.py`. What
+only some tasks or some runs need (`watch.py`, `housekeeping.py`, `multihost.py`) is called only for those.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from functools import partial
-from time import monotonic
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property, partial
+from time import monotonic, time_ns
+from typing import TYPE_CHECKING, Any
 
-from pwflow.errors import PwflowError, cannot_look
-from pwflow.frontends.workflowfile.building.job import Job, prepare_checkpoint
-from pwflow.frontends.workflowfile.building.order import Common, Order
-from pwflow.frontends.workflowfile.building.reading import InputWatch
-from pwflow.frontends.workflowfile.building.shipping import Shipping
-from pwflow.frontends.workflowfile.building.upkeep import StrayCopies, TempLinks
-from pwflow.frontends.workflowfile.cleaning import remove_made
-from pwflow.frontends.workflowfile.declaring.declaration import COMPUTABLE, DEFAULTS, LONG_LIST
+from pwflow.errors import Place, PwflowError, cannot_look
+from pwflow.frontends.workflowfile.actions import TaskAction
+from pwflow.frontends.workflowfile.building.watch import InputWatch, Reading, recheck
+from pwflow.frontends.workflowfile.declaring.declaration import COMPUTABLE, DEFAULTS, LONG_LIST, Site
 from pwflow.frontends.workflowfile.freshness.check import ALWAYS_RUNS
+from pwflow.frontends.workflowfile.freshness.stat_cache import dependable_ctime
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
-from pwflow.frontends.workflowfile.passes import Passes
-from pwflow.frontends.workflowfile.planning.task import ABANDONED, FILE, OPTIONAL, Task
-from pwflow.frontends.workflowfile.preview import sure_readers
+from pwflow.frontends.workflowfile.planning.task import ABANDONED, FILE, NAMED, OPTIONAL, Task
 from pwflow.model.frontend import (
     CheckRequest,
     CheckResult,
     Deferred,
     Ending,
     Expanded,
+    ExpectedFile,
     Fresh,
     Read,
     ResourceGrant,
@@ -38,125 +38,23 @@ from pwflow.model.frontend import (
 )
 from pwflow.model.paths import key_of
 from pwflow.model.resources import Request
-from pwflow.remote.files.stamps import times_of
+from pwflow.remote.files.stamps import stamp, times_of
 from pwflow.state.folder import StateFolder
-from pwflow.state.records import Output
+from pwflow.state.records import Output, Success, Unfinished, lasting_id
 
-# How long a task is expected to take: as declared, else as last time, else as others of its line of the workflow.
+if TYPE_CHECKING:
+    from pwflow.frontends.workflowfile.building.housekeeping import StrayCopies, TempLinks
+    from pwflow.frontends.workflowfile.building.multihost import InputLocations, StagedInputs, Visibility
+    from pwflow.remote.wire.messages import AttemptResult, OutputStamp
 
-
+_PRESENT = Fresh(True)
 _SAMPLES = 8
 
 
-class Durations:
-    def __init__(self, loaded: LoadedWorkflow) -> None:
-        self._records = loaded.records
-        self._samples: dict[object, list[float]] = {}
-        for task in loaded.plan.tasks if self._records.done else ():
-            if task.role is FILE and len(self._samples.get(task.declaration.site, ())) < _SAMPLES:
-                if (seconds := self._records.seconds(task.name)) is not None:
-                    self._samples.setdefault(task.declaration.site, []).append(seconds)
-        known = [seconds for samples in self._samples.values() for seconds in samples]
-        self.usual = sum(known) / len(known) if known else 1.0
+class WorkflowFrontEnd:
+    """Implements `FrontEnd` and `DeclaredFiles` for one pass of a run."""
 
-    def is_timed(self, task: Task) -> bool:
-        return task.declaration.site in self._samples or isinstance(task.declaration.properties.time, int | float)
-
-    def expected(self, task: Task) -> float:
-        seconds = task.declaration.properties.time
-        if seconds is None or callable(seconds):
-            seconds = self._records.seconds(task.name)
-        if seconds is None:
-            samples = self._samples.get(task.declaration.site)
-            seconds = sum(samples) / len(samples) if samples else self.usual
-        return max(float(seconds), 1e-4)
-
-
-# A task's inputs as placement needs them: their sizes, and the hosts that wrote them in earlier runs.
-
-
-class Inputs:
-    def __init__(self, loaded: LoadedWorkflow) -> None:
-        self._loaded = loaded
-        self._writers: dict[Task, str | None] = {}
-        self._long_lists: dict[int, tuple[object, list[Read]]] = {}
-        """By the id of a list, which is kept beside the value so that the id stays its own."""
-
-    def of(self, task: Task) -> list[Read]:
-        if len(task.reads) <= LONG_LIST:
-            return self._describe(task.reads) if task.reads else []
-        if id(task.reads) not in self._long_lists:
-            self._long_lists[id(task.reads)] = task.reads, self._describe(task.reads)
-        return self._long_lists[id(task.reads)][1]
-
-    def _describe(self, keys: tuple[str, ...]) -> list[Read]:
-        state, producers = self._loaded.freshness.stat_cache.state, self._loaded.plan.producers
-        return [(key, state(key)[0], self._writer(key, producers.get(key))) for key in keys]
-
-    def _writer(self, key: str, producer: Task | None) -> str | None:
-        if producer is None or (producer in self._loaded.freshness.remade and key in producer.makes):
-            return None  # the master knows who wrote it
-        if producer not in self._writers:
-            record = self._loaded.records.success(producer.makes)
-            self._writers[producer] = record.host if record else None
-        return self._writers[producer]
-
-
-# Which host wrote what in this run, and who has seen it since. A shared file system may show a new file late.
-
-
-Expected = tuple[str, int, int]
-MASTER = ""
-"""As `Seat.remote_host` has it."""
-_MOST_RESULTS = 1000
-
-
-class Visibility:
-    def __init__(self) -> None:
-        self._written: dict[Task, tuple[list[Output], str]] = {}
-        self._seen_on: dict[Task, set[str]] = {}
-        """Besides the writer."""
-        self._unread: dict[Task, None] = {}
-        self._writers: set[str] = set()
-
-    def written(self, task: Task, outputs: list[Output], host: str) -> None:
-        self._written[task] = outputs, host
-        self._seen_on.pop(task, None)
-        self._writers.add(host)
-        if host != MASTER and not task.is_temp:
-            self._unread[task] = None
-
-    def any_from_others(self, host: str) -> bool:
-        return len(self._writers) > (host in self._writers)
-
-    def unseen(self, tasks: list[Task], host: str) -> list[Expected]:
-        return [
-            (output.path + ("/" if path[-1] == "/" else ""), output.size, output.mtime)
-            for task in tasks
-            if (written := self._written.get(task)) and host != written[1] and host not in self._seen_on.get(task, ())
-            for path, output in zip(task.output, written[0], strict=True)
-        ]
-
-    def seen(self, tasks: list[Task], host: str) -> None:
-        for task in tasks:
-            if task in self._written:
-                if host != self._written[task][1]:
-                    self._seen_on.setdefault(task, set()).add(host)
-                self._unread.pop(task, None)
-
-    def deleted(self, task: Task) -> None:
-        self._written.pop(task, None)
-        self._seen_on.pop(task, None)
-
-    def results(self) -> list[Expected]:
-        """The last files that other hosts wrote and no task has read. What a task has read, it may have moved."""
-        return self.unseen(list(self._unread)[-_MOST_RESULTS:], MASTER)
-
-
-class Build:
-    def __init__(
-        self, loaded: LoadedWorkflow, folder: StateFolder, say: Callable[[str], object], passes: Passes
-    ) -> None:
+    def __init__(self, loaded: LoadedWorkflow, folder: StateFolder, say: Callable[[str], object]) -> None:
         self._loaded = loaded
         self._folder = folder
         self._say = say
@@ -164,25 +62,24 @@ class Build:
         self._records = loaded.records
         self._actions = loaded.actions
         self._freshness = loaded.freshness
-        self._stat_cache = loaded.freshness.stat_cache
+        self._stat_cache = loaded.stat_cache
+        self._durations = Durations(loaded)
+        self._watch = InputWatch(loaded)
+        self.tasks: list[Task] = []
+        """The tasks that the master has been given, by their ids."""
+        self._ids: dict[Task, TaskId] = {}
+        self._rules: dict[object, RuleSpec] = {}
+        self._places: dict[Site, Place] = {}
+        self._timeouts: dict[Task, float] = {}
+        self._made_elsewhere: set[Task] = set()
+        self._temp_links: TempLinks | None = None
+        """None until the plan has a temp."""
+        self._visibility: Visibility | None = None
+        """None until a task succeeds in a run on several hosts."""
+        self._staged: StagedInputs | None = None
         for name in self._plan.sought:
             if key_of(name, self._plan.root) not in self._records.done:
                 say(f"no task makes {name} yet, so each `later` is asked for it in turn")
-        self._passes = passes
-        self._watch = InputWatch(loaded, passes.changed)
-        self.made_elsewhere: set[Task] = set()
-        self._visibility = Visibility()
-        self._inputs = Inputs(loaded)
-        self._common = Common(loaded, folder.run)
-        self._temp_links = TempLinks(loaded)
-        self._stray_copies = StrayCopies(loaded, say)
-        self._has_temps = False
-        self._timeouts: dict[Task, float] = {}
-        self._durations = Durations(loaded)
-        self.tasks: list[Task] = []
-        """By their ids."""
-        self._ids: dict[Task, TaskId] = {}
-        self._rules: dict[tuple[int, str, bool], RuleSpec] = {}
 
     def plan(self) -> TaskBatch:
         return TaskBatch(self._specs(self._loaded.unsettled), self._ids_of(self._plan.targets))
@@ -193,12 +90,12 @@ class Build:
 
     def _specs(self, tasks: Sequence[Task]) -> list[TaskSpec]:
         temps = {task for task in tasks if task.declaration.properties.temp and task.role is FILE}
-        self._has_temps |= bool(temps)
-        # These temps need not wait for their reader's other inputs to say that it will run.
-        wanted = {dep for reader in sure_readers(tasks) for dep in reader.deps} if self._has_temps else set()
+        wanted = self._prepare_for_temps(tasks) if temps or self._temp_links else set()
         specs = []
         for task in tasks:
-            key = id(task.declaration), task.role, bool(task.wildcards)
+            declaration = task.declaration
+            # The `file` declarations that one line makes in a loop count as one rule, unless they have properties.
+            key = declaration if task.wildcards else declaration.site, declaration.properties, task.role
             spec = TaskSpec(
                 len(self.tasks),
                 task.name,
@@ -207,22 +104,31 @@ class Build:
                 task.makes,
                 self._durations.expected(task) if task.has_action else 0.0,
                 self._sure_request(task) if task.deps else None,
-                awaits_expansion=task in self._plan.open_gates,
-                temp=task in temps and task not in self._loaded.read_by_later,
-                wanted=task in wanted,
+                task in self._plan.open_gates,
+                task in temps and task not in self._loaded.read_by_later,
+                task in wanted,
             )
             self._ids[task] = spec.id
             self.tasks.append(task)
             specs.append(spec)
         return specs
 
+    def _prepare_for_temps(self, tasks: Sequence[Task]) -> set[Task]:
+        """Returns the tasks that are sure to be read. Such a temp need not wait for its reader's other inputs."""
+        from pwflow.frontends.workflowfile.building.housekeeping import TempLinks
+        from pwflow.frontends.workflowfile.preview import sure_readers
+
+        self._temp_links = self._temp_links or TempLinks(self._loaded)
+        return {dep for reader in sure_readers(tasks) for dep in reader.deps}
+
     def _rule(self, task: Task) -> RuleSpec:
         declaration, properties = task.declaration, task.declaration.properties
+        place = self._places.get(declaration.site) or self._places.setdefault(declaration.site, task.place)
         for name, _ in properties.uses:
             if name not in dict(self._loaded.settings.limit):
-                self._loaded.warn(f"'{name}' has no limit, so it holds nothing back; set --limit {name}=N", task.place)
+                self._loaded.warn(f"'{name}' has no limit, so it holds nothing back; set --limit {name}=N", place)
         return RuleSpec(
-            task.place,
+            place,
             family=declaration.site,
             pattern=declaration.output[0] if task.wildcards and declaration.output else None,
             group=not task.has_action,
@@ -236,7 +142,7 @@ class Build:
         )
 
     def _sure_request(self, task: Task) -> Request | None:
-        """For a plain command whose output is missing: nothing in its order depends on how its inputs come out."""
+        """The request of a plain command whose output is missing, so that nothing depends on its inputs' content."""
         properties, producers = task.declaration.properties, self._plan.producers
         if task.role is not FILE or task.parts or len(task.reads) > LONG_LIST or callable(task.declaration.run):
             return None
@@ -262,46 +168,23 @@ class Build:
         results: list[CheckResult] = []
         for spec, attempt, wanted in requests:
             task = self.tasks[spec.id]
-            if unseen := self._unseen(task):
+            if task.deps and self._visibility and (unseen := self._visibility.before_check(task)):
                 results.append(Deferred(partial(self._read_and_check, task, attempt, wanted), unseen))
-            else:
+            elif task.reads or task.parts or task.output != task.makes:
                 results.append(self._read_and_check(task, attempt, wanted))
+            else:
+                results.append(self._check(task, attempt, wanted))
             if monotonic() > deadline:
                 break
         return results
 
     def _read_and_check(self, task: Task, attempt: int, wanted: bool) -> CheckResult:
-        if read := self._reading_ahead(task):
-            return Deferred(partial(self._check, task, attempt, wanted), read=read)
-        return self._check(task, attempt, wanted)
-
-    def _unseen(self, task: Task) -> list[Expected]:
-        if not (task.deps and self._visibility.any_from_others(MASTER)):
-            return []
-        return self._visibility.unseen(self._looked_into(task), MASTER)
-
-    def _looked_into(self, task: Task) -> list[Task]:
-        if task in self._plan.open_gates:
-            return task.file_deps()
-        if not (task.has_action and (self._plan.registry.has_directories or self._plan.directories)):
-            return []
-        self._plan.flatten(task)
-        if not self._plan.directories.keys().isdisjoint(task.reads):
-            return task.file_deps()
-        inside = (key for key in task.reads if key not in self._stat_cache.tokens and self._stat_cache.is_source(key))
-        return list({producer: None for key in inside if (producer := self._plan.producers.get(key))})
-
-    def unseen_results(self) -> list[Expected]:
-        return self._visibility.results()
-
-    def _reading_ahead(self, task: Task) -> Callable[[], object] | None:
-        if not task.has_action:
-            return None
-        if task.parts:
+        """Leave the slow reads, of large sources and of directories, to a thread."""
+        if task.parts and task.has_action:
             self._plan.flatten(task)
         has_directory = task.output != task.makes and any(path[-1] == "/" for path in task.output)
-        if not (has_directory or (task.reads and self._stat_cache.has_unread(task.reads))):
-            return None
+        if not (task.has_action and (has_directory or self._stat_cache.has_unread(task.reads))):
+            return self._check(task, attempt, wanted)
         record = self._records.success(task.makes)
         recorded = {entry[0]: entry for entry in self._records.load_inputs(record.inputs)} if record else {}
         sources = [key for key in task.reads if self._stat_cache.is_source(key)]
@@ -312,116 +195,310 @@ class Build:
             if has_directory:
                 self._freshness.stamped[task] = [times_of(key) for key in task.makes]
 
-        return read
+        return Deferred(partial(self._check, task, attempt, wanted), read=read)
 
     def _check(self, task: Task, attempt: int, wanted: bool) -> CheckResult:
+        if task.deps and self._visibility:
+            self._visibility.note_checked(task)
         try:
-            return self._judge(task, attempt, wanted)
+            if task in self._plan.open_gates:
+                tasks, deps = self._loaded.expand(task)
+                return Expanded(self._specs(tasks), self._ids_of(deps))
+            if not task.has_action:
+                return _PRESENT
+            judgement = self._freshness.judge(task, wanted) if task.role is FILE else ALWAYS_RUNS
+            if not judgement.reasons:
+                return self._fresh(task, judgement.present)
+            if judgement.same_again:
+                self._freshness.revived.add(task)
+            return self._stale(task, attempt, "; ".join(judgement.reasons))
+        except OSError as error:
+            return cannot_look(error)
         except PwflowError as error:
             return error
 
-    def _judge(self, task: Task, attempt: int, wanted: bool) -> Fresh | Stale | Expanded:
-        if task.deps and self._visibility.any_from_others(MASTER):
-            self._visibility.seen(self._looked_into(task), MASTER)
-        if task in self._plan.open_gates:
-            tasks, deps = self._loaded.expand(task)
-            return Expanded(self._specs(tasks), self._ids_of(deps))
-        if not task.has_action:
-            return Fresh(True)
-        try:
-            reason, orphan = ALWAYS_RUNS, None
-            if task.role is FILE:
-                verdict = self._freshness.judge(task, wanted)
-                if not verdict.reasons:
-                    if not verdict.present and len(task.makes) > 1:  # part of a temp is of no use
-                        remove_made(self._records.success(task.makes))
-                    if self._has_temps and verdict.present and (record := self._records.success(task.makes)):
-                        self._temp_links.note(task, record.outputs)
-                    return Fresh(verdict.present)
-                reason = "; ".join(verdict.reasons)
-                if verdict.same_again:
-                    self._freshness.revived.add(task)
-                if self._folder.dead_runs and (unfinished := self._records.unfinished(task.makes)):
-                    orphan = self._folder.orphan_of(unfinished)
-            self._stat_cache.joint_token(
-                task.reads
-            )  # stamps the inputs before it starts, and raises for one that is gone
-            if task.parts:
-                self._loaded.validation.check(task)
-            properties = task.declaration.properties
-            if properties.timeout and (timeout := self._actions.computed(task, "timeout", attempt)):
-                self._timeouts[task] = timeout
-            seconds = properties.time and self._actions.computed(task, "time", attempt)
-            request = self._actions.request(task, attempt)
-            if seconds and seconds != request.time:  # it is a function of `t`
-                request = request._replace(time=seconds)
-            return Stale(reason, request, seconds, orphan)
-        except OSError as error:
-            raise cannot_look(error) from None
+    def _fresh(self, task: Task, is_present: bool) -> Fresh:
+        if self._temp_links and (record := self._records.success(task.makes)):
+            if is_present:
+                self._temp_links.note(task, record.outputs)
+            elif len(task.makes) > 1:  # part of a temp is of no use
+                record.delete_files()
+        return Fresh(is_present)
 
-    def action(self, spec: TaskSpec, grant: ResourceGrant) -> Job:
-        task = self.tasks[spec.id]
-        properties, kind = task.declaration.properties, Order
+    def _stale(self, task: Task, attempt: int, reason: str) -> Stale:
+        properties, orphan = task.declaration.properties, None
+        if self._folder.dead_runs and (unfinished := self._records.unfinished(task.makes)):
+            orphan = self._folder.orphan_of(unfinished)
+        if task.reads:  # this stamps the inputs before the task starts, and raises for one that is gone
+            self._stat_cache.joint_token(task.reads)
+        if task.parts:
+            self._actions.validate(task)
+        if properties.timeout and (timeout := self._actions.computed(task, "timeout", attempt)):
+            self._timeouts[task] = timeout
+        seconds = properties.time and self._actions.computed(task, "time", attempt)
+        request = self._actions.request(task, attempt)
+        if seconds and seconds != request.time:  # `time` is a function of `t`
+            request = request._replace(time=seconds)
+        return Stale(reason, request, seconds, orphan)
+
+    def action(self, spec: TaskSpec, grant: ResourceGrant) -> RecordedAttempt:
+        task, run = self.tasks[spec.id], self._folder.run
+        properties, kind = task.declaration.properties, TaskAction
         if properties.nodes:
-            from pwflow.frontends.workflowfile.building.order import MemberOrder
+            from pwflow.frontends.workflowfile.building.multihost import MemberAction
 
-            kind = MemberOrder
+            kind = MemberAction
         try:
-            if properties.checkpoint and not grant.rank and (moved_to := prepare_checkpoint(self._loaded, task)):
-                self._say(f"{task.name} starts anew; its checkpoint is now {moved_to}")
-            self._stray_copies.clear_inputs(task)
-            order = kind(self._common, task, grant, self._timeouts.get(task))
-            job = Job(order, self._watch, self._note_made)
+            if properties.checkpoint and not grant.rank:
+                from pwflow.frontends.workflowfile.building.housekeeping import prepare_checkpoint
+
+                prepare_checkpoint(self._loaded, task, self._say)
+            if self._stat_cache.directories:
+                self._stray_copies.clear_inputs(task)
+            respell = self._staged.respell if self._staged and grant.remote_host else None
+            action = kind(self._actions, task, grant, run, self._timeouts.get(task), respell)
+            attempt = RecordedAttempt(self._loaded, self._watch, run, action)
         except OSError as error:
             raise PwflowError(f"cannot prepare {task.name}: {error}", task.place) from None
-        host = grant.remote_host
-        if task.deps and self._visibility.any_from_others(host):
-            if awaited := self._visibility.unseen(task.file_deps(), host):
-                job.work["awaited"] = awaited
-        return job
+        if task.deps and self._visibility and (awaited := self._visibility.before_attempt(task, grant.remote_host)):
+            attempt.work["awaited"] = awaited
+        return attempt
 
-    def finished(self, action: Job, ending: Ending, result: dict[str, Any] | None) -> None:
-        if result:
-            action.accept(result)
-        elif ending == "withdrawn":
-            action.withdraw()
-        else:
-            action.reject(gone=ending != "lost", cleared=ending == "cleared")
-
-    def _note_made(self, task: Task, outputs: list[Output], grant: ResourceGrant, same_again: bool) -> None:
-        host = grant.remote_host
-        if not same_again:
-            self._freshness.remade.add(task)
-            if task in self._freshness.revived:
-                self._passes.held_temps[task.name] = task.makes
-        if host:
-            self.made_elsewhere.add(task)
-        for output in outputs:
-            self._loaded.mentions.forget(output.path)
-        if self._has_temps:
-            self._temp_links.note(task, outputs, is_from_other_host=bool(host))
+    def finished(self, attempt: RecordedAttempt, ending: Ending, result: AttemptResult | None) -> None:
+        if not attempt.started:
+            return
+        if result is None:
+            return attempt.record_failure(ending)
+        task, grant, mentions = attempt.task, attempt.grant, self._freshness.mentions
+        outputs = attempt.record_success(result)
+        if grant.remote_host:
+            self._made_elsewhere.add(task)
+        for key in task.makes:
+            if mentions.scanner.patterns or key in mentions.scanner.looked_at:
+                mentions.forget(key)
+        if self._temp_links:
+            self._temp_links.note(task, outputs, is_from_other_host=bool(grant.remote_host))
         if not grant.is_alone:
-            if task.deps:
-                self._visibility.seen(task.file_deps(), host)
-            self._visibility.written(task, outputs, host)
+            if not self._visibility:
+                from pwflow.frontends.workflowfile.building.multihost import Visibility
 
-    def inputs(self, spec: TaskSpec) -> Sequence[Read]:
-        return self._inputs.of(self.tasks[spec.id])
+                self._visibility = Visibility(self._loaded)
+            self._visibility.note_written(task, outputs, grant.remote_host)
+
+    def abandoned(self, spec: TaskSpec) -> None:
+        self.tasks[spec.id].status = ABANDONED
+
+    def end_pass(self, done: list[Task], ran: Collection[str], has_succeeded: bool) -> str | None:
+        """Look for results that were outdated during this pass, and return the reason for another pass, if any.
+
+        `done` are the file tasks that ran or were up to date. Raises PwflowError as `Passes.add` does.
+        """
+        loaded, passes = self._loaded, self._loaded.passes
+        if ran:
+            outdated, changed = recheck(loaded, self._watch, done if has_succeeded else [], self._made_elsewhere)
+            if not has_succeeded:
+                return None
+            if changed:
+                passes.have_run.update({task.name for task in self._plan.tasks if task.role is NAMED}.intersection(ran))
+                return passes.add(outdated, changed, self._records, loaded.settings.ask_over)
+        passes.delete_held_temps(self._records)
+        return None
+
+    def deletion(self, spec: TaskSpec) -> Callable[[], object]:
+        assert self._temp_links
+        task, passes = self.tasks[spec.id], self._loaded.passes
+        if task.name in passes.held_temps:
+            return self._temp_links.unless_linked(task, lambda: passes.unneeded.add(task.name))
+        if self._visibility:
+            self._visibility.note_deleted(task)
+        record = self._records.success(task.makes)
+        return self._temp_links.unless_linked(task, lambda: record and record.delete_files())
 
     def output_bytes(self, spec: TaskSpec) -> int | None:
         record = self._records.success(spec.outputs)
         return sum(output.size for output in record.outputs) if record else None
 
-    def staged_paths(self) -> Shipping:
-        self._common.shipping = Shipping(self._loaded, self.tasks)
-        return self._common.shipping
-
-    def abandoned(self, spec: TaskSpec) -> None:
-        self.tasks[spec.id].status = ABANDONED
-
-    def deletion(self, spec: TaskSpec) -> Callable[[], object]:
+    def inputs(self, spec: TaskSpec) -> Sequence[Read]:
         task = self.tasks[spec.id]
-        if task.name in self._passes.held_temps:
-            return self._temp_links.unless_linked(task, lambda: self._passes.unneeded.add(task.name))
-        self._visibility.deleted(task)
-        return self._temp_links.unless_linked(task, partial(remove_made, self._records.success(task.makes)))
+        return self._locations.of(task) if task.reads else ()
+
+    def unseen_results(self) -> list[ExpectedFile]:
+        return self._visibility.results() if self._visibility else []
+
+    def staged_paths(self) -> StagedInputs:
+        from pwflow.frontends.workflowfile.building.multihost import StagedInputs
+
+        self._staged = StagedInputs(self._loaded, self.tasks)
+        return self._staged
+
+    @cached_property
+    def _locations(self) -> InputLocations:
+        from pwflow.frontends.workflowfile.building.multihost import InputLocations
+
+        return InputLocations(self._loaded)
+
+    @cached_property
+    def _stray_copies(self) -> StrayCopies:
+        from pwflow.frontends.workflowfile.building.housekeeping import StrayCopies
+
+        return StrayCopies(self._loaded, self._say)
+
+
+class RecordedAttempt:
+    """An action together with its records. Making one writes the start record, and completes the output policy."""
+
+    started: Unfinished | None = None
+    """The start record. None for a named task, and for a member of a multi-node task other than the first."""
+    _record: Success | None = None
+    _earlier: Unfinished | None = None
+    """These two are the task's records from before this attempt."""
+    _reading: Reading | None = None
+    """None for a command that has no input and names nothing."""
+    _copies: Sequence[RecordedAttempt] = ()
+    """For a task with speculative copies, all its attempts."""
+
+    def __init__(self, loaded: LoadedWorkflow, watch: InputWatch, run: str, action: TaskAction) -> None:
+        self._loaded = loaded
+        self._watch = watch
+        self._token = action.token
+        self._began = time_ns()
+        self.task, self.grant = task, grant = action.task, action.grant
+        self.work, self.attachments, self.show = action.work, action.attachments, action.show
+        self._same_again = task in loaded.freshness.revived
+        if isinstance(grant.rival, RecordedAttempt):
+            self._record_copy(run, grant.rival)
+        elif task.role is FILE and not grant.rank:
+            self._record_start(run)
+
+    def _record_start(self, run: str) -> None:
+        task, grant, policy = self.task, self.grant, self.work["outputs"]
+        records, freshness = self._loaded.records, self._loaded.freshness
+        if len(task.makes) > 1 or records.knows(task.name):
+            self._record, self._earlier = records.success(task.makes), records.unfinished(task.makes)
+        record, earlier = self._record, self._earlier
+        if task.reads or task.declaration not in freshness.mentions.plain_rules:
+            self._reading = Reading(self._loaded, self._watch, task, record, self._began)
+            if sources := self._reading.begin():
+                policy["sources"] = sources
+        if record and not (task.declaration.properties.keep or task in freshness.irreplaceable):
+            policy["ours"] = {key: made for key, made in record.made_files.items() if key not in freshness.altered_at}
+        before, private = {}, []
+        partial_outputs = earlier.outputs if earlier and earlier.has_partial_outputs else ()
+        if earlier and partial_outputs:
+            policy["partial_outputs"] = {path: earlier.before.get(path) for path in partial_outputs}
+            policy["stale_folders"] = earlier.private
+            before, private = dict(earlier.before), list(earlier.private)
+        for key in task.makes:
+            if key not in partial_outputs and os.access(key, os.F_OK) and (seen := stamp(key, -1)):
+                before[key] = list(seen[:2])
+        if "private" in policy:
+            private += self._private_folders()
+        # A multi-node task names no host, since a sweep of one would not show that nothing writes any more.
+        host = f"{grant.host} and {len(grant.others)} more" if grant.others else grant.remote_host
+        at_risk = policy.get("sources", ()) if private else ()
+        ids = [lasting_id(run, grant.attempt_id)]
+        self.started = Unfinished(run, host, task.makes, before, private, "started", at_risk, ids)
+        records.put_unfinished(self.started)
+
+    def _record_copy(self, run: str, rival: RecordedAttempt) -> None:
+        """All attempts of a task that run at once share one start record, and what was known before the first began."""
+        assert rival.started
+        self._record, self._earlier, self._reading = rival._record, rival._earlier, rival._reading
+        self._began = rival._began
+        self.work["outputs"] = {**rival.work["outputs"], "private": self.work["outputs"]["private"]}
+        started = rival.started._replace(
+            host=f"{rival.started.host},{self.grant.remote_host}",
+            private=rival.started.private + self._private_folders(),
+            attempts=[*rival.started.attempts, lasting_id(run, self.grant.attempt_id)],
+        )
+        copies = [*(rival._copies or [rival]), self]
+        for attempt in copies:
+            attempt.started, attempt._copies = started, copies
+        self._loaded.records.put_unfinished(started)
+
+    def _private_folders(self) -> list[str]:
+        from pwflow.remote.files.outputs import private_path
+
+        private = self.work["outputs"]["private"]
+        return list(dict.fromkeys(os.path.dirname(private_path(key, private)) for key in self.task.makes))
+
+    def record_success(self, result: AttemptResult) -> list[Output]:
+        task, record, freshness = self.task, self._record, self._loaded.freshness
+        evidence = result.get("evidence") or [""] * len(task.makes)
+        made = {output.path: output for output in record.outputs} if record else {}
+        outputs = list(map(self._output, task.makes, result["stamps"], evidence, map(made.get, task.makes)))
+        side_files: dict[str, Sequence[Any]] = dict(result.get("side", ()))
+        if result.get("took_source"):  # these files may be its only copy, so they must never be deleted
+            outputs, side_files = [output._replace(ours=False) for output in outputs], {}
+        if record and record.side_files:  # those that it no longer makes are still ours to clean
+            side_files = record.side_files | side_files
+        if not self._reading and task.declaration not in freshness.mentions.plain_rules:
+            # A word of the command has become a file while the attempt ran.
+            self._reading = Reading(self._loaded, self._watch, task, record, self._began)
+        written, undeclared, disturbed = self._reading.end(result) if self._reading else ({}, "", [])
+        freshness.record(task, outputs, side_files, result["seconds"], self.grant.host, written, undeclared, disturbed)
+        if not (
+            self._same_again and all(new.path in made and new.version == made[new.path].version for new in outputs)
+        ):
+            freshness.remade.add(task)
+            if task in freshness.revived:
+                self._loaded.passes.held_temps[task.name] = task.makes
+        return outputs
+
+    def _output(self, key: str, reported: OutputStamp, evidence: str, earlier: Output | None) -> Output:
+        """An output keeps its earlier version if it has come out the same, so that its readers need not run."""
+        size, mtime, content, link = reported
+        has_same_sample = None if content else self._loaded.stat_cache.large.note(key, size, mtime, evidence)
+        if earlier is None:
+            is_same = False
+        elif not self._same_again:  # an empty output is a marker, and a large one is not read: both count as changed
+            is_same = bool(size and content) and content == earlier.content
+        elif not earlier.mtime:  # the temp was gone before it had a record, so there is nothing to compare
+            is_same = True
+        elif content and earlier.content:
+            is_same = content == earlier.content
+        else:
+            is_same = size == earlier.size and has_same_sample is not False
+        version = earlier.version if earlier and is_same else content if size and content else self._token
+        text = evidence.partition(" ")[0]
+        ctime = dependable_ctime(int(text)) if text.isdecimal() else 0
+        return Output(key, size, mtime, content, link, version, True, ctime)
+
+    def record_failure(self, ending: Ending) -> None:
+        """A lost attempt may still be running, so its start record stays as it is."""
+        assert self.started
+        records = self._loaded.records
+        if ending == "withdrawn" and not self._copies:  # otherwise a rival has run, and may have left private folders
+            if self._earlier:
+                records.put_unfinished(self._earlier)
+            else:
+                records.withdraw(self.task.name)
+        elif ending != "lost":
+            records.put_unfinished(self.started._replace(state="cleared" if ending == "cleared" else "ended"))
+
+
+class Durations:
+    """How long a task is expected to take: as declared, else as last time, else as others of its line have taken."""
+
+    def __init__(self, loaded: LoadedWorkflow) -> None:
+        self._records = loaded.records
+        samples: dict[Site, list[float]] = {}
+        for task in loaded.plan.tasks if self._records.done else ():
+            if task.role is FILE and len(samples.get(task.declaration.site, ())) < _SAMPLES:
+                if (seconds := self._records.seconds(task.name)) is not None:
+                    samples.setdefault(task.declaration.site, []).append(seconds)
+        self._by_site = {site: sum(taken) / len(taken) for site, taken in samples.items()}
+        known = [seconds for taken in samples.values() for seconds in taken]
+        self.usual = sum(known) / len(known) if known else 1.0
+        """The guess for a task of a line that has never run."""
+
+    def is_timed(self, task: Task) -> bool:
+        return task.declaration.site in self._by_site or isinstance(task.declaration.properties.time, int | float)
+
+    def expected(self, task: Task) -> float:
+        seconds = task.declaration.properties.time
+        if seconds is None or callable(seconds):
+            seconds = self._records.seconds(task.name) if task.name in self._records.done else None
+        if seconds is None:
+            seconds = self._by_site.get(task.declaration.site, self.usual)
+        return max(float(seconds), 1e-4)

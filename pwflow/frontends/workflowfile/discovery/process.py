@@ -64,6 +64,8 @@ class Disk:
         self._languages: dict[str, str | None] = {}
         self._plain_texts: set[str] = set()
         self._matches: dict[str, list[str]] = {}
+        self.looked_at, self.patterns = self._is_file.keys(), self._matches.keys()
+        """Live views. While there is no pattern, `forget` does nothing for a file that was not looked at."""
         self._installed: dict[str, bool] = {}
         self._search_paths: dict[tuple[str, str], list[str]] = {}
 

@@ -54,6 +54,7 @@ class Scanner:
     def __init__(self, root: str, output_at: Callable[[str], str | None] = lambda _: None) -> None:
         self._disk = Disk(root, output_at)
         self._languages = _Languages(self._disk)
+        self.looked_at, self.patterns = self._disk.looked_at, self._disk.patterns
 
     def command(self, command: str | Sequence[str], env: Mapping[str, str]) -> Named:
         """For bash text or an argv. `env` is the task's own, which lies over the inherited environment."""

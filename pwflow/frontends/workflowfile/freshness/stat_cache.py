@@ -7,11 +7,10 @@ machine's view of the file, which may lag behind the host that wrote it.
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, MutableMapping
+from collections.abc import Callable, Collection, MutableMapping
 from os.path import isdir
-from stat import S_ISDIR
 from time import time_ns
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
@@ -24,8 +23,6 @@ from pwflow.remote.files.stamps import (
     digest,
     evidence_of,
     folder_of,
-    last_written,
-    link_target,
     same_time,
     stamp,
     stamp_directory,
@@ -33,17 +30,249 @@ from pwflow.remote.files.stamps import (
     walk,
 )
 from pwflow.state.journal import LARGE
-from pwflow.state.records import Input, Output, Records
+from pwflow.state.records import Input, Output, Records, Success
 
-if TYPE_CHECKING:
-    from pwflow.remote.files.stamps import Times
+_SECOND = 1_000_000_000
+
+State = tuple[int, int, str, int]
+"""The size, mtime, version and ctime. Readers run again when the version changes."""
+TO_BE_MADE: State = (0, 0, "?", 0)
+ABSENT: State = (-1, 0, "", 0)
 
 
-# Finds edits to files over `hash_limit` that keep their size, from the evidence that the journal holds for each.
+class StatCache:
+    """The tokens that the digest test takes, and the states that records hold. A state may cost a read."""
+
+    def __init__(self, plan: Plan, records: Records, hash_limit: int, tokens: MutableMapping[str, str]) -> None:
+        self._plan = plan
+        self._producers = plan.producers
+        self._records = records
+        self.hash_limit = hash_limit
+        self.large = LargeFiles(records, hash_limit)
+        self.tokens = tokens
+        """For each key, text that changes whenever the file may have."""
+        self.generation = 0
+        """A number that rises whenever a token changes."""
+        self.first_tokens: dict[str, str] = {}
+        """For the sources that have changed during this run, the tokens that they had before."""
+        self._states: dict[str, State] = {}
+        self.directories: set[str] = set()
+        self.to_be_made: Collection[Task] = ()
+        """In a preview, the tasks that would run."""
+        # By the id of a long list, which is kept beside the value so that the id stays its own.
+        self._long_tokens: dict[int, tuple[object, str]] = {}
+        self._long_lists: dict[int, tuple[object, list[Any]]] = {}
+
+    def is_source(self, key: str) -> bool:
+        """Whether no record describes the file. That includes a file inside a directory output."""
+        return self._made_as(key) is None
+
+    def source_keys(self) -> set[str]:
+        """The keys of all sources that have a token."""
+        makers = zip(self.tokens, map(self._producers.get, self.tokens), strict=True)
+        return {key for key, maker in makers if not (maker and (key in maker.makes or self._made_as(key)))}
+
+    def first_token(self, key: str) -> str | None:
+        """The token that a source had when this run first looked at it. None for any other file."""
+        return (self.first_tokens.get(key) or self.tokens.get(key)) if self.is_source(key) else None
+
+    def _made_as(self, key: str) -> str | None:
+        """The output whose record stands for this file, if any."""
+        producer = self._producers.get(key)
+        if producer is None:
+            return None
+        key = self._plan.aliases.get(key, key)
+        if key in producer.makes:
+            return key
+        if producer.is_temp or producer in self.to_be_made:  # it may not be there to look at
+            return next(parent for parent in parents_of(key) if parent in producer.makes)
+        return None
+
+    def _awaits_writers(self, key: str) -> bool:
+        """In a preview, whether a task that would run writes into this directory."""
+        group = self._plan.directories.get(key) if self.to_be_made else None
+        return group is not None and any(task in self.to_be_made for task in group.file_deps())
+
+    def joint_token(self, reads: tuple[str, ...]) -> str:
+        """One token for all of a task's inputs. Raises PwflowError for one that is gone."""
+        if len(reads) < 2:
+            return (self.tokens.get(reads[0]) or self._look(reads[0])) if reads else ""
+        if len(reads) <= LONG_LIST:
+            return "".join([self.tokens.get(key) or self._look(key) for key in reads])
+        if id(reads) not in self._long_tokens:
+            tokens = self.tokens  # lists that differ in a few paths share the rest
+            text = "".join([tokens.get(key) or tokens.setdefault(key, self._look(key)) for key in reads])
+            self._long_tokens[id(reads)] = reads, digest(text)
+        return self._long_tokens[id(reads)][1]
+
+    def token_if_any(self, key: str) -> str:
+        """The token of an undeclared file, or an empty string if it does not exist."""
+        token = self.tokens.get(key)
+        if token is not None:
+            return token
+        if producer := self._producers.get(key):
+            if not (producer.name in self._records.done or producer in self.to_be_made):
+                return ""
+        if key not in self.directories and self.is_source(key) and isdir(key):
+            return ""
+        try:
+            return self._look(key)
+        except (PwflowError, OSError):
+            return ""
+
+    def _look(self, key: str) -> str:
+        """The token of a path that planning has not stamped. A directory's writers are done by now."""
+        made_as = self._made_as(key)
+        producer = self._producers.get(key)
+        if producer and made_as == key:
+            return "\0?" if producer in self.to_be_made else token_of_made(key, self._records.versions(producer.name))
+        if made_as:
+            return f"\0{key}{self.tokens.get(made_as) or self._look(made_as)}"
+        if self._awaits_writers(key):
+            return "\0?"
+        seen = times_of(key)
+        if seen is None:
+            maker = f", although {show_name(producer.name)}/ is built" if producer else " any more"
+            raise PwflowError(f"its input {show_name(key)} does not exist{maker}")
+        if isdir(key):
+            self.directories.add(key)
+        token = self.tokens[key] = token_of(key, *seen)
+        return token
+
+    def state(self, key: str, recorded: Input | None = None) -> State:
+        """Given what a reader has `recorded`, an untouched source need not be read."""
+        state = self._states.get(key)
+        if state is not None:
+            return state
+        made_as = self._made_as(key)
+        if made_as:
+            if self._producers[key] in self.to_be_made:
+                return TO_BE_MADE
+            if made_as not in self._states:
+                success = self._records.success([made_as])
+                for output in success.outputs if success else ():
+                    self._states[output.path] = output.size, output.mtime, output.version, output.ctime
+            return self._states[made_as]
+        if self._awaits_writers(key):
+            return TO_BE_MADE
+        size, mtime, ctime = times_in(self.tokens.get(key) or self._look(key))
+        if ctime and not dependable_ctime(ctime):
+            ctime, self.tokens[key] = 0, token_of(key, size, mtime, 0)
+        if size > self.hash_limit:
+            version = self.large.source_version(key, size, mtime, ctime)
+        elif ctime and recorded and recorded[1:] == [size, mtime, recorded[3], ctime] and recorded[3].isalnum():
+            version = recorded[3]
+        elif key in self.directories:
+            version = (stamp(key, self.hash_limit) or (0, 0, ""))[2]
+        else:
+            version = content_digest(key, size)
+        return self._states.setdefault(key, (size, mtime, version or f"{size}:{mtime}", ctime))
+
+    def state_if_any(self, key: str, recorded: Input | None = None) -> State:
+        return self.state(key, recorded) if self.token_if_any(key) else ABSENT
+
+    def note_changed(self, key: str, token: str) -> None:
+        """A source has changed during the run. The readers that start from now on are recorded with what it now is."""
+        self.first_tokens.setdefault(key, self.tokens.get(key, ""))
+        self.tokens[key] = token
+        self._states.pop(key, None)
+        self.generation += 1
+
+    def has_unread(self, reads: tuple[str, ...]) -> bool:
+        """Whether finding the states of these files may take long."""
+        if len(reads) > LONG_LIST:
+            return id(reads) not in self._long_lists and any(k not in self._states and self.is_source(k) for k in reads)
+        for key in reads:
+            if key not in self._states and self.is_source(key):
+                if key not in self.tokens or times_in(self.tokens[key])[0] > self.hash_limit:
+                    return True
+        return False
+
+    def read_sources(self, reads: tuple[str, ...]) -> None:
+        """Find the states of the sources among these files now."""
+        if id(reads) not in self._long_lists:
+            for key in reads:
+                if key not in self._states and self.is_source(key):
+                    self.state(key)
+
+    def stored_inputs(self, reads: tuple[str, ...]) -> list[Any]:
+        """The inputs as a record holds them."""
+        if len(reads) <= LONG_LIST:
+            return [[key, *self.state(key)] for key in reads]
+        if id(reads) not in self._long_lists:
+            self._long_lists[id(reads)] = reads, self._records.store_inputs(reads, lambda key: [key, *self.state(key)])
+        return self._long_lists[id(reads)][1]
+
+    def total_size(self, task: Task) -> int:
+        return sum([self.state(key)[0] for key in task.reads[: len(task.input)]])
+
+    def take_made_from(self, other: StatCache) -> None:
+        """Learn what tasks have made in this run. An output that is stale but kept may have no record to tell it."""
+        for key in (other._states.keys() & other.tokens.keys()) - other.source_keys():
+            self._states[key], self.tokens[key] = other._states[key], other.tokens[key]
+
+    def store(self, state: str, success: Success) -> None:
+        """Write a success to the journal, with the evidence gathered so far, and tell readers of its outputs."""
+        self.large.save()
+        self.note_made(success.outputs, self._records.put_success(state, success))
+
+    def note_made(self, outputs: list[Output], versions: str) -> None:
+        self.generation += 1
+        for output in outputs:
+            self.tokens[output.path] = f"\0{output.path}\0{versions}"  # as `token_of_made` gives it
+            self._states[output.path] = output.size, output.mtime, output.version, output.ctime
+
+    def has_changed(self, recorded: Input, state: State) -> bool:
+        """Whether a reader that recorded this of an input has to run again."""
+        key, size, mtime, version = recorded[:4]
+        if version == state[2]:
+            return False
+        if not self.is_source(key):  # format 1 took a link to an output for a source
+            return not (key in self._plan.aliases and len(recorded) == 4 and (size, mtime) == state[:2])
+        if len(recorded) == 4 and key in self.directories:
+            if is_as_in_format_1(key, size, mtime, version if version.isalnum() else ""):
+                return False
+        # A version of another kind means that `hash_limit` has changed, or that a task once made this source.
+        is_other_kind = version.isalnum() != state[2].isalnum() or "-" in version
+        return not (is_other_kind and (size, mtime) == state[:2] and state[2].count(":") < 2)
 
 
-class Known(NamedTuple):
-    """One file's entry in the journal. The middle four fields are its evidence, as `evidence_of` gives it."""
+def is_as_in_format_1(directory: str, size: int, mtime: int, content: str) -> bool:
+    """Compare a directory with a record of format 1, whose stamps covered other files than today's do."""
+    try:
+        found = stamp_directory(directory, walk(directory, as_format_1=True), size if content else -1)
+    except OSError:
+        return False
+    return found[0] == size and (found[2] == content if content else same_time(found[1], mtime))
+
+
+def dependable_ctime(ctime: int) -> int:
+    """The ctime, or 0 if it is in whole seconds and so recent that another edit could still be given the same one."""
+    return 0 if not ctime % _SECOND and abs(time_ns() - ctime) < 3 * _SECOND else ctime
+
+
+def ctime_shows_edit(
+    path: str, old: int, new: int, *, is_excused: bool, is_replaced: bool = False, may_be_renamed: bool = False
+) -> bool:
+    """Whether a file that has its old size and mtime, and these two ctimes, was edited and had its mtime put back.
+
+    A moved ctime counts as an edit unless something else explains it. The caller knows of a new mode, owner or hard
+    link, and passes `is_excused`. The folder tells of a `chmod -R`, and of a rename inside it; but a rename is also how
+    a backup is put back, so it explains only a file that `may_be_renamed`. Nothing in the folder explains a new inode.
+    """
+    if is_excused or old in (0, new):
+        return False
+    try:
+        folder = os.stat(path if isdir(path) else folder_of(path))
+    except OSError:
+        return True
+    if folder.st_ctime_ns == folder.st_mtime_ns:
+        return not (may_be_renamed and folder.st_ctime_ns == new)
+    return is_replaced or folder.st_ctime_ns <= old
+
+
+class Evidence(NamedTuple):
+    """One large file's entry in the journal. The middle four fields are as `evidence_of` gives them."""
 
     size: str
     mtime: str
@@ -56,24 +285,26 @@ class Known(NamedTuple):
 
 
 class LargeFiles:
+    """Finds edits to files over `hash_limit` that keep their size, from the evidence that the journal holds."""
+
     def __init__(self, records: Records, hash_limit: int) -> None:
         self._journal = records.journal
         self._hash_limit = hash_limit
-        self._unsaved: dict[str, Known] = {}
+        self._unsaved: dict[str, Evidence] = {}
         """Files are examined on threads, which must not write to the journal."""
-        self.trusts_ctime = True
-        """False while a ctime may have moved because a task of this run linked to the file or set its mode."""
+        self.excuses_ctime: Callable[[str], bool] = lambda key: False
+        """Whether a file's ctime may have moved because a task of this run linked to it or set its mode."""
 
     def save(self) -> None:
         while self._unsaved:
             key, known = self._unsaved.popitem()
             self._journal.put(LARGE, key, " ".join(known))
 
-    def _known(self, key: str) -> Known | None:
+    def _known(self, key: str) -> Evidence | None:
         fields = self._journal.tables[LARGE].get(key, "").split()
-        return self._unsaved.get(key) or (Known(*fields) if fields else None)
+        return self._unsaved.get(key) or (Evidence(*fields) if fields else None)
 
-    def _examine(self, key: str, size: int, mtime: int) -> Known | None:
+    def _examine(self, key: str, size: int, mtime: int) -> Evidence | None:
         return _entry(size, mtime, evidence_of(key, self._hash_limit))
 
     def source_version(self, key: str, size: int, mtime: int, ctime: int) -> str:
@@ -111,312 +342,27 @@ class LargeFiles:
         self._unsaved[key] = now
         return before.sample == now.sample if before and _are_comparable(before, now) else None
 
-    def _was_edited(self, key: str, before: Known, now: Known) -> bool:
-        """For a file with its old size and mtime."""
+    def _was_edited(self, key: str, before: Evidence, now: Evidence) -> bool:
+        """Whether a file that has its old size and mtime has other content."""
         if _are_comparable(before, now) and (before.sample != now.sample or _is_whole(now)):
             return before.sample != now.sample
         # The edit may lie outside the sample. Its trace is another file in the same folder, as `sed -i` leaves one,
         if before.place != now.place:
             return before.place.split("/")[0] == now.place.split("/")[0] and before.attributes == now.attributes
         # or a new ctime that nothing else explains.
-        if not self.trusts_ctime or before.ctime == now.ctime or before.attributes != now.attributes:
-            return False
-        return not is_explained_by_folder(key, int(before.ctime), int(now.ctime))
+        is_excused = self.excuses_ctime(key) or before.attributes != now.attributes
+        return ctime_shows_edit(key, int(before.ctime), int(now.ctime), is_excused=is_excused, may_be_renamed=True)
 
 
-def is_explained_by_folder(path: str, old_ctime: int, new_ctime: int) -> bool:
-    """Whether the file's folder shows why its ctime moved: it was renamed there, or met by a `chmod -R`."""
-    try:
-        folder = os.stat(path if os.path.isdir(path) else folder_of(path))
-    except OSError:
-        return False
-    if folder.st_ctime_ns == folder.st_mtime_ns:
-        return folder.st_ctime_ns == new_ctime
-    return folder.st_ctime_ns > old_ctime
-
-
-def _entry(size: int, mtime: int, evidence: str) -> Known | None:
+def _entry(size: int, mtime: int, evidence: str) -> Evidence | None:
     fields = evidence.split()
-    return Known._make([str(size), str(mtime), *fields, "0"]) if len(fields) == 4 and fields[0].isdigit() else None
+    return Evidence._make([str(size), str(mtime), *fields, "0"]) if len(fields) == 4 and fields[0].isdigit() else None
 
 
-def _is_whole(known: Known) -> bool:
+def _is_whole(known: Evidence) -> bool:
     return known.sample.startswith("w")
 
 
-def _are_comparable(one: Known, other: Known) -> bool:
+def _are_comparable(one: Evidence, other: Evidence) -> bool:
     """Samples that were taken under different values of `hash_limit` cover different parts."""
     return one.sample.partition(":")[0][1:] == other.sample.partition(":")[0][1:]
-
-
-# Which of two files was written later, in the few cases where no record can tell.
-#
-# An mtime may come from any host's clock, or be set at will. A ctime cannot be set, and on most file systems one clock
-# makes them all; but a copy or a `chmod` renews it. So an mtime counts while it is plausible, and else the ctime.
-
-
-_SECOND = 1_000_000_000
-
-
-def dependable_ctime(ctime: int) -> int:
-    """0 for a ctime in whole seconds that is so recent that another edit could still be given the same one."""
-    return 0 if not ctime % _SECOND and abs(time_ns() - ctime) < 3 * _SECOND else ctime
-
-
-def changed_at(path: str) -> int:
-    """No earlier than the last write to the file, or to the newest one in the directory. 0 if it is gone."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return 0
-    return max(status.st_ctime_ns, last_written(path)) if S_ISDIR(status.st_mode) else status.st_ctime_ns
-
-
-def is_newer(path: str, written: int, changed: int) -> bool:
-    """Whether an input is newer than an output with this `last_written` and `changed_at`."""
-    mtime = last_written(path)
-    # An output from the future must not hide what was plainly written after it.
-    return mtime > written or changed < mtime <= changed_at(path)
-
-
-State = tuple[int, int, str, int]
-"""The size, mtime, version and ctime. Readers run again when the version changes."""
-TO_BE_MADE: State = (0, 0, "?", 0)
-ABSENT: State = (-1, 0, "", 0)
-
-
-class StatCache:
-    def __init__(self, plan: Plan, records: Records, hash_limit: int, tokens: MutableMapping[str, str]) -> None:
-        self._plan = plan
-        self._producers = plan.producers
-        self._records = records
-        self._hash_limit = hash_limit
-        self.large = LargeFiles(records, hash_limit)
-        self.tokens = tokens
-        """For each key, text that changes whenever the file may have."""
-        self.generation = 0
-        """Rises whenever a token changes."""
-        self.first_tokens: dict[str, str] = {}
-        """For the sources that have changed during this run, the tokens that they had before."""
-        self._states: dict[str, State] = {}
-        self.directories: set[str] = set()
-        self.to_be_made: Collection[Task] = ()
-        """In a preview, the tasks that would run."""
-        # By the id of a long list, which is kept beside the value so that the id stays its own.
-        self._long_tokens: dict[int, tuple[object, str]] = {}
-        self._long_lists: dict[int, tuple[object, list[Any]]] = {}
-
-    def is_source(self, key: str) -> bool:
-        """Also true of a file inside a directory output, which has no record of its own."""
-        return self._made_as(key) is None
-
-    def _made_as(self, key: str) -> str | None:
-        producer = self._producers.get(key)
-        if producer is None:
-            return None
-        key = self._plan.aliases.get(key, key)
-        if key in producer.makes:
-            return key
-        if producer.is_temp or producer in self.to_be_made:  # it may not be there to look at
-            return next(parent for parent in parents_of(key) if parent in producer.makes)
-        return None
-
-    def _awaits_writers(self, key: str) -> bool:
-        """In a preview, whether a task that would run writes into this directory."""
-        group = self._plan.directories.get(key) if self.to_be_made else None
-        return group is not None and any(task in self.to_be_made for task in group.file_deps())
-
-    def joint_token(self, reads: tuple[str, ...]) -> str:
-        if len(reads) < 2:
-            return (self.tokens.get(reads[0]) or self._look(reads[0])) if reads else ""
-        if len(reads) <= LONG_LIST:
-            return "".join([self.tokens.get(key) or self._look(key) for key in reads])
-        if id(reads) not in self._long_tokens:
-            tokens = self.tokens  # lists that differ in a few paths share the rest
-            text = "".join([tokens.get(key) or tokens.setdefault(key, self._look(key)) for key in reads])
-            self._long_tokens[id(reads)] = reads, digest(text)
-        return self._long_tokens[id(reads)][1]
-
-    def token_if_any(self, key: str) -> str:
-        """For a file that no task has declared as an input, and that need not exist. Empty if it does not."""
-        token = self.tokens.get(key)
-        if token is not None:
-            return token
-        if producer := self._producers.get(key):
-            if not (producer.name in self._records.done or producer in self.to_be_made):
-                return ""
-        if key not in self.directories and self.is_source(key) and isdir(key):
-            return ""
-        try:
-            return self._look(key)
-        except (PwflowError, OSError):
-            return ""
-
-    def _look(self, key: str) -> str:
-        """For what is not a plain source. The tasks before its reader are done, so a directory can be stamped."""
-        made_as = self._made_as(key)
-        producer = self._producers.get(key)
-        if producer and made_as == key:
-            return "\0?" if producer in self.to_be_made else token_of_made(key, self._records.versions(producer.name))
-        if made_as:
-            return f"\0{key}{self.tokens.get(made_as) or self._look(made_as)}"
-        if self._awaits_writers(key):
-            return "\0?"
-        seen = times_of(key)
-        if seen is None:
-            maker = f", although {show_name(producer.name)}/ is built" if producer else " any more"
-            raise PwflowError(f"its input {show_name(key)} does not exist{maker}")
-        if isdir(key):
-            self.directories.add(key)
-        token = self.tokens[key] = token_of(key, *seen)
-        return token
-
-    def state(self, key: str, recorded: Input | None = None) -> State:
-        """With what a reader has recorded, an untouched source need not be read."""
-        state = self._states.get(key)
-        if state is not None:
-            return state
-        made_as = self._made_as(key)
-        if made_as:
-            if self._producers[key] in self.to_be_made:
-                return TO_BE_MADE
-            if made_as not in self._states:
-                success = self._records.success([made_as])
-                self._note(success.outputs if success else [])
-            return self._states[made_as]
-        if self._awaits_writers(key):
-            return TO_BE_MADE
-        size, mtime, ctime = times_in(self.tokens.get(key) or self._look(key))
-        if ctime and not dependable_ctime(ctime):
-            ctime, self.tokens[key] = 0, token_of(key, size, mtime, 0)
-        if size > self._hash_limit:
-            version = self.large.source_version(key, size, mtime, ctime)
-        elif ctime and recorded and recorded[1:] == [size, mtime, recorded[3], ctime] and recorded[3].isalnum():
-            version = recorded[3]
-        elif key in self.directories:
-            version = (stamp(key, self._hash_limit) or (0, 0, ""))[2]
-        else:
-            version = content_digest(key, size)
-        return self._states.setdefault(key, (size, mtime, version or f"{size}:{mtime}", ctime))
-
-    def state_if_any(self, key: str, recorded: Input | None = None) -> State:
-        return self.state(key, recorded) if self.token_if_any(key) else ABSENT
-
-    def note_changed(self, key: str, token: str) -> None:
-        """A source has changed during the run. The readers that start from now on are recorded with what it now is."""
-        self.first_tokens.setdefault(key, self.tokens.get(key, ""))
-        self.tokens[key] = token
-        self._states.pop(key, None)
-        self.generation += 1
-
-    def has_unread(self, reads: tuple[str, ...]) -> bool:
-        """Whether finding their states may take long."""
-        if len(reads) > LONG_LIST:
-            return id(reads) not in self._long_lists and any(k not in self._states and self.is_source(k) for k in reads)
-        for key in reads:
-            if key not in self._states and self.is_source(key):
-                if key not in self.tokens or times_in(self.tokens[key])[0] > self._hash_limit:
-                    return True
-        return False
-
-    def read_sources(self, reads: tuple[str, ...]) -> None:
-        """Call before a task starts, so that an edit made while it runs cannot pass for what it read."""
-        if id(reads) not in self._long_lists:
-            for key in reads:
-                if key not in self._states and self.is_source(key):
-                    self.state(key)
-
-    def stored_inputs(self, reads: tuple[str, ...]) -> list[Any]:
-        """The inputs as a record holds them."""
-        if len(reads) <= LONG_LIST:
-            return [[key, *self.state(key)] for key in reads]
-        if id(reads) not in self._long_lists:
-            self._long_lists[id(reads)] = reads, self._records.store_inputs(reads, lambda key: [key, *self.state(key)])
-        return self._long_lists[id(reads)][1]
-
-    def total_size(self, task: Task) -> int:
-        return sum([self.state(key)[0] for key in task.reads[: len(task.input)]])
-
-    def take_made_from(self, other: StatCache) -> None:
-        """Learn what tasks have made in this run. An output that is stale but kept may have no record to tell it."""
-        for key, state in other._states.items():
-            if key in other.tokens and not other.is_source(key):
-                self._states[key], self.tokens[key] = state, other.tokens[key]
-
-    def note_made(self, outputs: list[Output], versions: str) -> None:
-        self._note(outputs)
-        self.generation += 1
-        for output in outputs:
-            self.tokens[output.path] = token_of_made(output.path, versions)
-
-    def _note(self, outputs: list[Output]) -> None:
-        for output in outputs:
-            self._states[output.path] = output.size, output.mtime, output.version, output.ctime
-
-    def has_changed(self, recorded: Input, state: State) -> bool:
-        """Whether a reader that recorded this of an input has to run again."""
-        key, size, mtime, version = recorded[:4]
-        if version == state[2]:
-            return False
-        if not self.is_source(key):  # format 1 took a link to an output for a source
-            return not (key in self._plan.aliases and len(recorded) == 4 and (size, mtime) == state[:2])
-        if len(recorded) == 4 and key in self.directories and _is_as_in_format_1(key, size, mtime, version):
-            return False
-        # A version of another kind means that `hash_limit` has changed, or that a task once made this source.
-        is_other_kind = version.isalnum() != state[2].isalnum() or "-" in version
-        return not (is_other_kind and (size, mtime) == state[:2] and state[2].count(":") < 2)
-
-
-def _is_as_in_format_1(key: str, size: int, mtime: int, version: str) -> bool:
-
-    return is_directory_unchanged(key, size, mtime, version if version.isalnum() else "")
-
-
-# Compares a directory with a record of format 1, whose stamps covered other files than today's do.
-
-
-def is_directory_unchanged(path: str, size: int, mtime: int, content: str) -> bool:
-    try:
-        found = stamp_directory(path, walk(path, as_format_1=True), size if content else -1)
-    except OSError:
-        return False
-    return found[0] == size and (found[2] == content if content else same_time(found[1], mtime))
-
-
-# Whether an output still holds what its task left there, and what its record should say of it now.
-
-
-class Alterations:
-    def __init__(self, large: LargeFiles, hash_limit: int) -> None:
-        self._large = large
-        self._hash_limit = hash_limit
-
-    def renewed(self, made: Output, seen: Times, is_format_1: bool) -> Output | None:
-        """The record of an unaltered output, with its present times. None if its content is another."""
-        size, mtime, ctime = seen
-        if seen == (made.size, made.mtime, made.ctime):
-            return made
-        if size == made.size and self._has_same_content(made, mtime):
-            return made._replace(mtime=mtime, ctime=dependable_ctime(ctime))
-        if is_format_1 and isdir(made.path):
-            if is_directory_unchanged(made.path, made.size, made.mtime, made.content):
-                return self.as_found(made.path, made, seen)._replace(version=made.version, ours=made.ours)
-        return None
-
-    def _has_same_content(self, made: Output, mtime: int) -> bool:
-        if not made.content:
-            return self._large.is_unaltered(made.path, made.size, mtime, made.mtime)
-        content = (stamp(made.path, made.size) or (0, 0, ""))[2]
-        return content == made.content if content else mtime == made.mtime  # it may have been made unreadable
-
-    def as_found(self, key: str, made: Output | None, seen: Times) -> Output:
-        """The record of a file that is taken as it is: adopted, accepted by -t, or changed behind its link."""
-        size, mtime, content = stamp(key, self._hash_limit) or (*seen[:2], "")
-        link = link_target(key)
-        version = content or f"{size}:{mtime}"
-        if not content:
-            self._large.note(key, size, mtime)
-            if made and (made.size, made.mtime) == (size, mtime):
-                version += f":{seen[2]}"
-        ours = bool(made and made.ours and link and link == made.link)
-        return Output(key, size, mtime, content, link, version, ours, dependable_ctime(seen[2]))

@@ -1,4 +1,4 @@
-"""A temp stays while a link in another task's outputs leads to it."""
+"""Moves and spares files around attempts, for the few tasks that have a temp, a directory input or a checkpoint."""
 
 from __future__ import annotations
 
@@ -11,15 +11,18 @@ from collections.abc import Callable
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import key_of, parents_of, show_name
-from pwflow.remote.files.aside import FAILED, OLD, copy_name, free_name, make_folders
+from pwflow.remote.files.aside import FAILED, OLD, copy_name, free_name, make_folders, set_aside
 from pwflow.remote.files.outputs import links_in
-from pwflow.remote.files.stamps import is_visible
-from pwflow.state.records import Output, Success
+from pwflow.remote.files.stamps import is_visible, last_written
+from pwflow.state.records import Output
 
 _MOST_HOPS = 40
+_COPY = re.compile(f"(?P<output>.+?)(?P<digest>~[0-9a-f]{{8}})?({re.escape(OLD)}|{re.escape(FAILED)})[0-9]*", re.DOTALL)
 
 
 class TempLinks:
+    """Keeps a temp while a link in another task's outputs leads to it."""
+
     def __init__(self, loaded: LoadedWorkflow) -> None:
         self._loaded = loaded
         self._unsearched: list[tuple[Output, bool]] = []
@@ -35,7 +38,7 @@ class TempLinks:
                 self._unsearched.append((output, is_from_other_host and not output.link))
 
     def unless_linked(self, task: Task, delete: Callable[[], object]) -> Callable[[], str | None]:
-        """For a thread. It calls `delete`, or returns why the temp stays."""
+        """A function for a thread, which calls `delete` or returns why the temp stays."""
         record, others = self._loaded.records.success(task.makes), self._records_outside_the_plan()
 
         def search_and_delete() -> str | None:
@@ -59,7 +62,7 @@ class TempLinks:
         return list(self._loaded.records.done.keys() - self._loaded.plan.producers.keys())
 
     def _outputs_to_search(self, name: str) -> list[Output]:
-        record: Success | None = self._loaded.records.success([name])
+        record = self._loaded.records.success([name])
         if record is None or not record.inputs:
             return []
         return [output for output in record.outputs if output.link or os.path.isdir(output.path)]
@@ -85,18 +88,14 @@ class TempLinks:
 
 
 def _real_path(path: str) -> str:
-    """Links among its folders are followed, but not the last name."""
+    """The path with the links among its folders followed, but not a link at its end."""
     folder, name = os.path.split(path.rstrip("/"))
     return os.path.normpath(os.path.join(os.path.realpath(folder), name))
 
 
-# Keeps the `._old_` and `._fail_` copies of outputs from a task that reads the whole folder in which they lie.
-
-
-_COPY = re.compile(f"(?P<output>.+?)(?P<digest>~[0-9a-f]{{8}})?({re.escape(OLD)}|{re.escape(FAILED)})[0-9]*", re.DOTALL)
-
-
 class StrayCopies:
+    """Keeps the `._old_` and `._fail_` copies of outputs from a task that reads the whole folder in which they lie."""
+
     def __init__(self, loaded: LoadedWorkflow, say: Callable[[str], object]) -> None:
         self._loaded = loaded
         self._say = say
@@ -104,12 +103,11 @@ class StrayCopies:
 
     def clear_inputs(self, task: Task) -> None:
         """Call before an attempt starts. Raises OSError."""
-        if directories := self._loaded.freshness.stat_cache.directories:
-            for folder in directories.intersection(task.reads) - self._cleared:
-                # The working folder and those above it have no place beside them in the project.
-                if os.path.basename(folder) not in ("", ".", ".."):
-                    self._clear(folder)
-                self._cleared.add(folder)
+        for folder in self._loaded.stat_cache.directories.intersection(task.reads) - self._cleared:
+            # The working folder and those above it have no place beside them in the project.
+            if os.path.basename(folder) not in ("", ".", ".."):
+                self._clear(folder)
+            self._cleared.add(folder)
 
     def _clear(self, folder: str) -> None:
         """The copies may hold what the user put there, so they are kept, in a new folder beside this one."""
@@ -136,3 +134,19 @@ class StrayCopies:
         if found["digest"]:
             return any(name.startswith(key) for name in (*self._loaded.records.done, *self._loaded.records.started))
         return self._loaded.records.knows(key) or plan.producers.get(key) is not None
+
+
+def prepare_checkpoint(loaded: LoadedWorkflow, task: Task, say: Callable[[str], object]) -> None:
+    """Before an attempt, set aside a checkpoint that another action or other inputs have led to."""
+    path, declared = str(loaded.actions.checkpoint(task)), loaded.freshness.basis(task)
+    basis = declared + loaded.freshness.undeclared.basis(task)
+    recorded, is_ours = loaded.records.checkpoint(task.name)
+    if recorded == declared != basis:  # a record of format 1 covers only what is declared
+        loaded.records.put_checkpoint(task.name, basis, is_ours)
+    elif recorded != basis:
+        if os.path.exists(path):
+            inputs = [last_written(key) for key in task.reads if os.path.exists(key)]
+            if recorded or max(inputs, default=0) > last_written(path):
+                say(f"{task.name} starts anew; its checkpoint is now {set_aside(path.rstrip('/'))}")
+        loaded.records.put_checkpoint(task.name, basis, ours=not os.path.exists(path))
+    make_folders(os.path.dirname(path))

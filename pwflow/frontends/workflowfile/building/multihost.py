@@ -1,0 +1,254 @@
+"""What only a run on several hosts needs of a Workflowfile's tasks. A host is no more than a name here.
+
+That is where inputs were written, which new files a host has yet to see, which files travel under staged storage, and
+each host's part in a multi-node task.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from pwflow.frontends.workflowfile.actions import Actions, Respell, TaskAction
+from pwflow.frontends.workflowfile.commands.filling import filled_setup
+from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
+from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.frontends.workflowfile.planning.task import Task
+from pwflow.model.frontend import ExpectedFile, Read, ResourceGrant, StagedFile, TaskSpec
+from pwflow.model.paths import key_of
+from pwflow.remote.files.outputs import OUTSIDE
+from pwflow.remote.worker.member import FOLDER_PREFIX, HYDRA_HOSTS, OPEN_MPI_HOSTS
+from pwflow.remote.worker.spawning import THREAD_COUNTS
+from pwflow.state.records import Label, Output
+
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import Command
+
+_MASTER = ""
+"""The master's machine, as `ResourceGrant.remote_host` has it."""
+_MOST_RESULTS = 1000
+_FOR_EVER = ["sleep", str(2**31 - 1)]
+_MPIRUN = r"(?:\$\{\w+\}|[\w/.+$~-])*\bmpi(?:run|exec)(?:\.(?:mpich|hydra|openmpi))?(?=\s)"
+_is_every_hosts_own = re.compile(r"/(dev/(?!shm/)|proc/|sys/)").match
+
+
+class InputLocations:
+    """A task's inputs as placement needs them: their sizes, and the hosts that wrote them in earlier runs."""
+
+    def __init__(self, loaded: LoadedWorkflow) -> None:
+        self._loaded = loaded
+        self._writers: dict[Task, str | None] = {}
+        self._long_lists: dict[int, tuple[object, list[Read]]] = {}
+        """By the id of a list, which is kept beside the value so that the id stays its own."""
+
+    def of(self, task: Task) -> list[Read]:
+        if len(task.reads) <= LONG_LIST:
+            return self._describe(task.reads)
+        if id(task.reads) not in self._long_lists:
+            self._long_lists[id(task.reads)] = task.reads, self._describe(task.reads)
+        return self._long_lists[id(task.reads)][1]
+
+    def _describe(self, keys: tuple[str, ...]) -> list[Read]:
+        state, producers = self._loaded.stat_cache.state, self._loaded.plan.producers
+        return [(key, state(key)[0], self._writer(key, producers.get(key))) for key in keys]
+
+    def _writer(self, key: str, producer: Task | None) -> str | None:
+        if producer is None or (producer in self._loaded.freshness.remade and key in producer.makes):
+            return None  # the master knows who wrote it
+        if producer not in self._writers:
+            record = self._loaded.records.success(producer.makes)
+            self._writers[producer] = record.host if record else None
+        return self._writers[producer]
+
+
+class Visibility:
+    """Which host wrote what in this run, and who has seen it since. A shared file system may show a new file late."""
+
+    def __init__(self, loaded: LoadedWorkflow) -> None:
+        self._plan = loaded.plan
+        self._stat_cache = loaded.stat_cache
+        self._written: dict[Task, tuple[list[Output], str]] = {}
+        self._seen_on: dict[Task, set[str]] = {}
+        """The hosts besides the writer that have seen a task's outputs."""
+        self._unread: dict[Task, None] = {}
+        self._writers: set[str] = set()
+
+    def note_written(self, task: Task, outputs: list[Output], host: str) -> None:
+        if task.deps:
+            self._note_seen(task.file_deps(), host)
+        self._written[task] = outputs, host
+        self._seen_on.pop(task, None)
+        self._writers.add(host)
+        if host != _MASTER and not task.declaration.properties.temp:
+            self._unread[task] = None
+
+    def note_checked(self, task: Task) -> None:
+        if self._has_other_writers(_MASTER):
+            self._note_seen(self._looked_into(task), _MASTER)
+
+    def note_deleted(self, task: Task) -> None:
+        self._written.pop(task, None)
+        self._seen_on.pop(task, None)
+
+    def before_check(self, task: Task) -> list[ExpectedFile]:
+        """The files that the master has to see before it checks this task."""
+        return self._unseen(self._looked_into(task), _MASTER) if self._has_other_writers(_MASTER) else []
+
+    def before_attempt(self, task: Task, host: str) -> list[ExpectedFile]:
+        """The files that a host has to see before it runs this task."""
+        return self._unseen(task.file_deps(), host) if self._has_other_writers(host) else []
+
+    def results(self) -> list[ExpectedFile]:
+        """The last files that other hosts wrote and no task has read. A task may have moved what it read."""
+        return self._unseen(list(self._unread)[-_MOST_RESULTS:], _MASTER)
+
+    def _has_other_writers(self, host: str) -> bool:
+        return len(self._writers) > (host in self._writers)
+
+    def _looked_into(self, task: Task) -> list[Task]:
+        """The tasks whose outputs a check reads itself. It knows all others from their records."""
+        plan, stat_cache = self._plan, self._stat_cache
+        if task in plan.open_gates:
+            return task.file_deps()
+        if not (task.has_action and (plan.registry.has_directories or plan.directories)):
+            return []
+        plan.flatten(task)
+        if not plan.directories.keys().isdisjoint(task.reads):
+            return task.file_deps()
+        inside = (key for key in task.reads if key not in stat_cache.tokens and stat_cache.is_source(key))
+        return list({producer: None for key in inside if (producer := plan.producers.get(key))})
+
+    def _unseen(self, tasks: list[Task], host: str) -> list[ExpectedFile]:
+        return [
+            (output.path + ("/" if path[-1] == "/" else ""), output.size, output.mtime)
+            for task in tasks
+            if (written := self._written.get(task)) and host != written[1] and host not in self._seen_on.get(task, ())
+            for path, output in zip(task.output, written[0], strict=True)
+        ]
+
+    def _note_seen(self, tasks: list[Task], host: str) -> None:
+        for task in tasks:
+            if task in self._written:
+                if host != self._written[task][1]:
+                    self._seen_on.setdefault(task, set()).add(host)
+                self._unread.pop(task, None)
+
+
+class StagedInputs:
+    """Implements `StagedPaths`. A work folder mirrors the project's, with all else under `.pwflow/outside/`."""
+
+    def __init__(self, loaded: LoadedWorkflow, tasks: list[Task]) -> None:
+        self._tasks = tasks
+        self._loaded = loaded
+        self._plan = loaded.plan
+        self._modules: dict[int, list[StagedFile]] = {}
+
+    def name_on_hosts(self, key: str) -> str:
+        if not (key + "/").startswith(("/", "../")) or _is_every_hosts_own(key):
+            return key
+        return OUTSIDE + os.path.normpath(os.path.join(self._plan.root, key))
+
+    def respell(self, paths: tuple[str, ...]) -> tuple[str, ...]:
+        """Turn paths as the user wrote them into those for a command on a host."""
+        return tuple(
+            self.name_on_hosts(key_of(path, self._plan.root)) + "/" * path.endswith("/")
+            if path[0] == "/" or ".." in path.split("/")
+            else path
+            for path in paths
+        )
+
+    def inputs(self, spec: TaskSpec) -> list[StagedFile]:
+        task, state, undeclared = self._tasks[spec.id], self._loaded.stat_cache.state, self._loaded.freshness.undeclared
+        sizes = [(key, state(key)[0]) for key in task.reads if not _is_every_hosts_own(key)]
+        for key in undeclared.expected(task, self._loaded.records.success(task.makes)):
+            if self._plan.producers.get(key) in task.deps:
+                sizes.append((key, state(key)[0]))
+            elif os.path.isfile(key) and not undeclared.is_written(key):
+                sizes.append((key, os.path.getsize(key)))
+        files = [StagedFile(key, self.name_on_hosts(key), size) for key, size in sizes]
+        if callable(run := task.declaration.run):
+            if id(run) not in self._modules:
+                self._modules[id(run)] = self._find_modules(run)
+            files += self._modules[id(run)]
+        return files
+
+    def checkpoint(self, spec: TaskSpec) -> StagedFile | None:
+        path = self._loaded.actions.checkpoint(self._tasks[spec.id])
+        if not path or path[0] == "/" or ".." in path.split("/"):  # outside the project, it is each host's own
+            return None
+        key = key_of(path, self._plan.root)
+        return StagedFile(key, key, os.path.getsize(key) if os.path.exists(key) else -1)
+
+    def needed_at_home(self, spec: TaskSpec) -> list[str]:
+        """A `later` function reads its inputs. A directory's stamp covers what other tasks have put in it."""
+        task = self._tasks[spec.id]
+        if task in self._plan.open_gates:
+            return [key for dep in task.file_deps() for key in dep.makes]
+        if not (task.has_action and task.deps):
+            return []
+        self._plan.flatten(task)
+        reads = set(task.reads)
+        return [key for dep in task.file_deps() if not dep.is_temp and reads.isdisjoint(dep.makes) for key in dep.makes]
+
+    @cached_property
+    def _loaded_modules(self) -> list[str]:
+        """All of the project's modules that are loaded, since params, too, may hold objects of its classes."""
+        from pwflow.frontends.workflowfile.python.source import Project
+
+        root = self._plan.root
+        project = Project(root, Project(root).folders_outside(self._plan.registry.sources))
+        return [project.label(name) for name in list(sys.modules) if project.file_of(name)]
+
+    def _find_modules(self, action: Any) -> list[StagedFile]:
+        """The project's modules, each under its name below the project, or below the folder that it is from."""
+        parts = self._loaded.recipes.fingerprinter.action(action).parts
+        used = [label.removeprefix(Label.MODULE) for label in parts if label.startswith(Label.MODULE)]
+        found = []
+        for name in dict.fromkeys(used + self._loaded_modules):
+            paths = (os.path.join(folder, name) for folder in (self._plan.root, *sys.path))
+            if path := next(filter(os.path.isfile, paths), None):
+                found.append(StagedFile(key_of(path, self._plan.root), name, os.path.getsize(path)))
+        return found
+
+
+class MemberAction(TaskAction):
+    """The action for one host of a multi-node task. The first member looks after the outputs."""
+
+    def __init__(
+        self, actions: Actions, task: Task, grant: ResourceGrant, run: str, timeout: float | None, respell: Respell
+    ) -> None:
+        properties = task.declaration.properties
+        folder = FOLDER_PREFIX + os.urandom(8).hex()
+        self._hostfile = f"{folder}/{OPEN_MPI_HOSTS}"
+        self._is_first_command = not grant.rank and "run" in (properties.first or ())
+        super().__init__(actions, task, grant, run, timeout, respell)
+        holds = bool(grant.rank) and not properties.replicas
+        work, action = self.work, self.work["action"]
+        if holds:
+            work["action"] = {"command": _FOR_EVER, "env": action["env"]} if "env" in action else {"command": _FOR_EVER}
+            self.attachments = [attachment for attachment in self.attachments if attachment["op"] == "software"]
+            work["outputs"] = {"paths": ()}
+        elif "command" in action:
+            uses = actions.templates.of(task, self._is_first_command).uses
+            if "mpirun" in uses:  # there is a rank on each core
+                action["env"] = dict.fromkeys(THREAD_COUNTS, "1") | action.get("env", {})
+            if "mpirun" in uses or "hostfile" in uses:
+                self._fit_hostfile(action, folder)
+        if grant.rank:
+            work["outputs"]["paths"] = ()
+            work["outputs"].pop("private", None)
+        work["member"] = {"rank": grant.rank, "folder": folder, "holds": holds, "replica": properties.replicas}
+
+    def _fit_hostfile(self, action: Command, folder: str) -> None:
+        """Have the command choose its host file, since which MPI it has is known only after its set-up lines."""
+        command, setup = action["command"], filled_setup(self.task)
+        script = command if isinstance(command, str) else shlex.join(command)
+        before = setup + "\n" if setup and script.startswith(setup + "\n") else ""
+        script = script.removeprefix(before)
+        mpirun = found[0] if (found := re.search(_MPIRUN, script)) else "mpirun"
+        replace = f"cp {folder}/{HYDRA_HOSTS} {self._hostfile}"
+        action["command"] = f"{before}case $({mpirun} --version 2>&1) in *HYDRA*) {replace} ;; esac; {script}"

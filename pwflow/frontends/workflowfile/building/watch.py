@@ -1,0 +1,359 @@
+"""Notices files that change while a run goes on, and tells the user's edits from what the tasks write themselves.
+
+`Reading` looks at an attempt's inputs before and after it, so that no result is recorded as made from a file that
+changed meanwhile, even if the file was put back. Directories and long lists of inputs would take too long for that.
+`recheck` looks at those, and at all other files, once at the end of a pass.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from stat import S_ISREG
+from time import monotonic, time_ns
+from typing import TYPE_CHECKING, Any
+
+from pwflow.errors import PwflowError
+from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
+from pwflow.frontends.workflowfile.discovery.process import INPUT, counts, may_be_script
+from pwflow.frontends.workflowfile.discovery.scanner import Named
+from pwflow.frontends.workflowfile.freshness.check import Freshness
+from pwflow.frontends.workflowfile.freshness.forcing import Forcing
+from pwflow.frontends.workflowfile.freshness.mentions import LOG, left_state, names_nothing
+from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache, ctime_shows_edit
+from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in, token_of_status
+from pwflow.frontends.workflowfile.planning.task import FILE, Task
+from pwflow.model.paths import key_of, parents_of
+from pwflow.remote.files.stamps import attributes_of, current_stat, same_time, stamp_directory, walk
+from pwflow.state.records import Success
+
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import AttemptResult
+
+Snapshot = dict[str, "os.stat_result | None"]
+"""The files of one attempt as they were when it began. None for one that was not there."""
+
+_REUSED_FOR = 1.0
+"""Seconds for which one look at a file, such as a script that all tasks run, serves the attempts that start."""
+_CLOCK_TICK = 10_000_000
+"""A file's times come from a clock that may be this many nanoseconds behind."""
+_NAMED_LIKE_LOG = r"(?i)(?:\b|_)logs?(?:\b|_|file)|\.(?:out|err)$"
+
+
+class Reading:
+    """What one attempt reads and writes besides its outputs."""
+
+    def __init__(
+        self, loaded: LoadedWorkflow, watch: InputWatch, task: Task, record: Success | None, began: int
+    ) -> None:
+        self._loaded = loaded
+        self._watch = watch
+        self._task = task
+        self._record = record
+        self._began = began
+        self._mentions = loaded.freshness.mentions
+        self._modules = self._mentions.modules.of(task) if callable(task.declaration.run) else ()
+        self._snapshot: Snapshot = {}
+        self._versions: dict[str, str] = {}
+        """The version of each source in the snapshot."""
+
+    def begin(self) -> list[list[Any]]:
+        """Call just before the attempt starts. Returns the `sources` of its output policy."""
+        task, record, cache = self._task, self._record, self._loaded.stat_cache
+        undeclared, named = self._loaded.freshness.undeclared, self._mentions.of(task)
+        files = undeclared.expected(task, record, named)
+        declared = task.reads if len(task.reads) <= LONG_LIST else ()
+        self._snapshot = self._watch.snapshot([*declared, *files, *self._modules])
+        # The sources are read now, so that an edit made while the task runs cannot pass for what it read.
+        cache.read_sources(task.reads)
+        recorded = {entry[0]: entry for entry in undeclared.recorded(record).files} if files else {}
+        for key, status in self._snapshot.items():
+            if status and key not in self._modules and cache.is_source(key):
+                self._versions[key] = cache.state_if_any(key, recorded.get(key))[2]
+        return self._irreplaceable(named)
+
+    def _irreplaceable(self, named: Named) -> list[list[Any]]:
+        """The path and size of each input that no task could make again. Moving one may make an output its only copy.
+
+        A directory ends in "/". Long `needs`, which many tasks may share, are left out.
+        """
+        task, cache, producers = self._task, self._loaded.stat_cache, self._loaded.plan.producers
+        found = [
+            [key + "/" if key in cache.directories else key, cache.state(key)[0]]
+            for key in (task.reads if len(task.reads) <= LONG_LIST else task.reads[: len(task.input)])
+            if (producer := producers.get(key)) is None or self._loaded.records.has_adopted(producer.makes)
+        ]
+        if named.files or named.written:
+            # A file that the task only names may be a log, which it is free to empty. With size 0, only a loss counts.
+            others = {*named.files, *named.written}.difference(task.reads, task.makes)
+            found += [[key, 0] for key in sorted(others) if not producers.get(key) and os.path.exists(key)]
+        return found
+
+    def end(self, result: AttemptResult) -> tuple[dict[str, str], str, list[str]]:
+        """Returns `written` and `undeclared` for the record, and the inputs that changed while the attempt ran."""
+        task, undeclared, is_python = (
+            self._task,
+            self._loaded.freshness.undeclared,
+            callable(self._task.declaration.run),
+        )
+        changed = self._watch.changed_since(self._snapshot, self._versions)
+        named = (
+            self._mentions.of_commands(task, result["commands"]) if "commands" in result else self._mentions.of(task)
+        )
+        # An unknown program may consume its input, as a compressor does. A Python action reports what it removes.
+        if named.is_opaque and ("commands" in result or not is_python):
+            self._watch.edited_by_tasks.update(key for key, was in self._snapshot.items() if was and _is_gone(key))
+        if not (changed or is_python) and names_nothing(named):
+            return {}, "", []
+        opened, shown = self._accesses(result, named)
+        self._watch.edited_by_tasks.update(task.reads if INPUT in shown else shown.intersection(task.reads))
+        files = undeclared.files(task, named, opened)
+        unwatched = {*files, *shown}.difference(self._snapshot)
+        new = [key for key in unwatched if self._is_new(key, 0 if key in opened else _CLOCK_TICK)]
+        own = [
+            key
+            for key in [key for key in changed if key in files] + new
+            if key in shown or (key not in opened and self._is_own_writing(key, named))
+        ]
+        written = self._note_written(own, named)
+        counted = {*files, *self._modules, *(() if INPUT in shown else task.reads)} - shown
+        disturbed = [
+            key for key in changed + new if key in counted and (key in task.reads or not undeclared.is_written(key))
+        ]
+        disturbed += self._mentions.modules.edited(self._modules)
+        variables = {*named.variables, *filter(counts, result.get("variables", ()))}
+        return written, undeclared.store(task, files, named.globs, variables), list(dict.fromkeys(disturbed))
+
+    def _accesses(self, result: AttemptResult, named: Named) -> tuple[set[str], frozenset[str]]:
+        """The files that a Python action has read, and those that the task is shown to write, by it or by its text."""
+        root = self._loaded.plan.root
+        wrote = {key_of(path, root) for path in result.get("wrote", ())}
+        opened = {key_of(path, root) for path in result.get("opened", ())}
+        opened.update(key for key in wrote if os.path.isfile(key) and not self._is_new(key))  # as with the mode "r+"
+        return opened, named.written | wrote
+
+    def _note_written(self, own: list[str], named: Named) -> dict[str, str]:
+        """Returns the undeclared files that this attempt wrote, and those of earlier ones that are unchanged."""
+        earlier = self._record.written if self._record else {}
+        written = {key: left for key, left in earlier.items() if (now := left_state(key)) and left in (now, LOG)}
+        for key in sorted([*own, *named.appended]):
+            if not (self._loaded.plan.producers.get(key) or key in self._task.reads) and (state := left_state(key)):
+                is_unseen_log = key not in named.written and re.search(_NAMED_LIKE_LOG, key)
+                is_log = key in named.appended or named.appends_unseen or is_unseen_log or written.get(key) == LOG
+                written[key] = LOG if is_log else state
+        self._mentions.writes.note(self._task, written)
+        for key in own:
+            self._watch.look(key)
+        return written
+
+    def _is_new(self, key: str, slack: int = _CLOCK_TICK) -> bool:
+        """Whether a file that is not in the snapshot was written since the attempt began."""
+        try:
+            return self._began - slack < os.stat(key).st_ctime_ns <= time_ns()
+        except OSError:
+            return False
+
+    def _is_own_writing(self, key: str, named: Named) -> bool:
+        """Whether the task wrote an undeclared file that changed during the attempt, although no text shows that.
+
+        In doubt the answer is no. The task then runs once more, and a file that changes again is taken for its own.
+        """
+        if not named.is_opaque or self._loaded.plan.producers.get(key):
+            return False
+        before = self._snapshot.get(key)
+        if before is None or (self._record and key in self._record.written):
+            return True
+        if os.access(key, os.X_OK) or ("." in os.path.basename(key) and may_be_script(key)):
+            return False
+        if re.search(_NAMED_LIKE_LOG, key) or key in self._loaded.passes.changed:
+            return True
+        now = self._watch.look(key)
+        return bool(named.appends_unseen and now and now.st_ino == before.st_ino and now.st_size >= before.st_size)
+
+
+def _is_gone(key: str) -> bool:
+    return not os.path.lexists(key)
+
+
+class InputWatch:
+    """Looks at files for all attempts of a pass, and keeps the stat cache up to date with the sources among them."""
+
+    def __init__(self, loaded: LoadedWorkflow) -> None:
+        self._loaded = loaded
+        self._cache = loaded.stat_cache
+        self._recent: Snapshot = {}
+        self._recent_since = 0.0
+        self._without_old_bytecode: set[str | None] = set()
+        self.edited_by_tasks: set[str] = set()
+        """Inputs that a task of this pass plainly edits or moves by itself."""
+        mentions, first_tokens = loaded.freshness.mentions, self._cache.first_tokens
+        self._cache.large.excuses_ctime = lambda key: key in first_tokens and mentions.changes_status
+
+    def snapshot(self, keys: Iterable[str]) -> Snapshot:
+        if (now := monotonic()) > self._recent_since + _REUSED_FOR:
+            self._recent, self._recent_since = {}, now
+        recent, directories = self._recent, self._cache.directories
+        snapshot = {key: recent.get(key) or self.look(key) for key in keys if key not in directories}
+        if modules := [key for key in snapshot if key.endswith(".py")]:
+            self._remove_old_bytecode(modules)
+        return snapshot
+
+    def _remove_old_bytecode(self, modules: list[str]) -> None:
+        """Python would take a module's cache for current after an edit that keeps the size and the mtime's second."""
+        from pwflow.remote.python.isolation import remove_outdated
+
+        tokens = {key: self._cache.tokens.get(key) for key in modules}
+        remove_outdated([key for key, token in tokens.items() if token and token not in self._without_old_bytecode])
+        self._without_old_bytecode.update(tokens.values())
+
+    def look(self, key: str) -> os.stat_result | None:
+        """The status of a regular file. A source that has changed gets its new token."""
+        try:
+            status = current_stat(key)
+        except OSError:
+            return None
+        if not S_ISREG(status.st_mode):
+            return None
+        if self._cache.is_source(key):
+            self._recent[key] = status
+            if (token := token_of_status(key, status)) != (known := self._cache.tokens.get(key)):
+                if known is None:
+                    self._cache.tokens[key] = token
+                elif times_in(known) != (status.st_size, status.st_mtime_ns, 0):
+                    self._cache.note_changed(key, token)
+                    self._loaded.freshness.mentions.forget(key)
+        return status
+
+    def changed_since(self, snapshot: Snapshot, versions: dict[str, str]) -> list[str]:
+        """The files that have changed since a snapshot. One that is gone does not count: the task may have moved it."""
+        found, cache = [], self._cache
+        for key, before in snapshot.items():
+            if now := self.look(key):
+                differs = self._differs if cache.is_source(key) else self._is_altered
+                if differs(key, before, now):
+                    found.append(key)
+                elif key in cache.first_tokens and key in versions:  # an excused ctime may hide other content
+                    found += [key] * (cache.state_if_any(key)[2] not in ("", versions[key]))
+        return found
+
+    def _differs(self, key: str, before: os.stat_result | None, now: os.stat_result) -> bool:
+        if before is None or (before.st_size, before.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
+            return True
+        return before.st_ctime_ns != now.st_ctime_ns and self._was_put_back(
+            key,
+            before.st_ctime_ns,
+            now.st_ctime_ns,
+            attributes_of(before) != attributes_of(now),
+            before.st_ino != now.st_ino,
+        )
+
+    def _is_altered(self, key: str, before: os.stat_result | None, now: os.stat_result) -> bool:
+        """`_differs` for another task's output. This machine may see that late: not at all, or as an older file."""
+        plan = self._loaded.plan
+        producer = plan.producers[key]
+        if not (producer and plan.aliases.get(key, key) in producer.makes and self._cache.token_if_any(key)):
+            return False
+        size, mtime, _, ctime = self._cache.state(key)
+        if now.st_size != size or not same_time(now.st_mtime_ns, mtime):
+            return 0 < ctime < now.st_ctime_ns and not same_time(ctime, now.st_ctime_ns)
+        return bool(before and before.st_mtime_ns == now.st_mtime_ns and self._differs(key, before, now))
+
+    def _was_put_back(self, key: str, old: int, new: int, has_new_status: bool, is_replaced: bool = False) -> bool:
+        """During a run a ctime is also excused by a task that sets modes, and for a file that has caused this pass."""
+        loaded = self._loaded
+        is_excused = has_new_status or loaded.freshness.mentions.changes_status or key in loaded.passes.changed
+        return ctime_shows_edit(key, old, new, is_excused=is_excused, is_replaced=is_replaced)
+
+    def was_edited(self, key: str, now: StatCache) -> bool:
+        """Whether a source has been edited since this pass first looked at it, even if it was put back."""
+        first = self._cache.first_token(key)
+        if not first or key in self.edited_by_tasks:
+            return False
+        try:
+            then, present = times_in(first), times_in(now.joint_token((key,)))
+            if then[:2] != present[:2] or then[2] == present[2]:
+                return then[:2] != present[:2]
+            is_linked = key not in self._cache.directories and os.stat(key).st_nlink > 1
+        except (OSError, PwflowError):
+            return False
+        return self._was_put_back(key, then[2], present[2], is_linked)
+
+    def is_changed_by_tasks(self, key: str) -> bool:
+        """Whether tasks write, move or remove this file, or a folder above it."""
+        paths, written = [key, *parents_of(key)], self._loaded.freshness.mentions.writes.expected
+        return not (self.edited_by_tasks.isdisjoint(paths) and written.isdisjoint(paths))
+
+
+def recheck(
+    loaded: LoadedWorkflow, watch: InputWatch, done: Sequence[Task], made_elsewhere: Collection[Task]
+) -> tuple[list[Task], list[str]]:
+    """After a pass that did work: the tasks of `done` that are already out of date, and the files that made them so.
+
+    This machine may not yet see what was `made_elsewhere`, so those outputs are taken from their records.
+    """
+    before, mentions = loaded.stat_cache, loaded.freshness.mentions
+    sources = before.source_keys() - before.directories
+    tokens, removed = look_through_links(sources), []
+    for key in sorted(sources - tokens.keys()):
+        if os.path.lexists(key) or watch.is_changed_by_tasks(key):
+            tokens[key] = before.tokens[key]
+        elif key in loaded.plan.producers:
+            removed.append(key)
+    freshness = loaded.freshness.fork(tokens, Forcing(loaded.plan))
+    freshness.trusted = made_elsewhere
+    freshness.stat_cache.take_made_from(before)
+    freshness.stat_cache.large.excuses_ctime = lambda key: mentions.changes_status
+    watch.edited_by_tasks.update(_indexed_directories(loaded))
+    _distrust_readers(loaded, watch, freshness)
+    changed = dict.fromkeys(mentions.modules.edited() + removed)
+    for key in loaded.plan.read_by_gates:  # no record lists the sources that `later` functions read
+        if (first := before.first_token(key)) and key not in before.directories and not watch.is_changed_by_tasks(key):
+            if times_in(first)[2] and first != freshness.stat_cache.token_if_any(key):
+                changed[key] = None
+    outdated = []
+    for task in done:
+        try:
+            if (task in made_elsewhere or not freshness.passes(task)) and not task.declaration.properties.keep:
+                if keys := [key for key in freshness.judge(task, False).changed if key not in watch.edited_by_tasks]:
+                    outdated.append(task)
+                    changed.update(dict.fromkeys(keys))
+        except (OSError, PwflowError):
+            pass  # a task has moved or removed what another one read, which the next run reports
+    return outdated, list(changed)
+
+
+def _indexed_directories(loaded: LoadedWorkflow) -> Iterator[str]:
+    """The input directories that have gained only files which extend the name of another, as x.fa.fai does x.fa."""
+    remade = [task for task in loaded.freshness.remade if task.output != task.makes]
+    made = [key for task in remade for key, path in zip(task.makes, task.output, strict=True) if path[-1] == "/"]
+    for key in (*loaded.stat_cache.directories, *made):
+        try:
+            size, mtime, _, ctime = loaded.stat_cache.state(key)
+            entries = walk(key)
+        except (OSError, PwflowError):
+            continue
+        old = [(name, status) for name, status in entries if not status or status.st_ctime_ns <= ctime]
+        stems = {os.path.splitext(name)[0] for name, _ in old} | {name for name, _ in old}
+        new = [name for name, status in entries if status and status.st_ctime_ns > ctime]
+        if new and all(os.path.splitext(name)[0] in stems for name in new):
+            if stamp_directory(key, old, -1)[:2] == (size, mtime):
+                yield key
+
+
+def _distrust_readers(loaded: LoadedWorkflow, watch: InputWatch, freshness: Freshness) -> None:
+    """Mark the records of tasks that ran on a directory or a long list of inputs which has been edited meanwhile."""
+    now, directories = freshness.stat_cache, loaded.stat_cache.directories
+    by_list: dict[int, list[str]] = {}
+    for task in loaded.freshness.remade:
+        if task.role is not FILE or not (directories or len(task.reads) > LONG_LIST):
+            continue
+        if len(task.reads) <= LONG_LIST:
+            edited = [key for key in task.reads if key in directories and watch.was_edited(key, now)]
+        elif id(task.reads) in by_list:
+            edited = by_list[id(task.reads)]
+        else:
+            edited = by_list[id(task.reads)] = [key for key in task.reads if watch.was_edited(key, now)]
+        if edited and (record := loaded.records.success(task.makes)):
+            freshness.record_disturbed(record, edited[:1])

@@ -1,0 +1,148 @@
+"""Fills a task's wildcards into its texts: the command, through a shared `Template`, and `params`, `env` and `setup`.
+
+In the last three, braces that name no wildcard are plain text.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from types import CodeType
+from typing import Any
+
+from pwflow.errors import PwflowError, suggest
+from pwflow.frontends.workflowfile.commands.command import Template
+from pwflow.frontends.workflowfile.commands.placeholders import OF_NODES, RESERVED
+from pwflow.frontends.workflowfile.declaring.declaration import Declaration
+from pwflow.frontends.workflowfile.declaring.registry import Rule
+from pwflow.frontends.workflowfile.planning.task import Task
+
+_BRACES = re.compile(r"(?<![${])(\{)?\{(?:wildcards\.)?(\w+)((?:\.\w+|\[-?\w+\])*)\}(?(1)\})")
+_RESOURCES = ("cores", "mem_mb")
+
+
+class Templates:
+    """Each task's command as a `Template`, parsed once for all the tasks that share it."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules = rules
+        self._by_text: dict[tuple[object, tuple[str, ...]], Template] = {}
+        self.by_rule: dict[Declaration, Template] = {}
+
+    def of(self, task: Task, first: bool = False) -> Template:
+        """With `first`, the command that a multi-node task has for its first host."""
+        if not first and (template := self.by_rule.get(task.declaration)):
+            return template
+        key = task.declaration.run, tuple(task.wildcards or ())
+        if (properties := task.declaration.properties).nodes:
+            key = properties.first["run"] if first and properties.first else key[0], key[1] + OF_NODES
+        template = self._by_text.get(key)
+        if template is None:
+            try:
+                template = Template(str(key[0]), key[1])
+                template.refuse_unfilled(key[1], lambda: self._names_near(task))
+            except ValueError as error:
+                raise PwflowError(str(error), task.place) from None
+            if template.uses:  # any other is cheaper to make again than to keep
+                self._by_text[key] = template
+        if task.wildcards and not first:
+            self.by_rule[task.declaration] = template
+        return template
+
+    def _names_near(self, task: Task) -> set[str]:
+        """The names that the author of its command may have taken for placeholders."""
+        declaration, params = task.declaration, task.declaration.properties.params
+        return {
+            *(name for rule in self._rules for name in rule.names),
+            *(task.spans or ()),
+            *(declaration.output_spans or ()),
+            *(() if callable(params) else params or ()),
+            *_variables_of(declaration.site.code),
+        }
+
+
+@cache
+def _variables_of(code: CodeType) -> set[str]:
+    """The variables of the user's code. A command that names one has lost the `f` of its f-string."""
+    import dis
+
+    assigned = (step.argval for step in dis.get_instructions(code) if step.opname == "STORE_NAME")
+    return {*assigned, *code.co_varnames, *code.co_cellvars, *code.co_freevars}
+
+
+def fill_text(text: str, values: Mapping[str, object] | None) -> str:
+    """`{name}` becomes its value, and `{{name}}` becomes `{name}`."""
+    if not values or "{" not in text:
+        return text
+
+    def replace(found: re.Match[str]) -> str:
+        if found[2] not in values or found[3]:
+            return found[0]
+        return found[0][1:-1] if found[1] else str(values[found[2]])
+
+    return _BRACES.sub(replace, text)
+
+
+def fill_value(value: Any, wildcards: Mapping[str, str]) -> Any:
+    """Returns the same object if there is nothing to fill in."""
+    kind = type(value)
+    if kind is str:
+        filled = fill_text(value, wildcards)
+        return value if filled == value else filled
+    if kind in (list, tuple, dict):
+        items = list(value.values()) if kind is dict else value
+        new = [fill_value(item, wildcards) for item in items]
+        if any(one is not other for one, other in zip(items, new, strict=True)):
+            return dict(zip(value, new, strict=True)) if kind is dict else kind(new)
+    elif hasattr(value, "with_name") and (filled := fill_text(str(value), wildcards)) != str(value):  # a pathlib path
+        return kind(filled)
+    return value
+
+
+def filled_env(task: Task, resources: Mapping[str, object] | None = None) -> dict[str, str]:
+    """`resources` are `cores` and `mem_mb`, which are known only for an attempt."""
+    env = task.declaration.properties.env
+    if not env:
+        return {}
+    values = {**(resources or {}), **(task.wildcards or {})}
+    return {name: fill_text(text, values) for name, text in env.items()}
+
+
+def filled_setup(task: Task) -> str:
+    """The set-up lines, with values quoted as in a command."""
+    setup = task.declaration.properties.setup or ""
+    if not task.wildcards or fill_text(setup, task.wildcards) == setup:
+        return setup
+    try:
+        return Template(setup, tuple(task.wildcards)).script(task.wildcards)
+    except ValueError as error:
+        raise PwflowError(f"setup: {error}", task.place) from None
+
+
+def refuse_unfilled(task: Task) -> None:
+    """Raise for a placeholder of commands, such as `{output}`, in a place where nothing would fill it in."""
+    properties = task.declaration.properties
+    texts = [("setup", properties.setup or "")] + [
+        (f"env.{name}", text) for name, text in (properties.env or {}).items()
+    ]
+    if isinstance(task.declaration.run, str) and isinstance(properties.params, dict):  # an action may format its own
+        texts += [(f"params.{name}", text) for name, value in properties.params.items() for text in _texts(value)]
+    for label, text in texts:
+        for found in _BRACES.finditer(text):
+            name = found[2]
+            is_filled = name in (task.wildcards or ()) or (name in _RESOURCES and label.startswith("env."))
+            if not (is_filled or found[1]) and len(name) > 3 and (hint := suggest(name, list(task.wildcards or ()))):
+                raise PwflowError(f"{label} holds {found[0]}, which is no wildcard of this rule{hint}", task.place)
+            if not (is_filled or found[1]) and (name in RESERVED or name == "threads" or "wildcards." in found[0]):
+                raise PwflowError(
+                    f"{label} holds {found[0]}, which is not filled in there; put it in the command", task.place
+                )
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if type(value) is str:
+        yield value
+    elif type(value) in (list, tuple, dict):
+        for item in value.values() if type(value) is dict else value:
+            yield from _texts(item)

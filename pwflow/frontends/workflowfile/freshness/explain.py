@@ -1,0 +1,346 @@
+"""Says in words how a task differs from its record, once the digest test has failed. It writes no record."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Container, Sequence
+from stat import S_ISDIR
+from typing import TYPE_CHECKING, Any
+
+from pwflow.errors import PwflowError
+from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
+from pwflow.frontends.workflowfile.freshness.recipes import Recipes
+from pwflow.frontends.workflowfile.freshness.stat_cache import (
+    TO_BE_MADE,
+    StatCache,
+    dependable_ctime,
+    is_as_in_format_1,
+)
+from pwflow.frontends.workflowfile.freshness.undeclared import Undeclared
+from pwflow.frontends.workflowfile.planning.plan import Plan
+from pwflow.frontends.workflowfile.planning.task import OPTIONAL, Task
+from pwflow.model.paths import show_name, show_some
+from pwflow.remote.files.stamps import last_written, link_target, stamp, times_of
+from pwflow.state.records import DISTURBED, Label, Output, Records, Success
+
+if TYPE_CHECKING:
+    from pwflow.remote.files.stamps import Times
+
+_WILL_BE_REMADE = "will be remade"
+_UNFINISHED = "its last attempt did not finish"
+_MOST_NAMED = 4
+
+_SHOWN_AS = {Label.ORDER + Label.TEXT: ""}
+"""The text that messages have for the start of a label. A label that is not here is shown as it is stored."""
+
+InputChanges = tuple[list[str], list[str]]
+"""The reasons to run, and the files whose content is not what the task read."""
+
+
+class Differences:
+    """What one comparison of a task with its record has found."""
+
+    def __init__(self, record: Success | None, stamps: dict[str, Times | None]) -> None:
+        self.record = record
+        self.stamps = stamps
+        self.missing = [key for key, seen in stamps.items() if seen is None]
+        self.unaltered: dict[str, Output] = {}
+        """The outputs that hold what the task wrote, each as it should be recorded now."""
+        self.reasons: list[str] = []
+        """Empty if the task need not run."""
+        self.changed: list[str] = []
+        """The inputs and outputs that no longer hold what the task read or wrote."""
+        self.is_usable = True
+        """False if the task is forced, did not finish, or lacks an output."""
+        self.recipe_only = False
+        """True if each reason is a changed action, parameter or variable, or an input that will be remade."""
+        self.inputs_only = False
+        """True if its declared inputs differ, while its outputs exist, its recipe is the same and it is not forced."""
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether nothing has changed since a success, but a later attempt did not finish."""
+        return self.record is not None and self.reasons == [_UNFINISHED]
+
+
+class Explainer:
+    def __init__(
+        self,
+        plan: Plan,
+        records: Records,
+        recipes: Recipes,
+        stat_cache: StatCache,
+        undeclared: Undeclared,
+        remade: Container[Task],
+        revived: Container[Task],
+        altered_at: dict[str, int],
+    ) -> None:
+        """The last three are those of `Freshness`. Outputs that are found altered are added to `altered_at`."""
+        self._plan = plan
+        self._records = records
+        self._recipes = recipes
+        self._stat_cache = stat_cache
+        self._undeclared = undeclared
+        self._remade = remade
+        self._revived = revived
+        self._altered_at = altered_at
+        self._long_lists: dict[tuple[int, tuple[Any, ...]], tuple[object, InputChanges]] = {}
+        """By a list's id and its recorded chunks. The list is kept beside the value, so that the id stays its own."""
+
+    def compare(self, task: Task, stamps: list[Times | None] | None, forced: str | None) -> Differences:
+        """`stamps` are those of the outputs, if they are known already. `forced` is a reason that the user gave."""
+        is_unfinished = self._records.unfinished(task.makes) is not None
+        found = self.look_at_outputs(task, stamps, trusts_them=not is_unfinished)
+        reasons, record = found.reasons, found.record
+        if forced:
+            reasons.append(forced)
+        if is_unfinished:
+            reasons.append(_UNFINISHED)
+        elif found.missing and not task.declaration.properties.temp:
+            reasons.append(self.missing_reason(task, found.missing))
+        found.is_usable = not reasons
+        if record is None:
+            reasons += [] if reasons else self._against_mtimes(task, found)
+            return found
+        if [output.path for output in record.outputs] != list(task.makes):
+            reasons.append("its list of outputs changed")
+        elif not is_unfinished and (altered := self._altered_outputs(record, found)):
+            reasons.append(f"its output {show_some(altered)} was altered")
+            found.changed += altered
+        of_inputs, inputs = self._in_inputs(task, record)
+        if not of_inputs:
+            of_inputs, inputs = self._read_while_altered(task, record)
+        of_undeclared, undeclared, variables = self._in_undeclared(task, record, not found.missing, inputs)
+        of_recipe = [f"{name} changed" for name in (*self._in_recipe(task, record, bool(of_inputs)), *variables)]
+        reasons += of_inputs + of_undeclared + of_recipe
+        found.changed += inputs + undeclared
+        found.inputs_only = bool(of_inputs) and not (found.missing or of_recipe or forced)
+        found.recipe_only = all(why in of_recipe or why.endswith(_WILL_BE_REMADE) for why in reasons)
+        return found
+
+    @staticmethod
+    def missing_reason(task: Task, keys: Sequence[str]) -> str:
+        return "it is missing" if len(task.makes) == 1 else f"its output {show_some(keys)} is missing"
+
+    def look_at_outputs(
+        self, task: Task, stamps: list[Times | None] | None = None, trusts_them: bool = True
+    ) -> Differences:
+        """The first step of a comparison, which gives no reasons yet."""
+        record = self._records.success(task.makes)
+        found = Differences(record, dict(zip(task.makes, stamps or map(times_of, task.makes), strict=True)))
+        for made in record.outputs if record and trusts_them else ():
+            seen = found.stamps.get(made.path)
+            if seen and (output := self._if_unaltered(made, seen, bool(record and record.undeclared is None))):
+                found.unaltered[made.path] = output
+        return found
+
+    def outputs_as_found(self, task: Task, found: Differences, basis: Callable[[Task], str]) -> list[Output]:
+        """The outputs for a record that takes them as they are.
+
+        A temp that is gone and has no record gets the task's `basis` as its version, so that its readers still notice
+        a change to what it is made from.
+        """
+        made = {output.path: output for output in found.record.outputs} if found.record else {}
+        return [
+            (found.unaltered.get(key) or self._as_found(key, made.get(key), seen))
+            if seen
+            else (made.get(key) or Output(key, 0, 0, "", "", basis(task), False))
+            for key, seen in found.stamps.items()
+        ]
+
+    def _if_unaltered(self, made: Output, seen: Times, is_format_1: bool) -> Output | None:
+        """The record of an output with its present times, or None if its content is another."""
+        size, mtime, ctime = seen
+        if seen == (made.size, made.mtime, made.ctime):
+            return made
+        if size == made.size and self._has_same_content(made, mtime):
+            return made._replace(mtime=mtime, ctime=dependable_ctime(ctime))
+        if is_format_1 and os.path.isdir(made.path) and is_as_in_format_1(*made[:4]):
+            return self._as_found(made.path, made, seen)._replace(version=made.version, ours=made.ours)
+        return None
+
+    def _has_same_content(self, made: Output, mtime: int) -> bool:
+        if not made.content:
+            return self._stat_cache.large.is_unaltered(made.path, made.size, mtime, made.mtime)
+        content = (stamp(made.path, made.size) or (0, 0, ""))[2]
+        return content == made.content if content else mtime == made.mtime  # it may have been made unreadable
+
+    def _as_found(self, key: str, made: Output | None, seen: Times) -> Output:
+        """The record of a file that is taken as it is: adopted, accepted by -t, or changed behind its link."""
+        size, mtime, content = stamp(key, self._stat_cache.hash_limit) or (*seen[:2], "")
+        link = link_target(key)
+        version = content or f"{size}:{mtime}"
+        if not content:
+            self._stat_cache.large.note(key, size, mtime)
+            if made and (made.size, made.mtime) == (size, mtime):
+                version += f":{seen[2]}"
+        ours = bool(made and made.ours and link and link == made.link)
+        return Output(key, size, mtime, content, link, version, ours, dependable_ctime(seen[2]))
+
+    def _altered_outputs(self, record: Success, found: Differences) -> list[str]:
+        altered = []
+        for made in record.outputs:
+            seen = found.stamps[made.path]
+            if seen and made.path not in found.unaltered and not (made.link and made.link == link_target(made.path)):
+                altered.append(made.path)
+                written, changed = last_written(made.path), _changed_at(made.path)
+                is_directory = written != seen[1]  # a directory's stamp holds no time to compare with
+                self._altered_at[made.path] = written if is_directory or made.mtime < written <= changed else changed
+        return altered
+
+    def _in_inputs(self, task: Task, record: Success) -> InputChanges:
+        if disturbed := [label.removeprefix(DISTURBED) for label in record.settings if label.startswith(DISTURBED)]:
+            return [f"its input {show_some(disturbed)} changed while it ran"], disturbed
+        if len(task.reads) <= LONG_LIST or not record.inputs or type(record.inputs[0]) is not str:
+            return self._compare_inputs(task, record)
+        pair = id(task.reads), tuple(record.inputs)
+        if pair not in self._long_lists:
+            self._long_lists[pair] = task.reads, self._compare_inputs(task, record)
+        return self._long_lists[pair][1]
+
+    def _compare_inputs(self, task: Task, record: Success) -> InputChanges:
+        recorded = self._records.load_inputs(record.inputs)
+        before = {entry[0]: entry for entry in recorded}
+        added, changed, coming = [], [], []
+        for key in task.reads:
+            if (entry := before.get(key)) is None:
+                added.append(key)
+            elif (state := self._stat_cache.state(key, entry)) is TO_BE_MADE:
+                coming.append(key)
+            elif self._stat_cache.has_changed(entry, state):
+                changed.append(key)
+        reasons = _about(changed, "changed") + _about(added, "was added")
+        if [entry[0] for entry in recorded] != list(task.reads):
+            reads = set(task.reads)
+            if removed := [key for key in before if key not in reads]:
+                reasons += _about(removed, "was removed")
+            elif not added:
+                reasons.append("the order of its inputs changed")
+        return reasons + _about(coming, _WILL_BE_REMADE), changed
+
+    def _read_while_altered(self, task: Task, record: Success) -> InputChanges:
+        """An altered input may have been remade as it was, but a reader that ended after the edit may have seen it."""
+        keys = [key for key in task.reads if key in self._altered_at] if self._altered_at else []
+        if keys:
+            made = record.outputs[0]
+            ended = _changed_at(made.path) or (0 if task.output[0][-1] == "/" else made.mtime)
+            keys = [key for key in keys if self._altered_at[key] < ended]
+        return _about(keys, "was altered before it ended"), keys
+
+    def _in_undeclared(
+        self, task: Task, record: Success, has_outputs: bool, already_named: list[str]
+    ) -> tuple[list[str], list[str], list[str]]:
+        """The reasons that undeclared files give, those files, and the changed variables. Format 1 recorded none."""
+        if record.undeclared is None:
+            return [], [], []
+        changed, coming, variables = self._undeclared.differences(task, record)
+        # Files that are not on record were `untracked`, or out of the scanner's sight, when the task ran.
+        if not changed and has_outputs and (unrecorded := self._undeclared.unrecorded(task, record)):
+            changed = list(filter(_is_newer_than(task.makes), unrecorded))
+        changed = [key for key in changed if key not in already_named]
+        reasons = _about(changed, "changed") + _about(coming, _WILL_BE_REMADE)
+        return reasons, changed, ["$" + name for name in variables[:_MOST_NAMED]]
+
+    def _in_recipe(self, task: Task, record: Success, inputs_changed: bool) -> list[str]:
+        """The parts of the recipe that have changed, as messages name them."""
+        labels = []
+        if self._recipes.action(task) == record.action:
+            pass
+        elif isinstance(task.declaration.run, str):
+            labels.append("its command")
+        else:
+            before = self._records.shared("#" + record.action)
+            parts = [] if before is None else _differing(before, self._recipes.fingerprint(task).parts)
+            # New code brings its own values and helpers, and naming those would only be noise.
+            labels += [Label.CODE] if Label.CODE in parts else parts or ["its action"]
+        settings = {key: text for key, text in record.settings.items() if not key.startswith((Label.ORDER, DISTURBED))}
+        for label in _differing(settings, self._recipes.settings(task)):
+            if not ((label == Label.SHAPE and inputs_changed) or (labels and label.startswith(Label.WILDCARD))):
+                labels.append(label)
+        if not labels:
+            # Both an order and the way it is written have to differ. A record that has no order stands.
+            for label, order in self._recipes.orders(task).items():
+                if label in record.settings and set(record.settings[label].split()).isdisjoint(order.split()):
+                    labels.append(label)
+        return [_shown(label) for label in labels[:_MOST_NAMED]]
+
+    def _against_mtimes(self, task: Task, found: Differences) -> list[str]:
+        """The reason to run a task that has no record. A temp that is gone is as new as what it is made from."""
+        present = [key for key, seen in found.stamps.items() if seen]
+        if any(map(self._records.journal.may_have_lost, present)):
+            return ["its record may have been lost when the journal was damaged"]
+        is_newer = _is_newer_than(present) if present else None
+        pending, seen = [task], {task}
+        while pending:
+            reader = pending.pop()
+            for key in (*reader.reads, *self._undeclared.unrecorded(reader, None)):
+                producer = self._plan.producers.get(key)
+                if producer in self._remade:
+                    return [f"it has no record, and its input {show_name(key)} is made anew"]
+                if is_newer is None:
+                    continue
+                if producer and producer.is_temp and (producer in self._revived or not os.path.exists(key)):
+                    if producer not in seen:
+                        seen.add(producer)
+                        pending.append(producer)
+                elif os.path.exists(key) and is_newer(key):
+                    return [f"it has no record, and its input {show_name(key)} is newer"]
+        return []
+
+    def has_lost_inputs(self, task: Task, found: Differences) -> bool:
+        """Whether a whole kind of inputs has vanished, or a directory is empty, as when a data folder is not mounted.
+
+        Raises PwflowError if the task is left with no input at all.
+        """
+        if not (found.record and found.inputs_only) or len(task.reads) > LONG_LIST:
+            return False
+        stat_cache, recorded = self._stat_cache, self._records.load_inputs(found.record.inputs)
+        emptied = [
+            key for key, size, *_ in recorded if size and key in stat_cache.directories and not stat_cache.state(key)[0]
+        ]
+        if inputs := task.reads[: len(task.input)]:
+            endings = {os.path.splitext(key)[1] for key in task.reads}
+            vanished = emptied + [entry[0] for entry in recorded if os.path.splitext(entry[0])[1] not in endings]
+        else:
+            vanished = [entry[0] for entry in recorded if entry[0] not in task.reads]
+        # Sources that are all still there have been taken out of the workflow on purpose.
+        is_deliberate = not emptied and all(os.path.exists(key) and not self._records.knows(key) for key in vanished)
+        if not is_deliberate and set(inputs) <= set(emptied) and not any(dep.role is OPTIONAL for dep in task.deps):
+            raise PwflowError(
+                f"it was made from {show_some(vanished)}, and now it would be made from nothing, so it is left as it "
+                f"is. If those inputs are gone for good, run with --force {show_name(task.name)}",
+                task.place,
+            )
+        return bool(vanished)
+
+
+def _about(inputs: Sequence[str], what: str) -> list[str]:
+    return [f"its input {show_some(inputs)} {what}"] if inputs else []
+
+
+def _differing(one: dict[str, str], other: dict[str, str]) -> list[str]:
+    return [label for label in sorted(one.keys() | other.keys()) if one.get(label) != other.get(label)]
+
+
+def _shown(label: str) -> str:
+    return next((text + label[len(start) :] for start, text in _SHOWN_AS.items() if label.startswith(start)), label)
+
+
+def _is_newer_than(outputs: Sequence[str]) -> Callable[[str], bool]:
+    """A test of whether a file was written after the oldest of these, for the few cases where no record can tell.
+
+    An mtime may come from any host's clock, or be set at will. A ctime cannot be set, and on most file systems one
+    clock makes them all; but a copy or a `chmod` renews it. So an mtime counts while it is plausible, and the ctime
+    keeps an output from the future from hiding what was plainly written after it.
+    """
+    written, changed = min(map(last_written, outputs)), min(map(_changed_at, outputs))
+    return lambda path: (mtime := last_written(path)) > written or changed < mtime <= _changed_at(path)
+
+
+def _changed_at(path: str) -> int:
+    """A time no earlier than the last write to the file, or to the newest one in the directory. 0 if it is gone."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return 0
+    return max(status.st_ctime_ns, last_written(path)) if S_ISDIR(status.st_mode) else status.st_ctime_ns

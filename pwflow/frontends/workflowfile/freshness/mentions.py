@@ -1,0 +1,398 @@
+"""Which files and variables tasks name without declaring them, and which of those files the tasks write.
+
+A task's text is its command or Python function, its `setup`, `params` and `env`, and the scripts among its inputs. It
+is scanned once for all the tasks of a rule where that is possible. What is found holds for one pass of a run.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from copy import copy
+from fnmatch import fnmatchcase
+from functools import cached_property
+from time import time_ns
+from typing import TYPE_CHECKING
+
+from pwflow.errors import PwflowError
+from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env, filled_setup
+from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, fill
+from pwflow.frontends.workflowfile.discovery.actions import text_of
+from pwflow.frontends.workflowfile.discovery.scanner import INPUT, OUTPUT, Named, Scanner
+from pwflow.frontends.workflowfile.freshness.recipes import Recipes
+from pwflow.frontends.workflowfile.planning.plan import Plan
+from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in
+from pwflow.frontends.workflowfile.planning.task import NAMED, Task
+from pwflow.model.paths import key_of, parents_of
+from pwflow.remote.files.stamps import content_digest
+from pwflow.remote.view import Paths
+from pwflow.state.records import Records
+
+if TYPE_CHECKING:
+    from pwflow.frontends.workflowfile.python.source import Sources
+
+LOG = "log"
+"""In `Success.written`, for a file that tasks append to."""
+NOTHING = Named(frozenset(), frozenset(), frozenset())
+_WILDCARD = re.compile(r"pwflow_(\d+)_wild(?:\.x(?![a-z]))?")
+_MOST_VALUES = 10_000
+_MOST_CACHED = 10_000
+
+
+def names_nothing(named: Named) -> bool:
+    return not (named.files or named.written or named.variables or named.globs or named.appended)
+
+
+class Mentions:
+    """What the text of each task names."""
+
+    def __init__(self, plan: Plan, records: Records, recipes: Recipes) -> None:
+        self._records = records
+        self._plan = plan
+        self._recipes = recipes
+        self._templates = recipes.templates
+        self.scanner = Scanner(plan.root, self.output_at)
+        self.modules = ProjectModules(plan.root, recipes)
+        self.plain_rules: set[Declaration] = set()
+        """The declarations whose command is known to name nothing, whatever a task's wildcards are."""
+        self._by_text: dict[object, Named] = {}
+        self._by_rule: dict[Declaration, Named] = {}
+        self._patterns: dict[Declaration, tuple[Named, list[str], list[str]] | None] = {}
+        """For each rule, what `_scan_pattern` gave."""
+        self._long_lists: dict[int, tuple[object, Named]] = {}
+        self._left_out: tuple[Task | None, set[str]] = None, set()
+        """For the task that was asked about last, the paths that it does not track."""
+        self.writes = UndeclaredWrites(plan, records, lambda task: self.of(task).written)
+        self.links: dict[str, set[str]] = {}
+        """For an output, the other paths by which tasks name it."""
+        self.changes_status = False
+        """Whether a task of this run sets modes or makes hard links, either of which moves a file's ctime."""
+        self.comes_before: dict[str, set[str]] = {}
+        """For a task, the tasks that name its output although it depends on them. They cannot be reading it."""
+
+    def of(self, task: Task) -> Named:
+        named = self._by_rule.get(task.declaration) or self._in_text(task)
+        if len(task.reads) > LONG_LIST:
+            if id(task.reads) not in self._long_lists:
+                self._long_lists[id(task.reads)] = task.reads, self._join([*map(self.scanner.script, task.reads)])
+            named = named._replace(files=frozenset(key for key in named.files if INPUT not in key))
+            return self._join([named, self._long_lists[id(task.reads)][1]])
+        runs = named.runs
+        if beside := [key for key in named.files if INPUT in key]:  # such as {input}.bai
+            filled = {key.replace(INPUT, path) for key in beside for path in task.reads[: len(task.input)]}
+            named = named._replace(files=named.files.difference(beside).union(filter(self._is_there, filled)))
+        for key in task.reads:
+            if any(script := self.scanner.script(key, runs)):
+                named = self._join([named, script])
+        return named
+
+    def _is_there(self, key: str) -> bool:
+        return os.path.lexists(key) or self.is_made(key)
+
+    def of_commands(self, task: Task, commands: list[str | list[str]]) -> Named:
+        """What a Python action names, together with the commands that it has run."""
+        env = filled_env(task)
+        return self._join([self.of(task), *(self.scanner.command(command, env) for command in commands)])
+
+    def forget(self, key: str) -> None:
+        """Call when a file has been made or edited. If it is a script, it may name other files now."""
+        if self.scanner.forget(key):
+            self._by_text.clear()
+            self._by_rule.clear()
+            self.plain_rules.clear()
+            self._patterns.clear()
+            self._long_lists.clear()
+
+    def _in_text(self, task: Task) -> Named:
+        """One scan serves all tasks of a rule, except those whose wildcards spell the name of a file."""
+        declaration, wildcards = task.declaration, task.wildcards
+        if isinstance(declaration.run, str) and "dirname" in declaration.run:  # its paths' folders matter
+            return self._scan(task) or NOTHING
+        if not wildcards:  # many `file` declarations have one command, and no properties
+            key = declaration.run if isinstance(declaration.run, str) else id(declaration.run), declaration.properties
+            if key not in self._by_text:
+                self._by_text[key] = self._scan(task) or NOTHING
+            return self._note_shared(declaration, self._by_text[key])
+        if callable(declaration.properties.params):
+            return self._scan(task) or NOTHING
+        if declaration not in self._patterns:
+            self._patterns[declaration] = self._scan_pattern(task)
+        pattern = self._patterns[declaration]
+        if pattern is None:
+            return self._scan(task) or NOTHING
+        fixed, files, written = pattern
+        if not (files or written):
+            self._by_rule[declaration] = fixed
+            return self._note_shared(declaration, fixed)
+        if any(map(self._is_there, self._filled(files, wildcards))):
+            return self._scan(task) or NOTHING
+        written, appended = self._filled(written, wildcards), self._filled([*fixed.appended], wildcards)
+        return self._join([fixed._replace(written=fixed.written.union(written), appended=frozenset(appended))])
+
+    def _note_shared(self, declaration: Declaration, named: Named) -> Named:
+        if type(declaration.run) is str and names_nothing(named):
+            self.plain_rules.add(declaration)
+        return named
+
+    def _filled(self, patterns: list[str], wildcards: dict[str, str]) -> list[str]:
+        values = list(wildcards.values())
+        return [key_of(_WILDCARD.sub(lambda found: values[int(found[1])], text), self._plan.root) for text in patterns]
+
+    def _scan_pattern(self, task: Task) -> tuple[Named, list[str], list[str]] | None:
+        """What the rule names whatever its wildcards are, then the read and the written paths that hold one.
+
+        Each wildcard is tried as a plain word and as a file's name. None if such text cannot stand in its place.
+        """
+        scans = []
+        for ending in ("", ".x"):
+            probe = copy(task)
+            probe.wildcards = {name: f"pwflow_{index}_wild{ending}" for index, name in enumerate(task.wildcards or ())}
+            try:
+                scans.append(self._scan(probe))
+            except PwflowError:
+                return None
+        if None in scans:
+            return None
+        named, varies = self._join([scan for scan in scans if scan]), _WILDCARD.search
+        if any(map(varies, named.globs | named.variables)):
+            return None
+        files, written = set(filter(varies, named.files)), set(filter(varies, named.written))
+        fixed = named._replace(files=named.files - files, written=named.written - written)
+        return self._join([fixed]), list(files), list(written)
+
+    def _scan(self, task: Task) -> Named | None:
+        """Returns None if the command cannot be filled in, which validation reports."""
+        run, properties = task.declaration.run, task.declaration.properties
+        env, setup = filled_env(task), filled_setup(task)
+        params = self._recipes.params(task) if properties.params else {}
+        commands = [setup] if setup else []
+        try:
+            if isinstance(run, str):
+                commands.append(self._command(task, first=False))
+                params = params if "params" in self._templates.of(task).uses else {}
+            if properties.first and "run" in properties.first:
+                commands.append(self._command(task, first=True))
+        except ValueError:
+            return None
+        texts = (*env.values(), *_strings(params))
+        code = text_of(run, self._sources) if callable(run) else ""
+        key = "\n".join(commands), texts, tuple(env), code
+        named = self._by_text.get(key)
+        if named is None:
+            if len(self._by_text) > _MOST_CACHED:
+                self._by_text.clear()
+            found = [self.scanner.command(key[0], env)] if commands else []
+            if code:
+                found.append(self.scanner.command(["python", "-c", code], env))
+            named = self._by_text[key] = self._join(found + [*map(self.scanner.value, texts)])
+        return named
+
+    @cached_property
+    def _sources(self) -> Sources:
+        from pwflow.frontends.workflowfile.python.source import Sources
+
+        return Sources()
+
+    def _command(self, task: Task, first: bool) -> str:
+        """The command as a script, with stand-ins for its paths and resources."""
+        template = self._templates.of(task, first)
+        if not template.uses:
+            return template.text
+        values: dict[str, object] = dict.fromkeys(template.uses, "1")
+        values.update(task.wildcards or (), input=_AnyPart(INPUT), output=_AnyPart(OUTPUT), mpirun="mpirun")
+        if "dirname" in template.text:
+            values["output"] = _AnyPart(os.path.join(os.path.dirname(task.name), OUTPUT))
+        if "params" in template.uses:
+            values["params"] = self._recipes.params(task)
+        return template.script(values)
+
+    def _join(self, parts: list[Named]) -> Named:
+        """Unite what several texts name, without the stand-ins, and note what they write."""
+        parts = [part for part in parts if any(part)]
+        if not parts:
+            return NOTHING
+        files, written, variables, globs, changes_status, runs, appended, is_opaque, appends_unseen = zip(
+            *parts, strict=True
+        )
+        joint = Named(
+            frozenset(key for keys in files for key in keys if key != INPUT and OUTPUT not in key),
+            frozenset(key for keys in written for key in keys if key == INPUT or not (INPUT in key or OUTPUT in key)),
+            frozenset().union(*variables),
+            frozenset(key for keys in globs for key in keys if INPUT not in key and OUTPUT not in key),
+            any(changes_status),
+            frozenset().union(*runs),
+            frozenset(key for keys in appended for key in keys if INPUT not in key and OUTPUT not in key),
+            any(is_opaque),
+            any(appends_unseen),
+        )
+        self.writes.expected |= joint.written
+        self.writes.logs |= joint.appended
+        self.changes_status |= joint.changes_status
+        return joint if any(joint) else NOTHING
+
+    def is_untracked(self, task: Task, name: str) -> bool:
+        """`name` is a key, or a variable with its `$`. A file in `after`, and the task's checkpoint, never count."""
+        properties = task.declaration.properties
+        if name.startswith("$"):
+            return any(
+                fnmatchcase(name, "$" + entry[1:].strip("{}")) for entry in properties.untracked if entry[:1] == "$"
+            )
+        if not (properties.untracked or properties.after or properties.checkpoint):
+            return False
+        if self._left_out[0] is not task:
+            after = fill(properties.after, None, task.wildcards)[0] if task.wildcards else properties.after
+            own = [fill_text(text, task.wildcards) for text in (*properties.untracked, properties.checkpoint) if text]
+            paths = [os.path.expanduser(path) for path in (*own, *after) if isinstance(path, str)]
+            self._left_out = task, {key_of(path, self._plan.root) for path in paths}
+        if not self._left_out[1].isdisjoint([name, ".", *parents_of(name)]):
+            return True
+        return any(fnmatchcase(name, key_of(entry, self._plan.root)) for entry in properties.untracked if entry)
+
+    def output_at(self, key: str) -> str | None:
+        """The output that a path is, or leads to through links."""
+        if self.is_made(key):
+            return key
+        if output := next(filter(self.is_made, self._plan.locations.chain(key)), None):
+            self.links.setdefault(output, set()).add(key)
+        return output
+
+    def is_made(self, key: str) -> bool:
+        """Whether a task that is declared, planned or on record makes this file, or the directory that it lies in."""
+        registry, producers = self._plan.registry, self._plan.producers
+        paths = [key, *parents_of(key)] if registry.has_directories else [key]
+        return any(
+            path in registry.files
+            or producers.get(path)
+            or (self._records.knows(path) and registry.rules.matches(path))
+            for path in paths
+        )
+
+
+class _AnyPart(Paths):
+    """One path that also answers for each part of a list of paths, by name or by position."""
+
+    class _AllNames:
+        def __contains__(self, name: str) -> bool:
+            return True
+
+    def __init__(self, path: str) -> None:
+        super().__init__([path])
+        self._spans = self._AllNames()  # type: ignore[assignment]
+
+    def __getitem__(self, index: object) -> _AnyPart:  # type: ignore[override]
+        return self
+
+
+def _strings(params: Mapping[str, object]) -> Iterator[str]:
+    pending = list(params.values())
+    for _ in range(_MOST_VALUES):
+        if not pending:
+            return
+        value = pending.pop()
+        if isinstance(value, str | os.PathLike):
+            yield str(os.fspath(value))
+        elif isinstance(value, Mapping):
+            pending += value.values()
+        elif isinstance(value, list | tuple):
+            pending += value
+
+
+class UndeclaredWrites:
+    """Tells the files that tasks write, such as logs and scratch files, from those that the user edits.
+
+    A success record lists the undeclared files that its task wrote, with the size and mtime that it left. A file that
+    no longer has them was edited by hand. A file that tasks append to is marked as a log instead, and never counts.
+    """
+
+    def __init__(self, plan: Plan, records: Records, written_by_text: Callable[[Task], Container[str]]) -> None:
+        self._plan = plan
+        self._records = records
+        self._written_by_text = written_by_text
+        self.expected: set[str] = set()
+        """The files that the text of this run's tasks writes or removes."""
+        self.logs: set[str] = set()
+        """The files that the text of this run's tasks appends to."""
+        self.began = time_ns()
+
+    @cached_property
+    def _writers(self) -> dict[str, dict[str, str]]:
+        """For each file, the tasks that have written it, and what each left."""
+        return self._records.writers()
+
+    @cached_property
+    def _of_named_tasks(self) -> list[Container[str]]:
+        """Named tasks have no records, so their text has to tell."""
+        return [self._written_by_text(task) for task in self._plan.tasks if task.role is NAMED]
+
+    def note(self, task: Task, written: dict[str, str]) -> None:
+        for key, left in written.items():
+            self._writers.setdefault(key, {})[task.name] = left
+
+    def writers_of(self, key: str) -> dict[str, str]:
+        """The tasks that have written a file, with what each left. Those no longer in the workflow are left out."""
+        registry = self._plan.registry
+        writers = self._writers.get(key, {})
+        return {name: left for name, left in writers.items() if name in registry.files or registry.rules.matches(name)}
+
+    def is_log(self, key: str) -> bool:
+        if self._plan.producers.get(key):
+            return False
+        if any(key in written for written in self._of_named_tasks):
+            return True
+        return key in self.logs or LOG in self.writers_of(key).values()
+
+    def explains(self, key: str) -> bool:
+        """Whether the file is as tasks have left it, or is gone after tasks had written it."""
+        if self._plan.producers.get(key):
+            return False
+        if self.is_log(key):
+            return True
+        writers = self.writers_of(key)
+        if not (writers or key in self.expected):
+            return False
+        now = left_state(key)
+        if now is None or now in writers.values():
+            return True
+        return key in self.expected and int(now.split()[1]) > self.began  # a task that is still running may write it
+
+
+def left_state(key: str) -> str | None:
+    """The size and mtime of a file, as a record holds them. None if it is not a file."""
+    try:
+        status = os.stat(key)
+    except OSError:
+        return None
+    return None if os.path.isdir(key) else f"{status.st_size} {status.st_mtime_ns}"
+
+
+class ProjectModules:
+    """The project's modules behind each Python action, and whether any was edited after its fingerprint."""
+
+    def __init__(self, root: str, recipes: Recipes) -> None:
+        self._root = root
+        self._recipes = recipes
+        self._by_action: dict[int, tuple[str, ...]] = {}
+        self._seen: dict[str, tuple[str, str]] = {}
+        """The token and the digest of each file."""
+
+    def of(self, task: Task) -> tuple[str, ...]:
+        """The modules of a task's Python action. The first call for an action notes the files as they are."""
+        run = task.declaration.run
+        assert callable(run)
+        if id(run) not in self._by_action:
+            files = self._recipes.fingerprinter.files(run)
+            self._by_action[id(run)] = keys = tuple(key_of(path, self._root) for path in files)
+            for key, token in look_through_links([key for key in keys if key not in self._seen]).items():
+                self._seen[key] = token, _content(key, token)
+        return self._by_action[id(run)]
+
+    def edited(self, keys: Iterable[str] | None = None) -> list[str]:
+        """The edited ones among `keys`, or among all modules seen so far."""
+        now = look_through_links(self._seen if keys is None else filter(self._seen.__contains__, keys))
+        touched = [key for key, token in now.items() if token != self._seen[key][0]]
+        return [key for key in touched if _content(key, now[key]) != self._seen[key][1]]
+
+
+def _content(key: str, token: str) -> str:
+    return content_digest(key, times_in(token)[0])

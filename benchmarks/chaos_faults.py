@@ -26,8 +26,8 @@ class Faults:
         self._kinds: dict[str, tuple[int, Callable[[], bool]]] = {
             "task": (4, self._kill_task),
             "worker": (2, partial(self._signal, "worker")),
-            "guardian": (2, partial(self._signal, "guardian")),
-            "worker and guardian": (1, self._kill_worker_and_guardian),
+            "watchdog": (2, partial(self._signal, "watchdog")),
+            "worker and watchdog": (1, self._kill_worker_and_watchdog),
             "worker stopped": (1, partial(self._signal, "worker", signal.SIGSTOP)),
             "ssh client": (2, partial(self._signal, "login")),
             "branch": (2, partial(self._signal, "branch")),
@@ -70,7 +70,7 @@ class Faults:
     def _kill_task(self) -> bool:
         return send(self._one_of([task for task in self._find("task") if _is_at_work(task)]), signal.SIGKILL) > 0
 
-    def _kill_worker_and_guardian(self) -> bool:
+    def _kill_worker_and_watchdog(self) -> bool:
         with suppress(psutil.Error):
             for worker in self._one_of(self._find("worker")):
                 return _kill_together([worker, psutil.Process(worker.ppid())])
@@ -78,7 +78,7 @@ class Faults:
 
     def _kill_all_but_tasks(self) -> bool:
         return bool(self._find("worker")) and _kill_together(
-            self._find("master", "login", "branch", "guardian", "worker")
+            self._find("master", "login", "branch", "watchdog", "worker")
         )
 
     def _busy_host(self) -> str | None:

@@ -46,14 +46,14 @@ MADE = {
     "changed": ["rebuilt.sh", "rebuilt.py", "rebuilt.atomic", "rebuilt.d/part"],
     "deleted": ["deleted.sh", "deleted.py"],
 }
-EVERYTHING = "master branch login guardian worker task"
+EVERYTHING = "master branch login watchdog worker task"
 
 
 @pytest.mark.parametrize(
     ("where", "victims"),
     [
-        *[("local", victims) for victims in ("task", "worker", "guardian", "master", "guardian worker", EVERYTHING)],
-        *[("ssh", victims) for victims in ("task", "worker", "master", "master guardian worker")],
+        *[("local", victims) for victims in ("task", "worker", "watchdog", "master", "watchdog worker", EVERYTHING)],
+        *[("ssh", victims) for victims in ("task", "worker", "master", "master watchdog worker")],
         *[("branch", victims) for victims in ("branch", "master branch", EVERYTHING)],
     ],
 )
@@ -120,7 +120,7 @@ def test_a_task_that_outlives_master_and_worker_is_ended_before_the_next_attempt
     run = project.start(*command, **options)
     await_writer(project)
     before = roles(project)
-    kill_together(before["master"] + before["guardian"] + before["worker"])
+    kill_together(before["master"] + before["watchdog"] + before["worker"])
     run.wait(None)
     signed = project.read("trace")
     wait_for(lambda: len(project.read("trace")) > len(signed), "the orphan to write on")
@@ -134,7 +134,7 @@ def test_a_task_that_outlives_master_and_worker_is_ended_before_the_next_attempt
 
 @pytest.mark.parametrize(
     ("listed", "victims"),
-    [(["node1 1", "node2 1"], ""), (["node2 1"], ""), (["node2 1"], "guardian worker")],
+    [(["node1 1", "node2 1"], ""), (["node2 1"], ""), (["node2 1"], "watchdog worker")],
     ids=["unreachable", "unlisted", "unlisted-without-worker"],
 )
 def test_an_attempt_on_a_host_that_cannot_be_swept_is_waited_out(project, netns_hosts, listed, victims):

@@ -89,7 +89,7 @@ def test_atomic_protects_an_output_from_a_host_that_freezes_and_thaws(project, n
     netns_hosts.freeze(first)
     await_writer(project, 2)
     finish(project, run)
-    send(tasks_on(netns_hosts, first), signal.SIGCONT)  # the worst order: the task wakes before its guardian
+    send(tasks_on(netns_hosts, first), signal.SIGCONT)  # the worst order: the task wakes before its watchdog
     project.await_file(f"late/{first}")
     netns_hosts.thaw(first)
     project.await_no_processes()

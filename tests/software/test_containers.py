@@ -115,7 +115,7 @@ def test_the_container_really_stops(project, bed, engine, image, how):
     assert (sleepers(), bed.containers(engine)) == ([], [])
 
 
-@pytest.mark.parametrize("victim", ["worker", "guardian"])
+@pytest.mark.parametrize("victim", ["worker", "watchdog"])
 def test_a_task_is_not_tried_again_until_its_container_is_gone(project, bed, victim):
     """The engine is slow to list containers, so the next attempt would otherwise begin first."""
     slow = f'[ "$1" != ps ] || {{ sleep 1; echo looked >> order; }}; exec {shutil.which("docker")} "$@"'

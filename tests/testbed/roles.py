@@ -11,7 +11,7 @@ import psutil
 
 
 def by_role(processes: Iterable[psutil.Process]) -> dict[str, list[psutil.Process]]:
-    """Under master, login (an ssh client), branch, guardian, worker and task. A runner of Python actions is a task."""
+    """Under master, login (an ssh client), branch, watchdog, worker and task. A runner of Python actions is a task."""
     found = defaultdict(list)
     for process in processes:
         with suppress(psutil.Error, OSError):
@@ -27,7 +27,7 @@ def _role(process: psutil.Process) -> str | None:
     if words[-2:-1] == ["pwflow-worker"]:
         parent = process.parent()
         if not parent or parent.cmdline() != words:
-            return "guardian"
+            return "watchdog"
         return "worker" if os.getsid(process.pid) == process.pid else None  # else a task that is being spawned
     if words[-1] == "pwflow-gateway":
         return "branch"

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
+    from pwflow.remote.wire.messages import ObservedUse
+
 _KINDS = ("opened", "wrote", "variables", "commands")
 _MOST_BYTES = 3 << 20  # of JSON for each kind, so that all fit in one message
 _LONGEST_COMMAND = 200_000
@@ -70,7 +72,7 @@ class Accesses:
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
         self._watch_environment()
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> ObservedUse:
         """The fields for the attempt's result. Those that would be empty are left out."""
         self._handlers = {}
         noted = list(self._noted)
@@ -84,8 +86,8 @@ class Accesses:
         wrote = dict.fromkeys(self._in_project(found["wrote"], environments))
         opened = self._in_project(filter(os.path.isfile, found["opened"]), environments)
         found.update(wrote=list(wrote), opened=[path for path in opened if path not in wrote])
-        report: dict[str, Any] = {kind: _bounded(items) for kind, items in found.items() if items}
-        return {**report, "took_source": True} if self._took_source else report
+        used: ObservedUse = {kind: _bounded(items) for kind, items in found.items() if items}  # type: ignore[assignment]
+        return {**used, "took_source": True} if self._took_source else used
 
     def libraries(self) -> list[list[str]]:
         """The name and file of each library that might as well have been imported before the action began."""

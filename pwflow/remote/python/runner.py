@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from types import TracebackType
     from typing import Any
 
-    from pwflow.remote.wire.protocol import Message
+    from pwflow.remote.wire.messages import ActionExit, CallFunction, ToRunner, ViewFields
 
 
 # Turns the exception that ended an action into a reply, and prints the user's part of its traceback.
@@ -52,7 +52,7 @@ _LEFT_BEHIND = (
 )
 
 
-def report(error: BaseException) -> dict[str, Any]:
+def report(error: BaseException) -> ActionExit:
     if isinstance(error, SystemExit):
         return _exit(error.code)
     try:
@@ -78,7 +78,7 @@ def report(error: BaseException) -> dict[str, Any]:
     return _failure(1, f"{name}: {cause}" if cause else name, memory=isinstance(error, MemoryError))
 
 
-def _exit(code: object) -> dict[str, Any]:
+def _exit(code: object) -> ActionExit:
     if code is None or code == 0:
         return {"status": 0}
     if isinstance(code, int):
@@ -87,7 +87,7 @@ def _exit(code: object) -> dict[str, Any]:
     return _failure(1, f"SystemExit: {code}")
 
 
-def _failure(status: int, cause: str, memory: bool = False) -> dict[str, Any]:
+def _failure(status: int, cause: str, memory: bool = False) -> ActionExit:
     line = cause.partition("\n")[0][:_LONGEST_CAUSE]
     return {"status": status, "error": line if line == cause else line + "...", "memory": memory}
 
@@ -304,7 +304,7 @@ class _Runner:
         for line in open(_CHANNEL, "rb", closefd=False):
             if not line.endswith(b"\n"):
                 break
-            message = decode(line[:-1])
+            message: ToRunner = decode(line[:-1])
             if message["op"] == "call":
                 if not self._warm_up(message):
                     self._act(message, _CHANNEL)
@@ -314,7 +314,7 @@ class _Runner:
             else:
                 install_library(message["data"])
 
-    def _warm_up(self, message: Message) -> bool:
+    def _warm_up(self, message: CallFunction) -> bool:
         """Do here what each action's process would repeat. Returns whether this process can still be forked."""
         while self._to_compile:
             with suppress(OSError, SyntaxError, ValueError):
@@ -345,7 +345,7 @@ class _Runner:
         sees_threads = os.path.isdir("/proc/self/task")
         return (sees_threads or not self._has_packages) and _held() <= held and not _has_users(modules)
 
-    def _fork(self, message: Message) -> Message:
+    def _fork(self, message: CallFunction) -> ActionExit:
         reading, writing = os.pipe()
         sys.stdout.flush()
         sys.stderr.flush()
@@ -368,7 +368,7 @@ class _Runner:
         for number, handler in zip(_FOR_THE_ACTION, handlers):
             _signal.signal(number, handler)
         status = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-        reply: Message = decode(line[:-1], "status", int) if line.endswith(b"\n") else {"status": 0}
+        reply: ActionExit = decode(line[:-1], "status", int) if line.endswith(b"\n") else {"status": 0}
         if status and not reply["status"]:
             reply = {"status": status}
         elif not line.endswith(b"\n"):
@@ -378,9 +378,9 @@ class _Runner:
             self._may_load.add(message["action"])
         return {**reply, "totals": self._usage.totals(used.ru_maxrss)}
 
-    def _act(self, message: Message, channel: int) -> None:
+    def _act(self, message: CallFunction, channel: int) -> None:
         """Run the action in this process, write its reply, and end."""
-        reply: Message = {"status": 1}
+        reply: ActionExit = {"status": 1}
         try:
             pid, modules, compiled = os.getpid(), set(sys.modules), dict(bytecode.compiled)
             channels = [channel]
@@ -401,7 +401,8 @@ class _Runner:
                 ended = _attempt(step, remains)
                 reply = reply if reply["status"] else ended
             if not reply["status"]:
-                reply.update(accesses=accesses.report(), libraries=libraries, started=accesses.started_processes)
+                reply["accesses"] = accesses.report()
+                reply["libraries"], reply["started"] = libraries, accesses.started_processes
                 reply["compiled"] = [path for path, new in bytecode.compiled.items() if compiled.get(path) is not new]
                 reply["may_load"] = message["action"] in self._may_load
             if os.getpid() == pid:
@@ -411,7 +412,7 @@ class _Runner:
         finally:
             leave(reply["status"], self._has_packages)
 
-    def _call(self, message: Message, remains: list[object], modules: set[str]) -> None:
+    def _call(self, message: CallFunction, remains: list[object], modules: set[str]) -> None:
         action = message["action"]
         attachment = self._actions[action]
         (function, takes_task), scripts = self._loaded.pop(action, None) or attachment.load("the action")
@@ -430,7 +431,7 @@ class _Runner:
             raise TypeError("the action is a generator, so its body never ran; an action cannot use `yield`")
 
 
-def _attempt(step: Callable[[], object], remains: list[object]) -> Message:
+def _attempt(step: Callable[[], object], remains: list[object]) -> ActionExit:
     streams, failure = (sys.stdout, sys.stderr), None
     try:
         step()
@@ -444,7 +445,7 @@ def _attempt(step: Callable[[], object], remains: list[object]) -> Message:
     return report(failure) if failure is not None else {"status": 0}
 
 
-def _write(channel: int, reply: Message) -> None:
+def _write(channel: int, reply: ActionExit) -> None:
     data = encode(reply)
     while data:
         data = data[os.write(channel, data) :]
@@ -476,7 +477,7 @@ def _held() -> set[str]:
     return held
 
 
-def _make_view(view: dict[str, Any]) -> TaskView:
+def _make_view(view: ViewFields) -> TaskView:
     params = view["params"]
     return TaskView(
         view["name"],

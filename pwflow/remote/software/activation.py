@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from pwflow.remote.wire import messages as w
-    from pwflow.remote.wire.loop import Loop, Pace, Steps
+    from pwflow.remote.wire.loop import Loop, Stepper, Steps
     from pwflow.remote.worker.spawning import Relay, Spawner
 
 _BRIEF_WAIT = 1.5
@@ -133,29 +133,29 @@ class Activator:
         elif message["request"] in self._builders:
             self._builders[message["request"]].send(protocol.encode(message))
 
-    def activate(self, order: w.RunTask, pace: Pace, is_stopped: Callable[[], object]) -> Steps:
+    def activate(self, order: w.RunTask, stepper: Stepper, is_stopped: Callable[[], object]) -> Steps:
         """Returns the ActivatedEnv, or None if the attempt is not to wait for it. Raises OSError."""
         name, number = order["software"]["id"], order["attempt"]["number"]
         provision = self._provisions.get(name)
         if provision and provision.activated and provision.activated.is_check_due():
-            if not (yield from pace.do(provision.activated.is_intact, True)):
+            if not (yield from stepper.do(provision.activated.is_intact, True)):
                 if self._provisions[name] is provision:
                     del self._provisions[name]
             provision = self._provisions.get(name)
         if provision is None or (provision.problem and number > provision.number):
             provision = self._provide(name, number)
         if not (provision.activated or provision.problem):
-            provision.waiting.append(pace.wake)
+            provision.waiting.append(stepper.wake)
         while not (provision.activated or provision.problem or is_stopped()):
             left = provision.began + _BRIEF_WAIT - monotonic()
             if left <= 0 and "may_defer" in order["slot"]:
                 if not provision.is_slow:
                     provision.is_slow = True
                     self._send({"op": "software_slow", "request": name})
-                provision.waiting.remove(pace.wake)
+                provision.waiting.remove(stepper.wake)
                 provision.waiting.append(lambda: self._send({"op": "visible", "id": order["attempt"]["id"]}))
                 return None
-            yield from pace.sleep(left if left > 0 else 60)
+            yield from stepper.sleep(left if left > 0 else 60)
         if provision.problem:
             raise OSError(provision.problem)
         if provision.activated:

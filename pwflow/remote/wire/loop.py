@@ -151,7 +151,7 @@ class Loop:
         os.close(self._wake_read)
 
 
-class Pace:
+class Stepper:
     """Drives one attempt's steps: a generator that yields whenever it has to wait."""
 
     steps: Steps

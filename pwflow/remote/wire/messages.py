@@ -189,6 +189,8 @@ class ObservedUse(TypedDict, total=False):
     wrote: list[str]
     variables: list[str]
     commands: list[str | list[str]]
+    took_source: bool
+    """The action has moved or removed a file of the project that it had not declared."""
 
 
 class OutputReport(TypedDict, total=False):
@@ -787,7 +789,6 @@ class ActionExit(TypedDict):
     memory: NotRequired[bool]
     """The action ran out of memory."""
     accesses: NotRequired[ObservedUse]
-    took_source: NotRequired[bool]
     started: NotRequired[bool]
     """The action has started processes."""
     totals: NotRequired[list[int]]

@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 
     from pwflow.remote.wire.loop import Loop
 
-    Message = dict[str, Any]
-
 
 VERSION = 1
 UPWARD_LIMIT = 16 << 20

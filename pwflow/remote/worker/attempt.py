@@ -16,7 +16,7 @@ from pwflow.remote.files.aside import make_folders, remove
 from pwflow.remote.files.outputs import OutputError, Outputs
 from pwflow.remote.files.stamps import is_visible, same_time, stamp
 from pwflow.remote.machine import memory_kills
-from pwflow.remote.wire.loop import Pace
+from pwflow.remote.wire.loop import Stepper
 from pwflow.remote.worker.usage import Meter
 
 TYPE_CHECKING = False
@@ -77,14 +77,14 @@ class RunningAttempt:
             is_speculative="speculative" in task["attempt"],
         )
         self._result: AttemptResult = {"op": "ended", "id": self._id, "cause": "ok", "seconds": 0}
-        self._pace = Pace(context.loop)
-        self._execution = Execution(context, task, self._result, self._pace, self._outputs.written)
+        self._stepper = Stepper(context.loop)
+        self._execution = Execution(context, task, self._result, self._stepper, self._outputs.written)
         if "member" in task:
             from pwflow.remote.worker import member
 
             self._member = member.Member(task, context.send, lambda: self._execution.stopped_for)
-        self._pace.steps = self._run()
-        self.wake = self._pace.wake
+        self._stepper.steps = self._run()
+        self.wake = self._stepper.wake
 
     @property
     def group(self) -> int | None:
@@ -112,7 +112,7 @@ class RunningAttempt:
         try:
             yield from self._get_ready()
             yield from lease.renewed() if outputs.is_atomic else lease.held()
-            yield from self._pace.do(outputs.prepare, outputs.is_slow)
+            yield from self._stepper.do(outputs.prepare, outputs.is_slow)
             owns_outputs = True
             if member:
                 member.prepared()
@@ -124,14 +124,14 @@ class RunningAttempt:
             if member and member.is_first:
                 yield from self._await_other_members(member)
             if needs_verdict and result["cause"] == "ok":
-                yield from self._pace.do(outputs.verify, outputs.is_slow)
+                yield from self._stepper.do(outputs.verify, outputs.is_slow)
                 needs_verdict = False
                 owns_outputs = yield from self._await_verdict()
             if result["cause"] == "ok":
                 yield from lease.renewed() if outputs.is_atomic else lease.held()
-                result.update((yield from self._pace.do(outputs.accept, outputs.is_slow)))
+                result.update((yield from self._stepper.do(outputs.accept, outputs.is_slow)))
                 if syncing := outputs.syncing(result):
-                    yield from self._pace.do(syncing, True)
+                    yield from self._stepper.do(syncing, True)
         except _NotStarted as error:
             result["cause"] = error.cause
         except OutputError as error:
@@ -147,7 +147,7 @@ class RunningAttempt:
             member.clean_up()
         if outputs.kept:
             result["kept"] = outputs.kept
-        self._pace.cancel_timers()
+        self._stepper.cancel_timers()
         self._on_end(self._task, result)
 
     def _get_ready(self) -> Steps:
@@ -158,12 +158,14 @@ class RunningAttempt:
         if "awaited" in task and not self._outputs.is_staged:
             yield from self._await_inputs([(path, size, mtime) for path, size, mtime in task["awaited"]])
         if "software" in task and not execution.stopped_for:
-            execution.activated = yield from context.activator.activate(task, self._pace, lambda: execution.stopped_for)
+            execution.activated = yield from context.activator.activate(
+                task, self._stepper, lambda: execution.stopped_for
+            )
             if execution.activated is None:
                 raise _NotStarted(execution.stopped_for or "late")
         if member:
             prefix = execution.activated.prefix if execution.activated else ""
-            location = yield from self._pace.do(
+            location = yield from self._stepper.do(
                 lambda: member.locate(execution.variables[processes.MARK], prefix), True
             )
             execution.variables = {**(yield from member.assemble(location)), **execution.variables}
@@ -178,7 +180,9 @@ class RunningAttempt:
             return [file for file in unseen if not is_visible(*file)]
 
         while not self._execution.stopped_for:
-            unseen = yield from self._pace.do(look, len(unseen) > 64 or any(path[-1] == "/" for path, _, _ in unseen))
+            unseen = yield from self._stepper.do(
+                look, len(unseen) > 64 or any(path[-1] == "/" for path, _, _ in unseen)
+            )
             if not unseen:
                 return
             waited = late_files.waited(unseen)
@@ -193,7 +197,7 @@ class RunningAttempt:
             if waited > _DEFER_AFTER and "may_defer" in self._task["slot"]:
                 late_files.watch(self._id, unseen)
                 raise _NotStarted("late")
-            yield from self._pace.sleep(min(0.01 + waited / 4, 1.0))
+            yield from self._stepper.sleep(min(0.01 + waited / 4, 1.0))
 
     def _run_in_job(self) -> Steps:
         """Run the action in a batch job, where its end is not believed at once.
@@ -204,7 +208,7 @@ class RunningAttempt:
         """
         from pwflow.remote.worker.inspection import SignalHandlers
 
-        handlers = SignalHandlers(self._pace, lambda: self._execution.group, _NOTICE_WAIT)
+        handlers = SignalHandlers(self._stepper, lambda: self._execution.group, _NOTICE_WAIT)
         yield from self._execution.run()
         if self._result["cause"] == "ok":
             is_forewarned = monotonic() - self._context.continued_at < 2 * _NOTICE_WAIT
@@ -215,7 +219,7 @@ class RunningAttempt:
         """The notice may also come from the master, if that was signalled before this worker."""
         until = monotonic() + seconds
         while not self._execution.stopped_for and monotonic() < until:
-            yield from self._pace.sleep(until - monotonic())
+            yield from self._stepper.sleep(until - monotonic())
         self._result["cause"] = self._execution.stopped_for or self._result["cause"]
 
     def _await_other_members(self, member: Member) -> Steps:
@@ -228,7 +232,7 @@ class RunningAttempt:
             elif monotonic() >= deadline or all(map(os.path.lexists, self._outputs.written)):
                 return
             else:
-                yield from self._pace.sleep(0.1)
+                yield from self._stepper.sleep(0.1)
 
     def _await_verdict(self) -> Steps:
         """Returns whether this attempt, of all its task's, is the one that deals with the outputs."""
@@ -239,11 +243,11 @@ class RunningAttempt:
             yield
         if not self._verdict["may_publish"]:
             result["cause"] = "cancelled" if result["cause"] == "ok" else result["cause"]
-            yield from self._pace.do(lambda: outputs.discard(self._task["outputs"]["private"]), True)
+            yield from self._stepper.do(lambda: outputs.discard(self._task["outputs"]["private"]), True)
             return False
         yield from self._context.lease.renewed()
         folders = self._verdict["folders"]
-        yield from self._pace.do(lambda: outputs.take_over(folders), True)
+        yield from self._stepper.do(lambda: outputs.take_over(folders), True)
         return True
 
     def _reject_outputs(self, needs_verdict: bool) -> Steps:
@@ -253,7 +257,7 @@ class RunningAttempt:
         yield from self._context.lease.held()
         try:
             if not needs_verdict or (yield from self._await_verdict()):
-                self._result.update((yield from self._pace.do(outputs.reject, outputs.is_slow or outputs.is_atomic)))
+                self._result.update((yield from self._stepper.do(outputs.reject, outputs.is_slow or outputs.is_atomic)))
         except (OSError, OutputError):
             pass  # the master still knows the outputs as unfinished
 
@@ -271,13 +275,13 @@ class Execution:
     _killing = False
 
     def __init__(
-        self, context: WorkerContext, task: RunTask, result: AttemptResult, pace: Pace, written: list[str]
+        self, context: WorkerContext, task: RunTask, result: AttemptResult, stepper: Stepper, written: list[str]
     ) -> None:
         """`result` is told how the processes ended. `written` are the paths that they are to write."""
         self._context = context
         self._task = task
         self._result = result
-        self._pace = pace
+        self._stepper = stepper
         self._written = written
         self._mark = f"{context.mark}{result['id']}."
         self._scratch: list[str] = []
@@ -286,7 +290,7 @@ class Execution:
     def run(self) -> Steps:
         context, task, result = self._context, self._task, self._result
         checkpoint = task["outputs"].get("checkpoint")
-        before = checkpoint and (yield from self._pace.do(lambda: stamp(checkpoint, -1), True))
+        before = checkpoint and (yield from self._stepper.do(lambda: stamp(checkpoint, -1), True))
         action = (yield from self._in_software(self.activated)) if self.activated else self._watching(task["action"])
         meter = Meter(context.spawner.meters)  # first, or its start plus `seconds` could lie after the next start
         began = context.lease.working_time()
@@ -333,7 +337,10 @@ class Execution:
         if tail:
             result["tail"] = tail
         if checkpoint and (result["cause"] != "ok" or self.stopped_for):
-            result["advanced"] = (yield from self._pace.do(lambda: stamp(checkpoint, -1), True)) not in (None, before)
+            result["advanced"] = (yield from self._stepper.do(lambda: stamp(checkpoint, -1), True)) not in (
+                None,
+                before,
+            )
 
     def _in_software(self, activated: ActivatedEnv) -> Steps:
         """Returns the action that runs the task's own action in its software environment."""
@@ -347,7 +354,7 @@ class Execution:
         action = self._watching(task["action"], activated.scratch_folder)
         paths = [*task["software"].get("mounts", ()), *([task["member"]["folder"]] if "member" in task else ())]
         runners, umask = context.runners, context.settings["umask"]
-        self._container = container = yield from self._pace.do(
+        self._container = container = yield from self._stepper.do(
             lambda: ContainerCall(
                 activated, runners, umask, action, self.variables, paths, self._written, self._scratch
             ),
@@ -385,7 +392,7 @@ class Execution:
 
     def _on_exit(self, outcome: ActionExit) -> None:
         self._exit = outcome
-        self._pace.wake()
+        self._stepper.wake()
 
     def _await_processes(self, group: int, runner: Runner | None) -> Steps:
         while (outcome := self._exit) is None:
@@ -397,7 +404,7 @@ class Execution:
             if runner:
                 runner.kill()  # with whatever the action left running
             if self._container and self._is_detached:
-                yield from self._pace.do(self._container.remove, True)
+                yield from self._stepper.do(self._container.remove, True)
             # Also outside the group, where `timeout` puts a command: the next attempt must have the files alone.
             yield from self._await_stragglers(self._all_processes)
         elif runner:
@@ -438,7 +445,7 @@ class Execution:
                 self._result["stragglers"] = len(left)
                 self._killing = True
                 continue
-            yield from self._pace.sleep(min(0.002 + (now - began) / 4, 0.5) if lease.is_held else 0.5)
+            yield from self._stepper.sleep(min(0.002 + (now - began) / 4, 0.5) if lease.is_held else 0.5)
 
     def _is_still_writing(self) -> bool:
         # The process ids that a script notes inside a container may be the container's own.
@@ -453,7 +460,7 @@ class Execution:
     def _watch_clock(self, deadline: float) -> None:
         left = deadline - self._context.lease.working_time()
         if left > 0:
-            self._pace.after(max(left, 0.05), lambda: self._watch_clock(deadline))
+            self._stepper.after(max(left, 0.05), lambda: self._watch_clock(deadline))
         elif self.group:
             self.stop("timeout", self._context.settings["grace"])
 
@@ -462,7 +469,7 @@ class Execution:
         if grace and not self.stopped_for:
             self._signal(signal.SIGTERM)
         self.stopped_for = self.stopped_for or cause
-        self._pace.after(grace, self._kill)
+        self._stepper.after(grace, self._kill)
 
     def _kill(self) -> None:
         self._killing = True

@@ -17,7 +17,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from pwflow.remote.wire.loop import Pace
+    from pwflow.remote.wire.loop import Stepper
 
 # Positions in `stat_fields`.
 _PARENT, _GROUP, _SESSION, _TIMES, _RSS, _CAUGHT = 1, 2, 3, slice(11, 15), 21, 31
@@ -94,12 +94,12 @@ _NO_HANDLER, _HANDLES_ALL, _HANDLES_NOTICE = 0.05, 0.5, 4.0
 class SignalHandlers:
     """Looks, less and less often, at whether an attempt could exit with 0 on a batch system's notice."""
 
-    def __init__(self, pace: Pace, first_process: Callable[[], int | None], longest_wait: float) -> None:
-        self._pace = pace
+    def __init__(self, stepper: Stepper, first_process: Callable[[], int | None], longest_wait: float) -> None:
+        self._stepper = stepper
         self._first_process = first_process
         self._longest_wait = longest_wait
         self._share = 0.0
-        pace.after(_FIRST_LOOK, lambda: self._look(_FIRST_LOOK))
+        stepper.after(_FIRST_LOOK, lambda: self._look(_FIRST_LOOK))
 
     def wait_after(self, seconds: float) -> float:
         """How long to wait for a notice after a success that took this long."""
@@ -112,7 +112,7 @@ class SignalHandlers:
             if len(pids) < _MOST_PROCESSES:
                 pids += map(int, read_proc(pid, f"task/{pid}/children").split())
         if not pids or self.wait_after(age) < self._longest_wait:
-            self._pace.after(age / 2, lambda: self._look(age * 1.5))
+            self._stepper.after(age / 2, lambda: self._look(age * 1.5))
 
 
 def _share_for(pid: int) -> float:

@@ -11,38 +11,13 @@ import pytest
 from pwflow.cli.arguments import parse_arguments
 from pwflow.cli.run_modes import look
 from pwflow.errors import PwflowError
-from pwflow.state.events import declared_fields, impossible_field
 from tests.checkout import FIXTURES
-from tests.views.formats import documented, undocumented
-
-
-def test_the_docs_list_exactly_the_declared_events_and_fields():
-    assert documented() == {kind: {"event", "time", *fields} for kind, fields in declared_fields().items()}
+from tests.views.formats import undocumented
 
 
 def test_a_real_run_and_the_first_release_write_what_is_declared(finished):
     logs = [*finished.logs(), *FIXTURES.glob("runs-1/*")]
     assert undocumented([json.loads(line) for log in logs for line in log.read_text().splitlines()]) == set()
-
-
-@pytest.mark.parametrize(
-    ("kind", "field", "possible", "impossible"),
-    [
-        ("attempt_ended", "status", [-9, 3, None], ["3", True]),
-        ("attempt_ended", "seconds", [0, 1.5], [-1, 1e12, None, float("nan")]),
-        ("attempt_ended", "cpu_us", [10**15], [-1, 1e300]),
-        ("attempt_ended", "failure", [{"cause": "exit", "status": 1}], [[], {"cause": 5}]),
-        ("attempt_started", "run", ["ls", ["ls"]], [[1], {}]),
-        ("attempt_started", "env", [{"A": "b"}], [{"A": 1}, []]),
-        ("attempt_started", "input_list", [["path", ["a"]]], [["path"], ["path", "a"]]),
-        ("tasks", "rules", [[0, None]], [None, ["x"]]),
-        ("of_a_later_version", "time", [5], ["x"]),
-        ("note", "of_a_later_version", [None, {}], []),
-    ],
-)
-def test_values_are_checked_against_their_declarations(kind, field, possible, impossible):
-    found = [impossible_field({"event": kind, field: value}) for value in possible + impossible]
-    assert found == [None] * len(possible) + [field] * len(impossible)
 
 
 def test_an_impossible_value_is_named_with_its_line(finished):

@@ -2,161 +2,41 @@
 
 It is a state machine with no I/O and no clock; `software/builds.py` sends its events and performs its actions. One
 host at a time builds an environment. A host that shares a store with one that has it looks again, and any other
-restores a bundle, which comes from the cache or is packed by a host that has it. The events and actions are declared
-here and not in `messages.py`, so that a run without software does not load them.
+restores a bundle, which comes from the cache or is packed by a host that has it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any
+
+from pwflow.scheduler.provisioning_messages import (
+    Artifact,
+    ArtifactFound,
+    ArtifactWanted,
+    BuildAction,
+    Builder,
+    BuilderFailed,
+    BuilderHostLost,
+    BundleDamaged,
+    BundleFetched,
+    BundlePacked,
+    CacheFailed,
+    CacheSearched,
+    CancelPacking,
+    DiscardBundle,
+    FetchBundle,
+    FolderReleased,
+    InstructBuilder,
+    Instruction,
+    PackBundle,
+    SearchCache,
+    SkipFolder,
+    StoreBundle,
+)
 
 _MOST_BUILDS = 2
 """After so many builds have failed, the fault is taken to be the environment's and not a host's."""
-
-Builder = tuple[int, str]
-"""A builder process: the id of its host, and the id of the software that it is to provide."""
-Instruction = Literal["look", "build", "restore", "fail"]
-
-
-class Artifact(NamedTuple):
-    """An environment, an image or a cache folder: anything that can travel as a bundle."""
-
-    key: str
-    name: str
-    is_folder: bool
-    """A cache folder is never built or copied between hosts. It starts empty, and is stored at the end of a run."""
-    has_cache: bool
-
-
-# Events
-
-
-class ArtifactWanted(NamedTuple):
-    builder: Builder
-    artifact: Artifact
-    store: str
-    """The same for all hosts that share a store."""
-    number: int
-    """The number of the attempt that needs it. Failures count only against that number, so a retry builds anew."""
-
-
-class ArtifactFound(NamedTuple):
-    builder: Builder
-    artifact: Artifact
-    store: str
-
-
-class BuilderFailed(NamedTuple):
-    builder: Builder
-    problem: str
-
-
-class BundleDamaged(NamedTuple):
-    builder: Builder
-    problem: str
-
-
-class BuilderHostLost(NamedTuple):
-    host: int
-
-
-class CacheSearched(NamedTuple):
-    key: str
-    listing: str | None
-    """The listing in the cached bundle's header, or None if there is no such bundle."""
-
-
-class BundleFetched(NamedTuple):
-    key: str
-    bundle: str | None
-
-
-class CacheFailed(NamedTuple):
-    """The cache has failed for this key. If it was being searched or fetched from, that event follows."""
-
-    key: str
-
-
-class BundlePacked(NamedTuple):
-    key: str
-    bundle: str | None
-    """None if a cache folder is unchanged, or if packing has failed."""
-    has_failed: bool = False
-
-
-class FolderReleased(NamedTuple):
-    """No task will use this cache folder again, so the copy of the host that used it last may be stored."""
-
-    key: str
-    host: int
-
-
-# Actions
-
-
-class InstructBuilder(NamedTuple):
-    builder: Builder
-    do: Instruction
-    detail: str
-    """The bundle to restore, or the problem to fail with."""
-
-
-class SearchCache(NamedTuple):
-    artifact: Artifact
-
-
-class FetchBundle(NamedTuple):
-    artifact: Artifact
-
-
-class PackBundle(NamedTuple):
-    artifact: Artifact
-    holder: Builder
-    unless: str
-    """A cache folder with this listing is in the cache already."""
-
-
-class CancelPacking(NamedTuple):
-    """The host that was packing it is lost. No BundlePacked is to follow."""
-
-    artifact: Artifact
-
-
-class StoreBundle(NamedTuple):
-    artifact: Artifact
-    bundle: str
-    host: int
-
-
-class DiscardBundle(NamedTuple):
-    artifact: Artifact
-    was_cached: bool
-    problem: str
-
-
-class SkipFolder(NamedTuple):
-    """A cache folder cannot be stored, since the host that used it last has left."""
-
-    artifact: Artifact
-    host: int
-
-
-BuildEvent = (
-    ArtifactWanted
-    | ArtifactFound
-    | BuilderFailed
-    | BundleDamaged
-    | BuilderHostLost
-    | CacheSearched
-    | BundleFetched
-    | CacheFailed
-    | BundlePacked
-    | FolderReleased
-)
-BuildAction = (
-    InstructBuilder | SearchCache | FetchBundle | PackBundle | CancelPacking | StoreBundle | DiscardBundle | SkipFolder
-)
 
 
 class _Entry:

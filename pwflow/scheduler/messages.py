@@ -14,7 +14,7 @@ from pwflow.model.frontend import TaskId, TaskSpec
 from pwflow.model.resources import Request
 
 if TYPE_CHECKING:
-    from pwflow.scheduler.provisioning_messages import ScalingEvent
+    from pwflow.scheduler.provisioning_messages import BuildEvent, ScalingEvent
 
 HostId = int
 """Hosts are numbered from 0: first those that the scheduler is created with, then one for each HostAdded."""
@@ -267,7 +267,7 @@ class Tick(NamedTuple):
 TaskEvent = Planned | UpToDate | MustRun | Grew | CheckFailed | Unwanted | Moved | Partitioned | FilesLost
 HostEvent = Expect | Unexpect | HostAdded | HostUp | Rescheduled | SoftwarePending | Drain | HostLost
 AttemptEvent = Ended | Finished | Returned | Visible
-Event = Union[TaskEvent, HostEvent, AttemptEvent, Stop, Tick, "ScalingEvent"]
+Event = Union[TaskEvent, HostEvent, AttemptEvent, Stop, Tick, "ScalingEvent", "BuildEvent"]
 
 # Actions on tasks
 

@@ -112,3 +112,143 @@ class PoolGivenUp(NamedTuple):
 
 
 ScalingAction = SubmitJob | CancelJob | GiveBackHost | PoolPaused | PoolGivenUp
+
+# Software builds: see `builds.py`
+
+Builder = tuple[int, str]
+"""A builder process: the id of its host, and the id of the software that it is to provide."""
+Instruction = Literal["look", "build", "restore", "fail"]
+
+
+class Artifact(NamedTuple):
+    """An environment, an image or a cache folder: anything that can travel as a bundle."""
+
+    key: str
+    name: str
+    is_folder: bool
+    """A cache folder is never built or copied between hosts. It starts empty, and is stored at the end of a run."""
+    has_cache: bool
+
+
+class ArtifactWanted(NamedTuple):
+    builder: Builder
+    artifact: Artifact
+    store: str
+    """The same for all hosts that share a store."""
+    number: int
+    """The number of the attempt that needs it. Failures count only against that number, so a retry builds anew."""
+
+
+class ArtifactFound(NamedTuple):
+    builder: Builder
+    artifact: Artifact
+    store: str
+
+
+class BuilderFailed(NamedTuple):
+    builder: Builder
+    problem: str
+
+
+class BundleDamaged(NamedTuple):
+    builder: Builder
+    problem: str
+
+
+class BuilderHostLost(NamedTuple):
+    host: int
+
+
+class CacheSearched(NamedTuple):
+    key: str
+    listing: str | None
+    """The listing in the cached bundle's header, or None if there is no such bundle."""
+
+
+class BundleFetched(NamedTuple):
+    key: str
+    bundle: str | None
+
+
+class CacheFailed(NamedTuple):
+    """The cache has failed for this key. If it was being searched or fetched from, that event follows."""
+
+    key: str
+
+
+class BundlePacked(NamedTuple):
+    key: str
+    bundle: str | None
+    """None if a cache folder is unchanged, or if packing has failed."""
+    has_failed: bool = False
+
+
+class FolderReleased(NamedTuple):
+    """No task will use this cache folder again, so the copy of the host that used it last may be stored."""
+
+    key: str
+    host: int
+
+
+class InstructBuilder(NamedTuple):
+    builder: Builder
+    do: Instruction
+    detail: str
+    """The bundle to restore, or the problem to fail with."""
+
+
+class SearchCache(NamedTuple):
+    artifact: Artifact
+
+
+class FetchBundle(NamedTuple):
+    artifact: Artifact
+
+
+class PackBundle(NamedTuple):
+    artifact: Artifact
+    holder: Builder
+    unless: str
+    """A cache folder with this listing is in the cache already."""
+
+
+class CancelPacking(NamedTuple):
+    """The host that was packing it is lost. No BundlePacked is to follow."""
+
+    artifact: Artifact
+
+
+class StoreBundle(NamedTuple):
+    artifact: Artifact
+    bundle: str
+    host: int
+
+
+class DiscardBundle(NamedTuple):
+    artifact: Artifact
+    was_cached: bool
+    problem: str
+
+
+class SkipFolder(NamedTuple):
+    """A cache folder cannot be stored, since the host that used it last has left."""
+
+    artifact: Artifact
+    host: int
+
+
+BuildEvent = (
+    ArtifactWanted
+    | ArtifactFound
+    | BuilderFailed
+    | BundleDamaged
+    | BuilderHostLost
+    | CacheSearched
+    | BundleFetched
+    | CacheFailed
+    | BundlePacked
+    | FolderReleased
+)
+BuildAction = (
+    InstructBuilder | SearchCache | FetchBundle | PackBundle | CancelPacking | StoreBundle | DiscardBundle | SkipFolder
+)

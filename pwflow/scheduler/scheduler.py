@@ -1,7 +1,7 @@
 """The scheduler's one entry point, `handle(event) -> actions`, and what it does about each event.
 
 The scheduler makes every decision of a run, and is pure: it has no clock and does no I/O, so the same events always
-give the same actions. Other packages see only this module and `messages`, and cannot change the scheduler's state.
+give the same actions. Other packages see only this module and the messages, so they cannot change its state.
 
 A task's way through this file is `_on_planned`, `_on_must_run`, `_enqueue`, `_on_tick` (which places it) and
 `_on_ended`. A task whose host was lost is fenced until that host is swept or its lease has surely run out, so two
@@ -137,6 +137,9 @@ class Scheduler:
         task = self._tasks[number]
         return m.TaskStatus(task.state == READY, task.state == DONE, task.wanted, task.pinned)
 
+    def done_tasks(self) -> list[TaskId]:
+        return [task.id for task in self._tasks if task.state == DONE]
+
     def host_status(self, number: m.HostId) -> m.HostStatus:
         host = self.hosts.by_id[number]
         return m.HostStatus(host.was_up, host.is_connected, bool(host.attempts), host.total_cores // CORE)
@@ -152,14 +155,14 @@ class Scheduler:
 
     def demand(self, prospect: m.Prospect, unless: Sequence[m.Prospect] = ()) -> int:
         """How many more of a prospect's hosts the ready tasks could use. Tasks that fit one of `unless` do not count."""
-        from pwflow.scheduler.demand import hosts_wanted
+        from pwflow.scheduler.autoscaling import hosts_wanted
 
         expected, others = self.hosts.stand_in(prospect), [*map(self.hosts.stand_in, unless)]
         return hosts_wanted(self.hosts, self.placement, expected, others) if self.state == WORKING else 0
 
     def idle_hosts(self) -> list[m.HostId]:
         """The hosts that the run could do without for now."""
-        from pwflow.scheduler.demand import idle_hosts
+        from pwflow.scheduler.autoscaling import idle_hosts
 
         return idle_hosts(self.hosts, self.placement, self.state == WORKING)
 
@@ -167,11 +170,18 @@ class Scheduler:
         return (self.graph.stories or {}).get(number, [])
 
     def _load_handler(self, event: m.Event) -> Callable[[Any], None]:
-        """Autoscaling is loaded at its first event, since most runs have no use for it."""
-        from pwflow.scheduler.autoscaling import Autoscaling
+        """Autoscaling and the planning of builds are loaded at their first event, since most runs need neither."""
+        from pwflow.scheduler.provisioning_messages import ScalingEvent
 
-        self._autoscaling = Autoscaling(self._actions, self.hosts.by_id.__getitem__, self.demand, self.idle_hosts)
-        self._handlers |= self._autoscaling.handlers
+        if isinstance(event, ScalingEvent):
+            from pwflow.scheduler.autoscaling import Autoscaling
+
+            self._autoscaling = Autoscaling(self._actions, self.hosts.by_id.__getitem__, self.demand, self.idle_hosts)
+            self._handlers |= self._autoscaling.handlers
+        else:
+            from pwflow.scheduler.builds import BuildPlanner
+
+            self._handlers |= BuildPlanner(self._actions).handlers
         return self._handlers[type(event)]
 
     # A task's way from its plan to a ready queue

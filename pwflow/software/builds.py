@@ -23,7 +23,7 @@ from pwflow.remote.software.bundle import split_header
 from pwflow.remote.software.store import FOLDER_KEY, KEY
 from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.protocol import ProtocolError
-from pwflow.scheduler import builds as b
+from pwflow.scheduler import provisioning_messages as b
 from pwflow.software.versions import VersionCheck
 from pwflow.state.folder import INCOMING
 
@@ -75,15 +75,15 @@ class BuildCoordinator:
         transfers: Callable[[], Transfers],
         send: Callable[[int, w.SoftwareRequest], object],
         emit: Emit,
-        post: Callable[[b.BuildEvent], object] | None = None,
+        post: Callable[[b.BuildEvent], object],
     ) -> None:
-        """`post` sends an event to the scheduler. Outside a run there is none, and a planner is called directly."""
+        """`post` sends an event to the scheduler, whose actions go to `performers`."""
         self._loop = loop
         self._specs = specs
         self._cache = open_object_store(software_cache, "software_cache") if software_cache else None
         self._transfers = transfers
         self._send = send
-        self._post = post or self._own_planner()
+        self._post = post
         self._emit = emit
         self.has_cache = self._cache is not None
         self.cache_failures = self._cache_calls = 0
@@ -106,17 +106,6 @@ class BuildCoordinator:
             b.DiscardBundle: self._warn_of_damage,
             b.SkipFolder: self._warn_of_skipping,
         }
-
-    def _own_planner(self) -> Callable[[b.BuildEvent], None]:
-        actions: list[b.BuildAction] = []
-        planner = b.BuildPlanner(actions)
-
-        def handle(event: b.BuildEvent) -> None:
-            planner.handlers[type(event)](event)
-            while actions:
-                self.performers[type(actions[0])](actions.pop(0))
-
-        return handle
 
     @property
     def is_storing(self) -> bool:

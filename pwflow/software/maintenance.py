@@ -12,6 +12,8 @@ from pwflow.cluster.spec import Cluster, HostSpec
 from pwflow.config.settings import Settings
 from pwflow.data.transfers import Transfers
 from pwflow.remote.wire.loop import Loop
+from pwflow.scheduler.messages import Event, Policy
+from pwflow.scheduler.scheduler import Scheduler
 from pwflow.software.builds import BuildCoordinator
 from pwflow.software.spec import store_of
 from pwflow.state.folder import StateFolder
@@ -39,8 +41,9 @@ class SoftwareMaintenance:
         self._connections = Connections(loop, cluster, settings, self, folder.run, witness)
         send = self._connections.send
         self._transfers = Transfers(loop, send, settings.heartbeat)
+        self._scheduler = Scheduler((), Policy())
         self._coordinator = BuildCoordinator(
-            loop, self._specs, settings.software_cache, lambda: self._transfers, send, emit
+            loop, self._specs, settings.software_cache, lambda: self._transfers, send, emit, self._handle
         )
         self._requests: dict[int, deque[w.BuildRequest]] = {}
         """What each host has yet to finish."""
@@ -48,6 +51,10 @@ class SoftwareMaintenance:
         """Pairs of a host's name and a problem."""
         self.unused: dict[tuple[str, str], tuple[str, str, str, str]] = {}
         """The host, folder and name of each unused environment, and another project that still uses it."""
+
+    def _handle(self, event: Event) -> None:
+        for action in self._scheduler.handle(event):
+            self._coordinator.performers[type(action)](action)
 
     @property
     def has_failed(self) -> bool:

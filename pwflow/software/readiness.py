@@ -34,7 +34,7 @@ class SoftwareReadiness:
     ) -> None:
         self._registry = registry
         self._coordinator = coordinator = BuildCoordinator(
-            loop, registry.specs, settings.software_cache, transfers, connections.send, registry.emit
+            loop, registry.specs, settings.software_cache, transfers, connections.send, registry.emit, registry.post
         )
         self.performers, self.busy_hosts = coordinator.performers, coordinator.busy_hosts
         self._definitions = coordinator.definitions

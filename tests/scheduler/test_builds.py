@@ -2,7 +2,9 @@
 
 import pytest
 
-from pwflow.scheduler import builds as b
+from pwflow.scheduler import provisioning_messages as b
+from pwflow.scheduler.messages import Policy
+from pwflow.scheduler.scheduler import Scheduler
 
 ENV = b.Artifact("key", "kit", is_folder=False, has_cache=False)
 CACHED = ENV._replace(has_cache=True)
@@ -12,15 +14,11 @@ ONE, TWO, THREE = ((host, "software") for host in (1, 2, 3))
 
 @pytest.fixture
 def handle():
-    actions = []
-    planner = b.BuildPlanner(actions)
+    scheduler = Scheduler((), Policy())
 
     def handle(*events):
         """Returns the actions for these events, each as its type and its fields."""
-        actions.clear()
-        for event in events:
-            planner.handlers[type(event)](event)
-        return [(type(action), *action) for action in actions]
+        return [(type(action), *action) for action in scheduler.handle(*events)]
 
     return handle
 

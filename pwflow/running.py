@@ -70,7 +70,7 @@ def collector_paused() -> Iterator[None]:
 def _without_password(word: str) -> str:
     if "://" not in word:
         return word
-    from pwflow.software.checkout import without_password
+    from pwflow.config.checkout import without_password
 
     return without_password(word)
 

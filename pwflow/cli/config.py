@@ -104,7 +104,7 @@ def _show(name: str, value: object) -> str:
     if name == "container_rules" and isinstance(value, tuple) and value:
         return count(len(value), "rule")
     if name in ("software_cache", "archive"):
-        from pwflow.software.checkout import without_password
+        from pwflow.config.checkout import without_password
 
         return without_password(str(value))
     if isinstance(value, bool):

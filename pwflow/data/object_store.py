@@ -12,15 +12,15 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from pwflow.config.checkout import without_password
 from pwflow.errors import PwflowError
-from pwflow.software.checkout import without_password
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _PATIENCE = 20.0
 
 
 def open_object_store(where: str, setting: str) -> ObjectStore:
-    """It reaches out to nothing yet. Raises PwflowError if a package is missing."""
+    """This contacts no server yet. `setting` names the option in messages. Raises PwflowError if a package is missing."""
     if "://" not in where or where.startswith("file://"):
         return ObjectStore(os.path.abspath(where.removeprefix("file://")), where)
     scheme = where.partition("://")[0].rpartition("::")[2]
@@ -38,20 +38,20 @@ def open_object_store(where: str, setting: str) -> ObjectStore:
 
 
 class ObjectStore:
-    """A folder. Its methods may take long, and raise OSError."""
+    """An object store that is a folder. Its methods may take long, and raise OSError."""
 
     def __init__(self, top: str, name: str) -> None:
         self._top = top
         self.name = name.rstrip("/")
 
     def start_of(self, name: str, size: int) -> bytes | None:
-        """None if there is no such file."""
+        """Returns the first bytes of a file, or None if there is no such file."""
         with suppress(FileNotFoundError), open(os.path.join(self._top, name), "rb") as file:
             return file.read(size)
         return None
 
     def fetch(self, name: str, spare: str) -> str:
-        """A path to read it at, which may be `spare`."""
+        """Returns a path at which the file can be read. If it has to be downloaded, that path is `spare`."""
         return os.path.join(self._top, name)
 
     def put(self, source: str, name: str) -> None:
@@ -71,6 +71,8 @@ class ObjectStore:
 
 
 class _RemoteObjectStore(ObjectStore):
+    """An object store behind an fsspec URL."""
+
     _silent_at = float("-inf")
 
     @cached_property
@@ -89,7 +91,7 @@ class _RemoteObjectStore(ObjectStore):
         if time.monotonic() - self._silent_at > _PATIENCE * 4:
             task = self._begin(name, work)
             while wait([task], _PATIENCE / 4).not_done:
-                if "_opened" in vars(self) and self._opened[0].async_impl:  # others have just one connection
+                if "_opened" in vars(self) and self._opened[0].async_impl:  # other clients have just one connection
                     probe = self._begin(name, lambda system, path: system.cat_file(path, start=0, end=1))
                     if not wait([task, probe], _PATIENCE, FIRST_COMPLETED).done:
                         self._silent_at = time.monotonic()
@@ -99,7 +101,7 @@ class _RemoteObjectStore(ObjectStore):
         raise OSError(f"its server has not answered for {_PATIENCE:g} s")
 
     def _begin(self, name: str, work: Callable[[Any, str], Any]) -> Future[Any]:
-        """On a thread that does not keep the process from ending."""
+        """Starts `work` on a thread that does not keep the process from ending."""
         future: Future[Any] = Future()
 
         def run() -> None:

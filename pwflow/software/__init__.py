@@ -1,1 +1,1 @@
-"""What tasks ask for, read on the master; and the folders or buckets that keep bundles and archives."""
+"""The software that tasks ask for: reading it on the master, and having hosts build or restore it."""

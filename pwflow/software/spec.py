@@ -13,12 +13,12 @@ from functools import cached_property
 from hashlib import blake2b
 from typing import TYPE_CHECKING
 
+from pwflow.config.checkout import Checkout
 from pwflow.config.containers import Container, ContainerRule
 from pwflow.config.settings import Settings
 from pwflow.config.units import show_size
 from pwflow.errors import Place, PwflowError
 from pwflow.remote.files.stamps import digest
-from pwflow.software.checkout import Checkout
 from pwflow.software.versions import Entries, revision
 from pwflow.state.folder import FOLDER, LISTS
 

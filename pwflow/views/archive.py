@@ -15,6 +15,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any, TypedDict
 
+from pwflow.config.checkout import Checkout, without_password
 from pwflow.config.settings import Settings
 from pwflow.config.units import count
 from pwflow.data.object_store import ObjectStore, open_object_store
@@ -24,7 +25,6 @@ from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import key_of, parents_of
 from pwflow.remote.files.aside import make_folders
-from pwflow.software.checkout import Checkout, without_password
 from pwflow.state.folder import FOLDER
 from pwflow.state.runlog import Mask
 from pwflow.state.runs import is_going, path_of

@@ -13,6 +13,8 @@ def without_password(url: str) -> str:
 
 
 class Checkout:
+    """The git repository around the working folder. git is asked only for what is used."""
+
     @cached_property
     def project(self) -> str:
         return os.path.basename(os.getcwd())
@@ -23,7 +25,7 @@ class Checkout:
 
     @cached_property
     def remote(self) -> str:
-        """The URL of the one that the branch follows, else of origin, else of the first."""
+        """The URL of the remote that the branch follows, else of origin, else of the first."""
         names = _git("remote").split()
         followed = _git("config", f"branch.{self.branch}.remote") if names else ""
         name = next((name for name in (followed, "origin", *names) if name in names), None)

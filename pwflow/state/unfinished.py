@@ -19,7 +19,6 @@ from zlib import crc32
 
 from pwflow.remote.files.stamps import CACHES_STAT, current_stat
 from pwflow.remote.processes import MARK, find, read_proc
-from pwflow.remote.wire.protocol import LOST_BEATS
 
 if TYPE_CHECKING:
     from typing import TypedDict
@@ -72,10 +71,13 @@ _BLOCK = 4096
 Period = tuple[int, int]
 
 
-@lru_cache(64)
 def escaped(text: str) -> str:
     """Turn any text into one file name of bounded length."""
-    name = _escape(lambda found: b"%%%02X" % found[0][0], os.fsencode(text)).decode()
+    name = (
+        text.replace("/", "%2F")
+        if _is_plain_below(text)
+        else _escape(lambda found: b"%%%02X" % found[0][0], os.fsencode(text)).decode()
+    )
     if len(name) <= _LONGEST_NAME:
         return name
     from pwflow.remote.files.stamps import digest
@@ -83,6 +85,7 @@ def escaped(text: str) -> str:
     return f"{name[: _LONGEST_NAME - 20]}~{digest(name)}"
 
 
+@lru_cache(64)
 def mark_name(file: str, root: str) -> str:
     return escaped(file.removeprefix(root + "/")) + "@2"
 
@@ -130,6 +133,7 @@ class MarkOwner:
     """The make that owns a folder of marks, as that folder's name describes it."""
 
     def __init__(self, folder: str, parts: re.Match[str]) -> None:
+        from pwflow.remote.wire.protocol import LOST_BEATS
         from pwflow.state.lock import machine_id
 
         self.folder = folder

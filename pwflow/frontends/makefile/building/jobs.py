@@ -58,8 +58,8 @@ class MakeJob:
     environment: Environment
     given: list[str]
     """The names in `environment` that a makefile or the command line has set."""
-    credentials: dict[str, str]
-    """The variables that went into its commands, exported or not, and whose names speak of a secret."""
+    values_used: dict[str, str]
+    """The variables that went into the commands, exported or not."""
     runs_make = is_all_recursive = False
     has_more = False
     """True if -n, -t or -q keeps some of the commands from running."""
@@ -78,6 +78,11 @@ class MakeJob:
         self.reason = reason
         self.commands: list[JobCommand] = []
         self.files = [made for made in (target, *(target.siblings or ())) if not made.phony]
+
+    @property
+    def credentials(self) -> dict[str, str]:
+        """Those of `values_used` whose names suggest a secret."""
+        return {to_system(name): to_system(value) for name, value in self.values_used.items() if _is_credential(name)}
 
     def secrets_in(self, text: str) -> dict[str, str]:
         """The makefile's values that the run log may have to mask in this text.
@@ -136,7 +141,7 @@ class JobExpander:
         expander, target = self._expander, job.target
         outer = expander.scope, expander.place, expander.printer.streams
         expander.scope = Scope(AutomaticVariables(self._database, target, newer), self._scopes.of(target))
-        used = expander.values_used = {}
+        job.values_used = expander.values_used = {}
         if job.held:
             expander.printer.streams = job.held.streams
         try:
@@ -156,7 +161,7 @@ class JobExpander:
                     self._add_commands(job, line, text, expander.place, options)
             if any(command.argv for command in job.commands):
                 job.environment, job.given = self._exports.environment()
-                job.credentials = {to_system(name): to_system(used[name]) for name in used if _is_credential(name)}
+
                 self._isolate_makes(job)
         except BaseException:
             if job.held:

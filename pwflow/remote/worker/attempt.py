@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
     from pwflow.remote.python.pool import Runner
-    from pwflow.remote.shell import Substitutions
     from pwflow.remote.software.activation import ActivatedEnv
     from pwflow.remote.software.containers import ContainerCall
+    from pwflow.remote.substitutions import Substitutions
     from pwflow.remote.wire.loop import Steps
     from pwflow.remote.wire.messages import (
         ActionExit,
@@ -368,7 +368,7 @@ class Execution:
         script = action.get("setup") if "function" in action else action["command"]
         if not isinstance(script, str) or not ("<(" in script or ">(" in script):
             return action
-        from pwflow.remote.shell import Substitutions, watched
+        from pwflow.remote.substitutions import Substitutions, watched
 
         if "function" in action:  # the set-up shell goes on as a runner, for other attempts too
             return {**action, "setup": watched(script)}

@@ -12,7 +12,7 @@ from pwflow.config.units import count, show_size
 from pwflow.errors import PwflowError
 
 if TYPE_CHECKING:
-    from pwflow.cluster.probe import Finding
+    from pwflow.cluster.probe import HostFinding
 
 _HEADINGS = ("host", "reach", "python", "cores", "mem", "gpus", "clock", "working folder")
 
@@ -57,7 +57,7 @@ def _check_hosts(settings: Settings) -> int:
     return 2 if any(finding.problem for finding in findings) or not all(trial.is_usable for trial in trials) else 0
 
 
-def _hosts_table(findings: list[Finding]) -> str:
+def _hosts_table(findings: list[HostFinding]) -> str:
     rows = [_HEADINGS, *map(_row, findings)]
     widths = [max(len(row[column]) for row in rows if column < len(row) - 1) for column in range(len(_HEADINGS) - 1)]
     lines = ["  ".join([*map(str.ljust, row[:-1], widths), row[-1]]) for row in rows]
@@ -66,7 +66,7 @@ def _hosts_table(findings: list[Finding]) -> str:
     return "\n".join([*lines, f"{len(usable)} of {count(len(findings), 'host')} usable, with {cores}"])
 
 
-def _row(finding: Finding) -> tuple[str, ...]:
+def _row(finding: HostFinding) -> tuple[str, ...]:
     spec = finding.spec
     if finding.problem:
         return spec.name, "FAILED: " + finding.problem

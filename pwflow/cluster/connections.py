@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from time import monotonic
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from pwflow.cluster import validation
 from pwflow.cluster.launchers.base import Connection, Launch, Launcher, Routes
 from pwflow.cluster.spec import Cluster, HostSpec
-from pwflow.cluster.validation import Message
 from pwflow.config.settings import Settings
 from pwflow.config.units import show_duration
 from pwflow.errors import PwflowError
@@ -24,6 +23,9 @@ from pwflow.remote.files.work_folder import attribute
 from pwflow.remote.machine import raise_file_limit
 from pwflow.remote.wire import protocol
 from pwflow.remote.wire.loop import Loop
+
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import Attachment, FromWorker, Hello, ToWorker, WorkerSetup
 
 OF_ONE_MACHINE = (
     r"HOME|USER|LOGNAME|SHELL|MAIL|HOST|HOSTNAME|HOSTTYPE|MACHTYPE|OSTYPE|PWD|OLDPWD|SHLVL|_|TMPDIR|TMP|TEMP"
@@ -48,12 +50,12 @@ _LOGIN_REFUSALS = ("permission denied", "host key", "authentication")
 
 
 class HostObserver(Protocol):
-    def host_up(self, index: int, hello: Message) -> None: ...
+    def host_up(self, index: int, hello: Hello) -> None: ...
 
     def host_lost(self, index: int, cause: str, safe_at: float | None, for_good: bool) -> None:
         """`safe_at` is when the host's tasks are sure to be paused, or None if they are known to be gone."""
 
-    def heard(self, index: int, message: Message) -> None:
+    def heard(self, index: int, message: FromWorker) -> None:
         """May raise ProtocolError."""
 
 
@@ -140,9 +142,9 @@ class Connections:
         self._by_number[number] = self._by_index[index] = _Worker(number, index, mark, connection)
         self.loop.call_later(0, validation.declared_fields)  # it is slow, so it overlaps with the worker's start
 
-    def _setup(self, index: int, launcher: Launcher) -> Message:
-        host, settings, root = self._specs[index], self.settings, self.routes.root
-        return {
+    def _setup(self, index: int, launcher: Launcher) -> WorkerSetup:
+        host, settings, cluster, root = self._specs[index], self.settings, self._cluster, self.routes.root
+        setup: WorkerSetup = {
             "op": "setup",
             "workdir": host.workdir or root,
             "witness": self.witness,
@@ -156,10 +158,22 @@ class Connections:
             "file_wait": settings.file_wait,
             "hash_limit": settings.hash_limit,
             "failed_target": settings.failed_target,
-            **_storage_setup(self._cluster, host, root),
         }
+        if cluster.storage == CLEARING:
+            setup["workdir"], setup["storage"] = "/", {"clear_mounts": True}
+        elif cluster.storage == "staged" and host.is_local:
+            setup["workdir"], setup["storage"] = root, {}
+        elif cluster.storage == "staged":
+            setup["storage"] = {"staged": host.workdir}
+            setup["failed_target"] = "rename"  # the master fetches the renamed outputs, and then applies the setting
+        elif (path := gfarm_path(cluster)) is not None:
+            setup["storage"] = {"gfarm": path, "tell_names": True}
+        elif cluster.locality.command:
+            setup["storage"] = {"tell_names": True}
+        return setup
 
-    def send(self, index: int, message: Mapping[str, Any], attachments: Sequence[Mapping[str, Any]] = ()) -> None:
+    def send(self, index: int, message: ToWorker, attachments: Sequence[Attachment] = ()) -> None:
+        """Drops the message unless the host is up. Each attachment is sent once on a connection."""
         worker = self._by_index.get(index)
         if worker and worker.heard_at is not None:
             for attachment in attachments:
@@ -183,7 +197,7 @@ class Connections:
             self.routes.relay(number, line)
             return
         try:
-            message = protocol.decode(line)
+            message: FromWorker = protocol.decode(line)
             validation.check(message)
             if worker.heard_at is None:
                 self._on_greeting(worker, message)
@@ -207,7 +221,7 @@ class Connections:
             worker.echoed_at = self.clock()
             worker.connection.send(protocol.encode({"op": "echo", "at": at}))
 
-    def _on_greeting(self, worker: _Worker, message: Message) -> None:
+    def _on_greeting(self, worker: _Worker, message: FromWorker) -> None:
         if message["op"] == "refuse":
             self._drop(worker, message["cause"][:500], for_good=worker.index not in self._greeted)
         elif message["op"] != "hello" or message["protocol"] != protocol.VERSION:
@@ -310,16 +324,3 @@ def gfarm_path(cluster: Cluster) -> str | None:
     if path is None and cluster.storage == "shared" and cluster.locality.provider == "gfarm":
         raise PwflowError("the hosts file says 'locality: gfarm', but the working folder is not in a gfarm2fs mount")
     return path
-
-
-def _storage_setup(cluster: Cluster, host: HostSpec, root: str) -> Message:
-    """The setup message's entries about storage. A plain shared folder needs none."""
-    if cluster.storage == CLEARING:
-        return {"workdir": "/", "storage": {"clear_mounts": True}}
-    if cluster.storage == "staged" and host.is_local:
-        return {"workdir": root, "storage": {}}
-    if cluster.storage == "staged":  # the master fetches failed outputs by their new names, then applies the setting
-        return {"storage": {"staged": host.workdir}, "failed_target": "rename"}
-    if (path := gfarm_path(cluster)) is not None:
-        return {"storage": {"gfarm": path, "tell_names": True}}
-    return {"storage": {"tell_names": True}} if cluster.locality.command else {}

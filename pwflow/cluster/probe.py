@@ -5,22 +5,24 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sized
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.cluster.backends.base import BackendError, backend_named
 from pwflow.cluster.choice import cluster_for
 from pwflow.cluster.connections import CLEARING, Connections, HostObserver
 from pwflow.cluster.registry import resources_of
 from pwflow.cluster.spec import Cluster, HostSpec, PoolSpec
-from pwflow.cluster.validation import Message
 from pwflow.config.settings import Settings
 from pwflow.config.units import count, show_duration, show_size
 from pwflow.errors import PwflowError
 from pwflow.model.paths import show_name
 from pwflow.remote.wire.loop import Loop
 
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import FromWorker, Hello
 
-class Finding(NamedTuple):
+
+class HostFinding(NamedTuple):
     """What connecting to one host has shown."""
 
     spec: HostSpec
@@ -41,12 +43,12 @@ class _HostChecker:
         self._specs = cluster.hosts
         self._is_staged = cluster.storage == "staged"
         self._began = time.monotonic()
-        self.findings: dict[int, Finding] = {}
+        self.findings: dict[int, HostFinding] = {}
 
-    def host_up(self, index: int, hello: Message) -> None:
+    def host_up(self, index: int, hello: Hello) -> None:
         spec = self._specs[index]
         cores, mem, gpus = resources_of(spec, hello)
-        self.findings[index] = Finding(
+        self.findings[index] = HostFinding(
             spec,
             problem=None,
             seconds=time.monotonic() - self._began,
@@ -61,13 +63,13 @@ class _HostChecker:
         )
 
     def host_lost(self, index: int, cause: str, safe_at: float | None, for_good: bool) -> None:
-        self.findings[index] = Finding(self._specs[index], cause)
+        self.findings[index] = HostFinding(self._specs[index], cause)
 
-    def heard(self, index: int, message: Message) -> None:
+    def heard(self, index: int, message: FromWorker) -> None:
         pass
 
 
-def probe(cluster: Cluster, settings: Settings) -> list[Finding]:
+def probe(cluster: Cluster, settings: Settings) -> list[HostFinding]:
     run = "check-" + os.urandom(6).hex()
     witness = f".pwflow-{run}"
     try:
@@ -125,7 +127,7 @@ class _MountClearer:
         self.lines: dict[int, list[str]] = {}
         self.all_is_well = True
 
-    def host_up(self, index: int, hello: Message) -> None:
+    def host_up(self, index: int, hello: Hello) -> None:
         pass
 
     def host_lost(self, index: int, cause: str, *_: object, **__: object) -> None:
@@ -133,7 +135,7 @@ class _MountClearer:
             self.lines[index] = ["FAILED: " + cause]
             self.all_is_well = False
 
-    def heard(self, index: int, message: Message) -> None:
+    def heard(self, index: int, message: FromWorker) -> None:
         if message["op"] == "mounts":
             lines = [f"cleared {show_name(path)}" for path in message["cleared"]]
             lines += [f"FAILED: cannot unmount {show_name(path)}" for path in message["stuck"]]

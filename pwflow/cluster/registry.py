@@ -1,4 +1,4 @@
-"""Joins the hosts file to the core's hosts, and turns their coming and going into events."""
+"""The list of a run's hosts. It reports each host's coming, draining and going to the scheduler and the run log."""
 
 from __future__ import annotations
 
@@ -9,22 +9,22 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from pwflow.cluster.spec import Cluster, HostSpec
-from pwflow.cluster.validation import Message
 from pwflow.errors import PwflowError
 from pwflow.model.frontend import TaskId, TaskSpec
 from pwflow.scheduler import messages as m
 
 if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import Hello
     from pwflow.state.events import Emit, HostUpEvent
 
 _MOST_CAUSES = 10
 _LEAST_CHANGE = 2.0
-"""Schedulers count in seconds, so the same end reads a little different each time."""
+"""Batch systems count in seconds, so one end time reads a little different at each poll."""
 
 
-def resources_of(spec: HostSpec, hello: Message) -> tuple[int, int, list[str]]:
+def resources_of(spec: HostSpec, hello: Hello) -> tuple[int, int, list[str]]:
     """Cores, memory and GPU ids: what the hosts file says, else what the host has found."""
-    gpus: list[str] = hello["gpus"]
+    gpus = hello["gpus"]
     if spec.gpus is not None:
         gpus = gpus[: spec.gpus] if gpus else [str(number) for number in range(spec.gpus)]
     return spec.cores or hello["cores"], spec.mem or hello["mem"], gpus
@@ -35,9 +35,11 @@ def _shape(spec: HostSpec, only_local_tasks: bool = False) -> m.HostShape:
 
 
 class HostRegistry:
-    """If the hosts do not include the master's machine, that is added, for tasks with `local=True` only."""
+    """A host is known by its index in `specs`. The master's machine is always one, if only for `local=True` tasks."""
 
-    def __init__(self, cluster: Cluster, emit: Emit, post: Callable[[m.Event], object]) -> None:
+    def __init__(
+        self, cluster: Cluster, emit: Emit, post: Callable[[m.Event], object], clock: Callable[[], float] = monotonic
+    ) -> None:
         for_any_task = len(cluster.hosts)
         if not any(spec.is_local for spec in cluster.hosts):
             cluster = cluster._replace(hosts=(*cluster.hosts, HostSpec("localhost")))
@@ -48,21 +50,25 @@ class HostRegistry:
         self.shapes = [_shape(spec, number >= for_any_task) for number, spec in enumerate(self.specs)]
         self.emit = emit
         self.post = post
+        self._clock = clock
         self.on_up: list[Callable[[int], object]] = []
         self.on_gone: list[Callable[[int, str], object]] = []
         self.present = {spec.name: index for index, spec in enumerate(self.specs[:for_any_task])}
         """The hosts that have not left for good."""
         self._ends: dict[int, float] = {}
         self._leaving: dict[int, str] = {}
+        """Why each draining host has to leave."""
         self._evicted: set[int] = set()
         self._released: set[int] = set()
         self._causes: dict[str, str] = {}
-        self._swept: set[int] = set()
+        """Why each host or pool, by its name, is of no use at present."""
+        self._greeted: set[int] = set()
+        """The hosts that have been up. A worker ends the processes of dead runs before it greets."""
         self._fenced: set[tuple[TaskId, str]] = set()
         self.all_share_the_folder = True
 
     def add(self, spec: HostSpec, origin: m.Prospect | None, ends_at: float) -> int:
-        """It is given a name that no present host has."""
+        """Adds a host under a name that no present host has, and returns its index."""
         names = (f"{spec.name}+{number}" if number > 1 else spec.name for number in count(1))
         spec = spec._replace(name=next(name for name in names if name not in self.present))
         index = self.present[spec.name] = len(self.specs)
@@ -72,11 +78,11 @@ class HostRegistry:
         return index
 
     def set_end(self, index: int, ends_at: float) -> None:
-        """When the host's tasks have to be stopped."""
+        """Sets the time at which the host's tasks have to be stopped."""
         before = self._ends.get(index, inf)
         if before != ends_at and abs(before - ends_at) > _LEAST_CHANGE:
             self._ends[index] = ends_at
-            if index in self._swept:
+            if index in self._greeted:
                 self.post(m.Rescheduled(index, ends_at))
 
     def drain(self, index: int, cause: str, evict: bool = False) -> None:
@@ -88,7 +94,7 @@ class HostRegistry:
             self.post(m.Drain(index, evict))
 
     def release(self, index: int) -> None:
-        """The core is done with it."""
+        """Records that a drained host has left, so that the end of its connection is not reported as a loss."""
         self._released.add(index)
         name, cause = self.specs[index].name, self._leaving.setdefault(index, "its time is up")
         self.note_cause(name, f"it has left, since {cause}")
@@ -100,13 +106,13 @@ class HostRegistry:
             del self.present[self.specs[index].name]
 
     def note_cause(self, name: str, cause: str) -> None:
-        """For the message if no host is left."""
+        """Keeps a cause for the error that is raised if no host is left."""
         self._causes[name] = cause
 
-    def host_up(self, index: int, hello: Message) -> None:
+    def host_up(self, index: int, hello: Hello) -> None:
         host = self.specs[index]
-        cores, mem, gpus = resources_of(self.specs[index], hello)
-        self._swept.add(index)
+        cores, mem, gpus = resources_of(host, hello)
+        self._greeted.add(index)
         self.all_share_the_folder &= hello["shared"]
         again = self._causes.pop(host.name, None) is not None and index < self.listed
         event: HostUpEvent = {
@@ -128,7 +134,7 @@ class HostRegistry:
             callback(index)
 
     def host_lost(self, index: int, cause: str, safe_at: float | None, for_good: bool) -> None:
-        host, now = self.specs[index], monotonic()
+        host, now = self.specs[index], self._clock()
         if index not in self._released:
             again = index < self.listed and host.name in self._causes
             self.emit(
@@ -136,7 +142,7 @@ class HostRegistry:
                     "event": "host_lost",
                     "host": host.name,
                     "cause": cause,
-                    "was_up": index in self._swept,
+                    "was_up": index in self._greeted,
                     "again": again,
                 }
             )
@@ -147,21 +153,21 @@ class HostRegistry:
         for callback in self.on_gone:
             callback(index, self._leaving.get(index, cause))
 
-    def fence(self, node: TaskSpec, host_names: str, seconds: float) -> tuple[int | None, float] | None:
-        """What a task has to wait for next, given that a dead master's attempts of it may be alive on those hosts."""
+    def fence(self, task: TaskSpec, host_names: str, seconds: float) -> tuple[int | None, float] | None:
+        """The next host, and the deadline, that a task must wait for because a dead master's attempt may live there."""
         for name in host_names.split(","):
             host = next((n for n, spec in enumerate(self.specs) if spec.name == name and not spec.is_local), None)
-            if host not in self._swept and (node.id, name) not in self._fenced:
-                self._fenced.add((node.id, name))
+            if host not in self._greeted and (task.id, name) not in self._fenced:
+                self._fenced.add((task.id, name))
                 self.emit(
                     {
                         "event": "task_fenced",
-                        "task": node.name,
+                        "task": task.name,
                         "host": name or "the last master's machine",
                         "seconds": seconds,
                     }
                 )
-                return host, monotonic() + seconds
+                return host, self._clock() + seconds
         return None
 
     def no_host_left(self) -> PwflowError:

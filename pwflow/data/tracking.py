@@ -7,7 +7,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pwflow.cluster import connections as storage
 from pwflow.cluster.registry import HostRegistry
@@ -200,7 +200,7 @@ class Data:
         host_registry: HostRegistry,
         settings: Settings,
         journal: Journal,
-        send: Callable[[int, Message], object],
+        send: Callable[[int, Any], object],
         stop: Callable[[PwflowError], object],
         transfers: Callable[[], Transfers],
         scheduler: Scheduler,

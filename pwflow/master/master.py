@@ -103,7 +103,7 @@ class Master:
             self.core.has_running_partners,
         )
         self.interrupts = Interrupts(loop, settings.grace, self._events.append, self._connections.drop_all, emit)
-        self._provisioning = Provisioning(self._connections, host_registry, self.core, self.interrupts, self._stop)
+        self._provisioning = Provisioning(self._connections, host_registry, self.interrupts, self._stop)
         self.error: PwflowError | None = None
         """What stopped the run, other than a task."""
         self.failed: list[str] = []
@@ -317,8 +317,6 @@ class Master:
         self._recorder.abandoned.append(action.task.id)
 
     def _fail(self, action: m.Fail) -> None:
-        if self._provisioning.leaves_to_next_job(action, bool(self.attempts.ran)):
-            return
         node = action.task
         (self.excused if action.excused else self.failed).append(node.name)
         self._emit(

@@ -1,5 +1,7 @@
 """Decides when a pool submits a batch job, when it gives one back, and when it is given up.
 
+It also decides whether a task that is too long for the rest of the master's own job counts as failed.
+
 This is a state machine with no clock and no I/O: events report what the batch system did, and actions say what to ask
 of it. A job is *awaited* from its submission until one of its hosts is up, and only awaited jobs count against demand.
 Every job that is submitted ends with exactly one `CancelJob`, unless the run ends first. Events about it are then
@@ -27,6 +29,8 @@ from pwflow.scheduler.provisioning_messages import (
     JobPolled,
     JobQueued,
     JobStarted,
+    LeaveToNextJob,
+    OwnJobTimed,
     PoolGivenUp,
     PoolPaused,
     ReviewPools,
@@ -41,11 +45,6 @@ _FIRST_HOLD = 10
 """A job is first held for a multi-node task for this many times the pool's `idle`."""
 _MOST_MISSES = 3
 """A status command also fails when the batch system is merely busy, so one miss does not end a job."""
-
-
-def fits_only_a_new_job(seconds: float, time_left: float, time_limit: float) -> bool:
-    """Whether a task that is too long for the rest of the master's own job would fit in another job like it."""
-    return time_left < seconds < time_limit
 
 
 class _Pool:
@@ -88,7 +87,7 @@ class Autoscaling:
         idle_hosts: Callable[[], Collection[HostId]],
     ) -> None:
         """`demand` counts the hosts of a prospect that waiting tasks could use, less tasks that fit the others."""
-        self._act: Callable[[ScalingAction], None] = actions.append
+        self._act: Callable[[ScalingAction | LeaveToNextJob], None] = actions.append
         self._host_by_id = host_by_id
         self._demand = demand
         self._idle_hosts = idle_hosts
@@ -96,9 +95,11 @@ class Autoscaling:
         self._jobs: dict[int, _Job] = {}
         self._numbers = count(1)
         self._review: ReviewPools | None = None
+        self._own_job = OwnJobTimed(inf, inf)
         self.handlers: dict[type, Callable[[Any], None]] = {
             AddPool: lambda event: self._pools.append(_Pool(event)),
             ReviewPools: self._on_review,
+            OwnJobTimed: self._on_own_job_timed,
             JobQueued: self._on_queued,
             JobPolled: self._on_polled,
             JobFailed: self._on_failed,
@@ -106,6 +107,20 @@ class Autoscaling:
             JobHostUp: self._on_host_up,
             JobHostGone: self._on_host_gone,
         }
+
+    def _on_own_job_timed(self, event: OwnJobTimed) -> None:
+        self._own_job = event
+
+    def leave_to_next_job(self, seconds: float, now: float) -> bool:
+        """Stops the run, and returns True, if a task of this length fits in a new job but not in the rest of this one.
+
+        The scheduler asks only when nothing is running and the run has made progress. Without progress the next job
+        would do no better, and a script that submits itself again would never end.
+        """
+        if seconds and self._own_job.ends_at - now < seconds < self._own_job.limit:
+            self._act(LeaveToNextJob())
+            return True
+        return False
 
     def _on_review(self, event: ReviewPools) -> None:
         self._review = event

@@ -288,8 +288,6 @@ class Fail(NamedTuple):
     """None if the task's last attempt tells the cause."""
     excused: bool
     """True if no target needs the task."""
-    time: float
-    """The seconds that the task needed a host to have left, or 0."""
 
 
 class Abandon(NamedTuple):

@@ -77,7 +77,17 @@ class JobHostGone(NamedTuple):
     now: float
 
 
-ScalingEvent = AddPool | ReviewPools | JobQueued | JobPolled | JobFailed | JobStarted | JobHostUp | JobHostGone
+class OwnJobTimed(NamedTuple):
+    """The time that tasks have in the batch job that the master itself runs in."""
+
+    ends_at: float
+    limit: float
+    """How long a task could run in a new job like it."""
+
+
+ScalingEvent = (
+    AddPool | ReviewPools | OwnJobTimed | JobQueued | JobPolled | JobFailed | JobStarted | JobHostUp | JobHostGone
+)
 
 
 class SubmitJob(NamedTuple):
@@ -109,6 +119,10 @@ class PoolGivenUp(NamedTuple):
     pool: str
     failures: int
     cause: str
+
+
+class LeaveToNextJob(NamedTuple):
+    """Comes in place of Fail. The run is to stop as if the master's job had ended, so that it is submitted again."""
 
 
 ScalingAction = SubmitJob | CancelJob | GiveBackHost | PoolPaused | PoolGivenUp

@@ -68,7 +68,7 @@ class Scheduler:
         """Hosts whose lifetime counts from the next Tick, when they could first be given a task."""
         self._failures = HostFailures(self.hosts.by_id, policy.host_failures)
         self._budgets = RetryBudgets(self.hosts, self._failures, policy.retries)
-        self._more_to_come = self._ran_to_its_end = False
+        self._more_to_come = self._ran_to_its_end = self._has_progressed = False
         self._autoscaling: Autoscaling | None = None
         self._speculation: Speculation | None = None
         if policy.speculate:
@@ -127,11 +127,6 @@ class Scheduler:
     def target_lost(self) -> bool:
         """Whether some target has failed, or needs a task that has."""
         return self.graph.target_lost
-
-    @property
-    def is_idle(self) -> bool:
-        """Whether no attempt is on any host."""
-        return not self.accounting.attempts
 
     def task_status(self, number: TaskId) -> m.TaskStatus:
         task = self._tasks[number]
@@ -291,8 +286,12 @@ class Scheduler:
             self._failures.given_up(task)
             self.placement.reconsider()
         is_needed = self.graph.fail(task)
-        if not task.is_unwanted:
-            self._actions.append(m.Fail(task.spec, cause, not is_needed, task.request.time))
+        if task.is_unwanted:
+            return
+        scaling = self._autoscaling if cause and self._has_progressed and not self.accounting.attempts else None
+        if scaling and scaling.leave_to_next_job(task.request.time, self.hosts.now):
+            return
+        self._actions.append(m.Fail(task.spec, cause, not is_needed))
 
     def _on_unwanted(self, event: m.Unwanted) -> None:
         task = self._tasks[event.task]
@@ -370,6 +369,7 @@ class Scheduler:
 
     def _succeeded(self, attempt: AttemptState, seconds: float) -> None:
         task, host = attempt.task, attempt.host
+        self._has_progressed = True
         self._actions.append(m.Accept(attempt.start, attempt.copies.saved if attempt.copies else 0.0))
         self._remove(attempt) if attempt.gang else self.accounting.remove(attempt)
         self.placement.observe(task, seconds)

@@ -51,7 +51,7 @@ class Autoscaler:
         self._margin = stop_margin(self._settings.grace)
         self._post = registry.post
         self.performers: dict[type, Callable[[Any], object]] = dict.fromkeys(
-            get_args(scaling.ScalingAction), self.perform
+            get_args(scaling.ScalingAction), self._perform
         )
         self.ticket: str | None = None
         """The path of the ticket, once the listener has written it. Jobs whose workers join have to wait for that."""
@@ -75,7 +75,7 @@ class Autoscaler:
             shape, lifetime, most = pool.shape, pool.time and pool.time - self._margin, pool.max_jobs * pool.nodes
             prospect = m.Prospect(name, shape.cores, shape.mem, shape.gpus, shape.labels, lifetime, most)
             self._prospects[name] = prospect
-            registry.post(m.Expect(prospect))
+            self._post(m.Expect(prospect))
             first_pause = self._settings.heartbeat / 3
             self._post(scaling.AddPool(prospect, pool.max_jobs, pool.nodes, pool.idle, shape.gpus != 0, first_pause))
         registry.on_up.append(self._on_host_up)
@@ -90,7 +90,7 @@ class Autoscaler:
         self._poll_if_due()
         self._loop.call_later(_REVIEW_INTERVAL, self._review)
 
-    def perform(self, action: scaling.ScalingAction) -> None:
+    def _perform(self, action: scaling.ScalingAction) -> None:
         match action:
             case scaling.SubmitJob(number, pool):
                 self._submit(number, pool)
@@ -107,7 +107,7 @@ class Autoscaler:
             case scaling.PoolGivenUp(pool, failures, cause):
                 self._warn(f"pool {pool} is given up after {failures} failures in a row: {cause}")
                 self._registry.note_cause(f"pool {pool}", cause)
-                self._registry.post(m.Unexpect(self._prospects[pool]))
+                self._post(m.Unexpect(self._prospects[pool]))
 
     def _warn(self, text: str) -> None:
         self._registry.emit({"event": "warning", "text": text})

@@ -18,7 +18,6 @@ from pwflow.config.units import show_duration
 from pwflow.errors import PwflowError
 from pwflow.remote.machine import own_job
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.scheduler import Scheduler
 from pwflow.state.folder import FOLDER
 
 if TYPE_CHECKING:
@@ -49,7 +48,6 @@ class Provisioning:
         self,
         connections: Connections,
         registry: HostRegistry,
-        scheduler: Scheduler,
         signals: JobSignals,
         stop: Callable[[PwflowError], object],
         start_submitter: Callable[..., SubmitterProcess] | None = None,
@@ -57,14 +55,13 @@ class Provisioning:
         """It uses the loop, the clock and the settings of `connections`."""
         self._connections = connections
         self._registry = registry
-        self._scheduler = scheduler
         self._signals = signals
         self._stop = stop
         self._start_submitter = start_submitter
         self.busy_hosts: Callable[[], set[int]] = set
         """Returns the hosts that have work other than tasks."""
         self.performers: dict[type, Callable[[Any], object]] = {}
-        """Once open, what carries out each of the scheduler's actions about batch jobs."""
+        """The function that carries out each of the scheduler's actions about batch jobs. `open` fills this in."""
         self._autoscaler: Autoscaler | None = None
         self._own_job: _OwnJob | None = None
         self._drains = DrainRequests(connections.loop, registry)
@@ -76,13 +73,14 @@ class Provisioning:
             registry.emit({"event": "note", "text": cluster.hint})
         if job := own_job():
             self._own_job = _OwnJob(connections, registry, self._signals, job)
+            self.performers |= self._own_job.performers
         if cluster.pools:
             from pwflow.cluster.autoscale.autoscaler import Autoscaler
 
             self._autoscaler = Autoscaler(
                 connections, registry, lambda: self.busy_hosts(), self._stop, self._start_submitter
             )
-            self.performers = self._autoscaler.performers
+            self.performers |= self._autoscaler.performers
         if cluster.listens:
             _Joiners(connections, registry, self._autoscaler, self._stop).listen()
 
@@ -91,20 +89,6 @@ class Provisioning:
         if self._own_job and index < self._registry.listed and self._registry.specs[index].job == self._own_job.id:
             self._own_job.end("is ending")
         self._registry.drain(index, "its job is ending", evict=True)
-
-    def leaves_to_next_job(self, action: m.Fail, has_progressed: bool) -> bool:
-        """If all that remains is too long for the rest of the master's job, the run stops and no task has failed.
-
-        Without progress the next job would do no better, and a script that submits itself again would never end.
-        """
-        from pwflow.scheduler.autoscaling import fits_only_a_new_job
-
-        job, seconds = self._own_job, action.time
-        if not (job and action.cause and seconds and has_progressed) or not self._scheduler.is_idle:
-            return False
-        if is_too_late := fits_only_a_new_job(seconds, job.ends_at - self._connections.clock(), job.limit):
-            job.end("has too little time left for the remaining tasks")
-        return is_too_late
 
     def drained(self, action: m.Drained) -> None:
         self._registry.release(action.host)
@@ -199,11 +183,15 @@ class _OwnJob:
     """
 
     def __init__(self, connections: Connections, registry: HostRegistry, signals: JobSignals, job: str) -> None:
+        from pwflow.scheduler.provisioning_messages import LeaveToNextJob
+
         self._connections = connections
         self._registry = registry
         self._signals = signals
         self.id = job
-        self.ends_at = self.limit = inf
+        self.performers: dict[type, Callable[[Any], object]] = {
+            LeaveToNextJob: lambda _: self.end("has too little time left for the remaining tasks")
+        }
         self._alarm: Timer | None = None
         self._next_poll: Timer | None = None
         signals.watch_job(job)
@@ -233,6 +221,8 @@ class _OwnJob:
             self._connections.loop.in_thread(self._status, self._on_status)
 
     def _on_status(self, status: JobStatus | None, _: Exception | None) -> None:
+        from pwflow.scheduler.provisioning_messages import OwnJobTimed
+
         loop, clock, settings = self._connections.loop, self._connections.clock, self._connections.settings
         if self._connections.is_closing:
             return
@@ -242,13 +232,14 @@ class _OwnJob:
         pause = 2 * settings.heartbeat
         if status:
             margin = stop_margin(settings.grace)
-            self.ends_at, self.limit = status.ends_at - margin, status.limit - margin
+            tasks_end_at = status.ends_at - margin
+            self._registry.post(OwnJobTimed(tasks_end_at, status.limit - margin))
             for index in range(self._registry.listed):
-                self._registry.set_end(index, self.ends_at)
+                self._registry.set_end(index, tasks_end_at)
             if self._alarm:
                 self._alarm.cancel()
             if status.ends_at < inf:
-                left = self.ends_at - clock() - _AHEAD_OF_THE_HOSTS
+                left = tasks_end_at - clock() - _AHEAD_OF_THE_HOSTS
                 self._alarm = loop.call_later(left, lambda: self._on_time_limit(status.ends_at))
                 pause = min(pause, max(left / 2, 1))  # the limit may be raised at the last minute
         self._next_poll = loop.call_later(pause, self._poll)

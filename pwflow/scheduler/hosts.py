@@ -20,6 +20,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 300.0
 
 
 class HostSet:
+    """All hosts and prospects of a run. Call `recount` after any of them has changed its state."""
+
     def __init__(self, shapes: Sequence[HostShape]) -> None:
         self.by_id = [HostState(number, shape) for number, shape in enumerate(shapes)]
         self.present = list(self.by_id)
@@ -78,7 +80,7 @@ class HostSet:
         return hosts
 
     def able(self, request: Request, in_time: bool = True) -> Iterator[HostState]:
-        """The hosts, up or being reached, that could run a request. With `in_time`, only if they have time enough left."""
+        """The hosts, up or being reached, that could run a request. With `in_time`, their ends count too."""
         hosts = (host for host in self.suited(request) if host.is_expected and not host.lacks(request))
         return (host for host in hosts if self.has_time(host, request)) if request.time and in_time else hosts
 
@@ -106,7 +108,7 @@ class HostSet:
         return any(host.id not in avoid for host in self.able(request))
 
     def admits(self, host: HostState, request: Request, avoid: frozenset[HostId]) -> bool:
-        """Whether a task that has failed on `avoid` should run there, given room."""
+        """Whether a task that has failed on `avoid` should run on this host, given room."""
         if host.lacks(request) or (request.time and not self.has_time(host, request)):
             return False
         if host.awaited_software and request.software_env in host.awaited_software:

@@ -36,11 +36,8 @@ def _validate_graph(scheduler: Scheduler) -> None:
             waits[waiter.id] += 1
     if count != scheduler.graph.count:
         _broken("the counts of states")
-    placed = [
-        attempt
-        for attempt in scheduler.accounting.attempts.values()
-        if not attempt.copies or attempt in attempt.copies.candidates
-    ]
+    on_hosts = scheduler.accounting.attempts
+    placed = [each for each in on_hosts.values() if not each.copies or each in each.copies.candidates]
     attempts = {attempt.task: attempt for attempt in placed}
     gangs = {attempt.gang for attempt in placed if attempt.gang}
     copy_sets = {attempt.copies for attempt in placed if attempt.copies}
@@ -83,9 +80,7 @@ def _validate_copies(scheduler: Scheduler, copies: CopySet) -> None:
     if (
         len(set(copies.hosts)) < len(copies.hosts)
         or (copies.is_decided and len(copies.candidates) > 1)
-        or not all(
-            candidate.id in scheduler.accounting.attempts and candidate.task.may_copy for candidate in copies.candidates
-        )
+        or not all(each.id in scheduler.accounting.attempts and each.task.may_copy for each in copies.candidates)
     ):
         _broken(f"the copies of {copies.candidates[0].task}")
 
@@ -147,11 +142,8 @@ def _validate_queue(scheduler: Scheduler) -> None:
     if sum(bool(queue.reserved_since) for queue in ready.gangs.values()) > 1:
         _broken("only one gang holds hosts back")
     for queue in ready.singles.values():
-        if (
-            queue.largest.only
-            and not any(scheduler.hosts.able(queue.largest, in_time=False))
-            and scheduler.state == WORKING
-        ):
+        is_bound = queue.largest.only and scheduler.state == WORKING
+        if is_bound and not any(scheduler.hosts.able(queue.largest, in_time=False)):
             _broken(f"{queue.head[3]} is not bound to hosts that are gone")
         if queue not in ready.announced:
             for host in placement.asleep:

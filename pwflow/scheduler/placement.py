@@ -416,6 +416,8 @@ class Accounting:
         self, attempt: AttemptState, ahead: bool, copy_of: AttemptId | None = None, gang: tuple[GangMember, ...] = ()
     ) -> None:
         task, group = attempt.task, attempt.slot_group
+        if task.home is not None and task.home != attempt.host.id:
+            task.left_home = True
         attempt.start = Start(
             attempt.id,
             task.spec,
@@ -452,8 +454,6 @@ class Accounting:
         self.begun.append(attempt)
         if task.may_copy:
             self.copyable.append(attempt)
-        if task.home is not None and task.home != attempt.host.id:
-            task.left_home = True
 
     def _stop_waiting(self, attempt: AttemptState) -> None:
         group = attempt.slot_group

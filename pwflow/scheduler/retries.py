@@ -34,7 +34,7 @@ class HostFailures:
         self._streaks: dict[HostState, dict[TaskState, str]] = {}
 
     def has_others(self, host: HostState, task: TaskState) -> bool:
-        """Whether some other task has failed there that is not known to fail everywhere."""
+        """Whether some other task has failed on the host that is not known to fail everywhere."""
         return any(other is not task for other in self._streaks.get(host, ()))
 
     def failed(self, task: TaskState, host: HostState) -> None:
@@ -55,13 +55,13 @@ class HostFailures:
 
     def succeeded(self, task: TaskState, host: HostState) -> list[tuple[HostState, int]]:
         """Returns the hosts to retire, each with its number of proved failures."""
-        self.forget(host)
+        self.end_streak(host)
         blamed = self._judge(task, task.avoid, PROVED) if task.avoid else []
         proved = [(other, len(self._entries(other, PROVED))) for other in blamed if other.state == UP]
         return [(other, failures) for other, failures in proved if failures > self._allowed]
 
-    def forget(self, host: HostState) -> list[TaskState]:
-        """End a host's streak, and return the tasks that were in it."""
+    def end_streak(self, host: HostState) -> list[TaskState]:
+        """Returns the tasks that were in the streak."""
         host.is_suspect = host.on_probation = False
         return list(self._streaks.pop(host, ()))
 
@@ -99,7 +99,7 @@ class RetryBudgets:
         free = host.state == RETIRED
         if outcome == "memory":
             task.mem_floor = 2 * attempt.request.mem
-        elif not free and not attempt.gang and (can_move or task.avoid - {host.id}):  # any member may be the cause
+        elif not free and not attempt.gang and (can_move or task.avoid - {host.id}):  # in a gang, any may be the cause
             if can_move and not task.had_free_try and self._failures.has_others(host, task):
                 free = task.had_free_try = True
             self._failures.failed(task, host)
@@ -132,11 +132,11 @@ class RetryBudgets:
             return f"it was cut short {task.evictions} times without {stuck}, each time by the end of an allocation"
         if host.ends_at > self._hosts.now or (advanced is None and task.request.resumes):
             return None
+        # The next host must have twice the time that this one gave, or about as much as any host can give.
         had, request = host.ends_at - attempt.began_at, attempt.request._replace(time=0, only=())
         prospects = self._hosts.prospects_for(request)
-        lives = [prospect.longest_life for prospect in prospects] + [
-            other.lifetime for other in self._hosts.able(request)
-        ]
+        lives = [prospect.longest_life for prospect in prospects]
+        lives += [other.lifetime for other in self._hosts.able(request)]
         enough = _WHOLE_LIFE * max(lives, default=inf)
         if prospects and had >= enough:
             advice = "" if task.request.resumes else ", or give it a checkpoint"
@@ -152,11 +152,11 @@ class RetryBudgets:
         return [host for host in self._hosts.present if host.state == UP and not host.only_local_tasks]
 
     def retire(self, host: HostState) -> bool:
-        """Take a host out of the run and refund its failures, unless it is the last."""
+        """Take a host out of the run and refund its failures, unless it is the last host. True if it was retired."""
         if all(other is host for other in self.hosts_up()):
             return False
         host.state = RETIRED
-        for task in self._failures.forget(host):
+        for task in self._failures.end_streak(host):
             task.failures = max(0, task.failures - 1)
         return True
 

@@ -43,6 +43,8 @@ class _Family:
 
 
 class Speculation:
+    """Copies attempts as `policy.from_the_start` says or, without that, once they are late against their family."""
+
     def __init__(self, hosts: HostSet, placement: Placement, actions: list[Action], policy: Policy) -> None:
         self._hosts = hosts
         self._placement = placement
@@ -84,7 +86,8 @@ class Speculation:
             self._slow.discard(attempt.host)
         family.paces.append(seconds / max(task.seconds, 1e-9))
         family.pace = sorted(family.paces)[(len(family.paces) - 1) // 2]
-        if family.pace * _LATE < family.pace_when_timed:  # a time that has grown is noticed when the old one comes
+        # Only earlier due times need setting now. A later one is noticed when the old due time comes.
+        if family.pace * _LATE < family.pace_when_timed:
             family.pace_when_timed = family.pace
             for other in list(family.running):
                 self._set_due_time(other)
@@ -141,11 +144,9 @@ class Speculation:
         expected, family = self._expected(attempt.task), self._family(attempt.task)
         if expected is not None:
             return attempt.began_at + _late_after(expected)
-        # A chain that starts on a slow host would stay there, with nothing to show it. So a copy serves as its peer.
-        is_alone = (
-            family.size > 1 and not attempt.copies and all(other.host is attempt.host for other in family.running)
-        )
-        return attempt.began_at + _LEAST_DELAY if is_alone else inf
+        # A chain that starts on a slow host would stay there unnoticed, so it gets a copy to be compared with.
+        is_alone = all(other.host is attempt.host for other in family.running)
+        return attempt.began_at + _LEAST_DELAY if is_alone and family.size > 1 and not attempt.copies else inf
 
     def _set_due_time(self, attempt: AttemptState) -> None:
         if not self._may_copy(attempt):
@@ -154,13 +155,11 @@ class Speculation:
             heappush(self._due, (due, next(self._order), attempt))
 
     def _may_copy(self, attempt: AttemptState) -> bool:
-        """Only the newest of a task's attempts is watched."""
+        """Whether a running attempt may get another copy. Only the newest of a task's attempts may."""
         if attempt.id not in self._accounting.attempts or attempt.task.lost_input:
             return False
         copies, most = attempt.copies, MOST_COPIES if self._policy else _MOST_LATE_COPIES
-        return copies is None or (
-            copies.candidates[-1] is attempt and not copies.is_decided and len(copies.hosts) <= most
-        )
+        return not copies or (copies.candidates[-1] is attempt and not copies.is_decided and len(copies.hosts) <= most)
 
     def _watch(self, attempts: list[AttemptState]) -> None:
         for attempt in attempts:
@@ -190,7 +189,7 @@ class Speculation:
 
     def _copy_at_once(self, attempt: AttemptState, policy: CopyPolicy) -> None:
         task = attempt.task
-        # A pace would hold the very delays that copies are to hide.
+        # A known time is better than the family's pace, which includes the very delays that copies are to hide.
         expected = task.seconds if task.is_timed else self._expected(task)
         if expected is None or attempt.copies or not self._may_copy(attempt):
             return
@@ -222,9 +221,8 @@ class Speculation:
             if attempt.task.time > host.ends_at - self._hosts.now:  # its request may be from before any host had an end
                 continue
             group = host.slot_groups.get(request)
-            if not (group and (group.backlog or group.followers)) and self._hosts.admits(
-                host, request, attempt.task.avoid
-            ):
+            has_waiting = group and (group.backlog or group.followers)
+            if not has_waiting and self._hosts.admits(host, request, attempt.task.avoid):
                 copy = self._accounting.send_copy(attempt, host)
                 self._placement.wake(host)
                 return copy
@@ -285,14 +283,12 @@ class SavingsEstimator:
         self._unjudged = 0
 
     def beaten(self, first: AttemptState, winner: AttemptState, now: float) -> None:
-        """A late attempt needed as long as is usual on its host or, once past that, its head start over again."""
+        """Assume that a late attempt needed its host's usual time or, once past that, its head start over again."""
         if not winner.copies or self._from_the_start:
             return
         expected, head_start = _expected(winner.task), winner.began_at - first.began_at
         losses, lag = self._losing.get(first.host, (0, 0.0))
-        if (
-            not head_start and losses >= _LOSSES_OF_A_SLOW_HOST
-        ):  # it was copied at once, since its host is known to be slow
+        if not head_start and losses >= _LOSSES_OF_A_SLOW_HOST:  # the host is known to be slow, so was copied at once
             head_start = lag * expected
         self._losing[first.host] = losses + 1, head_start / expected or lag
         left = self._peers[winner.task.family][first.host].paces.mean * expected - (now - first.began_at)

@@ -1,1 +1,1 @@
-"""`--simulate`: the real core on a pretend cluster and clock. Nothing is executed."""
+"""`--simulate`: the real scheduler on a simulated cluster and clock. No task is executed."""

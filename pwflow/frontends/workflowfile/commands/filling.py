@@ -129,15 +129,17 @@ def refuse_unfilled(task: Task) -> None:
     if isinstance(task.declaration.run, str) and isinstance(properties.params, dict):  # an action may format its own
         texts += [(f"params.{name}", text) for name, value in properties.params.items() for text in _texts(value)]
     for label, text in texts:
-        for found in _BRACES.finditer(text):
-            name = found[2]
-            is_filled = name in (task.wildcards or ()) or (name in _RESOURCES and label.startswith("env."))
-            if not (is_filled or found[1]) and len(name) > 3 and (hint := suggest(name, list(task.wildcards or ()))):
+        known = {*(task.wildcards or ()), *(_RESOURCES if label.startswith("env.") else ())}
+        unfilled = [found for found in _BRACES.finditer(text) if not (found[1] or found[2] in known)]
+        for found in unfilled:
+            if len(found[2]) > 3 and (hint := suggest(found[2], list(task.wildcards or ()))):
                 raise PwflowError(f"{label} holds {found[0]}, which is no wildcard of this rule{hint}", task.place)
-            if not (is_filled or found[1]) and (name in RESERVED or name == "threads" or "wildcards." in found[0]):
-                raise PwflowError(
-                    f"{label} holds {found[0]}, which is not filled in there; put it in the command", task.place
-                )
+        ours = [found[0] for found in unfilled if found[2] in {*RESERVED, "threads"} or "wildcards." in found[0]]
+        # A value that also holds names unknown to pwflow is data, or a template for another tool.
+        if ours and (label == "setup" or len(ours) == len(unfilled)):
+            raise PwflowError(
+                f"{label} holds {ours[0]}, which is not filled in there; put it in the command", task.place
+            )
 
 
 def _texts(value: Any) -> Iterator[str]:

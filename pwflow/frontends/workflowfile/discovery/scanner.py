@@ -101,7 +101,7 @@ class Scanner:
         except RecursionError:  # text nested hundreds deep; what was found until then still holds
             pass
         found = process.found
-        files = frozenset(self._disk.output_at(key) or key for key in found.files)
+        files = frozenset(self._disk.output_at(key) or key for key in found.files - found.globs)
         written, variables = frozenset(found.written), frozenset(found.variables)
         globs, runs, appended = frozenset(found.globs), frozenset(found.runs), frozenset(found.appended)
         return Named(

@@ -17,10 +17,9 @@ from typing import Any
 
 from pwflow.model.resources import Request
 from pwflow.scheduler.hosts import HostSet
-from pwflow.scheduler.messages import HostId, Prospect
+from pwflow.scheduler.messages import AddPool, HostId, Prospect
 from pwflow.scheduler.placement import Placement
 from pwflow.scheduler.provisioning_messages import (
-    AddPool,
     CancelJob,
     GiveBackHost,
     JobFailed,

@@ -199,6 +199,18 @@ class Unexpect(NamedTuple):
     prospect: Prospect
 
 
+class AddPool(NamedTuple):
+    """A prospect's hosts come from batch jobs. A task asks the first pool that was added and that fits it."""
+
+    prospect: Prospect
+    max_jobs: int
+    nodes: int
+    idle: float
+    has_gpus: bool
+    first_pause: float
+    """The wait after a first failure. It doubles with each further failure."""
+
+
 class HostAdded(NamedTuple):
     """A login to a new host has begun, so HostUp or HostLost follows."""
 
@@ -265,7 +277,7 @@ class Tick(NamedTuple):
 
 
 TaskEvent = Planned | UpToDate | MustRun | Grew | CheckFailed | Unwanted | Moved | Partitioned | FilesLost
-HostEvent = Expect | Unexpect | HostAdded | HostUp | Rescheduled | SoftwarePending | Drain | HostLost
+HostEvent = Expect | Unexpect | AddPool | HostAdded | HostUp | Rescheduled | SoftwarePending | Drain | HostLost
 AttemptEvent = Ended | Finished | Returned | Visible
 Event = Union[TaskEvent, HostEvent, AttemptEvent, Stop, Tick, "ScalingEvent", "BuildEvent"]
 

@@ -8,24 +8,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from pwflow.scheduler.messages import Prospect
-
 # Batch jobs: see `autoscaling.py`
 
 JobPhase = Literal["queued", "stuck", "running", "suspended", "unlisted", "cancelled", "ended"]
 """A stuck job is queued but will never start. An unlisted one is unknown to the status command, or that has failed."""
-
-
-class AddPool(NamedTuple):
-    """Pools are added in the order of preference: a task asks the first pool that fits it."""
-
-    prospect: Prospect
-    max_jobs: int
-    nodes: int
-    idle: float
-    has_gpus: bool
-    first_pause: float
-    """The wait after a first failure. It doubles with each further failure."""
 
 
 class ReviewPools(NamedTuple):
@@ -85,9 +71,7 @@ class OwnJobTimed(NamedTuple):
     """How long a task could run in a new job like it."""
 
 
-ScalingEvent = (
-    AddPool | ReviewPools | OwnJobTimed | JobQueued | JobPolled | JobFailed | JobStarted | JobHostUp | JobHostGone
-)
+ScalingEvent = ReviewPools | OwnJobTimed | JobQueued | JobPolled | JobFailed | JobStarted | JobHostUp | JobHostGone
 
 
 class SubmitJob(NamedTuple):

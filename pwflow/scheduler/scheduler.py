@@ -168,7 +168,7 @@ class Scheduler:
         """Autoscaling and the planning of builds are loaded at their first event, since most runs need neither."""
         from pwflow.scheduler.provisioning_messages import ScalingEvent
 
-        if isinstance(event, ScalingEvent):
+        if isinstance(event, m.AddPool | ScalingEvent):
             from pwflow.scheduler.autoscaling import Autoscaling
 
             self._autoscaling = Autoscaling(self._actions, self.hosts.by_id.__getitem__, self.demand, self.idle_hosts)

@@ -14,7 +14,7 @@ def with_pools(*pools, tasks=1, max_jobs=4):
     run = Driver()
     run.tasks("t", tasks)
     run.feed(m.Planned([], [], more=True), *map(m.Expect, pools))
-    run.feed(*(p.AddPool(pool, max_jobs, 1, IDLE, bool(pool.gpus), first_pause=5) for pool in pools))
+    run.feed(*(m.AddPool(pool, max_jobs, 1, IDLE, bool(pool.gpus), first_pause=5) for pool in pools))
     run.feed(m.Planned(run.specs, range(tasks), more=True))
     return run
 

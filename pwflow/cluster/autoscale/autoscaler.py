@@ -77,7 +77,7 @@ class Autoscaler:
             self._prospects[name] = prospect
             self._post(m.Expect(prospect))
             first_pause = self._settings.heartbeat / 3
-            self._post(scaling.AddPool(prospect, pool.max_jobs, pool.nodes, pool.idle, shape.gpus != 0, first_pause))
+            self._post(m.AddPool(prospect, pool.max_jobs, pool.nodes, pool.idle, shape.gpus != 0, first_pause))
         registry.on_up.append(self._on_host_up)
         registry.on_gone.append(self._on_host_gone)
         self._loop.call_later(_REVIEW_INTERVAL, self._review)

@@ -2,9 +2,9 @@
 
     python -m benchmarks.locality FOLDER [--match 'montage*'] [--hosts 8] [--cores 4 48] [--bandwidth 125] [--copies]
 
-FOLDER holds traces in WfFormat 1.5, such as those of the WfInstances project. The real scheduler, partitioner and tally of
-bytes run on a pretend clock, so the figures are the same on any machine. A file lies on the host that wrote it, and
-reading makes no copy unless --copies is given.
+FOLDER holds traces in WfFormat 1.5, such as those of the WfInstances project. The real scheduler, partitioner and tally
+of bytes run on a simulated clock, so the figures are the same on any machine. A file lies on the host that wrote it,
+and reading makes no copy unless --copies is given.
 A task takes its traced time, plus its remote intermediate bytes over the bandwidth.
 """
 
@@ -17,9 +17,10 @@ from pathlib import Path
 
 from pwflow.errors import PwflowError
 from pwflow.scheduler.messages import Policy
-from pwflow.simulate.scenario import Scenario, Workload, read_cluster
+from pwflow.simulate.scenario import Scenario, read_cluster
 from pwflow.simulate.simulator import Metrics, Simulator
 from pwflow.simulate.sources import read_trace
+from pwflow.simulate.workload import Workload
 
 MODES = ("--no-affinity", "affinity", "--partition", "--partition --no-steal")
 

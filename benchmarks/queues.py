@@ -2,8 +2,8 @@
 
     python -m benchmarks.queues FOLDER [--host-cores N]
 
-FOLDER holds traces in WfFormat 1.5. The real scheduler runs on a pretend clock, so the figures are the same on any machine.
-The cores are on one host, or on hosts of N each with affinity on. Reading costs nothing.
+FOLDER holds traces in WfFormat 1.5. The real scheduler runs on a simulated clock, so the figures are the same on any
+machine. The cores are on one host, or on hosts of N each with affinity on. Reading costs nothing.
 """
 
 from __future__ import annotations
@@ -16,9 +16,10 @@ from statistics import fmean
 
 from pwflow.errors import PwflowError
 from pwflow.scheduler.messages import Policy
-from pwflow.simulate.scenario import Scenario, SimulatedTask, read_cluster
+from pwflow.simulate.scenario import Scenario, read_cluster
 from pwflow.simulate.simulator import Simulator
 from pwflow.simulate.sources import read_trace
+from pwflow.simulate.workload import SimulatedTask
 
 CORES = (16, 64, 256)
 QUEUES = ("critical", "fifo", "lifo")

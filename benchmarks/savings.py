@@ -11,8 +11,9 @@ from statistics import quantiles
 
 from pwflow.config.copy_table import CopyIfSmall, CopyTable
 from pwflow.scheduler.messages import Policy, Saving, Start
-from pwflow.simulate.scenario import Scenario, SimulatedTask, Workload, read_cluster, read_slowdown
+from pwflow.simulate.scenario import Scenario, read_cluster, read_slowdown
 from pwflow.simulate.simulator import Simulator
+from pwflow.simulate.workload import SimulatedTask, Workload
 
 POLICIES = {"late": None, "small": CopyIfSmall(1000), "learned": CopyTable((0, 0.8), (0,), ((2,), (1,)))}
 PARETO, SLOW_HOST, JITTER = "pareto:1,3", "hosts:1,10", "uniform:1,1.01"

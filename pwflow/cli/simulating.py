@@ -17,8 +17,8 @@ from pwflow.config.units import count, parse_size
 from pwflow.errors import PwflowError
 from pwflow.simulate import comparison, scenario
 from pwflow.simulate.comparison import Case, compare
-from pwflow.simulate.scenario import Workload, parts_of
 from pwflow.simulate.sources import PastRun, read_trace, read_workflow
+from pwflow.simulate.workload import Workload, parts_of
 from pwflow.state.runs import choose_run
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Simulates each scenario under each seed, on all cores."""
+"""Compares scenarios: simulates each under each seed, on all cores, and shows the results as a table, JSON or plots."""
 
 from __future__ import annotations
 
@@ -16,17 +16,24 @@ from typing import NamedTuple
 from pwflow.config.units import show_duration
 from pwflow.errors import PwflowError
 from pwflow.remote.machine import is_nested, usable_cores
-from pwflow.simulate.scenario import Scenario, Workload
+from pwflow.simulate.scenario import Scenario
 from pwflow.simulate.simulator import Metrics, Simulator
+from pwflow.simulate.workload import Workload
+
+_BAR = 12
+_HEADINGS = ("cluster", "load", "policy", "makespan", "+-", "/bound", "use", "slowdown", "+-", "")
+_TEXT_COLUMNS = 3
 
 
 class Case(NamedTuple):
+    """A scenario, with its cluster and policy as the user named them."""
+
     cluster: str
     policy: str
     scenario: Scenario
 
 
-class Finding(NamedTuple):
+class CaseResult(NamedTuple):
     case: Case
     outcomes: list[Metrics]
 
@@ -43,11 +50,11 @@ class Finding(NamedTuple):
         return stdev(float(getattr(outcome, field)) for outcome in self.outcomes) if self.outcomes[1:] else 0.0
 
 
-def compare(workload: Workload, cases: Sequence[Case], seeds: range) -> list[Finding]:
+def compare(workload: Workload, cases: Sequence[Case], seeds: range) -> list[CaseResult]:
     jobs = list(product(cases, seeds))
     processes = min(len(jobs), int(os.environ["PWFLOW_CORES"]) if is_nested() else usable_cores())
     outcomes = _in_parallel(workload, jobs, processes) if processes > 1 else [_simulate(workload, *job) for job in jobs]
-    return [Finding(case, outcomes[n * len(seeds) : (n + 1) * len(seeds)]) for n, case in enumerate(cases)]
+    return [CaseResult(case, outcomes[n * len(seeds) : (n + 1) * len(seeds)]) for n, case in enumerate(cases)]
 
 
 def _simulate(workload: Workload, case: Case, seed: int) -> Metrics:
@@ -58,7 +65,7 @@ def _simulate(workload: Workload, case: Case, seed: int) -> Metrics:
 
 
 def _in_parallel(workload: Workload, jobs: list[tuple[Case, int]], processes: int) -> list[Metrics]:
-    """Forked, since a workload may be large and need not pickle. A Pool would wait for ever for one that is killed."""
+    """The processes are forked, since a workload need not pickle. A Pool would hang if one of them were killed."""
     context = multiprocessing.get_context("fork")
     children, readers = [], []
     try:
@@ -77,8 +84,8 @@ def _in_parallel(workload: Workload, jobs: list[tuple[Case, int]], processes: in
 
 
 def _serve(workload: Workload, jobs: list[tuple[Case, int]], readers: list[Connection], writer: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # or this does, if the parent was killed
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # or a broken pipe does, if the parent was killed
     for reader in readers:
         reader.close()
     try:
@@ -98,44 +105,39 @@ def _receive(reader: Connection) -> Metrics:
     return answer
 
 
-# A comparison as a table, as JSON and as a page of plots.
+def _load(result: CaseResult) -> str:
+    return f"{result.case.scenario.load:g}" if result.case.scenario.load else ""
 
 
-_BAR = 12
-_HEADINGS = ("cluster", "load", "policy", "makespan", "+-", "/bound", "use", "slowdown", "+-", "")
-_WORDS = 3
-
-
-def _load(finding: Finding) -> str:
-    return f"{finding.case.scenario.load:g}" if finding.case.scenario.load else ""
-
-
-def _figure_that_counts(findings: Sequence[Finding]) -> str:
+def _figure_that_counts(results: Sequence[CaseResult]) -> str:
     """With arrivals, the makespan is mostly the time until the last of them."""
-    return "slowdown" if findings[0].case.scenario.load else "makespan"
+    return "slowdown" if results[0].case.scenario.load else "makespan"
 
 
-def to_table(findings: Sequence[Finding]) -> str:
+def to_table(results: Sequence[CaseResult]) -> str:
     """The bars are of the makespan, or with arrivals of the mean slowdown."""
-    values = [getattr(finding.mean, _figure_that_counts(findings)) for finding in findings]
+    values = [getattr(result.mean, _figure_that_counts(results)) for result in results]
     rows: list[tuple[str, ...]] = [_HEADINGS]
-    for finding, value in zip(findings, values, strict=True):
-        mean = finding.mean
+    for result, value in zip(results, values, strict=True):
+        mean = result.mean
         rows.append(
             (
-                finding.case.cluster,
-                _load(finding),
-                finding.case.policy,
+                result.case.cluster,
+                _load(result),
+                result.case.policy,
                 _seconds(mean.makespan),
-                _seconds(finding.spread("makespan")) if finding.outcomes[1:] else "",
-                f"{finding.ratio:.2f}",
+                _seconds(result.spread("makespan")) if result.outcomes[1:] else "",
+                f"{result.ratio:.2f}",
                 f"{mean.use:.0%}",
                 *(f"{number:,.{2 if number < 100 else 0}f}" for number in (mean.slowdown, mean.slowdown_deviation)),
                 "#" * max(1, round(_BAR * value / max(values))),
             )
         )
     columns = [
-        [(str.rjust if _WORDS <= n < len(_HEADINGS) - 1 else str.ljust)(cell, max(map(len, cells))) for cell in cells]
+        [
+            (str.rjust if _TEXT_COLUMNS <= n < len(_HEADINGS) - 1 else str.ljust)(cell, max(map(len, cells)))
+            for cell in cells
+        ]
         for n, cells in enumerate(zip(*rows, strict=True))
         if any(cells[1:])
     ]
@@ -146,33 +148,33 @@ def _seconds(seconds: float) -> str:
     return f"{seconds:.3g}s" if seconds < 100 else show_duration(seconds)
 
 
-def to_json(findings: Sequence[Finding], seeds: range) -> str:
+def to_json(results: Sequence[CaseResult], seeds: range) -> str:
     return json.dumps(
         [
             {
-                "cluster": finding.case.cluster,
-                "cores": finding.case.scenario.cores,
-                "load": finding.case.scenario.load,
-                "policy": finding.case.policy,
-                **finding.mean._asdict(),
-                "ratio": finding.ratio,
-                "seeds": [{"seed": seed, **one._asdict()} for seed, one in zip(seeds, finding.outcomes, strict=True)],
+                "cluster": result.case.cluster,
+                "cores": result.case.scenario.cores,
+                "load": result.case.scenario.load,
+                "policy": result.case.policy,
+                **result.mean._asdict(),
+                "ratio": result.ratio,
+                "seeds": [{"seed": seed, **one._asdict()} for seed, one in zip(seeds, result.outcomes, strict=True)],
             }
-            for finding in findings
+            for result in results
         ]
     )
 
 
-def to_page(findings: Sequence[Finding], title: str) -> str:
-    """One file that works offline. Each policy has a line over the clusters or loads, with the spread of its seeds."""
+def to_page(results: Sequence[CaseResult], title: str) -> str:
+    """A page that works offline. Each policy has a line over the clusters or loads, with the spread of its seeds."""
     from plotly.colors import qualitative
     from plotly.graph_objects import Scatter
     from plotly.subplots import make_subplots
 
     panels = {"makespan": "Makespan, seconds", "use": "Share of cores in use", "slowdown": "Mean slowdown of tasks"}
     figure = make_subplots(cols=len(panels), subplot_titles=list(panels.values()))
-    for number, policy in enumerate(dict.fromkeys(finding.case.policy for finding in findings)):
-        own = [finding for finding in findings if finding.case.policy == policy]
+    for number, policy in enumerate(dict.fromkeys(result.case.policy for result in results)):
+        own = [result for result in results if result.case.policy == policy]
         for column, field in enumerate(panels, 1):
             line = Scatter(
                 x=[escape(f"{each.case.cluster} at {_load(each)}".removesuffix(" at ")) for each in own],

@@ -1,10 +1,9 @@
-"""The conditions of one simulation, and the options that name them. Mistakes raise ValueError."""
+"""The conditions of one simulation, the options that name them, and its random draws. Bad options raise ValueError."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Hashable, Sequence
 from random import Random
 from statistics import fmean
 from typing import NamedTuple
@@ -15,17 +14,17 @@ from pwflow.config.copy_table import MOST_COPIES
 from pwflow.config.settings import CHOICES, Settings, convert_setting, whole_number
 from pwflow.config.units import parse_size
 from pwflow.master.policy import policy_of
-from pwflow.model.frontend import Read
-from pwflow.model.resources import CORE, Request
 from pwflow.scheduler.messages import Policy
+from pwflow.simulate.workload import Workload, demands_of, parts_of
 
 _MOST_HOSTS = 100_000
 _MOST_SEEDS = 100_000
+_SAMPLE = 20_000
 _FORMS = {"pareto": "MIN,SHAPE", "lognormal": "SIGMA", "uniform": "LOW,HIGH", "hosts": "N,FACTOR"}
 
 
 class Slowdown(NamedTuple):
-    """What each attempt's time is multiplied by. With `hosts`, that goes by where it runs and not by chance."""
+    """What each attempt's time is multiplied by. With `hosts`, the factor goes by the host and not by chance."""
 
     kind: str = "uniform"
     first: float = 1.0
@@ -53,10 +52,10 @@ class Scenario(NamedTuple):
     failure_rate: float = 0.0
     slowdown: Slowdown = Slowdown()
     load: float | None = None
-    """Of the arrivals, if the tasks are not all there at the start."""
+    """The share of the cores that arriving tasks would keep busy, or None if all tasks are there at the start."""
     partition: bool = False
     keeps_copies: bool = False
-    """A host keeps what it has read, as under staged storage."""
+    """True if a host keeps what it has read, as under staged storage."""
     knows_times: bool = True
 
     @property
@@ -108,7 +107,7 @@ def read_seeds(text: str) -> range:
 
 
 def read_policy(text: str, settings: Settings) -> Policy:
-    """A queue, a speculation, or both with `+` between them. What it leaves out is as in the settings."""
+    """Read a queue, a kind of speculation, or both joined by `+`. What is left out is as in the settings."""
     queue, speculate = settings.queue, settings.speculate
     for part in filter(None, text.split("+", 1)):
         if part.lower() in CHOICES["queue"]:
@@ -122,98 +121,9 @@ def read_policy(text: str, settings: Settings) -> Policy:
     return policy_of(settings._replace(queue=queue, speculate=speculate))
 
 
-# What is simulated, whichever source it is from, and the least time that it could take.
-
-
-class SimulatedTask(NamedTuple):
-    name: str
-    family: Hashable
-    seconds: float
-    """0 for one that only stands for its inputs."""
-    needs: Sequence[int]
-    """Positions of earlier tasks."""
-    reads: Sequence[Read] = ()
-    makes: Sequence[tuple[str, int]] = ()
-    request: Request = Request()
-    may_copy: bool = True
-    temp: bool = False
-    priority: float = 0
-    steal: bool = True
-
-
-class Overheads(NamedTuple):
-    start: float = 0.0
-    """Before the first task."""
-    task: float = 0.0
-    """For which each attempt holds its cores beyond its own time."""
-
-
-class Workload(NamedTuple):
-    origin: str
-    tasks: list[SimulatedTask]
-    hosts: tuple[HostSpec, ...] = ()
-    """Those that it ran on, or would."""
-    overheads: Overheads = Overheads()
-
-
-def _cores_of(request: Request, smallest_host: int) -> float:
-    """On all its hosts, at the least."""
-    shares = [request.share(0), *[request.share(1)] * (request.nodes - 1)] if request.nodes > 1 else [request]
-    whole = smallest_host * CORE
-    return sum(whole if s.exclusive else s.cores if s.cores > 0 else max(CORE, whole + s.cores) for s in shares) / CORE
-
-
-def demands_of(tasks: Sequence[SimulatedTask], seconds: Sequence[float], hosts: Sequence[HostSpec]) -> list[float]:
-    """Each task's core seconds."""
-    smallest = min(host.cores or 1 for host in hosts)
-    cores = {request: _cores_of(request, smallest) for request in {task.request for task in tasks}}
-    return [cores[task.request] * its for task, its in zip(tasks, seconds, strict=True)]
-
-
-def earliest_ends(tasks: Sequence[SimulatedTask], seconds: Sequence[float], arrivals: Sequence[float]) -> list[float]:
-    """On a cluster with no limits."""
-    ends: list[float] = []
-    for number, task in enumerate(tasks):
-        ready = max(map(ends.__getitem__, task.needs), default=arrivals[number])
-        ends.append(ready + seconds[number])
-    return ends
-
-
-def parts_of(tasks: Sequence[SimulatedTask]) -> list[list[int]]:
-    """The sets of tasks that have nothing to do with each other, in order."""
-    leaders = list(range(len(tasks)))
-
-    def leader(number: int) -> int:
-        while leaders[number] != number:
-            leaders[number] = number = leaders[leaders[number]]
-        return number
-
-    for number, task in enumerate(tasks):
-        for need in task.needs:
-            leaders[leader(need)] = leader(number)
-    parts: dict[int, list[int]] = {}
-    for number in range(len(tasks)):
-        parts.setdefault(leader(number), []).append(number)
-    return list(parts.values())
-
-
-def without_last_groups(tasks: list[SimulatedTask]) -> list[SimulatedTask]:
-    """Targets such as `default`, which no work waits for, would join parts that are otherwise independent."""
-    kept: set[int] = set()
-    for number in reversed(range(len(tasks))):
-        if tasks[number].seconds or number in kept:
-            kept.update((number, *tasks[number].needs))
-    positions = {number: position for position, number in enumerate(sorted(kept))}
-    return [tasks[number]._replace(needs=[positions[need] for need in tasks[number].needs]) for number in positions]
-
-
-# All that a seed decides. It does not depend on the policy, so policies meet the same luck and can be compared.
-
-
-_SAMPLE = 20_000
-
-
 class Chance:
+    """All that a seed decides. It does not depend on the policy, so policies meet the same luck and can be compared."""
+
     def __init__(self, workload: Workload, scenario: Scenario, seed: int) -> None:
         self._workload = workload
         self._scenario = scenario
@@ -232,6 +142,7 @@ class Chance:
         return self._rounds[attempt][task]
 
     def best_luck(self, task: int) -> float:
+        """The least slowdown among a task's first attempt and all the copies that it could get."""
         return min(self.draw(task, attempt)[0] for attempt in range(1 + MOST_COPIES))
 
     def arrivals(self) -> list[tuple[float, list[int]]]:

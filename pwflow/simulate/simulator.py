@@ -15,7 +15,8 @@ from pwflow.model.frontend import RuleSpec, TaskId, TaskSpec
 from pwflow.model.resources import CORE, Request
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.scheduler import OVER, Scheduler
-from pwflow.simulate.scenario import Chance, Scenario, SimulatedTask, Workload, demands_of, earliest_ends
+from pwflow.simulate.scenario import Chance, Scenario
+from pwflow.simulate.workload import SimulatedTask, Workload, demands_of, earliest_ends
 
 _ENOUGH = 1 << 60
 _NO_HOLDINGS = Holdings({}, 0, False)

@@ -1,4 +1,4 @@
-"""What an earlier run's log says of its tasks, its hosts, and the time that went into neither."""
+"""Reads a workload from an earlier run's log, from a trace in WfFormat, or from the current workflow."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from pwflow.frontends.workflowfile.preview import Preview
 from pwflow.model.frontend import Read
 from pwflow.model.resources import CORE, Request
 from pwflow.remote.machine import usable_cores, usable_memory
-from pwflow.simulate.scenario import Overheads, SimulatedTask, Workload, without_last_groups
+from pwflow.simulate.workload import Overheads, SimulatedTask, Workload, without_last_groups
 from pwflow.state.runs import LogReader, has_event, list_runs
 from pwflow.views.history import History
 from pwflow.views.tally import inputs_first
@@ -33,9 +33,12 @@ if TYPE_CHECKING:
     from pwflow.state.events import LogEvent
 
 _LEAST_SECONDS = 1e-4
+_LARGEST_AMOUNT = 1e18
 
 
 class PastRun(History):
+    """What an earlier run's log says of its tasks, its hosts, and the time that went into overheads."""
+
     def __init__(self, run: str) -> None:
         super().__init__(run)
         self._held = 0.0
@@ -51,7 +54,7 @@ class PastRun(History):
 
     @property
     def overheads(self) -> Overheads:
-        """A run's own clock starts before its log does."""
+        """The start includes the time before the run's log began."""
         done = sum(attempt.cause == "ok" for attempt in self.attempts.values())
         if not done:
             return Overheads()
@@ -67,7 +70,7 @@ class PastRun(History):
         return tuple(HostSpec(host.name, host.cores, host.mem or None) for host in hosts)
 
     def workload(self) -> Workload:
-        """Of the tasks that succeeded. The log does not say which are atomic, so any may be copied."""
+        """The tasks that succeeded. The log does not say which are atomic, so any may be copied."""
         done = {attempt.node: attempt for attempt in self.attempts.values() if attempt.cause == "ok"}
         if not done:
             raise PwflowError(f"no task of run {self.run} has succeeded, so there is nothing to simulate")
@@ -89,13 +92,8 @@ class PastRun(History):
         return Workload(f"run {self.run}", without_last_groups(tasks), self.cluster, self.overheads)
 
 
-# Reads a trace in WfCommons' WfFormat, from version 1.5 on.
-
-
-_MOST = 1e18
-
-
 def read_trace(path: str) -> Workload:
+    """Read a trace in WfCommons' WfFormat, from version 1.5 on."""
     try:
         with open(path, "rb") as file:
             document = json.load(file)
@@ -114,7 +112,7 @@ def read_trace(path: str) -> Workload:
 
 
 class _Entry:
-    """An object of the trace. It raises ValueError, with the field and whose it is."""
+    """A JSON object of the trace. Its methods raise a ValueError that names the bad field and its owner."""
 
     def __init__(self, fields: object, name: str) -> None:
         if not isinstance(fields, dict):
@@ -143,7 +141,7 @@ class _Entry:
     def amount(self, key: str, default: float | None = None) -> float:
         value = self._get(key, str | int | float, default)
         with suppress(ValueError, OverflowError):
-            if 0 <= float(value) < _MOST:
+            if 0 <= float(value) < _LARGEST_AMOUNT:
                 return float(value)
         raise self._wrong(key, value)
 
@@ -212,11 +210,8 @@ def _tasks(specification: _Entry, runs: dict[str, _Entry]) -> list[SimulatedTask
     return tasks
 
 
-# The tasks of the current workflow that would run, with their declared or recorded times.
-
-
 def read_workflow(loaded: LoadedWorkflow, preview: Preview, warn: Callable[[str], object]) -> Workload:
-    """If none would run, all of them."""
+    """The tasks that would run, or all if none would, with their declared or recorded times."""
     plan, durations = loaded.plan, Durations(loaded)
     due = {task for task, _ in preview.steps() if task.has_action and task not in preview.unknown}
     order, origin = preview.order, "this workflow"
@@ -273,7 +268,7 @@ def _task(loaded: LoadedWorkflow, planned: Planned, durations: Durations, sizes:
 
 
 def _hosts(settings: Settings, seen: tuple[HostSpec, ...]) -> tuple[HostSpec, ...]:
-    """What the hosts file leaves out is as the last run found it. None, if that does not tell."""
+    """The hosts file's hosts, with missing sizes as the last run found them. Empty if some cores stay unknown."""
     cluster, found = cluster_for(settings), {spec.name: spec for spec in seen}
     hosts = []
     for spec in cluster.hosts:

@@ -16,8 +16,9 @@ from random import Random
 from pwflow.config.copy_table import MOST_COPIES, CopyTable
 from pwflow.model.frontend import TaskId
 from pwflow.scheduler.messages import Start
-from pwflow.simulate.scenario import Scenario, Workload, demands_of
+from pwflow.simulate.scenario import Scenario
 from pwflow.simulate.simulator import Simulator
+from pwflow.simulate.workload import Workload, demands_of
 
 Cell = tuple[int, int]
 
@@ -31,7 +32,7 @@ _ACTIONS = range(MOST_COPIES + 1)
 
 
 def train(workload: Workload, scenarios: Sequence[Scenario], episodes: int) -> CopyTable:
-    """Its seeds are negative, which those of no comparison can be."""
+    """Training uses negative seeds, so no comparison is run on the luck that the table was learned from."""
     tasks = [task for task in workload.tasks if task.seconds]
     demands = sorted(demands_of(tasks, [task.seconds for task in tasks], scenarios[0].hosts))
     edges = {0.0, *(float(f"{demands[int(share * len(demands))]:.3g}") for share in _QUANTILES)}
@@ -45,6 +46,8 @@ def train(workload: Workload, scenarios: Sequence[Scenario], episodes: int) -> C
 
 
 class _Learner:
+    """A copy policy that sometimes explores, and learns the cost of each number of copies in each cell."""
+
     def __init__(self, grid: CopyTable) -> None:
         self._grid = grid
         self._random = Random(0)
@@ -52,7 +55,7 @@ class _Learner:
         self._tries: Counter[tuple[Cell, int]] = Counter()
         self._mean_cost, self._costs = 0.0, 0
         self._own_costs: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0])
-        """By the number of copies that did start: their sum and count."""
+        """The sum and count of the tasks' own costs, by the number of copies that did start."""
         self.begin_episode(0.0)
 
     def begin_episode(self, exploration: float) -> None:
@@ -71,7 +74,7 @@ class _Learner:
         return action
 
     def _best(self, cell: Cell) -> int:
-        """Where too little is known, none."""
+        """The cheapest number of copies, or 0 where too little is known."""
         known = [action for action in _ACTIONS if self._tries[cell, action] >= _LEAST_TRIES]
         return min(known, key=lambda action: self._values[cell, action]) if 0 in known else 0
 
@@ -88,7 +91,7 @@ class _Learner:
         key, following = (self._cells[position], action), self._cells[min(position + 1, len(self._cells) - 1)]
         self._costs += 1
         self._tries[key] += 1
-        # Less the mean, values stay near their start, and those of rare actions are not flattered.
+        # With the mean cost taken off, values stay near their start, and those of rare actions are not flattered.
         self._mean_cost += (cost - self._mean_cost) / self._costs
         target = cost - self._mean_cost + _DISCOUNT * self._values[following, self._best(following)]
         self._values[key] += max(1 / self._tries[key], _LEAST_STEP) * (target - self._values[key])
@@ -99,6 +102,8 @@ class _Learner:
 
 
 class _Episode(Simulator):
+    """A simulated run that tells the learner what each of its decisions has cost."""
+
     def __init__(self, workload: Workload, scenario: Scenario, seed: int, learner: _Learner) -> None:
         super().__init__(workload, scenario, seed)
         self._learner = learner
@@ -109,7 +114,7 @@ class _Episode(Simulator):
         self._scarcity = 0.0
         """What a second of a core would have been worth to the last task that decided on copies."""
         self._price = 0.0
-        """Of one core, from the start until now."""
+        """The price of holding one core from the start until now."""
         self._copies: Counter[int] = Counter()
         self._price_at_start: dict[int, float] = {}
         self._charges: defaultdict[int, float] = defaultdict(float)

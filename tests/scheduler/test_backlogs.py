@@ -81,6 +81,15 @@ def test_a_chain_is_sent_ahead_although_another_task_reads_every_link():
     assert run.order == ["t0", "t1", "t2", "t3", "t4", "all"]
 
 
+def test_no_chain_is_sent_ahead_when_its_inputs_would_have_to_be_staged():
+    run = Driver(1, lookahead=True)
+    link = run.task("t0", seconds=SHORT)
+    for index in range(1, 5):
+        link = run.task(f"t{index}", link, seconds=SHORT, sure_request=asks())
+    run.run()
+    assert (len(run.order), sent_ahead(run.actions)) == (5, [])
+
+
 def test_an_attempt_ends_before_its_follower_begins():
     assert [type(action) for action in chain_sent_ahead().end("t1")] == [m.Accept, m.Began]
 

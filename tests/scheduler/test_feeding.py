@@ -2,7 +2,7 @@
 
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.scheduler import OVER, WORKING
-from tests.scheduler.driver import Driver
+from tests.scheduler.driver import Driver, asks
 
 
 def test_the_run_stays_open_while_more_is_to_come():
@@ -13,6 +13,30 @@ def test_the_run_stays_open_while_more_is_to_come():
     assert run.scheduler.state == WORKING
     run.feed(m.Planned([], []))
     assert run.scheduler.state == OVER
+
+
+def test_a_batch_of_events_leads_to_the_same_actions_as_one_at_a_time():
+    actions = []
+    for is_batched in False, True:
+        run = Driver(3, on_failure="kill")
+        run.task("reader", *run.tasks("t", 3))
+        run.start()
+        ends = [m.Ended(run.running[name].id, how, 1.0) for name, how in (("t0", "failed"), ("t1", "cancelled"))]
+        batches = [ends] if is_batched else [[end] for end in ends]
+        actions.append([action for batch in batches for action in run.scheduler.handle(*batch)])
+    assert actions[0] == actions[1]
+    assert [action.start.task.name for action in actions[1] if isinstance(action, m.Cancel)] == ["t2", "t1"]
+
+
+def test_no_action_holds_an_object_of_the_schedulers():
+    def leaves(value):
+        return [leaf for part in value for leaf in leaves(part)] if isinstance(value, tuple) else [value]
+
+    run = Driver((2, 8, 1), 2, retries=1)
+    run.task("gang", run.task("temp", temp=True, request=asks(gpus=1)), request=asks(nodes=2))
+    run.run(lambda start: "failed" if start.number == 1 and not start.gang else "ok")
+    assert {type(action) for action in run.actions} >= {m.Check, m.Start, m.Reject, m.Accept, m.Delete, m.Connect}
+    assert {type(leaf) for leaf in leaves(tuple(run.actions))} <= {int, float, bool, str, type(None)}
 
 
 def test_unwanted_tasks_are_abandoned_without_a_failure_or_a_retry():

@@ -149,7 +149,7 @@ class Scheduler:
         return self._speculation.savings.estimate() if self._speculation else None
 
     def demand(self, prospect: m.Prospect, unless: Sequence[m.Prospect] = ()) -> int:
-        """How many more of a prospect's hosts the ready tasks could use. Tasks that fit one of `unless` do not count."""
+        """How many more of a prospect's hosts the ready tasks could use, but for tasks that fit one of `unless`."""
         from pwflow.scheduler.autoscaling import hosts_wanted
 
         expected, others = self.hosts.stand_in(prospect), [*map(self.hosts.stand_in, unless)]
@@ -371,7 +371,10 @@ class Scheduler:
         task, host = attempt.task, attempt.host
         self._has_progressed = True
         self._actions.append(m.Accept(attempt.start, attempt.copies.saved if attempt.copies else 0.0))
-        self._remove(attempt) if attempt.gang else self.accounting.remove(attempt)
+        if attempt.gang:
+            self._remove(attempt)
+        else:
+            self.accounting.remove(attempt)
         self.placement.observe(task, seconds)
         if self._speculation and task.may_copy:
             self._speculation.succeeded(attempt, seconds)

@@ -138,9 +138,8 @@ class Unfinished(NamedTuple):
         return self.state != "cleared"
 
 
-def lasting_id(run: str, attempt_id: int) -> str:
-    """An attempt's id among those of all runs. The two parts lead to its events in the run logs."""
-    return f"{run}.{attempt_id}"
+lasting_id = "{}.{}".format
+"""From a run's id and an attempt's id in that run's log, makes an id that no attempt of any run shares."""
 
 
 def digest_versions(outputs: list[Output]) -> str:

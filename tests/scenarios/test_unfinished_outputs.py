@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from pwflow.state.journal import Journal
+from pwflow.state.records import Records
 from tests.scenarios.harm import WHOLE, await_writer, kill_together, slow_workflow, stale_folders, writers
 from tests.testbed.waiting import wait_for
 
@@ -99,3 +100,11 @@ def test_outputs_that_were_not_yet_synced_are_checked_by_their_content(project):
     project.write("go")
     assert project.run().ran == ["lost", "out"]
     assert (project.read("lost"), Journal(journal).unsynced) == ("text\n", [])
+
+
+def test_a_start_record_names_its_attempt_in_the_run_logs(project):
+    project.workflow('file("out", run="exit 1")')
+    for _ in range(2):
+        [started] = project.run(status=2).events("attempt_started")
+        [record] = Records(Journal(str(project / ".pwflow/journal"))).all_unfinished()
+        assert record.attempts == [f"{max(project.path.glob('.pwflow/runs/*.jsonl')).stem}.{started['id']}"]

@@ -373,7 +373,8 @@ class RecordedAttempt:
     def _record_start(self, run: str) -> None:
         task, grant, policy = self.task, self.grant, self.work["outputs"]
         records, freshness = self._loaded.records, self._loaded.freshness
-        if len(task.makes) > 1 or records.knows(task.name):
+        name = task.name
+        if name in records.done or name in records.started or name in records.aliases or len(task.makes) > 1:
             self._record, self._earlier = records.success(task.makes), records.unfinished(task.makes)
         record, earlier = self._record, self._earlier
         if task.reads or task.declaration not in freshness.mentions.plain_rules:

@@ -1,1 +1,1 @@
-"""Where files are stored, and how they get to the hosts that need them."""
+"""Where files are, and the moving of them: storages, transfers, partitions and object stores."""

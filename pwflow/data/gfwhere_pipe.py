@@ -14,7 +14,7 @@ _LIBRARY = "libgfarm.so.1"
 
 
 class Gfarm:
-    """Raises OSError."""
+    """A session with Gfarm's client library. Creating one may raise OSError."""
 
     def __init__(self) -> None:
         try:
@@ -26,7 +26,7 @@ class Gfarm:
             raise OSError(f"cannot reach Gfarm: {library.gfarm_error_string(error).decode()}")
 
     def hosts(self, url: bytes) -> list[bytes] | None:
-        """Those that are up and hold a whole replica. None for a directory, or a file that is not there."""
+        """Returns the hosts that are up and hold a whole replica, or None for a directory or a missing file."""
         library, replicas = self._library, ctypes.c_void_p()
         if library.gfs_replica_info_by_name(url, 0, ctypes.byref(replicas)):
             return None

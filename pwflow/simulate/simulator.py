@@ -9,7 +9,7 @@ from math import inf
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from pwflow.data.nearness import Holdings, tally
+from pwflow.data.affinity import Holdings, tally
 from pwflow.errors import PwflowError
 from pwflow.model.frontend import RuleSpec, TaskId, TaskSpec
 from pwflow.model.resources import CORE, Request
@@ -96,8 +96,7 @@ class Simulator:
         return TaskSpec(number, task.name, rule, deps, seconds=seconds, temp=task.temp, wanted=task.temp)
 
     def _partition(self) -> dict[TaskId, m.HostId]:
-        from pwflow.data.metis import Metis
-        from pwflow.data.partitioning import partition
+        from pwflow.data.partitioning import Metis, partition
 
         sizes = [sum(size for _, size in task.makes) if self._scenario.knows_times else None for task in self.tasks]
         return partition(self._specs, sizes, [host.cores or 1 for host in self._scenario.hosts], Metis())

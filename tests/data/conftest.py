@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pwflow.data.metis import Metis
+from pwflow.data.partitioning import Metis
 from pwflow.errors import PwflowError
 from tests.project import Project
 from tests.testbed.netns import HEAD, namespace_hosts, need_namespaces

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pwflow.cluster.spec import Cluster
 from pwflow.config.settings import Settings
@@ -63,16 +63,7 @@ class _Dispatcher:
         self._progress = Progress(console, silent=True)
         self._front = front = MakeFrontEnd(folder)
         make_ignores_ctrl_c = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
-        emit: Any = self._emit
-        front.master = Master(
-            front,
-            cluster,
-            settings,
-            folder,
-            front,
-            lambda event, **rest: emit({"event": event, **rest}),
-            self._log.flush,
-        )
+        front.master = Master(front, cluster, settings, folder, front, self._emit, self._log.flush)
         if make_ignores_ctrl_c:  # a master catches it even then, and would stop the jobs of a make that goes on
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         self._make_pid = os.getppid()
@@ -86,22 +77,21 @@ class _Dispatcher:
         log.emit({"event": "planned", "to_check": 0, "hosts": self._hosts})
         self._front.listen(listener)
         try:
-            master.run()
-            if master.error:
-                raise master.error
+            if error := master.run().error:
+                raise error
         finally:
             outcome = self._front.close()
-            ran, failed = len(master.attempts.ran), master.failed
+            report = master.report()
             log.emit(
                 {
                     "event": "run_ended",
-                    "outcome": "interrupted" if master.interrupts.signal else outcome,
+                    "outcome": "interrupted" if report.signal else outcome,
                     "seconds": round(monotonic() - began, 3),
-                    "failed": failed,
+                    "failed": report.failed,
                     "optional_failed": [],
-                    "ran": ran,
+                    "ran": len(report.ran),
                     "up_to_date": 0,
-                    "not_run": max(0, master.log.total - ran - len(failed)),
+                    "not_run": max(0, report.due - len(report.ran) - len(report.failed)),
                 }
             )
             log.close()

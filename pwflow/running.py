@@ -1,4 +1,8 @@
-"""One run, from the lock to the summary. The command and `Workflow.run` both come through here."""
+"""One run of a Workflowfile, from the lock to the summary. The command and `Workflow.run` both come through here.
+
+A run with nothing to do never imports the master. If a file changes during a run and outdates results, another pass
+follows, with a lock, a console and a run log of its own.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.cluster.choice import cluster_for
 from pwflow.config.settings import Settings
@@ -22,12 +26,11 @@ from pwflow.views.console import Console, PlanningDisplay
 from pwflow.views.progress import Progress
 
 if TYPE_CHECKING:
-    from pwflow.state.events import Emit, LogEvent
     from pwflow.views.archive import Archiver
 
 
 class Result(NamedTuple):
-    """Tasks are named by their first output, or by their name."""
+    """What a run did. Tasks are named by their first output, or by their name."""
 
     ran: tuple[str, ...]
     """The tasks that ran and succeeded, in the order in which they ended."""
@@ -44,7 +47,179 @@ class RunFailed(PwflowError):
         self.result = result
 
 
+class Run:
+    """Make it before planning, so that mistakes in the settings show first. Then call `build` once."""
+
+    def __init__(
+        self, settings: Settings, confirm: Callable[[], bool] | None = None, owns_process: bool = False
+    ) -> None:
+        """`confirm` asks the user whether to go on with a costly redo."""
+        self._settings = settings
+        self._confirm = confirm
+        self._owns_process = owns_process
+        self._cluster = cluster_for(settings)
+        self._console = Console()
+        self._progress = Progress(self._console, settings.silent, live=owns_process)
+        self.planning = PlanningDisplay(self._console, settings.silent or not owns_process)
+        self._began = time.monotonic()
+        self._finished: set[Task] = set()
+        """The tasks that the master has run or found up to date."""
+        self._passes = Passes()
+        self._needs_another_pass = False
+        self._archiver: Archiver | None = None
+        if settings.archive:
+            from pwflow.views import archive
+
+            self._archiver = archive.Archiver(settings, self._say)
+        if settings.software_cache:
+            from pwflow.data.object_store import open_object_store
+
+            open_object_store(settings.software_cache, "software_cache")  # names a missing package before any work
+
+    def _say(self, text: str) -> None:
+        self._console.say("pwflow: " + text)
+
+    def build(self, plan: Plan, forcing: Forcing, parameters: Mapping[str, object]) -> Result:
+        """Call this right after planning, since that is when the sources were stamped."""
+        run, result = self, self._one_pass(plan, forcing, parameters)
+        while run._needs_another_pass:
+            run, plan = Run(self._settings, self._confirm, self._owns_process), plan.again()
+            run._passes = self._passes
+            earlier, result = result, run._one_pass(plan, Forcing(plan), parameters)
+            ran = tuple(dict.fromkeys(earlier.ran + result.ran))
+            result = result._replace(ran=ran, up_to_date=max(0, result.up_to_date + len(result.ran) - len(ran)))
+        return result
+
+    def _one_pass(self, plan: Plan, forcing: Forcing, parameters: Mapping[str, object]) -> Result:
+        patience = None
+        self.planning.stage("taking the folder's lock and reading the journal")
+        try:
+            with StateFolder(self._settings.heartbeat, self._say) as folder:
+                self._log = folder.open_log(self._settings.keep_runs)
+                self._log.secrets = lambda: secrets_of(plan)
+                self._log.listener = self._progress.show
+                try:
+                    with self._noted_for_archive(plan, parameters, folder.run):
+                        result = self._build(plan, forcing, folder)
+                finally:
+                    self._log.close()
+        except KeyboardInterrupt:
+            patience = 2.0
+            raise
+        finally:
+            self.planning.stop()
+            self._progress.close()
+            if self._archiver:
+                self._archiver.store()
+            self._console.close(patience)
+        self._console.check_output()
+        return result
+
+    @contextmanager
+    def _noted_for_archive(self, plan: Plan, parameters: Mapping[str, object], run: str) -> Iterator[None]:
+        if self._archiver is None:
+            yield
+            return
+        self._archiver.begin(run, plan, parameters)
+        outcome, error = "done", None
+        try:
+            yield
+        except BaseException as cause:
+            outcome, error = ("interrupted", None) if isinstance(cause, KeyboardInterrupt) else ("failed", cause)
+            raise
+        finally:
+            self._archiver.end(outcome, plan, parameters, _done_tasks(plan, self._finished), error)
+
+    def _note(self, text: str) -> None:
+        self._log.emit({"event": "note", "text": text})
+
+    def _build(self, plan: Plan, forcing: Forcing, folder: StateFolder) -> Result:
+        emit, targets = self._log.emit, [target.name for target in plan.targets[:100]]
+        arguments = [_without_password(word) for word in sys.argv[1:]] if self._owns_process else []
+        emit({"event": "run_started", "targets": targets, "arguments": arguments})
+        self._log.flush()
+        self.planning.stage("checking what is up to date", plan.tasks, "tasks")
+        with collector_paused():
+            warn = warning_once(lambda text: emit({"event": "warning", "text": text}))
+            loaded = LoadedWorkflow(plan, folder.records, self._settings, forcing, warn, self._passes)
+        loaded.recipes.save_versions()
+        self.planning.stop()
+        hosts = [host.name for host in self._cluster.hosts]
+        emit({"event": "planned", "to_check": len(loaded.unsettled), "hosts": hosts})
+        if not loaded.unsettled:
+            self._passes.delete_held_temps(folder.records)
+            return self._end(plan, Result((), 0), 0, "done")
+        if folder.records.done:
+            self._announce_redo(loaded)
+        return self._run_master(loaded, folder)
+
+    def _announce_redo(self, loaded: LoadedWorkflow) -> None:
+        from pwflow.frontends.workflowfile.preview import costly_redo
+
+        if redo := costly_redo(loaded):
+            tasks, seconds, example = redo
+            work = f"{show_duration(seconds)} of recorded work in {count(len(tasks), 'task')}"
+            self._note(f"about to redo {work}, only because an action or parameter changed ({example})")
+            if self._confirm and not self._settings.yes and not self._confirm():
+                raise PwflowError("nothing was run; -n lists the reasons, and -t accepts the existing outputs")
+
+    def _run_master(self, loaded: LoadedWorkflow, folder: StateFolder) -> Result:
+        from pwflow.frontends.workflowfile.building.frontend import WorkflowFrontEnd
+        from pwflow.master.master import Master
+
+        if self._owns_process:
+            gc.freeze()  # the graph holds no garbage, and the collector would walk all of it again and again
+            gc.set_threshold(50_000, 20, 100)
+            gc.enable()
+        self._console.detach()
+        self._progress.start_display(folder.run)
+        front, log = WorkflowFrontEnd(loaded, folder, self._note), self._log
+        master = Master(front, self._cluster, self._settings, folder, self._console, log.emit, log.flush, front)
+        try:
+            ran, failed, excused, due, is_lost, signal, error = master.run()
+        finally:
+            self._finished = {front.tasks[task] for task in master.done_tasks()}
+        loaded.recipes.save_versions()  # a later() may have brought more software
+        if not error:
+            try:
+                if reason := front.end_pass(_done_tasks(loaded.plan, self._finished), ran, not (signal or is_lost)):
+                    self._note(reason)
+                    self._needs_another_pass = True
+            except PwflowError as refusal:
+                error = refusal
+        if is_lost and not failed:  # through a later(), a target came to need what had failed as optional
+            failed, excused = excused, ()
+        outcome = "interrupted" if signal else "failed" if error or is_lost else "done"
+        result = self._end(loaded.plan, Result(tuple(ran), 0, tuple(failed), tuple(excused)), due, outcome)
+        if signal:
+            raise Interrupted(signal)
+        if error:
+            raise error
+        if is_lost:
+            raise RunFailed(result)
+        return result
+
+    def _end(self, plan: Plan, result: Result, due: int, outcome: str) -> Result:
+        """Log the summary, and return the result with its count of the tasks that were up to date."""
+        repeats = len(result.ran) - len(set(result.ran))  # of tasks whose files were lost, or needed once more
+        result = result._replace(up_to_date=max(0, plan.count_actions() - due + repeats))
+        self._log.emit(
+            {
+                "event": "run_ended",
+                "outcome": outcome,
+                "seconds": round(time.monotonic() - self._began, 3),
+                "ran": len(result.ran),
+                "up_to_date": result.up_to_date,
+                "not_run": max(0, due - len(result.ran) - len(result.failed) - len(result.optional_failed)),
+                "failed": result.failed,
+                "optional_failed": result.optional_failed,
+            }
+        )
+        return result
+
+
 def warning_once(show: Callable[[str], object]) -> Warn:
+    """A function that shows each warning only the first time."""
     shown: set[object] = set()
 
     def warn(message: str, place: Place | None) -> None:
@@ -78,171 +253,3 @@ def _without_password(word: str) -> str:
 def _done_tasks(plan: Plan, checked: set[Task]) -> list[Task]:
     """The file tasks that have run or were found up to date."""
     return [task for task in plan.tasks if task.role is FILE and (task.status in (FRESH, DORMANT) or task in checked)]
-
-
-class Run:
-    def __init__(
-        self, settings: Settings, confirm: Callable[[], bool] | None = None, owns_process: bool = False
-    ) -> None:
-        """`confirm` asks the user whether to go on with a costly redo."""
-        self._settings = settings
-        self._confirm = confirm
-        self._owns_process = owns_process
-        self._cluster = cluster_for(settings)
-        self._console = Console()
-        self._progress = Progress(self._console, settings.silent, live=owns_process)
-        self.planning = PlanningDisplay(self._console, settings.silent or not owns_process)
-        self._began = time.monotonic()
-        self._finished: set[Task] = set()
-        self._passes = Passes()
-        self._needs_another_pass = False
-        self._archiver: Archiver | None = None
-        if settings.archive:
-            from pwflow.views import archive
-
-            self._archiver = archive.Archiver(settings, self._say)
-        if settings.software_cache:
-            from pwflow.data.object_store import open_object_store
-
-            open_object_store(
-                settings.software_cache, "software_cache"
-            )  # a missing package is to be named before any work
-
-    def _say(self, text: str) -> None:
-        self._console.say("pwflow: " + text)
-
-    def build(self, plan: Plan, forcing: Forcing, parameters: Mapping[str, object]) -> Result:
-        """Call with the plan just made: the sources were stamped then.
-
-        If a file changes during the run and outdates results, another pass follows, with a run log of its own.
-        """
-        run, result = self, self._one_pass(plan, forcing, parameters)
-        while run._needs_another_pass:
-            run, plan = Run(self._settings, self._confirm, self._owns_process), plan.again()
-            run._passes = self._passes
-            earlier, result = result, run._one_pass(plan, Forcing(plan), parameters)
-            ran = tuple(dict.fromkeys(earlier.ran + result.ran))
-            result = result._replace(ran=ran, up_to_date=max(0, result.up_to_date + len(result.ran) - len(ran)))
-        return result
-
-    def _one_pass(self, plan: Plan, forcing: Forcing, parameters: Mapping[str, object]) -> Result:
-        patience = None
-        self.planning.stage("taking the folder's lock and reading the journal")
-        try:
-            with StateFolder(self._settings.heartbeat, self._say) as folder:
-                self._log = folder.open_log(self._settings.keep_runs)
-                self._log.secrets = lambda: secrets_of(plan)
-                self._log.listener = cast("Emit", self._progress.show)
-                try:
-                    with self._noted_for_archive(plan, parameters, folder.run):
-                        result = self._build(plan, forcing, folder)
-                finally:
-                    self._log.close()
-        except KeyboardInterrupt:
-            patience = 2.0
-            raise
-        finally:
-            self.planning.stop()
-            self._progress.close()
-            if self._archiver:
-                self._archiver.store()
-            self._console.close(patience)
-        self._console.check_output()
-        return result
-
-    @contextmanager
-    def _noted_for_archive(self, plan: Plan, parameters: Mapping[str, object], run: str) -> Iterator[None]:
-        if self._archiver is None:
-            yield
-            return
-        self._archiver.begin(run, plan, parameters)
-        outcome, error = "done", None
-        try:
-            yield
-        except BaseException as cause:
-            outcome, error = ("interrupted", None) if isinstance(cause, KeyboardInterrupt) else ("failed", cause)
-            raise
-        finally:
-            self._archiver.end(outcome, plan, parameters, _done_tasks(plan, self._finished), error)
-
-    def _emit(self, event: str, **details: Any) -> None:
-        self._log.emit(cast("LogEvent", {"event": event, **details}))
-
-    def _build(self, plan: Plan, forcing: Forcing, folder: StateFolder) -> Result:
-        arguments = [_without_password(word) for word in sys.argv[1:]] if self._owns_process else []
-        self._emit("run_started", targets=[target.name for target in plan.targets[:100]], arguments=arguments)
-        self._log.flush()
-        self.planning.stage("checking what is up to date", plan.tasks, "tasks")
-        with collector_paused():
-            warn = warning_once(lambda text: self._emit("warning", text=text))
-            loaded = LoadedWorkflow(plan, folder.records, self._settings, forcing, warn, self._passes)
-        loaded.recipes.save_versions()
-        self.planning.stop()
-        self._emit("planned", to_check=len(loaded.unsettled), hosts=[spec.name for spec in self._cluster.hosts])
-        if not loaded.unsettled:
-            self._passes.delete_held_temps(folder.records)
-            return self._end(plan, Result((), 0), 0, "done")
-        from pwflow.frontends.workflowfile.building.frontend import WorkflowFrontEnd
-        from pwflow.master.master import Master
-
-        self._announce_redo(loaded)
-        if self._owns_process:
-            gc.freeze()  # the graph holds no garbage, and the collector would walk all of it again and again
-            gc.set_threshold(50_000, 20, 100)
-            gc.enable()
-        self._console.detach()
-        self._progress.start_display(folder.run)
-        front = WorkflowFrontEnd(loaded, folder, lambda text: self._emit("note", text=text))
-        master = Master(front, self._cluster, self._settings, folder, self._console, self._emit, self._log.flush, front)  # type: ignore[arg-type]
-        try:
-            master.run()
-        finally:
-            self._finished = {front.tasks[task] for task in master.finished_tasks()}
-        loaded.recipes.save_versions()  # a `later` may have brought more software
-        result = Result(tuple(master.attempts.ran), 0, tuple(master.failed), tuple(master.excused))
-        signal, lost = master.interrupts.signal, master.core.target_lost
-        error = master.error
-        if not error:
-            try:
-                if reason := front.end_pass(_done_tasks(plan, self._finished), result.ran, not (signal or lost)):
-                    self._emit("note", text=reason)
-                    self._needs_another_pass = True
-            except PwflowError as refusal:
-                error = refusal
-        outcome = "interrupted" if signal else "failed" if error or lost else "done"
-        if lost and not result.failed:  # a target came to need, through `later`, what had failed as optional
-            result = result._replace(failed=result.optional_failed, optional_failed=())
-        result = self._end(plan, result, master.log.total, outcome)
-        if signal:
-            raise Interrupted(signal)
-        if error:
-            raise error
-        if lost:
-            raise RunFailed(result)
-        return result
-
-    def _announce_redo(self, loaded: LoadedWorkflow) -> None:
-        from pwflow.frontends.workflowfile.preview import costly_redo
-
-        redo = costly_redo(loaded)
-        if redo:
-            tasks, seconds, example = redo
-            work = f"{show_duration(seconds)} of recorded work in {count(len(tasks), 'task')}"
-            self._emit("note", text=f"about to redo {work}, only because an action or parameter changed ({example})")
-            if self._confirm and not self._settings.yes and not self._confirm():
-                raise PwflowError("nothing was run; -n lists the reasons, and -t accepts the existing outputs")
-
-    def _end(self, plan: Plan, result: Result, due: int, outcome: str) -> Result:
-        repeats = len(result.ran) - len(set(result.ran))  # of tasks whose files were lost, or needed once more
-        result = result._replace(up_to_date=max(0, plan.count_actions() - due + repeats))
-        self._emit(
-            "run_ended",
-            outcome=outcome,
-            seconds=round(time.monotonic() - self._began, 3),
-            ran=len(result.ran),
-            up_to_date=result.up_to_date,
-            not_run=max(0, due - len(result.ran) - len(result.failed) - len(result.optional_failed)),
-            failed=result.failed,
-            optional_failed=result.optional_failed,
-        )
-        return result

@@ -1,271 +1,495 @@
-"""Carries out the core's actions on attempts. No order leaves for a worker before its start is on disk."""
+"""Attempts, from the scheduler's Start to their end: the RunTask, the worker's answers, the records and the log.
+
+A plain attempt passes through `start`, `send`, `began`, `on_result` and `accept`. No RunTask leaves before the start
+of its attempt is on disk, and a worker is believed only about its own attempts, and only once.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-from pwflow.cluster.connections import Connections
-from pwflow.cluster.registry import HostRegistry
-from pwflow.cluster.validation import Message, check_against
-from pwflow.config.settings import Settings
-from pwflow.data.tracking import Data
-from pwflow.master.checks import BackgroundLoop
-from pwflow.master.races import SpeculativeAttempts
-from pwflow.master.recording import AttemptLog
+from pwflow.cluster.validation import check_against
+from pwflow.errors import PwflowError, show_place
+from pwflow.master.context import MasterContext
+from pwflow.master.output import OutputRelay, Sink, Transcript
 from pwflow.master.safeguards import Safeguards
-from pwflow.model.frontend import FrontEnd, PreparedAction, ResourceGrant
-from pwflow.model.resources import whole_cores
+from pwflow.master.tasks import Tasks
+from pwflow.model.frontend import Ending, PreparedAction, ResourceGrant
+from pwflow.model.resources import CORE
 from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.scheduler import messages as m
+from pwflow.state.folder import cannot_write
 
 if TYPE_CHECKING:
     from pwflow.master.gangs import Gangs
-    from pwflow.remote.wire.messages import RunTask, WorkerSlot
+    from pwflow.remote.wire import messages as wire
     from pwflow.software.readiness import SoftwareReadiness
+    from pwflow.state.events import ActionFields, AttemptEndedEvent, AttemptStartedEvent, FailureFields
 
 _RESUME_LATER = 75
+"""The exit status by which a task asks to be started again from its checkpoint."""
+_MOST_RETURNS = 1000
+_SHORTEST_SECRET = 3
+_LONGEST_COMMAND = 30_000
+_MOST_WORDS = 3000
+_LONGEST_FAILED_COMMAND = 4000
+
+
+class OpenAttempt:
+    """An attempt whose start is recorded, and whose end is not. The defaults are those of a plain one."""
+
+    result: wire.AttemptResult | None = None
+    secrets: dict[str, str] | None = None
+    """The values of its `env`, which the run log masks in its events."""
+
+    # For a task that may have speculative copies:
+    folders: list[str] | None = None
+    """The private folders of all its task's attempts. They share this list."""
+    has_asked = may_publish = False
+    is_beaten = False
+    """Another attempt has won, and may remove this one's files. So this one's last words and failure would mislead."""
+
+    def __init__(self, start: m.Start, host: str, prepared: PreparedAction, message: wire.RunTask) -> None:
+        self.start = start
+        self.host = host
+        self.prepared = prepared
+        self.message = message
 
 
 class Attempts:
     def __init__(
         self,
-        front: FrontEnd,
-        connections: Connections,
-        data: Data,
-        settings: Settings,
-        log: AttemptLog,
-        host_registry: HostRegistry,
-        software: Callable[[], SoftwareReadiness],
+        context: MasterContext,
+        tasks: Tasks,
         safeguards: Safeguards,
-        background: BackgroundLoop,
-        has_running_partners: Callable[[int], bool],
+        sink: Sink,
+        software: Callable[[], SoftwareReadiness],
     ) -> None:
-        self._has_running_partners = has_running_partners
-        self._front = front
-        self._connections = connections
-        self._data = data
-        self._settings = settings
-        self._is_alone = host_registry.cluster.is_one_host
-        self.log = log
-        self._host_registry = host_registry
-        self._software = software
+        self._context = context
+        self._front, self._storage, self._emit = context.front, context.storage, context.emit
+        self._hosts = context.registry.specs
+        self._is_alone = context.registry.cluster.is_one_host
+        self._tasks = tasks
         self._safeguards = safeguards
-        self._background = background
-        self.speculative = SpeculativeAttempts()
+        self._software = software
+        self._relay = OutputRelay(context.connections, sink)
+        self.transcript = Transcript(context.emit, context.clock)
         self._gangs: Gangs | None = None
-        self._jobs: dict[int, tuple[m.Start, PreparedAction]] = {}
-        self._tasks: dict[int, RunTask] = {}
-        self._results: dict[int, Message] = {}
-        self._unsent: list[tuple[int, Any, Any]] = []
-        self.unsynced: list[int] = []
-        """Attempts whose start is recorded, but perhaps not yet on disk."""
+        self._open: dict[int, OpenAttempt] = {}
+        self._outbox: list[tuple[int, wire.ToWorker, Sequence[wire.Attachment]]] = []
+        """Each message with its host, and with what that must have had before."""
+        self._unsent: list[m.Start] = []
+        self._unlogged: dict[int, OpenAttempt] = {}
+        """Attempts whose start is logged once their host has their software. Until then most are handed back."""
+        self._returns: Counter[int | None] = Counter()
+        """For each connection, how often it has handed attempts back since it last ran one."""
         self.ran: list[str] = []
 
-    def start(self, attempt: m.Start) -> None:
-        specs = self._host_registry.specs
-        host = specs[attempt.host]
-        cores = whole_cores(attempt.cores)
-        grant = ResourceGrant(
-            attempt.id,
-            attempt.number,
-            host.name,
-            "" if host.is_local else host.name,
-            self._is_alone,
-            cores,
-            attempt.mem,
-            list(attempt.gpus),
-        )
-        if attempt.gang:
-            first, *others = members = attempt.gang
-            hosts = tuple(specs[other.host].name for other in others) if attempt.id == first.id else ()
-            rank = [member.id for member in members].index(attempt.id)
-            grant = grant._replace(attempt_id=first.id, rank=rank, others=hosts)
-        elif attempt.copy_of:
-            if not (rival := self._jobs.get(attempt.copy_of)):  # its order failed, so the run is stopping
-                self.unsynced.append(attempt.id)
-                return
-            grant = grant._replace(rival=rival[1])
-        self.unsynced.append(attempt.id)
-        with self._background:
-            job = self._front.action(attempt.task, grant)
-        self._jobs[attempt.id] = attempt, job
-        work = job.work
-        slot: WorkerSlot = {"group": attempt.slot_group, "width": attempt.width, "cores": cores}
-        if attempt.ahead:
+    # Starting
+
+    def start(self, start: m.Start) -> None:
+        self._unsent.append(start)
+        rival = self._open.get(start.copy_of) if start.copy_of is not None else None
+        if start.copy_of is not None and rival is None:
+            return  # the first attempt could not be prepared, so the run is stopping
+        host, cores = self._hosts[start.host], -(-start.cores // CORE)
+        remote = "" if host.is_local else host.name
+        grant = ResourceGrant(start.id, start.number, host.name, remote, self._is_alone, cores, start.mem, start.gpus)
+        if start.gang:
+            rank = [member.id for member in start.gang].index(start.id)
+            others = () if rank else tuple(self._hosts[member.host].name for member in start.gang[1:])
+            grant = grant._replace(attempt_id=start.gang[0].id, rank=rank, others=others)
+        elif rival:
+            grant = grant._replace(rival=rival.prepared)
+        try:
+            with self._context.background:
+                prepared = self._front.action(start.task, grant)
+        except PwflowError as error:
+            self._context.stop(error)
+            return
+        message = self._run_task(start, cores, prepared.work)
+        attempt = self._open[start.id] = OpenAttempt(start, host.name, prepared, message)
+        if "env" in message["action"]:
+            attempt.secrets = _secrets_in(message["action"]["env"], start.task.name)
+        if start.may_copy:
+            attempt.folders = rival.folders if rival and rival.folders else []
+            attempt.folders.append(message["outputs"]["private"])
+        if "software" in message:
+            self._software().note_order(message, prepared.attachments)
+        if "member" in message:
+            self._open_gangs().add(start, message)
+        self._outbox.append((start.host, message, prepared.attachments))
+
+    def _run_task(self, start: m.Start, cores: int, work: wire.TaskWork) -> wire.RunTask:
+        """The one place where a RunTask is made. Its optional parts are left out unless they apply."""
+        attempt: wire.AttemptInfo = {"id": start.id, "task": start.task.name, "number": start.number}
+        if start.may_copy:
+            attempt["speculative"] = True
+        slot: wire.WorkerSlot = {"group": start.slot_group, "width": start.width, "cores": cores}
+        if start.ahead:
             slot["ahead"] = True
-        if attempt.follows:
-            slot["after"] = attempt.follows
-        if ("awaited" in work or "software" in work) and attempt.may_defer:
+        if start.follows is not None:
+            slot["after"] = start.follows
+        if start.may_defer and ("awaited" in work or "software" in work):
             slot["may_defer"] = True
-        name = attempt.task.name
-        task: RunTask = {
-            "op": "run",
-            "attempt": {"id": attempt.id, "task": name, "number": attempt.number},
-            "slot": slot,
-            **work,  # type: ignore[typeddict-item]
-        }
-        if "awaited" in work and (replaced := self._safeguards.replaced(work)):
-            task["replaced"] = replaced
-        if copies := self._safeguards.starting(name, work):
-            task["outputs"] = {**work["outputs"], "failed_copies": copies}
-        if "env" in work["action"]:
-            self.log.note_env(attempt.id, work["action"]["env"], name)
-        if attempt.may_copy:
-            task["attempt"]["speculative"] = True
-            self.speculative.add(attempt, work["outputs"]["private"])
-        if "software" in work:
-            self._software().note_order(task, job.attachments)
+        message: wire.RunTask = {"op": "run", "attempt": attempt, "slot": slot, **work}  # type: ignore[typeddict-item]
+        if start.task.name in self._safeguards.failed_copies and work["outputs"]["paths"]:
+            message["outputs"] = {**work["outputs"], "failed_copies": self._safeguards.failed_marks(start.task.name)}
+        if "awaited" in work and (replaced := self._safeguards.replaced(work["awaited"])):
+            message["replaced"] = replaced
         if "member" in work:
-            self._gangs = self._gangs or self._make_gangs()
-            task["gang"] = self._gangs.add(attempt, task)
-        if (staging := self._data.start(attempt, task["outputs"])) is not None:
-            task["staging"] = staging
-        self._tasks[attempt.id] = task
-        self._unsent.append((attempt.host, task, job.attachments))
+            message["gang"] = {"machine": self._hosts[start.host].machine, "size": len(start.gang) or 1}
+        if self._storage.stages_files:
+            message["staging"] = self._storage.stage_in(start, message["outputs"])
+        return message
 
-    def _make_gangs(self) -> Gangs:
-        from pwflow.master.gangs import Gangs
+    def _open_gangs(self) -> Gangs:
+        if self._gangs is None:
+            from pwflow.master.gangs import Gangs
 
-        def send(attempt: m.Start, message: Message) -> None:
-            self._unsent.append((attempt.host, message, ()))
+            context = self._context
+            cluster, has_running_partners = context.registry.cluster, context.scheduler.has_running_partners
+            self._gangs = Gangs(cluster, self._hosts, self._queue, self.cancel, has_running_partners)
+        return self._gangs
 
-        return Gangs(
-            self._host_registry.cluster, self._host_registry.specs, send, self.cancel, self._has_running_partners
-        )
+    def _queue(self, host: int, message: wire.ToWorker) -> None:
+        self._outbox.append((host, message, ()))
 
-    def member_said(self, message: Message) -> None:
-        if not self._gangs:
-            raise ProtocolError("a step of a multi-node task, where there is none")
-        self._gangs.heard(self._jobs[message["id"]][0], message)
+    def flush_journal(self) -> None:
+        """Write the journal, and sync it if attempts are about to be sent. A failure stops the run."""
+        folder = self._context.folder
+        for start in self._unsent:
+            if start.id in self._open and self._open[start.id].message["outputs"]["paths"]:
+                folder.back_up_starts()
+                break
+        try:
+            folder.journal.flush(sync=bool(self._unsent))
+        except OSError as error:
+            self._context.stop(cannot_write(error))
 
-    def _disband(self, first: m.Start) -> dict[int, tuple[PreparedAction, Message | None]]:
-        """Forget the other members of a multi-node task. Returns their jobs and results."""
-        if self._gangs:
-            self._gangs.remove(first)
-        others = [self._jobs[member.id][0] for member in first.gang[1:] if member.id in self._jobs]
-        for member in others:
-            self.log.transcript.close(member.id)
-            self.log.secrets.pop(member.id, None)
-        return {member.id: self._take(member) for member in others}
+    def hold_back(self) -> None:
+        """Send none of the new attempts after all, and tell the scheduler so."""
+        self._outbox = [entry for entry in self._outbox if entry[1]["op"] != "run"]
+        while self._unsent:
+            self._context.post(m.Returned(self._unsent.pop().id))
 
     def send(self) -> None:
+        """Call after `flush_journal`."""
         if self._gangs:
             self._gangs.review()
-        for index, message, attachments in self._unsent:
-            self._connections.send(index, message, attachments)
+        send = self._context.connections.send
+        for host, message, attachments in self._outbox:
+            send(host, message, attachments)
+        self._outbox.clear()
         self._unsent.clear()
-        self.unsynced.clear()
 
-    def hold_back(self) -> list[int]:
-        """Send none of the new orders after all. Returns their attempts."""
-        self._unsent = [entry for entry in self._unsent if entry[1]["op"] != "run"]
-        held, self.unsynced = self.unsynced, []
-        return held[::-1]
+    def began(self, action: m.Began) -> None:
+        attempt = self._open.get(action.start.id)
+        if attempt is None:  # it could not be prepared
+            return
+        if "software" in attempt.message and not self._software().is_ready(action.start.host, attempt.message):
+            self._unlogged[action.start.id] = attempt
+        else:
+            self._log_start(attempt)
+
+    def on_software_ready(self, host: int) -> None:
+        for attempt in list(self._unlogged.values()):
+            if attempt.start.host == host and attempt.result is None:
+                self.began(m.Began(self._unlogged.pop(attempt.start.id).start))
+
+    # While an attempt is on its host
 
     def recall(self, action: m.Recall) -> None:
-        self._unsent.append((action.host, {"op": "recall", "ids": action.attempts}, ()))
+        self._queue(action.host, {"op": "recall", "ids": list(action.attempts)})
 
     def cancel(self, action: m.Cancel) -> None:
-        message = {"op": "cancel", "id": action.start.id, "grace": 0 if action.at_once else self._settings.grace}
-        self._unsent.append((action.start.host, message, ()))
+        grace = 0 if action.at_once else self._context.settings.grace
+        self._queue(action.start.host, {"op": "cancel", "id": action.start.id, "grace": grace})
 
-    def verdict(self, action: m.Verdict) -> None:
-        if not action.may_publish:
-            self.log.untold.pop(action.start.id, None)
-        self._unsent.append((action.start.host, self.speculative.verdict(action), ()))
+    def give_verdict(self, action: m.Verdict) -> None:
+        start, may_publish, folders = action.start, action.may_publish, None
+        if attempt := self._open.get(start.id):
+            attempt.may_publish, attempt.is_beaten = may_publish, action.is_beaten
+            folders = attempt.folders if may_publish else None
+        if not may_publish:
+            self._unlogged.pop(start.id, None)
+        self._queue(start.host, {"op": "verdict", "id": start.id, "may_publish": may_publish, "folders": folders or []})
 
-    def dismiss(self, action: m.Dismiss) -> None:
-        attempt = action.start
-        if attempt.id not in self._jobs:  # its order could not be made
-            self.withdraw(attempt)
+    def _running_on(self, host: int, number: int) -> OpenAttempt | None:
+        attempt = self._open.get(number)
+        return attempt if attempt and attempt.start.host == host and attempt.result is None else None
+
+    def on_output(self, host: int, message: wire.TaskOutput) -> None:
+        known = self._open.get(message["id"])
+        shown = self._relay.show(host, message, is_muted=bool(known and known.is_beaten))
+        if attempt := self._running_on(host, message["id"]):
+            self.transcript.add(message["id"], shown, attempt.secrets)
+
+    def on_publish_request(self, host: int, message: wire.PublishRequest) -> None:
+        if attempt := self._running_on(host, message["id"]):
+            if attempt.has_asked or not attempt.start.may_copy:
+                raise ProtocolError("a wish to publish out of turn")
+            attempt.has_asked = True
+            self._context.post(m.Finished(message["id"], message["succeeded"]))
+
+    def on_gang_progress(self, host: int, message: wire.GangProgress) -> None:
+        if attempt := self._running_on(host, message["id"]):
+            if self._gangs is None:
+                raise ProtocolError("a step of a multi-node task, where there is none")
+            self._gangs.heard(attempt.start, message)
+
+    def on_returned(self, host: int, message: wire.AttemptsReturned) -> None:
+        connection = self._context.connections.number_of(host)
+        self._returns[connection] += 1
+        if self._returns[connection] > _MOST_RETURNS:
+            raise ProtocolError("every task back, and ran none")
+        for number in reversed(message["ids"]):
+            if self._running_on(host, number):
+                self._context.post(m.Returned(number))
+
+    def on_result(self, host: int, result: wire.AttemptResult) -> None:
+        attempt = self._running_on(host, result["id"])
+        if attempt is None:
             return
-        job, result = self._take(attempt)
-        self._data.given_up(attempt)
-        if "software" in job.work and action.outcome not in ("late", "returned"):
-            self._software().attempt_ended(attempt.host, job.work, False)
-        self.log.dismissed(action, job, result or {}, attempt.id in self.speculative.beaten)
-        self.speculative.forget(attempt)
-
-    def began(self, attempt: m.Start) -> None:
-        entry = self._jobs.get(attempt.id)
-        self.log.began(attempt, entry[1] if entry else None)
-
-    def on_software_ready(self, index: int) -> None:
-        for attempt, _ in list(self.log.untold.values()):
-            if attempt.host == index and attempt.id not in self._results:
-                self.log.began(*self.log.untold.pop(attempt.id))
-
-    def owned_by(self, attempt_id: int, index: int) -> bool:
-        entry = self._jobs.get(attempt_id)
-        return entry is not None and entry[0].host == index and attempt_id not in self._results
-
-    def ended(self, result: Any) -> m.Ended:
-        attempt = self._jobs[result["id"]][0]
+        check_against(attempt.message, result)
         cause = result["cause"]
-        check_against(self._tasks[attempt.id], result)
-        if "speculative" in self._tasks[attempt.id]["attempt"]:
-            self.speculative.check_result(result)
-        self._results[attempt.id] = result
-        if result.get("advanced") and (cause == "timeout" or (cause, result.get("status")) == ("exit", _RESUME_LATER)):
+        if cause == "ok" and attempt.start.may_copy and not attempt.may_publish:
+            raise ProtocolError("a result that it had no leave to publish")
+        attempt.result = result
+        advanced = result.get("advanced", False)
+        if self._gangs and self._gangs.was_stopped(attempt.start):
+            outcome = "ok"
+        elif advanced and (cause == "timeout" or (cause, result.get("status")) == ("exit", _RESUME_LATER)):
             outcome = "advanced"
         else:
             outcome = cause if cause in ("ok", "memory", "cancelled", "late") else "failed"
-        if self._gangs and self._gangs.was_stopped(attempt):
-            outcome = "ok"
-        written = sum([stamp[0] for stamp in result.get("stamps", ())])
-        return m.Ended(attempt.id, outcome, result["seconds"], written, advanced=result.get("advanced", False))
+        ended = m.Ended(result["id"], outcome, result["seconds"], _output_bytes(result), advanced)
+        if self._storage.stages_files:
+            self._storage.stage_out(ended, result)
+        else:
+            self._context.post(ended)
+        if self._returns:
+            del self._returns[self._context.connections.number_of(host)]
 
-    def _take(self, attempt: m.Start) -> tuple[PreparedAction, Message | None]:
-        self._tasks.pop(attempt.id, None)
-        return self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id, None)
+    # Ending
 
-    def accept(self, action: m.Accept) -> float:
-        """Returns the seconds that it took."""
-        attempt = action.start
-        job, result = self._jobs.pop(attempt.id)[1], self._results.pop(attempt.id)
-        if "software" in job.work:
-            self._end_with_software(attempt, job, succeeded=True)
+    def accept(self, action: m.Accept) -> None:
+        start = action.start
+        attempt = self._open.pop(start.id)
+        result = attempt.result
+        assert result
+        if "software" in attempt.message:
+            self._end_with_software(attempt, is_clean=True)
         if self._gangs:
-            self._disband(attempt)
-        if attempt.may_copy:
-            self.speculative.forget(attempt)
-        self._front.finished(job, "succeeded", result)
-        self._safeguards.succeeded(attempt, self._tasks.pop(attempt.id), result)
-        self._data.accepted(attempt)
-        self.ran.append(attempt.task.name)
-        self.log.accepted(action, result)
-        return float(result["seconds"])
-
-    def _end_with_software(self, attempt: m.Start, job: PreparedAction, succeeded: bool) -> None:
-        self.log.tell_start_now(attempt)
-        self._software().attempt_ended(attempt.host, job.work, succeeded)
+            self._close_gang(start)
+        self._front.finished(attempt.prepared, "succeeded", result)
+        self._safeguards.accepted.append((start, attempt.message, result))
+        if self._storage.stages_files:
+            self._storage.accepted(start)
+        else:
+            self._storage.written.append((start.task.outputs, attempt.host))
+        self.ran.append(start.task.name)
+        self._tasks.reasons.pop(start.task.id, None)
+        self._tasks.log.durations.append((start.task.id, result["seconds"]))
+        event = self._end_event(attempt, "ok", result)
+        if start.copy_of is not None:
+            event["saved"] = round(action.saved, 3)
+        self._emit(event)
 
     def reject(self, action: m.Reject) -> None:
-        attempt, is_lost = action.start, action.outcome == "lost"
-        job, result = self._take(attempt)
-        if result is None or is_lost:
-            result = {"cause": "lost"}
-        if "software" in job.work:
-            # One that has chosen to go on later from its checkpoint has left no half-written file.
-            self._end_with_software(attempt, job, succeeded=action.outcome == "advanced" and result["cause"] == "exit")
-        self._data.given_up(attempt)
-        self.speculative.forget(attempt)
-        is_cleared = result.get("cleared", False) and self._settings.failed_target != "leave"
-        self._front.finished(job, "lost" if is_lost else "cleared" if is_cleared else "failed", None)
-        if "failed_copies" in result:
-            self._safeguards.failed(attempt.task.name, job.work, result)
-        others = self._disband(attempt)
-        if action.culprit and action.culprit.id in others:
-            job, theirs = others[action.culprit.id]
-            own = {key: result[key] for key in ("kept", "seconds") if key in result}
-            result = (theirs if theirs and not is_lost else {"cause": "lost"}) | own
-        self.log.rejected(action, job, result)
+        start, is_lost = action.start, action.outcome == "lost"
+        attempt = self._open.pop(start.id)
+        result = None if is_lost else attempt.result
+        if "software" in attempt.message:
+            # An attempt that has chosen to go on later from its checkpoint has left no half-written file.
+            has_chosen = action.outcome == "advanced" and result is not None and result["cause"] == "exit"
+            self._end_with_software(attempt, is_clean=has_chosen)
+        self._storage.given_up(start)
+        is_cleared = result and result.get("cleared") and self._context.settings.failed_target != "leave"
+        ending: Ending = "lost" if is_lost else "cleared" if is_cleared else "failed"
+        self._front.finished(attempt.prepared, ending, None)
+        if result and "failed_copies" in result:
+            self._safeguards.note_failed_copies(attempt.message, result["failed_copies"])
+        others = self._close_gang(start)
+        self._log_rejection(action, attempt, others.get(action.culprit.id, attempt) if action.culprit else attempt)
 
-    def withdraw(self, attempt: m.Start) -> None:
-        self._data.given_up(attempt)
-        self.speculative.forget(attempt)
-        self._disband(attempt)
-        if attempt.id in self._jobs:
-            self._front.finished(self._take(attempt)[0], "withdrawn", None)
-        self.log.withdrawn(attempt)
+    def withdraw(self, action: m.Withdraw) -> None:
+        start = action.start
+        self._storage.given_up(start)
+        self._close_gang(start)
+        if attempt := self._open.pop(start.id, None):
+            self._front.finished(attempt.prepared, "withdrawn", None)
+            self.transcript.close(start.id)
+            if not self._unlogged.pop(start.id, None):
+                self._emit({"event": "attempt_withdrawn", "id": start.id, "task": start.task.name})
+
+    def dismiss(self, action: m.Dismiss) -> None:
+        """The front end is not told, since all of a task's attempts share one record."""
+        start = action.start
+        self._storage.given_up(start)
+        if attempt := self._open.pop(start.id, None):
+            if "software" in attempt.message and action.outcome not in ("late", "returned"):
+                self._software().attempt_ended(start.host, attempt.message, False)
+            self._unlogged.pop(start.id, None)
+            self._log_dismissal(action, attempt)
+
+    def _end_with_software(self, attempt: OpenAttempt, is_clean: bool) -> None:
+        if self._unlogged.pop(attempt.start.id, None):
+            self._log_start(attempt)
+        self._software().attempt_ended(attempt.start.host, attempt.message, is_clean)
+
+    def _close_gang(self, first: m.Start) -> dict[int, OpenAttempt]:
+        """Forget the other members of a multi-node task, and return them."""
+        if self._gangs:
+            self._gangs.remove(first)
+        others = {member.id: self._open.pop(member.id) for member in first.gang[1:] if member.id in self._open}
+        for number in others:
+            self.transcript.close(number)
+        return others
+
+    # The run log
+
+    def _log_start(self, attempt: OpenAttempt) -> None:
+        start, task = attempt.start, attempt.start.task
+        event: AttemptStartedEvent = {
+            "event": "attempt_started",
+            "id": start.id,
+            "task": task.name,
+            "host": attempt.host,
+            "attempt": start.number,
+            "cores": start.cores / CORE,
+            "reason": self._tasks.reasons.get(task.id, "it is missing"),
+            "total": self._tasks.due,
+            "node": task.id,
+            "mem": start.mem,
+        }
+        if self._storage.locates_inputs and (inputs := self._front.inputs(task)):
+            event.update(self._storage.bytes_read(start, inputs))  # type: ignore[typeddict-item]
+        action = _how_to_repeat(attempt)
+        if "software" in attempt.message:
+            action = self._software().in_log(start.host, attempt.message, action)
+        event.update(action)  # type: ignore[typeddict-item]
+        if start.copy_of is not None:
+            event["copy"] = True
+        if start.gang:
+            event["hosts"] = [self._hosts[member.host].name for member in start.gang]
+            event["ids"] = [member.id for member in start.gang]
+            event["host_cores"] = [member.cores / CORE for member in start.gang]
+        if attempt.secrets:
+            event["secrets"] = attempt.secrets
+        self._emit(event)
+
+    def _end_event(self, attempt: OpenAttempt, cause: str, result: wire.AttemptResult | None) -> AttemptEndedEvent:
+        """Log the rest of the attempt's output, and return the fields that every end has."""
+        start = attempt.start
+        if start.id in self.transcript.open:
+            self.transcript.close(start.id)
+        event: AttemptEndedEvent = {
+            "event": "attempt_ended",
+            "id": start.id,
+            "task": start.task.name,
+            "host": attempt.host,
+            "attempt": start.number,
+            "cause": cause,
+        }
+        if attempt.secrets:
+            event["secrets"] = attempt.secrets
+        if result is None:
+            return event
+        event["seconds"] = result["seconds"]
+        if "kept" in result:
+            event["kept"] = result["kept"]
+        if "stragglers" in result:
+            event["stragglers"] = result["stragglers"]
+        if "usage" in result:
+            event["clock_us"], event["cpu_us"], peak, read, written = result["usage"]
+            if peak:
+                event["peak_mem"] = peak
+            if read >= 0:
+                event["read"], event["written"] = read, written
+        if result.get("stamps"):
+            event["output_bytes"] = _output_bytes(result)
+        return event
+
+    def _log_rejection(self, action: m.Reject, attempt: OpenAttempt, culprit: OpenAttempt) -> None:
+        """`culprit` is the attempt itself, or the member of its gang whose end decided the outcome."""
+        own, result = (None, None) if action.outcome == "lost" else (attempt.result, culprit.result)
+        cause = "cancelled" if action.outcome == "evicted" else result["cause"] if result else "lost"
+        event = self._end_event(attempt, cause, result)
+        if own:  # the first member of a gang looks after its outputs, and runs for as long as it does
+            event["seconds"] = own["seconds"]
+            if "kept" in own:
+                event["kept"] = own["kept"]
+        event["again"] = action.again
+        if action.culprit:
+            event["member"] = self._hosts[action.culprit.host].name
+        if action.outcome == "evicted":
+            event["evicted"] = True
+        if result and cause != "cancelled":
+            event.update(_failure(culprit, result, attempt.start.mem))  # type: ignore[typeddict-item]
+            if "tail" in result:
+                event["tail"] = result["tail"]
+            command = culprit.prepared.show()
+            event["place"] = show_place(attempt.start.task.rule.place)
+            event["command"] = command[:_LONGEST_FAILED_COMMAND] + " ..." * (len(command) > _LONGEST_FAILED_COMMAND)
+            event["advanced"] = action.outcome == "advanced"
+        self._emit(event)
+
+    def _log_dismissal(self, action: m.Dismiss, attempt: OpenAttempt) -> None:
+        start, result, has_failed = action.start, attempt.result, action.outcome in ("failed", "memory")
+        event = self._end_event(attempt, "cancelled", result)
+        event["again"] = False
+        event["dismissed"] = "cancelled" if has_failed and attempt.is_beaten else action.outcome
+        if result and has_failed and not attempt.is_beaten:
+            event["failure"] = _failure(attempt, result, start.mem)
+        until_lost = self._context.clock() - action.began_at if action.outcome == "lost" else 0
+        event["wasted"] = round((result["seconds"] if result else until_lost) * start.cores / CORE, 3)
+        self._emit(event)
+
+
+def _output_bytes(result: wire.AttemptResult) -> int:
+    size = 0
+    for stamp in result.get("stamps", ()):
+        size += stamp[0]
+    return size
+
+
+def _secrets_in(env: dict[str, str], task: str) -> dict[str, str]:
+    """A task's name is logged as it is, so a part of that name, such as a wildcard's value, cannot be hidden."""
+    return {
+        name: value
+        for name, value in env.items()
+        if len(value) >= _SHORTEST_SECRET and value not in task and name != "CUDA_VISIBLE_DEVICES"
+    }
+
+
+def _how_to_repeat(attempt: OpenAttempt) -> ActionFields:
+    """What the run log needs so that the user can repeat an attempt by hand."""
+    action, policy = attempt.message["action"], attempt.message["outputs"]
+    if "function" in action:
+        return {"action": attempt.prepared.show()[:_LONGEST_COMMAND]}
+    command = action["command"]
+    if "private" in policy:  # that folder will be gone
+        private = policy["private"] + "/"
+        command = command.replace(private, "") if type(command) is str else [w.replace(private, "") for w in command]
+    if len(command) > (_MOST_WORDS if type(command) is list else _LONGEST_COMMAND):
+        return {"action": "a command that is too long to keep"}
+    fields: ActionFields = {"run": command}
+    if "env" in action:
+        fields["env"] = action["env"]
+    if "input_list" in action:
+        fields["input_list"] = action["input_list"]
+    if len(paths := policy["paths"]) > 1 or (paths and paths[0] != attempt.start.task.name):
+        fields["outputs"] = paths
+    return fields
+
+
+def _failure(attempt: OpenAttempt, result: wire.AttemptResult, mem: int) -> FailureFields:
+    fields: FailureFields = {"cause": result["cause"]}
+    for key in ("status", "detail", "confirmed"):
+        if key in result:
+            fields[key] = result[key]
+    fields["mem"], fields["timeout"] = mem, attempt.message["action"].get("timeout")
+    return fields

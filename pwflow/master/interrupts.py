@@ -1,61 +1,52 @@
-"""Ctrl-C, TERM and HUP. The first gives tasks their grace period; a further Ctrl-C does not wait."""
+"""Ctrl-C, TERM and HUP. The first signal gives tasks their grace period, and a further Ctrl-C kills them at once."""
 
 from __future__ import annotations
 
 import signal
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from pwflow.remote.wire.loop import Loop
+from pwflow.master.context import MasterContext
 from pwflow.scheduler.messages import Stop
 
 _LAST_WAIT = 5.0
 
 
 class Interrupts:
-    def __init__(
-        self,
-        loop: Loop,
-        grace: float,
-        post: Callable[[Stop], object],
-        drop_hosts: Callable[[str], object],
-        emit: Callable[..., object],
-    ) -> None:
-        self._loop = loop
-        self._grace = grace
-        self._post = post
-        self._drop_hosts = drop_hosts
-        self._emit = emit
+    def __init__(self, context: MasterContext) -> None:
+        self._context = context
         self.signal: int | None = None
+        """The first one that was caught."""
         self._job: str | None = None
-        try:
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    loop.on_signal(number, partial(self._caught, number))
-        except ValueError:
-            pass  # off the main thread, signals are the program's to handle
+        self._catch(signal.SIGINT)
+        self._catch(signal.SIGTERM)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+            self._catch(signal.SIGHUP)
+
+    def _catch(self, number: int) -> None:
+        with suppress(ValueError):  # off the main thread, signals are left to the calling program
+            self._context.loop.on_signal(number, partial(self._caught, number))
 
     def watch_job(self, job: str) -> None:
-        """The master runs in this batch job, so TERM is likely its end. Schedulers can be told to warn with others."""
+        """The master runs in this batch job, so TERM likely means its end. A batch system can also warn with USR1 or 2."""
         self._job = job
-        with suppress(ValueError):
-            for number in (signal.SIGUSR1, signal.SIGUSR2):
-                if signal.getsignal(number) == signal.SIG_DFL:
-                    self._loop.on_signal(number, partial(self._caught, number))
+        for number in (signal.SIGUSR1, signal.SIGUSR2):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                self._catch(number)
 
     def job_ends(self, why: str) -> None:
         self._caught(signal.SIGTERM, why)
 
     def _caught(self, number: int, why: str | None = None) -> None:
-        is_first = self.signal is None
+        context, is_first = self._context, self.signal is None
         if not is_first and number != signal.SIGINT:
             return  # a closing terminal, `timeout` and Slurm each send theirs twice
         self.signal = self.signal or number
         if self._job and number not in (signal.SIGINT, signal.SIGHUP):
             why = why or f"job {self._job} is told to stop"
-            self._emit("note", text=f"{why}; submit it again to go on from here")
-        self._emit("interrupted", signal=number, grace=self._grace if is_first else 0)
-        self._post(Stop("kill" if is_first else "now"))
+            context.emit({"event": "note", "text": f"{why}; submit it again to go on from here"})
+        grace = context.settings.grace if is_first else 0
+        context.emit({"event": "interrupted", "signal": number, "grace": grace})
+        context.post(Stop("kill" if is_first else "now"))
         # A host that does not answer must not keep the user waiting. Its tasks end when it finds the connection closed.
-        self._loop.call_later(self._grace * is_first + _LAST_WAIT, lambda: self._drop_hosts("it did not stop in time"))
+        context.loop.call_later(grace + _LAST_WAIT, lambda: context.connections.drop_all("it did not stop in time"))

@@ -1,41 +1,61 @@
-"""The master's loop: it turns what happens into events for the core, and performs what the core answers."""
+"""The master's loop: it turns what happens into events for the scheduler, and carries out the scheduler's actions.
+
+The master decides nothing itself. Each turn of `run` is one `_step`, and then a wait for hosts, timers and threads.
+`_performers` says which part carries out each action, and `heard` which part gets each message from a worker.
+"""
 
 from __future__ import annotations
 
 import os
-from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from pwflow.cluster.autoscale.provisioning import Provisioning
 from pwflow.cluster.connections import Connections
 from pwflow.cluster.registry import HostRegistry
 from pwflow.cluster.spec import Cluster
 from pwflow.config.settings import Settings
-from pwflow.data.tracking import Data
-from pwflow.errors import PwflowError, show_place
+from pwflow.data.storage import StorageContext
+from pwflow.errors import PwflowError
 from pwflow.master.attempts import Attempts
-from pwflow.master.checks import BackgroundLoop, Checks
+from pwflow.master.context import MasterContext, MasterIO
 from pwflow.master.interrupts import Interrupts
+from pwflow.master.output import Sink
 from pwflow.master.policy import policy_of
-from pwflow.master.races import why_no_copies
-from pwflow.master.recording import AttemptLog, GraphRecorder, Output, Sink
 from pwflow.master.safeguards import Safeguards
-from pwflow.model.frontend import CheckResult, DeclaredFiles, Expanded, Fresh, FrontEnd, Stale, TaskId, TaskSpec
-from pwflow.remote.wire.loop import Loop
+from pwflow.master.tasks import Tasks
+from pwflow.model.frontend import DeclaredFiles, FrontEnd, TaskId, TaskSpec
 from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.scheduler import OVER, WORKING, Scheduler
-from pwflow.state.folder import StateFolder, cannot_write
+from pwflow.scheduler.scheduler import OVER, WORKING
+from pwflow.state.folder import StateFolder
 
 if TYPE_CHECKING:
     from pwflow.data.transfers import Transfers
+    from pwflow.remote.wire.messages import FromWorker, SoftwareReport
     from pwflow.software.readiness import SoftwareReadiness
+    from pwflow.state.events import Emit
 
-
+_CHECK_SLICE = 0.01
+"""The seconds that one step may spend on checks."""
 _LOG_DELAY = 0.25
-_MOST_RETURNS = 1000
+_REAL_IO = MasterIO()
+
+
+class RunReport(NamedTuple):
+    """How a run has gone. Tasks are given by their names."""
+
+    ran: Sequence[str] = ()
+    """The tasks that succeeded, in the order in which they ended."""
+    failed: Sequence[str] = ()
+    excused: Sequence[str] = ()
+    """The tasks that failed, but that no target needed."""
+    due: int = 0
+    """The number of tasks that have run or would have had to."""
+    target_lost: bool = False
+    signal: int | None = None
+    error: PwflowError | None = None
+    """What stopped the run, other than a task or a signal."""
 
 
 class Master:
@@ -46,145 +66,207 @@ class Master:
         settings: Settings,
         folder: StateFolder,
         sink: Sink,
-        emit: Callable[..., object],
+        emit: Emit,
         flush_log: Callable[[], object],
         files: DeclaredFiles | None = None,
+        io: MasterIO = _REAL_IO,
     ) -> None:
-        self._front = front
-        self._files = files
-        self._is_open_ended = self._expects_tasks = False
-        self._cluster = cluster
-        self._settings = settings
-        self._folder = folder
-        self._emit = emit
-        self._flush_log = flush_log
-        self.loop = loop = Loop()
-        self._events: deque[m.Event] = deque()
-        self._host_registry = host_registry = HostRegistry(cluster, lambda event: emit(**event), self._events.append)
-        policy = policy_of(settings, lookahead=cluster.storage == "staged")
-        retries = (not cluster.is_one_host) if settings.retry is None else settings.retry
-        self.core = Scheduler(host_registry.shapes, policy._replace(retries=retries))
-        witness = os.path.relpath(folder.lock.path)
-        self._connections = Connections(
-            loop, host_registry.cluster, settings, self, folder.run, witness, folder.dead_runs
-        )
-        self._tasks: list[TaskSpec] = []
-        self._recorder = GraphRecorder(emit)
+        self._cluster, self._settings, self._folder, self._files = cluster, settings, folder, files
+        self._emit, self._flush_log, self._clock = emit, flush_log, io.clock
+        self._events: list[m.Event] = []
+        self._error: PwflowError | None = None
+        self._expects_tasks = self._asks_for_tasks = False
+        self._lock_checked_at = io.clock()
         self._transfers: Transfers | None = None
-        self._data = data = Data(
-            loop,
-            front,
-            files,
-            cluster,
-            host_registry,
-            settings,
-            folder.journal,
-            self._connections.send,
-            self._stop,
-            self._open_transfers,
-            self.core,
+        self._software: SoftwareReadiness | None = None
+
+        self.loop = loop = io.make_loop()
+        post = self._events.append
+        self._registry = registry = HostRegistry(cluster, emit, post, io.clock)
+        retries = (not cluster.is_one_host) if settings.retry is None else settings.retry
+        policy = policy_of(settings, lookahead=cluster.storage == "staged")._replace(retries=retries)
+        self._scheduler = scheduler = io.make_scheduler(registry.shapes, policy)
+        witness = os.path.relpath(folder.lock.path)
+        self._connections = connections = Connections(
+            loop, registry.cluster, settings, self, folder.run, witness, folder.dead_runs, io.make_launcher, io.clock
         )
-        self._background = background = BackgroundLoop(loop, settings.heartbeat)
-        self._safeguards = Safeguards(loop, self._connections, folder, settings.file_wait, cluster.is_one_host)
-        self.checks = Checks(loop, front, files, settings.file_wait, self._checked, self._warn, data, background)
-        self._output = Output(loop, self._connections, sink)
-        self._readiness: SoftwareReadiness | None = None
-        self.log = AttemptLog(emit, host_registry.specs, data, self._software)
-        self.attempts = attempts = Attempts(
-            front,
-            self._connections,
-            data,
-            settings,
-            self.log,
-            host_registry,
-            self._software,
-            self._safeguards,
-            background,
-            self.core.has_running_partners,
+        journal, send, transfers, stop = folder.journal, connections.send, self._open_transfers, self._stop
+        self._storage = storage = io.open_storage(
+            StorageContext(loop, settings, cluster, registry, front, files, journal, scheduler, send, transfers, stop)
         )
-        self.interrupts = Interrupts(loop, settings.grace, self._events.append, self._connections.drop_all, emit)
-        self._provisioning = Provisioning(self._connections, host_registry, self.interrupts, self._stop)
-        self.error: PwflowError | None = None
-        """What stopped the run, other than a task."""
-        self.failed: list[str] = []
-        self.excused: list[str] = []
-        self._found_fresh: set[TaskId] = set()
-        self._returns: Counter[int | None] = Counter()
-        """For each connection, how often it has handed tasks back since it last ran one."""
-        self._lock_checked_at = monotonic()
+        self._background = io.make_background(loop, settings.heartbeat)
+        context = MasterContext(
+            front, files, cluster.is_one_host, settings, folder, io.clock, loop, io.disk, self._background,
+            registry, connections, storage, scheduler, post, emit, stop,
+        )  # fmt: skip
+        self._tasks = tasks = Tasks(context)
+        self._safeguards = Safeguards(context)
+        self._attempts = attempts = Attempts(context, tasks, self._safeguards, sink, self._open_software)
+        self._interrupts = Interrupts(context)
+        self._provisioning = Provisioning(connections, registry, self._interrupts, stop, io.start_submitter)
         self._performers: dict[type, Callable[[Any], object]] = {
-            m.Check: self.checks.ask,
-            m.Start: self._start,
-            m.Began: lambda action: attempts.began(action.start),
+            m.Check: tasks.asked.append,
+            m.Fail: tasks.fail,
+            m.Abandon: tasks.abandon,
+            m.Delete: tasks.delete,
+            m.Start: attempts.start,
+            m.Began: attempts.began,
             m.Recall: attempts.recall,
             m.Cancel: attempts.cancel,
-            m.Verdict: attempts.verdict,
-            m.Dismiss: attempts.dismiss,
-            m.Accept: self._accept,
+            m.Verdict: attempts.give_verdict,
+            m.Accept: attempts.accept,
             m.Reject: attempts.reject,
-            m.Withdraw: lambda action: attempts.withdraw(action.start),
-            m.Fail: self._fail,
-            m.Abandon: self._abandon,
-            m.Delete: lambda action: self.checks.delete(action.task),
-            m.Connect: lambda action: self._connections.connect(action.host),
-            m.Retire: lambda action: emit(
-                "host_retired", host=host_registry.specs[action.host].name, failures=action.failures
-            ),
-            m.Drained: lambda action: data.when_emptied(action.host, lambda: self._provisioning.drained(action)),
-            m.GiveUp: lambda _: self._stop(host_registry.no_host_left()),
+            m.Withdraw: attempts.withdraw,
+            m.Dismiss: attempts.dismiss,
+            m.Connect: lambda action: connections.connect(action.host),
+            m.Retire: self._retire,
+            m.Drained: lambda action: storage.evacuate(action.host, lambda: self._provisioning.drained(action)),
+            m.GiveUp: lambda _: self._stop(registry.no_host_left()),
         }
-        self.host_up = host_registry.host_up
+        self.host_up = registry.host_up
+        self.await_files = tasks.await_files
 
-    def finished_tasks(self) -> list[TaskId]:
-        return [task.id for task in self._tasks if self.core.task_status(task.id).is_done]
-
-    def run(self) -> None:
+    def run(self) -> RunReport:
+        """Returns when no process of the run is left, or none that can be reached."""
         self._background.start()
         try:
-            self._folder.open_run()
-            self._write_log()
-            self._provisioning.open()
-            self._performers |= self._provisioning.performers
-            self._handle(self._plan())
-            self._is_open_ended = self._expects_tasks
-            if self._settings.speculate and (why := why_no_copies(self._tasks, self._cluster)):
-                self._warn(why)
+            self._begin()
             while self._step():
-                deadline = self.core.deadline()
-                busy = self._events or (self.checks.has_work and self._is_working())
-                self.loop.turn(0 if busy else 60 if deadline is None else deadline - monotonic())
-            self._tidy_up()
+                self.loop.turn(self._time_to_wait())
+            self._await_results()
         except BaseException:
             self._connections.drop_all("the master is stopping")
             raise
         finally:
-            self._background.stop()
-            self._safeguards.record_syncs()
-            self._connections.close(sweep=self.interrupts.signal is not None)
-            self._provisioning.close()
-            self._data.close()
-            if self._transfers:
-                self._transfers.close()
-            self.loop.close()
-            if saving := self.core.savings():
-                self._emit("savings", **saving._asdict())
-            self._recorder.close()
+            self._close()
         if not self._connections.may_have_orphans:
             self._folder.close_run()
+        return self.report()
 
-    def _plan(self) -> m.Planned:
-        tasks, targets, self._expects_tasks = self._front.plan()
-        return m.Planned(self._add(tasks), targets, self._expects_tasks)
+    def report(self) -> RunReport:
+        """Also for a run that has ended with an exception."""
+        tasks, is_lost, signal = self._tasks, self._scheduler.target_lost, self._interrupts.signal
+        return RunReport(self._attempts.ran, tasks.failed, tasks.excused, tasks.due, is_lost, signal, self._error)
 
-    def _take_new_tasks(self) -> None:
-        expected = self._expects_tasks
-        if self._is_open_ended and ((planned := self._plan()).tasks or planned.more != expected):
-            self._events.append(planned)
+    def done_tasks(self) -> list[TaskId]:
+        """The tasks that have succeeded, or were found to be up to date."""
+        return self._scheduler.done_tasks()
 
     def call_off(self, tasks: Sequence[TaskId], kill: bool) -> None:
-        """Those that have not begun are abandoned. With `kill`, so are the others."""
+        """Abandon those of these tasks that have not begun, and with `kill` the others too."""
         self._take_new_tasks()
-        self._events.extend(m.Unwanted(task, kill) for task in tasks)
+        self._events += [m.Unwanted(task, kill) for task in tasks]
+
+    def _begin(self) -> None:
+        self._folder.open_run()
+        self._write_log()
+        self._provisioning.open()
+        self._performers |= self._provisioning.performers
+        planned = self._tasks.plan()
+        self._expects_tasks = self._asks_for_tasks = planned.more
+        self._handle(planned)
+        if self._settings.speculate and (why := _why_no_copies(planned.tasks, self._cluster)):
+            self._emit({"event": "warning", "text": why})
+
+    def _step(self) -> bool:
+        """Tell the scheduler what has happened, and send what it starts. Return whether the run goes on."""
+        self._check_lock()
+        if self._asks_for_tasks:
+            self._take_new_tasks()
+        while events := self._events[:]:
+            self._events.clear()
+            self._handle(*events)
+        if self._safeguards.accepted:
+            self._safeguards.take_accepted()
+        if (lost := self._storage.catch_up()) and not (self._error or self._interrupts.signal):
+            self._tasks.note_lost(lost)
+            self._handle(lost)
+        deadline = self._clock() + _CHECK_SLICE
+        while self._has_checks() and self._clock() < deadline:
+            self._handle(*self._tasks.check_some(deadline))
+        self._handle(m.Tick(self._clock()))
+        self._check_lock()  # again, since the user's code may have taken any time
+        self._attempts.flush_journal()
+        if self._error:
+            self._attempts.hold_back()
+        self._attempts.send()
+        if self._scheduler.state != OVER or self._storage.has_work_left():
+            return True
+        return bool(self._software and not self._interrupts.signal and self._software.has_work_left())
+
+    def _handle(self, *events: m.Event) -> None:
+        for action in self._scheduler.handle(*events):
+            self._performers[type(action)](action)
+
+    def _has_checks(self) -> bool:
+        return self._tasks.has_checks and self._scheduler.state == WORKING and not self._interrupts.signal
+
+    def _time_to_wait(self) -> float:
+        if self._events or self._has_checks():
+            return 0
+        deadline = self._scheduler.deadline()
+        return 60 if deadline is None else deadline - self._clock()
+
+    def _take_new_tasks(self) -> None:
+        planned = self._tasks.plan()
+        if planned.tasks or planned.more != self._expects_tasks:
+            self._expects_tasks = planned.more
+            self._events.append(planned)
+
+    def _check_lock(self) -> None:
+        if self._clock() - self._lock_checked_at > self._settings.heartbeat:
+            self._lock_checked_at = self._clock()
+            if not self._folder.lock.is_held:
+                raise PwflowError("this run's lock is gone: .pwflow/ was removed, or another pwflow has taken over")
+
+    def _write_log(self) -> None:
+        self._tasks.log.flush()
+        self._attempts.transcript.flush()
+        self._storage.flush()
+        self._flush_log()
+        self.loop.call_later(_LOG_DELAY, self._write_log)
+
+    def _stop(self, error: PwflowError) -> None:
+        if self._error is None:
+            self._error = error
+            self._events.insert(0, m.Stop("wait"))
+
+    def _retire(self, action: m.Retire) -> None:
+        name = self._registry.specs[action.host].name
+        self._emit({"event": "host_retired", "host": name, "failures": action.failures})
+
+    def heard(self, host: int, message: FromWorker) -> None:
+        """Raises ProtocolError, which ends the connection."""
+        if message["op"] == "ended":
+            self._attempts.on_result(host, message)
+        elif message["op"] == "output":
+            self._attempts.on_output(host, message)
+        elif message["op"] == "returned":
+            self._attempts.on_returned(host, message)
+        elif message["op"] == "finished":
+            self._attempts.on_publish_request(host, message)
+        elif message["op"] == "member":
+            self._attempts.on_gang_progress(host, message)
+        elif message["op"] == "visible":
+            self._events.append(m.Visible(message["id"]))
+        elif message["op"] == "synced":
+            self._safeguards.on_synced(host, message)
+        elif message["op"] == "leaving":
+            self._provisioning.host_leaving(host)
+        elif message["op"] == "names":
+            self._storage.host_is_called(host, message["names"])
+        elif message["op"] == "piece" and self._transfers:
+            self._transfers.heard(host, message)
+        elif message["op"].startswith("software_"):
+            self._open_software().heard(host, cast("SoftwareReport", message))
+            if message["op"] == "software_ready":
+                self._attempts.on_software_ready(host)
+        else:
+            raise ProtocolError(f"{message['op']!r} out of turn")
+
+    def host_lost(self, host: int, cause: str, safe_at: float | None, for_good: bool) -> None:
+        self._safeguards.host_lost(host, is_out_of_reach=safe_at is not None)
+        self._registry.host_lost(host, cause, safe_at, for_good)
 
     def _open_transfers(self) -> Transfers:
         if self._transfers is None:
@@ -193,179 +275,51 @@ class Master:
             self._transfers = Transfers(self.loop, self._connections.send, self._settings.heartbeat)
         return self._transfers
 
-    def _software(self) -> SoftwareReadiness:
-        if self._readiness is None:
+    def _open_software(self) -> SoftwareReadiness:
+        if self._software is None:
             from pwflow.software.readiness import SoftwareReadiness
 
-            self._readiness = SoftwareReadiness(
-                self.loop, self._connections, self._host_registry, self._settings, self._open_transfers
+            self._software = SoftwareReadiness(
+                self.loop, self._connections, self._registry, self._settings, self._open_transfers
             )
-            self._performers |= self._readiness.performers
-            self._provisioning.busy_hosts = self._readiness.busy_hosts
-        return self._readiness
+            self._performers |= self._software.performers
+            self._provisioning.busy_hosts = self._software.busy_hosts
+        return self._software
 
-    def _is_working(self) -> bool:
-        return self.core.state == WORKING and not self.interrupts.signal
-
-    def _step(self) -> bool:
-        """Returns whether the run goes on."""
-        self._check_lock()
-        self._take_new_tasks()
-        while self._events:
-            self._handle(self._events.popleft())
-        if (lost := self._data.catch_up()) and not (self.error or self.interrupts.signal):
-            temps = [task for task in lost.tasks if self._tasks[task].temp and task not in lost.wanted]
-            unneeded = {task for task in temps if not self.core.task_status(task).is_wanted}
-            self.log.total += len(lost.tasks) - len(unneeded)
-            self._found_fresh |= unneeded
-            self._handle(lost)
-        self.checks.work(self._is_working)
-        self._handle(m.Tick(monotonic()))
-        self._check_lock()  # again, since user code may have taken any time
+    def _await_results(self) -> None:
+        """The user, and the next run, will look at the results from this machine, so wait until they can be seen."""
+        self._safeguards.await_syncs(lambda: self._interrupts.signal)
         try:
-            self._folder.journal.flush(sync=bool(self.attempts.unsynced))
-        except OSError as error:
-            self._stop(cannot_write(error))
-        if self.error:
-            self._events.extend(map(m.Returned, self.attempts.hold_back()))
-        self.attempts.send()
-        if self.core.state != OVER or self._data.has_work_left():
-            return True
-        return bool(self._readiness and not self.interrupts.signal and self._readiness.has_work_left())
-
-    def _check_lock(self) -> None:
-        if monotonic() - self._lock_checked_at > self._settings.heartbeat:
-            self._lock_checked_at = monotonic()
-            if not self._folder.lock.is_held:
-                raise PwflowError("this run's lock is gone: .pwflow/ was removed, or another pwflow has taken over")
-
-    def _tidy_up(self) -> None:
-        """The user, and the next run, will look at the results from here, so wait until they can be seen."""
-        self._safeguards.await_syncs(lambda: self.interrupts.signal)
-        self.error = self._safeguards.check_outputs_at_risk(self._tasks, self.attempts.ran) or self.error
-        is_shared = self._host_registry.all_share_the_folder
-        unseen = self._files.unseen_results() if self._files and is_shared and not self.error else []
-        looked: list[object] = []
-        if unseen:
-            self.checks.await_files(unseen, looked.append)
-        self._data.inquiry.ask()
-        while self.checks.deleting or not self._data.inquiry.is_idle or (unseen and not looked):
-            if self.interrupts.signal and not self.checks.deleting:
+            self._safeguards.check_outputs_at_risk(self._tasks.with_readers, self._attempts.ran)
+        except PwflowError as error:
+            self._error = error
+        awaited = []
+        if self._files and self._registry.all_share_the_folder and not self._error:
+            awaited = self._files.unseen_results()
+        if awaited:
+            self._tasks.await_files(awaited[:], lambda _: awaited.clear())
+        while not self._storage.flush() or self._tasks.deleting or awaited:
+            if self._interrupts.signal and not self._tasks.deleting:
                 break
             self.loop.turn()
 
-    def _write_log(self) -> None:
-        self._recorder.flush()
-        self.log.transcript.flush()
-        self._flush_log()
-        self.loop.call_later(_LOG_DELAY, self._write_log)
+    def _close(self) -> None:
+        self._background.stop()
+        self._safeguards.record_syncs()
+        self._connections.close(sweep=self._interrupts.signal is not None)
+        self._provisioning.close()
+        self._storage.close()
+        if self._transfers:
+            self._transfers.close()
+        self.loop.close()
+        if saving := self._scheduler.savings():
+            self._emit(
+                {"event": "savings", "seconds": saving.seconds, "margin": saving.margin, "unjudged": saving.unjudged}
+            )
+        self._tasks.log.close()
 
-    def _handle(self, event: m.Event) -> None:
-        for action in self.core.handle(event):
-            self._performers[type(action)](action)
 
-    def _stop(self, error: PwflowError) -> None:
-        if self.error is None:
-            self.error = error
-            self._events.appendleft(m.Stop("wait"))
-
-    def _warn(self, text: str) -> None:
-        self._emit("warning", text=text)
-
-    def _add(self, tasks: Sequence[TaskSpec]) -> Sequence[TaskSpec]:
-        nodes = tasks
-        self._tasks += tasks
-        self._recorder.added(nodes)
-        self._data.added(nodes)
-        self.log.total += sum(not node.rule.group for node in nodes)
-        return nodes
-
-    def _checked(self, node: TaskSpec, outcome: CheckResult) -> None:
-        if isinstance(outcome, Stale):
-            self.log.reasons[node.id] = outcome.reason
-            if node.id in self._found_fresh:  # a temp that is needed after all
-                self._found_fresh.remove(node.id)
-                self.log.total += 1
-            fence = self._host_registry.fence(node, *outcome.orphan) if outcome.orphan else None
-            self._handle(m.MustRun(node.id, outcome.request, outcome.seconds, fence, *self._data.nearness(node)))
-        elif isinstance(outcome, Fresh):
-            if not (node.rule.group or node.id in self._found_fresh):
-                self._found_fresh.add(node.id)
-                self._recorder.up_to_date.append(node.id)
-                self.log.total -= 1
-            self._handle(m.UpToDate(node.id, outcome.present))
-        elif isinstance(outcome, Expanded):
-            grew = m.Grew(node.id, self._add(outcome.tasks), outcome.deps)
-            self._tasks[node.id] = node._replace(deps=[*node.deps, *outcome.deps])
-            self._recorder.grew(node, grew.deps)
-            self._handle(grew)
-        elif isinstance(outcome, PwflowError):
-            self._handle(m.CheckFailed(node.id, str(outcome) if outcome.place != node.rule.place else outcome.message))
-
-    def _start(self, action: m.Start) -> None:
-        try:
-            self.attempts.start(action)
-        except PwflowError as error:
-            self._stop(error)
-
-    def _accept(self, action: m.Accept) -> None:
-        self._recorder.took(action.start.task, self.attempts.accept(action))
-
-    def _abandon(self, action: m.Abandon) -> None:
-        self._front.abandoned(action.task)
-        self._data.abandoned(action.task)
-        self._recorder.abandoned.append(action.task.id)
-
-    def _fail(self, action: m.Fail) -> None:
-        node = action.task
-        (self.excused if action.excused else self.failed).append(node.name)
-        self._emit(
-            "task_failed",
-            task=node.name,
-            node=node.id,
-            place=show_place(node.rule.place),
-            cause=action.cause,
-            optional=action.excused,
-        )
-
-    def host_lost(self, index: int, cause: str, safe_at: float | None, for_good: bool) -> None:
-        self._safeguards.host_lost(index, is_out_of_reach=safe_at is not None)
-        self._host_registry.host_lost(index, cause, safe_at, for_good)
-
-    def heard(self, index: int, message: Any) -> None:
-        op = message["op"]
-        if op == "ended":
-            if self.attempts.owned_by(message["id"], index):
-                self._data.ended(self.attempts.ended(message), message)
-                if self._returns:
-                    del self._returns[self._connections.number_of(index)]
-        elif op == "output":
-            printed = self._output.show(index, message, is_muted=message["id"] in self.attempts.speculative.beaten)
-            if self.attempts.owned_by(message["id"], index):
-                self.log.transcript.add(message["id"], printed)
-        elif op == "finished":
-            if self.attempts.owned_by(message["id"], index):
-                self._events.append(self.attempts.speculative.finished(message))
-        elif op == "leaving":
-            self._provisioning.host_leaving(index)
-        elif op == "synced":
-            self._safeguards.synced(index, message)
-        elif op == "visible":
-            self._events.append(m.Visible(message["id"]))
-        elif op == "piece" and self._transfers:
-            self._transfers.heard(index, message)
-        elif op.startswith("software_"):
-            self._software().heard(index, message)
-            if op == "software_ready":
-                self.attempts.on_software_ready(index)
-        elif op == "member":
-            if self.attempts.owned_by(message["id"], index):
-                self.attempts.member_said(message)
-        elif op == "returned":
-            connection = self._connections.number_of(index)
-            self._returns[connection] += 1
-            if self._returns[connection] > _MOST_RETURNS:
-                raise ProtocolError("every task back, and ran none")
-            self._events.extend(m.Returned(n) for n in reversed(message["ids"]) if self.attempts.owned_by(n, index))
-        else:
-            self._data.heard(index, message)
+def _why_no_copies(tasks: Sequence[TaskSpec], cluster: Cluster) -> str | None:
+    if not any(task.rule.may_copy or task.awaits_expansion for task in tasks):
+        return "no task of this run is atomic, so --speculate has nothing to copy"
+    return "this run has only one host, so --speculate can start no copy" if cluster.is_one_host else None

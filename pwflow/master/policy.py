@@ -1,4 +1,4 @@
-"""The core's policy from the settings, for real runs and simulated ones alike."""
+"""Makes the scheduler's policy from the settings, for real runs and for `--simulate` alike."""
 
 from __future__ import annotations
 

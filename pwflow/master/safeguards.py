@@ -1,48 +1,46 @@
-"""Looks after outputs once their tasks have succeeded: until they are on disk, and while a lost host may write them."""
+"""Looks after outputs once their attempts have ended: until they are on disk, and while a lost host may write them.
+
+It also keeps the two things that a worker must be told of an output's past: which file the output has replaced, and
+which copy its last failure has left.
+"""
 
 from __future__ import annotations
 
 import json
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, count
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from pwflow.cluster.connections import Connections
-from pwflow.cluster.validation import Message
 from pwflow.errors import PwflowError
-from pwflow.model.frontend import TaskId, TaskSpec
+from pwflow.master.context import MasterContext
+from pwflow.model.frontend import ExpectedFile, TaskId, TaskSpec
 from pwflow.model.paths import show_some
 from pwflow.remote.files.aside import answer_sync, fewest_paths
-from pwflow.remote.files.stamps import is_as_made, is_visible, stamp
-from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.protocol import to_json
 from pwflow.scheduler import messages as m
-from pwflow.state.folder import StateFolder
 from pwflow.state.journal import FAILED_COPIES
-from pwflow.state.records import Output
 
 if TYPE_CHECKING:
-    from pwflow.remote.wire.messages import RunTask, TaskWork
+    from pwflow.remote.wire.messages import AttemptResult, FilesSynced, RunTask, SyncFiles
 
 _SYNC_EVERY = 30.0
 _SYNC_PATIENCE = 2.0
 """A disk that others keep busy must not hold up the run's end. What is not synced by then, the next run checks."""
 _STAGED = -1
-"""In place of a host, for outputs that are sent to the master. They are synced here, once all have come."""
+"""Stands in for a host, for outputs that are sent to the master. They are synced here, once all have come."""
 
 
 class Safeguards:
-    def __init__(
-        self, loop: Loop, connections: Connections, folder: StateFolder, file_wait: float, is_one_host: bool
-    ) -> None:
-        self._loop = loop
-        self._connections = connections
-        self._folder = folder
-        self._file_wait = file_wait
-        self._failed_copies = folder.journal.tables[FAILED_COPIES]
+    def __init__(self, context: MasterContext) -> None:
+        self._context = context
+        self._folder = context.folder
+        self.accepted: list[tuple[m.Start, RunTask, AttemptResult]] = []
+        """The master appends successes here, and calls `take_accepted` before it next starts an attempt or waits."""
+        self.failed_copies = context.folder.journal.tables[FAILED_COPIES]
+        """The tasks whose last failure has left copies of their outputs."""
+        self._replaced: dict[str, int] = {}
+        """The mtime of each earlier output that this run has replaced. Another host may still be seeing that file."""
         self._unsynced: dict[int, list[TaskSpec]] = defaultdict(list)
         """By the host that wrote their outputs."""
         self._side_files: dict[TaskId, list[str]] = {}
@@ -52,127 +50,100 @@ class Safeguards:
         self._never_synced: list[TaskSpec] = []
         self._at_risk: dict[TaskId, TaskSpec] = {}
         """Tasks whose outputs a lost host may have written again, or taken with it in a power cut."""
-        self._has_other_hosts = not is_one_host
-        self._replaced: dict[str, int] = {}
-        """The mtime of each earlier output that this run has replaced. Another host may still be seeing that file."""
-        self._may_have_orphans = bool(folder.dead_runs)
-        loop.call_later(_SYNC_EVERY, self._sync_regularly)
+        self._may_have_orphans = bool(context.folder.dead_runs)
+        context.loop.call_later(_SYNC_EVERY, self._sync_regularly)
 
-    def replaced(self, work: TaskWork) -> dict[str, int]:
-        return {path: self._replaced[path] for path, _, _ in work["awaited"] if path in self._replaced}
+    def take_accepted(self) -> None:
+        for start, message, result in self.accepted:
+            task, policy = start.task, message["outputs"]
+            if not policy["paths"]:
+                continue
+            if "failed_copies" in policy:
+                self._folder.journal.remove(FAILED_COPIES, task.name)
+            if "partial_outputs" in policy and self._may_have_orphans:
+                self._at_risk[task.id] = task
+            if "ours" in policy and not self._context.is_one_host:
+                self._replaced.update({path: stamp[1] for path, stamp in policy["ours"].items()})
+            if "side" in result:
+                self._side_files[task.id] = list(result["side"])
+            self._unsynced[_STAGED if message.get("staging") else start.host].append(task)
+        self.accepted.clear()
 
-    def starting(self, name: str, work: TaskWork) -> dict[str, str] | None:
-        """Returns the marks of the copies that the task's last failure left."""
-        if work["outputs"]["paths"]:
-            self._folder.back_up_starts()
-            if self._failed_copies and name in self._failed_copies:
-                return dict(json.loads(self._failed_copies[name]))
-        return None
+    def replaced(self, awaited: Sequence[ExpectedFile]) -> dict[str, int]:
+        return {path: self._replaced[path] for path, _, _ in awaited if path in self._replaced}
 
-    def failed(self, name: str, work: TaskWork, result: Message) -> None:
-        paths = work["outputs"]["paths"]
-        copies = {path.rstrip("/"): mark for path, mark in zip(paths, result["failed_copies"], strict=False)}
-        self._folder.journal.put(FAILED_COPIES, name, to_json(copies))
+    def note_failed_copies(self, message: RunTask, marks: list[str]) -> None:
+        copies = {path.rstrip("/"): mark for path, mark in zip(message["outputs"]["paths"], marks, strict=False)}
+        self._folder.journal.put(FAILED_COPIES, message["attempt"]["task"], to_json(copies))
 
-    def succeeded(self, attempt: m.Start, task: RunTask, result: Message) -> None:
-        policy = task["outputs"]
-        if not policy["paths"]:
-            return
-        if "failed_copies" in policy:
-            self._folder.journal.remove(FAILED_COPIES, task["attempt"]["task"])
-        if "partial_outputs" in policy and self._may_have_orphans:
-            self._at_risk[attempt.task.id] = attempt.task
-        if "ours" in policy and self._has_other_hosts:
-            self._replaced.update((path, made[1]) for path, made in policy["ours"].items())
-        if "side" in result:
-            self._side_files[attempt.task.id] = list(result["side"])
-        self._unsynced[_STAGED if task.get("staging") else attempt.host].append(attempt.task)
+    def failed_marks(self, task: str) -> dict[str, str]:
+        return dict(json.loads(self.failed_copies[task]))
 
-    def host_lost(self, index: int, is_out_of_reach: bool) -> None:
-        nodes = self._unsynced.pop(index, []) + self._requests.pop(index, (0, []))[1]
-        self._never_synced += nodes
+    def host_lost(self, host: int, is_out_of_reach: bool) -> None:
+        tasks = self._unsynced.pop(host, []) + self._requests.pop(host, (0, []))[1]
+        self._never_synced += tasks
         self._may_have_orphans = True  # even after a sweep, which finds nothing on a host without /proc
         if is_out_of_reach:
-            self._at_risk.update({node.id: node for node in nodes})
+            self._at_risk.update({task.id: task for task in tasks})
 
     def _sync_regularly(self) -> None:
         self._ask_for_syncs(self._unsynced.keys() - {_STAGED})
-        self._loop.call_later(_SYNC_EVERY, self._sync_regularly)
+        self._context.loop.call_later(_SYNC_EVERY, self._sync_regularly)
 
     def _ask_for_syncs(self, hosts: set[int]) -> None:
-        for index in hosts - self._requests.keys():
-            request_id, nodes = self._requests[index] = next(self._request_ids), self._unsynced.pop(index)
-            paths = [path for node in nodes for path in node.outputs]
+        for host in hosts - self._requests.keys():
+            number, tasks = self._requests[host] = next(self._request_ids), self._unsynced.pop(host)
+            paths = [path for task in tasks for path in task.outputs]
             if self._side_files:
-                paths += [path for node in nodes for path in self._side_files.pop(node.id, ())]
-            request: Any = {"op": "sync", "id": request_id, "paths": fewest_paths(paths)}
-            if index == _STAGED:
-                answer_sync(self._loop, request, lambda answer: self.synced(_STAGED, dict(answer)))
+                paths += [path for task in tasks for path in self._side_files.pop(task.id, ())]
+            request: SyncFiles = {"op": "sync", "id": number, "paths": fewest_paths(paths)}
+            if host == _STAGED:
+                answer_sync(self._context.loop, request, lambda answer: self.on_synced(_STAGED, answer))
             else:
-                self._connections.send(index, request)
+                self._context.connections.send(host, request)
 
-    def synced(self, index: int, answer: Message) -> None:
-        if index in self._requests and self._requests[index][0] == answer["id"]:
-            nodes = self._requests.pop(index)[1]
+    def on_synced(self, host: int, answer: FilesSynced) -> None:
+        if host in self._requests and self._requests[host][0] == answer["id"]:
+            tasks = self._requests.pop(host)[1]
             if not answer["ok"]:
-                self._never_synced += nodes
+                self._never_synced += tasks
             if not self._requests:
                 self.record_syncs()
 
     def record_syncs(self) -> None:
-        waiting = chain(self._never_synced, *self._unsynced.values(), *(nodes for _, nodes in self._requests.values()))
-        self._folder.mark_synced(but=[node.name for node in waiting])
+        self.take_accepted()  # the run may be ending with an exception
+        waiting = chain(self._never_synced, *self._unsynced.values(), *(tasks for _, tasks in self._requests.values()))
+        self._folder.mark_synced(but=[task.name for task in waiting])
 
     def await_syncs(self, is_interrupted: Callable[[], object]) -> None:
-        deadline = monotonic() + _SYNC_PATIENCE
-        while (self._unsynced or self._requests) and monotonic() < deadline and not is_interrupted():
+        clock = self._context.clock
+        deadline = clock() + _SYNC_PATIENCE
+        while (self._unsynced or self._requests) and clock() < deadline and not is_interrupted():
             self._ask_for_syncs(set(self._unsynced))
-            self._loop.turn(deadline - monotonic())
+            self._context.loop.turn(deadline - clock())
 
-    def check_outputs_at_risk(self, nodes: Sequence[TaskSpec], ran: Iterable[str]) -> PwflowError | None:
-        """For the end of a run. What has changed is recorded as unfinished, with all that this run made from it."""
-        records, deadline = self._folder.records, monotonic() + self._file_wait
-        made = [(node, records.success(node.outputs)) for node in self._at_risk.values()]
-        changed = [(node, output) for node, record in made if record for output in record.outputs]
-        while changed := [(node, output) for node, output in changed if _differs(output)]:
-            # This machine may still be seeing an earlier state of the file.
-            if monotonic() > deadline or any(_is_later(output) for _, output in changed):
+    def check_outputs_at_risk(self, with_readers: Callable[[set[TaskId]], list[TaskSpec]], ran: Sequence[str]) -> None:
+        """For the end of a run. An output that has changed is distrusted, with all that this run made from it.
+
+        Raises PwflowError if there is one.
+        """
+        context, records = self._context, self._folder.records
+        deadline = context.clock() + context.settings.file_wait
+        made = [(task, records.success(task.outputs)) for task in self._at_risk.values()]
+        changed = [(task, output) for task, record in made if record for output in record.outputs]
+        while changed := [(task, output) for task, output in changed if context.disk.differs(output)]:
+            if context.clock() > deadline or any(context.disk.has_caught_up(output) for _, output in changed):
                 break
-            self._loop.turn(0.2)
+            context.loop.turn(0.2)
         if not changed:
-            return None
+            return
         from pwflow.state.recovery import distrust
 
         names = set(ran)
-        for node in _with_readers({node.id for node, _ in changed}, nodes):
-            if node.name in names and records.success(node.outputs):
-                distrust(records, node.outputs)
-        return PwflowError(
+        for task in with_readers({task.id for task, _ in changed}):
+            if task.name in names and records.success(task.outputs):
+                distrust(records, task.outputs)
+        raise PwflowError(
             f"{show_some([output.path for _, output in changed])} changed after it was made, perhaps by a task on a "
             "host that was lost; run again to redo it and what was made from it"
         )
-
-
-def _differs(output: Output) -> bool:
-    try:
-        if not os.path.lexists(output.path):
-            return False
-        is_untouched = output.link or is_visible(output.path, output.size, output.mtime)
-        return not (is_untouched and is_as_made(output.path, output.as_made))
-    except OSError:
-        return True
-
-
-def _is_later(output: Output) -> bool:
-    seen = os.path.isfile(output.path) and stamp(output.path, -1)
-    return bool(seen and seen[1] >= output.mtime)
-
-
-def _with_readers(found: set[TaskId], nodes: Sequence[TaskSpec]) -> list[TaskSpec]:
-    size = 0
-    while size < len(found):  # more than once, since a `later` comes before the tasks that it adds
-        size = len(found)
-        for node in nodes:
-            if not found.isdisjoint(node.deps):
-                found.add(node.id)
-    return [node for node in nodes if node.id in found]

@@ -13,7 +13,7 @@ from pwflow.errors import Place, PwflowError
 from pwflow.model.resources import Request
 
 if TYPE_CHECKING:
-    from pwflow.remote.wire.messages import TaskWork
+    from pwflow.remote.wire.messages import Attachment, AttemptResult, TaskWork
 
 TaskId = int
 """A front end numbers the tasks of a run from 0, in the order in which it hands them over."""
@@ -132,7 +132,7 @@ class ResourceGrant(NamedTuple):
     """The run has no host but the master's machine."""
     cores: int
     mem: int
-    gpus: list[str]
+    gpus: Sequence[str]
     rank: int = 0
     """Its place among the members of a multi-node task. They all have the `attempt_id` of the first."""
     others: tuple[str, ...] = ()
@@ -149,7 +149,7 @@ class PreparedAction(Protocol):
         """The task's part of the message to the worker."""
 
     @property
-    def attachments(self) -> Sequence[dict[str, Any]]:
+    def attachments(self) -> Sequence[Attachment]:
         """Messages that a worker must have had, once, before it can run this. Each has an `id`."""
 
     def show(self) -> str:
@@ -179,7 +179,7 @@ class FrontEnd(Protocol):
     def action(self, task: TaskSpec, grant: ResourceGrant, /) -> PreparedAction:
         """Record an attempt's start. The master flushes the journal before the attempt can begin."""
 
-    def finished(self, action: Any, ending: Ending, result: dict[str, Any] | None) -> None:
+    def finished(self, action: Any, ending: Ending, result: AttemptResult | None) -> None:
         """Record an attempt's end, with the worker's result if it succeeded. Not called for a copy that has lost."""
 
     def abandoned(self, task: TaskSpec, /) -> None:

@@ -5,7 +5,7 @@ It emits whole lists at a time, which costs a task far less than an event of its
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pwflow.errors import show_place
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class GraphLog:
-    """Append to `up_to_date` and `abandoned` as tasks are settled; `flush` writes them."""
+    """Append to `up_to_date`, `abandoned` and `durations` as tasks are settled. `flush` takes them from there."""
 
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
@@ -30,6 +30,8 @@ class GraphLog:
         """For each rule, the seconds and the number of its successes."""
         self.up_to_date: list[TaskId] = []
         self.abandoned: list[TaskId] = []
+        self.durations: list[tuple[TaskId, float]] = []
+        """The seconds of each success."""
 
     def add(self, tasks: Sequence[TaskSpec]) -> None:
         if not tasks:
@@ -60,12 +62,11 @@ class GraphLog:
         in_turn = iter(numbers)
         return [None if task.rule.group else next(in_turn) for task in tasks]
 
-    def note_durations(self, successes: Iterable[tuple[TaskId, float]]) -> None:
-        for task, seconds in successes:
+    def flush(self) -> None:
+        for task, seconds in self.durations:
             total, count = self._totals.get(self._rule_of[task], (0.0, 0))
             self._totals[self._rule_of[task]] = total + seconds, count + 1
-
-    def flush(self) -> None:
+        self.durations.clear()
         if self.up_to_date or self.abandoned:
             self._emit({"event": "tasks_settled", "up_to_date": self.up_to_date, "abandoned": self.abandoned})
             self.up_to_date, self.abandoned = [], []

@@ -20,7 +20,7 @@ def run_batch(seeds: range) -> tuple[Counter[str], list[str], float]:
     began = time.process_time()
     for seed in seeds:
         try:
-            reached.update(list(+simulate(seed)))
+            reached.update(list(simulate(seed)))
         except AssertionError as error:
             failures.append(str(error))
     return reached, failures, time.process_time() - began

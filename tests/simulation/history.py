@@ -1,20 +1,19 @@
 """What one seed stands for: runs with faults and edits, then a calm run, then one that must do nothing."""
 
+import os
+import tempfile
 import traceback
 from collections import Counter
 from math import inf
+from unittest.mock import patch
 
 from pwflow.remote.worker import watchdog
-from pwflow.scheduler.messages import Policy
-from tests.simulation.fleet import SILENCE
-from tests.simulation.master import Run
-from tests.simulation.records import Journal
+from tests.simulation.run import Run
 from tests.simulation.worker import crash
-from tests.simulation.workflow import FILE, GATE, GROUP, LIMITS, NAMED, OPTIONAL, Task, files_behind
-from tests.simulation.world import HALF_WRITTEN, Violation, World
+from tests.simulation.workflow import FILE, GROUP, LATER, NAMED, OPTIONAL, Task, files_behind
+from tests.simulation.world import HALF_WRITTEN, SILENCE, Violation, World
 
-QUEUES = ("critical", "lifo", "fifo", "lifo-hrf")
-_LONGEST_RUN = 2000.0
+_IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 _MISHAPS = (
     ["failed"],
     ["failed"],
@@ -34,48 +33,27 @@ class History:
         self.world = World(seed, verbose)
         self._random = self.world.random
         self._workflow = self.world.workflow
-        self._journal = Journal()
         self._use_invariants = use_invariants
         self.run: Run
 
     def play(self) -> None:
-        real_clock, watchdog.monotonic = watchdog.monotonic, self.world.host_clock
-        try:
+        """The master gets an empty environment, in which it cannot take itself for part of a real batch job."""
+        with (
+            tempfile.NamedTemporaryFile(prefix="pwflow-journal-", dir=_IN_MEMORY) as journal,
+            patch.object(watchdog, "monotonic", self.world.host_clock),
+            patch.object(os, "environ", {}),
+        ):
+            self._journal_path = journal.name
             self._troubled_run()
             while self._random.random() < 0.4:
                 self._edit()
                 self._troubled_run()
             self._edit()
             self._calm_runs()
-        finally:
-            watchdog.monotonic = real_clock
 
-    def _begin(self, on_failure: str) -> Run:
-        random = self._random
-        policy = Policy(random.choice(QUEUES), on_failure, random.choice((0, 1, 2)), tuple(LIMITS.items()))
-        affinity, steal, lookahead = (random.random() < chance for chance in (0.9, 0.8, 0.15))
-        policy = policy._replace(affinity=affinity, steal=steal, lookahead=lookahead)
-        policy = self.world.races.add_to(policy)
-        self.world.note("a run begins:", policy)
-        self.run = Run(self.world, self._journal, policy, self._use_invariants)
-        self.run.begin()
+    def _new_run(self, on_failure: str) -> Run:
+        self.run = Run(self.world, self._journal_path, on_failure, self._use_invariants)
         return self.run
-
-    def _finish(self, run: Run) -> None:
-        world = self.world
-        limit = world.now + _LONGEST_RUN
-        while not run.has_ended:
-            world.advance()
-            if world.now > limit:
-                stuck = next(
-                    (
-                        task
-                        for task, node in zip(run.front.tasks, run.core.graph.tasks, strict=False)
-                        if node.state != "done"
-                    ),
-                    None,
-                )
-                raise Violation("hang: the run does not end", stuck)
 
     def _troubled_run(self) -> None:
         world, random, workflow = self.world, self._random, self._workflow
@@ -84,23 +62,23 @@ class History:
             task.mishaps = list(random.choice(_MISHAPS)) if random.random() < trouble else []
         for machine in world.machines:
             machine.is_bad = random.random() < 0.08
-            if world.races.is_on and machine.lifetime == inf:
-                machine.slowness = world.races.random.choice((1, 1, 4))
-        run = self._begin(random.choice(("wait", "kill", "continue", "continue")))
+            if workflow.has_atomic_tasks and machine.lifetime == inf:
+                machine.slowness = random.choice((1, 1, 4))
+        run = self._new_run(random.choice(("wait", "kill", "continue", "continue")))
         span = 4 * world.latency + sum(task.seconds for task in workflow.tasks) * random.choice((0.1, 0.3, 1))
         for _ in range(random.choice((0, 1, 2, 2, 4))):
             world.within(span, self._strike, run)
         for _ in range(random.choice((0, 0, 1, 3))):
-            world.within(span, random.choice((run.allocator.strike, run.places.strike)))
-        self._finish(run)
+            world.within(span, random.choice((run.batch_system, run.storage or run.batch_system)).strike)
+        run.play()
         if run.has_succeeded:
             self._check_success(run)
 
     def _strike(self, run: Run) -> None:
         world, random = self.world, self._random
-        if run.has_ended or not run.connections.workers:
+        if run.has_ended or not run.network.workers:
             return
-        worker = random.choice(list(run.connections.workers.values()))
+        worker = random.choice(list(run.network.workers.values()))
         machine, until = worker.machine, world.now + random.random() * 2.5 * SILENCE
         fault = random.choice(
             (
@@ -124,7 +102,7 @@ class History:
         elif fault == "link breaks":  # the master learns of it at once, and the worker much later
             worker.stall(until)
             worker.down.lose_the_rest()
-            run.connections.drop(worker)
+            run.network.break_off(worker, "the link has broken")
         elif fault == "host stalls":
             machine.stalled_until = max(machine.stalled_until, until)
             for each in [worker, *machine.workers]:
@@ -132,17 +110,15 @@ class History:
         elif fault == "host dies":
             crash(world, machine, random.choice((1.0, 20.0, inf)))
         elif fault == "worker killed":
-            worker.die()
-            worker.up.send([{"op": "swept"}])
+            worker.exit(is_swept=True)
         elif fault == "master killed":
-            for each in run.connections.workers.values():
+            for each in run.network.workers.values():
                 each.stall(random.choice((0, until)))
-            run.end()
-            world.reached["journal tail lost"] += self._journal.lose_tail(random) > 0
+            run.kill()
         else:
-            run.interrupt("kill")
+            run.interrupt()
             if random.random() < 0.5:
-                world.within(1.0, run.interrupt, "now")
+                world.within(1.0, run.interrupt)
 
     def _edit(self) -> None:
         task = self._random.choice(self._workflow.files)
@@ -161,10 +137,10 @@ class History:
         for machine in world.machines:
             machine.is_bad, machine.down_until, machine.stalled_until = False, 0.0, 0.0
         contents, lost = workflow.serial_build()
-        run = self._begin("continue")
-        self._finish(run)
+        run = self._new_run("continue")
+        run.play()
         if run.has_succeeded != lost.isdisjoint(workflow.targets):
-            failed = next((task for task in run.failed if task not in lost), None)
+            failed = next((task for task in run.referee.failed if task not in lost), None)
             raise Violation("a calm run and a serial build disagree on success", failed)
         for task in run.front.tasks:
             if task in contents and (task in world.disk or not task.temp) and world.disk.get(task) != contents[task]:
@@ -173,32 +149,32 @@ class History:
                 raise Violation(f"the temp {task.name} is left behind", task)
         if run.has_succeeded:
             self._check_success(run)
-        again = self._begin("continue")
-        self._finish(again)
+        again = self._new_run("continue")
+        again.play()
         # A named task always runs, and one that fails is tried again; either may need its temps once more.
         runs_again = any(task.kind == NAMED or task in lost for task in again.front.tasks)
-        for task in again.started:
+        for task in again.referee.started:
             if task.kind == FILE and task not in lost and not (task.temp and runs_again):
                 raise Violation(f"a rerun is no no-op: {task.name} runs", task)
 
     def _kept(self) -> set[Task]:
-        """Targets, what gates read, and whatever those stand for."""
+        """Targets, what a later() reads, and whatever those stand for."""
         kept = set(self._workflow.targets)
         for task in reversed(self._workflow.tasks):
-            if task.kind == GATE:
+            if task.kind == LATER:
                 kept.update(task.deps)
-            if task in kept and task.kind in (GROUP, OPTIONAL, GATE):
+            if task in kept and task.kind in (GROUP, OPTIONAL, LATER):
                 kept.update(task.deps + task.late)
         return kept
 
     def _check_success(self, run: Run) -> None:
         disk, workflow = self.world.disk, self._workflow
         contents, lost = workflow.serial_build()
-        is_comparable = run.front.abandoned == lost.intersection(run.front.tasks)
+        is_comparable = run.front.abandoned_tasks == lost.intersection(run.front.tasks)
         for target in workflow.targets:
-            if target in lost or (target.kind == NAMED and target not in run.started):
+            if target in lost or (target.kind == NAMED and target not in run.referee.started):
                 raise Violation(f"the run succeeds without its target {target.name}", target)
-            for file in files_behind([target], run.front.abandoned):
+            for file in files_behind([target], run.front.abandoned_tasks):
                 if file.temp and file not in self._kept():
                     continue
                 if disk.get(file) is HALF_WRITTEN or (is_comparable and disk[file] != contents[file]):
@@ -212,7 +188,7 @@ def simulate(seed: int, use_invariants: bool = True) -> Counter[str]:
         history.play()
     except Exception as error:
         raise AssertionError(f"seed {seed}: {error}\n{replay(seed, use_invariants)[1]}") from None
-    return history.world.reached
+    return +history.world.reached
 
 
 def replay(seed: int, use_invariants: bool = True) -> tuple[list[str], str | None]:
@@ -224,12 +200,15 @@ def replay(seed: int, use_invariants: bool = True) -> tuple[list[str], str | Non
     try:
         history.play()
     except Exception as error:
-        core, tasks = history.run.core, history.run.front.tasks
-        task = getattr(error, "task", None)
-        nodes = [node for node in core.graph.tasks if tasks[node.id] is task or f"{node.spec.name} " in f"{error} "]
+        scheduler, tasks, culprit = history.run.scheduler, history.run.front.tasks, getattr(error, "task", None)
+        states = scheduler.graph.tasks
+        named = [state for state in states if tasks[state.id] is culprit or f"{state.spec.name} " in f"{error} "]
         lines = [] if isinstance(error, Violation) else [traceback.format_exc()]
-        for node in nodes or [node for node in core.graph.tasks if node.state != "done"][:3]:
-            lines += [f"the story of {_describe(tasks[node.id])}", *(f"  {line}" for line in core.story(node.id))]
+        for state in named or [state for state in states if state.state != "done"][:3]:
+            lines += [
+                f"the story of {_describe(tasks[state.id])}",
+                *(f"  {line[:200]}" for line in scheduler.story(state.id)),
+            ]
         return log, "\n".join([*lines, f"{error}; replay with: python -m tests.simulation --replay {seed}"])
     return log, None
 

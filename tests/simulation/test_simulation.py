@@ -1,4 +1,4 @@
-"""A few hundred seeds on the real core, and the same seeds on cores that are broken on purpose."""
+"""A few hundred seeds on the real master, and the same seeds on code that is broken on purpose."""
 
 import re
 import subprocess
@@ -7,7 +7,9 @@ from collections import Counter
 
 import pytest
 
-from pwflow.master.races import SpeculativeAttempts
+from pwflow.cluster.connections import Connections
+from pwflow.master.attempts import Attempts
+from pwflow.remote.wire import protocol
 from pwflow.remote.worker.slots import SlotGroups
 from pwflow.remote.worker.watchdog import Lease
 from pwflow.scheduler import messages as m
@@ -21,14 +23,13 @@ from pwflow.scheduler.speculation import Speculation
 from pwflow.scheduler.state import Gang, HostState
 from tests.checkout import CHECKOUT
 from tests.simulation.history import replay, simulate
-from tests.simulation.records import Journal
 
 LEAST_SEEDS, SEEDS = 650, 800
 PATHS = """
     attempt advanced, attempt cancelled, attempt failed, attempt lost, attempt memory, memory doubled,
     backlog, backlog lost, backlog returned, follower, follower lost, follower returned, result held back,
     recall while working, recall to stop, recall came too late, host reserved, limit reserved,
-    gate expanded, temp deleted, temp dormant, temp revived, optional input failed, task failed,
+    later expanded, temp deleted, temp dormant, temp revived, optional input failed, task failed,
     link stalls, link stalls one way, link breaks, host stalls, host dies, worker killed, interrupt,
     master killed, journal tail lost, fenced for a dead master, late result, resumed after a pause,
     host returned, host retired, too many hosts lost, no host left,
@@ -67,10 +68,25 @@ def no_fence(put_up, fences, node, host, until):
     put_up(fences, node, host, 0.0)
 
 
-def stale_ids_accepted(handle, core, event):
-    if type(event) is m.Ended and event.attempt not in core.accounting.attempts and core.accounting.attempts:
-        event = event._replace(attempt=max(core.accounting.attempts))
-    return handle(core, event)
+def stale_results_accepted(on_line, connections, number, line):
+    attempts = connections._observer._attempts._open
+    if connections.index_of(number) is None and line.startswith(b'{"op":"ended"') and attempts:
+        latest = attempts[max(attempts)].start
+        number = connections.number_of(latest.host)
+        line = protocol.encode(protocol.decode(line) | {"id": latest.id})[:-1]
+    on_line(connections, number, line)
+
+
+def starts_not_synced(flush_journal, attempts):
+    unsent, attempts._unsent = attempts._unsent, []
+    flush_journal(attempts)
+    attempts._unsent = unsent
+
+
+def silence_taken_for_death(on_end, connections, number, *rest):
+    if worker := connections._by_number.get(number):
+        worker.swept = True
+    on_end(connections, number, *rest)
 
 
 def a_core_too_many(come_up, host, cores, mem, gpus):
@@ -167,12 +183,13 @@ def always_stealable(offer, run, node, *rest):
     node.spec = spec
 
 
-def all_may_publish(verdict, speculative, action):
-    return verdict(speculative, action._replace(may_publish=True))
+def all_may_publish(give_verdict, attempts, action):
+    give_verdict(attempts, action._replace(may_publish=True))
 
 
-def rivals_folders_forgotten(verdict, speculative, action):
-    return verdict(speculative, action) | {"folders": []}
+def rivals_folders_forgotten(give_verdict, attempts, action):
+    attempts._open[action.start.id].folders = []
+    give_verdict(attempts, action)
 
 
 def no_verdict(*_):
@@ -180,8 +197,8 @@ def no_verdict(*_):
 
 
 SABOTAGE = [
-    (SpeculativeAttempts, "verdict", all_may_publish, "two attempts write"),
-    (SpeculativeAttempts, "verdict", rivals_folders_forgotten, "has left its private folder"),
+    (Attempts, "give_verdict", all_may_publish, "two attempts write"),
+    (Attempts, "give_verdict", rivals_folders_forgotten, "has left its private folder"),
     (Speculation, "give_verdicts", no_verdict, "hang"),
     (HostSet, "has_time", ends_ignored, "ends too soon"),
     (HostSet, "recount", prospects_forgotten, "gives up while hosts may come"),
@@ -192,8 +209,9 @@ SABOTAGE = [
     (Scheduler, "_enqueue", always_stealable, "is stolen although"),
     (Fences, "put_up", no_fence, "two attempts write"),
     (Lease, "echoed", lease_outlasts_the_fence, "two attempts write"),
-    (Journal, "sync", does_nothing, "two attempts write|differs from a serial build"),
-    (Scheduler, "handle", stale_ids_accepted, "is accepted that"),
+    (Connections, "_on_end", silence_taken_for_death, "two attempts write"),
+    (Attempts, "flush_journal", starts_not_synced, "two attempts write|differs from a serial build"),
+    (Connections, "_on_line", stale_results_accepted, "is accepted that"),
     (Scheduler, "_on_tick", recall_is_an_order, "withdrawn although it has started|two attempts write"),
     (HostState, "come_up", a_core_too_many, "runs more than it has"),
     (HostState, "take", always_the_first_gpu, "GPU of .* is shared"),
@@ -211,7 +229,7 @@ SABOTAGE = [
 @pytest.mark.parametrize(
     ("owner", "method", "wrong", "complaint"), SABOTAGE, ids=[f"{row[1]}-{row[2].__name__}" for row in SABOTAGE]
 )
-def test_a_broken_core_is_caught_by_the_world_alone(monkeypatch, owner, method, wrong, complaint):
+def test_broken_code_is_caught_by_the_world_alone(monkeypatch, owner, method, wrong, complaint):
     right = getattr(owner, method)
     monkeypatch.setattr(owner, method, lambda *arguments: wrong(right, *arguments))
     for seed in range(SEEDS):
@@ -233,7 +251,7 @@ def test_a_failure_gives_its_seed_and_the_tasks_story(monkeypatch):
             simulate(seed)
 
 
-def test_the_invariants_notice_wrong_books(monkeypatch):
+def test_the_invariants_notice_wrong_accounts(monkeypatch):
     monkeypatch.setattr(HostState, "release", lambda *_: None)
     with pytest.raises(AssertionError, match="broken invariant: the cores and memory of"):
         for seed in range(SEEDS):

@@ -7,8 +7,8 @@ from random import Random
 
 from pwflow.model.resources import CORE, Request
 
-FILE, GROUP, NAMED, OPTIONAL, GATE = "file", "group", "named", "optional", "gate"
-LIMITS = {"licence": 2, "seat": 1}
+FILE, GROUP, NAMED, OPTIONAL, LATER = "file", "group", "named", "optional", "later"
+LIMITS = {"licence": 2, "database": 1}
 _PLAIN = Request()
 _REQUESTS = [
     *(Request(cores=cores) for cores in (CORE // 2, CORE // 4, 2 * CORE, 2 * CORE, 3 * CORE, 0, -CORE)),
@@ -19,7 +19,7 @@ _REQUESTS = [
     Request(uses=(("licence", 1),)),
     Request(uses=(("licence", 1),)),
     Request(uses=(("licence", 2),)),
-    Request(cores=2 * CORE, uses=(("licence", 1), ("seat", 1))),
+    Request(cores=2 * CORE, uses=(("licence", 1), ("database", 1))),
     Request(exclusive=True),
     Request(cores=2 * CORE, reserve=True),
     Request(allow=("h[01]",)),
@@ -45,7 +45,7 @@ class Task:
     kind: str
     deps: list["Task"]
     late: list["Task"] = field(default_factory=list)
-    """What a gate turns out to stand for."""
+    """What a later() turns out to stand for."""
     temp: bool = False
     request: Request = _PLAIN
     seconds: float = 0.0
@@ -60,13 +60,16 @@ class Task:
     saved: float = 0.0
     """The seconds of work in its checkpoint."""
     may_copy: bool = False
+    steal: bool = True
+    has_replicas: bool = False
+    """On several hosts, each runs the action. Otherwise all but the first only hold cores."""
 
     @property
     def has_action(self) -> bool:
         return self.kind in (FILE, NAMED)
 
     def content(self, inputs: tuple) -> int:
-        return hash((int(self.name[1:]), self.version, inputs))
+        return hash((int(self.name[1:]), self.version, inputs)) % 16**12
 
 
 @dataclass(eq=False)
@@ -80,6 +83,7 @@ class Machine:
     only_local_tasks: bool = False
     lifetime: float = inf
     """If it has one, it can be had only as an allocation."""
+    is_allocated: bool = False
     is_bad: bool = False
     """It fails everything at once."""
     slowness: float = 1.0
@@ -144,10 +148,12 @@ class Workflow:
         self._retries = random.choice((0, 1, 1, 2))
         self._requests = [_PLAIN]
         self._has_gangs, self._has_times = random.random() < 0.3, random.random() < 0.4
+        self.has_atomic_tasks = random.random() < 0.3
         random.choices((self._tangle, self._contest, self._swarm, self._chains), (54, 18, 17, 11))[0]()
         read = {dep for task in self.tasks for dep in task.deps + task.late}
         self.targets = [task for task in self.tasks if task not in read or random.random() < 0.05]
         self.files = [task for task in self.tasks if task.kind == FILE]
+        self.by_name = {task.name: task for task in self.tasks}
 
     def _add(self, kind: str, deps: list[Task], short: bool = False) -> Task:
         random = self._random
@@ -158,10 +164,13 @@ class Workflow:
             task.seconds = random.random() * (0.02 if short and random.random() < 0.93 else 3.0)
             task.request = random.choice(self._requests)
             if self._has_gangs and random.random() < (0.04 if short else 0.3):
-                possible = [gang for gang in _GANGS if can_seat(gang, self._machines) or random.random() < 0.03]
+                possible = [gang for gang in _GANGS if can_place(gang, self._machines) or random.random() < 0.03]
                 task.request = random.choice(possible or [task.request])
             if self._has_times:
                 self._give_a_time(task, short)
+            if self.has_atomic_tasks and kind == FILE and task.request.nodes == 1 and not task.request.resumes:
+                task.may_copy = random.random() < 0.85
+            task.steal, task.has_replicas = random.random() < 0.8, random.random() < 0.5
             task.retries = self._retries
             task.priority = random.choice((-1, 1, 2)) if random.random() < 0.06 else 0
             task.is_broken = random.random() < (0.015 if short else 0.025)
@@ -188,9 +197,9 @@ class Workflow:
         self._pick_requests(random.randrange(3))
         temps, short = random.choice((0, 0.4, 0.7)), random.random() < 0.3
         for _ in range(random.randint(1, 10)):
-            kind = random.choices((FILE, GROUP, NAMED, OPTIONAL, GATE), (66, 6, 5, 13, 10))[0] if self.tasks else FILE
-            least, most = {FILE: (0, 2), OPTIONAL: (1, 1), GATE: (1, 1)}.get(kind, (1, 3))
-            late = self._some(0, 3) if kind == GATE else []
+            kind = random.choices((FILE, GROUP, NAMED, OPTIONAL, LATER), (66, 6, 5, 13, 10))[0] if self.tasks else FILE
+            least, most = {FILE: (0, 2), OPTIONAL: (1, 1), LATER: (1, 1)}.get(kind, (1, 3))
+            late = self._some(0, 3) if kind == LATER else []
             task = self._add(kind, self._some(least, most), short)
             task.late = late
             task.temp = kind == FILE and random.random() < temps
@@ -221,7 +230,7 @@ class Workflow:
 
     def cannot_run(self, task: Task) -> bool:
         machines = [each for each in self._machines if task.request.resumes or task.seconds < each.lifetime]
-        return task.has_action and (task.is_broken or not can_seat(task.request, machines))
+        return task.has_action and (task.is_broken or not can_place(task.request, machines))
 
     def serial_build(self) -> tuple[dict[Task, int], set[Task]]:
         """The content of each file that can be made, and the tasks that cannot be done."""
@@ -239,7 +248,7 @@ def share_of(request: Request, rank: int) -> Request:
     return request.first if request.first and not rank else request
 
 
-def can_seat(request: Request, machines: list[Machine]) -> bool:
+def can_place(request: Request, machines: list[Machine]) -> bool:
     return any(
         all(machine.suits(share_of(request, rank)) for rank, machine in enumerate(chosen))
         for chosen in permutations(machines, request.nodes)
@@ -255,6 +264,6 @@ def files_behind(tasks: list[Task], lost: set[Task], optional: bool = False) -> 
         if task.kind == FILE:
             files.append(task)
         else:
-            inner = task.late if task.kind == GATE else task.deps
+            inner = task.late if task.kind == LATER else task.deps
             files += files_behind(inner, lost, optional or task.kind == OPTIONAL)
     return files

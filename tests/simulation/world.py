@@ -1,15 +1,17 @@
-"""The clock, the disk and the network, and the truths that are checked on them without asking the core."""
+"""The simulated clock, disk and processes, and what must hold of them whatever the master believes."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from heapq import heappop, heappush
 from random import Random
 
 from pwflow.model.resources import CORE
-from tests.simulation.races import Races
+from pwflow.remote.wire.protocol import LOST_BEATS
 from tests.simulation.workflow import FILE, LIMITS, Task, Workflow, random_machines
 
 HEARTBEAT = 2.0
+SILENCE = LOST_BEATS * HEARTBEAT
+GRACE = 1.0
 HALF_WRITTEN = None
 
 
@@ -24,19 +26,26 @@ class World:
         self.random = Random(seed)
         self.machines = random_machines(self.random)
         self.workflow = Workflow(self.random, self.machines)
-        self.races = Races(seed, self.workflow.tasks)
         self.latency = self.random.choice((0.001, 0.01, 0.2, 0.5))
         self.now = 0.0
         self.skew = 0.0
-        """Of the host whose code is running."""
+        """The offset of the clock of the host whose code is running."""
         self._agenda: list[tuple] = []
         self._entries = 0
         self.disk: dict[Task, int | None] = {}
         self.lost_files: set[Task] = set()
-        """Those that have gone with a host in this run, so that a reader which is on its way may miss them."""
+        """The files that have gone with a host in this run. A reader that is already on its way may miss them."""
+        self.private_folders: dict[str, object] = {}
+        """Those that exist, each with the process that made it."""
+        self._swept_folders: set[str] = set()
         self.processes: list = []
+        self.ended_runs: dict[str, float] = {}
+        """When each run's master ended or was killed."""
         self.reached: Counter[str] = Counter()
         self.log: list[str] | None = [] if verbose else None
+
+    def clock(self) -> float:
+        return self.now
 
     def host_clock(self) -> float:
         return self.now + self.skew
@@ -52,37 +61,45 @@ class World:
     def within(self, seconds: float, callback: Callable, *arguments: object) -> None:
         self.at(self.now + self.random.random() * seconds, callback, *arguments)
 
-    def advance(self) -> None:
-        if not self._agenda:
-            raise Violation("hang: nothing is left to happen")
+    def advance(self, until: float) -> bool:
+        """Let the next thing happen. If nothing is due by `until`, let that time come, and return False."""
+        if not self._agenda or self._agenda[0][0] > until:
+            self.now = max(self.now, until)
+            return False
         when, _, callback, arguments = heappop(self._agenda)
-        self.now = max(self.now, when)
+        if when > self.now:
+            self.now = when
         callback(*arguments)
+        return True
 
     def start(self, process) -> None:
-        task, run = process.task, process.worker.run
+        task, policy = process.task, process.message["outputs"]
         self.note(process.worker.machine.name, "starts", task.name)
         self.processes.append(process)
         self._check_resources(process)
-        # A loser, or what an earlier run left behind, may read anything, since its result goes nowhere.
-        if not (run.has_ended or "out" in process.order):
+        # A loser, or what an earlier run has left, may read anything, since its result goes nowhere.
+        if not (process.worker.run.has_ended or process.facts.has_lost):
             self.check_whole(process.inputs, task)
         process.read = tuple(self.disk.get(file) for file in process.inputs)
-        if "asks" in process.order:
-            self.races.folders[process.order["private"]] = process.order
+        if process.is_speculative:
+            self.private_folders[policy["private"]] = process
         else:
-            self.take_over(process, ())
+            self.take_over(process, [])
 
-    def take_over(self, process, folders: tuple) -> None:
-        """From now on it writes at the output's own path."""
+    def take_over(self, process, rivals_folders: list[str]) -> None:
+        """From now on the process writes at its output's own path."""
         task = process.task
         process.is_writing = True
         self.check_sole_writer(process)
-        if task.kind == FILE and not process.order["rank"]:
-            self.disk[task] = HALF_WRITTEN
-            self.races.sweep((*process.order["stale_folders"], *folders))
-            if task.may_copy and self.races.left_by(task):
-                raise Violation(f"an attempt of {task.name} has left its private folder for good", task)
+        if task.kind != FILE or process.rank:
+            return
+        self.disk[task] = HALF_WRITTEN
+        for folder in (*process.message["outputs"].get("stale_folders", ()), *rivals_folders):
+            self._swept_folders.add(folder)
+            self.private_folders.pop(folder, None)
+        # A folder that was made after it was swept can be removed only by its own host.
+        if any(maker.task is task and name not in self._swept_folders for name, maker in self.private_folders.items()):
+            raise Violation(f"an attempt of {task.name} has left its private folder for good", task)
 
     def check_whole(self, files: list[Task], reader: Task) -> None:
         for file in files:
@@ -91,64 +108,34 @@ class World:
 
     def check_sole_writer(self, process) -> None:
         task = process.task
-        for other in self.processes:
-            is_rival = other.task is task and other.order["team"] != process.order["team"]
-            if (
-                is_rival
-                and task.kind == FILE
-                and process.is_writing
-                and other.is_writing
-                and not other.worker.is_paused
-            ):
+        for other in self.processes if task.kind == FILE and process.is_writing else ():
+            is_rival = other.task is task and other.facts.gang is not process.facts.gang
+            if is_rival and other.is_writing and not other.worker.is_paused:
                 raise Violation(f"two attempts write {task.name} at once", task)
 
     def _check_resources(self, process) -> None:
-        machine, task = process.worker.machine, process.task
+        machine, run, task = process.worker.machine, process.worker.run, process.task
         if not machine.suits(process.request):
             raise Violation(f"{task.name} runs on {machine.name}, which does not suit it", task)
-        here = [other for other in self.processes if other.worker.machine is machine]
+        # A dead run's processes are swept only if they may write. The others die when their worker notices.
+        here = [other for other in self.processes if other.worker.machine is machine and other.worker.run is run]
         cores = sum(machine.cores_taken_by(other.request) for other in here)
-        if cores > machine.cores * CORE or sum(other.order["mem"] for other in here) > machine.mem:
+        if cores > machine.cores * CORE or sum(other.mem for other in here) > machine.mem:
             raise Violation(f"{machine.name} runs more than it has", task)
         if process.request.gpus:
-            gpus = [gpu for other in here for gpu in other.order["gpus"]]
-            if len(set(gpus) & set(machine.gpus)) != sum(other.request.gpus for other in here):
+            gpus = {gpu for other in here for gpu in other.gpus}
+            if len(gpus.intersection(machine.gpus)) != sum(other.request.gpus for other in here):
                 raise Violation(f"a GPU of {machine.name} is shared", task)
         for name, _ in task.request.uses:
-            heard = [
-                other.task.request for other in self.processes if not (other.worker.is_given_up or other.order["rank"])
-            ]
-            if sum(dict(request.uses).get(name, 0) for request in heard) > LIMITS[name]:
+            users = [other.task for other in self.processes if not (other.worker.is_given_up or other.rank)]
+            if sum(dict(user.request.uses).get(name, 0) for user in users) > LIMITS[name]:
                 raise Violation(f"the limit {name} is exceeded", task)
 
     def delete(self, temp: Task) -> None:
         for process in self.processes:
             worker = process.worker
-            is_written_off = worker.run.has_ended or (worker.is_given_up and worker.is_paused) or "out" in process.order
+            is_written_off = worker.run.has_ended or (worker.is_given_up and worker.is_paused) or process.facts.has_lost
             if temp in process.inputs and not is_written_off:
                 raise Violation(f"the temp {temp.name} is deleted under its reader {process.task.name}", temp)
         self.note("deleted", temp.name)
         self.disk.pop(temp, None)
-
-
-class Link:
-    """One direction of a connection. It keeps the order of what it is given, and delays it."""
-
-    def __init__(self, world: World, deliver: Callable[[object], object]) -> None:
-        self._world = world
-        self._deliver = deliver
-        self._on_the_way: deque[object] = deque()
-        self.stalled_until = 0.0
-
-    def send(self, message: object) -> None:
-        self._on_the_way.append(message)
-        self._world.within(self._world.latency, self._arrive)
-
-    def _arrive(self) -> None:
-        if self._world.now < self.stalled_until:
-            self._world.at(self.stalled_until, self._arrive)
-        elif self._on_the_way:
-            self._deliver(self._on_the_way.popleft())
-
-    def lose_the_rest(self) -> None:
-        self._on_the_way.clear()

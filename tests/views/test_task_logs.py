@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from pwflow.master import recording
+from pwflow.master.output import Transcript
 from pwflow.remote.wire.protocol import to_json
 from tests.project import PWFLOW
 
@@ -80,10 +80,9 @@ def test_much_output_leaves_its_start_and_end_and_no_secret(project):
     assert "M left out ...]" in output
 
 
-def test_a_week_of_printing_and_a_run_of_loud_tasks_are_bounded(monkeypatch):
+def test_a_week_of_printing_and_a_run_of_loud_tasks_are_bounded():
     now, events = 0, []
-    monkeypatch.setattr(recording, "monotonic", lambda: now)
-    kept = recording.Transcript(lambda kind, text="", **_: events.append((kind, now, len(text))))
+    kept = Transcript(lambda event: events.append((event["event"], now, len(event.get("text", "")))), lambda: now)
     for now in range(0, 7 * 86400, 30):  # noqa: B007
         kept.add(1, b"line\n" * 5000)
         kept.flush()

@@ -4,8 +4,9 @@ import pytest
 
 from pwflow.cluster.spec import Cluster, HostSpec
 from pwflow.master.gangs import Gangs
+from pwflow.model.resources import CORE
 from pwflow.remote.wire.protocol import ProtocolError
-from tests.scheduler.driver import Driver, asks
+from pwflow.scheduler.messages import GangMember, Start
 
 HERE = {"stage": "here", "machine": "h0", "mark": "run.1.2.", "job": "", "address": "h0", "port": 4000}
 
@@ -25,13 +26,13 @@ HERE = {"stage": "here", "machine": "h0", "mark": "run.1.2.", "job": "", "addres
     ],
 )
 def test_nonsense_is_refused(said):
-    run = Driver(1, 1)
-    run.task("gang", request=asks(nodes=2))
-    run.start()
-    members, specs = run.running["gang"].gang.members, (HostSpec("h0"), HostSpec("h1"))
-    gangs = Gangs(Cluster(specs), specs, lambda *_: None, lambda _: None)
+    specs, gang = (HostSpec("h0"), HostSpec("h1")), (GangMember(1, 0, CORE), GangMember(2, 1, CORE))
+    blank = Start(*[None] * len(Start._fields))
+    members = [blank._replace(id=member.id, host=member.host, gang=gang) for member in gang]
+    gangs = Gangs(Cluster(specs), specs, lambda *_: None, lambda _: None, lambda _: True)
     for rank, member in enumerate(members):
-        gangs.add(member, {"cores": 1, "member": {"rank": rank, "folder": "/x", "holds": False, "replica": True}})
+        role = {"rank": rank, "folder": "/x", "holds": False, "replica": True}
+        gangs.add(member, {"action": {"command": "true"}, "slot": {"cores": 1}, "member": role})
     *fine, (rank, last) = said
     for earlier, message in fine:
         gangs.heard(members[earlier], message)

@@ -170,7 +170,7 @@ class MakeFrontEnd:
         files = [(path, stamp[0], stamp[1]) for path in job.spec.outputs if (stamp := watched.get(path))]
         self._written.update({file[0]: (file, grant.host, {grant.host}) for file in files})
         if grant.remote_host and files:
-            self.master.checks.await_files(files, partial(self._files_awaited, job))
+            self.master.await_files(files, partial(self._files_awaited, job))
         else:
             job.make.end(job, "succeeded")
 

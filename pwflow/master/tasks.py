@@ -1,0 +1,227 @@
+"""The run's tasks as the master has them: takes them from the front end, and carries out the actions on them.
+
+Checks must not hold up the loop. They run in batches, the newest first, so that a finished task's readers are ready
+before its cores are given away. Slow file reads, waits for a file to show, and deletions run on threads.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from pwflow.errors import PwflowError, show_place
+from pwflow.master.context import MasterContext
+from pwflow.model.frontend import CheckResult, Deferred, Expanded, ExpectedFile, Fresh, Stale, TaskId, TaskSpec
+from pwflow.scheduler import messages as m
+from pwflow.state.graph_log import GraphLog
+
+_BATCH = 64
+
+
+class Tasks:
+    def __init__(self, context: MasterContext) -> None:
+        self._context = context
+        self._front, self._storage = context.front, context.storage
+        self.specs: list[TaskSpec] = []
+        """By their ids."""
+        self.log = GraphLog(context.emit)
+        self.due = 0
+        """The number of tasks that have run or may still have to."""
+        self.reasons: dict[TaskId, str] = {}
+        """Why each stale task has to run, until it has succeeded."""
+        self.failed: list[str] = []
+        self.excused: list[str] = []
+        """The tasks that have failed, but that no target needs."""
+        self.asked: list[m.Check] = []
+        """The master appends the scheduler's requests here."""
+        self.deleting: dict[TaskId, m.Check | None] = {}
+        """The temps that are being deleted, each with the check that waits for that, if any."""
+        self._queued: deque[m.Check] = deque()
+        self._resumable: deque[Callable[[], object]] = deque()
+        """The next steps of checks whose waits are over."""
+        self._answers: list[m.Event] = []
+        self._found_fresh: set[TaskId] = set()
+
+    def plan(self) -> m.Planned:
+        """Take over the front end's new tasks."""
+        batch = self._front.plan()
+        self._add(batch.tasks)
+        return m.Planned(*batch)
+
+    def _add(self, tasks: Sequence[TaskSpec]) -> None:
+        if tasks:
+            self.specs += tasks
+            self.due += len([task for task in tasks if not task.rule.group])
+            self.log.add(tasks)
+            self._storage.added(tasks)
+
+    @property
+    def has_checks(self) -> bool:
+        return bool(self.asked or self._queued or self._resumable)
+
+    def check_some(self, deadline: float) -> list[m.Event]:
+        """Take the checks one step or one batch further, and return the answers for the scheduler."""
+        self._queued.extendleft(reversed(self.asked))
+        self.asked.clear()
+        if self._resumable:
+            self._resumable.popleft()()
+        else:
+            batch = [self._queued.popleft() for _ in range(min(len(self._queued), _BATCH))]
+            if self.deleting or self._storage.stages_files:
+                batch = [check for check in batch if not self._must_wait(check)]
+            if batch:
+                with self._context.background:
+                    results = self._front.check(batch, deadline)
+                self._queued.extendleft(reversed(batch[len(results) :]))
+                for check, result in zip(batch, results, strict=False):
+                    self._settle(check.task, result)
+        answers, self._answers = self._answers, []
+        return answers
+
+    def _must_wait(self, check: m.Check) -> bool:
+        """If so, the check is asked for again when its wait is over."""
+
+        def go_on(error: PwflowError | None) -> None:
+            if error:
+                self._resumable.append(partial(self._settle, check.task, error))
+            else:
+                self.asked.append(check)
+
+        if check.task.id in self.deleting:
+            self.deleting[check.task.id] = check
+            return True
+        return self._storage.hold_check(check.task, go_on)
+
+    def _settle(self, task: TaskSpec, result: CheckResult) -> None:
+        if isinstance(result, Stale):
+            if self._storage.holds_tasks:
+                self._await_placement(task, result)
+            else:
+                self._must_run(task, result)
+        elif isinstance(result, Fresh):
+            if not (task.rule.group or task.id in self._found_fresh):
+                self._found_fresh.add(task.id)
+                self.log.up_to_date.append(task.id)
+                self.due -= 1
+            self._answers.append(m.UpToDate(task.id, result.present))
+        elif isinstance(result, Expanded):
+            self._add(result.tasks)
+            self.specs[task.id] = task._replace(deps=[*task.deps, *result.deps])
+            added = len(result.tasks)
+            self._context.emit({"event": "task_grew", "node": task.id, "needs": result.deps, "added": added})
+            self._answers.append(m.Grew(task.id, result.tasks, result.deps))
+        elif isinstance(result, Deferred):
+            self._defer(task, result)
+        else:
+            cause = result.message if result.place == task.rule.place else str(result)
+            self._answers.append(m.CheckFailed(task.id, cause))
+
+    def _await_placement(self, task: TaskSpec, stale: Stale) -> None:
+        go_on = partial(self._must_run, task, stale)
+        try:
+            if not self._storage.hold_placement(task, stale.request, partial(self._resumable.append, go_on)):
+                go_on()
+        except PwflowError as refusal:
+            self._settle(task, refusal)
+
+    def _must_run(self, task: TaskSpec, stale: Stale) -> None:
+        self.reasons[task.id] = stale.reason
+        if task.id in self._found_fresh:  # a temp that is needed after all
+            self._found_fresh.remove(task.id)
+            self.due += 1
+        fence = self._context.registry.fence(task, *stale.orphan) if stale.orphan else None
+        inputs = self._front.inputs(task) if self._storage.locates_inputs else ()
+        near, is_fresh = self._storage.nearness(task, inputs) if inputs else ((), False)
+        self._answers.append(m.MustRun(task.id, stale.request, stale.seconds, fence, near, is_fresh))
+
+    def _defer(self, task: TaskSpec, deferred: Deferred) -> None:
+        def read(unseen: Sequence[ExpectedFile]) -> None:
+            if unseen:
+                wait = self._context.settings.file_wait
+                error = PwflowError(f"after {wait:g} s the master still does not see {unseen[0][0]} as it was written")
+                self._resumable.append(partial(self._settle, task, error))
+            elif deferred.read:
+                self._context.loop.in_thread(deferred.read, lambda *_: self._resumable.append(resume))
+            else:
+                self._resumable.append(resume)
+
+        def resume() -> None:
+            with self._context.background:
+                result = deferred.resume()
+            self._settle(task, result)
+
+        if deferred.unseen:
+            self.await_files(deferred.unseen, read)
+        else:
+            read(())
+
+    def await_files(self, files: Sequence[ExpectedFile], then: Callable[[list[ExpectedFile]], object]) -> None:
+        """Call `then` once the master sees these files, or `file_wait` is over, with those that it does not see."""
+        context = self._context
+        began = context.clock()
+
+        def look(left: Sequence[ExpectedFile]) -> None:
+            context.loop.in_thread(lambda: [file for file in left if not context.disk.shows(file)], looked)
+
+        def looked(left: list[ExpectedFile], _: Exception | None) -> None:
+            waited = context.clock() - began
+            if left and waited < context.settings.file_wait:
+                context.loop.call_later(min(0.01 + waited / 4, 1.0), partial(look, left))
+            else:
+                then(left)
+
+        look(files)
+
+    def note_lost(self, lost: m.FilesLost) -> None:
+        """Tasks whose outputs have gone with a host are due again, except for temps that no task needs yet."""
+        for task in lost.tasks:
+            if not self.specs[task].temp or task in lost.wanted or self._context.scheduler.task_status(task).is_wanted:
+                self.due += 1
+            else:
+                self._found_fresh.add(task)
+
+    def with_readers(self, found: set[TaskId]) -> list[TaskSpec]:
+        """These tasks, and all that depend on them."""
+        size = 0
+        while size < len(found):  # more than once, since a later() comes before the tasks that it adds
+            size = len(found)
+            for task in self.specs:
+                if not found.isdisjoint(task.deps):
+                    found.add(task.id)
+        return [self.specs[task] for task in sorted(found)]
+
+    def fail(self, action: m.Fail) -> None:
+        task = action.task
+        (self.excused if action.excused else self.failed).append(task.name)
+        self._context.emit(
+            {
+                "event": "task_failed",
+                "task": task.name,
+                "node": task.id,
+                "place": show_place(task.rule.place),
+                "cause": action.cause,
+                "optional": action.excused,
+            }
+        )
+
+    def abandon(self, action: m.Abandon) -> None:
+        self._front.abandoned(action.task)
+        self._storage.abandoned(action.task)
+        self.log.abandoned.append(action.task.id)
+
+    def delete(self, action: m.Delete) -> None:
+        context, task = self._context, action.task
+
+        def deleted(why_not: object, error: Exception | None) -> None:
+            if error:
+                context.emit({"event": "warning", "text": f"cannot delete the temp {task.name}: {error}"})
+            elif why_not:
+                context.emit({"event": "warning", "text": f"the temp {task.name} stays, since {why_not}"})
+            if check := self.deleting.pop(task.id):
+                self.asked.append(check)
+
+        assert context.files, "only a front end that declares its files has temps"
+        self.deleting[task.id] = None
+        self._storage.deleted(task)
+        context.loop.in_thread(context.files.deletion(task), deleted)

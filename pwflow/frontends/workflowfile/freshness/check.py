@@ -138,7 +138,7 @@ class Freshness:
                 if S_ISDIR(status.st_mode) or CACHES_STAT[status.st_dev]:
                     text += token_of(key, *(times_of(key) or (0, 0, 0)))
                 else:
-                    text += f"\0{key}\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+                    text += f"\0{key}\0{status.st_size} {(mtime := status.st_mtime_ns)} {status.st_ctime_ns - mtime}"
             except OSError:
                 if not declaration.properties.temp:
                     return False
@@ -180,7 +180,7 @@ class Freshness:
             if declaration.properties.temp:  # a temp is most often tested after it has been deleted
                 text += token_of_made(made.path)
             else:
-                text += f"\0{made.path}\0{made.size} {made.mtime} {made.ctime}"
+                text += f"\0{made.path}\0{made.size} {made.mtime} {made.ctime - made.mtime}"
         inputs = stat_cache.joint_token(reads) if reads else ""
         if undeclared:
             inputs += self.undeclared.token(undeclared)

@@ -19,14 +19,15 @@ from pwflow.remote.files.stamps import CACHES_STAT, revalidated
 
 
 def token_of(key: str, size: int, mtime: int, ctime: int) -> str:
-    return f"\0{key}\0{size} {mtime} {ctime}"
+    """The ctime is written as its distance from the mtime. That is mostly 0, and so quick to write and to hash."""
+    return f"\0{key}\0{size} {mtime} {ctime - mtime}"
 
 
 def token_of_status(key: str, status: os.stat_result) -> str:
     """For a file that is no directory. Raises OSError if a network file system says that it is gone after all."""
     if CACHES_STAT[status.st_dev]:
         status = revalidated(key, status)
-    return f"\0{key}\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return f"\0{key}\0{status.st_size} {(mtime := status.st_mtime_ns)} {status.st_ctime_ns - mtime}"
 
 
 def token_of_made(key: str, versions: str = "") -> str:
@@ -35,8 +36,8 @@ def token_of_made(key: str, versions: str = "") -> str:
 
 
 def times_in(token: str) -> tuple[int, int, int]:
-    size, mtime, ctime = token.rpartition("\0")[2].split()
-    return int(size), int(mtime), int(ctime)
+    size, mtime, offset = map(int, token.rpartition("\0")[2].split())
+    return size, mtime, mtime + offset
 
 
 def look_through_links(keys: Iterable[str]) -> dict[str, str]:
@@ -60,7 +61,7 @@ def look_at_files(keys: Iterable[str], tokens: dict[str, str]) -> None:
             if S_ISREG(status.st_mode):
                 if CACHES_STAT[status.st_dev]:
                     status = revalidated(key, status)
-                tokens[key] = f"\0{key}\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"  # spares a call
+                tokens[key] = f"\0{key}\0{status.st_size} {(mtime := status.st_mtime_ns)} {status.st_ctime_ns - mtime}"
         except (OSError, ValueError):
             continue
 

@@ -91,6 +91,7 @@ def _without_srun_if_missing(allocation: Cluster) -> Cluster:
 
 
 def _batch_system_here() -> str | None:
+    """The name of the batch system that this machine can submit to, which suggests that it is a login node."""
     for system, program, variables, files in _BATCH_SYSTEMS:
         is_set_up = any(map(os.environ.get, variables)) or any(map(os.path.exists, files))
         if path := find_program(program):
@@ -102,6 +103,7 @@ def _batch_system_here() -> str | None:
 
 
 def _with_launcher(spec: HostSpec, launcher: str | None) -> HostSpec:
+    """Applies the user's choice of launcher. The master's own node of an allocation needs no SSH."""
     if spec.is_local or spec.branch:
         return spec
     launcher = launcher or spec.launcher

@@ -44,22 +44,24 @@ _FOREIGN_KEYS = {"name", "threads", "cpus", "memory", "seed", "samples", "versio
 def read_hosts(path: str, allocation: Callable[[], Cluster] | None = None, may_be_empty: bool = False) -> Cluster:
     """A file with sections, but with neither hosts nor pools, describes the hosts of the `allocation`."""
     text = read_text(path)
-    if is_inventory([line for _, line in _lines(text)]):
-        return _cluster(path, inventory_entries(_lines(text), path), {})
+    if is_inventory([line for _, line in _numbered_lines(text)]):
+        return _cluster_of(path, inventory_entries(_numbered_lines(text), path), {})
     if not _is_yaml(text, path):
         is_by_core = os.path.abspath(path) in map(os.environ.get, ("PBS_NODEFILE", "LSB_DJOB_HOSTFILE"))
-        return _cluster(path, _text_entries(text, path), {}, repeats_to_count=1 if is_by_core else 2)
+        return _cluster_of(path, _text_entries(text, path), {}, repeats_to_count=1 if is_by_core else 2)
     root = parse_yaml(text, path)
     if not isinstance(root.value, dict):
-        return _cluster(path, _entries(root), {}, repeats_to_count=2)
+        return _cluster_of(path, _yaml_entries(root), {}, repeats_to_count=2)
 
     keys = {usual_key(key): node for key, node in root.value.items()}
-    # `storage: 8` is a host of that name
-    if all(
-        key not in ("hosts", "defaults", "ssh") and str(keys[key].value).isdigit() for key in keys.keys() & SECTIONS
-    ):
-        _check_pairs(root.value)
-        return _cluster(path, _entries(root), {})
+    shared_words = keys.keys() & SECTIONS  # `storage: 8` is not a section, but a host of that name
+    if all(key not in ("hosts", "defaults", "ssh") and str(keys[key].value).isdigit() for key in shared_words):
+        _check_is_host_mapping(root.value)
+        return _cluster_of(path, _yaml_entries(root), {})
+    return _read_sections(root, path, allocation, may_be_empty)
+
+
+def _read_sections(root: Node, path: str, allocation: Callable[[], Cluster] | None, may_be_empty: bool) -> Cluster:
     sections = root.fields(SECTIONS, "section of a hosts file")
     nothing = Node({}, root.place)
     options, transport = read_ssh_section(sections.get("ssh", nothing))
@@ -68,7 +70,7 @@ def read_hosts(path: str, allocation: Callable[[], Cluster] | None = None, may_b
     launcher_keys = _read_fields(sections, _LAUNCHER_KEYS)
     may_be_empty |= bool(pools)
     if "hosts" in sections:
-        cluster = _cluster(path, _entries(sections["hosts"]), defaults, may_be_empty=may_be_empty)
+        cluster = _cluster_of(path, _yaml_entries(sections["hosts"]), defaults, may_be_empty=may_be_empty)
     elif allocation and not pools:
         cluster = allocation()
         given = {key: value for key, value in defaults.items() if value is not None and key != "branch"}
@@ -83,7 +85,7 @@ def read_hosts(path: str, allocation: Callable[[], Cluster] | None = None, may_b
     )
 
 
-def _cluster(
+def _cluster_of(
     path: str, entries: Iterable[Entry], defaults: Keys, repeats_to_count: int | None = None, may_be_empty: bool = False
 ) -> Cluster:
     hosts = merge_hosts(entries, defaults, repeats_to_count)
@@ -93,7 +95,7 @@ def _cluster(
 
 
 def _is_yaml(text: str, path: str) -> bool:
-    first = next((line for _, line in _lines(text)), "")
+    first = next((line for _, line in _numbered_lines(text)), "")
     if re.fullmatch(r"(\S*/)?:", first) or gives_port(first):  # a lone colon is this machine, to GNU parallel
         return False
     if first.startswith("["):  # a list, or a name that starts with a range
@@ -101,7 +103,7 @@ def _is_yaml(text: str, path: str) -> bool:
     return bool(re.match(r"-(\s|$)|---|%YAML|\{", first) or re.search(r"(?<!:):(\s|$)", first))
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
+def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(text.split("\n"), 1):
         if line := line.partition("#")[0].strip():
             yield number, line
@@ -111,10 +113,10 @@ def _text_entries(text: str, path: str) -> Iterator[Entry]:
     if included := re.search(r"(?m)^#include[ \t]+\S+$", text):
         place = path, text.count("\n", 0, included.start()) + 1
         raise PwflowError("pdsh's #include is not followed; put those hosts here, or a space after the #", place)
-    has_ports = any(gives_port(line) for _, line in _lines(text) if ":" in line)
+    has_ports = any(gives_port(line) for _, line in _numbered_lines(text) if ":" in line)
     last_line = ""
     entries: list[Entry] = []
-    for number, line in _lines(text):
+    for number, line in _numbered_lines(text):
         try:
             if line != last_line:  # PBS repeats a line for each core
                 last_line, entries = line, _entries_of_line(line, (path, number), has_ports)
@@ -129,8 +131,8 @@ def _entries_of_line(line: str, place: Place, has_ports: bool = False) -> list[E
     return [read_line(own, place) for own in translate_line(Node(line, place).text("this line"), place, has_ports)]
 
 
-def _check_pairs(pairs: dict[str, Node]) -> None:
-    """Refuse a mapping with no `hosts` key unless it is plainly one of hosts or of branches."""
+def _check_is_host_mapping(pairs: dict[str, Node]) -> None:
+    """Refuses a mapping without sections, unless it plainly maps hosts to their cores or branches to their hosts."""
     for key, node in pairs.items():
         word = usual_key(key)
         near = "" if re.search("[0-9]", word) else suggest(word[:80], SECTIONS)
@@ -154,26 +156,26 @@ def _has_cores_or_range(item: Node) -> bool:
     return isinstance(item.value, dict) and any(usual_key(key) in HOST_KEYS for key in item.value)
 
 
-def _entries(node: Node) -> Iterator[Entry]:
+def _yaml_entries(node: Node) -> Iterator[Entry]:
     if isinstance(node.value, list):
         for item in node.value:
-            yield from _entries(item)
+            yield from _yaml_entries(item)
     elif isinstance(node.value, str):
         if node.value != "~":  # `null` is a name, like `no`
-            for _, line in _lines(node.value):
+            for _, line in _numbered_lines(node.value):
                 yield from _entries_of_line(line, node.place)
     elif _is_one_host(node.value):
         yield read_mapping(node)
     else:
         for name, value in node.value.items():
-            yield from _pair(name, value)
+            yield from _entries_of_pair(name, value)
 
 
 def _is_one_host(mapping: dict[str, Node]) -> bool:
     return any(key in ("name", "host", "hostname") or key in HOST_KEYS for key in map(usual_key, mapping))
 
 
-def _pair(name: str, node: Node) -> Iterator[Entry]:
+def _entries_of_pair(name: str, node: Node) -> Iterator[Entry]:
     """Reads `host: cores`, `host: {keys}`, or Pwrake's `branch: [hosts]`."""
     if isinstance(node.value, str):
         yield entry_for(name, {} if node.is_null else read_keys(Node({"cores": node}, node.place)), node.place)
@@ -181,7 +183,7 @@ def _pair(name: str, node: Node) -> Iterator[Entry]:
         yield entry_for(name, read_keys(node), node.place)
     else:
         branch = read_keys(Node({"branch": Node(name, node.place)}, node.place))
-        for entry in _entries(node):
+        for entry in _yaml_entries(node):
             if entry.keys.get("branch", branch["branch"]) != branch["branch"]:
                 raise PwflowError(f"this host has another branch than '{name}', which it is listed under", entry.place)
             yield entry._replace(keys=entry.keys | branch)

@@ -97,7 +97,7 @@ def parse_yaml(text: str, path: str) -> Node:
     if "\t" in text:
         text = _without_tabs(text, path)
     try:
-        return _Builder(yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)), path).document()
+        return _NodeBuilder(yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)), path).document()
     except yaml.MarkedYAMLError as error:
         # An unclosed quote or bracket is noticed at the end of the file; the line where it opened is more useful.
         mark = error.problem_mark
@@ -134,7 +134,7 @@ def _twice(key: str, first: Node, second: Node) -> PwflowError:
     return second.error(f"{key[:80]!r} is given twice, here and on line {first.place[1]}")
 
 
-class _Builder:
+class _NodeBuilder:
     """Turns the parser's events into nodes, so that a limit stops the reading at the moment it is passed."""
 
     def __init__(self, events: Iterator[Any], path: str) -> None:

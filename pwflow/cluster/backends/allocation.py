@@ -22,6 +22,8 @@ _Slots = Iterator[tuple[str, object, Place]]
 
 
 class Allocation(NamedTuple):
+    """The hosts that a batch system has granted to a job."""
+
     scheduler: str
     job: str
     hosts: list[HostSpec]

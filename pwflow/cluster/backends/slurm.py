@@ -6,13 +6,12 @@ no sign of life from the master.
 
 from __future__ import annotations
 
-import math
 import os
 import re
 import shlex
 from collections.abc import Collection, Sequence
 from itertools import product
-from math import inf
+from math import ceil, inf
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -38,6 +37,7 @@ if TYPE_CHECKING:
     from pwflow.scheduler.provisioning_messages import JobPhase
 
 _SILENT_BEATS = 12
+# The script of a job. `sign` is a command whose output changes for as long as the master is alive.
 _HOLD = """\
 #!/bin/sh
 # Holds the nodes for as long as there are signs of life from pwflow.
@@ -120,7 +120,7 @@ def sbatch_command(pool: PoolSpec) -> list[str]:
     wanted = {
         "partition": pool.own.get("partition"),
         "account": pool.own.get("account"),
-        "time": pool.time and math.ceil(pool.time / 60),
+        "time": pool.time and ceil(pool.time / 60),
         "cpus-per-task": shape.cores,
         "mem": shape.mem and f"{megabytes(shape.mem)}M",
         "gres": shape.gpus and f"gpu:{shape.gpus}",

@@ -164,7 +164,7 @@ def _write(fd: int, data: bytes) -> None:
 
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: None)  # a scheduler that ends the master's job signals all its processes
+        signal.signal(number, lambda *_: None)  # a batch system signals every process of the master's job
     submitter = Submitter(sys.argv[1])
     submitter.clear_earlier_runs()
     try:

@@ -70,6 +70,7 @@ class Attempts:
         self._context = context
         self._front, self._storage, self._emit = context.front, context.storage, context.emit
         self._hosts = context.registry.specs
+        self._remote_names: dict[int, str] = {}
         self._is_alone = context.registry.cluster.is_one_host
         self._tasks = tasks
         self._safeguards = safeguards
@@ -95,7 +96,8 @@ class Attempts:
         if start.copy_of is not None and rival is None:
             return  # the first attempt could not be prepared, so the run is stopping
         host, cores = self._hosts[start.host], -(-start.cores // CORE)
-        remote = "" if host.is_local else host.name
+        if (remote := self._remote_names.get(start.host)) is None:
+            remote = self._remote_names[start.host] = "" if host.is_local else host.name
         grant = ResourceGrant(start.id, start.number, host.name, remote, self._is_alone, cores, start.mem, start.gpus)
         if start.gang:
             rank = [member.id for member in start.gang].index(start.id)
@@ -160,7 +162,7 @@ class Attempts:
     def flush_journal(self) -> None:
         """Write the journal, and sync it if attempts are about to be sent. A failure stops the run."""
         folder = self._context.folder
-        for start in self._unsent:
+        for start in () if folder.journal.backup else self._unsent:
             if start.id in self._open and self._open[start.id].message["outputs"]["paths"]:
                 folder.back_up_starts()
                 break

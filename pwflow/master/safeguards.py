@@ -20,6 +20,7 @@ from pwflow.remote.files.aside import answer_sync, fewest_paths
 from pwflow.remote.wire.protocol import to_json
 from pwflow.scheduler import messages as m
 from pwflow.state.journal import FAILED_COPIES
+from pwflow.state.records import Success
 
 if TYPE_CHECKING:
     from pwflow.remote.wire.messages import AttemptResult, FilesSynced, RunTask, SyncFiles
@@ -129,7 +130,12 @@ class Safeguards:
         """
         context, records = self._context, self._folder.records
         deadline = context.clock() + context.settings.file_wait
-        made = [(task, records.success(task.outputs)) for task in self._at_risk.values()]
+
+        def trusted(task: TaskSpec) -> Success | None:
+            # A task that was started again keeps its start record, by which the next run fences that attempt.
+            return None if records.unfinished(task.outputs) else records.success(task.outputs)
+
+        made = [(task, trusted(task)) for task in self._at_risk.values()]
         changed = [(task, output) for task, record in made if record for output in record.outputs]
         while changed := [(task, output) for task, output in changed if context.disk.differs(output)]:
             if context.clock() > deadline or any(context.disk.has_caught_up(output) for _, output in changed):
@@ -141,7 +147,7 @@ class Safeguards:
 
         names = set(ran)
         for task in with_readers({task.id for task, _ in changed}):
-            if task.name in names and records.success(task.outputs):
+            if task.name in names and trusted(task):
                 distrust(records, task.outputs)
         raise PwflowError(
             f"{show_some([output.path for _, output in changed])} changed after it was made, perhaps by a task on a "

@@ -27,7 +27,7 @@ class Facts:
 
 
 class WatchedScheduler(Scheduler):
-    """The real scheduler. It is given its events one by one, so that each can be followed by the checks."""
+    """The real scheduler. It is given its events one by one, so that each action is judged by the state of its time."""
 
     def __init__(self, hosts: list[m.HostShape], policy: m.Policy, referee: "Referee", stories: bool) -> None:
         super().__init__(hosts, policy, stories)
@@ -40,6 +40,7 @@ class WatchedScheduler(Scheduler):
             answer = super().handle(event)
             self._referee.after(event, answer)
             actions += answer
+        self._referee.check_invariants()
         return actions
 
 
@@ -50,7 +51,7 @@ class Referee:
         self._run = run
         self._use_invariants = use_invariants
         self._events = 0
-        self._has_news = False
+        self._has_news = self._needs_check = False
         self.attempts: dict[int, Facts] = {}
         self.started: list[Task] = []
         self.failed: list[Task] = []
@@ -102,6 +103,7 @@ class Referee:
         if is_quiet and not self._has_news:  # one of the master's many timers has fired
             return
         self._has_news = type(event) is not m.Tick
+        self._needs_check = self._use_invariants
         self._events += 1
         if self._events > _MOST_EVENTS:
             raise Violation("livelock: the run does not end")
@@ -110,7 +112,10 @@ class Referee:
         for action in actions:
             if check := _CHECKS.get(type(action)):
                 check(self, action)
-        if self._use_invariants:
+
+    def check_invariants(self) -> None:
+        if self._needs_check:
+            self._needs_check = False
             validate(self._run.scheduler)
 
     def check_nothing_is_left(self) -> None:

@@ -4,7 +4,7 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from math import inf
+from math import ceil, inf
 from types import SimpleNamespace
 
 from pwflow.cluster.spec import Cluster, HostSpec
@@ -42,6 +42,8 @@ class SimulatedLoop:
         self._world = world
         self._gives_up_at = world.now + _LONGEST_RUN
         self._ends_at = 0.0
+        self._grain = 0.05 if world.random.random() < 0.05 else 1.0
+        """Timers fire late, at multiples of this. Most of them find nothing to do, so that saves many turns."""
         self.signal_handlers: dict[int, Callable] = {}
         self.is_closed = False
 
@@ -62,7 +64,7 @@ class SimulatedLoop:
             callback(*arguments)
 
     def call_later(self, delay: float, callback: Callable) -> None:
-        self._world.at(self._world.now + delay, self.wake, callback)
+        self._world.at(ceil((self._world.now + delay) / self._grain) * self._grain, self.wake, callback)
 
     def in_thread(self, work: Callable, done: Callable) -> None:
         self._world.within(0.05, self.wake, lambda: done(work(), None))

@@ -49,12 +49,13 @@ class _WordAfterJobs:
         if os.path.basename(word).startswith("hosts"):
             return True
         if self.is_goal is None:
+            from pwflow.cluster.backends.base import BACKENDS
             from pwflow.cluster.hosts_file import read_hosts
             from pwflow.config.yamlfile import read_text
 
             self.word = word
             try:
-                self._is_sure = bool(re.search(r"(?im)^(hosts|slurm|batch) *:", read_text(path)))
+                self._is_sure = bool(re.search(rf"(?im)^(hosts|{'|'.join(BACKENDS)}) *:", read_text(path)))
                 self.is_goal = not (self._is_sure or read_hosts(path))
             except PwflowError:
                 self.is_goal = True

@@ -20,8 +20,6 @@ from pwflow.state.folder import FOLDER
 if TYPE_CHECKING:
     from pwflow.remote.wire.messages import AttemptResult, Hello, OutputPolicy, RunTask
 
-Message = dict[str, Any]
-
 _Shape = dict[type, Any]
 """The types that a JSON value may have, each with what else must hold: None for nothing, a frozenset of the allowed
 values, a number's bound, a tuple of the types in a list of fixed length, or the _Shape of a list's or dict's items."""

@@ -41,10 +41,12 @@ class Waiter(Protocol):
 
     @property
     def is_waiting(self) -> bool: ...
-    def got(self) -> None: ...
+
+    def got(self) -> None:
+        """One of the files has arrived."""
 
     def missed(self, problem: str | None) -> None:
-        """With None, the file is gone and has to be made again."""
+        """One of the files will not arrive. With None it was lost, and has to be made again."""
 
 
 class FileVersion:
@@ -60,9 +62,10 @@ class FileVersion:
         """The size and mtime that a task on a host gave it."""
         self.is_coming_home = False
         self.holders: set[int] = set() if holder is None else {holder}
+        """The machines that have received or made it. `places` adds those that hold the directory around it."""
         self.waiters: dict[int, list[Waiter]] = {}
         self.sendings: dict[int, Transfer] = {}
-        """By the host that each is bound for."""
+        """The waiters, and the transfers that carry it, by the host that is to get it."""
 
     @property
     def whole(self) -> FileVersion:
@@ -86,11 +89,11 @@ class Copies:
         self.name_of = name_of
         self.on_sent = on_sent
         self.files: dict[str, FileVersion] = {}
-        """By their names on the hosts."""
+        """The current versions, by their names on the hosts."""
         self._sendings: dict[Transfer, list[FileVersion]] = {}
 
     def find(self, staged_file: StagedFile) -> FileVersion:
-        """A file that no host has made in this run is the master's."""
+        """Returns a file's current version. One that no host has made in this run is in the master's folder."""
         file = self.files.get(staged_file.name)
         if file is None:
             within = self._around(staged_file.name)
@@ -177,9 +180,7 @@ class Copies:
         }
         writing: FilesToWrite = {"paths": names, "limit": None, "in_store": False}
         size = sum(file.size for file in files)
-        transfer: Transfer = Transfer(
-            source, target, reading, writing, size, lambda failure: self._ended(transfer, failure)
-        )
+        transfer: Transfer = Transfer(source, target, reading, writing, size, lambda end: self._ended(transfer, end))
         self._sendings[transfer] = files
         for file in files:
             file.sendings[target] = transfer
@@ -255,8 +256,9 @@ class RemoteOutputs:
         self._context = context
         self._copies = copies
         self.away: dict[str, _TaskOutputs] = {}
-        """By each of their paths."""
+        """The outputs that have not come home, by each of their paths."""
         self.lost: dict[str, TaskSpec] = {}
+        """The task that makes each file whose only copy was lost with a host."""
         self.unfinished = 0
         """The stage-outs in progress, and the removals of the old files that they replace."""
         self._watchers: dict[str, list[Callable[[bool], object]]] = {}
@@ -433,7 +435,7 @@ class StageOut:
         self._transfers.remove(HOME, [*map(os.path.dirname, self._spools)])
 
     def publish(self, replace: bool = False) -> None:
-        """Raises OSError. What has appeared at a path meanwhile is set aside, unless `replace`."""
+        """Moves the files into place, setting aside what has appeared there unless `replace`. Raises OSError."""
         for spool, made in zip(self._spools, self._stamps or (), strict=False):
             if made and not (os.path.isdir(spool) or (os.path.isfile(spool) and os.path.getsize(spool) == made[0])):
                 raise OSError("its host sent something other than what the task had made")

@@ -20,7 +20,7 @@ _PATIENCE = 20.0
 
 
 def open_object_store(where: str, setting: str) -> ObjectStore:
-    """This contacts no server yet. `setting` names the option in messages. Raises PwflowError if a package is missing."""
+    """Contacts no server yet. `setting` names the option in messages. Raises PwflowError if a package is missing."""
     if "://" not in where or where.startswith("file://"):
         return ObjectStore(os.path.abspath(where.removeprefix("file://")), where)
     scheme = where.partition("://")[0].rpartition("::")[2]

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class SharedStorage(Affinity, Storage):
+    """On one machine it does nothing but log which files were written."""
+
     stages_files = False
 
     def __init__(self, context: StorageContext, has_provider: bool = False) -> None:
@@ -30,6 +32,7 @@ class SharedStorage(Affinity, Storage):
         self._unrecorded: dict[str, str] = {}
         """The paths taken from `written` since the last flush, each with its host."""
         self._stored_on: dict[str, Sequence[str]] = {}
+        """The names of the hosts of each file that this run has written or asked about."""
         self._names = HostNames()
         self._hosts_named = 0
 

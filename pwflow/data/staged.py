@@ -93,6 +93,8 @@ class _StagedAttempt:
 
 
 class StagedStorage(Affinity, Storage):
+    """A `place` is where an attempt's files are: its host's index, or HOME on the master's machine."""
+
     locates_inputs = stages_files = True
 
     def __init__(self, context: StorageContext, paths: StagedPaths) -> None:

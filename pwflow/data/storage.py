@@ -45,7 +45,7 @@ class StorageContext(NamedTuple):
 
 
 class Storage(Protocol):
-    """No method blocks. The defaults are those of a storage on which no file has to move.
+    """Where a run's files are kept. No method blocks, and the defaults suit a storage on which no file has to move.
 
     The three flags say which methods the master must call for a task, so a plain task costs no call at all.
     """
@@ -59,7 +59,8 @@ class Storage(Protocol):
     written: list[tuple[Sequence[str], str]]
     """Unless files are staged, the master appends the outputs of each success, with the name of its host."""
 
-    def added(self, tasks: Sequence[TaskSpec]) -> None: ...
+    def added(self, tasks: Sequence[TaskSpec]) -> None:
+        """The front end has handed over these tasks."""
 
     def hold_placement(self, task: TaskSpec, request: Request, then: Callable[[], object]) -> bool:
         """Returns True, and calls back later, if a stale task cannot be queued yet. May raise PwflowError."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pwflow.cluster.connections import Connections
 from pwflow.cluster.registry import HostRegistry
@@ -47,8 +47,8 @@ class SoftwareReadiness:
         """Cache folders in which an attempt may have left a half-written file."""
         registry.on_gone.append(self._host_gone)
 
-    def note_order(self, order: w.RunTask, attachments: Sequence[Any]) -> None:
-        """Call it before an order with software is sent."""
+    def note_order(self, order: w.RunTask, attachments: Sequence[w.Attachment]) -> None:
+        """Notes what a task's builders may ask for. Call it before the task is sent."""
         self._definitions.update({each["id"]: each for each in attachments if each["op"] == "software"})
         self._coordinator.highest_attempt = max(self._coordinator.highest_attempt, order["attempt"]["number"])
 

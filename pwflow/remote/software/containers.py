@@ -43,7 +43,8 @@ _NEEDS_PYTHON = 'command -v python3 >/dev/null || { echo "a Python action needs 
 class ContainerCall:
     """Turns an attempt's action into the `command` that runs it in a container.
 
-    Creating one looks at the task's files and may write some, whose paths it adds to `scratch`. It raises OSError.
+    `own` has the attempt's own variables, and `paths` and `written` must be visible inside. Creating one may write
+    files, whose paths it adds to `scratch`, and may raise OSError.
     """
 
     def __init__(
@@ -121,7 +122,7 @@ class ContainerCall:
         return reply
 
     def remove(self) -> None:
-        """An engine that was killed may have left the container, or have had a daemon begin to start it."""
+        """Removes the container, which a killed engine may have left, or its daemon may just be starting."""
         argv = [*self._runners.spawner.bash, "-c", self._activated.setup + self._engine.removal(self._own[MARK])]
         try:
             subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)

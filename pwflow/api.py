@@ -130,10 +130,11 @@ class Workflow:
             _in_use.reset(token)
 
     def _fingerprint(self) -> object:
+        """A constant, so that an action that mentions the workflow does not depend on all that it declares."""
         return "the workflow"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """An action that says `wf.sh(...)` takes along only what works on a host."""
+        """An action that calls `wf.sh(...)` is sent only the functions that work on a host."""
         return SimpleNamespace, (), {"sh": sh, "glob": glob, "match": match, "expand": expand}
 
 

@@ -9,7 +9,7 @@ from pwflow.errors import show_place
 from pwflow.frontends.workflowfile.declaring.registry import Registry
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.plan import Plan
-from pwflow.frontends.workflowfile.planning.task import GATE, GROUP, Task
+from pwflow.frontends.workflowfile.planning.task import GROUP, LATER, Task
 from pwflow.frontends.workflowfile.preview import Preview
 from pwflow.model.paths import key_of, show_name
 
@@ -64,7 +64,7 @@ def _prerequisites(task: Task, plan: Plan) -> Iterator[str]:
         item = pending.pop()
         if isinstance(item, str):
             yield key_of(item, plan.root)
-        elif item.role is GATE and item not in plan.open_gates and item.parts:
+        elif item.role is LATER and item not in plan.open_gates and item.parts:
             pending += item.parts.input[::-1]
         else:
             yield item.name

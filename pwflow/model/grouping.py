@@ -1,4 +1,4 @@
-"""Sorts tasks into the few rules that people think of them by: one for each line of the workflow that declares any."""
+"""Groups tasks into the few rules that views show: one for each line of the workflow that declares any."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ _OTHERS = "(others)"
 
 
 class Grouping:
+    """Numbers the rules as tasks are added. `labels` has the name to show for each."""
+
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
         self.labels: list[str] = []
         self.by_name: set[int] = set()
-        """Rules that stand for names of one shape, and not for one line."""
+        """The rules that stand for names of one shape, such as `out/*.txt`, and not for one line."""
 
     def add(self, families: Sequence[Hashable], labels: Sequence[str]) -> list[int]:
-        """Each task's rule. A label is the pattern that a task was made from, or else its name."""
+        """Return each task's rule. Its family tells its line, and its label is its pattern or else its name."""
         members: dict[Hashable, list[str]] = {}
         for family, label in zip(families, labels, strict=True):
             members.setdefault(family, []).append(label)

@@ -1,6 +1,8 @@
-"""A path's key is its normal spelling. Paths inside the project get relative keys, so that it can be moved.
+"""The two normal forms of a path, and how paths are shown.
 
-Links are left as they are spelled; `locations.py` follows them.
+A path's key is its normal spelling, with links left as they are. Its location is its key with the links among its
+folders followed, so two paths name one file if their locations are equal. Both are relative inside the project, so that
+it can be moved. A folder's name ends in "/" here, and the project's own is "".
 """
 
 from __future__ import annotations
@@ -11,9 +13,12 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
+_ASKED_BEFORE_LISTING = 64
+_BATCH = 500
+
 
 def with_home(path: str) -> str:
-    """`~` or `~user` at the start is that home folder, as in the shell."""
+    """Expand `~` or `~user` at the start, as the shell does."""
     return os.path.expanduser(path) if path[:1] == "~" else path
 
 
@@ -33,7 +38,7 @@ def key_of(path: str, root: str) -> str:
 
 
 def _without_links_before_dots(path: str) -> str:
-    """The parent of a link is not where its name suggests."""
+    """Follow each link that comes before a `..`, since its parent is not where its name suggests."""
     done, *parts = path.split("/")
     for part in parts:
         if part == ".." and os.path.islink(os.path.normpath(done or "/")):
@@ -43,7 +48,7 @@ def _without_links_before_dots(path: str) -> str:
 
 
 def are_keys(paths: Iterable[str]) -> bool:
-    """A quick way to tell that `key_of` would change none of them. It says no to all that are absolute."""
+    """True if `key_of` would change none of the paths. This is quick, and is False for any absolute path."""
     text = "/" + "/".join(paths) + "/"
     return "/." not in text and "//" not in text
 
@@ -72,19 +77,9 @@ def show_some(names: Sequence[str]) -> str:
 
 
 def show_circle(names: Sequence[str]) -> str:
-    """Each needs the next, and the last is the first again. Of a long one, only the ends are shown."""
+    """Show a cycle, in which each name needs the next. Of a long one, only the ends are shown."""
     shown = [*names[:5], "...", *names[-5:]] if len(names) > 20 else names
     return " <- ".join(map(show_name, shown))
-
-
-# Where a path really lies, found once for each folder.
-#
-# A path's location is its key with the links among its folders followed. It is relative inside the project and absolute
-# elsewhere. Two paths name one file if their locations are equal. Here a folder ends in "/", and the project's is "".
-
-
-_ASKED_BEFORE_LISTING = 64
-_BATCH = 500
 
 
 def folder_of(key: str) -> str:
@@ -92,7 +87,7 @@ def folder_of(key: str) -> str:
 
 
 def folders_of(keys: Sequence[str]) -> Iterable[str]:
-    """Each once. Neighbours in a long list mostly share a folder, which two counts prove."""
+    """The distinct folders of the keys. Two counts show when a whole batch shares a folder, as most do."""
     folders: dict[str, None] = {}
     for start in range(0, len(keys), _BATCH):
         batch = keys[start : start + _BATCH]
@@ -105,7 +100,7 @@ def folders_of(keys: Sequence[str]) -> Iterable[str]:
 
 
 def folders_above(folder: str) -> Iterator[str]:
-    """The location of a folder, and of each that holds it, as far as the project's folder or the root."""
+    """Yield a folder, and each that holds it, as far as the project's folder or the root."""
     yield folder
     while folder not in ("", "/"):
         yield (folder := folder_of(folder[:-1]))
@@ -117,6 +112,8 @@ def added_since(table: dict[str, Any], size: int) -> list[str]:
 
 
 class Locations:
+    """Finds the locations of keys, looking at each folder once."""
+
     def __init__(self, root: str) -> None:
         self._root = root.rstrip("/") + "/"
         self._folders = {"": "", "/": "/"}
@@ -125,12 +122,12 @@ class Locations:
         """The names of the links in each folder that has been asked about so often that one listing is quicker."""
 
     def of(self, key: str) -> str:
-        """A link at the path itself is not followed, since it may be an output."""
+        """The location of a key. A link at the path itself is not followed, since it may be an output."""
         folder = folder_of(key)
         return self.of_folder(folder) + key[len(folder) :]
 
     def of_folder(self, folder: str) -> str:
-        """The folder need not exist, nor what its links lead to."""
+        """The location of a folder. Neither the folder nor the targets of its links need exist."""
         unknown = []
         while (location := self._folders.get(folder)) is None:
             unknown.append(folder)
@@ -183,7 +180,7 @@ class Locations:
         return [f"{folder}{name}/" for name in sorted(self._links.get(location, ())) if os.path.isdir(folder + name)]
 
     def forget_listings(self) -> None:
-        """Call when tasks may have made links."""
+        """Call this when tasks may have made links."""
         self._asked.clear()
         self._links.clear()
 

@@ -1,4 +1,4 @@
-"""What an attempt asks of a host."""
+"""What a task asks of a host, and the readers that check the values of its properties for any front end."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ CORE = 1000
 
 
 class Request(NamedTuple):
+    """The resources and the kind of host that an attempt needs."""
+
     cores: int = CORE
     """Zero or less counts back from the host's total."""
     mem: int = 0
@@ -30,15 +32,15 @@ class Request(NamedTuple):
     time: float = 0
     """The seconds that its host must have left."""
     resumes: bool = False
-    """It has a checkpoint, so its time need not fit."""
+    """True if the task has a checkpoint, so that its time need not fit."""
     nodes: int = 1
-    """On how many hosts it takes all this at once. Units of named limits are taken only once."""
+    """The number of hosts on each of which it takes all this. Units of named limits are taken only once."""
     first: Request | None = None
-    """What it takes on the first of them instead."""
+    """The request for the first of those hosts, if that differs."""
     only: tuple[int, ...] = ()
-    """The ids of the hosts that have its inputs, if it may not be stolen from those. Set by the core."""
+    """The ids of the hosts that have its inputs, if it may not be stolen from those. The scheduler sets this."""
     software_env: str = ""
-    """A name for the software that it needs, which a host may be busy getting."""
+    """The name of the software environment that it needs, which a host may still be building."""
 
     def share(self, rank: int) -> Request:
         """What one member of a multi-node task asks of its host."""
@@ -46,10 +48,8 @@ class Request(NamedTuple):
         return own._replace(uses=() if rank else self.uses, time=self.time, nodes=self.nodes, first=None)
 
 
-# Resources as a task is told them: whole numbers, rounded up.
-
-
 def whole_cores(thousandths: int) -> int:
+    """Cores as a task is told them: rounded up."""
     return -(-thousandths // CORE)
 
 
@@ -57,13 +57,11 @@ def whole_mib(size: int) -> int:
     return -(-size >> 20)
 
 
-# The values of tasks' properties, checked and brought to one form for any front end. Mistakes raise ValueError.
-
-
 _OF_FIRST = ("cores", "mem", "gpus", "exclusive", "allow", "deny", "labels", "local", "run")
 
 
 def read_property(name: str, value: object) -> Any:
+    """Check a property's value and bring it to its normal form. Raises ValueError for a mistake."""
     try:
         return READERS[name](value)
     except ValueError as error:
@@ -151,7 +149,7 @@ def _environment(value: object) -> dict[str, str]:
 
 
 def _first(given: dict[str, Any]) -> dict[str, Any]:
-    """What the first host has in place of the task's own."""
+    """Read `first`, the properties that a multi-node task has on its first host."""
     for name, value in given.items():
         if name not in _OF_FIRST:
             raise ValueError(f"it has no key '{name}'{suggest(name, _OF_FIRST)}; the keys are {', '.join(_OF_FIRST)}")

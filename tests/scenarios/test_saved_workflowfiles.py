@@ -22,14 +22,10 @@ WINDOWS = TEXT.replace("\n", "\r\n")
 SAME = {
     "byte-order mark": TEXT.encode("utf-8-sig"),
     "CRLF": WINDOWS.encode(),
-    "CRLF twice over": WINDOWS.replace("\n", "\r\n").encode(),
     "CR": TEXT.replace("\n", "\r").encode(),
     "tabs": TEXT.replace("    ", "\t").encode(),
     "no last newline": TEXT.rstrip().encode(),
     "DOS end of file": WINDOWS.encode() + b"\x1a",
-    "UTF-16": WINDOWS.encode("utf-16"),
-    "UTF-16 with no mark": TEXT.encode("utf-16-be"),
-    "UTF-32": TEXT.encode("utf-32"),
     "declared Latin-1": b"# coding: latin-1\n" + TEXT.encode("latin-1"),
 }
 REFUSED = {
@@ -38,7 +34,11 @@ REFUSED = {
     "non-breaking spaces": (TEXT.replace("    with", "\xa0" * 4 + "with").encode(), "9: .*non-breaking"),
     "joined files": (TEXT.replace("task(", "\ufefftask(").encode(), "12: .*invisible"),
     "tabs and spaces": (TEXT.replace("        out", "\tout").encode(), "10: .*tabs and spaces"),
-    "half of UTF-16": (TEXT.encode("utf-16")[:-1], "12: this line is not UTF-16"),
+    "Latin-1 further down": (b"\n\n\n" + TEXT.encode("latin-1"), "4: this line is not UTF-8 text"),
+    "CRLF twice over": (WINDOWS.replace("\n", "\r\n").encode(), "1: this line ends in CR CR LF"),
+    "UTF-16": (WINDOWS.encode("utf-16"), "1: this file is UTF-16 or UTF-32; save it as UTF-8"),
+    "UTF-16 with no mark": (TEXT.encode("utf-16-be"), "1: this file is UTF-16"),
+    "UTF-32": (TEXT.encode("utf-32"), "1: this file is UTF-16 or UTF-32"),
     "no such encoding": (b"# coding: nonesuch\n", "1: unknown encoding"),
     "not for text": (b"# coding: hex\n", " its 'coding' line names no encoding of text"),
     "zeros": (TEXT.encode() + b"\0", "13: this is not a text file"),

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from pwflow.errors import PwflowError
+from pwflow.errors import PwflowError, from_user_code
 from pwflow.frontends.workflowfile.commands.filling import filled_env, filled_setup
 from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS, Declaration, Properties
-from pwflow.frontends.workflowfile.declaring.user_code import explain
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
@@ -158,7 +157,7 @@ class Actions:
         try:
             result = value(view)
         except Exception as error:
-            raise explain(error, f"while finding the {name} of {task.name}", task.place) from None
+            raise from_user_code(error, f"while finding the {name} of {task.name}", task.place) from None
         try:
             return getattr(DEFAULTS, name) if result is None else read_property(name, result)
         except ValueError as error:

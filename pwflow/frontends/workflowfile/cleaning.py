@@ -21,9 +21,9 @@ KEPT = "it is marked keep"
 
 def clean(loaded: LoadedWorkflow, dry: bool) -> Iterator[tuple[str, str | None]]:
     """Yields each existing file of the targets' tasks, with the reason why it stays, or None once it is removed."""
-    for task, gate in Preview(loaded).unknown.items():  # this expands what `later` can
-        if task is gate:
-            yield f"what {gate.name} would add", "it is unknown while that input is not up to date"
+    for task, later in Preview(loaded).unknown.items():  # this expands what `later` can
+        if task is later:
+            yield f"what {later.name} would add", "it is unknown while that input is not up to date"
     for key in loaded.plan.source_targets:
         if key not in loaded.plan.directories or not loaded.plan.directories[key].deps:
             yield key, "no task makes it"

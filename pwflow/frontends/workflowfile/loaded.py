@@ -14,7 +14,7 @@ from pwflow.config.settings import Settings
 from pwflow.config.units import count, show_duration
 from pwflow.errors import PwflowError, Warn
 from pwflow.frontends.workflowfile.commands.filling import Templates, refuse_unfilled
-from pwflow.frontends.workflowfile.declaring.declaration import Site
+from pwflow.frontends.workflowfile.declaring.declaration import CallSite
 from pwflow.frontends.workflowfile.declaring.registry import claimed_twice
 from pwflow.frontends.workflowfile.freshness.check import Freshness
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
@@ -57,7 +57,7 @@ class LoadedWorkflow:
         self.read_by_later: set[Task] = set()
         """What the functions that `expand_ahead` called have read. They read it in every run, so a temp must stay."""
         self.passes = passes or Passes()
-        self._checked_sites: set[Site] = set()
+        self._checked_sites: set[CallSite] = set()
         self._former = FormerOutputs(plan, records)
         forcing.undeclared_files = lambda task: self.freshness.undeclared.expected(task, records.success(task.makes))
         self.unsettled = self._settle(plan.tasks, plan.targets)
@@ -108,11 +108,11 @@ class LoadedWorkflow:
         if not self.plan.open_gates and (unread := self.forcing.unread):
             raise PwflowError(f"-W: no task reads {show_some(unread)}")
 
-    def expand(self, gate: Task) -> tuple[list[Task], list[Task]]:
+    def expand(self, later: Task) -> tuple[list[Task], list[Task]]:
         """Call a `later`. Returns the unsettled tasks that it adds, and all that it now waits for."""
-        tasks, deps = self.plan.expand(gate)
+        tasks, deps = self.plan.expand(later)
         self.recipes.user_code_ran()
-        self.forcing.note_expanded(gate)
+        self.forcing.note_expanded(later)
         try:
             self._refuse_unread()
             return self._settle(tasks, deps), deps
@@ -120,14 +120,14 @@ class LoadedWorkflow:
             self.plan.unlist(tasks)
             raise
 
-    def expand_ahead(self, gate: Task) -> bool:
-        """Expand a gate before the master starts. If that fails it stays open, and the master meets the error."""
-        deps, read = gate.deps, gate.file_deps()
+    def expand_ahead(self, later: Task) -> bool:
+        """Expand a `later` before the master starts. A failure is kept, so that the master meets the same error."""
+        deps, read = later.deps, later.file_deps()
         try:
-            self.expand(gate)
+            self.expand(later)
         except PwflowError as error:
-            gate.deps = deps
-            self.plan.fail_again(gate, error)
+            later.deps = deps
+            self.plan.fail_again(later, error)
             return False
         self.read_by_later.update(read)
         return True

@@ -40,7 +40,7 @@ class Preview:
         """The unsettled tasks, with those that `later` has added, each after its inputs."""
         self.stale: dict[Task, Judgement] = {}
         self.unknown: dict[Task, Task] = {}
-        """Tasks that wait on a `later` which cannot be expanded yet, each with that gate."""
+        """Tasks that wait on a `later` which cannot be expanded yet, each with that `later`."""
         self._gone: set[Task] = set()
         """Temps that are up to date but deleted, and that no task has needed so far."""
         self._waiting: set[Task] = set()
@@ -81,20 +81,20 @@ class Preview:
                 if task in self.unknown and task.has_action:
                     self._revive(task)
 
-    def _expand(self, gate: Task) -> bool:
-        self._revive(gate)
-        if self._waits(gate) or any(dep in self.unknown for dep in gate.deps):
+    def _expand(self, later: Task) -> bool:
+        self._revive(later)
+        if self._waits(later) or any(dep in self.unknown for dep in later.deps):
             return False
         if self._before_run:
-            return self._loaded.expand_ahead(gate)
-        self._loaded.expand(gate)
+            return self._loaded.expand_ahead(later)
+        self._loaded.expand(later)
         return True
 
     def _visit(self, task: Task) -> None:
         if task in self._loaded.plan.open_gates:
             self.unknown[task] = task
-        elif self.unknown and (gate := next((self.unknown[dep] for dep in task.deps if dep in self.unknown), None)):
-            self.unknown[task] = gate
+        elif self.unknown and (later := next((self.unknown[dep] for dep in task.deps if dep in self.unknown), None)):
+            self.unknown[task] = later
         elif task.has_action:
             try:
                 self._judge(task)
@@ -149,9 +149,9 @@ class Preview:
             if judgement := self.stale.get(task):
                 yield task, "; ".join(judgement.reasons)
             elif task in self.unknown and (task.has_action or self.unknown[task] is task):
-                gate = self.unknown[task]
-                after = show_some([dep.name for dep in gate.deps] or ["its input"])
-                yield task, f"unknown until {after} is built" + ("" if gate is task else ", since it waits on `later`")
+                later = self.unknown[task]
+                after = show_some([dep.name for dep in later.deps] or ["its input"])
+                yield task, f"unknown until {after} is built" + ("" if later is task else ", since it waits on `later`")
 
     def command(self, task: Task) -> str | None:
         """The command of a stale task, as far as it can be filled in before the task has a host."""

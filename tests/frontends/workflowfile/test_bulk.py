@@ -81,3 +81,12 @@ def test_bulk_and_full_search_agree(tmp_path, monkeypatch):
         plans += not isinstance(quick, str)
     assert seeds / 2 < plans < seeds
     assert len(made_in_bulk) > 5 * seeds
+
+
+def test_a_rule_may_return_in_its_own_chain_for_a_longer_path_whose_inputs_are_sources(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("long_sample.bam").touch()
+    flow = Workflow()
+    flow.rule("{s}.bai", "{s}.bam", "true")
+    flow.file("all.bam", "long_sample.bai", "true")
+    assert [task.name for task in flow._plan(["all.bai"]).tasks] == ["long_sample.bai", "all.bam", "all.bai"]

@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from pwflow.frontends.workflowfile.discovery.scanner import INPUT, Scanner, counts
+from pwflow.frontends.workflowfile.discovery.process import INPUT, counts
+from pwflow.frontends.workflowfile.discovery.scanner import Scanner
 
 PROJECT = {
     "tool.py": "import helper",

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from pwflow.errors import Place, PwflowError, cannot_look
 from pwflow.frontends.workflowfile.actions import TaskAction
 from pwflow.frontends.workflowfile.building.watch import InputWatch, Reading, recheck
-from pwflow.frontends.workflowfile.declaring.declaration import COMPUTABLE, DEFAULTS, LONG_LIST, Site
+from pwflow.frontends.workflowfile.declaring.declaration import COMPUTABLE, DEFAULTS, LONG_LIST, CallSite
 from pwflow.frontends.workflowfile.freshness.check import ALWAYS_RUNS
 from pwflow.frontends.workflowfile.freshness.stat_cache import dependable_ctime
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
@@ -69,7 +69,7 @@ class WorkflowFrontEnd:
         """The tasks that the master has been given, by their ids."""
         self._ids: dict[Task, TaskId] = {}
         self._rules: dict[object, RuleSpec] = {}
-        self._places: dict[Site, Place] = {}
+        self._places: dict[CallSite, Place] = {}
         self._timeouts: dict[Task, float] = {}
         self._made_elsewhere: set[Task] = set()
         self._temp_links: TempLinks | None = None
@@ -483,7 +483,7 @@ class Durations:
 
     def __init__(self, loaded: LoadedWorkflow) -> None:
         self._records = loaded.records
-        samples: dict[Site, list[float]] = {}
+        samples: dict[CallSite, list[float]] = {}
         for task in loaded.plan.tasks if self._records.done else ():
             if task.role is FILE and len(samples.get(task.declaration.site, ())) < _SAMPLES:
                 if (seconds := self._records.seconds(task.name)) is not None:

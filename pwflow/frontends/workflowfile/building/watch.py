@@ -308,7 +308,7 @@ def recheck(
     watch.edited_by_tasks.update(_indexed_directories(loaded))
     _distrust_readers(loaded, watch, freshness)
     changed = dict.fromkeys(mentions.modules.edited() + removed)
-    for key in loaded.plan.read_by_gates:  # no record lists the sources that `later` functions read
+    for key in loaded.plan.read_by_later:  # no record lists the sources that `later` functions read
         if (first := before.first_token(key)) and key not in before.directories and not watch.is_changed_by_tasks(key):
             if times_in(first)[2] and first != freshness.stat_cache.token_if_any(key):
                 changed[key] = None

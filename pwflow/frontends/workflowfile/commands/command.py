@@ -1,13 +1,16 @@
-"""A task's command: checked when it is declared, and filled in as an argument list or as a script for bash.
+"""A task's command: checked once, then filled in for each task as an argument list or as a script for bash.
 
-To the task's own shell a value arrives as exactly its text, whatever it holds and wherever its placeholder stands.
-A workflow may hold 100,000 distinct commands, so each step is put off until it is needed, and so is its module.
+A value reaches the task's shell as exactly its text, whatever it holds and wherever its placeholder stands. A command
+of plain words and quotes is started without bash, which halves the cost of a short task; its arguments are those that
+bash would pass. A workflow may hold 100,000 distinct commands, so each step of parsing, and the import of its module,
+waits until it is needed.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from itertools import dropwhile
 from typing import TYPE_CHECKING
 
 from pwflow.frontends.workflowfile.commands.placeholders import HOLE, INERT, Placeholder, cut_out
@@ -16,12 +19,7 @@ if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.commands.shell_quoting import Part, Slot
 
 
-# Commands that need no shell: plain words and quotes only, with a first word that names a program.
-#
-# Starting one directly halves the cost of a short task. Its arguments are exactly those that bash would pass.
-
-
-# What bash runs by itself. The programs of the same name, where they exist, differ in small ways.
+# Bash's builtins and keywords. The programs of the same name, where they exist, differ in small ways.
 _NOT_PROGRAMS = frozenset(
     """. : [ alias bg bind break builtin caller cd command compgen complete compopt continue declare dirs disown echo
     enable eval exec exit export false fc fg getopts hash help history jobs kill let local logout mapfile popd printf
@@ -31,14 +29,147 @@ _NOT_PROGRAMS = frozenset(
 )
 _PLAIN = re.compile(r"[\0 \t%+-:=@-Z^_a-z]*")
 _PIECE = r"""[ \t]+|[^\x01-$&-*;<>?\[\\\]`{-\x7f]+|'[^']*'|"[^"$`\\]*\""""
+# In a command without these characters every placeholder is filled in, and any single value is safe anywhere.
+_INTRICATE = re.compile(r"""[\\'"$`#(\[]|<<""")
+_NOTHING: frozenset[str] = frozenset()
+_WRAPPERS = frozenset(
+    {"command", "env", "exec", "nice", "nohup", "stdbuf", "time", "timeout", "xargs", "mpirun", "srun"}
+)
+_WRAPPER_ARGUMENT = re.compile(r"-.*|\w+=.*|[0-9.]+[smhd]?|", re.DOTALL)
 
 Piece = str | tuple[Placeholder, bool]
 """Literal text, or a placeholder and whether it is in quotes."""
 Word = str | Placeholder | list[Piece]
 
 
+class Template:
+    """A command with placeholders. `names` are the task's wildcards and arguments. Mistakes raise ValueError."""
+
+    __slots__ = ("text", "uses", "_masked", "_placeholders", "_words", "_redirected", "_parts", "_slots", "_plain")
+
+    def __init__(self, text: str, names: tuple[str, ...] = ()) -> None:
+        if HOLE in text:
+            raise ValueError("the command holds a NUL character")
+        self.text = self._masked = text
+        self.uses = _NOTHING
+        """The names that `values` must hold."""
+        self._placeholders: list[Placeholder] = []
+        self._words: list[Word] | None = None
+        self._redirected: tuple[list[Word], list[Word]] | None = None
+        self._parts: list[Part] | None = None
+        self._slots: list[Slot] = []
+        self._plain: tuple[str, bool, bool] | None = None
+        """For `show_plain`: a format string, and whether the command redirects to or from {input}, and {output}."""
+        if "{" in text:
+            self._masked, used = cut_out(text, names)
+            self._placeholders = used
+            if used and _INTRICATE.search(self._masked) and not self._split():
+                self._scan()
+                used = [slot.placeholder for slot in self._slots]
+            self.uses = frozenset([placeholder.name for placeholder in used])
+
+    def __repr__(self) -> str:
+        return f"Template({self.text!r})"
+
+    def check(self, values: Mapping[str, object]) -> None:
+        """Raise what `render` would raise."""
+        if self._parts is None:
+            counts = {len(placeholder.words(values)) for placeholder in self._placeholders}
+            if counts <= {1} or self._split():
+                return
+            self._scan()
+        for slot in self._slots:
+            slot.words(values)
+
+    def render(self, values: Mapping[str, object]) -> list[str] | str:
+        """The arguments of a program to start directly if the command is that simple, else its `script`."""
+        argv = fill(self._words or self._split(), values)
+        return argv if starts_program(argv) else self.script(values)
+
+    def redirected(self, values: Mapping[str, object]) -> tuple[list[str], str] | None:
+        """For a command of the form `program arguments > file`, its words and that file. None for any other."""
+        if self._redirected is None:
+            self._redirected = split_redirected(self._masked, self._placeholders)
+        argv, paths = fill(self._redirected[0], values), fill(self._redirected[1], values)
+        return (argv, paths[0]) if len(paths) == 1 and starts_program(argv) else None
+
+    def script(self, values: Mapping[str, object]) -> str:
+        """The command as a script for `bash -e -o pipefail -c`, simple or not."""
+        script = self._masked
+        if self._placeholders:
+            from pwflow.frontends.workflowfile.commands.shell_quoting import write_script
+
+            script = write_script(self._scan(), values)
+        return " " + script if script.startswith(("-", "+")) else script  # or bash would take it for an option
+
+    def show(self, values: Mapping[str, object]) -> str:
+        """The command as a person could paste it into bash."""
+        return self.script(values).strip("\n")
+
+    def show_plain(self, input: tuple[str, ...], output: tuple[str, ...], wildcards: dict[str, str]) -> str | None:
+        """The result of `show`, or None unless the command uses only these values and none of them needs quotes.
+
+        One format string then serves all the tasks of a rule, which saves a third of the time of a large dry run.
+        """
+        if self._plain is None:
+            text = self._as_format() if self.uses <= {"input", "output", *wildcards} else ""
+            targets = {slot.placeholder.name for slot in self._slots if slot.redirected}
+            self._plain = text, "input" in targets, "output" in targets
+        text, needs_one_input, needs_one_output = self._plain
+        values = *input, *output, *wildcards.values()
+        if not (text and all(values) and INERT.fullmatch("".join(values))):
+            return None
+        if any(path[0] == "-" for path in (*input, *output)):
+            return None
+        if (needs_one_input and len(input) != 1) or (needs_one_output and len(output) != 1):
+            return None
+        return text.format_map({**wildcards, "input": " ".join(input), "output": " ".join(output)})
+
+    def _as_format(self) -> str:
+        from pwflow.frontends.workflowfile.commands.shell_quoting import as_format
+
+        try:
+            text = as_format(self._scan() if self._placeholders else [self._masked])
+        except ValueError:
+            return ""  # `script` reports it
+        return "" if text.startswith(("-", "+")) else text.strip("\n")
+
+    def refuse_unfilled(self, names: tuple[str, ...], known: Callable[[], Collection[str]]) -> None:
+        """Raise if text that is meant as a placeholder is none. `known` gives the workflow's other names for values."""
+        if "{" in self._masked:
+            from pwflow.frontends.workflowfile.commands.unfilled import refuse_unfilled
+
+            refuse_unfilled(self.text, names, known)
+
+    def programs(self) -> list[str]:
+        """The names of the programs that the command is seen to start. A wrapper such as `time` is listed too."""
+        programs = []
+        for words in _commands(self._masked, self._placeholders):
+            while words:
+                programs.append(words[0].rpartition("/")[2])
+                words = list(dropwhile(_WRAPPER_ARGUMENT.fullmatch, words[1:])) if programs[-1] in _WRAPPERS else []
+        return [name for name in programs if name]
+
+    def _split(self) -> list[Word]:
+        if self._words is None:
+            self._words = split_words(self._masked, self._placeholders)
+        return self._words
+
+    def _scan(self) -> list[Part]:
+        if self._parts is None:
+            from pwflow.frontends.workflowfile.commands.shell_quoting import slots_in
+            from pwflow.frontends.workflowfile.commands.shell_syntax import ScriptScanner
+
+            try:
+                self._parts = ScriptScanner(self._masked, self._placeholders[::-1]).scan()
+            except RecursionError:
+                raise ValueError("the command is nested too deeply") from None
+            self._slots = slots_in(self._parts)
+        return self._parts
+
+
 def split_words(masked: str, placeholders: list[Placeholder]) -> list[Word]:
-    """The words of a command whose placeholders were cut out, or none if it holds any other syntax."""
+    """Split the result of `cut_out` into words. There are none if it has any syntax but words and quotes."""
     masked = masked.strip(" \t\n")
     if not _PLAIN.fullmatch(masked):
         return _split_quoted(masked, placeholders[::-1])
@@ -52,7 +183,7 @@ def split_words(masked: str, placeholders: list[Placeholder]) -> list[Word]:
 
 
 def split_redirected(masked: str, placeholders: list[Placeholder]) -> tuple[list[Word], list[Word]]:
-    """The words before and after the `>` of `program arguments > file`, or none for any other command."""
+    """The words before and after the `>` of `program arguments > file`. Both lists are empty for any other command."""
     before, _, after = masked.rpartition(">")
     if before.endswith((" ", "\t")) and "\n" not in masked.strip():
         count = before.count(HOLE)
@@ -93,20 +224,24 @@ def fill(words: list[Word], values: Mapping[str, object]) -> list[str]:
         if isinstance(word, str):
             argv.append(word)
         elif isinstance(word, Placeholder):
-            argv += word.words(values)
+            value = values.get(word.bare_name)
+            if type(value) is tuple and len(value) == 1:
+                value = value[0]
+            is_one_word = type(value) is str and value.isascii() and HOLE not in value  # the usual case, spared a call
+            argv += [str(value)] if is_one_word else word.words(values)
         else:
             argv += _glue(word, values)
     return argv
 
 
 def starts_program(argv: list[str]) -> bool:
-    """False if the first word is for bash to deal with."""
+    """False if the first word is a builtin, a keyword or an assignment, which need bash."""
     program = argv[0] if argv else ""
     return bool(program) and program not in _NOT_PROGRAMS and "=" not in program and program[0] != "%"
 
 
 def _glue(pieces: list[Piece], values: Mapping[str, object]) -> list[str]:
-    """As with `a"$@"b`: the text before a bare list joins its first item, and the text after it joins its last."""
+    """Fill in a word of several pieces. As in `a"$@"b`, text joins the first and the last item of an unquoted list."""
     glued: list[str] = []
     for piece in pieces:
         if isinstance(piece, str):
@@ -121,126 +256,23 @@ def _glue(pieces: list[Piece], values: Mapping[str, object]) -> list[str]:
     return glued
 
 
-# Without these, every placeholder is filled in, and any single value is safe in each.
-_INTRICATE = re.compile(r"""[\\'"$`#(\[]|<<""")
-_NOTHING: frozenset[str] = frozenset()
+def _commands(masked: str, placeholders: list[Placeholder]) -> list[list[str]]:
+    """The words of each simple command in a script. A word that is not literal text is empty."""
+    words = [word if isinstance(word, str) else "" for word in split_words(masked, placeholders)]
+    if words and "=" not in words[0]:
+        return [words]
+    from pwflow.frontends.workflowfile.commands.shell_syntax import ScriptScanner
+
+    scanner = ScriptScanner(masked, placeholders[::-1])
+    try:
+        scanner.scan()
+    except (ValueError, RecursionError):
+        return []  # bash will say what is wrong
+    return [[_literal(word) for word in command] for command in scanner.commands]
 
 
-class Template:
-    """A command with placeholders. `names` are the task's wildcards and arguments. Mistakes raise ValueError."""
-
-    __slots__ = ("text", "uses", "_masked", "_placeholders", "_words", "_redirected", "_parts", "_slots", "_plain")
-
-    def __init__(self, text: str, names: tuple[str, ...] = ()) -> None:
-        if HOLE in text:
-            raise ValueError("the command holds a NUL character")
-        self.text = self._masked = text
-        self.uses = _NOTHING
-        """The names that `values` must hold."""
-        self._placeholders: list[Placeholder] = []
-        self._words: list[Word] | None = None
-        self._redirected: tuple[list[Word], list[Word]] | None = None
-        self._parts: list[Part] | None = None
-        self._slots: list[Slot] = []
-        self._plain: tuple[str, bool, bool] | None = None
-        """As a format, and whether it redirects from or to {input}, and {output}."""
-        if "{" in text:
-            self._masked, used = cut_out(text, names)
-            self._placeholders = used
-            if used and _INTRICATE.search(self._masked) and not self._split():
-                self._scan()
-                used = [slot.placeholder for slot in self._slots]
-            self.uses = frozenset([placeholder.name for placeholder in used])
-
-    def __repr__(self) -> str:
-        return f"Template({self.text!r})"
-
-    def check(self, values: Mapping[str, object]) -> None:
-        """Raise what `render` would raise."""
-        if self._parts is None:
-            counts = {len(placeholder.words(values)) for placeholder in self._placeholders}
-            if counts <= {1} or self._split():
-                return
-            self._scan()
-        for slot in self._slots:
-            slot.words(values)
-
-    def render(self, values: Mapping[str, object]) -> list[str] | str:
-        """The arguments of a program to start directly if the command is that simple, else its `script`."""
-        argv = fill(self._split(), values)
-        return argv if starts_program(argv) else self.script(values)
-
-    def redirected(self, values: Mapping[str, object]) -> tuple[list[str], str] | None:
-        """A program's arguments and the file for its standard output, if the command is no more than that."""
-        if self._redirected is None:
-            self._redirected = split_redirected(self._masked, self._placeholders)
-        argv, paths = fill(self._redirected[0], values), fill(self._redirected[1], values)
-        return (argv, paths[0]) if len(paths) == 1 and starts_program(argv) else None
-
-    def script(self, values: Mapping[str, object]) -> str:
-        """The command as a script for `bash -e -o pipefail -c`, simple or not."""
-        script = self._masked
-        if self._placeholders:
-            from pwflow.frontends.workflowfile.commands.shell_quoting import write_script
-
-            script = write_script(self._scan(), values)
-        return " " + script if script.startswith(("-", "+")) else script  # or bash would take it for an option
-
-    def show(self, values: Mapping[str, object]) -> str:
-        """The command as a person could paste it into bash."""
-        return self.script(values).strip("\n")
-
-    def show_plain(self, input: tuple[str, ...], output: tuple[str, ...], wildcards: dict[str, str]) -> str | None:
-        """`show`, made quick for a rule's many tasks. None unless it uses only these values, and none needs quotes."""
-        if self._plain is None:
-            text = self._as_format() if self.uses <= {"input", "output", *wildcards} else ""
-            targets = {slot.placeholder.name for slot in self._slots if slot.redirected}
-            self._plain = text, "input" in targets, "output" in targets
-        text, needs_one_input, needs_one_output = self._plain
-        values = *input, *output, *wildcards.values()
-        if not (text and all(values) and INERT.fullmatch("".join(values))):
-            return None
-        if any(path[0] == "-" for path in (*input, *output)):
-            return None
-        if (needs_one_input and len(input) != 1) or (needs_one_output and len(output) != 1):
-            return None
-        return text.format_map({**wildcards, "input": " ".join(input), "output": " ".join(output)})
-
-    def _as_format(self) -> str:
-        from pwflow.frontends.workflowfile.commands.shell_quoting import as_format
-
-        try:
-            text = as_format(self._scan() if self._placeholders else [self._masked])
-        except ValueError:
-            return ""  # `script` reports it
-        return "" if text.startswith(("-", "+")) else text.strip("\n")
-
-    def refuse_unfilled(self, names: tuple[str, ...], known: Callable[[], Collection[str]]) -> None:
-        """Raise if text that is meant as a placeholder is none. `known` gives the workflow's other names for values."""
-        if "{" in self._masked:
-            from pwflow.frontends.workflowfile.commands.unfilled import refuse_unfilled
-
-            refuse_unfilled(self.text, names, known)
-
-    def programs(self) -> list[str]:
-        """The name of each program that it is seen to start."""
-        from pwflow.frontends.workflowfile.commands.program_names import programs_in
-
-        return programs_in(self._masked, self._placeholders)
-
-    def _split(self) -> list[Word]:
-        if self._words is None:
-            self._words = split_words(self._masked, self._placeholders)
-        return self._words
-
-    def _scan(self) -> list[Part]:
-        if self._parts is None:
-            from pwflow.frontends.workflowfile.commands.shell_quoting import slots_in
-            from pwflow.frontends.workflowfile.commands.shell_syntax import Scanner
-
-            try:
-                self._parts = Scanner(self._masked, self._placeholders[::-1]).scan()
-            except RecursionError:
-                raise ValueError("the command is nested too deeply") from None
-            self._slots = slots_in(self._parts)
-        return self._parts
+def _literal(word: str) -> str:
+    """The text of a word as typed, or nothing if it depends on a placeholder or on the shell."""
+    if re.fullmatch(r"""(?:[^\0\\'"$`*?\[{~(]|'[^'\0]*'|"[^"$`\\\0]*")*""", word):
+        return re.sub(r"""'([^']*)'|"([^"]*)\"""", r"\1\2", word)
+    return ""

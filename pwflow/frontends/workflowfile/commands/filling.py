@@ -13,7 +13,7 @@ from typing import Any
 
 from pwflow.errors import PwflowError, suggest
 from pwflow.frontends.workflowfile.commands.command import Template
-from pwflow.frontends.workflowfile.commands.placeholders import OF_NODES, RESERVED
+from pwflow.frontends.workflowfile.commands.placeholders import NODE_PLACEHOLDERS, RESERVED
 from pwflow.frontends.workflowfile.declaring.declaration import Declaration
 from pwflow.frontends.workflowfile.declaring.registry import Rule
 from pwflow.frontends.workflowfile.planning.task import Task
@@ -31,12 +31,12 @@ class Templates:
         self.by_rule: dict[Declaration, Template] = {}
 
     def of(self, task: Task, first: bool = False) -> Template:
-        """With `first`, the command that a multi-node task has for its first host."""
+        """The template of a task's command. With `first`, that of a multi-node task's command for its first host."""
         if not first and (template := self.by_rule.get(task.declaration)):
             return template
         key = task.declaration.run, tuple(task.wildcards or ())
         if (properties := task.declaration.properties).nodes:
-            key = properties.first["run"] if first and properties.first else key[0], key[1] + OF_NODES
+            key = properties.first["run"] if first and properties.first else key[0], key[1] + NODE_PLACEHOLDERS
         template = self._by_text.get(key)
         if template is None:
             try:
@@ -44,14 +44,14 @@ class Templates:
                 template.refuse_unfilled(key[1], lambda: self._names_near(task))
             except ValueError as error:
                 raise PwflowError(str(error), task.place) from None
-            if template.uses:  # any other is cheaper to make again than to keep
+            if template.uses:  # a command with no placeholder is cheaper to parse again than to keep
                 self._by_text[key] = template
         if task.wildcards and not first:
             self.by_rule[task.declaration] = template
         return template
 
     def _names_near(self, task: Task) -> set[str]:
-        """The names that the author of its command may have taken for placeholders."""
+        """The names that the author of the task's command may have taken for placeholders."""
         declaration, params = task.declaration, task.declaration.properties.params
         return {
             *(name for rule in self._rules for name in rule.names),
@@ -85,7 +85,7 @@ def fill_text(text: str, values: Mapping[str, object] | None) -> str:
 
 
 def fill_value(value: Any, wildcards: Mapping[str, str]) -> Any:
-    """Returns the same object if there is nothing to fill in."""
+    """Fill the wildcards into a param, at any depth. Returns the same object if there is nothing to fill in."""
     kind = type(value)
     if kind is str:
         filled = fill_text(value, wildcards)
@@ -101,7 +101,7 @@ def fill_value(value: Any, wildcards: Mapping[str, str]) -> Any:
 
 
 def filled_env(task: Task, resources: Mapping[str, object] | None = None) -> dict[str, str]:
-    """`resources` are `cores` and `mem_mb`, which are known only for an attempt."""
+    """The task's `env`. `resources` are `cores` and `mem_mb`, which are known only for an attempt."""
     env = task.declaration.properties.env
     if not env:
         return {}

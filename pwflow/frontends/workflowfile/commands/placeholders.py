@@ -13,34 +13,35 @@ from pwflow.errors import suggest
 RESERVED = frozenset({"input", "output", "input_list", "params", "cores", "mem_mb", "task", "checkpoint"})
 """The built-in placeholders. No wildcard or task argument may take one of these names."""
 
-OF_NODES = ("hostfile", "mpirun")
-"""Only a task with `nodes` has these too. In any other they may be wildcards."""
+NODE_PLACEHOLDERS = ("hostfile", "mpirun")
+"""The further placeholders of a task with `nodes`. In any other task these names may be wildcards."""
 
 HOLE = "\0"
-"""Stands where a placeholder was. No command can hold this character."""
+"""Marks the place of a placeholder in a masked command. No real command can hold this character."""
 
 INERT = re.compile(r"[\w%+,./:=@-]+", re.ASCII)
-"""Text that means only itself as an argument, with no quotes."""
+"""Matches text that needs no quotes as an argument."""
 
 _LISTS = (list, tuple, range)
 _STEP = r"\.[\w-]+|\[-?[0-9]{1,9}\]|\[[A-Za-z_]\w*\]"
-# Only what nobody would write as an object of jq or JavaScript, which `{n:1}` and `{n:x}` could be.
+# Formats that cannot be mistaken for an object of jq or JavaScript, as `{n:1}` and `{n:x}` could.
 _FORMAT = r"q|d|[+#]?0[0-9]{1,2}|0?[<>^][0-9]{1,2}[ds]?|(?=[^a-zA-Z])[+#]?[0-9]{0,3}[,_]?(?:\.[0-9]{1,2})?[bdeEfgoxX%]"
 _BRACES = re.compile(rf"(\{{)?\{{(\w+)((?:{_STEP})*)(?::({_FORMAT}))?\}}(?(1)\}})")
 _SNAKEMAKE_NAMES = {"threads": "cores", "resources.mem_mb": "mem_mb"}
 
 
 class Placeholder:
-    """One spelling, such as `{input.reads[0]}`: a name, and the steps from its value to the part that is meant."""
+    """One placeholder, such as `{input.reads[0]}`: a name, and the steps from its value to the part that is meant."""
 
-    __slots__ = ("text", "name", "steps", "format")
+    __slots__ = ("text", "name", "steps", "format", "bare_name")
 
     def __init__(self, text: str, path: str, format: str = "") -> None:
-        """`path` is what the text comes to in our own spelling, such as `input.reads[0]`."""
+        """`text` is as typed. `path` is the same in pwflow's own spelling, such as `input.reads[0]`."""
         self.text = text
         self.name, *steps = re.findall(r"^\w+|(?<=\.)[\w-]+|\[[^]]+", path)
         self.steps = [int(step[1:]) if re.fullmatch(r"\[-?[0-9]+", step) else step.lstrip("[") for step in steps]
         self.format = "" if format == "q" else format  # Snakemake's request for quotes, which every value gets
+        self.bare_name = "" if self.steps or self.format else self.name
 
     def words(self, values: Mapping[str, object]) -> list[str]:
         """The value as text: one word, or as many as a list has items."""
@@ -66,7 +67,7 @@ class Placeholder:
         return words
 
     def _formatted(self, word: str) -> str:
-        """A wildcard is always text, so a value is read as the kind of number that the format asks for."""
+        """Apply the format. A wildcard is text, so it is first read as the kind of number that the format needs."""
         is_text = self.format[-1] == "s" or re.fullmatch("0?[<>^][0-9]+", self.format)
         kind = str if is_text else float if self.format[-1] in "eEfg%" else int
         try:
@@ -126,7 +127,7 @@ _meant: dict[tuple[str, tuple[str, ...]], str | None] = {}
 
 
 def cut_out(text: str, names: tuple[str, ...]) -> tuple[str, list[Placeholder]]:
-    """Return the command with a HOLE for each placeholder and with `{{input}}` undoubled, and the placeholders."""
+    """Return the masked command, with a HOLE for each placeholder and `{{input}}` undoubled, and the placeholders."""
     found: list[Placeholder] = []
 
     def replace(braces: re.Match[str]) -> str:
@@ -152,13 +153,14 @@ def cut_out(text: str, names: tuple[str, ...]) -> tuple[str, list[Placeholder]]:
 
 
 def _from_snakemake(path: str, names: tuple[str, ...]) -> str | None:
-    """Our spelling of one of Snakemake's placeholders, if the task has a value for it."""
+    """Translate one of Snakemake's placeholders, if the task has a value for it."""
     path = path.replace("[", ".").replace("]", "")
     name, _, wildcard = path.partition(".")
     return wildcard if name == "wildcards" and wildcard in names else _SNAKEMAKE_NAMES.get(path)
 
 
 def _near_miss(word: str, names: tuple[str, ...]) -> str | None:
+    """The placeholder's name that `word` is a misspelling of, if any."""
     if (word, names) not in _meant:
         candidates = (name for name in (*names, *sorted(RESERVED)) if len(name) >= 4 and _one_edit(word, name))
         _meant[word, names] = next(candidates, None)

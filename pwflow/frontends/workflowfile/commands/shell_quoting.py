@@ -32,7 +32,7 @@ class Quoting(Enum):
 
 
 class Slot:
-    """A placeholder in its place. Where the shell does arithmetic, other text than an integer would be evaluated."""
+    """A placeholder with what surrounds it. In `arithmetic` only an integer is allowed: bash would evaluate text."""
 
     __slots__ = ("placeholder", "quoting", "arithmetic", "redirected", "command")
 
@@ -55,7 +55,7 @@ class Slot:
 
 
 class Document:
-    """A here-document. One with placeholders has a `body`, and is in the script twice: as `<<END`, and as text."""
+    """A here-document. One with placeholders has a `body`, and is among the parts twice: as `<<END`, and as text."""
 
     __slots__ = ("opener", "delimiter", "literal", "strips_tabs", "body", "command")
 
@@ -82,7 +82,7 @@ def slots_in(parts: list[Part]) -> list[Slot]:
 
 
 def quote(text: str) -> str:
-    """One word, in quotes, on one line of printable characters."""
+    """Quote text as one word, on one line of printable characters."""
     if text.isprintable():
         return "'" + text.replace("'", "'\\''") + "'"
     return "$'" + "".join(map(_escape, text)) + "'"
@@ -103,14 +103,14 @@ def write_script(parts: list[Part], values: Mapping[str, object]) -> str:
 
 
 def as_format(parts: list[Part]) -> str:
-    """For `str.format`, if each placeholder is a bare name in an ordinary word; else nothing."""
+    """The script as a string for `str.format`. Empty unless each placeholder is a bare name in an ordinary word."""
     pieces = []
     for part in parts:
         if isinstance(part, str):
             pieces.append(part.replace("{", "{{").replace("}", "}}"))
         elif isinstance(part, Document) or part.quoting is not Quoting.ARGUMENT or part.arithmetic:
             return ""
-        elif part.placeholder.steps or part.placeholder.format:
+        elif not part.placeholder.bare_name:
             return ""
         else:
             pieces.append(f"{{{part.placeholder.name}}}")
@@ -118,6 +118,8 @@ def as_format(parts: list[Part]) -> str:
 
 
 class _Writer:
+    """Writes one script. A value that cannot be quoted in its place goes into a variable."""
+
     def __init__(self, values: Mapping[str, object]) -> None:
         self.values = values
         self.variables: dict[str, str] = {}  # by value; they are set at the start of the script

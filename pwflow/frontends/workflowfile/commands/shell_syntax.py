@@ -1,7 +1,8 @@
 """Scans a bash script far enough to know what surrounds each placeholder, and which words each command has.
 
-It follows commands, comments, `case`, `[[`, redirections and here-documents; shell_words.py has the inside of a word.
-What it cannot follow to the end raises ValueError, since a value could then be quoted wrongly.
+The text is copied to `parts`, with a Slot for each placeholder. It is rewritten only where that keeps its meaning and
+makes a placeholder safe: `$x` to `${x}` before one, and backticks to `$(...)` round one. A script that cannot be
+followed to its end raises ValueError, since a value could then be quoted wrongly.
 """
 
 from __future__ import annotations
@@ -13,12 +14,6 @@ from enum import Enum, auto
 from pwflow.frontends.workflowfile.commands.placeholders import HOLE, Placeholder
 from pwflow.frontends.workflowfile.commands.shell_quoting import Document, Part, Quoting, Slot
 
-# Scans what can be inside one word of bash: quotes, `$` expansions, backticks and arithmetic.
-#
-# The text is copied to `parts`, with a Slot for each placeholder. It is rewritten only where that keeps its meaning and
-# makes a placeholder safe: `$x` to `${x}` before one, and backticks to `$(...)` round one.
-
-
 _ORDINARY = re.compile(r"""[^\0\\'"$`()\[\]}]*""")
 _VARIABLE_BEFORE_HOLE = re.compile(r"\$([A-Za-z_](?:\w|\\\n)*)(?=\0)", re.ASCII)
 _PARAMETER = re.compile(r"\$\{[#!]?(?:\w+|[-@*#?$!])?", re.ASCII)
@@ -26,7 +21,10 @@ _UNTIL_BACKTICK = re.compile(r"`((?:[^`\\]|\\.)*)`", re.DOTALL)
 
 
 class WordScanner(ABC):
-    """Each method starts at its construct, ends after it, and adds the slots that are directly in it to `slots`."""
+    """Scans the inside of a word: quotes, `$` expansions, backticks and arithmetic.
+
+    Each method starts at its construct, ends after it, and adds the slots that are directly in it to `slots`.
+    """
 
     def __init__(self, text: str, left: list[Placeholder], in_document: bool) -> None:
         self.text = text
@@ -43,7 +41,7 @@ class WordScanner(ABC):
 
     @abstractmethod
     def scan_apart(self, text: str) -> list[Part]:
-        """Scan other text as commands."""
+        """Scan a separate text as commands."""
 
     def replace(self, length: int, *parts: Part) -> None:
         """Put `parts` in place of the next `length` characters."""
@@ -58,7 +56,7 @@ class WordScanner(ABC):
         return ValueError(f"{self.left[-1].text} cannot be filled in safely {where}")
 
     def next_special(self, opener: str) -> str:
-        """Pass ordinary text and return the character after it, which must exist if there is an `opener` to close."""
+        """Skip ordinary text and return the next character. The text must not end while `opener` is unclosed."""
         self.at = _ORDINARY.match(self.text, self.at).end()  # type: ignore[union-attr]
         if opener and self.at >= len(self.text):
             raise ValueError(f"{opener} is never closed in the command")
@@ -208,8 +206,8 @@ _CONTINUED_LINE = re.compile(r"(?:[^\\\n]|\\.?)*", re.DOTALL)
 _COMPARISONS = ("-eq", "-ne", "-lt", "-le", "-gt", "-ge")
 
 
-class Expect(Enum):
-    """What the next word is."""
+class NextWord(Enum):
+    """The kind of word that bash's grammar expects next."""
 
     COMMAND = auto()
     ARGUMENT = auto()
@@ -223,16 +221,19 @@ class Expect(Enum):
 
 
 _AFTER_COMMAND_WORD = {
-    **dict.fromkeys("! { } if then elif else fi while until do done esac time -p coproc".split(), Expect.COMMAND),
-    **dict.fromkeys("declare export local readonly typeset".split(), Expect.DECLARED),
-    **dict.fromkeys("function for select".split(), Expect.NAME),
-    "case": Expect.SUBJECT,
-    "[[": Expect.TEST,
+    **dict.fromkeys("! { } if then elif else fi while until do done esac time -p coproc".split(), NextWord.COMMAND),
+    **dict.fromkeys("declare export local readonly typeset".split(), NextWord.DECLARED),
+    **dict.fromkeys("function for select".split(), NextWord.NAME),
+    "case": NextWord.SUBJECT,
+    "[[": NextWord.TEST,
 }
 
 
-class Scanner(WordScanner):
-    """After `scan`, `commands` holds the words of each command as typed, less assignments and redirections."""
+class ScriptScanner(WordScanner):
+    """Scans commands, comments, `case`, `[[`, redirections and here-documents.
+
+    After `scan`, `commands` holds the words of each command as typed, less assignments and redirections.
+    """
 
     def __init__(self, text: str, left: list[Placeholder], in_document: bool = False) -> None:
         super().__init__(text, left, in_document)
@@ -241,58 +242,59 @@ class Scanner(WordScanner):
         self.depth = 0  # of $( )
 
     def scan(self) -> list[Part]:
-        self.sequence(Expect.COMMAND, nested=False)
+        self.sequence(NextWord.COMMAND, nested=False)
         self.replace(0)
         return self.parts
 
     def scan_apart(self, text: str) -> list[Part]:
-        return Scanner(text, self.left, self.in_document).scan()
+        return ScriptScanner(text, self.left, self.in_document).scan()
 
     def substitution(self) -> None:
         outer, self.documents = self.documents, []
         self.depth += 1
-        self.sequence(Expect.COMMAND)
+        self.sequence(NextWord.COMMAND)
         self.depth -= 1
         self.documents = outer + self.documents
 
-    def sequence(self, expect: Expect, nested: bool = True) -> None:
+    def sequence(self, expect: NextWord, nested: bool = True) -> None:
+        """Scan a list of commands: up to its closing parenthesis if it is `nested`, else to the end of the text."""
         text = self.text
         words: list[str] = []
         previous: tuple[str, list[Slot]] = ("", [])
         while character := self.skip_blanks():
-            in_pattern = expect in (Expect.TEST, Expect.ELEMENT) and text[self.at - 1] in "(|"
+            in_pattern = expect in (NextWord.TEST, NextWord.ELEMENT) and text[self.at - 1] in "(|"
             if character == "#" and not (in_pattern and text[self.at - 2 : self.at] != "=("):
                 self.comment()
-            elif expect is Expect.TEST and character in "()<>&|" and not text.startswith(("<(", ">("), self.at):
+            elif expect is NextWord.TEST and character in "()<>&|" and not text.startswith(("<(", ">("), self.at):
                 self.at += 1
             elif character == ")":
                 self.at += 1
-                if expect is not Expect.PATTERN and nested:
+                if expect is not NextWord.PATTERN and nested:
                     return
-                expect = Expect.COMMAND
+                expect = NextWord.COMMAND
             elif character == "(":
-                if expect is Expect.PATTERN:
+                if expect is NextWord.PATTERN:
                     self.at += 1
                 elif not self.double_parentheses():
                     self.at += 1
-                    self.sequence(Expect.COMMAND)
-                expect = expect if expect in (Expect.PATTERN, Expect.ELEMENT) else Expect.COMMAND
+                    self.sequence(NextWord.COMMAND)
+                expect = expect if expect in (NextWord.PATTERN, NextWord.ELEMENT) else NextWord.COMMAND
             elif operator := _OPERATOR.match(text, self.at):
                 expect = self.operator(operator, expect)
                 if operator[0].endswith(("<<", "<<-")) and not operator[0].endswith("<<<"):
                     self.documents[-1].command = words
             else:
-                opens = text[: self.at].rstrip(" \t").endswith(("(", "|")) if expect is Expect.PATTERN else False
+                opens = text[: self.at].rstrip(" \t").endswith(("(", "|")) if expect is NextWord.PATTERN else False
                 word, slots = self.word(expect)
-                if expect is Expect.TEST:
+                if expect is NextWord.TEST:
                     if word in _COMPARISONS or previous[0] in _COMPARISONS:
                         for slot in previous[1] + slots:
                             slot.arithmetic = True
                     previous = word, slots
                 before, expect = expect, expect if opens else _after(word, expect)
-                if before is Expect.COMMAND and expect is Expect.ARGUMENT:
+                if before is NextWord.COMMAND and expect is NextWord.ARGUMENT:
                     self.commands.append(words := [])
-                if expect is Expect.ARGUMENT:
+                if expect is NextWord.ARGUMENT:
                     words.append(word)
                     for slot in slots:
                         slot.command = words
@@ -311,7 +313,7 @@ class Scanner(WordScanner):
         end = self.line_end()
         self.replace(end - self.at, re.sub(HOLE, lambda _: self.left.pop().text, self.text[self.at : end]))
 
-    def operator(self, found: re.Match[str], expect: Expect) -> Expect:
+    def operator(self, found: re.Match[str], expect: NextWord) -> NextWord:
         operator = found[0].lstrip("0123456789")
         self.at = found.end()
         if operator in ("<<", "<<-"):
@@ -319,23 +321,23 @@ class Scanner(WordScanner):
             self.open_document(len(operator))
         elif found["redirect"]:
             if self.skip_blanks() != "#":
-                for slot in self.word(Expect.SUBJECT if operator == "<<<" else Expect.ARGUMENT)[1]:
+                for slot in self.word(NextWord.SUBJECT if operator == "<<<" else NextWord.ARGUMENT)[1]:
                     slot.redirected = slot.quoting in (Quoting.ARGUMENT, Quoting.BARE, Quoting.SEQUENCE)
         elif operator in (";;", ";&", ";;&"):
-            return Expect.PATTERN
+            return NextWord.PATTERN
         else:
             while operator == "\n" and self.documents:
                 self.document(self.documents.pop(0))
-            if expect not in (Expect.IN, Expect.PATTERN, Expect.TEST, Expect.ELEMENT):
-                return Expect.COMMAND
+            if expect not in (NextWord.IN, NextWord.PATTERN, NextWord.TEST, NextWord.ELEMENT):
+                return NextWord.COMMAND
         return expect
 
-    def word(self, expect: Expect) -> tuple[str, list[Slot]]:
+    def word(self, expect: NextWord) -> tuple[str, list[Slot]]:
         text, start = self.text, self.at
         slots: list[Slot] = []
-        assigns = expect in (Expect.COMMAND, Expect.DECLARED)
+        assigns = expect in (NextWord.COMMAND, NextWord.DECLARED)
         subscript = _SUBSCRIPT.match(text, start)
-        if subscript and (assigns if subscript[1] else expect is Expect.ELEMENT):
+        if subscript and (assigns if subscript[1] else expect is NextWord.ELEMENT):
             self.at = subscript.end()
             self.arithmetic("]")
         while True:
@@ -345,10 +347,10 @@ class Scanner(WordScanner):
                 self.at += 2
                 self.substitution()
             elif character == "(" and self.at > start and text[self.at - 1] in "=@!?*+":
-                if expect is Expect.COMMAND and text[start : self.at] == "!":
+                if expect is NextWord.COMMAND and text[start : self.at] == "!":
                     break
                 self.at += 1
-                self.sequence(Expect.ELEMENT)
+                self.sequence(NextWord.ELEMENT)
             elif character in " \t\n;&|<>()":
                 break
             else:
@@ -360,6 +362,7 @@ class Scanner(WordScanner):
         return word, slots
 
     def open_document(self, length: int) -> None:
+        """Scan the `<<END` of a here-document, whose operator has this length."""
         found = _DELIMITER.match(self.text, self.at + length)
         if not found:
             raise ValueError("<< is not followed by the word that ends the here-document")
@@ -371,9 +374,11 @@ class Scanner(WordScanner):
         self.replace(found.end() - self.at, self.documents[-1])
 
     def document(self, document: Document) -> None:
+        """Scan the text of a here-document."""
         text, start, body, delimiter = self.text, self.at, "", document.delimiter
         while self.at < len(text):
-            end = self.line_end() if document.literal else _CONTINUED_LINE.match(text, self.at).end()  # type: ignore[union-attr]
+            continued = None if document.literal else _CONTINUED_LINE.match(text, self.at)
+            end = continued.end() if continued else self.line_end()
             raw = text[self.at : end]
             line = raw if document.literal else re.sub(r"(\\.)|\\\n", r"\1", raw)
             line = line.lstrip("\t") if document.strips_tabs else line
@@ -387,7 +392,7 @@ class Scanner(WordScanner):
             if self.in_document:
                 raise self.refuse("in a here-document inside another")
             # The body is kept as bash would read it, with tabs gone, so that those of a value can stay.
-            inner = Scanner(body, self.left, in_document=True)
+            inner = ScriptScanner(body, self.left, in_document=True)
             slots: list[Slot] = []
             inner.quoted("", Quoting.LITERAL_DOCUMENT if document.literal else Quoting.DOCUMENT, slots)
             for slot in slots:
@@ -400,25 +405,26 @@ class Scanner(WordScanner):
             self.at += 1
 
 
-def _after(word: str, expect: Expect) -> Expect:
+def _after(word: str, expect: NextWord) -> NextWord:
+    """What is expected after this word."""
     match expect:
-        case Expect.COMMAND:
-            return expect if _ASSIGNMENT.match(word) else _AFTER_COMMAND_WORD.get(word, Expect.ARGUMENT)
-        case Expect.NAME:
-            return Expect.COMMAND
-        case Expect.SUBJECT:
-            return Expect.IN
-        case Expect.IN:
-            return Expect.PATTERN
-    return Expect.COMMAND if (expect, word) in ((Expect.PATTERN, "esac"), (Expect.TEST, "]]")) else expect
+        case NextWord.COMMAND:
+            return expect if _ASSIGNMENT.match(word) else _AFTER_COMMAND_WORD.get(word, NextWord.ARGUMENT)
+        case NextWord.NAME:
+            return NextWord.COMMAND
+        case NextWord.SUBJECT:
+            return NextWord.IN
+        case NextWord.IN:
+            return NextWord.PATTERN
+    return NextWord.COMMAND if (expect, word) in ((NextWord.PATTERN, "esac"), (NextWord.TEST, "]]")) else expect
 
 
-def _unquoted(word: str, expect: Expect, following: str) -> Quoting:
+def _unquoted(word: str, expect: NextWord, following: str) -> Quoting:
     """How to write a value that stands in this word, outside quotes."""
-    if expect in (Expect.SUBJECT, Expect.PATTERN, Expect.TEST):
+    if expect in (NextWord.SUBJECT, NextWord.PATTERN, NextWord.TEST):
         return Quoting.JOINED
-    if expect in (Expect.COMMAND, Expect.DECLARED) and _ASSIGNMENT.match(word):
+    if expect in (NextWord.COMMAND, NextWord.DECLARED) and _ASSIGNMENT.match(word):
         return Quoting.JOINED
-    if expect is Expect.ARGUMENT and following not in ("<", ">") and _ORDINARY_WORD.fullmatch(word):
+    if expect is NextWord.ARGUMENT and following not in ("<", ">") and _ORDINARY_WORD.fullmatch(word):
         return Quoting.ARGUMENT
     return Quoting.SEQUENCE if re.search(r"\{[-\w\0]+\.\.[-\w\0.]+\}", word) else Quoting.BARE

@@ -1,4 +1,4 @@
-"""Refuses text in a command that is meant as a placeholder but is none, so that it cannot reach a result.
+"""Refuses text in a command that looks like a placeholder but is none, so that it cannot end up in a result.
 
 Other languages use braces too. The more likely a place is to hold such code, the more evidence a refusal takes.
 """
@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable, Collection
 
 from pwflow.errors import suggest
-from pwflow.frontends.workflowfile.commands.placeholders import HOLE, OF_NODES, RESERVED, Placeholder, cut_out
+from pwflow.frontends.workflowfile.commands.placeholders import HOLE, NODE_PLACEHOLDERS, RESERVED, Placeholder, cut_out
 from pwflow.frontends.workflowfile.commands.shell_quoting import Quoting, Slot, slots_in
-from pwflow.frontends.workflowfile.commands.shell_syntax import Scanner
+from pwflow.frontends.workflowfile.commands.shell_syntax import ScriptScanner
 
 # A name, perhaps with what Python's f-strings and our patterns let follow it. Braces that belong to something else are
 # matched first and passed over: LaTeX's \a{b}, Perl's $a{b} and ->{b}, curl's %{a}, git's ^{a} and @{a}, bash's {a}>b.
@@ -22,7 +22,7 @@ _LOOKALIKE = re.compile(
       (?::(?:q|[-+#<>^,.0-9]+[a-zA-Z%]?|[\\\[][^{}\s]+))?)(?(space)\ )\}""",
     re.VERBOSE | re.ASCII,
 )
-# For Snakemake's names, and for those of ours that only some tasks have.
+# Advice for Snakemake's placeholders, and for those of pwflow that only some tasks have.
 _ADVICE = {
     "log": "name the log in `params` and write {params.log}",
     "config": "put the value in `params` and write {params.NAME}",
@@ -31,7 +31,7 @@ _ADVICE = {
     "rules": "make the file an input, and write {input}",
     "workflow": "commands run in the project's folder, so a relative path will do",
     **dict.fromkeys(("jobid", "bench_iteration", "benchmark"), "pwflow has no such value"),
-    **dict.fromkeys(OF_NODES, "only a task with `nodes` has it"),
+    **dict.fromkeys(NODE_PLACEHOLDERS, "only a task with `nodes` has it"),
 }
 _AWK_STATEMENTS = ("print", "printf", "next", "nextfile", "exit", "getline", "break", "continue")
 _RUNS_CODE = re.compile(
@@ -50,7 +50,7 @@ _IN_QUOTES = (*_IN_PLAIN_QUOTES, Quoting.DOUBLE, Quoting.QUOTED_OPERAND, Quoting
 
 
 def refuse_unfilled(text: str, names: tuple[str, ...], known: Callable[[], Collection[str]]) -> None:
-    """`names` are the task's wildcards and arguments, and `known` gives the workflow's other names for values."""
+    """Raise ValueError for such text. `names` are the task's wildcards; `known` gives the workflow's other names."""
     found: list[Placeholder] = []
 
     def replace(braces: re.Match[str]) -> str:
@@ -64,7 +64,7 @@ def refuse_unfilled(text: str, names: tuple[str, ...], known: Callable[[], Colle
     if not found:
         return
     try:
-        slots = slots_in(Scanner(masked, found[::-1]).scan())
+        slots = slots_in(ScriptScanner(masked, found[::-1]).scan())
     except (ValueError, RecursionError):
         return  # bash will say what is wrong, or the braces are in a place where only bash's own can be
     for slot in slots:
@@ -73,15 +73,17 @@ def refuse_unfilled(text: str, names: tuple[str, ...], known: Callable[[], Colle
 
 
 def _is_ours(spelling: str, names: tuple[str, ...]) -> bool:
+    """True for a real placeholder."""
     try:
         return bool(cut_out(spelling, names)[1])
     except ValueError:
-        return True  # a misspelling, which the template has already found to be inside ${...}
+        return True  # a misspelling that the template has let pass, because it is inside ${...}
 
 
 def _is_meant_for_us(
     slot: Slot, masked: str, text: str, names: tuple[str, ...], known: Callable[[], Collection[str]]
 ) -> bool:
+    """True if the braces in this slot are more likely a failed placeholder than another program's syntax."""
     spelling, name, command = slot.placeholder.text, slot.placeholder.name, " ".join(slot.command)
     if re.search(_DECLARES_NAME + re.escape(spelling), text) and re.search(r"\b(xargs|parallel)\b", text):
         return False

@@ -1,1 +1,1 @@
-"""Running a Workflowfile, and what it declares."""
+"""Runs a Workflowfile, and keeps what it declares."""

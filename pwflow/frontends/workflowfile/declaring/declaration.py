@@ -1,4 +1,9 @@
-"""What `file`, `rule`, `task`, `later` and `optional` return."""
+"""What `file`, `rule`, `task`, `later` and `optional` return, and how their arguments are read.
+
+Whatever a user gives as inputs becomes a flat tuple of entries. An entry is a path or a task's name, a named task's
+declaration, a `Later`, or an `Optional` of one entry. In a rule it may also be a `Pattern` or a function of the
+wildcards. A mistake in an argument raises ValueError.
+"""
 
 from __future__ import annotations
 
@@ -14,17 +19,23 @@ from pwflow.model.resources import CORE, READERS, read_property
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.view import Paths, Values
 
-# A declaration's keyword arguments, and which of them go together. Mistakes raise ValueError.
-
+Action = str | Callable[..., object]
+Entries = tuple[Any, ...]
+Spans = dict[str, list[int]]
+"""For paths that were given as a dict, each name's place among the entries: [index], or [start, stop] for a list."""
+LONG_LIST = 16
+"""The work on a list with more entries than this is shared by all the tasks that read it."""
 
 COMPUTABLE = ("cores", "mem", "gpus", "time", "timeout")
-_OF_FILES = ("temp", "keep", "atomic")
-_ELSEWHERE = {"threads": "cores", "ncore": "cores", "shell": "run", "protected": "keep", "envmodules": "setup"}
-_ELSEWHERE |= {"conda": "software", "singularity": "container", "image": "container"}
+"""The properties that may be a function of `t`."""
+_FILE_PROPERTIES = ("temp", "keep", "atomic")
+# What other workflow tools call a property, for the hint in a message.
+_OTHER_TOOLS_NAMES = {"threads": "cores", "ncore": "cores", "shell": "run", "protected": "keep", "envmodules": "setup"}
+_OTHER_TOOLS_NAMES |= {"conda": "software", "singularity": "container", "image": "container"}
 
 
 class Properties:
-    """Those in COMPUTABLE may hold a function of `t` instead."""
+    """A declaration's keyword arguments, checked. An instance holds only those that were given."""
 
     params: Any = None
     needs: Any = ()
@@ -52,19 +63,19 @@ class Properties:
     setup: str | None = None
     software: Any = None
     container: Any = None
-    """These two are False where a task does without the workflow's."""
+    """`software` and `container` are False where a task opts out of the workflow's."""
     caches: tuple[tuple[str, str], ...] = ()
     desc: str | None = None
 
     def __init__(self, given: Mapping[str, Any], kind: str) -> None:
         for name, value in given.items():
             if name not in READERS:
-                hint = suggest(_ELSEWHERE.get(name, name), [*READERS, "input", "output", "run"])
+                hint = suggest(_OTHER_TOOLS_NAMES.get(name, name), [*READERS, "input", "output", "run"])
                 raise ValueError(f"there is no property '{name}'{hint}")
             if value is not None:
                 setattr(self, name, value if name in COMPUTABLE and callable(value) else read_property(name, value))
         if kind == "task":
-            for name in _OF_FILES:
+            for name in _FILE_PROPERTIES:
                 if getattr(self, name):
                     raise ValueError(f"'{name}' is about output files, and a named task has none")
         elif self.args:
@@ -87,18 +98,15 @@ class Properties:
 
     @property
     def may_copy(self) -> bool:
+        """True if speculation may run copies of the task."""
         return self.atomic and not (self.checkpoint or self.nodes)
 
 
 DEFAULTS = Properties({}, "file")
 
 
-Spans = dict[str, list[int]]
-Action = str | Callable[..., object]
-
-
 def with_own_values(value: Any) -> Any:
-    """A function that is declared in a loop keeps that turn's values. Anything else is returned as it is."""
+    """Wrap a function so that it keeps the values of the loop that declares it. Other values are left as they are."""
     if not callable(value) or isinstance(value, Declaration):
         return value
     from pwflow.frontends.workflowfile.python.loop_values import Declared
@@ -106,7 +114,7 @@ def with_own_values(value: Any) -> Any:
     return value if isinstance(value, Declared) else Declared(value)
 
 
-class Site:
+class CallSite:
     """A call in the user's code. Its line is looked up only when it is shown, since that is slow in a long file."""
 
     __slots__ = ("code", "offset")
@@ -130,7 +138,7 @@ class Site:
 class Declaration:
     """A declared task. It can be the input of another, and a decorator while it has no action.
 
-    `output` holds paths, patterns or a task's name. `input`, `needs` and `after` hold entries; see `entries.py`.
+    `output` holds paths, patterns or a task's name. `scope` is the prefix of its namespace, such as "a:b:".
     """
 
     __slots__ = ("kind", "site", "scope", "output", "output_spans", "input", "input_spans", "run", "properties")
@@ -138,7 +146,7 @@ class Declaration:
     def __init__(
         self,
         kind: str,
-        site: Site,
+        site: CallSite,
         scope: str,
         output: tuple[str, ...],
         output_spans: Spans | None,
@@ -158,8 +166,8 @@ class Declaration:
         self.properties = properties
 
     @staticmethod
-    def empty(kind: str, site: Site, scope: str) -> Declaration:
-        """An owner for what no declaration owns: the command line's targets, or what a `later` returns."""
+    def empty(kind: str, site: CallSite, scope: str) -> Declaration:
+        """A stand-in owner for entries that have no declaration: the command line's targets, or a `later`'s result."""
         return Declaration(kind, site, scope, (), None, (), None, None, DEFAULTS)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
@@ -182,7 +190,7 @@ class Declaration:
         return Paths(self.output).__fspath__()
 
     def _fingerprint(self) -> object:
-        """What an action that mentions it gets: the decorated function, else the outputs."""
+        """What an action gets if it mentions this declaration: the decorated function, else the outputs."""
         return getattr(self.run, "resolved", self.run) if callable(self.run) else Paths(self.output, self.output_spans)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -196,13 +204,13 @@ class Declaration:
         return text.strip().partition("\n")[0] if text else ""
 
 
-COMMAND_LINE = Declaration.empty("task", Site(compile("", "the command line", "exec"), 0), "")
+COMMAND_LINE = Declaration.empty("task", CallSite(compile("", "the command line", "exec"), 0), "")
 
 
 class Later:
     """Inputs that are known only once `after` is built."""
 
-    def __init__(self, site: Site, after: Any, function: Callable[..., Any]) -> None:
+    def __init__(self, site: CallSite, after: Any, function: Callable[..., Any]) -> None:
         self.site = site
         self.after = after
         self.function = function
@@ -215,19 +223,8 @@ class Optional:
         self.input = input
 
 
-# Turns whatever a user gives as `input` or `output` into a flat tuple of entries. Mistakes raise ValueError.
-#
-# An entry is a path or task name, a named task's declaration, a `Later` or an `Optional` of one entry. In a rule it may
-# also be a `Pattern` or a function of the wildcards. Names from a dict are kept beside the tuple, as spans of it.
-
-
-Entries = tuple[Any, ...]
-LONG_LIST = 16
-"""The work on a list with more entries than this is shared by all the tasks that read it."""
-
-
 def read_entries(value: Any, patterns: bool = False) -> tuple[Entries, Spans | None]:
-    """With `patterns`, text may hold wildcards and functions are allowed."""
+    """Flatten what the user gave into entries. With `patterns`, text may hold wildcards and functions are allowed."""
     entries: list[Any] = []
     if not isinstance(value, Mapping):
         _gather(value, entries, patterns)
@@ -299,7 +296,7 @@ def wildcards_in(entries: Entries) -> set[str]:
 
 
 def fill(entries: Entries, spans: Spans | None, wildcards: dict[str, str]) -> tuple[Entries, Spans | None]:
-    """A rule's entries for one task. This calls the user's input functions."""
+    """Fill in a rule's entries for one task. This calls the user's input functions."""
     if not entries or (len(entries) > LONG_LIST and set(map(type, entries)) == {str}):
         return entries, spans
     if spans is None and len(entries) == 1 and _is_function(entries[0]):
@@ -325,6 +322,7 @@ def _is_function(entry: object) -> bool:
 
 
 def _given(function: Callable[..., Any], wildcards: dict[str, str]) -> Callable[[], Any]:
+    """Bind the function of a `later` in a rule to the wildcards, if it takes an argument."""
     code = getattr(function, "__code__", None)
     if code and not code.co_argcount and not code.co_flags & 0x04:  # no parameter, not even *args
         return function
@@ -332,7 +330,7 @@ def _given(function: Callable[..., Any], wildcards: dict[str, str]) -> Callable[
 
 
 def respan(spans: Spans | None, lengths: list[int]) -> Spans | None:
-    """The spans after each entry has been replaced by this many."""
+    """Move the spans to where they lie after each entry has been replaced by `lengths[index]` entries."""
     if spans is None:
         return None
     starts = [0]

@@ -1,4 +1,4 @@
-"""Runs a Workflowfile, however it was saved, and reports its mistakes by the user's line."""
+"""Runs a Workflowfile with the `name=value` parameters that it is given, and reports its mistakes by line."""
 
 from __future__ import annotations
 
@@ -7,29 +7,30 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from importlib.util import decode_source
 from types import ModuleType
 from typing import Any
 
 from pwflow.config.settings import WORKFLOW_FILES
-from pwflow.errors import PwflowError, suggest
-from pwflow.frontends.workflowfile.declaring.user_code import explain
+from pwflow.errors import PwflowError, from_user_code, suggest
 from pwflow.frontends.workflowfile.python import module_state
-from pwflow.remote.python import isolation as bytecode
-from pwflow.remote.python import isolation as randomness
-from pwflow.remote.python import isolation as shadowing
+from pwflow.remote.python import isolation
 
 MODULE = "__workflow__"
+REQUIRED: Any = object()
+"""The default of a parameter that has none."""
 _LARGEST = 256 << 20
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0", ""), False)
 _PASTED = {
     r"U\+201[89A-F]": "that is a typographic quote: type a straight one",
     r"U\+(00A0|200[0-9A]|202F|3000)": "that is a non-breaking or typographic space: type a plain one",
     r"U\+(200[B-F]|2060|FEFF)": "that character is invisible: type the line again",
 }
 
-# A program that makes its own `Workflow` loads no Workflowfile, so these begin as soon as it imports that class.
-bytecode.distrust_caches()
-shadowing.protect()
-randomness.watch()
+# These hooks start at import, because a program that makes its own `Workflow` loads no Workflowfile.
+isolation.distrust_caches()
+isolation.protect()
+isolation.watch()
 module_state.watch_imports()
 
 
@@ -42,6 +43,7 @@ def find_workflowfile(given: str | None) -> str:
 
 
 def execute(path: str, module: ModuleType) -> None:
+    """Run a Workflowfile with `module` as its globals."""
     text = _read(path)
     # With no mtime the entry is never checked against the file, which may be edited during a long run.
     linecache.cache[path] = len(text), None, [line + "\n" for line in text.split("\n")], path
@@ -51,13 +53,13 @@ def execute(path: str, module: ModuleType) -> None:
     outer = sys.modules.get(MODULE), vars(module).get("__file__"), sys.dont_write_bytecode
     sys.modules[MODULE] = module  # dataclasses look their module up
     module.__file__ = os.path.abspath(path)
-    sys.dont_write_bytecode = True  # a Python that is run later could take it for that of an edited module
+    sys.dont_write_bytecode = True  # another Python could mistake the cache for that of an edited module
     try:
         exec(compile(text, path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         if isinstance(error, SyntaxError) and error.msg:
             error.msg += next((f"; {hint}" for codes, hint in _PASTED.items() if re.search(codes, error.msg)), "")
-        raise explain(error, fallback=(path, 0)) from None
+        raise from_user_code(error, fallback=(path, 0)) from None
     finally:
         sys.dont_write_bytecode = outer[2]
         module.__file__ = outer[1] or module.__file__
@@ -81,51 +83,32 @@ def _read(path: str) -> str:
 
 
 def _decode(data: bytes, path: str) -> str:
-    try:
-        text = data.decode(_encoding(data, path))
-    except UnicodeDecodeError as error:
-        line = _plain_line_ends(error.object[: error.start].decode(error.encoding, "replace")).count("\n") + 1
-        raise PwflowError(
-            f"this line is not {error.encoding.upper()} text; save the file as UTF-8", (path, line)
-        ) from None
-    except (LookupError, ValueError):
-        raise PwflowError("its 'coding' line names no encoding of text", (path, 0)) from None
-    text = _plain_line_ends(text.removesuffix("\x1a"))
-    if "\0" in text:
-        raise PwflowError(
-            "this is not a text file; save it as UTF-8", (path, text.count("\n", 0, text.index("\0")) + 1)
-        )
-    return text
+    """Decode as Python does: UTF-8, or what a `coding` line names."""
 
+    def refusal(cause: str, offset: int) -> PwflowError:
+        return PwflowError(cause, (path, data.count(b"\n", 0, offset) + 1))
 
-def _encoding(data: bytes, path: str) -> str:
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")) or data[:2].count(0) == 1:
+        raise refusal("this file is UTF-16 or UTF-32; save it as UTF-8", 0)
     if b"\0" in data:
-        from json import detect_encoding
-
-        return detect_encoding(data)
-    if b"coding" not in b"".join(data.split(b"\n", 2)[:2]):
-        return "utf-8-sig"
-    import io
-    import tokenize
-
+        raise refusal("this is not a text file; save it as UTF-8", data.index(b"\0"))
+    if b"\r\r\n" in data:  # Python would read two line ends, which breaks a command's continued lines
+        raise refusal("this line ends in CR CR LF; save the file with plain line ends", data.index(b"\r\r\n"))
     try:
-        return tokenize.detect_encoding(io.BytesIO(data).readline)[0]
-    except SyntaxError as error:
-        raise PwflowError(error.msg, (path, 1)) from None
-
-
-def _plain_line_ends(text: str) -> str:
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-
-
-# The `name=value` words of a command line, and which of them the workflow has read.
-
-
-_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0", ""), False)
-REQUIRED: Any = object()
+        return decode_source(data.removesuffix(b"\x1a"))  # the mark with which DOS ends a file
+    except (SyntaxError, LookupError, ValueError) as error:
+        cause = error.__context__ if isinstance(error, SyntaxError) else error
+        if isinstance(cause, UnicodeDecodeError):
+            message = f"this line is not {cause.encoding.upper()} text; save the file as UTF-8"
+            raise refusal(message, data.find(cause.object) + cause.start) from None
+        if isinstance(error, SyntaxError):
+            raise refusal(error.msg, 0) from None
+        raise PwflowError("its 'coding' line names no encoding of text", (path, 0)) from None
 
 
 class Parameters:
+    """The `name=value` words of a command line, and which of them the workflow has read."""
+
     def __init__(self, given: Mapping[str, object]) -> None:
         self._given = dict(given)
         self.defaults: dict[str, object] = {}

@@ -1,4 +1,4 @@
-"""One workflow's declarations, indexed by what they make. Two that claim one name are refused here."""
+"""One workflow's declarations, indexed by what they make. Two declarations of one name are refused here."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from types import FrameType
 from typing import Any
 
 from pwflow.errors import PwflowError, show_place, suggest
-from pwflow.frontends.workflowfile.commands.placeholders import OF_NODES, RESERVED
+from pwflow.frontends.workflowfile.commands.placeholders import NODE_PLACEHOLDERS, RESERVED
 from pwflow.frontends.workflowfile.declaring.declaration import (
     DEFAULTS,
     LONG_LIST,
+    CallSite,
     Declaration,
     Entries,
     Later,
     Properties,
-    Site,
     read_entries,
     wildcards_in,
     with_own_values,
@@ -27,149 +27,13 @@ from pwflow.frontends.workflowfile.declaring.declaration import (
 from pwflow.model.paths import folder_of, key_of
 from pwflow.remote.patterns import Pattern
 
-# Rules, indexed so that a path is tried only against the patterns that end as it does.
-
-
 Fits = tuple[list[str], list[Any]]
-"""Keys, and the wildcards of each."""
-
-
-class Rule:
-    """Raises ValueError for outputs that cannot be one task's."""
-
-    def __init__(self, declaration: Declaration, root: str) -> None:
-        self.declaration = declaration
-        self.outputs = [Pattern(text) for text in declaration.output]
-        self.names = self.outputs[0].names
-        if any(set(output.names) != set(self.names) for output in self.outputs):
-            raise ValueError("all outputs of a rule must have the same wildcards")
-        self.keys = [_for_keys(output, root) for output in self.outputs]
-        properties = declaration.properties
-        self.computes_inputs = not all(type(entry) in (str, Pattern) for entry in declaration.input)
-        self.is_plain = (
-            len(self.outputs) == 1
-            and self.keys[0] is self.outputs[0]
-            and not (properties.needs or properties.after)
-            and not self.computes_inputs
-            and len(declaration.input) <= LONG_LIST
-        )
-        """It makes one file, under the name that is asked for, from nothing but a few paths."""
-
-    def may_write_in(self, folder: str) -> bool:
-        """False only if no output can lie in this folder, which is a key and a slash."""
-        for output, pattern in zip(self.outputs, self.keys, strict=True):
-            if folder.startswith(folder_of(pattern.prefix)):
-                if any(map(pattern.may_hold_slash, pattern.names)):
-                    return True
-                depth = "".join(pattern.literals).count("/")
-                is_directory = output.text.endswith("/")
-                if folder.count("/") == depth or (is_directory and folder.count("/") > depth):
-                    if folder.startswith("/") == pattern.prefix.startswith("/"):
-                        return True
-        return False
-
-    def fill_outputs(self, wildcards: dict[str, str]) -> tuple[str, ...]:
-        return tuple([pattern.fill(wildcards) for pattern in self.outputs])
-
-    def fill_inputs(self, wildcards: dict[str, str]) -> tuple[str, ...]:
-        """For a rule that does not compute them."""
-        entries = self.declaration.input
-        if len(entries) == 1:
-            return entries if type(entries[0]) is str else (entries[0].fill(wildcards),)
-        return tuple([entry if type(entry) is str else entry.fill(wildcards) for entry in entries])
-
-    def fill_all_inputs(self, wildcards: list[dict[str, str]]) -> Iterable[tuple[str, ...]]:
-        """`fill_inputs` for many tasks."""
-        entries = self.declaration.input
-        columns = [[entry] * len(wildcards) if type(entry) is str else map(entry.fill, wildcards) for entry in entries]
-        return zip(*columns, strict=True) if columns else [()] * len(wildcards)
-
-
-def _for_keys(pattern: Pattern, root: str) -> Pattern:
-    """The pattern that the keys of its paths fit."""
-    slots = [f"\0{index}\0" for index in range(len(pattern.slots))]
-    path = "".join(literal + slot for literal, slot in zip(pattern.literals, [*slots, ""], strict=True))
-    text = key_of(path, root).replace("{", "{{").replace("}", "}}")
-    for slot, name in zip(slots, pattern.slots, strict=True):
-        text = text.replace(slot, pattern.spell(name))
-    return pattern if text == pattern.text else Pattern(text)
-
-
-class RuleIndex:
-    def __init__(self) -> None:
-        self.all: list[Rule] = []
-        self.directories: list[tuple[Pattern, Rule]] = []
-        self._by_ending: dict[str, list[tuple[Pattern, Rule]]] = {}
-        self._any_ending: list[tuple[Pattern, Rule]] = []
-
-    def copy(self) -> RuleIndex:
-        other = RuleIndex()
-        for rule in self.all:
-            other.add(rule)
-        return other
-
-    def add(self, rule: Rule) -> None:
-        self.all.append(rule)
-        for output, pattern in zip(rule.outputs, rule.keys, strict=True):
-            _, dot, ending = pattern.suffix.rpartition(".")
-            if dot:
-                lists = [self._by_ending.setdefault(ending, list(self._any_ending))]
-            else:
-                lists = [self._any_ending, *self._by_ending.values()]
-            if output.text.endswith("/"):
-                lists.append(self.directories)
-            for candidates in lists:
-                candidates.append((pattern, rule))
-                candidates.sort(key=lambda candidate: -candidate[0].literal_count)
-
-    def matches(self, key: str) -> list[tuple[Pattern, Rule, dict[str, str]]]:
-        """The rules that fit, the most specific first."""
-        found = []
-        for pattern, rule in self._by_ending.get(key.rpartition(".")[2], self._any_ending):
-            if key.startswith(pattern.prefix) and (wildcards := pattern.match(key)) is not None:
-                found.append((pattern, rule, wildcards))
-        return found
-
-    def sort_out(self, keys: list[str]) -> tuple[dict[Rule, Fits], list[str]] | None:
-        """For each rule the keys that it fits, and then the keys that no rule fits.
-
-        None if a key fits two rules, or one in two ways.
-        """
-        fits: dict[Rule, Fits] = {}
-        unfit: list[str] = []
-        for candidates, group in self._by_candidates(keys):
-            taken: set[str] = set()
-            text = "\0" + "\0".join(group)
-            for pattern, rule in candidates:
-                found = pattern.match_all(group) if "\0" + pattern.prefix in text else []
-                if found.count(None) < len(found):
-                    fitting = [key for key, wildcards in zip(group, found, strict=True) if wildcards is not None]
-                    if not taken.isdisjoint(fitting) or pattern.is_in_doubt(fitting):
-                        return None
-                    taken.update(fitting)
-                    its_keys, its_wildcards = fits.setdefault(rule, ([], []))
-                    its_keys += fitting
-                    its_wildcards += [wildcards for wildcards in found if wildcards is not None]
-            if len(taken) < len(group):
-                unfit += filterfalse(taken.__contains__, group)
-        return fits, unfit
-
-    def _by_candidates(self, keys: list[str]) -> list[tuple[list[tuple[Pattern, Rule]], list[str]]]:
-        if not self._by_ending:
-            return [(self._any_ending, keys)]
-        groups: dict[Any, list[str]] = {}
-        for key in keys:
-            ending = key.rpartition(".")[2]
-            groups.setdefault(ending if ending in self._by_ending else None, []).append(key)
-        return [(self._by_ending.get(ending, self._any_ending), group) for ending, group in groups.items()]
-
-    def has_closer_fit(self, key: str, declaration: Declaration) -> bool:
-        """Whether another rule comes before this one for the path."""
-        matches = self.matches(key)
-        return len(matches) > 1 and matches[0][1].declaration is not declaration
+"""The keys that fit a rule, and the wildcards of each."""
 
 
 class Registry:
+    """Takes the calls of the public API. `files` and `directories` are by key, and `named` is by full name."""
+
     def __init__(self) -> None:
         self.root = os.getcwd()
         self.files: dict[str, Declaration] = {}
@@ -177,18 +41,18 @@ class Registry:
         self.named: dict[str, Declaration] = {}
         self.rules = RuleIndex()
         self.first: Declaration | None = None
-        self._around_first: dict[int, Site] = {}
+        self._around_first: dict[int, CallSite] = {}
         """The calls that were under way at the first declaration, by the id of their code."""
         self.scope = ""
         self.uses_gpus = False
         self.sources: list[str] = []
         """The Workflowfile and what it includes."""
-        self._sites: dict[tuple[int, int], Site] = {}
-        self._last_site: Site | None = None
+        self._sites: dict[tuple[int, int], CallSite] = {}
+        self._last_site: CallSite | None = None
         self._long_lists: dict[Entries, Entries] = {}
 
     def copy(self) -> Registry:
-        """What `later` declares during a run goes into a copy, so that the next run starts as this one did."""
+        """A copy for one run, so that what `later` functions declare does not reach the next run."""
         other = Registry()
         for name, value in vars(self).items():
             setattr(other, name, value.copy() if isinstance(value, dict | list | RuleIndex) else value)
@@ -202,19 +66,39 @@ class Registry:
     def has_directories(self) -> bool:
         return bool(self.directories or self.rules.directories)
 
-    def site(self) -> Site:
-        """The user's call, two frames above the caller."""
+    def full_name(self, word: str, scope: str) -> str | None:
+        """The name of the task that `word` means, in the innermost namespace that has it. None if it is no task."""
+        bare = word.partition("[")[0] if word[-1] == "]" else word
+        while scope + bare not in self.named:
+            if not scope:
+                return None
+            scope = "".join(scope[:-1].rpartition(":")[:2])
+        return scope + word
+
+    def read_call(self, name: str) -> tuple[Declaration, dict[str, str] | None]:
+        """The declaration behind a full name such as `name[1,2]`, and the arguments that the name gives it."""
+        bare, _, listed = name[:-1].partition("[") if name[-1] == "]" else (name, "", "")
+        declaration = self.named[bare]
+        names = declaration.properties.args
+        values = [value.strip() for value in listed.split(",")] if listed else []
+        if len(values) != len(names):
+            usage = f"{bare}[{','.join(names)}]" if names else f"{bare}, with no arguments"
+            raise PwflowError(f"'{name}' does not fit this task, which is called as {usage}", declaration.site.place)
+        return declaration, dict(zip(names, values, strict=True)) or None
+
+    def site(self) -> CallSite:
+        """The user's call of the public function that has called this method's caller."""
         frame = sys._getframe(3)
         site = self._last_site
         if site is None or site.offset != frame.f_lasti or site.code is not frame.f_code:
             key = id(frame.f_code), frame.f_lasti
-            site = self._last_site = self._sites.get(key) or self._sites.setdefault(key, Site(frame.f_code, key[1]))
+            site = self._last_site = self._sites.get(key) or self._sites.setdefault(key, CallSite(frame.f_code, key[1]))
         return site
 
     def file(self, output: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
         site = self.site()
         if type(output) is type(run) is str and not given and output and "\0" not in output and output[0] != "~":
-            # Workflows declare a million of this plain kind.
+            # One path from at most one other needs no `_read`. A workflow may declare a million of these.
             if (type(input) is tuple and not input) or (
                 type(input) is str and input[:1] not in "~" and "\0" not in input
             ):
@@ -243,13 +127,16 @@ class Registry:
         return declaration
 
     def _note_if_first(self, declaration: Declaration) -> None:
-        """Python evaluates the files in `task("all", [file(a), file(b)])` first, but the task is written first."""
+        """Keep `first` at the declaration that is written first, which is the default target.
+
+        In `task("all", [file(a), file(b)])` that is the task, although Python evaluates the files before it.
+        """
         site = declaration.site
         if self.first is None:
             self.first = declaration
             frame: FrameType | None = sys._getframe()
             while frame:
-                self._around_first[id(frame.f_code)] = Site(frame.f_code, frame.f_lasti)
+                self._around_first[id(frame.f_code)] = CallSite(frame.f_code, frame.f_lasti)
                 frame = frame.f_back
         elif (inner := self._around_first.get(id(site.code))) and site.offset > inner.offset:
             if site.start > inner.start:
@@ -290,7 +177,8 @@ class Registry:
             raise PwflowError(f"later needs a function that returns the paths, not {function!r}", site.place)
         return Later(site, after, with_own_values(function))
 
-    def _read(self, kind: str, site: Site, output: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
+    def _read(self, kind: str, site: CallSite, output: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
+        """Check the arguments of a call and make its declaration."""
         try:
             if given and any(map(callable, given.values())):
                 given = {name: with_own_values(value) for name, value in given.items()}
@@ -327,9 +215,146 @@ class Registry:
             raise PwflowError(str(error), site.place) from None
 
 
+class Rule:
+    """A rule's declaration with its patterns. `outputs` are as written, and `keys` are those in normal spelling."""
+
+    def __init__(self, declaration: Declaration, root: str) -> None:
+        self.declaration = declaration
+        self.outputs = [Pattern(text) for text in declaration.output]
+        self.names = self.outputs[0].names
+        if any(set(output.names) != set(self.names) for output in self.outputs):
+            raise ValueError("all outputs of a rule must have the same wildcards")
+        self.keys = [_for_keys(output, root) for output in self.outputs]
+        properties = declaration.properties
+        self.computes_inputs = not all(type(entry) in (str, Pattern) for entry in declaration.input)
+        self.is_plain = (
+            len(self.outputs) == 1
+            and self.keys[0] is self.outputs[0]
+            and not (properties.needs or properties.after)
+            and not self.computes_inputs
+            and len(declaration.input) <= LONG_LIST
+        )
+        """True if the rule makes one file, spelled as its key, from a few paths that no function computes."""
+
+    def may_write_in(self, folder: str) -> bool:
+        """False only if no output can lie in this folder, which is given as a key and a slash."""
+        for output, pattern in zip(self.outputs, self.keys, strict=True):
+            if folder.startswith(folder_of(pattern.prefix)):
+                if any(map(pattern.may_hold_slash, pattern.names)):
+                    return True
+                depth = "".join(pattern.literals).count("/")
+                is_directory = output.text.endswith("/")
+                if folder.count("/") == depth or (is_directory and folder.count("/") > depth):
+                    if folder.startswith("/") == pattern.prefix.startswith("/"):
+                        return True
+        return False
+
+    def fill_outputs(self, wildcards: dict[str, str]) -> tuple[str, ...]:
+        return tuple([pattern.fill(wildcards) for pattern in self.outputs])
+
+    def fill_inputs(self, wildcards: dict[str, str]) -> tuple[str, ...]:
+        """The inputs of one task, for a rule with no input function."""
+        entries = self.declaration.input
+        if len(entries) == 1:
+            return entries if type(entries[0]) is str else (entries[0].fill(wildcards),)
+        return tuple([entry if type(entry) is str else entry.fill(wildcards) for entry in entries])
+
+    def fill_all_inputs(self, wildcards: list[dict[str, str]]) -> Iterable[tuple[str, ...]]:
+        """The result of `fill_inputs` for each of many tasks."""
+        entries = self.declaration.input
+        columns = [[entry] * len(wildcards) if type(entry) is str else map(entry.fill, wildcards) for entry in entries]
+        return zip(*columns, strict=True) if columns else [()] * len(wildcards)
+
+
+def _for_keys(pattern: Pattern, root: str) -> Pattern:
+    """Bring a pattern to the normal spelling of keys."""
+    slots = [f"\0{index}\0" for index in range(len(pattern.slots))]
+    path = "".join(literal + slot for literal, slot in zip(pattern.literals, [*slots, ""], strict=True))
+    text = key_of(path, root).replace("{", "{{").replace("}", "}}")
+    for slot, name in zip(slots, pattern.slots, strict=True):
+        text = text.replace(slot, pattern.spell(name))
+    return pattern if text == pattern.text else Pattern(text)
+
+
+class RuleIndex:
+    """Rules by their outputs' extension, so that a path is tried only against patterns that end as it does."""
+
+    def __init__(self) -> None:
+        self.all: list[Rule] = []
+        self.directories: list[tuple[Pattern, Rule]] = []
+        self._by_ending: dict[str, list[tuple[Pattern, Rule]]] = {}
+        self._any_ending: list[tuple[Pattern, Rule]] = []
+
+    def copy(self) -> RuleIndex:
+        other = RuleIndex()
+        for rule in self.all:
+            other.add(rule)
+        return other
+
+    def add(self, rule: Rule) -> None:
+        self.all.append(rule)
+        for output, pattern in zip(rule.outputs, rule.keys, strict=True):
+            _, dot, ending = pattern.suffix.rpartition(".")
+            if dot:
+                lists = [self._by_ending.setdefault(ending, list(self._any_ending))]
+            else:
+                lists = [self._any_ending, *self._by_ending.values()]
+            if output.text.endswith("/"):
+                lists.append(self.directories)
+            for candidates in lists:
+                candidates.append((pattern, rule))
+                candidates.sort(key=lambda candidate: -candidate[0].literal_count)
+
+    def matches(self, key: str) -> list[tuple[Pattern, Rule, dict[str, str]]]:
+        """The rules that fit, the most specific first."""
+        found = []
+        for pattern, rule in self._by_ending.get(key.rpartition(".")[2], self._any_ending):
+            if key.startswith(pattern.prefix) and (wildcards := pattern.match(key)) is not None:
+                found.append((pattern, rule, wildcards))
+        return found
+
+    def match_all(self, keys: list[str]) -> tuple[dict[Rule, Fits], list[str]] | None:
+        """Match many keys at once. Returns the keys that each rule fits, and those that no rule fits.
+
+        Returns None if a key fits two rules, or one rule in two ways.
+        """
+        fits: dict[Rule, Fits] = {}
+        unfit: list[str] = []
+        for candidates, group in self._by_candidates(keys):
+            taken: set[str] = set()
+            text = "\0" + "\0".join(group)
+            for pattern, rule in candidates:
+                found = pattern.match_all(group) if "\0" + pattern.prefix in text else []
+                if found.count(None) < len(found):
+                    fitting = [key for key, wildcards in zip(group, found, strict=True) if wildcards is not None]
+                    if not taken.isdisjoint(fitting) or pattern.is_in_doubt(fitting):
+                        return None
+                    taken.update(fitting)
+                    its_keys, its_wildcards = fits.setdefault(rule, ([], []))
+                    its_keys += fitting
+                    its_wildcards += [wildcards for wildcards in found if wildcards is not None]
+            if len(taken) < len(group):
+                unfit += filterfalse(taken.__contains__, group)
+        return fits, unfit
+
+    def _by_candidates(self, keys: list[str]) -> list[tuple[list[tuple[Pattern, Rule]], list[str]]]:
+        if not self._by_ending:
+            return [(self._any_ending, keys)]
+        groups: dict[Any, list[str]] = {}
+        for key in keys:
+            ending = key.rpartition(".")[2]
+            groups.setdefault(ending if ending in self._by_ending else None, []).append(key)
+        return [(self._by_ending.get(ending, self._any_ending), group) for ending, group in groups.items()]
+
+    def has_closer_fit(self, key: str, declaration: Declaration) -> bool:
+        """Whether another rule is more specific for the path than this declaration."""
+        matches = self.matches(key)
+        return len(matches) > 1 and matches[0][1].declaration is not declaration
+
+
 def _check_wildcards(declaration: Declaration, names: tuple[str, ...]) -> None:
     for name in names:
-        if name in RESERVED or (declaration.properties.nodes and name in OF_NODES):
+        if name in RESERVED or (declaration.properties.nodes and name in NODE_PLACEHOLDERS):
             raise ValueError(
                 f"a wildcard or argument cannot be called '{name}', since {{{name}}} has a meaning already"
             )
@@ -340,7 +365,7 @@ def _check_wildcards(declaration: Declaration, names: tuple[str, ...]) -> None:
 
 
 def _same(one: Declaration, other: Declaration) -> bool:
-    """Whether one line has declared the same again, as a `later` function that is called for two tasks does."""
+    """True if one line has declared the same twice, as a `later` function does that is called for two tasks."""
     return (
         one.site is other.site
         and one.run is not None
@@ -350,6 +375,7 @@ def _same(one: Declaration, other: Declaration) -> bool:
 
 
 def _merge(earlier: Declaration, added: Declaration) -> Declaration:
+    """Join two declarations of one named task."""
     if earlier.run is not None and added.run is not None:
         message = f"the task '{added}' already has an action, from {show_place(earlier.site.place)}"
         raise PwflowError(message, added.site.place)
@@ -371,7 +397,7 @@ def _merge(earlier: Declaration, added: Declaration) -> Declaration:
     )
 
 
-def refuse_url(path: str, site: Site) -> None:
+def refuse_url(path: str, site: CallSite) -> None:
     if "://" in path and re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", path):
         advice = "name a local file, and let the command copy it from or to that address"
         raise PwflowError(f"'{path}' is a URL, but inputs and outputs are files; {advice}", site.place)

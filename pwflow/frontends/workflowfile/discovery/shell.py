@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from pwflow.frontends.workflowfile.commands.shell_quoting import Document, Quoting, Slot
-from pwflow.frontends.workflowfile.commands.shell_syntax import Expect, Scanner
+from pwflow.frontends.workflowfile.commands.shell_syntax import NextWord, ScriptScanner
 from pwflow.frontends.workflowfile.discovery import programs
 from pwflow.frontends.workflowfile.discovery.process import (
     INPUT,
@@ -85,7 +85,7 @@ def parse(text: str) -> list[Command]:
     return commands
 
 
-class _Parser(Scanner):
+class _Parser(ScriptScanner):
     def __init__(self, text: str) -> None:
         super().__init__(text, [])
         self.block: list[Command] = []
@@ -108,7 +108,7 @@ class _Parser(Scanner):
         self.block.append(Command(*words))
         self._command = None
 
-    def sequence(self, expect: Expect, nested: bool = True) -> None:
+    def sequence(self, expect: NextWord, nested: bool = True) -> None:
         if not nested:
             return super().sequence(expect, nested)
         outer = self.block, self._command, self._nesting
@@ -123,7 +123,7 @@ class _Parser(Scanner):
         elif self._command and len(self._command.words) == 1:  # `name()`
             self._command.words.insert(0, "function")
 
-    def operator(self, found: re.Match[str], expect: Expect) -> Expect:
+    def operator(self, found: re.Match[str], expect: NextWord) -> NextWord:
         operator = found[0].lstrip("0123456789")
         if not found["redirect"]:
             if operator in "&|" and self.text[self.at - 1] == operator:  # the scanner takes them one at a time
@@ -137,7 +137,7 @@ class _Parser(Scanner):
             self._redirection = operator
         return super().operator(found, expect)
 
-    def word(self, expect: Expect) -> tuple[str, list[Slot]]:
+    def word(self, expect: NextWord) -> tuple[str, list[Slot]]:
         start, redirection, self._redirection = self.at, self._redirection, ""
         self._nesting += 1
         typed, slots = super().word(expect)
@@ -145,16 +145,16 @@ class _Parser(Scanner):
         assignment = _ASSIGNMENT.match(self.text, start, self.at)
         if redirection:
             self._current().redirections.append((redirection, self._word(start, self.at)))
-        elif assignment and expect in (Expect.COMMAND, Expect.DECLARED):
+        elif assignment and expect in (NextWord.COMMAND, NextWord.DECLARED):
             if is_array := self.text.startswith("(", assignment.end()):
                 values = [word for command in self._inner for word in command.words]
             else:
                 values = [self._word(assignment.end(), self.at)]
             name = assignment[1] + ("+" if assignment[2] or assignment[3] else "")
             self._current().assignments.append(Assignment(name, values, is_array))
-        elif typed in _KEYWORDS and (expect is Expect.COMMAND or (expect, typed) == (Expect.PATTERN, "esac")):
+        elif typed in _KEYWORDS and (expect is NextWord.COMMAND or (expect, typed) == (NextWord.PATTERN, "esac")):
             self._alone(typed)
-        elif expect in (Expect.SUBJECT, Expect.IN, Expect.PATTERN):
+        elif expect in (NextWord.SUBJECT, NextWord.IN, NextWord.PATTERN):
             self._alone(":", self._word(start, self.at))
         else:
             self._current().words.append(self._word(start, self.at))

@@ -63,11 +63,11 @@ class Forcing:
                 if inner and inner not in self._forced:
                     pending.append(inner)
 
-    def note_expanded(self, gate: Task) -> None:
-        if gate in self._named:  # it stood for a target
+    def note_expanded(self, later: Task) -> None:
+        if later in self._named:  # it stood for a target
             self._named.update(self._plan.targets)
-        if gate in self._forced:
-            self._force([gate])
+        if later in self._forced:
+            self._force([later])
 
     def reason(self, task: Task) -> str | None:
         """Why a flattened task is forced, if it is."""

@@ -19,7 +19,8 @@ from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env, filled_setup
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, fill
 from pwflow.frontends.workflowfile.discovery.actions import text_of
-from pwflow.frontends.workflowfile.discovery.scanner import INPUT, OUTPUT, Named, Scanner
+from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT
+from pwflow.frontends.workflowfile.discovery.scanner import Named, Scanner
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in

@@ -12,10 +12,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.config.settings import Settings
-from pwflow.errors import PwflowError
+from pwflow.errors import PwflowError, from_user_code
 from pwflow.frontends.workflowfile.commands.filling import Templates, fill_value, filled_env, filled_setup
 from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS, Declaration
-from pwflow.frontends.workflowfile.declaring.user_code import explain
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.remote.files.stamps import digest
@@ -243,7 +242,7 @@ class Recipes:
             try:
                 values = given(Values(task.wildcards or {}))
             except Exception as error:
-                raise explain(error, f"while finding the params of {task.name}", task.place) from None
+                raise from_user_code(error, f"while finding the params of {task.name}", task.place) from None
             if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
                 raise PwflowError(f"params: the function must return a dict of names, not {values!r}", task.place)
             self._params[task] = dict(values)

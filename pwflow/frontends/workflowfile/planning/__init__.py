@@ -1,1 +1,1 @@
-"""From targets to tasks: the search through declarations and rules."""
+"""Turns a run's targets into tasks. Start at plan.py, which drives the search in search.py."""

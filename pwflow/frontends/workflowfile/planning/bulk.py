@@ -1,7 +1,8 @@
-"""Plans a batch of a long list a stage at a time, at a fraction of the cost of a search for each path.
+"""The search's one fast path: plans a batch of a long list of paths, a stage of the pipeline at a time.
 
-It does so only if all of the batch is plain: sources, and tasks with one output, one way to be made, and a few inputs
-that are plain in turn. Else it leaves nothing behind, since what the search finds can depend on what it has met before.
+It handles only a plain batch: sources, and tasks with one output, one way to be made, and a few inputs that are plain
+in turn. For any other batch it undoes its work, since what the search finds can depend on what is already known. A test
+checks that both give the same plan.
 """
 
 from __future__ import annotations
@@ -12,8 +13,8 @@ from typing import Any
 
 from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS, LONG_LIST, Declaration
 from pwflow.frontends.workflowfile.declaring.registry import Registry, Rule
-from pwflow.frontends.workflowfile.planning.identity import Spellings
-from pwflow.frontends.workflowfile.planning.sources import Known
+from pwflow.frontends.workflowfile.planning.sources import KnownPaths
+from pwflow.frontends.workflowfile.planning.spellings import Spellings
 from pwflow.frontends.workflowfile.planning.task import FILE, NO_DEPS, Task
 from pwflow.model.paths import are_keys, key_of
 
@@ -22,17 +23,17 @@ BATCH = 500
 _MOST_STAGES = 32
 
 _Candidate = tuple[str, Declaration, "dict[str, str] | None", tuple[Any, ...]]
-"""A key, what would make it, the wildcards and the inputs."""
+"""An output's key, the declaration that would make it, the wildcards and the inputs."""
 
 
 class _NotPlain(Exception):
-    pass
+    """The batch has to go through the general search."""
 
 
-class Bulk:
-    """Only for a workflow with no directory outputs."""
+class BulkPlanner:
+    """Plans plain batches, in a workflow with no directory outputs. `searched_for` has the search's open paths."""
 
-    def __init__(self, registry: Registry, known: Known, spellings: Spellings, searched_for: set[str]) -> None:
+    def __init__(self, registry: Registry, known: KnownPaths, spellings: Spellings, searched_for: set[str]) -> None:
         self._registry = registry
         self._known = known
         self._spellings = spellings
@@ -53,7 +54,7 @@ class Bulk:
         return None
 
     def _find(self, entries: Sequence[Any], in_chain: Collection[Rule], waiting: tuple[set[str], ...]) -> None:
-        """`waiting` has the keys of each stage that has led here. They are passed over."""
+        """Add the entries' sources and tasks. `waiting` has the keys of the stages that led here, to be skipped."""
         if len(waiting) > _MOST_STAGES or not self._are_plain_paths(entries):
             raise _NotPlain
         keys = list(filterfalse(self._known.producers.__contains__, dict.fromkeys(entries)))
@@ -65,7 +66,7 @@ class Bulk:
         files = self._registry.files
         declarations = list(map(files.get, keys))
         others = [key for key, declaration in zip(keys, declarations, strict=True) if declaration is None]
-        fits = self._registry.rules.sort_out(others)
+        fits = self._registry.rules.match_all(others)
         if fits is None or not self._searched_for.isdisjoint(keys) or not self._known.add_sources(fits[1]):
             raise _NotPlain
         if len(others) < len(keys):
@@ -77,7 +78,7 @@ class Bulk:
             self._add_tasks(list(candidates), [*in_chain, rule], waiting)
 
     def _are_plain_paths(self, entries: Sequence[Any]) -> bool:
-        """Each is spelled as its key, and cannot name a task."""
+        """True if every entry is a path that is spelled as its key, and none can be a task's name."""
         named, root = self._registry.named, self._registry.root
         if set(map(type, entries)) != {str} or "]" in "".join(entries) or not named.keys().isdisjoint(entries):
             return False
@@ -92,7 +93,7 @@ class Bulk:
         for key, declaration, wildcards, input in candidates:
             deps = NO_DEPS
             for path in input:
-                if path not in producers:  # it waits for this one, or comes later in the same stage
+                if path not in producers:  # a cycle, or an input that comes later in the same stage
                     raise _NotPlain
                 if (found := producers[path]) and found not in deps:
                     if found.role is not FILE:
@@ -102,10 +103,11 @@ class Bulk:
             makes = output if output[0] == key else (key,)
             output = output if wildcards is None else makes
             task = Task(key, FILE, declaration, wildcards, output, makes, input, spans, input, deps)
-            producers.setdefault(key, task)  # the inputs of another rule may have led to it meanwhile
+            producers.setdefault(key, task)  # another rule's inputs may have added it meanwhile
 
 
 def _declared(keys: list[str], declarations: Iterable[Declaration | None]) -> list[_Candidate]:
+    """The candidates among these keys that a `file` declares."""
     candidates: list[_Candidate] = []
     for key, each in zip(keys, declarations, strict=True):
         if each is not None:
@@ -115,58 +117,3 @@ def _declared(keys: list[str], declarations: Iterable[Declaration | None]) -> li
                 raise _NotPlain
             candidates.append((key, each, None, each.input))
     return candidates
-
-
-# The search's fast path, for the plain cases that make up most of a large workflow.
-#
-# It finds a source, or a task with one output whose few inputs are sources or known already. No search goes on from
-# there, so the bounds on a rule in its own chain do not apply. It is one function because each further call shows in a
-# run with nothing to do.
-
-
-NOT_PLAIN: Any = object()
-
-
-def shortcut(key: str, registry: Registry, known: Known, spellings: Spellings) -> Any:
-    """A task, None for a source, or NOT_PLAIN. Only for a workflow with no directory outputs."""
-    files, rules, producers = registry.files, registry.rules, known.producers
-    plain = spellings.plain
-    if key[: key.rfind("/") + 1] not in plain and len(spellings.of(key)) > 1:
-        return NOT_PLAIN
-    declaration = files.get(key)
-    if declaration is not None:
-        input, output, properties, wildcards = declaration.input, declaration.output, declaration.properties, None
-        if len(output) > 1 or (properties is not DEFAULTS and (properties.needs or properties.after)):
-            return NOT_PLAIN
-    else:
-        matches = rules.matches(key)
-        if not matches:
-            return None if known.add_source(key) else NOT_PLAIN
-        pattern, rule, wildcards = matches[0]
-        if len(matches) > 1 or not rule.is_plain or (len(wildcards) > 1 and pattern.is_in_doubt([key])):
-            return NOT_PLAIN
-        declaration, output = rule.declaration, (key,)
-        input = rule.fill_inputs(wildcards)
-    if declaration.run is None or declaration.scope or len(input) > LONG_LIST:
-        return NOT_PLAIN
-
-    deps = NO_DEPS
-    for path in input:
-        if type(path) is not str or not path or path in registry.named or key_of(path, registry.root) is not path:
-            return NOT_PLAIN
-        if path not in producers:
-            if path[: path.rfind("/") + 1] not in plain and len(spellings.of(path)) > 1:
-                return NOT_PLAIN
-            if path in files or (rules.all and rules.matches(path)) or not known.add_source(path):
-                return NOT_PLAIN
-        elif found := producers[path]:
-            if found.role is not FILE:
-                return NOT_PLAIN
-            deps = [*deps, found]
-        if path in known.directories:
-            deps = [*deps, known.directories[path]]
-
-    makes = output if output[0] is key else (key,)
-    task = Task(key, FILE, declaration, wildcards, output, makes, input, declaration.input_spans, input, deps)
-    producers[key] = task
-    return task

@@ -1,4 +1,7 @@
-"""The tasks that a run's targets need, each after its inputs. It grows when a `later` is expanded."""
+"""The plan: the tasks that a run's targets need, in dependency order. It grows when a `later` is expanded.
+
+A task enters the plan only after its outputs have passed the checks in refusals.py.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from functools import cached_property
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from pwflow.errors import PwflowError, suggest
+from pwflow.errors import PwflowError, from_user_code, suggest
 from pwflow.frontends.workflowfile.declaring.declaration import (
     COMMAND_LINE,
     Declaration,
@@ -21,13 +24,11 @@ from pwflow.frontends.workflowfile.declaring.declaration import (
     read_entries,
 )
 from pwflow.frontends.workflowfile.declaring.registry import Registry, claimed_twice
-from pwflow.frontends.workflowfile.declaring.user_code import explain
-from pwflow.frontends.workflowfile.planning.identity import Claims
-from pwflow.frontends.workflowfile.planning.missing import Missing, refuse_patterns
+from pwflow.frontends.workflowfile.planning.refusals import Missing, OutputChecker
 from pwflow.frontends.workflowfile.planning.search import Search
 from pwflow.frontends.workflowfile.planning.task import (
     FILE,
-    GATE,
+    LATER,
     LISTING,
     NAMED,
     UNLISTED,
@@ -41,18 +42,20 @@ from pwflow.frontends.workflowfile.planning.task import (
 from pwflow.model.paths import key_of
 
 if TYPE_CHECKING:
-    from pwflow.frontends.workflowfile.planning.directories import Directories
+    from pwflow.frontends.workflowfile.planning.directories import DirectoryWriters
 
 
-Found = tuple[list[Any], list[Task]]
-"""The items that some entries become, and the tasks to wait for."""
+Resolved = tuple[list[Any], list[Task]]
+"""What `Search.resolve` finds for some entries: an item for each, and the tasks to wait for."""
 
 
 class Plan:
+    """`tasks` has each task after its dependencies. Attributes that come from the search are explained there."""
+
     def __init__(
         self, registry: Registry, targets: Sequence[object], watch: Callable[[Sized], object] | None = None
     ) -> None:
-        """`watch` is given the files found so far, which grow while the plan is made."""
+        """`watch` is called once with the live table of the paths found so far, for a display of progress."""
         self.registry = registry
         self.root = registry.root
         self._search = Search(registry)
@@ -64,14 +67,14 @@ class Plan:
         self.directories = self._search.known.directories
         self.locations = self._search.spellings.locations
         self.flatten = Flattener(self.root).flatten
-        self.open_gates = self._search.gates
-        self.read_by_gates = self._search.read_by_gates
+        self.open_gates = self._search.unexpanded
+        self.read_by_later = self._search.read_by_later
         self.tasks: list[Task] = []
-        self._seekers: dict[Task, Seeker] = {}
-        """The open gates that stand for a target which `later` has yet to declare."""
-        self._answers: dict[Task, Found | PwflowError] = {}
-        """What each `later` that was asked has led to. A seeker may ask before the gate's turn, or after it."""
-        self._claims = Claims(registry, self._search.known, self.locations)
+        self._finders: dict[Task, TargetFinder] = {}
+        """The tasks that stand for a target which some `later` has yet to declare."""
+        self._answers: dict[Task, Resolved | PwflowError] = {}
+        """The result of each `later` function that was called. A TargetFinder may need it before or after its task."""
+        self._outputs = OutputChecker(registry, self._search.known, self.locations)
         self._asked = targets
         self._as_declared: Registry | None = None
         """The registry as it was before the first `later` was called."""
@@ -81,7 +84,7 @@ class Plan:
         self._list(self.targets)
 
     def again(self) -> Plan:
-        """A new plan for the same targets. What `later` functions have declared is forgotten, so this one is spent."""
+        """Plan the same targets anew. This forgets what `later` functions declared, so the old plan is unusable."""
         if self._as_declared:
             vars(self.registry).update(vars(self._as_declared))
         return Plan(self.registry, self._asked)
@@ -98,11 +101,11 @@ class Plan:
         except ValueError as error:
             raise PwflowError(f"bad target: {error}") from None
         owner = COMMAND_LINE
-        sought = {entry: gate for entry in dict.fromkeys(entries) if targets and (gate := self._seek(entry, owner))}
+        sought = {entry: later for entry in dict.fromkeys(entries) if targets and (later := self._seek(entry, owner))}
         found = self._resolve_targets(tuple([entry for entry in entries if entry not in sought]), owner)[1]
         return list(dict.fromkeys([*found, *sought.values()]))
 
-    def _resolve_targets(self, entries: Entries, owner: Declaration) -> Found:
+    def _resolve_targets(self, entries: Entries, owner: Declaration) -> Resolved:
         found = self._search.resolve(entries, owner)
         if isinstance(found, Missing):
             raise found.error(None, None, self.registry)
@@ -111,81 +114,83 @@ class Plan:
         return found
 
     def _seek(self, entry: object, owner: Declaration) -> Task | None:
-        """The gate that stands for a target which only a `later` could declare."""
+        """If only a `later` could declare this target, return a task that stands for it until then."""
         registry = self.registry
         if not isinstance(entry, str) or entry in registry.files or entry in registry.named:
             return None
 
-        seeker = Seeker(entry, owner, registry, self._search)
-        return self._next_gate(seeker) if seeker.is_worth_it() else None
+        finder = TargetFinder(entry, owner, registry, self._search)
+        return self._next_stand_in(finder) if finder.is_worth_it() else None
 
-    def _next_gate(self, seeker: Seeker) -> Task | None:
-        if not seeker.advance():
+    def _next_stand_in(self, finder: TargetFinder) -> Task | None:
+        if not finder.advance():
             return None
-        gate = without_files(seeker.name, GATE, seeker.asked.declaration, list(seeker.asked.deps), Parts([], None, []))
-        self.open_gates[gate] = tuple
-        self._seekers[gate] = seeker
-        return gate
+        later = without_files(
+            finder.name, LATER, finder.asked.declaration, list(finder.asked.deps), Parts([], None, [])
+        )
+        self.open_gates[later] = tuple
+        self._finders[later] = finder
+        return later
 
-    def expand(self, gate: Task) -> tuple[list[Task], list[Task]]:
-        """Call a gate's function. Returns the tasks that are new, and those that the gate now waits for."""
-        seeker = self._seekers.pop(gate, None)
+    def expand(self, later: Task) -> tuple[list[Task], list[Task]]:
+        """Call the function of a `later`. Returns the tasks that are new, and those that the `later` now waits for."""
+        finder = self._finders.pop(later, None)
         try:
-            found = self._seek_on(seeker) if seeker else self._answer(gate)
+            found = self._seek_on(finder) if finder else self._answer(later)
         finally:
-            del self.open_gates[gate]
+            del self.open_gates[later]
         if isinstance(found, PwflowError):
             raise found
         deps = list(dict.fromkeys(found[1]))
-        added = self._list(deps, gate)
-        gate.parts = Parts(found[0], None, [])
-        gate.deps = gate.deps + deps
-        if seeker:
-            self.targets = [task for target in self.targets for task in (deps if target is gate else [target])]
+        added = self._list(deps, later)
+        later.parts = Parts(found[0], None, [])
+        later.deps = later.deps + deps
+        if finder:
+            self.targets = [task for target in self.targets for task in (deps if target is later else [target])]
         return added, deps
 
-    def _answer(self, gate: Task) -> Found | PwflowError:
-        if gate not in self._answers:
+    def _answer(self, later: Task) -> Resolved | PwflowError:
+        if later not in self._answers:
             try:
-                self._answers[gate] = self._call(gate)
+                self._answers[later] = self._call(later)
             except PwflowError as error:
-                self._answers[gate] = error
-        return self._answers[gate]
+                self._answers[later] = error
+        return self._answers[later]
 
-    def _call(self, gate: Task) -> Found:
-        registry, declaration = self.registry, gate.declaration
+    def _call(self, later: Task) -> Resolved:
+        registry, declaration = self.registry, later.declaration
         self._as_declared = self._as_declared or registry.copy()
         declared = len(registry.files)
         outer, registry.scope = registry.scope, declaration.scope
         try:
-            result = self.open_gates[gate]()
+            result = self.open_gates[later]()
             entries = read_entries(() if result is None else result)[0]
         except (Exception, SystemExit) as error:
-            raise explain(error, f"while expanding {gate.name}", gate.place) from None
+            raise from_user_code(error, f"while expanding {later.name}", later.place) from None
         finally:
             registry.scope = outer
         for key, _ in zip(reversed(registry.files), range(len(registry.files) - declared), strict=False):
             self._check_unclaimed(key, registry.files[key])
         found = self._search.resolve(entries, declaration)
         if isinstance(found, Missing):
-            raise found.error(gate.name, declaration, registry)
+            raise found.error(later.name, declaration, registry)
         return found
 
-    def _seek_on(self, seeker: Seeker) -> Found | PwflowError:
-        """Ask one more `later`. What takes the place of the seeker's gate is its target, or else its next gate."""
-        answer = self._answer(seeker.asked)
+    def _seek_on(self, finder: TargetFinder) -> Resolved | PwflowError:
+        """Call one more `later` for a target. Returns the target if it is now declared, else its next stand-in."""
+        answer = self._answer(finder.asked)
         if isinstance(answer, PwflowError):
             return answer
-        if not seeker.is_declared():
-            seeker.note(answer[1])
-            if following := self._next_gate(seeker):
+        if not finder.is_declared():
+            finder.note(answer[1])
+            if following := self._next_stand_in(finder):
                 return [following], [following]
-        return self._resolve_targets((seeker.name,), seeker.owner)
+        return self._resolve_targets((finder.name,), finder.owner)
 
-    def fail_again(self, gate: Task, error: PwflowError) -> None:
-        """Open a gate whose expansion has failed. The next one raises the same error, with no call of the function."""
-        self.open_gates[gate] = tuple
-        self._answers[gate] = error
+    def fail_again(self, later: Task, error: PwflowError) -> None:
+        """Undo a failed expansion. Expanding the task again raises the same error, without calling the function."""
+        self.open_gates[later] = tuple
+        self._answers[later] = error
 
     def _check_unclaimed(self, key: str, declaration: Declaration) -> None:
         if key in self.producers:
@@ -197,20 +202,19 @@ class Plan:
                 raise claimed_twice(key, declaration, other.declaration)
             del self.producers[key]
 
-    def _list(self, roots: list[Task], gate: Task | None = None) -> list[Task]:
-        """`gate` is the `later` that has returned the roots, if one has."""
+    def _list(self, roots: list[Task], later: Task | None = None) -> list[Task]:
+        """Check the roots and what they need, and add them to `tasks`. `later` is the task that returned them."""
         added = self._in_order(roots)
         try:
             if self.directories:
                 while self._writers.connect(self.tasks, added):
                     self.unlist(added)
                     added = self._in_order(roots)
-                self._writers.check(added, gate)
+                self._writers.check(added, later)
             problems = self._search.problems
             if problems and (flawed := next((task for task in added if task in problems), None)):
                 raise problems[flawed]
-            refuse_patterns(added)
-            self._claims.check(added)
+            self._outputs.check(added)
         except PwflowError:
             self.unlist(added)
             raise
@@ -218,10 +222,10 @@ class Plan:
         return added
 
     @cached_property
-    def _writers(self) -> Directories:
-        from pwflow.frontends.workflowfile.planning.directories import Directories
+    def _writers(self) -> DirectoryWriters:
+        from pwflow.frontends.workflowfile.planning.directories import DirectoryWriters
 
-        return Directories(self.registry, self._search)
+        return DirectoryWriters(self.registry, self._search)
 
     def _in_order(self, roots: list[Task]) -> list[Task]:
         """The tasks that the roots need and that are not listed yet, each after its inputs."""
@@ -242,10 +246,10 @@ class Plan:
         return added
 
     def add_after(self, tasks: list[Task], wanted: dict[Task, list[str]]) -> list[Task]:
-        """Make tasks wait for the makers of these keys, but for a maker that waits for the task itself.
+        """Make each task wait for the makers of its wanted keys, except where that would close a cycle.
 
         `tasks` are those that were listed last, and are not settled yet. Returns them with the tasks that this has
-        added, each after its inputs; or the same list, if no task has gained an input.
+        added, in dependency order; or the same list, if no task has gained a dependency.
         """
         above: dict[Task, Container[Task]] = {}
         has_grown = False
@@ -264,7 +268,7 @@ class Plan:
         return self._list(roots)
 
     def unlist(self, tasks: list[Task]) -> None:
-        """Take back the tasks that were listed last, so that whatever wants one of them next meets the same error."""
+        """Take the last tasks out of the plan again, so that whatever needs one of them next meets the same error."""
         for task in tasks:
             task.status = UNLISTED
         while self.tasks and self.tasks[-1].status == UNLISTED:
@@ -277,19 +281,18 @@ class Plan:
     @property
     def sought(self) -> list[str]:
         """The targets that `later` has yet to declare."""
-        return [seeker.name for seeker in self._seekers.values()]
+        return [finder.name for finder in self._finders.values()]
 
     def is_named(self, task: Task) -> bool:
         return self.targets_were_named and task in self.targets
 
 
-# Looks for a target that no task makes yet, by calling `later` functions one after another until one declares it.
-#
-# Only what those functions wait for is built on the way, not the tasks that they return.
+class TargetFinder:
+    """Looks for a target that no task makes yet, by calling `later` functions until one of them declares it.
 
-
-class Seeker:
-    """For one target. `asked` is the `later` whose function is to be called next."""
+    Only what those functions wait for is built on the way, not the tasks that they return. `asked` is the `later` whose
+    function is to be called next.
+    """
 
     asked: Task
 
@@ -301,12 +304,12 @@ class Seeker:
         self._search = search
         self._roots = _roots(registry)
         self._levels: dict[Task, int] = {}
-        """For each task, the length of the longest row of gates that ends with it."""
-        self._gates: list[tuple[int, int, int, Task]] = []
+        """For each task, the most `later` tasks on any chain of dependencies that ends with it."""
+        self._queue: list[tuple[int, int, int, Task]] = []
         self._numbers = count()
 
     def is_worth_it(self) -> bool:
-        """Seeking builds files, which a mere slip of the hand should not set off."""
+        """False for a target that exists or looks like a typing error, since looking for it would build files."""
         if self.is_declared() or self._key in self._search.known.producers:
             return False
         records = self._search.records
@@ -317,7 +320,7 @@ class Seeker:
         return "." in self._key or "/" in self._key or not suggest(self.name, list(self._registry.named))
 
     def is_declared(self) -> bool:
-        """Whether some task makes it by now. If not it is left open, even if such a file exists."""
+        """Whether some task makes the target by now. A file of that name is not yet taken for a source."""
         known = self._search.known
         was_known = self._key in known.producers
         found = self._search.resolve((self.name,), self.owner)
@@ -329,15 +332,15 @@ class Seeker:
         return not is_source
 
     def advance(self) -> bool:
-        """Choose the next `later`, if any is left: first those that wait for no other, and of these the most alike."""
-        while not self._gates:
+        """Choose the next `later`, if any is left: one of the lowest level, with the name most like the target."""
+        while not self._queue:
             root = next(self._roots, None)
             if root is None:
                 return False
-            with suppress(PwflowError):  # a mistake there is for the run that needs those tasks
+            with suppress(PwflowError):  # the run that needs those tasks will report it
                 found = self._search.resolve((root if root.kind == "task" else root.output[0],), self.owner)
                 self.note([] if isinstance(found, Missing) else found[1])
-        self.asked = heapq.heappop(self._gates)[-1]
+        self.asked = heapq.heappop(self._queue)[-1]
         return True
 
     def note(self, tasks: list[Task]) -> None:
@@ -348,10 +351,10 @@ class Seeker:
             task, deps_are_noted = pending.pop()
             if deps_are_noted:
                 levels[task] = max((levels[dep] for dep in task.deps), default=0)
-                if task.role is GATE:
+                if task.role is LATER:
                     levels[task] += 1
                     likeness = len(words & _words(task.name))
-                    heapq.heappush(self._gates, (levels[task], -likeness, next(self._numbers), task))
+                    heapq.heappush(self._queue, (levels[task], -likeness, next(self._numbers), task))
             elif task not in levels:
                 levels[task] = 0
                 pending += [(task, True), *[(dep, False) for dep in reversed(task.deps)]]
@@ -362,7 +365,7 @@ def _words(name: str) -> set[str]:
 
 
 def _roots(registry: Registry) -> Iterator[Declaration]:
-    """What may lead to a `later`, the likeliest first."""
+    """The declarations that may lead to a `later`, the likeliest first."""
     named = [task for task in registry.named.values() if not task.properties.args]
     if registry.default and not registry.default.properties.args:
         yield registry.default

@@ -1,9 +1,11 @@
 """Finds the task behind each name: a named task, a declared file, the directory that holds it, or a rule.
 
 Of the rules that fit, the most specific one whose inputs can be had wins. A link, or a path through a linked folder,
-leads to the task of the file behind it. The search is a stack of generators, so no chain is too deep for it: `yield`
-calls another part by way of that stack. A part results in a task, in None for a source (a file that exists and that no
-task makes), or in Missing.
+leads to the task of the file behind it.
+
+The search is recursive, but no chain of tasks is too deep for it, because its steps are generators on an explicit
+stack: `found = yield step` is a call. A step for a path returns a Task, None for a source (a file that exists and that
+no task makes), or Missing.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from pwflow.errors import PwflowError, show_place
+from pwflow.errors import PwflowError, from_user_code, show_place
 from pwflow.frontends.workflowfile.declaring.declaration import (
     COMMAND_LINE,
     LONG_LIST,
@@ -25,21 +27,18 @@ from pwflow.frontends.workflowfile.declaring.declaration import (
     fill,
 )
 from pwflow.frontends.workflowfile.declaring.registry import Registry, Rule, claimed_twice, refuse_url
-from pwflow.frontends.workflowfile.declaring.user_code import explain
-from pwflow.frontends.workflowfile.planning.bulk import BATCH, NOT_PLAIN, Bulk, shortcut
-from pwflow.frontends.workflowfile.planning.identity import Spellings
-from pwflow.frontends.workflowfile.planning.missing import Missing, refuse_as_source, refuse_fallback
-from pwflow.frontends.workflowfile.planning.sources import Known, likely_sources, look_ahead
+from pwflow.frontends.workflowfile.planning.bulk import BATCH, BulkPlanner
+from pwflow.frontends.workflowfile.planning.refusals import Missing, refuse_as_source, refuse_fallback
+from pwflow.frontends.workflowfile.planning.sources import KnownPaths, likely_sources, look_ahead
+from pwflow.frontends.workflowfile.planning.spellings import Spellings
 from pwflow.frontends.workflowfile.planning.task import (
     FILE,
-    GATE,
     GROUP,
+    LATER,
     NAMED,
     OPTIONAL,
     Parts,
     Task,
-    full_name,
-    read_call,
     without_files,
 )
 from pwflow.model.paths import key_of, parents_of, show_name
@@ -48,19 +47,415 @@ from pwflow.state.folder import read_records
 from pwflow.state.records import Records
 
 if TYPE_CHECKING:
-    from pwflow.frontends.workflowfile.planning.splits import Splits
-
-
-# Makes a task from a declaration, once the search has found what each of its inputs is.
+    from pwflow.frontends.workflowfile.planning.splits import SplitChooser
 
 
 Steps = Generator[Any, Any, Any]
-"""A part of the search. It yields the parts whose results it needs, and is sent those."""
+"""A step of the search. It yields the steps whose results it needs, and is sent those results."""
 FindItems = Callable[[Entries, Declaration, list[Task]], Steps]
 
 
+_LONGEST_COUNT = 100_000
+_LONGEST_PATH = 4096
+_MOST_DEAD_ENDS = 20_000
+_DEEPEST = 2_000_000
+
+
+class Search:
+    """Resolves names to tasks, and remembers in `known` what it has found at each path."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self.known = KnownPaths()
+        self.problems: dict[Task, PwflowError] = {}
+        """Errors to raise only if their task enters the plan, since it may belong to a rule that then loses."""
+        self.read_by_later: set[str] = set()
+        """The paths in the first argument of each `later`."""
+        self.unexpanded: dict[Task, Callable[[], Any]] = {}
+        """The function of each `later` that has not been expanded."""
+        self._builder = TaskBuilder(registry.root, self.known, self._items)
+        self._limits = ChainLimits()
+        self._named: dict[str, Task] = {}
+        self._open: set[str] = set()
+        """The names that are being searched for. Meeting one of them again means a cycle."""
+        self.spellings = Spellings(registry)
+        self._bulk = BulkPlanner(registry, self.known, self.spellings, self._open)
+        self._reader_wildcards: dict[str, str] = {}
+        """The wildcards of the task whose inputs are being searched for."""
+        self._looks_ahead = True
+
+    def resolve(self, entries: Entries, owner: Declaration) -> tuple[list[Any], list[Task]] | Missing:
+        """Find what the entries are. Returns an item for each (see `_items`), and the tasks to wait for."""
+        self._start()
+        deps: list[Task] = []
+        answer = self._drive(self._items(entries, owner, deps), owner)
+        return answer if isinstance(answer, Missing) else (answer or [], deps)
+
+    def task_of(self, key: str) -> Task | None:
+        """The task that makes a path, if there is one."""
+        if key not in self.known.producers:
+            self._start()
+            self._drive(self._path(key), COMMAND_LINE)
+        return self.known.producers.get(key)
+
+    def _start(self) -> None:
+        self._open.clear()  # an error may have cut the last search short
+        self._limits.reset()
+        self.known.ahead.clear()
+        self._reader_wildcards = {}
+        self.spellings.update()
+
+    def _drive(self, steps: Steps, owner: Declaration) -> Any:
+        """Run a step, and every step that it yields, and return its result."""
+        stack, answer = [steps], None
+        while stack:
+            try:
+                stack.append(stack[-1].send(answer))
+                answer = None
+            except StopIteration as end:
+                stack.pop()
+                answer = end.value
+            if len(stack) > _DEEPEST:
+                raise PwflowError(f"a chain of tasks is deeper than the limit of {_DEEPEST:,}", owner.site.place)
+        return answer
+
+    def _items(self, entries: Entries, owner: Declaration, deps: list[Task]) -> Steps:
+        """Returns for each entry its path, or the task that stands in its place. Adds their tasks to `deps`."""
+        items: list[Any] = []
+        registry, known, scope = self._registry, self.known, owner.scope
+        named, producers, root = registry.named, known.producers, registry.root
+        left: Iterable[Any] = entries
+        if len(entries) > LONG_LIST:
+            if self._looks_ahead:
+                self._looks_ahead = look_ahead(likely_sources(entries, registry, producers), known.ahead)
+            if not (scope or registry.has_directories):
+                left = self._without_plain(entries, items, deps)
+        for entry in left:
+            if type(entry) is not str:
+                found = yield self._not_a_path(entry, owner)
+            elif (scope or entry in named or entry[-1] == "]") and (name := registry.full_name(entry, scope)):
+                found = yield self._named_task(name)
+            else:
+                key = key_of(entry, root)
+                if key is not entry:
+                    refuse_url(entry, owner.site)
+                found = producers[key] if key in producers else (yield self._path(key))
+                if key in known.directories:
+                    deps.append(known.directories[key])
+            if found is None:
+                items.append(entry)
+            elif type(found) is Missing:
+                return found
+            else:
+                deps.append(found)
+                items.append(entry if found.role is FILE else found)
+        return items
+
+    def _without_plain(self, entries: Entries, items: list[Any], deps: list[Task]) -> Iterator[Any]:
+        """Do the work of `_items` in bulk for each plain batch, and yield the entries of the other batches."""
+        for start in range(0, len(entries), BATCH):
+            batch = entries[start : start + BATCH]
+            tasks = self._bulk.tasks_of(batch, self._limits.rules_in_chain)
+            if tasks is None:
+                yield from batch
+            else:
+                items += batch
+                deps += tasks
+
+    def _path(self, key: str) -> Steps:
+        """The step for a path that is not known yet."""
+        spellings = self.spellings.of(key)
+        if not self._open.isdisjoint(spellings):
+            return Missing(key, circular=next(filter(self._open.__contains__, spellings)))
+        self._open.update(spellings)
+        found = yield from (self._maker(key) if len(spellings) == 1 else self._maker_of_any(spellings))
+        if isinstance(found, Missing) and not self._is_declared(key) and not self._is_derived(key, found):
+            found = yield from self._without_maker(key, found)
+        self._open.difference_update(spellings)
+        if isinstance(found, Task):
+            found = self._note_task(key, found)
+        if not isinstance(found, Missing):
+            self._limits.note_progress()
+        return found
+
+    def _holder(self, key: str) -> str | None:
+        """The declared directory output that the path lies in, if any."""
+        directories = self._registry.directories
+        return next((parent for parent in parents_of(key) if parent in directories), None) if directories else None
+
+    def _is_declared(self, key: str) -> bool:
+        return key in self._registry.files or self._holder(key) is not None
+
+    def _maker(self, key: str) -> Steps:
+        """Find the task that makes the path under this very spelling."""
+        if declaration := self._registry.files.get(key):
+            return (yield from self._declared(key, declaration, None, declaration.output))
+        if holder := self._holder(key):
+            return self.known.producers.get(holder) or (yield self._path(holder))
+        found = yield from self._by_rule(key)
+        if isinstance(found, Missing) and self._registry.rules.directories:
+            found = yield from self._in_directory_of_rule(key, found)
+        return found
+
+    def _maker_of_any(self, spellings: list[str]) -> Steps:
+        """Find the task that makes one file under any of its spellings. A `file` comes before any rule."""
+        key, producers = spellings[0], self.known.producers
+        missing = Missing(key)
+        declared = [spelling for spelling in spellings if self._is_declared(spelling)]
+        for spelling in declared[:1] or self._by_fit(spellings):
+            found = producers.get(spelling) or (yield from self._maker(spelling))
+            if isinstance(found, Task):
+                if not declared and (rival := self._rival(spelling, found, spellings)):
+                    self.problems[found] = claimed_twice(key, found.declaration, rival)
+                if spelling != key:
+                    found = self._note_task(spelling, found)
+                    self.known.add_alias(key, spelling)
+                return found
+            for declaration, lacked in found.tried:
+                missing.note(declaration, lacked)
+        return missing
+
+    def _by_fit(self, spellings: list[str]) -> list[str]:
+        """Sort spellings by their best rule. A tie goes to the spelling that is in the plan or in the records."""
+        producers, rules = self.known.producers, self._registry.rules
+        by_pattern: dict[object, list[str]] = {}
+        for spelling in sorted(spellings, key=self._wild_length):
+            by_pattern.setdefault(next((match[0] for match in rules.matches(spelling)), None), []).append(spelling)
+        ranked = []
+        location = self.spellings.locations.of(spellings[0])
+        for pattern, tied in by_pattern.items():
+            tied.sort(key=spellings.index)
+            if pattern and len(tied) > 1 and (recorded := list(filter(self.records.knows, tied))):
+                tied.sort(key=(location if location in recorded else recorded[0]).__ne__)
+            ranked += tied
+        return sorted(ranked, key=lambda spelling: not producers.get(spelling))
+
+    def _wild_length(self, key: str) -> float:
+        """How many characters of the path its most specific rule leaves to wildcards."""
+        matches = self._registry.rules.matches(key)
+        return len(key) - matches[0][0].literal_count if matches else float("inf")
+
+    def _rival(self, spelling: str, task: Task, spellings: list[str]) -> Declaration | None:
+        """Find another rule that is as specific for another spelling of the file, and whose inputs can be had."""
+        rules = self._registry.rules
+        for other in spellings:
+            for pattern, rule, wildcards in rules.matches(other) if other != spelling else ():
+                is_as_specific = len(other) - pattern.literal_count == self._wild_length(spelling)
+                if is_as_specific and rule.declaration is not task.declaration:
+                    if isinstance(self._try(other, rule, wildcards), Task):
+                        return rule.declaration
+        return None
+
+    def _without_maker(self, key: str, missing: Missing) -> Steps:
+        """Take a path that no task makes for a source, for a link to an output, or for a folder of future outputs."""
+        known = self.known
+        if (
+            missing.tried
+            and os.path.exists(key)
+            and (problem := refuse_as_source(self.spellings.of(key), missing, self.records))
+        ):
+            return self._stand_in(key, missing.tried[0][0], problem)
+        if known.add_source(key):
+            return None
+        if target := self.spellings.locations.behind(key):
+            found = known.producers[target] if target in known.producers else (yield self._path(target))
+            if isinstance(found, Task):
+                known.add_alias(key, target)
+                return found
+            if isinstance(found, Missing) and found.circular and os.path.exists(key):
+                return Missing(key, circular=found.circular)
+            if known.add_source(key, follow=True):
+                return None
+        if not missing.tried and self.spellings.holds_outputs(key):
+            known.add_directory(key)
+            return None
+        return missing
+
+    def _is_derived(self, key: str, missing: Missing) -> bool:
+        """True if the path was made from the user's file that now needs it, as with rules to pack and to unpack.
+
+        The user's file must not be remade from its own product.
+        """
+        origin = missing.circular
+        if origin is None or not (os.path.exists(key) and os.path.exists(origin)):
+            return False
+        return self.records.success([key]) is not None and self.records.success([origin]) is None
+
+    @cached_property
+    def records(self) -> Records:
+        return read_records()
+
+    def _note_task(self, key: str, task: Task) -> Task:
+        """Record the task as the maker of its outputs. Returns the same task found earlier, if there is one."""
+        producers = self.known.producers
+        for output in task.makes:
+            twin = producers.get(output)
+            if twin and twin.declaration is task.declaration and twin.makes == task.makes:
+                task = twin
+            elif task.wildcards is None or not self._registry.rules.has_closer_fit(output, task.declaration):
+                producers.setdefault(output, task)
+        producers[key] = task
+        return task
+
+    def _declared(self, name: str, declaration: Declaration, wildcards: Any, output: tuple[str, ...]) -> Steps:
+        """Make the task of a `file` or a `task`. A missing input is an error, and no rule is tried instead."""
+        found = yield from self._task(name, declaration, wildcards, output)
+        if isinstance(found, Task):
+            return found
+        if found.circular not in (None, name):
+            return Missing(name).note(declaration, found)
+        return self._stand_in(name, declaration, found.error(name, declaration, self._registry))
+
+    def _stand_in(self, name: str, declaration: Declaration, problem: PwflowError) -> Task:
+        """An empty task that raises `problem` if it enters the plan."""
+        stand_in = without_files(name, GROUP, declaration, [])
+        self.problems[stand_in] = problem
+        return stand_in
+
+    def _task(self, name: str, declaration: Declaration, wildcards: Any, output: tuple[str, ...]) -> Steps:
+        outer, self._reader_wildcards = self._reader_wildcards, wildcards or {}
+        found = yield from self._builder.task(name, declaration, wildcards, output)
+        self._reader_wildcards = outer
+        return found
+
+    def _by_rule(self, key: str) -> Steps:
+        missing = Missing(key)
+        best: Task | None = None
+        literals_of_best = 0
+        lacking: list[tuple[Pattern, Rule, dict[str, str], Missing]] = []
+        matches = self._registry.rules.matches(key)
+        for pattern, rule, wildcards in matches:
+            if best and (pattern.literal_count < literals_of_best or rule.declaration is best.declaration):
+                continue
+            if not (self._limits.allows(rule, key) or (len(matches) == 1 and self._ends_chain(rule, wildcards))):
+                continue
+            self._limits.enter(rule, key)
+            if len(wildcards) > 1 and pattern.is_in_doubt([key]):
+                found = self._by_split(key, pattern, rule)
+            else:
+                found = yield from self._task(key, rule.declaration, wildcards, rule.fill_outputs(wildcards))
+            self._limits.leave(rule, key, is_dead_end=isinstance(found, Missing) and not found.tried)
+            if isinstance(found, Missing):
+                missing.note(rule.declaration, found)
+                lacking.append((pattern, rule, wildcards, found))
+            elif best:
+                first = show_place(best.place)
+                message = f"two rules can make '{key}', and neither is more specific: this one, and the one at {first}"
+                self.problems[best] = PwflowError(message, found.place)
+            else:
+                best, literals_of_best = found, pattern.literal_count
+        if best:
+            for pattern, rule, wildcards, lacked in lacking:
+                is_general = literals_of_best < pattern.literal_count
+                if problem := refuse_fallback(key, best, rule, wildcards, lacked, is_general, self.records):
+                    self.problems[best] = problem
+        return best or missing
+
+    def _ends_chain(self, rule: Rule, wildcards: dict[str, str]) -> bool:
+        """True if the rule's inputs are all sources or known already, so that no limit is needed to end the search."""
+        if not rule.is_plain:
+            return False
+        files, rules, root = self._registry.files, self._registry.rules, self._registry.root
+        keys = [path and key_of(path, root) for path in rule.fill_inputs(wildcards)]
+        unknown = [key for key in keys if key not in self.known.producers]
+        return all(key not in files and not rules.matches(key) and os.path.lexists(key) for key in unknown)
+
+    def _by_split(self, key: str, pattern: Pattern, rule: Rule) -> Task | Missing:
+        """Choose among the ways in which a path fits one pattern."""
+        from pwflow.frontends.workflowfile.planning.splits import in_doubt
+
+        results = [self._try(key, rule, wildcards) for wildcards in self._splits.candidates(pattern, key)]
+        tasks = [result for result in results if isinstance(result, Task)]
+        if tasks:
+            chosen = self._splits.choose(tasks, self._reader_wildcards)
+            return chosen or self._stand_in(key, rule.declaration, in_doubt(key, tasks))
+        failure = next((result for result in results if isinstance(result, Missing)), results[0])
+        if isinstance(failure, PwflowError):
+            raise failure
+        return failure
+
+    def _try(self, key: str, rule: Rule, wildcards: dict[str, str]) -> Task | Missing | PwflowError:
+        """Make a rule's task, but return an error instead of raising it: the wildcards may be a wrong guess."""
+        was_open, chains, reader_wildcards = set(self._open), self._limits.chains(), self._reader_wildcards
+        try:
+            steps = self._task(key, rule.declaration, wildcards, rule.fill_outputs(wildcards))
+            found: Task | Missing = self._drive(steps, rule.declaration)
+        except PwflowError as error:
+            self._open.intersection_update(was_open)
+            self._limits.reset(chains)
+            self._reader_wildcards = reader_wildcards
+            return error
+        return found
+
+    @cached_property
+    def _splits(self) -> SplitChooser:
+        from pwflow.frontends.workflowfile.planning.splits import SplitChooser
+
+        return SplitChooser(self._registry.root)
+
+    def _in_directory_of_rule(self, key: str, missing: Missing) -> Steps:
+        """Find a rule whose directory output holds the path."""
+        producers = self.known.producers
+        for parent in parents_of(key):
+            if any(pattern.match(parent) is not None for pattern, _ in self._registry.rules.directories):
+                found = producers[parent] if parent in producers else (yield self._path(parent))
+                if isinstance(found, Task):
+                    return found
+                if isinstance(found, Missing):
+                    missing.tried += found.tried
+        return missing
+
+    def _named_task(self, name: str) -> Steps:
+        if name in self._named:
+            return self._named[name]
+        mark = "\0" + name  # unlike any path
+        if mark in self._open:
+            return Missing(name, circular=name)
+        declaration, arguments = self._registry.read_call(name)
+        self._open.add(mark)
+        found = yield from self._declared(name, declaration, arguments, ())
+        self._open.remove(mark)
+        if isinstance(found, Task):
+            self._named[name] = found
+        return found
+
+    def _not_a_path(self, entry: Declaration | Later | Optional, owner: Declaration) -> Steps:
+        if isinstance(entry, Later):
+            return self._later(entry, owner)
+        if isinstance(entry, Optional):
+            return self._optional(entry.input, owner)
+        if entry.output[0] not in self._registry.named:
+            raise PwflowError(f"the task '{entry}' belongs to another workflow", owner.site.place)
+        return self._named_task(entry.output[0])
+
+    def _optional(self, entry: Any, owner: Declaration) -> Steps:
+        if isinstance(entry, Later):  # each path that it returns is optional by itself
+            function = entry.function
+            entry = Later(entry.site, entry.after, lambda: Optional(function() or ()))
+        deps: list[Task] = []
+        items = yield from self._items((entry,), owner, deps)
+        if isinstance(items, Missing):
+            return items
+        return without_files(f"optional({_names(items)})", OPTIONAL, owner, deps, Parts(items, None, []))
+
+    def _later(self, entry: Later, owner: Declaration) -> Steps:
+        deps: list[Task] = []
+        items = yield from self._items(entry.after, owner, deps)
+        if isinstance(items, Missing):
+            return items
+        declaration = Declaration.empty("later", entry.site, owner.scope)
+        later = without_files(f"later({_names(items)})", LATER, declaration, deps, Parts([], None, []))
+        self.unexpanded[later] = entry.function
+        self.read_by_later.update(key_of(item, self._registry.root) for item in items if isinstance(item, str))
+        return later
+
+
+def _names(items: list[str | Task]) -> str:
+    return ", ".join(item if isinstance(item, str) else item.name for item in items[:3])
+
+
 class SharedList:
-    """A long list of paths. Its readers all wait for one group, or there would be an edge for every pair."""
+    """A long list of paths that many tasks read. They all wait for one group, to avoid an edge for every pair."""
 
     def __init__(self, paths: Entries, keys: tuple[str, ...], group: Task) -> None:
         self.paths = paths
@@ -68,15 +463,17 @@ class SharedList:
         self.group = group
 
 
-class Assembly:
-    def __init__(self, root: str, known: Known, find_items: FindItems) -> None:
+class TaskBuilder:
+    """Makes a task from a declaration. `find_items` is the search's step that finds what each input is."""
+
+    def __init__(self, root: str, known: KnownPaths, find_items: FindItems) -> None:
         self._root = root
         self._known = known
         self._find_items = find_items
         self._shared: dict[tuple[str, Entries], SharedList] = {}
 
     def task(self, name: str, declaration: Declaration, wildcards: Any, output: tuple[str, ...]) -> Steps:
-        """Results in the task, or in the first input that is Missing. A named task has no `output`."""
+        """Returns the task, or the first input that is Missing. A named task has no `output`."""
         input, spans, needs, after = _entries(name, declaration, wildcards)
         deps: list[Task] = []
         found: list[Any] = []
@@ -95,7 +492,7 @@ class Assembly:
         if declaration.run is None or not output:
             parts = Parts(_items(given), spans, _items(needed))
             if len(output) == 1 and os.path.isfile(name) and self._known.add_source(name, follow=True):
-                parts = Parts(list(output), None, parts.input + parts.needs)  # a header that stands for its includes
+                parts = Parts(list(output), None, parts.input + parts.needs)  # as a header stands for its includes
             return without_files(name, GROUP if declaration.run is None else NAMED, declaration, deps, parts, wildcards)
         makes = self._keys(output)
         if not (_are_paths(given) and _are_paths(needed)):
@@ -106,7 +503,7 @@ class Assembly:
         return Task(makes[0], FILE, declaration, wildcards, output, makes, input, spans, reads, deps)
 
     def _long_list(self, name: str, entries: Entries, owner: Declaration, deps: list[Task]) -> Steps:
-        """Results in a SharedList if the entries are all paths, else as `find_items` does."""
+        """Returns a SharedList if the entries are all paths, else what `find_items` returns."""
         shared = self._shared.get((owner.scope, entries))
         if shared is None:
             makers: list[Task] = []
@@ -132,7 +529,7 @@ def _are_paths(found: list[Any] | SharedList) -> bool:
 
 
 def _entries(name: str, declaration: Declaration, wildcards: Any) -> tuple[Entries, Spans | None, Entries, Entries]:
-    """The input with its spans, `needs` and `after`, with the wildcards filled in."""
+    """A declaration's input, the input's spans, `needs` and `after`, with the wildcards filled in."""
     properties = declaration.properties
     if wildcards is None:
         return declaration.input, declaration.input_spans, properties.needs, properties.after
@@ -140,40 +537,35 @@ def _entries(name: str, declaration: Declaration, wildcards: Any) -> tuple[Entri
         input, spans = fill(declaration.input, declaration.input_spans, wildcards)
         return input, spans, fill(properties.needs, None, wildcards)[0], fill(properties.after, None, wildcards)[0]
     except Exception as error:
-        raise explain(error, f"while finding the inputs of {name}", declaration.site.place) from None
+        raise from_user_code(error, f"while finding the inputs of {name}", declaration.site.place) from None
 
 
-# What ends a search through rules that could otherwise go on for ever, as from X to X.gz to X.gz.gz.
+class ChainLimits:
+    """Ends a search through rules that could otherwise go on for ever, as from X to X.gz to X.gz.gz."""
 
-
-_LONGEST_COUNT = 100_000
-_LONGEST_PATH = 4096
-_MOST_DEAD_ENDS = 20_000
-
-
-class Bounds:
     def __init__(self) -> None:
         self._chains: dict[Rule, list[int]] = {}
         """For each rule, the lengths of the paths that it is being tried for, outermost first."""
         self._dead_ends = 0
 
-    def enter(self, rule: Rule, key: str) -> bool:
-        """Whether the rule may be tried for this path. If so, call `leave` afterwards.
+    def allows(self, rule: Rule, key: str) -> bool:
+        """Whether the rule may be tried for this path.
 
-        A rule appears in its own chain only for a shorter path. But where a function gives its inputs the chain may
-        be a count, as from step10 to step9, so only its length is bounded.
+        A rule may appear in its own chain only for a shorter path. But where a function gives its inputs the chain may
+        be a count, as from step10 to step9, so `enter` limits only its length.
         """
+        chain = self._chains.get(rule)
+        return len(key) <= _LONGEST_PATH and (not chain or len(key) < chain[-1] or rule.computes_inputs)
+
+    def enter(self, rule: Rule, key: str) -> None:
         chain = self._chains.setdefault(rule, [])
-        if len(key) > _LONGEST_PATH or (chain and len(key) >= chain[-1] and not rule.computes_inputs):
-            return False
         if len(chain) > _LONGEST_COUNT:
             message = f"this rule is in its own chain more than {_LONGEST_COUNT:,} times, now for {show_name(key)}"
             raise PwflowError(message, rule.declaration.site.place)
         chain.append(len(key))
-        return True
 
     def leave(self, rule: Rule, key: str, is_dead_end: bool) -> None:
-        """Rules that each fit what the others need can be chained in more orders than could ever be tried."""
+        """Undo `enter`. Dead ends are counted, since rules that feed each other have too many orders to try."""
         self._chains[rule].pop()
         self._dead_ends += is_dead_end
         if self._dead_ends > _MOST_DEAD_ENDS:
@@ -194,389 +586,6 @@ class Bounds:
         return {rule: chain[:] for rule, chain in self._chains.items()}
 
     def reset(self, chains: dict[Rule, list[int]] | None = None) -> None:
-        """After an error has cut a search short, go back to the start, or to what `chains` gave."""
+        """Go back to the start, or to a result of `chains`, after an error has cut a search short."""
         self._chains = chains or {}
         self._dead_ends = 0
-
-
-_DEEPEST = 2_000_000
-
-
-class Search:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
-        self.known = Known()
-        self.problems: dict[Task, PwflowError] = {}
-        """Raised only if the task is really needed: it may have been found for a rule that then lost."""
-        self.read_by_gates: set[str] = set()
-        """The paths in the first argument of each `later`."""
-        self.gates: dict[Task, Callable[[], Any]] = {}
-        """Each `later` that has not been expanded, with its function."""
-        self._assembly = Assembly(registry.root, self.known, self._items)
-        self._bounds = Bounds()
-        self._named: dict[str, Task] = {}
-        self._open: set[str] = set()
-        """What is being searched for. To meet it again is to go in a circle."""
-        self.spellings = Spellings(registry)
-        self._bulk = Bulk(registry, self.known, self.spellings, self._open)
-        self._of_reader: dict[str, str] = {}
-        """The wildcards of the task whose inputs are being searched for."""
-        self._looks_ahead = True
-
-    def resolve(self, entries: Entries, owner: Declaration) -> tuple[list[Any], list[Task]] | Missing:
-        """The items that the entries become, and the tasks to wait for."""
-        self._start()
-        deps: list[Task] = []
-        answer = self._drive(self._items(entries, owner, deps), owner)
-        return answer if isinstance(answer, Missing) else (answer or [], deps)
-
-    def task_of(self, key: str) -> Task | None:
-        """The task that makes a path, if one can."""
-        if key not in self.known.producers:
-            self._start()
-            self._drive(self._path(key), COMMAND_LINE)
-        return self.known.producers.get(key)
-
-    def _start(self) -> None:
-        self._open.clear()  # an error may have cut the last search short
-        self._bounds.reset()
-        self.known.ahead.clear()
-        self._of_reader = {}
-        self.spellings.update()
-
-    def _drive(self, steps: Steps, owner: Declaration) -> Any:
-        stack, answer = [steps], None
-        while stack:
-            try:
-                stack.append(stack[-1].send(answer))
-                answer = None
-            except StopIteration as end:
-                stack.pop()
-                answer = end.value
-            if len(stack) > _DEEPEST:
-                raise PwflowError(f"a chain of tasks is deeper than the limit of {_DEEPEST:,}", owner.site.place)
-        return answer
-
-    def _items(self, entries: Entries, owner: Declaration, deps: list[Task]) -> Steps:
-        """Results in an item for each entry: its path, or the task that stands for others. Adds to `deps`."""
-        items: list[Any] = []
-        registry, known, scope = self._registry, self.known, owner.scope
-        named, producers, root = registry.named, known.producers, registry.root
-        left: Iterable[Any] = entries
-        has_directories = registry.has_directories
-        if len(entries) > LONG_LIST:
-            if self._looks_ahead:
-                self._looks_ahead = look_ahead(likely_sources(entries, registry, producers), known.ahead)
-            if not (scope or has_directories):
-                left = self._without_plain(entries, items, deps)
-        for entry in left:
-            if type(entry) is not str:
-                found = yield self._not_a_path(entry, owner)
-            elif (scope or entry in named or entry[-1] == "]") and (name := full_name(entry, scope, named)):
-                found = yield self._named_task(name)
-            else:
-                key = key_of(entry, root)
-                if key is not entry:
-                    refuse_url(entry, owner.site)
-                if key in producers:
-                    found = producers[key]
-                elif (
-                    has_directories
-                    or key in self._open
-                    or (found := shortcut(key, registry, known, self.spellings)) is NOT_PLAIN
-                ):
-                    found = yield self._path(key)
-                if key in known.directories:
-                    deps.append(known.directories[key])
-            if found is None:
-                items.append(entry)
-            elif type(found) is Missing:
-                return found
-            else:
-                deps.append(found)
-                items.append(entry if found.role is FILE else found)
-        return items
-
-    def _without_plain(self, entries: Entries, items: list[Any], deps: list[Task]) -> Iterator[Any]:
-        """Does the work of `_items` for each batch of sources and plain tasks. Yields the entries of the others."""
-        for start in range(0, len(entries), BATCH):
-            batch = entries[start : start + BATCH]
-            tasks = self._bulk.tasks_of(batch, self._bounds.rules_in_chain)
-            if tasks is None:
-                yield from batch
-            else:
-                items += batch
-                deps += tasks
-
-    def _path(self, key: str) -> Steps:
-        spellings = self.spellings.of(key)
-        if not self._open.isdisjoint(spellings):
-            return Missing(key, circular=next(filter(self._open.__contains__, spellings)))
-        self._open.update(spellings)
-        found = yield from (self._maker(key) if len(spellings) == 1 else self._maker_of_any(spellings))
-        if isinstance(found, Missing) and not self._is_declared(key) and not self._is_derived(key, found):
-            found = yield from self._without_maker(key, found)
-        self._open.difference_update(spellings)
-        if isinstance(found, Task):
-            found = self._note_task(key, found)
-        if not isinstance(found, Missing):
-            self._bounds.note_progress()
-        return found
-
-    def _holder(self, key: str) -> str | None:
-        """The declared directory output that the path lies in."""
-        directories = self._registry.directories
-        return next((parent for parent in parents_of(key) if parent in directories), None) if directories else None
-
-    def _is_declared(self, key: str) -> bool:
-        return key in self._registry.files or self._holder(key) is not None
-
-    def _maker(self, key: str) -> Steps:
-        """The task that makes the path as it is spelled."""
-        if declaration := self._registry.files.get(key):
-            return (yield from self._declared(key, declaration, None, declaration.output))
-        if holder := self._holder(key):
-            return self.known.producers.get(holder) or (yield self._path(holder))
-        found = yield from self._by_rule(key)
-        if isinstance(found, Missing) and self._registry.rules.directories:
-            found = yield from self._in_directory_of_rule(key, found)
-        return found
-
-    def _maker_of_any(self, spellings: list[str]) -> Steps:
-        """For the first of these spellings of one file. Declarations come before rules, whichever they use."""
-        key, producers = spellings[0], self.known.producers
-        missing = Missing(key)
-        declared = [spelling for spelling in spellings if self._is_declared(spelling)]
-        for spelling in declared[:1] or self._by_fit(spellings):
-            found = producers.get(spelling) or (yield from self._maker(spelling))
-            if isinstance(found, Task):
-                if not declared and (rival := self._rival(spelling, found, spellings)):
-                    self.problems[found] = claimed_twice(key, found.declaration, rival)
-                if spelling != key:
-                    found = self._note_task(spelling, found)
-                    self.known.add_alias(key, spelling)
-                return found
-            for declaration, lacked in found.tried:
-                missing.note(declaration, lacked)
-        return missing
-
-    def _by_fit(self, spellings: list[str]) -> list[str]:
-        """The best first. Where one pattern fits several, it keeps to the spelling that is in the plan or on record."""
-        producers, rules = self.known.producers, self._registry.rules
-        by_pattern: dict[object, list[str]] = {}
-        for spelling in sorted(spellings, key=self._wild_length):
-            by_pattern.setdefault(next((match[0] for match in rules.matches(spelling)), None), []).append(spelling)
-        ranked = []
-        location = self.spellings.locations.of(spellings[0])
-        for pattern, tied in by_pattern.items():
-            tied.sort(key=spellings.index)
-            if pattern and len(tied) > 1 and (recorded := list(filter(self.records.knows, tied))):
-                tied.sort(key=(location if location in recorded else recorded[0]).__ne__)
-            ranked += tied
-        return sorted(ranked, key=lambda spelling: not producers.get(spelling))
-
-    def _wild_length(self, key: str) -> float:
-        """How many of its characters the most specific rule leaves to wildcards."""
-        matches = self._registry.rules.matches(key)
-        return len(key) - matches[0][0].literal_count if matches else float("inf")
-
-    def _rival(self, spelling: str, task: Task, spellings: list[str]) -> Declaration | None:
-        """Another rule that is as specific for the same file under another name, and needs no file that is missing."""
-        rules = self._registry.rules
-        for other in spellings:
-            for pattern, rule, wildcards in rules.matches(other) if other != spelling else ():
-                is_as_specific = len(other) - pattern.literal_count == self._wild_length(spelling)
-                if is_as_specific and rule.declaration is not task.declaration:
-                    if isinstance(self._try(other, rule, wildcards), Task):
-                        return rule.declaration
-        return None
-
-    def _without_maker(self, key: str, missing: Missing) -> Steps:
-        """A source, what a link leads to, or a folder that tasks have yet to make."""
-        known = self.known
-        if (
-            missing.tried
-            and os.path.exists(key)
-            and (problem := refuse_as_source(self.spellings.of(key), missing, self.records))
-        ):
-            return self._stand_in(key, missing.tried[0][0], problem)
-        if known.add_source(key):
-            return None
-        if target := self.spellings.locations.behind(key):
-            found = known.producers[target] if target in known.producers else (yield self._path(target))
-            if isinstance(found, Task):
-                known.add_alias(key, target)
-                return found
-            if isinstance(found, Missing) and found.circular and os.path.exists(key):
-                return Missing(key, circular=found.circular)
-            if known.add_source(key, follow=True):
-                return None
-        if not missing.tried and self.spellings.holds_outputs(key):
-            known.add_directory(key)
-            return None
-        return missing
-
-    def _is_derived(self, key: str, missing: Missing) -> bool:
-        """With rules both ways, as to pack and to unpack, a user's file must not be remade from what was made of it."""
-        origin = missing.circular
-        if origin is None or not (os.path.exists(key) and os.path.exists(origin)):
-            return False
-        return self.records.success([key]) is not None and self.records.success([origin]) is None
-
-    @cached_property
-    def records(self) -> Records:
-        return read_records()
-
-    def _note_task(self, key: str, task: Task) -> Task:
-        producers = self.known.producers
-        for output in task.makes:
-            twin = producers.get(output)
-            if twin and twin.declaration is task.declaration and twin.makes == task.makes:
-                task = twin
-            elif task.wildcards is None or not self._registry.rules.has_closer_fit(output, task.declaration):
-                producers.setdefault(output, task)
-        producers[key] = task
-        return task
-
-    def _declared(self, name: str, declaration: Declaration, wildcards: Any, output: tuple[str, ...]) -> Steps:
-        """A task that the user has named. If an input cannot be had, that is an error, and no other way is tried."""
-        found = yield from self._task(name, declaration, wildcards, output)
-        if isinstance(found, Task):
-            return found
-        if found.circular not in (None, name):
-            return Missing(name).note(declaration, found)
-        return self._stand_in(name, declaration, found.error(name, declaration, self._registry))
-
-    def _stand_in(self, name: str, declaration: Declaration, problem: PwflowError) -> Task:
-        stand_in = without_files(name, GROUP, declaration, [])
-        self.problems[stand_in] = problem
-        return stand_in
-
-    def _task(self, name: str, declaration: Declaration, wildcards: Any, output: tuple[str, ...]) -> Steps:
-        outer, self._of_reader = self._of_reader, wildcards or {}
-        found = yield from self._assembly.task(name, declaration, wildcards, output)
-        self._of_reader = outer
-        return found
-
-    def _by_rule(self, key: str) -> Steps:
-        missing = Missing(key)
-        best: Task | None = None
-        literals_of_best = 0
-        lacking: list[tuple[Pattern, Rule, dict[str, str], Missing]] = []
-        for pattern, rule, wildcards in self._registry.rules.matches(key):
-            if best and (pattern.literal_count < literals_of_best or rule.declaration is best.declaration):
-                continue
-            if not self._bounds.enter(rule, key):
-                continue
-            if len(wildcards) > 1 and pattern.is_in_doubt([key]):
-                found = self._by_split(key, pattern, rule)
-            else:
-                found = yield from self._task(key, rule.declaration, wildcards, rule.fill_outputs(wildcards))
-            self._bounds.leave(rule, key, is_dead_end=isinstance(found, Missing) and not found.tried)
-            if isinstance(found, Missing):
-                missing.note(rule.declaration, found)
-                lacking.append((pattern, rule, wildcards, found))
-            elif best:
-                first = show_place(best.place)
-                message = f"two rules can make '{key}', and neither is more specific: this one, and the one at {first}"
-                self.problems[best] = PwflowError(message, found.place)
-            else:
-                best, literals_of_best = found, pattern.literal_count
-        if best:
-            for pattern, rule, wildcards, lacked in lacking:
-                is_general = literals_of_best < pattern.literal_count
-                if problem := refuse_fallback(key, best, rule, wildcards, lacked, is_general, self.records):
-                    self.problems[best] = problem
-        return best or missing
-
-    def _by_split(self, key: str, pattern: Pattern, rule: Rule) -> Task | Missing:
-        """For a path that fits the pattern in several ways."""
-        from pwflow.frontends.workflowfile.planning.splits import in_doubt
-
-        results = [self._try(key, rule, wildcards) for wildcards in self._splits.candidates(pattern, key)]
-        tasks = [result for result in results if isinstance(result, Task)]
-        if tasks:
-            chosen = self._splits.choose(tasks, self._of_reader)
-            return chosen or self._stand_in(key, rule.declaration, in_doubt(key, tasks))
-        failure = next((result for result in results if isinstance(result, Missing)), results[0])
-        if isinstance(failure, PwflowError):
-            raise failure
-        return failure
-
-    def _try(self, key: str, rule: Rule, wildcards: dict[str, str]) -> Task | Missing | PwflowError:
-        """An input function may well fail for a split that the user never meant."""
-        was_open, chains, of_reader = set(self._open), self._bounds.chains(), self._of_reader
-        try:
-            steps = self._task(key, rule.declaration, wildcards, rule.fill_outputs(wildcards))
-            found: Task | Missing = self._drive(steps, rule.declaration)
-        except PwflowError as error:
-            self._open.intersection_update(was_open)
-            self._bounds.reset(chains)
-            self._of_reader = of_reader
-            return error
-        return found
-
-    @cached_property
-    def _splits(self) -> Splits:
-        from pwflow.frontends.workflowfile.planning.splits import Splits
-
-        return Splits(self._registry.root)
-
-    def _in_directory_of_rule(self, key: str, missing: Missing) -> Steps:
-        producers = self.known.producers
-        for parent in parents_of(key):
-            if any(pattern.match(parent) is not None for pattern, _ in self._registry.rules.directories):
-                found = producers[parent] if parent in producers else (yield self._path(parent))
-                if isinstance(found, Task):
-                    return found
-                if isinstance(found, Missing):
-                    missing.tried += found.tried
-        return missing
-
-    def _named_task(self, name: str) -> Steps:
-        if name in self._named:
-            return self._named[name]
-        mark = "\0" + name  # unlike any path
-        if mark in self._open:
-            return Missing(name, circular=name)
-        declaration, arguments = read_call(name, self._registry.named)
-        self._open.add(mark)
-        found = yield from self._declared(name, declaration, arguments, ())
-        self._open.remove(mark)
-        if isinstance(found, Task):
-            self._named[name] = found
-        return found
-
-    def _not_a_path(self, entry: Declaration | Later | Optional, owner: Declaration) -> Steps:
-        if isinstance(entry, Later):
-            return self._gate(entry, owner)
-        if isinstance(entry, Optional):
-            return self._optional(entry.input, owner)
-        if entry.output[0] not in self._registry.named:
-            raise PwflowError(f"the task '{entry}' belongs to another workflow", owner.site.place)
-        return self._named_task(entry.output[0])
-
-    def _optional(self, entry: Any, owner: Declaration) -> Steps:
-        if isinstance(entry, Later):  # each path that it returns is optional by itself
-            function = entry.function
-            entry = Later(entry.site, entry.after, lambda: Optional(function() or ()))
-        deps: list[Task] = []
-        items = yield from self._items((entry,), owner, deps)
-        if isinstance(items, Missing):
-            return items
-        return without_files(f"optional({_names(items)})", OPTIONAL, owner, deps, Parts(items, None, []))
-
-    def _gate(self, later: Later, owner: Declaration) -> Steps:
-        deps: list[Task] = []
-        items = yield from self._items(later.after, owner, deps)
-        if isinstance(items, Missing):
-            return items
-        declaration = Declaration.empty("later", later.site, owner.scope)
-        gate = without_files(f"later({_names(items)})", GATE, declaration, deps, Parts([], None, []))
-        self.gates[gate] = later.function
-        self.read_by_gates.update(key_of(item, self._registry.root) for item in items if isinstance(item, str))
-        return gate
-
-
-def _names(items: list[str | Task]) -> str:
-    return ", ".join(item if isinstance(item, str) else item.name for item in items[:3])

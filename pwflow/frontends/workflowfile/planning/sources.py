@@ -1,4 +1,8 @@
-"""What the search has found at each path so far: the task that makes it, or a source file with its stamp."""
+"""What the search has found at each path so far: the task that makes it, or a source file with its token.
+
+A file's token is its key, size, mtime and ctime as text, so it changes whenever the file may have. A source is looked
+at once in a run. Where that proves slow, as on NFS, threads look at many sources ahead of the search.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,11 @@ from pwflow.frontends.workflowfile.planning.task import GROUP, Task, without_fil
 from pwflow.model.paths import key_of
 from pwflow.remote.files.stamps import CACHES_STAT, revalidated
 
-# A file's token is its key, size, mtime and ctime as text. It changes whenever the file may have.
+_SAMPLE = 9
+_SLOW_SECONDS = 1e-4
+_THREADS = 32
+_STEPS_PER_ENTRY = 64
+_PROBED_ENTRIES = 32
 
 
 def token_of(key: str, size: int, mtime: int, ctime: int) -> str:
@@ -24,24 +32,25 @@ def token_of(key: str, size: int, mtime: int, ctime: int) -> str:
 
 
 def token_of_status(key: str, status: os.stat_result) -> str:
-    """For a file that is no directory. Raises OSError if a network file system says that it is gone after all."""
+    """The token of a file that is no directory. Raises OSError if a network file system finds it gone after all."""
     if CACHES_STAT[status.st_dev]:
         status = revalidated(key, status)
     return f"\0{key}\0{status.st_size} {(mtime := status.st_mtime_ns)} {status.st_ctime_ns - mtime}"
 
 
 def token_of_made(key: str, versions: str = "") -> str:
-    """For an output, as its readers know it from its task's record. With no `versions`, for a temp that is gone."""
+    """The token of an output, from its task's record. With no `versions`, that of a temp file that is gone."""
     return f"\0{key}\0{versions}"
 
 
 def times_in(token: str) -> tuple[int, int, int]:
+    """The size, mtime and ctime in a token."""
     size, mtime, offset = map(int, token.rpartition("\0")[2].split())
     return size, mtime, mtime + offset
 
 
 def look_through_links(keys: Iterable[str]) -> dict[str, str]:
-    """The present tokens of those of the files that exist."""
+    """The present tokens of the files that exist, following links."""
     tokens = {}
     for key in keys:
         try:
@@ -53,7 +62,7 @@ def look_through_links(keys: Iterable[str]) -> dict[str, str]:
 
 
 def look_at_files(keys: Iterable[str], tokens: dict[str, str]) -> None:
-    """Add the tokens of these files. Directories, links and paths that cannot be looked at are passed over."""
+    """Add the tokens of these files to `tokens`. Directories, links and paths that give an error are skipped."""
     stat = os.lstat
     for key in keys:
         try:
@@ -66,12 +75,14 @@ def look_at_files(keys: Iterable[str], tokens: dict[str, str]) -> None:
             continue
 
 
-class Known:
+class KnownPaths:
+    """The search's results by key."""
+
     def __init__(self) -> None:
         self.producers: dict[str, Task | None] = {}
         """For each key, the task that makes it or the directory that it lies in; None for a source."""
         self.tokens: dict[str, str] = {}
-        """For each source file, its key, size and mtime as text. This is its one `stat` in a run."""
+        """The token of each source file."""
         self.directories: dict[str, Task] = {}
         """The sources that are directories, each with the group of its writers, which its readers wait for."""
         self.aliases: dict[str, str] = {}
@@ -108,7 +119,7 @@ class Known:
         self.aliases[key] = self.aliases.get(other, other)
 
     def add_sources(self, keys: list[str]) -> bool:
-        """Add those that are files, and return whether all are."""
+        """Take the paths that are plain files for sources, and return whether all are."""
         found = {key: self.ahead.pop(key) for key in keys if key in self.ahead} if self.ahead else {}
         look_at_files([key for key in keys if key not in found] if found else keys, found)
         self.tokens.update(found)
@@ -116,7 +127,7 @@ class Known:
         return len(found) == len(keys)
 
     def shrink_to(self, size: int) -> None:
-        """Forget what was found last. Files need no second look."""
+        """Forget all but the first `size` results. Tokens go back to `ahead`, so no file needs a second look."""
         while len(self.producers) > size:
             if (key := self.producers.popitem()[0]) in self.tokens:
                 self.ahead[key] = self.tokens.pop(key)
@@ -126,18 +137,11 @@ class Known:
         self.tokens.pop(key, None)
 
 
-# Looks at many files at once where each look proves slow, as on NFS. On a local disk threads would only slow it.
-
-
-_SAMPLE = 9
-_SLOW_SECONDS = 1e-4
-_THREADS = 32
-_STEPS_FOR_EACH = 64
-_STEPS_WITH_NO_SOURCE = 1000
-
-
 def look_ahead(keys: Iterator[str], tokens: dict[str, str]) -> bool:
-    """Put the tokens of the first few files in `tokens`, and if that was slow, of all. Returns whether it was."""
+    """Add the tokens of the first few files to `tokens`, and if that was slow, of all. Returns whether it was.
+
+    On a local disk threads would only cost time.
+    """
     waits = []
     for key in islice(keys, _SAMPLE):
         began = perf_counter()
@@ -161,10 +165,18 @@ def look_ahead(keys: Iterator[str], tokens: dict[str, str]) -> bool:
 
 
 def likely_sources(entries: Entries, registry: Registry, known: Container[str]) -> Iterator[str]:
-    """A guess at the sources behind the entries, which calls none of the user's functions."""
-    pending, seen, has_found = list(entries[::-1]), set(), False
-    for step in range(_STEPS_FOR_EACH * len(entries)):  # rules may lead on for ever
-        if not pending or (step > _STEPS_WITH_NO_SOURCE and not has_found):
+    """Guess the sources behind the entries, without calling the user's functions.
+
+    If entries from all over the list lead to no source, the others are not tried.
+    """
+    if any(_sources_behind(entries[:: len(entries) // _PROBED_ENTRIES + 1], registry, known)):
+        yield from _sources_behind(entries, registry, known)
+
+
+def _sources_behind(entries: Entries, registry: Registry, known: Container[str]) -> Iterator[str]:
+    pending, seen = list(entries[::-1]), set()
+    for _ in range(_STEPS_PER_ENTRY * len(entries)):  # rules may lead on for ever
+        if not pending:
             return
         entry = pending.pop()
         if type(entry) is not str or not entry or (key := key_of(entry, registry.root)) in seen or key in known:
@@ -173,9 +185,8 @@ def likely_sources(entries: Entries, registry: Registry, known: Container[str]) 
         if declaration := registry.files.get(key) or registry.named.get(entry):
             pending += declaration.input
         elif matches := registry.rules.matches(key):
-            _, rule, wildcards = matches[0]
+            rule, wildcards = matches[0][1:]
             if not rule.computes_inputs:
                 pending += rule.fill_inputs(wildcards)
         else:
-            has_found = True
             yield key

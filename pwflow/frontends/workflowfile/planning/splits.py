@@ -15,7 +15,9 @@ from pwflow.remote.view import Values
 Wildcards = dict[str, str]
 
 
-class Splits:
+class SplitChooser:
+    """Picks the split that the user meant, from the values that were given to `expand` and from the reader's own."""
+
     def __init__(self, root: str) -> None:
         self._root = root
         self._calls_read = 0
@@ -25,18 +27,20 @@ class Splits:
         """Each wildcard's name with each value that `expand` was given for it."""
 
     def candidates(self, pattern: Pattern, key: str) -> list[Wildcards]:
-        """The ways in which the path fits. If `expand` made it from the values of some, only those."""
+        """The ways in which the path fits the pattern. If `expand` made the path, only those with its values."""
         splits = pattern.splits(key)
         self._read_calls()
         rows = self._rows.get(key, ())
         given = [each for each in splits if any(_agrees(each, row) for row in rows)]
         return given or splits
 
-    def choose(self, tasks: list[Task], of_reader: Wildcards) -> Task | None:
-        """From the tasks of the splits whose inputs can be had. None if the choice matters and would be a guess."""
+    def choose(self, tasks: list[Task], reader_wildcards: Wildcards) -> Task | None:
+        """Choose among tasks whose inputs can be had. Returns None if the choice matters and would be a guess."""
         tasks = [task for task in tasks if _has_params(task)] or tasks
         splits = [task.wildcards or {} for task in tasks]
-        known = [sum(pair in self._values or pair in of_reader.items() for pair in each.items()) for each in splits]
+        known = [
+            sum(pair in self._values or pair in reader_wildcards.items() for pair in each.items()) for each in splits
+        ]
         best = known.index(max(known))
         # Values that are known only in part confirm the usual, greedy split, but are too weak to overrule it.
         if known.count(known[best]) == 1 and (best == 0 or known[best] == len(splits[best])):
@@ -68,7 +72,7 @@ def _agrees(split: Wildcards, row: Wildcards) -> bool:
 
 
 def _has_params(task: Task) -> bool:
-    """A function that looks a sample up in a sheet fails for a split that names no sample."""
+    """False if the task's `params` function fails, as it does when it looks up a sample that does not exist."""
     params = task.declaration.properties.params
     try:
         if callable(params):
@@ -79,6 +83,7 @@ def _has_params(task: Task) -> bool:
 
 
 def _do_the_same(one: Task, other: Task) -> bool:
+    """True if two splits certainly give the same action on the same files."""
     if one.parts or other.parts or (one.makes, one.reads) != (other.makes, other.reads):
         return False
     run, properties = one.declaration.run, one.declaration.properties
@@ -90,7 +95,7 @@ def _do_the_same(one: Task, other: Task) -> bool:
 
 
 def _may_read_wildcards(action: object) -> bool:
-    """False for a function that uses its `t` only to read other attributes."""
+    """False for a function that uses its `t` only to read attributes other than `wildcards`."""
     import dis
 
     code = getattr(action, "__code__", None)

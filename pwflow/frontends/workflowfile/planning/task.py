@@ -1,23 +1,33 @@
-"""A task of one run: a declaration with its wildcards filled in and its inputs found."""
+"""The tasks of one run, and how inputs that stand for other inputs become plain lists of paths."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from pwflow.errors import Place, PwflowError
+from pwflow.errors import Place
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, Spans, respan
 from pwflow.model.paths import key_of
 
-FILE, NAMED, GROUP, OPTIONAL, GATE = "file", "named", "group", "optional", "gate"
+# A task's role. Only the first two have an action; the others stand for their inputs.
+FILE = "file"
+NAMED = "named"
+GROUP = "group"  # a declaration with no action, or a set of inputs that many tasks share
+OPTIONAL = "optional"
+LATER = "later"
 
-UNLISTED, LISTING, UNSETTLED, FRESH, DORMANT, ABANDONED = range(6)
-"""FRESH is known to be up to date without the core. So is DORMANT, but it is, or stands for, a temp that is gone."""
+# A task's status.
+UNLISTED = 0  # the search has found it, but it is not in `Plan.tasks`
+LISTING = 1  # its dependencies are being added to `Plan.tasks`
+UNSETTLED = 2  # it is in the plan, and may have to run
+FRESH = 3  # it is up to date, so the scheduler never sees it
+DORMANT = 4  # as FRESH, but it is, or stands for, a temp file that has been removed
+ABANDONED = 5  # it has failed, or can no longer run
 
 NO_DEPS: list[Task] = []  # shared, and never changed
 
 
 class Parts(NamedTuple):
-    """Inputs that include tasks which stand for others. Each item is a path or such a task."""
+    """A task's inputs before flattening. Each item is a path, or a task that stands for paths."""
 
     input: list[Any]
     spans: Spans | None
@@ -25,9 +35,10 @@ class Parts(NamedTuple):
 
 
 class Task:
-    """`output` and `input` are spelled as the user did. `makes` and `reads` are keys; `reads` ends with the `needs`.
+    """A declaration with its wildcards filled in and its inputs found.
 
-    While `parts` is set, `input`, `spans` and `reads` are valid only after `Plan.flatten`.
+    `output` and `input` are spelled as the user wrote them. `makes` and `reads` are keys, and `reads` ends with the
+    `needs`. If `parts` is set, `input`, `spans` and `reads` are valid only after `Plan.flatten`.
     """
 
     __slots__ = (
@@ -86,7 +97,7 @@ class Task:
         return self.role is FILE and self.declaration.properties.temp
 
     def file_deps(self) -> list[Task]:
-        """The file tasks that it waits for, directly or through tasks that stand for others."""
+        """The file tasks that this task waits for, directly or through tasks of other roles."""
         found, seen, pending = [], set(), self.deps[::-1]
         while pending:
             dep = pending.pop()
@@ -100,7 +111,7 @@ class Task:
 
 
 def upstream(tasks: list[Task]) -> dict[Task, list[Task]]:
-    """These tasks and all that they wait for, each with those among them that wait for it directly."""
+    """Map these tasks, and all that they wait for, to their direct dependents within that set."""
     readers: dict[Task, list[Task]] = {task: [] for task in tasks}
     pending = list(readers)
     while pending:
@@ -120,36 +131,8 @@ def without_files(
     parts: Parts | None = None,
     wildcards: dict[str, str] | None = None,
 ) -> Task:
-    """A task of any role but FILE."""
+    """Make a task of any role but FILE."""
     return Task(name, role, declaration, wildcards, (), (), (), None, (), deps, parts)
-
-
-# How a word names a named task: through the namespaces around it, and with arguments as in `name[1,2]`.
-
-
-def full_name(word: str, scope: str, named: dict[str, Declaration]) -> str | None:
-    """From the innermost namespace that has the task. None if the word names no task."""
-    bare = word.partition("[")[0] if word[-1] == "]" else word
-    while scope + bare not in named:
-        if not scope:
-            return None
-        scope = "".join(scope[:-1].rpartition(":")[:2])
-    return scope + word
-
-
-def read_call(name: str, named: dict[str, Declaration]) -> tuple[Declaration, dict[str, str] | None]:
-    """The declaration behind a full name, and the arguments that the name gives it."""
-    bare, _, listed = name[:-1].partition("[") if name[-1] == "]" else (name, "", "")
-    declaration = named[bare]
-    names = declaration.properties.args
-    values = [value.strip() for value in listed.split(",")] if listed else []
-    if len(values) != len(names):
-        usage = f"{bare}[{','.join(names)}]" if names else f"{bare}, with no arguments"
-        raise PwflowError(f"'{name}' does not fit this task, which is called as {usage}", declaration.site.place)
-    return declaration, dict(zip(names, values, strict=True)) or None
-
-
-# Puts in what the tasks among a task's inputs stand for: groups, named tasks, `optional` and `later`.
 
 
 class _Flat(NamedTuple):
@@ -160,14 +143,16 @@ class _Flat(NamedTuple):
 
 
 class Flattener:
+    """Replaces the groups, named tasks, `optional` and `later` among a task's inputs by the paths behind them."""
+
     def __init__(self, root: str) -> None:
         self._root = root
         self._long: dict[tuple[Any, ...], _Flat] = {}
-        """So that the many readers of one large group share one list."""
+        """Long results by their items, so that the many readers of one large group share one list."""
         self._met_optional = False
 
     def flatten(self, task: Task) -> None:
-        """Set a task's `input`, `spans` and `reads`. Call it when the tasks among its inputs are done."""
+        """Set a task's `input`, `spans` and `reads`. Call this once the tasks among its inputs are done."""
         parts = task.parts
         if not parts:
             return
@@ -176,7 +161,7 @@ class Flattener:
         if flat is None:
             self._met_optional = False
             flat = self._flat(parts)
-            if len(flat.reads) > LONG_LIST and not self._met_optional:  # which may yet fail
+            if len(flat.reads) > LONG_LIST and not self._met_optional:  # an optional input may still fail
                 self._long[key] = flat
         task.input, task.reads, task.spans = flat.input, flat.reads, respan(parts.spans, flat.lengths)
         for name, span in (parts.spans or {}).items():
@@ -193,7 +178,7 @@ class Flattener:
         return _Flat(input, [len(paths) for paths in lists], reads)
 
     def _stood_for(self, item: str | Task, needs: list[str]) -> list[str]:
-        """The paths that take an item's place. What the tasks on the way have as `needs` is added to `needs`."""
+        """The paths that take an item's place. The `needs` of the tasks on the way are added to `needs`."""
         paths: list[str] = []
         seen = set()
         pending: list[tuple[str | Task, list[str]]] = [(item, paths)]

@@ -1,5 +1,6 @@
 """What pwflow adds to make on one machine: no half-written target is trusted."""
 
+import json
 import os
 import shutil
 import signal
@@ -45,6 +46,36 @@ def test_a_target_is_redone_after_a_kill(halves, with_its_recipe):
     halves.run()
     assert halves.read("whole") == "first\nsecond\n"
     halves.await_no_processes()
+
+
+def test_a_mark_in_the_file_of_an_earlier_one_stands_for_its_own_target_alone(halves):
+    halves.write("Makefile", HALVES + "half: a b\na b: ; touch $@\n")
+    run = start_and_hold(halves)
+    (mark,) = (halves / ".pwflow-running").glob("*/*@2")
+    assert (mark.name, json.loads(mark.read_text())["before"]) == ("half@2", None)
+    os.kill(run.process.pid, signal.SIGKILL)
+    run.wait(-signal.SIGKILL)
+    halves.await_no_processes()
+    assert halves.run("--why", "half").out == "half: its last recipe did not finish\n"
+    halves.run()
+    assert halves.read("whole") == "first\nsecond\n"
+    assert not (halves / ".pwflow-running").exists()
+
+
+def test_the_spare_marks_of_a_killed_make_are_no_marks(project):
+    recipes = "a b: ; touch $@\nwait: a b ; test ! -e hold || { echo $$$$ > pid; exec sleep 60; }\n"
+    project.write("Makefile", recipes + ".PHONY: wait\nc: ; touch $@\n")
+    run = start_and_hold(project, "-j2", "wait")
+    assert list((project / ".pwflow-running").glob("*/spare-*"))
+    os.killpg(run.process.pid, signal.SIGKILL)
+    run.wait(-signal.SIGKILL)
+    project.await_no_processes()
+    assert project.run("a", "b", "c").out.splitlines() == [
+        "pwflow: 'a' is up to date.",
+        "pwflow: 'b' is up to date.",
+        "touch c",
+    ]
+    assert not (project / ".pwflow-running").exists()
 
 
 @pytest.mark.parametrize("sample", ["unfinished-1", "unfinished-2/failed", "unfinished-2/killed"])

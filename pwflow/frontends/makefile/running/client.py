@@ -39,7 +39,7 @@ if TYPE_CHECKING:
         variables: dict[str, str]
         given: list[str]
 
-    class SubmitJob(TypedDict):
+    class SubmitMakeJob(TypedDict):
         """A job that is ready and out of date. Paths are relative to the dispatcher's folder."""
 
         op: Literal["submit"]
@@ -81,7 +81,7 @@ if TYPE_CHECKING:
         id: int
         ending: ClaimEnding
 
-    ToDispatcher = SetEnvironment | SubmitJob | WithdrawJobs | OutputWritten | MakeDone
+    ToDispatcher = SetEnvironment | SubmitMakeJob | WithdrawJobs | OutputWritten | MakeDone
     FromDispatcher = JobOutput | MakeJobEnded
 
 _LOCAL_FLAGS = re.compile(rb"(?<!\\) (-j\d*|--jobserver-auth=\S+)(?= |$)")
@@ -137,7 +137,7 @@ class DispatcherClient:
             given = list(map(to_system, job.given))
             self._send({"op": "environment", "variables": _for_a_host(job.environment), "given": given})
         target, needs = job.target, job.needs
-        message: SubmitJob = {
+        message: SubmitMakeJob = {
             "op": "submit",
             "id": self._count,
             "name": self._path(target),

@@ -40,7 +40,7 @@ from pwflow.state.folder import FOLDER, StateFolder
 from pwflow.state.records import Unfinished, lasting_id
 
 if TYPE_CHECKING:
-    from pwflow.frontends.makefile.running.client import FromDispatcher, SubmitJob, ToDispatcher
+    from pwflow.frontends.makefile.running.client import FromDispatcher, SubmitMakeJob, ToDispatcher
     from pwflow.remote.wire.messages import AttemptResult, TaskWork
 
 _RECORD_PREFIX = "make:"
@@ -55,7 +55,7 @@ class SubmittedJob:
     """The attempts that have been started and not withdrawn."""
     was_killed = had_orphan = False
 
-    def __init__(self, make: _Make, task_id: int, message: SubmitJob, deps: list[int], preamble: str) -> None:
+    def __init__(self, make: _Make, task_id: int, message: SubmitMakeJob, deps: list[int], preamble: str) -> None:
         self.make = make
         self.id_in_make = message["id"]
         self.reason = message["reason"]
@@ -150,7 +150,7 @@ class MakeFrontEnd:
         job.attempts += 1
         return _JobAction(job, grant, work)
 
-    def finished(self, action: _JobAction, ending: Ending, result: Any) -> None:
+    def finished(self, action: _JobAction, ending: Ending, result: AttemptResult | None) -> None:
         job = self.running.pop(action.grant.attempt_id)
         job.attempts -= ending == "withdrawn"
         job.was_killed = ending != "lost" and job.make.is_killing

@@ -19,9 +19,7 @@ _AMPLE_PROCESSES = 16384
 def usable_cores(root: str = "") -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _cgroup_folders("cpu", root):
-        quota = _words(folder + "/cpu.max") or (
-            _words(folder + "/cpu.cfs_quota_us") + _words(folder + "/cpu.cfs_period_us")
-        )
+        quota = _words(folder + "/cpu.max") or _words(folder + "/cpu.cfs_quota_us", folder + "/cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, max(1, int(quota[0]) // int(quota[1])))
     return cores
@@ -109,7 +107,7 @@ def spare_processes() -> int:
                 if entry.name.isdigit() and entry.stat().st_uid == os.getuid():
                     spare -= len(os.listdir(entry.path + "/task"))
     for folder in _cgroup_folders("pids", ""):
-        counts = _words(folder + "/pids.max") + _words(folder + "/pids.current")
+        counts = _words(folder + "/pids.max", folder + "/pids.current")
         if len(counts) == 2 and counts[0].isdigit():
             spare = min(spare, int(counts[0]) - int(counts[1]))
     return spare
@@ -125,14 +123,12 @@ def raise_file_limit(wanted: int = 65536) -> None:
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < wanted:
-        try:
+        with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
-        except (OSError, ValueError):
-            pass
 
 
-def _words(path: str) -> list[str]:
-    return read_or_empty(path).split()
+def _words(*paths: str) -> list[str]:
+    return [word for path in paths for word in read_or_empty(path).split()]
 
 
 def read_or_empty(path: str) -> str:

@@ -31,10 +31,8 @@ class Pattern:
 
     __slots__ = ("text", "names", "literal_count", "prefix", "suffix", "literals", "slots", "regexes", "fill", "match")
 
-    fill: Callable[[Mapping[str, str]], str]
-    """The path for these wildcards; KeyError if one is missing."""
-    match: Callable[[str], dict[str, str] | None]
-    """The wildcards of a path that fits, else None."""
+    fill: Callable[[Mapping[str, str]], str]  # the path for these wildcards; KeyError if one is missing
+    match: Callable[[str], dict[str, str] | None]  # the wildcards of a path that fits, else None
 
     def __init__(self, text: str) -> None:
         self.text = text

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import errno
 import os
+from contextlib import suppress
+from itertools import count
 from stat import S_IMODE, S_IRGRP, S_ISDIR, S_ISGID, S_ISVTX, S_IWGRP, S_IWUSR
 
 TYPE_CHECKING = False
@@ -19,18 +21,17 @@ if TYPE_CHECKING:
 
 
 OLD, FAILED = "._old_", "._fail_"
-_USUAL_LIMIT = 255
-_SHORT_NAME = 100
-_DIGITS = 4
+_USUAL_LIMIT = 255  # bytes in a file's name
+_SHORT_NAME = 100  # a name that every file system allows
+_DIGITS = 4  # room for the number that `numbered` adds
+_FEW_FILES = 16  # for more files than this, one sync of their whole file system is quicker
 
 
 def numbered(name: str) -> Iterator[str]:
     """NAME, NAME2, NAME3 and so on."""
     yield name
-    number = 2
-    while True:
+    for number in count(2):
         yield f"{name}{number}"
-        number += 1
 
 
 def free_name(name: str) -> str:
@@ -46,7 +47,8 @@ def copy_name(path: str, ending: str) -> str:
         return path + ending
     from zlib import crc32
 
-    return os.path.join(folder, f"{encoded[: room - 9].decode('utf-8', 'ignore')}~{crc32(encoded):08x}{ending}")
+    checksum = f"~{crc32(encoded):08x}"
+    return os.path.join(folder, encoded[: room - len(checksum)].decode("utf-8", "ignore") + checksum + ending)
 
 
 def _longest_name(folder: str) -> int:
@@ -100,10 +102,8 @@ def remove(path: str) -> None:
                         os.chmod(os.path.join(folder, name), 0o700)
             shutil.rmtree(path)
     else:
-        try:
+        with suppress(FileNotFoundError, NotADirectoryError):
             os.unlink(path)
-        except (FileNotFoundError, NotADirectoryError):
-            pass
 
 
 def make_folders(path: str) -> None:
@@ -123,7 +123,7 @@ def make_folders(path: str) -> None:
 
 def share(path: str) -> None:
     """Let the group of its folder write to a new file or folder, unless the umask has hidden it from that group."""
-    try:
+    with suppress(OSError):  # this user is not in the group, or the file system has no modes
         parent = os.stat(os.path.dirname(path) or ".")
         if not parent.st_mode & S_IWGRP or parent.st_mode & S_ISVTX:
             return
@@ -133,8 +133,6 @@ def share(path: str) -> None:
                 os.chown(path, -1, parent.st_gid)
             inherited = parent.st_mode & S_ISGID if S_ISDIR(status.st_mode) else 0
             os.chmod(path, S_IMODE(status.st_mode) | S_IWGRP | inherited)
-    except OSError:
-        pass  # this user is not in the group, or the file system has no modes
 
 
 def share_inner_folders(path: str) -> None:
@@ -150,18 +148,10 @@ def share_inner_folders(path: str) -> None:
 def copy_access(model: os.stat_result, fd: int) -> None:
     """Give a new file the mode of the one that it replaces, and its group and owner where this user may."""
     for owner, group in ((-1, model.st_gid), (model.st_uid, -1)):
-        try:
+        with suppress(OSError):
             os.fchown(fd, owner, group)
-        except OSError:
-            pass
-    try:
+    with suppress(OSError):  # the file system has no modes
         os.fchmod(fd, S_IMODE(model.st_mode))
-    except OSError:
-        pass  # the file system has no modes
-
-
-FEW_FILES = 16
-"""For more files than this, one sync of their whole file system is quicker."""
 
 
 def sync_paths(paths: Sequence[str]) -> None:
@@ -172,10 +162,10 @@ def sync_paths(paths: Sequence[str]) -> None:
             if os.path.isdir(path):
                 device = os.stat(path).st_dev
                 if device not in devices:
-                    _sync_open(path, _sync_file_system)
+                    _open_and_sync(path, _sync_file_system)
                     devices.add(device)
             elif os.path.isfile(path):
-                _sync_open(path, os.fsync)
+                _open_and_sync(path, os.fsync)
         except FileNotFoundError:
             pass
         except PermissionError:
@@ -185,7 +175,7 @@ def sync_paths(paths: Sequence[str]) -> None:
                 raise
 
 
-def _sync_open(path: str, sync: Callable[[int], object]) -> None:
+def _open_and_sync(path: str, sync: Callable[[int], object]) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
         sync(fd)
@@ -207,12 +197,13 @@ def _sync_file_system(fd: int) -> None:
 
 def fewest_paths(paths: Sequence[str]) -> list[str]:
     """What to give `sync_paths` for these outputs."""
-    if len(paths) <= FEW_FILES:
+    if len(paths) <= _FEW_FILES:
         return list(paths)
     return [folder or "." for folder in {path.rpartition("/")[0] for path in paths}]
 
 
 def answer_sync(loop: Loop, request: SyncFiles, send: Callable[[FilesSynced], object]) -> None:
+    """Sync the files off the loop, and then report."""
     loop.in_thread(
         lambda: sync_paths(request["paths"]),
         lambda _, error: send({"op": "synced", "id": request["id"], "ok": error is None}),

@@ -6,45 +6,23 @@ Nothing is removed here unless it is just as a task made it, or was written by a
 from __future__ import annotations
 
 import os
-from itertools import takewhile
+from contextlib import suppress
+from itertools import filterfalse, takewhile
 from stat import S_ISDIR, S_ISREG
 
-from pwflow.remote.files.aside import (
-    FAILED,
-    OLD,
-    copy_name,
-    fewest_paths,
-    free_name,
-    keep_private_folder,
-    make_folders,
-    numbered,
-    put_away_failed,
-    remove,
-    set_aside,
-    share_inner_folders,
-    sync_paths,
-)
-from pwflow.remote.files.stamps import (
-    content_digest,
-    digest,
-    evidence_of,
-    is_as_made,
-    is_visible,
-    link_target,
-    stamp,
-    walk,
-)
+from pwflow.remote.files import aside, stamps
+from pwflow.remote.files.aside import FAILED, OLD, copy_name, make_folders, numbered, put_away_failed, remove
+from pwflow.remote.files.stamps import digest, is_as_made, link_target, stamp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator, Sequence
+    from collections.abc import Iterable, Iterator, Sequence
     from typing import Any
 
     from pwflow.remote.wire.messages import OutputPolicy, OutputReport, OutputStamp
 
 
-OUTSIDE = ".pwflow/outside"
-"""Where a work folder mirrors what lies outside the project."""
+OUTSIDE = ".pwflow/outside"  # where a work folder mirrors what lies outside the project
 _FEW_SOURCES = 64
 
 
@@ -74,28 +52,19 @@ def has_lost_source(sources: Iterable[Sequence[Any]]) -> bool:
 
 
 class Outputs:
+    """A worker calls `prepare` before the action runs, and `accept` or `reject` after it."""
+
     def __init__(
-        self,
-        policy: OutputPolicy,
-        hash_limit: int,
-        failed_target: str,
-        staged_as: list[str] | None = None,
-        is_speculative: bool = False,
+        self, policy: OutputPolicy, hash_limit: int, failed_target: str, staged_as: list[str] | None = None
     ) -> None:
         """`staged_as` are the outputs' paths in a work folder, from which they will be sent to other machines."""
         if staged_as is not None:  # what the records know is about the master's files
-            policy = {
-                **policy,
-                "paths": staged_as,
-                "ours": {},
-                "sources": (),
-                "partial_outputs": {},
-                "stale_folders": (),
-            }
+            policy = {**policy, "paths": staged_as}
+            policy.update({"ours": {}, "sources": (), "partial_outputs": {}, "stale_folders": ()})
         self._policy = policy
         self._hash_limit = hash_limit
         self._failed_target = failed_target
-        self._declared = list(policy["paths"])
+        self._declared = list(policy["paths"])  # these differ from `_paths` only by the slash that ends a directory
         self._paths = self.written = [path.rstrip("/") for path in self._declared]
         self._has_directory = self._paths != self._declared
         self._ours = policy.get("ours", {})
@@ -104,14 +73,12 @@ class Outputs:
         self._private_folders: list[str] = []
         self.is_atomic = "private" in policy
         self.is_staged = staged_as is not None
-        self.is_speculative = is_speculative
         self.is_slow = self._has_directory or self.is_staged or bool(self._failed_copies)
         """Whether the methods may take long enough to need a thread."""
         if self._sources:
             self.is_slow |= len(self._sources) > _FEW_SOURCES or any(path[-1] == "/" for path, _ in self._sources)
         self.replaces_any = bool(self._ours or self._failed_copies)
-        self.kept: list[str] = []
-        """The copies that stay because they may hold the user's data."""
+        self.kept: list[str] = []  # the copies that stay because they may hold the user's data
         if self.is_atomic:
             self.written = [private_path(path, policy["private"]) for path in self._paths]
             self._private_folders = list(dict.fromkeys(map(os.path.dirname, self.written)))
@@ -126,8 +93,9 @@ class Outputs:
                     raise OutputError(f"{path} is a directory; an output that is one must end in '/'")
                 self._clear(path)
 
-    def prepare(self) -> None:
-        if not self.is_speculative:
+    def prepare(self, is_speculative: bool = False) -> None:
+        """Make way, which a speculative attempt does only once it has won, and make the folders to write in."""
+        if not is_speculative:
             self.make_way()
         if self.is_staged and "checkpoint" in self._policy:
             make_folders(os.path.dirname(self._policy["checkpoint"]))
@@ -140,19 +108,18 @@ class Outputs:
 
     def _clear(self, path: str) -> None:
         partial_outputs = self._policy.get("partial_outputs", {})
-        try:
-            if path in partial_outputs and not ((before := partial_outputs[path]) and is_visible(path, *before)):
+        with suppress(FileNotFoundError):  # it was there only in this host's cache
+            if path in partial_outputs and not ((before := partial_outputs[path]) and stamps.is_visible(path, *before)):
                 # Most likely half a file, but the user may have put a good one there since.
                 self.kept.append(put_away_failed(path, path, replace=False))
             else:
-                self._set_aside(path)
-        except FileNotFoundError:
-            pass  # it was there only in this host's cache
+                self._keep_unless_ours(path)
 
-    def _set_aside(self, path: str) -> None:
-        ours = path in self._ours and is_as_made(path, self._ours[path])
-        copy = set_aside(path)
-        if not ours:
+    def _keep_unless_ours(self, path: str) -> None:
+        """Set the file aside. If an earlier success made it, `drop_old_copies` will remove it."""
+        is_ours = path in self._ours and is_as_made(path, self._ours[path])
+        copy = aside.set_aside(path)
+        if not is_ours:
             self.kept.append(copy)
 
     def verify(self) -> None:
@@ -173,51 +140,40 @@ class Outputs:
 
     def accept(self) -> OutputReport:
         """Publish the outputs, drop the copies that they replace, and return their stamps."""
-        evidence: list[str] = []
-        stamps = None if self.is_atomic or self._has_directory else self._stamp_plain_files(evidence)
-        if stamps is None:
+        plain = None if self.is_atomic or self._has_directory else self._report_plain_files()
+        if plain is None:
             self.verify()
         side_files = self._publish() if self.is_atomic else []
         if self._has_directory:
             for declared in set(self._declared).difference(self._paths):
-                share_inner_folders(declared.rstrip("/"))
-        if stamps is None and self.is_staged:
+                aside.share_inner_folders(declared.rstrip("/"))
+        if plain is None and self.is_staged:
             for path in filter(os.path.islink, self._paths):
                 _replace_link(path)
-        result: OutputReport = {"stamps": stamps or [self._stamp(path) for path in self._paths]}
+        result = plain or {"stamps": [self._stamp(path) for path in self._paths]}
         if side_files:
             result["side"] = {path: self._stamp(path) for path in side_files}
         if self._sources and has_lost_source(self._sources):
             result["took_source"] = True
         self.drop_old_copies(side_files)
-        if stamps and all(evidence):
-            result["evidence"] = evidence
-        else:
-            result["evidence"] = [evidence_of(path, self._hash_limit) for path in self._paths]
+        if not (plain and all(plain["evidence"])):
+            result["evidence"] = [stamps.evidence_of(path, self._hash_limit) for path in self._paths]
         return result
 
-    def syncing(self, result: OutputReport) -> Callable[[], object] | None:
-        """A function that syncs the outputs that have no digest, since nothing could show their loss in a power cut."""
-        paths = [path for path, made in zip(self._paths, result["stamps"]) if not made[2]]
-        if "side" in result:
-            paths += [path for path, made in result["side"].items() if not made[2]]
-        if not paths or self.is_staged:
-            return None
-        return lambda: _sync([path for path in paths if not os.path.islink(path)])
+    def needing_sync(self, result: OutputReport) -> list[str]:
+        """The accepted files that have no digest, since nothing could show their loss in a power cut."""
+        made = [*zip(self._paths, result["stamps"]), *result.get("side", {}).items()]
+        return [] if self.is_staged else [path for path, (_, _, content, _) in made if not content]
 
     def drop_old_copies(self, side_files: Sequence[str] = ()) -> None:
         """Remove the replaced outputs and the last failure's copies. One that cannot be removed does no harm."""
         for path, made in self._ours.items():
             if path in self._paths or path in side_files:
-                try:
+                with suppress(OSError):
                     self._drop_old_copy(path, made)
-                except OSError:
-                    pass
         for path in filter(self._has_own_failed_copy, self._failed_copies):
-            try:
+            with suppress(OSError):
                 _drop(copy_name(path, FAILED), path)
-            except OSError:
-                pass
 
     def _drop_old_copy(self, path: str, made: Sequence[Any]) -> None:
         copies = list(takewhile(os.path.lexists, numbered(copy_name(path, OLD))))
@@ -237,9 +193,9 @@ class Outputs:
             return ""
         return digest(str(seen)) if seen else ""
 
-    def _stamp_plain_files(self, evidence: list[str]) -> list[OutputStamp] | None:
-        """Stamp the outputs with one `lstat` each, and add to `evidence`. None if any is not a regular file."""
-        stamps = []
+    def _report_plain_files(self) -> OutputReport | None:
+        """The stamps, and the evidence of small files, from one `lstat` each. None if any is not a regular file."""
+        report: OutputReport = {"stamps": [], "evidence": []}
         for path in self._paths:
             try:
                 status = os.lstat(path)
@@ -247,12 +203,11 @@ class Outputs:
                 return None
             if not S_ISREG(status.st_mode):
                 return None
-            size = status.st_size
-            evidence.append(str(status.st_ctime_ns) if size <= self._hash_limit else "")
-            stamps.append(
-                (size, status.st_mtime_ns, content_digest(path, size) if size <= self._hash_limit else "", "")
-            )
-        return stamps
+            is_small = status.st_size <= self._hash_limit
+            content = stamps.content_digest(path, status.st_size) if is_small else ""
+            report["stamps"].append((status.st_size, status.st_mtime_ns, content, ""))
+            report["evidence"].append(str(status.st_ctime_ns) if is_small else "")
+        return report
 
     def _publish(self) -> list[str]:
         """Move all that an atomic attempt wrote into place. Returns the side files."""
@@ -264,7 +219,7 @@ class Outputs:
         side_files = [path for path in moves if path not in self._paths]
         for path in side_files + self._paths:  # an output that is there promises that its side files are too
             if os.path.lexists(path):
-                self._set_aside(path)
+                self._keep_unless_ours(path)
             os.rename(moves[path], path)
         for folder in self._private_folders:
             os.rmdir(folder)
@@ -280,12 +235,10 @@ class Outputs:
         """Remove a losing attempt's private folders. One that is being killed may still write, and removes them too."""
         took_source = has_lost_source(self._sources)
         for folder in {os.path.dirname(private_path(path, private)) for path in self._paths}:
-            try:
+            with suppress(OSError):
                 if took_source and os.listdir(folder):
-                    self.kept.append(keep_private_folder(folder, self._paths[0]))
+                    self.kept.append(aside.keep_private_folder(folder, self._paths[0]))
                 remove(folder)
-            except OSError:
-                pass
 
     def take_over(self, privates: list[str]) -> None:
         """For the speculative attempt that has won: discard what the others wrote, and make way."""
@@ -308,7 +261,7 @@ class Outputs:
                 self.kept.append(copy)
         for folder in self._private_folders:
             if took_source and os.path.isdir(folder) and os.listdir(folder):
-                self.kept.append(keep_private_folder(folder, self._paths[0]))
+                self.kept.append(aside.keep_private_folder(folder, self._paths[0]))
             remove(folder)
         marks = ["" if took_source else self._mark_of_failed_copy(path) for path in self._paths]
         return {"cleared": True, "failed_copies": marks} if any(marks) else {"cleared": True}
@@ -322,19 +275,21 @@ def _drop(copy: str | None, output: str) -> None:
     dropped = os.path.join(os.path.dirname(output), f".pwflow-dropped-{digest(output)}")
     names = list(takewhile(os.path.lexists, numbered(dropped)))
     if copy:
-        names.append(free_name(dropped))
+        names.append(aside.free_name(dropped))
         os.rename(copy, names[-1])
     for name in reversed(names):
-        try:
+        with suppress(OSError):
             remove(name)
-        except OSError:
-            pass
 
 
-def _sync(outputs: list[str]) -> None:
-    files = [path for path in outputs if not os.path.isdir(path)]
-    files += [f"{path}/{name}" for path in outputs if os.path.isdir(path) for name, status in walk(path) if status]
-    sync_paths(fewest_paths(files))
+def sync_outputs(outputs: list[str]) -> None:
+    files = []
+    for path in filterfalse(os.path.islink, outputs):
+        if os.path.isdir(path):
+            files += [f"{path}/{name}" for name, status in stamps.walk(path) if status]
+        else:
+            files.append(path)
+    aside.sync_paths(aside.fewest_paths(files))
 
 
 def _replace_link(path: str) -> None:

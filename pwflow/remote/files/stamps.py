@@ -29,6 +29,7 @@ _SECOND = 1_000_000_000
 new_short_hasher = blake2b(digest_size=8).copy  # twice as quick as making one
 new_hasher = blake2b(digest_size=12).copy
 _EMPTY = new_hasher().hexdigest()
+_CACHING_TYPES = ("nfs", "nfs4", "cifs", "smb3")
 
 
 def digest(text: str) -> str:
@@ -190,8 +191,7 @@ def is_as_made(path: str, made: Sequence[Any]) -> bool:
     return bool(seen[2] == content) if content else same_time(seen[1], mtime)
 
 
-WHOLE_UP_TO = 16
-"""A large file of up to this many times `hash_limit` is its own sample."""
+_WHOLE_UP_TO = 16  # a large file of up to this many times `hash_limit` is its own sample
 _BLOCKS = 16
 _MOST_SAMPLED = 1 << 20
 _MOST_FILES = 256
@@ -232,7 +232,7 @@ def folder_of(path: str) -> str:
 
 def _sample(path: str, files: list[tuple[str, os.stat_result]], size: int, hash_limit: int) -> str:
     """A digest of some blocks, after `w` if they are the whole content or else `p`, and the limit that chose them."""
-    is_whole = size <= WHOLE_UP_TO * hash_limit
+    is_whole = size <= _WHOLE_UP_TO * hash_limit
     hasher = new_hasher()
     hasher.update(ascii([(name, status.st_size) for name, status in files]).encode())
     chosen = files if is_whole else files[:: 1 + len(files) // _MOST_FILES]
@@ -246,17 +246,13 @@ def _sample(path: str, files: list[tuple[str, os.stat_result]], size: int, hash_
     return f"{'w' if is_whole else 'p'}{hash_limit}:{hasher.hexdigest()}"
 
 
-_CACHING_TYPES = ("nfs", "nfs4", "cifs", "smb3")
-
-
 class _Devices(dict):  # type: ignore[type-arg]
     def __missing__(self, device: int) -> bool:
         self[device] = found = not os.major(device) and _type_of(device) in _CACHING_TYPES
         return found
 
 
-CACHES_STAT: dict[int, bool] = _Devices()
-"""For each `st_dev`, whether its `stat` may be out of date."""
+CACHES_STAT: dict[int, bool] = _Devices()  # for each `st_dev`, whether its `stat` may be out of date
 
 
 def _type_of(device: int) -> str:

@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from pwflow.remote.wire.loop import Timer
     from pwflow.remote.wire.messages import FromGateway, GatewaySetup, ToGateway
 
+    OnLine = Callable[[bytes], object]
+    OnEnd = Callable[[str], object]
+
 _KEPT_TEXT = 2000
 _EXIT_PATIENCE = 2.0
 _SRUN_NOISE = "srun: cluster configuration lacks support for cpu binding"
@@ -34,17 +37,10 @@ _SRUN_NOISE = "srun: cluster configuration lacks support for cpu binding"
 class Link(Channel):
     """The channel to a launched worker or gateway, with its handshake through login noise and the cause of its end."""
 
-    pid = 0
-    """0 while there is no process."""
+    pid = 0  # 0 while there is no process
 
     def __init__(
-        self,
-        loop: Loop,
-        argv: list[str],
-        payload: bytes | None,
-        greeting: bytes,
-        on_line: Callable[[bytes], object],
-        on_end: Callable[[str], object],
+        self, loop: Loop, argv: list[str], payload: bytes | None, greeting: bytes, on_line: OnLine, on_end: OnEnd
     ) -> None:
         super().__init__(loop, -1, -1, protocol.UPWARD_LIMIT, on_line, self._on_closed)
         self.argv = argv
@@ -281,9 +277,8 @@ class Gateway:
         self._heard_at = monotonic()
         self._paused: set[Link] = set()
         self._echoed_at: dict[int, float] = {}
-        self._master = Channel(
-            loop, *protocol.take_standard_streams(), protocol.DOWNWARD_LIMIT, self._from_master, self._end
-        )
+        read_fd, write_fd = protocol.take_standard_streams()
+        self._master = Channel(loop, read_fd, write_fd, protocol.DOWNWARD_LIMIT, self._from_master, self._end)
 
     def _from_master(self, line: bytes) -> None:
         self._heard_at = monotonic()
@@ -346,10 +341,7 @@ class Gateway:
         if hasattr(self, "_branch"):
             for number in list(self._branch.open):
                 self._branch.drop(number, "the master is gone")
-        try:
-            os.write(2, (problem or "").encode())  # the master shows it as the cause
-        finally:
-            os._exit(0)
+        protocol.exit_with(problem, 0)
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ import heapq
 import os
 import selectors
 import signal
+from functools import partial
 from itertools import count
 from time import monotonic
 
@@ -100,8 +101,6 @@ class Loop:
         self._jobs.put((work, done))
 
     def _serve_jobs(self) -> None:
-        from functools import partial
-
         for work, done in iter(self._jobs.get, None):
             try:
                 self.post(partial(done, work(), None))
@@ -171,7 +170,7 @@ class Stepper:
         for timer in self._timers:
             timer.cancel()
 
-    def do(self, work: Callable[[], Any], slow: bool) -> Steps:
+    def do(self, work: Callable[[], Any], slow: bool = True) -> Steps:
         """A step that returns what `work` does, which runs on a thread if it is `slow`."""
         if not slow:
             return work()

@@ -13,40 +13,29 @@ if TYPE_CHECKING:
     from typing_extensions import NotRequired
 
 # JSON turns a tuple into a list, so a receiver indexes and unpacks these, and never hashes them.
-OutputStamp = Tuple[int, int, str, str]
-"""A file's size, its mtime in nanoseconds, its digest if it is small, and its target if it is a link."""
-WrittenFile = Tuple[str, int, int]
-"""A path, with the size and mtime that the host which wrote it saw."""
+OutputStamp = Tuple[int, int, str, str]  # a file's size, mtime in ns, digest if it is small, and target if it is a link
+WrittenFile = Tuple[str, int, int]  # a path, with the size and mtime that the host which wrote it saw
 
 
 # The request to run a task. Each part has one author, and nobody changes a part once it is built.
 
 
 class AttemptInfo(TypedDict):
-    """Which attempt of which task is to run."""
-
-    id: int
-    """Unique in the run. All later messages about the attempt carry it."""
+    id: int  # unique in the run, and carried by all later messages about the attempt
     task: str
-    number: int
-    """1 for the task's first attempt."""
-    speculative: NotRequired[bool]
-    """The task may have copies, so the attempt touches only its private folders until it has a PublishVerdict."""
+    number: int  # 1 for the task's first attempt
+    speculative: NotRequired[bool]  # the attempt may have copies, and touches only private folders until its verdict
 
 
 class WorkerSlot(TypedDict):
     """When an attempt may start. Attempts that ask for the same resources share a group of slots."""
 
     group: int
-    width: int
-    """How many attempts of the group may run at once."""
+    width: int  # how many attempts of the group may run at once
     cores: int
-    ahead: NotRequired[bool]
-    """The attempt was sent before a slot was free, so the worker returns it when another attempt fails."""
-    after: NotRequired[int]
-    """The attempt takes the slot of the attempt with this id if that one succeeds, and is dropped otherwise."""
-    may_defer: NotRequired[bool]
-    """The attempt may end as "late", instead of holding its cores while it waits for inputs or software."""
+    ahead: NotRequired[bool]  # sent before a slot was free, so the worker returns it when another attempt fails
+    after: NotRequired[int]  # it takes the slot of the attempt with this id if that succeeds, and is dropped otherwise
+    may_defer: NotRequired[bool]  # it may end as "late" rather than hold cores while it waits for inputs or software
 
 
 class _Action(TypedDict):
@@ -56,14 +45,9 @@ class _Action(TypedDict):
 
 @final
 class Command(_Action):
-    """An action that runs a program."""
-
-    command: str | list[str]
-    """A script for bash, or the words of a command that needs no shell."""
-    redirected: NotRequired[tuple[list[str], str]]
-    """For a script that is only `WORDS > PATH`, those two, which spare the start of bash."""
-    input_list: NotRequired[tuple[str, Sequence[str]]]
-    """A file to write for the command, and the paths to list in it."""
+    command: str | list[str]  # a script for bash, or the words of a command that needs no shell
+    redirected: NotRequired[tuple[list[str], str]]  # the parts of a plain `WORDS > PATH`, which needs no bash
+    input_list: NotRequired[tuple[str, Sequence[str]]]  # a file to write for the command, and the paths to list in it
 
 
 class ViewFields(TypedDict):
@@ -75,8 +59,7 @@ class ViewFields(TypedDict):
     output: Sequence[str]
     output_spans: dict[str, Any]
     wildcards: dict[str, Any]
-    params: str | None
-    """Pickled."""
+    params: str | None  # pickled
     args: dict[str, Any]
     input_bytes: int
     attempt: int
@@ -88,63 +71,45 @@ class ViewFields(TypedDict):
 
 @final
 class PythonCall(_Action):
-    """An action that calls a Python function in a runner."""
-
-    function: str
-    """The id of a PickledFunction that the worker has been sent."""
+    function: str  # the id of a PickledCode that the worker has been sent
     view: ViewFields
-    setup: NotRequired[str]
-    """Shell lines to run before Python starts."""
+    setup: NotRequired[str]  # shell lines to run before Python starts
 
 
 class OutputPolicy(TypedDict):
     """An attempt's outputs, and what the records know of the files that may lie in their way."""
 
-    paths: Sequence[str]
-    """The path of a directory ends in "/"."""
-    private: NotRequired[str]
-    """For an atomic task, the name of the folder beside each output in which the attempt writes."""
+    paths: Sequence[str]  # the path of a directory ends in "/"
+    private: NotRequired[str]  # the name of the folder beside each output in which an atomic attempt writes
     checkpoint: NotRequired[str]
     ours: NotRequired[dict[str, Sequence[Any]]]
-    """The OutputStamp of each file that an earlier success made, and that may therefore be replaced."""
-    sources: NotRequired[Sequence[Sequence[Any]]]
-    """The path and size of each input that no task could make again."""
+    """The OutputStamps of what earlier successes made, which may be replaced."""
+    sources: NotRequired[Sequence[Sequence[Any]]]  # the path and size of each input that no task could make again
     partial_outputs: NotRequired[dict[str, Sequence[int] | None]]
     """Where an unfinished attempt may have written, each with the size and mtime of what lay there before."""
-    stale_folders: NotRequired[Sequence[str]]
-    """The private folders that earlier attempts have left."""
-    failed_copies: NotRequired[dict[str, str]]
-    """For each output, the mark of the `._fail_` copy that the last failure left."""
-    watched: NotRequired[Sequence[str]]
-    """Files that a Makefile's recipe may write. The worker reports their stamps, and never moves them."""
+    stale_folders: NotRequired[Sequence[str]]  # the private folders that earlier attempts have left
+    failed_copies: NotRequired[dict[str, str]]  # by output, the mark of the `._fail_` copy that the last failure left
+    watched: NotRequired[Sequence[str]]  # files that a Makefile's recipe may write, which are stamped but never moved
 
 
 class StagingPlan(TypedDict):
     """Under staged storage, an attempt waits for a ReleaseAttempt."""
 
-    outputs: NotRequired[list[str]]
-    """The outputs' paths in the host's work folder. Absent on the master's machine, which uses the project's."""
+    outputs: NotRequired[list[str]]  # their paths in the work folder; absent on the master's machine, which has none
 
 
 class SoftwareUse(TypedDict):
-    """The software environment that an attempt runs in."""
-
-    id: str
-    """The id of a DefineSoftware that the worker has been sent."""
-    mounts: NotRequired[list[str]]
-    """For a container, the paths besides the outputs that must be visible in it."""
+    id: str  # the id of a DefineSoftware that the worker has been sent
+    mounts: NotRequired[list[str]]  # for a container, the paths besides the outputs that must be visible in it
 
 
 class GangRole(TypedDict):
     """What a front end decides about one host's part in a multi-node task."""
 
     rank: int
-    folder: str
-    """Where the member writes its host files."""
-    holds: bool
-    """The member only reserves cores for processes that rank 0 starts on its host."""
-    replica: bool
-    """Each member runs the action itself."""
+    folder: str  # where the member writes its host files
+    holds: bool  # the member only reserves cores for processes that rank 0 starts on its host
+    replica: bool  # each member runs the action itself
 
 
 class GangPlace(TypedDict):
@@ -159,8 +124,7 @@ class TaskWork(TypedDict):
 
     action: Command | PythonCall
     outputs: OutputPolicy
-    awaited: NotRequired[Sequence[WrittenFile]]
-    """Inputs that another host has just written, and that a shared file system may be slow to show."""
+    awaited: NotRequired[Sequence[WrittenFile]]  # inputs that another host has just written, which may be slow to show
     software: NotRequired[SoftwareUse]
     member: NotRequired[GangRole]
 
@@ -172,8 +136,7 @@ class RunTask(TaskWork):
     attempt: AttemptInfo
     slot: WorkerSlot
     staging: NotRequired[StagingPlan]
-    replaced: NotRequired[dict[str, int]]
-    """The mtimes of the files that the awaited ones have replaced, which the host may still be seeing."""
+    replaced: NotRequired[dict[str, int]]  # the earlier mtimes of awaited files, which the host may still be seeing
     gang: NotRequired[GangPlace]
 
 
@@ -189,25 +152,18 @@ class ObservedUse(TypedDict, total=False):
     wrote: list[str]
     variables: list[str]
     commands: list[str | list[str]]
-    took_source: bool
-    """The action has moved or removed a file of the project that it had not declared."""
+    took_source: bool  # the action has moved or removed a file of the project that it had not declared
 
 
 class OutputReport(TypedDict, total=False):
     """What a worker has done with an attempt's outputs."""
 
-    stamps: list[OutputStamp]
-    """After a success, one for each output."""
-    evidence: list[str]
-    """For each output, what `stamps.evidence_of` gives."""
-    side: dict[str, OutputStamp]
-    """The other files that an atomic attempt wrote beside its outputs."""
-    took_source: bool
-    """One of the policy's `sources` is gone, so an output may be its only copy."""
-    cleared: bool
-    """What a failed attempt wrote has been dealt with as `failed_target` says."""
-    failed_copies: list[str]
-    """For each output, the mark of its new `._fail_` copy, or an empty string."""
+    stamps: list[OutputStamp]  # after a success, one for each output
+    evidence: list[str]  # for each output, what `stamps.evidence_of` gives
+    side: dict[str, OutputStamp]  # the other files that an atomic attempt wrote beside its outputs
+    took_source: bool  # one of the policy's `sources` is gone, so an output may be its only copy
+    cleared: bool  # what a failed attempt wrote has been dealt with as `failed_target` says
+    failed_copies: list[str]  # for each output, the mark of its new `._fail_` copy, or an empty string
 
 
 class AttemptResult(OutputReport, ObservedUse):
@@ -219,21 +175,14 @@ class AttemptResult(OutputReport, ObservedUse):
     seconds: float
     usage: NotRequired[tuple[int, int, int, int, int]]
     """The start and the CPU time in microseconds, then the bytes of peak memory, read and written. -1 is unknown."""
-    status: NotRequired[int]
-    """The exit status, or minus the number of the fatal signal."""
+    status: NotRequired[int]  # the exit status, or minus the number of the fatal signal
     detail: NotRequired[str]
-    tail: NotRequired[str]
-    """The end of what the attempt printed."""
-    confirmed: NotRequired[bool]
-    """For the cause "memory": the kernel has counted a kill for lack of memory."""
-    advanced: NotRequired[bool]
-    """The attempt did not succeed, but has changed its checkpoint."""
-    stragglers: NotRequired[int]
-    """How many processes outlived the action and were killed."""
-    kept: NotRequired[list[str]]
-    """Files that were set aside and not removed, since they may be the user's."""
-    watched: NotRequired[dict[str, tuple[int, int, str] | None]]
-    """The size, mtime and digest of the policy's `watched` files."""
+    tail: NotRequired[str]  # the end of what the attempt printed
+    confirmed: NotRequired[bool]  # for the cause "memory": the kernel has counted a kill for lack of memory
+    advanced: NotRequired[bool]  # the attempt did not succeed, but has changed its checkpoint
+    stragglers: NotRequired[int]  # how many processes outlived the action and were killed
+    kept: NotRequired[list[str]]  # files that were set aside and not removed, since they may be the user's
+    watched: NotRequired[dict[str, tuple[int, int, str] | None]]  # the stamps of the policy's `watched` files
 
 
 # The master's other messages to a worker.
@@ -242,10 +191,8 @@ class AttemptResult(OutputReport, ObservedUse):
 class StorageSetup(TypedDict, total=False):
     """What a host needs besides a plain shared folder."""
 
-    gfarm: str
-    """The working folder's path in Gfarm, which the worker mounts if the host has not."""
-    staged: str | None
-    """The folder in which to make a work folder, or None for the host's temporary folder."""
+    gfarm: str  # the working folder's path in Gfarm, which the worker mounts if the host has not
+    staged: str | None  # the folder in which to make a work folder, or None for the host's temporary folder
     tell_names: bool
     clear_mounts: bool
 
@@ -255,16 +202,12 @@ class WorkerSetup(TypedDict):
 
     op: Literal["setup"]
     workdir: str
-    witness: str
-    """A file of this run. A host that sees it shares the master's folder."""
+    witness: str  # a file of this run; a host that sees it shares the master's folder
     env: dict[str, str]
-    inherit: bool
-    """Tasks also get the variables that the worker was started with."""
-    kept: str | None
-    """A pattern for the names of those variables, or None for all."""
+    inherit: bool  # tasks also get the variables that the worker was started with
+    kept: str | None  # a pattern for the names of those variables, or None for all
     umask: int
-    sweep: list[str]
-    """The marks of earlier workers on the host, whose processes must be killed first."""
+    sweep: list[str]  # the marks of earlier workers on the host, whose processes must be killed first
     heartbeat: float
     grace: float
     file_wait: float
@@ -297,8 +240,7 @@ class RecallAttempts(TypedDict):
 class CancelAttempt(TypedDict):
     op: Literal["cancel"]
     id: int
-    grace: float
-    """The seconds from TERM to KILL."""
+    grace: float  # the seconds from TERM to KILL
 
 
 class PublishVerdict(TypedDict):
@@ -307,8 +249,7 @@ class PublishVerdict(TypedDict):
     op: Literal["verdict"]
     id: int
     may_publish: bool
-    folders: list[str]
-    """For the winner, the private folders of all the task's attempts."""
+    folders: list[str]  # for the winner, the private folders of all the task's attempts
 
 
 class GangProceed(TypedDict):
@@ -322,8 +263,6 @@ class GangProceed(TypedDict):
 
 
 class SyncFiles(TypedDict):
-    """Asks that these files be flushed to disk."""
-
     op: Literal["sync"]
     id: int
     paths: list[str]
@@ -331,8 +270,7 @@ class SyncFiles(TypedDict):
 
 class Shutdown(TypedDict):
     op: Literal["bye"]
-    sweep: bool
-    """The watchdog is to kill every process of the worker's tasks, and then send Swept."""
+    sweep: bool  # the watchdog is to kill every process of the worker's tasks, and then send Swept
 
 
 # A worker's other messages to the master.
@@ -348,8 +286,7 @@ class Hello(TypedDict):
     mem: int
     gpus: list[str]
     workdir: str
-    shared: bool
-    """The host sees the setup's `witness`."""
+    shared: bool  # the host sees the setup's `witness`
     clock: float
 
 
@@ -360,8 +297,7 @@ class SetupRefused(TypedDict):
 
 class Heartbeat(TypedDict):
     op: Literal["beat"]
-    at: float
-    """The worker's monotonic clock."""
+    at: float  # the worker's monotonic clock
 
 
 class TaskOutput(TypedDict):
@@ -404,11 +340,9 @@ class GangProgress(TypedDict):
     machine: NotRequired[str]
     mark: NotRequired[str]
     job: NotRequired[str]
-    prefix: NotRequired[str]
-    """The folder of its software environment."""
+    prefix: NotRequired[str]  # the folder of its software environment
     address: NotRequired[str]
-    port: NotRequired[int]
-    """Only rank 0 sends an address and a free port."""
+    port: NotRequired[int]  # a free one; only rank 0 sends this and `address`
 
 
 class FilesSynced(TypedDict):
@@ -449,18 +383,15 @@ class Swept(TypedDict):
 
 class FilesToRead(TypedDict):
     paths: list[str]
-    stamps: list[list[int] | None]
-    """The size and mtime that each path must still have, where they are known."""
+    stamps: list[list[int] | None]  # the size and mtime that each path must still have, where they are known
     may_lack: bool
-    follow: bool
-    """Links to directories are sent as directories."""
+    follow: bool  # links to directories are sent as directories
 
 
 class FilesToWrite(TypedDict):
     paths: list[str]
     limit: int | None
-    in_store: bool
-    """The paths are in the software store, which may lie outside the work folder."""
+    in_store: bool  # the paths are in the software store, which may lie outside the work folder
 
 
 class ReadPiece(TypedDict):
@@ -468,8 +399,7 @@ class ReadPiece(TypedDict):
     do: Literal["read"]
     id: int
     size: int
-    files: FilesToRead | None
-    """Only the first request of a transfer names its files."""
+    files: FilesToRead | None  # only the first request of a transfer names its files
 
 
 class WritePiece(TypedDict):
@@ -501,8 +431,7 @@ class ReleaseAttempt(TypedDict):
     do: Literal["release"]
     id: int
     problem: str
-    inputs: dict[str, int]
-    """The version of each input."""
+    inputs: dict[str, int]  # the version of each input
     outputs: list[str]
 
 
@@ -529,8 +458,7 @@ class SoftwareFiles(TypedDict):
     digest: str
     file: str
     start: str
-    files: dict[str, tuple[str, bool]]
-    """Each file's content in base64, and whether it is executable."""
+    files: dict[str, tuple[str, bool]]  # each file's content in base64, and whether it is executable
     links: dict[str, str]
     variables: dict[str, str]
     reads_in_place: bool
@@ -543,15 +471,13 @@ class ContainerImage(TypedDict):
     digest: str
     versions: dict[str, dict[str, str]]
     revision: str
-    args: dict[str, tuple[str, ...]]
-    """The user's options for each engine."""
+    args: dict[str, tuple[str, ...]]  # the user's options for each engine
     engine: str | None
 
 
 class StoreLocation(TypedDict):
     folder: str
-    project: str
-    """Empty if the store lies within the project."""
+    project: str  # empty if the store lies within the project
 
 
 class DefineSoftware(TypedDict):
@@ -560,8 +486,7 @@ class DefineSoftware(TypedDict):
     op: Literal["software"]
     do: Literal["learn"]
     id: str
-    kind: str
-    """Its name in the scheduler's resource requests."""
+    kind: str  # its name in the scheduler's resource requests
     software: SoftwareFiles | None
     container: ContainerImage | None
     caches: dict[str, str]
@@ -583,12 +508,9 @@ class PackSoftware(TypedDict):
     request: str
     key: str
     store: StoreLocation
-    folder: str | None
-    """The path of a cache folder, or None for something in the store."""
-    unless: str
-    """A cache folder with this listing needs no new bundle."""
-    path: str | None
-    """Where to write the bundle. With None, the builder chooses."""
+    folder: str | None  # the path of a cache folder, or None for something in the store
+    unless: str  # a cache folder with this listing needs no new bundle
+    path: str | None  # where to write the bundle, or None to let the builder choose
 
 
 class CleanSoftware(TypedDict):
@@ -609,8 +531,7 @@ class BuilderAnswer(TypedDict):
     op: Literal["software"]
     do: BuilderVerb
     request: str
-    detail: str
-    """The bundle's path for `restore`, and the problem for `fail`."""
+    detail: str  # the bundle's path for `restore`, and the problem for `fail`
 
 
 BuildRequest = Union[ProvideSoftware, PackSoftware, CleanSoftware]
@@ -623,12 +544,9 @@ class SoftwareWant(TypedDict):
     op: Literal["software_want"]
     request: str
     key: str
-    store: str
-    """The same on all hosts that share a store."""
-    number: int
-    """The number of the attempt that needs it."""
-    spool: str
-    """Where on the host a bundle may be put."""
+    store: str  # the same on all hosts that share a store
+    number: int  # the number of the attempt that needs it
+    spool: str  # where on the host a bundle may be put
 
 
 class SoftwareHave(TypedDict):
@@ -645,16 +563,10 @@ class SoftwareVersion(TypedDict):
     version: str
 
 
-class SoftwareDamaged(TypedDict):
-    """The bundle that the builder was sent cannot be used. It will ask again."""
+class SoftwareProblem(TypedDict):
+    """The bundle that the builder was sent is damaged, so it will ask again; or the request has failed."""
 
-    op: Literal["software_damaged"]
-    request: str
-    problem: str
-
-
-class SoftwareFailed(TypedDict):
-    op: Literal["software_failed"]
+    op: Literal["software_damaged", "software_failed"]
     request: str
     problem: str
 
@@ -676,8 +588,7 @@ class SoftwareReady(TypedDict):
 class SoftwarePacked(TypedDict):
     op: Literal["software_packed"]
     request: str
-    path: str
-    """Empty if a cache folder is unchanged."""
+    path: str  # empty if a cache folder is unchanged
     size: int
 
 
@@ -687,8 +598,7 @@ class SoftwareUnused(TypedDict):
     store: str
     folder: str
     name: str
-    user: str
-    """Another project that still uses it, if there is one."""
+    user: str  # another project that still uses it, if there is one
 
 
 class SoftwareCleaned(TypedDict):
@@ -696,18 +606,8 @@ class SoftwareCleaned(TypedDict):
     request: str
 
 
-SoftwareReport = Union[
-    SoftwareWant,
-    SoftwareHave,
-    SoftwareVersion,
-    SoftwareDamaged,
-    SoftwareFailed,
-    SoftwareSlow,
-    SoftwareReady,
-    SoftwarePacked,
-    SoftwareUnused,
-    SoftwareCleaned,
-]
+_SoftwareProgress = Union[SoftwareWant, SoftwareHave, SoftwareVersion, SoftwareProblem, SoftwareSlow, SoftwareUnused]
+SoftwareReport = Union[_SoftwareProgress, SoftwareReady, SoftwarePacked, SoftwareCleaned]
 
 
 class BuilderStart(TypedDict):
@@ -742,30 +642,21 @@ class Provided(TypedDict):
     op: Literal["provided"]
     request: str
     activation: str
-    unset: list[str]
-    """The search paths that a task must not inherit."""
+    unset: list[str]  # the search paths that a task must not inherit
     prefix: str
-    folders: list[str]
-    """What a container has to mount."""
+    folders: list[str]  # what a container has to mount
     from_store: list[str]
-    no_python: str
-    """Why a Python action cannot run in it, if it cannot."""
+    no_python: str  # why a Python action cannot run in it, if it cannot
     engine: EngineInfo | None
 
 
-# Python actions. A worker gets the first two once, and passes them on to each runner that needs them.
+# Python actions.
 
 
-class PicklingLibrary(TypedDict):
-    """The code that a runner needs to unpickle functions."""
+class PickledCode(TypedDict):
+    """An action's function, or the library that unpickles it. A worker gets it once, and passes it on to runners."""
 
-    op: Literal["library"]
-    id: str
-    data: str
-
-
-class PickledFunction(TypedDict):
-    op: Literal["action"]
+    op: Literal["library", "action"]
     id: str
     data: str
 
@@ -777,8 +668,7 @@ class CallFunction(TypedDict):
     action: str
     env: dict[str, str]
     view: ViewFields
-    libraries: NotRequired[list[list[str]]]
-    """The name and file of each library to import before the fork."""
+    libraries: NotRequired[list[list[str]]]  # the name and file of each library to import before the fork
 
 
 class ActionExit(TypedDict):
@@ -786,19 +676,14 @@ class ActionExit(TypedDict):
 
     status: int
     error: NotRequired[str]
-    memory: NotRequired[bool]
-    """The action ran out of memory."""
+    memory: NotRequired[bool]  # the action ran out of memory
     accesses: NotRequired[ObservedUse]
-    started: NotRequired[bool]
-    """The action has started processes."""
-    totals: NotRequired[list[int]]
-    """The runner's use of resources since it began."""
+    started: NotRequired[bool]  # the action has started processes
+    totals: NotRequired[list[int]]  # the runner's use of resources since it began
     libraries: NotRequired[list[list[str]]]
-    last: NotRequired[bool]
-    """The runner could not fork, so it has called the action itself and now ends."""
+    last: NotRequired[bool]  # the runner could not fork, so it has called the action itself and now ends
     compiled: NotRequired[list[str]]
-    may_load: NotRequired[bool]
-    """These two go only from the action's process to its runner, and say what that can do before the next fork."""
+    may_load: NotRequired[bool]  # with `compiled`, tells only the runner what it can do before the next fork
 
 
 # Between the master and a gateway. There each line starts with the number of a worker's connection, or 0 for these.
@@ -816,8 +701,7 @@ class LaunchWorker(TypedDict):
     op: Literal["launch"]
     number: int
     argv: list[str]
-    greeting: str
-    """The encoded WorkerSetup."""
+    greeting: str  # the encoded WorkerSetup
 
 
 class DropWorker(TypedDict):
@@ -836,42 +720,14 @@ class WorkerClosed(TypedDict):
     cause: str
 
 
-Attachment = Union[PicklingLibrary, PickledFunction, DefineSoftware]
+Attachment = Union[PickledCode, DefineSoftware]
 """What a worker must have been sent, once, before a RunTask that refers to it."""
-ToWorker = Union[
-    WorkerSetup,
-    RunTask,
-    HeartbeatEcho,
-    OutputCredit,
-    RecallAttempts,
-    CancelAttempt,
-    PublishVerdict,
-    GangProceed,
-    SyncFiles,
-    Shutdown,
-    StageRequest,
-    SoftwareRequest,
-    PicklingLibrary,
-    PickledFunction,
-]
-FromWorker = Union[
-    Hello,
-    SetupRefused,
-    Heartbeat,
-    AttemptResult,
-    TaskOutput,
-    AttemptsReturned,
-    WaitOver,
-    PublishRequest,
-    GangProgress,
-    FilesSynced,
-    HostAliases,
-    MountsCleared,
-    JobEnding,
-    Swept,
-    PieceDone,
-    SoftwareReport,
-]
-ToRunner = Union[PicklingLibrary, PickledFunction, CallFunction]
+_ToAttempt = Union[RunTask, RecallAttempts, CancelAttempt, PublishVerdict, GangProceed]
+_ToHost = Union[WorkerSetup, HeartbeatEcho, OutputCredit, SyncFiles, Shutdown]
+ToWorker = Union[_ToAttempt, _ToHost, StageRequest, SoftwareRequest, PickledCode]
+_FromAttempt = Union[AttemptResult, TaskOutput, AttemptsReturned, WaitOver, PublishRequest, GangProgress]
+_FromHost = Union[Hello, SetupRefused, Heartbeat, FilesSynced, HostAliases, MountsCleared, JobEnding, Swept]
+FromWorker = Union[_FromAttempt, _FromHost, PieceDone, SoftwareReport]
+ToRunner = Union[PickledCode, CallFunction]
 ToGateway = Union[GatewaySetup, LaunchWorker, DropWorker]
 FromGateway = Union[GatewayHeartbeat, WorkerClosed]

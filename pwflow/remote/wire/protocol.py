@@ -20,16 +20,11 @@ VERSION = 1
 UPWARD_LIMIT = 16 << 20
 DOWNWARD_LIMIT = 1 << 30
 
-LEASE_BEATS = 4
-"""A worker's tasks may run this long after it sent the last beat that the master echoed."""
-LOST_BEATS = 6
-"""The master waits this long before it gives a silent host's tasks to others."""
-ABANDON_SECONDS = 3600.0
-"""How long paused tasks wait for a silent master before they are killed."""
-OUTPUT_WINDOW = 1 << 20
-"""Bytes of task output that a worker may have on their way before it stops reading more."""
-PIECE_COST = 256
-"""What each piece of output counts for beside its bytes, since many tiny ones take memory too."""
+LEASE_BEATS = 4  # a worker's tasks may run this long after it sent the last beat that the master echoed
+LOST_BEATS = 6  # the master waits this long before it gives a silent host's tasks to others
+ABANDON_SECONDS = 3600.0  # how long paused tasks wait for a silent master before they are killed
+OUTPUT_WINDOW = 1 << 20  # bytes of task output that a worker may have on their way before it stops reading more
+PIECE_COST = 256  # what each piece of output counts for beside its bytes, since many tiny ones take memory too
 
 _encoder = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _parse = json.JSONDecoder().raw_decode
@@ -96,8 +91,7 @@ class Channel:
     """
 
     closed = True
-    _filter: Callable[[bytes], bytes] | None = None
-    """Takes from the input what is not yet part of the protocol."""
+    _filter: Callable[[bytes], bytes] | None = None  # takes from the input what is not yet part of the protocol
 
     def __init__(
         self,
@@ -196,3 +190,11 @@ def take_standard_streams() -> tuple[int, int]:
     os.close(null)
     os.dup2(2, 1)
     return read_fd, write_fd
+
+
+def exit_with(problem: str | None, status: int) -> None:
+    """End this process at once. The master shows the problem as the cause."""
+    try:
+        os.write(2, (problem or "").encode())
+    finally:
+        os._exit(status)

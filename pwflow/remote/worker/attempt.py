@@ -9,11 +9,13 @@ from __future__ import annotations
 import errno
 import os
 import signal
+from contextlib import suppress
+from functools import partial
 from time import monotonic
 
 from pwflow.remote import processes
 from pwflow.remote.files.aside import make_folders, remove
-from pwflow.remote.files.outputs import OutputError, Outputs
+from pwflow.remote.files.outputs import OutputError, Outputs, sync_outputs
 from pwflow.remote.files.stamps import is_visible, same_time, stamp
 from pwflow.remote.machine import memory_kills
 from pwflow.remote.wire.loop import Stepper
@@ -27,79 +29,59 @@ if TYPE_CHECKING:
     from pwflow.remote.software.activation import ActivatedEnv
     from pwflow.remote.software.containers import ContainerCall
     from pwflow.remote.substitutions import Substitutions
+    from pwflow.remote.wire import messages as wire
     from pwflow.remote.wire.loop import Steps
-    from pwflow.remote.wire.messages import (
-        ActionExit,
-        AttemptResult,
-        Cause,
-        Command,
-        GangProceed,
-        PublishVerdict,
-        PythonCall,
-        RunTask,
-        WrittenFile,
-    )
     from pwflow.remote.worker.context import WorkerContext
     from pwflow.remote.worker.member import Member
 
-_DEFER_AFTER = 0.1
-"""How long an attempt keeps its cores while an input does not show."""
-_NOTICE_WAIT = 0.5
-"""The longest wait, in a batch job, for a notice that would explain an attempt's end."""
+    OnEnd = Callable[[wire.RunTask, wire.AttemptResult], object]
+    Action = wire.Command | wire.PythonCall
+
+_DEFER_AFTER = 0.1  # how long an attempt keeps its cores while an input does not show
+_NOTICE_WAIT = 0.5  # the longest wait, in a batch job, for a notice that would explain an attempt's end
 _STRAGGLER_PATIENCE = 2.0
 
 
 class _NotStarted(Exception):
     """The attempt ends before it has touched any file."""
 
-    def __init__(self, cause: Cause) -> None:
+    def __init__(self, cause: wire.Cause) -> None:
         self.cause = cause
 
 
 class RunningAttempt:
     """Carries out a RunTask, once it is woken, and calls `on_end` with the result."""
 
-    _verdict: PublishVerdict | None = None
+    _verdict: wire.PublishVerdict | None = None
     _member: Member | None = None
 
-    def __init__(
-        self, context: WorkerContext, task: RunTask, on_end: Callable[[RunTask, AttemptResult], object]
-    ) -> None:
+    def __init__(self, context: WorkerContext, task: wire.RunTask, on_end: OnEnd) -> None:
         self._context = context
         self._task = task
         self._on_end = on_end
         self._id = task["attempt"]["id"]
-        self._outputs = Outputs(
-            task["outputs"],
-            context.settings["hash_limit"],
-            context.settings["failed_target"],
-            staged_as=task["staging"].get("outputs") if "staging" in task else None,
-            is_speculative="speculative" in task["attempt"],
-        )
-        self._result: AttemptResult = {"op": "ended", "id": self._id, "cause": "ok", "seconds": 0}
+        settings, staged_as = context.settings, task["staging"].get("outputs") if "staging" in task else None
+        self._outputs = Outputs(task["outputs"], settings["hash_limit"], settings["failed_target"], staged_as)
+        self._result: wire.AttemptResult = {"op": "ended", "id": self._id, "cause": "ok", "seconds": 0}
         self._stepper = Stepper(context.loop)
-        self._execution = Execution(context, task, self._result, self._stepper, self._outputs.written)
+        self.execution = Execution(context, task, self._result, self._stepper, self._outputs.written)
         if "member" in task:
             from pwflow.remote.worker import member
 
-            self._member = member.Member(task, context.send, lambda: self._execution.stopped_for)
+            self._member = member.Member(task, context.send, self.execution.is_stopped)
         self._stepper.steps = self._run()
         self.wake = self._stepper.wake
 
-    @property
-    def group(self) -> int | None:
-        return self._execution.group
-
-    def stop(self, cause: Cause, grace: float) -> None:
-        self._execution.stop(cause, grace)
+    def stop(self, cause: wire.Cause, grace: float) -> None:
+        self.execution.stop(cause, grace)
         self._context.loop.post(self.wake)  # it may be waiting for its inputs, or for other members
 
-    def on_proceed(self, message: GangProceed) -> None:
+    def on_proceed(self, message: wire.GangProceed) -> None:
         if self._member:
             self._member.proceed = message
             self.wake()
 
-    def on_verdict(self, verdict: PublishVerdict) -> None:
+    def on_verdict(self, verdict: wire.PublishVerdict) -> None:
         self._verdict = verdict
         if verdict["may_publish"]:
             self.wake()
@@ -107,12 +89,12 @@ class RunningAttempt:
             self.stop("cancelled", 0)
 
     def _run(self) -> Steps:
-        result, outputs, execution, lease = self._result, self._outputs, self._execution, self._context.lease
-        member, owns_outputs, needs_verdict = self._member, False, outputs.is_speculative
+        result, outputs, execution, lease = self._result, self._outputs, self.execution, self._context.lease
+        member, owns_outputs, needs_verdict = self._member, False, "speculative" in self._task["attempt"]
         try:
             yield from self._get_ready()
             yield from lease.renewed() if outputs.is_atomic else lease.held()
-            yield from self._stepper.do(outputs.prepare, outputs.is_slow)
+            yield from self._stepper.do(partial(outputs.prepare, needs_verdict), outputs.is_slow)
             owns_outputs = True
             if member:
                 member.prepared()
@@ -130,8 +112,8 @@ class RunningAttempt:
             if result["cause"] == "ok":
                 yield from lease.renewed() if outputs.is_atomic else lease.held()
                 result.update((yield from self._stepper.do(outputs.accept, outputs.is_slow)))
-                if syncing := outputs.syncing(result):
-                    yield from self._stepper.do(syncing, True)
+                if unsynced := outputs.needing_sync(result):
+                    yield from self._stepper.do(partial(sync_outputs, unsynced))
         except _NotStarted as error:
             result["cause"] = error.cause
         except OutputError as error:
@@ -152,37 +134,32 @@ class RunningAttempt:
 
     def _get_ready(self) -> Steps:
         """Wait for the inputs, the software and the other members of a multi-node task."""
-        task, context, execution, member = self._task, self._context, self._execution, self._member
+        task, context, execution, member = self._task, self._context, self.execution, self._member
         if "staging" in task:
-            yield from context.storage.await_inputs(self._id, self.wake, lambda: execution.stopped_for)
+            yield from context.storage.await_inputs(self._id, self.wake, execution.is_stopped)
         if "awaited" in task and not self._outputs.is_staged:
             yield from self._await_inputs([(path, size, mtime) for path, size, mtime in task["awaited"]])
         if "software" in task and not execution.stopped_for:
-            execution.activated = yield from context.activator.activate(
-                task, self._stepper, lambda: execution.stopped_for
-            )
+            execution.activated = yield from context.activator.activate(task, self._stepper, execution.is_stopped)
             if execution.activated is None:
                 raise _NotStarted(execution.stopped_for or "late")
         if member:
             prefix = execution.activated.prefix if execution.activated else ""
-            location = yield from self._stepper.do(
-                lambda: member.locate(execution.variables[processes.MARK], prefix), True
-            )
+            location = yield from self._stepper.do(partial(member.locate, execution.variables[processes.MARK], prefix))
             execution.variables = {**(yield from member.assemble(location)), **execution.variables}
             if execution.stopped_for and member.is_first:
                 raise _NotStarted(execution.stopped_for)
 
-    def _await_inputs(self, unseen: list[WrittenFile]) -> Steps:
+    def _await_inputs(self, unseen: list[wire.WrittenFile]) -> Steps:
         """Inputs that another host has just written may take a while to show on this one."""
         patience, late_files = self._context.settings["file_wait"], self._context.late_files
 
-        def look() -> list[WrittenFile]:
+        def look() -> list[wire.WrittenFile]:
             return [file for file in unseen if not is_visible(*file)]
 
-        while not self._execution.stopped_for:
-            unseen = yield from self._stepper.do(
-                look, len(unseen) > 64 or any(path[-1] == "/" for path, _, _ in unseen)
-            )
+        while not self.execution.stopped_for:
+            is_slow = len(unseen) > 64 or any(path[-1] == "/" for path, _, _ in unseen)
+            unseen = yield from self._stepper.do(look, is_slow)
             if not unseen:
                 return
             waited = late_files.waited(unseen)
@@ -208,8 +185,8 @@ class RunningAttempt:
         """
         from pwflow.remote.worker.inspection import SignalHandlers
 
-        handlers = SignalHandlers(self._stepper, lambda: self._execution.group, _NOTICE_WAIT)
-        yield from self._execution.run()
+        handlers = SignalHandlers(self._stepper, lambda: self.execution.group, _NOTICE_WAIT)
+        yield from self.execution.run()
         if self._result["cause"] == "ok":
             is_forewarned = monotonic() - self._context.continued_at < 2 * _NOTICE_WAIT
             if wait := _NOTICE_WAIT if is_forewarned else handlers.wait_after(self._result["seconds"]):
@@ -218,17 +195,17 @@ class RunningAttempt:
     def _await_notice(self, seconds: float) -> Steps:
         """The notice may also come from the master, if that was signalled before this worker."""
         until = monotonic() + seconds
-        while not self._execution.stopped_for and monotonic() < until:
+        while not self.execution.stopped_for and monotonic() < until:
             yield from self._stepper.sleep(until - monotonic())
-        self._result["cause"] = self._execution.stopped_for or self._result["cause"]
+        self._result["cause"] = self.execution.stopped_for or self._result["cause"]
 
     def _await_other_members(self, member: Member) -> Steps:
         yield from member.await_others(self._result["cause"] == "ok")
         # One of them may have written the outputs, which this host had just found missing.
         deadline = monotonic() + (self._context.settings["file_wait"] if member.has_others else 0)
         while self._result["cause"] == "ok":
-            if self._execution.stopped_for:
-                self._result["cause"] = self._execution.stopped_for
+            if self.execution.stopped_for:
+                self._result["cause"] = self.execution.stopped_for
             elif monotonic() >= deadline or all(map(os.path.lexists, self._outputs.written)):
                 return
             else:
@@ -243,11 +220,11 @@ class RunningAttempt:
             yield
         if not self._verdict["may_publish"]:
             result["cause"] = "cancelled" if result["cause"] == "ok" else result["cause"]
-            yield from self._stepper.do(lambda: outputs.discard(self._task["outputs"]["private"]), True)
+            yield from self._stepper.do(lambda: outputs.discard(self._task["outputs"]["private"]))
             return False
         yield from self._context.lease.renewed()
         folders = self._verdict["folders"]
-        yield from self._stepper.do(lambda: outputs.take_over(folders), True)
+        yield from self._stepper.do(lambda: outputs.take_over(folders))
         return True
 
     def _reject_outputs(self, needs_verdict: bool) -> Steps:
@@ -255,27 +232,30 @@ class RunningAttempt:
         if self._context.job:
             yield from self._await_notice(_NOTICE_WAIT)
         yield from self._context.lease.held()
-        try:
+        with suppress(OSError, OutputError):  # the master still knows the outputs as unfinished
             if not needs_verdict or (yield from self._await_verdict()):
                 self._result.update((yield from self._stepper.do(outputs.reject, outputs.is_slow or outputs.is_atomic)))
-        except (OSError, OutputError):
-            pass  # the master still knows the outputs as unfinished
 
 
 class Execution:
     """The processes of one attempt: their start, their timeout, and the wait until the last of them is gone."""
 
     group: int | None = None
-    stopped_for: Cause | None = None
+    stopped_for: wire.Cause | None = None
     """Why the attempt was told to stop, which may be before any process has started."""
     activated: ActivatedEnv | None = None
     _container: ContainerCall | None = None
     _substitutions: Substitutions | None = None
-    _exit: ActionExit | None = None
+    _exit: wire.ActionExit | None = None
     _killing = False
 
     def __init__(
-        self, context: WorkerContext, task: RunTask, result: AttemptResult, stepper: Stepper, written: list[str]
+        self,
+        context: WorkerContext,
+        task: wire.RunTask,
+        result: wire.AttemptResult,
+        stepper: Stepper,
+        written: list[str],
     ) -> None:
         """`result` is told how the processes ended. `written` are the paths that they are to write."""
         self._context = context
@@ -287,12 +267,15 @@ class Execution:
         self._scratch: list[str] = []
         self.variables = context.spawner.own_variables(task["attempt"])
 
+    def is_stopped(self) -> bool:
+        return self.stopped_for is not None
+
     def run(self) -> Steps:
         context, task, result = self._context, self._task, self._result
         checkpoint = task["outputs"].get("checkpoint")
-        before = checkpoint and (yield from self._stepper.do(lambda: stamp(checkpoint, -1), True))
+        before = checkpoint and (yield from self._stepper.do(lambda: stamp(checkpoint, -1)))
         action = (yield from self._in_software(self.activated)) if self.activated else self._watching(task["action"])
-        meter = Meter(context.spawner.meters)  # first, or its start plus `seconds` could lie after the next start
+        meter = Meter()  # first, or its start plus `seconds` could lie after the next start
         began = context.lease.working_time()
         if "timeout" in action:
             self._watch_clock(began + action["timeout"])
@@ -314,7 +297,7 @@ class Execution:
                 self.group = context.spawner.start_command(
                     action, cores, self.variables, pipes, self._scratch, self._on_command_exit
                 )
-            meter.follow(self.group)
+            context.spawner.meters.follow(self.group, meter)
             if self.stopped_for:  # while the action was being prepared
                 self._kill()
             yield from self._await_processes(self.group, runner)
@@ -322,7 +305,7 @@ class Execution:
             self.group = None
             # Never 0, so that the time to redo the task is over an `ask_over` of 0.
             result["seconds"] = round(context.lease.working_time() - began, 4) or 0.0001
-            result["usage"] = meter.end(self._exit.get("totals") if self._exit else None)
+            result["usage"] = context.spawner.meters.end(meter, self._exit.get("totals") if self._exit else None)
             tail = pipes.finish()
             if runner:
                 # What a process holds on a GPU stays held, and that GPU is about to be leased again.
@@ -337,10 +320,8 @@ class Execution:
         if tail:
             result["tail"] = tail
         if checkpoint and (result["cause"] != "ok" or self.stopped_for):
-            result["advanced"] = (yield from self._stepper.do(lambda: stamp(checkpoint, -1), True)) not in (
-                None,
-                before,
-            )
+            after = yield from self._stepper.do(lambda: stamp(checkpoint, -1))
+            result["advanced"] = after not in (None, before)
 
     def _in_software(self, activated: ActivatedEnv) -> Steps:
         """Returns the action that runs the task's own action in its software environment."""
@@ -353,17 +334,12 @@ class Execution:
 
         action = self._watching(task["action"], activated.scratch_folder)
         paths = [*task["software"].get("mounts", ()), *([task["member"]["folder"]] if "member" in task else ())]
-        runners, umask = context.runners, context.settings["umask"]
-        self._container = container = yield from self._stepper.do(
-            lambda: ContainerCall(
-                activated, runners, umask, action, self.variables, paths, self._written, self._scratch
-            ),
-            True,
-        )
+        call = partial(ContainerCall, activated, context.runners, context.settings["umask"], action, self.variables)
+        self._container = container = yield from self._stepper.do(lambda: call(paths, self._written, self._scratch))
         yield from context.lease.held()
         return container.command
 
-    def _watching(self, action: Command | PythonCall, folder: str | None = None) -> Command | PythonCall:
+    def _watching(self, action: Action, folder: str | None = None) -> Action:
         """The action with a script that fails if a `<(...)` or `>(...)` in it does."""
         script = action.get("setup") if "function" in action else action["command"]
         if not isinstance(script, str) or not ("<(" in script or ">(" in script):
@@ -390,7 +366,7 @@ class Execution:
     def _on_command_exit(self, status: int) -> None:
         self._on_exit(self._container.outcome(status) if self._container else {"status": status})
 
-    def _on_exit(self, outcome: ActionExit) -> None:
+    def _on_exit(self, outcome: wire.ActionExit) -> None:
         self._exit = outcome
         self._stepper.wake()
 
@@ -404,7 +380,7 @@ class Execution:
             if runner:
                 runner.kill()  # with whatever the action left running
             if self._container and self._is_detached:
-                yield from self._stepper.do(self._container.remove, True)
+                yield from self._stepper.do(self._container.remove)
             # Also outside the group, where `timeout` puts a command: the next attempt must have the files alone.
             yield from self._await_stragglers(self._all_processes)
         elif runner:
@@ -415,7 +391,7 @@ class Execution:
         if self._substitutions and (failure := self._substitutions.failure()):
             self._note_exit({"status": failure[0], "error": failure[1]})
 
-    def _note_exit(self, outcome: ActionExit) -> None:
+    def _note_exit(self, outcome: wire.ActionExit) -> None:
         if status := outcome["status"]:
             self._result.update({"cause": "exit", "status": status, "detail": outcome.get("error", "")})
             if status in (-signal.SIGKILL, 128 + signal.SIGKILL) or outcome.get("memory"):
@@ -464,7 +440,7 @@ class Execution:
         elif self.group:
             self.stop("timeout", self._context.settings["grace"])
 
-    def stop(self, cause: Cause, grace: float) -> None:
+    def stop(self, cause: wire.Cause, grace: float) -> None:
         """Send TERM now, and KILL after the grace period."""
         if grace and not self.stopped_for:
             self._signal(signal.SIGTERM)

@@ -73,9 +73,9 @@ def _add_up(stats: dict[int, list[bytes]], peak: int) -> list[int]:
     memory = sum(resident.values())
     if len(stats) > 1 and memory > peak:  # pages that forked processes share must count once
         memory = max(*resident.values(), sum(_proportional_size(pid, size) for pid, size in resident.items()))
-    traffic = [words for words in (read_proc(pid, "io").split() for pid in stats) if words]
+    io = [words for words in (read_proc(pid, "io").split() for pid in stats) if words]
     cpu = sum(int(ticks) for fields in stats.values() for ticks in fields[_TIMES]) * 1_000_000 // _TICKS_A_SECOND
-    return [cpu, memory, sum(int(words[1]) for words in traffic), sum(int(words[3]) for words in traffic)]
+    return [cpu, memory, sum(int(words[1]) for words in io), sum(int(words[3]) for words in io)]
 
 
 def _proportional_size(pid: int, resident: int) -> int:

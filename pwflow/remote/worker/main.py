@@ -24,7 +24,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container
 
-    from pwflow.remote.wire.messages import AttemptResult, FromWorker, RunTask, ToWorker, WorkerSetup
+    from pwflow.remote.wire.messages import AttemptResult, FromWorker, Hello, RunTask, ToWorker, WorkerSetup
 
 _RESULT_DELAY = 0.05
 # An attempt's last output is sent whatever the window, so no more attempts start while the master's reader is stuck.
@@ -32,8 +32,7 @@ _MOST_UNCREDITED = 16 * protocol.OUTPUT_WINDOW
 
 
 class Worker:
-    _context: WorkerContext
-    """Made from the first message."""
+    _context: WorkerContext  # made from the first message
 
     def __init__(self, mark: str) -> None:
         read_fd, write_fd = take_standard_streams()
@@ -102,19 +101,18 @@ class Worker:
             self._master.flush()
             os._exit(0)
         self._watchdog.extend_lease(context.lease.until + settings["heartbeat"])  # in case no echo ever comes
-        self._send(
-            {
-                "op": "hello",
-                "protocol": protocol.VERSION,
-                "python": sys.version.split()[0],
-                "cores": machine.usable_cores(),
-                "mem": machine.usable_memory(),
-                "gpus": gpus,
-                "workdir": os.getcwd(),
-                "shared": os.path.exists(settings["witness"]),
-                "clock": time.time(),
-            }
-        )
+        hello: Hello = {
+            "op": "hello",
+            "protocol": protocol.VERSION,
+            "python": sys.version.split()[0],
+            "cores": machine.usable_cores(),
+            "mem": machine.usable_memory(),
+            "gpus": gpus,
+            "workdir": os.getcwd(),
+            "shared": os.path.exists(settings["witness"]),
+            "clock": time.time(),
+        }
+        self._send(hello)
         self._beat()
         if "storage" in settings:
             context.storage.greet()
@@ -188,7 +186,10 @@ class Worker:
             attempt.stop("cancelled", self._context.settings["grace"])
 
     def _signal_tasks(self, number: int) -> None:
-        groups = {*self._context.spawner.groups, *(attempt.group for attempt in self._attempts.values())}
+        groups = {
+            *self._context.spawner.supervisor.children,
+            *(attempt.execution.group for attempt in self._attempts.values()),
+        }
         processes.send([-group for group in groups if group], number)
 
     def _die(self, problem: str | None = None) -> None:
@@ -196,10 +197,7 @@ class Worker:
         if hasattr(self, "_context"):
             self._signal_tasks(signal.SIGKILL)
         processes.send(processes.find(self._mark, session=os.getpid()), signal.SIGKILL)
-        try:
-            os.write(2, (problem or "").encode())  # the master shows it as the cause
-        finally:
-            os._exit(1)
+        protocol.exit_with(problem, 1)
 
 
 def main() -> None:

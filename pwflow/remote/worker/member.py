@@ -28,8 +28,7 @@ OPEN_MPI_HOSTS, HYDRA_HOSTS, LAUNCHER = "hosts", "hydra-hosts", "launch"
 
 
 class Member:
-    proceed: GangProceed | None = None
-    """The master's latest message, until the member has acted on it."""
+    proceed: GangProceed | None = None  # the master's latest message, until the member has acted on it
     _has_folder = False
 
     def __init__(self, task: RunTask, send: Callable[[GangProgress], object], is_stopped: Callable[[], object]) -> None:

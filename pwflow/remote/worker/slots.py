@@ -15,8 +15,7 @@ if TYPE_CHECKING:
 
     from pwflow.remote.wire.messages import RunTask
 
-_PLENTY = 4
-"""A group has plenty to do while more than this many attempts wait for each slot."""
+_PLENTY = 4  # a group has plenty to do while more than this many attempts wait for each slot
 
 
 class _Group:
@@ -32,8 +31,7 @@ class _Group:
 class SlotGroups:
     def __init__(self) -> None:
         self._groups: dict[int, _Group] = defaultdict(_Group)
-        self._followers: dict[int, RunTask] = {}
-        """By the id of the attempt that each waits for."""
+        self._followers: dict[int, RunTask] = {}  # by the id of the attempt that each waits for
         self._unended: set[int] = set()
         self._unsuccessful: set[int] = set()
         """Kept for a follower that was sent before the master had the result of the attempt that it follows."""

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from pwflow.remote.wire.messages import AttemptInfo, Command, TaskOutput
 
     Stream = Literal[1, 2]
+    Environment = dict[bytes, bytes]
+    OnExit = Callable[[int], object]  # is given the exit status, or minus the number of the fatal signal
 
 
 THREAD_COUNTS = (
@@ -52,12 +54,12 @@ class Spawner:
         self._path = [(folder or ".") + "/" for folder in os.get_exec_path()]
         self.programs: dict[str, str] = {}
         """Where each program was found on PATH. It must be cleared before a task whose inputs were made since."""
-        self._environments: dict[int, dict[bytes, bytes]] = {}
+        self._environments: dict[int, Environment] = {}
         self._death_signals: dict[Pipes, _DeathSignal] = {}
         self._closed_at_death = os.pipe()[0]
         self._room = 1
         self.meters = Meters(loop)
-        self._supervisor = Supervisor(loop, self.meters.account)
+        self.supervisor = Supervisor(loop, self.meters.account)
 
     def has_room_beside(self, running: int) -> bool:
         """Whether the limits on open files and processes allow one more attempt."""
@@ -77,7 +79,7 @@ class Spawner:
         mark = f"{self._mark}{attempt['id']}."
         return {"PWFLOW_TASK": attempt["task"], "PWFLOW_ATTEMPT": str(attempt["number"]), MARK: mark}
 
-    def environment(self, cores: int, variables: dict[str, str]) -> dict[bytes, bytes]:
+    def environment(self, cores: int, variables: dict[str, str]) -> Environment:
         base = self._environments.get(cores)
         if base is None:
             base = self._environments[cores] = dict(os.environb)
@@ -89,13 +91,7 @@ class Spawner:
         return environment
 
     def start_command(
-        self,
-        action: Command,
-        cores: int,
-        own: dict[str, str],
-        pipes: Pipes,
-        scratch: list[str],
-        on_exit: Callable[[int], object],
+        self, action: Command, cores: int, own: dict[str, str], pipes: Pipes, scratch: list[str], on_exit: OnExit
     ) -> int:
         """`own` has the attempt's own variables. Files that are written for the command are added to `scratch`."""
         environment = self.environment(cores, action.get("env", {}))
@@ -132,13 +128,12 @@ class Spawner:
     def spawn(
         self,
         argv: list[str],
-        environment: dict[bytes, bytes],
+        environment: Environment,
         pipes: Pipes,
-        on_exit: Callable[[int], object],
+        on_exit: OnExit,
         fd3: int | None = None,
         stdout: str | None = None,
     ) -> int:
-        """`on_exit` is given the exit status, or minus the number of the fatal signal."""
         program = argv[0] if "/" in argv[0] else self.programs.get(argv[0]) or self._find(argv[0])
         if pipes not in self._death_signals:
             self._death_signals[pipes] = _DeathSignal(self._closed_at_death)
@@ -149,11 +144,11 @@ class Spawner:
             actions.append((os.POSIX_SPAWN_OPEN, 1, stdout, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
         pid = os.posix_spawn(program, argv, environment, file_actions=actions, setpgroup=0, setsigdef=_RESET)
         death_signal.aim_at(pid)
-        self._supervisor.watch(pid, on_exit)
+        self.supervisor.watch(pid, on_exit)
         return pid
 
     def spawn_with_socket(
-        self, argv: list[str], environment: dict[bytes, bytes], pipes: Pipes, on_exit: Callable[[int], object]
+        self, argv: list[str], environment: Environment, pipes: Pipes, on_exit: OnExit
     ) -> tuple[int, int]:
         """Returns the child's id, and our end of the socket that is its descriptor 3."""
         import socket
@@ -169,12 +164,8 @@ class Spawner:
                 return self.programs.setdefault(name, folder + name)
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
 
-    @property
-    def groups(self) -> list[int]:
-        return list(self._supervisor.children)
 
-
-def _restoring(asked: dict[str, str], environment: dict[bytes, bytes]) -> str:
+def _restoring(asked: dict[str, str], environment: Environment) -> str:
     """Shell text that undoes what the file in BASH_ENV does to these variables.
 
     Their values go into the `environment` a second time, since anybody can read a process's arguments.
@@ -234,8 +225,7 @@ class Relay:
         self._spare: list[Pipes] = []
         self._readers: dict[int, Callable[[], object]] = {}
         self._reading = True
-        self.uncredited = 0
-        """The bytes sent that the master has not yet shown."""
+        self.uncredited = 0  # the bytes sent that the master has not yet shown
 
     def take(self) -> Pipes:
         return self._spare.pop() if self._spare else Pipes(self)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import select
 import signal
+from contextlib import suppress
 from time import monotonic
 
 from pwflow.remote import processes
@@ -21,9 +22,8 @@ if TYPE_CHECKING:
 
     from pwflow.remote.wire.messages import Heartbeat
 
-JOB_NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-"""The signals by which a batch system says that a job is about to end."""
-_TIME_SIZE = 24
+JOB_NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)  # a batch system's warnings that a job is about to end
+_TIME_SIZE = 24  # the bytes in which the worker writes the end of its lease
 _LONGEST_PAUSE = 5.0
 _CLEANUP_PATIENCE = 30.0
 _ENDINGS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
@@ -102,10 +102,8 @@ class Watchdog:
         os.setsid()
 
     def extend_lease(self, until: float) -> None:
-        try:
+        with suppress(OSError):
             os.write(self._leases, b"%*.3f" % (_TIME_SIZE, until))
-        except OSError:
-            pass
 
 
 def _watch(worker: int, mark: str, leases: int, read_fd: int) -> int:
@@ -145,10 +143,8 @@ def _await_cleanup(pipe: int) -> bool:
 def _clear_up_after(worker: int, mark: str, containers: int, write_fd: int) -> None:
     # An engine's daemon may start a container after the sweep, if it was asked to before.
     if processes.sweep([mark], worker) and _await_cleanup(containers):
-        try:
+        with suppress(OSError):
             os.write(write_fd, encode({"op": "swept"}))
-        except OSError:
-            pass
     from pwflow.remote.worker.member import clear_folders
 
     clear_folders(mark)
@@ -167,9 +163,6 @@ def _is_closed(connection: int) -> bool:
 
 
 def _pause(worker: int, mark: str, paused: set[int]) -> None:
-    while True:  # again, for children that were forked meanwhile
-        running = set(processes.find(mark, session=worker)) - paused - {worker}
-        if not running:
-            return
+    while running := set(processes.find(mark, session=worker)) - paused - {worker}:  # some may have forked meanwhile
         processes.send(running, signal.SIGSTOP)
         paused |= running

@@ -34,8 +34,8 @@ class WorkerSlot(TypedDict):
     width: int  # how many attempts of the group may run at once
     cores: int
     ahead: NotRequired[bool]  # sent before a slot was free, so the worker returns it when another attempt fails
-    after: NotRequired[int]  # it takes the slot of the attempt with this id if that succeeds, and is dropped otherwise
-    may_defer: NotRequired[bool]  # it may end as "late" rather than hold cores while it waits for inputs or software
+    after: NotRequired[int]  # the attempt whose slot this one takes; unless that succeeds, this one is dropped
+    may_defer: NotRequired[bool]  # the attempt may end as "late" rather than hold cores to wait for inputs or software
 
 
 class _Action(TypedDict):
@@ -82,8 +82,7 @@ class OutputPolicy(TypedDict):
     paths: Sequence[str]  # the path of a directory ends in "/"
     private: NotRequired[str]  # the name of the folder beside each output in which an atomic attempt writes
     checkpoint: NotRequired[str]
-    ours: NotRequired[dict[str, Sequence[Any]]]
-    """The OutputStamps of what earlier successes made, which may be replaced."""
+    ours: NotRequired[dict[str, Sequence[Any]]]  # the OutputStamps of earlier successes' files, which may be replaced
     sources: NotRequired[Sequence[Sequence[Any]]]  # the path and size of each input that no task could make again
     partial_outputs: NotRequired[dict[str, Sequence[int] | None]]
     """Where an unfinished attempt may have written, each with the size and mtime of what lay there before."""

@@ -1,6 +1,7 @@
 """python -m tests.simulation --seeds 100000"""
 
 import argparse
+import gc
 import multiprocessing
 import os
 import sys
@@ -42,6 +43,8 @@ def main() -> int:
     seeds = range(options.first, options.first + options.seeds)
     reached: Counter[str] = Counter()
     failed, busy, began = 0, 0.0, time.monotonic()
+    gc.freeze()
+    gc.set_threshold(20_000)  # else the collector takes a twelfth of the time
     # From Python 3.14 the default does not fork, and its processes cannot import a package's __main__.
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
         batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]

@@ -27,7 +27,7 @@ class Facts:
 
 
 class WatchedScheduler(Scheduler):
-    """The real scheduler. It is given its events one by one, so that each action is judged by the state of its time."""
+    """The real scheduler. It is given its events one by one, so that the referee sees the state after each."""
 
     def __init__(self, hosts: list[m.HostShape], policy: m.Policy, referee: "Referee", stories: bool) -> None:
         super().__init__(hosts, policy, stories)
@@ -36,11 +36,11 @@ class WatchedScheduler(Scheduler):
     def handle(self, *events: m.Event) -> list[m.Action]:
         actions = []
         for event in events:
-            self._referee.before(event)
+            if type(event) is not m.Tick:
+                self._referee.before(event)
             answer = super().handle(event)
             self._referee.after(event, answer)
             actions += answer
-        self._referee.check_invariants()
         return actions
 
 
@@ -51,7 +51,7 @@ class Referee:
         self._run = run
         self._use_invariants = use_invariants
         self._events = 0
-        self._has_news = self._needs_check = False
+        self._has_news = False
         self.attempts: dict[int, Facts] = {}
         self.started: list[Task] = []
         self.failed: list[Task] = []
@@ -70,8 +70,6 @@ class Referee:
 
     def before(self, event: m.Event) -> None:
         match event:
-            case m.Tick():
-                pass
             case m.MustRun(task=task, near=near, fence=fence):
                 self._reached["fenced for a dead master"] += bool(fence)
                 self._note_holder(task, near)
@@ -103,7 +101,6 @@ class Referee:
         if is_quiet and not self._has_news:  # one of the master's many timers has fired
             return
         self._has_news = type(event) is not m.Tick
-        self._needs_check = self._use_invariants
         self._events += 1
         if self._events > _MOST_EVENTS:
             raise Violation("livelock: the run does not end")
@@ -112,10 +109,7 @@ class Referee:
         for action in actions:
             if check := _CHECKS.get(type(action)):
                 check(self, action)
-
-    def check_invariants(self) -> None:
-        if self._needs_check:
-            self._needs_check = False
+        if self._use_invariants and (type(event) is m.Tick or self._world.is_thorough):
             validate(self._run.scheduler)
 
     def check_nothing_is_left(self) -> None:

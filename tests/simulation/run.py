@@ -42,7 +42,7 @@ class SimulatedLoop:
         self._world = world
         self._gives_up_at = world.now + _LONGEST_RUN
         self._ends_at = 0.0
-        self._grain = 0.05 if world.random.random() < 0.05 else 1.0
+        self._grain = 0.05 if world.is_thorough else HEARTBEAT
         """Timers fire late, at multiples of this. Most of them find nothing to do, so that saves many turns."""
         self.signal_handlers: dict[int, Callable] = {}
         self.is_closed = False

@@ -22,8 +22,7 @@ class Container(NamedTuple):
     """A task's choice of container. A value that is None is left to a rule."""
 
     image: str | None = None
-    args: tuple[tuple[str, tuple[str, ...]], ...] | None = None
-    """The name of each engine, with the further arguments that it is given."""
+    args: tuple[tuple[str, tuple[str, ...]], ...] | None = None  # each engine, with its further arguments
     engine: str | None = None
 
 
@@ -32,8 +31,7 @@ class ContainerRule(NamedTuple):
 
     label: str
     patterns: tuple[tuple[str, re.Pattern[str]], ...]
-    requirements: tuple[tuple[str, str], ...]
-    """Packages, each with a version specifier, which may be empty."""
+    requirements: tuple[tuple[str, str], ...]  # packages, each with a version specifier, which may be empty
     container: Container
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from bisect import bisect_right
+from contextlib import suppress
 from math import inf
 from typing import NamedTuple
 
@@ -74,11 +75,9 @@ def _items(node: Node) -> list[Node]:
 
 
 def _number(node: Node) -> float:
-    try:
+    with suppress(ValueError):
         if 0 <= (number := float(node.text("a number"))) < inf:
             return number
-    except ValueError:
-        pass
     raise node.error(f"{node.value!r} is not a number of 0 or more")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.config.units import parse_duration, parse_size
@@ -120,14 +121,11 @@ def positive_duration(value: object) -> float:
     return seconds
 
 
-def _choice(*choices: str) -> Callable[[object], str]:
-    def convert(value: object) -> str:
-        word = str(value).strip().lower().replace("_", "-")
-        if word not in choices:
-            raise ValueError(f"{value!r} is not one of {', '.join(choices)}{suggest(word, choices)}")
-        return word
-
-    return convert
+def _one_of(choices: tuple[str, ...], value: object) -> str:
+    word = str(value).strip().lower().replace("_", "-")
+    if word not in choices:
+        raise ValueError(f"{value!r} is not one of {', '.join(choices)}{suggest(word, choices)}")
+    return word
 
 
 def switch(value: object) -> bool:
@@ -214,35 +212,20 @@ CHOICES = {
     "queue": ("critical", "lifo", "fifo", "lifo-hrf"),
 }
 _CONVERTERS: dict[str, Callable[[object], object]] = {
-    "file": _path,
-    "jobs": lambda value: whole_number(value, 1),
-    "hosts": _path,
-    "retry": lambda value: whole_number(value, 0),
-    "host_failures": lambda value: whole_number(value, 0),
-    "heartbeat": positive_duration,
-    "grace": parse_duration,
-    "connect_timeout": positive_duration,
-    "launches": lambda value: whole_number(value, 1),
-    "listen": switch,
+    **dict.fromkeys(("file", "hosts", "software", "software_cache", "archive"), _path),
+    **dict.fromkeys(("jobs", "launches", "keep_runs"), lambda value: whole_number(value, 1)),
+    **dict.fromkeys(("retry", "host_failures"), lambda value: whole_number(value, 0)),
+    **dict.fromkeys(("heartbeat", "connect_timeout"), positive_duration),
+    **dict.fromkeys(("grace", "file_wait", "ask_over"), parse_duration),
+    **dict.fromkeys(("listen", "affinity", "steal", "partition", "silent", "yes"), switch),
+    **{name: partial(_one_of, choices) for name, choices in CHOICES.items()},
     "listen_on": _address,
-    "file_wait": parse_duration,
-    **{name: _choice(*choices) for name, choices in CHOICES.items()},
-    "affinity": switch,
-    "steal": switch,
-    "partition": switch,
     "speculate": _speculation,
     "limit": _limits,
     "hash_limit": parse_size,
     "pass_env": _variable_names,
-    "software": _path,
     "software_dir": _path_on_hosts,
-    "software_cache": _path,
     "container_rules": _container_rules,
-    "archive": _path,
     "archive_outputs": _patterns,
     "trial": _trial,
-    "ask_over": parse_duration,
-    "keep_runs": lambda value: whole_number(value, 1),
-    "silent": switch,
-    "yes": switch,
 }

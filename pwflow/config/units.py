@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import re
+from typing import TypeGuard
 
 _SIZE_LETTERS = "BKMGTP"
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -12,38 +12,33 @@ _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 
 def parse_size(value: object) -> int:
     """Bytes in `8G`, `1.5 GiB`, `512mb` or a plain number of bytes. Units are powers of 1024."""
-    if isinstance(value, str):
-        found = re.fullmatch(_NUMBER + r"\s*(?:([KMGTP])I?)?B?", value.strip().upper())
-        if found:
-            size = float(found[1]) * 1024 ** _SIZE_LETTERS.index(found[2] or "B")
-            if _is_amount(size):
-                return int(size)
-    elif isinstance(value, int | float) and _is_amount(value):
-        return int(value)
+    size = value
+    if isinstance(value, str) and (found := re.fullmatch(_NUMBER + r"\s*(?:([KMGTP])I?)?B?", value.strip().upper())):
+        size = float(found[1]) * 1024 ** _SIZE_LETTERS.index(found[2] or "B")
+    if _is_amount(size):
+        return int(size)
     raise ValueError(f"{value!r} is not a size; write it like '512M' or '8G'")
 
 
 def parse_duration(value: object) -> float:
     """Seconds in `90`, `10m`, `1h30m`, `2d` or `1:30:00`."""
+    seconds = value
     if isinstance(value, str):
         text = value.lower().replace(" ", "")
         part = _NUMBER + "(ms|sec|min|s|m|h|d)"
-        seconds = math.nan
         if re.fullmatch(_NUMBER, text):
             seconds = float(text)
         elif clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
             seconds = float(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
         elif re.fullmatch(f"(?:{part})+", text):
             seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text))
-        if _is_amount(seconds):
-            return seconds
-    elif isinstance(value, int | float) and _is_amount(value):
-        return float(value)
+    if _is_amount(seconds):
+        return float(seconds)
     raise ValueError(f"{value!r} is not a duration; write it like '90s', '10m' or '1h30m'")
 
 
-def _is_amount(value: float) -> bool:
-    return not isinstance(value, bool) and 0 <= value < 1e24
+def _is_amount(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e24
 
 
 def show_size(size: float) -> str:

@@ -16,34 +16,17 @@ from math import ceil, inf
 from typing import Any
 
 from pwflow.model.resources import Request
+from pwflow.scheduler import provisioning_messages as p
 from pwflow.scheduler.hosts import HostSet
 from pwflow.scheduler.messages import AddPool, HostId, Prospect
 from pwflow.scheduler.placement import Placement
-from pwflow.scheduler.provisioning_messages import (
-    CancelJob,
-    GiveBackHost,
-    JobFailed,
-    JobHostGone,
-    JobHostUp,
-    JobPolled,
-    JobQueued,
-    JobStarted,
-    LeaveToNextJob,
-    OwnJobTimed,
-    PoolGivenUp,
-    PoolPaused,
-    ReviewPools,
-    ScalingAction,
-    SubmitJob,
-)
 from pwflow.scheduler.state import UP, ExpectedHost, HostState
 
+_NO_LIMIT = 1 << 30
 _MOST_FAILURES = 5
 _LONGEST_PAUSE = 300.0
-_FIRST_HOLD = 10
-"""A job is first held for a multi-node task for this many times the pool's `idle`."""
-_MOST_MISSES = 3
-"""A status command also fails when the batch system is merely busy, so one miss does not end a job."""
+_FIRST_HOLD = 10  # an empty job is first kept for a multi-node task for this many times the pool's `idle`
+_MOST_MISSES = 3  # a status command also fails when the batch system is merely busy, so one miss does not end a job
 
 
 class _Pool:
@@ -52,12 +35,10 @@ class _Pool:
         self.name = limits.prospect.name
         self.jobs: list[_Job] = []
         self.is_given_up = False
-        self.failures = 0
-        """Counts failures since a job last gave a worker."""
+        self.failures = 0  # counts failures since a job last gave a worker
         self.failed_at = self.paused_until = -inf
-        self.hold = _FIRST_HOLD * max(limits.idle, 0.1)
-        self.surplus_since = inf
-        """Since when more jobs have been awaited than the waiting tasks could use."""
+        self.hold = _FIRST_HOLD * max(limits.idle, 0.1)  # how long an empty job is kept for a multi-node task
+        self.surplus_since = inf  # since when more jobs have been awaited than the waiting tasks could use
 
     @property
     def is_full(self) -> bool:
@@ -73,42 +54,52 @@ class _Job:
         self.hosts: list[HostState] = []
         self.misses = 0
         self.idle_since = inf
-        self.held_since = inf
-        """Since when its hosts have been empty while another job is queued."""
+        self.held_since = inf  # since when its hosts have been empty while another job is queued
 
 
 class Autoscaling:
-    def __init__(
-        self,
-        actions: list[Any],
-        host_by_id: Callable[[int], HostState],
-        demand: Callable[[Prospect, Sequence[Prospect]], int],
-        idle_hosts: Callable[[], Collection[HostId]],
-    ) -> None:
-        """`demand` counts the hosts of a prospect that waiting tasks could use, less tasks that fit the others."""
-        self._act: Callable[[ScalingAction | LeaveToNextJob], None] = actions.append
-        self._host_by_id = host_by_id
-        self._demand = demand
-        self._idle_hosts = idle_hosts
+    def __init__(self, hosts: HostSet, placement: Placement, actions: list[Any]) -> None:
+        self._hosts = hosts
+        self._placement = placement
+        self._act: Callable[[p.ScalingAction | p.LeaveToNextJob], None] = actions.append
         self._pools: list[_Pool] = []
         self._jobs: dict[int, _Job] = {}
         self._numbers = count(1)
-        self._review: ReviewPools | None = None
-        self._own_job = OwnJobTimed(inf, inf)
-        self.handlers: dict[type, Callable[[Any], None]] = {
-            AddPool: lambda event: self._pools.append(_Pool(event)),
-            ReviewPools: self._on_review,
-            OwnJobTimed: self._on_own_job_timed,
-            JobQueued: self._on_queued,
-            JobPolled: self._on_polled,
-            JobFailed: self._on_failed,
-            JobStarted: self._on_started,
-            JobHostUp: self._on_host_up,
-            JobHostGone: self._on_host_gone,
-        }
+        self._review: p.ReviewPools | None = None
+        self._own_job = p.OwnJobTimed(inf, inf)
 
-    def _on_own_job_timed(self, event: OwnJobTimed) -> None:
-        self._own_job = event
+    def handle(self, event: AddPool | p.ScalingEvent) -> None:
+        if isinstance(event, AddPool):
+            self._pools.append(_Pool(event))
+        elif isinstance(event, p.ReviewPools):
+            self._review = event
+        elif isinstance(event, p.OwnJobTimed):
+            self._own_job = event
+        elif job := self._jobs.get(event.job):
+            self._on_job_event(job, event)
+
+    def _on_job_event(self, job: _Job, event: p.ScalingEvent) -> None:
+        match event:
+            case p.JobQueued():
+                job.is_accepted = True
+            case p.JobPolled(_, phase, failure, now) if not job.has_started:
+                job.misses = job.misses + 1 if phase == "unlisted" else 0
+                if phase == "cancelled" and job.submitted_at < job.pool.failed_at:
+                    self._cancel(job, "it was cancelled")  # one scancel of several jobs counts as one failure
+                elif phase in ("stuck", "cancelled", "ended") or job.misses >= _MOST_MISSES:
+                    self._fail(job, failure, now)
+            case p.JobFailed(_, cause, now) if not job.has_started:
+                self._fail(job, cause, now)
+            case p.JobStarted(_, hosts):
+                job.has_started, job.hosts = True, [self._hosts.by_id[host] for host in hosts]
+            case p.JobHostUp():
+                job.had_worker, job.pool.failures = True, 0
+            case p.JobHostGone(_, gone, cause, failure, now):
+                job.hosts = [host for host in job.hosts if host.id != gone]
+                if not job.hosts and job.had_worker:
+                    self._cancel(job, cause)
+                elif not job.hosts:
+                    self._fail(job, failure, now)
 
     def leave_to_next_job(self, seconds: float, now: float) -> bool:
         """Stops the run, and returns True, if a task of this length fits in a new job but not in the rest of this one.
@@ -117,19 +108,16 @@ class Autoscaling:
         would do no better, and a script that submits itself again would never end.
         """
         if seconds and self._own_job.ends_at - now < seconds < self._own_job.limit:
-            self._act(LeaveToNextJob())
+            self._act(p.LeaveToNextJob())
             return True
         return False
 
-    def _on_review(self, event: ReviewPools) -> None:
-        self._review = event
-
-    def tick(self, now: float) -> None:
+    def tick(self, now: float, is_working: bool) -> None:
         review, self._review = self._review, None
         if review is None:
             return
-        idle = set(self._idle_hosts())
-        is_any_queued = any(not job.has_started for job in self._jobs.values())
+        idle = set(idle_hosts(self._hosts, self._placement, is_working))
+        any_queued = any(not job.has_started for job in self._jobs.values())
         for position, pool in enumerate(self._pools):
             # A full pool passes its tasks on to the next, but not to one with GPUs, which are too dear for that.
             preferred = [
@@ -137,9 +125,10 @@ class Autoscaling:
                 for other in self._pools[:position]
                 if not other.is_given_up and (pool.limits.has_gpus or not other.is_full)
             ]
-            hosts = 0 if pool.name in review.blocked_pools else self._demand(pool.limits.prospect, preferred)
-            self._match_demand(pool, -(-hosts // pool.limits.nodes), now)
-            self._give_back(pool, idle, review.busy_hosts, is_any_queued, now)
+            may_submit = is_working and pool.name not in review.blocked_pools
+            hosts = hosts_wanted(self._hosts, self._placement, pool.limits.prospect, preferred) if may_submit else 0
+            self._match_demand(pool, ceil(hosts / pool.limits.nodes), now)
+            self._give_back(pool, idle, review.busy_hosts, any_queued, now)
 
     def _match_demand(self, pool: _Pool, jobs_wanted: int, now: float) -> None:
         awaited = [job for job in pool.jobs if not any(host.was_up for host in job.hosts)]
@@ -149,7 +138,7 @@ class Autoscaling:
             job = _Job(next(self._numbers), pool, now)
             self._jobs[job.number] = job
             pool.jobs.append(job)
-            self._act(SubmitJob(job.number, pool.name))
+            self._act(p.SubmitJob(job.number, pool.name))
 
         # A place in the queue is worth keeping through a short lull.
         queued = [job for job in awaited if job.is_accepted and not job.has_started]
@@ -157,17 +146,13 @@ class Autoscaling:
         if now - pool.surplus_since >= pool.limits.idle:
             self._cancel(queued[-1], "no longer needed")
 
-    def _give_back(
-        self, pool: _Pool, idle: set[HostId], busy: Collection[int], is_any_queued: bool, now: float
-    ) -> None:
+    def _give_back(self, pool: _Pool, idle: set[HostId], busy: Collection[int], any_queued: bool, now: float) -> None:
         for job in pool.jobs:
-            is_empty = job.hosts and all(
-                host.is_connected and not host.attempts and host.id not in busy for host in job.hosts
-            )
-            job.idle_since = (
-                min(job.idle_since, now) if is_empty and all(host.id in idle for host in job.hosts) else inf
-            )
-            job.held_since = min(job.held_since, now) if is_empty and is_any_queued else inf
+            in_use = [host for host in job.hosts if host.attempts or host.id in busy or not host.is_connected]
+            is_empty = job.hosts and not in_use
+            is_idle = is_empty and all(host.id in idle for host in job.hosts)
+            job.idle_since = min(job.idle_since, now) if is_idle else inf
+            job.held_since = min(job.held_since, now) if is_empty and any_queued else inf
             if now - job.idle_since >= pool.limits.idle:
                 self._drain(job, "it is idle")
 
@@ -179,52 +164,14 @@ class Autoscaling:
             for job in held:
                 self._drain(job, "it may be keeping the other hosts of a multi-node task in the queue")
 
-    def _on_queued(self, event: JobQueued) -> None:
-        if job := self._jobs.get(event.job):
-            job.is_accepted = True
-
-    def _on_polled(self, event: JobPolled) -> None:
-        job = self._jobs.get(event.job)
-        if job is None or job.has_started:
-            return
-        job.misses = job.misses + 1 if event.phase == "unlisted" else 0
-        if event.phase == "cancelled" and job.submitted_at < job.pool.failed_at:
-            self._cancel(job, "it was cancelled")  # one scancel of several jobs counts as one failure
-        elif event.phase in ("stuck", "cancelled", "ended") or job.misses >= _MOST_MISSES:
-            self._fail(job, event.failure, event.now)
-
-    def _on_failed(self, event: JobFailed) -> None:
-        if (job := self._jobs.get(event.job)) and not job.has_started:
-            self._fail(job, event.cause, event.now)
-
-    def _on_started(self, event: JobStarted) -> None:
-        if job := self._jobs.get(event.job):
-            job.has_started = True
-            job.hosts = [self._host_by_id(host) for host in event.hosts]
-
-    def _on_host_up(self, event: JobHostUp) -> None:
-        if job := self._jobs.get(event.job):
-            job.had_worker = True
-            job.pool.failures = 0
-
-    def _on_host_gone(self, event: JobHostGone) -> None:
-        if job := self._jobs.get(event.job):
-            job.hosts = [host for host in job.hosts if host.id != event.host]
-            if job.hosts:
-                return
-            if job.had_worker:
-                self._cancel(job, event.cause)
-            else:
-                self._fail(job, event.failure, event.now)
-
     def _drain(self, job: _Job, cause: str) -> None:
         for host in job.hosts:
-            self._act(GiveBackHost(host.id, cause))
+            self._act(p.GiveBackHost(host.id, cause))
 
     def _cancel(self, job: _Job, cause: str) -> None:
         del self._jobs[job.number]
         job.pool.jobs.remove(job)
-        self._act(CancelJob(job.number, cause))
+        self._act(p.CancelJob(job.number, cause))
 
     def _fail(self, job: _Job, cause: str, now: float) -> None:
         self._cancel(job, cause)
@@ -233,25 +180,23 @@ class Autoscaling:
         pool.failed_at = now
         if pool.failures >= _MOST_FAILURES and not pool.jobs:
             pool.is_given_up = True
-            self._act(PoolGivenUp(pool.name, pool.failures, cause))
+            self._act(p.PoolGivenUp(pool.name, pool.failures, cause))
         else:
             pause = min(pool.limits.first_pause * 2 ** min(pool.failures - 1, 20), _LONGEST_PAUSE)
             pool.paused_until = now + pause
-            self._act(PoolPaused(pool.name, pause, cause))
+            self._act(p.PoolPaused(pool.name, pause, cause))
 
 
-def hosts_wanted(
-    host_set: HostSet, placement: Placement, prospect: ExpectedHost, unless: Sequence[ExpectedHost]
-) -> int:
-    """How many more hosts would run at once all the ready tasks that fit them, and that fit none of `unless`."""
+def hosts_wanted(host_set: HostSet, placement: Placement, source: Prospect, preferred: Sequence[Prospect]) -> int:
+    """How many more hosts of `source` would run at once the ready tasks that fit them and none of `preferred`."""
+    prospect, others = host_set.stand_in(source), [*map(host_set.stand_in, preferred)]
     hosts = 0.0
     for queue in placement.ready.all():
         request = queue.request
         shares = [request.share(0), request.share(1)] if request.nodes > 1 else [request]
         fitting = [share for share in shares if not prospect.lacks(share)]
-        if any(
-            not any(map(other.lacks, shares)) and (other.most or request.nodes) >= request.nodes for other in unless
-        ):
+        large_enough = [other for other in others if (other.most or request.nodes) >= request.nodes]
+        if any(not any(map(other.lacks, shares)) for other in large_enough):
             continue
         waiting = placement.chooser.startable(queue) if fitting else 0
         if not waiting:
@@ -272,7 +217,7 @@ def _slots(prospect: ExpectedHost, request: Request) -> int:
     if request.exclusive or request.cores <= 0:
         return 1
     sizes = (model.cores, request.cores), (model.mem, request.mem), (model.gpu_count, request.gpus)
-    return max(1, min((has // asks for has, asks in sizes if has and asks), default=1 << 30))
+    return max(1, min((has // asks for has, asks in sizes if has and asks), default=_NO_LIMIT))
 
 
 def idle_hosts(host_set: HostSet, placement: Placement, is_working: bool) -> list[HostId]:

@@ -10,60 +10,26 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from pwflow.scheduler.provisioning_messages import (
-    Artifact,
-    ArtifactFound,
-    ArtifactWanted,
-    BuildAction,
-    Builder,
-    BuilderFailed,
-    BuilderHostLost,
-    BundleDamaged,
-    BundleFetched,
-    BundlePacked,
-    CacheFailed,
-    CacheSearched,
-    CancelPacking,
-    DiscardBundle,
-    FetchBundle,
-    FolderReleased,
-    InstructBuilder,
-    Instruction,
-    PackBundle,
-    SearchCache,
-    SkipFolder,
-    StoreBundle,
-)
+from pwflow.scheduler import provisioning_messages as b
 
-_MOST_BUILDS = 2
-"""After so many builds have failed, the fault is taken to be the environment's and not a host's."""
+_MOST_BUILDS = 2  # after so many builds have failed, the fault is taken to be the environment's and not a host's
 
 
-class _Entry:
-    """All that is known of one artifact."""
-
-    in_cache: bool | None = None
-    """None until the cache has been searched."""
+class _ArtifactState:
+    in_cache: bool | None = None  # None until the cache has been searched
     listing = ""
-    bundle: str | None = None
-    """Where the master has a bundle of it."""
-    packer: int | None = None
-    """The host that is packing it now."""
+    bundle: str | None = None  # where the master has a bundle of it
+    packer: int | None = None  # the host that is packing it now
     awaits_cache = is_cache_down = was_packed = cannot_pack = False
-    is_due = False
-    """True for a cache folder that is to be packed and stored."""
+    is_due = False  # True for a cache folder that is to be packed and stored
 
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: b.Artifact) -> None:
         self.artifact = artifact
         self.wants: list[_Want] = []
-        self.holders: dict[int, tuple[str, Builder]] = {}
-        """Each host that has it, with that host's store and the builder that found it."""
-        self.found_by: set[Builder] = set()
-        """If one of these builders wants it again, its files have been removed."""
-        self.stores: dict[int, str] = {}
-        """The store of each host that has had it, also of those that have left."""
-        self.failures: dict[int, list[str]] = {}
-        """The problems of failed builds, by the number of the attempt."""
+        self.holders: dict[int, tuple[str, b.Builder]] = {}  # by host: its store, and the builder that found it
+        self.found_by: set[b.Builder] = set()  # if one of these builders wants it again, its files have been removed
+        self.stores: dict[int, str] = {}  # the store of each host that has had it, also of those that have left
+        self.failures: dict[int, list[str]] = {}  # the problems of failed builds, by the number of the attempt
 
     @property
     def may_be_cached(self) -> bool:
@@ -74,10 +40,12 @@ class _Entry:
 
 
 class _Want:
-    told: Instruction | None = None
+    """A builder's request for an artifact, until it has that or has failed."""
+
+    told: b.Instruction | None = None
     bundle: str | None = None
 
-    def __init__(self, builder: Builder, entry: _Entry, store: str, number: int) -> None:
+    def __init__(self, builder: b.Builder, entry: _ArtifactState, store: str, number: int) -> None:
         self.builder = builder
         self.entry = entry
         self.store = store
@@ -85,26 +53,45 @@ class _Want:
 
 
 class BuildPlanner:
-    """Each of its `handlers` takes one type of event, and appends to `actions`."""
-
     def __init__(self, actions: list[Any]) -> None:
-        self._act: Callable[[BuildAction], None] = actions.append
-        self._entries: dict[str, _Entry] = {}
-        self._wants: dict[Builder, _Want] = {}
-        self.handlers: dict[type, Callable[[Any], None]] = {
-            ArtifactWanted: self._on_wanted,
-            ArtifactFound: self._on_found,
-            BuilderFailed: self._on_failed,
-            BundleDamaged: self._on_damaged,
-            BuilderHostLost: self._on_host_lost,
-            CacheSearched: self._on_searched,
-            BundleFetched: self._on_fetched,
-            CacheFailed: self._on_cache_failed,
-            BundlePacked: self._on_packed,
-            FolderReleased: self._on_folder_released,
-        }
+        self._act: Callable[[b.BuildAction], None] = actions.append
+        self._entries: dict[str, _ArtifactState] = {}
+        self._wants: dict[b.Builder, _Want] = {}
 
-    def _on_wanted(self, event: ArtifactWanted) -> None:
+    def handle(self, event: b.BuildEvent) -> None:
+        match event:
+            case b.ArtifactWanted():
+                self._on_wanted(event)
+            case b.ArtifactFound(builder, artifact, store):
+                entry, host = self._entry_of(artifact), builder[0]
+                self._end_want(builder)
+                entry.holders[host], entry.stores[host] = (store, builder), store
+                entry.found_by.add(builder)
+                self._review(entry)
+            case b.BuilderFailed(builder, problem) if want := self._end_want(builder):
+                if want.told == "build":
+                    want.entry.failures.setdefault(want.number, []).append(problem)
+                self._review(want.entry)
+            case b.BundleDamaged(builder, problem) if want := self._end_want(builder):
+                self._on_damaged(want, problem)
+            case b.BuilderHostLost(host):
+                self._on_host_lost(host)
+            case b.CacheSearched(key, listing):
+                entry = self._entries[key]
+                entry.awaits_cache, entry.in_cache, entry.listing = False, listing is not None, listing or ""
+                self._review(entry)
+            case b.BundleFetched(key, bundle):
+                entry = self._entries[key]
+                entry.awaits_cache, entry.in_cache, entry.bundle = False, bundle is not None, bundle
+                self._review(entry)
+            case b.CacheFailed(key):
+                self._entries[key].is_cache_down = True
+            case b.BundlePacked():
+                self._on_packed(event)
+            case b.FolderReleased(key, host) if key in self._entries and self._entries[key].may_be_cached:
+                self._store_folder(self._entries[key], host)
+
+    def _on_wanted(self, event: b.ArtifactWanted) -> None:
         entry = self._entry_of(event.artifact)
         if event.builder in entry.found_by and not event.artifact.is_folder:
             entry.found_by.clear()
@@ -113,56 +100,28 @@ class BuildPlanner:
         entry.wants.append(want)
         self._review(entry)
 
-    def _on_found(self, event: ArtifactFound) -> None:
-        entry, host = self._entry_of(event.artifact), event.builder[0]
-        self._end_want(event.builder)
-        entry.holders[host], entry.stores[host] = (event.store, event.builder), event.store
-        entry.found_by.add(event.builder)
+    def _on_damaged(self, want: _Want, problem: str) -> None:
+        entry = want.entry
+        if entry.bundle and entry.bundle == want.bundle:
+            self._act(b.DiscardBundle(entry.artifact, bool(entry.in_cache), problem))
+            entry.cannot_pack |= entry.was_packed
+            entry.bundle, entry.in_cache, entry.listing = None, False, ""
         self._review(entry)
 
-    def _on_failed(self, event: BuilderFailed) -> None:
-        if want := self._end_want(event.builder):
-            if want.told == "build":
-                want.entry.failures.setdefault(want.number, []).append(event.problem)
-            self._review(want.entry)
-
-    def _on_damaged(self, event: BundleDamaged) -> None:
-        if want := self._end_want(event.builder):
-            entry = want.entry
-            if entry.bundle and entry.bundle == want.bundle:
-                self._act(DiscardBundle(entry.artifact, bool(entry.in_cache), event.problem))
-                entry.cannot_pack |= entry.was_packed
-                entry.bundle, entry.in_cache, entry.listing = None, False, ""
-            self._review(entry)
-
-    def _on_host_lost(self, event: BuilderHostLost) -> None:
-        affected = [want.entry for builder, want in self._wants.items() if builder[0] == event.host]
-        for builder in [builder for builder in self._wants if builder[0] == event.host]:
-            self._end_want(builder)
+    def _on_host_lost(self, host: int) -> None:
+        lost = [builder for builder in self._wants if builder[0] == host]
+        affected = [want.entry for want in map(self._end_want, lost) if want]
         for entry in self._entries.values():
-            entry.found_by = {builder for builder in entry.found_by if builder[0] != event.host}
-            entry.holders.pop(event.host, None)
-            if entry.packer == event.host:
+            entry.found_by = {builder for builder in entry.found_by if builder[0] != host}
+            entry.holders.pop(host, None)
+            if entry.packer == host:
                 entry.packer = None
-                self._act(CancelPacking(entry.artifact))
+                self._act(b.CancelPacking(entry.artifact))
                 affected.append(entry)
         for entry in affected:
             self._review(entry)
 
-    def _on_searched(self, event: CacheSearched) -> None:
-        entry = self._entries[event.key]
-        entry.awaits_cache, entry.in_cache, entry.listing = False, event.listing is not None, event.listing or ""
-        self._review(entry)
-
-    def _on_fetched(self, event: BundleFetched) -> None:
-        entry = self._entries[event.key]
-        entry.awaits_cache, entry.in_cache, entry.bundle = False, event.bundle is not None, event.bundle
-        self._review(entry)
-
-    def _on_cache_failed(self, event: CacheFailed) -> None:
-        self._entries[event.key].is_cache_down = True
-
-    def _on_packed(self, event: BundlePacked) -> None:
+    def _on_packed(self, event: b.BundlePacked) -> None:
         entry = self._entries[event.key]
         host, entry.packer = entry.packer, None
         assert host is not None
@@ -170,29 +129,26 @@ class BuildPlanner:
         if event.bundle:
             entry.bundle, entry.was_packed = event.bundle, True
             if entry.may_be_cached:
-                self._act(StoreBundle(entry.artifact, event.bundle, host))
+                self._act(b.StoreBundle(entry.artifact, event.bundle, host))
         self._review(entry)
 
-    def _on_folder_released(self, event: FolderReleased) -> None:
-        entry, host = self._entries.get(event.key), event.host
-        if not (entry and entry.may_be_cached):
-            return
+    def _store_folder(self, entry: _ArtifactState, host: int) -> None:
         alike = {other: held for other, held in entry.holders.items() if held[0] == entry.stores.get(host)}
         if alike:
             entry.is_due, entry.holders = True, {host: alike[host]} if host in alike else alike
             self._review(entry)
         else:
-            self._act(SkipFolder(entry.artifact, host))
+            self._act(b.SkipFolder(entry.artifact, host))
 
-    def _entry_of(self, artifact: Artifact) -> _Entry:
-        return self._entries.get(artifact.key) or self._entries.setdefault(artifact.key, _Entry(artifact))
+    def _entry_of(self, artifact: b.Artifact) -> _ArtifactState:
+        return self._entries.get(artifact.key) or self._entries.setdefault(artifact.key, _ArtifactState(artifact))
 
-    def _end_want(self, builder: Builder) -> _Want | None:
+    def _end_want(self, builder: b.Builder) -> _Want | None:
         if want := self._wants.pop(builder, None):
             want.entry.wants.remove(want)
         return want
 
-    def _review(self, entry: _Entry) -> None:
+    def _review(self, entry: _ArtifactState) -> None:
         """Instructs each builder that need not wait any longer, and starts what the others wait for."""
         artifact, waiting = entry.artifact, [want for want in entry.wants if not want.told]
         if entry.awaits_cache or entry.packer is not None:
@@ -202,7 +158,7 @@ class BuildPlanner:
             return
         if entry.in_cache is None and artifact.has_cache:
             entry.awaits_cache = True
-            return self._act(SearchCache(artifact))
+            return self._act(b.SearchCache(artifact))
         for want in waiting:
             busy_stores = [other.store for other in entry.wants if other.told in ("build", "restore")]
             if entry.is_in(want.store):
@@ -212,7 +168,7 @@ class BuildPlanner:
                     self._instruct(want, "restore", entry.bundle)
             elif entry.in_cache:
                 entry.awaits_cache = True
-                return self._act(FetchBundle(artifact))
+                return self._act(b.FetchBundle(artifact))
             elif artifact.is_folder:
                 self._instruct(want, "build")
             elif entry.holders and not entry.cannot_pack:
@@ -225,11 +181,11 @@ class BuildPlanner:
             if entry.is_due or not (artifact.is_folder or entry.in_cache or entry.was_packed):
                 self._pack(entry)
 
-    def _instruct(self, want: _Want, do: Instruction, detail: str = "") -> None:
+    def _instruct(self, want: _Want, do: b.Instruction, detail: str = "") -> None:
         want.told, want.bundle = do, want.entry.bundle
-        self._act(InstructBuilder(want.builder, do, detail))
+        self._act(b.InstructBuilder(want.builder, do, detail))
 
-    def _pack(self, entry: _Entry) -> None:
+    def _pack(self, entry: _ArtifactState) -> None:
         entry.packer, (_, holder) = next(iter(entry.holders.items()))
         entry.is_due = False
-        self._act(PackBundle(entry.artifact, holder, entry.listing))
+        self._act(b.PackBundle(entry.artifact, holder, entry.listing))

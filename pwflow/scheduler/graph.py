@@ -48,75 +48,45 @@ class TaskState:
     # The graph's part.
     target = False
     is_unwanted = False
-    pinned = False
-    """True if the task was asked for itself, so its outputs must be there and stay."""
-    present = True
-    """False while the outputs of a task that has been done are deleted or lost."""
-    covers_temps = False
-    """True for a done group that stands for temps which are gone or may go. No other group has to be looked into."""
-    holding = False
-    """True while the task is counted among the holders of its dependencies."""
-    holders = 0
-    """How many readers may still need this temp, or the temps behind this group."""
-    unexpanded = 0
-    """How many readers await their expansion, or lead to a task that does."""
-    unmet = 0
-    """How many tasks this one is waiting for."""
-    may_lack: frozenset[TaskState] = frozenset()
-    """The temps that the task waits for only as optional inputs."""
-    times_lost = 0
-    """How often the task's outputs were lost with their host."""
-    lost_input = False
-    """True if one of the task's inputs has been lost since its check."""
+    pinned = False  # True if the task was asked for itself, so its outputs must be there and stay
+    present = True  # False while the outputs of a task that has been done are deleted or lost
+    covers_temps = False  # True for a done group whose temps are gone or may go; no other has to be looked into
+    holding = False  # True while the task is counted among the holders of its dependencies
+    holders = 0  # how many readers may still need this temp, or the temps behind this group
+    unexpanded = 0  # how many readers await their expansion, or lead to a task that does
+    unmet = 0  # how many tasks this one is waiting for
+    may_lack: frozenset[TaskState] = frozenset()  # the temps that the task waits for only as optional inputs
+    times_lost = 0  # how often the task's outputs were lost with their host
+    lost_input = False  # True if one of the task's inputs has been lost since its check
 
     # The ready queue's part.
-    path = 0.0
-    """The seconds of the longest path from the start of this task to the end of the run."""
-    rank = 0.0
-    """Its `path`, adjusted for temps. The default queue starts the highest first."""
-    depth = 0
-    """How many tasks with an action come after this one, on the path that has most."""
-    frees: TaskState | None = None
-    """An upstream temp that may be kept on disk only for this task."""
+    path = 0.0  # the seconds of the longest path from the start of this task to the end of the run
+    rank = 0.0  # its `path`, adjusted for temps; the default queue starts the highest first
+    depth = 0  # how many tasks with an action come after this one, on the path that has most
+    frees: TaskState | None = None  # an upstream temp that may be kept on disk only for this task
     request = Request()
-    entry: Entry
-    """The task's latest place in a ready queue."""
-    time: float = 0
-    """The time that the task declares. Its request has that only if some host has an end."""
-    input_hosts: tuple[HostId, ...] = ()
-    """The hosts that hold most of the task's inputs, or else its home."""
-    near: tuple[HostId, ...] = ()
-    """Those of its `input_hosts` that could run the task when it was queued."""
-    fresh = False
-    """True if most of the task's input bytes were written in this run."""
+    entry: Entry  # the task's latest place in a ready queue
+    time: float = 0  # the time that the task declares; its request has that only if some host has an end
+    input_hosts: tuple[HostId, ...] = ()  # the hosts that hold most of the task's inputs, or else its home
+    near: tuple[HostId, ...] = ()  # those of its `input_hosts` that could run the task when it was queued
+    fresh = False  # True if most of the task's input bytes were written in this run
     queued_at = 0.0
-    home: HostId | None = None
-    """The host that a partition gave the task."""
-    stake = inf
-    """The task leaves its home for a host that holds over this many more bytes of its inputs."""
-    left_home = False
-    """True if the task ran, or will run, elsewhere than the partition planned."""
+    home: HostId | None = None  # the host that a partition gave the task
+    stake = inf  # the task leaves its home for a host that holds over this many more bytes of its inputs
+    left_home = False  # True if the task ran, or will run, elsewhere than the partition planned
 
     # Its attempts' part.
     tries = failures = 0
-    mem_floor = 0
-    """After a kill for memory, the memory that the next attempt should get."""
-    time_floor: float = 0
-    """After an eviction, the time that the next host must have left."""
-    avoid: frozenset[HostId] = frozenset()
-    """The hosts where the task has failed or was lost."""
-    lost_on: tuple[HostId, ...] = ()
-    """The hosts that were lost while the task ran there, once for each time."""
+    mem_floor = 0  # after a kill for memory, the memory that the next attempt should get
+    time_floor: float = 0  # after an eviction, the time that the next host must have left
+    avoid: frozenset[HostId] = frozenset()  # the hosts where the task has failed or was lost
+    lost_on: tuple[HostId, ...] = ()  # the hosts that were lost while the task ran there, once for each time
     had_free_try = False
-    evictions = 0
-    """How often the task was evicted since its checkpoint last moved on."""
-    false_starts = 0
-    """How many of its attempts ended for want of an input."""
-    was_stranded = False
-    """True if the task was sent ahead to a host that was then lost. It may be the cause, so is not sent ahead again."""
+    evictions = 0  # how often the task was evicted since its checkpoint last moved on
+    false_starts = 0  # how many of its attempts ended for want of an input
+    was_stranded = False  # True if its host was lost while it waited there; a suspect is not sent ahead again
     may_copy = False
-    is_timed = False
-    """True if `seconds` is no mere guess. Speculation sets this and `may_copy`."""
+    is_timed = False  # True if `seconds` is no mere guess; speculation sets this and `may_copy`
 
     def __init__(self, spec: TaskSpec, deps: list[TaskState]) -> None:
         rule = spec.rule
@@ -133,6 +103,12 @@ class TaskState:
             self.group, self.stands_for_inputs, self.tolerant = rule.group, rule.stands_for_inputs, rule.tolerant
             self.awaits_expansion, self.temp, self.wanted = spec.awaits_expansion, spec.temp, spec.wanted
 
+    def revise_rank(self, seconds: float) -> None:
+        """Take in a duration that could be computed only once the task's inputs were there."""
+        if not self.temp and not (self.frees and seconds < self.seconds):
+            self.rank += seconds - self.seconds
+            self.seconds = seconds
+
     def __repr__(self) -> str:
         return f"<{self.spec.name} {self.state}>"
 
@@ -145,20 +121,15 @@ class Graph:
     def __init__(self, actions: list[Action], policy: Policy, stories: bool) -> None:
         self._actions = actions
         self._by_rank = policy.queue == "critical"
-        self.tasks: list[TaskState] = []
-        """All tasks, by id."""
-        self.count = dict.fromkeys(_NEXT, 0)
-        """How many tasks are in each state."""
-        self.stories: dict[TaskId, list[str]] | None = {} if stories else None
-        """Each task's changes of state, with the event that was being handled, `cause`."""
-        self.cause: object = None
-        self.target_lost = False
-        """True once some target has failed or been skipped."""
-        self._required: set[TaskState] = set()
-        """The tasks that a target cannot do without. They are worked out only once a target is lost."""
+        self.tasks: list[TaskState] = []  # all tasks, by id
+        self.count = dict.fromkeys(_NEXT, 0)  # how many tasks are in each state
+        self.stories: dict[TaskId, list[str]] | None = {} if stories else None  # each task's changes of state
+        self.cause: object = None  # the event that is being handled, for `stories`
+        self.target_lost = False  # True once some target has failed or been skipped
+        self._required: set[TaskState] = set()  # what the targets cannot do without; worked out once one is lost
         self._unexpanded = 0
+        # Temps of an earlier run that nothing needs so far. That run may have kept them for what a later() adds.
         self._left_over: list[TaskState] = []
-        """Temps of an earlier run that nothing needs so far. That run may have kept them for what a later() adds."""
 
     def move(self, task: TaskState, state: str) -> None:
         if state not in _NEXT[task.state]:
@@ -457,10 +428,3 @@ def _assign_ranks(tasks: list[TaskState], asked_by: TaskState | None) -> None:
                     dep.rank = max(dep.rank, task.rank)
                 if task.priority > 0:  # what an urgent task waits for is urgent too
                     urgent[dep] = max(urgent.get(dep, 0), task.priority)
-
-
-def revise_rank(task: TaskState, seconds: float) -> None:
-    """Take in a duration that could be computed only once the task's inputs were there."""
-    if not task.temp and not (task.frees and seconds < task.seconds):
-        task.rank += seconds - task.seconds
-        task.seconds = seconds

@@ -24,20 +24,14 @@ class HostSet:
 
     def __init__(self, shapes: Sequence[HostShape]) -> None:
         self.by_id = [HostState(number, shape) for number, shape in enumerate(shapes)]
-        self.present = list(self.by_id)
-        """All hosts but those that came and went during the run, of which there may be thousands."""
+        self.present = list(self.by_id)  # without the added hosts that have left, of which there may be thousands
         self.departed: deque[HostState] = deque(maxlen=5)
-        self.prospects: list[ExpectedHost] = []
-        """The stand-ins of the prospects that may still bring hosts."""
-        self.now = 0.0
-        """The time of the last Tick."""
+        self.prospects: list[ExpectedHost] = []  # the stand-ins of the prospects that may still bring hosts
+        self.now = 0.0  # the time of the last Tick
         self.began_at = inf
-        self.is_timed = False
-        """True once some host has an end, or will have."""
-        self.cores = 0
-        """The whole cores of the hosts that are up."""
-        self.is_exhausted = False
-        """True if no host for ordinary tasks is worth waiting for."""
+        self.is_timed = False  # True once some host has an end, or will have
+        self.cores = 0  # the whole cores of the hosts that are up
+        self.is_exhausted = False  # True if no host for ordinary tasks is worth waiting for
         self._stand_ins: dict[Prospect, ExpectedHost] = {}
         self._memories: list[int] = []
         self._suited: dict[object, list[HostState]] = {}
@@ -149,7 +143,7 @@ def why_unfit(request: Request, host_set: HostSet, limits: dict[str, int], in_ti
         return f"it needs {request.nodes} hosts at once, and the one that suits its first member is needed for another"
     found = f"it needs {request.nodes} hosts at once, and {count(able, 'host')} can take part"
     reasons = _reasons(other, host_set)
-    return found + ": " * bool(reasons) + reasons
+    return f"{found}: {reasons}" if reasons else found
 
 
 def _why_no_host(request: Request, host_set: HostSet) -> str:
@@ -167,13 +161,10 @@ def _reasons(request: Request, host_set: HostSet) -> str:
     """What keeps the request off each host, with hosts that have the same reason named together."""
     by_lack: dict[str | None, list[HostState]] = {}
     for host in (*host_set.present, *host_set.prospects):
-        lack = host.lacks(request) or (
-            "gone" if not host.is_expected else None if host_set.has_time(host, request) else "end"
-        )
-        by_lack.setdefault(lack, []).append(host)
-    return "; ".join(
-        _explain(lack, request, these, host_set.now) for lack, these in by_lack.items() if lack and lack != "local"
-    )
+        too_late = None if host_set.has_time(host, request) else "end"
+        by_lack.setdefault(host.lacks(request) or (too_late if host.is_expected else "gone"), []).append(host)
+    told = [(lack, hosts) for lack, hosts in by_lack.items() if lack and lack != "local"]
+    return "; ".join(_explain(lack, request, hosts, host_set.now) for lack, hosts in told)
 
 
 def _examples(host: HostState) -> list[HostState]:
@@ -184,16 +175,13 @@ def _explain(lack: str, request: Request, hosts: list[HostState], now: float) ->
     names = ", ".join(host.name for host in hosts[:3]) + (f" and {len(hosts) - 3} more" if len(hosts) > 3 else "")
     if lack == "gone":
         return f"{names} can no longer be used"
+    needs_time = f"it needs {show_duration(request.time)} and has no checkpoint"
     if lack == "end":
         left = show_duration(max(0, max(host.ends_at for host in hosts) - now))
-        return (
-            f"it needs {show_duration(request.time)} and has no checkpoint, and the most time left on {names} is {left}"
-        )
+        return f"{needs_time}, and the most time left on {names} is {left}"
     if lack == "time":
         life = show_duration(max(host.longest_life for host in hosts if isinstance(host, ExpectedHost)))
-        return (
-            f"it needs {show_duration(request.time)} and has no checkpoint, and an allocation of {names} gives {life}"
-        )
+        return f"{needs_time}, and an allocation of {names} gives {life}"
     hosts = [sample for host in hosts for sample in _examples(host)]
     if lack == "allow":
         return f"allow={list(request.allow)} does not name {names}"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
-
 from pwflow.scheduler.graph import DONE, FENCED, READY, RECALLING, RUNNING, SENT, WAITING, TaskState
 from pwflow.scheduler.scheduler import WORKING, Scheduler
 from pwflow.scheduler.state import LEAVING, RETIRED, UP, CopySet, Gang, HostState
@@ -12,11 +10,14 @@ _PLACED = frozenset((SENT, RECALLING, RUNNING))
 
 
 def validate(scheduler: Scheduler) -> None:
-    """Raises AssertionError, naming what is wrong."""
-    _validate_graph(scheduler)
-    for host in scheduler.hosts.by_id:
-        _validate_host(scheduler, host)
-    _validate_queue(scheduler)
+    """Raises AssertionError, naming the rule that is broken."""
+    try:
+        _validate_graph(scheduler)
+        for host in scheduler.hosts.by_id:
+            _validate_host(scheduler, host)
+        _validate_queue(scheduler)
+    except AssertionError as error:
+        raise AssertionError(f"broken invariant: {error}") from None
 
 
 def _validate_graph(scheduler: Scheduler) -> None:
@@ -34,33 +35,29 @@ def _validate_graph(scheduler: Scheduler) -> None:
                     unexpanded[dep.id] += 1
         for waiter in task.waiters:
             waits[waiter.id] += 1
-    if count != scheduler.graph.count:
-        _broken("the counts of states")
+    assert count == scheduler.graph.count, "the counts of states"
     on_hosts = scheduler.accounting.attempts
     placed = [each for each in on_hosts.values() if not each.copies or each in each.copies.candidates]
     attempts = {attempt.task: attempt for attempt in placed}
     gangs = {attempt.gang for attempt in placed if attempt.gang}
     copy_sets = {attempt.copies for attempt in placed if attempt.copies}
     alone = sum(not (attempt.gang or attempt.copies) for attempt in placed)
-    if not len(attempts) == alone + len(gangs) + len(copy_sets) == count[SENT] + count[RECALLING] + count[RUNNING]:
-        _broken("one attempt, gang or set of copies for each placed task")
+    placed_tasks = count[SENT] + count[RECALLING] + count[RUNNING]
+    assert len(attempts) == alone + len(gangs) + len(copy_sets) == placed_tasks, "one attempt, gang or copy set a task"
     for gang in gangs:
         _validate_gang(scheduler, gang)
     for copies in copy_sets:
         _validate_copies(scheduler, copies)
     fenced = [*scheduler.fences.times, *(attempt.task for attempt in scheduler.late.values())]
-    if len(fenced) != count[FENCED] or any(task.state != FENCED for task in fenced):
-        _broken("the fenced tasks")
+    assert len(fenced) == count[FENCED] and all(task.state == FENCED for task in fenced), "the fenced tasks"
     for task in tasks:
         state = task.state
-        if task.holders != holders[task.id] or task.unexpanded != unexpanded[task.id]:
-            _broken(f"the holders and unexpanded readers of {task}")
+        assert task.holders == holders[task.id], f"the holders of {task}"
+        assert task.unexpanded == unexpanded[task.id], f"the unexpanded readers of {task}"
         if state == WAITING:
-            if not 0 < task.unmet == waits[task.id]:
-                _broken(f"what {task} waits for")
+            assert 0 < task.unmet == waits[task.id], f"what {task} waits for"
         elif state in _PLACED:
-            if task not in attempts:
-                _broken(f"{task} has an attempt")
+            assert task in attempts, f"{task} has an attempt"
             if task.deps and not task.lost_input:
                 leader = attempts[task].follows
                 _validate_inputs(scheduler, task, leader.task if leader else None)
@@ -69,37 +66,30 @@ def _validate_graph(scheduler: Scheduler) -> None:
 
 
 def _validate_gang(scheduler: Scheduler, gang: Gang) -> None:
-    task = gang.members[0].task
-    if task.state != RUNNING or len({member.host for member in gang.members}) != task.request.nodes:
-        _broken(f"{task} has all its hosts")
-    if not gang.unended or any(member.id not in scheduler.accounting.attempts for member in gang.unended):
-        _broken(f"the members of {task}")
+    task, hosts = gang.members[0].task, {member.host for member in gang.members}
+    assert task.state == RUNNING and len(hosts) == task.request.nodes, f"{task} has all its hosts"
+    are_placed = all(member.id in scheduler.accounting.attempts for member in gang.unended)
+    assert gang.unended and are_placed, f"the members of {task}"
 
 
 def _validate_copies(scheduler: Scheduler, copies: CopySet) -> None:
-    if (
-        len(set(copies.hosts)) < len(copies.hosts)
-        or (copies.is_decided and len(copies.candidates) > 1)
-        or not all(each.id in scheduler.accounting.attempts and each.task.may_copy for each in copies.candidates)
-    ):
-        _broken(f"the copies of {copies.candidates[0].task}")
+    rule = f"the copies of {copies.candidates[0].task}"
+    assert len(set(copies.hosts)) == len(copies.hosts), rule
+    assert not copies.is_decided or len(copies.candidates) == 1, rule
+    assert all(each.id in scheduler.accounting.attempts and each.task.may_copy for each in copies.candidates), rule
 
 
 def _validate_inputs(scheduler: Scheduler, task: TaskState, leader: TaskState | None) -> None:
     for dep in task.deps:
-        if dep.state != DONE and dep is not leader:
-            _broken(f"{task} follows its inputs")
-        if not dep.present or (dep.covers_temps and scheduler.graph.absent_inputs(task)):
-            _broken(f"{task} has its temps")
+        assert dep.state == DONE or dep is leader, f"{task} follows its inputs"
+        assert dep.present and not (dep.covers_temps and scheduler.graph.absent_inputs(task)), f"{task} has its temps"
 
 
 def _validate_host(scheduler: Scheduler, host: HostState) -> None:
     if host.state not in (UP, RETIRED, LEAVING):
-        if host.attempts or host.slot_groups:
-            _broken(f"{host} has no attempts")
+        assert not (host.attempts or host.slot_groups), f"{host} has no attempts"
         return
-    if host.state == LEAVING and not host.attempts:
-        _broken(f"{host} is let go once it is empty")
+    assert host.state != LEAVING or host.attempts, f"{host} is let go once it is empty"
     cores, mem, gpus = host.total_cores, host.mem or 0, host.free_gpus
     running, following, recalled = [], [], []
     for attempt in host.attempts.values():
@@ -112,58 +102,43 @@ def _validate_host(scheduler: Scheduler, host: HostState) -> None:
             following.append(attempt.slot_group)
         elif attempt.task.state == RECALLING:
             recalled.append(attempt.slot_group)
-    if not (0 <= cores == host.free_cores and 0 <= mem == host.free_mem):
-        _broken(f"the cores and memory of {host}")
-    if (gpus or host.gpu_count) and not len(gpus) == len(set(gpus)) == host.gpu_count:
-        _broken(f"the GPUs of {host}")
+    assert 0 <= cores == host.free_cores and 0 <= mem == host.free_mem, f"the cores and memory of {host}"
+    assert len(gpus) == len(set(gpus)) == (host.gpu_count or 0), f"the GPUs of {host}"
     for group in host.slot_groups.values():
-        if not 0 < group.running == running.count(group):
-            _broken(f"a slot group of {host}")
-        if group.followers != following.count(group) or (group.followers and group.backlog):
-            _broken(f"the followers on {host}")
+        assert 0 < group.running == running.count(group), f"a slot group of {host}"
+        assert group.followers == following.count(group), f"the followers on {host}"
+        assert not (group.followers and group.backlog), f"{host} has followers or a backlog"
         is_recallable = group in scheduler.accounting.recallable.get(group.request, ())
-        if group.recalled != recalled.count(group) or is_recallable != bool(group.backlog and not group.recalled):
-            _broken(f"the recalls from {host}")
+        assert group.recalled == recalled.count(group), f"the recalls from {host}"
+        assert is_recallable == bool(group.backlog and not group.recalled), f"the recalls from {host}"
 
 
 def _validate_queue(scheduler: Scheduler) -> None:
     placement = scheduler.placement
     ready, chooser = placement.ready, placement.chooser
     size = sum(queue.size for queue in ready.all())
-    near = {
-        (number, queue)
-        for queue in ready.singles.values()
-        if queue.locality
-        for entry in queue.entries()
-        for number in entry[3].near
-    }
-    if near != {(number, queue) for number, queues in ready.near.items() for queue in queues}:
-        _broken("the index of tasks by the hosts of their inputs")
-    if sum(bool(queue.reserved_since) for queue in ready.gangs.values()) > 1:
-        _broken("only one gang holds hosts back")
+    located = [queue for queue in ready.singles.values() if queue.locality]
+    near = {(number, queue) for queue in located for entry in queue.entries() for number in entry[3].near}
+    indexed = {(number, queue) for number, queues in ready.near.items() for queue in queues}
+    assert near == indexed, "the index of tasks by the hosts of their inputs"
+    assert sum(bool(queue.reserved_since) for queue in ready.gangs.values()) <= 1, "only one gang holds hosts back"
     for queue in ready.singles.values():
-        is_bound = queue.largest.only and scheduler.state == WORKING
-        if is_bound and not any(scheduler.hosts.able(queue.largest, in_time=False)):
-            _broken(f"{queue.head[3]} is not bound to hosts that are gone")
+        if queue.largest.only and scheduler.state == WORKING:
+            able = scheduler.hosts.able(queue.largest, in_time=False)
+            assert any(able), f"{queue.head[3]} is not bound to hosts that are gone"
         if queue not in ready.announced:
             for host in placement.asleep:
                 # A queue's tasks differ a little in memory, which only a host with nothing else to do must not miss.
                 is_excused = host in chooser.released or host in placement.stealing.delays.times
                 if not is_excused and not (queue.largest.mem and host.attempts):
-                    if chooser.fits(host, queue) and scheduler.hosts.admits(host, queue.request, queue.avoid):
-                        _broken(f"{host} does not sleep while {queue.head[3]} fits")
-    if size != scheduler.graph.count[READY]:
-        _broken("the queue")
+                    fits = chooser.fits(host, queue) and scheduler.hosts.admits(host, queue.request, queue.avoid)
+                    assert not fits, f"{host} does not sleep while {queue.head[3]} fits"
+    assert size == scheduler.graph.count[READY], "the queue"
     for name, limit in chooser.limits.items():
         for attempt in scheduler.accounting.attempts.values():
             if attempt.request.uses and attempt.task.state == RUNNING:
                 limit -= dict(attempt.request.uses).get(name, 0)
-        if not 0 <= limit == chooser.free_units[name]:
-            _broken(f"the limit {name}")
+        assert 0 <= limit == chooser.free_units[name], f"the limit {name}"
     for host, queue in chooser.reserved.items():
-        if not (host.state == UP and queue.size > 0 and (queue.reserved_host is host or host in (queue.shares or ()))):
-            _broken(f"the reservation of {host}")
-
-
-def _broken(what: str) -> NoReturn:
-    raise AssertionError(f"broken invariant: {what}")
+        is_known = queue.reserved_host is host or host in (queue.shares or ())
+        assert host.state == UP and queue.size > 0 and is_known, f"the reservation of {host}"

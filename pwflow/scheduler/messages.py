@@ -16,11 +16,9 @@ from pwflow.model.resources import Request
 if TYPE_CHECKING:
     from pwflow.scheduler.provisioning_messages import BuildEvent, ScalingEvent
 
-HostId = int
-"""Hosts are numbered from 0: first those that the scheduler is created with, then one for each HostAdded."""
+HostId = int  # hosts are numbered from 0: first those that the scheduler is created with, then one for each HostAdded
 AttemptId = int
-InputBytes = tuple[tuple[HostId, int], ...]
-"""Hosts, each with how many bytes of one task's inputs it holds."""
+InputBytes = tuple[tuple[HostId, int], ...]  # hosts, each with how many bytes of one task's inputs it holds
 
 # Settings
 
@@ -45,10 +43,8 @@ class Policy(NamedTuple):
     """True under staged storage. One task waits behind each running one, so that its inputs can be sent meanwhile,
     and no task is sent before its inputs are made."""
     speculate: bool = False
-    from_the_start: CopyPolicy | None = None
-    """Without such a policy, speculation copies the attempts that are late."""
-    retries: int = 0
-    """The retries of tasks whose rule does not say."""
+    from_the_start: CopyPolicy | None = None  # without such a policy, speculation copies the attempts that are late
+    retries: int = 0  # the retries of tasks whose rule does not say
 
 
 class HostShape(NamedTuple):
@@ -72,10 +68,8 @@ class Prospect(NamedTuple):
     gpus: int | None = None
     labels: frozenset[str] = frozenset()
     lifetime: float | None = None
-    most: int | None = None
-    """How many of its hosts there can be at once."""
-    is_open: bool = False
-    """True if a machine of any size may come."""
+    most: int | None = None  # how many of its hosts there can be at once
+    is_open: bool = False  # True if a machine of any size may come
 
 
 # Events about tasks
@@ -86,25 +80,22 @@ class Planned(NamedTuple):
 
     tasks: Sequence[TaskSpec]
     targets: Sequence[TaskId]
-    more: bool = False
-    """Another Planned will follow, so the run is not over when these tasks are done."""
+    more: bool = False  # another Planned will follow, so the run is not over when these tasks are done
 
 
 class UpToDate(NamedTuple):
     task: TaskId
-    present: bool = True
-    """False for a temp that is up to date but deleted."""
+    present: bool = True  # False for a temp that is up to date but deleted
 
 
 class MustRun(NamedTuple):
     task: TaskId
     request: Request
     seconds: float | None = None
+    # An earlier run's attempt may be alive on this host, until the host is swept or this time has come.
     fence: tuple[HostId | None, float] | None = None
-    """An earlier run's attempt may be alive on this host, until the host is swept or this time has come."""
     near: InputBytes = ()
-    fresh: bool = False
-    """True if most of the task's input bytes were written in this run."""
+    fresh: bool = False  # True if most of the task's input bytes were written in this run
 
 
 class Grew(NamedTuple):
@@ -138,16 +129,15 @@ class Partitioned(NamedTuple):
     """A partition of the graph has given these tasks a home host."""
 
     homes: Mapping[TaskId, HostId]
+    # A task that reads only source files leaves its home for a host that holds over this many more bytes of them.
     stakes: Mapping[TaskId, float]
-    """A task that reads only source files leaves its home for a host that holds over this many more bytes of them."""
 
 
 class FilesLost(NamedTuple):
     """The only copy of these tasks' outputs is gone."""
 
     tasks: Sequence[TaskId]
-    wanted: Sequence[TaskId] = ()
-    """The temps among them that a check is waiting for."""
+    wanted: Sequence[TaskId] = ()  # the temps among them that a check is waiting for
 
 
 # Events about attempts
@@ -159,10 +149,8 @@ class Ended(NamedTuple):
     """One of: ok, failed, memory, cancelled; advanced (it stopped after moving its checkpoint on); unfed (an input
     could not be staged in); late (an input does not show on its host yet, and Visible will follow)."""
     seconds: float
-    written: int = 0
-    """The size of the attempt's outputs."""
-    advanced: bool = False
-    """True if its checkpoint has moved on, however the attempt ended."""
+    written: int = 0  # the size of the attempt's outputs
+    advanced: bool = False  # True if its checkpoint has moved on, however the attempt ended
 
 
 class Finished(NamedTuple):
@@ -207,8 +195,7 @@ class AddPool(NamedTuple):
     nodes: int
     idle: float
     has_gpus: bool
-    first_pause: float
-    """The wait after a first failure. It doubles with each further failure."""
+    first_pause: float  # the wait after a first failure; it doubles with each further failure
 
 
 class HostAdded(NamedTuple):
@@ -226,8 +213,7 @@ class HostUp(NamedTuple):
     cores: int
     mem: int
     gpus: Sequence[str]
-    ends_at: float = inf
-    """When whatever still runs on the host has to be stopped."""
+    ends_at: float = inf  # when whatever still runs on the host has to be stopped
 
 
 class Rescheduled(NamedTuple):
@@ -248,26 +234,22 @@ class Drain(NamedTuple):
     """The host is to take no more tasks, and to leave for good."""
 
     host: HostId
-    evict: bool = False
-    """True if the host cannot wait for its attempts. They are stopped, at no cost to their tasks."""
+    evict: bool = False  # True if the host cannot wait for its attempts; they are stopped, at no cost to their tasks
 
 
 class HostLost(NamedTuple):
     host: HostId
     now: float
-    safe_at: float
-    """From this time on, the host's attempts are sure to be paused or dead."""
+    safe_at: float  # from this time on, the host's attempts are sure to be paused or dead
     for_good: bool = False
-    evicted: bool = False
-    """True if the host's allocation ended, which is no fault of its tasks."""
+    evicted: bool = False  # True if the host's allocation ended, which is no fault of its tasks
 
 
 # Events about the run
 
 
 class Stop(NamedTuple):
-    how: str
-    """What becomes of running attempts: "wait" for them, "kill" them with a grace period, or kill them "now"."""
+    how: str  # what becomes of running attempts: "wait" for them, "kill" them with a grace period, or kill them "now"
 
 
 class Tick(NamedTuple):
@@ -288,18 +270,14 @@ class Check(NamedTuple):
     """Find out whether the task has to run, and answer with UpToDate, MustRun, Grew or CheckFailed."""
 
     task: TaskSpec
-    number: int
-    """The number that the task's next attempt would have."""
-    wanted: bool
-    """True if the task's outputs must exist, even if it is a temp."""
+    number: int  # the number that the task's next attempt would have
+    wanted: bool  # True if the task's outputs must exist, even if it is a temp
 
 
 class Fail(NamedTuple):
     task: TaskSpec
-    cause: str | None
-    """None if the task's last attempt tells the cause."""
-    excused: bool
-    """True if no target needs the task."""
+    cause: str | None  # None if the task's last attempt tells the cause
+    excused: bool  # True if no target needs the task
 
 
 class Abandon(NamedTuple):
@@ -331,28 +309,19 @@ class Start(NamedTuple):
 
     id: AttemptId
     task: TaskSpec
-    number: int
-    """1 for a task's first attempt."""
+    number: int  # 1 for a task's first attempt
     host: HostId
-    cores: int
-    """In thousandths of a core."""
+    cores: int  # in thousandths of a core
     mem: int
     gpus: tuple[str, ...]
     slot_group: int
-    width: int
-    """How many attempts of the slot group may run at once."""
-    ahead: bool
-    """True if the attempt waits on the worker until another of its slot group ends."""
-    follows: AttemptId | None
-    """The attempt that makes this one's last input, and whose slot it takes if that succeeds."""
-    may_defer: bool
-    """True if the worker may hand the attempt back while an input or its software is not there yet."""
-    may_copy: bool
-    """True if the attempt must ask, with Finished, before it publishes its outputs."""
-    copy_of: AttemptId | None
-    """For a speculative copy, the oldest attempt of its task that may still publish."""
-    gang: tuple[GangMember, ...]
-    """For a multi-node task, all its attempts by rank."""
+    width: int  # how many attempts of the slot group may run at once
+    ahead: bool  # True if the attempt waits on the worker until another of its slot group ends
+    follows: AttemptId | None  # the attempt that makes this one's last input, and whose slot it takes if that succeeds
+    may_defer: bool  # True if the worker may hand the attempt back while an input or its software is not there yet
+    may_copy: bool  # True if the attempt must ask, with Finished, before it publishes its outputs
+    copy_of: AttemptId | None  # for a speculative copy, the oldest attempt of its task that may still publish
+    gang: tuple[GangMember, ...]  # for a multi-node task, all its attempts by rank
 
 
 class Began(NamedTuple):
@@ -378,23 +347,19 @@ class Verdict(NamedTuple):
 
     start: Start
     may_publish: bool
-    is_beaten: bool
-    """True if another attempt of the task may publish."""
+    is_beaten: bool  # True if another attempt of the task may publish
 
 
 class Accept(NamedTuple):
     start: Start
-    saved: float = 0.0
-    """For a speculative copy, an estimate of how much longer the first attempt would have needed."""
+    saved: float = 0.0  # for a speculative copy, an estimate of how much longer the first attempt would have needed
 
 
 class Reject(NamedTuple):
     start: Start
-    outcome: str
-    """As in Ended, or lost, or evicted."""
+    outcome: str  # as in Ended, or lost, or evicted
     again: bool
-    culprit: Start | None = None
-    """For a gang, the member whose end decided the outcome."""
+    culprit: Start | None = None  # for a gang, the member whose end decided the outcome
 
 
 class Withdraw(NamedTuple):
@@ -443,29 +408,22 @@ Action = TaskAction | AttemptAction | Connect | Retire | Drained | GiveUp
 
 
 class TaskStatus(NamedTuple):
-    is_ready: bool
-    """True while the task is queued for a host."""
+    is_ready: bool  # True while the task is queued for a host
     is_done: bool
-    is_wanted: bool
-    """True if the task's outputs are made again when they are missing, even if it is a temp."""
-    is_pinned: bool
-    """True if the user has asked for the task's outputs, so they stay even if it is a temp."""
+    is_wanted: bool  # True if the task's outputs are made again when they are missing, even if it is a temp
+    is_pinned: bool  # True if the user has asked for the task's outputs, so they stay even if it is a temp
 
 
 class HostStatus(NamedTuple):
     was_up: bool
     is_connected: bool
     is_busy: bool
-    cores: int
-    """Its whole cores, or 0 if it has never been up."""
+    cores: int  # its whole cores, or 0 if it has never been up
 
 
 class Saving(NamedTuple):
     """An estimate of how much sooner speculative copies made their tasks end."""
 
-    seconds: float
-    """The sum over all tasks, or 0 unless that exceeds the margin."""
-    margin: float | None
-    """The saving that chance alone would show in about one run of 40. None for copies of late attempts."""
-    unjudged: int
-    """The wins of copies that nothing could be compared with."""
+    seconds: float  # the sum over all tasks, or 0 unless that exceeds the margin
+    margin: float | None  # what chance alone would show in about one run of 40; None for copies of late attempts
+    unjudged: int  # the wins of copies that nothing could be compared with

@@ -31,6 +31,10 @@ _BACKLOG_PER_SLOT = 256
 _LARGEST_BACKLOG = 512
 _FEW_WAITERS = 4
 _LONGEST_CHAIN = 32
+_SHARE_OF_THE_RUN, _SHARE_WITH_A_PARTITION = 0.02, 0.08
+_LONGEST_DELAY = 120.0
+_DELAY_FOR_LAST_TASKS = 3.0
+_DELAY_FOR_LOGINS = 5.0
 
 
 class Placement:
@@ -44,12 +48,9 @@ class Placement:
         self.accounting = Accounting(hosts, graph, actions, self.chooser)
         self._gang_scheduler = GangScheduler(hosts, self.ready, self.chooser)
         # Dicts serve as ordered sets: no decision may depend on the order of a set.
-        self._awake: OrderedDict[HostState, None] = OrderedDict()
-        """The hosts with free cores that have yet to look for a task."""
-        self.asleep: OrderedDict[HostState, None] = OrderedDict()
-        """The hosts with free cores that found nothing to take when they last looked."""
-        self._durations: dict[object, float] = {}
-        """For each family, about the longest that its recent attempts took."""
+        self._awake: OrderedDict[HostState, None] = OrderedDict()  # have free cores, and have yet to look for a task
+        self.asleep: OrderedDict[HostState, None] = OrderedDict()  # have free cores, but found no task to take
+        self._durations: dict[object, float] = {}  # for each family, about the longest that its recent attempts took
 
     def enqueue(self, task: TaskState, queue: ReadyQueue | None) -> None:
         """`queue` is what `ready.find` returns for the task."""
@@ -230,12 +231,10 @@ class Placement:
             self._send(queue, entry, host, ahead=True)
 
     def _send_followers(self, first: AttemptState) -> None:
-        group, last, length = first.slot_group, first, 0
+        host, group, last, length = first.host, first.slot_group, first, 0
         while last.follower:
             last, length = last.follower, length + 1
-        if length > _LONGEST_CHAIN // 2 or group.backlog or first.host.on_probation:
-            return
-        if first.host in self.chooser.reserved:
+        if length > _LONGEST_CHAIN // 2 or group.backlog or host.on_probation or host in self.chooser.reserved:
             return
         while length < _LONGEST_CHAIN and len(last.task.waiters) <= _FEW_WAITERS:
             # Other readers may wait for more than this link, as does a target that names all the links.
@@ -269,12 +268,6 @@ class Placement:
                     self.accounting.recall(group, list(group.backlog)[len(group.backlog) // 2 :])
 
 
-_SHARE_OF_THE_RUN, _SHARE_WITH_A_PARTITION = 0.02, 0.08
-_LONGEST_DELAY = 120.0
-_DELAY_FOR_LAST_TASKS = 3.0
-_DELAY_FOR_LOGINS = 5.0
-
-
 class WorkStealing:
     """Picks a host's task from a queue: one whose inputs it holds or that prefers no host, and only then another's.
 
@@ -286,8 +279,7 @@ class WorkStealing:
     def __init__(self, hosts: HostSet, chooser: QueueChooser) -> None:
         self._hosts = hosts
         self._chooser = chooser
-        self.delays: Timetable[HostState] = Timetable()
-        """When each host that is waiting may steal."""
+        self.delays: Timetable[HostState] = Timetable()  # when each host that is waiting may steal
 
     def pick(self, queue: ReadyQueue, host: HostState, own_first: bool = False, into: Request | None = None) -> Entry:
         """The queue's head must fit the host. `own_first` and `into` are as for `QueueChooser.choose`."""
@@ -345,13 +337,10 @@ class Accounting:
         self._chooser = chooser
         self._ids = count(1)
         self.attempts: dict[AttemptId, AttemptState] = {}
-        self.begun: list[AttemptState] = []
-        """The attempts that have begun since the last dispatch."""
-        self.copyable: list[AttemptState] = []
-        """The running attempts that speculation has yet to look at."""
+        self.begun: list[AttemptState] = []  # the attempts that have begun since the last dispatch
+        self.copyable: list[AttemptState] = []  # the running attempts that speculation has yet to look at
         self.busy_cores = 0
-        self.recallable: dict[Request, dict[SlotGroup, None]] = {}
-        """The slot groups that have a backlog, and no recall to answer."""
+        self.recallable: dict[Request, dict[SlotGroup, None]] = {}  # with a backlog, and no recall to answer
 
     def send(self, task: TaskState, host: HostState, ahead: bool) -> None:
         task.tries += 1

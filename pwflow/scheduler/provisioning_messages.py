@@ -17,10 +17,8 @@ JobPhase = Literal["queued", "stuck", "running", "suspended", "unlisted", "cance
 class ReviewPools(NamedTuple):
     """Asks for a review at the next tick, when every task that can be placed has been."""
 
-    busy_hosts: Collection[int]
-    """Hosts that have work other than tasks, such as building software."""
-    blocked_pools: Collection[str]
-    """Pools that cannot submit yet."""
+    busy_hosts: Collection[int]  # hosts that have work other than tasks, such as building software
+    blocked_pools: Collection[str]  # pools that cannot submit yet
 
 
 class JobQueued(NamedTuple):
@@ -32,8 +30,7 @@ class JobPolled(NamedTuple):
 
     job: int
     phase: JobPhase
-    failure: str
-    """What to tell the user, if this state turns out to be a failure."""
+    failure: str  # what to tell the user, if this state turns out to be a failure
     now: float
 
 
@@ -58,8 +55,7 @@ class JobHostGone(NamedTuple):
     job: int
     host: int
     cause: str
-    failure: str
-    """What to tell the user, if the job ends without ever having had a worker."""
+    failure: str  # what to tell the user, if the job ends without ever having had a worker
     now: float
 
 
@@ -67,8 +63,7 @@ class OwnJobTimed(NamedTuple):
     """The time that tasks have in the batch job that the master itself runs in."""
 
     ends_at: float
-    limit: float
-    """How long a task could run in a new job like it."""
+    limit: float  # how long a task could run in a new job like it
 
 
 ScalingEvent = ReviewPools | OwnJobTimed | JobQueued | JobPolled | JobFailed | JobStarted | JobHostUp | JobHostGone
@@ -113,8 +108,7 @@ ScalingAction = SubmitJob | CancelJob | GiveBackHost | PoolPaused | PoolGivenUp
 
 # Software builds: see `builds.py`
 
-Builder = tuple[int, str]
-"""A builder process: the id of its host, and the id of the software that it is to provide."""
+Builder = tuple[int, str]  # a builder process: the id of its host, and the id of the software that it is to provide
 Instruction = Literal["look", "build", "restore", "fail"]
 
 
@@ -123,18 +117,15 @@ class Artifact(NamedTuple):
 
     key: str
     name: str
-    is_folder: bool
-    """A cache folder is never built or copied between hosts. It starts empty, and is stored at the end of a run."""
+    is_folder: bool  # a cache folder starts empty, is never built or copied between hosts, and is stored at the end
     has_cache: bool
 
 
 class ArtifactWanted(NamedTuple):
     builder: Builder
     artifact: Artifact
-    store: str
-    """The same for all hosts that share a store."""
-    number: int
-    """The number of the attempt that needs it. Failures count only against that number, so a retry builds anew."""
+    store: str  # the same for all hosts that share a store
+    number: int  # of the attempt that needs it; failures count only against that number, so a retry builds anew
 
 
 class ArtifactFound(NamedTuple):
@@ -159,8 +150,7 @@ class BuilderHostLost(NamedTuple):
 
 class CacheSearched(NamedTuple):
     key: str
-    listing: str | None
-    """The listing in the cached bundle's header, or None if there is no such bundle."""
+    listing: str | None  # the listing in the cached bundle's header, or None if there is no such bundle
 
 
 class BundleFetched(NamedTuple):
@@ -176,8 +166,7 @@ class CacheFailed(NamedTuple):
 
 class BundlePacked(NamedTuple):
     key: str
-    bundle: str | None
-    """None if a cache folder is unchanged, or if packing has failed."""
+    bundle: str | None  # None if a cache folder is unchanged, or if packing has failed
     has_failed: bool = False
 
 
@@ -191,8 +180,7 @@ class FolderReleased(NamedTuple):
 class InstructBuilder(NamedTuple):
     builder: Builder
     do: Instruction
-    detail: str
-    """The bundle to restore, or the problem to fail with."""
+    detail: str  # the bundle to restore, or the problem to fail with
 
 
 class SearchCache(NamedTuple):
@@ -206,8 +194,7 @@ class FetchBundle(NamedTuple):
 class PackBundle(NamedTuple):
     artifact: Artifact
     holder: Builder
-    unless: str
-    """A cache folder with this listing is in the cache already."""
+    unless: str  # a cache folder with this listing is in the cache already
 
 
 class CancelPacking(NamedTuple):
@@ -235,18 +222,8 @@ class SkipFolder(NamedTuple):
     host: int
 
 
-BuildEvent = (
-    ArtifactWanted
-    | ArtifactFound
-    | BuilderFailed
-    | BundleDamaged
-    | BuilderHostLost
-    | CacheSearched
-    | BundleFetched
-    | CacheFailed
-    | BundlePacked
-    | FolderReleased
-)
+BuilderEvent = ArtifactWanted | ArtifactFound | BuilderFailed | BundleDamaged | BuilderHostLost
+BuildEvent = BuilderEvent | CacheSearched | BundleFetched | CacheFailed | BundlePacked | FolderReleased
 BuildAction = (
     InstructBuilder | SearchCache | FetchBundle | PackBundle | CancelPacking | StoreBundle | DiscardBundle | SkipFolder
 )

@@ -30,21 +30,15 @@ class ReadyQueue:
         self.head = first
         self.size = 0
         self.heap: list[Entry] = []
-        self.removed: set[int] = set()
-        """The identities of entries that were taken from below the heap's top. They are dropped when they come up."""
+        self.removed: set[int] = set()  # ids of entries taken from below the top, dropped when they come up
         self.stages: StageIndex | None = None
-        self.locality: LocalityIndex | None = None
-        """Made once any of the queue's tasks has a host to prefer."""
-        self.passed_over = 0
-        """How often other tasks have taken what this queue is short of, since it was last served."""
-        self.reserved_since = 0
-        """Zero, or the queue's place in the order in which reservations were made."""
+        self.locality: LocalityIndex | None = None  # made once any of the queue's tasks has a host to prefer
+        self.passed_over = 0  # how often other tasks have taken what this queue is short of, since it was last served
+        self.reserved_since = 0  # zero, or the queue's place in the order in which reservations were made
         self.reserved_host: HostState | None = None
         self.reserves_limits = False
-        self.shares: dict[HostState, Request] | None = None
-        """What a queue of gangs has reserved on each host."""
-        self.hosts_wasted = 0
-        """How many allocations have come and gone unused since a queue of gangs was last served."""
+        self.shares: dict[HostState, Request] | None = None  # what a queue of gangs has reserved on each host
+        self.hosts_wasted = 0  # how many allocations have come and gone unused since a queue of gangs was last served
 
     @property
     def request(self) -> Request:
@@ -63,15 +57,11 @@ class ReadyQueues:
         self._order = order
         self._hosts = hosts
         self._arrivals = 0
-        self.singles: dict[QueueKey, ReadyQueue] = {}
-        """The queues of tasks that need one host."""
+        self.singles: dict[QueueKey, ReadyQueue] = {}  # the queues of tasks that need one host
         self.gangs: dict[QueueKey, ReadyQueue] = {}
-        self._unbound: dict[ReadyQueue, None] = {}
-        """The single queues whose tasks may be stolen."""
-        self.near: QueuesByHost = {}
-        """For each host, the queues with tasks whose inputs it holds."""
-        self.announced: dict[ReadyQueue, None] = {}
-        """The queues that may suit a host which found nothing to take when it last looked."""
+        self._unbound: dict[ReadyQueue, None] = {}  # the single queues whose tasks may be stolen
+        self.near: QueuesByHost = {}  # for each host, the queues with tasks whose inputs it holds
+        self.announced: dict[ReadyQueue, None] = {}  # the queues that may suit a host which found nothing before
 
     def all(self) -> list[ReadyQueue]:
         return [*self.singles.values(), *self.gangs.values()]
@@ -152,11 +142,8 @@ class ReadyQueues:
             queue.removed.remove(id(heappop(heap)))
         head = queue.head = (queue.stages and queue.stages.due(hosts.cores)) or heap[0]
         old, new = before[3].request, head[3].request
-        if (
-            head[0] < before[0]
-            or (old.mem and hosts.size_class(old.mem) != hosts.size_class(new.mem))
-            or new.time < old.time
-        ):
+        is_other_size = old.mem and hosts.size_class(old.mem) != hosts.size_class(new.mem)
+        if head[0] < before[0] or is_other_size or new.time < old.time:
             self.announce(queue)
 
     def announce(self, queue: ReadyQueue) -> None:
@@ -210,8 +197,7 @@ class _LocalTasks:
     def __init__(self, since: float) -> None:
         self.since = since
         self.heap: list[Entry] = []
-        self.fresh: list[tuple[Entry, int]] = []
-        """The tasks with new inputs, newest last, each with how many bytes the host had written by then."""
+        self.fresh: list[tuple[Entry, int]] = []  # tasks with new inputs, newest last, and the host's `written` then
         self.size = 0
         self.seconds = 0.0
 

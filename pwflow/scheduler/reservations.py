@@ -17,8 +17,7 @@ from pwflow.scheduler.hosts import HostSet, choose_members
 from pwflow.scheduler.ready_queue import ReadyQueue, ReadyQueues
 from pwflow.scheduler.state import UP, HostState
 
-Shares = dict[HostState, Request]
-"""The hosts of a multi-node task by rank, each with what the task takes there."""
+Shares = dict[HostState, Request]  # the hosts of a multi-node task by rank, each with what the task takes there
 
 _PATIENCE_WHEN_OUTRANKED = 8
 
@@ -32,8 +31,7 @@ class QueueChooser:
         self.reserved: dict[HostState, ReadyQueue] = {}
         self.reserving_limits: list[ReadyQueue] = []
         self._seniority = count(1)
-        self.released: list[HostState] = []
-        """The hosts whose reservation has ended, for the caller to wake."""
+        self.released: list[HostState] = []  # the hosts whose reservation has ended, for the caller to wake
 
     def choose(self, host: HostState, into: Request | None = None, own_first: bool = False) -> ReadyQueue | None:
         """The queue to take a task from. With `into`, tasks that ask for that need no room: they join a backlog.
@@ -230,10 +228,8 @@ class GangScheduler:
         `rival` is minus the highest priority of a single task. A queue of a lower priority may only reserve.
         """
         while True:
-            queues = sorted(
-                self._ready.gangs.values(),
-                key=lambda queue: (queue.head[0], not queue.reserved_since, -queue.passed_over, queue.head),
-            )
+            queues = list(self._ready.gangs.values())
+            queues.sort(key=lambda queue: (queue.head[0], not queue.reserved_since, -queue.passed_over, queue.head))
             holder = None
             for queue in queues:
                 may_start = queue.head[0] <= rival and self._chooser.startable(queue)
@@ -275,7 +271,5 @@ class GangScheduler:
             hosts = trusted
         roomy = {host: self._chooser.has_room(host, queue, share) for host in hosts}
         held = queue.shares or {}
-        return sorted(
-            (host for host in hosts if roomy[host] or not now),
-            key=lambda host: (not roomy[host], host not in held, host.id in queue.avoid, -host.free_cores),
-        )
+        hosts.sort(key=lambda host: (not roomy[host], host not in held, host.id in queue.avoid, -host.free_cores))
+        return [host for host in hosts if roomy[host] or not now]

@@ -140,10 +140,8 @@ class RetryBudgets:
         enough = _WHOLE_LIFE * max(lives, default=inf)
         if prospects and had >= enough:
             advice = "" if task.request.resumes else ", or give it a checkpoint"
-            return (
-                f"it can never finish: it had a whole allocation, {show_duration(had)}, without {stuck};"
-                f" ask for longer allocations{advice}"
-            )
+            evidence = f"it had a whole allocation, {show_duration(had)}, without {stuck}"
+            return f"it can never finish: {evidence}; ask for longer allocations{advice}"
         # The hosts of a gang may come one by one, and then are never all new.
         task.time_floor = max(task.time_floor, min(2 * had, enough / 2 if attempt.gang else enough))
         return None

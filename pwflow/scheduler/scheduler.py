@@ -12,25 +12,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from pwflow.model.frontend import TaskId
 from pwflow.model.paths import show_circle
 from pwflow.model.resources import CORE
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.graph import (
-    CHECKING,
-    DONE,
-    FAILED,
-    FENCED,
-    READY,
-    RUNNING,
-    SKIPPED,
-    WAITING,
-    Graph,
-    TaskState,
-    revise_rank,
-)
+from pwflow.scheduler.graph import CHECKING, DONE, FAILED, FENCED, READY, RUNNING, SKIPPED, WAITING, Graph, TaskState
 from pwflow.scheduler.hosts import HostSet, Logins, Timetable, why_unfit
 from pwflow.scheduler.placement import Placement
 from pwflow.scheduler.ready_queue import ReadyQueue
@@ -59,13 +47,12 @@ class Scheduler:
         self.placement = Placement(self.hosts, self.graph, self._actions, policy)
         self.accounting = self.placement.accounting
         self.fences = Fences()
+        # Attempts that did not see their inputs. Their tasks are fenced until their hosts do, or are gone.
         self.late: dict[m.AttemptId, AttemptState] = {}
-        """Attempts that did not see their inputs. Their tasks are fenced until their hosts do, or are gone."""
         self._tasks = self.graph.tasks
         self._logins = Logins(self.hosts.by_id, self._actions)
         self._ends: Timetable[HostState] = Timetable()
-        self._newcomers: list[HostState] = []
-        """Hosts whose lifetime counts from the next Tick, when they could first be given a task."""
+        self._newcomers: list[HostState] = []  # their lifetime counts from the next Tick, which can first use them
         self._failures = HostFailures(self.hosts.by_id, policy.host_failures)
         self._budgets = RetryBudgets(self.hosts, self._failures, policy.retries)
         self._more_to_come = self._ran_to_its_end = self._has_progressed = False
@@ -152,8 +139,7 @@ class Scheduler:
         """How many more of a prospect's hosts the ready tasks could use, but for tasks that fit one of `unless`."""
         from pwflow.scheduler.autoscaling import hosts_wanted
 
-        expected, others = self.hosts.stand_in(prospect), [*map(self.hosts.stand_in, unless)]
-        return hosts_wanted(self.hosts, self.placement, expected, others) if self.state == WORKING else 0
+        return hosts_wanted(self.hosts, self.placement, prospect, unless) if self.state == WORKING else 0
 
     def idle_hosts(self) -> list[m.HostId]:
         """The hosts that the run could do without for now."""
@@ -166,17 +152,17 @@ class Scheduler:
 
     def _load_handler(self, event: m.Event) -> Callable[[Any], None]:
         """Autoscaling and the planning of builds are loaded at their first event, since most runs need neither."""
-        from pwflow.scheduler.provisioning_messages import ScalingEvent
+        from pwflow.scheduler.provisioning_messages import BuildEvent, ScalingEvent
 
         if isinstance(event, m.AddPool | ScalingEvent):
             from pwflow.scheduler.autoscaling import Autoscaling
 
-            self._autoscaling = Autoscaling(self._actions, self.hosts.by_id.__getitem__, self.demand, self.idle_hosts)
-            self._handlers |= self._autoscaling.handlers
+            self._autoscaling = Autoscaling(self.hosts, self.placement, self._actions)
+            self._handlers |= dict.fromkeys(get_args(m.AddPool | ScalingEvent), self._autoscaling.handle)
         else:
             from pwflow.scheduler.builds import BuildPlanner
 
-            self._handlers |= BuildPlanner(self._actions).handlers
+            self._handlers |= dict.fromkeys(get_args(BuildEvent), BuildPlanner(self._actions).handle)
         return self._handlers[type(event)]
 
     # A task's way from its plan to a ready queue
@@ -200,7 +186,7 @@ class Scheduler:
         task = self._tasks[number]
         if request.local in self._logins.unused and self.state == WORKING:
             self._logins.begin(request.local)
-        if task.lost_input:
+        if task.lost_input:  # a plain task stores no such flag
             task.lost_input = False
         if task.home is not None and near:
             _follow_inputs(task, dict(near))
@@ -218,7 +204,7 @@ class Scheduler:
                 self.placement.reconsider()
         else:
             if seconds is not None:
-                revise_rank(task, seconds)
+                task.revise_rank(seconds)
                 if task.may_copy and seconds:
                     task.seconds, task.is_timed = seconds, True
             if request.time or task.time:
@@ -252,13 +238,8 @@ class Scheduler:
         if time != request.time or request.only:
             request = request._replace(time=time, only=())
         holders = map(hosts.by_id.__getitem__, task.input_hosts if not task.avoid and request.nodes == 1 else ())
-        task.near = tuple(
-            [
-                host.id
-                for host in holders
-                if host.is_expected and not host.lacks(request) and hosts.has_time(host, request)
-            ]
-        )
+        able = [host for host in holders if host.is_expected and not host.lacks(request)]
+        task.near = tuple([host.id for host in able if hosts.has_time(host, request)])
         must_stay = task.near and not (task.spec.rule.steal and self.policy.steal)
         task.request = request._replace(only=task.near) if must_stay else request
         task.queued_at = hosts.now
@@ -416,9 +397,7 @@ class Scheduler:
         else:
             self._fail(task, why)
 
-    def _lost(
-        self, attempt: AttemptState, cause: AttemptState, evicted: bool, host: m.HostId | None, until: float
-    ) -> None:
+    def _lost(self, attempt: AttemptState, cause: AttemptState, evicted: bool, host: int | None, until: float) -> None:
         """Fence the task of an attempt that went down with its host, or fail it if it has no budget left."""
         task, why = attempt.task, None
         if evicted:
@@ -676,7 +655,7 @@ class Scheduler:
         if not self.accounting.attempts:
             self._end_if_nothing_is_left()
         if self._autoscaling:
-            self._autoscaling.tick(now)
+            self._autoscaling.tick(now, self.state == WORKING)
 
     def _follow_lifetimes(self, now: float) -> None:
         for host in self._newcomers:

@@ -32,12 +32,9 @@ class _Family:
     """The tasks of one family that may be copied."""
 
     def __init__(self) -> None:
-        self.paces: deque[float] = deque(maxlen=_PEERS)
-        """What the last few tasks took, each as a multiple of what was expected of it."""
-        self.pace: float | None = None
-        """The median of `paces`."""
-        self.pace_when_timed = inf
-        """The pace with which the running attempts were last given their due times."""
+        self.paces: deque[float] = deque(maxlen=_PEERS)  # recent times, as multiples of what was expected
+        self.pace: float | None = None  # the median of `paces`
+        self.pace_when_timed = inf  # the pace with which the running attempts were last given their due times
         self.running: dict[AttemptState, None] = {}
         self.size = 0
 
@@ -52,34 +49,30 @@ class Speculation:
         self._actions = actions
         self._policy = policy.from_the_start
         self.savings = SavingsEstimator(from_the_start=self._policy is not None)
-        self._families: dict[object, _Family] = {}
-        self._due: list[tuple[float, int, AttemptState]] = []
-        """A heap of running attempts, by when each will count as late."""
+        self._families: defaultdict[object, _Family] = defaultdict(_Family)
+        self._due: list[tuple[float, int, AttemptState]] = []  # a heap, by when each attempt counts as late
         self._order = count()
         self._late: dict[AttemptState, None] = {}
+        # The hosts that were late for their last task. What starts there is late at once, and no copy goes there.
         self._slow: set[HostState] = set()
-        """The hosts that were late for their last task. What starts there is late at once, and no copy goes there."""
 
     @property
     def earliest(self) -> float:
         return self._due[0][0] if self._due else inf
 
-    def _family(self, task: TaskState) -> _Family:
-        return self._families.get(task.family) or self._families.setdefault(task.family, _Family())
-
     def added(self, tasks: list[TaskState]) -> None:
         for task in tasks:
             if task.spec.rule.may_copy:
                 task.may_copy, task.is_timed = True, task.spec.rule.is_timed
-                self._family(task).size += 1
+                self._families[task.family].size += 1
 
     def _expected(self, task: TaskState) -> float | None:
-        pace = self._family(task).pace
+        pace = self._families[task.family].pace
         return task.seconds * pace if pace is not None else task.seconds if task.is_timed else None
 
     def succeeded(self, attempt: AttemptState, seconds: float) -> None:
-        task, family = attempt.task, self._family(attempt.task)
-        self._forget(attempt)
+        task, family = attempt.task, self._families[attempt.task.family]
+        family.running.pop(attempt, None)
         self.savings.succeeded(attempt, seconds)
         expected = self._expected(task)
         if expected is None or seconds <= _late_after(expected):
@@ -135,13 +128,10 @@ class Speculation:
         if not attempt.is_copy:
             self.savings.beaten(attempt, winner, self._hosts.now)
 
-    def _forget(self, attempt: AttemptState) -> None:
-        self._family(attempt.task).running.pop(attempt, None)
-
     def _due_at(self, attempt: AttemptState) -> float:
         if attempt.host in self._slow:
             return attempt.began_at
-        expected, family = self._expected(attempt.task), self._family(attempt.task)
+        expected, family = self._expected(attempt.task), self._families[attempt.task.family]
         if expected is not None:
             return attempt.began_at + _late_after(expected)
         # A chain that starts on a slow host would stay there unnoticed, so it gets a copy to be compared with.
@@ -150,7 +140,7 @@ class Speculation:
 
     def _set_due_time(self, attempt: AttemptState) -> None:
         if not self._may_copy(attempt):
-            self._forget(attempt)
+            self._families[attempt.task.family].running.pop(attempt, None)
         elif (due := self._due_at(attempt)) < inf:
             heappush(self._due, (due, next(self._order), attempt))
 
@@ -163,7 +153,7 @@ class Speculation:
 
     def _watch(self, attempts: list[AttemptState]) -> None:
         for attempt in attempts:
-            self._family(attempt.task).running[attempt] = None
+            self._families[attempt.task.family].running[attempt] = None
         for attempt in attempts:
             self._set_due_time(attempt)
 
@@ -259,10 +249,8 @@ class _Peers:
     """The tasks of one family that began on one host."""
 
     def __init__(self) -> None:
-        self.paces = _Sums()
-        """The times of the tasks that had no copy, each as a multiple of its expected time."""
-        self.expected = _Sums()
-        """This, `took` and `wins` are of the tasks that began together with copies."""
+        self.paces = _Sums()  # the times of the tasks that had no copy, each as a multiple of its expected time
+        self.expected = _Sums()  # this, `took` and `wins` are of the tasks that began together with copies
         self.took = 0.0
         self.wins = 0
 
@@ -277,8 +265,8 @@ class SavingsEstimator:
     def __init__(self, from_the_start: bool) -> None:
         self._from_the_start = from_the_start
         self._peers: defaultdict[object, defaultdict[HostState, _Peers]] = defaultdict(lambda: defaultdict(_Peers))
+        # How often a host has lost since its last success, and its last head start as a multiple of the expected.
         self._losing: dict[HostState, tuple[int, float]] = {}
-        """How often a host has lost since its last success, and its last head start as a multiple of the expected."""
         self._of_the_late = 0.0
         self._unjudged = 0
 

@@ -28,27 +28,20 @@ class HostState:
         self.cores = None if cores is None else cores * CORE
         self.state = UNUSED
         self.origin: ExpectedHost | None = None
-        self.is_added = False
-        """True if the host came during the run."""
+        self.is_added = False  # True if the host came during the run
         self.ends_at = self.lifetime = inf
         self.was_up = self.is_connected = self.has_worked = self.is_evicted = self.is_given_up = False
         self.failed_logins = 0
-        self.losses = 0
-        """How often the host was lost since its last success."""
+        self.losses = 0  # how often the host was lost since its last success
         self.total_cores = self.free_cores = self.free_mem = 0
         self.free_gpus: list[str] = []
         self.slot_groups: dict[Request, SlotGroup] = {}
         self.attempts: dict[AttemptId, AttemptState] = {}
-        self.dry_since: float | None = None
-        """Since when the host has found only tasks whose inputs lie on other hosts."""
-        self.written = 0
-        """The bytes of output so far, which push older files out of the host's page cache."""
-        self.is_suspect = False
-        """True if a task has failed on the host since its last success."""
-        self.on_probation = False
-        """True while the host takes only retries, until those show whether it is to blame for its failures."""
-        self.awaited_software: frozenset[str] = frozenset()
-        """The host takes no task that needs one of these software environments."""
+        self.dry_since: float | None = None  # since when the host has found only tasks whose inputs lie on other hosts
+        self.written = 0  # the bytes of output so far, which push older files out of the host's page cache
+        self.is_suspect = False  # True if a task has failed on the host since its last success
+        self.on_probation = False  # True while it takes only retries, until they show whether it is to blame
+        self.awaited_software: frozenset[str] = frozenset()  # it takes no task that needs one of these
         self._named: dict[tuple[str, ...], bool] = {}
 
     def __repr__(self) -> str:
@@ -112,7 +105,7 @@ class HostState:
     def _is_named(self, patterns: tuple[str, ...]) -> bool:
         if patterns not in self._named:
             machine, _, number = self.name.lower().rpartition("+")  # a machine's second worker is NAME+2
-            names = [self.name.lower()] + [machine] * (bool(machine) and number.isdigit())
+            names = [self.name.lower(), machine] if machine and number.isdigit() else [self.name.lower()]
             self._named[patterns] = any(fnmatchcase(name, pattern.lower()) for pattern in patterns for name in names)
         return self._named[patterns]
 
@@ -150,8 +143,7 @@ class ExpectedHost(HostState):
         self.lifetime = prospect.lifetime or inf
         self.most = prospect.most
         self.is_open = prospect.is_open
-        self.samples: deque[HostState] = deque(maxlen=_SAMPLES)
-        """The last few hosts that came."""
+        self.samples: deque[HostState] = deque(maxlen=_SAMPLES)  # the last few hosts that came
 
     def lacks(self, request: Request) -> str | None:
         if request.local or request.only:
@@ -184,8 +176,8 @@ class SlotGroup:
         self.running = 0
         self.backlog: deque[AttemptState] = deque()
         self.recalled = 0
+        # A group has followers or a backlog, never both, so the worker gives a free slot to the attempt that we do.
         self.followers = 0
-        """A group has followers or a backlog, never both, so the worker gives a free slot to the attempt that we do."""
 
 
 class AttemptState:
@@ -196,12 +188,11 @@ class AttemptState:
     host: HostState
     slot_group: SlotGroup
     request: Request
-    start: Start
-    """What the master has been told of the attempt."""
+    start: Start  # what the master has been told of the attempt
     gpus: tuple[str, ...] = ()
     began_at = 0.0
+    # Until this attempt begins: the one that makes its last input, and whose slot it takes if that succeeds.
     follows: AttemptState | None = None
-    """Until this attempt begins: the one that makes its last input, and whose slot it takes if that succeeds."""
     follower: AttemptState | None = None
     gang: Gang | None = None
     copies: CopySet | None = None
@@ -215,32 +206,25 @@ class CopySet:
     """The speculative attempts of one task: the first, and its copies."""
 
     def __init__(self, first: AttemptState) -> None:
-        self.candidates = [first]
-        """The attempts that may still publish, oldest first."""
+        self.candidates = [first]  # the attempts that may still publish, oldest first
         self.hosts = [first.host]
         self.is_decided = False
-        self.saved = 0.0
-        """An estimate of how much longer the first attempt would have needed than the copy that beat it."""
+        self.saved = 0.0  # about how much longer the first attempt would have needed than the copy that beat it
 
 
 class Gang:
     """The attempts of a multi-node task, one on each host. They begin together, and end as one."""
 
     def __init__(self, members: list[AttemptState]) -> None:
-        self.members = members
-        """The attempts by rank."""
+        self.members = members  # the attempts by rank
         self.unended = dict.fromkeys(members)
         self.outcome = "ok"
-        self.cause: AttemptState | None = None
-        """The member whose end decides the outcome, unless that is ok."""
+        self.cause: AttemptState | None = None  # the member whose end decides the outcome, unless that is ok
         self.seconds = 0.0
         self.advanced: bool | None = None
-        self.has_begun = True
-        """False if the first member was handed back."""
-        self.see_inputs: set[AttemptState] = set()
-        """The members that were late, and whose hosts have seen the inputs since."""
-        self.lost: dict[HostState, float] = {}
-        """The hosts that were lost under a member, each with when that member is sure to be paused or dead."""
+        self.has_begun = True  # False if the first member was handed back
+        self.see_inputs: set[AttemptState] = set()  # late members whose hosts have seen the inputs since
+        self.lost: dict[HostState, float] = {}  # lost hosts, with when their member is sure to be paused or dead
 
     def note(self, member: AttemptState, outcome: str) -> None:
         """The first failure counts, since the others tend to follow from it. But a host's end may be heard of late."""

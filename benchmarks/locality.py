@@ -19,8 +19,7 @@ from pwflow.errors import PwflowError
 from pwflow.scheduler.messages import Policy
 from pwflow.simulate.scenario import Scenario, read_cluster
 from pwflow.simulate.simulator import Metrics, Simulator
-from pwflow.simulate.sources import read_trace
-from pwflow.simulate.workload import Workload
+from pwflow.simulate.workload import Workload, read_trace
 
 MODES = ("--no-affinity", "affinity", "--partition", "--partition --no-steal")
 

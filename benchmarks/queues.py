@@ -18,8 +18,7 @@ from pwflow.errors import PwflowError
 from pwflow.scheduler.messages import Policy
 from pwflow.simulate.scenario import Scenario, read_cluster
 from pwflow.simulate.simulator import Simulator
-from pwflow.simulate.sources import read_trace
-from pwflow.simulate.workload import SimulatedTask
+from pwflow.simulate.workload import SimulatedTask, read_trace
 
 CORES = (16, 64, 256)
 QUEUES = ("critical", "fifo", "lifo")

@@ -28,16 +28,13 @@ class UserRequest(NamedTuple):
     force: bool
     what_if: list[str]
     why: list[str]
-    flags: dict[str, object]
-    """The settings that the line gives. A bare `-j` gives `jobs` as None."""
-    subject: str = ""
-    """The mode's own value, such as the FILE of `--report FILE`."""
+    flags: dict[str, object]  # The settings that the line gives. A bare `-j` gives `jobs` as None.
+    subject: str = ""  # the mode's own value, such as the FILE of `--report FILE`
     run: str | None = None
     compare: str | None = None
     fold: int | None = None
     as_json: bool = False
-    simulation: Mapping[str, list[str]] = MappingProxyType({})
-    """The values of the options that go with `--simulate`."""
+    simulation: Mapping[str, list[str]] = MappingProxyType({})  # the values of the options that go with `--simulate`
 
     @property
     def replays(self) -> bool:
@@ -45,8 +42,7 @@ class UserRequest(NamedTuple):
         return self.mode == "simulate" and (self.run is not None or "from_trace" in self.simulation)
 
 
-RUN_MODES = ("status", "watch", "log", "runs", "report", "export")
-"""The modes that look at a run's log."""
+RUN_MODES = ("status", "watch", "log", "runs", "report", "export")  # the modes that look at a run's log
 _MODES: tuple[str, ...] = ("question", "touch", "clean", "tasks", "prerequisites", "why", "check_hosts", "clear_mounts")
 _MODES += ("show_config", "simulate", *RUN_MODES, "graph", "completion", "join", "drain")
 _MODES += ("build_software", "clean_software", "archive_pending")
@@ -61,19 +57,10 @@ _GOES_WITH: dict[str, tuple[str, ...]] = {
     "fold": ("graph",),
 }
 """The options that only some modes take."""
+_SWITCHES = ("silent", "yes", "listen", "affinity", "steal", "partition")
 _PRESETS: dict[str, tuple[str, object]] = {
-    "silent": ("silent", True),
-    "no_silent": ("silent", False),
-    "yes": ("yes", True),
-    "no_yes": ("yes", False),
-    "listen": ("listen", True),
-    "no_listen": ("listen", False),
-    "affinity": ("affinity", True),
-    "no_affinity": ("affinity", False),
-    "steal": ("steal", True),
-    "no_steal": ("steal", False),
-    "partition": ("partition", True),
-    "no_partition": ("partition", False),
+    **{name: (name, True) for name in _SWITCHES},
+    **{"no_" + name: (name, False) for name in _SWITCHES},
     "no_speculate": ("speculate", "none"),
     "keep_going": ("on_failure", "continue"),
     "no_keep_going": ("on_failure", "wait"),

@@ -54,13 +54,11 @@ def complete(request: UserRequest, targets: Targets) -> int:
         # bash replaces only what follows the last `:` or `=`, and quotes nothing itself.
         replaced = request.targets[-1] if is_quoted else _split("x " + request.targets[-1])[0][-1]
         found = [name[max(0, len(words[-1]) - len(replaced)) :] for name in found]
-        if is_quoted:
-            sign = max("'\"", key=request.targets[0].rfind)
-            found = [
-                name.replace("'", "'\\''") if sign == "'" else re.sub(r'["$`\\]', r"\\\g<0>", name) for name in found
-            ]
+        if is_quoted and max("'\"", key=request.targets[0].rfind) == "'":
+            found = [name.replace("'", "'\\''") for name in found]
         else:
-            found = [re.sub(r"[^\w/.,:=@%+~-]", r"\\\g<0>", name) for name in found]
+            special = r'["$`\\]' if is_quoted else r"[^\w/.,:=@%+~-]"
+            found = [re.sub(special, r"\\\g<0>", name) for name in found]
     print("".join(name + "\n" for name in found), end="")
     return 0
 
@@ -104,7 +102,7 @@ def _candidates(words: list[str], targets: Targets) -> list[str]:
 
 def _values(option: str, typed: str, request: UserRequest, targets: Targets) -> Iterable[str]:
     if option in ("", "why"):
-        return [*targets(request)]
+        return targets(request)
     if option in _PATHS:
         return _paths(typed, only_folders=option == "directory")
     if option in ("run", "compare"):

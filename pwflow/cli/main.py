@@ -25,7 +25,9 @@ _MAKE_PROGRAMS = ("make", "gmake", "gnumake")
 _LIKE_A_WORKFLOWFILE = r"(?i)workflowfile(\.\w+)?|.*\.py"
 _LIKE_A_MAKEFILE = r"(?i)(gnu)?makefile([._-].*)?|.*\.(mk|mak|make|makefile)(\.\d+)?|-"
 _DECLARATION = rb"(?m)^(@|\w+ *= *)?(file|rule|task|include|param)\(|^with namespace\(|^(from|import) pwflow\b"
-_LOOKED_AT = 1 << 20
+_CALL_OR_IMPORT = rb"(?m)^\s*@?(\w+\.)?(file|rule|task)\(.*['\"]|^(from \S+ )?import \w"
+_FOLDER_OR_FILE_FLAG = r"(?s)(--(?:directory|file|makefile)(?:=|$)|-[bBdeikLmnpqrRsStwyTP]*[Cf])(.*)"
+_LOOKED_AT = 1 << 20  # the bytes by which a file's language is judged
 
 
 def main() -> NoReturn:
@@ -144,12 +146,11 @@ def _complain(error: PwflowError) -> None:
     import linecache
 
     text = f"pwflow: {error}"
-    if error.place and error.place[1] and not error.place[0].startswith(".pwflow"):
-        line = linecache.getline(*error.place).strip()
-        if line:
-            line = "".join(letter if letter.isprintable() else " " for letter in line)
-            first, _, rest = text.partition("\n")
-            text = f"{first}\n    {line[:200]}\n{rest}".rstrip()
+    is_in_source = error.place and error.place[1] and not error.place[0].startswith(".pwflow")
+    if error.place and is_in_source and (line := linecache.getline(*error.place).strip()):
+        line = "".join(letter if letter.isprintable() else " " for letter in line)
+        first, _, rest = text.partition("\n")
+        text = f"{first}\n    {line[:200]}\n{rest}".rstrip()
     with suppress(OSError):
         print(text, file=sys.stderr)
 
@@ -177,9 +178,7 @@ def _folder_and_files(argv: list[str]) -> tuple[str, list[str]]:
     for word in words:
         if word == "--":
             break
-        if word[:1] == "-" and (
-            found := re.fullmatch(r"(?s)(--(?:directory|file|makefile)(?:=|$)|-[bBdeikLmnpqrRsStwyTP]*[Cf])(.*)", word)
-        ):
+        if word[:1] == "-" and (found := re.fullmatch(_FOLDER_OR_FILE_FLAG, word)):
             letter = "C" if found[1].startswith("--d") or found[1][-1] == "C" else "f"
             given[letter].append(found[2] or next(words, ""))
     return os.path.join("", *map(os.path.expanduser, given["C"])), given["f"]
@@ -219,10 +218,7 @@ def _is_makefile(path: str, speaks_as_make: bool) -> bool:
 
 def _is_python(content: bytes) -> bool:
     """Whether this is Python that calls or imports something. `all: a` and `x = 1` parse too, but declare nothing."""
-    if (
-        re.search(rb"(?m)^\s*@?(\w+\.)?(file|rule|task)\(.*['\"]|^(from \S+ )?import \w", content)
-        and b"$(" not in content
-    ):
+    if re.search(_CALL_OR_IMPORT, content) and b"$(" not in content:
         return True
     import ast
 

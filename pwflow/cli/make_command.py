@@ -26,7 +26,6 @@ from pwflow.remote.machine import is_nested, own_job, usable_cores
 
 _FAILED = 2
 _DEPENDS_ON_THE_LANGUAGE = ("run", "tasks", "prerequisites", "why", "graph", "clean", "show_config")
-_SIMULATE_HINT = "; --run gives it an earlier run of a Makefile"
 _FOR_WORKFLOWFILES = ("speculate", "software", "container_rules", "archive")
 
 
@@ -101,9 +100,8 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
             printer.report(MakeError(f"{folder}: {error.strerror}"))
             return _FAILED
     if request.mode in ("build_software", "clean_software") or (request.mode == "simulate" and not request.replays):
-        raise PwflowError(
-            f"--{request.mode.replace('_', '-')} is for Workflowfiles" + _SIMULATE_HINT * (request.mode == "simulate")
-        )
+        hint = "; --run gives it an earlier run of a Makefile" * (request.mode == "simulate")
+        raise PwflowError(f"--{request.mode.replace('_', '-')} is for Workflowfiles{hint}")
     if request.mode not in _DEPENDS_ON_THE_LANGUAGE:
         return fallback(request)
     settings, origins = load_settings(request.flags)
@@ -158,9 +156,8 @@ def makefile_targets(settings: Settings) -> list[str]:
 
     options = MakeOptions()
     options.files += [from_system(settings.file)] if settings.file else []
-    return target_names(
-        LoadedMakefiles(MakeContext("pwflow", 0, Printer("pwflow", 0), options, settings, None), options, 0, b"")
-    )
+    context = MakeContext("pwflow", 0, Printer("pwflow", 0), options, settings, None)
+    return target_names(LoadedMakefiles(context, options, 0, b""))
 
 
 def _parse(options: MakeOptions, argv: list[str], after_jobs: _WordAfterJobs) -> tuple[UserRequest, bool]:
@@ -174,12 +171,10 @@ def _parse(options: MakeOptions, argv: list[str], after_jobs: _WordAfterJobs) ->
         if word.startswith("-j"):
             given = word[2:] or (rest[-1] if rest and "=" not in rest[-1] else "")
             folder = os.path.join("", *options.directories)
-            if not names_hosts_file(to_system(given), folder) or not (
-                word[2:] or after_jobs.names_hosts(given, folder)
-            ):
-                return False
-            ours.extend(["--hosts", word[2:] or rest.pop()])
-            return True
+            if names_hosts_file(to_system(given), folder) and (word[2:] or after_jobs.names_hosts(given, folder)):
+                ours.extend(["--hosts", word[2:] or rest.pop()])
+                return True
+            return False
         spelling = word.partition("=")[0].replace("_", "-") if word.startswith("--") else word[:2]
         if spelling not in OPTIONS:
             return False

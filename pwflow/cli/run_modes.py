@@ -5,9 +5,10 @@ from __future__ import annotations
 import gc
 import json
 import os
+import re
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from pwflow.cli.arguments import UserRequest, parse_arguments
 from pwflow.cli.output import ending_of, save, say
@@ -17,15 +18,14 @@ from pwflow.model.paths import key_of, show_name
 from pwflow.state.runs import BAD_VALUE, LogReader, choose_run, has_event, is_going, list_runs, mentions
 from pwflow.views import console
 from pwflow.views.failures import quote
-from pwflow.views.history import History, read_history
-from pwflow.views.status import RunStatus, describe_run, runs_table
+from pwflow.views.history import History
+from pwflow.views.status import RunStatus, describe_run, read_history, runs_table
 from pwflow.views.tally import Tally
-from pwflow.views.task_log import TaskLog, repeat_command, variables_in
+from pwflow.views.task_log import TaskLog, repeat_command
 
 _REFRESH = 0.5
 _BETWEEN_LINES = 10.0
-_MOST_CANDIDATES = 2000
-"""Among more names than this, no near miss is looked for."""
+_MOST_CANDIDATES = 2000  # among more names than this, no near miss is looked for
 
 
 def look(request: UserRequest) -> int:
@@ -51,13 +51,23 @@ def _look_at(runs: list[str], request: UserRequest) -> int:
         return _watch(RunStatus(Tally(runs[0])), request.as_json)
     gc.disable()  # a log's events hold no cycles
     if request.mode == "log":
-        return _show_log(request.subject, runs, request.as_json)
-    if request.mode == "status":
+        _show_log(request.subject, runs, request.as_json)
+    elif request.mode == "status":
         _show(RunStatus(Tally(runs[0])), request.as_json)
     elif request.mode == "report":
-        _report(request, runs)
+        ending_of(request.subject, (".html", ".htm"), "--report")
+        other = None if request.compare is None else _history([choose_run(request.compare)])
+        from pwflow.views.report import render
+
+        save(request.subject, render(_history(runs), other))
     else:
-        _export(request.subject, runs)
+        from pwflow.views.exports import FORMATS, to_wfformat
+
+        convert = FORMATS[ending_of(request.subject, FORMATS, "--export")]
+        history, _ = _history(runs)
+        if convert is to_wfformat and not history.successes():
+            raise PwflowError(f"no task of run {history.run} has succeeded, and WfFormat needs at least one")
+        save(request.subject, convert(history))
     return 0
 
 
@@ -118,27 +128,7 @@ def _history(runs: list[str]) -> tuple[History, RunStatus]:
     return history, status
 
 
-def _report(request: UserRequest, runs: list[str]) -> None:
-    ending_of(request.subject, (".html", ".htm"), "--report")
-    other = None if request.compare is None else _history([choose_run(request.compare)])
-    from pwflow.views.report.page import render
-
-    save(request.subject, render(_history(runs), other))
-
-
-def _export(path: str, runs: list[str]) -> None:
-    from pwflow.views import exports
-
-    formats: dict[str, Callable[[History], str]] = {".csv": exports.to_csv, "trace.json": exports.to_trace}
-    formats |= {"wf.json": exports.to_wfformat, "wfformat.json": exports.to_wfformat}
-    convert = formats[ending_of(path, formats, "--export")]
-    history, _ = _history(runs)
-    if convert is exports.to_wfformat and not any(attempt.cause == "ok" for attempt in history.attempts.values()):
-        raise PwflowError(f"no task of run {history.run} has succeeded, and WfFormat needs at least one")
-    save(path, convert(history))
-
-
-def _show_log(name: str, runs: list[str], as_json: bool) -> int:
+def _show_log(name: str, runs: list[str], as_json: bool) -> None:
     log = _find(name, runs)
     _warn_of_damage(log.reader)
     goes_on = is_going(log.run)
@@ -147,7 +137,6 @@ def _show_log(name: str, runs: list[str], as_json: bool) -> int:
         print(json.dumps(log.data(goes_on) | {"repeat": command}))
     else:
         print("\n".join([*log.lines(goes_on), "", heading, "", command]))
-    return 0
 
 
 def _find(name: str, runs: list[str]) -> TaskLog:
@@ -175,7 +164,8 @@ def _repetition(log: TaskLog) -> tuple[str, str]:
         command = repeat_command(attempt, log.workdirs.get(attempt["host"], os.getcwd()))
         if command:
             host = f" on {attempt['host']}" if attempt["host"] in log.workdirs.keys() - {"localhost"} else ""
-            uses = "".join(f", with {_meaning(name, attempt.get('env', {}))}" for name in variables_in(command))
+            variables = dict.fromkeys(re.findall(r'"\$\{(\w+)\?\}"', command))
+            uses = "".join(f", with {_meaning(name, attempt.get('env', {}))}" for name in variables)
             return f"To repeat attempt {attempt['attempt']} by hand{host}{uses}:", command
     words = ["pwflow", *_workflow_arguments(log.arguments), "--force", "--", log.task]
     return "To run it again:", " ".join(map(quote, words))

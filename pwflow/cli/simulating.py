@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import groupby, product
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from pwflow.cli.arguments import UserRequest
 from pwflow.cli.output import ending_of, save, say
@@ -17,8 +17,7 @@ from pwflow.config.units import count, parse_size
 from pwflow.errors import PwflowError
 from pwflow.simulate import comparison, scenario
 from pwflow.simulate.comparison import Case, compare
-from pwflow.simulate.sources import PastRun, read_trace, read_workflow
-from pwflow.simulate.workload import Workload, parts_of
+from pwflow.simulate.workload import PastRun, Workload, parts_of, read_trace, read_workflow
 from pwflow.state.runs import choose_run
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ _SEEDS = range(1, 21)
 
 
 def simulate(request: UserRequest, settings: Settings, workflow: tuple[LoadedWorkflow, Preview] | None) -> int:
-    options = _Options(request)
+    options = _Options(request.simulation)
     plot, table = options.last("plot", str, ""), options.last("train", str, "")
     for path, endings, flag in ((plot, (".html", ".htm"), "--plot"), (table, (".yml", ".yaml"), "--train")):
         if path:
@@ -73,17 +72,16 @@ def _check_copies_could_pay(workload: Workload, cases: list[Case]) -> None:
         raise PwflowError("no attempt would be slow, so there is nothing to learn; give --slowdown or --failure-rate")
 
 
-class _Options:
+class _Options(NamedTuple):
     """The simulation's options, each read by a function whose ValueError becomes a message that names the option."""
 
-    def __init__(self, request: UserRequest) -> None:
-        self._given = request.simulation
+    given: Mapping[str, list[str]]
 
     def last(self, name: str, read: Callable[[str], T], default: T) -> T:
-        return self._read(name, read, self._given[name][-1]) if name in self._given else default
+        return self._read(name, read, self.given[name][-1]) if name in self.given else default
 
     def each(self, name: str, read: Callable[[str], T]) -> dict[str, T]:
-        return {text: self._read(name, read, text) for text in words(self._given.get(name, []))}
+        return {text: self._read(name, read, text) for text in words(self.given.get(name, []))}
 
     def _read(self, name: str, read: Callable[[str], T], text: str) -> T:
         try:

@@ -109,38 +109,22 @@ def _load(result: CaseResult) -> str:
     return f"{result.case.scenario.load:g}" if result.case.scenario.load else ""
 
 
-def _figure_that_counts(results: Sequence[CaseResult]) -> str:
-    """With arrivals, the makespan is mostly the time until the last of them."""
-    return "slowdown" if results[0].case.scenario.load else "makespan"
-
-
 def to_table(results: Sequence[CaseResult]) -> str:
-    """The bars are of the makespan, or with arrivals of the mean slowdown."""
-    values = [getattr(result.mean, _figure_that_counts(results)) for result in results]
+    """The bars are of the makespan. With arrivals that is mostly the time until the last, so they show the slowdown."""
+    values = [result.mean.slowdown if result.case.scenario.load else result.mean.makespan for result in results]
     rows: list[tuple[str, ...]] = [_HEADINGS]
     for result, value in zip(results, values, strict=True):
         mean = result.mean
-        rows.append(
-            (
-                result.case.cluster,
-                _load(result),
-                result.case.policy,
-                _seconds(mean.makespan),
-                _seconds(result.spread("makespan")) if result.outcomes[1:] else "",
-                f"{result.ratio:.2f}",
-                f"{mean.use:.0%}",
-                *(f"{number:,.{2 if number < 100 else 0}f}" for number in (mean.slowdown, mean.slowdown_deviation)),
-                "#" * max(1, round(_BAR * value / max(values))),
-            )
-        )
-    columns = [
-        [
-            (str.rjust if _TEXT_COLUMNS <= n < len(_HEADINGS) - 1 else str.ljust)(cell, max(map(len, cells)))
-            for cell in cells
-        ]
-        for n, cells in enumerate(zip(*rows, strict=True))
-        if any(cells[1:])
-    ]
+        case = result.case.cluster, _load(result), result.case.policy
+        makespan = _seconds(mean.makespan), _seconds(result.spread("makespan")) if result.outcomes[1:] else ""
+        slowdown = (f"{number:,.{2 if number < 100 else 0}f}" for number in (mean.slowdown, mean.slowdown_deviation))
+        bar = "#" * max(1, round(_BAR * value / max(values)))
+        rows.append((*case, *makespan, f"{result.ratio:.2f}", f"{mean.use:.0%}", *slowdown, bar))
+    columns = []
+    for number, cells in enumerate(zip(*rows, strict=True)):
+        if any(cells[1:]):
+            align = str.rjust if _TEXT_COLUMNS <= number < len(_HEADINGS) - 1 else str.ljust
+            columns.append([align(cell, max(map(len, cells))) for cell in cells])
     return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
 
 
@@ -149,20 +133,19 @@ def _seconds(seconds: float) -> str:
 
 
 def to_json(results: Sequence[CaseResult], seeds: range) -> str:
-    return json.dumps(
-        [
-            {
-                "cluster": result.case.cluster,
-                "cores": result.case.scenario.cores,
-                "load": result.case.scenario.load,
-                "policy": result.case.policy,
-                **result.mean._asdict(),
-                "ratio": result.ratio,
-                "seeds": [{"seed": seed, **one._asdict()} for seed, one in zip(seeds, result.outcomes, strict=True)],
-            }
-            for result in results
-        ]
-    )
+    rows = [
+        {
+            "cluster": result.case.cluster,
+            "cores": result.case.scenario.cores,
+            "load": result.case.scenario.load,
+            "policy": result.case.policy,
+            **result.mean._asdict(),
+            "ratio": result.ratio,
+            "seeds": [{"seed": seed, **one._asdict()} for seed, one in zip(seeds, result.outcomes, strict=True)],
+        }
+        for result in results
+    ]
+    return json.dumps(rows)
 
 
 def to_page(results: Sequence[CaseResult], title: str) -> str:

@@ -54,8 +54,7 @@ class Scenario(NamedTuple):
     load: float | None = None
     """The share of the cores that arriving tasks would keep busy, or None if all tasks are there at the start."""
     partition: bool = False
-    keeps_copies: bool = False
-    """True if a host keeps what it has read, as under staged storage."""
+    keeps_copies: bool = False  # True if a host keeps what it has read, as under staged storage
     knows_times: bool = True
 
     @property

@@ -18,7 +18,7 @@ from pwflow.scheduler.scheduler import OVER, Scheduler
 from pwflow.simulate.scenario import Chance, Scenario
 from pwflow.simulate.workload import SimulatedTask, Workload, demands_of, earliest_ends
 
-_ENOUGH = 1 << 60
+_ENOUGH = 1 << 60  # of retries or of memory
 _NO_HOLDINGS = Holdings({}, 0, False)
 
 
@@ -26,17 +26,12 @@ class Metrics(NamedTuple):
     """What one simulated run comes to."""
 
     makespan: float
-    bound: float
-    """The longest path, or all work spread evenly, at the best luck that copies could have."""
-    use: float
-    """The share of the cores' time that attempts held."""
-    slowdown: float
-    """The mean over the tasks of the time from ready to done, as a multiple of the task's own time."""
+    bound: float  # the longest path, or all work spread evenly, at the best luck that copies could have
+    use: float  # the share of the cores' time that attempts held
+    slowdown: float  # the mean over the tasks of the time from ready to done, as a multiple of the task's own time
     slowdown_deviation: float
-    wasted: float
-    """The share of the held time that went into attempts that failed or were beaten."""
-    remote: float
-    """The share of the bytes from other tasks that were read from another host."""
+    wasted: float  # the share of the held time that went into attempts that failed or were beaten
+    remote: float  # the share of the bytes from other tasks that were read from another host
 
 
 class Simulator:
@@ -48,8 +43,8 @@ class Simulator:
         hosts = [m.HostShape(host.name, host.cores, None, None, host.labels, host.is_local) for host in scenario.hosts]
         self.scheduler = Scheduler(hosts, scenario.policy._replace(retries=_ENOUGH))
         self._arrivals = self._chance.arrivals()
+        # Each task's place in the workload, by id. Ids go by the order of arrival.
         self._positions = [position for _, part in self._arrivals for position in part]
-        """Each task's place in the workload, by id. Ids go by the order of arrival."""
         self._ids = {position: number for number, position in enumerate(self._positions)}
         self.tasks = [workload.tasks[position] for position in self._positions]
         self._specs = [self._spec(number, task) for number, task in enumerate(self.tasks)]
@@ -58,10 +53,8 @@ class Simulator:
         self.now = 0.0
         self._events: list[m.Event] = []
         self._ends: list[tuple[float, m.AttemptId, bool]] = []
-        self._members: dict[m.AttemptId, m.Start] = {}
-        """The members of gangs that are about to begin."""
-        self._running: dict[m.AttemptId, tuple[m.Start, float]] = {}
-        """Each attempt that has begun, and when."""
+        self._members: dict[m.AttemptId, m.Start] = {}  # the members of gangs that are about to begin
+        self._running: dict[m.AttemptId, tuple[m.Start, float]] = {}  # each attempt that has begun, and when
         self._ready_at: dict[TaskId, float] = {}
         self._tries = [0] * len(self.tasks)
         self._stored_on: dict[str, tuple[m.HostId, ...]] = {}

@@ -54,16 +54,15 @@ class _Learner:
         self._values: defaultdict[tuple[Cell, int], float] = defaultdict(float)
         self._tries: Counter[tuple[Cell, int]] = Counter()
         self._mean_cost, self._costs = 0.0, 0
+        # The sum and count of the tasks' own costs, by the number of copies that did start.
         self._own_costs: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0])
-        """The sum and count of the tasks' own costs, by the number of copies that did start."""
         self.begin_episode(0.0)
 
     def begin_episode(self, exploration: float) -> None:
         self._exploration = exploration
         self._cells: list[Cell] = []
         self._decisions: dict[int, tuple[int, int]] = {}
-        self.latest: list[tuple[int, int, float]] = []
-        """Decisions since the clock last moved, each as its task, its copies and its demand."""
+        self.latest: list[tuple[int, int, float]] = []  # the decisions at this instant: task, copies and demand
 
     def copies(self, task: TaskId, demand: float, load: float) -> int:
         cell = self._grid.cell(demand, load)
@@ -109,12 +108,9 @@ class _Episode(Simulator):
         self._learner = learner
         self._cores = scenario.cores
         self._waiting: set[int] = set()
-        self._waiting_cost = 0.0
-        """The slowdown that the waiting tasks gather in a second."""
-        self._scarcity = 0.0
-        """What a second of a core would have been worth to the last task that decided on copies."""
-        self._price = 0.0
-        """The price of holding one core from the start until now."""
+        self._waiting_cost = 0.0  # the slowdown that the waiting tasks gather in a second
+        self._scarcity = 0.0  # what a second of a core would have been worth to the last task that decided on copies
+        self._price = 0.0  # the price of holding one core from the start until now
         self._copies: Counter[int] = Counter()
         self._price_at_start: dict[int, float] = {}
         self._charges: defaultdict[int, float] = defaultdict(float)

@@ -7,21 +7,11 @@ It is loaded only to find a damaged value in a log, which `impossible_field` doe
 
 from __future__ import annotations
 
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from types import UnionType
-from typing import (
-    TYPE_CHECKING,
-    Annotated,
-    Any,
-    Literal,
-    TypedDict,
-    Union,
-    get_args,
-    get_origin,
-    get_type_hints,
-    is_typeddict,
-)
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, get_args, get_origin, get_type_hints
 
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
@@ -34,12 +24,9 @@ else:
             return field_type
 
 
-_RANGE = (0, 1e24)
-"""The values that a number may have, unless its type is annotated with another range."""
-Seconds = Annotated[float, (0, 1e11)]
-"""A duration, or a time since 1970."""
-ExitStatus = Annotated[int, (-1e24, 1e24)]
-"""A negative status is the signal that killed the process."""
+_RANGE = (0, 1e24)  # the values that a number may have, unless its type is annotated with another range
+Seconds = Annotated[float, (0, 1e11)]  # a duration, or a time since 1970
+ExitStatus = Annotated[int, (-1e24, 1e24)]  # a negative status is the signal that killed the process
 
 
 class HeaderEvent(TypedDict):
@@ -53,8 +40,7 @@ class HeaderEvent(TypedDict):
 class BaseEvent(TypedDict, total=False):
     """What every event after the header may have."""
 
-    time: Seconds
-    """The writer adds the present time, unless the event brings its own."""
+    time: Seconds  # the writer adds the present time, unless the event brings its own
     secrets: Mapping[str, str]
     """Variables whose values the writer masks in this event alone. This field is never stored."""
 
@@ -91,8 +77,7 @@ class TasksEvent(BaseEvent):
 
     event: Literal["tasks"]
     first: int
-    rules: Sequence[int | None]
-    """None stands for a task with no action."""
+    rules: Sequence[int | None]  # None stands for a task with no action
     needs: Sequence[Sequence[int]]
     expected_ms: NotRequired[Sequence[int | None]]
 
@@ -115,31 +100,24 @@ class TasksSettledEvent(BaseEvent):
 
 
 class HostUpEvent(BaseEvent):
-    """A host's worker has answered."""
-
     event: Literal["host_up"]
     host: str
     cores: int
     mem: int
     gpus: int
-    again: bool
-    """True if the host had been lost."""
+    again: bool  # True if the host had been lost
     python: str
     workdir: str
-    shared: bool
-    """True if the host sees the master's working folder."""
+    shared: bool  # True if the host sees the master's working folder
     staged: NotRequired[bool]
 
 
 class HostLostEvent(BaseEvent):
-    """A host's connection has ended, or could not be made."""
-
     event: Literal["host_lost"]
     host: str
     cause: str
     was_up: bool
-    again: bool
-    """True if the host was lost already."""
+    again: bool  # True if the host was lost already
 
 
 class HostRetiredEvent(BaseEvent):
@@ -160,24 +138,18 @@ class HostDrainingEvent(BaseEvent):
 
 
 class HostLeftEvent(BaseEvent):
-    """A drained host has left the run."""
-
     event: Literal["host_left"]
     host: str
     cause: str
 
 
 class JobSubmittedEvent(BaseEvent):
-    """A batch system has accepted a job for workers."""
-
     event: Literal["job_submitted"]
     pool: str
     job: str
 
 
 class JobStartedEvent(BaseEvent):
-    """A batch job has been given its hosts."""
-
     event: Literal["job_started"]
     pool: str
     job: str
@@ -185,8 +157,6 @@ class JobStartedEvent(BaseEvent):
 
 
 class JobEndedEvent(BaseEvent):
-    """A batch job is over."""
-
     event: Literal["job_ended"]
     pool: str
     job: str
@@ -204,13 +174,10 @@ class ListeningEvent(BaseEvent):
 class ActionFields(TypedDict, total=False):
     """What it takes to repeat an attempt by hand: `run` with what belongs to it, or else `action`, in words."""
 
-    run: str | Sequence[str]
-    """A script for bash, or a list of arguments."""
+    run: str | Sequence[str]  # a script for bash, or a list of arguments
     env: Mapping[str, str]
-    input_list: tuple[str, Sequence[str]]
-    """The path behind `{input_list}`, and that file's lines."""
-    outputs: Sequence[str]
-    """Left out if the task's name is its only output."""
+    input_list: tuple[str, Sequence[str]]  # the path behind `{input_list}`, and that file's lines
+    outputs: Sequence[str]  # left out if the task's name is its only output
     action: str
     software: str
     container: str
@@ -232,23 +199,17 @@ class GangFields(TypedDict, total=False):
 
 
 class AttemptStartedEvent(BaseEvent, ActionFields, LocalityFields, GangFields):
-    """An attempt has been sent to a host."""
-
     event: Literal["attempt_started"]
     id: int
     task: str
     host: str
-    attempt: int
-    """Counted from 1 for each task."""
+    attempt: int  # counted from 1 for each task
     cores: float
     reason: str
-    total: int
-    """The number of tasks that have run or may still have to."""
-    node: int
-    """The task's number in the `tasks` events."""
+    total: int  # the number of tasks that have run or may still have to
+    node: int  # the task's number in the `tasks` events
     mem: NotRequired[int]
-    copy: NotRequired[bool]
-    """Present for a speculative attempt."""
+    copy: NotRequired[bool]  # present for a speculative attempt
 
 
 class OutputEvent(BaseEvent):
@@ -267,10 +228,7 @@ class OutputFullEvent(BaseEvent):
 
 
 class UsageFields(TypedDict, total=False):
-    """What was measured of an attempt."""
-
-    clock_us: int
-    """The attempt's start, on a clock of its host."""
+    clock_us: int  # the attempt's start, on a clock of its host
     cpu_us: int
     peak_mem: int
     read: int
@@ -284,10 +242,8 @@ class FailureFields(TypedDict):
     cause: str
     status: NotRequired[ExitStatus | None]
     detail: NotRequired[str | None]
-    tail: NotRequired[str]
-    """The end of what the attempt printed."""
-    confirmed: NotRequired[bool]
-    """True if the kernel counted a kill for memory."""
+    tail: NotRequired[str]  # the end of what the attempt printed
+    confirmed: NotRequired[bool]  # True if the kernel counted a kill for memory
     mem: NotRequired[int]
     timeout: NotRequired[float | None]
 
@@ -301,29 +257,22 @@ class AttemptEndedEvent(BaseEvent, FailureFields, UsageFields):
     host: str
     attempt: int
     seconds: NotRequired[Seconds]
-    kept: NotRequired[Sequence[str]]
-    """Copies of earlier outputs that were set aside."""
-    stragglers: NotRequired[int]
-    """Present if the attempt left processes, which were killed."""
+    kept: NotRequired[Sequence[str]]  # copies of earlier outputs that were set aside
+    stragglers: NotRequired[int]  # present if the attempt left processes, which were killed
 
     # For an attempt that did not succeed:
     again: NotRequired[bool]
     evicted: NotRequired[bool]
-    member: NotRequired[str]
-    """Which of a task's several hosts failed."""
+    member: NotRequired[str]  # which of a task's several hosts failed
     place: NotRequired[str]
     command: NotRequired[str]
-    advanced: NotRequired[bool]
-    """True if the task's checkpoint moved on."""
+    advanced: NotRequired[bool]  # True if the task's checkpoint moved on
 
     # For a task with speculative attempts:
-    saved: NotRequired[float]
-    """The seconds that a winning copy is estimated to have saved."""
-    dismissed: NotRequired[str]
-    """How an attempt ended whose result does not count."""
+    saved: NotRequired[float]  # the seconds that a winning copy is estimated to have saved
+    dismissed: NotRequired[str]  # how an attempt ended whose result does not count
     failure: NotRequired[FailureFields]
-    wasted: NotRequired[float]
-    """The core seconds that a dismissed attempt used."""
+    wasted: NotRequired[float]  # the core seconds that a dismissed attempt used
 
 
 class AttemptWithdrawnEvent(BaseEvent):
@@ -341,8 +290,7 @@ class TaskFailedEvent(BaseEvent):
     task: str
     node: int
     place: str
-    cause: str | None
-    """None if the task's last attempt tells why."""
+    cause: str | None  # None if the task's last attempt tells why
     optional: bool
 
 
@@ -380,8 +328,7 @@ class StagedEvent(BaseEvent):
     source: str
     target: str
     files: int
-    paths: Sequence[str]
-    """The first 10."""
+    paths: Sequence[str]  # the first 10
     bytes: int
     seconds: Seconds
 
@@ -394,15 +341,11 @@ class PartitionedEvent(BaseEvent):
 
 
 class WarningEvent(BaseEvent):
-    """Something that the user should look into."""
-
     event: Literal["warning"]
     text: str
 
 
 class NoteEvent(BaseEvent):
-    """Something that the user should know."""
-
     event: Literal["note"]
     text: str
 
@@ -435,8 +378,7 @@ class RunEndedEvent(BaseEvent):
     """The last event of a run that was not killed."""
 
     event: Literal["run_ended"]
-    outcome: str
-    """One of "done", "failed" and "interrupted"."""
+    outcome: str  # one of "done", "failed" and "interrupted"
     seconds: Seconds
     ran: int
     up_to_date: int
@@ -481,8 +423,7 @@ LogEvent = (
 )
 """Any event after the header."""
 
-Emit = Callable[[LogEvent], object]
-"""`RunLog.emit`, or something that passes events on to it."""
+Emit = Callable[[LogEvent], object]  # `RunLog.emit`, or something that passes events on to it
 
 
 @cache
@@ -510,7 +451,7 @@ def _fits(value: object, declared: Any) -> bool:
     if origin is Annotated or declared in (int, float):
         least, limit = parts[1] if parts else _RANGE
         return isinstance(value, int | float) and not isinstance(value, bool) and least <= value < limit
-    if origin in (Union, UnionType):
+    if origin in (typing.Union, UnionType):
         return any(_fits(value, part) for part in parts)
     if origin is Sequence:
         return isinstance(value, list) and all(_fits(item, parts[0]) for item in value)
@@ -518,6 +459,6 @@ def _fits(value: object, declared: Any) -> bool:
         return isinstance(value, list) and len(value) == len(parts) and all(map(_fits, value, parts))
     if origin is Mapping:
         return isinstance(value, dict) and all(_fits(item, parts[1]) for item in value.values())
-    if is_typeddict(declared):
+    if typing.is_typeddict(declared):
         return isinstance(value, dict) and not _misfit(value, get_type_hints(declared, include_extras=True))
     return isinstance(value, declared)

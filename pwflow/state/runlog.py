@@ -24,8 +24,7 @@ if TYPE_CHECKING:
 VERSION = 1
 _LONGEST_IDLE_LOG = 1 << 16
 
-_Fields = dict[str, Any]
-"""An event of any kind, as the masking sees it."""
+_Fields = dict[str, Any]  # an event of any kind, as the masking sees it
 
 _FREE_TEXT = {
     "attempt_ended": ("command", "detail", "tail"),
@@ -52,8 +51,7 @@ class RunLog:
         self._lock = allocate_lock()  # a master that is held up by the user's code flushes from another thread
         self.secrets: Callable[[], Iterable[tuple[str, str]]] = tuple
         """Gives names and values to mask in every event. Set it before the first flush."""
-        self.listener: Emit | None = None
-        """Is shown each event at once, with its time and unmasked."""
+        self.listener: Emit | None = None  # is shown each event at once, with its time and unmasked
 
     def emit(self, event: LogEvent) -> None:
         """The caller must not change the lists and dicts in `event` afterwards, since they are written later."""
@@ -106,9 +104,8 @@ class RunLog:
                 frequent.append(len(masked))
                 texts += map(event.get, _FREQUENT_TEXT[kind])
             elif kind != "attempt_ended" or event["cause"] != "ok":
-                event = event | {
-                    key: self._mask.apply(event[key]) for key in _FREE_TEXT.get(kind, ()) if event.get(key)
-                }
+                free_text = filter(event.get, _FREE_TEXT.get(kind, ()))
+                event = event | {key: self._mask.apply(event[key]) for key in free_text}
             masked.append(event)
         values = self._mask.found_in(to_json(list(filter(None, texts)))) if any(texts) else []
         for index in frequent if values else ():
@@ -174,8 +171,7 @@ def _hide(mask: Mask, key: str, item: Any, values: list[str]) -> Any:
 
 Span = tuple[int, int, str]
 
-_SHORTEST = 6
-"""Shorter values, such as `1` and `true`, turn up in any text by chance."""
+_SHORTEST = 6  # shorter values, such as `1` and `true`, turn up in any text by chance
 _SHORTEST_SECRET = 3
 _MOST_VALUES = 16
 SOUNDS_SECRET = re.compile("TOKEN|SECRET|PASS|KEY|CRED|AUTH|(^|_)(PIN|PW|PWD)$", re.IGNORECASE)

@@ -27,8 +27,7 @@ _CLOCK_SLACK = 5
 _END_SIZE = 1 << 20
 _BATCH_SIZE = 1 << 16
 _NO_EVENT = b'{"event":""}'
-BAD_VALUE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
-"""What a damaged event may raise."""
+BAD_VALUE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)  # what a damaged event may raise
 
 
 def list_runs() -> list[str]:
@@ -135,8 +134,7 @@ class LogReader:
         self.path = path_of(run)
         self._unwanted = tuple(map(_line_start, without))
         self._offset = self._lines = 0
-        self.damaged: list[int] = []
-        """The numbers of the lines that were passed over."""
+        self.damaged: list[int] = []  # the numbers of the lines that were passed over
 
     def read(self, take: Emit) -> None:
         try:
@@ -168,9 +166,7 @@ class LogReader:
                 self.damaged.append(self._lines)
 
     def check_fields(self) -> None:
-        """Raises PwflowError at the first impossible value. That is too slow for every read, so it only explains why
-        a view has failed.
-        """
+        """Raises PwflowError at the first impossible value. This is slow, so it only explains why a view has failed."""
         from pwflow.state.events import impossible_field
 
         def check(event: LogEvent) -> None:

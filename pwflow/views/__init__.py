@@ -1,1 +1,1 @@
-"""What people see of a run, drawn from its events; and the pictures and archives made of it."""
+"""What people see of a run: its progress, status, reports and exports, the picture of its graph, and its archive."""

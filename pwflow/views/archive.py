@@ -7,6 +7,7 @@ only a warning to the run.
 from __future__ import annotations
 
 import json
+import math
 import os
 import shutil
 import time
@@ -61,22 +62,20 @@ class Archiver:
     def begin(self, run: str, plan: Plan, parameters: Mapping[str, object]) -> None:
         if earlier := _pending_runs():
             self._warn(f"{count(len(earlier), 'earlier run')} could not be archived; {_AGAIN}")
-        self._pending = PendingArchive(
-            run,
-            {
-                "trial": self._settings.trial,
-                "archive": self._object_store.name,
-                "project": os.getcwd(),
-                "pwflow": __version__,
-                "started": round(time.time(), 3),
-                "targets": [target.name for target in plan.targets[:100]],
-                "parameters": _plain(parameters, Mask(os.environ, secrets_of(plan))),
-                "git": Checkout().describe(),
-                "outcome": "killed",
-                "outputs": [],
-            },
-        )
-        self._save()
+        record = {
+            "trial": self._settings.trial,
+            "archive": self._object_store.name,
+            "project": os.getcwd(),
+            "pwflow": __version__,
+            "started": round(time.time(), 3),
+            "targets": [target.name for target in plan.targets[:100]],
+            "parameters": _plain(parameters, Mask(os.environ, secrets_of(plan))),
+            "git": Checkout().describe(),
+            "outcome": "killed",
+            "outputs": [],
+        }
+        self._pending = PendingArchive(run, record)
+        self._save(self._pending)
 
     def end(
         self, outcome: str, plan: Plan, parameters: Mapping[str, object], done: Iterable[Task], error: object
@@ -91,12 +90,11 @@ class Archiver:
                 parameters=_plain(parameters, mask),
                 outputs=_chosen_outputs(self._settings.archive_outputs, plan, done, self._warn),
             )
-            self._save()
+            self._save(self._pending)
 
-    def _save(self) -> None:
+    def _save(self, pending: PendingArchive) -> None:
         try:
-            assert self._pending
-            self._pending.save()
+            pending.save()
         except OSError as error:
             self._warn(f"cannot note this run for the archive: {error}")
 
@@ -164,10 +162,12 @@ class PendingArchive:
         make_folders(self._folder)
         with suppress(OSError):  # so that `keep_runs` cannot delete the log
             os.link(path_of(self.run), self._path(_LOG))
-        with open(self._path("new"), "w") as file:
-            json.dump({"format": FORMAT, "run": self.run, **self.record}, file, indent=2)
-            file.write("\n")
-        os.replace(self._path("new"), self._path(_RECORD))
+        self._write(_RECORD, json.dumps({"format": FORMAT, "run": self.run, **self.record}, indent=2) + "\n")
+
+    def _write(self, name: str, text: str) -> None:
+        with open(self._path("new"), "wb") as file:
+            file.write(text.encode("utf-8", "backslashreplace"))
+        os.replace(self._path("new"), self._path(name))
 
     def _path(self, name: str) -> str:
         return os.path.join(self._folder, name)
@@ -203,17 +203,15 @@ class PendingArchive:
     def _write_report(self, warn: Callable[[str], object]) -> None:
         if os.path.exists(self._path(_REPORT)) or not os.path.exists(path_of(self.run)):
             return
-        from pwflow.views.history import read_history
-        from pwflow.views.report.page import render
+        from pwflow.views.report import render
+        from pwflow.views.status import read_history
 
         try:
             page = render(read_history(self.run), None)
         except Exception as error:  # whatever it is, the rest is worth keeping
             warn(f"the archive of run {self.run} has no report: {error}")
-            return
-        with open(self._path("new"), "wb") as file:
-            file.write(page.encode("utf-8", "backslashreplace"))
-        os.replace(self._path("new"), self._path(_REPORT))
+        else:
+            self._write(_REPORT, page)
 
 
 def _is_as_noted(path: str, output: _Output) -> bool:
@@ -268,5 +266,5 @@ def _plain(value: object, mask: Mask) -> object:
         return {str(name): _plain(item, mask) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item, mask) for item in value]
-    is_finite = isinstance(value, float) and value - value == 0
+    is_finite = isinstance(value, float) and math.isfinite(value)
     return value if value is None or is_finite or isinstance(value, int) else mask.apply(without_password(str(value)))

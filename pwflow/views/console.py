@@ -21,12 +21,10 @@ if TYPE_CHECKING:
     from queue import SimpleQueue
     from threading import Thread
 
-ERASE = b"\x1b7\x1b[B\r\x1b[J\x1b8"
-"""Erases the footer."""
-_GATHERING = 0.02
-_ON_A_TERMINAL = (1.0, 0.25)
-_IN_A_LOG = (10.0, 30.0)
-"""The seconds before PlanningDisplay's first line, and between its later ones."""
+ERASE = b"\x1b7\x1b[B\r\x1b[J\x1b8"  # erases the footer
+_PAUSE = 0.02  # between two writes, in which pieces gather
+_ON_A_TERMINAL = (1.0, 0.25)  # the seconds before PlanningDisplay's first line, and between its later ones
+_IN_A_LOG = (10.0, 30.0)  # the same where lines cannot be redrawn
 
 Piece = str | tuple[bytes, object, Callable[[], object] | None]
 """A whole line of pwflow's own, without its newline; or bytes, their source, and what to call once they are written."""
@@ -84,14 +82,12 @@ class StreamWriter:
         self.fd = _descriptor(stream)
         self._is_terminal = self.fd is not None and os.isatty(self.fd)
         self.put: Callable[[Piece], object] = lambda piece: self._write_pieces([piece])
-        self.backlog: Callable[[], int] = lambda: 0
-        """Gives the number of pieces that wait to be written."""
+        self.backlog: Callable[[], int] = lambda: 0  # gives the number of pieces that wait to be written
         self.error: OSError | None = None
         self.footer: bytes | None = b""
         """None while another program has the terminal, when not even the old footer may be erased."""
         self._has_footer = False
-        self._open_line: object = None
-        """The source whose last piece did not end with a newline."""
+        self._open_line: object = None  # the source whose last piece did not end with a newline
         self._writing = _thread.allocate_lock()
         self._thread: Thread | None = None
         self._is_closing = False
@@ -111,7 +107,7 @@ class StreamWriter:
             pieces += [queue.get() for _ in range(queue.qsize())]
             # Waking for each short line would take the interpreter from the master as often.
             if self._write_pieces(pieces) < 65536 and not self._is_closing:
-                time.sleep(_GATHERING)
+                time.sleep(_PAUSE)
 
     def _write_pieces(self, pieces: list[Piece]) -> int:
         with self._writing:
@@ -143,7 +139,7 @@ class StreamWriter:
                 try:
                     left = left[os.write(self.fd, left) :]
                 except BlockingIOError:
-                    time.sleep(_GATHERING)
+                    time.sleep(_PAUSE)
         except (ValueError, AttributeError):
             pass  # the stream has been closed
         except OSError as error:  # a stream that fails is no reason to lose work

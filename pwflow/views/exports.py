@@ -69,7 +69,7 @@ def to_trace(history: History) -> str:
         event = {"ph": "X", "name": attempt.task, "cat": attempt.rule.label, "pid": pid, "tid": tid, "ts": start}
         last_on[pid, tid] = event | {"dur": round(attempt.seconds * 1e6), "args": {"attempt": attempt.number} | figures}
         events.append(last_on[pid, tid])
-    for time, host, state, cause in history.host_events:
+    for time, host, state, cause in history.hosts_down:
         mark = {"ph": "i", "s": "p", "name": state, "pid": pids[host], "ts": microseconds(time)}
         events.append(mark | {"args": {"cause": cause}})
     about = {"generator": "pwflow", "run": history.run}
@@ -78,7 +78,7 @@ def to_trace(history: History) -> str:
 
 def to_wfformat(history: History) -> str:
     """WfFormat 1.5, of the tasks that succeeded. One file stands for all the outputs of a task."""
-    done = {attempt.node: attempt for attempt in history.attempts.values() if attempt.cause == "ok"}
+    done = history.successes()
     ids = {node: f"{_kind(attempt)}_ID{node:06}" for node, attempt in done.items()}
     files = {node: _file_id(attempt.task) for node, attempt in done.items() if attempt.output_bytes is not None}
     parents = {node: _parents(node, history, done) for node in done}
@@ -158,3 +158,6 @@ def _execution(task_id: str, attempt: TimedAttempt) -> dict[str, Any]:
         "machines": attempt.hosts,
     }
     return {key: value for key, value in details.items() if value is not None}
+
+
+FORMATS = {".csv": to_csv, "trace.json": to_trace, "wf.json": to_wfformat, "wfformat.json": to_wfformat}

@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from pwflow.state import events
 
 _TAIL_LINES = 15
-_MOST_GROUPS_A_CAUSE = 5
+_MOST_GROUPS_PER_CAUSE = 5
 _MOST_EXAMPLES = 3
-_MAKE_ERROR_LINE = r"\S+: \*\*\* \[.*\] Error \d+"
-"""The line that make adds after what a failed recipe printed."""
+_MAKE_ERROR_LINE = r"\S+: \*\*\* \[.*\] Error \d+"  # the line that make adds after what a failed recipe printed
 _PARTICULAR = r"""\S*[\d/]\S*|'[^']*'|"[^"]*\""""
+_CONTROLS = "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 _STATUSES = {
     126: "a program could not be run",
     127: "a program was not found",
@@ -65,9 +65,7 @@ def plain_text(printed: str) -> str:
     text = re.sub(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)", "", printed)
     if "\r" in text:
         text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
-    return re.sub(
-        "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text
-    )
+    return re.sub(_CONTROLS, "\N{REPLACEMENT CHARACTER}", text)
 
 
 def _signal_name(number: int) -> str:
@@ -89,22 +87,24 @@ def report(failure: events.TaskFailedEvent, attempt: events.AttemptEndedEvent | 
         rows.append(("output", "\n".join(line if len(line) < 400 else "..." + line[-400:] for line in lines)))
     else:
         rows.append(("cause", failure["cause"] or "it was stopped"))
-    body = "".join(f"\n  {label + ':':10}" + text.replace("\n", "\n" + " " * 12) for label, text in rows if text)
-    return f"pwflow: {show_name(failure['task'])} {verdict}{body}"
+    body = [labelled(label, text) for label, text in rows if text]
+    return "\n".join([f"pwflow: {show_name(failure['task'])} {verdict}", *body])
+
+
+def labelled(label: str, text: str) -> str:
+    return f"  {label + ':':10}" + text.replace("\n", "\n" + " " * 12)
 
 
 class FailureGroup:
     """Failures that are alike: from one line of the workflow, for one cause, and with the same last line."""
 
     def __init__(
-        self, place: str, cause: str, last_line: str, optional: bool, attempt: events.AttemptEndedEvent | None
+        self, failure: events.TaskFailedEvent, cause: str, last_line: str, attempt: events.AttemptEndedEvent | None
     ) -> None:
-        self.place = place
+        self.place, self.optional = failure["place"], failure["optional"]
         self.cause = cause
         self.last_line = last_line
-        self.optional = optional
-        self.attempt = attempt
-        """The first task's last attempt."""
+        self.attempt = attempt  # the first task's last
         self.tasks: list[str] = []
         self.hosts: Counter[str] = Counter()
 
@@ -129,10 +129,9 @@ class FailureGroups:
         kind = attempt and (attempt["cause"], attempt.get("status"))
         alike = self._groups.setdefault((failure["place"], failure["optional"], kind), {})
         key: str | None = _likeness(f"{cause}\n{line}", task)
-        if key not in alike and len(alike) >= _MOST_GROUPS_A_CAUSE:
+        if key not in alike and len(alike) >= _MOST_GROUPS_PER_CAUSE:
             key, line = None, "(various)"
-        group = alike.get(key) or FailureGroup(failure["place"], cause, line, failure["optional"], attempt)
-        alike[key] = group
+        group = alike[key] = alike.get(key) or FailureGroup(failure, cause, line, attempt)
         group.tasks.append(task)
         if attempt:
             group.hosts[failed_on(attempt)] += 1
@@ -146,7 +145,8 @@ class FailureGroups:
         groups = self.largest_first()
         for group in groups[:most]:
             size = count(len(group.tasks), "optional task" if group.optional else "task")
-            where = f", all on {next(iter(group.hosts))}" if name_hosts and _on_one_host(group) else ""
+            is_on_one_host = len(group.hosts) == 1 and len(group.tasks) > 1
+            where = f", all on {next(iter(group.hosts))}" if name_hosts and is_on_one_host else ""
             yield f"{size} from {show_name(group.place)}{where}: {one_line(group.cause)}"
             if group.last_line:
                 yield f"  > {group.last_line}"
@@ -154,10 +154,6 @@ class FailureGroups:
             yield f"  {names}" + ", ..." * (len(group.tasks) > _MOST_EXAMPLES)
         if rest := groups[most:]:
             yield f"and {count(sum(len(group.tasks) for group in rest), 'task')} in {count(len(rest), 'more group')}"
-
-
-def _on_one_host(group: FailureGroup) -> bool:
-    return len(group.hosts) == 1 and len(group.tasks) > 1
 
 
 def one_line(text: str) -> str:

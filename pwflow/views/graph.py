@@ -19,15 +19,12 @@ from pwflow.model.grouping import Grouping
 from pwflow.model.paths import show_name
 
 if TYPE_CHECKING:
-    from typing import TypeAlias
+    from networkx import DiGraph
 
-    import networkx
-
-    Graph: TypeAlias = "networkx.DiGraph[str]"
-
+    Graph = DiGraph[str]
 
 STALE, UNKNOWN, FRESH, SOURCE, GROUP = STATES = "stale", "unknown", "fresh", "source", "group"
-_FEW = 4
+_FEW = 4  # up to this many tasks from one line are not folded
 _MAKER = "made by pwflow"
 _LONGEST_NAME = 80
 # Fill and outline. Orange and blue stay apart for eyes that confuse red and green.
@@ -45,14 +42,11 @@ class Vertex(NamedTuple):
     """A task or a source file, as either front end describes it for drawing."""
 
     name: str
-    family: Hashable
-    """Vertices of one family fold into one. For a source it is not used."""
-    label: str
-    """The pattern of its rule, or else its name."""
+    family: Hashable  # Vertices of one family fold into one. For a source it is not used.
+    label: str  # the pattern of its rule, or else its name
     state: str
     reason: str
-    needs: Sequence[int]
-    """Indexes into the list of vertices."""
+    needs: Sequence[int]  # indexes into the list of vertices
 
 
 def build(vertices: Sequence[Vertex], fold_over: int) -> Graph:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pwflow.views.failures import cause_of, one_line
-from pwflow.views.status import RunStatus
 from pwflow.views.tally import RuleProgress, Tally, cores_of, hosts_of, inputs_first
 
 if TYPE_CHECKING:
@@ -16,18 +15,11 @@ if TYPE_CHECKING:
 
 Span = tuple[float, float]
 
-_OVERLAP = 0.0003
-"""Times are rounded, so attempts that overlap by this much still followed each other."""
+_OVERLAP = 0.0003  # times are rounded, so attempts that overlap by this much still followed each other
 
 
 class TimedAttempt:
     """One attempt, from the events of its start and its end. A figure that was not measured is None."""
-
-    __slots__ = (
-        "id", "task", "node", "rule", "hosts", "number", "cores", "mem", "run", "input_bytes", "local_bytes", "start",
-        "seconds", "cause", "status", "cpu", "peak_mem", "read", "written", "output_bytes", "again", "lanes",
-        "all_cores", "tail", "why", "is_dismissed",
-    )  # fmt: skip
 
     def __init__(self, started: events.AttemptStartedEvent, rule: RuleProgress) -> None:
         self.id = started["id"]
@@ -36,18 +28,15 @@ class TimedAttempt:
         self.rule = rule
         self.hosts = hosts_of(started)
         self.number = started["attempt"]
-        self.cores = float(started["cores"])
-        """The cores on its first host, which is the only one that is measured."""
+        self.cores = float(started["cores"])  # on its first host, which is the only one that is measured
         self.all_cores = sum(cores_of(started))
         self.mem = started.get("mem") or None
         self.run = started.get("run")
         self.input_bytes = started.get("input_bytes")
         self.local_bytes = started.get("local_bytes")
         self.start = float(started["time"])
-        self.lanes: list[int] = []
-        """Its lane in the timeline of each of its hosts."""
-        self.cause = "running"
-        """How it ended; or "running", or "unfinished" if the run is over and the log holds no end."""
+        self.lanes: list[int] = []  # its lane in the timeline of each of its hosts
+        self.cause = "running"  # then how it ended, or "unfinished" if the run is over and the log holds no end
         self.seconds = 0.0
         self.cpu: float | None = None
         self.status: int | None = None
@@ -91,10 +80,8 @@ class History(Tally):
     def __init__(self, run: str = "") -> None:
         super().__init__(run)
         self.attempts: dict[int, TimedAttempt] = {}
-        self.capacity: list[tuple[float, int]] = []
-        """Each change in the number of cores that are up."""
-        self.host_events: list[tuple[float, str, str, str]] = []
-        """When a host was lost or retired: the time, its name, its state and the cause."""
+        self.capacity: list[tuple[float, int]] = []  # each change in the number of cores that are up
+        self.hosts_down: list[tuple[float, str, str, str]] = []  # each loss or retirement: time, host, state, cause
         self.queue_waits: list[Span] = []
         self.transfers: list[Span] = []
         self._submitted: dict[tuple[str, str], float] = {}
@@ -126,9 +113,9 @@ class History(Tally):
 
     def _host_changed(self, name: str, is_trouble: bool) -> None:
         self._set_clock(name)
-        self.capacity.append((self.latest, sum(host.cores for host in self.hosts.values() if host.is_working)))
+        self.capacity.append((self.latest, self.cores))
         if is_trouble:
-            self.host_events.append((self.latest, name, self.hosts[name].state, self.hosts[name].cause))
+            self.hosts_down.append((self.latest, name, self.hosts[name].state, self.hosts[name].cause))
 
     def _set_clock(self, host: str) -> None:
         """Corrects the starts of a host's attempts. Results come in batches, so only the host's clock tells them.
@@ -161,6 +148,10 @@ class History(Tally):
     def seconds(self) -> float:
         return self.latest - self.began
 
+    def successes(self) -> dict[int, TimedAttempt]:
+        """By the numbers of their tasks."""
+        return {attempt.node: attempt for attempt in self.attempts.values() if attempt.cause == "ok"}
+
     def core_seconds(self) -> float:
         """The core time that the hosts offered."""
         ends = [time for time, _ in self.capacity[1:]] + [self.latest]
@@ -184,9 +175,3 @@ class History(Tally):
             options = self.needs[node]
         found = [attempt for attempt in self.attempts.values() if attempt.node in path and attempt.cause != "cancelled"]
         return sorted(found, key=lambda attempt: attempt.start)
-
-
-def read_history(run: str) -> tuple[History, RunStatus]:
-    status = RunStatus(history := History(run))
-    history.finish(status.now if status.is_going else None)
-    return history, status

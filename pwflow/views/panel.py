@@ -20,8 +20,8 @@ from pwflow.views.tally import DONE, FAILED, NOT_RUN, RUNNING, WAITING, HostProg
 
 _WIDEST = 110
 _LONGEST_LISTED = 3
-_LEAST_AGE = 1.0
-_HOST_BAR = 8
+_LEAST_AGE = 1.0  # of an attempt that is listed among the longest
+_HOST_BAR = 8  # its width
 _MOST_HOST_LINES = 12
 _PARTS = ((DONE, "green"), (FAILED, "red"), (RUNNING, "cyan"), (NOT_RUN, "yellow"), (WAITING, "bright_black"))
 
@@ -83,7 +83,7 @@ def panel(tally: Tally, now: float, left: float | None, width: int, height: int 
 
 
 def rule_lines(tally: Tally, width: int, room: int) -> list[Text]:
-    rules, width = list(tally.due_rules()), min(width, _WIDEST)
+    rules, width = [rule for rule in tally.rules.values() if rule.total], min(width, _WIDEST)
     if room < 1 or not rules:
         return []
     if len(rules) > room:
@@ -123,7 +123,7 @@ def _host_lines(tally: Tally, width: int, room: int) -> Iterator[Text]:
     across = max(1, (width + 2) // (names + _HOST_BAR + figures + 4))
     rest: list[HostProgress] = []
     if len(hosts) > across * room:
-        hosts.sort(key=lambda host: host.state not in ("lost", "retired"))
+        hosts.sort(key=lambda host: not host.is_down)
         hosts, rest = hosts[: across * (room - 1)], hosts[across * (room - 1) :]
     for first in range(0, len(hosts), across):
         yield Text("  ").join(_host_cell(host, busy, names, figures) for host in hosts[first : first + across])
@@ -141,7 +141,7 @@ def _load(host: HostProgress, busy: dict[str, float]) -> str:
 def _host_cell(host: HostProgress, busy: dict[str, float], names: int, figures: int) -> Text:
     used = busy[host.name] if host.is_working else 0
     bar = _bar([0, 0, used, 0, host.cores - used], _HOST_BAR)
-    style = "red" if host.state in ("lost", "retired") else ""
+    style = "red" if host.is_down else ""
     return Text.assemble(_fit(host.name, names), " ", bar, " ", (_load(host, busy).ljust(figures), style))
 
 

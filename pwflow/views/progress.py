@@ -22,28 +22,22 @@ if TYPE_CHECKING:
     from pwflow.state import events
     from pwflow.views.failures import FailureGroups
 
-_MOST_REPORTS = 20
-_REPORTS_A_GROUP = 3
-_MOST_ALIKE = 20
+_MOST_REPORTS = 20  # full accounts of failed tasks
+_MOST_REPORTS_PER_GROUP = 3
+_MOST_ALIKE = 20  # remarks of one kind
 _MOST_GROUPS = 8
-_FEW_TASKS = 20
+_FEW_TASKS = 20  # up to this many are announced one by one even above the live display
 _MOST_NAMES = 10
-_MOST_BACKLOG = 10_000
-"""While more pieces than this wait for standard error, the lines that announce tasks are dropped."""
+_MOST_BACKLOG = 10_000  # while more pieces wait for standard error, the lines that announce tasks are dropped
 
-_DELAY = 0.5
-"""The seconds before the live display appears. A run that is over by then never imports rich."""
-_SHORTEST_PAUSE = 0.25
-_LONGEST_PAUSE = 1.0
-_REST = 100
-"""The live display pauses this many times as long as it took to draw."""
+_DELAY = 0.5  # the seconds before the live display appears; a run that is over by then never imports rich
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 1.0
+_PAUSE_FACTOR = 100  # the live display pauses this many times as long as it took to draw
 _MOST_LINES = 24
 _STANDARD_ERROR = 2
 
-_SAMPLING_GAP = 1.0
-"""A killed attempt's CPU time is as of its last sample, which may be this old."""
-_CPU_NOISE = 0.2
-"""The share by which the same work may differ in CPU time."""
+_SAMPLING_GAP = 1.0  # a killed attempt's CPU time is as of its last sample, which may be this old
+_CPU_NOISE = 0.2  # the share by which the same work may differ in CPU time
 
 
 def show_locality(local_bytes: int, input_bytes: int) -> str:
@@ -61,13 +55,13 @@ class Progress:
         self._begun = 0
         self._unfinished: set[str] = set()
         self._reports = 0
-        self._said: set[object] = set()
-        self._alike: Counter[object] = Counter()
+        self._remarks: Counter[object] = Counter()  # how many of each kind have come up
+        self._fenced_hosts: set[str] = set()
+        self._unshared_hosts: set[str] = set()
         self._input_bytes = self._local_bytes = 0
-        self._copies = SpeculationSummary()
-        self._for_display: deque[events.LogEvent] | None = (
-            deque() if live and not silent and has_terminal_alone() else None
-        )
+        self._speculation = SpeculationSummary()
+        self._wants_display = live and not silent and has_terminal_alone()
+        self._for_display: deque[events.LogEvent] = deque()
         self._display: LiveDisplay | None = None
         self._handlers: dict[str, Callable[[Any], None]] = {
             name[4:]: getattr(self, name) for name in vars(Progress) if name.startswith("_on_")
@@ -81,7 +75,7 @@ class Progress:
 
     def start_display(self, run: str) -> None:
         """Call once no question will be asked on the terminal any more."""
-        if self._for_display is not None:
+        if self._wants_display:
             self._display = LiveDisplay(self._console, run, self._for_display)
 
     def close(self) -> None:
@@ -90,22 +84,19 @@ class Progress:
         self._display = None
 
     def show(self, event: events.LogEvent) -> None:
-        if self._for_display is not None and event["event"] not in ("output", "located"):
+        if self._wants_display and event["event"] not in ("output", "located"):
             self._for_display.append(event)
         if handler := self._handlers.get(event["event"]):
             handler(event)
 
-    def _say(self, text: str, once: object = None) -> None:
-        if once not in self._said:
-            self._console.say("pwflow: " + text)
-        if once:
-            self._said.add(once)
+    def _say(self, text: str) -> None:
+        self._console.say("pwflow: " + text)
 
-    def _say_unless_common(self, kind: object, text: str) -> None:
-        self._alike[kind] += 1
-        most = _REPORTS_A_GROUP if self._display else _MOST_ALIKE
-        if self._alike[kind] <= most:
-            self._say(text + " (more like this are not shown)" * (self._alike[kind] == most))
+    def _say_first_few(self, kind: object, text: str) -> None:
+        self._remarks[kind] += 1
+        most = _MOST_REPORTS_PER_GROUP if self._display else _MOST_ALIKE
+        if self._remarks[kind] <= most:
+            self._say(text + " (more like this are not shown)" * (self._remarks[kind] == most))
 
     def _on_planned(self, event: events.PlannedEvent) -> None:
         self._name_hosts = event["hosts"] != ["localhost"]
@@ -115,7 +106,7 @@ class Progress:
             self._input_bytes += event["input_bytes"]
             self._local_bytes += event["local_bytes"]
         if "copy" in event:
-            self._copies.started.add(event["id"])
+            self._speculation.started.add(event["id"])
         if self._silent or (self._display and event["total"] > _FEW_TASKS):
             return
         task = event["task"]
@@ -133,8 +124,8 @@ class Progress:
             self._console.stderr.put(line)
 
     def _on_attempt_ended(self, event: events.AttemptEndedEvent) -> None:
-        for copy in event.get("kept", ()):
-            self._say(f"{show_name(event['task'])}: what was there before is kept as {show_name(copy)}")
+        for path in event.get("kept", ()):
+            self._say(f"{show_name(event['task'])}: what was there before is kept as {show_name(path)}")
         if "stragglers" in event:
             name = show_name(event["task"])
             self._say(f"warning: {name} left processes running in the background, and they were killed")
@@ -143,20 +134,20 @@ class Progress:
             return
         self._unfinished.discard(event["task"])
         if "saved" in event:
-            self._copies.ended(event)
+            self._speculation.ended(event)
 
     def _tell_why_unsuccessful(self, event: events.AttemptEndedEvent) -> None:
         from pwflow.views.failures import cause_of, failed_on
 
         name = show_name(event["task"])
         if "dismissed" in event:
-            self._copies.ended(event)
+            self._speculation.ended(event)
             if "failure" in event:
                 text = f"{name} failed on {event['host']}, and goes on elsewhere: {cause_of(event['failure'])}"
-                self._say_unless_common("copy", text)
+                self._say_first_few("copy", text)
         elif event.get("evicted"):
             then = ", and will start again" * event["again"]
-            self._say_unless_common("evicted", f"{name} was cut short as {failed_on(event)} left{then}")
+            self._say_first_few("evicted", f"{name} was cut short as {failed_on(event)} left{then}")
         elif event["cause"] not in ("lost", "cancelled"):
             if not event["again"]:
                 self._failures.note_attempt(event)
@@ -164,34 +155,33 @@ class Progress:
                 self._say(f"{name} goes on from its checkpoint ({cause_of(event)})")
             else:
                 text = f"{name} failed on {failed_on(event)}, and will be tried again: {cause_of(event)}"
-                self._say_unless_common((event["place"], event["cause"]), text)
+                self._say_first_few((event["place"], event["cause"]), text)
 
     def _on_task_failed(self, event: events.TaskFailedEvent) -> None:
         from pwflow.views.failures import cause_of, report
 
         group, attempt = self._failures.add(event)
-        if len(group.tasks) <= (1 if self._display else _REPORTS_A_GROUP) and self._reports < _MOST_REPORTS:
+        if len(group.tasks) <= (1 if self._display else _MOST_REPORTS_PER_GROUP) and self._reports < _MOST_REPORTS:
             self._reports += 1
             self._console.say(report(event, attempt))
         elif not self._display:
             cause = cause_of(attempt) if attempt else event["cause"]
-            self._say_unless_common(group, f"{show_name(event['task'])} failed: {cause}")
+            self._say_first_few(group, f"{show_name(event['task'])} failed: {cause}")
 
     def _on_task_fenced(self, event: events.TaskFencedEvent) -> None:
-        self._say(
-            f"an earlier run may have left tasks running on {event['host']}; they are redone once they have been "
-            f"ended there, or in {show_duration(event['seconds'])} at the latest",
-            once=("fenced", event["host"]),
-        )
+        if event["host"] not in self._fenced_hosts:
+            self._fenced_hosts.add(event["host"])
+            when = f"once they have been ended there, or in {show_duration(event['seconds'])} at the latest"
+            self._say(f"an earlier run may have left tasks running on {event['host']}; they are redone {when}")
 
     def _on_host_up(self, event: events.HostUpEvent) -> None:
         self._name_hosts |= event["host"] != "localhost"
         if event["again"]:
             self._say(f"{event['host']} answers, and joins the run")
-        if not (event["shared"] or event.get("staged") or ("apart", event["host"]) in self._said):
-            self._said.add(("apart", event["host"]))
+        if not (event["shared"] or event.get("staged") or event["host"] in self._unshared_hosts):
+            self._unshared_hosts.add(event["host"])
             folder = show_name(event["workdir"])
-            self._say_unless_common("apart", f"warning: {folder} on {event['host']} is not the master's working folder")
+            self._say_first_few("apart", f"warning: {folder} on {event['host']} is not the master's working folder")
 
     def _on_host_lost(self, event: events.HostLostEvent) -> None:
         if not event["again"]:
@@ -200,7 +190,7 @@ class Progress:
 
     def _on_host_draining(self, event: events.HostDrainingEvent) -> None:
         if event["cause"] != "it is idle":
-            self._say_unless_common(event["cause"], f"{event['host']} is leaving the run, since {event['cause']}")
+            self._say_first_few(event["cause"], f"{event['host']} is leaving the run, since {event['cause']}")
 
     def _on_host_retired(self, event: events.HostRetiredEvent) -> None:
         self._say(f"warning: {event['host']} is retired: {count(event['failures'], 'task')} in a row failed only there")
@@ -210,10 +200,10 @@ class Progress:
             where = f" on {event['host']}" * (event["host"] != "localhost" and event["did"] != "stored")
             took = f" in {show_duration(event['seconds'])}" if "seconds" in event else ""
             text = f"{event['did']} {show_name(event['name'])}{where}{took}"
-            self._say_unless_common((event["key"], event["did"]), text)
+            self._say_first_few((event["key"], event["did"]), text)
 
     def _on_savings(self, event: events.SavingsEvent) -> None:
-        self._copies.estimate = event
+        self._speculation.estimate = event
 
     def _on_interrupted(self, event: events.InterruptedEvent) -> None:
         if event["grace"]:
@@ -237,8 +227,8 @@ class Progress:
         self.close()
         if self._reports and len(event["failed"]) + len(event["optional_failed"]) > 1:
             self._sum_up_failures()
-        if self._copies.started and not self._silent:
-            self._say(self._copies.summary())
+        if self._speculation.started and not self._silent:
+            self._say(self._speculation.summary())
         done = f"{count(event['ran'], 'task')} done in {show_duration(event['seconds'])}"
         if event["up_to_date"]:
             done += f", {event['up_to_date']:,} up to date"
@@ -311,7 +301,7 @@ class LiveDisplay:
                 now = time.time()
                 lines = panel(tally, now, estimate.seconds_left(now), width, height)
                 self._console.set_footer(painter.paint(lines, width) if is_in_front(_STANDARD_ERROR) else None)
-                pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, _REST * (time.thread_time() - began)))
+                pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, _PAUSE_FACTOR * (time.thread_time() - began)))
         finally:
             self._console.set_footer([])
         if tally.end and (lines := rule_lines(tally, width, height)):
@@ -326,8 +316,8 @@ class SpeculationSummary:
         self.estimate: events.SavingsEvent | None = None
         self._won = 0
         self._wasted = self._least_saved = 0.0
+        # A copy that won, or the first attempt that it beat. Either may end first.
         self._unpaired: dict[tuple[str, int], events.AttemptEndedEvent] = {}
-        """A copy that won, or the first attempt that it beat. Either may end first."""
 
     def ended(self, event: events.AttemptEndedEvent) -> None:
         """Call for a copy that won, and for any attempt that was dismissed."""
@@ -339,7 +329,7 @@ class SpeculationSummary:
             if (other := self._unpaired.pop(key, None)) is None:
                 self._unpaired[key] = event
             elif has_won != ("saved" in other):
-                self._least_saved += _least_left(event, other) if has_won else _least_left(other, event)
+                self._least_saved += _surely_saved(event, other) if has_won else _surely_saved(other, event)
 
     def summary(self) -> str:
         return (
@@ -362,7 +352,7 @@ class SpeculationSummary:
         return text + f", not counting {count(unjudged, 'win')} with nothing to compare" * bool(unjudged)
 
 
-def _least_left(winner: events.AttemptEndedEvent, loser: events.AttemptEndedEvent) -> float:
+def _surely_saved(winner: events.AttemptEndedEvent, loser: events.AttemptEndedEvent) -> float:
     """The time in which the winner did the computing that the loser had not done yet."""
     if "cpu_us" not in winner or "cpu_us" not in loser or not winner["seconds"]:
         return 0.0

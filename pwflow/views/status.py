@@ -12,6 +12,7 @@ from pwflow.errors import PwflowError
 from pwflow.model.paths import show_name
 from pwflow.state.runs import LogReader, end_of, is_going, start_of
 from pwflow.views.failures import one_line
+from pwflow.views.history import History
 from pwflow.views.progress import show_locality
 from pwflow.views.tally import DONE, FAILED, NOT_RUN, UP_TO_DATE, Tally, TimeLeft
 
@@ -34,8 +35,7 @@ class RunSummary(NamedTuple):
     started: float | None
     seconds: float | None
     targets: Sequence[str]
-    tasks: dict[str, int] | None
-    """The number of tasks in each state."""
+    tasks: dict[str, int] | None  # the number of tasks in each state
 
 
 class RunStatus:
@@ -118,7 +118,7 @@ class RunStatus:
             yield "The master is gone, and did not end its log. The same command resumes."
             yield from [f"{count(len(self.unfinished), 'task')} did not finish: {names}"] * bool(names)
         yield from tally.failures.lines(most_groups, len(tally.hosts) > 1)
-        down = [host for host in tally.hosts.values() if host.state in ("lost", "retired")]
+        down = [host for host in tally.hosts.values() if host.is_down]
         for host in down[:_MOST_HOSTS_DOWN]:
             yield f"{show_name(host.name)} is {host.state}: {one_line(host.cause)}"
         if len(down) > _MOST_HOSTS_DOWN:
@@ -163,6 +163,12 @@ class RunStatus:
             ],
             "warnings": tally.warnings,
         }
+
+
+def read_history(run: str) -> tuple[History, RunStatus]:
+    status = RunStatus(history := History(run))
+    history.finish(status.now if status.is_going else None)
+    return history, status
 
 
 def show_time(seconds: float) -> str:

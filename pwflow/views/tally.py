@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from operator import itemgetter
 from time import monotonic, thread_time
@@ -26,47 +27,47 @@ _check_start = itemgetter("time", "id", "task", "host", "attempt", "node")
 _check_end = itemgetter("outcome", "seconds", "ran", "up_to_date", "not_run")
 
 _EARLIER_RUNS = 5
-_PRIOR_WEIGHT = 2
-"""What is known from earlier runs counts as this many tasks of the present one."""
-_REST = 100
-"""An estimate is kept for this many times as long as it took to make."""
-_LEAST_LEFT = 0.1
-"""An attempt that has outlasted what was expected is taken to need this share of its age."""
+_PRIOR_WEIGHT = 2  # what is known from earlier runs counts as this many tasks of the present one
+_KEEP_FACTOR = 100  # an estimate is kept for this many times as long as it took to make
+_LEAST_LEFT = 0.1  # an attempt that has outlasted what was expected is taken to need this share of its age
 
 
+@dataclass(eq=False)
 class RuleProgress:
     """How far the tasks of one rule are."""
 
-    def __init__(self, label: str, place: str) -> None:
-        self.label = label
-        self.place = place
-        self.counts = [0] * 6
-        """The number of its tasks in each state."""
-        self.cores = 1.0
-        self.most_running = 0
-        self.seconds = 0.0
-        """For how long its done tasks held their cores."""
-        self.expected_of_done = 0.0
+    label: str
+    place: str
+    counts: list[int] = field(default_factory=lambda: [0] * 6)  # the number of its tasks in each state
+    cores: float = 1.0
+    most_running: int = 0
+    seconds: float = 0.0  # for how long its done tasks held their cores
+    expected_of_done: float = 0.0  # the seconds that were expected of them
 
     @property
     def total(self) -> int:
         return sum(self.counts[:UP_TO_DATE])
 
 
+@dataclass
 class HostProgress:
-    """A host's state and counts. `--status --json` prints these attributes."""
+    """A host's state and counts. `--status --json` prints these fields."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.state = "starting"
-        """One of starting, up, draining, left, lost and retired."""
-        self.cause = ""
-        self.cores = self.mem = 0
-        self.done = self.failed = 0
+    name: str
+    state: str = "starting"  # or up, draining, left, lost or retired
+    cause: str = ""
+    cores: int = 0
+    mem: int = 0
+    done: int = 0
+    failed: int = 0
 
     @property
     def is_working(self) -> bool:
         return self.state in ("up", "draining")
+
+    @property
+    def is_down(self) -> bool:
+        return self.state in ("lost", "retired")
 
 
 def hosts_of(started: events.AttemptStartedEvent) -> Sequence[str]:
@@ -97,15 +98,12 @@ class Tally:
         self.began = self.latest = 0.0
         self.targets: Sequence[str] = []
         self.is_planned = self.is_stopping = False
-        self.is_open_ended = False
-        """True if the total is unknown, as for a Makefile, whose tasks become known only when they can start."""
+        self.is_open_ended = False  # True for a Makefile, whose tasks become known only when they can start
         self.end: events.RunEndedEvent | None = None
         self.rules: dict[int, RuleProgress] = {}
         self.hosts: dict[str, HostProgress] = {}
-        self.queued_jobs: set[tuple[str, str]] = set()
-        """Batch jobs that were asked for and have not started, each with its pool."""
-        self.building: dict[str, str] = {}
-        """The names of environments that are being built, by their keys."""
+        self.queued_jobs: set[tuple[str, str]] = set()  # the pool and id of each batch job that has not started
+        self.building: dict[str, str] = {}  # the names of environments that are being built, by their keys
         self.running: dict[int, events.AttemptStartedEvent] = {}
         """The start of each attempt that has not ended, oldest first."""
         self.failures = FailureGroups()
@@ -131,6 +129,10 @@ class Tally:
     def counts(self) -> list[int]:
         return [sum(rule.counts[state] for rule in self.rules.values()) for state in range(6)]
 
+    @property
+    def cores(self) -> int:
+        return sum(host.cores for host in self.hosts.values() if host.is_working)
+
     def busy_cores(self) -> dict[str, float]:
         busy = dict.fromkeys(self.hosts, 0.0)
         for started in self.running.values():
@@ -140,9 +142,6 @@ class Tally:
 
     def hosts_by_name(self) -> list[HostProgress]:
         return sorted(self.hosts.values(), key=_by_number)
-
-    def due_rules(self) -> Iterator[RuleProgress]:
-        return (rule for rule in self.rules.values() if rule.total)
 
     def _host(self, name: str) -> HostProgress:
         return self.hosts.get(name) or self.hosts.setdefault(name, HostProgress(name))
@@ -240,10 +239,12 @@ class Tally:
         host = self._host(event["host"])
         host.state, host.cause, host.cores, host.mem = "up", "", int(event["cores"]), event["mem"]
 
-    def _on_host_lost(self, event: events.HostLostEvent) -> None:
+    def _on_host_lost(self, event: events.HostLostEvent | events.HostLeftEvent) -> None:
         host = self._host(event["host"])
         if host.state != "retired":
-            host.state, host.cause = "lost", event["cause"]
+            host.state, host.cause = event["event"].removeprefix("host_"), event["cause"]
+
+    _on_host_left = _on_host_lost
 
     def _on_host_retired(self, event: events.HostRetiredEvent) -> None:
         host = self._host(event["host"])
@@ -253,11 +254,6 @@ class Tally:
         host = self._host(event["host"])
         if host.state == "up":
             host.state, host.cause = "draining", event["cause"]
-
-    def _on_host_left(self, event: events.HostLeftEvent) -> None:
-        host = self._host(event["host"])
-        if host.state != "retired":
-            host.state, host.cause = "left", event["cause"]
 
     def _on_job_submitted(self, event: events.JobSubmittedEvent) -> None:
         self.queued_jobs.add((event["pool"], event["job"]))
@@ -300,7 +296,7 @@ class Tally:
 
 def inputs_first(needs: Sequence[Sequence[int]]) -> Iterator[int]:
     """The tasks' numbers, each after those it needs. Only a later() makes that differ from their own order."""
-    seen = bytearray(len(needs))
+    seen = bytearray(len(needs))  # 1 once a task's needs are pending, and 2 once it is yielded
     for first, its_needs in enumerate(needs):
         if not its_needs and not seen[first]:
             seen[first] = 2
@@ -322,8 +318,8 @@ class TimeLeft:
 
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
+        # Each rule's mean seconds in the latest run that had it. The journal would forget them at `--clean`.
         self._earlier: dict[str, float] = {}
-        """Each rule's mean seconds in the latest run that had it. The journal would forget them at `--clean`."""
         for run in reversed([run for run in list_runs() if run < tally.run][:_EARLIER_RUNS]):
             self._earlier |= rule_times_of(run)
         self._ends_at: float | None = None
@@ -337,7 +333,7 @@ class TimeLeft:
             began = thread_time()
             left = self._work_out(now)
             self._ends_at = None if left is None else now + left
-            self._rest_until = monotonic() + _REST * (thread_time() - began)
+            self._rest_until = monotonic() + _KEEP_FACTOR * (thread_time() - began)
         return None if self._ends_at is None else max(0.0, self._ends_at - now)
 
     def _means(self) -> dict[RuleProgress, float]:
@@ -350,8 +346,7 @@ class TimeLeft:
         return means
 
     def _work_out(self, now: float) -> float | None:
-        tally, means = self._tally, self._means()
-        cores = sum(host.cores for host in tally.hosts.values() if host.is_working)
+        tally, means, cores = self._tally, self._means(), self._tally.cores
         known = [(mean, rule.counts[DONE] or 1) for rule, mean in means.items()]
         known = known or [(seconds, 1) for seconds in tally.expected if seconds is not None]
         if not cores or not known:

@@ -5,17 +5,18 @@ An event that is damaged has to raise when it is taken in, where the log's reade
 
 from __future__ import annotations
 
+import math
 import os
-import re
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from pwflow.config.units import show_size
 from pwflow.model.paths import show_name
 from pwflow.state.runs import LogReader
-from pwflow.views.failures import cause_of, failed_on, plain_text, quote
+from pwflow.views.failures import cause_of, failed_on, labelled, plain_text, quote
 from pwflow.views.progress import show_locality
 from pwflow.views.status import show_seconds, show_time
 from pwflow.views.tally import hosts_of
@@ -39,13 +40,10 @@ class TaskLog:
         self.task = self.place = ""
         self.attempts: dict[int, LoggedAttempt] = {}
         self.has_failed = False
-        self._failure: str | None = None
-        """Why the task failed, unless its last attempt tells."""
+        self._failure: str | None = None  # why the task failed, unless its last attempt tells
         self.arguments: Sequence[str] = []
-        self.workdirs: dict[str, str] = {}
-        """The project's folder on each host. A staged host has none, since its folder goes when the run ends."""
-        self.others: set[str] = set()
-        """The names of the other tasks that were started."""
+        self.workdirs: dict[str, str] = {}  # by host; a staged host has none, since its folder goes when the run ends
+        self.others: set[str] = set()  # the names of the other tasks that were started
         self._pieces: dict[int, list[events.OutputEvent]] = {}
         self._is_full = False
         self._places: dict[int, str] = {}
@@ -65,7 +63,7 @@ class TaskLog:
         elif event["event"] == "attempt_ended":
             if event["id"] in self.attempts:
                 attempt = LoggedAttempt(self.attempts[event["id"]].started, event)
-                attempt.check()
+                list(attempt.lines(False))  # this raises if the events are too damaged to be shown
                 self._collect_output(attempt)
                 self.attempts[event["id"]] = attempt
             self._pieces.pop(event["id"], None)
@@ -119,23 +117,18 @@ class TaskLog:
         return {"run": self.run, "task": self.task, "place": self.place, "attempts": attempts, "failure": self._failure}
 
 
+@dataclass
 class LoggedAttempt:
     """An attempt's start, its end if the log has one, and what it printed."""
 
-    def __init__(self, started: events.AttemptStartedEvent, ended: events.AttemptEndedEvent | None) -> None:
-        self.started = started
-        self.ended = ended
-        self.output = ""
-
-    def check(self) -> None:
-        """Raises if the events are too damaged to be shown."""
-        list(self.lines(False))
+    started: events.AttemptStartedEvent
+    ended: events.AttemptEndedEvent | None
+    output: str = ""
 
     def lines(self, is_going: bool) -> Iterator[str]:
         where = ", ".join(hosts_of(self.started)) + " (a copy)" * ("copy" in self.started)
         yield f"attempt {self.started['attempt']} on {where}: {self._ending(is_going)}"
-        for label, text in self._rows():
-            yield f"  {label + ':':10}" + plain_text(text).replace("\n", "\n" + " " * 12)
+        yield from (labelled(label, plain_text(text)) for label, text in self._rows())
         if self.output:
             yield "  output:"
             yield from ("    " + line for line in plain_text(self.output).splitlines())
@@ -217,8 +210,7 @@ def repeat_command(attempt: events.AttemptStartedEvent, workdir: str) -> str | N
     texts = [*given.values(), *([run] if isinstance(run, str) else run)]
     if not run or "hosts" in attempt or any(map(_is_beyond_repair, texts)):
         return None
-    cores = str(-int(-attempt["cores"] // 1))
-    variables = dict.fromkeys(("PWFLOW_CORES", *THREAD_COUNTS), cores)
+    variables = dict.fromkeys(("PWFLOW_CORES", *THREAD_COUNTS), str(math.ceil(attempt["cores"])))
     variables |= {"PWFLOW_HOST": attempt["host"], "PWFLOW_TASK": attempt["task"]}
     variables |= {"PWFLOW_ATTEMPT": str(attempt["attempt"]), **given}
     outputs = attempt.get("outputs", [attempt["task"]])
@@ -233,10 +225,6 @@ def repeat_command(attempt: events.AttemptStartedEvent, workdir: str) -> str | N
     settings = _wrap([quote(f"{name}={value}") for name, value in variables.items()])
     steps.append(f"env {settings} \\\n  {' '.join(map(quote, words))} < /dev/null")
     return "(" + " &&\n ".join(steps) + ")"
-
-
-def variables_in(command: str) -> list[str]:
-    return list(dict.fromkeys(re.findall(r'"\$\{(\w+)\?\}"', command)))
 
 
 def _is_beyond_repair(text: str) -> bool:

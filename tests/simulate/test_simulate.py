@@ -8,7 +8,7 @@ import pytest
 from pwflow.config.copy_table import read_table
 from pwflow.errors import PwflowError
 from pwflow.remote.machine import usable_cores
-from pwflow.simulate.sources import read_trace
+from pwflow.simulate.workload import read_trace
 from tests.checkout import FIXTURES
 from tests.testbed.needs import need
 from tests.testbed.waiting import wait_for

@@ -6,8 +6,7 @@ import pytest
 
 from pwflow.views.history import History
 from pwflow.views.progress import SpeculationSummary
-from pwflow.views.report.findings import Figures
-from pwflow.views.report.page import pack_run
+from pwflow.views.report import Figures, pack_run
 from pwflow.views.tally import TimeLeft
 
 ATTEMPT = {"task": "t", "attempt": 1, "node": 0, "cores": 1}

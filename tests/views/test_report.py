@@ -9,8 +9,7 @@ from selenium.webdriver import ActionChains
 from selenium.webdriver.support.wait import WebDriverWait
 
 from pwflow.views.history import History
-from pwflow.views.report.findings import Figures
-from pwflow.views.report.page import pack_run
+from pwflow.views.report import Figures, pack_run
 from pwflow.views.status import RunStatus
 from tests.testbed.needs import need
 from tests.views.browser import chromium, complaints, open_report, requests

@@ -13,7 +13,7 @@ from pwflow.state.lock import machine_id
 from pwflow.state.runs import LogReader
 from pwflow.views.exports import to_csv, to_trace, to_wfformat
 from pwflow.views.history import History
-from pwflow.views.report.findings import Figures, findings
+from pwflow.views.report import Figures, findings
 from pwflow.views.status import RunStatus
 from pwflow.views.tally import Tally, TimeLeft
 from tests.testbed.waiting import wait_for

@@ -9,6 +9,7 @@ function unpack(template) {
 
 async function readRun(template) {
   const run = JSON.parse(await unpack(template));
+  // Times are stored in tenths of a millisecond, and each start as its gap from the one before.
   let ticks = 0;
   run.start = run.gap.map((gap) => (ticks += gap) / 1e4);
   for (const name of ["took", "cpu"]) run[name] = run[name].map((value) => value === null ? null : value / 1e4);

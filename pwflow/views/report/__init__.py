@@ -1,1 +1,0 @@
-"""`--report`: one HTML file that needs nothing else."""

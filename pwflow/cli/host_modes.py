@@ -34,7 +34,7 @@ def perform(request: UserRequest, settings: Settings) -> int:
         # `jobs` in the project's pwflow.yml is meant for the master's machine.
         join(request.subject, settings if "jobs" in request.flags else settings._replace(jobs=None), say)
     else:
-        from pwflow.cluster.autoscale.drain import ask_to_drain
+        from pwflow.cluster.provisioning import ask_to_drain
 
         ask_to_drain(request.subject, settings.connect_timeout, say)
     return 0

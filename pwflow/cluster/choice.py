@@ -86,7 +86,7 @@ def _without_srun_if_missing(allocation: Cluster) -> Cluster:
         return allocation
     own = [spec._replace(launcher="local") for spec in allocation.hosts if is_this_machine(spec.name)]
     origin = f"only this machine of {allocation.origin}, since srun is not on PATH"
-    hint = f"using {origin}; --launcher names another way" * (len(allocation.hosts) > len(own))
+    hint = f"using {origin}; --launcher names another way" if len(allocation.hosts) > len(own) else ""
     return allocation._replace(hosts=tuple(own) or (HostSpec("localhost", 1),), origin=origin, hint=hint)
 
 

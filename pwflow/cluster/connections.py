@@ -40,8 +40,7 @@ _OF_A_SITE = (
     r"PATH|MODULE(PATH|S).*|LMOD_.*|BASH_FUNC_(_?module(_raw)?|ml)\W*|(?i:(https?|ftp|all|no)_proxy)"
     r"|(DOCKER|CONTAINERS?|APPTAINER|SINGULARITY|XDG|GFARM)_.*|(LOCAL_?)?SCRATCH.*"
 )
-CLEARING = "clearing"
-"""Stands in for the kind of storage when workers start only to clear mounts."""
+CLEARING = "clearing"  # stands in for the kind of storage when workers start only to clear mounts
 
 _EXIT_PATIENCE = 5.0
 _MOST_UNSENT = 1 << 20
@@ -67,11 +66,9 @@ class _Worker:
         self.number = number
         self.index = index
         self.mark = mark
-        self.heard_at: float | None = None
-        """None until the worker has greeted."""
+        self.heard_at: float | None = None  # None until the worker has greeted
         self.echoed_at = 0.0
-        self.swept = False
-        """True once none of its tasks' processes can be left on the host."""
+        self.swept = False  # True once none of its tasks' processes can be left on the host
         self.attachments: set[str] = set()
 
 
@@ -96,7 +93,6 @@ class Connections:
         """
         self.clock = clock
         self.loop = loop
-        self._cluster = cluster
         self._specs = list(cluster.hosts)
         self.settings = settings
         self._observer = observer
@@ -107,8 +103,8 @@ class Connections:
         self._by_number: dict[int, _Worker] = {}
         self._by_index: dict[int, _Worker] = {}
         self._dead_marks = [run + "." for run in dead_runs]
+        # For each host, the marks of lost workers and dead runs whose processes its next worker has to end.
         self._to_sweep = [list(self._dead_marks) for _ in cluster.hosts]
-        """For each host, the marks of lost workers and dead runs whose processes its next worker has to end."""
         self._greeted: set[int] = set()
         self.is_closing = False
         self._checked_at = self._excused_until = self.clock()
@@ -128,8 +124,7 @@ class Connections:
 
     def release(self, index: int) -> None:
         """Lets the worker of a host without tasks exit. Its end is reported like any other."""
-        worker = self._by_index.get(index)
-        if worker:
+        if worker := self._by_index.get(index):
             worker.swept = True
             self.send(index, {"op": "bye", "sweep": False})
             patience = 0 if worker.heard_at is None else _EXIT_PATIENCE
@@ -143,7 +138,7 @@ class Connections:
         self.loop.call_later(0, validation.declared_fields)  # it is slow, so it overlaps with the worker's start
 
     def _setup(self, index: int, launcher: Launcher) -> WorkerSetup:
-        host, settings, cluster, root = self._specs[index], self.settings, self._cluster, self.routes.root
+        host, settings, cluster, root = self._specs[index], self.settings, self.routes.cluster, self.routes.root
         setup: WorkerSetup = {
             "op": "setup",
             "workdir": host.workdir or root,
@@ -256,12 +251,12 @@ class Connections:
 
     def _check_heartbeats(self) -> None:
         now, beat = self.clock(), self.settings.heartbeat
+        patience = protocol.LOST_BEATS * beat
         if now - self._checked_at > 2 * beat:  # the master itself was stopped, as by Ctrl-Z
-            self._excused_until = now + protocol.LOST_BEATS * beat
+            self._excused_until = now + patience
         self._checked_at = now
         if now > self._excused_until:
-            cause = f"no sign of life for {show_duration(protocol.LOST_BEATS * beat)}"
-            since = now - protocol.LOST_BEATS * beat
+            cause, since = f"no sign of life for {show_duration(patience)}", now - patience
             self.routes.drop_gateways(cause, since)
             for worker in list(self._by_number.values()):
                 if worker.heard_at is not None and worker.heard_at < since:
@@ -320,7 +315,8 @@ def _umask() -> int:
 
 def gfarm_path(cluster: Cluster) -> str | None:
     """Where the working folder lies in Gfarm, if it does and the hosts share it."""
-    path = attribute(".", "path") if cluster.storage == "shared" else None
-    if path is None and cluster.storage == "shared" and cluster.locality.provider == "gfarm":
+    if cluster.storage != "shared":
+        return None
+    if (path := attribute(".", "path")) is None and cluster.locality.provider == "gfarm":
         raise PwflowError("the hosts file says 'locality: gfarm', but the working folder is not in a gfarm2fs mount")
     return path

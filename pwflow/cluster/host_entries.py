@@ -42,9 +42,9 @@ _MEMBER = re.compile(r"(?:\[[^\]]*\]?|[^,\[])+")
 
 def check_name(name: str) -> str:
     """Checks a machine's own name, which allows fewer signs than an alias."""
-    if not _NAME.fullmatch(check_alias(name)) and not is_ipv6(name):
+    if not _NAME.fullmatch(checked := check_alias(name)) and not is_ipv6(name):
         raise ValueError(f"{name!r} is not a host name: use letters, digits, '.', '_' and '-' (not '-' or '.' first)")
-    return check_alias(name)
+    return checked
 
 
 def check_alias(name: str) -> str:
@@ -58,9 +58,8 @@ def check_alias(name: str) -> str:
 
 def check_user(user: str) -> str:
     if not _USER.fullmatch(user):
-        raise ValueError(
-            f"{user[:80]!r} is not a user name: use letters, digits and, after the first, signs such as ._-+@"
-        )
+        advice = "use letters, digits and, after the first, signs such as ._-+@"
+        raise ValueError(f"{user[:80]!r} is not a user name: {advice}")
     return user
 
 
@@ -271,11 +270,8 @@ class _MergedHost:
             elif key == "labels":
                 self.keys[key] = (earlier or frozenset()) | (value or frozenset())
             elif earlier != value:
-                raise PwflowError(
-                    f"host '{self.name}' has {key} {_show(value)} here, "
-                    f"but {_show(earlier)} on line {self.places[key][1]}",
-                    entry.place,
-                )
+                values = f"{_show(value)} here, but {_show(earlier)} on line {self.places[key][1]}"
+                raise PwflowError(f"host '{self.name}' has {key} {values}", entry.place)
 
     def spec(self, defaults: Keys) -> HostSpec:
         if self.name == "localhost":  # a default for logging in elsewhere must not send it through SSH

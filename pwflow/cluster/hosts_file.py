@@ -1,28 +1,21 @@
-"""Reads a hosts file into a `Cluster`: tells the file's form from its content, and reads each of its sections."""
+"""Reads a hosts file into a `Cluster`: tells the file's form from its content, and reads each of its sections.
+
+Besides YAML, it takes the host lists of pssh, GNU parallel and batch systems, and Ansible's inventories. Their lines
+are translated into pwflow's own form, which `host_entries.read_line` then reads.
+"""
 
 from __future__ import annotations
 
 import os
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from pwflow.cluster import host_entries
 from pwflow.cluster.backends.base import BACKENDS, backend_named, from_text, option_words
-from pwflow.cluster.host_entries import (
-    HOST_KEYS,
-    Entry,
-    Keys,
-    NotAHost,
-    check_name,
-    entry_for,
-    find_gateways,
-    merge_hosts,
-    read_keys,
-    read_line,
-    read_mapping,
-)
-from pwflow.cluster.host_lists import gives_port, inventory_entries, is_inventory, translate_line
+from pwflow.cluster.host_entries import HOST_KEYS, MAX_HOSTS, Entry, Keys, NotAHost, entry_for, read_keys, read_line
 from pwflow.cluster.launchers.ssh_options import read_ssh_section
 from pwflow.cluster.spec import Cluster, HostSpec, Locality, PoolSpec
 from pwflow.config.settings import Settings, convert_setting, positive_duration, whole_number
@@ -40,12 +33,24 @@ _WORDS_FOR_HOSTS = ("host", "nodes", "machines", "workers", "servers")
 # `threads: 4` has the shape of a host with four cores, so the usual keys of other files are known by name.
 _FOREIGN_KEYS = {"name", "threads", "cpus", "memory", "seed", "samples", "version", *HOST_KEYS, *Settings._fields}
 
+_SSH_FLAGS = {"-p": "port", "-l": "user"}
+_ADDRESS = r"[0-9]{1,3}(?:\.[0-9]{1,3}){3}|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:]+"
+_NO_OTHER_MACHINE = r"127\.|0\.|255\.|::1$|f[ef]0"
+_WITH_NUMBER = re.compile(
+    r"(?P<user>[^\s@]+@)?(?:\[(?P<v6>[0-9a-fA-F:]+)\]|(?P<name>[^\s:/]+)):(?P<number>[0-9]{1,9})"
+    r"(?P<login> [a-z_][\w.-]*)?"
+)
+_ANSIBLE_GROUP = re.compile(r"\[([A-Za-z_][\w.-]*)(?::(vars|children))?\]")
+_ANSIBLE_KEYS = {"python_interpreter": "python", **{key: key for key in ("user", "port", "host", "connection")}}
+
+_Variables = dict[str, Node]
+
 
 def read_hosts(path: str, allocation: Callable[[], Cluster] | None = None, may_be_empty: bool = False) -> Cluster:
     """A file with sections, but with neither hosts nor pools, describes the hosts of the `allocation`."""
     text = read_text(path)
-    if is_inventory([line for _, line in _numbered_lines(text)]):
-        return _cluster_of(path, inventory_entries(_numbered_lines(text), path), {})
+    if _is_inventory([line for _, line in _numbered_lines(text)]):
+        return _cluster_of(path, _inventory_entries(_numbered_lines(text), path), {})
     if not _is_yaml(text, path):
         is_by_core = os.path.abspath(path) in map(os.environ.get, ("PBS_NODEFILE", "LSB_DJOB_HOSTFILE"))
         return _cluster_of(path, _text_entries(text, path), {}, repeats_to_count=1 if is_by_core else 2)
@@ -88,15 +93,15 @@ def _read_sections(root: Node, path: str, allocation: Callable[[], Cluster] | No
 def _cluster_of(
     path: str, entries: Iterable[Entry], defaults: Keys, repeats_to_count: int | None = None, may_be_empty: bool = False
 ) -> Cluster:
-    hosts = merge_hosts(entries, defaults, repeats_to_count)
+    hosts = host_entries.merge_hosts(entries, defaults, repeats_to_count)
     if not hosts and not may_be_empty:
         raise PwflowError("this file lists no hosts", (path, 0))
-    return Cluster(*find_gateways(hosts, defaults))
+    return Cluster(*host_entries.find_gateways(hosts, defaults))
 
 
 def _is_yaml(text: str, path: str) -> bool:
     first = next((line for _, line in _numbered_lines(text)), "")
-    if re.fullmatch(r"(\S*/)?:", first) or gives_port(first):  # a lone colon is this machine, to GNU parallel
+    if re.fullmatch(r"(\S*/)?:", first) or _gives_port(first):  # a lone colon is this machine, to GNU parallel
         return False
     if first.startswith("["):  # a list, or a name that starts with a range
         return path.lower().endswith((".yml", ".yaml", ".json")) or not re.match(r"\[+[0-9]+[-,][0-9]", first)
@@ -113,7 +118,7 @@ def _text_entries(text: str, path: str) -> Iterator[Entry]:
     if included := re.search(r"(?m)^#include[ \t]+\S+$", text):
         place = path, text.count("\n", 0, included.start()) + 1
         raise PwflowError("pdsh's #include is not followed; put those hosts here, or a space after the #", place)
-    has_ports = any(gives_port(line) for _, line in _numbered_lines(text) if ":" in line)
+    has_ports = any(_gives_port(line) for _, line in _numbered_lines(text) if ":" in line)
     last_line = ""
     entries: list[Entry] = []
     for number, line in _numbered_lines(text):
@@ -128,7 +133,7 @@ def _text_entries(text: str, path: str) -> Iterator[Entry]:
 
 
 def _entries_of_line(line: str, place: Place, has_ports: bool = False) -> list[Entry]:
-    return [read_line(own, place) for own in translate_line(Node(line, place).text("this line"), place, has_ports)]
+    return [read_line(own, place) for own in _translate_line(Node(line, place).text("this line"), place, has_ports)]
 
 
 def _check_is_host_mapping(pairs: dict[str, Node]) -> None:
@@ -164,15 +169,11 @@ def _yaml_entries(node: Node) -> Iterator[Entry]:
         if node.value != "~":  # `null` is a name, like `no`
             for _, line in _numbered_lines(node.value):
                 yield from _entries_of_line(line, node.place)
-    elif _is_one_host(node.value):
-        yield read_mapping(node)
+    elif any(key in ("name", "host", "hostname") or key in HOST_KEYS for key in map(usual_key, node.value)):
+        yield host_entries.read_mapping(node)
     else:
         for name, value in node.value.items():
             yield from _entries_of_pair(name, value)
-
-
-def _is_one_host(mapping: dict[str, Node]) -> bool:
-    return any(key in ("name", "host", "hostname") or key in HOST_KEYS for key in map(usual_key, mapping))
 
 
 def _entries_of_pair(name: str, node: Node) -> Iterator[Entry]:
@@ -260,9 +261,8 @@ def _read_locality(node: Node) -> Locality:
 def _one_of(node: Node, what: str, choices: tuple[str, ...], more: str = "") -> str:
     word = node.text(what).strip().lower()
     if word not in choices:
-        raise node.error(
-            f"{what}: {word[:80]!r} is not one of {', '.join(choices)}{suggest(word[:80], choices) or more}"
-        )
+        hint = suggest(word[:80], choices) or more
+        raise node.error(f"{what}: {word[:80]!r} is not one of {', '.join(choices)}{hint}")
     return word
 
 
@@ -281,7 +281,7 @@ _LAUNCHER_KEYS: dict[str, KeyReader] = {
     "launcher_options": lambda _, node: option_words(node.plain()),
 }
 _POOL_KEYS = {
-    "name": from_text(check_name),
+    "name": from_text(host_entries.check_name),
     "time": from_text(_time_limit),
     "max_jobs": from_text(lambda text: whole_number(text, 1, 2000)),
     "nodes": from_text(lambda text: whole_number(text, 1, 10_000)),
@@ -293,3 +293,138 @@ LOCALITY_KEYS: dict[str, KeyReader] = {
     "processes": from_text(lambda text: whole_number(text, 1, 32)),
     "timeout": from_text(positive_duration),
 }
+
+
+def _gives_port(line: str) -> bool:
+    """Whether this is pssh's `[user@]host:port [user]`, and not MPICH's `host:cores`."""
+    found = _WITH_NUMBER.fullmatch(line)
+    if not found:
+        return False
+    number = int(found["number"])
+    return bool(
+        number > host_entries.MAX_CORES_AFTER_COLON or found["v6"] or found["login"] or (found["user"] and number == 22)
+    )
+
+
+def _translate_line(line: str, place: Place, has_ports: bool = False) -> list[str]:
+    """Turns another tool's line into one of ours for each host. `has_ports` says that the file gives some port."""
+    words = re.sub("^ssh:(?=[A-Za-z])", "", line).split()  # pdsh may name the way to log in
+    line = " ".join(words)
+    if (found := _WITH_NUMBER.fullmatch(line)) and (_gives_port(line) or (has_ports and found["number"] == "22")):
+        user = f" user={found['login'].strip()}" if found["login"] else ""
+        return [f"{found['user'] or ''}{found['v6'] or found['name']} port={found['number']}{user}"]
+    if re.match(r"@[\w+-]+/|[0-9]+/|:$|(\S*/)?ssh (?![0-9]+$|\w+=)", line):
+        return [_translate_gnu_parallel(line, place)]
+    if len(words) in (3, 4) and words[1].isdigit() and "@" in words[2] and "=" not in words[2]:  # Grid Engine
+        return [" ".join(words[:2])]
+    if re.fullmatch(r"[0-9]+\*[^\s:*]+(:([0-9]+\*)?[^\s:*]+)*", line):  # as LSF's bjobs prints them
+        return [f"{name} {cores or 1}" for cores, _, name in (part.rpartition("*") for part in line.split(":"))]
+    if re.fullmatch(r"[A-Za-z][^\s=]* [0-9]+( [A-Za-z][^\s=]* [0-9]+)+", line):  # LSB_MCPU_HOSTS
+        return [f"{name} {cores}" for name, cores in zip(words[::2], words[1::2], strict=True)]
+    if re.fullmatch(rf"({_ADDRESS})( [A-Za-z][\w.-]*)+", line) and not re.match(_NO_OTHER_MACHINE, line):
+        return [words[1]]  # as in /etc/hosts, though that file itself lists much that runs no task
+    if any(word.startswith("np=") for word in words):  # Torque's list of nodes, whose other words are properties
+        labels = [word for word in words[1:] if "=" not in word]
+        kept = [word for word in words if word not in labels]
+        return [" ".join([*kept, "labels=" + ",".join(labels)] if labels else kept)]
+    if len(words) > 1 and "=" not in line and all(word[0].isalpha() for word in words):
+        # Names side by side, as in LSB_HOSTS, are told from prose by differing only in their numbers.
+        if len({re.sub("[0-9]+", "0", word) for word in words}) == 1:
+            return words
+    return [line]
+
+
+def _translate_gnu_parallel(line: str, place: Place) -> str:
+    """Translates `[@group+group/][cores/][ssh options] host`, where the host `:` is this machine."""
+    groups, cores, login = re.fullmatch(r"(?:@([\w+-]+)/)?(?:([0-9]+)/)?(.*)", line).groups()  # type: ignore[union-attr]
+    *command, name = re.sub(r" (-[pl])(?=\S)", r" \1 ", login).split() or [""]
+    keys = {"cores": cores, "labels": groups and groups.replace("+", ",")}
+    flags, values = command[1::2], command[2::2]
+    if command and (command[0].rpartition("/")[2] != "ssh" or len(flags) != len(values) or {*flags} - {*_SSH_FLAGS}):
+        raise PwflowError("only 'ssh' with -p and -l is understood here; put the rest in your ssh config", place)
+    keys |= {_SSH_FLAGS[flag]: value for flag, value in zip(flags, values, strict=True)}
+    if not command and re.fullmatch(r"[^:]+:[0-9]+", name):
+        name, keys["port"] = name.split(":")
+    return " ".join(["localhost" if name == ":" else name, *(f"{key}={value}" for key, value in keys.items() if value)])
+
+
+def _is_inventory(lines: list[str]) -> bool:
+    """A section header is not enough, because `[a]` alone is also a list in YAML."""
+    has_sign = any(_ANSIBLE_GROUP.fullmatch(line) or " ansible_" in line.replace("\t", " ") for line in lines)
+    first_host = next((line for line in lines if not _ANSIBLE_GROUP.fullmatch(line) and line[0] != ";"), ":")
+    return has_sign and not re.search(r"^-|:(\s|$)", first_host)
+
+
+def _inventory_entries(lines: Iterable[tuple[int, str]], path: str) -> Iterator[Entry]:
+    """Reads an inventory in INI form. A host's groups become its labels."""
+    hosts: dict[str, tuple[Place, set[str], _Variables]] = {}
+    of_groups: dict[str, _Variables] = defaultdict(dict)
+    parents: dict[str, set[str]] = defaultdict(set)
+    group, kind = "all", None
+    for number, line in lines:
+        place = path, number
+        if line[0] == ";":
+            continue
+        if section := _ANSIBLE_GROUP.fullmatch(line):
+            group, kind = section.groups()
+        elif kind == "children":
+            parents[line].add(group)
+        elif kind == "vars":
+            name, equals, value = line.partition("=")
+            of_groups[group] |= _variables([name.strip() + equals + value.strip().strip("'\"")], place)
+        else:
+            names, variables = _inventory_line(line, place)
+            for name in names:
+                _, groups, own = hosts.setdefault(name, (place, set(), {}))
+                groups.add(group)
+                own |= variables
+            if len(hosts) > MAX_HOSTS:
+                raise PwflowError(f"there are more hosts than the limit of {MAX_HOSTS:,}", place)
+    for name, (place, groups, own) in hosts.items():
+        nearest_first = sorted(groups - {"all"}, reverse=True)
+        for member in nearest_first:  # the list grows as parents are found
+            nearest_first += sorted(parents[member] - {*nearest_first, "all"}, reverse=True)
+        variables = {key: value for each in ["all", *reversed(nearest_first)] for key, value in of_groups[each].items()}
+        yield _inventory_entry(name, variables | own, nearest_first, place)
+
+
+def _inventory_line(line: str, place: Place) -> tuple[list[str], _Variables]:
+    try:
+        pattern, *words = shlex.split(line)
+    except ValueError as error:
+        raise PwflowError(f"cannot read this line: {error}", place) from None
+    if "=" in pattern or words[:1] == ["="]:
+        raise PwflowError(f"this is not a hosts file: {line[:80]!r} is not a host", place)
+    if with_port := re.fullmatch(r"((?:[^:\[]|\[[^]]*\])+):([0-9]+)", pattern):
+        pattern, words = with_port[1], [f"port={with_port[2]}", *words]
+    entry = entry_for(pattern, {}, place)
+    return entry.names, _variables([f"{key}={value}" for key, value in entry.keys.items()] + words, place)
+
+
+def _variables(words: list[str], place: Place) -> _Variables:
+    """The variables that mean something to pwflow. The user's own are for playbooks, and are skipped."""
+    variables = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not equals:
+            raise PwflowError(f"expected name=value, but found {word[:80]!r}", place)
+        key = re.sub("^ansible_(ssh_)?", "", name)
+        if name in HOST_KEYS or (key != name and key in _ANSIBLE_KEYS):
+            variables[_ANSIBLE_KEYS.get(key, key)] = Node(value, place)
+        elif key != name and not key.startswith("become"):
+            raise PwflowError(f"{name} cannot be honoured here; put it in your ssh config, or leave it out", place)
+    return variables
+
+
+def _inventory_entry(name: str, variables: _Variables, groups: list[str], place: Place) -> Entry:
+    if address := variables.pop("host", None):
+        name = str(address.value)
+    connection = variables.pop("connection", Node("ssh", place))
+    if connection.value == "local":
+        name, variables = "localhost", {key: value for key, value in variables.items() if key not in ("user", "port")}
+    elif connection.value not in ("ssh", "paramiko", "smart"):
+        raise connection.error(f"hosts are reached by ssh, not by {connection.value!r}")
+    if "python" in variables and str(variables["python"].value).startswith("auto"):
+        del variables["python"]
+    keys = read_keys(Node(variables, place))
+    return entry_for(name, keys | {"labels": frozenset(groups) | (keys.get("labels") or frozenset())}, place)

@@ -125,22 +125,18 @@ def try_pool(pool: PoolSpec) -> PoolTrial:
 class _MountClearer:
     def __init__(self) -> None:
         self.lines: dict[int, list[str]] = {}
-        self.all_is_well = True
 
     def host_up(self, index: int, hello: Hello) -> None:
         pass
 
     def host_lost(self, index: int, cause: str, *_: object, **__: object) -> None:
-        if index not in self.lines:
-            self.lines[index] = ["FAILED: " + cause]
-            self.all_is_well = False
+        self.lines.setdefault(index, ["FAILED: " + cause])
 
     def heard(self, index: int, message: FromWorker) -> None:
         if message["op"] == "mounts":
             lines = [f"cleared {show_name(path)}" for path in message["cleared"]]
             lines += [f"FAILED: cannot unmount {show_name(path)}" for path in message["stuck"]]
             self.lines[index] = lines or ["nothing to clear"]
-            self.all_is_well &= not message["stuck"]
 
 
 def clear_mounts(settings: Settings) -> tuple[list[str], bool]:
@@ -148,4 +144,4 @@ def clear_mounts(settings: Settings) -> tuple[list[str], bool]:
     cluster, clearer = cluster_for(settings)._replace(storage=CLEARING), _MountClearer()
     _visit_hosts(cluster, settings, clearer, clearer.lines, "clear-" + os.urandom(6).hex())
     lines = [f"{spec.name}: {line}" for index, spec in enumerate(cluster.hosts) for line in clearer.lines[index]]
-    return lines, clearer.all_is_well
+    return lines, not any(line.startswith("FAILED") for own in clearer.lines.values() for line in own)

@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     from pwflow.state.events import Emit, HostUpEvent
 
 _MOST_CAUSES = 10
-_LEAST_CHANGE = 2.0
-"""Batch systems count in seconds, so one end time reads a little different at each poll."""
+_LEAST_CHANGE = 2.0  # batch systems count in seconds, so one end time reads a little different at each poll
 
 
 def resources_of(spec: HostSpec, hello: Hello) -> tuple[int, int, list[str]]:
@@ -45,25 +44,21 @@ class HostRegistry:
             cluster = cluster._replace(hosts=(*cluster.hosts, HostSpec("localhost")))
         self.cluster = cluster
         self.specs = list(cluster.hosts)
-        self.listed = len(cluster.hosts)
-        """Hosts from this index on came during the run, and do not come back once they are lost."""
+        self.listed = len(cluster.hosts)  # later hosts came during the run, and do not come back once lost
         self.shapes = [_shape(spec, number >= for_any_task) for number, spec in enumerate(self.specs)]
         self.emit = emit
         self.post = post
         self._clock = clock
         self.on_up: list[Callable[[int], object]] = []
         self.on_gone: list[Callable[[int, str], object]] = []
+        # The hosts that have not left for good.
         self.present = {spec.name: index for index, spec in enumerate(self.specs[:for_any_task])}
-        """The hosts that have not left for good."""
         self._ends: dict[int, float] = {}
-        self._leaving: dict[int, str] = {}
-        """Why each draining host has to leave."""
+        self._leaving: dict[int, str] = {}  # why each draining host has to leave
         self._evicted: set[int] = set()
         self._released: set[int] = set()
-        self._causes: dict[str, str] = {}
-        """Why each host or pool, by its name, is of no use at present."""
-        self._greeted: set[int] = set()
-        """The hosts that have been up. A worker ends the processes of dead runs before it greets."""
+        self._causes: dict[str, str] = {}  # why each host or pool, by its name, is of no use at present
+        self._greeted: set[int] = set()  # these hosts have been up, so no process of a dead run is left there
         self._fenced: set[tuple[TaskId, str]] = set()
         self.all_share_the_folder = True
 
@@ -134,19 +129,11 @@ class HostRegistry:
             callback(index)
 
     def host_lost(self, index: int, cause: str, safe_at: float | None, for_good: bool) -> None:
-        host, now = self.specs[index], self._clock()
+        name, now = self.specs[index].name, self._clock()
         if index not in self._released:
-            again = index < self.listed and host.name in self._causes
-            self.emit(
-                {
-                    "event": "host_lost",
-                    "host": host.name,
-                    "cause": cause,
-                    "was_up": index in self._greeted,
-                    "again": again,
-                }
-            )
-            self._causes[host.name] = cause
+            was_up, again = index in self._greeted, index < self.listed and name in self._causes
+            self.emit({"event": "host_lost", "host": name, "cause": cause, "was_up": was_up, "again": again})
+            self._causes[name] = cause
             if for_good := for_good or index >= self.listed or index in self._leaving:
                 self._forget(index)
             self.post(m.HostLost(index, now, safe_at or now, for_good, index in self._evicted))
@@ -159,19 +146,14 @@ class HostRegistry:
             host = next((n for n, spec in enumerate(self.specs) if spec.name == name and not spec.is_local), None)
             if host not in self._greeted and (task.id, name) not in self._fenced:
                 self._fenced.add((task.id, name))
-                self.emit(
-                    {
-                        "event": "task_fenced",
-                        "task": task.name,
-                        "host": name or "the last master's machine",
-                        "seconds": seconds,
-                    }
-                )
+                where = name or "the last master's machine"
+                self.emit({"event": "task_fenced", "task": task.name, "host": where, "seconds": seconds})
                 return host, self._clock() + seconds
         return None
 
     def no_host_left(self) -> PwflowError:
         pools_first = sorted(self._causes.items(), key=lambda item: not item[0].startswith("pool "))
         lines = [f"\n  {name}: {cause}" for name, cause in pools_first[:_MOST_CAUSES]]
-        more = len(self._causes) - len(lines)
-        return PwflowError("no host is left to run tasks on" + "".join(lines) + f"\n  and {more} more" * (more > 0))
+        if more := len(self._causes) - len(lines):
+            lines.append(f"\n  and {more} more")
+        return PwflowError("no host is left to run tasks on" + "".join(lines))

@@ -28,12 +28,9 @@ class HostSpec(NamedTuple):
     workdir: str | None = None
     branch: str | None = None
     place: Place | None = None
-    launcher: str = "ssh"
-    """A name in `LAUNCHERS`. It is `local` for the master's own node of an allocation."""
-    job: str | None = None
-    """The id of the batch job that the host belongs to."""
-    step_options: tuple[str, ...] = ()
-    """Further options that `srun` needs, to reach all that the job was granted on this host."""
+    launcher: str = "ssh"  # a name in `LAUNCHERS`; it is `local` for the master's own node of an allocation
+    job: str | None = None  # the id of the batch job that the host belongs to
+    step_options: tuple[str, ...] = ()  # what else `srun` needs, to reach all that the job was granted here
 
     @property
     def machine(self) -> str:
@@ -51,11 +48,9 @@ class HostSpec(NamedTuple):
 class PoolSpec(NamedTuple):
     """Jobs that are submitted while work is waiting. `shape` is one of their hosts, under the pool's name."""
 
-    kind: str
-    """The name of its back end."""
+    kind: str  # the name of its back end
     shape: HostSpec
-    own: Mapping[str, Any]
-    """The checked values of the keys that only this back end has, and that only it reads."""
+    own: Mapping[str, Any]  # the checked values of the keys that only this back end has, and that only it reads
     time: float | None = None
     max_jobs: int = 4
     idle: float = 30.0
@@ -82,8 +77,7 @@ class Cluster(NamedTuple):
     launcher_options: tuple[str, ...] = ()
     pools: tuple[PoolSpec, ...] = ()
     listens: bool = False
-    origin: str = ""
-    """Why these are the hosts, if the user named none."""
+    origin: str = ""  # why these are the hosts, if the user named none
     hint: str = ""
     storage: str = "shared"
     locality: Locality = Locality()

@@ -10,8 +10,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from pwflow.cluster.autoscale.provisioning import Provisioning
 from pwflow.cluster.connections import Connections
+from pwflow.cluster.provisioning import Provisioning
 from pwflow.cluster.registry import HostRegistry
 from pwflow.cluster.spec import Cluster
 from pwflow.config.settings import Settings

@@ -11,7 +11,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from pwflow.cluster.connections import OF_ONE_MACHINE
-from pwflow.cluster.launchers.ssh import login_command
+from pwflow.cluster.launchers.commands import login_command
 from pwflow.cluster.spec import Cluster, HostSpec
 from pwflow.remote.processes import MARK
 from pwflow.remote.worker.member import HYDRA_HOSTS, LAUNCHER, OPEN_MPI_HOSTS

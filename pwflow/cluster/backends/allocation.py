@@ -5,20 +5,18 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from pwflow.cluster.backends import slurm
 from pwflow.cluster.backends.base import BackendError
-from pwflow.cluster.backends.slurm import expand_counts, expand_nodelist
 from pwflow.cluster.host_entries import MAX_CORES, check_name
 from pwflow.cluster.spec import HostSpec
 from pwflow.config.settings import whole_number
 from pwflow.config.yamlfile import read_text
 from pwflow.errors import Place, PwflowError
 
-_Slots = Iterator[tuple[str, object, Place]]
-"""A host's name, a number of its cores, and where that was read."""
+_Slots = Iterator[tuple[str, object, Place]]  # a host's name, a number of its cores, and where that was read
 
 
 class Allocation(NamedTuple):
@@ -79,9 +77,8 @@ def _heterogeneous_hosts(job: str) -> list[HostSpec]:
         for spec in _granted(os.environ.get("SLURM_JOB_ID" + suffix, job), suffix):
             seen[spec.name] += 1
             name = spec.name if seen[spec.name] == 1 else f"{spec.name}+{seen[spec.name]}"
-            hosts.append(
-                spec._replace(name=name, job=leader, step_options=(f"--het-group={group}", *spec.step_options))
-            )
+            options = (f"--het-group={group}", *spec.step_options)
+            hosts.append(spec._replace(name=name, job=leader, step_options=options))
     return hosts
 
 
@@ -91,11 +88,11 @@ def _slurm_hosts_from_variables(job: str) -> list[HostSpec]:
     if variable not in os.environ:  # only the id was passed on, as into a container
         return [HostSpec("localhost", job=job)]
     try:
-        names = expand_nodelist(os.environ.get(variable, ""))
+        names = slurm.expand_nodelist(os.environ.get(variable, ""))
         if not names:
             raise ValueError("it is empty")
         variable = "SLURM_JOB_CPUS_PER_NODE"
-        counts = expand_counts(os.environ.get(variable, ""))
+        counts = slurm.expand_counts(os.environ.get(variable, ""))
         if len(counts) != len(names):
             raise ValueError(f"it has {len(counts):,} counts for {len(names):,} nodes")
     except ValueError as error:
@@ -138,7 +135,7 @@ def _grid_engine_slots() -> _Slots:
         yield "localhost", _number("NSLOTS") or 1, ("$NSLOTS", 0)
 
 
-def _add_up(slots: Iterable[tuple[str, object, Place]], job: str) -> list[HostSpec]:
+def _add_up(slots: _Slots, job: str) -> list[HostSpec]:
     cores: Counter[str] = Counter()
     for name, number, place in slots:
         try:

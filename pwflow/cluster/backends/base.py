@@ -24,15 +24,10 @@ if TYPE_CHECKING:
     from pwflow.config.yamlfile import Node
     from pwflow.scheduler.provisioning_messages import JobPhase
 
-    KeyReader = Callable[[str, Node], object]
-    """Checks and converts the value of the named key. Raises ValueError."""
+    KeyReader = Callable[[str, Node], object]  # checks and converts the value of the named key, or raises ValueError
 
-BACKENDS = {
-    "slurm": "slurm.SlurmBackend",
-    "batch": "batch.CommandBackend",
-}
-"""The module of this package and the class for each name. A module is imported only by a run that uses it."""
-
+# The module of this package and the class for each name. A module is imported only by a run that uses it.
+BACKENDS = {"slurm": "slurm.SlurmBackend", "batch": "batch.CommandBackend"}
 ID_PATTERN = r"(?<![\w.-])[0-9][\w.\[\]-]*"
 _KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 
@@ -45,12 +40,10 @@ class BatchJob(NamedTuple):
     """One job of a pool. Its paths are relative to the working folder."""
 
     pool: PoolSpec
-    folder: str
-    """Holds the scripts and logs of the run's jobs, and is named after the run."""
+    folder: str  # holds the scripts and logs of the run's jobs, and is named after the run
     number: int
     heartbeat: float
-    lock: str | None
-    """A file that the master touches at each heartbeat. None if the hosts do not share the working folder."""
+    lock: str | None  # a file that the master touches at each heartbeat, if the hosts share the working folder
     ticket: str | None
     id: str | None = None
     has_started: bool = False
@@ -71,15 +64,11 @@ class BatchJob(NamedTuple):
 
 class JobStatus(NamedTuple):
     phase: JobPhase
-    state: str = ""
-    """The batch system's own word for the phase."""
-    detail: str = ""
-    """Tells the user why the job is stuck or over."""
-    ends_at: float = math.inf
-    """When a running job reaches its time limit, by `monotonic`."""
+    state: str = ""  # the batch system's own word for the phase
+    detail: str = ""  # tells the user why the job is stuck or over
+    ends_at: float = math.inf  # when a running job reaches its time limit, by `monotonic`
     limit: float = math.inf
-    hosts: tuple[HostSpec, ...] = ()
-    """The hosts of a job that has just started, unless its workers join by themselves."""
+    hosts: tuple[HostSpec, ...] = ()  # the hosts of a job that has just started, unless its workers join by themselves
 
     @property
     def is_over(self) -> bool:
@@ -87,12 +76,9 @@ class JobStatus(NamedTuple):
 
 
 class Backend(Protocol):
-    optional_keys: tuple[str, ...] = ()
-    """Which of the keys `python` and `nodes` its pools take."""
-    own_keys: Mapping[str, KeyReader]
-    """The keys that only its pools have. Their values go into `PoolSpec.own`."""
-    workers_join: bool
-    """True if a job runs `pwflow --join`. Otherwise `poll` names the job's hosts, and the master launches workers."""
+    optional_keys: tuple[str, ...] = ()  # which of the keys `python` and `nodes` its pools take
+    own_keys: Mapping[str, KeyReader]  # the keys that only its pools have; their values go into `PoolSpec.own`
+    workers_join: bool  # True if a job runs `pwflow --join`; otherwise `poll` names the hosts to launch workers on
 
     @abstractmethod
     def check(self, pool: PoolSpec, fields: dict[str, Node]) -> PoolSpec:
@@ -194,7 +180,7 @@ def run_command(command: str | Sequence[str], feed: str = "", timeout: float = 1
     try:
         process = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, start_new_session=True)
     except OSError as error:
-        raise BackendError(f"cannot run_command {program}: {error.strerror}") from None
+        raise BackendError(f"cannot run {program}: {error.strerror}") from None
     with process:
         try:
             out, err = map(os.fsdecode, process.communicate(os.fsencode(feed), timeout))

@@ -12,25 +12,13 @@ import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 
-from pwflow.cluster.backends.base import (
-    ID_PATTERN,
-    Backend,
-    BackendError,
-    BatchJob,
-    JobStatus,
-    from_text,
-    job_name,
-    megabytes,
-    run_cancel_command,
-    run_command,
-    submit_script,
-)
+from pwflow.cluster.backends import base
+from pwflow.cluster.backends.base import Backend, BackendError, BatchJob, JobStatus, from_text, job_name, run_command
 from pwflow.cluster.spec import PoolSpec, child_command
 from pwflow.config.yamlfile import Node
 from pwflow.errors import PwflowError, suggest
 
-TOKEN = "PWFLOW_JOIN_AS"
-"""The variable that tells a joiner which of the run's jobs it is in, and how old that job is."""
+TOKEN = "PWFLOW_JOIN_AS"  # this variable tells a joiner which of the run's jobs it is in, and that job's age
 KEY_OF_PLACEHOLDER = {"cores": "cores", "mem_mb": "mem", "gpus": "gpus", "time": "time", "minutes": "time"}
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
@@ -116,14 +104,14 @@ class CommandBackend(Backend):
             pwflow=own.get("pwflow") or shlex.join(child_command("pwflow.cli.main")),
             ticket=job.ticket,
         )
-        return submit_script(job, submit_command(job), script, own.get("id_pattern", ID_PATTERN))
+        return base.submit_script(job, submit_command(job), script, own.get("id_pattern", base.ID_PATTERN))
 
     def poll(self, jobs: Sequence[BatchJob]) -> list[JobStatus]:
         return [_status(job) for job in jobs]
 
     def cancel(self, job: BatchJob) -> None:
         try:
-            run_cancel_command(_fill(job.pool.own["cancel"], id=job.id))
+            base.run_cancel_command(_fill(job.pool.own["cancel"], id=job.id))
         except BackendError:
             if not os.path.exists(job.stem + ".ended"):
                 raise
@@ -136,7 +124,7 @@ def submit_command(job: BatchJob) -> str:
         script=os.path.abspath(job.stem + ".sh"),
         name=job_name(job.run),
         cores=shape.cores,
-        mem_mb=megabytes(shape.mem or 0),
+        mem_mb=base.megabytes(shape.mem or 0),
         gpus=shape.gpus,
         time=f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}",
         minutes=math.ceil(seconds / 60),

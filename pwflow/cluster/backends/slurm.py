@@ -15,20 +15,8 @@ from math import ceil, inf
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from pwflow.cluster.backends.base import (
-    Backend,
-    BackendError,
-    BatchJob,
-    JobStatus,
-    from_text,
-    job_name,
-    last_words,
-    megabytes,
-    option_words,
-    run_cancel_command,
-    run_command,
-    submit_script,
-)
+from pwflow.cluster.backends import base
+from pwflow.cluster.backends.base import Backend, BackendError, BatchJob, JobStatus, from_text, job_name, run_command
 from pwflow.cluster.host_entries import MAX_HOSTS, check_name, expand_names
 from pwflow.cluster.spec import HostSpec, PoolSpec
 from pwflow.config.yamlfile import Node
@@ -56,8 +44,12 @@ _LOCK_WAS_TOUCHED = "cat {0} >/dev/null 2>&1 && date -r {0} +%s"  # opening the 
 _WORKER_IS_ALIVE = "grep -qs '{0}[.][0-9]' /proc/[0-9]*/cmdline && date +%s"
 _RESERVED_OPTION = re.compile(r"--(job-name|output|error|chdir|array|wrap|wait|clusters?|test-only)(=|$)|-[JoeDaWM]")
 _UNKNOWN_JOB = "Invalid job id"
-_QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
-_SUSPENDED = ("SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
+_PHASES: dict[str, JobPhase] = {  # every other state is that of a job that has ended
+    **dict.fromkeys(("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"), "queued"),
+    **dict.fromkeys(("SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"), "suspended"),
+    "RUNNING": "running",
+    "CANCELLED": "cancelled",
+}
 # Slurm queues some jobs that it will never start, unless the site has set EnforcePartLimits and DenyOnLimit.
 _NEVER_STARTS = re.compile(
     r"Partition(Config|TimeLimit|NodeLimit)|BadConstraints|\w+NotAllowed|DependencyNeverSatisfied"
@@ -66,7 +58,7 @@ _NEVER_STARTS = re.compile(
 
 
 def _sbatch_options(key: str, node: Node) -> tuple[str, ...]:
-    words = option_words(node.plain())
+    words = base.option_words(node.plain())
     for word in words:
         if _RESERVED_OPTION.match(word):
             raise ValueError(f"{word[:80]} cannot be used, since pwflow has to name, find and cancel its jobs")
@@ -80,7 +72,7 @@ class SlurmBackend(Backend):
 
     def check(self, pool: PoolSpec, fields: dict[str, Node]) -> PoolSpec:
         """Rounds the time up to minutes, as Slurm does."""
-        return pool._replace(time=pool.time and -(-pool.time // 60) * 60)
+        return pool._replace(time=pool.time and ceil(pool.time / 60) * 60.0)
 
     def may_ask_for_gpus(self, pool: PoolSpec) -> bool:
         return "gpu" in " ".join(pool.own.get("options", ())).lower()
@@ -88,7 +80,7 @@ class SlurmBackend(Backend):
     def dry_run(self, pool: PoolSpec) -> str:
         said = run_command([*sbatch_command(pool), "--test-only"], "#!/bin/sh\ntrue\n")[1]
         start = re.search(r"to start at (\S+)", said)
-        return f"Slurm would start one at {start[1]}" if start else last_words(said) or "Slurm would take it"
+        return f"Slurm would start one at {start[1]}" if start else base.last_words(said) or "Slurm would take it"
 
     def submit(self, job: BatchJob) -> str:
         sign = _LOCK_WAS_TOUCHED.format(shlex.quote(job.lock)) if job.lock else _WORKER_IS_ALIVE.format(job.run)
@@ -97,7 +89,7 @@ class SlurmBackend(Backend):
         script = _HOLD.format(sign=sign, patience=_SILENT_BEATS, beat=beat, cancel_queued=cancel_queued)
         folder, log = (job.workdir, job.stem + ".log") if job.lock else ("/", os.devnull)
         reserved = ["--parsable", f"--job-name={job_name(job.run)}", f"--chdir={folder}", f"--output={log}"]
-        return submit_script(job, sbatch_command(job.pool) + reserved, script)
+        return base.submit_script(job, sbatch_command(job.pool) + reserved, script)
 
     def poll(self, jobs: Sequence[BatchJob]) -> list[JobStatus]:
         by_id, statuses = job_statuses([job.id or "" for job in jobs]), []
@@ -109,7 +101,7 @@ class SlurmBackend(Backend):
         return statuses
 
     def cancel(self, job: BatchJob) -> None:
-        run_cancel_command(shlex.join([*_scancel(job.run), job.id or ""]))
+        base.run_cancel_command(shlex.join([*_scancel(job.run), job.id or ""]))
 
     def cancel_run(self, run: str) -> None:
         run_command(_scancel(run))
@@ -122,7 +114,7 @@ def sbatch_command(pool: PoolSpec) -> list[str]:
         "account": pool.own.get("account"),
         "time": pool.time and ceil(pool.time / 60),
         "cpus-per-task": shape.cores,
-        "mem": shape.mem and f"{megabytes(shape.mem)}M",
+        "mem": shape.mem and f"{base.megabytes(shape.mem)}M",
         "gres": shape.gpus and f"gpu:{shape.gpus}",
     }
     options = [*(f"--{name}={value}" for name, value in wanted.items() if value), *pool.own.get("options", ())]
@@ -147,20 +139,12 @@ def job_statuses(jobs: Collection[str], timeout: float = 120) -> dict[str, JobSt
     statuses = dict.fromkeys(jobs, JobStatus("ended", "GONE", "GONE"))
     for job, state, left, limit, reason in re.findall(r"^([0-9]+)\|(\w+)\|(.*?)\|(.*?)\|(.*)", listing, re.MULTILINE):
         if job in statuses:
-            phase, detail = _phase(state), state if reason in ("", "None") else f"{state}; {reason}"
+            phase, detail = _PHASES.get(state, "ended"), state if reason in ("", "None") else f"{state}; {reason}"
             if phase == "queued" and _NEVER_STARTS.fullmatch(reason):
                 phase, detail = "stuck", f"Slurm will never start job {job}, for the reason {reason}"
             ends_at = asked_at + seconds_in(left) if phase == "running" else inf
             statuses[job] = JobStatus(phase, state, detail, ends_at, seconds_in(limit))
     return statuses
-
-
-def _phase(state: str) -> JobPhase:
-    if state in _QUEUED:
-        return "queued"
-    if state in _SUSPENDED:
-        return "suspended"
-    return "running" if state == "RUNNING" else "cancelled" if state == "CANCELLED" else "ended"
 
 
 def seconds_in(time_left: str) -> float:
@@ -189,7 +173,7 @@ def read_grant(description: str, job: str) -> list[HostSpec]:
     state = re.search(r"(?m)^\s*JobState=(\w+)", record)
     if not state:
         raise ValueError("it gives no state")
-    if JobStatus(_phase(state[1])).is_over:
+    if JobStatus(_PHASES.get(state[1], "ended")).is_over:
         return []
     hosts: list[HostSpec] = []
     for nodes, cpus, size, gres in re.findall(r"(?m)^\s*Nodes=(\S+) CPU_IDs=([0-9,-]+) Mem=([0-9]+)(.*)", record):

@@ -22,6 +22,7 @@ from pwflow.cluster.spec import child_command
 from pwflow.remote.files.aside import make_folders
 from pwflow.remote.wire import protocol
 from pwflow.remote.wire.loop import Loop
+from pwflow.remote.wire.protocol import decode
 
 _EXIT_PATIENCE = 30.0
 
@@ -67,12 +68,7 @@ class SubmitterProcess:
         os.close(its_input)
         os.close(its_output)
         self._channel = protocol.Channel(
-            loop,
-            answers,
-            orders,
-            protocol.UPWARD_LIMIT,
-            lambda line: on_answer(protocol.decode(line)),
-            lambda _: on_death(),
+            loop, answers, orders, protocol.UPWARD_LIMIT, lambda line: on_answer(decode(line)), lambda _: on_death()
         )
 
     @property

@@ -1,14 +1,13 @@
 """The `Launcher` protocol, the table that chooses a launcher for each host, and what all launchers share.
 
 A launcher starts a worker on a host and returns the connection to it. Most launchers only have to name a command that
-has the worker's standard streams (`CommandLauncher`). `Routes` runs that command here, or on the host's gateway.
+has the worker's standard streams (`commands.py`). `Routes` runs that command here, or on the host's gateway.
 """
 
 from __future__ import annotations
 
 import os
 import sys
-from abc import abstractmethod
 from collections.abc import Callable
 from functools import cached_property, partial
 from importlib import import_module
@@ -28,10 +27,10 @@ if TYPE_CHECKING:
 
 LAUNCHERS = {
     "local": "base.LocalLauncher",
-    "ssh": "ssh.OpenSshLauncher",
-    "paramiko": "ssh.ParamikoLauncher",
-    "srun": "parallel.SrunLauncher",
-    "mpirun": "parallel.MpirunLauncher",
+    "ssh": "commands.OpenSshLauncher",
+    "paramiko": "commands.ParamikoLauncher",
+    "srun": "commands.SrunLauncher",
+    "mpirun": "commands.MpirunLauncher",
     "joined": "joining.JoinLauncher",
 }
 """The module of this package and the class for each name. A module is imported only by a run that uses it."""
@@ -40,12 +39,9 @@ LAUNCHERS = {
 class Launch(NamedTuple):
     """A process to start on a host."""
 
-    number: int
-    """Identifies its connection, and is never used again in this run."""
-    setup: bytes
-    """The first line that the process is sent."""
-    mark: str | None
-    """Identifies the processes of a worker's tasks. None starts a gateway's branch instead of a worker."""
+    number: int  # identifies its connection, and is never used again in this run
+    setup: bytes  # the first line that the process is sent
+    mark: str | None  # identifies the processes of a worker's tasks; None starts a gateway's branch instead of a worker
 
     def python_arguments(self, payload: bytes | None) -> list[str]:
         return [*python_arguments("worker", payload), self.mark] if self.mark else python_arguments("gateway", payload)
@@ -55,45 +51,21 @@ class Connection(NamedTuple):
     """The sending side of the connection to one launched process."""
 
     send: Callable[[bytes], object]
-    backlog: Callable[[], int]
-    """Counts the bytes that are waiting to be written on the way to the process."""
-    drop: Callable[[str], object]
-    """Ends the connection, for the given cause. It does nothing if the connection has ended."""
+    backlog: Callable[[], int]  # counts the bytes that are waiting to be written on the way to the process
+    drop: Callable[[str], object]  # ends the connection for the given cause, unless it has ended
 
 
 class Launcher(Protocol):
     """A way of starting workers. A run makes one of each class that it needs, and passes it the run's `Routes`."""
 
-    reads_bashrc: bool = False
-    """True if workers start in a login shell, whose variables have to be filtered."""
-    is_closed: bool = True
-    """False while a process of the launcher's own is alive."""
+    reads_bashrc: bool = False  # True if workers start in a login shell, whose variables have to be filtered
+    is_closed: bool = True  # False while a process of the launcher's own is alive
 
     def connect(self, host: HostSpec, launch: Launch) -> Connection:
         """Returns at once. Later calls `routes.on_line` for each line, and `routes.on_end` unless it was dropped."""
 
     def close(self, cause: str) -> None:
         return None
-
-
-class CommandLauncher(Launcher):
-    """A launcher that runs a program such as ssh, and sends the worker's code through its standard input."""
-
-    def __init__(self, routes: Routes) -> None:
-        self.routes = routes
-
-    @abstractmethod
-    def command(self, host: HostSpec, shell_command: str) -> list[str]:
-        """The argv of a process that has the standard streams of `shell_command`, run on the host."""
-
-    def connect(self, host: HostSpec, launch: Launch) -> Connection:
-        import shlex
-
-        payload = self.routes.payload
-        argv = self.command(host, f"{host.python} {shlex.join(launch.python_arguments(payload))}")
-        if host.branch:
-            return self.routes.run_on_gateway(host.branch, launch, argv)
-        return self.routes.run_here(launch, argv, payload)
 
 
 class LocalLauncher(Launcher):
@@ -120,8 +92,7 @@ class _Gateway:
         self.connection = connection
         self.workers: set[int] = set()
         self.heard_at: float | None = None
-        self.unsent: list[bytes] = []
-        """Lines that are held until the gateway has answered."""
+        self.unsent: list[bytes] = []  # lines that are held until the gateway has answered
 
     def tell(self, message: ToGateway) -> None:
         line = b"0 " + protocol.encode(message)

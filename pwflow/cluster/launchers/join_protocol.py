@@ -20,8 +20,7 @@ from pwflow.cluster.host_entries import MAX_CORES, MAX_GPUS, check_name
 from pwflow.config.yamlfile import read_text
 from pwflow.errors import PwflowError
 
-FORMAT = 1
-"""The version of the ticket, and of the frames that its holder exchanges with the listener."""
+FORMAT = 1  # the version of the ticket, and of the frames that its holder exchanges with the listener
 
 _is_key = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}").fullmatch
 
@@ -33,8 +32,7 @@ class Ticket(NamedTuple):
     port: int
     master_key: str
     secret_key: str
-    witness: str
-    """A file that shows a folder to be the master's working folder."""
+    witness: str  # a file that shows a folder to be the master's working folder
 
     def text(self) -> str:
         return json.dumps({"format": FORMAT, **self._asdict()}, indent=1) + "\n"
@@ -70,7 +68,8 @@ def read_ticket(path: str) -> Ticket:
         ticket = Ticket(*(fields[name] for name in Ticket._fields))
         has_keys = _is_key(ticket.master_key) and _is_key(ticket.secret_key)
         has_place = type(ticket.addresses) is list and [check_name(address) for address in ticket.addresses]
-        if has_keys and has_place and type(ticket.port) is int and 0 < ticket.port < 65536 and ticket.witness + "":
+        has_witness = type(ticket.witness) is str and ticket.witness
+        if has_keys and has_place and type(ticket.port) is int and 0 < ticket.port < 65536 and has_witness:
             return ticket
     except (ValueError, KeyError, TypeError, RecursionError):
         pass
@@ -88,13 +87,10 @@ class Offer(NamedTuple):
     cores: int | None = None
     mem: int | None = None
     gpus: int | None = None
-    seconds: int | None = None
-    """The time until the joiner's job ends."""
+    seconds: int | None = None  # the time until the joiner's job ends
     workdir: str | None = None
-    token: str | None = None
-    """Identifies the pool's job that the joiner runs in."""
-    age: int | None = None
-    """The seconds that the job has spent on its setup."""
+    token: str | None = None  # identifies the pool's job that the joiner runs in
+    age: int | None = None  # the seconds that the job has spent on its setup
 
 
 def read_offer(text: str) -> Offer:
@@ -115,24 +111,16 @@ def read_offer(text: str) -> Offer:
 
 
 # Between a joiner and the listener travel single frames, whose first byte tells their kind.
-OFFER = b"K"
-"""From a joiner: its `Offer` as JSON."""
-ADMIT = b"A"
-"""From the listener: the `AdmitPeer` line, followed by the worker's code."""
-DATA = b"D"
-"""A piece of the lines between master and worker."""
-DRAIN = b"R"
-"""From a joiner that wants to leave once its tasks are done."""
-EVICT = b"V"
-"""From a joiner that has to leave now."""
-END = b"E"
-"""Ends the connection, and carries the cause."""
-PING = b"P"
-"""From the listener, which learns that a connection has closed only when a send fails."""
+OFFER = b"K"  # from a joiner: its `Offer` as JSON
+ADMIT = b"A"  # from the listener: the `AdmitPeer` line, followed by the worker's code
+DATA = b"D"  # a piece of the lines between master and worker
+DRAIN = b"R"  # from a joiner that wants to leave once its tasks are done
+EVICT = b"V"  # from a joiner that has to leave now
+END = b"E"  # ends the connection, and carries the cause
+PING = b"P"  # from the listener, which learns that a connection has closed only when a send fails
 
 LARGEST_FRAME = 32 << 10
-QUEUED_FRAMES = 16
-"""How many frames ZeroMQ holds for a connection, in each direction."""
+QUEUED_FRAMES = 16  # how many frames ZeroMQ holds for a connection, in each direction
 
 
 def new_socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socket[bytes]:
@@ -166,12 +154,10 @@ class Outbox:
             self.add(DATA + line[start : start + LARGEST_FRAME])
 
     def flush(self) -> None:
-        try:
+        with suppress(zmq.Again):
             while self._frames:
                 self._send(self._frames[0])
                 self.size -= len(self._frames.popleft())
-        except zmq.Again:
-            pass
 
 
 # Between the listener and the master, each line starts with the number of a peer, or with 0 for one of these messages.

@@ -29,23 +29,22 @@ from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.payload import python_arguments
 
 _MOST_UNSENT = 1 << 20
-_PER_ADDRESS = 5.0
-_LAST_WAIT = 5.0
+_CONNECT_PATIENCE = 5.0  # the seconds that each address in the ticket has to take the connection
+_RELEASE_PATIENCE = 5.0  # the seconds beyond the tasks' grace that the master has to release an evicted worker
 _BYE = frames.DATA + b'{"op":"bye"'
 _REFUSALS = (zmq.EVENT_HANDSHAKE_FAILED_AUTH, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
 
 
 def join(path: str, settings: Settings, say: Callable[[str], object]) -> None:
     """Returns once the master has released this worker."""
-    visible_by = time.monotonic() + settings.file_wait * (TOKEN in os.environ)  # NFS may show it to a job late
+    visible_by = time.monotonic() + (settings.file_wait if TOKEN in os.environ else 0)  # NFS may show it to a job late
     while not os.path.exists(path) and time.monotonic() < visible_by:
         time.sleep(0.5)
     ticket = read_ticket(path)
     if os.stat(path).st_mode & 0o077:
         say(f"warning: other users can read {path}, and so join the run; chmod 600 it")
-    offer = _own_offer(
-        settings.jobs, [os.getcwd(), os.path.dirname(os.path.dirname(os.path.abspath(path)))], ticket.witness
-    )
+    project = os.path.dirname(os.path.dirname(os.path.abspath(path)))  # a run writes PROJECT/.pwflow/ticket
+    offer = _own_offer(settings.jobs, [os.getcwd(), project], ticket.witness)
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
     try:
         _Joiner(*_connect(context, ticket, path, settings.connect_timeout), say).work(offer, settings.connect_timeout)
@@ -92,10 +91,10 @@ def _connect(
             raise PwflowError("the keys in this ticket are damaged", (path, 0)) from None
         socket.ipv6 = ":" in address
         socket.reconnect_ivl = -1  # lines would be missing from a connection that was made anew
-        socket.connect_timeout = int(min(timeout, _PER_ADDRESS) * 1000)
+        patience = min(timeout, _CONNECT_PATIENCE)
+        socket.connect_timeout = int(patience * 1000)
         monitor = socket.get_monitor_socket()
         socket.connect(frames.endpoint(address, ticket.port))
-        patience = min(timeout, _PER_ADDRESS)
         while monitor.poll(int(patience * 1000)):
             event = recv_monitor_message(monitor)["event"]
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
@@ -124,17 +123,18 @@ class _Joiner:
         self._outbox = frames.Outbox(partial(socket.send, flags=zmq.NOBLOCK))
         self._worker: Link | None = None
         self._grace = 0.0
-        self._asked: set[bytes] = set()
+        self._leave_requests: set[bytes] = set()
         self._was_released = False
         self._end: str | None = None
 
     def work(self, offer: Offer, timeout: float) -> None:
         loop = self._loop
-        loop.on_signal(signal.SIGINT, lambda: self._leave(frames.EVICT if self._asked else frames.DRAIN))
+        loop.on_signal(signal.SIGINT, lambda: self._leave(frames.EVICT if self._leave_requests else frames.DRAIN))
         loop.on_signal(signal.SIGUSR1, lambda: self._leave(frames.DRAIN))
         for number in (signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 loop.on_signal(number, lambda: self._leave(frames.EVICT))
+        # These descriptors only wake the loop, and reading `events` resets them.
         loop.on_readable(self._socket.fileno(), lambda: self._socket.events)
         loop.on_readable(self._monitor.fileno(), lambda: self._monitor.events)
         loop.call_later(timeout, lambda: None if self._worker else self._quit(f"no answer within {timeout:g} s"))
@@ -144,7 +144,8 @@ class _Joiner:
             has_more = self._receive()
             if self._worker:
                 self._worker.pause(self._outbox.size > _MOST_UNSENT)
-            loop.turn(0 if has_more or self._end is not None else 0.005 if self._outbox.size else 1)
+            wait = 0.005 if self._outbox.size else 1  # nothing signals that there is room to send again
+            loop.turn(0 if has_more or self._end is not None else wait)
         self._outbox.add(frames.END + self._end.encode(errors="replace"))
         self._outbox.flush()
         loop.close()
@@ -171,24 +172,24 @@ class _Joiner:
 
     def _start_worker(self, body: bytes) -> None:
         line, _, payload = body.partition(b"\n")
-        terms: AdmitPeer = protocol.decode(line)
-        self._grace = terms["grace"]
-        argv = [sys.executable, *python_arguments("worker", payload), terms["mark"]]
+        admit: AdmitPeer = protocol.decode(line)
+        self._grace = admit["grace"]
+        argv = [sys.executable, *python_arguments("worker", payload), admit["mark"]]
         os.environ.pop(TOKEN, None)
-        self._worker = Link(self._loop, argv, payload, terms["greeting"].encode(), self._outbox.add_line, self._on_end)
+        self._worker = Link(self._loop, argv, payload, admit["greeting"].encode(), self._outbox.add_line, self._on_end)
         self._worker.start()
-        self._say(f"joined the run as {terms['name']}")
+        self._say(f"joined the run as {admit['name']}")
 
     def _leave(self, how: bytes) -> None:
         if self._worker is None:
             self._quit("it was interrupted")
-        elif how not in self._asked:
-            self._asked.add(how)
+        elif how not in self._leave_requests:
+            self._leave_requests.add(how)
             self._outbox.add(how)
             if how == frames.DRAIN:
                 self._say("leaving once the tasks here are done (Ctrl-C again hands them back now)")
             else:
-                self._loop.call_later(self._grace + _LAST_WAIT, lambda: self._quit("the master does not answer"))
+                self._loop.call_later(self._grace + _RELEASE_PATIENCE, lambda: self._quit("the master does not answer"))
 
     def _quit(self, cause: str) -> None:
         if self._worker:

@@ -46,16 +46,8 @@ class JoinLauncher(Launcher):
         peer, settings, link = self._offering_peer, self._routes.settings, self._link
         self._numbers[peer] = launch.number
         self._unheard_peers.add(peer)
-        self._tell(
-            {
-                "op": "admit",
-                "peer": peer,
-                "name": host.name,
-                "mark": launch.mark or "",
-                "greeting": launch.setup.decode(),
-                "grace": settings.grace,
-            }
-        )
+        mark, greeting, grace = launch.mark or "", launch.setup.decode(), settings.grace
+        self._tell({"op": "admit", "peer": peer, "name": host.name, "mark": mark, "greeting": greeting, "grace": grace})
         self._routes.loop.call_later(settings.connect_timeout, partial(self._time_out, peer, launch.number))
         drop = partial(self._drop, peer, launch.number)
         return Connection(lambda line: link.send(b"%d %s" % (peer, line)), lambda: link.backlog, drop)

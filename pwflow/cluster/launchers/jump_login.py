@@ -15,7 +15,7 @@ _WITH_VALUE = "BbcDEeFIiJLlmOoPpQRSWw"
 _MOST_HOPS = 8
 
 
-def _checked(options: list[str], host: str, hops_left: int) -> list[str]:
+def _with_checked_jumps(options: list[str], host: str, hops_left: int) -> list[str]:
     """The options for `host`, with a ProxyCommand in place of its jump. ssh itself says whether it has one."""
     asked = subprocess.run(["ssh", "-G", *options, "--", host], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
     if asked.returncode:
@@ -27,28 +27,27 @@ def _checked(options: list[str], host: str, hops_left: int) -> list[str]:
     if not hops_left:
         print(f"the way to {host} has more than {_MOST_HOPS} jumps, or goes in a circle", file=sys.stderr)
         sys.exit(255)
-    kept, of_hop = [], []
+    kept, hop_options = [], []
     words = iter(options)
     for flag in words:
         option = [flag, next(words)] if flag[1] in _WITH_VALUE else [flag]
-        kept += option * (flag != "-J")
-        of_hop += option * (flag == "-F")
-    earlier, _, hop = jump.rpartition(",")
-    of_hop += ["-J", earlier] if earlier else []
-    of_hop += [word for setting in _FORCED for word in ("-o", setting)]
-    user, at, hop = hop.rpartition("@")
-    of_hop += ["-l", user] if at else []
-    name, colon, port = hop.rpartition(":")
-    if colon and port.isdigit():
-        hop = name
-        of_hop += ["-p", port]
-    hop = hop.strip("[]")
+        kept += [] if flag == "-J" else option
+        hop_options += option if flag == "-F" else []
+    earlier, _, last = jump.rpartition(",")
+    hop_options += ["-J", earlier] if earlier else []
+    hop_options += [word for setting in _FORCED for word in ("-o", setting)]
+    user, at, address = last.rpartition("@")
+    hop_options += ["-l", user] if at else []
+    name, colon, port = address.rpartition(":")
+    has_port = colon and port.isdigit()
+    hop_options += ["-p", port] if has_port else []
+    hop = (name if has_port else address).strip("[]")
     # ssh expands tokens such as %r in a ProxyCommand. Those of an earlier hop are escaped, to be left to its own ssh.
-    of_hop = _checked(of_hop, hop, hops_left - 1)
-    of_hop = [word.replace("%", "%%") if word.startswith("ProxyCommand=") else word for word in of_hop]
-    return ["-o", "ProxyCommand=" + shlex.join(["ssh", *of_hop, "-W", "[%h]:%p", "--", hop]), *kept]
+    hop_options = _with_checked_jumps(hop_options, hop, hops_left - 1)
+    hop_options = [word.replace("%", "%%") if word.startswith("ProxyCommand=") else word for word in hop_options]
+    return ["-o", "ProxyCommand=" + shlex.join(["ssh", *hop_options, "-W", "[%h]:%p", "--", hop]), *kept]
 
 
 if __name__ == "__main__":
     *given, _, target, command = sys.argv[2:]
-    os.execvp("ssh", ["ssh", *_checked(given, target, _MOST_HOPS), "--", target, command])
+    os.execvp("ssh", ["ssh", *_with_checked_jumps(given, target, _MOST_HOPS), "--", target, command])

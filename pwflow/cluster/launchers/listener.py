@@ -24,7 +24,6 @@ from pwflow.errors import PwflowError
 from pwflow.remote.wire import protocol
 from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.payload import build_payload
-from pwflow.remote.wire.protocol import Channel, take_standard_streams
 
 MOST_PEERS = 2000
 MOST_MEMORY = 1 << 30
@@ -50,9 +49,8 @@ class _Peer:
 class Listener:
     def __init__(self, address: str, port: int, witness: str) -> None:
         self._loop = Loop()
-        self._master = Channel(
-            self._loop, *take_standard_streams(), protocol.DOWNWARD_LIMIT, self._on_master_line, bool
-        )
+        streams = protocol.take_standard_streams()
+        self._master = protocol.Channel(self._loop, *streams, protocol.DOWNWARD_LIMIT, self._on_master_line, bool)
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._authenticator = self._context.socket(zmq.REP)
         self._authenticator.bind("inproc://zeromq.zap.01")  # ZeroMQ asks here whether a key may come in

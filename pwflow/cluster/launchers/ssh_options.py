@@ -13,7 +13,7 @@ from pwflow.errors import suggest
 SSH_KEYS = ("options", "transport")
 TRANSPORTS = ("openssh", "paramiko")
 
-ALWAYS = {
+ALWAYS = {  # every login sets these, whatever the user's ssh config says
     "BatchMode": "yes",
     "StrictHostKeyChecking": "yes",
     "NoHostAuthenticationForLocalhost": "no",
@@ -22,16 +22,12 @@ ALWAYS = {
     "RequestTTY": "no",
     "Tunnel": "no",
 }
-"""What every login sets, whatever the user's ssh config says."""
-
-ALWAYS_IF_KNOWN = {
+ALWAYS_IF_KNOWN = {  # and these, unless its OpenSSH is too old to know the keyword
     "RemoteCommand": "none",
     "SessionType": "default",
     "StdinNull": "no",
     "ForkAfterAuthentication": "no",
 }
-"""What every login sets, unless its OpenSSH is too old to know the keyword."""
-
 _WITH_VALUE = "BbcDEeFIiJLlmOoPpQRSWw"
 _WITHOUT_VALUE = "46AaCfGgKkMNnqsTtVvXxYy"
 _BREAKING = "DfGLMNnOQRstVWw"

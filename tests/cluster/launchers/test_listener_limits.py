@@ -24,7 +24,7 @@ listener.main()
 MASTER = """
 import sys
 from pwflow.cli.main import main
-from pwflow.cluster.autoscale import provisioning
+from pwflow.cluster import provisioning
 provisioning._MOST_JOINS = 1
 del sys.argv[0]
 main()

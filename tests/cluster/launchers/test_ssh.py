@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from pwflow.cluster.launchers.base import Routes
+from pwflow.cluster.launchers.commands import login_command
 from pwflow.cluster.launchers.paramiko_login import read_key
-from pwflow.cluster.launchers.ssh import login_command
 from pwflow.cluster.spec import Cluster, HostSpec
 from pwflow.config.settings import Settings
 from pwflow.errors import PwflowError

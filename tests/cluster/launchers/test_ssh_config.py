@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from pwflow.cluster.launchers.ssh_config import HostConfig
+from pwflow.cluster.launchers.paramiko_login import HostConfig
 from tests.testbed.needs import need
 
 MAIN = """\

@@ -1,6 +1,6 @@
-"""The two SSH launchers, OpenSSH and paramiko, and the commands that they log in with.
+"""The launchers that reach a host by a command: OpenSSH, its stand-in on paramiko, `srun` and `mpirun`.
 
-Either command has the streams and the exit status of the remote command. If the login fails, it exits with 255 and
+Either SSH command has the streams and the exit status of the remote command. If the login fails, it exits with 255 and
 gives the cause on stderr. The key of the host, and of every jump host, is always checked.
 """
 
@@ -9,13 +9,16 @@ from __future__ import annotations
 import glob
 import math
 import os
+import pwd
 import re
 import shlex
 import sys
+from abc import abstractmethod
+from contextlib import suppress
 from functools import cache
 
 from pwflow.cluster.host_entries import check_alias, check_user
-from pwflow.cluster.launchers.base import CommandLauncher
+from pwflow.cluster.launchers.base import Connection, Launch, Launcher, Routes
 from pwflow.cluster.launchers.ssh_options import ALWAYS, ALWAYS_IF_KNOWN, split_options
 from pwflow.cluster.spec import Cluster, HostSpec, child_command
 from pwflow.errors import PwflowError
@@ -28,6 +31,30 @@ _OPENSSH_DEFAULTS = {
     "IgnoreUnknown": "*",  # a shorter list would replace the user's, and make ssh stop at their `UseKeychain`
     **ALWAYS_IF_KNOWN,
 }
+_LOGIN_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LD_LIBRARY_PATH", "SLURM_CONF")
+# These are variables, because versions and implementations that do not know them would refuse them as options.
+_SHARE_THE_NODE = "SLURM_OVERLAP=1"
+_NO_BINDING = ("OMPI_MCA_hwloc_base_binding_policy=none", "PRTE_MCA_hwloc_default_binding_policy=none")
+# A task that calls mpirun must not take itself for a rank of the mpirun that started its worker.
+_FORGET_MPI = "unset ${!OMPI_@} ${!PMIX_@} ${!PMI_@} ${!PRTE_@}; "
+
+
+class CommandLauncher(Launcher):
+    """A launcher that runs a program such as ssh, and sends the worker's code through its standard input."""
+
+    def __init__(self, routes: Routes) -> None:
+        self.routes = routes
+
+    @abstractmethod
+    def command(self, host: HostSpec, shell_command: str) -> list[str]:
+        """The argv of a process that has the standard streams of `shell_command`, run on the host."""
+
+    def connect(self, host: HostSpec, launch: Launch) -> Connection:
+        payload = self.routes.payload
+        argv = self.command(host, f"{host.python} {shlex.join(launch.python_arguments(payload))}")
+        if host.branch:
+            return self.routes.run_on_gateway(host.branch, launch, argv)
+        return self.routes.run_here(launch, argv, payload)
 
 
 class OpenSshLauncher(CommandLauncher):
@@ -45,6 +72,35 @@ class ParamikoLauncher(CommandLauncher):
         cluster, timeout = self.routes.cluster, self.routes.settings.connect_timeout
         options = _options(host, cluster, timeout, from_gateway=False)
         return [*child_command("pwflow.cluster.launchers.paramiko_login"), *options, "--", host.machine, shell_command]
+
+
+class SrunLauncher(CommandLauncher):
+    def command(self, host: HostSpec, shell_command: str) -> list[str]:
+        from pwflow.cluster.backends.base import job_variables
+
+        cluster, passes_all = self.routes.cluster, self.routes.settings.pass_env is None
+        exported = "ALL" if passes_all else ",".join(name for name in _LOGIN_VARIABLES if name in os.environ)
+        # The resources of the master's own node say nothing about this host's.
+        unset = [word for name in (*job_variables(), "CUDA_VISIBLE_DEVICES") for word in ("-u", name)]
+        return [
+            *("env", *unset, _SHARE_THE_NODE, "srun", f"--jobid={host.job}", f"--nodelist={host.machine}"),
+            *("--nodes=1", "--ntasks=1", "--mem=0", "--cpu-bind=none", "--mpi=none", "--unbuffered", "--quiet"),
+            *("--job-name=pwflow", "--chdir=/", f"--export={exported}", *host.step_options),
+            *(cluster.launcher_options if cluster.launcher != "mpirun" else ()),
+            *("/bin/sh", "-c", f"exec {shell_command}"),
+        ]
+
+
+class MpirunLauncher(CommandLauncher):
+    reads_bashrc = True
+
+    def command(self, host: HostSpec, shell_command: str) -> list[str]:
+        cluster = self.routes.cluster
+        ssh = [f"OMPI_MCA_plm_rsh_args={' '.join(cluster.ssh_options)}"] if cluster.ssh_options else []
+        return [
+            *("env", _SHARE_THE_NODE, *_NO_BINDING, *ssh, "mpirun", *cluster.launcher_options),
+            *("-n", "1", "-host", host.machine, "bash", "--norc", "-c", f"{_FORGET_MPI}exec {shell_command}"),
+        ]
 
 
 def login_command(
@@ -107,7 +163,9 @@ def _may_jump(options: tuple[str, ...]) -> bool:
     pairs = [(flag, value or "") for flag, value in split_options(options)]
     if any(flag == "-J" or (flag == "-o" and "proxyjump" in value.lower()) for flag, value in pairs):
         return True
-    home = os.path.expanduser(f"~{_user()}/.ssh")
+    home = os.path.expanduser("~/.ssh")
+    with suppress(KeyError):  # ssh finds its config by the account, whatever HOME says
+        home = os.path.expanduser(f"~{pwd.getpwuid(os.getuid()).pw_name}/.ssh")
     pending = [(value, home) for flag, value in pairs if flag == "-F"]
     pending = pending or [(f"{home}/config", home), ("/etc/ssh/ssh_config", "/etc/ssh")]
     seen = set()
@@ -116,7 +174,7 @@ def _may_jump(options: tuple[str, ...]) -> bool:
         if path in seen:
             continue
         seen.add(path)
-        try:
+        with suppress(OSError, ValueError):  # ssh itself reports a config file that it needs and cannot read
             with open(path, errors="surrogateescape") as file:
                 text = file.read()
             if re.search(r'(?im)^\s*"?proxyjump\b', text):
@@ -126,16 +184,4 @@ def _may_jump(options: tuple[str, ...]) -> bool:
                     if "%" in word or "$" in word:
                         return True  # only ssh knows which file that is
                     pending += [(found, folder) for found in glob.glob(os.path.join(folder, os.path.expanduser(word)))]
-        except (OSError, ValueError):
-            pass  # ssh itself reports a config file that it needs and cannot read
     return False
-
-
-def _user() -> str:
-    """The account's name, by which ssh finds its config whatever HOME says."""
-    import pwd
-
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return ""

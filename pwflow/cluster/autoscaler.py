@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, get_args
+from functools import partial
 
 from pwflow.cluster.backends.base import BatchJob, JobStatus, backend_named, last_words
 from pwflow.cluster.backends.submitter import CancelOrder, StartedNotice, SubmitAnswer, SubmitOrder, SubmitterProcess
@@ -27,12 +27,19 @@ _SHORTEST_POLL_INTERVAL = 0.2
 
 
 class _TrackedJob:
-    def __init__(self, number: int, batch_job: BatchJob, submitted_at: float) -> None:
-        self.number = number
-        self.batch_job = batch_job
-        self.pool = batch_job.pool
+    def __init__(self, batch_job: BatchJob, submitted_at: float) -> None:
+        self.batch_job, self.number, self.pool = batch_job, batch_job.number, batch_job.pool
+        self.workers_join = backend_named(self.pool.kind).workers_join
         self.submitted_at = submitted_at
         self.hosts: list[int] = []
+
+    def log_tail(self) -> str:
+        """The end of what the job has printed, worded to follow a sentence."""
+        with suppress(OSError), open(self.batch_job.stem + ".log", "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - 4000))
+            if said := last_words(file.read(4000).decode(errors="replace")):
+                return f"; it said: {said}"
+        return ""
 
 
 class Autoscaler:
@@ -50,22 +57,14 @@ class Autoscaler:
         self._loop, self._clock, self._settings = connections.loop, connections.clock, connections.settings
         self._margin = stop_margin(self._settings.grace)
         self._post = registry.post
-        self.performers: dict[type, Callable[[Any], object]] = dict.fromkeys(
-            get_args(scaling.ScalingAction), self._perform
-        )
-        self.ticket: str | None = None
-        """The path of the ticket, once the listener has written it. Jobs whose workers join have to wait for that."""
+        self.ticket: str | None = None  # jobs whose workers join have to wait until the listener has written this file
         self._jobs: dict[int, _TrackedJob] = {}
         self._job_of_host: dict[int, _TrackedJob] = {}
         self._polled_at = 0.0
         self._is_polling = self._poll_has_failed = False
         self._folder = os.path.join(FOLDER, "jobs", connections.run)
-        self._submitter = (start_submitter or SubmitterProcess)(
-            self._loop,
-            self._folder,
-            self._on_answer,
-            lambda: stop(PwflowError("the process that submits jobs has died")),
-        )
+        on_death = partial(stop, PwflowError("the process that submits jobs has died"))
+        self._submitter = (start_submitter or SubmitterProcess)(self._loop, self._folder, self._on_answer, on_death)
 
         # A task asks the first pool that fits it, and GPUs are too dear for a task that needs none.
         pools = sorted(registry.cluster.pools, key=lambda pool: pool.shape.gpus != 0)
@@ -90,7 +89,7 @@ class Autoscaler:
         self._poll_if_due()
         self._loop.call_later(_REVIEW_INTERVAL, self._review)
 
-    def _perform(self, action: scaling.ScalingAction) -> None:
+    def perform(self, action: scaling.ScalingAction) -> None:
         match action:
             case scaling.SubmitJob(number, pool):
                 self._submit(number, pool)
@@ -115,7 +114,7 @@ class Autoscaler:
     def _submit(self, number: int, pool: str) -> None:
         lock = self._connections.witness if self._registry.cluster.storage == "shared" else None
         job = BatchJob(self._pools[pool], self._folder, number, self._settings.heartbeat, lock, self.ticket)
-        self._jobs[number] = _TrackedJob(number, job, self._clock())
+        self._jobs[number] = _TrackedJob(job, self._clock())
         self._submitter.send(SubmitOrder(job))
 
     def _on_answer(self, answer: SubmitAnswer) -> None:
@@ -133,12 +132,9 @@ class Autoscaler:
     def _poll_if_due(self) -> None:
         """The longer the queued jobs have waited, the less often they are polled."""
         now = self._clock()
+        accepted = [job for job in self._jobs.values() if job.batch_job.id]
         # A worker that has joined reports the end of its job by itself.
-        jobs = [
-            job
-            for job in self._jobs.values()
-            if job.batch_job.id and not (job.batch_job.has_started and backend_named(job.pool.kind).workers_join)
-        ]
+        jobs = [job for job in accepted if not (job.batch_job.has_started and job.workers_join)]
         waits = [now - job.submitted_at for job in jobs if not job.batch_job.has_started]
         interval = min([2 * self._settings.heartbeat, *(max(_SHORTEST_POLL_INTERVAL, wait / 5) for wait in waits)])
         if jobs and not self._is_polling and now - self._polled_at >= interval:
@@ -162,9 +158,9 @@ class Autoscaler:
                 return
             failure = status.detail
             if status.is_over:
-                failure = f"job {job.batch_job.id} ended before its worker started ({failure}){_log_tail(job)}"
+                failure = f"job {job.batch_job.id} ended before its worker started ({failure}){job.log_tail()}"
             self._post(scaling.JobPolled(job.number, status.phase, failure, self._clock()))
-        elif not backend_named(job.pool.kind).workers_join:
+        elif not job.workers_join:
             for host in job.hosts:
                 if status.phase == "running":
                     self._registry.set_end(host, status.ends_at - self._margin)
@@ -174,7 +170,7 @@ class Autoscaler:
     def admit(self, token: str, host: HostSpec, ends_at: float, age: float) -> None:
         """Adds the worker of a pool's job that has asked to join. Raises ValueError to refuse it."""
         job = next((job for job in self._jobs.values() if job.batch_job.stem == token), None)
-        if job is None or job.batch_job.has_started or not backend_named(job.pool.kind).workers_join:
+        if job is None or job.batch_job.has_started or not job.workers_join:
             raise ValueError("its job is not awaited; it may be of an earlier run")
         if job.pool.time:
             ends_at = min(ends_at, self._clock() + job.pool.time - age)
@@ -211,18 +207,9 @@ class Autoscaler:
     def _on_host_gone(self, index: int, cause: str) -> None:
         if job := self._job_of_host.pop(index, None):
             job.hosts.remove(index)
-            failure = f"job {job.batch_job.id} gave no worker: {cause}{'' if job.hosts else _log_tail(job)}"
+            failure = f"job {job.batch_job.id} gave no worker: {cause}{'' if job.hosts else job.log_tail()}"
             self._post(scaling.JobHostGone(job.number, index, cause, failure, self._clock()))
 
     def close(self) -> None:
         """Returns once the run's jobs are cancelled."""
         self._submitter.close([job.batch_job for job in self._jobs.values() if job.batch_job.id])
-
-
-def _log_tail(job: _TrackedJob) -> str:
-    """The end of what the job has printed, worded to follow a sentence."""
-    with suppress(OSError), open(job.batch_job.stem + ".log", "rb") as file:
-        file.seek(max(0, os.fstat(file.fileno()).st_size - 4000))
-        if said := last_words(file.read(4000).decode(errors="replace")):
-            return f"; it said: {said}"
-    return ""

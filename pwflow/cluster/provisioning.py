@@ -1,38 +1,43 @@
 """The master's handle on hosts that come and go: pools, joiners, drain requests, and the end of its own batch job.
 
-Each part is loaded only by a run that has a use for it.
+The autoscaler, the listener and the batch systems are loaded only by a run that has a use for them.
 """
 
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from math import inf
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, get_args
 
-from pwflow.cluster.autoscale.drain import DrainRequests
 from pwflow.cluster.connections import Connections
 from pwflow.cluster.registry import HostRegistry
 from pwflow.cluster.spec import HostSpec, stop_margin
 from pwflow.config.units import show_duration
-from pwflow.errors import PwflowError
+from pwflow.errors import PwflowError, suggest
+from pwflow.remote.files.aside import make_folders
 from pwflow.remote.machine import own_job
 from pwflow.scheduler import messages as m
-from pwflow.state.folder import FOLDER
+from pwflow.state.folder import FOLDER, cannot_write
+from pwflow.state.lock import is_any_alive
 
 if TYPE_CHECKING:
-    from pwflow.cluster.autoscale.autoscaler import Autoscaler
+    from pwflow.cluster.autoscaler import Autoscaler
     from pwflow.cluster.backends.base import JobStatus
     from pwflow.cluster.backends.submitter import SubmitterProcess
     from pwflow.cluster.launchers.join_protocol import Offer
-    from pwflow.remote.wire.loop import Timer
+    from pwflow.remote.wire.loop import Loop, Timer
 
 _TICKET = os.path.join(FOLDER, "ticket")
 _MOST_JOINS = 10_000
 _MOST_LISTENER_RESTARTS = 10
 _FIRST_POLL_TIMEOUT = 10
-_AHEAD_OF_THE_HOSTS = 0.1
-"""The run stops this long before its hosts reach their end, so that their tasks count as interrupted."""
+_AHEAD_OF_THE_HOSTS = 0.1  # the run stops this long before its hosts end, so that their tasks count as interrupted
+_DRAIN_FOLDER = os.path.join(FOLDER, "drain")
+_ASK, _TAKEN, _ANSWER = ".ask", ".taken", ".answer"
+_DRAIN_INTERVAL = 0.5
 
 
 class JobSignals(Protocol):
@@ -58,13 +63,11 @@ class Provisioning:
         self._signals = signals
         self._stop = stop
         self._start_submitter = start_submitter
-        self.busy_hosts: Callable[[], set[int]] = set
-        """Returns the hosts that have work other than tasks."""
-        self.performers: dict[type, Callable[[Any], object]] = {}
-        """The function that carries out each of the scheduler's actions about batch jobs. `open` fills this in."""
+        self.busy_hosts: Callable[[], set[int]] = set  # returns the hosts that have work other than tasks
+        self.performers: dict[type, Callable[[Any], object]] = {}  # `open` adds the actions about batch jobs
         self._autoscaler: Autoscaler | None = None
         self._own_job: _OwnJob | None = None
-        self._drains = DrainRequests(connections.loop, registry)
+        self._drains = _DrainRequests(connections.loop, registry)
 
     def open(self) -> None:
         """Must be called before the scheduler hears of any task, so that it waits for the hosts that may come."""
@@ -72,15 +75,17 @@ class Provisioning:
         if cluster.hint:
             registry.emit({"event": "note", "text": cluster.hint})
         if job := own_job():
-            self._own_job = _OwnJob(connections, registry, self._signals, job)
-            self.performers |= self._own_job.performers
-        if cluster.pools:
-            from pwflow.cluster.autoscale.autoscaler import Autoscaler
+            from pwflow.scheduler.provisioning_messages import LeaveToNextJob
 
-            self._autoscaler = Autoscaler(
-                connections, registry, lambda: self.busy_hosts(), self._stop, self._start_submitter
-            )
-            self.performers |= self._autoscaler.performers
+            own = self._own_job = _OwnJob(connections, registry, self._signals, job)
+            self.performers[LeaveToNextJob] = lambda _: own.end("has too little time left for the remaining tasks")
+        if cluster.pools:
+            from pwflow.cluster.autoscaler import Autoscaler
+            from pwflow.scheduler.provisioning_messages import ScalingAction
+
+            autoscaler = Autoscaler(connections, registry, lambda: self.busy_hosts(), self._stop, self._start_submitter)
+            self._autoscaler = autoscaler
+            self.performers |= dict.fromkeys(get_args(ScalingAction), autoscaler.perform)
         if cluster.listens:
             _Joiners(connections, registry, self._autoscaler, self._stop).listen()
 
@@ -171,8 +176,7 @@ class _Joiners:
         registry.emit({"event": "note", "text": f"{host.name} joins the run"})
 
     def on_leave_request(self, number: int, evict: bool) -> None:
-        index = self._connections.index_of(number)
-        if index is not None:
+        if (index := self._connections.index_of(number)) is not None:
             self._registry.drain(index, "it was told to stop" if evict else "it was asked to", evict)
 
 
@@ -183,15 +187,10 @@ class _OwnJob:
     """
 
     def __init__(self, connections: Connections, registry: HostRegistry, signals: JobSignals, job: str) -> None:
-        from pwflow.scheduler.provisioning_messages import LeaveToNextJob
-
         self._connections = connections
         self._registry = registry
         self._signals = signals
         self.id = job
-        self.performers: dict[type, Callable[[Any], object]] = {
-            LeaveToNextJob: lambda _: self.end("has too little time left for the remaining tasks")
-        }
         self._alarm: Timer | None = None
         self._next_poll: Timer | None = None
         signals.watch_job(job)
@@ -246,3 +245,81 @@ class _OwnJob:
 
     def _on_time_limit(self, ends_at: float) -> None:
         self.end(f"reaches its time limit in {show_duration(max(0, ends_at - self._connections.clock()))}")
+
+
+class _DrainRequests:
+    """The master's side of `--drain`. A file asks and a file answers, so it works wherever the folder is seen."""
+
+    def __init__(self, loop: Loop, registry: HostRegistry) -> None:
+        self._loop = loop
+        self._registry = registry
+        self._waiting: dict[str, int] = {}  # the host of each request that has been taken
+        registry.on_gone.append(lambda index, _: self.answer(index))
+        loop.call_later(_DRAIN_INTERVAL, self._poll)
+
+    def _poll(self) -> None:
+        with suppress(OSError):
+            for name in os.listdir(_DRAIN_FOLDER):
+                if name.endswith(_ASK):
+                    self._take(os.path.join(_DRAIN_FOLDER, name.removesuffix(_ASK)))
+        self._loop.call_later(_DRAIN_INTERVAL, self._poll)
+
+    def _take(self, stem: str) -> None:
+        os.rename(stem + _ASK, stem + _TAKEN)
+        with open(stem + _TAKEN, errors="replace") as file:
+            name = file.read(300)
+        present = self._registry.present
+        if name in present:
+            self._waiting[stem] = present[name]
+            self._registry.drain(present[name], "it was asked to")
+        else:
+            _write_atomically(stem + _ANSWER, f"no host {name!r} is working for this run{suggest(name, present)}")
+
+    def answer(self, index: int) -> None:
+        for stem in [stem for stem, host in self._waiting.items() if host == index]:
+            del self._waiting[stem]
+            with suppress(OSError):
+                if os.path.exists(stem + _TAKEN):  # the asker removes this file when it stops waiting
+                    _write_atomically(stem + _ANSWER, "")
+
+    def close(self) -> None:
+        for index in set(self._waiting.values()):
+            self.answer(index)
+
+
+def ask_to_drain(host: str, patience: float, say: Callable[[str], object]) -> None:
+    """The asking side. Returns when the host has left. The master has `patience` seconds to take the request."""
+    if not is_any_alive(FOLDER):
+        raise PwflowError("no run is going in this folder")
+    stem = os.path.join(_DRAIN_FOLDER, os.urandom(8).hex())
+    deadline = time.monotonic() + patience
+    has_said = False
+    try:
+        make_folders(_DRAIN_FOLDER)
+        _write_atomically(stem + _ASK, host)
+        while is_any_alive(FOLDER):
+            files = {f"{_DRAIN_FOLDER}/{name}" for name in os.listdir(_DRAIN_FOLDER)}  # NFS caches a failed look-up
+            if stem + _ANSWER in files:
+                with open(stem + _ANSWER, errors="replace") as file:
+                    if refusal := file.read():
+                        raise PwflowError(refusal)
+                break
+            if stem + _ASK in files and time.monotonic() > deadline:
+                raise PwflowError("the master does not answer; it may have been killed")
+            if stem + _TAKEN in files and not has_said:
+                has_said = True
+                say(f"waiting for the tasks on {host} to end")
+            time.sleep(0.1)
+    except OSError as error:
+        raise cannot_write(error) from None
+    finally:
+        for suffix in (_ASK, _TAKEN, _ANSWER):
+            with suppress(OSError):
+                os.unlink(stem + suffix)
+    say(f"{host} has left the run")
+
+
+def _write_atomically(path: str, text: str) -> None:
+    with open(path + ".new", "w", errors="replace") as file:
+        file.write(text)
+    os.rename(path + ".new", path)

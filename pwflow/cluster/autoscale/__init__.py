@@ -1,1 +1,0 @@
-"""Hosts that come and go during a run."""

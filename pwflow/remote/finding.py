@@ -19,7 +19,7 @@ _SET_ASIDE = re.compile(r"(?<![^/])\.pwflow|\._(?:old|fail)_[0-9]*(?![^/])")
 _MAGIC = re.compile(r"[*?\[]")
 _NO_SUCH_PATH = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 """Any other error, such as a folder that may not be read or a stale mount, must not pass for an empty folder."""
-_DOUBT = "in doubt"
+_DOUBT = "in doubt"  # the key of an error message among the wildcards of a Found, which no wildcard can be named
 
 
 class Found:

@@ -57,17 +57,17 @@ class Supervisor:
 def signal_attempt(number: int, mark: str, leader: int, has_group: bool) -> None:
     """Signal, once each, an attempt's first process (0 if it has ended), its group, and all that carry its mark."""
     others = set(find(mark)) - set(find(group=leader) if has_group else [leader])
-    send([*filter(None, [-leader if has_group else leader]), *others], number)
+    first = -leader if has_group else leader
+    send([first, *others] if first else others, number)
 
 
 def _living() -> Iterator[tuple[int, int, int]]:
     """The pid, group and session of each other process that is not a zombie."""
     me = os.getpid()
     for name in os.listdir("/proc") if _HAS_PROC else ():
-        if name.isdigit() and int(name) != me:
-            fields = stat_fields(int(name))
-            if fields and fields[0] not in b"ZX":
-                yield int(name), int(fields[2]), int(fields[3])
+        fields = stat_fields(int(name)) if name.isdigit() and int(name) != me else []
+        if fields and fields[0] not in b"ZX":
+            yield int(name), int(fields[2]), int(fields[3])
 
 
 def read_proc(pid: int, name: str) -> bytes:

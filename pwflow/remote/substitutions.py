@@ -51,6 +51,7 @@ _IN_CODE = re.compile(
 )
 _CLOSING = re.compile(r"[\s;]*\)")
 _NOT_CODE = ("${", "((")
+_CLOSERS = {'"': '"', "${": "}", "case": "esac"}  # the other openers are closed by `)`
 
 
 class _Bracket:
@@ -70,7 +71,7 @@ def _insertions(script: str) -> list[tuple[int, str]]:
     at = 0
     while found := (_IN_QUOTES if stack[-1].opener == '"' else _IN_CODE).search(script, at):
         token, at, inner = found[0], found.end(), stack[-1]
-        if token == {'"': '"', "${": "}", "case": "esac"}.get(inner.opener):
+        if token == _CLOSERS.get(inner.opener):
             stack.pop()
         elif token in ('"', "${", "$("):
             stack.append(_Bracket(token, at))
@@ -85,7 +86,7 @@ def _insertions(script: str) -> list[tuple[int, str]]:
                 insertions += [(at, _NOTE_READER)] * (direction == "out")
         elif inner.opener in _NOT_CODE:
             if token[0] == "#" or token.startswith("<<"):  # no comment, and no here-document
-                at = found.start() + 2 - (token[0] == "#")
+                at = found.start() + (1 if token[0] == "#" else 2)
             elif inner.opener == "((" and token in ("(", "<(", ">("):
                 stack.append(_Bracket("((", at))
         elif token in ("(", "<(", ">(", "case"):

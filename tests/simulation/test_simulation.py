@@ -10,7 +10,7 @@ import pytest
 from pwflow.cluster.connections import Connections
 from pwflow.master.attempts import Attempts
 from pwflow.remote.wire import protocol
-from pwflow.remote.worker.slots import SlotGroups
+from pwflow.remote.worker.main import SlotGroups
 from pwflow.remote.worker.watchdog import Lease
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.graph import Graph

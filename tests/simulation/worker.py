@@ -5,7 +5,7 @@ from math import inf
 from pwflow.cluster.launchers.base import Launch
 from pwflow.cluster.spec import HostSpec
 from pwflow.remote.wire import protocol
-from pwflow.remote.worker.slots import SlotGroups
+from pwflow.remote.worker.main import SlotGroups
 from pwflow.remote.worker.watchdog import Lease
 from tests.simulation.workflow import FILE, Machine, share_of
 from tests.simulation.world import GRACE, HALF_WRITTEN, HEARTBEAT, World

@@ -30,16 +30,15 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 # These look a variable up on behalf of their caller.
 _GO_BETWEENS = ("os", "collections.abc", "_collections_abc", "posixpath", "string", "collections")
-
-
+# These list a folder on behalf of their caller.
 _LISTERS = ("os", "glob", "pathlib", "pwflow.remote.finding", __name__)
 
 
 class Accesses:
-    """Making one starts the watch, which lasts as long as the process."""
+    """The record of one action. Making it starts the watch, which lasts as long as the process."""
 
     def __init__(self, inputs: Iterable[str]) -> None:
-        """The worker itself sees to it that none of the declared `inputs` is lost."""
+        """`inputs` are the declared ones, which the worker itself guards against loss."""
         self._inputs = set(map(os.path.normpath, inputs))
         self._began = time.time() - 0.02  # files get their times from a coarser clock
         self._root = os.path.join(os.getcwd(), "")
@@ -48,10 +47,10 @@ class Accesses:
         self._listed: dict[str, str] = {}
         self._databases: dict[str, int | None] = {}
         self._from_children = 0
-        """The descriptor of a file with no name, once the action has forked."""
+        """Once the action has forked, the descriptor of the unnamed file to which its children add their notes."""
         self._is_child = False
         self._is_as_started = True
-        """Whether the environment and the current folder are, which a library may read as it is imported."""
+        """False once the environment or the current folder has changed, which a library may read as it is imported."""
         self.started_processes = False
         self._took_source = False
         self._handlers: dict[str, Any] = {
@@ -73,7 +72,7 @@ class Accesses:
         self._watch_environment()
 
     def report(self) -> ObservedUse:
-        """The fields for the attempt's result. Those that would be empty are left out."""
+        """Stop the watch, and return the fields for the attempt's result. Empty ones are left out."""
         self._handlers = {}
         noted = list(self._noted)
         if self._from_children:
@@ -95,7 +94,7 @@ class Accesses:
         return [[name, file] for name, file in files if isinstance(file, str) and is_installed(file)]
 
     def find_spec(self, name: str, *_: object) -> None:
-        """Every import of a new module asks this, and goes on to the real finders."""
+        """Note an import. This is a finder in `sys.meta_path` that finds nothing, so the real ones are asked next."""
         if self._is_as_started and not name.startswith("pwflow") and not _is_importing_library():
             self._imported.append(name)
 
@@ -145,13 +144,13 @@ class Accesses:
         self._write(path)
 
     def _note_taking(self, path: Any) -> None:
-        """The outputs may now hold the only copy of a file that was there before the action."""
+        """Note if the action moves or removes an older file, whose only copy may now be in the outputs."""
         path = os.path.abspath(os.fsdecode(path))
         if ("wrote", path) not in self._noted and os.lstat(path).st_mtime < self._began:
             self._took_source = self._took_source or os.path.relpath(path, self._root) not in self._inputs
 
     def _list(self, folder: Any) -> None:
-        """A listing by the user's code is reported as the command that depends on the same names."""
+        """Report a listing by the user's code as an `ls` command, which depends on the same names."""
         frames = (
             frame for frame in _frames() if str(frame.f_globals.get("__name__")).partition("._")[0] not in _LISTERS
         )
@@ -162,7 +161,7 @@ class Accesses:
             self._note("commands", f"ls '{name}'/*")
 
     def _connect(self, database: Any) -> None:
-        """SQLite opens its file in C, and for writing whether or not it then writes."""
+        """Note a database's mtime. SQLite opens its file in C, and for writing whether or not it then writes."""
         name = os.fsdecode(database)
         path = os.path.abspath(name[5:].partition("?")[0] if name.startswith("file:") else name)
         self._databases.setdefault(path, _mtime(path))
@@ -190,7 +189,10 @@ class Accesses:
         self._note("commands", command)
 
     def _watch_environment(self) -> None:
-        """A copy of the environment looks up the very strings that iterating gave it, which tells it from the rest."""
+        """Note the variables that are looked up, except by code that copies the whole environment.
+
+        A copy is told by its use of the very string objects that iteration gave it.
+        """
         kind: Any = type(os.environ)
         look_up, iterate = kind.__getitem__, kind.__iter__
 
@@ -203,14 +205,14 @@ class Accesses:
         kind.__iter__ = lambda environment: (self._listed.setdefault(name, name) for name in iterate(environment))
 
     def _look_up(self, name: str) -> None:
-        """Libraries look up much, such as DISPLAY and COLUMNS, that differs between logins and changes no result."""
+        """Note a variable if the user's code reads it. Libraries read many, such as DISPLAY, that change no result."""
         if ("variables", name) not in self._noted and len(name) < _LONGEST_NAME and name.isprintable():
             frames = (frame for frame in _frames() if frame.f_globals.get("__name__") not in (*_GO_BETWEENS, __name__))
             if (caller := next(frames, None)) and is_users(caller.f_globals):
                 self._note("variables", name)
 
     def _before_fork(self) -> None:
-        """The processes of a pool read files too, and add their notes to one file."""
+        """Open the file for the notes of child processes, since those of a pool read files too."""
         self.started_processes = True
         if not self._from_children:
             import fcntl
@@ -261,6 +263,7 @@ def _mtime(path: str) -> int | None:
 
 
 def _bounded(items: list[Any]) -> list[Any]:
+    """The distinct items, as many as fit in a message."""
     kept, room = [], _MOST_BYTES
     for text, item in {json.dumps(item): item for item in items}.items():
         room -= len(text) + 2

@@ -1,31 +1,26 @@
-"""Keeps a project's own `queue.py` or `json.py` away from pwflow, the standard library and other libraries.
+"""Changes how Python imports the user's modules, on the master and on hosts, to prevent two silent mistakes.
 
-The project's folder comes first on `sys.path`, so such a file would take the place of Python's module for everyone.
-Here only the user's code gets it. The two modules then share one name, and take turns in `sys.modules`.
+Stale bytecode: Python compares only the size of a source and the second of its mtime, and an edit can keep both. No
+edit keeps the ctime, so after `distrust_caches` a cache is used only if it was written well after that.
+
+Shadowing: the project's folder comes first on `sys.path`, so its own `queue.py` would replace Python's for everyone.
+After `protect` only the user's code gets it. The two modules share one name, and take turns in `sys.modules`.
 """
 
 from __future__ import annotations
 
 import builtins
-import gc
 import os
 import sys
-from _weakrefset import WeakSet
 from importlib import import_module
 from importlib.machinery import PathFinder, SourceFileLoader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Iterable
     from importlib.machinery import ModuleSpec
     from types import CodeType, FrameType, ModuleType
     from typing import Any
-
-
-# Keeps Python from running the cached bytecode of a user's module that has been edited since.
-#
-# Python compares only the size of a source and the second of its mtime, and an edit can keep both. No edit keeps the
-# ctime, so a cache is trusted here only if it was written well after that.
 
 
 _MARGIN = 2 * 10**9  # an edit may come between Python's reading of a source and its writing of the cache
@@ -33,7 +28,12 @@ _LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/")
 STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 
 compiled: dict[str, tuple[bytes, CodeType]] = {}
-"""The source and code of each module that was compiled, by its path."""
+"""The source and code of each module that this process has compiled, by its path."""
+_plain_import = builtins.__import__
+_waiting: dict[str, dict[str, ModuleType]] = {}
+"""For each shared name, the module that is out of `sys.modules` at present, with its submodules."""
+reserved: set[str] = set()
+"""The modules that the master had imported before any user code ran. As with `os`, the user cannot shadow these."""
 
 
 def is_installed(file: str) -> bool:
@@ -41,8 +41,16 @@ def is_installed(file: str) -> bool:
     return file.startswith(STANDARD_LIBRARY) or _LIBRARY_FOLDERS[0] in file or _LIBRARY_FOLDERS[1] in file
 
 
+def is_users(namespace: Any) -> bool:
+    """Whether these are the globals of the user's code."""
+    name, file = str(namespace.get("__name__")), namespace.get("__file__")
+    if name in ("__workflow__", "__main__"):
+        return True
+    return isinstance(file, str) and not is_installed(file) and name.partition(".")[0] != "pwflow"
+
+
 def remove_outdated(sources: Iterable[str]) -> bool:
-    """For other Pythons, of any version, that are about to import these files. False if a cache had to stay."""
+    """Remove the stale caches of files that other Pythons are about to import. Returns False if one had to stay."""
     all_gone = True
     listings: dict[str, list[str]] = {}
     for source in sources:
@@ -67,7 +75,7 @@ def remove_outdated(sources: Iterable[str]) -> bool:
 
 
 def distrust_caches() -> None:
-    """For this process. The loader itself is changed, so that modules loaded by their path are covered too."""
+    """Make this process ignore stale caches. The loader itself is patched, to cover modules loaded by path too."""
     SourceFileLoader.get_code = _get_code  # type: ignore[method-assign, assignment]
 
 
@@ -97,15 +105,8 @@ def _is_current(cache: str, source: str) -> bool:
         return False
 
 
-_plain_import = builtins.__import__
-_waiting: dict[str, dict[str, ModuleType]] = {}
-"""For each shared name, the module that is out of `sys.modules` at present, with its submodules."""
-reserved: set[str] = set()
-"""What the master had imported before any of the user's code ran. The user gets the same, as with `os` in Python."""
-
-
 def protect(names: Iterable[str] | None = None) -> None:
-    """`names` are the master's `reserved`, on a host."""
+    """Keep the user's modules from shadowing others. On a host, `names` are the master's `reserved`."""
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
         loaded = [name for name in sys.modules if "." not in name and not _is_users_module(sys.modules[name])]
@@ -116,21 +117,16 @@ def protect(names: Iterable[str] | None = None) -> None:
 
 
 def import_as_user(name: str) -> ModuleType:
+    """Import a module as the user's code would get it."""
     top = name.partition(".")[0]
     if top in _waiting and top in sys.modules and not _is_users_module(sys.modules[top]):
         _swap(top)
     return import_module(name)
 
 
-def is_users(namespace: Any) -> bool:
-    """Whether these are the globals of the user's code."""
-    name, file = str(namespace.get("__name__")), namespace.get("__file__")
-    if name in ("__workflow__", "__main__"):
-        return True
-    return isinstance(file, str) and not is_installed(file) and name.partition(".")[0] != "pwflow"
-
-
 class _Finder:
+    """Notices an import of a shadowed name, and gives Python's own module to any importer but the user."""
+
     @staticmethod
     def find_spec(name: str, path: object = None, _: object = None) -> ModuleSpec | None:
         if path is not None:
@@ -179,6 +175,7 @@ def _swap(top: str) -> None:
 
 
 def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> ModuleType:
+    """Replaces `__import__`, to put the right one of two modules of a name into `sys.modules` first."""
     importer = globals or {}
     top = str(importer.get("__package__") if level else name).partition(".")[0]
     if top not in _waiting or top not in sys.modules or is_users(importer) == _is_users_module(sys.modules[top]):
@@ -189,115 +186,3 @@ def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = 
     finally:
         if not is_users(importer):  # pickle looks for the user's classes in `sys.modules`
             _swap(top)
-
-
-# Tells generators of random numbers that nobody seeded from those with a seed, so that no two tasks share a stream.
-#
-# A generator's state does not show which it is, so `watch` has to come before it is made.
-
-
-_unseeded: WeakSet[Any] = WeakSet()
-_entropy: set[int] = set()
-"""What numpy may have drawn from the system in place of a seed."""
-_ENTROPY_BYTES = 16
-
-
-def watch() -> None:
-    """The module `random` is slow to import, so it is watched only once someone else has imported it."""
-    if "random" in sys.modules:
-        _watch_module(sys.modules["random"])
-    elif _FinderRandomness not in sys.meta_path:
-        sys.meta_path.insert(0, _FinderRandomness)
-
-
-class _FinderRandomness:
-    @staticmethod
-    def find_spec(name: str, *_: object) -> Any:
-        if name != "random":
-            return None
-        from importlib.machinery import PathFinder, SourceFileLoader
-
-        class Loader(SourceFileLoader):
-            def exec_module(self, module: Any) -> None:
-                super().exec_module(module)
-                _watch_module(module)
-
-        spec = PathFinder.find_spec(name, [STANDARD_LIBRARY])
-        if spec and spec.origin:
-            spec.loader = Loader(name, spec.origin)
-        return spec
-
-
-def _watch_module(random: Any) -> None:
-    if not hasattr(random, "_urandom") or random._urandom.__module__ == __name__:
-        return
-    seed, setstate, urandom = random.Random.seed, random.Random.setstate, random._urandom
-
-    def watched_seed(self: Any, a: object = None, version: int = 2) -> None:
-        seed(self, a, version)
-        if self.__hash__ is not None:
-            (_unseeded.add if a is None else _unseeded.discard)(self)
-
-    def watched_setstate(self: Any, state: object) -> None:
-        setstate(self, state)
-        if self.__hash__ is not None:
-            _unseeded.discard(self)
-
-    def watched_urandom(size: int) -> bytes:
-        drawn: bytes = urandom(size)
-        if size == _ENTROPY_BYTES:
-            _entropy.add(int.from_bytes(drawn, "big"))
-        return drawn
-
-    watched_seed.__name__, watched_setstate.__name__ = "seed", "setstate"  # a bound method is pickled by its name
-    random.Random.seed, random.Random.setstate, random._urandom = watched_seed, watched_setstate, watched_urandom
-
-
-def is_unseeded(thing: Any) -> bool:
-    """For a `random.Random`; or numpy's `Generator`, `RandomState`, `BitGenerator` or `SeedSequence`."""
-    kind = type(thing)
-    if not str(kind.__module__).startswith("numpy.random"):
-        return issubclass(kind, getattr(sys.modules.get("_random"), "Random", ())) and thing in list(_unseeded)
-    bits = getattr(thing, "_bit_generator", thing)
-    sequence = getattr(bits, "_seed_seq", bits)
-    entropy = getattr(sequence, "entropy", None)
-    if type(entropy) is not int or entropy not in _entropy:
-        return False
-    # The increment of numpy's usual generator stays as it was seeded, unless a saved state was put in.
-    increment = bits is not sequence and bits.state["state"].get("inc")
-    return not increment or bool(increment == type(bits)(sequence).state["state"]["inc"])
-
-
-def reduce_unseeded(thing: Any) -> tuple[Any, ...]:
-    """For pickle: each load makes a generator of the same kind, with a stream of its own."""
-    if isinstance(thing, sys.modules["_random"].Random):
-        return _new_random, (type(thing),), vars(thing), None, None, _fill_random
-    bits = getattr(thing, "_bit_generator", None)
-    return type(thing), () if bits is None else (bits,)
-
-
-def _new_random(kind: Any) -> Any:
-    generator = kind.__new__(kind)
-    next(base for base in kind.__mro__ if base.__module__ == "random").seed(generator)
-    return generator
-
-
-def _fill_random(generator: Any, attributes: dict[str, Any]) -> None:
-    vars(generator).update(attributes, gauss_next=None)
-
-
-def reseeders() -> list[Callable[[], object]]:
-    """What a forked process has to call, to have streams of its own. Python does so for `random` itself."""
-    calls: list[Callable[[], object]] = [generator.seed for generator in _unseeded]
-    if module := sys.modules.get("numpy.random.bit_generator"):
-        from functools import partial
-
-        found = [each for each in gc.get_objects() if issubclass(type(each), module.BitGenerator)]
-        calls += [partial(_reseed, bits) for bits in found if is_unseeded(bits)]
-    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-        calls.append(generator.seed)
-    return calls
-
-
-def _reseed(bits: Any) -> None:
-    bits.state = type(bits)().state

@@ -1,7 +1,7 @@
-"""The worker's pool of warm Python processes, each of which forks a process for one action at a time.
+"""The worker's pool of runners: warm Python processes, each of which forks a process for one action at a time.
 
-The first task of a function shows which libraries it imports. Its later tasks get a runner that has imported those,
-and no others, since importing a library can change how another behaves.
+The first task of a function shows which libraries it imports. Its later tasks get a runner that has imported those and
+no others, since importing a library can change how another behaves.
 """
 
 from __future__ import annotations
@@ -33,6 +33,8 @@ exec "${{pwflow_command[@]}}"
 
 
 class Runner:
+    """The worker's handle on one process of runner.py."""
+
     def __init__(self, pool: RunnerPool, call: PythonCall, cores: int) -> None:
         self._pool = pool
         self._on_result: Callable[[ActionExit], object] | None = None
@@ -112,6 +114,8 @@ class Runner:
 
 
 class RunnerPool:
+    """Lends out runners. `library` and `actions` are the master's encoded messages, which runners get as needed."""
+
     def __init__(self, loop: Loop, spawner: Spawner, relay: Relay) -> None:
         self.loop = loop
         self.spawner = spawner
@@ -119,7 +123,7 @@ class RunnerPool:
         self.library = b""
         self.actions: dict[str, bytes] = {}
         self.libraries: dict[object, list[list[str]]] = {}
-        """For each function, the names and files of those to import before the fork."""
+        """For each function, the names and files of the libraries to import before the fork."""
         self._idle: list[Runner] = []
         self._busy = self._most_busy = 0
 
@@ -127,6 +131,7 @@ class RunnerPool:
         return self.libraries.get(_function_of(call), []) if may_preload else []
 
     def take(self, call: PythonCall, cores: int, may_preload: bool) -> Runner:
+        """The idle runner that has the most of the call's libraries and no others, or else a new one."""
         kind, packages = _kind_of(call, cores), _packages(self.libraries_for(call, may_preload))
         fitting = [runner for runner in reversed(self._idle) if runner.kind == kind and runner.packages <= packages]
         runner = max(fitting, key=lambda runner: len(runner.packages), default=None)
@@ -155,12 +160,12 @@ class RunnerPool:
 
 
 def _kind_of(call: PythonCall, cores: int) -> tuple[object, ...]:
-    """Libraries read thread counts and GPU ids once, when they are imported."""
+    """What must be equal for two calls to share a runner. Libraries read thread counts and GPU ids only at import."""
     return cores, tuple(call.get("env", {}).items()), call.get("setup")
 
 
 def _function_of(call: PythonCall) -> object:
-    """The closures of one `def` share the first part of their ids. Set-up lines may choose another Python."""
+    """The key of a call's libraries: its `def`, which starts the action's id, and what may choose another Python."""
     return call["function"].partition("-")[0], call.get("setup"), call.get("env", {}).get("PYTHONPATH")
 
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from pwflow.frontends.workflowfile.discovery.process import INPUT, counts
+from pwflow.frontends.workflowfile.discovery.process import INPUT, affects_result
 from pwflow.frontends.workflowfile.discovery.scanner import Scanner
 
 PROJECT = {
@@ -270,9 +270,11 @@ def test_a_value_may_be_a_path_or_hold_some(root):
 
 
 def test_variables_that_count():
-    assert all(map(counts, "REF GENOME AUTHOR MAX_TOKENS SORT_KEY PASSES DATA_PATH SEED".split()))
-    assert not any(map(counts, "HOME PATH TMPDIR SLURM_JOB_ID OMP_NUM_THREADS THREADS PWFLOW_CORES RANDOM".split()))
-    assert not any(map(counts, "HF_TOKEN AWS_SECRET_ACCESS_KEY PGPASSWORD DB_PASS OPENAI_API_KEY".split()))
+    assert all(map(affects_result, "REF GENOME AUTHOR MAX_TOKENS SORT_KEY PASSES DATA_PATH SEED".split()))
+    assert not any(
+        map(affects_result, "HOME PATH TMPDIR SLURM_JOB_ID OMP_NUM_THREADS THREADS PWFLOW_CORES RANDOM".split())
+    )
+    assert not any(map(affects_result, "HF_TOKEN AWS_SECRET_ACCESS_KEY PGPASSWORD DB_PASS OPENAI_API_KEY".split()))
 
 
 def test_a_path_may_be_a_constant_of_another_module(root):

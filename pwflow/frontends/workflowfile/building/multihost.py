@@ -197,7 +197,7 @@ class StagedInputs:
     @cached_property
     def _loaded_modules(self) -> list[str]:
         """All of the project's modules that are loaded, since params, too, may hold objects of its classes."""
-        from pwflow.frontends.workflowfile.python.source import Project
+        from pwflow.frontends.workflowfile.python.project import Project
 
         root = self._plan.root
         project = Project(root, Project(root).folders_outside(self._plan.registry.sources))

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
-from pwflow.frontends.workflowfile.discovery.process import INPUT, counts, may_be_script
-from pwflow.frontends.workflowfile.discovery.scanner import Named
+from pwflow.frontends.workflowfile.discovery.process import INPUT, affects_result, may_be_script
+from pwflow.frontends.workflowfile.discovery.scanner import References
 from pwflow.frontends.workflowfile.freshness.check import Freshness
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
 from pwflow.frontends.workflowfile.freshness.mentions import LOG, left_state, names_nothing
@@ -74,7 +74,7 @@ class Reading:
                 self._versions[key] = cache.state_if_any(key, recorded.get(key))[2]
         return self._irreplaceable(named)
 
-    def _irreplaceable(self, named: Named) -> list[list[Any]]:
+    def _irreplaceable(self, named: References) -> list[list[Any]]:
         """The path and size of each input that no task could make again. Moving one may make an output its only copy.
 
         A directory ends in "/". Long `needs`, which many tasks may share, are left out.
@@ -123,10 +123,10 @@ class Reading:
             key for key in changed + new if key in counted and (key in task.reads or not undeclared.is_written(key))
         ]
         disturbed += self._mentions.modules.edited(self._modules)
-        variables = {*named.variables, *filter(counts, result.get("variables", ()))}
+        variables = {*named.variables, *filter(affects_result, result.get("variables", ()))}
         return written, undeclared.store(task, files, named.globs, variables), list(dict.fromkeys(disturbed))
 
-    def _accesses(self, result: AttemptResult, named: Named) -> tuple[set[str], frozenset[str]]:
+    def _accesses(self, result: AttemptResult, named: References) -> tuple[set[str], frozenset[str]]:
         """The files that a Python action has read, and those that the task is shown to write, by it or by its text."""
         root = self._loaded.plan.root
         wrote = {key_of(path, root) for path in result.get("wrote", ())}
@@ -134,7 +134,7 @@ class Reading:
         opened.update(key for key in wrote if os.path.isfile(key) and not self._is_new(key))  # as with the mode "r+"
         return opened, named.written | wrote
 
-    def _note_written(self, own: list[str], named: Named) -> dict[str, str]:
+    def _note_written(self, own: list[str], named: References) -> dict[str, str]:
         """Returns the undeclared files that this attempt wrote, and those of earlier ones that are unchanged."""
         earlier = self._record.written if self._record else {}
         written = {key: left for key, left in earlier.items() if (now := left_state(key)) and left in (now, LOG)}
@@ -155,7 +155,7 @@ class Reading:
         except OSError:
             return False
 
-    def _is_own_writing(self, key: str, named: Named) -> bool:
+    def _is_own_writing(self, key: str, named: References) -> bool:
         """Whether the task wrote an undeclared file that changed during the attempt, although no text shows that.
 
         In doubt the answer is no. The task then runs once more, and a file that changes again is taken for its own.

@@ -14,7 +14,7 @@ from typing import Any
 from pwflow.config.settings import WORKFLOW_FILES
 from pwflow.errors import PwflowError, from_user_code, suggest
 from pwflow.frontends.workflowfile.python import module_state
-from pwflow.remote.python import isolation
+from pwflow.remote.python import isolation, randomness
 
 MODULE = "__workflow__"
 REQUIRED: Any = object()
@@ -30,7 +30,7 @@ _PASTED = {
 # These hooks start at import, because a program that makes its own `Workflow` loads no Workflowfile.
 isolation.distrust_caches()
 isolation.protect()
-isolation.watch()
+randomness.watch()
 module_state.watch_imports()
 
 

@@ -1,23 +1,19 @@
-"""What the text of a script says, in any language but the shell's. It holds wherever and however the script is run."""
+"""What the text of a script says, in any language but the shell's. These facts hold however the script is run."""
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from pwflow.frontends.workflowfile.discovery import programs
 from pwflow.frontends.workflowfile.discovery.process import (
-    MOST_VALUES,
     UNKNOWN,
     VARIABLE_END,
     VARIABLE_START,
-    Disk,
     Process,
-    Values,
+    Strings,
     joined,
     looks_like_path,
-    may_be_script,
 )
 
 _VARIABLE = re.compile(rf"{VARIABLE_START}([.\w]+){VARIABLE_END}")
@@ -32,40 +28,42 @@ _READS = re.compile(r"(?i).*(?:open|read|load|source).*|genfromtxt|fromfile|pars
 
 
 def value_of(variable: str) -> str:
-    """Stands for the value of a variable of the environment, inside any text of the facts."""
+    """A mark for the value of an environment variable, which `filled` replaces in any text of the facts."""
     return VARIABLE_START + variable + VARIABLE_END
 
 
 def constant(name: str) -> str:
-    """Stands for a constant of another module in the same way."""
+    """A mark for the value of another module's constant."""
     return value_of("." + name)
 
 
 class Facts:
+    """What one script reads, writes, runs and imports. `apply` plays it out in a process."""
+
     def __init__(self) -> None:
         self.read: list[str] = []
-        self.mentioned: list[str] = []  # given to some function: each counts if it is a file
+        self.mentioned: list[str] = []  # strings passed to unknown functions, which count only if they are files
         self.written: list[str] = []
         self.globs: list[str] = []
         self.included: list[str] = []  # code of the same language that the same process runs
         self.variables: set[str] = set()
-        self.assigned: dict[str, Values] = {}  # variables of the environment that it sets
-        self.folders: list[str] = []  # that it changes to
+        self.assigned: dict[str, Strings] = {}  # the environment variables that it sets
+        self.folders: list[str] = []  # the folders that it changes to
         self.commands: list[tuple[str | list[str], str]] = []  # each with its folder
-        self.constants: dict[str, Values] = {}  # for the modules that import this one
+        self.constants: dict[str, Strings] = {}  # for the modules that import this one
         self.changes_status = False
         self.search_path: list[str] = []
         self.imports: list[tuple[str, tuple[str, ...], int]] = []  # module, names after `import`, leading dots
 
-    def write(self, values: Values) -> None:
-        """A file that is taken for written counts for no task, so only a path that is certain is noted."""
+    def write(self, values: Strings) -> None:
+        """Note a written path, but only if it is certain, since a written file counts as no task's input."""
         if len(values) == 1:
             self.written += values
 
-    def passed_to(self, function: str, values: Values, is_target: bool = True) -> None:
-        """Note an argument of a function, whose name is all that tells what becomes of it.
+    def passed_to(self, function: str, values: Strings, is_target: bool = True) -> None:
+        """Note an argument of a function, guessing from the function's name whether it is read or written.
 
-        `is_target` says whether it stands where a function that writes has its path, and not its data.
+        `is_target` says whether the argument stands where a function that writes has its path, and not its data.
         """
         if _LOOKS.fullmatch(function):
             return
@@ -79,7 +77,7 @@ class Facts:
             self.mentioned += [value for value in values if "." in value or "/" in value or VARIABLE_START in value]
 
     def apply(self, process: Process) -> None:
-        """All but imports and included files, which each language finds in its own way."""
+        """Note the facts in a process, except imports and included files, which each language finds in its own way."""
         process.found.changes_status |= self.changes_status
         for name in self.variables:
             process.variable(name)
@@ -105,7 +103,7 @@ class Facts:
                     programs.run(child, argv)
 
     def in_each_folder(self, process: Process) -> Iterator[Process]:
-        """The order of statements is not followed, so a relative path may start from any folder that it goes to."""
+        """Yield a process for each folder that the script may be in, since the order of statements is not followed."""
         yield process
         for folder in filled(process, self.folders):
             child = process.child()
@@ -114,7 +112,9 @@ class Facts:
 
 
 def filled(process: Process, texts: Iterable[str], depth: int = 3) -> Iterator[str]:
-    def values_of(name: str) -> Values:
+    """Yield the texts with their marks replaced by each value that they may have in this process."""
+
+    def values_of(name: str) -> Strings:
         if name[0] != ".":
             return process.variable(name)
         return tuple(filled(process, process.constants.get(name[1:], ()), depth - 1) if depth else ()) or (UNKNOWN,)
@@ -126,203 +126,3 @@ def filled(process: Process, texts: Iterable[str], depth: int = 3) -> Iterator[s
             yield from joined(values_of(part) if at % 2 else (part,) for at, part in enumerate(parts))
         else:
             yield text
-
-
-# Reads the facts from R, Perl, Julia, awk and the like, by their strings and the calls round them.
-#
-# These languages have enough in common for one loose grammar: quoted strings, `#` comments, `name(arguments)`, and
-# `name = value` or `name <- value`.
-
-
-_TOKEN = re.compile(
-    r"""(?<![$\\])\#.*|"(?:[^"\\]|\\.){0,2000}"|'(?:[^'\\\n]|\\.){0,2000}'|[$@]?[A-Za-z_][\w.]*|<<?-|[=!<>]=|>>|\n|\S"""
-)
-_VARIABLE_OTHERS = re.compile(
-    r"""(?:\bENV(?:IRON)?|environ)[\[{]\s*["']?(\w+)|get\(ENV,\s*"(\w+)|process\.env\.(\w+)"""
-)
-_PERL_MODULE = re.compile(r"(?m)^\s*(?:use|require)\s+([A-Z][\w:]*)")
-_INCLUDES = frozenset(
-    "source sys.source debugSource render knit include require require_relative do dofile import".split()
-)
-_RUNNERS = frozenset("system system2 pipe shell exec".split())
-_PRINTERS = frozenset("print println printf say cat message warning stop stopifnot die warn puts error library".split())
-_JOINERS = {"file.path": "/", "joinpath": "/", "path": "/", "catfile": "/", "paste0": "", "string": "", "paste": " "}
-_WITHOUT_PARENTHESES = _INCLUDES | _PRINTERS | {"open", "lib", "system", "load"}
-_SCRIPT_FOLDER = ("@__DIR__", "$Bin", "$RealBin", "__dir__", "__dirname", "this.dir")
-_OPENERS, _CLOSERS = ("(", "[", "{"), (")", "]", "}")
-
-Argument = tuple[str, Values]
-"""Its keyword, if it has one, and what it may be."""
-
-
-def facts_in(text: str, file: str, disk: Disk) -> Facts:
-    if is_report := file.lower().endswith((".rmd", ".qmd")):
-        text = "\n".join(re.findall(r"(?ms)^```+ *\{.*?\}$(.*?)^```", text))
-    reader = _Reader(text.replace("\0", ""), file, disk)
-    try:
-        reader.block()
-    except RecursionError:  # brackets that never close; what came before them still holds
-        pass
-    facts = reader.facts
-    if is_report:  # it is run in its own folder
-        facts.folders.append(disk.parent(file))
-    code = re.sub(r"(?m)^\s*#.*", "", text)
-    facts.variables.update("".join(names) for names in _VARIABLE_OTHERS.findall(code))
-    facts.imports += [(name.replace("::", "/") + ".pm", (), 0) for name in _PERL_MODULE.findall(code)]
-    return facts
-
-
-def run(process: Process, facts: Facts, facts_of: Callable[[str], Facts]) -> None:
-    """Follow what it includes. R looks in the working folder, Julia and Ruby beside the file, Perl in its libraries."""
-    disk = process.disk
-    pending, seen = [(facts, process.script_folder)], set()
-    libraries = process.folders_in("PERL5LIB")
-    for facts, folder in pending:  # the list grows meanwhile
-        facts.apply(process)
-        libraries += filter(None, map(process.key, filled(process, facts.search_path)))
-        keys: list[str | None] = []
-        for path in [*filled(process, facts.included), *(name for name, _, _ in facts.imports)]:
-            places = [each.folder for each in facts.in_each_folder(process)] + [folder, *map(disk.path, libraries)]
-            paths = [os.path.join(place, path + end) for place in places for end in ("", ".rb", ".js")]
-            existing = [key for key in map(process.key, paths) if key and disk.is_file(key)]
-            keys += existing or ([process.read(path)] if path in facts.included and "." in path else [])
-        for key in filter(None, keys):
-            if key not in seen:
-                seen.add(key)
-                process.found.files.add(key)
-                if may_be_script(key):
-                    pending.append((facts_of(key), disk.parent(disk.path(key))))
-
-
-class _Reader:
-    def __init__(self, text: str, file: str, disk: Disk) -> None:
-        self.facts = Facts()
-        self._disk = disk
-        self._tokens = [token for token in reversed(_TOKEN.findall(text)) if token[0] != "#"]
-        self._names: dict[str, Values] = dict.fromkeys(_SCRIPT_FOLDER, (disk.parent(file),))
-
-    def _peek(self) -> str:
-        return self._tokens[-1] if self._tokens else ")"
-
-    def block(self) -> None:
-        while self._tokens:
-            self._arguments("{")
-
-    def _arguments(self, opener: str) -> list[Argument]:
-        """Up to the closing bracket. With no opener, up to the end of the statement."""
-        arguments: list[Argument] = []
-        while (token := self._peek()) not in _CLOSERS and (opener or token not in (";", "\n")):
-            if token in (",", ";", "\n"):
-                self._tokens.pop()
-                continue
-            name, operator = (token, self._tokens[-2]) if len(self._tokens) > 2 else ("", "")
-            if token in ("my", "our", "const", "local"):
-                self._tokens.pop()
-            elif operator in ("=", "<-", "<<-", "in"):
-                del self._tokens[-2:]
-                values = self._expression()
-                if opener == "(" and operator == "=":
-                    arguments.append((name, values))
-                else:
-                    self._names[name] = (*values, *self._names.get(name, ()))[:MOST_VALUES]
-            else:
-                arguments.append(("", self._expression()))
-        if opener and self._tokens:
-            self._tokens.pop()
-        return arguments
-
-    def _expression(self) -> Values:
-        values: list[str] = []
-        previous = ""
-        while (token := self._peek()) not in (",", ";", "\n", *_CLOSERS):
-            term = self._term(self._tokens.pop())
-            if token[0] in "\"'" and previous in (">", ">>", "output"):
-                self.facts.write(term)
-            elif token[0] in "\"'" and previous == "<":
-                self.facts.read += term
-            elif previous in (".", "*", "+") and values:
-                values = list(joined([tuple(values), term or (UNKNOWN,)]))
-            else:
-                values += term
-            previous = token
-        return tuple(values[:MOST_VALUES]) or (UNKNOWN,)
-
-    def _term(self, token: str) -> Values:
-        if token[0] in "\"'" and len(token) > 1:
-            text = re.sub(r"""\\(["'\\])""", r"\1", token[1:-1])
-            parts = re.split(r"(?:\$FindBin::|\$)\{?(\w+)\}?", text)
-            return joined(self._interpolated(part) if at % 2 else (part,) for at, part in enumerate(parts))
-        if token in _OPENERS:
-            values = tuple(value for _, each in self._arguments(token) for value in each)
-            return values if token == "(" else ()
-        if self._peek() == "(" and token[-1].isalnum():
-            return self._call(token, self._arguments(self._tokens.pop()))
-        if token in _WITHOUT_PARENTHESES and token not in self._names and self._peek()[0] not in ",)=<":
-            return self._call(token, self._arguments(""))
-        return self._names.get(token, ())
-
-    def _interpolated(self, name: str) -> Values:
-        """`$name` in a string is Perl's or Julia's variable if there is one, and else is left for a shell."""
-        return self._names.get("$" + name) or self._names.get(name) or ("${" + name + "}",)
-
-    def _call(self, name: str, arguments: list[Argument]) -> Values:
-        facts = self.facts
-        plain = [values for keyword, values in arguments if not keyword]
-        named = dict(arguments)
-        first = plain[0] if plain else named.get("file", named.get("input", (UNKNOWN,)))
-        everything = tuple(value for _, values in arguments for value in values)[:MOST_VALUES]
-        if name in _JOINERS:
-            return joined(plain, named.get("sep", (_JOINERS[name],))[0])
-        if name == "here":
-            return joined([(self._disk.root,), *plain], "/")
-        if name == "sprintf" and plain:
-            texts = re.split(r"%[-\d.]*[sdfi]", first[0])
-            fields = [*plain[1:], *[(UNKNOWN,)] * len(texts)][: len(texts) - 1] + [("",)]
-            return joined(part for text, field in zip(texts, fields, strict=True) for part in ((text,), field))
-        if name == "dirname":
-            return tuple(UNKNOWN if UNKNOWN in path else self._disk.parent(path) for path in first)
-        if name in ("c", "list", "normalizePath", "abspath", "path.expand", "shQuote", "function", "if", "for"):
-            return everything
-        if name in ("getwd", "pwd"):
-            return (".",)
-        if name in ("Sys.getenv", "getenv", "os.getenv", "os.environ.get"):
-            names = [each for each in first if each.isidentifier()]
-            facts.variables.update(names)
-            return (*map(value_of, names), *everything[len(first) :])
-        if name in ("list.files", "Sys.glob", "glob"):
-            return self._listed(name, first, named)
-        if name in _INCLUDES:
-            facts.included += first
-        elif name == "load_all":
-            facts.included += self._listed("list.files", ("R",), {})
-        elif name in ("source_python", "py_run_file"):
-            facts.commands += [(["python", path], ".") for path in first]
-        elif name in ("lapply", "sapply", "walk", "map"):
-            facts.included += [path for path in first if path.endswith((".R", ".r"))]
-            facts.passed_to(name, first)
-        elif name in _RUNNERS:
-            words = [" ".join(values) for values in [*plain, named.get("args", ())]]
-            facts.commands.append((" ".join(words), "."))
-        elif name in ("setwd", "chdir", "cd"):
-            facts.folders += first
-        elif name == "lib":
-            facts.search_path += everything
-        elif name in _PRINTERS or name == "capture.output":
-            facts.write(named.get("file", ()))
-        elif name in ("open", "file", "gzfile"):
-            writes = any(re.fullmatch(r"[wa][bt+]?|>.*", value) for value in everything)
-            for _, values in arguments:
-                facts.passed_to("write" if writes else "open", tuple(value.lstrip("<> ") for value in values))
-        else:
-            target = int(bool(re.match("write|save|fwrite", name)))  # R's writers take the data first
-            for index, (keyword, values) in enumerate(arguments):
-                facts.passed_to(name, values, bool(TARGET_KEYWORD.fullmatch(keyword)) if keyword else index == target)
-        return (UNKNOWN,)
-
-    def _listed(self, name: str, first: Values, named: dict[str, Values]) -> Values:
-        """The files that a listing gives now, as in `for (f in list.files("R", full.names = TRUE)) source(f)`."""
-        patterns = joined([named.get("path", first), ("*.[Rr]",)], "/") if name == "list.files" else first
-        # The working folder holds the other scripts too, and most listings of it look for data.
-        patterns = tuple(each for each in patterns if name != "list.files" or not each.startswith(("./*", "/*")))
-        self.facts.globs += patterns
-        return tuple(key for each in patterns for key in self._disk.glob(each, self._disk.root)) or (UNKNOWN,)

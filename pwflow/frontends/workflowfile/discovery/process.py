@@ -1,4 +1,4 @@
-"""A process as the scanner imagines it: its folder, its variables, and what it has named so far."""
+"""The model that every language's reader acts on: a process with its folder and variables, and the project's files."""
 
 from __future__ import annotations
 
@@ -12,9 +12,6 @@ from typing import NamedTuple, Protocol
 
 from pwflow.model.paths import key_of
 
-# The scanner's view of the project's files. Each look is made once, until `forget` says that a file is new.
-
-
 UNKNOWN = "\x01"
 """Stands for a piece of text that only the running task knows."""
 VARIABLE_START, VARIABLE_END = "\x02", "\x03"
@@ -22,6 +19,21 @@ VARIABLE_START, VARIABLE_END = "\x02", "\x03"
 
 _LONGEST_SCRIPT = 2**20
 """Only this many bytes of a script are read. What follows is usually data, such as the archive in an installer."""
+INPUT, OUTPUT = "pwflow-input.x", "pwflow-output.x"
+"""Stand for the declared paths in a command, so that all the tasks of a rule have the same text."""
+MOST_VALUES = 200
+"""A variable or an expression keeps at most this many of the values that it may have."""
+_LONGEST = 2**17
+
+Strings = tuple[str, ...]
+"""The values that a variable or an expression may have."""
+
+_LIKE_A_PATH = re.compile(r"(?!-)[\w.+~/@%-]*(?:\.[A-Za-z]\w*|/[\w.+-]*[\w+-])")
+_NO_PATH = re.compile("[\0-\x1f\ud800-\udc7f\udd00-\udfff]|://")  # UNKNOWN is a control character too
+_PATH_IN_TEXT = re.compile(r"[\w./+-]*\.[A-Za-z]\w*")
+_SEPARATORS = re.compile(r"[=,:@;]")
+_GLUED_OPTION = re.compile(r"-[A-Za-z].")
+
 
 _SUFFIXES = {
     **dict.fromkeys("sh bash zsh ksh sbatch slurm pbs".split(), "shell"),
@@ -41,140 +53,7 @@ _INTERPRETERS = {
 _COMMAND_NAME = re.compile(r"(?!.*[0-9]{3})[^\W0-9][\w+-]*")
 
 
-def language_of_interpreter(name: str) -> str | None:
-    return _INTERPRETERS.get(name.rstrip("0123456789."))
-
-
-def language_of_suffix(key: str) -> str | None:
-    return _SUFFIXES.get(key.rpartition(".")[2]) if "." in key else None
-
-
-def may_be_script(key: str) -> bool:
-    """Judged by the name alone."""
-    name = key.rpartition("/")[2]
-    return name.rpartition(".")[2] in _SUFFIXES if "." in name else bool(_COMMAND_NAME.fullmatch(name))
-
-
-class Disk:
-    def __init__(self, root: str, output_at: Callable[[str], str | None]) -> None:
-        self.root = root
-        self.output_at = cache(output_at)
-        self._inside = root.rstrip("/") + "/"
-        self._is_file: dict[str, bool] = {}
-        self._languages: dict[str, str | None] = {}
-        self._plain_texts: set[str] = set()
-        self._matches: dict[str, list[str]] = {}
-        self.looked_at, self.patterns = self._is_file.keys(), self._matches.keys()
-        """Live views. While there is no pattern, `forget` does nothing for a file that was not looked at."""
-        self._installed: dict[str, bool] = {}
-        self._search_paths: dict[tuple[str, str], list[str]] = {}
-
-    def forget(self, key: str) -> bool:
-        """Return whether anything that was found so far may depend on this file."""
-        patterns = [each for each, keys in self._matches.items() if fnmatchcase(key, each) and key not in keys]
-        for pattern in patterns:
-            del self._matches[pattern]
-        self._languages.pop(key, None)
-        self._plain_texts.discard(key)
-        return self._is_file.pop(key, None) is not None or bool(patterns)
-
-    def key(self, path: str, folder: str) -> str | None:
-        """None for a path that is not the project's. One that climbs out with `..` still is the user's own."""
-        if folder != self.root:
-            path = os.path.join(folder, path)
-        if path.startswith(self._inside):
-            path = path[len(self._inside) :].lstrip("/")
-        key = key_of(path or ".", self.root)
-        if key.startswith(("/", ".pwflow/", ".git/")):
-            return None
-        return None if ("/bin" in key or "-packages" in key) and self._is_installed(key) else key
-
-    def path(self, key: str) -> str:
-        return self._inside + key
-
-    def target(self, key: str) -> str:
-        """The key of the file that a link leads to, if that is the project's too."""
-        return self.key(os.path.realpath(self.path(key)), self.root) or key
-
-    def resolve(self, path: str) -> str:
-        """Follow the links of an absolute path in the project, and leave any other path as it is."""
-        key = self.key(path, self.root) if path.startswith(self._inside) and path.isprintable() else None
-        return self.path(self.target(key)) if key else path
-
-    def parent(self, path: str) -> str:
-        """Like `dirname`, but what lies above the project is spelled from its root, so that it gets a key."""
-        path = path.removesuffix("/.").rstrip("/") or path
-        if path.endswith((UNKNOWN, VARIABLE_END)):
-            return UNKNOWN
-        return path + "/.." if path == self.root or path.endswith("/..") else os.path.dirname(path) or "."
-
-    def is_file(self, key: str) -> bool:
-        if key not in self._is_file:
-            self._is_file[key] = os.path.isfile(self._inside + key)
-        return self._is_file[key]
-
-    def glob(self, pattern: str, folder: str) -> list[str]:
-        """The keys that match."""
-        key = self.key(pattern, folder) if pattern.isprintable() else None
-        if key is None:
-            return []
-        if key not in self._matches:
-            import glob
-
-            self._matches[key] = sorted(glob.glob(key, root_dir=self.root, recursive=True))
-        return self._matches[key]
-
-    def folders_in(self, search_path: str, folder: str) -> list[str]:
-        """The keys of the project's folders in a list such as PATH."""
-        if (search_path, folder) not in self._search_paths:
-            keys = [self.key(entry, folder) for entry in search_path.split(":") if entry and entry.isprintable()]
-            self._search_paths[search_path, folder] = [key for key in dict.fromkeys(keys) if key]
-        return self._search_paths[search_path, folder]
-
-    def language(self, key: str, is_executed: bool = False) -> str | None:
-        """By the `#!` line, else by the suffix. None for what is no script, or does not exist."""
-        if key not in self._languages:
-            start = self.content(key, 200)
-            names = re.findall(r"[\w.]+", start.partition(b"\n")[0].decode("latin-1")) if start[:2] == b"#!" else []
-            by_line = next(filter(None, map(language_of_interpreter, reversed(names))), None)
-            self._languages[key] = (by_line or language_of_suffix(key)) if start else None
-            if start and start[:2] != b"#!" and b"\0" not in start:
-                self._plain_texts.add(key)
-        # Bash runs a program that has no `#!` line as a script of its own.
-        return self._languages[key] or ("shell" if is_executed and key in self._plain_texts else None)
-
-    def content(self, key: str, limit: int = _LONGEST_SCRIPT) -> bytes:
-        """Empty if it cannot be read: the task will then fail with its own message."""
-        if not self.is_file(key):  # opening a named pipe would wait for a writer
-            return b""
-        try:
-            with open(self._inside + key, "rb") as stream:
-                return stream.read(limit)
-        except OSError:
-            return b""
-
-    @cached_property
-    def package(self) -> str:
-        """The text of the project's own packaging files. Where there is one, `pip install -e .` is likely."""
-        return os.fsdecode(b"\n".join(map(self.content, ("pyproject.toml", "setup.cfg", "setup.py"))))
-
-    @cached_property
-    def entry_points(self) -> dict[str, str]:
-        """The module behind each command of that package. All three files write it as `name = module:function`."""
-        return dict(re.findall(r"""([\w.-]+)"? *= *["']?([\w.]+):\w""", self.package))
-
-    def _is_installed(self, key: str) -> bool:
-        """Whether it belongs to a virtual or conda environment that is kept in the project."""
-        if key not in self._installed:
-            from pwflow.frontends.workflowfile.python.source import Project
-
-            self._installed[key] = not key.startswith("..") and not Project(self.root).owns(self.path(key))
-        return self._installed[key]
-
-
-# Which inherited variables a result depends on, if its task names them.
-
-
+# Patterns for the inherited variables that do not affect a result, even if its task names them.
 _OF_THE_MACHINE = """
     HOME PATH USER USERNAME LOGNAME GROUPS? E?UID GID SHELL HOST HOSTNAME HOSTTYPE MACHTYPE OSTYPE PWD OLDPWD
     TMPDIR TMP TEMP TEMPDIR (LOCAL_?|P|C)?SCRATCH(_?DIR)? TERM COLORTERM NO_COLOR COLUMNS LINES DISPLAY EDITOR PAGER
@@ -194,128 +73,42 @@ _OF_THE_SHELL = """
 """
 # Whole words only: AUTHOR, MAX_TOKENS and SORT_KEY are settings that change a result.
 _CREDENTIALS = """
-    (?i:(.*_)?(SECRETS?|CREDENTIALS?|CREDS|AUTH)(_.*)?) (?i:(?!(PAD|EOS|BOS|SEP|CLS|UNK|MASK|STOP)_TOKEN).*(TOKEN|PASSWORD|PASSWD|PASSPHRASE|APIKEY)(_FILE)?)
+    (?i:(.*_)?(SECRETS?|CREDENTIALS?|CREDS|AUTH)(_.*)?)
+    (?i:(?!(PAD|EOS|BOS|SEP|CLS|UNK|MASK|STOP)_TOKEN).*(TOKEN|PASSWORD|PASSWD|PASSPHRASE|APIKEY)(_FILE)?)
     .*_(PWD?|PAT) .*ACCESS_KEY_ID (?!(.*_)?(MIN|MAX|N|NUM|QC|FILTER|FIRST|SECOND|ONE|TWO|ONLY)_PASS).*_PASS SSHPASS
     (.*_)?(API|ACCESS|PRIVATE|SSH|GPG|SIGNING|ENCRYPTION|LICENSE|ACCOUNT|APP|MASTER|SESSION|SERVICE|DEPLOY)_KEY
     KRB5CCNAME
 """
 
 
-@cache
-def counts(variable: str) -> bool:
-    """False for the variables of the machine, the job and the shell, for thread counts and for credentials."""
-    patterns = (_OF_THE_MACHINE + _OF_THE_JOB + _OF_THE_SHELL + _CREDENTIALS).split()
-    return not re.fullmatch("|".join(patterns), variable)
-
-
-INPUT, OUTPUT = "pwflow-input.x", "pwflow-output.x"
-"""Stand for the declared paths in a command, so that all the tasks of a rule have the same text."""
-MOST_VALUES = 200
-"""A variable or an expression keeps at most this many of the values that it may have."""
-_LONGEST = 2**17
-
-Values = tuple[str, ...]
-
-_LIKE_A_PATH = re.compile(r"(?!-)[\w.+~/@%-]*(?:\.[A-Za-z]\w*|/[\w.+-]*[\w+-])")
-_NO_PATH = re.compile("[\0-\x1f\ud800-\udc7f\udd00-\udfff]|://")  # UNKNOWN is a control character too
-_PATH_IN_TEXT = re.compile(r"[\w./+-]*\.[A-Za-z]\w*")
-_SEPARATORS = re.compile(r"[=,:@;]")
-_GLUED_OPTION = re.compile(r"-[A-Za-z].")
-
-
-def looks_like_path(text: str) -> bool:
-    return len(text) < 1000 and bool(_LIKE_A_PATH.fullmatch(text))
-
-
-def joined(parts: Iterable[Values], separator: str = "") -> Values:
-    """Every way to join one value of each part. With `/`, an absolute part starts the path anew."""
-    texts: Values | None = None
-    for values in parts:
-        if texts is None:
-            texts = values
-        else:
-            pairs = islice(product(texts, values), max(MOST_VALUES, len(texts), len(values)))
-            texts = tuple(b if separator == "/" and b[:1] == "/" else (a + separator + b)[:_LONGEST] for a, b in pairs)
-    return ("",) if texts is None else texts
-
-
-class Run(NamedTuple):
-    """How a command starts one of its declared inputs."""
-
-    language: str | None
-    folder: str
-    exported: tuple[tuple[str, Values], ...]
-
-
-class Found:
-    __slots__ = (
-        "appended",
-        "appends_unseen",
-        "changes_status",
-        "files",
-        "globs",
-        "is_opaque",
-        "runs",
-        "variables",
-        "written",
-    )
-
-    def __init__(self) -> None:
-        self.files: set[str] = set()
-        self.written: set[str] = set()
-        self.variables: set[str] = set()
-        self.globs: set[str] = set()
-        self.runs: set[Run] = set()
-        self.appended: set[str] = set()
-        self.changes_status = self.is_opaque = self.appends_unseen = False
-
-    def add(self, other: Found) -> None:
-        self.files |= other.files
-        self.written |= other.written
-        self.variables |= other.variables
-        self.globs |= other.globs
-        self.runs |= other.runs
-        self.appended |= other.appended
-        self.changes_status |= other.changes_status
-        self.is_opaque |= other.is_opaque
-        self.appends_unseen |= other.appends_unseen
-
-
-class Languages(Protocol):
-    """Reads code on behalf of a process. Each language may start any other, so none imports another."""
-
-    def run_file(self, process: Process, language: str, key: str, arguments: Sequence[str]) -> None: ...
-    def run_text(self, process: Process, language: str, text: str, arguments: Sequence[str] = ()) -> None: ...
-    def run_module(self, process: Process, name: str) -> None: ...
-    def may_go_on(self) -> bool: ...
-
-
 class Process:
-    def __init__(self, disk: Disk, languages: Languages, exported: dict[str, Values]) -> None:
+    """An imagined process. Its methods note in `found` what a real one would read, write or run."""
+
+    def __init__(self, disk: Disk, languages: Languages, exported: dict[str, Strings]) -> None:
         self.disk = disk
         self.languages = languages
-        self.found = Found()
+        self.found = Findings()
         self.folder = disk.root  # absolute, or with UNKNOWN in it
         self.script_folder = disk.root
-        self.constants: dict[str, Values] = {}  # of the Python modules that it has imported
-        self.exported = exported  # what lies over the inherited environment; replaced, never changed in place
+        self.constants: dict[str, Strings] = {}  # of the Python modules that it has imported
+        self.exported = exported  # the variables set on top of the inherited ones; replaced, never changed in place
 
     def child(self) -> Process:
-        """It adds to the same findings, but its folder and variables are its own."""
+        """A process that adds to the same findings, but whose folder and variables are its own."""
         child = object.__new__(Process)
         vars(child).update(vars(self))
         return child
 
-    def export(self, name: str, values: Values) -> None:
+    def export(self, name: str, values: Strings) -> None:
         self.exported = {**self.exported, name: values}
 
-    def variable(self, name: str) -> Values:
-        """The values that it may have; none if it is unset. An inherited one is noted."""
+    def variable(self, name: str) -> Strings:
+        """The values that a variable may have, or none if it is unset. An inherited one is noted as used."""
         if name in self.exported:
             return self.exported[name]
         if name == "PWD":
             return (self.folder,)
-        if counts(name):
+        if affects_result(name):
             self.found.variables.add(name)
         elif name not in os.environ:  # the host or the job may set it
             return (UNKNOWN,)
@@ -352,7 +145,7 @@ class Process:
     def run(self, path: str, language: str | None = None, arguments: Sequence[str] = ()) -> None:
         """Note a script or a program, and follow it."""
         if path.endswith(INPUT):
-            self.found.runs.add(Run(language, self.folder, tuple(self.exported.items())))
+            self.found.runs.add(Invocation(language, self.folder, tuple(self.exported.items())))
         elif (key := self.read(path)) and (language := language or self.disk.language(key, is_executed=True)):
             self.languages.run_file(self, language, key, arguments)
 
@@ -395,7 +188,7 @@ class Process:
             self.read_matches(word)
 
     def _guess(self, path: str) -> str | None:
-        """For a path in a folder that is not known: a script of that name, or a file that `..` leads back to."""
+        """Guess a path whose folder is unknown: a script of that name, or a file that `..` leads back to."""
         if UNKNOWN not in path and UNKNOWN not in self.folder:
             return None
         _, unknown, tail = os.path.join(self.folder, path).rpartition(UNKNOWN + "/")
@@ -405,3 +198,201 @@ class Process:
                 if key and not key.startswith("..") and self.disk.is_file(key):
                     return key
         return None
+
+
+class Languages(Protocol):
+    """Reads code on behalf of a process. Any language may start any other, so they meet only through this."""
+
+    def run_file(self, process: Process, language: str, key: str, arguments: Sequence[str]) -> None: ...
+    def run_text(self, process: Process, language: str, text: str, arguments: Sequence[str] = ()) -> None: ...
+    def run_module(self, process: Process, name: str) -> None: ...
+    def may_go_on(self) -> bool: ...
+
+
+class Invocation(NamedTuple):
+    """How a command starts one of its declared inputs."""
+
+    language: str | None
+    folder: str
+    exported: tuple[tuple[str, Strings], ...]
+
+
+class Findings:
+    """What a scan has found so far. The fields are those of `References` in scanner.py."""
+
+    def __init__(self) -> None:
+        self.files: set[str] = set()
+        self.written: set[str] = set()
+        self.variables: set[str] = set()
+        self.globs: set[str] = set()
+        self.runs: set[Invocation] = set()
+        self.appended: set[str] = set()
+        self.changes_status = self.is_opaque = self.appends_unseen = False
+
+    def add(self, other: Findings) -> None:
+        self.files |= other.files
+        self.written |= other.written
+        self.variables |= other.variables
+        self.globs |= other.globs
+        self.runs |= other.runs
+        self.appended |= other.appended
+        self.changes_status |= other.changes_status
+        self.is_opaque |= other.is_opaque
+        self.appends_unseen |= other.appends_unseen
+
+
+class Disk:
+    """The scanner's cached view of the project's files. Each look is made once, until `forget` is called."""
+
+    def __init__(self, root: str, output_at: Callable[[str], str | None]) -> None:
+        self.root = root
+        self.output_at = cache(output_at)
+        self._inside = root.rstrip("/") + "/"
+        self._is_file: dict[str, bool] = {}
+        self._languages: dict[str, str | None] = {}
+        self._plain_texts: set[str] = set()
+        self._matches: dict[str, list[str]] = {}
+        self.looked_at, self.patterns = self._is_file.keys(), self._matches.keys()
+        """Live views of the caches. While there is no pattern, `forget` does nothing for a file not looked at."""
+        self._installed: dict[str, bool] = {}
+        self._search_paths: dict[tuple[str, str], list[str]] = {}
+
+    def forget(self, key: str) -> bool:
+        """Forget a file. Returns whether anything that was found so far may depend on it."""
+        patterns = [each for each, keys in self._matches.items() if fnmatchcase(key, each) and key not in keys]
+        for pattern in patterns:
+            del self._matches[pattern]
+        self._languages.pop(key, None)
+        self._plain_texts.discard(key)
+        return self._is_file.pop(key, None) is not None or bool(patterns)
+
+    def key(self, path: str, folder: str) -> str | None:
+        """The key of a path from `folder`, or None if it is not the project's. One that starts with `..` still is."""
+        if folder != self.root:
+            path = os.path.join(folder, path)
+        if path.startswith(self._inside):
+            path = path[len(self._inside) :].lstrip("/")
+        key = key_of(path or ".", self.root)
+        if key.startswith(("/", ".pwflow/", ".git/")):
+            return None
+        return None if ("/bin" in key or "-packages" in key) and self._is_installed(key) else key
+
+    def path(self, key: str) -> str:
+        return self._inside + key
+
+    def target(self, key: str) -> str:
+        """The key of the file that a link leads to, if that is the project's too."""
+        return self.key(os.path.realpath(self.path(key)), self.root) or key
+
+    def resolve(self, path: str) -> str:
+        """Follow the links of an absolute path in the project, and leave any other path as it is."""
+        key = self.key(path, self.root) if path.startswith(self._inside) and path.isprintable() else None
+        return self.path(self.target(key)) if key else path
+
+    def parent(self, path: str) -> str:
+        """Like `dirname`, but what lies above the project is spelled from its root, so that it gets a key."""
+        path = path.removesuffix("/.").rstrip("/") or path
+        if path.endswith((UNKNOWN, VARIABLE_END)):
+            return UNKNOWN
+        return path + "/.." if path == self.root or path.endswith("/..") else os.path.dirname(path) or "."
+
+    def is_file(self, key: str) -> bool:
+        if key not in self._is_file:
+            self._is_file[key] = os.path.isfile(self._inside + key)
+        return self._is_file[key]
+
+    def glob(self, pattern: str, folder: str) -> list[str]:
+        """The keys that match a pattern."""
+        key = self.key(pattern, folder) if pattern.isprintable() else None
+        if key is None:
+            return []
+        if key not in self._matches:
+            import glob
+
+            self._matches[key] = sorted(glob.glob(key, root_dir=self.root, recursive=True))
+        return self._matches[key]
+
+    def folders_in(self, search_path: str, folder: str) -> list[str]:
+        """The keys of the project's folders in a list such as PATH."""
+        if (search_path, folder) not in self._search_paths:
+            keys = [self.key(entry, folder) for entry in search_path.split(":") if entry and entry.isprintable()]
+            self._search_paths[search_path, folder] = [key for key in dict.fromkeys(keys) if key]
+        return self._search_paths[search_path, folder]
+
+    def language(self, key: str, is_executed: bool = False) -> str | None:
+        """A script's language, by its `#!` line or else its extension. None for any other file, or a missing one."""
+        if key not in self._languages:
+            start = self.content(key, 200)
+            names = re.findall(r"[\w.]+", start.partition(b"\n")[0].decode("latin-1")) if start[:2] == b"#!" else []
+            by_line = next(filter(None, map(language_of_interpreter, reversed(names))), None)
+            self._languages[key] = (by_line or language_of_suffix(key)) if start else None
+            if start and start[:2] != b"#!" and b"\0" not in start:
+                self._plain_texts.add(key)
+        # Bash runs a program that has no `#!` line as a script of its own.
+        return self._languages[key] or ("shell" if is_executed and key in self._plain_texts else None)
+
+    def content(self, key: str, limit: int = _LONGEST_SCRIPT) -> bytes:
+        """The start of a file. It is empty if the file cannot be read, which the task itself will report."""
+        if not self.is_file(key):  # opening a named pipe would wait for a writer
+            return b""
+        try:
+            with open(self._inside + key, "rb") as stream:
+                return stream.read(limit)
+        except OSError:
+            return b""
+
+    @cached_property
+    def package(self) -> str:
+        """The text of the project's own packaging files. Where there is one, `pip install -e .` is likely."""
+        return os.fsdecode(b"\n".join(map(self.content, ("pyproject.toml", "setup.cfg", "setup.py"))))
+
+    @cached_property
+    def entry_points(self) -> dict[str, str]:
+        """The module behind each command of that package. All three files write it as `name = module:function`."""
+        return dict(re.findall(r"""([\w.-]+)"? *= *["']?([\w.]+):\w""", self.package))
+
+    def _is_installed(self, key: str) -> bool:
+        """Whether a file belongs to a virtual or conda environment that is kept in the project."""
+        if key not in self._installed:
+            from pwflow.frontends.workflowfile.python.project import Project
+
+            self._installed[key] = not key.startswith("..") and not Project(self.root).owns(self.path(key))
+        return self._installed[key]
+
+
+def language_of_interpreter(name: str) -> str | None:
+    return _INTERPRETERS.get(name.rstrip("0123456789."))
+
+
+def language_of_suffix(key: str) -> str | None:
+    """The language that a file's extension suggests."""
+    return _SUFFIXES.get(key.rpartition(".")[2]) if "." in key else None
+
+
+def may_be_script(key: str) -> bool:
+    """Whether a file could be a script, judged by its name alone."""
+    name = key.rpartition("/")[2]
+    return name.rpartition(".")[2] in _SUFFIXES if "." in name else bool(_COMMAND_NAME.fullmatch(name))
+
+
+@cache
+def affects_result(variable: str) -> bool:
+    """False for the variables of the machine, the job and the shell, for thread counts and for credentials."""
+    patterns = (_OF_THE_MACHINE + _OF_THE_JOB + _OF_THE_SHELL + _CREDENTIALS).split()
+    return not re.fullmatch("|".join(patterns), variable)
+
+
+def looks_like_path(text: str) -> bool:
+    return len(text) < 1000 and bool(_LIKE_A_PATH.fullmatch(text))
+
+
+def joined(parts: Iterable[Strings], separator: str = "") -> Strings:
+    """Every way to join one value of each part. With `/`, an absolute part starts the path anew."""
+    texts: Strings | None = None
+    for values in parts:
+        if texts is None:
+            texts = values
+        else:
+            pairs = islice(product(texts, values), max(MOST_VALUES, len(texts), len(values)))
+            texts = tuple(b if separator == "/" and b[:1] == "/" else (a + separator + b)[:_LONGEST] for a, b in pairs)
+    return ("",) if texts is None else texts

@@ -22,7 +22,7 @@ _RECURSIVE = re.compile(r"-[a-zA-Z]*[rR]|--recursive")
 _STATUS_CHANGERS = frozenset("chmod chown chgrp setfacl setfattr link".split())
 _COPIERS = frozenset("cp ln install rsync scp".split())
 _AWKS = frozenset("awk gawk mawk".split())
-# To these, a script is data, so what it imports does not matter; and their -o names no output.
+# These read a script as data, so its imports do not matter. Their -o names no output.
 _READERS = frozenset(
     """cat wc head tail grep egrep fgrep rg cut paste join diff cmp comm md5sum sha1sum sha256sum cksum ls stat du od
     strings tar zip unzip zcat sed realpath readlink ps""".split()
@@ -49,7 +49,7 @@ _OPTIONS = {
 
 
 def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None:
-    """`stdin` is the text that the program is fed, if that is known."""
+    """Follow one command line. `stdin` is the text that the program is fed, if that is known."""
     program, *arguments = argv
     name = program.rpartition("/")[2]
     if "/" in program:
@@ -97,13 +97,13 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
 
 
 def reads_operands(argv: Sequence[str]) -> bool:
-    """False if it only looks at, removes or changes the files that it is given. To list them is to read their names."""
+    """False for a command that only tests, removes or changes the files that it is given."""
     name = argv[0].rpartition("/")[2] if argv else ""
     return name not in _WRITERS and name not in _STATUS_CHANGERS and name not in ("test", "[", "[[", ":")
 
 
 def runs_its_input(argv: Sequence[str]) -> bool:
-    """Whether the text on its standard input may be code, or names of files."""
+    """Whether the text on a command's standard input may be code, or names of files."""
     names = [word.rpartition("/")[2] for word in argv]
     return any(language_of_interpreter(name) or name in ("xargs", "parallel", "envsubst") for name in names)
 
@@ -128,7 +128,7 @@ def _value_of(option: str, arguments: Sequence[str]) -> str | None:
 
 
 def _pass(process: Process, arguments: Sequence[str], stdin: str | None = None) -> None:
-    """The arguments of a program that is not known. It may be a wrapper too, if an interpreter is among them."""
+    """Follow the arguments of an unknown program. It may be a wrapper, if an interpreter is among them."""
     previous = ""
     for index, word in enumerate(arguments):
         option, equals, value = word.partition("=")
@@ -144,7 +144,7 @@ def _pass(process: Process, arguments: Sequence[str], stdin: str | None = None) 
 
 
 def _is_output(option: str, value: str) -> bool:
-    """A file that is taken for written counts for no task, so a doubtful one is rather taken for read."""
+    """Whether an option names an output. In doubt it does not, since a written file counts as no task's input."""
     if not _OUTPUT_OPTION.fullmatch(option) or value.startswith("-") or _SETTINGS.search(value):
         return False
     return option != "--log" or bool(re.search(r"log|\.(?:err|out)$", value))  # it may ask for a logarithm
@@ -203,7 +203,7 @@ def _awk(process: Process, arguments: Sequence[str]) -> None:
 
 
 def _wrap(process: Process, name: str, arguments: Sequence[str], stdin: str | None) -> None:
-    """Each wrapper has its own options, so any word is tried as the program until one is known to be."""
+    """Follow a wrapper. Each has its own options, so every word is tried as the program until one is known to be."""
     if name in ("xargs", "parallel") and stdin:
         arguments, stdin = [*arguments, *stdin.split()], None
     previous = ""
@@ -244,6 +244,7 @@ def _is_known(name: str) -> bool:
 
 
 def _interpret(process: Process, language: str, arguments: Sequence[str], stdin: str | None) -> None:
+    """Follow an interpreter's command line to the code, script or module that it runs."""
     inline, with_value = _OPTIONS[language]
     words = iter(arguments)
     has_code = False

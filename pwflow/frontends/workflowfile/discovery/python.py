@@ -10,10 +10,11 @@ import sys
 from collections.abc import Callable, Iterator
 from itertools import repeat, takewhile
 
-from pwflow.frontends.workflowfile.discovery import facts as others
+from pwflow.frontends.workflowfile.discovery import other_languages
 from pwflow.frontends.workflowfile.discovery.facts import TARGET_KEYWORD, Facts, constant, filled, value_of
-from pwflow.frontends.workflowfile.discovery.process import MOST_VALUES, UNKNOWN, Disk, Process, Values, joined
-from pwflow.frontends.workflowfile.python.source import find_module, imports_in, parse
+from pwflow.frontends.workflowfile.discovery.process import MOST_VALUES, UNKNOWN, Disk, Process, Strings, joined
+from pwflow.frontends.workflowfile.python.project import find_module, imports_in
+from pwflow.frontends.workflowfile.python.source import parse
 
 _ANYTHING = ast.Constant(None)
 _RUNNERS = frozenset("run call check_call check_output Popen system popen getoutput getstatusoutput sh".split())
@@ -32,13 +33,13 @@ _IMPORT_LINE = re.compile(r"(?m)^[ \t]*((?:from +[\w.]+ +)?import +(?:\([^()]*\)
 
 
 def facts_in(source: str | bytes, file: str, disk: Disk, is_main: bool) -> Facts:
-    """`file` is what `__file__` holds."""
+    """Read a script, module or notebook. `file` is what its `__file__` holds."""
     if file.endswith(".ipynb"):
         source = _code_of_notebook(source)
     tree = parse(source)
     if tree is None:  # it may be for another version of Python than this one
         text = os.fsdecode(source)
-        facts = others.facts_in(text, file, disk)
+        facts = other_languages.facts_in(text, file, disk)
         trees = filter(None, map(parse, _IMPORT_LINE.findall(text)))
         facts.imports = [each for line in trees for each in imports_in(line)]
         return facts
@@ -62,7 +63,7 @@ def _is_for_main(statement: ast.stmt) -> bool:
 
 
 def _import_of(module: str, package: str) -> tuple[str, tuple[str, ...], int]:
-    """For the arguments of `import_module`."""
+    """The import that a call of `import_module` makes. A part that is computed stands for any submodule."""
     if module.startswith(".") and package.replace(".", "_").isidentifier():
         module = package + module
     level, parts = len(module) - len(module.lstrip(".")), module.lstrip(".").split(".")
@@ -71,7 +72,7 @@ def _import_of(module: str, package: str) -> tuple[str, tuple[str, ...], int]:
 
 
 class Interpreter:
-    """One Python process. `first_folder` is the key of the folder that it puts first in `sys.path`."""
+    """Follows one Python process. `first_folder` is the key of the folder that it puts first in `sys.path`."""
 
     def __init__(self, process: Process, facts_of: Callable[[str, bool], Facts], first_folder: str | None) -> None:
         self._process = process
@@ -110,7 +111,7 @@ class Interpreter:
             facts.apply(process)
 
     def _import_installed(self, module: str, names: tuple[str, ...]) -> None:
-        """The project's own package may be installed so that its files are used where they lie."""
+        """Look for a module in the project's own package, which may be installed with `pip install -e`."""
         disk, top = self._process.disk, module.partition(".")[0]
         for folder in ("src", ".") if disk.package and top else ():
             if disk.is_file(os.path.normpath(f"{folder}/{top}/__init__.py")):
@@ -150,14 +151,14 @@ class Interpreter:
 
 
 class _Reader:
-    """Scopes and the order of statements are not followed: a name may have any value that the file gives it."""
+    """Collects the facts of a syntax tree. Scopes and order are ignored: a name may have any value it is ever given."""
 
     def __init__(self, tree: ast.Module, file: str, disk: Disk) -> None:
         self.facts = Facts()
         self.facts.imports += imports_in(tree)
         self._disk = disk
         self._bound: dict[str, list[ast.expr]] = {}
-        self._known: dict[str, Values] = {"__file__": (file,)}
+        self._known: dict[str, Strings] = {"__file__": (file,)}
         self._aliases: dict[str, str] = {}
         self._imported: set[str] = set()
         nodes = list(ast.walk(tree))
@@ -173,6 +174,7 @@ class _Reader:
                 continue
 
     def _bind(self, node: ast.AST) -> None:
+        """Note the expressions that a node binds to names."""
         pairs: list[tuple[ast.AST, ast.expr | None]] = []
         if isinstance(node, ast.Assign):
             pairs = [(target, node.value) for target in node.targets]
@@ -323,7 +325,7 @@ class _Reader:
             return [word for item in node.elts for word in self._values(item)]
         return list(self._values(node))
 
-    def _values(self, node: ast.AST) -> Values:
+    def _values(self, node: ast.AST) -> Strings:
         """The strings that an expression may be or, if it is a collection, may hold."""
         if isinstance(node, ast.Constant):
             return (node.value if isinstance(node.value, str) else UNKNOWN,)
@@ -351,11 +353,11 @@ class _Reader:
             return self._item(node)
         return self._result(node) if isinstance(node, ast.Call) else (UNKNOWN,)
 
-    def _any_of(self, nodes: list[ast.expr]) -> Values:
+    def _any_of(self, nodes: list[ast.expr]) -> Strings:
         values = dict.fromkeys(value for node in nodes[:MOST_VALUES] for value in self._values(node))
         return tuple(values)[:MOST_VALUES] or (UNKNOWN,)
 
-    def _of_name(self, name: str) -> Values:
+    def _of_name(self, name: str) -> Strings:
         if name not in self._known:
             self._known[name] = ("python",) if name == "executable" else (UNKNOWN,)  # also while it refers to itself
             if name in self._bound:
@@ -364,14 +366,14 @@ class _Reader:
                 self._known[name] = (constant(name),)
         return self._known[name]
 
-    def _formatted(self, template: ast.expr, field: str, arguments: list[ast.expr]) -> Values:
+    def _formatted(self, template: ast.expr, field: str, arguments: list[ast.expr]) -> Strings:
         first, *rest = re.split(field, self._any_of([template])[0])
-        parts: list[Values] = [(first,)]
+        parts: list[Strings] = [(first,)]
         for index, text in enumerate(rest):
             parts += [self._values(arguments[index]) if len(arguments) == len(rest) else (UNKNOWN,), (text,)]
         return joined(parts)
 
-    def _item(self, node: ast.Subscript) -> Values:
+    def _item(self, node: ast.Subscript) -> Strings:
         if self._is_environ(node.value):
             return tuple(map(value_of, self._variables(node.slice))) or (UNKNOWN,)
         index = node.slice.value if isinstance(node.slice, ast.Constant) else None
@@ -393,7 +395,8 @@ class _Reader:
                         return self._values(value)
         return (UNKNOWN,) if isinstance(node.slice, ast.Slice) else self._values(node.value)
 
-    def _result(self, node: ast.Call) -> Values:
+    def _result(self, node: ast.Call) -> Strings:
+        """The strings that a call may return."""
         name, arguments = self._name(node.func), node.args
         owner = node.func.value if isinstance(node.func, ast.Attribute) else None
         subject = arguments[0] if arguments else owner

@@ -5,66 +5,67 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from os import PathLike, fspath
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.frontends.workflowfile.commands.command import split_redirected, split_words, starts_program
 from pwflow.frontends.workflowfile.discovery import programs
 from pwflow.frontends.workflowfile.discovery.process import (
-    INPUT,
-    OUTPUT,
     UNKNOWN,
     Disk,
-    Found,
+    Findings,
+    Invocation,
     Process,
-    Run,
-    counts,
     may_be_script,
 )
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.discovery.facts import Facts
-    from pwflow.frontends.workflowfile.discovery.shell import Command
-
-__all__ = ["INPUT", "OUTPUT", "Named", "Scanner", "counts"]
+    from pwflow.frontends.workflowfile.discovery.shell import ShellCommand
+    from pwflow.frontends.workflowfile.python.source import Sources
 
 _MOST_STEPS = 20_000
-"""Commands and scripts, for one task. Loops and calls that nest could otherwise be followed for hours."""
+"""The most commands and scripts to follow for one task. Nested loops and calls could otherwise take hours."""
 _APPENDING = re.compile(r"""[,=(]\s*["'](?:a[bt+]*|>>)["']|append\s*=\s*T|(?i:sqlite)|FileHandler|basicConfig""")
 _LONGEST_NOTEBOOK = 2**27
 
 
-class Named(NamedTuple):
+class References(NamedTuple):
+    """What one command, value or script refers to."""
+
     files: frozenset[str]  # keys of the project's paths that it may read, whether or not they exist now
     written: frozenset[str]  # those that it plainly writes, appends to or removes
-    variables: frozenset[str]  # inherited variables that it names and that count
+    variables: frozenset[str]  # the inherited variables that it names, if they can affect a result
     globs: frozenset[str] = frozenset()  # patterns, as keys, whose matches it reads
     changes_status: bool = False  # it runs chmod, ln or the like, which move the ctime of a file
-    runs: frozenset[Run] = frozenset()  # how it starts `INPUT` as a script, for `Scanner.script`
+    runs: frozenset[Invocation] = frozenset()  # how it starts `INPUT` as a script, for `Scanner.script`
     appended: frozenset[str] = frozenset()  # those of `written` that it appends to
     is_opaque: bool = False  # it runs code that may write files besides those in `written`
     appends_unseen: bool = False  # that code appends to some file, or uses a database
 
 
-_NOTHING = Named(frozenset(), frozenset(), frozenset())
+_NOTHING = References(frozenset(), frozenset(), frozenset())
 
 
 class Scanner:
-    """`output_at` gives the key of the task's output that a path is or leads to, if any. That key is named for it."""
+    """Scans for one project. `output_at` gives the key of the output that a path is or leads to, if there is one."""
 
     def __init__(self, root: str, output_at: Callable[[str], str | None] = lambda _: None) -> None:
         self._disk = Disk(root, output_at)
         self._languages = _Languages(self._disk)
         self.looked_at, self.patterns = self._disk.looked_at, self._disk.patterns
 
-    def command(self, command: str | Sequence[str], env: Mapping[str, str]) -> Named:
-        """For bash text or an argv. `env` is the task's own, which lies over the inherited environment."""
+    def command(self, command: str | Sequence[str], env: Mapping[str, str]) -> References:
+        """Scan a script for bash, or a list of arguments. `env` is the task's own, on top of the inherited one."""
         if isinstance(command, str):
             return self._scan(env, lambda process: self._languages.run_text(process, "shell", command))
         argv = [word.replace("\0", UNKNOWN) for word in command]
         return self._scan(env, lambda process: programs.run(process, argv)) if argv else _NOTHING
 
-    def value(self, text: str) -> Named:
-        """For a string from `params` or `env`, which may be a path or hold some."""
+    def value(self, text: str) -> References:
+        """Scan a string from `params` or `env`, which may be a path or hold some."""
 
         def mention(process: Process) -> None:
             process.mention(text)
@@ -73,27 +74,27 @@ class Scanner:
 
         return _NOTHING if "\0" in text else self._scan({}, mention)
 
-    def script(self, key: str, runs: Iterable[Run] = ()) -> Named:
-        """For a declared input: what it names, if it is a script. `runs` comes from the task's command."""
+    def script(self, key: str, runs: Iterable[Invocation] = ()) -> References:
+        """Scan a declared input, if it is a script. `runs` says how the task's command starts it."""
         if not may_be_script(key) or key.startswith("/") or not (language := self._disk.language(key)):
             return _NOTHING
 
         def start(process: Process) -> None:
             ways = [run for run in runs if run.language in (None, language)]
-            for _, process.folder, exported in ways or [Run(None, self._disk.root, ())]:
+            for _, process.folder, exported in ways or [Invocation(None, self._disk.root, ())]:
                 process.exported = dict(exported)
                 self._languages.run_file(process, language, key, (UNKNOWN,))
 
         return self._scan({}, start)
 
     def forget(self, key: str) -> bool:
-        """The file has been made anew. Return whether an earlier answer may depend on it."""
+        """Forget a file that has been made anew. Returns whether an earlier answer may depend on it."""
         was_looked_at = self._disk.forget(key)
         if was_looked_at:
             self._languages.forget(key)
         return was_looked_at
 
-    def _scan(self, env: Mapping[str, str], start: Callable[[Process], None]) -> Named:
+    def _scan(self, env: Mapping[str, str], start: Callable[[Process], None]) -> References:
         process = Process(self._disk, self._languages, {name: (value,) for name, value in env.items()})
         self._languages.begin()
         try:
@@ -104,33 +105,62 @@ class Scanner:
         files = frozenset(self._disk.output_at(key) or key for key in found.files - found.globs)
         written, variables = frozenset(found.written), frozenset(found.variables)
         globs, runs, appended = frozenset(found.globs), frozenset(found.runs), frozenset(found.appended)
-        return Named(
-            files,
-            written,
-            variables,
-            globs,
-            found.changes_status,
-            runs,
-            appended,
-            found.is_opaque,
-            found.appends_unseen,
-        )
+        flags = found.is_opaque, found.appends_unseen
+        return References(files, written, variables, globs, found.changes_status, runs, appended, *flags)
+
+
+def text_of(action: object, sources: Sources) -> str:
+    """Turn a Python action into a script for the scanner, so that its files are known before it has run.
+
+    The script has the strings and paths that the function uses, its body, and the bodies of its helpers in that file.
+    """
+    from pwflow.frontends.workflowfile.python.loop_values import resolve
+
+    constants, bodies = ["import os"], []
+    pending, seen = [getattr(called := resolve(action), "func", called)], set()
+    while pending:
+        function = pending.pop()
+        if isinstance(function, FunctionType) and function not in seen:
+            seen.add(function)
+            body, names = _body(function.__code__, sources)
+            bodies.append(body)
+            for name in names:
+                value = function.__globals__.get(name)
+                if isinstance(value, str | PathLike):
+                    constants.append(f"{name} = {fspath(value)[:4096]!r}")
+                elif isinstance(value, FunctionType) and value.__code__.co_filename == function.__code__.co_filename:
+                    pending.append(value)
+    return "\n".join(constants + bodies)
+
+
+@cache
+def _body(code: CodeType, sources: Sources) -> tuple[str, list[str]]:
+    """The text of a function's body, and the names in it."""
+    import ast
+
+    definition = sources.find(code)
+    if definition is None:
+        return "", []
+    body = definition.node.body
+    parts = body if isinstance(body, list) else [body]
+    names = {node.id for part in parts for node in ast.walk(part) if isinstance(node, ast.Name)}
+    return "\n".join(map(ast.unparse, parts)), sorted(names)
 
 
 def _note_code(process: Process, text: str) -> None:
-    """For a language other than the shell's, whose code may write to paths that it computes."""
+    """Note that the process runs code other than the shell's, which may write to paths that it computes."""
     process.found.is_opaque = True
     process.found.appends_unseen |= bool(_APPENDING.search(text))
 
 
 class _Languages:
-    """Hands code to the reader of its language, and keeps what each file gave. The readers are imported late."""
+    """Hands code to the reader of its language, and caches what each file gave. The readers are imported late."""
 
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
-        self._trees: dict[str, list[Command]] = {}
+        self._trees: dict[str, list[ShellCommand]] = {}
         self._facts: dict[str, dict[str, Facts]] = {}  # by key, then by how the file is read
-        self._runs: dict[object, Found] = {}
+        self._runs: dict[object, Findings] = {}
         self.begin()
 
     def begin(self) -> None:
@@ -196,7 +226,7 @@ class _Languages:
                 self._skipped += 1
                 return
             child, skipped = process.child(), self._skipped
-            child.found = found = Found()
+            child.found = found = Findings()
             self._active.append(name)
             start(child)
             self._active.pop()
@@ -211,11 +241,11 @@ class _Languages:
 
             Interpreter(process, self._module, folder).run(facts, folder or ".")
         else:
-            from pwflow.frontends.workflowfile.discovery import facts as others
+            from pwflow.frontends.workflowfile.discovery import other_languages
 
-            others.run(process, facts, lambda key: self._facts_of(key, language))
+            other_languages.run(process, facts, lambda key: self._facts_of(key, language))
 
-    def _tree(self, key: str) -> list[Command]:
+    def _tree(self, key: str) -> list[ShellCommand]:
         from pwflow.frontends.workflowfile.discovery.shell import parse
 
         if key not in self._trees:
@@ -243,6 +273,6 @@ class _Languages:
             from pwflow.frontends.workflowfile.discovery import python
 
             return python.facts_in(source, file, self._disk, is_main=language == "python")
-        from pwflow.frontends.workflowfile.discovery import facts as others
+        from pwflow.frontends.workflowfile.discovery import other_languages
 
-        return others.facts_in(os.fsdecode(source), file, self._disk)
+        return other_languages.facts_in(os.fsdecode(source), file, self._disk)

@@ -1,4 +1,4 @@
-"""Goes through a bash script once, in order and down every branch, with the values that its variables may have."""
+"""Follows a bash script once, in order and down every branch, with the values that its variables may have."""
 
 from __future__ import annotations
 
@@ -17,12 +17,10 @@ from pwflow.frontends.workflowfile.discovery.process import (
     MOST_VALUES,
     UNKNOWN,
     Process,
-    Values,
+    Strings,
     joined,
     language_of_suffix,
 )
-
-# Turns a bash script into commands and words, by listening to the scanner that places placeholders.
 
 
 class Bare(NamedTuple):
@@ -32,6 +30,8 @@ class Bare(NamedTuple):
 
 
 class Parameter(NamedTuple):
+    """`$name` or `${name...}`."""
+
     name: str
     quoted: bool
     operator: str = ""  # such as `:-` or `%`
@@ -39,7 +39,9 @@ class Parameter(NamedTuple):
 
 
 class Substitution(NamedTuple):
-    commands: list[Command]
+    """`$(...)`, backticks or `<(...)`."""
+
+    commands: list[ShellCommand]
     quoted: bool
 
 
@@ -53,14 +55,16 @@ class Assignment(NamedTuple):
     is_array: bool = False
 
 
-class Command:
+class ShellCommand:
+    """A simple command, a subshell, or a keyword by itself."""
+
     __slots__ = ("assignments", "body", "is_conditional", "is_piped", "redirections", "words")
 
     def __init__(self, *words: Word) -> None:
         self.assignments: list[Assignment] = []
         self.words = list(words)
         self.redirections: list[tuple[str, Word]] = []  # a here-document is a `<<<`
-        self.body: list[Command] | None = None  # of a subshell
+        self.body: list[ShellCommand] | None = None  # of a subshell
         self.is_piped = False
         self.is_conditional = False  # it follows && or ||
 
@@ -74,8 +78,8 @@ _BRACED = re.compile(r"\$\{([#!]?)(\w+|.)(?:\[[^\]]*\])?(:?[-=+?]|##?|%%?|[^}]?)
 _IN_ARITHMETIC = re.compile(r"\b([A-Za-z_]\w*)(\s*=(?!=))?", re.ASCII)
 
 
-def parse(text: str) -> list[Command]:
-    """Of a script with a syntax error, what comes before the error: bash runs that much too."""
+def parse(text: str) -> list[ShellCommand]:
+    """Parse a script. After a syntax error, return what came before it, since bash runs that much too."""
     parser = _Parser(text.replace("\0", ""))
     commands = parser.block
     try:
@@ -86,26 +90,28 @@ def parse(text: str) -> list[Command]:
 
 
 class _Parser(ScriptScanner):
+    """Builds commands and words by hooking into the scanner that places a command's placeholders."""
+
     def __init__(self, text: str) -> None:
         super().__init__(text, [])
-        self.block: list[Command] = []
-        self._command: Command | None = None
+        self.block: list[ShellCommand] = []
+        self._command: ShellCommand | None = None
         self._redirection = ""
         self._is_conditional = False
-        self._inner: list[Command] = []  # what the latest nested sequence held
+        self._inner: list[ShellCommand] = []  # what the latest nested sequence held
         self._nesting = 0  # of words, within the current sequence
         self._expansions: dict[int, tuple[int, Piece]] = {}  # by start: the end, and what stands there
-        self._readers: dict[int, Command] = {}  # of each open here-document, by its id
+        self._readers: dict[int, ShellCommand] = {}  # of each open here-document, by its id
 
-    def _current(self) -> Command:
+    def _current(self) -> ShellCommand:
         if self._command is None:
-            self._command = Command()
+            self._command = ShellCommand()
             self._command.is_conditional, self._is_conditional = self._is_conditional, False
             self.block.append(self._command)
         return self._command
 
     def _alone(self, *words: Word) -> None:
-        self.block.append(Command(*words))
+        self.block.append(ShellCommand(*words))
         self._command = None
 
     def sequence(self, expect: NextWord, nested: bool = True) -> None:
@@ -202,14 +208,14 @@ class _Parser(ScriptScanner):
         if not super().double_parentheses():
             return False
         # Here a variable needs no dollar sign.
-        command = Command(":")
+        command = ShellCommand(":")
         for piece in self._pieces(start, self.at, in_document=True):
             if not isinstance(piece, str):
                 command.words.append([piece])
                 continue
             for name, assigns in _IN_ARITHMETIC.findall(piece):
                 if assigns:
-                    self.block.append(counter := Command())
+                    self.block.append(counter := ShellCommand())
                     counter.assignments.append(Assignment(name, [UNKNOWN]))
                 else:
                     command.words.append([Parameter(name, True)])
@@ -254,31 +260,35 @@ _SYNTAX = frozenset("! { } then while until do done time -p coproc".split())
 _BRACES = re.compile(r"\{([^{},]*(?:,[^{},]*)+)\}")
 _GLOB = re.compile(r"[*?]|\[.+\]")
 _MOST_TURNS = 30
-"""A loop over more values is gone through once, with all of them at a time."""
+"""A loop over more values than this is followed once, with all of them at a time."""
 _LONGEST_VALUE = 4000
 _MOST_REPEATS = 5
-"""Of one function with the same arguments. Calls that nest would otherwise multiply."""
+"""The most calls to follow of one function with the same arguments. Nested calls would otherwise multiply."""
 
 
 class Shell:
-    def __init__(self, process: Process, tree_of: Callable[[str], list[Command]], arguments: Sequence[str]) -> None:
+    """Evaluates parsed commands in a process. `tree_of` gives the commands of a file, for `source`."""
+
+    def __init__(
+        self, process: Process, tree_of: Callable[[str], list[ShellCommand]], arguments: Sequence[str]
+    ) -> None:
         self._process = process
         self._tree_of = tree_of
-        self._variables: dict[str, Values] = {}
-        self._functions: dict[str, list[Command]] = {}
+        self._variables: dict[str, Strings] = {}
+        self._functions: dict[str, list[ShellCommand]] = {}
         self._arguments = arguments
         self._folders: list[str] = []  # where `cd -` and `popd` go back to
-        self._branches: list[list[dict[str, Values]]] = []  # for each open `if`: before it, then after each branch
-        self._hidden: dict[str, dict[str, Values | None]] = {}  # for each running call: what its `local`s hide
+        self._branches: list[list[dict[str, Strings]]] = []  # for each open `if`: before it, then after each branch
+        self._hidden: dict[str, dict[str, Strings | None]] = {}  # for each running call: what its `local`s hide
         self._calls: Counter[tuple[str, ...]] = Counter()
         self._patterns: list[str] = []  # the globs of the current command
-        self._printed: Values = (UNKNOWN,)  # by the latest command
+        self._printed: Strings = (UNKNOWN,)  # by the latest command
 
     def run_script(self, key: str) -> None:
         self._variables["0"] = self._variables["BASH_SOURCE"] = (self._process.disk.path(key),)
         self.run(self._tree_of(key))
 
-    def run(self, commands: list[Command]) -> None:
+    def run(self, commands: list[ShellCommand]) -> None:
         index, source = 0, None
         while index < len(commands):
             command = commands[index]
@@ -294,8 +304,8 @@ class Shell:
                 argv = self._command(command, source)
                 source = argv if command.is_piped else None
 
-    def _loop(self, head: Command, body: list[Command]) -> None:
-        words = self._command(Command("echo", *head.words[3:]), None)[1:] if head.words[2:] else self._arguments
+    def _loop(self, head: ShellCommand, body: list[ShellCommand]) -> None:
+        words = self._command(ShellCommand("echo", *head.words[3:]), None)[1:] if head.words[2:] else self._arguments
         values = tuple(words) or (UNKNOWN,)
         for turn in [(value,) for value in values] if len(values) <= _MOST_TURNS else [values]:
             self._variables[str(head.words[1])] = turn
@@ -314,8 +324,8 @@ class Shell:
                     if values != self._variables.get(name):
                         self._assign(name, _either(self._variables.get(name, ()), values), False)
 
-    def _command(self, command: Command, source: list[str] | None) -> list[str]:
-        """`source` is the command that is piped into this one."""
+    def _command(self, command: ShellCommand, source: list[str] | None) -> list[str]:
+        """Follow one command, and return its words. `source` is the command that is piped into it."""
         outer_patterns, self._patterns = self._patterns, []
         argv = [text for word in command.words for text in self._expand(word)]
         stdin = self._redirect(command, argv, source) if command.redirections or source else None
@@ -339,8 +349,8 @@ class Shell:
         self._patterns = outer_patterns
         return argv if stdin is None or argv != ["cat"] else ["echo", stdin]
 
-    def _redirect(self, command: Command, argv: list[str], source: list[str] | None) -> str | None:
-        """Return the text on its standard input, where that is known and matters."""
+    def _redirect(self, command: ShellCommand, argv: list[str], source: list[str] | None) -> str | None:
+        """Note a command's redirections. Returns the text on its standard input, where that is known and matters."""
         process = self._process
         texts, paths = [], []
         if source and source[0] in ("echo", "printf"):
@@ -390,8 +400,8 @@ class Shell:
                 self._call(function, self._functions[function], (UNKNOWN,))
             self._printed = self._output(name, [word for word in arguments if not word.startswith("-")])
 
-    def _output(self, name: str, operands: list[str]) -> Values:
-        """What the commands print with which scripts find their own folder."""
+    def _output(self, name: str, operands: list[str]) -> Strings:
+        """What a command prints, for the few with which scripts find their own folder."""
         process = self._process
         if name == "pwd":
             return (process.folder,)
@@ -405,7 +415,7 @@ class Shell:
             return tuple(operands)
         return (process.disk.root,) if [name, *operands] == ["git", "rev-parse"] else (UNKNOWN,)
 
-    def _call(self, name: str, commands: list[Command], arguments: Sequence[str]) -> None:
+    def _call(self, name: str, commands: list[ShellCommand], arguments: Sequence[str]) -> None:
         call = (name, *arguments)
         self._calls[call] += 1
         if name not in self._hidden and self._calls[call] <= _MOST_REPEATS:
@@ -441,7 +451,7 @@ class Shell:
             self._variables["OLDPWD"] = (process.folder,)
             process.change_folder(operands[0])
 
-    def _declare(self, argv: list[str], command: Command) -> None:
+    def _declare(self, argv: list[str], command: ShellCommand) -> None:
         exports = argv[0] == "export" or "-x" in argv
         if argv[0] == "local" and self._hidden:
             hidden = self._hidden[next(reversed(self._hidden))]
@@ -463,7 +473,7 @@ class Shell:
             elif name in self._variables or not exports:
                 self._assign(name, self._variables.get(name, ()), exports)
 
-    def _assign(self, name: str, values: Values, exports: bool) -> None:
+    def _assign(self, name: str, values: Strings, exports: bool) -> None:
         process = self._process
         self._variables[name] = values = tuple(value if len(value) < _LONGEST_VALUE else UNKNOWN for value in values)
         if exports or name in process.exported or name in os.environ:
@@ -472,14 +482,14 @@ class Shell:
             for value in values:
                 process.mention(value)
 
-    def _subshell(self, commands: list[Command]) -> None:
+    def _subshell(self, commands: list[ShellCommand]) -> None:
         outer = self._process, self._variables, self._folders
         self._process, self._variables, self._folders = self._process.child(), dict(self._variables), []
         self.run(commands)
         self._process, self._variables, self._folders = outer
 
     def _expand(self, word: Word, split: bool = True) -> Sequence[str]:
-        """The words that it may become, one after the other."""
+        """The words that one word may expand to, all possibilities in one list."""
         if isinstance(word, str):
             return (word,)
         texts, is_bare = [""], False
@@ -501,7 +511,7 @@ class Shell:
                 words.append(text)
         return words
 
-    def _piece(self, piece: Piece) -> Values:
+    def _piece(self, piece: Piece) -> Strings:
         if isinstance(piece, str):
             return (piece,)
         if isinstance(piece, Bare):
@@ -511,7 +521,7 @@ class Shell:
             return self._printed
         return self._parameter(piece)
 
-    def _parameter(self, parameter: Parameter) -> Values:
+    def _parameter(self, parameter: Parameter) -> Strings:
         name, _, operator, word = parameter
         values = self._value(name)
         if not operator:
@@ -531,7 +541,7 @@ class Shell:
             return tuple(_trim(value, operator, operand[0]) for value in values)
         return values if operator[-1] == "?" else (UNKNOWN,)
 
-    def _value(self, name: str) -> Values:
+    def _value(self, name: str) -> Strings:
         if name in self._variables:
             return self._variables[name]
         if name.isidentifier():
@@ -543,12 +553,12 @@ class Shell:
         return (UNKNOWN,)
 
 
-def _either(one: Values, other: Values) -> Values:
-    """Each `if` that adds to a variable doubles its values, so only some are kept."""
+def _either(one: Strings, other: Strings) -> Strings:
+    """The values of both, up to a limit, since each `if` that adds to a variable doubles them."""
     return tuple(dict.fromkeys(one + other))[: max(_MOST_TURNS, len(one), len(other))]
 
 
-def _end_of_block(commands: list[Command], start: int, opener: str, closer: str) -> int:
+def _end_of_block(commands: list[ShellCommand], start: int, opener: str, closer: str) -> int:
     depth = 0
     for index in range(start, len(commands)):
         depth += (commands[index].words == [opener]) - (commands[index].words == [closer])

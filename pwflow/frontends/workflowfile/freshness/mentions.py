@@ -18,9 +18,8 @@ from typing import TYPE_CHECKING
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env, filled_setup
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, fill
-from pwflow.frontends.workflowfile.discovery.actions import text_of
 from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT
-from pwflow.frontends.workflowfile.discovery.scanner import Named, Scanner
+from pwflow.frontends.workflowfile.discovery.scanner import References, Scanner, text_of
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in
@@ -35,13 +34,13 @@ if TYPE_CHECKING:
 
 LOG = "log"
 """In `Success.written`, for a file that tasks append to."""
-NOTHING = Named(frozenset(), frozenset(), frozenset())
+NOTHING = References(frozenset(), frozenset(), frozenset())
 _WILDCARD = re.compile(r"pwflow_(\d+)_wild(?:\.x(?![a-z]))?")
 _MOST_VALUES = 10_000
 _MOST_CACHED = 10_000
 
 
-def names_nothing(named: Named) -> bool:
+def names_nothing(named: References) -> bool:
     return not (named.files or named.written or named.variables or named.globs or named.appended)
 
 
@@ -57,11 +56,11 @@ class Mentions:
         self.modules = ProjectModules(plan.root, recipes)
         self.plain_rules: set[Declaration] = set()
         """The declarations whose command is known to name nothing, whatever a task's wildcards are."""
-        self._by_text: dict[object, Named] = {}
-        self._by_rule: dict[Declaration, Named] = {}
-        self._patterns: dict[Declaration, tuple[Named, list[str], list[str]] | None] = {}
+        self._by_text: dict[object, References] = {}
+        self._by_rule: dict[Declaration, References] = {}
+        self._patterns: dict[Declaration, tuple[References, list[str], list[str]] | None] = {}
         """For each rule, what `_scan_pattern` gave."""
-        self._long_lists: dict[int, tuple[object, Named]] = {}
+        self._long_lists: dict[int, tuple[object, References]] = {}
         self._left_out: tuple[Task | None, set[str]] = None, set()
         """For the task that was asked about last, the paths that it does not track."""
         self.writes = UndeclaredWrites(plan, records, lambda task: self.of(task).written)
@@ -72,7 +71,7 @@ class Mentions:
         self.comes_before: dict[str, set[str]] = {}
         """For a task, the tasks that name its output although it depends on them. They cannot be reading it."""
 
-    def of(self, task: Task) -> Named:
+    def of(self, task: Task) -> References:
         named = self._by_rule.get(task.declaration) or self._in_text(task)
         if len(task.reads) > LONG_LIST:
             if id(task.reads) not in self._long_lists:
@@ -91,7 +90,7 @@ class Mentions:
     def _is_there(self, key: str) -> bool:
         return os.path.lexists(key) or self.is_made(key)
 
-    def of_commands(self, task: Task, commands: list[str | list[str]]) -> Named:
+    def of_commands(self, task: Task, commands: list[str | list[str]]) -> References:
         """What a Python action names, together with the commands that it has run."""
         env = filled_env(task)
         return self._join([self.of(task), *(self.scanner.command(command, env) for command in commands)])
@@ -105,7 +104,7 @@ class Mentions:
             self._patterns.clear()
             self._long_lists.clear()
 
-    def _in_text(self, task: Task) -> Named:
+    def _in_text(self, task: Task) -> References:
         """One scan serves all tasks of a rule, except those whose wildcards spell the name of a file."""
         declaration, wildcards = task.declaration, task.wildcards
         if isinstance(declaration.run, str) and "dirname" in declaration.run:  # its paths' folders matter
@@ -131,7 +130,7 @@ class Mentions:
         written, appended = self._filled(written, wildcards), self._filled([*fixed.appended], wildcards)
         return self._join([fixed._replace(written=fixed.written.union(written), appended=frozenset(appended))])
 
-    def _note_shared(self, declaration: Declaration, named: Named) -> Named:
+    def _note_shared(self, declaration: Declaration, named: References) -> References:
         if type(declaration.run) is str and names_nothing(named):
             self.plain_rules.add(declaration)
         return named
@@ -140,7 +139,7 @@ class Mentions:
         values = list(wildcards.values())
         return [key_of(_WILDCARD.sub(lambda found: values[int(found[1])], text), self._plan.root) for text in patterns]
 
-    def _scan_pattern(self, task: Task) -> tuple[Named, list[str], list[str]] | None:
+    def _scan_pattern(self, task: Task) -> tuple[References, list[str], list[str]] | None:
         """What the rule names whatever its wildcards are, then the read and the written paths that hold one.
 
         Each wildcard is tried as a plain word and as a file's name. None if such text cannot stand in its place.
@@ -162,7 +161,7 @@ class Mentions:
         fixed = named._replace(files=named.files - files, written=named.written - written)
         return self._join([fixed]), list(files), list(written)
 
-    def _scan(self, task: Task) -> Named | None:
+    def _scan(self, task: Task) -> References | None:
         """Returns None if the command cannot be filled in, which validation reports."""
         run, properties = task.declaration.run, task.declaration.properties
         env, setup = filled_env(task), filled_setup(task)
@@ -208,7 +207,7 @@ class Mentions:
             values["params"] = self._recipes.params(task)
         return template.script(values)
 
-    def _join(self, parts: list[Named]) -> Named:
+    def _join(self, parts: list[References]) -> References:
         """Unite what several texts name, without the stand-ins, and note what they write."""
         parts = [part for part in parts if any(part)]
         if not parts:
@@ -216,7 +215,7 @@ class Mentions:
         files, written, variables, globs, changes_status, runs, appended, is_opaque, appends_unseen = zip(
             *parts, strict=True
         )
-        joint = Named(
+        joint = References(
             frozenset(key for keys in files for key in keys if key != INPUT and OUTPUT not in key),
             frozenset(key for keys in written for key in keys if key == INPUT or not (INPUT in key or OUTPUT in key)),
             frozenset().union(*variables),

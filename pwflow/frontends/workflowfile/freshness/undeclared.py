@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
-from pwflow.frontends.workflowfile.discovery.scanner import Named
+from pwflow.frontends.workflowfile.discovery.scanner import References
 from pwflow.frontends.workflowfile.freshness.mentions import Mentions
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
@@ -100,7 +100,7 @@ class Undeclared:
             return False
         return not (producer and task.name in self._mentions.comes_before.get(producer.name, ()))
 
-    def files(self, task: Task, named: Named, opened: Iterable[str] = ()) -> list[str]:
+    def files(self, task: Task, named: References, opened: Iterable[str] = ()) -> list[str]:
         """The undeclared files that a flattened task reads, or would read if they were there."""
         keys = {*named.files, *(self._mentions.output_at(key) or key for key in opened)}
         for pattern in named.globs:
@@ -195,7 +195,7 @@ class Undeclared:
         files = self.files(task, self._mentions.of(task))
         return [key for key in files if key not in known and os.path.isfile(key) and not self.is_written(key)]
 
-    def expected(self, task: Task, record: Success | None, named: Named | None = None) -> list[str]:
+    def expected(self, task: Task, record: Success | None, named: References | None = None) -> list[str]:
         """The files that a task names, and those that its Python action opened last time, existing or not."""
         named = named or self._mentions.of(task)
         opened = self.recorded(record).files if callable(task.declaration.run) else []

@@ -1,1 +1,1 @@
-"""Python actions: packing them for the hosts, and telling when they have changed."""
+"""Python actions on the master: packing.py sends them to hosts, and fingerprint.py tells when they have changed."""

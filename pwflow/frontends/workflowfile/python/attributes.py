@@ -1,7 +1,7 @@
-"""The attributes of the user's modules that code reads, such as `cfg.DEPTH`.
+"""Follows the attributes of the user's modules that an action reads, such as `cfg.DEPTH`.
 
-A host imports such a module afresh. So a value that the module's text does not spell out must count as a change, and
-one that the Workflowfile assigned must be refused: the host would never see it.
+A host imports such a module afresh. So a value that the module's source does not spell out must enter the fingerprint,
+and one that the Workflowfile has assigned must be refused, since the host would never see it.
 """
 
 from __future__ import annotations
@@ -15,8 +15,7 @@ from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from pwflow.errors import Place, PwflowError
-from pwflow.frontends.workflowfile.python import functions, module_state
-from pwflow.frontends.workflowfile.python import functions as classes
+from pwflow.frontends.workflowfile.python import classes, functions, module_state
 from pwflow.frontends.workflowfile.python.source import Sources, parse
 from pwflow.remote.python.isolation import is_installed, is_users
 
@@ -26,7 +25,10 @@ _MUTATORS = ("add", "append", "clear", "extend", "insert", "pop", "remove", "set
 
 
 def read_by(function: FunctionType, variables: Iterable[object]) -> Iterator[tuple[ModuleType, str]]:
-    """Any attribute that it reads may be one of any module that it holds, since a module can go by other names."""
+    """Yield each attribute of a user's module that the function may read. `variables` are the values that it uses.
+
+    Any attribute name in its code is tried on every module that it holds, since a module can go by other names.
+    """
     names = functions.names_in(function.__code__)
     imported = [name for each in names.imports for name in (each.module, functions.package_of(each.module))]
     modules: list[Any] = list(filter(_is_users_module, [*variables, *map(sys.modules.get, imported)]))
@@ -40,6 +42,7 @@ def read_by(function: FunctionType, variables: Iterable[object]) -> Iterator[tup
 
 
 def is_plain(value: object) -> bool:
+    """True for data made only of scalars, built-in containers, namespaces and dataclasses."""
     pending: list[Any] = [value]
     seen = set()
     while pending:
@@ -61,14 +64,14 @@ def is_plain(value: object) -> bool:
 
 
 class Literals:
-    """Compares modules' values with their text."""
+    """Compares the values in modules with the literals in their source."""
 
     def __init__(self) -> None:
         self._nodes: dict[ModuleType, dict[str, ast.expr]] = {}
         self._same: dict[tuple[ModuleType, str], bool | None] = {}
 
     def is_as_written(self, module: ModuleType, name: str) -> bool | None:
-        """None unless the module says `name = literal`."""
+        """Whether the variable still equals its literal. None if the module has no `name = literal`."""
         if (module, name) not in self._same:
             try:
                 written, value = ast.literal_eval(self._assigned(module)[name]), vars(module)[name]
@@ -93,7 +96,7 @@ class Literals:
 
 
 class Assignments:
-    """What the workflow's files put into modules. `sources` are the Workflowfile and what it includes."""
+    """Refuses actions that read what the master has put into a module. `sources` are the workflow's files."""
 
     def __init__(self, sources: Iterable[str]) -> None:
         self._sources = list(sources)
@@ -103,7 +106,7 @@ class Assignments:
         self._found: dict[str, list[tuple[list[str], Place, bool]]] = {}
 
     def refuse(self, function: FunctionType) -> None:
-        """Raise if a function reads one, itself or through the functions that it imports."""
+        """Raise if the function, or one that it imports, reads an attribute that the workflow's files assign."""
         variables = functions.used_globals(function) | functions.own_variables(function)
         needed = _needed_by(function, variables)
         if not needed:
@@ -120,7 +123,8 @@ class Assignments:
                 while steps[1:] and isinstance(module, ModuleType) and _is_users_module(vars(module).get(steps[0])):
                     module = vars(module)[steps.pop(0)]
                 if isinstance(module, ModuleType) and (module, steps[0]) in needed and steps[0] not in own:
-                    # An assignment in a function may be meant for the host, so there it takes a changed value.
+                    # An assignment inside a function may be meant for the host, so it counts only if the value has
+                    # changed.
                     same = self._literals.is_as_written(module, steps[0])
                     if same is False or (same is None and at_top):
                         raise PwflowError(
@@ -144,7 +148,7 @@ class Assignments:
                     )
 
     def _may_set(self, start: list[FunctionType], module: ModuleType, name: str) -> bool:
-        """Whether the action, or what it calls, sets a variable itself: as it does a cache, or by the same `load`."""
+        """Whether the action, or what it calls, may set the variable itself, as it would a cache."""
         pending: list[Any] = list(start)
         seen: set[int] = set()
         attributes: set[str] = set()
@@ -201,6 +205,7 @@ def _names_set(definition: ast.AST) -> set[str]:
 
 
 def _needed_by(function: FunctionType, variables: dict[str, Any]) -> set[tuple[ModuleType, str]]:
+    """The variables of modules that a function reads, itself or through the functions that it imports."""
     needed = set(read_by(function, variables.values()))
     pending = [function, *variables.values(), *(vars(module)[name] for module, name in needed)]
     seen = set()
@@ -225,7 +230,7 @@ def _is_users_module(value: Any) -> bool:
 
 
 def _assignments(tree: ast.Module, file: str) -> Iterator[tuple[list[str], Place, bool]]:
-    """For each `a.b = ...`, `a.b[0] += ...` or `a.b.update(...)`: its names, and whether it is at top level."""
+    """For each `a.b = ...`, `a.b[0] += ...` or `a.b.update(...)`: its names, its place, and whether it is top-level."""
     pending: list[tuple[ast.AST, bool]] = [(tree, True)]
     while pending:
         node, at_top = pending.pop()

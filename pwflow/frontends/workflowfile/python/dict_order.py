@@ -1,8 +1,8 @@
-"""Tells a dict that has been reordered from one that merely comes out in another order.
+"""Tells a dict that the user has reordered from one that merely comes out in another order.
 
-A dict that was built from a set has a new order in every process, so its order alone proves nothing. It counts only
-together with a change in the order in which the project's code writes those keys out, and no hash seed can move that.
-The order of any other dict counts by itself; `arbitrary.py` tells the two apart.
+A dict that was built from a set or a folder's listing has an arbitrary order, which proves nothing by itself. Its order
+counts only together with a change in the order in which the project's code writes those keys out, which no hash seed
+can move. The order of any other dict counts by itself.
 """
 
 from __future__ import annotations
@@ -14,19 +14,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from pwflow.frontends.workflowfile.python.functions import package_of
-from pwflow.frontends.workflowfile.python.source import Project, digest, parse, utf8
+from pwflow.frontends.workflowfile.python.project import Project
+from pwflow.frontends.workflowfile.python.source import digest, parse, utf8
 from pwflow.remote.python.isolation import is_installed
 
-# Finds the variables whose order may differ without any edit, because it comes from a set or a folder's listing.
-#
-# A finished dict does not tell where its order came from, so this follows the project's code from statement to
-# statement. It knows nothing of branches or types, and in doubt takes an order to be arbitrary.
-
-
 PARAMS = "params="
-"""Stands for the `params` of all declarations. Followed by a key, it stands for that one; by `?`, for any other."""
+"""A pseudo-variable for the `params` of all declarations. With a key appended it is that param; with `?`, the rest."""
 ACTION = "run="
-"""Stands for the arguments and objects that are bound into actions."""
+"""A pseudo-variable for the arguments and objects that are bound into actions."""
 
 _SOURCES = frozenset(
     "set frozenset union intersection difference symmetric_difference listdir scandir walk fwalk iterdir iglob rglob"
@@ -43,12 +38,81 @@ _Scopes = tuple[tuple[int, frozenset[str]], ...]
 _Name = tuple[int, str]
 """The id of a function and one of its variables. Globals, attributes and functions of all files have 0."""
 _SOURCE: _Name = (0, "")
+"""The origin of every arbitrary order."""
 _HOLDS_SETS: _Name = (0, "+")
-"""A dict of sets has an order of its own, but what is made from it may not. `+name` stands for the sets in `name`."""
+"""The origin of a dict of sets, whose own order is fixed. The variable `+name` stands for the sets in `name`."""
+Keys = frozenset[object]
+
+
+class WrittenOrders:
+    """The orders in which `files`, and the project's loaded modules, write out the keys of dicts."""
+
+    def __init__(self, project: Project, files: Iterable[str], namespace: Mapping[str, object]) -> None:
+        """`namespace` has the globals of an action."""
+        modules = [module for name, module in list(sys.modules.items()) if package_of(name) != "pwflow"]
+        paths = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+        own = [file for file in paths if isinstance(file, str) and not is_installed(file) and project.owns(file)]
+        orders: dict[Keys, list[bytes]] = {}
+        texts = ["".join(linecache.getlines(file)) for file in dict.fromkeys([*files, *sorted(own)])]
+        trees = [tree for text in texts if (tree := parse(text.removeprefix("\ufeff")))]
+        self._arbitrary = (
+            ArbitraryOrders(trees, namespace).names if len(trees) == len(texts) and all(texts[:1]) else None
+        )
+        for tree in trees:
+            for keys in _written_keys(tree):
+                orders.setdefault(frozenset(keys), []).append(utf8(ascii(keys)))
+        self._digests = {keys: digest(*written) for keys, written in orders.items()}
+
+    def may_be_arbitrary(self, name: str) -> bool:
+        """Whether the order of a variable such as `config.SIZES` may be arbitrary. Without source, any may."""
+        return self._arbitrary is None or name.rpartition(".")[2] in self._arbitrary
+
+    def of(self, key_sets: Iterable[Keys]) -> bytes:
+        """A digest of every order in which the code writes these sets of keys."""
+        return digest(*sorted(self._digests[keys] for keys in key_sets if keys in self._digests))
+
+
+def _written_keys(tree: ast.Module) -> Iterator[list[object]]:
+    """Yield the keys of each `{"a": 1, "b": 2}`, `dict(a=1, b=2)`, `["a", "b"]` and `[("a", 1), ("b", 2)]`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Dict):
+            keys = _constants(node.keys)
+        elif isinstance(node, ast.List | ast.Tuple):
+            keys = _constants(node.elts) or _constants(map(_first_of_pair, node.elts))
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "dict":
+            keys = [keyword.arg for keyword in node.keywords]
+        else:
+            continue
+        if len(keys) > 1:
+            yield keys
+
+
+def _first_of_pair(node: ast.expr) -> ast.expr | None:
+    return node.elts[0] if isinstance(node, ast.List | ast.Tuple) and len(node.elts) == 2 else None
+
+
+def _constants(nodes: Iterable[ast.expr | None]) -> list[object]:
+    """The values of the nodes, or an empty list unless each is a hashable literal."""
+    try:
+        values = [node.value if isinstance(node, ast.Constant) else _literal(node) for node in nodes]
+        frozenset(values)
+    except (ValueError, TypeError, RecursionError):
+        return []
+    return values
+
+
+def _literal(node: ast.expr | None) -> object:
+    if not isinstance(node, ast.UnaryOp | ast.Tuple):
+        raise ValueError
+    return ast.literal_eval(node)
 
 
 class ArbitraryOrders:
-    """`namespace` shows which globals are or hold sets, wherever they got them."""
+    """Finds the variables whose order is arbitrary, by following values from statement to statement.
+
+    The analysis knows nothing of branches or types, and in doubt takes an order to be arbitrary. `namespace` shows
+    which globals are or hold sets, wherever they got them.
+    """
 
     def __init__(self, trees: list[ast.Module], namespace: Mapping[str, object]) -> None:
         sets = [name for name, value in namespace.items() if isinstance(value, set | frozenset)]
@@ -76,6 +140,7 @@ class ArbitraryOrders:
         """The globals, attributes, functions, closure variables and defaults that are in arbitrary order."""
 
     def _flow(self, sources: set[_Name], targets: Iterable[_Name]) -> None:
+        """Note that the order of each target may come from any of the sources."""
         for target in targets:
             for scope, name in sources - {_HOLDS_SETS}:
                 self._flows.setdefault((scope, name), set()).add(target)
@@ -84,7 +149,7 @@ class ArbitraryOrders:
                 self._flows[_SOURCE].add((target[0], f"+{target[1]}"))
 
     def _block(self, nodes: Iterable[ast.AST], scopes: _Scopes, loops: set[_Name]) -> None:
-        """`loops` has what the loops around these statements go through."""
+        """Follow these statements. `loops` has what the loops around them iterate over."""
         for node in nodes:
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
                 self._flow(self._function(node, scopes), [(0, node.name)])
@@ -119,7 +184,7 @@ class ArbitraryOrders:
                 self._block(ast.iter_child_nodes(node), scopes, loops)
 
     def _function(self, node: _Function, scopes: _Scopes) -> set[_Name]:
-        """Returns what its result is made from."""
+        """Follow a function's body, and return the pseudo-variable for its result."""
         arguments, body = node.args, node.body if isinstance(node.body, list) else [ast.Return(node.body)]
         inside = [each for statement in body for each in ast.walk(statement)]
         own = {each.arg for each in ast.walk(arguments) if isinstance(each, ast.arg)}
@@ -150,7 +215,7 @@ class ArbitraryOrders:
         return attribute + (self._targets(inner, scopes) if isinstance(inner, ast.AST) else [])
 
     def _read_items(self, node: ast.expr, scopes: _Scopes) -> set[_Name]:
-        """The items of a set or a listing have no order of their own, but those of another container may."""
+        """What the order within the items of a container may come from. A set's own order does not affect it."""
         return self._read(node, scopes, set()) - {_SOURCE}
 
     def _read(self, root: ast.AST, scopes: _Scopes, loops: set[_Name]) -> set[_Name]:
@@ -240,7 +305,7 @@ def _holds_sets(value: object) -> bool:
 
 
 def _is_operation_on_keys(node: ast.AST) -> bool:
-    """As `a.keys() & b.keys()`, which gives a set."""
+    """True for an expression such as `a.keys() & b.keys()`, which gives a set."""
     if not isinstance(node, ast.BinOp) or not isinstance(node.op, _SET_OPERATORS):
         return False
     return any(
@@ -256,7 +321,7 @@ def _members(node: ast.ClassDef) -> set[str]:
 
 
 def _filled_by(function: _Function) -> list[_Name]:
-    """What a function adds items to, which therefore follows the order of its calls."""
+    """The containers that a function adds items to, whose order therefore follows that of its calls."""
     filled = []
     for node in ast.walk(function):
         is_filled = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
@@ -265,68 +330,3 @@ def _filled_by(function: _Function) -> list[_Name]:
                 if name := getattr(each, "id", None) or getattr(each, "attr", None):
                     filled += [(0, name), (id(function), f"*{name}")]
     return filled
-
-
-Keys = frozenset[object]
-
-
-class Writings:
-    """Where the code of `files`, and of the project's modules that are loaded, spells out the keys of a dict."""
-
-    def __init__(self, project: Project, files: Iterable[str], namespace: Mapping[str, object]) -> None:
-        """`namespace` has the globals of an action."""
-        modules = [module for name, module in list(sys.modules.items()) if package_of(name) != "pwflow"]
-        paths = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
-        own = [file for file in paths if isinstance(file, str) and not is_installed(file) and project.owns(file)]
-        orders: dict[Keys, list[bytes]] = {}
-        texts = ["".join(linecache.getlines(file)) for file in dict.fromkeys([*files, *sorted(own)])]
-        trees = [tree for text in texts if (tree := parse(text.removeprefix("\ufeff")))]
-        self._arbitrary = (
-            ArbitraryOrders(trees, namespace).names if len(trees) == len(texts) and all(texts[:1]) else None
-        )
-        for tree in trees:
-            for keys in _written_keys(tree):
-                orders.setdefault(frozenset(keys), []).append(utf8(ascii(keys)))
-        self._digests = {keys: digest(*written) for keys, written in orders.items()}
-
-    def may_be_arbitrary(self, name: str) -> bool:
-        """For a variable, such as `SIZES` or `config.SIZES`. Where the code cannot be read, any may be."""
-        return self._arbitrary is None or name.rpartition(".")[2] in self._arbitrary
-
-    def of(self, key_sets: Iterable[Keys]) -> bytes:
-        return digest(*sorted(self._digests[keys] for keys in key_sets if keys in self._digests))
-
-
-def _written_keys(tree: ast.Module) -> Iterator[list[object]]:
-    """From `{"a": 1, "b": 2}`, `dict(a=1, b=2)`, `["a", "b"]` and `[("a", 1), ("b", 2)]`."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Dict):
-            keys = _constants(node.keys)
-        elif isinstance(node, ast.List | ast.Tuple):
-            keys = _constants(node.elts) or _constants(map(_first_of_pair, node.elts))
-        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "dict":
-            keys = [keyword.arg for keyword in node.keywords]
-        else:
-            continue
-        if len(keys) > 1:
-            yield keys
-
-
-def _first_of_pair(node: ast.expr) -> ast.expr | None:
-    return node.elts[0] if isinstance(node, ast.List | ast.Tuple) and len(node.elts) == 2 else None
-
-
-def _constants(nodes: Iterable[ast.expr | None]) -> list[object]:
-    """Their values, or none at all unless each is a literal key."""
-    try:
-        values = [node.value if isinstance(node, ast.Constant) else _literal(node) for node in nodes]
-        frozenset(values)
-    except (ValueError, TypeError, RecursionError):
-        return []
-    return values
-
-
-def _literal(node: ast.expr | None) -> object:
-    if not isinstance(node, ast.UnaryOp | ast.Tuple):
-        raise ValueError
-    return ast.literal_eval(node)

@@ -1,4 +1,4 @@
-"""What a function uses, and whether a host can import it. Packing and fingerprints agree because both ask here."""
+"""What a function uses, and whether a host can import it. Packing and fingerprints both ask here, so they agree."""
 
 from __future__ import annotations
 
@@ -6,16 +6,12 @@ import dis
 import linecache
 import re
 import sys
-from collections import namedtuple
 from collections.abc import Iterable
-from enum import Enum
 from functools import lru_cache, partial
 from types import (
     BuiltinMethodType,
     CodeType,
     FunctionType,
-    GetSetDescriptorType,
-    MemberDescriptorType,
     MethodType,
     ModuleType,
 )
@@ -34,7 +30,7 @@ class Import(NamedTuple):
 
 
 class Names(NamedTuple):
-    """What some code mentions, with the code nested in it."""
+    """The names that some code mentions, including the code nested in it."""
 
     globals: tuple[str, ...]
     attributes: frozenset[str]
@@ -82,7 +78,7 @@ def used_globals(function: FunctionType) -> dict[str, Any]:
 
 
 def own_variables(function: FunctionType) -> dict[str, Any]:
-    """The values of its closure and of its defaults."""
+    """The values of a function's closure and defaults, by name."""
     code = function.__code__
     positional = code.co_varnames[: code.co_argcount]
     variables = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
@@ -107,7 +103,7 @@ def annotations_of(thing: FunctionType | type) -> dict[str, Any]:
 
 
 def used_submodules(code: CodeType, values: Iterable[object]) -> list[str]:
-    """After `import a.b`, a function holds only `a`. Return each such `a.b` that it may reach."""
+    """The submodules that code may reach through the packages among `values`: `import a.b` binds only `a`."""
     found = [value.__name__ for value in values if type(value) is ModuleType and "__path__" in vars(value)]
     packages = len(found)
     for package in found:
@@ -139,7 +135,7 @@ def is_importable(thing: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def declares_workflow(module: ModuleType) -> bool:
-    """A module that uses `Workflow` is treated like a Workflowfile: it runs on the master only."""
+    """True for a module that uses `Workflow`. Like a Workflowfile, it must not be imported on a host."""
     if package_of(module.__name__) == "pwflow":
         return False
     values = list(vars(module).values())
@@ -151,7 +147,7 @@ def declares_workflow(module: ModuleType) -> bool:
 
 
 def exporting_module(method: MethodType | BuiltinMethodType) -> ModuleType | None:
-    """The module that offers a bound method as a function, as `random` does. Its hidden object is no value to copy."""
+    """The module that offers this bound method as a function, as `random` does. Its object is not to be copied."""
     if isinstance(method.__self__, ModuleType):
         return None  # a plain function written in C
     module = sys.modules.get(type(method.__self__).__module__)
@@ -174,107 +170,3 @@ def innermost(action: object) -> object:
     while (inner := inside(action)) is not None:
         action = inner
     return action
-
-
-# Describes a class by what its author wrote, without what one version of Python generated for it.
-
-
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
-_BOOKKEEPING = {
-    *("__module__", "__dict__", "__weakref__", "__slots__", "__slotnames__", "_abc_impl", "__classdictcell__"),
-    *("__annotations__", "__annotate_func__", "__annotations_cache__", "__firstlineno__", "__static_attributes__"),
-    *("__orig_bases__", "__parameters__", "__type_params__", "__dataclass_fields__", "__dataclass_params__"),
-}
-_ENUM_HOOKS = {"__new_member__", "_new_member_", "_generate_next_value_"}  # they are done once the members exist
-_DATACLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
-_FIELD_SETTINGS = ("default", "default_factory", "init", "repr", "hash", "compare", "kw_only")
-
-Dataclass = tuple[dict[str, bool], list[tuple[str, bool, dict[str, Any]]]]
-"""The decorator's options; and for each field its name, whether it is an InitVar, and the arguments of `field`."""
-
-
-class ClassParts(NamedTuple):
-    attributes: dict[str, Any]
-    members: dict[str, Any]  # of an enum
-    member_attributes: dict[str, dict[str, Any]]
-    named_tuple: tuple[tuple[str, ...], list[Any]] | None  # fields and defaults
-    dataclass: Dataclass | None
-
-
-def is_written_in_python(cls: type) -> bool:
-    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
-
-
-def is_dunder(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")
-
-
-def is_users_method(value: object) -> bool:
-    function = getattr(value, "__func__", value)
-    if not isinstance(function, FunctionType):
-        return False
-    code = function.__code__
-    generated = code.co_filename == "<string>" and "__create_fn__" in getattr(code, "co_qualname", "__create_fn__")
-    return not generated and package_of(function.__globals__.get("__name__")) not in sys.stdlib_module_names
-
-
-def has_forward_fields(cls: type) -> bool:
-    """From Python 3.14 such a field's type holds all its module's globals, which a plain pickle would take along."""
-    fields = getattr(cls, "__dataclass_fields__", {}).values() if sys.version_info >= (3, 14) else ()
-    return any("ForwardRef(" in repr(field.type) for field in fields)
-
-
-def describe(cls: Any) -> ClassParts:
-    own = vars(cls)
-    members, member_attributes, named_tuple, dataclass = {}, {}, None, None
-    generated: set[str] = set()
-    dropped = set(_BOOKKEEPING)
-    if issubclass(cls, Enum):
-        for name, member in cls.__members__.items():
-            members[name] = member.value
-            member_attributes[name] = {key: value for key, value in vars(member).items() if not _is_enums_own(key)}
-        generated = set(filter(_is_enums_own, own))
-        dropped |= {*members, *_ENUM_HOOKS}
-    elif tuple in cls.__bases__ and "_field_defaults" in own:
-        named_tuple = (cls._fields, list(cls._field_defaults.values()))
-        generated = set(vars(namedtuple("Model", ())))
-        dropped |= {*cls._fields, "__new__"}
-    elif "__dataclass_fields__" in own:
-        dataclass = _describe_dataclass(cls)
-        generated = {name for name, value in own.items() if _is_dataclass_method(name, value)}
-        dropped |= {name for name, _, _ in dataclass[1]}
-        if not isinstance(own.get("__doc__"), str | None):  # 3.15 writes it on demand
-            dropped.add("__doc__")
-    attributes = {
-        name: value
-        for name, value in own.items()
-        if name not in dropped
-        and not isinstance(value, MemberDescriptorType | GetSetDescriptorType)
-        and (name not in generated or is_users_method(value))
-    }
-    return ClassParts(attributes, members, member_attributes, named_tuple, dataclass)
-
-
-def _is_enums_own(name: str) -> bool:
-    return name.startswith("_") and name.endswith("_")
-
-
-def _is_dataclass_method(name: str, value: object) -> bool:
-    if not isinstance(value, FunctionType):
-        return name == "__hash__"
-    return is_dunder(name) and value.__module__ != "functools"  # those are from `total_ordering`
-
-
-def _describe_dataclass(cls: Any) -> Dataclass:
-    import dataclasses
-
-    fields = []
-    for name in annotations_of(cls):
-        field = cls.__dataclass_fields__.get(name)
-        kind = field._field_type.name if field else None
-        if kind in ("_FIELD", "_FIELD_INITVAR"):
-            settings = {
-                key: value for key in _FIELD_SETTINGS if (value := getattr(field, key)) is not dataclasses.MISSING
-            }
-            fields.append((name, kind == "_FIELD_INITVAR", settings | {"metadata": dict(field.metadata)}))
-    return {name: getattr(cls.__dataclass_params__, name) for name in _DATACLASS_OPTIONS}, fields

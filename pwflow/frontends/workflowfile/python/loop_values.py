@@ -1,14 +1,13 @@
-"""Gives each function that is declared in a loop the values that its variables had at that time.
+"""Gives each function that is declared in a loop the values that its variables had in that iteration.
 
 Python looks a global or a closure variable up when the function runs, so all tasks of a loop would get its last value.
-Any other variable stays as in Python: a name may be bound, or a table filled, after the declaration.
+Any other variable behaves as in Python: a name may be bound, or a table filled, after the declaration.
 """
 
 from __future__ import annotations
 
 import dis
 import sys
-from collections.abc import Iterator
 from functools import lru_cache, partial
 from operator import getitem
 from pathlib import PurePath
@@ -25,17 +24,18 @@ _SMALL = 32  # items; a larger container is a table, which is neither searched f
 _SCALARS = (str, int, float, PurePath)
 _OF_MODULE = ("__name__", "__file__", "__package__", "__builtins__")
 _STORES = ("STORE_NAME", "STORE_GLOBAL", "STORE_DEREF")
+_MOST_STACKS = 1000
 
 
 class _Variable:
-    """A global or a closure variable. There is one of these for each, as long as a declaration uses it."""
+    """A global or a closure variable. All declarations that use one variable share one of these objects."""
 
     def __init__(self, name: str, holder: dict[str, Any] | CellType) -> None:
         self.name = name
         self._holder = holder
         self.scalar: object = _UNBOUND
         self.is_reused = False
-        """Whether it has stood for one thing in one declaration, and for another in the next."""
+        """True if the variable has held different scalars at different declarations."""
 
     @property
     def value(self) -> Any:
@@ -49,47 +49,73 @@ class _Variable:
 
 _variables: WeakValueDictionary[tuple[int, str], _Variable] = WeakValueDictionary()
 _latest: WeakValueDictionary[object, Declared] = WeakValueDictionary()
-"""By the calls that led to the declaration, and the function's code."""
+"""The latest declaration of each function's code from each chain of calls."""
 
 
 class _Loop(NamedTuple):
+    """A `for` loop in bytecode, between two offsets."""
+
     start: int
     end: int
     assigned: dict[str, int]  # where each name is first assigned
     words: frozenset[object]  # the constants and attributes that it mentions
 
 
+class _Stack:
+    """What the loops around one chain of calls assign. Every iteration has the same, so it is worked out once."""
+
+    def __init__(self, frames: list[FrameType]) -> None:
+        self._codes = [frame.f_code for frame in frames]  # held, since their ids are in keys
+        users = [(depth, frame) for depth, frame in enumerate(frames) if is_users(frame.f_globals)]
+        loops = [(depth, frame, loop) for depth, frame in users for loop in _loops_around(frame)]
+        self.calls = ascii([(id(frame.f_code), frame.f_lasti) for _, frame in users])
+        self.words = {word for _, _, loop in loops for word in loop.words}
+        self.assigned = {name for _, _, loop in loops for name in loop.assigned}
+        self.assigned_above = {
+            name for _, frame, loop in loops for name, offset in loop.assigned.items() if offset < frame.f_lasti
+        }
+        self.globals = [
+            (depth, name)
+            for depth, frame, loop in loops
+            if frame.f_code.co_name == "<module>"
+            for name in loop.assigned
+        ]
+        """Each global that a loop assigns, with the depth of its frame. A helper defined further down may use it."""
+
+
+_stacks: dict[tuple[tuple[int, int], ...], _Stack] = {}
+
+
 class Declared:
-    """A user's function with the values of its variables. It can be called in the function's place."""
+    """A user's function with the values that its variables had when it was declared. It can be called likewise."""
 
     def __init__(self, function: Any) -> None:
         self.__wrapped__ = function
         self.__doc__ = function.__doc__
-        self._values = {variable: variable.value for variable in _reach(function, set())}
-        self._looped: set[_Variable] = set()
         self._next: Declared | None = None
         self._copier: _Copier | None = None
-        frames = list(_users_frames())
-        words: set[object] = set()
-        further_up = set()
-        for frame in frames:
-            for loop in _loops_around(frame):
-                words |= loop.words
-                further_up |= {name for name, offset in loop.assigned.items() if offset < frame.f_lasti}
-                self._looped.update(variable for variable in self._values if variable.name in loop.assigned)
-                if frame.f_code.co_name == "<module>":  # a helper that is defined further down may use these too
-                    self._looped.update(_variable(name, frame.f_globals) for name in loop.assigned)
-        self._entries = {variable: _entries(value, words) for variable, value in self._values.items() if words}
-        self._values.update({variable: variable.value for variable in self._looped})
-        code = getattr(functions.innermost(function), "__code__", None)
-        site = id(code), *[(id(frame.f_code), frame.f_lasti) for frame in frames]
+        stack, frames = _current_stack()
+        self._values = values = _reach(function)
+        self._entries = {
+            variable: _entries(value, stack.words)
+            for variable, value in values.items()
+            if stack.words and value is not _UNBOUND and type(value) not in _SCALARS
+        }
+        self._looped = {variable for variable in values if variable.name in stack.assigned}
+        """The variables whose values at the declaration count."""
+        for depth, name in stack.globals:
+            namespace = frames[depth].f_globals
+            self._looped.add(variable := _variable(name, namespace))
+            values[variable] = namespace.get(name, _UNBOUND)
+        site = id(getattr(functions.innermost(function), "__code__", None)), stack.calls
         earlier, _latest[site] = _latest.get(site), self
         self._bound_later: set[_Variable] = {
             each
             for each in self._looped
-            if each.name not in further_up
-            and (self._values[each] is _UNBOUND or (earlier and each in earlier._bound_later))
+            if each.name not in stack.assigned_above
+            and (values[each] is _UNBOUND or (earlier and each in earlier._bound_later))
         }
+        """Those of them that the loop assigns only below the declaration."""
         if earlier:
             self._follow(earlier)
         for variable, value in self._values.items():
@@ -98,7 +124,7 @@ class Declared:
                 variable.scalar = value
 
     def _follow(self, earlier: Declared) -> None:
-        """`earlier` was declared by the same line, as in the turn before of any kind of loop."""
+        """Compare with the previous declaration from the same line, which shows the variables of any kind of loop."""
         earlier._next = self
         for variable, value in self._values.items():
             before = earlier._values.get(variable, _UNBOUND)
@@ -115,8 +141,9 @@ class Declared:
                         )
 
     def value_of(self, variable: _Variable) -> Any:
+        """The value that the function is to see in this variable."""
         value = self._values.get(variable, _UNBOUND)
-        if variable in self._bound_later:  # further down in the loop, so the next turn has seen this turn's value
+        if variable in self._bound_later:  # the next iteration's declaration has seen this iteration's value
             value = self._next._values.get(variable, _UNBOUND) if self._next else _UNBOUND
         elif variable not in self._looped and not (variable.is_reused and isinstance(value, _SCALARS)):
             value = _UNBOUND
@@ -147,7 +174,7 @@ def unwrap(function: Any) -> Any:
 
 
 def resolve(function: Any) -> Any:
-    """The user's own function if its variables still have their values, else a copy that has them."""
+    """The user's own function if its variables still have their values, else a copy that has the declared ones."""
     if not isinstance(function, Declared):
         return function
     original = function.__wrapped__
@@ -162,7 +189,7 @@ def resolve(function: Any) -> Any:
 
 
 class _Copier:
-    """Copies a function and the helpers that it calls. They get globals of their own, which they share."""
+    """Copies a function and the helpers that it calls. The copies share new globals, which hold the loop's values."""
 
     def __init__(self, declared: Declared) -> None:
         self._declared = declared
@@ -171,7 +198,7 @@ class _Copier:
 
     def copy(self, thing: Any) -> Any:
         if id(thing) not in self._copies:
-            self._copies[id(thing)] = thing  # for one that holds itself
+            self._copies[id(thing)] = thing  # ends the recursion for a container that holds itself
             self._copies[id(thing)] = self._copy(thing)
         return self._copies[id(thing)]
 
@@ -179,7 +206,8 @@ class _Copier:
         parts = _parts(thing)
         if type(thing) is FunctionType and _is_copied(thing):
             return self._function(thing)
-        if not any(self._declared.value_of(each) is not each.value for each in _reach(thing, set())):
+        changed = [each for each, value in _reach(thing).items() if self._declared.value_of(each) is not value]
+        if not changed:
             return thing
         if type(thing) is partial:
             keywords = {name: self.copy(value) for name, value in thing.keywords.items()}
@@ -190,7 +218,7 @@ class _Copier:
             return dict(zip(thing, map(self.copy, parts), strict=True))
         if type(thing) in (list, tuple):
             return type(thing)(map(self.copy, parts))
-        name = next(each.name for each in _reach(thing, set()) if self._declared.value_of(each) is not each.value)
+        name = changed[0].name
         code = getattr(functions.innermost(self._declared.__wrapped__), "__code__", None)
         raise PwflowError(
             f"a method of a class uses {name}, which has another value by the time it runs; pass {name} as an argument",
@@ -231,27 +259,32 @@ def _is_copied(thing: Any) -> bool:
     return not functions.is_master_only(thing) and not functions.is_importable(thing)
 
 
-def _reach(thing: Any, seen: set[int]) -> Iterator[_Variable]:
-    """The variables that calling `thing` may read."""
-    pending = [thing]
+def _reach(thing: Any) -> dict[_Variable, Any]:
+    """The variables that calling `thing` may read, with their present values."""
+    values: dict[_Variable, Any] = {}
+    pending, seen = [thing], {id(None), id(_UNBOUND)}
     while pending:
         thing = pending.pop()
-        if isinstance(thing, _SCALARS) or id(thing) in seen:
+        if id(thing) in seen or isinstance(thing, _SCALARS):
             continue
         seen.add(id(thing))
         if type(thing) is FunctionType and _is_copied(thing):
-            code, cells = thing.__code__, thing.__closure__ or ()
-            found = [_variable(name, cell) for name, cell in zip(code.co_freevars, cells, strict=True)]
-            if is_users(thing.__globals__):
-                found += [_variable(name, thing.__globals__) for name in functions.names_in(code).globals]
-            yield from found
-            pending += [thing.__defaults__, thing.__kwdefaults__, *[variable.value for variable in found]]
+            code, namespace = thing.__code__, thing.__globals__
+            pending += thing.__defaults__, thing.__kwdefaults__
+            for name, cell in zip(code.co_freevars, thing.__closure__, strict=True) if thing.__closure__ else ():
+                variable = _variable(name, cell)
+                values[variable] = value = variable.value
+                pending.append(value)
+            for name in functions.names_in(code).globals if is_users(namespace) else ():
+                values[_variable(name, namespace)] = value = namespace.get(name, _UNBOUND)
+                pending.append(value)
         else:
             pending += _parts(thing)
+    return values
 
 
 def _parts(thing: Any) -> list[Any]:
-    """What in something other than a function may be or hold one."""
+    """The parts of a container, wrapper, class or object that may be or hold functions."""
     kind = type(thing)
     if kind in (list, tuple, dict):
         return list(thing.values() if kind is dict else thing) if len(thing) <= _SMALL else []
@@ -270,23 +303,29 @@ def _parts(thing: Any) -> list[Any]:
 
 
 def _entries(value: Any, words: set[object]) -> dict[object, object]:
-    """The settings in a dict or an object that a loop spells out the names of."""
+    """The scalar items or attributes of a value whose names are among `words`."""
     entries = value if isinstance(value, dict) else getattr(value, "__dict__", None)
     if not isinstance(entries, dict) or isinstance(value, ModuleType | type) or callable(value):
         return {}
     return {key: entries[key] for key in words if key in entries and isinstance(entries[key], _SCALARS)}
 
 
-def _users_frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
+def _current_stack() -> tuple[_Stack, list[FrameType]]:
+    frames = []
+    frame: FrameType | None = sys._getframe(2)
     while frame:
-        if is_users(frame.f_globals):
-            yield frame
+        frames.append(frame)
         frame = frame.f_back
+    key = tuple([(id(frame.f_code), frame.f_lasti) for frame in frames])
+    if (stack := _stacks.get(key)) is None:
+        if len(_stacks) == _MOST_STACKS:
+            _stacks.clear()
+        stack = _stacks[key] = _Stack(frames)
+    return stack, frames
 
 
 _loops: dict[int, tuple[CodeType, list[_Loop]]] = {}
-"""By the id of the code, which is held. Hashing the code of a long file would take long."""
+"""The loops of each code object, by its id, since hashing the code of a long file would be slow."""
 
 
 def _loops_around(frame: FrameType) -> list[_Loop]:

@@ -1,4 +1,4 @@
-"""Notices what the master changes in the user's modules after their import. A host would not see it."""
+"""Notices what the master changes in the user's modules after their import, which a host would not see."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from pwflow.remote.python.isolation import is_users
 
-_MOST_ITEMS = 2000  # that are compared of each variable, so that a large table costs little
+_MOST_ITEMS = 2000  # compared for each variable, so that a large table costs little
 _SCALARS = (str, bytes, int, float, complex, type(None))
 
 _as_imported: dict[ModuleType, dict[str, list[object]]] = {}
@@ -18,6 +18,7 @@ _importing: list[ModuleType] = []
 
 
 def watch_imports() -> None:
+    """From now on, take a snapshot of each of the user's modules once it is imported."""
     SourceFileLoader.exec_module = _exec_module  # type: ignore[method-assign, assignment]
 
 
@@ -28,7 +29,7 @@ def has_changed(module: ModuleType, name: str) -> bool:
 def _exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
     if not is_users(vars(module)):
         return super(SourceFileLoader, loader).exec_module(module)
-    # What one module does to another as it is imported, it does on a host too.
+    # A change that one module makes to another during its import is made on a host too, so it joins the snapshot.
     before = {} if _importing else {each: _states(each) for each in _as_imported if _is_loaded(each)}
     _importing.append(module)
     is_outermost = len(_importing) == 1

@@ -13,18 +13,19 @@ from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import Place, PwflowError
+from pwflow.frontends.workflowfile.python import classes, functions
 from pwflow.frontends.workflowfile.python.loop_values import resolve
 from pwflow.remote.python import isolation
 from pwflow.remote.python.unpacking import PROTOCOL, encode
 
 if TYPE_CHECKING:
-    from pwflow.frontends.workflowfile.python.pickler import Shared
+    from pwflow.frontends.workflowfile.python.pickler import PickleCache
 
 
 class Packer:
-    """`search_path` lists the project's folders for the hosts' `sys.path`, absolute or from the working folder.
+    """Packs for one run. `workflow_files` are the Workflowfile and what it includes.
 
-    `workflow_files` are the Workflowfile and what it includes.
+    `search_path` lists the project's folders for the hosts' `sys.path`, absolute or from the working folder.
     """
 
     def __init__(self, search_path: list[str], workflow_files: Iterable[str] = ()) -> None:
@@ -33,7 +34,7 @@ class Packer:
         self._packed: dict[int, tuple[object, tuple[str, str]]] = {}  # holds each function, so its id stays its own
 
     def library(self) -> str:
-        """What a runner needs once, before any action."""
+        """What a runner needs once, before any action: cloudpickle's source and the search path."""
         return self._library
 
     def pack(self, function: Callable[..., object]) -> tuple[str, str]:
@@ -52,6 +53,7 @@ class Packer:
         return self._packed[id(function)][1]
 
     def pack_values(self, values: dict[str, Any]) -> str:
+        """Pack a task's params. Plain ones do without cloudpickle, which is slow to import."""
         values = dict(values)
         try:
             file = io.BytesIO()
@@ -77,26 +79,27 @@ class Packer:
         return encode(pickle.dumps(parts, PROTOCOL))
 
     def _from_pythonpath(self) -> tuple[str | None, list[str]]:
-        """That variable, and the folders that are on the search path only because of it."""
+        """The value of PYTHONPATH, and the folders that are on the search path only because of it."""
         value = os.environ.get("PYTHONPATH")
         named = {os.path.abspath(folder) for folder in value.split(":")} - {os.getcwd()} if value else set()
         path = self._search_path
         return value, [folder for folder in path if os.path.abspath(folder) in named and path.count(folder) == 1]
 
     @functools.cached_property
-    def _shared(self) -> Shared:
-        from pwflow.frontends.workflowfile.python.pickler import Shared
+    def _cache(self) -> PickleCache:
+        from pwflow.frontends.workflowfile.python.pickler import PickleCache
 
-        return Shared(self._workflow_files)
+        return PickleCache(self._workflow_files)
 
     def _dump(self, thing: object) -> str:
         from pwflow.frontends.workflowfile.python.pickler import Pickler
 
-        pickler = Pickler(self._shared)
+        pickler = Pickler(self._cache)
         native = pickler.dumps(thing)
-        return encode(native, Pickler(self._shared, portable=True).dumps(thing) if pickler.has_classes else None)
+        return encode(native, Pickler(self._cache, portable=True).dumps(thing) if pickler.has_classes else None)
 
     def _failure(self, thing: object) -> Exception | None:
+        """The error that pickling `thing` gives, if any."""
         try:
             self._dump(thing)
         except Exception as error:
@@ -104,14 +107,12 @@ class Packer:
         return None
 
     def _explain(self, action: object, error: Exception) -> PwflowError:
-        """Follow the variables that cannot be pickled down to the last one."""
-        from pwflow.frontends.workflowfile.python.functions import is_master_only
-
+        """Name the variable that cannot be pickled, by following the failing ones from the action down."""
         seen = {id(action)}
         pending: list[tuple[object, list[str], Place | None, Exception]] = [(action, [], None, error)]
         while pending:
             thing, path, place, error = pending.pop()
-            if isinstance(thing, FunctionType) and not is_master_only(thing):
+            if isinstance(thing, FunctionType) and not functions.is_master_only(thing):
                 place = (thing.__code__.co_filename, thing.__code__.co_firstlineno)
             failures = [
                 (name, value, failure) for name, value in _variables(thing) if (failure := self._failure(value))
@@ -129,10 +130,8 @@ class Packer:
 
 
 def _place(action: object) -> str:
-    """The same for all actions that are made from one `def`, which are taken to import the same libraries."""
-    from pwflow.frontends.workflowfile.python.functions import innermost
-
-    function = innermost(action)
+    """A key that all actions from one `def` share. Hosts take such actions to import the same libraries."""
+    function = functions.innermost(action)
     code = getattr(function, "__code__", None)
     return ascii((code.co_filename, code.co_firstlineno, code.co_names) if code else type(function))
 
@@ -149,10 +148,7 @@ class _PlainPickler(pickle.Pickler):
 
 
 def _variables(thing: Any) -> Iterator[tuple[str, object]]:
-    """What travels with `thing`, by the names that the user knows. A step with no name has ""."""
-    from pwflow.frontends.workflowfile.python import functions
-    from pwflow.frontends.workflowfile.python import functions as classes
-
+    """What is pickled with `thing`, by the names that the user knows. A part with no such name has ""."""
     if functions.is_master_only(thing):
         return
     if isinstance(thing, FunctionType):

@@ -19,19 +19,18 @@ from typing import Any
 import cloudpickle
 
 from pwflow.errors import PwflowError
-from pwflow.frontends.workflowfile.python import functions
-from pwflow.frontends.workflowfile.python import functions as classes
+from pwflow.frontends.workflowfile.python import classes, functions
 from pwflow.frontends.workflowfile.python.attributes import Assignments
 from pwflow.frontends.workflowfile.python.source import Sources
-from pwflow.remote.python import isolation, unpacking
+from pwflow.remote.python import randomness, unpacking
 from pwflow.remote.python.isolation import import_as_user, is_users
 from pwflow.remote.python.unpacking import PROTOCOL
 
 _COPIED = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 
 
-class Shared:
-    """What the pickles of one run have in common."""
+class PickleCache:
+    """What the pickles of one run have in common: the sources of functions, and the keys of classes."""
 
     def __init__(self, workflow_files: Iterable[str]) -> None:
         self.assignments = Assignments(workflow_files)
@@ -47,30 +46,21 @@ class Shared:
                 node = found.node
                 lines = "\n".join(found.lines[node.lineno - 1 : node.end_lineno])
                 flags = code.co_flags & __future__.annotations.compiler_flag
-                source = (
-                    lines,
-                    node.lineno,
-                    node.col_offset,
-                    node.end_col_offset,
-                    found.owner,
-                    code.co_freevars,
-                    flags,
-                )
+                columns = node.col_offset, node.end_col_offset
+                source = lines, node.lineno, *columns, found.owner, code.co_freevars, flags
             self._code[id(code)] = code, (MAGIC_NUMBER, marshal.dumps(code), code.co_name, code.co_filename, source)
         return self._code[id(code)][1]
 
     def refuse_hidden_globals(self, function: FunctionType) -> None:
-        """A host has only the globals that the code names. `globals()[name]` and `eval` fail there on any other."""
+        """Refuse `globals()[name]` for a name that the code does not also use, since a host would lack it."""
         named = functions.names_in(function.__code__).globals
         found = self._sources.find(function.__code__) if "globals" in named and is_users(function.__globals__) else None
         for node in ast.walk(found.node) if found else ():
             key = _key_in_globals(node)
             name = key.value if isinstance(key, ast.Constant) else None
-            if (
-                key
-                and name not in named
-                and (name in function.__globals__ or not (name or type(node) is ast.Subscript))
-            ):
+            if not key or name in named:
+                continue
+            if name in function.__globals__ or not (name or type(node) is ast.Subscript):
                 raise PwflowError(
                     "on its host, globals() holds only what the action names; use the variable by its name, or a dict",
                     (function.__code__.co_filename, key.lineno),
@@ -94,10 +84,10 @@ class _Globals:
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Makes one pickle. If it then `has_classes`, other versions of Python need a second one that is `portable`."""
 
-    def __init__(self, shared: Shared, portable: bool = False) -> None:
+    def __init__(self, cache: PickleCache, portable: bool = False) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, PROTOCOL)
-        self._shared = shared
+        self._cache = cache
         self._portable = portable
         self._globals: dict[int, _Globals] = {}
         self._functions: list[FunctionType] = []
@@ -105,7 +95,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def dumps(self, thing: object) -> bytes:
         self.dump(thing)
-        self._shared.assignments.refuse_changed(self._functions)
+        self._cache.assignments.refuse_changed(self._functions)
         return self._file.getvalue()
 
     def reducer_override(self, thing: Any) -> Any:
@@ -120,8 +110,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return getattr, (sys, "stdout" if thing is sys.stdout else "stderr")
             # cloudpickle would send a copy of the content, which is no longer the file.
             raise pickle.PicklingError("it is or holds a file object; open the file inside the action")
-        if isolation.is_unseeded(thing):
-            return isolation.reduce_unseeded(thing)
+        if randomness.is_unseeded(thing):
+            return randomness.reduce_unseeded(thing)
         own = vars(type(thing))
         if self._portable and "__slots__" in own and "__dataclass_fields__" in own:
             values = {name: getattr(thing, name) for name in own["__dataclass_fields__"] if hasattr(thing, name)}
@@ -130,14 +120,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _function(self, function: FunctionType) -> Any:
         _refuse_master_only(function)
-        self._shared.assignments.refuse(function)
+        self._cache.assignments.refuse(function)
         self._functions.append(function)
         if functions.is_importable(function):
             return NotImplemented
         if function.__globals__ is vars(functools) and hasattr(function, "registry"):  # it holds weak references
             registry = dict(vars(function)["registry"])
             return functools.singledispatch, (registry[object],), registry, None, None, unpacking.fill_registry
-        self._shared.refuse_hidden_globals(function)
+        self._cache.refuse_hidden_globals(function)
         code, used = function.__code__, functions.used_globals(function)
         home = self._globals.setdefault(id(function.__globals__), _Globals(function.__globals__))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
@@ -150,7 +140,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return unpacking.make_function, (code, home, cells), state, None, None, unpacking.fill_function
 
     def _code(self, code: CodeType) -> Any:
-        return unpacking.make_code, self._shared.code_arguments(code)
+        return unpacking.make_code, self._cache.code_arguments(code)
 
     def _cell(self, cell: CellType) -> Any:
         try:
@@ -191,7 +181,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         native = NotImplemented if is_ours else super().reducer_override(cls)
         if native is not NotImplemented:
             return native
-        parts, key = classes.describe(cls), self._shared.class_key(cls)
+        parts, key = classes.describe(cls), self._cache.class_key(cls)
         names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
         state = (names | parts.attributes, parts.member_attributes, parts.dataclass)
         make: tuple[Any, ...]
@@ -219,7 +209,7 @@ _REDUCERS: dict[type, Callable[[Pickler, Any], Any]] = {
 
 
 def _key_in_globals(node: ast.AST) -> ast.expr | None:
-    """What an expression looks up in `globals()`; or that call itself, where all of them are gone through."""
+    """The key that an expression looks up in `globals()`; or that call itself, if the expression iterates over it."""
     parts: tuple[ast.expr, ast.expr] | None = None
     if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
         parts = node.value, node.slice

@@ -1,6 +1,6 @@
-"""Digests of data: equal values get equal digests in every process and on every version of Python.
+"""Digests of data. Equal values get equal digests in every process and on every version of Python.
 
-These digests are stored in users' journals: any change to what is fed to the hash reruns their tasks.
+These digests are stored, so any change to what is hashed here reruns users' finished work.
 """
 
 from __future__ import annotations
@@ -16,24 +16,27 @@ from types import GenericAlias, MappingProxyType, UnionType
 from typing import Any, NamedTuple
 
 from pwflow.frontends.workflowfile.python.functions import is_master_only, package_of
-from pwflow.frontends.workflowfile.python.source import Project, digest, utf8
-from pwflow.remote.python.isolation import is_unseeded
+from pwflow.frontends.workflowfile.python.project import Project
+from pwflow.frontends.workflowfile.python.source import digest, utf8
+from pwflow.remote.python.randomness import is_unseeded
 
 _WORTH_KEEPING = 32  # items; smaller values are digested again, so that a million params are not held
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 
 Order = tuple[bytes, frozenset[frozenset[object]]]
-"""The last two fields of a Digest."""
+"""The `order` and `key_sets` of a Digest."""
 
 
 class Digest(NamedTuple):
+    """The digest of a value, with what the walk through it has found."""
+
     data: bytes
-    uses: frozenset[Hashable] = frozenset()  # what it refers to by name: those are parts of their own
-    comparable: bool = True
-    cyclic: bool = False  # then `data` depends on where the walk began
-    size: int = 1
-    order: bytes = b""  # of the keys of each dict within, which `data` leaves out
-    key_sets: frozenset[frozenset[object]] = frozenset()  # of those dicts
+    uses: frozenset[Hashable] = frozenset()  # the code that it refers to by name, which is digested separately
+    comparable: bool = True  # False if a change in the value could go unnoticed
+    cyclic: bool = False  # if True, `data` depends on where the walk began
+    size: int = 1  # a rough count of items, to tell whether it is worth caching
+    order: bytes = b""  # a digest of the order of the keys in each dict within, which `data` leaves out
+    key_sets: frozenset[frozenset[object]] = frozenset()  # the keys of each of those dicts
 
 
 _CUT = Digest(b"cut", cyclic=True)
@@ -41,7 +44,7 @@ _TOO_TANGLED = Digest(b"tangled", comparable=False, cyclic=True)
 
 
 class ValueDigester:
-    """`of_code` digests functions, classes and modules, and returns None for anything else."""
+    """Digests data. `of_code` digests functions, classes and modules, and returns None for anything else."""
 
     def __init__(self, project: Project, of_code: Callable[[Any], Digest | None]) -> None:
         self._project = project
@@ -62,6 +65,7 @@ class ValueDigester:
             self._walked = {}
 
     def scalar(self, value: Any) -> bytes | None:
+        """The bytes to hash for a string, number or the like. None for any other value."""
         kind = type(value)
         if kind is str:
             return b"s" + utf8(self._project.without_root(value))
@@ -117,7 +121,7 @@ class ValueDigester:
         return None
 
     def _unordered(self, tag: str, keys: Iterable[object], values: Iterable[object] | None = None) -> Digest:
-        """A dict's order is kept apart: one that was built from a set has another in every process."""
+        """Digest a set or a dict. A dict's order is kept apart, since it may come from a set, and so be arbitrary."""
         parts = [self._visit(key) for key in keys]
         if len(parts) > 1 and any(part.cyclic for part in parts):
             return _TOO_TANGLED
@@ -138,12 +142,12 @@ class ValueDigester:
         return self.sequence("object", contents)
 
     def _known_contents(self, value: Any) -> list[object] | None:
-        """For objects that pickle differently from one version or process to the next, or not at all."""
+        """What to hash for an object whose pickle differs between versions or processes, or that has none."""
         kind = type(value)
         package = package_of(kind.__module__)
         if is_master_only(kind) and hasattr(kind, "_fingerprint"):
             return ["pwflow", value._fingerprint()]
-        if is_unseeded(value):  # its state is another in every run, and each task gets a new one
+        if is_unseeded(value):  # its state differs in every run, and each task gets a new one
             return ["unseeded", kind, type(getattr(value, "_bit_generator", None))]
         if isinstance(value, Enum):
             return [kind, value.value]

@@ -250,6 +250,7 @@ def test_the_reply_says_what_the_action_used(runner):
     for name in ("read", "by_child", "log", "gone", "helper.py", "by_path.py", "env/pyvenv.cfg", ".pwflow/x", "sub/in"):
         (runner.folder / name).parent.mkdir(exist_ok=True)
         (runner.folder / name).touch()
+    os.utime(runner.folder / "gone", (1, 1))  # plainly older than the action
     text = """
     import importlib, os, runpy, shutil, subprocess, warnings
     def action():
@@ -271,4 +272,5 @@ def test_the_reply_says_what_the_action_used(runner):
         "wrote": ["log", "gone", "moved"],
         "variables": ["UNSET", "TESTED", "EXPANDED"],
         "commands": [["true", "a b"], "true 1", "true 2", "cd sub\ntrue 3"],
+        "took_source": True,
     }

@@ -8,7 +8,7 @@ from pwflow.cli.arguments import UserRequest
 from pwflow.errors import PwflowError, show_place
 from pwflow.frontends.makefile.language.expansion import FILE, ORIGINS, Variable
 from pwflow.frontends.makefile.loading import LoadedMakefiles
-from pwflow.frontends.makefile.rules.database import NORMAL, ORDER_ONLY, Recipe, Target
+from pwflow.frontends.makefile.rules.database import NORMAL, ORDER_ONLY, MakeRecipe, Target
 from pwflow.frontends.makefile.session import MakeBuild
 from pwflow.frontends.makefile.text import fill, to_system
 
@@ -112,7 +112,7 @@ def _show_needs(needs: list[tuple[str, int]]) -> str:
     return "".join(f" {name}" for name, kind in needs if kind == NORMAL) + (order_only and " |" + order_only)
 
 
-def _recipe(recipe: Recipe | None) -> Iterator[str]:
+def _recipe(recipe: MakeRecipe | None) -> Iterator[str]:
     if recipe:
         yield f"#  recipe to execute ({f'from {show_place(recipe.place)}' if recipe.place else 'built-in'}):"
         yield from ("\t" + line.replace("\n", "\n\t") for line in recipe.lines)

@@ -33,8 +33,8 @@ from pwflow.frontends.makefile.rules.database import (
     DEFERRED,
     EXTRA,
     NORMAL,
+    MakeRecipe,
     PatternRule,
-    Recipe,
     RuleDatabase,
     Target,
     parse_needs,
@@ -311,7 +311,7 @@ def _add_extra_prerequisites(database: RuleDatabase, expander: Expander) -> None
 
 
 def _convert_suffix_rules(database: RuleDatabase, expander: Expander) -> None:
-    def add(target: tuple[str, str], source: str | None, recipe: Recipe | None) -> None:
+    def add(target: tuple[str, str], source: str | None, recipe: MakeRecipe | None) -> None:
         needs = [("%" + source, NORMAL)] if source else []
         database.add_pattern_rule(PatternRule([target], needs, recipe, terminal=False), replace=False)
 

@@ -24,7 +24,7 @@ from pwflow.frontends.makefile.language.expansion import (
 from pwflow.frontends.makefile.language.functions import shell_of
 from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.output import HeldOutput
-from pwflow.frontends.makefile.rules.database import BUILT_IN, Recipe, RuleDatabase, Target
+from pwflow.frontends.makefile.rules.database import BUILT_IN, MakeRecipe, RuleDatabase, Target
 from pwflow.frontends.makefile.rules.scopes import AutomaticVariables, TargetScopes
 from pwflow.frontends.makefile.text import after_reference, encode, logical_lines, to_system
 
@@ -71,7 +71,7 @@ class MakeJob:
     must_wait = False
     """True if another recipe is writing one of the files. The job is then not run, and its target is checked again."""
 
-    def __init__(self, target: Target, recipe: Recipe, reason: str) -> None:
+    def __init__(self, target: Target, recipe: MakeRecipe, reason: str) -> None:
         self.target = target
         self.properties = (target.entry_of or target).properties or recipe.properties
         self.place = recipe.place or BUILT_IN
@@ -136,7 +136,7 @@ class JobExpander:
         self._program = program
         self._has_cluster = has_cluster
 
-    def expand(self, job: MakeJob, recipe: Recipe, newer: list[Target], options: MakeOptions) -> None:
+    def expand(self, job: MakeJob, recipe: MakeRecipe, newer: list[Target], options: MakeOptions) -> None:
         """Fill in the job's commands and environment. `newer` is the value of `$?`."""
         expander, target = self._expander, job.target
         outer = expander.scope, expander.place, expander.printer.streams
@@ -229,7 +229,7 @@ def names_make(line: str) -> bool:
     return "$(MAKE)" in line or "${MAKE}" in line
 
 
-def is_blank(recipe: Recipe) -> bool:
+def is_blank(recipe: MakeRecipe) -> bool:
     return not "".join(recipe.lines).strip(_PREFIXES + "\n")
 
 

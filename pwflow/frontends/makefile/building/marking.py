@@ -11,7 +11,7 @@ from zlib import crc32
 from pwflow.frontends.makefile.building.jobs import MakeJob, names_make
 from pwflow.frontends.makefile.names import split_member
 from pwflow.frontends.makefile.output import MakeError
-from pwflow.frontends.makefile.rules.database import MISSING, NEWEST, OLDEST, Recipe, RuleDatabase, Target
+from pwflow.frontends.makefile.rules.database import MISSING, NEWEST, OLDEST, MakeRecipe, RuleDatabase, Target
 from pwflow.frontends.makefile.rules.files import FileFinder
 from pwflow.frontends.makefile.text import encode, from_system, to_system
 from pwflow.state.unfinished import RUNNING, signature
@@ -42,7 +42,7 @@ class TargetMarks:
         self._suspended: dict[MakeJob, list[list[int] | None]] = {}
         self._announced: set[str] = set()
 
-    def is_unfinished(self, target: Target, recipe: Recipe | None = None) -> bool:
+    def is_unfinished(self, target: Target, recipe: MakeRecipe | None = None) -> bool:
         """Call this after looking up the mtime: a recipe is marked before it writes, so none is then missed."""
         if target.is_unfinished is None:
             path, mtime = target.path, target.mtime or 0
@@ -53,7 +53,7 @@ class TargetMarks:
             )
         return target.is_unfinished
 
-    def _has_marks(self, target: Target, recipe: Recipe | None) -> bool:
+    def _has_marks(self, target: Target, recipe: MakeRecipe | None) -> bool:
         found = False
         for mark in self._unfinished.marks(target.path, _describe("\n".join(recipe.lines))[0] if recipe else None):
             if not mark.is_repaired:
@@ -71,7 +71,7 @@ class TargetMarks:
             if not mark.is_running:
                 self._context.claims.discard(mark)
 
-    def claim(self, job: MakeJob, recipe: Recipe) -> bool:
+    def claim(self, job: MakeJob, recipe: MakeRecipe) -> bool:
         """Mark the job's files. Returns False if the job has to wait for another recipe."""
         text = "\n".join(recipe.lines)
         checksum, runs_make = _describe(text)

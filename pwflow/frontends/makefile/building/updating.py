@@ -23,7 +23,7 @@ from pwflow.frontends.makefile.rules.database import (
     ORDER_ONLY,
     UNVISITED,
     Edge,
-    Recipe,
+    MakeRecipe,
     RuleDatabase,
     Target,
     distinct_needs,
@@ -365,7 +365,7 @@ class Remaker:
         target.changed = target.mtime != before
 
     def _make(
-        self, target: Target, recipe: Recipe, newer: list[Target], is_stale: Callable[[int], bool]
+        self, target: Target, recipe: MakeRecipe, newer: list[Target], is_stale: Callable[[int], bool]
     ) -> Generator[MakeJob, None, bool]:
         """Claim the target and run its recipe. Returns False if it has only waited for another recipe."""
         if self.options.touch and not any(map(is_recursive, recipe.lines)):
@@ -403,7 +403,7 @@ class Remaker:
             if self.options.touch and target.is_goal and not self.options.dry:
                 self.marks.accept(target)
             return
-        job = MakeJob(target, Recipe([], None), "")
+        job = MakeJob(target, MakeRecipe([], None), "")
         while self.marks.must_await_maker(job):
             job.must_wait = True
             yield job
@@ -426,7 +426,7 @@ class Remaker:
             return "its rule always applies"
         return f"{newer[0].path}{f' and {len(newer) - 1} more' * (len(newer) > 1)} changed"
 
-    def _run_recipe(self, job: MakeJob, recipe: Recipe, newer: list[Target]) -> Generator[MakeJob, None, None]:
+    def _run_recipe(self, job: MakeJob, recipe: MakeRecipe, newer: list[Target]) -> Generator[MakeJob, None, None]:
         options, goal, target = self.options, self.walk.goal, job.target
         job.is_optional = goal.is_optional
         self.recipes_begun += 1

@@ -26,9 +26,9 @@ from pwflow.frontends.makefile.rules.builtin import POSIX_VARIABLES
 from pwflow.frontends.makefile.rules.database import (
     DEFERRED,
     Edge,
+    MakeRecipe,
     PatternRule,
     PatternVariable,
-    Recipe,
     RuleDatabase,
     Target,
     parse_needs,
@@ -150,7 +150,7 @@ class OpenRule:
     properties: RuleProperties | None = None
     _static: Pattern | None = None
     _needs = ""
-    _recipe: Recipe | None = None
+    _recipe: MakeRecipe | None = None
 
     def __init__(
         self, database: RuleDatabase, expander: Expander, targets: list[str], double_colon: bool, grouped: bool
@@ -180,7 +180,7 @@ class OpenRule:
 
     def add_line(self, line: str, place: Place | None) -> None:
         if self._recipe is None:
-            self._recipe = Recipe([], place or ("<eval>", 0))
+            self._recipe = MakeRecipe([], place or ("<eval>", 0))
         self._recipe.lines.append(line)
 
     def take_effect(self, sets_default: bool) -> None:
@@ -294,5 +294,5 @@ class OpenRule:
         else:
             target.edges += edges
 
-    def _complain(self, text: str, recipe: Recipe | None = None) -> None:
+    def _complain(self, text: str, recipe: MakeRecipe | None = None) -> None:
         self._expander.printer.complain(text, recipe.place if recipe else self._place)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pwflow.frontends.makefile.rules.database import NORMAL, PatternRule, Recipe, RuleDatabase
+from pwflow.frontends.makefile.rules.database import NORMAL, MakeRecipe, PatternRule, RuleDatabase
 
 SUFFIXES = (
     ".out .a .ln .o .c .cc .C .cpp .p .f .F .m .r .y .l .ym .yl .s .S .mod .sym .def .h .info .dvi .tex .texinfo "
@@ -101,12 +101,12 @@ def add_suffix_rules(database: RuleDatabase) -> None:
     """Call this before the makefiles are read, so that they can replace these rules."""
     database.enter(".SUFFIXES").edges = database.edges_to([(suffix, NORMAL) for suffix in SUFFIXES.split()])
     for name, recipe in _SUFFIX_RULES.items():
-        database.enter(name).recipe = Recipe(recipe.split("\n"), None)
+        database.enter(name).recipe = MakeRecipe(recipe.split("\n"), None)
 
 
 def add_pattern_rules(database: RuleDatabase) -> None:
     """Call this after the makefiles are read, so that their own rules come first."""
     for target, needs, recipe in _PATTERN_RULES:
         names = [(name, NORMAL) for name in needs.split()]
-        rule = PatternRule([target], names, Recipe(recipe.split("\n"), None), terminal=target == ("", ""))
+        rule = PatternRule([target], names, MakeRecipe(recipe.split("\n"), None), terminal=target == ("", ""))
         database.add_pattern_rule(rule, replace=False)

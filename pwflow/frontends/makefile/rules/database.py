@@ -24,7 +24,7 @@ UNVISITED, BUSY, FINISHED = range(3)
 BUILT_IN = ("<builtin>", 0)
 
 
-class Recipe(NamedTuple):
+class MakeRecipe(NamedTuple):
     lines: list[str]
     place: Place | None
     """None for a built-in recipe."""
@@ -38,7 +38,7 @@ class Target:
     """Any file that was named. The defaults are class attributes, so a plain source file stores little."""
 
     # Set by the makefiles.
-    recipe: Recipe | None = None
+    recipe: MakeRecipe | None = None
     is_target = False
     """True if some rule has the file as its target."""
     is_goal = phony = precious = intermediate = secondary = silent = ignores_errors = low_resolution = False
@@ -98,7 +98,7 @@ class PatternRule:
     """The prerequisites as text, if they await the second expansion."""
 
     def __init__(
-        self, targets: list[tuple[str, str]], needs: list[tuple[str, int]], recipe: Recipe | None, terminal: bool
+        self, targets: list[tuple[str, str]], needs: list[tuple[str, int]], recipe: MakeRecipe | None, terminal: bool
     ) -> None:
         self.targets = targets
         self.needs = needs

@@ -97,7 +97,7 @@ def explain(loaded: LoadedWorkflow, preview: Preview, names: list[str]) -> Itera
                     causes += [dep] * (dep in reasons)
         verdict = reasons.get(target) or ("it needs tasks that would run" if causes else "it is up to date")
         yield f"{show_name(name)} ({show_place(target.place)}): {verdict}"
-        if target.makes and (found := loaded.undeclared_names(target)):
+        if target.makes and (found := loaded.freshness.undeclared.names(target)):
             yield "  it also depends on " + ", ".join(map(show_name, found))
         if target.has_action and loaded.recipes.may_have_software(target):
             yield from ("  " + line for line in loaded.recipes.software_envs.explain(target))

@@ -132,9 +132,6 @@ class LoadedWorkflow:
         self.read_by_later.update(read)
         return True
 
-    def undeclared_names(self, task: Task) -> list[str]:
-        return self.freshness.undeclared.names(task)
-
 
 class Passes:
     """What the passes of one run hand on to the next. A pass is added when results were outdated during the last."""

@@ -230,16 +230,14 @@ class Freshness:
         return _with_dormant(unsettled, wanted) if self._has_dormant else unsettled
 
     def judge(self, task: Task, wanted: bool) -> Judgement:
-        """A temp that is gone has to run only if it is `wanted`."""
+        """Whether a task has to run. A temp that is gone has to only if it is `wanted`."""
         records, name, is_temp = self._records, task.name, task.declaration.properties.temp
         forced = self._forcing.reason(task) if self._forcing.is_active and task not in self.remade else None
         stamps = self.stamped.pop(task, None)
-        if forced or stamps:
-            pass
-        elif name in records.done:
-            if not self.altered_at and self.passes(task):
-                return self._deleted(task, task.makes, wanted) if is_temp else UP_TO_DATE
-        elif len(task.makes) == 1 and not (is_temp or name in records.started or name in records.aliases):
+        is_known = name in records.done or name in records.started or name in records.aliases
+        if is_known and not (forced or stamps or self.altered_at) and self.passes(task):
+            return self._deleted(task, task.makes, wanted) if is_temp else UP_TO_DATE
+        if len(task.makes) == 1 and not (is_known or forced or stamps or is_temp):  # as nearly all of a first run
             if self.is_surely_missing and self.is_surely_missing(name):
                 return MISSING
             try:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Container, Sequence
 from stat import S_ISDIR
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import (
     TO_BE_MADE,
+    PerList,
     StatCache,
     dependable_ctime,
     is_as_in_format_1,
@@ -64,6 +65,8 @@ class Differences:
 
 
 class Explainer:
+    """Compares flattened file tasks with their records, as one stat cache sees the files."""
+
     def __init__(
         self,
         plan: Plan,
@@ -84,8 +87,7 @@ class Explainer:
         self._remade = remade
         self._revived = revived
         self._altered_at = altered_at
-        self._long_lists: dict[tuple[int, tuple[Any, ...]], tuple[object, InputChanges]] = {}
-        """By a list's id and its recorded chunks. The list is kept beside the value, so that the id stays its own."""
+        self._long_lists: PerList[InputChanges] = PerList()
 
     def compare(self, task: Task, stamps: list[Times | None] | None, forced: str | None) -> Differences:
         """`stamps` are those of the outputs, if they are known already. `forced` is a reason that the user gave."""
@@ -100,7 +102,7 @@ class Explainer:
             reasons.append(self.missing_reason(task, found.missing))
         found.is_usable = not reasons
         if record is None:
-            reasons += [] if reasons else self._against_mtimes(task, found)
+            found.reasons = reasons or self._against_mtimes(task, found)
             return found
         if [output.path for output in record.outputs] != list(task.makes):
             reasons.append("its list of outputs changed")
@@ -193,10 +195,7 @@ class Explainer:
             return [f"its input {show_some(disturbed)} changed while it ran"], disturbed
         if len(task.reads) <= LONG_LIST or not record.inputs or type(record.inputs[0]) is not str:
             return self._compare_inputs(task, record)
-        pair = id(task.reads), tuple(record.inputs)
-        if pair not in self._long_lists:
-            self._long_lists[pair] = task.reads, self._compare_inputs(task, record)
-        return self._long_lists[pair][1]
+        return self._long_lists.get(task.reads, lambda _: self._compare_inputs(task, record), tuple(record.inputs))
 
     def _compare_inputs(self, task: Task, record: Success) -> InputChanges:
         recorded = self._records.load_inputs(record.inputs)
@@ -243,12 +242,10 @@ class Explainer:
 
     def _in_recipe(self, task: Task, record: Success, inputs_changed: bool) -> list[str]:
         """The parts of the recipe that have changed, as messages name them."""
-        labels = []
-        if self._recipes.action(task) == record.action:
-            pass
-        elif isinstance(task.declaration.run, str):
+        labels, has_new_action = [], self._recipes.action(task) != record.action
+        if has_new_action and isinstance(task.declaration.run, str):
             labels.append("its command")
-        else:
+        elif has_new_action:
             before = self._records.shared("#" + record.action)
             parts = [] if before is None else _differing(before, self._recipes.fingerprint(task).parts)
             # New code brings its own values and helpers, and naming those would only be noise.

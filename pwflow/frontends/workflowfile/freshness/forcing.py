@@ -11,7 +11,7 @@ from pwflow.model.paths import key_of, parents_of, show_name, show_some
 
 
 class Forcing:
-    """Raises PwflowError if a source is named to be remade."""
+    """The tasks that the command line forces. Making one raises PwflowError if a source is named to be remade."""
 
     def __init__(self, plan: Plan, always: bool = False, force: bool = False, what_if: Sequence[str] = ()) -> None:
         self._always = always

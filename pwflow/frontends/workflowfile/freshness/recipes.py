@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _SCALARS = (str, int, float, bool, type(None))
 
 
-class Recipe(NamedTuple):
+class RecipeDigests(NamedTuple):
     identity: str
     """Text for the digest test, which differs whenever one of the other two would."""
     action: str
@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
 
 
 class Recipes:
-    """Its methods raise PwflowError for a value that cannot be compared between runs."""
+    """The recipes of a plan's tasks. Its methods raise PwflowError for a value that cannot be compared."""
 
     def __init__(self, plan: Plan, settings: Settings, templates: Templates) -> None:
         self._plan = plan
@@ -53,7 +53,7 @@ class Recipes:
         self._fills: dict[Declaration, bool] = {}
         self._fixed_identities: dict[Declaration, str] = {}
         self.identities: dict[Declaration, str] = {}
-        self.shared: dict[Declaration, Recipe] = {}
+        self.shared: dict[Declaration, RecipeDigests] = {}
         """These two hold what a rule's tasks agree on, except for a task with named inputs or with `needs`."""
         self._last_command: tuple[str | None, str] = None, ""
         """The command that was digested last, with its digest."""
@@ -86,20 +86,21 @@ class Recipes:
         return self.software_envs.of(task) if self.may_have_software(task) else None
 
     def user_code_ran(self) -> None:
+        """Call after a `later` function, which may have changed the values that actions use."""
         if "fingerprinter" in vars(self):
             self.fingerprinter.forget_values()
 
-    def of(self, task: Task) -> Recipe:
+    def of(self, task: Task) -> RecipeDigests:
         declaration = task.declaration
         settings = self.settings(task) | self.orders(task)
-        recipe = Recipe(self.identity(task), self.action(task), settings)
+        recipe = RecipeDigests(self.identity(task), self.action(task), settings)
         if declaration in self.identities and task.wildcards and not self._fills_wildcards(task):
             if not any(label.startswith((Label.WILDCARD, Label.SHAPE)) for label in settings):
                 self.shared[declaration] = recipe
         return recipe
 
     def identity(self, task: Task) -> str:
-        """`Recipe.identity` alone, which is much cheaper than the rest."""
+        """`RecipeDigests.identity` alone, which is much cheaper than the rest."""
         declaration = task.declaration
         run, properties = declaration.run, declaration.properties
         is_shaped = task.spans or len(task.reads) != len(task.input)
@@ -233,6 +234,7 @@ class Recipes:
         return re.sub(rf"{re.escape(root)}(?![\w.-])", "\0", text) if root in text else text
 
     def params(self, task: Task) -> dict[str, Any]:
+        """A task's params with its wildcards filled in. A function that gives them is called only once."""
         given = task.declaration.properties.params
         if not callable(given):
             if given and task.wildcards and self._fills_wildcards(task):

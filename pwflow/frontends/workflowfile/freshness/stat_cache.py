@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Collection, MutableMapping
 from os.path import isdir
 from time import time_ns
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
@@ -33,11 +33,30 @@ from pwflow.state.journal import LARGE
 from pwflow.state.records import Input, Output, Records, Success
 
 _SECOND = 1_000_000_000
+_T = TypeVar("_T")
 
 State = tuple[int, int, str, int]
 """The size, mtime, version and ctime. Readers run again when the version changes."""
 TO_BE_MADE: State = (0, 0, "?", 0)
 ABSENT: State = (-1, 0, "", 0)
+
+
+class PerList(Generic[_T]):
+    """Results for long lists of inputs, each computed once for all the tasks that share the list."""
+
+    def __init__(self) -> None:
+        self._results: dict[tuple[int, object], tuple[object, _T]] = {}
+        """By the id of a list, which is kept beside the result so that the id stays its own."""
+        self.clear = self._results.clear
+
+    def __contains__(self, reads: tuple[str, ...]) -> bool:
+        return (id(reads), None) in self._results
+
+    def get(self, reads: tuple[str, ...], compute: Callable[[tuple[str, ...]], _T], case: object = None) -> _T:
+        """`case` is whatever else the result depends on."""
+        if (id(reads), case) not in self._results:
+            self._results[id(reads), case] = reads, compute(reads)
+        return self._results[id(reads), case][1]
 
 
 class StatCache:
@@ -57,11 +76,11 @@ class StatCache:
         """For the sources that have changed during this run, the tokens that they had before."""
         self._states: dict[str, State] = {}
         self.directories: set[str] = set()
+        """The inputs that have turned out to be directories."""
         self.to_be_made: Collection[Task] = ()
         """In a preview, the tasks that would run."""
-        # By the id of a long list, which is kept beside the value so that the id stays its own.
-        self._long_tokens: dict[int, tuple[object, str]] = {}
-        self._long_lists: dict[int, tuple[object, list[Any]]] = {}
+        self._long_tokens: PerList[str] = PerList()
+        self._stored: PerList[list[Any]] = PerList()
 
     def is_source(self, key: str) -> bool:
         """Whether no record describes the file. That includes a file inside a directory output."""
@@ -99,11 +118,11 @@ class StatCache:
             return (self.tokens.get(reads[0]) or self._look(reads[0])) if reads else ""
         if len(reads) <= LONG_LIST:
             return "".join([self.tokens.get(key) or self._look(key) for key in reads])
-        if id(reads) not in self._long_tokens:
-            tokens = self.tokens  # lists that differ in a few paths share the rest
-            text = "".join([tokens.get(key) or tokens.setdefault(key, self._look(key)) for key in reads])
-            self._long_tokens[id(reads)] = reads, digest(text)
-        return self._long_tokens[id(reads)][1]
+        return self._long_tokens.get(reads, self._long_token)
+
+    def _long_token(self, reads: tuple[str, ...]) -> str:
+        tokens = self.tokens  # lists that differ in a few paths share the rest
+        return digest("".join([tokens.get(key) or tokens.setdefault(key, self._look(key)) for key in reads]))
 
     def token_if_any(self, key: str) -> str:
         """The token of an undeclared file, or an empty string if it does not exist."""
@@ -181,7 +200,7 @@ class StatCache:
     def has_unread(self, reads: tuple[str, ...]) -> bool:
         """Whether finding the states of these files may take long."""
         if len(reads) > LONG_LIST:
-            return id(reads) not in self._long_lists and any(k not in self._states and self.is_source(k) for k in reads)
+            return reads not in self._stored and any(key not in self._states and self.is_source(key) for key in reads)
         for key in reads:
             if key not in self._states and self.is_source(key):
                 if key not in self.tokens or times_in(self.tokens[key])[0] > self.hash_limit:
@@ -190,7 +209,7 @@ class StatCache:
 
     def read_sources(self, reads: tuple[str, ...]) -> None:
         """Find the states of the sources among these files now."""
-        if id(reads) not in self._long_lists:
+        if len(reads) <= LONG_LIST or reads not in self._stored:
             for key in reads:
                 if key not in self._states and self.is_source(key):
                     self.state(key)
@@ -199,9 +218,7 @@ class StatCache:
         """The inputs as a record holds them."""
         if len(reads) <= LONG_LIST:
             return [[key, *self.state(key)] for key in reads]
-        if id(reads) not in self._long_lists:
-            self._long_lists[id(reads)] = reads, self._records.store_inputs(reads, lambda key: [key, *self.state(key)])
-        return self._long_lists[id(reads)][1]
+        return self._stored.get(reads, lambda _: self._records.store_inputs(reads, lambda key: [key, *self.state(key)]))
 
     def total_size(self, task: Task) -> int:
         return sum([self.state(key)[0] for key in task.reads[: len(task.input)]])

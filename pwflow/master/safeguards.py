@@ -143,7 +143,7 @@ class Safeguards:
             context.loop.turn(0.2)
         if not changed:
             return
-        from pwflow.state.recovery import distrust
+        from pwflow.state.folder import distrust
 
         names = set(ran)
         for task in with_readers({task.id for task, _ in changed}):

@@ -14,7 +14,7 @@ from pwflow.errors import PwflowError, show_place
 from pwflow.master.context import MasterContext
 from pwflow.model.frontend import CheckResult, Deferred, Expanded, ExpectedFile, Fresh, Stale, TaskId, TaskSpec
 from pwflow.scheduler import messages as m
-from pwflow.state.graph_log import GraphLog
+from pwflow.state.runlog import GraphLog
 
 _BATCH = 64
 

@@ -47,8 +47,7 @@ _SET_ASIDE = ".pwflow/set-aside"
 _WAITING = "waiting"
 _IGNORE = ".gitignore"
 _SPARE = "spare-"
-_REUSED_SIZE = 128
-"""The marks whose files are used again are padded to this size, so that each covers the one before."""
+_REUSED_SIZE = 128  # the marks whose files are used again are padded to this size, so that each covers the one before
 _FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS)
 _PATIENCE = 10.0
 _WAIT_THEN_RUN = 'while read -r folder; do set -- "$@" "$folder"; done; exec "$@"'
@@ -63,8 +62,7 @@ class HeldMark(NamedTuple):
 
     path: str
     file: str
-    is_cleared: bool
-    """False if the file has to stay in place for another attempt, half written or not."""
+    is_cleared: bool  # False if the file has to stay in place for another attempt, half written or not
 
     def start_attempt(self, is_repeat: bool, where: MarkFields | None = None) -> None:
         """A repeat starts without what the earlier attempt wrote. The dispatcher says `where` an attempt runs."""
@@ -84,8 +82,7 @@ class Claim:
     """The right to write some targets, which one run of a recipe asks for and then holds."""
 
     tag = ""
-    blocker: Mark | None = None
-    """The mark of the recipe that this claim waits for."""
+    blocker: Mark | None = None  # the mark of the recipe that this claim waits for
     has_started = is_redo = False
 
     def __init__(self, names: list[str], fields: MarkFields, is_kept: Callable[[str], bool]) -> None:
@@ -93,10 +90,8 @@ class Claim:
         self.names = names
         self.fields = fields
         self.is_kept = is_kept
-        self.marks: dict[Mark, str] = {}
-        """The marks that were written for this claim, each with its target's name."""
-        self.of_nested_makes: list[Mark] = []
-        """Marks that the makes within an earlier run of this recipe have left."""
+        self.marks: dict[Mark, str] = {}  # the marks that were written for this claim, each with its target's name
+        self.of_nested_makes: list[Mark] = []  # marks that the makes within an earlier run of this recipe have left
 
     @property
     def held_marks(self) -> list[HeldMark]:
@@ -111,18 +106,14 @@ class TargetClaims:
         self._say = say
         self._name = own_folder_name(unfinished.run, heartbeat)
         self._beat = min(BEAT, heartbeat)
-        self._folders: dict[str, str] = {}
-        """This make's folders of marks, by their roots."""
-        self._visited: set[str] = set()
-        """The roots that have to be tidied at the end."""
-        self._spares: dict[str, list[str]] = {}
-        """For each root, the files of marks whose recipes have succeeded."""
+        self._folders: dict[str, str] = {}  # this make's folders of marks, by their roots
+        self._visited: set[str] = set()  # the roots that have to be tidied at the end
+        self._spares: dict[str, list[str]] = {}  # for each root, the files of marks whose recipes have succeeded
         self._held: dict[str, Mark] = {}
         self._open: set[Claim] = set()
         self._waiting: set[Claim] = set()
         self._published: dict[str, object] = {}
-        self.has_waited = False
-        """True once a claim has had to wait for another make's recipe."""
+        self.has_waited = False  # True once a claim has had to wait for another make's recipe
         self._watchdog: _Watchdog | None = None
         self._closed = _thread.allocate_lock()
 
@@ -280,9 +271,8 @@ class TargetClaims:
             self._note(ours, {"within": fields.get("recipe")})
             return
         # A recipe for a link may only set the link, and leave the file behind it as it is.
-        is_for_the_link = (
-            "through_link" in ours.fields and "through_link" not in fields and fields.get("recipe") != recipe
-        )
+        is_ours_by_link = "through_link" in ours.fields and "through_link" not in fields
+        is_for_the_link = is_ours_by_link and fields.get("recipe") != recipe
         if mark.is_running:
             return
         is_repaired = mark.is_repaired
@@ -529,12 +519,11 @@ class _Watchdog:
         packages = os.path.abspath(__file__).rsplit("/", 3)[0]
         argv = ["/bin/sh", "-c", _WAIT_THEN_RUN, "watchdog", sys.executable, "-I", "-c", _MAIN, packages]
         theirs, self._pipe = os.pipe()
-        actions = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
+        silencing = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
         environment = {name: value for name, value in os.environ.items() if name != processes.MARK}
+        actions = [(os.POSIX_SPAWN_DUP2, theirs, 0), *silencing]
         try:
-            self._pid = os.posix_spawn(
-                argv[0], argv, environment, file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 0), *actions], setsid=True
-            )
+            self._pid = os.posix_spawn(argv[0], argv, environment, file_actions=actions, setsid=True)
         finally:
             os.close(theirs)
 

@@ -1,4 +1,8 @@
-"""Opens `.pwflow/` for one master: takes the lock, loads the journal, and deals with what dead masters have left."""
+"""Opens `.pwflow/` for one master: takes the lock, loads the journal, and deals with what dead masters have left.
+
+After a crash, a power cut or the loss of that folder, a task whose outputs are in doubt gets the record of an
+unfinished attempt, so that it runs again.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +10,12 @@ import errno
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from pwflow.errors import PwflowError
-from pwflow.remote.files.aside import fewest_paths, make_folders, sync_paths
+from pwflow.remote.files.aside import fewest_paths, keep_private_folder, make_folders, sync_paths
+from pwflow.remote.files.stamps import is_as_made, is_visible, stamp
 from pwflow.remote.wire.protocol import LOST_BEATS, to_json
 from pwflow.state.journal import RUN, Journal, JournalBackup
 from pwflow.state.lock import Lock, machine_id
@@ -34,14 +39,9 @@ def read_records() -> Records:
 
 def _recover(records: Records) -> list[str]:
     """Turns what is in doubt into unfinished attempts. Returns the outputs that are sound, but perhaps not on disk."""
-    has_backup = os.path.exists(_BACKUP)
-    if not (has_backup or records.journal.unsynced):
-        return []
-    from pwflow.state import recovery
-
-    if has_backup:
-        recovery.restore_unfinished(records, Journal(_BACKUP))
-    return recovery.check_unsynced(records)
+    if os.path.exists(_BACKUP):
+        _restore_unfinished(records, Journal(_BACKUP))
+    return _check_unsynced(records)
 
 
 def hide_from_git() -> None:
@@ -64,11 +64,9 @@ class StateFolder:
         self._say = say
         self._unsynced: list[str] = []
         self.lock = Lock(FOLDER, self.run, heartbeat, say)
-        self.dead_runs: list[str] = []
-        """The runs that died with attempts under way."""
+        self.dead_runs: list[str] = []  # the runs that died with attempts under way
         self._lease_ends: dict[str, float] = {}
-        self._swept: set[str] = set()
-        """The dead runs whose processes on this machine are known to be gone."""
+        self._swept: set[str] = set()  # the dead runs whose processes on this machine are known to be gone
 
     def __enter__(self) -> StateFolder:
         try:
@@ -96,9 +94,7 @@ class StateFolder:
             sync_paths(fewest_paths(sound))
         self._take_over()
         if self.records.started:
-            from pwflow.state.recovery import keep_moved_sources
-
-            keep_moved_sources(self.records, self._say)
+            _keep_moved_sources(self.records, self._say)
 
     def __exit__(self, kind: object, *_: object) -> None:
         try:
@@ -194,3 +190,58 @@ def cannot_write(error: OSError) -> PwflowError:
     is_anothers = error.errno == errno.EACCES and os.path.isdir(FOLDER) and os.stat(FOLDER).st_uid != os.getuid()
     hint = f"; its owner can share it with `chmod -R g+rwX {FOLDER}`" if is_anothers else ""
     return PwflowError(f"cannot keep records in {FOLDER}/: {error.strerror or error}{hint}")
+
+
+def _restore_unfinished(records: Records, backup: Journal) -> None:
+    """Take from the backup the unfinished attempts that the journal has lost."""
+    runs, backed_up_runs = records.journal.tables[RUN], backup.tables[RUN]
+    for attempt in Records(backup).all_unfinished():
+        if records.unfinished(attempt.outputs):
+            continue
+        if records.journal.is_damaged or not records.success(attempt.outputs):
+            records.put_unfinished(attempt)
+            if attempt.run in backed_up_runs and attempt.run not in runs:
+                records.journal.put(RUN, attempt.run, backed_up_runs[attempt.run])
+
+
+def _check_unsynced(records: Records) -> list[str]:
+    """Distrust the outputs that were not known to be on disk and have lost their content. Returns the others.
+
+    Such a file may still have its size and mtime, so only its digest tells. One with no digest was synced by its task.
+    """
+    sound: list[str] = []
+    for name in dict.fromkeys(records.journal.unsynced):
+        record = records.success([name]) if name in records.done and name not in records.started else None
+        if record:
+            files = {path: made for path, made in record.made_files.items() if is_visible(path, *made[:2])}
+            try:
+                is_whole = all(is_as_made(path, made) for path, made in files.items() if os.access(path, os.R_OK))
+            except OSError:
+                is_whole = False
+            if is_whole:
+                sound += files
+            else:
+                distrust(records, [output.path for output in record.outputs])
+    return sound
+
+
+def distrust(records: Records, outputs: Sequence[str]) -> None:
+    """Have a task that succeeded run again. What lies at its outputs will be set aside as an old copy."""
+    before = {}
+    for path in outputs:
+        with suppress(OSError):
+            if seen := stamp(path, -1):
+                before[path] = list(seen[:2])
+    records.put_unfinished(Unfinished("", "", outputs, before, [], "ended"))
+
+
+def _keep_moved_sources(records: Records, say: Callable[[str], object]) -> None:
+    """A killed atomic attempt may have moved a source into its private folder, which the next attempt would remove."""
+    from pwflow.model.paths import show_name
+    from pwflow.remote.files.outputs import has_lost_source
+
+    for attempt in records.all_unfinished():
+        if attempt.private and has_lost_source(attempt.sources):
+            for folder in filter(os.path.isdir, attempt.private):
+                kept = keep_private_folder(folder, attempt.outputs[0])
+                say(f"a source of {show_name(attempt.outputs[0])} is gone; what its task left is kept as {kept}")

@@ -41,10 +41,8 @@ class Journal:
         self.unsynced: list[str] = []
         """The keys in DONE whose outputs are not known to be on disk: those set since `mark_synced`, or named there."""
         self.is_damaged = False
-        self.damaged_copy: str | None = None
-        """The path under which `open` has kept the damaged file."""
-        self.backup: JournalBackup | None = None
-        """It is given each byte that is written here."""
+        self.damaged_copy: str | None = None  # the path under which `open` has kept the damaged file
+        self.backup: JournalBackup | None = None  # the backup is given each byte that is written here
         self._fd: int | None = None
         self._unwritten = bytearray()
         self._lines = self._valid_size = 0
@@ -252,7 +250,7 @@ class JournalBackup:
         elif self._fd is not None:
             try:
                 os.write(self._fd, data)
-            except OSError:
+            except OSError:  # `suppress` would cost each flush three calls
                 pass
 
     def stop(self) -> None:

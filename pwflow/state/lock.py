@@ -1,6 +1,6 @@
 """One master for each folder, with no `flock`, and with no stale lock for anyone to remove by hand.
 
-Each contender puts down a file of its own and then lists the others, so of two that race at least one sees the other.
+Each contender writes a file of its own and then lists the others, so of two that race at least one sees the other.
 An owner on this machine is judged by its process; one elsewhere by the mtime of its file, which it keeps touching.
 """
 
@@ -11,6 +11,7 @@ import json
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypedDict, cast
 
 from pwflow.config.units import show_duration
@@ -52,12 +53,11 @@ class Lock:
         self._heartbeat = heartbeat
         self._say = say
         self._released = _thread.allocate_lock()
-        self.dead_for: dict[str, float] = {}
-        """For each run that was taken over, the seconds for which it has surely been silent."""
+        self.dead_for: dict[str, float] = {}  # for each run that was taken over, the seconds it has surely been silent
 
     def acquire(self) -> None:
         while True:
-            self._put_down()
+            self._write_file()
             try:
                 rival = self._living_rival()
             except BaseException:
@@ -77,7 +77,7 @@ class Lock:
                     f"started {show_duration(max(0.0, time.time() - owner['since']))} ago"
                 )
 
-    def _put_down(self) -> None:
+    def _write_file(self) -> None:
         owner = {
             "format": VERSION,
             "host": os.uname().nodename,
@@ -99,17 +99,12 @@ class Lock:
             path = os.path.join(self._folder, name)
             if not name.startswith("lock.") or name == os.path.basename(self.path):
                 continue
-            try:
-                owner = _read_owner(path)
-                if owner and (
-                    _is_running(owner) if owner["machine"] == machine_id() else self._is_beating(path, owner)
-                ):
-                    return path, owner
-                if owner:
-                    self.dead_for[name[5:]] = max(0.0, self._silence(path) - owner["heartbeat"])
+            with suppress(FileNotFoundError):
+                if owner := _read_owner(path):
+                    if _is_running(owner) if owner["machine"] == machine_id() else self._is_beating(path, owner):
+                        return path, owner
+                    self.dead_for[name.removeprefix("lock.")] = max(0.0, self._silence(path) - owner["heartbeat"])
                 os.unlink(path)
-            except FileNotFoundError:
-                pass
         return None
 
     def _silence(self, path: str) -> float:
@@ -142,10 +137,8 @@ class Lock:
     def _keep_touching(self) -> None:
         # This runs on a thread, since a master that is busy planning still owns the lock.
         while not self._released.acquire(timeout=self._heartbeat):
-            try:
+            with suppress(OSError):
                 os.utime(self.path)
-            except OSError:
-                pass
 
     @property
     def is_held(self) -> bool:
@@ -215,7 +208,5 @@ def _is_running(owner: LockOwner) -> bool:
 
 
 def _discard(path: str) -> None:
-    try:
+    with suppress(FileNotFoundError):
         os.unlink(path)
-    except FileNotFoundError:
-        pass

@@ -17,19 +17,14 @@ from pwflow.remote.files.stamps import digest, is_as_made, new_short_hasher
 from pwflow.remote.wire.protocol import to_json
 from pwflow.state.journal import ALIAS, CHECKPOINT, DONE, LARGE, LOCATION, SHARED, STARTED, Journal
 
-DIGEST = 16
-"""Characters in each of the two digests."""
-NEVER_FRESH = "-" * DIGEST
-"""In place of the first digest, for a task that is known to be stale."""
-DISTURBED = "changed while it ran: "
-"""With an input's path, a key of `Success.settings` that makes the task stale."""
+DIGEST = 16  # characters in each of the two digests
+NEVER_FRESH = "-" * DIGEST  # in place of the first digest, for a task that is known to be stale
+DISTURBED = "changed while it ran: "  # with an input's path, a key of `Success.settings` that makes the task stale
 _CHUNK = 64
 _version_of = attrgetter("version")
 
-Input = list[Any]
-"""[path, size, mtime, version, ctime]; format 1 has no ctime."""
-NOTHING_UNDECLARED = ',""]'
-"""How a success ends that refers to no undeclared inputs."""
+Input = list[Any]  # [path, size, mtime, version, ctime]; format 1 has no ctime
+NOTHING_UNDECLARED = ',""]'  # how a success ends that refers to no undeclared inputs
 
 
 class Label:
@@ -48,8 +43,7 @@ class Label:
     FUNCTION = "the function "
     IMPORT = "the import "
     VALUE = "the value "
-    TEXT = "the text of "
-    """Follows ORDER in the key of a class's source, so that a record without that key stays valid."""
+    TEXT = "the text of "  # follows ORDER in the key of a class's source, so that a record without that key stays valid
     ORDER = "the order of the keys in "
     PARAMS = "params"
     PARAM = "params."
@@ -70,14 +64,10 @@ class Output(NamedTuple):
     path: str
     size: int
     mtime: int
-    content: str
-    """A digest, or empty for a large file."""
-    link: str
-    """Where it leads, if it is a symbolic link."""
-    version: str
-    """Text that changes exactly when readers have to run again."""
-    ours: bool
-    """True if a task made the file as it now is. No other file is ever deleted."""
+    content: str  # a digest, or empty for a large file
+    link: str  # where it leads, if it is a symbolic link
+    version: str  # text that changes exactly when readers have to run again
+    ours: bool  # True if a task made the file as it now is. No other file is ever deleted.
     ctime: int = 0
 
     @property
@@ -88,12 +78,9 @@ class Output(NamedTuple):
 class Success(NamedTuple):
     """The record of a task's last successful attempt."""
 
-    action: str
-    """A digest of the command or the Python function."""
-    settings: dict[str, str]
-    """A digest for each other thing that the result depends on, by its `Label`."""
-    inputs: list[Any]
-    """Each an `Input`, or for a long list a reference to a chunk of them; see `Records.load_inputs`."""
+    action: str  # a digest of the command or the Python function
+    settings: dict[str, str]  # a digest for each other thing that the result depends on, by its `Label`
+    inputs: list[Any]  # each an `Input`, or for a long list a reference to a chunk of them; see `Records.load_inputs`
     outputs: list[Output]
     side_files: dict[str, Sequence[Any]]
     seconds: float | None
@@ -119,14 +106,12 @@ class Unfinished(NamedTuple):
     """The start record of an attempt. It stays until the task succeeds."""
 
     run: str
-    host: str
-    """Empty for the master's machine. The hosts of speculative attempts have commas between them."""
+    host: str  # Empty for the master's machine. The hosts of speculative attempts have commas between them.
     outputs: Sequence[str]
     before: dict[str, list[int]]
     """The size and mtime of what lay at the outputs' paths before: that is not the attempt's doing."""
     private: list[str]
-    state: str
-    """started; ended, when its processes are known to be gone; or cleared, when what it wrote is gone too."""
+    state: str  # started; ended, when its processes are known to be gone; or cleared, when what it wrote is gone too
     sources: Sequence[Sequence[Any]] = ()
     """For an atomic attempt, the path and size of each input that it may have moved into a private folder."""
     attempts: Sequence[str] = ()

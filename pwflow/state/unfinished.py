@@ -17,7 +17,7 @@ from time import monotonic, time, time_ns
 from typing import TYPE_CHECKING
 from zlib import crc32
 
-from pwflow.remote.files.stamps import CACHES_STAT, current_stat
+from pwflow.remote.files.stamps import CACHES_STAT, current_stat, digest
 from pwflow.remote.processes import MARK, find, read_proc
 
 if TYPE_CHECKING:
@@ -49,11 +49,9 @@ ALIVE = "alive"
 BEAT = 1.0
 _FORMAT_1 = ".pwflow/unfinished-1"
 _LONGEST_NAME = 200
-_ANY = "*"
-"""In a set of marked names, stands for one that was too long to be kept whole."""
+_ANY = "*"  # in a set of marked names, stands for one that was too long to be kept whole
 _SAMPLED = 1 << 16
-_LEAST_WATCH = 4 * BEAT
-"""Clocks may differ, so a file that seems long silent is watched for this long all the same."""
+_LEAST_WATCH = 4 * BEAT  # clocks may differ, so a file that seems long silent is watched for this long all the same
 _CACHE_NS = 100_000_000
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 """How far an mtime may lag behind the clock. The second is for file systems with whole seconds only."""
@@ -61,7 +59,6 @@ _escape = re.compile(rb"[^\w.,+=-]").sub
 _is_plain_below = re.compile(r"(?a)\w[\w.+-]*(/\w[\w.+-]*)*").fullmatch
 _TAG = r"make(\d{1,9})x[0-9a-f]{6}\.\d+\."
 _OWNER = r"make(\d{1,9})x[0-9a-f]{6}@([^@]*)@([^@]*)@(\d*)@(\d+\.\d+)"
-
 
 _WITNESSES = ".pwflow/runs"
 _OPEN, _ENDED = "witness-1.open.", "witness-1.ended."
@@ -73,15 +70,12 @@ Period = tuple[int, int]
 
 def escaped(text: str) -> str:
     """Turn any text into one file name of bounded length."""
-    name = (
-        text.replace("/", "%2F")
-        if _is_plain_below(text)
-        else _escape(lambda found: b"%%%02X" % found[0][0], os.fsencode(text)).decode()
-    )
+    if _is_plain_below(text):
+        name = text.replace("/", "%2F")
+    else:
+        name = _escape(lambda found: b"%%%02X" % found[0][0], os.fsencode(text)).decode()
     if len(name) <= _LONGEST_NAME:
         return name
-    from pwflow.remote.files.stamps import digest
-
     return f"{name[: _LONGEST_NAME - 20]}~{digest(name)}"
 
 
@@ -237,8 +231,7 @@ class UnfinishedTargets:
 
     def __init__(self) -> None:
         self.run = f"make{os.getpid()}x{os.urandom(3).hex()}"
-        self.outer_tags = os.environ.get(MARK, "").split()
-        """The tags of the recipes within which this make runs."""
+        self.outer_tags = os.environ.get(MARK, "").split()  # the tags of the recipes within which this make runs
         self.here = os.getcwd().rstrip("/")
         self._owners: dict[str, MarkOwner | None] = {}
         self._folders: dict[str, tuple[str, frozenset[str]]] = {}
@@ -378,9 +371,8 @@ class UnfinishedTargets:
         fields = mark.fields
         if "power_cut" in fields:
             return recipe is not None  # a source may well be empty
-        if fields.get("recipe") != recipe and (
-            fields.get("delegated") or (fields.get("runs_make") and mark.is_running)
-        ):
+        is_other = fields.get("recipe") != recipe
+        if is_other and (fields.get("delegated") or (fields.get("runs_make") and mark.is_running)):
             return False
         return not fields.get("through_link") or mark.is_touched or mark.is_running
 

@@ -24,9 +24,8 @@ from pwflow.model.frontend import RuleSpec, TaskSpec
 from pwflow.model.resources import CORE
 from pwflow.state.claims import keeping_mtime
 from pwflow.state.folder import FOLDER, hide_from_git, new_run_id
-from pwflow.state.graph_log import GraphLog
 from pwflow.state.lock import machine_id
-from pwflow.state.runlog import RunLog
+from pwflow.state.runlog import GraphLog, RunLog
 
 if TYPE_CHECKING:
     from pwflow.state.events import AttemptEndedEvent, AttemptStartedEvent, LogEvent

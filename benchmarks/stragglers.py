@@ -22,7 +22,7 @@ task("default", stage)
 _WHOLE = "".join(f"{n}\n" for n in range(1, 11))
 
 
-def race(stages: int, width: int, root: Path, repeats: int) -> None:
+def measure(stages: int, width: int, root: Path, repeats: int) -> None:
     def run(names: tuple[str, ...], *flags: str) -> Sample:
         folder = project(root, _WORKFLOW)
         shape = f"stages={stages}", f"width={width}"
@@ -36,7 +36,7 @@ def race(stages: int, width: int, root: Path, repeats: int) -> None:
         compare(f"{stages} x {width} tasks of 1 s", ours, peer, "two good hosts", repeats)
 
 
-CASES = {"flat": partial(race, 1, 24), "stages": partial(race, 4, 6), "chain": partial(race, 6, 1)}
+CASES = {"flat": partial(measure, 1, 24), "stages": partial(measure, 4, 6), "chain": partial(measure, 6, 1)}
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from pwflow.cluster.backends import submitter
 from pwflow.cluster.backends.base import BatchJob, JobStatus, backend_named, last_words
-from pwflow.cluster.backends.submitter import CancelOrder, StartedNotice, SubmitAnswer, SubmitOrder, SubmitterProcess
+from pwflow.cluster.backends.submitter import CancelRequest, StartedNotice, SubmitRequest, SubmitterProcess
 from pwflow.cluster.connections import Connections
 from pwflow.cluster.registry import HostRegistry
 from pwflow.cluster.spec import HostSpec, stop_margin
@@ -95,7 +96,7 @@ class Autoscaler:
                 self._submit(number, pool)
             case scaling.CancelJob(number, cause):
                 job = self._jobs.pop(number).batch_job
-                self._submitter.send(CancelOrder(job.number))
+                self._submitter.send(CancelRequest(job.number))
                 if job.id:
                     pool = job.pool.shape.name
                     self._registry.emit({"event": "job_ended", "pool": pool, "job": job.id, "cause": cause})
@@ -115,9 +116,9 @@ class Autoscaler:
         lock = self._connections.witness if self._registry.cluster.storage == "shared" else None
         job = BatchJob(self._pools[pool], self._folder, number, self._settings.heartbeat, lock, self.ticket)
         self._jobs[number] = _TrackedJob(job, self._clock())
-        self._submitter.send(SubmitOrder(job))
+        self._submitter.send(SubmitRequest(job))
 
-    def _on_answer(self, answer: SubmitAnswer) -> None:
+    def _on_answer(self, answer: submitter.SubmitAnswer) -> None:
         job = self._jobs.get(answer["job"])
         if job and answer["op"] == "submitted":
             job.batch_job = job.batch_job._replace(id=answer["id"])

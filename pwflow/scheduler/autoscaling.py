@@ -17,10 +17,9 @@ from typing import Any
 
 from pwflow.model.resources import Request
 from pwflow.scheduler import provisioning_messages as p
-from pwflow.scheduler.hosts import HostSet
+from pwflow.scheduler.hosts import UP, ExpectedHost, HostSet, HostState
 from pwflow.scheduler.messages import AddPool, HostId, Prospect
 from pwflow.scheduler.placement import Placement
-from pwflow.scheduler.state import UP, ExpectedHost, HostState
 
 _NO_LIMIT = 1 << 30
 _MOST_FAILURES = 5

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from pwflow.scheduler.graph import DONE, FENCED, READY, RECALLING, RUNNING, SENT, WAITING, TaskState
+from pwflow.scheduler.hosts import LEAVING, RETIRED, UP, CopySet, Gang, HostState
 from pwflow.scheduler.scheduler import WORKING, Scheduler
-from pwflow.scheduler.state import LEAVING, RETIRED, UP, CopySet, Gang, HostState
 
 _PLACED = frozenset((SENT, RECALLING, RUNNING))
 

@@ -17,12 +17,10 @@ from math import inf
 
 from pwflow.model.resources import Request
 from pwflow.scheduler.graph import CHECKING, RECALLING, RUNNING, SENT, WAITING, Entry, Graph, TaskState
-from pwflow.scheduler.hosts import HostSet, Timetable
+from pwflow.scheduler.hosts import UP, AttemptState, CopySet, Gang, HostSet, HostState, SlotGroup, Timetable
 from pwflow.scheduler.messages import Action, AttemptId, Began, GangMember, HostId, Policy, Recall, Start, Withdraw
-from pwflow.scheduler.ready_queue import ReadyQueue, ReadyQueues
-from pwflow.scheduler.reservations import GangScheduler, QueueChooser, Shares
+from pwflow.scheduler.ready_queue import GangScheduler, QueueChooser, ReadyQueue, ReadyQueues, Shares
 from pwflow.scheduler.retries import MOST_FALSE_STARTS
-from pwflow.scheduler.state import UP, AttemptState, CopySet, Gang, HostState, SlotGroup
 
 _SHORT = 0.05
 _SURPLUS = 16

@@ -7,9 +7,8 @@ from math import inf
 from pwflow.config.units import show_duration
 from pwflow.model.resources import Request
 from pwflow.scheduler.graph import RUNNING, TaskState
-from pwflow.scheduler.hosts import HostSet, Timetable
+from pwflow.scheduler.hosts import RETIRED, UP, AttemptState, HostSet, HostState, Timetable
 from pwflow.scheduler.messages import HostId
-from pwflow.scheduler.state import RETIRED, UP, AttemptState, HostState
 
 MOST_FALSE_STARTS = 10
 MOST_REMAKES = 3

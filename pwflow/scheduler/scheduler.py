@@ -19,11 +19,10 @@ from pwflow.model.paths import show_circle
 from pwflow.model.resources import CORE
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.graph import CHECKING, DONE, FAILED, FENCED, READY, RUNNING, SKIPPED, WAITING, Graph, TaskState
-from pwflow.scheduler.hosts import HostSet, Logins, Timetable, why_unfit
+from pwflow.scheduler.hosts import LEAVING, LOST, AttemptState, Gang, HostSet, HostState, Logins, Timetable, why_unfit
 from pwflow.scheduler.placement import Placement
 from pwflow.scheduler.ready_queue import ReadyQueue
 from pwflow.scheduler.retries import MOST_FALSE_STARTS, MOST_REMAKES, Fences, HostFailures, RetryBudgets
-from pwflow.scheduler.state import LEAVING, LOST, AttemptState, Gang, HostState
 
 if TYPE_CHECKING:
     from pwflow.scheduler.autoscaling import Autoscaling

@@ -15,10 +15,9 @@ from math import inf, sqrt
 from pwflow.config.copy_table import MOST_COPIES
 from pwflow.model.resources import CORE, Request
 from pwflow.scheduler.graph import RUNNING, TaskState
-from pwflow.scheduler.hosts import HostSet
+from pwflow.scheduler.hosts import AttemptState, CopySet, HostSet, HostState
 from pwflow.scheduler.messages import Action, CopyPolicy, Dismiss, Policy, Saving, Verdict
 from pwflow.scheduler.placement import Placement
-from pwflow.scheduler.state import AttemptState, CopySet, HostState
 
 _LATE = 1.5
 _LEAST_DELAY = 0.5

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 
 from pwflow.cluster.backends.base import BatchJob, JobStatus
-from pwflow.cluster.backends.submitter import CancelOrder, SubmitOrder, SubmitterOrder
+from pwflow.cluster.backends.submitter import CancelRequest, SubmitRequest, SubmitterRequest
 from pwflow.cluster.spec import HostSpec, PoolSpec, stop_margin
 from tests.simulation.workflow import Machine
 from tests.simulation.world import GRACE, Violation, World
@@ -49,10 +49,10 @@ class BatchSystem:
         self._answer = on_answer
         return self
 
-    def send(self, order: SubmitterOrder) -> None:
+    def send(self, request: SubmitterRequest) -> None:
         world = self._world
-        if isinstance(order, SubmitOrder):
-            number = order.job.number
+        if isinstance(request, SubmitRequest):
+            number = request.job.number
             answer = {"op": "refused", "job": number, "cause": "no more jobs"}
             if not self._refuses:
                 self._jobs[str(number)] = Job(
@@ -60,8 +60,8 @@ class BatchSystem:
                 )
                 answer = {"op": "submitted", "job": number, "id": str(number)}
             world.within(0.05, self._run.loop.wake, self._answer, answer)
-        elif isinstance(order, CancelOrder) and str(order.job) in self._jobs:
-            self._end(self._jobs[str(order.job)])
+        elif isinstance(request, CancelRequest) and str(request.job) in self._jobs:
+            self._end(self._jobs[str(request.job)])
 
     def poll(self, jobs: Sequence[BatchJob]) -> dict[int, JobStatus]:
         if any(machine.down_until == inf for machine in self._machines) and self._world.random.random() < 0.1:

@@ -14,13 +14,12 @@ from pwflow.remote.worker.main import SlotGroups
 from pwflow.remote.worker.watchdog import Lease
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.graph import Graph
-from pwflow.scheduler.hosts import HostSet
+from pwflow.scheduler.hosts import Gang, HostSet, HostState
 from pwflow.scheduler.placement import Placement
-from pwflow.scheduler.reservations import QueueChooser
+from pwflow.scheduler.ready_queue import QueueChooser
 from pwflow.scheduler.retries import Fences, HostFailures, RetryBudgets
 from pwflow.scheduler.scheduler import Scheduler
 from pwflow.scheduler.speculation import Speculation
-from pwflow.scheduler.state import Gang, HostState
 from tests.checkout import CHECKOUT
 from tests.simulation.history import replay, simulate
 

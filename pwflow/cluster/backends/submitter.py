@@ -1,8 +1,8 @@
 """The process that submits and cancels a run's jobs, and the master's handle on that process.
 
 The submitter outlives the master by as long as it takes to cancel the remaining jobs. Since it does the submitting
-itself, there is no moment at which a job exists that it does not know of. It reads pickled orders from a pipe that only
-the master holds, and the end of that pipe means that the master is gone.
+itself, there is no moment at which a job exists that it does not know of. It reads pickled requests from a pipe that
+only the master holds, and the end of that pipe means that the master is gone.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from pwflow.remote.wire.protocol import decode
 _EXIT_PATIENCE = 30.0
 
 
-class SubmitOrder(NamedTuple):
+class SubmitRequest(NamedTuple):
     job: BatchJob
 
 
@@ -35,7 +35,7 @@ class StartedNotice(NamedTuple):
     job: int
 
 
-class CancelOrder(NamedTuple):
+class CancelRequest(NamedTuple):
     job: int
 
 
@@ -51,7 +51,7 @@ class JobRefused(TypedDict):
     cause: str
 
 
-SubmitterOrder = SubmitOrder | StartedNotice | CancelOrder
+SubmitterRequest = SubmitRequest | StartedNotice | CancelRequest
 SubmitAnswer = JobAccepted | JobRefused
 
 
@@ -62,21 +62,21 @@ class SubmitterProcess:
         self, loop: Loop, folder: str, on_answer: Callable[[SubmitAnswer], object], on_death: Callable[[], object]
     ) -> None:
         self._folder = folder
-        (its_input, orders), (answers, its_output) = os.pipe(), os.pipe()
+        (its_input, requests), (answers, its_output) = os.pipe(), os.pipe()
         argv = [*child_command(__name__), folder]
         self._process = subprocess.Popen(argv, stdin=its_input, stdout=its_output, start_new_session=True)
         os.close(its_input)
         os.close(its_output)
         self._channel = protocol.Channel(
-            loop, answers, orders, protocol.UPWARD_LIMIT, lambda line: on_answer(decode(line)), lambda _: on_death()
+            loop, answers, requests, protocol.UPWARD_LIMIT, lambda line: on_answer(decode(line)), lambda _: on_death()
         )
 
     @property
     def has_ended(self) -> bool:
         return self._channel.closed
 
-    def send(self, order: SubmitterOrder) -> None:
-        self._channel.send(pickle.dumps(order))
+    def send(self, request: SubmitterRequest) -> None:
+        self._channel.send(pickle.dumps(request))
 
     def poll(self, jobs: Sequence[BatchJob]) -> dict[int, JobStatus]:
         """Blocks, so it is called off the loop. It bypasses the process, which a slow submission may be holding up."""
@@ -100,11 +100,11 @@ class Submitter:
         self._folder = folder
         self._jobs = {job.number: job for job in jobs}
 
-    def obey(self, order: SubmitterOrder) -> None:
-        if isinstance(order, SubmitOrder):
-            _write(1, protocol.encode(self._submit(order.job)))
-        elif job := self._jobs.get(order.job):
-            if isinstance(order, StartedNotice):
+    def handle(self, request: SubmitterRequest) -> None:
+        if isinstance(request, SubmitRequest):
+            _write(1, protocol.encode(self._submit(request.job)))
+        elif job := self._jobs.get(request.job):
+            if isinstance(request, StartedNotice):
                 self._jobs[job.number] = job._replace(has_started=True)
             else:
                 with suppress(BackendError):  # `finish` tries again
@@ -164,8 +164,8 @@ def main() -> None:
     submitter = Submitter(sys.argv[1])
     submitter.clear_earlier_runs()
     try:
-        with suppress(EOFError, pickle.UnpicklingError):  # the master may die in the middle of an order
+        with suppress(EOFError, pickle.UnpicklingError):  # the master may die in the middle of a request
             while True:
-                submitter.obey(pickle.load(sys.stdin.buffer))
+                submitter.handle(pickle.load(sys.stdin.buffer))
     finally:
         submitter.finish()

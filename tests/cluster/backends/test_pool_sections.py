@@ -8,7 +8,7 @@ import pytest
 from pwflow.cluster.backends.base import BatchJob
 from pwflow.cluster.backends.batch import submit_command
 from pwflow.cluster.backends.slurm import sbatch_command
-from pwflow.cluster.backends.submitter import SubmitOrder, Submitter
+from pwflow.cluster.backends.submitter import SubmitRequest, Submitter
 from pwflow.cluster.choice import cluster_for
 from pwflow.config.settings import Settings
 from pwflow.errors import PwflowError
@@ -94,7 +94,7 @@ def test_the_id_that_submit_prints_is_the_one_cancelled(read, printed, job):
     [pool] = read("batch: {submit: cat printed, cancel: 'echo {id} > cancelled'}").pools
     Path("printed").write_text(printed + "\n")
     submitter = Submitter("jobs/run")
-    submitter.obey(SubmitOrder(job_of(pool)))
+    submitter.handle(SubmitRequest(job_of(pool)))
     submitter.finish()
     assert Path("cancelled").read_text() == job + "\n"
 

@@ -21,7 +21,7 @@ from pwflow.frontends.workflowfile.discovery.scanner import References
 from pwflow.frontends.workflowfile.freshness.check import Freshness
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
 from pwflow.frontends.workflowfile.freshness.mentions import LOG, left_state, names_nothing
-from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache, ctime_shows_edit
+from pwflow.frontends.workflowfile.freshness.stat_cache import PerList, StatCache, ctime_shows_edit
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in, token_of_status
 from pwflow.frontends.workflowfile.planning.task import FILE, Task
@@ -104,7 +104,8 @@ class Reading:
         )
         # An unknown program may consume its input, as a compressor does. A Python action reports what it removes.
         if named.is_opaque and ("commands" in result or not is_python):
-            self._watch.edited_by_tasks.update(key for key, was in self._snapshot.items() if was and _is_gone(key))
+            gone = [key for key, status in self._snapshot.items() if status and not os.path.lexists(key)]
+            self._watch.edited_by_tasks.update(gone)
         if not (changed or is_python) and names_nothing(named):
             return {}, "", []
         opened, shown = self._accesses(result, named)
@@ -173,10 +174,6 @@ class Reading:
         return bool(named.appends_unseen and now and now.st_ino == before.st_ino and now.st_size >= before.st_size)
 
 
-def _is_gone(key: str) -> bool:
-    return not os.path.lexists(key)
-
-
 class InputWatch:
     """Looks at files for all attempts of a pass, and keeps the stat cache up to date with the sources among them."""
 
@@ -235,7 +232,8 @@ class InputWatch:
                 if differs(key, before, now):
                     found.append(key)
                 elif key in cache.first_tokens and key in versions:  # an excused ctime may hide other content
-                    found += [key] * (cache.state_if_any(key)[2] not in ("", versions[key]))
+                    if cache.state_if_any(key)[2] not in ("", versions[key]):
+                        found.append(key)
         return found
 
     def _differs(self, key: str, before: os.stat_result | None, now: os.stat_result) -> bool:
@@ -345,15 +343,13 @@ def _indexed_directories(loaded: LoadedWorkflow) -> Iterator[str]:
 def _distrust_readers(loaded: LoadedWorkflow, watch: InputWatch, freshness: Freshness) -> None:
     """Mark the records of tasks that ran on a directory or a long list of inputs which has been edited meanwhile."""
     now, directories = freshness.stat_cache, loaded.stat_cache.directories
-    by_list: dict[int, list[str]] = {}
+    by_list: PerList[list[str]] = PerList()
     for task in loaded.freshness.remade:
         if task.role is not FILE or not (directories or len(task.reads) > LONG_LIST):
             continue
         if len(task.reads) <= LONG_LIST:
             edited = [key for key in task.reads if key in directories and watch.was_edited(key, now)]
-        elif id(task.reads) in by_list:
-            edited = by_list[id(task.reads)]
         else:
-            edited = by_list[id(task.reads)] = [key for key in task.reads if watch.was_edited(key, now)]
+            edited = by_list.get(task.reads, lambda reads: [key for key in reads if watch.was_edited(key, now)])
         if edited and (record := loaded.records.success(task.makes)):
             freshness.record_disturbed(record, edited[:1])

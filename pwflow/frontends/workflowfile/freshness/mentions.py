@@ -21,6 +21,7 @@ from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Decla
 from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT
 from pwflow.frontends.workflowfile.discovery.scanner import References, Scanner, text_of
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
+from pwflow.frontends.workflowfile.freshness.stat_cache import PerList
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in
 from pwflow.frontends.workflowfile.planning.task import NAMED, Task
@@ -60,7 +61,7 @@ class Mentions:
         self._by_rule: dict[Declaration, References] = {}
         self._patterns: dict[Declaration, tuple[References, list[str], list[str]] | None] = {}
         """For each rule, what `_scan_pattern` gave."""
-        self._long_lists: dict[int, tuple[object, References]] = {}
+        self._long_lists: PerList[References] = PerList()
         self._left_out: tuple[Task | None, set[str]] = None, set()
         """For the task that was asked about last, the paths that it does not track."""
         self.writes = UndeclaredWrites(plan, records, lambda task: self.of(task).written)
@@ -74,10 +75,9 @@ class Mentions:
     def of(self, task: Task) -> References:
         named = self._by_rule.get(task.declaration) or self._in_text(task)
         if len(task.reads) > LONG_LIST:
-            if id(task.reads) not in self._long_lists:
-                self._long_lists[id(task.reads)] = task.reads, self._join([*map(self.scanner.script, task.reads)])
+            in_scripts = self._long_lists.get(task.reads, lambda reads: self._join([*map(self.scanner.script, reads)]))
             named = named._replace(files=frozenset(key for key in named.files if INPUT not in key))
-            return self._join([named, self._long_lists[id(task.reads)][1]])
+            return self._join([named, in_scripts])
         runs = named.runs
         if beside := [key for key in named.files if INPUT in key]:  # such as {input}.bai
             filled = {key.replace(INPUT, path) for key in beside for path in task.reads[: len(task.input)]}

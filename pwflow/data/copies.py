@@ -12,11 +12,11 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 from stat import S_IMODE, S_IRWXU
-from time import time
+from time import monotonic, time
 from typing import TYPE_CHECKING, Protocol
 
 from pwflow.data.storage import StorageContext
-from pwflow.data.transfers import HOME, Failure, Transfer, Transfers
+from pwflow.data.transfers import MASTER, Failure, Transfer, Transfers, files_to_read, files_to_write
 from pwflow.errors import PwflowError
 from pwflow.model.frontend import StagedFile, TaskSpec
 from pwflow.model.paths import parents_of, show_name
@@ -26,11 +26,10 @@ from pwflow.remote.files.stamps import digest
 from pwflow.state.folder import INCOMING
 
 if TYPE_CHECKING:
-    from pwflow.remote.wire.messages import FilesToRead, FilesToWrite
+    from pwflow.state.events import StagedEvent
 
 _EVACUATION_PAUSE = 0.1
-_CLOCK_TICK = 0.02
-"""A file's times may lag behind the clock by so many seconds."""
+_CLOCK_TICK = 0.02  # a file's times may lag behind the clock by so many seconds
 _BATCH_BYTES = 8 << 20
 _BATCH_FILES = 500
 _versions = count()
@@ -58,14 +57,11 @@ class FileVersion:
         self.known_since = time()
         self.within = within
         self.inner: list[FileVersion] = []
-        self.stamp: list[int] | None = None
-        """The size and mtime that a task on a host gave it."""
-        self.is_coming_home = False
-        self.holders: set[int] = set() if holder is None else {holder}
-        """The machines that have received or made it. `places` adds those that hold the directory around it."""
-        self.waiters: dict[int, list[Waiter]] = {}
-        self.sendings: dict[int, Transfer] = {}
-        """The waiters, and the transfers that carry it, by the host that is to get it."""
+        self.stamp: list[int] | None = None  # the size and mtime that a task on a host gave it
+        self.is_being_fetched = False
+        self.holders = set() if holder is None else {holder}  # `places` adds those that hold the directory around it
+        self.waiters: dict[int, list[Waiter]] = {}  # by the host that is to get it
+        self.sendings: dict[int, Transfer] = {}  # likewise
 
     @property
     def whole(self) -> FileVersion:
@@ -79,18 +75,29 @@ class FileVersion:
 class Copies:
     """Every file that a run has sent or made, with the machines that hold it and the attempts that wait for it."""
 
-    def __init__(
-        self,
-        transfers: Transfers,
-        name_of: Callable[[int], str],
-        on_sent: Callable[[Transfer, Sequence[FileVersion]], object],
-    ) -> None:
-        self._transfers = transfers
-        self.name_of = name_of
-        self.on_sent = on_sent
-        self.files: dict[str, FileVersion] = {}
-        """The current versions, by their names on the hosts."""
+    def __init__(self, context: StorageContext, on_moved: Callable[[list[str]], object]) -> None:
+        self.transfers = context.transfers()
+        self._registry = context.registry
+        self._on_moved = on_moved
+        self.files: dict[str, FileVersion] = {}  # the current versions, by their names on the hosts
         self._sendings: dict[Transfer, list[FileVersion]] = {}
+
+    def name_of(self, place: int) -> str:
+        return "" if place == MASTER else self._registry.specs[place].name
+
+    def report_sent(self, transfer: Transfer, files: Sequence[FileVersion]) -> None:
+        paths = [file.path for file in files]
+        event: StagedEvent = {
+            "event": "staged",
+            "source": self.name_of(transfer.source),
+            "target": self.name_of(transfer.target),
+            "files": len(paths),
+            "paths": paths[:10],
+            "bytes": transfer.size,
+            "seconds": round(monotonic() - transfer.began, 4),
+        }
+        self._registry.emit(event)
+        self._on_moved(paths)
 
     def find(self, staged_file: StagedFile) -> FileVersion:
         """Returns a file's current version. One that no host has made in this run is in the master's folder."""
@@ -99,7 +106,7 @@ class Copies:
             within = self._around(staged_file.name)
             if within and within.stamp is None and _has_changed(staged_file.path, within.known_since):
                 within = None  # the master's directory may have been sent without this version
-            file = self.files[staged_file.name] = FileVersion(staged_file, None if within else HOME, within)
+            file = self.files[staged_file.name] = FileVersion(staged_file, None if within else MASTER, within)
             if within:
                 within.inner.append(file)
         file.size = staged_file.size
@@ -110,14 +117,14 @@ class Copies:
 
     def places(self, name: str) -> set[int]:
         file = self.files.get(name) or self._around(name)
-        return file.places if file else {HOME}
+        return file.places if file else {MASTER}
 
     def add(self, staged_file: StagedFile, holder: int) -> FileVersion:
         """Adds a new version of a file. The one before must have been forgotten."""
         file = self.files[staged_file.name] = FileVersion(staged_file, holder)
         for name in parents_of(staged_file.name):
             if folder := self.files.get(name):  # a source directory, whose copies lack this now
-                folder.holders &= {HOME}
+                folder.holders &= {MASTER}
         return file
 
     def forget(self, name: str) -> set[int]:
@@ -136,7 +143,7 @@ class Copies:
             for host in list(each.waiters):
                 self._fail(each, host, None)
         self._start_over(broken)
-        return hosts - {HOME}
+        return hosts - {MASTER}
 
     def send_awaited(self, files: Iterable[FileVersion]) -> None:
         """Starts each transfer that is possible now for the waiters of these files."""
@@ -149,7 +156,7 @@ class Copies:
                         waiter.got()
                 elif not any(waiter.is_waiting for waiter in waiters):
                     del file.waiters[host]
-                elif places and host != HOME and host not in file.sendings and not file.whole.is_coming_home:
+                elif places and host != MASTER and host not in file.sendings and not file.whole.is_being_fetched:
                     batches.setdefault((min(places), host), []).append(file)  # from the master, if it has the file
         for (source, target), batch in batches.items():
             for part in _in_parts(batch):
@@ -172,22 +179,21 @@ class Copies:
 
     def _send(self, source: int, target: int, files: list[FileVersion]) -> None:
         names = [file.name for file in files]
-        reading: FilesToRead = {
-            "paths": [file.path for file in files] if source == HOME else names,
-            "stamps": [None if source == HOME else file.stamp for file in files],
-            "may_lack": False,
-            "follow": source == HOME,
-        }
-        writing: FilesToWrite = {"paths": names, "limit": None, "in_store": False}
+        if source == MASTER:
+            reading = files_to_read([file.path for file in files], follow=True)
+        else:
+            reading = files_to_read(names, [file.stamp for file in files])
         size = sum(file.size for file in files)
-        transfer: Transfer = Transfer(source, target, reading, writing, size, lambda end: self._ended(transfer, end))
+        transfer: Transfer = Transfer(
+            source, target, reading, files_to_write(names), size, lambda failure: self._ended(transfer, failure)
+        )
         self._sendings[transfer] = files
         for file in files:
             file.sendings[target] = transfer
-        self._transfers.start(transfer)
+        self.transfers.start(transfer)
 
     def _stop(self, transfer: Transfer) -> list[FileVersion]:
-        self._transfers.abort(transfer)
+        self.transfers.abort(transfer)
         for file in (files := self._sendings.pop(transfer)):
             del file.sendings[transfer.target]
         return files
@@ -197,7 +203,7 @@ class Copies:
         if failure is None:
             for file in files:
                 file.holders.add(host)
-            self.on_sent(transfer, files)
+            self.report_sent(transfer, files)
             self.send_awaited(files)
         elif len(files) > 1:  # halving finds the file that is at fault, so that only its readers fail
             self.send_awaited(files[: len(files) // 2])
@@ -234,10 +240,10 @@ def _in_parts(files: list[FileVersion]) -> list[list[FileVersion]]:
 class _TaskOutputs:
     """One task's outputs, which travel together and are lost together."""
 
-    def __init__(self, task: TaskSpec, files: list[FileVersion], at_home: Outputs) -> None:
+    def __init__(self, task: TaskSpec, files: list[FileVersion], on_master: Outputs) -> None:
         self.task = task
         self.files = files
-        self.at_home = at_home
+        self.on_master = on_master
         self.stage_out: StageOut | None = None
 
     @property
@@ -246,7 +252,7 @@ class _TaskOutputs:
 
 
 class RemoteOutputs:
-    """The outputs that exist only on hosts. A temp's stay there until the master needs them; others come home at once.
+    """The outputs that exist only on hosts. A temp's stay until the master needs them, and others are fetched at once.
 
     What lay at an output's path is set aside before the task's success is recorded. So if the master is killed with
     the output still on its way, the next run finds it missing, and never takes the old file for it.
@@ -255,17 +261,14 @@ class RemoteOutputs:
     def __init__(self, context: StorageContext, copies: Copies) -> None:
         self._context = context
         self._copies = copies
-        self.away: dict[str, _TaskOutputs] = {}
-        """The outputs that have not come home, by each of their paths."""
-        self.lost: dict[str, TaskSpec] = {}
-        """The task that makes each file whose only copy was lost with a host."""
-        self.unfinished = 0
-        """The stage-outs in progress, and the removals of the old files that they replace."""
+        self.away: dict[str, _TaskOutputs] = {}  # the outputs that the master does not have yet, by each of their paths
+        self.lost: dict[str, TaskSpec] = {}  # the task that makes each file whose only copy was lost with a host
+        self.unfinished = 0  # the stage-outs in progress, and the removals of the old files that they replace
         self._watchers: dict[str, list[Callable[[bool], object]]] = {}
 
-    def made(self, task: TaskSpec, outputs: list[StagedFile], host: int, mtimes: list[int], at_home: Outputs) -> None:
+    def made(self, task: TaskSpec, outputs: list[StagedFile], host: int, mtimes: list[int], on_master: Outputs) -> None:
         files = [self._copies.add(staged_file, host) for staged_file in outputs]
-        result = _TaskOutputs(task, files, at_home)
+        result = _TaskOutputs(task, files, on_master)
         for file, mtime in zip(files, mtimes, strict=True):
             file.stamp = [file.size, mtime]
             self.lost.pop(file.path, None)
@@ -275,29 +278,25 @@ class RemoteOutputs:
         else:
             self._drop_old_copies(result)
 
-    def made_at_home(self, outputs: list[StagedFile]) -> None:
+    def made_on_master(self, outputs: list[StagedFile]) -> None:
         for staged_file in outputs:
-            self._copies.add(staged_file, HOME)
+            self._copies.add(staged_file, MASTER)
             self.lost.pop(staged_file.path, None)
-            self._tell_watchers(staged_file.path, True)
+            self.tell_watchers(staged_file.path, True)
 
     def watch(self, path: str, callback: Callable[[bool], object]) -> None:
-        """Calls back with True once a file that is away or lost has come home, or with False if it never will."""
+        """Calls back with True once the master has a file that is away or lost, or with False if it never will."""
         self._watchers.setdefault(path, []).append(callback)
 
     def is_awaited(self, task: TaskSpec) -> bool:
         return not self._watchers.keys().isdisjoint(task.outputs)
 
-    def give_up(self, paths: Sequence[str]) -> None:
-        for path in paths:
-            self._tell_watchers(path, False)
-
-    def _tell_watchers(self, path: str, has_come: bool) -> None:
+    def tell_watchers(self, path: str, has_come: bool) -> None:
         for callback in self._watchers.pop(path, ()):
             callback(has_come)
 
     def fetch(self, path: str) -> None:
-        """Starts bringing home the outputs that include `path`, if they are away."""
+        """Starts fetching the outputs that include `path`, if they are away."""
         result = self.away.get(path)
         if not result or result.stage_out:
             return
@@ -305,11 +304,11 @@ class RemoteOutputs:
         stamps, limit = [file.stamp for file in result.files], sum(file.size for file in files)
         try:
             on_end = partial(self._arrived, result)
-            result.stage_out = StageOut(self._context.transfers(), min(result.holders), files, stamps, limit, on_end)
+            result.stage_out = StageOut(self._copies.transfers, min(result.holders), files, stamps, limit, on_end)
         except OSError as error:
-            self._fail(result, (HOME, error.strerror or str(error)))
+            self._fail(result, (MASTER, error.strerror or str(error)))
         else:
-            self._set_coming(result, True)
+            self._set_fetching(result, True)
 
     def fetch_pinned(self) -> None:
         """Fetches the temps that a target has come to need since they were made."""
@@ -317,11 +316,11 @@ class RemoteOutputs:
             if self._context.scheduler.task_status(result.task.id).is_pinned:
                 self.fetch(path)
 
-    def _set_coming(self, result: _TaskOutputs, is_coming: bool) -> None:
-        self.unfinished += 1 if is_coming else -1
+    def _set_fetching(self, result: _TaskOutputs, is_fetching: bool) -> None:
+        self.unfinished += 1 if is_fetching else -1
         for file in result.files:
-            file.is_coming_home = is_coming
-        if not is_coming:
+            file.is_being_fetched = is_fetching
+        if not is_fetching:
             result.stage_out = None
 
     def _arrived(self, result: _TaskOutputs, failure: Failure | None) -> None:
@@ -331,21 +330,21 @@ class RemoteOutputs:
             if failure is None:
                 stage_out.publish()
         except OSError as error:
-            failure = HOME, error.strerror or str(error)
+            failure = MASTER, error.strerror or str(error)
         if failure:
             self._fail(result, failure)
             return
-        self._set_coming(result, False)
-        self._copies.on_sent(stage_out.transfer, result.files)
+        self._set_fetching(result, False)
+        self._copies.report_sent(stage_out.transfer, result.files)
         self._drop_old_copies(result)
         for file in result.files:
-            file.holders.add(HOME)
+            file.holders.add(MASTER)
             del self.away[file.path]
-            self._tell_watchers(file.path, True)
+            self.tell_watchers(file.path, True)
         self._copies.send_awaited(each for file in result.files for each in (file, *file.inner))
 
     def _fail(self, result: _TaskOutputs, failure: Failure) -> None:
-        where = "written on the master" if failure[0] == HOME else f"read on {self._copies.name_of(failure[0])}"
+        where = "written on the master" if failure[0] == MASTER else f"read on {self._copies.name_of(failure[0])}"
         name = show_name(result.task.name)
         self._context.stop(PwflowError(f"{name} was made, but cannot be {where}: {failure[1]}"))
         self._lose(result)
@@ -354,9 +353,9 @@ class RemoteOutputs:
         def done(*_: object) -> None:  # a copy that cannot be removed does no harm
             self.unfinished -= 1
 
-        if result.at_home.replaces_any:
+        if result.on_master.replaces_any:
             self.unfinished += 1
-            self._context.loop.in_thread(result.at_home.drop_old_copies, done)
+            self._context.loop.in_thread(result.on_master.drop_old_copies, done)
 
     def discard(self, paths: Sequence[str]) -> None:
         """Forgets outputs that are deleted or made anew."""
@@ -364,7 +363,7 @@ class RemoteOutputs:
             result = self.away.pop(path, None)
             if result and result.stage_out:
                 result.stage_out.abort()
-                self._set_coming(result, False)
+                self._set_fetching(result, False)
 
     def _lose(self, result: _TaskOutputs) -> None:
         self.discard([file.path for file in result.files])
@@ -373,7 +372,7 @@ class RemoteOutputs:
             self._copies.forget(file.name)
 
     def evacuate(self, host: int, then: Callable[[], object]) -> None:
-        """Calls back when all that is away on this host has come home, or is gone."""
+        """Calls back once each output that only hosts have, and that this host has, is fetched or gone."""
         for path in [path for path, result in self.away.items() if host in result.holders]:
             self.fetch(path)
         if any(host in result.holders for result in self.away.values()):
@@ -391,7 +390,7 @@ class RemoteOutputs:
                 tasks.append(result.task)
             elif result.stage_out and result.stage_out.transfer.source == host:
                 result.stage_out.abort()
-                self._set_coming(result, False)
+                self._set_fetching(result, False)
                 self.fetch(result.files[0].path)
         return tasks
 
@@ -415,15 +414,9 @@ class StageOut:
         self._paths = [file.path for file in files]
         self._stamps = stamps
         self._spools = [_spool_for(path) for path in self._paths]
-        reading: FilesToRead = {
-            "paths": [file.name for file in files],
-            "stamps": stamps or [None] * len(files),
-            "may_lack": stamps is None,
-            "follow": False,
-        }
-        writing: FilesToWrite = {"paths": self._spools, "limit": limit, "in_store": False}
+        reading = files_to_read([file.name for file in files], stamps, may_lack=stamps is None)
         size = sum(file.size for file in files)
-        self.transfer = Transfer(host, HOME, reading, writing, size, on_end)
+        self.transfer = Transfer(host, MASTER, reading, files_to_write(self._spools, limit), size, on_end)
         self._clear()
         transfers.start(self.transfer)
 
@@ -432,7 +425,7 @@ class StageOut:
         self._clear()
 
     def _clear(self) -> None:
-        self._transfers.remove(HOME, [*map(os.path.dirname, self._spools)])
+        self._transfers.remove(MASTER, [*map(os.path.dirname, self._spools)])
 
     def publish(self, replace: bool = False) -> None:
         """Moves the files into place, setting aside what has appeared there unless `replace`. Raises OSError."""

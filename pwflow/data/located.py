@@ -10,13 +10,13 @@ from __future__ import annotations
 import json
 import os
 import signal
-import subprocess
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from subprocess import PIPE, Popen, TimeoutExpired
 
 from pwflow.data.shared import SharedStorage
 from pwflow.data.storage import StorageContext
@@ -29,16 +29,14 @@ from pwflow.state.journal import LOCATION
 _TIMEOUT = 15.0
 _LONGEST_SILENCE = 5.0
 _BATCH = 500
-_AT_A_TIME = 8
-"""So many paths are written before their answers are read. They must fit in a pipe, or both sides could wait."""
+_AT_A_TIME = 8  # paths written before their answers are read; they must fit in a pipe, or both sides could wait
 _LONGEST_LINE = 1 << 16
 _MOST_HOSTS = 1000
 _MOST_NAMES = 10_000
 _MOST_ALIASES = 8
 _LONGEST_ALIAS = 255
 
-_Batch = list[tuple[str, str]]
-"""Paths to ask about, each with the host that wrote it in this run, or with an empty string."""
+_Batch = list[tuple[str, str]]  # paths to ask about, each with the host that wrote it in this run, or with ""
 
 
 class LocatedStorage(SharedStorage):
@@ -47,19 +45,15 @@ class LocatedStorage(SharedStorage):
     def __init__(self, context: StorageContext) -> None:
         super().__init__(context, has_provider=True)
         self._loop = context.loop
-        self._locality = locality = context.cluster.locality
+        self._locality = context.cluster.locality
         gfwhere = [sys.executable, "-I", os.path.join(os.path.dirname(__file__), "gfwhere_pipe.py")]
-        self._provider = _Provider(locality.command or gfwhere)
+        self._provider = _ProviderPool(self._locality.command or gfwhere)
         self._unasked: _Batch = []
-        self._deadlines: set[Timer] = set()
-        """One for each open question."""
+        self._deadlines: set[Timer] = set()  # one for each open question
         self._unanswered: set[str] = set()
-        self._held: deque[tuple[list[str], Callable[[], object]]] = deque()
-        """The tasks that wait, each as the paths that it waits for and its callback."""
+        self._held: deque[tuple[list[str], Callable[[], object]]] = deque()  # each task's awaited paths and callback
         self._silence: Timer | None = None
-        self._is_patient = True
-        """False once the provider has been silent for too long. No task waits for it then."""
-        self._is_closed = False
+        self._is_patient = True  # False once the provider has been silent for too long; no task waits for it then
         self._seen_names: set[str] = set()
         self._named_hosts: set[int] = set()
         self._look_ups = 0
@@ -68,7 +62,7 @@ class LocatedStorage(SharedStorage):
         self._take_written()
         paths = [path for path, _, _ in self._context.front.inputs(task)]
         new = [path for path in paths if path not in self._stored_on and path not in self._unanswered]
-        if new and not self._is_closed:
+        if new and not self._provider.is_closed:
             if not self._unanswered:
                 self._loop.post(self._ask)
             self._unanswered.update(new)
@@ -99,7 +93,7 @@ class LocatedStorage(SharedStorage):
     def close(self) -> None:
         for deadline in self._deadlines:
             deadline.cancel()
-        self._is_closed, self._unasked, self._deadlines = True, [], set()
+        self._unasked, self._deadlines = [], set()
         self._provider.close()
 
     def _hosts_of(self, path: str, writer: str | None) -> Collection[int] | None:
@@ -113,7 +107,7 @@ class LocatedStorage(SharedStorage):
     # Questions to the provider: in batches, a few at a time, and off the loop.
 
     def _locate(self, writers: dict[str, str]) -> None:
-        if not self._is_closed:
+        if not self._provider.is_closed:
             self._unasked += writers.items()
 
     def _ask(self) -> None:
@@ -156,7 +150,7 @@ class LocatedStorage(SharedStorage):
             self._ask()
 
     def _give_up(self, cause: str) -> None:
-        if not self._is_closed:
+        if not self._provider.is_closed:
             self.close()
             text = f"files will no longer be located, since the locality provider failed: {cause}"
             self._emit({"event": "warning", "text": text})
@@ -199,51 +193,45 @@ class LocatedStorage(SharedStorage):
         self._release_tasks()
 
 
-class _Provider:
+class _ProviderPool:
     """The provider's lasting processes. Each thread that asks gets one to itself, so the caller bounds them."""
 
     def __init__(self, argv: Sequence[str]) -> None:
-        self._argv = list(argv)
+        self._argv = argv
         self._lock = threading.Lock()
-        self._is_closed = False
-        self._all: list[_Process] = []
-        self._idle: list[_Process] = []
+        self.is_closed = False
+        self._all: list[_ProviderProcess] = []
+        self._idle: list[_ProviderProcess] = []
 
     def locate(self, paths: Sequence[str]) -> dict[str, list[str]]:
         """Returns the hosts of each path. It may take long, and raises OSError or ValueError."""
-        process = self._take()
-        sayable = [os.fsencode(path) for path in paths if "\n" not in path and "\r" not in path]
+        with self._lock:
+            if self.is_closed:
+                raise OSError("the run is over")
+            if self._idle:
+                process = self._idle.pop()
+            else:
+                self._all.append(process := _ProviderProcess(self._argv))
+        lines = [os.fsencode(path) for path in paths if "\n" not in path and "\r" not in path]
         found = {}
-        for start in range(0, len(sayable), _AT_A_TIME):
-            found.update(process.ask(sayable[start : start + _AT_A_TIME]))
+        for start in range(0, len(lines), _AT_A_TIME):
+            found.update(process.ask(lines[start : start + _AT_A_TIME]))
         with self._lock:
             self._idle.append(process)
         return {path: found.get(os.fsencode(path), []) for path in paths}
 
-    def _take(self) -> _Process:
-        with self._lock:
-            if self._is_closed:
-                raise OSError("the run is over")
-            if not self._idle:
-                self._all.append(_Process(self._argv))
-                return self._all[-1]
-            return self._idle.pop()
-
     def close(self) -> None:
         with self._lock:
-            self._is_closed = True
+            self.is_closed = True
             processes, self._all = self._all, []
         for process in processes:
             process.kill(is_idle=process in self._idle)
 
 
-class _Process:
-    def __init__(self, argv: list[str]) -> None:
-        pipe = subprocess.PIPE
+class _ProviderProcess:
+    def __init__(self, argv: Sequence[str]) -> None:
         try:
-            self._process = process = subprocess.Popen(
-                argv, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
-            )
+            self._process = process = Popen(argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True)
         except OSError as error:
             raise OSError(f"cannot run {argv[0]}: {error.strerror}") from None
         assert process.stdin and process.stdout and process.stderr
@@ -271,11 +259,8 @@ class _Process:
             return []
         hosts = self._read_line() if header.endswith(b":") else None
         names = (hosts or b"").decode(errors="replace").split()
-        if (
-            hosts is None
-            or len(names) > _MOST_HOSTS
-            or not all(name.isprintable() and name.isascii() for name in names)
-        ):
+        are_plain = all(name.isprintable() and name.isascii() for name in names)
+        if hosts is None or len(names) > _MOST_HOSTS or not are_plain:
             raise ValueError(f"asked about {_show(path)}, it answered {_show(hosts or header)}")
         return list(dict.fromkeys(names))
 
@@ -292,7 +277,7 @@ class _Process:
     def kill(self, is_idle: bool) -> None:
         with suppress(OSError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        with suppress(subprocess.TimeoutExpired):
+        with suppress(TimeoutExpired):
             self._process.wait(1)
         if is_idle:  # otherwise a thread may still be using the pipes
             self._questions.close()
@@ -304,7 +289,7 @@ def _show(data: bytes) -> str:
 
 
 def _addresses_of(names: Iterable[str]) -> dict[str, set[str]]:
-    """This may take long."""
+    """Resolves host names, which may take long."""
     import socket
 
     found: dict[str, set[str]] = {}

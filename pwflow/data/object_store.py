@@ -16,7 +16,7 @@ from pwflow.config.checkout import without_password
 from pwflow.errors import PwflowError
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
-_PATIENCE = 20.0
+_PATIENCE = 20.0  # how many seconds a server may be silent
 
 
 def open_object_store(where: str, setting: str) -> ObjectStore:

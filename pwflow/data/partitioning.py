@@ -11,45 +11,53 @@ import os
 import sys
 from array import array
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import accumulate
 from math import ceil, inf
 from random import Random
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pwflow.data.storage import StorageContext
 from pwflow.errors import PwflowError
 from pwflow.model.frontend import DeclaredFiles, TaskId, TaskSpec
 from pwflow.scheduler import messages as m
+
+if TYPE_CHECKING:
+    from pwflow.cluster.registry import HostRegistry
+    from pwflow.cluster.spec import Cluster
+    from pwflow.remote.wire.loop import Loop
+    from pwflow.scheduler.scheduler import Scheduler
 
 _LONGEST_WAIT = 10.0
 _SLACK = 1.1
 _FEW_WAVES = 2
 _PASSES = 4
 _MOST_WEIGHTS = 16
-_RESOLUTION = 1 << 28
-"""All weights of one kind add up to at most this, since METIS may count in 32 bits."""
+_RESOLUTION = 1 << 28  # all weights of one kind add up to at most this, since METIS may count in 32 bits
 _MOST_TRIES = 60
 _TOLERANCES = (1.03, 1.01, 1.06, 1.1, 1.2)
-_EFFORT = 300_000
-"""The most vertices and edges in all tries together."""
+_EFFORT = 300_000  # the most vertices and edges in all tries together
+
+_Edges = list[dict[int, int]]  # for each vertex, the weight of the edge to each of its neighbours
+_Weights = list[list[int]]  # for each vertex, its weight of each kind
+_Sizes = Sequence[int | None]  # for each task, the bytes of its outputs, if they are known
 
 
 class Partitioning:
     """Holds a run's first tasks back until the hosts' cores are known and the graph is split over them."""
 
-    def __init__(self, context: StorageContext, files: DeclaredFiles, weighs_sources: bool) -> None:
+    def __init__(
+        self, loop: Loop, registry: HostRegistry, scheduler: Scheduler, files: DeclaredFiles, cluster: Cluster
+    ) -> None:
         """Raises PwflowError if METIS is missing."""
         self._metis = Metis()
-        self._context = context
-        self._files = files
-        self._weighs_sources = weighs_sources
-        registry = context.registry
-        self._hosts = context.cluster.hosts
+        self._loop, self._registry, self._scheduler, self._files = loop, registry, scheduler, files
+        self._hosts = cluster.hosts
+        # A first task may leave its host for one that holds large inputs. But not if they are staged, since the first
+        # host to get a common input would draw all its readers.
+        self._weighs_sources = cluster.storage != "staged"
         self._cores = {index: spec.cores for index, spec in enumerate(self._hosts) if spec.cores}
         self._unheard = set(range(len(self._hosts))) - self._cores.keys()
-        self._changes: list[tuple[int, bool]] = []
-        """The hosts that have come up or gone since `catch_up`."""
+        self._changes: list[tuple[int, bool]] = []  # the hosts that have come up or gone since `catch_up`
         registry.on_up.append(lambda index: self._changes.append((index, True)))
         registry.on_gone.append(lambda index, _: self._changes.append((index, False)))
         self._tasks: list[TaskSpec] = []
@@ -67,7 +75,7 @@ class Partitioning:
         if self._unheard and not self._are_logins_begun:
             # Hosts are logged into only once a task needs one, so the first task goes ahead.
             self._are_logins_begun = True
-            self._context.loop.call_later(_LONGEST_WAIT, self._begin)
+            self._loop.call_later(_LONGEST_WAIT, self._begin)
             return False
         self._held.append(then)
         if not self._unheard:
@@ -80,7 +88,7 @@ class Partitioning:
             if index < len(self._hosts):
                 self._unheard.discard(index)
                 self._cores.pop(index, None)
-                if is_up and (cores := self._context.scheduler.host_status(index).cores):
+                if is_up and (cores := self._scheduler.host_status(index).cores):
                     self._cores[index] = cores
                 if self._are_logins_begun and not self._unheard:
                     self._begin()
@@ -89,7 +97,7 @@ class Partitioning:
         if self._has_begun:
             return
         self._has_begun = True
-        registry, status = self._context.registry, self._context.scheduler.task_status
+        registry, status = self._registry, self._scheduler.task_status
         tasks, self._tasks = [task for task in self._tasks if not status(task.id).is_done], []
         sizes = [None if task.rule.group else self._files.output_bytes(task) for task in tasks]
         hosts = sorted(self._cores)
@@ -107,13 +115,11 @@ class Partitioning:
             for then in self._held:
                 then()
 
-        self._context.loop.in_thread(lambda: partition(tasks, sizes, cores, self._metis), done)
+        self._loop.in_thread(lambda: partition(tasks, sizes, cores, self._metis), done)
 
 
-def partition(
-    tasks: Sequence[TaskSpec], sizes: Sequence[int | None], cores: Sequence[int], metis: Metis
-) -> dict[TaskId, int]:
-    """Returns each task's host, as an index into `cores`. `tasks` come after their inputs; `sizes` are their bytes.
+def partition(tasks: Sequence[TaskSpec], sizes: _Sizes, cores: Sequence[int], metis: Metis) -> dict[TaskId, int]:
+    """Returns each task's host, as an index into `cores`. `tasks` come after their inputs.
 
     A stage with fewer tasks than there are hosts cannot be balanced. Its tasks are left out, to follow their inputs.
     """
@@ -134,9 +140,7 @@ def partition(
     return homes
 
 
-def stakes_of(
-    tasks: Sequence[TaskSpec], sizes: Sequence[int | None], placed: Collection[TaskId]
-) -> dict[TaskId, float]:
+def stakes_of(tasks: Sequence[TaskSpec], sizes: _Sizes, placed: Collection[TaskId]) -> dict[TaskId, float]:
     """Returns, for each placed task that reads only existing files, the bytes that may cross if it runs elsewhere."""
     readers = Counter(dep for task in tasks if task.id in placed for dep in set(task.deps))
     planned = {task.id for task in tasks}
@@ -147,7 +151,7 @@ def stakes_of(
     }
 
 
-def _link(tasks: Sequence[TaskSpec], sizes: Sequence[int | None]) -> list[dict[int, int]]:
+def _link(tasks: Sequence[TaskSpec], sizes: _Sizes) -> _Edges:
     """Returns each task's edges, which weigh what their producers make. An unknown size is its family's mean."""
     usual: dict[object, list[int]] = {}
     for task, size in zip(tasks, sizes, strict=True):
@@ -169,7 +173,7 @@ def _link(tasks: Sequence[TaskSpec], sizes: Sequence[int | None]) -> list[dict[i
         else:
             made[number] = means.get(task.rule.family, overall) if size is None else size
     scale = _RESOLUTION / (sum(made[producer] for producer, _ in edges) or 1)
-    neighbours: list[dict[int, int]] = [{} for _ in tasks]
+    neighbours: _Edges = [{} for _ in tasks]
     for producer, reader in edges:
         neighbours[producer][reader] = neighbours[reader][producer] = max(1, round(made[producer] * scale))
     return neighbours
@@ -184,9 +188,7 @@ def _groups_that_feed_tasks(tasks: Sequence[TaskSpec]) -> set[TaskId]:
     return feeding
 
 
-def _try(
-    neighbours: list[dict[int, int]], stages: list[_Stage], cores: Sequence[int], metis: Metis, seed: int
-) -> _Split:
+def _try(neighbours: _Edges, stages: list[_Stage], cores: Sequence[int], metis: Metis, seed: int) -> _Split:
     """The result depends on the order of the vertices, so each try shuffles them anew."""
     order = list(range(len(neighbours)))
     Random(seed).shuffle(order)
@@ -207,12 +209,9 @@ def _try(
 class _Stage(NamedTuple):
     """The tasks at one depth of the graph."""
 
-    members: list[int]
-    """Indices of its tasks."""
-    work: list[float]
-    """Each task's share of the stage."""
-    limits: list[float]
-    """The share that each host may take."""
+    members: list[int]  # the indices of its tasks
+    work: list[float]  # each task's share of the stage
+    limits: list[float]  # the share that each host may take
 
 
 def depths_of(tasks: Sequence[TaskSpec]) -> list[int]:
@@ -246,7 +245,7 @@ def _wide_stages(tasks: Sequence[TaskSpec], cores: Sequence[int]) -> list[_Stage
 class _Split:
     """Finishes a partition. METIS treats balance as a wish, and with several weights on a small graph is far off."""
 
-    def __init__(self, neighbours: list[dict[int, int]], stages: Sequence[_Stage], parts: list[int]) -> None:
+    def __init__(self, neighbours: _Edges, stages: Sequence[_Stage], parts: list[int]) -> None:
         self._neighbours = neighbours
         self._stages = stages
         self.parts = parts
@@ -297,7 +296,7 @@ class _Split:
         choices = [part for part in pulls if part != own and room[part] >= work]
         if room[emptiest] - work > room[own]:
             choices.append(emptiest)
-        return min(((pulls[own] - pulls[part], part) for part in choices), default=(float("inf"), own))
+        return min(((pulls[own] - pulls[part], part) for part in choices), default=(inf, own))
 
     def refine(self) -> None:
         """Moves tasks to where more of their bytes are, if there is room, or to make room for such moves."""
@@ -314,10 +313,10 @@ class _Split:
                 return
 
 
-_VARIABLE = "PWFLOW_METIS"
-_NAMES = ("libmetis.so.5", "libmetis.so", "libmetis.dylib")
-_OPTIONS = 40
-_OK = 1
+_METIS_VARIABLE = "PWFLOW_METIS"
+_METIS_NAMES = ("libmetis.so.5", "libmetis.so", "libmetis.dylib")
+_METIS_NOPTIONS = 40
+_METIS_OK = 1
 _FEW_VERTICES = 8
 
 
@@ -325,9 +324,9 @@ class Metis:
     """METIS 5, called through ctypes, since pymetis ignores all weights but the first."""
 
     def __init__(self) -> None:
-        named = os.environ.get(_VARIABLE)
-        beside_python = [os.path.join(sys.prefix, "lib", name) for name in _NAMES]
-        for name in [named] if named else [*_NAMES, *beside_python]:
+        named = os.environ.get(_METIS_VARIABLE)
+        beside_python = [os.path.join(sys.prefix, "lib", name) for name in _METIS_NAMES]
+        for name in [named] if named else [*_METIS_NAMES, *beside_python]:
             try:
                 library = ctypes.CDLL(name)
                 set_defaults, self._split = library.METIS_SetDefaultOptions, library.METIS_PartGraphRecursive
@@ -335,27 +334,18 @@ class Metis:
             except (OSError, AttributeError):
                 continue
         else:
-            problem = f"{_VARIABLE} names {named}, which is not that" if named else "it is not installed"
+            problem = f"{_METIS_VARIABLE} names {named}, which is not that" if named else "it is not installed"
             raise PwflowError(
                 f"--partition needs the METIS 5 library, and {problem}. Install libmetis5 (Debian, Ubuntu) or metis "
-                f"(conda-forge, Fedora), or give the path of libmetis.so in {_VARIABLE}"
+                f"(conda-forge, Fedora), or give the path of libmetis.so in {_METIS_VARIABLE}"
             )
         # The library was built with integers of 32 or 64 bits. How much of this array it fills with -1 tells which.
-        options = (ctypes.c_int32 * (2 * _OPTIONS))()
+        options = (ctypes.c_int32 * (2 * _METIS_NOPTIONS))()
         set_defaults(options)
         self._integer = "q" if options[-1] else "i"
 
-    def split(
-        self,
-        neighbours: Sequence[Mapping[int, int]],
-        weights: Sequence[Sequence[int]],
-        shares: Sequence[float],
-        tolerance: float,
-    ) -> list[int]:
-        """Returns each vertex's part. Each kind of `weights` is spread over the parts by `shares`, within `tolerance`.
-
-        `neighbours` gives the weight of each edge, from both its ends.
-        """
+    def split(self, neighbours: _Edges, weights: _Weights, shares: Sequence[float], tolerance: float) -> list[int]:
+        """Returns each vertex's part. Each kind of weight is spread over the parts by `shares`, within `tolerance`."""
         if len(shares) == 1 or not weights:
             return [0] * len(weights)
         if len(shares) == 2 or len(weights) * min(shares) >= _FEW_VERTICES * sum(shares):
@@ -372,13 +362,7 @@ class Metis:
                 parts[vertex] = side * middle + part
         return parts
 
-    def _call(
-        self,
-        neighbours: Sequence[Mapping[int, int]],
-        weights: Sequence[Sequence[int]],
-        shares: Sequence[float],
-        tolerance: float,
-    ) -> list[int]:
+    def _call(self, neighbours: _Edges, weights: _Weights, shares: Sequence[float], tolerance: float) -> list[int]:
         kinds, total = len(weights[0]), sum(shares)
         parts = self._integers([0] * len(weights))
         arguments: list[array[Any] | None] = [
@@ -397,7 +381,7 @@ class Metis:
             parts,
         ]
         status = self._split(*(ctypes.c_void_p(each.buffer_info()[0] if each else None) for each in arguments))
-        if status != _OK:
+        if status != _METIS_OK:
             raise PwflowError(f"METIS could not partition the graph (its status was {status})")
         return parts.tolist()
 

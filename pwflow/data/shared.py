@@ -8,36 +8,22 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING
 
-from pwflow.data.affinity import Affinity, Holdings
-from pwflow.data.storage import Storage, StorageContext
+from pwflow.data.storage import Holdings, Storage, StorageContext
+from pwflow.model.frontend import Read
 from pwflow.state.journal import LOCATION
 
-if TYPE_CHECKING:
-    from pwflow.model.frontend import Read
-    from pwflow.remote.wire.messages import AttemptResult
-    from pwflow.scheduler.messages import Ended
 
-
-class SharedStorage(Affinity, Storage):
+class SharedStorage(Storage):
     """On one machine it does nothing but log which files were written."""
-
-    stages_files = False
 
     def __init__(self, context: StorageContext, has_provider: bool = False) -> None:
         super().__init__(context, files_may_move=has_provider)
         self.locates_inputs = has_provider or not context.cluster.is_one_host
-        self.written: list[tuple[Sequence[str], str]] = []
-        self._unrecorded: dict[str, str] = {}
-        """The paths taken from `written` since the last flush, each with its host."""
-        self._stored_on: dict[str, Sequence[str]] = {}
-        """The names of the hosts of each file that this run has written or asked about."""
+        self._unrecorded: dict[str, str] = {}  # the paths taken from `written` since the last flush, with their hosts
+        self._stored_on: dict[str, Sequence[str]] = {}  # the hosts of each file that this run wrote or asked about
         self._names = HostNames()
         self._hosts_named = 0
-
-    def stage_out(self, ended: Ended, result: AttemptResult) -> None:
-        self._post(ended)
 
     def flush(self) -> bool:
         self._take_written()
@@ -70,8 +56,8 @@ class SharedStorage(Affinity, Storage):
         return super()._holdings(inputs)
 
     def _hosts_of(self, path: str, writer: str | None) -> Collection[int] | None:
-        names = self._stored_on.get(path)
-        return self._names.match(names[0]) if names else self._names.match(writer) if writer else None
+        name = self._stored_on[path][0] if path in self._stored_on else writer
+        return self._names.match(name) if name else None
 
     def _name_new_hosts(self) -> None:
         specs = self._context.registry.specs
@@ -132,8 +118,7 @@ class HostNames:
             return set()
         if dot:
             return self._named(short)
-        fitting = self._by_short_name.get(name, ())
-        hosts = {frozenset(self._named(full)) for full in fitting}
+        hosts = {frozenset(self._named(full)) for full in self._by_short_name.get(name, ())}
         return set(hosts.pop()) if len(hosts) == 1 else set()
 
     def _by_address(self, name: str) -> set[int]:

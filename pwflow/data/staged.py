@@ -1,7 +1,7 @@
 """Staged storage: the hosts share no folder, so each attempt's inputs are sent to it and its outputs fetched.
 
 This module follows attempts, and `copies.py` follows files. Tasks on the master's own machine work in the master's
-folder, and need only wait for their inputs to come home.
+folder, and need only wait until their inputs have been fetched.
 """
 
 from __future__ import annotations
@@ -9,13 +9,11 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
-from time import monotonic
 from typing import TYPE_CHECKING
 
-from pwflow.data.affinity import Affinity
 from pwflow.data.copies import Copies, FileVersion, RemoteOutputs, StageOut
 from pwflow.data.storage import Storage, StorageContext
-from pwflow.data.transfers import HOME, Failure, Transfer
+from pwflow.data.transfers import MASTER, Failure
 from pwflow.errors import PwflowError
 from pwflow.model.frontend import Read, StagedFile, StagedPaths, TaskId, TaskSpec
 from pwflow.model.paths import parents_of, show_name
@@ -35,39 +33,32 @@ class _StagedAttempt:
     """One attempt, from the wait for its inputs until what it has left on its host is dealt with."""
 
     is_waiting = True
-    is_unfed = False
-    """An input was lost before it came, which is no fault of the task's."""
-    locality: LocalityFields
-    """How much of its inputs its host held before any was sent."""
+    is_unfed = False  # an input was lost before it came, which is no fault of the task's
+    locality: LocalityFields  # how much of its inputs its host held before any was sent
     checkpoint: StagedFile | None = None
-    at_home: Outputs | None = None
-    """Its outputs in the master's folder. It is set once what lay at their paths has been set aside."""
+    on_master: Outputs | None = None  # its outputs in the master's folder, once what lay there has been set aside
     stamps: Sequence[OutputStamp] = ()
 
-    def __init__(
-        self, start: m.Start, place: int, policy: OutputPolicy, send: Callable[[int, ReleaseAttempt], object]
-    ) -> None:
+    def __init__(self, context: StorageContext, start: m.Start, policy: OutputPolicy) -> None:
+        self._send = context.send
         self.start = start
-        self.place = place
+        self.place = MASTER if context.registry.specs[start.host].is_local else start.host
         self.policy = policy
-        self._send = send
-        self.outputs: list[str] = []
-        """Their names in a work folder. A task on the master's machine has none."""
-        self.awaited: list[FileVersion] = []
-        """The inputs that were not on its host yet."""
-        self.stage_outs: list[StageOut] = []
-        """What is on its way home after a failure."""
+        self.outputs: list[str] = []  # their names in a work folder; a task on the master's machine has none
+        self.awaited: list[FileVersion] = []  # the inputs that were not on its host yet
+        self.stage_outs: list[StageOut] = []  # what is on its way to the master after a failure
         self._versions: dict[str, int] = {}
         self._missing = 0
 
     def expect(self, files: list[FileVersion]) -> None:
-        if self.place != HOME:
+        if self.place != MASTER:
             self._versions = {file.name: file.version for file in files}
         self.awaited = [file for file in dict.fromkeys(files) if self.place not in file.places]
         for file in self.awaited:
             file.waiters.setdefault(self.place, []).append(self)
-        self._missing = len(self.awaited) + 1
-        self.got()
+        self._missing = len(self.awaited)
+        if not self._missing:
+            self._release("")
 
     def got(self) -> None:
         self._missing -= 1
@@ -92,25 +83,20 @@ class _StagedAttempt:
             self._send(self.start.host, release)
 
 
-class StagedStorage(Affinity, Storage):
-    """A `place` is where an attempt's files are: its host's index, or HOME on the master's machine."""
+class StagedStorage(Storage):
+    """A `place` is where an attempt's files are: its host's index, or MASTER on the master's machine."""
 
-    locates_inputs = stages_files = True
+    stages_files = True
 
     def __init__(self, context: StorageContext, paths: StagedPaths) -> None:
-        # A partition must not weigh sources here: the first host to get a common input would draw all its readers.
-        super().__init__(context, files_may_move=True, weighs_sources=False)
-        self.written = []
+        super().__init__(context, files_may_move=True)
         self._paths = paths
-        self._specs = context.registry.specs
-        self._transfers = context.transfers()
-        self._copies = Copies(self._transfers, self._name_of, self._sent)
+        self._copies = Copies(context, self._files_moved)
         self._remote = RemoteOutputs(context, self._copies)
         self._attempts: dict[int, _StagedAttempt] = {}
         self._endings: dict[int, deque[tuple[m.Ended, _StagedAttempt]]] = {}
         """For each host, the endings that wait for a stage-out. The scheduler has to hear of them in order."""
-        self._tried_on: dict[TaskId, set[int]] = {}
-        """The hosts where a task's attempts came to nothing."""
+        self._tried_on: dict[TaskId, set[int]] = {}  # the hosts where a task's attempts came to nothing
         self._gone_hosts: list[int] = []
         self._has_warned_of_side_files = False
         context.registry.on_gone.append(lambda host, _: self._gone_hosts.append(host))
@@ -137,26 +123,27 @@ class StagedStorage(Affinity, Storage):
         return super().hold_placement(task, request, then)
 
     def stage_in(self, start: m.Start, outputs: OutputPolicy) -> StagingPlan:
-        task, place = start.task, HOME if self._specs[start.host].is_local else start.host
-        attempt = self._attempts[start.id] = _StagedAttempt(start, place, outputs, self._context.send)
+        attempt = self._attempts[start.id] = _StagedAttempt(self._context, start, outputs)
+        task, place = start.task, attempt.place
         attempt.locality = self._bytes_at(place, task, self._context.front.inputs(task))
         needed = self._paths.inputs(task)
         plan: StagingPlan = {}
-        if place != HOME:
+        if place != MASTER:
             attempt.outputs = [self._paths.name_on_hosts(path.rstrip("/")) for path in outputs["paths"]]
             pairs = zip(attempt.outputs, outputs["paths"], strict=True)
             plan["outputs"] = [name + "/" * path.endswith("/") for name, path in pairs]
             if checkpoint := self._paths.checkpoint(task):
                 attempt.checkpoint = checkpoint
                 self._remove_copies([checkpoint.path], also_on=[place])
-                needed += [checkpoint] * (checkpoint.size >= 0)
+                if checkpoint.size >= 0:  # else it does not exist yet
+                    needed.append(checkpoint)
         lost = self._remote.lost
         if lost and any(path in lost for file in needed for path in (file.path, *parents_of(file.path))):
             attempt.missed(None)
             return plan
         attempt.expect([self._copies.find(file) for file in needed])
         self._copies.send_awaited(attempt.awaited)
-        for file in attempt.awaited if place == HOME else ():
+        for file in attempt.awaited if place == MASTER else ():
             self._remote.fetch(file.whole.path)
         return plan
 
@@ -170,7 +157,7 @@ class StagedStorage(Affinity, Storage):
         if attempt.is_unfed and ended.outcome == "failed":
             ended = ended._replace(outcome="unfed")
             result["cause"] = "lost"  # type: ignore[typeddict-item]  # only the master gives this cause
-        elif attempt.place != HOME and not self._context.scheduler.task_status(attempt.start.task.id).is_done:
+        elif attempt.place != MASTER and not self._context.scheduler.task_status(attempt.start.task.id).is_done:
             ended = self._settle(attempt, ended, result)
         self._endings.setdefault(attempt.start.host, deque()).append((ended, attempt))
         self._post_endings(attempt.start.host)
@@ -186,14 +173,14 @@ class StagedStorage(Affinity, Storage):
         if ended.outcome == "ok" or (has_run and ended.outcome != "cancelled"):
             policy: OutputPolicy = {**attempt.policy, "sources": ()}
             policy.pop("private", None)
-            attempt.at_home = at_home = Outputs(policy, 0, self._context.settings.failed_target)
+            attempt.on_master = on_master = Outputs(policy, 0, self._context.settings.failed_target)
             try:
-                at_home.make_way()
+                on_master.make_way()
             except (OSError, OutputError) as error:
                 result["cause"], result["detail"] = "output" if isinstance(error, OutputError) else "error", str(error)
                 return ended._replace(outcome="failed")
-            if at_home.kept:
-                result["kept"] = at_home.kept
+            if on_master.kept:
+                result["kept"] = on_master.kept
         if ended.outcome == "ok":
             attempt.stamps = result["stamps"]
         elif has_run:
@@ -202,7 +189,7 @@ class StagedStorage(Affinity, Storage):
 
     def _fetch_after_failure(self, attempt: _StagedAttempt, result: AttemptResult) -> None:
         """Fetches the checkpoint, so that any host can resume, and small partial outputs, for the user to see."""
-        task, at_home, checkpoint = attempt.start.task, attempt.at_home, attempt.checkpoint
+        task, on_master, checkpoint = attempt.start.task, attempt.on_master, attempt.checkpoint
         result.pop("failed_copies", None)  # the worker means its own copies
 
         def fetch(what: str, files: list[StagedFile], limit: int | None, finish: Callable[[StageOut], object]) -> None:
@@ -218,23 +205,23 @@ class StagedStorage(Affinity, Storage):
                 self._post_endings(attempt.start.host)
 
             try:
-                stage_out = StageOut(self._transfers, attempt.place, files, None, limit, arrived)
+                stage_out = StageOut(self._copies.transfers, attempt.place, files, None, limit, arrived)
                 attempt.stage_outs.append(stage_out)
             except OSError as error:
                 warn(str(error))
 
         def put_away(stage_out: StageOut) -> None:
-            assert at_home
+            assert on_master
             stage_out.publish()
-            result.update(at_home.reject())  # type: ignore[typeddict-item]
+            result.update(on_master.reject())  # type: ignore[typeddict-item]
 
         if checkpoint and result.get("advanced"):
             files = [checkpoint._replace(size=max(checkpoint.size, 0))]
             fetch("the checkpoint", files, None, partial(StageOut.publish, replace=True))
-        if at_home and task.outputs and not (task.temp or self._context.settings.failed_target == "delete"):
+        if on_master and task.outputs and not (task.temp or self._context.settings.failed_target == "delete"):
             files = [StagedFile(path, copy_name(self._paths.name_on_hosts(path), FAILED), 0) for path in task.outputs]
             fetch("the unfinished output", files, _LARGEST_FAILED, put_away)
-        elif at_home:
+        elif on_master:
             result["cleared"] = True
 
     def _post_endings(self, host: int) -> None:
@@ -250,11 +237,11 @@ class StagedStorage(Affinity, Storage):
         self._remote.discard(task.outputs)
         self._remove_copies(task.outputs, also_on=self._tried_on.pop(task.id, ()), but_on=attempt.place)
         files = [StagedFile(path, self._paths.name_on_hosts(path), 0) for path in task.outputs]
-        if attempt.at_home:
+        if attempt.on_master:
             files = [file._replace(size=stamp[0]) for file, stamp in zip(files, attempt.stamps, strict=True)]
-            self._remote.made(task, files, attempt.place, [stamp[1] for stamp in attempt.stamps], attempt.at_home)
+            self._remote.made(task, files, attempt.place, [stamp[1] for stamp in attempt.stamps], attempt.on_master)
         else:
-            self._remote.made_at_home(files)
+            self._remote.made_on_master(files)
 
     def given_up(self, start: m.Start) -> None:
         if attempt := self._attempts.pop(start.id, None):
@@ -264,7 +251,8 @@ class StagedStorage(Affinity, Storage):
             self._copies.drop_unwanted(attempt.awaited, attempt.place)
 
     def abandoned(self, task: TaskSpec) -> None:
-        self._remote.give_up(task.outputs)
+        for path in task.outputs:
+            self._remote.tell_watchers(path, False)
 
     def deleted(self, task: TaskSpec) -> None:
         self._remote.discard(task.outputs)
@@ -273,7 +261,7 @@ class StagedStorage(Affinity, Storage):
     def _remove_copies(self, paths: Sequence[str], also_on: Iterable[int] = (), but_on: int | None = None) -> None:
         for name in map(self._paths.name_on_hosts, paths):
             for host in self._copies.forget(name).union(also_on) - {but_on}:
-                self._transfers.remove(host, [name])
+                self._copies.transfers.remove(host, [name])
 
     # Hosts, and the end of the run
 
@@ -302,24 +290,6 @@ class StagedStorage(Affinity, Storage):
 
     def _hosts_of(self, path: str, writer: str | None) -> Collection[int] | None:
         return self._copies.places(self._paths.name_on_hosts(path))
-
-    def _name_of(self, place: int) -> str:
-        return "" if place == HOME else self._specs[place].name
-
-    def _sent(self, transfer: Transfer, files: Sequence[FileVersion]) -> None:
-        paths = [file.path for file in files]
-        self._emit(
-            {
-                "event": "staged",
-                "source": self._name_of(transfer.source),
-                "target": self._name_of(transfer.target),
-                "files": len(paths),
-                "paths": paths[:10],
-                "bytes": transfer.size,
-                "seconds": round(monotonic() - transfer.began, 4),
-            }
-        )
-        self._files_moved(paths)
 
     def _warn(self, *text: str) -> None:
         self._emit({"event": "warning", "text": "".join(text)})

@@ -20,8 +20,7 @@ from pwflow.remote.wire.protocol import ProtocolError
 if TYPE_CHECKING:
     from pwflow.remote.wire.messages import FilesToRead, FilesToWrite, PieceDone, TransferRequest
 
-HOME = -1
-"""This stands for the master's own folder where a host's index is expected."""
+MASTER = -1  # stands for the master's own folder where a host's index is expected
 
 _LEAST_WINDOW = 32 << 10
 _MOST_WINDOW = 4 << 20
@@ -31,8 +30,17 @@ _AT_ONCE = 8
 _LONGEST_PROBLEM = 1000
 _LAST_WRITES = 5.0
 
-Failure = tuple[int, str]
-"""The machine that met a problem, and what that was."""
+Failure = tuple[int, str]  # the machine that met a problem, and what that was
+
+
+def files_to_read(
+    paths: list[str], stamps: list[list[int] | None] | None = None, may_lack: bool = False, follow: bool = False
+) -> FilesToRead:
+    return {"paths": paths, "stamps": stamps or [None] * len(paths), "may_lack": may_lack, "follow": follow}
+
+
+def files_to_write(paths: list[str], limit: int | None = None, in_store: bool = False) -> FilesToWrite:
+    return {"paths": paths, "limit": limit, "in_store": in_store}
 
 
 class Transfer:
@@ -50,18 +58,17 @@ class Transfer:
         self.id = 0
         self.source = source
         self.target = target
-        self.reading: FilesToRead | None = reading
-        self.writing: FilesToWrite | None = writing
-        """Each of these two is None once its end has been told."""
-        self.size = size
-        """About how many bytes it has, or 0 if that is not known."""
+        self.reading: FilesToRead | None = reading  # None once the source has been told
+        self.writing: FilesToWrite | None = writing  # None once the target has been told
+        self.size = size  # about how many bytes it has, or 0 if that is not known
         self.on_end = on_end
         self.began = 0.0
         self.asked = 0
         self.is_read = False
-        self.reads: deque[tuple[int, float]] = deque()
-        """The size of each piece that the source owes, and when it was asked for."""
-        self.writes: deque[tuple[int, float]] = deque()
+        self.reads: deque[tuple[int, float]] = (
+            deque()
+        )  # the size of each piece that the source owes, and its start time
+        self.writes: deque[tuple[int, float]] = deque()  # likewise, each piece that the target has yet to confirm
 
     @property
     def wants_piece(self) -> bool:
@@ -83,7 +90,7 @@ class Transfers:
 
     def __init__(self, loop: Loop, send: Callable[[int, TransferRequest], object], heartbeat: float) -> None:
         self._send = send
-        self._endpoint = TransferEndpoint(loop, lambda piece: self.heard(HOME, piece))
+        self._endpoint = TransferEndpoint(loop, lambda piece: self.heard(MASTER, piece))
         self._longest_trip = heartbeat / 4
         self._numbers = count(1)
         self._routes: dict[tuple[int, int], _Route] = {}
@@ -133,7 +140,7 @@ class Transfers:
         self._pump(route)
 
     def _tell(self, machine: int, request: TransferRequest) -> None:
-        if machine == HOME:
+        if machine == MASTER:
             self._endpoint.ask(request)
         else:
             self._send(machine, request)
@@ -152,11 +159,9 @@ class Transfers:
             return
         transfer.writes.append(transfer.reads.popleft())
         transfer.is_read = piece["last"]
-        data, last, files, transfer.writing = piece["data"], piece["last"], transfer.writing, None
-        self._tell(
-            transfer.target,
-            {"op": "stage", "do": "write", "id": transfer.id, "data": data, "last": last, "files": files},
-        )
+        number, target, data, last = transfer.id, transfer.target, piece["data"], piece["last"]
+        files, transfer.writing = transfer.writing, None
+        self._tell(target, {"op": "stage", "do": "write", "id": number, "data": data, "last": last, "files": files})
 
     def _written(self, route: _Route, size: int, asked_at: float) -> None:
         route.on_the_way -= size

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from pwflow.cluster.spec import HostSpec
 from pwflow.data.object_store import ObjectStore, open_object_store
-from pwflow.data.transfers import HOME, Failure, Transfer, Transfers
+from pwflow.data.transfers import MASTER, Failure, Transfer, Transfers, files_to_read, files_to_write
 from pwflow.remote.files.aside import make_folders
 from pwflow.remote.software.bundle import split_header
 from pwflow.remote.software.store import FOLDER_KEY, KEY
@@ -32,19 +32,18 @@ if TYPE_CHECKING:
     from pwflow.state.events import Emit, SoftwareEvent
 
 _MOST_KEYS = 64
-_MOST_WANTS = 20
-"""How often a builder may ask for one key in one attempt. A few answers may come to nothing, as a damaged bundle."""
+_MOST_WANTS = 20  # for one key in one attempt; a few answers may come to nothing, as a damaged bundle does
 _LARGEST_BUNDLE = 256 << 30
 _LONGEST_PROBLEM = 10_000
 _LONGEST_VERSION = 1 << 18
-_LONGEST_STORE = 32
-_HEADER = 1 << 14
+LONGEST_STORE_ID = 32
+_HEADER_BYTES = 1 << 14
 
 
 class _Question:
     """A builder's open request for an artifact."""
 
-    told = ""
+    told = ""  # the master's answer, such as "build" or "restore"
     told_at = 0.0
     transfer: Transfer | None = None
 
@@ -78,22 +77,16 @@ class BuildCoordinator:
         post: Callable[[b.BuildEvent], object],
     ) -> None:
         """`post` sends an event to the scheduler, whose actions go to `performers`."""
-        self._loop = loop
-        self._specs = specs
+        self._loop, self._specs, self._transfers = loop, specs, transfers
+        self._send, self._emit, self._post = send, emit, post
         self._cache = open_object_store(software_cache, "software_cache") if software_cache else None
-        self._transfers = transfers
-        self._send = send
-        self._post = post
-        self._emit = emit
         self.has_cache = self._cache is not None
         self.cache_failures = self._cache_calls = 0
         self.definitions: dict[str, w.DefineSoftware] = {}
-        self.highest_attempt = 1
-        """No builder can work for an attempt with a higher number."""
+        self.highest_attempt = 1  # no builder can work for an attempt with a higher number
         self._versions = VersionCheck(emit)
         self._questions: dict[b.Builder, _Question] = {}
-        self._packings: dict[str, _Packing] = {}
-        """By the name of the request to pack."""
+        self._packings: dict[str, _Packing] = {}  # by the name of the request to pack
         self._keys_named: dict[b.Builder, set[str]] = {}
         self._times_asked: dict[int, Counter[tuple[str, str, int]]] = {}
         self.performers: dict[type, Callable[[Any], object]] = {
@@ -144,7 +137,7 @@ class BuildCoordinator:
         elif report["op"] == "software_version":
             self._on_version(builder, self._artifact(builder, report["key"]), report["version"])
         elif question := self._close_question(builder):
-            problem = _problem_in(report)[:_LONGEST_PROBLEM]
+            problem = str(report.get("problem", ""))[:_LONGEST_PROBLEM]
             if report["op"] == "software_damaged":
                 self._post(b.BundleDamaged(builder, problem))
                 return
@@ -163,7 +156,7 @@ class BuildCoordinator:
                 names[key] = container["image"]
         named = self._keys_named.setdefault(builder, set())
         named.add(key)
-        if key not in names or len(store) > _LONGEST_STORE or len(named) > _MOST_KEYS + len(names):
+        if key not in names or len(store) > LONGEST_STORE_ID or len(named) > _MOST_KEYS + len(names):
             raise ProtocolError("the key of software that it was not asked for")
         return b.Artifact(key, names[key], key.startswith(FOLDER_KEY), self.has_cache)
 
@@ -218,7 +211,7 @@ class BuildCoordinator:
             return self._answer(builder, do, detail)
 
         def arrived(failure: Failure | None) -> None:
-            if failure and failure[0] != HOME:
+            if failure and failure[0] != MASTER:
                 self._answer(builder, "fail", f"cannot store the bundle of {question.artifact.name}: {failure[1]}")
             else:  # a bundle that the master cannot read is missing there, and the builder reports it as damaged
                 self._answer(builder, "restore", question.spool)
@@ -226,13 +219,13 @@ class BuildCoordinator:
         size = 0
         with suppress(OSError):
             size = os.path.getsize(detail)
-        question.transfer = self._copy(HOME, detail, builder[0], question.spool, size, arrived)
+        question.transfer = self._copy(MASTER, detail, builder[0], question.spool, size, arrived)
 
     def _pack(self, action: b.PackBundle) -> None:
         artifact, (host, software_id), unless = action
         definition, request = self.definitions[software_id], "pack " + artifact.key
         packing = self._packings[request] = _Packing(artifact, host, _new_path())
-        order: w.PackSoftware = {
+        message: w.PackSoftware = {
             "op": "software",
             "do": "pack",
             "request": request,
@@ -242,11 +235,11 @@ class BuildCoordinator:
             "unless": unless,
             "path": packing.path if self._specs[host].is_local else None,
         }
-        self._send(host, order)
+        self._send(host, message)
 
     def _on_packed(self, packing: _Packing, report: w.SoftwareReport) -> None:
         if report["op"] == "software_failed":
-            return self._end_packing(packing, None, _problem_in(report))
+            return self._end_packing(packing, None, report["problem"])
         if report["op"] != "software_packed" or not (report["path"] or packing.artifact.is_folder):
             raise ProtocolError("news of software out of turn")
         if not report["path"] or self._specs[packing.host].is_local:
@@ -260,7 +253,7 @@ class BuildCoordinator:
             else:
                 self._end_packing(packing, packing.path)
 
-        packing.transfer = self._copy(packing.host, spool, HOME, packing.path, report["size"], arrived)
+        packing.transfer = self._copy(packing.host, spool, MASTER, packing.path, report["size"], arrived)
 
     def _end_packing(self, packing: _Packing, bundle: str | None, problem: str | None = None) -> None:
         del self._packings["pack " + packing.artifact.key]
@@ -275,9 +268,8 @@ class BuildCoordinator:
     def _copy(
         self, source: int, path: str, target: int, new_path: str, size: int, on_end: Callable[[Failure | None], object]
     ) -> Transfer:
-        reading: w.FilesToRead = {"paths": [path], "stamps": [None], "may_lack": False, "follow": False}
-        writing: w.FilesToWrite = {"paths": [new_path], "limit": _LARGEST_BUNDLE, "in_store": True}
-        return self._transfers().start(Transfer(source, target, reading, writing, size, on_end))
+        writing = files_to_write([new_path], _LARGEST_BUNDLE, in_store=True)
+        return self._transfers().start(Transfer(source, target, files_to_read([path]), writing, size, on_end))
 
     # Bundles between the master and the cache.
 
@@ -288,7 +280,7 @@ class BuildCoordinator:
                 listing = split_header(start or b"")[0]["listing"]
             self._post(b.CacheSearched(action.artifact.key, listing))
 
-        self._call_cache(action.artifact, "look for", lambda cache, name: cache.start_of(name, _HEADER), searched)
+        self._call_cache(action.artifact, "look for", lambda cache, name: cache.start_of(name, _HEADER_BYTES), searched)
 
     def _fetch(self, action: b.FetchBundle) -> None:
         def fetched(path: str | None) -> None:
@@ -352,10 +344,6 @@ class BuildCoordinator:
         if began is not None:
             event["seconds"] = round(monotonic() - began, 3)
         self._emit(event)
-
-
-def _problem_in(report: w.SoftwareReport) -> str:
-    return str(report.get("problem", ""))
 
 
 def _new_path() -> str:

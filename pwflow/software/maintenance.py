@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.cluster.connections import Connections
 from pwflow.cluster.spec import Cluster, HostSpec
@@ -14,7 +14,7 @@ from pwflow.data.transfers import Transfers
 from pwflow.remote.wire.loop import Loop
 from pwflow.scheduler.messages import Event, Policy
 from pwflow.scheduler.scheduler import Scheduler
-from pwflow.software.builds import BuildCoordinator
+from pwflow.software.builds import LONGEST_STORE_ID, BuildCoordinator
 from pwflow.software.spec import store_of
 from pwflow.state.folder import StateFolder
 
@@ -25,6 +25,13 @@ if TYPE_CHECKING:
 _MOST_UNUSED = 100_000
 _LONGEST_NAME = 4096
 _FINAL_REPORTS = ("software_ready", "software_cleaned", "software_failed")
+
+
+class UnusedEnv(NamedTuple):
+    host: str
+    folder: str
+    name: str
+    user: str  # another project that still uses it, if there is one
 
 
 class SoftwareMaintenance:
@@ -45,12 +52,9 @@ class SoftwareMaintenance:
         self._coordinator = BuildCoordinator(
             loop, self._specs, settings.software_cache, lambda: self._transfers, send, emit, self._handle
         )
-        self._requests: dict[int, deque[w.BuildRequest]] = {}
-        """What each host has yet to finish."""
-        self.problems: list[tuple[str, str]] = []
-        """Pairs of a host's name and a problem."""
-        self.unused: dict[tuple[str, str], tuple[str, str, str, str]] = {}
-        """The host, folder and name of each unused environment, and another project that still uses it."""
+        self._requests: dict[int, deque[w.BuildRequest]] = {}  # what each host has yet to finish
+        self.problems: list[tuple[str, str]] = []  # pairs of a host's name and a problem
+        self.unused: dict[tuple[str, str], UnusedEnv] = {}  # by store id and folder, since hosts may share a store
 
     def _handle(self, event: Event) -> None:
         for action in self._scheduler.handle(event):
@@ -70,7 +74,8 @@ class SoftwareMaintenance:
 
     def _run(self, requests: Sequence[w.BuildRequest]) -> None:
         try:
-            for indexes in (range(1), range(1, len(self._specs))):
+            this_machine, *others = range(len(self._specs))
+            for indexes in ([this_machine], others):
                 for index in indexes:
                     self._requests[index] = deque(requests)
                     self._connections.connect(index)
@@ -80,6 +85,8 @@ class SoftwareMaintenance:
             self._connections.close(sweep=True)
             self._transfers.close()
             self._loop.close()
+
+    # What Connections reports
 
     def host_up(self, index: int, hello: object) -> None:
         self._connections.send(index, self._requests[index][0], list(self._coordinator.definitions.values()))
@@ -99,7 +106,7 @@ class SoftwareMaintenance:
             self._coordinator.heard(index, message)
         elif op == "software_unused" and len(self.unused) < _MOST_UNUSED:
             store, folder, name, user = (message[key][:_LONGEST_NAME] for key in ("store", "folder", "name", "user"))
-            self.unused.setdefault((store[:32], folder), (host, folder, name, user))
+            self.unused.setdefault((store[:LONGEST_STORE_ID], folder), UnusedEnv(host, folder, name, user))
         if requests and message["request"] == requests[0]["request"] and op in _FINAL_REPORTS:
             if op == "software_failed":
                 self.problems.append((host, message["problem"]))

@@ -40,17 +40,15 @@ class SoftwareReadiness:
         self._definitions = coordinator.definitions
         self._ready: dict[int, dict[str, tuple[list[str], str]]] = {}
         """For each host, the software that it has ready, each with the variables that it unsets and its activation."""
-        self._slow: dict[int, set[str]] = {}
-        """For each host, the software that takes long. The scheduler sends it other tasks meanwhile."""
+        self._slow: dict[int, set[str]] = {}  # by host, the software that takes so long that other tasks go first
         self._last_user: dict[str, int] = {}
-        self._spoiled: set[str] = set()
-        """Cache folders in which an attempt may have left a half-written file."""
+        self._spoiled: set[str] = set()  # cache folders in which an attempt may have left a half-written file
         registry.on_gone.append(self._host_gone)
 
-    def note_order(self, order: w.RunTask, attachments: Sequence[w.Attachment]) -> None:
+    def note_order(self, message: w.RunTask, attachments: Sequence[w.Attachment]) -> None:
         """Notes what a task's builders may ask for. Call it before the task is sent."""
         self._definitions.update({each["id"]: each for each in attachments if each["op"] == "software"})
-        self._coordinator.highest_attempt = max(self._coordinator.highest_attempt, order["attempt"]["number"])
+        self._coordinator.highest_attempt = max(self._coordinator.highest_attempt, message["attempt"]["number"])
 
     def is_ready(self, host: int, work: w.TaskWork) -> bool:
         return work["software"]["id"] in self._ready.get(host, ())
@@ -103,7 +101,9 @@ class SoftwareReadiness:
 
     def has_work_left(self) -> bool:
         """Starts storing the cache folders, and says whether the run must wait. Call it once no task runs any more."""
-        released, self._last_user = self._last_user if self._coordinator.has_cache else {}, {}
+        if not self._coordinator.has_cache:
+            return False
+        released, self._last_user = self._last_user, {}
         for name, host in reversed(released.items()):
             if name in self._spoiled:
                 text = f"the cache folder {name} is not stored, since a task that uses it has failed"

@@ -11,6 +11,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -74,10 +75,12 @@ def _read_folder(path: str, place: Place | None) -> Spec:
 _OPTION = re.compile(r"(-[rcef]|--(?:requirement|constraint|editable|find-links))[\s=]*(.*)")
 _LOCAL_URL = re.compile(r"(?:[^@/]+@\s*(?=[./]|file:)|(?=file://))(?:file:(?://)?)?([^#]+).*")
 """Matches `name @ file:///path`, which is what `pip freeze` writes."""
+_URL_BEFORE_REVISION = re.compile(r"\S*://\S*?(?=@[^/@]*$|\s|$)")
 _PACKAGE_FILES = (".whl", ".tar.gz", ".zip", ".tar.bz2")
 
 
 def _add_requirements(spec: Spec, path: str, constrains: bool = False, within: tuple[str, ...] = ()) -> None:
+    """`constrains` is true of a `-c` file, which adds no package. `within` has the files that include this one."""
     text = read_text(path)
     lines = list(_logical_lines(text))
     spec.add_text(path, text, "\n".join(" ".join(line.split()) for _, line in lines))
@@ -98,7 +101,7 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _add_line(spec: Spec, line: str, place: Place, constrains: bool = False, within: tuple[str, ...] = ()) -> None:
-    spec.filled_in.update(re.findall(r"\$\{([A-Z0-9_]+)\}", re.sub(r"\S*://\S*?(?=@[^/@]*$|\s|$)", "", line)))
+    spec.filled_in.update(re.findall(r"\$\{([A-Z0-9_]+)\}", _URL_BEFORE_REVISION.sub("", line)))
     if option := _OPTION.fullmatch(line):
         _add_option(spec, option[1].lstrip("-")[0], option[2], place, constrains, within)
     elif not line.startswith("-"):
@@ -138,11 +141,9 @@ def _add_package(spec: Spec, text: str, place: Place, constrains: bool) -> None:
         return
     if path.startswith(".") or ("@" not in path and ("/" in path or path.endswith(_PACKAGE_FILES))):
         spec.add_package(path, place)
-        try:
+        with suppress(InvalidWheelFilename, InvalidVersion):
             name, version, *_ = parse_wheel_filename(os.path.basename(path))
-        except (InvalidWheelFilename, InvalidVersion):
-            return
-        _note_package(spec, name, str(version))
+            _note_package(spec, name, str(version))
         return
     try:
         requirement = Requirement(text)
@@ -163,33 +164,31 @@ def _lowest_version(specifiers: SpecifierSet) -> str | None:
     bounds = []
     for specifier in specifiers:
         if specifier.operator in ("==", "===", "~=", ">=", ">"):
-            try:
+            with suppress(InvalidVersion):
                 bounds.append(Version(specifier.version.removesuffix(".*")))
-            except InvalidVersion:
-                pass
     return str(max(bounds)) if bounds else None
 
 
 # conda's files
 
 
-_MATCH = re.compile(r"(?:\S+::)?([\w.-]+)(?:(?:\s*[=>~]=?|\s)\s*([0-9][\w!+]*(?:\.\w+)*))?")
-_PACKAGE_URL = re.compile(r".*/([^/]+)-([^/-]+)-[^/-]+\.(?:conda|tar\.bz2)(?:#.*)?")
-_KEYS = ("name", "prefix", "channels", "dependencies", "variables", "platforms", "category")
+_CONDA_PACKAGE = re.compile(r"(?:\S+::)?([\w.-]+)(?:(?:\s*[=>~]=?|\s)\s*([0-9][\w!+]*(?:\.\w+)*))?")
+_CONDA_URL = re.compile(r".*/([^/]+)-([^/-]+)-[^/-]+\.(?:conda|tar\.bz2)(?:#.*)?")
+_CONDA_KEYS = ("name", "prefix", "channels", "dependencies", "variables", "platforms", "category")
 
 
 def _read_environment(path: str) -> Spec:
     spec, document = Spec(path, "conda"), load_yaml(path)
     spec.start = os.path.dirname(spec.file)  # conda runs pip there
-    fields = document.fields(_KEYS, "key")
+    fields = document.fields(_CONDA_KEYS, "key")
     dependencies = fields.get("dependencies", document)
     if not isinstance(dependencies.value, list):
         raise dependencies.error("a conda environment needs 'dependencies:', with a list of packages under it")
     for node in dependencies.value:
         if isinstance(node.value, dict):
-            for line in _items(node.fields(("pip",), "kind of package")["pip"] if node.value else node):
+            for line in _pip_lines(node):
                 _add_line(spec, line.text("a requirement"), line.place)
-        elif found := _MATCH.match(node.text("a package")):
+        elif found := _CONDA_PACKAGE.match(node.text("a package")):
             _note_package(spec, found[1], found[2])
     if "variables" in fields and not fields["variables"].is_null:
         if not isinstance(variables := fields["variables"].value, dict):
@@ -205,7 +204,8 @@ def _read_environment(path: str) -> Spec:
     return spec
 
 
-def _items(node: Node) -> list[Node]:
+def _pip_lines(entry: Node) -> list[Node]:
+    node = entry.fields(("pip",), "kind of package")["pip"] if entry.value else entry
     if not (isinstance(node.value, list) or node.is_null):
         raise node.error("pip: expected a list of requirements under it")
     return node.value if isinstance(node.value, list) else []
@@ -215,9 +215,10 @@ def _read_package_list(path: str) -> Spec:
     """Reads what `conda list --explicit` prints."""
     spec = Spec(path, "conda-list")
     lines = [line for line in map(str.strip, read_text(path).split("\n")) if line and not line.startswith("#")]
-    spec.file += ".txt" * (not path.endswith(".txt"))
+    if not path.endswith(".txt"):
+        spec.file += ".txt"
     spec.add_text(spec.file, "\n".join([*lines, ""]), "\n".join(lines))
-    for found in filter(None, map(_PACKAGE_URL.fullmatch, lines)):
+    for found in filter(None, map(_CONDA_URL.fullmatch, lines)):
         _note_package(spec, found[1], found[2])
     return spec
 
@@ -225,30 +226,30 @@ def _read_package_list(path: str) -> Spec:
 # Lock files, as their tools write them
 
 
-_PACKAGE = re.compile(r"(?m)^(?=\[\[packages?\]\])")
-_PINNED = re.compile(r"""\S+\s+name *= *["']([^"']+)["'](?:\s+version *= *["']([^"']+)["'])?""")
-_FILE = re.compile(r'\bpath *= *"([^"]+\.(?:whl|tar\.gz|zip))"')
-_FOLDER = re.compile(
+_PACKAGE_START = re.compile(r"(?m)^(?=\[\[packages?\]\])")
+_NAME_AND_VERSION = re.compile(r"""\S+\s+name *= *["']([^"']+)["'](?:\s+version *= *["']([^"']+)["'])?""")
+_LOCAL_FILE = re.compile(r'\bpath *= *"([^"]+\.(?:whl|tar\.gz|zip))"')
+_LOCAL_FOLDER = re.compile(
     r"(?m)^(?:source *= *\{ *(?:directory|editable)|(?:directory *= *\{|\[packages\.directory\])[^}\[]*?\bpath)"
     r' *= *"([^"]+)"'
 )
-_MEMBERS = re.compile(r"(?m)^members *= *\[([^\]]*)")
+_WORKSPACE_MEMBERS = re.compile(r"(?m)^members *= *\[([^\]]*)")
 
 
 def _read_lock(path: str, kind: str, place: Place | None) -> Spec:
     spec = Spec(path, kind)
     spec.start = os.path.dirname(spec.file)
-    head, *packages = _PACKAGE.split(read_text(path))
-    members = re.findall(r'"([^"]+)"', "".join(_MEMBERS.findall(head)))
+    head, *packages = _PACKAGE_START.split(read_text(path))
+    members = re.findall(r'"([^"]+)"', "".join(_WORKSPACE_MEMBERS.findall(head)))
     text, local = head, []
     for package in packages:
-        pinned, folder = _PINNED.match(package), _FOLDER.search(package)
+        pinned, folder = _NAME_AND_VERSION.match(package), _LOCAL_FOLDER.search(package)
         is_the_project = folder and (os.path.normpath(folder[1]) == "." or (pinned and pinned[1] in members))
         if pinned and pinned[2]:
             _note_package(spec, pinned[1], pinned[2])
         if folder and not is_the_project:
             local.append(folder[1])
-        local += _FILE.findall(package)
+        local += _LOCAL_FILE.findall(package)
         if kind == "uv.lock":  # for uv.lock, uv's own flags leave out the project and turn off editing
             text += package
         elif not is_the_project:

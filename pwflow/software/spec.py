@@ -29,6 +29,7 @@ _MOST_BYTES = 256 << 20
 _MOST_FILES = 10_000
 _LEFT_BY_BUILDS = ("build", ".egg-info", ".venv")
 _PASSED_OVER = (".git", "__pycache__", ".DS_Store", ".ipynb_checkpoints")
+_Programs = Callable[[], Sequence[str]]  # finds the programs that a task runs, which few rules need
 
 
 class Spec:
@@ -40,22 +41,15 @@ class Spec:
     def __init__(self, name: str, kind: str) -> None:
         self.name = name
         self.kind = kind
-        self.file = os.path.abspath(name)
-        """The file that the installer is given."""
-        self.start = os.getcwd()
-        """The folder in which the installer starts."""
+        self.file = os.path.abspath(name)  # the file that the installer is given
+        self.start = os.getcwd()  # the folder in which the installer starts
         self.files: dict[str, tuple[bytes, bool]] = {}
-        self.links: dict[str, str] = {}
-        """Folders of packages, which a host must have itself."""
-        self.reads_in_place = False
-        """True if a package folder is named by an absolute path, so that the installer gets no new copy of it."""
-        self.names_index = False
-        """True if the files say which index pip is to use."""
-        self.filled_in: set[str] = set()
-        """The variables that requirements name as `${NAME}`. In a URL only git's revision counts, and no login."""
+        self.links: dict[str, str] = {}  # folders of packages, which a host must have itself
+        self.reads_in_place = False  # a package folder has an absolute path, so the installer gets no new copy of it
+        self.names_index = False  # True if the files say which index pip is to use
+        self.filled_in: set[str] = set()  # each `${NAME}` in requirements; in a URL, only git's revision and no login
         self.variables: dict[str, str] = {}
-        self.packages: dict[str, str | None] = {}
-        """Each package that is named, with the lowest version that is allowed."""
+        self.packages: dict[str, str | None] = {}  # each package that is named, with the lowest version that is allowed
         self._hasher = blake2b(digest_size=8)
         self._bytes = 0
 
@@ -140,13 +134,8 @@ class SoftwareEnv:
         versions_of: Callable[[str], Entries],
     ) -> None:
         """The two functions return what the plan has gone by, however the files have changed since."""
-        self._image_digest = image_digest
-        self._versions_of = versions_of
-        self.spec = spec
-        self.container = container
-        self._caches = caches
-        self._setup = setup
-        self._settings = settings
+        self.spec, self.container, self._caches, self._setup = spec, container, caches, setup
+        self._settings, self._image_digest, self._versions_of = settings, image_digest, versions_of
         self.kind = digest(ascii((spec and (spec.name, spec.digest), container, caches, setup)))
         """Its name in resource requests. Unlike the attachment's id, this is known before a task makes its image."""
 
@@ -156,14 +145,13 @@ class SoftwareEnv:
         spec = self.spec
         container: ContainerImage | None = None
         if self.container and (image := self.container.image):
-            engine = self.container.engine or self._settings.container_engine
             container = {
                 "image": image,
                 "digest": (asked_for := self._image_digest(image)),
                 "versions": self._versions_of(asked_for),
                 "revision": revision(self._versions_of(asked_for)),
                 "args": dict(self.container.args or ()),
-                "engine": engine,
+                "engine": self.container.engine or self._settings.container_engine,
             }
         return {
             "op": "software",
@@ -188,15 +176,13 @@ class ImageChooser:
         self._checkout = Checkout()
         self._required: dict[tuple[str, Spec | None], bool] = {}
 
-    def choose(self, task: str, programs: Callable[[], Sequence[str]], spec: Spec | None) -> ContainerRule | None:
+    def choose(self, task: str, programs: _Programs, spec: Spec | None) -> ContainerRule | None:
         for rule in self._rules:
             if not self.objection(rule, task, programs, spec):
                 return rule
         return None
 
-    def objection(
-        self, rule: ContainerRule, task: str, programs: Callable[[], Sequence[str]], spec: Spec | None
-    ) -> str:
+    def objection(self, rule: ContainerRule, task: str, programs: _Programs, spec: Spec | None) -> str:
         """Returns the name of the rule's first condition that the task does not meet, if there is one."""
         for name, pattern in rule.patterns:
             texts = [task] if name == "task" else programs() if name == "program" else [getattr(self._checkout, name)]

@@ -137,8 +137,7 @@ class Unpacker:
         self._partial_name = f".pwflow-part-{token}"
         self._left = float("inf") if limit is None else limit
         self._buffer = bytearray()
-        self._open: list[tuple[str, int, int]] = []
-        """The directories that are being filled, outermost first, each with the mode and mtime that it is to get."""
+        self._open: list[tuple[str, int, int]] = []  # unfinished directories, outermost first, with mode and mtime
         self._is_within_entry = False
         self._steps = self._entries()
 
@@ -265,7 +264,9 @@ def _read_header(line: bytes) -> list[Any]:
     return header
 
 
-class _Reader:
+class _PieceReader:
+    """Cuts the stream of some files into pieces of the sizes that the master asks for."""
+
     def __init__(self, files: FilesToRead) -> None:
         self._blocks = pack(files["paths"], files["stamps"], files["may_lack"], files["follow"])
         self._buffer = bytearray()
@@ -297,7 +298,7 @@ class TransferEndpoint:
         self._answer = answer
         self._take_over = take_over
         self._spares = spares
-        self._readers: dict[int, _Reader] = {}
+        self._readers: dict[int, _PieceReader] = {}
         self._writers: dict[int, Unpacker] = {}
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -343,7 +344,7 @@ class TransferEndpoint:
 
     def _read(self, request: ReadPiece) -> tuple[str, bool]:
         if request["files"]:
-            self._readers[request["id"]] = _Reader(request["files"])
+            self._readers[request["id"]] = _PieceReader(request["files"])
         piece, is_last = self._readers[request["id"]].read(request["size"])
         return binascii.b2a_base64(piece, newline=False).decode("ascii"), is_last
 

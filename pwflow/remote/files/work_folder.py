@@ -15,33 +15,22 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
     from pwflow.remote.files.transfer import TransferEndpoint
+    from pwflow.remote.wire import messages as w
     from pwflow.remote.wire.loop import Loop
-    from pwflow.remote.wire.messages import (
-        HostAliases,
-        MountsCleared,
-        PieceDone,
-        ReleaseAttempt,
-        StageRequest,
-        WorkerSetup,
-    )
 
 
 class HostStorage:
     """Provides `workdir`, where tasks run, and the host's end of all transfers. Creating it may raise OSError."""
 
     def __init__(
-        self,
-        loop: Loop,
-        settings: WorkerSetup,
-        send: Callable[[HostAliases | MountsCleared | PieceDone], object],
-        janitor_fd: int,
+        self, loop: Loop, settings: w.WorkerSetup, send: Callable[[w.FromWorker], object], janitor_fd: int
     ) -> None:
         self._loop = loop
         self._send = send
         self._setup = setup = settings.get("storage", {})
         self._endpoint: TransferEndpoint | None = None
         self._guard = _CopyGuard()
-        self._released: dict[int, ReleaseAttempt] = {}
+        self._released: dict[int, w.ReleaseAttempt] = {}
         self._waiting: dict[int, Callable[[], object]] = {}
         self.workdir = os.path.expanduser(settings["workdir"])
         if "gfarm" in setup and not os.path.exists(os.path.join(self.workdir, settings["witness"])):
@@ -58,7 +47,7 @@ class HostStorage:
         if self._mounts:
             self._send({"op": "mounts", "cleared": self._mounts[0], "stuck": self._mounts[1]})
 
-    def obey(self, request: StageRequest) -> None:
+    def obey(self, request: w.StageRequest) -> None:
         if self._endpoint is None:
             from pwflow.remote.files.transfer import TransferEndpoint
 
@@ -66,13 +55,13 @@ class HostStorage:
         if request["do"] != "release":
             return self._endpoint.ask(request)
 
-        def claim(release: ReleaseAttempt = request) -> None:
+        def claim(release: w.ReleaseAttempt = request) -> None:
             self._guard.claim(release["outputs"])
             self._loop.post(lambda: self._release(release))
 
         self._endpoint.in_turn(claim)  # or a removal that was asked for earlier could hit what the attempt writes
 
-    def _release(self, release: ReleaseAttempt) -> None:
+    def _release(self, release: w.ReleaseAttempt) -> None:
         self._released[release["id"]] = release
         if release["id"] in self._waiting:
             self._waiting[release["id"]]()
@@ -104,7 +93,6 @@ class HostStorage:
 
 
 def _make_work_folder(parent: str | None, janitor_fd: int) -> str:
-
     parent = os.path.expanduser(parent or os.environ.get("TMPDIR") or "/var/tmp")
     # With this name, `glob` and directory inputs skip it, should `parent` be in the project.
     folders = _WorkerFolders(parent, ".pwflow-work-", _REMOVE.format(lock=_LOCK))
@@ -125,8 +113,7 @@ class _CopyGuard:
         self._outputs: set[str] = set()
         self._first_seen: dict[str, tuple[int, dict[str, tuple[int, int] | None]]] = {}
         """For each input, its version, and the size and mtime of it and of each file in it."""
-        self._replaced: set[str] = set()
-        """What the master or a task's outputs have rightly written over."""
+        self._replaced: set[str] = set()  # what the master or a task's outputs have rightly written over
 
     def claim(self, outputs: list[str]) -> None:
         self._outputs.update(outputs)
@@ -183,7 +170,6 @@ def _state_of(path: str) -> tuple[int, int] | None:
 # Gfarm
 
 _MOUNTING_TIME = 45
-_MOUNT_PREFIX = "pwflow-gfarm-"
 # The unmount is lazy, since a killed task may not have let go yet. Only `rmdir` follows, so Gfarm can lose nothing.
 _UNMOUNT = 'fusermount -u -z "$files" || fusermount3 -u -z "$files"; rmdir "$files"'
 
@@ -196,19 +182,17 @@ def attribute(path: str, name: str) -> str | None:
         return None
 
 
-def _mount_gfarm(workdir: str, inside: str, environment: dict[str, str], janitor_fd: int) -> str:
+def _mount_gfarm(workdir: str, inside: str, env: dict[str, str], janitor_fd: int) -> str:
     """Returns the working folder, whose path in Gfarm is `inside`. Mounts Gfarm unless the host has done so."""
     if attribute(workdir, "path") is not None:
         return workdir
     import subprocess
 
-    mounts = _WorkerFolders(_mount_parent(), _MOUNT_PREFIX, _UNMOUNT)
+    mounts = _mount_folders()
     mounts.clear_abandoned()
     point = mounts.create(janitor_fd)
     try:
-        done = subprocess.run(
-            ["gfarm2fs", point], env=environment, cwd="/", capture_output=True, timeout=_MOUNTING_TIME
-        )
+        done = subprocess.run(["gfarm2fs", point], env=env, cwd="/", capture_output=True, timeout=_MOUNTING_TIME)
     except FileNotFoundError:
         raise OSError("Gfarm is not mounted there, and gfarm2fs is not installed") from None
     except subprocess.TimeoutExpired:
@@ -223,14 +207,14 @@ def _clear_mounts() -> tuple[list[str], list[str]]:
     """Returns the mount points of dead workers: those that are now gone, and those that are stuck."""
     cleared: list[str] = []
     stuck: list[str] = []
-    for folder, process in _WorkerFolders(_mount_parent(), _MOUNT_PREFIX, _UNMOUNT).clear_abandoned().items():
+    for folder, process in _mount_folders().clear_abandoned().items():
         process.wait()
         (stuck if os.path.lexists(folder) else cleared).append(os.path.join(folder, _INSIDE))
     return cleared, stuck
 
 
-def _mount_parent() -> str:
-    return os.environ.get("TMPDIR") or "/tmp"
+def _mount_folders() -> _WorkerFolders:
+    return _WorkerFolders(os.environ.get("TMPDIR") or "/tmp", "pwflow-gfarm-", _UNMOUNT)
 
 
 # Folders that go with their worker

@@ -27,10 +27,8 @@ if TYPE_CHECKING:
     from pwflow.remote.wire.loop import Loop, Stepper, Steps
     from pwflow.remote.worker.spawning import Relay, Spawner
 
-_BRIEF_WAIT = 1.5
-"""For so many seconds attempts keep their cores, which is enough to find software that is there already."""
-_BETWEEN_CHECKS = 20
-"""The pause after a check of an environment's files is so many times as long as the check took."""
+_BRIEF_WAIT = 1.5  # attempts keep their cores for so many seconds, which is enough to find software that is there
+_BETWEEN_CHECKS = 20  # the pause after a check of an environment's files is so many times as long as the check took
 # The shell keeps the watchdog's descriptors to itself: what it starts, such as Podman's helper, may live on.
 _JANITOR = "trap '' HUP INT TERM; exec >/dev/null 2>&1; read -r line; exec </dev/null\n{\n%s%s\n} %d>&- %d>&-"
 
@@ -45,7 +43,7 @@ class ActivatedEnv:
         self.activation = found["activation"]
         self.folders = found["folders"]
         self.engine = Engine(found["engine"], worker_mark) if found["engine"] else None
-        self._no_python = found["no_python"]
+        self.no_python = found["no_python"]  # why a Python action cannot run in it, if it cannot
         self._unset = found["unset"]
         self._from_store = found["from_store"]
         self._image = found["engine"]["image"] if found["engine"] else ""
@@ -70,10 +68,6 @@ class ActivatedEnv:
         self._pause = (monotonic() - began) * _BETWEEN_CHECKS
         return True
 
-    def check(self, action: w.Command | w.PythonCall) -> None:
-        if "function" in action and self._no_python:
-            raise OSError(self._no_python)
-
     def on_the_host(self, action: w.Command | w.PythonCall) -> w.Command | w.PythonCall:
         """Returns the action that enters this software first, for an attempt that has no container."""
         given = action.get("env", {})
@@ -90,12 +84,10 @@ class _Provision:
 
     activated: ActivatedEnv | None = None
     problem = ""
-    is_slow = False
-    """True once the master has been told to send no more tasks for it."""
+    is_slow = False  # True once the master has been told to send no more tasks for it
 
     def __init__(self, number: int) -> None:
-        self.number = number
-        """The number of the attempt that began it. After a failure, only a later attempt tries again."""
+        self.number = number  # of the attempt that began it; after a failure, only a later attempt tries again
         self.began = monotonic()
         self.waiting: list[Callable[[], object]] = []
 
@@ -112,12 +104,8 @@ class Activator:
         send: Callable[[w.SoftwareReport | w.WaitOver], object],
         janitor_fds: tuple[int, int],
     ) -> None:
-        self._loop = loop
-        self._relay = relay
-        self._spawner = spawner
-        self._mark = mark
-        self._send = send
-        self._janitor_fds = janitor_fds
+        self._loop, self._relay, self._spawner = loop, relay, spawner
+        self._mark, self._send, self._janitor_fds = mark, send, janitor_fds
         self._definitions: dict[str, w.DefineSoftware] = {}
         self._provisions: dict[str, _Provision] = {}
         self._builders: dict[str, Channel] = {}
@@ -133,9 +121,9 @@ class Activator:
         elif message["request"] in self._builders:
             self._builders[message["request"]].send(protocol.encode(message))
 
-    def activate(self, order: w.RunTask, stepper: Stepper, is_stopped: Callable[[], object]) -> Steps:
+    def activate(self, task: w.RunTask, stepper: Stepper, is_stopped: Callable[[], object]) -> Steps:
         """Returns the ActivatedEnv, or None if the attempt is not to wait for it. Raises OSError."""
-        name, number = order["software"]["id"], order["attempt"]["number"]
+        name, number = task["software"]["id"], task["attempt"]["number"]
         provision = self._provisions.get(name)
         if provision and provision.activated and provision.activated.is_check_due():
             if not (yield from stepper.do(provision.activated.is_intact, True)):
@@ -148,18 +136,18 @@ class Activator:
             provision.waiting.append(stepper.wake)
         while not (provision.activated or provision.problem or is_stopped()):
             left = provision.began + _BRIEF_WAIT - monotonic()
-            if left <= 0 and "may_defer" in order["slot"]:
+            if left <= 0 and "may_defer" in task["slot"]:
                 if not provision.is_slow:
                     provision.is_slow = True
                     self._send({"op": "software_slow", "request": name})
                 provision.waiting.remove(stepper.wake)
-                provision.waiting.append(lambda: self._send({"op": "visible", "id": order["attempt"]["id"]}))
+                provision.waiting.append(lambda: self._send({"op": "visible", "id": task["attempt"]["id"]}))
                 return None
             yield from stepper.sleep(left if left > 0 else 60)
         if provision.problem:
             raise OSError(provision.problem)
-        if provision.activated:
-            provision.activated.check(order["action"])
+        if provision.activated and provision.activated.no_python and "function" in task["action"]:
+            raise OSError(provision.activated.no_python)
         return provision.activated
 
     def _provide(self, name: str, number: int) -> _Provision:
@@ -167,8 +155,8 @@ class Activator:
         self._start_builder({"op": "software", "do": "provide", "request": name}, number)
         return provision
 
-    def _start_builder(self, order: w.BuildRequest, number: int = 0) -> None:
-        request, payload = order["request"], received_payload()
+    def _start_builder(self, message: w.BuildRequest, number: int = 0) -> None:
+        request, payload = message["request"], received_payload()
         argv = [sys.executable, "-S", *python_arguments("builder", payload, fd=3)]
         pipes = self._relay.take()
         environment = self._spawner.environment(1, {})
@@ -182,7 +170,7 @@ class Activator:
             self._heard({"op": "software_failed", "request": request, "problem": problem})
 
         definition = self._definitions.get(request)
-        start: w.BuilderStart = {"order": order, "definition": definition, "number": number, "mark": self._mark}
+        start: w.BuilderStart = {"order": message, "definition": definition, "number": number, "mark": self._mark}
         channel = self._builders[request] = Channel(self._loop, fd, fd, protocol.UPWARD_LIMIT, heard, hung_up)
         channel.send((payload or b"") + protocol.encode(start))
 

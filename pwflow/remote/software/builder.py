@@ -39,8 +39,7 @@ _is_for_installers = re.compile(r"(PIP|UV)_.*(INDEX|TRUSTED|FIND_LINKS).*|(?i:(h
 _ADVICE = "\nSome installers fail in a path with spaces or quotes; software_dir chooses another."
 _REDRAWING = re.compile(r"(?m)^.*\r(?!\r*$)|\x1b\[[0-9;?]*[A-Za-z]")
 """Matches progress bars, which would crowd out the last lines of a failed build's output."""
-_CHECKSUM_FILE = "/chemd5sum"
-"""Existing stores have the file under this spelling."""
+_CHECKSUM_FILE = "/chemd5sum"  # existing stores have the file under this spelling
 _PURGED = "files of it have been removed"
 _LAST_LINES = 20
 _READ_BACK = 1 << 16
@@ -57,20 +56,18 @@ _CHECKSUM = (
 def main() -> None:
     link = _WorkerLink()
     start: w.BuilderStart = link.listen()
-    order, run = start["order"], start["mark"].partition(".")[0]
+    message, run = start["order"], start["mark"].partition(".")[0]
     try:
-        if order["do"] == "provide":
-            assert start["definition"]
-            store = Store(start["definition"]["store"], run)
-            link.tell(_Builder(link, start["definition"], store, start["number"], start["mark"]).provide())
-        elif order["do"] == "pack":
-            link.tell(_pack(order, Store(order["store"], run)))
+        if message["do"] == "provide":
+            link.tell(_Builder(link, start, run).provide())
+        elif message["do"] == "pack":
+            link.tell(_pack(message, Store(message["store"], run)))
         else:
-            _clean(link, order, Store(order["store"], run))
+            _clean(link, message, Store(message["store"], run))
     except ConnectionError:
         pass  # the worker has gone
     except (OSError, ValueError) as error:
-        link.tell({"op": "software_failed", "request": order["request"], "problem": str(error)})
+        link.tell({"op": "software_failed", "request": message["request"], "problem": str(error)})
 
 
 class _WorkerLink:
@@ -99,26 +96,26 @@ class _WorkerLink:
         return answer
 
 
-def _pack(order: w.PackSoftware, store: Store) -> w.SoftwarePacked:
-    key = order["key"]
-    packed: w.SoftwarePacked = {"op": "software_packed", "request": order["request"], "path": "", "size": 0}
-    if order["folder"] is not None:
-        folder = os.path.realpath(_expanded(order["folder"]))
+def _pack(message: w.PackSoftware, store: Store) -> w.SoftwarePacked:
+    key = message["key"]
+    packed: w.SoftwarePacked = {"op": "software_packed", "request": message["request"], "path": "", "size": 0}
+    if message["folder"] is not None:
+        folder = os.path.realpath(_expanded(message["folder"]))
         logins = logins_in(folder)
-        if (files := listing(folder, logins)) in ("", order["unless"]):
+        if (files := listing(folder, logins)) in ("", message["unless"]):
             return packed
     else:
         folder, logins, files = store.find(key) or "", set(), ""
         if not folder:
             raise OSError(_PURGED)
         environments.remove_credentials(folder, paths_in(folder))
-    path = packed["path"] = order["path"] or store.new_spool()
+    path = packed["path"] = message["path"] or store.new_spool()
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(path, "xb") as file:
             write_bundle(file, folder, {"key": key, "prefix": folder, "listing": files}, logins)
             packed["size"] = file.tell()
-        if order["folder"] is None and not is_whole(folder):
+        if message["folder"] is None and not is_whole(folder):
             raise OSError(_PURGED)
     except OSError:
         remove(os.path.dirname(path))
@@ -126,13 +123,18 @@ def _pack(order: w.PackSoftware, store: Store) -> w.SoftwarePacked:
     return packed
 
 
-def _clean(link: _WorkerLink, order: w.CleanSoftware, store: Store) -> None:
-    request = order["request"]
-    for folder, name, user in store.clean(order["keep"], order["dry"]):
-        link.tell(
-            {"op": "software_unused", "request": request, "store": store.identity(),
-             "folder": folder, "name": name, "user": user}
-        )  # fmt: skip
+def _clean(link: _WorkerLink, message: w.CleanSoftware, store: Store) -> None:
+    request = message["request"]
+    for folder, name, user in store.clean(message["keep"], message["dry"]):
+        unused: w.SoftwareUnused = {
+            "op": "software_unused",
+            "request": request,
+            "store": store.identity(),
+            "folder": folder,
+            "name": name,
+            "user": user,
+        }
+        link.tell(unused)
     link.tell({"op": "software_cleaned", "request": request})
 
 
@@ -142,17 +144,16 @@ class _Builder:
     Its methods raise OSError with all that the user needs to know.
     """
 
-    def __init__(self, link: _WorkerLink, wanted: w.DefineSoftware, store: Store, number: int, mark: str) -> None:
+    def __init__(self, link: _WorkerLink, start: w.BuilderStart, run: str) -> None:
+        assert start["definition"]
         self._link = link
-        self._wanted = wanted
-        self._request = wanted["id"]
-        self._store = store
-        self._number = number
-        self._worker_mark = mark
+        self._wanted, self._attempt_number, self._worker_mark = start["definition"], start["number"], start["mark"]
+        self._request = self._wanted["id"]
+        self._store = Store(self._wanted["store"], run)
         self._engine: w.EngineInfo | None = None
         self._containers = 0
         self._from_store: list[str] = []
-        self._path_needs_quotes = bool(re.search(r"[^\w/.+@,=-]", store.folder))
+        self._path_needs_quotes = bool(re.search(r"[^\w/.+@,=-]", self._store.folder))
 
     def provide(self) -> w.Provided:
         software, container = self._wanted["software"], self._wanted["container"]
@@ -201,32 +202,30 @@ class _Builder:
     def _find_engine(self, container: w.ContainerImage) -> w.EngineInfo:
         names = [container["engine"]] if container["engine"] else engines.engines_for(container["image"])
         script = f'for name in {" ".join(names)}; do echo "{environments.SAID}$(type -P $name || true)"; done'
-        for name, program in zip(names, self._run("look for a container engine", script)):
-            if program:
-                engine: w.EngineInfo = {
-                    "name": name,
-                    "program": program,
-                    "image": "",
-                    "args": list(container["args"].get(name.replace("singularity", "apptainer"), ())),
-                    "is_rootless": os.getuid() != 0,
-                    "keeps_groups": name == "podman" and self._can_keep_groups(program),
-                }
-                if name == "docker":
-                    asked = f"{shlex.quote(program)} info --format '{environments.SAID}{{{{.SecurityOptions}}}}'"
-                    engine["is_rootless"] = "rootless" in "".join(self._run("reach Docker", asked))
-                if name in APPTAINERS:
-                    self._check_new_enough(program)
-                else:
-                    self._link.tell({"op": "engine", "request": self._request, "engine": engine})
-                return engine
-        raise OSError(f"the image {container['image']} needs {' or '.join(names)}, and none is on this host's PATH")
+        programs = zip(names, self._run("look for a container engine", script))
+        name, program = next((pair for pair in programs if pair[1]), ("", ""))
+        if not program:
+            raise OSError(f"the image {container['image']} needs {' or '.join(names)}, and none is on this host's PATH")
 
-    def _can_keep_groups(self, podman: str) -> bool:
-        """Rootless Podman drops the user's other groups, unless it is told not to and its runtime is crun."""
-        if os.getuid() == 0 or set(os.getgroups()) <= {os.getgid()}:
-            return False
-        asked = f"{shlex.quote(podman)} info --format '{environments.SAID}{{{{.Host.OCIRuntime.Name}}}}'"
-        return "crun" in "".join(self._run("reach Podman", asked))
+        def info(field: str) -> str:
+            asked = f"{shlex.quote(program)} info --format '{environments.SAID}{{{{{field}}}}}'"
+            return "".join(self._run(f"reach {name.capitalize()}", asked))
+
+        # Rootless Podman drops the user's other groups, unless it is told not to and its runtime is crun.
+        would_drop_groups = name == "podman" and os.getuid() != 0 and not set(os.getgroups()) <= {os.getgid()}
+        engine: w.EngineInfo = {
+            "name": name,
+            "program": program,
+            "image": "",
+            "args": list(container["args"].get(name.replace("singularity", "apptainer"), ())),
+            "is_rootless": "rootless" in info(".SecurityOptions") if name == "docker" else os.getuid() != 0,
+            "keeps_groups": would_drop_groups and "crun" in info(".Host.OCIRuntime.Name"),
+        }
+        if name in APPTAINERS:
+            self._check_new_enough(program)
+        else:
+            self._link.tell({"op": "engine", "request": self._request, "engine": engine})
+        return engine
 
     def _check_new_enough(self, program: str) -> None:
         """Without --no-eval, a shell in the container would expand the values of the task's variables."""
@@ -366,16 +365,13 @@ class _Builder:
                     bundle.unpack(draft)
                     os.rename(draft, os.path.realpath(path))
             except OSError:
-                if not find(False):  # else another host was quicker
+                if not os.listdir(path):  # else another host was quicker
                     raise
             finally:
                 remove(draft)
 
-        def find(may_be_empty: bool = True) -> str | None:
-            return path if (is_new and may_be_empty) or os.listdir(path) else None
-
         os.makedirs(path, exist_ok=True)
-        self._negotiate(FOLDER_KEY + name, find, make, 0)
+        self._negotiate(FOLDER_KEY + name, lambda: path if is_new or os.listdir(path) else None, make, 0)
 
     def _negotiate(
         self, key: str, find: Callable[[], str | None], make: Callable[[Bundle | None], object], patience: float
@@ -389,7 +385,7 @@ class _Builder:
                 "request": request,
                 "key": key,
                 "store": store,
-                "number": self._number,
+                "number": self._attempt_number,
                 "spool": spool,
             }
             try:

@@ -6,9 +6,10 @@ import glob
 import os
 import re
 import shlex
-import subprocess
 import sys
+from contextlib import suppress
 from functools import lru_cache
+from subprocess import DEVNULL, TimeoutExpired, run
 
 from pwflow.remote.files.aside import make_folders
 from pwflow.remote.machine import APPTAINERS, read_or_empty
@@ -124,10 +125,8 @@ class ContainerCall:
     def remove(self) -> None:
         """Removes the container, which a killed engine may have left, or its daemon may just be starting."""
         argv = [*self._runners.spawner.bash, "-c", self._activated.setup + self._engine.removal(self._own[MARK])]
-        try:
-            subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
-        except subprocess.TimeoutExpired:
-            pass  # its processes are still found by their mark
+        with suppress(TimeoutExpired):  # its processes are still found by their mark
+            run(argv, stdin=DEVNULL, capture_output=True, timeout=_PATIENCE)
 
 
 @lru_cache(maxsize=None)
@@ -213,12 +212,10 @@ def devices_for(engine: str, ids: list[str], numbering: str) -> list[str]:
 
 def _ask_cuda(leased: str, numbering: str, count: int) -> list[str]:
     argv = [sys.executable, "-I", "-S", "-c", _ASK_CUDA, str(count)]
-    variables = {**os.environ, "CUDA_VISIBLE_DEVICES": leased, "CUDA_DEVICE_ORDER": numbering}
+    variables = {**os.environ, _GPUS: leased, _NUMBERING: numbering}
     try:
-        answer = subprocess.run(
-            argv, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CUDA_PATIENCE
-        )
-    except subprocess.TimeoutExpired:
+        answer = run(argv, env=variables, stdin=DEVNULL, capture_output=True, timeout=_CUDA_PATIENCE)
+    except TimeoutExpired:
         raise OSError(f"CUDA's driver did not name GPU {leased} within {_CUDA_PATIENCE} s") from None
     return [line for line in os.fsdecode(answer.stdout).splitlines() if line.startswith("GPU-")]
 

@@ -21,7 +21,7 @@ ARCHIVES = ("docker-archive:", "oci-archive:")
 LABEL = "pwflow.worker"
 _APPTAINER_SOURCES = ("library://", "oras://", "shub://")
 _DOCKER = "docker://"
-_ENDS = 1 << 20
+_ENDS = 1 << 20  # the bytes that are digested at each end of an image file
 CONTENT_FORMAT = "{{json .RootFS.Layers}}{{json .Config.Env}}"
 """Makes `image inspect` print what, unlike an id, is the same for both engines and after an idle rebuild."""
 

@@ -73,8 +73,7 @@ print("no_index=" + ("--no-index" if has_none and not uv_has_index else ""))
 _FOR_UV = f'for_uv=$("$python" -I -c {shlex.quote(_TRANSLATE)} "$names_index")\neval "$for_uv"\n'
 
 
-SAID = "pwflow-found:"
-"""This starts each line that a probe prints, since the user's set-up lines may print too."""
+SAID = "pwflow-found:"  # this starts each line that a probe prints, since the user's set-up lines may print too
 FOR_PYTHON = ("requirements", "uv.lock", "pylock")
 FOR_CONDA = ("conda", "conda-list")
 _SEARCH_PATHS_OF = {
@@ -89,8 +88,7 @@ _SEARCH_PATHS_OF = {
 }
 SEARCH_PATHS = tuple(name for names in _SEARCH_PATHS_OF.values() for name in names)
 """The variables by which an interpreter would find other packages before those of an environment or an image."""
-_PINS = ".pwflow-pins.txt"
-"""The file of constraints for pip, in the folder that a build starts in."""
+_PINS = ".pwflow-pins.txt"  # the file of constraints for pip, in the folder that a build starts in
 _OF_CONDA = "conda/"
 _PACKAGE = re.compile(
     r"(?:(?:.*/)?conda-meta/(.+)-([^-]+)-[^-]+\.json|(?!.*/_?vendor/)(?:.*/)?([^/-]+)-([^/-]+)\.dist-info)"

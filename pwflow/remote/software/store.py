@@ -30,19 +30,18 @@ if TYPE_CHECKING:
     _Mark = dict[str, Any]
 
 FORMAT = 1
-KEY = re.compile("[0-9a-f]{16}-[0-9a-f]{8}")
-"""A key is a digest of what is asked for, and a digest of the platform."""
-FOLDER_KEY = "folder-"
-"""The key of a cache folder is this and its name."""
+KEY = re.compile("[0-9a-f]{16}-[0-9a-f]{8}")  # a key is a digest of what is asked for, and a digest of the platform
+FOLDER_KEY = "folder-"  # the key of a cache folder is this and its name
 _BUILDING, _READY, _USED_BY = ".building", ".ready", "used-by-"
-_PADDED_TO = 180
-"""Environments hold their own path, which can be replaced only by an equally long one. So each gets a long path."""
-_TRY = 8
+_PADDED_TO = 180  # an environment holds its own path, which only an equally long one can replace, so all are long
+_TRY = 8  # the length of a try's name
 _LONGEST_NAME = 255
 _BYTECODE = "__pycache__"
 
 
 class Store:
+    """One host's view of that folder during one run. A try's `marker` is the path of its mark, and `about` its JSON."""
+
     def __init__(self, place: StoreLocation, run: str) -> None:
         self.folder = os.path.realpath(os.path.expandvars(os.path.expanduser(place["folder"])))
         self._project = place["project"]

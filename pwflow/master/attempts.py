@@ -25,7 +25,7 @@ from pwflow.state.folder import cannot_write
 if TYPE_CHECKING:
     from pwflow.master.gangs import Gangs
     from pwflow.remote.wire import messages as wire
-    from pwflow.software.readiness import SoftwareReadiness
+    from pwflow.software.builds import SoftwareReadiness
     from pwflow.state.events import ActionFields, AttemptEndedEvent, AttemptStartedEvent, FailureFields
 
 _RESUME_LATER = 75
@@ -119,7 +119,7 @@ class Attempts:
             attempt.folders = rival.folders if rival and rival.folders else []
             attempt.folders.append(message["outputs"]["private"])
         if "software" in message:
-            self._software().note_order(message, prepared.attachments)
+            self._software().note_attempt(message, prepared.attachments)
         if "member" in message:
             self._open_gangs().add(start, message)
         self._outbox.append((start.host, message, prepared.attachments))

@@ -33,7 +33,7 @@ from pwflow.state.folder import StateFolder
 if TYPE_CHECKING:
     from pwflow.data.transfers import Transfers
     from pwflow.remote.wire.messages import FromWorker, SoftwareReport
-    from pwflow.software.readiness import SoftwareReadiness
+    from pwflow.software.builds import SoftwareReadiness
     from pwflow.state.events import Emit
 
 _CHECK_SLICE = 0.01
@@ -277,7 +277,7 @@ class Master:
 
     def _open_software(self) -> SoftwareReadiness:
         if self._software is None:
-            from pwflow.software.readiness import SoftwareReadiness
+            from pwflow.software.builds import SoftwareReadiness
 
             self._software = SoftwareReadiness(
                 self.loop, self._connections, self._registry, self._settings, self._open_transfers

@@ -9,7 +9,7 @@ from math import inf
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from pwflow.data.affinity import Holdings, tally
+from pwflow.data.storage import Holdings, tally
 from pwflow.errors import PwflowError
 from pwflow.model.frontend import RuleSpec, TaskId, TaskSpec
 from pwflow.model.resources import CORE, Request

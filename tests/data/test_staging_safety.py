@@ -79,8 +79,8 @@ def test_links_and_absolute_paths_lead_to_none_of_a_hosts_own_files(apart):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
         Path(memory, "in").touch()
         apart.workflow(f"""
-            task("default", ["all", "names", "through", "../litter"])
-            file("../litter", [], "touch ../litter")
+            task("default", ["all", "names", "through", "../stray"])
+            file("../stray", [], "touch ../stray")
             file("all", "data/", "cat data/*/x > all; ln -s {apart.outside}/batch side")
             file("names", "{memory}/in", "echo {{input}} > names")
             file("through", "side/x", "cp side/x through", after="all")

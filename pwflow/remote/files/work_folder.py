@@ -12,11 +12,11 @@ from stat import S_ISREG
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import subprocess
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable
 
     from pwflow.remote.files.transfer import TransferEndpoint
     from pwflow.remote.wire import messages as w
-    from pwflow.remote.wire.loop import Loop
+    from pwflow.remote.wire.loop import Loop, Stepper, Steps
 
 
 class HostStorage:
@@ -66,30 +66,18 @@ class HostStorage:
         if release["id"] in self._waiting:
             self._waiting[release["id"]]()
 
-    def await_inputs(
-        self, attempt: int, wake: Callable[[], object], is_stopped: Callable[[], object]
-    ) -> Iterator[None]:
+    def await_inputs(self, attempt: int, stepper: Stepper, is_stopped: Callable[[], object]) -> Steps:
         """Yields until the attempt's inputs are here. Raises OSError if they will not come, or have been changed."""
-        self._waiting[attempt] = wake
+        self._waiting[attempt] = stepper.wake
         while attempt not in self._released and not is_stopped():
             yield
         del self._waiting[attempt]
         if release := self._released.pop(attempt, None):
             if release["problem"]:
                 raise OSError(release["problem"])
-            inputs, errors = release["inputs"], []
-            if not any(map(os.path.isdir, inputs)):
-                return self._guard.check_unchanged(inputs)
-
-            def checked(_: object, error: Exception | None) -> None:
-                errors.append(error)
-                wake()
-
-            self._loop.in_thread(lambda: self._guard.check_unchanged(inputs), checked)  # a directory may be large
-            while not errors:
-                yield
-            if errors[0]:
-                raise errors[0]
+            inputs = release["inputs"]
+            may_be_large = any(map(os.path.isdir, inputs))
+            yield from stepper.do(lambda: self._guard.check_unchanged(inputs), slow=may_be_large)
 
 
 def _make_work_folder(parent: str | None, janitor_fd: int) -> str:

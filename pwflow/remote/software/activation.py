@@ -44,8 +44,7 @@ class ActivatedEnv:
         self.folders = found["folders"]
         self.engine = Engine(found["engine"], worker_mark) if found["engine"] else None
         self.no_python = found["no_python"]  # why a Python action cannot run in it, if it cannot
-        self._unset = found["unset"]
-        self._from_store = found["from_store"]
+        self._found = found
         self._image = found["engine"]["image"] if found["engine"] else ""
         self._image_stamp = self._stamp_image()
         self._pause = self._check_at = 0.0
@@ -54,7 +53,7 @@ class ActivatedEnv:
         return self._image.startswith("/") and os.path.isfile(self._image) and stamp(self._image, -1)
 
     def is_check_due(self) -> bool:
-        if monotonic() < self._check_at or not (self._from_store or self._image_stamp):
+        if monotonic() < self._check_at or not (self._found["from_store"] or self._image_stamp):
             return False
         self._check_at = monotonic() + self._pause
         return True
@@ -62,7 +61,7 @@ class ActivatedEnv:
     def is_intact(self) -> bool:
         """Whether no file of it has been purged, and its image file not replaced. This may take long."""
         began = monotonic()
-        if not (all(map(is_whole, self._from_store)) and self._stamp_image() == self._image_stamp):
+        if not (all(map(is_whole, self._found["from_store"])) and self._stamp_image() == self._image_stamp):
             self._check_at = self._pause = 0.0
             return False
         self._pause = (monotonic() - began) * _BETWEEN_CHECKS
@@ -71,7 +70,7 @@ class ActivatedEnv:
     def on_the_host(self, action: w.Command | w.PythonCall) -> w.Command | w.PythonCall:
         """Returns the action that enters this software first, for an attempt that has no container."""
         given = action.get("env", {})
-        before = unsetting(self._unset, given) + self.setup + self.activation
+        before = unsetting(self._found["unset"], given) + self.setup + self.activation
         if "PYTHONHOME" in given:  # the activation drops the one that `module load` sets
             before += f"export PYTHONHOME={shlex.quote(given['PYTHONHOME'])}\n"
         if "function" in action:
@@ -126,7 +125,7 @@ class Activator:
         name, number = task["software"]["id"], task["attempt"]["number"]
         provision = self._provisions.get(name)
         if provision and provision.activated and provision.activated.is_check_due():
-            if not (yield from stepper.do(provision.activated.is_intact, True)):
+            if not (yield from stepper.do(provision.activated.is_intact)):
                 if self._provisions[name] is provision:
                     del self._provisions[name]
             provision = self._provisions.get(name)
@@ -170,7 +169,7 @@ class Activator:
             self._heard({"op": "software_failed", "request": request, "problem": problem})
 
         definition = self._definitions.get(request)
-        start: w.BuilderStart = {"order": message, "definition": definition, "number": number, "mark": self._mark}
+        start: w.BuilderStart = {"request": message, "definition": definition, "number": number, "mark": self._mark}
         channel = self._builders[request] = Channel(self._loop, fd, fd, protocol.UPWARD_LIMIT, heard, hung_up)
         channel.send((payload or b"") + protocol.encode(start))
 

@@ -56,7 +56,7 @@ _CHECKSUM = (
 def main() -> None:
     link = _WorkerLink()
     start: w.BuilderStart = link.listen()
-    message, run = start["order"], start["mark"].partition(".")[0]
+    message, run = start["request"], start["mark"].partition(".")[0]
     try:
         if message["do"] == "provide":
             link.tell(_Builder(link, start, run).provide())

@@ -612,7 +612,7 @@ SoftwareReport = Union[_SoftwareProgress, SoftwareReady, SoftwarePacked, Softwar
 class BuilderStart(TypedDict):
     """The first line that a worker writes to a builder."""
 
-    order: BuildRequest
+    request: BuildRequest
     definition: DefineSoftware | None
     number: int
     mark: str

@@ -136,7 +136,7 @@ class RunningAttempt:
         """Wait for the inputs, the software and the other members of a multi-node task."""
         task, context, execution, member = self._task, self._context, self.execution, self._member
         if "staging" in task:
-            yield from context.storage.await_inputs(self._id, self.wake, execution.is_stopped)
+            yield from context.storage.await_inputs(self._id, self._stepper, execution.is_stopped)
         if "awaited" in task and not self._outputs.is_staged:
             yield from self._await_inputs([(path, size, mtime) for path, size, mtime in task["awaited"]])
         if "software" in task and not execution.stopped_for:

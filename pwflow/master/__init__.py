@@ -1,1 +1,1 @@
-"""Performs the core's actions and turns what happens into events."""
+"""Carries out the scheduler's actions, and turns what happens into events for it. Start at `master.py`."""

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _BACKGROUND_TURN = 0.05
 
 
-class Disk:
+class OutputDisk:
     """The master's view of tasks' outputs. A shared file system may keep that view behind a host's for a while."""
 
     def shows(self, file: ExpectedFile) -> bool:
@@ -113,7 +113,7 @@ class MasterIO(NamedTuple):
     clock: Callable[[], float] = monotonic
     make_loop: Callable[[], Loop] = Loop
     make_background: Callable[[Loop, float], BackgroundLoop] = BackgroundLoop
-    disk: Disk = Disk()
+    disk: OutputDisk = OutputDisk()
     open_storage: Callable[[StorageContext], Storage] = open_storage
     make_launcher: Callable[[Routes], Launcher] | None = None
     """Makes one launcher for all hosts, in place of those that the hosts file names."""
@@ -124,6 +124,8 @@ class MasterIO(NamedTuple):
 
 
 class MasterContext(NamedTuple):
+    """What `Master` gives each of its parts."""
+
     front: FrontEnd
     files: DeclaredFiles | None
     is_one_host: bool
@@ -132,7 +134,7 @@ class MasterContext(NamedTuple):
     folder: StateFolder
     clock: Callable[[], float]
     loop: Loop
-    disk: Disk
+    disk: OutputDisk
     background: AbstractContextManager[None]
     registry: HostRegistry
     connections: Connections

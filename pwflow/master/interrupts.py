@@ -28,7 +28,7 @@ class Interrupts:
             self._context.loop.on_signal(number, partial(self._caught, number))
 
     def watch_job(self, job: str) -> None:
-        """The master runs in this batch job, so TERM likely means its end. A batch system can also warn with USR1 or 2."""
+        """The master runs in this batch job, so TERM likely means its end. USR1 and USR2 may warn of that."""
         self._job = job
         for number in (signal.SIGUSR1, signal.SIGUSR2):
             if signal.getsignal(number) == signal.SIG_DFL:

@@ -74,8 +74,7 @@ class Tasks:
                 with self._context.background:
                     results = self._front.check(batch, deadline)
                 self._queued.extendleft(reversed(batch[len(results) :]))
-                for check, result in zip(batch, results, strict=False):
-                    self._settle(check.task, result)
+                self._settle(*zip([check.task for check in batch], results, strict=False))
         answers, self._answers = self._answers, []
         return answers
 
@@ -84,7 +83,7 @@ class Tasks:
 
         def go_on(error: PwflowError | None) -> None:
             if error:
-                self._resumable.append(partial(self._settle, check.task, error))
+                self._resumable.append(partial(self._settle, (check.task, error)))
             else:
                 self.asked.append(check)
 
@@ -93,54 +92,58 @@ class Tasks:
             return True
         return self._storage.hold_check(check.task, go_on)
 
-    def _settle(self, task: TaskSpec, result: CheckResult) -> None:
-        if isinstance(result, Stale):
-            if self._storage.holds_tasks:
-                self._await_placement(task, result)
+    def _settle(self, *results: tuple[TaskSpec, CheckResult]) -> None:
+        """Turn the results of checks into answers, or begin the waits that they ask for."""
+        stale = []
+        for task, result in results:
+            if isinstance(result, Stale):
+                if not (self._storage.holds_tasks and self._is_held(task, result)):
+                    stale.append((task, result))
+            elif isinstance(result, Fresh):
+                if not (task.rule.group or task.id in self._found_fresh):
+                    self._found_fresh.add(task.id)
+                    self.log.up_to_date.append(task.id)
+                    self.due -= 1
+                self._answers.append(m.UpToDate(task.id, result.present))
+            elif isinstance(result, Expanded):
+                self._add(result.tasks)
+                self.specs[task.id] = task._replace(deps=[*task.deps, *result.deps])
+                added = len(result.tasks)
+                self._context.emit({"event": "task_grew", "node": task.id, "needs": result.deps, "added": added})
+                self._answers.append(m.Grew(task.id, result.tasks, result.deps))
+            elif isinstance(result, Deferred):
+                self._defer(task, result)
             else:
-                self._must_run(task, result)
-        elif isinstance(result, Fresh):
-            if not (task.rule.group or task.id in self._found_fresh):
-                self._found_fresh.add(task.id)
-                self.log.up_to_date.append(task.id)
-                self.due -= 1
-            self._answers.append(m.UpToDate(task.id, result.present))
-        elif isinstance(result, Expanded):
-            self._add(result.tasks)
-            self.specs[task.id] = task._replace(deps=[*task.deps, *result.deps])
-            added = len(result.tasks)
-            self._context.emit({"event": "task_grew", "node": task.id, "needs": result.deps, "added": added})
-            self._answers.append(m.Grew(task.id, result.tasks, result.deps))
-        elif isinstance(result, Deferred):
-            self._defer(task, result)
-        else:
-            cause = result.message if result.place == task.rule.place else str(result)
-            self._answers.append(m.CheckFailed(task.id, cause))
+                cause = result.message if result.place == task.rule.place else str(result)
+                self._answers.append(m.CheckFailed(task.id, cause))
+        self._must_run(*stale)
 
-    def _await_placement(self, task: TaskSpec, stale: Stale) -> None:
-        go_on = partial(self._must_run, task, stale)
+    def _is_held(self, task: TaskSpec, stale: Stale) -> bool:
+        """Whether the storage has refused a stale task, or will say later that it may be queued."""
+        go_on = partial(self._resumable.append, partial(self._must_run, (task, stale)))
         try:
-            if not self._storage.hold_placement(task, stale.request, partial(self._resumable.append, go_on)):
-                go_on()
+            return self._storage.hold_placement(task, stale.request, go_on)
         except PwflowError as refusal:
-            self._settle(task, refusal)
+            self._settle((task, refusal))
+            return True
 
-    def _must_run(self, task: TaskSpec, stale: Stale) -> None:
-        self.reasons[task.id] = stale.reason
-        if task.id in self._found_fresh:  # a temp that is needed after all
-            self._found_fresh.remove(task.id)
-            self.due += 1
-        fence = self._context.registry.fence(task, *stale.orphan) if stale.orphan else None
-        inputs = self._front.inputs(task) if self._storage.locates_inputs else ()
-        near, is_fresh = self._storage.nearness(task, inputs) if inputs else ((), False)
-        self._answers.append(m.MustRun(task.id, stale.request, stale.seconds, fence, near, is_fresh))
+    def _must_run(self, *results: tuple[TaskSpec, Stale]) -> None:
+        for task, stale in results:
+            self.reasons[task.id] = stale.reason
+            if task.id in self._found_fresh:  # a temp that is needed after all
+                self._found_fresh.remove(task.id)
+                self.due += 1
+            fence = self._context.registry.fence(task, *stale.orphan) if stale.orphan else None
+            inputs = self._front.inputs(task) if self._storage.locates_inputs else ()
+            near, is_fresh = self._storage.nearness(task, inputs) if inputs else ((), False)
+            self._answers.append(m.MustRun(task.id, stale.request, stale.seconds, fence, near, is_fresh))
 
     def _defer(self, task: TaskSpec, deferred: Deferred) -> None:
         def read(unseen: Sequence[ExpectedFile]) -> None:
             if unseen:
                 wait = self._context.settings.file_wait
                 error = PwflowError(f"after {wait:g} s the master still does not see {unseen[0][0]} as it was written")
-                self._resumable.append(partial(self._settle, task, error))
+                self._resumable.append(partial(self._settle, (task, error)))
             elif deferred.read:
                 self._context.loop.in_thread(deferred.read, lambda *_: self._resumable.append(resume))
             else:
@@ -149,7 +152,7 @@ class Tasks:
         def resume() -> None:
             with self._context.background:
                 result = deferred.resume()
-            self._settle(task, result)
+            self._settle((task, result))
 
         if deferred.unseen:
             self.await_files(deferred.unseen, read)

@@ -171,7 +171,7 @@ class FrontEnd(Protocol):
         """The tasks that it has not handed over yet. If the first batch has `more`, the master asks at every turn."""
 
     def check(self, requests: Sequence[CheckRequest], deadline: float) -> list[CheckResult]:
-        """Results for the first requests: at least one, and no further one once `time.monotonic()` passes `deadline`."""
+        """Results for the first requests: at least one, and no more once `time.monotonic()` passes `deadline`."""
 
     def inputs(self, task: TaskSpec, /) -> Sequence[Read]:
         """What a stale task reads. Tasks that share a long list may be given the same object."""

@@ -1,1 +1,1 @@
-"""The real scheduler, lanes and lease in a world that one seed decides. See docs/fault-simulation.md."""
+"""The real master in a world that one seed decides. See docs/fault-simulation.md."""

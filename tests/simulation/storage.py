@@ -63,5 +63,5 @@ class RandomStorage(Storage):
         for task in map(run.front.tasks.__getitem__, lost):
             world.reached["only copy lost"] += 1
             world.lost_files.add(task)
-            del world.disk[task]
+            world.disk.pop(task, None)  # a master that is stopping has ignored an earlier loss
         return m.FilesLost(lost)

@@ -273,5 +273,4 @@ def test_the_reply_says_what_the_action_used(runner):
         "variables": ["UNSET", "TESTED", "EXPANDED"],
         "commands": [["true", "a b"], "true 1", "true 2", "cd sub\ntrue 3"],
         "took_source": True,
-        "took_source": True,
     }

@@ -64,7 +64,7 @@ def _prerequisites(task: Task, plan: Plan) -> Iterator[str]:
         item = pending.pop()
         if isinstance(item, str):
             yield key_of(item, plan.root)
-        elif item.role is LATER and item not in plan.open_gates and item.parts:
+        elif item.role is LATER and item not in plan.unexpanded and item.parts:
             pending += item.parts.input[::-1]
         else:
             yield item.name

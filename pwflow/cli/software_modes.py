@@ -34,7 +34,7 @@ def build_software(loaded: LoadedWorkflow) -> int:
 def _software_envs(loaded: LoadedWorkflow) -> list[SoftwareEnv]:
     software_envs, plan = loaded.recipes.software_envs, loaded.plan
     found = [software_env for task in plan.tasks if task.has_action and (software_env := software_envs.of(task))]
-    if plan.open_gates:
+    if plan.unexpanded:
         found += software_envs.declared()
         say("tasks that a `later` has yet to declare may need more")
     ready = []

@@ -86,7 +86,7 @@ class LoadedWorkflow:
             if (grown := self.freshness.undeclared.wait_for_named(tasks, unsettled)) is tasks:
                 break
             tasks = grown
-        for task in tasks if unsettled or self.plan.open_gates else ():
+        for task in tasks if unsettled or self.plan.unexpanded else ():
             if task.role is FILE and callable(task.declaration.run):
                 self.freshness.mentions.modules.of(task)  # notes the files as they were when they were fingerprinted
         return unsettled
@@ -105,7 +105,7 @@ class LoadedWorkflow:
                     self.recipes.fingerprint(task)
 
     def _refuse_unread(self) -> None:
-        if not self.plan.open_gates and (unread := self.forcing.unread):
+        if not self.plan.unexpanded and (unread := self.forcing.unread):
             raise PwflowError(f"-W: no task reads {show_some(unread)}")
 
     def expand(self, later: Task) -> tuple[list[Task], list[Task]]:

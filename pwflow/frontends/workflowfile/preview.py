@@ -49,7 +49,7 @@ class Preview:
 
     def _walk(self) -> None:
         """Visit each task after its inputs. What a `later` adds may need tasks that were further down the list."""
-        stale, open_gates = self.stale, self._loaded.plan.open_gates
+        stale, unexpanded = self.stale, self._loaded.plan.unexpanded
         others: set[Task] = set()  # the visited tasks that are not stale
         entered: dict[Task, None] = {}
         pending = self._loaded.unsettled[::-1]
@@ -66,7 +66,7 @@ class Preview:
                 continue
             if entered:
                 entered.pop(task, None)
-            if open_gates and task in open_gates and self._expand(task):
+            if unexpanded and task in unexpanded and self._expand(task):
                 pending.append(task)
                 continue
             self._visit(task)
@@ -91,7 +91,7 @@ class Preview:
         return True
 
     def _visit(self, task: Task) -> None:
-        if task in self._loaded.plan.open_gates:
+        if task in self._loaded.plan.unexpanded:
             self.unknown[task] = task
         elif self.unknown and (later := next((self.unknown[dep] for dep in task.deps if dep in self.unknown), None)):
             self.unknown[task] = later
@@ -235,7 +235,7 @@ def costly_redo(loaded: LoadedWorkflow) -> tuple[list[Task], float, str] | None:
     """
     limit = loaded.settings.ask_over
     done = loaded.records.done
-    names = done if loaded.plan.open_gates else [task.name for task in loaded.unsettled if task.name in done]
+    names = done if loaded.plan.unexpanded else [task.name for task in loaded.unsettled if task.name in done]
     if not any(total > limit for total in accumulate(loaded.records.seconds(name) or 0.0 for name in names)):
         return None
     preview = Preview(loaded, before_run=True)

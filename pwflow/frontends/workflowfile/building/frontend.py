@@ -104,7 +104,7 @@ class WorkflowFrontEnd:
                 task.makes,
                 self._durations.expected(task) if task.has_action else 0.0,
                 self._sure_request(task) if task.deps else None,
-                task in self._plan.open_gates,
+                task in self._plan.unexpanded,
                 task in temps and task not in self._loaded.read_by_later,
                 task in wanted,
             )
@@ -201,7 +201,7 @@ class WorkflowFrontEnd:
         if task.deps and self._visibility:
             self._visibility.note_checked(task)
         try:
-            if task in self._plan.open_gates:
+            if task in self._plan.unexpanded:
                 tasks, deps = self._loaded.expand(task)
                 return Expanded(self._specs(tasks), self._ids_of(deps))
             if not task.has_action:

@@ -112,7 +112,7 @@ class Visibility:
     def _looked_into(self, task: Task) -> list[Task]:
         """The tasks whose outputs a check reads itself. It knows all others from their records."""
         plan, stat_cache = self._plan, self._stat_cache
-        if task in plan.open_gates:
+        if task in plan.unexpanded:
             return task.file_deps()
         if not (task.has_action and (plan.registry.has_directories or plan.directories)):
             return []
@@ -186,7 +186,7 @@ class StagedInputs:
     def needed_at_home(self, spec: TaskSpec) -> list[str]:
         """A `later` function reads its inputs. A directory's stamp covers what other tasks have put in it."""
         task = self._tasks[spec.id]
-        if task in self._plan.open_gates:
+        if task in self._plan.unexpanded:
             return [key for dep in task.file_deps() for key in dep.makes]
         if not (task.has_action and task.deps):
             return []

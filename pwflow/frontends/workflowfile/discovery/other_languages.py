@@ -14,8 +14,8 @@ from pwflow.frontends.workflowfile.discovery.facts import TARGET_KEYWORD, Facts,
 from pwflow.frontends.workflowfile.discovery.process import (
     MOST_VALUES,
     UNKNOWN,
-    Disk,
     Process,
+    ProjectFiles,
     Strings,
     joined,
     may_be_script,
@@ -42,7 +42,7 @@ Argument = tuple[str, Strings]
 """An argument's keyword, if it has one, and its possible values."""
 
 
-def facts_in(text: str, file: str, disk: Disk) -> Facts:
+def facts_in(text: str, file: str, disk: ProjectFiles) -> Facts:
     if is_report := file.lower().endswith((".rmd", ".qmd")):
         text = "\n".join(re.findall(r"(?ms)^```+ *\{.*?\}$(.*?)^```", text))
     reader = _Reader(text.replace("\0", ""), file, disk)
@@ -87,7 +87,7 @@ def run(process: Process, facts: Facts, facts_of: Callable[[str], Facts]) -> Non
 class _Reader:
     """Parses the loose grammar, and notes in `facts` what each call does with its strings."""
 
-    def __init__(self, text: str, file: str, disk: Disk) -> None:
+    def __init__(self, text: str, file: str, disk: ProjectFiles) -> None:
         self.facts = Facts()
         self._disk = disk
         self._tokens = [token for token in reversed(_TOKEN.findall(text)) if token[0] != "#"]

@@ -84,7 +84,7 @@ _CREDENTIALS = """
 class Process:
     """An imagined process. Its methods note in `found` what a real one would read, write or run."""
 
-    def __init__(self, disk: Disk, languages: Languages, exported: dict[str, Strings]) -> None:
+    def __init__(self, disk: ProjectFiles, languages: Languages, exported: dict[str, Strings]) -> None:
         self.disk = disk
         self.languages = languages
         self.found = Findings()
@@ -241,7 +241,7 @@ class Findings:
         self.appends_unseen |= other.appends_unseen
 
 
-class Disk:
+class ProjectFiles:
     """The scanner's cached view of the project's files. Each look is made once, until `forget` is called."""
 
     def __init__(self, root: str, output_at: Callable[[str], str | None]) -> None:

@@ -12,7 +12,7 @@ from itertools import repeat, takewhile
 
 from pwflow.frontends.workflowfile.discovery import other_languages
 from pwflow.frontends.workflowfile.discovery.facts import TARGET_KEYWORD, Facts, constant, filled, value_of
-from pwflow.frontends.workflowfile.discovery.process import MOST_VALUES, UNKNOWN, Disk, Process, Strings, joined
+from pwflow.frontends.workflowfile.discovery.process import MOST_VALUES, UNKNOWN, Process, ProjectFiles, Strings, joined
 from pwflow.frontends.workflowfile.python.project import find_module, imports_in
 from pwflow.frontends.workflowfile.python.source import parse
 
@@ -32,7 +32,7 @@ _OUTPUT_NAME = re.compile(r"(?i)-o|-*(?:out|output|log|dest|save)(?:[-_]?(?:file
 _IMPORT_LINE = re.compile(r"(?m)^[ \t]*((?:from +[\w.]+ +)?import +(?:\([^()]*\)|[\w., *]+))")
 
 
-def facts_in(source: str | bytes, file: str, disk: Disk, is_main: bool) -> Facts:
+def facts_in(source: str | bytes, file: str, disk: ProjectFiles, is_main: bool) -> Facts:
     """Read a script, module or notebook. `file` is what its `__file__` holds."""
     if file.endswith(".ipynb"):
         source = _code_of_notebook(source)
@@ -153,7 +153,7 @@ class Interpreter:
 class _Reader:
     """Collects the facts of a syntax tree. Scopes and order are ignored: a name may have any value it is ever given."""
 
-    def __init__(self, tree: ast.Module, file: str, disk: Disk) -> None:
+    def __init__(self, tree: ast.Module, file: str, disk: ProjectFiles) -> None:
         self.facts = Facts()
         self.facts.imports += imports_in(tree)
         self._disk = disk

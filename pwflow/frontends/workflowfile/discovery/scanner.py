@@ -14,10 +14,10 @@ from pwflow.frontends.workflowfile.commands.command import split_redirected, spl
 from pwflow.frontends.workflowfile.discovery import programs
 from pwflow.frontends.workflowfile.discovery.process import (
     UNKNOWN,
-    Disk,
     Findings,
     Invocation,
     Process,
+    ProjectFiles,
     may_be_script,
 )
 
@@ -53,7 +53,7 @@ class Scanner:
     """Scans for one project. `output_at` gives the key of the output that a path is or leads to, if there is one."""
 
     def __init__(self, root: str, output_at: Callable[[str], str | None] = lambda _: None) -> None:
-        self._disk = Disk(root, output_at)
+        self._disk = ProjectFiles(root, output_at)
         self._languages = _Languages(self._disk)
         self.looked_at, self.patterns = self._disk.looked_at, self._disk.patterns
 
@@ -156,7 +156,7 @@ def _note_code(process: Process, text: str) -> None:
 class _Languages:
     """Hands code to the reader of its language, and caches what each file gave. The readers are imported late."""
 
-    def __init__(self, disk: Disk) -> None:
+    def __init__(self, disk: ProjectFiles) -> None:
         self._disk = disk
         self._trees: dict[str, list[ShellCommand]] = {}
         self._facts: dict[str, dict[str, Facts]] = {}  # by key, then by how the file is read
@@ -230,7 +230,7 @@ class _Languages:
             self._active.append(name)
             start(child)
             self._active.pop()
-            # Inside a circle of scripts, or once the steps are used up, the findings are partial.
+            # Inside a cycle of scripts, or once the steps are used up, the findings are partial.
             if not self._active or (self._skipped == skipped and self.may_go_on()):
                 self._runs[circumstances] = found
         process.found.add(found)

@@ -67,7 +67,7 @@ class Plan:
         self.directories = self._search.known.directories
         self.locations = self._search.spellings.locations
         self.flatten = Flattener(self.root).flatten
-        self.open_gates = self._search.unexpanded
+        self.unexpanded = self._search.unexpanded
         self.read_by_later = self._search.read_by_later
         self.tasks: list[Task] = []
         self._finders: dict[Task, TargetFinder] = {}
@@ -128,7 +128,7 @@ class Plan:
         later = without_files(
             finder.name, LATER, finder.asked.declaration, list(finder.asked.deps), Parts([], None, [])
         )
-        self.open_gates[later] = tuple
+        self.unexpanded[later] = tuple
         self._finders[later] = finder
         return later
 
@@ -138,7 +138,7 @@ class Plan:
         try:
             found = self._seek_on(finder) if finder else self._answer(later)
         finally:
-            del self.open_gates[later]
+            del self.unexpanded[later]
         if isinstance(found, PwflowError):
             raise found
         deps = list(dict.fromkeys(found[1]))
@@ -163,7 +163,7 @@ class Plan:
         declared = len(registry.files)
         outer, registry.scope = registry.scope, declaration.scope
         try:
-            result = self.open_gates[later]()
+            result = self.unexpanded[later]()
             entries = read_entries(() if result is None else result)[0]
         except (Exception, SystemExit) as error:
             raise from_user_code(error, f"while expanding {later.name}", later.place) from None
@@ -189,7 +189,7 @@ class Plan:
 
     def fail_again(self, later: Task, error: PwflowError) -> None:
         """Undo a failed expansion. Expanding the task again raises the same error, without calling the function."""
-        self.open_gates[later] = tuple
+        self.unexpanded[later] = tuple
         self._answers[later] = error
 
     def _check_unclaimed(self, key: str, declaration: Declaration) -> None:

@@ -146,8 +146,8 @@ def _complain(error: PwflowError) -> None:
     import linecache
 
     text = f"pwflow: {error}"
-    is_in_source = error.place and error.place[1] and not error.place[0].startswith(".pwflow")
-    if error.place and is_in_source and (line := linecache.getline(*error.place).strip()):
+    path, number = error.place or ("", 0)
+    if number and not path.startswith(".pwflow") and (line := linecache.getline(path, number).strip()):
         line = "".join(letter if letter.isprintable() else " " for letter in line)
         first, _, rest = text.partition("\n")
         text = f"{first}\n    {line[:200]}\n{rest}".rstrip()

@@ -16,9 +16,8 @@ from pwflow.frontends.makefile.text import fill, to_system
 def show_listing(request: UserRequest, build: MakeBuild) -> int:
     """Print the listing that the request asks for, and return the exit status."""
     if request.mode == "clean":
-        raise PwflowError(
-            "--clean is for Workflowfiles; a Makefile's files are removed by its own target, such as 'clean'"
-        )
+        hint = "a Makefile's files are removed by its own target, such as 'clean'"
+        raise PwflowError(f"--clean is for Workflowfiles; {hint}")
     if request.mode == "tasks":
         print(*target_names(build.loaded), sep="\n")
         return 0
@@ -65,9 +64,8 @@ def _draw(request: UserRequest, targets: list[Target], reasons: dict[Target, str
         state = STALE if target in reasons else FRESH if target.recipe else GROUP if target.edges else SOURCE
         family = None if state == SOURCE else id(target.recipe or target)
         name, needs = to_system(target.path), [numbers[need] for need in _needs(target)]
-        vertices.append(
-            Vertex(name, family, to_system(target.label or "") or name, state, reasons.get(target, ""), needs)
-        )
+        label = to_system(target.label or "") or name
+        vertices.append(Vertex(name, family, label, state, reasons.get(target, ""), needs))
     draw(request.subject, vertices, request.fold)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import nullcontext, suppress
 
 from pwflow.api import Workflow
 from pwflow.cli.arguments import UserRequest
@@ -19,17 +19,14 @@ from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.declaring.loading import find_workflowfile
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
-from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.model.paths import show_name
 from pwflow.running import Run, RunFailed, warning_once
 from pwflow.state.folder import StateFolder, read_records
-from pwflow.state.records import Records
 from pwflow.views.console import Console, PlanningDisplay
 
 _FAILED = 2
 _LINES_AT_ONCE = 500
-_kept: list[object] = []
-"""The process ends without freeing these, since a large graph is slow to free."""
+_kept: list[object] = []  # the process ends without freeing these, since a large graph is slow to free
 
 
 def perform(request: UserRequest, settings: Settings) -> int:
@@ -78,26 +75,13 @@ def _with_workflow(request: UserRequest, settings: Settings, run: Run | None, pl
                 return _FAILED  # the summary has named the failed tasks
             return 0
         planning.stage("checking what is up to date", plan.tasks, "tasks")
-        with _loaded(request, settings, plan, forcing, planning) as loaded:
-            return _look(request, settings, loaded, planning)
-
-
-@contextmanager
-def _loaded(
-    request: UserRequest, settings: Settings, plan: Plan, forcing: Forcing, planning: PlanningDisplay
-) -> Iterator[LoadedWorkflow]:
-    warn = warning_once(lambda text: None if request.mode == "question" else planning.say("warning: " + text))
-
-    def loaded_with(records: Records) -> LoadedWorkflow:
-        if request.mode == "touch":  # a former output that is named is accepted as a source
-            records.forget(plan.source_targets)
-        return LoadedWorkflow(plan, records, settings, forcing, warn)
-
-    if request.mode in ("clean", "touch") and not request.dry:
-        with StateFolder(settings.heartbeat, say) as folder:
-            yield loaded_with(folder.records)
-    else:
-        yield loaded_with(read_records())
+        warn = warning_once(lambda text: None if request.mode == "question" else planning.say("warning: " + text))
+        changes_records = request.mode in ("clean", "touch") and not request.dry
+        with StateFolder(settings.heartbeat, say) if changes_records else nullcontext() as folder:
+            records = folder.records if folder else read_records()
+            if request.mode == "touch":  # a former output that is named is accepted as a source
+                records.forget(plan.source_targets)
+            return _look(request, settings, LoadedWorkflow(plan, records, settings, forcing, warn), planning)
 
 
 def _look(request: UserRequest, settings: Settings, loaded: LoadedWorkflow, planning: PlanningDisplay) -> int:
@@ -106,10 +90,7 @@ def _look(request: UserRequest, settings: Settings, loaded: LoadedWorkflow, plan
 
     if request.mode in ("clean", "touch"):
         planning.stop()
-    if request.mode == "clean":
-        return _clean(loaded, request.dry, settings.silent)
-    if request.mode == "touch":
-        return _touch(loaded, request.dry, settings.silent)
+        return (_clean if request.mode == "clean" else _touch)(loaded, request.dry, settings.silent)
     preview = Preview(loaded)
     planning.stop()
     if request.mode == "question":
@@ -117,9 +98,7 @@ def _look(request: UserRequest, settings: Settings, loaded: LoadedWorkflow, plan
     if request.mode in ("build_software", "clean_software"):
         from pwflow.cli.software_modes import build_software, clean_software
 
-        if request.mode == "build_software":
-            return build_software(loaded)
-        return clean_software(loaded, request.dry)
+        return build_software(loaded) if request.mode == "build_software" else clean_software(loaded, request.dry)
     if request.mode == "simulate":
         from pwflow.cli.simulating import simulate
 

@@ -243,7 +243,7 @@ class _TaskOutputs:
     def __init__(self, task: TaskSpec, files: list[FileVersion], on_master: Outputs) -> None:
         self.task = task
         self.files = files
-        self.on_master = on_master
+        self.on_master = on_master  # their paths in the master's folder, with what was set aside there
         self.stage_out: StageOut | None = None
 
     @property

@@ -117,7 +117,7 @@ def test_directories_links_and_python_actions(apart):
     assert not list(apart.path.glob("*._old_*"))
 
 
-def test_what_the_master_reads_comes_home_first(apart):
+def test_what_the_master_reads_is_fetched_first(apart):
     (apart / "gathered").mkdir()
     apart.workflow("""
         file("names", [], "echo a b > names", temp=True, allow="node1")

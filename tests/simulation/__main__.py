@@ -8,20 +8,22 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 from tests.simulation.history import replay, simulate
 
 _BATCH = 100
 _FAILURES_SHOWN = 5
+_VALIDATE_EVERY = 10
 
 
-def run_batch(seeds: range) -> tuple[Counter[str], list[str], float]:
+def run_batch(validate_every: int, seeds: range) -> tuple[Counter[str], list[str], float]:
     reached: Counter[str] = Counter()
     failures = []
     began = time.process_time()
     for seed in seeds:
         try:
-            reached.update(list(simulate(seed)))
+            reached.update(list(simulate(seed, validate_every)))
         except AssertionError as error:
             failures.append(str(error))
     return reached, failures, time.process_time() - began
@@ -32,6 +34,7 @@ def main() -> int:
     parser.add_argument("--seeds", type=int, default=1000, help="how many (default 1000)")
     parser.add_argument("--first", type=int, default=0, help="the first seed (default 0)")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes (default: one for each core)")
+    parser.add_argument("--thorough", action="store_true", help="check the invariants after each event, not each tenth")
     parser.add_argument("--replay", type=int, metavar="SEED", help="print all that happens under one seed")
     options = parser.parse_args()
     if options.seeds < 1 or options.jobs < 1:
@@ -48,7 +51,9 @@ def main() -> int:
     # From Python 3.14 the default does not fork, and its processes cannot import a package's __main__.
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
         batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
-        for counts, failures, seconds in pool.map(run_batch, batches):
+        for counts, failures, seconds in pool.map(
+            partial(run_batch, 1 if options.thorough else _VALIDATE_EVERY), batches
+        ):
             reached += counts
             busy += seconds
             for failure in failures:

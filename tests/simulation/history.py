@@ -29,11 +29,11 @@ _MISHAPS = (
 
 
 class History:
-    def __init__(self, seed: int, verbose: bool = False, use_invariants: bool = True) -> None:
+    def __init__(self, seed: int, verbose: bool = False, validate_every: int = 1) -> None:
         self.world = World(seed, verbose)
         self._random = self.world.random
         self._workflow = self.world.workflow
-        self._use_invariants = use_invariants
+        self._validate_every = validate_every
         self.run: Run
 
     def play(self) -> None:
@@ -52,7 +52,7 @@ class History:
             self._calm_runs()
 
     def _new_run(self, on_failure: str) -> Run:
-        self.run = Run(self.world, self._journal_path, on_failure, self._use_invariants)
+        self.run = Run(self.world, self._journal_path, on_failure, self._validate_every)
         return self.run
 
     def _troubled_run(self) -> None:
@@ -181,19 +181,22 @@ class History:
                     raise Violation(f"the run succeeds, but {file.name} differs from a serial build", file)
 
 
-def simulate(seed: int, use_invariants: bool = True) -> Counter[str]:
-    """Counts the paths that the seed has reached. A failure is raised with the seed and the task's story."""
-    history = History(seed, use_invariants=use_invariants)
+def simulate(seed: int, validate_every: int = 1) -> Counter[str]:
+    """Counts the paths that the seed has reached. A failure is raised with the seed and the task's story.
+
+    The scheduler's invariants are checked once in so many events, and with 0 never.
+    """
+    history = History(seed, validate_every=validate_every)
     try:
         history.play()
     except Exception as error:
-        raise AssertionError(f"seed {seed}: {error}\n{replay(seed, use_invariants)[1]}") from None
+        raise AssertionError(f"seed {seed}: {error}\n{replay(seed, validate_every)[1]}") from None
     return +history.world.reached
 
 
-def replay(seed: int, use_invariants: bool = True) -> tuple[list[str], str | None]:
+def replay(seed: int, validate_every: int = 1) -> tuple[list[str], str | None]:
     """All that happened, and the account of the failure if there was one."""
-    history = History(seed, verbose=True, use_invariants=use_invariants)
+    history = History(seed, verbose=True, validate_every=validate_every)
     log = history.world.log
     log += [str(machine) for machine in history.world.machines]
     log += map(_describe, history.world.workflow.tasks)

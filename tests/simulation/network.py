@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from pwflow.cluster.launchers.base import Connection, Launch, Launcher, Routes
 from pwflow.cluster.spec import HostSpec
@@ -57,7 +58,7 @@ class Network(Launcher):
         world, machine = self._world, self._machines[host.machine]
         worker = self.workers[launch.number] = Worker(world, machine, self._run, host, launch)
         worker.down = Link(world, worker.obey)
-        worker.up = Link(world, lambda lines: self._run.loop.wake(self._hear, worker, lines))
+        worker.up = Link(world, partial(self._arrive, worker))
         if world.now >= machine.down_until:
             world.within(world.random.choice((0.001, 0.001, 0.1, 1.0)), worker.set_up)
         world.at(world.now + _LOGIN_TIMEOUT, self._time_out, worker)
@@ -66,6 +67,13 @@ class Network(Launcher):
     def _time_out(self, worker: Worker) -> None:
         if not worker.has_greeted:
             self.break_off(worker, "the login has timed out")
+
+    def _arrive(self, worker: Worker, lines: list[bytes | None]) -> None:
+        is_beat = len(lines) == 1 and lines[0] is not CLOSED and lines[0].startswith(b'{"op":"beat"')
+        if is_beat and not self._run.loop.is_closed:  # it is answered at once, so the turn need not end for it
+            self._hear(worker, lines)
+        else:
+            self._run.loop.wake(self._hear, worker, lines)
 
     def _hear(self, worker: Worker, lines: list[bytes | None]) -> None:
         """Unlike a real launcher, this also passes on what comes over a connection that has been given up."""

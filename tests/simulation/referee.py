@@ -45,11 +45,11 @@ class WatchedScheduler(Scheduler):
 
 
 class Referee:
-    def __init__(self, world: World, run, use_invariants: bool) -> None:
+    def __init__(self, world: World, run, validate_every: int) -> None:
         self._world = world
         self._reached = world.reached
         self._run = run
-        self._use_invariants = use_invariants
+        self._validate_every = validate_every
         self._events = 0
         self._has_news = False
         self.attempts: dict[int, Facts] = {}
@@ -109,7 +109,7 @@ class Referee:
         for action in actions:
             if check := _CHECKS.get(type(action)):
                 check(self, action)
-        if self._use_invariants and (type(event) is m.Tick or self._world.is_thorough):
+        if self._validate_every and self._events % self._validate_every == 0:
             validate(self._run.scheduler)
 
     def check_nothing_is_left(self) -> None:

@@ -42,8 +42,6 @@ class SimulatedLoop:
         self._world = world
         self._gives_up_at = world.now + _LONGEST_RUN
         self._ends_at = 0.0
-        self._grain = 0.05 if world.is_thorough else HEARTBEAT
-        """Timers fire late, at multiples of this. Most of them find nothing to do, so that saves many turns."""
         self.signal_handlers: dict[int, Callable] = {}
         self.is_closed = False
 
@@ -64,7 +62,8 @@ class SimulatedLoop:
             callback(*arguments)
 
     def call_later(self, delay: float, callback: Callable) -> None:
-        self._world.at(ceil((self._world.now + delay) / self._grain) * self._grain, self.wake, callback)
+        world = self._world
+        world.at(ceil((world.now + delay) / world.timer_grain) * world.timer_grain, self.wake, callback)
 
     def in_thread(self, work: Callable, done: Callable) -> None:
         self._world.within(0.05, self.wake, lambda: done(work(), None))
@@ -155,7 +154,7 @@ class SimulatedFolder:
 
 
 class Run:
-    def __init__(self, world: World, journal_path: str, on_failure: str, use_invariants: bool) -> None:
+    def __init__(self, world: World, journal_path: str, on_failure: str, validate_every: int) -> None:
         self._world = world
         random = world.random
         world.lost_files.clear()
@@ -164,7 +163,7 @@ class Run:
         self.front = FrontEnd(world, self._folder)
         self.network = Network(world, self)
         self.batch_system = BatchSystem(world, self)
-        self.referee = Referee(world, self, use_invariants)
+        self.referee = Referee(world, self, validate_every)
         self.storage: RandomStorage | None = None
         self.has_ended = self.has_succeeded = False
         self._open_attempts: set[int] = set()

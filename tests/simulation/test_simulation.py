@@ -233,7 +233,7 @@ def test_broken_code_is_caught_by_the_world_alone(monkeypatch, owner, method, wr
     monkeypatch.setattr(owner, method, lambda *arguments: wrong(right, *arguments))
     for seed in range(SEEDS):
         try:
-            simulate(seed, use_invariants=False)
+            simulate(seed, validate_every=0)
         except AssertionError as error:
             if re.match(f"seed {seed}: .*({complaint})", str(error)):
                 return

@@ -24,9 +24,8 @@ class Violation(AssertionError):
 class World:
     def __init__(self, seed: int, verbose: bool) -> None:
         self.random = Random(seed)
-        self.is_thorough = seed % 20 == 0
-        """If so, the scheduler's invariants are checked after each event, and not only once in each turn,
-        and the master's timers are punctual."""
+        self.timer_grain = 0.05 if seed % 20 == 0 else HEARTBEAT
+        """The master's timers fire late, at multiples of this. Most find nothing to do, so that saves many turns."""
         self.machines = random_machines(self.random)
         self.workflow = Workflow(self.random, self.machines)
         self.latency = self.random.choice((0.001, 0.01, 0.2, 0.5))

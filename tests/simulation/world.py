@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from heapq import heappop, heappush
+from math import inf
 from random import Random
 
 from pwflow.model.resources import CORE
@@ -24,10 +25,13 @@ class Violation(AssertionError):
 class World:
     def __init__(self, seed: int, verbose: bool) -> None:
         self.random = Random(seed)
-        self.timer_grain = 0.05 if seed % 20 == 0 else HEARTBEAT
-        """The master's timers fire late, at multiples of this. Most find nothing to do, so that saves many turns."""
         self.machines = random_machines(self.random)
         self.workflow = Workflow(self.random, self.machines)
+        # Jobs that are submitted late would seldom be there together, as a multi-node task needs them to be.
+        has_gangs = any(task.request.nodes > 1 for task in self.workflow.tasks)
+        is_punctual = seed % 20 == 0 or (has_gangs and self.machines[-1].lifetime < inf)
+        self.timer_grain = 0.25 if is_punctual else HEARTBEAT
+        """The master's timers fire late, at multiples of this. Most find nothing to do, so that saves many turns."""
         self.latency = self.random.choice((0.001, 0.01, 0.2, 0.5))
         self.now = 0.0
         self.skew = 0.0

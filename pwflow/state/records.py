@@ -24,7 +24,6 @@ _CHUNK = 64
 _version_of = attrgetter("version")
 
 Input = list[Any]  # [path, size, mtime, version, ctime]; format 1 has no ctime
-NOTHING_UNDECLARED = ',""]'  # how a success ends that refers to no undeclared inputs
 
 
 class Label:

@@ -32,7 +32,7 @@ _NOTHING = Container()
 
 
 class SoftwareEnvs:
-    """Its methods raise PwflowError."""
+    """Finds the software environment of each task. Its methods raise PwflowError for a mistake in a declaration."""
 
     def __init__(self, plan: Plan, settings: Settings, templates: Templates) -> None:
         self._plan = plan
@@ -81,7 +81,7 @@ class SoftwareEnvs:
         return local_engine(container.image or "", container.engine or self._settings.container_engine)
 
     def digests(self, task: Task) -> dict[str, str]:
-        """What reruns the task when it changes."""
+        """The settings that a task's software adds to its recipe."""
         software_env, found = self.of(task), {}
         if software_env and software_env.spec:
             found[Label.SOFTWARE] = asked_for = software_env.spec.digest
@@ -106,6 +106,7 @@ class SoftwareEnvs:
                 raise PwflowError(f"{message}; give it container=False, and start the engine in each rank", task.place)
 
     def explain(self, task: Task) -> Iterator[str]:
+        """Lines for `--why` that say where a task's environment and container come from."""
         spec = self._spec_of(task)
         container, rule = self._container_of(task, spec)
         if spec:
@@ -193,7 +194,7 @@ class SoftwareEnvs:
         return [*registry.files.values(), *registry.named.values(), *(rule.declaration for rule in registry.rules.all)]
 
     def declared(self) -> list[SoftwareEnv]:
-        """Those of the declarations that need no wildcard to tell, whether or not the plan has come to them."""
+        """The environments of all declarations that need no wildcard to name theirs, planned or not."""
         found = []
         for each in self._declarations():
             with suppress(PwflowError):  # a run will say so, if it comes to that
@@ -202,7 +203,7 @@ class SoftwareEnvs:
         return list(filter(None, found))
 
     def all_digests(self) -> set[str]:
-        """Of each environment and image that the workflow names anywhere, whatever the targets are."""
+        """The digest of each environment and image that the workflow names anywhere, whatever the targets are."""
         properties = {each.properties for each in self._declarations()}
         paths = {self._settings.software, *(each.software for each in properties)}
         containers = [each.container for each in properties] + [r.container for r in self._settings.container_rules]

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from pwflow.frontends.workflowfile.actions import Actions, Respell, TaskAction
 from pwflow.frontends.workflowfile.commands.filling import filled_setup
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
+from pwflow.frontends.workflowfile.freshness.stat_cache import PerList
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.frontend import ExpectedFile, Read, ResourceGrant, StagedFile, TaskSpec
@@ -42,15 +43,12 @@ class InputLocations:
     def __init__(self, loaded: LoadedWorkflow) -> None:
         self._loaded = loaded
         self._writers: dict[Task, str | None] = {}
-        self._long_lists: dict[int, tuple[object, list[Read]]] = {}
-        """By the id of a list, which is kept beside the value so that the id stays its own."""
+        self._long_lists: PerList[list[Read]] = PerList()
 
     def of(self, task: Task) -> list[Read]:
         if len(task.reads) <= LONG_LIST:
             return self._describe(task.reads)
-        if id(task.reads) not in self._long_lists:
-            self._long_lists[id(task.reads)] = task.reads, self._describe(task.reads)
-        return self._long_lists[id(task.reads)][1]
+        return self._long_lists.get(task.reads, self._describe)
 
     def _describe(self, keys: tuple[str, ...]) -> list[Read]:
         state, producers = self._loaded.stat_cache.state, self._loaded.plan.producers

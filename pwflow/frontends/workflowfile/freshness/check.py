@@ -14,7 +14,7 @@ from stat import S_ISDIR
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.errors import PwflowError, Warn
-from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
+from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS, LONG_LIST
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache
@@ -23,7 +23,7 @@ from pwflow.frontends.workflowfile.planning.sources import look_ahead, token_of,
 from pwflow.frontends.workflowfile.planning.task import DORMANT, FILE, FRESH, GROUP, OPTIONAL, UNSETTLED, Task
 from pwflow.model.paths import show_some
 from pwflow.remote.files.stamps import CACHES_STAT, digest, new_short_hasher, times_of
-from pwflow.state.records import DISTURBED, NEVER_FRESH, NOTHING_UNDECLARED, Output, Records, Success, digest_versions
+from pwflow.state.records import DISTURBED, NEVER_FRESH, Output, Records, Success, digest_versions
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.freshness.explain import Differences, Explainer
@@ -127,7 +127,10 @@ class Freshness:
         record = records.done.get(task.name)
         if record is None or task.name in records.started:
             return False
-        text = None if task.spans or len(reads) != len(task.input) else self._recipes.identities.get(declaration)
+        text, run = None, declaration.run
+        if not task.spans and len(reads) == len(task.input):
+            is_bare = declaration.properties is DEFAULTS and not (task.wildcards or declaration.output_spans)
+            text = self._recipes.identities.get(run if is_bare and type(run) is str else declaration)
         text = text or self._recipes.identity(task)
         for key in task.makes:
             if key in self._ahead:
@@ -146,10 +149,13 @@ class Freshness:
         inputs = self.stat_cache.tokens.get(reads[0]) if len(reads) == 1 else None if reads else ""
         if inputs is None:
             inputs = self.stat_cache.joint_token(reads)
-        if not record.endswith(NOTHING_UNDECLARED) and (reference := records.undeclared(task.name)):
-            inputs += self.undeclared.token(reference)
         hasher = new_short_hasher()
         hasher.update(f"{text}\0\0\0{inputs}".encode("utf-8", "surrogatepass"))
+        if record.startswith(hasher.hexdigest()):  # which it cannot, if the task has undeclared inputs
+            return True
+        if not (reference := records.undeclared(task.name)):
+            return False
+        hasher.update(self.undeclared.token(reference).encode())
         return record.startswith(hasher.hexdigest())
 
     def record(

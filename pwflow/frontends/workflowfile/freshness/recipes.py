@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.software import SoftwareEnvs
     from pwflow.software.spec import SoftwareEnv
 
+_MOST_COMMANDS = 1000
 _SCALARS = (str, int, float, bool, type(None))
 
 
@@ -52,9 +53,12 @@ class Recipes:
         self._fixed: dict[Declaration, dict[str, str]] = {}
         self._fills: dict[Declaration, bool] = {}
         self._fixed_identities: dict[Declaration, str] = {}
-        self.identities: dict[Declaration, str] = {}
+        self.identities: dict[Declaration | str, str] = {}
         self.shared: dict[Declaration, RecipeDigests] = {}
-        """These two hold what a rule's tasks agree on, except for a task with named inputs or with `needs`."""
+        """These two hold what a rule's tasks agree on, except for a task with named inputs or with `needs`.
+
+        The `file` declarations that have one command and nothing else share an identity too, under that command.
+        """
         self._last_command: tuple[str | None, str] = None, ""
         """The command that was digested last, with its digest."""
         self._orders: dict[object, dict[str, str]] = {}
@@ -105,6 +109,8 @@ class Recipes:
         run, properties = declaration.run, declaration.properties
         is_shaped = task.spans or len(task.reads) != len(task.input)
         if properties is self.plain and not task.wildcards and type(run) is str and self._root not in run:
+            if len(self.identities) < _MOST_COMMANDS:
+                self.identities[run] = run
             return run + _shape(task) if is_shaped or declaration.output_spans else run
         text = self._fixed_identities.get(declaration) or self._fixed_identity(task)
         has_software = self.may_have_software(task)

@@ -15,7 +15,7 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks import connections
+from benchmarks import many_hosts
 from benchmarks.graphs import TOOLS, Graph, write
 from benchmarks.measure import PWFLOW, Sample, compare, precompile, project, read_options, show_ratio, timed
 from tests.testbed.ssh import loopback_hosts
@@ -111,10 +111,10 @@ class Suite:
         compare("one task up to date", ours, python, "python -c pass", 5 * self._repeats)
 
     def master(self) -> None:
-        connections.master_alone(self._root)
+        many_hosts.master_alone(self._root)
 
     def logins(self) -> None:
-        connections.logins(self._root, min(3, self._repeats))
+        many_hosts.logins(self._root, min(3, self._repeats))
 
     def slow_stat(self) -> None:
         library = self._root / "slow_stat.so"

@@ -55,12 +55,12 @@ class ViewFields(TypedDict):
 
     name: str
     input: Sequence[str]
-    input_spans: dict[str, Any]
+    input_spans: dict[str, list[int]]
     output: Sequence[str]
-    output_spans: dict[str, Any]
-    wildcards: dict[str, Any]
+    output_spans: dict[str, list[int]]
+    wildcards: dict[str, str]
     params: str | None  # pickled
-    args: dict[str, Any]
+    args: dict[str, str]
     input_bytes: int
     attempt: int
     cores: int

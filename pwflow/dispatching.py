@@ -28,9 +28,8 @@ if TYPE_CHECKING:
 
 def check_cluster(cluster: Cluster, settings: Settings) -> None:
     if cluster.storage == "staged":
-        raise PwflowError(
-            "staged storage needs a Workflowfile, since a Makefile's recipes do not declare all their files"
-        )
+        reason = "a Makefile's recipes do not declare all their files"
+        raise PwflowError(f"staged storage needs a Workflowfile, since {reason}")
     if settings.partition:
         raise PwflowError("--partition needs a Workflowfile, since a Makefile's graph is found as the run goes")
 
@@ -68,8 +67,7 @@ class _Dispatcher:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         self._make_pid = os.getppid()
         self._last_failures: dict[str, str] = {}
-        self._credentials: dict[int, dict[str, str]] = {}
-        """The credentials of each attempt that has any, by its id."""
+        self._credentials: dict[int, dict[str, str]] = {}  # the credentials of each attempt that has any, by its id
 
     def run(self, goals: list[str], assigned: dict[str, str], listener: int) -> None:
         master, log, began = self._front.master, self._log, monotonic()

@@ -13,7 +13,7 @@ from pwflow.cluster.launchers import ssh_options
 from pwflow.config import containers
 from pwflow.config.settings import CHOICES, Settings
 from pwflow.frontends.makefile import options as make_options
-from pwflow.frontends.makefile.reading import properties as make_properties
+from pwflow.frontends.makefile import properties as make_properties
 from pwflow.frontends.workflowfile.commands.placeholders import RESERVED
 from pwflow.model import resources
 from pwflow.remote.worker.spawning import CORE_COUNTS

@@ -113,7 +113,7 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
         print(_configuration(settings, origins, options, has_own_jobs), end="")
         return 0
     dispatch = _dispatch(settings, options, has_own_jobs) if request.mode == "run" else None
-    context = MakeContext(program, level, printer, options, settings, dispatch)
+    context = MakeContext(program, printer, options, settings, dispatch)
     if request.mode != "run":
         from pwflow.cli.make_listings import show_listing
 
@@ -156,14 +156,14 @@ def makefile_targets(settings: Settings) -> list[str]:
 
     options = MakeOptions()
     options.files += [from_system(settings.file)] if settings.file else []
-    context = MakeContext("pwflow", 0, Printer("pwflow", 0), options, settings, None)
+    context = MakeContext("pwflow", Printer("pwflow", 0), options, settings, None)
     return target_names(LoadedMakefiles(context, options, 0, b""))
 
 
 def _parse(options: MakeOptions, argv: list[str], after_jobs: _WordAfterJobs) -> tuple[UserRequest, bool]:
     """Fill `options` with make's flags. Returns pwflow's own, and whether the command line itself has a -j."""
     for variable in ("GNUMAKEFLAGS", "MAKEFLAGS"):
-        options.take_variable(from_system(os.environ.get(variable, "")).replace("$$", "$"))
+        options.take_makeflags(from_system(os.environ.get(variable, "")).replace("$$", "$"))
     inherited_jobs, options.jobs = options.jobs, None
     ours: list[str] = []
 

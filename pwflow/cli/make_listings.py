@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from pwflow.cli.arguments import UserRequest
 from pwflow.errors import PwflowError, show_place
-from pwflow.frontends.makefile.language.expansion import FILE, ORIGINS, Variable
+from pwflow.frontends.makefile.expansion import Origin, Variable
 from pwflow.frontends.makefile.loading import LoadedMakefiles
 from pwflow.frontends.makefile.rules.database import NORMAL, ORDER_ONLY, MakeRecipe, Target
 from pwflow.frontends.makefile.session import MakeBuild
@@ -94,7 +94,7 @@ def describe_database(loaded: LoadedMakefiles) -> Iterator[str]:
 
 
 def _variable(name: str, variable: Variable, owner: str = "") -> Iterator[str]:
-    origin = "makefile" if variable.origin == FILE else ORIGINS[variable.origin]
+    origin = "makefile" if variable.origin == Origin.FILE else variable.origin.describe()
     source = " (from '{}', line {})".format(*variable.place) if variable.place else ""
     yield f"# {origin}{' private' * variable.private}{source}"
     if variable.recursive and "\n" in variable.value:

@@ -31,10 +31,9 @@ _piece = re.compile(rf"([ \t]+)|'([^']*)'|\\(.?)|([^{_SPECIAL}'\\ \t]+)", re.DOT
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _HARMLESS = (b"PYTHON", b"PYTHONUNBUFFERED", b"PYTHONDONTWRITEBYTECODE", b"PYTHONHASHSEED")
 _QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
-_BEFORE_A_PROGRAM = (
-    r"(?:^|[;&|({`\n]|\$\()(?:\s|\\\n)*"
-    rf"""(?:(?:if|then|else|elif|do|while|until|!|exec|time|env|nice|nohup|\w+=(?:{_QUOTED}|[^\s'"\\;&|])*)(?:\s|\\\n)+)*"""
-)
+_GAP = r"(?:\s|\\\n)"
+_LEADING_WORD = rf"""if|then|else|elif|do|while|until|!|exec|time|env|nice|nohup|\w+=(?:{_QUOTED}|[^\s'"\\;&|])*"""
+_BEFORE_A_PROGRAM = rf"(?:^|[;&|({{`\n]|\$\(){_GAP}*(?:(?:{_LEADING_WORD}){_GAP}+)*"
 _PACKAGES = os.path.abspath(__file__).rsplit("/", 4)[0]
 _COMMAND = os.path.abspath(sys.argv[0])
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from stat import S_ISFIFO
 from time import monotonic
@@ -30,36 +31,26 @@ Dispatch = Callable[[int], int]
 
 
 class MakeContext:
-    """The state of one make's process. `program` is what $(MAKE) gives, and `level` is MAKELEVEL."""
+    """The state of one make's process. `program` is what $(MAKE) gives."""
 
     def __init__(
-        self,
-        program: str,
-        level: int,
-        printer: Printer,
-        options: MakeOptions,
-        settings: Settings,
-        dispatch: Dispatch | None,
+        self, program: str, printer: Printer, options: MakeOptions, settings: Settings, dispatch: Dispatch | None
     ) -> None:
         self.program = program
-        self.level = level
         self.printer = printer
         self.settings = settings
         self.unfinished = UnfinishedTargets()
         self.jobserver: Jobserver | None = None
-        self.has_own_jobs = False
-        """True if the command line itself has a -j."""
-        self.most_dispatched = _MOST_DISPATCHED
-        """The number of jobs that may be with the dispatcher at once."""
+        self.has_own_jobs = False  # True if the command line itself has a -j
+        self.most_dispatched = _MOST_DISPATCHED  # the number of jobs that may be with the dispatcher at once
         self._jobs: int | None = None
         self._dispatch = dispatch
         self._options = options
         self._began = monotonic()
         self._outer_dispatcher = _inherited_dispatcher()
         self.has_cluster = bool(dispatch or self._outer_dispatcher)
-        self.top = self._outer_dispatcher[1] if self._outer_dispatcher else os.getcwd()
-        """The dispatcher's working folder."""
-        self.is_outermost = not level and "PWFLOW_TASK" not in os.environ
+        self.top = self._outer_dispatcher[1] if self._outer_dispatcher else os.getcwd()  # the dispatcher's folder
+        self.is_outermost = not printer.level and "PWFLOW_TASK" not in os.environ
         self._keeps_log = self.is_outermost and not (options.is_pretending or self.has_cluster)
         self.client: DispatcherClient | None = None
         self.log: JobLog | None = None
@@ -69,13 +60,12 @@ class MakeContext:
     def claims(self) -> TargetClaims:
         from pwflow.state.claims import TargetClaims
 
-        return TargetClaims(
-            self.unfinished, self.settings.heartbeat, lambda text: self.printer.complain(from_system(text))
-        )
+        complain = self.printer.complain
+        return TargetClaims(self.unfinished, self.settings.heartbeat, lambda text: complain(from_system(text)))
 
     def settle_directory(self, options: MakeOptions) -> None:
         """Decide whether "Entering directory" is printed."""
-        options.print_directory |= bool(options.directories or self.level) and not options.silent
+        options.print_directory |= bool(options.directories or self.printer.level) and not options.silent
         options.print_directory &= not options.no_print_directory
         if options.print_directory:
             self.printer.directory = from_system(os.getcwd())
@@ -109,11 +99,9 @@ class MakeContext:
 
     def prepare_for_jobs(self, options: MakeOptions) -> None:
         """Set up what only a make that runs a job needs, so that one with nothing to do imports none of it."""
-        if self.has_cluster and not self.client:
+        if not self.client and (address := self._dispatch or self._outer_dispatcher):
             from pwflow.frontends.makefile.running.client import DispatcherClient
 
-            address = self._dispatch or self._outer_dispatcher
-            assert address
             self.client = DispatcherClient(self.printer, address)
         if self._keeps_log and not self.log:
             from pwflow.frontends.makefile.running.recording import JobLog
@@ -146,8 +134,7 @@ class Jobserver:
 
     def __init__(self, auth: str, read_fd: int, write_fd: int, inherited_fds: tuple[int, ...]) -> None:
         self.auth = auth
-        self.fds = inherited_fds
-        """The descriptors that a recursive command has to inherit."""
+        self.fds = inherited_fds  # the descriptors that a recursive command has to inherit
         self._write_fd = write_fd
         self._held = bytearray()
         for fd in inherited_fds:
@@ -168,7 +155,7 @@ class Jobserver:
     @classmethod
     def join(cls, auth: str) -> Jobserver | None:
         """Returns None if the parent make has not passed its pipe on to us."""
-        try:
+        with suppress(OSError):
             if auth.startswith("fifo:"):
                 fd = os.open(auth.removeprefix("fifo:"), os.O_RDWR)
                 return cls(auth, fd, fd, ()) if S_ISFIFO(os.fstat(fd).st_mode) else None
@@ -176,17 +163,13 @@ class Jobserver:
             fds = tuple(map(int, found.groups())) if found else ()
             if fds and all(S_ISFIFO(os.fstat(fd).st_mode) and os.get_inheritable(fd) for fd in fds):
                 return cls(auth, fds[0], fds[1], fds)
-        except OSError:
-            pass
         return None
 
     def gather(self, count: int) -> bool:
         """Try to hold this many tokens."""
         if len(self._held) < count:
-            try:
+            with suppress(BlockingIOError):
                 self._held += os.read(self.read_fd, count - len(self._held))
-            except BlockingIOError:
-                pass
         return len(self._held) >= count
 
     def keep_only(self, count: int) -> None:
@@ -199,10 +182,8 @@ def _inherited_dispatcher() -> tuple[int, str] | None:
     """The descriptor of an outer make's dispatcher, and its working folder. The variable may have outlived them."""
     fd, _, rest = os.environ.pop(DISPATCHER, "").partition(" ")
     inode, _, folder = rest.partition(" ")
-    try:
+    with suppress(OSError, ValueError, OverflowError):
         if os.fstat(int(fd)).st_ino == int(inode):
             os.set_inheritable(int(fd), False)
             return int(fd), folder
-    except (OSError, ValueError, OverflowError):
-        pass
     return None

@@ -9,36 +9,14 @@ from contextlib import contextmanager, suppress
 from pwflow.frontends.makefile import USUAL_NAMES
 from pwflow.frontends.makefile.commands import STANDARD_SHELL
 from pwflow.frontends.makefile.context import MakeContext
-from pwflow.frontends.makefile.language.assignments import assign, name_of, parse_assignment
-from pwflow.frontends.makefile.language.expansion import (
-    AUTOMATIC,
-    COMMAND_LINE,
-    DEFAULT,
-    ENVIRONMENT,
-    ENVIRONMENT_OVERRIDE,
-    FILE,
-    OVERRIDE,
-    Expander,
-    GlobalVariables,
-    Scope,
-    Variable,
-)
-from pwflow.frontends.makefile.language.functions import FUNCTIONS
+from pwflow.frontends.makefile.expansion import Expander, GlobalVariables, Origin, Scope, Variable, parse_assignment
+from pwflow.frontends.makefile.functions import FUNCTIONS
 from pwflow.frontends.makefile.names import split_names, with_home, without_dot
 from pwflow.frontends.makefile.options import MakeOptions, escaped
 from pwflow.frontends.makefile.output import HeldOutput, MakeError, Printer
-from pwflow.frontends.makefile.reading.reader import Makefile, MakefileReader
+from pwflow.frontends.makefile.reader import Makefile, MakefileReader
 from pwflow.frontends.makefile.rules import builtin
-from pwflow.frontends.makefile.rules.database import (
-    DEFERRED,
-    EXTRA,
-    NORMAL,
-    MakeRecipe,
-    PatternRule,
-    RuleDatabase,
-    Target,
-    parse_needs,
-)
+from pwflow.frontends.makefile.rules.database import DEFERRED, EXTRA, RuleDatabase, Target, parse_needs
 from pwflow.frontends.makefile.rules.scopes import AutomaticVariables, TargetScopes
 from pwflow.frontends.makefile.text import decode, from_system
 
@@ -47,8 +25,6 @@ _FEATURES = (
     "extra-prereqs archives jobserver output-sync check-symlink"
 )
 _OVERRIDES, _EVALUATIONS = "-*-command-variables-*-", "-*-eval-flags-*-"
-
-
 _SYSTEM_FOLDERS = ("/usr/local/include", "/usr/include")
 _SPECIAL_TARGETS = {
     ".PRECIOUS": {"precious": True},
@@ -75,17 +51,19 @@ class LoadedMakefiles:
         self.reader = MakefileReader(database, expander, folders)
         expander.warn_undefined = options.warn_undefined
         _undo_locale_coercion()
-        _define_presets(variables, context.program, context.level, restarts, folders)
-        self._given = _define_from_command_line(expander, options.assignments)
-        _define_overrides(variables, self._given, options.evaluations)
+        _define_presets(variables, context, restarts, folders)
+        assigned = _define_from_command_line(expander, options.assignments)
+        _define_overrides(variables, assigned, options.evaluations)
         if "" in options.goals:
             raise MakeError("empty string invalid as file name")
         if options.goals:
-            variables.define("MAKECMDGOALS", " ".join(map(without_dot, options.goals)), DEFAULT)
+            variables.define("MAKECMDGOALS", " ".join(map(without_dot, options.goals)), Origin.DEFAULT)
         for goal in options.goals:
             database.enter(without_dot(with_home(goal))).is_goal = True
-        define_flags(variables, options, all_of_them=False)
-        _define_builtins(variables, options)
+        define_flags(variables, options, with_values=False)
+        variables.define("SUFFIXES", "" if options.no_rules else builtin.SUFFIXES, Origin.DEFAULT)
+        for name, value in () if options.no_variables else builtin.VARIABLES.items():
+            variables.define(name, value, Origin.DEFAULT, recursive=True)
         if not options.no_rules:
             builtin.add_suffix_rules(database)
         with _output_in_one_piece(context.printer, options):
@@ -113,7 +91,7 @@ class LoadedMakefiles:
         before = options.copy()
         options.assignments, options.evaluations, options.jobs = [], [], None
         for name in ("GNUMAKEFLAGS", "MAKEFLAGS"):
-            options.take_variable(expander.value(name) if expander.lookup(name) else "")
+            options.take_makeflags(expander.value_if_defined(name))
         _define_from_command_line(expander, options.assignments)
         if options.jobs is None or context.has_own_jobs:
             options.jobs = before.jobs
@@ -122,9 +100,9 @@ class LoadedMakefiles:
         expander.warn_undefined = options.warn_undefined
         if options.no_variables and not before.no_variables:
             for name in builtin.VARIABLES:
-                variables.undefine(name, DEFAULT)
+                variables.undefine(name, Origin.DEFAULT)
         if options.no_rules and not before.no_rules:
-            variables.define("SUFFIXES", "", DEFAULT)
+            variables.define("SUFFIXES", "", Origin.DEFAULT)
             suffixes = self.database.enter(".SUFFIXES")
             suffixes.edges = suffixes.edges if suffixes.is_target else []
         if options.print_directory:  # a makefile's --no-print-directory holds only for the makes below
@@ -147,15 +125,16 @@ class LoadedMakefiles:
 @contextmanager
 def _output_in_one_piece(printer: Printer, options: MakeOptions) -> Iterator[None]:
     """Under -O, hold back what the makefiles print while they are read."""
-    held = HeldOutput() if options.output_sync in ("line", "target") else None
-    if held:
-        printer.streams, printer.announces_each_piece = held.streams, True
+    if options.output_sync not in ("line", "target"):
+        yield
+        return
+    held = HeldOutput()
+    printer.streams, printer.announces_each_piece = held.streams, True
     try:
         yield
     finally:
-        if held:
-            printer.streams = (1, 2)
-            held.release(printer)
+        printer.streams = (1, 2)
+        held.release(printer)
 
 
 def _undo_locale_coercion() -> None:
@@ -169,58 +148,46 @@ def _undo_locale_coercion() -> None:
             os.environb[b"LC_CTYPE"] = given[b"LC_CTYPE"]
 
 
-def _define_presets(
-    variables: GlobalVariables, program: str, level: int, restarts: int, include_folders: list[str]
-) -> None:
+def _define_presets(variables: GlobalVariables, context: MakeContext, restarts: int, include_dirs: list[str]) -> None:
     define = variables.define
     for key, value in os.environb.items():
         if key:
-            define(decode(key), decode(value), ENVIRONMENT, recursive=True).export = key != b"SHELL"
+            define(decode(key), decode(value), Origin.ENVIRONMENT, recursive=True).export = key != b"SHELL"
     system = os.uname()
-    for default in (
-        (".VARIABLES", ""),
-        (".RECIPEPREFIX", ""),
-        (".SHELLFLAGS", "-c"),
-        (".LOADED", ""),
-        (".FEATURES", _FEATURES),
-        (".INCLUDE_DIRS", " ".join(include_folders)),
-        ("MAKE_COMMAND", program),
-        ("MAKE_VERSION", "4.3"),
-        ("MAKE_HOST", f"{system.machine}-pc-{system.sysname.lower()}-gnu"),
-        ("MAKEFILES", ""),
-        ("SHELL", STANDARD_SHELL),
-    ):
-        define(*default, DEFAULT)
-    shell = variables.table["SHELL"]
-    if shell.origin != DEFAULT:  # recipes do not use the user's login shell
-        shell.value, shell.origin = STANDARD_SHELL, FILE
-    define("MAKE", "$(MAKE_COMMAND)", DEFAULT, recursive=True)
-    define("MAKELEVEL", str(level), ENVIRONMENT)
-    define("CURDIR", from_system(os.getcwd()), FILE)
-    define(".DEFAULT_GOAL", "", FILE)
-    define("MAKEFILE_LIST", "", FILE)
+    for name in (".VARIABLES", ".RECIPEPREFIX"):
+        define(name, "", Origin.DEFAULT)
+    define(".SHELLFLAGS", "-c", Origin.DEFAULT)
+    define(".LOADED", "", Origin.DEFAULT)
+    define(".FEATURES", _FEATURES, Origin.DEFAULT)
+    define(".INCLUDE_DIRS", " ".join(include_dirs), Origin.DEFAULT)
+    define("MAKE_COMMAND", context.program, Origin.DEFAULT)
+    define("MAKE_VERSION", "4.3", Origin.DEFAULT)
+    define("MAKE_HOST", f"{system.machine}-pc-{system.sysname.lower()}-gnu", Origin.DEFAULT)
+    define("MAKEFILES", "", Origin.DEFAULT)
+    shell = define("SHELL", STANDARD_SHELL, Origin.DEFAULT)
+    if shell.origin != Origin.DEFAULT:  # recipes do not use the user's login shell
+        shell.value, shell.origin = STANDARD_SHELL, Origin.FILE
+    define("MAKE", "$(MAKE_COMMAND)", Origin.DEFAULT, recursive=True)
+    define("MAKELEVEL", str(context.printer.level), Origin.ENVIRONMENT)
+    define("CURDIR", from_system(os.getcwd()), Origin.FILE)
+    define(".DEFAULT_GOAL", "", Origin.FILE)
+    define("MAKEFILE_LIST", "", Origin.FILE)
     for fd, name in ((1, "MAKE_TERMOUT"), (2, "MAKE_TERMERR")):
         if os.isatty(fd) and name not in variables.table:
-            define(name, os.ttyname(fd), DEFAULT).export = True
+            define(name, os.ttyname(fd), Origin.DEFAULT).export = True
     if restarts:
-        define("MAKE_RESTARTS", str(restarts), ENVIRONMENT).export = False
+        define("MAKE_RESTARTS", str(restarts), Origin.ENVIRONMENT).export = False
     for sign in "@%*<?^+":
-        define(sign + "D", f"$(patsubst %/,%,$(dir ${sign}))", AUTOMATIC, recursive=True)
-        define(sign + "F", f"$(notdir ${sign})", AUTOMATIC, recursive=True)
-
-
-def _define_builtins(variables: GlobalVariables, options: MakeOptions) -> None:
-    variables.define("SUFFIXES", "" if options.no_rules else builtin.SUFFIXES, DEFAULT)
-    for name, value in () if options.no_variables else builtin.VARIABLES.items():
-        variables.define(name, value, DEFAULT, recursive=True)
+        define(sign + "D", f"$(patsubst %/,%,$(dir ${sign}))", Origin.AUTOMATIC, recursive=True)
+        define(sign + "F", f"$(notdir ${sign})", Origin.AUTOMATIC, recursive=True)
 
 
 def _define_from_command_line(expander: Expander, assignments: list[str]) -> list[str]:
     """Define the command line's variables, and return their names."""
     names = []
     for assignment in filter(None, map(parse_assignment, assignments)):
-        names.append(name_of(expander, assignment.name))
-        assign(expander, assignment._replace(name=names[-1], origin=COMMAND_LINE), None)
+        names.append(expander.expand_name(assignment.name))
+        expander.assign(assignment._replace(name=names[-1], origin=Origin.COMMAND_LINE), None)
     return list(dict.fromkeys(names))
 
 
@@ -232,26 +199,27 @@ def _define_overrides(variables: GlobalVariables, names: list[str], evaluations:
         if (variable := variables.table.get(name))
     ]
     if words:
-        variables.define(_OVERRIDES, " ".join(words), AUTOMATIC)
-        variables.define("MAKEOVERRIDES", "${" + _OVERRIDES + "}", ENVIRONMENT, recursive=True)
+        variables.define(_OVERRIDES, " ".join(words), Origin.AUTOMATIC)
+        variables.define("MAKEOVERRIDES", "${" + _OVERRIDES + "}", Origin.ENVIRONMENT, recursive=True)
     if evaluations:
-        variables.define(_EVALUATIONS, " ".join("--eval=" + escaped(text) for text in evaluations), AUTOMATIC)
+        variables.define(_EVALUATIONS, " ".join("--eval=" + escaped(text) for text in evaluations), Origin.AUTOMATIC)
 
 
-def define_flags(variables: GlobalVariables, options: MakeOptions, all_of_them: bool) -> None:
-    """Define MAKEFLAGS and its like. Flags with a value are included only with `all_of_them`, as under make."""
-    letters, others = options.as_flags(all_of_them)
-    variables.define("MFLAGS", ("-" * bool(letters) + letters + others).lstrip(), ENVIRONMENT, True).export = True
+def define_flags(variables: GlobalVariables, options: MakeOptions, with_values: bool) -> None:
+    """Define MAKEFLAGS and its like. As under make, flags that take a value come only `with_values`."""
+    letters, others = options.as_flags(with_values)
+    mflags = ("-" * bool(letters) + letters + others).lstrip()
+    variables.define("MFLAGS", mflags, Origin.ENVIRONMENT, recursive=True).export = True
     if _EVALUATIONS in variables.table:
         others += f" $({_EVALUATIONS})"
     overrides = variables.table.get("MAKEOVERRIDES")
-    if all_of_them and overrides and overrides.value:
+    if with_values and overrides and overrides.value:
         others += " -- $(MAKEOVERRIDES)"
-    origin = ENVIRONMENT_OVERRIDE if options.environment_overrides else FILE
+    origin = Origin.ENVIRONMENT_OVERRIDE if options.environment_overrides else Origin.FILE
     flags = variables.define("MAKEFLAGS", letters + others, origin, recursive=True)
-    if not all_of_them:
+    if not with_values:
         flags.export = True
-    variables.define("GNUMAKEFLAGS", "", OVERRIDE if all_of_them else ENVIRONMENT)
+    variables.define("GNUMAKEFLAGS", "", Origin.OVERRIDE if with_values else Origin.ENVIRONMENT)
 
 
 def _close_database(database: RuleDatabase, expander: Expander, scopes: TargetScopes, builtin_rules: bool) -> None:
@@ -260,15 +228,16 @@ def _close_database(database: RuleDatabase, expander: Expander, scopes: TargetSc
     if database.second_expansion:
         for target in list(database.targets.values()):
             for entry in target.entries or [target]:
-                _expand_again(database, expander, scopes, entry)
+                _expand_again(scopes, entry)
     _apply_special_targets(database, expander)
     _add_extra_prerequisites(database, expander)
-    _convert_suffix_rules(database, expander)
+    builtin.convert_suffix_rules(database, expander.printer)
     if builtin_rules:
         builtin.add_pattern_rules(database)
 
 
-def _expand_again(database: RuleDatabase, expander: Expander, scopes: TargetScopes, target: Target) -> None:
+def _expand_again(scopes: TargetScopes, target: Target) -> None:
+    database, expander = scopes.database, scopes.expander
     for deferred in [edge for edge in target.edges if edge[1] == DEFERRED]:
         text, stem = deferred[0].name, deferred[0].stem
         automatic = AutomaticVariables(database, target)
@@ -308,26 +277,3 @@ def _add_extra_prerequisites(database: RuleDatabase, expander: Expander) -> None
             target.edges += [edge for edge in edges_in(target.variables[".EXTRA_PREREQS"]) if edge[0] is not target]
         elif variable and target.is_target:
             database.add_extra_edges(target)
-
-
-def _convert_suffix_rules(database: RuleDatabase, expander: Expander) -> None:
-    def add(target: tuple[str, str], source: str | None, recipe: MakeRecipe | None) -> None:
-        needs = [("%" + source, NORMAL)] if source else []
-        database.add_pattern_rule(PatternRule([target], needs, recipe, terminal=False), replace=False)
-
-    suffixes = [suffix for suffix, _ in database.enter(".SUFFIXES").edges]
-    for source in suffixes:
-        add(("", source.name), None, None)  # this keeps match-anything rules away from such files
-        if source.recipe:
-            add(("", ""), source.name, source.recipe)
-        for result in suffixes:
-            rule = database.targets.get(source.name + result.name)
-            if result is source or not (rule and rule.recipe) or (rule.edges and database.posix):
-                continue
-            if rule.edges:
-                expander.printer.complain(
-                    "warning: ignoring prerequisites on suffix rule definition", rule.recipe.place
-                )
-            if result.name == ".a":
-                add(("(", ".o)"), source.name, rule.recipe)
-            add(("", result.name), source.name, rule.recipe)

@@ -6,6 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 
 from pwflow.frontends.makefile.text import decode, find_unescaped, from_system, to_system
@@ -56,11 +57,8 @@ def _matches(name: str) -> list[str]:
     member = split_member(name)
     if member is None:
         return matching_paths(name)
-    return [
-        f"{archive}({found})"
-        for archive in matching_paths(member[0])
-        for found in (matching_names(member[1], members(archive)) if is_wild(member[1]) else [member[1]])
-    ]
+    archives, wanted = member
+    return [f"{archive}({found})" for archive in matching_paths(archives) for found in _members_like(archive, wanted)]
 
 
 is_wild = re.compile(r"[*?\[]").search
@@ -95,8 +93,8 @@ def matching_paths(pattern: str) -> list[str]:
     return _in_order(paths if is_wild(last) else filter(os.path.lexists, paths))
 
 
-def matching_names(pattern: str, names: Iterable[str]) -> list[str]:
-    return _in_order(filter(_compiled(pattern).fullmatch, names))
+def _members_like(archive: str, pattern: str) -> list[str]:
+    return _in_order(filter(_compiled(pattern).fullmatch, members(archive))) if is_wild(pattern) else [pattern]
 
 
 def _names_in(folder: str, part: str) -> list[str]:
@@ -119,7 +117,8 @@ def _compiled(pattern: str) -> re.Pattern[str]:
     for found in re.finditer(_TOKEN, re.sub(r"\*+", "*", to_system(pattern)), re.DOTALL):
         escaped, negated, members, plain = found.groups()
         if members:
-            pieces.append(f"[{'^' * bool(negated)}{re.sub(r'.:([a-z]+):.|[^-]', _member, members)}]")
+            inside = re.sub(r".:([a-z]+):.|[^-]", lambda m: _CLASSES.get(m[1] or "") or re.escape(m[0]), members)
+            pieces.append(f"[{'^' if negated else ''}{inside}]")
         else:
             pieces.append({"*": ".*", "?": "."}.get(plain) or re.escape(escaped or found[0]))
     try:
@@ -128,22 +127,16 @@ def _compiled(pattern: str) -> re.Pattern[str]:
         return re.compile("(?!)")
 
 
-def _member(found: re.Match[str]) -> str:
-    return _CLASSES.get(found[1] or "") or re.escape(found[0])
-
-
 def _in_order(paths: Iterable[str]) -> list[str]:
     """Sort by the user's locale, as the shell does."""
     language = os.environ.get("LC_ALL") or os.environ.get("LC_COLLATE") or os.environ.get("LANG") or "C"
-    if language.partition(".")[0] in ("C", "POSIX"):
-        return sorted(paths)
-    import locale
+    if language.partition(".")[0] not in ("C", "POSIX"):
+        import locale
 
-    try:
-        locale.setlocale(locale.LC_COLLATE, "")
-    except locale.Error:
-        return sorted(paths)
-    return sorted(paths, key=lambda path: locale.strxfrm(to_system(path)))
+        with suppress(locale.Error):
+            locale.setlocale(locale.LC_COLLATE, "")
+            return sorted(paths, key=lambda path: locale.strxfrm(to_system(path)))
+    return sorted(paths)
 
 
 _MAGIC, _THIN = b"!<arch>\n", b"!<thin>\n"

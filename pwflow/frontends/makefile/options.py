@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable, Iterator
 
 from pwflow.errors import PwflowError
-from pwflow.frontends.makefile.language.assignments import parse_assignment
+from pwflow.frontends.makefile.expansion import parse_assignment
 from pwflow.frontends.makefile.text import to_system
 
 _NONE, _REQUIRED, _OPTIONAL = range(3)
+# The attribute of `MakeOptions` ("not" turns it off), the spellings, and whether the flag takes a value.
 _FLAGS = [
     ("ignored", "b m", _NONE),
     ("always_make", "B always-make", _NONE),
@@ -49,27 +50,26 @@ SPELLINGS = {"-" * min(len(word), 2) + word: (name, takes) for name, words, take
 _NOT_HANDED_DOWN = ("directories", "files", "old_files", "new_files", "help", "version")
 _SYNC_KINDS = ("none", "line", "target", "recurse")
 
-Foreign = Callable[[str, list[str]], bool]
-"""Is offered a word that may not be make's, with the later words, last first. It pops its own and returns True."""
+TakeOwnFlag = Callable[[str, list[str]], bool]
+"""Gets a word and the later ones, last first. For a flag of pwflow's own, it pops any value and returns True."""
 
 
 class MakeOptions:
     always_make = debug = environment_overrides = help = ignore_errors = keep_going = symlink_times = dry = False
     print_database = question = no_rules = no_variables = silent = touch = trace = version = False
     print_directory = no_print_directory = warn_undefined = False
-    jobs: int | None = None
-    """The value of -j, which is 0 for no limit."""
+    jobs: int | None = None  # the value of -j, which is 0 for no limit
     jobserver: str | None = None
     load: float | None = None
     output_sync: str | None = None
 
     def __init__(self) -> None:
-        self.directories: list[str] = []
-        self.evaluations: list[str] = []
-        self.files: list[str] = []
-        self.include_folders: list[str] = []
-        self.old_files: list[str] = []
-        self.new_files: list[str] = []
+        self.directories: list[str] = []  # -C
+        self.evaluations: list[str] = []  # -E
+        self.files: list[str] = []  # -f
+        self.include_folders: list[str] = []  # -I
+        self.old_files: list[str] = []  # -o
+        self.new_files: list[str] = []  # -W
         self.assignments: list[str] = []
         self.goals: list[str] = []
 
@@ -92,12 +92,12 @@ class MakeOptions:
         vars(other).update({name: value[:] if type(value) is list else value for name, value in vars(self).items()})
         return other
 
-    def take_arguments(self, argv: list[str], foreign: Foreign) -> None:
+    def take_arguments(self, argv: list[str], take_own: TakeOwnFlag) -> None:
         """Read the command line. Raises PwflowError."""
-        for name, value in _scan(argv[::-1], foreign):
+        for name, value in _scan(argv[::-1], take_own):
             self._set(name, value)
 
-    def take_variable(self, text: str) -> None:
+    def take_makeflags(self, text: str) -> None:
         """Read the value of MAKEFLAGS. What is not understood may be meant for another make, and is passed over."""
         words = [re.sub(r"\\(.)", r"\1", word) for word in re.findall(r"(?:\\.|[^ \t])+", text.strip(), re.DOTALL)]
         if words and words[0][0] != "-" and "=" not in words[0]:
@@ -136,12 +136,12 @@ class MakeOptions:
             setattr(self, name.removeprefix("not "), not name.startswith("not "))
             self.no_rules |= self.no_variables
 
-    def as_flags(self, all_of_them: bool) -> tuple[str, str]:
-        """For MAKEFLAGS: the one-letter switches, and the other flags. Those with a value need `all_of_them`."""
+    def as_flags(self, with_values: bool) -> tuple[str, str]:
+        """For MAKEFLAGS: the one-letter switches, and the other flags, those with a value only on request."""
         switches = [(words.split()[0], getattr(self, name, False)) for name, words, takes in _FLAGS if takes == _NONE]
         letters = "".join(word for word, is_on in switches if is_on and len(word) == 1 and word not in "hv")
         others = []
-        if all_of_them:
+        if with_values:
             others += ["-I" + escaped(folder) for folder in self.include_folders]
             others += [] if self.jobs is None else [f"-j{self.jobs or ''}"]
             others += [] if self.load is None else [f"-l{self.load:g}"]
@@ -155,8 +155,8 @@ def escaped(text: str) -> str:
     return re.sub(r"[ \t\\]", r"\\\g<0>", text).replace("$", "$$")
 
 
-def _scan(rest: list[str], foreign: Foreign) -> Iterator[tuple[str, str | None]]:
-    """Yield each flag's name and value, popping the words from the end of `rest`."""
+def _scan(rest: list[str], take_own: TakeOwnFlag) -> Iterator[tuple[str, str | None]]:
+    """Yield each flag's name and value, popping the words from the end of `rest`. A goal or assignment is a "word"."""
     while rest:
         word = rest.pop()
         if word == "--":
@@ -164,16 +164,16 @@ def _scan(rest: list[str], foreign: Foreign) -> Iterator[tuple[str, str | None]]
                 yield "word", rest.pop()
         elif word.startswith("--"):
             spelling, equals, value = word.partition("=")
-            if spelling in SPELLINGS or not foreign(word, rest):
-                yield from _option(_completed(spelling), value if equals else None, rest, foreign)
+            if spelling in SPELLINGS or not take_own(word, rest):
+                yield from _option(_completed(spelling), value if equals else None, rest, take_own)
         elif word.startswith("-"):
             for end, letter in enumerate(word[1:], 2):
                 if "-" + letter not in SPELLINGS:
-                    if not foreign("-" + word[end - 1 :], rest):
+                    if not take_own("-" + word[end - 1 :], rest):
                         raise PwflowError(f"invalid option -- '{letter}'")
                     break
                 takes_rest = SPELLINGS["-" + letter][1] != _NONE
-                yield from _option("-" + letter, word[end:] or None if takes_rest else None, rest, foreign)
+                yield from _option("-" + letter, word[end:] or None if takes_rest else None, rest, take_own)
                 if takes_rest:
                     break
         else:
@@ -190,7 +190,9 @@ def _completed(spelling: str) -> str:
     return next(iter(meant.values()))
 
 
-def _option(spelling: str, value: str | None, rest: list[str], foreign: Foreign) -> Iterator[tuple[str, str | None]]:
+def _option(
+    spelling: str, value: str | None, rest: list[str], take_own: TakeOwnFlag
+) -> Iterator[tuple[str, str | None]]:
     name, takes = SPELLINGS[spelling]
     if takes == _NONE and value is not None:
         raise PwflowError(f"option '{spelling}' doesn't allow an argument")
@@ -199,7 +201,7 @@ def _option(spelling: str, value: str | None, rest: list[str], foreign: Foreign)
             value = rest.pop()
         if not value:
             raise PwflowError(f"the '{spelling}' option requires a non-empty string argument")
-    if name == "jobs" and foreign("-j" + (value or ""), rest):
+    if name == "jobs" and take_own("-j" + (value or ""), rest):
         return
     if value is None and rest and name in ("jobs", "load"):
         if re.fullmatch("[0-9]+" if name == "jobs" else "[0-9.].*", rest[-1]):

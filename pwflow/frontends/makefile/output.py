@@ -24,14 +24,12 @@ class Printer:
     """Writes a make's messages, with "Entering directory" before the first of them."""
 
     def __init__(self, program: str, level: int) -> None:
+        self.level = level  # MAKELEVEL
         self.name = f"{program}[{level}]" if level else program
-        self.streams = (1, 2)
-        """The descriptors for standard output and error at present. A job whose output is held back has its own."""
-        self.directory: str | None = None
-        """The directory to announce before the first output, if any."""
-        self.announces_each_piece = False
-        """True under -O, where the directory is announced around each piece of output instead."""
-        self.lost_output = False
+        self.streams = (1, 2)  # standard output and error at present; a job whose output is held back has its own
+        self.directory: str | None = None  # to announce before the first output
+        self.announces_each_piece = False  # under -O, the directory is announced around each piece of output instead
+        self.lost_output = False  # a write to standard output has failed
         self.has_entered = False
 
     def enter(self) -> None:
@@ -56,9 +54,10 @@ class Printer:
 
     def complain(self, text: str, place: Place | None = None) -> None:
         self.enter()
-        self.write(self.streams[1], encode(f"{f'{place[0]}:{place[1]}' if place else self.name}: {text}\n"))
+        source = f"{place[0]}:{place[1]}" if place else self.name
+        self.write(self.streams[1], encode(f"{source}: {text}\n"))
 
-    def complain_among(self, held: HeldOutput | None, text: str) -> None:
+    def complain_in(self, held: HeldOutput | None, text: str) -> None:
         """Complain within a job's own output, if that is held back."""
         outer, self.streams = self.streams, held.streams if held else self.streams
         self.complain(text)

@@ -18,10 +18,9 @@ from pwflow.frontends.makefile.loading import LoadedMakefiles
 from pwflow.frontends.makefile.names import with_home, without_dot
 from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.output import MakeError
-from pwflow.frontends.makefile.reading.reader import LARGEST_MAKEFILE, Makefile
+from pwflow.frontends.makefile.reader import LARGEST_MAKEFILE, Makefile
 from pwflow.frontends.makefile.rules.database import FINISHED, MISSING, NEWEST, OLDEST, UNVISITED, Target
-from pwflow.frontends.makefile.rules.files import FileFinder
-from pwflow.frontends.makefile.rules.implicit import ImplicitSearch
+from pwflow.frontends.makefile.rules.search import FileFinder, ImplicitSearch
 
 _MOST_READINGS = 1000
 
@@ -29,12 +28,9 @@ _MOST_READINGS = 1000
 class Hooks(NamedTuple):
     """What the command line adds to a make's session."""
 
-    check: Callable[[MakeBuild], object]
-    """Is shown each reading of the makefiles, before anything is made."""
-    describe: Callable[[LoadedMakefiles], str]
-    """Returns the text that -p prints."""
-    instead_of_goals: Callable[[MakeBuild], int] | None = None
-    """Is called in place of making the goals, and returns the exit status."""
+    check: Callable[[MakeBuild], object]  # is shown each reading of the makefiles, before anything is made
+    describe: Callable[[LoadedMakefiles], str]  # returns the text that -p prints
+    instead_of_goals: Callable[[MakeBuild], int] | None = None  # returns the exit status
 
 
 def make(context: MakeContext, options: MakeOptions, hooks: Hooks) -> int:
@@ -100,14 +96,12 @@ class MakeBuild:
         self._options = loaded.options
         self._database = database = loaded.database
         self._files = files = FileFinder(database, loaded.expander, loaded.options.symlink_times)
-        jobs = JobExpander(
-            database, loaded.expander, loaded.scopes, context.program, context.level, context.has_cluster
-        )
+        jobs = JobExpander(loaded.scopes, context.program, context.has_cluster)
         marks = TargetMarks(context, database, files, may_tidy=not loaded.options.is_pretending)
         self.remaker = Remaker(database, files, jobs, printer, marks)
         self.remaker.before_complaint = self._name_missing_makefile
-        self._search = ImplicitSearch(database, files, loaded.scopes, loaded.expander)
-        self.updater = Updater(database, files, self._search, self.remaker, printer)
+        self._search = ImplicitSearch(files, loaded.scopes)
+        self.updater = Updater(self.remaker, self._search)
         self._unread: dict[Goal, Makefile] = {}
         for name in loaded.options.old_files:
             old = self._named(name)
@@ -138,13 +132,10 @@ class MakeBuild:
         makefiles = {}
         for makefile in reversed(self.loaded.reader.makefiles):
             target = self._database.enter(makefile.name)
-            if not any(
-                entry.recipe and not entry.edges for entry in target.entries or ()
-            ):  # such a rule would always run
-                makefiles[Goal(target, False, makefile.optional)] = makefile
-        self._unread = {
-            goal: makefile for goal, makefile in makefiles.items() if makefile.problem and makefile.named_at
-        }
+            is_always_remade = any(entry.recipe and not entry.edges for entry in target.entries or ())
+            if not is_always_remade:
+                makefiles[Goal(target, is_announced=False, is_optional=makefile.optional)] = makefile
+        self._unread = {goal: file for goal, file in makefiles.items() if file.problem and file.named_at}
         before = {goal: self._files.mtime_at(goal.target.name) for goal in makefiles}
         is_pretending = for_goals.is_pretending
         self._walk([goal for goal in makefiles if is_pretending and goal.target.is_goal], for_goals)
@@ -178,15 +169,13 @@ class MakeBuild:
         return reasons
 
     def _walk(self, goals: list[Goal], options: MakeOptions) -> None:
-        loading.define_flags(self.loaded.variables, options, all_of_them=True)
+        loading.define_flags(self.loaded.variables, options, with_values=True)
         walk = Walk(goals, self._reach, self.updater.update)
         self.remaker.walk, self.remaker.options = walk, options
         if job := walk.next_job():
             from pwflow.frontends.makefile.running.runner import JobRunner
 
-            runner = JobRunner(
-                self._context, walk, options, self._database, self.remaker.marks, self._name_missing_makefile
-            )
+            runner = JobRunner(self._context, self.remaker)
             runner.run(job)
             if runner.is_aborted:
                 raise _Aborted
@@ -205,9 +194,8 @@ class MakeBuild:
         is_silent = self._options.silent or self._database.all_silent or self._options.question
         if goal.is_announced and not (goal.has_run_commands or target.failed or is_silent):
             is_file = target.recipe and not target.phony
-            self._printer.remark(
-                f"'{target.path}' is up to date." if is_file else f"Nothing to be done for '{target.path}'."
-            )
+            text = f"'{target.path}' is up to date." if is_file else f"Nothing to be done for '{target.path}'."
+            self._printer.remark(text)
 
     def _name_missing_makefile(self, job: MakeJob | None = None) -> None:
         """Report that an included file is missing, now that it has turned out that it cannot be made."""

@@ -15,8 +15,7 @@ SPACE = " \t\n\r\f\v"
 BLANK = " \t"
 CLOSER = {"(": ")", "{": "}"}
 
-Pattern = tuple[str, str | None]
-"""The text before and after a `%`. Without a `%`, the whole text and None."""
+Pattern = tuple[str, str | None]  # the text before and after a `%`; without one, the whole text and None
 
 
 def decode(data: bytes) -> str:

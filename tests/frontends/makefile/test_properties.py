@@ -2,9 +2,9 @@
 
 import pytest
 
-from pwflow.frontends.makefile.language.expansion import Expander, GlobalVariables
+from pwflow.frontends.makefile.expansion import Expander, GlobalVariables
 from pwflow.frontends.makefile.output import MakeError, Printer
-from pwflow.frontends.makefile.reading.reader import MakefileReader
+from pwflow.frontends.makefile.reader import MakefileReader
 from pwflow.frontends.makefile.rules.database import RuleDatabase
 
 

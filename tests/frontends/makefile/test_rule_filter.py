@@ -5,13 +5,12 @@ from random import Random
 
 import pytest
 
-from pwflow.frontends.makefile.language.expansion import Expander, GlobalVariables
+from pwflow.frontends.makefile.expansion import Expander, GlobalVariables
 from pwflow.frontends.makefile.output import Printer
-from pwflow.frontends.makefile.reading.reader import MakefileReader
+from pwflow.frontends.makefile.reader import MakefileReader
 from pwflow.frontends.makefile.rules.database import RuleDatabase
-from pwflow.frontends.makefile.rules.files import FileFinder
-from pwflow.frontends.makefile.rules.implicit import ImplicitSearch, RuleFilter
 from pwflow.frontends.makefile.rules.scopes import TargetScopes
+from pwflow.frontends.makefile.rules.search import FileFinder, ImplicitSearch, RuleFilter
 
 _FOLDERS = ["", "", "d/", "e/", "f/", "g/", "d/e/", "d/f/", "xa/", "a/"]
 _HEADS = ["", "", "", "", "", "x", "a", "d/", "d/x", "e/", "xa/", "d/e/"]
@@ -33,7 +32,7 @@ def _makefile(random):
 def _found(makefile, names):
     database, expander = RuleDatabase(), Expander(GlobalVariables(False), {}, Printer("make", 0))
     MakefileReader(database, expander, []).evaluate(makefile)
-    search = ImplicitSearch(database, FileFinder(database, expander, False), TargetScopes(database, expander), expander)
+    search = ImplicitSearch(FileFinder(database, expander, False), TargetScopes(database, expander))
     targets = [database.enter(name) for name in names]
     for target in targets:
         if not target.recipe:

@@ -10,41 +10,28 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.errors import Place, show_place
 from pwflow.frontends.makefile.commands import STANDARD_SHELL, Environment, arguments_for, isolated
-from pwflow.frontends.makefile.language.expansion import (
-    AUTOMATIC,
-    COMMAND_LINE,
-    DEFAULT,
-    ENVIRONMENT,
-    ENVIRONMENT_OVERRIDE,
-    Expander,
-    Scope,
-    Table,
-    Variable,
-)
-from pwflow.frontends.makefile.language.functions import shell_of
+from pwflow.frontends.makefile.expansion import Expander, Origin, Scope, Table, Variable
 from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.output import HeldOutput
-from pwflow.frontends.makefile.rules.database import BUILT_IN, MakeRecipe, RuleDatabase, Target
+from pwflow.frontends.makefile.rules.database import BUILT_IN, MakeRecipe, Target
 from pwflow.frontends.makefile.rules.scopes import AutomaticVariables, TargetScopes
 from pwflow.frontends.makefile.text import after_reference, encode, logical_lines, to_system
 
 if TYPE_CHECKING:
     from pwflow.state.claims import Claim
 
-
 _FLAGS = ("MAKEFLAGS", "GNUMAKEFLAGS", "MAKE_TERMOUT", "MAKE_TERMERR")
 _PREFIXES = " \t@-+"
+_INHERITED = (Origin.ENVIRONMENT, Origin.ENVIRONMENT_OVERRIDE)
 
 
 class JobCommand(NamedTuple):
     """One line of an expanded recipe. `echo` is what to print before it runs."""
 
     echo: str | None
-    argv: list[str]
-    """Empty for a line that is only echoed."""
+    argv: list[str]  # empty for a line that is only echoed
     may_fail: bool
-    recursive: bool
-    """True if the command runs under -n, -t and -q too, and inherits the jobserver."""
+    recursive: bool  # True if the command runs under -n, -t and -q too, and inherits the jobserver
     place: Place | None
 
     def describe(self, target: str) -> str:
@@ -56,20 +43,15 @@ class MakeJob:
 
     held: HeldOutput | None = None
     environment: Environment
-    given: list[str]
-    """The names in `environment` that a makefile or the command line has set."""
-    values_used: dict[str, str]
-    """The variables that went into the commands, exported or not."""
+    given: list[str]  # the names in `environment` that a makefile or the command line has set
+    values_used: dict[str, str]  # the variables that went into the commands, exported or not
     runs_make = is_all_recursive = False
-    has_more = False
-    """True if -n, -t or -q keeps some of the commands from running."""
-    is_optional = False
-    """True if the job is for an optional makefile, so that its failure is not reported."""
+    has_more = False  # True if -n, -t or -q keeps some of the commands from running
+    is_optional = False  # True if the job is for an optional makefile, so that its failure is not reported
     succeeded = False
     frame: Any = None
     claim: Claim | None = None
-    must_wait = False
-    """True if another recipe is writing one of the files. The job is then not run, and its target is checked again."""
+    must_wait = False  # another recipe is writing a file, so the job is not run and its target is checked again
 
     def __init__(self, target: Target, recipe: MakeRecipe, reason: str) -> None:
         self.target = target
@@ -120,19 +102,11 @@ class MakeJob:
 
 
 class JobExpander:
-    def __init__(
-        self,
-        database: RuleDatabase,
-        expander: Expander,
-        scopes: TargetScopes,
-        program: str,
-        level: int,
-        has_cluster: bool,
-    ) -> None:
-        self._database = database
-        self._expander = expander
+    def __init__(self, scopes: TargetScopes, program: str, has_cluster: bool) -> None:
+        self._database = scopes.database
+        self._expander = scopes.expander
         self._scopes = scopes
-        self._exports = _Exports(expander, level)
+        self._exports = _Exports(scopes.expander)
         self._program = program
         self._has_cluster = has_cluster
 
@@ -152,16 +126,14 @@ class JobExpander:
                 expanded.append(expander.expand(_joined_in_references(line) if "\\\n" in line else line))
             if (options.trace or options.debug) and not is_blank(recipe):
                 expander.printer.print(f"{show_place(recipe.place or BUILT_IN)}: {_traced(target, newer)}")
-            job.is_all_recursive = all(
-                is_recursive(a) or "+" in _prefixes(b) for a, b in zip(lines, expanded, strict=True)
-            )
-            for number, (line, text) in enumerate(zip(lines, expanded, strict=True)):
+            pairs = list(zip(lines, expanded, strict=True))
+            job.is_all_recursive = all(is_recursive(line) or "+" in _prefixes(text) for line, text in pairs)
+            for number, (line, text) in enumerate(pairs):
                 if not (options.question and job.has_more):
                     expander.place = recipe.place_of(number)
                     self._add_commands(job, line, text, expander.place, options)
             if any(command.argv for command in job.commands):
                 job.environment, job.given = self._exports.environment()
-
                 self._isolate_makes(job)
         except BaseException:
             if job.held:
@@ -181,15 +153,12 @@ class JobExpander:
                     job.commands[number] = command._replace(argv=isolated(command.argv, program, job.environment))
 
     def _add_commands(self, job: MakeJob, line: str, expanded: str, place: Place | None, options: MakeOptions) -> None:
-        database, target, shell = self._database, job.target, shell_of(self._expander)
+        database, target, shell = self._database, job.target, self._expander.shell()
         runs_make = names_make(line)
         job.runs_make |= runs_make
         line_prefixes = _prefixes(line)
-        if "\n" in expanded and not database.one_shell:
-            texts = [text for text, _ in logical_lines(expanded)]
-        else:
-            texts = [expanded]
-        for text in texts:
+        has_several = "\n" in expanded and not database.one_shell
+        for text in [text for text, _ in logical_lines(expanded)] if has_several else [expanded]:
             prefixes = line_prefixes + _prefixes(text)
             text = text.lstrip(_PREFIXES)
             if database.one_shell and shell.is_bourne:
@@ -255,10 +224,9 @@ def _joined_in_references(line: str) -> str:
 class _Exports:
     """Builds recipes' environments. The part that all jobs share is worked out once for each state of the globals."""
 
-    def __init__(self, expander: Expander, level: int) -> None:
+    def __init__(self, expander: Expander) -> None:
         self._expander = expander
         self._variables = expander.variables
-        self._level = level
         self._edition = -1
         self._fixed: Environment = {}
         self._varying: Table = {}
@@ -274,7 +242,7 @@ class _Exports:
         for name, variable in varying.items():
             value = variable.value if _is_fixed(variable) else self._expander.expand_variable(name, variable)
             environment[encode(name)] = encode(value)
-        environment[b"MAKELEVEL"] = b"%d" % (self._level + 1)
+        environment[b"MAKELEVEL"] = b"%d" % (self._expander.printer.level + 1)
         return environment, given
 
     def _sort_globals(self) -> None:
@@ -283,8 +251,8 @@ class _Exports:
         self._fixed = {b"SHELL": os.environb[b"SHELL"]} if b"SHELL" in os.environb else {}
         self._fixed |= {encode(name): encode(found.value) for name, found in exported.items() if _is_fixed(found)}
         self._varying = {name: found for name, found in exported.items() if not _is_fixed(found)}
-        inherited = (ENVIRONMENT, ENVIRONMENT_OVERRIDE)
-        self._given = [name for name, found in exported.items() if found.origin not in inherited and name not in _FLAGS]
+        given = [name for name, found in exported.items() if found.origin not in _INHERITED]
+        self._given = [name for name in given if name not in _FLAGS]
 
     def _own_variables(self) -> Table:
         own: Table = {}
@@ -303,15 +271,15 @@ class _Exports:
             export = self._variables.table[name].export
         if export is not None:
             return export
-        if variable.origin in (DEFAULT, AUTOMATIC) or not (name.isidentifier() and name.isascii()):
+        if variable.origin in (Origin.DEFAULT, Origin.AUTOMATIC) or not (name.isidentifier() and name.isascii()):
             return False
         if name == "MAKEFILES":
             return True
-        return self._variables.export_all or variable.origin in (COMMAND_LINE, ENVIRONMENT, ENVIRONMENT_OVERRIDE)
+        return self._variables.export_all or variable.origin == Origin.COMMAND_LINE or variable.origin in _INHERITED
 
 
 def _is_fixed(variable: Variable) -> bool:
     """Whether a value is exported without expansion, as is all that came from the environment."""
     if variable.appends:
         return False
-    return not (variable.recursive and "$" in variable.value) or variable.origin in (ENVIRONMENT, ENVIRONMENT_OVERRIDE)
+    return not (variable.recursive and "$" in variable.value) or variable.origin in _INHERITED

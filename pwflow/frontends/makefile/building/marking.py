@@ -12,7 +12,7 @@ from pwflow.frontends.makefile.building.jobs import MakeJob, names_make
 from pwflow.frontends.makefile.names import split_member
 from pwflow.frontends.makefile.output import MakeError
 from pwflow.frontends.makefile.rules.database import MISSING, NEWEST, OLDEST, MakeRecipe, RuleDatabase, Target
-from pwflow.frontends.makefile.rules.files import FileFinder
+from pwflow.frontends.makefile.rules.search import FileFinder
 from pwflow.frontends.makefile.text import encode, from_system, to_system
 from pwflow.state.unfinished import RUNNING, signature
 

@@ -6,7 +6,6 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from functools import partial
 from typing import Any
 
 from pwflow.frontends.makefile.building.jobs import JobExpander, MakeJob, is_blank, is_recursive
@@ -28,11 +27,9 @@ from pwflow.frontends.makefile.rules.database import (
     Target,
     distinct_needs,
 )
-from pwflow.frontends.makefile.rules.files import SECOND, FileFinder
-from pwflow.frontends.makefile.rules.implicit import ImplicitSearch
+from pwflow.frontends.makefile.rules.search import SECOND, FileFinder, ImplicitSearch
 
-DONE, OUT_OF_DATE, FAILED = range(3)
-"""A make's exit statuses."""
+DONE, OUT_OF_DATE, FAILED = range(3)  # a make's exit statuses
 Steps = Iterator[Target | list[Target] | MakeJob]
 
 
@@ -67,8 +64,7 @@ class Walk:
     asked for, nothing ever waits, and the order is that of a serial make.
     """
 
-    goal: Goal
-    """The goal for which the present step is taken."""
+    goal: Goal  # the goal for which the present step is taken
 
     def __init__(self, goals: list[Goal], reach: Callable[[Goal], Steps], update: Callable[[Target], Steps]) -> None:
         self._update = update
@@ -138,21 +134,16 @@ class _Probe(Target):
 class Updater:
     """make's test of freshness: the steps that visit a target's prerequisites and compare their mtimes with its own."""
 
-    def __init__(
-        self, database: RuleDatabase, files: FileFinder, search: ImplicitSearch, remaker: Remaker, printer: Printer
-    ) -> None:
-        self._database = database
-        self._files = files
-        self._search = search
+    def __init__(self, remaker: Remaker, search: ImplicitSearch) -> None:
         self._remaker = remaker
-        self._printer = printer
+        self._search = search
         self._now = time.time_ns()
         self.saw_future = False
 
     def examine(self, target: Target) -> Target:
         """Find the target's file and its rule. Returns the target that stands for it, which may be its alias."""
         if target.mtime is None:
-            mtime = self._files.mtime(target)
+            mtime = self._remaker.files.mtime(target)
             if self._remaker.recipes_begun:
                 target.examined_after = self._remaker.recipes_begun
             if mtime > self._now:
@@ -165,7 +156,7 @@ class Updater:
         if not (target.recipe or target.entries):
             if not (target.phony or target.searched):
                 self._search.find_recipe(target)
-            if not (target.recipe or target.is_target) and (default := self._database.targets.get(".DEFAULT")):
+            if not (target.recipe or target.is_target) and (default := self._remaker.database.targets.get(".DEFAULT")):
                 target.recipe = default.recipe
         if not (target.edges or target.recipe or target.entries or target.maker or target.mtime == MISSING):
             if not self._remaker.marks.is_unfinished(target):
@@ -178,7 +169,8 @@ class Updater:
             self.saw_future = True
             ahead = (mtime - self._now) / SECOND
             shown = f"{ahead:.0f}" if ahead >= 99 else f"{ahead:.2g}"
-            self._printer.complain(f"Warning: File '{target.path}' has modification time {shown} s in the future")
+            text = f"Warning: File '{target.path}' has modification time {shown} s in the future"
+            self._remaker.printer.complain(text)
 
     def update(self, target: Target) -> Steps:
         if isinstance(target, _Probe):
@@ -237,9 +229,8 @@ class Updater:
         elif not target.recipe and remaker.marks.is_unfinished(target):
             yield from remaker.await_maker(target)
         elif is_stale or (target.entry_of and not target.edges):
-            if target.recipe or own == MISSING or any(_has_changed(need) for need, _ in needs):
-                newer = partial(self._newer, target)
-                yield from remaker.remake(target, own, newer, partial(_calls_for_update, needs))
+            if target.recipe or own == MISSING or any(need.changed or need.mtime == MISSING for need, _ in needs):
+                yield from remaker.remake(target, own, needs)
 
     def _visit(self, target: Target, edges: list[Edge], own: int) -> Generator[Target, Any, list[Edge]]:
         """Visit the prerequisites. Returns those that have to be waited for and compared."""
@@ -256,7 +247,7 @@ class Updater:
                 need.probe = need.probe or _Probe(need)
                 need = need.probe
             if need.is_open:
-                self._printer.complain(f"Circular {target.name} <- {need.name} dependency dropped.")
+                self._remaker.printer.complain(f"Circular {target.name} <- {need.name} dependency dropped.")
                 edges.remove(edge)
                 continue
             if need.failed_quietly:
@@ -285,30 +276,13 @@ class Updater:
         if not OLDEST < mtime < NEWEST:
             return mtime
         if mtime % SECOND:
-            self._printer.complain(
-                f"*** Warning: .LOW_RESOLUTION_TIME file '{target.path}' has a high resolution time stamp"
-            )
+            text = f"*** Warning: .LOW_RESOLUTION_TIME file '{target.path}' has a high resolution time stamp"
+            self._remaker.printer.complain(text)
         return mtime - mtime % SECOND + SECOND - 1
-
-    def _newer(self, target: Target, own: int) -> list[Target]:
-        needs = distinct_needs(target.edges)
-        if own == MISSING or self._remaker.is_forced(target):
-            return needs
-        return [
-            need
-            for need in needs
-            if _mtime(need) > own
-            or (need.mtime == MISSING and not need.intermediate)
-            or (need.changed and need.parent is target)
-        ]
 
 
 def _mtime(target: Target) -> int:
     return MISSING if target.mtime is None else target.mtime
-
-
-def _has_changed(need: Target) -> bool:
-    return need.changed or need.mtime == MISSING
 
 
 def _calls_for_update(needs: list[Edge], own: int) -> bool:
@@ -322,50 +296,44 @@ class Remaker:
     """Acts on a target that is out of date: it yields the job, or does what -n, -t and -q put in its place."""
 
     walk: Walk
-    options: MakeOptions
-    """The options that hold for the present goal."""
-    before_complaint: Callable[[], object]
-    stale_reasons: dict[Target, str] | None = None
-    """If set, this collects the reason why each recipe would run, and nothing is done."""
+    options: MakeOptions  # the options that hold for the present goal
+    before_complaint: Callable[[MakeJob | None], object]  # is called before a failure is reported
+    stale_reasons: dict[Target, str] | None = None  # if set, nothing runs, and this collects why each recipe would
 
     def __init__(
         self, database: RuleDatabase, files: FileFinder, jobs: JobExpander, printer: Printer, marks: TargetMarks
     ) -> None:
-        self._database = database
-        self._files = files
+        self.database = database
+        self.files = files
         self._jobs = jobs
-        self._printer = printer
+        self.printer = printer
         self.marks = marks
         self.status = DONE
-        self.intermediates: dict[Target, None] = {}
-        """The intermediate files that have been made."""
+        self.intermediates: dict[Target, None] = {}  # the intermediate files that have been made
         self.recipes_begun = 0
-        self._begun: set[Target] = set()
-        """The double-colon targets of which a recipe has been run."""
+        self._begun: set[Target] = set()  # the double-colon targets of which a recipe has been run
 
     def is_forced(self, target: Target) -> bool:
         return bool(target.recipe) and (self.options.always_make or self.marks.is_unfinished(target))
 
-    def remake(
-        self, target: Target, own: int, newer: Callable[[int], list[Target]], is_stale: Callable[[int], bool]
-    ) -> Steps:
-        """Remake a target whose mtime is `own`. `newer` and `is_stale` compare its prerequisites with an mtime."""
+    def remake(self, target: Target, own: int, needs: list[Edge]) -> Steps:
+        """Remake a target whose mtime is `own`. `needs` are the prerequisites that it was compared with."""
         before, found_at, target.path = target.mtime, target.path, target.name
         target.was_made = True
         if target.recipe and self.stale_reasons is not None:
-            self.stale_reasons[target.entry_of or target] = self._explain(target, newer(own))
+            self.stale_reasons[target.entry_of or target] = self._explain(target, self._newer(target, own))
             target.mtime = NEWEST
         elif target.recipe:
-            while not (yield from self._make(target, target.recipe, newer(own), is_stale)):
+            while not (yield from self._make(target, target.recipe, self._newer(target, own), needs)):
                 pass
         elif not target.is_target:
             self._no_rule(target, target.parent)
         elif before != MISSING and found_at != target.path:
-            target.mtime = self._files.mtime_at(target.path)
+            target.mtime = self.files.mtime_at(target.path)
         target.changed = target.mtime != before
 
     def _make(
-        self, target: Target, recipe: MakeRecipe, newer: list[Target], is_stale: Callable[[int], bool]
+        self, target: Target, recipe: MakeRecipe, newer: list[Target], needs: list[Edge]
     ) -> Generator[MakeJob, None, bool]:
         """Claim the target and run its recipe. Returns False if it has only waited for another recipe."""
         if self.options.touch and not any(map(is_recursive, recipe.lines)):
@@ -376,26 +344,37 @@ class Remaker:
                 job.must_wait = True
                 yield job
                 return False
-            if job.claim and not job.claim.is_redo and self._was_made_by_another(target, is_stale):
+            if job.claim and not job.claim.is_redo and self._was_made_by_another(target, needs):
                 self.marks.end(job, "withdrawn")
                 return True
         yield from self._run_recipe(job, recipe, newer)
         return not job.must_wait
 
-    def _was_made_by_another(self, target: Target, is_stale: Callable[[int], bool]) -> bool:
+    def _newer(self, target: Target, own: int) -> list[Target]:
+        needs = distinct_needs(target.edges)
+        if own == MISSING or self.is_forced(target):
+            return needs
+        return [
+            need
+            for need in needs
+            if _mtime(need) > own
+            or (need.mtime == MISSING and not need.intermediate)
+            or (need.changed and need.parent is target)
+        ]
+
+    def _was_made_by_another(self, target: Target, needs: list[Edge]) -> bool:
         """Whether another make has just made the target. If one of our own recipes did, make goes by the old mtime."""
         head = target.entry_of
         if target.phony or self.options.always_make or (head and (head in self._begun or not target.edges)):
             return False
-        mtime = self._files.mtime_at(target.name)
+        mtime = self.files.mtime_at(target.name)
         if mtime == MISSING or (mtime == target.mtime and not target.is_unfinished):
             return False
-        if not (
-            target.is_unfinished or target.examined_after == self.recipes_begun or self.marks.has_seen_other_makes()
-        ):
+        has_run_no_recipe_since = target.examined_after == self.recipes_begun
+        if not (target.is_unfinished or has_run_no_recipe_since or self.marks.has_seen_other_makes()):
             return False
         target.mtime, target.is_unfinished = mtime, False
-        return not is_stale(mtime)
+        return not _calls_for_update(needs, mtime)
 
     def await_maker(self, target: Target) -> Steps:
         """Wait for another make to finish a marked file that has no recipe here, and fail if none does."""
@@ -407,12 +386,12 @@ class Remaker:
         while self.marks.must_await_maker(job):
             job.must_wait = True
             yield job
-        target.mtime, target.is_unfinished = self._files.mtime_at(target.path), None
+        target.mtime, target.is_unfinished = self.files.mtime_at(target.path), None
         if self.marks.is_unfinished(target) and not self.walk.goal.is_optional:
             text = f"'{target.path}' is half written, since its recipe did not finish, and no rule here makes it"
             if not self.options.keep_going:
                 raise MakeError(f"{text}; make it again, or accept it with '-t {target.path}'")
-            self._printer.complain(f"*** {text}.")
+            self.printer.complain(f"*** {text}.")
             self._fail(target, FAILED)
         elif target.mtime == MISSING:
             self._no_rule(target, target.parent)
@@ -443,7 +422,7 @@ class Remaker:
         goal.has_run_commands |= bool(job.commands)
         if any(command.argv for command in job.commands):
             yield job
-            self._files.recipes_run += 1
+            self.files.recipes_run += 1
             if job.must_wait:
                 return
         else:
@@ -457,19 +436,19 @@ class Remaker:
             self._touch(target, options)
         for made in job.files:
             made.path = made.name
-            made.mtime = NEWEST if is_pretended else self._files.mtime_at(made.path)
+            made.mtime = NEWEST if is_pretended else self.files.mtime_at(made.path)
 
     def _echo(self, job: MakeJob) -> None:
         if job.held:
-            job.held.release(self._printer)
+            job.held.release(self.printer)
         for command in job.commands:
             if command.echo is not None:
-                self._printer.print(command.echo)
+                self.printer.print(command.echo)
         job.succeeded = True
 
     def _touch(self, target: Target, options: MakeOptions) -> None:
-        if not (options.silent or self._database.all_silent):
-            self._printer.print(f"touch {target.name}")
+        if not (options.silent or self.database.all_silent):
+            self.printer.print(f"touch {target.name}")
         if options.dry:
             return
         try:
@@ -481,7 +460,7 @@ class Remaker:
                     os.close(os.open(target.name, os.O_WRONLY | os.O_CREAT, 0o666))
                 os.utime(target.name)
         except OSError as error:
-            self._printer.complain(f"touch: open: {target.name}: {error.strerror}")
+            self.printer.complain(f"touch: open: {target.name}: {error.strerror}")
             self._fail(target, FAILED)
         else:
             self.marks.accept(target)
@@ -500,7 +479,7 @@ class Remaker:
         target.failed, target.failed_quietly = True, self.walk.goal.is_optional
         is_goal = (target.entry_of or target) is self.walk.goal.target
         if is_goal and options.keep_going and not (options.dry or options.question) and self.walk.goal.is_announced:
-            self._printer.complain(f"Target '{target.name}' not remade because of errors.")
+            self.printer.complain(f"Target '{target.name}' not remade because of errors.")
 
     def recall_failure(self, target: Target, parent: Target | None) -> None:
         """Report a failure that went unreported for an optional makefile, now that another goal needs the target."""
@@ -516,9 +495,9 @@ class Remaker:
 
     def _no_rule(self, target: Target, parent: Target | None) -> None:
         if not self.walk.goal.is_optional:
-            self.before_complaint()
+            self.before_complaint(None)
             text = f"No rule to make target '{target.name}'" + (f", needed by '{parent.name}'" if parent else "")
             if not self.options.keep_going:
                 raise MakeError(text)
-            self._printer.complain(f"*** {text}.")
+            self.printer.complain(f"*** {text}.")
         self._fail(target, FAILED)

@@ -1,7 +1,8 @@
-"""make's built-in variables and rules. Recipes are echoed, so their text matches make's to the blank."""
+"""make's built-in variables and rules, and what suffix rules mean. Echoed recipes match make's to the blank."""
 
 from __future__ import annotations
 
+from pwflow.frontends.makefile.output import Printer
 from pwflow.frontends.makefile.rules.database import NORMAL, MakeRecipe, PatternRule, RuleDatabase
 
 SUFFIXES = (
@@ -102,6 +103,29 @@ def add_suffix_rules(database: RuleDatabase) -> None:
     database.enter(".SUFFIXES").edges = database.edges_to([(suffix, NORMAL) for suffix in SUFFIXES.split()])
     for name, recipe in _SUFFIX_RULES.items():
         database.enter(name).recipe = MakeRecipe(recipe.split("\n"), None)
+
+
+def convert_suffix_rules(database: RuleDatabase, printer: Printer) -> None:
+    """Add a pattern rule for each suffix rule, built in or not."""
+
+    def add(target: tuple[str, str], source: str | None, recipe: MakeRecipe | None) -> None:
+        needs = [("%" + source, NORMAL)] if source else []
+        database.add_pattern_rule(PatternRule([target], needs, recipe, terminal=False), replace=False)
+
+    suffixes = [suffix for suffix, _ in database.enter(".SUFFIXES").edges]
+    for source in suffixes:
+        add(("", source.name), None, None)  # this keeps match-anything rules away from such files
+        if source.recipe:
+            add(("", ""), source.name, source.recipe)
+        for result in suffixes:
+            rule = database.targets.get(source.name + result.name)
+            if result is source or not (rule and rule.recipe) or (rule.edges and database.posix):
+                continue
+            if rule.edges:
+                printer.complain("warning: ignoring prerequisites on suffix rule definition", rule.recipe.place)
+            if result.name == ".a":
+                add(("(", ".o)"), source.name, rule.recipe)
+            add(("", result.name), source.name, rule.recipe)
 
 
 def add_pattern_rules(database: RuleDatabase) -> None:

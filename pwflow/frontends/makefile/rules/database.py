@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.errors import Place
-from pwflow.frontends.makefile.language.assignments import VariableAssignment
-from pwflow.frontends.makefile.language.expansion import Scope, Table
+from pwflow.frontends.makefile.expansion import Scope, Table, VariableAssignment
 from pwflow.frontends.makefile.names import split_names
 from pwflow.frontends.makefile.text import Pattern, find_unescaped
 
 if TYPE_CHECKING:
-    from pwflow.frontends.makefile.reading.properties import RuleProperties
+    from pwflow.frontends.makefile.properties import RuleProperties
 
 NORMAL, ORDER_ONLY, EXTRA, DEFERRED = range(4)
 """Kinds of prerequisite. An extra one is in no automatic variable. A deferred one is text for the second expansion."""
@@ -26,8 +25,7 @@ BUILT_IN = ("<builtin>", 0)
 
 class MakeRecipe(NamedTuple):
     lines: list[str]
-    place: Place | None
-    """None for a built-in recipe."""
+    place: Place | None  # None for a built-in recipe
     properties: RuleProperties | None = None
 
     def place_of(self, line: int) -> Place | None:
@@ -39,49 +37,37 @@ class Target:
 
     # Set by the makefiles.
     recipe: MakeRecipe | None = None
-    is_target = False
-    """True if some rule has the file as its target."""
+    is_target = False  # True if some rule has the file as its target
     is_goal = phony = precious = intermediate = secondary = silent = ignores_errors = low_resolution = False
     stem: str | None = None
-    label: str | None = None
-    """The pattern of the rule that makes it."""
-    siblings: list[Target] | None = None
-    """The other targets that the same run of its recipe makes."""
+    label: str | None = None  # the pattern of the rule that makes it
+    siblings: list[Target] | None = None  # the other targets that the same run of its recipe makes
     variables: Table | None = None
     properties: RuleProperties | None = None
-    entries: list[Target] | None = None
-    """For a double-colon target, one target for each of its rules. Each of those has this one as `entry_of`."""
+    entries: list[Target] | None = None  # for a double-colon target, one for each rule, with this as its `entry_of`
     entry_of: Target | None = None
 
     # Set by the searches for rules and files.
     searched = False
-    alias: Target | None = None
-    """The other target as which this one was found on a search path."""
+    alias: Target | None = None  # the other target as which this one was found on a search path
 
     # Set by the walk.
     state = UNVISITED
-    is_open = False
-    """True while the walk is visiting its prerequisites, so that meeting it again is a cycle."""
+    is_open = False  # True while the walk is visiting its prerequisites, so that meeting it again is a cycle
     failed = failed_quietly = False
     mtime: int | None = None
-    examined_after = 0
-    """How many recipes had begun when its mtime was looked up."""
-    is_unfinished: bool | None = None
-    """Whether a recipe has begun on its file and not succeeded. None until that has been looked up."""
-    changed = False
-    was_made = False
+    examined_after = 0  # how many recipes had begun when its mtime was looked up
+    is_unfinished: bool | None = None  # a recipe has begun on its file and not succeeded; None until looked up
+    changed = was_made = False
     parent: Target | None = None
     scope: Scope | None = None
-    maker: Target | None = None
-    """The sibling whose job makes it."""
-    probe: Target | None = None
-    """For an intermediate file, a stand-in whose mtime is the newest of all that the file would be made from."""
+    maker: Target | None = None  # the sibling whose job makes it
+    probe: Target | None = None  # stands in for an intermediate file, with the newest mtime of all its sources
     waiters: list[Any] | None = None
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.path = name
-        """Where the file was found, which may be on a search path."""
+        self.path = name  # where the file was found, which may be on a search path
         self.edges: list[Edge] = []
 
     def __repr__(self) -> str:
@@ -92,10 +78,8 @@ Edge = tuple[Target, int]
 
 
 class PatternRule:
-    in_use = False
-    """True while the rule is part of the chain being tried, since a chain may use each rule only once."""
-    deferred: str | None = None
-    """The prerequisites as text, if they await the second expansion."""
+    in_use = False  # True while the rule is part of the chain being tried, since a chain may use each rule only once
+    deferred: str | None = None  # the prerequisites as text, if they await the second expansion
 
     def __init__(
         self, targets: list[tuple[str, str]], needs: list[tuple[str, int]], recipe: MakeRecipe | None, terminal: bool
@@ -121,8 +105,7 @@ def distinct_needs(edges: list[Edge]) -> list[Target]:
 
 class PatternVariable(NamedTuple):
     pattern: tuple[str, str]
-    assignment: VariableAssignment
-    """The value of a `:=` is already expanded."""
+    assignment: VariableAssignment  # the value of a `:=` is already expanded
     place: Place | None
 
 
@@ -132,10 +115,8 @@ class RuleDatabase:
         self.pattern_rules: dict[object, PatternRule] = {}
         self.pattern_variables: list[PatternVariable] = []
         self.search_paths: list[tuple[Pattern, list[str]]] = []
-        self.extra_edges: list[Edge] = []
-        """The prerequisites from the global .EXTRA_PREREQS."""
-        self.is_closed = False
-        """True once building has begun, after which no rule can be added."""
+        self.extra_edges: list[Edge] = []  # the prerequisites from the global .EXTRA_PREREQS
+        self.is_closed = False  # True once building has begun, after which no rule can be added
         self.posix = self.second_expansion = self.one_shell = False
         self.serial = self.delete_on_error = self.all_silent = self.all_ignore_errors = self.all_secondary = False
 
@@ -145,6 +126,9 @@ class RuleDatabase:
         if target is None:
             target = self.targets[name] = Target(name)
         return target
+
+    def suffixes(self) -> list[str]:
+        return [suffix.name for suffix, _ in self.enter(".SUFFIXES").edges]
 
     def edges_to(self, needs: list[tuple[str, int]]) -> list[Edge]:
         known = self.targets.get

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from pwflow.frontends.makefile.language.assignments import assign
-from pwflow.frontends.makefile.language.expansion import AUTOMATIC, Expander, Scope, Table, Variable
+from pwflow.frontends.makefile.expansion import Expander, Origin, Scope, Table, Variable
 from pwflow.frontends.makefile.names import split_member
 from pwflow.frontends.makefile.rules.database import NORMAL, ORDER_ONLY, Edge, RuleDatabase, Target, distinct_needs
 from pwflow.frontends.makefile.text import stem_of
@@ -26,7 +25,7 @@ class AutomaticVariables:
         if name not in _AUTOMATIC_NAMES:
             return None
         if name not in self._known:
-            self._known[name] = Variable(self._value(name), AUTOMATIC)
+            self._known[name] = Variable(self._value(name), Origin.AUTOMATIC)
         return self._known[name]
 
     def _value(self, name: str) -> str:
@@ -51,9 +50,9 @@ class AutomaticVariables:
         return _listed(normal)
 
     def _stem_by_suffix(self, name: str) -> str:
-        for suffix, _ in self._database.enter(".SUFFIXES").edges:
-            if name.endswith(suffix.name) and name != suffix.name:
-                return name.removesuffix(suffix.name)
+        for suffix in self._database.suffixes():
+            if name.endswith(suffix) and name != suffix:
+                return name.removesuffix(suffix)
         return ""
 
 
@@ -72,10 +71,9 @@ class TargetScopes:
     """Builds each target's scope, which inherits from that of the target that first needed it."""
 
     def __init__(self, database: RuleDatabase, expander: Expander) -> None:
-        self._database = database
-        self._expander = expander
-        self.plain = Scope(_NONE, expander.variables.scope, inherits=True)
-        """The scope of a target that has only the global variables."""
+        self.database = database
+        self.expander = expander
+        self.plain = Scope(_NONE, expander.variables.scope, inherits=True)  # for a target with only global variables
 
     def of(self, target: Target) -> Scope:
         if target.scope:
@@ -92,18 +90,18 @@ class TargetScopes:
         if target.entry_of:
             return self.of(target.entry_of)
         scope = outer if outer.table is _NONE else Scope(_NONE, outer, inherits=True)
-        if self._database.pattern_variables and (table := self._from_patterns(target.name)):
+        if self.database.pattern_variables and (table := self._from_patterns(target.name)):
             scope = Scope(table, scope)
         return scope if target.variables is None else Scope(target.variables, scope)
 
     def _from_patterns(self, name: str) -> Table:
         """The pattern-specific variables of a name. Those of longer patterns come later, and so win."""
-        expander, table = self._expander, Table()
+        expander, table = self.expander, Table()
         outer, expander.scope = expander.scope, Scope(table, self.plain.outer)
         try:
-            for pattern, assignment, place in self._database.pattern_variables:
+            for pattern, assignment, place in self.database.pattern_variables:
                 if stem_of(name, pattern):
-                    assign(expander, assignment, place, table)
+                    expander.assign(assignment, place, table)
         finally:
             expander.scope = outer
         return table

@@ -15,7 +15,7 @@ from functools import partial
 from shlex import quote
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pwflow.frontends.makefile.reading.properties import properties_from
+from pwflow.frontends.makefile.properties import properties_from
 from pwflow.master.master import Master
 from pwflow.model.frontend import (
     CheckRequest,
@@ -43,16 +43,14 @@ if TYPE_CHECKING:
     from pwflow.frontends.makefile.running.client import FromDispatcher, SubmitMakeJob, ToDispatcher
     from pwflow.remote.wire.messages import AttemptResult, TaskWork
 
-_RECORD_PREFIX = "make:"
-"""Keeps a Makefile's records in the journal apart from a Workflowfile's."""
+_RECORD_PREFIX = "make:"  # keeps a Makefile's records in the journal apart from a Workflowfile's
 _SET_BY_THE_SHELL = ("PWD", "OLDPWD", "SHLVL", "_")
 
 
 class SubmittedJob:
     """A make's job, as a task of the master."""
 
-    attempts = 0
-    """The attempts that have been started and not withdrawn."""
+    attempts = 0  # the attempts that have been started and not withdrawn
     was_killed = had_orphan = False
 
     def __init__(self, make: _Make, task_id: int, message: SubmitMakeJob, deps: list[int], preamble: str) -> None:
@@ -99,10 +97,8 @@ class MakeFrontEnd:
         self._planned = 0
         self._written: dict[str, tuple[ExpectedFile, str, set[str]]] = {}
         """Each file that this run has made, with the host that wrote it and those that have seen it."""
-        self.jobs: list[SubmittedJob] = []
-        """By their task ids."""
-        self.running: dict[int, SubmittedJob] = {}
-        """By the ids of their attempts."""
+        self.jobs: list[SubmittedJob] = []  # by their task ids
+        self.running: dict[int, SubmittedJob] = {}  # by the ids of their attempts
 
     def plan(self) -> TaskBatch:
         new, self._planned = [job.spec for job in self.jobs[self._planned :]], len(self.jobs)
@@ -142,10 +138,8 @@ class MakeFrontEnd:
             work["awaited"] = awaited
         for mark in job.marks:
             mark.start_attempt(bool(job.attempts) or job.had_orphan, {"host": grant.remote_host, "log": self._log_path})
-        run = self._folder.run
-        start = Unfinished(
-            run, grant.remote_host, [job.record], {}, [], "started", (), [lasting_id(run, grant.attempt_id)]
-        )
+        run, attempt = self._folder.run, lasting_id(self._folder.run, grant.attempt_id)
+        start = Unfinished(run, grant.remote_host, [job.record], {}, [], "started", (), [attempt])
         self._folder.records.put_unfinished(start)
         job.attempts += 1
         return _JobAction(job, grant, work)
@@ -202,13 +196,13 @@ class MakeFrontEnd:
         data, fds, _, _ = socket.recv_fds(listener, 1, 1)
         for fd in fds:
             os.set_inheritable(fd, False)
-            self._makes.append(_Make(self.master, fd, self.jobs, self._make_gone))
+            self._makes.append(_Make(self, fd))
             self._outermost = self._outermost or self._makes[0]
         if not data:
             self.master.loop.on_readable(listener.fileno(), None)
             self._expects_more &= self._outermost is not None
 
-    def _make_gone(self, make: _Make) -> None:
+    def make_gone(self, make: _Make) -> None:
         self._makes.remove(make)
         if make is self._outermost:
             for nested in self._makes:
@@ -229,20 +223,13 @@ class MakeFrontEnd:
 class _Make:
     """The connection to one make."""
 
-    def __init__(
-        self, master: Master, fd: int, all_jobs: list[SubmittedJob], on_gone: Callable[[_Make], object]
-    ) -> None:
-        self._master = master
-        self._all_jobs = all_jobs
-        self._on_gone = on_gone
-        self._channel = Channel(master.loop, fd, os.dup(fd), protocol.DOWNWARD_LIMIT, self._received, self._gone)
+    def __init__(self, front: MakeFrontEnd, fd: int) -> None:
+        self._front = front
+        self._channel = Channel(front.master.loop, fd, os.dup(fd), protocol.DOWNWARD_LIMIT, self._received, self._gone)
         self._task_ids: dict[int, int] = {}
-        self._open: dict[int, SubmittedJob] = {}
-        """The jobs whose end the make has yet to be told, by their ids in the make."""
-        self._unwritten: deque[Callable[[], object]] = deque()
-        """For each piece of output that the make has yet to write, what to call once it has."""
-        self._unset = ""
-        """A line of shell that removes the variables which hosts inherit from us, and the make's jobs lack."""
+        self._open: dict[int, SubmittedJob] = {}  # the jobs whose end the make has not been told, by its ids
+        self._unwritten: deque[Callable[[], object]] = deque()  # what to call as the make writes each piece of output
+        self._unset = ""  # a line of shell that removes what hosts inherit from us and the make's jobs lack
         self.variables: dict[str, str] = {}
         """What the jobs get beside the environment that hosts inherit from us, or in place of a worker's own values."""
         self.withdrawn: set[SubmittedJob] = set()
@@ -253,10 +240,9 @@ class _Make:
         message: ToDispatcher = protocol.decode(line)
         if message["op"] == "submit":
             preamble = self._unset + (f"cd -P {quote('./' + message['folder'])}\n" if message["folder"] != "." else "")
-            job = SubmittedJob(
-                self, len(self._all_jobs), message, [self._task_ids[n] for n in message["needs"]], preamble
-            )
-            self._all_jobs.append(job)
+            deps = [self._task_ids[need] for need in message["needs"]]
+            job = SubmittedJob(self, len(self._front.jobs), message, deps, preamble)
+            self._front.jobs.append(job)
             self._task_ids[job.id_in_make], self._open[job.id_in_make] = job.spec.id, job
         elif message["op"] == "written":
             self._unwritten.popleft()()
@@ -278,7 +264,7 @@ class _Make:
         while self._unwritten:
             self._unwritten.popleft()()
         self.withdraw(kill=True)
-        self._on_gone(self)
+        self._front.make_gone(self)
 
     def _send(self, message: FromDispatcher) -> None:
         self._channel.send(protocol.encode(message))
@@ -286,7 +272,7 @@ class _Make:
     def withdraw(self, kill: bool) -> None:
         self.is_killing |= kill
         self.withdrawn.update(self._open.values())
-        self._master.call_off([job.spec.id for job in self._open.values()], kill)
+        self._front.master.call_off([job.spec.id for job in self._open.values()], kill)
 
     def write(self, job: SubmittedJob, stream: int, data: bytes, done: Callable[[], object]) -> None:
         if self._channel.closed:

@@ -26,16 +26,12 @@ if TYPE_CHECKING:
 class LocalAttempt:
     """One run of a job's commands, one after another."""
 
-    pid = 0
-    """The process of the running command, or 0 between commands."""
-    status = 0
-    """The status of the command that failed, or minus the number of the signal that killed it."""
+    pid = 0  # the process of the running command, or 0 between commands
+    status = 0  # the status of the command that failed, or minus the number of the signal that killed it
     timed_out = False
-    stopped_by = 0
-    """The signal that the attempt was sent, by us or by the terminal."""
+    stopped_by = 0  # the signal that the attempt was sent, by us or by the terminal
     cpu_seconds = 0.0
-    peak_memory = 0
-    """The peak of the largest process, if that is more than it has inherited from us."""
+    peak_memory = 0  # the peak of the largest process, if that is more than it has inherited from us
     timer: Timer | None = None
     command: JobCommand
 
@@ -78,8 +74,7 @@ class LocalExecutor:
         self._on_end = on_end
         self._supervisor = Supervisor(loop, self._account)
         self._by_pid: dict[int, LocalAttempt] = {}
-        self._has_stdin: LocalAttempt | None = None
-        """Only one attempt at a time may read the standard input."""
+        self._has_stdin: LocalAttempt | None = None  # only one attempt at a time may read the standard input
 
     @cached_property
     def _no_input(self) -> int:
@@ -132,9 +127,8 @@ class LocalExecutor:
                 attempt.pid = self._spawn(attempt, command)
                 self._by_pid[attempt.pid] = attempt
                 # The exit is posted, so that a signal which reached us together with the child is handled first.
-                self._supervisor.watch(
-                    attempt.pid, lambda status: self._loop.post(partial(self._exited, attempt, status))
-                )
+                on_exit = partial(self._exited, attempt)
+                self._supervisor.watch(attempt.pid, lambda status: self._loop.post(partial(on_exit, status)))
             return bool(command.argv)
         except (OSError, ValueError) as error:
             printer.complain(f"{command.argv[0]}: {getattr(error, 'strerror', error)}")
@@ -176,7 +170,7 @@ class LocalExecutor:
             attempt.status = status
         elif not self._options.silent:
             text = f"{command.describe(job.target.name)} {_failure_text(status)} (ignored)"
-            self._printer.complain_among(job.held, text)
+            self._printer.complain_in(job.held, text)
 
 
 def _failure_text(status: int) -> str:

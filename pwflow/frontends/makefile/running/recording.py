@@ -32,10 +32,8 @@ if TYPE_CHECKING:
 
 _HOST = "localhost"
 _LONGEST_COMMAND = 30_000
-_FIRST_FLUSH = 1.0
-"""Phony recipes alone get no log for so many seconds, so that a `dist` in a fresh folder packs none."""
-_PACKS = r"\b(g?tar|zip|rsync)\b"
-"""The log is not created while such a program runs, since tar fails if the folder changes under it."""
+_FIRST_FLUSH = 1.0  # phony recipes alone get no log for so many seconds, so that a `dist` in a fresh folder packs none
+_PACKS = r"\b(g?tar|zip|rsync)\b"  # no log is created while these run, since tar fails if the folder changes
 
 
 class JobLog:
@@ -46,16 +44,14 @@ class JobLog:
         self._keep_runs = keep_runs
         self._cores = cores
         self._began = began
-        self._began_at = 0.0
-        """The time of the first attempt, or 0 before that."""
+        self._began_at = 0.0  # the time of the first attempt, or 0 before that
         self._log: RunLog | None = None
         self._may_open = True
         self._packing: set[MakeJob] = set()
         self._held: list[LogEvent] = []
         self._unlisted: list[TaskSpec] = []
         self._task_ids: dict[Target, int] = {}
-        self._attempt_ids: dict[MakeJob, tuple[int, float]] = {}
-        """For each running job, the id of its attempt and when that began."""
+        self._attempt_ids: dict[MakeJob, tuple[int, float]] = {}  # each running job's attempt id and start
         self._attempt_count = self._task_count = self._ran = 0
         self._failed: list[str] = []
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import signal
 from collections import Counter, deque
-from collections.abc import Callable
 from functools import cached_property, partial
 from stat import S_ISREG
 from time import monotonic
@@ -17,13 +16,10 @@ from typing import TYPE_CHECKING
 
 from pwflow.errors import Interrupted
 from pwflow.frontends.makefile.building.jobs import MakeJob
-from pwflow.frontends.makefile.building.marking import TargetMarks
-from pwflow.frontends.makefile.building.updating import Walk
+from pwflow.frontends.makefile.building.updating import Remaker
 from pwflow.frontends.makefile.context import Jobserver, MakeContext
 from pwflow.frontends.makefile.names import split_member
-from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.output import MakeError
-from pwflow.frontends.makefile.rules.database import RuleDatabase
 from pwflow.frontends.makefile.running.local import LocalAttempt, LocalExecutor
 from pwflow.model.resources import CORE, Request
 from pwflow.remote import machine
@@ -38,13 +34,10 @@ _POLL_SECONDS = 0.05
 _SIGNAL_LAG = 0.5
 """A batch system signals a job's processes one by one, so a recipe may exit on its signal this long before ours."""
 _MOST_IN_ONE_TURN = 200
-_MOST_SUBMAKES = 16
-"""On a cluster, nested makes only read and wait, so they take no core. They do take memory."""
+_MOST_SUBMAKES = 16  # on a cluster, nested makes only read and wait, so they take memory but no core
 _PLAIN = Request()
-_FEW_JOBS = 8
-"""This many jobs fit any usable limit on files and processes, so the limits are looked up only for more."""
-_LOAD_OF_A_NEW_JOB = 0.25
-"""Counted for each job of the last second, since the kernel's load average takes seconds to show a job."""
+_FEW_JOBS = 8  # this many jobs fit any usable limit on files and processes, so the limits are looked up only for more
+_LOAD_OF_A_NEW_JOB = 0.25  # for each job of the last second, since the kernel's load average lags by seconds
 
 
 class _Running:
@@ -61,46 +54,34 @@ class _Running:
 class JobRunner:
     """Runs the jobs of one walk."""
 
-    def __init__(
-        self,
-        context: MakeContext,
-        walk: Walk,
-        options: MakeOptions,
-        database: RuleDatabase,
-        marks: TargetMarks,
-        before_complaint: Callable[[MakeJob], object],
-    ) -> None:
+    def __init__(self, context: MakeContext, remaker: Remaker) -> None:
+        self._options = options = remaker.options
         context.prepare_for_jobs(options)
         self._context = context
         self._printer = context.printer
         self._settings = settings = context.settings
         self._client = context.client
-        self._walk = walk
-        self._options = options
-        self._database = database
-        self._marks = marks
-        self._before_complaint = before_complaint
+        self._remaker = remaker
+        self._walk = remaker.walk
+        self._marks = remaker.marks
         self._loop = Loop()
         self._executor = LocalExecutor(
             self._loop, self._printer, options, settings.grace, context.inherited_fds(), self._attempt_ended
         )
         jobs = 1 if options.jobs is None else options.jobs
-        self._is_serial = database.serial or (jobs == 1 and not context.jobserver)
+        self._is_serial = remaker.database.serial or (jobs == 1 and not context.jobserver)
         self._slots = JobSlots(jobs, context.jobserver, options.load, dict(settings.limit))
         self._outer_tags = "".join(tag + " " for tag in os.environ.get(MARK, "").split())
         self._running: dict[MakeJob, _Running] = {}
         self._local_count = 0
-        self._next: MakeJob | None = None
-        """The job that the walk has handed out, and that waits for a slot."""
-        self._blocked: list[MakeJob] = []
-        """The jobs that wait for other recipes to finish with their files."""
+        self._next: MakeJob | None = None  # the job that the walk has handed out, and that waits for a slot
+        self._blocked: list[MakeJob] = []  # the jobs that wait for other recipes to finish with their files
         self._is_in_batch_job = bool(machine.job_id())
         self._in_doubt: deque[tuple[float, MakeJob]] = deque()
         """In a batch job, the latest successes, each with the time until which a signal undoes it."""
         self._signal: int | None = None
         self._has_stopped = False
-        self.is_aborted = False
-        """True if an error in the makefiles has ended the walk. It has been reported."""
+        self.is_aborted = False  # an error in the makefiles has ended the walk, and has been reported
 
     def run(self, first: MakeJob) -> None:
         """Raises Interrupted after a signal, once every job has ended."""
@@ -219,11 +200,11 @@ class JobRunner:
         if failed and self._options.question and attempt.command.recursive and attempt.status == 1:
             failed, job.has_more = False, True
         if failed and not job.is_optional:
-            self._before_complaint(job)
+            self._remaker.before_complaint(job)
             if self._signal:
                 self._put_away(job, was_killed=True)
             text = attempt.describe_failure()
-            self._printer.complain_among(job.held, f"{text} (trying again)" if again else f"*** {text}")
+            self._printer.complain_in(job.held, f"{text} (trying again)" if again else f"*** {text}")
         if again:
             self._put_away(job, was_killed=attempt.status < 0)
             attempt.signal(signal.SIGKILL)
@@ -234,9 +215,8 @@ class JobRunner:
         self._local_count -= 1
         if self._is_in_batch_job and not failed and job.claim:
             self._doubt(job)
-        self._job_ended(
-            job, "succeeded" if not failed else "killed" if attempt.status < 0 or self._signal else "failed"
-        )
+        was_killed = attempt.status < 0 or self._signal
+        self._job_ended(job, "succeeded" if not failed else "killed" if was_killed else "failed")
 
     def _doubt(self, job: MakeJob) -> None:
         """A short recipe is unlikely to have met the signal, and nested makes are many, so both are doubted less."""
@@ -259,8 +239,8 @@ class JobRunner:
 
     def _put_away(self, job: MakeJob, was_killed: bool) -> None:
         """Delete or rename the targets that a failed job has changed, if make or the settings call for that."""
-        how = "delete" if was_killed or self._database.delete_on_error else self._settings.failed_target
-        say = partial(self._printer.complain_among, job.held)
+        how = "delete" if was_killed or self._remaker.database.delete_on_error else self._settings.failed_target
+        say = partial(self._printer.complain_in, job.held)
         for target, mtime in self._running[job].mtimes.items() if how != "leave" else ():
             name, behalf = target.name, f"[{job.target.name}] " * (target is not job.target)
             if target.precious or split_member(name) or _file_mtime(name) in (None, mtime):
@@ -378,9 +358,8 @@ class JobSlots:
     def _lease_gpus(self, job: MakeJob, request: Request) -> list[str]:
         free = self._free_gpus
         if request.gpus > len(free):
-            raise MakeError(
-                f"'{job.target.name}' needs {request.gpus} GPUs, and this machine has {len(free)}", job.place
-            )
+            text = f"'{job.target.name}' needs {request.gpus} GPUs, and this machine has {len(free)}"
+            raise MakeError(text, job.place)
         leased, free[:] = free[: request.gpus], free[request.gpus :]
         job.environment[b"CUDA_VISIBLE_DEVICES"] = ",".join(leased).encode()
         return leased
@@ -390,14 +369,14 @@ class JobSlots:
             return False
         if self._is_exclusive or (self._load is not None and self._present_load() >= self._load):
             return False
-        return request is _PLAIN or not (
-            request.exclusive
-            or (request.mem and self._mem + request.mem > self._memory)
-            or (request.gpus and request.gpus > len(self._free_gpus))
-            or any(
-                self._units[name] + units > self._limits[name] for name, units in request.uses if name in self._limits
-            )
-        )
+        if request is _PLAIN:
+            return True
+        if request.exclusive or (request.mem and self._mem + request.mem > self._memory):
+            return False
+        if request.gpus and request.gpus > len(self._free_gpus):
+            return False
+        limits = self._limits
+        return all(self._units[name] + units <= limits[name] for name, units in request.uses if name in limits)
 
     def _present_load(self) -> float:
         while self._recent_starts and self._recent_starts[0] < monotonic() - 1:

@@ -1,30 +1,183 @@
-"""Searches for a pattern rule, or a chain of them, for a target that has no recipe."""
+"""make's two searches: for files along VPATH, and for the pattern rules that make a target which has no recipe."""
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from stat import S_ISLNK
 from typing import NamedTuple
 
-from pwflow.frontends.makefile.language.expansion import Expander, Scope
-from pwflow.frontends.makefile.names import is_wild, matching_paths, split_member
-from pwflow.frontends.makefile.rules.database import NORMAL, ORDER_ONLY, PatternRule, RuleDatabase, Target, parse_needs
-from pwflow.frontends.makefile.rules.files import FileFinder
+from pwflow.frontends.makefile.expansion import Expander, Scope
+from pwflow.frontends.makefile.names import is_wild, matching_paths, members, split_member
+from pwflow.frontends.makefile.rules.database import (
+    MISSING,
+    NEWEST,
+    NORMAL,
+    OLDEST,
+    ORDER_ONLY,
+    PatternRule,
+    RuleDatabase,
+    Target,
+    parse_needs,
+)
 from pwflow.frontends.makefile.rules.scopes import AutomaticVariables, TargetScopes
-from pwflow.frontends.makefile.text import SPACE, after_reference
+from pwflow.frontends.makefile.text import SPACE, after_reference, fill, from_system, parse_pattern, stem_of
 
-_Candidate = tuple[PatternRule, tuple[str, str]]
-"""A rule with one of its target patterns."""
+SECOND = 10**9
+
+
+def parse_folders(text: str) -> list[str]:
+    return [folder.rstrip("/") or "/" for folder in re.split(f"[{SPACE}:]+", text) if folder]
+
+
+class FileFinder:
+    """Finds files and their mtimes. Each folder is listed only once, as under make."""
+
+    def __init__(self, database: RuleDatabase, expander: Expander, symlink_times: bool) -> None:
+        self._database = database
+        self._expander = expander
+        self._symlink_times = symlink_times
+        self._listings: dict[str, set[str]] = {}
+        self.recipes_run = 0  # counted by the walk, so that `RuleFilter` knows when files may have appeared
+        self.links: set[str] = set()  # the paths that were found to be symbolic links
+        self._search_paths = list(database.search_paths)
+        if general := parse_folders(expander.value_if_defined("VPATH")):
+            self._search_paths.append((("", ""), general))
+        self._gpath = parse_folders(expander.value_if_defined("GPATH"))
+        self.search_folders = list(dict.fromkeys(folder for _, folders in self._search_paths for folder in folders))
+
+    def listing(self, folder: str, keep: bool = True) -> set[str]:
+        """The names in a folder, given as "" or with a final slash. Do not `keep` one that make has yet to read."""
+        names = self._listings.get(folder)
+        if names is None:
+            try:
+                names = {".", "..", *map(from_system, os.listdir(folder or "."))}
+            except OSError:
+                names = set()
+            if keep or not folder:
+                self._listings[folder] = names
+        return names
+
+    def exists(self, name: str) -> bool:
+        if member := split_member(name):
+            return self._member_mtime(*member) != MISSING
+        cut = name.rfind("/") + 1
+        return (name[cut:] or ".") in self.listing(name[:cut])
+
+    def search(self, name: str) -> str | None:
+        """Where a search path has the file, or has a rule for it."""
+        found = self._ranked_search(name)
+        return found and found[1]
+
+    def _ranked_search(self, name: str) -> tuple[tuple[int, int], str] | None:
+        """The rank and the path of the file's first place on the search paths."""
+        targets = self._database.targets
+        must_be_target = name in targets and targets[name].is_target
+        for number, (pattern, folders) in enumerate(self._search_paths if name[0] != "/" else ()):
+            for index, folder in enumerate(folders if stem_of(name, pattern) is not None else ()):
+                path = f"{folder.rstrip('/')}/{name}"
+                known = targets.get(path.removeprefix("./"))
+                if (known and (known.is_target or not must_be_target)) or (self.exists(path) and os.path.exists(path)):
+                    return (number, index), path
+        return None
+
+    def mtime(self, target: Target) -> int:
+        """Set and return the target's mtime. A file that is not here is looked for on the search paths."""
+        mtime = MISSING if target.phony else self.mtime_at(target.path)
+        if mtime == MISSING and not target.phony and target.path == target.name:
+            found = self.search(target.name) if self._search_paths else None
+            if found is None and target.name.startswith("-l"):
+                found = self._library(target.name[2:])
+            if found and found.removeprefix("./") != target.name:
+                mtime = self._found_at(target, found)
+        target.mtime = mtime
+        return mtime
+
+    def mtime_at(self, path: str) -> int:
+        if path[-1] == ")" and (member := split_member(path)):
+            return self._member_mtime(*member)
+        try:
+            status = os.lstat(path)
+            if S_ISLNK(status.st_mode):
+                self.links.add(path)
+                status = os.stat(path)
+            mtime = status.st_mtime_ns
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            mtime = MISSING
+        except OSError as error:
+            self._expander.printer.complain(f"stat: {path}: {error.strerror}")
+            return MISSING
+        seen = set()
+        while self._symlink_times and os.path.islink(path) and path not in seen:
+            seen.add(path)
+            mtime = max(mtime, os.lstat(path).st_mtime_ns)
+            path = os.path.join(os.path.dirname(path), os.readlink(path))
+        return mtime
+
+    def _member_mtime(self, archive: str, member: str) -> int:
+        path = archive if os.path.exists(archive) else self.search(archive) or archive
+        date = members(path).get(os.path.basename(member), 0)
+        return date * SECOND if date > 0 else MISSING
+
+    def _found_at(self, target: Target, path: str) -> int:
+        targets = self._database.targets
+        if path in targets:
+            self._merge(target, targets[path])
+        else:
+            target.path = path
+            if path.removesuffix("/" + target.name) in self._gpath:
+                target.name = path  # it is remade where it was found
+        assumed = targets.get(path.removeprefix("./"), target).mtime
+        return assumed if assumed in (OLDEST, NEWEST) else self.mtime_at(path)
+
+    def _merge(self, target: Target, other: Target) -> None:
+        """Make `target` an alias of `other`, the name under which a search path has it."""
+        if target.recipe and other.recipe and target.recipe is not other.recipe:
+            say, place = self._expander.printer.complain, target.recipe.place
+            if other.recipe.place:
+                file, line = target.recipe.place or other.recipe.place
+                say(f"Recipe was specified for file '{target.name}' at {file}:{line},", place)
+            else:
+                say(f"Recipe for file '{target.name}' was found by implicit rule search,", place)
+            say(f"but '{target.name}' is now considered the same file as '{other.name}'.", place)
+            say(f"Recipe for '{other.name}' will be ignored in favor of the one for '{target.name}'.", place)
+        other.recipe = other.recipe or target.recipe
+        other.entries = other.entries or target.entries
+        other.edges = other.edges + target.edges
+        if target.variables:
+            other.variables = target.variables | (other.variables or {})
+        for mark in ("precious", "searched", "is_target", "is_goal"):
+            setattr(other, mark, getattr(other, mark) or getattr(target, mark))
+        target.alias = other
+
+    def _library(self, name: str) -> str | None:
+        """Find a prerequisite `-lNAME`: here, else the earliest on a search path, else in the system's folders."""
+        candidates = []
+        for word in self._expander.value(".LIBPATTERNS").split():
+            pattern = parse_pattern(word)
+            if pattern[1] is None:
+                self._expander.printer.complain(f".LIBPATTERNS element '{word}' is not a pattern")
+            elif os.path.exists(fill(pattern, name)):
+                return fill(pattern, name)
+            else:
+                candidates.append(fill(pattern, name))
+        if places := list(filter(None, map(self._ranked_search, candidates))):
+            return min(places, key=lambda place: place[0])[1]
+        import sysconfig
+
+        system = ["/lib", "/usr/lib", f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}", "/usr/local/lib"]
+        return next(filter(os.path.exists, (f"{folder}/{file}" for folder in system for file in candidates)), None)
+
+
+_Candidate = tuple[PatternRule, tuple[str, str]]  # a rule with one of its target patterns
 
 _LONGEST_CHAIN = 6
-_MOST_ENDINGS = 100
-"""The number of file endings that are told apart. Further ones, such as `.0001` and `.0002`, count as one."""
+_MOST_ENDINGS = 100  # further file endings, such as `.0001` and `.0002`, are not told apart
 _FIRST_STAND_IN = 0x100
 """The characters from here on stand in for parts of folders. No name has them, since names are held as bytes."""
-
-_Shortlist = tuple[list[_Candidate], list[_Candidate]]
-
-
+_Shortlist = tuple[list[_Candidate], list[_Candidate]]  # those that fit, and those that may also find prerequisites
 _ANYTHING = ("", "")
 
 
@@ -33,8 +186,7 @@ class _Fit(NamedTuple):
 
     rule: PatternRule
     pattern: tuple[str, str]
-    folder: str
-    """The name's folder, if the pattern names none."""
+    folder: str  # the name's folder, if the pattern names none
     stem: str
 
 
@@ -43,19 +195,17 @@ class _Match(NamedTuple):
 
     fit: _Fit
     needs: list[tuple[str, int]]
-    chains: dict[str, _Match]
-    """How to make the prerequisites that do not exist."""
+    chains: dict[str, _Match]  # how to make the prerequisites that do not exist
 
 
 class ImplicitSearch:
     """make's search for implicit rules, among those that the `RuleFilter` has not ruled out."""
 
-    def __init__(self, database: RuleDatabase, files: FileFinder, scopes: TargetScopes, expander: Expander) -> None:
-        self._database = database
+    def __init__(self, files: FileFinder, scopes: TargetScopes) -> None:
+        self._database = scopes.database
         self._files = files
         self._scopes = scopes
-        self._expander = expander
-        self._filter = RuleFilter(database, files)
+        self._filter = RuleFilter(scopes.database, files)
         self._impossible: set[str] = set()
 
     def find_recipe(self, target: Target) -> None:
@@ -129,7 +279,7 @@ class ImplicitSearch:
         for word in _words_with_references(text):
             folder = fit.folder if "%" in word else ""
             word = word.replace("%", "$(*F)" if fit.folder else "$*", 1)
-            expanded = self._expander.expand_in(scope, word, None)
+            expanded = self._scopes.expander.expand_in(scope, word, None)
             yield from [(folder + name, max(kind, its_kind)) for name, its_kind in parse_needs(expanded)]
             if "|" in expanded:
                 kind = ORDER_ONLY
@@ -193,14 +343,11 @@ class _FolderGroup:
     """Folders that the rules cannot tell apart, such as one for each sample. They share their answers."""
 
     def __init__(self) -> None:
-        self.present: set[tuple[str, str]] = set()
-        """The shapes that one of the folders has been seen to have."""
-        self.absent: dict[str, list[str]] = {}
-        """The shapes, by their heads, on whose absence the answers rest."""
+        self.present: set[tuple[str, str]] = set()  # the shapes that one of the folders has been seen to have
+        self.absent: dict[str, list[str]] = {}  # the shapes, by their heads, on whose absence the answers rest
         self.obtainable: dict[tuple[str, str], bool] = {}
         self.shortlists: dict[str, _Shortlist] = {}
-        self.stand_ins: dict[int, str] = {}
-        """The part that each stand-in replaces, in the folder that was last asked about."""
+        self.stand_ins: dict[int, str] = {}  # what each one replaces in the folder last asked about
         self.recipes_run = 0
 
 
@@ -269,10 +416,8 @@ class RuleFilter:
         shortlists = self._group.shortlists
         if tail not in shortlists:
             fitting = [candidate for candidate in self.candidates if _stem_shape(candidate[1], head, tail)]
-            shortlists[tail] = (
-                fitting,
-                [candidate for candidate in fitting if self._may_apply(candidate, head, tail, 0)],
-            )
+            promising = [candidate for candidate in fitting if self._may_apply(candidate, head, tail, 0)]
+            shortlists[tail] = fitting, promising
         return shortlists[tail]
 
     def _select_group(self, folder: str) -> str:
@@ -311,9 +456,8 @@ class RuleFilter:
         obtainable = self._group.obtainable
         if (head, tail) not in obtainable:
             obtainable[head, tail] = True  # for a chain that comes back to this shape
-            obtainable[head, tail] = depth > _LONGEST_CHAIN or any(
-                self._may_apply(candidate, head, tail, depth) for candidate in self._links_for(tail)
-            )
+            applies = (self._may_apply(candidate, head, tail, depth) for candidate in self._links_for(tail))
+            obtainable[head, tail] = depth > _LONGEST_CHAIN or any(applies)
         return obtainable[head, tail]
 
     def _links_for(self, tail: str) -> list[_Candidate]:
@@ -322,7 +466,7 @@ class RuleFilter:
             self._links[tail] = [
                 (rule, pattern)
                 for rule, pattern in self.candidates
-                if (tail.endswith(pattern[1]) or pattern[1].endswith(tail)) and (rule.terminal or pattern != ("", ""))
+                if (tail.endswith(pattern[1]) or pattern[1].endswith(tail)) and (rule.terminal or pattern != _ANYTHING)
             ]
         return self._links[tail]
 
@@ -352,7 +496,7 @@ class RuleFilter:
 
     @cached_property
     def _mentioned(self) -> dict[str, list[str]]:
-        suffixes = {suffix.name for suffix, _ in self._database.enter(".SUFFIXES").edges}
+        suffixes = set(self._database.suffixes())
         by_folder: dict[str, list[str]] = {}
         for name, target in self._database.targets.items():
             if name not in suffixes and not (target.recipe and target.recipe.place is None and not target.label):

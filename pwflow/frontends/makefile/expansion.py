@@ -1,4 +1,4 @@
-"""Variables, their scopes, and the expansion of text that refers to them.
+"""Variables: their scopes, the expansion of text that refers to them, and the assignments that define them.
 
 Each text is parsed only once, since the same recipes and variables come again and again. A syntax error counts only
 when expansion reaches it.
@@ -6,28 +6,34 @@ when expansion reaches it.
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Mapping
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 from pwflow.errors import Place
+from pwflow.frontends.makefile import commands
 from pwflow.frontends.makefile.output import MakeError, Printer
-from pwflow.frontends.makefile.text import CLOSER, SPACE, closing, substitute_endings
+from pwflow.frontends.makefile.text import CLOSER, SPACE, after_reference, closing, decode, substitute_endings
 
-DEFAULT, ENVIRONMENT, FILE, ENVIRONMENT_OVERRIDE, COMMAND_LINE, OVERRIDE, AUTOMATIC = range(7)
-"""The origins of variables. A definition replaces one of the same or a lower origin."""
-ORIGINS = ("default", "environment", "file", "environment override", "command line", "override", "automatic")
+
+class Origin(IntEnum):
+    """Where a variable comes from. A definition replaces one of the same or a lower origin."""
+
+    DEFAULT, ENVIRONMENT, FILE, ENVIRONMENT_OVERRIDE, COMMAND_LINE, OVERRIDE, AUTOMATIC = range(7)
+
+    def describe(self) -> str:
+        return self.name.lower().replace("_", " ")
 
 
 class Variable:
-    export: bool | None = None
-    """Whether recipes get the variable. None leaves that to its origin and to a bare `export`."""
+    export: bool | None = None  # for recipes; None leaves it to the origin and to a bare `export`
     private = False
-    appends = False
-    """True for a target's `+=`, whose value is appended to whatever the name has in outer scopes."""
+    appends = False  # True for a target's `+=`, whose value is appended to whatever the name has in outer scopes
     is_expanding = False
 
-    def __init__(self, value: str, origin: int, recursive: bool = False, place: Place | None = None) -> None:
+    def __init__(self, value: str, origin: Origin, recursive: bool = False, place: Place | None = None) -> None:
         self.value = value
         self.origin = origin
         self.recursive = recursive
@@ -63,14 +69,13 @@ class GlobalVariables:
         self.scope = Scope(self.table, None)
         self.environment_overrides = environment_overrides
         self.export_all = False
-        self.edition = 0
-        """A count of the changes, so that what was derived from the variables can be kept until the next."""
+        self.edition = 0  # counts the changes, so that what is derived from the variables can be cached
 
     def define(
         self,
         name: str,
         value: str,
-        origin: int,
+        origin: Origin,
         recursive: bool = False,
         place: Place | None = None,
         table: Table | None = None,
@@ -85,19 +90,64 @@ class GlobalVariables:
             variable.value, variable.origin, variable.recursive, variable.place = value, origin, recursive, place
         return variable
 
-    def undefine(self, name: str, origin: int) -> None:
+    def undefine(self, name: str, origin: Origin) -> None:
         self.edition += 1
         if name in self.table and self._gives_way(self.table[name], origin):
             del self.table[name]
 
-    def _gives_way(self, variable: Variable, origin: int) -> bool:
-        if self.environment_overrides and variable.origin == ENVIRONMENT:
-            variable.origin = ENVIRONMENT_OVERRIDE
+    def _gives_way(self, variable: Variable, origin: Origin) -> bool:
+        if self.environment_overrides and variable.origin == Origin.ENVIRONMENT:
+            variable.origin = Origin.ENVIRONMENT_OVERRIDE
         return origin >= variable.origin
 
     def set_export(self, name: str, export: bool, place: Place | None) -> None:
         self.edition += 1
-        (self.table.get(name) or self.define(name, "", FILE, place=place)).export = export
+        (self.table.get(name) or self.define(name, "", Origin.FILE, place=place)).export = export
+
+
+_next_stop = re.compile(r"[$ \t#=:]|[+?!]=").search
+_operator = re.compile(r"[ \t]*(=|::?=|[+?!]=)").match
+_MODIFIERS = ("export", "override", "private")
+
+
+class VariableAssignment(NamedTuple):
+    """A parsed assignment. For `define` and `undefine`, that word is the operator and the rest of the line the name."""
+
+    name: str
+    operator: str
+    value: str = ""
+    origin: Origin = Origin.FILE
+    export: bool = False
+    private: bool = False
+
+
+def parse_assignment(text: str) -> VariableAssignment | None:
+    if "=" not in text:
+        return None
+    text, at = text.lstrip(SPACE), 0
+    while found := _next_stop(text, at):
+        at = found.start()
+        if text[at] != "$":
+            operator = _operator(text, at)
+            return operator and VariableAssignment(text[:at], operator[1], text[operator.end() :].lstrip(SPACE))
+        at = after_reference(text, at)
+    return None
+
+
+def parse_with_modifiers(text: str) -> VariableAssignment | None:
+    modifiers = set()
+    while (assignment := parse_assignment(text)) is None:
+        word, text = (*text.split(None, 1), "", "")[:2]
+        if word in ("define", "undefine"):
+            assignment = VariableAssignment(text, word)
+            break
+        if word not in _MODIFIERS:
+            return None
+        modifiers.add(word)
+    if not modifiers:
+        return assignment
+    origin = Origin.OVERRIDE if "override" in modifiers else Origin.FILE
+    return assignment._replace(origin=origin, export="export" in modifiers, private="private" in modifiers)
 
 
 REFERENCE, COMPUTED, CALL, SYNTAX_ERROR = range(4)
@@ -118,34 +168,26 @@ class MakeFunction(NamedTuple):
 
     run: Any
     least: int
-    most: int
-    """Further commas belong to the last argument. 0 stands for any number."""
-    is_pure: bool = False
-    """True if `run` takes just the arguments, and not the expander and a list of them."""
-    is_lazy: bool = False
-    """True if `run` expands the arguments itself."""
+    most: int  # further commas belong to the last argument; 0 stands for any number
+    is_pure: bool = False  # True if `run` takes just the arguments, and not the expander and a list of them
+    is_lazy: bool = False  # True if `run` expands the arguments itself
 
 
 class Expander:
     """Expands text in its present `scope`."""
 
-    evaluate: Callable[[str], None]
-    """Reads text as part of a makefile."""
+    evaluate: Callable[[str], None]  # reads text as part of a makefile
 
     def __init__(self, variables: GlobalVariables, functions: Mapping[str, MakeFunction], printer: Printer) -> None:
         self.variables = variables
         self.functions = functions
         self.printer = printer
         self.scope = variables.scope
-        self.place: Place | None = None
-        """The line that is being read, or the recipe's line that is being expanded."""
+        self.place: Place | None = None  # the line that is being read, or the recipe's line that is being expanded
         self.warn_undefined = False
-        self.one_shell = False
-        """Under .ONESHELL, `$(shell)` too gives its shell several lines."""
-        self.arguments_bound = 0
-        """How many of $(1), $(2) and so on the calls in progress have set."""
-        self.values_used: dict[str, str] | None = None
-        """If set, this collects the value of each variable that is referred to."""
+        self.one_shell = False  # under .ONESHELL, `$(shell)` too gives its shell several lines
+        self.arguments_bound = 0  # how many of $(1), $(2) and so on the calls in progress have set
+        self.values_used: dict[str, str] | None = None  # if set, collects each variable that is referred to
         self._defined_at: Place | None = None
         self._parsed: dict[str, list[Piece]] = {}
         self._cached_size = 0
@@ -234,6 +276,10 @@ class Expander:
             self.values_used[name] = text
         return text
 
+    def value_if_defined(self, name: str) -> str:
+        """Like `value`, without a warning for an undefined variable."""
+        return self.value(name) if self.lookup(name) else ""
+
     def expand_variable(self, name: str, variable: Variable, may_recurse: bool = False) -> str:
         outer = self._defined_at, self.place, variable.is_expanding
         self._defined_at = variable.place or self._defined_at
@@ -264,6 +310,75 @@ class Expander:
         for part in reversed(parts):
             text += " " * bool(text) + (self.expand(part.value) if part.recursive else part.value)
         return text
+
+    def expand_name(self, text: str, trimmed: bool = False) -> str:
+        """Expand a variable's name. Blanks that a reference yields belong to it, since `$(space) :=` is an idiom."""
+        name = self.expand(text)
+        name = name.strip(SPACE) if trimmed else name
+        if not name:
+            raise self.error("empty variable name")
+        return name
+
+    def assign(self, assignment: VariableAssignment, place: Place | None, table: Table | None = None) -> Variable:
+        """Carry out an assignment whose name is expanded. `table` is a target's or a pattern's, and heads the scope."""
+        name, operator, value, origin, export, private = assignment
+        recursive, appends, variable = True, False, None
+        if operator in (":=", "::="):
+            value, recursive = self.expand(value), False
+        elif operator == "!=":
+            value = self.shell_output(self.expand(value)).removesuffix("\n").replace("\n", " ")
+        elif operator == "?=":
+            variable = self.lookup(name)
+        elif operator == "+=":
+            earlier = self.lookup(name) if table is None else table.get(name)
+            appends = table is not None and (earlier is None or earlier.appends)
+            if earlier:
+                recursive = earlier.recursive
+                value = value if recursive else self.expand(value)
+                variable = None if value else earlier
+                value = f"{earlier.value} {value}" if earlier.value else value
+        if variable is None:
+            variable = self.variables.define(name, value, origin, recursive, place, table)
+            if variable.origin == origin:
+                variable.appends = appends
+        if export:
+            variable.export = True
+            self.variables.edition += 1
+        if private or table is not None:
+            variable.private = private
+        return variable
+
+    def shell(self) -> commands.RecipeShell:
+        warn, self.warn_undefined = self.warn_undefined, False
+        try:
+            return commands.RecipeShell(self.value("SHELL"), self.value(".SHELLFLAGS"), self.value("IFS"))
+        finally:
+            self.warn_undefined = warn
+
+    def shell_output(self, command: str) -> str:
+        """Run a command in the environment that this make started with. Returns its output, with plain line ends."""
+        shell = self.shell()
+        argv = shell.running(command) if self.one_shell and "\n" in command else commands.arguments_for(command, shell)
+        if not argv:
+            return ""
+        printer = self.printer
+        printer.enter()
+        read_fd, write_fd = os.pipe()
+        with open(read_fd, "rb") as pipe:
+            try:
+                pid = commands.spawn(argv, os.environb, (write_fd, printer.streams[1]))
+            except OSError as error:
+                printer.complain(f"{argv[0]}: {error.strerror}")
+                pid = None
+            finally:
+                os.close(write_fd)
+            output = pipe.read()
+        status = commands.NOT_FOUND if pid is None else os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        self.variables.define(".SHELLSTATUS", str(128 - status if status < 0 else status), Origin.OVERRIDE)
+        if status == commands.NOT_FOUND:
+            printer.write(printer.streams[1], output)
+            return ""
+        return decode(output.partition(b"\0")[0]).replace("\r\n", "\n")
 
 
 def _parse(text: str, functions: Mapping[str, MakeFunction]) -> list[Piece]:

@@ -6,28 +6,10 @@ import os
 import re
 from itertools import zip_longest
 
-from pwflow.frontends.makefile import commands
-from pwflow.frontends.makefile.language.expansion import (
-    AUTOMATIC,
-    ORIGINS,
-    OVERRIDE,
-    ArgumentError,
-    Expander,
-    MakeFunction,
-    Scope,
-    Variable,
-)
+from pwflow.frontends.makefile.expansion import ArgumentError, Expander, MakeFunction, Origin, Scope, Variable
 from pwflow.frontends.makefile.names import existing_names
 from pwflow.frontends.makefile.output import MakeError
-from pwflow.frontends.makefile.text import (
-    SPACE,
-    decode,
-    encode,
-    first_word,
-    from_system,
-    parse_pattern,
-    replace_matching,
-)
+from pwflow.frontends.makefile.text import SPACE, decode, encode, from_system, parse_pattern, replace_matching
 
 
 def _subst(old: str, new: str, text: str) -> str:
@@ -88,17 +70,13 @@ def _wordlist(first: str, last: str, text: str) -> str:
     return rest[: len(rest) - len(beyond)].rstrip(SPACE)
 
 
+def _first_word(text: str) -> str:
+    return "".join(text.split(None, 1)[:1])
+
+
 def _ending_at(word: str) -> int:
     dot = word.rfind(".")
     return dot if dot > word.rfind("/") else len(word)
-
-
-def _suffix(text: str) -> str:
-    return " ".join(filter(None, [word[_ending_at(word) :] for word in text.split()]))
-
-
-def _join(heads: str, tails: str) -> str:
-    return " ".join([head + tail for head, tail in zip_longest(heads.split(), tails.split(), fillvalue="")])
 
 
 def _if(expander: Expander, arguments: list[str]) -> str:
@@ -133,8 +111,8 @@ def _with_bindings(scope: Scope, variables: dict[str, Variable]) -> Scope:
 
 
 def _foreach(expander: Expander, arguments: list[str]) -> str:
-    name, words, body = first_word(expander.expand(arguments[0]))[0], expander.expand(arguments[1]), arguments[2]
-    variable, outer, results = Variable("", AUTOMATIC), expander.scope, []
+    name, words, body = _first_word(expander.expand(arguments[0])), expander.expand(arguments[1]), arguments[2]
+    variable, outer, results = Variable("", Origin.AUTOMATIC), expander.scope, []
     expander.scope = _with_bindings(outer, {name: variable})
     try:
         for variable.value in words.split():
@@ -145,7 +123,7 @@ def _foreach(expander: Expander, arguments: list[str]) -> str:
 
 
 def _call(expander: Expander, arguments: list[str]) -> str:
-    name = first_word(arguments[0])[0]
+    name = _first_word(arguments[0])
     if function := expander.functions.get(name):
         given = arguments[1 : function.most + 1 if function.most else None]
         if given and name in ("info", "warning", "error"):
@@ -157,7 +135,8 @@ def _call(expander: Expander, arguments: list[str]) -> str:
     outer = expander.scope, expander.arguments_bound
     values = [name, *arguments[1:]]
     values += [""] * (expander.arguments_bound - len(values))  # the arguments of outer calls must be hidden
-    expander.scope = _with_bindings(outer[0], {str(n): Variable(value, AUTOMATIC) for n, value in enumerate(values)})
+    bindings = {str(number): Variable(value, Origin.AUTOMATIC) for number, value in enumerate(values)}
+    expander.scope = _with_bindings(expander.scope, bindings)
     expander.arguments_bound = len(values)
     try:
         return expander.expand_variable(name, variable, may_recurse=True)
@@ -172,7 +151,7 @@ def _value(expander: Expander, arguments: list[str]) -> str:
 
 def _origin(expander: Expander, arguments: list[str]) -> str:
     variable = expander.lookup(arguments[0])
-    return ORIGINS[variable.origin] if variable else "undefined"
+    return variable.origin.describe() if variable else "undefined"
 
 
 def _flavor(expander: Expander, arguments: list[str]) -> str:
@@ -203,42 +182,8 @@ def _guile(expander: Expander, arguments: list[str]) -> str:
     raise expander.error("pwflow does not support the 'guile' function")
 
 
-def shell_of(expander: Expander) -> commands.RecipeShell:
-    warn, expander.warn_undefined = expander.warn_undefined, False
-    try:
-        return commands.RecipeShell(expander.value("SHELL"), expander.value(".SHELLFLAGS"), expander.value("IFS"))
-    finally:
-        expander.warn_undefined = warn
-
-
-def shell_output(expander: Expander, command: str) -> str:
-    """Run a command in the environment that this make was started with. Returns its output, with plain line ends."""
-    shell = shell_of(expander)
-    argv = shell.running(command) if expander.one_shell and "\n" in command else commands.arguments_for(command, shell)
-    if not argv:
-        return ""
-    printer = expander.printer
-    printer.enter()
-    read_fd, write_fd = os.pipe()
-    with open(read_fd, "rb") as pipe:
-        try:
-            pid = commands.spawn(argv, os.environb, (write_fd, printer.streams[1]))
-        except OSError as error:
-            printer.complain(f"{argv[0]}: {error.strerror}")
-            pid = None
-        finally:
-            os.close(write_fd)
-        output = pipe.read()
-    status = commands.NOT_FOUND if pid is None else os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    expander.variables.define(".SHELLSTATUS", str(128 - status if status < 0 else status), OVERRIDE)
-    if status == commands.NOT_FOUND:
-        printer.write(printer.streams[1], output)
-        return ""
-    return decode(output.partition(b"\0")[0]).replace("\r\n", "\n")
-
-
 def _shell(expander: Expander, arguments: list[str]) -> str:
-    return shell_output(expander, arguments[0]).rstrip("\n").replace("\n", " ")
+    return expander.shell_output(arguments[0]).rstrip("\n").replace("\n", " ")
 
 
 def _file(expander: Expander, arguments: list[str]) -> str:
@@ -286,15 +231,15 @@ _PURE = [
     ("word", 2, _word),
     ("wordlist", 3, _wordlist),
     ("words", 1, lambda text: str(len(text.split()))),
-    ("firstword", 1, lambda text: first_word(text)[0]),
+    ("firstword", 1, _first_word),
     ("lastword", 1, lambda text: "".join(text.rsplit(None, 1)[-1:])),
     ("dir", 1, lambda text: " ".join([word[: word.rfind("/") + 1] or "./" for word in text.split()])),
     ("notdir", 1, lambda text: " ".join([word[word.rfind("/") + 1 :] for word in text.split()])),
-    ("suffix", 1, _suffix),
+    ("suffix", 1, lambda text: " ".join(filter(None, [word[_ending_at(word) :] for word in text.split()]))),
     ("basename", 1, lambda text: " ".join([word[: _ending_at(word)] for word in text.split()])),
     ("addsuffix", 2, lambda suffix, text: " ".join([word + suffix for word in text.split()])),
     ("addprefix", 2, lambda prefix, text: " ".join([prefix + word for word in text.split()])),
-    ("join", 2, _join),
+    ("join", 2, lambda heads, tails: " ".join(map("".join, zip_longest(heads.split(), tails.split(), fillvalue="")))),
     ("wildcard", 1, lambda text: " ".join(existing_names(text))),
     ("realpath", 1, _realpath),
     ("abspath", 1, _abspath),

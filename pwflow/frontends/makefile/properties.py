@@ -31,15 +31,13 @@ class RuleProperties(NamedTuple):
 
 def parse_properties(comments: list[tuple[str, Place | None]]) -> RuleProperties:
     words: list[str] = []
-    properties = None
     for text, place in comments:
         try:
             text = re.sub(r"\s*=\s*", "=", re.sub(r",(?=\s*\w+\s*=|\s+(exclusive|reserve|local)\b)", " ", text))
             words += shlex.split(to_system(text), comments=True)
-            properties = properties_from(words)
+            properties = properties_from(words)  # after each comment, so that an error names its line
         except ValueError as error:
             raise MakeError(f"in this 'pwflow:' comment, {error}", place) from None
-    assert properties
     return properties
 
 

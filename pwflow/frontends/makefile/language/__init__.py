@@ -1,1 +1,0 @@
-"""Variables, their expansion, and the built-in functions."""

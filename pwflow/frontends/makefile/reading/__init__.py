@@ -1,1 +1,0 @@
-"""Turns the lines of makefiles into variables and rules."""

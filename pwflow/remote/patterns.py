@@ -99,7 +99,10 @@ class Pattern:
             end = -1 if is_last or end == start else path.rfind(literal, start, end + len(literal) - 1)
 
     def match_all(self, paths: list[str]) -> list[dict[str, str] | None]:
-        return list(map(self._compiled(), paths))
+        if len(self.names) != 1:
+            return list(map(self._compiled(), paths))
+        (only,), fullmatch = self.names, _compile(self._regex(), self.text).fullmatch
+        return [{only: found[1]} if found else None for found in map(fullmatch, paths)]
 
     def _first_match(self, path: str) -> dict[str, str] | None:
         return self._compiled()(path)

@@ -390,7 +390,11 @@ class RecordedAttempt:
             policy["stale_folders"] = earlier.private
             before, private = dict(earlier.before), list(earlier.private)
         for key in task.makes:
-            if key not in partial_outputs and os.access(key, os.F_OK) and (seen := stamp(key, -1)):
+            try:
+                os.stat(key)  # most outputs are missing, and this is the cheapest test that raises other errors
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            if key not in partial_outputs and (seen := stamp(key, -1)):
                 before[key] = list(seen[:2])
         if "private" in policy:
             private += self._private_folders()

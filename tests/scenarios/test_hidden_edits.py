@@ -218,3 +218,18 @@ def test_a_source_that_only_later_reads_is_looked_at_again_after_the_run(project
     project.write("go")
     run.wait(2 if removes else 0)
     assert project.read("out") == ("first" if removes else "second")
+
+
+def test_a_reader_of_a_link_to_an_altered_output_runs_again(project):
+    project.workflow(f"""
+        file("end", "link", "cat {{input}} > {{output}}", after="gate")
+        file("gate", "link", "touch began; {until("go")}; touch {{output}}")
+        file("link", "mid", "ln -s {{input}} {{output}}")
+        file("mid", run="echo aaaa > {{output}}")
+    """)
+    run = project.start()
+    project.await_file("began")
+    edit_in_place(project / "mid")
+    project.write("go")
+    run.wait()
+    assert project.read("end") == "aaaa\n"

@@ -227,6 +227,7 @@ def test_a_link_to_an_output_that_is_pointed_elsewhere_reruns_its_reader(project
     "run, name",
     [
         ('"grep -rh . data > {output}"', "data/deep/new"),
+        ('"cat $(cat list) > {output}"', "data/old"),
         ('"cat {input}.idx > {output}"', "in.idx"),
         ('"cd $(dirname {output}) && bash ../tool.sh > out"', "tool.sh"),
         ('lambda t: open(t.output, "w").write(str(os.listdir("data")))', "data/new"),
@@ -237,6 +238,7 @@ def test_folders_listings_and_paths_made_from_placeholders_count(project, run, n
     project.workflow(f'import os\nfile("sub/out", "in", {run})')
     for path in ("in", "in.idx", "tool.sh", "data/old"):
         project.write(path, "# old")
+    project.write("list", "in\ndata/old\n")
     project.run()
     assert project.run().ran == []
     project.write(name, "# new")

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.discovery.process import INPUT, affects_result, may_be_script
+from pwflow.frontends.workflowfile.discovery.programs import is_settings_file
 from pwflow.frontends.workflowfile.discovery.scanner import References
 from pwflow.frontends.workflowfile.freshness.check import Freshness
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
@@ -164,8 +165,10 @@ class Reading:
         if not named.is_opaque or self._loaded.plan.producers.get(key):
             return False
         before = self._snapshot.get(key)
-        if before is None or (self._record and key in self._record.written):
+        if self._record and key in self._record.written:
             return True
+        if before is None:  # it has appeared, unless only a command that the action ran has told of it
+            return key in self._snapshot or not (key in self._loaded.stat_cache.tokens or is_settings_file(key))
         if os.access(key, os.X_OK) or ("." in os.path.basename(key) and may_be_script(key)):
             return False
         if re.search(_NAMED_LIKE_LOG, key) or key in self._loaded.passes.changed:

@@ -36,7 +36,7 @@ _WRAPPERS = frozenset(
     apptainer singularity docker podman xvfb-run watch strace valgrind torchrun accelerate coverage""".split()
 )
 _OUTPUT_OPTION = re.compile(r"-o|--?(?:out|output|log)(?:[-_]?(?:file|path))?|of")
-_SETTINGS = re.compile(r"\.(?:ya?ml|toml|ini|cfg|conf|opts?|py|sh|R)$")
+is_settings_file = re.compile(r"\.(?:ya?ml|toml|ini|cfg|conf|opts?|py|sh|R)$").search
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 # For each language: the options that give it code in place of a file, and those that take another value.
 _OPTIONS = {
@@ -145,7 +145,7 @@ def _pass(process: Process, arguments: Sequence[str], stdin: str | None = None) 
 
 def _is_output(option: str, value: str) -> bool:
     """Whether an option names an output. In doubt it does not, since a written file counts as no task's input."""
-    if not _OUTPUT_OPTION.fullmatch(option) or value.startswith("-") or _SETTINGS.search(value):
+    if not _OUTPUT_OPTION.fullmatch(option) or value.startswith("-") or is_settings_file(value):
         return False
     return option != "--log" or bool(re.search(r"log|\.(?:err|out)$", value))  # it may ask for a logarithm
 

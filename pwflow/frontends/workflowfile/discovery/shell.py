@@ -262,6 +262,7 @@ _GLOB = re.compile(r"[*?]|\[.+\]")
 _MOST_TURNS = 30
 """A loop over more values than this is followed once, with all of them at a time."""
 _LONGEST_VALUE = 4000
+_LONGEST_LIST = 1 << 16
 _MOST_REPEATS = 5
 """The most calls to follow of one function with the same arguments. Nested calls would otherwise multiply."""
 
@@ -401,7 +402,7 @@ class Shell:
             self._printed = self._output(name, [word for word in arguments if not word.startswith("-")])
 
     def _output(self, name: str, operands: list[str]) -> Strings:
-        """What a command prints, for the few with which scripts find their own folder."""
+        """What a command prints, for the few with which scripts find their own folder or their files."""
         process = self._process
         if name == "pwd":
             return (process.folder,)
@@ -411,6 +412,9 @@ class Shell:
             return (os.path.basename(operands[0]).removesuffix("".join(operands[1:])),)
         if name in ("realpath", "readlink"):
             return tuple(process.disk.resolve(os.path.join(process.folder, word)) for word in operands)
+        if name == "cat" and len(operands) == 1 and (key := process.key(operands[0])):  # a list of files, perhaps
+            text = os.fsdecode(process.disk.content(key))
+            return (" ".join(text.split()),) if 0 < len(text) < _LONGEST_LIST and "\0" not in text else (UNKNOWN,)
         if name in ("echo", "ls"):
             return tuple(operands)
         return (process.disk.root,) if [name, *operands] == ["git", "rev-parse"] else (UNKNOWN,)

@@ -219,12 +219,17 @@ class Explainer:
 
     def _read_while_altered(self, task: Task, record: Success) -> InputChanges:
         """An altered input may have been remade as it was, but a reader that ended after the edit may have seen it."""
-        keys = [key for key in task.reads if key in self._altered_at] if self._altered_at else []
+        altered_at = self._altered_at
+        keys = [path for key in task.reads for path in self._behind(key) if path in altered_at] if altered_at else []
         if keys:
             made = record.outputs[0]
             ended = _changed_at(made.path) or (0 if task.output[0][-1] == "/" else made.mtime)
             keys = [key for key in keys if self._altered_at[key] < ended]
         return _about(keys, "was altered before it ended"), keys
+
+    def _behind(self, key: str) -> list[str]:
+        """An input and, if it is another task's output, the files that it leads to as a link."""
+        return list(dict.fromkeys([key, *self._plan.locations.chain(key)])) if self._plan.producers.get(key) else [key]
 
     def _in_undeclared(
         self, task: Task, record: Success, has_outputs: bool, already_named: list[str]

@@ -174,7 +174,9 @@ class Reading:
         if re.search(_NAMED_LIKE_LOG, key) or key in self._loaded.passes.changed:
             return True
         now = self._watch.look(key)
-        return bool(named.appends_unseen and now and now.st_ino == before.st_ino and now.st_size >= before.st_size)
+        if not (named.appends_unseen and now and now.st_ino == before.st_ino) or is_settings_file(key):
+            return False
+        return now.st_size > before.st_size or key.endswith((".db", ".sqlite", ".sqlite3"))  # pages are reused
 
 
 class InputWatch:

@@ -169,12 +169,12 @@ class Reading:
             return True
         if before is None:  # it has appeared, unless only a command that the action ran has told of it
             return key in self._snapshot or not (key in self._loaded.stat_cache.tokens or is_settings_file(key))
-        if os.access(key, os.X_OK) or ("." in os.path.basename(key) and may_be_script(key)):
+        if os.access(key, os.X_OK) or is_settings_file(key) or ("." in os.path.basename(key) and may_be_script(key)):
             return False
         if re.search(_NAMED_LIKE_LOG, key) or key in self._loaded.passes.changed:
             return True
         now = self._watch.look(key)
-        if not (named.appends_unseen and now and now.st_ino == before.st_ino) or is_settings_file(key):
+        if not (named.appends_unseen and now and now.st_ino == before.st_ino):
             return False
         return now.st_size > before.st_size or key.endswith((".db", ".sqlite", ".sqlite3"))  # pages are reused
 

@@ -44,7 +44,9 @@ class Process:
         self.may_start = "member" not in message or message["member"]["holds"]
         self.verdict: dict | None = None
         self.began = self.due = 0.0
-        self.seconds = (task.seconds - task.saved) * worker.machine.slowness
+        # A task is drawn to fit an allocation, which a slow member of its gang would make it outlast.
+        shares_allocation = task.request.nodes > 1 and world.machines[-1].lifetime < inf
+        self.seconds = (task.seconds - task.saved) * (1 if shares_allocation else worker.machine.slowness)
         if worker.machine.is_bad:
             self.outcome, self.seconds = "failed", 0.001
         else:

@@ -1,4 +1,7 @@
-"""A place that keeps files by name: a folder, or a URL that fsspec knows. A file appears there whole or not at all."""
+"""A place that keeps files by name: a folder, or a URL. A file appears there whole or not at all.
+
+The result cache, URL inputs and outputs, archives and built environments all reach their storage through this module.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +9,37 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any
+from stat import S_IMODE, S_ISDIR
+from typing import Any, NamedTuple
 
 from pwflow.config.checkout import without_password
 from pwflow.errors import PwflowError
+from pwflow.remote.files.aside import make_folders
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _PATIENCE = 20.0  # how many seconds a server may be silent
+_PIECE = 16 << 20
+_FICLONE = 0x40049409  # Linux's request for a reflink
+
+Readers = tuple[int, int]
+"""Who may read a file in a folder: its mode, and the group that the mode speaks of."""
+
+
+class Stored(NamedTuple):
+    """What a store says of one file."""
+
+    size: int  # -1 if it does not say
+    mtime: float  # 0 if it does not say
+    etag: str = ""
+
+    @property
+    def version(self) -> str:
+        """Text that changes whenever the file does. Empty if the store gives nothing to go by."""
+        return self.etag or (f"{self.size} {self.mtime}" if self.mtime else "")
 
 
 def open_object_store(where: str, setting: str) -> ObjectStore:
@@ -24,6 +47,10 @@ def open_object_store(where: str, setting: str) -> ObjectStore:
     if "://" not in where or where.startswith("file://"):
         return ObjectStore(os.path.abspath(where.removeprefix("file://")), where)
     scheme = where.partition("://")[0].rpartition("::")[2]
+    if where.lower().startswith(("http://", "https://")):
+        from pwflow.data.web_store import WebStore
+
+        return WebStore(where.rstrip("/"), without_password(where))
     try:
         import fsspec
 
@@ -34,45 +61,147 @@ def open_object_store(where: str, setting: str) -> ObjectStore:
         raise PwflowError(f"{setting}: {scheme}:// needs more packages: pip install {packages}{more}") from None
     except ValueError:
         raise PwflowError(f"{setting}: fsspec knows no {scheme}://") from None
-    return _RemoteObjectStore(where.rstrip("/"), without_password(where))
+    return _RemoteObjectStore(where.removesuffix("/"), without_password(where))
 
 
 class ObjectStore:
-    """An object store that is a folder. Its methods may take long, and raise OSError."""
+    """An object store that is a folder. Its methods may take long, and raise OSError. Any thread may call them."""
+
+    has_modes = True
+    """Whether `readers` means anything here. In a bucket, whoever may read one file may read all."""
 
     def __init__(self, top: str, name: str) -> None:
         self._top = top
         self.name = name.rstrip("/")
 
-    def start_of(self, name: str, size: int) -> bytes | None:
-        """Returns the first bytes of a file, or None if there is no such file."""
+    def stat(self, name: str) -> Stored | None:
+        """None only if there surely is no such file."""
+        with suppress(FileNotFoundError):
+            status = os.stat(os.path.join(self._top, name))
+            return None if S_ISDIR(status.st_mode) else Stored(status.st_size, status.st_mtime)
+        return None
+
+    def list(self, folder: str, deep: bool = False) -> dict[str, Stored]:
+        """The files in a folder, or with `deep` under it, by their names from there. `folder` is empty or ends in /."""
+        found = {}
+        with suppress(FileNotFoundError), os.scandir(os.path.join(self._top, folder)) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError, PermissionError):
+                    if entry.is_file():
+                        found[entry.name] = Stored(entry.stat().st_size, entry.stat().st_mtime)
+                    elif deep and entry.is_dir(follow_symlinks=False):
+                        inner = self.list(f"{folder}{entry.name}/", deep)
+                        found |= {f"{entry.name}/{name}": stored for name, stored in inner.items()}
+        return found
+
+    def start_of(self, name: str, size: int | None = None) -> bytes | None:
+        """Returns the first bytes of a file, or all of it. None if there is no such file."""
         with suppress(FileNotFoundError), open(os.path.join(self._top, name), "rb") as file:
             return file.read(size)
         return None
+
+    def pieces(self, name: str, start: int, stored: Stored) -> Iterator[bytes]:
+        """The content from `start` on, for a reader that goes on after a break."""
+        with open(os.path.join(self._top, name), "rb") as file:
+            file.seek(start)
+            yield from iter(lambda: file.read(_PIECE), b"")
 
     def fetch(self, name: str, spare: str) -> str:
         """Returns a path at which the file can be read. If it has to be downloaded, that path is `spare`."""
         return os.path.join(self._top, name)
 
-    def put(self, source: str, name: str) -> None:
+    def get(self, name: str, target: str) -> None:
+        """Make `target` a copy of its own."""
+        if (path := self.fetch(name, target)) != target:
+            _copy(path, target)
+
+    def put(self, source: str, name: str, readers: Readers | None = None) -> None:
+        # Nobody may read the copy who could not read the file.
+        with self._draft(name, os.stat(source).st_mode & 0o777 | 0o600, readers) as draft:
+            _copy(source, draft)
+
+    def write(self, name: str, data: bytes, readers: Readers | None = None) -> None:
+        with self._draft(name, 0o666, readers) as draft, open(draft, "wb") as file:
+            file.write(data)
+
+    def copy(self, name: str, new_name: str) -> None:
+        self.put(os.path.join(self._top, name), new_name)
+
+    def remove(self, names: Sequence[str]) -> None:
+        """Remove these files in their order, and the folders that this leaves empty."""
+        for name in names:
+            with suppress(FileNotFoundError):
+                os.unlink(os.path.join(self._top, name))
+            with suppress(OSError):
+                while name := os.path.dirname(name):
+                    os.rmdir(os.path.join(self._top, name))
+
+    @contextmanager
+    def _draft(self, name: str, mode: int, readers: Readers | None) -> Iterator[str]:
+        """Yields the path of an empty file, which then gets its name. With `readers`, the folder is a shared one."""
         path = os.path.join(self._top, name)
         draft = os.path.join(os.path.dirname(path), f".pwflow-{os.urandom(6).hex()}")
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        if readers:
+            self._make_shared_folder(os.path.dirname(name))
+        else:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
         try:
-            # Nobody may read the copy who could not read the file.
-            os.close(os.open(draft, os.O_WRONLY | os.O_CREAT, os.stat(source).st_mode & 0o777 | 0o600))
-            shutil.copyfile(source, draft)
-            with open(draft, "rb") as file:
-                os.fsync(file.fileno())
+            os.close(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600 if readers else mode))
+            yield draft
+            if readers:  # whoever names them checks what they read, so the file need not be synced
+                _open_to(draft, *readers)
+            else:
+                with open(draft, "rb") as file:
+                    os.fsync(file.fileno())
             os.replace(draft, path)
         finally:
             with suppress(OSError):
                 os.unlink(draft)
 
+    def _make_shared_folder(self, folder: str) -> None:
+        """Whoever may add files to the store may add them to this folder, whatever this user's umask is."""
+        path = os.path.join(self._top, folder)
+        if not folder or os.path.isdir(path):
+            return make_folders(path)
+        self._make_shared_folder(os.path.dirname(folder))
+        top, draft = os.stat(self._top), f"{path}.pwflow-{os.urandom(6).hex()}"
+        os.mkdir(draft)  # under another name, since a kill must not leave a folder that is closed to the others
+        with suppress(OSError):
+            os.chown(draft, -1, top.st_gid)
+        with suppress(OSError):
+            os.chmod(draft, S_IMODE(top.st_mode))
+        try:
+            os.rename(draft, path)
+        except OSError:
+            os.rmdir(draft)
+            if not os.path.isdir(path):
+                raise
+
+
+def _copy(source: str, target: str) -> None:
+    """A reflink shares the blocks until either file is written. Most file systems have none."""
+    import fcntl
+
+    with suppress(OSError), open(source, "rb") as old, open(target, "wb") as new:
+        fcntl.ioctl(new, _FICLONE, old.fileno())
+        return
+    shutil.copyfile(source, target)
+
+
+def _open_to(path: str, mode: int, group: int) -> None:
+    """A file that cannot be given to its readers alone stays its owner's."""
+    with suppress(OSError):
+        if not mode & 0o004:
+            os.chown(path, -1, group)
+            with suppress(OSError, AttributeError):  # the folder's default ACL would let others in; only Linux has it
+                os.removexattr(path, "system.posix_acl_access")
+        os.chmod(path, mode)
+
 
 class _RemoteObjectStore(ObjectStore):
     """An object store behind an fsspec URL."""
 
+    has_modes = False
     _silent_at = float("-inf")
 
     @cached_property
@@ -84,7 +213,7 @@ class _RemoteObjectStore(ObjectStore):
         # gcsfs logs each failed try with a traceback, which Python prints if nothing else takes it.
         logging.getLogger("gcsfs").addHandler(logging.NullHandler())
         system, top = fsspec.core.url_to_fs(self._top, use_listings_cache=False)
-        return system, top
+        return system, top.rstrip("/")
 
     def _do(self, name: str, work: Callable[[Any, str], Any]) -> Any:
         """A client may try a silent server for many minutes, so slow work goes on only while the server answers."""
@@ -92,13 +221,13 @@ class _RemoteObjectStore(ObjectStore):
             task = self._begin(name, work)
             while wait([task], _PATIENCE / 4).not_done:
                 if "_opened" in vars(self) and self._opened[0].async_impl:  # other clients have just one connection
-                    probe = self._begin(name, lambda system, path: system.cat_file(path, start=0, end=1))
+                    probe = self._begin(name or "probe", lambda system, path: system.cat_file(path, start=0, end=1))
                     if not wait([task, probe], _PATIENCE, FIRST_COMPLETED).done:
                         self._silent_at = time.monotonic()
                         break
             else:
                 return task.result()
-        raise OSError(f"its server has not answered for {_PATIENCE:g} s")
+        raise TimeoutError(f"its server has not answered for {_PATIENCE:g} s")
 
     def _begin(self, name: str, work: Callable[[Any, str], Any]) -> Future[Any]:
         """Starts `work` on a thread that does not keep the process from ending."""
@@ -112,27 +241,77 @@ class _RemoteObjectStore(ObjectStore):
             except OSError as error:
                 future.set_exception(error)
             except Exception as error:  # each service's client has errors of its own
-                future.set_exception(OSError(str(error) or type(error).__name__))
+                future.set_exception(OSError(without_password(str(error)) or type(error).__name__))
 
         threading.Thread(target=run, daemon=True).start()
         return future
 
-    def start_of(self, name: str, size: int) -> bytes | None:
+    def stat(self, name: str) -> Stored | None:
         with suppress(FileNotFoundError):
-            return bytes(self._do(name, lambda system, path: system.cat_file(path, start=0, end=size)))
+            info = self._do(name, lambda system, path: system.info(path))
+            return None if info["type"] == "directory" else _stored(info)
         return None
+
+    def list(self, folder: str, deep: bool = False) -> dict[str, Stored]:
+        def look(system: Any, path: str) -> dict[str, Stored]:
+            infos = system.find(path, detail=True).values() if deep else system.ls(path, detail=True)
+            start, files = path.lstrip("/"), {info["name"].lstrip("/"): info for info in infos}
+            return {
+                name[len(start) :]: _stored(info)
+                for name, info in files.items()
+                if name.startswith(start) and info["type"] != "directory" and not name.endswith("/")
+            }
+
+        with suppress(FileNotFoundError):
+            return dict(self._do(folder, look))
+        return {}
+
+    def start_of(self, name: str, size: int | None = None) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return bytes(self._do(name, lambda system, path: system.cat_file(path, start=size and 0, end=size)))
+        return None
+
+    def pieces(self, name: str, start: int, stored: Stored) -> Iterator[bytes]:
+        def read(system: Any, path: str) -> Any:
+            return system.cat_file(path, start=start, end=min(start + _PIECE, stored.size))
+
+        while start < stored.size and (piece := self._do(name, read)):
+            start += len(piece)
+            yield piece
 
     def fetch(self, name: str, spare: str) -> str:
         self._do(name, lambda system, path: system.get_file(path, spare))
         return spare
 
-    def put(self, source: str, name: str) -> None:
+    def put(self, source: str, name: str, readers: Readers | None = None) -> None:
+        self._create(name, lambda system, path: system.put_file(source, path))
+
+    def write(self, name: str, data: bytes, readers: Readers | None = None) -> None:
+        self._create(name, lambda system, path: system.pipe_file(path, data))
+
+    def copy(self, name: str, new_name: str) -> None:
+        self._create(new_name, lambda system, path: system.cp_file(f"{self._opened[1]}/{name}", path))
+
+    def _create(self, name: str, write: Callable[[Any, str], object]) -> None:
         def upload(system: Any, path: str) -> None:
             if system.async_impl:  # an object store has no folders, and shows an object only when it is whole
-                system.put_file(source, path)
+                write(system, path)
             else:
-                system.makedirs(path.rpartition("/")[0], exist_ok=True)
-                system.put_file(source, path + ".part")
-                system.mv(path + ".part", path)
+                folder, draft = path.rpartition("/")[0], f".pwflow-{os.urandom(6).hex()}"
+                system.makedirs(folder, exist_ok=True)
+                write(system, f"{folder}/{draft}")
+                system.mv(f"{folder}/{draft}", path)
 
         self._do(name, upload)
+
+    def remove(self, names: Sequence[str]) -> None:
+        for name in names:
+            with suppress(FileNotFoundError):
+                self._do(name, lambda system, path: system.rm_file(path))
+
+
+def _stored(info: dict[str, Any]) -> Stored:
+    """Each of fsspec's file systems has its own names for these."""
+    when = next(filter(None, map(info.get, ("LastModified", "mtime", "last_modified"))), 0)
+    etag = str(info.get("ETag") or info.get("etag") or "").strip('"')
+    return Stored(int(info["size"]), when.timestamp() if hasattr(when, "timestamp") else float(when), etag)

@@ -23,7 +23,8 @@ def list_tasks(registry: Registry, params: dict[str, object], words: list[str]) 
     hidden = 0
     if len(files) > _FEW_FILES and not words:
         hidden = len(files)
-        files = list({(file.site, file.description): file for file in files if file.description}.values())
+        shown = {(file.site, file.name, file.description): file for file in files if file.name or file.description}
+        files = list(shown.values())
         hidden -= len(files)
     sections = {
         "Tasks": list(registry.named.values()),
@@ -35,6 +36,7 @@ def list_tasks(registry: Registry, params: dict[str, object], words: list[str]) 
         for declaration in declarations:
             args = declaration.properties.args
             name = show_name(str(declaration)) + f"[{','.join(args)}]" * bool(args)
+            name = f"{declaration.name}: {name}" if declaration.name else name
             if not words or any(word in name for word in words):
                 rows.append((name, declaration.description))
         if heading == "Files" and hidden:
@@ -82,9 +84,7 @@ def list_steps(preview: Preview, with_commands: bool) -> Iterator[str]:
 def explain(loaded: LoadedWorkflow, preview: Preview, names: list[str]) -> Iterator[str]:
     """Each named task with its reason, and under it the tasks before it that would run too."""
     plan, reasons = loaded.plan, dict(preview.steps())
-    for name in names:
-        named = (task for task in plan.targets if task.name == name)
-        target = next(named, None) or plan.producers.get(key_of(name, plan.root))
+    for name, target in _explained(plan, names):
         if target is None:
             yield f"{show_name(name)}: it is a source file, which no task makes"
             continue
@@ -96,7 +96,8 @@ def explain(loaded: LoadedWorkflow, preview: Preview, names: list[str]) -> Itera
                     pending.append(dep)
                     causes += [dep] * (dep in reasons)
         verdict = reasons.get(target) or ("it needs tasks that would run" if causes else "it is up to date")
-        yield f"{show_name(name)} ({show_place(target.place)}): {verdict}"
+        rule = target.declaration.name and target.declaration.name + ", "
+        yield f"{show_name(name)} ({rule}{show_place(target.place)}): {verdict}"
         if target.makes and (found := loaded.freshness.undeclared.names(target)):
             yield "  it also depends on " + ", ".join(map(show_name, found))
         if target.has_action and loaded.recipes.may_have_software(target):
@@ -104,6 +105,15 @@ def explain(loaded: LoadedWorkflow, preview: Preview, names: list[str]) -> Itera
         yield from (f"  {show_name(cause.name)}: {reasons[cause]}" for cause in causes[:_MOST_CAUSES])
         if len(causes) > _MOST_CAUSES:
             yield f"  and {len(causes) - _MOST_CAUSES:,} more; -n lists them all"
+
+
+def _explained(plan: Plan, names: list[str]) -> Iterator[tuple[str, Task | None]]:
+    for name in names:
+        named = [task for task in plan.targets if task.name == name]
+        if name in plan.selections:
+            yield from ((task.name, task) for task in dict.fromkeys([*plan.selections[name].tasks, *named]))
+        else:
+            yield name, named[0] if named else plan.producers.get(key_of(name, plan.root))
 
 
 def draw_graph(path: str, plan: Plan, preview: Preview, fold_over: int | None) -> None:
@@ -120,7 +130,8 @@ def draw_graph(path: str, plan: Plan, preview: Preview, fold_over: int | None) -
         settled = graph.FRESH if task.has_action else graph.GROUP
         state = graph.STALE if task in preview.stale else graph.UNKNOWN if task in reasons else settled
         label = task.declaration.output[0] if task.wildcards and task.has_action else task.name
-        family = task.declaration.site, task.role
+        label = task.declaration.name or label
+        family = task.declaration.site, task.declaration.name, task.role
         vertices.append(graph.Vertex(task.name, family, label, state, reasons.get(task, ""), needs))
     draw(path, vertices + [graph.Vertex(key, None, key, graph.SOURCE, "", ()) for key in sources], fold_over)
 

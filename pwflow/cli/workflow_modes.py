@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import gc
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 
@@ -47,6 +48,7 @@ def target_names(request: UserRequest, settings: Settings) -> list[str]:
     workflow.include(find_workflowfile(settings.file))
     with workflow._active():
         names = [*workflow._registry.named, *workflow._registry.files]
+        names += [name for name in workflow._registry.rule_names() if "{" not in name]
         with suppress(PwflowError):  # what rules make is known only from the plan of the default target, if it has one
             names += [key for task in workflow._plan(()).tasks for key in task.makes]
         return [*names, *(name + "=" for name in workflow._parameters.defaults)]
@@ -112,6 +114,8 @@ def _look(request: UserRequest, settings: Settings, loaded: LoadedWorkflow, plan
     else:
         _print(listings.list_steps(preview, with_commands=not settings.silent))
         due = len(preview.stale) + sum(task.has_action for task in preview.unknown if task not in preview.stale)
+        if named := Counter(filter(None, [task.declaration.name for task in preview.order if task in preview.stale])):
+            say("by rule: " + ", ".join(f"{name} {tasks:,}" for name, tasks in named.items()))
         more = ", and `later` may add more" * bool(preview.unknown)
         say(f"{count(due, 'task')} would run{more}" if due or more else "nothing to do")
     return 0

@@ -42,6 +42,8 @@ class RuleSpec(NamedTuple):
     """Several attempts of one task may run at once, since each writes to a private folder."""
     is_timed: bool = False
     """Its tasks' `seconds` come from an earlier run or from the user, and are not guessed."""
+    name: str = ""
+    """What the user calls it, if not by its outputs."""
 
 
 class TaskSpec(NamedTuple):

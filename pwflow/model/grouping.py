@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from os.path import splitext
 
 _MANY_FAMILIES = 100
@@ -19,8 +19,11 @@ class Grouping:
         self.by_name: set[int] = set()
         """The rules that stand for names of one shape, such as `out/*.txt`, and not for one line."""
 
-    def add(self, families: Sequence[Hashable], labels: Sequence[str]) -> list[int]:
-        """Return each task's rule. Its family tells its line, and its label is its pattern or else its name."""
+    def add(self, families: Sequence[Hashable], labels: Sequence[str], named: Container[str] = ()) -> list[int]:
+        """Return each task's rule. Its family tells its line, and its label is its pattern or else its name.
+
+        A label that is among the `named` is the name of a rule.
+        """
         members: dict[Hashable, list[str]] = {}
         for family, label in zip(families, labels, strict=True):
             members.setdefault(family, []).append(label)
@@ -28,7 +31,7 @@ class Grouping:
         is_crowded = len(members) + len(self.labels) > _MANY_FAMILIES
         numbers = {}
         for family, names in members.items():
-            if is_crowded and len(names) == 1 and family not in self._numbers:
+            if is_crowded and len(names) == 1 and family not in self._numbers and names[0] not in named:
                 numbers[family] = self._number(_shape(names[0]), None)
             else:
                 numbers[family] = self._number(family, names)

@@ -123,6 +123,12 @@ def _text(value: object) -> str:
     return text
 
 
+def _rule_name(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"\w[\w.+-]*", value):
+        raise ValueError(f"{value!r} cannot name a rule; use letters, digits and . + - _")
+    return value
+
+
 def _words(value: object) -> tuple[str, ...]:
     return tuple(map(_text, value)) if isinstance(value, list | tuple | set | frozenset) else (_text(value),)
 
@@ -205,6 +211,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "container": _container,
     "caches": _caches,
     "desc": _text,
+    "name": _rule_name,
     "args": _names,
     **dict.fromkeys(("allow", "deny", "labels", "untracked"), _words),
     **dict.fromkeys(("exclusive", "reserve", "local", "steal", "temp", "keep", "atomic", "replicas"), _flag),

@@ -70,6 +70,7 @@ class RuleEvent(BaseEvent):
     rule: int
     label: str
     place: str
+    named: NotRequired[bool]  # True if the label is the rule's name, and no pattern
 
 
 class TasksEvent(BaseEvent):

@@ -209,13 +209,15 @@ class GraphLog:
         grouping = self._grouping
         with_actions = [task for task in tasks if not task.rule.group]
         families = [task.rule.family for task in with_actions]
-        numbers = grouping.add(families, [task.rule.pattern or task.name for task in with_actions])
+        labels = [task.rule.name or task.rule.pattern or task.name for task in with_actions]
+        numbers = grouping.add(families, labels, {task.rule.name for task in with_actions})
         examples = dict(zip(numbers, with_actions, strict=True))
         for number in range(len(self._is_timed), len(grouping.labels)):
             rule = examples[number].rule
             self._is_timed.append(rule.is_timed)
             place = "" if number in grouping.by_name else show_place(rule.place)
-            self._emit({"event": "rule", "rule": number, "label": grouping.labels[number], "place": place})
+            label = grouping.labels[number]
+            self._emit({"event": "rule", "rule": number, "label": label, "place": place, "named": label == rule.name})
         in_turn = iter(numbers)
         return [None if task.rule.group else next(in_turn) for task in tasks]
 

@@ -75,10 +75,10 @@ def _signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def report(failure: events.TaskFailedEvent, attempt: events.AttemptEndedEvent | None) -> str:
+def report(failure: events.TaskFailedEvent, attempt: events.AttemptEndedEvent | None, rule: str = "") -> str:
     """The full account of a failed task. `attempt` is the task's last, if that is what it failed by."""
     verdict = "failed, and is left out as optional" if failure["optional"] else "failed"
-    rows = [("declared", failure["place"])]
+    rows = [("rule", rule), ("declared", failure["place"])]
     if attempt:
         rows.append(("host", failed_on(attempt) + f", attempt {attempt['attempt']}" * (attempt["attempt"] > 1)))
         rows.append(("cause", cause_of(attempt)))

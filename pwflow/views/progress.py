@@ -53,6 +53,8 @@ class Progress:
         self._silent = silent
         self._name_hosts = False
         self._begun = 0
+        self._names: dict[int | None, str] = {}  # of the rules that have one, by their numbers
+        self._rule_of: list[int | None] = []
         self._unfinished: set[str] = set()
         self._reports = 0
         self._remarks: Counter[object] = Counter()  # how many of each kind have come up
@@ -101,6 +103,13 @@ class Progress:
     def _on_planned(self, event: events.PlannedEvent) -> None:
         self._name_hosts = event["hosts"] != ["localhost"]
 
+    def _on_rule(self, event: events.RuleEvent) -> None:
+        if event.get("named"):
+            self._names[event["rule"]] = event["label"]
+
+    def _on_tasks(self, event: events.TasksEvent) -> None:
+        self._rule_of += event["rules"]
+
     def _on_attempt_started(self, event: events.AttemptStartedEvent) -> None:
         if "input_bytes" in event:
             self._input_bytes += event["input_bytes"]
@@ -114,6 +123,8 @@ class Progress:
             self._unfinished.add(task)
             self._begun += 1
         line = f"[{self._begun}/{max(self._begun, event['total'])}] {task if task.isprintable() else show_name(task)}"
+        if self._names and (rule := self._names.get(self._rule_of[event["node"]])):
+            line += f" ({rule})"
         if self._name_hosts:
             line += f" on {event['host']}"
         if "copy" in event:
@@ -163,7 +174,8 @@ class Progress:
         group, attempt = self._failures.add(event)
         if len(group.tasks) <= (1 if self._display else _MOST_REPORTS_PER_GROUP) and self._reports < _MOST_REPORTS:
             self._reports += 1
-            self._console.say(report(event, attempt))
+            rule = self._names.get(self._rule_of[event["node"]], "") if self._names else ""
+            self._console.say(report(event, attempt, rule))
         elif not self._display:
             cause = cause_of(attempt) if attempt else event["cause"]
             self._say_first_few(group, f"{show_name(event['task'])} failed: {cause}")

@@ -129,7 +129,7 @@ class WorkflowFrontEnd:
                 self._loaded.warn(f"'{name}' has no limit, so it holds nothing back; set --limit {name}=N", place)
         return RuleSpec(
             place,
-            family=declaration.site,
+            family=(declaration.site, declaration.name) if declaration.name else declaration.site,
             pattern=declaration.output[0] if task.wildcards and declaration.output else None,
             group=not task.has_action,
             stands_for_inputs=task.role is not FILE,
@@ -139,6 +139,7 @@ class WorkflowFrontEnd:
             steal=properties.steal,
             may_copy=properties.may_copy,
             is_timed=self._durations.is_timed(task),
+            name=declaration.name,
         )
 
     def _sure_request(self, task: Task) -> Request | None:

@@ -66,6 +66,7 @@ class Properties:
     """`software` and `container` are False where a task opts out of the workflow's."""
     caches: tuple[tuple[str, str], ...] = ()
     desc: str | None = None
+    name: str | None = None
 
     def __init__(self, given: Mapping[str, Any], kind: str) -> None:
         for name, value in given.items():
@@ -141,7 +142,18 @@ class Declaration:
     `output` holds paths, patterns or a task's name. `scope` is the prefix of its namespace, such as "a:b:".
     """
 
-    __slots__ = ("kind", "site", "scope", "output", "output_spans", "input", "input_spans", "run", "properties")
+    __slots__ = (
+        "kind",
+        "site",
+        "scope",
+        "output",
+        "output_spans",
+        "input",
+        "input_spans",
+        "run",
+        "properties",
+        "_decorated",
+    )
 
     def __init__(
         self,
@@ -164,6 +176,7 @@ class Declaration:
         self.input_spans = input_spans
         self.run = run
         self.properties = properties
+        self._decorated = ""
 
     @staticmethod
     def empty(kind: str, site: CallSite, scope: str) -> Declaration:
@@ -175,6 +188,8 @@ class Declaration:
             if self.run is not None:
                 raise PwflowError(f"{self} already has an action, from {show_place(self.site.place)}")
             self.run = args[0].run if isinstance(args[0], Declaration) else with_own_values(args[0])
+            name = getattr(self.run, "__name__", "")
+            self._decorated = name if name[:1].isalpha() and self.kind != "task" else ""  # neither `_` nor a lambda
             return self
         if not callable(self.run):
             raise TypeError(f"{self} is a declared task; it can decorate a function, but cannot be called")
@@ -197,6 +212,15 @@ class Declaration:
         from operator import getitem
 
         return getitem, ([self._fingerprint()], 0)
+
+    @property
+    def name(self) -> str:
+        """Its `name=`, else the name of the function that it decorates. Empty if it goes by its outputs."""
+        name = self.properties.name or self._decorated
+        return name and self.scope + name
+
+    def is_called(self, word: str) -> bool:
+        return word == self.name or word in self.output
 
     @property
     def description(self) -> str:

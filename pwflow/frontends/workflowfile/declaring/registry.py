@@ -49,6 +49,7 @@ class Registry:
         """The Workflowfile and what it includes."""
         self._sites: dict[tuple[int, int], CallSite] = {}
         self._last_site: CallSite | None = None
+        self._sites_of_names: dict[str, CallSite] = {}
         self._long_lists: dict[Entries, Entries] = {}
 
     def copy(self) -> Registry:
@@ -65,6 +66,12 @@ class Registry:
     @property
     def has_directories(self) -> bool:
         return bool(self.directories or self.rules.directories)
+
+    def rule_names(self) -> dict[str, None]:
+        """The names of rules and files, and the patterns of rules."""
+        rules = [rule.declaration for rule in self.rules.all]
+        names = [declaration.name for declaration in (*rules, *self.files.values())]
+        return dict.fromkeys([*filter(None, names), *[text for rule in rules for text in rule.output if "{" in text]])
 
     def full_name(self, word: str, scope: str) -> str | None:
         """The name of the task that `word` means, in the innermost namespace that has it. None if it is no task."""
@@ -210,6 +217,10 @@ class Registry:
             )
             if properties.args:
                 _check_wildcards(declaration, properties.args)
+            if properties.name:
+                first = self._sites_of_names.setdefault(declaration.name, site)
+                if first is not site and first.place != site.place:
+                    raise ValueError(f"the name '{declaration.name}' is taken already, at {show_place(first.place)}")
             return declaration
         except ValueError as error:
             raise PwflowError(str(error), site.place) from None

@@ -26,6 +26,7 @@ from pwflow.frontends.workflowfile.declaring.declaration import (
 from pwflow.frontends.workflowfile.declaring.registry import Registry, claimed_twice
 from pwflow.frontends.workflowfile.planning.refusals import Missing, OutputChecker
 from pwflow.frontends.workflowfile.planning.search import Search
+from pwflow.frontends.workflowfile.planning.selection import Selection, selections
 from pwflow.frontends.workflowfile.planning.task import (
     FILE,
     LATER,
@@ -70,7 +71,9 @@ class Plan:
         self.unexpanded = self._search.unexpanded
         self.read_by_later = self._search.read_by_later
         self.tasks: list[Task] = []
-        self._finders: dict[Task, TargetFinder] = {}
+        self.selections: dict[str, Selection] = {}
+        """The targets that are a rule's name or a glob."""
+        self._finders: dict[Task, TargetFinder | Selection] = {}
         """The tasks that stand for a target which some `later` has yet to declare."""
         self._answers: dict[Task, Resolved | PwflowError] = {}
         """The result of each `later` function that was called. A TargetFinder may need it before or after its task."""
@@ -100,10 +103,20 @@ class Plan:
             entries = read_entries(list(targets) or default)[0]
         except ValueError as error:
             raise PwflowError(f"bad target: {error}") from None
-        owner = COMMAND_LINE
+        owner, chosen = COMMAND_LINE, []
+        if targets:
+            self.selections = {each.name: each for each in selections(entries, registry, self._search)}
+            chosen = [task for selection in self.selections.values() for task in self._select(selection)[1]]
+            entries = tuple([entry for entry in entries if entry not in self.selections])
         sought = {entry: later for entry in dict.fromkeys(entries) if targets and (later := self._seek(entry, owner))}
         found = self._resolve_targets(tuple([entry for entry in entries if entry not in sought]), owner)[1]
-        return list(dict.fromkeys([*found, *sought.values()]))
+        return list(dict.fromkeys([*found, *chosen, *sought.values()]))
+
+    def _select(self, selection: Selection) -> Resolved:
+        """The tasks that it has gained, and a stand-in for those that `later` functions may add."""
+        tasks = selection.look(self._answers)
+        stand_ins = [self._stand_in(selection, selection.to_ask)] if selection.to_ask else []
+        return [*[task.name for task in tasks], *stand_ins], tasks + stand_ins
 
     def _resolve_targets(self, entries: Entries, owner: Declaration) -> Resolved:
         found = self._search.resolve(entries, owner)
@@ -123,11 +136,11 @@ class Plan:
         return self._next_stand_in(finder) if finder.is_worth_it() else None
 
     def _next_stand_in(self, finder: TargetFinder) -> Task | None:
-        if not finder.advance():
-            return None
-        later = without_files(
-            finder.name, LATER, finder.asked.declaration, list(finder.asked.deps), Parts([], None, [])
-        )
+        return self._stand_in(finder, [finder.asked]) if finder.advance() else None
+
+    def _stand_in(self, finder: TargetFinder | Selection, asked: list[Task]) -> Task:
+        deps = list(dict.fromkeys(dep for later in asked for dep in later.deps))
+        later = without_files(finder.name, LATER, asked[0].declaration, deps, Parts([], None, []))
         self.unexpanded[later] = tuple
         self._finders[later] = finder
         return later
@@ -176,8 +189,11 @@ class Plan:
             raise found.error(later.name, declaration, registry)
         return found
 
-    def _seek_on(self, finder: TargetFinder) -> Resolved | PwflowError:
+    def _seek_on(self, finder: TargetFinder | Selection) -> Resolved | PwflowError:
         """Call one more `later` for a target. Returns the target if it is now declared, else its next stand-in."""
+        if isinstance(finder, Selection):
+            errors = [answer for answer in map(self._answer, finder.to_ask) if isinstance(answer, PwflowError)]
+            return errors[0] if errors else self._select(finder)
         answer = self._answer(finder.asked)
         if isinstance(answer, PwflowError):
             return answer
@@ -281,7 +297,7 @@ class Plan:
     @property
     def sought(self) -> list[str]:
         """The targets that `later` has yet to declare."""
-        return [finder.name for finder in self._finders.values()]
+        return [finder.name for finder in self._finders.values() if isinstance(finder, TargetFinder)]
 
     def is_named(self, task: Task) -> bool:
         return self.targets_were_named and task in self.targets
@@ -317,7 +333,8 @@ class TargetFinder:
             return True
         if os.path.lexists(self._key) or self._registry.rules.matches(self._key):
             return False
-        return "." in self._key or "/" in self._key or not suggest(self.name, list(self._registry.named))
+        names = [*self._registry.named, *self._registry.rule_names()]
+        return "." in self._key or "/" in self._key or not suggest(self.name, names)
 
     def is_declared(self) -> bool:
         """Whether some task makes the target by now. A file of that name is not yet taken for a source."""

@@ -76,15 +76,15 @@ def _hint(name: str, registry: Registry) -> str:
         beside = []
     if os.path.islink(name):
         return " (it is a link to nothing)"
-    if " " not in name and (advice := _advice_for(name)):
+    if " " not in name and (advice := advice_for(name)):
         return f" ({advice})"
-    if inner := next((task for task in registry.named if task.endswith(":" + name)), None):
+    names = [*registry.named, *registry.rule_names()]
+    if inner := next((task for task in names if task.endswith(":" + name)), None):
         return f" (did you mean '{inner}'?)"
     program, _, arguments = name.partition(" ")
     if arguments and find_program(program):
         return " (if this is the command, pass it as run=...)"
-    patterns = [text for rule in registry.rules.all for text in rule.declaration.output]
-    candidates = [*registry.named, *list(registry.files)[:_MOST_CANDIDATES], *beside, *patterns]
+    candidates = [*names, *list(registry.files)[:_MOST_CANDIDATES], *beside]
     return suggest(name, [candidate for candidate in candidates if candidate != name])
 
 
@@ -232,16 +232,11 @@ def _refuse_patterns(tasks: list[Task]) -> None:
             if task.declaration.kind == "rule":  # its own braces are doubled, and so are meant
                 signs -= {"{"} - set("".join((task.wildcards or {}).values()))
             inputs = [item for item in task.parts.input if type(item) is str] if task.parts else task.input
-            if (
-                signs
-                and signs.isdisjoint("".join(inputs))
-                and not os.path.lexists(key)
-                and (advice := _advice_for(key))
-            ):
+            if signs and signs.isdisjoint("".join(inputs)) and not os.path.lexists(key) and (advice := advice_for(key)):
                 raise PwflowError(f"this task would make a file called '{show_name(key)}': {advice}", task.place)
 
 
-def _advice_for(path: str) -> str | None:
+def advice_for(path: str) -> str | None:
     """Advice for a glob, wildcard or variable in a path. None for a name such as HLA-A*02:01 or x[1]."""
     if re.match(r"\$(\w+|\{\w+\})/", path):
         return "variables are not filled in; use os.environ, or ~ for the home folder"

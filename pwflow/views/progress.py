@@ -123,10 +123,10 @@ class Progress:
             self._unfinished.add(task)
             self._begun += 1
         line = f"[{self._begun}/{max(self._begun, event['total'])}] {task if task.isprintable() else show_name(task)}"
-        if self._names and (rule := self._names.get(self._rule_of[event["node"]])):
-            line += f" ({rule})"
         if self._name_hosts:
             line += f" on {event['host']}"
+        if self._names and (rule := self._names.get(self._rule_of[event["node"]])):
+            line += f" ({rule})"
         if "copy" in event:
             line += " (a copy)"
         elif event["attempt"] > 1:

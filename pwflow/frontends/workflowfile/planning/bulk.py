@@ -7,6 +7,7 @@ checks that both give the same plan.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, filterfalse, repeat
 from typing import Any
@@ -21,9 +22,6 @@ from pwflow.model.paths import are_keys, key_of
 BATCH = 500
 """Paths at a time: enough to spread the cost of a call, and few enough to stay in the processor's cache."""
 _MOST_STAGES = 32
-
-_Candidate = tuple[str, Declaration, "dict[str, str] | None", tuple[Any, ...]]
-"""An output's key, the declaration that would make it, the wildcards and the inputs."""
 
 
 class _NotPlain(Exception):
@@ -64,18 +62,21 @@ class BulkPlanner:
         if not self._spellings.are_plain(keys) or (directories and not directories.keys().isdisjoint(entries)):
             raise _NotPlain
         files = self._registry.files
-        declarations = list(map(files.get, keys))
-        others = [key for key, declaration in zip(keys, declarations, strict=True) if declaration is None]
+        others = list(filterfalse(files.__contains__, keys)) if files else keys
         fits = self._registry.rules.match_all(others)
         if fits is None or not self._searched_for.isdisjoint(keys) or not self._known.add_sources(fits[1]):
             raise _NotPlain
         if len(others) < len(keys):
-            self._add_tasks(_declared(keys, declarations), in_chain, waiting)
+            self._add_tasks(_declared(filter(files.__contains__, keys) if others else keys, files), in_chain, waiting)
         for rule, (paths, wildcards) in fits[0].items():
             if not rule.is_plain or rule in in_chain or rule.declaration.run is None or rule.declaration.scope:
                 raise _NotPlain
-            candidates = zip(paths, repeat(rule.declaration), wildcards, rule.fill_all_inputs(wildcards))
-            self._add_tasks(list(candidates), [*in_chain, rule], waiting)
+            each, spans = rule.declaration, rule.declaration.input_spans
+            tasks = [
+                Task(makes[0], FILE, each, values, makes, makes, input, spans, input, NO_DEPS)
+                for makes, values, input in zip(zip(paths), wildcards, rule.fill_all_inputs(wildcards), strict=True)
+            ]
+            self._add_tasks(tasks, [*in_chain, rule], waiting)
 
     def _are_plain_paths(self, entries: Sequence[Any]) -> bool:
         """True if every entry is a path that is spelled as its key, and none can be a task's name."""
@@ -84,36 +85,35 @@ class BulkPlanner:
             return False
         return are_keys(entries) or all(path and key_of(path, root) == path for path in entries)
 
-    def _add_tasks(
-        self, candidates: list[_Candidate], in_chain: Collection[Rule], waiting: tuple[set[str], ...]
-    ) -> None:
-        producers = self._known.producers
-        if inputs := list(chain.from_iterable([candidate[3] for candidate in candidates])):
-            self._find(inputs, in_chain, (*waiting, {candidate[0] for candidate in candidates}))
-        for key, declaration, wildcards, input in candidates:
-            deps = NO_DEPS
-            for path in input:
-                if path not in producers:  # a cycle, or an input that comes later in the same stage
-                    raise _NotPlain
-                if (found := producers[path]) and found not in deps:
-                    if found.role is not FILE:
+    def _add_tasks(self, tasks: list[Task], in_chain: Collection[Rule], waiting: tuple[set[str], ...]) -> None:
+        """Find the inputs of these new tasks, and add the tasks with their dependencies."""
+        producers, keys = self._known.producers, [task.name for task in tasks]
+        if inputs := list(chain.from_iterable([task.input for task in tasks])):
+            self._find(inputs, in_chain, (*waiting, set(keys)))
+        if any(map(producers.get, inputs, repeat(True))):  # else all are sources
+            for task in tasks:
+                for path in task.input:
+                    if path not in producers:  # a cycle, or an input that comes later in the same stage
                         raise _NotPlain
-                    deps = [*deps, found]
-            output, spans = declaration.output, declaration.input_spans
-            makes = output if output[0] == key else (key,)
-            output = output if wildcards is None else makes
-            task = Task(key, FILE, declaration, wildcards, output, makes, input, spans, input, deps)
-            producers.setdefault(key, task)  # another rule's inputs may have added it meanwhile
+                    if (found := producers[path]) and found not in task.deps:
+                        if found.role is not FILE:
+                            raise _NotPlain
+                        task.deps = [*task.deps, found]
+                producers.setdefault(task.name, task)  # another rule's inputs may have added it meanwhile
+        else:
+            deque(map(producers.setdefault, keys, tasks), 0)
 
 
-def _declared(keys: list[str], declarations: Iterable[Declaration | None]) -> list[_Candidate]:
-    """The candidates among these keys that a `file` declares."""
-    candidates: list[_Candidate] = []
-    for key, each in zip(keys, declarations, strict=True):
-        if each is not None:
-            if len(each.output) > 1 or len(each.input) > LONG_LIST or each.run is None or each.scope:
-                raise _NotPlain
-            if each.properties is not DEFAULTS and (each.properties.needs or each.properties.after):
-                raise _NotPlain
-            candidates.append((key, each, None, each.input))
-    return candidates
+def _declared(keys: Iterable[str], files: dict[str, Declaration]) -> list[Task]:
+    """The tasks for keys that a `file` declares, as yet without dependencies."""
+    tasks = []
+    for key in keys:
+        each = files[key]
+        output, input = each.output, each.input
+        if len(output) > 1 or len(input) > LONG_LIST or each.run is None or each.scope:
+            raise _NotPlain
+        if each.properties is not DEFAULTS and (each.properties.needs or each.properties.after):
+            raise _NotPlain
+        makes = output if output[0] == key else (key,)
+        tasks.append(Task(key, FILE, each, None, output, makes, input, each.input_spans, input, NO_DEPS))
+    return tasks

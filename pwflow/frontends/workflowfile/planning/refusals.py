@@ -146,7 +146,8 @@ class OutputChecker:
     def check(self, tasks: list[Task]) -> None:
         _refuse_patterns(tasks)
         has_directories = self._registry.has_directories
-        for task in tasks:
+        checks_all = has_directories or self._source_directories
+        for task in tasks if checks_all else [task for task in tasks if len(task.makes) > 1]:
             if len(task.makes) > 1:
                 self._check_side_outputs(task)
             if has_directories:

@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from pwflow.config.overrides import Override
+from pwflow.config.settings import switch
 from pwflow.config.units import parse_duration, parse_size
 from pwflow.errors import suggest
 
@@ -41,11 +43,18 @@ class Request(NamedTuple):
     """The ids of the hosts that have its inputs, if it may not be stolen from those. The scheduler sets this."""
     software_env: str = ""
     """The name of the software environment that it needs, which a host may still be building."""
+    most_cores: int = 0
+    """For `cores=(low, high)`, the high end. `cores` is the low one."""
 
     def share(self, rank: int) -> Request:
         """What one member of a multi-node task asks of its host."""
         own = self.first if self.first and not rank else self
         return own._replace(uses=() if rank else self.uses, time=self.time, nodes=self.nodes, first=None)
+
+
+def core_range(cores: int | tuple[int, int]) -> tuple[int, int]:
+    """`Request.cores` and `Request.most_cores` for a value of the property `cores`."""
+    return cores if isinstance(cores, tuple) else (cores, 0)
 
 
 def whole_cores(thousandths: int) -> int:
@@ -57,6 +66,10 @@ def whole_mib(size: int) -> int:
     return -(-size >> 20)
 
 
+# What other workflow tools call a property, for the hint in a message.
+OTHER_TOOLS_NAMES = {"threads": "cores", "ncore": "cores", "cpus": "cores", "mem_mb": "mem", "memory": "mem"}
+OTHER_TOOLS_NAMES |= {"runtime": "time", "shell": "run", "protected": "keep", "envmodules": "setup"}
+OTHER_TOOLS_NAMES |= {"conda": "software", "singularity": "container", "image": "container"}
 _OF_FIRST = ("cores", "mem", "gpus", "exclusive", "allow", "deny", "labels", "local", "run")
 
 
@@ -66,6 +79,34 @@ def read_property(name: str, value: object) -> Any:
         return READERS[name](value)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
+
+
+_SWITCHES = ("exclusive", "reserve", "local", "steal")
+_LISTS = ("allow", "deny", "labels")
+RESOURCES = ("cores", "mem", "gpus", "uses", "retry", "timeout", "time", "priority", *_SWITCHES, *_LISTS)
+"""The properties that say where and when a task runs, and never what it makes."""
+
+
+def read_resource(name: str, text: str | None) -> Any:
+    """`read_property` for a resource that is given as text. None is for a switch that is only named."""
+    if name not in RESOURCES:
+        hint = suggest(OTHER_TOOLS_NAMES.get(name, name), RESOURCES) or f"; those are {', '.join(RESOURCES)}"
+        raise ValueError(f"'{name}' is not a property that can be set here{hint}")
+    if name in _SWITCHES and text != "":
+        return switch(text or "true")
+    if text is None or not (text or name in _LISTS):
+        raise ValueError(f"'{name}' needs a value: write {name}=VALUE")
+    items = [item.strip(" '\"") for item in text.strip("[]" if text[:1] == "[" else "").split(",") if item]
+    if name == "uses":
+        return read_property(name, {limit: units or 1 for limit, _, units in (item.partition(":") for item in items)})
+    return read_property(name, items if name in _LISTS else text)
+
+
+def read_override(override: Override) -> Any:
+    try:
+        return read_resource(override.key, override.text)
+    except ValueError as error:
+        raise override.error(f"for '{override.rule}', {error}") from None
 
 
 def _number(value: Any) -> float:
@@ -91,7 +132,17 @@ def _nodes(value: object) -> int:
     return number
 
 
-def _cores(value: object) -> int:
+def _cores(value: object) -> int | tuple[int, int]:
+    if isinstance(value, str) and (ends := re.fullmatch(r"[(\[]?([\d.]*\d) *(?:-|,|\.\.) *([\d.]+)[)\]]?", value)):
+        value = ends.groups()
+    if not isinstance(value, list | tuple):
+        return _thousandths(value)
+    if len(value) != 2 or not 0 < (low := _thousandths(value[0])) <= (high := _thousandths(value[1])):
+        raise ValueError(f"{value!r} is not a range from a low number above 0 to a high one, like (2, 16)")
+    return (low, high) if low < high else low
+
+
+def _thousandths(value: object) -> int:
     number = _number(value)
     return max(1, math.floor(number * CORE + 1e-6)) if number > 0 else round(number * CORE)
 
@@ -161,6 +212,8 @@ def _first(given: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"it has no key '{name}'{suggest(name, _OF_FIRST)}; the keys are {', '.join(_OF_FIRST)}")
         if name == "run" and not (isinstance(value, str) and value.strip()):
             raise ValueError(f"run must be a command, not {value!r}")
+        if name == "cores" and value is not None and isinstance(_cores(value), tuple):
+            raise ValueError("cores must be one number, and no range")
     return {
         name: value if name == "run" else read_property(name, value)
         for name, value in given.items()

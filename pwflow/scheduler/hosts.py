@@ -183,7 +183,7 @@ class SlotGroup:
         self.host = host
         self.request = request
         self.cores = host.cores_for(request)
-        self.takes_backlog = not (request.gpus or request.uses or request.exclusive)
+        self.takes_backlog = not (request.gpus or request.uses or request.exclusive or request.most_cores)
         self.running = 0
         self.backlog: deque[AttemptState] = deque()
         self.recalled = 0

@@ -13,9 +13,9 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from itertools import chain, count, islice
-from math import inf
+from math import ceil, inf
 
-from pwflow.model.resources import Request
+from pwflow.model.resources import CORE, Request
 from pwflow.scheduler.graph import CHECKING, RECALLING, RUNNING, SENT, WAITING, Entry, Graph, TaskState
 from pwflow.scheduler.hosts import UP, AttemptState, CopySet, Gang, HostSet, HostState, SlotGroup, Timetable
 from pwflow.scheduler.messages import Action, AttemptId, Began, GangMember, HostId, Policy, Recall, Start, Withdraw
@@ -208,7 +208,33 @@ class Placement:
             self.chooser.served(queue)
         if host.dry_since is not None and host.id in entry[3].near:
             host.dry_since = None
-        self.accounting.send(self.ready.pop(queue, entry), host, ahead)
+        request = entry[3].request
+        if request.most_cores:
+            request = request._replace(cores=self._cores_in_range(request, queue, host))
+        self.accounting.send(self.ready.pop(queue, entry), host, ahead, request)
+
+    def _cores_in_range(self, request: Request, own: ReadyQueue, host: HostState) -> int:
+        """For `cores=(low, high)`: the cores that no ready task needs are shared among those that can use more."""
+        if request.exclusive:
+            return min(request.most_cores, host.total_cores)
+        if host.free_cores < request.cores + CORE or host in self.chooser.reserved or self.ready.gangs:
+            return request.cores
+        free = 0
+        for other in self._hosts.able(request):
+            free += (other.cores or host.total_cores) if other.is_arriving else other.free_cores * (other.state == UP)
+        spare, sharers = host.free_cores, 0
+        for queue in self.ready.open_to(host):
+            asked = request if queue is own else queue.request
+            if queue is own or self._hosts.admits(host, asked, queue.avoid):
+                # Tasks that are being checked are likely to be ready in a moment.
+                waiting = self.chooser.startable(queue) + (self._graph.count[CHECKING] if queue is own else 0)
+                sizes = (host.free_mem, asked.mem), (len(host.free_gpus), asked.gpus)
+                here = ceil(waiting * host.free_cores / max(free, host.free_cores))
+                here = min([here, *[has // asks for has, asks in sizes if asks]])
+                spare -= here * host.claim_of(asked)
+                sharers += here if asked.most_cores else 0
+        cores = (request.cores + spare // max(sharers, 1)) // CORE * CORE
+        return max(request.cores, min(cores, request.most_cores))
 
     def _fill_backlog(self, group: SlotGroup, depth: int) -> None:
         host, request, reserved = group.host, group.request, self.chooser.reserved
@@ -340,10 +366,10 @@ class Accounting:
         self.busy_cores = 0
         self.recallable: dict[Request, dict[SlotGroup, None]] = {}  # with a backlog, and no recall to answer
 
-    def send(self, task: TaskState, host: HostState, ahead: bool) -> None:
+    def send(self, task: TaskState, host: HostState, ahead: bool, request: Request) -> None:
         task.tries += 1
         self._graph.move(task, SENT)
-        attempt = self._new_attempt(task, host, task.request)
+        attempt = self._new_attempt(task, host, request)
         backlog = attempt.slot_group.backlog
         backlog.append(attempt)
         if ahead:

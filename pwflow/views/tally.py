@@ -7,6 +7,7 @@ in, where the log's reader passes over it, and not later when it is shown.
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -29,6 +30,7 @@ _check_end = itemgetter("outcome", "seconds", "ran", "up_to_date", "not_run")
 _EARLIER_RUNS = 5
 _PRIOR_WEIGHT = 2  # what is known from earlier runs counts as this many tasks of the present one
 _KEEP_FACTOR = 100  # an estimate is kept for this many times as long as it took to make
+_NOISE = 1.0  # the seconds by which even equal tasks may differ
 _LEAST_LEFT = 0.1  # an attempt that has outlasted what was expected is taken to need this share of its age
 
 
@@ -326,7 +328,7 @@ class TimeLeft:
         self._rest_until = 0.0
 
     def seconds_left(self, now: float) -> float | None:
-        """None while there is nothing to go by. An estimate looks at every task, so a large run gets few."""
+        """None while some rule has nothing to go by. An estimate looks at every task, so a large run gets few."""
         if self._tally.is_open_ended:
             return None
         if monotonic() >= self._rest_until:
@@ -336,24 +338,25 @@ class TimeLeft:
             self._rest_until = monotonic() + _KEEP_FACTOR * (thread_time() - began)
         return None if self._ends_at is None else max(0.0, self._ends_at - now)
 
-    def _means(self) -> dict[RuleProgress, float]:
+    def _means(self, ages: dict[int, float]) -> dict[RuleProgress, float]:
+        """For the rules that there is evidence for. `ages` are those of the running tasks."""
         means = {}
         for rule in self._tally.rules.values():
             earlier = self._earlier.get(rule.label)
             weight = 0 if earlier is None else _PRIOR_WEIGHT
             if rule.counts[DONE] + weight:
                 means[rule] = (rule.seconds + (earlier or 0) * weight) / (rule.counts[DONE] + weight)
-        return means
+        # The quickest tasks end first, so they say little while as many others have already taken far longer.
+        running = [(self._tally.rule_of[number], age) for number, age in ages.items()]
+        overdue = Counter(rule for rule, age in running if rule and age > 2 * means.get(rule, age) + _NOISE)
+        return {r: mean for r, mean in means.items() if r.label in self._earlier or r.counts[DONE] > overdue[r]}
 
     def _work_out(self, now: float) -> float | None:
-        tally, means, cores = self._tally, self._means(), self._tally.cores
-        known = [(mean, rule.counts[DONE] or 1) for rule, mean in means.items()]
-        known = known or [(seconds, 1) for seconds in tally.expected if seconds is not None]
-        if not cores or not known:
+        tally, cores = self._tally, self._tally.cores
+        if not cores or not tally.rules:
             return None
-        usual = sum(mean * tasks for mean, tasks in known) / sum(tasks for _, tasks in known)
-        pace = {rule: _pace(rule) for rule in tally.rules.values()}
         ages = {started["node"]: now - started["time"] for started in tally.running.values()}
+        means, pace = self._means(ages), {rule: _pace(rule) for rule in tally.rules.values()}
         work = dict.fromkeys(pace, 0.0)
         chain = [0.0] * len(tally.states)
         for number in inputs_first(tally.needs):
@@ -362,7 +365,9 @@ class TimeLeft:
             left = 0.0
             if rule := tally.rule_of[number]:
                 expected = tally.expected[number]
-                left = means.get(rule, usual) if expected is None else expected * pace[rule]
+                if expected is None and rule not in means:
+                    return None  # one rule's times say nothing about another's
+                left = means[rule] if expected is None else expected * pace[rule]
                 if number in ages:
                     left = max(left - ages[number], ages[number] * _LEAST_LEFT)
                 work[rule] += left

@@ -20,6 +20,33 @@ NARROW_AND_WIDE = {
 }
 
 
+@pytest.mark.parametrize(
+    ("hosts", "ranged", "plain", "others", "given"),
+    [
+        ([8], 1, 0, {}, [6]),
+        ([4], 1, 0, {}, [4]),
+        ([8], 2, 0, {}, [4, 4]),
+        ([8], 3, 0, {}, [2, 3, 3]),
+        ([8], 9, 0, {}, [2, 2, 2, 2]),
+        ([8], 1, 5, {}, [3]),
+        ([6, 6], 2, 0, {}, [6, 6]),
+        ([8], 9, 0, {"mem": 30 * GB}, [4, 4]),
+        ([8], 9, 0, {"uses": (("licence", 4),)}, [6]),
+        ([8], 2, 0, {"exclusive": True}, [6]),
+    ],
+)
+def test_a_range_of_cores_takes_what_holds_no_other_task_up(hosts, ranged, plain, others, given):
+    run = Driver(*hosts, limits=LIMITS)
+    run.tasks("ranged", ranged, request=asks(2, most_cores=6 * CORE, **others), priority=1)
+    run.tasks("plain", plain)
+    run.start()
+    assert sorted(start.cores // CORE for name, start in run.running.items() if "ranged" in name) == given
+    assert len(run.running) == len(given) + plain
+    while run.running:
+        run.end(next(iter(run.running)))
+    assert run.scheduler.state == OVER
+
+
 def stream(run: Driver, request: Request, number: int = 1500, prefix: str = "narrow") -> None:
     """Their lengths differ, so that they never happen to end together."""
     for index in range(number):

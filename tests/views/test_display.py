@@ -22,7 +22,8 @@ task("default", expand("quick/{n}", n=range(30)) + ["held/1", "held/2"] + expand
 def test_it_shows_rules_hosts_and_long_tasks_and_leaves_the_screen_clean(project, terminal):
     project.workflow(HELD)
     run = project.start("-j4", "-k", "bad=40", **terminal.options())
-    screen = terminal.await_text("30/72 done, 40 failed, 2 running", "longest", "left", "2/4 cores")
+    screen = terminal.await_text("30/72 done, 40 failed, 2 running", "longest", "2/4 cores")
+    assert "left" not in screen  # no task of `held` has ever ended
     assert re.search(r"^quick/\{n\} +━+ 30/30$", screen, re.M)
     assert re.search(r"^held/\{n\} +╍+  0/2  2 running$", screen, re.M)
     assert re.search(r"^longest +\d+s held/\d$", screen, re.M)

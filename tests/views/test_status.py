@@ -104,6 +104,21 @@ def test_the_estimate_is_the_longer_of_the_work_and_the_chain(project, monkeypat
     assert TimeLeft(slower).seconds_left(40) == 40
 
 
+def test_there_is_no_estimate_without_evidence_for_each_rule(project, monkeypatch):
+    monkeypatch.chdir(project.path)
+    tally = tally_of([[]] * 4, None, 4)
+    attempts = [{"id": n, "node": n, "task": "a", "host": "h", "attempt": 1, "cores": 1} for n in range(4)]
+    for attempt in attempts:
+        tally.take(attempt | {"event": "attempt_started", "time": 0})
+    tally.take(attempts[0] | {"event": "attempt_ended", "time": 10, "cause": "ok"})
+    assert TimeLeft(tally).seconds_left(10) == 1
+    assert TimeLeft(tally).seconds_left(60) is None  # the one that is done was no typical one
+
+    tally.take({"event": "rule", "rule": 1, "label": "y", "place": ""})
+    tally.take({"event": "tasks", "first": 4, "rules": [1], "needs": [[0]]})
+    assert TimeLeft(tally).seconds_left(10) is None
+
+
 def test_released_logs_open_in_every_view(released):
     assert [run["state"] for run in status(released, "--runs")] == ["killed", "failed"]
     assert "1 task did not finish: unfinished" in released.run("--status").out

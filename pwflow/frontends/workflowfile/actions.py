@@ -16,7 +16,7 @@ from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import FILE, Task
 from pwflow.model.paths import key_of
-from pwflow.model.resources import Request, read_property, whole_mib
+from pwflow.model.resources import Request, core_range, read_property, whole_mib
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.view import Paths, TaskView, Values
 from pwflow.state.folder import LISTS
@@ -114,8 +114,9 @@ class Actions:
         properties = task.declaration.properties
         request = self._requests.get(properties)
         if request is None:
+            cores, most_cores = core_range(self.computed(task, "cores", attempt))
             request = Request(
-                self.computed(task, "cores", attempt),
+                cores,
                 self.computed(task, "mem", attempt),
                 self.computed(task, "gpus", attempt),
                 properties.uses,
@@ -127,6 +128,7 @@ class Actions:
                 properties.local,
                 time=0 if callable(properties.time) else properties.time or 0,
                 resumes=bool(properties.checkpoint),
+                most_cores=most_cores,
             )
             if properties.nodes:
                 request = _on_nodes(request, properties.nodes, properties.first or {})

@@ -162,11 +162,10 @@ class Preview:
         if task.wildcards and (shown := template.show_plain(task.input, task.output, task.wildcards)):
             return shown
         cores, mem = properties.cores, properties.mem
-        if ("cores" in template.uses and (callable(cores) or cores <= 0)) or (
-            "mem_mb" in template.uses and callable(mem)
-        ):
+        is_fixed = isinstance(cores, int) and cores > 0
+        if ("cores" in template.uses and not is_fixed) or ("mem_mb" in template.uses and callable(mem)):
             return template.text.strip()
-        cores, mem = 1 if callable(cores) else whole_cores(cores), 0 if callable(mem) else mem
+        cores, mem = whole_cores(cores) if is_fixed else 1, 0 if callable(mem) else mem
         try:
             return template.show(loaded.actions.values(task, template, cores, mem, "INPUT_LIST"))
         except ValueError as error:

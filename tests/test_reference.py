@@ -149,7 +149,7 @@ def test_each_environment_variable_is_listed():
     used = {"".join(groups) for groups in re.findall(ways, source)} | {*CORE_COUNTS}
     used |= {"MAKEFLAGS", "GNUMAKEFLAGS", "MAKEFILES"}
     set_by_programs = (
-        r"(SLURMD?|PBS|LSB|SGE|PE)_\w+|SSH_CONNECTION|PATH|PWD|SHELL|PWFLOW_(DISPATCHER|JOB|JOIN_AS|SUBMAKE)"
+        r"(SLURMD?|PBS|LSB|SGE|PE)_\w+|PE|QUEUE|SSH_CONNECTION|PATH|PWD|SHELL|PWFLOW_(DISPATCHER|JOB|JOIN_AS|SUBMAKE)"
     )
     for_users = {name for name in used if not re.fullmatch(set_by_programs, name)}
     assert listed("settings.md#Environment variables", "Variable") == for_users

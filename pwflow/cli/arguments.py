@@ -318,7 +318,7 @@ Hosts:
       --file-wait TIME     for an input made on another host to appear ({file_wait:g}s)
       --clear-mounts       unmount the Gfarm mounts that a crash left behind
       --pass-env NAMES     give tasks only these variables, as in 'PATH,OMP_*'
-      --launcher HOW       start workers by ssh, srun or mpirun (srun in Slurm)
+      --launcher HOW       start workers by ssh, srun, qrsh or mpirun
       --listen             let workers join, and write .pwflow/ticket for them
       --listen-on ADDR:PORT
                            where to listen (every address, a free port)

@@ -24,7 +24,7 @@ from pwflow.scheduler import provisioning_messages as scaling
 from pwflow.state.folder import FOLDER
 
 _REVIEW_INTERVAL = 0.25
-_SHORTEST_POLL_INTERVAL = 0.2
+_SHORTEST_POLL_INTERVAL = 2.0  # or a fifth of the heartbeat, if that is shorter
 
 
 class _TrackedJob:
@@ -33,6 +33,7 @@ class _TrackedJob:
         self.workers_join = backend_named(self.pool.kind).workers_join
         self.submitted_at = submitted_at
         self.hosts: list[int] = []
+        self.is_suspended = False
 
     def log_tail(self) -> str:
         """The end of what the job has printed, worded to follow a sentence."""
@@ -63,6 +64,7 @@ class Autoscaler:
         self._job_of_host: dict[int, _TrackedJob] = {}
         self._polled_at = 0.0
         self._is_polling = self._poll_has_failed = False
+        self._reasons_shown: set[tuple[str, str]] = set()  # each with its pool's name
         self._folder = os.path.join(FOLDER, "jobs", connections.run)
         on_death = partial(stop, PwflowError("the process that submits jobs has died"))
         self._submitter = (start_submitter or SubmitterProcess)(self._loop, self._folder, self._on_answer, on_death)
@@ -112,6 +114,10 @@ class Autoscaler:
     def _warn(self, text: str) -> None:
         self._registry.emit({"event": "warning", "text": text})
 
+    def _note(self, text: str) -> None:
+        if not self._settings.silent:
+            self._registry.emit({"event": "note", "text": text})
+
     def _submit(self, number: int, pool: str) -> None:
         lock = self._connections.witness if self._registry.cluster.storage == "shared" else None
         job = BatchJob(self._pools[pool], self._folder, number, self._settings.heartbeat, lock, self.ticket)
@@ -124,20 +130,17 @@ class Autoscaler:
             job.batch_job = job.batch_job._replace(id=answer["id"])
             pool = job.pool.shape.name
             self._registry.emit({"event": "job_submitted", "pool": pool, "job": answer["id"]})
-            if not self._settings.silent:
-                self._registry.emit({"event": "note", "text": f"submitted job {answer['id']} for pool {pool}"})
+            self._note(f"submitted job {answer['id']} for pool {pool}")
             self._post(scaling.JobQueued(job.number))
         elif job and answer["op"] == "refused":
-            self._post(scaling.JobFailed(job.number, answer["cause"], self._clock()))
+            self._post(scaling.JobFailed(job.number, answer["cause"], self._clock(), answer["is_busy"]))
 
     def _poll_if_due(self) -> None:
         """The longer the queued jobs have waited, the less often they are polled."""
-        now = self._clock()
-        accepted = [job for job in self._jobs.values() if job.batch_job.id]
-        # A worker that has joined reports the end of its job by itself.
-        jobs = [job for job in accepted if not (job.batch_job.has_started and job.workers_join)]
+        now, beat = self._clock(), self._settings.heartbeat
+        jobs = [job for job in self._jobs.values() if job.batch_job.id]
         waits = [now - job.submitted_at for job in jobs if not job.batch_job.has_started]
-        interval = min([2 * self._settings.heartbeat, *(max(_SHORTEST_POLL_INTERVAL, wait / 5) for wait in waits)])
+        interval = min([2 * beat, *(max(min(_SHORTEST_POLL_INTERVAL, beat / 5), wait / 5) for wait in waits)])
         if jobs and not self._is_polling and now - self._polled_at >= interval:
             self._is_polling = True
             batch_jobs = [job.batch_job for job in jobs]
@@ -145,28 +148,47 @@ class Autoscaler:
 
     def _on_polled(self, statuses: dict[int, JobStatus] | None, error: Exception | None) -> None:
         self._is_polling, self._polled_at = False, self._clock()
-        if error and not self._poll_has_failed:
-            self._warn(f"cannot learn the state of the jobs, and will keep asking: {error}")
-        self._poll_has_failed = error is not None
+        problem = error or next((each.detail for each in (statuses or {}).values() if each.phase == "unknown"), None)
+        if problem and not self._poll_has_failed:
+            self._warn(f"cannot learn the state of the jobs, and will keep asking: {problem}")
+        self._poll_has_failed = bool(problem)
         for number, status in (statuses or {}).items():
-            if (job := self._jobs.get(number)) and not self._connections.is_closing:
-                self._on_status(job, status)
+            if (job := self._jobs.get(number)) and status.phase != "unknown" and not self._connections.is_closing:
+                if job.batch_job.has_started:
+                    self._on_status_of_started(job, status)
+                else:
+                    self._on_status_of_queued(job, status)
 
-    def _on_status(self, job: _TrackedJob, status: JobStatus) -> None:
-        if not job.batch_job.has_started:
-            if status.hosts:
-                self._start(job, status.hosts, status.ends_at)
-                return
-            failure = status.detail
-            if status.is_over:
-                failure = f"job {job.batch_job.id} ended before its worker started ({failure}){job.log_tail()}"
-            self._post(scaling.JobPolled(job.number, status.phase, failure, self._clock()))
-        elif not job.workers_join:
-            for host in job.hosts:
-                if status.phase == "running":
-                    self._registry.set_end(host, status.ends_at - self._margin)
-                elif status.phase != "suspended":
-                    self._registry.drain(host, f"its job is {status.state}", evict=True)
+    def _on_status_of_queued(self, job: _TrackedJob, status: JobStatus) -> None:
+        if status.hosts:
+            self._start(job, status.hosts, status.ends_at)
+            return
+        job_id, pool, failure = job.batch_job.id or "", job.pool.shape.name, status.detail
+        waited = self._clock() - job.submitted_at
+        if status.is_over:
+            failure = f"job {job_id} ended before its worker started ({failure}){job.log_tail()}"
+        elif status.phase == "queued" and waited > 2 * self._settings.heartbeat:
+            reason = pool, status.detail.replace(job_id, "")
+            if reason not in self._reasons_shown:
+                self._reasons_shown.add(reason)
+                text = f"job {job_id} of pool {pool} has been queued for {show_duration(waited)}"
+                self._note(f"{text}: {status.detail}" if status.detail else text)
+        self._post(scaling.JobPolled(job.number, status.phase, failure, self._clock()))
+
+    def _on_status_of_started(self, job: _TrackedJob, status: JobStatus) -> None:
+        is_suspended = status.phase == "suspended"
+        if is_suspended and not job.is_suspended:
+            self._note(f"job {job.batch_job.id} is suspended; its tasks go on when it is resumed")
+        for host in job.hosts:
+            if is_suspended or job.is_suspended:
+                self._connections.excuse(host, is_suspended)
+            if job.workers_join:  # such a worker reports the end of its job by itself
+                continue
+            if status.phase in ("running", "suspended"):
+                self._registry.set_end(host, status.ends_at - self._margin)
+            else:
+                self._registry.drain(host, f"its job is {status.state}", evict=True)
+        job.is_suspended = is_suspended
 
     def admit(self, token: str, host: HostSpec, ends_at: float, age: float) -> None:
         """Adds the worker of a pool's job that has asked to join. Raises ValueError to refuse it."""

@@ -16,7 +16,8 @@ _BATCH_SYSTEMS = (
     ("Slurm", "sbatch", ("SLURM_CONF", "SLURM_CONF_SERVER"), (*_SLURM_FILES, "/usr/local/etc/slurm.conf")),
     ("PBS", "qsub", ("PBS_CONF_FILE", "PBS_SERVER"), ("/etc/pbs.conf", "/var/spool/torque/server_name")),
     ("LSF", "bsub", ("LSF_ENVDIR",), ("/etc/lsf.conf",)),
-    ("Grid Engine", "qsub", ("SGE_ROOT",), ()),
+    ("Grid Engine", "qsub", ("SGE_ROOT",), ("/var/lib/gridengine/default/common/act_qmaster",)),
+    ("HTCondor", "condor_submit", ("CONDOR_CONFIG",), ("/etc/condor/condor_config",)),
 )
 
 
@@ -38,6 +39,8 @@ def cluster_for(settings: Settings) -> Cluster:
     launcher = settings.launcher or cluster.launcher
     if launcher is None and any(spec.launcher == "srun" for spec in cluster.hosts):
         cluster = _without_srun_if_missing(cluster)
+    if launcher:
+        _check_launcher(launcher)
     hosts = tuple(_with_launcher(spec, launcher) for spec in cluster.hosts)
     return cluster._replace(hosts=hosts, launcher=launcher, listens=listens)
 
@@ -102,8 +105,20 @@ def _batch_system_here() -> str | None:
     return None
 
 
+def _check_launcher(launcher: str) -> None:
+    problem = None
+    if launcher == "qrsh":
+        from pwflow.cluster.backends.allocation import qrsh_problem
+
+        problem = qrsh_problem()
+    elif launcher == "mpirun" and not find_program(launcher):
+        problem = "it is not on PATH"
+    if problem:
+        raise PwflowError(f"the launcher {launcher} cannot start workers: {problem}")
+
+
 def _with_launcher(spec: HostSpec, launcher: str | None) -> HostSpec:
-    """Applies the user's choice of launcher. The master's own node of an allocation needs no SSH."""
+    """Applies the user's choice of launcher. The master's own node of an allocation needs no login."""
     if spec.is_local or spec.branch:
         return spec
     launcher = launcher or spec.launcher
@@ -111,7 +126,7 @@ def _with_launcher(spec: HostSpec, launcher: str | None) -> HostSpec:
         if not os.environ.get("SLURM_JOB_ID"):
             raise PwflowError("the launcher srun works only inside a Slurm job; a 'slurm' section asks for jobs")
         return spec._replace(launcher=launcher, job=job_id())
-    if launcher == "ssh" and spec.job:
+    if launcher in ("ssh", "qrsh") and spec.job:
         from pwflow.cluster.backends.allocation import is_this_machine
 
         launcher = "local" if is_this_machine(spec.name) else launcher

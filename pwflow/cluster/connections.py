@@ -32,6 +32,9 @@ OF_ONE_MACHINE = (
     r"|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|XDG_RUNTIME_DIR|XDG_SESSION_.*|DBUS_.*|SSH_.*|KRB5CCNAME|TMUX.*|STY"
     r"|GPG_TTY|GPG_AGENT_INFO|(CUDA|NVIDIA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
     r"|SLURMD?_.*|PBS_.*|LSB_.*|PMIX?_.*|OMPI_COMM_WORLD_.*|PWFLOW_(MARK|JOB)"
+    r"|SGE_(O_|TASK_|STD|JOB_|HGR_|CWD_|BINDING|ACCOUNT).*|PE_HOSTFILE|_CONDOR_(.*_AD|SCRATCH_DIR|SLOT.*|JOB_.*)"
+    + r"|JOB_(ID|NAME|SCRIPT)|N(SLOTS|HOSTS|QUEUES)|QUEUE|PE"
+    * ("SGE_ROOT" in os.environ)  # else they are the user's
 )
 """The variables that describe one machine, and are not passed to another. Bash reads this pattern too."""
 
@@ -70,6 +73,7 @@ class _Worker:
         self.echoed_at = 0.0
         self.swept = False  # True once none of its tasks' processes can be left on the host
         self.attachments: set[str] = set()
+        self.is_suspended = False
 
 
 class Connections:
@@ -129,6 +133,11 @@ class Connections:
             self.send(index, {"op": "bye", "sweep": False})
             patience = 0 if worker.heard_at is None else _EXIT_PATIENCE
             self.loop.call_later(patience, lambda: self._drop(worker, "it was let go"))
+
+    def excuse(self, index: int, is_suspended: bool) -> None:
+        """A host whose job is suspended is silent, but not lost. Its silence counts from when it is resumed."""
+        if (worker := self._by_index.get(index)) and worker.heard_at is not None:
+            worker.is_suspended, worker.heard_at = is_suspended, self.clock()
 
     def connect(self, index: int) -> None:
         host, number = self._specs[index], next(self.routes.numbers)
@@ -259,7 +268,7 @@ class Connections:
             cause, since = f"no sign of life for {show_duration(patience)}", now - patience
             self.routes.drop_gateways(cause, since)
             for worker in list(self._by_number.values()):
-                if worker.heard_at is not None and worker.heard_at < since:
+                if worker.heard_at is not None and worker.heard_at < since and not worker.is_suspended:
                     # A branch that has stopped may have had its last beat a little after this worker's.
                     self.routes.drop_gateways(cause, since + 2 * beat, worker.number)
                     self._drop(worker, cause)

@@ -183,10 +183,12 @@ class _Joiners:
 class _OwnJob:
     """The batch job that the master itself runs in. The run stops ahead of its end, while tasks can save their work.
 
-    Only Slurm is asked for the time of the end. Other batch systems announce it with a signal.
+    Where the time of the end cannot be learnt, only a signal announces it.
     """
 
     def __init__(self, connections: Connections, registry: HostRegistry, signals: JobSignals, job: str) -> None:
+        from pwflow.cluster.backends.base import BackendError
+
         self._connections = connections
         self._registry = registry
         self._signals = signals
@@ -194,24 +196,21 @@ class _OwnJob:
         self._alarm: Timer | None = None
         self._next_poll: Timer | None = None
         signals.watch_job(job)
-        if os.environ.get("SLURM_JOB_ID"):
-            from pwflow.cluster.backends.base import BackendError
-
-            try:
-                status = self._status(_FIRST_POLL_TIMEOUT)
-            except BackendError:
-                status = None
-            if not (status and status.is_over):  # the variable may be left over from an old job, as in tmux
-                self._on_status(status, None)
-                registry.on_gone.append(lambda *_: self._poll())
+        try:
+            status = self._status(_FIRST_POLL_TIMEOUT)
+        except BackendError:
+            status = None
+        if not (status and status.is_over):  # the variable may be left over from an old job, as in tmux
+            self._on_status(status, None)
+            registry.on_gone.append(lambda *_: self._poll())
 
     def end(self, how: str) -> None:
         self._signals.job_ends(f"job {self.id} {how}")
 
-    def _status(self, timeout: float = 120) -> JobStatus:
-        from pwflow.cluster.backends.slurm import job_statuses
+    def _status(self, timeout: float = 120) -> JobStatus | None:
+        from pwflow.cluster.backends.allocation import own_status
 
-        return job_statuses([self.id], timeout)[self.id]
+        return own_status(self.id, timeout)
 
     def _poll(self) -> None:
         if self._next_poll:  # it is None while a poll is under way

@@ -208,7 +208,7 @@ CHOICES = {
     "container_engine": ENGINES,
     "failed_target": ("rename", "delete", "leave"),
     "on_failure": ("wait", "kill", "continue"),
-    "launcher": ("ssh", "srun", "mpirun"),
+    "launcher": ("ssh", "srun", "qrsh", "mpirun"),
     "queue": ("critical", "lifo", "fifo", "lifo-hrf"),
 }
 _CONVERTERS: dict[str, Callable[[object], object]] = {

@@ -7,11 +7,12 @@ there pauses and kills the ranks as it does its own tasks, whatever becomes of m
 from __future__ import annotations
 
 import shlex
+import sys
 from collections import Counter
 from typing import NamedTuple
 
 from pwflow.cluster.connections import OF_ONE_MACHINE
-from pwflow.cluster.launchers.commands import login_command
+from pwflow.cluster.launchers.commands import login_command, paced
 from pwflow.cluster.spec import Cluster, HostSpec
 from pwflow.remote.processes import MARK
 from pwflow.remote.worker.member import HYDRA_HOSTS, LAUNCHER, OPEN_MPI_HOSTS
@@ -77,7 +78,7 @@ def login_script(sites: list[MemberSite], cluster: Cluster) -> str:
         if site.gpus is not None:
             own["CUDA_VISIBLE_DEVICES"] = site.gpus
         exports = shlex.join(["export", *(f"{name}={value}" for name, value in own.items())])
-        login = ["bash", "-s"] if site is sites[0] else _login(site, cluster)
+        login = ["bash", "-s"] if site is sites[0] else _login(site, sites, cluster)
         values = f"login=({shlex.join(login)}) own={shlex.quote(exports)} pwflow_here={shlex.quote(site.prefix)}"
         cases.append(f"{shlex.quote(site.machine)}) {values} ;;")
     return _LAUNCHER.format(cases="\n".join(cases), skipped=OF_ONE_MACHINE, prefix=shlex.quote(sites[0].prefix))
@@ -87,8 +88,17 @@ def _is_reached_by_srun(site: MemberSite) -> bool:
     return bool(site.job) and (site.spec.launcher != "ssh" or site.spec.is_local)
 
 
-def _login(site: MemberSite, cluster: Cluster) -> list[str]:
+def _is_reached_by_qrsh(site: MemberSite, sites: list[MemberSite]) -> bool:
+    """Grid Engine starts one process for each slot of a host, and the worker is one."""
+    return any(each.spec.launcher == "qrsh" for each in sites) and (site.spec.cores or 0) > 1
+
+
+def _login(site: MemberSite, sites: list[MemberSite], cluster: Cluster) -> list[str]:
     spec = site.spec
+    if _is_reached_by_qrsh(site, sites):
+        first = sites[0].spec
+        python = shlex.quote(sys.executable) if first.is_local else first.python
+        return paced(["qrsh", "-inherit", "-noshell", site.machine], spec, "exec bash --norc -s", python)
     if _is_reached_by_srun(site):
         step = ["--overlap", "--whole", "--nodes=1", "--ntasks=1", "--cpu-bind=none", "--mpi=none", "--quiet"]
         return ["srun", f"--jobid={site.job}", f"--nodelist={site.machine}", *step, *spec.step_options, "bash", "-s"]
@@ -109,8 +119,8 @@ def mpi_variables(sites: list[MemberSite], folder: str) -> dict[str, str]:
         ("ras", "ras", "^slurm,tm,pbs,lsf,gridengine"),
         ("hwloc_base_binding_policy", "hwloc_default_binding_policy", "none"),
     ]
-    if any(map(_is_reached_by_srun, sites[1:])):
-        # A daemon that detached would end its step, and Slurm would kill it. So no login ends to make room for another.
+    if any(_is_reached_by_srun(site) or _is_reached_by_qrsh(site, sites) for site in sites[1:]):
+        # A daemon that detached would be killed with its login's end. So no login ends to make room for another.
         parameters.append(("orte_leave_session_attached", "prte_leave_session_attached", "1"))
         parameters.append(("plm_rsh_num_concurrent", "plm_ssh_num_concurrent", str(len(sites))))
     return {

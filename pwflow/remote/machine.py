@@ -14,6 +14,13 @@ APPTAINERS = ("apptainer", "singularity")
 ENGINES = (*APPTAINERS, "podman", "docker")
 """The container engines, the best first. They are not in `software/` since every start reads the settings."""
 _AMPLE_PROCESSES = 16384
+_JOB_VARIABLES = {
+    "Slurm": "SLURM_JOB_ID",
+    "PBS": "PBS_JOBID",
+    "LSF": "LSB_JOBID",
+    "Grid Engine": "JOB_ID",
+    "HTCondor": "_CONDOR_JOB_AD",
+}
 
 
 def usable_cores(root: str = "") -> int:
@@ -51,7 +58,9 @@ def usable_gpus() -> list[str]:
     if inherited is not None:
         ids = [part.strip() for part in inherited.split(",")]
         ids = ids[: ids.index("-1")] if "-1" in ids else ids  # CUDA reads no further
-        return [gpu for gpu in dict.fromkeys(ids) if gpu not in ("", "NoDevFiles")]
+        return [
+            gpu for gpu in dict.fromkeys(ids) if gpu not in ("", "NoDevFiles", "10000")
+        ]  # Slurm's and HTCondor's none
     program = find_program("nvidia-smi")
     if program is None:
         return []
@@ -64,10 +73,26 @@ def usable_gpus() -> list[str]:
     return [str(index) for index in range(sum(line.startswith(b"GPU ") for line in listing.splitlines()))]
 
 
+def batch_system() -> str | None:
+    """The name of the batch system in whose job this process runs."""
+    for system, variable in _JOB_VARIABLES.items():
+        if os.environ.get(variable) and (variable != "JOB_ID" or "SGE_ROOT" in os.environ):
+            return system
+    return None
+
+
 def job_id() -> str | None:
-    """The batch job that this process runs in: Slurm's, PBS's, LSF's or Grid Engine's."""
-    names = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"] + ["JOB_ID"] * ("SGE_ROOT" in os.environ)
-    return next(filter(None, map(os.environ.get, names)), None)
+    system = batch_system()
+    if system == "HTCondor":
+        ad = condor_ad("JOB")
+        return f"{ad['ClusterId']}.{ad.get('ProcId', 0)}" if "ClusterId" in ad else None
+    return system and os.environ[_JOB_VARIABLES[system]]
+
+
+def condor_ad(kind: str) -> dict[str, str]:
+    """The attributes that HTCondor gives a job of itself (JOB), or of its slot (MACHINE)."""
+    lines = read_or_empty(os.environ.get(f"_CONDOR_{kind}_AD", "")).splitlines()
+    return {key: value for key, _, value in (line.partition(" = ") for line in lines)}
 
 
 def is_nested() -> bool:

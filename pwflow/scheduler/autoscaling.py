@@ -25,7 +25,8 @@ _NO_LIMIT = 1 << 30
 _MOST_FAILURES = 5
 _LONGEST_PAUSE = 300.0
 _FIRST_HOLD = 10  # an empty job is first kept for a multi-node task for this many times the pool's `idle`
-_MOST_MISSES = 3  # a status command also fails when the batch system is merely busy, so one miss does not end a job
+_MOST_MISSES = 3  # a new job may be listed late, so one miss does not end it
+_LONGEST_OUTAGE = 3600.0
 
 
 class _Pool:
@@ -35,6 +36,8 @@ class _Pool:
         self.jobs: list[_Job] = []
         self.is_given_up = False
         self.failures = 0  # counts failures since a job last gave a worker
+        self.busy_answers = 0  # counts these since the batch system last took a job
+        self.busy_since = inf
         self.failed_at = self.paused_until = -inf
         self.hold = _FIRST_HOLD * max(limits.idle, 0.1)  # how long an empty job is kept for a multi-node task
         self.surplus_since = inf  # since when more jobs have been awaited than the waiting tasks could use
@@ -80,15 +83,15 @@ class Autoscaling:
     def _on_job_event(self, job: _Job, event: p.ScalingEvent) -> None:
         match event:
             case p.JobQueued():
-                job.is_accepted = True
+                job.is_accepted, job.pool.busy_answers, job.pool.busy_since = True, 0, inf
             case p.JobPolled(_, phase, failure, now) if not job.has_started:
                 job.misses = job.misses + 1 if phase == "unlisted" else 0
                 if phase == "cancelled" and job.submitted_at < job.pool.failed_at:
                     self._cancel(job, "it was cancelled")  # one scancel of several jobs counts as one failure
                 elif phase in ("stuck", "cancelled", "ended") or job.misses >= _MOST_MISSES:
                     self._fail(job, failure, now)
-            case p.JobFailed(_, cause, now) if not job.has_started:
-                self._fail(job, cause, now)
+            case p.JobFailed(_, cause, now, is_busy) if not job.has_started:
+                self._fail(job, cause, now, is_busy)
             case p.JobStarted(_, hosts):
                 job.has_started, job.hosts = True, [self._hosts.by_id[host] for host in hosts]
             case p.JobHostUp():
@@ -172,16 +175,21 @@ class Autoscaling:
         job.pool.jobs.remove(job)
         self._act(p.CancelJob(job.number, cause))
 
-    def _fail(self, job: _Job, cause: str, now: float) -> None:
+    def _fail(self, job: _Job, cause: str, now: float, is_busy: bool = False) -> None:
         self._cancel(job, cause)
         pool = job.pool
-        pool.failures += 1
-        pool.failed_at = now
-        if pool.failures >= _MOST_FAILURES and not pool.jobs:
-            pool.is_given_up = True
-            self._act(p.PoolGivenUp(pool.name, pool.failures, cause))
+        if is_busy:
+            pool.busy_answers += 1
+            pool.busy_since = min(pool.busy_since, now)
         else:
-            pause = min(pool.limits.first_pause * 2 ** min(pool.failures - 1, 20), _LONGEST_PAUSE)
+            pool.failures += 1
+            pool.failed_at = now
+        tries = pool.failures + pool.busy_answers
+        if (now - pool.busy_since >= _LONGEST_OUTAGE if is_busy else pool.failures >= _MOST_FAILURES) and not pool.jobs:
+            pool.is_given_up = True
+            self._act(p.PoolGivenUp(pool.name, tries, cause))
+        else:
+            pause = min(pool.limits.first_pause * 2 ** min(tries - 1, 20), _LONGEST_PAUSE)
             pool.paused_until = now + pause
             self._act(p.PoolPaused(pool.name, pause, cause))
 

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 # Batch jobs: see `autoscaling.py`
 
-JobPhase = Literal["queued", "stuck", "running", "suspended", "unlisted", "cancelled", "ended"]
-"""A stuck job is queued but will never start. An unlisted one is unknown to the status command, or that has failed."""
+JobPhase = Literal["queued", "stuck", "running", "suspended", "unknown", "unlisted", "cancelled", "ended"]
+"""A stuck job is queued but will never start. If the batch system does not answer, the phase is unknown."""
 
 
 class ReviewPools(NamedTuple):
@@ -40,6 +40,7 @@ class JobFailed(NamedTuple):
     job: int
     cause: str
     now: float
+    is_busy: bool = False  # the batch system could not take it just now, which says nothing against the pool
 
 
 class JobStarted(NamedTuple):

@@ -181,7 +181,7 @@ BAD_WORKER = """
 import base64
 sys.path.insert(0, {root!r})
 from pwflow.remote.files.transfer import _entry
-write(b"pwflow:send")
+write(b"pwflow:send\\n")
 sys.stdin.buffer.read(int(" ".join(sys.argv).partition(".read(")[2].partition(")")[0]))
 message = begin()
 send("ended", id=message["attempt"]["id"], cause="ok", seconds=0, stamps=[[100, 1, "", ""]])

@@ -162,7 +162,7 @@ def test_a_worker_cannot_claim_the_files_that_lie_beside_an_atomic_output(projec
 )
 def test_a_gateway_gets_no_more_trust_than_a_worker(project, ssh_hosts, script, cause):
     project.workflow(ONE_TASK)
-    python = stand_in(project, "write(b'pwflow:send')\n" + script)
+    python = stand_in(project, "write(b'pwflow:send\\n')\n" + script)
     hosts = [{"name": "node2", "branch": "node1", "python": "python3"}]
     run = project.run("-j", ssh_hosts.write_hosts(project.path, hosts, python=python), status=2)
     assert cause in run.events("host_lost")[0]["cause"]
@@ -200,7 +200,7 @@ def flood_gateway(project, ssh_hosts, flood):
     script = f"""
         import select, time
         os.chdir({str(project.path)!r})
-        write(b"pwflow:send")
+        write(b"pwflow:send\\n")
         hello()
 
         def await_text(name):

@@ -53,7 +53,7 @@ class BatchSystem:
         world = self._world
         if isinstance(request, SubmitRequest):
             number = request.job.number
-            answer = {"op": "refused", "job": number, "cause": "no more jobs"}
+            answer = {"op": "refused", "job": number, "cause": "no more jobs", "is_busy": False}
             if not self._refuses:
                 self._jobs[str(number)] = Job(
                     number, world.now + world.random.choice((0.1, 3.0)) * world.random.random()

@@ -45,7 +45,7 @@ OVER_SSH = f"""
 import base64
 sys.path.insert(0, {str(CHECKOUT)!r})
 from pwflow.remote.files.transfer import _entry
-write(b"pwflow:send")
+write(b"pwflow:send\\n")
 sys.stdin.buffer.read(int(" ".join(sys.argv).partition(".read(")[2].partition(")")[0]))
 """
 A_FOLDER = """

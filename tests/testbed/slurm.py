@@ -1,18 +1,18 @@
 """Real Slurm on the namespace hosts: munge everywhere, slurmctld on the head, slurmd on each node.
 
 node1 and node2 have 4 CPUs, and node3 has 2 and two GPUs; each has 2000M. Jobs in the partition `urgent` pre-empt
-those in `main`. The daemons end with their hosts.
+those in `main`.
 """
 
 from __future__ import annotations
 
 import os
-import subprocess
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
-from tests.testbed import account
+from tests.testbed import account, debian13
+from tests.testbed.batch_system import BatchSystem
 from tests.testbed.cgroups import CGROUPS, remove_cgroups
 from tests.testbed.needs import need
 from tests.testbed.netns import HEAD, NetnsHosts, namespace_hosts, need_namespaces
@@ -42,6 +42,8 @@ KillWait=5
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 GresTypes=gpu
+"""
+_LAYOUT = """\
 NodeName=node[1-2] CPUs=4 RealMemory=2000
 NodeName=node3 CPUs=2 RealMemory=2000 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
@@ -56,44 +58,27 @@ exec unshare --cgroup sh -ec 'mount -t cgroup -o freezer cgroup /run/cgroup/free
 """
 
 
-class Slurm:
-    def __init__(self, hosts: NetnsHosts) -> None:
-        self.hosts = hosts
-        self._folder = hosts.folder / "slurm"
-        self._environment = ["env", f"SLURM_CONF={self._folder}/slurm.conf"]
+class Slurm(BatchSystem):
+    cancel_command = "scancel"
 
-    def prefix(self, host: str = HEAD) -> list[str]:
-        """Words that run a command as the user, with Slurm's commands working."""
-        return [*self.hosts.prefix(host, user=True), *self._environment]
-
-    def run(self, *command: str | Path, cwd: Path | str = "/") -> str:
-        """The output of a command of the user's on the head, which must succeed."""
-        return subprocess.check_output([*self.prefix(), *command], stdin=subprocess.DEVNULL, text=True, cwd=cwd).strip()
-
-    def administer(self, *command: str, host: str = HEAD) -> str:
-        return self.hosts.run(host, *self._environment, *command)
+    def __init__(self, hosts: NetnsHosts, layout: str) -> None:
+        self._folder, self._layout = hosts.folder / "slurm", layout
+        super().__init__(hosts, SLURM_CONF=self._folder / "slurm.conf")
 
     def jobs(self, states: str = "pending,running,suspended,configuring,completing") -> list[str]:
         return self.run("squeue", "--noheader", "--format=%i", "--sort=i", f"--states={states}").split()
-
-    def await_no_jobs(self) -> None:
-        wait_for(lambda: not self.jobs(), "Slurm's queue to empty")
-
-    def clear(self) -> None:
-        if jobs := self.jobs():
-            self.administer("scancel", *jobs)
-            self.await_no_jobs()
 
     def start(self) -> None:
         folder = self._folder
         for name in ("state", *(f"spool-{node}" for node in self.hosts.names)):
             (folder / name).mkdir(parents=True)
         (folder / "slurm.conf").write_text(
-            _SETTINGS.format(folder=folder, scratch=self.hosts.scratch, tracker=_TRACKER)
+            _SETTINGS.format(folder=folder, scratch=self.hosts.scratch, tracker=_TRACKER) + self._layout
         )
         if _TRACKER == "cgroup":
             (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\nCgroupMountpoint=/run/cgroup\n")
-        (folder / "gres.conf").write_text(f"NodeName=node3 Name=gpu File={folder}/gpu[0-1]\n")
+        with_gpus = ",".join(re.findall(r"NodeName=(\S+).*Gres=gpu", self._layout))
+        (folder / "gres.conf").write_text(f"NodeName={with_gpus} Name=gpu File={folder}/gpu[0-1]\n")
         for number, minor in enumerate((3, 5)):  # Slurm wants devices, and these are null and zero
             os.mknod(folder / f"gpu{number}", 0o20666, os.makedev(1, minor))
         key = folder / "munge.key"
@@ -113,13 +98,15 @@ class Slurm:
 
 
 @contextmanager
-def slurm_cluster() -> Iterator[Slurm]:
+def slurm_cluster(layout: str = _LAYOUT) -> Iterator[Slurm]:
+    """`layout` has the lines of slurm.conf for other nodes and partitions than the usual ones."""
     need_namespaces()
     for program, package in (("munged", "munge"), ("slurmctld", None), ("slurmd", None), ("srun", "slurm-client")):
         need(program, apt=package)
     assert _TRACKER != "cgroup" or (CGROUPS / "freezer/tasks").exists(), "proctrack/cgroup needs cgroups of version 1"
     with ExitStack() as last, namespace_hosts(with_user=True) as hosts:
         last.callback(remove_cgroups, hosts.folder.name)
-        slurm = Slurm(hosts)
+        debian13.lay_over(hosts)
+        slurm = Slurm(hosts, layout)
         slurm.start()
         yield slurm

@@ -30,10 +30,21 @@ if TYPE_CHECKING:
 BACKENDS = {"slurm": "slurm.SlurmBackend", "batch": "batch.CommandBackend"}
 ID_PATTERN = r"(?<![\w.-])[0-9][\w.\[\]-]*"
 _KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+# What Slurm, Grid Engine, HTCondor, PBS and LSF say when they are overloaded or restarting, or when a user has queued
+# as many jobs as is allowed.
+_BUSY = re.compile(
+    r"(?i)timed out|temporarily (unable|unavailable)|try again|zero bytes were|in standby mode|MaxSubmitJob"
+    r"|unable to (contact|send message)|commlib error|failed receiving gdi|jobs are allowed per"
+    r"|(failed to|cannot) connect to|can't find address|would exceed .* limit|LSF is down|not responding"
+)
 
 
 class BackendError(Exception):
     """A batch system refused or did not answer. The text is in the system's own words, where it gave any."""
+
+
+class BackendBusy(BackendError):
+    """The batch system could not serve a request just now. It may still have carried it out."""
 
 
 class BatchJob(NamedTuple):
@@ -65,7 +76,7 @@ class BatchJob(NamedTuple):
 class JobStatus(NamedTuple):
     phase: JobPhase
     state: str = ""  # the batch system's own word for the phase
-    detail: str = ""  # tells the user why the job is stuck or over
+    detail: str = ""  # tells the user why the job waits, is stuck or is over
     ends_at: float = math.inf  # when a running job reaches its time limit, by `monotonic`
     limit: float = math.inf
     hosts: tuple[HostSpec, ...] = ()  # the hosts of a job that has just started, unless its workers join by themselves
@@ -97,7 +108,8 @@ class Backend(Protocol):
         """Returns the job's id. The job has to end by itself if the master is gone."""
 
     @abstractmethod
-    def poll(self, jobs: Sequence[BatchJob]) -> list[JobStatus]: ...
+    def poll(self, jobs: Sequence[BatchJob]) -> list[JobStatus]:
+        """The jobs are those of one pool."""
 
     @abstractmethod
     def cancel(self, job: BatchJob) -> None: ...
@@ -105,6 +117,10 @@ class Backend(Protocol):
     def cancel_run(self, run: str) -> None:
         """Cancels all jobs of a run without knowing their ids, if the batch system can do that."""
         return None
+
+    def queued_ids(self, run: str) -> list[str]:
+        """The ids of a run's jobs that are not over. A back end whose unawaited jobs end at once need not know."""
+        return []
 
 
 @cache
@@ -120,6 +136,11 @@ def job_name(run: str) -> str:
 
 def megabytes(size: int) -> int:
     return math.ceil(size / (1 << 20))
+
+
+def clock_time(seconds: float) -> str:
+    whole = math.ceil(seconds)
+    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}"
 
 
 def _not_empty(text: str) -> str:
@@ -158,23 +179,28 @@ def run_cancel_command(command: str) -> None:
     try:
         run_command(command)
     except BackendError as error:
-        raise BackendError(f"`{command}` failed, so that job may still be queued: {error}") from None
+        raise type(error)(f"`{command}` failed, so that job may still be queued: {error}") from None
 
 
 def job_variables() -> list[str]:
     """The variables that describe this process's job or step. Slurm's commands would take them as options."""
-    of_slurm = (name for name in os.environ if name.startswith(("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SCANCEL_")))
-    return [name for name in of_slurm if name not in _KEPT_VARIABLES]
+    of_slurm = r"(SLURMD?|SRUN|SQUEUE|SCANCEL)_.*|SBATCH_(WAIT|ARRAY_INX|ERROR)"
+    return [name for name in os.environ if re.fullmatch(of_slurm, name) and name not in _KEPT_VARIABLES]
 
 
-def run_command(command: str | Sequence[str], feed: str = "", timeout: float = 120) -> tuple[str, str]:
-    """Returns standard output and error. A string is a shell command. Raises BackendError."""
+def run_command(
+    command: str | Sequence[str], feed: str = "", timeout: float = 120, harmless: str | None = None
+) -> tuple[str, str]:
+    """Returns standard output and error. A string is a shell command.
+
+    Raises BackendError, unless the pattern `harmless` is found in what the command said of its failure.
+    """
     import signal
     import subprocess
 
     argv = ["sh", "-c", command] if isinstance(command, str) else command
     program = command.split()[0] if isinstance(command, str) else command[0]
-    dropped = set(job_variables())
+    dropped = set(job_variables()) - {"SLURM_CLUSTERS"} if isinstance(command, str) else set(job_variables())
     environment = {name: value for name, value in os.environ.items() if name not in dropped}
     pipe = subprocess.PIPE
     try:
@@ -187,9 +213,14 @@ def run_command(command: str | Sequence[str], feed: str = "", timeout: float = 1
         except subprocess.TimeoutExpired:
             with suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
-            raise BackendError(f"{program} did not answer within {timeout:g} s") from None
+            raise BackendBusy(f"{program} did not answer within {timeout:g} s") from None
     if process.returncode:
-        raise BackendError(last_words(err or out) or f"{program} ended with status {process.returncode}")
+        said = (err or out).strip()
+        cause = last_words(said) or f"{program} ended with status {process.returncode}"
+        if _BUSY.search(said):
+            raise BackendBusy(cause)
+        if harmless is None or process.returncode < 0 or not re.search(harmless, said):
+            raise BackendError(cause)
     return out, err
 
 

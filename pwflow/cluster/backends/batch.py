@@ -1,4 +1,4 @@
-"""The back end of `batch` pools, which works with any batch system through the user's own shell commands.
+"""The back end of `batch` pools, which runs the commands of a known `system`, or the user's own for any other.
 
 Each job runs `pwflow --join`, so it ends by itself when the master is gone.
 """
@@ -13,15 +13,28 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from pwflow.cluster.backends import base
-from pwflow.cluster.backends.base import Backend, BackendError, BatchJob, JobStatus, from_text, job_name, run_command
+from pwflow.cluster.backends.base import (
+    Backend,
+    BackendBusy,
+    BackendError,
+    BatchJob,
+    JobStatus,
+    from_text,
+    job_name,
+    run_command,
+)
+from pwflow.cluster.backends.systems import SYSTEMS
 from pwflow.cluster.spec import PoolSpec, child_command
 from pwflow.config.yamlfile import Node
 from pwflow.errors import PwflowError, suggest
+from pwflow.state.folder import FOLDER
 
 TOKEN = "PWFLOW_JOIN_AS"  # this variable tells a joiner which of the run's jobs it is in, and that job's age
 KEY_OF_PLACEHOLDER = {"cores": "cores", "mem_mb": "mem", "gpus": "gpus", "time": "time", "minutes": "time"}
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
+_NO_SUCH_JOB = r"(?i)(invalid|unknown|no such) job|not exist|job\b[^:]*not found|has (already )?finished"
+_UNLISTED = JobStatus("unlisted", detail="the batch system does not list it")
 # With proctrack/cgroup, Slurm warns only the script of the job's end. A trap cuts `wait` short, so that is repeated.
 _JOIN = """\
 #!/bin/bash
@@ -29,6 +42,7 @@ cd {workdir} || exit
 exec >>{stem}.log 2>&1
 trap 'echo $? >{stem}.ended' EXIT
 trap : TERM INT USR1 USR2
+export HOME=${{HOME:-~}}
 set -e
 {setup}
 {token}="{stem} $SECONDS" {pwflow} --join {ticket} &
@@ -57,9 +71,33 @@ def _shell_lines(key: str, node: Node) -> str:
     return "\n".join(lines)
 
 
+def _system(text: str) -> str:
+    name = re.sub(r"^(ht|open)|(pro)$", "", text.lower())
+    name = "sge" if re.fullmatch("grid.?engine|uge", name) else name
+    if name not in SYSTEMS:
+        hint = "; Slurm has a section of its own, 'slurm:'" if name == "slurm" else suggest(name[:80], SYSTEMS)
+        raise ValueError(f"{text[:80]!r} is not one of {', '.join(SYSTEMS)}{hint}")
+    return name
+
+
+def _submit_options(system: str, value: object) -> tuple[str, ...]:
+    """HTCondor's options are lines of a submit description."""
+    if system != "condor":
+        return base.option_words(value)
+    lines = [f"{key} = {text}" for key, text in value.items()] if isinstance(value, dict) else value
+    lines = lines.strip().splitlines() if isinstance(lines, str) else lines
+    if not isinstance(lines, list) or not all(
+        isinstance(line, str) and re.match(r"\+?[\w.]+ *=", line) for line in lines
+    ):
+        raise ValueError("give lines of a submit description, like ['request_disk = 10G']")
+    return tuple(lines)
+
+
 class CommandBackend(Backend):
     own_keys = {  # noqa: RUF012
-        **dict.fromkeys(("submit", "cancel", "status"), from_text()),
+        "system": from_text(_system),
+        "options": lambda _, node: node.plain(),  # `check` reads these, once the system is known
+        **dict.fromkeys(("queue", "account", "submit", "cancel", "status"), from_text()),
         "id_pattern": from_text(_pattern),
         "setup": _shell_lines,
         "pwflow": from_text(),
@@ -67,9 +105,21 @@ class CommandBackend(Backend):
     workers_join = True
 
     def check(self, pool: PoolSpec, fields: dict[str, Node]) -> PoolSpec:
+        system = pool.own.get("system")
         for key in ("submit", "cancel"):
-            if key not in pool.own:
-                raise PwflowError(f"a batch pool needs a '{key}' command", pool.shape.place)
+            if key not in pool.own and not system:
+                problem = f"a batch pool needs a '{key}' command, or a 'system' ({', '.join(SYSTEMS)})"
+                raise PwflowError(problem, pool.shape.place)
+        for key in sorted(pool.own.keys() & {"queue", "account", "options"}):
+            if "submit" in pool.own:
+                raise fields[key].error(f"{key}: a pool with its own 'submit' command has to say this there")
+            if (system, key) == ("condor", "queue"):
+                raise fields[key].error("queue: HTCondor has no queues; give 'requirements = ...' among the options")
+        if system and "options" in pool.own:
+            try:
+                pool = pool._replace(own={**pool.own, "options": _submit_options(system, pool.own["options"])})
+            except ValueError as error:
+                raise fields["options"].error(f"options: {error}") from None
         values = pool.shape._asdict() | {"time": pool.time}
         for key in sorted(pool.own.keys() & {"submit", "cancel", "status"}):
             known = ("script", "name", *KEY_OF_PLACEHOLDER) if key == "submit" else ("id",)
@@ -85,13 +135,19 @@ class CommandBackend(Backend):
         return pool
 
     def may_ask_for_gpus(self, pool: PoolSpec) -> bool:
-        return "gpu" in pool.own["submit"].lower()
+        return "gpu" in str([pool.own.get(key) for key in ("submit", "queue", "options")]).lower()
 
     def dry_run(self, pool: PoolSpec) -> str:
         for command in filter(None, map(pool.own.get, ("submit", "cancel", "status"))):
             program = next((word for word in command.split() if "=" not in word), "")
             if re.fullmatch(r"[\w./-]+", program):
                 run_command(f"command -v {program} || {{ echo 'there is no command {program}' >&2; exit 1; }}")
+        if "submit" not in pool.own:
+            system = SYSTEMS[pool.own["system"]]
+            if verdict := system.verify(pool):
+                return verdict
+            system.statuses(["1"])
+            return "the batch system answers, but only a run tries a job"
         return "its commands exist, but only a run tries them"
 
     def submit(self, job: BatchJob) -> str:
@@ -101,24 +157,49 @@ class CommandBackend(Backend):
             stem=job.stem,
             setup=own.get("setup", ""),
             token=TOKEN,
-            pwflow=own.get("pwflow") or shlex.join(child_command("pwflow.cli.main")),
+            pwflow=own.get("pwflow") or _own_pwflow(),
             ticket=job.ticket,
         )
+        if "submit" not in own:
+            SYSTEMS[own["system"]].verify(job.pool)
+            open(os.path.join(job.folder, own["system"]), "w").close()  # tells `cancel_run` whom to ask
         return base.submit_script(job, submit_command(job), script, own.get("id_pattern", base.ID_PATTERN))
 
     def poll(self, jobs: Sequence[BatchJob]) -> list[JobStatus]:
-        return [_status(job) for job in jobs]
+        own = jobs[0].pool.own
+        if "system" in own and "status" not in own:
+            listed = SYSTEMS[own["system"]].statuses([job.id or "" for job in jobs])
+            return [_ending(job) or listed.get(job.id or "", _UNLISTED) for job in jobs]
+        return [_ending(job) or _by_status_command(job) for job in jobs]
 
     def cancel(self, job: BatchJob) -> None:
+        own = job.pool.own
         try:
-            base.run_cancel_command(_fill(job.pool.own["cancel"], id=job.id))
-        except BackendError:
-            if not os.path.exists(job.stem + ".ended"):
+            base.run_cancel_command(_fill(own.get("cancel") or SYSTEMS[own["system"]].cancel + " {id}", id=job.id))
+        except BackendError as error:
+            if not (_ending(job) or re.search(_NO_SUCH_JOB, str(error))):
                 raise
 
+    def cancel_run(self, run: str) -> None:
+        for name, system in SYSTEMS.items():
+            if os.path.exists(os.path.join(FOLDER, "jobs", run, name)):
+                try:
+                    run_command(_fill(system.cancel_named, name=job_name(run)))
+                except BackendError as error:
+                    if isinstance(error, BackendBusy):  # these commands also fail if no job has the name
+                        raise
 
-def submit_command(job: BatchJob) -> str:
-    shape, seconds = job.pool.shape, math.ceil(job.pool.time or 0)
+
+def _own_pwflow() -> str:
+    """Most batch systems pass no variables on to a job, and a Python from a module may need this one."""
+    libraries = os.environ.get("LD_LIBRARY_PATH")
+    return shlex.join(["env", f"LD_LIBRARY_PATH={libraries}"] * bool(libraries) + child_command("pwflow.cli.main"))
+
+
+def submit_command(job: BatchJob) -> str | list[str]:
+    if "submit" not in job.pool.own:
+        return SYSTEMS[job.pool.own["system"]].submit_command(job.pool, job_name(job.run), job.stem + ".sh")
+    shape, seconds = job.pool.shape, job.pool.time or 0
     return _fill(
         job.pool.own["submit"],
         script=os.path.abspath(job.stem + ".sh"),
@@ -126,23 +207,32 @@ def submit_command(job: BatchJob) -> str:
         cores=shape.cores,
         mem_mb=base.megabytes(shape.mem or 0),
         gpus=shape.gpus,
-        time=f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}",
+        time=base.clock_time(seconds),
         minutes=math.ceil(seconds / 60),
     )
 
 
-def _status(job: BatchJob) -> JobStatus:
-    """A job counts as queued until its worker joins, its script ends, or the status command stops listing it."""
+def _ending(job: BatchJob) -> JobStatus | None:
     with suppress(OSError), open(job.stem + ".ended", errors="replace") as file:
         if exit_status := file.read(10).strip():
             return JobStatus("ended", detail=f"exit status {exit_status}")
+    return None
+
+
+def _by_status_command(job: BatchJob) -> JobStatus:
+    """The user's command tells only whether a job exists. Once a worker has joined, its connection tells that."""
     command = job.pool.own.get("status")
+    if job.has_started or not command:
+        return JobStatus("running" if job.has_started else "queued")
     try:
-        if command and not run_command(_fill(command, id=job.id))[0].strip():
-            return JobStatus("unlisted", detail="the status command does not list it")
+        printed, problem = run_command(_fill(command, id=job.id), harmless="^$")  # grep fails without a word
     except BackendError as error:
-        return JobStatus("unlisted", detail=str(error))
-    return JobStatus("queued")
+        printed, problem = "", str(error)
+    if printed.strip():
+        return JobStatus("queued")
+    if problem.strip() and not re.search(_NO_SUCH_JOB, problem):
+        return JobStatus("unknown", detail=base.last_words(problem))
+    return _UNLISTED
 
 
 def _fill(command: str, **values: object) -> str:

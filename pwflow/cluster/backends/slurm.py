@@ -20,6 +20,7 @@ from pwflow.cluster.backends.base import Backend, BackendError, BatchJob, JobSta
 from pwflow.cluster.host_entries import MAX_HOSTS, check_name, expand_names
 from pwflow.cluster.spec import HostSpec, PoolSpec
 from pwflow.config.yamlfile import Node
+from pwflow.errors import PwflowError
 
 if TYPE_CHECKING:
     from pwflow.scheduler.provisioning_messages import JobPhase
@@ -29,6 +30,7 @@ _SILENT_BEATS = 12
 _HOLD = """\
 #!/bin/sh
 # Holds the nodes for as long as there are signs of life from pwflow.
+exec >>{log} 2>&1
 silent=0
 while [ $silent -lt {patience} ]; do
     sign=$({sign})
@@ -50,10 +52,12 @@ _PHASES: dict[str, JobPhase] = {  # every other state is that of a job that has 
     "RUNNING": "running",
     "CANCELLED": "cancelled",
 }
-# Slurm queues some jobs that it will never start, unless the site has set EnforcePartLimits and DenyOnLimit.
+# Slurm queues some jobs that it will never start, unless the site has set EnforcePartLimits and DenyOnLimit. For some
+# reasons squeue prints a sentence in place of the name.
 _NEVER_STARTS = re.compile(
-    r"Partition(Config|TimeLimit|NodeLimit)|BadConstraints|\w+NotAllowed|DependencyNeverSatisfied"
-    r"|(Assoc|QOS)Max\w*Per(Job|Node)(Limit)?|QOSMin\w+|launch.failed.*"
+    r"Partition(Config|TimeLimit)|BadConstraints|\w+NotAllowed|DependencyNeverSatisfied|Invalid(Account|QOS)"
+    r"|(Assoc|QOS)Max\w*Per(Job|Node)(Limit)?|QOSMin\w+|MaxMemPerLimit|launch.failed.*"
+    r"|.*(can't|not permitted to) use this partition.*|Reservation.*[dD]eleted.*"
 )
 
 
@@ -72,10 +76,15 @@ class SlurmBackend(Backend):
 
     def check(self, pool: PoolSpec, fields: dict[str, Node]) -> PoolSpec:
         """Rounds the time up to minutes, as Slurm does."""
+        for variable in ("SLURM_CLUSTERS", "SBATCH_CLUSTERS"):
+            if (cluster := os.environ.get(variable)) and cluster != _own_cluster():
+                problem = f"{variable} names the cluster {cluster}, but a slurm pool reaches only this machine's own"
+                raise PwflowError(f"{problem}; unset it, or use a batch pool", pool.shape.place)
         return pool._replace(time=pool.time and ceil(pool.time / 60) * 60.0)
 
     def may_ask_for_gpus(self, pool: PoolSpec) -> bool:
-        return "gpu" in " ".join(pool.own.get("options", ())).lower()
+        variables = [f"{name}={value}" for name, value in os.environ.items() if name.startswith("SBATCH_G")]
+        return bool(re.search(r"(?i:gpu)|(^| )-G", " ".join([*pool.own.get("options", ()), *variables])))
 
     def dry_run(self, pool: PoolSpec) -> str:
         said = run_command([*sbatch_command(pool), "--test-only"], "#!/bin/sh\ntrue\n")[1]
@@ -86,9 +95,10 @@ class SlurmBackend(Backend):
         sign = _LOCK_WAS_TOUCHED.format(shlex.quote(job.lock)) if job.lock else _WORKER_IS_ALIVE.format(job.run)
         cancel_queued = shlex.join([*_scancel(job.run), "--state=PENDING"])  # running jobs watch for the sign too
         beat = f"{max(job.heartbeat, 0.25):f}"
-        script = _HOLD.format(sign=sign, patience=_SILENT_BEATS, beat=beat, cancel_queued=cancel_queued)
         folder, log = (job.workdir, job.stem + ".log") if job.lock else ("/", os.devnull)
-        reserved = ["--parsable", f"--job-name={job_name(job.run)}", f"--chdir={folder}", f"--output={log}"]
+        # The script opens the log, since Slurm reads a % or a backslash in the output's full path as a pattern.
+        script = _HOLD.format(sign=sign, patience=_SILENT_BEATS, beat=beat, cancel_queued=cancel_queued, log=log)
+        reserved = ["--parsable", f"--job-name={job_name(job.run)}", f"--chdir={folder}", f"--output={os.devnull}"]
         return base.submit_script(job, sbatch_command(job.pool) + reserved, script)
 
     def poll(self, jobs: Sequence[BatchJob]) -> list[JobStatus]:
@@ -97,6 +107,8 @@ class SlurmBackend(Backend):
             status = by_id[job.id or ""]
             if status.phase == "running" and not job.has_started:
                 status = status._replace(hosts=tuple(granted_hosts(job.id or "")))
+            elif status.detail == "PartitionNodeLimit" and (problem := _size_problem(job.pool)):
+                status = JobStatus("stuck", status.state, f"Slurm will never start job {job.id}: {problem}")
             statuses.append(status)
         return statuses
 
@@ -105,6 +117,29 @@ class SlurmBackend(Backend):
 
     def cancel_run(self, run: str) -> None:
         run_command(_scancel(run))
+
+    def queued_ids(self, run: str) -> list[str]:
+        return run_command(["squeue", "--noheader", "--format=%A", *_of_run(run)])[0].split()
+
+
+def _own_cluster() -> str | None:
+    try:
+        found = re.search(r"(?m)^ClusterName *= *(\S+)", run_command(["scontrol", "show", "config"], timeout=30)[0])
+    except BackendError as error:
+        raise PwflowError(f"cannot learn which Slurm cluster this is: {error}") from None
+    return found and found[1]
+
+
+def _size_problem(pool: PoolSpec) -> str | None:
+    """PartitionNodeLimit may only mean that nodes are down for now, so the partition's own limits decide."""
+    name = pool.own.get("partition")
+    for line in run_command(["scontrol", "--oneliner", "show", "partition"])[0].splitlines():
+        if line.startswith(f"PartitionName={name} ") if name else " Default=YES " in line:
+            sizes = {key: int(value) for key, value in re.findall(r"(Min|Max|Total)Nodes=([0-9]+)", line)}
+            fewest, most = max(1, sizes.get("Min", 1)), min(sizes.get("Max", inf), sizes.get("Total", inf))
+            if not fewest <= pool.nodes <= most:
+                return f"its partition takes jobs of {fewest} to {most} nodes (PartitionNodeLimit)"
+    return None
 
 
 def sbatch_command(pool: PoolSpec) -> list[str]:
@@ -122,47 +157,50 @@ def sbatch_command(pool: PoolSpec) -> list[str]:
 
 
 def _scancel(run: str) -> list[str]:
+    return ["scancel", *_of_run(run)]
+
+
+def _of_run(run: str) -> list[str]:
     """Selects the run's jobs by name, which also finds a job whose id was never read."""
-    return ["scancel", f"--user={os.getuid()}", f"--name={job_name(run)}"]
+    return [f"--user={os.getuid()}", f"--name={job_name(run)}"]
 
 
 def job_statuses(jobs: Collection[str], timeout: float = 120) -> dict[str, JobStatus]:
     """Asks squeue once for all the jobs. Raises BackendError."""
     asked_at = monotonic()
-    query = ["squeue", "--noheader", "--states=all", "--format=%A|%T|%L|%l|%r", "--jobs=" + ",".join(jobs)]
-    try:
-        listing = run_command(query, timeout=timeout)[0]
-    except BackendError as error:
-        if _UNKNOWN_JOB not in str(error):
-            raise
-        listing = ""
+    query = ["squeue", "--noheader", "--states=all", "--format=%A|%T|%L|%l|%P|%r", "--jobs=" + ",".join(jobs)]
+    if len(jobs) > 1:  # squeue would otherwise fetch every job of the cluster
+        query.append(f"--user={os.getuid()}")
+    listing = run_command(query, timeout=timeout, harmless=_UNKNOWN_JOB)[0]
     statuses = dict.fromkeys(jobs, JobStatus("ended", "GONE", "GONE"))
-    for job, state, left, limit, reason in re.findall(r"^([0-9]+)\|(\w+)\|(.*?)\|(.*?)\|(.*)", listing, re.MULTILINE):
+    for job, state, left, limit, partitions, reason in re.findall(r"(?m)^([0-9]+)" + r"\|(.*?)" * 5 + "$", listing):
         if job in statuses:
             phase, detail = _PHASES.get(state, "ended"), state if reason in ("", "None") else f"{state}; {reason}"
-            if phase == "queued" and _NEVER_STARTS.fullmatch(reason):
+            # With several partitions, the reason is only that of the one that Slurm tried last.
+            if phase == "queued" and "," not in partitions and _NEVER_STARTS.fullmatch(reason):
                 phase, detail = "stuck", f"Slurm will never start job {job}, for the reason {reason}"
-            ends_at = asked_at + seconds_in(left) if phase == "running" else inf
+            elif phase == "queued":
+                detail = detail.removeprefix("PENDING; ")
+            # INVALID stands for a time of over a year, and for one that has passed.
+            seconds = 0 if left == "INVALID" != limit else seconds_in(left)
+            ends_at = asked_at + seconds if phase == "running" else inf
             statuses[job] = JobStatus(phase, state, detail, ends_at, seconds_in(limit))
     return statuses
 
 
-def seconds_in(time_left: str) -> float:
-    """Reads `[[days-]hours:]minutes:seconds`. Slurm writes INVALID once the limit has passed."""
-    found = re.fullmatch(r"(?:(?:([0-9]+)-)?([0-9]+):)?([0-9]+):([0-9]+)", time_left)
+def seconds_in(time: str) -> float:
+    """Reads `[[days-]hours:]minutes:seconds`. Any word means that there is no limit."""
+    found = re.fullmatch(r"(?:(?:([0-9]+)-)?([0-9]+):)?([0-9]+):([0-9]+)", time)
     if not found:
-        return 0 if time_left == "INVALID" else inf
+        return inf
     return sum(int(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1), strict=True))
 
 
 def granted_hosts(job: str) -> list[HostSpec]:
     """Asks scontrol, since no variable gives each node's memory and GPUs. Empty once the job is over."""
+    description = run_command(["scontrol", "--details", "show", "job", job], timeout=30, harmless=_UNKNOWN_JOB)[0]
     try:
-        return read_grant(run_command(["scontrol", "--details", "show", "job", job], timeout=30)[0], job)
-    except BackendError as error:
-        if _UNKNOWN_JOB in str(error):
-            return []
-        raise
+        return read_grant(description, job) if description.strip() else []
     except ValueError as error:
         raise BackendError(f"cannot read what scontrol says of job {job}: {error}") from None
 
@@ -175,16 +213,23 @@ def read_grant(description: str, job: str) -> list[HostSpec]:
         raise ValueError("it gives no state")
     if JobStatus(_PHASES.get(state[1], "ended")).is_over:
         return []
+    # A step that names no GPUs asks for what the job did, and that may be a total, or a number for each task or socket.
+    names_gpus = re.search(r"\bTresPer(Job|Task|Socket)=\S*gpu", record)
     hosts: list[HostSpec] = []
     for nodes, cpus, size, gres in re.findall(r"(?m)^\s*Nodes=(\S+) CPU_IDs=([0-9,-]+) Mem=([0-9]+)(.*)", record):
         spans = [[int(number) for number in span.split("-")] for span in cpus.split(",")]
         cores = sum(span[-1] - span[0] + 1 for span in spans)
         gpus = sum(map(int, re.findall(r"[=,]gpu(?::[^:,(]+)??(?::|\(CNT:)([0-9]+)(?=[(),\s]|$)", gres)))
         mem = int(size) << 20 or None  # 0 where the site does not share memory out
-        hosts += (HostSpec(name, cores, mem, gpus, launcher="srun", job=job) for name in expand_nodelist(nodes))
+        options = (f"--gres=gpu:{gpus}" if gpus else "--gres=none",) if names_gpus else ()
+        model = HostSpec("", cores, mem, gpus, launcher="srun", job=job, step_options=options)
+        hosts += (model._replace(name=name) for name in expand_nodelist(nodes))
     if not hosts:
         raise ValueError("it lists no nodes")
-    return hosts
+    # CPU_IDs lists hardware threads, even where the site counts only cores as CPUs.
+    listed, counted = sum(spec.cores or 0 for spec in hosts), re.search(r"\bNumCPUs=([0-9]+) ", record)
+    share = min(listed, int(counted[1])) if counted else listed
+    return [spec._replace(cores=max(1, (spec.cores or 0) * share // listed)) for spec in hosts]
 
 
 def expand_nodelist(text: str) -> list[str]:

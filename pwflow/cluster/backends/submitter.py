@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple, TypedDict
 
-from pwflow.cluster.backends.base import BACKENDS, BackendError, BatchJob, JobStatus, backend_named
+from pwflow.cluster.backends.base import BACKENDS, BackendBusy, BackendError, BatchJob, JobStatus, backend_named
 from pwflow.cluster.spec import child_command
 from pwflow.remote.files.aside import make_folders
 from pwflow.remote.wire import protocol
@@ -49,6 +49,7 @@ class JobRefused(TypedDict):
     op: Literal["refused"]
     job: int
     cause: str
+    is_busy: bool
 
 
 SubmitterRequest = SubmitRequest | StartedNotice | CancelRequest
@@ -81,9 +82,13 @@ class SubmitterProcess:
     def poll(self, jobs: Sequence[BatchJob]) -> dict[int, JobStatus]:
         """Blocks, so it is called off the loop. It bypasses the process, which a slow submission may be holding up."""
         statuses: dict[int, JobStatus] = {}
-        for kind in dict.fromkeys(job.pool.kind for job in jobs):
-            own = [job for job in jobs if job.pool.kind == kind]
-            statuses |= {job.number: status for job, status in zip(own, backend_named(kind).poll(own), strict=True)}
+        for pool in dict.fromkeys(job.pool.shape.name for job in jobs):
+            own = [job for job in jobs if job.pool.shape.name == pool]
+            try:
+                answers = backend_named(own[0].pool.kind).poll(own)
+            except BackendError as error:
+                answers = [JobStatus("unknown", detail=str(error))] * len(own)
+            statuses |= {job.number: status for job, status in zip(own, answers, strict=True)}
         return statuses
 
     def close(self, jobs: Sequence[BatchJob]) -> None:
@@ -99,6 +104,7 @@ class Submitter:
     def __init__(self, folder: str, jobs: Sequence[BatchJob] = ()) -> None:
         self._folder = folder
         self._jobs = {job.number: job for job in jobs}
+        self._in_doubt: set[str] = set()  # the back ends that may have queued a job without telling its id
 
     def handle(self, request: SubmitterRequest) -> None:
         if isinstance(request, SubmitRequest):
@@ -114,9 +120,15 @@ class Submitter:
         try:
             make_folders(self._folder)
             open(os.path.join(self._folder, job.pool.kind), "w").close()  # tells `_clear` which back ends were used
-            job_id = backend_named(job.pool.kind).submit(job)
+            backend = backend_named(job.pool.kind)
+            if job.pool.kind in self._in_doubt:
+                for stray in {*backend.queued_ids(job.run)} - {known.id for known in self._jobs.values()}:
+                    backend.cancel(job._replace(id=stray))
+            job_id = backend.submit(job)
         except (BackendError, OSError) as error:
-            return {"op": "refused", "job": job.number, "cause": str(error)}
+            if is_busy := isinstance(error, BackendBusy):
+                self._in_doubt.add(job.pool.kind)
+            return {"op": "refused", "job": job.number, "cause": str(error), "is_busy": is_busy}
         self._jobs[job.number] = job._replace(id=job_id)
         return {"op": "submitted", "job": job.number, "id": job_id}
 

@@ -30,6 +30,7 @@ LAUNCHERS = {
     "ssh": "commands.OpenSshLauncher",
     "paramiko": "commands.ParamikoLauncher",
     "srun": "commands.SrunLauncher",
+    "qrsh": "commands.QrshLauncher",
     "mpirun": "commands.MpirunLauncher",
     "joined": "joining.JoinLauncher",
 }

@@ -1,4 +1,4 @@
-"""The launchers that reach a host by a command: OpenSSH, its stand-in on paramiko, `srun` and `mpirun`.
+"""The launchers that reach a host by a command: OpenSSH, its stand-in on paramiko, `srun`, `qrsh` and `mpirun`.
 
 Either SSH command has the streams and the exit status of the remote command. If the login fails, it exits with 255 and
 gives the cause on stderr. The key of the host, and of every jump host, is always checked.
@@ -22,6 +22,7 @@ from pwflow.cluster.launchers.base import Connection, Launch, Launcher, Routes
 from pwflow.cluster.launchers.ssh_options import ALWAYS, ALWAYS_IF_KNOWN, split_options
 from pwflow.cluster.spec import Cluster, HostSpec, child_command
 from pwflow.errors import PwflowError
+from pwflow.remote.machine import job_id
 
 _MAX_TIMEOUT = 1_000_000  # ssh counts milliseconds in an int
 _OPENSSH_DEFAULTS = {
@@ -35,8 +36,11 @@ _LOGIN_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LD_LIBR
 # These are variables, because versions and implementations that do not know them would refuse them as options.
 _SHARE_THE_NODE = "SLURM_OVERLAP=1"
 _NO_BINDING = ("OMPI_MCA_hwloc_base_binding_policy=none", "PRTE_MCA_hwloc_default_binding_policy=none")
+_SSH_OPTIONS_OF_MPIS = ("OMPI_MCA_plm_rsh_args", "PRTE_MCA_plm_ssh_args", "HYDRA_LAUNCHER_EXTRA_ARGS")
 # A task that calls mpirun must not take itself for a rank of the mpirun that started its worker.
-_FORGET_MPI = "unset ${!OMPI_@} ${!PMIX_@} ${!PMI_@} ${!PRTE_@}; "
+_FORGET_MPI = "unset ${!OMPI_@} ${!PMIX_@} ${!PMI_@} ${!PRTE_@} ${!HYDRA_@}; "
+# A batch system may send these to every process of a job. The connections have to last until the tasks are stopped.
+_IGNORE_WARNINGS = ["sh", "-c", 'trap "" USR1 USR2; exec "$@"', "sh"]
 
 
 class CommandLauncher(Launcher):
@@ -54,7 +58,7 @@ class CommandLauncher(Launcher):
         argv = self.command(host, f"{host.python} {shlex.join(launch.python_arguments(payload))}")
         if host.branch:
             return self.routes.run_on_gateway(host.branch, launch, argv)
-        return self.routes.run_here(launch, argv, payload)
+        return self.routes.run_here(launch, _IGNORE_WARNINGS + argv if job_id() else argv, payload)
 
 
 class OpenSshLauncher(CommandLauncher):
@@ -86,9 +90,15 @@ class SrunLauncher(CommandLauncher):
             *("env", *unset, _SHARE_THE_NODE, "srun", f"--jobid={host.job}", f"--nodelist={host.machine}"),
             *("--nodes=1", "--ntasks=1", "--mem=0", "--cpu-bind=none", "--mpi=none", "--unbuffered", "--quiet"),
             *("--job-name=pwflow", "--chdir=/", f"--export={exported}", *host.step_options),
-            *(cluster.launcher_options if cluster.launcher != "mpirun" else ()),
+            *(cluster.launcher_options if cluster.launcher in (None, "ssh", "srun") else ()),
             *("/bin/sh", "-c", f"exec {shell_command}"),
         ]
+
+
+class QrshLauncher(CommandLauncher):
+    def command(self, host: HostSpec, shell_command: str) -> list[str]:
+        qrsh = ["qrsh", "-inherit", "-noshell", *self.routes.cluster.launcher_options, host.machine]
+        return paced(qrsh, host, f"exec {shell_command}", shlex.quote(sys.executable))
 
 
 class MpirunLauncher(CommandLauncher):
@@ -96,11 +106,22 @@ class MpirunLauncher(CommandLauncher):
 
     def command(self, host: HostSpec, shell_command: str) -> list[str]:
         cluster = self.routes.cluster
-        ssh = [f"OMPI_MCA_plm_rsh_args={' '.join(cluster.ssh_options)}"] if cluster.ssh_options else []
-        return [
-            *("env", _SHARE_THE_NODE, *_NO_BINDING, *ssh, "mpirun", *cluster.launcher_options),
-            *("-n", "1", "-host", host.machine, "bash", "--norc", "-c", f"{_FORGET_MPI}exec {shell_command}"),
-        ]
+        ssh = [f"{name}={' '.join(cluster.ssh_options)}" for name in _SSH_OPTIONS_OF_MPIS if cluster.ssh_options]
+        mpirun = ["env", _SHARE_THE_NODE, *_NO_BINDING, *ssh, "mpirun", *cluster.launcher_options]
+        mpirun += ["-n", "1", "-host", host.machine]
+        return paced(mpirun, host, f"{_FORGET_MPI}exec {shell_command}", shlex.quote(sys.executable))
+
+
+def paced(launcher: list[str], host: HostSpec, shell_command: str, own_python: str) -> list[str]:
+    """The argv that runs a command through a launcher which cannot hold its input back (`pacing.py`)."""
+    import base64
+    import zlib
+
+    # qrsh does not pass newlines on.
+    packed = base64.b64encode(zlib.compress(_source("pacing").encode())).decode()
+    start = ["-I", "-S", "-c", f"import base64,zlib;exec(zlib.decompress(base64.b64decode({packed!r})))"]
+    receive = f"exec {host.python} {shlex.join([*start, 'receive', shell_command])}"
+    return ["sh", "-c", f'exec {own_python} "$@"', "sh", *start, "send", *launcher, "/bin/sh", "-c", receive]
 
 
 def login_command(
@@ -115,7 +136,7 @@ def login_command(
         # OpenSSH passes none of its options to a ProxyJump hop, so `jump_login.py` has to make it check the hop's key.
         python = next((gateway.python for gateway in cluster.gateways if gateway.name == host.branch), "python3")
         start = ["sh", "-c", f'exec {python} "$@"', "sh"] if from_gateway else [sys.executable]
-        argv = [*start, "-I", "-S", "-c", _jump_login_source(), *argv]
+        argv = [*start, "-I", "-S", "-c", _source("jump_login"), *argv]
     return [*argv, "--", host.machine, shell_command]
 
 
@@ -152,8 +173,8 @@ def _gateway_options(host: HostSpec, cluster: Cluster) -> list[str]:
 
 
 @cache
-def _jump_login_source() -> str:
-    with open(os.path.join(os.path.dirname(__file__), "jump_login.py"), encoding="utf-8") as file:
+def _source(module: str) -> str:
+    with open(os.path.join(os.path.dirname(__file__), module + ".py"), encoding="utf-8") as file:
         return file.read()
 
 

@@ -14,8 +14,7 @@ from math import inf
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from pwflow.cluster.backends import slurm
-from pwflow.cluster.backends.allocation import is_this_machine, node_name, read_allocation
+from pwflow.cluster.backends.allocation import is_this_machine, node_name, own_status, read_allocation
 from pwflow.cluster.backends.base import BackendError
 from pwflow.cluster.backends.batch import TOKEN
 from pwflow.cluster.launchers import join_protocol as frames
@@ -59,22 +58,19 @@ def _own_offer(cores: int | None, folders: list[str], witness: str) -> Offer:
     token, _, age = os.environ.get(TOKEN, "").partition(" ")
     offer = Offer(name, cores, workdir=workdir, token=token or None, age=int(age) if age.isdigit() else None)
     if job := job_id():
-        allocation = read_allocation(job)
-        share = next((spec for spec in allocation.hosts if is_this_machine(spec.name)), None)
+        share = next((spec for spec in read_allocation(job).hosts if is_this_machine(spec.name)), None)
         if share is None:
             raise PwflowError(f"{name} is not a host of job {job}; start --join on those, as with `srun pwflow --join`")
-        offer = offer._replace(cores=cores or share.cores, mem=share.mem, gpus=share.gpus)
-        if allocation.scheduler == "Slurm":
-            offer = offer._replace(seconds=_seconds_left(job))
+        offer = offer._replace(cores=cores or share.cores, mem=share.mem, gpus=share.gpus, seconds=_seconds_left(job))
     return offer
 
 
 def _seconds_left(job: str) -> int | None:
     try:
-        left = slurm.job_statuses([job], timeout=30)[job].ends_at - time.monotonic()
+        status = own_status(job, timeout=30)
     except BackendError:
         return None
-    return None if left == inf else max(0, int(left))
+    return max(0, int(status.ends_at - time.monotonic())) if status and status.ends_at < inf else None
 
 
 def _connect(

@@ -29,6 +29,7 @@ MOST_PEERS = 2000
 MOST_MEMORY = 1 << 30
 
 _MOST_CONNECTIONS = 4096
+_USUAL_STACK = 8 << 20
 _HANDSHAKE_MS = 5000
 _LONGEST_OFFER = 8192
 _MOST_UNSENT = 1 << 20
@@ -191,13 +192,18 @@ def _own_addresses() -> list[str]:
 
 def _limit(kind: int, most: int) -> None:
     hard = resource.getrlimit(kind)[1]
-    resource.setrlimit(kind, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
+    with suppress(ValueError):  # macOS refuses a limit on data
+        resource.setrlimit(kind, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
 
 
 def main() -> None:
     listen_on, path, witness = sys.argv[1:]
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)  # the master needs the listener to stop the tasks
+    # Threads' stacks count as data, and libc takes their size from this limit when a program starts.
+    if resource.getrlimit(resource.RLIMIT_STACK)[0] > _USUAL_STACK:
+        _limit(resource.RLIMIT_STACK, _USUAL_STACK)
+        os.execv(sys.executable, sys.orig_argv)
     _limit(resource.RLIMIT_NOFILE, _MOST_CONNECTIONS)
     _limit(resource.RLIMIT_DATA, MOST_MEMORY)
     _limit(resource.RLIMIT_CORE, 0)

@@ -125,7 +125,7 @@ class Link(Channel):
         self._report_end(self._explain(status))
 
     def _explain(self, status: int) -> str:
-        is_login = not {"srun", "mpirun"} & set(self.argv)
+        is_login = not {"srun", "qrsh", "mpirun"} & set(self.argv)
         text = (self._errors.strip() or self._noise).decode("utf-8", "replace")
         # After a jump host's key is refused, each later ssh reports a closed connection, as if a server were busy.
         text = "".join(text.partition("Host key verification failed.")[:2])
@@ -136,7 +136,7 @@ class Link(Channel):
             return f"{self._cause} ({said})" if said else self._cause
         if os.WIFSIGNALED(status):
             return said or f"the connection was ended by signal {os.WTERMSIG(status)}"
-        # Only ssh has a status of its own. srun and mpirun fail with 1, and say why.
+        # Only ssh has a status of its own. Other launchers fail with 1, and say why.
         is_from_python = os.WEXITSTATUS(status) != 255 if is_login else "exec: " in text
         if self._filter and is_from_python:
             if "-X is reserved" in text:
@@ -159,6 +159,7 @@ def _spawn(argv: list[str], streams: list[int]) -> int:
 
 
 _TURNED_AWAY = ("exchange_identification", "Connection reset", "Connection closed by", "protocol banner")
+_CONTROLLER_IS_BUSY = ("Socket timed out", "Unable to contact slurm controller", "failed receiving gdi")
 _TRIES = 12
 _SLOW_LOGIN = 5.0
 _MIN_LAUNCHES = 8
@@ -249,7 +250,7 @@ class Branch:
     def _on_link_end(self, number: int, cause: str) -> None:
         launch = self.open[number]
         launch.cancel_timers()
-        if launch.tries < _TRIES and any(sign in cause for sign in _TURNED_AWAY):
+        if launch.tries < _TRIES and any(sign in cause for sign in _TURNED_AWAY + _CONTROLLER_IS_BUSY):
             if self._cap > _MIN_LAUNCHES:
                 self._cap -= 1
             pause = min(0.1 * 1.5**launch.tries, 2.0) * (0.5 + os.urandom(1)[0] / 255)

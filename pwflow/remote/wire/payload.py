@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-MARKER = b"pwflow:send"
-"""What the first stage prints. Anything before it is login noise."""
+MARKER = b"pwflow:send\n"
+"""What the first stage prints. Anything before it is login noise. Open MPI 5 passes on only whole lines."""
 
 # It passes through any login shell inside single quotes, so it holds no quote of that kind, backslash or `!`.
 _FIRST_STAGE = (
@@ -14,7 +14,7 @@ _FIRST_STAGE = (
     "link=io.FileIO({fd},closefd=False);{announce}PAYLOAD=io.BufferedReader(link,1).read({size});"
     "exec(zlib.decompress(PAYLOAD))"
 )
-_ANNOUNCE = 'io.FileIO(1,"w",closefd=False).write(b"pwflow"+b":send");'
+_ANNOUNCE = 'io.FileIO(1,"w",closefd=False).write(b"pwflow"+b":send%c"%10);'
 
 
 def received_payload() -> bytes | None:

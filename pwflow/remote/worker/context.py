@@ -62,6 +62,8 @@ class WorkerContext:
             # mpirun places its ranks by these, and a task has only its own cores, on this node.
             os.environ["SLURM_NODELIST"] = os.environ["SLURMD_NODENAME"]
             core_counts += ("SLURM_TASKS_PER_NODE",)
+        if machine.batch_system() == "Grid Engine":
+            core_counts += ("NSLOTS",)
         self.spawner = Spawner(loop, bash, mark, core_counts)
         self.relay = Relay(loop, send)
         self.late_files = LateFiles(loop, settings["file_wait"], send)

@@ -114,9 +114,11 @@ def _watch(worker: int, mark: str, leases: int, read_fd: int) -> int:
         for number in JOB_NOTICES:
             signal.signal(number, lambda *_: processes.send([worker], signal.SIGTERM))
     until = None
+    silence = 0.0  # the time that this process has watched the tasks stand paused, so not while its job was suspended
     paused: set[int] = set()
     while True:
-        if select.select([leases], [], [], None if until is None else _until_next_look(until))[0]:
+        wait = None if until is None else _until_next_look(until)
+        if select.select([leases], [], [], wait)[0]:
             data = os.read(leases, _TIME_SIZE * 100)
             if not data:
                 break
@@ -124,9 +126,11 @@ def _watch(worker: int, mark: str, leases: int, read_fd: int) -> int:
             if until > monotonic():
                 processes.send(paused, signal.SIGCONT)
                 paused.clear()
-        elif until is not None:
+                silence = 0.0
+        elif wait is not None:
             _pause(worker, mark, paused)
-            if _is_closed(read_fd) or monotonic() > until + ABANDON_SECONDS:
+            silence += wait
+            if _is_closed(read_fd) or silence > ABANDON_SECONDS:
                 processes.send([worker], signal.SIGKILL)
                 break  # a task that was paused before its `exec` would keep the pipe open
     status = os.waitpid(worker, 0)[1]

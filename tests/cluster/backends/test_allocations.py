@@ -116,4 +116,4 @@ def test_what_scontrol_says_of_one_task_of_an_array(gres, gpus):
 
 def test_time_left():
     texts = ("0:59", "1:02:03", "2-00:00:01", "UNLIMITED", "NOT_SET", "INVALID")
-    assert [seconds_in(text) for text in texts] == [59, 3723, 172801, inf, inf, 0]
+    assert [seconds_in(text) for text in texts] == [59, 3723, 172801, inf, inf, inf]

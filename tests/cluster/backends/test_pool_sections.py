@@ -76,8 +76,8 @@ def test_a_mistake_names_its_line_and_cause(read, text, line, cause):
 def test_the_manuals_pools_are_valid(read):
     blocks = re.findall(r"```yaml\n((?:slurm|batch):.*?)```", (CHECKOUT / "docs/clusters.md").read_text(), re.DOTALL)
     pools = {pool.shape.name: pool for block in blocks for pool in read(block).pools}
-    assert pools.keys() == {"cpu", "gpu", "batch", "pbs", "lsf"}
-    assert "select=1:ncpus=16:mem=61440mb -l walltime=02:00:00 /" in submit_command(job_of(pools["pbs"]))
+    assert pools.keys() == {"cpu", "gpu", "batch"}
+    assert "-c 16 -t 120 -o /dev/null /" in submit_command(job_of(pools["batch"]))
 
 
 @pytest.mark.parametrize(

@@ -163,6 +163,8 @@ class Connections:
             "hash_limit": settings.hash_limit,
             "failed_target": settings.failed_target,
         }
+        if host.job or settings.hosts is not None or not cluster.is_one_host:
+            setup["env"]["CUDA_VISIBLE_DEVICES"] = ""  # a task that has leased GPUs is given its own value
         if cluster.storage == CLEARING:
             setup["workdir"], setup["storage"] = "/", {"clear_mounts": True}
         elif cluster.storage == "staged" and host.is_local:

@@ -150,7 +150,7 @@ class NetnsHosts(SshFiles):
         command = [_tool("unshare"), "--pid", "--fork", "--mount-proc", "--uts", "--ipc"]
         command += ["bash", "--norc", "-ec", _INIT, "init", host, str(self.folder)]
         command += self.sshd_command(host, self.addresses[host], 22, {})
-        machine = self._machines[host] = _hold(self._network_prefix(host) + command, subprocess.STDOUT)
+        machine = self._machines[host] = _hold(self.network_prefix(host) + command, subprocess.STDOUT)
         wait_for(lambda: self.is_listening(host) or machine.poll() is not None, f"the sshd of {host}")
         assert machine.poll() is None, f"{host} did not boot: {machine.communicate()[0]!r} {self.log(host).read_text()}"
         [self._inits[host]] = psutil.Process(machine.pid).children()
@@ -209,11 +209,11 @@ class NetnsHosts(SshFiles):
             return process.ppid() == self._inits[host].pid and "[listener]" in " ".join(process.cmdline())
         return False
 
-    def _network_prefix(self, host: str) -> list[str]:
+    def network_prefix(self, host: str) -> list[str]:
         return [_tool("nsenter"), f"--net=/proc/{self._networks[host].pid}/ns/net"]
 
     def _in_network(self, host: str, program: str, *arguments: str, feed: str = "") -> None:
-        subprocess.run([*self._network_prefix(host), _tool(program), *arguments], input=feed, text=True, check=True)
+        subprocess.run([*self.network_prefix(host), _tool(program), *arguments], input=feed, text=True, check=True)
 
     def _ip(self, host: str, *commands: str) -> None:
         self._in_network(host, "ip", "-batch", "-", feed="\n".join(commands) + "\n")

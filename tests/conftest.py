@@ -1,3 +1,3 @@
 """Loads the fixtures that all tests share."""
 
-pytest_plugins = ["tests.testbed.fixtures", "tests.project"]
+pytest_plugins = ["tests.testbed.fixtures", "tests.project", "tests.testbed.nfs"]

@@ -18,6 +18,7 @@ from pwflow.cli.arguments import RUN_MODES, UserRequest, help_text, parse_argume
 from pwflow.config.settings import SETTINGS_FILES, WORKFLOW_FILES
 from pwflow.errors import LostOutput, PwflowError
 from pwflow.frontends.makefile import SUBMAKE, USUAL_NAMES
+from pwflow.remote.files.caching import refresh_folders
 from pwflow.version import __version__
 
 _REFUSED = 2
@@ -158,6 +159,7 @@ def _complain(error: PwflowError) -> None:
 def _is_for_make(program: str, argv: list[str]) -> bool:
     """Whether a Makefile is meant. This is settled before the line is parsed, since make has flags of its own."""
     folder, files = _folder_and_files(argv)
+    refresh_folders([folder, os.path.join(folder, ".pwflow")])  # this is the command's first look at the project
     speaks_as_make = os.path.basename(program) in _MAKE_PROGRAMS or SUBMAKE in os.environ
     if not files and not speaks_as_make:
         files = _file_in_settings(folder)

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from pwflow.errors import Place, PwflowError, suggest
+from pwflow.remote.files.caching import refresh_name
 
 MAX_BYTES = 8 << 20
 MAX_ALIAS_BYTES = 8 << 20
@@ -75,6 +76,7 @@ def load_yaml(path: str) -> Node:
 
 def read_text(path: str) -> str:
     """The file's text with plain line ends and spaces. Undecodable bytes become U+FFFD, which a comment may hold."""
+    refresh_name(path)
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)

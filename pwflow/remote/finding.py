@@ -9,6 +9,7 @@ import errno
 import os
 import re
 
+from pwflow.remote.files.caching import refresh_name
 from pwflow.remote.patterns import Pattern, escape
 
 TYPE_CHECKING = False
@@ -157,6 +158,7 @@ def _start(segment: Pattern) -> str:
 
 def _names(folder: str, start: str = "") -> list[str]:
     """The names in a folder, with hidden ones only if the pattern's `start` is a dot."""
+    refresh_name(folder)
     try:
         names = os.listdir(folder or ".")
     except OSError as error:
@@ -167,6 +169,7 @@ def _names(folder: str, start: str = "") -> list[str]:
 
 
 def _exists(path: str) -> bool:
+    refresh_name(path)
     try:
         os.lstat(path)
     except OSError as error:

@@ -17,7 +17,8 @@ from time import monotonic, time, time_ns
 from typing import TYPE_CHECKING
 from zlib import crc32
 
-from pwflow.remote.files.stamps import CACHES_STAT, current_stat, digest
+from pwflow.remote.files.caching import CACHES_STAT, refresh_folders
+from pwflow.remote.files.stamps import digest
 from pwflow.remote.processes import MARK, find, read_proc
 
 if TYPE_CHECKING:
@@ -345,8 +346,7 @@ class UnfinishedTargets:
     def _revalidate(self, folder: str) -> None:
         """An NFS client remembers that a name was missing, until it sees that the folder has changed."""
         if self._caches_lookups:
-            with suppress(OSError):
-                current_stat(folder + "/")
+            refresh_folders([folder])
 
     def _of_format_1(self, name: str, file: str, root: str) -> list[Mark]:
         """Marks of format 1 are empty files `TARGET@TAG`, with the target spelled as the make in that folder did."""

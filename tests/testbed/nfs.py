@@ -19,6 +19,7 @@ from pathlib import Path
 import pytest
 
 import pwflow
+from tests.project import Project
 from tests.testbed.needs import need
 from tests.testbed.netns import HEAD, NetnsHosts, need_namespaces
 from tests.testbed.ssh import SshFiles
@@ -134,7 +135,9 @@ class NfsHosts(SshFiles):
         self.shared.mkdir()
         (folder / "lib").mkdir()
         (folder / "lib/modules").symlink_to("/usr/lib/uml/modules")
-        subprocess.run([need("mkfs.ext4", apt="e2fsprogs"), "-q", folder / "disk", "1G"], check=True, capture_output=True)
+        subprocess.run(
+            [need("mkfs.ext4", apt="e2fsprogs"), "-q", folder / "disk", "1G"], check=True, capture_output=True
+        )
         export = self.shared if "vers=3" in self._options else "/"
         values = {"folder": folder, "shared": self.shared, "server": _ADDRESSES[SERVER], "export": export}
         (folder / "init").write_text(_INIT.format(options=self._options, **values))
@@ -177,3 +180,19 @@ def nfs_cluster(options: str = "vers=4.2") -> Iterator[NfsHosts]:
             yield hosts
         finally:
             hosts.close()
+
+
+@pytest.fixture(scope="module")
+def nfs(request: pytest.FixtureRequest) -> Iterator[NfsHosts]:
+    """Shared by a module's tests. An indirect parameter gives other mount options."""
+    with nfs_cluster(getattr(request, "param", "vers=4.2")) as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def nfs_project(nfs: NfsHosts, tmp_path: Path) -> Iterator[Project]:
+    """A project on the server, with a `hosts.yml` for both clients. Its `processes` cannot see into the guests."""
+    project = Project(Path(tempfile.mkdtemp(dir=nfs.shared)), tmp_path)
+    nfs.write_hosts(project.path, ["node1 2", "node2 2"])
+    yield project
+    project.close()

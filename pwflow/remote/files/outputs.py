@@ -12,6 +12,7 @@ from stat import S_ISDIR, S_ISREG
 
 from pwflow.remote.files import aside, stamps
 from pwflow.remote.files.aside import FAILED, OLD, copy_name, make_folders, numbered, put_away_failed, remove
+from pwflow.remote.files.caching import CACHES_STAT, revalidated
 from pwflow.remote.files.stamps import digest, is_as_made, link_target, stamp
 
 TYPE_CHECKING = False
@@ -28,6 +29,10 @@ _FEW_SOURCES = 64
 
 class OutputError(Exception):
     """The outputs are not as the task declared them."""
+
+
+class MissingOutput(OutputError):
+    """This host does not see an output, though it may yet."""
 
 
 def private_path(output: str, private: str) -> str:
@@ -136,7 +141,7 @@ class Outputs:
                 what = "a link to nothing" if os.path.islink(written) else "missing"
                 if path.startswith(OUTSIDE + "/"):
                     what += "; with staged storage, write {output} for a path outside the project"
-                raise OutputError(f"it ended with status 0, but its output {declared} is {what}")
+                raise MissingOutput(f"it ended with status 0, but its output {declared} is {what}")
 
     def accept(self) -> OutputReport:
         """Publish the outputs, drop the copies that they replace, and return their stamps."""
@@ -199,6 +204,8 @@ class Outputs:
         for path in self._paths:
             try:
                 status = os.lstat(path)
+                if CACHES_STAT[status.st_dev]:
+                    status = revalidated(path, status)
             except OSError:
                 return None
             if not S_ISREG(status.st_mode):

@@ -10,6 +10,7 @@ import os
 from stat import S_ISDIR, S_ISREG
 
 from pwflow.remote.files.aside import FAILED, OLD
+from pwflow.remote.files.caching import current_stat
 
 try:
     from _blake2 import blake2b  # hashlib would load OpenSSL as well
@@ -29,7 +30,6 @@ _SECOND = 1_000_000_000
 new_short_hasher = blake2b(digest_size=8).copy  # twice as quick as making one
 new_hasher = blake2b(digest_size=12).copy
 _EMPTY = new_hasher().hexdigest()
-_CACHING_TYPES = ("nfs", "nfs4", "cifs", "smb3")
 
 
 def digest(text: str) -> str:
@@ -244,47 +244,3 @@ def _sample(path: str, files: list[tuple[str, os.stat_result]], size: int, hash_
                 for block in range(_BLOCKS if length > 0 else 0):
                     hasher.update(os.pread(file.fileno(), length, (status.st_size - length) * block // (_BLOCKS - 1)))
     return f"{'w' if is_whole else 'p'}{hash_limit}:{hasher.hexdigest()}"
-
-
-class _Devices(dict):  # type: ignore[type-arg]
-    def __missing__(self, device: int) -> bool:
-        self[device] = found = not os.major(device) and _type_of(device) in _CACHING_TYPES
-        return found
-
-
-CACHES_STAT: dict[int, bool] = _Devices()  # for each `st_dev`, whether its `stat` may be out of date
-
-
-def _type_of(device: int) -> str:
-    number = f"{os.major(device)}:{os.minor(device)}"
-    try:
-        with open("/proc/self/mountinfo", errors="replace") as mounts:
-            for line in mounts:
-                if line.split()[2] == number:
-                    return line.partition(" - ")[2].split()[0]
-    except OSError:
-        pass
-    return ""
-
-
-def current_stat(path: str) -> os.stat_result:
-    """A `stat` that sees what another client of a network file system has just written.
-
-    An NFS client answers `stat` from its cache for up to a minute, but asks the server whenever a file is opened.
-    """
-    status = os.stat(path)
-    return revalidated(path, status) if CACHES_STAT[status.st_dev] else status
-
-
-def revalidated(path: str, status: os.stat_result) -> os.stat_result:
-    """Ask the server again for a `status` that came from a device in CACHES_STAT."""
-    if not (S_ISREG(status.st_mode) or S_ISDIR(status.st_mode)):
-        return status
-    try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except PermissionError:
-        return status
-    try:
-        return os.fstat(fd)
-    finally:
-        os.close(fd)

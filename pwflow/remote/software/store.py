@@ -18,6 +18,7 @@ import tempfile
 from contextlib import suppress
 
 from pwflow.remote.files.aside import make_folders, remove
+from pwflow.remote.files.caching import refresh_folders, refresh_name
 from pwflow.remote.files.stamps import digest
 
 TYPE_CHECKING = False
@@ -53,6 +54,7 @@ class Store:
         make_folders(self.folder)
         with suppress(FileExistsError):
             os.symlink(os.urandom(8).hex(), path)  # a link appears with its content, and only once
+        refresh_folders([self.folder])
         try:
             return digest(os.readlink(path) + self.folder)
         except FileNotFoundError:  # another host was first, and this one does not see that yet
@@ -222,6 +224,7 @@ def _prefix_of(marker: str, about: _Mark) -> str:
 
 
 def _names(folder: str) -> list[str]:
+    refresh_name(folder)
     try:
         return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):

@@ -124,6 +124,7 @@ class TaskWork(TypedDict):
     action: Command | PythonCall
     outputs: OutputPolicy
     awaited: NotRequired[Sequence[WrittenFile]]  # inputs that another host has just written, which may be slow to show
+    folders: NotRequired[list[str]]  # those that it reads in, whose names its host may have cached
     software: NotRequired[SoftwareUse]
     member: NotRequired[GangRole]
 

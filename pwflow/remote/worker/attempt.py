@@ -15,7 +15,8 @@ from time import monotonic
 
 from pwflow.remote import processes
 from pwflow.remote.files.aside import make_folders, remove
-from pwflow.remote.files.outputs import OutputError, Outputs, sync_outputs
+from pwflow.remote.files.caching import MAY_LAG, is_on_fuse, refresh_folders
+from pwflow.remote.files.outputs import MissingOutput, OutputError, Outputs, sync_outputs
 from pwflow.remote.files.stamps import is_visible, same_time, stamp
 from pwflow.remote.machine import memory_kills
 from pwflow.remote.wire.loop import Stepper
@@ -37,13 +38,14 @@ if TYPE_CHECKING:
     OnEnd = Callable[[wire.RunTask, wire.AttemptResult], object]
     Action = wire.Command | wire.PythonCall
 
+_FUSE_WAIT = 10  # shorter than `file_wait`, since every output that is really missing costs it
 _DEFER_AFTER = 0.1  # how long an attempt keeps its cores while an input does not show
 _NOTICE_WAIT = 0.5  # the longest wait, in a batch job, for a notice that would explain an attempt's end
 _STRAGGLER_PATIENCE = 2.0
 
 
-class _NotStarted(Exception):
-    """The attempt ends before it has touched any file."""
+class _EndedEarly(Exception):
+    """The attempt ends while it waits for its inputs, its software or its outputs."""
 
     def __init__(self, cause: wire.Cause) -> None:
         self.cause = cause
@@ -94,6 +96,8 @@ class RunningAttempt:
         try:
             yield from self._get_ready()
             yield from lease.renewed() if outputs.is_atomic else lease.held()
+            if MAY_LAG:
+                yield from self._refresh("", *self._task.get("folders", ()))
             yield from self._stepper.do(partial(outputs.prepare, needs_verdict), outputs.is_slow)
             owns_outputs = True
             if member:
@@ -104,17 +108,20 @@ class RunningAttempt:
             if execution.stopped_for:  # even if the action made a clean exit of it
                 result["cause"] = execution.stopped_for
             if member and member.is_first:
-                yield from self._await_other_members(member)
+                yield from member.await_others(result["cause"] == "ok")
+                if result["cause"] == "ok":
+                    result["cause"] = execution.stopped_for or "ok"
+            if MAY_LAG:  # the action may have had another machine write the outputs
+                yield from self._refresh()
             if needs_verdict and result["cause"] == "ok":
-                yield from self._stepper.do(outputs.verify, outputs.is_slow)
+                yield from self._once_outputs_show(outputs.verify)
                 needs_verdict = False
                 owns_outputs = yield from self._await_verdict()
             if result["cause"] == "ok":
-                yield from lease.renewed() if outputs.is_atomic else lease.held()
-                result.update((yield from self._stepper.do(outputs.accept, outputs.is_slow)))
+                result.update((yield from self._once_outputs_show(outputs.accept)))
                 if unsynced := outputs.needing_sync(result):
                     yield from self._stepper.do(partial(sync_outputs, unsynced))
-        except _NotStarted as error:
+        except _EndedEarly as error:
             result["cause"] = error.cause
         except OutputError as error:
             result["cause"], result["detail"] = "output", str(error)
@@ -142,13 +149,13 @@ class RunningAttempt:
         if "software" in task and not execution.stopped_for:
             execution.activated = yield from context.activator.activate(task, self._stepper, execution.is_stopped)
             if execution.activated is None:
-                raise _NotStarted(execution.stopped_for or "late")
+                raise _EndedEarly(execution.stopped_for or "late")
         if member:
             prefix = execution.activated.prefix if execution.activated else ""
             location = yield from self._stepper.do(partial(member.locate, execution.variables[processes.MARK], prefix))
             execution.variables = {**(yield from member.assemble(location)), **execution.variables}
             if execution.stopped_for and member.is_first:
-                raise _NotStarted(execution.stopped_for)
+                raise _EndedEarly(execution.stopped_for)
 
     def _await_inputs(self, unseen: list[wire.WrittenFile]) -> Steps:
         """Inputs that another host has just written may take a while to show on this one."""
@@ -173,7 +180,7 @@ class RunningAttempt:
                 return
             if waited > _DEFER_AFTER and "may_defer" in self._task["slot"]:
                 late_files.watch(self._id, unseen)
-                raise _NotStarted("late")
+                raise _EndedEarly("late")
             yield from self._stepper.sleep(min(0.01 + waited / 4, 1.0))
 
     def _run_in_job(self) -> Steps:
@@ -199,17 +206,34 @@ class RunningAttempt:
             yield from self._stepper.sleep(until - monotonic())
         self._result["cause"] = self.execution.stopped_for or self._result["cause"]
 
-    def _await_other_members(self, member: Member) -> Steps:
-        yield from member.await_others(self._result["cause"] == "ok")
-        # One of them may have written the outputs, which this host had just found missing.
-        deadline = monotonic() + (self._context.settings["file_wait"] if member.has_others else 0)
-        while self._result["cause"] == "ok":
+    def _refresh(self, *others: str) -> Steps:
+        """Have this host see what is now in the outputs' folders, and in `others`."""
+        paths = (*self._outputs.written, *self._task["outputs"].get("watched", ()))
+        folders = {*others, *map(os.path.dirname, paths)}
+        if not self._outputs.is_staged:
+            yield from self._stepper.do(partial(refresh_folders, folders), len(folders) > 16)
+
+    def _once_outputs_show(self, step: Callable[[], object]) -> Steps:
+        """Returns the result of a step that needs the outputs.
+
+        If another machine wrote them, this one may still remember that they were missing before the action. On NFS
+        `_refresh` has ended that; FUSE can only be waited for.
+        """
+        outputs, lease, began = self._outputs, self._context.lease, monotonic()
+        while True:
+            yield from lease.renewed() if outputs.is_atomic else lease.held()
+            try:
+                return (yield from self._stepper.do(step, outputs.is_slow))
+            except MissingOutput:
+                patience = self._context.settings["file_wait"]
+                if not (self._member and self._member.has_others):
+                    patience = min(patience, _FUSE_WAIT) if any(map(is_on_fuse, outputs.written)) else 0
+                if monotonic() - began >= patience:
+                    raise
+            yield from self._stepper.sleep(0.1)
             if self.execution.stopped_for:
-                self._result["cause"] = self.execution.stopped_for
-            elif monotonic() >= deadline or all(map(os.path.lexists, self._outputs.written)):
-                return
-            else:
-                yield from self._stepper.sleep(0.1)
+                raise _EndedEarly(self.execution.stopped_for)
+            yield from self._refresh()
 
     def _await_verdict(self) -> Steps:
         """Returns whether this attempt, of all its task's, is the one that deals with the outputs."""

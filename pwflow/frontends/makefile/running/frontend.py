@@ -29,7 +29,7 @@ from pwflow.model.frontend import (
     TaskBatch,
     TaskSpec,
 )
-from pwflow.model.paths import show_name
+from pwflow.model.paths import folders_of, show_name
 from pwflow.remote.files.stamps import is_visible
 from pwflow.remote.processes import MARK
 from pwflow.remote.wire import protocol
@@ -136,6 +136,8 @@ class MakeFrontEnd:
         # A later recipe may have changed or moved a file, and then there is nothing to wait for.
         if awaited := [file for file, _, seen_on in written if grant.host not in seen_on and is_visible(*file)]:
             work["awaited"] = awaited
+        if grant.remote_host and (folders := [*filter(None, folders_of(job.reads))]):
+            work["folders"] = folders
         for mark in job.marks:
             mark.start_attempt(bool(job.attempts) or job.had_orphan, {"host": grant.remote_host, "log": self._log_path})
         run, attempt = self._folder.run, lasting_id(self._folder.run, grant.attempt_id)

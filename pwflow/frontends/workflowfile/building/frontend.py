@@ -36,7 +36,7 @@ from pwflow.model.frontend import (
     TaskId,
     TaskSpec,
 )
-from pwflow.model.paths import key_of
+from pwflow.model.paths import folders_of, key_of
 from pwflow.model.resources import Request
 from pwflow.remote.files.stamps import stamp, times_of
 from pwflow.state.folder import StateFolder
@@ -263,6 +263,8 @@ class WorkflowFrontEnd:
             raise PwflowError(f"cannot prepare {task.name}: {error}", task.place) from None
         if task.deps and self._visibility and (awaited := self._visibility.before_attempt(task, grant.remote_host)):
             attempt.work["awaited"] = awaited
+        if grant.remote_host and not self._staged and (folders := attempt.folders_read()):
+            attempt.work["folders"] = folders
         return attempt
 
     def finished(self, attempt: RecordedAttempt, ending: Ending, result: AttemptResult | None) -> None:
@@ -370,6 +372,12 @@ class RecordedAttempt:
             self._record_copy(run, grant.rival)
         elif task.role is FILE and not grant.rank:
             self._record_start(run)
+
+    def folders_read(self) -> list[str]:
+        """Of the inputs, and of the files that the task only names, but for long `needs`, which many may share."""
+        reads = self.task.reads
+        declared = reads if len(reads) <= LONG_LIST else reads[: len(self.task.input)]
+        return [*filter(None, folders_of([*declared, *(self._reading.snapshot if self._reading else ())]))]
 
     def _record_start(self, run: str) -> None:
         task, grant, policy = self.task, self.grant, self.work["outputs"]

@@ -27,7 +27,8 @@ from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in, token_of_status
 from pwflow.frontends.workflowfile.planning.task import FILE, Task
 from pwflow.model.paths import key_of, parents_of
-from pwflow.remote.files.stamps import attributes_of, current_stat, same_time, stamp_directory, walk
+from pwflow.remote.files.caching import current_stat
+from pwflow.remote.files.stamps import attributes_of, same_time, stamp_directory, walk
 from pwflow.state.records import Success
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class Reading:
         self._began = began
         self._mentions = loaded.freshness.mentions
         self._modules = self._mentions.modules.of(task) if callable(task.declaration.run) else ()
-        self._snapshot: Snapshot = {}
+        self.snapshot: Snapshot = {}
         self._versions: dict[str, str] = {}
         """The version of each source in the snapshot."""
 
@@ -66,11 +67,11 @@ class Reading:
         undeclared, named = self._loaded.freshness.undeclared, self._mentions.of(task)
         files = undeclared.expected(task, record, named)
         declared = task.reads if len(task.reads) <= LONG_LIST else ()
-        self._snapshot = self._watch.snapshot([*declared, *files, *self._modules])
+        self.snapshot = self._watch.snapshot([*declared, *files, *self._modules])
         # The sources are read now, so that an edit made while the task runs cannot pass for what it read.
         cache.read_sources(task.reads)
         recorded = {entry[0]: entry for entry in undeclared.recorded(record).files} if files else {}
-        for key, status in self._snapshot.items():
+        for key, status in self.snapshot.items():
             if status and key not in self._modules and cache.is_source(key):
                 self._versions[key] = cache.state_if_any(key, recorded.get(key))[2]
         return self._irreplaceable(named)
@@ -99,20 +100,20 @@ class Reading:
             self._loaded.freshness.undeclared,
             callable(self._task.declaration.run),
         )
-        changed = self._watch.changed_since(self._snapshot, self._versions)
+        changed = self._watch.changed_since(self.snapshot, self._versions)
         named = (
             self._mentions.of_commands(task, result["commands"]) if "commands" in result else self._mentions.of(task)
         )
         # An unknown program may consume its input, as a compressor does. A Python action reports what it removes.
         if named.is_opaque and ("commands" in result or not is_python):
-            gone = [key for key, status in self._snapshot.items() if status and not os.path.lexists(key)]
+            gone = [key for key, status in self.snapshot.items() if status and not os.path.lexists(key)]
             self._watch.edited_by_tasks.update(gone)
         if not (changed or is_python) and names_nothing(named):
             return {}, "", []
         opened, shown = self._accesses(result, named)
         self._watch.edited_by_tasks.update(task.reads if INPUT in shown else shown.intersection(task.reads))
         files = undeclared.files(task, named, opened)
-        unwatched = {*files, *shown}.difference(self._snapshot)
+        unwatched = {*files, *shown}.difference(self.snapshot)
         new = [key for key in unwatched if self._is_new(key, 0 if key in opened else _CLOCK_TICK)]
         own = [
             key
@@ -164,11 +165,11 @@ class Reading:
         """
         if not named.is_opaque or self._loaded.plan.producers.get(key):
             return False
-        before = self._snapshot.get(key)
+        before = self.snapshot.get(key)
         if self._record and key in self._record.written:
             return True
         if before is None:  # it has appeared, unless only a command that the action ran has told of it
-            return key in self._snapshot or not (key in self._loaded.stat_cache.tokens or is_settings_file(key))
+            return key in self.snapshot or not (key in self._loaded.stat_cache.tokens or is_settings_file(key))
         if os.access(key, os.X_OK) or is_settings_file(key) or ("." in os.path.basename(key) and may_be_script(key)):
             return False
         if re.search(_NAMED_LIKE_LOG, key) or key in self._loaded.passes.changed:

@@ -14,6 +14,7 @@ from typing import Any
 from pwflow.config.settings import WORKFLOW_FILES
 from pwflow.errors import PwflowError, from_user_code, suggest
 from pwflow.frontends.workflowfile.python import module_state
+from pwflow.remote.files.caching import refresh_name
 from pwflow.remote.python import isolation, randomness
 
 MODULE = "__workflow__"
@@ -70,6 +71,7 @@ def execute(path: str, module: ModuleType) -> None:
 
 
 def _read(path: str) -> str:
+    refresh_name(path)
     try:
         with open(path, "rb") as file:
             data = file.read(_LARGEST + 1)

@@ -17,7 +17,7 @@ from pwflow.frontends.workflowfile.declaring.declaration import COMMAND_LINE, En
 from pwflow.frontends.workflowfile.declaring.registry import Registry
 from pwflow.frontends.workflowfile.planning.task import GROUP, Task, without_files
 from pwflow.model.paths import key_of
-from pwflow.remote.files.stamps import CACHES_STAT, revalidated
+from pwflow.remote.files.caching import CACHES_STAT, MAY_LAG, current_stat, refresh_name, revalidated
 
 _SAMPLE = 9
 _SLOW_SECONDS = 1e-4
@@ -54,8 +54,8 @@ def look_through_links(keys: Iterable[str]) -> dict[str, str]:
     tokens = {}
     for key in keys:
         try:
-            if S_ISREG((status := os.stat(key)).st_mode):
-                tokens[key] = token_of_status(key, status)
+            if S_ISREG((status := current_stat(key)).st_mode):
+                tokens[key] = token_of(key, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         except OSError:
             continue
     return tokens
@@ -65,6 +65,8 @@ def look_at_files(keys: Iterable[str], tokens: dict[str, str]) -> None:
     """Add the tokens of these files to `tokens`. Directories, links and paths that give an error are skipped."""
     stat = os.lstat
     for key in keys:
+        if MAY_LAG:
+            refresh_name(key)
         try:
             status = stat(key)
             if S_ISREG(status.st_mode):
@@ -95,8 +97,10 @@ class KnownPaths:
         if self.ahead and key in self.ahead:
             self.tokens[key], self.producers[key] = self.ahead.pop(key), None
             return True
+        if MAY_LAG:
+            refresh_name(key)
         try:
-            status = os.stat(key) if follow else os.lstat(key)
+            status = current_stat(key) if follow else os.lstat(key)
             if S_ISLNK(status.st_mode):
                 return False
             if S_ISDIR(status.st_mode):

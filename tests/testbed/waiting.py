@@ -9,7 +9,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def wait_for(condition: Callable[[], T], what: str = "", timeout: float = 30) -> T:
+def wait_for(condition: Callable[[], T], what: str = "", timeout: float = 30, longest_pause: float = 0.05) -> T:
     """Return the first true value of `condition()`, or fail after `timeout` seconds."""
     deadline = time.monotonic() + timeout
     pause = 0.002
@@ -17,5 +17,5 @@ def wait_for(condition: Callable[[], T], what: str = "", timeout: float = 30) ->
         if time.monotonic() > deadline:
             raise AssertionError(f"waited {timeout:g} s in vain for {what or condition}")
         time.sleep(pause)
-        pause = min(pause * 1.5, 0.05)
+        pause = min(pause * 1.5, longest_pause)
     return value

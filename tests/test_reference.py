@@ -9,8 +9,9 @@ import pwflow
 from pwflow.cli import arguments
 from pwflow.cluster import host_entries, hosts_file
 from pwflow.cluster.backends import batch
+from pwflow.cluster.backends.base import backend_named
 from pwflow.cluster.launchers import ssh_options
-from pwflow.config import containers
+from pwflow.config import containers, vertex
 from pwflow.config.settings import CHOICES, Settings
 from pwflow.frontends.makefile import options as make_options
 from pwflow.frontends.makefile import properties as make_properties
@@ -106,6 +107,9 @@ def test_each_setting_has_a_row_with_its_choices():
         ("locality.md#Providers", "Provider", hosts_file.PROVIDERS),
         ("clusters.md#Slurm pools", "Key", hosts_file.pool_keys("slurm")),
         ("clusters.md#Batch pools", "Key", {*hosts_file.pool_keys("batch")} - {*hosts_file.pool_keys("slurm")}),
+        ("kubernetes.md", "Key", backend_named("kubernetes").own_keys),
+        ("vertex.md", "Key", vertex.OPTIONS),
+        ("vertex.md", "Key of the section", {*hosts_file.pool_keys("vertex")} - {*vertex.OPTIONS}),
         ("containers.md#Rules", "Condition", [*containers.CONDITIONS, "requirements"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -149,7 +153,8 @@ def test_each_environment_variable_is_listed():
     used = {"".join(groups) for groups in re.findall(ways, source)} | {*CORE_COUNTS}
     used |= {"MAKEFLAGS", "GNUMAKEFLAGS", "MAKEFILES"}
     set_by_programs = (
-        r"(SLURMD?|PBS|LSB|SGE|PE)_\w+|PE|QUEUE|SSH_CONNECTION|PATH|PWD|SHELL|PWFLOW_(DISPATCHER|JOB|JOIN_AS|SUBMAKE)"
+        r"(SLURMD?|PBS|LSB|SGE|PE)_\w+|PE|QUEUE|SSH_CONNECTION|PATH|PWD|SHELL|KUBERNETES_SERVICE_HOST"
+        r"|PWFLOW_(DISPATCHER|JOB|JOIN_AS|SUBMAKE|POD|POD_IMAGE)|STORAGE_EMULATOR_HOST"
     )
     for_users = {name for name in used if not re.fullmatch(set_by_programs, name)}
     assert listed("settings.md#Environment variables", "Variable") == for_users

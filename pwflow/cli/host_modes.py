@@ -49,7 +49,7 @@ def _check_hosts(settings: Settings) -> int:
     findings = probe(cluster, settings) if cluster.hosts else []
     if findings:
         print(_hosts_table(findings))
-    trials = [try_pool(pool) for pool in cluster.pools]
+    trials = [try_pool(pool) for pool in (*cluster.pools, cluster.service) if pool]
     for trial in trials:
         print(trial.line)
     if settings.listen:

@@ -12,16 +12,15 @@ from contextlib import suppress
 from functools import partial
 
 from pwflow.cluster.backends import submitter
-from pwflow.cluster.backends.base import BatchJob, JobStatus, backend_named, last_words
+from pwflow.cluster.backends.base import BatchJob, JobStatus, backend_named, folder_of_jobs, last_words
 from pwflow.cluster.backends.submitter import CancelRequest, StartedNotice, SubmitRequest, SubmitterProcess
 from pwflow.cluster.connections import Connections
 from pwflow.cluster.registry import HostRegistry
-from pwflow.cluster.spec import HostSpec, stop_margin
+from pwflow.cluster.spec import HostSpec, PoolSpec, stop_margin
 from pwflow.config.units import show_duration
 from pwflow.errors import PwflowError
 from pwflow.scheduler import messages as m
 from pwflow.scheduler import provisioning_messages as scaling
-from pwflow.state.folder import FOLDER
 
 _REVIEW_INTERVAL = 0.25
 _SHORTEST_POLL_INTERVAL = 2.0  # or a fifth of the heartbeat, if that is shorter
@@ -65,24 +64,37 @@ class Autoscaler:
         self._polled_at = 0.0
         self._is_polling = self._poll_has_failed = False
         self._reasons_shown: set[tuple[str, str]] = set()  # each with its pool's name
-        self._folder = os.path.join(FOLDER, "jobs", connections.run)
+        self._folder = folder_of_jobs(connections.run)
         on_death = partial(stop, PwflowError("the process that submits jobs has died"))
         self._submitter = (start_submitter or SubmitterProcess)(self._loop, self._folder, self._on_answer, on_death)
 
         # A task asks the first pool that fits it, and GPUs are too dear for a task that needs none.
-        pools = sorted(registry.cluster.pools, key=lambda pool: pool.shape.gpus != 0)
-        self._pools = {pool.shape.name: pool for pool in pools}
+        self._declared = sorted(registry.cluster.pools, key=lambda pool: pool.shape.gpus != 0)
+        self._pools: dict[str, PoolSpec] = {}
         self._prospects: dict[str, m.Prospect] = {}
-        for name, pool in self._pools.items():
-            shape, lifetime, most = pool.shape, pool.time and pool.time - self._margin, pool.max_jobs * pool.nodes
-            prospect = m.Prospect(name, shape.cores, shape.mem, shape.gpus, shape.labels, lifetime, most)
-            self._prospects[name] = prospect
-            self._post(m.Expect(prospect))
-            first_pause = self._settings.heartbeat / 3
-            self._post(m.AddPool(prospect, pool.max_jobs, pool.nodes, pool.idle, shape.gpus != 0, first_pause))
+        self._images: set[str] = set()
+        for event in [event for pool in self._declared for event in self._add_pool(pool)]:
+            self._post(event)
         registry.on_up.append(self._on_host_up)
         registry.on_gone.append(self._on_host_gone)
         self._loop.call_later(_REVIEW_INTERVAL, self._review)
+
+    def _add_pool(self, pool: PoolSpec, sibling: str = "") -> tuple[m.Expect, m.AddPool]:
+        shape, lifetime, most = pool.shape, pool.time and pool.time - self._margin, pool.max_jobs * pool.nodes
+        size = shape.cores, shape.mem, shape.gpus
+        prospect = m.Prospect(shape.name, *size, shape.labels, lifetime, most, images=shape.images)
+        self._pools[shape.name], self._prospects[shape.name] = pool, prospect
+        limits = pool.max_jobs, pool.nodes, pool.idle
+        return m.Expect(prospect), m.AddPool(prospect, *limits, shape.gpus != 0, self._settings.heartbeat / 3, sibling)
+
+    def pools_for(self, image: str) -> list[m.Event]:
+        """What the scheduler has to hear before it gets a task with this image."""
+        events: list[m.Event] = []
+        for pool in () if image in self._images else self._declared:
+            if variant := backend_named(pool.kind).with_image(pool, image):
+                events += self._add_pool(variant, pool.shape.name)
+        self._images.add(image)
+        return events
 
     def _review(self) -> None:
         if self._connections.is_closing or self._submitter.has_ended:
@@ -109,7 +121,7 @@ class Autoscaler:
             case scaling.PoolGivenUp(pool, failures, cause):
                 self._warn(f"pool {pool} is given up after {failures} failures in a row: {cause}")
                 self._registry.note_cause(f"pool {pool}", cause)
-                self._post(m.Unexpect(self._prospects[pool]))
+                self._post(m.Unexpect(self._prospects[pool], cause))
 
     def _warn(self, text: str) -> None:
         self._registry.emit({"event": "warning", "text": text})
@@ -121,6 +133,7 @@ class Autoscaler:
     def _submit(self, number: int, pool: str) -> None:
         lock = self._connections.witness if self._registry.cluster.storage == "shared" else None
         job = BatchJob(self._pools[pool], self._folder, number, self._settings.heartbeat, lock, self.ticket)
+        job = job._replace(grace=self._settings.grace)
         self._jobs[number] = _TrackedJob(job, self._clock())
         self._submitter.send(SubmitRequest(job))
 
@@ -213,7 +226,8 @@ class Autoscaler:
         job.batch_job = job.batch_job._replace(has_started=True)
         for host in hosts:
             workdir = host.workdir or shape.workdir
-            host = host._replace(labels=shape.labels, python=shape.python, workdir=workdir, job=job_id)
+            host = host._replace(labels=shape.labels, images=shape.images, python=shape.python)
+            host = host._replace(workdir=workdir, job=job_id)
             index = registry.add(host, self._prospects[shape.name], ends_at)
             self._job_of_host[index] = job
             job.hosts.append(index)

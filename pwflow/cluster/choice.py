@@ -26,6 +26,9 @@ def cluster_for(settings: Settings) -> Cluster:
         from pwflow.cluster.hosts_file import read_hosts
 
         cluster = read_hosts(settings.hosts, _allocation if own_job() else None, may_be_empty=settings.listen)
+        if not (cluster.hosts or cluster.pools or settings.listen):  # the file names only a service
+            here = _by_default()
+            cluster = cluster._replace(hosts=here.hosts, origin=here.origin, hint=here.hint)
     elif settings.jobs is not None:
         cluster = Cluster((HostSpec("localhost", cores=settings.jobs),))
     else:

@@ -31,7 +31,7 @@ OF_ONE_MACHINE = (
     r"HOME|USER|LOGNAME|SHELL|MAIL|HOST|HOSTNAME|HOSTTYPE|MACHTYPE|OSTYPE|PWD|OLDPWD|SHLVL|_|TMPDIR|TMP|TEMP"
     r"|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|XDG_RUNTIME_DIR|XDG_SESSION_.*|DBUS_.*|SSH_.*|KRB5CCNAME|TMUX.*|STY"
     r"|GPG_TTY|GPG_AGENT_INFO|(CUDA|NVIDIA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
-    r"|SLURMD?_.*|PBS_.*|LSB_.*|PMIX?_.*|OMPI_COMM_WORLD_.*|PWFLOW_(MARK|JOB)"
+    r"|SLURMD?_.*|PBS_.*|LSB_.*|PMIX?_.*|OMPI_COMM_WORLD_.*|PWFLOW_(MARK|JOB|POD.*)"
     r"|SGE_(O_|TASK_|STD|JOB_|HGR_|CWD_|BINDING|ACCOUNT).*|PE_HOSTFILE|_CONDOR_(.*_AD|SCRATCH_DIR|SLOT.*|JOB_.*)"
     + r"|JOB_(ID|NAME|SCRIPT)|N(SLOTS|HOSTS|QUEUES)|QUEUE|PE"
     * ("SGE_ROOT" in os.environ)  # else they are the user's
@@ -165,6 +165,12 @@ class Connections:
         }
         if host.job or settings.hosts is not None or not cluster.is_one_host:
             setup["env"]["CUDA_VISIBLE_DEVICES"] = ""  # a task that has leased GPUs is given its own value
+        if host.launcher == "pod":
+            setup["env"] = _for_image(setup["env"], settings.pass_env or ())
+        elif host.images:  # proxies need the user's credentials, and pass on only what their tasks name
+            setup["env"] = _passed_variables(None, is_local=True)
+        if host.volume:
+            setup["volume"] = host.volume
         if cluster.storage == CLEARING:
             setup["workdir"], setup["storage"] = "/", {"clear_mounts": True}
         elif cluster.storage == "staged" and host.is_local:
@@ -214,7 +220,7 @@ class Connections:
             elif message["op"] == "swept":
                 worker.swept = True
                 if not self.is_closing:  # at the end of a run, the worker still has to remove its work folder
-                    self._drop(worker, "its worker was killed")
+                    self._drop(worker, message.get("cause", "its worker was killed")[:500])
             else:
                 self._observer.heard(worker.index, message)
         except protocol.ProtocolError as error:
@@ -316,6 +322,14 @@ def _passed_variables(pass_env: tuple[str, ...] | None, is_local: bool) -> dict[
         return pass_env is None or (is_local and name == "PATH") or any(fnmatchcase(name, p) for p in pass_env)
 
     return {name: value for name, value in os.environ.items() if name and passes(name)}
+
+
+def _for_image(variables: dict[str, str], named: tuple[str, ...]) -> dict[str, str]:
+    """A pod finds its programs and its cluster by variables of its own."""
+    from pwflow.remote.software.containers import is_of_the_system
+
+    own = [name for name in variables if is_of_the_system(name) or name.startswith(("KUBE", "NVIDIA_"))]
+    return {name: value for name, value in variables.items() if name in named or name not in own}
 
 
 def _umask() -> int:

@@ -71,9 +71,11 @@ def _read_sections(root: Node, path: str, allocation: Callable[[], Cluster] | No
     nothing = Node({}, root.place)
     options, transport = read_ssh_section(sections.get("ssh", nothing))
     defaults = read_keys(sections.get("defaults", nothing))
-    pools = _read_pools(sections, defaults)
+    declared = _read_pools(sections, defaults)
+    pools = tuple(pool for pool in declared if backend_named(pool.kind).runs_workers)
+    service = next((pool for pool in declared if pool not in pools), None)
     launcher_keys = _read_fields(sections, _LAUNCHER_KEYS)
-    may_be_empty |= bool(pools)
+    may_be_empty |= bool(declared)
     if "hosts" in sections:
         cluster = _cluster_of(path, _yaml_entries(sections["hosts"]), defaults, may_be_empty=may_be_empty)
     elif allocation and not pools:
@@ -84,10 +86,10 @@ def _read_sections(root: Node, path: str, allocation: Callable[[], Cluster] | No
         cluster = Cluster(())
     else:
         raise PwflowError("there is no 'hosts' section", (path, 0))
-    storage, locality = _read_storage(sections)
-    return cluster._replace(
-        ssh_options=options, transport=transport, pools=pools, storage=storage, locality=locality, **launcher_keys
-    )
+    is_shared = all(backend_named(pool.kind).sees_the_folder(pool) for pool in pools)
+    storage, locality = _read_storage(sections, "shared" if is_shared else "staged")
+    cluster = cluster._replace(pools=pools, service=service, storage=storage, locality=locality)
+    return cluster._replace(ssh_options=options, transport=transport, **launcher_keys)
 
 
 def _cluster_of(
@@ -207,6 +209,8 @@ def _read_pools(sections: dict[str, Node], defaults: Keys) -> tuple[PoolSpec, ..
     for kind, section in sections.items():
         if kind in BACKENDS and not section.is_null:
             nodes = section.value if isinstance(section.value, list) else [section]
+            if len(nodes) > 1 and not backend_named(kind).runs_workers:
+                raise nodes[1].error(f"there can be only one {kind} section; a task may give other options itself")
             for number, node in enumerate(nodes, 1):
                 pool = _read_pool(kind, node, f"{kind}-{number}" if len(nodes) > 1 else kind, defaults)
                 if pools.setdefault(pool.shape.name, pool) is not pool:
@@ -216,8 +220,7 @@ def _read_pools(sections: dict[str, Node], defaults: Keys) -> tuple[PoolSpec, ..
 
 def pool_keys(kind: str) -> tuple[str, ...]:
     backend = backend_named(kind)
-    of_any_pool = ("name", "time", "max_jobs", "idle", "cores", "mem", "gpus", "labels", "workdir")
-    return (*of_any_pool, *backend.optional_keys, *backend.own_keys)
+    return (*backend.common_keys, *backend.optional_keys, *backend.own_keys)
 
 
 def _read_pool(kind: str, node: Node, name: str, defaults: Keys) -> PoolSpec:
@@ -229,7 +232,7 @@ def _read_pool(kind: str, node: Node, name: str, defaults: Keys) -> PoolSpec:
     shape = HostSpec(limits.pop("name", name), place=node.place, **given)
     pool = backend.check(PoolSpec(kind, shape, _read_fields(fields, backend.own_keys), **limits), fields)
     if shape.gpus is None and not backend.may_ask_for_gpus(pool):
-        return pool._replace(shape=shape._replace(gpus=0))
+        return pool._replace(shape=pool.shape._replace(gpus=0))
     return pool
 
 
@@ -240,9 +243,9 @@ def _time_limit(text: str) -> float:
     return int(days[1]) * 86400 + parse_duration(days[2]) if days else parse_duration(text)
 
 
-def _read_storage(sections: dict[str, Node]) -> tuple[str, Locality]:
+def _read_storage(sections: dict[str, Node], default: str) -> tuple[str, Locality]:
     given = {key: node for key, node in sections.items() if not node.is_null}
-    storage = _one_of(given["storage"], "storage", STORAGES) if "storage" in given else "shared"
+    storage = _one_of(given["storage"], "storage", STORAGES) if "storage" in given else default
     locality = _read_locality(given["locality"]) if "locality" in given else Locality()
     if storage == "staged" and (locality.command or locality.provider == "gfarm"):
         raise given["locality"].error("with staged storage pwflow knows where each file is; leave out 'locality'")

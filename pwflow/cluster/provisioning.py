@@ -89,6 +89,9 @@ class Provisioning:
         if cluster.listens:
             _Joiners(connections, registry, self._autoscaler, self._stop).listen()
 
+    def pools_for(self, image: str) -> list[m.Event]:
+        return self._autoscaler.pools_for(image) if self._autoscaler else []
+
     def host_leaving(self, index: int) -> None:
         """The host's worker was told to stop, as a batch system tells the processes of a job that ends."""
         if self._own_job and index < self._registry.listed and self._registry.specs[index].job == self._own_job.id:

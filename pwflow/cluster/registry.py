@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from pwflow.cluster.spec import Cluster, HostSpec
 from pwflow.errors import PwflowError
 from pwflow.model.frontend import TaskId, TaskSpec
+from pwflow.model.resources import PROXY_IMAGE
 from pwflow.scheduler import messages as m
 
 if TYPE_CHECKING:
@@ -30,7 +31,8 @@ def resources_of(spec: HostSpec, hello: Hello) -> tuple[int, int, list[str]]:
 
 
 def _shape(spec: HostSpec, only_local_tasks: bool = False) -> m.HostShape:
-    return m.HostShape(spec.name, spec.cores, spec.mem, spec.gpus, spec.labels, spec.is_local, only_local_tasks)
+    size = spec.cores, spec.mem, spec.gpus
+    return m.HostShape(spec.name, *size, spec.labels, spec.is_local, only_local_tasks, spec.images)
 
 
 class HostRegistry:
@@ -42,6 +44,9 @@ class HostRegistry:
         for_any_task = len(cluster.hosts)
         if not any(spec.is_local for spec in cluster.hosts):
             cluster = cluster._replace(hosts=(*cluster.hosts, HostSpec("localhost")))
+        if service := cluster.service:  # the proxies of its jobs have a worker of their own, and take none of the cores
+            proxies = HostSpec(service.kind, service.max_jobs, launcher="local", images=frozenset({PROXY_IMAGE}))
+            cluster = cluster._replace(hosts=(*cluster.hosts, proxies))
         self.cluster = cluster
         self.specs = list(cluster.hosts)
         self.listed = len(cluster.hosts)  # later hosts came during the run, and do not come back once lost
@@ -136,7 +141,7 @@ class HostRegistry:
             self._causes[name] = cause
             if for_good := for_good or index >= self.listed or index in self._leaving:
                 self._forget(index)
-            self.post(m.HostLost(index, now, safe_at or now, for_good, index in self._evicted))
+            self.post(m.HostLost(index, now, safe_at or now, for_good, index in self._evicted, cause))
         for callback in self.on_gone:
             callback(index, self._leaving.get(index, cause))
 

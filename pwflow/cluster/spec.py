@@ -30,7 +30,9 @@ class HostSpec(NamedTuple):
     place: Place | None = None
     launcher: str = "ssh"  # a name in `LAUNCHERS`; it is `local` for the master's own node of an allocation
     job: str | None = None  # the id of the batch job that the host belongs to
-    step_options: tuple[str, ...] = ()  # what else `srun` needs, to reach all that the job was granted here
+    step_options: tuple[str, ...] = ()  # what else its launcher needs, to reach all that the job was granted here
+    images: frozenset[str] | None = None  # see `Request.image`
+    volume: str | None = None  # where a volume is mounted that has to hold the project's folder, at some depth
 
     @property
     def machine(self) -> str:
@@ -76,6 +78,7 @@ class Cluster(NamedTuple):
     launcher: str | None = None
     launcher_options: tuple[str, ...] = ()
     pools: tuple[PoolSpec, ...] = ()
+    service: PoolSpec | None = None  # runs the tasks that ask for it, each as a job of its own
     listens: bool = False
     origin: str = ""  # why these are the hosts, if the user named none
     hint: str = ""
@@ -85,7 +88,7 @@ class Cluster(NamedTuple):
     @property
     def is_one_host(self) -> bool:
         """Whether there is one host, and no other can come during the run."""
-        return len(self.hosts) == 1 and not self.pools and not self.listens
+        return len(self.hosts) == 1 and not (self.pools or self.service or self.listens)
 
 
 def stop_margin(grace: float) -> float:

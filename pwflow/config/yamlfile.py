@@ -29,6 +29,7 @@ class Node(NamedTuple):
     value: str | list[Node] | dict[str, Node]
     place: Place
     is_null: bool = False
+    is_quoted: bool = False
 
     def error(self, message: str) -> PwflowError:
         return PwflowError(message, self.place)
@@ -64,6 +65,18 @@ class Node(NamedTuple):
         if isinstance(self.value, dict):
             return {key: item.plain() for key, item in self.value.items()}
         return None if self.is_null else self.text("this value")
+
+    def typed(self) -> object:
+        """The value for another program's schema, with numbers and booleans as YAML has them and no empty key."""
+        if isinstance(self.value, list):
+            return [item.typed() for item in self.value]
+        if isinstance(self.value, dict):
+            return {key: item.typed() for key, item in self.value.items() if not item.is_null}
+        if self.is_quoted or not re.fullmatch(r"(?i)true|false|-?[0-9]{1,18}(\.[0-9]+)?", self.value):
+            return self.plain()
+        import yaml
+
+        return yaml.safe_load(self.value.lower())
 
 
 def usual_key(written: str) -> str:
@@ -163,7 +176,8 @@ class _NodeBuilder:
             if "\ufffd" in event.value:
                 raise PwflowError("this line is not UTF-8; save the file as UTF-8", place)
             self.size += len(event.value)
-            node = Node(event.value, place, not event.style and event.value.lower() in ("", "~", "null"))
+            is_null = not event.style and event.value.lower() in ("", "~", "null")
+            node = Node(event.value, place, is_null, bool(event.style))
         else:
             children = []
             while not (child := next(self.events))[0].endswith("End"):

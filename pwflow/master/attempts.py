@@ -260,6 +260,8 @@ class Attempts:
         if cause == "ok" and attempt.start.may_copy and not attempt.may_publish:
             raise ProtocolError("a result that it had no leave to publish")
         attempt.result = result
+        if "is_proxy" in attempt.message["action"]:
+            _see_through_proxy(result)
         advanced = result.get("advanced", False)
         if self._gangs and self._gangs.was_stopped(attempt.start):
             outcome = "ok"
@@ -451,6 +453,13 @@ class Attempts:
         self._emit(event)
 
 
+def _see_through_proxy(result: wire.AttemptResult) -> None:
+    """A proxy's usage is not its job's, and its last line says how that has failed."""
+    result.pop("usage", None)
+    if result["cause"] == "exit" and result.get("status", 0) > 0:
+        result["tail"], _, result["detail"] = result.get("tail", "").rstrip().rpartition("\n")
+
+
 def _output_bytes(result: wire.AttemptResult) -> int:
     size = 0
     for stamp in result.get("stamps", ()):
@@ -470,7 +479,7 @@ def _secrets_in(env: dict[str, str], task: str) -> dict[str, str]:
 def _how_to_repeat(attempt: OpenAttempt) -> ActionFields:
     """What the run log needs so that the user can repeat an attempt by hand."""
     action, policy = attempt.message["action"], attempt.message["outputs"]
-    if "function" in action:
+    if "function" in action or "is_proxy" in action:
         return {"action": attempt.prepared.show()[:_LONGEST_COMMAND]}
     command = action["command"]
     if "private" in policy:  # that folder will be gone

@@ -104,6 +104,7 @@ class Master:
         self._attempts = attempts = Attempts(context, tasks, self._safeguards, sink, self._open_software)
         self._interrupts = Interrupts(context)
         self._provisioning = Provisioning(connections, registry, self._interrupts, stop, io.start_submitter)
+        tasks.pools_for = self._provisioning.pools_for
         self._performers: dict[type, Callable[[Any], object]] = {
             m.Check: tasks.asked.append,
             m.Fail: tasks.fail,

@@ -42,6 +42,8 @@ class Tasks:
         """The next steps of checks whose waits are over."""
         self._answers: list[m.Event] = []
         self._found_fresh: set[TaskId] = set()
+        self.pools_for: Callable[[str], list[m.Event]] = lambda _: []
+        """Gives the events that announce pools for an image."""
 
     def plan(self) -> m.Planned:
         """Take over the front end's new tasks."""
@@ -136,6 +138,8 @@ class Tasks:
             fence = self._context.registry.fence(task, *stale.orphan) if stale.orphan else None
             inputs = self._front.inputs(task) if self._storage.locates_inputs else ()
             near, is_fresh = self._storage.nearness(task, inputs) if inputs else ((), False)
+            if stale.request.image and not stale.request.local:
+                self._answers += self.pools_for(stale.request.image)
             self._answers.append(m.MustRun(task.id, stale.request, stale.seconds, fence, near, is_fresh))
 
     def _defer(self, task: TaskSpec, deferred: Deferred) -> None:

@@ -15,6 +15,8 @@ from pwflow.errors import suggest
 
 CORE = 1000
 """Cores are counted in thousandths, so that fractions add up exactly."""
+PROXY_IMAGE = "a proxy"
+"""The `image` of a task that a service runs, and for which a process on the master's machine stands."""
 
 
 class Request(NamedTuple):
@@ -43,6 +45,8 @@ class Request(NamedTuple):
     """The ids of the hosts that have its inputs, if it may not be stolen from those. The scheduler sets this."""
     software_env: str = ""
     """The name of the software environment that it needs, which a host may still be building."""
+    image: str = ""
+    """The image of its container. A host that is a container itself has `images`, and takes only tasks with those."""
     most_cores: int = 0
     """For `cores=(low, high)`, the high end. `cores` is the low one."""
 
@@ -233,6 +237,12 @@ def _container(value: object) -> object:
     return value is not False and read_container(value)
 
 
+def _vertex(value: object) -> object:
+    from pwflow.config.vertex import read_options
+
+    return None if value is False else read_options(value)
+
+
 def _caches(value: object) -> tuple[tuple[str, str], ...]:
     caches = {name: _text(path) for name, path in _dict(value).items()}
     for name, path in caches.items():
@@ -262,6 +272,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "setup": lambda value: "\n".join(_words(value)),
     "software": _software,
     "container": _container,
+    "vertex": _vertex,
     "caches": _caches,
     "desc": _text,
     "name": _rule_name,

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 APPTAINERS = ("apptainer", "singularity")
 ENGINES = (*APPTAINERS, "podman", "docker")
 """The container engines, the best first. They are not in `software/` since every start reads the settings."""
+POD, POD_IMAGE = "PWFLOW_POD", "PWFLOW_POD_IMAGE"  # tell a worker the name of its pod, and the id of that image
 _AMPLE_PROCESSES = 16384
 _JOB_VARIABLES = {
     "Slurm": "SLURM_JOB_ID",
@@ -20,6 +21,7 @@ _JOB_VARIABLES = {
     "LSF": "LSB_JOBID",
     "Grid Engine": "JOB_ID",
     "HTCondor": "_CONDOR_JOB_AD",
+    "Kubernetes": POD,
 }
 
 

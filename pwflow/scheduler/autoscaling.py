@@ -34,6 +34,8 @@ class _Pool:
         self.limits = limits
         self.name = limits.prospect.name
         self.jobs: list[_Job] = []
+        self.siblings = [self]  # the pools that differ only in their image share this list, and `max_jobs`
+        self.lacks_room = False  # True while tasks wait for it, and it cannot have a job
         self.is_given_up = False
         self.failures = 0  # counts failures since a job last gave a worker
         self.busy_answers = 0  # counts these since the batch system last took a job
@@ -44,7 +46,7 @@ class _Pool:
 
     @property
     def is_full(self) -> bool:
-        return len(self.jobs) >= self.limits.max_jobs
+        return sum(len(pool.jobs) for pool in self.siblings) >= self.limits.max_jobs
 
 
 class _Job:
@@ -72,7 +74,11 @@ class Autoscaling:
 
     def handle(self, event: AddPool | p.ScalingEvent) -> None:
         if isinstance(event, AddPool):
-            self._pools.append(_Pool(event))
+            pool = _Pool(event)
+            for sibling in [other for other in self._pools if other.name == event.sibling]:
+                pool.siblings = sibling.siblings
+                pool.siblings.append(pool)
+            self._pools.append(pool)
         elif isinstance(event, p.ReviewPools):
             self._review = event
         elif isinstance(event, p.OwnJobTimed):
@@ -129,6 +135,7 @@ class Autoscaling:
             ]
             may_submit = is_working and pool.name not in review.blocked_pools
             hosts = hosts_wanted(self._hosts, self._placement, pool.limits.prospect, preferred) if may_submit else 0
+            pool.lacks_room = bool(hosts and (pool.is_full or pool.failures)) and not pool.is_given_up
             self._match_demand(pool, ceil(hosts / pool.limits.nodes), now)
             self._give_back(pool, idle, review.busy_hosts, any_queued, now)
 
@@ -155,7 +162,8 @@ class Autoscaling:
             is_idle = is_empty and all(host.id in idle for host in job.hosts)
             job.idle_since = min(job.idle_since, now) if is_idle else inf
             job.held_since = min(job.held_since, now) if is_empty and any_queued else inf
-            if now - job.idle_since >= pool.limits.idle:
+            is_in_the_way = is_idle and any(other.lacks_room for other in pool.siblings if other is not pool)
+            if is_in_the_way or now - job.idle_since >= pool.limits.idle:
                 self._drain(job, "it is idle")
 
         # A job that is held for a multi-node task may be just what keeps that task's other jobs in the queue. So held
@@ -185,7 +193,9 @@ class Autoscaling:
             pool.failures += 1
             pool.failed_at = now
         tries = pool.failures + pool.busy_answers
-        if (now - pool.busy_since >= _LONGEST_OUTAGE if is_busy else pool.failures >= _MOST_FAILURES) and not pool.jobs:
+        is_hopeless = now - pool.busy_since >= _LONGEST_OUTAGE if is_busy else pool.failures >= _MOST_FAILURES
+        rivals = [pool] if job.is_accepted else pool.siblings  # a refusal may be for a quota that their jobs fill
+        if is_hopeless and not any(each.jobs for each in rivals):
             pool.is_given_up = True
             self._act(p.PoolGivenUp(pool.name, tries, cause))
         else:

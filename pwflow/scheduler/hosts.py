@@ -35,7 +35,9 @@ class HostState:
 
     def __init__(self, number: HostId, shape: HostShape) -> None:
         self.id = number
-        self.name, cores, self.mem, self.gpu_count, self.labels, self.is_local, self.only_local_tasks = shape
+        self.name, cores, self.mem, self.gpu_count, self.labels = shape[:5]
+        self.is_local, self.only_local_tasks, self.images = shape[5:]
+        self.last_words = ""  # why it was last lost or, for an ExpectedHost, why no more will come
         self.cores = None if cores is None else cores * CORE
         self.state = UNUSED
         self.origin: ExpectedHost | None = None
@@ -94,6 +96,11 @@ class HostState:
             return "allow"
         if request.deny and self._is_named(request.deny):
             return "deny"
+        return self._is_of_other_kind(request)
+
+    def _is_of_other_kind(self, request: Request) -> str | None:
+        if self.images is not None and request.image not in self.images:
+            return "image"
         return None if request.labels <= self.labels else "labels"
 
     def lacks(self, request: Request) -> str | None:
@@ -151,6 +158,7 @@ class ExpectedHost(HostState):
 
     def __init__(self, prospect: Prospect) -> None:
         super().__init__(-1, HostShape(prospect.name, prospect.cores, prospect.mem, prospect.gpus, prospect.labels))
+        self.images = prospect.images
         self.lifetime = prospect.lifetime or inf
         self.most = prospect.most
         self.is_open = prospect.is_open
@@ -161,8 +169,8 @@ class ExpectedHost(HostState):
             return "local"
         if self.is_open:
             return None
-        if not request.labels <= self.labels:
-            return "labels"
+        if lack := self._is_of_other_kind(request):
+            return lack
         if request.time >= self.lifetime:
             return "time"
         if lack := self._is_too_small(request):
@@ -265,6 +273,9 @@ class HostSet:
     def stand_in(self, prospect: Prospect) -> ExpectedHost:
         return self._stand_ins.get(prospect) or self._stand_ins.setdefault(prospect, ExpectedHost(prospect))
 
+    def given_up_for(self, request: Request) -> list[ExpectedHost]:
+        return [each for each in self._stand_ins.values() if each.last_words and not each.lacks(request)]
+
     def add(self, number: HostId, shape: HostShape, origin: Prospect | None) -> None:
         assert number == len(self.by_id)
         host = HostState(number, shape)
@@ -293,7 +304,7 @@ class HostSet:
         """The hosts with the right name and labels, whatever their size and state."""
         if request.only:
             return [self.by_id[number] for number in request.only]
-        key = request.allow, request.deny, request.labels, request.local
+        key = request.allow, request.deny, request.labels, request.local, request.image
         hosts = self._suited.get(key)
         if hosts is None:
             hosts = self._suited[key] = [host for host in self.present if not host.is_ruled_out(request)]
@@ -373,6 +384,8 @@ def why_unfit(request: Request, host_set: HostSet, limits: dict[str, int], in_ti
 
 
 def _why_no_host(request: Request, host_set: HostSet) -> str:
+    if pools := host_set.given_up_for(request):
+        return "no host can run it: " + "; ".join(f"pool {pool.name} is given up: {pool.last_words}" for pool in pools)
     gone = [host for host in (*host_set.present, *host_set.departed) if not (host.lacks(request) or host.is_expected)]
     if gone and not (host_set.prospects or any(host_set.able(request, in_time=False))):
         return "no host that can run it is left: " + ", ".join(f"{host.name} ({_fate(host)})" for host in gone[:5])
@@ -413,6 +426,8 @@ def _explain(lack: str, request: Request, hosts: list[HostState], now: float) ->
         return f"allow={list(request.allow)} does not name {names}"
     if lack == "deny":
         return f"deny={list(request.deny)} names {names}"
+    if lack == "image":
+        return f"{names} cannot run the image {request.image}" if request.image else f"{names} has another task's image"
     if lack == "labels":
         return f"it needs labels={sorted(request.labels)}, which is not true of {names}"
     if lack == "cores":

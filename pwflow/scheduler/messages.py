@@ -57,6 +57,7 @@ class HostShape(NamedTuple):
     labels: frozenset[str] = frozenset()
     is_local: bool = False
     only_local_tasks: bool = False
+    images: frozenset[str] | None = None  # see `Request.image`
 
 
 class Prospect(NamedTuple):
@@ -70,6 +71,7 @@ class Prospect(NamedTuple):
     lifetime: float | None = None
     most: int | None = None  # how many of its hosts there can be at once
     is_open: bool = False  # True if a machine of any size may come
+    images: frozenset[str] | None = None
 
 
 # Events about tasks
@@ -185,6 +187,7 @@ class Unexpect(NamedTuple):
     """No more hosts will come from this prospect."""
 
     prospect: Prospect
+    cause: str = ""
 
 
 class AddPool(NamedTuple):
@@ -196,6 +199,7 @@ class AddPool(NamedTuple):
     idle: float
     has_gpus: bool
     first_pause: float  # the wait after a first failure; it doubles with each further failure
+    sibling: str = ""  # an earlier pool that differs only in its image, and whose `max_jobs` it shares
 
 
 class HostAdded(NamedTuple):
@@ -243,6 +247,7 @@ class HostLost(NamedTuple):
     safe_at: float  # from this time on, the host's attempts are sure to be paused or dead
     for_good: bool = False
     evicted: bool = False  # True if the host's allocation ended, which is no fault of its tasks
+    cause: str = ""
 
 
 # Events about the run

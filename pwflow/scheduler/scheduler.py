@@ -403,6 +403,7 @@ class Scheduler:
             why = self._budgets.charge_eviction(cause, None) if task.state == RUNNING else None
         elif not self._budgets.charge_loss(cause):
             why = f"its host was lost {len(task.lost_on)} times while it ran; it may be what brings them down"
+            why += f". The last time, {cause.host.last_words}" * bool(cause.host.last_words)
         self._reject(attempt, "lost", not (why or task.is_unwanted))
         self.graph.move(task, FENCED)
         if why or task.is_unwanted:
@@ -509,6 +510,7 @@ class Scheduler:
     def _on_unexpect(self, event: m.Unexpect) -> None:
         if (expected := self.hosts.stand_in(event.prospect)) in self.hosts.prospects:
             self.hosts.prospects.remove(expected)
+            expected.last_words = event.cause
             self._host_changed(None)
 
     def _on_host_up(self, event: m.HostUp) -> None:
@@ -572,7 +574,7 @@ class Scheduler:
         host = self.hosts.by_id[event.host]
         if host.is_given_up:
             return
-        evicted = event.evicted or host.is_evicted
+        evicted, host.last_words = event.evicted or host.is_evicted, event.cause
         self._logins.lost(host, event.now, event.for_good)
         self._disconnected(host)
         for attempt in list(host.attempts.values()):

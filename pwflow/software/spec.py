@@ -136,6 +136,7 @@ class SoftwareEnv:
         """The two functions return what the plan has gone by, however the files have changed since."""
         self.spec, self.container, self._caches, self._setup = spec, container, caches, setup
         self._settings, self._image_digest, self._versions_of = settings, image_digest, versions_of
+        self.image = ((container and container.image) or "").removeprefix("docker://")
         self.kind = digest(ascii((spec and (spec.name, spec.digest), container, caches, setup)))
         """Its name in resource requests. Unlike the attachment's id, this is known before a task makes its image."""
 

@@ -55,6 +55,7 @@ class Label:
     PACKAGE_VERSIONS = "the versions of its packages"
     CONTAINER = "its container"
     IMAGE = "its image"
+    WORKER_POOLS = "its worker_pool_specs"
 
 
 class Output(NamedTuple):

@@ -37,6 +37,13 @@ class ContainerHosts:
         return self.hosts.run(host, "env", *settings, *command, user=True)
 
     def start(self) -> None:
+        self.start_podman()
+        home = self.hosts.home
+        self.run("docker", "import", "--change", "ENV PATH=/bin:/usr/bin", home / "rootfs.tar", IMAGE)
+        self.run("podman", "save", "--quiet", "--output", self.archive, IMAGE)
+        self.run("apptainer", "--silent", "build", self.sif, home / "rootfs")
+
+    def start_podman(self) -> None:
         home, root = self.hosts.home, self.hosts.home / "rootfs"
         for folder in ("bin", "etc", "tmp", "var/tmp", "proc", "sys", "dev", "usr"):
             (root / folder).mkdir(parents=True)
@@ -60,9 +67,6 @@ class ContainerHosts:
         for host in self.hosts.addresses:
             self.hosts.run(host, "install", "-d", "-m700", f"-o{account.USER}", self.env["XDG_RUNTIME_DIR"])
         self.run("podman", "import", "--quiet", "--change", "ENV PATH=/bin:/usr/bin", home / "rootfs.tar", IMAGE)
-        self.run("docker", "import", "--change", "ENV PATH=/bin:/usr/bin", home / "rootfs.tar", IMAGE)
-        self.run("podman", "save", "--quiet", "--output", self.archive, IMAGE)
-        self.run("apptainer", "--silent", "build", self.sif, root)
 
     def tag(self, name: str, word: str, engine: str = "podman", host: str = HEAD) -> None:
         """Gives this name to an image that differs from the usual one by the file /word."""

@@ -19,6 +19,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from pwflow.cluster.spec import HostSpec, PoolSpec
+from pwflow.errors import PwflowError
+from pwflow.state.folder import FOLDER
 
 if TYPE_CHECKING:
     from pwflow.config.yamlfile import Node
@@ -27,7 +29,12 @@ if TYPE_CHECKING:
     KeyReader = Callable[[str, Node], object]  # checks and converts the value of the named key, or raises ValueError
 
 # The module of this package and the class for each name. A module is imported only by a run that uses it.
-BACKENDS = {"slurm": "slurm.SlurmBackend", "batch": "batch.CommandBackend"}
+BACKENDS = {
+    "slurm": "slurm.SlurmBackend",
+    "batch": "batch.CommandBackend",
+    "kubernetes": "kubernetes.KubernetesBackend",
+    "vertex": "vertex.VertexBackend",
+}
 ID_PATTERN = r"(?<![\w.-])[0-9][\w.\[\]-]*"
 _KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 # What Slurm, Grid Engine, HTCondor, PBS and LSF say when they are overloaded or restarting, or when a user has queued
@@ -58,6 +65,7 @@ class BatchJob(NamedTuple):
     ticket: str | None
     id: str | None = None
     has_started: bool = False
+    grace: float = 0
 
     @property
     def run(self) -> str:
@@ -87,6 +95,8 @@ class JobStatus(NamedTuple):
 
 
 class Backend(Protocol):
+    common_keys: tuple[str, ...] = ("name", "time", "max_jobs", "idle", "cores", "mem", "gpus", "labels", "workdir")
+    runs_workers: bool = True  # False for a service, each of whose jobs runs one task that asks for it
     optional_keys: tuple[str, ...] = ()  # which of the keys `python` and `nodes` its pools take
     own_keys: Mapping[str, KeyReader]  # the keys that only its pools have; their values go into `PoolSpec.own`
     workers_join: bool  # True if a job runs `pwflow --join`; otherwise `poll` names the hosts to launch workers on
@@ -98,6 +108,14 @@ class Backend(Protocol):
     @abstractmethod
     def may_ask_for_gpus(self, pool: PoolSpec) -> bool:
         """Whether the pool's own keys could ask for GPUs. If not, a pool without `gpus` is known to have none."""
+
+    def sees_the_folder(self, pool: PoolSpec) -> bool:
+        """Whether the pool's hosts have the project's folder. If not, storage is staged by default."""
+        return True
+
+    def with_image(self, pool: PoolSpec, image: str) -> PoolSpec | None:
+        """For a pool whose hosts are containers: a like pool for tasks that need this image, if it takes one."""
+        return None
 
     @abstractmethod
     def dry_run(self, pool: PoolSpec) -> str:
@@ -128,6 +146,20 @@ def backend_named(name: str) -> Backend:
     module, _, class_name = BACKENDS[name].partition(".")
     backend: Backend = getattr(import_module(f"{__package__}.{module}"), class_name)()
     return backend
+
+
+def need_package(module: str, extra: str, pool: PoolSpec) -> None:
+    """Raises PwflowError if a back end's client is missing. Importing it would take seconds."""
+    from importlib.util import find_spec
+
+    with suppress(ImportError):
+        if find_spec(module):
+            return
+    raise PwflowError(f"{pool.kind} needs more packages: pip install 'pwflow[{extra}]'", pool.shape.place)
+
+
+def folder_of_jobs(run: str) -> str:
+    return os.path.join(FOLDER, "jobs", run)
 
 
 def job_name(run: str) -> str:

@@ -32,6 +32,7 @@ LAUNCHERS = {
     "srun": "commands.SrunLauncher",
     "qrsh": "commands.QrshLauncher",
     "mpirun": "commands.MpirunLauncher",
+    "pod": "pod_exec.PodLauncher",
     "joined": "joining.JoinLauncher",
 }
 """The module of this package and the class for each name. A module is imported only by a run that uses it."""

@@ -16,7 +16,7 @@ from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import FILE, Task
 from pwflow.model.paths import key_of
-from pwflow.model.resources import Request, core_range, read_property, whole_mib
+from pwflow.model.resources import PROXY_IMAGE, Request, core_range, read_property, whole_mib
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.view import Paths, TaskView, Values
 from pwflow.state.folder import LISTS
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.python.packing import Packer
     from pwflow.model.frontend import ResourceGrant
     from pwflow.remote.wire.messages import Attachment, Command, OutputPolicy, PythonCall, TaskWork
+    from pwflow.software.spec import SoftwareEnv
 
 Respell = Callable[[tuple[str, ...]], tuple[str, ...]] | None
 """Under staged storage, a function that gives paths the names that they have on a host."""
@@ -113,6 +114,8 @@ class Actions:
     def request(self, task: Task, attempt: int) -> Request:
         properties = task.declaration.properties
         request = self._requests.get(properties)
+        if request is None and (service := self.recipes.service_of(task)):
+            return Request(uses=properties.uses, allow=(service.kind,), local=True, image=PROXY_IMAGE)
         if request is None:
             cores, most_cores = core_range(self.computed(task, "cores", attempt))
             request = Request(
@@ -132,9 +135,8 @@ class Actions:
             )
             if properties.nodes:
                 request = _on_nodes(request, properties.nodes, properties.first or {})
-            elif self.recipes.may_have_software(task):  # which may depend on its wildcards
-                software_env = self.recipes.software_envs.of(task)
-                return request._replace(software_env=software_env.kind) if software_env else request
+            if self.recipes.may_have_software(task):  # which may depend on its wildcards
+                return _with_software(request, self.recipes.software_envs.of(task), bool(properties.nodes))
             if task.wildcards and not any(map(callable, (properties.cores, properties.mem, properties.gpus))):
                 self._requests[properties] = request
         return request
@@ -345,6 +347,13 @@ def as_operands(paths: tuple[str, ...]) -> tuple[str, ...]:
     if "\0-" not in "\0" + "\0".join(paths):
         return paths
     return tuple(["./" + path if path[0] == "-" else path for path in paths])
+
+
+def _with_software(request: Request, software: SoftwareEnv | None, is_on_nodes: bool) -> Request:
+    if software is None:
+        return request
+    first = request.first and request.first._replace(image=software.image)
+    return request._replace(software_env="" if is_on_nodes else software.kind, image=software.image, first=first)
 
 
 def _on_nodes(request: Request, nodes: int, first: dict[str, Any]) -> Request:

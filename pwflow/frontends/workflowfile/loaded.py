@@ -28,6 +28,7 @@ from pwflow.state.records import NEVER_FRESH, Records
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.actions import Actions
+    from pwflow.frontends.workflowfile.vertex import VertexJob
 
 _MOST_SITES = 2000
 _MOST_PASSES_AFTER_EDITS = 3
@@ -70,6 +71,13 @@ class LoadedWorkflow:
 
         return Actions(self.plan, self.recipes, self.stat_cache)
 
+    def vertex_job(self, task: Task, token: str = "ATTEMPT", attempt: int = 1) -> VertexJob | None:
+        if not (task.has_action and (service := self.recipes.service_of(task))):
+            return None
+        from pwflow.frontends.workflowfile.vertex import VertexJob
+
+        return VertexJob(self, service, task, token, attempt)
+
     def _settle(self, tasks: list[Task], wanted: list[Task]) -> list[Task]:
         """Outputs that the tasks name without declaring them may add more tasks, and change their order."""
         while True:
@@ -83,6 +91,11 @@ class LoadedWorkflow:
             if not unsettled:
                 break
             self.actions.validate_all(unsettled)
+            if self.settings.hosts:  # one task of each declaration, since a request is slow to make
+                for task in {
+                    t.declaration: t for t in unsettled if t.declaration.properties.vertex is not None
+                }.values():
+                    self.vertex_job(task)
             if (grown := self.freshness.undeclared.wait_for_named(tasks, unsettled)) is tasks:
                 break
             tasks = grown

@@ -158,6 +158,8 @@ class Preview:
         if not isinstance(task.declaration.run, str) or task not in self.stale:
             return None
         loaded, properties = self._loaded, task.declaration.properties
+        if properties.vertex is not None and (job := loaded.vertex_job(task)):
+            return job.show()
         template = loaded.templates.of(task)
         if task.wildcards and (shown := template.show_plain(task.input, task.output, task.wildcards)):
             return shown

@@ -19,7 +19,7 @@ from functools import partial
 
 from pwflow.remote.files.aside import remove
 from pwflow.remote.files.stamps import digest
-from pwflow.remote.machine import APPTAINERS
+from pwflow.remote.machine import APPTAINERS, POD, POD_IMAGE
 from pwflow.remote.processes import MARK
 from pwflow.remote.software import engines, environments
 from pwflow.remote.software.bundle import Bundle, listing, logins_in, relocate, write_bundle
@@ -157,7 +157,11 @@ class _Builder:
 
     def provide(self) -> w.Provided:
         software, container = self._wanted["software"], self._wanted["container"]
-        if container:
+        # The scheduler has chosen a pod of that image. A pwflow that a task starts there has another name for its host.
+        if container and os.environ.get(POD, "") == os.environ.get("PWFLOW_HOST"):
+            key = engines.image_key(container["digest"], "kubernetes")
+            self._check_version(key, os.environ[POD_IMAGE])
+        elif container:
             self._engine = self._find_engine(container)
             self._engine["image"] = self._image(container, self._engine)
         prefix = self._environment(software) if software else ""

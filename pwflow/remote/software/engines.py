@@ -78,8 +78,9 @@ def image_digest(image: str) -> str:
 
 
 def image_key(asked_for: str, engine: str) -> str:
-    """Images of one name can be compared only for one architecture, and Apptainer's only with each other."""
-    return f"{asked_for}-{digest(os.uname().machine + 'layers' * (engine not in APPTAINERS))[:8]}"
+    """Images of one name can be compared only for one architecture, and only if they are identified in one way."""
+    way = "" if engine in APPTAINERS else "layers" if engine in ENGINES else engine
+    return f"{asked_for}-{digest(os.uname().machine + way)[:8]}"
 
 
 def engines_for(image: str) -> Sequence[str]:

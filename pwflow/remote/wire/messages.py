@@ -48,6 +48,7 @@ class Command(_Action):
     command: str | list[str]  # a script for bash, or the words of a command that needs no shell
     redirected: NotRequired[tuple[list[str], str]]  # the parts of a plain `WORDS > PATH`, which needs no bash
     input_list: NotRequired[tuple[str, Sequence[str]]]  # a file to write for the command, and the paths to list in it
+    is_proxy: NotRequired[bool]  # the command is pwflow's own, and has a service run the task's
 
 
 class ViewFields(TypedDict):
@@ -214,6 +215,7 @@ class WorkerSetup(TypedDict):
     hash_limit: int
     failed_target: str
     storage: NotRequired[StorageSetup]
+    volume: NotRequired[str]  # the working folder is to be found below this mount point, by the witness
 
 
 class HeartbeatEcho(TypedDict):
@@ -376,6 +378,7 @@ class Swept(TypedDict):
     """From the watchdog: the worker is dead, and none of its tasks' processes is left."""
 
     op: Literal["swept"]
+    cause: NotRequired[str]  # from a launcher that has seen the whole host end
 
 
 # File transfers. The master asks one end for each piece and hands it to the other; both ends answer with a PieceDone.

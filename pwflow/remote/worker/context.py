@@ -74,6 +74,8 @@ class WorkerContext:
             workdir = self.storage.workdir if "storage" in self.settings else self.settings["workdir"]
         except OSError as error:
             raise SetupError(str(error)) from None
+        if "volume" in self.settings:
+            workdir = _find_project(self.settings["volume"], workdir, self.settings["witness"])
         try:
             os.chdir(os.path.expanduser(workdir))
         except OSError as error:
@@ -115,6 +117,15 @@ class WorkerContext:
         from pwflow.remote.python.pool import RunnerPool
 
         return RunnerPool(self.loop, self.spawner, self.relay)
+
+
+def _find_project(volume: str, workdir: str, witness: str) -> str:
+    """The volume's top may be the project's folder, or any folder above that."""
+    parts = workdir.split("/")
+    for folder in (workdir, *(os.path.join(volume, *parts[depth:]) for depth in range(len(parts), 0, -1))):
+        if os.path.exists(os.path.join(folder, witness)):
+            return folder
+    raise SetupError(f"the project's folder is not on a volume at {volume}")
 
 
 def _keep_only(pattern: str) -> None:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from time import monotonic
 
 from pwflow.remote import processes
-from pwflow.remote.machine import job_id
+from pwflow.remote.machine import POD, job_id
 from pwflow.remote.wire.protocol import ABANDON_SECONDS, LEASE_BEATS, encode
 
 TYPE_CHECKING = False
@@ -26,6 +26,7 @@ JOB_NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)  # a batch system
 _TIME_SIZE = 24  # the bytes in which the worker writes the end of its lease
 _LONGEST_PAUSE = 5.0
 _CLEANUP_PATIENCE = 30.0
+_POD_PATIENCE = 40.0  # a pod lasts as long as its worker, and holds what others may be waiting for
 _ENDINGS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
@@ -130,7 +131,7 @@ def _watch(worker: int, mark: str, leases: int, read_fd: int) -> int:
         elif wait is not None:
             _pause(worker, mark, paused)
             silence += wait
-            if _is_closed(read_fd) or silence > ABANDON_SECONDS:
+            if _is_closed(read_fd) or silence > (_POD_PATIENCE if POD in os.environ else ABANDON_SECONDS):
                 processes.send([worker], signal.SIGKILL)
                 break  # a task that was paused before its `exec` would keep the pipe open
     status = os.waitpid(worker, 0)[1]

@@ -258,6 +258,8 @@ class WorkflowFrontEnd:
                 self._stray_copies.clear_inputs(task)
             respell = self._staged.respell if self._staged and grant.remote_host else None
             action = kind(self._actions, task, grant, run, self._timeouts.get(task), respell)
+            if properties.vertex is not None and (job := self._loaded.vertex_job(task, action.token, grant.number)):
+                job.put_proxy_in(action)
             attempt = RecordedAttempt(self._loaded, self._watch, run, action)
         except OSError as error:
             raise PwflowError(f"cannot prepare {task.name}: {error}", task.place) from None

@@ -160,7 +160,10 @@ class StagedInputs:
         )
 
     def inputs(self, spec: TaskSpec) -> list[StagedFile]:
-        task, state, undeclared = self._tasks[spec.id], self._loaded.stat_cache.state, self._loaded.freshness.undeclared
+        return self.of_task(self._tasks[spec.id])
+
+    def of_task(self, task: Task) -> list[StagedFile]:
+        state, undeclared = self._loaded.stat_cache.state, self._loaded.freshness.undeclared
         sizes = [(key, state(key)[0]) for key in task.reads if not _is_every_hosts_own(key)]
         for key in undeclared.expected(task, self._loaded.records.success(task.makes)):
             if self._plan.producers.get(key) in task.deps:

@@ -64,6 +64,7 @@ class Properties:
     software: Any = None
     container: Any = None
     """`software` and `container` are False where a task opts out of the workflow's."""
+    vertex: Any = None
     caches: tuple[tuple[str, str], ...] = ()
     desc: str | None = None
     name: str | None = None

@@ -22,6 +22,7 @@ from pwflow.remote.view import Values
 from pwflow.state.records import Label
 
 if TYPE_CHECKING:
+    from pwflow.cluster.spec import PoolSpec
     from pwflow.frontends.workflowfile.python.fingerprint import Fingerprint, Fingerprinter
     from pwflow.frontends.workflowfile.software import SoftwareEnvs
     from pwflow.software.spec import SoftwareEnv
@@ -74,6 +75,16 @@ class Recipes:
         from pwflow.frontends.workflowfile.software import SoftwareEnvs
 
         return SoftwareEnvs(self._plan, self._settings, self.templates)
+
+    @cached_property
+    def service(self) -> PoolSpec | None:
+        """The hosts file's `vertex` section."""
+        from pwflow.cluster.choice import cluster_for
+
+        return cluster_for(self._settings).service if self._settings.hosts else None
+
+    def service_of(self, task: Task) -> PoolSpec | None:
+        return None if task.declaration.properties.vertex is None else self.service
 
     def save_versions(self) -> None:
         """Note the images and environments that the plan has seen, since results that are up to date stand for them."""
@@ -209,8 +220,20 @@ class Recipes:
             settings = self._digest_settings(task, params, properties.env or {}, properties.setup or "")
             if properties.replicas:
                 settings[Label.REPLICAS] = digest(self.portable((properties.first or {}).get("run", "")))
+            if properties.vertex is not None and (programs := self._programs_of_pools(properties.vertex)):
+                settings[Label.WORKER_POOLS] = digest(self.portable(programs))
             self._fixed[task.declaration] = settings
         return settings
+
+    def _programs_of_pools(self, options: dict[str, Any]) -> str:
+        """What `worker_pool_specs` run. Their machines are resources."""
+        import json
+
+        from pwflow.config.vertex import PROGRAM_SPECS
+
+        pools = {**(self.service.own if self.service else {}), **options}.get("worker_pool_specs", ())
+        programs = [pool[key] for pool in pools for key in PROGRAM_SPECS if key in pool]
+        return json.dumps(programs, sort_keys=True, default=str) if programs else ""
 
     def _digest_settings(self, task: Task, params: dict[str, Any], env: dict[str, str], setup: str) -> dict[str, str]:
         settings = self._digest_params(params, task)

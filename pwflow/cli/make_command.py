@@ -8,16 +8,17 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from typing import NoReturn
 
 from pwflow.cli.arguments import OPTIONS, WITH_VALUE, UserRequest, parse_arguments
 from pwflow.cli.config import COMMAND_LINE, DEFAULT, load_settings, show_config
 from pwflow.cluster.choice import cluster_for
 from pwflow.config.settings import Settings, names_hosts_file
 from pwflow.errors import PwflowError
-from pwflow.frontends.makefile import SUBMAKE
+from pwflow.frontends.makefile import MAKE_PROGRAMS, SUBMAKE
 from pwflow.frontends.makefile.context import Dispatch, MakeContext
-from pwflow.frontends.makefile.loading import LoadedMakefiles
+from pwflow.frontends.makefile.loading import LoadedMakefiles, version_text
 from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.output import MakeError, Printer
 from pwflow.frontends.makefile.session import Hooks, MakeBuild, make
@@ -70,6 +71,7 @@ class _WordAfterJobs:
 
 def run_make(program: str, argv: list[str], fallback: Callable[[UserRequest], int]) -> int:
     """Run the command for a Makefile. `fallback` serves the requests that have nothing to do with the Makefile."""
+    _undo_locale_coercion()
     after_jobs, folder = _WordAfterJobs(), "."
     with suppress(OSError):  # with -C, the current folder may have been deleted
         folder = os.getcwd()
@@ -80,8 +82,28 @@ def run_make(program: str, argv: list[str], fallback: Callable[[UserRequest], in
         return _run(program, argv, fallback, after_jobs)
 
 
+@cache  # a forked make's locale is as its recipe has set it
+def _undo_locale_coercion() -> None:
+    """Where no locale is set, Python exports an LC_CTYPE of its own, and `grep` or `wc` would read text otherwise."""
+    if os.environ.get("LC_CTYPE") != "C.UTF-8":
+        return
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:
+        given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+        del os.environb[b"LC_CTYPE"]
+        if b"LC_CTYPE" in given:
+            os.environb[b"LC_CTYPE"] = given[b"LC_CTYPE"]
+
+
+def _forked_main() -> NoReturn:
+    from pwflow.cli.main import _is_for_make, main
+
+    if not _is_for_make(sys.argv[0], sys.argv[1:]):
+        os.execv(sys.argv[0], sys.argv)  # a Workflowfile is run by a Python that nothing else has used
+    main()
+
+
 def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], after_jobs: _WordAfterJobs) -> int:
-    os.environ.pop(SUBMAKE, None)
+    is_called_by_make = os.environ.pop(SUBMAKE, None) or ({"MAKE", "MAKELEVEL"} <= os.environ.keys())
     digits = re.match("[0-9]{1,9}", os.environ.get("MAKELEVEL", ""))
     level = int(digits[0]) if digits else 0
     name, program = _names(program)
@@ -91,6 +113,9 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
     except PwflowError as error:
         printer.complain(from_system(f"{error}; see {name} --help"))
         return _FAILED
+    if options.version and (name in MAKE_PROGRAMS or is_called_by_make) and not options.help:
+        printer.print(version_text())
+        return 0
     if options.help or options.version:
         request = request._replace(mode="help" if options.help else "version")
     for folder in options.directories:
@@ -119,6 +144,7 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
 
         options.goals += map(from_system, request.why)
         return make(context, options, Hooks(after_jobs.check, _describe, partial(show_listing, request)))
+    context.announces_directory, context.main = True, _forked_main
     context.settle_directory(options)
     context.join_jobserver(options, has_own_jobs)
     try:
@@ -204,8 +230,9 @@ def _for_make(
         options.jobs = settings.jobs
     if settings.file and not options.files and not is_submake:
         options.files.append(from_system(settings.file))
-    options.keep_going |= settings.on_failure == "continue"
-    options.silent |= settings.silent
+    for switch, is_set in (("keep_going", settings.on_failure == "continue"), ("silent", settings.silent)):
+        if is_set:
+            options.turn_on(switch)
     return settings._replace(retry=settings.retry or 0)
 
 

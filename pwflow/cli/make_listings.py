@@ -41,7 +41,7 @@ def target_names(loaded: LoadedMakefiles) -> list[str]:
 
 
 def _needs(target: Target) -> Iterator[Target]:
-    return iter({need.alias or need: None for entry in target.entries or [target] for need, _ in entry.edges})
+    return iter({need: None for entry in target.entries or [target] for need in entry.needs})
 
 
 def _reached(goals: list[Target]) -> list[Target]:

@@ -1,5 +1,7 @@
-"""The Makefile front end: it reads and builds as GNU make 4.3 does."""
+"""The Makefile front end: it reads and builds as GNU make 4.4 does."""
 
+MAKE_VERSION = "4.4.1"
+MAKE_PROGRAMS = ("make", "gmake", "gnumake")
 USUAL_NAMES = ("GNUmakefile", "makefile", "Makefile")
 
 SUBMAKE = "PWFLOW_SUBMAKE"

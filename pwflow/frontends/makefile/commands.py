@@ -35,7 +35,7 @@ _GAP = r"(?:\s|\\\n)"
 _LEADING_WORD = rf"""if|then|else|elif|do|while|until|!|exec|time|env|nice|nohup|\w+=(?:{_QUOTED}|[^\s'"\\;&|])*"""
 _BEFORE_A_PROGRAM = rf"(?:^|[;&|({{`\n]|\$\(){_GAP}*(?:(?:{_LEADING_WORD}){_GAP}+)*"
 _PACKAGES = os.path.abspath(__file__).rsplit("/", 4)[0]
-_COMMAND = os.path.abspath(sys.argv[0])
+COMMAND = os.path.abspath(sys.argv[0])
 
 
 class RecipeShell(NamedTuple):
@@ -52,7 +52,7 @@ class RecipeShell(NamedTuple):
     def running(self, script: str) -> list[str]:
         """The argument list that has this shell run the script."""
         start = re.sub(f"[{_SPECIAL}]", r"\\\g<0>", self.program) + " " + self.flags
-        words = _words(start)
+        words = simple_words(start)
         return [STANDARD_SHELL, "-c", start + ' "$0"', script] if words is None else [*words, script]
 
 
@@ -63,7 +63,7 @@ def arguments_for(line: str, shell: RecipeShell) -> list[str]:
         return []
     is_standard = shell.program == STANDARD_SHELL and shell.flags in ("-c", "-ec")
     if is_standard and not shell.separators.strip(SPACE):
-        words = line.split() if _is_plain(line) else _words(line)
+        words = line.split() if _is_plain(line) else simple_words(line)
         if words is not None and not (words and ("=" in words[0] or words[0] in _SHELL_WORDS)):
             return words
     if "\n" in line:
@@ -71,7 +71,7 @@ def arguments_for(line: str, shell: RecipeShell) -> list[str]:
     return [STANDARD_SHELL, shell.flags, line] if is_standard else shell.running(line)
 
 
-def _words(line: str) -> list[str] | None:
+def simple_words(line: str) -> list[str] | None:
     """Split a line into words. Returns None if it needs a shell."""
     words: list[str] = []
     at, is_open = 0, False
@@ -92,7 +92,7 @@ def _words(line: str) -> list[str] | None:
 
 def spawn(argv: list[str], environment: Mapping[bytes, bytes], streams: tuple[int, int], stdin: int = 0) -> int:
     """Start a child in our process group and on our terminal. Raises OSError."""
-    program = argv[0] if "/" in argv[0] else _find(encode(argv[0]), environment.get(b"PATH", b"/bin:/usr/bin"))
+    program = argv[0] if "/" in argv[0] else find_program(encode(argv[0]), environment)
     actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate((stdin, *streams)) if fd != number]
     try:
         return os.posix_spawn(program, argv, environment, file_actions=actions or None, setsigdef=_IGNORED_BY_PYTHON)
@@ -102,7 +102,8 @@ def spawn(argv: list[str], environment: Mapping[bytes, bytes], streams: tuple[in
     return spawn([STANDARD_SHELL, os.fsdecode(program), *argv[1:]], environment, streams, stdin)
 
 
-def _find(name: bytes, folders: bytes) -> bytes:
+def find_program(name: bytes, environment: Mapping[bytes, bytes]) -> bytes:
+    folders = environment.get(b"PATH", b"/bin:/usr/bin")
     paths = [(folder or b".") + b"/" + name for folder in folders.split(b":")]
     for path in paths:
         if os.access(path, os.X_OK) and not os.path.isdir(path):
@@ -147,4 +148,4 @@ def _call() -> list[str]:
     """The command for an isolated make. It gets our `sys.path`, since pwflow may be installed through PYTHONPATH."""
     path = [*dict.fromkeys([*map(os.path.abspath, sys.path[0 if sys.flags.isolated else 1 :]), _PACKAGES])]
     code = f"import sys; sys.path[:] = {path!a}; del sys.argv[0]; from pwflow.cli.main import main; main()"
-    return [from_system(word) for word in (sys.executable, "-I", "-c", code, _COMMAND)]
+    return [from_system(word) for word in (sys.executable, "-I", "-c", code, COMMAND)]

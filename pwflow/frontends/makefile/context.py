@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from stat import S_ISFIFO
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from pwflow.config.settings import Settings
 from pwflow.frontends.makefile import DISPATCHER
+from pwflow.frontends.makefile.commands import find_program
 from pwflow.frontends.makefile.options import MakeOptions
-from pwflow.frontends.makefile.output import Printer
+from pwflow.frontends.makefile.output import MakeError, Printer
 from pwflow.frontends.makefile.text import from_system
 from pwflow.state.unfinished import UnfinishedTargets, Witness
 
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from pwflow.state.claims import TargetClaims
 
 _MOST_DISPATCHED = 20_000
+_LARGEST_MAKE = 4 << 20
 _MOST_TOKENS = 4096  # the smallest pipe holds this many
 
 Dispatch = Callable[[int], int]
@@ -41,6 +44,8 @@ class MakeContext:
         self.settings = settings
         self.unfinished = UnfinishedTargets()
         self.jobserver: Jobserver | None = None
+        self.main: Callable[[], NoReturn] | None = None  # runs `sys.argv` as a new command, in a forked nested make
+        self.announces_directory = False  # listings never do
         self.has_own_jobs = False  # True if the command line itself has a -j
         self.most_dispatched = _MOST_DISPATCHED  # the number of jobs that may be with the dispatcher at once
         self._jobs: int | None = None
@@ -65,10 +70,10 @@ class MakeContext:
 
     def settle_directory(self, options: MakeOptions) -> None:
         """Decide whether "Entering directory" is printed."""
-        options.print_directory |= bool(options.directories or self.printer.level) and not options.silent
-        options.print_directory &= not options.no_print_directory
-        if options.print_directory:
-            self.printer.directory = from_system(os.getcwd())
+        is_implied = (options.directories or self.printer.level) and not options.silent
+        is_wanted = options.print_directory or (is_implied and "not print_directory" not in options.switches)
+        if self.announces_directory and not self.printer.has_entered:
+            self.printer.directory = from_system(os.getcwd()) if is_wanted else None
 
     def join_jobserver(self, options: MakeOptions, has_own_jobs: bool) -> None:
         """Join the parent make's jobserver, unless the command line has a -j of its own."""
@@ -80,7 +85,7 @@ class MakeContext:
         if has_own_jobs:
             self.printer.complain(f"warning: -j{options.jobs} forced in submake: resetting jobserver mode.")
         else:
-            self.jobserver = Jobserver.join(options.jobserver)
+            self.jobserver = Jobserver.join(options.jobserver, self.printer)
             if self.jobserver is None:
                 self.printer.complain("warning: jobserver unavailable: using -j1.  Add '+' to parent make rule.")
                 options.jobs = 1
@@ -91,9 +96,10 @@ class MakeContext:
         """Create the jobserver if one is needed. Call this after the makefiles are read, since they may set -j."""
         if self.jobserver and options.jobs != self._jobs:
             self.printer.complain(f"warning: -j{options.jobs} forced in makefile: resetting jobserver mode.")
+            self.jobserver.close()
             self.jobserver = None
         if self.jobserver is None and options.jobs not in (None, 0, 1):
-            self.jobserver = Jobserver.create(options.jobs or 0)
+            self.jobserver = Jobserver.create(options.jobs or 0, options.jobserver_style, self.printer)
         self._jobs = options.jobs
         options.jobserver = self.jobserver.auth if self.jobserver else None
 
@@ -124,6 +130,8 @@ class MakeContext:
             self.witness.close()
         if "claims" in vars(self):
             self.claims.close()
+        if self.jobserver:
+            self.jobserver.close()
 
 
 class Jobserver:
@@ -131,6 +139,8 @@ class Jobserver:
 
     Each of them may run one job without a token, and needs a token for each further one.
     """
+
+    _own_fifo: str | None = None
 
     def __init__(self, auth: str, read_fd: int, write_fd: int, inherited_fds: tuple[int, ...]) -> None:
         self.auth = auth
@@ -147,18 +157,48 @@ class Jobserver:
             os.set_blocking(read_fd, False)
 
     @classmethod
-    def create(cls, jobs: int) -> Jobserver:
-        read_fd, write_fd = os.pipe()
-        os.write(write_fd, b"+" * min(jobs - 1, _MOST_TOKENS))
-        return cls(f"{read_fd},{write_fd}", read_fd, write_fd, (read_fd, write_fd))
+    def create(cls, jobs: int, style: str | None, printer: Printer) -> Jobserver:
+        if style not in (None, "fifo", "pipe"):
+            raise MakeError(f"unknown jobserver auth style '{style}'")
+        server = cls._named(printer) if style == "fifo" or not (style or _has_old_make()) else None
+        if server is None:
+            read_fd, write_fd = os.pipe()
+            server = cls(f"{read_fd},{write_fd}", read_fd, write_fd, (read_fd, write_fd))
+        os.write(server._write_fd, b"+" * min(jobs - 1, _MOST_TOKENS))
+        return server
 
     @classmethod
-    def join(cls, auth: str) -> Jobserver | None:
+    def _named(cls, printer: Printer) -> Jobserver | None:
+        folder = os.environ.get("MAKE_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+        path = os.path.abspath(f"{folder}/pwflow-jobs-{os.urandom(6).hex()}")
+        try:
+            os.mkfifo(path, 0o600)
+        except OSError as error:
+            printer.complain(
+                from_system(f"cannot make a named pipe in {folder}, so using a plain one: {error.strerror}")
+            )
+            return None
+        fd = os.open(path, os.O_RDWR)
+        server = cls("fifo:" + from_system(path), fd, fd, ())
+        server._own_fifo = path
+        return server
+
+    def close(self) -> None:
+        if self._own_fifo:
+            with suppress(OSError):
+                os.unlink(self._own_fifo)
+
+    @classmethod
+    def join(cls, auth: str, printer: Printer) -> Jobserver | None:
         """Returns None if the parent make has not passed its pipe on to us."""
-        with suppress(OSError):
-            if auth.startswith("fifo:"):
+        if auth.startswith("fifo:"):
+            try:
                 fd = os.open(auth.removeprefix("fifo:"), os.O_RDWR)
-                return cls(auth, fd, fd, ()) if S_ISFIFO(os.fstat(fd).st_mode) else None
+            except OSError as error:
+                printer.complain(f"cannot open jobserver {auth.removeprefix('fifo:')}: {error.strerror}")
+                return None
+            return cls(auth, fd, fd, ()) if S_ISFIFO(os.fstat(fd).st_mode) else None
+        with suppress(OSError):
             found = re.fullmatch(r"(\d{1,6}),(\d{1,6})", auth)
             fds = tuple(map(int, found.groups())) if found else ()
             if fds and all(S_ISFIFO(os.fstat(fd).st_mode) and os.get_inheritable(fd) for fd in fds):
@@ -176,6 +216,17 @@ class Jobserver:
         if len(self._held) > count:
             os.write(self._write_fd, self._held[count:])
             del self._held[count:]
+
+
+def _has_old_make() -> bool:
+    """Whether `make` is a GNU make before 4.4. Recipes and compilers may start it, and a named pipe would stop it."""
+    with suppress(OSError):
+        path = find_program(b"make", os.environb)
+        if not os.path.samefile(path, sys.argv[0]):
+            with open(path, "rb") as file:
+                program = file.read(_LARGEST_MAKE)
+            return b"--jobserver-" in program and b"jobserver-style" not in program
+    return False
 
 
 def _inherited_dispatcher() -> tuple[int, str] | None:

@@ -13,9 +13,9 @@ from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 from pwflow.errors import Place
-from pwflow.frontends.makefile import commands
+from pwflow.frontends.makefile import SUBMAKE, commands
 from pwflow.frontends.makefile.output import MakeError, Printer
-from pwflow.frontends.makefile.text import CLOSER, SPACE, after_reference, closing, decode, substitute_endings
+from pwflow.frontends.makefile.text import CLOSER, SPACE, after_reference, closing, decode, encode, substitute_endings
 
 
 class Origin(IntEnum):
@@ -25,6 +25,11 @@ class Origin(IntEnum):
 
     def describe(self) -> str:
         return self.name.lower().replace("_", " ")
+
+
+_INHERITED = (Origin.ENVIRONMENT, Origin.ENVIRONMENT_OVERRIDE)
+_FROM_OUTSIDE = (*_INHERITED, Origin.COMMAND_LINE)
+_FLAGS = ("MAKEFLAGS", "GNUMAKEFLAGS", "MAKE_TERMOUT", "MAKE_TERMERR")
 
 
 class Variable:
@@ -69,6 +74,7 @@ class GlobalVariables:
         self.scope = Scope(self.table, None)
         self.environment_overrides = environment_overrides
         self.export_all = False
+        self.exportable: dict[str, None] = {"MAKEFILES": None}  # all names that may be exported without `export_all`
         self.edition = 0  # counts the changes, so that what is derived from the variables can be cached
 
     def define(
@@ -83,6 +89,8 @@ class GlobalVariables:
         """Returns the variable, which keeps its value if that has a higher origin."""
         self.edition += 1
         table = self.table if table is None else table
+        if origin is not Origin.FILE and origin in _FROM_OUTSIDE:
+            self.exportable[name] = None
         variable = table.get(name)
         if variable is None:
             variable = table[name] = Variable(value, origin, recursive, place)
@@ -102,12 +110,13 @@ class GlobalVariables:
 
     def set_export(self, name: str, export: bool, place: Place | None) -> None:
         self.edition += 1
+        self.exportable[name] = None
         (self.table.get(name) or self.define(name, "", Origin.FILE, place=place)).export = export
 
 
 _next_stop = re.compile(r"[$ \t#=:]|[+?!]=").search
-_operator = re.compile(r"[ \t]*(=|::?=|[+?!]=)").match
-_MODIFIERS = ("export", "override", "private")
+_operator = re.compile(r"[ \t]*(:{0,3}=|[+?!]=)").match
+_MODIFIERS = ("export", "unexport", "override", "private")
 
 
 class VariableAssignment(NamedTuple):
@@ -117,7 +126,7 @@ class VariableAssignment(NamedTuple):
     operator: str
     value: str = ""
     origin: Origin = Origin.FILE
-    export: bool = False
+    export: bool | None = None
     private: bool = False
 
 
@@ -147,12 +156,16 @@ def parse_with_modifiers(text: str) -> VariableAssignment | None:
     if not modifiers:
         return assignment
     origin = Origin.OVERRIDE if "override" in modifiers else Origin.FILE
-    return assignment._replace(origin=origin, export="export" in modifiers, private="private" in modifiers)
+    export = False if "unexport" in modifiers else "export" in modifiers or None
+    return assignment._replace(origin=origin, export=export, private="private" in modifiers)
 
 
 REFERENCE, COMPUTED, CALL, SYNTAX_ERROR = range(4)
 """The kinds of `Piece`. They come with a name; text to expand first; a name and arguments; and a message."""
 
+_NEVER_WARNED_OF = (
+    "MAKECMDGOALS MAKE_RESTARTS MAKE_TERMOUT MAKE_TERMERR MAKEOVERRIDES .DEFAULT VPATH GPATH GNUMAKEFLAGS".split()
+)
 _MOST_CACHED = 1 << 24
 Piece = str | tuple[int, Any]
 
@@ -177,6 +190,7 @@ class Expander:
     """Expands text in its present `scope`."""
 
     evaluate: Callable[[str], None]  # reads text as part of a makefile
+    on_new_flags: Callable[[], None] | None = None  # is called after each assignment to MAKEFLAGS
 
     def __init__(self, variables: GlobalVariables, functions: Mapping[str, MakeFunction], printer: Printer) -> None:
         self.variables = variables
@@ -188,6 +202,8 @@ class Expander:
         self.one_shell = False  # under .ONESHELL, `$(shell)` too gives its shell several lines
         self.arguments_bound = 0  # how many of $(1), $(2) and so on the calls in progress have set
         self.values_used: dict[str, str] | None = None  # if set, collects each variable that is referred to
+        self.exports = Exports(self)
+        self._has_named_make = False
         self._defined_at: Place | None = None
         self._parsed: dict[str, list[Piece]] = {}
         self._cached_size = 0
@@ -265,7 +281,7 @@ class Expander:
     def value(self, name: str) -> str:
         variable = self.lookup(name)
         if variable is None:
-            if self.warn_undefined:
+            if self.warn_undefined and name not in _NEVER_WARNED_OF:
                 self.printer.complain(f"warning: undefined variable '{name}'", self.place)
             return ""
         if variable.appends or (variable.recursive and "$" in variable.value):
@@ -281,6 +297,9 @@ class Expander:
         return self.value(name) if self.lookup(name) else ""
 
     def expand_variable(self, name: str, variable: Variable, may_recurse: bool = False) -> str:
+        if variable.is_expanding and self.exports.shells_waiting and not may_recurse:
+            return decode(os.environb.get(encode(name), b""))  # an exported variable's own `$(shell)` asks for it
+        self._has_named_make |= name == "MAKE"
         outer = self._defined_at, self.place, variable.is_expanding
         self._defined_at = variable.place or self._defined_at
         self.place = self.place or variable.place
@@ -325,6 +344,8 @@ class Expander:
         recursive, appends, variable = True, False, None
         if operator in (":=", "::="):
             value, recursive = self.expand(value), False
+        elif operator == ":::=":
+            value = self.expand(value).replace("$", "$$")
         elif operator == "!=":
             value = self.shell_output(self.expand(value)).removesuffix("\n").replace("\n", " ")
         elif operator == "?=":
@@ -336,16 +357,22 @@ class Expander:
                 recursive = earlier.recursive
                 value = value if recursive else self.expand(value)
                 variable = None if value else earlier
-                value = f"{earlier.value} {value}" if earlier.value else value
+                if name == "MAKEFLAGS" and " -- " in earlier.value:
+                    value = earlier.value.replace(" -- ", f" {value} -- ", 1)
+                elif earlier.value:
+                    value = f"{earlier.value} {value}"
         if variable is None:
             variable = self.variables.define(name, value, origin, recursive, place, table)
             if variable.origin == origin:
                 variable.appends = appends
-        if export:
-            variable.export = True
+        if export is not None:
+            variable.export = export
+            self.variables.exportable[name] = None
             self.variables.edition += 1
         if private or table is not None:
             variable.private = private
+        if name == "MAKEFLAGS" and table is None and self.on_new_flags:
+            self.on_new_flags()
         return variable
 
     def shell(self) -> commands.RecipeShell:
@@ -356,17 +383,21 @@ class Expander:
             self.warn_undefined = warn
 
     def shell_output(self, command: str) -> str:
-        """Run a command in the environment that this make started with. Returns its output, with plain line ends."""
+        """Run a command with the exported variables. Returns its output, with plain line ends."""
         shell = self.shell()
         argv = shell.running(command) if self.one_shell and "\n" in command else commands.arguments_for(command, shell)
         if not argv:
             return ""
         printer = self.printer
         printer.enter()
+        environment = self.exports.for_shell()
+        if self._has_named_make and self.value("MAKE") in command:
+            environment[SUBMAKE.encode()] = b"1"
+            argv = commands.isolated(argv, self.value("MAKE"), environment)
         read_fd, write_fd = os.pipe()
         with open(read_fd, "rb") as pipe:
             try:
-                pid = commands.spawn(argv, os.environb, (write_fd, printer.streams[1]))
+                pid = commands.spawn(argv, environment, (write_fd, printer.streams[1]))
             except OSError as error:
                 printer.complain(f"{argv[0]}: {error.strerror}")
                 pid = None
@@ -375,10 +406,88 @@ class Expander:
             output = pipe.read()
         status = commands.NOT_FOUND if pid is None else os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         self.variables.define(".SHELLSTATUS", str(128 - status if status < 0 else status), Origin.OVERRIDE)
-        if status == commands.NOT_FOUND:
-            printer.write(printer.streams[1], output)
-            return ""
         return decode(output.partition(b"\0")[0]).replace("\r\n", "\n")
+
+
+class Exports:
+    """Builds commands' environments. The part that all share is worked out once for each state of the globals."""
+
+    def __init__(self, expander: Expander) -> None:
+        self._expander = expander
+        self._variables = expander.variables
+        self._edition = -1
+        self._fixed: commands.Environment = {}
+        self._varying: list[str] = []
+        self._given: list[str] = []
+        self.shells_waiting = 0  # the calls of `$(shell)` whose environment is being built
+
+    def for_shell(self) -> commands.Environment:
+        self.shells_waiting += 1
+        try:
+            return self.environment()[0]
+        finally:
+            self.shells_waiting -= 1
+
+    def environment(self) -> tuple[commands.Environment, list[str]]:
+        """The environment for the expander's scope, and the names in it that a makefile or the command line has set."""
+        if self._edition != self._variables.edition:
+            self._sort_globals()
+        expander, environment, given = self._expander, self._fixed.copy(), self._given
+        own = self._own_names()
+        for name in [name for name in self._varying if name not in own] + list(own):
+            variable = expander.lookup(name)
+            if variable and own.get(name, True):
+                value = variable.value if _is_fixed(name, variable) else expander.expand_variable(name, variable)
+                environment[encode(name)] = encode(value)
+            elif name != "SHELL":
+                environment.pop(encode(name), None)
+        environment[b"MAKELEVEL"] = b"%d" % (expander.printer.level + 1)
+        return environment, [*given, *filter(own.get, own)] if own else given
+
+    def _sort_globals(self) -> None:
+        variables, table = self._variables, self._variables.table
+        self._edition = variables.edition
+        self._fixed = {b"SHELL": os.environb[b"SHELL"]} if b"SHELL" in os.environb else {}
+        self._varying, self._given = [], []
+        for name in table if variables.export_all else variables.exportable:
+            if (found := table.get(name)) and (found.export or self._is_exported(name, found, found.export)):
+                if _is_fixed(name, found) and not found.private:
+                    self._fixed[encode(name)] = encode(found.value)
+                else:
+                    self._varying.append(name)
+                if found.origin not in _INHERITED and name not in _FLAGS:
+                    self._given.append(name)
+
+    def _own_names(self) -> dict[str, bool]:
+        """The variables of the target and of those that need it, each with whether it is exported."""
+        found: dict[str, list[Variable]] = {}
+        scope, hides_private = self._expander.scope, False
+        while scope.outer:
+            for name, variable in scope.table.items() if isinstance(scope.table, dict) else ():
+                if not ((hides_private and variable.private) or variable.origin == Origin.AUTOMATIC):
+                    found.setdefault(name, []).append(variable)
+            scope, hides_private = scope.outer, hides_private or scope.inherits
+        own = {}
+        for name, chain in found.items():
+            if (outermost := self._variables.table.get(name)) and not outermost.private:
+                chain.append(outermost)
+            export = next((variable.export for variable in chain if variable.export is not None), None)
+            own[name] = self._is_exported(name, chain[0], export)
+        return own
+
+    def _is_exported(self, name: str, variable: Variable, export: bool | None) -> bool:
+        if export is not None:
+            return export
+        if variable.origin in (Origin.DEFAULT, Origin.AUTOMATIC) or not (name.isidentifier() and name.isascii()):
+            return False
+        return self._variables.export_all or variable.origin in _FROM_OUTSIDE or name == "MAKEFILES"
+
+
+def _is_fixed(name: str, variable: Variable) -> bool:
+    """Whether a value is exported without expansion, as is what came from the environment."""
+    if variable.recursive and "$" in variable.value:
+        return variable.origin in _INHERITED and name != "MAKEFLAGS" and not variable.appends
+    return not variable.appends
 
 
 def _parse(text: str, functions: Mapping[str, MakeFunction]) -> list[Piece]:

@@ -11,6 +11,8 @@ from pwflow.frontends.makefile.names import existing_names
 from pwflow.frontends.makefile.output import MakeError
 from pwflow.frontends.makefile.text import SPACE, decode, encode, from_system, parse_pattern, replace_matching
 
+_LARGEST = 2**63 - 1
+
 
 def _subst(old: str, new: str, text: str) -> str:
     return text.replace(old, new) if old else text + new
@@ -46,24 +48,31 @@ def _sort(text: str) -> str:
     return " ".join(words)
 
 
-def _number(text: str, which: str, function: str) -> int:
-    digits = text.strip(SPACE)
-    if not text or (digits and not (digits.isascii() and digits.isdigit())):
-        raise ArgumentError(f"non-numeric {which} argument to '{function}' function: '{text}'")
-    return int(digits.lstrip("0")[:18] or 0)
+def _integer(text: str, complaint: str) -> int:
+    if not re.fullmatch(r"[-+]?[0-9]{1,4000}", text.strip(SPACE)):
+        raise ArgumentError(f"{complaint}: '{text}'" if text.strip(SPACE) else f"{complaint}: empty value")
+    return int(text)
+
+
+def _position(text: str, which: str, function: str, least: int = -_LARGEST) -> int:
+    complaint = f"invalid {which} argument to '{function}' function"
+    number = _integer(text, complaint)
+    if abs(number) > _LARGEST:
+        raise ArgumentError(f"{complaint}: '{text}' out of range")
+    if number < least:
+        raise ArgumentError(f"{complaint}: '{number}'")
+    return number
 
 
 def _word(position: str, text: str) -> str:
-    number = _number(position, "first", "word")
-    if not number:
+    number = _position(position, "first", "word")
+    if number < 1:
         raise ArgumentError("first argument to 'word' function must be greater than 0")
     return "".join(text.split(None, number)[number - 1 : number])
 
 
 def _wordlist(first: str, last: str, text: str) -> str:
-    start, end = _number(first, "first", "wordlist"), _number(last, "second", "wordlist")
-    if not start:
-        raise ArgumentError("invalid first argument to 'wordlist' function: '0'")
+    start, end = _position(first, "first", "wordlist", least=1), _position(last, "second", "wordlist", least=0)
     # The blanks between the chosen words stay as they are.
     rest = "".join(text.split(None, start - 1)[start - 1 :]) if end >= start else ""
     beyond = "".join(rest.split(None, end - start + 1)[end - start + 1 :])
@@ -99,6 +108,17 @@ def _and(expander: Expander, arguments: list[str]) -> str:
     return value
 
 
+def _intcmp(expander: Expander, arguments: list[str]) -> str:
+    left, right = (
+        _integer(expander.expand(text), f"non-numeric {which} argument to 'intcmp' function")
+        for text, which in zip(arguments, ("first", "second"), strict=False)
+    )
+    if len(arguments) == 2:
+        return str(left) if left == right else ""
+    less, equal, greater = [*arguments[2:], *(arguments[3:] or ["", ""])][:3]
+    return expander.expand(less if left < right else equal if left == right else greater)
+
+
 class _Bindings(dict[str, Variable]):
     """The variables of the calls and loops in progress."""
 
@@ -122,12 +142,21 @@ def _foreach(expander: Expander, arguments: list[str]) -> str:
     return " ".join(results)
 
 
+def _let(expander: Expander, arguments: list[str]) -> str:
+    names, outer = expander.expand(arguments[0]).split(), expander.scope
+    values = expander.expand(arguments[1]).split(None, len(names) - 1) + [""] * len(names)
+    bindings = {name: Variable(value, Origin.AUTOMATIC) for name, value in zip(names, values, strict=False)}
+    expander.scope = _with_bindings(outer, bindings)
+    try:
+        return expander.expand(arguments[2])
+    finally:
+        expander.scope = outer
+
+
 def _call(expander: Expander, arguments: list[str]) -> str:
     name = _first_word(arguments[0])
     if function := expander.functions.get(name):
         given = arguments[1 : function.most + 1 if function.most else None]
-        if given and name in ("info", "warning", "error"):
-            given = [", ".join(arguments[1:])]
         return expander.call(name, given) if given or function.least > 1 else ""
     variable = expander.lookup(name)
     if variable is None:
@@ -191,7 +220,7 @@ def _file(expander: Expander, arguments: list[str]) -> str:
     sign = next((sign for sign in (">>", ">", "<") if operation.startswith(sign)), None)
     if sign is None:
         raise expander.error(f"file: invalid file operation: {operation}")
-    path = operation[len(sign) :].lstrip(SPACE)
+    path = operation[len(sign) :].strip(SPACE)
     if not path:
         raise expander.error("file: missing filename")
     if sign == "<" and text:
@@ -252,6 +281,8 @@ FUNCTIONS = {
     "or": MakeFunction(_or, 1, 0, is_lazy=True),
     "and": MakeFunction(_and, 1, 0, is_lazy=True),
     "foreach": MakeFunction(_foreach, 3, 3, is_lazy=True),
+    "let": MakeFunction(_let, 3, 3, is_lazy=True),
+    "intcmp": MakeFunction(_intcmp, 2, 5, is_lazy=True),
     "call": MakeFunction(_call, 1, 0),
     "value": MakeFunction(_value, 1, 1),
     "origin": MakeFunction(_origin, 1, 1),

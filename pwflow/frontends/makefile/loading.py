@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-from pwflow.frontends.makefile import USUAL_NAMES
+from pwflow.frontends.makefile import MAKE_VERSION, USUAL_NAMES
 from pwflow.frontends.makefile.commands import STANDARD_SHELL
 from pwflow.frontends.makefile.context import MakeContext
-from pwflow.frontends.makefile.expansion import Expander, GlobalVariables, Origin, Scope, Variable, parse_assignment
+from pwflow.frontends.makefile.expansion import Expander, GlobalVariables, Origin, Variable, parse_assignment
 from pwflow.frontends.makefile.functions import FUNCTIONS
 from pwflow.frontends.makefile.names import split_names, with_home, without_dot
 from pwflow.frontends.makefile.options import MakeOptions, escaped
 from pwflow.frontends.makefile.output import HeldOutput, MakeError, Printer
 from pwflow.frontends.makefile.reader import Makefile, MakefileReader
 from pwflow.frontends.makefile.rules import builtin
-from pwflow.frontends.makefile.rules.database import DEFERRED, EXTRA, RuleDatabase, Target, parse_needs
-from pwflow.frontends.makefile.rules.scopes import AutomaticVariables, TargetScopes
+from pwflow.frontends.makefile.rules.database import EXTRA, RuleDatabase, Target, parse_needs
+from pwflow.frontends.makefile.rules.scopes import TargetScopes
 from pwflow.frontends.makefile.text import decode, from_system
+from pwflow.version import __version__
 
 _FEATURES = (
     "target-specific order-only second-expansion else-if shortest-stem undefine oneshell nocomment grouped-target "
-    "extra-prereqs archives jobserver output-sync check-symlink"
+    "extra-prereqs notintermediate shell-export archives jobserver jobserver-fifo output-sync check-symlink"
 )
 _OVERRIDES, _EVALUATIONS = "-*-command-variables-*-", "-*-eval-flags-*-"
 _SYSTEM_FOLDERS = ("/usr/local/include", "/usr/include")
@@ -32,6 +33,8 @@ _SPECIAL_TARGETS = {
     ".PHONY": {"phony": True, "is_target": True},
     ".INTERMEDIATE": {"intermediate": True},
     ".SECONDARY": {"intermediate": True, "secondary": True},
+    ".NOTINTERMEDIATE": {"not_intermediate": True},
+    ".NOTPARALLEL": {"serial": True},
     ".IGNORE": {"ignores_errors": True},
     ".SILENT": {"silent": True},
 }
@@ -42,16 +45,14 @@ class LoadedMakefiles:
 
     def __init__(self, context: MakeContext, options: MakeOptions, restarts: int, standard_input: bytes) -> None:
         self.options = options
+        self._context = context
+        self._given = options.copy()  # as the command line and the environment have set them
         self.variables = variables = GlobalVariables(options.environment_overrides)
         self.expander = expander = Expander(variables, FUNCTIONS, context.printer)
         self.database = database = RuleDatabase()
         self.scopes = TargetScopes(database, expander)
-        folders = [with_home(folder).rstrip("/") or "/" for folder in (*options.include_folders, *_SYSTEM_FOLDERS)]
-        folders = list(filter(os.path.isdir, folders))
-        self.reader = MakefileReader(database, expander, folders)
-        expander.warn_undefined = options.warn_undefined
-        _undo_locale_coercion()
-        _define_presets(variables, context, restarts, folders)
+        self.reader = MakefileReader(database, expander)
+        _define_presets(variables, context, restarts)
         assigned = _define_from_command_line(expander, options.assignments)
         _define_overrides(variables, assigned, options.evaluations)
         if "" in options.goals:
@@ -60,7 +61,9 @@ class LoadedMakefiles:
             variables.define("MAKECMDGOALS", " ".join(map(without_dot, options.goals)), Origin.DEFAULT)
         for goal in options.goals:
             database.enter(without_dot(with_home(goal))).is_goal = True
-        define_flags(variables, options, with_values=False)
+        self._follow_options()
+        variables.set_export("MAKEFLAGS", True, None)
+        expander.on_new_flags = self._take_flags
         variables.define("SUFFIXES", "" if options.no_rules else builtin.SUFFIXES, Origin.DEFAULT)
         for name, value in () if options.no_variables else builtin.VARIABLES.items():
             variables.define(name, value, Origin.DEFAULT, recursive=True)
@@ -68,11 +71,13 @@ class LoadedMakefiles:
             builtin.add_suffix_rules(database)
         with _output_in_one_piece(context.printer, options):
             self._read(standard_input)
-        self._take_flags_from_makefiles(context)
+        self._settle_flags()
         _close_database(database, expander, self.scopes, builtin_rules=not options.no_rules)
 
     def _read(self, standard_input: bytes) -> None:
         reader, options = self.reader, self.options
+        if options.shows("b"):
+            self.expander.printer.print(f"{version_text()}\nReading makefiles...")
         for text in options.evaluations:
             reader.evaluate(text)
         for name in self.expander.value("MAKEFILES").split():
@@ -84,20 +89,42 @@ class LoadedMakefiles:
             elif problem := reader.include(with_home(name), optional=False, search=False).problem:
                 self.expander.printer.complain(f"{name}: {problem}")
         if not (options.files or usual):
-            reader.makefiles += [Makefile(name, True, None, "missing") for name in reversed(USUAL_NAMES)]
+            reader.makefiles += [Makefile(name, True, None, "missing") for name in USUAL_NAMES]
 
-    def _take_flags_from_makefiles(self, context: MakeContext) -> None:
-        options, variables, expander = self.options, self.variables, self.expander
-        before = options.copy()
-        options.assignments, options.evaluations, options.jobs = [], [], None
-        for name in ("GNUMAKEFLAGS", "MAKEFLAGS"):
-            options.take_makeflags(expander.value_if_defined(name))
-        _define_from_command_line(expander, options.assignments)
-        if options.jobs is None or context.has_own_jobs:
+    def _take_flags(self, name: str = "MAKEFLAGS") -> None:
+        """Flags that a makefile sets hold at once. They add to the earlier ones, which then show in MAKEFLAGS again."""
+        options, expander = self.options, self.expander
+        options.assignments, jobserver = [], options.jobserver
+        options.take_makeflags(expander.value(name), standing=self._given.switches)
+        options.evaluations, options.jobserver = self._given.evaluations[:], jobserver
+        for assignment in filter(None, map(parse_assignment, options.assignments)):
+            known = self.variables.table.get(assignment.name)
+            if not (known and known.origin >= Origin.COMMAND_LINE) and assignment.name != "MAKEFLAGS":
+                expander.assign(assignment._replace(name=expander.expand_name(assignment.name)), None)
+        self._follow_options()
+
+    def _follow_options(self) -> None:
+        options, folders = self.options, self.options.include_folders
+        if "-" in folders:
+            folders = folders[folders.index("-") + 1 :]
+        else:
+            folders = [*folders, *_SYSTEM_FOLDERS]
+        self.reader.folders = list(filter(os.path.isdir, [with_home(name).rstrip("/") or "/" for name in folders]))
+        self.variables.define(".INCLUDE_DIRS", " ".join(self.reader.folders), Origin.DEFAULT)
+        self.variables.environment_overrides = options.environment_overrides
+        self.expander.warn_undefined = options.warn_undefined
+        self._context.settle_directory(options)
+        define_flags(self.variables, options)
+
+    def _settle_flags(self) -> None:
+        options, variables, context, before = self.options, self.variables, self._context, self._given
+        if self.expander.value_if_defined("GNUMAKEFLAGS"):
+            self._take_flags("GNUMAKEFLAGS")
+        variables.define("GNUMAKEFLAGS", "", Origin.OVERRIDE)
+        if context.has_own_jobs:
             options.jobs = before.jobs
-        options.jobserver = before.jobserver
         context.settle_jobs(options)
-        expander.warn_undefined = options.warn_undefined
+        options.imply_no_rules()
         if options.no_variables and not before.no_variables:
             for name in builtin.VARIABLES:
                 variables.undefine(name, Origin.DEFAULT)
@@ -105,8 +132,6 @@ class LoadedMakefiles:
             variables.define("SUFFIXES", "", Origin.DEFAULT)
             suffixes = self.database.enter(".SUFFIXES")
             suffixes.edges = suffixes.edges if suffixes.is_target else []
-        if options.print_directory:  # a makefile's --no-print-directory holds only for the makes below
-            context.printer.directory = from_system(os.getcwd())
         context.printer.announces_each_piece = options.holds_output and options.output_sync != "recurse"
 
     def default_goal(self) -> str:
@@ -137,33 +162,32 @@ def _output_in_one_piece(printer: Printer, options: MakeOptions) -> Iterator[Non
         held.release(printer)
 
 
-def _undo_locale_coercion() -> None:
-    """Where no locale is set, Python exports an LC_CTYPE of its own, and `grep` or `wc` would read text otherwise."""
-    if os.environ.get("LC_CTYPE") != "C.UTF-8":
-        return
-    with suppress(OSError), open("/proc/self/environ", "rb") as file:
-        given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
-        del os.environb[b"LC_CTYPE"]
-        if b"LC_CTYPE" in given:
-            os.environb[b"LC_CTYPE"] = given[b"LC_CTYPE"]
+def _host() -> str:
+    system = os.uname()
+    return f"{system.machine}-pc-{system.sysname.lower()}-gnu"
 
 
-def _define_presets(variables: GlobalVariables, context: MakeContext, restarts: int, include_dirs: list[str]) -> None:
+def version_text() -> str:
+    """Scripts read the first line to learn which makefiles they may use, so it has nothing else."""
+    what = f"This is pwflow {__version__}, a separate program that behaves as that version of GNU Make does."
+    return f"GNU Make {MAKE_VERSION}\nBuilt for {_host()}\n{what}"
+
+
+def _define_presets(variables: GlobalVariables, context: MakeContext, restarts: int) -> None:
     define = variables.define
     for key, value in os.environb.items():
         if key:
             define(decode(key), decode(value), Origin.ENVIRONMENT, recursive=True).export = key != b"SHELL"
-    system = os.uname()
     for name in (".VARIABLES", ".RECIPEPREFIX"):
         define(name, "", Origin.DEFAULT)
     define(".SHELLFLAGS", "-c", Origin.DEFAULT)
     define(".LOADED", "", Origin.DEFAULT)
     define(".FEATURES", _FEATURES, Origin.DEFAULT)
-    define(".INCLUDE_DIRS", " ".join(include_dirs), Origin.DEFAULT)
     define("MAKE_COMMAND", context.program, Origin.DEFAULT)
-    define("MAKE_VERSION", "4.3", Origin.DEFAULT)
-    define("MAKE_HOST", f"{system.machine}-pc-{system.sysname.lower()}-gnu", Origin.DEFAULT)
+    define("MAKE_VERSION", MAKE_VERSION, Origin.DEFAULT)
+    define("MAKE_HOST", _host(), Origin.DEFAULT)
     define("MAKEFILES", "", Origin.DEFAULT)
+    define("GNUMAKEFLAGS", "", Origin.ENVIRONMENT).export = b"GNUMAKEFLAGS" in os.environb
     shell = define("SHELL", STANDARD_SHELL, Origin.DEFAULT)
     if shell.origin != Origin.DEFAULT:  # recipes do not use the user's login shell
         shell.value, shell.origin = STANDARD_SHELL, Origin.FILE
@@ -174,7 +198,8 @@ def _define_presets(variables: GlobalVariables, context: MakeContext, restarts: 
     define("MAKEFILE_LIST", "", Origin.FILE)
     for fd, name in ((1, "MAKE_TERMOUT"), (2, "MAKE_TERMERR")):
         if os.isatty(fd) and name not in variables.table:
-            define(name, os.ttyname(fd), Origin.DEFAULT).export = True
+            define(name, os.ttyname(fd), Origin.DEFAULT)
+            variables.set_export(name, True, None)
     if restarts:
         define("MAKE_RESTARTS", str(restarts), Origin.ENVIRONMENT).export = False
     for sign in "@%*<?^+":
@@ -200,53 +225,37 @@ def _define_overrides(variables: GlobalVariables, names: list[str], evaluations:
     ]
     if words:
         variables.define(_OVERRIDES, " ".join(words), Origin.AUTOMATIC)
-        variables.define("MAKEOVERRIDES", "${" + _OVERRIDES + "}", Origin.ENVIRONMENT, recursive=True)
+        variables.define("MAKEOVERRIDES", "${" + _OVERRIDES + "}", Origin.DEFAULT, recursive=True)
     if evaluations:
         variables.define(_EVALUATIONS, " ".join("--eval=" + escaped(text) for text in evaluations), Origin.AUTOMATIC)
 
 
-def define_flags(variables: GlobalVariables, options: MakeOptions, with_values: bool) -> None:
-    """Define MAKEFLAGS and its like. As under make, flags that take a value come only `with_values`."""
-    letters, others = options.as_flags(with_values)
+def define_flags(variables: GlobalVariables, options: MakeOptions) -> None:
+    """Define MAKEFLAGS and MFLAGS."""
+    letters, others = options.as_flags()
     mflags = ("-" * bool(letters) + letters + others).lstrip()
     variables.define("MFLAGS", mflags, Origin.ENVIRONMENT, recursive=True).export = True
     if _EVALUATIONS in variables.table:
         others += f" $({_EVALUATIONS})"
     overrides = variables.table.get("MAKEOVERRIDES")
-    if with_values and overrides and overrides.value:
+    if overrides and overrides.value:
         others += " -- $(MAKEOVERRIDES)"
     origin = Origin.ENVIRONMENT_OVERRIDE if options.environment_overrides else Origin.FILE
-    flags = variables.define("MAKEFLAGS", letters + others, origin, recursive=True)
-    if not with_values:
-        flags.export = True
-    variables.define("GNUMAKEFLAGS", "", Origin.OVERRIDE if with_values else Origin.ENVIRONMENT)
+    variables.define("MAKEFLAGS", letters + others, origin, recursive=True)
 
 
 def _close_database(database: RuleDatabase, expander: Expander, scopes: TargetScopes, builtin_rules: bool) -> None:
-    """Do what comes between reading and building: the second expansion, special targets, and suffix rules."""
+    """Do what comes between reading and building: special targets and suffix rules."""
     database.is_closed = True
     if database.second_expansion:
-        for target in list(database.targets.values()):
+        for target in filter(None, map(database.targets.get, (*_SPECIAL_TARGETS, ".SUFFIXES"))):
             for entry in target.entries or [target]:
-                _expand_again(scopes, entry)
+                scopes.expand_needs(entry)
     _apply_special_targets(database, expander)
     _add_extra_prerequisites(database, expander)
     builtin.convert_suffix_rules(database, expander.printer)
     if builtin_rules:
         builtin.add_pattern_rules(database)
-
-
-def _expand_again(scopes: TargetScopes, target: Target) -> None:
-    database, expander = scopes.database, scopes.expander
-    for deferred in [edge for edge in target.edges if edge[1] == DEFERRED]:
-        text, stem = deferred[0].name, deferred[0].stem
-        automatic = AutomaticVariables(database, target)
-        if stem is not None:
-            text, automatic.stem = text.replace("%", "$*"), stem
-        scope = Scope(automatic, scopes.within(scopes.plain, target.entry_of or target))
-        text = expander.expand_in(scope, text, target.recipe and target.recipe.place)
-        at = target.edges.index(deferred)
-        target.edges[at : at + 1] = database.edges_to(parse_needs(text))
 
 
 def _apply_special_targets(database: RuleDatabase, expander: Expander) -> None:
@@ -257,13 +266,20 @@ def _apply_special_targets(database: RuleDatabase, expander: Expander) -> None:
     database.all_secondary = database.prerequisites_of(".SECONDARY") == []
     database.all_silent = database.prerequisites_of(".SILENT") == []
     database.all_ignore_errors = database.prerequisites_of(".IGNORE") == []
-    database.serial = database.prerequisites_of(".NOTPARALLEL") is not None
+    database.serial = database.prerequisites_of(".NOTPARALLEL") == []
+    database.no_intermediates = database.prerequisites_of(".NOTINTERMEDIATE") == []
+    for target in database.prerequisites_of(".NOTINTERMEDIATE") or ():
+        if target.intermediate:
+            other = ".SECONDARY" if target.secondary else ".INTERMEDIATE"
+            raise MakeError(f"{target.name} cannot be both .NOTINTERMEDIATE and {other}")
+    if database.no_intermediates and database.all_secondary:
+        raise MakeError(".NOTINTERMEDIATE and .SECONDARY are mutually exclusive")
     database.delete_on_error = database.prerequisites_of(".DELETE_ON_ERROR") is not None
     if database.prerequisites_of(".EXPORT_ALL_VARIABLES") is not None:
         expander.variables.export_all = True
     if database.all_secondary:
         for target in database.targets.values():
-            target.intermediate = True
+            target.intermediate = not target.not_intermediate
 
 
 def _add_extra_prerequisites(database: RuleDatabase, expander: Expander) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from pwflow.errors import PwflowError
 from pwflow.frontends.makefile.expansion import parse_assignment
@@ -15,8 +16,8 @@ _FLAGS = [
     ("ignored", "b m", _NONE),
     ("always_make", "B always-make", _NONE),
     ("directories", "C directory", _REQUIRED),
-    ("debug", "d", _NONE),
-    ("debug", "debug", _OPTIONAL),
+    ("debug_all", "d", _NONE),
+    ("debug_levels", "debug", _OPTIONAL),
     ("environment_overrides", "e environment-overrides", _NONE),
     ("evaluations", "E eval", _REQUIRED),
     ("files", "f file makefile", _REQUIRED),
@@ -25,8 +26,8 @@ _FLAGS = [
     ("include_folders", "I include-dir", _REQUIRED),
     ("jobs", "j jobs", _OPTIONAL),
     ("jobserver", "jobserver-auth jobserver-fds", _REQUIRED),
+    ("jobserver_style", "jobserver-style", _REQUIRED),
     ("keep_going", "k keep-going", _NONE),
-    ("not keep_going", "S no-keep-going stop", _NONE),
     ("load", "l load-average max-load", _OPTIONAL),
     ("symlink_times", "L check-symlink-times", _NONE),
     ("dry", "n just-print dry-run recon", _NONE),
@@ -37,17 +38,22 @@ _FLAGS = [
     ("no_rules", "r no-builtin-rules", _NONE),
     ("no_variables", "R no-builtin-variables", _NONE),
     ("silent", "s silent quiet", _NONE),
-    ("not silent", "no-silent", _NONE),
+    ("not keep_going", "S no-keep-going stop", _NONE),
     ("touch", "t touch", _NONE),
     ("trace", "trace", _NONE),
     ("version", "v version", _NONE),
     ("print_directory", "w print-directory", _NONE),
-    ("no_print_directory", "no-print-directory", _NONE),
+    ("not print_directory", "no-print-directory", _NONE),
     ("new_files", "W what-if new-file assume-new", _REQUIRED),
     ("warn_undefined", "warn-undefined-variables", _NONE),
+    ("not silent", "no-silent", _NONE),
+    ("shuffle", "shuffle", _OPTIONAL),
+    ("ignored", "sync-mutex", _REQUIRED),
 ]
 SPELLINGS = {"-" * min(len(word), 2) + word: (name, takes) for name, words, takes in _FLAGS for word in words.split()}
 _NOT_HANDED_DOWN = ("directories", "files", "old_files", "new_files", "help", "version")
+_SWITCHES = {name: words.split()[0] for name, words, takes in _FLAGS if takes == _NONE and name not in _NOT_HANDED_DOWN}
+_DEBUG_LEVELS = {"a": "bjpw", "b": "b", "i": "b", "j": "j", "m": "b", "n": "", "p": "p", "v": "b", "w": "w"}
 _SYNC_KINDS = ("none", "line", "target", "recurse")
 
 TakeOwnFlag = Callable[[str, list[str]], bool]
@@ -55,11 +61,14 @@ TakeOwnFlag = Callable[[str, list[str]], bool]
 
 
 class MakeOptions:
-    always_make = debug = environment_overrides = help = ignore_errors = keep_going = symlink_times = dry = False
+    always_make = debug_all = environment_overrides = help = ignore_errors = keep_going = symlink_times = dry = False
     print_database = question = no_rules = no_variables = silent = touch = trace = version = False
-    print_directory = no_print_directory = warn_undefined = False
+    print_directory = warn_undefined = False
     jobs: int | None = None  # the value of -j, which is 0 for no limit
     jobserver: str | None = None
+    jobserver_style: str | None = None
+    shuffle: str | None = None  # "reverse", "identity" or a seed
+    _debugging = ""
     load: float | None = None
     output_sync: str | None = None
 
@@ -72,6 +81,8 @@ class MakeOptions:
         self.new_files: list[str] = []  # -W
         self.assignments: list[str] = []
         self.goals: list[str] = []
+        self.debug_levels: list[str] = []
+        self.switches: list[str] = []  # the flags without a value that are in force, "not ..." ones too
 
     @property
     def is_pretending(self) -> bool:
@@ -81,6 +92,10 @@ class MakeOptions:
     @property
     def holds_output(self) -> bool:
         return self.output_sync not in (None, "none") and self.jobs not in (None, 1)
+
+    def shows(self, level: str) -> bool:
+        """Whether debugging output of this kind is wanted: basic, jobs, print or why, by its first letter."""
+        return self.debug_all or level in self._debugging
 
     def assigned_values(self) -> dict[str, str]:
         """The command line's variables, which are exported, and so are masked in the run log."""
@@ -96,9 +111,20 @@ class MakeOptions:
         """Read the command line. Raises PwflowError."""
         for name, value in _scan(argv[::-1], take_own):
             self._set(name, value)
+        self.imply_no_rules()
 
-    def take_makeflags(self, text: str) -> None:
-        """Read the value of MAKEFLAGS. What is not understood may be meant for another make, and is passed over."""
+    def turn_on(self, switch: str) -> None:
+        self._set(switch, None)
+
+    def imply_no_rules(self) -> None:
+        if self.no_variables:
+            self.turn_on("no_rules")
+
+    def take_makeflags(self, text: str, standing: Collection[str] = ()) -> None:
+        """Read the value of MAKEFLAGS, which cannot reverse the `standing` switches.
+
+        What is not understood may be meant for another make, and is passed over.
+        """
         words = [re.sub(r"\\(.)", r"\1", word) for word in re.findall(r"(?:\\.|[^ \t])+", text.strip(), re.DOTALL)]
         if words and words[0][0] != "-" and "=" not in words[0]:
             words[0] = "-" + words[0]
@@ -106,7 +132,8 @@ class MakeOptions:
         while rest:
             try:
                 for name, value in _scan(rest, lambda *_: False):
-                    if name not in _NOT_HANDED_DOWN and (name != "word" or parse_assignment(value or "")):
+                    is_refused = name in _NOT_HANDED_DOWN or _opposite(name) in standing
+                    if not is_refused and (name != "word" or parse_assignment(value or "")):
                         self._set(name, value)
             except PwflowError:
                 pass
@@ -125,30 +152,49 @@ class MakeOptions:
             if (value or "target") not in _SYNC_KINDS:
                 raise PwflowError(f"unknown output-sync type '{value}'")
             self.output_sync = value or "target"
-        elif name == "jobserver":
-            self.jobserver = value
-        elif name == "debug":
-            self.debug = not (value or "").startswith("n")
+        elif name in ("jobserver", "jobserver_style"):
+            setattr(self, name, value)
+        elif name == "shuffle":
+            mode = (value or "random").lower()
+            if not re.fullmatch("random|reverse|identity|none|[0-9]+", mode):
+                raise PwflowError(f"invalid shuffle mode: '{value}'")
+            self.shuffle = {"random": str(int.from_bytes(os.urandom(4), "big")), "none": None}.get(mode, mode)
+        elif name == "debug_levels":
+            self._debug(value or "basic")
         elif type(values := getattr(self, name, None)) is list:
             if name != "include_folders" or value not in values:
                 values.append(value)
         elif name != "ignored":
             setattr(self, name.removeprefix("not "), not name.startswith("not "))
-            self.no_rules |= self.no_variables
+            if name not in self.switches:
+                self.switches = [other for other in self.switches if other != _opposite(name)] + [name]
+                self._debugging += "pw" * (name == "trace")
 
-    def as_flags(self, with_values: bool) -> tuple[str, str]:
-        """For MAKEFLAGS: the one-letter switches, and the other flags, those with a value only on request."""
-        switches = [(words.split()[0], getattr(self, name, False)) for name, words, takes in _FLAGS if takes == _NONE]
-        letters = "".join(word for word, is_on in switches if is_on and len(word) == 1 and word not in "hv")
-        others = []
-        if with_values:
-            others += ["-I" + escaped(folder) for folder in self.include_folders]
-            others += [] if self.jobs is None else [f"-j{self.jobs or ''}"]
-            others += [] if self.load is None else [f"-l{self.load:g}"]
-            others += ["-O" + self.output_sync] if self.output_sync else []
-            others += ["--jobserver-auth=" + escaped(self.jobserver)] if self.jobserver else []
-        others += ["--" + word for word, is_on in switches if is_on and len(word) > 1]
-        return letters, "".join(" " + word for word in others)
+    def _debug(self, levels: str) -> None:
+        if levels in self.debug_levels:
+            return
+        for level in re.findall(r"[^, ]+", levels.lower()):
+            if level[0] not in _DEBUG_LEVELS:
+                raise PwflowError(f"unknown debug level specification '{level}'")
+            self._debugging = self._debugging + _DEBUG_LEVELS[level[0]] if level[0] != "n" else ""
+        self.debug_levels.append(levels)
+
+    def as_flags(self) -> tuple[str, str]:
+        """For MAKEFLAGS: the one-letter switches, and the other flags."""
+        switches = [word for name, word in _SWITCHES.items() if name in self.switches and getattr(self, name, True)]
+        others = ["-I" + escaped(folder) for folder in self.include_folders]
+        others += [] if self.jobs is None else [f"-j{self.jobs or ''}"]
+        others += [] if self.load is None else [f"-l{self.load:g}"]
+        others += ["-O" + self.output_sync] if self.output_sync else []
+        others += ["--debug=" + escaped(levels) for levels in self.debug_levels]
+        others += ["--jobserver-auth=" + escaped(self.jobserver)] if self.jobserver else []
+        others += ["--" + word for word in switches if len(word) > 1]
+        others += ["--shuffle=" + self.shuffle] if self.shuffle else []
+        return "".join([word for word in switches if len(word) == 1]), "".join([" " + word for word in others])
+
+
+def _opposite(switch: str) -> str:
+    return switch.removeprefix("not ") if switch.startswith("not ") else "not " + switch
 
 
 def escaped(text: str) -> str:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pwflow.config.settings import switch
 from pwflow.errors import Place, suggest
 from pwflow.frontends.makefile.output import MakeError
-from pwflow.frontends.makefile.text import to_system
+from pwflow.frontends.makefile.rules.database import Comments
+from pwflow.frontends.makefile.text import to_system, without_comment
 from pwflow.model.resources import Request, read_property
 
 _SWITCHES = ("exclusive", "reserve", "local", "steal")
@@ -29,12 +31,12 @@ class RuleProperties(NamedTuple):
     steal: bool = True
 
 
-def parse_properties(comments: list[tuple[str, Place | None]]) -> RuleProperties:
+def parse_properties(comments: Comments, expand: Callable[[str, Place | None], str]) -> RuleProperties:
     words: list[str] = []
     for text, place in comments:
         try:
             text = re.sub(r"\s*=\s*", "=", re.sub(r",(?=\s*\w+\s*=|\s+(exclusive|reserve|local)\b)", " ", text))
-            words += shlex.split(to_system(text), comments=True)
+            words += shlex.split(to_system(expand(without_comment(text), place)))
             properties = properties_from(words)  # after each comment, so that an error names its line
         except ValueError as error:
             raise MakeError(f"in this 'pwflow:' comment, {error}", place) from None

@@ -6,7 +6,7 @@ import os
 import re
 from bisect import insort
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from pwflow.errors import Place
 from pwflow.frontends.makefile.expansion import (
@@ -22,6 +22,7 @@ from pwflow.frontends.makefile.output import MakeError
 from pwflow.frontends.makefile.rules.builtin import POSIX_VARIABLES
 from pwflow.frontends.makefile.rules.database import (
     DEFERRED,
+    Comments,
     Edge,
     MakeRecipe,
     PatternRule,
@@ -48,10 +49,6 @@ from pwflow.frontends.makefile.text import (
     without_comment,
 )
 
-if TYPE_CHECKING:
-    from pwflow.frontends.makefile.properties import RuleProperties
-
-
 _TESTS = ("ifdef", "ifndef", "ifeq", "ifneq")
 _KEYWORDS = (*_TESTS, "else", "endif")
 _TAKING, _SEEKING, _PAST = range(3)  # a conditional's present branch holds; none has held yet; an earlier one has
@@ -59,7 +56,8 @@ LARGEST_MAKEFILE = 256 << 20
 _DEEPEST_INCLUDE = 1000
 _DIRECTIVES = ("export", "unexport", "vpath", "include", "-include", "sinclude", "load", "-load")
 _SWITCHES = r"(?:(?:exclusive|reserve|local)\b[\s,]*)*"
-_PROPERTIES = rf"(?is)[\s#]*pwflow\s*:\s*({_SWITCHES}(?:\w+\s*=|(?:cores|mem|gpus|retry|timeout)[ :]+\d|#|$).*)"
+_VALUES = r"\w+\s*=|\w+:\s*\d|(?:cores?|mem|gpus|retry|timeout)\s+\d|\$[({]"
+_PROPERTIES = rf"(?is)[\s#]*pwflow(?:\s*:\s*|\s+(?=(?:cores|mem|gpus|time\w*)=))({_SWITCHES}(?:{_VALUES}|#|$).*)"
 """Matches a comment that gives task properties, and not one that merely mentions pwflow."""
 _NO_BREAK_SPACE = decode("\xa0".encode())
 _bare_target = re.compile(r"[\w./][\w./+-]*:").fullmatch
@@ -78,12 +76,14 @@ class Makefile(NamedTuple):
 class MakefileReader:
     """Finds and opens makefiles, and remembers which were asked for, so that they can be remade."""
 
-    def __init__(self, database: RuleDatabase, expander: Expander, include_folders: list[str]) -> None:
+    def __init__(self, database: RuleDatabase, expander: Expander) -> None:
         self.database = database
         self.expander = expander
         self.recipe_prefix = "\t"
         self.makefiles: list[Makefile] = []
-        self._folders = include_folders
+        self.folders: list[str] = []  # where included makefiles are looked for
+        self.comments_above: Comments = ()  # those above the line that is being expanded, for the rules that it makes
+        self.comments_taken = 0
         self._depth = 0
         expander.evaluate = self.evaluate
 
@@ -92,7 +92,7 @@ class MakefileReader:
 
     def include(self, name: str, optional: bool, sets_default: bool = True, search: bool = True) -> Makefile:
         problem = None
-        for path in [name, *(f"{folder}/{name}" for folder in self._folders if search and name[0] != "/")]:
+        for path in [name, *(f"{folder}/{name}" for folder in self.folders if search and name[0] != "/")]:
             try:
                 with open(path, "rb") as file:
                     content = file.read(-1 if os.path.isfile(path) else LARGEST_MAKEFILE + 1)
@@ -100,6 +100,9 @@ class MakefileReader:
                 raise MakeError(f"{path}: {error.strerror}") from None
             except OSError as error:
                 problem = problem or error.strerror
+                if isinstance(error, PermissionError) and os.path.exists(path):
+                    name, problem = path, error.strerror
+                    break
                 continue
             self.makefiles.append(makefile := Makefile(without_dot(path), optional, self.expander.place, None))
             self.read_file(makefile.name, content, sets_default)
@@ -117,7 +120,10 @@ class MakefileReader:
         self.expander.assign(VariableAssignment("MAKEFILE_LIST", "+=", name.replace("$", "$$")), None)
         text = decode(content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n"))
         if "\0" in text:
-            raise MakeError("this is not a text file", (name, text.count("\n", 0, text.index("\0")) + 1))
+            if (at := ("\n" + text).find("\n\0")) >= 0:
+                place = name, text.count("\n", 0, at) + 1
+                self.expander.printer.complain("warning: NUL character seen; rest of line ignored", place)
+            text = re.sub("\0.*", "", text)
         self._depth += 1
         self._read(text, (name, 1), is_file=True, sets_default=sets_default)
         self._depth -= 1
@@ -146,7 +152,7 @@ class _Parser:
         self._line_count = text.count("\n") + (not text.endswith("\n"))
         self._conditionals = _Conditionals(reader.expander)
         self._rule: OpenRule | None = None
-        self._properties: list[tuple[str, Place | None]] = []
+        self._comments: Comments = ()  # the `# pwflow:` comments that wait for their rule
 
     def _place(self, number: int) -> Place | None:
         return (self._start[0], number) if self._is_file and self._start else self._start
@@ -160,6 +166,8 @@ class _Parser:
             if self._rule and line[0] == prefix:
                 if not conditionals.is_skipping:
                     self._rule.add_line(line[1:].replace("\n" + line[0], "\n"), self._place(number))
+                    if "#" in line and line[1:].lstrip(" \t@").startswith("#"):
+                        self._rule.comments += _properties_in(line[line.index("#") :], self._place(number))
                 continue
             expander.place = self._place(number)
             if line[-1] == ":" and line[0] != prefix and _bare_target(line) and not conditionals.is_skipping:
@@ -170,16 +178,17 @@ class _Parser:
         if conditionals.states:
             raise MakeError("missing 'endif'", self._place(self._line_count + 1))
         self._end_rule()
-        if self._properties:
-            raise MakeError("no rule follows this 'pwflow:' comment", self._properties[0][1])
+        if self._comments:
+            raise MakeError("no rule follows this 'pwflow:' comment", self._comments[0][1])
 
     def _read_line(self, line: str) -> None:
         is_skipping = self._conditionals.is_skipping
         text = without_comment(joined(line, self._database.posix)).lstrip(SPACE)
+        if "#" in line and "pwflow" in line.lower() and not is_skipping:
+            self._note_comment(line, text)
         if not text:
-            if "pwflow" in line.lower() and not is_skipping:
-                self._note_properties(line)
-        elif assignment := parse_with_modifiers(text):
+            return
+        if assignment := parse_with_modifiers(text):
             if not is_skipping:
                 self._end_rule()
                 self._assign(assignment)
@@ -193,22 +202,35 @@ class _Parser:
                 self._apply(*words)
             elif line[0] == self._reader.recipe_prefix:
                 raise MakeError("recipe commences before first target", self._expander.place)
-            elif rule := read_rule_line(self._database, self._expander, line, self._reader.recipe_prefix):
-                self._open(rule)
+            else:
+                self._read_rule(line)
+
+    def _read_rule(self, line: str) -> None:
+        reader = self._reader
+        outer, taken = reader.comments_above, reader.comments_taken
+        reader.comments_above += self._comments
+        rule = read_rule_line(self._database, self._expander, line, reader.recipe_prefix)
+        reader.comments_above = outer
+        if rule:
+            self._open(rule)
+        elif taken != reader.comments_taken:
+            self._comments = ()
 
     def _open(self, rule: OpenRule) -> None:
         self._rule = rule
-        if self._properties and not rule.is_special:
-            from pwflow.frontends.makefile.properties import parse_properties
-
-            rule.properties = parse_properties(self._properties)
-            self._properties = []
+        if (self._comments or self._reader.comments_above) and not rule.is_special:
+            rule.comments, self._comments = self._reader.comments_above + self._comments, ()
+            self._reader.comments_taken += 1
         rule.take_effect(self._sets_default)
 
-    def _note_properties(self, comment: str) -> None:
-        found = re.match(_PROPERTIES, joined(comment, posix=False).replace(_NO_BREAK_SPACE, " "))
-        if found and found[1][:1] not in ("", "#"):
-            self._properties.append((found[1], self._expander.place))
+    def _note_comment(self, line: str, before: str) -> None:
+        line, at = find_unescaped(line, "#", outside_references=True)
+        comments = _properties_in(line[at:], self._expander.place) if at >= 0 else ()
+        if comments and before and (":" not in before or parse_with_modifiers(before)):
+            text = "warning: this 'pwflow:' comment has no effect; put it above a rule"
+            self._expander.printer.complain(text, self._expander.place)
+        else:
+            self._comments += comments
 
     def _end_rule(self) -> None:
         rule, self._rule = self._rule, None
@@ -266,6 +288,21 @@ class _Parser:
         else:
             for name in split_names(text):
                 reader.include(name, optional=directive != "include", sets_default=self._sets_default)
+
+
+def _properties_in(comment: str, place: Place | None) -> Comments:
+    """What a comment gives as task properties. Unless that has variables, a mistake in it is reported at once."""
+    if "pwflow" not in comment.lower():
+        return ()
+    found = re.match(_PROPERTIES, joined(comment, posix=False).replace(_NO_BREAK_SPACE, " "))
+    if not found or found[1][:1] in ("", "#"):
+        return ()
+    comments = ((found[1], place),)
+    if "$" not in found[1]:
+        from pwflow.frontends.makefile.properties import parse_properties
+
+        parse_properties(comments, lambda text, _: text)
+    return comments
 
 
 class _Malformed(Exception):
@@ -373,6 +410,8 @@ def read_rule_line(database: RuleDatabase, expander: Expander, line: str, recipe
         if not head.strip(SPACE):
             return None
         hint = " (did you mean TAB instead of 8 spaces?)" * (recipe_prefix == "\t" and line[:8] == " " * 8)
+        if re.match(r"\s*ifn?eq\S", line):
+            hint = " (ifeq/ifneq must be followed by whitespace)"
         raise MakeError("missing separator" + hint, expander.place)
     grouped, double = head[colon - 1 : colon] == "&", head[colon + 1 : colon + 2] == ":"
     targets, expanded = split_names(head[: colon - grouped]), head[colon + 1 + double :]
@@ -438,7 +477,7 @@ def _assign_for(database: RuleDatabase, expander: Expander, targets: list[str], 
             expander.scope = outer
         if named.operator == "+=":  # make then has the command line's value twice
             own = own._replace(operator="+=")
-        if own.operator in (":=", "::="):
+        if own.operator in (":=", "::=", ":::="):
             own = own._replace(value=expander.expand(own.value).replace("$", "$$"))
         entry = PatternVariable((before, after), own, expander.place)
         insort(database.pattern_variables, entry, key=lambda entry: sum(map(len, entry.pattern)))
@@ -458,7 +497,7 @@ def _unless_overridden(expander: Expander, assignment: VariableAssignment) -> Va
 class OpenRule:
     """A rule whose recipe is still being read. `record` enters it in the database."""
 
-    properties: RuleProperties | None = None
+    comments: Comments = ()
     _static: Pattern | None = None
     _needs = ""
     _recipe: MakeRecipe | None = None
@@ -476,7 +515,7 @@ class OpenRule:
     @property
     def is_special(self) -> bool:
         """Whether the rule only says something of other targets, as `.PHONY` does."""
-        return all(re.fullmatch(r"\.[A-Z_]{2,}", name) and name != ".DEFAULT" for name in self._targets)
+        return any(re.fullmatch(r"\.[A-Z_]{2,}", name) and name != ".DEFAULT" for name in self._targets)
 
     def set_needs(self, text: str) -> None:
         text, colon = find_unescaped(text, ":") if ":" in text else (text, -1)
@@ -527,8 +566,8 @@ class OpenRule:
             raise MakeError("prerequisites cannot be defined in recipes", self._place)
         if self._grouped and not self._recipe:
             raise MakeError("grouped targets must provide a recipe", self._place)
-        if self.properties and self._recipe:
-            self._recipe = self._recipe._replace(properties=self.properties)
+        if self.comments and self._recipe:
+            self._recipe = self._recipe._replace(comments=self.comments)
         patterns = [parse_pattern(name) for name in self._targets]
         needs = parse_needs(self._needs) if self._needs and not self._is_deferred else []
         if patterns[0][1] is not None:
@@ -545,10 +584,11 @@ class OpenRule:
             if target.siblings:
                 self._complain(f"warning: overriding group membership for target '{target.name}'", self._recipe)
             target.siblings = [other for other in made if other is not target]
+            target.is_grouped = True
 
     def _record_pattern_rule(self, patterns: list[Pattern], needs: list[tuple[str, int]]) -> None:
         targets = [(before, after) for before, after in patterns if after is not None]
-        if self.properties and not self._recipe:
+        if self.comments and not self._recipe:
             raise MakeError("a 'pwflow:' comment above a pattern rule with no recipe would have no effect", self._place)
         if self._static:
             raise MakeError("mixed implicit and static pattern rules", self._place)
@@ -573,14 +613,16 @@ class OpenRule:
         elif recipe and target.recipe and target.recipe.place:
             self._complain(f"warning: overriding recipe for target '{name}'", recipe)
             self._complain(f"warning: ignoring old recipe for target '{name}'", target.recipe)
+        elif name == ".WAIT" and (recipe or self._needs):
+            self._complain(f".WAIT should not have {'commands' if recipe else 'prerequisites'}")
         elif name == ".DEFAULT" and not (recipe or self._needs):
             target.recipe = None
         elif name == ".SUFFIXES" and not self._needs:
             target.edges = []
         if recipe:
             target.recipe = recipe
-        elif self.properties:
-            target.properties = self.properties
+        elif self.comments:
+            (target.entry_of or target).comments += self.comments
         return target
 
     def _static_edges(self, target: Target, pattern: Pattern, needs: list[tuple[str, int]]) -> list[Edge] | None:

@@ -19,7 +19,7 @@ from pwflow.frontends.makefile.names import with_home, without_dot
 from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.output import MakeError
 from pwflow.frontends.makefile.reader import LARGEST_MAKEFILE, Makefile
-from pwflow.frontends.makefile.rules.database import FINISHED, MISSING, NEWEST, OLDEST, UNVISITED, Target
+from pwflow.frontends.makefile.rules.database import FINISHED, MISSING, NEWEST, NORMAL, OLDEST, UNVISITED, Target
 from pwflow.frontends.makefile.rules.search import FileFinder, ImplicitSearch
 
 _MOST_READINGS = 1000
@@ -125,18 +125,27 @@ class MakeBuild:
         """Returns whether the makefiles must be read again. -n, -t and -q hold only for those that are goals too."""
         if is_first_reading:  # in later readings, a makefile that depends on a -W file would be remade for ever
             self._assume_new()
+        if self._options.shows("b"):
+            self._printer.print("Updating makefiles....")
         for_goals = self._options.copy()
         for_goals.always_make &= is_first_reading
         real = for_goals.copy()
         real.dry = real.touch = real.question = False
-        makefiles = {}
-        for makefile in reversed(self.loaded.reader.makefiles):
+        makefiles, is_lost = {}, False
+        for makefile in self.loaded.reader.makefiles:
             target = self._database.enter(makefile.name)
             is_always_remade = any(entry.recipe and not entry.edges for entry in target.entries or ())
-            if not is_always_remade:
+            if not (is_always_remade or target.phony):
                 makefiles[Goal(target, is_announced=False, is_optional=makefile.optional)] = makefile
+                if makefile.problem and os.path.exists(target.name):  # one that cannot be read is as good as missing
+                    target.mtime = MISSING
+            elif makefile.problem and not makefile.optional:
+                self._printer.complain(f"{makefile.name}: {makefile.problem}", makefile.named_at)
+                is_lost = True
         self._unread = {goal: file for goal, file in makefiles.items() if file.problem and file.named_at}
-        before = {goal: self._files.mtime_at(goal.target.name) for goal in makefiles}
+        before = {
+            goal: MISSING if file.problem else self._files.mtime_at(file.name) for goal, file in makefiles.items()
+        }
         is_pretending = for_goals.is_pretending
         self._walk([goal for goal in makefiles if is_pretending and goal.target.is_goal], for_goals)
         self._walk(list(makefiles), real)
@@ -144,10 +153,13 @@ class MakeBuild:
         for goal in makefiles:
             target = goal.target.alias or goal.target
             if target.failed and not goal.is_optional and not (is_pretending and target.is_goal):
-                self._printer.complain(f"Failed to remake makefile '{target.name}'.")
+                self._printer.complain(f"Failed to remake makefile '{target.name}'.", makefiles[goal].named_at)
+                is_lost = True
             if (target.was_made and target.recipe) or target.maker or target.path != makefiles[goal].name:
                 now = self._files.mtime_at(goal.target.name)
-                has_changed |= now not in (before[goal], MISSING) and not (target.phony or target.failed_quietly)
+                has_changed |= now not in (before[goal], MISSING) and not target.failed_quietly
+        if is_lost and not has_changed:
+            raise _Aborted
         if not is_first_reading:
             self._assume_new()
         return has_changed
@@ -156,7 +168,11 @@ class MakeBuild:
         return [self._named(name) for name in self._options.goals] or [self._database.enter(self.loaded.default_goal())]
 
     def make_goals(self) -> int:
-        self._walk([Goal(target) for target in self.goals()], self._options)
+        if self._options.shows("b"):
+            self._printer.print("Updating goal targets....")
+        self.remaker.options = self._options
+        goals = self.updater.in_order(Target(""), [(target, NORMAL) for target in self.goals()])
+        self._walk([Goal(target) for target, _ in goals], self._options)
         if self.updater.saw_future:
             self._printer.complain("warning:  Clock skew detected.  Your build may be incomplete.")
         return self.remaker.status
@@ -169,7 +185,7 @@ class MakeBuild:
         return reasons
 
     def _walk(self, goals: list[Goal], options: MakeOptions) -> None:
-        loading.define_flags(self.loaded.variables, options, with_values=True)
+        loading.define_flags(self.loaded.variables, options)
         walk = Walk(goals, self._reach, self.updater.update)
         self.remaker.walk, self.remaker.options = walk, options
         if job := walk.next_job():
@@ -214,7 +230,7 @@ class MakeBuild:
             return
         removed = []
         for target in self.remaker.intermediates:
-            if target.precious or target.secondary or target.is_goal:
+            if target.precious or target.secondary or target.is_goal or not target.intermediate:
                 continue
             try:
                 if not options.dry:

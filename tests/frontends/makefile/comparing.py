@@ -7,11 +7,11 @@ import subprocess
 import textwrap
 import time
 from functools import cache
+from pathlib import Path
 
 import pytest
 
 from tests.project import PWFLOW
-from tests.testbed.needs import need
 
 _AN_HOUR = 3600
 
@@ -26,10 +26,11 @@ def link_named_make(folder, program=PWFLOW):
 
 @cache
 def gnu_make():
-    path = need("make")
-    if not subprocess.run([path, "-v"], capture_output=True, text=True).stdout.startswith("GNU Make 4.3\n"):
-        pytest.skip("needs GNU make 4.3, as in Debian 12")
-    return path
+    """The reference is conda-forge's make 4.4.1."""
+    path = Path(os.environ.get("PWFLOW_TEST_MAKE") or Path(__file__).parents[3] / ".venv-make", "bin/make")
+    if not path.exists():
+        pytest.skip("needs GNU make 4.4.1: micromamba create -p ./.venv-make -c conda-forge make=4.4.1")
+    return str(path)
 
 
 def observe(tmp_path, program, makefile, steps, files):

@@ -40,7 +40,6 @@ def test_listings(project):
         ("\nA := $(guile (+ 1 2))\n", "Makefile:2: *** pwflow does not support the 'guile' function"),
         ("f = $(call f)\n$(f)\n", "goes on without end"),
         ("include Makefile\n", "Makefile:1: *** 'Makefile' is included more than"),
-        ("a:\n\0", "Makefile:2: *** this is not a text file"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(project, text, message):

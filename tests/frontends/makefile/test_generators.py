@@ -25,7 +25,7 @@ def shell(project):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    assert run("make -v").startswith("pwflow")
+    assert "This is pwflow" in run("make -v")
     return run
 
 

@@ -4,16 +4,17 @@ import pytest
 
 from pwflow.frontends.makefile.expansion import Expander, GlobalVariables
 from pwflow.frontends.makefile.output import MakeError, Printer
+from pwflow.frontends.makefile.properties import parse_properties
 from pwflow.frontends.makefile.reader import MakefileReader
 from pwflow.frontends.makefile.rules.database import RuleDatabase
 
 
 def words_of(comment):
     database = RuleDatabase()
-    reader = MakefileReader(database, Expander(GlobalVariables(False), {}, Printer("make", 0)), [])
+    reader = MakefileReader(database, Expander(GlobalVariables(False), {}, Printer("make", 0)))
     reader.read_file("Makefile", f"{comment}\na:\n\t@:\n".encode())
-    properties = database.targets["a"].recipe.properties
-    return properties and " ".join(properties.words)
+    comments = database.targets["a"].recipe.comments
+    return " ".join(parse_properties(comments, lambda text, _: text).words) if comments else None
 
 
 @pytest.mark.parametrize(

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import os
 import re
-from functools import cache
+from functools import cache, partial
 from shlex import join
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.errors import Place, show_place
 from pwflow.frontends.makefile.commands import STANDARD_SHELL, Environment, arguments_for, isolated
-from pwflow.frontends.makefile.expansion import Expander, Origin, Scope, Table, Variable
+from pwflow.frontends.makefile.expansion import Scope
 from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.output import HeldOutput
-from pwflow.frontends.makefile.rules.database import BUILT_IN, MakeRecipe, Target
+from pwflow.frontends.makefile.rules.database import BUILT_IN, MISSING, MakeRecipe, Target
 from pwflow.frontends.makefile.rules.scopes import AutomaticVariables, TargetScopes
 from pwflow.frontends.makefile.text import after_reference, encode, logical_lines, to_system
 
 if TYPE_CHECKING:
+    from pwflow.frontends.makefile.properties import RuleProperties
     from pwflow.state.claims import Claim
 
-_FLAGS = ("MAKEFLAGS", "GNUMAKEFLAGS", "MAKE_TERMOUT", "MAKE_TERMERR")
 _PREFIXES = " \t@-+"
-_INHERITED = (Origin.ENVIRONMENT, Origin.ENVIRONMENT_OVERRIDE)
 
 
 class JobCommand(NamedTuple):
@@ -42,6 +41,7 @@ class MakeJob:
     """One run of a target's recipe."""
 
     held: HeldOutput | None = None
+    properties: RuleProperties | None = None
     environment: Environment
     given: list[str]  # the names in `environment` that a makefile or the command line has set
     values_used: dict[str, str]  # the variables that went into the commands, exported or not
@@ -55,7 +55,6 @@ class MakeJob:
 
     def __init__(self, target: Target, recipe: MakeRecipe, reason: str) -> None:
         self.target = target
-        self.properties = (target.entry_of or target).properties or recipe.properties
         self.place = recipe.place or BUILT_IN
         self.reason = reason
         self.commands: list[JobCommand] = []
@@ -92,8 +91,7 @@ class MakeJob:
         found: dict[Target, None] = {}
         pending = [self.target]
         while pending:
-            for need, _ in pending.pop().edges:
-                need = need.alias or need
+            for need in pending.pop().needs:
                 if need not in found:
                     found[need] = None
                     if need.recipe is None:
@@ -106,9 +104,18 @@ class JobExpander:
         self._database = scopes.database
         self._expander = scopes.expander
         self._scopes = scopes
-        self._exports = _Exports(scopes.expander)
         self._program = program
         self._has_cluster = has_cluster
+
+    def properties(self, target: Target, recipe: MakeRecipe) -> RuleProperties | None:
+        """What the `# pwflow:` comments ask for, with the variables that the recipe will see."""
+        comments = recipe.comments + (target.entry_of or target).comments
+        if not comments:
+            return None
+        from pwflow.frontends.makefile.properties import parse_properties
+
+        scope = Scope(AutomaticVariables(self._database, target), self._scopes.of(target))
+        return parse_properties(comments, partial(self._expander.expand_in, scope))
 
     def expand(self, job: MakeJob, recipe: MakeRecipe, newer: list[Target], options: MakeOptions) -> None:
         """Fill in the job's commands and environment. `newer` is the value of `$?`."""
@@ -124,7 +131,7 @@ class JobExpander:
             for number, line in enumerate(lines):
                 expander.place = recipe.place_of(number)
                 expanded.append(expander.expand(_joined_in_references(line) if "\\\n" in line else line))
-            if (options.trace or options.debug) and not is_blank(recipe):
+            if options.shows("w") and not is_blank(recipe):
                 expander.printer.print(f"{show_place(recipe.place or BUILT_IN)}: {_traced(target, newer)}")
             pairs = list(zip(lines, expanded, strict=True))
             job.is_all_recursive = all(is_recursive(line) or "+" in _prefixes(text) for line, text in pairs)
@@ -133,7 +140,7 @@ class JobExpander:
                     expander.place = recipe.place_of(number)
                     self._add_commands(job, line, text, expander.place, options)
             if any(command.argv for command in job.commands):
-                job.environment, job.given = self._exports.environment()
+                job.environment, job.given = expander.exports.environment()
                 self._isolate_makes(job)
         except BaseException:
             if job.held:
@@ -176,7 +183,7 @@ class JobExpander:
             elif argv[1:] == [shell.flags, ":"] and shell.program == STANDARD_SHELL:
                 argv = []
             is_silent = "@" in prefixes or options.silent or database.all_silent or target.silent
-            is_shown = options.dry or options.trace or not is_silent
+            is_shown = options.dry or options.shows("p") or not is_silent
             may_fail = "-" in prefixes or options.ignore_errors or database.all_ignore_errors or target.ignores_errors
             job.commands.append(JobCommand(text if is_shown else None, argv, may_fail, recursive, place))
 
@@ -189,9 +196,11 @@ def _is_credential(name: str) -> bool:
 
 
 def _traced(target: Target, newer: list[Target]) -> str:
-    if not newer:
-        return f"target '{target.name}' does not exist"
-    return f"update target '{target.name}' due to: " + " ".join([need.path for need in newer])
+    if target.phony or target.mtime == MISSING:
+        reason = "target is .PHONY" if target.phony else "target does not exist"
+    else:
+        reason = " ".join([need.path for need in newer]) or "unknown reasons"
+    return f"update target '{target.name}' due to: {reason}"
 
 
 def names_make(line: str) -> bool:
@@ -219,67 +228,3 @@ def _joined_in_references(line: str) -> str:
         pieces += [line[start : found.start()], inside]
         start = end
     return "".join(pieces) + line[start:]
-
-
-class _Exports:
-    """Builds recipes' environments. The part that all jobs share is worked out once for each state of the globals."""
-
-    def __init__(self, expander: Expander) -> None:
-        self._expander = expander
-        self._variables = expander.variables
-        self._edition = -1
-        self._fixed: Environment = {}
-        self._varying: Table = {}
-        self._given: list[str] = []
-
-    def environment(self) -> tuple[Environment, list[str]]:
-        """The environment for the expander's scope, and the names in it that a makefile or the command line has set."""
-        if self._edition != self._variables.edition:
-            self._sort_globals()
-        environment, varying, given = self._fixed.copy(), self._varying, self._given
-        if own := self._own_variables():
-            varying, given = varying | own, [*given, *own]
-        for name, variable in varying.items():
-            value = variable.value if _is_fixed(variable) else self._expander.expand_variable(name, variable)
-            environment[encode(name)] = encode(value)
-        environment[b"MAKELEVEL"] = b"%d" % (self._expander.printer.level + 1)
-        return environment, given
-
-    def _sort_globals(self) -> None:
-        self._edition = self._variables.edition
-        exported = {name: found for name, found in self._variables.table.items() if self._is_exported(name, found)}
-        self._fixed = {b"SHELL": os.environb[b"SHELL"]} if b"SHELL" in os.environb else {}
-        self._fixed |= {encode(name): encode(found.value) for name, found in exported.items() if _is_fixed(found)}
-        self._varying = {name: found for name, found in exported.items() if not _is_fixed(found)}
-        given = [name for name, found in exported.items() if found.origin not in _INHERITED]
-        self._given = [name for name in given if name not in _FLAGS]
-
-    def _own_variables(self) -> Table:
-        own: Table = {}
-        scope: Scope | None = self._expander.scope
-        while scope and scope.outer:
-            if isinstance(scope.table, dict):
-                for name, variable in scope.table.items():
-                    if name not in own and self._is_exported(name, variable):
-                        own[name] = variable
-            scope = scope.outer
-        return own
-
-    def _is_exported(self, name: str, variable: Variable) -> bool:
-        export = variable.export
-        if export is None and name in self._variables.table:
-            export = self._variables.table[name].export
-        if export is not None:
-            return export
-        if variable.origin in (Origin.DEFAULT, Origin.AUTOMATIC) or not (name.isidentifier() and name.isascii()):
-            return False
-        if name == "MAKEFILES":
-            return True
-        return self._variables.export_all or variable.origin == Origin.COMMAND_LINE or variable.origin in _INHERITED
-
-
-def _is_fixed(variable: Variable) -> bool:
-    """Whether a value is exported without expansion, as is all that came from the environment."""
-    if variable.appends:
-        return False
-    return not (variable.recursive and "$" in variable.value) or variable.origin in _INHERITED

@@ -21,6 +21,7 @@ from pwflow.frontends.makefile.rules.database import (
     OLDEST,
     ORDER_ONLY,
     UNVISITED,
+    WAIT,
     Edge,
     MakeRecipe,
     RuleDatabase,
@@ -31,6 +32,7 @@ from pwflow.frontends.makefile.rules.search import SECOND, FileFinder, ImplicitS
 
 DONE, OUT_OF_DATE, FAILED = range(3)  # a make's exit statuses
 Steps = Iterator[Target | list[Target] | MakeJob]
+_WAIT = Target(".WAIT")  # stands among a target's prerequisites where those before it have to be finished
 
 
 class Goal:
@@ -155,6 +157,8 @@ class Updater:
             return self.examine(target.alias)
         if not (target.recipe or target.entries):
             if not (target.phony or target.searched):
+                if target.edges and self._remaker.database.second_expansion:
+                    self._search.scopes.expand_needs(target)
                 self._search.find_recipe(target)
             if not (target.recipe or target.is_target) and (default := self._remaker.database.targets.get(".DEFAULT")):
                 target.recipe = default.recipe
@@ -202,17 +206,21 @@ class Updater:
         remaker, own = self._remaker, _mtime(target)
         if own != MISSING and (target.low_resolution or target.name[-1] == ")"):
             own = self._to_end_of_second(target, own)
+        if target.is_grouped and not target.maker:
+            own = min([own, *(_mtime(self.examine(sibling)) for sibling in target.siblings or ())])
         is_stale = own == MISSING or remaker.is_forced(target)
         needs: list[Edge] = []
         for owner in () if target.maker else (target, *(target.siblings or ())):
-            needs += yield from self._visit(target, owner.edges, own)
+            needs += yield from self._visit(target, owner, own)
         is_stale = is_stale or _calls_for_update(needs, own)
         if not is_stale and (busy := [need for need, _ in needs if need.state == BUSY]):
             yield busy
             is_stale = _calls_for_update(needs, own)
         for need, _ in needs[:] if is_stale else ():
             subject = need.subject if isinstance(need, _Probe) else need
-            if subject.intermediate and (remaker.options.keep_going or not needs[-1][0].failed) and not need.failed:
+            if need is _WAIT:
+                yield [need for need, _ in needs if need.state == BUSY]
+            elif subject.intermediate and (remaker.options.keep_going or not needs[-1][0].failed) and not need.failed:
                 needs.append((subject, ORDER_ONLY))
                 if subject.failed_quietly:
                     remaker.recall_failure(subject, target)
@@ -232,11 +240,23 @@ class Updater:
             if target.recipe or own == MISSING or any(need.changed or need.mtime == MISSING for need, _ in needs):
                 yield from remaker.remake(target, own, needs)
 
-    def _visit(self, target: Target, edges: list[Edge], own: int) -> Generator[Target, Any, list[Edge]]:
-        """Visit the prerequisites. Returns those that have to be waited for and compared."""
-        needs = []
-        for edge in edges[:]:
+    def _visit(self, target: Target, owner: Target, own: int) -> Generator[Target | list[Target], Any, list[Edge]]:
+        """Visit the prerequisites that `owner` has. Returns those that have to be waited for and compared."""
+        if self._remaker.database.second_expansion:
+            self._search.scopes.expand_needs(owner)
+        edges = owner.edges
+        needs: list[Edge] = []
+        waited = 0
+        for edge in self.in_order(target, edges) if target.serial or self._remaker.options.shuffle else edges[:]:
             need, kind = edge
+            if kind == WAIT:
+                latest = [need for need, _ in needs[waited:]]
+                yield latest
+                if any(need.failed for need in latest) and not self._remaker.options.keep_going:
+                    break
+                needs.append((_WAIT, ORDER_ONLY))
+                waited = len(needs)
+                continue
             # Behind a missing intermediate file, even one that exists is only looked through, as make does it.
             is_behind = own == NEWEST and need.intermediate
             if need.state == UNVISITED and not need.is_open:
@@ -259,12 +279,25 @@ class Updater:
                 break
         return needs
 
+    def in_order(self, target: Target, edges: list[Edge]) -> list[Edge]:
+        """The order in which to visit the edges, under .NOTPARALLEL for this target or under --shuffle."""
+        if target.serial:
+            return [step for edge in edges for step in (edge, (_WAIT, WAIT))]
+        shuffle = self._remaker.options.shuffle
+        if shuffle in (None, "identity") or self._remaker.database.serial or any(kind == WAIT for _, kind in edges):
+            return edges[:]
+        if shuffle == "reverse":
+            return edges[::-1]
+        from random import Random
+
+        return Random(f"{shuffle} {target.name}").sample(edges, len(edges))
+
     def _look_through(self, probe: _Probe) -> Steps:
         """Give a probe the newest mtime of all that its intermediate file would be made from."""
         subject = probe.subject
         needs: list[Edge] = []
         for entry in subject.entries or [subject]:
-            needs += yield from self._visit(subject, entry.edges, NEWEST)
+            needs += yield from self._visit(subject, entry, NEWEST)
         yield [need for need, _ in needs]
         times = [NEWEST if need.mtime == MISSING else _mtime(need) for need, kind in needs if kind != ORDER_ONLY]
         probe.mtime = max(OLDEST, _mtime(subject), *times)
@@ -309,7 +342,9 @@ class Remaker:
         self.printer = printer
         self.marks = marks
         self.status = DONE
-        self.intermediates: dict[Target, None] = {}  # the intermediate files that have been made
+        self.intermediates: dict[
+            Target, None
+        ] = {}  # the files made so far that are intermediate, or may become so
         self.recipes_begun = 0
         self._begun: set[Target] = set()  # the double-colon targets of which a recipe has been run
 
@@ -320,6 +355,11 @@ class Remaker:
         """Remake a target whose mtime is `own`. `needs` are the prerequisites that it was compared with."""
         before, found_at, target.path = target.mtime, target.path, target.name
         target.was_made = True
+        if self.options.shows("b"):
+            self.printer.print(f"Must remake target '{target.name}'.")
+        if target.comments and not target.recipe:
+            text = f"warning: this 'pwflow:' comment has no effect, since '{target.name}' has no recipe"
+            self.printer.complain(text, target.comments[0][1])
         if target.recipe and self.stale_reasons is not None:
             self.stale_reasons[target.entry_of or target] = self._explain(target, self._newer(target, own))
             target.mtime = NEWEST
@@ -339,6 +379,7 @@ class Remaker:
         if self.options.touch and not any(map(is_recursive, recipe.lines)):
             target.siblings = None  # each is touched for itself
         job = MakeJob(target, recipe, self._explain(target, newer))
+        job.properties = self._jobs.properties(target, recipe)
         if job.files and not (self.options.is_pretending or is_blank(recipe)):
             if not self.marks.claim(job, recipe):  # before the expansion, which may itself write to the target
                 job.must_wait = True
@@ -413,7 +454,7 @@ class Remaker:
             self._begun.add(target.entry_of)
         for made in (target, *(target.siblings or ())):
             made.maker = made.maker if made is target else made.maker or target
-            if (made.entry_of or made).intermediate:
+            if (made.entry_of or made).intermediate or made.is_implied:
                 self.intermediates[made.entry_of or made] = None
         if options.holds_output:
             job.held = HeldOutput()
@@ -434,9 +475,15 @@ class Remaker:
         elif options.touch and is_pretended and not options.question and not target.phony:
             goal.has_run_commands = True
             self._touch(target, options)
+        before = target.mtime
         for made in job.files:
             made.path = made.name
-            made.mtime = NEWEST if is_pretended else self.files.mtime_at(made.path)
+            made.mtime = NEWEST if is_pretended or made.name[-1] == ")" else self.files.mtime_at(made.path)
+        if target.siblings and job.succeeded and not target.is_grouped and target.mtime not in (before, MISSING):
+            for peer in target.siblings:
+                if peer.mtime == MISSING:
+                    text = f"warning: pattern recipe did not update peer target '{peer.name}'."
+                    self.printer.complain(text, recipe.place)
 
     def _echo(self, job: MakeJob) -> None:
         if job.held:

@@ -30,7 +30,7 @@ VARIABLES = {
     **{f"{step}.{ending}": f"$({step}.cc)" for step in ("COMPILE", "LINK") for ending in ("C", "cpp")},
     **dict.fromkeys(("LEX.l", "LEX.m"), "$(LEX) $(LFLAGS) -t"),
     **dict.fromkeys(("YACC.y", "YACC.m"), "$(YACC) $(YFLAGS)"),
-    "ARFLAGS": "rv",
+    "ARFLAGS": "-rv",
     "COFLAGS": "",
     "CPP": "$(CC) -E",
     "CXX": "g++",
@@ -50,11 +50,10 @@ VARIABLES = {
     "LINK.s": "$(CC) $(ASFLAGS) $(LDFLAGS) $(TARGET_MACH)",
     "LINK.S": "$(CC) $(ASFLAGS) $(CPPFLAGS) $(LDFLAGS) $(TARGET_MACH)",
     "LINT.c": "$(LINT) $(LINTFLAGS) $(CPPFLAGS) $(TARGET_ARCH)",
-    "PREPROCESS.S": "$(CC) -E $(CPPFLAGS)",
+    "PREPROCESS.S": "$(CPP) $(CPPFLAGS)",
 }
 POSIX_VARIABLES = {
     ".SHELLFLAGS": "-ec",
-    "ARFLAGS": "-rv",
     "CC": "c99",
     "CFLAGS": "-O1",
     "FC": "fort77",

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import repeat
+from typing import Any, NamedTuple
 
 from pwflow.errors import Place
 from pwflow.frontends.makefile.expansion import Scope, Table, VariableAssignment
 from pwflow.frontends.makefile.names import split_names
 from pwflow.frontends.makefile.text import Pattern, find_unescaped
 
-if TYPE_CHECKING:
-    from pwflow.frontends.makefile.properties import RuleProperties
+NORMAL, ORDER_ONLY, EXTRA, DEFERRED, WAIT = range(5)
+"""Kinds of prerequisite. An extra one is in no automatic variable. A deferred one is text for the second expansion.
+The last is the word `.WAIT`, which is no file."""
 
-NORMAL, ORDER_ONLY, EXTRA, DEFERRED = range(4)
-"""Kinds of prerequisite. An extra one is in no automatic variable. A deferred one is text for the second expansion."""
+Comments = tuple[tuple[str, Place | None], ...]
+"""What follows `# pwflow:` in a rule's comments, not yet expanded."""
 
 MISSING, OLDEST, NEWEST = -(1 << 100), -(1 << 99), 1 << 100
 """The mtimes of a file that is missing, of one that -o names, and of one that -W names or -n pretends to make."""
@@ -26,7 +28,7 @@ BUILT_IN = ("<builtin>", 0)
 class MakeRecipe(NamedTuple):
     lines: list[str]
     place: Place | None  # None for a built-in recipe
-    properties: RuleProperties | None = None
+    comments: Comments = ()
 
     def place_of(self, line: int) -> Place | None:
         return self.place and (self.place[0], self.place[1] + line)
@@ -39,16 +41,18 @@ class Target:
     recipe: MakeRecipe | None = None
     is_target = False  # True if some rule has the file as its target
     is_goal = phony = precious = intermediate = secondary = silent = ignores_errors = low_resolution = False
+    not_intermediate = serial = is_grouped = False
     stem: str | None = None
     label: str | None = None  # the pattern of the rule that makes it
     siblings: list[Target] | None = None  # the other targets that the same run of its recipe makes
     variables: Table | None = None
-    properties: RuleProperties | None = None
+    comments: Comments = ()  # those of its rules that have no recipe
     entries: list[Target] | None = None  # for a double-colon target, one for each rule, with this as its `entry_of`
     entry_of: Target | None = None
 
     # Set by the searches for rules and files.
     searched = False
+    is_implied = False  # True if no makefile names it, and only a pattern rule has led to it
     alias: Target | None = None  # the other target as which this one was found on a search path
 
     # Set by the walk.
@@ -69,6 +73,10 @@ class Target:
         self.name = name
         self.path = name  # where the file was found, which may be on a search path
         self.edges: list[Edge] = []
+
+    @property
+    def needs(self) -> list[Target]:
+        return [need.alias or need for need, kind in self.edges if kind not in (DEFERRED, WAIT)]
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
@@ -119,6 +127,7 @@ class RuleDatabase:
         self.is_closed = False  # True once building has begun, after which no rule can be added
         self.posix = self.second_expansion = self.one_shell = False
         self.serial = self.delete_on_error = self.all_silent = self.all_ignore_errors = self.all_secondary = False
+        self.no_intermediates = False
 
     def enter(self, name: str) -> Target:
         """The target of this name, which is created if it is new."""
@@ -155,7 +164,7 @@ class RuleDatabase:
 def parse_needs(text: str) -> list[tuple[str, int]]:
     """The names in a list of prerequisites, each with its kind."""
     text, bar = find_unescaped(text, "|") if "|" in text else (text, -1)
-    if bar < 0:
-        return [(name, NORMAL) for name in split_names(text)]
-    normal, order_only = split_names(text[:bar]), split_names(text[bar + 1 :])
-    return [(name, NORMAL) for name in normal] + [(name, ORDER_ONLY) for name in order_only]
+    needs = list(zip(split_names(text if bar < 0 else text[:bar]), repeat(NORMAL)))
+    if bar >= 0:
+        needs += zip(split_names(text[bar + 1 :]), repeat(ORDER_ONLY))
+    return [(name, WAIT if name == ".WAIT" else kind) for name, kind in needs] if ".WAIT" in text else needs

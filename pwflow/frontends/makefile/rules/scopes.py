@@ -2,9 +2,20 @@
 
 from __future__ import annotations
 
+import re
+
 from pwflow.frontends.makefile.expansion import Expander, Origin, Scope, Table, Variable
 from pwflow.frontends.makefile.names import split_member
-from pwflow.frontends.makefile.rules.database import NORMAL, ORDER_ONLY, Edge, RuleDatabase, Target, distinct_needs
+from pwflow.frontends.makefile.rules.database import (
+    DEFERRED,
+    NORMAL,
+    ORDER_ONLY,
+    Edge,
+    RuleDatabase,
+    Target,
+    distinct_needs,
+    parse_needs,
+)
 from pwflow.frontends.makefile.text import stem_of
 
 _AUTOMATIC_NAMES = frozenset("@%<?^+|*")
@@ -67,6 +78,11 @@ def _listed(targets: list[Target]) -> str:
     return text
 
 
+def with_stem(text: str, reference: str) -> str:
+    """Put a reference to the stem in place of each word's first `%`, for the second expansion."""
+    return re.sub(r"%(\S*)", lambda found: reference + found[1], text)
+
+
 class TargetScopes:
     """Builds each target's scope, which inherits from that of the target that first needed it."""
 
@@ -85,6 +101,24 @@ class TargetScopes:
         for member in reversed(lineage):
             scope = member.scope = self.within(scope, member)
         return scope
+
+    def expand_needs(self, target: Target) -> None:
+        """The second expansion of a target's prerequisites, which is put off until the target is needed."""
+        database = self.database
+        for deferred in [edge for edge in target.edges if edge[1] == DEFERRED]:
+            text, stem = deferred[0].name, deferred[0].stem
+            automatic = AutomaticVariables(database, target)
+            if stem is not None:
+                text, automatic.stem = with_stem(text, "$*"), stem
+            scope = Scope(automatic, self.of(target))
+            edges = database.edges_to(
+                parse_needs(self.expander.expand_in(scope, text, target.recipe and target.recipe.place))
+            )
+            for need, _ in edges:
+                need.is_implied = False
+                need.intermediate |= database.all_secondary and need.mtime is None and not need.not_intermediate
+            at = target.edges.index(deferred)
+            target.edges[at : at + 1] = edges
 
     def within(self, outer: Scope, target: Target) -> Scope:
         if target.entry_of:

@@ -17,15 +17,17 @@ from pwflow.frontends.makefile.rules.database import (
     NORMAL,
     OLDEST,
     ORDER_ONLY,
+    WAIT,
     PatternRule,
     RuleDatabase,
     Target,
     parse_needs,
 )
-from pwflow.frontends.makefile.rules.scopes import AutomaticVariables, TargetScopes
+from pwflow.frontends.makefile.rules.scopes import AutomaticVariables, TargetScopes, with_stem
 from pwflow.frontends.makefile.text import SPACE, after_reference, fill, from_system, parse_pattern, stem_of
 
 SECOND = 10**9
+_FEW_NAMES = 500
 
 
 def parse_folders(text: str) -> list[str]:
@@ -33,7 +35,7 @@ def parse_folders(text: str) -> list[str]:
 
 
 class FileFinder:
-    """Finds files and their mtimes. Each folder is listed only once, as under make."""
+    """Finds files and their mtimes."""
 
     def __init__(self, database: RuleDatabase, expander: Expander, symlink_times: bool) -> None:
         self._database = database
@@ -41,6 +43,7 @@ class FileFinder:
         self._symlink_times = symlink_times
         self._listings: dict[str, set[str]] = {}
         self.recipes_run = 0  # counted by the walk, so that `RuleFilter` knows when files may have appeared
+        self._listed_after = 0
         self.links: set[str] = set()  # the paths that were found to be symbolic links
         self._search_paths = list(database.search_paths)
         if general := parse_folders(expander.value_if_defined("VPATH")):
@@ -59,6 +62,15 @@ class FileFinder:
             if keep or not folder:
                 self._listings[folder] = names
         return names
+
+    def forget_listings(self, at_any_cost: bool) -> bool:
+        """Have folders listed anew if a recipe has run since. Returns whether they will be."""
+        if self._listed_after == self.recipes_run:
+            return False
+        if not at_any_cost and sum(map(len, self._listings.values())) > _FEW_NAMES:
+            return False
+        self._listed_after, self._listings = self.recipes_run, {}
+        return True
 
     def exists(self, name: str) -> bool:
         if member := split_member(name):
@@ -142,7 +154,7 @@ class FileFinder:
             else:
                 say(f"Recipe for file '{target.name}' was found by implicit rule search,", place)
             say(f"but '{target.name}' is now considered the same file as '{other.name}'.", place)
-            say(f"Recipe for '{other.name}' will be ignored in favor of the one for '{target.name}'.", place)
+            say(f"Recipe for '{target.name}' will be ignored in favor of the one for '{other.name}'.", place)
         other.recipe = other.recipe or target.recipe
         other.entries = other.entries or target.entries
         other.edges = other.edges + target.edges
@@ -196,6 +208,7 @@ class _Match(NamedTuple):
     fit: _Fit
     needs: list[tuple[str, int]]
     chains: dict[str, _Match]  # how to make the prerequisites that do not exist
+    literal: set[str]  # the prerequisites in which the stem has no part, and which so are not intermediate
 
 
 class ImplicitSearch:
@@ -204,20 +217,26 @@ class ImplicitSearch:
     def __init__(self, files: FileFinder, scopes: TargetScopes) -> None:
         self._database = scopes.database
         self._files = files
-        self._scopes = scopes
+        self.scopes = scopes
         self._filter = RuleFilter(scopes.database, files)
         self._impossible: set[str] = set()
+        self._passed_over = 0  # counts the prerequisites that were not accepted though some rule names them
 
     def find_recipe(self, target: Target) -> None:
         target.searched = True
         name = target.name
         match = self._match(target, name, chained=False)
+        if match is None and self._files.recipes_run and self._files.forget_listings(target.mtime == MISSING):
+            self._impossible.clear()
+            self._filter.forget_folders()
+            match = self._match(target, name, chained=False)
         if match is None and name[-1] == ")" and (member := split_member(name)):
             match = self._match(target, f"({member[1]})", chained=False)
         if match:
             self._apply(target, match)
 
-    def _match(self, target: Target, name: str, chained: bool) -> _Match | None:
+    def _match(self, target: Target, name: str, chained: bool, is_lenient: bool = False) -> _Match | None:
+        """`is_lenient` is the last resort, in which a file that any rule names is taken to exist."""
         if name[-1] == ")":
             fitting = promising = self._filter.candidates
         else:
@@ -230,90 +249,114 @@ class ImplicitSearch:
                 fits = [fit for fit in fits if fit.rule.terminal or _ANYTHING not in fit.rule.targets]
         if len(fits) > 1:
             fits.sort(key=lambda fit: len(fit.folder) + len(fit.stem))
+        passed_over = self._passed_over
         for may_chain in (False, True):
             for fit in fits:
                 if fit.rule.recipe and not (may_chain and fit.rule.terminal):
-                    if match := self._try(target, fit, may_chain):
+                    if match := self._try(target, fit, may_chain, is_lenient):
                         return match
-        return None
+        return None if is_lenient or passed_over == self._passed_over else self._match(target, name, chained, True)
 
-    def _try(self, target: Target, fit: _Fit, may_chain: bool) -> _Match | None:
-        match = _Match(fit, [], {})
+    def _try(self, target: Target, fit: _Fit, may_chain: bool, is_lenient: bool) -> _Match | None:
+        match = _Match(fit, [], {}, set())
         files = self._files
-        for name, kind in self._needs(target, fit):
+        for name, kind in self._needs(target, fit, match.literal):
             match.needs.append((name, kind))
+            known = self._database.targets.get(name)
+            if (known and known.is_target) or kind == WAIT:
+                continue
             if name in self._impossible:
                 return None
-            if name in self._database.targets or files.exists(name) or files.search(name):
+            if files.exists(name) or (known and (is_lenient or known in target.needs)) or files.search(name):
                 continue
+            self._passed_over += bool(known)
             if not may_chain:
                 return None
             link = Target(name)
             link.parent = target
             fit.rule.in_use = True
             try:
-                chain = self._match(link, name, chained=True)
+                chain = self._match(link, name, chained=True, is_lenient=is_lenient)
             finally:
                 fit.rule.in_use = False
             if chain is None:
-                self._impossible.add(name)
+                if not known:
+                    self._impossible.add(name)
                 return None
             match.chains[name] = chain
         return match
 
-    def _needs(self, target: Target, fit: _Fit) -> Iterable[tuple[str, int]]:
+    def _needs(self, target: Target, fit: _Fit, literal: set[str]) -> Iterable[tuple[str, int]]:
         if fit.rule.deferred is not None:
-            return self._expand_again(target, fit, fit.rule.deferred)
+            return self._expand_again(target, fit, fit.rule.deferred, literal)
         needs = []
         for text, kind in fit.rule.needs:
-            name = fit.folder + text.replace("%", fit.stem, 1) if "%" in text else text
+            if "%" in text:
+                name = fit.folder + text.replace("%", fit.stem, 1)
+            else:
+                literal.add(name := text)
             needs += [(path, kind) for path in matching_paths(name) or [name]] if is_wild(text) else [(name, kind)]
         return needs
 
-    def _expand_again(self, target: Target, fit: _Fit, text: str) -> Iterator[tuple[str, int]]:
+    def _expand_again(self, target: Target, fit: _Fit, text: str, literal: set[str]) -> Iterator[tuple[str, int]]:
         """Expand the prerequisites word by word, so that a `$(shell)` after one that cannot be had is not run."""
         automatic = AutomaticVariables(self._database, target)
         automatic.stem = fit.folder + fit.stem
-        scope = Scope(automatic, self._scopes.of(target))
+        scope = Scope(automatic, self.scopes.of(target))
         kind = NORMAL
         for word in _words_with_references(text):
             folder = fit.folder if "%" in word else ""
-            word = word.replace("%", "$(*F)" if fit.folder else "$*", 1)
-            expanded = self._scopes.expander.expand_in(scope, word, None)
-            yield from [(folder + name, max(kind, its_kind)) for name, its_kind in parse_needs(expanded)]
+            expanded = self.scopes.expander.expand_in(scope, with_stem(word, "$(*F)" if fit.folder else "$*"), None)
+            needs = [(folder + name, max(kind, its_kind)) for name, its_kind in parse_needs(expanded)]
+            if "%" not in word:
+                literal.update(name for name, _ in needs)
+            yield from needs
             if "|" in expanded:
                 kind = ORDER_ONLY
 
     def _apply(self, target: Target, match: _Match) -> None:
         database, (rule, pattern, folder, stem) = self._database, match.fit
-        edges = database.edges_to(match.needs)
+        edges = [(self._enter(name), kind) for name, kind in match.needs]
+        for name in match.literal:
+            self._enter(name).is_implied = False
         for need, _ in edges:
             if chain := match.chains.pop(need.name, None):
-                need.intermediate = need.searched = True
-                need.secondary |= need.is_target  # a file that is another target's sibling is kept
+                need.searched = True
                 self._filter.note_new(need.name)
                 self._apply(need, chain)
             elif rule.terminal:
                 need.searched = True
+            if need.is_implied and need.is_target and not need.not_intermediate and (chain or not need.recipe):
+                need.intermediate = True
         target.edges = edges + target.edges
         if database.extra_edges and not target.is_target:
             database.add_extra_edges(target)
         target.recipe, target.stem, target.label = rule.recipe, folder + stem, "%".join(pattern)
         target.is_target = True
-        target.precious |= self._is_precious(pattern)
+        self._mark_as_its_pattern(target, pattern)
         if len(rule.targets) > 1:
             target.siblings = []
             for other in rule.targets:
                 if other != pattern:
-                    sibling = database.enter(folder + other[0] + stem + other[1])
+                    sibling = self._enter(folder + other[0] + stem + other[1])
                     sibling.is_target = True
                     self._filter.note_new(sibling.name)
-                    sibling.precious |= self._is_precious(other)
+                    self._mark_as_its_pattern(sibling, other)
                     target.siblings.append(sibling)
 
-    def _is_precious(self, pattern: tuple[str, str]) -> bool:
-        named = self._database.targets.get("%".join(pattern))
-        return named is not None and named.precious
+    def _enter(self, name: str) -> Target:
+        target = self._database.targets.get(name)
+        if target is None:
+            target = self._database.targets[name] = Target(name)
+            target.is_implied = True
+        return target
+
+    def _mark_as_its_pattern(self, target: Target, pattern: tuple[str, str]) -> None:
+        if named := self._database.targets.get("%".join(pattern)):
+            target.precious |= named.precious
+            target.not_intermediate |= named.not_intermediate
+        if self._database.no_intermediates:
+            target.not_intermediate = True
 
 
 def _fits(candidates: list[_Candidate], name: str) -> list[_Fit]:
@@ -396,6 +439,12 @@ class RuleFilter:
         if found is None:
             found = self._by_kind[kind] = self._shortlist(*kind)
         return found
+
+    def forget_folders(self) -> None:
+        self._by_kind.clear()
+        self._names.clear()
+        for group in self._groups.values():
+            group.recipes_run = -1
 
     def note_new(self, name: str) -> None:
         """Note a name that a search has added. That matters only to terminal rules, as the others count on chains."""

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from pwflow.frontends.makefile import SUBMAKE, commands
+from pwflow.frontends.makefile import MAKE_PROGRAMS, SUBMAKE, commands
 from pwflow.frontends.makefile.building.jobs import JobCommand, MakeJob
+from pwflow.frontends.makefile.context import MakeContext
 from pwflow.frontends.makefile.options import MakeOptions
-from pwflow.frontends.makefile.output import Printer
 from pwflow.remote.processes import Supervisor, signal_attempt
 from pwflow.remote.wire.loop import Loop, Timer
 
@@ -60,17 +60,16 @@ class LocalExecutor:
     def __init__(
         self,
         loop: Loop,
-        printer: Printer,
+        context: MakeContext,
         options: MakeOptions,
-        grace: float,
-        inherited_fds: tuple[int, ...],
         on_end: Callable[[LocalAttempt], object],
     ) -> None:
         self._loop = loop
-        self._printer = printer
+        self._printer = context.printer
+        self._main = context.main
         self._options = options
-        self._grace = grace
-        self._inherited_fds = inherited_fds
+        self._grace = context.settings.grace
+        self._inherited_fds = context.inherited_fds()
         self._on_end = on_end
         self._supervisor = Supervisor(loop, self._account)
         self._by_pid: dict[int, LocalAttempt] = {}
@@ -126,6 +125,8 @@ class LocalExecutor:
             if command.argv:
                 attempt.pid = self._spawn(attempt, command)
                 self._by_pid[attempt.pid] = attempt
+                if self._options.shows("j"):
+                    printer.print(f"Putting child ({attempt.job.target.name}) PID {attempt.pid} on the chain.")
                 # The exit is posted, so that a signal which reached us together with the child is handled first.
                 on_exit = partial(self._exited, attempt)
                 self._supervisor.watch(attempt.pid, lambda status: self._loop.post(partial(on_exit, status)))
@@ -145,6 +146,11 @@ class LocalExecutor:
             os.set_inheritable(fd, True)
         try:
             stdin = 0 if self._has_stdin is attempt else self._no_input
+            if self._main and (attempt.job.runs_make or os.path.basename(command.argv[0]) in MAKE_PROGRAMS):
+                from pwflow.frontends.makefile.running.forking import NestedMake
+
+                if nested := NestedMake.of(command.argv, environment):
+                    return nested.fork(self._main, self._loop, stdin, self._printer.streams)
             return commands.spawn(command.argv, environment, self._printer.streams, stdin)
         finally:
             for fd in fds:

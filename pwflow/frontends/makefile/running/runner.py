@@ -65,9 +65,7 @@ class JobRunner:
         self._walk = remaker.walk
         self._marks = remaker.marks
         self._loop = Loop()
-        self._executor = LocalExecutor(
-            self._loop, self._printer, options, settings.grace, context.inherited_fds(), self._attempt_ended
-        )
+        self._executor = LocalExecutor(self._loop, context, options, self._attempt_ended)
         jobs = 1 if options.jobs is None else options.jobs
         self._is_serial = remaker.database.serial or (jobs == 1 and not context.jobserver)
         self._slots = JobSlots(jobs, context.jobserver, options.load, dict(settings.limit))
@@ -203,7 +201,7 @@ class JobRunner:
             self._remaker.before_complaint(job)
             if self._signal:
                 self._put_away(job, was_killed=True)
-            text = attempt.describe_failure()
+            text = attempt.describe_failure() + f" shuffle={self._options.shuffle}" * bool(self._options.shuffle)
             self._printer.complain_in(job.held, f"{text} (trying again)" if again else f"*** {text}")
         if again:
             self._put_away(job, was_killed=attempt.status < 0)

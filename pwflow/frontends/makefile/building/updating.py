@@ -342,9 +342,7 @@ class Remaker:
         self.printer = printer
         self.marks = marks
         self.status = DONE
-        self.intermediates: dict[
-            Target, None
-        ] = {}  # the files made so far that are intermediate, or may become so
+        self.intermediates: dict[Target, None] = {}  # the files made so far that are intermediate, or may become so
         self.recipes_begun = 0
         self._begun: set[Target] = set()  # the double-colon targets of which a recipe has been run
 

@@ -103,7 +103,7 @@ def spawn(argv: list[str], environment: Mapping[bytes, bytes], streams: tuple[in
 
 
 def find_program(name: bytes, environment: Mapping[bytes, bytes]) -> bytes:
-    folders = environment.get(b"PATH", b"/bin:/usr/bin")
+    folders = environment.get(b"PATH") or b"/bin:/usr/bin"
     paths = [(folder or b".") + b"/" + name for folder in folders.split(b":")]
     for path in paths:
         if os.access(path, os.X_OK) and not os.path.isdir(path):

@@ -55,8 +55,6 @@ class LoadedMakefiles:
         _define_presets(variables, context, restarts)
         assigned = _define_from_command_line(expander, options.assignments)
         _define_overrides(variables, assigned, options.evaluations)
-        if "" in options.goals:
-            raise MakeError("empty string invalid as file name")
         if options.goals:
             variables.define("MAKECMDGOALS", " ".join(map(without_dot, options.goals)), Origin.DEFAULT)
         for goal in options.goals:

@@ -140,7 +140,8 @@ class MakeOptions:
 
     def _set(self, name: str, value: str | None) -> None:
         if name == "word":
-            (self.assignments if parse_assignment(value or "") else self.goals).append(value or "")
+            if value:
+                (self.assignments if parse_assignment(value) else self.goals).append(value)
         elif name == "jobs":
             if value is not None and not (value.isdigit() and value.isascii() and int(value)):
                 raise PwflowError("the '-j' option requires a positive integer argument")
@@ -243,7 +244,9 @@ def _option(
     if takes == _NONE and value is not None:
         raise PwflowError(f"option '{spelling}' doesn't allow an argument")
     if takes == _REQUIRED and not value:
-        if value is None and rest:
+        if value is None:
+            if not rest:
+                raise PwflowError(f"option '{spelling}' requires an argument")
             value = rest.pop()
         if not value:
             raise PwflowError(f"the '{spelling}' option requires a non-empty string argument")

@@ -75,7 +75,7 @@ def make(context: MakeContext, options: MakeOptions, hooks: Hooks) -> int:
 def _read_standard_input(options: MakeOptions) -> bytes:
     """The makefile of `-f -`, which is kept for every reading."""
     if options.files.count("-") > 1:
-        raise MakeError("Makefile from standard input specified twice.")
+        raise MakeError("Makefile from standard input specified twice")
     if "-" not in options.files:
         return b""
     with open(0, "rb", closefd=False) as file:

@@ -146,7 +146,7 @@ def project(random):
         f"{random.choice(objects)}: $$(@:.o=.in)",
         f"{' '.join(objects)}: %.o: | $$(if $$(filter a,$$*),x.h)",
         f"{random.choice(['-', ''])}include deps.mk\ndeps.mk: {some(['x.in', 'x.h'], 1)}\n\t@echo 'a.o: x.h' >$@",
-        f"{random.choice(['%.o', 'a.o', '%.sum'])}: private export E {random.choice(['=', '+=', ':='])} own$@",
+        f"{random.choice(['%.o:', 'a.o: private', '%.sum:'])} export E {random.choice(['=', '+=', ':='])} own$@",
         "export E = all",
         random.choice([".SECONDARY:", ".SECONDARY: a.o a.c", ".PRECIOUS: %.c %.o", ".INTERMEDIATE: x.h a.o"]),
         ".PHONY: all lib",

@@ -33,7 +33,7 @@ CASES = [
         all: ; @echo $(foreach v,A B C D E CC @ PATH nothing,'$v=$(firstword $(subst /, ,$($v))) $(origin $v)')
         """,
         "make",
-        "C=env D=env make A=1 B=2 E=3",
+        "C=env D=env E=env make A=1 B=2",
         "C=env D=env make -e",
     ),
     case(

@@ -12,7 +12,7 @@ from tests.project import PWFLOW
 @pytest.mark.parametrize("inner", ["$(MAKE)", "+make"])
 @pytest.mark.parametrize("outer", ["pwflow", "make"])
 def test_nested_makes_of_either_kind_share_the_cores(project, outer, inner):
-    recipe = f"+{PWFLOW}" if (outer, inner) == ("make", "$(MAKE)") else inner
+    recipe = inner if outer == "pwflow" else f"+{PWFLOW if inner == '$(MAKE)' else gnu_make()}"
     project.write("Makefile", f"export TOP = $(CURDIR)\nall: x y\nx y: ; {recipe} -f inner.mk\n")
     project.write("inner.mk", f"all: a b c d\na b c d: ; {CROWD}\n")
     prefix = ["sh", "-c", f'shift; exec {gnu_make()} "$@"', "sh"] if outer == "make" else []

@@ -31,7 +31,7 @@ def _makefile(random):
 
 def _found(makefile, names):
     database, expander = RuleDatabase(), Expander(GlobalVariables(False), {}, Printer("make", 0))
-    MakefileReader(database, expander, []).evaluate(makefile)
+    MakefileReader(database, expander).evaluate(makefile)
     search = ImplicitSearch(FileFinder(database, expander, False), TargetScopes(database, expander))
     targets = [database.enter(name) for name in names]
     for target in targets:

@@ -49,7 +49,9 @@ CASES = [
     case("-W and -o", TREE, "make -W source -n", "make -o a -W a", "make --what-if=b all", files="source a b all"),
     case("-s and --trace", TREE, "make --trace", "make -sB", "make --quiet --no-silent -B", "make -s", files="source"),
     case("-k, -S and -i", FAILING, "make", "make -k", "MAKEFLAGS=k make -S", "make -i", "make --keep -n", "make none"),
-    case("-C and -w", None, "make -C sub", "make -C sub -C .. -sC ./sub", "make -wsC sub", "make -C none", files=NESTED),
+    case(
+        "-C and -w", None, "make -C sub", "make -C sub -C .. -sC ./sub", "make -wsC sub", "make -C none", files=NESTED
+    ),
     case(
         "several files",
         "A = 1",

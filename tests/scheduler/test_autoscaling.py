@@ -84,6 +84,14 @@ def test_a_failing_pool_pauses_for_twice_as_long_each_time_and_is_then_given_up(
     assert review(run, 1000) == []
 
 
+def test_a_busy_batch_system_is_tried_for_an_hour():
+    run = with_pools(CPU)
+    began = run.now
+    while isinstance(last := run.feed(p.JobFailed(review(run, 300)[0].job, "busy", run.now, True))[-1], p.PoolPaused):
+        pass
+    assert isinstance(last, p.PoolGivenUp) and 3600 <= run.now - began <= 3900
+
+
 def test_jobs_that_are_cancelled_together_are_one_failure():
     run = with_pools(CPU, tasks=2)
     queue_jobs(run)

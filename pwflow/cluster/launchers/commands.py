@@ -121,7 +121,9 @@ def paced(launcher: list[str], host: HostSpec, shell_command: str, own_python: s
     packed = base64.b64encode(zlib.compress(_source("pacing").encode())).decode()
     start = ["-I", "-S", "-c", f"import base64,zlib;exec(zlib.decompress(base64.b64decode({packed!r})))"]
     receive = f"exec {host.python} {shlex.join([*start, 'receive', shell_command])}"
-    return ["sh", "-c", f'exec {own_python} "$@"', "sh", *start, "send", *launcher, "/bin/sh", "-c", receive]
+    # qrsh and MPICH fail when the remote pipe is full, and Open MPI 5 drops what it reads in pieces over 4 KiB.
+    send = ["send", "32768" if launcher[0] == "qrsh" else "4096", *launcher, "/bin/sh", "-c", receive]
+    return ["sh", "-c", f'exec {own_python} "$@"', "sh", *start, *send]
 
 
 def login_command(

@@ -1,7 +1,7 @@
-"""Paces what is sent through qrsh and MPICH's mpirun, which hang or abort if the remote command's input pipe fills.
+"""Paces what is sent through qrsh and mpirun, which hang, abort or drop bytes if their input comes too fast.
 
-`send ARGV` runs a launcher, and `receive COMMAND` is what that launcher runs. The receiver reports on stderr how much
-it has passed on, and the sender never gets further ahead than a pipe holds. Output is not touched.
+`send WINDOW ARGV` runs a launcher, and `receive COMMAND` is what that launcher runs. The receiver reports on stderr how much
+it has passed on, and the sender never gets more than WINDOW bytes ahead. Output is not touched.
 
 Both run as `python -c`, so this keeps to Python 3.8 and the standard library.
 """
@@ -11,7 +11,6 @@ import select
 import signal
 import sys
 
-_WINDOW = 32768  # half of a pipe
 _REPORT = b"pwflow:got "
 
 
@@ -20,12 +19,12 @@ def _write(fd: int, data: bytes) -> None:
         data = data[os.write(fd, data) :]
 
 
-def _send(argv: "list[str]") -> None:
+def _send(room: int, argv: "list[str]") -> None:
     (its_input, to_launcher), (reports, its_errors) = os.pipe(), os.pipe()
     streams = [(os.POSIX_SPAWN_DUP2, its_input, 0), (os.POSIX_SPAWN_DUP2, its_errors, 2)]
     launcher = os.posix_spawnp(argv[0], argv, os.environ, file_actions=streams)
     os.close(its_errors)  # `its_input` stays open, so that no write fails before the launcher's errors are read
-    room, unended, is_open = _WINDOW, b"", True
+    unended, is_open = b"", True
     while True:
         if reports in select.select([reports, 0] if room and is_open else [reports], [], [])[0]:
             if not (data := os.read(reports, 65536)):
@@ -56,7 +55,7 @@ def _receive(command: str) -> None:
     os.close(its_input)
     os.close(1)
     # The writing end of a pipe turns readable when its reader is gone.
-    while select.select([0, to_command], [], [])[0] == [0] and (data := os.read(0, _WINDOW)):
+    while select.select([0, to_command], [], [])[0] == [0] and (data := os.read(0, 65536)):
         _write(to_command, data)
         _write(2, b"%s%d\n" % (_REPORT, len(data)))
 
@@ -64,6 +63,6 @@ def _receive(command: str) -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if sys.argv[1] == "send":
-        _send(sys.argv[2:])
+        _send(int(sys.argv[2]), sys.argv[3:])
     else:
         _receive(sys.argv[2])

@@ -18,7 +18,7 @@ SLURM = {"SLURM_JOB_ID": "7", "PATH": "/nowhere"}
 
 @pytest.fixture
 def allocation(tmp_path, monkeypatch):
-    def read(variables, file="", launcher="mpirun"):
+    def read(variables, file="", launcher="ssh"):
         monkeypatch.chdir(tmp_path)
         (tmp_path / "nodes").write_text(file)
         for name, value in variables.items():
@@ -82,6 +82,28 @@ def test_a_pbs_job_uses_its_own_node_directly_and_logs_in_to_the_others(project,
     """)
     project.run("-j", "hosts.yml", env=PBS)
     assert (project.read("own"), project.read("node1.out")) == (f"{here}\n", "node1\n")
+
+
+def test_pbs_pro_is_asked_for_chunks_that_its_node_file_hides(allocation, tmp_path):
+    (tmp_path / "qstat").write_text("""#!/bin/sh
+printf 'Job Id: 7.server.example.org\\n    job_state = R\\n    exec_host = a/0*8+a/1*8+b/0*4\\n'
+printf '    exec_vnode = (a:ncpus=8:mem=1048576kb:ngpus=1)+(a:ncpus=8:mem=1gb)+(b[0]:nc\\n\\tpus=2+b[1]:ncpus=2)\\n'
+""")
+    (tmp_path / "qstat").chmod(0o755)
+    hosts = allocation(PBS | {"NCPUS": "1", "PATH": str(tmp_path)}, "a.org\na.org\nb.org\n", launcher=None)
+    assert [spec[:4] for spec in hosts] == [("a.org", 16, 2 << 30, 1), ("b.org", 4, None, 0)]
+
+
+def test_an_htcondor_job_has_its_slot(allocation):
+    job = {"_CONDOR_JOB_AD": "nodes", "_CONDOR_MACHINE_AD": "nodes"}
+    [spec] = allocation(job, "ClusterId = 7\nProcId = 2\nTotalCpus = 64\nCpus = 2\nMemory = 512\n")
+    assert (spec.is_local, spec.job, spec.cores, spec.mem, spec.gpus) == (True, "7.2", 2, 512 << 20, 0)
+
+
+@pytest.mark.parametrize(("launcher", "cause"), [("qrsh", "only inside a Grid Engine job"), ("srun", "inside a Slurm")])
+def test_a_launcher_that_cannot_work_is_refused(allocation, launcher, cause):
+    with pytest.raises(PwflowError, match=cause):
+        allocation(LSF | {"LSB_HOSTS": "a b"}, launcher=launcher)
 
 
 def test_without_srun_only_the_own_node_of_a_slurm_job_is_used(allocation):

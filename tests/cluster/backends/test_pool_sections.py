@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pwflow.cluster.backends.base import BatchJob
+from pwflow.cluster.backends.base import BackendError, BatchJob, backend_named
 from pwflow.cluster.backends.batch import submit_command
 from pwflow.cluster.backends.slurm import sbatch_command
 from pwflow.cluster.backends.submitter import SubmitRequest, Submitter
@@ -59,6 +59,12 @@ def test_hosts_may_stand_beside_pools_or_be_named_like_them(read):
         ("slurm: gpu", 1, "expected 'key: value' pairs"),
         ("slurm:\n- name: a\n- name: a", 3, "two pools are named 'a'"),
         ("batch:\n  submit: qsub", 1, "needs a 'cancel' command"),
+        ("batch:\n  system: slurm", 2, "a section of its own"),
+        ("batch:\n  system: condr", 2, "did you mean 'condor'"),
+        ("batch:\n  system: condor\n  queue: long", 3, "HTCondor has no queues"),
+        ("batch:\n  system: condor\n  options: [-x]", 3, "lines of a submit description"),
+        ("batch:\n  system: sge\n  options: [x]", 3, "not an option"),
+        (BATCH + "qsub\n  queue: long", 4, "its own 'submit' command"),
         (BATCH + "qsub {scirpt}", 3, "did you mean 'script'"),
         (BATCH + "qsub -l ncpus={cores}", 3, "needs the pool's 'cores'"),
         (BATCH + "qsub\n  status: qstat", 4, "must name the job"),
@@ -71,6 +77,41 @@ def test_a_mistake_names_its_line_and_cause(read, text, line, cause):
     with pytest.raises(PwflowError, match=re.escape(cause)) as caught:
         read(text)
     assert caught.value.place == ("hosts.yml", line)
+
+
+@pytest.mark.parametrize(
+    ("system", "command", "program", "listing", "complaint"),
+    [
+        (
+            "pbs",
+            "qsub -q q -A a -l select=1:ncpus=8:mem=1024mb:ngpus=2 -l walltime=01:30:00 -x y -N pwflow-run",
+            "qstat",
+            "Job Id: 1.s\n    job_state = Q\n    comment = No\n\t room\n\nJob Id: 2.s\n    job_state = S\n",
+            "qstat: Unknown Job Id 3.s",
+        ),
+        (
+            "lsf",
+            "bsub -q q -P a -n 8 -W 90 -R span[hosts=1] rusage[mem=1024MB/host] -gpu num=2 -x y -J pwflow-run",
+            "bjobs",
+            "1 PEND No room\n2 SSUSP -\n",
+            "Job <3> is not found",
+        ),
+    ],
+)
+def test_the_systems_that_are_known_only_from_samples(read, monkeypatch, system, command, program, listing, complaint):
+    keys = "queue: q, account: a, cores: 8, mem: 1G, gpus: 2, time: 90m, options: -x y"
+    [pool] = read(f"batch: {{system: {system}, {keys}}}").pools
+    assert " ".join(submit_command(job_of(pool))).startswith(command)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:/usr/bin:/bin")
+    Path("listing").write_text(listing)
+    Path(program).write_text(f"#!/bin/sh\ncat listing; echo '{complaint}' >&2; exit 1")
+    Path(program).chmod(0o755)
+    jobs = [job_of(pool)._replace(id=number) for number in "123"]
+    statuses = backend_named("batch").poll(jobs)
+    assert [each.phase for each in statuses] == ["queued", "suspended", "unlisted"] and statuses[0].detail == "No room"
+    Path(program).write_text("#!/bin/sh\necho no answer >&2; exit 1")
+    with pytest.raises(BackendError, match="no answer"):
+        backend_named("batch").poll(jobs)
 
 
 def test_the_manuals_pools_are_valid(read):

@@ -25,6 +25,20 @@ def project(slurm):
 
 
 @pytest.mark.parametrize("way", ["ssh", "slurm"])
+def test_its_mpirun_carries_workers(project, slurm, mpi, way):
+    project.workflow("""
+        import os
+        big = "x" * 1_000_000  # more than MPICH takes at once
+        print_size = lambda t: print(len(big), os.environ['PWFLOW_HOST'])
+        task("default", [task(host, [], print_size, allow=host) for host in ("node1", "node2")])
+    """)
+    hosts = ["-j", slurm.hosts.write_hosts(project.path, ["node1", "node2"])] if way == "ssh" else []
+    prefix = None if hosts else [*slurm.prefix(), "salloc", "-w", "node1,node2"]
+    run = project.run("--launcher", "mpirun", *hosts, prefix=prefix, env={"PATH": f"{mpi}:{project.env['PATH']}"})
+    assert sorted(run.out.splitlines()) == ["1000000 node1", "1000000 node2"] and not run.events("host_lost")
+
+
+@pytest.mark.parametrize("way", ["ssh", "slurm"])
 def test_a_task_with_two_nodes_has_ranks_on_both(project, slurm, mpi, way):
     project.write("rank", 'echo $(hostname) $PWFLOW_HOST $MINE $(env -u OMP_NUM_THREADS nproc) "$PWFLOW_MARK"')
     project.workflow(f"""

@@ -1,7 +1,7 @@
 """Paces what is sent through qrsh and mpirun, which hang, abort or drop bytes if their input comes too fast.
 
-`send WINDOW ARGV` runs a launcher, and `receive COMMAND` is what that launcher runs. The receiver reports on stderr how much
-it has passed on, and the sender never gets more than WINDOW bytes ahead. Output is not touched.
+`send WINDOW ARGV` runs a launcher, and `receive COMMAND` is what that launcher runs. The receiver reports on stderr
+how much it has passed on, and the sender never gets more than WINDOW bytes ahead. Output is not touched.
 
 Both run as `python -c`, so this keeps to Python 3.8 and the standard library.
 """

@@ -150,7 +150,44 @@ def chain(root: Path, shrink: int) -> None:
     show_growth("a chain whose first task fails", "task", results, start_up(root, "-j2"))
 
 
-CASES = {"samples": samples, "shared": shared, "later": later, "chain": chain}
+_SHAPES = {
+    "a limit for each task": (
+        'task("default", [file(f"o/{i}", run="touch {output}", uses={f"db{i}": 1}) for i in range(SIZE)])',
+        "-j2",
+    ),
+    "a deny list for each task": (
+        'task("default", [file(f"o/{i}", run="touch {output}", deny=[f"node{i}"]) for i in range(SIZE)])',
+        "-j2",
+    ),
+    "rules with one extension": (
+        'for i in range(SIZE):\n    rule(f"o/{{x}}.v{i}.txt", run="touch {output}")\n'
+        'task("default", [f"o/a.v{i}.txt" for i in range(SIZE)])',
+        "-n",
+    ),
+    "a shuffle of SIZE files, scattered by one rule": (
+        'N = round(SIZE ** 0.5)\nrule(expand("a/{i}/{j}.txt", j=range(N)), run="touch {output}")\n'
+        'rule("b/{j}", expand("a/{i}/{j}.txt", i=range(N)), "cat {input} > {output}")\n'
+        'task("default", expand("b/{j}", j=range(N)))',
+        "-n",
+    ),
+    "readers of one group, each with an input of its own": (
+        'rule("o/{i}", run="touch {output}")\ngroup = task("group", expand("o/{i}", i=range(SIZE)))\n'
+        'rule("p/{i}", "o/{i}", "cp {input} {output}", needs=group)\n'
+        'task("default", expand("p/{i}", i=range(SIZE)))',
+        "-n",
+    ),
+}
+
+
+def shapes(root: Path, shrink: int) -> None:
+    """Workflows that a careless planner or scheduler would take quadratic time for."""
+    for shape, (workflow, flag) in _SHAPES.items():
+        sizes = 1000 // shrink, 10_000 // shrink
+        results = {size: cpu_timed(project(root, f"SIZE = {size}\n{workflow}"), flag) for size in sizes}
+        show_growth(f"{shape}: {flag}", "of SIZE", results, start_up(root, flag))
+
+
+CASES = {"samples": samples, "shared": shared, "later": later, "chain": chain, "shapes": shapes}
 
 
 if __name__ == "__main__":

@@ -133,6 +133,8 @@ def _validate_queue(scheduler: Scheduler) -> None:
                 if not is_excused and not (queue.largest.mem and host.attempts):
                     fits = chooser.fits(host, queue) and scheduler.hosts.admits(host, queue.request, queue.avoid)
                     assert not fits, f"{host} does not sleep while {queue.head[3]} fits"
+    unbound = [queue for queue in ready.singles.values() if not queue.largest.only]
+    assert ready.unbound == sorted(unbound, key=lambda queue: queue.head), "the order of the queues"
     assert size == scheduler.graph.count[READY], "the queue"
     for name, limit in chooser.limits.items():
         for attempt in scheduler.accounting.attempts.values():

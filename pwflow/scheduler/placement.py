@@ -223,7 +223,7 @@ class Placement:
         for other in self._hosts.able(request):
             free += (other.cores or host.total_cores) if other.is_arriving else other.free_cores * (other.state == UP)
         spare, sharers = host.free_cores, 0
-        for queue in self.ready.open_to(host):
+        for queue in self.ready.open_to(host, self.ready.unbound):
             asked = request if queue is own else queue.request
             if queue is own or self._hosts.admits(host, asked, queue.avoid):
                 # Tasks that are being checked are likely to be ready in a moment.

@@ -8,11 +8,13 @@ that are younger than its own, so one reservation can always be met.
 
 from __future__ import annotations
 
+from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from heapq import heappop, heappush
-from itertools import chain, count
+from itertools import count
 from math import frexp, inf, ldexp
+from operator import attrgetter
 
 from pwflow.model.resources import CORE, Request
 from pwflow.scheduler.graph import Entry, TaskState
@@ -24,8 +26,10 @@ QueuesByHost = dict[HostId, dict["ReadyQueue", None]]
 Shares = dict[HostState, Request]  # the hosts of a multi-node task by rank, each with what the task takes there
 
 _PATIENCE_WHEN_OUTRANKED = 8
+_FEW_QUEUES = 16
 _NO_HOST = -1
 _CACHE_SHARE = 0.5
+_head_of = attrgetter("head")
 
 
 class ReadyQueue:
@@ -66,18 +70,17 @@ class ReadyQueues:
         self._arrivals = 0
         self.singles: dict[QueueKey, ReadyQueue] = {}  # the queues of tasks that need one host
         self.gangs: dict[QueueKey, ReadyQueue] = {}
-        self._unbound: dict[ReadyQueue, None] = {}  # the single queues whose tasks may be stolen
+        self.unbound: list[ReadyQueue] = []  # the single queues whose tasks may be stolen, the best head first
+        self.using: dict[str, dict[ReadyQueue, None]] = {}  # the single queues that take units of each name
         self.near: QueuesByHost = {}  # for each host, the queues with tasks whose inputs it holds
         self.announced: dict[ReadyQueue, None] = {}  # the queues that may suit a host which found nothing before
 
     def all(self) -> list[ReadyQueue]:
         return [*self.singles.values(), *self.gangs.values()]
 
-    def open_to(self, host: HostState) -> Iterable[ReadyQueue]:
+    def open_to(self, host: HostState, unbound: list[ReadyQueue]) -> list[ReadyQueue]:
         """Tasks that may not be stolen have a queue for each set of hosts, which no other host has to look at."""
-        if len(self._unbound) == len(self.singles):
-            return self._unbound
-        return chain(self._unbound, (queue for queue in self.near.get(host.id, ()) if queue.largest.only))
+        return unbound + [queue for queue in self.near.get(host.id, ()) if queue.largest.only]
 
     def find(self, request: Request, avoid: frozenset[HostId] = frozenset()) -> ReadyQueue | None:
         rounded = _rounded(request) if request.mem or request.time else request
@@ -121,7 +124,9 @@ class ReadyQueues:
         self.singles[key] = queue
         self.announced[queue] = None
         if not queue.largest.only:
-            self._unbound[queue] = None
+            insort(self.unbound, queue, key=_head_of)
+        for name, _ in queue.largest.uses:
+            self.using.setdefault(name, {})[queue] = None
         return queue
 
     def pop(self, queue: ReadyQueue, entry: Entry) -> TaskState:
@@ -136,10 +141,15 @@ class ReadyQueues:
             queue.locality.remove(entry)
         if queue.size:
             self.find_head(queue)
+        elif queue.largest.nodes > 1:
+            del self.gangs[queue.key]
         else:
-            del (self.singles if queue.largest.nodes == 1 else self.gangs)[queue.key]
-            self._unbound.pop(queue, None)
+            del self.singles[queue.key]
             self.announced.pop(queue, None)
+            if not queue.largest.only:
+                del self.unbound[bisect_left(self.unbound, queue.head, key=_head_of)]
+            for name, _ in queue.largest.uses:
+                del self.using[name][queue]
         return entry[3]
 
     def find_head(self, queue: ReadyQueue) -> None:
@@ -147,7 +157,11 @@ class ReadyQueues:
         before, heap, hosts = queue.head, queue.heap, self._hosts
         while queue.removed and id(heap[0]) in queue.removed:
             queue.removed.remove(id(heappop(heap)))
-        head = queue.head = (queue.stages and queue.stages.due(hosts.cores)) or heap[0]
+        head = (queue.stages and queue.stages.due(hosts.cores)) or heap[0]
+        if len(self.unbound) > 1 and queue.largest.nodes == 1 and not queue.largest.only:
+            del self.unbound[bisect_left(self.unbound, before, key=_head_of)]
+            self.unbound.insert(bisect_left(self.unbound, head, key=_head_of), queue)
+        queue.head = head
         old, new = before[3].request, head[3].request
         is_other_size = old.mem and hosts.size_class(old.mem) != hosts.size_class(new.mem)
         if head[0] < before[0] or is_other_size or new.time < old.time:
@@ -321,6 +335,7 @@ class QueueChooser:
         self.reserved: dict[HostState, ReadyQueue] = {}
         self.reserving_limits: list[ReadyQueue] = []
         self._seniority = count(1)
+        self._turn = 0  # where in a long list of queues the next survey takes its sample
         self.released: list[HostState] = []  # the hosts whose reservation has ended, for the caller to wake
 
     def choose(self, host: HostState, into: Request | None = None, own_first: bool = False) -> ReadyQueue | None:
@@ -349,7 +364,8 @@ class QueueChooser:
         if rival := self.reserved.get(host):
             cores, mem, _ = host.room_beside(rival.wanted_of(host))
             top = rival.head[0]
-        for queue in self._ready.open_to(host):
+        queues = self._ready.unbound if len(self._ready.unbound) <= _FEW_QUEUES else self._sample(host, into)
+        for queue in self._ready.open_to(host, queues) if self._ready.near else queues:
             head = queue.head
             request = head[3].request
             is_plain = not queue.reserved_since and head[0] >= top
@@ -364,6 +380,23 @@ class QueueChooser:
                 elif best is None or (_standing(queue), head) < (_standing(best), best.head):
                     best = queue
         return best, blocked
+
+    def _sample(self, host: HostState, into: Request | None) -> list[ReadyQueue]:
+        """Of many queues: all up to the best that fits, those with a reservation, and a few others in turn.
+
+        The others cannot be chosen now, but have to count that they are passed over, or they would never reserve.
+        """
+        unbound, queues = self._ready.unbound, []
+        for queue in unbound:
+            queues.append(queue)
+            if self._admits(host, queue) and (queue.request == into or self.fits(host, queue)):
+                break
+        self._turn = self._turn + _FEW_QUEUES if self._turn + _FEW_QUEUES < len(unbound) else 0
+        queues += unbound[self._turn : self._turn + _FEW_QUEUES]
+        for queue in (*self.reserved.values(), *self.reserving_limits):
+            if queue.size and queue.largest.nodes == 1 and not queue.largest.only:
+                queues.append(queue)
+        return list(dict.fromkeys(queues))
 
     def _nearest(self, host: HostState, best: ReadyQueue, into: Request | None) -> ReadyQueue:
         """A queue of the same priority as `best` with a task whose inputs the host holds, or else `best`."""
@@ -401,6 +434,7 @@ class QueueChooser:
         """Count a pass for each queue that is short of what the winner takes. True if one now reserves that."""
         taken, cores = winner[3].request, host.total_cores // CORE
         has_reservation = host in self.reserved
+        sampled_every = max(1, len(self._ready.unbound) // _FEW_QUEUES)
         impatient: list[ReadyQueue] = []
         for queue in blocked:
             head = queue.head
@@ -408,7 +442,7 @@ class QueueChooser:
             if head[0] > winner[0] or ((has_reservation or queue.reserved_host) and not request.uses):
                 continue
             if self._harms(host, queue, request, taken) and self._hosts.admits(host, request, queue.avoid):
-                queue.passed_over += 1
+                queue.passed_over += 1 if head < winner else sampled_every
                 if request.reserve or queue.passed_over > cores * (1 if head < winner else _PATIENCE_WHEN_OUTRANKED):
                     impatient.append(queue)
         if not impatient:
@@ -477,7 +511,7 @@ class QueueChooser:
             self.released.append(host)
         if queue.reserves_limits:
             self.reserving_limits.remove(queue)
-            self._announce_units()
+            self._announce_units(queue.largest)
         queue.reserved_since, queue.reserved_host, queue.shares, queue.reserves_limits = 0, None, None, False
 
     def count_units(self, request: Request, sign: int) -> None:
@@ -485,10 +519,12 @@ class QueueChooser:
             if name in self.limits:
                 self.free_units[name] += sign * units
         if sign > 0:
-            self._announce_units()
+            self._announce_units(request)
 
-    def _announce_units(self) -> None:
-        self._ready.announced.update((queue, None) for queue in self._ready.singles.values() if queue.largest.uses)
+    def _announce_units(self, request: Request) -> None:
+        for name, _ in request.uses:
+            if name in self.limits:
+                self._ready.announced.update(self._ready.using.get(name, ()))
 
 
 def _standing(queue: ReadyQueue) -> tuple[float, float]:

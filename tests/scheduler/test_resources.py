@@ -69,6 +69,24 @@ def test_a_wide_task_never_starves(kind, queue):
     assert run.order.index("wide") < 200
 
 
+@pytest.mark.parametrize("queue", ["critical", "lifo", "fifo"])
+def test_a_wide_task_does_not_starve_among_tasks_that_each_ask_for_something_else(queue):
+    run = Driver(8, queue=queue)
+    for index in range(300):
+        run.task(f"narrow{index}", request=asks(uses=((f"sample{index}", 1),)), seconds=1 + index * 0.618 % 1)
+    wide_task(run, asks(8), seconds=3)
+    run.run()
+    assert run.order.index("wide") < 200
+
+
+def test_tasks_that_each_ask_for_something_else_go_by_priority_and_keep_their_limits():
+    run = Driver(2, limits=tuple((f"db{index}", 1) for index in range(50)))
+    for index in range(100):
+        run.task(f"t{index}", request=asks(uses=((f"db{index // 2}", 1),)), priority=index)
+    run.run()
+    assert run.order == [f"t{top - below}" for top in range(99, 0, -4) for below in (0, 2, 1, 3)]
+
+
 def test_a_wide_task_that_ranks_first_waits_for_about_one_round():
     run = Driver(8)
     stream(run, asks(), 100)

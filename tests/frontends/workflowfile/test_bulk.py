@@ -1,5 +1,6 @@
 """Planning a long list in bulk gives the plan, or the error, that the search gives path by path."""
 
+import itertools
 import os
 import random
 from pathlib import Path
@@ -81,6 +82,21 @@ def test_bulk_and_full_search_agree(tmp_path, monkeypatch):
         plans += not isinstance(quick, str)
     assert seeds / 2 < plans < seeds
     assert len(made_in_bulk) > 5 * seeds
+
+
+def test_the_index_of_rules_finds_what_trying_every_rule_finds():
+    ends = itertools.product(["", "a/", "b/", "a/b"], ["", ".txt", "_a", *[f".{n}.txt" for n in range(12)]])
+    workflow = Workflow()
+    for prefix, suffix in ends:
+        workflow.rule(prefix + "{x}" + suffix, run="true")
+    rules = workflow._registry.rules
+    keys = [a + b + c for a in ("", "a/", "c/") for b in ("b", "bb") for c in ("", ".txt", ".3.txt", ".11.txt", "_a")]
+    for key in keys:
+        fitting = [rule for rule in rules.all if rule.keys[0].match(key)]
+        fitting.sort(key=lambda rule: -rule.keys[0].literal_count)
+        assert [rule for _, rule, _ in rules.matches(key)] == fitting
+        fits = rules.match_all([key])
+        assert fits is None if len(fitting) > 1 else (list(fits[0]), fits[1]) == (fitting, [key] * (not fitting))
 
 
 def test_a_rule_may_return_in_its_own_chain_for_a_longer_path_whose_inputs_are_sources(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import filterfalse
 from types import FrameType
 from typing import Any
@@ -29,6 +29,9 @@ from pwflow.remote.patterns import Pattern
 
 Fits = tuple[list[str], list[Any]]
 """The keys that fit a rule, and the wildcards of each."""
+Candidate = tuple[Pattern, "Rule"]
+_ByEnds = dict[tuple[str, str], list[Candidate]]
+_FEW_ENDS = 4  # up to here, trying each pattern on a whole batch is quicker than sorting the batch by its ends
 
 
 class Registry:
@@ -231,6 +234,7 @@ class Rule:
 
     def __init__(self, declaration: Declaration, root: str) -> None:
         self.declaration = declaration
+        self.number = 0  # its place among the workflow's rules
         self.outputs = [Pattern(text) for text in declaration.output]
         self.names = self.outputs[0].names
         if any(set(output.names) != set(self.names) for output in self.outputs):
@@ -288,13 +292,13 @@ def _for_keys(pattern: Pattern, root: str) -> Pattern:
 
 
 class RuleIndex:
-    """Rules by their outputs' extension, so that a path is tried only against patterns that end as it does."""
+    """Rules by the text before and after their wildcards, so that a path is tried only against likely patterns."""
 
     def __init__(self) -> None:
         self.all: list[Rule] = []
-        self.directories: list[tuple[Pattern, Rule]] = []
-        self._by_ending: dict[str, list[tuple[Pattern, Rule]]] = {}
-        self._any_ending: list[tuple[Pattern, Rule]] = []
+        self.directories: list[Candidate] = []
+        self._tables: dict[str | None, dict[tuple[int, int], _ByEnds]] = {}
+        """By the patterns' extension, if they have one, and then by the lengths of their two ends."""
 
     def copy(self) -> RuleIndex:
         other = RuleIndex()
@@ -303,25 +307,26 @@ class RuleIndex:
         return other
 
     def add(self, rule: Rule) -> None:
+        rule.number = len(self.all)
         self.all.append(rule)
         for output, pattern in zip(rule.outputs, rule.keys, strict=True):
-            _, dot, ending = pattern.suffix.rpartition(".")
-            if dot:
-                lists = [self._by_ending.setdefault(ending, list(self._any_ending))]
-            else:
-                lists = [self._any_ending, *self._by_ending.values()]
+            prefix, suffix = pattern.prefix, pattern.suffix
+            _, dot, extension = suffix.rpartition(".")
+            table = self._tables.setdefault(extension if dot else None, {}).setdefault((len(prefix), len(suffix)), {})
+            table.setdefault((prefix, suffix), []).append((pattern, rule))
             if output.text.endswith("/"):
-                lists.append(self.directories)
-            for candidates in lists:
-                candidates.append((pattern, rule))
-                candidates.sort(key=lambda candidate: -candidate[0].literal_count)
+                self.directories.append((pattern, rule))
 
     def matches(self, key: str) -> list[tuple[Pattern, Rule, dict[str, str]]]:
         """The rules that fit, the most specific first."""
         found = []
-        for pattern, rule in self._by_ending.get(key.rpartition(".")[2], self._any_ending):
-            if key.startswith(pattern.prefix) and (wildcards := pattern.match(key)) is not None:
-                found.append((pattern, rule, wildcards))
+        for extension in (key.rpartition(".")[2], None):
+            for (before, after), table in self._tables[extension].items() if extension in self._tables else ():
+                for pattern, rule in table.get((key[:before], key[len(key) - after :]), ()):
+                    if (wildcards := pattern.match(key)) is not None:
+                        found.append((pattern, rule, wildcards))
+        if len(found) > 1:
+            found.sort(key=lambda match: (-match[0].literal_count, match[1].number))
         return found
 
     def match_all(self, keys: list[str]) -> tuple[dict[Rule, Fits], list[str]] | None:
@@ -330,32 +335,41 @@ class RuleIndex:
         Returns None if a key fits two rules, or one rule in two ways.
         """
         fits: dict[Rule, Fits] = {}
-        unfit: list[str] = []
+        taken: set[str] = set()
         for candidates, group in self._by_candidates(keys):
-            taken: set[str] = set()
-            text = "\0" + "\0".join(group)
             for pattern, rule in candidates:
-                found = pattern.match_all(group) if "\0" + pattern.prefix in text else []
-                if found.count(None) < len(found):
+                found = pattern.match_all(group)
+                if misses := found.count(None):
                     fitting = [key for key, wildcards in zip(group, found, strict=True) if wildcards is not None]
+                    found = [wildcards for wildcards in found if wildcards is not None]
+                else:
+                    fitting = group
+                if misses < len(group):
                     if not taken.isdisjoint(fitting) or pattern.is_in_doubt(fitting):
                         return None
                     taken.update(fitting)
                     its_keys, its_wildcards = fits.setdefault(rule, ([], []))
                     its_keys += fitting
-                    its_wildcards += [wildcards for wildcards in found if wildcards is not None]
-            if len(taken) < len(group):
-                unfit += filterfalse(taken.__contains__, group)
-        return fits, unfit
+                    its_wildcards += found
+        return fits, list(filterfalse(taken.__contains__, keys)) if taken else keys
 
-    def _by_candidates(self, keys: list[str]) -> list[tuple[list[tuple[Pattern, Rule]], list[str]]]:
-        if not self._by_ending:
-            return [(self._any_ending, keys)]
-        groups: dict[Any, list[str]] = {}
-        for key in keys:
-            ending = key.rpartition(".")[2]
-            groups.setdefault(ending if ending in self._by_ending else None, []).append(key)
-        return [(self._by_ending.get(ending, self._any_ending), group) for ending, group in groups.items()]
+    def _by_candidates(self, keys: list[str]) -> Iterator[tuple[list[Candidate], list[str]]]:
+        """Yield patterns, each time with the keys that may fit them."""
+        groups: dict[str | None, list[str]] = {None: keys}
+        for key in keys if self._tables.keys() - {None} else ():
+            groups.setdefault(key.rpartition(".")[2], []).append(key)
+        for extension, group in groups.items():
+            text = "\0" + "\0".join(group) + "\0"
+            for (before, after), table in self._tables.get(extension, {}).items():
+                if len(table) <= _FEW_ENDS:
+                    for (prefix, suffix), candidates in table.items():
+                        if "\0" + prefix in text and suffix + "\0" in text:
+                            yield candidates, group
+                    continue
+                by_ends: dict[tuple[str, str], list[str]] = {}
+                for key in group:
+                    by_ends.setdefault((key[:before], key[len(key) - after :]), []).append(key)
+                yield from ((table[ends], some) for ends, some in by_ends.items() if ends in table)
 
     def has_closer_fit(self, key: str, declaration: Declaration) -> bool:
         """Whether another rule is more specific for the path than this declaration."""

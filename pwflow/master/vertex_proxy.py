@@ -28,6 +28,7 @@ from pwflow.errors import PwflowError
 from pwflow.remote.files.stamps import digest, stamp, walk
 
 _UNCLAIMED = "unclaimed"  # a file in a job's folder, until an attempt has taken the job's result
+_FOLDER_MARK = ".pwflow-folder"  # a bucket has no empty folders
 _HASH_LIMIT = 16 << 20
 _TRANSFERS = 8
 _MOST_REFUSALS = 7
@@ -133,8 +134,9 @@ class Proxy:
         order, store = self._order, self._store
         checkpoint = {name: path for name, path in order["checkpoint"].items() if os.path.exists(path)}
         store.write(_UNCLAIMED, b"")
-        for name, text in order["texts"].items():
-            store.write("work/" + name, os.fsencode(text))
+        folders = {"", *map(os.path.dirname, order["outputs"]), *filter(os.path.isdir, order["inputs"])}
+        for name, text in (order["texts"] | {os.path.join(folder, _FOLDER_MARK): "" for folder in folders}).items():
+            store.write("work/" + os.path.normpath(name), os.fsencode(text))
         files = self._files_to_send(order["inputs"] | checkpoint)
         _in_parallel(store.put, files.values(), files)
 
@@ -223,7 +225,8 @@ class Proxy:
             for inner in self._store.list(name + "/", deep=True):
                 if {"..", ""} & set(inner.split("/")):
                     raise OSError(f"the name {name}/{inner} leads out of its folder")
-                files[f"{name}/{inner}"] = os.path.join(path, inner)
+                if os.path.basename(inner) != _FOLDER_MARK:
+                    files[f"{name}/{inner}"] = os.path.join(path, inner)
         for folder in {os.path.dirname(path) or "." for path in files.values()}:
             os.makedirs(folder, exist_ok=True)
         _in_parallel(self._store.get, files, files.values())

@@ -37,9 +37,10 @@ Json = dict[str, Any]
 
 _MACHINE_TYPE = "n1-standard-4"
 _LONGEST_ARGUMENT = 20_000
+_BEFORE_SCRIPT = re.compile(r"[ /](ba|da|z)?sh( -\w+| pipefail)* -[a-z]*c[a-z]*$")
 _SCRIPT, _INPUT_LIST = ".pwflow-command", ".pwflow-inputs"
 # Runs the script $1 in the job's folder $0. A file shows in the bucket only when it is closed, so the log is copied.
-_WRAPPER = """mkdir -p "$0/work" "$0/log" && cd "$0/work" && t=$(mktemp -d) || exit
+_WRAPPER = """mkdir -p "$0/log" && cd "$0/work" && t=$(mktemp -d) || exit
 shell="sh -e"; (set -o pipefail) 2>/dev/null && shell="sh -e -o pipefail"
 command -v bash >/dev/null && shell="bash -e -o pipefail"
 save() { for n in 1 2; do [ ! -s $t/$n ] || cp $t/$n "$0/log/${t##*/}.$n"; done; }
@@ -99,11 +100,9 @@ class VertexJob:
             raise ValueError("accelerators need an accelerator_type, like NVIDIA_TESLA_T4")
         template = self._loaded.templates.of(task)
         script = template.script(self._values(template, ""))
-        outputs = self._paths.respell(task.output)
-        folders = sorted({os.path.dirname(path) for path in outputs} - {"", "."})
-        lines = [folders and shlex.join(["mkdir", "-p", "--", *folders]), filled_setup(task), script]
-        lines[:0] = [f"export {shlex.quote(name)}=" for name, value in self._env.items() if not value]
-        script = "\n".join(line for line in lines if isinstance(line, str) and line)
+        env = self._env_entries()
+        empty = [f"export {shlex.quote(name)}=" for name, value in self._env.items() if not value]  # the API has none
+        script = "\n".join(filter(None, (*empty, filled_setup(task), script)))
         # The service may read `$$` and `$(NAME)` in an argument as its own.
         if len(script) > _LONGEST_ARGUMENT or re.search(r"\$\$|\$\([A-Z_]\w*\)|[\ud800-\udfff]", script):
             self._texts[_SCRIPT], script = script, f". ./{_SCRIPT}"
@@ -117,7 +116,7 @@ class VertexJob:
             diskSpec=_given(
                 bootDiskType=options.get("boot_disk_type"), bootDiskSizeGb=options.get("boot_disk_size_gb")
             ),
-            containerSpec=_given(imageUri=software.image, **command, env=self._env_entries()),
+            containerSpec=_given(imageUri=software.image, **command, env=env),
         )
         return [pool | {"replicaCount": replicas} for replicas in (1, options.get("replica_count", 1) - 1) if replicas]
 
@@ -128,9 +127,12 @@ class VertexJob:
             pool.setdefault("replicaCount", 1)
             pool.setdefault("machineSpec", {"machineType": self._options.get("machine_type", _MACHINE_TYPE)})
             spec = next(pool[key] for key in PROGRAM_SPECS if key in pool)
-            for key in spec.keys() & {"command", "args"}:
-                is_shell = os.path.basename(str(next(iter(spec.get("command", ())), ""))) in ("sh", "bash")
-                spec[key] = [word for text in spec[key] for word in self._filled(str(text), is_shell)]
+            before = ""
+            for key in filter(spec.get, ("command", "args")):
+                texts, spec[key] = spec[key], []
+                for text in map(str, texts):
+                    spec[key] += self._filled(text, is_for_shell=bool(_BEFORE_SCRIPT.search(before)))
+                    before += " " + text
             if entries := self._env_entries():
                 spec["env"] = entries + spec.get("env", [])
         return pools
@@ -206,6 +208,8 @@ class VertexJob:
             "env": {f"_pwflow_{name}": self._env[name] for name in self._properties.env or ()},
             "is_proxy": True,
         }
+        cores, mem = self._size()
+        action.grant = action.grant._replace(cores=cores, mem=mem)  # for the command as it is shown
         action.work.pop("software", None)
         action.attachments.clear()
 

@@ -13,10 +13,10 @@ from typing import NoReturn
 
 from pwflow.cli.arguments import OPTIONS, WITH_VALUE, UserRequest, parse_arguments
 from pwflow.cli.config import COMMAND_LINE, DEFAULT, load_settings, show_config
-from pwflow.cluster.choice import cluster_for
+from pwflow.cluster.choice import cluster_for, has_other_machines
 from pwflow.config.settings import Settings, names_hosts_file
 from pwflow.errors import PwflowError
-from pwflow.frontends.makefile import MAKE_PROGRAMS, SUBMAKE
+from pwflow.frontends.makefile import DISPATCHER, MAKE_PROGRAMS, SUBMAKE
 from pwflow.frontends.makefile.context import Dispatch, MakeContext
 from pwflow.frontends.makefile.loading import LoadedMakefiles, version_text
 from pwflow.frontends.makefile.options import MakeOptions
@@ -244,15 +244,25 @@ def _configuration(settings: Settings, origins: dict[str, str], options: MakeOpt
 
 def _dispatch(settings: Settings, options: MakeOptions, has_own_jobs: bool) -> Dispatch | None:
     """The dispatcher to fork for a run on a cluster, or None for a run on this machine."""
-    takes_allocation = has_own_jobs and options.jobs == 0 and own_job()
-    if not (settings.hosts or takes_allocation or (settings.listen and "MAKELEVEL" not in os.environ)):
+    is_asked = settings.hosts or (settings.listen and "MAKELEVEL" not in os.environ)
+    may_take = has_own_jobs and DISPATCHER not in os.environ and own_job()
+    is_limited = bool(may_take and not is_asked and (options.jobs or 0) > 1 and has_other_machines())
+    takes_allocation = is_limited or (may_take and options.jobs == 0)
+    if not (is_asked or takes_allocation):
         return None
     from pwflow.dispatching import check_cluster, serve
 
-    cluster = cluster_for(settings._replace(jobs=None if takes_allocation or settings.hosts else options.jobs or 1))
+    try:
+        cluster = cluster_for(settings._replace(jobs=None if takes_allocation or settings.hosts else options.jobs or 1))
+    except PwflowError:
+        if is_limited and not settings.launcher:  # the variables may be left over from an old job, as in tmux
+            return None
+        raise
     check_cluster(cluster, settings)
     if options.is_pretending:
         options.jobs = None
         return None
-    options.jobs = max(2, usable_cores())  # for what recursive commands do on this machine
-    return partial(serve, cluster, settings, list(map(to_system, options.goals)), options.assigned_values())
+    if not is_limited:  # the slots are only for what runs on this machine
+        options.jobs = max(2, usable_cores(), sum(spec.cores or 0 for spec in cluster.hosts if spec.job))
+    goals = list(map(to_system, options.goals))
+    return Dispatch(partial(serve, cluster, settings, goals, options.assigned_values()), is_limited)

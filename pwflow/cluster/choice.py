@@ -136,6 +136,32 @@ def _with_launcher(spec: HostSpec, launcher: str | None) -> HostSpec:
     return spec._replace(launcher=launcher)
 
 
+def _granted_hosts() -> list[HostSpec]:
+    """The hosts of this process's own job, as far as its variables tell. For a make, which needs no more to work."""
+    from pwflow.cluster.backends.allocation import read_allocation
+
+    # Where srun has started several makes, each has only its own share.
+    is_one_of_several = os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1" and "SLURM_PTY_PORT" not in os.environ
+    try:
+        return [] if is_one_of_several else read_allocation(job_id() or "", may_ask=False).hosts
+    except PwflowError:
+        return []
+
+
+def has_other_machines() -> bool:
+    from pwflow.cluster.backends.allocation import is_this_machine
+
+    return not all(is_this_machine(spec.name) for spec in _granted_hosts())
+
+
+def hint_for_serial_make() -> str:
+    hosts = _granted_hosts()
+    if (cores := sum(spec.cores or 1 for spec in hosts)) < 2:
+        return ""
+    size = f"{cores} cores on {count(len(hosts), 'host')}"
+    return f"job {job_id()} has {size}; -j would use them, and -jN run N recipes at once"
+
+
 def with_bare_jobs(settings: Settings) -> Settings:
     """`-j` alone asks for every core, even of a login node."""
     return settings._replace(jobs=usable_cores()) if not job_id() and _batch_system_here() else settings

@@ -355,6 +355,8 @@ class TargetClaims:
 
     def start(self, claim: Claim, is_here: bool) -> None:
         claim.has_started = True
+        for mark in claim.marks if is_here and "record" in claim.fields else ():  # the dispatcher will not say where
+            self._note(mark, {"host": ""})
         if is_here and claim.marks and not self._watchdog:
             with suppress(OSError):  # with no room for a process, the recipe will fail to start as well
                 self._watchdog = _Watchdog()
@@ -544,7 +546,7 @@ def main(folders_in_hex: list[str]) -> None:
     folders = [os.fsdecode(bytes.fromhex(folder)) for folder in folders_in_hex]
     for folder in folders:
         for fields in [read_fields(f"{folder}/{name}") for name in listing(folder) if "@" in name]:
-            if "record" not in fields:  # the dispatcher ends those on hosts
+            if "record" not in fields or "log" not in fields:  # the dispatcher ends those on hosts
                 _end_processes(fields.get("mark", ""))
     for folder in folders:
         with suppress(OSError):

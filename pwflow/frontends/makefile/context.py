@@ -10,14 +10,16 @@ from contextlib import suppress
 from functools import cached_property
 from stat import S_ISFIFO
 from time import monotonic
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
+from pwflow.cluster.choice import hint_for_serial_make
 from pwflow.config.settings import Settings
 from pwflow.frontends.makefile import DISPATCHER
 from pwflow.frontends.makefile.commands import find_program
 from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.output import MakeError, Printer
 from pwflow.frontends.makefile.text import from_system
+from pwflow.remote.machine import own_job
 from pwflow.state.unfinished import UnfinishedTargets, Witness
 
 if TYPE_CHECKING:
@@ -29,8 +31,13 @@ _MOST_DISPATCHED = 20_000
 _LARGEST_MAKE = 4 << 20
 _MOST_TOKENS = 4096  # the smallest pipe holds this many
 
-Dispatch = Callable[[int], int]
-"""Runs a dispatcher on this listening socket until the outermost make is done, and returns its exit status."""
+
+class Dispatch(NamedTuple):
+    """How a make reaches a cluster."""
+
+    dispatcher: Callable[[int], int] | tuple[int, str]
+    """A function that serves a listening socket and returns an exit status, or a running one's socket and folder."""
+    is_limited: bool  # True if the recipes on hosts take the slots of -j too
 
 
 class MakeContext:
@@ -49,12 +56,13 @@ class MakeContext:
         self.has_own_jobs = False  # True if the command line itself has a -j
         self.most_dispatched = _MOST_DISPATCHED  # the number of jobs that may be with the dispatcher at once
         self._jobs: int | None = None
-        self._dispatch = dispatch
         self._options = options
         self._began = monotonic()
         self._outer_dispatcher = _inherited_dispatcher()
-        self.has_cluster = bool(dispatch or self._outer_dispatcher)
-        self.top = self._outer_dispatcher[1] if self._outer_dispatcher else os.getcwd()  # the dispatcher's folder
+        self.dispatch = dispatch or self._outer_dispatcher
+        self.has_cluster = bool(self.dispatch)
+        running = self.dispatch and self.dispatch.dispatcher
+        self.top = running[1] if isinstance(running, tuple) else os.getcwd()  # the dispatcher's folder
         self.is_outermost = not printer.level and "PWFLOW_TASK" not in os.environ
         self._keeps_log = self.is_outermost and not (options.is_pretending or self.has_cluster)
         self.client: DispatcherClient | None = None
@@ -105,15 +113,17 @@ class MakeContext:
 
     def prepare_for_jobs(self, options: MakeOptions) -> None:
         """Set up what only a make that runs a job needs, so that one with nothing to do imports none of it."""
-        if not self.client and (address := self._dispatch or self._outer_dispatcher):
+        if not self.client and self.dispatch:
             from pwflow.frontends.makefile.running.client import DispatcherClient
 
-            self.client = DispatcherClient(self.printer, address)
+            self.client = DispatcherClient(self.printer, *self.dispatch)
         if self._keeps_log and not self.log:
             from pwflow.frontends.makefile.running.recording import JobLog
 
             cores = (os.cpu_count() or 1) if self._jobs == 0 else self._jobs or 1
             self.log = JobLog(self._options, self.settings.keep_runs, cores, self._began)
+            if self._jobs is None and not options.silent and own_job() and (hint := hint_for_serial_make()):
+                self.printer.complain(hint)
         if self.is_outermost and not options.is_pretending:
             self.witness = self.witness or Witness(self.unfinished.run)
 
@@ -229,12 +239,11 @@ def _has_old_make() -> bool:
     return False
 
 
-def _inherited_dispatcher() -> tuple[int, str] | None:
-    """The descriptor of an outer make's dispatcher, and its working folder. The variable may have outlived them."""
-    fd, _, rest = os.environ.pop(DISPATCHER, "").partition(" ")
-    inode, _, folder = rest.partition(" ")
+def _inherited_dispatcher() -> Dispatch | None:
+    """An outer make's dispatcher. The variable may have outlived it."""
     with suppress(OSError, ValueError, OverflowError):
+        is_limited, fd, inode, folder = os.environ.pop(DISPATCHER, "").split(" ", 3)
         if os.fstat(int(fd)).st_ino == int(inode):
             os.set_inheritable(int(fd), False)
-            return int(fd), folder
+            return Dispatch((int(fd), folder), is_limited == "1")
     return None

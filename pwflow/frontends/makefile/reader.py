@@ -167,7 +167,9 @@ class _Parser:
                 if not conditionals.is_skipping:
                     self._rule.add_line(line[1:].replace("\n" + line[0], "\n"), self._place(number))
                     if "#" in line and line[1:].lstrip(" \t@").startswith("#"):
-                        self._rule.comments += _properties_in(line[line.index("#") :], self._place(number))
+                        self._rule.comments += _properties_in(
+                            self._database, line[line.index("#") :], self._place(number)
+                        )
                 continue
             expander.place = self._place(number)
             if line[-1] == ":" and line[0] != prefix and _bare_target(line) and not conditionals.is_skipping:
@@ -225,7 +227,7 @@ class _Parser:
 
     def _note_comment(self, line: str, before: str) -> None:
         line, at = find_unescaped(line, "#", outside_references=True)
-        comments = _properties_in(line[at:], self._expander.place) if at >= 0 else ()
+        comments = _properties_in(self._database, line[at:], self._expander.place) if at >= 0 else ()
         if comments and before and (":" not in before or parse_with_modifiers(before)):
             text = "warning: this 'pwflow:' comment has no effect; put it above a rule"
             self._expander.printer.complain(text, self._expander.place)
@@ -290,7 +292,7 @@ class _Parser:
                 reader.include(name, optional=directive != "include", sets_default=self._sets_default)
 
 
-def _properties_in(comment: str, place: Place | None) -> Comments:
+def _properties_in(database: RuleDatabase, comment: str, place: Place | None) -> Comments:
     """What a comment gives as task properties. Unless that has variables, a mistake in it is reported at once."""
     if "pwflow" not in comment.lower():
         return ()
@@ -298,6 +300,7 @@ def _properties_in(comment: str, place: Place | None) -> Comments:
     if not found or found[1][:1] in ("", "#"):
         return ()
     comments = ((found[1], place),)
+    database.leases_gpus |= "gpu" in found[1].lower()
     if "$" not in found[1]:
         from pwflow.frontends.makefile.properties import parse_properties
 

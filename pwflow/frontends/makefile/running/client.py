@@ -96,7 +96,7 @@ export MAKEFLAGS="$before $flags${MAKEFLAGS:${#before}}"\
 
 
 class DispatcherClient:
-    def __init__(self, printer: Printer, dispatcher: Callable[[int], int] | tuple[int, str]) -> None:
+    def __init__(self, printer: Printer, dispatcher: Callable[[int], int] | tuple[int, str], is_limited: bool) -> None:
         """`dispatcher` is the function to fork, or the listener and folder of one that is running."""
         self._printer = printer
         self._pid = 0
@@ -104,7 +104,8 @@ class DispatcherClient:
             self.listener, top = dispatcher
         else:
             (self._pid, self.listener), top = _fork(dispatcher), os.getcwd()
-        self.variables = {DISPATCHER.encode(): os.fsencode(f"{self.listener} {os.fstat(self.listener).st_ino} {top}")}
+        address = f"{is_limited:d} {self.listener} {os.fstat(self.listener).st_ino} {top}"
+        self.variables = {DISPATCHER.encode(): os.fsencode(address)}
         """What a nested make needs in its environment to reach the same dispatcher."""
         self._folder = from_system(os.path.relpath(os.getcwd(), top))
         self._socket, theirs = socket.socketpair()

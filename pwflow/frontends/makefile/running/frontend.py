@@ -7,10 +7,11 @@ keeps no record of successes. It records each start in the job's marks, and in t
 from __future__ import annotations
 
 import os
+import re
 import socket
 from binascii import b2a_base64
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from shlex import quote
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from pwflow.remote.wire.messages import AttemptResult, TaskWork
 
 _RECORD_PREFIX = "make:"  # keeps a Makefile's records in the journal apart from a Workflowfile's
+_FORGET_THE_STEP = 'for _name in ${{!SLURM_@}}; do [[ $_name =~ ^({})$ ]] || unset "$_name"; done\n'
 _SET_BY_THE_SHELL = ("PWD", "OLDPWD", "SHLVL", "_")
 
 
@@ -88,8 +90,10 @@ class MakeFrontEnd:
 
     master: Master
 
-    def __init__(self, folder: StateFolder) -> None:
+    def __init__(self, folder: StateFolder, slurm_hosts: Container[str]) -> None:
+        """`slurm_hosts` are those of the Slurm job that the makes themselves run in."""
         self._folder = folder
+        self._slurm_hosts = slurm_hosts
         self._log_path = os.path.abspath(f"{FOLDER}/runs/{folder.run}.jsonl")
         self._makes: list[_Make] = []
         self._outermost: _Make | None = None
@@ -126,8 +130,14 @@ class MakeFrontEnd:
     def action(self, task: TaskSpec, grant: ResourceGrant) -> _JobAction:
         job = self.running[grant.attempt_id] = self.jobs[task.id]
         variables = job.variables | ({"CUDA_VISIBLE_DEVICES": ",".join(grant.gpus)} if grant.gpus else {})
+        script = job.script
+        if grant.host in self._slurm_hosts and not job.properties.words:
+            # An srun or mpirun in a script has to see the whole job, as under make, and not the step of the worker.
+            of_job = {name: value for name, value in os.environ.items() if re.fullmatch(r"(SLURM|SRUN)_\w+", name)}
+            variables = of_job | variables
+            script = _FORGET_THE_STEP.format("|".join(name for name in variables if name.startswith("SLURM_"))) + script
         work: TaskWork = {
-            "action": {"command": job.script, "env": variables},
+            "action": {"command": script, "env": variables},
             "outputs": {"paths": (), "watched": task.outputs},
         }
         if job.properties.timeout:

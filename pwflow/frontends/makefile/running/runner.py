@@ -7,6 +7,7 @@ job at a time, and there is no queue to schedule. On a cluster, the dispatcher's
 from __future__ import annotations
 
 import os
+import re
 import signal
 from collections import Counter, deque
 from functools import cached_property, partial
@@ -34,6 +35,9 @@ _POLL_SECONDS = 0.05
 _SIGNAL_LAG = 0.5
 """A batch system signals a job's processes one by one, so a recipe may exit on its signal this long before ours."""
 _MOST_IN_ONE_TURN = 200
+_LAUNCHER = (
+    r"(?<![\w.-])(srun|mpirun|mpiexec|qrsh|blaunch|pbsdsh|aprun|jsrun|ibrun)(\.(hydra|mpich|openmpi))?(?![\w./-])"
+)
 _MOST_SUBMAKES = 16  # on a cluster, nested makes only read and wait, so they take memory but no core
 _PLAIN = Request()
 _FEW_JOBS = 8  # this many jobs fit any usable limit on files and processes, so the limits are looked up only for more
@@ -138,11 +142,18 @@ class JobRunner:
         return False
 
     def _is_local(self, job: MakeJob) -> bool:
-        return self._client is None or (job.runs_make and not job.properties)
+        return self._client is None or (not job.properties and (job.runs_make or self._launches(job)))
+
+    def _launches(self, job: MakeJob) -> bool:
+        """Whether the job starts processes in the batch job by itself. It needs all that make's own place gives it."""
+        return self._is_in_batch_job and any(re.search(_LAUNCHER, " ".join(each.argv)) for each in job.commands)
 
     def _take_slot(self, job: MakeJob) -> bool:
-        if self._client is None:
+        dispatch = self._context.dispatch
+        if dispatch is None or (self._launches(job) and self._is_local(job)):
             return self._slots.take(job)
+        if dispatch.is_limited:
+            return self._slots.take(job, self._is_local(job))
         is_crowded = self._is_local(job) and self._local_count >= _MOST_SUBMAKES
         return not is_crowded and len(self._running) < self._context.most_dispatched
 
@@ -180,6 +191,8 @@ class JobRunner:
         job.environment[MARK.encode()] = os.fsencode(self._outer_tags + tag)
         if self._client:
             job.environment |= self._client.variables
+        elif self._remaker.database.leases_gpus and not (job.runs_make or self._slots.has_gpus(job)):
+            job.environment[b"CUDA_VISIBLE_DEVICES"] = b""
         self._local_count += 1
         self._start_attempt(LocalAttempt(job, tag, 1))
 
@@ -332,15 +345,15 @@ class JobSlots:
         """The bound from open files, of which -O takes two a job, and from processes, about four a job."""
         return min((machine.file_limit() - 32) // 2, machine.spare_processes() // 4 + _FEW_JOBS)
 
-    def take(self, job: MakeJob) -> bool:
+    def take(self, job: MakeJob, is_here: bool = True) -> bool:
         """Take a slot if one is free. A job that asks for more than the machine has runs by itself, as under make."""
-        request: Request = job.properties.request if job.properties else _PLAIN
+        request: Request = job.properties.request if job.properties and is_here else _PLAIN
         if request is not _PLAIN:
             total = (self._jobs or os.cpu_count() or 1) * CORE
             cores = request.cores if request.cores > 0 else max(CORE, total + request.cores)
             request = request._replace(cores=min(cores, total) if self._jobs else cores)
         self.lacks_tokens = False
-        if self._taken and not self._has_room(request):
+        if self._taken and is_here and not self._has_room(request):
             return False
         if self._jobserver and not self._jobserver.gather(self._tokens_for(self._cores + request.cores)):
             # With nothing running here, the missing tokens may be with makes that wait for ours.
@@ -352,6 +365,9 @@ class JobSlots:
         if self._load is not None:
             self._recent_starts.append(monotonic())
         return True
+
+    def has_gpus(self, job: MakeJob) -> bool:
+        return bool(self._taken[job][1])
 
     def _lease_gpus(self, job: MakeJob, request: Request) -> list[str]:
         free = self._free_gpus

@@ -55,6 +55,7 @@ class History:
         self.is_settled = False  # everything is built, and nothing that matters has changed since
         self.needs_records = False  # an edit is waiting that mtimes alone would not show
         self.needs_ctimes = False  # one is waiting that a sample would not show, and a copy or a chmod would hide
+        self.is_new_copy = False  # no run has seen these files' ctimes yet, so only a sample can show an edit
         for path in ("Workflowfile", ORDER, *graph.sources):
             self._save(path)
         (self.root / "pkg/__init__.py").touch()
@@ -108,6 +109,7 @@ class History:
         self.is_settled |= targets == graph.results()
         self.needs_records &= not self.is_settled
         self.needs_ctimes &= not self.is_settled
+        self.is_new_copy &= not self.is_settled
 
     def _start(self, targets: list[str], is_held: bool = False) -> Run:
         # With one task at a time, a held run meets its edits at the same points in every replay.
@@ -216,7 +218,7 @@ class History:
             graph.sources[path] = graph.source_text()
         else:
             text = graph.sources[path]
-            at = 0 if by_rename else random.randrange(max(len(text) - 6, 1))
+            at = 0 if by_rename or self.is_new_copy else random.randrange(max(len(text) - 6, 1))
             self.needs_ctimes |= len(text) > SAMPLED and at > 0
             graph.sources[path] = text[:at] + graph.word() + text[at + 6 :]
         times = {"edit": None, "edit, older mtime,": (0, random.randrange(10**18))}.get(kind, self._times(path))
@@ -295,7 +297,8 @@ class History:
     def _remove_source(self, is_during_run: bool = False) -> None:
         path = self._some_source()
         # A script that is running may have consumed its own input, so that removal cannot be told from the user's.
-        scripted = [step for step in self.graph.steps if step.uses or step.handed] if is_during_run else []
+        steps = self.graph.steps if is_during_run else []
+        scripted = [step for step in steps if step.uses or step.handed or "awk" in str(step.append)]
         if any(path in str([step.inputs, step.needs]) or not path.startswith("in/") for step in scripted):
             return
         # A directory input keeps its one file, and the glob one match.
@@ -361,6 +364,7 @@ class History:
             self._tell("move the project")
         else:
             shutil.copytree(old, self.root, symlinks=True)
+            self.is_new_copy = True
             self._tell("copy the project")
 
     def _delete_state(self) -> None:

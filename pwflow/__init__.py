@@ -6,6 +6,7 @@ _HOMES = {
     "errors": ("PwflowError",),
     "running": ("Result", "RunFailed"),
     "api": ("Workflow", "file", "rule", "task", "later", "optional", "param", "include", "namespace"),
+    "model.urls": ("url",),
     "remote.finding": ("glob", "match"),
     "remote.patterns": ("expand",),
     "remote.shell": ("sh",),
@@ -28,6 +29,7 @@ __all__ = [
     "sh",
     "glob",
     "match",
+    "url",
     "expand",
 ]
 
@@ -35,6 +37,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pwflow.api import Workflow, file, include, later, namespace, optional, param, rule, task
     from pwflow.errors import PwflowError
+    from pwflow.model.urls import url
     from pwflow.remote.finding import glob, match
     from pwflow.remote.patterns import expand
     from pwflow.remote.shell import sh

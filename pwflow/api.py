@@ -17,13 +17,15 @@ from pwflow.frontends.workflowfile.declaring.loading import REQUIRED, Parameters
 from pwflow.frontends.workflowfile.declaring.registry import Registry
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
 from pwflow.frontends.workflowfile.planning.plan import Plan
+from pwflow.model.urls import url
+from pwflow.remote import finding
 from pwflow.remote.finding import glob, match
 from pwflow.remote.patterns import expand
 from pwflow.remote.shell import sh
 from pwflow.running import Result, Run, collector_paused
 
 T = TypeVar("T")
-_NAMES = ("file", "rule", "task", "later", "optional", "param", "include", "namespace", "sh", "glob", "match", "expand")
+_NAMES = "file rule task later optional param include namespace sh glob match expand url".split()
 _in_use: ContextVar[Workflow] = ContextVar("workflow")
 
 
@@ -33,6 +35,7 @@ class Workflow:
     sh = staticmethod(sh)
     glob = staticmethod(glob)
     match = staticmethod(match)
+    url = staticmethod(url)
     expand = staticmethod(expand)
 
     def __init__(self, params: Mapping[str, object] | None = None) -> None:
@@ -136,6 +139,15 @@ class Workflow:
     def __reduce__(self) -> tuple[Any, ...]:
         """An action that calls `wf.sh(...)` is sent only the functions that work on a host."""
         return SimpleNamespace, (), {"sh": sh, "glob": glob, "match": match, "expand": expand}
+
+
+def _list_urls(folder: str, deep: bool) -> list[str]:
+    from pwflow.data.urls import UrlFiles
+
+    return UrlFiles().list(folder, deep)
+
+
+finding.list_urls = _list_urls
 
 
 def _current() -> Workflow:

@@ -37,6 +37,8 @@ class Result(NamedTuple):
     up_to_date: int
     failed: tuple[str, ...] = ()
     optional_failed: tuple[str, ...] = ()
+    cached: tuple[str, ...] = ()
+    """The tasks that the result cache stood in for."""
 
 
 class RunFailed(PwflowError):
@@ -87,6 +89,7 @@ class Run:
             run._passes = self._passes
             earlier, result = result, run._one_pass(plan, Forcing(plan), parameters)
             ran = tuple(dict.fromkeys(earlier.ran + result.ran))
+            result = result._replace(cached=tuple(dict.fromkeys(earlier.cached + result.cached)))
             result = result._replace(ran=ran, up_to_date=max(0, result.up_to_date + len(result.ran) - len(ran)))
         return result
 
@@ -173,16 +176,26 @@ class Run:
             gc.enable()
         self._console.detach()
         self._progress.start_display(folder.run)
-        front, log = WorkflowFrontEnd(loaded, folder, self._note), self._log
+        cache, log = None, self._log
+        if self._settings.cache:
+            from pwflow.frontends.workflowfile.caching.results import CachedResults
+
+            cache = CachedResults(loaded, log.emit, self._cluster.storage == "staged")
+        front = WorkflowFrontEnd(loaded, folder, self._note, log.emit, cache)
         master = Master(front, self._cluster, self._settings, folder, self._console, log.emit, log.flush, front)
         try:
             ran, failed, excused, due, is_lost, signal, error = master.run()
         finally:
             self._finished = {front.tasks[task] for task in master.done_tasks()}
+            unsent = front.finish_transfers(is_interrupted=bool(master.report().signal or sys.exc_info()[0]))
+        error = error or unsent
+        cached = tuple(cache.saved) if cache else ()
         loaded.recipes.save_versions()  # a later() may have brought more software
         if not error:
             try:
-                if reason := front.end_pass(_done_tasks(loaded.plan, self._finished), ran, not (signal or is_lost)):
+                if reason := front.end_pass(
+                    _done_tasks(loaded.plan, self._finished), [*ran, *cached], not (signal or is_lost)
+                ):
                     self._note(reason)
                     self._needs_another_pass = True
             except PwflowError as refusal:
@@ -190,7 +203,7 @@ class Run:
         if is_lost and not failed:  # through a later(), a target came to need what had failed as optional
             failed, excused = excused, ()
         outcome = "interrupted" if signal else "failed" if error or is_lost else "done"
-        result = self._end(loaded.plan, Result(tuple(ran), 0, tuple(failed), tuple(excused)), due, outcome)
+        result = self._end(loaded.plan, Result(tuple(ran), 0, tuple(failed), tuple(excused), cached), due, outcome)
         if signal:
             raise Interrupted(signal)
         if error:
@@ -202,7 +215,7 @@ class Run:
     def _end(self, plan: Plan, result: Result, due: int, outcome: str) -> Result:
         """Log the summary, and return the result with its count of the tasks that were up to date."""
         repeats = len(result.ran) - len(set(result.ran))  # of tasks whose files were lost, or needed once more
-        result = result._replace(up_to_date=max(0, plan.count_actions() - due + repeats))
+        result = result._replace(up_to_date=max(0, plan.count_actions() - due + repeats - len(result.cached)))
         self._log.emit(
             {
                 "event": "run_ended",

@@ -45,8 +45,8 @@ class UserRequest(NamedTuple):
 RUN_MODES = ("status", "watch", "log", "runs", "report", "export")  # the modes that look at a run's log
 _MODES: tuple[str, ...] = ("question", "touch", "clean", "tasks", "prerequisites", "why", "check_hosts", "clear_mounts")
 _MODES += ("show_config", "simulate", *RUN_MODES, "graph", "completion", "join", "drain")
-_MODES += ("build_software", "clean_software", "archive_pending")
-_WITH_SUBJECT = ("log", "report", "export", "graph", "completion", "join", "drain")
+_MODES += ("build_software", "clean_software", "archive_pending", "cache_trim")
+_WITH_SUBJECT = ("cache_trim", "log", "report", "export", "graph", "completion", "join", "drain")
 _SIMULATING: tuple[str, ...] = ("from_trace", "cluster", "policy", "bandwidth", "failure_rate", "slowdown", "arrivals")
 _SIMULATING += ("seeds", "plot", "train")
 _GOES_WITH: dict[str, tuple[str, ...]] = {
@@ -208,7 +208,7 @@ def _mode(given: dict[str, str]) -> str:
         if mode in given:
             return mode
     modes = [name for name in given if name in _MODES]
-    if "dry_run" in given and modes not in (["clean"], ["touch"], ["clean_software"]):
+    if "dry_run" in given and modes not in (["clean"], ["touch"], ["clean_software"], ["cache_trim"]):
         modes.append("dry_run")
     if len(modes) > 1:
         raise PwflowError(f"{given[modes[0]]} and {given[modes[1]]} cannot be used together")
@@ -348,7 +348,9 @@ Ask what a run would take, on a pretend cluster:
       --plot FILE.html     draw the results
       --train FILE         learn a table for --speculate learned
 
-Software and archives:
+Results, software and archives:
+      --cache FOLDER|URL   take results from there, and store new ones there
+      --cache-trim SIZE    drop its least recently used entries, down to SIZE
       --software PATH      the environment of tasks that name none
       --software-dir DIR   where hosts keep environments (.pwflow/software)
       --software-cache URL keep built ones in this folder or bucket too

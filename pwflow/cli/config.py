@@ -27,7 +27,7 @@ _UNSET = {
     "pass_env": "(all)",
     "software_dir": "(.pwflow/software)",
     "container_engine": "(the first that a host has)",
-    **dict.fromkeys(("speculate", "software", "software_cache", "archive", "trial"), "(none)"),
+    **dict.fromkeys(("speculate", "software", "software_cache", "cache", "archive", "trial"), "(none)"),
 }
 
 
@@ -103,7 +103,7 @@ def _show(name: str, value: object) -> str:
         return _UNSET[name]
     if name == "container_rules" and isinstance(value, tuple) and value:
         return count(len(value), "rule")
-    if name in ("software_cache", "archive"):
+    if name in ("software_cache", "cache", "archive"):
         from pwflow.config.checkout import without_password
 
         return without_password(str(value))

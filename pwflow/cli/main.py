@@ -117,6 +117,10 @@ def _dispatch(request: UserRequest) -> int:
         from pwflow.cli.simulating import simulate
 
         return simulate(request, settings, None)
+    if request.mode == "cache_trim":
+        from pwflow.cli.cache_modes import trim_cache
+
+        return trim_cache(request, settings)
     if request.mode == "archive_pending":
         from pwflow.cli.output import say
         from pwflow.views.archive import archive_pending

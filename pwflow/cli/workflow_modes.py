@@ -15,7 +15,7 @@ from pwflow.api import Workflow
 from pwflow.cli.arguments import UserRequest
 from pwflow.cli.output import say
 from pwflow.config.settings import Settings
-from pwflow.config.units import count
+from pwflow.config.units import count, show_duration
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.declaring.loading import find_workflowfile
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
@@ -93,7 +93,12 @@ def _look(request: UserRequest, settings: Settings, loaded: LoadedWorkflow, plan
     if request.mode in ("clean", "touch"):
         planning.stop()
         return (_clean if request.mode == "clean" else _touch)(loaded, request.dry, settings.silent)
-    preview = Preview(loaded)
+    cache = None
+    if settings.cache and request.mode in ("dry", "why"):
+        from pwflow.frontends.workflowfile.caching.lookup import CacheLookup
+
+        cache = CacheLookup(loaded)
+    preview = Preview(loaded, in_cache=cache.foresee if cache else None)
     planning.stop()
     if request.mode == "question":
         return 1 if next(preview.steps(), None) else 0
@@ -117,6 +122,9 @@ def _look(request: UserRequest, settings: Settings, loaded: LoadedWorkflow, plan
         if named := Counter(filter(None, [task.declaration.name for task in preview.order if task in preview.stale])):
             say("by rule: " + ", ".join(f"{name} {tasks:,}" for name, tasks in named.items()))
         more = ", and `later` may add more" * bool(preview.unknown)
+        if cached := preview.cached:
+            due -= len(cached)
+            more = f", {len(cached):,} would come from the cache (saving {show_duration(sum(cached.values()))}){more}"
         say(f"{count(due, 'task')} would run{more}" if due or more else "nothing to do")
     return 0
 

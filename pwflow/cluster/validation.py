@@ -131,14 +131,21 @@ def check_against(task: RunTask, result: AttemptResult) -> None:
             result[key] = "..." + result[key][-_LONGEST_TEXT:]
     if "opened" in result or "wrote" in result or "variables" in result or "commands" in result:
         _check_accesses(result)
+    if "digests" in result and not (len(result["digests"]) == len(made) and all(map(_is_digest, result["digests"]))):
+        raise ProtocolError("a result with bad digests of its outputs")
+    for path in result.get("beside", ()):
+        if not (
+            _lies_in({os.path.dirname(output.rstrip("/")) for output in policy["paths"]}, path) or _is_inside(path)
+        ):
+            raise ProtocolError(f"a file that is not beside the task's outputs: {path[:80]!r}")
     if "side" in result or "kept" in result:
-        _check_other_files(policy, result)
+        _check_other_files(policy, result, is_staged=bool(task.get("staging")))
 
 
 def _check_accesses(result: AttemptResult) -> None:
     """Checks what a Python action is said to have used. The limit on a message's size bounds these lists."""
     for path in (*result.get("opened", ()), *result.get("wrote", ())):
-        if not _is_path(path) or path != os.path.normpath(path) or path.partition("/")[0] in ("", ".", ".."):
+        if not _is_inside(path):
             raise ProtocolError(f"a path that is not in the project: {path[:80]!r}")
     if not all(map(_is_path, result.get("variables", ()))):
         raise ProtocolError("an impossible name of a variable")
@@ -147,7 +154,7 @@ def _check_accesses(result: AttemptResult) -> None:
             raise ProtocolError("an impossible command")
 
 
-def _check_other_files(policy: OutputPolicy, result: AttemptResult) -> None:
+def _check_other_files(policy: OutputPolicy, result: AttemptResult, is_staged: bool) -> None:
     """Side files are the only paths that a worker can add to the records, and `--clean` and `temp` delete those."""
     side, outputs = result.get("side", {}), policy["paths"]
     if side and "private" not in policy:
@@ -156,8 +163,17 @@ def _check_other_files(policy: OutputPolicy, result: AttemptResult) -> None:
     for path in (*side, *result.get("kept", ())):
         if not _lies_in(folders, path):
             raise ProtocolError(f"a file that is not beside the task's outputs: {path[:80]!r}")
-    ours = policy.get("ours", ())
+    # A staged side file has yet to come, and whatever has its name here will be set aside.
+    ours = (
+        [path for path in side if not os.path.basename(path).startswith(FOLDER)]
+        if is_staged
+        else policy.get("ours", ())
+    )
     result["side"] = {path: made for path, made in side.items() if path in ours or _may_be_new(path, outputs[0])}
+
+
+def _is_inside(path: str) -> bool:
+    return _is_path(path) and path == os.path.normpath(path) and path.partition("/")[0] not in ("", ".", "..")
 
 
 def _lies_in(folders: set[str], path: str) -> bool:

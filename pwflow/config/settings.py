@@ -48,6 +48,7 @@ class Settings(NamedTuple):
     software_cache: str | None = None
     container_engine: str | None = None
     container_rules: tuple[ContainerRule, ...] = ()
+    cache: str | None = None
     archive: str | None = None
     archive_outputs: tuple[str, ...] = ()
     trial: str | None = None
@@ -212,7 +213,7 @@ CHOICES = {
     "queue": ("critical", "lifo", "fifo", "lifo-hrf"),
 }
 _CONVERTERS: dict[str, Callable[[object], object]] = {
-    **dict.fromkeys(("file", "hosts", "software", "software_cache", "archive"), _path),
+    **dict.fromkeys(("file", "hosts", "software", "software_cache", "cache", "archive"), _path),
     **dict.fromkeys(("jobs", "launches", "keep_runs"), lambda value: whole_number(value, 1)),
     **dict.fromkeys(("retry", "host_failures"), lambda value: whole_number(value, 0)),
     **dict.fromkeys(("heartbeat", "connect_timeout"), positive_duration),

@@ -273,7 +273,8 @@ class RemoteOutputs:
             file.stamp = [file.size, mtime]
             self.lost.pop(file.path, None)
             self.away[file.path] = result
-        if not task.temp or self._context.scheduler.task_status(task.id).is_pinned or self.is_awaited(task):
+        is_needed_here = not task.temp or len(files) > len(task.outputs)  # a temp's side files may outlast it
+        if is_needed_here or self._context.scheduler.task_status(task.id).is_pinned or self.is_awaited(task):
             self.fetch(files[0].path)
         else:
             self._drop_old_copies(result)
@@ -355,7 +356,8 @@ class RemoteOutputs:
 
         if result.on_master.replaces_any:
             self.unfinished += 1
-            self._context.loop.in_thread(result.on_master.drop_old_copies, done)
+            paths = [file.path for file in result.files]
+            self._context.loop.in_thread(partial(result.on_master.drop_old_copies, paths), done)
 
     def discard(self, paths: Sequence[str]) -> None:
         """Forgets outputs that are deleted or made anew."""
@@ -432,7 +434,7 @@ class StageOut:
         for spool, made in zip(self._spools, self._stamps or (), strict=False):
             if made and not (os.path.isdir(spool) or (os.path.isfile(spool) and os.path.getsize(spool) == made[0])):
                 raise OSError("its host sent something other than what the task had made")
-        for spool, path in zip(self._spools, self._paths, strict=True):
+        for spool, path in zip(self._spools[::-1], self._paths[::-1], strict=True):  # side files before outputs
             if os.path.lexists(spool):
                 copy = os.path.lexists(path) and set_aside(path)
                 _move(spool, path)

@@ -69,6 +69,8 @@ class ObjectStore:
 
     has_modes = True
     """Whether `readers` means anything here. In a bucket, whoever may read one file may read all."""
+    most_at_once = float("inf")
+    """Up to this size, `pieces` asks for a file just once."""
 
     def __init__(self, top: str, name: str) -> None:
         self._top = top
@@ -202,6 +204,7 @@ class _RemoteObjectStore(ObjectStore):
     """An object store behind an fsspec URL."""
 
     has_modes = False
+    most_at_once = _PIECE
     _silent_at = float("-inf")
 
     @cached_property
@@ -273,6 +276,8 @@ class _RemoteObjectStore(ObjectStore):
 
     def pieces(self, name: str, start: int, stored: Stored) -> Iterator[bytes]:
         def read(system: Any, path: str) -> Any:
+            if not start and stored.size <= _PIECE:  # with no range, since the file may have grown
+                return system.cat_file(path)
             return system.cat_file(path, start=start, end=min(start + _PIECE, stored.size))
 
         while start < stored.size and (piece := self._do(name, read)):

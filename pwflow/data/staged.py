@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pwflow.data.copies import Copies, FileVersion, RemoteOutputs, StageOut
 from pwflow.data.storage import Storage, StorageContext
@@ -23,7 +23,7 @@ from pwflow.remote.files.outputs import OutputError, Outputs
 from pwflow.scheduler import messages as m
 
 if TYPE_CHECKING:
-    from pwflow.remote.wire.messages import AttemptResult, OutputPolicy, OutputStamp, ReleaseAttempt, StagingPlan
+    from pwflow.remote.wire.messages import AttemptResult, OutputPolicy, ReleaseAttempt, StagingPlan
     from pwflow.state.events import LocalityFields
 
 _LARGEST_FAILED = 64 << 20
@@ -37,7 +37,7 @@ class _StagedAttempt:
     locality: LocalityFields  # how much of its inputs its host held before any was sent
     checkpoint: StagedFile | None = None
     on_master: Outputs | None = None  # its outputs in the master's folder, once what lay there has been set aside
-    stamps: Sequence[OutputStamp] = ()
+    made: dict[str, Sequence[Any]]  # after a success on a host, the size and mtime of its outputs and side files
 
     def __init__(self, context: StorageContext, start: m.Start, policy: OutputPolicy) -> None:
         self._send = context.send
@@ -98,7 +98,7 @@ class StagedStorage(Storage):
         """For each host, the endings that wait for a stage-out. The scheduler has to hear of them in order."""
         self._tried_on: dict[TaskId, set[int]] = {}  # the hosts where a task's attempts came to nothing
         self._gone_hosts: list[int] = []
-        self._has_warned_of_side_files = False
+        self._side_files: dict[TaskId, list[str]] = {}
         context.registry.on_gone.append(lambda host, _: self._gone_hosts.append(host))
 
     # Before an attempt
@@ -164,28 +164,36 @@ class StagedStorage(Storage):
 
     def _settle(self, attempt: _StagedAttempt, ended: m.Ended, result: AttemptResult) -> m.Ended:
         """Does in the master's folder what the worker would have done in a shared one."""
-        if (side_files := result.pop("side", None)) and not self._has_warned_of_side_files:
-            self._has_warned_of_side_files = True
-            made = f"{show_name(attempt.start.task.name)} also made {show_name(min(side_files))}"
-            self._warn(f"{made}, which stays on its host: staged storage moves only declared outputs")
+        side_files = self._find_side_files(attempt.start.task, result) if ended.outcome == "ok" else {}
         result.pop("kept", None)
         has_run = result.pop("cleared", False)
         if ended.outcome == "ok" or (has_run and ended.outcome != "cancelled"):
             policy: OutputPolicy = {**attempt.policy, "sources": ()}
             policy.pop("private", None)
+            if side_files:
+                policy["ours"] = self._paths.replaceable(attempt.start.task) | policy.get("ours", {})
             attempt.on_master = on_master = Outputs(policy, 0, self._context.settings.failed_target)
             try:
-                on_master.make_way()
+                on_master.make_way(side_files)
             except (OSError, OutputError) as error:
                 result["cause"], result["detail"] = "output" if isinstance(error, OutputError) else "error", str(error)
                 return ended._replace(outcome="failed")
             if on_master.kept:
                 result["kept"] = on_master.kept
         if ended.outcome == "ok":
-            attempt.stamps = result["stamps"]
+            attempt.made = {**dict(zip(attempt.start.task.outputs, result["stamps"], strict=True)), **side_files}
         elif has_run:
             self._fetch_after_failure(attempt, result)
         return ended
+
+    def _find_side_files(self, task: TaskSpec, result: AttemptResult) -> dict[str, Sequence[Any]]:
+        """What the host has taken for new may also be an input that has just been sent for another task."""
+        known, own = self._copies.files, self._side_files.get(task.id, ())
+        paths = self._paths.side_files(task, result)
+        paths = [path for path in paths if path in own or self._paths.name_on_hosts(path) not in known]
+        if "beside" in result:
+            result["beside"] = {path: result["beside"][path] for path in paths}
+        return {**result.get("beside", {}), **result.get("side", {})}
 
     def _fetch_after_failure(self, attempt: _StagedAttempt, result: AttemptResult) -> None:
         """Fetches the checkpoint, so that any host can resume, and small partial outputs, for the user to see."""
@@ -233,13 +241,19 @@ class StagedStorage(Storage):
         attempt, task = self._attempts.pop(start.id), start.task
         if not task.outputs:
             return
-        self._new_files.update(task.outputs)
-        self._remote.discard(task.outputs)
-        self._remove_copies(task.outputs, also_on=self._tried_on.pop(task.id, ()), but_on=attempt.place)
-        files = [StagedFile(path, self._paths.name_on_hosts(path), 0) for path in task.outputs]
+        paths = list(attempt.made if attempt.on_master else task.outputs)
+        earlier = [*paths, *self._side_files.pop(task.id, ())]
+        if len(paths) > len(task.outputs):
+            self._side_files[task.id] = paths[len(task.outputs) :]
+        self._new_files.update(paths)
+        self._remote.discard(earlier)
+        self._remove_copies(earlier, also_on=self._tried_on.pop(task.id, ()), but_on=attempt.place)
+        files = [StagedFile(path, self._paths.name_on_hosts(path), 0) for path in paths]
         if attempt.on_master:
-            files = [file._replace(size=stamp[0]) for file, stamp in zip(files, attempt.stamps, strict=True)]
-            self._remote.made(task, files, attempt.place, [stamp[1] for stamp in attempt.stamps], attempt.on_master)
+            files = [file._replace(size=attempt.made[file.path][0]) for file in files]
+            self._remote.made(
+                task, files, attempt.place, [made[1] for made in attempt.made.values()], attempt.on_master
+            )
         else:
             self._remote.made_on_master(files)
 
@@ -255,8 +269,9 @@ class StagedStorage(Storage):
             self._remote.tell_watchers(path, False)
 
     def deleted(self, task: TaskSpec) -> None:
-        self._remote.discard(task.outputs)
-        self._remove_copies(task.outputs)
+        paths = [*task.outputs, *self._side_files.pop(task.id, ())]
+        self._remote.discard(paths)
+        self._remove_copies(paths)
 
     def _remove_copies(self, paths: Sequence[str], also_on: Iterable[int] = (), but_on: int | None = None) -> None:
         for name in map(self._paths.name_on_hosts, paths):

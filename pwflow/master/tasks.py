@@ -140,7 +140,8 @@ class Tasks:
             near, is_fresh = self._storage.nearness(task, inputs) if inputs else ((), False)
             if stale.request.image and not stale.request.local:
                 self._answers += self.pools_for(stale.request.image)
-            self._answers.append(m.MustRun(task.id, stale.request, stale.seconds, fence, near, is_fresh))
+            must_run = m.MustRun(task.id, stale.request, stale.seconds, fence, near, is_fresh, stale.also_needs)
+            self._answers.append(must_run)
 
     def _defer(self, task: TaskSpec, deferred: Deferred) -> None:
         def read(unseen: Sequence[ExpectedFile]) -> None:

@@ -97,6 +97,8 @@ class Stale(NamedTuple):
     """How long the user says that this attempt takes."""
     orphan: tuple[str, float] | None = None
     """The host where a dead master's attempt may still run, and the seconds until its lease is surely over."""
+    also_needs: Sequence[TaskId] = ()
+    """Tasks further upstream whose outputs are not there, and have to be."""
 
 
 class Expanded(NamedTuple):
@@ -205,6 +207,12 @@ class StagedPaths(Protocol):
 
     def checkpoint(self, task: TaskSpec, /) -> StagedFile | None:
         """Its size is -1 if the master has none."""
+
+    def side_files(self, task: TaskSpec, result: AttemptResult, /) -> list[str]:
+        """Those of the result's `beside` that belong with the task's outputs."""
+
+    def replaceable(self, task: TaskSpec, /) -> dict[str, Sequence[Any]]:
+        """The undeclared files that the task has written before, as `OutputPolicy.ours` has them."""
 
     def needed_at_home(self, task: TaskSpec, /) -> list[str]:
         """Outputs of other tasks that have to be in the master's folder before the task's check."""

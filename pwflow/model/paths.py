@@ -13,6 +13,8 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
+from pwflow.model.urls import COPIES, key_of_url, show_url
+
 _ASKED_BEFORE_LISTING = 64
 _BATCH = 500
 
@@ -25,6 +27,8 @@ def with_home(path: str) -> str:
 def key_of(path: str, root: str) -> str:
     if "/." not in path and "//" not in path and path[0] not in "./~" and path[-1] != "/":
         return path
+    if "://" in path and (key := key_of_url(path)):
+        return key
     path = with_home(path)
     if "/.." in path:
         path = _without_links_before_dots(path)
@@ -69,6 +73,7 @@ def parents_of(key: str) -> list[str]:
 
 def show_name(name: str) -> str:
     """A name on one line, whatever it holds."""
+    name = show_url(name) if name.startswith(COPIES) else name
     return name if name.isprintable() else repr(name)
 
 

@@ -279,4 +279,5 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "args": _names,
     **dict.fromkeys(("allow", "deny", "labels", "untracked"), _words),
     **dict.fromkeys(("exclusive", "reserve", "local", "steal", "temp", "keep", "atomic", "replicas"), _flag),
+    "cache": _flag,
 }

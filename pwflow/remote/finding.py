@@ -14,13 +14,15 @@ from pwflow.remote.patterns import Pattern, escape
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
 
 _SET_ASIDE = re.compile(r"(?<![^/])\.pwflow|\._(?:old|fail)_[0-9]*(?![^/])")
 _MAGIC = re.compile(r"[*?\[]")
 _NO_SUCH_PATH = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 """Any other error, such as a folder that may not be read or a stale mount, must not pass for an empty folder."""
 _DOUBT = "in doubt"  # the key of an error message among the wildcards of a Found, which no wildcard can be named
+list_urls: Callable[[str, bool], list[str]] | None = None
+"""On the master, gives the files in the folder at a URL, or with True all under it."""
 
 
 class Found:
@@ -60,6 +62,11 @@ def glob(pattern: str | os.PathLike[str]) -> list[str]:
     from fnmatch import filter as fitting
 
     text = os.path.expanduser(os.fsdecode(pattern))
+    if "://" in text:
+        folder = _MAGIC.split(text)[0].rpartition("/")[0] + "/"
+        rest = text[len(folder) :]
+        urls = _urls(folder, deep="/" in rest or rest == "**")
+        return [url for url in urls if _fits(url[len(folder) :].split("/"), rest.split("/"))]
     start = _own_part(_MAGIC.split(text)[0])
     *above, last = text.split("/")
     folders = ["/" if text.startswith("/") else ""]
@@ -78,6 +85,27 @@ def glob(pattern: str | os.PathLike[str]) -> list[str]:
     else:
         paths = [folder + last for folder in folders if _exists(folder + last)]
     return sorted({path for path in paths if not _SET_ASIDE.search(path, start)})
+
+
+def _urls(folder: str, deep: bool) -> list[str]:
+    if list_urls is None:
+        raise ValueError("only the Workflowfile can list a URL; an action gets local copies of its inputs")
+    if folder.endswith("://"):
+        raise ValueError("a pattern must spell out its bucket")
+    return sorted(url for url in list_urls(folder, deep) if not _SET_ASIDE.search(url, len(folder)))
+
+
+def _fits(names: list[str], segments: list[str]) -> bool:
+    from fnmatch import fnmatchcase
+
+    if not (names and segments):
+        return not (names or segments)
+    is_shown = names[0][:1] != "." or segments[0][:1] == "."
+    if segments[0] == "**":
+        return _fits(names, segments[1:]) or (
+            is_shown and (_fits(names[1:], segments) or _fits(names[1:], segments[1:]))
+        )
+    return is_shown and fnmatchcase(names[0], segments[0]) and _fits(names[1:], segments[1:])
 
 
 def _folders_under(folder: str) -> list[str]:
@@ -134,6 +162,10 @@ def _segments(whole: Pattern) -> tuple[list[Pattern], bool]:
 
 def _candidates(whole: Pattern) -> list[str]:
     segments, open_ended = _segments(whole)
+    if "://" in whole.prefix:
+        folder = whole.prefix.rpartition("/")[0] + "/"
+        urls = _urls(folder, deep=open_ended or len(segments) > folder.count("/") + 1)
+        return [url for url in urls if "/." not in url[len(folder) - 1 :] or "/." in whole.text[len(folder) - 1 :]]
     paths = [""]
     for index, segment in enumerate(segments):
         folders = [path + "/" for path in paths] if index else paths

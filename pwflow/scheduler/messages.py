@@ -98,6 +98,7 @@ class MustRun(NamedTuple):
     fence: tuple[HostId | None, float] | None = None
     near: InputBytes = ()
     fresh: bool = False  # True if most of the task's input bytes were written in this run
+    also_needs: Sequence[TaskId] = ()  # tasks further upstream whose outputs are not there, and have to be
 
 
 class Grew(NamedTuple):

@@ -181,7 +181,7 @@ class Scheduler:
         return tasks
 
     def _on_must_run(self, event: m.MustRun) -> None:
-        number, request, seconds, fence, near, fresh = event
+        number, request, seconds, fence, near, fresh, also_needs = event
         task = self._tasks[number]
         if request.local in self._logins.unused and self.state == WORKING:
             self._logins.begin(request.local)
@@ -196,7 +196,7 @@ class Scheduler:
         elif fence:
             self.graph.move(task, FENCED)
             self.fences.put_up(task, *fence)
-        elif task.deps and (absent := self.graph.absent_inputs(task)):
+        elif absent := (task.deps and self.graph.absent_inputs(task)) or [self._tasks[each] for each in also_needs]:
             self.graph.remake_inputs(task, absent)
             if task.avoid:  # a host that waits for this retry may be the only one that can remake the inputs
                 self._failures.given_up(task)

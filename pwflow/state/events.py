@@ -334,6 +334,26 @@ class StagedEvent(BaseEvent):
     seconds: Seconds
 
 
+class CachedEvent(BaseEvent):
+    """The result cache has stood in for a task that once took `saved` seconds."""
+
+    event: Literal["cached"]
+    task: str
+    saved: Seconds
+    fetched: bool  # False if nothing wants the outputs, so that they stay in the cache
+    kept: Sequence[str]
+
+
+class UrlEvent(BaseEvent):
+    """An input is being fetched, of which `done` bytes have come, or an output was sent."""
+
+    event: Literal["url"]
+    did: str
+    url: str
+    bytes: int  # 0 if that is not known
+    done: int
+
+
 class PartitionedEvent(BaseEvent):
     """The graph was partitioned, and each host is to have so many tasks."""
 
@@ -414,6 +434,8 @@ LogEvent = (
     | SoftwareEvent
     | LocatedEvent
     | StagedEvent
+    | CachedEvent
+    | UrlEvent
     | PartitionedEvent
     | WarningEvent
     | NoteEvent

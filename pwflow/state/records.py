@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 from pwflow.remote.files.aside import remove
 from pwflow.remote.files.stamps import digest, is_as_made, new_short_hasher
 from pwflow.remote.wire.protocol import to_json
-from pwflow.state.journal import ALIAS, CHECKPOINT, DONE, LARGE, LOCATION, SHARED, STARTED, Journal
+from pwflow.state.journal import ALIAS, CHECKPOINT, DIGESTS, DONE, LARGE, LOCATION, SHARED, STARTED, Journal
 
 DIGEST = 16  # characters in each of the two digests
 NEVER_FRESH = "-" * DIGEST  # in place of the first digest, for a task that is known to be stale
 DISTURBED = "changed while it ran: "  # with an input's path, a key of `Success.settings` that makes the task stale
+LEFT = -1  # the mtime of an output that was left in the result cache. Its `content` is its digest, however large.
 _CHUNK = 64
 _version_of = attrgetter("version")
 
@@ -169,6 +170,11 @@ class Records:
         record = self.success(outputs)
         return record is not None and not all(output.ours for output in record.outputs)
 
+    def is_left(self, name: str) -> bool:
+        """Whether the outputs of this task were left in the result cache. Like temps, they are made when needed."""
+        record = self.success([name]) if f",{LEFT}," in self.done.get(name, "") else None
+        return record is not None and record.outputs[0].mtime == LEFT
+
     def seconds(self, name: str) -> float | None:
         """How long the task with this first output took, if that is on record."""
         value = self.done.get(name)
@@ -239,7 +245,7 @@ class Records:
 
     def forget(self, outputs: Sequence[str]) -> None:
         for path in outputs:
-            for kind in (DONE, STARTED, ALIAS, CHECKPOINT, LOCATION, LARGE):
+            for kind in (DONE, STARTED, ALIAS, CHECKPOINT, LOCATION, LARGE, DIGESTS):
                 self.journal.remove(kind, path)
 
     def share(self, value: object, key: str | None = None) -> str:

@@ -61,6 +61,7 @@ class Progress:
         self._fenced_hosts: set[str] = set()
         self._unshared_hosts: set[str] = set()
         self._input_bytes = self._local_bytes = 0
+        self._saved: dict[str, float] = {}  # by the cache, for each task
         self._speculation = SpeculationSummary()
         self._wants_display = live and not silent and has_terminal_alone()
         self._for_display: deque[events.LogEvent] = deque()
@@ -122,7 +123,7 @@ class Progress:
         if task not in self._unfinished:
             self._unfinished.add(task)
             self._begun += 1
-        line = f"[{self._begun}/{max(self._begun, event['total'])}] {task if task.isprintable() else show_name(task)}"
+        line = f"[{self._begun}/{max(self._begun, event['total'])}] {show_name(task)}"
         if self._name_hosts:
             line += f" on {event['host']}"
         if self._names and (rule := self._names.get(self._rule_of[event["node"]])):
@@ -134,9 +135,25 @@ class Progress:
         if self._console.stderr.backlog() <= _MOST_BACKLOG:
             self._console.stderr.put(line)
 
-    def _on_attempt_ended(self, event: events.AttemptEndedEvent) -> None:
+    def _tell_kept(self, event: events.AttemptEndedEvent | events.CachedEvent) -> None:
         for path in event.get("kept", ()):
             self._say(f"{show_name(event['task'])}: what was there before is kept as {show_name(path)}")
+
+    def _on_url(self, event: events.UrlEvent) -> None:
+        sizes = " of ".join(show_size(size) for size in (event["done"], event["bytes"]) if size)
+        text = f"{event['did']} {show_name(event['url'])}" + f" ({sizes})" * bool(sizes)
+        if not self._silent:
+            self._say(text) if event["done"] else self._say_first_few(event["did"], text)
+
+    def _on_cached(self, event: events.CachedEvent) -> None:
+        self._saved[event["task"]] = event["saved"]
+        if event["fetched"] and not self._silent:
+            self._say_first_few("cached", f"{show_name(event['task'])} is taken from the cache")
+        self._tell_kept(event)
+
+    def _on_attempt_ended(self, event: events.AttemptEndedEvent) -> None:
+        if "kept" in event:
+            self._tell_kept(event)
         if "stragglers" in event:
             name = show_name(event["task"])
             self._say(f"warning: {name} left processes running in the background, and they were killed")
@@ -242,6 +259,8 @@ class Progress:
         if self._speculation.started and not self._silent:
             self._say(self._speculation.summary())
         done = f"{count(event['ran'], 'task')} done in {show_duration(event['seconds'])}"
+        if self._saved:
+            done += f", {len(self._saved):,} from the cache (saving {show_duration(sum(self._saved.values()))})"
         if event["up_to_date"]:
             done += f", {event['up_to_date']:,} up to date"
         if self._input_bytes:
@@ -255,7 +274,7 @@ class Progress:
             done += f", {event['not_run']:,} not run" * bool(event["not_run"])
             self._say(f"{done}; {len(failed):,} failed: {names}" if failed else f"stopped with {done}")
         elif not self._silent:
-            self._say(done if event["ran"] or event["optional_failed"] else "nothing to do")
+            self._say(done if event["ran"] or event["optional_failed"] or self._saved else "nothing to do")
 
 
 class LiveDisplay:

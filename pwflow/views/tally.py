@@ -110,6 +110,7 @@ class Tally:
         """The start of each attempt that has not ended, oldest first."""
         self.failures = FailureGroups()
         self.warnings: list[str] = []
+        self.cached: dict[str, float] = {}  # the tasks that came from the cache, each with the seconds saved
         self.retries = self.input_bytes = self.local_bytes = self.copied_bytes = 0
         # For each task, by its number:
         self.rule_of: list[RuleProgress | None] = []
@@ -232,6 +233,9 @@ class Tally:
     def _put_back(self, number: int) -> None:
         if self.states[number] == RUNNING and all(other["node"] != number for other in self.running.values()):
             self._move(number, WAITING)
+
+    def _on_cached(self, event: events.CachedEvent) -> None:
+        self.cached[event["task"]] = float(event["saved"])
 
     def _on_task_failed(self, event: events.TaskFailedEvent) -> None:
         self._move(event["node"], FAILED)

@@ -148,12 +148,37 @@ def test_paths_outside_the_project(apart):
     assert apart.run().started == []
 
 
-def test_undeclared_files_do_not_come_back(apart):
-    apart.write("mine", "the user's")
-    apart.workflow('file("a", [], "touch {output} {output}.index; echo x > mine", atomic=True)')
-    run = apart.run()
-    assert "a.index, which stays on its host" in run.err
-    assert (apart.files(), apart.read("mine")) == (["a", "mine"], "the user's")
+@pytest.mark.parametrize("atomic", [True, False])
+def test_side_files_come_back_and_go_with_their_output(apart, atomic):
+    apart.write("out/mine", "the user's")
+    apart.workflow(f"""
+        task("default", ["b", "{apart.outside}/far/c"])
+        write = "echo {{params.n}} | tee {{output}} {{output}}.index $(dirname {{output}})/mine; echo x >> run.log"
+        given = dict(params={{"n": param("n", 1)}}, atomic={atomic}, allow="node1")
+        file("out/a", [], write, temp=param("temp", False), **given)
+        file("{apart.outside}/far/c", [], write, **given)
+        file("b", "out/a", "perl -pe 1 $(echo {{input}}).ind'e'x > {{output}}", allow="node2")
+    """)
+    for number in ("1", "2"):
+        apart.run("n=" + number)
+        assert apart.files() == ["b", "out/a", "out/a.index", "out/mine", "out/mine._old_"]
+        assert apart.read("b") == apart.read("out/mine") == apart.read("../far/c.index") == number + "\n"
+    assert apart.read("out/mine._old_") == "the user's" and apart.run("n=2").started == []
+    apart.run("n=3", "temp=true")
+    assert apart.read("b") == "3\n" and not (apart / "out/a").exists()
+
+
+def test_results_from_hosts_are_cached_and_cached_ones_sent_to_hosts(apart):
+    apart.workflow("""
+        file("b", "a", "cat a a.index > b; echo {params.n} >> b", params={"n": param("n", 1)}, allow="node2")
+        file("a", [], "head -c 2000000 /dev/zero > a; echo index > {output}.index", allow="node1")
+    """)
+    cache = "--cache", apart.scratch / "cache"
+    apart.run(*cache)
+    apart.run("--clean")
+    (apart / "a.index").unlink()
+    assert apart.run(*cache).ran == [] and apart.files() == ["b"]
+    assert apart.run(*cache, "n=2").ran == ["b"] and apart.read("b").endswith("index\n2\n")
 
 
 def test_a_failure_leaves_its_output_and_its_checkpoint_moves_to_the_next_host(apart):

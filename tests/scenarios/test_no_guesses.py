@@ -97,9 +97,6 @@ def test_match_gives_no_wildcard_that_is_in_doubt(project):
 @pytest.mark.parametrize(
     "workflow, args, advice",
     [
-        ('file("s3://bucket/x", run="touch {output}")', [], "is a URL"),
-        ('rule("s3://bucket/{x}", run="touch {output}")', [], "is a URL"),
-        ('file("x", "https://example.org/x", "touch x")', [], "is a URL"),
         ('rule("o/{s}", run="touch {output}")', ["--force", "o/*"], "no output that fits the glob"),
         ('rule("o/{s}", run="touch {output}")', ["o/{a,b}"], "braces are not expanded"),
         ('file("o/*.txt", run="touch {output}")', [], "a glob is not expanded"),

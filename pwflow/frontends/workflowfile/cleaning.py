@@ -13,6 +13,7 @@ from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import FILE, NAMED, Task
 from pwflow.frontends.workflowfile.preview import Preview
 from pwflow.model.paths import show_some
+from pwflow.model.urls import addresses
 from pwflow.remote.files.aside import remove
 from pwflow.remote.files.stamps import is_as_made
 
@@ -33,6 +34,8 @@ def clean(loaded: LoadedWorkflow, dry: bool) -> Iterator[tuple[str, str | None]]
         for path, reason in files.items():
             if not (dry or reason):
                 try:
+                    if path in addresses and loaded.plan.known.urls.is_ours(path):
+                        loaded.plan.known.urls.remove(path)
                     remove(path)
                 except OSError as error:
                     files[path] = reason = f"it cannot be removed: {error.strerror}"

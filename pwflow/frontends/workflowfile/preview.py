@@ -4,33 +4,41 @@ from __future__ import annotations
 
 import os
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import accumulate
 
+from pwflow.config.units import show_duration
 from pwflow.errors import PwflowError, cannot_look
 from pwflow.frontends.workflowfile.freshness.check import ALWAYS_RUNS, Judgement
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import FILE, NAMED, UNSETTLED, Task
 from pwflow.model.paths import show_circle, show_name, show_some
 from pwflow.model.resources import whole_cores
+from pwflow.model.urls import addresses
 
 _ASKED_BEFORE_LISTING = 64
 _MOST_COUNTED = 10_000
+UNSENT = Judgement(["it is made, and only has to be sent to its URL"])
 
 
 class Preview:
     """What a run would do. A task whose input will be remade is listed, though that input may come out the same."""
 
     def __init__(
-        self, loaded: LoadedWorkflow, before_run: bool = False, on_stale: Callable[[Task], bool] | None = None
+        self,
+        loaded: LoadedWorkflow,
+        before_run: bool = False,
+        on_stale: Callable[[Task], bool] | None = None,
+        in_cache: Callable[[Task], float | None] | None = None,
     ) -> None:
         """With `before_run`, `loaded` stays fit for a build, and errors are left for that to meet.
 
-        `on_stale` may make a task fresh, and then returns True.
+        `on_stale` may make a task fresh, and then returns True. `in_cache` is `CacheLookup.foresee`.
         """
         self._loaded = loaded
         self._before_run = before_run
         self._on_stale = on_stale
+        self._in_cache = in_cache
         self._freshness = loaded.freshness
         if before_run:
             self._freshness = loaded.freshness.fork(ChainMap({}, loaded.plan.tokens), loaded.forcing)
@@ -39,6 +47,8 @@ class Preview:
         self.order: list[Task] = []
         """The unsettled tasks, with those that `later` has added, each after its inputs."""
         self.stale: dict[Task, Judgement] = {}
+        self.cached: dict[Task, float] = {}
+        """The stale tasks that the cache has, each with the seconds that this saves."""
         self.unknown: dict[Task, Task] = {}
         """Tasks that wait on a `later` which cannot be expanded yet, each with that `later`."""
         self._gone: set[Task] = set()
@@ -77,7 +87,7 @@ class Preview:
             if self._gone and target.role is not NAMED:
                 self._remake([target] if target.role is FILE else target.file_deps(), "it is missing")
         if self.unknown and self._gone:
-            for task in sure_readers(self.order):
+            for task in sure_readers(self.order, self._freshness.left):
                 if task in self.unknown and task.has_action:
                     self._revive(task)
 
@@ -119,8 +129,14 @@ class Preview:
             raise PwflowError(f"{task.name}: {error.message}", error.place or task.place) from None
         if not judgement.present:
             self._gone.add(task)
+        elif addresses and not (judgement.reasons or self._on_stale) and self._loaded.plan.unsent(task):
+            self.stale[task] = UNSENT
         elif judgement.reasons and not (self._on_stale and self._on_stale(task)):
             self.stale[task] = judgement
+            if self._is_cached(task):
+                if any(task in group.deps for group in self._loaded.plan.directories.values()):
+                    self._freshness.remade.add(task)  # what that folder will hold is not known
+                return
             if self._gone:
                 self._revive(task)
             if not judgement.same_again:
@@ -128,6 +144,11 @@ class Preview:
             elif record := self._loaded.records.success(task.makes):
                 self._freshness.revived.add(task)
                 self._freshness.stat_cache.note_made(record.outputs, "?")
+
+    def _is_cached(self, task: Task) -> bool:
+        if self._in_cache and (saved := self._in_cache(task)) is not None:
+            self.cached[task] = saved
+        return task in self.cached
 
     def _revive(self, reader: Task) -> None:
         if self._gone:
@@ -141,13 +162,14 @@ class Preview:
             if temp in self._gone:
                 self._gone.remove(temp)
                 self.stale[temp] = Judgement([reason], same_again=True)
-                pending += temp.file_deps()
+                pending += [] if self._is_cached(temp) else temp.file_deps()
 
     def steps(self) -> Iterator[tuple[Task, str]]:
         """What would run, in an order that would work, each with its reason."""
         for task in self.order:
             if judgement := self.stale.get(task):
-                yield task, "; ".join(judgement.reasons)
+                saving = [f"from the cache, saving {show_duration(self.cached[task])}"] if task in self.cached else []
+                yield task, "; ".join(judgement.reasons + saving)
             elif task in self.unknown and (task.has_action or self.unknown[task] is task):
                 later = self.unknown[task]
                 after = show_some([dep.name for dep in later.deps] or ["its input"])
@@ -155,7 +177,12 @@ class Preview:
 
     def command(self, task: Task) -> str | None:
         """The command of a stale task, as far as it can be filled in before the task has a host."""
-        if not isinstance(task.declaration.run, str) or task not in self.stale:
+        if (
+            not isinstance(task.declaration.run, str)
+            or task not in self.stale
+            or task in self.cached
+            or self.stale[task] is UNSENT
+        ):
             return None
         loaded, properties = self._loaded, task.declaration.properties
         if properties.vertex is not None and (job := loaded.vertex_job(task)):
@@ -179,16 +206,18 @@ def _circle(task: Task, entered: list[Task]) -> PwflowError:
     return PwflowError(f"'{show_name(task.name)}' depends on itself: {show_circle(names)}", task.place)
 
 
-def sure_readers(tasks: Sequence[Task]) -> Iterator[Task]:
+def sure_readers(tasks: Sequence[Task], left: Container[Task]) -> Iterator[Task]:
     """Of `tasks`, each after its inputs, those that will read theirs however these come out. The last come first.
 
-    That is a named task; a file task with a missing output, unless it is a temp that no such reader needs; and a task
-    that stands for others, for such a reader.
+    That is a named task; a file task with a missing output, unless it is a temp or `left` in the cache and no such
+    reader needs it; and a task that stands for others, for such a reader.
     """
     wanted: set[Task] = set()
     for task in reversed(tasks):
         if task.role is FILE:
-            is_sure = (task in wanted or not task.is_temp) and not all(map(os.path.exists, task.makes))
+            is_sure = (task in wanted or not (task.is_temp or task in left)) and not all(
+                map(os.path.exists, task.makes)
+            )
         else:
             is_sure = task.role is NAMED or task in wanted
         if is_sure:

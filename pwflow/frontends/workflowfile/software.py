@@ -94,6 +94,16 @@ class SoftwareEnvs:
                 found[Label.IMAGE] = later
         return found
 
+    def known_versions(self, task: Task) -> dict[str, str]:
+        """The versions of a task's environment and image that this project has seen so far, by their keys."""
+        software_env, asked_for = self.of(task), []
+        if software_env and software_env.spec:
+            asked_for.append(software_env.spec.digest)
+        if software_env and software_env.container:
+            asked_for.append(self._image_digest(task, software_env.container))
+        entries = (versions.of(each) for versions in (Versions(), self.versions) for each in asked_for)
+        return {key: entry["now"] for found in entries for key, entry in found.items()}
+
     def check(self, task: Task) -> None:
         properties, software_env = task.declaration.properties, self.of(task)
         if software_env and software_env.container and (image := software_env.container.image):

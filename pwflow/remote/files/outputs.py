@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator, Sequence
     from typing import Any
 
+    from pwflow.remote.files.side_files import SideFiles
     from pwflow.remote.wire.messages import OutputPolicy, OutputReport, OutputStamp
 
 
@@ -59,10 +60,13 @@ def has_lost_source(sources: Iterable[Sequence[Any]]) -> bool:
 class Outputs:
     """A worker calls `prepare` before the action runs, and `accept` or `reject` after it."""
 
+    _side_files: SideFiles | None = None
+
     def __init__(
         self, policy: OutputPolicy, hash_limit: int, failed_target: str, staged_as: list[str] | None = None
     ) -> None:
         """`staged_as` are the outputs' paths in a work folder, from which they will be sent to other machines."""
+        self._on_master = policy["paths"]
         if staged_as is not None:  # what the records know is about the master's files
             policy = {**policy, "paths": staged_as}
             policy.update({"ours": {}, "sources": (), "partial_outputs": {}, "stale_folders": ()})
@@ -78,7 +82,9 @@ class Outputs:
         self._private_folders: list[str] = []
         self.is_atomic = "private" in policy
         self.is_staged = staged_as is not None
-        self.is_slow = self._has_directory or self.is_staged or bool(self._failed_copies)
+        self.is_slow = (
+            self._has_directory or self.is_staged or bool(self._failed_copies) or "wants_side_files" in policy
+        )
         """Whether the methods may take long enough to need a thread."""
         if self._sources:
             self.is_slow |= len(self._sources) > _FEW_SOURCES or any(path[-1] == "/" for path, _ in self._sources)
@@ -88,8 +94,10 @@ class Outputs:
             self.written = [private_path(path, policy["private"]) for path in self._paths]
             self._private_folders = list(dict.fromkeys(map(os.path.dirname, self.written)))
 
-    def make_way(self) -> None:
+    def make_way(self, side_files: Iterable[str] = ()) -> None:
         """Set aside whatever lies at the outputs' paths."""
+        for path in filter(os.path.lexists, side_files):
+            self._keep_unless_ours(path)
         for folder in self._policy.get("stale_folders", ()):
             remove(folder)
         for declared, path in zip(self._declared, self._paths):
@@ -110,6 +118,10 @@ class Outputs:
                 make_folders(folder)
             except (FileExistsError, NotADirectoryError):
                 raise OutputError(f"the folder {folder} cannot be made for {path}: a file is in its way") from None
+        if (self.is_staged or "wants_side_files" in self._policy) and not self.is_atomic:
+            from pwflow.remote.files.side_files import SideFiles
+
+            self._side_files = SideFiles(self._paths, self.is_staged)
 
     def _clear(self, path: str) -> None:
         partial_outputs = self._policy.get("partial_outputs", {})
@@ -157,7 +169,14 @@ class Outputs:
                 _replace_link(path)
         result = plain or {"stamps": [self._stamp(path) for path in self._paths]}
         if side_files:
-            result["side"] = {path: self._stamp(path) for path in side_files}
+            result["side"] = {
+                self._for_master(path): self._stamp(path) for path in filter(self._can_travel, side_files)
+            }
+        if self._side_files and (beside := self._side_files.changed()):
+            result["beside"] = {self._for_master(path): beside[path] for path in filter(self._can_travel, beside)}
+        if "wants_digests" in self._policy:
+            made = zip(self._paths, result["stamps"])
+            result["digests"] = [seen[2] or (stamp(path, seen[0]) or seen)[2] for path, seen in made]
         if self._sources and has_lost_source(self._sources):
             result["took_source"] = True
         self.drop_old_copies(side_files)
@@ -165,12 +184,25 @@ class Outputs:
             result["evidence"] = [stamps.evidence_of(path, self._hash_limit) for path in self._paths]
         return result
 
+    def _can_travel(self, side_file: str) -> bool:
+        if self.is_staged and os.path.islink(side_file) and os.path.isfile(side_file):
+            _replace_link(side_file)
+        return not (self.is_staged and os.path.islink(side_file))
+
+    def _for_master(self, side_file: str) -> str:
+        """Its path on the master, where a folder outside the project has another name than in a work folder."""
+        folders = {
+            os.path.dirname(own): os.path.dirname(its.rstrip("/")) for own, its in zip(self._paths, self._on_master)
+        }
+        folder, name = os.path.split(side_file)
+        return os.path.join(folders.get(folder, folder), name)
+
     def needing_sync(self, result: OutputReport) -> list[str]:
         """The accepted files that have no digest, since nothing could show their loss in a power cut."""
         made = [*zip(self._paths, result["stamps"]), *result.get("side", {}).items()]
         return [] if self.is_staged else [path for path, (_, _, content, _) in made if not content]
 
-    def drop_old_copies(self, side_files: Sequence[str] = ()) -> None:
+    def drop_old_copies(self, side_files: Sequence[str]) -> None:
         """Remove the replaced outputs and the last failure's copies. One that cannot be removed does no harm."""
         for path, made in self._ours.items():
             if path in self._paths or path in side_files:
@@ -256,6 +288,8 @@ class Outputs:
 
     def reject(self) -> OutputReport:
         """Put away what was written. If a source is gone, it may be among that, so nothing is removed, now or later."""
+        if self._side_files:
+            self._side_files.close()
         if self._failed_target == "leave":
             return {"cleared": True}
         took_source = has_lost_source(self._sources)

@@ -83,7 +83,9 @@ class Accesses:
         found: dict[str, list[Any]] = {kind: [item for its, item in noted if its == kind] for kind in _KINDS}
         environments: dict[str, bool] = {}
         wrote = dict.fromkeys(self._in_project(found["wrote"], environments))
-        opened = self._in_project(filter(os.path.isfile, found["opened"]), environments)
+        # A file that it looked for in vain counts too, since the result would be another if that were there.
+        tried = (path for path in found["opened"] if os.path.isfile(path) or not os.path.lexists(path))
+        opened = self._in_project(tried, environments)
         found.update(wrote=list(wrote), opened=[path for path in opened if path not in wrote])
         used: ObservedUse = {kind: _bounded(items) for kind, items in found.items() if items}  # type: ignore[assignment]
         return {**used, "took_source": True} if self._took_source else used

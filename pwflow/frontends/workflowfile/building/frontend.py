@@ -19,7 +19,7 @@ from pwflow.frontends.workflowfile.declaring.declaration import COMPUTABLE, DEFA
 from pwflow.frontends.workflowfile.freshness.check import ALWAYS_RUNS
 from pwflow.frontends.workflowfile.freshness.stat_cache import dependable_ctime
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
-from pwflow.frontends.workflowfile.planning.task import ABANDONED, FILE, NAMED, OPTIONAL, Task
+from pwflow.frontends.workflowfile.planning.task import ABANDONED, FILE, NAMED, OPTIONAL, Task, upstream
 from pwflow.model.frontend import (
     CheckRequest,
     CheckResult,
@@ -38,14 +38,19 @@ from pwflow.model.frontend import (
 )
 from pwflow.model.paths import folders_of, key_of
 from pwflow.model.resources import Request
+from pwflow.model.urls import PIN, addresses
 from pwflow.remote.files.stamps import stamp, times_of
 from pwflow.state.folder import StateFolder
-from pwflow.state.records import Output, Success, Unfinished, lasting_id
+from pwflow.state.records import LEFT, Output, Success, Unfinished, lasting_id
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.building.housekeeping import StrayCopies, TempLinks
     from pwflow.frontends.workflowfile.building.multihost import InputLocations, StagedInputs, Visibility
+    from pwflow.frontends.workflowfile.building.url_transfers import UrlTransfers
+    from pwflow.frontends.workflowfile.caching.results import CachedResults
+    from pwflow.frontends.workflowfile.steps import Steps
     from pwflow.remote.wire.messages import AttemptResult, OutputStamp
+    from pwflow.state.events import Emit
 
 _PRESENT = Fresh(True)
 _SAMPLES = 8
@@ -54,8 +59,20 @@ _SAMPLES = 8
 class WorkflowFrontEnd:
     """Implements `FrontEnd` and `DeclaredFiles` for one pass of a run."""
 
-    def __init__(self, loaded: LoadedWorkflow, folder: StateFolder, say: Callable[[str], object]) -> None:
+    def __init__(
+        self,
+        loaded: LoadedWorkflow,
+        folder: StateFolder,
+        say: Callable[[str], object],
+        emit: Emit = lambda event: None,
+        cache: CachedResults | None = None,
+    ) -> None:
         self._loaded = loaded
+        self._emit = emit
+        self._cache = cache
+        self._sure_inputs: set[Task] = set()
+        """With a cache, what the tasks whose outputs are missing read."""
+        self._stand_ins = 0
         self._folder = folder
         self._say = say
         self._plan = loaded.plan
@@ -90,7 +107,10 @@ class WorkflowFrontEnd:
 
     def _specs(self, tasks: Sequence[Task]) -> list[TaskSpec]:
         temps = {task for task in tasks if task.declaration.properties.temp and task.role is FILE}
-        wanted = self._prepare_for_temps(tasks) if temps or self._temp_links else set()
+        wanted = self._prepare_for_temps(tasks) if temps or self._temp_links or self._cache else set()
+        if self._cache:  # their readers may be in the cache, and then need nothing
+            self._sure_inputs, wanted = self._sure_inputs | wanted, set()
+        may_skip_checks = not (self._cache or self._freshness.left or addresses)
         specs = []
         for task in tasks:
             declaration = task.declaration
@@ -103,7 +123,7 @@ class WorkflowFrontEnd:
                 self._ids_of(task.deps) if task.deps else (),
                 task.makes,
                 self._durations.expected(task) if task.has_action else 0.0,
-                self._sure_request(task) if task.deps else None,
+                self._sure_request(task) if task.deps and may_skip_checks else None,
                 task in self._plan.unexpanded,
                 task in temps and task not in self._loaded.read_by_later,
                 task in wanted,
@@ -119,7 +139,7 @@ class WorkflowFrontEnd:
         from pwflow.frontends.workflowfile.preview import sure_readers
 
         self._temp_links = self._temp_links or TempLinks(self._loaded)
-        return {dep for reader in sure_readers(tasks) for dep in reader.deps}
+        return {dep for reader in sure_readers(tasks, self._freshness.left) for dep in reader.deps}
 
     def _rule(self, task: Task) -> RuleSpec:
         declaration, properties = task.declaration, task.declaration.properties
@@ -169,7 +189,9 @@ class WorkflowFrontEnd:
         results: list[CheckResult] = []
         for spec, attempt, wanted in requests:
             task = self.tasks[spec.id]
-            if task.deps and self._visibility and (unseen := self._visibility.before_check(task)):
+            if addresses and (keys := [*filter(self._can_come_back, task.makes)]):
+                results.append(_as_check(self._bring_back(keys, task, attempt, wanted)))
+            elif task.deps and self._visibility and (unseen := self._visibility.before_check(task)):
                 results.append(Deferred(partial(self._read_and_check, task, attempt, wanted), unseen))
             elif task.reads or task.parts or task.output != task.makes:
                 results.append(self._read_and_check(task, attempt, wanted))
@@ -178,6 +200,14 @@ class WorkflowFrontEnd:
             if monotonic() > deadline:
                 break
         return results
+
+    def _can_come_back(self, key: str) -> bool:
+        return key in addresses and not self._loaded.forcing.is_active and self._plan.known.urls.can_come_back(key)
+
+    def _bring_back(self, keys: list[str], task: Task, attempt: int, wanted: bool) -> Steps[CheckResult]:
+        """Outputs that are only at their URLs get local copies, and are then judged like any others."""
+        yield from self._urls.fetch(keys)
+        return self._read_and_check(task, attempt, wanted)
 
     def _read_and_check(self, task: Task, attempt: int, wanted: bool) -> CheckResult:
         """Leave the slow reads, of large sources and of directories, to a thread."""
@@ -207,16 +237,63 @@ class WorkflowFrontEnd:
                 return Expanded(self._specs(tasks), self._ids_of(deps))
             if not task.has_action:
                 return _PRESENT
-            judgement = self._freshness.judge(task, wanted) if task.role is FILE else ALWAYS_RUNS
+            # Readers need the digest of a temp that was never made here, though perhaps not the file.
+            is_needed = wanted or (task in self._sure_inputs and task.name not in self._records.done)
+            judgement = self._freshness.judge(task, is_needed) if task.role is FILE else ALWAYS_RUNS
             if not judgement.reasons:
+                if addresses and self._plan.unsent(task):
+                    self._urls.send(task)
                 return self._fresh(task, judgement.present)
             if judgement.same_again:
                 self._freshness.revived.add(task)
-            return self._stale(task, attempt, "; ".join(judgement.reasons))
+            stale = self._stale(task, attempt, "; ".join(judgement.reasons))
+            if self._cache or self._freshness.left or addresses:
+                return _as_check(self._before_running(task, stale, attempt == 1 and not stale.orphan, wanted))
+            return stale
         except OSError as error:
             return cannot_look(error)
         except PwflowError as error:
             return error
+
+    def _before_running(self, task: Task, stale: Stale, may_take: bool, wanted: bool) -> Steps[CheckResult]:
+        """Take a stale task from the cache, or else fetch what it reads from elsewhere."""
+        urls = [key for key in task.reads if key in self._plan.known.url_tokens] if addresses else []
+        if self._cache and self._cache.lookup.serves(task):
+            if unknown := [key for key in urls if PIN not in addresses[key]]:
+                yield from self._urls.fetch(unknown)
+            if fresh := (yield from self._from_cache(self._cache, task, may_take, wanted)):
+                return fresh
+        if urls:
+            yield from self._urls.fetch(urls)
+        if addresses and task.role is NAMED:
+            yield from self._urls.await_sent(task)
+        # A program may open files from anywhere upstream, so what was left in the cache there is fetched too.
+        left, named = self._freshness.left, self._freshness.mentions.of(task)
+        if left and (named.is_opaque or named.globs or callable(task.declaration.run)):
+            needed = [dep for dep in upstream([task]) if dep in left and dep is not task and dep.status != ABANDONED]
+            return stale._replace(also_needs=self._ids_of(needed))
+        return stale
+
+    def _from_cache(self, cache: CachedResults, task: Task, may_take: bool, wanted: bool) -> Steps[Fresh | None]:
+        """A result from the cache is recorded as an attempt on the master's machine would be."""
+        hit = yield from cache.lookup.find(task, may_take)
+        if hit is None:
+            return None
+        # An output that the user has removed from the middle of a chain is wanted again.
+        was_here = task.name in self._records.done and not (task.is_temp or self._records.is_left(task.name))
+        is_left = not wanted and (task in self._sure_inputs or not was_here) and cache.may_leave(task, hit.entry)
+        self._stand_ins += 1
+        grant = ResourceGrant(-self._stand_ins, 1, "localhost", "", False, 1, 0, ())
+        action = TaskAction(self._actions, task, grant, self._folder.run, None, None)
+        action.work["outputs"].setdefault("private", f".pwflow-{action.token}")
+        attempt = RecordedAttempt(self._loaded, self._watch, self._folder.run, action)
+        result = yield from (cache.leave if is_left else cache.restore)(hit, attempt)
+        if result is None:
+            attempt.record_failure("withdrawn")
+            return None
+        self._succeeded(attempt, result)
+        cache.note_taken(task, hit.entry, result)
+        return Fresh(not is_left)
 
     def _fresh(self, task: Task, is_present: bool) -> Fresh:
         if self._temp_links and (record := self._records.success(task.makes)):
@@ -260,6 +337,10 @@ class WorkflowFrontEnd:
             action = kind(self._actions, task, grant, run, self._timeouts.get(task), respell)
             if properties.vertex is not None and (job := self._loaded.vertex_job(task, action.token, grant.number)):
                 job.put_proxy_in(action)
+            if self._cache and self._cache.lookup.serves(task) and not grant.rank:
+                action.work["outputs"].update({"wants_digests": True, "wants_side_files": True})
+            elif addresses and task.name in addresses and not grant.rank:
+                action.work["outputs"]["wants_side_files"] = True
             attempt = RecordedAttempt(self._loaded, self._watch, run, action)
         except OSError as error:
             raise PwflowError(f"cannot prepare {task.name}: {error}", task.place) from None
@@ -274,8 +355,24 @@ class WorkflowFrontEnd:
             return
         if result is None:
             return attempt.record_failure(ending)
+        if "beside" in result:
+            from pwflow.frontends.workflowfile.freshness.side_files import side_files_of
+
+            is_staged = bool(self._staged and attempt.grant.remote_host)
+            found, beside = side_files_of(self._loaded, attempt.task, result, is_staged), result["beside"]
+            attempt.also_wrote = {path: f"{beside[path][0]} {beside[path][1]}" for path in found if found[path]}
+            attempt.doubtful = [path for path in found if not found[path]]
+        self._succeeded(attempt, result)
+        if self._cache and "digests" in result:
+            self._cache.store(attempt, result)
+
+    def _succeeded(self, attempt: RecordedAttempt, result: AttemptResult) -> None:
         task, grant, mentions = attempt.task, attempt.grant, self._freshness.mentions
         outputs = attempt.record_success(result)
+        if outputs[0].mtime == LEFT:
+            return
+        if addresses:
+            self._urls.send(task)
         if grant.remote_host:
             self._made_elsewhere.add(task)
         for key in task.makes:
@@ -317,7 +414,8 @@ class WorkflowFrontEnd:
         if self._visibility:
             self._visibility.note_deleted(task)
         record = self._records.success(task.makes)
-        return self._temp_links.unless_linked(task, lambda: record and record.delete_files())
+        delete = self._temp_links.unless_linked(task, lambda: record and record.delete_files())
+        return self._cache.after_storing(task, delete) if self._cache else delete
 
     def output_bytes(self, spec: TaskSpec) -> int | None:
         record = self._records.success(spec.outputs)
@@ -336,6 +434,18 @@ class WorkflowFrontEnd:
         self._staged = StagedInputs(self._loaded, self.tasks)
         return self._staged
 
+    def finish_transfers(self, is_interrupted: bool) -> PwflowError | None:
+        """Call when the master is done. Returns the error if an output has not reached its URL."""
+        if self._cache:
+            self._cache.finish(is_interrupted)
+        return self._urls.finish(is_interrupted) if "_urls" in vars(self) else None
+
+    @cached_property
+    def _urls(self) -> UrlTransfers:
+        from pwflow.frontends.workflowfile.building.url_transfers import UrlTransfers
+
+        return UrlTransfers(self._loaded, self._emit)
+
     @cached_property
     def _locations(self) -> InputLocations:
         from pwflow.frontends.workflowfile.building.multihost import InputLocations
@@ -347,6 +457,12 @@ class WorkflowFrontEnd:
         from pwflow.frontends.workflowfile.building.housekeeping import StrayCopies
 
         return StrayCopies(self._loaded, self._say)
+
+
+def _as_check(steps: Steps[CheckResult]) -> CheckResult:
+    from pwflow.frontends.workflowfile.steps import as_check
+
+    return as_check(steps)
 
 
 class RecordedAttempt:
@@ -361,6 +477,11 @@ class RecordedAttempt:
     """None for a command that has no input and names nothing."""
     _copies: Sequence[RecordedAttempt] = ()
     """For a task with speculative copies, all its attempts."""
+    also_wrote: dict[str, str] | None = None
+    also_listed: Sequence[str] = ()
+    """These two are for the record: undeclared files and globs that neither the task's text nor its result shows."""
+    doubtful: Sequence[str] = ()
+    """Files that changed beside the outputs, by this attempt or by someone else."""
 
     def __init__(self, loaded: LoadedWorkflow, watch: InputWatch, run: str, action: TaskAction) -> None:
         self._loaded = loaded
@@ -380,6 +501,10 @@ class RecordedAttempt:
         reads = self.task.reads
         declared = reads if len(reads) <= LONG_LIST else reads[: len(self.task.input)]
         return [*filter(None, folders_of([*declared, *(self._reading.snapshot if self._reading else ())]))]
+
+    @property
+    def earlier_written(self) -> dict[str, str]:
+        return self._record.written if self._record else {}
 
     def _record_start(self, run: str) -> None:
         task, grant, policy = self.task, self.grant, self.work["outputs"]
@@ -442,7 +567,8 @@ class RecordedAttempt:
         task, record, freshness = self.task, self._record, self._loaded.freshness
         evidence = result.get("evidence") or [""] * len(task.makes)
         made = {output.path: output for output in record.outputs} if record else {}
-        outputs = list(map(self._output, task.makes, result["stamps"], evidence, map(made.get, task.makes)))
+        digests = result.get("digests") or [""] * len(task.makes)
+        outputs = list(map(self._output, task.makes, result["stamps"], evidence, digests, map(made.get, task.makes)))
         side_files: dict[str, Sequence[Any]] = dict(result.get("side", ()))
         if result.get("took_source"):  # these files may be its only copy, so they must never be deleted
             outputs, side_files = [output._replace(ours=False) for output in outputs], {}
@@ -451,7 +577,10 @@ class RecordedAttempt:
         if not self._reading and task.declaration not in freshness.mentions.plain_rules:
             # A word of the command has become a file while the attempt ran.
             self._reading = Reading(self._loaded, self._watch, task, record, self._began)
-        written, undeclared, disturbed = self._reading.end(result) if self._reading else ({}, "", [])
+        written, undeclared, disturbed = self._reading.end(result, self.also_listed) if self._reading else ({}, "", [])
+        if self.also_wrote:
+            written = self.also_wrote | written
+            freshness.mentions.writes.note(task, written)
         freshness.record(task, outputs, side_files, result["seconds"], self.grant.host, written, undeclared, disturbed)
         if not (
             self._same_again and all(new.path in made and new.version == made[new.path].version for new in outputs)
@@ -461,7 +590,7 @@ class RecordedAttempt:
                 self._loaded.passes.held_temps[task.name] = task.makes
         return outputs
 
-    def _output(self, key: str, reported: OutputStamp, evidence: str, earlier: Output | None) -> Output:
+    def _output(self, key: str, reported: OutputStamp, evidence: str, digest: str, earlier: Output | None) -> Output:
         """An output keeps its earlier version if it has come out the same, so that its readers need not run."""
         size, mtime, content, link = reported
         has_same_sample = None if content else self._loaded.stat_cache.large.note(key, size, mtime, evidence)
@@ -471,11 +600,11 @@ class RecordedAttempt:
             is_same = bool(size and content) and content == earlier.content
         elif not earlier.mtime:  # the temp was gone before it had a record, so there is nothing to compare
             is_same = True
-        elif content and earlier.content:
-            is_same = content == earlier.content
+        elif earlier.content and (content or earlier.mtime == LEFT):
+            is_same = (content or digest) == earlier.content
         else:
             is_same = size == earlier.size and has_same_sample is not False
-        version = earlier.version if earlier and is_same else content if size and content else self._token
+        version = earlier.version if earlier and is_same else (size and (content or digest)) or self._token
         text = evidence.partition(" ")[0]
         ctime = dependable_ctime(int(text)) if text.isdecimal() else 0
         return Output(key, size, mtime, content, link, version, True, ctime)

@@ -10,24 +10,26 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pwflow.frontends.workflowfile.actions import Actions, Respell, TaskAction
 from pwflow.frontends.workflowfile.commands.filling import filled_setup
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
+from pwflow.frontends.workflowfile.freshness.side_files import side_files_of
 from pwflow.frontends.workflowfile.freshness.stat_cache import PerList
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.frontend import ExpectedFile, Read, ResourceGrant, StagedFile, TaskSpec
-from pwflow.model.paths import key_of
+from pwflow.model.paths import folder_of, key_of
 from pwflow.remote.files.outputs import OUTSIDE
 from pwflow.remote.worker.member import FOLDER_PREFIX, HYDRA_HOSTS, OPEN_MPI_HOSTS
 from pwflow.remote.worker.spawning import THREAD_COUNTS
 from pwflow.state.records import Label, Output
 
 if TYPE_CHECKING:
-    from pwflow.remote.wire.messages import Command
+    from pwflow.remote.wire.messages import AttemptResult, Command
 
 _MASTER = ""
 """The master's machine, as `ResourceGrant.remote_host` has it."""
@@ -144,6 +146,8 @@ class StagedInputs:
         self._loaded = loaded
         self._plan = loaded.plan
         self._modules: dict[int, list[StagedFile]] = {}
+        self._beside: dict[str, dict[str, Sequence[Any]]] = {}
+        """By a task's record, the stamps of the side files that it lists."""
 
     def name_on_hosts(self, key: str) -> str:
         if not (key + "/").startswith(("/", "../")) or _is_every_hosts_own(key):
@@ -170,7 +174,9 @@ class StagedInputs:
                 sizes.append((key, state(key)[0]))
             elif os.path.isfile(key) and not undeclared.is_written(key):
                 sizes.append((key, os.path.getsize(key)))
-        files = [StagedFile(key, self.name_on_hosts(key), size) for key, size in sizes]
+        for dep in task.file_deps():  # a program expects an index beside its file
+            sizes += [(key, made[0]) for key, made in self._made_beside(dep).items() if os.path.exists(key)]
+        files = [StagedFile(key, self.name_on_hosts(key), size) for key, size in dict(sizes).items()]
         if callable(run := task.declaration.run):
             if id(run) not in self._modules:
                 self._modules[id(run)] = self._find_modules(run)
@@ -184,6 +190,23 @@ class StagedInputs:
         key = key_of(path, self._plan.root)
         return StagedFile(key, key, os.path.getsize(key) if os.path.exists(key) else -1)
 
+    def _made_beside(self, task: Task) -> dict[str, Sequence[Any]]:
+        text = self._loaded.records.done.get(task.name, "")
+        if text not in self._beside:
+            record, folders = self._loaded.records.success(task.makes), set(map(folder_of, task.makes))
+            written = {key: left.split() for key, left in record.written.items() if left[0].isdigit()} if record else {}
+            self._beside[text] = {
+                **{key: [*map(int, left), "", ""] for key, left in written.items() if folder_of(key) in folders},
+                **(record.side_files if record else {}),
+            }
+        return self._beside[text]
+
+    def side_files(self, spec: TaskSpec, result: AttemptResult) -> list[str]:
+        return list(side_files_of(self._loaded, self._tasks[spec.id], result, True)) if "beside" in result else []
+
+    def replaceable(self, spec: TaskSpec) -> dict[str, Sequence[Any]]:
+        return self._made_beside(self._tasks[spec.id])
+
     def needed_at_home(self, spec: TaskSpec) -> list[str]:
         """A `later` function reads its inputs. A directory's stamp covers what other tasks have put in it."""
         task = self._tasks[spec.id]
@@ -192,8 +215,13 @@ class StagedInputs:
         if not (task.has_action and task.deps):
             return []
         self._plan.flatten(task)
-        reads = set(task.reads)
-        return [key for dep in task.file_deps() if not dep.is_temp and reads.isdisjoint(dep.makes) for key in dep.makes]
+        reads = set(task.reads)  # side files are sources to a check, which looks at them itself
+        deps = [
+            dep
+            for dep in task.file_deps()
+            if self._made_beside(dep) or (not dep.is_temp and reads.isdisjoint(dep.makes))
+        ]
+        return [key for dep in deps for key in dep.makes]
 
     @cached_property
     def _loaded_modules(self) -> list[str]:

@@ -21,12 +21,13 @@ from pwflow.frontends.workflowfile.discovery.programs import is_settings_file
 from pwflow.frontends.workflowfile.discovery.scanner import References
 from pwflow.frontends.workflowfile.freshness.check import Freshness
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
-from pwflow.frontends.workflowfile.freshness.mentions import LOG, left_state, names_nothing
+from pwflow.frontends.workflowfile.freshness.mentions import LOG, NAMED_LIKE_LOG, left_state, names_nothing
 from pwflow.frontends.workflowfile.freshness.stat_cache import PerList, StatCache, ctime_shows_edit
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in, token_of_status
 from pwflow.frontends.workflowfile.planning.task import FILE, Task
 from pwflow.model.paths import key_of, parents_of
+from pwflow.model.urls import addresses
 from pwflow.remote.files.caching import current_stat
 from pwflow.remote.files.stamps import attributes_of, same_time, stamp_directory, walk
 from pwflow.state.records import Success
@@ -41,7 +42,6 @@ _REUSED_FOR = 1.0
 """Seconds for which one look at a file, such as a script that all tasks run, serves the attempts that start."""
 _CLOCK_TICK = 10_000_000
 """A file's times come from a clock that may be this many nanoseconds behind."""
-_NAMED_LIKE_LOG = r"(?i)(?:\b|_)logs?(?:\b|_|file)|\.(?:out|err)$"
 
 
 class Reading:
@@ -86,6 +86,7 @@ class Reading:
             [key + "/" if key in cache.directories else key, cache.state(key)[0]]
             for key in (task.reads if len(task.reads) <= LONG_LIST else task.reads[: len(task.input)])
             if (producer := producers.get(key)) is None or self._loaded.records.has_adopted(producer.makes)
+            if key not in addresses
         ]
         if named.files or named.written:
             # A file that the task only names may be a log, which it is free to empty. With size 0, only a loss counts.
@@ -93,7 +94,7 @@ class Reading:
             found += [[key, 0] for key in sorted(others) if not producers.get(key) and os.path.exists(key)]
         return found
 
-    def end(self, result: AttemptResult) -> tuple[dict[str, str], str, list[str]]:
+    def end(self, result: AttemptResult, globs: Iterable[str] = ()) -> tuple[dict[str, str], str, list[str]]:
         """Returns `written` and `undeclared` for the record, and the inputs that changed while the attempt ran."""
         task, undeclared, is_python = (
             self._task,
@@ -127,7 +128,11 @@ class Reading:
         ]
         disturbed += self._mentions.modules.edited(self._modules)
         variables = {*named.variables, *filter(affects_result, result.get("variables", ()))}
-        return written, undeclared.store(task, files, named.globs, variables), list(dict.fromkeys(disturbed))
+        return (
+            written,
+            undeclared.store(task, files, named.globs.union(globs), variables),
+            list(dict.fromkeys(disturbed)),
+        )
 
     def _accesses(self, result: AttemptResult, named: References) -> tuple[set[str], frozenset[str]]:
         """The files that a Python action has read, and those that the task is shown to write, by it or by its text."""
@@ -143,7 +148,7 @@ class Reading:
         written = {key: left for key, left in earlier.items() if (now := left_state(key)) and left in (now, LOG)}
         for key in sorted([*own, *named.appended]):
             if not (self._loaded.plan.producers.get(key) or key in self._task.reads) and (state := left_state(key)):
-                is_unseen_log = key not in named.written and re.search(_NAMED_LIKE_LOG, key)
+                is_unseen_log = key not in named.written and re.search(NAMED_LIKE_LOG, key)
                 is_log = key in named.appended or named.appends_unseen or is_unseen_log or written.get(key) == LOG
                 written[key] = LOG if is_log else state
         self._mentions.writes.note(self._task, written)
@@ -172,7 +177,7 @@ class Reading:
             return key in self.snapshot or not (key in self._loaded.stat_cache.tokens or is_settings_file(key))
         if os.access(key, os.X_OK) or is_settings_file(key) or ("." in os.path.basename(key) and may_be_script(key)):
             return False
-        if re.search(_NAMED_LIKE_LOG, key) or key in self._loaded.passes.changed:
+        if re.search(NAMED_LIKE_LOG, key) or key in self._loaded.passes.changed:
             return True
         now = self._watch.look(key)
         if not (named.appends_unseen and now and now.st_ino == before.st_ino):
@@ -219,7 +224,7 @@ class InputWatch:
             return None
         if not S_ISREG(status.st_mode):
             return None
-        if self._cache.is_source(key):
+        if self._cache.is_source(key) and key not in addresses:
             self._recent[key] = status
             if (token := token_of_status(key, status)) != (known := self._cache.tokens.get(key)):
                 if known is None:
@@ -299,7 +304,7 @@ def recheck(
     """
     before, mentions = loaded.stat_cache, loaded.freshness.mentions
     sources = before.source_keys() - before.directories
-    tokens, removed = look_through_links(sources), []
+    tokens, removed = look_through_links(sources) | loaded.plan.known.url_tokens, []
     for key in sorted(sources - tokens.keys()):
         if os.path.lexists(key) or watch.is_changed_by_tasks(key):
             tokens[key] = before.tokens[key]

@@ -47,7 +47,7 @@ class Properties:
     timeout: Any = None
     uses: tuple[tuple[str, int], ...] = ()
     exclusive = reserve = local = temp = keep = atomic = False
-    steal = True
+    steal = cache = True
     nodes: int | None = None
     replicas = False
     first: dict[str, Any] | None = None

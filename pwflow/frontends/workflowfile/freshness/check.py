@@ -22,9 +22,10 @@ from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.sources import look_ahead, token_of, token_of_made
 from pwflow.frontends.workflowfile.planning.task import DORMANT, FILE, FRESH, GROUP, OPTIONAL, UNSETTLED, Task
 from pwflow.model.paths import show_some
+from pwflow.model.urls import addresses
 from pwflow.remote.files.caching import CACHES_STAT
 from pwflow.remote.files.stamps import digest, new_short_hasher, times_of
-from pwflow.state.records import DISTURBED, NEVER_FRESH, Output, Records, Success, digest_versions
+from pwflow.state.records import DISTURBED, LEFT, NEVER_FRESH, Output, Records, Success, digest_versions
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.freshness.explain import Differences, Explainer
@@ -39,7 +40,7 @@ class Judgement(NamedTuple):
     reasons: list[str]
     """Empty if the task is up to date."""
     present: bool = True
-    """False for a temp that is up to date but deleted."""
+    """False for a temp that is up to date but deleted, and for outputs that were left in the cache."""
     same_again: bool = False
     """True for a temp that is made only because it is gone. If it comes out as before, its readers do not rerun."""
     recipe_only: bool = False
@@ -75,7 +76,7 @@ class Freshness:
         self._forcing = forcing
         self._warn = warn
         self._origin = origin
-        self._has_dormant = False
+        self._has_dormant = self._has_work = False
         self._ahead: dict[str, str] = {}
         """The tokens of outputs that threads have looked at, only while `settle` runs."""
         self.stat_cache = stat_cache
@@ -83,6 +84,8 @@ class Freshness:
         """Tasks that have run in this run, or in a preview would."""
         self.revived: set[Task] = set()
         """Temps that this run makes only because they are gone."""
+        self.left: set[Task] = set()
+        """Tasks other than temps whose outputs were left in the result cache, and are not here."""
         self.irreplaceable: set[Task] = set()
         """Tasks that have lost a whole kind of their inputs, so that their old outputs must be kept."""
         self.altered_at: dict[str, int] = {}
@@ -145,7 +148,9 @@ class Freshness:
                     text += f"\0{key}\0{status.st_size} {(mtime := status.st_mtime_ns)} {status.st_ctime_ns - mtime}"
             except OSError:
                 if not declaration.properties.temp:
-                    return False
+                    if not records.is_left(task.name):
+                        return False
+                    self.left.add(task)
                 text += token_of_made(key)
         inputs = self.stat_cache.tokens.get(reads[0]) if len(reads) == 1 else None if reads else ""
         if inputs is None:
@@ -181,10 +186,14 @@ class Freshness:
             self._records.share(self._recipes.fingerprint(task).parts, action)
         stored = stat_cache.stored_inputs(reads) if reads else []
         success = Success(action, settings, stored, outputs, side_files, seconds, host, written, undeclared)
+        if outputs[0].mtime == LEFT and not declaration.properties.temp:
+            self.left.add(task)
+        elif self.left:
+            self.left.discard(task)
         if disturbed:
             return self.record_disturbed(success, disturbed)
         for made in outputs:
-            if declaration.properties.temp:  # a temp is most often tested after it has been deleted
+            if declaration.properties.temp or made.mtime == LEFT:  # a temp is most often tested once it is deleted
                 text += token_of_made(made.path)
             else:
                 text += f"\0{made.path}\0{made.size} {made.mtime} {made.ctime - made.mtime}"
@@ -206,7 +215,7 @@ class Freshness:
         A temp that is gone is among the rest if it may have to be remade: for one of them, or for `wanted`. The named
         tasks that `have_run` in an earlier pass run again only after one of their inputs.
         """
-        done, passes = self._records.done, self.passes
+        done, passes, left = self._records.done, self.passes, self.left
         forcing = self._forcing if self._forcing.is_active else None
         if done and len(tasks) > LONG_LIST:
             look_ahead((key for task in tasks if task.name in done for key in task.makes), self._ahead)
@@ -228,12 +237,17 @@ class Freshness:
                     status = FRESH if done and passes(task) and not (forcing and forcing.reason(task)) else UNSETTLED
                 except (OSError, PwflowError):
                     status = UNSETTLED  # `judge` will meet the same error, and report it
-                if task.declaration.properties.temp and status == FRESH:
+                if (task.declaration.properties.temp or (left and task in left)) and status == FRESH:
                     status, self._has_dormant = DORMANT, True
+            if addresses and self._plan.unsent(task):
+                status = UNSETTLED
             task.status = status
             if status == UNSETTLED:
                 unsettled.append(task)
         self._ahead.clear()
+        self._has_work |= bool(unsettled)
+        if left and self._has_work:  # a task that runs may need any of them
+            wanted = wanted + [task for task in tasks if task in left]
         return _with_dormant(unsettled, wanted) if self._has_dormant else unsettled
 
     def judge(self, task: Task, wanted: bool) -> Judgement:
@@ -243,7 +257,7 @@ class Freshness:
         stamps = self.stamped.pop(task, None)
         is_known = name in records.done or name in records.started or name in records.aliases
         if is_known and not (forced or stamps or self.altered_at) and self.passes(task):
-            return self._deleted(task, task.makes, wanted) if is_temp else UP_TO_DATE
+            return self._deleted(task, task.makes, wanted) if is_temp or task in self.left else UP_TO_DATE
         if len(task.makes) == 1 and not (is_known or forced or stamps or is_temp):  # as nearly all of a first run
             if self.is_surely_missing and self.is_surely_missing(name):
                 return MISSING

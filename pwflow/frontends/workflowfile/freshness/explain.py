@@ -98,7 +98,7 @@ class Explainer:
             reasons.append(forced)
         if is_unfinished:
             reasons.append(_UNFINISHED)
-        elif found.missing and not task.declaration.properties.temp:
+        elif found.missing and not (task.declaration.properties.temp or self._records.is_left(task.name)):
             reasons.append(self.missing_reason(task, found.missing))
         found.is_usable = not reasons
         if record is None:
@@ -285,6 +285,9 @@ class Explainer:
                     if producer not in seen:
                         seen.add(producer)
                         pending.append(producer)
+                elif key in self._plan.known.url_tokens:
+                    if self._stat_cache.state(key)[1] > min(map(last_written, present)):
+                        return [f"it has no record, and its input {show_name(key)} is newer"]
                 elif os.path.exists(key) and is_newer(key):
                     return [f"it has no record, and its input {show_name(key)} is newer"]
         return []

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 LOG = "log"
 """In `Success.written`, for a file that tasks append to."""
+NAMED_LIKE_LOG = r"(?i)(?:\b|_)logs?(?:\b|_|file)|\.(?:out|err)$"
 NOTHING = References(frozenset(), frozenset(), frozenset())
 _WILDCARD = re.compile(r"pwflow_(\d+)_wild(?:\.x(?![a-z]))?")
 _MOST_VALUES = 10_000

@@ -126,7 +126,7 @@ class Recipes:
         text = self._fixed_identities.get(declaration) or self._fixed_identity(task)
         has_software = self.may_have_software(task)
         if callable(properties.params):
-            text += str(self._digest_params(self.params(task), task)) + self._written_orders(task)
+            text += str(self._digest_params(self.params(task), task)) + self.written_orders(task)
         if has_software:
             text += str(self.software_envs.digests(task) or "")
         text += _shape(task)
@@ -143,7 +143,7 @@ class Recipes:
         if properties.untracked:
             text += str(properties.untracked)
         if not callable(properties.params):
-            text += self._written_orders(task)
+            text += self.written_orders(task)
         self._fixed_identities[declaration] = text
         return text
 
@@ -162,7 +162,7 @@ class Recipes:
                 self._orders[key] = orders
         return orders
 
-    def _written_orders(self, task: Task) -> str:
+    def written_orders(self, task: Task) -> str:
         return "".join([pair.split()[1] for pair in self.orders(task).values()])
 
     def action(self, task: Task) -> str:

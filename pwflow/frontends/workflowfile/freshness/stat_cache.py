@@ -103,7 +103,8 @@ class StatCache:
         key = self._plan.aliases.get(key, key)
         if key in producer.makes:
             return key
-        if producer.is_temp or producer in self.to_be_made:  # it may not be there to look at
+        # The file may not be there to look at.
+        if producer.is_temp or producer in self.to_be_made or self._records.is_left(producer.name):
             return next(parent for parent in parents_of(key) if parent in producer.makes)
         return None
 
@@ -163,6 +164,8 @@ class StatCache:
         state = self._states.get(key)
         if state is not None:
             return state
+        if key in self._plan.known.url_tokens:
+            return self._plan.known.urls.state(key)
         made_as = self._made_as(key)
         if made_as:
             if self._producers[key] in self.to_be_made:

@@ -70,15 +70,15 @@ class Undeclared:
             files, globs, variables, links = self._load(reference)
             parts = [self._stat_cache.token_if_any(entry[0]) for entry in files]
             parts += [self._plan.locations.chain(link)[-1] for link in links]
-            token = digest(str([reference, parts, [*map(self._matches, globs)], [*map(self._value, variables)]]))
+            token = digest(str([reference, parts, [*map(self._matches, globs)], [*map(self.value, variables)]]))
             self._tokens[reference] = self._stat_cache.generation, token
         return token
 
-    def _value(self, variable: str) -> str:
+    def value(self, variable: str) -> str:
         value = os.environ.get(variable)
         return "" if value is None else digest(self._portable(value))
 
-    def _sources_matching(self, pattern: str) -> list[str]:
+    def sources_matching(self, pattern: str) -> list[str]:
         """The matches of a glob, without the outputs of tasks, which come and go during a build."""
         try:
             paths = glob(pattern)
@@ -88,7 +88,7 @@ class Undeclared:
         return [path for path in paths if not (producers.get(path) or knows(path) or self.is_written(path))]
 
     def _matches(self, pattern: str) -> str:
-        return digest(str(self._sources_matching(pattern)))
+        return digest(str(self.sources_matching(pattern)))
 
     def is_written(self, key: str) -> bool:
         """Whether tasks write this file without declaring it, and nobody has edited it since."""
@@ -104,7 +104,7 @@ class Undeclared:
         """The undeclared files that a flattened task reads, or would read if they were there."""
         keys = {*named.files, *(self._mentions.output_at(key) or key for key in opened)}
         for pattern in named.globs:
-            keys.update(self._sources_matching(pattern))
+            keys.update(self.sources_matching(pattern))
         if keys:
             keys.difference_update(task.reads, task.makes, named.appended)
             keys.difference_update([key for key in named.written if self._mentions.is_made(key)])
@@ -129,7 +129,7 @@ class Undeclared:
         if patterns := [pattern for pattern in sorted(globs) if not self._mentions.is_untracked(task, pattern)]:
             value["globs"] = {pattern: self._matches(pattern) for pattern in patterns}
         if names := [name for name in sorted(variables) if self._counts_variable(task, name)]:
-            value["variables"] = {name: self._value(name) for name in names}
+            value["variables"] = {name: self.value(name) for name in names}
         return self._records.share(value) if value else ""
 
     def _is_absent(self, key: str) -> bool:
@@ -151,7 +151,7 @@ class Undeclared:
         files = [
             (key, self._stat_cache.state_if_any(key)[2]) for key in self.files(task, named) if not self.is_written(key)
         ]
-        values = [(name, self._value(name)) for name in sorted(named.variables) if self._counts_variable(task, name)]
+        values = [(name, self.value(name)) for name in sorted(named.variables) if self._counts_variable(task, name)]
         found = [pair for pair in files if pair[1]] + values
         return digest(str(found)) if found else ""
 
@@ -176,7 +176,7 @@ class Undeclared:
         for pattern, matches in globs.items():
             if matches != self._matches(pattern) and not self._mentions.is_untracked(task, pattern):
                 changed.append(pattern)
-        names = [name for name, value in variables.items() if value != self._value(name)]
+        names = [name for name, value in variables.items() if value != self.value(name)]
         return changed, to_be_made, [name for name in names if self._counts_variable(task, name)]
 
     def _change_counts(self, task: Task, key: str, is_gone: bool) -> bool:

@@ -41,6 +41,7 @@ from pwflow.frontends.workflowfile.planning.task import (
     without_files,
 )
 from pwflow.model.paths import key_of
+from pwflow.model.urls import addresses
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.planning.directories import DirectoryWriters
@@ -63,6 +64,7 @@ class Plan:
         self.producers = self._search.known.producers
         if watch:
             watch(self.producers)
+        self.known = self._search.known
         self.tokens = self._search.known.tokens
         self.aliases = self._search.known.aliases
         self.directories = self._search.known.directories
@@ -289,6 +291,10 @@ class Plan:
             task.status = UNLISTED
         while self.tasks and self.tasks[-1].status == UNLISTED:
             self.tasks.pop()
+
+    def unsent(self, task: Task) -> list[str]:
+        """The outputs of a task that are URLs, and differ from their local copies. Raises PwflowError."""
+        return [key for key in task.makes if key in addresses and not self.known.urls.is_here(key)]
 
     def count_actions(self) -> int:
         roles = [task.role for task in self.tasks]

@@ -26,7 +26,7 @@ from pwflow.frontends.workflowfile.declaring.declaration import (
     Spans,
     fill,
 )
-from pwflow.frontends.workflowfile.declaring.registry import Registry, Rule, claimed_twice, refuse_url
+from pwflow.frontends.workflowfile.declaring.registry import Registry, Rule, claimed_twice
 from pwflow.frontends.workflowfile.planning.bulk import BATCH, BulkPlanner
 from pwflow.frontends.workflowfile.planning.refusals import Missing, refuse_as_source, refuse_fallback
 from pwflow.frontends.workflowfile.planning.sources import KnownPaths, likely_sources, look_ahead
@@ -42,6 +42,7 @@ from pwflow.frontends.workflowfile.planning.task import (
     without_files,
 )
 from pwflow.model.paths import key_of, parents_of, show_name
+from pwflow.model.urls import COPIES, addresses, key_of_url
 from pwflow.remote.patterns import Pattern
 from pwflow.state.folder import read_records
 from pwflow.state.records import Records
@@ -137,8 +138,8 @@ class Search:
                 found = yield self._named_task(name)
             else:
                 key = key_of(entry, root)
-                if key is not entry:
-                    refuse_url(entry, owner.site)
+                if key is not entry and key in addresses:  # an action gets the local copy
+                    entry = key
                 found = producers[key] if key in producers else (yield self._path(key))
                 if key in known.directories:
                     deps.append(known.directories[key])
@@ -249,6 +250,8 @@ class Search:
     def _without_maker(self, key: str, missing: Missing) -> Steps:
         """Take a path that no task makes for a source, for a link to an output, or for a folder of future outputs."""
         known = self.known
+        if key.startswith(COPIES):
+            return None if key in addresses and known.add_url(key) else missing
         if (
             missing.tried
             and os.path.exists(key)
@@ -495,6 +498,8 @@ class TaskBuilder:
                 parts = Parts(list(output), None, parts.input + parts.needs)  # as a header stands for its includes
             return without_files(name, GROUP if declaration.run is None else NAMED, declaration, deps, parts, wildcards)
         makes = self._keys(output)
+        if addresses:
+            output, input = tuple([key_of_url(path) or path for path in output]), tuple(_items(given))
         if not (_are_paths(given) and _are_paths(needed)):
             parts = Parts(_items(given), spans, _items(needed))
             return Task(makes[0], FILE, declaration, wildcards, output, makes, (), None, (), deps, parts)
@@ -511,8 +516,9 @@ class TaskBuilder:
             if type(items) is Missing or not _are_paths(items):
                 deps += makers
                 return items
+            paths = tuple(items) if addresses else entries
             group = without_files(f"the inputs of {name}", GROUP, owner, list(dict.fromkeys(makers)))
-            shared = self._shared[owner.scope, entries] = SharedList(entries, self._keys(entries), group)
+            shared = self._shared[owner.scope, entries] = SharedList(paths, self._keys(paths), group)
         deps.append(shared.group)
         return shared
 

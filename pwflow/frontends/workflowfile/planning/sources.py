@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Container, Iterable, Iterator
+from functools import cached_property
 from itertools import islice
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from pwflow.errors import cannot_look
 from pwflow.frontends.workflowfile.declaring.declaration import COMMAND_LINE, Entries
@@ -18,6 +20,9 @@ from pwflow.frontends.workflowfile.declaring.registry import Registry
 from pwflow.frontends.workflowfile.planning.task import GROUP, Task, without_files
 from pwflow.model.paths import key_of
 from pwflow.remote.files.caching import CACHES_STAT, MAY_LAG, current_stat, refresh_name, revalidated
+
+if TYPE_CHECKING:
+    from pwflow.data.urls import UrlFiles
 
 _SAMPLE = 9
 _SLOW_SECONDS = 1e-4
@@ -91,6 +96,22 @@ class KnownPaths:
         """For a link or another spelling of what a task makes, the key under which it is made."""
         self.ahead: dict[str, str] = {}
         """The tokens of files that the present search is likely to take for sources."""
+        self.url_tokens: dict[str, str] = {}
+        """The tokens of the sources that are URLs. They go by what the server says, whatever the local copy holds."""
+
+    @cached_property
+    def urls(self) -> UrlFiles:
+        from pwflow.data.urls import UrlFiles
+
+        return UrlFiles()
+
+    def add_url(self, key: str) -> bool:
+        """As `add_source`. Raises PwflowError if its server cannot say."""
+        if self.urls.stat(key) is None:
+            return False
+        self.tokens[key] = self.url_tokens[key] = token_of(key, 0, 0, int(self.urls.state(key)[2], 16))
+        self.producers[key] = None
+        return True
 
     def add_source(self, key: str, follow: bool = False) -> bool:
         """Take the path for a source if it exists, and return whether it does. A link counts only with `follow`."""

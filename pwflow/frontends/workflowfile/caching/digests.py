@@ -1,0 +1,123 @@
+"""Digests of the whole content of files of any size. The journal remembers them, so a large file is read once."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from threading import Lock
+
+from pwflow.data.result_cache import Uncacheable
+from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, State, dependable_ctime
+from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.model.paths import parents_of
+from pwflow.model.urls import PIN, addresses
+from pwflow.remote.files.stamps import same_time, stamp, times_of
+from pwflow.state.journal import DIGESTS
+from pwflow.state.records import LEFT, Output
+
+Contents = dict[str, tuple[State, str]]
+"""Each file's state and digest. The digest is empty if there is no such file."""
+LEFT_SIDE_FILE = "left "
+"""In `Success.written`, comes before the digest of a file that was left in the cache."""
+
+
+class ContentDigests:
+    def __init__(self, loaded: LoadedWorkflow) -> None:
+        self._loaded = loaded
+        self._journal = loaded.records.journal
+        self._found: dict[str, str] = {}
+        """As in the journal, each file's size, mtime and ctime, and then its digest."""
+        self._unsaved: list[str] = []
+        self._locks: dict[str, Lock] = {}
+
+    def reader(self, keys: Iterable[str], are_declared: bool, checks_outputs: bool = False) -> Callable[[], Contents]:
+        """Returns a function for a thread. Both raise Uncacheable for a file that is not as this run knows it.
+
+        Other tasks' outputs are known from their records, and only with `checks_outputs` compared with the disk.
+        """
+        stat_cache = self._loaded.stat_cache
+        jobs = []
+        for key in keys:
+            path, inner = self._whole(key)
+            state = stat_cache.state(path) if are_declared else stat_cache.state_if_any(path)
+            if state is TO_BE_MADE:
+                raise Uncacheable
+            jobs.append((key, path, inner, state, not stat_cache.is_source(path), state is ABSENT and self._left(path)))
+
+        def read() -> Contents:
+            contents = {}
+            for key, path, inner, state, is_made, left in jobs:
+                found = self._of_output(path, state, checks_outputs) if is_made else self._of_source(path, state)
+                contents[key] = state, (found + inner if found else left or "")
+            return contents
+
+        return read
+
+    def _whole(self, key: str) -> tuple[str, str]:
+        """A file in a directory output may not be there to read, so that output and the file's path stand for it."""
+        plan = self._loaded.plan
+        path, producer = plan.aliases.get(key, key), plan.producers.get(key)
+        if producer is None or path in producer.makes:
+            return path, ""
+        return next((folder for folder in parents_of(path) if folder in producer.makes), path), path
+
+    def are_current(self, contents: Contents) -> bool:
+        """Whether this run has seen no change to these files since, other than that one was fetched from the cache."""
+        for key, ((_, mtime, version, _), _) in contents.items():
+            now = self._loaded.stat_cache.state_if_any(self._whole(key)[0])
+            if version != now[2] or mtime not in (LEFT, now[1]):
+                return False
+        return True
+
+    def _left(self, key: str) -> str:
+        states = self._loaded.freshness.mentions.writes.writers_of(key).values()
+        return "".join({state.removeprefix(LEFT_SIDE_FILE) for state in states if state.startswith(LEFT_SIDE_FILE)})
+
+    def _of_source(self, path: str, state: State) -> str:
+        if state is ABSENT:  # which an undeclared directory counts as
+            return ""
+        if PIN in addresses.get(path, ""):  # which need not be fetched to be known
+            return state[2]
+        with self._locks.setdefault(path, Lock()):
+            times = times_of(path)
+            is_fetched = path in self._loaded.plan.known.url_tokens and self._loaded.plan.known.urls.is_here(path)
+            if times is None or not (is_fetched or (times[0] == state[0] and same_time(times[1], state[1]))):
+                raise Uncacheable
+            if found := self._recall(path, *times):
+                return found
+            found = (stamp(path, sys.maxsize) or (0, 0, ""))[2]
+            if not found or times_of(path) != times:
+                raise Uncacheable
+            if dependable_ctime(times[2]):
+                self._note(path, *times, found, lasts=times[0] > self._loaded.stat_cache.hash_limit)
+            return found
+
+    def _of_output(self, path: str, state: State, is_checked: bool) -> str:
+        if state is ABSENT:
+            return ""
+        size, mtime, version, ctime = state
+        if is_checked and (times := times_of(path)) and (times[0] != size or not same_time(times[1], mtime)):
+            raise Uncacheable
+        # A marker's content says nothing. It has changed whenever its task has run.
+        return self._recall(path, size, mtime, ctime) or (self._of_source(path, state) if size else version)
+
+    def _recall(self, path: str, *times: int) -> str:
+        known, _, found = (self._found.get(path) or self._journal.tables[DIGESTS].get(path, "")).rpartition(" ")
+        return found if known == " ".join(map(str, times)) else ""
+
+    def _note(self, path: str, size: int, mtime: int, ctime: int, found: str, lasts: bool = True) -> None:
+        self._found[path] = f"{size} {mtime} {ctime} {found}"
+        if lasts:
+            self._unsaved.append(path)
+
+    def note_outputs(self, outputs: list[Output], digests: Iterable[str], origin: str) -> None:
+        """`origin` tells the run of the task that made them from all others, and stands for an empty output."""
+        for output, found in zip(outputs, digests, strict=True):
+            self._note(output.path, output.size, output.mtime, output.ctime, found if output.size else origin)
+        self.save()
+
+    def save(self) -> None:
+        """Threads must not write to the journal, so call this from the loop."""
+        while self._unsaved:
+            path = self._unsaved.pop()
+            self._journal.put(DIGESTS, path, self._found[path])

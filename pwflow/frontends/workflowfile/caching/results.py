@@ -1,0 +1,232 @@
+"""Puts a task's result in place from the cache, and stores what tasks have made. Threads move all the bytes."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from pwflow.data.result_cache import Entry, Item, Uncacheable, Uses, name_of, new_id
+from pwflow.frontends.workflowfile.caching.lookup import CacheLookup, Hit, left_side_files
+from pwflow.frontends.workflowfile.freshness.mentions import LOG, left_state
+from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.frontends.workflowfile.planning.task import Task
+from pwflow.frontends.workflowfile.steps import Steps
+from pwflow.model.paths import key_of, show_name, show_some
+from pwflow.model.urls import addresses
+from pwflow.remote.files.aside import make_folders
+from pwflow.remote.files.outputs import OutputError, Outputs, private_path
+from pwflow.remote.files.stamps import is_visible, stamp, times_of
+from pwflow.state.records import DISTURBED, LEFT
+
+if TYPE_CHECKING:
+    from pwflow.frontends.workflowfile.building.frontend import RecordedAttempt
+    from pwflow.remote.wire.messages import AttemptResult
+    from pwflow.state.events import Emit
+
+_THREADS = 4
+_PAUSE = 0.05
+
+
+class CachedResults:
+    """The cache during one pass of a run. Call `finish` when the master is done."""
+
+    def __init__(self, loaded: LoadedWorkflow, emit: Emit, is_staged: bool) -> None:
+        self._loaded = loaded
+        self._emit = emit
+        self._is_staged = is_staged
+        self.lookup = CacheLookup(loaded)
+        self._cache = self.lookup.cache
+        self.saved: dict[str, float] = {}
+        """The tasks that the cache has stood in for, each with the seconds that it took when it ran."""
+        self._storing: dict[Task, Future[None]] = {}
+        self._all_here_by = float("inf")
+        """When to stop waiting for outputs that other hosts have made."""
+
+    @cached_property
+    def _threads(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(_THREADS)
+
+    def may_leave(self, task: Task, entry: Entry) -> bool:
+        """Whether a result that nothing wants may stay in the cache. No file of an earlier one may pass for it."""
+        if task.declaration.properties.keep or any(
+            path in addresses or os.path.lexists(path) for path, *_ in entry.items
+        ):
+            return False
+        return not any(task in group.deps for group in self._loaded.plan.directories.values())
+
+    def leave(self, hit: Hit, attempt: RecordedAttempt) -> Steps[AttemptResult | None]:
+        """Returns a result in which the outputs are known by their digests alone."""
+        yield lambda: self._cache.note_use(hit.entry)
+        attempt.also_wrote = left_side_files(hit.entry)
+        result = self._result(hit, attempt)
+        if result:
+            result["stamps"] = [(item.size, LEFT, item.content, "") for item in hit.entry.outputs]
+        return result
+
+    def restore(self, hit: Hit, attempt: RecordedAttempt) -> Steps[AttemptResult | None]:
+        """Put the files in place as an atomic attempt would. Returns its result, or None if the task has to run."""
+        entry, task, policy = hit.entry, attempt.task, attempt.work["outputs"]
+        outputs = Outputs(policy, self._loaded.settings.hash_limit, "delete")
+        spare = os.path.join(os.path.dirname(outputs.written[0]), ".pwflow-written-")
+        spares = {item.path: f"{spare}{number}" for number, item in enumerate(entry.written)}
+        targets = [*outputs.written, *(private_path(item.path, policy["private"]) for item in entry.side)]
+
+        def fetch() -> None:
+            self._cache.fetch(entry, [*targets, *spares.values()])
+            self._cache.note_use(entry)
+
+        try:
+            outputs.prepare(is_speculative=True)
+            try:
+                yield fetch
+            except OSError as error:
+                self.lookup.give_up(task, error)
+                return None
+            if not (result := self._result(hit, attempt)):
+                return None
+            outputs.make_way()
+            for path, fetched in spares.items():
+                make_folders(os.path.dirname(path))
+                shutil.move(fetched, path)
+            result.update(outputs.accept())  # type: ignore[typeddict-item]
+        except (Uncacheable, OutputError, OSError):  # the task will meet what is in the way, and report it
+            return None
+        finally:
+            outputs.discard(policy["private"])
+            self.lookup.flush()
+        result["wrote"], result["kept"] = list(spares), outputs.kept
+        attempt.also_wrote = {path: state for path in spares if (state := left_state(path))}
+        return result
+
+    def _result(self, hit: Hit, attempt: RecordedAttempt) -> AttemptResult | None:
+        """What the task would have reported. None if an input has changed since it was digested."""
+        entry = hit.entry
+        if not self.lookup.digests.are_current(hit.contents):
+            return None
+        result: AttemptResult = {"op": "ended", "id": 0, "cause": "ok", "seconds": entry.seconds}
+        result["digests"] = [item.content for item in entry.outputs]
+        if callable(attempt.task.declaration.run):
+            result["opened"], result["variables"] = entry.uses.files, entry.uses.variables
+            attempt.also_listed = entry.uses.globs
+        return result
+
+    def note_taken(self, task: Task, entry: Entry, result: AttemptResult) -> None:
+        """Call once the result is recorded."""
+        record = self._loaded.records.success(task.makes)
+        assert record
+        self.lookup.digests.note_outputs(record.outputs, result["digests"], entry.id)
+        self.saved[task.name] = entry.seconds
+        is_fetched, kept = record.outputs[0].mtime != LEFT, result.get("kept", [])
+        self._emit({"event": "cached", "task": task.name, "saved": entry.seconds, "fetched": is_fetched, "kept": kept})
+
+    def store(self, attempt: RecordedAttempt, result: AttemptResult) -> None:
+        """Call once a task's own success is recorded. The result is stored in the background."""
+        task, lookup, freshness = attempt.task, self.lookup, self._loaded.freshness
+        record, before, origin = self._loaded.records.success(task.makes), lookup.keys.pop(task, None), new_id()
+        assert record
+        digests = result.get("digests") or [output.content for output in record.outputs]
+        lookup.digests.note_outputs(record.outputs, digests, origin)
+        lookup.flush()
+        if not (before and lookup.serves(task) and lookup.digests.are_current(before.contents)):
+            return
+        if any(label.startswith(DISTURBED) for label in record.settings):
+            return
+        if not any(output.size for output in record.outputs):  # markers stand for work that is done elsewhere
+            return
+        is_elsewhere = bool(attempt.grant.remote_host)
+        if result.get("took_source"):
+            return
+        if attempt.doubtful:
+            cause = f"it may also have written {show_some(attempt.doubtful)}; if so, declare that as an output"
+            return lookup.warn(task.declaration.site, f"{show_name(task.name)} is not stored in the cache: {cause}")
+        if self._is_staged and is_elsewhere and task.is_temp:  # it never comes to the master
+            return
+        recorded = freshness.undeclared.recorded(record)
+        opened = [
+            *(entry[0] for entry in recorded.files),
+            *(key_of(p, self._loaded.plan.root) for p in result.get("opened", ())),
+        ]
+        named = freshness.mentions.of(task)
+        files = freshness.undeclared.files(task, named, opened)
+        # A file that the task writes is no input of it, whether it is a side file, a log or one that it has removed.
+        own = {*record.written, *record.side_files, *result.get("wrote", ())}
+        own.update(key for key in named.written if key not in named.files or not os.path.lexists(key))
+        variables = sorted(recorded.variables)
+        uses = Uses([key for key in files if key not in own], sorted(recorded.globs), variables, sorted(own & {*files}))
+        try:
+            key, variant = lookup.key(task, has_run=True), lookup.variant(task, uses, has_run=True)
+        except Uncacheable:
+            return
+        stamps = {output.path: (output.size, output.mtime) for output in record.outputs}
+        side = {path: (size, mtime) for path, (size, mtime, _, _) in result.get("side", {}).items()}
+        inside = tuple(key + "/" for key in task.makes)
+        written = {
+            path: (int(state.split()[0]), int(state.split()[1]))
+            for path, state in record.written.items()
+            if state not in (LOG, attempt.earlier_written.get(path))
+            and path not in side
+            and not path.startswith(inside)
+        }
+        outputs = [Item(made.path, made.size, found) for made, found in zip(record.outputs, digests, strict=True)]
+        entry = Entry("", uses, lookup.software(task), result["seconds"], time.time(), outputs, [], [])
+        stamps |= side | written
+
+        def add() -> None:
+            if is_elsewhere:
+                self._await_files(stamps)
+            times = [times_of(path) for path in stamps]
+            if not all(is_visible(path, *made) for path, made in stamps.items()) or key().digest != before.digest:
+                return
+            name = name_of(before.digest, uses, variant().digest, origin)
+            whole = entry._replace(name=name, side=[*map(_item, side)], written=[*map(_item, written)])
+            self._cache.add(whole, lambda: times == [times_of(path) for path in stamps])
+
+        self._storing[task] = self._threads.submit(self._guarded, task, add)
+
+    def _await_files(self, stamps: dict[str, tuple[int, int]]) -> None:
+        """A shared file system may show them late, and staged ones are still on their way."""
+        deadline = float("inf") if self._is_staged else time.monotonic() + self._loaded.settings.file_wait
+        while not all(is_visible(path, *made) for path, made in stamps.items()):
+            seen = stamp(path := next(iter(stamps)), -1)
+            is_newer = seen and not os.path.isdir(path) and seen[1] > stamps[path][1]
+            if is_newer or time.monotonic() > min(deadline, self._all_here_by):
+                return
+            time.sleep(_PAUSE)
+
+    def _guarded(self, task: Task, add: Callable[[], None]) -> None:
+        try:
+            with suppress(Uncacheable):
+                if self.lookup.is_reachable:
+                    add()
+        except OSError as error:
+            # A later task may have moved the outputs, or --cache-trim the entry's folder.
+            if not (isinstance(error, FileNotFoundError) and error.errno):
+                what = f"{show_name(task.name)} is not stored in the cache {self._cache.name}"
+                self.lookup.warn(error.errno or type(error), f"{what}: {error.strerror or error}")
+
+    def after_storing(self, task: Task, then: Callable[[], object]) -> Callable[[], object]:
+        """A function for a thread, by which a temp stays until it is stored."""
+        stored = [self._storing[task]] if task in self._storing else []
+        return lambda: wait(stored) and then()
+
+    def finish(self, is_interrupted: bool) -> None:
+        self._all_here_by = time.monotonic() + 1
+        if self._storing:
+            try:
+                for future in () if is_interrupted else self._storing.values():
+                    future.result()
+            finally:
+                self._threads.shutdown(wait=False, cancel_futures=True)
+        self.lookup.flush()
+
+
+def _item(path: str) -> Item:
+    size, _, content = stamp(path, sys.maxsize) or (0, 0, "")
+    return Item(path, size, content)

@@ -1,0 +1,52 @@
+"""Says which of the files that changed beside a task's outputs the task wrote. Others may work in that folder too."""
+
+from __future__ import annotations
+
+import os
+import re
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from pwflow.frontends.workflowfile.freshness.mentions import NAMED_LIKE_LOG
+from pwflow.model.paths import parents_of
+from pwflow.remote.files.side_files import starts_of
+
+if TYPE_CHECKING:
+    from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+    from pwflow.frontends.workflowfile.planning.plan import Plan
+    from pwflow.frontends.workflowfile.planning.task import Task
+    from pwflow.remote.wire.messages import AttemptResult
+
+
+def side_files_of(loaded: LoadedWorkflow, task: Task, result: AttemptResult, is_staged: bool) -> dict[str, bool]:
+    """Those of the result's `beside` that the task may have written, each with whether it surely has. Logs are none.
+
+    In a shared folder the user may have saved a file meanwhile. In a staged work folder only tasks write.
+    """
+    plan, mentions, record = loaded.plan, loaded.freshness.mentions, loaded.records.success(task.makes)
+    named, own_starts = mentions.of(task), starts_of(task.makes)
+    known = {*(record.written if record else ()), *named.written, *result.get("wrote", ())}
+    is_opaque = "commands" in result if callable(task.declaration.run) else named.is_opaque
+    others = {*plan.registry.sources, os.path.normpath(loaded.actions.checkpoint(task) or ".")}
+    found = {}
+    for path, (_, _, is_new) in result.get("beside", {}).items():
+        extended = {path[: dot.start()] for dot in re.finditer(r"(?<=[^/.])\.|$", path)}
+        if path in plan.producers or path in others or mentions.writes.is_log(path):
+            continue
+        if path not in known and any(map(mentions.is_made, extended.difference(task.makes))):
+            continue
+        is_named_after_it = path.startswith(own_starts) and (is_new or not extended.isdisjoint(task.makes))
+        if is_staged or path in known or is_named_after_it:
+            found[path] = True
+        elif path in named.files or path in mentions.writes.expected or re.search(NAMED_LIKE_LOG, path):
+            continue  # the attempt's `Reading` judges what the text names
+        elif is_opaque:
+            if path.startswith(own_starts) or _places(plan, len(plan.tasks)).isdisjoint(starts_of([path])):
+                found[path] = False
+    return found
+
+
+@lru_cache(maxsize=1)
+def _places(plan: Plan, _size: int) -> set[str]:
+    """How the names start that belong to the plan's outputs, and to their folders."""
+    return {start for task in plan.tasks for key in task.makes for start in starts_of([key, *parents_of(key)])}

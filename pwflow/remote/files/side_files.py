@@ -1,0 +1,84 @@
+"""Finds the files that an attempt writes beside its outputs without declaring them, as an index beside its file.
+
+Only the result cache and staged storage need to know. Without a private folder, a name and a change are all the
+evidence that there is, so the master has the last word on whose a file is.
+"""
+
+from __future__ import annotations
+
+import os
+from threading import Lock
+
+from pwflow.remote.files.stamps import stamp
+from pwflow.remote.finding import is_set_aside
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+_MOST = 20_000  # so that all fit in one message
+_lock = Lock()
+_running: set[SideFiles] = set()
+_unclaimed: set[str] = set()
+"""New files in a work folder that any of the running attempts may still be writing."""
+
+
+def starts_of(outputs: Iterable[str]) -> tuple[str, ...]:
+    """How the paths start that are named after these, as ref.2.bt2 is after ref.1.bt2."""
+    stems = [(folder + slash, name) for folder, slash, name in (path.rpartition("/") for path in outputs)]
+    return tuple(folder + name[0] + name[1:].partition(".")[0] + sign for folder, name in stems for sign in "._")
+
+
+class SideFiles:
+    """Make it before the action runs, and `close` it however that ends."""
+
+    def __init__(self, outputs: list[str], is_work_folder: bool) -> None:
+        """From a work folder the files will be fetched, so none is reported while another attempt may write it."""
+        self._outputs = outputs
+        self._starts = starts_of(outputs)
+        self._is_work_folder = is_work_folder
+        with _lock:
+            _running.add(self)
+        self._before = self._look()
+
+    def _look(self) -> dict[str, tuple[int, int] | None]:
+        """The paths in the outputs' folders. Those that are named after an output have their size and mtime."""
+        found: dict[str, tuple[int, int] | None] = {}
+        for folder in {path[: path.rfind("/") + 1] for path in self._outputs}:
+            for path in [folder + name for name in os.listdir(folder + ".")]:
+                found[path] = _state_of(path) if path.startswith(self._starts) else None
+        return found
+
+    def changed(self) -> dict[str, tuple[int, int, bool]]:
+        """The size and mtime of each, and whether it is new."""
+        before = self._before
+        paths = {path for path, state in self._look().items() if before.get(path, ()) != state}
+        paths = set(filter(self._may_be_side_file, paths))
+        with _lock:
+            _running.discard(self)
+            if self._is_work_folder:
+                others = tuple(start for other in _running for start in other._starts)
+                own = {path for path in paths if path.startswith(self._starts) and not path.startswith(others)}
+                _unclaimed.update(filter(os.path.isfile, paths))
+                paths = own if _running else own | _unclaimed
+                _unclaimed.difference_update(paths)
+        likeliest = sorted(paths, key=lambda path: (not path.startswith(self._starts), path))[:_MOST]
+        states = {path: _state_of(path) for path in likeliest}
+        return {path: (*state, path not in before) for path, state in states.items() if state}
+
+    def _may_be_side_file(self, path: str) -> bool:
+        name = os.path.basename(path)
+        is_hidden = name[0] == "." and not path.startswith(self._starts)
+        return not (path in self._outputs or is_hidden or is_set_aside(name) or name == "__pycache__")
+
+    def close(self) -> None:
+        with _lock:
+            _running.discard(self)
+
+
+def _state_of(path: str) -> tuple[int, int] | None:
+    try:
+        seen = stamp(path, -1)
+    except OSError:
+        return None
+    return seen and seen[:2]

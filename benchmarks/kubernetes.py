@@ -85,6 +85,8 @@ def master_in_a_pod(cluster: Kubernetes, project: UserProject) -> str:
     command = [PWFLOW, *_RUN, "out"]
     spec = _with_folders(*folders, name="master", image=IMAGE, workingDir=str(project.path), command=command)
     cluster.create(manifest("Pod", "master", spec=spec | {"serviceAccountName": "master", "restartPolicy": "Never"}))
+    worker = wait_for(lambda: cluster.pods()[1:], "a worker's pod", _PATIENCE)[0]
+    assert worker["metadata"]["ownerReferences"][0]["name"] == "master"
     wait_for(lambda: cluster.pods()[0]["status"]["phase"] in ("Succeeded", "Failed"), "its end", _PATIENCE, 1)
     log = cluster.kubectl("logs", "master")
     cluster.kubectl("delete", "pod", "master")

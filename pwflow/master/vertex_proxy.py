@@ -20,7 +20,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypedDict
 
 from pwflow.cluster.backends.base import BackendBusy, BackendError, BatchJob, JobStatus
-from pwflow.cluster.backends.vertex import OVER_QUOTA, FoundJob, VertexBackend
+from pwflow.cluster.backends.vertex import OVER_QUOTA, TASK_LABEL, WORK_LABEL, FoundJob, VertexBackend
 from pwflow.cluster.spec import HostSpec, PoolSpec
 from pwflow.config.vertex import PROGRAM_SPECS
 from pwflow.data.object_store import ObjectStore, open_object_store
@@ -56,7 +56,7 @@ class Proxy:
         self._request = request = _with_values(order["request"])
         stamps = [stamp(path, _HASH_LIMIT) or (0, 0, "") for path in order["inputs"].values()]
         work = json.dumps([request, order["texts"], order["inputs"], [each[2] or each[:2] for each in stamps]])
-        request["labels"]["pwflow-work"] = digest(work.replace(order["token"], ""))
+        request["labels"][WORK_LABEL] = "w" + digest(work.replace(order["token"], ""))
         self._pool = PoolSpec("vertex", HostSpec("vertex"), {**order["pool"], "request": request})
         self._folder: str = request["jobSpec"]["baseOutputDirectory"]["outputUriPrefix"]
         self._store = _store_at(self._folder)
@@ -97,7 +97,10 @@ class Proxy:
         return BatchJob(self._pool, "", 0, 0, None, None, name)
 
     def _jobs_of_task(self) -> list[FoundJob]:
-        return self._backend.find(self._pool, f"labels.pwflow-task={self._request['labels']['pwflow-task']}")
+        """The filter alone is not trusted, since some of these may be cancelled."""
+        task = self._request["labels"][TASK_LABEL]
+        found = self._backend.find(self._pool, f"labels.{TASK_LABEL}={task}")
+        return [job for job in found if job.labels.get(TASK_LABEL) == task]
 
     def _take_over(self) -> None:
         """Adopts the job of an earlier attempt at the same work, if its result has yet to reach a record."""
@@ -105,7 +108,7 @@ class Proxy:
         for age, job in enumerate(self._jobs_of_task()):
             if job.status.state in ("CANCELLING", "CANCELLED", OVER_QUOTA):
                 continue
-            if job.labels.get("pwflow-work") != self._request["labels"]["pwflow-work"]:
+            if job.labels.get(WORK_LABEL) != self._request["labels"][WORK_LABEL]:
                 if was_cut_off and not job.status.is_over:
                     _say(f"cancelling {job.id}, since the task or its inputs have changed")
                     self._backend.cancel(self._job(job.id))
@@ -238,6 +241,7 @@ class Proxy:
             _in_parallel(self._store.remove, [[name] for name in self._files_to_send(self._order["inputs"])])
 
     def _cancel(self) -> None:
+        """The job may yet succeed, so it keeps its inputs, and its result stays for the next run to take."""
         for name in [self._id] if self._id else [job.id for job in self._jobs_of_task() if not job.status.is_over]:
             try:
                 self._backend.cancel(self._job(name))
@@ -245,9 +249,6 @@ class Proxy:
             except BackendError as error:
                 if not self._backend.poll([self._job(name)])[0].is_over:
                     raise BackendError(f"{name} could not be cancelled, and still runs: {error}") from None
-                return  # its result is there for the next run
-        with suppress(OSError):  # the job may yet succeed, so it stays unclaimed
-            _in_parallel(self._store.remove, [[name] for name in self._files_to_send(self._order["inputs"])])
 
 
 def _with_values(request: dict[str, Any]) -> dict[str, Any]:

@@ -97,7 +97,7 @@ def test_own_pools_are_filled_in_and_ctrl_c_cancels_the_job(vertex, project):
     project.workflow(f"""
         program = {{"image_uri": "{IMAGE}", "command": ["sh", "-c"],
                    "args": ["cat {{input}} > {{output}}; sleep 1000", "{{input}}", "--n={{n}}"]}}
-        rule("{{n}}.out", "in put", "false", vertex={{"worker_pool_specs": [{{"container_spec": program}}]}})
+        rule("{{n}}.out", "in put", vertex={{"worker_pool_specs": [{{"container_spec": program}}]}})
     """)
     run = project.start(*RUN, "7.out")
     wait_for(lambda: [name for name in gcs.objects(vertex.hosts) if name.endswith("work/7.out")], "output", PATIENCE, 1)

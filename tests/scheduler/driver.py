@@ -116,7 +116,7 @@ class Driver:
     def allocate(self, pool: m.Prospect, cores: int = 1, lasts: float = inf) -> int:
         host = len(self.sizes)
         self.sizes.append((cores, 64 * GB, 0))
-        added = m.HostAdded(host, m.HostShape(f"h{host}", labels=pool.labels), pool)
+        added = m.HostAdded(host, m.HostShape(f"h{host}", labels=pool.labels, images=pool.images), pool)
         self.feed(added, m.HostUp(host, cores, 64 * GB, [], self.now + lasts))
         return host
 

@@ -65,6 +65,22 @@ def test_a_queued_job_keeps_its_place_through_a_lull_and_an_idle_one_goes_back()
     assert run.feed(p.JobHostGone(1, host, "it is idle", "", run.now)) == [p.CancelJob(1, "it is idle")]
 
 
+def test_pools_for_two_images_share_their_jobs_and_an_idle_one_makes_way():
+    plain, other = (m.Prospect(image or "plain", 1, gpus=0, images=frozenset({image})) for image in ("", "other"))
+    run = Driver()
+    run.task("b", run.task("a"), request=asks(image="other"))
+    run.feed(m.Planned([], [], more=True), m.Expect(plain), m.Expect(other))
+    run.feed(m.AddPool(plain, 1, 1, IDLE, False, 5), m.AddPool(other, 1, 1, IDLE, False, 5, sibling="plain"))
+    run.feed(m.Planned(run.specs, [1], more=True))
+    assert queue_jobs(run) == ["plain"]
+    host = run.allocate(plain)
+    run.feed(p.JobStarted(1, (host,)), p.JobHostUp(1))
+    run.end("a")
+    assert review(run) + review(run) == [p.GiveBackHost(host, "it is idle")]
+    run.feed(p.JobHostGone(1, host, "it is idle", "", run.now))
+    assert queue_jobs(run) == ["other"]
+
+
 def test_a_host_that_builds_software_is_not_idle():
     run = with_pools(CPU)
     queue_jobs(run)

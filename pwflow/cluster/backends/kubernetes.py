@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from datetime import datetime
-from functools import cache
+from functools import cache, cached_property
 from glob import escape, glob
 from math import ceil, inf
 from time import monotonic
@@ -141,6 +141,8 @@ class KubernetesBackend(Backend):
         with open(job.stem + ".pod", "w") as file:  # first, so that no pod exists that `cancel_run` would not find
             json.dump([namespace.context, namespace.name], file)
         pod = _pod_for(job)
+        if namespace.own_pod:  # Kubernetes then deletes the run's pods with the master's
+            pod["metadata"].setdefault("ownerReferences", []).append(namespace.own_pod)
         namespace.create(pod)
         return str(pod["metadata"]["name"])
 
@@ -183,6 +185,7 @@ def _pod_for(job: BatchJob) -> Json:
         if "runAsUser" not in context:  # the master must be able to replace what tasks write
             context.update(runAsUser=os.getuid(), runAsGroup=context.get("runAsGroup", os.getgid()))
             context.setdefault("supplementalGroups", os.getgroups())
+            worker["env"] = [{"name": "HOME", "value": "/tmp"}, *worker.get("env", ())]  # the image has no such user
     elif not pool.shape.workdir:  # the work folder, where any user can write even if the image is read-only
         _mount(spec, "pwflow-work", {"emptyDir": {}}, "/var/tmp")
     return pod
@@ -378,6 +381,13 @@ class Namespace:
             )
         listing = self._client.sanitize_for_serialization(pods)["items"]
         return {pod["metadata"]["name"]: pod for pod in listing}, parsedate_to_datetime(headers["Date"]).timestamp()
+
+    @cached_property
+    def own_pod(self) -> Json | None:
+        """A reference to the pod that this process runs in, if that is in this namespace."""
+        name = os.uname().nodename
+        pod = None if self.context else self.pods(name=name)[0].get(name)
+        return pod and {"apiVersion": "v1", "kind": "Pod", "name": name, "uid": pod["metadata"]["uid"]}
 
     def delete(self, pod: str) -> None:
         """At once: its worker has left or is out of reach, and on a lost node a polite deletion would never end."""

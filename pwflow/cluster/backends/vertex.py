@@ -23,6 +23,8 @@ from pwflow.errors import PwflowError
 if TYPE_CHECKING:
     from pwflow.scheduler.provisioning_messages import JobPhase
 
+TASK_LABEL, WORK_LABEL = "pwflow_task", "pwflow_work"
+"""Digests of which task a job is for, and of its request and inputs."""
 OVER_QUOTA = "OVER_QUOTA"
 """In place of FAILED, the state of a job that was accepted and then found no quota, so that it never ran."""
 _RESOURCE_EXHAUSTED = 8
@@ -71,7 +73,7 @@ class VertexBackend(Backend):
         return False
 
     def dry_run(self, pool: PoolSpec) -> str:
-        self.find(pool, "labels.pwflow-task=none", patience=1)
+        self.find(pool, f"labels.{TASK_LABEL}=none", patience=1)
         return f"Vertex AI lists the jobs of {_parent(pool)}"
 
     def submit(self, job: BatchJob) -> str:

@@ -114,7 +114,7 @@ class Actions:
     def request(self, task: Task, attempt: int) -> Request:
         properties = task.declaration.properties
         request = self._requests.get(properties)
-        if request is None and (service := self.recipes.service_of(task)):
+        if self.registry.uses_vertex and (service := self.recipes.service_of(task)):
             return Request(uses=properties.uses, allow=(service.kind,), local=True, image=PROXY_IMAGE)
         if request is None:
             cores, most_cores = core_range(self.computed(task, "cores", attempt))

@@ -91,10 +91,8 @@ class LoadedWorkflow:
             if not unsettled:
                 break
             self.actions.validate_all(unsettled)
-            if self.settings.hosts:  # one task of each declaration, since a request is slow to make
-                for task in {
-                    t.declaration: t for t in unsettled if t.declaration.properties.vertex is not None
-                }.values():
+            if self.plan.registry.uses_vertex:  # one task of each declaration, since a request is slow to make
+                for task in {task.declaration: task for task in unsettled if not task.parts}.values():
                     self.vertex_job(task)
             if (grown := self.freshness.undeclared.wait_for_named(tasks, unsettled)) is tasks:
                 break

@@ -14,7 +14,7 @@ from copy import deepcopy
 from math import ceil
 from typing import TYPE_CHECKING, Any
 
-from pwflow.cluster.backends.vertex import parse_request
+from pwflow.cluster.backends.vertex import TASK_LABEL, parse_request
 from pwflow.cluster.spec import PoolSpec, child_command
 from pwflow.config.vertex import PROGRAM_SPECS
 from pwflow.errors import PwflowError
@@ -84,7 +84,7 @@ class VertexJob:
             baseOutputDirectory={"outputUriPrefix": self._folder},
         )
         name = fill_text(options["display_name"], task.wildcards) if "display_name" in options else task.name
-        labels = {"pwflow-task": digest(ascii((self._loaded.plan.root, os.getuid(), task.name)))}
+        labels = {TASK_LABEL: "t" + digest(ascii((self._loaded.plan.root, os.getuid(), task.name)))}
         return {"displayName": os.fsencode(name).decode(errors="replace")[:128], "labels": labels, "jobSpec": spec}
 
     def _generated_pools(self) -> list[Json]:

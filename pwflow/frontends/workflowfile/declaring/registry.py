@@ -33,6 +33,8 @@ Candidate = tuple[Pattern, "Rule"]
 _ByEnds = dict[tuple[str, str], list[Candidate]]
 _FEW_ENDS = 4  # up to here, trying each pattern on a whole batch is quicker than sorting the batch by its ends
 
+_ONLY_AS_JOB = "echo 'this task has only worker_pool_specs, which need a vertex section in the hosts file' >&2; exit 1"
+
 
 class Registry:
     """Takes the calls of the public API. `files` and `directories` are by key, and `named` is by full name."""
@@ -47,7 +49,7 @@ class Registry:
         self._around_first: dict[int, CallSite] = {}
         """The calls that were under way at the first declaration, by the id of their code."""
         self.scope = ""
-        self.uses_gpus = False
+        self.uses_gpus = self.uses_vertex = False
         self.sources: list[str] = []
         """The Workflowfile and what it includes."""
         self._sites: dict[tuple[int, int], CallSite] = {}
@@ -209,6 +211,9 @@ class Registry:
                 properties.needs = read_entries(properties.needs, patterns)[0]
                 properties.after = read_entries(properties.after, patterns)[0]
                 self.uses_gpus |= bool(properties.gpus or (properties.first and properties.first.get("gpus")))
+                if properties.vertex is not None:
+                    self.uses_vertex = True
+                    run = _ONLY_AS_JOB if run is None and "worker_pool_specs" in properties.vertex else run
             if isinstance(run, Declaration):
                 run = run.run
             elif callable(run):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from stat import S_ISLNK
 from typing import NamedTuple
 
@@ -390,6 +390,7 @@ class _FolderGroup:
         self.absent: dict[str, list[str]] = {}  # the shapes, by their heads, on whose absence the answers rest
         self.obtainable: dict[tuple[str, str], bool] = {}
         self.shortlists: dict[str, _Shortlist] = {}
+        self.links: dict[str, list[_Candidate]] = {}  # by head, the rules for any ending that may be in a chain
         self.stand_ins: dict[int, str] = {}  # what each one replaces in the folder last asked about
         self.recipes_run = 0
 
@@ -425,7 +426,11 @@ class RuleFilter:
         self._always_tried: set[PatternRule] = set()
         self._by_kind: dict[tuple[str, str], _Shortlist] = {}
         self._groups: dict[str, _FolderGroup] = {}
-        self._links: dict[str, list[_Candidate]] = {}
+        self._by_ending: dict[str, list[_Candidate]] = {"": []}
+        """The candidates that can stand inside a chain, by the last ending of their pattern."""
+        for rule, pattern in self.candidates:
+            if rule.recipe and (rule.terminal or pattern != _ANYTHING):
+                self._by_ending.setdefault(_last_ending(pattern[1]), []).append((rule, pattern))
         self._endings: set[str] = set()
         self._names: dict[str, str] = {}
         self._recipes_run = 0
@@ -482,7 +487,7 @@ class RuleFilter:
             found = [(start, tail) for start, tails in group.absent.items() for tail in self._existing(start, tails)]
             if found:
                 group.present.update(found)
-                group.absent, group.obtainable, group.shortlists = {}, {}, {}
+                group.absent, group.obtainable, group.shortlists, group.links = {}, {}, {}, {}
         return head
 
     def _may_apply(self, candidate: _Candidate, head: str, tail: str, depth: int) -> bool:
@@ -505,19 +510,23 @@ class RuleFilter:
         obtainable = self._group.obtainable
         if (head, tail) not in obtainable:
             obtainable[head, tail] = True  # for a chain that comes back to this shape
-            applies = (self._may_apply(candidate, head, tail, depth) for candidate in self._links_for(tail))
-            obtainable[head, tail] = depth > _LONGEST_CHAIN or any(applies)
+            ending = _last_ending(tail)
+            if ending in ("", tail) or self._may_be_made(head, ending, depth):  # one answer serves many longer tails
+                applies = (self._may_apply(candidate, head, tail, depth) for candidate in self._links(head, ending))
+                obtainable[head, tail] = depth > _LONGEST_CHAIN or any(applies)
+            else:
+                obtainable[head, tail] = False
         return obtainable[head, tail]
 
-    def _links_for(self, tail: str) -> list[_Candidate]:
-        """The candidates that can stand inside a chain, for names that end so."""
-        if tail not in self._links:
-            self._links[tail] = [
-                (rule, pattern)
-                for rule, pattern in self.candidates
-                if (tail.endswith(pattern[1]) or pattern[1].endswith(tail)) and (rule.terminal or pattern != _ANYTHING)
-            ]
-        return self._links[tail]
+    def _links(self, head: str, ending: str) -> list[_Candidate]:
+        """The candidates that can stand inside a chain, for names with this last ending or, for "", with any."""
+        if not ending:
+            return [candidate for candidates in self._by_ending.values() for candidate in candidates]
+        links = self._group.links
+        if head not in links:
+            general = self._by_ending[""]
+            links[head] = [one for one in general if not one[0].terminal or self._may_apply(one, head, "", 0)]
+        return links[head] + self._by_ending.get(ending, [])
 
     def _may_exist(self, head: str, tail: str) -> bool:
         group = self._group
@@ -554,6 +563,7 @@ class RuleFilter:
         return by_folder
 
 
+@lru_cache(1 << 14)  # a forked make asks much what its parent has asked
 def _stem_shape(pattern: tuple[str, str], head: str, tail: str) -> tuple[str, str, str] | None:
     """If names of this shape can match: the folder that goes before prerequisites, and the stem's head and tail."""
     before, after = pattern
@@ -565,6 +575,10 @@ def _stem_shape(pattern: tuple[str, str], head: str, tail: str) -> tuple[str, st
     head_end = len(head) - _overlap(head, after[: max(0, len(after) - len(tail))])
     tail_start = _overlap(before[len(head) :], tail)
     return folder, head[len(before) : head_end], tail[tail_start : max(0, len(tail) - len(after))]
+
+
+def _last_ending(tail: str) -> str:
+    return tail[tail.rfind(".") :] if "." in tail else ""
 
 
 def _overlap(left: str, right: str) -> int:

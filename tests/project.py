@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from pwflow.remote.files.stamps import digest
+from pwflow.state.user_folder import user_folder
 from tests.testbed import account
 from tests.testbed.waiting import wait_for
 
@@ -113,7 +115,10 @@ class Project:
         return sorted(name for name in names if name != "Workflowfile" and not name.startswith(_STATE))
 
     def logs(self):
-        return sorted((self.path / ".pwflow/runs").glob("*.jsonl"))
+        of_makes = Path(user_folder(), "makefiles", digest(os.path.realpath(self.path)), "runs")
+        return sorted(
+            [*(self.path / ".pwflow/runs").glob("*.jsonl"), *of_makes.glob("*.jsonl")], key=lambda log: log.name
+        )
 
     def start(self, *args, **options):
         self.runs.append(Run(self, args, **options))

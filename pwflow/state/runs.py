@@ -17,6 +17,7 @@ from pwflow.remote.wire.protocol import to_json
 from pwflow.state.folder import FOLDER
 from pwflow.state.lock import is_alive, machine_id
 from pwflow.state.runlog import VERSION
+from pwflow.state.user_folder import project_logs
 
 if TYPE_CHECKING:
     from pwflow.state.events import Emit, LogEvent, RunEndedEvent, RunStartedEvent
@@ -32,12 +33,14 @@ BAD_VALUE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError
 
 def list_runs() -> list[str]:
     """The runs that have a log, newest first. Logs that someone has given another name come last."""
-    try:
-        names = os.listdir(_RUNS)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except OSError as error:
-        raise PwflowError(f"cannot read {_RUNS}: {error.strerror}") from None
+    names = []
+    for folder in (_RUNS, f"{project_logs()}/runs"):
+        try:
+            names += os.listdir(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            raise PwflowError(f"cannot read {folder}: {error.strerror}") from None
     runs = (name.removesuffix(_ENDING) for name in names if name.endswith(_ENDING) and not name.startswith("."))
     return sorted(runs, key=lambda run: (bool(re.fullmatch(r"\d{8}-\d{6}-\w+", run)), run), reverse=True)
 
@@ -56,7 +59,9 @@ def choose_run(word: str) -> str:
 
 
 def path_of(run: str) -> str:
-    return os.path.join(_RUNS, run + _ENDING)
+    path = os.path.join(_RUNS, run + _ENDING)
+    of_a_make = f"{project_logs()}/runs/{run}{_ENDING}"
+    return of_a_make if os.path.exists(of_a_make) else path
 
 
 def is_going(run: str) -> bool:

@@ -20,6 +20,7 @@ from zlib import crc32
 from pwflow.remote.files.caching import CACHES_STAT, refresh_folders
 from pwflow.remote.files.stamps import digest
 from pwflow.remote.processes import MARK, find, read_proc
+from pwflow.state.user_folder import make_user_folder, user_folder
 
 if TYPE_CHECKING:
     from typing import TypedDict
@@ -61,7 +62,7 @@ _is_plain_below = re.compile(r"(?a)\w[\w.+-]*(/\w[\w.+-]*)*").fullmatch
 _TAG = r"make(\d{1,9})x[0-9a-f]{6}\.\d+\."
 _OWNER = r"make(\d{1,9})x[0-9a-f]{6}@([^@]*)@([^@]*)@(\d*)@(\d+\.\d+)"
 
-_WITNESSES = ".pwflow/runs"
+_WITNESSES, _OWN_WITNESSES = ".pwflow/runs", "witnesses"
 _OPEN, _ENDED = "witness-1.open.", "witness-1.ended."
 _AT_RISK_NS = 60 * 10**9
 _TOUCH_SECONDS = 1
@@ -415,18 +416,27 @@ class Witness:
 
     The kernel stores names and times within seconds, but contents up to half a minute later, the oldest first. So a run
     keeps an empty witness file, and ends by writing a new one. If that comes back empty, or the machine was restarted
-    while the first was there, the contents of the last minute's targets may be lost as well. Witnesses are kept only
-    where there are run logs, so that they add no folder.
+    while the first was there, the contents of the last minute's targets may be lost as well. A witness has to be on
+    the targets' disk, so it is in the user's own folder only if that is.
     """
 
     def __init__(self, run: str) -> None:
         self._run = run
         self._touched_at: float | None = None
         self._is_kept = os.geteuid() != 0 or os.stat(".").st_uid == 0  # `sudo make install` leaves nothing of root's
+        self.folder = _WITNESSES
+        with suppress(OSError):
+            if os.stat(own := make_user_folder()).st_dev == os.stat(".").st_dev:
+                os.makedirs(f"{own}/{_OWN_WITNESSES}", exist_ok=True)
+                self.folder, self._is_kept = f"{own}/{_OWN_WITNESSES}", True
+
+    @property
+    def lacks_folder(self) -> bool:
+        return self._is_kept and self._touched_at is None and not os.path.isdir(self.folder)
 
     def touch(self) -> None:
         if self._is_kept and (self._touched_at is None or monotonic() > self._touched_at + _TOUCH_SECONDS):
-            with suppress(OSError), open(f"{_WITNESSES}/{_OPEN}{self._run}@{_machine()}", "wb"):
+            with suppress(OSError), open(f"{self.folder}/{_OPEN}{self._run}@{_machine()}", "wb"):
                 self._touched_at = monotonic()
 
     def close(self) -> None:
@@ -434,15 +444,15 @@ class Witness:
         self.touch()
         if self._touched_at is None:
             return
-        new = f"{_WITNESSES}/witness-1.new.{self._run}"
+        new = f"{self.folder}/witness-1.new.{self._run}"
         with suppress(OSError):
-            earlier = [name for name in _witnesses(_WITNESSES) if not _lost_period(_WITNESSES, name)]
+            earlier = [name for name in _witnesses(self.folder) if not _lost_period(self.folder, name)]
             try:
                 with open(new, "wb") as file:
                     file.write(b"ended\n")
-                os.rename(new, f"{_WITNESSES}/{_ENDED}{self._run}")
+                os.rename(new, f"{self.folder}/{_ENDED}{self._run}")
             finally:
-                for path in (new, *(f"{_WITNESSES}/{name}" for name in earlier)):
+                for path in (new, *(f"{self.folder}/{name}" for name in earlier)):
                     with suppress(OSError):
                         os.unlink(path)
 
@@ -465,7 +475,7 @@ def _lost_period(folder: str, name: str) -> Period | None:
 
 def _lost_periods(roots: list[str]) -> list[Period]:
     """The mtimes, from and to, of the files that runs in these folders may have lost."""
-    folders = [f"{root}/{_WITNESSES}" for root in roots]
+    folders = [f"{root}/{_WITNESSES}" for root in roots] + [f"{user_folder()}/{_OWN_WITNESSES}"]
     return [period for folder in folders for name in _witnesses(folder) if (period := _lost_period(folder, name))]
 
 

@@ -28,7 +28,7 @@ def test_a_target_whose_recipe_failed_is_redone(halves):
     halves.run()
     assert halves.read("whole") == "first\nsecond\n"
     assert halves.run().out == "pwflow: 'whole' is up to date.\n"
-    assert sorted(os.listdir(halves / ".pwflow")) == [".gitignore", "runs"]
+    assert not list(halves.path.glob(".pwflow*/unfinished*"))
 
 
 def test_touch_accepts_such_a_target(halves):

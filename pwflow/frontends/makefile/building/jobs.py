@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from pwflow.state.claims import Claim
 
 _PREFIXES = " \t@-+"
+_may_pack = re.compile(r"tar\b|tarball|zip\b|\.t[gbx]z|dist|pack|release|archive").search
 
 
 class JobCommand(NamedTuple):
@@ -142,6 +143,8 @@ class JobExpander:
             if any(command.argv for command in job.commands):
                 job.environment, job.given = expander.exports.environment()
                 self._isolate_makes(job)
+                if _may_pack(target.name) or any(map(_may_pack, expanded)):
+                    _keep_state_out_of_archives(job.environment)
         except BaseException:
             if job.held:
                 job.held.release(expander.printer)
@@ -193,6 +196,13 @@ def _is_credential(name: str) -> bool:
     from pwflow.state.runlog import SOUNDS_SECRET
 
     return bool(SOUNDS_SECRET.search(name))
+
+
+def _keep_state_out_of_archives(environment: Environment) -> None:
+    """Marks have to lie in the project, where other users and machines find them, so tar and zip are told of them."""
+    for name, option in ((b"TAR_OPTIONS", b"--exclude=.pwflow*"), (b"ZIPOPT", b"-x*.pwflow*")):
+        if option not in (given := environment.get(name, b"")):
+            environment[name] = (option + b" " + given).rstrip()
 
 
 def _traced(target: Target, newer: list[Target]) -> str:

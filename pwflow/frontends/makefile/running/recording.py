@@ -1,16 +1,15 @@
-"""Turns a local make's jobs into the events of a run log, and decides when that log may be created.
+"""Turns a local make's jobs into the events of a run log.
 
-Only the outermost make keeps a log, and only if it runs a job. Creating the log changes the folder, which a recipe may
-be packing, so events are held back until that is safe.
+Only the outermost make keeps a log, and only if it runs a job. The log is in the user's own folder.
 """
 
 from __future__ import annotations
 
 import os
-import re
+import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from stat import S_ISVTX, S_IWGRP
 from time import monotonic, time
 from typing import TYPE_CHECKING
 
@@ -22,46 +21,43 @@ from pwflow.frontends.makefile.running.local import LocalAttempt
 from pwflow.frontends.makefile.text import to_system
 from pwflow.model.frontend import RuleSpec, TaskSpec
 from pwflow.model.resources import CORE
-from pwflow.state.claims import keeping_mtime
-from pwflow.state.folder import FOLDER, hide_from_git, new_run_id
+from pwflow.state.folder import new_run_id
 from pwflow.state.lock import machine_id
 from pwflow.state.runlog import GraphLog, RunLog
+from pwflow.state.user_folder import make_project_logs
 
 if TYPE_CHECKING:
     from pwflow.state.events import AttemptEndedEvent, AttemptStartedEvent, LogEvent
 
 _HOST = "localhost"
 _LONGEST_COMMAND = 30_000
-_FIRST_FLUSH = 1.0  # phony recipes alone get no log for so many seconds, so that a `dist` in a fresh folder packs none
-_PACKS = r"\b(g?tar|zip|rsync)\b"  # no log is created while these run, since tar fails if the folder changes
+_COUNT_AFTER = 1.0  # nobody asks how far a shorter run has got
 
 
 class JobLog:
     """`began` is when the make started, on the monotonic clock."""
 
+    count_ahead: Callable[[], int] | None = None  # the recipes that have yet to end; this spoils the make's state
+    _counter: tuple[int, int] | None = None  # the child that calls it, and the pipe from that
+
     def __init__(self, options: MakeOptions, keep_runs: int, cores: int, began: float) -> None:
         self._options = options
-        self._keep_runs = keep_runs
         self._cores = cores
         self._began = began
-        self._began_at = 0.0  # the time of the first attempt, or 0 before that
         self._log: RunLog | None = None
-        self._may_open = True
-        self._packing: set[MakeJob] = set()
         self._held: list[LogEvent] = []
         self._unlisted: list[TaskSpec] = []
         self._task_ids: dict[Target, int] = {}
         self._attempt_ids: dict[MakeJob, tuple[int, float]] = {}  # each running job's attempt id and start
         self._attempt_count = self._task_count = self._ran = 0
         self._failed: list[str] = []
+        with suppress(OSError):
+            self._log = RunLog(make_project_logs(), new_run_id(), keep_runs)
+            self._graph = GraphLog(self._log.emit)
+            self._announce(self._log)
 
     def started(self, job: MakeJob, number: int) -> None:
         command, name, now = job.by_hand, to_system(job.target.name), round(time(), 4)
-        self._began_at = self._began_at or now
-        if self._may_open and re.search(_PACKS, command):
-            self._packing.add(job)
-        if self._may_open and job.files and not self._packing:
-            self._open()
         if number == 1:
             rule = RuleSpec((to_system(job.place[0]), job.place[1]), job.place, to_system(job.target.label or ""))
             deps = [self._task_ids[need] for need in job.needs if need in self._task_ids]
@@ -84,7 +80,6 @@ class JobLog:
 
     def ended(self, attempt: LocalAttempt, again: bool, is_cancelled: bool) -> None:
         job, name, now = attempt.job, to_system(attempt.job.target.name), round(time(), 4)
-        self._packing.discard(job)
         attempt_id, began = self._attempt_ids.pop(job)
         event: AttemptEndedEvent = {
             "event": "attempt_ended", "time": now, "cause": "ok",
@@ -110,10 +105,7 @@ class JobLog:
 
     def flush(self) -> None:
         """Write what is held, with the new tasks listed before what has become of them."""
-        if self._may_open and self._began_at and not self._packing and monotonic() > self._began + _FIRST_FLUSH:
-            self._open()
-        if self._may_open:
-            return
+        self._count()
         tasks, events, self._unlisted, self._held = self._unlisted, self._held, [], []
         if self._log:
             self._graph.add(tasks)
@@ -121,10 +113,32 @@ class JobLog:
                 self._log.emit(event)
             self._log.flush()
 
+    def _count(self) -> None:
+        """Have a fork work out how many tasks the run will have, and log that once it has."""
+        with suppress(OSError):
+            if self.count_ahead and monotonic() > self._began + _COUNT_AFTER:
+                count_ahead, self.count_ahead = self.count_ahead, None
+                read_fd, write_fd = os.pipe()
+                if not (pid := os.fork()):
+                    try:
+                        os.write(write_fd, b"%d" % (self._task_count - len(self._attempt_ids) + count_ahead()))
+                    finally:
+                        os._exit(0)
+                os.close(write_fd)
+                os.set_blocking(read_fd, False)
+                self._counter = pid, read_fd
+            elif self._counter:
+                total = os.read(self._counter[1], 32)
+                os.close(self._counter[1])
+                self._counter = None
+                if total:
+                    self._held.append({"event": "planned", "to_check": int(total), "hosts": [_HOST]})
+
     def close(self, outcome: str) -> None:
-        if self._may_open and self._began_at:
-            self._open()
+        self.count_ahead = None
         self.flush()
+        if self._counter:  # its pipe is still open, so it is alive
+            os.kill(self._counter[0], signal.SIGKILL)
         if self._log:
             self._log.emit({
                 "event": "run_ended", "outcome": outcome, "seconds": round(monotonic() - self._began, 3),
@@ -132,21 +146,8 @@ class JobLog:
             })  # fmt: skip
             self._log.close()
 
-    def _open(self) -> None:
-        self._may_open = False
-        with suppress(OSError):
-            folder = os.stat(".")
-            is_shared = folder.st_mode & (S_IWGRP | S_ISVTX) == S_IWGRP and os.geteuid() != 0
-            if folder.st_uid == os.geteuid() or is_shared:  # `sudo make install` is to leave nothing of root's
-                with keeping_mtime("."):
-                    self._log = RunLog(FOLDER, new_run_id(), self._keep_runs)
-                self._graph = GraphLog(self._log.emit)
-                self._announce(self._log)
-                hide_from_git()
-        self.flush()
-
     def _announce(self, log: RunLog) -> None:
-        when, goals = self._began_at, list(map(to_system, self._options.goals[:100]))
+        when, goals = round(time(), 4), list(map(to_system, self._options.goals[:100]))
         log.emit({
             "event": "run_started", "time": when, "targets": goals, "pid": os.getpid(), "machine": machine_id(),
             "arguments": sys.argv[1:], "secrets": self._options.assigned_values(),

@@ -1,0 +1,56 @@
+"""A make leaves nothing in a project that GNU make would not."""
+
+import json
+import os
+import subprocess
+import tarfile
+import time
+
+import pytest
+
+from pwflow.state.user_folder import make_project_logs
+from tests.testbed.needs import need
+
+
+@pytest.fixture(autouse=True)
+def own_state(project, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(project.scratch))
+    project.env["XDG_STATE_HOME"] = str(project.scratch)
+
+
+def test_a_recursive_build_leaves_only_its_products_and_can_be_looked_at(project):
+    project.write("Makefile", "out: ; $(MAKE) -C sub; touch $@\n")
+    project.write("sub/Makefile", "inner: ; touch $@\n")
+    project.run()
+    left = sorted(str(path.relative_to(project.path)) for path in project.path.rglob("*"))
+    assert left == ["Makefile", "out", "sub", "sub/Makefile", "sub/inner"]
+    assert json.loads(project.run("--status", "--json").out)["tasks"]["done"] == 1
+    assert "touch out" in project.run("--log", "out").out
+
+
+def test_marks_stay_out_of_an_archive_and_of_git(project):
+    project.write("Makefile", "bad: ; touch $@; false\n../all.tar: ; tar cf $@ .; git status -s > ../seen\n")
+    subprocess.run([need("git"), "init", "-q", project.path], check=True)
+    project.run(status=2)
+    project.run("../all.tar")
+    with tarfile.open(project / "../all.tar") as archive:
+        assert sorted(name for name in archive.getnames() if ".git/" not in name) == [
+            ".",
+            "./.git",
+            "./Makefile",
+            "./bad",
+        ]
+    assert project.read("../seen") == "?? Makefile\n?? bad\n"
+
+
+def test_the_logs_of_a_project_that_is_long_gone_are_deleted(tmp_path, monkeypatch):
+    logs = {}
+    for name in ("gone", "kept", "new"):
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        if name == "new":
+            (tmp_path / "gone").rmdir()
+        logs[name] = make_project_logs()
+        os.mkdir(f"{logs[name]}/runs")
+        os.utime(f"{logs[name]}/runs", (0, time.time() - 8 * 86400))
+    assert [name for name, folder in logs.items() if os.path.exists(folder)] == ["kept", "new"]

@@ -80,8 +80,8 @@ class RunStatus:
 
     def summary(self) -> str:
         counts, end = self.tally.counts, self.tally.end
-        parts = [f"{counts[DONE]:,} of {count(sum(counts[:UP_TO_DATE]), 'task')} done"]
-        if self.is_going and self.tally.is_open_ended:
+        parts = [f"{counts[DONE]:,} of {count(sum(counts[:UP_TO_DATE]) + self.tally.unlisted, 'task')} done"]
+        if self.is_going and self.tally.is_open_ended and not self.tally.expected:
             parts = [f"{count(counts[DONE], 'task')} done"]
         elif not sum(counts[:UP_TO_DATE]):
             parts = ["nothing to do" if self.state == "done" else "no task started"]
@@ -133,6 +133,7 @@ class RunStatus:
     def in_brief(self) -> RunSummary:
         tally = self.tally
         tasks = dict(zip(_STATES, tally.counts, strict=True))
+        tasks["waiting"] += tally.unlisted
         if tally.end:
             tasks["up_to_date"] = tally.end["up_to_date"]
         return RunSummary(tally.run, self.state, self.began, round(self.seconds, 3), tally.targets, tasks)

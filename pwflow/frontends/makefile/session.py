@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pwflow.frontends.makefile import loading
-from pwflow.frontends.makefile.building.jobs import JobExpander, MakeJob
+from pwflow.frontends.makefile.building.jobs import JobExpander, MakeJob, is_blank
 from pwflow.frontends.makefile.building.marking import TargetMarks
 from pwflow.frontends.makefile.building.updating import FAILED, Goal, Remaker, Steps, Updater, Walk
 from pwflow.frontends.makefile.context import MakeContext
@@ -184,6 +184,21 @@ class MakeBuild:
         self._walk([Goal(target, is_announced=False) for target in self.goals()], self._options)
         return reasons
 
+    def _count_ahead(self) -> int:
+        """The recipes that run or may still have to. This starts the walk anew, so only a fork may call it."""
+        silence = os.open(os.devnull, os.O_WRONLY)
+        for fd in (1, 2):
+            os.dup2(silence, fd)
+        for named in self._database.targets.values():
+            for target in (named, *(named.entries or ())):
+                if target.state != FINISHED:
+                    target.state, target.is_open, target.waiters, target.probe = UNVISITED, False, None, None
+        runs = set()
+        for target in self.list_stale():
+            if target.recipe and not is_blank(target.recipe):
+                runs.add(frozenset((target, *(target.siblings or ()))))
+        return len(runs)
+
     def _walk(self, goals: list[Goal], options: MakeOptions) -> None:
         loading.define_flags(self.loaded.variables, options)
         walk = Walk(goals, self._reach, self.updater.update)
@@ -192,6 +207,9 @@ class MakeBuild:
             from pwflow.frontends.makefile.running.runner import JobRunner
 
             runner = JobRunner(self._context, self.remaker)
+            if self._context.log:  # a second expansion may run commands, which must not run twice
+                may_count = goals[0].is_announced and not self._database.second_expansion
+                self._context.log.count_ahead = self._count_ahead if may_count else None
             runner.run(job)
             if runner.is_aborted:
                 raise _Aborted

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.project import PWFLOW
+from tests.testbed.waiting import wait_for
 
 
 def test_a_run_can_be_looked_at_afterwards(project):
@@ -14,6 +15,17 @@ def test_a_run_can_be_looked_at_afterwards(project):
     assert "exit 3" in project.run("--log", "bad").out
     project.run("--report", "report.html")
     assert "%.o" in project.read("report.html")
+
+
+def test_the_status_of_a_run_has_its_total(project):
+    project.write("Makefile", "all: a b c d\na c d: ; touch $@\nb: ; until [ -e go ]; do sleep .05; done\n")
+    project.write("d")
+    run = project.start()
+    wait_for(lambda: len(run.events("planned")) == 2)
+    assert "1/3 done" in project.run("--status").out
+    assert json.loads(project.run("--status", "--json").out)["tasks"]["waiting"] == 1
+    project.write("go")
+    run.wait()
 
 
 def test_listings(project):

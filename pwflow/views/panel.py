@@ -158,7 +158,7 @@ def _longest_lines(tally: Tally, now: float, width: int, most: int) -> Iterator[
 
 def _total_line(tally: Tally, now: float, left: float | None) -> Text:
     counts = tally.counts
-    total, is_known = sum(counts[: NOT_RUN + 1]) + tally.unlisted, tally.expected or not tally.is_open_ended
+    total, is_known = sum(counts[: NOT_RUN + 1]) + tally.unlisted, tally.total or not tally.is_open_ended
     done = Text(f"{counts[DONE]:,}/{total:,} done" if is_known else f"{counts[DONE]:,} done", "bold")
     parts = [done, *([Text(f"{counts[FAILED]:,} failed", "red")] if counts[FAILED] else [])]
     parts += [Text(f"{counts[RUNNING]:,} running", "cyan"), Text(f"{show_duration(round(now - tally.began))} so far")]

@@ -81,7 +81,7 @@ class RunStatus:
     def summary(self) -> str:
         counts, end = self.tally.counts, self.tally.end
         parts = [f"{counts[DONE]:,} of {count(sum(counts[:UP_TO_DATE]) + self.tally.unlisted, 'task')} done"]
-        if self.is_going and self.tally.is_open_ended and not self.tally.expected:
+        if self.is_going and self.tally.is_open_ended and not self.tally.total:
             parts = [f"{count(counts[DONE], 'task')} done"]
         elif not sum(counts[:UP_TO_DATE]):
             parts = ["nothing to do" if self.state == "done" else "no task started"]

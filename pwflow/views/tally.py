@@ -101,7 +101,7 @@ class Tally:
         self.targets: Sequence[str] = []
         self.is_planned = self.is_stopping = False
         self.is_open_ended = False  # True for a Makefile, whose tasks become known only when they can start
-        self.expected = 0  # how many tasks such a run has in all, once its make has counted them
+        self.total = 0  # how many tasks such a run has in all, once its make has counted them
         self.end: events.RunEndedEvent | None = None
         self.rules: dict[int, RuleProgress] = {}
         self.hosts: dict[str, HostProgress] = {}
@@ -161,12 +161,12 @@ class Tally:
 
     @property
     def unlisted(self) -> int:
-        """How many of the expected tasks are not in `counts` yet."""
-        return 0 if self.end else max(0, self.expected - len(self.states))
+        """How many of that total are not in `counts` yet."""
+        return 0 if self.end else max(0, self.total - len(self.states))
 
     def _on_planned(self, event: events.PlannedEvent) -> None:
         if self.is_open_ended:
-            self.expected = event["to_check"]
+            self.total = event["to_check"]
             return
         self.is_planned, self.is_open_ended = True, not event["to_check"]
         for name in event["hosts"] if event["to_check"] else ():

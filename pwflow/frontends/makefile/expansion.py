@@ -164,8 +164,9 @@ REFERENCE, COMPUTED, CALL, SYNTAX_ERROR = range(4)
 """The kinds of `Piece`. They come with a name; text to expand first; a name and arguments; and a message."""
 
 _NEVER_WARNED_OF = (
-    "MAKECMDGOALS MAKE_RESTARTS MAKE_TERMOUT MAKE_TERMERR MAKEOVERRIDES .DEFAULT VPATH GPATH GNUMAKEFLAGS".split()
-)
+    "MAKECMDGOALS MAKE_RESTARTS MAKE_TERMOUT MAKE_TERMERR MAKEOVERRIDES .DEFAULT VPATH GPATH GNUMAKEFLAGS "
+    "-*-command-variables-*- -*-eval-flags-*-"
+).split()
 _MOST_CACHED = 1 << 24
 Piece = str | tuple[int, Any]
 

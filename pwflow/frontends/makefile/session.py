@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import gc
 import os
 import signal
@@ -137,7 +138,7 @@ class MakeBuild:
             is_always_remade = any(entry.recipe and not entry.edges for entry in target.entries or ())
             if not (is_always_remade or target.phony):
                 makefiles[Goal(target, is_announced=False, is_optional=makefile.optional)] = makefile
-                if makefile.problem and os.path.exists(target.name):  # one that cannot be read is as good as missing
+                if makefile.problem == os.strerror(errno.EACCES):  # one that cannot be read is as good as missing
                     target.mtime = MISSING
             elif makefile.problem and not makefile.optional:
                 self._printer.complain(f"{makefile.name}: {makefile.problem}", makefile.named_at)

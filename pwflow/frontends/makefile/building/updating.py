@@ -409,6 +409,8 @@ class Remaker:
         mtime = self.files.mtime_at(target.name)
         if mtime == MISSING or (mtime == target.mtime and not target.is_unfinished):
             return False
+        if not os.access(target.name, os.R_OK):
+            return False
         has_run_no_recipe_since = target.examined_after == self.recipes_begun
         if not (target.is_unfinished or has_run_no_recipe_since or self.marks.has_seen_other_makes()):
             return False

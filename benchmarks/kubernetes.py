@@ -95,13 +95,14 @@ def master_in_a_pod(cluster: Kubernetes, project: UserProject) -> str:
 
 
 def whole_pod_out_of_memory(cluster: Kubernetes, project: UserProject) -> str:
-    """With cgroups of version 2 the kernel kills all of a container. Here the task has it choose process 1."""
-    fill = "echo 1000 > /proc/1/oom_score_adj; while :; do head -c 10000000 /dev/zero >> /dev/shm/a; done"
-    project.workflow(f'file("out", [], "{fill}")')
+    """With cgroups of version 2 the kernel kills all of a container, which the first command does in its place."""
     _pool(project, mem="60M")
-    cause = project.start(*_RUN, "out").wait(2, _PATIENCE).events("task_failed")[0]["cause"]
-    assert "too much memory" in cause, cause
-    return cause
+    causes = []
+    for command in ("python3 -c 'bytes([1]) * 10**9' || kill -9 -1", "cat /dev/zero > /dev/shm/a"):
+        project.workflow(f'file("out", [], "{command}")')
+        causes += [project.start(*_RUN, "out").wait(2, _PATIENCE).events("task_failed")[0]["cause"]]
+    assert all("too much memory" in cause for cause in causes), causes
+    return "; ".join(causes)
 
 
 def pods_that_cannot_start(cluster: Kubernetes, project: UserProject) -> str:

@@ -13,14 +13,14 @@ from contextlib import suppress
 from time import monotonic
 
 from pwflow.remote import processes
-from pwflow.remote.machine import POD, job_id
+from pwflow.remote.machine import POD, job_id, memory_kills
 from pwflow.remote.wire.protocol import ABANDON_SECONDS, LEASE_BEATS, encode
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-    from pwflow.remote.wire.messages import Heartbeat
+    from pwflow.remote.wire.messages import Heartbeat, Swept
 
 JOB_NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)  # a batch system's warnings that a job is about to end
 _TIME_SIZE = 24  # the bytes in which the worker writes the end of its lease
@@ -90,8 +90,12 @@ class Watchdog:
         if worker:
             for fd in (self._leases, self.fd, removing, self.folder_cleanup_fd):
                 os.close(fd)
-            if _watch(worker, mark, leases, read_fd) != 0:
-                _clear_up_after(worker, mark, containers, write_fd)
+            kills = memory_kills() if POD in os.environ else None  # a pod's limit covers its worker too
+            if status := _watch(worker, mark, leases, read_fd):
+                swept: Swept = {"op": "swept"}
+                if status == signal.SIGKILL and kills is not None and kills != memory_kills():
+                    swept["cause"] = "its worker was killed, most likely since its pod used too much memory"
+                _clear_up_after(worker, mark, containers, write_fd, swept)
             _await_cleanup(containers)
             _await_cleanup(folders)
             os._exit(0)
@@ -145,11 +149,11 @@ def _await_cleanup(pipe: int) -> bool:
     return bool(select.select([pipe], [], [], _CLEANUP_PATIENCE)[0])
 
 
-def _clear_up_after(worker: int, mark: str, containers: int, write_fd: int) -> None:
+def _clear_up_after(worker: int, mark: str, containers: int, write_fd: int, swept: Swept) -> None:
     # An engine's daemon may start a container after the sweep, if it was asked to before.
     if processes.sweep([mark], worker) and _await_cleanup(containers):
         with suppress(OSError):
-            os.write(write_fd, encode({"op": "swept"}))
+            os.write(write_fd, encode(swept))
     from pwflow.remote.worker.member import clear_folders
 
     clear_folders(mark)

@@ -5,7 +5,7 @@ from pwflow.version import __version__ as __version__
 _HOMES = {
     "errors": ("PwflowError",),
     "running": ("Result", "RunFailed"),
-    "api": ("Workflow", "file", "rule", "task", "later", "optional", "param", "include", "namespace"),
+    "api": "Workflow file rule task later optional param include namespace table script on".split(),
     "model.urls": ("url",),
     "remote.finding": ("glob", "match"),
     "remote.patterns": ("expand",),
@@ -26,6 +26,9 @@ __all__ = [
     "param",
     "include",
     "namespace",
+    "table",
+    "script",
+    "on",
     "sh",
     "glob",
     "match",
@@ -35,7 +38,7 @@ __all__ = [
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pwflow.api import Workflow, file, include, later, namespace, optional, param, rule, task
+    from pwflow.api import Workflow, file, include, later, namespace, on, optional, param, rule, script, table, task
     from pwflow.errors import PwflowError
     from pwflow.model.urls import url
     from pwflow.remote.finding import glob, match

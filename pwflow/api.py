@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sized
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from types import ModuleType, SimpleNamespace
@@ -25,7 +26,9 @@ from pwflow.remote.shell import sh
 from pwflow.running import Result, Run, collector_paused
 
 T = TypeVar("T")
-_NAMES = "file rule task later optional param include namespace sh glob match expand url".split()
+Hook = TypeVar("Hook", bound=Callable[..., object])
+Path = str | os.PathLike[str]
+_NAMES = "file rule task later optional param include namespace sh glob match expand url table script on".split()
 _in_use: ContextVar[Workflow] = ContextVar("workflow")
 
 
@@ -41,10 +44,14 @@ class Workflow:
     def __init__(self, params: Mapping[str, object] | None = None) -> None:
         self._registry = Registry()
         self._parameters = Parameters(params or {})
-        self._module = ModuleType(loading.MODULE)
-        vars(self._module).update({name: getattr(self, name) for name in _NAMES})
+        self._module = self._new_module()
         self._including: list[str] = []
         self._included: set[tuple[str, str]] = set()
+
+    def _new_module(self) -> ModuleType:
+        module = ModuleType(loading.MODULE)
+        vars(module).update({name: getattr(self, name) for name in _NAMES})
+        return module
 
     def file(self, output: Any, input: Any = (), run: Action | None = None, **properties: Any) -> Declaration:
         """Declare a task that makes one or more files. Without `run`, the result can decorate a function."""
@@ -68,25 +75,71 @@ class Workflow:
 
     def param(self, name: str, default: T = REQUIRED) -> T:
         """The value of `name=value` on the command line, in the type of its default."""
-        value: T = self._parameters.read(name, default)
+        part = self._registry.part
+        value: T = part.param(name, default) if part else self._parameters.read(name, default)
         return value
 
-    def include(self, path: str | os.PathLike[str]) -> None:
-        """Run another Workflowfile, once for each namespace. A relative path starts from the including file."""
+    def table(self, path: Path, key: str | Sequence[str] | None = None) -> Any:
+        """The rows of a CSV or TSV file: a dict by the `key` column, or a list if there is no key."""
+        from pwflow.frontends.workflowfile.declaring.tables import read_table
+
+        return read_table(os.path.expanduser(path), key)
+
+    def script(self, path: Path) -> Action:
+        """An action in a file of its own. A relative path starts from the file that names it."""
+        from pwflow.frontends.workflowfile.commands.scripts import script_action
+
+        caller = sys._getframe(1)
+        while caller.f_back and caller.f_globals is globals():
+            caller = caller.f_back
+        path = os.path.expanduser(path)
+        beside = os.path.join(os.path.dirname(caller.f_code.co_filename), path)
+        return script_action(os.path.relpath(beside if os.path.exists(beside) else path, self._registry.root))
+
+    def on(self, event: str) -> Callable[[Hook], Hook]:
+        """Decorates a function to call with the `Result` when a run that did work ends in "success" or "failure"."""
+        if event not in ("success", "failure"):
+            raise PwflowError(f"on takes 'success' or 'failure', not {event!r}")
+
+        def register(function: Hook) -> Hook:
+            self._registry.hooks.append((event, function))
+            return function
+
+        return register
+
+    def include(self, path: Path, prefix: Path | None = None, params: Mapping[str, object] | None = None) -> Any:
+        """Run another Workflowfile, once for each namespace. A relative path starts from the including file.
+
+        With `prefix` or `params` it is a part with variables of its own, and the result is its default target.
+        """
         path = os.path.expanduser(path)
         if self._including:
             path = os.path.normpath(os.path.join(os.path.dirname(self._including[-1]), path))
         real = os.path.realpath(path)
         if real in map(os.path.realpath, self._including):
             raise PwflowError(f"{path} includes itself: {' -> '.join([*self._including, path])}")
-        if (real, self._registry.scope) in self._included:
-            return
-        self._included.add((real, self._registry.scope))
+        if prefix is not None or params is not None:
+            return self._include_part(path, os.path.expanduser(prefix or ""), params or {})
+        if (real, self._registry.scope) not in self._included:
+            self._included.add((real, self._registry.scope))
+            self._execute(path)
+        return None
+
+    def _include_part(self, path: str, prefix: str, params: Mapping[str, object]) -> Any:
+        from pwflow.frontends.workflowfile.declaring.parts import Part
+
+        part = Part(lambda: self._registry, self._new_module(), path, prefix, params, self._parameters)
+        with part.declaring():
+            self._execute(path)
+        return part.finish()
+
+    def _execute(self, path: str) -> None:
+        part = self._registry.part
         self._registry.sources.append(path)
         self._including.append(path)
         try:
             with self._active(), collector_paused():
-                loading.execute(path, self._module)
+                loading.execute(path, part.module if part else self._module)
         finally:
             self._including.pop()
 
@@ -183,13 +236,25 @@ def param(name: str, default: T = REQUIRED) -> T:
     return _current().param(name, default)
 
 
-def include(path: str | os.PathLike[str]) -> None:
-    _current().include(path)
+def table(path: Path, key: str | Sequence[str] | None = None) -> Any:
+    return _current().table(path, key)
+
+
+def script(path: Path) -> Action:
+    return _current().script(path)
+
+
+def on(event: str) -> Callable[[Hook], Hook]:
+    return _current().on(event)
+
+
+def include(path: Path, prefix: Path | None = None, params: Mapping[str, object] | None = None) -> Any:
+    return _current().include(path, prefix, params)
 
 
 def namespace(name: str) -> AbstractContextManager[None]:
     return _current().namespace(name)
 
 
-for _function in (file, rule, task, later, optional, param, include, namespace):
+for _function in (file, rule, task, later, optional, param, table, script, on, include, namespace):
     _function.__doc__ = getattr(Workflow, _function.__name__).__doc__

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from pwflow.cluster.choice import cluster_for
 from pwflow.config.settings import Settings
 from pwflow.config.units import count, show_duration
-from pwflow.errors import Interrupted, Place, PwflowError, Warn, show_place
+from pwflow.errors import Interrupted, Place, PwflowError, Warn, from_user_code, show_place
+from pwflow.frontends.workflowfile.declaring.declaration import bound_to
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow, Passes, secrets_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
@@ -67,6 +68,8 @@ class Run:
         self._finished: set[Task] = set()
         """The tasks that the master has run or found up to date."""
         self._passes = Passes()
+        self._results: list[Result] = []
+        """Those of the passes that did work, or failed to."""
         self._needs_another_pass = False
         self._archiver: Archiver | None = None
         if settings.archive:
@@ -83,10 +86,23 @@ class Run:
 
     def build(self, plan: Plan, forcing: Forcing, parameters: Mapping[str, object]) -> Result:
         """Call this right after planning, since that is when the sources were stamped."""
+        try:
+            result = self._all_passes(plan, forcing, parameters)
+        except PwflowError:
+            if self._results:
+                ran = tuple(dict.fromkeys(name for result in self._results for name in result.ran))
+                if error := _call_hooks(plan, "failure", self._results[-1]._replace(ran=ran)):
+                    print(f"pwflow: {error}", file=sys.stderr)
+            raise
+        if self._results and (error := _call_hooks(plan, "success", result)):
+            raise error
+        return result
+
+    def _all_passes(self, plan: Plan, forcing: Forcing, parameters: Mapping[str, object]) -> Result:
         run, result = self, self._one_pass(plan, forcing, parameters)
         while run._needs_another_pass:
             run, plan = Run(self._settings, self._confirm, self._owns_process), plan.again()
-            run._passes = self._passes
+            run._passes, run._results = self._passes, self._results
             earlier, result = result, run._one_pass(plan, Forcing(plan), parameters)
             ran = tuple(dict.fromkeys(earlier.ran + result.ran))
             result = result._replace(cached=tuple(dict.fromkeys(earlier.cached + result.cached)))
@@ -204,6 +220,8 @@ class Run:
             failed, excused = excused, ()
         outcome = "interrupted" if signal else "failed" if error or is_lost else "done"
         result = self._end(loaded.plan, Result(tuple(ran), 0, tuple(failed), tuple(excused), cached), due, outcome)
+        if ran or cached or excused or outcome == "failed":
+            self._results.append(result)
         if signal:
             raise Interrupted(signal)
         if error:
@@ -229,6 +247,17 @@ class Run:
             }
         )
         return result
+
+
+def _call_hooks(plan: Plan, event: str, result: Result) -> PwflowError | None:
+    """Call each `@on(event)` function, and return the first error."""
+    errors = []
+    for hook in [function for its_event, function in plan.registry.hooks if its_event == event]:
+        try:
+            bound_to(hook, result)()
+        except (Exception, SystemExit) as error:
+            errors.append(from_user_code(error, f"in the function for on({event!r})"))
+    return errors[0] if errors else None
 
 
 def warning_once(show: Callable[[str], object]) -> Warn:

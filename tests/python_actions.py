@@ -100,7 +100,12 @@ class Runner:
             self.send(op="action", id=packed[0], data=packed[1])
         plain = {"name": "job", "input": [], "input_spans": {}, "output": ["out"], "output_spans": {}, "wildcards": {}}
         plain |= {"params": None, "args": {}, "input_bytes": 0, "attempt": 1, "cores": 1, "mem_mb": None}
-        self.send(op="call", action=packed[0], env=env or {}, view=plain | {"host": "here", "checkpoint": None} | view)
+        self.send(
+            op="call",
+            action=packed[0],
+            env=env or {},
+            view=plain | {"host": "here", "checkpoint": None, "log": None, "scratch": None} | view,
+        )
 
     def reply(self) -> dict[str, Any] | None:
         line = self._replies.readline()

@@ -97,5 +97,5 @@ def test_a_program_can_run_a_workflowfile_and_its_own_functions_on_hosts(ssh_hos
 
 def test_the_public_names_are_these():
     classes = "PwflowError Result RunFailed TaskView Workflow"
-    functions = "expand file glob include later match namespace optional param rule sh task url"
+    functions = "expand file glob include later match namespace on optional param rule script sh table task url"
     assert sorted(name for name in pwflow.__all__ if getattr(pwflow, name)) == f"{classes} {functions}".split()

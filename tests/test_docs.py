@@ -53,7 +53,9 @@ def test_the_tutorial(project, ssh_hosts):
     follow((CHECKOUT / "docs/tutorial.md").read_text(), project, f"ssh: {{options: [-F, '{ssh_hosts.config}']}}\n")
 
 
-@pytest.mark.parametrize("section", list(sections("docs/workflowfile.md", "docs/habits.md", "docs/simulating.md")))
+@pytest.mark.parametrize(
+    "section", list(sections("docs/workflowfile.md", "docs/pipelines.md", "docs/habits.md", "docs/simulating.md"))
+)
 def test_a_section_of_the_manual(project, section):
     follow(section, project)
 

@@ -100,7 +100,7 @@ def test_each_setting_has_a_row_with_its_choices():
     [
         ("workflowfile.md#Properties", "Property", resources.READERS),
         ("python-actions.md#What `t` has", "Attribute", inspect.signature(pwflow.TaskView).parameters),
-        ("commands.md#Placeholders", "Placeholder", [*RESERVED, "mpirun", "hostfile", "sample", *SPELLINGS]),
+        ("commands.md#Placeholders", "Placeholder", [*RESERVED, "mpirun", "hostfile", "log", "sample", *SPELLINGS]),
         ("hosts.md", "Section", hosts_file.SECTIONS),
         ("hosts.md", "Key of a host", ["name", *host_entries.HOST_KEYS]),
         ("locality.md#Providers", "Key", hosts_file.LOCALITY_KEYS),

@@ -227,7 +227,7 @@ class Autoscaler:
         for host in hosts:
             workdir = host.workdir or shape.workdir
             host = host._replace(labels=shape.labels, images=shape.images, python=shape.python)
-            host = host._replace(workdir=workdir, job=job_id)
+            host = host._replace(workdir=workdir, scratch=shape.scratch, job=job_id)
             index = registry.add(host, self._prospects[shape.name], ends_at)
             self._job_of_host[index] = job
             job.hosts.append(index)

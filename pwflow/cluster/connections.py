@@ -171,6 +171,8 @@ class Connections:
             setup["env"] = _passed_variables(None, is_local=True)
         if host.volume:
             setup["volume"] = host.volume
+        if host.scratch:
+            setup["scratch"] = host.scratch
         if cluster.storage == CLEARING:
             setup["workdir"], setup["storage"] = "/", {"clear_mounts": True}
         elif cluster.storage == "staged" and host.is_local:

@@ -245,6 +245,7 @@ HOST_KEYS: dict[str, Callable[[Any], object]] = {
     "port": lambda value: whole_number(value, 1, 65535),
     "python": _python,
     "workdir": _folder,
+    "scratch": _folder,
     "branch": _gateway_name,
 }
 

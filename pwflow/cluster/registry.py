@@ -63,6 +63,7 @@ class HostRegistry:
         self._evicted: set[int] = set()
         self._released: set[int] = set()
         self._causes: dict[str, str] = {}  # why each host or pool, by its name, is of no use at present
+        self.scratch: dict[int, str] = {}  # for each host that is up, the folder that holds its scratch folders
         self._greeted: set[int] = set()  # these hosts have been up, so no process of a dead run is left there
         self._fenced: set[tuple[TaskId, str]] = set()
         self.all_share_the_folder = True
@@ -113,6 +114,7 @@ class HostRegistry:
         host = self.specs[index]
         cores, mem, gpus = resources_of(host, hello)
         self._greeted.add(index)
+        self.scratch[index] = hello.get("scratch", "")
         self.all_share_the_folder &= hello["shared"]
         again = self._causes.pop(host.name, None) is not None and index < self.listed
         event: HostUpEvent = {

@@ -33,6 +33,7 @@ class HostSpec(NamedTuple):
     step_options: tuple[str, ...] = ()  # what else its launcher needs, to reach all that the job was granted here
     images: frozenset[str] | None = None  # see `Request.image`
     volume: str | None = None  # where a volume is mounted that has to hold the project's folder, at some depth
+    scratch: str | None = None
 
     @property
     def machine(self) -> str:

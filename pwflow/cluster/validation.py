@@ -213,4 +213,5 @@ def _is_possible(hello: Hello) -> bool:
         and len(set(hello["gpus"])) == len(hello["gpus"])
         and all(len(word) < 200 and word.isprintable() for word in words)
         and _is_path(hello["workdir"])
+        and _is_path(hello.get("scratch", ""))
     )

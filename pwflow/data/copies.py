@@ -273,7 +273,7 @@ class RemoteOutputs:
             file.stamp = [file.size, mtime]
             self.lost.pop(file.path, None)
             self.away[file.path] = result
-        is_needed_here = not task.temp or len(files) > len(task.outputs)  # a temp's side files may outlast it
+        is_needed_here = not task.temp or task.kept or len(files) > len(task.outputs)  # side files may outlast a temp
         if is_needed_here or self._context.scheduler.task_status(task.id).is_pinned or self.is_awaited(task):
             self.fetch(files[0].path)
         else:

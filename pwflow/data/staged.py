@@ -269,7 +269,10 @@ class StagedStorage(Storage):
             self._remote.tell_watchers(path, False)
 
     def deleted(self, task: TaskSpec) -> None:
-        paths = [*task.outputs, *self._side_files.pop(task.id, ())]
+        if task.kept:
+            paths = [path for path in task.outputs if path not in task.kept]
+        else:
+            paths = [*task.outputs, *self._side_files.pop(task.id, ())]
         self._remote.discard(paths)
         self._remove_copies(paths)
 

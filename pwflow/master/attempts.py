@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from pwflow.cluster.validation import check_against
 from pwflow.errors import PwflowError, show_place
 from pwflow.master.context import MasterContext
-from pwflow.master.output import OutputRelay, Sink, Transcript
+from pwflow.master.output import OutputRelay, Sink, Transcript, write_to_log
 from pwflow.master.safeguards import Safeguards
 from pwflow.master.tasks import Tasks
 from pwflow.model.frontend import Ending, PreparedAction, ResourceGrant
@@ -41,6 +41,7 @@ class OpenAttempt:
     """An attempt whose start is recorded, and whose end is not. The defaults are those of a plain one."""
 
     result: wire.AttemptResult | None = None
+    has_lost_log = False
     secrets: dict[str, str] | None = None
     """The values of its `env`, which the run log masks in its events."""
 
@@ -98,7 +99,8 @@ class Attempts:
         host, cores = self._hosts[start.host], -(-start.cores // CORE)
         if (remote := self._remote_names.get(start.host)) is None:
             remote = self._remote_names[start.host] = "" if host.is_local else host.name
-        grant = ResourceGrant(start.id, start.number, host.name, remote, self._is_alone, cores, start.mem, start.gpus)
+        resources = cores, start.mem, start.gpus, self._context.registry.scratch[start.host]
+        grant = ResourceGrant(start.id, start.number, host.name, remote, self._is_alone, *resources)
         if start.gang:
             rank = [member.id for member in start.gang].index(start.id)
             others = () if rank else tuple(self._hosts[member.host].name for member in start.gang[1:])
@@ -225,9 +227,21 @@ class Attempts:
 
     def on_output(self, host: int, message: wire.TaskOutput) -> None:
         known = self._open.get(message["id"])
+        if "offset" in message:
+            return self._copy_to_log(host, message)
         shown = self._relay.show(host, message, is_muted=bool(known and known.is_beaten))
         if attempt := self._running_on(host, message["id"]):
             self.transcript.add(message["id"], shown, attempt.secrets)
+
+    def _copy_to_log(self, host: int, message: wire.TaskOutput) -> None:
+        self._relay.show(host, message, is_muted=True)  # this checks it, and returns its credit
+        attempt = self._running_on(host, message["id"])
+        if attempt and (log := attempt.message.get("log")) and "on_master" in log and not attempt.has_lost_log:
+            try:
+                write_to_log(log["shown"], message)
+            except OSError as error:
+                attempt.has_lost_log = True
+                self._emit({"event": "warning", "text": f"cannot write the log {log['shown']}: {error.strerror}"})
 
     def on_publish_request(self, host: int, message: wire.PublishRequest) -> None:
         if attempt := self._running_on(host, message["id"]):
@@ -296,7 +310,7 @@ class Attempts:
             self._storage.written.append((start.task.outputs, attempt.host))
         self.ran.append(start.task.name)
         self._tasks.reasons.pop(start.task.id, None)
-        self._tasks.log.durations.append((start.task.id, result["seconds"]))
+        self._tasks.log.durations.append((start.task.node, result["seconds"]))
         event = self._end_event(attempt, "ok", result)
         if start.copy_of is not None:
             event["saved"] = round(action.saved, 3)
@@ -366,7 +380,7 @@ class Attempts:
             "cores": start.cores / CORE,
             "reason": self._tasks.reasons.get(task.id, "it is missing"),
             "total": self._tasks.due,
-            "node": task.id,
+            "node": task.node,
             "mem": start.mem,
         }
         if self._storage.locates_inputs and (inputs := self._front.inputs(task)):
@@ -375,6 +389,8 @@ class Attempts:
         if "software" in attempt.message:
             action = self._software().in_log(start.host, attempt.message, action)
         event.update(action)  # type: ignore[typeddict-item]
+        if "log" in attempt.message:
+            event["log"] = attempt.message["log"]["shown"]
         if start.copy_of is not None:
             event["copy"] = True
         if start.gang:
@@ -435,6 +451,8 @@ class Attempts:
             event.update(_failure(culprit, result, attempt.start.mem))  # type: ignore[typeddict-item]
             if "tail" in result:
                 event["tail"] = result["tail"]
+            if "log" in attempt.message:
+                event["log"] = attempt.message["log"]["shown"]
             command = culprit.prepared.show()
             event["place"] = show_place(attempt.start.task.rule.place)
             event["command"] = command[:_LONGEST_FAILED_COMMAND] + " ..." * (len(command) > _LONGEST_FAILED_COMMAND)
@@ -490,6 +508,8 @@ def _how_to_repeat(attempt: OpenAttempt) -> ActionFields:
     fields: ActionFields = {"run": command}
     if "env" in action:
         fields["env"] = action["env"]
+    if "scratch" in attempt.message:
+        fields["scratch"] = attempt.message["scratch"]
     if "input_list" in action:
         fields["input_list"] = action["input_list"]
     if len(paths := policy["paths"]) > 1 or (paths and paths[0] != attempt.start.task.name):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import binascii
+import os
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from pwflow.cluster.connections import Connections
+from pwflow.remote.files.aside import make_folders
 from pwflow.remote.wire.protocol import OUTPUT_WINDOW, PIECE_COST, ProtocolError
 
 if TYPE_CHECKING:
@@ -86,6 +88,15 @@ class OutputRelay:
                 self._connections.send(host, {"op": "credit", "bytes": owed})
                 owed = 0
             self._owed[host] = connection, owed
+
+
+def write_to_log(path: str, piece: TaskOutput) -> None:
+    """Under staged storage, keep the master's copy of a task's `log` as its host has it. Raises OSError."""
+    make_folders(os.path.dirname(path))
+    with open(path, "ab") as log:
+        if 0 <= piece["offset"] < log.tell():
+            log.truncate(piece["offset"])
+        log.write(binascii.a2b_base64(piece["data"]))
 
 
 class _Printed:

@@ -54,7 +54,8 @@ class Tasks:
     def _add(self, tasks: Sequence[TaskSpec]) -> None:
         if tasks:
             self.specs += tasks
-            self.due += len([task for task in tasks if not task.rule.group])
+            self.due += len([task for task in tasks if not (task.rule.group or task.kept)])
+            self._found_fresh.update([task.id for task in tasks if task.kept])
             self.log.add(tasks)
             self._storage.added(tasks)
 
@@ -206,7 +207,7 @@ class Tasks:
             {
                 "event": "task_failed",
                 "task": task.name,
-                "node": task.id,
+                "node": task.node,
                 "place": show_place(task.rule.place),
                 "cause": action.cause,
                 "optional": action.excused,
@@ -229,7 +230,11 @@ class Tasks:
             if check := self.deleting.pop(task.id):
                 self.asked.append(check)
 
-        assert context.files, "only a front end that declares its files has temps"
+        def begin(_: object = None) -> None:
+            assert context.files, "only a front end that declares its files has temps"
+            self._storage.deleted(task)
+            context.loop.in_thread(context.files.deletion(task), deleted)
+
         self.deleting[task.id] = None
-        self._storage.deleted(task)
-        context.loop.in_thread(context.files.deletion(task), deleted)
+        if not (task.kept and self._storage.hold_check(task, begin)):  # a task's outputs travel to the master together
+            begin()

@@ -64,6 +64,13 @@ class TaskSpec(NamedTuple):
     """Its outputs are deleted once no task needs them."""
     wanted: bool = False
     """True for a temp that some task is sure to read, so it is made if it is missing."""
+    kept: Sequence[str] = ()
+    """Set for a temp that stands for only some outputs of its last dependency: these are the others."""
+
+    @property
+    def node(self) -> TaskId:
+        """The task that people see when this one runs."""
+        return self.deps[-1] if self.kept else self.id
 
 
 class TaskBatch(NamedTuple):
@@ -137,6 +144,8 @@ class ResourceGrant(NamedTuple):
     cores: int
     mem: int
     gpus: Sequence[str]
+    scratch: str = ""
+    """The host's folder for the scratch folders of attempts."""
     rank: int = 0
     """Its place among the members of a multi-node task. They all have the `attempt_id` of the first."""
     others: tuple[str, ...] = ()

@@ -268,6 +268,8 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "retry": _count,
     "priority": _number,
     "checkpoint": lambda value: os.path.expanduser(_text(value)),
+    "log": lambda value: os.path.expanduser(_text(value)),
+    "temp": lambda value: _flag(value) if value in (True, False) else _words(value),
     "env": _environment,
     "setup": lambda value: "\n".join(_words(value)),
     "software": _software,
@@ -278,6 +280,6 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "name": _rule_name,
     "args": _names,
     **dict.fromkeys(("allow", "deny", "labels", "untracked"), _words),
-    **dict.fromkeys(("exclusive", "reserve", "local", "steal", "temp", "keep", "atomic", "replicas"), _flag),
+    **dict.fromkeys(("exclusive", "reserve", "local", "steal", "keep", "atomic", "replicas"), _flag),
     "cache": _flag,
 }

@@ -200,8 +200,10 @@ def escape(path: str) -> str:
     return path.replace("{", "{{").replace("}", "}}")
 
 
-def expand(pattern: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], /, **values: Any) -> list[str]:
-    """Fill each pattern with every combination of the values; the last keyword varies fastest.
+def expand(
+    pattern: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], rows: Any = None, /, **values: Any
+) -> list[str]:
+    """Fill each pattern from each of the rows, and with every combination of the values; the last varies fastest.
 
     A wildcard that is given no value stays in place, so that the result can be the input of a rule.
     """
@@ -211,20 +213,40 @@ def expand(pattern: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], /
         if patterns and name not in known:
             raise ValueError(_no_such_wildcard(name, patterns, known))
     choices = {name: _texts(value) for name, value in values.items()}
-    paths: list[str] = []
-    for each in patterns:
-        given = [name for name in choices if name in each.names]
-        for name in given:
-            _check_values(each, name, choices[name])
-        EXPANDED.append((each, choices))
-        literals, columns = each.literals, [choices[name] for name in given]
-        if len(given) < len(each.names):
-            literals = [escape(literal) for literal in literals]
-            columns = [[escape(value) for value in column] for column in columns]
-        fields = [f"{{{given.index(name)}}}" if name in given else escape(each.spell(name)) for name in each.slots]
-        fill = _weave([escape(literal) for literal in literals], fields).format
-        paths += starmap(fill, product(*columns))
-    return paths
+    of_rows = [{}] if rows is None else _from_rows(rows, [name for name in known if name not in values])
+    return [path for each in patterns for row in of_rows for path in _combinations(each, {**row, **choices})]
+
+
+def _from_rows(rows: Any, names: list[str]) -> list[dict[str, list[str]]]:
+    """Each row's values for these wildcards. A row is a mapping, or has attributes as those of `match` do."""
+    if isinstance(rows, dict):  # a table by its key
+        rows = dict.values(rows)
+    found = []
+    for row in rows:
+        fields = row._asdict() if hasattr(type(row), "_asdict") else row
+        fields = fields if hasattr(type(fields), "keys") else getattr(row, "__dict__", None)
+        if fields is None:
+            raise ValueError(f"expand() takes rows that name their values, not {row!r}; or give a list as NAME=[...]")
+        found.append({name: _texts(fields[name]) for name in names if name in fields})
+        for name in names:
+            if found[-1].get(name) == [""] or (name in found[0]) != (name in fields):
+                raise ValueError(f"expand() needs a value for {{{name}}} in every row; see row {len(found)}, {row!r}")
+        if names and not found[-1]:
+            raise ValueError(f"expand() finds none of the wildcards {', '.join(names)} in the row {row!r}")
+    return found
+
+
+def _combinations(pattern: Pattern, choices: dict[str, list[str]]) -> Iterator[str]:
+    given = [name for name in choices if name in pattern.names]
+    for name in given:
+        _check_values(pattern, name, choices[name])
+    EXPANDED.append((pattern, choices))
+    literals, columns = pattern.literals, [choices[name] for name in given]
+    if len(given) < len(pattern.names):
+        literals = [escape(literal) for literal in literals]
+        columns = [[escape(value) for value in column] for column in columns]
+    fields = [f"{{{given.index(name)}}}" if name in given else escape(pattern.spell(name)) for name in pattern.slots]
+    return starmap(_weave([escape(literal) for literal in literals], fields).format, product(*columns))
 
 
 def _check_values(pattern: Pattern, name: str, values: list[str]) -> None:

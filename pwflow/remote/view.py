@@ -98,6 +98,8 @@ class TaskView:
         mem_mb: int | None = None,
         host: str | None = None,
         checkpoint: str | None = None,
+        log: str | None = None,
+        scratch: str | None = None,
     ) -> None:
         self.name = name
         self.input = input
@@ -111,6 +113,8 @@ class TaskView:
         self.mem_mb = mem_mb
         self.host = host
         self.checkpoint = checkpoint
+        self.log = log
+        self.scratch = scratch
 
     def __repr__(self) -> str:
         return f"<task {self.name}>"

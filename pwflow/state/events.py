@@ -179,6 +179,8 @@ class ActionFields(TypedDict, total=False):
     env: Mapping[str, str]
     input_list: tuple[str, Sequence[str]]  # the path behind `{input_list}`, and that file's lines
     outputs: Sequence[str]  # left out if the task's name is its only output
+    scratch: str  # the folder behind `{scratch}`
+    log: str  # the task's `log`, which has its output
     action: str
     software: str
     container: str
@@ -267,6 +269,7 @@ class AttemptEndedEvent(BaseEvent, FailureFields, UsageFields):
     member: NotRequired[str]  # which of a task's several hosts failed
     place: NotRequired[str]
     command: NotRequired[str]
+    log: NotRequired[str]
     advanced: NotRequired[bool]  # True if the task's checkpoint moved on
 
     # For a task with speculative attempts:

@@ -96,10 +96,10 @@ class Success(NamedTuple):
         """The only files that may be deleted, each with its stamp as it was made."""
         return {**{output.path: output.as_made for output in self.outputs if output.ours}, **self.side_files}
 
-    def delete_files(self) -> None:
-        """Delete the files that the task made, except those that were altered since."""
+    def delete_files(self, only: Sequence[str] = ()) -> None:
+        """Delete the files that the task made, or `only` these of them, except those that were altered since."""
         for path, made in self.made_files.items():
-            if is_as_made(path, made):
+            if (path in only or not only) and is_as_made(path, made):
                 remove(path)
 
 

@@ -207,7 +207,7 @@ class GraphLog:
     def _number_rules(self, tasks: Sequence[TaskSpec]) -> list[int | None]:
         """Return each task's rule, and log the rules that are new."""
         grouping = self._grouping
-        with_actions = [task for task in tasks if not task.rule.group]
+        with_actions = [task for task in tasks if not (task.rule.group or task.kept)]
         families = [task.rule.family for task in with_actions]
         labels = [task.rule.name or task.rule.pattern or task.name for task in with_actions]
         numbers = grouping.add(families, labels, {task.rule.name for task in with_actions})
@@ -219,7 +219,7 @@ class GraphLog:
             label = grouping.labels[number]
             self._emit({"event": "rule", "rule": number, "label": label, "place": place, "named": label == rule.name})
         in_turn = iter(numbers)
-        return [None if task.rule.group else next(in_turn) for task in tasks]
+        return [None if task.rule.group or task.kept else next(in_turn) for task in tasks]
 
     def flush(self) -> None:
         for task, seconds in self.durations:

@@ -83,6 +83,7 @@ def report(failure: events.TaskFailedEvent, attempt: events.AttemptEndedEvent | 
         rows.append(("host", failed_on(attempt) + f", attempt {attempt['attempt']}" * (attempt["attempt"] > 1)))
         rows.append(("cause", cause_of(attempt)))
         rows.append(("command", attempt.get("command", "")))
+        rows.append(("log", show_name(attempt["log"]) if "log" in attempt else ""))
         lines = attempt.get("tail", "").splitlines()[-_TAIL_LINES:]
         rows.append(("output", "\n".join(line if len(line) < 400 else "..." + line[-400:] for line in lines)))
     else:
@@ -151,7 +152,8 @@ class FailureGroups:
             if group.last_line:
                 yield f"  > {group.last_line}"
             names = ", ".join(map(show_name, group.tasks[:_MOST_EXAMPLES]))
-            yield f"  {names}" + ", ..." * (len(group.tasks) > _MOST_EXAMPLES)
+            log = f" (see {show_name(group.attempt['log'])})" if group.attempt and "log" in group.attempt else ""
+            yield f"  {names}" + ", ..." * (len(group.tasks) > _MOST_EXAMPLES) + log
         if rest := groups[most:]:
             yield f"and {count(sum(len(group.tasks) for group in rest), 'task')} in {count(len(rest), 'more group')}"
 

@@ -182,6 +182,8 @@ class LoggedAttempt:
             yield "inputs", show_locality(started["local_bytes"], started["input_bytes"])
         if command := self._command():
             yield "command", command
+        if "log" in started:
+            yield "log", started["log"]
 
 
 def _join_output(pieces: list[events.OutputEvent], tail: str, was_cut: bool) -> str:
@@ -216,7 +218,8 @@ def repeat_command(attempt: events.AttemptStartedEvent, workdir: str) -> str | N
     outputs = attempt.get("outputs", [attempt["task"]])
     steps = [f"cd {quote(workdir)}"]
     listing, inputs = attempt.get("input_list", ("", []))
-    if folders := sorted({os.path.dirname(path) for path in [*outputs, listing]} - {""}):
+    own = attempt.get("log", ""), os.path.join(attempt.get("scratch", ""), "")
+    if folders := sorted({os.path.dirname(path) for path in [*outputs, listing, *own]} - {""}):
         steps.append("mkdir -p -- " + " ".join(map(quote, folders)))
     if listing:
         lines = "printf '%s\\n' " + " ".join(map(quote, inputs)) if inputs else ":"

@@ -38,3 +38,16 @@ def test_a_path_that_starts_with_a_dash_is_no_option(project):
     assert "cat ./-n ./- | tee ./-r.copy" in project.run("-n").out
     project.run()
     assert (project.read("-r.copy"), project.read("-named")) == ("a\nb\n", "a\n")
+
+
+def test_a_wildcard_that_starts_with_a_dash_is_no_option_where_it_starts_a_path(project):
+    project.write("-n", "a\n")
+    project.workflow(r"""
+        rule("{x}.out", "{x}", '''cp {x} {x}.tmp; mkdir "{x}_dir/"; mv '{x}'.tmp {x}_dir/pre_{x}
+                                  cat {x}_dir/pre_{x} > {output}''')
+        rule("{t}.txt", run='printf "%s\\n" {t} {t}.5 --t={t} "{t}.txt is done" > {output}')
+    """)
+    assert "cp ./-n ./-n.tmp" in project.run("-n", "./-n.out").out
+    project.run("./-n.out", "./-1.txt")
+    assert project.read("-n.out") == project.read("-n_dir/pre_-n") == "a\n"
+    assert project.read("-1.txt").splitlines() == ["-1", "-1.5", "--t=-1", "-1.txt is done"]

@@ -46,7 +46,7 @@ def test_variant_calling_on_three_hosts_finds_what_a_serial_run_does(project, ss
     project.run("-j1", "chunks=1", "regions=1")
     serial = variants(project)
     project.run("--clean", "chunks=1", "regions=1")
-    assert project.files() == []
+    assert all(name.startswith("work/logs/") for name in project.files())
 
     hosts = three_hosts(project, ssh_hosts)
     run = project.run("-f", "Workflowfile", "-j", hosts)
@@ -94,19 +94,21 @@ def test_the_mosaic_takes_the_users_own_images(project, crab):
 
 
 def test_the_sample_sheet_resumes_and_reruns_only_changed_rows(project):
-    copy_example(project, "sample-sheet", "samples.csv")
-    first = project.run()
-    assert "critical: resuming at sweep 600" in first.out
+    copy_example(project, "sample-sheet", "samples.csv", "ising.py")
+    project.run()
+    assert project.read("logs/critical.log") == "starting at sweep 600\n"
     order = {row.split(",")[0]: float(row.split(",")[-1]) for row in project.read("summary.csv").splitlines()[1:]}
     assert order["cold"] > 0.9 > 0.3 > order["hot"]
 
     project.write("samples.csv", project.read("samples.csv") + "tepid,8,2.4,100\n")
-    assert project.run().ran == ["results/tepid.json", "summary.csv"]
+    assert project.run().ran == ["results/tepid.csv", "summary.csv"]
 
     project.edit("hot,16,3.5,400", "hot,16,4.5,200", "samples.csv")
-    changed = project.run()
-    assert changed.ran == ["results/hot.json", "summary.csv"]
-    assert "resuming" not in changed.out
+    assert project.run().ran == ["results/hot.csv", "summary.csv"]
+    assert project.read("logs/hot.log") == "starting at sweep 0\n"
+
+    project.edit("tepid", "cold", "samples.csv")
+    assert "the sample 'cold' is repeated, on lines 2 and 7" in project.run(status=2).err
 
 
 def test_the_sweep_builds_its_pinned_environment_once_and_archives_each_trial(project):

@@ -354,3 +354,15 @@ def test_rootless_podman_is_told_to_keep_the_users_groups_if_its_runtime_can(pro
     in_a_group = [word.replace("--clear-groups", "--groups=4242") for word in bed.hosts.prefix(user=True)]
     project.run(prefix=in_a_group, env={"PATH": f"{project.scratch}:{project.env['PATH']}"})
     assert ("--group-add=keep-groups" in project.read("calls")) == (runtime == "crun")
+
+
+def test_a_script_has_its_log_and_scratch_folder_inside(project, image):
+    project.workflow(f"""
+        file("a", run="echo said; echo own >> {{log}}; echo x > {{scratch}}/x; cp {{scratch}}/x {{output}}",
+             container={image!r}, log="{project.scratch}/logs/a")
+        file("b", "a", script("s.sh"), container={image!r})
+    """)
+    project.write("s.sh", 'cp "$PWFLOW_INPUT" "$PWFLOW_SCRATCH"; cp "$PWFLOW_SCRATCH/a" "$PWFLOW_OUTPUT"')
+    project.run("b")
+    assert project.read("b") == "x\n"
+    assert sorted((project.scratch / "logs/a").read_text().split()[-2:]) == ["own", "said"]

@@ -96,6 +96,7 @@ class JobStatus(NamedTuple):
 
 class Backend(Protocol):
     common_keys: tuple[str, ...] = ("name", "time", "max_jobs", "idle", "cores", "mem", "gpus", "labels", "workdir")
+    common_keys += ("scratch",)
     runs_workers: bool = True  # False for a service, each of whose jobs runs one task that asks for it
     optional_keys: tuple[str, ...] = ()  # which of the keys `python` and `nodes` its pools take
     own_keys: Mapping[str, KeyReader]  # the keys that only its pools have; their values go into `PoolSpec.own`

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import PwflowError, from_user_code
-from pwflow.frontends.workflowfile.commands.filling import filled_env, filled_setup
-from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS, Declaration, Properties
+from pwflow.frontends.workflowfile.commands.filling import filled_env, filled_path, filled_setup
+from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS, Declaration, Properties, ScriptCommand
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import FILE, Task
-from pwflow.model.paths import key_of
+from pwflow.model.paths import key_of, parents_of
 from pwflow.model.resources import PROXY_IMAGE, Request, core_range, read_property, whole_mib
-from pwflow.remote.patterns import Pattern
+from pwflow.remote.python.script import PythonScript
 from pwflow.remote.view import Paths, TaskView, Values
 from pwflow.state.folder import LISTS
 
@@ -32,6 +33,7 @@ Respell = Callable[[tuple[str, ...]], tuple[str, ...]] | None
 """Under staged storage, a function that gives paths the names that they have on a host."""
 
 _LONGEST_REDIRECTED = 4000  # such a command travels twice, as words and as a script
+_NAMES_SCRATCH = re.compile(r"""[."']scratch\b""")
 
 
 class Actions:
@@ -47,6 +49,8 @@ class Actions:
         # Only bash can run an exported function, or what the file in BASH_ENV defines.
         self.shell_functions = {name[10:-2] for name in os.environ if name.startswith("BASH_FUNC_")}
         self.has_bash_env = bool(os.environ.get("BASH_ENV"))
+        self._logs: dict[str, Task] = {}
+        self._uses_scratch: dict[int, bool] = {}
 
     @cached_property
     def packer(self) -> Packer:
@@ -67,8 +71,9 @@ class Actions:
         input_list: str,
         hostfile: str = "HOSTFILE",
         paths: tuple[tuple[str, ...], tuple[str, ...]] | None = None,
+        on_host: dict[str, object] | None = None,
     ) -> dict[str, object]:
-        """What a command's placeholders stand for. `paths` take the place of the task's input and output."""
+        """What a command's placeholders stand for. `paths` and `on_host` hold the paths of one attempt."""
         uses, output_spans = template.uses, task.declaration.output_spans
         input, output = paths or (as_operands(task.input), as_operands(task.output))
         values: dict[str, object] = {
@@ -81,11 +86,11 @@ class Actions:
         }
         if task.declaration.properties.nodes:
             values.update(hostfile=hostfile, mpirun=["mpirun", "--hostfile", hostfile])
+        if "log" in uses or "scratch" in uses:
+            values.update(log=as_operands((filled_path(task, "log") or "LOG",))[0], scratch="SCRATCH")
+            values.update(on_host or ())
         if task.wildcards:
             values.update(task.wildcards)
-            for name, text in task.wildcards.items():
-                if text[:1] == "-" and text in (*task.input, *task.output):
-                    values[name] = "./" + text
         if "params" in uses:
             values["params"] = self.recipes.params(task)
         if "checkpoint" in uses:
@@ -95,21 +100,37 @@ class Actions:
 
     def checkpoint(self, task: Task) -> str | None:
         """The path of a task's checkpoint, with its wildcards filled in."""
-        text = task.declaration.properties.checkpoint
-        if not text or not task.wildcards:
-            path = text
-        else:
-            try:
-                pattern = Pattern(text)
-            except ValueError as error:
-                raise PwflowError(f"checkpoint: {error}", task.place) from None
-            if set(pattern.names) != set(task.wildcards):
-                names = ", ".join(f"{{{name}}}" for name in task.wildcards)
-                raise PwflowError(f"checkpoint: it must hold just {names}, so that each task has its own", task.place)
-            path = pattern.fill(task.wildcards)
+        path = filled_path(task, "checkpoint")
         if path and (key := key_of(path, self._plan.root)) and (key in self._plan.producers or key in (".", "/")):
             raise PwflowError(f"checkpoint: {path} is also an input or output; give it a path of its own", task.place)
         return path
+
+    def _check_log(self, task: Task) -> None:
+        """Each attempt empties the log, so it must be no other file of the workflow."""
+        path, plan = filled_path(task, "log") or os.devnull, self._plan
+        key = key_of(path, plan.root)
+        if key in plan.producers or key in self.registry.files or key in map(os.path.normpath, self.registry.sources):
+            raise PwflowError(f"log: {path} is also an input or output; give it a path of its own", task.place)
+        if path[-1] == "/" or any(plan.producers.get(folder) for folder in parents_of(key)):
+            raise PwflowError(f"log: {path} must be a file, outside any directory that a task makes", task.place)
+        if path != os.devnull and (other := self._logs.setdefault(key, task)) is not task:
+            raise PwflowError(f"log: {path} is also the log of {other.name}; give each task its own", task.place)
+
+    def uses_scratch(self, run: Callable[..., object]) -> bool:
+        """Whether a Python action may read `t.scratch`: the files that it comes from hold that word."""
+        if id(run) not in self._uses_scratch:
+            from linecache import getlines
+
+            from pwflow.frontends.workflowfile.python.functions import innermost
+            from pwflow.frontends.workflowfile.python.loop_values import resolve
+
+            code = getattr(innermost(resolve(run)), "__code__", None)
+            files = {*self.registry.sources, *self.recipes.fingerprinter.files(run), code.co_filename if code else ""}
+            texts = ["".join(getlines(file)) for file in files] + [
+                f".{name}" for name in (code.co_names if code else ())
+            ]
+            self._uses_scratch[id(run)] = isinstance(run, PythonScript) or any(map(_NAMES_SCRATCH.search, texts))
+        return self._uses_scratch[id(run)]
 
     def request(self, task: Task, attempt: int) -> Request:
         properties = task.declaration.properties
@@ -181,7 +202,7 @@ class Actions:
         properties = task.declaration.properties
         if task.role is not FILE or task.parts or callable(task.declaration.run):
             return False
-        if properties.checkpoint or properties.nodes or self.recipes.may_have_software(task):
+        if properties.checkpoint or properties.log or properties.nodes or self.recipes.may_have_software(task):
             return False
         return bool(self.templates.of(task).show_plain(task.input, task.output, task.wildcards or {}))
 
@@ -190,6 +211,8 @@ class Actions:
         run, properties = task.declaration.run, task.declaration.properties
         if properties.checkpoint:
             self.checkpoint(task)
+        if properties.log:
+            self._check_log(task)
         if self.recipes.may_have_software(task):
             self.recipes.software_envs.check(task)
         if callable(run):
@@ -198,7 +221,7 @@ class Actions:
                 self.packer.pack_values(self.recipes.params(task))
             except PwflowError as error:
                 raise PwflowError(error.message, error.place or task.place) from None
-        elif "{" in str(run) or properties.atomic:
+        elif "{" in str(run) or properties.atomic or isinstance(run, ScriptCommand):
             self._check_command(task, inputs_are_known)
         if properties.first and "run" in properties.first:
             self._check_command(task, inputs_are_known, first=True)
@@ -226,6 +249,9 @@ class TaskAction:
     _hostfile = ""
     _is_first_command = False
     """These two are for a member of a multi-node task."""
+    _log: str | None = None
+    _scratch: str | None = None
+    """These two are paths on the host. The second is set only if the action uses it."""
 
     def __init__(
         self, actions: Actions, task: Task, grant: ResourceGrant, run: str, timeout: float | None, respell: Respell
@@ -233,6 +259,7 @@ class TaskAction:
         self._actions = actions
         self.task = task
         self.grant = grant
+        self._respell = respell
         self.token = f"{run[-9:]}-{grant.attempt_id}"
         """Short text for file names and versions, unlike that of any other attempt in any run."""
         self._input = as_operands(respell(task.input) if respell else task.input) if task.input else ()
@@ -252,6 +279,8 @@ class TaskAction:
         software = None if properties is recipes.plain else recipes.software_of(task)
         if software:
             self.attachments.append(software.attachment)
+        if log := properties.log and filled_path(task, "log"):
+            self._log = self._on_host(log)
         is_call = callable(task.declaration.run) and not self._is_first_command
         action = self._call(checkpoint or None) if is_call else self._command(bool(software))
         if timeout:
@@ -259,8 +288,19 @@ class TaskAction:
         # Where some tasks lease GPUs, the others must not help themselves to one.
         environment = {"CUDA_VISIBLE_DEVICES": ",".join(grant.gpus)} if actions.registry.uses_gpus else {}
         if environment or properties.env:
-            action["env"] = environment | filled_env(task, {"cores": grant.cores, "mem_mb": whole_mib(grant.mem)})
+            resources: dict[str, object] = {"cores": grant.cores, "mem_mb": whole_mib(grant.mem)}
+            if "{scratch}" in str(properties.env):
+                resources["scratch"] = self._take_scratch()
+            action["env"] = environment | filled_env(task, resources)
         self.work: TaskWork = {"action": action, "outputs": policy}
+        if self._scratch:
+            self.work["scratch"] = self._scratch
+        if log and self._log:
+            self.work["log"] = {"path": self._log, "shown": log}
+            if grant.rank or grant.rival:
+                self.work["log"]["shared"] = True
+            elif respell and log != os.devnull:
+                self.work["log"]["on_master"] = True
         if software:
             self.work["software"] = {"id": software.attachment["id"]}
             if software.container:
@@ -268,16 +308,27 @@ class TaskAction:
                 mounts = [*self._input, *(respell(needs) if respell else needs)]
                 self.work["software"]["mounts"] = [*mounts, checkpoint] if checkpoint else mounts
 
+    def _on_host(self, path: str) -> str:
+        return as_operands(self._respell((path,)) if self._respell else (path,))[0]
+
+    def _take_scratch(self) -> str:
+        self._scratch = f"{self.grant.scratch}/{self.grant.attempt_id}"
+        return self._scratch
+
     def _values(self, template: Template, input: tuple[str, ...], output: tuple[str, ...]) -> dict[str, object]:
         grant = self.grant
         input_list = f"{LISTS}/{self.token}.{grant.rank}" if grant.rank else f"{LISTS}/{self.token}"
-        paths = input, output
-        return self._actions.values(self.task, template, grant.cores, grant.mem, input_list, self._hostfile, paths)
+        on_host: dict[str, object] | None = {"log": self._log} if self._log else None
+        if "scratch" in template.uses and "scratch" not in (self.task.wildcards or ()):
+            on_host = {"log": self._log, "scratch": self._take_scratch()}
+            if isinstance(run := self.task.declaration.run, ScriptCommand):
+                on_host["its script"] = self._on_host(run.path)
+        paths, hostfile = (input, output), self._hostfile
+        return self._actions.values(self.task, template, grant.cores, grant.mem, input_list, hostfile, paths, on_host)
 
     def _command(self, has_software: bool) -> Command:
-        task, properties, templates = self.task, self.task.declaration.properties, self._actions.templates
-        template = None if self._is_first_command else templates.by_rule.get(task.declaration)
-        template = template or templates.of(task, self._is_first_command)
+        task, properties = self.task, self.task.declaration.properties
+        template = self._actions.templates.to_run(task, self._is_first_command)
         values = self._values(template, self._input, self._output) if template.uses else {}
         action: Command
         if has_software:  # a software environment has the set-up lines itself
@@ -304,8 +355,14 @@ class TaskAction:
     def _call(self, checkpoint: str | None) -> PythonCall:
         task, grant, actions = self.task, self.grant, self._actions
         declaration, packer, params = task.declaration, actions.packer, actions.recipes.params(task)
-        assert callable(declaration.run)
-        function, data = packer.pack(declaration.run)
+        run = declaration.run
+        assert callable(run)
+        scratch = self._take_scratch() if actions.uses_scratch(run) else None
+        if self._respell and isinstance(run, PythonScript):
+            from pwflow.frontends.workflowfile.commands.scripts import python_script
+
+            run = python_script(self._on_host(run.path))
+        function, data = packer.pack(run)
         self.attachments += [
             {"op": "library", "id": "", "data": packer.library()},
             {"op": "action", "id": function, "data": data},
@@ -327,6 +384,8 @@ class TaskAction:
                 "mem_mb": whole_mib(grant.mem) or None,
                 "host": grant.host,
                 "checkpoint": checkpoint,
+                "log": self._log,
+                "scratch": scratch,
             },
         }
         if declaration.properties.setup:
@@ -337,8 +396,9 @@ class TaskAction:
         """The action as the user would write it, with the project's own paths."""
         task = self.task
         if callable(run := task.declaration.run) and not self._is_first_command:
-            return f"the Python function {getattr(run, '__name__', type(run).__name__)}"
-        template = self._actions.templates.of(task, self._is_first_command)
+            name = getattr(run, "__name__", type(run).__name__)
+            return f"the Python script {run.path}" if isinstance(run, PythonScript) else f"the Python function {name}"
+        template = self._actions.templates.to_run(task, self._is_first_command)
         return template.show(self._values(template, as_operands(task.input), as_operands(task.output)))
 
 

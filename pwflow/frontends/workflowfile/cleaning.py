@@ -77,7 +77,7 @@ def accept_existing(loaded: LoadedWorkflow) -> tuple[list[Task], list[tuple[Task
         if task.role is NAMED:
             return True
         unfinished = loaded.records.unfinished(task.makes)
-        if missing := [key for key in task.makes if not (task.is_temp or os.path.exists(key))]:
+        if missing := [key for key in task.makes if not (key in task.temps or os.path.exists(key))]:
             refused[task] = f"{show_some(missing)} does not exist"
         elif blocked := [dep.name for dep in task.file_deps() if dep in refused]:
             refused[task] = f"its input {show_some(blocked)} is not accepted"

@@ -155,8 +155,8 @@ class Passes:
         """The named tasks that have run."""
         self.held_temps: dict[str, tuple[str, ...]] = {}
         """Temps that were made again with other content. They stay until their other readers have caught up."""
-        self.unneeded: set[str] = set()
-        """Those of them that would have been deleted by now."""
+        self.unneeded: dict[str, tuple[str, ...]] = {}
+        """Those of them that would have been deleted by now, each with the argument for `delete_files`."""
 
     def add(self, outdated: list[Task], changed: list[str], records: Records, ask_over: float) -> str:
         """Returns the reason for one more pass. Raises PwflowError where that would not end, or would cost too much."""
@@ -185,9 +185,9 @@ class Passes:
 
     def delete_held_temps(self, records: Records) -> None:
         """Call when no pass follows."""
-        for name in self.unneeded:
+        for name, only in self.unneeded.items():
             if record := records.success(self.held_temps[name]):
-                record.delete_files()
+                record.delete_files(only)
 
 
 class FormerOutputs:

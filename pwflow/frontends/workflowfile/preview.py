@@ -85,7 +85,10 @@ class Preview:
             self.order.append(task)
         for target in self._loaded.plan.targets:
             if self._gone and target.role is not NAMED:
-                self._remake([target] if target.role is FILE else target.file_deps(), "it is missing")
+                tasks = [target] if target.role is FILE else target.file_deps()
+                self._remake([task for task in tasks if not task.is_partly_temp], "it is missing")
+        if self._gone and self._loaded.plan.registry.has_partial_temps:
+            self._remake(self._freshness.partial_temps.asked_for(), "it is missing")
         if self.unknown and self._gone:
             for task in sure_readers(self.order, self._freshness.left):
                 if task in self.unknown and task.has_action:
@@ -152,7 +155,9 @@ class Preview:
 
     def _revive(self, reader: Task) -> None:
         if self._gone:
-            self._remake(reader.file_deps(), f"it is missing, and {show_name(reader.name)} needs it")
+            self._remake(
+                self._freshness.partial_temps.needed_by(reader), f"it is missing, and {show_name(reader.name)} needs it"
+            )
 
     def _remake(self, tasks: list[Task], reason: str) -> None:
         """Those of the tasks that are temps which are gone will run, and so will the same among their inputs."""
@@ -161,8 +166,9 @@ class Preview:
             temp = pending.pop()
             if temp in self._gone:
                 self._gone.remove(temp)
-                self.stale[temp] = Judgement([reason], same_again=True)
-                pending += [] if self._is_cached(temp) else temp.file_deps()
+                subject = f"its output {show_some(temp.temps)}" if temp.is_partly_temp else "it"
+                self.stale[temp] = Judgement([reason.replace("it", subject, 1)], same_again=True)
+                pending += [] if self._is_cached(temp) else self._freshness.partial_temps.needed_by(temp)
 
     def steps(self) -> Iterator[tuple[Task, str]]:
         """What would run, in an order that would work, each with its reason."""
@@ -187,7 +193,7 @@ class Preview:
         loaded, properties = self._loaded, task.declaration.properties
         if properties.vertex is not None and (job := loaded.vertex_job(task)):
             return job.show()
-        template = loaded.templates.of(task)
+        template = loaded.templates.to_run(task)
         if task.wildcards and (shown := template.show_plain(task.input, task.output, task.wildcards)):
             return shown
         cores, mem = properties.cores, properties.mem
@@ -215,9 +221,9 @@ def sure_readers(tasks: Sequence[Task], left: Container[Task]) -> Iterator[Task]
     wanted: set[Task] = set()
     for task in reversed(tasks):
         if task.role is FILE:
-            is_sure = (task in wanted or not (task.is_temp or task in left)) and not all(
-                map(os.path.exists, task.makes)
-            )
+            spared = task.makes if task in left else task.temps
+            spared = () if task in wanted and (task.is_temp or task in left) else spared
+            is_sure = not all(key in spared or os.path.exists(key) for key in task.makes)
         else:
             is_sure = task.role is NAMED or task in wanted
         if is_sure:

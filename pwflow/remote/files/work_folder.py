@@ -83,12 +83,17 @@ class HostStorage:
 def _make_work_folder(parent: str | None, janitor_fd: int) -> str:
     parent = os.path.expanduser(parent or os.environ.get("TMPDIR") or "/var/tmp")
     # With this name, `glob` and directory inputs skip it, should `parent` be in the project.
-    folders = _WorkerFolders(parent, ".pwflow-work-", _REMOVE.format(lock=_LOCK))
+    return make_own_folder(parent, ".pwflow-work-", None, "work", janitor_fd)
+
+
+def make_own_folder(parent: str, prefix: str, name: str | None, purpose: str, janitor_fd: int) -> str:
+    """Returns a new folder that goes with this worker. `name` starts with `prefix`, and is random if it is None."""
+    folders = _WorkerFolders(parent, prefix, _REMOVE.format(lock=_LOCK))
     try:
         folders.clear_abandoned()
-        return folders.create(janitor_fd)
+        return folders.create(janitor_fd, name)
     except OSError as error:
-        raise OSError(f"cannot make a work folder in {parent}: {error.strerror}") from None
+        raise OSError(f"cannot make a {purpose} folder in {parent}: {error.strerror}") from None
 
 
 class _CopyGuard:
@@ -241,13 +246,13 @@ class _WorkerFolders:
         self._prefix = prefix
         self._script = _SCRIPT.format(inside=_INSIDE, lock=_LOCK, clear=clear)
 
-    def create(self, janitor_fd: int) -> str:
+    def create(self, janitor_fd: int, name: str | None = None) -> str:
         """Returns a new, empty folder. Its janitor keeps that descriptor open until it is done."""
         import fcntl
-        import tempfile
 
         os.makedirs(self._parent, exist_ok=True)
-        folder = tempfile.mkdtemp(prefix=self._prefix, dir=self._parent)
+        folder = os.path.join(self._parent, name or self._prefix + os.urandom(4).hex())
+        os.mkdir(folder, 0o700)
         self._janitor(folder, os.pipe()[0], janitor_fd)  # the other end stays open until this process ends
         # The file is locked before it has its name, or another worker could take the folder for a dead one's.
         fd = os.open(os.path.join(folder, "new"), os.O_CREAT | os.O_RDWR, 0o600)

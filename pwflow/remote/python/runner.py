@@ -165,6 +165,10 @@ class _Runner:
             # A child of the action that kept the channel open would hide this process's death.
             os.register_at_fork(after_in_child=lambda: os.close(channels.pop()) if channels else None)
             os.environ.update(message["env"])
+            if log := message["view"]["log"]:
+                with open(log, "ab") as file:
+                    os.dup2(file.fileno(), 1)
+                    os.dup2(file.fileno(), 2)
             importlib.invalidate_caches()  # a module may be new, or have only just been staged
             accesses = Accesses(message["view"]["input"])
             # The action's objects are held until its open files are found, or their buffers could be lost.
@@ -271,6 +275,8 @@ def _make_view(view: ViewFields) -> TaskView:
         view["mem_mb"],
         view["host"],
         view["checkpoint"],
+        view["log"],
+        view["scratch"],
     )
 
 

@@ -68,6 +68,8 @@ class ViewFields(TypedDict):
     mem_mb: int | None
     host: str
     checkpoint: str | None
+    log: str | None
+    scratch: str | None
 
 
 @final
@@ -121,6 +123,15 @@ class GangPlace(TypedDict):
     size: int
 
 
+class TaskLog(TypedDict):
+    """The file that takes an attempt's output."""
+
+    path: str  # on the host
+    shown: str  # in the project
+    shared: NotRequired[bool]  # another attempt of the task writes to it too, and has emptied it
+    on_master: NotRequired[bool]  # storage is staged, so the master keeps a copy, from TaskOutputs with an `offset`
+
+
 class TaskWork(TypedDict):
     """A front end's part of a RunTask."""
 
@@ -130,6 +141,8 @@ class TaskWork(TypedDict):
     folders: NotRequired[list[str]]  # those that it reads in, whose names its host may have cached
     software: NotRequired[SoftwareUse]
     member: NotRequired[GangRole]
+    log: NotRequired[TaskLog]
+    scratch: NotRequired[str]  # a folder to make for the attempt, in the `scratch` of the worker's Hello
 
 
 class RunTask(TaskWork):
@@ -220,6 +233,7 @@ class WorkerSetup(TypedDict):
     failed_target: str
     storage: NotRequired[StorageSetup]
     volume: NotRequired[str]  # the working folder is to be found below this mount point, by the witness
+    scratch: NotRequired[str]  # the hosts file's, which may hold variables
 
 
 class HeartbeatEcho(TypedDict):
@@ -294,6 +308,7 @@ class Hello(TypedDict):
     workdir: str
     shared: bool  # the host sees the setup's `witness`
     clock: float
+    scratch: NotRequired[str]  # a folder of this worker's own, which it makes when a task first needs it
 
 
 class SetupRefused(TypedDict):
@@ -313,6 +328,7 @@ class TaskOutput(TypedDict):
     id: int
     stream: Literal[1, 2]
     data: str
+    offset: NotRequired[int]  # the data belongs in the attempt's log, where it replaces all from this byte on
 
 
 class AttemptsReturned(TypedDict):

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from pwflow.remote.wire import messages as wire
     from pwflow.remote.wire.loop import Steps
     from pwflow.remote.worker.context import WorkerContext
+    from pwflow.remote.worker.log_file import LogFile
     from pwflow.remote.worker.member import Member
 
     OnEnd = Callable[[wire.RunTask, wire.AttemptResult], object]
@@ -56,6 +57,7 @@ class RunningAttempt:
 
     _verdict: wire.PublishVerdict | None = None
     _member: Member | None = None
+    _log: LogFile | None = None
 
     def __init__(self, context: WorkerContext, task: wire.RunTask, on_end: OnEnd) -> None:
         self._context = context
@@ -100,6 +102,8 @@ class RunningAttempt:
                 yield from self._refresh("", *self._task.get("folders", ()))
             yield from self._stepper.do(partial(outputs.prepare, needs_verdict), outputs.is_slow)
             owns_outputs = True
+            if "log" in self._task or "scratch" in self._task:
+                yield from self._make_own_files()
             if member:
                 member.prepared()
             yield from lease.held()
@@ -132,12 +136,28 @@ class RunningAttempt:
             yield from self._reject_outputs(needs_verdict)
         if watched := self._task["outputs"].get("watched"):
             result["watched"] = {path: stamp(path, -1) for path in watched if os.path.isfile(path)}
+        if self._log and (tail := (yield from self._log.end())):
+            result["tail"] = result.get("tail", "") + tail
+        if scratch := self._task.get("scratch"):
+            with suppress(OSError):  # what cannot be removed now goes with the worker
+                yield from self._stepper.do(lambda: remove(scratch))
         if member:
             member.clean_up()
         if outputs.kept:
             result["kept"] = outputs.kept
         self._stepper.cancel_timers()
         self._on_end(self._task, result)
+
+    def _make_own_files(self) -> Steps:
+        task, context = self._task, self._context
+        if "log" in task:
+            from pwflow.remote.worker.log_file import LogFile
+
+            log = LogFile(task["log"], self._id, context.relay, self._stepper)
+            yield from log.begin()
+            self._log = log
+        if "scratch" in task:
+            context.make_scratch(task["scratch"])
 
     def _get_ready(self) -> Steps:
         """Wait for the inputs, the software and the other members of a multi-node task."""
@@ -314,6 +334,8 @@ class Execution:
                 self.group = runner.pid
                 runner.call(action, self.variables, may_preload, self._on_exit)
             else:
+                if "log" in task:
+                    pipes.log = task["log"]["path"]
                 if "input_list" in action:
                     self._write_list(*action["input_list"])
                 if "after" in task["slot"]:  # the attempt before it may have made a program
@@ -358,6 +380,7 @@ class Execution:
 
         action = self._watching(task["action"], activated.scratch_folder)
         paths = [*task["software"].get("mounts", ()), *([task["member"]["folder"]] if "member" in task else ())]
+        paths += filter(None, [task.get("scratch"), "log" in task and task["log"]["path"]])
         call = partial(ContainerCall, activated, context.runners, context.settings["umask"], action, self.variables)
         self._container = container = yield from self._stepper.do(lambda: call(paths, self._written, self._scratch))
         yield from context.lease.held()

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from pwflow.remote.worker.watchdog import Watchdog
 
 _START_UP_FILES = (".bashrc", "bashrc", "bash.bashrc", ".bash_profile", ".profile")
+_SCRATCH = "pwflow-scratch-"
 
 
 class SetupError(Exception):
@@ -56,7 +57,10 @@ class WorkerContext:
         if settings["sweep"] and not processes.sweep(settings["sweep"]):
             raise SetupError("processes of an earlier attempt are stuck there and cannot be killed")
         os.umask(settings["umask"])
+        scratch = os.path.expandvars(settings.get("scratch", ""))  # a login may set variables that tasks do not get
         self._set_environment()
+        scratch = os.path.expanduser(os.path.expandvars(scratch)) or os.environ.get("TMPDIR") or "/tmp"
+        self.scratch = os.path.abspath(f"{scratch}/{_SCRATCH}{os.urandom(4).hex()}/files")
         core_counts = CORE_COUNTS
         if settings["inherit"] and "SLURMD_NODENAME" in os.environ:
             # mpirun places its ranks by these, and a task has only its own cores, on this node.
@@ -95,6 +99,17 @@ class WorkerContext:
                 del os.environ[name]
         if self.job:
             os.environ["PWFLOW_JOB"] = self.job  # a pwflow that a task starts can tell that the job is not its own
+
+    def make_scratch(self, folder: str) -> None:
+        """Make an attempt's folder in `scratch`, and that too if it is the first. Raises OSError."""
+        if not os.path.isdir(self.scratch):
+            from pwflow.remote.files.work_folder import make_own_folder
+
+            parent, name = os.path.split(os.path.dirname(self.scratch))
+            if "$" in parent and "$" in self.settings.get("scratch", ""):
+                raise OSError(f"the scratch folder {parent} names a variable that is not set on this host")
+            make_own_folder(parent, _SCRATCH, name, "scratch", self._watchdog.folder_cleanup_fd)
+        os.mkdir(folder)
 
     def note_continued(self) -> None:
         self.continued_at = monotonic()

@@ -112,6 +112,7 @@ class Worker:
             "workdir": os.getcwd(),
             "shared": os.path.exists(settings["witness"]),
             "clock": time.time(),
+            "scratch": context.scratch,
         }
         self._send(hello)
         self._beat()

@@ -140,6 +140,8 @@ class Spawner:
         death_signal = self._death_signals[pipes]
         channel = [] if fd3 is None else [(os.POSIX_SPAWN_DUP2, fd3, 3)]
         actions: list[tuple[Any, ...]] = [*pipes.file_actions, *channel, *death_signal.file_actions]
+        if pipes.log:
+            actions += (os.POSIX_SPAWN_OPEN, 1, pipes.log, os.O_WRONLY | os.O_APPEND, 0), (os.POSIX_SPAWN_DUP2, 1, 2)
         if stdout is not None:  # only a new file, since opening a named pipe would block this process too
             actions.append((os.POSIX_SPAWN_OPEN, 1, stdout, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
         pid = os.posix_spawn(program, argv, environment, file_actions=actions, setpgroup=0, setsigdef=_RESET)
@@ -238,9 +240,10 @@ class Relay:
         if self._reading:
             self._loop.on_readable(fd, reader)
 
-    def forward(self, attempt: int, stream: Stream, data: bytearray) -> None:
+    def forward(self, attempt: int, stream: Stream, data: bytes | bytearray, offset: int | None = None) -> None:
         text = b2a_base64(data, newline=False).decode("ascii")
-        self._send({"op": "output", "id": attempt, "stream": stream, "data": text})
+        message: TaskOutput = {"op": "output", "id": attempt, "stream": stream, "data": text}
+        self._send(message if offset is None else {**message, "offset": offset})
         self.credit(-len(data) - PIECE_COST)
 
     def credit(self, size: int) -> None:
@@ -262,6 +265,8 @@ class Pipes:
         self._tail = b""
         self._unread = select.poll()
         self.attempt = 0
+        self.log: str | None = None
+        """A file that takes the place of both pipes for this attempt."""
         self.file_actions = [(os.POSIX_SPAWN_DUP2, pipe[1], stream) for stream, pipe in self._pipes.items()]
         for stream, (read_fd, _) in self._pipes.items():
             os.set_blocking(read_fd, False)
@@ -293,6 +298,7 @@ class Pipes:
 
     def finish(self) -> str:
         """Forward what is left, and return the end of all that the attempt printed."""
+        self.log = None
         for stream in self._pipes if self._unread.poll(0) else ():
             self._read(stream, 65536)
         if not self._tail:

@@ -288,3 +288,11 @@ def test_python_actions_and_a_growing_graph_run_in_a_pool(project, slurm):
     )
     [job] = project.run(*POOL, "all").events("job_submitted")
     assert project.read("all") == job["job"] * 2
+
+
+def test_a_job_has_its_own_scratch_folder_and_writes_the_log(project, slurm):
+    project.write("hosts.yml", "slurm: {time: 10m, cores: 1, scratch: /tmp/job-$SLURM_JOB_ID}")
+    project.write("s.py", "import os\nprint(t.scratch)\nopen(t.output, 'w').write(os.environ['SLURM_JOB_ID'])")
+    project.workflow('file("a", run=script("s.py"), log="a.log")')
+    project.run(*POOL)
+    assert project.read("a.log").startswith(f"/tmp/job-{project.read('a')}/")

@@ -46,6 +46,7 @@ from pwflow.state.records import LEFT, Output, Success, Unfinished, lasting_id
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.building.housekeeping import StrayCopies, TempLinks
     from pwflow.frontends.workflowfile.building.multihost import InputLocations, StagedInputs, Visibility
+    from pwflow.frontends.workflowfile.building.partial_temps import TempNodes
     from pwflow.frontends.workflowfile.building.url_transfers import UrlTransfers
     from pwflow.frontends.workflowfile.caching.results import CachedResults
     from pwflow.frontends.workflowfile.steps import Steps
@@ -94,12 +95,18 @@ class WorkflowFrontEnd:
         self._visibility: Visibility | None = None
         """None until a task succeeds in a run on several hosts."""
         self._staged: StagedInputs | None = None
+        self._temp_nodes: TempNodes | None = None
+        if self._plan.registry.has_partial_temps:
+            from pwflow.frontends.workflowfile.building import partial_temps
+
+            self._temp_nodes = partial_temps.TempNodes(loaded, self.tasks)
         for name in self._plan.sought:
             if key_of(name, self._plan.root) not in self._records.done:
                 say(f"no task makes {name} yet, so each `later` is asked for it in turn")
 
     def plan(self) -> TaskBatch:
-        return TaskBatch(self._specs(self._loaded.unsettled), self._ids_of(self._plan.targets))
+        specs, targets = self._specs(self._loaded.unsettled), self._ids_of(self._plan.targets)
+        return TaskBatch(specs, targets + self._temp_nodes.targets() if self._temp_nodes else targets)
 
     def _ids_of(self, tasks: Sequence[Task]) -> list[TaskId]:
         """Tasks that are plainly up to date have no id, and are left out."""
@@ -107,10 +114,14 @@ class WorkflowFrontEnd:
 
     def _specs(self, tasks: Sequence[Task]) -> list[TaskSpec]:
         temps = {task for task in tasks if task.declaration.properties.temp and task.role is FILE}
-        wanted = self._prepare_for_temps(tasks) if temps or self._temp_links or self._cache else set()
+        wanted = (
+            self._prepare_for_temps(tasks) if temps or self._temp_links or self._cache or self._temp_nodes else set()
+        )
         if self._cache:  # their readers may be in the cache, and then need nothing
             self._sure_inputs, wanted = self._sure_inputs | wanted, set()
         may_skip_checks = not (self._cache or self._freshness.left or addresses)
+        if self._temp_nodes:
+            self._temp_nodes.prepare(tasks)
         specs = []
         for task in tasks:
             declaration = task.declaration
@@ -130,7 +141,10 @@ class WorkflowFrontEnd:
             )
             self._ids[task] = spec.id
             self.tasks.append(task)
-            specs.append(spec)
+            if self._temp_nodes:
+                specs += self._temp_nodes.specs_for(task, spec)
+            else:
+                specs.append(spec)
         return specs
 
     def _prepare_for_temps(self, tasks: Sequence[Task]) -> set[Task]:
@@ -168,14 +182,14 @@ class WorkflowFrontEnd:
         if task.role is not FILE or task.parts or len(task.reads) > LONG_LIST or callable(task.declaration.run):
             return None
         if properties is not DEFAULTS and (
-            properties.temp
+            task.temps
             or properties.checkpoint
             or properties.timeout
             or properties.nodes
             or any(callable(getattr(properties, name)) for name in COMPUTABLE)
         ):
             return None
-        if any(dep.role is not FILE or dep.is_temp for dep in task.deps):
+        if any(dep.role is not FILE or dep.temps for dep in task.deps):
             return None
         for key in task.reads:
             producer = producers.get(key)
@@ -189,7 +203,11 @@ class WorkflowFrontEnd:
         results: list[CheckResult] = []
         for spec, attempt, wanted in requests:
             task = self.tasks[spec.id]
-            if addresses and (keys := [*filter(self._can_come_back, task.makes)]):
+            if wanted and task.is_partly_temp and not spec.kept:
+                wanted = False  # it is a target, which says nothing of its temporary outputs
+            if self._temp_nodes and (known := self._temp_nodes.check(spec, wanted, self._visibility)):
+                results.append(known)
+            elif addresses and (keys := [*filter(self._can_come_back, task.makes)]):
                 results.append(_as_check(self._bring_back(keys, task, attempt, wanted)))
             elif task.deps and self._visibility and (unseen := self._visibility.before_check(task)):
                 results.append(Deferred(partial(self._read_and_check, task, attempt, wanted), unseen))
@@ -234,11 +252,13 @@ class WorkflowFrontEnd:
         try:
             if task in self._plan.unexpanded:
                 tasks, deps = self._loaded.expand(task)
-                return Expanded(self._specs(tasks), self._ids_of(deps))
+                specs, ids = self._specs(tasks), self._ids_of(deps)
+                return Expanded(specs, ids + self._temp_nodes.read_by(task) if self._temp_nodes else ids)
             if not task.has_action:
                 return _PRESENT
             # Readers need the digest of a temp that was never made here, though perhaps not the file.
             is_needed = wanted or (task in self._sure_inputs and task.name not in self._records.done)
+            is_needed = wanted if task.is_partly_temp else is_needed
             judgement = self._freshness.judge(task, is_needed) if task.role is FILE else ALWAYS_RUNS
             if not judgement.reasons:
                 if addresses and self._plan.unsent(task):
@@ -282,6 +302,7 @@ class WorkflowFrontEnd:
         # An output that the user has removed from the middle of a chain is wanted again.
         was_here = task.name in self._records.done and not (task.is_temp or self._records.is_left(task.name))
         is_left = not wanted and (task in self._sure_inputs or not was_here) and cache.may_leave(task, hit.entry)
+        is_left = is_left and not task.is_partly_temp
         self._stand_ins += 1
         grant = ResourceGrant(-self._stand_ins, 1, "localhost", "", False, 1, 0, ())
         action = TaskAction(self._actions, task, grant, self._folder.run, None, None)
@@ -300,7 +321,10 @@ class WorkflowFrontEnd:
             if is_present:
                 self._temp_links.note(task, record.outputs)
             elif len(task.makes) > 1:  # part of a temp is of no use
-                record.delete_files()
+                record.delete_files(task.temps if task.is_partly_temp else ())
+        if self._temp_nodes and task.is_partly_temp:
+            self._temp_nodes.is_present[task] = is_present
+            return _PRESENT
         return Fresh(is_present)
 
     def _stale(self, task: Task, attempt: int, reason: str) -> Stale:
@@ -380,6 +404,8 @@ class WorkflowFrontEnd:
                 mentions.forget(key)
         if self._temp_links:
             self._temp_links.note(task, outputs, is_from_other_host=bool(grant.remote_host))
+        if self._temp_nodes:
+            self._temp_nodes.is_present[task] = True
         if not grant.is_alone:
             if not self._visibility:
                 from pwflow.frontends.workflowfile.building.multihost import Visibility
@@ -409,12 +435,15 @@ class WorkflowFrontEnd:
     def deletion(self, spec: TaskSpec) -> Callable[[], object]:
         assert self._temp_links
         task, passes = self.tasks[spec.id], self._loaded.passes
+        only = task.temps if spec.kept else ()
+        if self._temp_nodes:
+            self._temp_nodes.is_present[task] = False
         if task.name in passes.held_temps:
-            return self._temp_links.unless_linked(task, lambda: passes.unneeded.add(task.name))
+            return self._temp_links.unless_linked(task, lambda: passes.unneeded.update({task.name: only}))
         if self._visibility:
             self._visibility.note_deleted(task)
         record = self._records.success(task.makes)
-        delete = self._temp_links.unless_linked(task, lambda: record and record.delete_files())
+        delete = self._temp_links.unless_linked(task, lambda: record and record.delete_files(only))
         return self._cache.after_storing(task, delete) if self._cache else delete
 
     def output_bytes(self, spec: TaskSpec) -> int | None:

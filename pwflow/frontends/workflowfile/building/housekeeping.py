@@ -46,7 +46,7 @@ class TempLinks:
                 self._unsearched += [(output, False) for other in others for output in self._outputs_to_search(other)]
                 while self._unsearched:
                     self._search(*self._unsearched.pop())
-            for path in record.made_files if record else ():
+            for path in task.temps if task.is_partly_temp else record.made_files if record else ():
                 if holder := self._linked_from.get(_real_path(path)):
                     return f"{show_name(holder)} links to it"
             delete()

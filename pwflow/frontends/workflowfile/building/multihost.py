@@ -91,16 +91,21 @@ class Visibility:
             self._note_seen(self._looked_into(task), _MASTER)
 
     def note_deleted(self, task: Task) -> None:
-        self._written.pop(task, None)
-        self._seen_on.pop(task, None)
+        if not task.is_partly_temp:
+            self._written.pop(task, None)
+            self._seen_on.pop(task, None)
+
+    def before_deletion(self, task: Task) -> list[ExpectedFile]:
+        """The master has to see temps that no task reads, or it could not delete them."""
+        return self._unseen([task], _MASTER, task.temps)
 
     def before_check(self, task: Task) -> list[ExpectedFile]:
         """The files that the master has to see before it checks this task."""
-        return self._unseen(self._looked_into(task), _MASTER) if self._has_other_writers(_MASTER) else []
+        return self._unseen(self._looked_into(task), _MASTER, task.reads) if self._has_other_writers(_MASTER) else []
 
     def before_attempt(self, task: Task, host: str) -> list[ExpectedFile]:
         """The files that a host has to see before it runs this task."""
-        return self._unseen(task.file_deps(), host) if self._has_other_writers(host) else []
+        return self._unseen(task.file_deps(), host, task.reads) if self._has_other_writers(host) else []
 
     def results(self) -> list[ExpectedFile]:
         """The last files that other hosts wrote and no task has read. A task may have moved what it read."""
@@ -122,18 +127,21 @@ class Visibility:
         inside = (key for key in task.reads if key not in stat_cache.tokens and stat_cache.is_source(key))
         return list({producer: None for key in inside if (producer := plan.producers.get(key))})
 
-    def _unseen(self, tasks: list[Task], host: str) -> list[ExpectedFile]:
+    def _unseen(self, tasks: list[Task], host: str, reads: tuple[str, ...] = ()) -> list[ExpectedFile]:
+        """The temporary ones among a task's outputs may be gone already, unless they are in `reads`."""
         return [
             (output.path + ("/" if path[-1] == "/" else ""), output.size, output.mtime)
             for task in tasks
             if (written := self._written.get(task)) and host != written[1] and host not in self._seen_on.get(task, ())
             for path, output in zip(task.output, written[0], strict=True)
+            if not (task.is_partly_temp and output.path in task.temps)
+            or any(key.startswith(output.path) for key in reads)
         ]
 
     def _note_seen(self, tasks: list[Task], host: str) -> None:
         for task in tasks:
             if task in self._written:
-                if host != self._written[task][1]:
+                if host != self._written[task][1] and not task.is_partly_temp:
                     self._seen_on.setdefault(task, set()).add(host)
                 self._unread.pop(task, None)
 
@@ -210,6 +218,8 @@ class StagedInputs:
     def needed_at_home(self, spec: TaskSpec) -> list[str]:
         """A `later` function reads its inputs. A directory's stamp covers what other tasks have put in it."""
         task = self._tasks[spec.id]
+        if spec.kept:
+            return list(task.makes)
         if task in self._plan.unexpanded:
             return [key for dep in task.file_deps() for key in dep.makes]
         if not (task.has_action and task.deps):

@@ -45,12 +45,24 @@ Word = str | Placeholder | list[Piece]
 class Template:
     """A command with placeholders. `names` are the task's wildcards and arguments. Mistakes raise ValueError."""
 
-    __slots__ = ("text", "uses", "_masked", "_placeholders", "_words", "_redirected", "_parts", "_slots", "_plain")
+    __slots__ = (
+        "text",
+        "names",
+        "uses",
+        "_masked",
+        "_placeholders",
+        "_words",
+        "_redirected",
+        "_parts",
+        "_slots",
+        "_plain",
+    )
 
     def __init__(self, text: str, names: tuple[str, ...] = ()) -> None:
         if HOLE in text:
             raise ValueError("the command holds a NUL character")
         self.text = self._masked = text
+        self.names = names
         self.uses = _NOTHING
         """The names that `values` must hold."""
         self._placeholders: list[Placeholder] = []
@@ -119,7 +131,7 @@ class Template:
         values = *input, *output, *wildcards.values()
         if not (text and all(values) and INERT.fullmatch("".join(values))):
             return None
-        if any(path[0] == "-" for path in (*input, *output)):
+        if any(value[0] == "-" for value in values):
             return None
         if (needs_one_input and len(input) != 1) or (needs_one_output and len(output) != 1):
             return None

@@ -5,6 +5,7 @@ In the last three, braces that name no wildcard are plain text.
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
@@ -14,12 +15,14 @@ from typing import Any
 from pwflow.errors import PwflowError, suggest
 from pwflow.frontends.workflowfile.commands.command import Template
 from pwflow.frontends.workflowfile.commands.placeholders import NODE_PLACEHOLDERS, RESERVED
-from pwflow.frontends.workflowfile.declaring.declaration import Declaration
+from pwflow.frontends.workflowfile.declaring.declaration import Declaration, ScriptCommand
 from pwflow.frontends.workflowfile.declaring.registry import Rule
 from pwflow.frontends.workflowfile.planning.task import Task
+from pwflow.remote.patterns import Pattern
 
 _BRACES = re.compile(r"(?<![${])(\{)?\{(?:wildcards\.)?(\w+)((?:\.\w+|\[-?\w+\])*)\}(?(1)\})")
-_RESOURCES = ("cores", "mem_mb")
+_RESOURCES = ("cores", "mem_mb", "scratch")
+_pattern = cache(Pattern)
 
 
 class Templates:
@@ -37,7 +40,14 @@ class Templates:
         key = task.declaration.run, tuple(task.wildcards or ())
         if (properties := task.declaration.properties).nodes:
             key = properties.first["run"] if first and properties.first else key[0], key[1] + NODE_PLACEHOLDERS
-        template = self._by_text.get(key)
+        if properties.log:
+            key = key[0], (*key[1], "log")
+        if isinstance(key[0], ScriptCommand):
+            from pwflow.frontends.workflowfile.commands.scripts import ScriptTemplate
+
+            template = ScriptTemplate(key[0], tuple(task.wildcards or ()), properties)
+        else:
+            template = self._by_text.get(key)
         if template is None:
             try:
                 template = Template(str(key[0]), key[1])
@@ -48,6 +58,17 @@ class Templates:
                 self._by_text[key] = template
         if task.wildcards and not first:
             self.by_rule[task.declaration] = template
+        return template
+
+    def to_run(self, task: Task, first: bool = False) -> Template:
+        """The same, but with `./` before a path that starts with a wildcard whose value would make it an option."""
+        template = (not first and self.by_rule.get(task.declaration)) or self.of(task, first)
+        for value in task.wildcards.values() if task.wildcards else ():
+            if value[:1] == "-" and type(template) is Template:
+                from pwflow.frontends.workflowfile.commands.operands import with_operands
+
+                text = with_operands(template.text, task.wildcards or {}, (*task.input, *task.output))
+                return Template(text, template.names)
         return template
 
     def _names_near(self, task: Task) -> set[str]:
@@ -101,7 +122,7 @@ def fill_value(value: Any, wildcards: Mapping[str, str]) -> Any:
 
 
 def filled_env(task: Task, resources: Mapping[str, object] | None = None) -> dict[str, str]:
-    """The task's `env`. `resources` are `cores` and `mem_mb`, which are known only for an attempt."""
+    """The task's `env`. `resources` are those of `_RESOURCES`, which are known only for an attempt."""
     env = task.declaration.properties.env
     if not env:
         return {}
@@ -118,6 +139,21 @@ def filled_setup(task: Task) -> str:
         return Template(setup, tuple(task.wildcards)).script(task.wildcards)
     except ValueError as error:
         raise PwflowError(f"setup: {error}", task.place) from None
+
+
+def filled_path(task: Task, name: str) -> str | None:
+    """The path of a task's `checkpoint` or `log`, with its wildcards filled in."""
+    text: str | None = getattr(task.declaration.properties, name)
+    if not text or not task.wildcards or text == os.devnull:
+        return text
+    try:
+        pattern = _pattern(text)
+    except ValueError as error:
+        raise PwflowError(f"{name}: {error}", task.place) from None
+    if set(pattern.names) != set(task.wildcards):
+        names = ", ".join(f"{{{wildcard}}}" for wildcard in task.wildcards)
+        raise PwflowError(f"{name}: it must hold just {names}, so that each task has its own", task.place)
+    return pattern.fill(task.wildcards)
 
 
 def refuse_unfilled(task: Task) -> None:

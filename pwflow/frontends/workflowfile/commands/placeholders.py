@@ -10,8 +10,9 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 
 from pwflow.errors import suggest
 
-RESERVED = frozenset({"input", "output", "input_list", "params", "cores", "mem_mb", "task", "checkpoint"})
-"""The built-in placeholders. No wildcard or task argument may take one of these names."""
+RESERVED = frozenset({"input", "output", "input_list", "params", "cores", "mem_mb", "task", "checkpoint", "scratch"})
+MAY_BE_WILDCARDS = frozenset({"scratch"})
+"""The built-in placeholders, and those of them that give way to a wildcard or task argument of their name."""
 
 NODE_PLACEHOLDERS = ("hostfile", "mpirun")
 """The further placeholders of a task with `nodes`. In any other task these names may be wildcards."""
@@ -162,7 +163,9 @@ def _from_snakemake(path: str, names: tuple[str, ...]) -> str | None:
 def _near_miss(word: str, names: tuple[str, ...]) -> str | None:
     """The placeholder's name that `word` is a misspelling of, if any."""
     if (word, names) not in _meant:
-        candidates = (name for name in (*names, *sorted(RESERVED)) if len(name) >= 4 and _one_edit(word, name))
+        candidates = (
+            name for name in (*names, *sorted(RESERVED - MAY_BE_WILDCARDS)) if len(name) >= 4 and _one_edit(word, name)
+        )
         _meant[word, names] = next(candidates, None)
     return _meant[word, names]
 

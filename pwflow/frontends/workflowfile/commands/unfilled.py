@@ -24,7 +24,7 @@ _LOOKALIKE = re.compile(
 )
 # Advice for Snakemake's placeholders, and for those of pwflow that only some tasks have.
 _ADVICE = {
-    "log": "name the log in `params` and write {params.log}",
+    "log": "only a task with `log=` has it",
     "config": "put the value in `params` and write {params.NAME}",
     "resources": "there are {cores} and {mem_mb}; put any other value in `params`",
     "rule": "{task} is the task's name",

@@ -59,6 +59,9 @@ class Properties:
     retry: int | None = None
     priority: float = 0
     checkpoint: str | None = None
+    log: str | None = None
+    temp_at: tuple[int, ...] = ()
+    """Where only some outputs are temporary, their positions. `temp` is then False."""
     env: dict[str, str] | None = None
     setup: str | None = None
     software: Any = None
@@ -114,6 +117,14 @@ def with_own_values(value: Any) -> Any:
     from pwflow.frontends.workflowfile.python.loop_values import Declared
 
     return value if isinstance(value, Declared) else Declared(value)
+
+
+class ScriptCommand(str):
+    """The command that starts a `script` which is not Python."""
+
+    path: str
+    interpreter: list[str]
+    reads_list: bool
 
 
 class CallSite:
@@ -336,7 +347,7 @@ def _fill_one(entry: Any, wildcards: dict[str, str]) -> Entries:
     if type(entry) is Pattern:
         return (entry.fill(wildcards),)
     if isinstance(entry, Later):
-        return (Later(entry.site, fill(entry.after, None, wildcards)[0], _given(entry.function, wildcards)),)
+        return (Later(entry.site, fill(entry.after, None, wildcards)[0], bound_to(entry.function, Values(wildcards))),)
     if isinstance(entry, Optional):
         return tuple(map(Optional, _fill_one(entry.input, wildcards)))
     return read_entries(entry(Values(wildcards)))[0] if _is_function(entry) else (entry,)
@@ -346,12 +357,12 @@ def _is_function(entry: object) -> bool:
     return callable(entry) and not isinstance(entry, Declaration)
 
 
-def _given(function: Callable[..., Any], wildcards: dict[str, str]) -> Callable[[], Any]:
-    """Bind the function of a `later` in a rule to the wildcards, if it takes an argument."""
+def bound_to(function: Callable[..., Any], argument: object) -> Callable[[], Any]:
+    """Bind a user's function to the argument, if it takes one."""
     code = getattr(function, "__code__", None)
     if code and not code.co_argcount and not code.co_flags & 0x04:  # no parameter, not even *args
         return function
-    return lambda: function(Values(wildcards))
+    return lambda: function(argument)
 
 
 def respan(spans: Spans | None, lengths: list[int]) -> Spans | None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import filterfalse
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import PwflowError, show_place, suggest
-from pwflow.frontends.workflowfile.commands.placeholders import NODE_PLACEHOLDERS, RESERVED
+from pwflow.frontends.workflowfile.commands.placeholders import MAY_BE_WILDCARDS, NODE_PLACEHOLDERS, RESERVED
 from pwflow.frontends.workflowfile.declaring.declaration import (
     DEFAULTS,
     LONG_LIST,
@@ -20,12 +20,18 @@ from pwflow.frontends.workflowfile.declaring.declaration import (
     Entries,
     Later,
     Properties,
+    ScriptCommand,
+    Spans,
     read_entries,
     wildcards_in,
     with_own_values,
 )
 from pwflow.model.paths import folder_of, key_of
-from pwflow.remote.patterns import Pattern
+from pwflow.remote.patterns import Pattern, escape
+from pwflow.remote.python.script import PythonScript
+
+if TYPE_CHECKING:
+    from pwflow.frontends.workflowfile.declaring.parts import Part
 
 Fits = tuple[list[str], list[Any]]
 """The keys that fit a rule, and the wildcards of each."""
@@ -49,7 +55,12 @@ class Registry:
         self._around_first: dict[int, CallSite] = {}
         """The calls that were under way at the first declaration, by the id of their code."""
         self.scope = ""
-        self.uses_gpus = self.uses_vertex = False
+        self.part: Part | None = None
+        """The included workflow that is declaring now, if any."""
+        self.parts: dict[str, list[Declaration]] = {}
+        """The default targets of the included workflows, by their scopes."""
+        self.hooks: list[tuple[str, Callable[..., object]]] = []
+        self.uses_gpus = self.uses_vertex = self.has_partial_temps = False
         self.sources: list[str] = []
         """The Workflowfile and what it includes."""
         self._sites: dict[tuple[int, int], CallSite] = {}
@@ -66,7 +77,11 @@ class Registry:
 
     @property
     def default(self) -> Declaration | None:
-        return self.named.get("default") or self.first
+        """A workflow that only includes others builds what those would."""
+        default = self.named.get("default") or self.first
+        if default is None and (targets := [target for listed in self.parts.values() for target in listed]):
+            default = self.named["default"] = self._read("task", targets[0].site, "default", targets, None, {})
+        return default
 
     @property
     def has_directories(self) -> bool:
@@ -111,9 +126,8 @@ class Registry:
         site = self.site()
         if type(output) is type(run) is str and not given and output and "\0" not in output and output[0] != "~":
             # One path from at most one other needs no `_read`. A workflow may declare a million of these.
-            if (type(input) is tuple and not input) or (
-                type(input) is str and input[:1] not in "~" and "\0" not in input
-            ):
+            is_path = type(input) is str and input[:1] not in "~" and "\0" not in input
+            if (is_path or (type(input) is tuple and not input)) and not self.part:
                 input = (input,) if input else ()
                 declaration = Declaration("file", site, self.scope, (output,), None, input, None, run, DEFAULTS)
                 if key_of(output, self.root) is output and self.first and output not in self.named:
@@ -194,6 +208,12 @@ class Registry:
         try:
             if given and any(map(callable, given.values())):
                 given = {name: with_own_values(value) for name, value in given.items()}
+            if isinstance(run, Declaration):
+                run = run.run
+            if isinstance(run, ScriptCommand | PythonScript):
+                given = {**given, "needs": [given.get("needs") or (), escape(run.path) if kind == "rule" else run.path]}
+            elif callable(run):
+                run = with_own_values(run)
             properties = Properties(given, kind) if given else DEFAULTS
             patterns = kind == "rule" or bool(properties.args)
             outputs, output_spans = ((output,), None) if kind == "task" else read_entries(output)
@@ -214,10 +234,9 @@ class Registry:
                 if properties.vertex is not None:
                     self.uses_vertex = True
                     run = _ONLY_AS_JOB if run is None and "worker_pool_specs" in properties.vertex else run
-            if isinstance(run, Declaration):
-                run = run.run
-            elif callable(run):
-                run = with_own_values(run)
+                if isinstance(names := vars(properties).get("temp"), tuple):
+                    properties.temp, properties.temp_at = _temps_among(outputs, output_spans, names)
+                    self.has_partial_temps |= bool(properties.temp_at)
             if not (run is None or isinstance(run, str) or callable(run)):
                 raise ValueError(f"run must be a command or a function, not {run!r}")
             declaration = Declaration(
@@ -229,6 +248,8 @@ class Registry:
                 first = self._sites_of_names.setdefault(declaration.name, site)
                 if first is not site and first.place != site.place:
                     raise ValueError(f"the name '{declaration.name}' is taken already, at {show_place(first.place)}")
+            if self.part:
+                self.part.add(declaration)
             return declaration
         except ValueError as error:
             raise PwflowError(str(error), site.place) from None
@@ -384,7 +405,7 @@ class RuleIndex:
 
 def _check_wildcards(declaration: Declaration, names: tuple[str, ...]) -> None:
     for name in names:
-        if name in RESERVED or (declaration.properties.nodes and name in NODE_PLACEHOLDERS):
+        if name in RESERVED - MAY_BE_WILDCARDS or (declaration.properties.nodes and name in NODE_PLACEHOLDERS):
             raise ValueError(
                 f"a wildcard or argument cannot be called '{name}', since {{{name}}} has a meaning already"
             )
@@ -392,6 +413,21 @@ def _check_wildcards(declaration: Declaration, names: tuple[str, ...]) -> None:
     for name in sorted(wildcards_in(declaration.input + properties.needs + properties.after).difference(names)):
         where = "among the task's args" if properties.args else "in the output"
         raise ValueError(f"an input has the wildcard {{{name}}}, which is not {where}{suggest(name, names)}")
+
+
+def _temps_among(outputs: Entries, spans: Spans | None, names: Any) -> tuple[bool, tuple[int, ...]]:
+    """`temp` and `temp_at`, for a `temp` that lists outputs by their names or their paths."""
+    positions = {path: [index] for index, path in enumerate(outputs)}
+    positions |= {name: span if len(span) == 1 else list(range(*span)) for name, span in (spans or {}).items()}
+    found: set[int] = set()
+    for name in names:
+        if name not in positions:
+            known = list(spans or outputs)
+            raise ValueError(
+                f"temp: there is no output '{name}'{suggest(name, known) or '; there are ' + ', '.join(known)}"
+            )
+        found.update(positions[name])
+    return (True, ()) if len(found) == len(outputs) else (False, tuple(sorted(found)))
 
 
 def _same(one: Declaration, other: Declaration) -> bool:

@@ -30,6 +30,7 @@ from pwflow.state.records import DISTURBED, LEFT, NEVER_FRESH, Output, Records, 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.freshness.explain import Differences, Explainer
     from pwflow.frontends.workflowfile.freshness.mentions import Mentions
+    from pwflow.frontends.workflowfile.freshness.temps import PartialTemps
     from pwflow.frontends.workflowfile.freshness.undeclared import Undeclared
     from pwflow.remote.files.stamps import Times
 
@@ -125,6 +126,20 @@ class Freshness:
         this_run = self.remade, self.revived, self.altered_at
         return Explainer(self._plan, self._records, self._recipes, self.stat_cache, self.undeclared, *this_run)
 
+    @cached_property
+    def partial_temps(self) -> PartialTemps:
+        from pwflow.frontends.workflowfile.freshness.temps import PartialTemps
+
+        return PartialTemps(self._plan, lambda task: self.undeclared.expected(task, self._records.success(task.makes)))
+
+    @cached_property
+    def _read_only_by_kept(self) -> Container[Task]:
+        from pwflow.frontends.workflowfile.freshness.temps import read_only_by_kept
+
+        return read_only_by_kept(
+            self._plan, lambda task: self._forcing.reason(task) or self._records.unfinished(task.makes)
+        )
+
     def passes(self, task: Task) -> bool:
         """The digest test. It is most of a run with nothing to do, so the usual task costs no further call."""
         records, declaration, reads = self._records, task.declaration, task.reads
@@ -147,7 +162,7 @@ class Freshness:
                 else:
                     text += f"\0{key}\0{status.st_size} {(mtime := status.st_mtime_ns)} {status.st_ctime_ns - mtime}"
             except OSError:
-                if not declaration.properties.temp:
+                if not declaration.properties.temp and key not in task.temps:
                     if not records.is_left(task.name):
                         return False
                     self.left.add(task)
@@ -192,8 +207,9 @@ class Freshness:
             self.left.discard(task)
         if disturbed:
             return self.record_disturbed(success, disturbed)
+        temps = task.temps if declaration.properties.temp or declaration.properties.temp_at else ()
         for made in outputs:
-            if declaration.properties.temp or made.mtime == LEFT:  # a temp is most often tested once it is deleted
+            if made.path in temps or made.mtime == LEFT:  # a temp is most often tested once it is deleted
                 text += token_of_made(made.path)
             else:
                 text += f"\0{made.path}\0{made.size} {made.mtime} {made.ctime - made.mtime}"
@@ -246,18 +262,24 @@ class Freshness:
                 unsettled.append(task)
         self._ahead.clear()
         self._has_work |= bool(unsettled)
+        is_asked = wanted is self._plan.targets
         if left and self._has_work:  # a task that runs may need any of them
             wanted = wanted + [task for task in tasks if task in left]
+        if self._plan.registry.has_partial_temps:
+            partly_temp = self.partial_temps.asked_for() if is_asked else _partly_temp(wanted)
+            return _with_dormant(unsettled, wanted, partly_temp)
         return _with_dormant(unsettled, wanted) if self._has_dormant else unsettled
 
     def judge(self, task: Task, wanted: bool) -> Judgement:
         """Whether a task has to run. A temp that is gone has to only if it is `wanted`."""
-        records, name, is_temp = self._records, task.name, task.declaration.properties.temp
+        records, name, properties = self._records, task.name, task.declaration.properties
+        is_temp = properties.temp or properties.temp_at
         forced = self._forcing.reason(task) if self._forcing.is_active and task not in self.remade else None
         stamps = self.stamped.pop(task, None)
         is_known = name in records.done or name in records.started or name in records.aliases
         if is_known and not (forced or stamps or self.altered_at) and self.passes(task):
-            return self._deleted(task, task.makes, wanted) if is_temp or task in self.left else UP_TO_DATE
+            gone = task.makes if task in self.left else task.temps
+            return self._deleted(task, gone, wanted) if gone else UP_TO_DATE
         if len(task.makes) == 1 and not (is_known or forced or stamps or is_temp):  # as nearly all of a first run
             if self.is_surely_missing and self.is_surely_missing(name):
                 return MISSING
@@ -278,6 +300,12 @@ class Freshness:
             self._warn(f"{show_some(task.makes)} is kept although {found.reasons[0]}; --force remakes it", task.place)
             self._keep_stale(task, found)
             return UP_TO_DATE
+        if properties.temp and found.is_usable and self.spares_kept and not (wanted or self._plan.unexpanded):
+            if task in self._read_only_by_kept:
+                kept = f"what is made from {show_some(task.makes)} is kept although {found.reasons[0]}"
+                self._warn(kept + "; --force remakes it", task.place)
+                self._keep_stale(task, found)
+                return Judgement([], present=not found.missing)
         if self._explainer.has_lost_inputs(task, found):
             self.irreplaceable.add(task)
         return Judgement(found.reasons, True, properties.temp and found.was_cut_short, found.recipe_only, found.changed)
@@ -311,10 +339,20 @@ class Freshness:
         return digest(f"{self._recipes.action(task)}{sorted(self._recipes.settings(task).items())}{versions}")
 
 
-def _with_dormant(unsettled: list[Task], wanted: list[Task]) -> list[Task]:
-    """Add the deleted temps that these tasks may need, each before its readers."""
+def _partly_temp(tasks: list[Task]) -> list[Task]:
+    """Those with `temp=[names]` among the file tasks that these are, or stand for."""
+    behind = (dep for task in tasks for dep in ([task] if task.role is FILE else task.file_deps()))
+    return [task for task in behind if task.is_partly_temp]
+
+
+def _with_dormant(unsettled: list[Task], wanted: list[Task], partly_temp: list[Task] | None = None) -> list[Task]:
+    """Add the deleted temps that these tasks may need, each before its readers.
+
+    A task with `temp=[names]` is FRESH without those outputs. `partly_temp` are the wanted ones, or else None.
+    """
     ordered = []
     pending = [(task, False) for task in wanted if task.status == DORMANT]
+    pending += [(task, False) for task in partly_temp or () if task.status == FRESH]
     pending += [(task, False) for task in reversed(unsettled)]
     seen = set()
     while pending:
@@ -326,4 +364,6 @@ def _with_dormant(unsettled: list[Task], wanted: list[Task]) -> list[Task]:
             seen.add(task)
             pending.append((task, True))
             pending += [(dep, False) for dep in task.deps if dep.status == DORMANT]
+            if partly_temp is not None and task.role is not GROUP:
+                pending += [(dep, False) for dep in _partly_temp(task.deps) if dep.status == FRESH]
     return ordered

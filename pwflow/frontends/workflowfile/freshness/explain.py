@@ -98,8 +98,10 @@ class Explainer:
             reasons.append(forced)
         if is_unfinished:
             reasons.append(_UNFINISHED)
-        elif found.missing and not (task.declaration.properties.temp or self._records.is_left(task.name)):
-            reasons.append(self.missing_reason(task, found.missing))
+        elif (missing := [key for key in found.missing if key not in task.temps]) and not self._records.is_left(
+            task.name
+        ):
+            reasons.append(self.missing_reason(task, missing))
         found.is_usable = not reasons
         if record is None:
             found.reasons = reasons or self._against_mtimes(task, found)
@@ -281,7 +283,7 @@ class Explainer:
                     return [f"it has no record, and its input {show_name(key)} is made anew"]
                 if is_newer is None:
                     continue
-                if producer and producer.is_temp and (producer in self._revived or not os.path.exists(key)):
+                if producer and producer.temps and (producer in self._revived or not os.path.exists(key)):
                     if producer not in seen:
                         seen.add(producer)
                         pending.append(producer)

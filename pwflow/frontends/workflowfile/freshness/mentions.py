@@ -16,8 +16,8 @@ from time import time_ns
 from typing import TYPE_CHECKING
 
 from pwflow.errors import PwflowError
-from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env, filled_setup
-from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, fill
+from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env, filled_path, filled_setup
+from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, ScriptCommand, fill
 from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT
 from pwflow.frontends.workflowfile.discovery.scanner import References, Scanner, text_of
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
@@ -198,9 +198,10 @@ class Mentions:
     def _command(self, task: Task, first: bool) -> str:
         """The command as a script, with stand-ins for its paths and resources."""
         template = self._templates.of(task, first)
-        if not template.uses:
+        if not template.uses or isinstance(task.declaration.run, ScriptCommand):
             return template.text
         values: dict[str, object] = dict.fromkeys(template.uses, "1")
+        values.update(log=os.devnull, scratch="/scratch")
         values.update(task.wildcards or (), input=_AnyPart(INPUT), output=_AnyPart(OUTPUT), mpirun="mpirun")
         if "dirname" in template.text:
             values["output"] = _AnyPart(os.path.join(os.path.dirname(task.name), OUTPUT))
@@ -326,6 +327,11 @@ class UndeclaredWrites:
         """Named tasks have no records, so their text has to tell."""
         return [self._written_by_text(task) for task in self._plan.tasks if task.role is NAMED]
 
+    @cached_property
+    def _declared_logs(self) -> set[str]:
+        paths = (filled_path(task, "log") for task in self._plan.tasks if task.declaration.properties.log)
+        return {key_of(path, self._plan.root) for path in paths if path}
+
     def note(self, task: Task, written: dict[str, str]) -> None:
         for key, left in written.items():
             self._writers.setdefault(key, {})[task.name] = left
@@ -341,7 +347,7 @@ class UndeclaredWrites:
             return False
         if any(key in written for written in self._of_named_tasks):
             return True
-        return key in self.logs or LOG in self.writers_of(key).values()
+        return key in self.logs or key in self._declared_logs or LOG in self.writers_of(key).values()
 
     def explains(self, key: str) -> bool:
         """Whether the file is as tasks have left it, or is gone after tasks had written it."""

@@ -104,7 +104,7 @@ class StatCache:
         if key in producer.makes:
             return key
         # The file may not be there to look at.
-        if producer.is_temp or producer in self.to_be_made or self._records.is_left(producer.name):
+        if producer.temps or producer in self.to_be_made or self._records.is_left(producer.name):
             return next(parent for parent in parents_of(key) if parent in producer.makes)
         return None
 

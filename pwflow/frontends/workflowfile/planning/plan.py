@@ -84,6 +84,7 @@ class Plan:
         self._as_declared: Registry | None = None
         """The registry as it was before the first `later` was called."""
         self.targets_were_named = bool(targets)
+        self.target_keys: list[str] = []
         self.source_targets: list[str] = []
         self.targets = self._find_targets(targets)
         self._list(self.targets)
@@ -125,6 +126,7 @@ class Plan:
         if isinstance(found, Missing):
             raise found.error(None, None, self.registry)
         keys = [key_of(item, self.root) for item in found[0] if isinstance(item, str)]
+        self.target_keys += keys
         self.source_targets += [key for key in keys if self.producers[key] is None]
         return found
 

@@ -96,6 +96,16 @@ class Task:
     def is_temp(self) -> bool:
         return self.role is FILE and self.declaration.properties.temp
 
+    @property
+    def is_partly_temp(self) -> bool:
+        return self.role is FILE and bool(self.declaration.properties.temp_at)
+
+    @property
+    def temps(self) -> tuple[str, ...]:
+        """The keys of its temporary outputs."""
+        properties = self.declaration.properties
+        return self.makes if properties.temp or not self.makes else tuple([self.makes[at] for at in properties.temp_at])
+
     def file_deps(self) -> list[Task]:
         """The file tasks that this task waits for, directly or through tasks of other roles."""
         found, seen, pending = [], set(), self.deps[::-1]

@@ -16,6 +16,7 @@ from pwflow.errors import Place, PwflowError
 from pwflow.frontends.workflowfile.python import classes, functions
 from pwflow.frontends.workflowfile.python.loop_values import resolve
 from pwflow.remote.python import isolation
+from pwflow.remote.python.script import PythonScript
 from pwflow.remote.python.unpacking import PROTOCOL, encode
 
 if TYPE_CHECKING:
@@ -133,7 +134,8 @@ def _place(action: object) -> str:
     """A key that all actions from one `def` share. Hosts take such actions to import the same libraries."""
     function = functions.innermost(action)
     code = getattr(function, "__code__", None)
-    return ascii((code.co_filename, code.co_firstlineno, code.co_names) if code else type(function))
+    script = function.path if isinstance(function, PythonScript) else None
+    return ascii((code.co_filename, code.co_firstlineno, code.co_names) if code else (type(function), script))
 
 
 class _NotPlainError(Exception):

@@ -87,11 +87,12 @@ class Walk:
             if isinstance(request, Target):
                 request.state, request.is_open = BUSY, True
                 stack.append(_Frame(self._update(request), request, frame.goal))
+            elif request is None:
+                stack.pop().target.is_open = False
+                self._finish(frame.target)
             elif not isinstance(request, list) or self._must_wait(frame, request):
                 stack.pop().target.is_open = False
-                if request is None:
-                    self._finish(frame.target)
-                elif isinstance(request, MakeJob):
+                if isinstance(request, MakeJob):
                     request.frame = frame
                     return request
         return None
@@ -118,11 +119,12 @@ class Walk:
 
     def _finish(self, target: Target) -> None:
         target.state = FINISHED
-        for frame in target.waiters or ():
-            frame.unmet -= 1
-            if not frame.unmet:
-                self._next.append(frame)
-        target.waiters = None
+        if target.waiters:
+            for frame in target.waiters:
+                frame.unmet -= 1
+                if not frame.unmet:
+                    self._next.append(frame)
+            target.waiters = None
 
 
 class _Probe(Target):
@@ -203,7 +205,7 @@ class Updater:
                 head.mtime, head.path = entry.mtime, entry.path
 
     def _update(self, target: Target) -> Steps:
-        remaker, own = self._remaker, _mtime(target)
+        remaker, own = self._remaker, MISSING if target.mtime is None else target.mtime
         if own != MISSING and (target.low_resolution or target.name[-1] == ")"):
             own = self._to_end_of_second(target, own)
         if target.is_grouped and not target.maker:
@@ -213,6 +215,8 @@ class Updater:
         for owner in () if target.maker else (target, *(target.siblings or ())):
             needs += yield from self._visit(target, owner, own)
         is_stale = is_stale or _calls_for_update(needs, own)
+        if not is_stale and target.recipe and not (target.maker or target.entry_of) and _are_made(needs):
+            return
         if not is_stale and (busy := [need for need, _ in needs if need.state == BUSY]):
             yield busy
             is_stale = _calls_for_update(needs, own)
@@ -316,6 +320,13 @@ class Updater:
 
 def _mtime(target: Target) -> int:
     return MISSING if target.mtime is None else target.mtime
+
+
+def _are_made(needs: list[Edge]) -> bool:
+    for need, _ in needs:
+        if need.failed or need.state == BUSY:
+            return False
+    return True
 
 
 def _calls_for_update(needs: list[Edge], own: int) -> bool:

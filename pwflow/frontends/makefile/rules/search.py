@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from stat import S_ISLNK
-from typing import NamedTuple
 
 from pwflow.frontends.makefile.expansion import Expander, Scope
 from pwflow.frontends.makefile.names import is_wild, matching_paths, members, split_member
@@ -44,6 +43,7 @@ class FileFinder:
         self._listings: dict[str, set[str]] = {}
         self.recipes_run = 0  # counted by the walk, so that `RuleFilter` knows when files may have appeared
         self._listed_after = 0
+        self._read_folder = lru_cache(16)(self._list)
         self.links: set[str] = set()  # the paths that were found to be symbolic links
         self._search_paths = list(database.search_paths)
         if general := parse_folders(expander.value_if_defined("VPATH")):
@@ -55,13 +55,19 @@ class FileFinder:
         """The names in a folder, given as "" or with a final slash. Do not `keep` one that make has yet to read."""
         names = self._listings.get(folder)
         if names is None:
-            try:
-                names = {".", "..", *map(from_system, os.listdir(folder or "."))}
-            except OSError:
-                names = set()
+            names = self._read_folder(folder, self.recipes_run)
             if keep or not folder:
                 self._listings[folder] = names
         return names
+
+    @staticmethod
+    def _list(folder: str, recipes_run: int) -> set[str]:
+        """`recipes_run` only keeps a cached answer from outliving a recipe."""
+        try:
+            names = [".", "..", *os.listdir(folder or ".")]
+        except OSError:
+            return set()
+        return set(names if "".join(names).isascii() else map(from_system, names))
 
     def forget_listings(self, at_any_cost: bool) -> bool:
         """Have folders listed anew if a recipe has run since. Returns whether they will be."""
@@ -73,7 +79,7 @@ class FileFinder:
         return True
 
     def exists(self, name: str) -> bool:
-        if member := split_member(name):
+        if name[-1] == ")" and (member := split_member(name)):
             return self._member_mtime(*member) != MISSING
         cut = name.rfind("/") + 1
         return (name[cut:] or ".") in self.listing(name[:cut])
@@ -121,8 +127,10 @@ class FileFinder:
         except OSError as error:
             self._expander.printer.complain(f"stat: {path}: {error.strerror}")
             return MISSING
+        if not self._symlink_times:
+            return mtime
         seen = set()
-        while self._symlink_times and os.path.islink(path) and path not in seen:
+        while os.path.islink(path) and path not in seen:
             seen.add(path)
             mtime = max(mtime, os.lstat(path).st_mtime_ns)
             path = os.path.join(os.path.dirname(path), os.readlink(path))
@@ -191,24 +199,21 @@ _FIRST_STAND_IN = 0x100
 """The characters from here on stand in for parts of folders. No name has them, since names are held as bytes."""
 _Shortlist = tuple[list[_Candidate], list[_Candidate]]  # those that fit, and those that may also find prerequisites
 _ANYTHING = ("", "")
+_label = lru_cache(None)("%".join)
 
 
-class _Fit(NamedTuple):
-    """A target pattern that matches a name."""
+class _Fit:
+    """A target pattern that matches a name. `ImplicitSearch._try` fills in the prerequisites."""
 
-    rule: PatternRule
-    pattern: tuple[str, str]
-    folder: str  # the name's folder, if the pattern names none
-    stem: str
+    __slots__ = ("rule", "pattern", "folder", "stem", "needs", "literal")
+    needs: list[tuple[str, int, _Fit | None]]  # each with its kind, and how to make it if it does not exist
+    literal: list[str]  # those in which the stem has no part, and which so are not intermediate
 
-
-class _Match(NamedTuple):
-    """A rule that applies to a name, with its prerequisites."""
-
-    fit: _Fit
-    needs: list[tuple[str, int]]
-    chains: dict[str, _Match]  # how to make the prerequisites that do not exist
-    literal: set[str]  # the prerequisites in which the stem has no part, and which so are not intermediate
+    def __init__(self, rule: PatternRule, pattern: tuple[str, str], folder: str, stem: str) -> None:
+        self.rule = rule
+        self.pattern = pattern
+        self.folder = folder  # the name's folder, if the pattern names none
+        self.stem = stem
 
 
 class ImplicitSearch:
@@ -235,7 +240,7 @@ class ImplicitSearch:
         if match:
             self._apply(target, match)
 
-    def _match(self, target: Target, name: str, chained: bool, is_lenient: bool = False) -> _Match | None:
+    def _match(self, target: Target, name: str, chained: bool, is_lenient: bool = False) -> _Fit | None:
         """`is_lenient` is the last resort, in which a file that any rule names is taken to exist."""
         if name[-1] == ")":
             fitting = promising = self._filter.candidates
@@ -244,61 +249,59 @@ class ImplicitSearch:
         if not promising:
             return None
         fits = _fits(promising, name)
-        if any(_ANYTHING in fit.rule.targets and not fit.rule.terminal for fit in fits):
-            if chained or any(fit.pattern != _ANYTHING for fit in _fits(fitting, name)):
-                fits = [fit for fit in fits if fit.rule.terminal or _ANYTHING not in fit.rule.targets]
+        if not fits:
+            return None
+        specific = [fit for fit in fits if fit.rule.terminal or _ANYTHING not in fit.rule.targets]
+        if len(specific) < len(fits) and (chained or any(fit.pattern != _ANYTHING for fit in _fits(fitting, name))):
+            fits = specific
         if len(fits) > 1:
             fits.sort(key=lambda fit: len(fit.folder) + len(fit.stem))
         passed_over = self._passed_over
         for may_chain in (False, True):
             for fit in fits:
                 if fit.rule.recipe and not (may_chain and fit.rule.terminal):
-                    if match := self._try(target, fit, may_chain, is_lenient):
-                        return match
+                    if self._try(target, fit, may_chain, is_lenient):
+                        return fit
         return None if is_lenient or passed_over == self._passed_over else self._match(target, name, chained, True)
 
-    def _try(self, target: Target, fit: _Fit, may_chain: bool, is_lenient: bool) -> _Match | None:
-        match = _Match(fit, [], {}, set())
-        files = self._files
-        for name, kind in self._needs(target, fit, match.literal):
-            match.needs.append((name, kind))
-            known = self._database.targets.get(name)
-            if (known and known.is_target) or kind == WAIT:
-                continue
-            if name in self._impossible:
-                return None
-            if files.exists(name) or (known and (is_lenient or known in target.needs)) or files.search(name):
-                continue
-            self._passed_over += bool(known)
-            if not may_chain:
-                return None
-            link = Target(name)
-            link.parent = target
-            fit.rule.in_use = True
-            try:
-                chain = self._match(link, name, chained=True, is_lenient=is_lenient)
-            finally:
-                fit.rule.in_use = False
-            if chain is None:
-                if not known:
-                    self._impossible.add(name)
-                return None
-            match.chains[name] = chain
-        return match
+    def _try(self, target: Target, fit: _Fit, may_chain: bool, is_lenient: bool) -> bool:
+        files, fit.needs, fit.literal = self._files, [], []
+        for name, kind in self._needs(target, fit):
+            known, chain = self._database.targets.get(name), None
+            if not ((known and known.is_target) or kind == WAIT):
+                if name in self._impossible:
+                    return False
+                if not (files.exists(name) or (known and (is_lenient or known in target.needs)) or files.search(name)):
+                    self._passed_over += bool(known)
+                    if not (may_chain and (chain := self._chain(target, fit.rule, name, is_lenient))):
+                        return False
+            fit.needs.append((name, kind, chain))
+        return True
 
-    def _needs(self, target: Target, fit: _Fit, literal: set[str]) -> Iterable[tuple[str, int]]:
+    def _chain(self, target: Target, rule: PatternRule, name: str, is_lenient: bool) -> _Fit | None:
+        link = Target(name)
+        link.parent, rule.in_use = target, True
+        try:
+            chain = self._match(link, name, chained=True, is_lenient=is_lenient)
+        finally:
+            rule.in_use = False
+        if chain is None and name not in self._database.targets:
+            self._impossible.add(name)
+        return chain
+
+    def _needs(self, target: Target, fit: _Fit) -> Iterable[tuple[str, int]]:
         if fit.rule.deferred is not None:
-            return self._expand_again(target, fit, fit.rule.deferred, literal)
+            return self._expand_again(target, fit, fit.rule.deferred)
         needs = []
         for text, kind in fit.rule.needs:
             if "%" in text:
                 name = fit.folder + text.replace("%", fit.stem, 1)
             else:
-                literal.add(name := text)
+                fit.literal.append(name := text)
             needs += [(path, kind) for path in matching_paths(name) or [name]] if is_wild(text) else [(name, kind)]
         return needs
 
-    def _expand_again(self, target: Target, fit: _Fit, text: str, literal: set[str]) -> Iterator[tuple[str, int]]:
+    def _expand_again(self, target: Target, fit: _Fit, text: str) -> Iterator[tuple[str, int]]:
         """Expand the prerequisites word by word, so that a `$(shell)` after one that cannot be had is not run."""
         automatic = AutomaticVariables(self._database, target)
         automatic.stem = fit.folder + fit.stem
@@ -309,18 +312,19 @@ class ImplicitSearch:
             expanded = self.scopes.expander.expand_in(scope, with_stem(word, "$(*F)" if fit.folder else "$*"), None)
             needs = [(folder + name, max(kind, its_kind)) for name, its_kind in parse_needs(expanded)]
             if "%" not in word:
-                literal.update(name for name, _ in needs)
+                fit.literal += [name for name, _ in needs]
             yield from needs
             if "|" in expanded:
                 kind = ORDER_ONLY
 
-    def _apply(self, target: Target, match: _Match) -> None:
-        database, (rule, pattern, folder, stem) = self._database, match.fit
-        edges = [(self._enter(name), kind) for name, kind in match.needs]
-        for name in match.literal:
+    def _apply(self, target: Target, fit: _Fit) -> None:
+        database, rule, pattern, folder, stem = self._database, fit.rule, fit.pattern, fit.folder, fit.stem
+        edges = []
+        for name in fit.literal:
             self._enter(name).is_implied = False
-        for need, _ in edges:
-            if chain := match.chains.pop(need.name, None):
+        for name, kind, chain in fit.needs:
+            edges.append((need := self._enter(name), kind))
+            if chain and not need.recipe:
                 need.searched = True
                 self._filter.note_new(need.name)
                 self._apply(need, chain)
@@ -331,7 +335,7 @@ class ImplicitSearch:
         target.edges = edges + target.edges
         if database.extra_edges and not target.is_target:
             database.add_extra_edges(target)
-        target.recipe, target.stem, target.label = rule.recipe, folder + stem, "%".join(pattern)
+        target.recipe, target.stem, target.label = rule.recipe, folder + stem, _label(pattern)
         target.is_target = True
         self._mark_as_its_pattern(target, pattern)
         if len(rule.targets) > 1:
@@ -352,7 +356,7 @@ class ImplicitSearch:
         return target
 
     def _mark_as_its_pattern(self, target: Target, pattern: tuple[str, str]) -> None:
-        if named := self._database.targets.get("%".join(pattern)):
+        if named := self._database.targets.get(_label(pattern)):
             target.precious |= named.precious
             target.not_intermediate |= named.not_intermediate
         if self._database.no_intermediates:
@@ -365,10 +369,10 @@ def _fits(candidates: list[_Candidate], name: str) -> list[_Fit]:
     for rule, pattern in candidates:
         before, after = pattern
         start = 0 if "/" in before or "/" in after else cut
-        end = len(name) - len(after)
-        if name.endswith(after) and name.startswith(before, start) and not rule.in_use:
-            if end - len(before) >= max(start, 1):
-                fits.append(_Fit(rule, pattern, name[:start], name[start + len(before) : end]))
+        if name.startswith(before, start) and name.endswith(after) and not rule.in_use:
+            begin, end = start + len(before), len(name) - len(after)
+            if end > begin or (start and end == begin):
+                fits.append(_Fit(rule, pattern, name[:start], name[begin:end]))
     return fits
 
 

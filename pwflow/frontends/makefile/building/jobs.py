@@ -163,7 +163,7 @@ class JobExpander:
                     job.commands[number] = command._replace(argv=isolated(command.argv, program, job.environment))
 
     def _add_commands(self, job: MakeJob, line: str, expanded: str, place: Place | None, options: MakeOptions) -> None:
-        database, target, shell = self._database, job.target, self._expander.shell()
+        database, target, given_shell = self._database, job.target, self._expander.shell()
         runs_make = names_make(line)
         job.runs_make |= runs_make
         line_prefixes = _prefixes(line)
@@ -171,8 +171,11 @@ class JobExpander:
         for text in [text for text, _ in logical_lines(expanded)] if has_several else [expanded]:
             prefixes = line_prefixes + _prefixes(text)
             text = text.lstrip(_PREFIXES)
-            if database.one_shell and shell.is_bourne:
+            if database.one_shell and given_shell.is_bourne:
                 text = "\n".join(part.lstrip(_PREFIXES) for part, _ in logical_lines(text + "\n"))
+            may_fail = "-" in prefixes or options.ignore_errors or database.all_ignore_errors or target.ignores_errors
+            is_lenient = may_fail and database.posix and given_shell.flags == "-ec"
+            shell = given_shell._replace(flags="-c") if is_lenient else given_shell
             argv = shell.running(text) if database.one_shell and text else arguments_for(text, shell)
             recursive = runs_make or "+" in prefixes
             if not argv:
@@ -187,7 +190,6 @@ class JobExpander:
                 argv = []
             is_silent = "@" in prefixes or options.silent or database.all_silent or target.silent
             is_shown = options.dry or options.shows("p") or not is_silent
-            may_fail = "-" in prefixes or options.ignore_errors or database.all_ignore_errors or target.ignores_errors
             job.commands.append(JobCommand(text if is_shown else None, argv, may_fail, recursive, place))
 
 

@@ -474,7 +474,7 @@ class RuleFilter:
         shortlists = self._group.shortlists
         if tail not in shortlists:
             fitting = [candidate for candidate in self.candidates if _stem_shape(candidate[1], head, tail)]
-            promising = [candidate for candidate in fitting if self._may_apply(candidate, head, tail, 0)]
+            promising = [candidate for candidate in fitting if self._may_apply(candidate, head, tail)]
             shortlists[tail] = fitting, promising
         return shortlists[tail]
 
@@ -494,7 +494,7 @@ class RuleFilter:
                 group.absent, group.obtainable, group.shortlists, group.links = {}, {}, {}, {}
         return head
 
-    def _may_apply(self, candidate: _Candidate, head: str, tail: str, depth: int) -> bool:
+    def _may_apply(self, candidate: _Candidate, head: str, tail: str, chain: tuple[PatternRule, ...] = ()) -> bool:
         rule, pattern = candidate
         shape = _stem_shape(pattern, head, tail)
         if shape is None or rule.recipe is None:
@@ -502,22 +502,24 @@ class RuleFilter:
         folder, stem_head, stem_tail = shape
         if "/" in pattern[1] or "/" in pattern[0].removeprefix(head) or rule in self._always_tried:
             return True
+        if rule in chain:  # a rule that feeds itself, such as `p%: p%1`, has ever more shapes to ask about
+            return True
         for need, _ in rule.needs:
             before, percent, after = need.partition("%")
             need_head, need_tail = folder + before + stem_head, stem_tail + after
             if percent and not is_wild(need) and not self._may_exist(need_head, need_tail):
-                if rule.terminal or not self._may_be_made(need_head, need_tail, depth + 1):
+                if rule.terminal or not self._may_be_made(need_head, need_tail, (*chain, rule)):
                     return False
         return True
 
-    def _may_be_made(self, head: str, tail: str, depth: int) -> bool:
+    def _may_be_made(self, head: str, tail: str, chain: tuple[PatternRule, ...]) -> bool:
         obtainable = self._group.obtainable
         if (head, tail) not in obtainable:
             obtainable[head, tail] = True  # for a chain that comes back to this shape
             ending = _last_ending(tail)
-            if ending in ("", tail) or self._may_be_made(head, ending, depth):  # one answer serves many longer tails
-                applies = (self._may_apply(candidate, head, tail, depth) for candidate in self._links(head, ending))
-                obtainable[head, tail] = depth > _LONGEST_CHAIN or any(applies)
+            if ending in ("", tail) or self._may_be_made(head, ending, chain):  # one answer serves many longer tails
+                applies = (self._may_apply(candidate, head, tail, chain) for candidate in self._links(head, ending))
+                obtainable[head, tail] = len(chain) > _LONGEST_CHAIN or any(applies)
             else:
                 obtainable[head, tail] = False
         return obtainable[head, tail]
@@ -529,7 +531,7 @@ class RuleFilter:
         links = self._group.links
         if head not in links:
             general = self._by_ending[""]
-            links[head] = [one for one in general if not one[0].terminal or self._may_apply(one, head, "", 0)]
+            links[head] = [one for one in general if not one[0].terminal or self._may_apply(one, head, "")]
         return links[head] + self._by_ending.get(ending, [])
 
     def _may_exist(self, head: str, tail: str) -> bool:

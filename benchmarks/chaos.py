@@ -1,6 +1,8 @@
 """A 500-task graph on three hosts in namespaces, under random kills and cuts, started again until it ends. Needs root.
 
-python -m benchmarks.chaos [--seed N] [--faults N] [--samples N]
+python -m benchmarks.chaos [--seed N] [--faults N] [--samples N] [--sharing]
+
+With --sharing the run is detached, so that its tasks outlive its masters, and a rival run builds a part beside it.
 
 The seed fixes the sequence of random choices, but not what each fault meets: that depends on timing.
 """
@@ -20,7 +22,7 @@ from benchmarks import chaos_graph
 from benchmarks.chaos_faults import HEARTBEAT, Faults
 from benchmarks.measure import PWFLOW, precompile
 from tests.testbed.netns import HEAD, NetnsHosts, can_make_namespaces, namespace_hosts
-from tests.testbed.roles import by_role
+from tests.testbed.roles import by_role, command_of
 from tests.testbed.waiting import wait_for
 
 _HOSTS = ["node1", "node2", {"name": "node3", "branch": "node2"}]
@@ -30,9 +32,25 @@ _LAST_SHARE = 0.95
 """The faults are spread evenly over this share of the tasks."""
 
 
+class Detached:
+    """Stands in for the process of a run that `--detach` has left going."""
+
+    def __init__(self, starter: subprocess.Popen[bytes], folder: Path, hosts: NetnsHosts) -> None:
+        self._starter, self._folder, self._hosts = starter, folder, hosts
+
+    def poll(self) -> int | None:
+        if self._starter.poll() is None or any("--detach" in command_of(each) for each in self._hosts.processes(HEAD)):
+            return None
+        name = self._starter.communicate()[0].decode().strip()
+        wait = [PWFLOW, "--wait", "--run", name]
+        return self._starter.returncode or subprocess.run(wait, cwd=self._folder, capture_output=True).returncode
+
+
 class Chaos:
-    def __init__(self, root: Path, hosts: NetnsHosts, seed: int) -> None:
+    def __init__(self, root: Path, hosts: NetnsHosts, seed: int, is_sharing: bool) -> None:
         self._root = root
+        self._is_sharing = is_sharing
+        self.rivals = 0
         self._hosts = hosts
         self.folder = root / "chaos"
         self.faults = Faults(hosts, seed)
@@ -41,14 +59,23 @@ class Chaos:
         self._command = [PWFLOW, "-k", "-j", str(hosts_file), "--heartbeat", str(HEARTBEAT), "--connect-timeout", "5"]
         self._command += ["--keep-runs", "100000"]
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self) -> subprocess.Popen[bytes] | Detached:
+        if self._is_sharing:
+            return Detached(self._spawn("--detach", stdout=subprocess.PIPE), self.folder, self._hosts)
+        return self._spawn()
+
+    def _start_rival(self, groups: int) -> subprocess.Popen[bytes]:
+        self.rivals += 1
+        return self._spawn(f"out/group{self.rivals % groups}")
+
+    def _spawn(self, *words: str, stdout: int | None = None) -> subprocess.Popen[bytes]:
         with (self._root / "output").open("ab") as output:
             return subprocess.Popen(
-                self._hosts.prefix() + self._command,
+                [*self._hosts.prefix(), *self._command, *words],
                 cwd=self.folder,
                 env=os.environ | {"CHAOS_PAUSE": str(_PAUSE)},
                 stdin=subprocess.DEVNULL,
-                stdout=output,
+                stdout=stdout or output,
                 stderr=output,
             )
 
@@ -56,9 +83,12 @@ class Chaos:
         """Each task, as often as it has begun."""
         return (self._root / "ledger").read_text().split()
 
-    def run(self, tasks: int, wanted: int) -> None:
+    def run(self, tasks: int, groups: int, wanted: int) -> None:
         master, begun, moved_at = self._start(), 0, time.monotonic()
+        rival = self._start_rival(groups) if self._is_sharing else None
         while (status := master.poll()) != 0:
+            if rival and rival.poll() is not None:
+                rival = self._start_rival(groups)
             if status is not None:
                 self.endings[status] += 1
                 master = self._start()
@@ -71,6 +101,8 @@ class Chaos:
                 self.faults.deal()
             time.sleep(0.1)
         self.faults.repair(everything=True)
+        if rival:
+            rival.wait(_STALL)
 
     def left_running(self) -> list[str]:
         def left() -> list[str]:
@@ -87,7 +119,13 @@ class Chaos:
     def attempts(self) -> Counter[str]:
         """By how they ended, as far as masters lived to log it."""
         lines = (line for log in self.folder.glob(".pwflow/runs/*.jsonl") for line in log.read_text().split("\n")[:-1])
-        return Counter(event["cause"] for event in map(json.loads, lines) if event["event"] == "attempt_ended")
+        kinds = Counter()
+        for event in map(json.loads, lines):
+            if event["event"] == "attempt_ended":
+                kinds[event["cause"]] += 1
+            elif event["event"] == "task_waits" or "taken_from" in event:
+                kinds["(waited for a rival)" if event["event"] == "task_waits" else "(taken over)"] += 1
+        return kinds
 
 
 def _show(counts: Counter) -> str:
@@ -99,6 +137,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--faults", type=int, default=200, help="how many must hit (200)")
     parser.add_argument("--samples", type=int, default=96, help="5 or more; 96 make 500 tasks")
+    parser.add_argument("--sharing", action="store_true", help="detach the run, and have rivals beside it")
     options = parser.parse_args()
     if options.samples < 5:
         parser.error("--samples must be 5 or more")
@@ -109,8 +148,8 @@ def main() -> None:
     chaos_graph.build_serially(root / "serial", options.samples)
     chaos_graph.prepare(root / "chaos", options.samples)
     with namespace_hosts() as hosts:
-        chaos, began = Chaos(root, hosts, options.seed), time.monotonic()
-        chaos.run(tasks, options.faults)
+        chaos, began = Chaos(root, hosts, options.seed, options.sharing), time.monotonic()
+        chaos.run(tasks, options.samples // 5, options.faults)
         seconds, left = time.monotonic() - began, chaos.left_running()
 
     right, found = chaos_graph.contents(root / "serial"), chaos_graph.contents(chaos.folder)
@@ -118,7 +157,7 @@ def main() -> None:
     hits = chaos.faults.hits
     print(f"seed {options.seed}: {tasks} tasks, begun {len(chaos.starts())} times, in {seconds:.0f} s")
     print(f"faults that hit: {hits.total()} ({_show(hits)}); that found nothing to hit: {chaos.faults.misses}")
-    print(f"restarts: {chaos.endings.total()} (by exit status, {_show(chaos.endings)})")
+    print(f"restarts: {chaos.endings.total()} (by exit status, {_show(chaos.endings)}); rival runs: {chaos.rivals}")
     print(f"logged ends of attempts: {_show(chaos.attempts())}")
     print(f"paths that differ from a serial build: {len(wrong)} of {len(right)}; processes left: {len(left)}")
     problems = wrong + left

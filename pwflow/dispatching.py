@@ -9,6 +9,7 @@ import gc
 import os
 import signal
 import sys
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from pwflow.errors import PwflowError
 from pwflow.frontends.makefile.running.frontend import MakeFrontEnd
 from pwflow.master.master import Master
 from pwflow.state.folder import StateFolder, hide_from_git
+from pwflow.state.terminal import Terminal
 from pwflow.views.console import Console
 from pwflow.views.failures import cause_of
 from pwflow.views.progress import Progress
@@ -40,7 +42,8 @@ def serve(cluster: Cluster, settings: Settings, goals: list[str], assigned: dict
     gc.enable()
     console = Console()
     try:
-        with StateFolder(settings.heartbeat, lambda text: console.say("pwflow: " + text)) as folder:
+        with StateFolder(settings.heartbeat, lambda text: console.say("pwflow: " + text), True) as folder:
+            folder.lock.on_cancel = partial(os.kill, os.getppid(), Terminal().cancelling_signal())
             hide_from_git()
             # Each make decides for itself what a failure stops.
             dispatcher = _Dispatcher(cluster, settings._replace(on_failure="continue"), folder, console)
@@ -72,7 +75,7 @@ class _Dispatcher:
 
     def run(self, goals: list[str], assigned: dict[str, str], listener: int) -> None:
         master, log, began = self._front.master, self._log, monotonic()
-        log.emit({"event": "run_started", "targets": goals[:100], "arguments": sys.argv[1:], "secrets": assigned})
+        log.start(goals, sys.argv[1:], assigned, pid=self._make_pid)
         log.emit({"event": "planned", "to_check": 0, "hosts": self._hosts})
         self._front.listen(listener)
         try:

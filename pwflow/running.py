@@ -10,7 +10,9 @@ import gc
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.cluster.choice import cluster_for
@@ -27,6 +29,8 @@ from pwflow.views.console import Console, PlanningDisplay
 from pwflow.views.progress import Progress
 
 if TYPE_CHECKING:
+    from pwflow.state.events import RunEndedEvent
+    from pwflow.state.terminal import Terminal
     from pwflow.views.archive import Archiver
 
 
@@ -54,15 +58,18 @@ class Run:
     """Make it before planning, so that mistakes in the settings show first. Then call `build` once."""
 
     def __init__(
-        self, settings: Settings, confirm: Callable[[], bool] | None = None, owns_process: bool = False
+        self, settings: Settings, confirm: Callable[[], bool] | None = None, terminal: Terminal | None = None
     ) -> None:
-        """`confirm` asks the user whether to go on with a costly redo."""
+        """`confirm` asks the user whether to go on with a costly redo. Only the command has a `terminal`."""
         self._settings = settings
         self._confirm = confirm
-        self._owns_process = owns_process
+        self._terminal = terminal
+        self._owns_process = owns_process = terminal is not None
+        name = terminal.run if terminal and terminal.is_leaving else None
+        self._folder = StateFolder(settings.heartbeat, self._say, may_share=True, run=name)
         self._cluster = cluster_for(settings)
         self._console = Console()
-        self._progress = Progress(self._console, settings.silent, live=owns_process)
+        self._progress = Progress(self._console, settings.silent, live=owns_process and not (terminal and terminal.run))
         self.planning = PlanningDisplay(self._console, settings.silent or not owns_process)
         self._began = time.monotonic()
         self._finished: set[Task] = set()
@@ -70,7 +77,8 @@ class Run:
         self._passes = Passes()
         self._results: list[Result] = []
         """Those of the passes that did work, or failed to."""
-        self._needs_another_pass = False
+        self._next_pass: Run | None = None
+        self._has_ended = False
         self._archiver: Archiver | None = None
         if settings.archive:
             from pwflow.views import archive
@@ -99,33 +107,37 @@ class Run:
         return result
 
     def _all_passes(self, plan: Plan, forcing: Forcing, parameters: Mapping[str, object]) -> Result:
-        run, result = self, self._one_pass(plan, forcing, parameters)
-        while run._needs_another_pass:
-            run, plan = Run(self._settings, self._confirm, self._owns_process), plan.again()
-            run._passes, run._results = self._passes, self._results
-            earlier, result = result, run._one_pass(plan, Forcing(plan), parameters)
+        run, result = self, self._one_pass(lambda: (plan, forcing), parameters)
+        while later := run._next_pass:
+            again = partial(_planned_again, run._plan)
+            run, later._passes, run._next_pass = later, self._passes, None
+            run._results = self._results
+            earlier, result = result, run._one_pass(again, parameters)
             ran = tuple(dict.fromkeys(earlier.ran + result.ran))
             result = result._replace(cached=tuple(dict.fromkeys(earlier.cached + result.cached)))
             result = result._replace(ran=ran, up_to_date=max(0, result.up_to_date + len(result.ran) - len(ran)))
         return result
 
-    def _one_pass(self, plan: Plan, forcing: Forcing, parameters: Mapping[str, object]) -> Result:
-        patience = None
-        self.planning.stage("taking the folder's lock and reading the journal")
+    def _one_pass(self, planned: Callable[[], tuple[Plan, Forcing]], parameters: Mapping[str, object]) -> Result:
+        patience, folder = None, self._folder
         try:
-            with StateFolder(self._settings.heartbeat, self._say) as folder:
-                self._log = folder.open_log(self._settings.keep_runs)
-                self._log.secrets = lambda: secrets_of(plan)
-                self._log.listener = self._progress.show
-                try:
-                    with self._noted_for_archive(plan, parameters, folder.run):
-                        result = self._build(plan, forcing, folder)
-                finally:
-                    self._log.close()
+            folder.announce()
+            with self._logged():
+                plan, forcing = planned()
+                self._plan, self._log.secrets = plan, lambda: secrets_of(plan)
+                arguments = [_without_password(word) for word in sys.argv[1:]] if self._owns_process else []
+                self._log.start([target.name for target in plan.targets[:100]], arguments, {})
+                self._log.flush()
+                self.planning.stage("taking the folder's lock and reading the journal")
+                with self._noted_for_archive(plan, parameters, folder.run):
+                    result = self._build(plan, forcing, self._exits.enter_context(folder))
         except KeyboardInterrupt:
             patience = 2.0
             raise
         finally:
+            folder.lock.release()
+            if self._next_pass and sys.exc_info()[0]:
+                self._next_pass._folder.lock.release()
             self.planning.stop()
             self._progress.close()
             if self._archiver:
@@ -133,6 +145,22 @@ class Run:
             self._console.close(patience)
         self._console.check_output()
         return result
+
+    @contextmanager
+    def _logged(self) -> Iterator[None]:
+        """The log gets its last event however the pass ends, and before the lock goes, for those who wait for it."""
+        log = self._log = self._folder.open_log(self._settings.keep_runs)
+        log.listener = self._progress.show
+        with ExitStack() as self._exits:
+            try:
+                yield
+            except (PwflowError, KeyboardInterrupt) as cause:
+                if not self._has_ended:
+                    log.listener, error = None, cause if isinstance(cause, PwflowError) else None
+                    self._end(Result((), 0), 0, "failed" if error else "interrupted", error)
+                raise
+            finally:
+                log.close()
 
     @contextmanager
     def _noted_for_archive(self, plan: Plan, parameters: Mapping[str, object], run: str) -> Iterator[None]:
@@ -153,10 +181,7 @@ class Run:
         self._log.emit({"event": "note", "text": text})
 
     def _build(self, plan: Plan, forcing: Forcing, folder: StateFolder) -> Result:
-        emit, targets = self._log.emit, [target.name for target in plan.targets[:100]]
-        arguments = [_without_password(word) for word in sys.argv[1:]] if self._owns_process else []
-        emit({"event": "run_started", "targets": targets, "arguments": arguments})
-        self._log.flush()
+        emit = self._log.emit
         self.planning.stage("checking what is up to date", plan.tasks, "tasks")
         with collector_paused():
             warn = warning_once(lambda text: emit({"event": "warning", "text": text}))
@@ -165,40 +190,56 @@ class Run:
         self.planning.stop()
         hosts = [host.name for host in self._cluster.hosts]
         emit({"event": "planned", "to_check": len(loaded.unsettled), "hosts": hosts})
-        if not loaded.unsettled:
-            self._passes.delete_held_temps(folder.records)
-            return self._end(plan, Result((), 0), 0, "done")
-        if folder.records.done:
-            self._announce_redo(loaded)
+        if not (loaded.unsettled or folder.lingering_runs):
+            self._passes.delete_held_temps(folder)
+            result = self._end(Result((), plan.count_actions()), 0, "done")
+            self._log.flush()
+            self._leave_terminal()
+            return result
         return self._run_master(loaded, folder)
 
-    def _announce_redo(self, loaded: LoadedWorkflow) -> None:
+    def _leave_terminal(self) -> None:
+        if self._terminal:
+            self._terminal.leave()
+            self._terminal.release_parent()
+
+    def _announce_redo(self, loaded: LoadedWorkflow) -> bool:
         from pwflow.frontends.workflowfile.preview import costly_redo
 
         if redo := costly_redo(loaded):
             tasks, seconds, example = redo
             work = f"{show_duration(seconds)} of recorded work in {count(len(tasks), 'task')}"
             self._note(f"about to redo {work}, only because an action or parameter changed ({example})")
-            if self._confirm and not self._settings.yes and not self._confirm():
-                raise PwflowError("nothing was run; -n lists the reasons, and -t accepts the existing outputs")
+        return bool(redo)
 
     def _run_master(self, loaded: LoadedWorkflow, folder: StateFolder) -> Result:
         from pwflow.frontends.workflowfile.building.frontend import WorkflowFrontEnd
         from pwflow.master.master import Master
 
-        if self._owns_process:
-            gc.freeze()  # the graph holds no garbage, and the collector would walk all of it again and again
-            gc.set_threshold(50_000, 20, 100)
-            gc.enable()
-        self._console.detach()
-        self._progress.start_display(folder.run)
+        is_costly = folder.records.done and self._announce_redo(loaded)
+        folder.is_detached = bool(self._terminal and (self._terminal.run or self._terminal.look()))
         cache, log = None, self._log
         if self._settings.cache:
             from pwflow.frontends.workflowfile.caching.results import CachedResults
 
             cache = CachedResults(loaded, log.emit, self._cluster.storage == "staged")
         front = WorkflowFrontEnd(loaded, folder, self._note, log.emit, cache)
-        master = Master(front, self._cluster, self._settings, folder, self._console, log.emit, log.flush, front)
+        if folder.lock.rivals:
+            folder.open_needs().declare(front.needs())
+            folder.give_turn()  # they must not have to wait for the user's answer
+        if is_costly and self._confirm and not self._settings.yes and not self._confirm():
+            raise PwflowError("nothing was run; -n lists the reasons, and -t accepts the existing outputs")
+        log.flush()
+        self._leave_terminal()
+        if self._owns_process:
+            gc.freeze()  # the graph holds no garbage, and the collector would walk all of it again and again
+            gc.set_threshold(50_000, 20, 100)
+            gc.enable()
+        self._console.detach()
+        self._progress.start_display(folder.run)
+        master = Master(front, self._cluster, self._settings, folder, self._console, log.emit, self._keep_up, front)
+        if self._terminal:
+            self._terminal.outlast()
         try:
             ran, failed, excused, due, is_lost, signal, error = master.run()
         finally:
@@ -209,17 +250,21 @@ class Run:
         loaded.recipes.save_versions()  # a later() may have brought more software
         if not error:
             try:
+                folder.await_turn(0 if signal else inf)
                 if reason := front.end_pass(
                     _done_tasks(loaded.plan, self._finished), [*ran, *cached], not (signal or is_lost)
                 ):
                     self._note(reason)
-                    self._needs_another_pass = True
+                    self._next_pass = Run(self._settings, self._confirm, self._terminal)
+                    self._next_pass._folder.announce()
             except PwflowError as refusal:
                 error = refusal
         if is_lost and not failed:  # through a later(), a target came to need what had failed as optional
             failed, excused = excused, ()
         outcome = "interrupted" if signal else "failed" if error or is_lost else "done"
-        result = self._end(loaded.plan, Result(tuple(ran), 0, tuple(failed), tuple(excused), cached), due, outcome)
+        repeats = len(ran) - len(set(ran))  # of tasks whose files were lost, or needed once more
+        up_to_date = max(0, loaded.plan.count_actions() - due + repeats - len(cached))
+        result = self._end(Result(tuple(ran), up_to_date, tuple(failed), tuple(excused), cached), due, outcome, error)
         if ran or cached or excused or outcome == "failed":
             self._results.append(result)
         if signal:
@@ -230,22 +275,30 @@ class Run:
             raise RunFailed(result)
         return result
 
-    def _end(self, plan: Plan, result: Result, due: int, outcome: str) -> Result:
-        """Log the summary, and return the result with its count of the tasks that were up to date."""
-        repeats = len(result.ran) - len(set(result.ran))  # of tasks whose files were lost, or needed once more
-        result = result._replace(up_to_date=max(0, plan.count_actions() - due + repeats - len(result.cached)))
-        self._log.emit(
-            {
-                "event": "run_ended",
-                "outcome": outcome,
-                "seconds": round(time.monotonic() - self._began, 3),
-                "ran": len(result.ran),
-                "up_to_date": result.up_to_date,
-                "not_run": max(0, due - len(result.ran) - len(result.failed) - len(result.optional_failed)),
-                "failed": result.failed,
-                "optional_failed": result.optional_failed,
-            }
-        )
+    def _keep_up(self) -> None:
+        """The master calls this several times a second."""
+        self._log.flush()
+        self._console.pass_over_stalls()
+        if self._terminal and self._terminal.look():
+            self._folder.is_detached = True
+
+    def _end(self, result: Result, due: int, outcome: str, error: PwflowError | None = None) -> Result:
+        event: RunEndedEvent = {
+            "event": "run_ended",
+            "outcome": outcome,
+            "seconds": round(time.monotonic() - self._began, 3),
+            "ran": len(result.ran),
+            "up_to_date": result.up_to_date,
+            "not_run": max(0, due - len(result.ran) - len(result.failed) - len(result.optional_failed)),
+            "failed": result.failed,
+            "optional_failed": result.optional_failed,
+        }
+        if error:
+            event["error"] = str(error)
+        elif self._next_pass:
+            event["next"] = self._next_pass._folder.run
+        self._has_ended = True
+        self._log.emit(event)
         return result
 
 
@@ -258,6 +311,11 @@ def _call_hooks(plan: Plan, event: str, result: Result) -> PwflowError | None:
         except (Exception, SystemExit) as error:
             errors.append(from_user_code(error, f"in the function for on({event!r})"))
     return errors[0] if errors else None
+
+
+def _planned_again(plan: Plan) -> tuple[Plan, Forcing]:
+    plan = plan.again()
+    return plan, Forcing(plan)
 
 
 def warning_once(show: Callable[[str], object]) -> Warn:

@@ -34,6 +34,7 @@ class UserRequest(NamedTuple):
     compare: str | None = None
     fold: int | None = None
     as_json: bool = False
+    detach: bool = False
     simulation: Mapping[str, list[str]] = MappingProxyType({})  # the values of the options that go with `--simulate`
 
     @property
@@ -42,7 +43,7 @@ class UserRequest(NamedTuple):
         return self.mode == "simulate" and (self.run is not None or "from_trace" in self.simulation)
 
 
-RUN_MODES = ("status", "watch", "log", "runs", "report", "export")  # the modes that look at a run's log
+RUN_MODES = ("status", "watch", "wait", "cancel", "log", "runs", "report", "export")  # these load no workflow
 _MODES: tuple[str, ...] = ("question", "touch", "clean", "tasks", "prerequisites", "why", "check_hosts", "clear_mounts")
 _MODES += ("show_config", "simulate", *RUN_MODES, "graph", "completion", "join", "drain")
 _MODES += ("build_software", "clean_software", "archive_pending", "cache_trim")
@@ -51,7 +52,7 @@ _SIMULATING: tuple[str, ...] = ("from_trace", "cluster", "policy", "bandwidth", 
 _SIMULATING += ("seeds", "plot", "train")
 _GOES_WITH: dict[str, tuple[str, ...]] = {
     "json": ("status", "watch", "log", "runs", "simulate"),
-    "run": ("status", "watch", "log", "report", "export", "simulate"),
+    "run": ("status", "watch", "wait", "cancel", "log", "report", "export", "simulate"),
     **dict.fromkeys(_SIMULATING, ("simulate",)),
     "compare": ("report",),
     "fold": ("graph",),
@@ -86,6 +87,7 @@ _OTHER_SPELLINGS = {
     "yes": "-y",
     "force": "",
     "json": "",
+    "detach": "",
     "help": "-h",
     "version": "-v",
 }
@@ -146,6 +148,7 @@ def parse_arguments(argv: list[str]) -> UserRequest:
         compare=last.get("compare"),
         fold=fold,
         as_json="json" in given,
+        detach="detach" in given,
         simulation={name: values(name) for name in _SIMULATING if name in given},
     )
 
@@ -210,6 +213,8 @@ def _mode(given: dict[str, str]) -> str:
     modes = [name for name in given if name in _MODES]
     if "dry_run" in given and modes not in (["clean"], ["touch"], ["clean_software"], ["cache_trim"]):
         modes.append("dry_run")
+    if "detach" in given and (others := [*modes, *given.keys() & {"json", "run"}]):
+        raise PwflowError(f"--detach starts a run, so it cannot be used with {given[others[0]]}")
     if len(modes) > 1:
         raise PwflowError(f"{given[modes[0]]} and {given[modes[1]]} cannot be used together")
     mode = modes[0].removesuffix("_run") if modes else "status" if given.keys() & {"json", "run"} else "run"
@@ -280,6 +285,12 @@ Look without building:
       --fold N             draw rules, not tasks, if there are over N (60)
       --check-hosts        try each host before a long run
       --show-config        print each setting and where it came from
+
+Runs that outlive the terminal:
+      --detach             plan, print the run's name, and leave it going
+      --wait               wait for a run's end, and exit with its status
+      --cancel             stop a run as Ctrl-C would, from any login node
+      --linger TIME        how long a detached run's tasks outlive it (24h)
 
 Look at the running or last run, from any terminal:
       --status             how far it is, and what has failed

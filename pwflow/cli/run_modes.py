@@ -1,4 +1,4 @@
-"""The modes that look at a run. They read only its log: no workflow is loaded, and no lock is taken."""
+"""The modes that look at a run. No workflow is loaded, and no lock is taken."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ import os
 import re
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from pwflow.cli import control
 from pwflow.cli.arguments import UserRequest, parse_arguments
 from pwflow.cli.output import ending_of, save, say
 from pwflow.config.units import count
 from pwflow.errors import PwflowError, suggest
 from pwflow.model.paths import key_of, show_name
-from pwflow.state.runs import BAD_VALUE, LogReader, choose_run, has_event, is_going, list_runs, mentions
+from pwflow.state.runs import BAD_VALUE, LogReader, choose_run, going_runs, has_event, is_going, list_runs, mentions
 from pwflow.views import console
 from pwflow.views.failures import quote
 from pwflow.views.history import History
@@ -32,7 +33,16 @@ def look(request: UserRequest) -> int:
     if words := [*request.targets, *request.params]:
         raise PwflowError(f"--{request.mode} takes no target, but '{words[0]}' is given; --run chooses a run")
     runs = list_runs() if request.run is None else [choose_run(request.run)]
+    going = going_runs() if request.run is None else []
     try:
+        if request.mode == "cancel":
+            return control.cancel(None if request.run is None else runs[0])
+        if request.mode == "wait" and runs:
+            return control.wait(going or runs[:1])
+        if request.mode in ("status", "watch") and going:
+            if len(going) > 1 and not request.as_json:
+                say(f"{len(going)} runs are going; this is the newest, and --runs lists them")
+            runs = going
         return _look_at(runs, request)
     except BAD_VALUE:  # a damaged value has got past the reader; if there is none, this is a bug
         for run in runs + ([] if request.compare is None else [choose_run(request.compare)]):
@@ -48,7 +58,7 @@ def _look_at(runs: list[str], request: UserRequest) -> int:
     if not runs:
         raise PwflowError("no run has left a log in this folder")
     if request.mode == "watch":
-        return _watch(RunStatus(Tally(runs[0])), request.as_json)
+        return _watch(runs[0], request.as_json)
     gc.disable()  # a log's events hold no cycles
     if request.mode == "log":
         _show_log(request.subject, runs, request.as_json)
@@ -87,22 +97,30 @@ def _show(status: RunStatus, as_json: bool) -> None:
     print("\n".join(Painter(console.can_redraw(1)).paint(status.lines(console.size_of(1)[0]))), flush=True)
 
 
-def _watch(status: RunStatus, as_json: bool) -> int:
+def _watch(run: str, as_json: bool) -> int:
+    status, has_ended = RunStatus(Tally(run)), control.watcher_of(run)
+
+    def refresh() -> None:
+        time.sleep(_REFRESH)
+        status.is_over = has_ended()
+        status.refresh()
+
     if console.can_redraw(1) and not as_json:
-        _redraw_until_over(status)
+        _redraw_until_over(status, refresh)
     said, said_at = None, 0.0
     while status.is_going:
         now = status.state, status.tally.counts
         if now != said and (as_json or not said or status.now - said_at > _BETWEEN_LINES):
             said, said_at = now, status.now
             print(json.dumps(status.data()) if as_json else status.line(), flush=True)
-        time.sleep(_REFRESH)
-        status.refresh()
+        refresh()
+    if status.tally.end and "next" in status.tally.end:
+        return _watch(status.tally.end["next"], as_json)
     _show(status, as_json)
     return 0 if status.state == "done" else 2
 
 
-def _redraw_until_over(status: RunStatus) -> None:
+def _redraw_until_over(status: RunStatus, refresh: Callable[[], object]) -> None:
     from pwflow.views.panel import Painter
 
     painter, screen = Painter(is_terminal=True), sys.stdout.buffer
@@ -112,8 +130,7 @@ def _redraw_until_over(status: RunStatus) -> None:
                 width, height = console.size_of(1)
                 screen.write(console.draw(painter.paint(status.lines(width, max(4, height - 2)), width)))
                 screen.flush()
-            time.sleep(_REFRESH)
-            status.refresh()
+            refresh()
     finally:
         screen.write(console.ERASE)
 

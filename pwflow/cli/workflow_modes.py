@@ -22,7 +22,8 @@ from pwflow.frontends.workflowfile.freshness.forcing import Forcing
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.model.paths import show_name
 from pwflow.running import Run, RunFailed, warning_once
-from pwflow.state.folder import StateFolder, read_records
+from pwflow.state.folder import StateFolder, new_run_id, read_records
+from pwflow.state.terminal import Terminal
 from pwflow.views.console import Console, PlanningDisplay
 
 _FAILED = 2
@@ -33,7 +34,13 @@ _kept: list[object] = []  # the process ends without freeing these, since a larg
 def perform(request: UserRequest, settings: Settings) -> int:
     gc.disable()  # until there is work to do
     confirm = _confirm if sys.stdin and sys.stdin.isatty() else None
-    run = Run(settings, confirm, owns_process=True) if request.mode == "run" else None
+    run = None
+    if request.mode == "run":
+        terminal = Terminal()
+        if request.detach and (status := terminal.fork(new_run_id())) is not None:
+            return status
+        terminal.outlast()
+        run = Run(settings, confirm, terminal)
     planning = run.planning if run else PlanningDisplay(Console(), settings.silent or request.mode == "question")
     try:
         return _with_workflow(request, settings, run, planning)

@@ -201,6 +201,11 @@ class Connections:
         worker = self._by_index.get(index)
         return worker.number if worker else None
 
+    def greeted_number_of(self, index: int) -> int | None:
+        """The same, but None until the worker has greeted."""
+        worker = self._by_index.get(index)
+        return worker.number if worker and worker.heard_at is not None else None
+
     def index_of(self, number: int) -> int | None:
         worker = self._by_number.get(number)
         return worker.index if worker else None

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
@@ -21,7 +22,7 @@ from pwflow.remote.files.aside import make_folders
 from pwflow.remote.machine import own_job
 from pwflow.scheduler import messages as m
 from pwflow.state.folder import FOLDER, cannot_write
-from pwflow.state.lock import is_any_alive
+from pwflow.state.lock import is_any_alive, locked_runs
 
 if TYPE_CHECKING:
     from pwflow.cluster.autoscaler import Autoscaler
@@ -38,6 +39,7 @@ _AHEAD_OF_THE_HOSTS = 0.1  # the run stops this long before its hosts end, so th
 _DRAIN_FOLDER = os.path.join(FOLDER, "drain")
 _ASK, _TAKEN, _ANSWER = ".ask", ".taken", ".answer"
 _DRAIN_INTERVAL = 0.5
+_LOOKS_FOR_OTHERS = 6
 
 
 class JobSignals(Protocol):
@@ -127,6 +129,8 @@ class _Joiners:
         self._stop = stop
         self._joins = self._starts = 0
         self._is_listening = False
+        # A run that shares the folder must not take the ticket of another.
+        self._ticket = f"{_TICKET}.{connections.run}" if len(locked_runs(FOLDER)) > 1 else _TICKET
         self._anyone = m.Prospect("joiners", is_open=True) if self._settings.listen else None
         if self._anyone:
             registry.post(m.Expect(self._anyone))
@@ -136,17 +140,17 @@ class _Joiners:
 
         launcher = self._connections.routes.launcher("joined")
         assert isinstance(launcher, JoinLauncher)
-        launcher.listen(_TICKET, self._connections.witness, self)
+        launcher.listen(self._ticket, self._connections.witness, self)
 
     def on_listening(self, where: str) -> None:
         self._is_listening = True
         self._starts += 1
-        self._registry.emit({"event": "listening", "where": where, "ticket": _TICKET})
+        self._registry.emit({"event": "listening", "where": where, "ticket": self._ticket})
         if self._anyone:
-            text = f"listening on {where}; add a worker with: pwflow --join {_TICKET}"
+            text = f"listening on {where}; add a worker with: pwflow --join {self._ticket}"
             self._registry.emit({"event": "note", "text": text})
         if self._autoscaler:
-            self._autoscaler.ticket = _TICKET
+            self._autoscaler.ticket = self._ticket
 
     def on_listener_end(self, cause: str) -> None:
         was_listening, self._is_listening = self._is_listening, False
@@ -256,6 +260,7 @@ class _DrainRequests:
         self._loop = loop
         self._registry = registry
         self._waiting: dict[str, int] = {}  # the host of each request that has been taken
+        self._looks: Counter[str] = Counter()
         registry.on_gone.append(lambda index, _: self.answer(index))
         loop.call_later(_DRAIN_INTERVAL, self._poll)
 
@@ -267,10 +272,13 @@ class _DrainRequests:
         self._loop.call_later(_DRAIN_INTERVAL, self._poll)
 
     def _take(self, stem: str) -> None:
-        os.rename(stem + _ASK, stem + _TAKEN)
-        with open(stem + _TAKEN, errors="replace") as file:
+        with open(stem + _ASK, errors="replace") as file:
             name = file.read(300)
         present = self._registry.present
+        self._looks[stem] += 1
+        if name not in present and self._looks[stem] < _LOOKS_FOR_OTHERS and len(locked_runs(FOLDER)) > 1:
+            return  # the host may be another run's
+        os.rename(stem + _ASK, stem + _TAKEN)
         if name in present:
             self._waiting[stem] = present[name]
             self._registry.drain(present[name], "it was asked to")

@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     on_failure: str = "wait"
     heartbeat: float = 15.0
     grace: float = 10.0
+    linger: float = 86400.0
     connect_timeout: float = 60.0
     launches: int = 32
     launcher: str | None = None
@@ -217,7 +218,7 @@ _CONVERTERS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(("jobs", "launches", "keep_runs"), lambda value: whole_number(value, 1)),
     **dict.fromkeys(("retry", "host_failures"), lambda value: whole_number(value, 0)),
     **dict.fromkeys(("heartbeat", "connect_timeout"), positive_duration),
-    **dict.fromkeys(("grace", "file_wait", "ask_over"), parse_duration),
+    **dict.fromkeys(("grace", "linger", "file_wait", "ask_over"), parse_duration),
     **dict.fromkeys(("listen", "affinity", "steal", "partition", "silent", "yes"), switch),
     **{name: partial(_one_of, choices) for name, choices in CHOICES.items()},
     "listen_on": _address,

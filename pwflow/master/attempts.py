@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from pwflow.cluster.validation import check_against
 from pwflow.errors import PwflowError, show_place
@@ -24,9 +24,11 @@ from pwflow.state.folder import cannot_write
 
 if TYPE_CHECKING:
     from pwflow.master.gangs import Gangs
+    from pwflow.master.handover import Handovers
     from pwflow.remote.wire import messages as wire
     from pwflow.software.builds import SoftwareReadiness
     from pwflow.state.events import ActionFields, AttemptEndedEvent, AttemptStartedEvent, FailureFields
+    from pwflow.state.records import Unfinished
 
 _RESUME_LATER = 75
 """The exit status by which a task asks to be started again from its checkpoint."""
@@ -42,6 +44,7 @@ class OpenAttempt:
 
     result: wire.AttemptResult | None = None
     has_lost_log = False
+    taken_from: str | None = None  # its lasting id, if it is a dead master's
     secrets: dict[str, str] | None = None
     """The values of its `env`, which the run log masks in its events."""
 
@@ -60,6 +63,8 @@ class OpenAttempt:
 
 
 class Attempts:
+    handovers: Handovers | None = None
+
     def __init__(
         self,
         context: MasterContext,
@@ -76,6 +81,7 @@ class Attempts:
         self._tasks = tasks
         self._safeguards = safeguards
         self._software = software
+        self._sink = sink
         self._relay = OutputRelay(context.connections, sink)
         self.transcript = Transcript(context.emit, context.clock)
         self._gangs: Gangs | None = None
@@ -83,6 +89,7 @@ class Attempts:
         self._outbox: list[tuple[int, wire.ToWorker, Sequence[wire.Attachment]]] = []
         """Each message with its host, and with what that must have had before."""
         self._unsent: list[m.Start] = []
+        self._preempted: set[int] = set()
         self._unlogged: dict[int, OpenAttempt] = {}
         """Attempts whose start is logged once their host has their software. Until then most are handed back."""
         self._returns: Counter[int | None] = Counter()
@@ -92,6 +99,8 @@ class Attempts:
     # Starting
 
     def start(self, start: m.Start) -> None:
+        if self._tasks.rivals and self._is_preempted(start):
+            return
         self._unsent.append(start)
         rival = self._open.get(start.copy_of) if start.copy_of is not None else None
         if start.copy_of is not None and rival is None:
@@ -125,6 +134,18 @@ class Attempts:
         if "member" in message:
             self._open_gangs().add(start, message)
         self._outbox.append((start.host, message, prepared.attachments))
+
+    def _is_preempted(self, start: m.Start) -> bool:
+        """Hand a task back to the scheduler if another run has come between its check and now."""
+        assert self._tasks.rivals
+        is_member = start.gang and start.gang[0].id != start.id
+        if start.follows in self._preempted or (start.gang and start.gang[0].id in self._preempted):
+            pass
+        elif start.copy_of is not None or is_member or self._tasks.rivals.may_start(start.task):
+            return False
+        self._preempted.add(start.id)
+        self._context.post(m.Preempted(start.id))
+        return True
 
     def _run_task(self, start: m.Start, cores: int, work: wire.TaskWork) -> wire.RunTask:
         """The one place where a RunTask is made. Its optional parts are left out unless they apply."""
@@ -164,6 +185,9 @@ class Attempts:
     def flush_journal(self) -> None:
         """Write the journal, and sync it if attempts are about to be sent. A failure stops the run."""
         folder = self._context.folder
+        if self.handovers:
+            with self._context.background:
+                self.handovers.update(self._open)
         for start in () if folder.journal.backup else self._unsent:
             if start.id in self._open and self._open[start.id].message["outputs"]["paths"]:
                 folder.back_up_starts()
@@ -303,6 +327,8 @@ class Attempts:
         if self._gangs:
             self._close_gang(start)
         self._front.finished(attempt.prepared, "succeeded", result)
+        if self._tasks.rivals:
+            self._tasks.rivals.made(start.task)
         self._safeguards.accepted.append((start, attempt.message, result))
         if self._storage.stages_files:
             self._storage.accepted(start)
@@ -367,6 +393,37 @@ class Attempts:
             self.transcript.close(number)
         return others
 
+    # Attempts that have outlived their master. The scheduler knows of them only as tasks whose checks take long.
+
+    def adopt(self, start: m.Start, prepared: PreparedAction, record: Unfinished) -> OpenAttempt:
+        assert record.handover
+        work = prepared.work.copy()
+        work.pop("software", None)  # no host of this run has been asked for it
+        attempt = OpenAttempt(start, record.handover["host"], prepared, cast("wire.RunTask", work))
+        attempt.secrets, attempt.taken_from = (
+            _secrets_in(work["action"].get("env", {}), start.task.name),
+            record.attempts[0],
+        )
+        self._log_start(attempt)
+        return attempt
+
+    def show_adopted(self, attempt: OpenAttempt, stream: int, data: bytes) -> None:
+        self._sink.write(stream, data, (attempt.start.id, stream))
+        self.transcript.add(attempt.start.id, data, attempt.secrets)
+
+    def end_adopted(self, attempt: OpenAttempt, result: wire.AttemptResult | None, again: bool) -> None:
+        """With no result, it was lost, or is of no use."""
+        attempt.result, task = result, attempt.start.task
+        if not (result and result["cause"] == "ok"):
+            self._log_rejection(m.Reject(attempt.start, "failed" if result else "lost", again, None), attempt, attempt)
+            return
+        self._front.finished(attempt.prepared, "succeeded", result)
+        self._context.folder.doubt_sync_of(task.name)
+        if self._tasks.rivals:
+            self._tasks.rivals.made(task)
+        self.ran.append(task.name)
+        self._emit(self._end_event(attempt, "ok", result))
+
     # The run log
 
     def _log_start(self, attempt: OpenAttempt) -> None:
@@ -383,7 +440,9 @@ class Attempts:
             "node": task.node,
             "mem": start.mem,
         }
-        if self._storage.locates_inputs and (inputs := self._front.inputs(task)):
+        if attempt.taken_from:
+            event["taken_from"], event["reason"] = attempt.taken_from, "it had outlived its master"
+        elif self._storage.locates_inputs and (inputs := self._front.inputs(task)):
             event.update(self._storage.bytes_read(start, inputs))  # type: ignore[typeddict-item]
         action = _how_to_repeat(attempt)
         if "software" in attempt.message:

@@ -41,6 +41,8 @@ class Interrupts:
         context, is_first = self._context, self.signal is None
         if not is_first and number != signal.SIGINT:
             return  # a closing terminal, `timeout` and Slurm each send theirs twice
+        if number in (signal.SIGTERM, signal.SIGHUP) and context.folder.is_detached and _is_machine_stopping():
+            signal.raise_signal(signal.SIGKILL)  # nobody has asked for the tasks to stop, so they are left to an heir
         self.signal = self.signal or number
         if self._job and number not in (signal.SIGINT, signal.SIGHUP):
             why = why or f"job {self._job} is told to stop"
@@ -50,3 +52,13 @@ class Interrupts:
         context.post(Stop("kill" if is_first else "now"))
         # A host that does not answer must not keep the user waiting. Its tasks end when it finds the connection closed.
         context.loop.call_later(grace + _LAST_WAIT, lambda: context.connections.drop_all("it did not stop in time"))
+
+
+def _is_machine_stopping() -> bool:
+    import subprocess
+
+    with suppress(OSError, subprocess.TimeoutExpired):
+        return (
+            subprocess.run(["systemctl", "is-system-running"], capture_output=True, timeout=2).stdout == b"stopping\n"
+        )
+    return False

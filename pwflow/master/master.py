@@ -29,9 +29,11 @@ from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.scheduler import OVER, WORKING
 from pwflow.state.folder import StateFolder
+from pwflow.state.lock import lock_is_gone
 
 if TYPE_CHECKING:
     from pwflow.data.transfers import Transfers
+    from pwflow.master.rivals import Rivals
     from pwflow.remote.wire.messages import FromWorker, SoftwareReport
     from pwflow.software.builds import SoftwareReadiness
     from pwflow.state.events import Emit
@@ -77,6 +79,8 @@ class Master:
         self._error: PwflowError | None = None
         self._expects_tasks = self._asks_for_tasks = False
         self._lock_checked_at = io.clock()
+        self._may_linger = bool(files and settings.linger and cluster.storage == "shared")
+        self._rivals: Rivals | None = None
         self._transfers: Transfers | None = None
         self._software: SoftwareReadiness | None = None
 
@@ -86,16 +90,16 @@ class Master:
         retries = (not cluster.is_one_host) if settings.retry is None else settings.retry
         policy = policy_of(settings, lookahead=cluster.storage == "staged")._replace(retries=retries)
         self._scheduler = scheduler = io.make_scheduler(registry.shapes, policy)
-        witness = os.path.relpath(folder.lock.path)
+        witness, dead_runs = os.path.relpath(folder.lock.path), folder.runs_to_sweep
         self._connections = connections = Connections(
-            loop, registry.cluster, settings, self, folder.run, witness, folder.dead_runs, io.make_launcher, io.clock
+            loop, registry.cluster, settings, self, folder.run, witness, dead_runs, io.make_launcher, io.clock
         )
         journal, send, transfers, stop = folder.journal, connections.send, self._open_transfers, self._stop
         self._storage = storage = io.open_storage(
             StorageContext(loop, settings, cluster, registry, front, files, journal, scheduler, send, transfers, stop)
         )
         self._background = io.make_background(loop, settings.heartbeat)
-        context = MasterContext(
+        self._context = context = MasterContext(
             front, files, cluster.is_one_host, settings, folder, io.clock, loop, io.disk, self._background,
             registry, connections, storage, scheduler, post, emit, stop,
         )  # fmt: skip
@@ -174,6 +178,29 @@ class Master:
         self._check_lock()
         if self._asks_for_tasks:
             self._take_new_tasks()
+        lock = self._folder.lock
+        if lock.has_turn and not (self._rivals or lock.has_company or self._folder.lingering_runs):
+            return self._decide()
+        if not self._rivals:
+            from pwflow.master.rivals import Rivals
+
+            self._rivals = self._tasks.rivals = Rivals(self._context, self._tasks, self._attempts)
+        # A run that is interrupted starts nothing, so it need not wait for a rival that may be stopped or slow.
+        if not (self._rivals.begin_turn(has_work=self._time_to_work() <= 0) or self._interrupts.signal):
+            return True
+        goes_on = self._decide()
+        if not goes_on and (takeover := self._rivals.takeover):
+            is_doomed = self._scheduler.target_lost and self._settings.on_failure == "kill"
+            goes_on = takeover.has_work_left(is_killing=is_doomed or self._interrupts.signal is not None)
+        if not self._tasks.deleting:  # a newcomer must not count on a temp that is about to go
+            self._folder.give_turn()
+        return goes_on
+
+    def _decide(self) -> bool:
+        if self._folder.is_detached and self._may_linger:
+            from pwflow.master.handover import Handovers
+
+            self._may_linger, self._attempts.handovers = False, Handovers(self._context)
         while events := self._events[:]:
             self._events.clear()
             self._handle(*events)
@@ -203,6 +230,9 @@ class Master:
         return self._tasks.has_checks and self._scheduler.state == WORKING and not self._interrupts.signal
 
     def _time_to_wait(self) -> float:
+        return (self._rivals and self._rivals.pause()) or self._time_to_work()
+
+    def _time_to_work(self) -> float:
         if self._events or self._has_checks():
             return 0
         deadline = self._scheduler.deadline()
@@ -218,7 +248,7 @@ class Master:
         if self._clock() - self._lock_checked_at > self._settings.heartbeat:
             self._lock_checked_at = self._clock()
             if not self._folder.lock.is_held:
-                raise PwflowError("this run's lock is gone: .pwflow/ was removed, or another pwflow has taken over")
+                raise lock_is_gone()
 
     def _write_log(self) -> None:
         self._tasks.log.flush()
@@ -266,6 +296,8 @@ class Master:
             raise ProtocolError(f"{message['op']!r} out of turn")
 
     def host_lost(self, host: int, cause: str, safe_at: float | None, for_good: bool) -> None:
+        if self._attempts.handovers:
+            safe_at = self._attempts.handovers.revoke(host, safe_at)
         self._safeguards.host_lost(host, is_out_of_reach=safe_at is not None)
         self._registry.host_lost(host, cause, safe_at, for_good)
 
@@ -307,6 +339,8 @@ class Master:
     def _close(self) -> None:
         self._background.stop()
         self._safeguards.record_syncs()
+        if self._attempts.handovers:
+            self._attempts.handovers.close()
         self._connections.close(sweep=self._interrupts.signal is not None)
         self._provisioning.close()
         self._storage.close()

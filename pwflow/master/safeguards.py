@@ -51,7 +51,7 @@ class Safeguards:
         self._never_synced: list[TaskSpec] = []
         self._at_risk: dict[TaskId, TaskSpec] = {}
         """Tasks whose outputs a lost host may have written again, or taken with it in a power cut."""
-        self._may_have_orphans = bool(context.folder.dead_runs)
+        self._has_lost_a_host = False
         context.loop.call_later(_SYNC_EVERY, self._sync_regularly)
 
     def take_accepted(self) -> None:
@@ -61,7 +61,7 @@ class Safeguards:
                 continue
             if "failed_copies" in policy:
                 self._folder.journal.remove(FAILED_COPIES, task.name)
-            if "partial_outputs" in policy and self._may_have_orphans:
+            if "partial_outputs" in policy and (self._has_lost_a_host or self._folder.dead_runs):
                 self._at_risk[task.id] = task
             if "ours" in policy and not self._context.is_one_host:
                 self._replaced.update({path: stamp[1] for path, stamp in policy["ours"].items()})
@@ -83,7 +83,7 @@ class Safeguards:
     def host_lost(self, host: int, is_out_of_reach: bool) -> None:
         tasks = self._unsynced.pop(host, []) + self._requests.pop(host, (0, []))[1]
         self._never_synced += tasks
-        self._may_have_orphans = True  # even after a sweep, which finds nothing on a host without /proc
+        self._has_lost_a_host = True  # even after a sweep, which finds nothing on a host without /proc
         if is_out_of_reach:
             self._at_risk.update({task.id: task for task in tasks})
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from pwflow.errors import PwflowError, show_place
 from pwflow.master.context import MasterContext
@@ -16,10 +17,15 @@ from pwflow.model.frontend import CheckResult, Deferred, Expanded, ExpectedFile,
 from pwflow.scheduler import messages as m
 from pwflow.state.runlog import GraphLog
 
+if TYPE_CHECKING:
+    from pwflow.master.rivals import Rivals
+
 _BATCH = 64
 
 
 class Tasks:
+    rivals: Rivals | None = None
+
     def __init__(self, context: MasterContext) -> None:
         self._context = context
         self._front, self._storage = context.front, context.storage
@@ -71,7 +77,7 @@ class Tasks:
             self._resumable.popleft()()
         else:
             batch = [self._queued.popleft() for _ in range(min(len(self._queued), _BATCH))]
-            if self.deleting or self._storage.stages_files:
+            if self.deleting or self.rivals or self._storage.stages_files:
                 batch = [check for check in batch if not self._must_wait(check)]
             if batch:
                 with self._context.background:
@@ -93,12 +99,15 @@ class Tasks:
         if check.task.id in self.deleting:
             self.deleting[check.task.id] = check
             return True
+        if self.rivals and (unseen := self.rivals.before_check(check)):
+            self.await_files(unseen, lambda _: go_on(None))
+            return True
         return self._storage.hold_check(check.task, go_on)
 
     def _settle(self, *results: tuple[TaskSpec, CheckResult]) -> None:
         """Turn the results of checks into answers, or begin the waits that they ask for."""
         stale = []
-        for task, result in results:
+        for task, result in self.rivals.screened(results) if self.rivals else results:
             if isinstance(result, Stale):
                 if not (self._storage.holds_tasks and self._is_held(task, result)):
                     stale.append((task, result))
@@ -182,6 +191,10 @@ class Tasks:
 
         look(files)
 
+    def count_as_run(self, task: TaskId) -> None:
+        """The task's next check is not to count it among those that were up to date."""
+        self._found_fresh.add(task)
+
     def note_lost(self, lost: m.FilesLost) -> None:
         """Tasks whose outputs have gone with a host are due again, except for temps that no task needs yet."""
         for task in lost.tasks:
@@ -235,6 +248,8 @@ class Tasks:
             self._storage.deleted(task)
             context.loop.in_thread(context.files.deletion(task), deleted)
 
+        if self.rivals and not self.rivals.may_delete(task):
+            return
         self.deleting[task.id] = None
         if not (task.kept and self._storage.hold_check(task, begin)):  # a task's outputs travel to the master together
             begin()

@@ -6,8 +6,8 @@ way between them is: `plan`, `check` once its dependencies are done, and `action
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, Protocol
 
 from pwflow.errors import Place, PwflowError
 from pwflow.model.resources import Request
@@ -227,6 +227,13 @@ class StagedPaths(Protocol):
         """Outputs of other tasks that have to be in the master's folder before the task's check."""
 
 
+Need = Literal["uses", "wants", ""]
+USES: Final = "uses"
+WANTS: Final = "wants"
+NO_NEED: Final = ""
+"""What a run needs of an output: the file as it now is; a file that is yet to be checked or made; or nothing."""
+
+
 class DeclaredFiles(Protocol):
     """What a front end can do besides, if its tasks declare all their files. Temps, staging and partitions need it."""
 
@@ -238,6 +245,24 @@ class DeclaredFiles(Protocol):
 
     def unseen_results(self) -> list[ExpectedFile]:
         """Outputs from other hosts that the user will look at next, so the master must see them before it ends."""
+
+    def needs(self) -> Iterable[tuple[str, str, Need]]:
+        """The outputs that were planned since the last call, each with a digest of its recipe, for other runs."""
+
+    def command(self) -> str:
+        """Text that is the same for two runs of one workflow with the same targets."""
+
+    def basis_of(self, action: Any, /) -> list[Any] | None:
+        """What an open attempt is making its outputs from, as JSON for `adopt`. None while an input is being made."""
+
+    def adopt(self, task: TaskSpec, grant: ResourceGrant, record: Any, /) -> PreparedAction | None:
+        """The action of the dead master's attempt with this start record, if it does just what a new one would."""
+
+    def accepts(self, action: Any, result: AttemptResult, record: Any, /) -> bool:
+        """Whether what the success of an adopted attempt says of its use is in keeping with this run."""
+
+    def recorded_elsewhere(self, keys: set[str]) -> None:
+        """Another run has changed the records under these keys."""
 
     def staged_paths(self) -> StagedPaths:
         """From this call on, actions for other hosts spell their paths as `name_on_hosts` does."""

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 MARK = "PWFLOW_MARK"
 _PATIENCE = 10.0
-_HAS_PROC = os.path.exists("/proc/self/stat")
+HAS_PROC = os.path.exists("/proc/self/stat")
 
 
 class Supervisor:
@@ -64,7 +64,7 @@ def signal_attempt(number: int, mark: str, leader: int, has_group: bool) -> None
 def _living() -> Iterator[tuple[int, int, int]]:
     """The pid, group and session of each other process that is not a zombie."""
     me = os.getpid()
-    for name in os.listdir("/proc") if _HAS_PROC else ():
+    for name in os.listdir("/proc") if HAS_PROC else ():
         fields = stat_fields(int(name)) if name.isdigit() and int(name) != me else []
         if fields and fields[0] not in b"ZX":
             yield int(name), int(fields[2]), int(fields[3])
@@ -91,7 +91,7 @@ def _is_marked(pid: int, marks: Collection[str]) -> bool:
 
 def find(mark: str | None = None, group: int | None = None, session: int | None = None) -> list[int]:
     """The processes with this mark, group or session. Without /proc, only the group, as a negative number."""
-    if not _HAS_PROC:
+    if not HAS_PROC:
         return [-group] if group and group_exists(group) else []
     return [
         pid
@@ -118,7 +118,7 @@ def group_exists(group: int) -> bool:
 
 def is_writing(pid: int, paths: Collection[str]) -> bool:
     """Whether the process has one of these real paths, or a file under one, open for writing, or may have."""
-    if not _HAS_PROC:
+    if not HAS_PROC:
         return True
     try:
         links = [f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")]
@@ -150,6 +150,10 @@ def sweep(marks: Collection[str], session: int | None = None) -> bool:
         send(doomed, signal.SIGKILL)  # workers first, so that none sees its task die and moves its files
         time.sleep(0.005)
     return False
+
+
+def has_worker(marks: Collection[str]) -> bool:
+    return any(_is_worker(pid, marks) for pid, _, _ in _living())
 
 
 def _is_worker(pid: int, marks: Collection[str]) -> bool:

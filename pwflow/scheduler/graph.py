@@ -57,7 +57,7 @@ class TaskState:
     unmet = 0  # how many tasks this one is waiting for
     may_lack: frozenset[TaskState] = frozenset()  # the temps that the task waits for only as optional inputs
     times_lost = 0  # how often the task's outputs were lost with their host
-    lost_input = False  # True if one of the task's inputs has been lost since its check
+    needs_check = False  # True if, since the task's check, an input has been lost or another run has got to it
 
     # The ready queue's part.
     path = 0.0  # the seconds of the longest path from the start of this task to the end of the run

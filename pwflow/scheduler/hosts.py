@@ -16,7 +16,7 @@ from typing import Generic, TypeVar
 from pwflow.config.units import count, show_duration, show_size
 from pwflow.model.resources import CORE, Request
 from pwflow.scheduler.graph import TaskState
-from pwflow.scheduler.messages import Action, AttemptId, Connect, HostId, HostShape, Prospect, Start
+from pwflow.scheduler.messages import Action, AttemptId, Connect, HostId, HostShape, Occupied, Prospect, Start
 
 T = TypeVar("T")
 
@@ -48,6 +48,8 @@ class HostState:
         self.losses = 0  # how often the host was lost since its last success
         self.total_cores = self.free_cores = self.free_mem = 0
         self.free_gpus: list[str] = []
+        self.orphans: dict[str, Occupied] = {}  # the attempts of a dead master that still run here
+        self.lent: tuple[int, int, list[str]] = 0, 0, []  # the cores, memory and GPUs that they keep from this run
         self.slot_groups: dict[Request, SlotGroup] = {}
         self.attempts: dict[AttemptId, AttemptState] = {}
         self.dry_since: float | None = None  # since when the host has found only tasks whose inputs lie on other hosts
@@ -68,6 +70,21 @@ class HostState:
         self.mem = self.free_mem = mem
         self.gpu_count = len(gpus)
         self.free_gpus = gpus
+        self.lent = 0, 0, []
+        if self.orphans:
+            self.count_orphans()
+
+    def count_orphans(self) -> None:
+        """Call when the host comes up, and when an orphan has ended."""
+        cores, mem, gpus = self.free_cores + self.lent[0], self.free_mem + self.lent[1], self.free_gpus + self.lent[2]
+        orphans = self.orphans.values()
+        self.lent = (
+            min(cores, sum(orphan.request.cores for orphan in orphans)),
+            min(mem, sum(orphan.request.mem for orphan in orphans)),
+            [gpu for gpu in gpus if any(gpu in orphan.gpus for orphan in orphans)],
+        )
+        self.free_cores, self.free_mem = cores - self.lent[0], mem - self.lent[1]
+        self.free_gpus = [gpu for gpu in gpus if gpu not in self.lent[2]]
 
     @property
     def is_expected(self) -> bool:

@@ -58,7 +58,7 @@ def _validate_graph(scheduler: Scheduler) -> None:
             assert 0 < task.unmet == waits[task.id], f"what {task} waits for"
         elif state in _PLACED:
             assert task in attempts, f"{task} has an attempt"
-            if task.deps and not task.lost_input:
+            if task.deps and not task.needs_check:
                 leader = attempts[task].follows
                 _validate_inputs(scheduler, task, leader.task if leader else None)
         elif state == READY and task.deps:
@@ -90,7 +90,7 @@ def _validate_host(scheduler: Scheduler, host: HostState) -> None:
         assert not (host.attempts or host.slot_groups), f"{host} has no attempts"
         return
     assert host.state != LEAVING or host.attempts, f"{host} is let go once it is empty"
-    cores, mem, gpus = host.total_cores, host.mem or 0, host.free_gpus
+    cores, mem, gpus = host.total_cores - host.lent[0], (host.mem or 0) - host.lent[1], host.free_gpus + host.lent[2]
     running, following, recalled = [], [], []
     for attempt in host.attempts.values():
         if attempt.task.state == RUNNING:
@@ -140,6 +140,7 @@ def _validate_queue(scheduler: Scheduler) -> None:
         for attempt in scheduler.accounting.attempts.values():
             if attempt.request.uses and attempt.task.state == RUNNING:
                 limit -= dict(attempt.request.uses).get(name, 0)
+        limit -= sum(dict(orphan.request.uses).get(name, 0) for orphan in scheduler.orphans.values())
         assert 0 <= limit == chooser.free_units[name], f"the limit {name}"
     for host, queue in chooser.reserved.items():
         is_known = queue.reserved_host is host or host in (queue.shares or ())

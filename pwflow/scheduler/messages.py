@@ -111,7 +111,7 @@ class Grew(NamedTuple):
 
 class CheckFailed(NamedTuple):
     task: TaskId
-    cause: str
+    cause: str | None
 
 
 class Unwanted(NamedTuple):
@@ -169,6 +169,12 @@ class Returned(NamedTuple):
     attempt: AttemptId
 
 
+class Preempted(NamedTuple):
+    """The attempt was not sent, since another run has got to its task first. The task has to be checked again."""
+
+    attempt: AttemptId
+
+
 class Visible(NamedTuple):
     """The host of an attempt that ended as late now sees the inputs, or has waited long enough."""
 
@@ -209,6 +215,21 @@ class HostAdded(NamedTuple):
     host: HostId
     shape: HostShape
     origin: Prospect | None = None
+
+
+class Occupied(NamedTuple):
+    """An attempt of a dead master, known by `key`, takes up this much. It is told before any host is up."""
+
+    key: str
+    host: HostId | None  # None if it is none of this run's, so that only the named limits count
+    request: Request
+    gpus: Sequence[str]
+
+
+class Vacated(NamedTuple):
+    """That attempt is over."""
+
+    key: str
 
 
 class HostUp(NamedTuple):
@@ -265,8 +286,20 @@ class Tick(NamedTuple):
 
 
 TaskEvent = Planned | UpToDate | MustRun | Grew | CheckFailed | Unwanted | Moved | Partitioned | FilesLost
-HostEvent = Expect | Unexpect | AddPool | HostAdded | HostUp | Rescheduled | SoftwarePending | Drain | HostLost
-AttemptEvent = Ended | Finished | Returned | Visible
+HostEvent = (
+    Occupied
+    | Vacated
+    | Expect
+    | Unexpect
+    | AddPool
+    | HostAdded
+    | HostUp
+    | Rescheduled
+    | SoftwarePending
+    | Drain
+    | HostLost
+)
+AttemptEvent = Ended | Finished | Returned | Preempted | Visible
 Event = Union[TaskEvent, HostEvent, AttemptEvent, Stop, Tick, "ScalingEvent", "BuildEvent"]
 
 # Actions on tasks

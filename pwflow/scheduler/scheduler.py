@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from pwflow.model.frontend import TaskId
 from pwflow.model.paths import show_circle
-from pwflow.model.resources import CORE
+from pwflow.model.resources import CORE, Request
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.graph import CHECKING, DONE, FAILED, FENCED, READY, RUNNING, SKIPPED, WAITING, Graph, TaskState
 from pwflow.scheduler.hosts import LEAVING, LOST, AttemptState, Gang, HostSet, HostState, Logins, Timetable, why_unfit
@@ -48,6 +48,7 @@ class Scheduler:
         self.fences = Fences()
         # Attempts that did not see their inputs. Their tasks are fenced until their hosts do, or are gone.
         self.late: dict[m.AttemptId, AttemptState] = {}
+        self.orphans: dict[str, m.Occupied] = {}
         self._tasks = self.graph.tasks
         self._logins = Logins(self.hosts.by_id, self._actions)
         self._ends: Timetable[HostState] = Timetable()
@@ -74,10 +75,13 @@ class Scheduler:
             m.Ended: self._on_ended,
             m.Finished: self._on_finished,
             m.Returned: self._on_returned,
+            m.Preempted: self._on_preempted,
             m.Visible: self._on_visible,
             m.Expect: self._on_expect,
             m.Unexpect: self._on_unexpect,
             m.HostAdded: lambda event: self.hosts.add(*event),
+            m.Occupied: self._on_occupied,
+            m.Vacated: self._on_vacated,
             m.HostUp: self._on_host_up,
             m.Rescheduled: self._on_rescheduled,
             m.SoftwarePending: self._on_software_pending,
@@ -120,6 +124,18 @@ class Scheduler:
 
     def done_tasks(self) -> list[TaskId]:
         return [task.id for task in self._tasks if task.state == DONE]
+
+    def check_of(self, number: TaskId) -> m.Check:
+        """The request for the check that a task is waiting for."""
+        task = self._tasks[number]
+        return m.Check(task.spec, task.tries + 1, task.wanted)
+
+    def request_of(self, number: TaskId) -> Request:
+        return self._tasks[number].request
+
+    def has_outputs(self, number: TaskId) -> bool:
+        """False for a task that is done, if its outputs were deleted or lost."""
+        return self._tasks[number].present
 
     def host_status(self, number: m.HostId) -> m.HostStatus:
         host = self.hosts.by_id[number]
@@ -185,8 +201,8 @@ class Scheduler:
         task = self._tasks[number]
         if request.local in self._logins.unused and self.state == WORKING:
             self._logins.begin(request.local)
-        if task.lost_input:  # a plain task stores no such flag
-            task.lost_input = False
+        if task.needs_check:  # a plain task stores no such flag
+            task.needs_check = False
         if task.home is not None and near:
             _follow_inputs(task, dict(near))
         if task.is_unwanted:
@@ -248,7 +264,7 @@ class Scheduler:
             self._enqueue(task, is_last_call)
 
     def _make_ready_again(self, task: TaskState) -> None:
-        if task.lost_input or task.is_unwanted:
+        if task.needs_check or task.is_unwanted:
             self._check_again(task)
         else:
             self.graph.move(task, READY)
@@ -317,7 +333,7 @@ class Scheduler:
         if self._ran_to_its_end:  # outputs may still be on their way to the master then
             self.state, self._ran_to_its_end = WORKING, False
         for reader in self.graph.lose(lost):
-            reader.sure_request, reader.lost_input = None, True
+            reader.sure_request, reader.needs_check = None, True
             if reader.state == READY:
                 self.placement.dequeue(reader)
                 self._check_again(reader)
@@ -410,6 +426,11 @@ class Scheduler:
             self._fail(task, why)
         else:
             self.fences.put_up(task, host, until)
+
+    def _on_preempted(self, event: m.Preempted) -> None:
+        if attempt := self.accounting.attempts.get(event.attempt):
+            attempt.task.sure_request, attempt.task.needs_check = None, True
+            self._on_returned(m.Returned(event.attempt))
 
     def _on_returned(self, event: m.Returned) -> None:
         attempt = self.accounting.attempts.get(event.attempt)
@@ -512,6 +533,22 @@ class Scheduler:
             self.hosts.prospects.remove(expected)
             expected.last_words = event.cause
             self._host_changed(None)
+
+    def _on_occupied(self, event: m.Occupied) -> None:
+        self.orphans[event.key] = event
+        self.placement.chooser.count_units(event.request, -1)
+        if event.host is not None:
+            self.hosts.by_id[event.host].orphans[event.key] = event
+
+    def _on_vacated(self, event: m.Vacated) -> None:
+        if orphan := self.orphans.pop(event.key, None):
+            self.placement.chooser.count_units(orphan.request, 1)
+            if orphan.host is not None:
+                host = self.hosts.by_id[orphan.host]
+                del host.orphans[event.key]
+                host.count_orphans()
+                self.placement.wake(host)
+            self.placement.reconsider()
 
     def _on_host_up(self, event: m.HostUp) -> None:
         host = self.hosts.by_id[event.host]

@@ -145,7 +145,7 @@ class Speculation:
 
     def _may_copy(self, attempt: AttemptState) -> bool:
         """Whether a running attempt may get another copy. Only the newest of a task's attempts may."""
-        if attempt.id not in self._accounting.attempts or attempt.task.lost_input:
+        if attempt.id not in self._accounting.attempts or attempt.task.needs_check:
             return False
         copies, most = attempt.copies, MOST_COPIES if self._policy else _MOST_LATE_COPIES
         return not copies or (copies.candidates[-1] is attempt and not copies.is_decided and len(copies.hosts) <= most)

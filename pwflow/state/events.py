@@ -46,12 +46,13 @@ class BaseEvent(TypedDict, total=False):
 
 
 class RunStartedEvent(BaseEvent):
-    """A run has begun. One that holds no lock names its process, so that a view can tell whether it is alive."""
+    """A run has begun, in this process on this machine. The first release did not name them."""
 
     event: Literal["run_started"]
     targets: Sequence[str]
     arguments: Sequence[str]
     pid: NotRequired[int]
+    host: NotRequired[str]
     machine: NotRequired[str]
 
 
@@ -213,6 +214,7 @@ class AttemptStartedEvent(BaseEvent, ActionFields, LocalityFields, GangFields):
     node: int  # the task's number in the `tasks` events
     mem: NotRequired[int]
     copy: NotRequired[bool]  # present for a speculative attempt
+    taken_from: NotRequired[str]  # the lasting id of an attempt that has outlived its master
 
 
 class OutputEvent(BaseEvent):
@@ -305,6 +307,15 @@ class TaskFencedEvent(BaseEvent):
     task: str
     host: str
     seconds: Seconds
+
+
+class TaskWaitsEvent(BaseEvent):
+    """A task waits for another run, which is making its outputs or counts on them as they are. `text` says which."""
+
+    event: Literal["task_waits"]
+    task: str
+    run: str
+    text: str
 
 
 class SoftwareEvent(BaseEvent):
@@ -409,6 +420,8 @@ class RunEndedEvent(BaseEvent):
     not_run: int
     failed: Sequence[str]
     optional_failed: Sequence[str]
+    error: NotRequired[str]  # what stopped the run, other than a task or a signal
+    next: NotRequired[str]  # the run in which the same command goes on with another pass
 
 
 LogEvent = (
@@ -434,6 +447,7 @@ LogEvent = (
     | AttemptWithdrawnEvent
     | TaskFailedEvent
     | TaskFencedEvent
+    | TaskWaitsEvent
     | SoftwareEvent
     | LocatedEvent
     | StagedEvent

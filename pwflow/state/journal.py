@@ -46,7 +46,7 @@ class Journal:
         self._fd: int | None = None
         self._unwritten = bytearray()
         self._lines = self._valid_size = 0
-        self._is_format_1 = False
+        self._is_format_1 = self._is_paused = False
         try:
             self._load()
         except (FileNotFoundError, NotADirectoryError):
@@ -151,6 +151,27 @@ class Journal:
             self._unwritten += _HEADER
             _sync_folder(self.path)
 
+    def pause(self) -> bool:
+        """Let another run write. Until `catch_up`, changes wait in memory. Returns False if some are waiting now."""
+        if self._fd is None or self._unwritten:
+            return False
+        self._valid_size, self._is_paused = os.lseek(self._fd, 0, os.SEEK_CUR), True
+        os.close(os.dup(self._fd))  # a network file system sends what was written when a file is closed
+        return True
+
+    def catch_up(self) -> set[str]:
+        """Take in what other runs have written since `pause`, and go on writing. Returns the keys of their lines."""
+        self.abandon()
+        with open(self.path, "rb") as file:
+            file.seek(self._valid_size - 1)
+            before, *lines = file.readlines() or [b""]
+        lines = [line for line in lines if line.endswith(b"\n")]  # a run may have been killed within its last
+        if before != b"\n" or not all(map(self._take, lines)):
+            raise PwflowError("this file was damaged or replaced during the run; repeat the command", (self.path, 0))
+        self.is_damaged = self._is_format_1 = self._is_paused = False
+        self.open()
+        return {_unescape(line.split(b"\t", 3)[2].decode("utf-8", "surrogateescape")) for line in lines}
+
     def _replace_damaged(self) -> None:
         self.damaged_copy = free_name(self.path + ".damaged")
         with open(self.path, "rb") as damaged, open(self.damaged_copy, "xb") as copy:
@@ -182,7 +203,7 @@ class Journal:
 
     def flush(self, sync: bool = False) -> None:
         """After an OSError, such as a full disk, nothing is lost: the next flush goes on from the same byte."""
-        if self._fd is not None:
+        if self._fd is not None and not self._is_paused:
             while self._unwritten:
                 size = os.write(self._fd, self._unwritten)
                 if self.backup:
@@ -197,14 +218,14 @@ class Journal:
             os.close(self._fd)
             self._fd = None
 
-    def close(self) -> None:
+    def close(self, may_rewrite: bool = True) -> None:
         if self._fd is None:
             return
         try:
             self.flush()
             live = sum(map(len, self.tables.values()))
             # Every later run reads the dead lines, and a run with nothing to do has time for little else.
-            if self._lines - live > max(_FEW_LINES, live // 3):
+            if may_rewrite and self._lines - live > max(_FEW_LINES, live // 3):
                 self._compact()
         finally:
             self.abandon()

@@ -1,7 +1,9 @@
-"""One master for each folder, with no `flock`, and with no stale lock for anyone to remove by hand.
+"""Which runs are going in a folder, and whose turn it is to write its journal. It needs no `flock`, and leaves no stale
+lock for anyone to remove by hand.
 
-Each contender writes a file of its own and then lists the others, so of two that race at least one sees the other.
-An owner on this machine is judged by its process; one elsewhere by the mtime of its file, which it keeps touching.
+Each run keeps a lock file. One on this machine is judged by its process, and one elsewhere by the mtime of that file,
+which it keeps touching. For a turn, a run puts down a second file and then lists the others, so of two that race at
+least one sees the other. A run that is alone keeps its turn.
 """
 
 from __future__ import annotations
@@ -9,6 +11,7 @@ from __future__ import annotations
 import _thread
 import json
 import os
+import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,17 +19,22 @@ from typing import TypedDict, cast
 
 from pwflow.config.units import show_duration
 from pwflow.errors import PwflowError
+from pwflow.remote.files.requests import is_own_request, put_request
 from pwflow.remote.wire.protocol import LOST_BEATS
 
-VERSION = 1
-_CLOCK_SLACK = 60
+VERSION = 2  # the owner of a lock of format 1 takes no turns
+_LOCK, _TURN, _CANCEL = "lock.", "turn.", "cancel."
+CLOCK_SLACK = 60
 _COARSE_TICK = 2.0
 _LEAST_BEATS = 2
+_LOOK_EVERY = 0.25
+_QUIET_WAIT = 2.0
 
 
 class LockOwner(TypedDict):
     """What a lock file says of its writer."""
 
+    format: int
     host: str
     machine: str
     pid: int
@@ -44,41 +52,88 @@ def machine_id() -> str:
         return os.uname().nodename
 
 
+class Pulse:
+    """Watches a file that a process on some machine touches at each heartbeat. Its methods raise OSError."""
+
+    has_beaten = False
+
+    def __init__(self, path: str, heartbeat: float, now: float) -> None:
+        """`now` is by the file server's clock, if that is known."""
+        self._path = path
+        self._touched = self._mtime()
+        tick = 0 if self._touched % 1_000_000_000 else _COARSE_TICK  # some mounts show only whole seconds
+        self._patience = LOST_BEATS * heartbeat + tick
+        self._silent_since = time.monotonic() - max(0.0, now - self._touched / 1e9)
+        # Where each host stamps files by its own clock, a living owner can look long silent. So it is always watched.
+        self._watched_until = time.monotonic() + _LEAST_BEATS * heartbeat + tick
+
+    def _mtime(self) -> int:
+        with open(self._path, "rb") as file:  # opening it makes NFS ask anew
+            return os.fstat(file.fileno()).st_mtime_ns
+
+    @property
+    def silence(self) -> float:
+        return time.monotonic() - self._silent_since
+
+    def has_stopped(self) -> bool:
+        now = time.monotonic()
+        if (touched := self._mtime()) != self._touched:
+            self._touched, self._silent_since, self.has_beaten = touched, time.monotonic(), True
+        return now > max(self._silent_since + self._patience, self._watched_until)
+
+
+class OtherRun:
+    """A run that has a lock file. Making one raises OSError, or ValueError if its writer did not live to finish it."""
+
+    def __init__(self, folder: str, run: str, now: Callable[[], float] = time.time) -> None:
+        self.run = run
+        path = os.path.join(folder, _LOCK + run)
+        self.owner = _read_owner(path)
+        self.is_here = self.owner["machine"] == machine_id()
+        self.pulse = Pulse(path, self.owner["heartbeat"], now())
+        self._next_look = 0.0
+
+    def is_dead(self) -> bool:
+        """Never waits, so one elsewhere passes for alive until it has been watched for long enough."""
+        if time.monotonic() < self._next_look:
+            return False
+        try:
+            is_silent = self.pulse.has_stopped()
+        except FileNotFoundError:
+            return True
+        if not _is_running(self.owner) if self.is_here else is_silent:
+            return True
+        self._next_look = time.monotonic() + (_LOOK_EVERY if self.is_here else self.owner["heartbeat"] / 4)
+        return False
+
+    def __str__(self) -> str:
+        age = show_duration(max(0.0, time.time() - self.owner["since"]))
+        return f"run {self.run}, pid {self.owner['pid']} on {self.owner['host']}, started {age} ago"
+
+
 class Lock:
-    """One contender's lock file."""
+    """One run's lock file, its turns, and its view of the other runs."""
 
-    def __init__(self, folder: str, run: str, heartbeat: float, say: Callable[[str], object]) -> None:
-        self._folder = folder
-        self.path = os.path.abspath(os.path.join(folder, f"lock.{run}"))
+    has_turn = False
+    has_company = False  # True while the folder holds the lock file of another run
+    _is_announced = False
+
+    def __init__(self, folder: str, run: str, heartbeat: float) -> None:
+        self._folder = os.path.abspath(folder)
+        self._run = run
+        self.path, self._turn, self._cancel = (f"{self._folder}/{kind}{run}" for kind in (_LOCK, _TURN, _CANCEL))
         self._heartbeat = heartbeat
-        self._say = say
+        self._touched_at = time.monotonic() - heartbeat
         self._released = _thread.allocate_lock()
-        self.dead_for: dict[str, float] = {}  # for each run that was taken over, the seconds it has surely been silent
+        self.on_cancel: Callable[[], object] = lambda: os.kill(os.getpid(), interrupting_signal())
+        self.rivals: dict[str, OtherRun] = {}  # the runs that were not known to be dead at the last look
+        self.dead_for: dict[str, float] = {}  # for each run that was found dead, the seconds it had surely been silent
 
-    def acquire(self) -> None:
-        while True:
-            self._write_file()
-            try:
-                rival = self._living_rival()
-            except BaseException:
-                _discard(self.path)
-                raise
-            if rival is None and self.is_held:
-                self._released.acquire()
-                _thread.start_new_thread(self._keep_touching, ())
-                return
-            _discard(self.path)
-            # A rival that has stepped back too is no owner. Of any that race, the last to look here tries again.
-            time.sleep(os.urandom(1)[0] / 2550)
-            if rival and os.path.exists(rival[0]):
-                owner = rival[1]
-                raise PwflowError(
-                    f"another pwflow is running in this folder: pid {owner['pid']} on {owner['host']}, "
-                    f"started {show_duration(max(0.0, time.time() - owner['since']))} ago"
-                )
-
-    def _write_file(self) -> None:
-        owner = {
+    def announce(self) -> None:
+        """Put down the lock file, if it is not there, and keep it fresh."""
+        if self._is_announced and self.is_held:
+            return
+        owner: LockOwner = {
             "format": VERSION,
             "host": os.uname().nodename,
             "machine": machine_id(),
@@ -93,52 +148,81 @@ class Lock:
         except OSError:
             _discard(self.path)
             raise
+        if not self._is_announced:
+            self._is_announced = True
+            self._released.acquire()
+            _thread.start_new_thread(self._keep_watch, ())
 
-    def _living_rival(self) -> tuple[str, LockOwner] | None:
-        for name in sorted(os.listdir(self._folder)):
-            path = os.path.join(self._folder, name)
-            if not name.startswith("lock.") or name == os.path.basename(self.path):
-                continue
-            with suppress(FileNotFoundError):
-                if owner := _read_owner(path):
-                    if _is_running(owner) if owner["machine"] == machine_id() else self._is_beating(path, owner):
-                        return path, owner
-                    self.dead_for[name.removeprefix("lock.")] = max(0.0, self._silence(path) - owner["heartbeat"])
-                os.unlink(path)
-        return None
+    def _keep_watch(self) -> None:
+        # This runs on a thread, since a master that is busy planning is still alive, and can still be cancelled.
+        while not self._released.acquire(timeout=min(self._heartbeat / 2, _LOOK_EVERY)):
+            self._watch_once()
 
-    def _silence(self, path: str) -> float:
-        """The seconds since a lock file was touched, by the file server's clock. Opening it makes NFS ask anew."""
-        os.utime(self.path)
-        with open(self.path) as ours, open(path) as theirs:
-            return os.fstat(ours.fileno()).st_mtime - os.fstat(theirs.fileno()).st_mtime
-
-    def _is_beating(self, path: str, owner: LockOwner) -> bool:
-        """Wait to see whether an owner on another machine touches its file again."""
-        first = self._silence(path)
-        touched = os.stat(path).st_mtime_ns
-        # Some mounts show only whole seconds.
-        tick = 0 if touched % 1_000_000_000 else _COARSE_TICK
-        patience = LOST_BEATS * owner["heartbeat"] + tick
-        # Where each host stamps files by its own clock, a living owner can look long silent. So it is always watched.
-        wait = max(patience - max(first, 0), _LEAST_BEATS * owner["heartbeat"] + tick)
-        self._say(
-            f"pid {owner['pid']} on {owner['host']} holds this folder's lock; "
-            f"waiting up to {show_duration(wait)} to see whether it is alive"
-        )
-        deadline = time.monotonic() + wait
-        while time.monotonic() < deadline:
-            time.sleep(min(owner["heartbeat"] / 4, 0.5))
-            with open(path) as theirs:
-                if os.fstat(theirs.fileno()).st_mtime_ns != touched:
-                    return True
-        return False
-
-    def _keep_touching(self) -> None:
-        # This runs on a thread, since a master that is busy planning still owns the lock.
-        while not self._released.acquire(timeout=self._heartbeat):
-            with suppress(OSError):
+    def _watch_once(self) -> None:
+        with suppress(OSError):
+            if time.monotonic() - self._touched_at >= self._heartbeat / 2:
+                self._touched_at = time.monotonic()
                 os.utime(self.path)
+            names = os.listdir(self._folder)
+            self.has_company = sum(name.startswith(_LOCK) for name in names) > 1
+            if _CANCEL + self._run in names and is_own_request(self._cancel, self.path):
+                os.unlink(self._cancel)
+                self.on_cancel()
+
+    def now(self) -> float:
+        """The time by the file server's clock, which all runs share."""
+        os.utime(self.path)
+        with open(self.path) as file:
+            return os.fstat(file.fileno()).st_mtime
+
+    def look(self) -> list[str]:
+        """Bring `rivals` up to date, and remove the files of dead runs. Returns the rivals that want the turn."""
+        names = os.listdir(self._folder)
+        if _LOCK + self._run not in names:
+            raise lock_is_gone()
+        runs = {name.removeprefix(_LOCK) for name in names if name.startswith(_LOCK)} - {self._run}
+        for run in self.rivals.keys() - runs:
+            del self.rivals[run]
+        for run in sorted(runs):
+            with suppress(FileNotFoundError, ValueError):
+                rival = self.rivals[run] = self.rivals.get(run) or OtherRun(self._folder, run, self.now)
+                if not rival.is_dead():
+                    continue
+                self.dead_for[run] = max(0.0, rival.pulse.silence - rival.owner["heartbeat"])
+            self.rivals.pop(run, None)
+            for kind in (_LOCK, _TURN, _CANCEL):
+                _discard(f"{self._folder}/{kind}{run}")
+        self.has_company = bool(self.rivals)
+        return [run for run, rival in self.rivals.items() if _TURN + run in names or rival.owner["format"] == 1]
+
+    def try_turn(self) -> bool:
+        if not (self.has_turn or (self.has_company and self.look())):
+            open(self._turn, "w").close()
+            self.has_turn = True
+            if self.look():
+                self.give_turn()
+        return self.has_turn
+
+    def give_turn(self) -> None:
+        self.has_turn = False
+        _discard(self._turn)
+
+    def acquire(self, say: Callable[[str], object], may_share: bool) -> None:
+        """Wait for the first turn. Unless it `may_share`, the run has to be the only one, or it is refused."""
+        began, has_said = time.monotonic(), False
+        while True:
+            self.announce()  # again if a rival took the file for one whose writer had died
+            if self.try_turn() and (may_share or not self.rivals):
+                return
+            self.give_turn()
+            for rival in self.rivals.values():
+                if (rival.is_here or rival.pulse.has_beaten) and (not may_share or rival.owner["format"] == 1):
+                    raise PwflowError(f"another pwflow is running in this folder: {rival}")
+            waited = time.monotonic() - began
+            if waited > _QUIET_WAIT and not has_said and (holders := self.look() or list(self.rivals)):
+                has_said = True
+                say(f"{self.rivals[holders[0]]}, holds this folder's lock; waiting, also to see whether it is alive")
+            time.sleep(pause_after(waited))
 
     @property
     def is_held(self) -> bool:
@@ -146,29 +230,56 @@ class Lock:
         return os.path.exists(self.path)
 
     def release(self) -> None:
-        self._released.release()
-        _discard(self.path)
+        if self._is_announced:
+            self._is_announced = False
+            self._released.release()
+            for path in (self._turn, self.path):
+                _discard(path)
 
 
-def is_alive(folder: str, run: str) -> bool:
+def lock_is_gone() -> PwflowError:
+    return PwflowError("this run's lock is gone: .pwflow/ was removed, or another pwflow has taken over")
+
+
+def pause_after(waited: float) -> float:
+    """The pause before another try for the turn. It is random, so that two runs do not meet again."""
+    return min(0.005 + waited / 4, 0.25) * (0.2 + os.urandom(1)[0] / 255)
+
+
+def interrupting_signal() -> int:
+    """That of Ctrl-C, unless this process ignores it, as a script's background job does."""
+    return signal.SIGTERM if signal.getsignal(signal.SIGINT) == signal.SIG_IGN else signal.SIGINT
+
+
+def ask_to_cancel(folder: str, run: str) -> str:
+    """Returns the request's file, which the run removes. Raises OSError."""
+    path = os.path.join(folder, _CANCEL + run)
+    put_request(path, os.path.join(folder, _LOCK + run))
+    return path
+
+
+def locked_runs(folder: str) -> list[str]:
+    """The runs that have a lock file, dead or alive, newest first."""
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return sorted((name.removeprefix(_LOCK) for name in names if name.startswith(_LOCK)), reverse=True)
+
+
+def is_alive(folder: str, run: str, slack: float = CLOCK_SLACK) -> bool:
     """Whether that run's master is still there, for someone who only looks. It never waits for a heartbeat."""
-    path = os.path.join(folder, f"lock.{run}")
     try:
-        owner = _read_owner(path)
-        if owner is None or owner["machine"] == machine_id():
-            return owner is not None and _is_running(owner)
-        return bool(time.time() - os.stat(path).st_mtime < LOST_BEATS * owner["heartbeat"] + _CLOCK_SLACK)
-    except OSError:
+        other = OtherRun(folder, run)
+    except (OSError, ValueError):
         return False
+    if other.is_here:
+        return _is_running(other.owner)
+    return other.pulse.silence < LOST_BEATS * other.owner["heartbeat"] + slack
 
 
 def is_any_alive(folder: str) -> bool:
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    return any(is_alive(folder, name.removeprefix("lock.")) for name in names if name.startswith("lock."))
+    return any(is_alive(folder, run) for run in locked_runs(folder))
 
 
-def _read_owner(path: str) -> LockOwner | None:
-    """Returns None for a file that its writer did not live to finish."""
+def _read_owner(path: str) -> LockOwner:
     for _ in range(10):
         with open(path, "rb") as file:
             try:
@@ -176,10 +287,10 @@ def _read_owner(path: str) -> LockOwner | None:
             except ValueError:
                 time.sleep(0.05)
                 continue
-        if type(owner) is dict and LockOwner.__required_keys__ <= owner.keys():
+        if type(owner) is dict and LockOwner.__required_keys__ <= owner.keys() and owner["format"] in (1, VERSION):
             return cast(LockOwner, owner)
         raise PwflowError(f"{path} is not a lock of this version of pwflow; if none is running here, delete it")
-    return None
+    raise ValueError(f"{path} is empty")
 
 
 def birth(pid: int) -> str | None:
@@ -200,7 +311,7 @@ def _is_running(owner: LockOwner) -> bool:
             return False
         if owner["born"] and (born := birth(owner["pid"])):
             return bool(born == owner["born"])
-        return bool(process.create_time() < owner["since"] + _CLOCK_SLACK)
+        return bool(process.create_time() < owner["since"] + CLOCK_SLACK)
     except psutil.NoSuchProcess:
         return False
     except psutil.AccessDenied:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from pwflow.remote.files.aside import remove
 from pwflow.remote.files.stamps import digest, is_as_made, new_short_hasher
@@ -103,6 +103,20 @@ class Success(NamedTuple):
                 remove(path)
 
 
+class Handover(TypedDict):
+    """What a later master needs in order to take over an attempt of a detached run."""
+
+    worker: str  # the name of its worker's file
+    host: str
+    id: int
+    number: int
+    cores: int  # as the scheduler counts them
+    mem: int
+    gpus: Sequence[str]
+    uses: Sequence[tuple[str, int]]
+    basis: list[Any]  # the front end's own
+
+
 class Unfinished(NamedTuple):
     """The start record of an attempt. It stays until the task succeeds."""
 
@@ -117,6 +131,7 @@ class Unfinished(NamedTuple):
     """For an atomic attempt, the path and size of each input that it may have moved into a private folder."""
     attempts: Sequence[str] = ()
     """The attempt's lasting id, followed by those of its speculative copies. See `lasting_id`."""
+    handover: Handover | None = None
 
     @property
     def has_partial_outputs(self) -> bool:

@@ -18,12 +18,14 @@ from typing import TYPE_CHECKING, Any
 from pwflow.errors import show_place
 from pwflow.remote.files.aside import make_folders
 from pwflow.remote.wire.protocol import to_json
+from pwflow.state.lock import locked_runs
 
 if TYPE_CHECKING:
     from pwflow.model.frontend import TaskId, TaskSpec
     from pwflow.state.events import Emit, HeaderEvent, LogEvent, TasksEvent
 
 VERSION = 1
+PRINTED = ".out"  # the ending of the file, beside its log, that holds what a detached make prints
 _LONGEST_IDLE_LOG = 1 << 16
 
 _Fields = dict[str, Any]  # an event of any kind, as the masking sees it
@@ -34,6 +36,7 @@ _FREE_TEXT = {
     "host_lost": ("cause",),
     "warning": ("text",),
     "note": ("text",),
+    "run_ended": ("error",),
 }
 """The fields of rare events that may hold a secret."""
 _FREQUENT_TEXT = {"attempt_started": ("run", "env", "action"), "output": ("text",), "run_started": ("arguments",)}
@@ -44,9 +47,9 @@ class RunLog:
     """The one writer of a run's log. `emit` only queues an event, and `flush` masks and writes all that are queued."""
 
     def __init__(self, folder: str, run: str, keep: int) -> None:
-        folder = os.path.join(folder, "runs")
+        going, folder = locked_runs(folder), os.path.join(folder, "runs")
         make_folders(folder)
-        _prune(folder, keep - 1)
+        _prune(folder, keep - 1, going)
         self._file = open(os.path.join(folder, run + ".jsonl"), "wb", buffering=0)
         header: HeaderEvent = {"event": "log", "format": VERSION, "run": run}
         self._queued: list[Any] = [header]
@@ -54,6 +57,15 @@ class RunLog:
         self.secrets: Callable[[], Iterable[tuple[str, str]]] = tuple
         """Gives names and values to mask in every event. Set it before the first flush."""
         self.listener: Emit | None = None  # is shown each event at once, with its time and unmasked
+
+    def start(
+        self, targets: Sequence[str], arguments: Sequence[str], secrets: dict[str, str], pid: int = 0, when: float = 0
+    ) -> None:
+        """Log that the run has begun: in this process and now, unless `pid` or `when` say otherwise."""
+        self.emit({
+            "event": "run_started", "time": when or round(time(), 4), "targets": targets[:100], "arguments": arguments,
+            "host": os.uname().nodename, "pid": pid or os.getpid(), "secrets": secrets,
+        })  # fmt: skip
 
     def emit(self, event: LogEvent) -> None:
         """The caller must not change the lists and dicts in `event` afterwards, since they are written later."""
@@ -117,10 +129,10 @@ class RunLog:
         return masked
 
 
-def _prune(folder: str, keep: int) -> None:
-    """Deletes all but `keep` logs. Runs that had nothing to do never push out the last one that did something."""
+def _prune(folder: str, keep: int, going: list[str]) -> None:
+    """Keeps `keep` logs, and those of living runs. Runs with nothing to do never push out the last that did work."""
     names = sorted(name for name in os.listdir(folder) if name.endswith(".jsonl") and name[:8].isdigit())
-    paths = [os.path.join(folder, name) for name in names]
+    paths = [os.path.join(folder, name) for name in names if name.removesuffix(".jsonl") not in going]
     if 0 < keep < len(paths) and not any(map(_has_attempts, paths[: -keep - 1 : -1])):
         if last_busy := next(filter(_has_attempts, paths[-keep - 1 :: -1]), None):
             paths.remove(last_busy)
@@ -128,6 +140,7 @@ def _prune(folder: str, keep: int) -> None:
     for path in paths[: max(0, len(paths) - keep)]:
         with suppress(OSError):
             os.unlink(path)
+            os.unlink(path.removesuffix(".jsonl") + PRINTED)
 
 
 def _has_attempts(path: str) -> bool:

@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any, cast
 
 from pwflow.errors import PwflowError
 from pwflow.remote.wire.protocol import to_json
-from pwflow.state.folder import FOLDER
-from pwflow.state.lock import is_alive, machine_id
+from pwflow.state.folder import FOLDER, LINGER
+from pwflow.state.lock import is_alive, locked_runs, machine_id
 from pwflow.state.runlog import VERSION
 from pwflow.state.user_folder import project_logs
 
 if TYPE_CHECKING:
     from pwflow.state.events import Emit, LogEvent, RunEndedEvent, RunStartedEvent
+    from pwflow.state.lingering import LingeringWorker
 
 _RUNS = os.path.join(FOLDER, "runs")
 _ENDING = ".jsonl"
@@ -65,11 +66,11 @@ def path_of(run: str) -> str:
 
 
 def is_going(run: str) -> bool:
-    """Whether the run's master is alive. A local make holds no lock, and names its process in the log instead."""
+    """Whether the run's master is alive. A silent one gets no benefit of the doubt if its workers have missed it."""
     if is_alive(FOLDER, run):
-        return True
+        return is_alive(FOLDER, run, slack=0) or not any(worker.has_missed_master for worker in workers_of(run))
     start = start_of(run)
-    if not (start and isinstance(start.get("pid"), int) and "time" in start) or end_of(run):
+    if not (start and isinstance(start.get("pid"), int) and "time" in start and "machine" in start) or end_of(run):
         return False
     if start.get("machine") != machine_id():
         return True  # another machine's processes cannot be seen from here
@@ -82,12 +83,32 @@ def is_going(run: str) -> bool:
         return False
 
 
+def workers_of(run: str | None) -> list[LingeringWorker]:
+    """The workers that may outlive the master of this run, or of any."""
+    if not os.path.exists(LINGER):
+        return []
+    from pwflow.state.lingering import LingeringWorker, granted
+
+    return list(map(LingeringWorker, granted(run)))
+
+
+def going_runs() -> list[str]:
+    """The runs whose masters are alive, newest first."""
+    return [run for run in locked_runs(FOLDER) if is_going(run) and os.path.exists(path_of(run))]
+
+
 def start_of(run: str) -> RunStartedEvent | None:
     return cast("RunStartedEvent | None", _first_event(run, "run_started"))
 
 
 def end_of(run: str) -> RunEndedEvent | None:
     return cast("RunEndedEvent | None", _last_event(run, "run_ended"))
+
+
+def signal_of(run: str) -> int | None:
+    """The signal that first interrupted the run."""
+    number = (_first_event(run, "interrupted") or {}).get("signal")
+    return number if isinstance(number, int) else None
 
 
 def has_event(run: str, kind: str) -> bool:

@@ -12,9 +12,10 @@ import stat
 import sys
 import time
 from collections.abc import Callable, Sized
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from pwflow.config.units import show_duration
+from pwflow.config.units import show_duration, show_size
 from pwflow.errors import LostOutput
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 ERASE = b"\x1b7\x1b[B\r\x1b[J\x1b8"  # erases the footer
 _PAUSE = 0.02  # between two writes, in which pieces gather
+_STALL, _AT_ONCE = 2.0, 4096  # a terminal has stalled if it takes so many seconds for so many bytes
 _ON_A_TERMINAL = (1.0, 0.25)  # the seconds before PlanningDisplay's first line, and between its later ones
 _IN_A_LOG = (10.0, 30.0)  # the same where lines cannot be redrawn
 
@@ -46,10 +48,21 @@ class Console:
             writer.start_thread()
 
     def write(self, stream: int, data: bytes, source: object, done: Callable[[], object] | None = None) -> None:
-        (self.stdout if stream == 1 else self.stderr).put((data, source, done))
+        writer = self.stdout if stream == 1 else self.stderr
+        if not writer.is_stalled:
+            writer.put((data, source, done))
+        else:
+            writer.skipped += len(data)
+            if done:
+                done()
 
     def say(self, text: str) -> None:
         self.stderr.put(text)
+
+    def pass_over_stalls(self) -> None:
+        """Call several times a second. Tasks do not wait for a terminal that is frozen, as by Ctrl-S or a dead link."""
+        self.stdout.shed_if_stalled()
+        self.stderr.shed_if_stalled()
 
     def set_footer(self, lines: list[str] | None) -> None:
         """Keeps these lines below all else on standard error, a terminal. None forgets them without a write."""
@@ -77,6 +90,10 @@ class Console:
 class StreamWriter:
     """Writes pieces to one stream: at once, or after `start_thread` in batches on a thread."""
 
+    is_stalled = False
+    skipped = 0  # the bytes of tasks' output that a stalled terminal has missed
+    _blocked_since: float | None = None
+
     def __init__(self, stream: Any) -> None:
         self._stream = stream
         self.fd = _descriptor(stream)
@@ -91,27 +108,61 @@ class StreamWriter:
         self._writing = _thread.allocate_lock()
         self._thread: Thread | None = None
         self._is_closing = False
+        self._owed: list[Callable[[], object]] = []  # what to call for the pieces that are being written
 
     def start_thread(self) -> None:
         from queue import SimpleQueue
         from threading import Thread
 
-        queue: SimpleQueue[Piece] = SimpleQueue()
+        self._queue: SimpleQueue[Piece] = SimpleQueue()
+        queue = self._queue
         self._thread = Thread(target=self._serve, args=(queue,), daemon=True)
         self._thread.start()
         self.put, self.backlog = queue.put, queue.qsize
 
+    def shed_if_stalled(self) -> None:
+        since = self._blocked_since
+        self.is_stalled = self._is_terminal and since is not None and time.monotonic() - since > _STALL
+        if self.is_stalled and self._thread:
+            from queue import Empty
+
+            own_lines = []
+            with suppress(Empty):
+                while piece := self._queue.get_nowait():
+                    if isinstance(piece, str):
+                        own_lines.append(piece)
+                    elif piece[2]:
+                        self.skipped += len(piece[0])
+                        self._owed.append(piece[2])
+            for line in own_lines:
+                self.put(line)
+            self._pay()
+
+    def _pay(self) -> None:
+        with suppress(IndexError):  # two threads may be at it
+            while True:
+                self._owed.pop()()
+
     def _serve(self, queue: SimpleQueue[Piece]) -> None:
+        from queue import Empty
+
         while not (self._is_closing and queue.empty()):
             pieces = [queue.get()]
-            pieces += [queue.get() for _ in range(queue.qsize())]
+            with suppress(Empty):
+                for _ in range(queue.qsize()):
+                    pieces.append(queue.get_nowait())
+            if self.skipped and not self.is_stalled:
+                pieces.insert(
+                    0, f"pwflow: the terminal stalled, and missed {show_size(self.skipped)} of output; see --log"
+                )
+                self.skipped = 0
             # Waking for each short line would take the interpreter from the master as often.
             if self._write_pieces(pieces) < 65536 and not self._is_closing:
                 time.sleep(_PAUSE)
 
     def _write_pieces(self, pieces: list[Piece]) -> int:
         with self._writing:
-            chunks, callbacks = [], []
+            chunks = []
             for piece in pieces:
                 if isinstance(piece, str):
                     piece = (piece + "\n").encode("utf-8", "backslashreplace"), None, None
@@ -120,13 +171,13 @@ class StreamWriter:
                     chunks.append(data if self._open_line in (None, source) else b"\n" + data)
                     self._open_line = None if data.endswith(b"\n") else source
                 if done:
-                    callbacks.append(done)
+                    self._owed.append(done)
             whole, drawn = b"".join(chunks), self.footer
             erase = ERASE if self._has_footer and drawn is not None and (whole or not drawn) else b""
             self._has_footer = bool(drawn)
             self._write(erase + whole + (drawn or b""))
-            for done in callbacks:
-                done()
+            self._blocked_since, self.is_stalled = None, False
+            self._pay()
         return len(whole)
 
     def _write(self, data: bytes) -> None:
@@ -136,8 +187,9 @@ class StreamWriter:
                 return
             left = memoryview(data)
             while left:
+                self._blocked_since = time.monotonic()
                 try:
-                    left = left[os.write(self.fd, left) :]
+                    left = left[os.write(self.fd, left[:_AT_ONCE] if self._is_terminal else left) :]
                 except BlockingIOError:
                     time.sleep(_PAUSE)
         except (ValueError, AttributeError):

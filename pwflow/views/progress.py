@@ -130,6 +130,8 @@ class Progress:
             line += f" ({rule})"
         if "copy" in event:
             line += " (a copy)"
+        elif "taken_from" in event:
+            line += " (taken over)"
         elif event["attempt"] > 1:
             line += f" (attempt {event['attempt']})"
         if self._console.stderr.backlog() <= _MOST_BACKLOG:
@@ -202,6 +204,9 @@ class Progress:
             self._fenced_hosts.add(event["host"])
             when = f"once they have been ended there, or in {show_duration(event['seconds'])} at the latest"
             self._say(f"an earlier run may have left tasks running on {event['host']}; they are redone {when}")
+
+    def _on_task_waits(self, event: events.TaskWaitsEvent) -> None:
+        self._say_first_few(event["run"], event["text"])
 
     def _on_host_up(self, event: events.HostUpEvent) -> None:
         self._name_hosts |= event["host"] != "localhost"

@@ -5,12 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.config.units import count, show_duration, show_size
 from pwflow.errors import PwflowError
 from pwflow.model.paths import show_name
-from pwflow.state.runs import LogReader, end_of, is_going, start_of
+from pwflow.state.records import lasting_id
+from pwflow.state.runs import LogReader, end_of, is_going, start_of, workers_of
 from pwflow.views.failures import one_line
 from pwflow.views.history import History
 from pwflow.views.progress import show_locality
@@ -18,6 +20,8 @@ from pwflow.views.tally import DONE, FAILED, NOT_RUN, UP_TO_DATE, Tally, TimeLef
 
 if TYPE_CHECKING:
     from rich.text import Text
+
+    from pwflow.state.events import AttemptStartedEvent
 
 
 _STATES = ("waiting", "running", "done", "failed", "not_run", "up_to_date")
@@ -41,15 +45,18 @@ class RunSummary(NamedTuple):
 class RunStatus:
     """Reads a run's log into a tally, and tells whether the run still goes on, as of the last `refresh`."""
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, tally: Tally, is_over: bool = False) -> None:
+        """With `is_over`, the caller has seen that the master is gone."""
         self.tally = tally
+        self.is_over = is_over
         self.reader = LogReader(tally.run, without=("output", "located"))
         self._estimate: TimeLeft | None = None
+        self.lingering: list[AttemptStartedEvent] = []  # the attempts that have outlived the master
         self.refresh()
 
     def refresh(self) -> None:
         tally = self.tally
-        was_alive = is_going(tally.run)  # first, since a master ends its log before it drops the lock
+        was_alive = not self.is_over and is_going(tally.run)  # first, since a master ends its log before it leaves
         self.reader.read(tally.take)
         self.now = time.time()
         self.is_going = was_alive and not tally.end
@@ -59,8 +66,23 @@ class RunStatus:
             self.state = "stopping" if tally.is_stopping else "running" if tally.is_planned else "planning"
         else:
             self.state = "killed"
-            self.unfinished = list(dict.fromkeys(started["task"] for started in tally.running.values()))
+            self._note_what_is_left()
             tally.close()
+
+    def _note_what_is_left(self) -> None:
+        workers_by_run = cache(workers_of)
+        self.unfinished: dict[str, None] = {}
+        self.finished: dict[str, None] = {}
+        self.lingering = []
+        for started in self.tally.running.values():
+            run, _, number = started.get("taken_from", lasting_id(self.tally.run, started["id"])).rpartition(".")
+            workers = workers_by_run(run)
+            if any(each.results.get(int(number), {"cause": ""})["cause"] == "ok" for each in workers):
+                self.finished[started["task"]] = None
+            elif any(each.looks_alive and each.may_run(int(number)) for each in workers):
+                self.lingering.append(started)
+            else:
+                self.unfinished[started["task"]] = None
 
     @property
     def seconds(self) -> float:
@@ -101,28 +123,40 @@ class RunStatus:
         tally, state = self.tally, (self.state, "bold " + _STYLES.get(self.state, "yellow"))
         when = f" since {show_time(self.began)}" if self.is_going else f" after {show_duration(self.seconds)}"
         when += f", at {show_time(tally.latest)}" * (not self.is_going and bool(tally.latest))
-        head = [Text.assemble(f"run {tally.run}: ", state, when), Text()]
-        notes = list(self._notes(_MOST_GROUPS if height is None else 2))[: height and height // 3]
+        where = f"master: pid {tally.pid} on {show_name(tally.host)}" if tally.host and not tally.end else ""
+        head = [Text.assemble(f"run {tally.run}: ", state, when), Text(where, "dim")]
+        notes = list(self.notes(_MOST_GROUPS if height is None else 2))[: height and height // 3]
         foot = [Text(note) for note in ["", *notes] if notes]
         room = height and max(1, height - len(head) - len(foot))
         if self.state == "planning":
-            return head[:1]
+            return head[: 1 + bool(where)]
         if self.is_going:
             return head + panel(tally, self.now, self.seconds_left, width, room) + foot
         return [*head, *rule_lines(tally, width, room - 1 if room else 10_000), Text(self.summary(), "bold"), *foot]
 
-    def _notes(self, most_groups: int) -> Iterator[str]:
+    def notes(self, most_groups: int = _MOST_GROUPS) -> Iterator[str]:
         tally = self.tally
+        if tally.end and "error" in tally.end:
+            yield from map(one_line, tally.end["error"].splitlines())
+        if tally.last_wait and self.is_going and not tally.running:
+            yield one_line(tally.last_wait)
         if self.state == "killed":
-            names = ", ".join(map(show_name, self.unfinished[:3])) + ", ..." * (len(self.unfinished) > 3)
             yield "The master is gone, and did not end its log. The same command resumes."
-            yield from [f"{count(len(self.unfinished), 'task')} did not finish: {names}"] * bool(names)
+            groups = {
+                "still running, which it takes over and --cancel ends": [each["task"] for each in self.lingering],
+                "finished since": list(self.finished),
+                "did not finish": list(self.unfinished),
+            }
+            for words, tasks in groups.items():
+                names = ", ".join(map(show_name, tasks[:3])) + ", ..." * (len(tasks) > 3)
+                yield from [f"{count(len(tasks), 'task')} {words}: {names}"] * bool(tasks)
         yield from tally.failures.lines(most_groups, len(tally.hosts) > 1)
         down = [host for host in tally.hosts.values() if host.is_down]
         for host in down[:_MOST_HOSTS_DOWN]:
             yield f"{show_name(host.name)} is {host.state}: {one_line(host.cause)}"
         if len(down) > _MOST_HOSTS_DOWN:
             yield f"and {count(len(down) - _MOST_HOSTS_DOWN, 'more host')}"
+        yield from ("warning: " + one_line(text) for text in tally.warnings[-most_groups:])
         if tally.retries:
             yield f"{count(tally.retries, 'attempt')} had to be repeated"
         if tally.input_bytes:
@@ -142,6 +176,9 @@ class RunStatus:
         """What `--json` prints."""
         tally, busy, left = self.tally, self.tally.busy_cores(), self.seconds_left
         return self.in_brief()._asdict() | {
+            "host": tally.host,
+            "pid": tally.pid,
+            "error": tally.end.get("error") if tally.end else None,
             "seconds_left": None if left is None else round(left, 1),
             "retries": tally.retries,
             "queued_jobs": len(tally.queued_jobs),
@@ -156,7 +193,7 @@ class RunStatus:
             "running": [
                 {key: started[key] for key in ("task", "host", "attempt", "cores")}
                 | {"seconds": round(self.now - started["time"], 3)}
-                for started in tally.running.values()
+                for started in [*tally.running.values(), *self.lingering]
             ],
             "failures": [
                 {key: getattr(group, key) for key in ("place", "cause", "last_line", "optional", "tasks")}

@@ -99,6 +99,9 @@ class Tally:
         self.run = run
         self.began = self.latest = 0.0
         self.targets: Sequence[str] = []
+        self.host: str | None = None  # the master's machine, and its process there
+        self.pid: int | None = None
+        self.last_wait = ""  # the latest remark on a task that waits for another run
         self.is_planned = self.is_stopping = False
         self.is_open_ended = False  # True for a Makefile, whose tasks become known only when they can start
         self.total = 0  # how many tasks such a run has in all, once its make has counted them
@@ -157,7 +160,10 @@ class Tally:
         self.states[number] = state
 
     def _on_run_started(self, event: events.RunStartedEvent) -> None:
-        self.targets = event["targets"]
+        self.targets, self.host, self.pid = event["targets"], event.get("host"), event.get("pid")
+
+    def _on_task_waits(self, event: events.TaskWaitsEvent) -> None:
+        self.last_wait = str(event["text"])
 
     @property
     def unlisted(self) -> int:

@@ -116,7 +116,7 @@ def test_a_master_on_such_a_host_leaves_a_live_owner_its_lock_and_takes_a_dead_o
     owner = project.start(*QUICK, prefix=netns_hosts.prefix("node1"))
     await_writer(project)
     elsewhere = [*netns_hosts.prefix("node2"), *shifted(hours)]
-    assert "another pwflow is running" in project.start(*QUICK, prefix=elsewhere).wait(2, timeout=30).err
+    assert "another pwflow is running" in project.start("--clean", *QUICK, prefix=elsewhere).wait(2, timeout=30).err
     kill_together(by_role(netns_hosts.processes("node1"))["master"])
     owner.wait(None)
     heir = project.start(*QUICK, prefix=elsewhere)

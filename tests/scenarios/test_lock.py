@@ -1,4 +1,4 @@
-"""One master for each folder: a live owner is named, a dead one is taken over, and looking never waits."""
+"""The folder's lock: a live owner is named, a dead one is taken over, and looking never waits."""
 
 import json
 import re
@@ -27,12 +27,11 @@ def test_a_live_owner_is_named_and_can_be_looked_past(project):
     await_writer(project)
     for state in (signal.SIGSTOP, signal.SIGCONT):
         owner.process.send_signal(state)
-        refusal = project.run(status=2).err
+        refusal = project.run("--clean", status=2).err
         assert re.search(rf"pid {owner.process.pid} on \S+, started [\d.]+ ?\w+ ago", refusal), refusal
     assert list(project.run("-n").reasons) == ["out"]
     project.run("-q", status=1)
     project.run("-T")
-    assert "another pwflow is running" in project.run("--clean", status=2).err
     finish(project, owner)
     assert len(writers(project)) == 1
 
@@ -48,8 +47,10 @@ def test_the_lock_needs_no_flock(project):
     slow_workflow(project)
     owner = project.start()
     await_writer(project)
-    assert "another pwflow is running" in project.run(status=2).err
+    second = project.start()
+    wait_for(lambda: "out waits" in second.err, "the second run to wait")
     finish(project, owner)
+    second.wait()
 
 
 @pytest.mark.parametrize("mount", ["direct", "sshfs"])
@@ -63,7 +64,7 @@ def test_an_owner_on_another_host_is_named_while_it_lives_and_then_taken_over(pr
     owner = project.start(*QUICK, prefix=netns_hosts.prefix("node1"))
     await_writer(project)
     elsewhere = {"prefix": netns_hosts.prefix("node2")}
-    assert re.search(r"running in this folder: pid \d+ on node1, started", project.run(status=2, **elsewhere).err)
+    assert re.search(r"pid \d+ on node1, started", project.run("--clean", status=2, **elsewhere).err)
     assert "waiting" not in project.run("-n", **elsewhere).err
 
     kill_together(by_role(netns_hosts.processes("node1"))["master"])
@@ -91,7 +92,7 @@ def test_a_stopped_owner_that_was_taken_over_does_no_harm_when_it_wakes(project,
 
 
 @pytest.mark.parametrize("where", ["one host", "several hosts", "behind a dead owner"])
-def test_of_masters_that_race_exactly_one_runs(project, request, where):
+def test_of_masters_that_race_exactly_one_runs_the_task(project, request, where):
     slow_workflow(project)
     prefixes = [()] * 3
     if where != "one host":
@@ -104,10 +105,9 @@ def test_of_masters_that_race_exactly_one_runs(project, request, where):
         dead.wait(None)
         (project / "trace").unlink()
     runs = [project.start(*QUICK, prefix=prefix) for prefix in prefixes]
-    wait_for(lambda: sum(run.process.poll() is not None for run in runs) >= 2, "two masters to give way", timeout=60)
+    wait_for(lambda: sum("out waits" in run.err for run in runs) == 2, "two masters to give way", timeout=60)
     project.write("go")
-    assert sorted(run.wait(None).status for run in runs) == [0, 2, 2]
-    assert sum("another pwflow is running" in run.err for run in runs) == 2
+    assert [run.wait(None).status for run in runs] == [0, 0, 0]
     assert (project.read("out"), len(writers(project))) == (WHOLE, 1)
 
 
@@ -127,6 +127,6 @@ def test_the_lock_of_a_dead_owner_is_taken_over_even_if(project, damage):
 
 def test_a_lock_of_another_format_is_named_and_left(project):
     slow_workflow(project)
-    project.write(".pwflow/lock.future", '{"format": 2}')
+    project.write(".pwflow/lock.future", '{"format": 3}')
     assert "lock.future is not a lock of this version" in project.run(status=2).err
     assert stale_folders(project) == [".pwflow/lock.future"]

@@ -10,20 +10,21 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from tests.simulation.history import replay, simulate
+from tests.simulation.history import History, replay, simulate
+from tests.simulation.sharing import SharedHistory
 
 _BATCH = 100
 _FAILURES_SHOWN = 5
 _VALIDATE_EVERY = 10
 
 
-def run_batch(validate_every: int, seeds: range) -> tuple[Counter[str], list[str], float]:
+def run_batch(validate_every: int, kind: type[History], seeds: range) -> tuple[Counter[str], list[str], float]:
     reached: Counter[str] = Counter()
     failures = []
     began = time.process_time()
     for seed in seeds:
         try:
-            reached.update(list(simulate(seed, validate_every)))
+            reached.update(list(simulate(seed, validate_every, kind)))
         except AssertionError as error:
             failures.append(str(error))
     return reached, failures, time.process_time() - began
@@ -36,11 +37,13 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes (default: one for each core)")
     parser.add_argument("--thorough", action="store_true", help="check the invariants after each event, not each tenth")
     parser.add_argument("--replay", type=int, metavar="SEED", help="print all that happens under one seed")
+    parser.add_argument("--sharing", action="store_true", help="rival runs, and masters that are killed and taken over")
     options = parser.parse_args()
+    kind = SharedHistory if options.sharing else History
     if options.seeds < 1 or options.jobs < 1:
         parser.error("--seeds and --jobs must be at least 1")
     if options.replay is not None:
-        log, failure = replay(options.replay)
+        log, failure = replay(options.replay, kind=kind)
         print(*log, failure or "passed", sep="\n")
         return bool(failure)
     seeds = range(options.first, options.first + options.seeds)
@@ -52,7 +55,7 @@ def main() -> int:
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
         batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
         for counts, failures, seconds in pool.map(
-            partial(run_batch, 1 if options.thorough else _VALIDATE_EVERY), batches
+            partial(run_batch, 1 if options.thorough else _VALIDATE_EVERY, kind), batches
         ):
             reached += counts
             busy += seconds

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from pwflow.model.frontend import (
+    WANTS,
     CheckRequest,
     CheckResult,
     Deferred,
@@ -19,7 +20,7 @@ from pwflow.model.frontend import (
     TaskBatch,
     TaskSpec,
 )
-from pwflow.state.records import DIGEST, Output, Success, Unfinished
+from pwflow.state.records import DIGEST, Output, Success, Unfinished, lasting_id
 from tests.simulation.workflow import FILE, LATER, NAMED, OPTIONAL, Task, files_behind
 from tests.simulation.world import World
 
@@ -41,7 +42,9 @@ class Prepared:
 
 
 class FrontEnd:
-    def __init__(self, world: World, folder) -> None:
+    def __init__(self, world: World, folder, targets: list[Task]) -> None:
+        self._targets = targets
+        self._declared = 0
         self._world = world
         self._folder = folder
         self._records = folder.records
@@ -55,7 +58,7 @@ class FrontEnd:
         """What each finished file holds, or held before it was deleted."""
 
     def plan(self) -> TaskBatch:
-        return TaskBatch(*self._add(self._world.workflow.targets))
+        return TaskBatch(*self._add(self._targets))
 
     def _add(self, roots: list[Task]) -> tuple[list[TaskSpec], list[int]]:
         """Specs for the tasks that have none yet, each after its dependencies, and the ids of `roots`."""
@@ -91,7 +94,7 @@ class FrontEnd:
             may_copy=task.may_copy,
             is_timed=task.may_copy and self._world.random.random() < 0.6,
         )
-        is_sure = self._is_missing(task) and task.name not in self._records.started
+        is_sure = not self._folder.is_detached and self._is_missing(task) and task.name not in self._records.started
         sure_request = task.request if is_sure and all(dep.kind == FILE and not dep.temp for dep in task.deps) else None
         deps, outputs = [self._ids[dep] for dep in task.deps], [task.name] * (task.kind == FILE)
         is_later = task.kind == LATER
@@ -177,7 +180,33 @@ class FrontEnd:
         if task.may_copy:
             policy["private"] = f"{self._folder.run}-{grant.attempt_id}"
             private.append(policy["private"])
-        self._records.put_unfinished(Unfinished(self._folder.run, host, policy["paths"], {}, private, "started"))
+        run = self._folder.run
+        ids = [lasting_id(run, grant.attempt_id)]
+        self._records.put_unfinished(Unfinished(run, host, policy["paths"], {}, private, "started", (), ids))
+
+    def needs(self) -> list[tuple[str, str, str]]:
+        new, self._declared = self.tasks[self._declared :], len(self.tasks)
+        return [(task.name, str(task.version), WANTS) for task in new if task.kind == FILE]
+
+    def recorded_elsewhere(self, keys: set[str]) -> None:
+        for task in self.tasks:
+            if task.name in keys and (record := self._records.success([task.name])):
+                self._versions[task] = int(record.outputs[0].content, 16)
+
+    def command(self) -> str:
+        return str([task.name for task in self._targets])
+
+    def basis_of(self, prepared: Prepared) -> list[str]:
+        return [self._digest(prepared.task, prepared.inputs), str(list(map(self._world.mtimes.get, prepared.inputs)))]
+
+    def adopt(self, spec: TaskSpec, grant: ResourceGrant, record: Unfinished) -> Prepared | None:
+        task = self.tasks[spec.id]
+        work = {"action": {"command": [task.name]}, "outputs": {"paths": spec.outputs, "checkpoint": "checkpoint"}}
+        prepared = Prepared(task, self.files_read_by(task), work)
+        return prepared if record.handover["basis"] == self.basis_of(prepared) else None
+
+    def accepts(self, prepared: Prepared, result: dict, record: Unfinished) -> bool:
+        return True
 
     def finished(self, prepared: Prepared, ending: Ending, result: dict | None) -> None:
         task, records = prepared.task, self._records

@@ -8,12 +8,12 @@ from math import inf
 from unittest.mock import patch
 
 from pwflow.remote.worker import watchdog
-from tests.simulation.run import Run
+from tests.simulation.run import Run, SimulatedFolder
 from tests.simulation.worker import crash
 from tests.simulation.workflow import FILE, GROUP, LATER, NAMED, OPTIONAL, Task, files_behind
 from tests.simulation.world import HALF_WRITTEN, SILENCE, Violation, World
 
-_IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 _MISHAPS = (
     ["failed"],
     ["failed"],
@@ -39,7 +39,7 @@ class History:
     def play(self) -> None:
         """The master gets an empty environment, in which it cannot take itself for part of a real batch job."""
         with (
-            tempfile.NamedTemporaryFile(prefix="pwflow-journal-", dir=_IN_MEMORY) as journal,
+            tempfile.NamedTemporaryFile(prefix="pwflow-journal-", dir=IN_MEMORY) as journal,
             patch.object(watchdog, "monotonic", self.world.host_clock),
             patch.object(os, "environ", {}),
         ):
@@ -52,7 +52,11 @@ class History:
             self._calm_runs()
 
     def _new_run(self, on_failure: str) -> Run:
-        self.run = Run(self.world, self._journal_path, on_failure, self._validate_every)
+        self.run = Run(self.world, SimulatedFolder(self.world, self._journal_path), on_failure, self._validate_every)
+        return self.run
+
+    def _play_calmly(self) -> Run:
+        self._new_run("continue").play()
         return self.run
 
     def _troubled_run(self) -> None:
@@ -137,8 +141,7 @@ class History:
         for machine in world.machines:
             machine.is_bad, machine.down_until, machine.stalled_until = False, 0.0, 0.0
         contents, lost = workflow.serial_build()
-        run = self._new_run("continue")
-        run.play()
+        run = self._play_calmly()
         if run.has_succeeded != lost.isdisjoint(workflow.targets):
             failed = next((task for task in run.referee.failed if task not in lost), None)
             raise Violation("a calm run and a serial build disagree on success", failed)
@@ -149,8 +152,7 @@ class History:
                 raise Violation(f"the temp {task.name} is left behind", task)
         if run.has_succeeded:
             self._check_success(run)
-        again = self._new_run("continue")
-        again.play()
+        again = self._play_calmly()
         # A named task always runs, and one that fails is tried again; either may need its temps once more.
         runs_again = any(task.kind == NAMED or task in lost for task in again.front.tasks)
         for task in again.referee.started:
@@ -181,22 +183,22 @@ class History:
                     raise Violation(f"the run succeeds, but {file.name} differs from a serial build", file)
 
 
-def simulate(seed: int, validate_every: int = 1) -> Counter[str]:
+def simulate(seed: int, validate_every: int = 1, kind: type[History] = History) -> Counter[str]:
     """Counts the paths that the seed has reached. A failure is raised with the seed and the task's story.
 
     The scheduler's invariants are checked once in so many events, and with 0 never.
     """
-    history = History(seed, validate_every=validate_every)
+    history = kind(seed, validate_every=validate_every)
     try:
         history.play()
     except Exception as error:
-        raise AssertionError(f"seed {seed}: {error}\n{replay(seed, validate_every)[1]}") from None
+        raise AssertionError(f"seed {seed}: {error}\n{replay(seed, validate_every, kind)[1]}") from None
     return +history.world.reached
 
 
-def replay(seed: int, validate_every: int = 1) -> tuple[list[str], str | None]:
+def replay(seed: int, validate_every: int = 1, kind: type[History] = History) -> tuple[list[str], str | None]:
     """All that happened, and the account of the failure if there was one."""
-    history = History(seed, verbose=True, validate_every=validate_every)
+    history = kind(seed, verbose=True, validate_every=validate_every)
     log = history.world.log
     log += [str(machine) for machine in history.world.machines]
     log += map(_describe, history.world.workflow.tasks)
@@ -206,13 +208,14 @@ def replay(seed: int, validate_every: int = 1) -> tuple[list[str], str | None]:
         scheduler, tasks, culprit = history.run.scheduler, history.run.front.tasks, getattr(error, "task", None)
         states = scheduler.graph.tasks
         named = [state for state in states if tasks[state.id] is culprit or f"{state.spec.name} " in f"{error} "]
+        flag = " --sharing" * (kind is not History)
         lines = [] if isinstance(error, Violation) else [traceback.format_exc()]
         for state in named or [state for state in states if state.state != "done"][:3]:
             lines += [
                 f"the story of {_describe(tasks[state.id])}",
                 *(f"  {line[:200]}" for line in scheduler.story(state.id)),
             ]
-        return log, "\n".join([*lines, f"{error}; replay with: python -m tests.simulation --replay {seed}"])
+        return log, "\n".join([*lines, f"{error}; replay with: python -m tests.simulation{flag} --replay {seed}"])
     return log, None
 
 

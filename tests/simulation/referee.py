@@ -77,6 +77,8 @@ class Referee:
                 self._note_holder(task, near)
             case m.FilesLost(tasks):
                 self._accepted -= {self._run.front.tasks[task] for task in tasks}
+            case m.Preempted():
+                self._reached["start preempted"] += 1
             case m.HostUp(host):
                 self._reached["host returned"] += host in self._ever_up
                 self._up.add(host)

@@ -29,6 +29,7 @@ from tests.simulation.world import GRACE, HEARTBEAT, SILENCE, Violation, World
 _QUEUES = ("critical", "lifo", "fifo", "lifo-hrf")
 _COPY_POLICIES = (None, None, CopyIfSmall(2), CopyTable((0,), (0,), ((3,),)))
 _LONGEST_RUN = 2000.0
+_NO_SINK = None  # simulated tasks print nothing
 
 
 class Killed(BaseException):
@@ -110,7 +111,8 @@ class VolatileJournal(Journal):
 class SimulatedFolder:
     """Stands in for `StateFolder`, whose lock and sweep need a real clock and real processes."""
 
-    lock = SimpleNamespace(path="lock", is_held=True)
+    is_detached, lingering_runs = False, frozenset()
+    lock = SimpleNamespace(path="lock", is_held=True, has_turn=True, has_company=False)
 
     def __init__(self, world: World, journal_path: str) -> None:
         self._world = world
@@ -124,7 +126,7 @@ class SimulatedFolder:
             if machine.is_local:
                 sweep(machine, [run + "." for run in open_runs])
         unfinished = {record.run for record in self.records.all_unfinished() if record.state == "started"}
-        self.dead_runs = [run for run in open_runs if run in unfinished]
+        self.dead_runs = self.runs_to_sweep = [run for run in open_runs if run in unfinished]
 
     def orphan_of(self, record: Unfinished) -> tuple[str, float] | None:
         if record.state != "started" or record.run not in self.dead_runs:
@@ -154,13 +156,16 @@ class SimulatedFolder:
 
 
 class Run:
-    def __init__(self, world: World, journal_path: str, on_failure: str, validate_every: int) -> None:
+    def __init__(
+        self, world: World, folder, on_failure: str, validate_every: int, loop=None, targets=None, linger=0.0
+    ) -> None:
+        """With `targets`, the run is one of a `SharedHistory`."""
         self._world = world
         random = world.random
         world.lost_files.clear()
-        self.loop = SimulatedLoop(world)
-        self._folder = SimulatedFolder(world, journal_path)
-        self.front = FrontEnd(world, self._folder)
+        self.loop = loop or SimulatedLoop(world)
+        self._folder = folder
+        self.front = FrontEnd(world, folder, targets or world.workflow.targets)
         self.network = Network(world, self)
         self.batch_system = BatchSystem(world, self)
         self.referee = Referee(world, self, validate_every)
@@ -176,6 +181,7 @@ class Run:
             steal=random.random() < 0.8,
             heartbeat=HEARTBEAT,
             grace=GRACE,
+            linger=linger,
         )
         io = MasterIO(
             clock=world.clock,
@@ -188,7 +194,7 @@ class Run:
             make_scheduler=self._make_scheduler,
         )
         front, cluster = self.front, self._cluster()
-        self._master = Master(front, cluster, settings, self._folder, None, self._on_log_event, int, front, io)
+        self._master = Master(front, cluster, settings, self._folder, _NO_SINK, self._on_log_event, int, front, io)
 
     def _cluster(self) -> Cluster:
         hosts = []
@@ -211,7 +217,7 @@ class Run:
 
     def _open_storage(self, context: StorageContext) -> Storage:
         self.registry = context.registry
-        if self._world.random.random() < 0.4:
+        if self._world.has_rivals or self._world.random.random() < 0.4:
             return open_storage(context)
         self.storage = RandomStorage(self._world, self, context)
         return self.storage
@@ -219,18 +225,25 @@ class Run:
     def _on_log_event(self, event: dict) -> None:
         if event["event"] == "attempt_started":
             self._open_attempts.add(event["id"])
+            if "taken_from" in event:
+                self._world.reached["taken over"] += 1
+                self.referee.started.append(self.front.tasks[event["node"]])
+        elif event["event"] == "task_waits":
+            self._world.reached["waits for a rival" + "'s end" * ("uses it" in event["text"])] += 1
+        elif event["event"] == "note" and event["text"].startswith("stopping"):
+            self._world.reached["orphan stopped"] += 1
         elif event["event"] in ("attempt_ended", "attempt_withdrawn"):
             self._open_attempts.discard(event["id"])
         elif event["event"] == "host_lost" and "its worker sent" in event["cause"]:
             raise Violation(f"{event['host']} is dropped, since {event['cause']}")
 
-    def play(self) -> None:
+    def play(self, close_folder: Callable | None = None) -> None:
         """Returns when the master has ended or has been killed."""
         try:
             with suppress(Killed):
                 report = self._master.run()
-                self._folder.journal.close()
-                self._end()
+                (close_folder or self._folder.journal.close)()
+                self.end()
                 self.referee.check_nothing_is_left()
                 if self._open_attempts:
                     raise Violation(f"the log has no end for the attempts {sorted(self._open_attempts)}")
@@ -240,7 +253,7 @@ class Run:
         finally:
             self._folder.journal.abandon()
 
-    def _end(self) -> None:
+    def end(self) -> None:
         self.has_ended = True
         self._world.ended_runs[self._folder.run] = self._world.now
         for worker in list(self.network.workers.values()):
@@ -248,8 +261,13 @@ class Run:
 
     def kill(self) -> None:
         self.loop.close()
-        self._end()
+        self.end()
         self._world.reached["journal tail lost"] += self._folder.cut_power()
+
+    def forget_grants(self) -> None:
+        """A master that is killed revokes nothing, though its stack is unwound here."""
+        if handovers := self._master._attempts.handovers:
+            handovers._grants.clear()
 
     def interrupt(self) -> None:
         self.loop.wake(self.loop.signal_handlers[signal.SIGINT])

@@ -9,7 +9,10 @@ import pytest
 
 from pwflow.cluster.connections import Connections
 from pwflow.master.attempts import Attempts
+from pwflow.master.rivals import Rivals
+from pwflow.master.takeover import Takeover
 from pwflow.remote.wire import protocol
+from pwflow.remote.worker.lingering import Lingering
 from pwflow.remote.worker.main import SlotGroups
 from pwflow.remote.worker.watchdog import Lease
 from pwflow.scheduler import messages as m
@@ -20,8 +23,10 @@ from pwflow.scheduler.ready_queue import QueueChooser
 from pwflow.scheduler.retries import Fences, HostFailures, RetryBudgets
 from pwflow.scheduler.scheduler import Scheduler
 from pwflow.scheduler.speculation import Speculation
+from pwflow.state.folder import StateFolder
 from tests.checkout import CHECKOUT
 from tests.simulation.history import replay, simulate
+from tests.simulation.sharing import SharedHistory
 
 LEAST_SEEDS, SEEDS = 650, 800
 PATHS = """
@@ -46,6 +51,34 @@ def test_every_seed_holds_and_every_path_is_reached():
         if seed + 1 >= LEAST_SEEDS and paths <= set(reached):
             break
     assert set(reached) == paths
+
+
+SHARED_PATHS = """
+    waits for a rival, start preempted, each made once by rival runs,
+    detached master killed, taken over, orphan stopped, each made once across the masters' deaths
+"""
+
+
+def test_masters_that_share_a_folder_and_take_over_from_each_other():
+    reached = sum((simulate(seed, kind=SharedHistory) for seed in range(50)), Counter())
+    assert {path.strip() for path in SHARED_PATHS.split(",")} <= set(reached)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "answer"),
+    [
+        (Rivals, "may_start", True),
+        (StateFolder, "rival_for", None),
+        (Rivals, "may_delete", True),
+        (Takeover, "_may_run", False),
+        (Lingering, "note_result", None),
+    ],
+)
+def test_a_fault_in_sharing_is_caught(monkeypatch, owner, method, answer):
+    monkeypatch.setattr(owner, method, lambda *_: answer)
+    with pytest.raises(AssertionError, match="--sharing --replay"):
+        for seed in range(SEEDS):
+            simulate(seed, kind=SharedHistory)
 
 
 def test_a_seed_replays_exactly_in_another_process():

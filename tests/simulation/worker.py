@@ -1,10 +1,12 @@
 """A worker on a simulated machine. Its slot groups and its lease are the real ones; the rest follows remote/worker/."""
 
 from math import inf
+from types import SimpleNamespace
 
 from pwflow.cluster.launchers.base import Launch
 from pwflow.cluster.spec import HostSpec
 from pwflow.remote.wire import protocol
+from pwflow.remote.worker.lingering import Lingering
 from pwflow.remote.worker.main import SlotGroups
 from pwflow.remote.worker.watchdog import Lease
 from tests.simulation.workflow import FILE, Machine, share_of
@@ -39,7 +41,7 @@ class Process:
         self.rank = message["member"]["rank"] if "member" in message else 0
         self.request = share_of(task.request, self.rank)
         self.is_speculative = "speculative" in message["attempt"]
-        self.read: tuple = ()
+        self.content = 0  # what it writes, if it succeeds
         self.has_started = self.is_writing = self.has_asked = self.is_alone = False
         self.may_start = "member" not in message or message["member"]["holds"]
         self.verdict: dict | None = None
@@ -55,6 +57,23 @@ class Process:
             self.outcome = "ok"
         if self.outcome == "ok" and self.rank and self.may_start:
             self.seconds = inf  # it only holds cores, until it is stopped
+
+    # What `Lingering` asks of an attempt:
+
+    @property
+    def needs_master(self) -> bool:
+        return self.is_speculative or "member" in self.message
+
+    @property
+    def execution(self) -> SimpleNamespace:
+        is_running = self.id in self.worker._processes
+        return SimpleNamespace(stopped_for=self.outcome == "cancelled", group=is_running)
+
+    def stop(self, cause: str, grace: float) -> None:
+        if not self.needs_master:
+            self.worker._cancel(self.id, grace)
+        elif self.worker._processes.pop(self.id, None) and self.has_started:
+            self.worker._world.processes.remove(self)
 
 
 class Worker:
@@ -72,6 +91,8 @@ class Worker:
         self._slots = SlotGroups()
         self._processes: dict[int, Process] = {}
         self._held_results: list[dict] = []
+        self._lingering: Lingering | None = None
+        self._has_hung_up = False
 
     @property
     def is_paused(self) -> bool:
@@ -146,6 +167,11 @@ class Worker:
     def obey(self, lines: list[bytes | None]) -> None:
         self._world.skew = self._skew
         for line in lines:
+            if self._has_hung_up:
+                return
+            if line is CLOSED and self._lingering and self.is_alive:
+                self._lingering.leave()
+                return
             if line is CLOSED or not self.is_alive:
                 self.die()
                 return
@@ -155,6 +181,10 @@ class Worker:
                 self._slots.add(message)
             elif op == "echo":
                 self._on_echo(message["at"])
+                if self._lingering:
+                    self._lingering.heard_master(message["at"])
+            elif op == "linger":
+                self._linger(message)
             elif op == "recall":
                 self._hand_back(set(message["ids"]))
             elif op == "cancel":
@@ -170,6 +200,26 @@ class Worker:
                 self.exit(is_swept=message["sweep"])
                 return
         self._start_what_fits()
+
+    def _linger(self, order: dict) -> None:
+        def call(callback) -> None:
+            if self._is_free_to(call, callback):
+                callback()
+
+        def call_later(delay: float, callback) -> None:
+            self._world.at(self._world.now + delay, call, callback)
+
+        def hang_up() -> None:
+            self._has_hung_up = True
+            self.up.send(CLOSED)
+
+        context = SimpleNamespace(
+            settings=protocol.decode(self._setup[:-1]),
+            loop=SimpleNamespace(call_later=call_later, post=lambda callback: call_later(0, callback)),
+            lease=self._lease,
+            relay=SimpleNamespace(credit=int, uncredited=0),
+        )
+        self._lingering = Lingering(context, order, self._processes, self._on_echo, hang_up, self.exit)
 
     def _on_echo(self, sent_at: float) -> None:
         was_paused = self.is_paused
@@ -206,6 +256,8 @@ class Worker:
     def _start_what_fits(self) -> None:
         world = self._world
         while (group := self._slots.startable()) and self._lease.is_held:
+            if self._lingering and self._lingering.is_alone:
+                return
             process = Process(world, self, group.start())
             if self._lacks_input(process):
                 self._turn_back(process, "unfed")
@@ -303,8 +355,9 @@ class Worker:
         if succeeded:
             process.facts.has_succeeded = True
             task.saved = 0.0
+            world.successes[task] += not process.rank
             if task.kind == FILE and not process.rank:
-                world.disk[task] = task.content(process.read)
+                world.disk[task] = process.content
                 result["stamps"] = [(300, 1, f"{world.disk[task]:012x}", "")]
         else:
             if process.is_writing and not process.rank:
@@ -314,6 +367,8 @@ class Worker:
         if process.outcome == "cancelled" and task.request.resumes and worked > 1:
             task.saved += worked
             result["advanced"] = True
+        if self._lingering:
+            self._lingering.note_result(result)
         if self._slots.end(process.message, succeeded) and succeeded:
             world.reached["result held back"] += 1
             if not self._held_results:

@@ -47,6 +47,9 @@ class World:
         self.processes: list = []
         self.ended_runs: dict[str, float] = {}
         """When each run's master ended or was killed."""
+        self.mtimes: dict[Task, float] = {}
+        self.has_rivals = False
+        self.successes: Counter[Task] = Counter()
         self.reached: Counter[str] = Counter()
         self.log: list[str] | None = [] if verbose else None
 
@@ -86,7 +89,7 @@ class World:
         # A loser, or what an earlier run has left, may read anything, since its result goes nowhere.
         if not (process.worker.run.has_ended or process.facts.has_lost):
             self.check_whole(process.inputs, task)
-        process.read = tuple(self.disk.get(file) for file in process.inputs)
+        process.content = task.content(tuple(self.disk.get(file) for file in process.inputs))
         if process.is_speculative:
             self.private_folders[policy["private"]] = process
         else:
@@ -99,7 +102,9 @@ class World:
         self.check_sole_writer(process)
         if task.kind != FILE or process.rank:
             return
-        self.disk[task] = HALF_WRITTEN
+        if self.has_rivals:
+            self._check_unread(task, "is rewritten", but_by=process.worker.run)
+        self.disk[task], self.mtimes[task] = HALF_WRITTEN, self.now
         for folder in (*process.message["outputs"].get("stale_folders", ()), *rivals_folders):
             self._swept_folders.add(folder)
             self.private_folders.pop(folder, None)
@@ -133,15 +138,21 @@ class World:
             if len(gpus.intersection(machine.gpus)) != sum(other.request.gpus for other in here):
                 raise Violation(f"a GPU of {machine.name} is shared", task)
         for name, _ in task.request.uses:
-            users = [other.task for other in self.processes if not (other.worker.is_given_up or other.rank)]
+            ours = [other for other in self.processes if other.worker.run is run and not other.worker.is_given_up]
+            users = [other.task for other in ours if not other.rank]
             if sum(dict(user.request.uses).get(name, 0) for user in users) > LIMITS[name]:
                 raise Violation(f"the limit {name} is exceeded", task)
 
-    def delete(self, temp: Task) -> None:
+    def _check_unread(self, file: Task, deed: str, but_by: object = None) -> None:
         for process in self.processes:
             worker = process.worker
             is_written_off = worker.run.has_ended or (worker.is_given_up and worker.is_paused) or process.facts.has_lost
-            if temp in process.inputs and not is_written_off:
-                raise Violation(f"the temp {temp.name} is deleted under its reader {process.task.name}", temp)
+            if file in process.inputs and not is_written_off and worker.run is not but_by:
+                raise Violation(
+                    f"{'the temp ' * file.temp}{file.name} {deed} under its reader {process.task.name}", file
+                )
+
+    def delete(self, temp: Task) -> None:
+        self._check_unread(temp, "is deleted")
         self.note("deleted", temp.name)
         self.disk.pop(temp, None)

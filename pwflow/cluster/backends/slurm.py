@@ -21,11 +21,13 @@ from pwflow.cluster.host_entries import MAX_HOSTS, check_name, expand_names
 from pwflow.cluster.spec import HostSpec, PoolSpec
 from pwflow.config.yamlfile import Node
 from pwflow.errors import PwflowError
+from pwflow.state.folder import LINGER
 
 if TYPE_CHECKING:
     from pwflow.scheduler.provisioning_messages import JobPhase
 
 _SILENT_BEATS = 12
+_LONGEST_PAUSE = 3.0
 # The script of a job. `sign` is a command whose output changes for as long as the master is alive.
 _HOLD = """\
 #!/bin/sh
@@ -33,7 +35,11 @@ _HOLD = """\
 exec >>{log} 2>&1
 silent=0
 while [ $silent -lt {patience} ]; do
-    sign=$({sign})
+    # Each worker of a detached run has a file, which it touches once the master is gone, and closes when it ends.
+    workers=$(ls {workers}.*@$SLURM_JOB_ID 2>/dev/null) && has_lingered=1
+    busy=$(grep -sL '^{{"op":"swept"' $workers </dev/null | grep @)
+    [ -n "$has_lingered" ] && [ -z "$busy" ] && exit 0
+    sign=$({sign}; for file in $busy; do date -r $file +%s; done)
     if [ "$sign" = "$before" ]; then silent=$((silent + 1)); else silent=0; fi
     before=$sign
     sleep {beat}
@@ -94,10 +100,11 @@ class SlurmBackend(Backend):
     def submit(self, job: BatchJob) -> str:
         sign = _LOCK_WAS_TOUCHED.format(shlex.quote(job.lock)) if job.lock else _WORKER_IS_ALIVE.format(job.run)
         cancel_queued = shlex.join([*_scancel(job.run), "--state=PENDING"])  # running jobs watch for the sign too
-        beat = f"{max(job.heartbeat, 0.25):f}"
+        pause = min(max(job.heartbeat, 0.25), _LONGEST_PAUSE)
+        timing = {"beat": f"{pause:f}", "patience": ceil(_SILENT_BEATS * max(1, job.heartbeat / pause))}
         folder, log = (job.workdir, job.stem + ".log") if job.lock else ("/", os.devnull)
         # The script opens the log, since Slurm reads a % or a backslash in the output's full path as a pattern.
-        script = _HOLD.format(sign=sign, patience=_SILENT_BEATS, beat=beat, cancel_queued=cancel_queued, log=log)
+        script = _HOLD.format(sign=sign, workers=f"{LINGER}/{job.run}", cancel_queued=cancel_queued, log=log, **timing)
         reserved = ["--parsable", f"--job-name={job_name(job.run)}", f"--chdir={folder}", f"--output={os.devnull}"]
         return base.submit_script(job, sbatch_command(job.pool) + reserved, script)
 

@@ -23,6 +23,8 @@ from pwflow.remote.files.aside import make_folders
 from pwflow.remote.wire import protocol
 from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.protocol import decode
+from pwflow.state.lingering import granted, run_of
+from pwflow.state.lock import locked_runs
 
 _EXIT_PATIENCE = 30.0
 
@@ -141,19 +143,22 @@ class Submitter:
         del self._jobs[job.number]
 
     def clear_earlier_runs(self) -> None:
-        """Cancels the jobs of runs that died with their submitters. The master holds the lock, so no other is alive."""
+        """Cancels the jobs of runs that died with their submitters."""
         parent, own = os.path.split(self._folder)
         with suppress(OSError):
-            for name in set(os.listdir(parent)) - {own}:
+            for name in set(os.listdir(parent)) - {own, *locked_runs(os.path.dirname(parent)), *map(run_of, granted())}:
                 _clear(os.path.join(parent, name))
 
     def finish(self) -> None:
-        for job in list(self._jobs.values()):
+        """Jobs with workers that outlive the master are spared. Each ends by itself with the last of those."""
+        spared = {name.partition("@")[2] for name in granted(os.path.basename(self._folder))} - {""}
+        for job in [job for job in self._jobs.values() if job.id not in spared]:
             try:
                 self._cancel(job)
             except BackendError as error:
                 _write(2, os.fsencode(f"pwflow: warning: {error}\n"))
-        _clear(self._folder)
+        if not spared:
+            _clear(self._folder)
 
 
 def _clear(folder: str) -> None:

@@ -29,6 +29,7 @@ from pwflow.state.records import NEVER_FRESH, Records
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.actions import Actions
     from pwflow.frontends.workflowfile.vertex import VertexJob
+    from pwflow.state.folder import StateFolder
 
 _MOST_SITES = 2000
 _MOST_PASSES_AFTER_EDITS = 3
@@ -183,10 +184,11 @@ class Passes:
             )
         return f"{show_some(edited)} changed during the run, so what was made from it is checked again"
 
-    def delete_held_temps(self, records: Records) -> None:
+    def delete_held_temps(self, folder: StateFolder) -> None:
         """Call when no pass follows."""
         for name, only in self.unneeded.items():
-            if record := records.success(self.held_temps[name]):
+            is_needed = folder.lock.rivals and folder.open_needs().are_needed(self.held_temps[name])
+            if not is_needed and (record := folder.records.success(self.held_temps[name])):
                 record.delete_files(only)
 
 

@@ -93,8 +93,11 @@ class Store:
         return prefix
 
     def _is_abandoned(self, marker: str, about: _Mark) -> bool:
-        """A project has one run at a time, so the unfinished tries of its other runs are dead."""
-        return marker.endswith(_BUILDING) and about.get("project") == self._project and about.get("run") != self._run
+        is_ours = marker.endswith(_BUILDING) and about.get("project") == self._project
+        return is_ours and self._is_over(about.get("run", ""))
+
+    def _is_over(self, run: str) -> bool:
+        return run != self._run and not os.path.exists(os.path.join(self._project, ".pwflow", "lock." + run))
 
     def finish(self, prefix: str) -> None:
         """Marks a try as ready. Raises OSError if it was discarded meanwhile."""
@@ -123,7 +126,7 @@ class Store:
     def _remove_dead_spools(self) -> None:
         parent, ours = os.path.split(self._spool_stem())
         for name in _names(parent):
-            if name.startswith(ours) and not name.startswith(ours + self._run):
+            if name.startswith(ours) and self._is_over(name[len(ours) :].rpartition("-")[0]):
                 with suppress(OSError):
                     remove(os.path.join(parent, name))
 

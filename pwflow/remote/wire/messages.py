@@ -243,6 +243,14 @@ class HeartbeatEcho(TypedDict):
     at: float
 
 
+class Linger(TypedDict):
+    """If the master goes, the worker's attempts may go on for so many seconds, while this file of its own is there."""
+
+    op: Literal["linger"]
+    path: str
+    seconds: float
+
+
 class OutputCredit(TypedDict):
     """The master has shown this much task output, so the worker may send as much again."""
 
@@ -746,7 +754,7 @@ class WorkerClosed(TypedDict):
 Attachment = Union[PickledCode, DefineSoftware]
 """What a worker must have been sent, once, before a RunTask that refers to it."""
 _ToAttempt = Union[RunTask, RecallAttempts, CancelAttempt, PublishVerdict, GangProceed]
-_ToHost = Union[WorkerSetup, HeartbeatEcho, OutputCredit, SyncFiles, Shutdown]
+_ToHost = Union[Linger, WorkerSetup, HeartbeatEcho, OutputCredit, SyncFiles, Shutdown]
 ToWorker = Union[_ToAttempt, _ToHost, StageRequest, SoftwareRequest, PickledCode]
 _FromAttempt = Union[AttemptResult, TaskOutput, AttemptsReturned, WaitOver, PublishRequest, GangProgress]
 _FromHost = Union[Hello, SetupRefused, Heartbeat, FilesSynced, HostAliases, MountsCleared, JobEnding, Swept]

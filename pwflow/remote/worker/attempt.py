@@ -80,6 +80,12 @@ class RunningAttempt:
         self.execution.stop(cause, grace)
         self._context.loop.post(self.wake)  # it may be waiting for its inputs, or for other members
 
+    @property
+    def needs_master(self) -> bool:
+        """Whether the attempt cannot get to its end without a word from the master."""
+        lacks_software = "software" in self._task and not self.execution.activated
+        return bool(self._member or lacks_software or "speculative" in self._task["attempt"])
+
     def on_proceed(self, message: wire.GangProceed) -> None:
         if self._member:
             self._member.proceed = message

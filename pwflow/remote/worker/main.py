@@ -1,4 +1,4 @@
-"""The main loop of a worker: the process that runs tasks on a host, and dies with its connection.
+"""The main loop of a worker, which runs tasks on a host, and dies with its connection unless it may linger.
 
 It handles the master's messages, starts each queued attempt when a slot is free, and sends the results.
 """
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from collections.abc import Container
 
     from pwflow.remote.wire.messages import AttemptResult, FromWorker, Hello, RunTask, ToWorker, WorkerSetup
+    from pwflow.remote.worker.lingering import Lingering
 
 _RESULT_DELAY = 0.05
 _PLENTY = 4  # a group has plenty to do while more than this many attempts wait for each slot
@@ -34,13 +35,14 @@ _MOST_UNCREDITED = 16 * protocol.OUTPUT_WINDOW
 
 class Worker:
     _context: WorkerContext  # made from the first message
+    _lingering: Lingering | None = None
 
     def __init__(self, mark: str) -> None:
         read_fd, write_fd = take_standard_streams()
         self._watchdog = Watchdog(mark, read_fd, write_fd)
         self._mark = mark
         self._loop = Loop()
-        self._master = Channel(self._loop, read_fd, write_fd, protocol.DOWNWARD_LIMIT, self._on_line, self._die)
+        self._master = Channel(self._loop, read_fd, write_fd, protocol.DOWNWARD_LIMIT, self._on_line, self._on_cut)
         self._slots = SlotGroups()
         self._attempts: dict[int, RunningAttempt] = {}
         self._held_results: list[AttemptResult] = []
@@ -63,6 +65,8 @@ class Worker:
             context.spawner.programs.clear()
         elif message["op"] == "echo":
             self._on_echo(message["at"])
+            if self._lingering:
+                self._lingering.heard_master(message["at"])
         elif message["op"] == "credit":
             context.relay.credit(message["bytes"])
         elif message["op"] == "recall":
@@ -89,6 +93,10 @@ class Worker:
         elif message["op"] == "action":
             self._has_functions = True
             context.runners.actions[message["id"]] = line + b"\n"
+        elif message["op"] == "linger":
+            from pwflow.remote.worker.lingering import Lingering
+
+            self._lingering = Lingering(context, message, self._attempts, self._on_echo, self._master.close, self._die)
         elif message["op"] == "bye":
             self._signal_tasks(signal.SIGKILL)
             os._exit(1 if message["sweep"] else 0)
@@ -126,6 +134,8 @@ class Worker:
     def _start_what_fits(self) -> None:
         while group := self._slots.startable():
             context = self._context
+            if self._lingering and self._lingering.is_alone:
+                return
             # The pool of runners may keep two idle ones for each that is busy.
             running = len(self._attempts) * (3 if self._has_functions else 1)
             may_start = context.lease.is_held and context.relay.uncredited < _MOST_UNCREDITED
@@ -137,6 +147,8 @@ class Worker:
 
     def _on_ended(self, task: RunTask, result: AttemptResult) -> None:
         del self._attempts[result["id"]]
+        if self._lingering:
+            self._lingering.note_result(result)
         succeeded = result["cause"] == "ok"
         if not succeeded:
             self._return_unstarted(None)  # the run may be about to stop, or this host to be retired
@@ -153,6 +165,8 @@ class Worker:
             self._send({"op": "returned", "ids": returned})
 
     def _send(self, message: FromWorker) -> None:
+        if self._lingering and self._lingering.is_alone and message["op"] == "output":
+            return self._lingering.note_output(message)
         if self._held_results:
             self._release_results()
         self._master.send(protocol.encode(message))
@@ -192,6 +206,12 @@ class Worker:
             *(attempt.execution.group for attempt in self._attempts.values()),
         }
         processes.send([-group for group in groups if group], number)
+
+    def _on_cut(self, problem: str | None) -> None:
+        if self._lingering:
+            self._lingering.leave()
+        else:
+            self._die(problem)
 
     def _die(self, problem: str | None = None) -> None:
         """Kill the tasks, and leave their files as they are: by now another attempt may own them."""

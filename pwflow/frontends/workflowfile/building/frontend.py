@@ -7,7 +7,7 @@ only some tasks or some runs need (`watch.py`, `housekeeping.py`, `multihost.py`
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial
 from time import monotonic, time_ns
 from typing import TYPE_CHECKING, Any
@@ -28,6 +28,7 @@ from pwflow.model.frontend import (
     Expanded,
     ExpectedFile,
     Fresh,
+    Need,
     Read,
     ResourceGrant,
     RuleSpec,
@@ -39,7 +40,7 @@ from pwflow.model.frontend import (
 from pwflow.model.paths import folders_of, key_of
 from pwflow.model.resources import Request
 from pwflow.model.urls import PIN, addresses
-from pwflow.remote.files.stamps import stamp, times_of
+from pwflow.remote.files.stamps import digest, stamp, times_of
 from pwflow.state.folder import StateFolder
 from pwflow.state.records import LEFT, Output, Success, Unfinished, lasting_id
 
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
 
 _PRESENT = Fresh(True)
 _SAMPLES = 8
+_ANOTHER_RUN = "another run"  # stands in for the host of what a rival has made
 
 
 class WorkflowFrontEnd:
@@ -90,6 +92,7 @@ class WorkflowFrontEnd:
         self._places: dict[CallSite, Place] = {}
         self._timeouts: dict[Task, float] = {}
         self._made_elsewhere: set[Task] = set()
+        self._declared: set[Task] = set()
         self._temp_links: TempLinks | None = None
         """None until the plan has a temp."""
         self._visibility: Visibility | None = None
@@ -179,6 +182,8 @@ class WorkflowFrontEnd:
     def _sure_request(self, task: Task) -> Request | None:
         """The request of a plain command whose output is missing, so that nothing depends on its inputs' content."""
         properties, producers = task.declaration.properties, self._plan.producers
+        if self._folder.is_detached:  # an heir could not tell what such an attempt was made from
+            return None
         if task.role is not FILE or task.parts or len(task.reads) > LONG_LIST or callable(task.declaration.run):
             return None
         if properties is not DEFAULTS and (
@@ -268,7 +273,14 @@ class WorkflowFrontEnd:
                 self._freshness.revived.add(task)
             stale = self._stale(task, attempt, "; ".join(judgement.reasons))
             if self._cache or self._freshness.left or addresses:
-                return _as_check(self._before_running(task, stale, attempt == 1 and not stale.orphan, wanted))
+                return _as_check(
+                    self._before_running(
+                        task,
+                        stale,
+                        attempt == 1 and not stale.orphan and not self._folder.may_linger(task.makes),
+                        wanted,
+                    )
+                )
             return stale
         except OSError as error:
             return cannot_look(error)
@@ -297,7 +309,7 @@ class WorkflowFrontEnd:
     def _from_cache(self, cache: CachedResults, task: Task, may_take: bool, wanted: bool) -> Steps[Fresh | None]:
         """A result from the cache is recorded as an attempt on the master's machine would be."""
         hit = yield from cache.lookup.find(task, may_take)
-        if hit is None:
+        if hit is None or self._folder.rival_for(task.makes):
             return None
         # An output that the user has removed from the middle of a chain is wanted again.
         was_here = task.name in self._records.done and not (task.is_temp or self._records.is_left(task.name))
@@ -391,27 +403,87 @@ class WorkflowFrontEnd:
             self._cache.store(attempt, result)
 
     def _succeeded(self, attempt: RecordedAttempt, result: AttemptResult) -> None:
-        task, grant, mentions = attempt.task, attempt.grant, self._freshness.mentions
+        task, grant = attempt.task, attempt.grant
         outputs = attempt.record_success(result)
         if outputs[0].mtime == LEFT:
             return
         if addresses:
             self._urls.send(task)
-        if grant.remote_host:
+        self._note_made(task, outputs, grant.remote_host, grant.is_alone)
+
+    def _note_made(self, task: Task, outputs: list[Output], remote_host: str, is_alone: bool) -> None:
+        mentions = self._freshness.mentions
+        if remote_host:
             self._made_elsewhere.add(task)
         for key in task.makes:
             if mentions.scanner.patterns or key in mentions.scanner.looked_at:
                 mentions.forget(key)
         if self._temp_links:
-            self._temp_links.note(task, outputs, is_from_other_host=bool(grant.remote_host))
+            self._temp_links.note(task, outputs, is_from_other_host=bool(remote_host))
         if self._temp_nodes:
             self._temp_nodes.is_present[task] = True
-        if not grant.is_alone:
+        if self._visibility or not is_alone:
             if not self._visibility:
                 from pwflow.frontends.workflowfile.building.multihost import Visibility
 
                 self._visibility = Visibility(self._loaded)
-            self._visibility.note_written(task, outputs, grant.remote_host)
+            self._visibility.note_written(task, outputs, remote_host)
+
+    def needs(self) -> Iterator[tuple[str, str, Need]]:
+        from pwflow.frontends.workflowfile.building.sharing import needs_of
+
+        new = [task for task in self._plan.tasks if task.role is FILE and task not in self._declared]
+        self._declared.update(new)
+        return needs_of(self._loaded, new)
+
+    def command(self) -> str:
+        return digest(str((self._loaded.settings.file, sorted(target.name for target in self._plan.targets))))
+
+    def basis_of(self, attempt: RecordedAttempt) -> list[Any] | None:
+        from pwflow.frontends.workflowfile.building.sharing import basis_of
+
+        if any(dep.name in self._records.started for dep in attempt.task.deps if dep.status != ABANDONED):
+            return None
+        try:
+            return [basis_of(self._loaded, attempt.task), *attempt.saved()]
+        except (OSError, PwflowError):
+            return [""]
+
+    def adopt(self, spec: TaskSpec, grant: ResourceGrant, record: Unfinished) -> RecordedAttempt | None:
+        from pwflow.frontends.workflowfile.building.sharing import basis_of, has_same_variables
+
+        assert record.handover
+        task, loaded, (basis, *saved) = self.tasks[spec.id], self._loaded, record.handover["basis"]
+        try:
+            named = self._freshness.mentions.of(task).variables
+            if basis == basis_of(loaded, task) and has_same_variables(loaded, self._folder, record.run, task, named):
+                action = TaskAction(self._actions, task, grant, record.run, self._timeouts.get(task), None)
+                attempt = RecordedAttempt(loaded, self._watch, None, action)
+                return attempt if attempt.resume(record, *saved) else None
+        except (OSError, PwflowError):
+            pass  # the task's own attempt will meet the same error
+        return None
+
+    def accepts(self, attempt: RecordedAttempt, result: AttemptResult, record: Unfinished) -> bool:
+        from pwflow.frontends.workflowfile.building.sharing import has_same_variables
+
+        names = set(result.get("variables", ()))
+        if "commands" in result:
+            names.update(self._freshness.mentions.of_commands(attempt.task, result["commands"]).variables)
+        return has_same_variables(self._loaded, self._folder, record.run, attempt.task, names)
+
+    def recorded_elsewhere(self, keys: set[str]) -> None:
+        for task in set(map(self._plan.producers.get, keys & self._records.done.keys())):
+            if task and task.name in keys and task.name not in self._records.started:
+                record = self._records.success(task.makes)
+                if (
+                    record
+                    and record.outputs[0].mtime != LEFT
+                    and tuple(output.path for output in record.outputs) == task.makes
+                ):
+                    self._stat_cache.note_made(record.outputs, self._records.versions(task.name))
+                    if task in self._ids and not task.is_temp:
+                        self._note_made(task, record.outputs, _ANOTHER_RUN, False)
 
     def abandoned(self, spec: TaskSpec) -> None:
         self.tasks[spec.id].status = ABANDONED
@@ -422,6 +494,8 @@ class WorkflowFrontEnd:
         `done` are the file tasks that ran or were up to date. Raises PwflowError as `Passes.add` does.
         """
         loaded, passes = self._loaded, self._loaded.passes
+        if not self._folder.lock.has_turn:
+            return None
         if ran:
             outdated, changed = recheck(loaded, self._watch, done if has_succeeded else [], self._made_elsewhere)
             if not has_succeeded:
@@ -429,7 +503,7 @@ class WorkflowFrontEnd:
             if changed:
                 passes.have_run.update({task.name for task in self._plan.tasks if task.role is NAMED}.intersection(ran))
                 return passes.add(outdated, changed, self._records, loaded.settings.ask_over)
-        passes.delete_held_temps(self._records)
+        passes.delete_held_temps(self._folder)
         return None
 
     def deletion(self, spec: TaskSpec) -> Callable[[], object]:
@@ -512,7 +586,8 @@ class RecordedAttempt:
     doubtful: Sequence[str] = ()
     """Files that changed beside the outputs, by this attempt or by someone else."""
 
-    def __init__(self, loaded: LoadedWorkflow, watch: InputWatch, run: str, action: TaskAction) -> None:
+    def __init__(self, loaded: LoadedWorkflow, watch: InputWatch, run: str | None, action: TaskAction) -> None:
+        """With no `run`, the attempt is a dead master's, and `resume` follows."""
         self._loaded = loaded
         self._watch = watch
         self._token = action.token
@@ -520,9 +595,9 @@ class RecordedAttempt:
         self.task, self.grant = task, grant = action.task, action.grant
         self.work, self.attachments, self.show = action.work, action.attachments, action.show
         self._same_again = task in loaded.freshness.revived
-        if isinstance(grant.rival, RecordedAttempt):
+        if run and isinstance(grant.rival, RecordedAttempt):
             self._record_copy(run, grant.rival)
-        elif task.role is FILE and not grant.rank:
+        elif run and task.role is FILE and not grant.rank:
             self._record_start(run)
 
     def folders_read(self) -> list[str]:
@@ -534,6 +609,19 @@ class RecordedAttempt:
     @property
     def earlier_written(self) -> dict[str, str]:
         return self._record.written if self._record else {}
+
+    def saved(self) -> list[Any]:
+        """The arguments with which a later master can `resume`."""
+        return [self._began, self._same_again, self._reading and self._reading.saved()]
+
+    def resume(self, started: Unfinished, began: int, same_again: bool, seen: dict[str, Any] | None) -> bool:
+        """Returns False if what the attempt has read is out of date."""
+        self._began, self._same_again = began, same_again
+        if self.task.role is FILE:
+            self.started, self._record = started._replace(handover=None), self._loaded.records.success(self.task.makes)
+        if seen is not None:
+            self._reading = Reading(self._loaded, self._watch, self.task, self._record, began)
+        return not self._reading or self._reading.resume(seen or {})
 
     def _record_start(self, run: str) -> None:
         task, grant, policy = self.task, self.grant, self.work["outputs"]

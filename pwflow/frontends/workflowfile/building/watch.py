@@ -12,6 +12,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from stat import S_ISREG
 from time import monotonic, time_ns
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import PwflowError
@@ -42,6 +43,7 @@ _REUSED_FOR = 1.0
 """Seconds for which one look at a file, such as a script that all tasks run, serves the attempts that start."""
 _CLOCK_TICK = 10_000_000
 """A file's times come from a clock that may be this many nanoseconds behind."""
+_COMPARED = ("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino", "st_mode", "st_uid", "st_gid", "st_nlink")
 
 
 class Reading:
@@ -75,6 +77,29 @@ class Reading:
             if status and key not in self._modules and cache.is_source(key):
                 self._versions[key] = cache.state_if_any(key, recorded.get(key))[2]
         return self._irreplaceable(named)
+
+    def saved(self) -> dict[str, list[Any] | None]:
+        """What `begin` has seen, for a later master."""
+        return {
+            key: status and [self._versions.get(key), *(getattr(status, name) for name in _COMPARED)]
+            for key, status in self.snapshot.items()
+        }
+
+    def resume(self, saved: dict[str, list[Any] | None]) -> bool:
+        """In place of `begin`. Returns False if a file that the attempt may have read has been changed by another."""
+        for key, values in saved.items():
+            status: Any = values and SimpleNamespace(**dict(zip(_COMPARED, values[1:], strict=True)))
+            self.snapshot[key] = status
+            if values and values[0] is not None:
+                self._versions[key] = values[0]
+        named, is_written = self._mentions.of(self._task), self._loaded.freshness.undeclared.is_written
+        changed = self._watch.changed_since(self.snapshot, self._versions)
+        # `end` judges the rest, as for any attempt.
+        return all(
+            key in named.written or key in named.appended or is_written(key) or self._is_own_writing(key, named)
+            for key in changed
+            if self.snapshot[key] and key not in self._task.reads
+        )
 
     def _irreplaceable(self, named: References) -> list[list[Any]]:
         """The path and size of each input that no task could make again. Moving one may make an output its only copy.

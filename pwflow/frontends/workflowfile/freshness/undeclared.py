@@ -128,14 +128,14 @@ class Undeclared:
                 value["links"] = links
         if patterns := [pattern for pattern in sorted(globs) if not self._mentions.is_untracked(task, pattern)]:
             value["globs"] = {pattern: self._matches(pattern) for pattern in patterns}
-        if names := [name for name in sorted(variables) if self._counts_variable(task, name)]:
+        if names := [name for name in sorted(variables) if self.counts_variable(task, name)]:
             value["variables"] = {name: self.value(name) for name in names}
         return self._records.share(value) if value else ""
 
     def _is_absent(self, key: str) -> bool:
         return not self._stat_cache.token_if_any(key)
 
-    def _counts_variable(self, task: Task, name: str) -> bool:
+    def counts_variable(self, task: Task, name: str) -> bool:
         return name not in (task.declaration.properties.env or ()) and not self._mentions.is_untracked(task, "$" + name)
 
     def store_again(self, task: Task, record: Success | None) -> str:
@@ -151,7 +151,7 @@ class Undeclared:
         files = [
             (key, self._stat_cache.state_if_any(key)[2]) for key in self.files(task, named) if not self.is_written(key)
         ]
-        values = [(name, self.value(name)) for name in sorted(named.variables) if self._counts_variable(task, name)]
+        values = [(name, self.value(name)) for name in sorted(named.variables) if self.counts_variable(task, name)]
         found = [pair for pair in files if pair[1]] + values
         return digest(str(found)) if found else ""
 
@@ -177,7 +177,7 @@ class Undeclared:
             if matches != self._matches(pattern) and not self._mentions.is_untracked(task, pattern):
                 changed.append(pattern)
         names = [name for name, value in variables.items() if value != self.value(name)]
-        return changed, to_be_made, [name for name in names if self._counts_variable(task, name)]
+        return changed, to_be_made, [name for name in names if self.counts_variable(task, name)]
 
     def _change_counts(self, task: Task, key: str, is_gone: bool) -> bool:
         """An edit by hand counts. So does a new version of a side file that one of the task's own inputs came with."""
@@ -206,7 +206,7 @@ class Undeclared:
         record = self._records.success(task.makes)
         files = [key for key in self.expected(task, record) if not (self._is_absent(key) or self.is_written(key))]
         variables = sorted({*self._mentions.of(task).variables, *self.recorded(record).variables})
-        return files + ["$" + name for name in variables if self._counts_variable(task, name)]
+        return files + ["$" + name for name in variables if self.counts_variable(task, name)]
 
     def wait_for_recorded(self, tasks: list[Task]) -> list[Task]:
         """Make tasks wait for the outputs that their records name. Returns as `Plan.add_after` does."""

@@ -1,0 +1,147 @@
+"""The files through which the workers of a detached run outlive its master, as masters and views see them.
+
+`remote/worker/lingering.py` is the worker's side. A file is named `RUN.CONNECTION`, with `@JOB` in a batch job.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Callable, Container
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from pwflow.remote import processes
+from pwflow.remote.files.aside import make_folders
+from pwflow.remote.files.requests import put_request
+from pwflow.remote.wire.protocol import LOST_BEATS, encode
+from pwflow.remote.worker.lingering import STOP, WANTED
+from pwflow.state.folder import LINGER
+from pwflow.state.lock import CLOCK_SLACK, Pulse, machine_id
+
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import AttemptResult, TaskOutput
+
+FORMAT = 1
+
+
+def grant(name: str, heartbeat: float, is_here: bool) -> str:
+    """Make a worker's file, and return its path. Raises OSError."""
+    make_folders(LINGER)
+    about = {"op": "grant", "format": FORMAT, "heartbeat": heartbeat, "machine": machine_id() if is_here else None}
+    # It will hold what tasks print, unmasked.
+    with open(os.open(path := f"{LINGER}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(encode(about))
+    return path
+
+
+def revoke(name: str) -> None:
+    with suppress(OSError):
+        os.unlink(f"{LINGER}/{name}")
+
+
+def _names() -> list[str]:
+    try:
+        return [name for name in os.listdir(LINGER) if name[0] != "."]
+    except OSError:
+        return []
+
+
+def granted(run: str | None = None) -> list[str]:
+    """The names of the workers' files, of this run or of all."""
+    return [name for name in _names() if not name.endswith((STOP, WANTED)) and run in (None, run_of(name))]
+
+
+def run_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def remove_all_but(runs: Container[str]) -> None:
+    for name in _names():
+        if run_of(name) not in runs:
+            revoke(name)
+    with suppress(OSError):
+        os.rmdir(LINGER)
+
+
+def ask_to_stop(run: str, attempt: int | None = None) -> None:
+    """Raises PermissionError if the run is another user's."""
+    for name in granted(run)[:1]:
+        put_request(f"{LINGER}/{run}{'' if attempt is None else f'.{attempt}'}{STOP}", f"{LINGER}/{name}")
+
+
+def keep_wanted(run: str) -> None:
+    """The time for which the run's tasks may linger starts anew."""
+    with suppress(OSError), open(f"{LINGER}/{run}{WANTED}", "a") as file:
+        os.utime(file.name)
+
+
+class LingeringWorker:
+    """What a worker has written so far. `refresh` takes in what is new."""
+
+    has_missed_master = False
+    is_over = False  # True once none of its tasks can write any more, unless its master's lease still lasts
+    is_swept = False  # True if they are known to be gone
+    held: list[int] | None = None  # the attempts that it had when it lost its master for good
+
+    def __init__(self, name: str, now: Callable[[], float] = time.time) -> None:
+        self.name = name
+        self._path = f"{LINGER}/{name}"
+        self._now = now
+        self._offset = 0
+        self._about: dict[str, Any] = {}
+        self._pulse: Pulse | None = None
+        self.results: dict[int, AttemptResult] = {}
+        self.printed: dict[int, list[TaskOutput]] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        try:
+            self._read()
+            if not self.is_over and self._has_died():
+                self._read()  # it may have written its last words meanwhile
+                self.is_over = True
+        except PermissionError:  # another user's worker, of which only the silence tells
+            self.is_over = self._now() - os.stat(self._path).st_mtime > 2 * CLOCK_SLACK
+        except (FileNotFoundError, KeyError):
+            self.is_over = True
+
+    def _has_died(self) -> bool:
+        if self._about["machine"] == machine_id() and processes.HAS_PROC:
+            mark = [self.name.partition("@")[0] + "."]
+            self.is_swept = not processes.has_worker(mark) and processes.sweep(mark)
+            return self.is_swept
+        self._pulse = self._pulse or Pulse(self._path, self._about["heartbeat"], self._now())
+        return self._pulse.has_stopped()
+
+    def _read(self) -> None:
+        with open(self._path, "rb") as file:
+            file.seek(self._offset)
+            lines = [line for line in file.readlines() if line.endswith(b"\n")]
+        self._offset += sum(map(len, lines))
+        for line in lines:
+            with suppress(ValueError, LookupError, TypeError):
+                self._take(json.loads(line))
+
+    def _take(self, message: Any) -> None:
+        self.has_missed_master |= message["op"] != "grant"
+        if message["op"] == "grant":
+            self._about = message
+        elif message["op"] == "ended":
+            self.results[message["id"]] = message
+        elif message["op"] == "output":
+            self.printed.setdefault(message["id"], []).append(message)
+        elif message["op"] == "left":
+            self.held = list(message["ids"])
+        elif message["op"] == "swept":
+            self.is_over = self.is_swept = True
+
+    def may_run(self, attempt: int) -> bool:
+        return not (self.is_over or attempt in self.results) and (self.held is None or attempt in self.held)
+
+    @property
+    def looks_alive(self) -> bool:
+        """For someone who looks only once."""
+        is_silent = self._pulse and self._pulse.silence > LOST_BEATS * self._about["heartbeat"] + CLOCK_SLACK
+        return not (self.is_over or (is_silent and self.has_missed_master))

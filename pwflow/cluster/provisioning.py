@@ -76,6 +76,10 @@ class Provisioning:
         connections, registry, cluster = self._connections, self._registry, self._registry.cluster
         if cluster.hint:
             registry.emit({"event": "note", "text": cluster.hint})
+        if any(spec.job and spec.gpus for spec in cluster.hosts) and not connections.settings.silent:
+            registry.emit(
+                {"event": "note", "text": "a task sees only those of the job's GPUs that its `gpus` asks for"}
+            )
         if job := own_job():
             from pwflow.scheduler.provisioning_messages import LeaveToNextJob
 
@@ -200,6 +204,7 @@ class _OwnJob:
         self._registry = registry
         self._signals = signals
         self.id = job
+        self._is_suspended = False
         self._alarm: Timer | None = None
         self._next_poll: Timer | None = None
         signals.watch_job(job)
@@ -236,11 +241,14 @@ class _OwnJob:
             return
         pause = 2 * settings.heartbeat
         if status:
-            margin = stop_margin(settings.grace)
+            margin, is_suspended = stop_margin(settings.grace), status.phase == "suspended"
             tasks_end_at = status.ends_at - margin
             self._registry.post(OwnJobTimed(tasks_end_at, status.limit - margin))
             for index in range(self._registry.listed):
                 self._registry.set_end(index, tasks_end_at)
+                if is_suspended or self._is_suspended:  # salloc's master is outside the job
+                    self._connections.excuse(index, is_suspended)
+            self._is_suspended = is_suspended
             if self._alarm:
                 self._alarm.cancel()
             if status.ends_at < inf:

@@ -27,7 +27,6 @@ from pwflow.cluster.backends.systems import SYSTEMS
 from pwflow.cluster.spec import PoolSpec, child_command
 from pwflow.config.yamlfile import Node
 from pwflow.errors import PwflowError, suggest
-from pwflow.state.folder import FOLDER
 
 TOKEN = "PWFLOW_JOIN_AS"  # this variable tells a joiner which of the run's jobs it is in, and that job's age
 KEY_OF_PLACEHOLDER = {"cores": "cores", "mem_mb": "mem", "gpus": "gpus", "time": "time", "minutes": "time"}
@@ -182,7 +181,7 @@ class CommandBackend(Backend):
 
     def cancel_run(self, run: str) -> None:
         for name, system in SYSTEMS.items():
-            if os.path.exists(os.path.join(FOLDER, "jobs", run, name)):
+            if os.path.exists(os.path.join(base.folder_of_jobs(run), name)):
                 try:
                     run_command(_fill(system.cancel_named, name=job_name(run)))
                 except BackendError as error:

@@ -61,7 +61,7 @@ def test_each_task_asks_the_pool_that_fits_it(project, slurm):
     ("keys", "message"),
     [
         ("partition: nowhere", "Invalid partition name specified"),
-        ("cores: 99", "will never start job .* PartitionConfig"),
+        ("cores: 99", "(will never start job .* PartitionConfig|can not be satisfied)"),
         ("python: no-python", "gave no worker: Python did not start there.*no-python"),
     ],
 )
@@ -186,8 +186,10 @@ def test_a_task_that_dies_just_before_its_worker_is_told_of_the_end_is_not_blame
     assert [event.get("evicted") for event in run.events("attempt_ended")] == [True, None]
 
 
-def test_a_job_held_for_a_multi_node_task_goes_back_if_it_blocks_the_other(project):
-    # Slurm puts the first job on node3, where it fits best, and only node3 has GPUs.
+def test_a_job_held_for_a_multi_node_task_goes_back_if_it_blocks_the_other(project, slurm):
+    # The first job has to go to node3, and only node3 has GPUs.
+    blocker = slurm.run("sbatch", "--parsable", "-w", "node[1-2]", "-c4", "-o", "/dev/null", "--wrap", "sleep 600")
+    wait_for(lambda: slurm.jobs("running"))
     project.write(
         "hosts.yml",
         "slurm: [{name: cpu, cores: 2, max_jobs: 1, idle: 0.2}, {name: gpu, cores: 2, gpus: 1, max_jobs: 1}]",
@@ -197,7 +199,10 @@ def test_a_job_held_for_a_multi_node_task_goes_back_if_it_blocks_the_other(proje
         file("both", [], "echo $PWFLOW_HOST $CUDA_VISIBLE_DEVICES > {output}",
              nodes=2, first={"gpus": 1}, after="early")
     """)
-    run = project.run(*POOL, "both")
+    run = project.start(*POOL, "both")
+    wait_for(lambda: run.out)
+    slurm.run("scancel", blocker)
+    run.wait()
     assert run.out == "node3\n" and "keeping the other hosts of a multi-node task in the queue" in run.err
     assert project.read("both") == "node3 0\n"
 

@@ -96,18 +96,20 @@ def test_a_status_command_that_fails_says_nothing_about_a_job(project, slurm):
     assert len(run.wait().events("job_submitted")) == 1 and run.err.count("cannot learn the state") == 1
 
 
-def test_a_suspended_job_keeps_its_tasks(project, slurm):
-    project.write("hosts.yml", "slurm: {max_jobs: 1, time: 10m}")
+@pytest.mark.parametrize("within", [(), ("salloc", "-t10")], ids=["pool", "salloc"])
+def test_a_suspended_job_keeps_its_tasks(project, slurm, within):
+    project.write("hosts.yml", "defaults: {}" if within else "slurm: {max_jobs: 1, time: 10m}")
     project.workflow(held(1))
     env = with_stand_in(project, "squeue", 'echo >> asked; exec /usr/bin/squeue "$@"')
-    run = project.start("-j", "hosts.yml", "--heartbeat", "1", env=env)
+    run = project.start("-j", "hosts.yml", "--heartbeat", "2", env=env, within=within)
     wait_for(lambda: begun(project))
     slurm.administer("scontrol", "suspend", *slurm.jobs())
-    wait_for(lambda: "is suspended" in run.err)
-    project.await_file("asked", project.read("asked") + "\n" * 5)  # ten heartbeats, and a host is lost after six
+    asked = len(project.read("asked"))
+    wait_for(lambda: len(project.read("asked")) > asked + 4, timeout=90)  # eight heartbeats; a host is lost after six
     slurm.administer("scontrol", "resume", *slurm.jobs())
     project.write("go")
     assert run.wait().started == ["0.out"] and not run.events("host_lost")
+    assert within or "is suspended" in run.err
 
 
 @pytest.mark.parametrize("folder", ["top5%snps", "a\\b"])

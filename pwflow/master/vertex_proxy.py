@@ -25,6 +25,7 @@ from pwflow.cluster.spec import HostSpec, PoolSpec
 from pwflow.config.vertex import PROGRAM_SPECS
 from pwflow.data.object_store import ObjectStore, open_object_store
 from pwflow.errors import PwflowError
+from pwflow.model.paths import show_some
 from pwflow.remote.files.stamps import digest, stamp, walk
 
 _UNCLAIMED = "unclaimed"  # a file in a job's folder, until an attempt has taken the job's result
@@ -206,6 +207,11 @@ class Proxy:
             self._fetch(self._order["outputs"] if has_succeeded else self._order["checkpoint"])
             self._tidy()
         if has_succeeded:
+            outputs = tuple(os.path.normpath(name) + "/" for name in self._order["outputs"])
+            with suppress(OSError):
+                left = [name for name in self._store.list("work/", deep=True) if not (name + "/").startswith(outputs)]
+                if left := [name for name in left if ".pwflow" not in name]:
+                    _say(f"the job also made {show_some(left)}, which only {self._folder}/work has")
             return 0
         first, _, more = status.detail.partition("\n")
         if more:

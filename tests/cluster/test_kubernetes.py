@@ -34,7 +34,7 @@ def staged_run_with_an_eviction(cluster, project):
     cluster.evict(pod["metadata"]["name"])
     run.wait(2, 2 * PATIENCE)
     assert [event["task"] for event in run.events("attempt_ended", evicted=True)] == ["held"]
-    second = run.events("job_submitted")[1]["job"]
+    second = run.events("attempt_ended", task="held", cause="ok")[0]["host"]
     assert {project.read(f"{n}.out") for n in range(20)} == {f"input {IMAGE} /usr/bin:/bin {second} {SECRET}\n"}
     assert project.read("other") == OTHER_IMAGE + "\n"
     assert "it was killed for using too much memory" in run.err

@@ -42,7 +42,8 @@ def test_a_task_runs_as_one_job_whatever_the_service_refuses_at_first(vertex, pr
         file("made here", [], "echo two > {{output}}")
         file(["out/model", "plots/"], ["made here", "data/"],
              "echo $CLUSTER_SPEC; case $CLUSTER_SPEC in *pool0*) ;; *) exit 0 ;; esac; "
-             "sh train.sh {{input[0]}} {{cores}} > {{output[0]}}; echo plot > plots/p",
+             "sh train.sh {{input[0]}} {{cores}} > {{output[0]}}; echo plot > {{scratch}}/p; cp {{scratch}}/p plots; "
+             "echo $$ > undeclared",
              container="{IMAGE}", env={{"TOKEN": "se$$cret"}}, timeout="1h", atomic=True,
              vertex={{"accelerator_type": "NVIDIA_TESLA_T4", "accelerator_count": 2, "replica_count": 3,
                      "boot_disk_type": "pd-standard", "boot_disk_size_gb": 200, "network": "projects/1/networks/n",
@@ -56,7 +57,7 @@ def test_a_task_runs_as_one_job_whatever_the_service_refuses_at_first(vertex, pr
     run = project.start(*RUN, "last", env={"SIZE": "large"}).wait(0, 2 * PATIENCE)
     assert (project.read("last"), project.read("plots/p")) == ("one\ntwo\nse$$cret large 4\n", "plot\n")
     assert [request["code"] for request in vertex.requests("create")] == [429, 200, 503]
-    assert run.out.count("workerpool1") == 2 and "is paused" in run.err
+    assert run.out.count("workerpool1") == 2 and "is paused" in run.err and "also made undeclared" in run.err
     assert run.events("attempt_ended", task="out/model")[0]["host"] == "vertex"
     assert "se$$cret" not in json.dumps(run.events())
 

@@ -23,6 +23,7 @@ from pwflow.frontends.workflowfile.building.multihost import StagedInputs
 from pwflow.frontends.workflowfile.commands.command import Template
 from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env, filled_setup
 from pwflow.frontends.workflowfile.commands.placeholders import HOLE, cut_out
+from pwflow.frontends.workflowfile.declaring.declaration import ScriptCommand
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.resources import core_range, whole_cores, whole_mib
 from pwflow.remote.files.outputs import private_path
@@ -38,6 +39,7 @@ Json = dict[str, Any]
 _MACHINE_TYPE = "n1-standard-4"
 _LONGEST_ARGUMENT = 20_000
 _BEFORE_SCRIPT = re.compile(r"[ /](ba|da|z)?sh( -\w+| pipefail)* -[a-z]*c[a-z]*$")
+_SCRATCH = "/tmp/pwflow-scratch"
 _SCRIPT, _INPUT_LIST = ".pwflow-command", ".pwflow-inputs"
 # Runs the script $1 in the job's folder $0. A file shows in the bucket only when it is closed, so the log is copied.
 _WRAPPER = """mkdir -p "$0/log" && cd "$0/work" && t=$(mktemp -d) || exit
@@ -98,11 +100,12 @@ class VertexJob:
         count = options.get("accelerator_count", self._computed("gpus") or int("accelerator_type" in options))
         if count and "accelerator_type" not in options:
             raise ValueError("accelerators need an accelerator_type, like NVIDIA_TESLA_T4")
-        template = self._loaded.templates.of(task)
+        template = self._loaded.templates.to_run(task)
         script = template.script(self._values(template, ""))
         env = self._env_entries()
         empty = [f"export {shlex.quote(name)}=" for name, value in self._env.items() if not value]  # the API has none
-        script = "\n".join(filter(None, (*empty, filled_setup(task), script)))
+        scratch = f"mkdir -p {_SCRATCH}" * ("scratch" in template.uses or "{scratch}" in str(self._properties.env))
+        script = "\n".join(filter(None, (*empty, scratch, filled_setup(task), script)))
         # The service may read `$$` and `$(NAME)` in an argument as its own.
         if len(script) > _LONGEST_ARGUMENT or re.search(r"\$\$|\$\([A-Z_]\w*\)|[\ud800-\udfff]", script):
             self._texts[_SCRIPT], script = script, f". ./{_SCRIPT}"
@@ -157,7 +160,11 @@ class VertexJob:
         )
         if "input_list" in template.uses:
             self._texts[_INPUT_LIST] = "".join(path + "\n" for path in input)
-        values = self._loaded.actions.values(task, template, *self._size(), top + _INPUT_LIST, paths=(input, output))
+        on_host: dict[str, object] = {"log": "/dev/stdout", "scratch": "/tmp" if top else _SCRATCH}
+        if isinstance(run := task.declaration.run, ScriptCommand):
+            on_host["its script"] = self._paths.respell((run.path,))[0]
+        size, paths = self._size(), (input, output)
+        values = self._loaded.actions.values(task, template, *size, top + _INPUT_LIST, paths=paths, on_host=on_host)
         if values.get("checkpoint"):
             values["checkpoint"] = top + self._paths.respell((str(values["checkpoint"]),))[0]
         return values
@@ -178,7 +185,7 @@ class VertexJob:
     def _env_entries(self) -> list[Json]:
         """With no values, which the proxy adds, so that they are in no file and no listing."""
         cores, mem = self._size()
-        self._env |= filled_env(self._task, {"cores": cores, "mem_mb": whole_mib(mem)})
+        self._env |= filled_env(self._task, {"cores": cores, "mem_mb": whole_mib(mem), "scratch": _SCRATCH})
         return [{"name": name} for name, value in self._env.items() if value]
 
     def show(self) -> str:

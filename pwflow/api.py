@@ -170,6 +170,10 @@ class Workflow:
                 return run.build(plan, Forcing(plan), self._parameters.values)
         finally:
             self._registry = declared
+            if settings.get("rules"):
+                from pwflow.frontends.workflowfile.declaring.overrides import undo_overrides
+
+                undo_overrides(declared)
 
     def _plan(self, targets: Any, watch: Callable[[Sized], object] | None = None) -> Plan:
         with collector_paused():

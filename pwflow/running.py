@@ -119,6 +119,7 @@ class Run:
         return result
 
     def _one_pass(self, planned: Callable[[], tuple[Plan, Forcing]], parameters: Mapping[str, object]) -> Result:
+        self._parameters = parameters
         patience, folder = None, self._folder
         try:
             folder.announce()
@@ -223,7 +224,7 @@ class Run:
             from pwflow.frontends.workflowfile.caching.results import CachedResults
 
             cache = CachedResults(loaded, log.emit, self._cluster.storage == "staged")
-        front = WorkflowFrontEnd(loaded, folder, self._note, log.emit, cache)
+        front = WorkflowFrontEnd(loaded, folder, self._note, self._parameters, log.emit, cache)
         if folder.lock.rivals:
             folder.open_needs().declare(front.needs())
             folder.give_turn()  # they must not have to wait for the user's answer

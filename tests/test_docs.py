@@ -54,7 +54,12 @@ def test_the_tutorial(project, ssh_hosts):
 
 
 @pytest.mark.parametrize(
-    "section", list(sections("docs/workflowfile.md", "docs/pipelines.md", "docs/habits.md", "docs/simulating.md"))
+    "section",
+    list(
+        sections(
+            "docs/workflowfile.md", "docs/pipelines.md", "docs/everyday.md", "docs/habits.md", "docs/simulating.md"
+        )
+    ),
 )
 def test_a_section_of_the_manual(project, section):
     follow(section, project)

@@ -51,7 +51,10 @@ def listed(place, heading):
 
 def settings_flags():
     words = listed("settings.md#Settings", "Setting")
-    return {word if word[0] == "-" else "--" + word.replace("_", "-") for word in words} - {"--container-rules"}
+    return {word if word[0] == "-" else "--" + word.replace("_", "-") for word in words} - {
+        "--rules",
+        "--container-rules",
+    }
 
 
 def other_spellings():

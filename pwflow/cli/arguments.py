@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pwflow.config.settings import SPECULATION, Settings, convert_setting, names_hosts_file, whole_number
 from pwflow.config.units import show_size
@@ -28,7 +28,7 @@ class UserRequest(NamedTuple):
     force: bool
     what_if: list[str]
     why: list[str]
-    flags: dict[str, object]  # The settings that the line gives. A bare `-j` gives `jobs` as None.
+    flags: dict[str, Any]  # The settings that the line gives. A bare `-j` gives `jobs` as None.
     subject: str = ""  # the mode's own value, such as the FILE of `--report FILE`
     run: str | None = None
     compare: str | None = None
@@ -47,11 +47,12 @@ RUN_MODES = ("status", "watch", "wait", "cancel", "log", "runs", "report", "expo
 _MODES: tuple[str, ...] = ("question", "touch", "clean", "tasks", "prerequisites", "why", "check_hosts", "clear_mounts")
 _MODES += ("show_config", "simulate", *RUN_MODES, "graph", "completion", "join", "drain")
 _MODES += ("build_software", "clean_software", "archive_pending", "cache_trim")
-_WITH_SUBJECT = ("cache_trim", "log", "report", "export", "graph", "completion", "join", "drain")
+_MODES += ("how", "prune")
+_WITH_SUBJECT = ("how", "cache_trim", "log", "report", "export", "graph", "completion", "join", "drain")
 _SIMULATING: tuple[str, ...] = ("from_trace", "cluster", "policy", "bandwidth", "failure_rate", "slowdown", "arrivals")
 _SIMULATING += ("seeds", "plot", "train")
 _GOES_WITH: dict[str, tuple[str, ...]] = {
-    "json": ("status", "watch", "log", "runs", "simulate"),
+    "json": ("how", "status", "watch", "log", "runs", "simulate"),
     "run": ("status", "watch", "wait", "cancel", "log", "report", "export", "simulate"),
     **dict.fromkeys(_SIMULATING, ("simulate",)),
     "compare": ("report",),
@@ -68,7 +69,8 @@ _PRESETS: dict[str, tuple[str, object]] = {
 }
 """The options that take no value, each with the setting and the value that it stands for."""
 WITH_VALUE = {"directory", "what_if", "why", "run", "compare", "fold", *_WITH_SUBJECT, *_SIMULATING, *Settings._fields}
-WITH_VALUE -= {*_PRESETS, "container_rules"}
+WITH_VALUE.add("set")  # the flag of the setting `rules`
+WITH_VALUE -= {*_PRESETS, "rules", "container_rules"}
 _OTHER_SPELLINGS = {
     "file": "-f --makefile",
     "jobs": "-j",
@@ -127,6 +129,8 @@ def parse_arguments(argv: list[str]) -> UserRequest:
         raise PwflowError("--force redoes the targets that you name, and none is named; -B redoes everything")
     if mode in ("join", "drain") and (len(values(mode)) > 1 or "target" in given or "param" in given):
         raise PwflowError(f"{given[mode]} takes one value, and no targets or parameters")
+    if mode == "prune" and "target" in given:
+        raise PwflowError("--prune takes no target, since it looks at the whole workflow; --clean takes targets")
     last = {item.name: item.value for item in items}
     try:
         fold = whole_number(last["fold"], 0) if "fold" in last else None
@@ -211,7 +215,7 @@ def _mode(given: dict[str, str]) -> str:
         if mode in given:
             return mode
     modes = [name for name in given if name in _MODES]
-    if "dry_run" in given and modes not in (["clean"], ["touch"], ["clean_software"], ["cache_trim"]):
+    if "dry_run" in given and modes not in (["clean"], ["prune"], ["touch"], ["clean_software"], ["cache_trim"]):
         modes.append("dry_run")
     if "detach" in given and (others := [*modes, *given.keys() & {"json", "run"}]):
         raise PwflowError(f"--detach starts a run, so it cannot be used with {given[others[0]]}")
@@ -227,7 +231,10 @@ def _mode(given: dict[str, str]) -> str:
 def _flags(items: list[_Item], directory: str) -> dict[str, object]:
     flags: dict[str, object] = {}
     for item in items:
-        name, value = _PRESETS.get(item.name, (item.name, item.value))
+        name, value = _PRESETS.get(item.name, ("rules" if item.name == "set" else item.name, item.value))
+        if name in ("profile", "params"):  # `load_settings` reads their files
+            flags[name] = value if name == "profile" else [each.value for each in items if each.name == name]
+            continue
         if name not in Settings._fields:
             continue
         if name == "jobs" and item.value and names_hosts_file(item.value, directory):
@@ -265,6 +272,7 @@ it builds the task named 'default', else the first one declared.
   pwflow -n                show what would run, and why
   pwflow -j hosts.yml      build on the hosts of a cluster, over SSH
   pwflow depth=30 a.vcf    set a param() and build one file
+  pwflow align 'b/*.bam'   build a rule's tasks, and outputs that fit a glob
 
 With a Makefile and no Workflowfile it behaves as GNU make does, and also takes
 make's -e -i -I -l -L -o -O -p -r -R -w, --eval, --trace and their long forms.
@@ -274,6 +282,9 @@ What and where:
   -C, --directory DIR      change to DIR first
   -j, --jobs [N | HOSTS]   use N local cores, or the hosts in a hosts file
   -F, --hosts FILE         use the hosts in FILE, whatever its name
+      --profile NAME       use these settings of pwflow.yml's 'profiles'
+      --params FILE        values for param(), in YAML or JSON
+      --set RULE.KEY=VALUE a rule's resources, as in align.mem=64G
 
 Look without building:
   -n, --dry-run            list the tasks that would run, each with its reason
@@ -281,6 +292,7 @@ Look without building:
   -T, --tasks              list the tasks and their descriptions
   -P, --prerequisites      list what each task needs
       --why TARGET         explain why TARGET would run, or would not
+      --how FILE           what made it, back to the sources; it takes --json
       --graph FILE         draw the graph: .svg .png .dot .mmd .graphml .json
       --fold N             draw rules, not tasks, if there are over N (60)
       --check-hosts        try each host before a long run
@@ -309,6 +321,7 @@ Redo, accept, remove:
   -W, --what-if FILE       act as if FILE had changed
   -t, --touch              accept the existing outputs as up to date
       --clean              remove what the workflow made (try -n first)
+      --prune              remove only what it no longer makes, and old copies
       --ask-over TIME      ask before a changed action redoes this much (1h)
   -y, --yes                do not ask
       --hash-limit SIZE    compare inputs by content up to this size ({hash_size})

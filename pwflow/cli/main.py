@@ -109,7 +109,11 @@ def _dispatch(request: UserRequest) -> int:
         from pwflow.cli.run_modes import look
 
         return look(request)
-    settings, origins = load_settings(request.flags)
+    settings, origins = load_settings(request.flags, request.params)
+    if request.mode == "how":
+        from pwflow.cli.run_modes import tell_how
+
+        return tell_how(request, settings.hash_limit)
     if request.mode == "show_config":
         print(show_config(settings, origins), end="")
         return 0
@@ -144,7 +148,7 @@ def _target_names(request: UserRequest) -> Iterable[str]:
         return makefile_targets(load_settings(request.flags)[0])
     from pwflow.cli.workflow_modes import target_names
 
-    return target_names(request, load_settings(request.flags)[0])
+    return target_names(load_settings(request.flags, request.params)[0])
 
 
 def _complain(error: PwflowError) -> None:

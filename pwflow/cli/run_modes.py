@@ -50,6 +50,17 @@ def look(request: UserRequest) -> int:
         raise
 
 
+def tell_how(request: UserRequest, hash_limit: int) -> int:
+    from pwflow.state.folder import read_records
+    from pwflow.views import how
+
+    gc.disable()
+    lineage = how.Lineage(read_records(), hash_limit)
+    told = [lineage.of(path) for path in (request.subject, *request.targets)]
+    print("\n".join(map(json.dumps, told)) if request.as_json else "\n\n".join("\n".join(how.lines(it)) for it in told))
+    return 0
+
+
 def _look_at(runs: list[str], request: UserRequest) -> int:
     if request.mode == "runs":
         summaries = [describe_run(run) for run in list_runs()]
@@ -166,6 +177,11 @@ def _find(name: str, runs: list[str]) -> TaskLog:
         log = TaskLog(run, names)
         if log.attempts or log.has_failed:
             return log
+        if tasks := log.of_rule:
+            task = next(filter(tasks.get, tasks), None) or list(tasks)[-1]
+            which = "first that failed" if tasks[task] else "last"
+            say(f"{name} started {count(len(tasks), 'task')}; this is the {which}")
+            return TaskLog(run, {task})
         others |= log.others
     holding = sorted(other for other in others if name in other)
     near = f" (did you mean '{show_name(holding[0])}'?)" if holding else ""
@@ -204,6 +220,9 @@ def _workflow_arguments(arguments: Sequence[str]) -> list[str]:
         return []
     words = [f"{name}={value}" for name, value in request.params.items()]
     words += ["-f", str(request.flags["file"])] if "file" in request.flags else []
+    words += ["--profile", request.flags["profile"]] if "profile" in request.flags else []
+    words += [word for path in request.flags.get("params", ()) for word in ("--params", path)]
+    words += [f"--set={each.rule}.{each.key}={each.text}" for each in request.flags.get("rules", ())]
     words += ["-F", str(request.flags["hosts"])] if "hosts" in request.flags else []
     words += ["-j", str(request.flags["jobs"])] if request.flags.get("jobs") else []
     return [word.replace("\1", "\0") for word in words]

@@ -48,10 +48,10 @@ def perform(request: UserRequest, settings: Settings) -> int:
         planning.stop()
 
 
-def target_names(request: UserRequest, settings: Settings) -> list[str]:
+def target_names(settings: Settings) -> list[str]:
     """The targets and parameters that completion offers."""
     gc.disable()
-    workflow = Workflow(request.params)
+    workflow = Workflow(dict(settings.params))
     workflow.include(find_workflowfile(settings.file))
     with workflow._active():
         names = [*workflow._registry.named, *workflow._registry.files]
@@ -62,7 +62,7 @@ def target_names(request: UserRequest, settings: Settings) -> list[str]:
 
 
 def _with_workflow(request: UserRequest, settings: Settings, run: Run | None, planning: PlanningDisplay) -> int:
-    workflow = Workflow(request.params)
+    workflow = Workflow(dict(settings.params))
     planning.stage("reading the workflow", workflow._registry.files, "files declared")
     workflow.include(find_workflowfile(settings.file))
     if request.mode == "tasks":
@@ -73,7 +73,11 @@ def _with_workflow(request: UserRequest, settings: Settings, run: Run | None, pl
         _print(list_tasks(workflow._registry, workflow._parameters.defaults, request.targets))
         return 0
     with workflow._active():
-        targets = [*request.targets, *request.why]
+        targets: list[object] = [*request.targets, *request.why]
+        if request.mode == "prune":
+            from pwflow.frontends.workflowfile import pruning
+
+            targets = pruning.all_targets(workflow._registry, read_records())
         plan = workflow._plan(targets, lambda files: planning.stage("planning", files, "files found"))
         forcing = Forcing(plan, request.always, request.force, request.what_if)
         _kept.extend((plan, run))
@@ -85,12 +89,17 @@ def _with_workflow(request: UserRequest, settings: Settings, run: Run | None, pl
             return 0
         planning.stage("checking what is up to date", plan.tasks, "tasks")
         warn = warning_once(lambda text: None if request.mode == "question" else planning.say("warning: " + text))
-        changes_records = request.mode in ("clean", "touch") and not request.dry
+        changes_records = request.mode in ("clean", "touch", "prune") and not request.dry
         with StateFolder(settings.heartbeat, say) if changes_records else nullcontext() as folder:
             records = folder.records if folder else read_records()
             if request.mode == "touch":  # a former output that is named is accepted as a source
                 records.forget(plan.source_targets)
-            return _look(request, settings, LoadedWorkflow(plan, records, settings, forcing, warn), planning)
+            loaded = LoadedWorkflow(plan, records, settings, forcing, warn)
+            if request.mode == "prune":
+                planning.stop()
+                pruner = pruning.Pruner(loaded, workflow._parameters.values)
+                return _prune(pruner.prune(request.dry), request.dry, settings.silent)
+            return _look(request, settings, loaded, planning)
 
 
 def _look(request: UserRequest, settings: Settings, loaded: LoadedWorkflow, planning: PlanningDisplay) -> int:
@@ -141,13 +150,29 @@ def _clean(loaded: LoadedWorkflow, dry: bool, silent: bool) -> int:
 
     status, named = 0, {key for task in loaded.plan.targets if loaded.plan.targets_were_named for key in task.makes}
     for path, reason in clean(loaded, dry):
-        if reason:
-            if reason is not KEPT or path in named:
-                status = _FAILED
-            say(f"{show_name(path)} stays: {reason}")
-        elif dry or not silent:
-            print("would remove" if dry else "removed", show_name(path))
+        _tell_removal(path, reason, dry, silent)
+        if reason and (reason is not KEPT or path in named):
+            status = _FAILED
     return 0 if dry else status
+
+
+def _prune(verdicts: Iterator[tuple[str, str | None]], dry: bool, silent: bool) -> int:
+    from pwflow.frontends.workflowfile.cleaning import STUCK
+
+    reasons = []
+    for path, reason in verdicts:
+        _tell_removal(path, reason, dry, silent)
+        reasons.append(reason)
+    if None not in reasons and not silent:
+        say("nothing to prune")
+    return _FAILED if any(reason and reason.startswith(STUCK) for reason in reasons) else 0
+
+
+def _tell_removal(path: str, reason: str | None, dry: bool, silent: bool) -> None:
+    if reason:
+        say(f"{show_name(path)} stays: {reason}")
+    elif dry or not silent:
+        print("would remove" if dry else "removed", show_name(path))
 
 
 def _touch(loaded: LoadedWorkflow, dry: bool, silent: bool) -> int:

@@ -8,12 +8,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pwflow.config.overrides import Override, read_overrides
 from pwflow.config.units import parse_duration, parse_size
 from pwflow.errors import PwflowError, suggest
 from pwflow.remote.machine import ENGINES
 
 if TYPE_CHECKING:
     from pwflow.config.containers import ContainerRule
+    from pwflow.config.yamlfile import Node
 
 WORKFLOW_FILES = ("Workflowfile", "Workflowfile.py")
 SETTINGS_FILES = ("pwflow.yml", "pwflow.yaml")
@@ -42,6 +44,7 @@ class Settings(NamedTuple):
     partition: bool = False
     speculate: str | None = None
     limit: tuple[tuple[str, int], ...] = ()
+    rules: tuple[Override, ...] = ()
     hash_limit: int = 1 << 20
     pass_env: tuple[str, ...] | None = None
     software: str | None = None
@@ -57,6 +60,9 @@ class Settings(NamedTuple):
     keep_runs: int = 20
     silent: bool = False
     yes: bool = False
+    # Only the command has these two. A program reads no pwflow.yml, and gives its params to `Workflow`.
+    profile: str | None = None
+    params: tuple[tuple[str, Node | str], ...] = ()
 
 
 def make_settings(**values: object) -> Settings:
@@ -224,6 +230,7 @@ _CONVERTERS: dict[str, Callable[[object], object]] = {
     "listen_on": _address,
     "speculate": _speculation,
     "limit": _limits,
+    "rules": read_overrides,
     "hash_limit": parse_size,
     "pass_env": _variable_names,
     "software_dir": _path_on_hosts,

@@ -28,6 +28,7 @@ Tables = dict[str, dict[str, str]]
 _HEADER = b"pwflow journal %d\n" % VERSION
 _HEADER_1 = b"pwflow journal 1\n"
 _FEW_LINES = 1000
+_FEW_SHARED = 50  # a search for each of these is quicker than finding all references
 _MOST_APPENDED = 16 << 20
 _SYNCED, _DAMAGED = "synced", "damaged"
 
@@ -233,7 +234,8 @@ class Journal:
     def _compact(self) -> None:
         shared = self.tables[SHARED]
         if shared:
-            used = {key for value in self.tables[DONE].values() for key in re.findall(r'"#?([0-9a-f]+)"', value)}
+            text = "".join(self.tables[DONE].values())
+            used = text if len(shared) <= _FEW_SHARED else set(re.findall(r'"#?([0-9a-f]+)"', text))
             self.tables[SHARED] = {key: value for key, value in shared.items() if key in used}
         with suppress(OSError):  # the long journal is as good as the short one
             self._rewrite()

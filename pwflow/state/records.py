@@ -76,6 +76,39 @@ class Output(NamedTuple):
         return [self.size, self.mtime, self.content, self.link]
 
 
+class SharedProvenance(TypedDict, total=False):
+    """What the tasks of one rule have in common in one run. Secrets are masked, here and in `Provenance`."""
+
+    run: str  # this comes first, so that these values can be found without parsing the others
+    pwflow: str  # its version
+    workflow: str  # the path of the Workflowfile, or of the program
+    targets: list[str]  # those that the run was asked for by name
+    parameters: Any  # what `param` returned
+    given: list[str]  # the names of those that were given a value
+    rule: str
+    place: str
+    function: str
+    source: str
+    software: Any
+
+
+class Provenance(TypedDict, total=False):
+    """How a task was run, for people to read. It has no part in whether the task runs again."""
+
+    shared: str  # a reference to its `SharedProvenance`
+    ended: int
+    command: str | list[str]
+    wildcards: dict[str, str]  # only for a Python action
+    params: Any  # or a reference to them
+    env: list[str]  # only the names
+    setup: str
+    cores: int
+    keep: bool
+    cached: bool
+    accepted: int  # when -t last accepted the result
+    was: list[Any]  # the task's `inputs`, `outputs` and `undeclared` as it ran, if the record has others by now
+
+
 class Success(NamedTuple):
     """The record of a task's last successful attempt."""
 
@@ -90,6 +123,19 @@ class Success(NamedTuple):
     """The undeclared files that the task wrote, each with the size and mtime that it left, or "log"."""
     undeclared: str | None = None
     """A reference to the undeclared files and variables that it read. Empty for none, and None in format 1."""
+    how: Provenance | None = None
+    """None for an adopted file, and in older records. It is stored first, since the last fields are read unparsed."""
+
+    @staticmethod
+    def parse(value: str) -> Success:
+        fields = json.loads(value[2 * DIGEST :])
+        how = fields.pop(0) if type(fields[0]) is dict else None
+        fields[3] = [Output(*output) for output in fields[3]]
+        return Success(*fields, how=how)  # type: ignore[misc]
+
+    def how_as_run(self) -> Provenance:
+        """The provenance for a record that takes other files than the task read or left."""
+        return {"was": [self.inputs, self.outputs, self.undeclared], **(self.how or {})}
 
     @property
     def made_files(self) -> dict[str, Sequence[Any]]:
@@ -173,10 +219,7 @@ class Records:
 
     def success(self, outputs: Sequence[str]) -> Success | None:
         name = self._name_in(self.done, outputs)
-        if name is None:
-            return None
-        action, settings, inputs, made, *rest = json.loads(self.done[name][2 * DIGEST :])
-        return Success(action, settings, inputs, [Output(*output) for output in made], *rest)
+        return None if name is None else Success.parse(self.done[name])
 
     def has_adopted(self, outputs: Sequence[str]) -> bool:
         """Whether any output on record for this task is one that the task did not make."""
@@ -193,7 +236,7 @@ class Records:
     def seconds(self, name: str) -> float | None:
         """How long the task with this first output took, if that is on record."""
         value = self.done.get(name)
-        return None if value is None else Success(*json.loads(value[2 * DIGEST :])).seconds
+        return None if value is None else Success.parse(value).seconds
 
     def undeclared(self, name: str) -> str:
         """`Success.undeclared`, read without parsing the record."""
@@ -209,7 +252,7 @@ class Records:
         writers: dict[str, dict[str, str]] = {}
         for name, value in self.done.items():
             if value[: value.rfind(",")].endswith('"}'):
-                for key, left in Success(*json.loads(value[2 * DIGEST :])).written.items():
+                for key, left in Success.parse(value).written.items():
                     writers.setdefault(key, {})[name] = left
         return writers
 
@@ -221,7 +264,8 @@ class Records:
         versions = digest_versions(success.outputs)
         if len(success.outputs) > 1 or self.aliases:
             self._claim([output.path for output in success.outputs])
-        self.journal.put(DONE, success.outputs[0].path, state + versions + to_json(success))
+        fields = (success.how, *success[:-1]) if success.how else success[:-1]
+        self.journal.put(DONE, success.outputs[0].path, state + versions + to_json(fields))
         return versions
 
     def unfinished(self, outputs: Sequence[str]) -> Unfinished | None:

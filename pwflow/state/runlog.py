@@ -6,6 +6,7 @@ is replaced by the variable's name. docs/state.md says what that covers.
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from _thread import allocate_lock
@@ -295,6 +296,9 @@ class Mask:
         """The values that occur. One search of many texts, written as JSON, spares a search of each."""
         return [value for value, escaped in self._escaped if escaped in json_text]
 
+    def values_in(self, text: str) -> list[str]:
+        return [value for value in self._names if value in text]
+
     @cached_property
     def _escaped(self) -> list[tuple[str, str]]:
         return [(value, to_json(value)[1:-1]) for value in self._names]
@@ -319,6 +323,17 @@ class Mask:
     def _between_nuls(self, value: str) -> str:
         name = self._names[value]
         return f"\0{name}{'*' * ((name, value) not in self._pairs)}\0"
+
+
+def plain_data(value: object, hide: Callable[[str], str], is_secret: Callable[[str], bool] = lambda name: False) -> Any:
+    """A user's value as JSON can hold it. `hide` masks each text, and `is_secret` tells the keys to leave blank."""
+    if isinstance(value, Mapping):
+        pairs = ((str(name), item) for name, item in value.items())
+        return {name: "(secret)" if is_secret(name) else plain_data(item, hide, is_secret) for name, item in pairs}
+    if isinstance(value, list | tuple):
+        return [plain_data(item, hide, is_secret) for item in value]
+    is_finite = isinstance(value, float) and math.isfinite(value)
+    return value if value is None or is_finite or isinstance(value, int) else hide(str(value))
 
 
 def stand_in_name(name: str, value: str) -> str:

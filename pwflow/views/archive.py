@@ -7,7 +7,6 @@ only a warning to the run.
 from __future__ import annotations
 
 import json
-import math
 import os
 import shutil
 import time
@@ -27,7 +26,7 @@ from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import key_of, parents_of
 from pwflow.remote.files.aside import make_folders
 from pwflow.state.folder import FOLDER
-from pwflow.state.runlog import Mask
+from pwflow.state.runlog import Mask, plain_data
 from pwflow.state.runs import is_going, path_of
 from pwflow.version import __version__
 
@@ -262,9 +261,4 @@ def _entry(path: str) -> _Output:
 
 def _plain(value: object, mask: Mask) -> object:
     """A parameter's value as JSON can hold it, and masked."""
-    if isinstance(value, Mapping):
-        return {str(name): _plain(item, mask) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item, mask) for item in value]
-    is_finite = isinstance(value, float) and math.isfinite(value)
-    return value if value is None or is_finite or isinstance(value, int) else mask.apply(without_password(str(value)))
+    return plain_data(value, lambda text: mask.apply(without_password(text)))

@@ -44,6 +44,9 @@ class TaskLog:
         self.arguments: Sequence[str] = []
         self.workdirs: dict[str, str] = {}  # by host; a staged host has none, since its folder goes when the run ends
         self.others: set[str] = set()  # the names of the other tasks that were started
+        self.of_rule: dict[str, bool] = {}
+        """If a rule has that name, its tasks that were started, each with whether it has failed."""
+        self._named_rules: set[int | None] = set()
         self._pieces: dict[int, list[events.OutputEvent]] = {}
         self._is_full = False
         self._places: dict[int, str] = {}
@@ -72,6 +75,8 @@ class TaskLog:
         elif event["event"] == "task_failed" and (event["task"] in self._names or event["task"] == self.task):
             self.task, self.place, self._failure = event["task"], event["place"], event.get("cause")
             self.has_failed = True
+        elif event["event"] == "task_failed" and event["task"] in self.of_rule:
+            self.of_rule[event["task"]] = True
         elif event["event"] == "output_full":
             self._is_full = True
         elif event["event"] == "host_up" and not event.get("staged"):
@@ -80,6 +85,7 @@ class TaskLog:
             self.arguments = event["arguments"]
         elif event["event"] == "rule":
             self._places[event["rule"]] = event["place"]
+            self._named_rules.update([event["rule"]] * (event["label"] in self._names))
         elif event["event"] == "tasks":
             self._rules += event["rules"]
 
@@ -93,6 +99,8 @@ class TaskLog:
                 self.place = self._places[rule]
         else:
             self.others.add(event["task"])
+            if self._named_rules and self._rules[event["node"]] in self._named_rules:
+                self.of_rule[event["task"]] = False
 
     def _collect_output(self, attempt: LoggedAttempt) -> None:
         started, ended = attempt.started, attempt.ended

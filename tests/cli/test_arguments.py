@@ -111,5 +111,6 @@ def test_help_fits_80_columns_and_has_each_setting_and_only_real_options():
     assert max(map(len, help_text().splitlines())) <= 80
     assert named <= OPTIONS.keys() | SPELLINGS.keys()
     assert {OPTIONS.get(spelling, "").removeprefix("no_") for spelling in named} >= set(Settings._fields) - {
-        "container_rules"
+        "rules",
+        "container_rules",
     }

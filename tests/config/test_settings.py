@@ -23,7 +23,8 @@ def test_values_are_converted():
 
 def test_settings_pass_through_again_unchanged():
     for settings in (Settings(), make_settings(limit="a=1", pass_env=[], hosts="h", retry=0)):
-        assert make_settings(**settings._asdict()) == settings
+        values = {name: value for name, value in settings._asdict().items() if name not in ("profile", "params")}
+        assert make_settings(**values) == settings
 
 
 @pytest.mark.parametrize("jobs", ["cluster.yml", Path("cluster.yml")])

@@ -60,6 +60,7 @@ def test_the_views_show_names(project):
     assert [rule["label"] for rule in json.loads(project.run("--json").out)["rules"]] == ["trim", "align", "call"]
     project.edit("cp {input} {output}", "false")
     assert "  rule:     align\n" in project.run(status=2).err
+    assert "exit status 1" in project.run("--log", "align").out
 
 
 def test_a_name_reaches_behind_a_later_and_builds_no_other_branch(project):

@@ -18,6 +18,10 @@ from pwflow.remote.files.aside import remove
 from pwflow.remote.files.stamps import is_as_made
 
 KEPT = "it is marked keep"
+STUCK = "it cannot be removed"
+
+Verdicts = dict[str, str | None]
+"""Files, each with the reason why it stays, or None if it may go."""
 
 
 def clean(loaded: LoadedWorkflow, dry: bool) -> Iterator[tuple[str, str | None]]:
@@ -31,24 +35,28 @@ def clean(loaded: LoadedWorkflow, dry: bool) -> Iterator[tuple[str, str | None]]
     # All files are judged first, since a link cannot be told from its target's stamp once the target is gone.
     verdicts = [(task, _sort_out(loaded, task)) for task in reversed(loaded.plan.tasks) if task.role is FILE]
     for task, files in verdicts:
-        for path, reason in files.items():
-            if not (dry or reason):
-                try:
-                    if path in addresses and loaded.plan.known.urls.is_ours(path):
-                        loaded.plan.known.urls.remove(path)
-                    remove(path)
-                except OSError as error:
-                    files[path] = reason = f"it cannot be removed: {error.strerror}"
-            yield path, reason
+        yield from delete(loaded, files, dry)
         if not dry and not any(files.values()):
             loaded.records.forget(task.makes)
 
 
-def _sort_out(loaded: LoadedWorkflow, task: Task) -> dict[str, str | None]:
-    """Each existing file of a task, with the reason why it stays, or None if it may go."""
+def delete(loaded: LoadedWorkflow, files: Verdicts, dry: bool) -> Iterator[tuple[str, str | None]]:
+    """A file that cannot be removed gets that as its reason."""
+    for path, reason in files.items():
+        if not (dry or reason):
+            try:
+                if path in addresses and loaded.plan.known.urls.is_ours(path):
+                    loaded.plan.known.urls.remove(path)
+                remove(path)
+            except OSError as error:
+                files[path] = reason = f"{STUCK}: {error.strerror}"
+        yield path, reason
+
+
+def _sort_out(loaded: LoadedWorkflow, task: Task) -> Verdicts:
     made = record.made_files if (record := loaded.records.success(task.makes)) else {}
     unfinished = loaded.records.unfinished(task.makes)
-    files: dict[str, str | None] = {}
+    files: Verdicts = {}
     for path in dict.fromkeys([*task.makes, *made]):
         if not os.path.lexists(path) or loaded.plan.producers.get(path, task) is not task:
             continue

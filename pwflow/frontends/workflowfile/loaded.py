@@ -52,6 +52,11 @@ class LoadedWorkflow:
         self.settings = settings
         self.forcing = forcing
         self.warn = warn
+        self._overrides = None
+        if settings.rules:
+            from pwflow.frontends.workflowfile.declaring.overrides import Overrides
+
+            self._overrides = Overrides(settings.rules, plan.registry, warn)
         self.templates = Templates(plan.registry.rules.all)
         self.recipes = Recipes(plan, settings, self.templates)
         self.stat_cache = StatCache(plan, records, settings.hash_limit, plan.tokens)
@@ -85,6 +90,8 @@ class LoadedWorkflow:
             if self.records.has_undeclared_outputs():
                 while (grown := self.freshness.undeclared.wait_for_recorded(tasks)) is not tasks:
                     tasks = grown
+            if self._overrides:
+                self._overrides.apply(task.declaration for task in tasks)
             self._former.check_sources()
             unsettled = self.freshness.settle(tasks, wanted, self.passes.have_run)
             self._former.take_over(unsettled)

@@ -219,16 +219,7 @@ class Outputs:
 
     def _has_own_failed_copy(self, path: str) -> bool:
         mark = self._failed_copies.get(path)
-        return bool(mark) and mark == self._mark_of_failed_copy(path)
-
-    def _mark_of_failed_copy(self, path: str) -> str:
-        """Text that changes when someone alters or replaces the output's failed copy. Empty if there is no copy."""
-        copy = copy_name(path, FAILED)
-        try:
-            seen = link_target(copy) or stamp(copy, self._hash_limit)
-        except OSError:
-            return ""
-        return digest(str(seen)) if seen else ""
+        return bool(mark) and mark == mark_of_failed_copy(path, self._hash_limit)
 
     def _report_plain_files(self) -> OutputReport | None:
         """The stamps, and the evidence of small files, from one `lstat` each. None if any is not a regular file."""
@@ -304,8 +295,18 @@ class Outputs:
             if took_source and os.path.isdir(folder) and os.listdir(folder):
                 self.kept.append(aside.keep_private_folder(folder, self._paths[0]))
             remove(folder)
-        marks = ["" if took_source else self._mark_of_failed_copy(path) for path in self._paths]
+        marks = ["" if took_source else mark_of_failed_copy(path, self._hash_limit) for path in self._paths]
         return {"cleared": True, "failed_copies": marks} if any(marks) else {"cleared": True}
+
+
+def mark_of_failed_copy(path: str, hash_limit: int) -> str:
+    """Text that changes when someone alters or replaces the output's failed copy. Empty if there is no copy."""
+    copy = copy_name(path, FAILED)
+    try:
+        seen = link_target(copy) or stamp(copy, hash_limit)
+    except OSError:
+        return ""
+    return digest(str(seen)) if seen else ""
 
 
 def _drop(copy: str | None, output: str) -> None:

@@ -7,13 +7,14 @@ only some tasks or some runs need (`watch.py`, `housekeeping.py`, `multihost.py`
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from time import monotonic, time_ns
 from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import Place, PwflowError, cannot_look
 from pwflow.frontends.workflowfile.actions import TaskAction
+from pwflow.frontends.workflowfile.building.provenance import ProvenanceWriter
 from pwflow.frontends.workflowfile.building.watch import InputWatch, Reading, recheck
 from pwflow.frontends.workflowfile.declaring.declaration import COMPUTABLE, DEFAULTS, LONG_LIST, CallSite
 from pwflow.frontends.workflowfile.freshness.check import ALWAYS_RUNS
@@ -42,7 +43,7 @@ from pwflow.model.resources import Request
 from pwflow.model.urls import PIN, addresses
 from pwflow.remote.files.stamps import digest, stamp, times_of
 from pwflow.state.folder import StateFolder
-from pwflow.state.records import LEFT, Output, Success, Unfinished, lasting_id
+from pwflow.state.records import LEFT, Output, Provenance, Success, Unfinished, lasting_id
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.building.housekeeping import StrayCopies, TempLinks
@@ -67,6 +68,7 @@ class WorkflowFrontEnd:
         loaded: LoadedWorkflow,
         folder: StateFolder,
         say: Callable[[str], object],
+        parameters: Mapping[str, object],
         emit: Emit = lambda event: None,
         cache: CachedResults | None = None,
     ) -> None:
@@ -77,6 +79,7 @@ class WorkflowFrontEnd:
         """With a cache, what the tasks whose outputs are missing read."""
         self._stand_ins = 0
         self._folder = folder
+        self._provenance = ProvenanceWriter(loaded, folder.run, parameters)
         self._say = say
         self._plan = loaded.plan
         self._records = loaded.records
@@ -404,7 +407,7 @@ class WorkflowFrontEnd:
 
     def _succeeded(self, attempt: RecordedAttempt, result: AttemptResult) -> None:
         task, grant = attempt.task, attempt.grant
-        outputs = attempt.record_success(result)
+        outputs = attempt.record_success(result, self._provenance.of(attempt.action))
         if outputs[0].mtime == LEFT:
             return
         if addresses:
@@ -590,6 +593,7 @@ class RecordedAttempt:
         """With no `run`, the attempt is a dead master's, and `resume` follows."""
         self._loaded = loaded
         self._watch = watch
+        self.action = action
         self._token = action.token
         self._began = time_ns()
         self.task, self.grant = task, grant = action.task, action.grant
@@ -680,7 +684,7 @@ class RecordedAttempt:
         private = self.work["outputs"]["private"]
         return list(dict.fromkeys(os.path.dirname(private_path(key, private)) for key in self.task.makes))
 
-    def record_success(self, result: AttemptResult) -> list[Output]:
+    def record_success(self, result: AttemptResult, how: Provenance) -> list[Output]:
         task, record, freshness = self.task, self._record, self._loaded.freshness
         evidence = result.get("evidence") or [""] * len(task.makes)
         made = {output.path: output for output in record.outputs} if record else {}
@@ -698,7 +702,9 @@ class RecordedAttempt:
         if self.also_wrote:
             written = self.also_wrote | written
             freshness.mentions.writes.note(task, written)
-        freshness.record(task, outputs, side_files, result["seconds"], self.grant.host, written, undeclared, disturbed)
+        freshness.record(
+            task, outputs, side_files, result["seconds"], self.grant.host, written, undeclared, how, disturbed
+        )
         if not (
             self._same_again and all(new.path in made and new.version == made[new.path].version for new in outputs)
         ):

@@ -15,7 +15,7 @@ from typing import Any
 
 from pwflow.errors import Place, PwflowError, show_place, suggest
 from pwflow.model.paths import with_home
-from pwflow.model.resources import CORE, READERS, read_property
+from pwflow.model.resources import CORE, OTHER_TOOLS_NAMES, READERS, read_property
 from pwflow.remote.patterns import Pattern
 from pwflow.remote.view import Paths, Values
 
@@ -29,9 +29,6 @@ LONG_LIST = 16
 COMPUTABLE = ("cores", "mem", "gpus", "time", "timeout")
 """The properties that may be a function of `t`."""
 _FILE_PROPERTIES = ("temp", "keep", "atomic")
-# What other workflow tools call a property, for the hint in a message.
-_OTHER_TOOLS_NAMES = {"threads": "cores", "ncore": "cores", "shell": "run", "protected": "keep", "envmodules": "setup"}
-_OTHER_TOOLS_NAMES |= {"conda": "software", "singularity": "container", "image": "container"}
 
 
 class Properties:
@@ -71,11 +68,13 @@ class Properties:
     caches: tuple[tuple[str, str], ...] = ()
     desc: str | None = None
     name: str | None = None
+    declared: Properties | None = None
+    """Where the settings have changed some of these, the properties that the workflow gives."""
 
     def __init__(self, given: Mapping[str, Any], kind: str) -> None:
         for name, value in given.items():
             if name not in READERS:
-                hint = suggest(_OTHER_TOOLS_NAMES.get(name, name), [*READERS, "input", "output", "run"])
+                hint = suggest(OTHER_TOOLS_NAMES.get(name, name), [*READERS, "input", "output", "run"])
                 raise ValueError(f"there is no property '{name}'{hint}")
             if value is not None:
                 setattr(self, name, value if name in COMPUTABLE and callable(value) else read_property(name, value))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import linecache
 import os
 import re
@@ -12,7 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from pwflow.config.settings import WORKFLOW_FILES
-from pwflow.errors import PwflowError, from_user_code, suggest
+from pwflow.config.yamlfile import Node
+from pwflow.errors import Place, PwflowError, from_user_code, suggest
 from pwflow.frontends.workflowfile.python import module_state
 from pwflow.remote.files.caching import refresh_name
 from pwflow.remote.python import isolation, randomness
@@ -22,6 +24,7 @@ REQUIRED: Any = object()
 """The default of a parameter that has none."""
 _LARGEST = 256 << 20
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0", ""), False)
+_LITERAL = r"(?i)true|false|-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?(e[-+]?[0-9]+)?"
 _PASTED = {
     r"U\+201[89A-F]": "that is a typographic quote: type a straight one",
     r"U\+(00A0|200[0-9A]|202F|3000)": "that is a non-breaking or typographic space: type a plain one",
@@ -127,18 +130,47 @@ class Parameters:
                 raise PwflowError(f"the param '{name}' has no default; give it as {name}=VALUE")
             return default
         value = self._given[name]
-        try:
-            return _convert(value, self.defaults[name]) if isinstance(value, str) else value
-        except (ValueError, KeyError):
-            like = default[0] if isinstance(default, list | tuple) and default else default
-            kind = {bool: "true or false", int: "a whole number", float: "a number"}.get(type(like), "of that type")
-            raise PwflowError(f"{name}={value} is not {kind}, as its default {default!r} is") from None
+        if isinstance(value, Node):
+            return _from_file(name, value, self.defaults[name])
+        return _from_text(name, value, self.defaults[name]) if isinstance(value, str) else value
 
     def check_all_read(self) -> None:
-        for name in self._given:
+        for name, value in self._given.items():
             if name not in self.defaults:
                 known = f"; it reads {', '.join(self.defaults)}" if self.defaults else ""
-                raise PwflowError(f"the workflow reads no param '{name}'{suggest(name, self.defaults) or known}")
+                message = f"the workflow reads no param '{name}'{suggest(name, self.defaults) or known}"
+                raise PwflowError(message, value.place if isinstance(value, Node) else None)
+
+
+def _from_file(name: str, node: Node, default: Any) -> Any:
+    """A value takes the type of its default. With none, it is read as in JSON, so `007` and `no` are text."""
+    if node.is_null:
+        return None
+    if isinstance(node.value, str):
+        if default is not None and not isinstance(default, Mapping):
+            return _from_text(name, node.value, default, node.place)
+        if default is None:
+            return (
+                json.loads(node.value.lower())
+                if re.fullmatch(_LITERAL, node.value) and not node.is_quoted
+                else node.value
+            )
+    elif isinstance(node.value, list):
+        if default is None or isinstance(default, list | tuple):
+            items = [_from_file(name, item, default[0] if default else None) for item in node.value]
+            return tuple(items) if isinstance(default, tuple) else items
+    elif default is None or isinstance(default, Mapping):
+        return {key: _from_file(f"{name}.{key}", item, (default or {}).get(key)) for key, item in node.value.items()}
+    raise node.error(f"the param '{name}' must be of the same kind as its default, {default!r}")
+
+
+def _from_text(name: str, text: str, default: Any, place: Place | None = None) -> Any:
+    try:
+        return _convert(text, default)
+    except (ValueError, KeyError):
+        like = default[0] if isinstance(default, list | tuple) and default else default
+        kind = {bool: "true or false", int: "a whole number", float: "a number"}.get(type(like), "of that type")
+        raise PwflowError(f"{name}={text} is not {kind}, as its default {default!r} is", place) from None
 
 
 def _convert(text: str, default: Any) -> Any:

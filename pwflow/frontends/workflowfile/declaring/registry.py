@@ -55,6 +55,7 @@ class Registry:
         self._around_first: dict[int, CallSite] = {}
         """The calls that were under way at the first declaration, by the id of their code."""
         self.scope = ""
+        self.has_later = False
         self.part: Part | None = None
         """The included workflow that is declaring now, if any."""
         self.parts: dict[str, list[Declaration]] = {}
@@ -201,6 +202,7 @@ class Registry:
         site = self.site()
         if not callable(function):
             raise PwflowError(f"later needs a function that returns the paths, not {function!r}", site.place)
+        self.has_later = True
         return Later(site, after, with_own_values(function))
 
     def _read(self, kind: str, site: CallSite, output: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
@@ -436,7 +438,7 @@ def _same(one: Declaration, other: Declaration) -> bool:
         one.site is other.site
         and one.run is not None
         and (one.output, one.input, one.run) == (other.output, other.input, other.run)
-        and vars(one.properties) == vars(other.properties)
+        and vars(one.properties.declared or one.properties) == vars(other.properties)
     )
 
 

@@ -382,6 +382,11 @@ def affects_result(variable: str) -> bool:
     return not re.fullmatch("|".join(patterns), variable)
 
 
+@cache
+def is_credential(name: str) -> bool:
+    return bool(re.fullmatch("|".join(_CREDENTIALS.split()), name.upper().replace("-", "_")))
+
+
 def looks_like_path(text: str) -> bool:
     return len(text) < 1000 and bool(_LIKE_A_PATH.fullmatch(text))
 

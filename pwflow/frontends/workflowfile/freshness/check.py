@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Collection, Container, MutableMapping, Sequence
 from functools import cached_property
 from stat import S_ISDIR
+from time import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.errors import PwflowError, Warn
@@ -25,7 +26,7 @@ from pwflow.model.paths import show_some
 from pwflow.model.urls import addresses
 from pwflow.remote.files.caching import CACHES_STAT
 from pwflow.remote.files.stamps import digest, new_short_hasher, times_of
-from pwflow.state.records import DISTURBED, LEFT, NEVER_FRESH, Output, Records, Success, digest_versions
+from pwflow.state.records import DISTURBED, LEFT, NEVER_FRESH, Output, Provenance, Records, Success, digest_versions
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.freshness.explain import Differences, Explainer
@@ -188,6 +189,7 @@ class Freshness:
         host: str | None,
         written: dict[str, str],
         undeclared: str,
+        how: Provenance | None,
         disturbed: Sequence[str] = (),
     ) -> None:
         """Record that the present recipe and inputs give these outputs, with the digest that `passes` will compute.
@@ -200,7 +202,7 @@ class Freshness:
         if type(declaration.run) is not str:
             self._records.share(self._recipes.fingerprint(task).parts, action)
         stored = stat_cache.stored_inputs(reads) if reads else []
-        success = Success(action, settings, stored, outputs, side_files, seconds, host, written, undeclared)
+        success = Success(action, settings, stored, outputs, side_files, seconds, host, written, undeclared, how)
         if outputs[0].mtime == LEFT and not declaration.properties.temp:
             self.left.add(task)
         elif self.left:
@@ -318,18 +320,22 @@ class Freshness:
 
     def accept_existing(self, task: Task) -> None:
         """Record the outputs as up to date, whatever they hold."""
-        self._accept(task, self._explainer.look_at_outputs(task))
+        found = self._explainer.look_at_outputs(task)
+        if found.record and found.record.host:
+            found.record = found.record._replace(how={**found.record.how_as_run(), "accepted": int(time())})
+        self._accept(task, found)
 
     def _accept(self, task: Task, found: Differences) -> None:
         outputs = self._explainer.outputs_as_found(task, found, self.basis)
         undeclared, old = self.undeclared.store_again(task, found.record), found.record or _NO_RUN
-        self.record(task, outputs, old.side_files, old.seconds, old.host, old.written, undeclared)
+        self.record(task, outputs, old.side_files, old.seconds, old.host, old.written, undeclared, old.how)
 
     def _keep_stale(self, task: Task, found: Differences) -> None:
         """Tell readers of the outputs as they are. The reasons to run the task stay for the next check."""
         outputs = self._explainer.outputs_as_found(task, found, self.basis)
         if found.record:
-            self.stat_cache.store(NEVER_FRESH, found.record._replace(outputs=outputs))
+            how = found.record.how if outputs == found.record.outputs else found.record.how_as_run()
+            self.stat_cache.store(NEVER_FRESH, found.record._replace(outputs=outputs, how=how))
         else:
             self.stat_cache.note_made(outputs, digest_versions(outputs))
 

@@ -80,7 +80,7 @@ class Plan:
         self._answers: dict[Task, Resolved | PwflowError] = {}
         """The result of each `later` function that was called. A TargetFinder may need it before or after its task."""
         self._outputs = OutputChecker(registry, self._search.known, self.locations)
-        self._asked = targets
+        self.asked = targets
         self._as_declared: Registry | None = None
         """The registry as it was before the first `later` was called."""
         self.targets_were_named = bool(targets)
@@ -93,7 +93,7 @@ class Plan:
         """Plan the same targets anew. This forgets what `later` functions declared, so the old plan is unusable."""
         if self._as_declared:
             vars(self.registry).update(vars(self._as_declared))
-        return Plan(self.registry, self._asked)
+        return Plan(self.registry, self.asked)
 
     def _find_targets(self, targets: Sequence[object]) -> list[Task]:
         registry = self.registry

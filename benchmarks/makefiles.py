@@ -5,7 +5,7 @@ python -m benchmarks.makefiles [--repeats N] [CASE ...]
 
 from pathlib import Path
 
-from benchmarks.measure import PWFLOW, compare, project, run_cases, timed
+from benchmarks.measure import PWFLOW, Sample, compare, project, run_cases, timed
 from benchmarks.speed import build_anew
 
 
@@ -29,24 +29,47 @@ def up_to_date(root: Path, repeats: int, size: int = 100_000) -> None:
         (folder / side).mkdir()
         for i in range(size):
             (folder / side / f"{i}.txt").touch()
-    # With -q, a run that finds work ends with a status that stops the benchmark.
-    for title, flags, times in (("built-in rules on", ["-q"], min(repeats, 3)), ("with -r", ["-qr"], repeats)):
-        compare(
-            f"{size:,} up to date, {title}",
-            lambda flags=flags: timed([PWFLOW, *flags], folder),
-            lambda flags=flags: timed(["make", *flags], folder),
-            "make",
-            times,
-        )
+    _nothing_to_do(f"{size:,} up to date, built-in rules on", folder, ["-q"], min(repeats, 3))
+    _nothing_to_do(f"{size:,} up to date, with -r", folder, ["-qr"], repeats)
+
+
+def nested(root: Path, repeats: int, size: int = 60) -> None:
+    parts = " ".join(f"part{i}" for i in range(size))
+    folder = project(root, f".PHONY: all {parts}\nall: {parts}\n{parts}: ; $(MAKE) -C $@\n", "Makefile")
+    for part in map(folder.joinpath, parts.split()):
+        part.mkdir()
+        (part / "Makefile").write_text("all: $(patsubst %.in,%.out,$(wildcard *.in))\n%.out: %.in ; cp $< $@\n")
+        for i in range(5):
+            (part / f"{i}.in").touch()
+    timed(["make"], folder)
+    _nothing_to_do(f"{size} nested makes up to date", folder, [], repeats)
+
+
+def cmake(root: Path, repeats: int, size: int = 20) -> None:
+    libraries = "".join(f"add_library(l{i} f{i}.c)\n" for i in range(size))
+    folder = project(root, f"cmake_minimum_required(VERSION 3.10)\nproject(p C)\n{libraries}", "CMakeLists.txt")
+    for i in range(size):
+        (folder / f"f{i}.c").write_text(f"int f{i};\n")
+    for command in (["cmake", "-G", "Unix Makefiles", "."], ["make"], ["make"]):
+        timed(command, folder)
+    _nothing_to_do(f"{size} CMake libraries up to date", folder, [], repeats)
 
 
 def start(root: Path, repeats: int) -> None:
-    """What each nested make costs."""
-    folder = project(root, "all:\n", "Makefile")
-    compare("one target up to date", lambda: timed([PWFLOW], folder), lambda: timed(["make"], folder), "make", repeats)
+    _nothing_to_do("one target up to date", project(root, "all:\n", "Makefile"), [], repeats)
 
 
-CASES = {"recipes": recipes, "up-to-date": up_to_date, "start": start}
+def _nothing_to_do(title: str, folder: Path, flags: list[str], repeats: int) -> None:
+    """Compares CPU time. With -q, a run that finds work ends with a status that stops the benchmark."""
+
+    def cpu(program: str) -> Sample:
+        sample = timed([program, *flags], folder)
+        return sample._replace(seconds=sample.cpu_seconds)
+
+    compare(title, lambda: cpu(PWFLOW), lambda: cpu("make"), "make", repeats)
+
+
+CASES = {"recipes": recipes, "up-to-date": up_to_date, "nested": nested, "cmake": cmake, "start": start}
 
 
 if __name__ == "__main__":

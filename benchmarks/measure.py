@@ -26,6 +26,7 @@ class Sample(NamedTuple):
     seconds: float
     megabytes: float
     """Peak memory of the largest process."""
+    cpu_seconds: float = 0.0
 
 
 def timed(command: Sequence[str], folder: Path, status: int = 0) -> Sample:
@@ -37,7 +38,7 @@ def timed(command: Sequence[str], folder: Path, status: int = 0) -> Sample:
     process.returncode = os.waitstatus_to_exitcode(code)
     if process.returncode != status:
         raise SystemExit(f"{' '.join(command)} in {folder} ended with status {process.returncode}")
-    return Sample(seconds, usage.ru_maxrss / 1024)
+    return Sample(seconds, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime)
 
 
 def compare(name: str, ours: Callable[[], Sample], peer: Callable[[], Sample], peer_name: str, repeats: int) -> None:

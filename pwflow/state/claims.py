@@ -10,6 +10,7 @@ from __future__ import annotations
 import _thread
 import errno
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -104,6 +105,7 @@ class TargetClaims:
     def __init__(self, unfinished: UnfinishedTargets, heartbeat: float, say: Callable[[str], object]) -> None:
         self._unfinished = unfinished
         self._say = say
+        self._top = _outermost_folder(unfinished.outer_tags)
         self._name = own_folder_name(unfinished.run, heartbeat)
         self._beat = min(BEAT, heartbeat)
         self._folders: dict[str, str] = {}  # this make's folders of marks, by their roots
@@ -179,8 +181,10 @@ class TargetClaims:
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 
     def _roots_to_try(self, file: str) -> Iterator[str]:
-        """The current folder comes first where it is above the file, since recipes list their targets' folders."""
+        """The outermost make's folder or ours comes first, since recipes list their targets' folders."""
         here = self._unfinished.here
+        if self._top and file.startswith(self._top + "/"):
+            yield self._top
         if file.startswith(here + "/"):
             yield here
         nearest = file.rpartition("/")[0]
@@ -427,6 +431,14 @@ class TargetClaims:
                     os.rmdir(folder)
             with keeping_mtime(root):
                 _remove_empty_folders(root)
+
+
+def _outermost_folder(tags: list[str]) -> str:
+    """Where the outermost make on this machine runs, or "" if that is not known."""
+    with suppress(OSError):
+        if tags and (found := re.match(r"make(\d+)x", tags[0])):
+            return os.readlink(f"/proc/{found[1]}/cwd").rstrip("/")
+    return ""
 
 
 def _remove_empty_folders(root: str) -> None:

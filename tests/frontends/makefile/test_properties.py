@@ -40,3 +40,26 @@ def test_a_property_without_its_value_is_refused(comment):
 
 def test_a_comment_passes_over_a_special_target_to_its_rule():
     assert words_of("# pwflow: cores=2\n.PHONY: a\n.PRECIOUS: a") == "cores=2"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# pwflow: timeout=$(LIMIT)\nslow: ; @sleep 600\nslow: LIMIT = 0.1",
+        "LIMITS = timeout=0.1\n# pwflow: $(LIMITS)\nslow: ; @sleep 600",
+        "slow: # pwflow: timeout=0.1\n\t@sleep 600",
+        "slow:\n\t@# pwflow: timeout=0.1\n\t@sleep 600",
+        "# pwflow timeout=0.1\nslow: ; @sleep 600",
+        "# pwflow: timeout=0.1\nslow:\n# pwflow: cores=1\nslow: ; @sleep 600",
+        "# pwflow: timeout=0.1\n$(foreach name,other slow,$(eval $(name): ; @sleep 600))",
+    ],
+)
+def test_a_comment_holds_wherever_it_plainly_belongs(project, text):
+    project.write("Makefile", text + "\n")
+    assert "Timed out after 0.1 s" in project.run("slow", status=2).err
+
+
+@pytest.mark.parametrize("text", ["# pwflow: cores=2\nall: a\na: ; @:", "A = 1 # pwflow: cores=2\na: ; @:"])
+def test_a_comment_that_has_no_effect_is_reported(project, text):
+    project.write("Makefile", text + "\n")
+    assert "Makefile:1: warning: this 'pwflow:' comment has no effect" in project.run().err

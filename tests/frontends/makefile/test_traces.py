@@ -28,6 +28,14 @@ def test_a_recursive_build_leaves_only_its_products_and_can_be_looked_at(project
     assert "touch out" in project.run("--log", "out").out
 
 
+def test_a_nested_make_leaves_nothing_in_its_folder_even_when_it_fails(project):
+    project.write("Makefile", ".PHONY: all\nall: ; $(MAKE) -C sub\n")
+    project.write("sub/Makefile", "inner: ; LC_ALL=C ls -A > $@; $(END)\n")
+    project.run("END=false", status=2)
+    assert project.read("sub/inner").split() == sorted(os.listdir(project / "sub")) == ["Makefile", "inner"]
+    project.run("-qC", "sub", status=1)
+
+
 def test_marks_stay_out_of_an_archive_and_of_git(project):
     project.write("Makefile", "bad: ; touch $@; false\n../all.tar: ; tar cf $@ .; git status -s > ../seen\n")
     subprocess.run([need("git"), "init", "-q", project.path], check=True)

@@ -138,7 +138,7 @@ def test_deleting_the_state_after_a_kill_accepts_nothing(project, flags):
     project.write("Makefile", f"out: ; {APPENDS}\n")
     kill_once(project, *flags)
     project.await_no_processes()
-    subprocess.run(["rm", "-r", project / ".pwflow"], check=True)
+    subprocess.run(["rm", "-rf", project / ".pwflow"], check=True)
     project.run(*flags)
     assert project.read("out") == "1\n2\n"
 

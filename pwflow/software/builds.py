@@ -24,7 +24,7 @@ from pwflow.data.object_store import ObjectStore, open_object_store
 from pwflow.data.transfers import MASTER, Failure, Transfer, Transfers, files_to_read, files_to_write
 from pwflow.remote.files.aside import make_folders
 from pwflow.remote.software.bundle import split_header
-from pwflow.remote.software.environments import SEARCH_PATHS, unsetting
+from pwflow.remote.software.environments import SEARCH_PATHS, TAKES_PINS, UNLOCKED, unsetting
 from pwflow.remote.software.store import FOLDER_KEY, KEY
 from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.protocol import ProtocolError
@@ -184,6 +184,7 @@ class BuildCoordinator:
         self.definitions: dict[str, w.DefineSoftware] = {}
         self.highest_attempt = 1  # no builder can work for an attempt with a higher number
         self._versions = VersionCheck(emit)
+        self._told_to_pin: set[b.Builder] = set()
         self._questions: dict[b.Builder, _Question] = {}
         self._packings: dict[str, _Packing] = {}  # by the name of the request to pack
         self._keys_named: dict[b.Builder, set[str]] = {}
@@ -284,7 +285,15 @@ class BuildCoordinator:
         definition, host = self.definitions[builder[1]], self._specs[builder[0]].name
         parts = definition["software"], definition["container"]
         planned = {key: entry for part in parts if part for key, entry in part["versions"].items()}
-        problem = self._versions.objection(artifact.key, artifact.name, version, host, planned)
+        software = definition["software"]
+        kind = software["kind"] if software and artifact.key.startswith(software["digest"]) else ""
+        if kind in TAKES_PINS and builder not in self._told_to_pin:
+            if pins := self._versions.pins_for(artifact.key, version, planned):
+                self._told_to_pin.add(builder)
+                return self._answer(builder, "build", pins)
+        if kind:
+            self._told_to_pin.discard(builder)
+        problem = self._versions.objection(artifact.key, artifact.name, version, host, planned, kind in UNLOCKED)
         self._answer(builder, "fail" if problem else "go", problem)
 
     def _close_question(self, builder: b.Builder) -> _Question | None:

@@ -1,7 +1,7 @@
 """Reads the file or folder that a task's `software` names into a Spec: its files, and the packages that it names.
 
-It knows pip's requirements, conda's environment files and package lists, `uv.lock`, `pylock.toml`, and a folder with a
-`setup.sh`. It parses each only as far as the master needs; the installer on the host has the last word.
+It knows the files of pip, uv, conda, conda-lock and pixi, a folder with a `setup.sh`, and an environment that exists
+already. It parses each only as far as the master needs; the installer on the host has the last word.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
+from typing import Any
 from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -21,17 +23,15 @@ from packaging.version import InvalidVersion, Version
 
 from pwflow.config.yamlfile import Node, load_yaml, read_text
 from pwflow.errors import Place, PwflowError
+from pwflow.remote.software.environments import contents, versions_in
 from pwflow.software.spec import Spec
 
 _SCRIPT = "setup.sh"
 _ADVICE = {
-    "pyproject.toml": "run `uv lock`, and name uv.lock",
     "poetry.lock": "export it as a requirements file",
     "pipfile": "export it as a requirements file",
     "pipfile.lock": "export it as a requirements file",
     "pdm.lock": "export it as a requirements file",
-    "pixi.lock": "export it as an environment.yml",
-    "conda-lock.yml": "render it with `conda-lock render --kind explicit`",
     "renv.lock": f"put it in a folder with a {_SCRIPT} that restores it, and name that folder",
     _SCRIPT: "name the folder that it is in",
 }
@@ -47,7 +47,10 @@ def read_spec(path: str, place: Place | None) -> Spec:
     if name in _ADVICE:
         raise PwflowError(f"software: pwflow cannot build from {path}; {_ADVICE[name]}", place)
     if name.endswith((".yml", ".yaml")):
-        return _read_environment(path)
+        is_lock = re.search(r"(?m)^package:", read_text(path))
+        return _read_conda_lock(path) if is_lock else _read_environment(path)
+    if name in ("pyproject.toml", "pixi.toml", "pixi.lock"):
+        return _read_project(path, place)
     if name == "uv.lock" or re.fullmatch(r"pylock\.([^.]+\.)?toml", name):
         return _read_lock(path, "uv.lock" if name == "uv.lock" else "pylock", place)
     if re.search(r"(?m)^\s*@EXPLICIT\s*$", read_text(path)):
@@ -60,12 +63,45 @@ def read_spec(path: str, place: Place | None) -> Spec:
 def _read_folder(path: str, place: Place | None) -> Spec:
     spec, script = Spec(path, "script"), os.path.join(path, _SCRIPT)
     if not os.path.isfile(script):
-        raise PwflowError(f"software: the folder {path} needs a {_SCRIPT}, which installs into $PWFLOW_SOFTWARE", place)
+        return _read_existing(path, place)
     spec.start, spec.file = os.path.abspath(path), os.path.abspath(script)
     spec.add_files(path, place)
     for name in (spec.file, os.path.join(spec.start, "activate.sh")):
         if name in spec.files:  # a shell would take a byte-order mark or a carriage return for part of a word
             spec.files[name] = read_text(name).encode(), True
+    return spec
+
+
+def _read_existing(path: str, place: Place | None) -> Spec:
+    signs = {"pyvenv.cfg": "existing venv", "conda-meta": "existing conda", "bin": "existing prefix"}
+    kind = next((kind for sign, kind in signs.items() if os.path.exists(os.path.join(path, sign))), None)
+    if kind is None:
+        needs = f"a {_SCRIPT}, which installs into $PWFLOW_SOFTWARE, or the bin/ of an environment that exists"
+        raise PwflowError(f"software: the folder {path} needs {needs}", place)
+    spec, installed = Spec(path, kind), contents(kind, os.path.abspath(path))
+    spec.add_text(path, installed, installed)
+    for name, version in versions_in(installed).items():
+        _note_package(spec, name.rpartition("/")[2], version)
+    return spec
+
+
+def _read_project(path: str, place: Place | None) -> Spec:
+    """Reads a project of uv's or pixi's, given its manifest or pixi's lock."""
+    beside = partial(os.path.join, os.path.dirname(path))
+    if path.endswith(".lock"):
+        manifest = next(filter(os.path.isfile, map(beside, ("pixi.toml", "pyproject.toml"))), None)
+        if manifest is None:
+            raise PwflowError(f"software: {path} needs its pixi.toml beside it", place)
+        spec = _read_pixi(manifest, place)
+    elif path.lower().endswith("pixi.toml"):
+        spec = _read_pixi(path, place)
+    elif os.path.isfile(beside("uv.lock")):
+        spec = _read_lock(beside("uv.lock"), "uv.lock", place)
+    elif re.search(r"(?m)^\[tool\.pixi\b", read_text(path)):
+        spec = _read_pixi(path, place)
+    else:
+        raise PwflowError(f"software: {path} has no uv.lock beside it; run `uv lock`", place)
+    spec.name = path
     return spec
 
 
@@ -220,6 +256,82 @@ def _read_package_list(path: str) -> Spec:
     spec.add_text(spec.file, "\n".join([*lines, ""]), "\n".join(lines))
     for found in filter(None, map(_CONDA_URL.fullmatch, lines)):
         _note_package(spec, found[1], found[2])
+    return spec
+
+
+def _read_conda_lock(path: str) -> Spec:
+    """Turns it into lists of URLs for each platform, which any conda and pip can install."""
+    spec, packages = (
+        Spec(path, "conda-lock"),
+        load_yaml(path).fields(("version", "metadata", "package"), "key")["package"],
+    )
+    spec.start = os.path.dirname(spec.file)
+    lists: dict[str, dict[str, tuple[str, list[str]]]] = {}
+    for node in packages.value if isinstance(packages.value, list) else [packages]:
+        try:
+            entry: Any = node.plain()
+            name, url, sums = entry["name"], entry["url"], entry.get("hash") or {}
+            if entry["manager"] == "conda":
+                file, line = entry["platform"] + ".txt", url + (f"#{sums['md5']}" if sums.get("md5") else "")
+            else:
+                is_summed = sums.get("sha256") and not url.startswith("git+")
+                file, line = (
+                    entry["platform"] + ".pip",
+                    f"{name} @ {url}" + (f"#sha256={sums['sha256']}" if is_summed else ""),
+                )
+            if entry.get("category", "main") in ("main", "dev"):  # as `conda-lock install` does
+                lists.setdefault(os.path.basename(file), {})[name] = line, list(entry.get("dependencies") or ())
+                _note_package(spec, name, str(entry["version"]))
+        except (LookupError, TypeError, AttributeError):
+            raise node.error("a package of conda-lock needs a name, version, manager, platform and url") from None
+    for file, listed in sorted(lists.items()):
+        text = "\n".join(["@EXPLICIT"] * file.endswith(".txt") + [*_in_install_order(listed, sorted(listed)), ""])
+        spec.add_text(os.path.join(spec.start, file), text, file + text)
+    return spec
+
+
+def _in_install_order(left: dict[str, tuple[str, list[str]]], names: list[str]) -> Iterator[str]:
+    """Takes these packages out of `left`, and yields the line of each after those of its dependencies."""
+    for name in names:
+        if name in left:
+            line, dependencies = left.pop(name)
+            yield from _in_install_order(left, dependencies)
+            yield line
+
+
+# pixi's files
+
+
+_PIXI_TASKS = re.compile(r"(?ms)^\[(?:[\w.-]+\.)?tasks[].].*?(?=^\[|\Z)")
+_PIXI_LOCAL = re.compile(r"""(?m)^[\w.'"-]+ *= *\{[^}\n]*\bpath *= *["']([^"']+)["'].*""")
+_PIXI_SCRIPTS = re.compile(r"(?m)^scripts *= *\[([^\]]*)")
+_PIXI_PACKAGE = re.compile(r"""(?m)^["']?([\w.-]+)["']? *= *(?:\{ *version *= *)?["'](?:[=>~]*([0-9][\w.]*\w|\d))?""")
+
+
+def _read_pixi(path: str, place: Place | None) -> Spec:
+    lock = os.path.join(os.path.dirname(path), "pixi.lock")
+    spec = Spec(path, "pixi.lock" if os.path.isfile(lock) else "pixi")
+    spec.start = spec.variables["PIXI_PROJECT_ROOT"] = os.path.dirname(spec.file)
+    text = read_text(path)
+    named = [name for names in _PIXI_SCRIPTS.findall(text) for name in re.findall(r"""["']([^"']+)["']""", names)]
+    for local in _PIXI_LOCAL.finditer(text):
+        if os.path.normpath(local[1]) == ".":  # as under uv, the project itself is not installed
+            text = text.replace(local[0], "")
+        elif re.search(r"editable *= *true", local[0]):
+            raise PwflowError(f"software: {local[1]} is editable in {path}, so it would change under a build", place)
+        else:
+            named.append(local[1])
+    for name in named:
+        if os.path.normpath(name).startswith(("..", "/")):
+            raise PwflowError(f"software: {path} names {name}, which is not in its folder", place)
+        spec.add_package(name, place)
+    lines = [line.strip() for line in _PIXI_TASKS.sub("", text).split("\n")]
+    spec.add_text(path, text, "\n".join(line for line in lines if line[:1] not in "#"))
+    for table in re.findall(r"(?ms)^\[[\w.-]*dependencies\](.*?)(?=^\[|\Z)", text):
+        for name, version in _PIXI_PACKAGE.findall(table):
+            _note_package(spec, name, version)
+    if spec.kind == "pixi.lock":
+        spec.add_text(lock, locked := read_text(lock), locked)
     return spec
 
 

@@ -18,6 +18,7 @@ from pwflow.errors import PwflowError
 from pwflow.remote.files.stamps import digest
 from pwflow.remote.machine import APPTAINERS, find_program
 from pwflow.remote.software.engines import CONTENT_FORMAT, engines_for, file_of, source_for
+from pwflow.remote.software.environments import versions_in
 from pwflow.state.folder import FOLDER, cannot_write
 
 if TYPE_CHECKING:
@@ -27,6 +28,10 @@ _MOST_SHOWN = 3
 _ENGINE_PATIENCE = 5
 _PATH = os.path.join(FOLDER, "versions.json")
 _FIELDS = ("first", "now", "host")
+_NOT_AS_EARLIER = (
+    "{} on {} is not what earlier results were made with on {}{}; "
+    "repeat the command to make them again with this one, or put the other back"
+)
 
 Entries = dict[str, dict[str, str]]
 
@@ -90,15 +95,30 @@ class VersionCheck:
         self._expected: Entries = {}
         self._confirmed_by: dict[str, str] = {}
 
-    def objection(self, key: str, name: str, version: str, host: str, planned: Entries) -> str:
+    def pins_for(self, key: str, version: str, planned: Entries) -> str:
+        """Returns the packages that other results were made with, on any platform, if these conflict with them."""
+        self._expected = planned | self._expected
+        return " ".join(entry["now"] for entry in self._conflicts(key, version).values())
+
+    def _conflicts(self, key: str, version: str) -> Entries:
+        """The entries of the same software in which one of these packages has another version."""
+        same = key.partition("-")[0]
+        return {k: e for k, e in self._expected.items() if k.startswith(same) and _changed_packages(e["now"], version)}
+
+    def objection(self, key: str, name: str, version: str, host: str, planned: Entries, is_unlocked: bool) -> str:
         """Returns why a host may not use the version that it has, if it may not. `planned` is what the plan went by.
 
         A new version that no host contradicts is noted for the next run. This run cannot take it, since it may have
         found results of the old one up to date.
         """
         self._expected = planned | self._expected
-        if key not in self._expected:
-            self._compare_platforms(key, name, version, host)
+        others = {other: entry for other, entry in self._conflicts(key, version).items() if other != key}
+        if others and is_unlocked:
+            return self._objection_across_platforms(key, name, version, host, others)
+        if others and key not in self._expected:  # the user's lock file asks for this
+            entry = next(iter(others.values()))
+            text = f"{name} has other versions on {host} than for the system or Python of {entry['host']}"
+            self._emit({"event": "warning", "text": text + _changed_packages(entry["now"], version)})
         expected = self._expected.setdefault(key, {"now": version, "host": host})
         is_expected, witness = version == expected["now"], self._confirmed_by.get(key)
         if not witness:
@@ -118,22 +138,28 @@ class VersionCheck:
             return f"{name} has changed on {host} during this run{changes}; repeat the command"
         if witness:
             return f"{name} is not the same on {host} as on {witness}{changes}; give all hosts the same one"
-        return (
-            f"{name} on {host} is not what earlier results were made with on {expected['host']}{changes}; "
-            "repeat the command to make them again with this one, or put the other back"
-        )
+        return _NOT_AS_EARLIER.format(name, host, expected["host"], changes)
 
-    def _compare_platforms(self, key: str, name: str, version: str, host: str) -> None:
-        """Differences between platforms cost only a warning, since they may be unable to have the same packages."""
-        for other, entry in self._expected.items():
-            if other.startswith(key.partition("-")[0]) and (changes := _changed_packages(entry["now"], version)):
-                text = f"{name} has other versions on {host} than for the system or Python of {entry['host']}{changes}"
-                self._emit({"event": "warning", "text": text + "; pin them"})
-                return
+    def _objection_across_platforms(self, key: str, name: str, version: str, host: str, others: Entries) -> str:
+        for other, entry in others.items():
+            if witness := self._confirmed_by.get(other):
+                return (
+                    f"{name} cannot have the same versions on {host} as on {witness}, whose system or Python differs"
+                    f"{_changed_packages(entry['now'], version)}; pin versions that both can have, or use a lock file"
+                )
+        try:
+            versions, here = Versions(), versions_in(version)
+            for other, entry in self._conflicts(key, version).items():
+                pins = [f"{package}=={here.get(package, old)}" for package, old in versions_in(entry["now"]).items()]
+                versions.note(other, " ".join(pins), host)
+            versions.save()
+        except PwflowError as error:
+            return str(error)
+        return _NOT_AS_EARLIER.format(name, host, entry["host"], _changed_packages(entry["now"], version))
 
 
 def _changed_packages(before: str, after: str) -> str:
-    old, new = (dict(pin.split("==", 1) for pin in text.split() if "==" in pin) for text in (before, after))
+    old, new = versions_in(before), versions_in(after)
     changes = [f"{name} {new[name]} for {old[name]}" for name in old if new.get(name, old[name]) != old[name]]
     return f" ({', '.join(changes[:_MOST_SHOWN])})" if changes else ""
 

@@ -1,5 +1,6 @@
 """Each kind of environment, built by its real installer."""
 
+import platform
 import shutil
 import subprocess
 
@@ -9,6 +10,7 @@ from tests.software.packages import write_channel, write_wheel
 from tests.software.workflows import did
 from tests.testbed.needs import need
 
+CONDA_PLATFORM = "linux-" + platform.machine().replace("x86_64", "64")
 BY_UV = '[build-system]\nrequires = ["uv_build"]\nbuild-backend = "uv_build"\n'  # which uv has within it
 COMMAND_AND_ACTION = """
 def report(t):
@@ -72,7 +74,7 @@ def test_a_local_wheel_is_part_of_the_environment(project, with_uv, start):
     assert project.run("-n").reasons == {"said": "its software changed"}
 
 
-@pytest.mark.parametrize("lock", ["uv.lock", "pylock.toml"])
+@pytest.mark.parametrize("lock", ["uv.lock", "pyproject.toml", "pylock.toml"])
 def test_a_lock_file(project, with_uv, lock):
     project.workflow(COMMAND_AND_ACTION)
     write_wheel(project / "locked/wheels", version="3.0")
@@ -142,6 +144,92 @@ def test_conda_builds_it_again_with_the_versions_that_it_had(project, channel):
     assert "teller-1.2-0.json" in project.read("b.out")
 
 
+TELL = 'file("out", run="(teller; echo $TOLD $GIVEN) > {output}", software=param("software"))'
+
+
+@pytest.mark.parametrize("is_locked", [False, True])
+def test_pixi_builds_and_activates_it_also_when_it_is_restored(project, channel, is_locked):
+    need("pixi", how="see https://pixi.sh")
+    manifest = f"""[workspace]
+name = "study"
+channels = ["file://{channel.parents[1]}"]
+platforms = ["{CONDA_PLATFORM}"]
+[dependencies]
+teller = "*"
+[activation]
+scripts = ["enter.sh"]
+[activation.env]
+GIVEN = "$PIXI_PROJECT_ROOT/src"
+[tasks]
+say = "teller"
+"""
+    project.write("env/pixi.toml", manifest)
+    project.write("env/enter.sh", "export TOLD=$TOLD-and-script\n")
+    if is_locked:
+        subprocess.run(["pixi", "lock", "-q"], cwd=project / "env", env=project.env, check=True)
+    write_channel(project.scratch / "channel", "1.3")
+    project.workflow(TELL.replace("(teller;", "(teller; ls $CONDA_PREFIX/conda-meta | grep teller;"))
+    flags = "software=env/pixi.toml", "--software-cache", project.scratch / "cache", "--software-dir"
+    for store, how in (("one", "built"), ("two", "restored")):
+        assert how in did(project.run("-B", *flags, project.scratch / store))
+        found = [
+            "told",
+            f"teller-{1.2 if is_locked else 1.3}-0.json",
+            "on-activation-and-script",
+            f"{project / 'env'}/src",
+        ]
+        assert project.read("out").split() == found
+        shutil.rmtree(project.scratch / store)
+    project.edit('say = "teller"', 'say = "teller -v"', "env/pixi.toml")
+    assert project.run("-n", flags[0]).reasons == {}
+    project.edit('"*"', '"1.3"', "env/pixi.toml")
+    assert project.run("-n", flags[0]).reasons == {"out": "its software changed"}
+
+
+def test_conda_lock_gives_each_platform_its_own_packages(project, channel):
+    entry = "- {{name: teller, version: '1.2', manager: conda, platform: {}, url: 'file://{}', hash: {{}}}}\n"
+    project.write("conda-lock.yml", "version: 1\nmetadata: {}\npackage:\n" + entry.format("win-64", "/absent"))
+    project.workflow(TELL)
+    assert f"it has no packages for {CONDA_PLATFORM}" in project.run("software=conda-lock.yml", status=2).err
+    project.write("conda-lock.yml", project.read("conda-lock.yml") + entry.format(CONDA_PLATFORM, channel))
+    project.run("software=conda-lock.yml")
+    assert project.read("out") == "told\non-activation\n"
+
+
+def test_an_existing_conda_environment_is_entered_and_its_upgrade_reruns(project, channel):
+    def install(verb, version):
+        argv = ["micromamba", verb, "-qy", "-p", project / "own", "-c", channel.parents[1], f"teller={version}"]
+        subprocess.run([*argv, "--override-channels"], env=project.env, check=True)
+
+    write_channel(project.scratch / "channel", "1.3")
+    install("create", "1.2")
+    project.workflow(TELL)
+    assert did(project.run("software=own")) == []
+    assert (project.read("out"), project.run("software=own").started) == ("told\non-activation\n", [])
+    install("install", "1.3")
+    assert project.run("-n", "software=own").reasons == {"out": "its software changed"}
+
+
+def test_an_existing_virtual_environment_serves_commands_and_actions(project, with_uv):
+    project.workflow(COMMAND_AND_ACTION)
+    subprocess.run(["uv", "venv", "-q", project / ".venv"], env=project.env, check=True)
+    for version in ("1.0", "2.0"):
+        argv = ["uv", "pip", "install", "-q", "--no-index", "-f", "wheels", "-p", ".venv", f"greeter=={version}"]
+        subprocess.run(argv, cwd=project.path, env=project.env, check=True)
+        assert project.run("software=.venv", "imported", "said").ran == ["imported", "said"]
+        assert project.read("said").strip() == version and version in project.read("imported")
+    (project / ".venv/bin/python").unlink()
+    assert "the Python that .venv was made with is not on this" in project.run("-B", "software=.venv", status=2).err
+
+
+def test_any_folder_with_a_bin_is_an_environment(project):
+    project.workflow('file("out", run="tool > {output}", software="opt")')
+    for word in ("one", "three"):
+        project.write("opt/bin/tool", f"#!/bin/sh\necho {word}\n").chmod(0o755)
+        project.run()
+        assert project.read("out") == word + "\n"
+
+
 def test_condas_explicit_list_and_an_action_that_has_no_python_there(project, channel):
     project.write("conda.lock", f"# platform: any\n@EXPLICIT\nfile://{channel}\n")
     project.workflow("""
@@ -196,6 +284,10 @@ def test_a_wildcard_chooses_the_file(project, with_uv):
         ("e.yml", "name: x\n", "e.yml:1: a conda environment needs 'dependencies:'"),
         ("e.yml", "dependencies:\n  - pip:\n    - a=1", "e.yml:3: this is not a requirement"),
         ("uv.lock", "", "needs its pyproject.toml"),
+        ("pyproject.toml", "[project]", "pyproject.toml has no uv.lock beside it; run `uv lock`"),
+        ("pixi.lock", "", "pixi.lock needs its pixi.toml"),
+        ("pixi.toml", 'own = {path = "own", editable = true}', "own is editable in pixi.toml"),
+        ("conda-lock.yml", "package:\n- name: a", "conda-lock.yml:2: a package of conda-lock needs"),
         ("poetry.lock", "", "export it as a requirements file"),
         ("kit/readme", "", "the folder kit needs a setup.sh"),
     ],

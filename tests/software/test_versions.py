@@ -38,6 +38,43 @@ def test_if_those_are_gone_no_task_runs_until_all_are_made_again(project, unpinn
     assert project.run(*BOTH).started == []
 
 
+@pytest.fixture
+def two_pythons(project, with_uv, python38):
+    """Two tasks of one run, with Pythons for which an unpinned greeter is 2.0 and 3.0."""
+    (project / "py38").mkdir()
+    (project / "py38/python3").symlink_to(python38)
+    write_wheel(project / "newer", version="3.0")
+    project.write("requirements.txt", "greeter\n")
+    project.workflow("""
+        both = {"run": "greeter > {output}", "software": "requirements.txt"}
+        file("a.out", setup=f"export PIP_FIND_LINKS={__file__[:-12]}wheels", **both)
+        file("b.out", after="a.out", **both,
+             setup=f"export PIP_FIND_LINKS={__file__[:-12]}newer PATH={__file__[:-12]}py38:$PATH")
+    """)
+
+
+def test_another_platform_is_built_with_the_versions_of_the_first(project, two_pythons):
+    write_wheel(project / "newer", version="2.0")
+    project.run(*BOTH)
+    assert [project.read(name) for name in BOTH] == ["2.0\n"] * 2
+    (project / "b.out").unlink()
+    assert (did(project.run(*BOTH)), project.read("b.out")) == ([], "2.0\n")
+
+
+def test_a_platform_that_cannot_have_them_runs_no_task(project, two_pythons):
+    assert "whose system or Python differs (greeter 3.0 for 2.0); pin" in project.run(*BOTH, status=2).err
+    assert not (project / "b.out").exists()
+
+
+def test_after_a_move_to_such_a_platform_all_is_made_again(project, two_pythons):
+    project.run("a.out")
+    assert "(greeter 3.0 for 2.0); repeat the command" in project.run(*BOTH, status=2).err
+    assert project.run("-n", *BOTH).reasons["a.out"] == "the versions of its packages changed"
+    write_wheel(project / "wheels", version="3.0")
+    project.run(*BOTH)
+    assert [project.read(name) for name in BOTH] == ["3.0\n"] * 2
+
+
 def test_a_variable_in_a_requirement_is_a_part_of_it_and_one_in_a_login_is_not(project, with_pip):
     project.edit("1.0", "${WANTED}\n--extra-index-url https://me:${LOGIN}@example.invalid/simple", "requirements.txt")
     project.workflow('file("out", run="greeter > {output}", software="requirements.txt")')

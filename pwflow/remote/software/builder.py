@@ -18,6 +18,7 @@ from contextlib import suppress
 from functools import partial
 
 from pwflow.remote.files.aside import remove
+from pwflow.remote.files.caching import refresh_name
 from pwflow.remote.files.stamps import digest
 from pwflow.remote.machine import APPTAINERS, POD, POD_IMAGE
 from pwflow.remote.processes import MARK
@@ -292,11 +293,15 @@ class _Builder:
             file.write(checksum)
         return checksum
 
-    def _check_version(self, key: str, version: str) -> None:
-        self._link.ask({"op": "software_version", "request": self._request, "key": key, "version": version})
+    def _check_version(self, key: str, version: str) -> str:
+        """Returns the versions of packages that the master wants in place of these, if it does."""
+        answer = self._link.ask({"op": "software_version", "request": self._request, "key": key, "version": version})
+        return answer["detail"]
 
     def _environment(self, software: w.SoftwareFiles) -> str:
         kind, name = software["kind"], software["name"]
+        if kind in environments.EXISTING:
+            return _existing(software)
         if ":" in self._store.folder:  # tasks would run the host's own programs without a word
             raise OSError(f"{name} cannot be put on PATH, since {self._store.folder} has a colon; set software_dir")
         contained = kind not in environments.FOR_CONDA  # conda brings all that it needs, and few images have it
@@ -324,15 +329,22 @@ class _Builder:
             environments.remove_credentials(prefix, paths_in(prefix))
 
         def build(prefix: str) -> None:
-            if earlier and earlier["now"] and kind in ("requirements", "conda"):
+            if earlier and earlier["now"] and kind in environments.TAKES_PINS:
                 with suppress(OSError):  # those releases may be gone, or not be made for this Python
                     return install(prefix, earlier["now"])
                 remove(prefix)
             install(prefix, "")
 
         prefix = self._obtain(key, name, build)
-        self._check_version(key, environments.packages(prefix, paths_in(prefix)))
-        return prefix
+        found = environments.packages(prefix, paths_in(prefix))
+        if wanted := environments.versions_in(self._check_version(key, found)):
+            # Other results have other versions. Other projects may be using this build, so the next gets its own key.
+            pins = " ".join(f"{each}=={wanted[each]}" for each in environments.versions_in(found) if each in wanted)
+            pinned_key = f"{software['digest']}-{digest(ascii([platform_parts, pins]))[:8]}"
+            with suppress(OSError):  # the master then says what differs
+                prefix = self._obtain(pinned_key, name, partial(install, pins=pins))
+            self._check_version(key, environments.packages(prefix, paths_in(prefix)))
+        return environments.root_of(kind, prefix)
 
     def _obtain(self, key: str, name: str, build: Callable[[str], object]) -> str:
         """Builds or restores an environment or image unless the store has it, and returns its folder there."""
@@ -423,6 +435,22 @@ class _Builder:
 
 def _expanded(path: str) -> str:
     return os.path.abspath(os.path.expandvars(os.path.expanduser(path)))
+
+
+def _existing(software: w.SoftwareFiles) -> str:
+    """Returns the folder of an environment that the user has built, if it is here as the master has it."""
+    name = software["name"]
+    prefix, [(listed, _)] = os.path.abspath(os.path.expanduser(name)), software["files"].values()
+    if ":" in prefix:
+        raise OSError(f"{name} cannot be put on PATH, since {prefix} has a colon")
+    refresh_name(prefix)
+    if not os.path.isdir(prefix):
+        raise OSError(f"the environment {name} is not on this host; put it on a shared disk, or name a file to build")
+    if environments.contents(software["kind"], prefix).encode() != a2b_base64(listed):
+        raise OSError(f"the environment {name} on this host is not the one that the master had when this run began")
+    if software["kind"] == "existing venv" and not os.path.exists(prefix + "/bin/python"):  # PATH would give another
+        raise OSError(f"the Python that {name} was made with is not on this host")
+    return prefix
 
 
 def _sizes(folder: str) -> str:

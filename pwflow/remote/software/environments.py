@@ -11,6 +11,7 @@ import os
 import re
 import shlex
 from contextlib import suppress
+from glob import escape, glob
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -74,8 +75,12 @@ _FOR_UV = f'for_uv=$("$python" -I -c {shlex.quote(_TRANSLATE)} "$names_index")\n
 
 
 SAID = "pwflow-found:"  # this starts each line that a probe prints, since the user's set-up lines may print too
-FOR_PYTHON = ("requirements", "uv.lock", "pylock")
-FOR_CONDA = ("conda", "conda-list")
+FOR_PYTHON = ("requirements", "uv.lock", "pylock", "existing venv")
+FOR_CONDA = ("conda", "conda-list", "conda-lock", "pixi", "pixi.lock", "existing conda")
+EXISTING = ("existing venv", "existing conda", "existing prefix")
+TAKES_PINS = ("requirements", "conda")
+UNLOCKED = (*TAKES_PINS, "pixi")
+"""The kinds whose files leave the installer to choose versions."""
 _SEARCH_PATHS_OF = {
     "python3": ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONPLATLIBDIR"),
     "R": ("R_LIBS", "R_LIBS_USER", "R_LIBS_SITE", "R_HOME"),
@@ -127,6 +132,27 @@ done
 export CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true PYTHONNOUSERSITE=1
 unset PYTHONPATH PYTHONHOME
 """
+_CONDA_LOCK = """case $(uname -sm) in
+    "Linux x86_64") platform=linux-64 ;;
+    "Darwin x86_64") platform=osx-64 ;;
+    Darwin*) platform=osx-$(uname -m) ;;
+    *) platform=linux-$(uname -m) ;;
+esac
+[ -f "$platform.txt" ] || { echo "it has no packages for $platform; lock it for that platform too" >&2; exit 1; }
+"$conda" create --quiet --prefix "$prefix" --file "$platform.txt"
+[ ! -s "$platform.pip" ] || "$prefix/bin/python" -m pip install --no-input --no-deps -r "$platform.pip"
+"""
+# pixi puts an environment beside its manifest. Its activation is kept, less what only holds for this build.
+_PIXI = """command -v pixi >/dev/null || { echo "pixi is not on PATH" >&2; exit 127; }
+unset PYTHONPATH PYTHONHOME PIXI_PROJECT_MANIFEST PIXI_ENVIRONMENT_NAME PIXI_IN_SHELL
+cp -pR . "$prefix"
+cd "$prefix"
+mkdir -p .pixi
+echo 'detached-environments = false' >> .pixi/config.toml
+pixi install --no-progress --manifest-path "$file"
+pixi shell-hook --frozen --shell bash --change-ps1 false --no-completions --manifest-path "$file" |
+    awk '!/^export PIXI_/ && !(/^export PATH=/ && !seen++)' > activate.sh
+"""
 _BUILDS = {
     "requirements": f"""{_UV}if [ -n "$uv" ]; then
 {_FOR_UV}{_UV_INSTALL}else
@@ -139,6 +165,9 @@ fi""",
     "conda": _CONDA + f'[ -z "$pins" ] || export PIP_CONSTRAINT="${{PIP_CONSTRAINT-}} {_PINS}"\n'
     '"$conda" env create --quiet --prefix "$prefix" --file "$file"',
     "conda-list": _CONDA + '"$conda" create --quiet --prefix "$prefix" --file "$file"',
+    "conda-lock": _CONDA + _CONDA_LOCK,
+    "pixi": _PIXI,
+    "pixi.lock": _PIXI,
     "script": """cp -pR . "$prefix"
 cd "$prefix"
 export PWFLOW_SOFTWARE="$prefix" PATH="$prefix/bin:$PATH"
@@ -175,9 +204,16 @@ def build_script(software: SoftwareFiles, folder: str, prefix: str, python: str,
     return f"cd {shlex.quote(folder)}\n{given}\n{_BUILDS[software['kind']]}"
 
 
+def root_of(kind: str, prefix: str) -> str:
+    """Returns the folder that has an environment's `bin`, given the one that it was built in."""
+    return prefix + "/.pixi/envs/default" * kind.startswith("pixi")
+
+
 def activation(software: SoftwareFiles, prefix: str) -> str:
     kind = software["kind"]
     own = _ENTER_PYTHON if kind in FOR_PYTHON else _ENTER_CONDA if kind in FOR_CONDA else _ENTER_SCRIPT
+    if kind.startswith("pixi"):
+        own = 'unset PYTHONHOME VIRTUAL_ENV; . "$PWFLOW_SOFTWARE/../../../activate.sh" || true\n'
     exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in software["variables"].items())
     if kind not in FOR_PYTHON:  # a virtual environment has no user's packages anyway
         own += "".join(_IF_ITS_OWN.format(*pair) for pair in WITHOUT_USER_PACKAGES.items())
@@ -208,6 +244,26 @@ def packages(prefix: str, paths: Iterable[str]) -> str:
         if name not in _INSTALLERS:
             found.add(f"{_OF_CONDA * bool(match[1])}{name.lower()}=={version}")
     return " ".join(sorted(found))
+
+
+def contents(kind: str, prefix: str) -> str:
+    """Returns text that changes with what is installed in an environment that pwflow has not built."""
+    if kind == "existing prefix":  # no installer keeps a list, so its programs stand for it
+        programs = filter(os.path.exists, sorted(glob(escape(prefix) + "/bin/*")))
+        return ascii(
+            [(os.path.basename(path), os.path.getsize(path), int(os.path.getmtime(path))) for path in programs]
+        )
+    patterns = ("conda-meta/*.json", "lib/*/site-packages/*.dist-info")
+    paths = [path[len(prefix) + 1 :] for pattern in patterns for path in glob(f"{escape(prefix)}/{pattern}")]
+    python = []
+    with suppress(FileNotFoundError), open(prefix + "/pyvenv.cfg", errors="replace") as file:
+        python = [line for line in file if line.startswith("version")]
+    return "".join(python) + packages(prefix, paths)
+
+
+def versions_in(listed: str) -> dict[str, str]:
+    """The versions by name in what `packages` has listed."""
+    return dict(pin.split("==", 1) for pin in listed.split() if "==" in pin)
 
 
 def write_pins(software: SoftwareFiles, folder: str, earlier: str) -> None:

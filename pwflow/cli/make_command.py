@@ -27,7 +27,7 @@ from pwflow.remote.machine import is_nested, own_job, usable_cores
 
 _FAILED = 2
 _DEPENDS_ON_THE_LANGUAGE = ("run", "tasks", "prerequisites", "why", "graph", "clean", "show_config")
-_FOR_WORKFLOWFILES = ("speculate", "software", "container_rules", "archive")
+_FOR_WORKFLOWFILES = ("speculate", "archive")
 
 
 class _Misread(Exception):
@@ -145,6 +145,7 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
         options.goals += map(from_system, request.why)
         return make(context, options, Hooks(after_jobs.check, _describe, partial(show_listing, request)))
     context.announces_directory, context.main = True, _forked_main
+    context.dispatch_here = partial(_dispatch_here, settings, options, context.is_outermost)
     context.settle_directory(options)
     context.join_jobserver(options, has_own_jobs)
     try:
@@ -240,6 +241,17 @@ def _configuration(settings: Settings, origins: dict[str, str], options: MakeOpt
     files = to_system(", ".join(options.files)) or "(the Makefile)"
     settings = settings._replace(file=files, jobs=1 if options.jobs is None else options.jobs or None)
     return show_config(settings, origins | ({"jobs": COMMAND_LINE} if has_own_jobs else {}))
+
+
+def _dispatch_here(settings: Settings, options: MakeOptions, is_outermost: bool) -> Dispatch:
+    """The dispatcher to fork for a run on this machine. Make's own slots say how many jobs run at once."""
+    from pwflow.dispatching import serve
+
+    settings = settings._replace(jobs=max(options.jobs or 1, usable_cores()))
+    if not is_outermost:
+        settings = settings._replace(software=None, container_rules=())
+    goals = list(map(to_system, options.goals))
+    return Dispatch(partial(serve, cluster_for(settings), settings, goals, options.assigned_values()), True)
 
 
 def _dispatch(settings: Settings, options: MakeOptions, has_own_jobs: bool) -> Dispatch | None:

@@ -45,6 +45,21 @@ def image(project, bed, engine):
     return str(bed.sif) if engine == "apptainer" else IMAGE
 
 
+def test_a_makefiles_recipe_runs_in_the_image_that_its_comment_or_a_rule_names(project, image):
+    (outside := project.scratch / "outside").write_text("outside\n")
+    settings = project.read("pwflow.yml") if (project / "pwflow.yml").exists() else ""
+    project.write("pwflow.yml", f"{settings}container_rules: [{{program: '^head$', image: {image!r}}}]\n")
+    project.write(
+        "Makefile",
+        f"export GIVEN = given\nall: named ruled bare\n# pwflow: container='{image}'\nnamed: {outside}\n"
+        "\tcat /etc/os-release $< > $@\n\techo $$GIVEN >> $@\n"
+        "ruled: ; head /etc/os-release > $@\nbare: ; cat /etc/os-release > $@\n",
+    )
+    project.run()
+    assert project.read("named") == project.read("ruled") + "outside\ngiven\n"
+    assert project.read("bare") != project.read("ruled")
+
+
 def test_files_variables_and_exit_statuses_pass_in_and_out(project, image):
     (project.scratch / "data").mkdir()
     (project.scratch / "data/linked").write_text("linked\n")

@@ -106,12 +106,6 @@ def test_a_container_that_cannot_work_is_refused_before_anything_runs(project, p
     assert project.files() == []
 
 
-def test_a_makefile_refuses_what_it_would_ignore(project):
-    project.write("Makefile", "all:\n\ttouch ran\n")
-    project.write("pwflow.yml", RULES)
-    assert "'container_rules' (pwflow.yml:2) is for Workflowfiles" in project.run(status=2).err
-
-
 @pytest.mark.parametrize(
     ("name", "text", "packages"),
     [

@@ -52,6 +52,7 @@ class MakeContext:
         self.unfinished = UnfinishedTargets()
         self.jobserver: Jobserver | None = None
         self.main: Callable[[], NoReturn] | None = None  # runs `sys.argv` as a new command, in a forked nested make
+        self.dispatch_here: Callable[[], Dispatch] | None = None  # only a worker can run a job in its software
         self.announces_directory = False  # listings never do
         self.has_own_jobs = False  # True if the command line itself has a -j
         self.most_dispatched = _MOST_DISPATCHED  # the number of jobs that may be with the dispatcher at once
@@ -111,8 +112,11 @@ class MakeContext:
         self._jobs = options.jobs
         options.jobserver = self.jobserver.auth if self.jobserver else None
 
-    def prepare_for_jobs(self, options: MakeOptions) -> None:
+    def prepare_for_jobs(self, options: MakeOptions, names_software: bool) -> None:
         """Set up what only a make that runs a job needs, so that one with nothing to do imports none of it."""
+        has_default = self.is_outermost and (self.settings.software or self.settings.container_rules)
+        if (names_software or has_default) and self.dispatch_here and not (self.dispatch or options.is_pretending):
+            self.dispatch, self.has_cluster, self._keeps_log = self.dispatch_here(), True, False
         if not self.client and self.dispatch:
             from pwflow.frontends.makefile.running.client import DispatcherClient
 

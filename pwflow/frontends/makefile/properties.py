@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pwflow.config.settings import switch
 from pwflow.errors import Place, suggest
@@ -14,9 +14,13 @@ from pwflow.frontends.makefile.rules.database import Comments
 from pwflow.frontends.makefile.text import to_system, without_comment
 from pwflow.model.resources import Request, read_property
 
+if TYPE_CHECKING:
+    from pwflow.config.containers import Container
+
 _SWITCHES = ("exclusive", "reserve", "local", "steal")
 _LISTS = ("allow", "deny", "labels")
-_NAMES = ("cores", "mem", "gpus", "uses", "retry", "timeout", "time", "priority", *_SWITCHES, *_LISTS)
+_SOFTWARE = ("software", "container")
+_NAMES = ("cores", "mem", "gpus", "uses", "retry", "timeout", "time", "priority", *_SOFTWARE, *_SWITCHES, *_LISTS)
 
 
 class RuleProperties(NamedTuple):
@@ -29,6 +33,8 @@ class RuleProperties(NamedTuple):
     time: float | None = None
     priority: float = 0
     steal: bool = True
+    software: str | Literal[False] | None = None
+    container: Container | Literal[False] | None = None
 
 
 def parse_properties(comments: Comments, expand: Callable[[str, Place | None], str]) -> RuleProperties:
@@ -62,6 +68,8 @@ def properties_from(words: list[str]) -> RuleProperties:
 def _typed(name: str, text: str) -> object:
     if name in _SWITCHES:
         return switch(text)
+    if name in _SOFTWARE and text.lower() in ("false", "no", "off", "none"):
+        return False
     if name == "uses":
         return {limit: units or 1 for limit, _, units in (item.partition(":") for item in text.split(","))}
     return text.split(",") if name in _LISTS else text

@@ -300,6 +300,7 @@ def _properties_in(database: RuleDatabase, comment: str, place: Place | None) ->
     if not found or found[1][:1] in ("", "#"):
         return ()
     comments = ((found[1], place),)
+    database.names_software |= "software" in found[1] or "container" in found[1]
     database.leases_gpus |= "gpu" in found[1].lower()
     if "$" not in found[1]:
         from pwflow.frontends.makefile.properties import parse_properties

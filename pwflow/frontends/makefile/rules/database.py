@@ -126,6 +126,7 @@ class RuleDatabase:
         self.extra_edges: list[Edge] = []  # the prerequisites from the global .EXTRA_PREREQS
         self.is_closed = False  # True once building has begun, after which no rule can be added
         self.posix = self.second_expansion = self.one_shell = False
+        self.names_software = False  # True if any `# pwflow:` comment names an environment or a container
         self.leases_gpus = False  # True if any `# pwflow:` comment asks for GPUs
         self.serial = self.delete_on_error = self.all_silent = self.all_ignore_errors = self.all_secondary = False
         self.no_intermediates = False

@@ -239,7 +239,8 @@ def _script_of(job: MakeJob, tags: str, speaker: str, is_silent: bool) -> str:
         if not command.argv:
             continue
         # With `exec`, a word is the program and never bash's own.
-        run = f"({f'{SUBMAKE}=1 ' * (command.recursive and job.runs_make)}exec -- {join(command.argv)})"
+        words = ["--"] * command.argv[0].startswith("-") + command.argv  # the sh of an image may not know `--`
+        run = f"({f'{SUBMAKE}=1 ' * (command.recursive and job.runs_make)}exec {join(words)})"
         where = command.describe(job.target.name)
         if command.may_fail:
             lines.append(f"{run} || " + (":" if is_silent else _complaint(f"{speaker}: {where}", "$? (ignored)")))

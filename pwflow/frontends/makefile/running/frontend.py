@@ -12,10 +12,12 @@ import socket
 from binascii import b2a_base64
 from collections import deque
 from collections.abc import Callable, Container, Sequence
-from functools import partial
+from functools import cached_property, partial
 from shlex import quote
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pwflow.config.settings import Settings
+from pwflow.errors import PwflowError
 from pwflow.frontends.makefile.properties import properties_from
 from pwflow.master.master import Master
 from pwflow.model.frontend import (
@@ -31,6 +33,7 @@ from pwflow.model.frontend import (
     TaskSpec,
 )
 from pwflow.model.paths import folders_of, show_name
+from pwflow.model.resources import Request
 from pwflow.remote.files.stamps import is_visible
 from pwflow.remote.processes import MARK
 from pwflow.remote.wire import protocol
@@ -42,7 +45,9 @@ from pwflow.state.records import Unfinished, lasting_id
 
 if TYPE_CHECKING:
     from pwflow.frontends.makefile.running.client import FromDispatcher, SubmitMakeJob, ToDispatcher
-    from pwflow.remote.wire.messages import AttemptResult, TaskWork
+    from pwflow.frontends.makefile.running.software import JobSoftware
+    from pwflow.remote.wire.messages import Attachment, AttemptResult, TaskWork
+    from pwflow.software.spec import SoftwareEnv
 
 _RECORD_PREFIX = "make:"  # keeps a Makefile's records in the journal apart from a Workflowfile's
 _FORGET_THE_STEP = 'for _name in ${{!SLURM_@}}; do [[ $_name =~ ^({})$ ]] || unset "$_name"; done\n'
@@ -54,11 +59,13 @@ class SubmittedJob:
 
     attempts = 0  # the attempts that have been started and not withdrawn
     was_killed = had_orphan = False
+    software: SoftwareEnv | None = None
 
     def __init__(self, make: _Make, task_id: int, message: SubmitMakeJob, deps: list[int], preamble: str) -> None:
         self.make = make
         self.id_in_make = message["id"]
         self.reason = message["reason"]
+        self.folder = message["folder"]
         self.reads = message["reads"]
         self.credentials = message["credentials"]
         self.marks = [HeldMark(*mark) for mark in message["marks"]]
@@ -79,7 +86,7 @@ class _JobAction(NamedTuple):
     job: SubmittedJob
     grant: ResourceGrant
     work: TaskWork
-    attachments: tuple[()] = ()
+    attachments: Sequence[Attachment]
 
     def show(self) -> str:
         return self.job.by_hand
@@ -90,9 +97,10 @@ class MakeFrontEnd:
 
     master: Master
 
-    def __init__(self, folder: StateFolder, slurm_hosts: Container[str]) -> None:
+    def __init__(self, folder: StateFolder, settings: Settings, slurm_hosts: Container[str]) -> None:
         """`slurm_hosts` are those of the Slurm job that the makes themselves run in."""
         self._folder = folder
+        self._settings = settings
         self._slurm_hosts = slurm_hosts
         self._log_path = os.path.abspath(f"{FOLDER}/runs/{folder.run}.jsonl")
         self._makes: list[_Make] = []
@@ -115,8 +123,25 @@ class MakeFrontEnd:
             earlier = folder.records.unfinished([job.record]) if folder.dead_runs else None
             job.had_orphan |= bool(earlier)
             orphan = earlier and folder.orphan_of(earlier)
-            results.append(Stale(job.reason, job.properties.request, job.properties.time, orphan))
+            try:
+                results.append(Stale(job.reason, self._request(job), job.properties.time, orphan))
+            except PwflowError as error:
+                results.append(error)
         return results
+
+    def _request(self, job: SubmittedJob) -> Request:
+        own, settings = job.properties, self._settings
+        if own.software or own.container or settings.software or settings.container_rules:
+            job.software = self._software.of(job)
+        if job.software is None:
+            return own.request
+        return own.request._replace(software_env=job.software.kind, image=job.software.image)
+
+    @cached_property
+    def _software(self) -> JobSoftware:
+        from pwflow.frontends.makefile.running.software import JobSoftware
+
+        return JobSoftware(self._settings)
 
     def inputs(self, task: TaskSpec) -> list[Read]:
         return list(map(self._describe_input, self.jobs[task.id].reads))
@@ -131,7 +156,7 @@ class MakeFrontEnd:
         job = self.running[grant.attempt_id] = self.jobs[task.id]
         variables = job.variables | ({"CUDA_VISIBLE_DEVICES": ",".join(grant.gpus)} if grant.gpus else {})
         script = job.script
-        if grant.host in self._slurm_hosts and not job.properties.words:
+        if grant.host in self._slurm_hosts and not (job.properties.words or (job.software and job.software.container)):
             # An srun or mpirun in a script has to see the whole job, as under make, and not the step of the worker.
             of_job = {name: value for name, value in os.environ.items() if re.fullmatch(r"(SLURM|SRUN)_\w+", name)}
             variables = of_job | variables
@@ -140,6 +165,10 @@ class MakeFrontEnd:
             "action": {"command": script, "env": variables},
             "outputs": {"paths": (), "watched": task.outputs},
         }
+        if job.software:
+            work["software"] = {"id": job.software.attachment["id"]}
+            if job.software.container:
+                work["software"]["mounts"] = [job.folder, *job.reads, *task.outputs]
         if job.properties.timeout:
             work["action"]["timeout"] = job.properties.timeout
         written = [self._written[path] for path in job.reads if path in self._written]
@@ -154,7 +183,7 @@ class MakeFrontEnd:
         start = Unfinished(run, grant.remote_host, [job.record], {}, [], "started", (), [attempt])
         self._folder.records.put_unfinished(start)
         job.attempts += 1
-        return _JobAction(job, grant, work)
+        return _JobAction(job, grant, work, [job.software.attachment] if job.software else ())
 
     def finished(self, action: _JobAction, ending: Ending, result: AttemptResult | None) -> None:
         job = self.running.pop(action.grant.attempt_id)

@@ -60,7 +60,7 @@ class JobRunner:
 
     def __init__(self, context: MakeContext, remaker: Remaker) -> None:
         self._options = options = remaker.options
-        context.prepare_for_jobs(options)
+        context.prepare_for_jobs(options, remaker.database.names_software)
         self._context = context
         self._printer = context.printer
         self._settings = settings = context.settings
@@ -182,6 +182,9 @@ class JobRunner:
 
     def _start(self, job: MakeJob) -> None:
         is_local = self._is_local(job)
+        if is_local and job.properties and (job.properties.software or job.properties.container):
+            if not self._options.is_pretending:
+                raise MakeError("write 'software=' or 'container=' in the comment itself, not in a variable", job.place)
         tag = self._marks.start(job, is_local)
         self._running[job] = _Running(job)
         if self._client and not is_local:

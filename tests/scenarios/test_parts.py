@@ -42,8 +42,14 @@ def test_a_part_can_be_included_twice_with_its_own_files_and_params(project):
 
 
 def test_a_workflow_that_only_includes_builds_each_part(project):
-    with_qc(project, 'for n in (1, 2): include("qc/Workflowfile", prefix=f"{n}/", params={"depth": n})')
+    with_qc(project, 'for n in (1, 2): include("qc/Workflowfile", prefix=f"{n}", params={"depth": n})')
     assert {"1/report.txt", "2/report.txt"} <= set(project.run().ran)
+
+
+def test_a_part_may_have_params_and_no_prefix(project):
+    project.write("say.py", 'task("default", run="echo {params.word}", params={"word": param("word")})')
+    project.workflow('for word in "ab": include("say.py", params={"word": word})')
+    assert project.run().ran == ["say2:default", "say:default"]
 
 
 def test_a_param_that_the_part_does_not_read_is_refused(project):

@@ -11,6 +11,13 @@ def on_hosts(project, ssh_hosts):
     return lambda *args, **options: project.run("-j", "hosts.yml", "--grace", "1", *args, **options)
 
 
+def test_replicas_share_a_log_and_each_has_a_scratch_folder(project, on_hosts):
+    project.write("log", "old\n")
+    project.workflow('task("a", run="mkdir {scratch}/mine; echo $RANK", nodes=3, replicas=True, log="log")')
+    on_hosts()
+    assert sorted(project.read("log").split()) == ["0", "1", "2"]
+
+
 def test_replicas_find_each_other_by_the_usual_variables(project, netns_hosts):
     project.workflow("""
         import os, socket, time

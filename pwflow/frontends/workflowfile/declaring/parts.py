@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain, count
 from types import ModuleType
 from typing import Any
 
@@ -50,11 +51,14 @@ class Part:
         self.module = module
         vars(module)["param"] = self.param  # for the functions that are called once the part is read
         self._path = path
+        prefix += "/" * prefix[-1:].isalnum()
         self._prefix: str = outer._prefix + prefix if outer and prefix[:1] != "/" else prefix
         self._scope: str = registry().scope
         if self._scope == (outer._scope if outer else "") or self._scope in registry().parts:  # it has no namespace yet
             stem = prefix if prefix.strip("./") else os.path.splitext(path)[0].removesuffix("/Workflowfile")
-            self._scope += re.sub(r"[^\w.+-]+", ":", stem).strip(":._-") + ":"
+            stem = self._scope + re.sub(r"[^\w.+-]+", ":", stem).strip(":._-")
+            scopes = (f"{stem}{number}:" for number in chain([""], count(2)))
+            self._scope = next(scope for scope in scopes if scope not in registry().parts)
         self._given = Parameters(params)
         self._given_names = set(params)
         self._parameters = parameters
@@ -107,10 +111,10 @@ class Part:
         properties = declaration.properties
         prefix = escape(self._prefix) if declaration.kind == "rule" else self._prefix
         if declaration.kind != "task":
-            declaration.output = tuple(path if path[0] == "/" else prefix + path for path in declaration.output)
+            declaration.output = tuple(path if _is_absolute(path) else prefix + path for path in declaration.output)
         if properties is not DEFAULTS:
             for name in ("log", "checkpoint"):
-                if (path := getattr(properties, name)) and path[0] != "/":
+                if (path := getattr(properties, name)) and not _is_absolute(path):
                     setattr(properties, name, prefix + path)
             folder = os.path.dirname(self._path)
             if properties.software and os.path.exists(beside := os.path.join(folder, properties.software)):
@@ -169,7 +173,7 @@ class Part:
 
     def locate(self, path: str) -> str:
         """Where a file lies that the part names as an input."""
-        if path[0] == "/" or (self._prefix and path.startswith(self._prefix) and self._makes(path)):
+        if _is_absolute(path) or (self._prefix and path.startswith(self._prefix) and self._makes(path)):
             return path
         if self._makes(self._prefix + path) and (self._can_make(self._prefix + path) or not self._exists(path)):
             return self._prefix + path
@@ -214,6 +218,10 @@ class Part:
         if key in registry.files or os.path.lexists(key):
             return True
         return any(rule.declaration not in self._own for _, rule, _ in registry.rules.matches(key))
+
+
+def _is_absolute(path: str) -> bool:
+    return path[0] == "/" or "://" in path
 
 
 def _is_ours(function: object) -> bool:

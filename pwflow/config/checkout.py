@@ -9,7 +9,8 @@ from functools import cached_property
 
 
 def without_password(url: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]*@", "", url)
+    """Nor with a web address's query, which may be a signature."""
+    return re.sub(r"(?i)(https?://[^\s?]*)\?[^\s\"']*", r"\1", re.sub(r"(?<=://)[^/\s]*@", "", url))
 
 
 class Checkout:

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from stat import S_IMODE, S_ISDIR
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from pwflow.remote.files.aside import make_folders
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _PATIENCE = 20.0  # how many seconds a server may be silent
-_PIECE = 16 << 20
+_PIECE, _SMALLEST_PIECE = 16 << 20, 64 << 10
 _FICLONE = 0x40049409  # Linux's request for a reflink
 
 Readers = tuple[int, int]
@@ -207,6 +207,12 @@ class _RemoteObjectStore(ObjectStore):
     most_at_once = _PIECE
     _silent_at = float("-inf")
 
+    def __init__(self, top: str, name: str) -> None:
+        super().__init__(top, name)
+        self._piece_sizes: dict[str, int] = {}
+        self._connection = threading.Lock()
+        """Held while a client that has just one is in use."""
+
     @cached_property
     def _opened(self) -> tuple[Any, str]:
         import logging
@@ -223,7 +229,7 @@ class _RemoteObjectStore(ObjectStore):
         if time.monotonic() - self._silent_at > _PATIENCE * 4:
             task = self._begin(name, work)
             while wait([task], _PATIENCE / 4).not_done:
-                if "_opened" in vars(self) and self._opened[0].async_impl:  # other clients have just one connection
+                if "_opened" in vars(self) and self._opened[0].async_impl:
                     probe = self._begin(name or "probe", lambda system, path: system.cat_file(path, start=0, end=1))
                     if not wait([task, probe], _PATIENCE, FIRST_COMPLETED).done:
                         self._silent_at = time.monotonic()
@@ -238,7 +244,9 @@ class _RemoteObjectStore(ObjectStore):
 
         def run() -> None:
             try:
-                future.set_result(work(self._opened[0], f"{self._opened[1]}/{name}"))
+                system, top = self._opened
+                with nullcontext() if system.async_impl else self._connection:
+                    future.set_result(work(system, f"{top}/{name}"))
             except FileNotFoundError as error:  # gcsfs gives only a URL
                 future.set_exception(error if error.errno else FileNotFoundError(f"no such bucket or file ({error})"))
             except OSError as error:
@@ -275,14 +283,20 @@ class _RemoteObjectStore(ObjectStore):
         return None
 
     def pieces(self, name: str, start: int, stored: Stored) -> Iterator[bytes]:
-        def read(system: Any, path: str) -> Any:
-            if not start and stored.size <= _PIECE:  # with no range, since the file may have grown
-                return system.cat_file(path)
-            return system.cat_file(path, start=start, end=min(start + _PIECE, stored.size))
+        size = self._piece_sizes.get(name, _PIECE)
 
-        while start < stored.size and (piece := self._do(name, read)):
-            start += len(piece)
-            yield piece
+        def read(system: Any, path: str) -> Any:
+            if not start and stored.size <= size:  # with no range, since the file may have grown
+                return system.cat_file(path)
+            return system.cat_file(path, start=start, end=min(start + size, stored.size))
+
+        try:
+            while start < stored.size and (piece := self._do(name, read)):
+                start += len(piece)
+                yield piece
+        except OSError:  # a piece that breaks is lost whole, so smaller ones may get through
+            self._piece_sizes[name] = max(min(size, stored.size) // 4, _SMALLEST_PIECE)
+            raise
 
     def fetch(self, name: str, spare: str) -> str:
         self._do(name, lambda system, path: system.get_file(path, spare))

@@ -12,7 +12,8 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import count
 from typing import NamedTuple, TypeVar
@@ -24,6 +25,7 @@ from pwflow.model.urls import COPIES, PIN, addresses, is_web, key_of_url, show_u
 from pwflow.remote.files.aside import OLD, make_folders, numbered, remove, sync_paths
 from pwflow.remote.files.stamps import digest, stamp
 
+AT_ONCE = 8
 _T = TypeVar("_T")
 _NOTES = COPIES + ".notes/"
 _PAUSES = (0.25, 0.5, 1.0, 2.0)  # after each try in a row that has brought nothing
@@ -70,6 +72,20 @@ class UrlFiles:
             with _named(key, "look at"):
                 self._stored[key] = self._look(key)
         return self._stored[key]
+
+    def look_ahead(self, keys: Iterable[str]) -> None:
+        """A web server has no listing, so ask it about many files at once. An error shows when its file is needed."""
+
+        def look(key: str) -> None:
+            with suppress(OSError):
+                if not failed:
+                    self._stored[key] = self._look(key)
+                    return
+            failed.append(key)
+
+        failed: list[str] = []
+        with ThreadPoolExecutor(AT_ONCE) as threads:
+            threads.map(look, [key for key in keys if is_web(addresses.get(key, "")) and key not in self._stored])
 
     def _look(self, key: str) -> Stored | None:
         if pin := addresses[key].partition(PIN)[2]:

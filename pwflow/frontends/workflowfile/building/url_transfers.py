@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING
 
+from pwflow.data.urls import AT_ONCE
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task, upstream
@@ -18,7 +19,6 @@ from pwflow.model.urls import addresses, key_of_url, show_url
 if TYPE_CHECKING:
     from pwflow.state.events import Emit
 
-_AT_ONCE = 8
 _PROGRESS_EVERY = 3.0
 
 
@@ -29,7 +29,7 @@ class UrlTransfers:
         self._loaded = loaded
         self._emit = emit
         self._files = loaded.plan.known.urls
-        self._threads = ThreadPoolExecutor(_AT_ONCE)
+        self._threads = ThreadPoolExecutor(AT_ONCE)
         self._fetches: dict[str, Future[None]] = {}
         self._sendings: dict[Task, Future[list[str]]] = {}
         self._told_at: dict[str, float] = {}

@@ -221,7 +221,12 @@ class _RemoteObjectStore(ObjectStore):
 
         # gcsfs logs each failed try with a traceback, which Python prints if nothing else takes it.
         logging.getLogger("gcsfs").addHandler(logging.NullHandler())
-        system, top = fsspec.core.url_to_fs(self._top, use_listings_cache=False)
+        options: dict[str, Any] = {"use_listings_cache": False}
+        if self._top.startswith(("s3://", "s3a://")):
+            # Some servers send the whole object's checksum with a part of it, which the client takes for damage.
+            own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+            options["config_kwargs"] = {"response_checksum_validation": "when_required", **own}
+        system, top = fsspec.core.url_to_fs(self._top, **options)
         return system, top.rstrip("/")
 
     def _do(self, name: str, work: Callable[[Any, str], Any]) -> Any:

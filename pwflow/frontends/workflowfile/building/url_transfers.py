@@ -47,7 +47,7 @@ class UrlTransfers:
             for fetch, key in fetches.items():
                 if fetch.done():
                     fetch.result()
-                elif fetch.running() and time.monotonic() > self._told_at[key] + _PROGRESS_EVERY:
+                elif self._files.fetched_bytes[key] and time.monotonic() > self._told_at[key] + _PROGRESS_EVERY:
                     self._tell("fetching", key, self._files.fetched_bytes[key])
 
     def _has_stayed(self, key: str) -> bool:

@@ -5,8 +5,7 @@ from pwflow.version import __version__ as __version__
 _HOMES = {
     "errors": ("PwflowError",),
     "running": ("Result", "RunFailed"),
-    "api": "Workflow file rule task later optional param include namespace table script on".split(),
-    "model.urls": ("url",),
+    "api": "Workflow file rule task later optional param include namespace table script on url".split(),
     "remote.finding": ("glob", "match"),
     "remote.patterns": ("expand",),
     "remote.shell": ("sh",),
@@ -38,9 +37,22 @@ __all__ = [
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pwflow.api import Workflow, file, include, later, namespace, on, optional, param, rule, script, table, task
+    from pwflow.api import (
+        Workflow,
+        file,
+        include,
+        later,
+        namespace,
+        on,
+        optional,
+        param,
+        rule,
+        script,
+        table,
+        task,
+        url,
+    )
     from pwflow.errors import PwflowError
-    from pwflow.model.urls import url
     from pwflow.remote.finding import glob, match
     from pwflow.remote.patterns import expand
     from pwflow.remote.shell import sh

@@ -18,7 +18,6 @@ from pwflow.frontends.workflowfile.declaring.loading import REQUIRED, Parameters
 from pwflow.frontends.workflowfile.declaring.registry import Registry
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
 from pwflow.frontends.workflowfile.planning.plan import Plan
-from pwflow.model.urls import url
 from pwflow.remote import finding
 from pwflow.remote.finding import glob, match
 from pwflow.remote.patterns import expand
@@ -38,7 +37,6 @@ class Workflow:
     sh = staticmethod(sh)
     glob = staticmethod(glob)
     match = staticmethod(match)
-    url = staticmethod(url)
     expand = staticmethod(expand)
 
     def __init__(self, params: Mapping[str, object] | None = None) -> None:
@@ -68,6 +66,13 @@ class Workflow:
     def later(self, after: Any, function: Callable[..., Any]) -> Later:
         """An input that is known only once `after` is built: the paths that `function` then returns."""
         return self._registry.later(after, function)
+
+    @staticmethod
+    def url(address: str, sha256: str | None = None) -> str:
+        """An input that is checked against its SHA-256 when it is fetched, and then never asked for again."""
+        from pwflow.model.urls import pinned
+
+        return pinned(address, sha256)
 
     def optional(self, input: Any) -> Optional:
         """An input that is left out if its task fails."""
@@ -205,6 +210,7 @@ def _list_urls(folder: str, deep: bool) -> list[str]:
 
 
 finding.list_urls = _list_urls
+url = Workflow.url
 
 
 def _current() -> Workflow:

@@ -207,7 +207,7 @@ class Run:
     def _announce_redo(self, loaded: LoadedWorkflow) -> bool:
         from pwflow.frontends.workflowfile.preview import costly_redo
 
-        if redo := costly_redo(loaded):
+        if (redo := costly_redo(loaded)) and not (self._settings.cache and _begins_in_cache(loaded, redo[0])):
             tasks, seconds, example = redo
             work = f"{show_duration(seconds)} of recorded work in {count(len(tasks), 'task')}"
             self._note(f"about to redo {work}, only because an action or parameter changed ({example})")
@@ -317,6 +317,15 @@ def _call_hooks(plan: Plan, event: str, result: Result) -> PwflowError | None:
 def _planned_again(plan: Plan) -> tuple[Plan, Forcing]:
     plan = plan.again()
     return plan, Forcing(plan)
+
+
+def _begins_in_cache(loaded: LoadedWorkflow, redone: list[Task]) -> bool:
+    """Whether the cache has the tasks with which a redo begins, as it does after going back to an earlier parameter."""
+    from pwflow.frontends.workflowfile.caching.lookup import CacheLookup
+    from pwflow.frontends.workflowfile.steps import run_now
+
+    lookup, is_first = CacheLookup(loaded), set(redone).isdisjoint
+    return all(run_now(lookup.find(task)) for task in redone if is_first(task.file_deps()))
 
 
 def warning_once(show: Callable[[str], object]) -> Warn:

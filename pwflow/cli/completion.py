@@ -36,6 +36,7 @@ if [[ $funcstack[1] == _pwflow ]]; then _pwflow "$@"; else compdef _pwflow pwflo
 }
 _PATHS: tuple[str, ...] = ("file", "jobs", "hosts", "directory", "what_if", "report", "export", "graph", "join")
 _PATHS += ("software", "software_dir", "software_cache", "archive", "archive_outputs", "from_trace", "plot", "train")
+_PATHS += ("cache",)
 
 Targets = Callable[[UserRequest], Iterable[str]]
 

@@ -20,8 +20,8 @@ from typing import NamedTuple, TypeVar
 
 from pwflow.data.object_store import ObjectStore, Stored, open_object_store
 from pwflow.errors import PwflowError
-from pwflow.model.paths import folder_of, folders_above
-from pwflow.model.urls import COPIES, PIN, addresses, is_web, key_of_url, show_url
+from pwflow.model.paths import COPIES, addresses, folder_of, folders_above
+from pwflow.model.urls import PIN, is_web, key_of_url, show_url
 from pwflow.remote.files.aside import OLD, make_folders, numbered, remove, sync_paths
 from pwflow.remote.files.stamps import digest, stamp
 
@@ -136,6 +136,9 @@ class UrlFiles:
         assert stored
         size = stored.size if stored.size >= 0 else sum(_stamp_of(key)[:1])
         return size, int(stored.mtime * 1e9), digest(stored.version), 0
+
+    def is_pinned(self, key: str) -> bool:
+        return PIN in addresses[key]
 
     def is_here(self, key: str) -> bool:
         """Whether the local copy equals the file at the URL."""

@@ -13,7 +13,10 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-from pwflow.model.urls import COPIES, key_of_url, show_url
+COPIES = ".pwflow/urls/"
+"""The key of a URL is the path of its local copy, in this folder."""
+addresses: dict[str, str] = {}
+"""The URL behind each such key. Only this holds a password or a query, so no record and no log does."""
 
 _ASKED_BEFORE_LISTING = 64
 _BATCH = 500
@@ -27,8 +30,11 @@ def with_home(path: str) -> str:
 def key_of(path: str, root: str) -> str:
     if "/." not in path and "//" not in path and path[0] not in "./~" and path[-1] != "/":
         return path
-    if "://" in path and (key := key_of_url(path)):
-        return key
+    if "://" in path:
+        from pwflow.model.urls import key_of_url
+
+        if key := key_of_url(path):
+            return key
     path = with_home(path)
     if "/.." in path:
         path = _without_links_before_dots(path)
@@ -73,7 +79,10 @@ def parents_of(key: str) -> list[str]:
 
 def show_name(name: str) -> str:
     """A name on one line, whatever it holds."""
-    name = show_url(name) if name.startswith(COPIES) else name
+    if name.startswith(COPIES):
+        from pwflow.model.urls import show_url
+
+        name = show_url(name)
     return name if name.isprintable() else repr(name)
 
 

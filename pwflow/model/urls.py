@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import re
 
+from pwflow.model.paths import COPIES, addresses
 from pwflow.remote.files.stamps import digest
 
-COPIES = ".pwflow/urls/"
 PIN = "#sha256="
-addresses: dict[str, str] = {}
-"""The URL behind each such key. Only this holds a password or a query, so no record and no log does."""
 _URL = re.compile(r"(?s)([A-Za-z][A-Za-z0-9+.-]*)://(?:[^/]*@)?([^/?#]*)(.*)")
 
 
@@ -40,8 +38,8 @@ def show_url(key: str) -> str:
     return f"{scheme}://{server.replace('+', ':').strip('%')}/{path}"
 
 
-def url(address: str, sha256: str | None = None) -> str:
-    """An input that is checked against its SHA-256 when it is fetched, and then never asked for again."""
+def pinned(address: str, sha256: str | None) -> str:
+    """The address with its digest as the fragment. Raises ValueError."""
     if not (isinstance(address, str) and _URL.fullmatch(address)):
         raise ValueError("url: the address must start with a scheme, such as https://")
     if sha256 is None:

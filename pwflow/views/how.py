@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING, Any
 from pwflow.config.units import show_size
 from pwflow.errors import PwflowError, suggest
 from pwflow.frontends.workflowfile.freshness.stat_cache import LargeFiles
-from pwflow.model.paths import key_of, parents_of, show_name
+from pwflow.model.paths import COPIES, key_of, parents_of, show_name
 from pwflow.remote.files.stamps import stamp
 from pwflow.remote.wire.protocol import to_json
-from pwflow.state.records import Input, Output, Records, Success
+from pwflow.state.records import LEFT, Input, Output, Records, Success
 from pwflow.state.runs import LogReader, list_runs
 from pwflow.views.failures import labelled, plain_text
 from pwflow.views.status import show_seconds
@@ -34,10 +34,12 @@ Facts = dict[str, Any]  # as `--json` prints them; docs/everyday.md lists the ke
 _MOST_SHOWN = 30
 _MOST_CANDIDATES = 2000
 _STATES = {"unchanged": "", "changed": "; it has changed since", "missing": "; it is gone"}
+_STATES |= {"cached": "; it is left in the cache", "url": ""}
 _VERDICTS = {
     "unchanged": "is still as it was made",
     "changed": "has changed since it was made",
     "missing": "was made, but is gone",
+    "cached": "is left in the cache until it is needed",
     "source": "is a source: pwflow has no record of a task that made it",
 }
 
@@ -162,7 +164,9 @@ class Lineage:
             self._makers[path] = self._maker(path)
         key, record = self._makers[path] or ("", None)
         output = next(output for output in record.outputs if output.path == key) if record else None
-        if output and (output.version == version or (output.size, output.mtime) == (size, mtime)):
+        if output is None and path.startswith(COPIES):  # only its server could say whether it has changed
+            facts, is_same = {"path": show_name(path), "size": size, "digest": None, "state": "url"}, False
+        elif output and (output.version == version or (output.size, output.mtime) == (size, mtime)):
             facts, is_same = self._file(path, *output[1:4]), True
         else:  # the version of a small file is its digest
             is_digest = re.fullmatch("[0-9a-f]{16}" if os.path.isdir(path) else "[0-9a-f]{24}", version)
@@ -180,7 +184,7 @@ class Lineage:
             except OSError as error:
                 raise PwflowError(f"cannot look at {show_name(path)}: {error.strerror}") from None
             if now is None or now[0] != size:
-                state = "changed" if now else "missing"
+                state = "changed" if now else "cached" if mtime == LEFT else "missing"
             elif digest and now[2]:
                 state = "unchanged" if now[2] == digest else "changed"
             else:
@@ -200,7 +204,7 @@ def lines(lineage: Facts) -> Iterator[str]:
 def _rows(task: Facts) -> Iterator[tuple[str, str]]:
     made = [task.get("ended", "")]
     if "cached" in task:
-        made.append("from the cache")
+        made.append(f"from the cache, saving {show_seconds(task['seconds'] or 0)}")
     elif task["host"]:
         made += [f"on {task['host']}", f"in {show_seconds(task['seconds'] or 0)}"]
     made += [f"with {task['cores']} cores"] if "cores" in task else []

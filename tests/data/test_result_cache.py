@@ -69,6 +69,8 @@ def test_of_a_cached_chain_only_what_is_wanted_is_fetched(project, cache, copy):
     assert other.files() == ["c", "in", "pwflow.yml"] and other.read("c") == project.read("c")
     other.run("--report", other.scratch / "report.html")
     assert "from the cache, saving" in (other.scratch / "report.html").read_text()
+    how = other.run("--how", "c").out
+    assert how.count("from the cache, saving") == 3 and "it is left in the cache" in how
     assert other.run().events("planned")[0]["to_check"] == 0
 
     other.edit("wc -l", "wc -c")
@@ -102,7 +104,8 @@ def test_an_earlier_parameter_comes_back_without_a_run(project, cache):
     project.workflow(CHAIN)
     project.run("--hash-limit", "4")
     project.run("--hash-limit", "4", "n=2")
-    run = project.run("--hash-limit", "4")
+    run = project.run("--hash-limit", "4", "--ask-over", "0")
+    assert "about to redo" not in run.err
     assert (run.ran, cached(run, fetched=True)) == ([], ["a", "b", "c"])
     assert project.read("a") == "text\n1\n" and project.files() == ["a", "b", "c", "in", "pwflow.yml"]
     (project / "b").unlink()

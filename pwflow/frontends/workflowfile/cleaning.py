@@ -12,8 +12,7 @@ from collections.abc import Iterator
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import FILE, NAMED, Task
 from pwflow.frontends.workflowfile.preview import Preview
-from pwflow.model.paths import show_some
-from pwflow.model.urls import addresses
+from pwflow.model.paths import addresses, show_some
 from pwflow.remote.files.aside import remove
 from pwflow.remote.files.stamps import is_as_made
 

@@ -12,9 +12,8 @@ from pwflow.errors import PwflowError, cannot_look
 from pwflow.frontends.workflowfile.freshness.check import ALWAYS_RUNS, Judgement
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import FILE, NAMED, UNSETTLED, Task
-from pwflow.model.paths import show_circle, show_name, show_some
+from pwflow.model.paths import addresses, show_circle, show_name, show_some
 from pwflow.model.resources import whole_cores
-from pwflow.model.urls import addresses
 
 _ASKED_BEFORE_LISTING = 64
 _MOST_COUNTED = 10_000

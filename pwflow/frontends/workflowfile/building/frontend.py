@@ -38,9 +38,8 @@ from pwflow.model.frontend import (
     TaskId,
     TaskSpec,
 )
-from pwflow.model.paths import folders_of, key_of
+from pwflow.model.paths import addresses, folders_of, key_of
 from pwflow.model.resources import Request
-from pwflow.model.urls import PIN, addresses
 from pwflow.remote.files.stamps import digest, stamp, times_of
 from pwflow.state.folder import StateFolder
 from pwflow.state.records import LEFT, Output, Provenance, Success, Unfinished, lasting_id
@@ -276,14 +275,8 @@ class WorkflowFrontEnd:
                 self._freshness.revived.add(task)
             stale = self._stale(task, attempt, "; ".join(judgement.reasons))
             if self._cache or self._freshness.left or addresses:
-                return _as_check(
-                    self._before_running(
-                        task,
-                        stale,
-                        attempt == 1 and not stale.orphan and not self._folder.may_linger(task.makes),
-                        wanted,
-                    )
-                )
+                may_take = attempt == 1 and not (stale.orphan or self._folder.may_linger(task.makes))
+                return _as_check(self._before_running(task, stale, may_take, wanted))
             return stale
         except OSError as error:
             return cannot_look(error)
@@ -294,7 +287,7 @@ class WorkflowFrontEnd:
         """Take a stale task from the cache, or else fetch what it reads from elsewhere."""
         urls = [key for key in task.reads if key in self._plan.known.url_tokens] if addresses else []
         if self._cache and self._cache.lookup.serves(task):
-            if unknown := [key for key in urls if PIN not in addresses[key]]:
+            if unknown := [key for key in urls if not self._plan.known.urls.is_pinned(key)]:
                 yield from self._urls.fetch(unknown)
             if fresh := (yield from self._from_cache(self._cache, task, may_take, wanted)):
                 return fresh

@@ -27,8 +27,7 @@ from pwflow.frontends.workflowfile.freshness.stat_cache import PerList, StatCach
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in, token_of_status
 from pwflow.frontends.workflowfile.planning.task import FILE, Task
-from pwflow.model.paths import key_of, parents_of
-from pwflow.model.urls import addresses
+from pwflow.model.paths import addresses, key_of, parents_of
 from pwflow.remote.files.caching import current_stat
 from pwflow.remote.files.stamps import attributes_of, same_time, stamp_directory, walk
 from pwflow.state.records import Success

@@ -9,8 +9,7 @@ from threading import Lock
 from pwflow.data.result_cache import Uncacheable
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, State, dependable_ctime
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
-from pwflow.model.paths import parents_of
-from pwflow.model.urls import PIN, addresses
+from pwflow.model.paths import addresses, parents_of
 from pwflow.remote.files.stamps import same_time, stamp, times_of
 from pwflow.state.journal import DIGESTS
 from pwflow.state.records import LEFT, Output
@@ -76,7 +75,7 @@ class ContentDigests:
     def _of_source(self, path: str, state: State) -> str:
         if state is ABSENT:  # which an undeclared directory counts as
             return ""
-        if PIN in addresses.get(path, ""):  # which need not be fetched to be known
+        if path in addresses and self._loaded.plan.known.urls.is_pinned(path):  # it need not be fetched to be known
             return state[2]
         with self._locks.setdefault(path, Lock()):
             times = times_of(path)

@@ -18,8 +18,7 @@ from pwflow.frontends.workflowfile.freshness.mentions import LOG, left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.frontends.workflowfile.steps import Steps
-from pwflow.model.paths import key_of, show_name, show_some
-from pwflow.model.urls import addresses
+from pwflow.model.paths import addresses, key_of, show_name, show_some
 from pwflow.remote.files.aside import make_folders
 from pwflow.remote.files.outputs import OutputError, Outputs, private_path
 from pwflow.remote.files.stamps import is_visible, stamp, times_of

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import filterfalse
@@ -134,8 +133,8 @@ class Registry:
                 if key_of(output, self.root) is output and self.first and output not in self.named:
                     if self.files.setdefault(output, declaration) is declaration:
                         return declaration
-                refuse_url(output, site)
-                return self._add_file(declaration)
+                if "://" not in output:
+                    return self._add_file(declaration)
         return self._add_file(self._read("file", site, output, input, run, given))
 
     def _add_file(self, declaration: Declaration) -> Declaration:
@@ -223,7 +222,10 @@ class Registry:
                 raise ValueError(f"{output!r} is not a path or a list of paths")
             if kind != "task":
                 for path in outputs:
-                    refuse_url(path, site)
+                    if "://" in path:
+                        from pwflow.model.urls import check_output
+
+                        check_output(path, bool(properties.temp))
             if len(outputs) > 1 and len({key_of(path, self.root) for path in outputs}) < len(outputs):
                 raise ValueError("one output is listed twice")
             inputs, input_spans = read_entries(() if input is None else input, patterns)
@@ -463,12 +465,6 @@ def _merge(earlier: Declaration, added: Declaration) -> Declaration:
         earlier.run if added.run is None else added.run,
         properties,
     )
-
-
-def refuse_url(path: str, site: CallSite) -> None:
-    if "://" in path and re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", path):
-        advice = "name a local file, and let the command copy it from or to that address"
-        raise PwflowError(f"'{path}' is a URL, but inputs and outputs are files; {advice}", site.place)
 
 
 def claimed_twice(name: str, second: Declaration, first: Declaration) -> PwflowError:

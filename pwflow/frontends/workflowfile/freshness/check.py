@@ -22,8 +22,7 @@ from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.sources import look_ahead, token_of, token_of_made
 from pwflow.frontends.workflowfile.planning.task import DORMANT, FILE, FRESH, GROUP, OPTIONAL, UNSETTLED, Task
-from pwflow.model.paths import show_some
-from pwflow.model.urls import addresses
+from pwflow.model.paths import addresses, show_some
 from pwflow.remote.files.caching import CACHES_STAT
 from pwflow.remote.files.stamps import digest, new_short_hasher, times_of
 from pwflow.state.records import DISTURBED, LEFT, NEVER_FRESH, Output, Provenance, Records, Success, digest_versions

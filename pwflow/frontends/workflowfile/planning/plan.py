@@ -40,8 +40,7 @@ from pwflow.frontends.workflowfile.planning.task import (
     upstream,
     without_files,
 )
-from pwflow.model.paths import key_of
-from pwflow.model.urls import addresses
+from pwflow.model.paths import addresses, key_of
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.planning.directories import DirectoryWriters

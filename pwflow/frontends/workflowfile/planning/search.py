@@ -41,8 +41,7 @@ from pwflow.frontends.workflowfile.planning.task import (
     Task,
     without_files,
 )
-from pwflow.model.paths import key_of, parents_of, show_name
-from pwflow.model.urls import COPIES, addresses, key_of_url
+from pwflow.model.paths import COPIES, addresses, key_of, parents_of, show_name
 from pwflow.remote.patterns import Pattern
 from pwflow.state.folder import read_records
 from pwflow.state.records import Records
@@ -129,6 +128,8 @@ class Search:
         if len(entries) > LONG_LIST:
             if self._looks_ahead:
                 self._looks_ahead = look_ahead(likely_sources(entries, registry, producers), known.ahead)
+            if addresses:
+                known.urls.look_ahead(likely_sources(entries, registry, producers))
             if not (scope or registry.has_directories):
                 left = self._without_plain(entries, items, deps)
         for entry in left:
@@ -499,7 +500,7 @@ class TaskBuilder:
             return without_files(name, GROUP if declaration.run is None else NAMED, declaration, deps, parts, wildcards)
         makes = self._keys(output)
         if addresses:
-            output, input = tuple([key_of_url(path) or path for path in output]), tuple(_items(given))
+            output, input = tuple(map(_local, output, makes)), tuple(_items(given))
         if not (_are_paths(given) and _are_paths(needed)):
             parts = Parts(_items(given), spans, _items(needed))
             return Task(makes[0], FILE, declaration, wildcards, output, makes, (), None, (), deps, parts)
@@ -524,6 +525,10 @@ class TaskBuilder:
 
     def _keys(self, paths: Any) -> tuple[str, ...]:
         return paths.keys if type(paths) is SharedList else tuple([key_of(path, self._root) for path in paths])
+
+
+def _local(path: str, key: str) -> str:
+    return key if key in addresses else path
 
 
 def _items(found: list[Any] | SharedList) -> list[Any]:

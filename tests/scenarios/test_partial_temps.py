@@ -86,3 +86,14 @@ def test_a_temp_is_not_made_for_a_result_that_is_kept_anyway(project):
     assert run_as_foretold(project, "--force", "result") == ["first", "result", "second"]
     assert project.read("result") == "22"
     assert "kept" not in project.run().err
+
+
+def test_a_temp_that_a_later_returns_is_remade_for_its_reader(project):
+    project.workflow("""
+        file("result", later([], lambda: "temp"), "cp {input} {output}")
+        file("temp", run="echo 1 > {output}", temp=True)
+    """)
+    project.run()
+    project.edit("echo 1", "echo 2")
+    project.run()
+    assert project.read("result") == "2\n"

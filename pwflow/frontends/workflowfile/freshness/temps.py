@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 
 from pwflow.frontends.workflowfile.planning.plan import Plan
-from pwflow.frontends.workflowfile.planning.task import FILE, GROUP, LATER, OPTIONAL, Task
+from pwflow.frontends.workflowfile.planning.task import GROUP, LATER, OPTIONAL, Task
 from pwflow.model.paths import key_of, parents_of
 
 
@@ -61,16 +61,16 @@ class PartialTemps:
 
 def read_only_by_kept(plan: Plan, must_run: Callable[[Task], object]) -> set[Task]:
     """The temps that lead only to `keep` results which are there, and would thus be made for nothing."""
-    needed, spared = set(plan.targets), set()
-    for task in reversed(plan.tasks):
-        if task.role is FILE and task.declaration.properties.keep:
-            reads_inputs = must_run(task) or not all(map(os.path.exists, task.makes))
-        elif task.is_temp or not task.has_action:
-            reads_inputs = task in needed or (task.is_temp and must_run(task))
-        else:
-            reads_inputs = True
-        if reads_inputs:
-            needed.update(task.deps)
-        elif task.is_temp:
-            spared.add(task)
-    return spared
+    pending = list(plan.targets)
+    for task in plan.tasks:
+        if task.is_temp:
+            pending += [task] if must_run(task) else []
+        elif task.has_action:
+            is_kept = task.declaration.properties.keep and not must_run(task) and all(map(os.path.exists, task.makes))
+            pending += [] if is_kept else task.deps
+    needed = set()
+    while pending:
+        if (task := pending.pop()) not in needed:
+            needed.add(task)
+            pending += task.deps if task.is_temp or not task.has_action else []
+    return {task for task in plan.tasks if task.is_temp and task not in needed}

@@ -17,12 +17,11 @@ from typing import NoReturn
 from pwflow.cli.arguments import RUN_MODES, UserRequest, help_text, parse_arguments
 from pwflow.config.settings import SETTINGS_FILES, WORKFLOW_FILES
 from pwflow.errors import LostOutput, PwflowError
-from pwflow.frontends.makefile import SUBMAKE, USUAL_NAMES
+from pwflow.frontends.makefile import MAKE_PROGRAMS, SUBMAKE, USUAL_NAMES
 from pwflow.remote.files.caching import refresh_folders
 from pwflow.version import __version__
 
 _REFUSED = 2
-_MAKE_PROGRAMS = ("make", "gmake", "gnumake")
 _LIKE_A_WORKFLOWFILE = r"(?i)workflowfile(\.\w+)?|.*\.py"
 _LIKE_A_MAKEFILE = r"(?i)(gnu)?makefile([._-].*)?|.*\.(mk|mak|make|makefile)(\.\d+)?|-"
 _DECLARATION = rb"(?m)^(@|\w+ *= *)?(file|rule|task|include|param)\(|^with namespace\(|^(from|import) pwflow\b"
@@ -168,7 +167,7 @@ def _is_for_make(program: str, argv: list[str]) -> bool:
     """Whether a Makefile is meant. This is settled before the line is parsed, since make has flags of its own."""
     folder, files = _folder_and_files(argv)
     refresh_folders([folder, os.path.join(folder, ".pwflow")])  # this is the command's first look at the project
-    speaks_as_make = os.path.basename(program) in _MAKE_PROGRAMS or SUBMAKE in os.environ
+    speaks_as_make = os.path.basename(program) in MAKE_PROGRAMS or SUBMAKE in os.environ
     if not files and not speaks_as_make:
         files = _file_in_settings(folder)
     if files:
@@ -221,7 +220,7 @@ def _is_makefile(path: str, speaks_as_make: bool) -> bool:
             content = file.read(_LOOKED_AT).removeprefix(b"\xef\xbb\xbf")
     except OSError:
         return False
-    if re.search(_DECLARATION, content) or b"\0" in content:
+    if re.search(_DECLARATION, content) or b"\0" in content.partition(b"\n")[0]:
         return False
     return not _is_python(content) and bool(re.search(rb"(?m)^[^#\s][^\n]*[:=]|^[-s]?include |^\$[({]", content))
 

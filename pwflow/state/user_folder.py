@@ -13,7 +13,9 @@ _KEPT_SECONDS = 7 * 86400  # after its project has gone, which may only mean tha
 
 def user_folder() -> str:
     """It may not exist yet. Under `sudo`, or with no home folder, it is in /var/tmp."""
-    home = os.path.expanduser("~")
+    given, home = os.environ.get("XDG_STATE_HOME", ""), os.path.expanduser("~")
+    if given.startswith("/"):
+        return f"{given}/pwflow"
     if _is_ours(home) and os.access(home, os.W_OK):
         return f"{home}/.local/state/pwflow"
     public = f"/var/tmp/pwflow-{os.geteuid()}"

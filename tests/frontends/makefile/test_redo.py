@@ -222,9 +222,9 @@ def test_a_recipe_is_not_run_where_its_mark_cannot_be_written(project):
 
 def test_targets_that_a_power_cut_has_emptied_are_redone(project):
     project.write("Makefile", "all: lost whole\nlost whole: ; echo $@ >> $@\n")
-    project.env["HOME"] = str(project.scratch)
+    project.env["XDG_STATE_HOME"] = str(project.scratch)
     project.run()
-    for path in (project / "lost", *project.scratch.glob(".local/state/pwflow/witnesses/*")):
+    for path in (project / "lost", *project.scratch.glob("pwflow/witnesses/*")):
         written = path.stat().st_mtime_ns
         path.write_text("")
         os.utime(path, ns=(written, written))

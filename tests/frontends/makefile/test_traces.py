@@ -14,8 +14,8 @@ from tests.testbed.needs import need
 
 @pytest.fixture(autouse=True)
 def own_state(project, monkeypatch):
-    monkeypatch.setenv("HOME", str(project.scratch))
-    project.env["HOME"] = str(project.scratch)
+    monkeypatch.setenv("XDG_STATE_HOME", str(project.scratch))
+    project.env["XDG_STATE_HOME"] = str(project.scratch)
 
 
 def test_a_recursive_build_leaves_only_its_products_and_can_be_looked_at(project):

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NoReturn
 
-from pwflow.cli.arguments import RUN_MODES, UserRequest, help_text, parse_arguments
+from pwflow.cli.arguments import RUN_MODES, UserRequest, parse_arguments
 from pwflow.config.settings import SETTINGS_FILES, WORKFLOW_FILES
 from pwflow.errors import LostOutput, PwflowError
 from pwflow.frontends.makefile import MAKE_PROGRAMS, SUBMAKE, USUAL_NAMES
@@ -92,7 +92,9 @@ def _dispatch(request: UserRequest) -> int:
         print(f"pwflow {__version__}")
         return 0
     if request.mode == "help":
-        print(help_text(), end="")
+        from pwflow.cli.help import help_text
+
+        print(help_text(everything="all" in request.targets), end="")
         return 0
     if request.mode == "completion":
         from pwflow.cli.completion import complete

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from pwflow.cli.arguments import OPTIONS, help_text, parse_arguments
+from pwflow.cli.arguments import OPTIONS, parse_arguments
+from pwflow.cli.help import help_text
 from pwflow.config.settings import Settings
 from pwflow.errors import PwflowError
 from pwflow.frontends.makefile.options import SPELLINGS
@@ -107,8 +108,11 @@ def test_mistakes(line, cause):
 
 
 def test_help_fits_80_columns_and_has_each_setting_and_only_real_options():
-    named = set(re.findall(r"(?<![\w-])--?[a-zA-Z][a-z-]*", help_text()))
-    assert max(map(len, help_text().splitlines())) <= 80
+    named = set(re.findall(r"(?<![\w-])--?[a-zA-Z][a-z-]*", help_text(everything=True)))
+    assert max(map(len, help_text(everything=True).splitlines())) <= 80
+    short = help_text(everything=False)
+    assert len(short.splitlines()) < 24 and max(map(len, short.splitlines())) <= 80
+    assert set(re.findall(r"(?<![\w-])--?[a-zA-Z][a-z-]*", short)) <= OPTIONS.keys()
     assert named <= OPTIONS.keys() | SPELLINGS.keys()
     assert {OPTIONS.get(spelling, "").removeprefix("no_") for spelling in named} >= set(Settings._fields) - {
         "rules",

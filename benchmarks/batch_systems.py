@@ -23,6 +23,8 @@ def main() -> None:
     options, for_pytest = parser.parse_known_args()
     debian13.build(options.root)
     files = [f"tests/cluster/batch/{name}" for key in FILES if options.only in (None, key) for name in FILES[key]]
+    # Without an accounting database, Slurm 24.11 lets any account into any partition.
+    files += ["--deselect", "tests/cluster/batch/test_slurm_sites.py::test_a_job_that_can_never_start[account]"]
     variables = os.environ | {debian13.VARIABLE: str(options.root.resolve()), "PWFLOW_TEST_NO_SKIP": "1"}
     sys.exit(subprocess.call([sys.executable, "-m", "pytest", *files, *for_pytest], cwd=CHECKOUT, env=variables))
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from pwflow.errors import Place
 
+QRSH_SLOTS = "qrsh slots"  # a named limit
 _TIME_TO_LEAVE = 5.0
 # The current folder leaves the path, so that a user's `random.py` is never taken for the real one.
 _START = "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; from {} import main; main()"
@@ -85,6 +86,13 @@ class Cluster(NamedTuple):
     hint: str = ""
     storage: str = "shared"
     locality: Locality = Locality()
+
+    @property
+    def limits(self) -> tuple[tuple[str, int], ...]:
+        """Grid Engine starts one process for each slot of a host: the worker, and a daemon for each multi-node task."""
+        if not any(host.launcher == "qrsh" for host in self.hosts):
+            return ()
+        return ((QRSH_SLOTS, min((host.cores - 1 for host in self.hosts if host.cores and host.cores > 1), default=1)),)
 
     @property
     def is_one_host(self) -> bool:

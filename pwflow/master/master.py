@@ -88,7 +88,8 @@ class Master:
         post = self._events.append
         self._registry = registry = HostRegistry(cluster, emit, post, io.clock)
         retries = (not cluster.is_one_host) if settings.retry is None else settings.retry
-        policy = policy_of(settings, lookahead=cluster.storage == "staged")._replace(retries=retries)
+        policy = policy_of(settings, lookahead=cluster.storage == "staged")
+        policy = policy._replace(retries=retries, limits=(*policy.limits, *cluster.limits))
         self._scheduler = scheduler = io.make_scheduler(registry.shapes, policy)
         witness, dead_runs = os.path.relpath(folder.lock.path), folder.runs_to_sweep
         self._connections = connections = Connections(

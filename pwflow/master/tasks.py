@@ -11,9 +11,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from pwflow.cluster.spec import QRSH_SLOTS
 from pwflow.errors import PwflowError, show_place
 from pwflow.master.context import MasterContext
 from pwflow.model.frontend import CheckResult, Deferred, Expanded, ExpectedFile, Fresh, Stale, TaskId, TaskSpec
+from pwflow.model.resources import CORE
 from pwflow.scheduler import messages as m
 from pwflow.state.runlog import GraphLog
 
@@ -150,7 +152,11 @@ class Tasks:
             near, is_fresh = self._storage.nearness(task, inputs) if inputs else ((), False)
             if stale.request.image and not stale.request.local:
                 self._answers += self.pools_for(stale.request.image)
-            must_run = m.MustRun(task.id, stale.request, stale.seconds, fence, near, is_fresh, stale.also_needs)
+            request = stale.request
+            # Where one task has two slots of a host, the tasks there are too few to reach the limit.
+            if request.nodes > 1 and request.cores <= CORE and self._context.registry.cluster.limits:
+                request = request._replace(uses=(*request.uses, (QRSH_SLOTS, 1)))
+            must_run = m.MustRun(task.id, request, stale.seconds, fence, near, is_fresh, stale.also_needs)
             self._answers.append(must_run)
 
     def _defer(self, task: TaskSpec, deferred: Deferred) -> None:

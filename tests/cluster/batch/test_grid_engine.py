@@ -50,10 +50,12 @@ def test_a_job_uses_its_slots_through_qrsh(project, sge):
     for host in ("node1", "node2", "node3"):
         file(host, [], "(echo $NSLOTS $TMPDIR; {PARENTS}; {PWFLOW} --show-config) > {{output}}", allow=host)
         file(host + ".size", [], lambda t: sh(f"echo {{len(big)}} > {{t.output}}"), allow=host)
-    file("ranks", [], "{{mpirun}} hostname | sort > {{output}}", nodes=3, cores=2, after="default")
+    # Grid Engine would refuse the daemons of both at once.
+    ranks = [file(name, [], "{{mpirun}} hostname > {{output}}", nodes=3, after="default") for name in "ab"]
+    file("ranks", ranks, "sort {{input}} > {{output}}")
     """
     )
-    submit(project, sge, "-pe two 6 -l h_vmem=8G", "--check-hosts", "default ranks node{1,2,3}{,.size}")
+    submit(project, sge, "-pe two 6 -l h_vmem=8G", "--check-hosts", "--retry 0 default ranks node{1,2,3}{,.size}")
     wait_for(lambda: len(begun(project)) == 6, timeout=120)
     assert begun(project) == ["node1", "node1", "node2", "node2", "node3", "node3"]
     project.write("go")

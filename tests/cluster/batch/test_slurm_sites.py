@@ -59,8 +59,9 @@ def test_a_job_with_two_partitions_keeps_its_place_and_shows_why_it_waits(projec
 @pytest.mark.parametrize(
     ("keys", "message"),
     [("partition: closed", "use this partition|AccountNotAllowed"), ("partition: short, nodes: 3", "1 to 2 nodes")],
+    ids=["account", "nodes"],
 )
-def test_a_job_that_can_never_start_is_not_waited_for(project, keys, message):
+def test_a_job_that_can_never_start(project, keys, message):
     project.write("hosts.yml", f"slurm: {{{keys}}}")
     project.workflow(held(1))
     # Slurm gives either reason for too many nodes, and the second also while nodes are down.

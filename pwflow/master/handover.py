@@ -39,7 +39,8 @@ class Handovers:
     def _grant(self, host: int) -> None:
         context = self._context
         spec, number = context.registry.specs[host], context.connections.greeted_number_of(host)
-        if number is None or spec.launcher == "joined":  # the process that joined ends its worker when the master goes
+        # The process that joined ends its worker when the master goes, and nobody would be left to delete a pod.
+        if number is None or spec.launcher in ("joined", "pod"):
             return
         name = f"{self._run}.{number}" + (f"@{spec.job}" if spec.job else "")
         try:

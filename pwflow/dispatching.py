@@ -19,7 +19,7 @@ from pwflow.errors import PwflowError
 from pwflow.frontends.makefile.running.frontend import MakeFrontEnd
 from pwflow.master.master import Master
 from pwflow.state.folder import StateFolder, hide_from_git
-from pwflow.state.terminal import Terminal
+from pwflow.state.terminal import Terminal, cancelling_signal
 from pwflow.views.console import Console
 from pwflow.views.failures import cause_of
 from pwflow.views.progress import Progress
@@ -36,19 +36,31 @@ def check_cluster(cluster: Cluster, settings: Settings) -> None:
         raise PwflowError("--partition needs a Workflowfile, since a Makefile's graph is found as the run goes")
 
 
-def serve(cluster: Cluster, settings: Settings, goals: list[str], assigned: dict[str, str], listener: int) -> int:
-    """Returns the exit status. `assigned` are the command line's variables, which the log masks."""
+def serve(
+    cluster: Cluster,
+    settings: Settings,
+    goals: list[str],
+    assigned: dict[str, str],
+    leaving: Terminal | None,
+    listener: int,
+) -> int:
+    """Returns the exit status. `assigned` are the command line's variables, which the log masks.
+
+    `leaving` is the terminal of a make with `--detach`.
+    """
     gc.freeze()
     gc.enable()
     console = Console()
     try:
-        with StateFolder(settings.heartbeat, lambda text: console.say("pwflow: " + text), True) as folder:
-            folder.lock.on_cancel = partial(os.kill, os.getppid(), Terminal().cancelling_signal())
+        with StateFolder(
+            settings.heartbeat, lambda text: console.say("pwflow: " + text), True, leaving and leaving.run
+        ) as folder:
+            folder.lock.on_cancel = partial(os.kill, os.getppid(), cancelling_signal())
             hide_from_git()
             # Each make decides for itself what a failure stops.
             dispatcher = _Dispatcher(cluster, settings._replace(on_failure="continue"), folder, console)
             console.detach()
-            dispatcher.run(goals, assigned, listener)
+            dispatcher.run(goals, assigned, leaving, listener)
     except PwflowError as error:
         console.say(f"pwflow: {error}")
         return 2
@@ -73,10 +85,13 @@ class _Dispatcher:
         self._last_failures: dict[str, str] = {}
         self._credentials: dict[int, dict[str, str]] = {}  # the credentials of each attempt that has any, by its id
 
-    def run(self, goals: list[str], assigned: dict[str, str], listener: int) -> None:
+    def run(self, goals: list[str], assigned: dict[str, str], leaving: Terminal | None, listener: int) -> None:
         master, log, began = self._front.master, self._log, monotonic()
         log.start(goals, sys.argv[1:], assigned, pid=self._make_pid)
         log.emit({"event": "planned", "to_check": 0, "hosts": self._hosts})
+        if leaving:
+            log.flush()
+            leaving.release_parent()
         self._front.listen(listener)
         try:
             if error := master.run().error:

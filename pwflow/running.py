@@ -77,8 +77,10 @@ class Run:
         self._passes = Passes()
         self._results: list[Result] = []
         """Those of the passes that did work, or failed to."""
+        self._folder.keeps_lock = True
+        self._closings = ExitStack()
         self._next_pass: Run | None = None
-        self._has_ended = False
+        self._has_ended = self._has_hooks = False
         self._archiver: Archiver | None = None
         if settings.archive:
             from pwflow.views import archive
@@ -94,6 +96,18 @@ class Run:
 
     def build(self, plan: Plan, forcing: Forcing, parameters: Mapping[str, object]) -> Result:
         """Call this right after planning, since that is when the sources were stamped."""
+        self._last_pass = self
+        try:
+            return self._build_and_call_hooks(plan, forcing, parameters)
+        finally:
+            self._last_pass._let_go()
+
+    def _let_go(self) -> None:
+        """Those who wait for the run learn of its end from this."""
+        self._closings.close()
+        self._folder.lock.release()
+
+    def _build_and_call_hooks(self, plan: Plan, forcing: Forcing, parameters: Mapping[str, object]) -> Result:
         try:
             result = self._all_passes(plan, forcing, parameters)
         except PwflowError:
@@ -103,6 +117,9 @@ class Run:
                     print(f"pwflow: {error}", file=sys.stderr)
             raise
         if self._results and (error := _call_hooks(plan, "success", result)):
+            last = self._last_pass
+            last._log.listener = None
+            last._end(result, 0, "failed", error)
             raise error
         return result
 
@@ -110,8 +127,9 @@ class Run:
         run, result = self, self._one_pass(lambda: (plan, forcing), parameters)
         while later := run._next_pass:
             again = partial(_planned_again, run._plan)
-            run, later._passes, run._next_pass = later, self._passes, None
-            run._results = self._results
+            run._let_go()
+            run._next_pass, later._passes, later._results = None, self._passes, self._results
+            run = self._last_pass = later
             earlier, result = result, run._one_pass(again, parameters)
             ran = tuple(dict.fromkeys(earlier.ran + result.ran))
             result = result._replace(cached=tuple(dict.fromkeys(earlier.cached + result.cached)))
@@ -125,6 +143,7 @@ class Run:
             folder.announce()
             with self._logged():
                 plan, forcing = planned()
+                self._has_hooks = bool(plan.registry.hooks)
                 self._plan, self._log.secrets = plan, lambda: secrets_of(plan)
                 arguments = [_without_password(word) for word in sys.argv[1:]] if self._owns_process else []
                 self._log.start([target.name for target in plan.targets[:100]], arguments, {})
@@ -136,13 +155,14 @@ class Run:
             patience = 2.0
             raise
         finally:
-            folder.lock.release()
             if self._next_pass and sys.exc_info()[0]:
                 self._next_pass._folder.lock.release()
             self.planning.stop()
             self._progress.close()
             if self._archiver:
                 self._archiver.store()
+            if not self._has_hooks:
+                self._let_go()  # a stalled terminal may keep this process for long
             self._console.close(patience)
         self._console.check_output()
         return result
@@ -152,6 +172,7 @@ class Run:
         """The log gets its last event however the pass ends, and before the lock goes, for those who wait for it."""
         log = self._log = self._folder.open_log(self._settings.keep_runs)
         log.listener = self._progress.show
+        self._closings.callback(log.close)
         with ExitStack() as self._exits:
             try:
                 yield
@@ -161,7 +182,7 @@ class Run:
                     self._end(Result((), 0), 0, "failed" if error else "interrupted", error)
                 raise
             finally:
-                log.close()
+                log.flush()
 
     @contextmanager
     def _noted_for_archive(self, plan: Plan, parameters: Mapping[str, object], run: str) -> Iterator[None]:

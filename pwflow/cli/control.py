@@ -10,9 +10,8 @@ from contextlib import suppress
 
 from pwflow.cli.output import say
 from pwflow.errors import PwflowError
-from pwflow.state.folder import FOLDER
 from pwflow.state.lock import OtherRun, ask_to_cancel
-from pwflow.state.runs import end_of, going_runs, is_going, signal_of, workers_of
+from pwflow.state.runs import end_of, folder_of, going_runs, signal_of, workers_of
 from pwflow.views.status import RunStatus
 from pwflow.views.tally import Tally
 
@@ -39,9 +38,9 @@ def _wait_for(run: str) -> int:
 def watcher_of(run: str) -> Callable[[], bool]:
     """A function that tells whether the run's master is gone. It finds that out sooner than a single look can."""
     try:
-        return OtherRun(FOLDER, run).is_dead
+        return OtherRun(folder_of(run), run).is_dead
     except (FileNotFoundError, ValueError):
-        return lambda: not is_going(run)
+        return lambda: True
     except OSError as error:
         raise PwflowError(f"cannot read {error.filename}: {error.strerror}") from None
 
@@ -104,7 +103,7 @@ def _refusal(run: str, error: OSError) -> PwflowError:
 
 def _stop(run: str) -> None:
     try:
-        request = ask_to_cancel(FOLDER, run)
+        request = ask_to_cancel(folder_of(run), run)
     except FileNotFoundError:
         return
     except OSError as error:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from pwflow.cli.arguments import OPTIONS, WITH_VALUE, UserRequest, parse_arguments
 from pwflow.cli.config import COMMAND_LINE, DEFAULT, load_settings, show_config
@@ -24,6 +24,9 @@ from pwflow.frontends.makefile.output import MakeError, Printer
 from pwflow.frontends.makefile.session import Hooks, MakeBuild, make
 from pwflow.frontends.makefile.text import from_system, to_system
 from pwflow.remote.machine import is_nested, own_job, usable_cores
+
+if TYPE_CHECKING:
+    from pwflow.state.terminal import Terminal
 
 _FAILED = 2
 _DEPENDS_ON_THE_LANGUAGE = ("run", "tasks", "prerequisites", "why", "graph", "clean", "show_config")
@@ -42,6 +45,7 @@ class _WordAfterJobs:
 
     word: str | None = None
     is_goal: bool | None = None
+    leaving: Terminal | None = None  # with --detach, a command that starts again has forked already
     _is_sure = False
 
     def names_hosts(self, word: str, folder: str) -> bool:
@@ -137,15 +141,25 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
     if request.mode == "show_config":
         print(_configuration(settings, origins, options, has_own_jobs), end="")
         return 0
-    dispatch = _dispatch(settings, options, has_own_jobs) if request.mode == "run" else None
+    if request.detach and not after_jobs.leaving:
+        from pwflow.state.folder import new_run_id
+        from pwflow.state.terminal import Terminal
+
+        if options.is_pretending or level or is_nested():
+            raise PwflowError("--detach starts a run, so it goes neither with -n, -q or -t, nor in a recipe")
+        after_jobs.leaving = Terminal()
+        if (status := after_jobs.leaving.fork(new_run_id())) is not None:
+            return status
+    dispatch = _dispatch(settings, options, has_own_jobs, after_jobs.leaving) if request.mode == "run" else None
     context = MakeContext(program, printer, options, settings, dispatch)
     if request.mode != "run":
         from pwflow.cli.make_listings import show_listing
 
         options.goals += map(from_system, request.why)
         return make(context, options, Hooks(after_jobs.check, _describe, partial(show_listing, request)))
+    context.leaving = after_jobs.leaving
     context.announces_directory, context.main = True, _forked_main
-    context.dispatch_here = partial(_dispatch_here, settings, options, context.is_outermost)
+    context.dispatch_here = partial(_dispatch_here, settings, options, context.is_outermost, context.leaving)
     context.settle_directory(options)
     context.join_jobserver(options, has_own_jobs)
     try:
@@ -243,7 +257,7 @@ def _configuration(settings: Settings, origins: dict[str, str], options: MakeOpt
     return show_config(settings, origins | ({"jobs": COMMAND_LINE} if has_own_jobs else {}))
 
 
-def _dispatch_here(settings: Settings, options: MakeOptions, is_outermost: bool) -> Dispatch:
+def _dispatch_here(settings: Settings, options: MakeOptions, is_outermost: bool, leaving: Terminal | None) -> Dispatch:
     """The dispatcher to fork for a run on this machine. Make's own slots say how many jobs run at once."""
     from pwflow.dispatching import serve
 
@@ -251,10 +265,12 @@ def _dispatch_here(settings: Settings, options: MakeOptions, is_outermost: bool)
     if not is_outermost:
         settings = settings._replace(software=None, container_rules=())
     goals = list(map(to_system, options.goals))
-    return Dispatch(partial(serve, cluster_for(settings), settings, goals, options.assigned_values()), True)
+    return Dispatch(partial(serve, cluster_for(settings), settings, goals, options.assigned_values(), leaving), True)
 
 
-def _dispatch(settings: Settings, options: MakeOptions, has_own_jobs: bool) -> Dispatch | None:
+def _dispatch(
+    settings: Settings, options: MakeOptions, has_own_jobs: bool, leaving: Terminal | None
+) -> Dispatch | None:
     """The dispatcher to fork for a run on a cluster, or None for a run on this machine."""
     is_asked = settings.hosts or (settings.listen and "MAKELEVEL" not in os.environ)
     may_take = has_own_jobs and DISPATCHER not in os.environ and own_job()
@@ -277,4 +293,4 @@ def _dispatch(settings: Settings, options: MakeOptions, has_own_jobs: bool) -> D
     if not is_limited:  # the slots are only for what runs on this machine
         options.jobs = max(2, usable_cores(), sum(spec.cores or 0 for spec in cluster.hosts if spec.job))
     goals = list(map(to_system, options.goals))
-    return Dispatch(partial(serve, cluster, settings, goals, options.assigned_values()), is_limited)
+    return Dispatch(partial(serve, cluster, settings, goals, options.assigned_values(), leaving), is_limited)

@@ -55,7 +55,7 @@ class Rivals:
         if self._files:
             self._needs.declare(self._files.needs())
             for task in context.scheduler.done_tasks():
-                self._needs.change(tasks.specs[task].outputs, USES if context.scheduler.has_outputs(task) else NO_NEED)
+                self._note_done(tasks.specs[task], context.scheduler.has_outputs(task))
         self._look_after_orphans()
 
     def _look_after_orphans(self) -> None:
@@ -104,9 +104,8 @@ class Rivals:
             return []
         self._changed.difference_update(outputs)
         records = self._folder.records
-        is_made = self._needs.was_seen(outputs[0]) and not records.unfinished(outputs)
-        record = records.success(outputs) if is_made else None
-        return [(output.path, output.size, output.mtime) for output in record.outputs] if record else []
+        record = None if records.unfinished(outputs) else records.success(outputs)
+        return [output[:3] for output in record.outputs if self._needs.was_seen(output.path)] if record else []
 
     def screened(self, results: Sequence[tuple[TaskSpec, CheckResult]]) -> list[tuple[TaskSpec, CheckResult]]:
         """The results of checks, without those that are to be repeated later."""
@@ -123,7 +122,7 @@ class Rivals:
                 self._ask(self._context.scheduler.check_of(task.id))
                 return None
             if isinstance(result, Fresh):
-                self._needs.change(task.outputs, USES if result.present else NO_NEED)
+                self._note_done(task, result.present)
                 return result
             self._needs.change(task.outputs, WANTS)
             if obstacle := self._folder.rival_for(task.outputs):
@@ -155,13 +154,16 @@ class Rivals:
             self._changed.isdisjoint(task.outputs) and not self._folder.rival_for(task.outputs)
         )
 
+    def _note_done(self, task: TaskSpec, is_present: bool) -> None:
+        self._needs.change(task.outputs if is_present else _temps_of(task), USES if is_present else NO_NEED)
+
     def made(self, task: TaskSpec) -> None:
         self._needs.change(task.outputs, USES)
 
     def may_delete(self, task: TaskSpec) -> bool:
         """This run is done with a temp. Of the runs that need it, the last deletes it."""
-        self._needs.change(task.outputs, NO_NEED)
-        is_needed = self._needs.are_needed(task.outputs) or (self.takeover and self.takeover.has_strangers)
+        self._note_done(task, is_present=False)
+        is_needed = self._needs.are_needed(_temps_of(task)) or (self.takeover and self.takeover.has_strangers)
         if is_needed or not self._folder.lock.has_turn:
             self._spared.append(task)
             return False
@@ -177,3 +179,7 @@ class Rivals:
                 is_unneeded = scheduler.task_status(task.id).is_done and not scheduler.has_outputs(task.id)
                 if is_unneeded and task.id not in self._tasks.deleting:
                     self._tasks.delete(m.Delete(task))
+
+
+def _temps_of(task: TaskSpec) -> list[str]:
+    return [path for path in task.outputs if path not in task.kept]

@@ -53,7 +53,6 @@ class RunStartedEvent(BaseEvent):
     arguments: Sequence[str]
     pid: NotRequired[int]
     host: NotRequired[str]
-    machine: NotRequired[str]
 
 
 class PlannedEvent(BaseEvent):

@@ -71,6 +71,7 @@ class StateFolder:
 
     _needs: Needs | None = None
     _is_mark_due = False
+    keeps_lock = False  # True if the run still counts as going after the exit, until the caller releases the lock
     is_detached = False  # True once the run has no terminal
 
     def __init__(
@@ -231,7 +232,9 @@ class StateFolder:
         finally:
             if self._needs:
                 self._needs.file.abandon()
-            self.lock.release()
+            self.lock.give_turn()
+            if not self.keeps_lock:
+                self.lock.release()
 
     def _tidy_after_lingering(self) -> bool:
         """Remove the files of workers that have nothing left to tell. Returns whether any remain."""

@@ -124,7 +124,6 @@ class Lock:
         self.path, self._turn, self._cancel = (f"{self._folder}/{kind}{run}" for kind in (_LOCK, _TURN, _CANCEL))
         self._heartbeat = heartbeat
         self._touched_at = time.monotonic() - heartbeat
-        self._released = _thread.allocate_lock()
         self.on_cancel: Callable[[], object] = lambda: os.kill(os.getpid(), interrupting_signal())
         self.rivals: dict[str, OtherRun] = {}  # the runs that were not known to be dead at the last look
         self.dead_for: dict[str, float] = {}  # for each run that was found dead, the seconds it had surely been silent
@@ -150,12 +149,13 @@ class Lock:
             raise
         if not self._is_announced:
             self._is_announced = True
+            self._released = _thread.allocate_lock()
             self._released.acquire()
-            _thread.start_new_thread(self._keep_watch, ())
+            _thread.start_new_thread(self._keep_watch, (self._released,))
 
-    def _keep_watch(self) -> None:
+    def _keep_watch(self, released: _thread.LockType) -> None:
         # This runs on a thread, since a master that is busy planning is still alive, and can still be cancelled.
-        while not self._released.acquire(timeout=min(self._heartbeat / 2, _LOOK_EVERY)):
+        while not released.acquire(timeout=min(self._heartbeat / 2, _LOOK_EVERY)):
             self._watch_once()
 
     def _watch_once(self) -> None:

@@ -59,12 +59,10 @@ class RunLog:
         """Gives names and values to mask in every event. Set it before the first flush."""
         self.listener: Emit | None = None  # is shown each event at once, with its time and unmasked
 
-    def start(
-        self, targets: Sequence[str], arguments: Sequence[str], secrets: dict[str, str], pid: int = 0, when: float = 0
-    ) -> None:
-        """Log that the run has begun: in this process and now, unless `pid` or `when` say otherwise."""
+    def start(self, targets: Sequence[str], arguments: Sequence[str], secrets: dict[str, str], pid: int = 0) -> None:
+        """Log that the run has begun, in this process unless `pid` names another."""
         self.emit({
-            "event": "run_started", "time": when or round(time(), 4), "targets": targets[:100], "arguments": arguments,
+            "event": "run_started", "targets": targets[:100], "arguments": arguments,
             "host": os.uname().nodename, "pid": pid or os.getpid(), "secrets": secrets,
         })  # fmt: skip
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, cast
 from pwflow.errors import PwflowError
 from pwflow.remote.wire.protocol import to_json
 from pwflow.state.folder import FOLDER, LINGER
-from pwflow.state.lock import is_alive, locked_runs, machine_id
+from pwflow.state.lock import is_alive, locked_runs
 from pwflow.state.runlog import VERSION
 from pwflow.state.user_folder import project_logs
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 _RUNS = os.path.join(FOLDER, "runs")
 _ENDING = ".jsonl"
-_CLOCK_SLACK = 5
 _END_SIZE = 1 << 20
 _BATCH_SIZE = 1 << 16
 _NO_EVENT = b'{"event":""}'
@@ -65,22 +64,17 @@ def path_of(run: str) -> str:
     return of_a_make if os.path.exists(of_a_make) else path
 
 
+def folder_of(run: str) -> str:
+    """Where the run keeps its lock, beside the folder of its log."""
+    return os.path.dirname(os.path.dirname(path_of(run)))
+
+
 def is_going(run: str) -> bool:
     """Whether the run's master is alive. A silent one gets no benefit of the doubt if its workers have missed it."""
-    if is_alive(FOLDER, run):
-        return is_alive(FOLDER, run, slack=0) or not any(worker.has_missed_master for worker in workers_of(run))
-    start = start_of(run)
-    if not (start and isinstance(start.get("pid"), int) and "time" in start and "machine" in start) or end_of(run):
-        return False
-    if start.get("machine") != machine_id():
-        return True  # another machine's processes cannot be seen from here
-    import psutil
-
-    try:
-        process = psutil.Process(start["pid"])
-        return process.status() != psutil.STATUS_ZOMBIE and bool(process.create_time() < start["time"] + _CLOCK_SLACK)
-    except (psutil.Error, *BAD_VALUE):
-        return False
+    folder = folder_of(run)
+    return is_alive(folder, run) and (
+        is_alive(folder, run, slack=0) or not any(worker.has_missed_master for worker in workers_of(run))
+    )
 
 
 def workers_of(run: str | None) -> list[LingeringWorker]:
@@ -94,7 +88,8 @@ def workers_of(run: str | None) -> list[LingeringWorker]:
 
 def going_runs() -> list[str]:
     """The runs whose masters are alive, newest first."""
-    return [run for run in locked_runs(FOLDER) if is_going(run) and os.path.exists(path_of(run))]
+    locked = sorted(locked_runs(FOLDER) + locked_runs(project_logs()), reverse=True)
+    return [run for run in locked if is_going(run) and os.path.exists(path_of(run))]
 
 
 def start_of(run: str) -> RunStartedEvent | None:

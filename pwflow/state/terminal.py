@@ -70,10 +70,6 @@ class Terminal:
             os.close(self._to_parent)
             self._to_parent = None
 
-    def cancelling_signal(self) -> int:
-        """What `--cancel` sends a make. One with a terminal would think that its recipes had got INT too."""
-        return signal.SIGTERM if _controls_a_terminal() else interrupting_signal()
-
     def look(self) -> bool:
         """Returns `is_detached`, which the loss of the terminal sets."""
         if not (self.is_detached or self.is_leaving):
@@ -99,6 +95,11 @@ class Terminal:
 
         if (self._fds or self._was_in_control) and self.run is None and previous != signal.SIG_IGN:
             signal.signal(signal.SIGHUP, hung_up)
+
+
+def cancelling_signal() -> int:
+    """What `--cancel` sends a make. One with a terminal would think that its recipes had got INT too."""
+    return signal.SIGTERM if _controls_a_terminal() else interrupting_signal()
 
 
 def _controls_a_terminal() -> bool:

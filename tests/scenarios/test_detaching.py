@@ -25,13 +25,14 @@ def slow_project(project, kind):
     return ("-j", "hosts.yml") if kind == "Makefile with hosts" else ()
 
 
-KINDS = ["Workflowfile"]
+KINDS = ["Workflowfile", "Makefile", "Makefile with hosts"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_detached_run_goes_on_and_is_waited_for(project, kind):
     flags = slow_project(project, kind)
-    name = project.run("--detach", *flags).out.strip()
+    started = project.run("--detach", *flags)
+    name = started.out.strip()
     now = status(project)
     assert (now["run"], now["state"], now["host"]) == (name, "running", os.uname().nodename)
     assert os.getsid(now["pid"]) == now["pid"]
@@ -43,7 +44,7 @@ def test_a_detached_run_goes_on_and_is_waited_for(project, kind):
     assert project.read("out") == WHOLE
     project.run("--wait")
     if kind != "Workflowfile":
-        assert project.read(f".pwflow/runs/{name}.out") == "said\n"
+        assert project.read(started.err.split()[-1]) == "said\n"
     idle = project.run("--detach", *flags).out.split()[-1]
     project.run("--wait", "--run", idle)
     project.await_no_processes()
@@ -87,6 +88,25 @@ def test_wait_follows_a_run_into_its_second_pass(project):
     project.write("go")
     project.run("--wait", "--run", name)
     assert project.read("copy") == "newer\n"
+
+
+def test_wait_waits_for_the_hooks_and_tells_of_their_failure(project):
+    project.workflow("""
+        import os, time
+        file("out", [], "touch {output}")
+
+        @on("success")
+        def tell(result):
+            open("telling", "w").close()
+            while not os.path.exists("go"):
+                time.sleep(0.05)
+            raise ValueError("no mail")
+    """)
+    project.run("--detach")
+    project.await_file("telling")
+    waiter = project.start("--wait")
+    project.write("go")
+    assert "no mail" in waiter.wait(2).err
 
 
 def test_of_several_runs_cancel_takes_the_one_that_is_named(project):

@@ -1,7 +1,6 @@
 """`--status`, `--watch`, `--runs` and the closing summary."""
 
 import json
-import os
 import random
 import re
 import time
@@ -9,7 +8,7 @@ import time
 import pytest
 
 from pwflow.remote.wire.protocol import to_json
-from pwflow.state.lock import machine_id
+from pwflow.state.lock import Lock
 from pwflow.state.runs import LogReader
 from pwflow.views.exports import to_csv, to_trace, to_wfformat
 from pwflow.views.history import History
@@ -157,9 +156,9 @@ def test_no_lost_line_or_field_breaks_a_view(finished, monkeypatch):
         assert len(findings(Figures(history, seen))) <= 6
 
 
-def test_a_run_with_no_lock_is_judged_by_its_process_and_shows_hosts_that_come_and_go(project):
+def test_a_run_shows_hosts_that_come_and_go(project):
     events = [
-        {"event": "run_started", "targets": [], "pid": os.getpid(), "machine": machine_id()},
+        {"event": "run_started", "targets": []},
         {"event": "planned", "to_check": 1, "hosts": []},
         *({"event": "job_submitted", "pool": "p", "job": job} for job in "12"),
         {"event": "job_started", "pool": "p", "job": "1"},
@@ -171,10 +170,12 @@ def test_a_run_with_no_lock_is_judged_by_its_process_and_shows_hosts_that_come_a
         {"event": "attempt_started", "id": 1, "node": 0, "task": "a.o", "host": "stays", "attempt": 1, "cores": 1},
     ]
     project.write(".pwflow/runs/r.jsonl", "".join(to_json(event | {"time": time.time()}) + "\n" for event in events))
+    lock = Lock(str(project / ".pwflow"), "r", 15)
+    lock.announce()
     text = project.run("--status").out
+    lock.release()
     assert re.search(r"(?s)running since.*goes +\S+ draining +stays \S+ 1/4 cores\n.*1 job queued", text)
-    project.write(".pwflow/runs/r.jsonl", "".join(to_json(event | {"time": 1}) + "\n" for event in events))
-    assert status(project)["state"] == "killed"  # this process is too young to be that one
+    assert status(project)["state"] == "killed"
 
 
 def test_a_half_written_line_waits_for_its_end(project, monkeypatch):

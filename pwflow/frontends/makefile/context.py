@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from pwflow.frontends.makefile.running.client import DispatcherClient
     from pwflow.frontends.makefile.running.recording import JobLog
     from pwflow.state.claims import TargetClaims
+    from pwflow.state.terminal import Terminal
 
 _MOST_DISPATCHED = 20_000
 _LARGEST_MAKE = 4 << 20
@@ -66,6 +67,7 @@ class MakeContext:
         self.top = running[1] if isinstance(running, tuple) else os.getcwd()  # the dispatcher's folder
         self.is_outermost = not printer.level and "PWFLOW_TASK" not in os.environ
         self._keeps_log = self.is_outermost and not (options.is_pretending or self.has_cluster)
+        self.leaving: Terminal | None = None  # set by --detach
         self.client: DispatcherClient | None = None
         self.log: JobLog | None = None
         self.witness: Witness | None = None
@@ -117,25 +119,47 @@ class MakeContext:
         has_default = self.is_outermost and (self.settings.software or self.settings.container_rules)
         if (names_software or has_default) and self.dispatch_here and not (self.dispatch or options.is_pretending):
             self.dispatch, self.has_cluster, self._keeps_log = self.dispatch_here(), True, False
+        if self.leaving and not self.leaving.is_detached:
+            self._detach(self.leaving)
         if not self.client and self.dispatch:
             from pwflow.frontends.makefile.running.client import DispatcherClient
 
             self.client = DispatcherClient(self.printer, *self.dispatch)
+            if self.leaving:
+                self.leaving.leave_parent_to_child()
         if self._keeps_log and not self.log:
             from pwflow.frontends.makefile.running.recording import JobLog
 
             cores = (os.cpu_count() or 1) if self._jobs == 0 else self._jobs or 1
-            self.log = JobLog(self._options, self.settings.keep_runs, cores, self._began)
+            self.log = JobLog(self._options, self.settings, cores, self._began, self.leaving and self.leaving.run)
+            if self.leaving:
+                self.leaving.release_parent()
             if self._jobs is None and not options.silent and own_job() and (hint := hint_for_serial_make()):
                 self.printer.complain(hint)
         if self.is_outermost and not options.is_pretending:
             self.witness = self.witness or Witness(self.unfinished.run)
+
+    def _detach(self, terminal: Terminal) -> None:
+        from pwflow.remote.files.aside import make_folders
+        from pwflow.state.folder import FOLDER
+        from pwflow.state.runlog import PRINTED
+        from pwflow.state.user_folder import make_project_logs
+
+        try:
+            make_folders(folder := f"{FOLDER if self.dispatch else make_project_logs()}/runs")
+            output = f"{folder}/{terminal.run}{PRINTED}"
+            self.printer.complain(from_system(f"what the run prints goes to {output}"))
+            terminal.leave(output)
+        except OSError as error:
+            raise MakeError(from_system(f"cannot detach: {error.filename}: {error.strerror}")) from None
 
     def inherited_fds(self) -> tuple[int, ...]:
         """The descriptors that a recursive command inherits."""
         return (*(self.jobserver.fds if self.jobserver else ()), *([self.client.listener] if self.client else ()))
 
     def close(self, outcome: str) -> None:
+        if self.leaving and outcome == "done":
+            self.prepare_for_jobs(self._options, False)  # `--wait` has to find a log, even with nothing to do
         if self.client:
             self.client.close(outcome)
         if self.log:

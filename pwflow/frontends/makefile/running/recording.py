@@ -13,7 +13,8 @@ from contextlib import suppress
 from time import monotonic, time
 from typing import TYPE_CHECKING
 
-from pwflow.errors import show_place
+from pwflow.config.settings import Settings
+from pwflow.errors import PwflowError, show_place
 from pwflow.frontends.makefile.building.jobs import MakeJob
 from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.rules.database import Target
@@ -22,9 +23,10 @@ from pwflow.frontends.makefile.text import to_system
 from pwflow.model.frontend import RuleSpec, TaskSpec
 from pwflow.model.resources import CORE
 from pwflow.state.folder import new_run_id
-from pwflow.state.lock import machine_id
+from pwflow.state.lock import Lock
 from pwflow.state.runlog import GraphLog, RunLog
-from pwflow.state.user_folder import make_project_logs
+from pwflow.state.terminal import cancelling_signal
+from pwflow.state.user_folder import make_project_logs, project_logs
 
 if TYPE_CHECKING:
     from pwflow.state.events import AttemptEndedEvent, AttemptStartedEvent, LogEvent
@@ -40,7 +42,7 @@ class JobLog:
     count_ahead: Callable[[], int] | None = None  # the recipes that have yet to end; this spoils the make's state
     _counter: tuple[int, int] | None = None  # the child that calls it, and the pipe from that
 
-    def __init__(self, options: MakeOptions, keep_runs: int, cores: int, began: float) -> None:
+    def __init__(self, options: MakeOptions, settings: Settings, cores: int, began: float, run: str | None) -> None:
         self._options = options
         self._cores = cores
         self._began = began
@@ -51,8 +53,14 @@ class JobLog:
         self._attempt_ids: dict[MakeJob, tuple[int, float]] = {}  # each running job's attempt id and start
         self._attempt_count = self._task_count = self._ran = 0
         self._failed: list[str] = []
-        with suppress(OSError):
-            self._log = RunLog(make_project_logs(), new_run_id(), keep_runs)
+        run = run or new_run_id()
+        self._lock = Lock(project_logs(), run, settings.heartbeat)  # it takes no turns, and only shows life
+        self._lock.on_cancel = lambda: os.kill(os.getpid(), cancelling_signal())
+        with suppress(OSError, PwflowError):
+            folder = make_project_logs()
+            self._lock.announce()
+            self._lock.look()  # which removes the locks of killed makes
+            self._log = RunLog(folder, run, settings.keep_runs)
             self._graph = GraphLog(self._log.emit)
             self._announce(self._log)
 
@@ -145,15 +153,14 @@ class JobLog:
                 "ran": self._ran, "up_to_date": 0, "not_run": 0, "failed": self._failed, "optional_failed": [],
             })  # fmt: skip
             self._log.close()
+        self._lock.release()
 
     def _announce(self, log: RunLog) -> None:
         when, goals = round(time(), 4), list(map(to_system, self._options.goals[:100]))
-        log.emit({
-            "event": "run_started", "time": when, "targets": goals, "pid": os.getpid(), "machine": machine_id(),
-            "arguments": sys.argv[1:], "secrets": self._options.assigned_values(),
-        })  # fmt: skip
+        log.start(goals, sys.argv[1:], self._options.assigned_values())
         log.emit({"event": "planned", "time": when, "to_check": 0, "hosts": [_HOST]})
         log.emit({
             "event": "host_up", "time": when, "host": _HOST, "cores": self._cores, "mem": 0, "gpus": 0,
             "python": "", "workdir": os.getcwd(), "shared": True, "again": False,
         })  # fmt: skip
+        log.flush()

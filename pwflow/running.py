@@ -239,7 +239,7 @@ class Run:
         from pwflow.master.master import Master
 
         is_costly = folder.records.done and self._announce_redo(loaded)
-        folder.is_detached = bool(self._terminal and (self._terminal.run or self._terminal.look()))
+        self._look_for_terminal()
         cache, log = None, self._log
         if self._settings.cache:
             from pwflow.frontends.workflowfile.caching.results import CachedResults
@@ -301,8 +301,12 @@ class Run:
         """The master calls this several times a second."""
         self._log.flush()
         self._console.pass_over_stalls()
-        if self._terminal and self._terminal.look():
+        self._look_for_terminal()
+
+    def _look_for_terminal(self) -> None:
+        if self._terminal and not self._folder.is_detached and (self._terminal.run or self._terminal.look()):
             self._folder.is_detached = True
+            self._log.emit({"event": "detached"})
 
     def _end(self, result: Result, due: int, outcome: str, error: PwflowError | None = None) -> Result:
         event: RunEndedEvent = {

@@ -20,7 +20,7 @@ from pwflow.state.runs import BAD_VALUE, LogReader, choose_run, going_runs, has_
 from pwflow.views import console
 from pwflow.views.failures import quote
 from pwflow.views.history import History
-from pwflow.views.status import RunStatus, describe_run, read_history, runs_table
+from pwflow.views.status import RunStatus, UnseenOutput, describe_run, read_history, runs_table
 from pwflow.views.tally import Tally
 from pwflow.views.task_log import TaskLog, repeat_command
 
@@ -110,12 +110,20 @@ def _show(status: RunStatus, as_json: bool) -> None:
 
 def _watch(run: str, as_json: bool) -> int:
     status, has_ended = RunStatus(Tally(run)), control.watcher_of(run)
+    unseen = None if as_json else UnseenOutput(run)
+
+    def show_unseen() -> None:
+        if unseen and (lines := unseen.read()):
+            sys.stdout.buffer.write(console.ERASE * console.can_redraw(1))
+            print(*lines, sep="\n", flush=True)
 
     def refresh() -> None:
         time.sleep(_REFRESH)
         status.is_over = has_ended()
         status.refresh()
+        show_unseen()
 
+    show_unseen()
     if console.can_redraw(1) and not as_json:
         _redraw_until_over(status, refresh)
     said, said_at = None, 0.0

@@ -392,6 +392,12 @@ class InterruptedEvent(BaseEvent):
     grace: float
 
 
+class DetachedEvent(BaseEvent):
+    """The run has no terminal any more, so `--watch` shows what it prints from here on."""
+
+    event: Literal["detached"]
+
+
 class SavingsEvent(BaseEvent):
     """How much time speculation is estimated to have saved. `unjudged` wins had nothing to be compared with."""
 
@@ -456,6 +462,7 @@ LogEvent = (
     | WarningEvent
     | NoteEvent
     | InterruptedEvent
+    | DetachedEvent
     | SavingsEvent
     | RuleTimesEvent
     | RunEndedEvent

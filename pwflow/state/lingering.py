@@ -103,9 +103,12 @@ class LingeringWorker:
                 self._read()  # it may have written its last words meanwhile
                 self.is_over = True
         except PermissionError:  # another user's worker, of which only the silence tells
-            self.is_over = self._now() - os.stat(self._path).st_mtime > 2 * CLOCK_SLACK
+            with suppress(OSError):
+                self.is_over = self._now() - os.stat(self._path).st_mtime > 2 * CLOCK_SLACK
         except (FileNotFoundError, KeyError):
             self.is_over = True
+        except OSError:
+            pass  # the next look may succeed
 
     def _has_died(self) -> bool:
         if self._about["machine"] == machine_id() and processes.HAS_PROC:

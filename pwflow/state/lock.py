@@ -9,13 +9,14 @@ least one sees the other. A run that is alone keeps its turn.
 from __future__ import annotations
 
 import _thread
+import errno
 import json
 import os
 import signal
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import TypedDict, cast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO, TypedDict, cast
 
 from pwflow.config.units import show_duration
 from pwflow.errors import PwflowError
@@ -68,7 +69,7 @@ class Pulse:
         self._watched_until = time.monotonic() + _LEAST_BEATS * heartbeat + tick
 
     def _mtime(self) -> int:
-        with open(self._path, "rb") as file:  # opening it makes NFS ask anew
+        with _opened(self._path) as file:  # opening it makes NFS ask anew
             return os.fstat(file.fileno()).st_mtime_ns
 
     @property
@@ -279,9 +280,19 @@ def is_any_alive(folder: str) -> bool:
     return any(is_alive(folder, run) for run in locked_runs(folder))
 
 
+@contextmanager
+def _opened(path: str) -> Iterator[BinaryIO]:
+    """NFS has an error of its own for a file that another machine has just removed."""
+    try:
+        with open(path, "rb") as file:
+            yield file
+    except OSError as error:
+        raise FileNotFoundError(errno.ENOENT, error.strerror, path) if error.errno == errno.ESTALE else error from None
+
+
 def _read_owner(path: str) -> LockOwner:
     for _ in range(10):
-        with open(path, "rb") as file:
+        with _opened(path) as file:
             try:
                 owner = json.load(file)
             except ValueError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -13,7 +14,7 @@ from pwflow.errors import PwflowError
 from pwflow.model.paths import show_name
 from pwflow.state.records import lasting_id
 from pwflow.state.runs import LogReader, end_of, is_going, start_of, workers_of
-from pwflow.views.failures import one_line
+from pwflow.views.failures import one_line, plain_text
 from pwflow.views.history import History
 from pwflow.views.progress import show_locality
 from pwflow.views.tally import DONE, FAILED, NOT_RUN, UP_TO_DATE, Tally, TimeLeft
@@ -21,12 +22,13 @@ from pwflow.views.tally import DONE, FAILED, NOT_RUN, UP_TO_DATE, Tally, TimeLef
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from pwflow.state.events import AttemptStartedEvent
+    from pwflow.state.events import AttemptStartedEvent, LogEvent
 
 
 _STATES = ("waiting", "running", "done", "failed", "not_run", "up_to_date")
 _MOST_GROUPS = 8
 _MOST_HOSTS_DOWN = 5
+_MOST_UNSEEN = 200
 _STYLES = {"done": "green", "running": "cyan", "planning": "cyan", "failed": "red", "killed": "red"}
 _HEADINGS = ("#", "run", "started", "took", "state", "done", "failed", "targets")
 
@@ -201,6 +203,30 @@ class RunStatus:
             ],
             "warnings": tally.warnings,
         }
+
+
+class UnseenOutput:
+    """What a detached run's tasks have printed, as far as its log keeps that, and its own remarks."""
+
+    def __init__(self, run: str) -> None:
+        self._reader = LogReader(run, without=("tasks", "attempt_started", "attempt_ended", "located"))
+        self._lines: deque[str] | None = None  # None until the run has no terminal
+
+    def read(self) -> list[str]:
+        """The latest of the lines that are new."""
+        self._reader.read(self._take)
+        lines = list(self._lines or ())
+        if self._lines:
+            self._lines.clear()
+        return lines
+
+    def _take(self, event: LogEvent) -> None:
+        if event["event"] == "detached":
+            self._lines = deque(maxlen=_MOST_UNSEEN)
+        elif self._lines is not None and event["event"] == "output":
+            self._lines += plain_text(event["text"]).splitlines()
+        elif self._lines is not None and (event["event"] == "note" or event["event"] == "task_waits"):
+            self._lines.append("pwflow: " + plain_text(event["text"]))
 
 
 def read_history(run: str) -> tuple[History, RunStatus]:

@@ -148,10 +148,12 @@ def test_a_run_goes_on_when_its_terminal_is_lost_but_stops_for_a_plain_hup(proje
     terminal.close()
     wait_for(lambda: psutil.Process(run.process.pid).terminal() is None, "the terminal to hang up")
     run.process.send_signal(signal.SIGHUP)  # as the shell passes it on
+    wait_for(lambda: run.events("detached"), "the run to notice")
     project.write("go")
     run.wait()
     assert (project.read("out"), len(writers(project))) == (WHOLE, 2)
     assert "after" in project.run("--log", "out").out
+    assert "after" in project.run("--watch").out.splitlines()
 
 
 def test_a_stalled_terminal_holds_up_no_task(project):

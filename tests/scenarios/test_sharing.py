@@ -167,6 +167,19 @@ def test_a_task_that_asks_pwflow_for_its_own_output_fails_instead_of_hanging(pro
     assert "is making it, and waits for this run" in project.run(status=2).err
 
 
+def test_a_make_keeps_an_intermediate_file_that_another_may_need(project):
+    gate = "touch $@.began; until [ -e $@.go ]; do sleep 0.05; done"
+    project.write("Makefile", f".INTERMEDIATE: base\na b: base\n\t{gate}; cp base $@\nbase:\n\techo one > $@\n")
+    runs = []
+    for name in "ab":
+        runs.append(project.start(name))
+        project.await_file(name + ".began")
+    for name, run in zip("ab", runs, strict=True):
+        project.write(name + ".go")
+        run.wait()
+    assert project.read("b") == "one\n"
+
+
 def test_makes_on_a_cluster_share_a_folder(project):
     gate = "echo $@ >> trace; touch $@.began; until [ -e $@.go ]; do sleep 0.05; done; touch $@"
     project.write("Makefile", f"a b: base\n\t@{gate}\nbase:\n\t@{gate}\n")

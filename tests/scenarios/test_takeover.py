@@ -57,14 +57,14 @@ def test_a_task_runs_once_although_its_master_is_killed_three_times(project, req
 
 def test_a_task_outlives_a_login_node_that_falls_silent(project, netns_hosts):
     slow_workflow(project)
-    flags = ("-j", netns_hosts.write_hosts(project.scratch, [{"name": "node3", "cores": 1}]), "--heartbeat", 1)
+    flags = ("-j", netns_hosts.write_hosts(project.scratch, [{"name": "node3", "cores": 1}]), "--heartbeat", 2)
     project.run("--detach", *flags, prefix=netns_hosts.prefix("node1"))
     await_writer(project)
     for process in netns_hosts.processes("node1"):  # no connection is closed
         if "sshd" not in process.name():
             process.suspend()
     elsewhere = {"prefix": netns_hosts.prefix("node2")}
-    wait_for(lambda: status(project, **elsewhere)["state"] == "killed", "the master to count as gone", 50)
+    wait_for(lambda: status(project, **elsewhere)["state"] == "killed", "the master to count as gone", 60)
     take_over(project, *flags, **elsewhere)
     project.write("go")
     project.run("--wait", **elsewhere)

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 from pwflow.frontends.makefile import loading
@@ -243,6 +244,13 @@ class MakeBuild:
         if self._options.print_database:
             self._printer.print(hooks.describe(self.loaded))
 
+    @cached_property
+    def _has_rival(self) -> bool:
+        """Whether another make is going in this folder, besides the one that this is, or is nested in."""
+        from pwflow.state.runs import going_runs
+
+        return not self._options.dry and len(going_runs()) > 1
+
     def _remove_intermediates(self, is_interrupted: bool) -> None:
         options, database, printer = self._options, self._database, self._printer
         if options.question or options.touch or database.all_secondary or (is_interrupted and options.dry):
@@ -250,6 +258,9 @@ class MakeBuild:
         removed = []
         for target in self.remaker.intermediates:
             if target.precious or target.secondary or target.is_goal or not target.intermediate:
+                continue
+            if self._has_rival:
+                printer.complain(f"keeping intermediate file '{target.name}', which another make here may need")
                 continue
             try:
                 if not options.dry:

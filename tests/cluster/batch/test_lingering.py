@@ -1,7 +1,7 @@
 """The tasks of a detached run outlive its master in the jobs of a Slurm pool."""
 
-from tests.scenarios.harm import await_writer, slow_workflow
-from tests.scenarios.test_takeover import kill_master, outlive_three_masters
+from tests.scenarios.harm import WHOLE, await_writer, kill_together, slow_workflow, writers
+from tests.scenarios.test_takeover import kill_master, outlive_three_masters, take_over
 from tests.testbed.waiting import wait_for
 
 
@@ -10,6 +10,19 @@ def test_a_task_runs_once_although_its_master_is_killed_three_times(project, slu
     project.write("hosts.yml", "slurm: {cores: 1, max_jobs: 1}")
     logins = [{"on": host} for host in ("head", "head", "node1", "node1")]
     outlive_three_masters(project, "-j", "hosts.yml", "--heartbeat", 2, logins=logins)
+    slurm.await_no_jobs()
+
+
+def test_a_task_outlives_a_login_node_that_crashes(project, slurm):
+    slow_workflow(project)
+    project.write("hosts.yml", "slurm: {cores: 1, max_jobs: 1}")
+    project.run("--detach", "-j", "hosts.yml", "--heartbeat", 2)
+    await_writer(project)
+    kill_together(set(project.processes()).intersection(slurm.hosts.processes("head")))
+    take_over(project, "-j", "hosts.yml")
+    project.write("go")
+    project.run("--wait")
+    assert (project.read("out"), len(writers(project))) == (WHOLE, 1)
     slurm.await_no_jobs()
 
 

@@ -51,6 +51,8 @@ class Chaos:
         self._root = root
         self._is_sharing = is_sharing
         self.rivals = 0
+        # Two runs get through the graph twice as fast, which would leave no time for the faults.
+        self._environment = os.environ | {"CHAOS_PAUSE": str(_PAUSE * (1 + is_sharing))}
         self._hosts = hosts
         self.folder = root / "chaos"
         self.faults = Faults(hosts, seed)
@@ -73,7 +75,7 @@ class Chaos:
             return subprocess.Popen(
                 [*self._hosts.prefix(), *self._command, *words],
                 cwd=self.folder,
-                env=os.environ | {"CHAOS_PAUSE": str(_PAUSE)},
+                env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=stdout or output,
                 stderr=output,
@@ -114,7 +116,7 @@ class Chaos:
         return left()
 
     def is_up_to_date(self) -> bool:
-        return subprocess.run([PWFLOW, "-q"], cwd=self.folder).returncode == 0
+        return subprocess.run([PWFLOW, "-q"], cwd=self.folder, env=self._environment).returncode == 0
 
     def attempts(self) -> Counter[str]:
         """By how they ended, as far as masters lived to log it."""

@@ -53,7 +53,7 @@ def serve(
     console = Console()
     try:
         with StateFolder(
-            settings.heartbeat, lambda text: console.say("pwflow: " + text), True, leaving and leaving.run
+            settings.heartbeat, lambda text: console.say("pwflow: " + text), True, leaving.run if leaving else None
         ) as folder:
             folder.lock.on_cancel = partial(os.kill, os.getppid(), cancelling_signal())
             hide_from_git()

@@ -131,7 +131,9 @@ class MakeContext:
             from pwflow.frontends.makefile.running.recording import JobLog
 
             cores = (os.cpu_count() or 1) if self._jobs == 0 else self._jobs or 1
-            self.log = JobLog(self._options, self.settings, cores, self._began, self.leaving and self.leaving.run)
+            self.log = JobLog(
+                self._options, self.settings, cores, self._began, self.leaving.run if self.leaving else None
+            )
             if self.leaving:
                 self.leaving.release_parent()
             if self._jobs is None and not options.silent and own_job() and (hint := hint_for_serial_make()):

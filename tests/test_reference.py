@@ -124,7 +124,7 @@ def test_a_table_has_just_the_names_of_the_code(place, heading, known):
 @pytest.mark.parametrize(
     ("place", "known"),
     [
-        ("makefiles.md#Task properties", make_properties._NAMES),
+        ("makefiles.md#Task properties", resources.RESOURCES + make_properties._SOFTWARE),
         ("multi-node.md", resources._OF_FIRST),
         ("hosts.md", [*ssh_options.SSH_KEYS, *hosts_file.STORAGES]),
         (

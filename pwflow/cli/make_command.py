@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _FAILED = 2
 _DEPENDS_ON_THE_LANGUAGE = ("run", "tasks", "prerequisites", "why", "graph", "clean", "show_config")
-_FOR_WORKFLOWFILES = ("speculate", "archive")
+_FOR_WORKFLOWFILES = ("params", "speculate", "archive")
 
 
 class _Misread(Exception):
@@ -128,7 +128,9 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
         except OSError as error:
             printer.report(MakeError(f"{folder}: {error.strerror}"))
             return _FAILED
-    if request.mode in ("build_software", "clean_software") or (request.mode == "simulate" and not request.replays):
+    if request.mode in ("build_software", "clean_software", "how", "prune") or (
+        request.mode == "simulate" and not request.replays
+    ):
         hint = "; --run gives it an earlier run of a Makefile" * (request.mode == "simulate")
         raise PwflowError(f"--{request.mode.replace('_', '-')} is for Workflowfiles{hint}")
     if request.mode not in _DEPENDS_ON_THE_LANGUAGE:

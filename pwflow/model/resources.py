@@ -91,10 +91,13 @@ RESOURCES = ("cores", "mem", "gpus", "uses", "retry", "timeout", "time", "priori
 """The properties that say where and when a task runs, and never what it makes."""
 
 
-def read_resource(name: str, text: str | None) -> Any:
-    """`read_property` for a resource that is given as text. None is for a switch that is only named."""
-    if name not in RESOURCES:
-        hint = suggest(OTHER_TOOLS_NAMES.get(name, name), RESOURCES) or f"; those are {', '.join(RESOURCES)}"
+def read_resource(name: str, text: str | None, others: tuple[str, ...] = ()) -> Any:
+    """`read_property` for a resource that is given as text. None is for a switch that is only named.
+
+    `others` are the further names that the caller reads itself.
+    """
+    if name not in (known := RESOURCES + others):
+        hint = suggest(OTHER_TOOLS_NAMES.get(name, name), known) or f"; those are {', '.join(known)}"
         raise ValueError(f"'{name}' is not a property that can be set here{hint}")
     if name in _SWITCHES and text != "":
         return switch(text or "true")

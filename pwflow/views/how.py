@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from functools import cached_property
+from time import time_ns
 from typing import TYPE_CHECKING, Any
 
 from pwflow.config.units import show_size
@@ -105,12 +106,13 @@ class Lineage:
         facts: Facts = {"task": name, "host": record.host, "seconds": record.seconds}
         facts |= records.shared(how["shared"]) or {} if "shared" in how else self._from_logs(name, record)
         facts |= {key: value for key, value in how.items() if key not in ("shared", "was")}
+        facts = {key: value for key, value in facts.items() if key not in ("targets", "given")}  # for --prune
         if isinstance(facts.get("params"), str):
             facts["params"] = records.shared(facts["params"])
         if "command" in facts:
             facts["command"] = show_command(facts["command"])
         for key in facts.keys() & {"ended", "accepted"}:
-            facts[key] = datetime.fromtimestamp(int(facts[key])).astimezone().isoformat(" ")
+            facts[key] = _date(facts[key])
         made = [Output(*output)[:4] for output in outputs] + [(key, *it[:3]) for key, it in record.side_files.items()]
         return facts | {
             "outputs": [self._file(*output) for output in made],
@@ -190,7 +192,13 @@ class Lineage:
             else:
                 state = "unchanged" if self._large.is_unaltered(path, size, now[1], mtime) else "changed"
             self._files[key] = {"path": path, "size": size, "digest": digest or None, "state": state}
+            if not (digest or os.path.isdir(path)) and 0 < mtime < time_ns():  # a directory's "mtime" is no time
+                self._files[key]["modified"] = _date(mtime / 1e9)
         return self._files[key]
+
+
+def _date(seconds: float) -> str:
+    return datetime.fromtimestamp(int(seconds)).astimezone().isoformat(" ")
 
 
 def lines(lineage: Facts) -> Iterator[str]:
@@ -235,7 +243,8 @@ def _listed(files: Sequence[Facts]) -> str:
     shown = sorted(files, key=lambda file: file["state"] == "unchanged") if len(files) > _MOST_SHOWN else files
     rows = []
     for file in shown[:_MOST_SHOWN]:
-        row = f"{show_name(file['path'])}  {show_size(file['size'])}  {file['digest'] or 'no digest'}"
+        version = file["digest"] or file.get("modified", "")
+        row = f"{show_name(file['path'])}  {show_size(file['size'])}  {version}".rstrip()
         if file.get("remade"):
             row += "; it has been made again since, and how this version was made is not kept"
         else:

@@ -106,6 +106,13 @@ def test_other_ways_to_a_file(project):
     assert "did you mean 'real/y'" in project.run("--how", "real/z", status=2).err
 
 
+def test_a_stored_journal_still_tells(project):
+    shutil.copytree(FIXTURES / "provenance-1", project / ".pwflow")
+    end, _, mid = how(project, "end")["tasks"]
+    assert (end["function"], end["parameters"], mid["params"]) == ("finish", {"depth": 30}, {"tag": "t-a"})
+    assert (mid["command"], "accepted" in mid) == ("sh tool.sh a.in t-a $REF > mid/a", True)
+
+
 @pytest.mark.parametrize("sample", ["state-1", "state-2"])
 def test_an_older_record_tells_what_is_known(project, sample):
     restore(project, FIXTURES / sample)

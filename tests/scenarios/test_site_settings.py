@@ -115,3 +115,13 @@ def test_a_mistake_is_refused(project, settings, args, message):
     project.write("pwflow.yml", settings)
     assert message in project.run(*args, status=2).err
     assert project.files() == ["pwflow.yml"]
+
+
+def test_a_makefiles_targets_take_resources_too(project):
+    project.write(
+        "Makefile", "all: a.x b.x\n# pwflow: cores=1\n%.x:\n\ttest -e $@.tried || ! touch $@.tried\n\ttouch $@\n"
+    )
+    project.write("pwflow.yml", 'rules: {"%.x": {retry: 1, cores: [2, 3]}}')
+    assert "did you mean 'all'" in project.run("--set", "alll.cores=2", status=2).err
+    run = project.run("-j4", "--set", "b.x.cores=3")
+    assert {event["task"]: event["cores"] for event in run.events("attempt_started")} == {"a.x": 2, "b.x": 3}

@@ -1,5 +1,6 @@
 """Results of two versions of one environment never mix unnoticed, and no login is stored with software."""
 
+import re
 import shutil
 
 import pytest
@@ -23,6 +24,7 @@ def unpinned(project, with_uv):
 def test_it_is_built_again_with_the_same_versions_until_its_file_changes(project, unpinned):
     assert project.run(*BOTH).ran == ["b.out"]
     assert project.read("b.out") == "2.0\n"
+    assert re.search(r"(?s)environment: requirements.txt.*packages: greeter\W+2.0", project.run("--how", "a.out").out)
     project.edit("greeter", "greeter>=1", "requirements.txt")
     project.run(*BOTH)
     assert [project.read(name) for name in BOTH] == ["3.0\n"] * 2

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from pwflow.config.settings import switch
+from pwflow.config.overrides import Override
 from pwflow.errors import Place, suggest
 from pwflow.frontends.makefile.output import MakeError
-from pwflow.frontends.makefile.rules.database import Comments
-from pwflow.frontends.makefile.text import to_system, without_comment
-from pwflow.model.resources import Request, read_property
+from pwflow.frontends.makefile.rules.database import Comments, RuleDatabase, Target
+from pwflow.frontends.makefile.text import from_system, to_system, without_comment
+from pwflow.model.resources import CORE, Request, core_range, read_property, read_resource
 
 if TYPE_CHECKING:
     from pwflow.config.containers import Container
 
-_SWITCHES = ("exclusive", "reserve", "local", "steal")
-_LISTS = ("allow", "deny", "labels")
 _SOFTWARE = ("software", "container")
-_NAMES = ("cores", "mem", "gpus", "uses", "retry", "timeout", "time", "priority", *_SOFTWARE, *_SWITCHES, *_LISTS)
+_MOST_CANDIDATES = 2000
 
 
 class RuleProperties(NamedTuple):
@@ -54,22 +52,35 @@ def properties_from(words: list[str]) -> RuleProperties:
     values: dict[str, Any] = {}
     for word in words:
         name, equals, text = word.partition("=")
-        if name not in _NAMES:
-            raise ValueError(f"'{name}' is not a property that a Makefile's rule can have{suggest(name, _NAMES)}")
-        if not text and (equals or name not in _SWITCHES):
-            raise ValueError(f"'{name}' needs a value: write {name}=VALUE")
-        values[name] = read_property(name, _typed(name, text or "true"))
+        if name in _SOFTWARE and text:
+            values[name] = text.lower() not in ("false", "no", "off", "none") and read_property(name, text)
+        else:
+            values[name] = read_resource(name, text if equals else None, _SOFTWARE)
     asked = {name: values.pop(name) for name in Request._fields if name in values and name != "time"}
     asked["time"] = values.get("time", 0)
     asked["labels"] = frozenset(asked.get("labels", ()))
+    asked["cores"], asked["most_cores"] = core_range(asked.get("cores", CORE))
     return RuleProperties(words, Request(**asked), **values)
 
 
-def _typed(name: str, text: str) -> object:
-    if name in _SWITCHES:
-        return switch(text)
-    if name in _SOFTWARE and text.lower() in ("false", "no", "off", "none"):
-        return False
-    if name == "uses":
-        return {limit: units or 1 for limit, _, units in (item.partition(":") for item in text.split(","))}
-    return text.split(",") if name in _LISTS else text
+def overriding_words(overrides: Sequence[Override], target: Target) -> list[str]:
+    """What `rules:` and `--set` give a target. Its own name comes last, so that it wins over a pattern."""
+    fitting = [each for each in overrides if any(_fits(each, made.name) for made in (target, *(target.siblings or ())))]
+    return [f"{each.key}={each.text}" for each in sorted(fitting, key=lambda each: "%" not in each.rule)]
+
+
+def _fits(override: Override, name: str) -> bool:
+    start, percent, end = from_system(override.rule).partition("%")
+    return name.startswith(start) and name[len(start) :].endswith(end) if percent else name == start
+
+
+def check_overrides(overrides: Sequence[Override], database: RuleDatabase) -> None:
+    """Raises PwflowError for a name that no rule could make."""
+    patterns = [pair for rule in database.pattern_rules.values() for pair in rule.targets if any(pair)]
+    names = [*("%".join(pair) for pair in patterns), *(name for name, it in database.targets.items() if it.is_target)]
+    for override in overrides:
+        word = from_system(override.rule)
+        is_implicit = any(word.endswith(end) and f"/{start}" in f"/{word}" for start, end in patterns)
+        if not (is_implicit or word in database.targets or any(_fits(override, name) for name in names)):
+            hint = suggest(override.rule, map(to_system, names[:_MOST_CANDIDATES]))
+            raise override.error(f"the makefile has no target or pattern '{override.rule}'{hint}")

@@ -98,7 +98,7 @@ class MakeBuild:
         self._options = loaded.options
         self._database = database = loaded.database
         self._files = files = FileFinder(database, loaded.expander, loaded.options.symlink_times)
-        jobs = JobExpander(loaded.scopes, context.program, context.has_cluster)
+        jobs = JobExpander(loaded.scopes, context.program, context.has_cluster, context.settings.rules)
         marks = TargetMarks(context, database, files, may_tidy=not loaded.options.is_pretending)
         self.remaker = Remaker(database, files, jobs, printer, marks)
         self.remaker.before_complaint = self._name_missing_makefile
@@ -170,6 +170,10 @@ class MakeBuild:
         return [self._named(name) for name in self._options.goals] or [self._database.enter(self.loaded.default_goal())]
 
     def make_goals(self) -> int:
+        if self._context.settings.rules and not self._printer.level:  # a nested make may have other targets
+            from pwflow.frontends.makefile.properties import check_overrides
+
+            check_overrides(self._context.settings.rules, self._database)
         if self._options.shows("b"):
             self._printer.print("Updating goal targets....")
         self.remaker.options = self._options

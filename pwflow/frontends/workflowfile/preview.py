@@ -196,6 +196,7 @@ class Preview:
         if task.wildcards and (shown := template.show_plain(task.input, task.output, task.wildcards)):
             return shown
         cores, mem = properties.cores, properties.mem
+        cores = cores[0] if isinstance(cores, tuple) else cores  # the least of a range
         is_fixed = isinstance(cores, int) and cores > 0
         if ("cores" in template.uses and not is_fixed) or ("mem_mb" in template.uses and callable(mem)):
             return template.text.strip()

@@ -18,6 +18,9 @@ from pwflow.frontends.makefile.rules.scopes import AutomaticVariables, TargetSco
 from pwflow.frontends.makefile.text import after_reference, encode, logical_lines, to_system
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from pwflow.config.overrides import Override
     from pwflow.frontends.makefile.properties import RuleProperties
     from pwflow.state.claims import Claim
 
@@ -101,7 +104,8 @@ class MakeJob:
 
 
 class JobExpander:
-    def __init__(self, scopes: TargetScopes, program: str, has_cluster: bool) -> None:
+    def __init__(self, scopes: TargetScopes, program: str, has_cluster: bool, overrides: Sequence[Override]) -> None:
+        self._overrides = overrides
         self._database = scopes.database
         self._expander = scopes.expander
         self._scopes = scopes
@@ -109,14 +113,16 @@ class JobExpander:
         self._has_cluster = has_cluster
 
     def properties(self, target: Target, recipe: MakeRecipe) -> RuleProperties | None:
-        """What the `# pwflow:` comments ask for, with the variables that the recipe will see."""
+        """What the `# pwflow:` comments ask for, with the variables that the recipe will see; then the settings."""
         comments = recipe.comments + (target.entry_of or target).comments
-        if not comments:
+        if not (comments or self._overrides):
             return None
-        from pwflow.frontends.makefile.properties import parse_properties
+        from pwflow.frontends.makefile.properties import overriding_words, parse_properties, properties_from
 
         scope = Scope(AutomaticVariables(self._database, target), self._scopes.of(target))
-        return parse_properties(comments, partial(self._expander.expand_in, scope))
+        own = parse_properties(comments, partial(self._expander.expand_in, scope)) if comments else None
+        words = overriding_words(self._overrides, target)
+        return properties_from([*(own.words if own else ()), *words]) if words else own
 
     def expand(self, job: MakeJob, recipe: MakeRecipe, newer: list[Target], options: MakeOptions) -> None:
         """Fill in the job's commands and environment. `newer` is the value of `$?`."""

@@ -16,12 +16,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 
 import pwflow
 from tests.project import Project
 from tests.testbed.needs import need
 from tests.testbed.netns import HEAD, NetnsHosts, need_namespaces
+from tests.testbed.roles import send
 from tests.testbed.ssh import SshFiles
 from tests.testbed.waiting import wait_for
 
@@ -103,7 +105,7 @@ class NfsHosts(SshFiles):
     def kill(self, host: str) -> None:
         """Cut the power: what the client has not yet written back is lost, and nobody is told."""
         guest = self._guests.pop(host)
-        os.killpg(guest.pid, signal.SIGKILL)
+        send(psutil.Process(guest.pid).children(recursive=True), signal.SIGKILL)  # the kernel has its own session
         guest.wait()
 
     def boot(self, *hosts: str) -> None:

@@ -46,9 +46,11 @@ def _check_hosts(settings: Settings) -> int:
     cluster = cluster_for(settings)
     if cluster.origin:
         print(cluster.origin)
-    findings = probe(cluster, settings) if cluster.hosts else []
+    findings, remarks = probe(cluster, settings)
     if findings:
-        print(_hosts_table(findings))
+        print(_hosts_table(findings), flush=True)
+    for remark in remarks:
+        say(remark)
     trials = [try_pool(pool) for pool in (*cluster.pools, cluster.service) if pool]
     for trial in trials:
         print(trial.line)

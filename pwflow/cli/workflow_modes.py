@@ -17,9 +17,11 @@ from pwflow.cli.output import say
 from pwflow.config.settings import Settings
 from pwflow.config.units import count, show_duration
 from pwflow.errors import PwflowError
+from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS
 from pwflow.frontends.workflowfile.declaring.loading import find_workflowfile
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import show_name
 from pwflow.running import Run, RunFailed, warning_once
 from pwflow.state.folder import StateFolder, new_run_id, read_records
@@ -134,6 +136,11 @@ def _look(request: UserRequest, settings: Settings, loaded: LoadedWorkflow, plan
         _print(listings.explain(loaded, preview, request.why))
     else:
         _print(listings.list_steps(preview, with_commands=not settings.silent))
+        if asking := [task for task in preview.order if task in preview.stale and _asks_for_more(task)]:
+            from pwflow.cli.unmet_requests import unmet_requests
+
+            for text in unmet_requests(loaded, asking):
+                say("warning: " + text)
         due = len(preview.stale) + sum(task.has_action for task in preview.unknown if task not in preview.stale)
         if named := Counter(filter(None, [task.declaration.name for task in preview.order if task in preview.stale])):
             say("by rule: " + ", ".join(f"{name} {tasks:,}" for name, tasks in named.items()))
@@ -143,6 +150,10 @@ def _look(request: UserRequest, settings: Settings, loaded: LoadedWorkflow, plan
             more = f", {len(cached):,} would come from the cache (saving {show_duration(sum(cached.values()))}){more}"
         say(f"{count(due, 'task')} would run{more}" if due or more else "nothing to do")
     return 0
+
+
+def _asks_for_more(task: Task) -> bool:
+    return task.has_action and task.declaration.properties is not DEFAULTS
 
 
 def _clean(loaded: LoadedWorkflow, dry: bool, silent: bool) -> int:

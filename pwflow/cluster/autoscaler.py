@@ -15,7 +15,7 @@ from pwflow.cluster.backends import submitter
 from pwflow.cluster.backends.base import BatchJob, JobStatus, backend_named, folder_of_jobs, last_words
 from pwflow.cluster.backends.submitter import CancelRequest, StartedNotice, SubmitRequest, SubmitterProcess
 from pwflow.cluster.connections import Connections
-from pwflow.cluster.registry import HostRegistry
+from pwflow.cluster.registry import HostRegistry, prospect_of
 from pwflow.cluster.spec import HostSpec, PoolSpec, stop_margin
 from pwflow.config.units import show_duration
 from pwflow.errors import PwflowError
@@ -80,9 +80,7 @@ class Autoscaler:
         self._loop.call_later(_REVIEW_INTERVAL, self._review)
 
     def _add_pool(self, pool: PoolSpec, sibling: str = "") -> tuple[m.Expect, m.AddPool]:
-        shape, lifetime, most = pool.shape, pool.time and pool.time - self._margin, pool.max_jobs * pool.nodes
-        size = shape.cores, shape.mem, shape.gpus
-        prospect = m.Prospect(shape.name, *size, shape.labels, lifetime, most, images=shape.images)
+        shape, prospect = pool.shape, prospect_of(pool, self._margin)
         self._pools[shape.name], self._prospects[shape.name] = pool, prospect
         limits = pool.max_jobs, pool.nodes, pool.idle
         return m.Expect(prospect), m.AddPool(prospect, *limits, shape.gpus != 0, self._settings.heartbeat / 3, sibling)

@@ -8,7 +8,7 @@ from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from pwflow.cluster.spec import Cluster, HostSpec
+from pwflow.cluster.spec import Cluster, HostSpec, PoolSpec
 from pwflow.errors import PwflowError
 from pwflow.model.frontend import TaskId, TaskSpec
 from pwflow.model.resources import PROXY_IMAGE
@@ -33,6 +33,12 @@ def resources_of(spec: HostSpec, hello: Hello) -> tuple[int, int, list[str]]:
 def _shape(spec: HostSpec, only_local_tasks: bool = False) -> m.HostShape:
     size = spec.cores, spec.mem, spec.gpus
     return m.HostShape(spec.name, *size, spec.labels, spec.is_local, only_local_tasks, spec.images)
+
+
+def prospect_of(pool: PoolSpec, margin: float) -> m.Prospect:
+    """`margin` is the time at a job's end in which it runs no task."""
+    shape, lifetime, most = pool.shape, pool.time and pool.time - margin, pool.max_jobs * pool.nodes
+    return m.Prospect(shape.name, shape.cores, shape.mem, shape.gpus, shape.labels, lifetime, most, images=shape.images)
 
 
 class HostRegistry:

@@ -206,6 +206,12 @@ def _patterns(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(_path, value if isinstance(value, list | tuple) else [value])))
 
 
+def _heartbeat(value: object) -> float:
+    if (seconds := positive_duration(value)) < 0.05:
+        raise ValueError(f"{value} is too short for any host to answer; the least is 0.05 seconds")
+    return seconds
+
+
 def _trial(value: object) -> str:
     if isinstance(value, bool) or not re.fullmatch(r"\w[\w.,+=-]{0,99}", str(value)):
         raise ValueError(f"{value!r} cannot name a folder; use up to 100 letters, digits and . , + = - _")
@@ -223,7 +229,8 @@ _CONVERTERS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(("file", "hosts", "software", "software_cache", "cache", "archive"), _path),
     **dict.fromkeys(("jobs", "launches", "keep_runs"), lambda value: whole_number(value, 1)),
     **dict.fromkeys(("retry", "host_failures"), lambda value: whole_number(value, 0)),
-    **dict.fromkeys(("heartbeat", "connect_timeout"), positive_duration),
+    "heartbeat": _heartbeat,
+    "connect_timeout": positive_duration,
     **dict.fromkeys(("grace", "linger", "file_wait", "ask_over"), parse_duration),
     **dict.fromkeys(("listen", "affinity", "steal", "partition", "silent", "yes"), switch),
     **{name: partial(_one_of, choices) for name, choices in CHOICES.items()},

@@ -150,6 +150,10 @@ class Scheduler:
         """None without speculation."""
         return self._speculation.savings.estimate() if self._speculation else None
 
+    def why_unfit(self, request: Request) -> str | None:
+        """Why no host, present or expected, could run a request, or None."""
+        return why_unfit(request, self.hosts, self.placement.chooser.limits, in_time=False)
+
     def demand(self, prospect: m.Prospect, unless: Sequence[m.Prospect] = ()) -> int:
         """How many more of a prospect's hosts the ready tasks could use, but for tasks that fit one of `unless`."""
         from pwflow.scheduler.autoscaling import hosts_wanted

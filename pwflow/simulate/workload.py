@@ -171,7 +171,7 @@ class PastRun(History):
 
 
 def read_trace(path: str) -> Workload:
-    """Read a trace in WfCommons' WfFormat, from version 1.5 on."""
+    """Read a trace in WfCommons' WfFormat."""
     try:
         with open(path, "rb") as file:
             document = json.load(file)
@@ -186,7 +186,7 @@ def read_trace(path: str) -> Workload:
         problem = f"the task {error.args[1][0]} depends on itself"
     except ValueError as error:
         problem = str(error)
-    raise PwflowError(f"this is not a trace in WfFormat 1.5: {problem}", (path, 0))
+    raise PwflowError(f"this is not a trace in WfFormat 1.0 to 1.5: {problem}", (path, 0))
 
 
 class _TraceObject:
@@ -246,13 +246,32 @@ def _show(value: object) -> str:
 
 def _workload(path: str, document: _TraceObject) -> Workload:
     workflow = document.part("workflow")
-    if "specification" not in workflow.fields and (version := document.fields.get("schemaVersion", "1.5")) != "1.5":
-        raise ValueError(f"it has version {version}; convert it with WfCommons' tools")
+    if "specification" not in workflow.fields and workflow.fields.keys() & {"tasks", "jobs"}:
+        workflow = _as_version_1_5(workflow)
+    if "specification" in workflow.fields and "execution" not in workflow.fields:
+        raise PwflowError("this workflow has no 'execution', so the times of its tasks are not known", (path, 0))
     execution = workflow.part("execution")
     machines = execution.parts("machines", is_needed=False)
     cores = [int(machine.part("cpu", is_needed=False).amount("coreCount", 0)) for machine in machines]
     hosts = tuple(HostSpec(f"host{number}", each) for number, each in enumerate(cores, 1) if each)
     return Workload(path, _tasks(workflow.part("specification"), execution.by_id("tasks")), hosts)
+
+
+def _as_version_1_5(workflow: _TraceObject) -> _TraceObject:
+    """Until 1.4, each task (a job, until 1.2) had its own times and files, and parents were given by name."""
+    tasks, files = [], {}
+    for task in workflow.parts("tasks" if "tasks" in workflow.fields else "jobs"):
+        linked: dict[str, list[str]] = {"input": [], "output": []}
+        for file in task.parts("files", is_needed=False):
+            name = file.text("name")
+            files[name] = {"id": name, "sizeInBytes": file.amount("sizeInBytes", file.amount("size", 0))}
+            linked.setdefault(file.text("link"), []).append(name)
+        renamed = {"runtimeInSeconds": task.fields.get("runtime"), "coreCount": task.fields.get("cores")}
+        own = {"id": task.text("name"), "children": [], "inputFiles": linked["input"], "outputFiles": linked["output"]}
+        tasks.append(renamed | task.fields | own)
+    cpus = [machine.part("cpu", is_needed=False) for machine in workflow.parts("machines", is_needed=False)]
+    execution = {"tasks": tasks, "machines": [{"cpu": {"coreCount": cpu.amount("count", 0)}} for cpu in cpus]}
+    return _TraceObject({"specification": {"tasks": tasks, "files": [*files.values()]}, "execution": execution}, "it")
 
 
 def _tasks(specification: _TraceObject, runs: dict[str, _TraceObject]) -> list[SimulatedTask]:

@@ -80,7 +80,7 @@ class Spec:
                 if os.path.exists(path) and not os.path.isfile(path):
                     continue
                 with open(path, "rb") as file:
-                    data = file.read(_MOST_BYTES + 1)
+                    data = file.read(min(os.path.getsize(path), _MOST_BYTES + 1))
             except OSError as error:
                 raise PwflowError(f"cannot read {path}: {error.strerror}", place) from None
             self._bytes += len(data)

@@ -72,6 +72,26 @@ def test_an_earlier_version_with_a_later_mtime_does_not_pass_for_an_edit(project
     assert "still does not see made as it was written" in run.err
 
 
+def test_checking_hosts_finds_a_slow_mount_and_one_that_cannot_be_written(project, netns_hosts):
+    netns_hosts.write_hosts(project.path, ["node2"])
+    with netns_hosts.cached_mount("node2", project.path, seconds=600):
+        out = run_on("head", project, netns_hosts, "--check-hosts", "--file-wait", "1", status=2).out
+        assert "FAILED: a file that the master wrote did not show there within 1s; raise file_wait" in out
+    with netns_hosts.cached_mount("node2", project.path, seconds=1):
+        assert "its clock counts whole seconds" in run_on("head", project, netns_hosts, "--check-hosts").err
+    netns_hosts.run("node2", "mount", "--bind", "-o", "ro", project.path, project.path)
+    out = run_on("head", project, netns_hosts, "--check-hosts", status=2).out
+    assert "FAILED: it cannot write in the working folder: Read-only file system" in out
+    assert project.files() == ["hosts.yml"]
+
+
+def test_an_output_that_a_task_has_another_machine_write_is_waited_for(project, netns_hosts):
+    project.workflow(f"""file("out", [], "ssh -F {netns_hosts.config} head touch $PWD/out")""")
+    netns_hosts.write_hosts(project.path, ["node2"])
+    with netns_hosts.cached_mount("node2", project.path):
+        assert run_on("head", project, netns_hosts, "--retry", "0").ran == ["out"]
+
+
 MASTER = """
     file("list", [], "echo one two > {output}")
     file("parts/", "list", "for name in $(cat {input}); do echo $name > {output}/$name; done")

@@ -143,6 +143,8 @@ def test_checking_hosts_reports_each_and_leaves_nothing(project, ssh_hosts, pyth
     assert [round(float(row["clock"][:-1]) / 100) for row in (one, two)] == [0, 36]
     assert three["working folder"] == f"{project.scratch} (NOT shared with the master)"
     assert summary[0].startswith("3 of 3 hosts usable")
+    assert re.search(r"a new file shows within [\d.]+s \(slowest: node[12]\); its clock tells \d+ ms apart", run.err)
+    assert "set `storage: staged`" in run.err
     assert os.listdir(project.path) == ["hosts.yml"]
     project.await_no_processes()
 

@@ -48,3 +48,9 @@ def test_sources_just_edited_on_a_third_machine_are_seen_by_the_master_and_by_th
     nfs.shell("server", EDITS, project.path)
     project.run(*IMPATIENT, prefix=nfs.prefix("node1"))
     assert [project.read(name) for name in outputs] == ["new\n"] * 6
+
+
+def test_checking_hosts_tries_the_folder(nfs, nfs_project):
+    run = nfs_project.run(*IMPATIENT, "--check-hosts", prefix=nfs.prefix("node1"))
+    assert "2 of 2 hosts usable" in run.out and "the shared folder: a new file shows within" in run.err
+    assert nfs_project.files() == ["hosts.yml"]

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     Totals = list[int]  # CPU microseconds, peak bytes, bytes read, bytes written
 
 
-_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 _NOTHING = [0, 0, 0, 0]
 _UNKNOWN = -1
 _RSS_DRIFT = 1.1  # the kernel's count of a process's pages is not exact
@@ -64,7 +64,7 @@ class OwnUsage:
         """The sums are since the process began. `largest` is the `ru_maxrss` of the last child."""
         own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
         cpu = own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
-        return [int(cpu * 1e6), largest * _RSS_UNIT, *self._io.so_far()]
+        return [int(cpu * 1e6), largest * RSS_UNIT, *self._io.so_far()]
 
 
 class Meter:
@@ -97,7 +97,7 @@ class Meters:
         if peak > self._inherited:
             # The figure of getrusage would hold what this process has inherited in turn, perhaps from a large master.
             words = read_proc(os.getpid(), "status").partition(b"\nVmHWM:")[2].split(None, 1)
-            own = int(words[0]) * 1024 if words else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
+            own = int(words[0]) * 1024 if words else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT
             self._inherited = own * _RSS_DRIFT
         return peak <= self._inherited
 
@@ -135,7 +135,7 @@ class Meters:
             read, written = self._io.so_far()
             if meter := self._followed.pop(pid, None):
                 cpu = int((used.ru_utime + used.ru_stime) * 1e6)
-                meter.reaped = [cpu, used.ru_maxrss * _RSS_UNIT, read - read_before, written - written_before]
+                meter.reaped = [cpu, used.ru_maxrss * RSS_UNIT, read - read_before, written - written_before]
 
     def _sample(self) -> None:
         now = monotonic()

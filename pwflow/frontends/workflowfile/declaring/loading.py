@@ -77,7 +77,8 @@ def _read(path: str) -> str:
     refresh_name(path)
     try:
         with open(path, "rb") as file:
-            data = file.read(_LARGEST + 1)
+            # `read` first reserves all that it is asked for, which a tight `ulimit -v` would refuse.
+            data = file.read(-1 if 0 < os.fstat(file.fileno()).st_size <= _LARGEST else _LARGEST + 1)
     except OSError as error:
         folder = os.path.dirname(path)
         beside = os.listdir(folder or ".") if os.path.isdir(folder or ".") and not os.path.exists(path) else []

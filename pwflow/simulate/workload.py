@@ -258,13 +258,13 @@ def _workload(path: str, document: _TraceObject) -> Workload:
 
 
 def _as_version_1_5(workflow: _TraceObject) -> _TraceObject:
-    """Until 1.4, each task (a job, until 1.2) had its own times and files, and parents were given by name."""
+    """Until 1.4, each task (a job, until 1.2) had its own times and files, and named its parents. `size` is in KB."""
     tasks, files = [], {}
     for task in workflow.parts("tasks" if "tasks" in workflow.fields else "jobs"):
         linked: dict[str, list[str]] = {"input": [], "output": []}
         for file in task.parts("files", is_needed=False):
             name = file.text("name")
-            files[name] = {"id": name, "sizeInBytes": file.amount("sizeInBytes", file.amount("size", 0))}
+            files[name] = {"id": name, "sizeInBytes": file.amount("sizeInBytes", file.amount("size", 0) * 1000)}
             linked.setdefault(file.text("link"), []).append(name)
         renamed = {"runtimeInSeconds": task.fields.get("runtime"), "coreCount": task.fields.get("cores")}
         own = {"id": task.text("name"), "children": [], "inputFiles": linked["input"], "outputFiles": linked["output"]}

@@ -54,3 +54,14 @@ def test_checking_hosts_tries_the_folder(nfs, nfs_project):
     run = nfs_project.run(*IMPATIENT, "--check-hosts", prefix=nfs.prefix("node1"))
     assert "2 of 2 hosts usable" in run.out and "the shared folder: a new file shows within" in run.err
     assert nfs_project.files() == ["hosts.yml"]
+
+
+def test_a_makefile_sees_an_edit_and_its_recipes_see_each_other(nfs, nfs_project):
+    project, recipe = nfs_project, "\tmkdir -p out; cat $^ > $@\n"
+    rules = {"node1": "out/b: out/a", "node2": "out/a: src/in $(wildcard src/new)"}
+    project.write("Makefile", "".join(f"# pwflow: allow={host}\n{rule}\n{recipe}" for host, rule in rules.items()))
+    project.write("src/in", "old\n")
+    project.run(*IMPATIENT, prefix=nfs.prefix("node1"))
+    nfs.shell("node2", "mv src/in src/in~; echo edited > src/in; echo new > src/new", project.path)
+    project.run(*IMPATIENT, prefix=nfs.prefix("node1"))
+    assert project.read("out/b") == "edited\nnew\n"

@@ -10,6 +10,17 @@ def local_host(project, **keys):
     return "-j", "hosts.yml"
 
 
+def test_a_dry_run_names_what_no_host_or_pool_can_run(project):
+    project.workflow("""
+        rule("wide/{n}", run="true", cores=16)
+        task("default", [*expand("wide/{n}", n=[*"abc"]), file("fits", run="true", cores=8, labels="big")])
+    """)
+    project.write("hosts.yml", "hosts: [localhost 4]\nslurm: {cores: 8, max_jobs: 2, labels: [big]}")
+    warning, summary = project.run("-n", "-j", "hosts.yml").err.splitlines()
+    assert "wide/a and 2 other tasks would fail: no host can run it: it asks for 16 cores" in warning
+    assert "4 tasks would run" in summary
+
+
 @pytest.mark.parametrize(
     ("properties", "at_once"),
     [

@@ -33,6 +33,22 @@ def write_trace(project, tasks):
     return "--from-trace", project.write("trace.json", json.dumps({"schemaVersion": "1.5", "workflow": workflow}))
 
 
+@pytest.mark.parametrize(
+    ("version", "tasks", "seconds", "size"),
+    [("1.0", "jobs", "runtime", {"size": 0.1}), ("1.4", "tasks", "runtimeInSeconds", {"sizeInBytes": 100})],
+)
+def test_an_older_trace_reads_like_a_new_one(project, version, tasks, seconds, size):
+    steps = [("a", 1, []), ("b", 2, []), ("c", 3, ["a", "b"])]
+    entries = []
+    for name, time, needs in steps:
+        files = [{"name": file, "link": "output" if file == name else "input", **size} for file in (name, *needs)]
+        entries.append({"name": name, seconds: time, "parents": needs, "files": files})
+    workflow = {tasks: entries, "machines": [{"nodeName": "n", "cpu": {"count": 4}}]}
+    old = read_trace(str(project.write("old.json", json.dumps({"schemaVersion": version, "workflow": workflow}))))
+    assert old.tasks == read_trace(str(write_trace(project, steps)[1])).tasks
+    assert [host.cores for host in old.hosts] == [4]
+
+
 def test_cluster_sizes_are_compared_and_nothing_is_run(project):
     project.workflow(FAN)
     small, large = simulate(project, "--cluster", "1x4,4x4")
@@ -179,7 +195,7 @@ def test_a_bad_trace_is_named(project, tasks, message):
         (": 2}", ': 2, "command": {"program": ["x"]}}', r"the program of the command of b is \['x'\]"),
         (": 2}", ': 2, "coreCount": 1e308}', "the coreCount of b is 1e"),
         ('"execution": {', '"execution": {"machines": [8], ', "entry 1 in the machines of the execution is 8"),
-        ('1.5", "workflow": {"specification', '1.4", "workflow": {"tasks', "it has version 1.4"),
+        ('"execution"', '"other"', "has no 'execution', so the times of its tasks are not known"),
     ],
 )
 def test_a_bad_field_of_a_trace_is_named_with_its_owner(project, old, new, message):

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import cache
 
 from pwflow.frontends.makefile.text import decode, find_unescaped, from_system, to_system
+from pwflow.remote.files.caching import refresh_name
 
 _needs_care = re.compile(r"[\\(*?\[~]|\./").search
 
@@ -82,6 +83,7 @@ _CLASSES = {
 
 def matching_paths(pattern: str) -> list[str]:
     """Expand wildcards by the C library's rules. Python's `glob` knows no backslash, `[^...]` or `[[:digit:]]`."""
+    refresh_name(pattern)
     if not is_wild(pattern):
         path = _unescaped(pattern)
         return [path] if os.path.lexists(path) else []

@@ -48,6 +48,7 @@ from pwflow.frontends.makefile.text import (
     stem_of,
     without_comment,
 )
+from pwflow.remote.files.caching import refresh_name
 
 _TESTS = ("ifdef", "ifndef", "ifeq", "ifneq")
 _KEYWORDS = (*_TESTS, "else", "endif")
@@ -93,6 +94,7 @@ class MakefileReader:
     def include(self, name: str, optional: bool, sets_default: bool = True, search: bool = True) -> Makefile:
         problem = None
         for path in [name, *(f"{folder}/{name}" for folder in self.folders if search and name[0] != "/")]:
+            refresh_name(path)
             try:
                 with open(path, "rb") as file:
                     content = file.read(-1 if os.path.isfile(path) else LARGEST_MAKEFILE + 1)

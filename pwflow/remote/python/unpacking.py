@@ -239,6 +239,21 @@ def make_class(key: int, name: str, bases: tuple[type, ...], meta: type, body: d
     return _made[key]
 
 
+def make_union(members: tuple[Any, ...]) -> Any:
+    import typing
+
+    return typing.Union[members]
+
+
+def make_typed_dict(name: str, annotations: dict[str, Any], required: list[str], optional: list[str]) -> Any:
+    import typing
+
+    made = vars(typing)["TypedDict"](name, {}, total=not optional)
+    made.__annotations__ = annotations
+    made.__required_keys__, made.__optional_keys__ = frozenset(required), frozenset(optional)
+    return made
+
+
 def make_named_tuple(key: int, name: str, fields: tuple[str, ...], defaults: list[Any]) -> type:
     if key not in _made:
         _made[key] = namedtuple(name, fields, defaults=defaults, rename=True)

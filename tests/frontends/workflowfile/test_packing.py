@@ -340,3 +340,20 @@ def test_plain_params_do_not_import_cloudpickle():
     script = "import sys; from pwflow.frontends.workflowfile.python.packing import Packer\n"
     script += "Packer([]).pack_values({'a': (1,)}); print(*sys.modules)"
     assert "cloudpickle" not in subprocess.check_output([sys.executable, "-c", script], cwd=CHECKOUT, text=True)
+
+
+def test_typed_dicts_and_unions_cross_versions(tmp_path, python38):
+    text = """
+        import typing
+
+        class Row(typing.TypedDict):
+            size: int
+
+        KINDS = typing.Optional[int], int | str
+
+        def action(t):
+            print(Row(size=1), list(Row.__annotations__), [len(kind.__args__) for kind in KINDS])
+    """
+    for python in (str(python38), *other_pythons().values()):
+        with Runner(python, tmp_path) as runner:
+            assert runner.printed(text) == "{'size': 1} ['size'] [2, 2]"

@@ -24,6 +24,7 @@ from pwflow.frontends.makefile.rules.database import (
 )
 from pwflow.frontends.makefile.rules.scopes import AutomaticVariables, TargetScopes, with_stem
 from pwflow.frontends.makefile.text import SPACE, after_reference, fill, from_system, parse_pattern, stem_of
+from pwflow.remote.files.caching import CACHES_STAT, MAY_LAG, current_stat, refresh_name, revalidated
 
 SECOND = 10**9
 _FEW_NAMES = 500
@@ -63,6 +64,7 @@ class FileFinder:
     @staticmethod
     def _list(folder: str, recipes_run: int) -> set[str]:
         """`recipes_run` only keeps a cached answer from outliving a recipe."""
+        refresh_name(folder)
         try:
             names = [".", "..", *os.listdir(folder or ".")]
         except OSError:
@@ -117,10 +119,14 @@ class FileFinder:
         if path[-1] == ")" and (member := split_member(path)):
             return self._member_mtime(*member)
         try:
+            if MAY_LAG:
+                refresh_name(path)
             status = os.lstat(path)
             if S_ISLNK(status.st_mode):
                 self.links.add(path)
-                status = os.stat(path)
+                status = current_stat(path)
+            elif MAY_LAG and CACHES_STAT[status.st_dev]:
+                status = revalidated(path, status)
             mtime = status.st_mtime_ns
         except (FileNotFoundError, NotADirectoryError, ValueError):
             mtime = MISSING

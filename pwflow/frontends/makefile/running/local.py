@@ -18,6 +18,7 @@ from pwflow.frontends.makefile.context import MakeContext
 from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.remote.processes import Supervisor, signal_attempt
 from pwflow.remote.wire.loop import Loop, Timer
+from pwflow.remote.worker.usage import RSS_UNIT
 
 if TYPE_CHECKING:
     from pwflow.remote.processes import Reaped
@@ -162,7 +163,7 @@ class LocalExecutor:
                 attempt.pid = 0
                 attempt.cpu_seconds += usage.ru_utime + usage.ru_stime
                 if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
-                    attempt.peak_memory = max(attempt.peak_memory, usage.ru_maxrss << 10)
+                    attempt.peak_memory = max(attempt.peak_memory, usage.ru_maxrss * RSS_UNIT)
 
     def _exited(self, attempt: LocalAttempt, status: int) -> None:
         """A command that was told to stop has not done its work, even if it exits with 0."""

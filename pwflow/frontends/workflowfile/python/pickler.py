@@ -13,8 +13,8 @@ import sys
 from collections.abc import Callable, Iterable
 from enum import Enum
 from importlib.util import MAGIC_NUMBER
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, UnionType
+from typing import Any, Optional, is_typeddict
 
 import cloudpickle
 
@@ -171,10 +171,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _cached_property(self, cached: Any) -> Any:
         return functools.cached_property, (cached.func,), {"attrname": cached.attrname}  # without its lock
 
+    def _union(self, union: Any) -> Any:
+        self.has_classes = True
+        return (unpacking.make_union, (union.__args__,)) if self._portable else NotImplemented
+
     def _class(self, cls: type) -> Any:
         _refuse_master_only(cls)
         if functions.is_importable(cls) or not classes.is_written_in_python(cls):
             return super().reducer_override(cls)
+        if self._portable and is_typeddict(cls):
+            required, optional = (sorted(getattr(cls, f"__{kind}_keys__")) for kind in ("required", "optional"))
+            annotations = _plain_annotations(cls.__annotations__)
+            return unpacking.make_typed_dict, (cls.__name__, annotations, required, optional)
         self.has_classes = True
         # cloudpickle loses what an enum's `__init__` gave its members, and would import a module that declares tasks.
         is_ours = self._portable or issubclass(cls, Enum) or classes.has_forward_fields(cls)
@@ -198,6 +206,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 _REDUCERS: dict[type, Callable[[Pickler, Any], Any]] = {
     FunctionType: Pickler._function,
+    UnionType: Pickler._union,
+    type(Optional[int]): Pickler._union,  # noqa: UP045 (until 3.14 this is another type)
     CodeType: Pickler._code,
     CellType: Pickler._cell,
     ModuleType: Pickler._module,

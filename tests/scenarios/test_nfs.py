@@ -3,6 +3,9 @@
 Each test first has a client look, so that it has something to remember. `benchmarks/nfs.py` has the slow scenarios.
 """
 
+import pytest
+
+pytestmark = pytest.mark.timeout(600)  # the guests boot and run slowly
 # Were a client's cache waited out, which takes 30 s at least, a task would fail.
 IMPATIENT = ("-j", "hosts.yml", "--file-wait", "10", "--retry", "0")
 

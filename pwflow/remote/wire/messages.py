@@ -562,7 +562,7 @@ class BuilderAnswer(TypedDict):
     op: Literal["software"]
     do: BuilderVerb
     request: str
-    detail: str  # the bundle's path for `restore`, and the problem for `fail`
+    detail: str  # the bundle's path for `restore`, the problem for `fail`, and any versions that `build` is to use
 
 
 BuildRequest = Union[ProvideSoftware, PackSoftware, CleanSoftware]

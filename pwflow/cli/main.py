@@ -12,6 +12,7 @@ import signal
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from typing import NoReturn
 
 from pwflow.cli.arguments import RUN_MODES, UserRequest, parse_arguments
@@ -34,15 +35,12 @@ def main() -> NoReturn:
     if sys.getfilesystemencoding() != "utf-8" and not sys.flags.utf8_mode:
         # Workers take file names as UTF-8 whatever their locale, and the master has to name the same files.
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
-    _fill_closed_streams()
-    _name_write_errors()
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+    _prepare_streams()
     try:
         if "--completion" not in sys.argv and _is_for_make(sys.argv[0], sys.argv[1:]):
             from pwflow.cli.make_command import run_make
 
+            re.compile(_FOLDER_OR_FILE_FLAG)  # once, and not in each forked make
             status = run_make(sys.argv[0], sys.argv[1:], _dispatch)
         else:
             status = _dispatch(parse_arguments(sys.argv[1:]))
@@ -60,6 +58,15 @@ def main() -> NoReturn:
         with suppress(OSError, ValueError, LostOutput):
             stream.flush()
     os._exit(status)
+
+
+@cache  # a forked make inherits them
+def _prepare_streams() -> None:
+    _fill_closed_streams()
+    _name_write_errors()
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
 
 
 def _fill_closed_streams() -> None:

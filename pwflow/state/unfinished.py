@@ -405,6 +405,7 @@ def _is_trusted(path: str, root: str) -> bool:
     return not S_ISDIR(status.st_mode) and (status.st_uid == os.geteuid() or not is_public)
 
 
+@lru_cache(1)
 def _machine() -> str:
     from pwflow.state.lock import machine_id
 

@@ -80,7 +80,9 @@ class LoadedMakefiles:
             reader.evaluate(text)
         for name in self.expander.value("MAKEFILES").split():
             reader.include(with_home(name), optional=True, sets_default=False)
-        usual = [name for name in USUAL_NAMES if name in os.listdir(".")][:1] if not options.files else []
+        usual = (
+            [] if options.files else sorted(set(USUAL_NAMES).intersection(os.listdir(".")), key=USUAL_NAMES.index)[:1]
+        )
         for name in options.files or usual:
             if name == "-":
                 reader.read_file("/dev/stdin", standard_input)

@@ -50,8 +50,8 @@ class NestedMake(NamedTuple):
 
     def fork(self, main: Callable[[], NoReturn], loop: Loop, stdin: int, streams: tuple[int, int]) -> int:
         """Returns the child's pid. Raises OSError."""
-        gone = os.environb.keys() - self.environment.keys()
-        changed = self.environment.items() - os.environb.items()
+        ours = dict(os.environb)
+        gone, changed = ours.keys() - self.environment.keys(), self.environment.items() - ours.items()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD_BACK)
         try:
             if pid := os.fork():

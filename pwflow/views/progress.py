@@ -123,7 +123,8 @@ class Progress:
         if task not in self._unfinished:
             self._unfinished.add(task)
             self._begun += 1
-        line = f"[{self._begun}/{max(self._begun, event['total'])}] {show_name(task)}"
+        name = task if task.isprintable() and task[:1] != "." else show_name(task)  # most need no call
+        line = f"[{self._begun}/{max(self._begun, event['total'])}] {name}"
         if self._name_hosts:
             line += f" on {event['host']}"
         if self._names and (rule := self._names.get(self._rule_of[event["node"]])):

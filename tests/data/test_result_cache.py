@@ -1,6 +1,7 @@
 """The result cache, through the installed command. `other` is a second project that shares the cache."""
 
 import os
+import re
 import shutil
 import socket
 import stat
@@ -240,6 +241,21 @@ def test_a_result_that_may_lack_a_file_of_its_program_is_not_stored(project, cac
     assert "y/out is not stored in the cache: it may also have written y/partaa" in project.run().err
     other = copy()
     assert other.run().ran == ["y/out"] and other.files() == project.files()
+
+
+def test_hosts_digest_their_outputs_and_read_restored_ones(project, cache, copy, ssh_hosts):
+    project.workflow(CHAIN)
+    flags = "-j", ssh_hosts.write_hosts(project.scratch, cores=1), "--hash-limit", "4"
+    project.run(*flags)
+    other = copy()
+    other.edit("wc -l", "wc -c")
+    assert other.run(*flags).ran == ["c"] and other.read("c").startswith("14\n")
+
+
+def test_a_run_with_no_cache_and_no_url_imports_neither(project):
+    project.workflow("""file("out", run="echo > out")""")
+    imports = project.run(env={"PYTHONPROFILEIMPORTTIME": "1"}).err
+    assert "pwflow.running" in imports and not re.search(r"fsspec|urls|_store|result_cache|file.caching", imports)
 
 
 def test_forcing_bypasses_the_cache(project, cache):

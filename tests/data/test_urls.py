@@ -10,6 +10,7 @@ import pytest
 import s3fs
 
 from pwflow.model.urls import key_of_url, show_url
+from tests.testbed import gcs
 from tests.testbed.s3 import s3_server
 from tests.testbed.web import Relay, web_server
 
@@ -170,6 +171,28 @@ def test_many_objects_are_looked_at_by_listing(project, bucket):
         (folder / "x").write_text("x")
     project.workflow("""file("all", glob("s3://bucket/in/*/x"), "cat {input} > all")""")
     assert project.run("-P").out.count("s3://bucket/in/") == 1100 and len(bucket.requests) < 40
+
+
+def test_googles_client_serves_for_inputs_outputs_and_the_cache(project, netns_hosts):
+    project.workflow("""file("gs://bucket/a", run="echo one > {output}")""")
+    options = {"prefix": netns_hosts.prefix(), "env": gcs.CLIENT}
+    with gcs.gcs_emulator(netns_hosts):
+        project.run(**options)
+        assert gcs.objects(netns_hosts) == {"a": 4}
+        project.workflow("""file("b", glob("gs://bucket/?"), "cp {input} b")""")
+        shutil.rmtree(project / ".pwflow")
+        assert project.run("--cache", "gs://bucket/cache", **options).ran == ["b"]
+        (project / "b").unlink()
+        assert project.run("--cache", "gs://bucket/cache", **options).ran == [] and project.read("b") == "one\n"
+
+
+def test_hosts_that_share_no_folder_get_the_copies(apart):
+    (apart.scratch / "in").write_text("one")
+    apart.workflow(f"""
+        file("file://{apart.scratch}/out", "file://{apart.scratch}/in", "cp {{input}} {{output}}", log="out.log")
+    """)
+    apart.run()
+    assert (apart.scratch / "out").read_text() == "one" and apart.run().ran == []
 
 
 def test_the_cache_goes_by_what_a_url_holds(project, web, tmp_path):

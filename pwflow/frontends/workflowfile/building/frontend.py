@@ -404,7 +404,7 @@ class WorkflowFrontEnd:
         if outputs[0].mtime == LEFT:
             return
         if addresses:
-            self._urls.send(task)
+            self._urls.send(task, is_from_other_host=bool(grant.remote_host))
         self._note_made(task, outputs, grant.remote_host, grant.is_alone)
 
     def _note_made(self, task: Task, outputs: list[Output], remote_host: str, is_alone: bool) -> None:
@@ -543,7 +543,7 @@ class WorkflowFrontEnd:
     def _urls(self) -> UrlTransfers:
         from pwflow.frontends.workflowfile.building.url_transfers import UrlTransfers
 
-        return UrlTransfers(self._loaded, self._emit)
+        return UrlTransfers(self._loaded, self._emit, is_staged=self._staged is not None)
 
     @cached_property
     def _locations(self) -> InputLocations:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from pwflow.data.urls import AT_ONCE
 from pwflow.errors import PwflowError
+from pwflow.frontends.workflowfile.building.arrivals import Arrivals
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task, upstream
 from pwflow.frontends.workflowfile.steps import Steps
@@ -20,15 +21,17 @@ if TYPE_CHECKING:
     from pwflow.state.events import Emit
 
 _PROGRESS_EVERY = 3.0
+_SHORT_WAIT = 0.5  # the loop has only a few threads, and other work needs them too
 
 
 class UrlTransfers:
     """The transfers of one pass. Call `finish` when the master is done."""
 
-    def __init__(self, loaded: LoadedWorkflow, emit: Emit) -> None:
+    def __init__(self, loaded: LoadedWorkflow, emit: Emit, is_staged: bool) -> None:
         self._loaded = loaded
         self._emit = emit
         self._files = loaded.plan.known.urls
+        self._arrivals = Arrivals(loaded.settings.file_wait, is_staged)
         self._threads = ThreadPoolExecutor(AT_ONCE)
         self._fetches: dict[str, Future[None]] = {}
         self._sendings: dict[Task, Future[list[str]]] = {}
@@ -43,7 +46,7 @@ class UrlTransfers:
                 self._tell("fetching", key)
         fetches = {self._fetches[key]: key for key in keys}
         while not all(fetch.done() and not fetch.result() for fetch in fetches):
-            yield lambda: wait(fetches, _PROGRESS_EVERY, FIRST_EXCEPTION)
+            yield lambda: wait(fetches, _SHORT_WAIT, FIRST_EXCEPTION)
             for fetch, key in fetches.items():
                 if fetch.done():
                     fetch.result()
@@ -59,36 +62,46 @@ class UrlTransfers:
         size = max(0, stored.size if stored else 0)
         self._emit({"event": "url", "did": did, "url": show_url(key), "bytes": size, "done": done})
 
-    def send(self, task: Task) -> None:
-        """Begin to send what is not yet at its URLs. Side files go first, so an output promises that they are there."""
-        record = self._loaded.records.success(task.makes)
-        outputs, side = [key for key in task.makes if key in addresses], []
-        for path in (*record.side_files, *record.written) if record else ():
-            if beside := next((key for key in outputs if folder_of(key) == folder_of(path)), None):
-                side.append(key_of_url(folder_of(addresses[beside]) + os.path.basename(path)) or "")
+    def send(self, task: Task, is_from_other_host: bool = False) -> None:
+        """Begin to send what is not at its URL yet. Side files go first, so an output promises that they are there."""
+        outputs = [key for key in task.makes if key in addresses]
+        if not (outputs and (record := self._loaded.records.success(task.makes))):
+            return
+        folders = {folder_of(key): folder_of(addresses[key]) for key in outputs}
+        side_files = [
+            key_of_url(folders[folder_of(path)] + os.path.basename(path)) or ""
+            for path in (*record.side_files, *record.written)
+            if folder_of(path) in folders
+        ]
+        stamps = {made.path: (made.size, made.mtime) for made in record.outputs if made.path in outputs}
 
         def send_all() -> list[str]:
-            for key in (*filter(os.path.isfile, side), *outputs):
+            if is_from_other_host and not self._arrivals.await_files(stamps):
+                raise PwflowError(f"cannot write {show_url(outputs[0])}: the master does not see it as it was made")
+            for key in (*filter(os.path.isfile, side_files), *outputs):
                 self._files.send(key)
             return outputs
 
-        if outputs:
-            self._sendings[task] = self._threads.submit(send_all)
+        self._sendings[task] = self._threads.submit(send_all)
 
     def await_sent(self, task: Task) -> Steps[None]:
         """For a named task, which may well go to the URLs themselves. Raises PwflowError."""
         sendings = [self._sendings[dep] for dep in upstream([task]) if dep in self._sendings] if self._sendings else []
-        yield lambda: [sending.result() for sending in sendings]
+        while not all(sending.done() for sending in sendings):
+            yield lambda: wait(sendings, _SHORT_WAIT)
+        for sending in sendings:
+            sending.result()
 
     def finish(self, is_interrupted: bool) -> PwflowError | None:
         """Returns the error if an output has not reached its URL. The next run only has to send it."""
+        self._arrivals.master_is_done()
         try:
             if not is_interrupted:
                 for sending in sorted(wait(self._sendings.values()).done, key=lambda each: bool(each.exception())):
                     for key in sending.result():
                         self._tell("sent", key)
         except PwflowError as error:
-            return PwflowError(f"{error.message}; it is kept here, so repeat the command to send it")
+            return PwflowError(f"{error.message}; repeat the command to send it")
         finally:
             self._threads.shutdown(wait=False, cancel_futures=True)
         return None

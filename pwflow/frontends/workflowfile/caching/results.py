@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from pwflow.data.result_cache import Entry, Item, Uncacheable, Uses, name_of, new_id
+from pwflow.frontends.workflowfile.building.arrivals import Arrivals
 from pwflow.frontends.workflowfile.caching.lookup import CacheLookup, Hit, left_side_files
 from pwflow.frontends.workflowfile.freshness.mentions import LOG, left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from pwflow.state.events import Emit
 
 _THREADS = 4
-_PAUSE = 0.05
 
 
 class CachedResults:
@@ -45,8 +45,7 @@ class CachedResults:
         self.saved: dict[str, float] = {}
         """The tasks that the cache has stood in for, each with the seconds that it took when it ran."""
         self._storing: dict[Task, Future[None]] = {}
-        self._all_here_by = float("inf")
-        """When to stop waiting for outputs that other hosts have made."""
+        self._arrivals = Arrivals(loaded.settings.file_wait, is_staged)
 
     @cached_property
     def _threads(self) -> ThreadPoolExecutor:
@@ -179,7 +178,7 @@ class CachedResults:
 
         def add() -> None:
             if is_elsewhere:
-                self._await_files(stamps)
+                self._arrivals.await_files(stamps)
             times = [times_of(path) for path in stamps]
             if not all(is_visible(path, *made) for path, made in stamps.items()) or key().digest != before.digest:
                 return
@@ -188,16 +187,6 @@ class CachedResults:
             self._cache.add(whole, lambda: times == [times_of(path) for path in stamps])
 
         self._storing[task] = self._threads.submit(self._guarded, task, add)
-
-    def _await_files(self, stamps: dict[str, tuple[int, int]]) -> None:
-        """A shared file system may show them late, and staged ones are still on their way."""
-        deadline = float("inf") if self._is_staged else time.monotonic() + self._loaded.settings.file_wait
-        while not all(is_visible(path, *made) for path, made in stamps.items()):
-            seen = stamp(path := next(iter(stamps)), -1)
-            is_newer = seen and not os.path.isdir(path) and seen[1] > stamps[path][1]
-            if is_newer or time.monotonic() > min(deadline, self._all_here_by):
-                return
-            time.sleep(_PAUSE)
 
     def _guarded(self, task: Task, add: Callable[[], None]) -> None:
         try:
@@ -216,7 +205,7 @@ class CachedResults:
         return lambda: wait(stored) and then()
 
     def finish(self, is_interrupted: bool) -> None:
-        self._all_here_by = time.monotonic() + 1
+        self._arrivals.master_is_done()
         if self._storing:
             try:
                 for future in () if is_interrupted else self._storing.values():

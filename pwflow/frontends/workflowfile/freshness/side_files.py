@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from pwflow.frontends.workflowfile.commands.filling import filled_path
 from pwflow.frontends.workflowfile.freshness.mentions import NAMED_LIKE_LOG
-from pwflow.model.paths import parents_of
+from pwflow.model.paths import key_of, parents_of
 from pwflow.remote.files.side_files import starts_of
 
 if TYPE_CHECKING:
@@ -27,7 +27,8 @@ def side_files_of(loaded: LoadedWorkflow, task: Task, result: AttemptResult, is_
     named, own_starts = mentions.of(task), starts_of(task.makes)
     known = {*(record.written if record else ()), *named.written, *result.get("wrote", ())}
     is_opaque = "commands" in result if callable(task.declaration.run) else named.is_opaque
-    others = {*plan.registry.sources, os.path.normpath(loaded.actions.checkpoint(task) or ".")}
+    own = [key_of(path, plan.root) for name in ("checkpoint", "log") if (path := filled_path(task, name))]
+    others = {*plan.registry.sources, *own}
     found = {}
     for path, (_, _, is_new) in result.get("beside", {}).items():
         extended = {path[: dot.start()] for dot in re.finditer(r"(?<=[^/.])\.|$", path)}

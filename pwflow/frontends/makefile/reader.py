@@ -424,9 +424,7 @@ def read_rule_line(database: RuleDatabase, expander: Expander, line: str, recipe
     rule = OpenRule(database, expander, targets, double, grouped)
     if not targets:
         return rule
-    if assignment := parse_with_modifiers(expanded + rest):
-        if assignment.operator in ("define", "undefine"):
-            raise MakeError("Malformed target-specific variable definition", expander.place)
+    if (assignment := parse_with_modifiers(expanded + rest)) and assignment.operator not in ("define", "undefine"):
         if command is not None:
             assignment = assignment._replace(value=f"{assignment.value};{joined(command, posix)}")
         _assign_for(database, expander, targets, assignment)

@@ -28,6 +28,7 @@ _LIKE_A_MAKEFILE = r"(?i)(gnu)?makefile([._-].*)?|.*\.(mk|mak|make|makefile)(\.\
 _DECLARATION = rb"(?m)^(@|\w+ *= *)?(file|rule|task|include|param)\(|^with namespace\(|^(from|import) pwflow\b"
 _CALL_OR_IMPORT = rb"(?m)^\s*@?(\w+\.)?(file|rule|task)\(.*['\"]|^(from \S+ )?import \w"
 _FOLDER_OR_FILE_FLAG = r"(?s)(--(?:directory|file|makefile)(?:=|$)|-[bBdeikLmnpqrRsStwyTP]*[Cf])(.*)"
+_AT_A_LIMIT = "can't start new thread|Resource temporarily unavailable|failed to map segment"
 _LOOKED_AT = 1 << 20  # the bytes by which a file's language is judged
 
 
@@ -52,6 +53,12 @@ def main() -> NoReturn:
         status = 128 + getattr(interrupt, "signal", signal.SIGINT)
     except BrokenPipeError:
         status = 128 + signal.SIGPIPE
+    except (MemoryError, RuntimeError, BlockingIOError, ImportError) as error:
+        if not (isinstance(error, MemoryError) or re.search(_AT_A_LIMIT, str(error))):
+            raise
+        status = _REFUSED
+        cause = str(error) or "out of memory"
+        _complain(PwflowError(f"{cause}; a limit on processes or memory is too low: see `ulimit -u` and `ulimit -v`"))
     # Python's own exit would free a large graph object by object, which takes a fifth as long as checking it.
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):

@@ -38,6 +38,17 @@ def limited_project():
         project.close()
 
 
+def test_a_limit_that_leaves_no_room_for_a_thread_is_named(limited_project):
+    limited_project.workflow(WORKFLOW)
+    run = limited_project.run(prefix=[*limited_project._prefix, "prlimit", "--nproc=1"], status=2)
+    assert "see `ulimit -u`" in run.err
+
+
+def test_a_dry_run_fits_in_little_memory(project):
+    project.workflow(WORKFLOW)
+    assert "60 tasks would run" in project.run("-n", prefix=("prlimit", f"--as={200 << 20}")).err
+
+
 def test_a_large_j_under_a_low_limit_on_processes(limited_project):
     limited_project.workflow(WORKFLOW)
     run = limited_project.run("-j60", "--retry", "0")

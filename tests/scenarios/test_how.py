@@ -78,16 +78,16 @@ def test_the_journal_holds_no_secret(project):
     project.workflow("""
         import os
         key, outer = param("api_key"), os.environ["OUTER"]
-        file("a", run=f"sh tool.sh {key} {outer}")
+        file("a", run=f"sh tool.sh {key} {outer}; cat {key} {os.environ['A_TOKEN']} || :")
         file("b", run="echo {params.db.password} own-secret https://me:in-url@x.org > b", env={"X": "own-secret"},
              params={"db": {"password": "in-params"}, "same": outer}, setup=f"Y={outer}")
         task("default", ["a", "b"])
     """)
     project.write("tool.sh", "touch a")
-    project.run("api_key=from-line", env={"OUTER": "from-shell"})
+    project.run("api_key=from-line/x", env={"OUTER": "from-shell", "A_TOKEN": "from-shell.y"})
     stored = project.read(".pwflow/journal")
     assert not [word for word in ("from-line", "from-shell", "own-secret", "in-url", "in-params") if word in stored]
-    assert how(project, "a")["tasks"][0]["command"] == "sh tool.sh ${api_key} ${OUTER}"
+    assert how(project, "a")["tasks"][0]["command"] == "sh tool.sh ${api_key} ${OUTER}; cat ${api_key} ${A_TOKEN} || :"
 
 
 def test_other_ways_to_a_file(project):

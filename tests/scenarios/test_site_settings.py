@@ -107,6 +107,7 @@ def test_params_come_from_files_in_the_types_of_their_defaults(project):
         ("params: {dept: 2}", [], "pwflow.yml:1: the workflow reads no param 'dept' (did you mean 'depth'?)"),
         ("params: {depth: deep}", [], "pwflow.yml:1: depth=deep is not a whole number"),
         ("params: {depth: [1]}", [], "pwflow.yml:1: the param 'depth' must be of the same kind as its default"),
+        ("params: {depth: }", [], "pwflow.yml:1: the param 'depth' has no value"),
         ("", ["--params", "none.yml"], "none.yml: cannot read this file"),
     ],
 )

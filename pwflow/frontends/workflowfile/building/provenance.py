@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from time import time
 from types import CodeType
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from pwflow.errors import show_place
 from pwflow.frontends.workflowfile.commands.filling import filled_env, filled_setup
 from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS
-from pwflow.frontends.workflowfile.discovery.process import is_credential
+from pwflow.frontends.workflowfile.discovery.process import credentials_in, is_credential
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow, secrets_of
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import key_of
@@ -40,7 +40,7 @@ class ProvenanceWriter:
         self._loaded = loaded
         self._run = run
         self._parameters = parameters
-        self._mask = Mask(os.environ, [*secrets_of(loaded.plan), *_credentials(parameters)])
+        self._mask = Mask(os.environ, [*secrets_of(loaded.plan), *credentials_in(parameters)])
         self._shared: dict[object, str] = {}
         self._fixed_params: dict[object, tuple[Any, list[tuple[str, str]]]] = {}
         """For the declarations whose tasks all have the same params, what `_params` returns."""
@@ -97,7 +97,7 @@ class ProvenanceWriter:
         if task.declaration in self._fixed_params:
             return self._fixed_params[task.declaration]
         params = self._loaded.recipes.params(task)
-        credentials = list(_credentials(params))
+        credentials = list(credentials_in(params))
         masks = [self._mask, Mask({}, secrets + credentials)]
         stored = plain_data(params, lambda text: _hidden(text, masks, task), is_credential)
         if len(to_json(stored)) > _LONGEST_UNSHARED:
@@ -130,14 +130,6 @@ class ProvenanceWriter:
         if software:
             facts["software"] = plain_data(_describe(software), hide)
         return self._loaded.records.share(facts)
-
-
-def _credentials(values: Mapping[Any, object]) -> Iterator[tuple[str, str]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _credentials(value)
-        elif is_credential(str(name)) and value is not None:
-            yield str(name), str(value)
 
 
 def _hidden(text: str, masks: list[Mask], task: Task | None) -> str:

@@ -146,6 +146,8 @@ class Parameters:
 def _from_file(name: str, node: Node, default: Any) -> Any:
     """A value takes the type of its default. With none, it is read as in JSON, so `007` and `no` are text."""
     if node.is_null:
+        if default is not None and not node.value:
+            raise node.error(f"the param '{name}' has no value; give one, or write null for None")
         return None
     if isinstance(node.value, str):
         if default is not None and not isinstance(default, Mapping):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from itertools import islice, product
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pwflow.model.paths import key_of
 
@@ -385,6 +385,15 @@ def affects_result(variable: str) -> bool:
 @cache
 def is_credential(name: str) -> bool:
     return bool(re.fullmatch("|".join(_CREDENTIALS.split()), name.upper().replace("-", "_")))
+
+
+def credentials_in(values: Mapping[Any, object]) -> Iterator[tuple[str, str]]:
+    """The names and values, at any depth, of what is named like a password."""
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from credentials_in(value)
+        elif is_credential(str(name)) and value is not None:
+            yield str(name), str(value)
 
 
 def looks_like_path(text: str) -> bool:

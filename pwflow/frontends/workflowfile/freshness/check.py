@@ -117,7 +117,7 @@ class Freshness:
     def undeclared(self) -> Undeclared:
         from pwflow.frontends.workflowfile.freshness.undeclared import Undeclared
 
-        return Undeclared(self._plan, self._records, self.stat_cache, self.mentions, self._recipes.portable)
+        return Undeclared(self._plan, self._records, self.stat_cache, self.mentions, self._recipes)
 
     @cached_property
     def _explainer(self) -> Explainer:

@@ -6,6 +6,7 @@ the text that enters them must never change.
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from pwflow.software.spec import SoftwareEnv
 
 _MOST_COMMANDS = 1000
+_SHORTEST_SECRET = 6  # a shorter value is a part of many a path by chance
 _SCALARS = (str, int, float, bool, type(None))
 
 
@@ -255,6 +257,20 @@ class Recipes:
                 raise PwflowError(message + "give `params` plain values, or name a file in `needs`", task.place)
             digests[Label.PARAM + name] = found
         return digests
+
+    def credentials(self, task: Task) -> list[str]:
+        """The values of the variables and params that are named like passwords, and that a command may hold."""
+        from pwflow.frontends.workflowfile.discovery.process import credentials_in
+
+        own = credentials_in(self.params(task))
+        return self._common_credentials + [value for _, value in own if len(value) >= _SHORTEST_SECRET]
+
+    @cached_property
+    def _common_credentials(self) -> list[str]:
+        from pwflow.frontends.workflowfile.discovery.process import credentials_in
+
+        given = {name: value if isinstance(value, str) else value.plain() for name, value in self._settings.params}
+        return [value for _, value in credentials_in({**os.environ, **given}) if len(value) >= _SHORTEST_SECRET]
 
     def portable(self, text: str, root: str | None = None) -> str:
         """The text without the project's path, since moving the project is no reason to run."""

@@ -8,12 +8,13 @@ reader then waits for that task.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.discovery.scanner import References
 from pwflow.frontends.workflowfile.freshness.mentions import Mentions
+from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task
@@ -40,13 +41,13 @@ class Undeclared:
     """The undeclared inputs of tasks, as one stat cache sees them."""
 
     def __init__(
-        self, plan: Plan, records: Records, stat_cache: StatCache, mentions: Mentions, portable: Callable[[str], str]
+        self, plan: Plan, records: Records, stat_cache: StatCache, mentions: Mentions, recipes: Recipes
     ) -> None:
         self._plan = plan
         self._records = records
         self._stat_cache = stat_cache
         self._mentions = mentions
-        self._portable = portable
+        self._recipes = recipes
         self._recorded: dict[str, Recorded] = {}
         self._tokens: dict[str, tuple[int, str]] = {}
         """By reference, each with the generation of the stat cache for which it holds."""
@@ -76,7 +77,7 @@ class Undeclared:
 
     def value(self, variable: str) -> str:
         value = os.environ.get(variable)
-        return "" if value is None else digest(self._portable(value))
+        return "" if value is None else digest(self._recipes.portable(value))
 
     def sources_matching(self, pattern: str) -> list[str]:
         """The matches of a glob, without the outputs of tasks, which come and go during a build."""
@@ -119,6 +120,8 @@ class Undeclared:
         """Returns the reference for the task's record, which is empty if there is nothing to store."""
         writes = self._mentions.writes
         files = [key for key in files if not (writes.is_log(key) or (key in writes.expected and self._is_absent(key)))]
+        if files and (secrets := self._recipes.credentials(task)):  # a key with a slash or a dot looks like a path
+            files = [key for key in files if not (any(value in key for value in secrets) and self._is_absent(key))]
         inside = tuple(key + "/" for key in (*task.reads[:LONG_LIST], *task.makes))
         globs = [pattern for pattern in globs if not pattern.startswith(inside)]
         value: dict[str, Any] = {"made": True} if any(map(self._mentions.is_made, files)) else {}

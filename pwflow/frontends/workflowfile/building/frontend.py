@@ -210,7 +210,7 @@ class WorkflowFrontEnd:
         results: list[CheckResult] = []
         for spec, attempt, wanted in requests:
             task = self.tasks[spec.id]
-            if wanted and task.is_partly_temp and not spec.kept:
+            if wanted and self._temp_nodes and task.is_partly_temp and not spec.kept:
                 wanted = False  # it is a target, which says nothing of its temporary outputs
             if self._temp_nodes and (known := self._temp_nodes.check(spec, wanted, self._visibility)):
                 results.append(known)
@@ -264,8 +264,8 @@ class WorkflowFrontEnd:
             if not task.has_action:
                 return _PRESENT
             # Readers need the digest of a temp that was never made here, though perhaps not the file.
-            is_needed = wanted or (task in self._sure_inputs and task.name not in self._records.done)
-            is_needed = wanted if task.is_partly_temp else is_needed
+            is_new = task in self._sure_inputs and task.name not in self._records.done
+            is_needed = wanted or (is_new and not task.is_partly_temp)
             judgement = self._freshness.judge(task, is_needed) if task.role is FILE else ALWAYS_RUNS
             if not judgement.reasons:
                 if addresses and self._plan.unsent(task):

@@ -59,9 +59,14 @@ SHARED_PATHS = """
 """
 
 
+@pytest.mark.timeout(600)  # on a busy machine, each change of threads waits for a core
 def test_masters_that_share_a_folder_and_take_over_from_each_other():
-    reached = sum((simulate(seed, kind=SharedHistory) for seed in range(50)), Counter())
-    assert {path.strip() for path in SHARED_PATHS.split(",")} <= set(reached)
+    unreached = {path.strip() for path in SHARED_PATHS.split(",")}
+    for seed in range(SEEDS):
+        unreached -= simulate(seed, kind=SharedHistory).keys()
+        if seed >= 20 and not unreached:
+            break
+    assert not unreached
 
 
 @pytest.mark.parametrize(
@@ -74,6 +79,7 @@ def test_masters_that_share_a_folder_and_take_over_from_each_other():
         (Lingering, "note_result", None),
     ],
 )
+@pytest.mark.timeout(600)
 def test_a_fault_in_sharing_is_caught(monkeypatch, owner, method, answer):
     monkeypatch.setattr(owner, method, lambda *_: answer)
     with pytest.raises(AssertionError, match="--sharing --replay"):

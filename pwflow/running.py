@@ -247,7 +247,7 @@ class Run:
             cache = CachedResults(loaded, log.emit, self._cluster.storage == "staged")
         front = WorkflowFrontEnd(loaded, folder, self._note, self._parameters, log.emit, cache)
         if folder.lock.rivals:
-            folder.open_needs().declare(front.needs())
+            folder.declare_needs(list(front.needs()))
             folder.give_turn()  # they must not have to wait for the user's answer
         if is_costly and self._confirm and not self._settings.yes and not self._confirm():
             raise PwflowError("nothing was run; -n lists the reasons, and -t accepts the existing outputs")

@@ -53,7 +53,7 @@ class Rivals:
         self._last_turn = context.clock()
         self._trying_since: float | None = None
         if self._files:
-            self._needs.declare(self._files.needs())
+            self._folder.declare_needs(list(self._files.needs()))
             for task in context.scheduler.done_tasks():
                 self._note_done(tasks.specs[task], context.scheduler.has_outputs(task))
         self._look_after_orphans()

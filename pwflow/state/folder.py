@@ -25,6 +25,7 @@ from pwflow.state.records import Records, Unfinished
 from pwflow.state.runlog import RunLog
 
 if TYPE_CHECKING:
+    from pwflow.model.frontend import Need
     from pwflow.state.needs import Needs
 
 FOLDER = ".pwflow"
@@ -156,6 +157,18 @@ class StateFolder:
         except OSError as error:
             raise cannot_write(error) from None
         return self._needs
+
+    def declare_needs(self, outputs: list[tuple[str, str, Need]]) -> None:
+        """A run is not refused for the sake of one on another machine, until that has shown that it is alive."""
+        while True:
+            try:
+                return self.open_needs().declare(outputs)
+            except PwflowError:
+                if all(rival.has_shown_life for rival in self.lock.rivals.values()):
+                    raise
+            time.sleep(pause_after(inf))
+            self.lock.look()
+            self._take_over()
 
     def give_turn(self) -> None:
         """Call after `open_needs`. The turn is kept if there is nobody to take it, or the journal is not written."""

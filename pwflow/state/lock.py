@@ -94,6 +94,10 @@ class OtherRun:
         self.pulse = Pulse(path, self.owner["heartbeat"], now())
         self._next_look = 0.0
 
+    @property
+    def has_shown_life(self) -> bool:
+        return self.is_here or self.pulse.has_beaten
+
     def is_dead(self) -> bool:
         """Never waits, so one elsewhere passes for alive until it has been watched for long enough."""
         if time.monotonic() < self._next_look:
@@ -217,7 +221,7 @@ class Lock:
                 return
             self.give_turn()
             for rival in self.rivals.values():
-                if (rival.is_here or rival.pulse.has_beaten) and (not may_share or rival.owner["format"] == 1):
+                if rival.has_shown_life and (not may_share or rival.owner["format"] == 1):
                     raise PwflowError(f"another pwflow is running in this folder: {rival}")
             waited = time.monotonic() - began
             if waited > _QUIET_WAIT and not has_said and (holders := self.look() or list(self.rivals)):

@@ -97,7 +97,7 @@ class Provenance(TypedDict, total=False):
 
     shared: str  # a reference to its `SharedProvenance`
     ended: int
-    command: str | list[str]
+    command: str
     wildcards: dict[str, str]  # only for a Python action
     params: Any  # or a reference to them
     env: list[str]  # only the names

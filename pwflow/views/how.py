@@ -109,8 +109,6 @@ class Lineage:
         facts = {key: value for key, value in facts.items() if key not in ("targets", "given")}  # for --prune
         if isinstance(facts.get("params"), str):
             facts["params"] = records.shared(facts["params"])
-        if "command" in facts:
-            facts["command"] = show_command(facts["command"])
         for key in facts.keys() & {"ended", "accepted"}:
             facts[key] = _date(facts[key])
         made = [Output(*output)[:4] for output in outputs] + [(key, *it[:3]) for key, it in record.side_files.items()]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from time import time
 from types import CodeType
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import show_place
 from pwflow.frontends.workflowfile.commands.filling import filled_env, filled_setup
-from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS
+from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS, LONG_LIST
 from pwflow.frontends.workflowfile.discovery.process import credentials_in, is_credential
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow, secrets_of
 from pwflow.frontends.workflowfile.planning.task import Task
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 
 _LONGEST_TEXT = 30_000
 _LONGEST_UNSHARED = 200
+_MOST_LONG_COMMANDS = 100  # of one rule
+_PLAIN = re.compile(r"[\w@%+=:,./-]+")  # words that need no quotes
 
 
 class ProvenanceWriter:
@@ -42,6 +45,7 @@ class ProvenanceWriter:
         self._parameters = parameters
         self._mask = Mask(os.environ, [*secrets_of(loaded.plan), *credentials_in(parameters)])
         self._shared: dict[object, str] = {}
+        self._long_commands: Counter[str] = Counter()
         self._fixed_params: dict[object, tuple[Any, list[tuple[str, str]]]] = {}
         """For the declarations whose tasks all have the same params, what `_params` returns."""
 
@@ -61,16 +65,17 @@ class ProvenanceWriter:
         masks = [self._mask]
         if declaration.properties is not DEFAULTS:
             masks += self._add_properties(how, action)
-        if type(command) is list:
-            text = " ".join(command)
-            is_clean = len(text) <= _LONGEST_TEXT and "@" not in text
-            how["command"] = command if is_clean and not self._mask.values_in(text) else action.show()
-        elif isinstance(command, str):
-            how["command"] = command
+        if isinstance(command, list):
+            is_plain = all(command) and _PLAIN.fullmatch("".join(command))
+            command = " ".join(command) if is_plain else action.show()
+        if isinstance(command, str):
+            if len(task.input) > LONG_LIST:  # many tasks may read one long list, which the record holds only once
+                self._long_commands[shared] += 1
+                if self._long_commands[shared] > _MOST_LONG_COMMANDS:
+                    command = command.replace(" ".join(task.input[1:]), "...")
+            how["command"] = _hidden(command, masks, task)
         elif task.wildcards:
             how["wildcards"] = task.wildcards
-        if isinstance(how.get("command"), str):
-            how["command"] = _hidden(str(how["command"]), masks, task)
         return how
 
     def _add_properties(self, how: Provenance, action: TaskAction) -> list[Mask]:

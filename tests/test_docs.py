@@ -57,7 +57,13 @@ def test_the_tutorial(project, ssh_hosts):
     "section",
     list(
         sections(
-            "docs/workflowfile.md", "docs/pipelines.md", "docs/everyday.md", "docs/habits.md", "docs/simulating.md"
+            "docs/workflowfile.md",
+            "docs/commands.md",
+            "docs/python-actions.md",
+            "docs/pipelines.md",
+            "docs/everyday.md",
+            "docs/habits.md",
+            "docs/simulating.md",
         )
     ),
 )

@@ -63,6 +63,7 @@ def test_the_tutorial(project, ssh_hosts):
             "docs/pipelines.md",
             "docs/everyday.md",
             "docs/habits.md",
+            "docs/scheduling.md",
             "docs/simulating.md",
         )
     ),

@@ -77,6 +77,7 @@ class _Dispatcher:
         self._progress = Progress(console, silent=True)
         in_own_job = {spec.name for spec in cluster.hosts if spec.launcher == "srun"}
         self._front = front = MakeFrontEnd(folder, settings, in_own_job)
+        front.on_total = lambda total: self._log.emit({"event": "planned", "to_check": total, "hosts": self._hosts})
         make_ignores_ctrl_c = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
         front.master = Master(front, cluster, settings, folder, front, self._emit, self._log.flush)
         if make_ignores_ctrl_c:  # a master catches it even then, and would stop the jobs of a make that goes on

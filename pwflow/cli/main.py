@@ -38,7 +38,7 @@ def main() -> NoReturn:
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     _prepare_streams()
     try:
-        if "--completion" not in sys.argv and _is_for_make(sys.argv[0], sys.argv[1:]):
+        if "--completion" not in sys.argv and is_for_make(sys.argv[0], sys.argv[1:]):
             from pwflow.cli.make_command import run_make
 
             re.compile(_FOLDER_OR_FILE_FLAG)  # once, and not in each forked make
@@ -157,7 +157,7 @@ def _dispatch(request: UserRequest) -> int:
 def _target_names(request: UserRequest) -> Iterable[str]:
     from pwflow.cli.config import load_settings
 
-    if _is_for_make(sys.argv[0], ["-f", str(request.flags["file"])] if "file" in request.flags else []):
+    if is_for_make(sys.argv[0], ["-f", str(request.flags["file"])] if "file" in request.flags else []):
         from pwflow.cli.make_command import makefile_targets
 
         return makefile_targets(load_settings(request.flags)[0])
@@ -179,7 +179,7 @@ def _complain(error: PwflowError) -> None:
         print(text, file=sys.stderr)
 
 
-def _is_for_make(program: str, argv: list[str]) -> bool:
+def is_for_make(program: str, argv: list[str]) -> bool:
     """Whether a Makefile is meant. This is settled before the line is parsed, since make has flags of its own."""
     folder, files = _folder_and_files(argv)
     refresh_folders([folder, os.path.join(folder, ".pwflow")])  # this is the command's first look at the project

@@ -99,9 +99,9 @@ def _undo_locale_coercion() -> None:
 
 
 def _forked_main() -> NoReturn:
-    from pwflow.cli.main import _is_for_make, main
+    from pwflow.cli.main import is_for_make, main
 
-    if not _is_for_make(sys.argv[0], sys.argv[1:]):
+    if not is_for_make(sys.argv[0], sys.argv[1:]):
         os.execv(sys.argv[0], sys.argv)  # a Workflowfile is run by a Python that nothing else has used
     main()
 

@@ -209,7 +209,7 @@ class Jobserver:
 
     @classmethod
     def _named(cls, printer: Printer) -> Jobserver | None:
-        folder = os.environ.get("TMPDIR") or "/tmp"
+        folder = os.environ.get("MAKE_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
         path = os.path.abspath(f"{folder}/pwflow-jobs-{os.urandom(6).hex()}")
         try:
             os.mkfifo(path, 0o600)

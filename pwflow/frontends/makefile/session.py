@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from pwflow.frontends.makefile import loading
-from pwflow.frontends.makefile.building.jobs import JobExpander, MakeJob, is_blank
+from pwflow.frontends.makefile.building.jobs import JobExpander, MakeJob, is_blank, names_make
 from pwflow.frontends.makefile.building.marking import TargetMarks
 from pwflow.frontends.makefile.building.updating import FAILED, Goal, Remaker, Steps, Updater, Walk
 from pwflow.frontends.makefile.context import MakeContext
@@ -192,9 +192,6 @@ class MakeBuild:
 
     def _count_ahead(self) -> int:
         """The recipes that run or may still have to. This starts the walk anew, so only a fork may call it."""
-        silence = os.open(os.devnull, os.O_WRONLY)
-        for fd in (1, 2):
-            os.dup2(silence, fd)
         for named in self._database.targets.values():
             for target in (named, *(named.entries or ())):
                 if target.state != FINISHED:
@@ -202,6 +199,8 @@ class MakeBuild:
         runs = set()
         for target in self.list_stale():
             if target.recipe and not is_blank(target.recipe):
+                if self._context.has_cluster and any(map(names_make, target.recipe.lines)):
+                    raise LookupError("what a nested make will run is not known")
                 runs.add(frozenset((target, *(target.siblings or ()))))
         return len(runs)
 
@@ -213,9 +212,9 @@ class MakeBuild:
             from pwflow.frontends.makefile.running.runner import JobRunner
 
             runner = JobRunner(self._context, self.remaker)
-            if self._context.log:  # a second expansion may run commands, which must not run twice
-                may_count = goals[0].is_announced and not self._database.second_expansion
-                self._context.log.count_ahead = self._count_ahead if may_count else None
+            # A second expansion may run commands, which must not run twice.
+            if goals[0].is_announced and not self._database.second_expansion:
+                runner.count_later(self._count_ahead)
             runner.run(job)
             if runner.is_aborted:
                 raise _Aborted

@@ -17,11 +17,13 @@ def test_a_run_can_be_looked_at_afterwards(project):
     assert "%.o" in project.read("report.html")
 
 
-def test_the_status_of_a_run_has_its_total(project):
-    project.write("Makefile", "all: a b c d\na c d: ; touch $@\nb: ; until [ -e go ]; do sleep .05; done\n")
+@pytest.mark.parametrize("flags", [[], ["-j", "hosts.yml"]])
+def test_the_status_of_a_run_has_its_total(project, flags):
+    project.write("hosts.yml", "hosts: [localhost 1]\n")
+    project.write("Makefile", "all: c d\nc: b\nb: a\na c d: ; touch $@\nb: ; until [ -e go ]; do sleep .05; done\n")
     project.write("d")
-    run = project.start()
-    wait_for(lambda: len(run.events("planned")) == 2)
+    run = project.start(*flags)
+    wait_for(lambda: len(run.events("planned")) == 2 and len(run.events("attempt_started")) == 2)
     assert "1/3 done" in project.run("--status").out
     assert json.loads(project.run("--status", "--json").out)["tasks"]["waiting"] == 1
     project.write("go")

@@ -63,6 +63,10 @@ if TYPE_CHECKING:
         op: Literal["withdraw"]
         kill: bool
 
+    class ExpectJobs(TypedDict):
+        op: Literal["expect"]
+        total: int
+
     class OutputWritten(TypedDict):
         op: Literal["written"]
 
@@ -81,7 +85,7 @@ if TYPE_CHECKING:
         id: int
         ending: ClaimEnding
 
-    ToDispatcher = SetEnvironment | SubmitMakeJob | WithdrawJobs | OutputWritten | MakeDone
+    ToDispatcher = SetEnvironment | SubmitMakeJob | WithdrawJobs | ExpectJobs | OutputWritten | MakeDone
     FromDispatcher = JobOutput | MakeJobEnded
 
 _LOCAL_FLAGS = re.compile(rb"(?<!\\) (-j\d*|--jobserver-auth=\S+)(?= |$)")
@@ -113,7 +117,7 @@ class DispatcherClient:
             socket.send_fds(listener, [b"."], [theirs.fileno()])
         self._jobs: dict[int, MakeJob] = {}
         self._ids: dict[Target, int] = {}
-        self._count = 0
+        self.task_count = 0
         self._environment: dict[bytes, bytes] = {}
         self._has_reported_loss = False
 
@@ -128,8 +132,8 @@ class DispatcherClient:
         self._channel.close()
 
     def submit(self, job: MakeJob, tags: str, options: MakeOptions) -> None:
-        self._count += 1
-        self._jobs[self._count] = job
+        self.task_count += 1
+        self._jobs[self.task_count] = job
         if self._channel.closed:
             self._loop.post(lambda: self._lost(None))
             return
@@ -140,7 +144,7 @@ class DispatcherClient:
         target, needs = job.target, job.needs
         message: SubmitMakeJob = {
             "op": "submit",
-            "id": self._count,
+            "id": self.task_count,
             "name": self._path(target),
             "label": to_system(target.label or "") or self._path(target),
             "place": (to_system(os.path.join(self._folder, job.place[0]).removeprefix("./")), job.place[1]),
@@ -157,7 +161,10 @@ class DispatcherClient:
             "properties": job.properties.words if job.properties else [],
         }
         self._send(message)
-        self._ids.update(dict.fromkeys(job.owners, self._count))
+        self._ids.update(dict.fromkeys(job.owners, self.task_count))
+
+    def expect(self, total: int) -> None:
+        self._send({"op": "expect", "total": total})
 
     def withdraw(self, kill: bool) -> None:
         """Call off the jobs that have not begun, and with `kill` the others too."""

@@ -107,6 +107,7 @@ class MakeFrontEnd:
         self._outermost: _Make | None = None
         self._expects_more = True
         self._planned = 0
+        self.on_total: Callable[[int], object] = lambda _: None  # is told how many jobs are expected in all
         self._written: dict[str, tuple[ExpectedFile, str, set[str]]] = {}
         """Each file that this run has made, with the host that wrote it and those that have seen it."""
         self.jobs: list[SubmittedJob] = []  # by their task ids
@@ -296,6 +297,8 @@ class _Make:
                 for name, value in wanted.items()
                 if (os.environ.get(name) != value or name in given) and name not in _SET_BY_THE_SHELL
             }
+        elif message["op"] == "expect":
+            self._front.on_total(message["total"])
         elif message["op"] == "withdraw":
             self.withdraw(message["kill"])
         else:

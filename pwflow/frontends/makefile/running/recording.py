@@ -6,9 +6,7 @@ Only the outermost make keeps a log, and only if it runs a job. The log is in th
 from __future__ import annotations
 
 import os
-import signal
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic, time
 from typing import TYPE_CHECKING
@@ -33,14 +31,10 @@ if TYPE_CHECKING:
 
 _HOST = "localhost"
 _LONGEST_COMMAND = 30_000
-_COUNT_AFTER = 1.0  # nobody asks how far a shorter run has got
 
 
 class JobLog:
     """`began` is when the make started, on the monotonic clock."""
-
-    count_ahead: Callable[[], int] | None = None  # the recipes that have yet to end; this spoils the make's state
-    _counter: tuple[int, int] | None = None  # the child that calls it, and the pipe from that
 
     def __init__(self, options: MakeOptions, settings: Settings, cores: int, began: float, run: str | None) -> None:
         self._options = options
@@ -51,7 +45,7 @@ class JobLog:
         self._unlisted: list[TaskSpec] = []
         self._task_ids: dict[Target, int] = {}
         self._attempt_ids: dict[MakeJob, tuple[int, float]] = {}  # each running job's attempt id and start
-        self._attempt_count = self._task_count = self._ran = 0
+        self._attempt_count = self.task_count = self._ran = 0
         self._failed: list[str] = []
         run = run or new_run_id()
         self._lock = Lock(project_logs(), run, settings.heartbeat)  # it takes no turns, and only shows life
@@ -69,15 +63,15 @@ class JobLog:
         if number == 1:
             rule = RuleSpec((to_system(job.place[0]), job.place[1]), job.place, to_system(job.target.label or ""))
             deps = [self._task_ids[need] for need in job.needs if need in self._task_ids]
-            self._unlisted.append(TaskSpec(self._task_count, name, rule, deps))
-            self._task_ids.update(dict.fromkeys(job.owners, self._task_count))
-            self._task_count += 1
+            self._unlisted.append(TaskSpec(self.task_count, name, rule, deps))
+            self._task_ids.update(dict.fromkeys(job.owners, self.task_count))
+            self.task_count += 1
         self._attempt_count += 1
         self._attempt_ids[job] = self._attempt_count, monotonic()
         event: AttemptStartedEvent = {
             "event": "attempt_started", "time": now, "node": self._task_ids[job.target.entry_of or job.target],
             "cores": job.properties.request.cores / CORE if job.properties else 1,
-            "reason": to_system(job.reason), "total": self._task_count,
+            "reason": to_system(job.reason), "total": self.task_count,
             "id": self._attempt_count, "task": name, "host": _HOST, "attempt": number,
         }  # fmt: skip
         if len(command) < _LONGEST_COMMAND:
@@ -113,7 +107,6 @@ class JobLog:
 
     def flush(self) -> None:
         """Write what is held, with the new tasks listed before what has become of them."""
-        self._count()
         tasks, events, self._unlisted, self._held = self._unlisted, self._held, [], []
         if self._log:
             self._graph.add(tasks)
@@ -121,32 +114,11 @@ class JobLog:
                 self._log.emit(event)
             self._log.flush()
 
-    def _count(self) -> None:
-        """Have a fork work out how many tasks the run will have, and log that once it has."""
-        with suppress(OSError):
-            if self.count_ahead and monotonic() > self._began + _COUNT_AFTER:
-                count_ahead, self.count_ahead = self.count_ahead, None
-                read_fd, write_fd = os.pipe()
-                if not (pid := os.fork()):
-                    try:
-                        os.write(write_fd, b"%d" % (self._task_count - len(self._attempt_ids) + count_ahead()))
-                    finally:
-                        os._exit(0)
-                os.close(write_fd)
-                os.set_blocking(read_fd, False)
-                self._counter = pid, read_fd
-            elif self._counter:
-                total = os.read(self._counter[1], 32)
-                os.close(self._counter[1])
-                self._counter = None
-                if total:
-                    self._held.append({"event": "planned", "to_check": int(total), "hosts": [_HOST]})
+    def expect(self, total: int) -> None:
+        self._held.append({"event": "planned", "to_check": total, "hosts": [_HOST]})
 
     def close(self, outcome: str) -> None:
-        self.count_ahead = None
         self.flush()
-        if self._counter:  # its pipe is still open, so it is alive
-            os.kill(self._counter[0], signal.SIGKILL)
         if self._log:
             self._log.emit({
                 "event": "run_ended", "outcome": outcome, "seconds": round(monotonic() - self._began, 3),

@@ -10,6 +10,8 @@ import os
 import re
 import signal
 from collections import Counter, deque
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 from stat import S_ISREG
 from time import monotonic
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from pwflow.state.claims import ClaimEnding
 
 _LOG_DELAY = 0.25
+_COUNT_AFTER = 1.0  # nobody asks how far a shorter run has got
 _POLL_SECONDS = 0.05
 _SIGNAL_LAG = 0.5
 """A batch system signals a job's processes one by one, so a recipe may exit on its signal this long before ours."""
@@ -82,7 +85,7 @@ class JobRunner:
         self._in_doubt: deque[tuple[float, MakeJob]] = deque()
         """In a batch job, the latest successes, each with the time until which a signal undoes it."""
         self._signal: int | None = None
-        self._has_stopped = False
+        self._has_stopped = self._has_run_locally = False
         self.is_aborted = False  # an error in the makefiles has ended the walk, and has been reported
 
     def run(self, first: MakeJob) -> None:
@@ -108,6 +111,36 @@ class JobRunner:
             self._loop.close()
         if self._signal:
             raise Interrupted(self._signal)
+
+    def count_later(self, count_ahead: Callable[[], int]) -> None:
+        """Have a fork work out the run's total for --status. `count_ahead` gives the jobs that have yet to end."""
+        if self._context.is_outermost:
+            self._loop.call_later(_COUNT_AFTER, partial(self._count, count_ahead))
+
+    def _count(self, count_ahead: Callable[[], int]) -> None:
+        sink = self._client or self._context.log
+        if sink is None or (self._client and self._has_run_locally):  # a cluster's log has nested makes' jobs too
+            return
+
+        def take_total() -> None:
+            if total := int(os.read(read_fd, 32) or 0):
+                sink.expect(total)
+            self._loop.on_readable(read_fd, None)
+            os.close(read_fd)
+
+        with suppress(OSError):
+            read_fd, write_fd = os.pipe()
+            if not os.fork():
+                try:
+                    os.dup2(write_fd, 0)
+                    for fd in (1, 2):
+                        os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+                    os.closerange(3, machine.file_limit())  # others take the closing of some as the make's end
+                    os.write(0, b"%d" % (sink.task_count - len(self._running) + count_ahead()))
+                finally:
+                    os._exit(0)
+            os.close(write_fd)
+            self._loop.on_readable(read_fd, take_total)
 
     def _tick(self) -> None:
         if self._context.log:
@@ -197,6 +230,7 @@ class JobRunner:
         elif self._remaker.database.leases_gpus and not (job.runs_make or self._slots.has_gpus(job)):
             job.environment[b"CUDA_VISIBLE_DEVICES"] = b""
         self._local_count += 1
+        self._has_run_locally = True
         self._start_attempt(LocalAttempt(job, tag, 1))
 
     def _start_attempt(self, attempt: LocalAttempt) -> None:

@@ -258,6 +258,16 @@ def test_a_run_with_no_cache_and_no_url_imports_neither(project):
     assert "pwflow.running" in imports and not re.search(r"fsspec|urls|_store|result_cache|file.caching", imports)
 
 
+def test_a_file_that_an_earlier_run_of_the_task_left_is_an_input(project, cache, copy):
+    project.workflow("""file("out", "in", "test -e memo || cat in > memo; cat memo > out")""")
+    project.run()
+    project.write("in", "edited\n")
+    project.run()
+    other = copy()
+    other.run()
+    assert (project.read("out"), other.read("out")) == ("text\n", "edited\n")
+
+
 def test_forcing_bypasses_the_cache(project, cache):
     project.workflow(CHAIN)
     project.run()

@@ -52,7 +52,7 @@ def test_an_input_is_fetched_once_and_again_when_it_changes(project, web):
     run = project.run()
     assert run.ran == ["x", "y"] and f"fetching {web.url}/a b.txt" in run.err
     assert project.run().ran == [] and project.run("-B").ran == ["x", "y"] and len(gets(web)) == 1
-    assert f"{web.url}/a b.txt  4B  no digest; a source\n" in project.run("--how", "x").out
+    assert f"{web.url}/a b.txt  4B; a source\n" in project.run("--how", "x").out
     shutil.rmtree(project / ".pwflow")
     assert project.run().ran == [] and len(gets(web)) == 1
     (web.folder / "a b.txt").write_text("another\n")

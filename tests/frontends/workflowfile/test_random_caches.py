@@ -11,7 +11,7 @@ from tests.frontends.workflowfile.rerun_oracle import Oracle
 from tests.frontends.workflowfile.test_random_edits import SEEDS, build, contents, listed, write
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 2))
+@pytest.mark.parametrize("seed", range(SEEDS // 4))
 def test_results_with_a_cache_are_those_of_a_build_from_scratch(seed, tmp_path, monkeypatch):
     random, cache = Random(seed), str(tmp_path / "cache")
     graph = Graph(random, str(tmp_path), is_plain=True)

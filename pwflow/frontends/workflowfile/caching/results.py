@@ -23,7 +23,7 @@ from pwflow.model.paths import addresses, key_of, show_name, show_some
 from pwflow.remote.files.aside import make_folders
 from pwflow.remote.files.outputs import OutputError, Outputs, private_path
 from pwflow.remote.files.stamps import is_visible, stamp, times_of
-from pwflow.state.records import DISTURBED, LEFT
+from pwflow.state.records import DISTURBED, LEFT, Success
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.building.frontend import RecordedAttempt
@@ -126,52 +126,33 @@ class CachedResults:
 
     def store(self, attempt: RecordedAttempt, result: AttemptResult) -> None:
         """Call once a task's own success is recorded. The result is stored in the background."""
-        task, lookup, freshness = attempt.task, self.lookup, self._loaded.freshness
+        task, lookup = attempt.task, self.lookup
         record, before, origin = self._loaded.records.success(task.makes), lookup.keys.pop(task, None), new_id()
         assert record
-        digests = result.get("digests") or [output.content for output in record.outputs]
+        digests = result["digests"]
         lookup.digests.note_outputs(record.outputs, digests, origin)
         lookup.flush()
-        if not (before and lookup.serves(task) and lookup.digests.are_current(before.contents)):
+        if not (before and lookup.digests.are_current(before.contents) and self._may_store(attempt, record, result)):
             return
-        if any(label.startswith(DISTURBED) for label in record.settings):
-            return
-        if not any(output.size for output in record.outputs):  # markers stand for work that is done elsewhere
-            return
-        is_elsewhere = bool(attempt.grant.remote_host)
-        if result.get("took_source"):
-            return
-        if attempt.doubtful:
-            cause = f"it may also have written {show_some(attempt.doubtful)}; if so, declare that as an output"
-            return lookup.warn(task.declaration.site, f"{show_name(task.name)} is not stored in the cache: {cause}")
-        if self._is_staged and is_elsewhere and task.is_temp:  # it never comes to the master
-            return
-        recorded = freshness.undeclared.recorded(record)
-        opened = [
-            *(entry[0] for entry in recorded.files),
-            *(key_of(p, self._loaded.plan.root) for p in result.get("opened", ())),
-        ]
-        named = freshness.mentions.of(task)
-        files = freshness.undeclared.files(task, named, opened)
-        # A file that the task writes is no input of it, whether it is a side file, a log or one that it has removed.
-        own = {*record.written, *record.side_files, *result.get("wrote", ())}
-        own.update(key for key in named.written if key not in named.files or not os.path.lexists(key))
-        variables = sorted(recorded.variables)
-        uses = Uses([key for key in files if key not in own], sorted(recorded.globs), variables, sorted(own & {*files}))
+        is_elsewhere, inside = bool(attempt.grant.remote_host), tuple(key + "/" for key in task.makes)
+        stamps = {output.path: (output.size, output.mtime) for output in record.outputs}
+        side = {path: (size, mtime) for path, (size, mtime, _, _) in result.get("side", {}).items()}
+        # The record also lists what an earlier run of the task has left, which this one can only have read.
+        wrote = {
+            path: left
+            for path, left in record.written.items()
+            if left == LOG or left != attempt.earlier_written.get(path)
+        }
+        written = {
+            path: (int(left.split()[0]), int(left.split()[1]))
+            for path, left in wrote.items()
+            if not (left == LOG or path in side or path.startswith(inside))
+        }
+        uses = self._uses(task, record, result, {*wrote, *side, *result.get("wrote", ())})
         try:
             key, variant = lookup.key(task, has_run=True), lookup.variant(task, uses, has_run=True)
         except Uncacheable:
             return
-        stamps = {output.path: (output.size, output.mtime) for output in record.outputs}
-        side = {path: (size, mtime) for path, (size, mtime, _, _) in result.get("side", {}).items()}
-        inside = tuple(key + "/" for key in task.makes)
-        written = {
-            path: (int(state.split()[0]), int(state.split()[1]))
-            for path, state in record.written.items()
-            if state not in (LOG, attempt.earlier_written.get(path))
-            and path not in side
-            and not path.startswith(inside)
-        }
         outputs = [Item(made.path, made.size, found) for made, found in zip(record.outputs, digests, strict=True)]
         entry = Entry("", uses, lookup.software(task), result["seconds"], time.time(), outputs, [], [])
         stamps |= side | written
@@ -187,6 +168,28 @@ class CachedResults:
             self._cache.add(whole, lambda: times == [times_of(path) for path in stamps])
 
         self._storing[task] = self._threads.submit(self._guarded, task, add)
+
+    def _may_store(self, attempt: RecordedAttempt, record: Success, result: AttemptResult) -> bool:
+        task = attempt.task
+        if result.get("took_source") or any(label.startswith(DISTURBED) for label in record.settings):
+            return False
+        if not any(output.size for output in record.outputs):  # markers stand for work that is done elsewhere
+            return False
+        if self._is_staged and attempt.grant.remote_host and task.is_temp:  # it never comes to the master
+            return False
+        if attempt.doubtful:
+            cause = f"it may also have written {show_some(attempt.doubtful)}; if so, declare that as an output"
+            self.lookup.warn(task.declaration.site, f"{show_name(task.name)} is not stored in the cache: {cause}")
+        return not attempt.doubtful
+
+    def _uses(self, task: Task, record: Success, result: AttemptResult, own: set[str]) -> Uses:
+        """A file that the task has written or removed is no input of it. Another task's log is, unlike in a record."""
+        freshness, root = self._loaded.freshness, self._loaded.plan.root
+        named, recorded = freshness.mentions.of(task), freshness.undeclared.recorded(record)
+        opened = [entry[0] for entry in recorded.files] + [key_of(path, root) for path in result.get("opened", ())]
+        files = set(freshness.undeclared.files(task, named, opened))
+        own = own | {key for key in named.written if key not in named.files or not os.path.lexists(key)}
+        return Uses(sorted(files - own), sorted(recorded.globs), sorted(recorded.variables), sorted(files & own))
 
     def _guarded(self, task: Task, add: Callable[[], None]) -> None:
         try:

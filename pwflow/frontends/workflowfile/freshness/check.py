@@ -147,7 +147,7 @@ class Freshness:
         if record is None or task.name in records.started:
             return False
         text, run = None, declaration.run
-        if not task.spans and len(reads) == len(task.input):
+        if not task.spans and (reads is task.input or len(reads) == len(task.input)):
             is_bare = declaration.properties is DEFAULTS and not (task.wildcards or declaration.output_spans)
             text = self._recipes.identities.get(run if is_bare and type(run) is str else declaration)
         text = text or self._recipes.identity(task)
@@ -239,11 +239,12 @@ class Freshness:
         unsettled = []
         for task in tasks:
             status = FRESH
-            for dep in task.deps:
-                if dep.status != FRESH:
-                    status = DORMANT if dep.status == DORMANT else UNSETTLED
-                    if status == UNSETTLED:
-                        break
+            if task.deps:  # even a loop over nothing has a cost
+                for dep in task.deps:
+                    if dep.status != FRESH:
+                        status = DORMANT if dep.status == DORMANT else UNSETTLED
+                        if status == UNSETTLED:
+                            break
             if task.role is not FILE:
                 if task.role is not GROUP and task.role is not OPTIONAL and task.name not in have_run:
                     status = UNSETTLED

@@ -55,16 +55,19 @@ class BulkPlanner:
         """Add the entries' sources and tasks. `waiting` has the keys of the stages that led here, to be skipped."""
         if len(waiting) > _MOST_STAGES or not self._are_plain_paths(entries):
             raise _NotPlain
-        keys = list(filterfalse(self._known.producers.__contains__, dict.fromkeys(entries)))
+        given = dict.fromkeys(entries).keys()  # a view's `isdisjoint` goes through the smaller side
+        if not (given.isdisjoint(self._registry.named.keys()) and given.isdisjoint(self._known.directories.keys())):
+            raise _NotPlain
+        keys = list(filterfalse(self._known.producers.__contains__, given))
         for stage in waiting:
             keys = keys if stage.isdisjoint(keys) else list(filterfalse(stage.__contains__, keys))
-        directories = self._known.directories
-        if not self._spellings.are_plain(keys) or (directories and not directories.keys().isdisjoint(entries)):
+        is_searched_for = not (given.isdisjoint(self._searched_for) or self._searched_for.isdisjoint(keys))
+        if is_searched_for or not self._spellings.are_plain(keys):
             raise _NotPlain
         files = self._registry.files
         others = list(filterfalse(files.__contains__, keys)) if files else keys
         fits = self._registry.rules.match_all(others)
-        if fits is None or not self._searched_for.isdisjoint(keys) or not self._known.add_sources(fits[1]):
+        if fits is None or not self._known.add_sources(fits[1]):
             raise _NotPlain
         if len(others) < len(keys):
             self._add_tasks(_declared(filter(files.__contains__, keys) if others else keys, files), in_chain, waiting)
@@ -79,9 +82,9 @@ class BulkPlanner:
             self._add_tasks(tasks, [*in_chain, rule], waiting)
 
     def _are_plain_paths(self, entries: Sequence[Any]) -> bool:
-        """True if every entry is a path that is spelled as its key, and none can be a task's name."""
-        named, root = self._registry.named, self._registry.root
-        if set(map(type, entries)) != {str} or "]" in "".join(entries) or not named.keys().isdisjoint(entries):
+        """True if every entry is a path that is spelled as its key, and none can be a task with arguments."""
+        root = self._registry.root
+        if set(map(type, entries)) != {str} or "]" in "".join(entries):
             return False
         return are_keys(entries) or all(path and key_of(path, root) == path for path in entries)
 

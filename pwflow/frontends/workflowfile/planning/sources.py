@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Container, Iterable, Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import islice, repeat
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -148,7 +148,7 @@ class KnownPaths:
         found = {key: self.ahead.pop(key) for key in keys if key in self.ahead} if self.ahead else {}
         look_at_files([key for key in keys if key not in found] if found else keys, found)
         self.tokens.update(found)
-        self.producers.update(dict.fromkeys(found))
+        self.producers.update(zip(found, repeat(None)))
         return len(found) == len(keys)
 
     def shrink_to(self, size: int) -> None:

@@ -48,7 +48,7 @@ def project(nfs_project, request):
 
 def start(nfs, project, master, *hosts):
     """Returns once the run writes `out`."""
-    nfs.write_hosts(project.path, [f"{host} 1" for host in hosts])
+    nfs.write_hosts(project.path, hosts, cores=1)
     before = len(writers(project))
     script = ["sh", "-c", 'echo $$ > /var/tmp/master; exec "$@"', "sh"]
     run = project.start("-j", "hosts.yml", *BEATS, prefix=nfs.prefix(master) + script)
@@ -107,9 +107,9 @@ def test_the_masters_machine_loses_power(nfs, project):
 
 @pytest.mark.parametrize("fault", ["kill", "cut"])
 def test_a_hosts_task_is_redone_on_the_other_client(nfs, project, fault):
-    run = start(nfs, project, "node1", "node2", "node1")
-    if writers(project) != ["node2"]:
-        pytest.fail("the first host of the file was to get the task")
+    late = project.write("late", f'until ls {project.path} | grep -qx trace; do sleep 1; done; exec python3 "$@"')
+    run = start(nfs, project, "node1", "node2", {"name": "node1", "python": f"sh {late}"})
+    assert writers(project) == ["node2"]
     getattr(nfs, fault)("node2")
     wait_for(lambda: len(writers(project)) == 2, "the second attempt")
     nfs.boot("node2") if fault == "kill" else nfs.restore("node2")

@@ -132,6 +132,9 @@ class LoadedMakefiles:
             variables.define("SUFFIXES", "", Origin.DEFAULT)
             suffixes = self.database.enter(".SUFFIXES")
             suffixes.edges = suffixes.edges if suffixes.is_target else []
+            for target in self.database.targets.values():
+                if target.recipe and target.recipe.place is None:
+                    target.recipe = None
         context.printer.announces_each_piece = options.holds_output and options.output_sync != "recurse"
 
     def default_goal(self) -> str:

@@ -41,6 +41,7 @@ CASES = [
         "make b.txt",
         files="a.tsv",
     ),
+    case("-r in a makefile", "MAKEFLAGS += -r\n.SUFFIXES: .c .o\nall: a.o", files="a.c"),
     case("a rule that feeds itself", "p%: p%1 p%2 p%3 ; @echo $^\npa1 pa2 pa3:", "make pa"),
     case("a group with a missing member", "a b &: ; touch a b\n%.p %.q: ; touch $*.p", "make a", "make x.p", files="a"),
     case("second expansion only of what is needed", ".SECONDEXPANSION:\na b: $$(info $$@) ; @:", "make b"),

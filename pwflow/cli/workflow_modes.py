@@ -190,6 +190,8 @@ def _touch(loaded: LoadedWorkflow, dry: bool, silent: bool) -> int:
     from pwflow.frontends.workflowfile.cleaning import accept_existing
 
     accepted, refused = accept_existing(loaded)
+    if not dry:
+        loaded.recipes.save_versions()
     for task in accepted if dry or not silent else ():
         print("would accept" if dry else "accepted", show_name(task.name))
     for task, cause in refused:

@@ -94,15 +94,14 @@ def _is_reached_by_qrsh(site: MemberSite, sites: list[MemberSite]) -> bool:
 
 
 def _login(site: MemberSite, sites: list[MemberSite], cluster: Cluster) -> list[str]:
-    spec = site.spec
+    spec, first = site.spec, sites[0].spec
+    python = shlex.quote(sys.executable) if first.is_local else first.python
     if _is_reached_by_qrsh(site, sites):
-        first = sites[0].spec
-        python = shlex.quote(sys.executable) if first.is_local else first.python
         return paced(["qrsh", "-inherit", "-noshell", site.machine], spec, "exec bash --norc -s", python)
     if _is_reached_by_srun(site):
         step = ["--overlap", "--whole", "--nodes=1", "--ntasks=1", "--cpu-bind=none", "--mpi=none", "--quiet"]
         return ["srun", f"--jobid={site.job}", f"--nodelist={site.machine}", *step, *spec.step_options, "bash", "-s"]
-    return login_command(spec._replace(name=site.machine), cluster, "bash -s", _LOGIN_TIMEOUT, from_gateway=True)
+    return login_command(spec._replace(name=site.machine), cluster, "bash -s", _LOGIN_TIMEOUT, python)
 
 
 def mpi_variables(sites: list[MemberSite], folder: str) -> dict[str, str]:

@@ -10,6 +10,7 @@ import json
 import os
 import random
 import re
+import shlex
 import signal
 import sys
 import time
@@ -20,9 +21,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypedDict
 
 from pwflow.cluster.backends.base import BackendBusy, BackendError, BatchJob, JobStatus
-from pwflow.cluster.backends.vertex import OVER_QUOTA, TASK_LABEL, WORK_LABEL, FoundJob, VertexBackend
+from pwflow.cluster.backends.vertex import OVER_QUOTA, TASK_LABEL, VARIABLES, WORK_LABEL, FoundJob, VertexBackend
 from pwflow.cluster.spec import HostSpec, PoolSpec
-from pwflow.config.vertex import PROGRAM_SPECS
 from pwflow.data.object_store import ObjectStore, open_object_store
 from pwflow.errors import PwflowError
 from pwflow.model.paths import show_some
@@ -45,6 +45,7 @@ class Order(TypedDict):
     request: dict[str, Any]
     token: str  # the part of the request that differs between attempts
     texts: dict[str, str]
+    variables: list[str]  # only their names, since the order is a file
     inputs: dict[str, str]
     outputs: dict[str, str]
     checkpoint: dict[str, str]
@@ -54,9 +55,11 @@ class Order(TypedDict):
 class Proxy:
     def __init__(self, order: Order) -> None:
         self._order, self._backend = order, VertexBackend()
-        self._request = request = _with_values(order["request"])
+        self._request = request = order["request"]
+        values = {name: os.environ.get(f"_pwflow_{name}", os.environ.get(name, "")) for name in order["variables"]}
+        self._variables = "".join(f"_pwflow_{name}={shlex.quote(value)}\n" for name, value in values.items())
         stamps = [stamp(path, _HASH_LIMIT) or (0, 0, "") for path in order["inputs"].values()]
-        work = json.dumps([request, order["texts"], order["inputs"], [each[2] or each[:2] for each in stamps]])
+        work = json.dumps([request, values, order["texts"], order["inputs"], [each[2] or each[:2] for each in stamps]])
         request["labels"][WORK_LABEL] = "w" + digest(work.replace(order["token"], ""))
         self._pool = PoolSpec("vertex", HostSpec("vertex"), {**order["pool"], "request": request})
         self._folder: str = request["jobSpec"]["baseOutputDirectory"]["outputUriPrefix"]
@@ -76,6 +79,9 @@ class Proxy:
         except KeyboardInterrupt:
             self._cancel()
             return 128 + signal.SIGTERM
+        finally:
+            if self._variables:
+                _remove_variables(self._folder)
 
     def stop(self, *_: object) -> None:
         self._must_stop = True
@@ -106,7 +112,7 @@ class Proxy:
     def _take_over(self) -> None:
         """Adopts the job of an earlier attempt at the same work, if its result has yet to reach a record."""
         was_cut_off = self._order["was_cut_off"]
-        for age, job in enumerate(self._jobs_of_task()):
+        for age, job in enumerate(jobs := self._jobs_of_task()):
             if job.status.state in ("CANCELLING", "CANCELLED", OVER_QUOTA):
                 continue
             if job.labels.get(WORK_LABEL) != self._request["labels"][WORK_LABEL]:
@@ -118,6 +124,8 @@ class Proxy:
                 if not job.status.is_over or store.stat(_UNCLAIMED) or self._is_unrecorded(job, store):
                     _say(f"found {job.id} again")
                     self._id, self._folder, self._store = job.id, job.folder, store
+        if was_cut_off:
+            _in_parallel(_remove_variables, {job.folder for job in jobs} - {self._folder})
 
     def _is_unrecorded(self, job: FoundJob, store: ObjectStore) -> bool:
         """Whether the master was killed between a proxy's taking this result and the record of that."""
@@ -143,6 +151,8 @@ class Proxy:
             store.write("work/" + os.path.normpath(name), os.fsencode(text))
         files = self._files_to_send(order["inputs"] | checkpoint)
         _in_parallel(store.put, files.values(), files)
+        if self._variables:
+            store.write(VARIABLES, os.fsencode(self._variables))
 
     def _see_through(self) -> JobStatus:
         """Submits the job, and again while the service has no quota or gives no answer. Returns its last status."""
@@ -257,18 +267,15 @@ class Proxy:
                     raise BackendError(f"{name} could not be cancelled, and still runs: {error}") from None
 
 
-def _with_values(request: dict[str, Any]) -> dict[str, Any]:
-    """Fills in the variables that the front end has only named. The service reads `$$` and `$(NAME)` in a value."""
-    for spec in (pool[key] for pool in request["jobSpec"]["workerPoolSpecs"] for key in PROGRAM_SPECS if key in pool):
-        for entry in spec.get("env", ()):
-            if "value" not in entry:
-                value = os.environ.get(f"_pwflow_{entry['name']}") or os.environ.get(entry["name"], "")
-                entry["value"] = re.sub(r"\$(?=[$(])", "$$", value)
-    return request
-
-
 def _store_at(url: str) -> ObjectStore:
     return open_object_store(url, "output_uri_prefix")
+
+
+def _remove_variables(folder: str) -> None:
+    try:
+        _store_at(folder).remove([VARIABLES])
+    except OSError as error:
+        _say(f"could not remove {folder}/{VARIABLES}, which holds the values of the task's variables: {error}")
 
 
 def _in_parallel(work: Any, *arguments: Any) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pwflow.errors import PwflowError
-from pwflow.remote.files.stamps import digest
+from pwflow.remote.files.stamps import content_digest, digest, times_of
 from pwflow.remote.machine import APPTAINERS, find_program
 from pwflow.remote.software.engines import CONTENT_FORMAT, engines_for, file_of, source_for
 from pwflow.remote.software.environments import versions_in
@@ -52,6 +52,19 @@ class Versions:
         if not entry or entry["now"] != version:
             self._entries[key] = {"first": entry["first"] if entry else digest(version), "now": version, "host": host}
             self._unsaved[key] = self._entries[key]
+
+    def other_content(self, asked_for: str, path: str) -> str:
+        """Returns a digest of an image file, unless it is the first that was seen with the size and ends `asked_for`.
+
+        The file is read only when its times have moved.
+        """
+        times, key = times_of(path) or (0, 0, 0), f"file {path}"
+        known, _, content = self._entries.get(key, {}).get("now", "").rpartition(" ")
+        if known != str(times) or not content:
+            content = content_digest(path, times[0])
+            self.note(key, f"{times} {content}", "localhost")
+        self.note(key := f"content of {asked_for}", content, "localhost")
+        return revision({key: self._entries[key]})
 
     def save(self) -> None:
         """The caller holds the folder's lock."""

@@ -59,7 +59,8 @@ def test_a_task_runs_as_one_job_whatever_the_service_refuses_at_first(vertex, pr
     assert [request["code"] for request in vertex.requests("create")] == [429, 200, 503]
     assert run.out.count("workerpool1") == 2 and "is paused" in run.err and "also made undeclared" in run.err
     assert run.events("attempt_ended", task="out/model")[0]["host"] == "vertex"
-    assert "se$$cret" not in json.dumps(run.events())
+    assert "$cret" not in json.dumps([run.events(), vertex.jobs()])
+    assert "large" not in json.dumps(vertex.jobs())
 
     spec = vertex.jobs()[0]["jobSpec"]
     machine = {"machineType": "n1-standard-4", "acceleratorType": 5, "acceleratorCount": 2}
@@ -68,7 +69,7 @@ def test_a_task_runs_as_one_job_whatever_the_service_refuses_at_first(vertex, pr
     assert pools == [("1", machine, disk), ("2", machine, disk)]
     assert spec["scheduling"] == {"timeout": "3600s", "restartJobOnWorkerRestart": True}
     assert (spec["serviceAccount"], spec["network"]) == ("jobs@lab.example", "projects/1/networks/n")
-    assert not [name for name in gcs.objects(vertex.hosts) if "train.sh" in name]
+    assert not [name for name in gcs.objects(vertex.hosts) if name.endswith(("train.sh", "variables"))]
     project.edit('"replica_count": 3', '"replica_count": 2')
     assert not project.run(*RUN, "last", env={"SIZE": "large"}).ran
 
@@ -97,11 +98,13 @@ def test_own_pools_are_filled_in_and_ctrl_c_cancels_the_job(vertex, project):
     project.write("in put", "x")
     project.workflow(f"""
         program = {{"image_uri": "{IMAGE}", "command": ["sh", "-c"],
-                   "args": ["cat {{input}} > {{output}}; sleep 1000", "{{input}}", "--n={{n}}"]}}
-        rule("{{n}}.out", "in put", vertex={{"worker_pool_specs": [{{"container_spec": program}}]}})
+                   "args": ["cat {{input}} > {{output}}; touch {{output}}.$WORD; sleep 1000",
+                            "{{input}}", "--n={{n}}"]}}
+        rule("{{n}}.out", "in put", env={{"WORD": "hidden"}},
+             vertex={{"worker_pool_specs": [{{"container_spec": program}}]}})
     """)
     run = project.start(*RUN, "7.out")
-    wait_for(lambda: [name for name in gcs.objects(vertex.hosts) if name.endswith("work/7.out")], "output", PATIENCE, 1)
+    wait_for(lambda: [name for name in gcs.objects(vertex.hosts) if name.endswith("/7.out.hidden")], "it", PATIENCE, 1)
     [spec] = (job["jobSpec"] for job in vertex.jobs())
     work = spec["baseOutputDirectory"]["outputUriPrefix"].replace("gs://", "/gcs/") + "/work"
     assert spec["workerPoolSpecs"][0]["containerSpec"]["args"][1:] == [f"{work}/in put", "--n=7"]
@@ -109,6 +112,8 @@ def test_own_pools_are_filled_in_and_ctrl_c_cancels_the_job(vertex, project):
     run.wait(None, PATIENCE)
     assert [request["code"] for request in vertex.requests("cancel")] == [200]
     assert not (project / "7.out").exists()
+    assert "hidden" not in json.dumps(spec)
+    assert not [name for name in gcs.objects(vertex.hosts) if name.endswith("variables")]
 
 
 def test_a_dry_run_shows_the_request_and_asks_nothing(vertex, project):
@@ -117,7 +122,8 @@ def test_a_dry_run_shows_the_request_and_asks_nothing(vertex, project):
     )
     shown = project.run(*RUN, "-n", "out").out
     [pool] = json.loads(shown.partition("\n")[2])["jobSpec"]["workerPoolSpecs"]
-    assert (pool["containerSpec"]["args"], pool["containerSpec"]["env"]) == (["train > out"], [{"name": "KEY"}])
+    assert pool["containerSpec"]["args"][0].endswith('export KEY="$_pwflow_KEY"\ntrain > out')
+    assert "secret" not in shown
     assert not (vertex.folder / "requests").read_text()
 
 
@@ -135,6 +141,10 @@ def test_only_a_whole_success_counts(vertex, project):
         (
             "vertex={'worker_pool_specs': [{'replicaCount': 1}]}",
             "pool 1 needs either a containerSpec or a pythonPackageSpec",
+        ),
+        (
+            "env={'A': 'b'}, vertex={'worker_pool_specs': [{'containerSpec': {'imageUri': 'a'}}]}",
+            "only a containerSpec with a command can be given $A in private",
         ),
         ("vertex={}", "a job needs the task's `container`"),
         ("vertex={'accelerator_count': 1}, container='a'", "accelerators need an accelerator_type"),

@@ -28,6 +28,18 @@ def test_a_hop_with_an_unknown_key_is_refused_and_a_known_one_is_used(project, s
     assert ssh_hosts.known_hosts.read_text() == keys
 
 
+def test_a_jump_that_only_the_gateways_config_has_is_checked_too(project, ssh_hosts):
+    with ssh_hosts.extra(host_key="unknown") as unknown:
+        config = project.write("config", plain := ssh_hosts.config.read_text())
+        lax = f"Host node1\nProxyJump {unknown.name}\nHost *\nStrictHostKeyChecking no\n"
+        (project.scratch / "config").write_text(lax + plain)
+        entries = [{"name": "node3", "workdir": project.scratch}, {"name": "node1", "branch": "node3"}]
+        hosts = ssh_hosts.write_hosts(project.path, entries, options=["-F", str(config)])
+        out = project.run("--check-hosts", "-j", hosts, status=None).out
+        assert "Accepted" not in unknown.log.read_text()
+    assert re.search(r"(?i)node1 +FAILED: .*host key", out), out
+
+
 @pytest.mark.parametrize("flag", ["-J", "-oProxyJump="])
 def test_a_jump_among_the_options_is_checked_too(project, ssh_hosts, flag):
     config = project.scratch / "config"

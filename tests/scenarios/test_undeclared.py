@@ -78,6 +78,29 @@ def test_a_file_that_appears_where_the_task_looks_reruns_it(project):
     assert project.read("out") == "localab"
 
 
+@pytest.mark.parametrize(
+    "task",
+    [
+        'run="(cat $WHERE || :) > {output}"',
+        'run="(cat $X || :) > {output}", env={"X": os.environ["WHERE"]}',
+        'run=lambda t: sh(f"(cat {t.params.x} || :) > out"), params={"x": os.environ["WHERE"]}',
+        """run=lambda t: sh(f"(cat {os.environ['WHERE'].strip()} || :) > out")""",
+    ],
+    ids=["inherited", "env", "params", "computed"],
+)
+def test_a_value_that_names_no_file_is_not_stored_and_yet_that_file_is_awaited(project, task):
+    project.workflow(f'import os\nfile("out", {task})')
+    project.write("pwflow.yml", "cache: cache\n")
+    project.env["WHERE"] = "wJalr/K7MDENG"
+    project.run()
+    assert project.run().started == []
+    for path in filter(os.path.isfile, project.path.rglob("*")):
+        assert b"K7MDENG" not in path.read_bytes(), path
+    project.write("wJalr/K7MDENG", "here")
+    project.run()
+    assert project.read("out") == "here"
+
+
 @pytest.mark.parametrize("run", ['"echo $GENOME $HOME $API_TOKEN > {output}"', "write"])
 def test_a_variable_reruns_the_task_and_only_its_digest_is_stored(project, run):
     project.workflow(f"""

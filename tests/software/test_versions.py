@@ -85,6 +85,26 @@ def test_a_variable_in_a_requirement_is_a_part_of_it_and_one_in_a_login_is_not(p
     assert project.run("-n", env={"WANTED": "2.0", "LOGIN": "second"}).reasons == {"out": "its software changed"}
 
 
+def test_all_of_an_image_files_content_counts_and_its_times_do_not(project):
+    def write(name, middle):
+        (project / name).write_bytes(bytes(1 << 20) + middle + bytes(1 << 20))
+
+    project.workflow('file("out", run="touch out", container=param("image", "box.sif"))')
+    project.write("out")
+    write("box.sif", b"old")
+    project.run("-t", "out")
+    write("other.sif", b"new")
+    assert project.run("-n", "image=other.sif").reasons == {"out": "its image changed"}
+    (project / ".pwflow/versions.json").unlink()  # pwflow 0.1 kept none
+    assert project.run().started == []
+    write("box.sif", b"old")
+    assert project.run().started == []
+    write("box.sif", b"new")
+    assert project.run("-n").reasons == {"out": "its image changed"}
+    project.run("-t", "out")
+    assert project.run().started == []
+
+
 def test_a_damaged_list_of_versions_is_named(project, unpinned):
     project.write(".pwflow/versions.json", "[1")
     assert ".pwflow/versions.json: this file is damaged; remove it" in project.run(*BOTH, status=2).err
@@ -102,11 +122,12 @@ def test_the_login_in_a_packages_url_is_neither_kept_nor_shown(project):
 
 
 def test_a_token_in_a_cache_folder_stays_on_its_host(project):
-    project.write("models/token", "hunter2")
-    project.workflow('file("out", run="touch models/weights; ls models > out", caches={"models": "models"})')
+    for path in ("token", "a/b/c/.netrc"):
+        project.write("models/" + path, "hunter2")
+    project.workflow('file("out", run="touch models/weights; find models -type f > out", caches={"models": "models"})')
     cache = "--software-cache", project.scratch / "cache"
     assert did(project.run(*cache)) == ["stored"]
     shutil.rmtree(project / "models")
     project.edit("touch models/weights; ", "")
     assert did(project.run(*cache)) == ["restored"]
-    assert project.read("out") == "weights\n"
+    assert project.read("out") == "models/weights\n"

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 TASK_LABEL, WORK_LABEL = "pwflow_task", "pwflow_work"
 """Digests of which task a job is for, and of its request and inputs."""
+VARIABLES = "variables"
+"""The shell script in a job's folder that has the values of its variables, until the job ends."""
 OVER_QUOTA = "OVER_QUOTA"
 """In place of FAILED, the state of a job that was accepted and then found no quota, so that it never ran."""
 _RESOURCE_EXHAUSTED = 8

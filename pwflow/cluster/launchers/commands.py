@@ -65,8 +65,9 @@ class OpenSshLauncher(CommandLauncher):
     reads_bashrc = True
 
     def command(self, host: HostSpec, shell_command: str) -> list[str]:
-        timeout = self.routes.settings.connect_timeout
-        return login_command(host, self.routes.cluster, shell_command, timeout, from_gateway=host.branch is not None)
+        cluster, timeout = self.routes.cluster, self.routes.settings.connect_timeout
+        python = next((gateway.python for gateway in cluster.gateways if gateway.name == host.branch), None)
+        return login_command(host, cluster, shell_command, timeout, python)
 
 
 class ParamikoLauncher(CommandLauncher):
@@ -127,17 +128,17 @@ def paced(launcher: list[str], host: HostSpec, shell_command: str, own_python: s
 
 
 def login_command(
-    host: HostSpec, cluster: Cluster, shell_command: str, connect_timeout: float, from_gateway: bool = False
+    host: HostSpec, cluster: Cluster, shell_command: str, connect_timeout: float, remote_python: str | None = None
 ) -> list[str]:
-    """OpenSSH's argv. With `from_gateway`, another machine than the master's runs it."""
+    """OpenSSH's argv. With `remote_python`, another machine than the master's runs it, and has that Python."""
+    from_gateway = remote_python is not None
     # ssh keeps the first value that it gets for a keyword, and reads its config files last. So what stands before the
     # user's options is forced, and what stands after them overrides only the config.
     options = _options(host, cluster, connect_timeout, from_gateway)
     argv = ["ssh", "-T", *_as_options(ALWAYS), *options, *_as_options(_OPENSSH_DEFAULTS)]
-    if _may_jump(cluster.ssh_options):
+    if from_gateway or _may_jump(cluster.ssh_options):  # a gateway's config cannot be read here
         # OpenSSH passes none of its options to a ProxyJump hop, so `jump_login.py` has to make it check the hop's key.
-        python = next((gateway.python for gateway in cluster.gateways if gateway.name == host.branch), "python3")
-        start = ["sh", "-c", f'exec {python} "$@"', "sh"] if from_gateway else [sys.executable]
+        start = ["sh", "-c", f'exec {remote_python} "$@"', "sh"] if from_gateway else [sys.executable]
         argv = [*start, "-I", "-S", "-c", _source("jump_login"), *argv]
     return [*argv, "--", host.machine, shell_command]
 

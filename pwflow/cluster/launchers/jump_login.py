@@ -50,4 +50,8 @@ def _with_checked_jumps(options: list[str], host: str, hops_left: int) -> list[s
 
 if __name__ == "__main__":
     *given, _, target, command = sys.argv[2:]
-    os.execvp("ssh", ["ssh", *_with_checked_jumps(given, target, _MOST_HOPS), "--", target, command])
+    try:
+        os.execvp("ssh", ["ssh", *_with_checked_jumps(given, target, _MOST_HOPS), "--", target, command])
+    except OSError as error:
+        print(f"cannot run ssh: {error.strerror}", file=sys.stderr)
+        sys.exit(255)

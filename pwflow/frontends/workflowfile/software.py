@@ -44,6 +44,7 @@ class SoftwareEnvs:
         self.versions = Versions()
         self._versions_of = cache(self.versions.of)
         self._revision = cache(lambda asked_for: revision(self._versions_of(asked_for)))
+        self._content = cache(self._other_content)
         self._looked_up: set[str] = set()
         self._programs: dict[str, list[str]] = {}
         self._patterns: dict[str, Pattern] = {}
@@ -90,9 +91,16 @@ class SoftwareEnvs:
         if software_env and software_env.container:
             asked_for = self._image_digest(task, software_env.container)
             found[Label.CONTAINER] = digest(f"{asked_for}{software_env.container.args or ''}")
-            if later := self._revision(asked_for):
+            if later := self._revision(asked_for) + self._content(software_env.container.image or "", asked_for):
                 found[Label.IMAGE] = later
         return found
+
+    def _other_content(self, image: str, asked_for: str) -> str:
+        """An image file may have been rebuilt with its size and both ends as they were."""
+        path = file_of(image)
+        if not (path and os.path.isfile(path)) or self._plan.producers.get(key_of(path, self._plan.root)):
+            return ""
+        return self.versions.other_content(asked_for, path)
 
     def known_versions(self, task: Task) -> dict[str, str]:
         """The versions of a task's environment and image that this project has seen so far, by their keys."""

@@ -14,7 +14,7 @@ from copy import deepcopy
 from math import ceil
 from typing import TYPE_CHECKING, Any
 
-from pwflow.cluster.backends.vertex import TASK_LABEL, parse_request
+from pwflow.cluster.backends.vertex import TASK_LABEL, VARIABLES, parse_request
 from pwflow.cluster.spec import PoolSpec, child_command
 from pwflow.config.vertex import PROGRAM_SPECS
 from pwflow.errors import PwflowError
@@ -102,10 +102,8 @@ class VertexJob:
             raise ValueError("accelerators need an accelerator_type, like NVIDIA_TESLA_T4")
         template = self._loaded.templates.to_run(task)
         script = template.script(self._values(template, ""))
-        env = self._env_entries()
-        empty = [f"export {shlex.quote(name)}=" for name, value in self._env.items() if not value]  # the API has none
         scratch = f"mkdir -p {_SCRATCH}" * ("scratch" in template.uses or "{scratch}" in str(self._properties.env))
-        script = "\n".join(filter(None, (*empty, scratch, filled_setup(task), script)))
+        script = "\n".join(filter(None, (self._exports(self._variables()), scratch, filled_setup(task), script)))
         # The service may read `$$` and `$(NAME)` in an argument as its own.
         if len(script) > _LONGEST_ARGUMENT or re.search(r"\$\$|\$\([A-Z_]\w*\)|[\ud800-\udfff]", script):
             self._texts[_SCRIPT], script = script, f". ./{_SCRIPT}"
@@ -119,7 +117,7 @@ class VertexJob:
             diskSpec=_given(
                 bootDiskType=options.get("boot_disk_type"), bootDiskSizeGb=options.get("boot_disk_size_gb")
             ),
-            containerSpec=_given(imageUri=software.image, **command, env=env),
+            containerSpec=_given(imageUri=software.image, **command),
         )
         return [pool | {"replicaCount": replicas} for replicas in (1, options.get("replica_count", 1) - 1) if replicas]
 
@@ -136,8 +134,14 @@ class VertexJob:
                 for text in map(str, texts):
                     spec[key] += self._filled(text, is_for_shell=bool(_BEFORE_SCRIPT.search(before)))
                     before += " " + text
-            if entries := self._env_entries():
-                spec["env"] = entries + spec.get("env", [])
+            given = [entry.get("name") for entry in spec.get("env", ()) if isinstance(entry, dict)]
+            if names := [name for name in self._variables() if name not in given]:
+                if not spec.get("command"):
+                    raise ValueError(
+                        f"only a containerSpec with a command can be given ${names[0]} in private; if all who view "
+                        "the project may see its value, put it in the spec's own env"
+                    )
+                spec["command"][:0] = ["sh", "-ec", self._exports(names) + '\nexec "$@"', "sh"]
         return pools
 
     def _filled(self, text: str, is_for_shell: bool) -> list[str]:
@@ -182,11 +186,17 @@ class VertexJob:
     def _mounted(self) -> str:
         return "/gcs/" + self._folder.removeprefix("gs://")
 
-    def _env_entries(self) -> list[Json]:
-        """With no values, which the proxy adds, so that they are in no file and no listing."""
+    def _variables(self) -> list[str]:
         cores, mem = self._size()
         self._env |= filled_env(self._task, {"cores": cores, "mem_mb": whole_mib(mem), "scratch": _SCRATCH})
-        return [{"name": name} for name, value in self._env.items() if value]
+        if odd := [name for name in self._env if not (name.isidentifier() and name.isascii())]:
+            raise ValueError(f"a job's shell cannot set a variable named {odd[0]!r}")
+        return list(self._env)
+
+    def _exports(self, names: list[str]) -> str:
+        """Google keeps a request and shows it to all viewers of the project, so the values come from a file."""
+        lines = [f'export {name}="$_pwflow_{name}"' for name in names]
+        return "\n".join([". " + shlex.quote(f"{self._mounted}/{VARIABLES}"), *lines]) if names else ""
 
     def show(self) -> str:
         return json.dumps(self.request, indent=2, ensure_ascii=False)
@@ -203,6 +213,7 @@ class VertexJob:
             "request": self.request,
             "token": action.token,
             "texts": self._texts,
+            "variables": list(self._env),
             "inputs": {file.name: file.path for file in self._paths.of_task(task)},
             "outputs": dict(zip(self._paths.respell(task.output), written, strict=True)),
             "checkpoint": {self._paths.respell((checkpoint,))[0]: checkpoint} if checkpoint else {},

@@ -29,8 +29,7 @@ _LOGINS = ("token", "stored_tokens", "credentials", "credentials.toml", "kaggle.
 
 def logins_in(folder: str) -> set[str]:
     """Returns the files of a cache folder that must not leave its host."""
-    parents = [folder, *(entry.path for entry in list(os.scandir(folder)) if entry.is_dir(follow_symlinks=False))]
-    return set(filter(os.path.isfile, (os.path.join(parent, name) for parent in parents for name in _LOGINS)))
+    return {path for path, _ in _files(folder) if os.path.basename(path) in _LOGINS and os.path.isfile(path)}
 
 
 def write_bundle(file: BinaryIO, folder: str, about: dict[str, str], left_out: Container[str] = ()) -> None:

@@ -292,11 +292,12 @@ def test_ssh_itself_reports_the_settings_that_are_forced(tmp_path):
     assert "forwardagent yes" in reported(gateway)
 
 
-def test_a_gateway_runs_plain_ssh_with_the_projects_files_in_its_own_folder(tmp_path, monkeypatch):
+def test_a_gateway_runs_openssh_with_the_projects_files_in_its_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cluster = Cluster((), (HostSpec("gate", workdir="/there"),), ("-F", f"{tmp_path}/etc/config"), "paramiko")
-    argv = login_command(HostSpec("inner", branch="gate"), cluster, "true", 5, from_gateway=True)
-    assert (argv[0], argv[argv.index("-F") + 1], argv[-3:]) == ("ssh", "/there/etc/config", ["--", "inner", "true"])
+    argv = login_command(HostSpec("inner", branch="gate"), cluster, "true", 5, "python3")
+    ssh = argv[argv.index("ssh") :]
+    assert (ssh[ssh.index("-F") + 1], ssh[-3:]) == ("/there/etc/config", ["--", "inner", "true"])
 
 
 @pytest.mark.parametrize("spec", [HostSpec("-oPort=1"), HostSpec("a;b"), HostSpec("a", user="$(id)")])

@@ -79,9 +79,12 @@ class Reading:
 
     def saved(self) -> dict[str, list[Any] | None]:
         """What `begin` has seen, for a later master."""
+        variables = self._mentions.of(self._task).variables
+        values = self._loaded.freshness.undeclared.only_values(self._task, self.snapshot, variables)
         return {
             key: status and [self._versions.get(key), *(getattr(status, name) for name in _COMPARED)]
             for key, status in self.snapshot.items()
+            if key not in values
         }
 
     def resume(self, saved: dict[str, list[Any] | None]) -> bool:

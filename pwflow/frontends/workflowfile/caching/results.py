@@ -16,6 +16,7 @@ from pwflow.data.result_cache import Entry, Item, Uncacheable, Uses, name_of, ne
 from pwflow.frontends.workflowfile.building.arrivals import Arrivals
 from pwflow.frontends.workflowfile.caching.lookup import CacheLookup, Hit, left_side_files
 from pwflow.frontends.workflowfile.freshness.mentions import LOG, left_state
+from pwflow.frontends.workflowfile.freshness.undeclared import concealed
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.frontends.workflowfile.steps import Steps
@@ -148,8 +149,8 @@ class CachedResults:
             for path, left in wrote.items()
             if not (left == LOG or path in side or path.startswith(inside))
         }
-        uses = self._uses(task, record, result, {*wrote, *side, *result.get("wrote", ())})
         try:
+            uses = self._uses(task, record, result, {*wrote, *side, *result.get("wrote", ())})
             key, variant = lookup.key(task, has_run=True), lookup.variant(task, uses, has_run=True)
         except Uncacheable:
             return
@@ -188,6 +189,10 @@ class CachedResults:
         named, recorded = freshness.mentions.of(task), freshness.undeclared.recorded(record)
         opened = [entry[0] for entry in recorded.files] + [key_of(path, root) for path in result.get("opened", ())]
         files = set(freshness.undeclared.files(task, named, opened))
+        # A lookup notices by itself that a file which the task's text names has appeared. It would miss any other.
+        if {*recorded.absent}.difference(map(concealed, named.files)):
+            raise Uncacheable
+        files -= freshness.undeclared.only_values(task, files, recorded.variables)
         own = own | {key for key in named.written if key not in named.files or not os.path.lexists(key)}
         return Uses(sorted(files - own), sorted(recorded.globs), sorted(recorded.variables), sorted(files & own))
 

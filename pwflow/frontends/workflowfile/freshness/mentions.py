@@ -176,7 +176,7 @@ class Mentions:
                 commands.append(self._command(task, first=True))
         except ValueError:
             return None
-        texts = (*env.values(), *_strings(params))
+        texts = (*env.values(), *strings_in(params))
         code = text_of(run, self._sources) if callable(run) else ""
         key = "\n".join(commands), texts, tuple(env), code
         named = self._by_text.get(key)
@@ -286,7 +286,7 @@ class _AnyPart(Paths):
         return self
 
 
-def _strings(params: Mapping[str, object]) -> Iterator[str]:
+def strings_in(params: Mapping[str, object]) -> Iterator[str]:
     pending = list(params.values())
     for _ in range(_MOST_VALUES):
         if not pending:

@@ -2,18 +2,20 @@
 
 A success refers to a shared value, `{"files": [...], "links": {...}, "globs": {...}, "variables": {...}}`, since most
 tasks of a rule have the same. That value has the key "made" first if another task makes one of the files, and the
-reader then waits for that task.
+reader then waits for that task. Its "absent" has, as digests, the missing files whose names may be secrets.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from functools import cache
 from typing import Any, NamedTuple
 
+from pwflow.frontends.workflowfile.commands.filling import filled_env
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.discovery.scanner import References
-from pwflow.frontends.workflowfile.freshness.mentions import Mentions
+from pwflow.frontends.workflowfile.freshness.mentions import Mentions, strings_in
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
@@ -32,9 +34,24 @@ class Recorded(NamedTuple):
     variables: dict[str, str]
     links: dict[str, str]
     """The paths by which the task named other tasks' outputs through links, each with the output."""
+    absent: list[str]
+    """Missing files, as `concealed` spells them. One that has appeared is among `files` instead."""
 
 
-_NOTHING = Recorded([], {}, {}, {})
+_NOTHING = Recorded([], {}, {}, {}, [])
+_SHORTEST_VALUE = 4  # a shorter one is a part of many a path by chance
+
+
+def concealed(key: str) -> str:
+    """A path with a digest for each name, by which the file can be found only once it exists."""
+    return "/".join(map(digest, key.split("/")))
+
+
+def _names_by_digest(folder: str) -> dict[str, str]:
+    try:
+        return {digest(name): name for name in ("..", *os.listdir(folder or "."))}
+    except OSError:
+        return {}
 
 
 class Undeclared:
@@ -49,6 +66,7 @@ class Undeclared:
         self._mentions = mentions
         self._recipes = recipes
         self._recorded: dict[str, Recorded] = {}
+        self._names_in = cache(_names_by_digest)
         self._tokens: dict[str, tuple[int, str]] = {}
         """By reference, each with the generation of the stat cache for which it holds."""
         self._awaited: set[tuple[Task, str]] = set()
@@ -59,16 +77,30 @@ class Undeclared:
     def _load(self, reference: str) -> Recorded:
         if reference not in self._recorded:
             value = self._records.shared(reference) or {}
+            files, absent = value.get("files", []), []
+            for path in value.get("absent", ()):
+                if key := self._find(path):
+                    files.append([key, *ABSENT])
+                else:
+                    absent.append(path)
             self._recorded[reference] = Recorded(
-                value.get("files", []), value.get("globs", {}), value.get("variables", {}), value.get("links", {})
+                files, value.get("globs", {}), value.get("variables", {}), value.get("links", {}), absent
             )
         return self._recorded[reference]
+
+    def _find(self, concealed_path: str) -> str | None:
+        key = ""
+        for part in concealed_path.split("/"):
+            if not (name := self._names_in(key).get(part)):
+                return None
+            key = os.path.join(key, name)
+        return key
 
     def token(self, reference: str) -> str:
         """Text that changes whenever anything that the reference lists may have."""
         generation, token = self._tokens.get(reference, (-1, ""))
         if generation != self._stat_cache.generation:
-            files, globs, variables, links = self._load(reference)
+            files, globs, variables, links, _ = self._load(reference)
             parts = [self._stat_cache.token_if_any(entry[0]) for entry in files]
             parts += [self._plan.locations.chain(link)[-1] for link in links]
             token = digest(str([reference, parts, [*map(self._matches, globs)], [*map(self.value, variables)]]))
@@ -116,7 +148,23 @@ class Undeclared:
                 keys = {key for key in keys if not key.startswith(inside)}
         return [key for key in sorted(keys) if self._counts(task, key)]
 
-    def store(self, task: Task, files: list[str], globs: Iterable[str], variables: Iterable[str]) -> str:
+    def only_values(self, task: Task, keys: Iterable[str], variables: Iterable[str]) -> set[str]:
+        """The keys that name no file and come from the value of a variable or a param. They must not be stored."""
+        properties = task.declaration.properties
+        values = [*filter(None, map(os.environ.get, variables)), *self._recipes.credentials(task)]
+        values += filled_env(task).values() if properties.env else ()
+        values += strings_in(self._recipes.params(task)) if properties.params else ()
+        return {
+            key
+            for key in (keys if values else ())
+            if any(os.path.basename(key) in text or (len(text) >= _SHORTEST_VALUE and text in key) for text in values)
+            if not (os.path.lexists(key) or self._mentions.is_made(key) or self._records.knows(key))
+            if self._is_absent(key)
+        }
+
+    def store(
+        self, task: Task, files: list[str], globs: Iterable[str], variables: Collection[str], absent: Iterable[str] = ()
+    ) -> str:
         """Returns the reference for the task's record, which is empty if there is nothing to store."""
         writes = self._mentions.writes
         files = [key for key in files if not (writes.is_log(key) or (key in writes.expected and self._is_absent(key)))]
@@ -125,7 +173,10 @@ class Undeclared:
         inside = tuple(key + "/" for key in (*task.reads[:LONG_LIST], *task.makes))
         globs = [pattern for pattern in globs if not pattern.startswith(inside)]
         value: dict[str, Any] = {"made": True} if any(map(self._mentions.is_made, files)) else {}
-        if files:
+        values = self.only_values(task, files, variables) if files else set()
+        if absent := sorted({*absent, *map(concealed, values)}):
+            value["absent"] = absent
+        if files := [key for key in files if key not in values]:
             value["files"] = [[key, *self._stat_cache.state_if_any(key)] for key in files]
             if links := {link: key for key in files for link in sorted(self._mentions.links.get(key, ()))}:
                 value["links"] = links
@@ -146,7 +197,8 @@ class Undeclared:
         named = self._mentions.of(task)
         before = self.recorded(record) if callable(task.declaration.run) else _NOTHING
         files = self.files(task, named, [entry[0] for entry in before.files])
-        return self.store(task, files, {*named.globs, *before.globs}, {*named.variables, *before.variables})
+        variables = {*named.variables, *before.variables}
+        return self.store(task, files, {*named.globs, *before.globs}, variables, before.absent)
 
     def basis(self, task: Task) -> str:
         """A digest of the undeclared files and variables that the task's text names. Empty if it names none."""
@@ -160,7 +212,7 @@ class Undeclared:
 
     def differences(self, task: Task, record: Success) -> tuple[list[str], list[str], list[str]]:
         """The files that have changed, those that will be remade, and the variables that have changed."""
-        files, globs, variables, links = self.recorded(record)
+        files, globs, variables, links, _ = self.recorded(record)
         changed, to_be_made = [], []
         for entry in files:
             key = entry[0]

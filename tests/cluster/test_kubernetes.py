@@ -7,7 +7,7 @@ import pytest
 
 from tests.project import UserProject
 from tests.testbed import account
-from tests.testbed.kubernetes import IMAGE, LAPTOP, OTHER_IMAGE, kubernetes_cluster, manifest
+from tests.testbed.kubernetes import IMAGE, LAPTOP, NODES, OTHER_IMAGE, kubernetes_cluster, manifest
 from tests.testbed.roles import by_role
 from tests.testbed.waiting import wait_for
 
@@ -41,6 +41,15 @@ def staged_run_with_an_eviction(cluster, project):
     assert not cluster.pods()
 
 
+def moved_tag(cluster, project):
+    """The run before has made a result with the image that the tag had then."""
+    for node in NODES:
+        cluster.hosts.run(node, "ctr", "-n", "k8s.io", "images", "tag", "--force", IMAGE, OTHER_IMAGE)
+    run = project.start(*POOL, "fat", env={"TOKEN": SECRET})
+    assert "is not what earlier results were made with" in run.wait(2, PATIENCE).err
+    assert project.run(*POOL, "-n", "other", env={"TOKEN": SECRET}).reasons["other"] == "its image changed"
+
+
 def killed_master_on_a_volume(cluster, project):
     cluster.add_claim("data", cluster.hosts.home)
     project.write("hosts.yml", f"kubernetes: {{image: '{IMAGE}', volume: data}}")
@@ -69,6 +78,7 @@ def test_pools_of_pods():
         project.env["KUBECONFIG"] = str(cluster.config)
         try:
             staged_run_with_an_eviction(cluster, project)
+            moved_tag(cluster, project)
             killed_master_on_a_volume(cluster, project)
             refusals(cluster, project)
         finally:

@@ -184,6 +184,10 @@ class Workflow:
         with collector_paused():
             plan = Plan(self._registry, targets, watch)
         self._parameters.check_all_read()
+        if len(set(map(os.path.dirname, self._registry.sources))) > 1:
+            from pwflow.frontends.workflowfile.python.project import refuse_ambiguous_imports
+
+            refuse_ambiguous_imports(self._registry.root, self._registry.sources)
         return plan
 
     @contextmanager

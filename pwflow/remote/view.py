@@ -114,7 +114,13 @@ class TaskView:
         self.host = host
         self.checkpoint = checkpoint
         self.log = log
-        self.scratch = scratch
+        self._scratch = scratch
+
+    @property
+    def scratch(self) -> str:
+        if self._scratch is None:  # as a path, None would give all tasks one folder of that name
+            raise AttributeError("only an action whose own file mentions t.scratch has one; name it there")
+        return self._scratch
 
     def __repr__(self) -> str:
         return f"<task {self.name}>"

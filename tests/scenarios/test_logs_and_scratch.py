@@ -118,3 +118,12 @@ def test_the_hosts_file_says_where_scratch_is(project, ssh_hosts):
     project.run("-j", ssh_hosts.write_hosts(project.scratch, [{"name": "node1", "scratch": "$DISK/new"}]))
     assert project.read("a").startswith(f"{project.scratch}/new/")
     assert project.read("a.log") == "hello\n"
+
+
+def test_an_action_that_was_given_no_scratch_folder_is_told_so(project):
+    project.workflow("""
+        @file("out")
+        def work(t):
+            open(t.output, "w").write(str(getattr(t, "SCRATCH".lower())))
+    """)
+    assert "mentions t.scratch" in project.run(status=2).err

@@ -1,5 +1,7 @@
 """`include` with `prefix` and `params`."""
 
+import pytest
+
 QC = """
 DEPTH = param("depth", 1)
 task("default", "report.txt")
@@ -86,3 +88,27 @@ file("pieces/", run="seq {params.n} | split -l 1 -d - {output}", params={"n": pa
     assert [project.read("n2/all.txt"), project.read("n3/all.txt")] == ["1\n4\n", "1\n4\n9\n"]
     assert project.run().started == []
     assert all(name.startswith(("n2/", "n3/", "split.py")) for name in project.files())
+
+
+@pytest.mark.parametrize(
+    ("helper", "statement"),
+    [
+        ("helpers.py", "import helpers"),
+        ("lib/helpers.py", "from lib import helpers"),
+        ("helpers.py", "from via_{part} import helpers"),
+    ],
+)
+def test_no_part_gets_the_helper_module_of_another(project, helper, statement):
+    for part in "pq":
+        project.write(f"{part}/{helper}", f"WORD = '{part}'")
+        project.write(f"{part}/via_{part}.py", "import helpers")
+        project.write(
+            f"{part}/Workflowfile",
+            statement.format(part=part) + '\nfile("o", run="echo " + helpers.WORD + " > {output}")',
+        )
+    project.workflow('for part in "pq": include(f"{part}/Workflowfile", prefix=f"out/{part}")')
+    assert f"could be p/{helper} or q/{helper}" in project.run(status=2).err
+    assert not (project / "out").exists()
+    project.edit('f"{part}/Workflowfile"', '"q/Workflowfile"')
+    project.run()
+    assert project.read("out/p/o") == project.read("out/q/o") == "q\n"

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import linecache
 import os
 import re
 import sys
 from collections.abc import Iterable
 from importlib.machinery import all_suffixes
 
+from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.python.functions import Import, package_of
 from pwflow.frontends.workflowfile.python.source import digest, parse, tree_digest
 from pwflow.remote.python.isolation import STANDARD_LIBRARY, is_installed
@@ -96,12 +98,35 @@ class Project:
 
     def _find(self, module: str) -> str | None:
         # The root goes first, as on a host. `sys.modules` goes last, as it may hold another project's modules.
-        folders = [self._root, *sys.path]
-        file = None
-        for part in module.split("."):
-            file, folders = find_module(part, folders)
+        file = _find_dotted(module, [self._root, *sys.path])
         loaded = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
         return file or (loaded if isinstance(loaded, str) else None)
+
+
+def refuse_ambiguous_imports(root: str, workflow_files: list[str]) -> None:
+    """Python has one module of each name, so a workflow file could get the helper that lies beside another."""
+    project = Project(root, Project(root).folders_outside(workflow_files))
+    folders = dict.fromkeys(os.path.dirname(file) for file in workflow_files)
+    seen = set()
+    for file in dict.fromkeys(workflow_files):
+        tree = parse("".join(linecache.getlines(file)))
+        modules = [name for each in (imports_in(tree) if tree else ()) for name in project.modules_run_by(each)]
+        while modules:
+            if (module := modules.pop()) in seen:
+                continue
+            seen.add(module)
+            found = {os.path.realpath(path): path for folder in folders if (path := _find_dotted(module, [folder]))}
+            if len(found) > 1:
+                cause = f"the module '{module}' could be {' or '.join(found.values())}"
+                raise PwflowError(f"{cause}, and all of a workflow's files share one; rename one of them", (file, 0))
+            modules += project.read(module)[1]
+
+
+def _find_dotted(module: str, folders: list[str]) -> str | None:
+    file = None
+    for part in module.split("."):
+        file, folders = find_module(part, folders)
+    return file
 
 
 def _relative(file: str, roots: list[str]) -> str | None:

@@ -16,7 +16,19 @@ from pwflow.cli.output import ending_of, save, say
 from pwflow.config.units import count
 from pwflow.errors import PwflowError, suggest
 from pwflow.model.paths import key_of, show_name
-from pwflow.state.runs import BAD_VALUE, LogReader, choose_run, going_runs, has_event, is_going, list_runs, mentions
+from pwflow.state.runs import (
+    BAD_VALUE,
+    LogReader,
+    choose_run,
+    end_of,
+    going_runs,
+    has_event,
+    is_going,
+    last_to_end,
+    list_runs,
+    mentions,
+    workers_of,
+)
 from pwflow.views import console
 from pwflow.views.failures import quote
 from pwflow.views.history import History
@@ -38,16 +50,24 @@ def look(request: UserRequest) -> int:
         if request.mode == "cancel":
             return control.cancel(None if request.run is None else runs[0])
         if request.mode == "wait" and runs:
-            return control.wait(going or runs[:1])
+            return control.wait(going or [_with_orphans(runs) or last_to_end(runs)])
         if request.mode in ("status", "watch") and going:
             if len(going) > 1 and not request.as_json:
                 say(f"{len(going)} runs are going; this is the newest, and --runs lists them")
             runs = going
+        elif request.mode in ("status", "watch") and (killed := _with_orphans(runs)):
+            runs = [killed]
         return _look_at(runs, request)
     except BAD_VALUE:  # a damaged value has got past the reader; if there is none, this is a bug
         for run in runs + ([] if request.compare is None else [choose_run(request.compare)]):
             LogReader(run).check_fields()
         raise
+
+
+def _with_orphans(runs: list[str]) -> str | None:
+    """The newest of these runs whose tasks still run without a master. A later run must not hide them."""
+    killed = (run for run in runs if not end_of(run)) if workers_of(None) else ()
+    return next((run for run in killed if RunStatus(Tally(run)).lingering), None)
 
 
 def tell_how(request: UserRequest, hash_limit: int) -> int:

@@ -92,6 +92,18 @@ def going_runs() -> list[str]:
     return [run for run in locked if is_going(run) and os.path.exists(path_of(run))]
 
 
+def last_to_end(runs: list[str]) -> str:
+    """Of runs that have shared the folder, that need not be the last to start."""
+
+    def last_written(run: str) -> float:
+        try:
+            return os.path.getmtime(path_of(run))
+        except OSError:
+            return 0.0
+
+    return max(runs, key=last_written)
+
+
 def start_of(run: str) -> RunStartedEvent | None:
     return cast("RunStartedEvent | None", _first_event(run, "run_started"))
 

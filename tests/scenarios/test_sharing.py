@@ -1,5 +1,6 @@
 """Several runs in one folder: tasks go side by side or run once, and no run changes a file under another."""
 
+import shutil
 import signal
 
 import pytest
@@ -133,6 +134,64 @@ def test_the_last_run_that_needs_a_temp_deletes_it_and_clean_is_refused(project)
     first.wait()
     assert (traced(project), project.read("a")) == (["a", "b", "base"], "one\n")
     assert not (project / "base").exists()
+
+
+def test_a_temp_stays_if_an_output_of_another_run_links_to_it(project):
+    workflow(
+        project,
+        """
+        file("early", [], "echo early > {output}", temp=True)
+        file("base", "early", "echo one > {output}", temp=True)
+        file("a", "base", gated("a", "cp {input} {output}"))
+        file("b", "base", "ln -s {input} {output}")
+        """,
+    )
+    first = project.start("a")
+    project.await_file("a.began")
+    project.run("b")
+    project.write("a.go")
+    first.wait()
+    assert project.read("b") == "one\n"
+    assert "b links to it" in first.err
+
+
+def test_a_result_that_one_run_left_in_the_cache_and_another_fetched_serves_both(project):
+    workflow(
+        project,
+        """
+        file("base", [], "echo one > {output}")
+        file("top", "base", "cat {input} {input} > {output}")
+        file("slow", [], gated("slow", "touch {output}"), cache=False)
+        file("a", ["base", "slow"], "cat {input} > {output}", cache=False)
+        file("b", "base", gated("b", "cat {input} > {output}"), cache=False)
+        """,
+    )
+    cache = ("--cache", project.scratch / "cache")
+    project.run("top", *cache)
+    (project / "base").unlink()
+    (project / "top").unlink()
+    shutil.rmtree(project / ".pwflow")
+    project.run("top", *cache)
+    assert not (project / "base").exists()
+    first = project.start("-j2", "a", *cache)
+    project.await_file("slow.began")
+    second = project.start("b", *cache)
+    project.await_file("b.began")
+    project.write("slow.go")
+    first.wait()
+    project.write("b.go")
+    second.wait()
+    assert project.read("a") == project.read("b") == "one\n"
+
+
+def test_wait_reports_the_run_that_ended_last(project):
+    workflow(project, 'file("a", [], gated("a", "exit 3"))\nfile("b", [], "touch {output}")')
+    project.run("--detach", "a")
+    project.await_file("a.began")
+    project.run("b")
+    project.write("a.go")
+    project.await_no_processes()
+    assert "exit status 3" in project.run("--wait", status=2).err
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])

@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import time
+from datetime import datetime
 
 import pytest
 
@@ -172,6 +174,20 @@ def test_an_output_that_was_changed_while_no_master_was_there_is_redone(project,
     assert project.read("out") == WHOLE
 
 
+def test_how_tells_when_a_task_ended_and_not_when_it_was_taken_over(project):
+    slow_workflow(project)
+    project.run("--detach")
+    await_writer(project)
+    kill_master(project)
+    project.write("go")
+    project.await_no_processes()
+    ended_by = time.time()
+    wait_for(lambda: time.time() > ended_by + 1, "another second")
+    project.run()
+    ended = json.loads(project.run("--how", "out", "--json").out)["tasks"][0]["ended"]
+    assert datetime.fromisoformat(ended).timestamp() <= ended_by
+
+
 def test_the_stored_sample_tells_what_finished_after_its_master_was_killed(project):
     shutil.copytree(CHECKOUT / "tests/fixtures/linger-1", project / ".pwflow")
     assert "1 task finished since: out" in project.run("--status").out
@@ -184,6 +200,7 @@ def test_another_command_leaves_them_alone(project):
     await_writer(project)
     kill_master(project)
     project.run("other")
+    assert "1 task still running" in project.run("--status").out
     heir = project.start()
     project.write("go")
     heir.wait()

@@ -469,15 +469,17 @@ class WorkflowFrontEnd:
         return has_same_variables(self._loaded, self._folder, record.run, attempt.task, names)
 
     def recorded_elsewhere(self, keys: set[str]) -> None:
-        for task in set(map(self._plan.producers.get, keys & self._records.done.keys())):
+        made = keys & self._records.done.keys()
+        if self._temp_links:
+            self._temp_links.note_recorded(made)
+        for task in set(map(self._plan.producers.get, made)):
             if task and task.name in keys and task.name not in self._records.started:
                 record = self._records.success(task.makes)
-                if (
-                    record
-                    and record.outputs[0].mtime != LEFT
-                    and tuple(output.path for output in record.outputs) == task.makes
-                ):
+                if record and tuple(output.path for output in record.outputs) == task.makes:
                     self._stat_cache.note_made(record.outputs, self._records.versions(task.name))
+                    if record.outputs[0].mtime == LEFT:
+                        continue
+                    self._freshness.left.discard(task)
                     if task in self._ids and not task.is_temp:
                         self._note_made(task, record.outputs, _ANOTHER_RUN, False)
 
@@ -574,6 +576,7 @@ class RecordedAttempt:
     """These two are the task's records from before this attempt."""
     _reading: Reading | None = None
     """None for a command that has no input and names nothing."""
+    _is_taken_over = False
     _copies: Sequence[RecordedAttempt] = ()
     """For a task with speculative copies, all its attempts."""
     also_wrote: dict[str, str] | None = None
@@ -613,7 +616,7 @@ class RecordedAttempt:
 
     def resume(self, started: Unfinished, began: int, same_again: bool, seen: dict[str, Any] | None) -> bool:
         """Returns False if what the attempt has read is out of date."""
-        self._began, self._same_again = began, same_again
+        self._began, self._same_again, self._is_taken_over = began, same_again, True
         if self.task.role is FILE:
             self.started, self._record = started._replace(handover=None), self._loaded.records.success(self.task.makes)
         if seen is not None:
@@ -679,6 +682,8 @@ class RecordedAttempt:
 
     def record_success(self, result: AttemptResult, how: Provenance) -> list[Output]:
         task, record, freshness = self.task, self._record, self._loaded.freshness
+        if self._is_taken_over:  # it may have ended long before this master came
+            how["ended"] = min(how["ended"], int(self._began / 1e9 + result["seconds"]))
         evidence = result.get("evidence") or [""] * len(task.makes)
         made = {output.path: output for output in record.outputs} if record else {}
         digests = result.get("digests") or [""] * len(task.makes)

@@ -6,7 +6,7 @@ import os
 import re
 import time
 from _thread import allocate_lock
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task
@@ -36,6 +36,10 @@ class TempLinks:
         for path, output in zip(task.output, outputs, strict=False):
             if output.link or path[-1] == "/":
                 self._unsearched.append((output, is_from_other_host and not output.link))
+
+    def note_recorded(self, names: Iterable[str]) -> None:
+        """Another run has made these tasks, which need not be in this run's plan."""
+        self._unsearched.extend([(output, False) for name in names for output in self._outputs_to_search(name)])
 
     def unless_linked(self, task: Task, delete: Callable[[], object]) -> Callable[[], str | None]:
         """A function for a thread, which calls `delete` or returns why the temp stays."""

@@ -42,6 +42,7 @@ class Workflow:
     def __init__(self, params: Mapping[str, object] | None = None) -> None:
         self._registry = Registry()
         self._parameters = Parameters(params or {})
+        self._registry.parameters[""] = self._parameters.values
         self._module = self._new_module()
         self._including: list[str] = []
         self._included: set[tuple[str, str]] = set()
@@ -87,8 +88,11 @@ class Workflow:
     def table(self, path: Path, key: str | Sequence[str] | None = None) -> Any:
         """The rows of a CSV or TSV file: a dict by the `key` column, or a list if there is no key."""
         from pwflow.frontends.workflowfile.declaring.tables import read_table
+        from pwflow.model.paths import key_of
 
-        return read_table(os.path.expanduser(path), key)
+        path = os.path.expanduser(path)
+        self._registry.tables.setdefault(key_of(path, self._registry.root), False)
+        return read_table(path, key)
 
     def script(self, path: Path) -> Action:
         """An action in a file of its own. A relative path starts from the file that names it."""
@@ -181,6 +185,7 @@ class Workflow:
                 undo_overrides(declared)
 
     def _plan(self, targets: Any, watch: Callable[[Sized], object] | None = None) -> Plan:
+        self._registry.tables = dict.fromkeys(self._registry.tables, True)
         with collector_paused():
             plan = Plan(self._registry, targets, watch)
         self._parameters.check_all_read()

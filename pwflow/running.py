@@ -208,6 +208,7 @@ class Run:
         with collector_paused():
             warn = warning_once(lambda text: emit({"event": "warning", "text": text}))
             loaded = LoadedWorkflow(plan, folder.records, self._settings, forcing, warn, self._passes)
+        loaded.refuse_stale_tables()
         loaded.recipes.save_versions()
         self.planning.stop()
         hosts = [host.name for host in self._cluster.hosts]

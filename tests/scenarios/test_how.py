@@ -131,3 +131,17 @@ def test_a_result_from_the_cache_says_so(built):
     built.run("--cache", built.scratch / "cache", "mid/a")
     task = how(built, "mid/a")["tasks"][0]
     assert (task["cached"], task["command"]) == (True, "sh tool.sh a.in t-a $REF > mid/a")
+
+
+def test_each_part_has_its_own_params_and_no_secret_one_is_stored(project):
+    project.write("part.py", "rule(\"{n}.txt\", run=f\"echo {param('depth', 1)} {param('api_key')} > {{output}}\")")
+    project.write("values.yml", "api_key: from-file")
+    project.workflow("""
+        include("part.py", prefix="a/", params={"depth": 30, "api_key": "from-include"})
+        include("part.py", prefix="b/")
+    """)
+    project.run("--params", "values.yml", "a/1.txt", "b/1.txt")
+    assert project.read("a/1.txt") + project.read("b/1.txt") == "30 from-include\n1 from-file\n"
+    tasks = [how(project, f"{part}/1.txt")["tasks"][0] for part in "ab"]
+    assert [(task["rule"], task["parameters"]["depth"]) for task in tasks] == [("a/{n}.txt", 30), ("b/{n}.txt", 1)]
+    assert "from-" not in project.read(".pwflow/journal") + project.logs()[0].read_text()

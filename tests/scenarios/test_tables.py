@@ -85,3 +85,31 @@ def test_a_changed_row_reruns_only_its_own_task(project):
     assert [project.read("a_1_x.txt"), project.read("b_y_2.txt")] == ["a_1 007\n", "b 2\n"]
     project.edit("007", "7", "samples.csv")
     assert project.run().ran == ["a_1_x.txt"]
+
+
+def test_no_result_comes_from_a_sheet_that_the_run_remakes(project):
+    for name in ("raw.csv", "s.csv"):
+        project.write(name, "id,dose\na,1\n")
+    project.workflow("""
+        file("s.csv", "raw.csv", "cp {input} {output}")
+        def declare():
+            return file("out", run=f"echo {table('s.csv', key='id')['a'].dose} > out")
+        task("default", ["s.csv", declare()])
+    """)
+    project.run("-B", "s.csv")
+    project.run()
+    project.write("raw.csv", "id,dose\na,22\n")
+    assert "`table` has read s.csv" in project.run(status=2).err
+    project.edit("declare()]", "later('s.csv', declare)]")
+    project.run()
+    assert project.read("out") == "22\n"
+
+
+def test_a_sheet_is_neither_pruned_nor_taken_for_a_log(project):
+    project.workflow('file("s.csv", run="(echo id; echo a) > {output}")')
+    project.run()
+    project.workflow('table("s.csv", key="id")\nfile("out", run="touch out", log="./s.csv")')
+    assert "is also an input or output" in project.run(status=2).err
+    project.edit("./s.csv", "out.log")
+    project.run("--prune")
+    assert project.read("s.csv") == "id\na\n"

@@ -110,6 +110,15 @@ class LoadedWorkflow:
                 self.freshness.mentions.modules.of(task)  # notes the files as they were when they were fingerprinted
         return unsettled
 
+    def refuse_stale_tables(self) -> None:
+        """The workflow is read only once, so its other tasks would be made from a table's former rows."""
+        makers = {self.plan.producers.get(key): key for key, is_early in self.plan.registry.tables.items() if is_early}
+        if any(makers) and not all(target in makers for target in self.plan.targets):
+            for task in filter(makers.__contains__, self.unsettled):
+                if task.has_action:
+                    cause = f"`table` has read {makers[task]}, which this task may now remake"
+                    raise PwflowError(f"{cause}; build that file first, or read it in a `later` function", task.place)
+
     def _check_each_line(self, tasks: list[Task]) -> None:
         """Raise for a mistake in one task of each line of the workflow, even if that task is up to date."""
         last, checked = None, self._checked_sites
@@ -290,8 +299,13 @@ class FormerOutputs:
 
 
 def secrets_of(plan: Plan) -> list[tuple[str, str]]:
-    """The `env` values that a workflow declares, which are kept out of all that is stored of a run."""
+    """A workflow's `env` values and its params that are named like passwords. Nothing that is stored holds them."""
     from pwflow.state.runlog import lasting_secrets
 
     all_properties = set(map(attrgetter("declaration.properties"), plan.tasks))
-    return sorted(lasting_secrets(properties.env for properties in all_properties if properties.env))
+    secrets = lasting_secrets(properties.env for properties in all_properties if properties.env)
+    for values in filter(None, plan.registry.parameters.values()):
+        from pwflow.frontends.workflowfile.discovery.process import credentials_in
+
+        secrets += [pair for pair in credentials_in(values) if len(pair[1]) > len("False")]  # `use_auth` is a switch
+    return sorted(secrets)

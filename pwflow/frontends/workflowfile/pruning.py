@@ -63,6 +63,7 @@ class Pruner:
         self._live = {plan.locations.of(key): task for task in tasks for key in task.makes}
         self._rules_in_use = {task.declaration for task in tasks}
         used = {key for key, task in plan.producers.items() if task is None}.union(plan.registry.files)
+        used.update(plan.registry.tables, (key_of(path, plan.root) for path in plan.registry.sources))
         for task in tasks:
             plan.flatten(task)
             record = records.success(task.makes)

@@ -42,7 +42,6 @@ class ProvenanceWriter:
     def __init__(self, loaded: LoadedWorkflow, run: str, parameters: Mapping[str, object]) -> None:
         self._loaded = loaded
         self._run = run
-        self._parameters = parameters
         self._mask = Mask(os.environ, [*secrets_of(loaded.plan), *credentials_in(parameters)])
         self._shared: dict[object, str] = {}
         self._long_commands: Counter[str] = Counter()
@@ -57,7 +56,8 @@ class ProvenanceWriter:
             command = None if callable(declaration.run) else action.show()
         software = self._loaded.recipes.software_of(task) if "software" in work else None
         function = (_code_of(declaration.run) or action.show()) if command is None else None
-        key = declaration.site, declaration.name, software, function
+        scope = declaration.scope if self._loaded.plan.registry.parts else ""  # a part may be included twice
+        key = declaration.site, declaration.name, scope, software, function
         shared = self._shared.get(key) or self._shared.setdefault(key, self._share(task, software, function))
         how: Provenance = {"shared": shared, "ended": int(time())}
         if action.grant.attempt_id < 0:
@@ -118,6 +118,9 @@ class ProvenanceWriter:
         declaration, plan = task.declaration, self._loaded.plan
         words = [word for word in plan.asked if isinstance(word, str) and word not in plan.selections]
         keys = {key_of(word, plan.root): word for word in words if plan.registry.sources}
+        parameters: dict[str, object] = {}
+        for scope, values in plan.registry.parameters.items():
+            parameters |= values if declaration.scope.startswith(scope) else {}
         facts: SharedProvenance = {
             "run": self._run,
             "pwflow": __version__,
@@ -126,7 +129,7 @@ class ProvenanceWriter:
             "given": [name for name, _ in self._loaded.settings.params],
             "rule": declaration.name or (declaration.output[0] if task.wildcards else ""),
             "place": show_place(task.place),
-            "parameters": plain_data(self._parameters, hide, is_credential),
+            "parameters": plain_data(parameters, hide, is_credential),
         }
         if isinstance(function, CodeType):
             facts["function"], facts["source"] = function.co_name, hide(_source_of(function))

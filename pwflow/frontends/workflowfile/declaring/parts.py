@@ -60,6 +60,7 @@ class Part:
             scopes = (f"{stem}{number}:" for number in chain([""], count(2)))
             self._scope = next(scope for scope in scopes if scope not in registry().parts)
         self._given = Parameters(params)
+        registry().parameters[self._scope] = self._given.values
         self._given_names = set(params)
         self._parameters = parameters
         self._own: set[Declaration] = set()

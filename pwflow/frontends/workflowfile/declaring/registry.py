@@ -63,6 +63,10 @@ class Registry:
         self.uses_gpus = self.uses_vertex = self.has_partial_temps = False
         self.sources: list[str] = []
         """The Workflowfile and what it includes."""
+        self.tables: dict[str, bool] = {}
+        """The keys of the files that `table` has read, and whether that was before planning."""
+        self.parameters: dict[str, dict[str, object]] = {}
+        """What `param` has returned, by scope: the workflow's own values, then those that each part was given."""
         self._sites: dict[tuple[int, int], CallSite] = {}
         self._last_site: CallSite | None = None
         self._sites_of_names: dict[str, CallSite] = {}

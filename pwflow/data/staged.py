@@ -296,6 +296,13 @@ class StagedStorage(Storage):
         awaited = [task.id for task in lost if self._remote.is_awaited(task)]
         return m.FilesLost([task.id for task in lost], awaited) if lost else None
 
+    def stranded(self, host: int, paths: Sequence[str], count: int) -> None:
+        names = ", ".join(map(show_name, paths)) + (f" and {count - len(paths):,} more" if count > len(paths) else "")
+        self._warn(
+            f"what tasks wrote to {names} on {self._context.registry.specs[host].name} is not brought to the master: ",
+            "with staged storage, declare such a file as an output or a `log`",
+        )
+
     def evacuate(self, host: int, then: Callable[[], object]) -> None:
         self._remote.evacuate(host, then)
 

@@ -164,6 +164,9 @@ class Storage:
     def host_is_called(self, host: int, names: Sequence[str]) -> None:
         """A host has said by which names a file system may know it."""
 
+    def stranded(self, host: int, paths: Sequence[str], count: int) -> None:
+        """A worker that exits has named the first of the files that go with its work folder."""
+
     def evacuate(self, host: int, then: Callable[[], object]) -> None:
         """Calls back once a host that is to leave holds no file's only copy."""
         then()

@@ -287,6 +287,8 @@ class Master:
             self._provisioning.host_leaving(host)
         elif message["op"] == "names":
             self._storage.host_is_called(host, message["names"])
+        elif message["op"] == "stranded":
+            self._storage.stranded(host, message["paths"], message["count"])
         elif message["op"] == "piece" and self._transfers:
             self._transfers.heard(host, message)
         elif message["op"].startswith("software_"):

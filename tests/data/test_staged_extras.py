@@ -18,6 +18,20 @@ def test_a_log_reaches_the_master_while_its_task_runs_and_as_it_ends_up(apart):
     assert apart.read("logs/a.log").splitlines() == [*map(str, range(1, 300001)), "the end"]
 
 
+def test_files_that_stay_on_a_host_are_named(apart):
+    apart.write("data/in", "text\n")
+    apart.write("word.py", "")
+    apart.workflow("""
+        task("default", ["out/b", "out/dir/"])
+        file("out/a", "data/in", "cp {input} {output}; touch {output}.index; echo said", log="logs/a.log", temp=True)
+        file("out/dir/", ["out/a", "word.py"], "python3 -c 'import word'; touch {output}/x", atomic=True)
+        file("out/b", "out/a", "touch {output}; " + param("more", "true"), allow="node1")
+    """)
+    assert "not brought" not in apart.run().err
+    run = apart.run("more=echo x >> run.log; mkdir plots; echo y > plots/p.png")
+    assert "what tasks wrote to plots/p.png, run.log on node1 is not brought to the master" in run.err
+
+
 def test_scripts_travel_with_what_they_import(apart):
     need("Rscript", apt="r-base-core")
     apart.write("../shared/s.py", "import word\nopen(t.output, 'w').write(word.WORD + str(t.scratch[0]))")

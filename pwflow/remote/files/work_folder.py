@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from stat import S_ISREG
+from time import monotonic
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from pwflow.remote.files.transfer import TransferEndpoint
     from pwflow.remote.wire import messages as w
     from pwflow.remote.wire.loop import Loop, Stepper, Steps
+
+_SEARCH_TIME = 2.0  # the master waits only a few seconds for a worker to exit
+_MOST_NAMED = 10
 
 
 class HostStorage:
@@ -32,6 +36,8 @@ class HostStorage:
         self._guard = _CopyGuard()
         self._released: dict[int, w.ReleaseAttempt] = {}
         self._waiting: dict[int, Callable[[], object]] = {}
+        self.accounted: set[str] = set()
+        """The paths in a work folder that were declared, sent or fetched."""
         self.workdir = os.path.expanduser(settings["workdir"])
         if "gfarm" in setup and not os.path.exists(os.path.join(self.workdir, settings["witness"])):
             self.workdir = _mount_gfarm(self.workdir, setup["gfarm"], {**os.environ, **settings["env"]}, janitor_fd)
@@ -52,6 +58,10 @@ class HostStorage:
             from pwflow.remote.files.transfer import TransferEndpoint
 
             self._endpoint = TransferEndpoint(self._loop, self._send, self._guard.take_over, self._guard.is_claimed)
+        if request["do"] == "release":
+            self.accounted.update(request["outputs"])
+        elif (request["do"] == "read" or request["do"] == "write") and (files := request["files"]):
+            self.accounted.update(files["paths"])
         if request["do"] != "release":
             return self._endpoint.ask(request)
 
@@ -60,6 +70,28 @@ class HostStorage:
             self._loop.post(lambda: self._release(release))
 
         self._endpoint.in_turn(claim)  # or a removal that was asked for earlier could hit what the attempt writes
+
+    def report_stranded(self) -> None:
+        """Tells the master of the files that tasks have written in the work folder, and that nobody has fetched."""
+        from pwflow.remote.finding import is_set_aside
+
+        found: list[str] = []
+        deadline = monotonic() + _SEARCH_TIME
+        for folder, folders, files in os.walk("."):
+            inside = (folder + "/")[2:]
+            for names in (folders, files):
+                names[:] = [
+                    name
+                    for name in names
+                    if not (inside + name in self.accounted or is_set_aside(name))
+                    and not name.startswith((".pwflow", "__pycache__"))
+                ]
+            folders[:] = [name for name in folders if not os.path.ismount(inside + name)]
+            found += [inside + name for name in files]
+            if monotonic() > deadline:
+                break
+        if found:
+            self._send({"op": "stranded", "paths": sorted(found)[:_MOST_NAMED], "count": len(found)})
 
     def _release(self, release: w.ReleaseAttempt) -> None:
         self._released[release["id"]] = release

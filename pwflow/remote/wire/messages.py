@@ -388,6 +388,14 @@ class HostAliases(TypedDict):
     names: list[str]
 
 
+class FilesStranded(TypedDict):
+    """A worker's last message, if tasks have written files that go with its work folder."""
+
+    op: Literal["stranded"]
+    paths: list[str]  # the first few
+    count: int
+
+
 class MountsCleared(TypedDict):
     """The mount points that dead workers had left."""
 
@@ -758,7 +766,7 @@ _ToHost = Union[Linger, WorkerSetup, HeartbeatEcho, OutputCredit, SyncFiles, Shu
 ToWorker = Union[_ToAttempt, _ToHost, StageRequest, SoftwareRequest, PickledCode]
 _FromAttempt = Union[AttemptResult, TaskOutput, AttemptsReturned, WaitOver, PublishRequest, GangProgress]
 _FromHost = Union[Hello, SetupRefused, Heartbeat, FilesSynced, HostAliases, MountsCleared, JobEnding, Swept]
-FromWorker = Union[_FromAttempt, _FromHost, PieceDone, SoftwareReport]
+FromWorker = Union[_FromAttempt, _FromHost, PieceDone, FilesStranded, SoftwareReport]
 ToRunner = Union[PickledCode, CallFunction]
 ToGateway = Union[GatewaySetup, LaunchWorker, DropWorker]
 FromGateway = Union[GatewayHeartbeat, WorkerClosed]

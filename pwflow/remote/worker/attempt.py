@@ -169,6 +169,8 @@ class RunningAttempt:
         """Wait for the inputs, the software and the other members of a multi-node task."""
         task, context, execution, member = self._task, self._context, self.execution, self._member
         if "staging" in task:
+            own = task["outputs"].get("checkpoint"), task["log"]["path"] if "log" in task else None
+            context.storage.accounted.update(map(os.path.normpath, filter(None, own)))
             yield from context.storage.await_inputs(self._id, self._stepper, execution.is_stopped)
         if "awaited" in task and not self._outputs.is_staged:
             yield from self._await_inputs([(path, size, mtime) for path, size, mtime in task["awaited"]])

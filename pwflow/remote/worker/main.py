@@ -99,6 +99,9 @@ class Worker:
             self._lingering = Lingering(context, message, self._attempts, self._on_echo, self._master.close, self._die)
         elif message["op"] == "bye":
             self._signal_tasks(signal.SIGKILL)
+            if "staged" in context.settings.get("storage", {}):
+                context.storage.report_stranded()
+                self._master.flush()
             os._exit(1 if message["sweep"] else 0)
 
     def _set_up(self, settings: WorkerSetup) -> None:

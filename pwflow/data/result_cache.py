@@ -27,6 +27,8 @@ _OWN_NAME = re.compile(
 )
 _ABANDONED_AFTER = 24 * 3600
 _AT_ONCE = 8
+PROJECT = "project"
+"""In `Entry.software`, the digest of the only project path that a result is right for, since it holds that path."""
 
 
 class Uncacheable(Exception):
@@ -126,7 +128,7 @@ class ResultCache:
         except (ValueError, TypeError):
             raise self._drop(name) from None
 
-    def add(self, entry: Entry, is_intact: Callable[[], bool]) -> None:
+    def add(self, entry: Entry, root: str, is_intact: Callable[[], bool]) -> None:
         """Store the items, which need no `parts` yet. `is_intact` says whether they are still as the task left them."""
         lists = [[item._replace(parts=list(_parts(item))) for item in items] for items in entry[-3:]]
         entry = Entry(*entry[:-3], *lists)
@@ -135,6 +137,9 @@ class ResultCache:
             raise PermissionError("it is for its owner alone, and a bucket cannot keep it so")
         readers = _readers_of([path for path, mode in paths if not S_ISLNK(mode)])
         files = [(path, f"{entry.name}/{number}") for number, (path, mode) in enumerate(paths) if S_ISREG(mode)]
+        spellings = _spellings_of(root)
+        if any(_holds(path, spellings) for path, _ in files):
+            entry = entry._replace(software=entry.software | {PROJECT: digest(root)})
         try:
             _each(lambda file: self._store.put(*file, readers), files)
             if not is_intact():
@@ -246,6 +251,22 @@ def _parts(item: Item) -> Iterator[Part]:
         ):
             raise Uncacheable
         yield Part(inner, status.st_mode, content)
+
+
+def _spellings_of(folder: str) -> set[bytes]:
+    """A shell that has entered the folder through a link calls it by that path."""
+    paths = folder, os.path.realpath(folder), os.environ.get("PWD", folder)
+    return {os.fsencode(path) for path in paths if os.path.isabs(path) and os.path.realpath(path) == paths[1]}
+
+
+def _holds(path: str, texts: set[bytes]) -> bool:
+    overlap, block = max(map(len, texts)), b""
+    with open(path, "rb") as file:
+        while more := file.read(1 << 20):
+            block = block[-overlap:] + more
+            if any(text in block for text in texts):
+                return True
+    return False
 
 
 def _readers_of(paths: list[str]) -> Readers:

@@ -392,3 +392,46 @@ def test_a_bucket_serves_as_the_cache(project, cache, copy, tmp_path):
         down = {"FSSPEC_S3_ENDPOINT_URL": f"http://127.0.0.1:{closed.getsockname()[1]}", "AWS_MAX_ATTEMPTS": "1"}
         run = copy().run(env=down)
     assert run.ran == ["a", "b", "c"] and run.err.count("going on without the cache s3://bucket/results") == 1
+
+
+def test_a_result_that_holds_the_path_of_its_project_serves_only_there(project, cache, copy):
+    project.workflow("""
+        task("default", ["list", "plain"])
+        file("list", "in", "head -c 1048570 /dev/zero > {output}; realpath {input} >> {output}")
+        file("plain", "in", "cat $PWD/in > {output}")
+    """)
+    project.run()
+    other = copy()
+    assert other.run().ran == ["list"]
+    assert other.read("list").lstrip("\0") == f"{(other / 'in').resolve()}\n"
+    (project / "list").unlink()
+    assert cached(project.run()) == ["list"]
+
+
+def test_files_outside_the_project_count_unless_the_task_writes_them(project, cache, copy, tmp_path):
+    for user in ("ann", "bob"):
+        (tmp_path / user).mkdir()
+        (tmp_path / user / "ref.txt").write_text(user)
+    (tmp_path / "genome.fa").write_text("old")
+    project.workflow(f"""
+        task("default", ["home", "prefix", "genome", "logged", "noted", "python"])
+        from pathlib import Path
+        file("python", [], lambda t: Path(t.output).write_text((Path.home() / "ref.txt").read_text()))
+        file("home", [], "cat ~/ref.txt > home")
+        file("prefix", [], "sh -c 'cat $0.txt' $HOME/ref > prefix")
+        file("genome", [], "cat {tmp_path}/genome.fa > genome")
+        file("logged", [], "echo ran >> {tmp_path}/runs.txt; echo x > logged")
+        def note(t):
+            for path in (t.params.notes, t.output):
+                with open(path, "a") as file:
+                    file.write("ran")
+        file("noted", [], note, params=dict(notes="{tmp_path}/notes.txt"))
+    """)
+    project.env["HOME"] = str(tmp_path / "ann")
+    project.run()
+    assert copy().run().ran == []
+    (tmp_path / "genome.fa").write_text("new")
+    other = copy()
+    other.env["HOME"] = str(tmp_path / "bob")
+    assert other.run().ran == ["genome", "home", "prefix", "python"]
+    assert [other.read(name) for name in ("genome", "home", "prefix")] == ["new", "bob", "bob"]

@@ -14,14 +14,15 @@ from functools import cache, partial
 from hashlib import sha256
 from typing import NamedTuple
 
-from pwflow.data.result_cache import Damaged, Entry, ResultCache, Uncacheable, Uses, name_of
+from pwflow.data.result_cache import PROJECT, Damaged, Entry, ResultCache, Uncacheable, Uses, name_of
 from pwflow.frontends.workflowfile.caching.digests import LEFT_SIDE_FILE, ContentDigests, Contents
+from pwflow.frontends.workflowfile.caching.outside import OutsideFiles
 from pwflow.frontends.workflowfile.freshness.mentions import left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import FILE, Task, upstream
 from pwflow.frontends.workflowfile.steps import Steps, run_now
 from pwflow.model.paths import key_of, show_name
-from pwflow.remote.files.stamps import stamp
+from pwflow.remote.files.stamps import digest, stamp, times_of
 from pwflow.state.records import LEFT, NEVER_FRESH, Label, Output, Success
 
 _FORMAT = 1
@@ -49,6 +50,8 @@ class CacheLookup:
         self.digests = ContentDigests(loaded)
         self.keys: dict[Task, Keyed] = {}
         """The key of each task that has to run, from before it began."""
+        self._outside = OutsideFiles(loaded)
+        self._outside_times: dict[Task, dict[str, object]] = {}
         self.is_reachable = True
         self._warnings: deque[str] = deque()
         self._has_warned: set[object] = set()
@@ -92,6 +95,7 @@ class CacheLookup:
         recipe = recipes.action(task), sorted(settings.items()), recipes.written_orders(task), properties.untracked
         paths = [recipes.portable(path) for path in (*task.output, "", *task.input)]
         text = ascii([_FORMAT, os.uname()[::4], recipe, paths, sorted((task.wildcards or {}).items()), reads])
+        text += self._outside.home_of(task)
         return partial(_keyed, text, self.digests.reader(reads, True, has_run))
 
     def variant(self, task: Task, uses: Uses, has_run: bool = False) -> Callable[[], Keyed]:
@@ -119,6 +123,8 @@ class CacheLookup:
         self.keys.pop(task, None)
         if not self.serves(task) or self._reads_partial_folder(task):
             return None
+        if outside := self._outside.of(task):
+            self._outside_times[task] = {path: times_of(path) for path in outside if os.path.isfile(path)}
         try:
             self.keys[task] = key = yield self.key(task)
         except (Uncacheable, OSError):
@@ -140,7 +146,7 @@ class CacheLookup:
 
     def _search(self, task: Task, key: Keyed) -> Steps[Hit | None]:
         names: list[str] = []
-        read, software = cache(self.cache.read), self.software(task)
+        read, software = cache(self.cache.read), self.software(task) | {PROJECT: digest(self._loaded.plan.root)}
         record = self._loaded.records.success(task.makes)
 
         def newest(start: str) -> Entry | None:
@@ -172,8 +178,15 @@ class CacheLookup:
         """Whether an entry takes account of all that the task's text names here."""
         freshness = self._loaded.freshness
         named = freshness.mentions.of(task)
-        files = set(freshness.undeclared.files(task, named)).difference(uses.files, uses.ignored)
-        return not any(map(freshness.stat_cache.token_if_any, files))
+        files = set(freshness.undeclared.files(task, named)).union(self._outside_times.get(task, ()))
+        return not any(map(freshness.stat_cache.token_if_any, files.difference(uses.files, uses.ignored)))
+
+    def with_outside_files(self, task: Task, uses: Uses) -> Uses:
+        """Adds those that a task which has run names. One that has changed meanwhile is taken for its own."""
+        before = self._outside_times.pop(task, {})
+        files = set(filter(os.path.isfile, self._outside.of(task)))
+        own = {path for path in files if times_of(path) != before.get(path)}
+        return uses._replace(files=sorted({*uses.files, *files - own}), ignored=sorted({*uses.ignored, *own}))
 
     def foresee(self, task: Task) -> float | None:
         """For a preview: the seconds that the cache would save, if it has the task. Its readers can then be judged."""

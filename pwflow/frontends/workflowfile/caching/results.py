@@ -151,6 +151,7 @@ class CachedResults:
         }
         try:
             uses = self._uses(task, record, result, {*wrote, *side, *result.get("wrote", ())})
+            uses = lookup.with_outside_files(task, uses)
             key, variant = lookup.key(task, has_run=True), lookup.variant(task, uses, has_run=True)
         except Uncacheable:
             return
@@ -166,7 +167,7 @@ class CachedResults:
                 return
             name = name_of(before.digest, uses, variant().digest, origin)
             whole = entry._replace(name=name, side=[*map(_item, side)], written=[*map(_item, written)])
-            self._cache.add(whole, lambda: times == [times_of(path) for path in stamps])
+            self._cache.add(whole, self._loaded.plan.root, lambda: times == [times_of(path) for path in stamps])
 
         self._storing[task] = self._threads.submit(self._guarded, task, add)
 

@@ -52,8 +52,13 @@ _NOTHING = References(frozenset(), frozenset(), frozenset())
 class Scanner:
     """Scans for one project. `output_at` gives the key of the output that a path is or leads to, if there is one."""
 
-    def __init__(self, root: str, output_at: Callable[[str], str | None] = lambda _: None) -> None:
-        self._disk = ProjectFiles(root, output_at)
+    def __init__(
+        self,
+        root: str,
+        output_at: Callable[[str], str | None] = lambda _: None,
+        disk: type[ProjectFiles] = ProjectFiles,
+    ) -> None:
+        self._disk = disk(root, output_at)
         self._languages = _Languages(self._disk)
         self.looked_at, self.patterns = self._disk.looked_at, self._disk.patterns
 

@@ -36,7 +36,7 @@ def list_tasks(registry: Registry, params: dict[str, object], words: list[str]) 
         for declaration in declarations:
             args = declaration.properties.args
             name = show_name(str(declaration)) + f"[{','.join(args)}]" * bool(args)
-            name = f"{declaration.name}: {name}" if declaration.name else name
+            name = f"{declaration.name}: {name}" if declaration.name and declaration.name != name else name
             if not words or any(word in name for word in words):
                 rows.append((name, declaration.description))
         if heading == "Files" and hidden:

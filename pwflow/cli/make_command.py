@@ -17,7 +17,7 @@ from pwflow.cluster.choice import cluster_for, has_other_machines
 from pwflow.config.settings import Settings, names_hosts_file
 from pwflow.errors import PwflowError
 from pwflow.frontends.makefile import DISPATCHER, MAKE_PROGRAMS, SUBMAKE
-from pwflow.frontends.makefile.context import Dispatch, MakeContext
+from pwflow.frontends.makefile.context import Dispatch, MakeContext, directory_to_announce
 from pwflow.frontends.makefile.loading import LoadedMakefiles, version_text
 from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.output import MakeError, Printer
@@ -126,7 +126,9 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
         try:
             os.chdir(os.path.expanduser(folder))
         except OSError as error:
+            printer.directory = directory_to_announce(options, level) if request.mode == "run" else None
             printer.report(MakeError(f"{folder}: {error.strerror}"))
+            printer.leave()
             return _FAILED
     if request.mode in ("build_software", "clean_software", "how", "prune") or (
         request.mode == "simulate" and not request.replays

@@ -67,7 +67,7 @@ def test_values_are_in_no_process_arguments_and_no_state_file(project, ssh_hosts
     arguments = " ".join(" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))
     assert "pwflow-gateway" in arguments
     assert SECRET not in arguments
-    assert len(stored(project)) == 3
+    assert len(stored(project)) == 4, "the journal, the run's log, its lock and its turn"
     assert SECRET not in str(stored(project))
     project.write("go")
     run.wait()

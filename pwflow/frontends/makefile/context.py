@@ -81,10 +81,8 @@ class MakeContext:
 
     def settle_directory(self, options: MakeOptions) -> None:
         """Decide whether "Entering directory" is printed."""
-        is_implied = (options.directories or self.printer.level) and not options.silent
-        is_wanted = options.print_directory or (is_implied and "not print_directory" not in options.switches)
         if self.announces_directory and not self.printer.has_entered:
-            self.printer.directory = from_system(os.getcwd()) if is_wanted else None
+            self.printer.directory = directory_to_announce(options, self.printer.level)
 
     def join_jobserver(self, options: MakeOptions, has_own_jobs: bool) -> None:
         """Join the parent make's jobserver, unless the command line has a -j of its own."""
@@ -277,3 +275,9 @@ def _inherited_dispatcher() -> Dispatch | None:
             os.set_inheritable(int(fd), False)
             return Dispatch((int(fd), folder), is_limited == "1")
     return None
+
+
+def directory_to_announce(options: MakeOptions, level: int) -> str | None:
+    is_implied = (options.directories or level) and not options.silent
+    is_wanted = options.print_directory or (is_implied and "not print_directory" not in options.switches)
+    return from_system(os.getcwd()) if is_wanted else None

@@ -116,6 +116,8 @@ def test_the_writing_host_vouches_for_what_the_master_cannot_see_yet(project, ne
         netns_hosts.run("node3", "sh", "-c", f"until grep -q three {project / 'Workflowfile'}; do sleep 0.1; done")
         run_on("node3", project, netns_hosts, "--retry", "0")
         assert project.read("all").split() == ["ONE", "THREE", "one", "three", "one"]
+        # A run waits only for its last results, and this mount may still take a file before them for missing.
+        netns_hosts.run("node3", "sh", "-c", f"until test -e {project / 'three.up'}; do sleep 0.1; done")
         assert run_on("node3", project, netns_hosts).started == []
     assert run_on("head", project, netns_hosts).started == [], "this mount shows fractions of seconds, the other not"
 

@@ -139,7 +139,7 @@ class Attempts:
         """Hand a task back to the scheduler if another run has come between its check and now."""
         assert self._tasks.rivals
         is_member = start.gang and start.gang[0].id != start.id
-        if start.follows in self._preempted or (start.gang and start.gang[0].id in self._preempted):
+        if not self._preempted.isdisjoint((start.follows, start.copy_of, start.gang[0].id if start.gang else None)):
             pass
         elif start.copy_of is not None or is_member or self._tasks.rivals.may_start(start.task):
             return False

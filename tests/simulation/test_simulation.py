@@ -69,6 +69,10 @@ def test_masters_that_share_a_folder_and_take_over_from_each_other():
     assert not unreached
 
 
+def test_a_copy_is_handed_back_with_its_first_attempt_if_a_rival_has_come_between():
+    assert "start preempted" in simulate(10832, kind=SharedHistory)
+
+
 @pytest.mark.parametrize(
     ("owner", "method", "answer"),
     [

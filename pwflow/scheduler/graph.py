@@ -352,7 +352,7 @@ class Graph:
                 task.holding = False
                 for dep in task.deps:
                     dep.holders -= 1
-                    if not dep.holders and (dep.temp or dep.covers_temps):
+                    if not dep.holders and (dep.temp or dep.covers_temps or not dep.present):
                         pending.append(dep)
             if task.temp and task.present and not (task.holders or task.unexpanded or task.pinned):
                 if self._unexpanded and not task.tries:

@@ -206,6 +206,19 @@ def test_temps_and_files_in_a_directory_need_not_be_fetched(project, cache, copy
     assert "nothing to do" in other.run().err
 
 
+def test_a_temp_is_deleted_although_one_of_its_readers_stays_in_the_cache(project, cache, copy):
+    project.workflow("""
+        file("t", "in", "cp in t", temp=True)
+        file("mid", "t", "cat {input} {input} > {output}")
+        file("top", "mid", "cat {input} {input} > {output}")
+        file("new", "t", "cat {input} > {output}")
+    """)
+    project.run("top")
+    other = copy()
+    assert other.run("top", "new").ran == ["new"]
+    assert not (other / "mid").exists() and not (other / "t").exists()
+
+
 def test_the_outputs_in_a_folder_that_a_task_reads_are_fetched(project, cache, copy):
     project.workflow("""
         task("default", "all")

@@ -180,7 +180,7 @@ def _read_rules(node: Node) -> object:
 def show_config(settings: Settings, origins: Mapping[str, str]) -> str:
     """A table with a line for each setting: its name, its value and where that came from."""
     entries = {f"rules.{override.rule}.{override.key}": override.text for override in settings.rules}
-    entries |= {"params." + name: _show_param(node) for name, node in settings.params}
+    entries |= {"params." + name: _show_param(name, node) for name, node in settings.params}
     listed = {name.partition(".")[0] for name in entries}
     shown = {name: _show(name, value) for name, value in settings._asdict().items() if name not in listed}
     if settings.hosts:
@@ -190,10 +190,13 @@ def show_config(settings: Settings, origins: Mapping[str, str]) -> str:
     return "".join(f"{name:{name_width}}  {value:{value_width}}  {origins[name]}\n" for name, value in shown.items())
 
 
-def _show_param(node: Node | str) -> str:
+def _show_param(name: str, node: Node | str) -> str:
     import json
 
-    value = node if isinstance(node, str) else node.plain()
+    from pwflow.frontends.workflowfile.discovery.process import is_credential
+    from pwflow.state.runlog import plain_data
+
+    value = plain_data({name: node if isinstance(node, str) else node.plain()}, str, is_credential)[name]
     return value if isinstance(value, str) and value.isprintable() else json.dumps(value, ensure_ascii=False)
 
 

@@ -19,8 +19,8 @@ from pwflow.errors import PwflowError
 from pwflow.remote.files.aside import copy_access, free_name, share
 from pwflow.remote.wire.protocol import to_json
 
-KINDS = "DSALKWRFXYH"
-DONE, STARTED, ALIAS, SHARED, CHECKPOINT, LOCATION, RUN, LARGE, FAILED_COPIES, MARKS, DIGESTS = list(KINDS)
+KINDS = "DSALKWRFXYHG"
+DONE, STARTED, ALIAS, SHARED, CHECKPOINT, LOCATION, RUN, LARGE, FAILED_COPIES, MARKS, DIGESTS, LOGS = list(KINDS)
 VERSION = 2
 
 Tables = dict[str, dict[str, str]]

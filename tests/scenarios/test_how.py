@@ -145,3 +145,10 @@ def test_each_part_has_its_own_params_and_no_secret_one_is_stored(project):
     tasks = [how(project, f"{part}/1.txt")["tasks"][0] for part in "ab"]
     assert [(task["rule"], task["parameters"]["depth"]) for task in tasks] == [("a/{n}.txt", 30), ("b/{n}.txt", 1)]
     assert "from-" not in project.read(".pwflow/journal") + project.logs()[0].read_text()
+
+
+def test_show_config_masks_params_named_like_credentials(project):
+    project.write("values.yml", "api_key: hidden-1\ndb: {password: hidden-2, host: shown-1}")
+    project.workflow('task("default")')
+    out = project.run("--show-config", "--params", "values.yml", "token=hidden-3", "depth=shown-2").out
+    assert (out.count("hidden"), out.count("(secret)"), out.count("shown-")) == (0, 3, 2)

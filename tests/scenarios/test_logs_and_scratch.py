@@ -127,3 +127,22 @@ def test_an_action_that_was_given_no_scratch_folder_is_told_so(project):
             open(t.output, "w").write(str(getattr(t, "SCRATCH".lower())))
     """)
     assert "mentions t.scratch" in project.run(status=2).err
+
+
+@pytest.mark.parametrize(("log", "command"), [("x.sh", "sh x.sh"), ("x.sh", "true"), ("x", "cat x")])
+def test_a_log_never_empties_a_script_or_what_its_command_names(project, log, command):
+    project.write(log, "echo mine")
+    project.workflow(f'file("a", run="{command} > a", log="{log}")')
+    assert f"log: {log} would empty" in project.run(status=2).err
+    assert project.read(log) == "echo mine"
+
+
+def test_a_file_that_was_never_a_log_is_set_aside(project):
+    project.write("notes", "mine")
+    project.workflow('file("a", run="echo said; touch a", log="notes")')
+    assert "it is now notes._old_" in project.run().err
+    (project / "notes._old_").rename(project / "notes")
+    project.run("-B")
+    project.run("-B")
+    assert project.files() == ["a", "notes", "notes._old_"]
+    assert (project.read("notes"), project.read("notes._old_")) == ("said\n", "mine")

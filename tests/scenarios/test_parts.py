@@ -112,3 +112,17 @@ def test_no_part_gets_the_helper_module_of_another(project, helper, statement):
     project.edit('f"{part}/Workflowfile"', '"q/Workflowfile"')
     project.run()
     assert project.read("out/p/o") == project.read("out/q/o") == "q\n"
+
+
+@pytest.mark.parametrize("own", ['file("x", run="echo own > {output}")', 'rule("{n}", run="echo own > {output}")'])
+def test_a_command_may_not_name_the_top_level_twin_of_its_parts_file(project, own):
+    project.write("x", "top\n")
+    project.write("shared.txt", "shared\n")
+    project.write("part.py", f'file("y", "x", "cat x shared.txt > {{output}}")\n{own}')
+    project.workflow('include("part.py", prefix="p/")')
+    err = project.run(status=2).err
+    assert "part.py:1: this task names x, which is the top-level file and not p/x" in err and "{input}" in err
+    assert not (project / "p").exists()
+    project.edit("cat x", "cat {input}", "part.py")
+    project.run()
+    assert project.read("p/y") == "own\nshared\n"

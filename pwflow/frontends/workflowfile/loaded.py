@@ -6,6 +6,7 @@ anything runs. A run with nothing to do ends there, so whatever only a stale tas
 
 from __future__ import annotations
 
+import os
 from functools import cached_property
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -22,7 +23,7 @@ from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import FILE, Task, upstream
-from pwflow.model.paths import folder_of, folders_of, show_name, show_some
+from pwflow.model.paths import folder_of, folders_of, key_of, show_name, show_some
 from pwflow.remote.files.stamps import is_visible
 from pwflow.state.records import NEVER_FRESH, Records
 
@@ -99,6 +100,8 @@ class LoadedWorkflow:
             if not unsettled:
                 break
             self.actions.validate_all(unsettled)
+            for task in unsettled if self.plan.registry.part_of else ():
+                self._refuse_unprefixed(task)
             if self.plan.registry.uses_vertex:  # one task of each declaration, since a request is slow to make
                 for task in {task.declaration: task for task in unsettled if not task.parts}.values():
                     self.vertex_job(task)
@@ -109,6 +112,19 @@ class LoadedWorkflow:
             if task.role is FILE and callable(task.declaration.run):
                 self.freshness.mentions.modules.of(task)  # notes the files as they were when they were fingerprinted
         return unsettled
+
+    def _refuse_unprefixed(self, task: Task) -> None:
+        """A part's commands are not rewritten, so one that spells out its own file would read the top-level one."""
+        part, mentions = self.plan.registry.part_of.get(task.declaration), self.freshness.mentions
+        if not (part and task.has_action):
+            return
+        named = mentions.of(task)
+        for key in sorted(named.files.difference(named.written, task.reads, task.makes)):
+            own = key_of(part.locate(key), self.plan.root)
+            are_both_there = own != key and all(os.path.isfile(each) or mentions.is_made(each) for each in (key, own))
+            if are_both_there and not mentions.is_untracked(task, key):
+                cause = f"this task names {show_name(key)}, which is the top-level file and not {show_name(own)}"
+                raise PwflowError(f"{cause}; declare it as an input and use {{input}}", task.place)
 
     def refuse_stale_tables(self) -> None:
         """The workflow is read only once, so its other tasks would be made from a table's former rows."""

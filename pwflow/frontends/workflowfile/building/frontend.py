@@ -363,6 +363,10 @@ class WorkflowFrontEnd:
                 from pwflow.frontends.workflowfile.building.housekeeping import prepare_checkpoint
 
                 prepare_checkpoint(self._loaded, task, self._say)
+            if properties.log:
+                from pwflow.frontends.workflowfile.building.housekeeping import prepare_log
+
+                prepare_log(self._loaded, task, self._say)
             if self._stat_cache.directories:
                 self._stray_copies.clear_inputs(task)
             respell = self._staged.respell if self._staged and grant.remote_host else None

@@ -1,4 +1,4 @@
-"""Moves and spares files around attempts, for the few tasks that have a temp, a directory input or a checkpoint."""
+"""Moves and spares files around attempts, for the tasks that have a temp, a directory input, a log or a checkpoint."""
 
 from __future__ import annotations
 
@@ -8,12 +8,17 @@ import time
 from _thread import allocate_lock
 from collections.abc import Callable, Iterable
 
+from pwflow.errors import PwflowError
+from pwflow.frontends.workflowfile.commands.filling import filled_path
+from pwflow.frontends.workflowfile.discovery.process import language_of_suffix
+from pwflow.frontends.workflowfile.freshness.mentions import left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import key_of, parents_of, show_name
 from pwflow.remote.files.aside import FAILED, OLD, copy_name, free_name, make_folders, set_aside
 from pwflow.remote.files.outputs import links_in
 from pwflow.remote.files.stamps import is_visible, last_written
+from pwflow.state.journal import LOGS
 from pwflow.state.records import Output
 
 _MOST_HOPS = 40
@@ -138,6 +143,24 @@ class StrayCopies:
         if found["digest"]:
             return any(name.startswith(key) for name in (*self._loaded.records.done, *self._loaded.records.started))
         return self._loaded.records.knows(key) or plan.producers.get(key) is not None
+
+
+def prepare_log(loaded: LoadedWorkflow, task: Task, say: Callable[[str], object]) -> None:
+    """An attempt empties its log, so a file there that is not known as a log is set aside, unless it may be needed."""
+    path, journal = filled_path(task, "log") or os.devnull, loaded.records.journal
+    key = key_of(path, loaded.plan.root)
+    if re.match(r"/(proc|dev)/(?!shm/)", key):
+        return
+    displaced = journal.tables[LOGS].get(key)
+    found = left_state(path) if os.path.isfile(path) and os.path.getsize(path) else None
+    if found and displaced in (None, found):  # the user may have moved it back
+        if language_of_suffix(key) or key in loaded.freshness.mentions.of(task).files:
+            cause = f"log: {path} would empty a script, or a file that the task names"
+            raise PwflowError(f"{cause}; give the log a path of its own, or remove that file", task.place)
+        say(f"{path} was not known as a log, so it is now {set_aside(path)}")
+        journal.put(LOGS, key, found)
+    elif displaced is None:
+        journal.put(LOGS, key, "new")
 
 
 def prepare_checkpoint(loaded: LoadedWorkflow, task: Task, say: Callable[[str], object]) -> None:

@@ -95,7 +95,7 @@ class CacheLookup:
         recipe = recipes.action(task), sorted(settings.items()), recipes.written_orders(task), properties.untracked
         paths = [recipes.portable(path) for path in (*task.output, "", *task.input)]
         text = ascii([_FORMAT, os.uname()[::4], recipe, paths, sorted((task.wildcards or {}).items()), reads])
-        text += self._outside.home_of(task)
+        text += self._outside.home_of(task) + self._outside.circumstances_of(task)
         return partial(_keyed, text, self.digests.reader(reads, True, has_run))
 
     def variant(self, task: Task, uses: Uses, has_run: bool = False) -> Callable[[], Keyed]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 
-from pwflow.frontends.workflowfile.discovery.process import ProjectFiles
+from pwflow.frontends.workflowfile.discovery.process import INPUT, ProjectFiles
 from pwflow.frontends.workflowfile.discovery.scanner import Scanner, text_of
 from pwflow.frontends.workflowfile.freshness.mentions import Mentions
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
@@ -22,6 +22,8 @@ _FINDS_HOME = re.compile(r"\.home\(\)|expanduser\(")
 
 class _AllFiles(ProjectFiles):
     """Gives outside paths a key too. They are not searched, and scripts there are not followed."""
+
+    notes_circumstances = True
 
     def key(self, path: str, folder: str) -> str | None:
         key = key_of(os.path.join(folder, path), self.root)
@@ -48,6 +50,22 @@ class OutsideFiles:
         paths = {key for key in named.files - named.written if key.startswith("/") and not _OF_THE_KERNEL.match(key)}
         paths.difference_update(task.reads if paths else ())
         return [path for path in sorted(paths) if not (mentions.is_made(path) or mentions.is_untracked(task, path))]
+
+    def circumstances_of(self, task: Task) -> str:
+        """Who the user is, if the task asks, and which of the project's files that it tests for are there."""
+        names = set(self._mentions.of(task).circumstances)
+        for name in [name for name in names if INPUT in name]:  # such as {input}.bai
+            names.remove(name)
+            names.update(name.replace(INPUT, path) for path in task.reads[: len(task.input)])
+        facts: list[object] = []
+        for name in sorted(names.difference(task.reads, task.makes)):
+            if name[0] == "/" or self._mentions.is_untracked(task, name):
+                continue
+            if name[0] == "$":
+                facts.append((name, os.environ.get(name[1:]) or os.getuid()))
+            else:
+                facts.append((name, os.path.exists(name), os.path.isfile(name) and os.path.getsize(name) > 0))
+        return ascii(facts) if facts else ""
 
     def home_of(self, task: Task) -> str:
         """The home folder if the task names a path there, which may be no file but a folder or the start of names."""

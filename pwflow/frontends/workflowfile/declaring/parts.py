@@ -131,6 +131,7 @@ class Part:
     def _place_inputs(self, declaration: Declaration) -> None:
         if declaration.kind == "task":  # it may have been merged with others of its name
             declaration = self._registry().named.get(declaration.output[0], declaration)
+        self._registry().part_of.setdefault(declaration, self)  # the innermost part comes first
         declaration.input = self._placed(declaration.input)
         if (properties := declaration.properties) is not DEFAULTS:
             properties.needs, properties.after = self._placed(properties.needs), self._placed(properties.after)

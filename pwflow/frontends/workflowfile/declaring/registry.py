@@ -59,6 +59,7 @@ class Registry:
         """The included workflow that is declaring now, if any."""
         self.parts: dict[str, list[Declaration]] = {}
         """The default targets of the included workflows, by their scopes."""
+        self.part_of: dict[Declaration, Part] = {}
         self.hooks: list[tuple[str, Callable[..., object]]] = []
         self.uses_gpus = self.uses_vertex = self.has_partial_temps = False
         self.sources: list[str] = []

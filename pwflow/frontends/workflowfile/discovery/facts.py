@@ -44,6 +44,7 @@ class Facts:
         self.read: list[str] = []
         self.mentioned: list[str] = []  # strings passed to unknown functions, which count only if they are files
         self.written: list[str] = []
+        self.looked_for: list[str] = []
         self.globs: list[str] = []
         self.included: list[str] = []  # code of the same language that the same process runs
         self.variables: set[str] = set()
@@ -66,8 +67,8 @@ class Facts:
         `is_target` says whether the argument stands where a function that writes has its path, and not its data.
         """
         if _LOOKS.fullmatch(function):
-            return
-        if _CHANGES_STATUS.fullmatch(function):
+            self.looked_for += values
+        elif _CHANGES_STATUS.fullmatch(function):
             self.changes_status = True
         elif _WRITES.fullmatch(function):
             self.write(values if is_target else ())
@@ -86,6 +87,8 @@ class Facts:
         for each in self.in_each_folder(process):
             for path in filled(each, self.written):
                 each.write(path)
+            for path in filled(each, self.looked_for):
+                each.look_for(path)
             for path in filled(each, self.read):
                 each.mention(path, follow=False)
             for path in filled(each, self.mentioned):

@@ -108,6 +108,8 @@ class Process:
             return self.exported[name]
         if name == "PWD":
             return (self.folder,)
+        if name in ("USER", "LOGNAME", "USERNAME", "HOME") and self.disk.notes_circumstances:
+            self.found.circumstances.add("$" + name)
         if affects_result(name):
             self.found.variables.add(name)
         elif name not in os.environ:  # the host or the job may set it
@@ -141,6 +143,11 @@ class Process:
         if key := self.key(path) or self._guess(path):
             self.found.files.add(key)
         return key
+
+    def look_for(self, path: str) -> None:
+        """Note a path of which only the existence is asked."""
+        if self.disk.notes_circumstances and (key := self.key(path)):
+            self.found.circumstances.add(key)
 
     def run(self, path: str, language: str | None = None, arguments: Sequence[str] = ()) -> None:
         """Note a script or a program, and follow it."""
@@ -227,6 +234,7 @@ class Findings:
         self.globs: set[str] = set()
         self.runs: set[Invocation] = set()
         self.appended: set[str] = set()
+        self.circumstances: set[str] = set()
         self.changes_status = self.is_opaque = self.appends_unseen = False
 
     def add(self, other: Findings) -> None:
@@ -236,6 +244,7 @@ class Findings:
         self.globs |= other.globs
         self.runs |= other.runs
         self.appended |= other.appended
+        self.circumstances |= other.circumstances
         self.changes_status |= other.changes_status
         self.is_opaque |= other.is_opaque
         self.appends_unseen |= other.appends_unseen
@@ -243,6 +252,8 @@ class Findings:
 
 class ProjectFiles:
     """The scanner's cached view of the project's files. Each look is made once, until `forget` is called."""
+
+    notes_circumstances = False  # only the result cache needs them
 
     def __init__(self, root: str, output_at: Callable[[str], str | None]) -> None:
         self.root = root

@@ -6,7 +6,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from pwflow.frontends.workflowfile.discovery.process import UNKNOWN, Process, language_of_interpreter
 
@@ -57,6 +57,12 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
         process.run(program, None, arguments)
     else:
         _run_from_path(process, program, arguments)
+    if name in ("test", "[", "[["):
+        for option, word in pairwise(arguments):
+            if re.fullmatch("-[defhLrswx]", option):
+                process.look_for(word)
+    elif name in ("whoami", "logname", "id"):
+        process.variable("USER")
     if name in _PRINTERS:
         return
     if name in _STATUS_CHANGERS:

@@ -274,6 +274,10 @@ class _Reader:
         elif name in ("remove", "replace") and owner and self._name(owner) == "os":
             for argument in arguments:
                 facts.write(self._values(argument))
+        elif name in ("exists", "is_file", "is_dir") and owner and not arguments:
+            facts.passed_to(name, self._values(owner))
+        elif name in ("getuser", "getlogin"):
+            facts.variables.add("USER")
         elif name in ("add_argument", "add_option", "option") and "default" in keywords:
             is_output = any(_OUTPUT_NAME.fullmatch(each) for flag in arguments for each in self._values(flag))
             facts.passed_to("write" if is_output else "", self._values(keywords["default"]))

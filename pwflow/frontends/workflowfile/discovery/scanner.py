@@ -44,6 +44,7 @@ class References(NamedTuple):
     appended: frozenset[str] = frozenset()  # those of `written` that it appends to
     is_opaque: bool = False  # it runs code that may write files besides those in `written`
     appends_unseen: bool = False  # that code appends to some file, or uses a database
+    circumstances: frozenset[str] = frozenset()  # the keys that it tests for, and `$USER` and the like
 
 
 _NOTHING = References(frozenset(), frozenset(), frozenset())
@@ -110,8 +111,8 @@ class Scanner:
         files = frozenset(self._disk.output_at(key) or key for key in found.files - found.globs)
         written, variables = frozenset(found.written), frozenset(found.variables)
         globs, runs, appended = frozenset(found.globs), frozenset(found.runs), frozenset(found.appended)
-        flags = found.is_opaque, found.appends_unseen
-        return References(files, written, variables, globs, found.changes_status, runs, appended, *flags)
+        rest = found.is_opaque, found.appends_unseen, frozenset(found.circumstances)
+        return References(files, written, variables, globs, found.changes_status, runs, appended, *rest)
 
 
 def text_of(action: object, sources: Sources) -> str:

@@ -156,7 +156,7 @@ class Mentions:
         if None in scans:
             return None
         named, varies = self._join([scan for scan in scans if scan]), _WILDCARD.search
-        if any(map(varies, named.globs | named.variables)):
+        if any(map(varies, named.globs | named.variables | named.circumstances)):
             return None
         files, written = set(filter(varies, named.files)), set(filter(varies, named.written))
         fixed = named._replace(files=named.files - files, written=named.written - written)
@@ -214,8 +214,8 @@ class Mentions:
         parts = [part for part in parts if any(part)]
         if not parts:
             return NOTHING
-        files, written, variables, globs, changes_status, runs, appended, is_opaque, appends_unseen = zip(
-            *parts, strict=True
+        files, written, variables, globs, changes_status, runs, appended, is_opaque, appends_unseen, circumstances = (
+            zip(*parts, strict=True)
         )
         joint = References(
             frozenset(key for keys in files for key in keys if key != INPUT and OUTPUT not in key),
@@ -227,6 +227,7 @@ class Mentions:
             frozenset(key for keys in appended for key in keys if INPUT not in key and OUTPUT not in key),
             any(is_opaque),
             any(appends_unseen),
+            frozenset(name for names in circumstances for name in names if name != INPUT and OUTPUT not in name),
         )
         self.writes.expected |= joint.written
         self.writes.logs |= joint.appended

@@ -69,7 +69,7 @@ def test_a_loser_that_misses_its_files_before_it_is_killed_is_not_heard(project,
 def test_it_works_with_no_shared_disk(project, flags, ssh_hosts):
     ssh_hosts.write_hosts(project.scratch, cores=1, workdir=project.scratch, storage="staged")
     project.run(*flags)
-    assert (project.files(), is_whole(project)) == (FILES[::2], True)
+    assert (project.files(), is_whole(project)) == (FILES, True)
 
 
 def test_a_task_that_is_not_atomic_is_never_copied(project, flags):

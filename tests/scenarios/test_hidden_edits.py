@@ -123,6 +123,25 @@ def test_an_edit_that_is_put_back_while_the_task_runs_is_not_in_the_result(proje
     assert project.run().ran == []
 
 
+def test_an_edit_of_a_directory_that_is_put_back_is_not_in_a_temp(project):
+    project.workflow(f"""
+        file("t", "src/", "touch began; {until("go")}; cat src/x > {{output}}; touch read; {until("on")}", temp=True)
+        task("default", file("end", ["t", later("list", lambda: [])], "cp {{input}} {{output}}"))
+    """)
+    project.write("list")
+    project.write("src/x", "good")
+    shutil.copy2(project / "src/x", project.scratch / "saved")
+    run = project.start()
+    project.await_file("began")
+    project.write("src/x", "evil")
+    project.write("go")
+    project.await_file("read")
+    shutil.copy2(project.scratch / "saved", project / "src/x")
+    project.write("on")
+    run.wait()
+    assert project.read("end") == "good"
+
+
 def test_a_module_that_is_edited_and_put_back_during_the_run_is_not_in_the_result(project):
     project.workflow(f"""
         file("first", run="touch began; {until("go")}; touch {{output}}")

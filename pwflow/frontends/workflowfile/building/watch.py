@@ -382,7 +382,7 @@ def _distrust_readers(loaded: LoadedWorkflow, watch: InputWatch, freshness: Fres
     """Mark the records of tasks that ran on a directory or a long list of inputs which has been edited meanwhile."""
     now, directories = freshness.stat_cache, loaded.stat_cache.directories
     by_list: PerList[list[str]] = PerList()
-    for task in loaded.freshness.remade:
+    for task in loaded.freshness.remade | loaded.freshness.revived:
         if task.role is not FILE or not (directories or len(task.reads) > LONG_LIST):
             continue
         if len(task.reads) <= LONG_LIST:

@@ -192,7 +192,7 @@ def test_a_half_written_line_waits_for_its_end(project, monkeypatch):
     [
         ("--status", "no run has left a log"),
         ("--status all", "takes no target"),
-        ("-n --json", "--json goes only with --status"),
+        ("-n --json", "--json goes only with --how, --status"),
         ("--compare 2", "--compare goes only with --report"),
     ],
 )

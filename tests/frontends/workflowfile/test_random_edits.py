@@ -18,6 +18,7 @@ from pwflow.frontends.workflowfile.freshness.forcing import Forcing
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.preview import Preview
 from pwflow.state.folder import read_records
+from tests.checkout import CHECKOUT
 from tests.frontends.workflowfile.random_graphs import HASH_LIMIT, Graph, file_of
 from tests.frontends.workflowfile.rerun_oracle import Oracle
 
@@ -134,6 +135,6 @@ def test_a_run_after_random_edits_does_just_what_is_needed(seed, tmp_path, monke
 
 def test_each_run_that_succeeds_in_a_random_history_equals_a_build_from_scratch():
     command = [sys.executable, "-m", "benchmarks.histories", "--count", "40"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "40 histories, 0 failed" in done.stdout

@@ -19,7 +19,7 @@ from pwflow.cluster.spec import HostSpec
 from pwflow.config.settings import Settings
 from pwflow.config.units import count, show_duration
 from pwflow.errors import PwflowError, cannot_look
-from pwflow.frontends.workflowfile.building.frontend import Durations
+from pwflow.frontends.workflowfile.building.durations import Durations
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import FILE
 from pwflow.frontends.workflowfile.planning.task import Task as Planned

@@ -27,7 +27,7 @@ from pwflow.remote.files.stamps import is_visible, stamp, times_of
 from pwflow.state.records import DISTURBED, LEFT, Success
 
 if TYPE_CHECKING:
-    from pwflow.frontends.workflowfile.building.frontend import RecordedAttempt
+    from pwflow.frontends.workflowfile.building.recording import RecordedAttempt
     from pwflow.remote.wire.messages import AttemptResult
     from pwflow.state.events import Emit
 

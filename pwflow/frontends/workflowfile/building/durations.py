@@ -1,0 +1,36 @@
+"""Guesses how long tasks will take, for their order and for the time left."""
+
+from __future__ import annotations
+
+from pwflow.frontends.workflowfile.declaring.declaration import CallSite
+from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.frontends.workflowfile.planning.task import FILE, Task
+
+_SAMPLES = 8
+
+
+class Durations:
+    """How long a task is expected to take: as declared, else as last time, else as others of its line have taken."""
+
+    def __init__(self, loaded: LoadedWorkflow) -> None:
+        self._records = loaded.records
+        samples: dict[CallSite, list[float]] = {}
+        for task in loaded.plan.tasks if self._records.done else ():
+            if task.role is FILE and len(samples.get(task.declaration.site, ())) < _SAMPLES:
+                if (seconds := self._records.seconds(task.name)) is not None:
+                    samples.setdefault(task.declaration.site, []).append(seconds)
+        self._by_site = {site: sum(taken) / len(taken) for site, taken in samples.items()}
+        known = [seconds for taken in samples.values() for seconds in taken]
+        self.usual = sum(known) / len(known) if known else 1.0
+        """The guess for a task of a line that has never run."""
+
+    def is_timed(self, task: Task) -> bool:
+        return task.declaration.site in self._by_site or isinstance(task.declaration.properties.time, int | float)
+
+    def expected(self, task: Task) -> float:
+        seconds = task.declaration.properties.time
+        if seconds is None or callable(seconds):
+            seconds = self._records.seconds(task.name) if task.name in self._records.done else None
+        if seconds is None:
+            seconds = self._by_site.get(task.declaration.site, self.usual)
+        return max(float(seconds), 1e-4)

@@ -216,6 +216,9 @@ class Master:
         self._handle(m.Tick(self._clock()))
         self._check_lock()  # again, since the user's code may have taken any time
         self._attempts.flush_journal()
+        if self._attempts.handovers:  # what outlives this master must be in its log, or --status would not show it
+            self._tasks.log.flush()
+            self._flush_log()
         if self._error:
             self._attempts.hold_back()
         self._attempts.send()

@@ -12,6 +12,7 @@ import re
 import struct
 import time
 from contextlib import suppress
+from operator import itemgetter
 from typing import BinaryIO
 from zlib import crc32
 
@@ -31,6 +32,7 @@ _FEW_LINES = 1000
 _FEW_SHARED = 50  # a search for each of these is quicker than finding all references
 _MOST_APPENDED = 16 << 20
 _SYNCED, _DAMAGED = "synced", "damaged"
+_after_crc = itemgetter(slice(8, None))
 
 
 class Journal:
@@ -111,7 +113,7 @@ class Journal:
         keys = fields[2::4]
         if self.tables[STARTED] or fields[1::4] != [DONE] * len(lines) or "\\" in "".join(keys):
             return False
-        if struct.pack(f">{len(lines)}I", *[crc32(line[8:]) for line in lines]).hex() != "".join(fields[::4]):
+        if struct.pack(f">{len(lines)}I", *map(crc32, map(_after_crc, lines))).hex() != "".join(fields[::4]):
             return False
         self.tables[DONE].update(zip(keys, fields[3::4], strict=True))
         self.unsynced += keys

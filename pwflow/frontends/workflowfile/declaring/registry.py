@@ -131,7 +131,7 @@ class Registry:
         site = self.site()
         if type(output) is type(run) is str and not given and output and "\0" not in output and output[0] != "~":
             # One path from at most one other needs no `_read`. A workflow may declare a million of these.
-            is_path = type(input) is str and input[:1] not in "~" and "\0" not in input
+            is_path = type(input) is str and input and input[0] != "~" and "\0" not in input
             if (is_path or (type(input) is tuple and not input)) and not self.part:
                 input = (input,) if input else ()
                 declaration = Declaration("file", site, self.scope, (output,), None, input, None, run, DEFAULTS)

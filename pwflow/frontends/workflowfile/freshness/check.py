@@ -23,9 +23,19 @@ from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.sources import look_ahead, token_of, token_of_made
 from pwflow.frontends.workflowfile.planning.task import DORMANT, FILE, FRESH, GROUP, OPTIONAL, UNSETTLED, Task
 from pwflow.model.paths import addresses, show_some
-from pwflow.remote.files.caching import CACHES_STAT
+from pwflow.remote.files.caching import CACHES_STAT, MAY_LAG
 from pwflow.remote.files.stamps import digest, new_short_hasher, times_of
-from pwflow.state.records import DISTURBED, LEFT, NEVER_FRESH, Output, Provenance, Records, Success, digest_versions
+from pwflow.state.records import (
+    DIGEST,
+    DISTURBED,
+    LEFT,
+    NEVER_FRESH,
+    Output,
+    Provenance,
+    Records,
+    Success,
+    digest_versions,
+)
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.freshness.explain import Differences, Explainer
@@ -157,7 +167,7 @@ class Freshness:
                 continue
             try:
                 status = os.stat(key)
-                if S_ISDIR(status.st_mode) or CACHES_STAT[status.st_dev]:
+                if S_ISDIR(status.st_mode) or (MAY_LAG and CACHES_STAT[status.st_dev]):
                     text += token_of(key, *(times_of(key) or (0, 0, 0)))
                 else:
                     text += f"\0{key}\0{status.st_size} {(mtime := status.st_mtime_ns)} {status.st_ctime_ns - mtime}"
@@ -172,7 +182,7 @@ class Freshness:
             inputs = self.stat_cache.joint_token(reads)
         hasher = new_short_hasher()
         hasher.update(f"{text}\0\0\0{inputs}".encode("utf-8", "surrogatepass"))
-        if record.startswith(hasher.hexdigest()):  # which it cannot, if the task has undeclared inputs
+        if record[:DIGEST] == hasher.hexdigest():  # which it cannot, if the task has undeclared inputs
             return True
         if not (reference := records.undeclared(task.name)):
             return False

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
-from itertools import chain, filterfalse, repeat
+from itertools import filterfalse, repeat
 from typing import Any
 
 from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS, LONG_LIST, Declaration
@@ -91,7 +91,7 @@ class BulkPlanner:
     def _add_tasks(self, tasks: list[Task], in_chain: Collection[Rule], waiting: tuple[set[str], ...]) -> None:
         """Find the inputs of these new tasks, and add the tasks with their dependencies."""
         producers, keys = self._known.producers, [task.name for task in tasks]
-        if inputs := list(chain.from_iterable([task.input for task in tasks])):
+        if inputs := [path for task in tasks for path in task.input]:
             self._find(inputs, in_chain, (*waiting, set(keys)))
         if any(map(producers.get, inputs, repeat(True))):  # else all are sources
             for task in tasks:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Container, Iterator, Sequence, Sized
 from contextlib import suppress
 from functools import cached_property
 from itertools import count
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import PwflowError, from_user_code, suggest
@@ -28,10 +29,8 @@ from pwflow.frontends.workflowfile.planning.refusals import Missing, OutputCheck
 from pwflow.frontends.workflowfile.planning.search import Search
 from pwflow.frontends.workflowfile.planning.selection import Selection, selections
 from pwflow.frontends.workflowfile.planning.task import (
-    FILE,
     LATER,
     LISTING,
-    NAMED,
     UNLISTED,
     UNSETTLED,
     Flattener,
@@ -298,8 +297,7 @@ class Plan:
         return [key for key in task.makes if key in addresses and not self.known.urls.is_here(key)]
 
     def count_actions(self) -> int:
-        roles = [task.role for task in self.tasks]
-        return roles.count(FILE) + roles.count(NAMED)
+        return sum(map(attrgetter("has_action"), self.tasks))
 
     @property
     def sought(self) -> list[str]:

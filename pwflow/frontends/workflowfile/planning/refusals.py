@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from functools import cached_property
-from itertools import chain
 
 from pwflow.errors import PwflowError, show_place, suggest
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration
@@ -225,7 +224,7 @@ def _holds(key: str, declaration: Declaration, what: str) -> PwflowError:
 
 def _refuse_patterns(tasks: list[Task]) -> None:
     """Refuse an output that looks like a pattern, unless the file exists or its name comes from an input."""
-    text = "".join(chain.from_iterable([task.makes for task in tasks]))
+    text = "".join([key for task in tasks for key in task.makes])
     if not any(sign in text for sign in _SIGNS):
         return
     for task in tasks:

@@ -75,7 +75,7 @@ def look_at_files(keys: Iterable[str], tokens: dict[str, str]) -> None:
         try:
             status = stat(key)
             if S_ISREG(status.st_mode):
-                if CACHES_STAT[status.st_dev]:
+                if MAY_LAG and CACHES_STAT[status.st_dev]:
                     status = revalidated(key, status)
                 tokens[key] = f"\0{key}\0{status.st_size} {(mtime := status.st_mtime_ns)} {status.st_ctime_ns - mtime}"
         except (OSError, ValueError):

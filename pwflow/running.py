@@ -261,6 +261,8 @@ class Run:
         self._console.detach()
         self._progress.start_display(folder.run)
         master = Master(front, self._cluster, self._settings, folder, self._console, log.emit, self._keep_up, front)
+        if cache and self._cluster.shares_with_others:
+            cache.lookup.digests.ask_a_host = master.open_digests().ask
         if self._terminal:
             self._terminal.outlast()
         try:

@@ -65,7 +65,7 @@ class Provisioning:
         self._signals = signals
         self._stop = stop
         self._start_submitter = start_submitter
-        self.busy_hosts: Callable[[], set[int]] = set  # returns the hosts that have work other than tasks
+        self.busy_hosts: list[Callable[[], set[int]]] = []  # each returns hosts that have work other than tasks
         self.performers: dict[type, Callable[[Any], object]] = {}  # `open` adds the actions about batch jobs
         self._autoscaler: Autoscaler | None = None
         self._own_job: _OwnJob | None = None
@@ -89,7 +89,7 @@ class Provisioning:
             from pwflow.cluster.autoscaler import Autoscaler
             from pwflow.scheduler.provisioning_messages import ScalingAction
 
-            autoscaler = Autoscaler(connections, registry, lambda: self.busy_hosts(), self._stop, self._start_submitter)
+            autoscaler = Autoscaler(connections, registry, self._all_busy_hosts, self._stop, self._start_submitter)
             self._autoscaler = autoscaler
             self.performers |= dict.fromkeys(get_args(ScalingAction), autoscaler.perform)
         if cluster.listens:
@@ -97,6 +97,9 @@ class Provisioning:
 
     def pools_for(self, image: str) -> list[m.Event]:
         return self._autoscaler.pools_for(image) if self._autoscaler else []
+
+    def _all_busy_hosts(self) -> set[int]:
+        return {host for find in self.busy_hosts for host in find()}
 
     def host_leaving(self, index: int) -> None:
         """The host's worker was told to stop, as a batch system tells the processes of a job that ends."""

@@ -99,6 +99,12 @@ class Cluster(NamedTuple):
         """Whether there is one host, and no other can come during the run."""
         return len(self.hosts) == 1 and not (self.pools or self.service or self.listens)
 
+    @property
+    def shares_with_others(self) -> bool:
+        """Whether other machines may work in the master's folder."""
+        has_others = self.pools or self.listens or not all(host.is_local for host in self.hosts)
+        return bool(has_others) and self.storage == "shared"
+
 
 def stop_margin(grace: float) -> float:
     """How long before the end of a batch job its tasks are stopped."""

@@ -59,6 +59,8 @@ def check(message: Any) -> None:
                     raise ProtocolError(f"a bad {key[:40]!r} in a message {op!r}")
     if op == "returned" and len(set(message["ids"])) != len(message["ids"]):
         raise ProtocolError("the same attempt back twice")
+    if op == "digested" and not _is_digest(message["digest"]):
+        raise ProtocolError("a bad digest")
     if op == "hello" and not _is_possible(message):
         raise ProtocolError("a greeting with impossible resources")
 

@@ -33,6 +33,7 @@ from pwflow.state.lock import lock_is_gone
 
 if TYPE_CHECKING:
     from pwflow.data.transfers import Transfers
+    from pwflow.master.digests import HostDigests
     from pwflow.master.rivals import Rivals
     from pwflow.remote.wire.messages import FromWorker, SoftwareReport
     from pwflow.software.builds import SoftwareReadiness
@@ -83,6 +84,7 @@ class Master:
         self._rivals: Rivals | None = None
         self._transfers: Transfers | None = None
         self._software: SoftwareReadiness | None = None
+        self._digests: HostDigests | None = None
 
         self.loop = loop = io.make_loop()
         post = self._events.append
@@ -224,7 +226,8 @@ class Master:
         self._attempts.send()
         if self._scheduler.state != OVER or self._storage.has_work_left():
             return True
-        return bool(self._software and not self._interrupts.signal and self._software.has_work_left())
+        digests = None if self._error or self._scheduler.target_lost else self._digests
+        return not self._interrupts.signal and any(part and part.has_work_left() for part in (self._software, digests))
 
     def _handle(self, *events: m.Event) -> None:
         for action in self._scheduler.handle(*events):
@@ -286,6 +289,8 @@ class Master:
             self._events.append(m.Visible(message["id"]))
         elif message["op"] == "synced":
             self._safeguards.on_synced(host, message)
+        elif message["op"] == "digested" and self._digests:
+            self._digests.heard(host, message)
         elif message["op"] == "leaving":
             self._provisioning.host_leaving(host)
         elif message["op"] == "names":
@@ -322,8 +327,17 @@ class Master:
                 self.loop, self._connections, self._registry, self._settings, self._open_transfers
             )
             self._performers |= self._software.performers
-            self._provisioning.busy_hosts = self._software.busy_hosts
+            self._provisioning.busy_hosts.append(self._software.busy_hosts)
         return self._software
+
+    def open_digests(self) -> HostDigests:
+        """For a run whose hosts share the folder."""
+        if self._digests is None:
+            from pwflow.master.digests import HostDigests
+
+            self._digests = HostDigests(self._context)
+            self._provisioning.busy_hosts.append(self._digests.busy_hosts)
+        return self._digests
 
     def _await_results(self) -> None:
         """The user, and the next run, will look at the results from this machine, so wait until they can be seen."""
@@ -344,6 +358,8 @@ class Master:
 
     def _close(self) -> None:
         self._background.stop()
+        if self._digests:
+            self._digests.close()
         self._safeguards.record_syncs()
         if self._attempts.handovers:
             self._attempts.handovers.close()

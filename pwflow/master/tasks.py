@@ -165,6 +165,8 @@ class Tasks:
                 wait = self._context.settings.file_wait
                 error = PwflowError(f"after {wait:g} s the master still does not see {unseen[0][0]} as it was written")
                 self._resumable.append(partial(self._settle, (task, error)))
+            elif deferred.wait:
+                deferred.wait(lambda: self._resumable.append(resume))
             elif deferred.read:
                 self._context.loop.in_thread(deferred.read, lambda *_: self._resumable.append(resume))
             else:

@@ -124,6 +124,8 @@ class Deferred(NamedTuple):
     """Files that the master must see. If they do not show in time, the task fails."""
     read: Callable[[], object] | None = None
     """File reads for a thread. An error is ignored, since `resume` meets it again."""
+    wait: Callable[[Callable[[], object]], object] | None = None
+    """In place of `read`: starts work elsewhere, and calls its argument on the loop when that is done."""
 
 
 CheckResult = Fresh | Stale | Expanded | Deferred | PwflowError

@@ -275,6 +275,10 @@ class HostLost(NamedTuple):
 # Events about the run
 
 
+class HostsWanted(NamedTuple):
+    """There is work for the listed hosts other than tasks."""
+
+
 class Stop(NamedTuple):
     how: str  # what becomes of running attempts: "wait" for them, "kill" them with a grace period, or kill them "now"
 
@@ -300,7 +304,7 @@ HostEvent = (
     | HostLost
 )
 AttemptEvent = Ended | Finished | Returned | Preempted | Visible
-Event = Union[TaskEvent, HostEvent, AttemptEvent, Stop, Tick, "ScalingEvent", "BuildEvent"]
+Event = Union[TaskEvent, HostEvent, AttemptEvent, HostsWanted, Stop, Tick, "ScalingEvent", "BuildEvent"]
 
 # Actions on tasks
 

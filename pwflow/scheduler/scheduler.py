@@ -19,7 +19,18 @@ from pwflow.model.paths import show_circle
 from pwflow.model.resources import CORE, Request
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.graph import CHECKING, DONE, FAILED, FENCED, READY, RUNNING, SKIPPED, WAITING, Graph, TaskState
-from pwflow.scheduler.hosts import LEAVING, LOST, AttemptState, Gang, HostSet, HostState, Logins, Timetable, why_unfit
+from pwflow.scheduler.hosts import (
+    LEAVING,
+    LOST,
+    UP,
+    AttemptState,
+    Gang,
+    HostSet,
+    HostState,
+    Logins,
+    Timetable,
+    why_unfit,
+)
 from pwflow.scheduler.placement import Placement
 from pwflow.scheduler.ready_queue import ReadyQueue
 from pwflow.scheduler.retries import MOST_FALSE_STARTS, MOST_REMAKES, Fences, HostFailures, RetryBudgets
@@ -87,6 +98,7 @@ class Scheduler:
             m.SoftwarePending: self._on_software_pending,
             m.Drain: self._on_drain,
             m.HostLost: self._on_host_lost,
+            m.HostsWanted: self._on_hosts_wanted,
             m.Stop: self._on_stop,
             m.Tick: self._on_tick,
         }
@@ -140,6 +152,20 @@ class Scheduler:
     def host_status(self, number: m.HostId) -> m.HostStatus:
         host = self.hosts.by_id[number]
         return m.HostStatus(host.was_up, host.is_connected, bool(host.attempts), host.total_cores // CORE)
+
+    def other_machines(self) -> dict[m.HostId, int]:
+        """The cores of each host that takes work, but for those on the master's machine."""
+        return {
+            host.id: host.total_cores // CORE for host in self.hosts.present if host.state == UP and not host.is_local
+        }
+
+    def awaits_other_machines(self) -> bool:
+        """Whether such a host is on its first login, or ready tasks are bringing one."""
+        pools = (pool for queue in self.placement.ready.all() for pool in self.hosts.prospects_for(queue.largest))
+        return self.state == WORKING and (
+            any(host.is_arriving and not host.is_local for host in self.hosts.present)
+            or any(not pool.is_open for pool in pools)
+        )
 
     def has_running_partners(self, number: m.AttemptId) -> bool:
         """Whether another member of this attempt's gang has yet to end."""
@@ -736,6 +762,10 @@ class Scheduler:
             cycle = self.graph.find_cycle()
             self._fail(cycle[0], "it depends on itself: " + show_circle([task.spec.name for task in cycle + cycle[:1]]))
         self.state = OVER
+
+    def _on_hosts_wanted(self, _: m.HostsWanted) -> None:
+        if self.state == WORKING and not all(host.is_local for host in self._logins.unused.get(False, ())):
+            self._logins.begin(False)
 
     def _on_stop(self, event: m.Stop) -> None:
         self._ran_to_its_end = False

@@ -357,6 +357,15 @@ class CachedEvent(BaseEvent):
     kept: Sequence[str]
 
 
+class DigestedEvent(BaseEvent):
+    """In a run with hosts, a large file was read for the result cache."""
+
+    event: Literal["digested"]
+    path: str
+    host: str
+    seconds: Seconds
+
+
 class UrlEvent(BaseEvent):
     """An input is being fetched, of which `done` bytes have come, or an output was sent."""
 
@@ -457,6 +466,7 @@ LogEvent = (
     | LocatedEvent
     | StagedEvent
     | CachedEvent
+    | DigestedEvent
     | UrlEvent
     | PartitionedEvent
     | WarningEvent

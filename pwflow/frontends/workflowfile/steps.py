@@ -1,18 +1,26 @@
 """Work that goes back and forth between the master's loop and threads, written as one generator.
 
 `result = yield function` calls the function on a thread, and raises here what it raises there.
+`yield Wait(start)` holds no thread, and is only for a check.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pwflow.errors import PwflowError, cannot_look
 from pwflow.model.frontend import CheckResult, Deferred
 
 _T = TypeVar("_T")
-Steps = Generator[Callable[[], Any], Any, _T]
+
+
+class Wait(NamedTuple):
+    start: Callable[[Callable[[], object]], object]
+    """As `Deferred.wait`."""
+
+
+Steps = Generator[Callable[[], Any] | Wait, Any, _T]
 
 
 def _call(function: Callable[[], Any]) -> tuple[Any, Exception | None]:
@@ -32,6 +40,8 @@ def as_check(steps: Steps[CheckResult], value: Any = None, error: Exception | No
         return cannot_look(problem)
     except PwflowError as problem:
         return problem
+    if isinstance(function, Wait):
+        return Deferred(lambda: as_check(steps), wait=function.start)
     outcome: list[Any] = []
     return Deferred(lambda: as_check(steps, *outcome), read=lambda: outcome.extend(_call(function)))
 
@@ -41,6 +51,8 @@ def run_now(steps: Steps[_T]) -> _T:
     value, error = None, None
     try:
         while True:
-            value, error = _call(steps.throw(error) if error else steps.send(value))
+            function = steps.throw(error) if error else steps.send(value)
+            assert not isinstance(function, Wait)
+            value, error = _call(function)
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]

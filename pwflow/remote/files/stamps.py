@@ -19,8 +19,11 @@ except ImportError:
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from typing import Any
+
+    from pwflow.remote.wire.loop import Loop
+    from pwflow.remote.wire.messages import DigestFile, FileDigested
 
     Stamp = tuple[int, int, str]
     Times = tuple[int, int, int]
@@ -83,6 +86,31 @@ def content_digest(path: str, size: int) -> str:
     except OSError:
         return ""
     return hasher.hexdigest()
+
+
+def whole_digest(path: str, times: Times) -> str:
+    """Empty unless the file can be read, and has these times both before and after."""
+
+    def is_as_expected() -> bool:
+        seen = times_of(path)
+        return bool(seen and seen[0] == times[0] and same_time(seen[1], times[1]) and same_time(seen[2], times[2]))
+
+    try:
+        found = stamp(path, times[0]) if is_as_expected() else None
+        return found[2] if found and is_as_expected() else ""
+    except OSError:
+        return ""
+
+
+def answer_digest(loop: Loop, request: DigestFile, send: Callable[[FileDigested], object]) -> None:
+    """This may take hours, so it has a thread of its own and leaves the loop's to the tasks."""
+    from threading import Thread
+
+    def read() -> None:
+        found = whole_digest(request["path"], request["times"])
+        loop.post(lambda: send({"op": "digested", "id": request["id"], "digest": found}))
+
+    Thread(target=read, daemon=True).start()
 
 
 def stamp_directory(path: str, entries: Entries, hash_limit: int) -> Stamp:

@@ -296,6 +296,13 @@ class SyncFiles(TypedDict):
     paths: list[str]
 
 
+class DigestFile(TypedDict):
+    op: Literal["digest"]
+    id: int
+    path: str
+    times: tuple[int, int, int]  # the size, mtime and ctime that it must have before and after it is read
+
+
 class Shutdown(TypedDict):
     op: Literal["bye"]
     sweep: bool  # the watchdog is to kill every process of the worker's tasks, and then send Swept
@@ -379,6 +386,12 @@ class FilesSynced(TypedDict):
     op: Literal["synced"]
     id: int
     ok: bool
+
+
+class FileDigested(TypedDict):
+    op: Literal["digested"]
+    id: int
+    digest: str  # empty if the file had other times, or could not be read
 
 
 class HostAliases(TypedDict):
@@ -762,11 +775,11 @@ class WorkerClosed(TypedDict):
 Attachment = Union[PickledCode, DefineSoftware]
 """What a worker must have been sent, once, before a RunTask that refers to it."""
 _ToAttempt = Union[RunTask, RecallAttempts, CancelAttempt, PublishVerdict, GangProceed]
-_ToHost = Union[Linger, WorkerSetup, HeartbeatEcho, OutputCredit, SyncFiles, Shutdown]
+_ToHost = Union[Linger, WorkerSetup, HeartbeatEcho, OutputCredit, SyncFiles, DigestFile, Shutdown]
 ToWorker = Union[_ToAttempt, _ToHost, StageRequest, SoftwareRequest, PickledCode]
 _FromAttempt = Union[AttemptResult, TaskOutput, AttemptsReturned, WaitOver, PublishRequest, GangProgress]
 _FromHost = Union[Hello, SetupRefused, Heartbeat, FilesSynced, HostAliases, MountsCleared, JobEnding, Swept]
-FromWorker = Union[_FromAttempt, _FromHost, PieceDone, FilesStranded, SoftwareReport]
+FromWorker = Union[_FromAttempt, _FromHost, PieceDone, FilesStranded, FileDigested, SoftwareReport]
 ToRunner = Union[PickledCode, CallFunction]
 ToGateway = Union[GatewaySetup, LaunchWorker, DropWorker]
 FromGateway = Union[GatewayHeartbeat, WorkerClosed]

@@ -13,6 +13,7 @@ from collections import defaultdict, deque
 
 from pwflow.remote import machine, processes
 from pwflow.remote.files.aside import answer_sync
+from pwflow.remote.files.stamps import answer_digest
 from pwflow.remote.wire import protocol
 from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.protocol import Channel, take_standard_streams
@@ -84,6 +85,8 @@ class Worker:
                 attempt.on_verdict(message)
         elif message["op"] == "sync":
             answer_sync(self._loop, message, self._send)
+        elif message["op"] == "digest":
+            answer_digest(self._loop, message, self._send)
         elif message["op"] == "stage":
             context.storage.obey(message)
         elif message["op"] == "software":

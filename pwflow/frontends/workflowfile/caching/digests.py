@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from threading import Lock
+from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.data.result_cache import Uncacheable
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, State, dependable_ctime
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.frontends.workflowfile.steps import Steps, Wait
 from pwflow.model.paths import addresses, parents_of
-from pwflow.remote.files.stamps import same_time, stamp, times_of
+from pwflow.remote.files.stamps import same_time, times_of, whole_digest
 from pwflow.state.journal import DIGESTS
 from pwflow.state.records import LEFT, Output
+
+if TYPE_CHECKING:
+    from pwflow.remote.files.stamps import Times
 
 Contents = dict[str, tuple[State, str]]
 """Each file's state and digest. The digest is empty if there is no such file."""
@@ -20,7 +25,17 @@ LEFT_SIDE_FILE = "left "
 """In `Success.written`, comes before the digest of a file that was left in the cache."""
 
 
+class Reader(NamedTuple):
+    read: Callable[[], Contents]
+    """For a thread."""
+    large: list[str]
+    """The large files that it may have to read, which a host had better do first."""
+
+
 class ContentDigests:
+    ask_a_host: Callable[[str, Times, Callable[[str], object]], object] | None = None
+    """`HostDigests.ask`, if the run has hosts that share the folder."""
+
     def __init__(self, loaded: LoadedWorkflow) -> None:
         self._loaded = loaded
         self._journal = loaded.records.journal
@@ -28,9 +43,11 @@ class ContentDigests:
         """As in the journal, each file's size, mtime and ctime, and then its digest."""
         self._unsaved: list[str] = []
         self._locks: dict[str, Lock] = {}
+        self._asked: dict[tuple[str, Times], list[Callable[[], object]]] = {}
+        """The files that hosts are reading, each with what to call afterwards."""
 
-    def reader(self, keys: Iterable[str], are_declared: bool, checks_outputs: bool = False) -> Callable[[], Contents]:
-        """Returns a function for a thread. Both raise Uncacheable for a file that is not as this run knows it.
+    def reader(self, keys: Iterable[str], are_declared: bool, checks_outputs: bool = False) -> Reader:
+        """This and the reader raise Uncacheable for a file that is not as this run knows it.
 
         Other tasks' outputs are known from their records, and only with `checks_outputs` compared with the disk.
         """
@@ -50,7 +67,48 @@ class ContentDigests:
                 contents[key] = state, (found + inner if found else left or "")
             return contents
 
-        return read
+        return Reader(read, [job[1] for job in jobs if self._may_be_long(job[1], job[3])] if self.ask_a_host else [])
+
+    def _may_be_long(self, path: str, state: State) -> bool:
+        known = self._loaded.plan.known
+        if path in known.url_tokens:
+            return not known.urls.is_pinned(path)
+        size, mtime, _, ctime = state
+        return size > self._loaded.stat_cache.hash_limit and not self._recall(path, size, mtime, ctime)
+
+    def read_ahead(self, large: list[str]) -> Steps[None]:
+        if large and (unread := (yield partial(self.unread, large))):
+            yield Wait(partial(self.ask_hosts, unread))
+
+    def unread(self, large: list[str]) -> dict[str, Times]:
+        """For any thread."""
+        limit, looks = self._loaded.stat_cache.hash_limit, zip(large, map(times_of, large), strict=True)
+        found = {path: times for path, times in looks if times and times[0] > limit and dependable_ctime(times[2])}
+        return {path: times for path, times in found.items() if not self._recall(path, *times)}
+
+    def ask_hosts(self, unread: dict[str, Times], then: Callable[[], object]) -> None:
+        """A digest is noted under the times from before, so it is of no use unless a reader here still sees those."""
+        awaited = {path for path, times in unread.items() if not self._recall(path, *times)}
+
+        def answered(path: str, times: Times, found: str) -> None:
+            if found:
+                self._note(path, *times, found)
+            for waiter in self._asked.pop((path, times)):
+                waiter()
+
+        def count_off(path: str) -> None:
+            awaited.remove(path)
+            if not awaited:
+                then()
+
+        if not awaited:
+            then()
+        for path, times in unread.items():
+            if path in awaited:
+                waiters = self._asked.setdefault((path, times), [])
+                waiters.append(partial(count_off, path))
+                if len(waiters) == 1 and self.ask_a_host:
+                    self.ask_a_host(path, times, partial(answered, path, times))
 
     def _whole(self, key: str) -> tuple[str, str]:
         """A file in a directory output may not be there to read, so that output and the file's path stand for it."""
@@ -84,10 +142,10 @@ class ContentDigests:
                 raise Uncacheable
             if found := self._recall(path, *times):
                 return found
-            found = (stamp(path, sys.maxsize) or (0, 0, ""))[2]
-            if not found or times_of(path) != times:
+            is_dependable = dependable_ctime(times[2])
+            if not (found := whole_digest(path, times)):
                 raise Uncacheable
-            if dependable_ctime(times[2]):
+            if is_dependable:
                 self._note(path, *times, found, lasts=times[0] > self._loaded.stat_cache.hash_limit)
             return found
 

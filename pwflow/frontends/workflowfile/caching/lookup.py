@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from hashlib import sha256
 from typing import NamedTuple
 
 from pwflow.data.result_cache import PROJECT, Damaged, Entry, ResultCache, Uncacheable, Uses, name_of
-from pwflow.frontends.workflowfile.caching.digests import LEFT_SIDE_FILE, ContentDigests, Contents
+from pwflow.frontends.workflowfile.caching.digests import LEFT_SIDE_FILE, ContentDigests, Contents, Reader
 from pwflow.frontends.workflowfile.caching.outside import OutsideFiles
 from pwflow.frontends.workflowfile.freshness.mentions import left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
@@ -34,6 +33,19 @@ class Keyed(NamedTuple):
 
     digest: str
     contents: Contents
+
+
+class Keying:
+    """What a key or a variant is made from. Call it on a thread."""
+
+    def __init__(self, text: str, files: Reader) -> None:
+        self.text = text
+        self.files = files
+
+    def __call__(self) -> Keyed:
+        contents = self.files.read()
+        digests = [found for _, found in contents.values()]
+        return Keyed(sha256(f"{self.text}{digests!a}".encode()).hexdigest(), contents)
 
 
 class Hit(NamedTuple):
@@ -78,8 +90,8 @@ class CacheLookup:
             self.is_reachable = False
             self.warn(None, f"going on without the cache {self.cache.name}: {error.strerror or error}")
 
-    def key(self, task: Task, has_run: bool = False) -> Callable[[], Keyed]:
-        """A function for a thread. Paths are in the key, since an output may hold them, but not the project's."""
+    def key(self, task: Task, has_run: bool = False) -> Keying:
+        """Paths are in the key, since an output may hold them, but not the project's."""
         recipes, properties = self._loaded.recipes, task.declaration.properties
         settings, reads = recipes.settings(task), task.reads
         if software := recipes.software_of(task):
@@ -96,16 +108,16 @@ class CacheLookup:
         paths = [recipes.portable(path) for path in (*task.output, "", *task.input)]
         text = ascii([_FORMAT, os.uname()[::4], recipe, paths, sorted((task.wildcards or {}).items()), reads])
         text += self._outside.home_of(task) + self._outside.circumstances_of(task)
-        return partial(_keyed, text, self.digests.reader(reads, True, has_run))
+        return Keying(text, self.digests.reader(reads, True, has_run))
 
-    def variant(self, task: Task, uses: Uses, has_run: bool = False) -> Callable[[], Keyed]:
-        """A function for a thread, which digests what these names stand for now."""
+    def variant(self, task: Task, uses: Uses, has_run: bool = False) -> Keying:
+        """For what these names stand for now."""
         undeclared, own = self._loaded.freshness.undeclared, {*task.makes, *uses.ignored}
         matches = [[key for key in self._matches(task, pattern) if key not in own] for pattern in uses.globs]
         values = [undeclared.value(name) for name in uses.variables]
         text = ascii([matches, values, self._loaded.settings.pass_env if values else None])
         files = dict.fromkeys([*uses.files, *(key for keys in matches for key in keys)])
-        return partial(_keyed, text, self.digests.reader(files, False, has_run))
+        return Keying(text, self.digests.reader(files, False, has_run))
 
     def _matches(self, task: Task, pattern: str) -> list[str]:
         """Of other tasks' outputs, a glob can count on those that are made before its task."""
@@ -126,9 +138,12 @@ class CacheLookup:
         if outside := self._outside.of(task):
             self._outside_times[task] = {path: times_of(path) for path in outside if os.path.isfile(path)}
         try:
-            self.keys[task] = key = yield self.key(task)
+            keying = self.key(task)
+            yield from self.digests.read_ahead(keying.files.large)
+            self.keys[task] = key = yield keying
         except (Uncacheable, OSError):
             return None
+        self.digests.save()
         if not may_take or (loaded.forcing.is_active and loaded.forcing.reason(task)):
             return None
         try:
@@ -158,7 +173,7 @@ class CacheLookup:
             starts = list(dict.fromkeys(name.partition("-")[0] for name in names))[:_MOST_KINDS_OF_USE]
             return [entry.uses for entry in map(newest, starts) if entry]
 
-        def match(uses: Uses, find_variant: Callable[[], Keyed]) -> Hit | None:
+        def match(uses: Uses, find_variant: Keying) -> Hit | None:
             try:
                 variant = find_variant()
             except OSError:
@@ -168,8 +183,11 @@ class CacheLookup:
 
         for uses in (yield kinds_of_use):
             try:
-                if self._covers(task, uses) and (hit := (yield partial(match, uses, self.variant(task, uses)))):
-                    return hit  # type: ignore[no-any-return]
+                if self._covers(task, uses):
+                    keying = self.variant(task, uses)
+                    yield from self.digests.read_ahead(keying.files.large)
+                    if hit := (yield partial(match, uses, keying)):
+                        return hit  # type: ignore[no-any-return]
             except Uncacheable:
                 continue
         return None
@@ -208,11 +226,6 @@ class CacheLookup:
 
 def left_side_files(entry: Entry) -> dict[str, str]:
     return {item.path: LEFT_SIDE_FILE + item.content for item in entry.side + entry.written}
-
-
-def _keyed(text: str, read: Callable[[], Contents]) -> Keyed:
-    contents = read()
-    return Keyed(sha256(f"{text}{[found for _, found in contents.values()]!a}".encode()).hexdigest(), contents)
 
 
 def _has_room(entry: Entry, record: Success | None) -> bool:

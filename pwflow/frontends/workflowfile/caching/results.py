@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cached_property
+from threading import Event
 from typing import TYPE_CHECKING
 
 from pwflow.data.result_cache import Entry, Item, Uncacheable, Uses, name_of, new_id
@@ -153,13 +154,16 @@ class CachedResults:
             uses = self._uses(task, record, result, {*wrote, *side, *result.get("wrote", ())})
             uses = lookup.with_outside_files(task, uses)
             key, variant = lookup.key(task, has_run=True), lookup.variant(task, uses, has_run=True)
-        except Uncacheable:
+            is_read = Event()
+            lookup.digests.ask_hosts(lookup.digests.unread(variant.files.large), is_read.set)
+        except (Uncacheable, OSError):
             return
         outputs = [Item(made.path, made.size, found) for made, found in zip(record.outputs, digests, strict=True)]
         entry = Entry("", uses, lookup.software(task), result["seconds"], time.time(), outputs, [], [])
         stamps |= side | written
 
         def add() -> None:
+            is_read.wait()
             if is_elsewhere:
                 self._arrivals.await_files(stamps)
             times = [times_of(path) for path in stamps]

@@ -98,19 +98,3 @@ def test_a_file_that_changes_while_it_is_read_gets_no_digest(project, ssh_hosts)
     with big.open("r+") as file:
         file.write("old")
     assert project.run().ran == ["out"] and project.read("out") == "old"
-
-
-def test_files_wait_for_a_batch_job_that_tasks_have_asked_for(project, copy, slurm):  # noqa: F811
-    project.workflow("""
-        task("default", ["plain", "out"])
-        file("plain", "in", "cp in plain")
-        file("first", "in", "cp in first", local=True)
-        file("out", ["big", "first"], "cksum {input} > {output}")
-    """)
-    project.write("big", "x" * 100)
-    project.write("hosts.yml", "slurm: {cores: 1, max_jobs: 1}")
-    flags = "-j", "hosts.yml", "--hash-limit", "64"
-    ((_, host),) = readers(project.run(*flags))
-    assert host != "localhost"
-    run = copy("big", "hosts.yml").run(*flags)
-    assert (run.ran, readers(run), run.events("job_submitted")) == ([], [("big", "localhost")], [])

@@ -301,3 +301,21 @@ def test_a_job_has_its_own_scratch_folder_and_writes_the_log(project, slurm):
     project.workflow('file("a", run=script("s.py"), log="a.log")')
     project.run(*POOL)
     assert project.read("a.log").startswith(f"/tmp/job-{project.read('a')}/")
+
+
+def test_the_cache_has_a_large_file_read_by_a_job_that_tasks_have_asked_for(project):
+    project.workflow("""
+        task("default", ["plain", "out"])
+        file("plain", [], "echo plain > plain")
+        file("first", [], "echo first > first", local=True)
+        file("out", ["big", "first"], "cksum {input} > {output}")
+    """)
+    project.write("big", "x" * 100)
+    project.write("hosts.yml", "slurm: {cores: 1, max_jobs: 1}")
+    flags = *POOL, "--hash-limit", "64", "--cache", "cache"
+    (digested,) = project.run(*flags).events("digested")
+    assert digested["host"] != "localhost"
+    project.run("--clean")
+    (project / "big").touch()
+    run = project.run(*flags)
+    assert not run.events("job_submitted") and [event["host"] for event in run.events("digested")] == ["localhost"]

@@ -148,7 +148,7 @@ class Lock:
         }
         try:
             with open(self.path, "w") as file:
-                json.dump(owner, file)
+                file.write(json.dumps(owner))
         except OSError:
             _discard(self.path)
             raise
@@ -189,11 +189,13 @@ class Lock:
         for run in self.rivals.keys() - runs:
             del self.rivals[run]
         for run in sorted(runs):
-            with suppress(FileNotFoundError, ValueError):
+            try:
                 rival = self.rivals[run] = self.rivals.get(run) or OtherRun(self._folder, run, self.now)
                 if not rival.is_dead():
                     continue
                 self.dead_for[run] = max(0.0, rival.pulse.silence - rival.owner["heartbeat"])
+            except (FileNotFoundError, ValueError):
+                pass  # the run has just ended, or did not live to write its lock file
             self.rivals.pop(run, None)
             for kind in (_LOCK, _TURN, _CANCEL):
                 _discard(f"{self._folder}/{kind}{run}")
@@ -202,15 +204,16 @@ class Lock:
 
     def try_turn(self) -> bool:
         if not (self.has_turn or (self.has_company and self.look())):
-            open(self._turn, "w").close()
+            os.close(os.open(self._turn, os.O_WRONLY | os.O_CREAT, 0o666))
             self.has_turn = True
             if self.look():
                 self.give_turn()
         return self.has_turn
 
     def give_turn(self) -> None:
-        self.has_turn = False
-        _discard(self._turn)
+        if self.has_turn:
+            self.has_turn = False
+            _discard(self._turn)
 
     def acquire(self, say: Callable[[str], object], may_share: bool) -> None:
         """Wait for the first turn. Unless it `may_share`, the run has to be the only one, or it is refused."""
@@ -288,7 +291,7 @@ def is_any_alive(folder: str) -> bool:
 def _opened(path: str) -> Iterator[BinaryIO]:
     """NFS has an error of its own for a file that another machine has just removed."""
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
             yield file
     except OSError as error:
         raise FileNotFoundError(errno.ENOENT, error.strerror, path) if error.errno == errno.ESTALE else error from None

@@ -27,6 +27,8 @@ def run_batch(validate_every: int, kind: type[History], seeds: range) -> tuple[C
             reached.update(list(simulate(seed, validate_every, kind)))
         except AssertionError as error:
             failures.append(str(error))
+        gc.collect(0)
+    gc.collect()
     return reached, failures, time.process_time() - began
 
 
@@ -50,7 +52,7 @@ def main() -> int:
     reached: Counter[str] = Counter()
     failed, busy, began = 0, 0.0, time.monotonic()
     gc.freeze()
-    gc.set_threshold(20_000)  # else the collector takes a twelfth of the time
+    gc.disable()  # one collection after each seed costs least
     # From Python 3.14 the default does not fork, and its processes cannot import a package's __main__.
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
         batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]

@@ -28,28 +28,71 @@ _LINGER = 100.0
 _LONGEST = 3000.0
 
 
+class Baton:
+    """Lets one thread run at a time. The one that waits lets the world go on, until some thread is due.
+
+    That is most often itself, which saves two changes of thread.
+    """
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.due: threading.Lock | None = None
+        """The gate of the thread that runs next."""
+        self.error: BaseException | None = None
+        self._history_gate = _closed_gate()
+        self._is_over: Callable[[], object] = bool
+        self._until = 0.0
+
+    def wait_for(self, is_over: Callable[[], object], until: float) -> None:
+        """For the history's own thread, which also gets the errors of the others."""
+        self._is_over, self._until = is_over, until
+        self.wait_at(self._history_gate)
+        error, self.error = self.error, None
+        if error:
+            raise error
+
+    def wait_at(self, gate: "threading.Lock | None") -> None:
+        """A thread that has ended gives no gate."""
+        try:
+            while not (self.due or self.error or self._is_over()) and self.world.advance(self._until):
+                pass
+        except BaseException as error:
+            self.error = error
+        due, self.due = self.due or self._history_gate, None
+        if due is not gate:
+            due.release()
+            if gate:
+                gate.acquire()
+
+
+def _closed_gate() -> "threading.Lock":
+    gate = threading.Lock()
+    gate.acquire()
+    return gate
+
+
 class Strand(threading.Thread):
     """Runs a function that may sleep in simulated time."""
 
-    def __init__(self, world: World, function: Callable[[], object]) -> None:
+    def __init__(self, baton: Baton, function: Callable[[], object]) -> None:
         super().__init__(daemon=True)
-        self._world, self._function = world, function
-        self._may_run, self._has_paused = threading.Semaphore(0), threading.Semaphore(0)
-        self._wakes_at, self._error = inf, None
+        self._baton, self._world, self._function = baton, baton.world, function
+        self._gate, self._wakes_at = _closed_gate(), inf
         self.is_over = self.is_killed = False
         self.start()
-        self.wake_by(world.now)
+        self.wake_by(self._world.now)
 
     def run(self) -> None:
-        self._may_run.acquire()
+        self._gate.acquire()
         try:
-            self._function()
+            if not self.is_killed:
+                self._function()
         except Killed:
             pass
         except BaseException as error:
-            self._error = error
+            self._baton.error = error
         self.is_over = True
-        self._has_paused.release()
+        self._baton.wait_at(None)
 
     def wake_by(self, when: float) -> None:
         if when < self._wakes_at:
@@ -58,21 +101,18 @@ class Strand(threading.Thread):
 
     def _resume(self, when: float) -> None:
         if when == self._wakes_at and not self.is_over:
-            self._may_run.release()
-            self._has_paused.acquire()
-            if self._error:
-                raise self._error
+            self._baton.due = self._gate
 
     def sleep(self, seconds: float) -> None:
         if not self.is_killed:
             self._wakes_at = inf
             self.wake_by(self._world.now + max(seconds, 1e-6))
-            self._has_paused.release()
-            self._may_run.acquire()
+            self._baton.wait_at(self._gate)
         if self.is_killed:
             raise Killed
 
     def kill(self) -> None:
+        """Its stack is unwound before anything else happens."""
         self.is_killed = True
         self._resume(self._wakes_at)
 
@@ -96,11 +136,11 @@ class Command:
 
     run: Run | None = None
 
-    def __init__(self, world: World, name: str, targets: list[Task], is_detached: bool, validate_every: int) -> None:
-        self._world, self.targets, self._validate_every = world, targets, validate_every
-        self._folder = folder.StateFolder(HEARTBEAT, world.note, may_share=True, run=name)
+    def __init__(self, baton: Baton, name: str, targets: list[Task], is_detached: bool, validate_every: int) -> None:
+        self._world, self.targets, self._validate_every = baton.world, targets, validate_every
+        self._folder = folder.StateFolder(HEARTBEAT, self._world.note, may_share=True, run=name)
         self._folder.is_detached = is_detached
-        self.strand = Strand(world, self._play)
+        self.strand = Strand(baton, self._play)
 
     def _play(self) -> None:
         self._folder.announce()
@@ -137,6 +177,7 @@ class SharedHistory(History):
         world.timer_grain, world.has_rivals = 0.5, True
         self._names = (f"run{number:03}" for number in count())
         self._commands: list[Command] = []
+        self._baton = Baton(world)
         with self._simulated_folder():
             try:
                 self._rivals()
@@ -148,7 +189,7 @@ class SharedHistory(History):
             finally:
                 for command in self._commands:
                     if not command.strand.is_over:
-                        command.kill(is_silent=False)
+                        self._kill(command, is_silent=False)
 
     @contextmanager
     def _simulated_folder(self) -> Iterator[None]:
@@ -179,22 +220,24 @@ class SharedHistory(History):
     def _start(self, targets: list[Task], is_detached: bool) -> Command:
         name = next(self._names)
         self.world.note(name, "begins", *(task.name for task in targets), "detached" * is_detached)
-        self._commands.append(Command(self.world, name, targets, is_detached, self._validate_every))
+        self._commands.append(Command(self._baton, name, targets, is_detached, self._validate_every))
         return self._commands[-1]
 
     def _await(self, is_over: Callable[[], object], problem: str = "", patience: float = _LONGEST) -> None:
-        until = self.world.now + patience
         try:
-            while not is_over():
-                if not self.world.advance(until) and problem:
-                    raise Violation(problem)
-                if self.world.now >= until and not problem:
-                    return
+            self._baton.wait_for(is_over, self.world.now + patience)
+            if problem and not is_over():
+                raise Violation(problem)
         finally:
             self.run = next((command.run for command in reversed(self._commands) if command.run), None)
 
+    def _kill(self, command: Command, is_silent: bool) -> None:
+        command.kill(is_silent)
+        self._await(lambda: command.strand.is_over, "a killed master goes on")
+
     def _settle(self) -> None:
-        self._await(lambda: all(command.strand.is_over for command in self._commands), "hang: a run does not end")
+        for command in self._commands:
+            self._await(lambda strand=command.strand: strand.is_over, "hang: a run does not end")
 
     def _moment(self) -> float:
         work = sum(task.seconds for task in self._workflow.tasks)
@@ -238,7 +281,7 @@ class SharedHistory(History):
             if not command.strand.is_over:
                 world.note("the master is killed")
                 world.reached["detached master killed"] += 1
-                command.kill(is_silent=random.random() < 0.4)
+                self._kill(command, is_silent=random.random() < 0.4)
             if not is_calm:
                 self._await(lambda: False, patience=2)  # no file is deleted under a task that is about to open it
                 self._edit()

@@ -57,6 +57,8 @@ def serve(
         ) as folder:
             folder.lock.on_cancel = partial(os.kill, os.getppid(), cancelling_signal())
             hide_from_git()
+            # A recipe need not name its files, so nothing would show that it has run in another copy of the project.
+            cluster = cluster._replace(must_share=True)
             # Each make decides for itself what a failure stops.
             dispatcher = _Dispatcher(cluster, settings._replace(on_failure="continue"), folder, console)
             console.detach()

@@ -19,6 +19,7 @@ from pwflow.cluster.spec import Cluster, HostSpec
 from pwflow.config.settings import Settings
 from pwflow.config.units import show_duration
 from pwflow.errors import PwflowError
+from pwflow.model.paths import show_name
 from pwflow.remote.files.work_folder import attribute
 from pwflow.remote.machine import raise_file_limit
 from pwflow.remote.wire import protocol
@@ -245,6 +246,8 @@ class Connections:
             self._drop(worker, message["cause"][:500], for_good=worker.index not in self._greeted)
         elif message["op"] != "hello" or message["protocol"] != protocol.VERSION:
             raise protocol.ProtocolError("something other than a greeting")
+        elif self.routes.cluster.must_share and not message["shared"]:
+            self._drop(worker, f"{show_name(message['workdir'])} there is not the master's working folder")
         else:
             worker.heard_at = self.clock()
             self._greeted.add(worker.index)

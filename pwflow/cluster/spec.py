@@ -85,6 +85,7 @@ class Cluster(NamedTuple):
     origin: str = ""  # why these are the hosts, if the user named none
     hint: str = ""
     storage: str = "shared"
+    must_share: bool = False  # True if a host that does not see the master's working folder is left out
     locality: Locality = Locality()
 
     @property

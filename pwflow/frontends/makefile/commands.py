@@ -36,6 +36,7 @@ _LEADING_WORD = rf"""if|then|else|elif|do|while|until|!|exec|time|env|nice|nohup
 _BEFORE_A_PROGRAM = rf"(?:^|[;&|({{`\n]|\$\(){_GAP}*(?:(?:{_LEADING_WORD}){_GAP}+)*"
 _PACKAGES = os.path.abspath(__file__).rsplit("/", 4)[0]
 COMMAND = os.path.abspath(sys.argv[0])
+_EXCLUSIONS = {b"TAR_OPTIONS": b"--exclude=.pwflow*", b"ZIPOPT": b"-x*.pwflow*"}
 
 
 class RecipeShell(NamedTuple):
@@ -54,6 +55,23 @@ class RecipeShell(NamedTuple):
         start = re.sub(f"[{_SPECIAL}]", r"\\\g<0>", self.program) + " " + self.flags
         words = simple_words(start)
         return [STANDARD_SHELL, "-c", start + ' "$0"', script] if words is None else [*words, script]
+
+
+def leave_out_state(environment: Environment, name: bytes) -> None:
+    """Marks have to lie in the project, where other users and machines find them, so packers are told of them."""
+    given = environment.get(name)
+    environment[name] = _EXCLUSIONS[name] if given is None else _EXCLUSIONS[name] + b" " + given
+
+
+def inherited_environment() -> Environment:
+    """Ours, less what an outer make's `leave_out_state` has added. A makefile may use those names for itself."""
+    environment = dict(os.environb)
+    for name, option in _EXCLUSIONS.items():
+        if environment.get(name) == option:
+            del environment[name]
+        elif name in environment:
+            environment[name] = environment[name].removeprefix(option + b" ")
+    return environment
 
 
 def arguments_for(line: str, shell: RecipeShell) -> list[str]:

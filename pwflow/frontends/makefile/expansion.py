@@ -443,6 +443,7 @@ class Exports:
             elif name != "SHELL":
                 environment.pop(encode(name), None)
         environment[b"MAKELEVEL"] = b"%d" % (expander.printer.level + 1)
+        commands.leave_out_state(environment, b"TAR_OPTIONS")
         return environment, [*given, *filter(own.get, own)] if own else given
 
     def _sort_globals(self) -> None:

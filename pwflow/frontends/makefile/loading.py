@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pwflow.frontends.makefile import MAKE_VERSION, USUAL_NAMES
-from pwflow.frontends.makefile.commands import STANDARD_SHELL
+from pwflow.frontends.makefile.commands import STANDARD_SHELL, inherited_environment
 from pwflow.frontends.makefile.context import MakeContext
 from pwflow.frontends.makefile.expansion import Expander, GlobalVariables, Origin, Variable, parse_assignment
 from pwflow.frontends.makefile.functions import FUNCTIONS
@@ -178,7 +178,7 @@ def version_text() -> str:
 
 def _define_presets(variables: GlobalVariables, context: MakeContext, restarts: int) -> None:
     define = variables.define
-    for key, value in os.environb.items():
+    for key, value in inherited_environment().items():
         if key:
             define(decode(key), decode(value), Origin.ENVIRONMENT, recursive=True).export = key != b"SHELL"
     for name in (".VARIABLES", ".RECIPEPREFIX"):

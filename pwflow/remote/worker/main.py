@@ -13,6 +13,7 @@ from collections import defaultdict, deque
 
 from pwflow.remote import machine, processes
 from pwflow.remote.files.aside import answer_sync
+from pwflow.remote.files.caching import refresh_name
 from pwflow.remote.files.stamps import answer_digest
 from pwflow.remote.wire import protocol
 from pwflow.remote.wire.loop import Loop
@@ -116,6 +117,7 @@ class Worker:
             self._master.flush()
             os._exit(0)
         self._watchdog.extend_lease(context.lease.until + settings["heartbeat"])  # in case no echo ever comes
+        refresh_name(settings["witness"])
         hello: Hello = {
             "op": "hello",
             "protocol": protocol.VERSION,

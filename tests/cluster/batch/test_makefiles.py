@@ -92,3 +92,16 @@ def test_a_pool_that_is_refused_ends_the_run_with_slurms_message(project):
     project.write("hosts.yml", "slurm: {partition: nowhere}")
     said = project.run("-j", "hosts.yml", "--heartbeat", "0.05", status=2).err
     assert "no host is left" in said and "Invalid partition" in said and "Traceback" not in said
+
+
+@pytest.mark.parametrize("copy", ["echo old > source", "rmdir $PWD"], ids=["an old copy", "no folder"])
+def test_nodes_that_lack_the_projects_folder_are_left_out(project, slurm, copy):
+    folder = f"/dev/shm/{project.path.parent.name}"  # each node has its own
+    wait = "until grep -q warning said || test $$(uname -n) != node1; do sleep 0.05; done"
+    project.write("Makefile", f"all: 1 2 3 4\n1 2 3 4: ; @{wait}; cat source\n")
+    for node, command in (("node1", f"cp '{project.path}/Makefile' .; echo new > source"), ("node2", copy)):
+        slurm.hosts.run(node, "sh", "-ec", f"mkdir {folder}; cd {folder}; {command}", user=True)
+    project.submit("-N2", "-w", "node[1-2]", "--ntasks-per-node=2", command=f"-C {folder} -s -j4 2> {folder}/said")
+    project.await_file("job.out", "status")
+    assert project.read("job.out") == "new\n" * 4 + "status 0\n"
+    assert "node2 is left out" in slurm.hosts.run("node1", "cat", f"{folder}/said")

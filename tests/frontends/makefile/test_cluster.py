@@ -151,3 +151,11 @@ def test_a_file_that_shows_late_is_waited_for(project, netns_hosts, late):
     with netns_hosts.cached_mount(late, project.path):
         project.run("-C", project.path, *HOSTS, prefix=netns_hosts.prefix("node3"))
     assert project.read("copy") == "new\nnew\n"
+
+
+def test_no_recipe_runs_in_a_folder_that_is_not_the_masters(project, ssh_hosts):
+    project.write("Makefile", "check: ; touch ran\n")
+    (elsewhere := project.scratch / "elsewhere").mkdir()
+    run = project.run("-j", ssh_hosts.write_hosts(project.path, ["node1 1"], workdir=elsewhere), status=2)
+    assert f"node1: {elsewhere} there is not the master's working folder" in run.err
+    assert list(elsewhere.iterdir()) == []

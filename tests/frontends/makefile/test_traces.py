@@ -5,6 +5,7 @@ import os
 import subprocess
 import tarfile
 import time
+import zipfile
 
 import pytest
 
@@ -49,6 +50,29 @@ def test_marks_stay_out_of_an_archive_and_of_git(project):
             "./bad",
         ]
     assert project.read("../seen") == "?? Makefile\n?? bad\n"
+
+
+@pytest.mark.parametrize("flags", [(), ("-j", "../hosts.yml")])
+def test_any_recipe_packs_no_state_whatever_it_is_called(project, flags):
+    project.write("../hosts.yml", "hosts: [localhost 2]\n")
+    project.write("go", "tar cf ../a .\n")
+    project.write("Makefile", "out: ; sh go; zip -qr ../b.zip .; touch $@\n")
+    need("zip")
+    project.run(*flags)
+    with tarfile.open(project / "../a") as tar, zipfile.ZipFile(project / "../b.zip") as zipped:
+        assert sorted(tar.getnames()) == [".", "./Makefile", "./go"]
+        assert sorted(zipped.namelist()) == ["Makefile", "go"]
+
+
+def test_zip_can_still_test_an_archive_and_be_a_filter(project):
+    project.write("Makefile", f"a.zip: ; echo text | {need('zip')} > $@ && zip -qr $@ Makefile && zip -T $@\n")
+    project.run()
+
+
+@pytest.mark.parametrize(("given", "seen"), [({}, "-z"), ({"TAR_OPTIONS": "-v"}, "-v")])
+def test_a_nested_makefile_does_not_see_what_tar_is_told(project, given, seen):
+    project.write("Makefile", "TAR_OPTIONS ?= -z\ndist: ; @$(MAKE) -s inner\ninner: ; @echo $(TAR_OPTIONS)\n")
+    assert project.run(env=given).out == seen + "\n"
 
 
 def test_the_logs_of_a_project_that_is_long_gone_are_deleted(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from shlex import join
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.errors import Place, show_place
-from pwflow.frontends.makefile.commands import STANDARD_SHELL, Environment, arguments_for, isolated
+from pwflow.frontends.makefile.commands import STANDARD_SHELL, Environment, arguments_for, isolated, leave_out_state
 from pwflow.frontends.makefile.expansion import Scope
 from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.output import HeldOutput
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from pwflow.state.claims import Claim
 
 _PREFIXES = " \t@-+"
-_may_pack = re.compile(r"tar\b|tarball|zip\b|\.t[gbx]z|dist|pack|release|archive").search
+_ZIP = r"(?<![\w.-])zip(?![\w.-])([^;&|]*\s(?:-\w*[rR@]|--recurse))?"
 
 
 class JobCommand(NamedTuple):
@@ -149,8 +149,8 @@ class JobExpander:
             if any(command.argv for command in job.commands):
                 job.environment, job.given = expander.exports.environment()
                 self._isolate_makes(job)
-                if _may_pack(target.name) or any(map(_may_pack, expanded)):
-                    _keep_state_out_of_archives(job.environment)
+                if any("zip" in text for text in expanded) and _only_fills_zips(expanded):
+                    leave_out_state(job.environment, b"ZIPOPT")
         except BaseException:
             if job.held:
                 job.held.release(expander.printer)
@@ -206,11 +206,10 @@ def _is_credential(name: str) -> bool:
     return bool(SOUNDS_SECRET.search(name))
 
 
-def _keep_state_out_of_archives(environment: Environment) -> None:
-    """Marks have to lie in the project, where other users and machines find them, so tar and zip are told of them."""
-    for name, option in ((b"TAR_OPTIONS", b"--exclude=.pwflow*"), (b"ZIPOPT", b"-x*.pwflow*")):
-        if option not in (given := environment.get(name, b"")):
-            environment[name] = (option + b" " + given).rstrip()
+def _only_fills_zips(lines: list[str]) -> bool:
+    """Once it is told to leave something out, `zip` refuses any call that names no files, such as `zip -T`."""
+    recursions = re.findall(_ZIP, ";".join(lines))
+    return bool(recursions) and all(recursions)
 
 
 def _traced(target: Target, newer: list[Target]) -> str:

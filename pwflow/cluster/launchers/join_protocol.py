@@ -20,7 +20,7 @@ from pwflow.cluster.host_entries import MAX_CORES, MAX_GPUS, check_name
 from pwflow.config.yamlfile import read_text
 from pwflow.errors import PwflowError
 
-FORMAT = 1  # the version of the ticket, and of the frames that its holder exchanges with the listener
+FORMAT = 2  # the version of the ticket, and of the frames that its holder exchanges with the listener
 
 _is_key = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}").fullmatch
 

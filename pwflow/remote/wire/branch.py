@@ -16,7 +16,7 @@ from time import monotonic
 from pwflow.remote.machine import raise_file_limit
 from pwflow.remote.wire import protocol
 from pwflow.remote.wire.loop import Loop
-from pwflow.remote.wire.payload import MARKER, received_payload
+from pwflow.remote.wire.payload import MARKER, part_asked_for, received_payload
 from pwflow.remote.wire.protocol import Channel
 
 TYPE_CHECKING = False
@@ -76,7 +76,7 @@ class Link(Channel):
         noise, marker, rest = (self._noise + data).partition(MARKER)
         self._noise = noise[-_KEPT_TEXT:]
         if marker:
-            self.send(payload + self._greeting)
+            self.send(part_asked_for(payload, noise) + self._greeting)
             self._filter = None
             self._errors = self._noise = b""
         return rest

@@ -150,7 +150,7 @@ def test_damaged_tickets(listening, project):
     for damaged in ("", "[]", text[:80], *(json.dumps(json.loads(text) | change) for change in changes)):
         with pytest.raises(PwflowError, match="this is not a ticket"):
             read_ticket(str(project.write("copy", damaged)))
-    project.write("copy", json.dumps(json.loads(text) | {"format": 2}))
+    project.write("copy", json.dumps(json.loads(text) | {"format": 1}))
     assert "another version" in project.run("--join", "copy", status=2).err
     (project / "copy").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
     assert "other users can read copy" in project.run("--join", "copy").err

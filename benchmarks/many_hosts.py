@@ -37,24 +37,31 @@ def logins(root: Path, repeats: int, size: int = 100) -> None:
             compare(f"{size} SSH hosts", ours, partial(timed, peer, folder), f"xargs ssh {name}", repeats)
 
 
-def master_alone(root: Path, sizes: tuple[int, ...] = (100_000, 1_000_000)) -> None:
-    """In CPU time of the master's process, with its start, plan, journal and log. One run of each size."""
+def master_alone(root: Path, sizes: tuple[int, ...] = (100_000, 1_000_000), racks: int = 10) -> None:
+    """In CPU time of the master's process, with its start, plan, journal and log. One run of each size.
+
+    If PWFLOW_PEER names another checkout, that is given the same run after each of ours.
+    """
     ssh = project(root, "", "ssh") / "ssh"
     ssh.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "{Path(__file__).with_name("pretend_ssh.py")}" "$@"\n')
     ssh.chmod(0o755)
-    groups = [{"name": f"rack{rack}-[1-100]", "cores": 8, "branch": f"gateway{rack}"} for rack in range(10)]
-    first = None
-    for size in sizes:
+    groups = [{"name": f"rack{rack}-[1-100]", "cores": 8, "branch": f"gateway{rack}"} for rack in range(racks)]
+
+    def run(size: int, *program: str) -> tuple[float, str]:
         folder = project(root, _MANY)
         (folder / "hosts.yml").write_text(json.dumps({"defaults": {"python": sys.executable}, "hosts": groups}))
         path = f"PATH={ssh.parent}:{os.environ['PATH']}"
-        sample = timed(["env", path, PWFLOW, "-s", "-j", "hosts.yml", f"tasks={size}"], folder)
-        cost = float((folder / "used").read_text()) / size
-        first = first or cost
+        sample = timed(["env", path, *program, "-s", "-j", "hosts.yml", f"tasks={size}"], folder)
+        rate = size / float((folder / "used").read_text())
         [log] = folder.glob(".pwflow/runs/*")
         hosts = subprocess.check_output(["grep", "-c", '^{"event":"host_up"', log], text=True).strip()
-        print(
-            f"the master alone, {size:,} tasks on {hosts} pretend workers: {1 / cost:,.0f} a second, "
-            f"{cost / first:.2f}x the cost each; {sample.megabytes:.0f} MB",
-            flush=True,
-        )
+        return rate, f"on {hosts} pretend workers: {rate:,.0f} a second, {sample.megabytes:.0f} MB"
+
+    first = None
+    for size in sizes:
+        rate, text = run(size, PWFLOW)
+        first = first or rate
+        print(f"the master alone, {size:,} tasks {text}, {first / rate:.2f}x the cost each", flush=True)
+        if peer := os.environ.get("PWFLOW_PEER"):
+            peer_rate, text = run(size, f"PYTHONPATH={os.path.abspath(peer)}", sys.executable, "-m", "pwflow")
+            print(f"  {rate / peer_rate:.2f}x the rate of {peer}, {text}", flush=True)

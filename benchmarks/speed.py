@@ -3,6 +3,7 @@
 python -m benchmarks.speed [--repeats N] [--slow-repeats N] [CASE ...]
 
 A rival that is not on PATH is left out. doit and Snakemake take minutes, so they join only --slow-repeats rounds.
+The case `master` also runs the checkout that PWFLOW_PEER names, if any.
 """
 
 import shutil

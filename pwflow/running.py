@@ -72,7 +72,7 @@ class Run:
         self._progress = Progress(self._console, settings.silent, live=owns_process and not (terminal and terminal.run))
         self.planning = PlanningDisplay(self._console, settings.silent or not owns_process)
         self._began = time.monotonic()
-        self._finished: set[Task] = set()
+        self._finished: list[Task] = []
         """The tasks that the master has run or found up to date."""
         self._passes = Passes()
         self._results: list[Result] = []
@@ -254,21 +254,20 @@ class Run:
             raise PwflowError("nothing was run; -n lists the reasons, and -t accepts the existing outputs")
         log.flush()
         self._leave_terminal()
-        if self._owns_process:
-            gc.freeze()  # the graph holds no garbage, and the collector would walk all of it again and again
-            gc.set_threshold(50_000, 20, 100)
-            gc.enable()
         self._console.detach()
         self._progress.start_display(folder.run)
         master = Master(front, self._cluster, self._settings, folder, self._console, log.emit, self._keep_up, front)
         if cache and self._cluster.shares_with_others:
             cache.lookup.digests.ask_a_host = master.open_digests().ask
+        if self._owns_process:
+            gc.disable()
+            master.loop.post(_resume_collector)
         if self._terminal:
             self._terminal.outlast()
         try:
             ran, failed, excused, due, is_lost, signal, error = master.run()
         finally:
-            self._finished = {front.tasks[task] for task in master.done_tasks()}
+            self._finished = list(map(front.tasks.__getitem__, master.done_tasks()))
             unsent = front.finish_transfers(is_interrupted=bool(master.report().signal or sys.exc_info()[0]))
         error = error or unsent
         cached = tuple(cache.saved) if cache else ()
@@ -380,6 +379,13 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _resume_collector() -> None:
+    """Call once the master has the graph. That holds no garbage, and the collector would walk it again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+    gc.enable()
+
+
 def _without_password(word: str) -> str:
     if "://" not in word:
         return word
@@ -388,6 +394,7 @@ def _without_password(word: str) -> str:
     return without_password(word)
 
 
-def _done_tasks(plan: Plan, checked: set[Task]) -> list[Task]:
+def _done_tasks(plan: Plan, finished: list[Task]) -> list[Task]:
     """The file tasks that have run or were found up to date."""
+    checked = set(finished)
     return [task for task in plan.tasks if task.role is FILE and (task.status in (FRESH, DORMANT) or task in checked)]

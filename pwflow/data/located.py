@@ -57,6 +57,7 @@ class LocatedStorage(SharedStorage):
         self._seen_names: set[str] = set()
         self._named_hosts: set[int] = set()
         self._look_ups = 0
+        self._stored_on: dict[str, Sequence[str]] = {}  # the hosts of each file that this run wrote or asked about
 
     def hold_placement(self, task: TaskSpec, request: Request, then: Callable[[], object]) -> bool:
         self._take_written()
@@ -95,6 +96,11 @@ class LocatedStorage(SharedStorage):
             deadline.cancel()
         self._unasked, self._deadlines = [], set()
         self._provider.close()
+
+    def _take_written(self) -> dict[str, str]:
+        new = super()._take_written()
+        self._stored_on.update({path: (host,) for path, host in new.items()})
+        return new
 
     def _hosts_of(self, path: str, writer: str | None) -> Collection[int] | None:
         names = self._stored_on.get(path)

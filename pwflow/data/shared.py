@@ -21,7 +21,6 @@ class SharedStorage(Storage):
         super().__init__(context, files_may_move=has_provider)
         self.locates_inputs = has_provider or not context.cluster.is_one_host
         self._unrecorded: dict[str, str] = {}  # the paths taken from `written` since the last flush, with their hosts
-        self._stored_on: dict[str, Sequence[str]] = {}  # the hosts of each file that this run wrote or asked about
         self._names = HostNames()
         self._hosts_named = 0
 
@@ -32,13 +31,13 @@ class SharedStorage(Storage):
             self._locate(new)
         return True
 
-    def _take_written(self) -> None:
+    def _take_written(self) -> dict[str, str]:
         new = {path: host for paths, host in self.written for path in paths}
         self.written.clear()
         self._unrecorded |= new
         if self.locates_inputs:
             self._new_files.update(new)
-            self._stored_on.update({path: (host,) for path, host in new.items()})
+        return new
 
     def _locate(self, writers: dict[str, str]) -> None:
         """Records where new files are, given the host that wrote each."""
@@ -56,7 +55,7 @@ class SharedStorage(Storage):
         return super()._holdings(inputs)
 
     def _hosts_of(self, path: str, writer: str | None) -> Collection[int] | None:
-        name = self._stored_on[path][0] if path in self._stored_on else writer
+        name = self._new_files.get(path, writer)
         return self._names.match(name) if name else None
 
     def _name_new_hosts(self) -> None:

@@ -245,7 +245,7 @@ class StagedStorage(Storage):
         earlier = [*paths, *self._side_files.pop(task.id, ())]
         if len(paths) > len(task.outputs):
             self._side_files[task.id] = paths[len(task.outputs) :]
-        self._new_files.update(paths)
+        self._new_files.update(dict.fromkeys(paths, ""))
         self._remote.discard(earlier)
         self._remove_copies(earlier, also_on=self._tried_on.pop(task.id, ()), but_on=attempt.place)
         files = [StagedFile(path, self._paths.name_on_hosts(path), 0) for path in paths]

@@ -92,7 +92,7 @@ class Storage:
         self._files_may_move = files_may_move
         self.written: list[tuple[Sequence[str], str]] = []
         """Unless files are staged, the master appends the outputs of each success, with the name of its host."""
-        self._new_files: set[str] = set()
+        self._new_files: dict[str, str] = {}  # those of this run, each with the host that wrote it if that matters
         self._queued: dict[TaskId, tuple[Sequence[Read], m.InputBytes]] = {}  # inputs, and what the scheduler was told
         self._readers: dict[str, list[TaskId]] = {}
         self._to_review: dict[TaskId, None] = {}

@@ -7,7 +7,7 @@ of its attempt is on disk, and a worker is believed only about its own attempts,
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, cast
 
 from pwflow.cluster.validation import check_against
@@ -15,7 +15,7 @@ from pwflow.errors import PwflowError, show_place
 from pwflow.master.context import MasterContext
 from pwflow.master.output import OutputRelay, Sink, Transcript, write_to_log
 from pwflow.master.safeguards import Safeguards
-from pwflow.master.tasks import Tasks
+from pwflow.master.tasks import USUAL_REASON, Tasks
 from pwflow.model.frontend import Ending, PreparedAction, ResourceGrant
 from pwflow.model.resources import CORE
 from pwflow.remote.wire.protocol import ProtocolError
@@ -42,11 +42,8 @@ _LONGEST_FAILED_COMMAND = 4000
 class OpenAttempt:
     """An attempt whose start is recorded, and whose end is not. The defaults are those of a plain one."""
 
-    result: wire.AttemptResult | None = None
     has_lost_log = False
     taken_from: str | None = None  # its lasting id, if it is a dead master's
-    secrets: dict[str, str] | None = None
-    """The values of its `env`, which the run log masks in its events."""
 
     # For a task that may have speculative copies:
     folders: list[str] | None = None
@@ -60,6 +57,10 @@ class OpenAttempt:
         self.host = host
         self.prepared = prepared
         self.message = message
+        self.node = task.node if (task := start.task).kept else task.id
+        self.result: wire.AttemptResult | None = None
+        self.secrets: dict[str, str] | None = None
+        """The values of its `env`, which the run log masks in its events."""
 
 
 class Attempts:
@@ -76,7 +77,6 @@ class Attempts:
         self._context = context
         self._front, self._storage, self._emit = context.front, context.storage, context.emit
         self._hosts = context.registry.specs
-        self._remote_names: dict[int, str] = {}
         self._is_alone = context.registry.cluster.is_one_host
         self._tasks = tasks
         self._safeguards = safeguards
@@ -98,42 +98,42 @@ class Attempts:
 
     # Starting
 
-    def start(self, start: m.Start) -> None:
-        if self._tasks.rivals and self._is_preempted(start):
-            return
-        self._unsent.append(start)
-        rival = self._open.get(start.copy_of) if start.copy_of is not None else None
-        if start.copy_of is not None and rival is None:
-            return  # the first attempt could not be prepared, so the run is stopping
-        host, cores = self._hosts[start.host], -(-start.cores // CORE)
-        if (remote := self._remote_names.get(start.host)) is None:
-            remote = self._remote_names[start.host] = "" if host.is_local else host.name
-        resources = cores, start.mem, start.gpus, self._context.registry.scratch[start.host]
-        grant = ResourceGrant(start.id, start.number, host.name, remote, self._is_alone, *resources)
-        if start.gang:
-            rank = [member.id for member in start.gang].index(start.id)
-            others = () if rank else tuple(self._hosts[member.host].name for member in start.gang[1:])
-            grant = grant._replace(attempt_id=start.gang[0].id, rank=rank, others=others)
-        elif rival:
-            grant = grant._replace(rival=rival.prepared)
-        try:
-            with self._context.background:
-                prepared = self._front.action(start.task, grant)
-        except PwflowError as error:
-            self._context.stop(error)
-            return
-        message = self._run_task(start, cores, prepared.work)
-        attempt = self._open[start.id] = OpenAttempt(start, host.name, prepared, message)
-        if "env" in message["action"]:
-            attempt.secrets = _secrets_in(message["action"]["env"], start.task.name)
-        if start.may_copy:
-            attempt.folders = rival.folders if rival and rival.folders else []
-            attempt.folders.append(message["outputs"]["private"])
-        if "software" in message:
-            self._software().note_attempt(message, prepared.attachments)
-        if "member" in message:
-            self._open_gangs().add(start, message)
-        self._outbox.append((start.host, message, prepared.attachments))
+    def start(self, starts: Iterable[m.Start]) -> None:
+        """Have the front end prepare these attempts, and queue their messages. A copy never comes with its original."""
+        if self._tasks.rivals:
+            starts = [start for start in starts if not self._is_preempted(start)]
+        hosts, scratch, is_alone = self._hosts, self._context.registry.scratch, self._is_alone
+        granted, index = [], None
+        for start in starts:
+            self._unsent.append(start)
+            if start.host != index:
+                index = start.host
+                host = hosts[index].name
+                remote = "" if hosts[index].is_local else host
+            cores = -(-start.cores // CORE)
+            grant = ResourceGrant(
+                start.id, start.number, host, remote, is_alone, cores, start.mem, start.gpus, scratch[start.host]
+            )
+            if start.gang:
+                rank = [member.id for member in start.gang].index(start.id)
+                others = () if rank else tuple(hosts[member.host].name for member in start.gang[1:])
+                grant = grant._replace(attempt_id=start.gang[0].id, rank=rank, others=others)
+            elif start.copy_of is not None:
+                if start.copy_of not in self._open:
+                    continue  # the first attempt could not be prepared, so the run is stopping
+                grant = grant._replace(rival=self._open[start.copy_of].prepared)
+            granted.append((start, grant))
+        prepared, errors = [], []
+        with self._context.background:
+            for start, grant in granted:
+                try:
+                    prepared.append((start, grant, self._front.action(start.task, grant)))
+                except PwflowError as error:
+                    errors.append(error)
+        if errors:
+            self._context.stop(errors[0])
+        for start, grant, action in prepared:
+            self._add(start, grant, action)
 
     def _is_preempted(self, start: m.Start) -> bool:
         """Hand a task back to the scheduler if another run has come between its check and now."""
@@ -147,28 +147,37 @@ class Attempts:
         self._context.post(m.Preempted(start.id))
         return True
 
-    def _run_task(self, start: m.Start, cores: int, work: wire.TaskWork) -> wire.RunTask:
+    def _add(self, start: m.Start, grant: ResourceGrant, prepared: PreparedAction) -> None:
         """The one place where a RunTask is made. Its optional parts are left out unless they apply."""
-        attempt: wire.AttemptInfo = {"id": start.id, "task": start.task.name, "number": start.number}
-        if start.may_copy:
-            attempt["speculative"] = True
-        slot: wire.WorkerSlot = {"group": start.slot_group, "width": start.width, "cores": cores}
+        work, name = prepared.work, start.task.name
+        info: wire.AttemptInfo = {"id": start.id, "task": name, "number": start.number}
+        slot: wire.WorkerSlot = {"group": start.slot_group, "width": start.width, "cores": grant.cores}
         if start.ahead:
             slot["ahead"] = True
         if start.follows is not None:
             slot["after"] = start.follows
-        if start.may_defer and ("awaited" in work or "software" in work):
+        if ("awaited" in work or "software" in work) and start.may_defer:
             slot["may_defer"] = True
-        message: wire.RunTask = {"op": "run", "attempt": attempt, "slot": slot, **work}  # type: ignore[typeddict-item]
-        if start.task.name in self._safeguards.failed_copies and work["outputs"]["paths"]:
-            message["outputs"] = {**work["outputs"], "failed_copies": self._safeguards.failed_marks(start.task.name)}
+        message: wire.RunTask = {"op": "run", "attempt": info, "slot": slot, **work}  # type: ignore[typeddict-item]
+        attempt = self._open[start.id] = OpenAttempt(start, grant.host, prepared, message)
+        if name in self._safeguards.failed_copies and work["outputs"]["paths"]:
+            message["outputs"] = {**work["outputs"], "failed_copies": self._safeguards.failed_marks(name)}
         if "awaited" in work and (replaced := self._safeguards.replaced(work["awaited"])):
             message["replaced"] = replaced
-        if "member" in work:
-            message["gang"] = {"machine": self._hosts[start.host].machine, "size": len(start.gang) or 1}
+        if "env" in work["action"]:
+            attempt.secrets = _secrets_in(work["action"]["env"], name)
+        if start.may_copy:
+            info["speculative"] = True
+            attempt.folders = (start.copy_of is not None and self._open[start.copy_of].folders) or []
+            attempt.folders.append(message["outputs"]["private"])
         if self._storage.stages_files:
             message["staging"] = self._storage.stage_in(start, message["outputs"])
-        return message
+        if "software" in work:
+            self._software().note_attempt(message, prepared.attachments)
+        if "member" in work:
+            message["gang"] = {"machine": self._hosts[start.host].machine, "size": len(start.gang) or 1}
+            self._open_gangs().add(start, message)
+        self._outbox.append((start.host, message, prepared.attachments))
 
     def _open_gangs(self) -> Gangs:
         if self._gangs is None:
@@ -320,7 +329,7 @@ class Attempts:
     def accept(self, action: m.Accept) -> None:
         start = action.start
         attempt = self._open.pop(start.id)
-        result = attempt.result
+        task, result = start.task, attempt.result
         assert result
         if "software" in attempt.message:
             self._end_with_software(attempt, is_clean=True)
@@ -328,15 +337,15 @@ class Attempts:
             self._close_gang(start)
         self._front.finished(attempt.prepared, "succeeded", result)
         if self._tasks.rivals:
-            self._tasks.rivals.made(start.task)
+            self._tasks.rivals.made(task)
         self._safeguards.accepted.append((start, attempt.message, result))
         if self._storage.stages_files:
             self._storage.accepted(start)
         else:
-            self._storage.written.append((start.task.outputs, attempt.host))
-        self.ran.append(start.task.name)
-        self._tasks.reasons.pop(start.task.id, None)
-        self._tasks.log.durations.append((start.task.node, result["seconds"]))
+            self._storage.written.append((task.outputs, attempt.host))
+        self.ran.append(task.name)
+        self._tasks.reasons.pop(task.id, None)
+        self._tasks.log.durations.append((attempt.node, result["seconds"]))
         event = self._end_event(attempt, "ok", result)
         if start.copy_of is not None:
             event["saved"] = round(action.saved, 3)
@@ -435,9 +444,9 @@ class Attempts:
             "host": attempt.host,
             "attempt": start.number,
             "cores": start.cores / CORE,
-            "reason": self._tasks.reasons.get(task.id, "it is missing"),
+            "reason": self._tasks.reasons.get(task.id, USUAL_REASON),
             "total": self._tasks.due,
-            "node": task.node,
+            "node": attempt.node,
             "mem": start.mem,
         }
         if attempt.taken_from:

@@ -1,13 +1,14 @@
 """The master's loop: it turns what happens into events for the scheduler, and carries out the scheduler's actions.
 
 The master decides nothing itself. Each turn of `run` is one `_step`, and then a wait for hosts, timers and threads.
-`_performers` says which part carries out each action, and `heard` which part gets each message from a worker.
+`_performers` says which part carries out each action but Start, and `heard` which gets each message from a worker.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from pwflow.cluster.connections import Connections
@@ -117,7 +118,6 @@ class Master:
             m.Fail: tasks.fail,
             m.Abandon: tasks.abandon,
             m.Delete: tasks.delete,
-            m.Start: attempts.start,
             m.Began: attempts.began,
             m.Recall: attempts.recall,
             m.Cancel: attempts.cancel,
@@ -230,8 +230,12 @@ class Master:
         return not self._interrupts.signal and any(part and part.has_work_left() for part in (self._software, digests))
 
     def _handle(self, *events: m.Event) -> None:
-        for action in self._scheduler.handle(*events):
-            self._performers[type(action)](action)
+        for kind, actions in groupby(self._scheduler.handle(*events), type):
+            if kind is m.Start:
+                self._attempts.start(cast("Iterable[m.Start]", actions))
+            else:
+                for action in actions:
+                    self._performers[kind](action)
 
     def _has_checks(self) -> bool:
         return self._tasks.has_checks and self._scheduler.state == WORKING and not self._interrupts.signal

@@ -22,6 +22,7 @@ from pwflow.state.runlog import GraphLog
 if TYPE_CHECKING:
     from pwflow.master.rivals import Rivals
 
+USUAL_REASON = "it is missing"
 _BATCH = 64
 
 
@@ -37,7 +38,7 @@ class Tasks:
         self.due = 0
         """The number of tasks that have run or may still have to."""
         self.reasons: dict[TaskId, str] = {}
-        """Why each stale task has to run, until it has succeeded."""
+        """Why each stale task has to run, until it has succeeded. The usual reason is left out."""
         self.failed: list[str] = []
         self.excused: list[str] = []
         """The tasks that have failed, but that no target needs."""
@@ -143,21 +144,21 @@ class Tasks:
 
     def _must_run(self, *results: tuple[TaskSpec, Stale]) -> None:
         for task, stale in results:
-            self.reasons[task.id] = stale.reason
+            reason, request, seconds, orphan, also_needs = stale
+            if reason != USUAL_REASON or task.id in self.reasons:
+                self.reasons[task.id] = reason
             if task.id in self._found_fresh:  # a temp that is needed after all
                 self._found_fresh.remove(task.id)
                 self.due += 1
-            fence = self._context.registry.fence(task, *stale.orphan) if stale.orphan else None
+            fence = self._context.registry.fence(task, *orphan) if orphan else None
             inputs = self._front.inputs(task) if self._storage.locates_inputs else ()
             near, is_fresh = self._storage.nearness(task, inputs) if inputs else ((), False)
-            if stale.request.image and not stale.request.local:
-                self._answers += self.pools_for(stale.request.image)
-            request = stale.request
+            if request.image and not request.local:
+                self._answers += self.pools_for(request.image)
             # Where one task has two slots of a host, the tasks there are too few to reach the limit.
             if request.nodes > 1 and request.cores <= CORE and self._context.registry.cluster.limits:
                 request = request._replace(uses=(*request.uses, (QRSH_SLOTS, 1)))
-            must_run = m.MustRun(task.id, request, stale.seconds, fence, near, is_fresh, stale.also_needs)
-            self._answers.append(must_run)
+            self._answers.append(m.MustRun(task.id, request, seconds, fence, near, is_fresh, also_needs))
 
     def _defer(self, task: TaskSpec, deferred: Deferred) -> None:
         def read(unseen: Sequence[ExpectedFile]) -> None:

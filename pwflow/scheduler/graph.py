@@ -37,35 +37,34 @@ _NEXT = {
     FAILED: set(),
     SKIPPED: set(),
 }
+_NO_TASKS: list[TaskState] = []  # shared, and never changed
+_NO_REQUEST = Request()
 
 
 class TaskState:
-    """What the scheduler knows of one task. The defaults are class attributes, so a plain task stores little."""
+    """What the scheduler knows of one task. What only some tasks need is a class attribute, so the rest stay small."""
 
-    # As in the TaskSpec and its RuleSpec, though `awaits_expansion` and `wanted` change during the run.
-    group = stands_for_inputs = tolerant = awaits_expansion = temp = wanted = False
+    __slots__ = (
+        *("spec", "id", "deps", "state", "waiters", "seconds", "priority", "family", "sure_request", "wanted"),
+        *("pinned", "present", "holding", "holders", "unmet", "path", "rank", "depth", "request", "entry", "tries"),
+        "__dict__",
+    )
+
+    # As in the TaskSpec and its RuleSpec, though `awaits_expansion` changes during the run.
+    group = stands_for_inputs = tolerant = awaits_expansion = temp = False
 
     # The graph's part.
     target = False
     is_unwanted = False
-    pinned = False  # True if the task was asked for itself, so its outputs must be there and stay
-    present = True  # False while the outputs of a task that has been done are deleted or lost
     covers_temps = False  # True for a done group whose temps are gone or may go; no other has to be looked into
-    holding = False  # True while the task is counted among the holders of its dependencies
-    holders = 0  # how many readers may still need this temp, or the temps behind this group
     unexpanded = 0  # how many readers await their expansion, or lead to a task that does
-    unmet = 0  # how many tasks this one is waiting for
     may_lack: frozenset[TaskState] = frozenset()  # the temps that the task waits for only as optional inputs
     times_lost = 0  # how often the task's outputs were lost with their host
     needs_check = False  # True if, since the task's check, an input has been lost or another run has got to it
 
     # The ready queue's part.
-    path = 0.0  # the seconds of the longest path from the start of this task to the end of the run
-    rank = 0.0  # its `path`, adjusted for temps; the default queue starts the highest first
-    depth = 0  # how many tasks with an action come after this one, on the path that has most
     frees: TaskState | None = None  # an upstream temp that may be kept on disk only for this task
-    request = Request()
-    entry: Entry  # the task's latest place in a ready queue
+    entry: Entry  # the task's place, while it is in a ready queue
     time: float = 0  # the time that the task declares; its request has that only if some host has an end
     input_hosts: tuple[HostId, ...] = ()  # the hosts that hold most of the task's inputs, or else its home
     near: tuple[HostId, ...] = ()  # those of its `input_hosts` that could run the task when it was queued
@@ -76,7 +75,7 @@ class TaskState:
     left_home = False  # True if the task ran, or will run, elsewhere than the partition planned
 
     # Its attempts' part.
-    tries = failures = 0
+    failures = 0
     mem_floor = 0  # after a kill for memory, the memory that the next attempt should get
     time_floor: float = 0  # after an eviction, the time that the next host must have left
     avoid: frozenset[HostId] = frozenset()  # the hosts where the task has failed or was lost
@@ -99,6 +98,17 @@ class TaskState:
         self.priority = rule.priority
         self.family = rule.family
         self.sure_request = spec.sure_request
+        self.wanted = False
+        self.pinned = False  # True if the task was asked for itself, so its outputs must be there and stay
+        self.present = True  # False while the outputs of a task that has been done are deleted or lost
+        self.holding = False  # True while the task is counted among the holders of its dependencies
+        self.holders = 0  # how many readers may still need this temp, or the temps behind this group
+        self.unmet = 0  # how many tasks this one is waiting for
+        self.path = 0.0  # the seconds of the longest path from the start of this task to the end of the run
+        self.rank = 0.0  # its `path`, adjusted for temps; the default queue starts the highest first
+        self.depth = 0  # how many tasks with an action come after this one, on the path that has most
+        self.request = _NO_REQUEST
+        self.tries = 0
         if rule.group or rule.stands_for_inputs or spec.temp:
             self.group, self.stands_for_inputs, self.tolerant = rule.group, rule.stands_for_inputs, rule.tolerant
             self.awaits_expansion, self.temp, self.wanted = spec.awaits_expansion, spec.temp, spec.wanted
@@ -145,7 +155,7 @@ class Graph:
         tasks, first = self.tasks, len(self.tasks)
         for spec in specs:
             assert spec.id == len(tasks)
-            tasks.append(TaskState(spec, list(map(tasks.__getitem__, spec.deps))))
+            tasks.append(TaskState(spec, list(map(tasks.__getitem__, spec.deps)) if spec.deps else _NO_TASKS))
         self.count[WAITING] += len(specs)
         new = tasks[first:]
         _assign_ranks(new, asked_by)
@@ -239,7 +249,7 @@ class Graph:
     def _revive(self, absent: list[TaskState]) -> list[TaskState]:
         revived = [temp for temp in absent if temp.state == DONE]
         for temp in revived:
-            temp.wanted = True
+            temp.wanted, temp.waiters = True, []
             self.move(temp, WAITING)
         return revived
 
@@ -287,7 +297,7 @@ class Graph:
         self._wake_waiters(task)
 
     def _wake_waiters(self, task: TaskState) -> None:
-        waiters, task.waiters = task.waiters, []
+        waiters, task.waiters = task.waiters, _NO_TASKS
         temp = task if task.temp else task.frees
         for waiter in waiters:
             if waiter.state == WAITING:
@@ -415,15 +425,18 @@ def _assign_ranks(tasks: list[TaskState], asked_by: TaskState | None) -> None:
     first = tasks[0].id if tasks else 0
     urgent: dict[TaskState, float] = {}
     for task in reversed(tasks):
-        task.path += task.seconds
-        if not ((task.temp or task.group) and task.rank):
-            task.rank = task.path + lead.get(task, 0.0)
+        task.path = task.path + task.seconds if task.path else task.seconds  # equal tasks then share one object
+        if not (task.rank and (task.temp or task.group)):
+            task.rank = task.path + lead[task] if task in lead else task.path
         if task in urgent:
             task.priority = max(task.priority, urgent[task])
+        depth = task.depth + (not task.group)
         for dep in task.deps:
             if dep.id >= first:
-                dep.path = max(dep.path, task.path)
-                dep.depth = max(dep.depth, task.depth + (not task.group))
+                if dep.path < task.path:
+                    dep.path = task.path
+                if dep.depth < depth:
+                    dep.depth = depth
                 if dep.temp or dep.group:
                     dep.rank = max(dep.rank, task.rank)
                 if task.priority > 0:  # what an urgent task waits for is urgent too

@@ -27,6 +27,7 @@ _SURPLUS = 16
 _BACKLOG_SECONDS = 0.2
 _BACKLOG_PER_SLOT = 256
 _LARGEST_BACKLOG = 512
+_ALL_BACKLOGS = 32_768  # more would only take the master's memory, since it could not keep up with them
 _FEW_WAITERS = 4
 _LONGEST_CHAIN = 32
 _SHARE_OF_THE_RUN, _SHARE_WITH_A_PARTITION = 0.02, 0.08
@@ -110,7 +111,8 @@ class Placement:
 
     def observe(self, task: TaskState, seconds: float) -> None:
         """One long attempt ends a family's backlogs at once; short ones win them back by degrees."""
-        self._durations[task.family] = max(seconds, self._durations.get(task.family, 0.0) * 0.5)
+        earlier = self._durations.get(task.family, 0.0) * 0.5
+        self._durations[task.family] = seconds if seconds > earlier else earlier
 
     def dispatch(self) -> None:
         ready, accounting = self.ready, self.accounting
@@ -122,16 +124,15 @@ class Placement:
         if ready.gangs:
             self._start_gangs(inf)
         begun, accounting.begun = accounting.begun, []
+        looked_at = None
         for attempt in begun:
             group = attempt.slot_group
             if attempt.id not in accounting.attempts or attempt.host.state != UP or not group.takes_backlog:
                 continue
             if ready.singles:
-                per_slot = 1 + int(_BACKLOG_SECONDS / max(self._durations.get(attempt.task.family, _SHORT), 1e-6))
-                depth = min(min(per_slot, _BACKLOG_PER_SLOT) * group.running, _LARGEST_BACKLOG)
-                # Topping up only a half-empty backlog lets one journal sync cover many starts.
-                if len(group.backlog) <= depth // 2 and not (group.recalled or group.followers):
-                    self._fill_backlog(group, depth)
+                if (group, attempt.task.family) != looked_at:
+                    looked_at = group, attempt.task.family
+                    self._fill_backlog(*looked_at)
             elif attempt.task.waiters and not (self._lookahead or self._graph.count[CHECKING]):
                 self._send_followers(attempt)
         if ready.announced or self.chooser.released:
@@ -236,15 +237,23 @@ class Placement:
         cores = (request.cores + spare // max(sharers, 1)) // CORE * CORE
         return max(request.cores, min(cores, request.most_cores))
 
-    def _fill_backlog(self, group: SlotGroup, depth: int) -> None:
+    def _fill_backlog(self, group: SlotGroup, family: object) -> None:
+        """`family` is that of an attempt which has just begun in the group."""
+        per_slot = 1 + int(_BACKLOG_SECONDS / max(self._durations.get(family, _SHORT), 1e-6))
+        per_slot = min(per_slot, _BACKLOG_PER_SLOT, 1 + _ALL_BACKLOGS // max(1, self._hosts.cores))
+        depth = min(per_slot * group.running, _LARGEST_BACKLOG)
+        # Topping up only a half-empty backlog lets one journal sync cover many starts.
+        if len(group.backlog) > depth // 2 or group.recalled or group.followers:
+            return
         host, request, reserved = group.host, group.request, self.chooser.reserved
         queue, has_turn = self.ready.find(request), False
+        takes_next = self._lookahead and not request.time
         while queue and queue.size and len(group.backlog) < depth and host not in reserved:
             entry = self.stealing.pick(queue, host, into=request) if queue.locality else queue.head
             task = entry[3]
             if task.request != request or task.was_stranded or (task.near and host.id not in task.near):
                 return
-            is_next = self._lookahead and not (group.backlog or request.time)
+            is_next = takes_next and not group.backlog
             is_short = not task.temp and self._durations.get(task.family, _SHORT) < _SHORT
             if not (is_next or (is_short and queue.size > _SURPLUS)):
                 return
@@ -419,9 +428,7 @@ class Accounting:
         group = host.slot_groups.get(request)
         if group is None:
             group = host.slot_groups[request] = SlotGroup(next(self._ids), host, request)
-        attempt = AttemptState()
-        attempt.id, attempt.task, attempt.host = next(self._ids), task, host
-        attempt.slot_group, attempt.request = group, request
+        attempt = AttemptState(next(self._ids), task, group)
         self.attempts[attempt.id] = host.attempts[attempt.id] = attempt
         return attempt
 

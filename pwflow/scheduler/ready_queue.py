@@ -9,7 +9,7 @@ that are younger than its own, so one reservation can always be met.
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from heapq import heappop, heappush
 from itertools import count
@@ -40,7 +40,8 @@ class ReadyQueue:
         self.largest, self.avoid = key
         self.head = first
         self.size = 0
-        self.heap: list[Entry] = []
+        self.in_order: deque[Entry] = deque()  # most tasks arrive in their order, and cost far less here than in a heap
+        self.heap: list[Entry] = []  # the others
         self.removed: set[int] = set()  # ids of entries taken from below the top, dropped when they come up
         self.stages: StageIndex | None = None
         self.locality: LocalityIndex | None = None  # made once any of the queue's tasks has a host to prefer
@@ -60,7 +61,7 @@ class ReadyQueue:
         return self.shares[host] if self.shares else self.head[3].request
 
     def entries(self) -> list[Entry]:
-        return [entry for entry in self.heap if id(entry) not in self.removed]
+        return [entry for entry in (*self.in_order, *self.heap) if id(entry) not in self.removed]
 
 
 class ReadyQueues:
@@ -108,9 +109,12 @@ class ReadyQueues:
             queue.locality.add(entry)
         if queue.stages:
             queue.stages.add(entry)
-        heappush(queue.heap, entry)
+        if queue.in_order and entry < queue.in_order[-1]:
+            heappush(queue.heap, entry)
+        else:
+            queue.in_order.append(entry)
         queue.size += 1
-        if queue.stages or queue.heap[0] is not queue.head:
+        if queue.stages or entry < queue.head:
             self.find_head(queue)
         return queue
 
@@ -130,7 +134,10 @@ class ReadyQueues:
         return queue
 
     def pop(self, queue: ReadyQueue, entry: Entry) -> TaskState:
-        if entry is queue.heap[0]:
+        del entry[3].entry
+        if queue.in_order and entry is queue.in_order[0]:
+            queue.in_order.popleft()
+        elif queue.heap and entry is queue.heap[0]:
             heappop(queue.heap)
         else:
             queue.removed.add(id(entry))
@@ -154,17 +161,24 @@ class ReadyQueues:
 
     def find_head(self, queue: ReadyQueue) -> None:
         """Announce the queue if its new head may suit a host that the old one did not."""
-        before, heap, hosts = queue.head, queue.heap, self._hosts
-        while queue.removed and id(heap[0]) in queue.removed:
-            queue.removed.remove(id(heappop(heap)))
-        head = (queue.stages and queue.stages.due(hosts.cores)) or heap[0]
+        before, in_order, heap, removed, hosts = queue.head, queue.in_order, queue.heap, queue.removed, self._hosts
+        while removed and in_order and id(in_order[0]) in removed:
+            removed.remove(id(in_order.popleft()))
+        while removed and heap and id(heap[0]) in removed:
+            removed.remove(id(heappop(heap)))
+        head = heap[0] if heap and not (in_order and in_order[0] < heap[0]) else in_order[0]
+        if queue.stages:
+            head = queue.stages.due(hosts.cores) or head
         if len(self.unbound) > 1 and queue.largest.nodes == 1 and not queue.largest.only:
             del self.unbound[bisect_left(self.unbound, before, key=_head_of)]
             self.unbound.insert(bisect_left(self.unbound, head, key=_head_of), queue)
         queue.head = head
         old, new = before[3].request, head[3].request
-        is_other_size = old.mem and hosts.size_class(old.mem) != hosts.size_class(new.mem)
-        if head[0] < before[0] or is_other_size or new.time < old.time:
+        if head[0] < before[0]:
+            self.announce(queue)
+        elif old is not new and (
+            new.time < old.time or (old.mem and hosts.size_class(old.mem) != hosts.size_class(new.mem))
+        ):
             self.announce(queue)
 
     def announce(self, queue: ReadyQueue) -> None:

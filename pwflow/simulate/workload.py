@@ -337,7 +337,7 @@ def _task(loaded: LoadedWorkflow, planned: Planned, durations: Durations, sizes:
     loaded.plan.flatten(planned)
     properties, record = planned.declaration.properties, loaded.records.success(planned.makes)
     try:
-        seconds = loaded.actions.computed(planned, "time", 1) or durations.expected(planned)
+        seconds = loaded.actions.computed(planned, "time", 1) or durations.expected([planned])[0]
         request = loaded.actions.request(planned, 1)._replace(time=0)
     except OSError as error:
         raise cannot_look(error, planned.place) from None

@@ -12,6 +12,7 @@ import re
 import struct
 import time
 from contextlib import suppress
+from itertools import islice
 from operator import itemgetter
 from typing import BinaryIO
 from zlib import crc32
@@ -236,9 +237,11 @@ class Journal:
     def _compact(self) -> None:
         shared = self.tables[SHARED]
         if shared:
-            text = "".join(self.tables[DONE].values())
-            used = text if len(shared) <= _FEW_SHARED else set(re.findall(r'"#?([0-9a-f]+)"', text))
-            self.tables[SHARED] = {key: value for key, value in shared.items() if key in used}
+            unused, records = set(shared), iter(self.tables[DONE].values())
+            while unused and (text := "".join(islice(records, _FEW_LINES))):
+                is_few = len(unused) <= _FEW_SHARED
+                unused -= set(filter(text.__contains__, unused) if is_few else re.findall(r'"#?([0-9a-f]+)"', text))
+            self.tables[SHARED] = {key: value for key, value in shared.items() if key not in unused}
         with suppress(OSError):  # the long journal is as good as the short one
             self._rewrite()
 

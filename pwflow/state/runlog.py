@@ -10,6 +10,7 @@ import math
 import os
 import re
 from _thread import allocate_lock
+from bisect import bisect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -69,7 +70,7 @@ class RunLog:
     def emit(self, event: LogEvent) -> None:
         """The caller must not change the lists and dicts in `event` afterwards, since they are written later."""
         # Readers know a line by its start, so `event` has to stay the first key.
-        timed: Any = {"event": event["event"], "time": round(time(), 4), **event}
+        timed: Any = {"event": event["event"], "time": int(time() * 1e4) / 1e4, **event}
         self._queued.append(timed)
         if self.listener:
             self.listener(timed)
@@ -295,7 +296,13 @@ class Mask:
         return [value for value, escaped in self._escaped if escaped in json_text]
 
     def values_in(self, text: str) -> list[str]:
-        return [value for value in self._names if value in text]
+        values, lengths = self._by_length
+        return list(filter(text.__contains__, values[: bisect(lengths, len(text))]))
+
+    @cached_property
+    def _by_length(self) -> tuple[list[str], list[int]]:
+        values = sorted(self._names, key=len)
+        return values, list(map(len, values))
 
     @cached_property
     def _escaped(self) -> list[tuple[str, str]]:

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 from pwflow.config.settings import Settings
 from pwflow.config.units import count, show_duration
 from pwflow.errors import PwflowError, Warn
-from pwflow.frontends.workflowfile.commands.filling import Templates, refuse_unfilled
+from pwflow.frontends.workflowfile.commands.command import Templates
+from pwflow.frontends.workflowfile.commands.filling import refuse_unfilled
 from pwflow.frontends.workflowfile.declaring.declaration import CallSite
 from pwflow.frontends.workflowfile.declaring.registry import claimed_twice
 from pwflow.frontends.workflowfile.freshness.check import Freshness

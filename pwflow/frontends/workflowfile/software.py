@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 from pwflow.config.containers import Container, ContainerRule
 from pwflow.config.settings import Settings
 from pwflow.errors import Place, PwflowError
-from pwflow.frontends.workflowfile.commands.filling import Templates, filled_setup
+from pwflow.frontends.workflowfile.commands.command import Templates
+from pwflow.frontends.workflowfile.commands.filling import filled_setup
 from pwflow.frontends.workflowfile.declaring.declaration import Declaration
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import NAMED, Task

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from pwflow.frontends.workflowfile.declaring.declaration import CallSite
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import FILE, Task
 
 _SAMPLES = 8
+_LEAST = 1e-4
 
 
 class Durations:
@@ -27,10 +30,14 @@ class Durations:
     def is_timed(self, task: Task) -> bool:
         return task.declaration.site in self._by_site or isinstance(task.declaration.properties.time, int | float)
 
-    def expected(self, task: Task) -> float:
-        seconds = task.declaration.properties.time
-        if seconds is None or callable(seconds):
-            seconds = self._records.seconds(task.name) if task.name in self._records.done else None
-        if seconds is None:
-            seconds = self._by_site.get(task.declaration.site, self.usual)
-        return max(float(seconds), 1e-4)
+    def expected(self, tasks: Iterable[Task]) -> list[float]:
+        """Zero for a task with no action."""
+        found, done = [], self._records.done
+        for task in tasks:
+            seconds = task.declaration.properties.time
+            if seconds is None or callable(seconds):
+                seconds = self._records.seconds(task.name) if task.name in done else None
+            if seconds is None:
+                seconds = self._by_site.get(task.declaration.site, self.usual)
+            found.append((float(seconds) if seconds > _LEAST else _LEAST) if task.has_action else 0.0)
+        return found

@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Any
 from pwflow.errors import Place, PwflowError, cannot_look
 from pwflow.frontends.workflowfile.actions import TaskAction
 from pwflow.frontends.workflowfile.building.durations import Durations
-from pwflow.frontends.workflowfile.building.provenance import ProvenanceWriter
-from pwflow.frontends.workflowfile.building.recording import RecordedAttempt
+from pwflow.frontends.workflowfile.building.recording import ProvenanceWriter, RecordedAttempt
 from pwflow.frontends.workflowfile.building.watch import InputWatch, recheck
 from pwflow.frontends.workflowfile.declaring.declaration import COMPUTABLE, DEFAULTS, LONG_LIST, CallSite
 from pwflow.frontends.workflowfile.freshness.check import ALWAYS_RUNS
@@ -93,12 +92,11 @@ class WorkflowFrontEnd:
         self._rules: dict[object, RuleSpec] = {}
         self._places: dict[CallSite, Place] = {}
         self._timeouts: dict[Task, float] = {}
-        self._made_elsewhere: set[Task] = set()
         self._declared: set[Task] = set()
         self._temp_links: TempLinks | None = None
         """None until the plan has a temp."""
         self._visibility: Visibility | None = None
-        """None until a task succeeds in a run on several hosts."""
+        """None until a task succeeds in a run that has another host."""
         self._staged: StagedInputs | None = None
         self._temp_nodes: TempNodes | None = None
         if self._plan.registry.has_partial_temps:
@@ -128,7 +126,7 @@ class WorkflowFrontEnd:
         if self._temp_nodes:
             self._temp_nodes.prepare(tasks)
         specs = []
-        for task in tasks:
+        for task, seconds in zip(tasks, self._durations.expected(tasks), strict=True):
             declaration = task.declaration
             # The `file` declarations that one line makes in a loop count as one rule, unless they have properties.
             key = declaration if task.wildcards else declaration.site, declaration.properties, task.role
@@ -138,7 +136,7 @@ class WorkflowFrontEnd:
                 self._rules.get(key) or self._rules.setdefault(key, self._rule(task)),
                 self._ids_of(task.deps) if task.deps else (),
                 task.makes,
-                self._durations.expected(task) if task.has_action else 0.0,
+                seconds,
                 self._sure_request(task) if task.deps and may_skip_checks else None,
                 task in self._plan.unexpanded,
                 task in temps and task not in self._loaded.read_by_later,
@@ -413,8 +411,6 @@ class WorkflowFrontEnd:
 
     def _note_made(self, task: Task, outputs: list[Output], remote_host: str, is_alone: bool) -> None:
         mentions = self._freshness.mentions
-        if remote_host:
-            self._made_elsewhere.add(task)
         for key in task.makes:
             if mentions.scanner.patterns or key in mentions.scanner.looked_at:
                 mentions.forget(key)
@@ -422,12 +418,12 @@ class WorkflowFrontEnd:
             self._temp_links.note(task, outputs, is_from_other_host=bool(remote_host))
         if self._temp_nodes:
             self._temp_nodes.is_present[task] = True
-        if self._visibility or not is_alone:
+        if self._visibility or remote_host or not is_alone:
             if not self._visibility:
                 from pwflow.frontends.workflowfile.building.multihost import Visibility
 
                 self._visibility = Visibility(self._loaded)
-            self._visibility.note_written(task, outputs, remote_host)
+            self._visibility.note_written(task, remote_host)
 
     def needs(self) -> Iterator[tuple[str, str, Need]]:
         from pwflow.frontends.workflowfile.building.sharing import needs_of
@@ -499,7 +495,8 @@ class WorkflowFrontEnd:
         if not self._folder.lock.has_turn:
             return None
         if ran:
-            outdated, changed = recheck(loaded, self._watch, done if has_succeeded else [], self._made_elsewhere)
+            writers = self._visibility.writers if self._visibility else {}
+            outdated, changed = recheck(loaded, self._watch, done if has_succeeded else [], writers)
             if not has_succeeded:
                 return None
             if changed:

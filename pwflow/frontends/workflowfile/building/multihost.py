@@ -12,6 +12,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from pwflow.frontends.workflowfile.actions import Actions, Respell, TaskAction
@@ -26,7 +27,7 @@ from pwflow.model.paths import folder_of, key_of
 from pwflow.remote.files.outputs import OUTSIDE
 from pwflow.remote.worker.member import FOLDER_PREFIX, HYDRA_HOSTS, OPEN_MPI_HOSTS
 from pwflow.remote.worker.spawning import THREAD_COUNTS
-from pwflow.state.records import Label, Output
+from pwflow.state.records import Label
 
 if TYPE_CHECKING:
     from pwflow.remote.wire.messages import AttemptResult, Command
@@ -71,28 +72,31 @@ class Visibility:
     def __init__(self, loaded: LoadedWorkflow) -> None:
         self._plan = loaded.plan
         self._stat_cache = loaded.stat_cache
-        self._written: dict[Task, tuple[list[Output], str]] = {}
+        self.writers: dict[Task, str] = {}
+        """The host that has made each task, the latest last."""
         self._seen_on: dict[Task, set[str]] = {}
         """The hosts besides the writer that have seen a task's outputs."""
-        self._unread: dict[Task, None] = {}
-        self._writers: set[str] = set()
+        self._read: set[Task] = set()
+        self._deleted: set[Task] = set()
+        self._hosts: set[str] = set()
 
-    def note_written(self, task: Task, outputs: list[Output], host: str) -> None:
+    def note_written(self, task: Task, host: str) -> None:
         if task.deps:
             self._note_seen(task.file_deps(), host)
-        self._written[task] = outputs, host
-        self._seen_on.pop(task, None)
-        self._writers.add(host)
-        if host != _MASTER and not task.declaration.properties.temp:
-            self._unread[task] = None
+        if self.writers.pop(task, None) is not None:
+            self._seen_on.pop(task, None)
+            self._read.discard(task)
+            self._deleted.discard(task)
+        self.writers[task] = host
+        self._hosts.add(host)
 
     def note_checked(self, task: Task) -> None:
         if self._has_other_writers(_MASTER):
             self._note_seen(self._looked_into(task), _MASTER)
 
     def note_deleted(self, task: Task) -> None:
-        if not task.is_partly_temp:
-            self._written.pop(task, None)
+        if task in self.writers and not task.is_partly_temp:
+            self._deleted.add(task)
             self._seen_on.pop(task, None)
 
     def before_deletion(self, task: Task) -> list[ExpectedFile]:
@@ -109,10 +113,12 @@ class Visibility:
 
     def results(self) -> list[ExpectedFile]:
         """The last files that other hosts wrote and no task has read. A task may have moved what it read."""
-        return self._unseen(list(self._unread)[-_MOST_RESULTS:], _MASTER)
+        theirs = (task for task in reversed(self.writers) if self.writers[task] != _MASTER)
+        unread = (task for task in theirs if not (task in self._read or task.declaration.properties.temp))
+        return self._unseen(list(islice(unread, _MOST_RESULTS))[::-1], _MASTER)
 
     def _has_other_writers(self, host: str) -> bool:
-        return len(self._writers) > (host in self._writers)
+        return len(self._hosts) > (host in self._hosts)
 
     def _looked_into(self, task: Task) -> list[Task]:
         """The tasks whose outputs a check reads itself. It knows all others from their records."""
@@ -130,20 +136,20 @@ class Visibility:
     def _unseen(self, tasks: list[Task], host: str, reads: tuple[str, ...] = ()) -> list[ExpectedFile]:
         """The temporary ones among a task's outputs may be gone already, unless they are in `reads`."""
         return [
-            (output.path + ("/" if path[-1] == "/" else ""), output.size, output.mtime)
+            (key + ("/" if path[-1] == "/" else ""), *self._stat_cache.state(key)[:2])
             for task in tasks
-            if (written := self._written.get(task)) and host != written[1] and host not in self._seen_on.get(task, ())
-            for path, output in zip(task.output, written[0], strict=True)
-            if not (task.is_partly_temp and output.path in task.temps)
-            or any(key.startswith(output.path) for key in reads)
+            if self.writers.get(task, host) != host
+            and not (task in self._deleted or host in self._seen_on.get(task, ()))
+            for path, key in zip(task.output, task.makes, strict=True)
+            if not (task.is_partly_temp and key in task.temps) or any(read.startswith(key) for read in reads)
         ]
 
     def _note_seen(self, tasks: list[Task], host: str) -> None:
         for task in tasks:
-            if task in self._written:
-                if host != self._written[task][1] and not task.is_partly_temp:
+            if task in self.writers and task not in self._deleted:
+                if host != self.writers[task] and not task.is_partly_temp:
                     self._seen_on.setdefault(task, set()).add(host)
-                self._unread.pop(task, None)
+                self._read.add(task)
 
 
 class StagedInputs:

@@ -1,37 +1,47 @@
-"""Writes the records of one attempt: that it has started, and then how it ended."""
+"""Writes the records of one attempt: that it has started, and then how it ended and, for `--how`, how it was run."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from time import time_ns
-from typing import TYPE_CHECKING, Any
+import re
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from time import time, time_ns
+from types import CodeType
+from typing import TYPE_CHECKING, Any, cast
 
+from pwflow.errors import show_place
 from pwflow.frontends.workflowfile.actions import TaskAction
 from pwflow.frontends.workflowfile.building.watch import InputWatch, Reading
-from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
+from pwflow.frontends.workflowfile.commands.filling import filled_env, filled_setup
+from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS, LONG_LIST
+from pwflow.frontends.workflowfile.discovery.process import credentials_in, is_credential
 from pwflow.frontends.workflowfile.freshness.stat_cache import dependable_ctime
-from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
-from pwflow.frontends.workflowfile.planning.task import FILE
+from pwflow.frontends.workflowfile.loaded import LoadedWorkflow, secrets_of
+from pwflow.frontends.workflowfile.planning.task import FILE, Task
 from pwflow.model.frontend import Ending
-from pwflow.model.paths import folders_of
+from pwflow.model.paths import folders_of, key_of
 from pwflow.remote.files.stamps import stamp
+from pwflow.remote.wire.protocol import to_json
 from pwflow.state.records import LEFT, Output, Provenance, Success, Unfinished, lasting_id
+from pwflow.state.runlog import Mask, plain_data
+from pwflow.version import __version__
 
 if TYPE_CHECKING:
     from pwflow.remote.wire.messages import AttemptResult, OutputStamp
+    from pwflow.software.spec import SoftwareEnv
+    from pwflow.state.records import SharedProvenance
+
+_LONGEST_TEXT = 30_000
+_LONGEST_UNSHARED = 200
+_MOST_LONG_COMMANDS = 100  # of one rule
+_PLAIN = re.compile(r"[\w@%+=:,./-]+")  # words that need no quotes
 
 
 class RecordedAttempt:
     """An action together with its records. Making one writes the start record, and completes the output policy."""
 
-    started: Unfinished | None = None
-    """The start record. None for a named task, and for a member of a multi-node task other than the first."""
-    _record: Success | None = None
-    _earlier: Unfinished | None = None
-    """These two are the task's records from before this attempt."""
-    _reading: Reading | None = None
-    """None for a command that has no input and names nothing."""
     _is_taken_over = False
     _copies: Sequence[RecordedAttempt] = ()
     """For a task with speculative copies, all its attempts."""
@@ -46,19 +56,30 @@ class RecordedAttempt:
         self._loaded = loaded
         self._watch = watch
         self.action = action
-        self._token = action.token
         self._began = time_ns()
         self.task, self.grant = task, grant = action.task, action.grant
-        self.work, self.attachments, self.show = action.work, action.attachments, action.show
+        self.work, self.attachments = action.work, action.attachments
+        self.started: Unfinished | None = None
+        """The start record. None for a named task, and for a member of a multi-node task other than the first."""
+        self._record: Success | None = None
+        self._earlier: Unfinished | None = None
+        """These two are the task's records from before this attempt."""
+        self._reading: Reading | None = None
+        """None for a command that has no input and names nothing."""
         self._same_again = task in loaded.freshness.revived
-        if run and isinstance(grant.rival, RecordedAttempt):
-            self._record_copy(run, grant.rival)
+        if run and grant.rival:
+            self._record_copy(run, cast("RecordedAttempt", grant.rival))
         elif run and task.role is FILE and not grant.rank:
             self._record_start(run)
+
+    def show(self) -> str:
+        return self.action.show()
 
     def folders_read(self) -> list[str]:
         """Of the inputs, and of the files that the task only names, but for long `needs`, which many may share."""
         reads = self.task.reads
+        if not self._reading and not reads:
+            return []
         declared = reads if len(reads) <= LONG_LIST else reads[: len(self.task.input)]
         return [*filter(None, folders_of([*declared, *(self._reading.snapshot if self._reading else ())]))]
 
@@ -140,11 +161,13 @@ class RecordedAttempt:
         task, record, freshness = self.task, self._record, self._loaded.freshness
         if self._is_taken_over:  # it may have ended long before this master came
             how["ended"] = min(how["ended"], int(self._began / 1e9 + result["seconds"]))
-        evidence = result.get("evidence") or [""] * len(task.makes)
         made = {output.path: output for output in record.outputs} if record else {}
-        digests = result.get("digests") or [""] * len(task.makes)
-        outputs = list(map(self._output, task.makes, result["stamps"], evidence, digests, map(made.get, task.makes)))
-        side_files: dict[str, Sequence[Any]] = dict(result.get("side", ()))
+        evidence, digests, outputs = result.get("evidence"), result.get("digests"), []
+        for at, reported in enumerate(result["stamps"]):
+            key = task.makes[at]
+            seen, digest = evidence[at] if evidence else "", digests[at] if digests else ""
+            outputs.append(self._output(key, reported, seen, digest, made.get(key)))
+        side_files: dict[str, Sequence[Any]] = dict(result["side"]) if "side" in result else {}
         if result.get("took_source"):  # these files may be its only copy, so they must never be deleted
             outputs, side_files = [output._replace(ours=False) for output in outputs], {}
         if record and record.side_files:  # those that it no longer makes are still ours to clean
@@ -170,7 +193,10 @@ class RecordedAttempt:
     def _output(self, key: str, reported: OutputStamp, evidence: str, digest: str, earlier: Output | None) -> Output:
         """An output keeps its earlier version if it has come out the same, so that its readers need not run."""
         size, mtime, content, link = reported
-        has_same_sample = None if content else self._loaded.stat_cache.large.note(key, size, mtime, evidence)
+        changed_at, _, sampled = evidence.partition(" ")
+        has_same_sample = None
+        if sampled and not content:
+            has_same_sample = self._loaded.stat_cache.large.note(key, size, mtime, evidence)
         if earlier is None:
             is_same = False
         elif not self._same_again:  # an empty output is a marker, and a large one is not read: both count as changed
@@ -181,9 +207,8 @@ class RecordedAttempt:
             is_same = (content or digest) == earlier.content
         else:
             is_same = size == earlier.size and has_same_sample is not False
-        version = earlier.version if earlier and is_same else (size and (content or digest)) or self._token
-        text = evidence.partition(" ")[0]
-        ctime = dependable_ctime(int(text)) if text.isdecimal() else 0
+        version = earlier.version if earlier and is_same else (size and (content or digest)) or self.action.token
+        ctime = dependable_ctime(int(changed_at)) if changed_at.isdecimal() else 0
         return Output(key, size, mtime, content, link, version, True, ctime)
 
     def record_failure(self, ending: Ending) -> None:
@@ -197,3 +222,160 @@ class RecordedAttempt:
                 records.withdraw(self.task.name)
         elif ending != "lost":
             records.put_unfinished(self.started._replace(state="cleared" if ending == "cleared" else "ended"))
+
+
+class ProvenanceWriter:
+    """Notes how each task was run, with no secret. What the tasks of a rule have in common is stored once a run."""
+
+    def __init__(self, loaded: LoadedWorkflow, run: str, parameters: Mapping[str, object]) -> None:
+        """`parameters` are what `param` has returned."""
+        self._loaded = loaded
+        self._run = run
+        self._mask = Mask(os.environ, [*secrets_of(loaded.plan), *credentials_in(parameters)])
+        self._shared: dict[object, str] = {}
+        self._of_rules: dict[object, str] = {}
+        self._long_commands: Counter[str] = Counter()
+        self._fixed_params: dict[object, tuple[Any, list[tuple[str, str]]]] = {}
+        """For the declarations whose tasks all have the same params, what `_params` returns."""
+
+    def of(self, action: TaskAction) -> Provenance:
+        """Call when the attempt has succeeded."""
+        task, work = action.task, action.work
+        declaration, command = task.declaration, work["action"].get("command")
+        has_properties = declaration.properties is not DEFAULTS
+        if has_properties:  # what was sent may have set-up lines, private paths or a proxy
+            command = None if callable(declaration.run) else action.show()
+        shared = self._of_rules.get(declaration) or self._shared_by(action, is_call=command is None)
+        how: Provenance = {"shared": shared, "ended": int(time())}
+        if action.grant.attempt_id < 0:
+            how["cached"] = True
+        masks = [self._mask, *self._add_properties(how, action)] if has_properties else [self._mask]
+        if type(command) is list:
+            is_plain = all(command) and _PLAIN.fullmatch("".join(command))
+            command = " ".join(command) if is_plain else action.show()
+        if isinstance(command, str):
+            if len(task.input) > LONG_LIST:  # many tasks may read one long list, which the record holds only once
+                self._long_commands[shared] += 1
+                if self._long_commands[shared] > _MOST_LONG_COMMANDS:
+                    command = command.replace(" ".join(task.input[1:]), "...")
+            how["command"] = _hidden(command, masks, task)
+        elif task.wildcards:
+            how["wildcards"] = task.wildcards
+        return how
+
+    def _shared_by(self, action: TaskAction, is_call: bool) -> str:
+        """The reference to what the task has in common with others."""
+        task, declaration, recipes = action.task, action.task.declaration, self._loaded.recipes
+        software = recipes.software_of(task) if "software" in action.work else None
+        function = (_code_of(declaration.run) or action.show()) if is_call else None
+        scope = declaration.scope if self._loaded.plan.registry.parts else ""  # a part may be included twice
+        key = declaration.site, declaration.name, scope, software, function
+        shared = self._shared.get(key) or self._shared.setdefault(key, self._share(task, software, function))
+        if task.wildcards and not (callable(declaration.run) or recipes.may_have_software(task)):
+            self._of_rules[declaration] = shared
+        return shared
+
+    def _add_properties(self, how: Provenance, action: TaskAction) -> list[Mask]:
+        """Returns a mask for the task's own secrets, if it has any."""
+        task, properties = action.task, action.task.declaration.properties
+        secrets: list[tuple[str, str]] = []
+        if properties.env:
+            how["env"] = list(properties.env)
+            secrets += filled_env(task).items()
+        if properties.params:
+            how["params"], credentials = self._params(task, secrets)
+            secrets += credentials
+        masks = [Mask({}, secrets)] if secrets else []
+        if properties.setup:
+            how["setup"] = _hidden(filled_setup(task), [self._mask, *masks], task)
+        if properties.keep:
+            how["keep"] = True
+        if action.grant.cores != 1:
+            how["cores"] = action.grant.cores
+        return masks
+
+    def _params(self, task: Task, secrets: list[tuple[str, str]]) -> tuple[Any, list[tuple[str, str]]]:
+        """The params as they are stored, and the credentials among them."""
+        if task.declaration in self._fixed_params:
+            return self._fixed_params[task.declaration]
+        params = self._loaded.recipes.params(task)
+        credentials = list(credentials_in(params))
+        masks = [self._mask, Mask({}, secrets + credentials)]
+        stored = plain_data(params, lambda text: _hidden(text, masks, task), is_credential)
+        if len(to_json(stored)) > _LONGEST_UNSHARED:
+            stored = self._loaded.records.share(stored)
+        if task.wildcards and params is task.declaration.properties.params:
+            self._fixed_params[task.declaration] = stored, credentials
+        return stored, credentials
+
+    def _share(self, task: Task, software: SoftwareEnv | None, function: CodeType | str | None) -> str:
+        def hide(text: str) -> str:
+            return _hidden(text, [self._mask], None)
+
+        declaration, plan = task.declaration, self._loaded.plan
+        words = [word for word in plan.asked if isinstance(word, str) and word not in plan.selections]
+        keys = {key_of(word, plan.root): word for word in words if plan.registry.sources}
+        parameters: dict[str, object] = {}
+        for scope, values in plan.registry.parameters.items():
+            parameters |= values if declaration.scope.startswith(scope) else {}
+        facts: SharedProvenance = {
+            "run": self._run,
+            "pwflow": __version__,
+            "workflow": [*plan.registry.sources, sys.argv[0]][0],
+            "targets": [key if key in plan.producers else hide(word) for key, word in keys.items()],
+            "given": [name for name, _ in self._loaded.settings.params],
+            "rule": declaration.name or (declaration.output[0] if task.wildcards else ""),
+            "place": show_place(task.place),
+            "parameters": plain_data(parameters, hide, is_credential),
+        }
+        if isinstance(function, CodeType):
+            facts["function"], facts["source"] = function.co_name, hide(_source_of(function))
+        elif function:
+            facts["function"] = function
+        if software:
+            facts["software"] = plain_data(_describe(software), hide)
+        return self._loaded.records.share(facts)
+
+
+def _hidden(text: str, masks: list[Mask], task: Task | None) -> str:
+    """A value that is a part of the task's paths stays, since the record has those paths anyway."""
+    for mask in masks:
+        if values := mask.values_in(text):
+            paths = "\0".join(task.makes + task.reads) if task else ""
+            text = mask.hide_exactly(text, [value for value in values if value not in paths])
+    if "@" in text:
+        from pwflow.config.checkout import without_password
+
+        text = without_password(text)
+    if "\0" in text:
+        text = re.sub(r"\0([^\0*]*)\*?\0", r"${\1}", text)
+    return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + " ..."
+
+
+def _code_of(run: object) -> CodeType | None:
+    from pwflow.frontends.workflowfile.python.functions import innermost
+
+    return getattr(innermost(run), "__code__", None)
+
+
+def _source_of(code: CodeType) -> str:
+    import inspect
+    import textwrap
+
+    try:
+        return textwrap.dedent(inspect.getsource(code)).rstrip()
+    except (OSError, SyntaxError):
+        return ""
+
+
+def _describe(software: SoftwareEnv) -> dict[str, object]:
+    from pwflow.software.versions import Versions
+
+    versions, facts = Versions(), dict[str, object]()  # read anew, since this run may have built the environment
+    if spec := software.spec:
+        packages = [entry["now"] for entry in versions.of(spec.digest).values()]
+        facts |= {"environment": spec.name, "digest": spec.digest, "packages": "\n".join(packages)}
+    if image := software.attachment["container"]:
+        contents = [entry["now"] for entry in versions.of(image["digest"]).values()]
+        facts |= {"container": image["image"], "image": " ".join(contents) or image["digest"]}
+    return facts

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from stat import S_ISREG
 from time import monotonic, time_ns
 from types import SimpleNamespace
@@ -239,7 +240,7 @@ class InputWatch:
         """Python would take a module's cache for current after an edit that keeps the size and the mtime's second."""
         from pwflow.remote.python.isolation import remove_outdated
 
-        tokens = {key: self._cache.tokens.get(key) for key in modules}
+        tokens = {key: self._cache.token_if_any(key) for key in modules}
         remove_outdated([key for key, token in tokens.items() if token and token not in self._without_old_bytecode])
         self._without_old_bytecode.update(tokens.values())
 
@@ -323,11 +324,11 @@ class InputWatch:
 
 
 def recheck(
-    loaded: LoadedWorkflow, watch: InputWatch, done: Sequence[Task], made_elsewhere: Collection[Task]
+    loaded: LoadedWorkflow, watch: InputWatch, done: Sequence[Task], writers: Mapping[Task, str]
 ) -> tuple[list[Task], list[str]]:
     """After a pass that did work: the tasks of `done` that are already out of date, and the files that made them so.
 
-    This machine may not yet see what was `made_elsewhere`, so those outputs are taken from their records.
+    This machine may not yet see what other hosts among the `writers` have made, so that is taken from the records.
     """
     before, mentions = loaded.stat_cache, loaded.freshness.mentions
     sources = before.source_keys() - before.directories
@@ -338,7 +339,7 @@ def recheck(
         elif key in loaded.plan.producers:
             removed.append(key)
     freshness = loaded.freshness.fork(tokens, Forcing(loaded.plan))
-    freshness.trusted = made_elsewhere
+    freshness.trusted = writers
     freshness.stat_cache.take_made_from(before)
     freshness.stat_cache.large.excuses_ctime = lambda key: mentions.changes_status
     watch.edited_by_tasks.update(_indexed_directories(loaded))
@@ -351,7 +352,8 @@ def recheck(
     outdated = []
     for task in done:
         try:
-            if (task in made_elsewhere or not freshness.passes(task)) and not task.declaration.properties.keep:
+            passes = freshness.passes_as_recorded if writers.get(task) else freshness.passes
+            if not (passes(task) or task.declaration.properties.keep):
                 if keys := [key for key in freshness.judge(task, False).changed if key not in watch.edited_by_tasks]:
                     outdated.append(task)
                     changed.update(dict.fromkeys(keys))
@@ -382,8 +384,8 @@ def _distrust_readers(loaded: LoadedWorkflow, watch: InputWatch, freshness: Fres
     """Mark the records of tasks that ran on a directory or a long list of inputs which has been edited meanwhile."""
     now, directories = freshness.stat_cache, loaded.stat_cache.directories
     by_list: PerList[list[str]] = PerList()
-    for task in loaded.freshness.remade | loaded.freshness.revived:
-        if task.role is not FILE or not (directories or len(task.reads) > LONG_LIST):
+    for task in chain(loaded.freshness.remade, loaded.freshness.revived - loaded.freshness.remade):
+        if not (directories or len(task.reads) > LONG_LIST) or task.role is not FILE:
             continue
         if len(task.reads) <= LONG_LIST:
             edited = [key for key in task.reads if key in directories and watch.was_edited(key, now)]

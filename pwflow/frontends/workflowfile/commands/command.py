@@ -9,14 +9,21 @@ waits until it is needed.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
 from itertools import dropwhile
 from typing import TYPE_CHECKING
 
-from pwflow.frontends.workflowfile.commands.placeholders import HOLE, INERT, Placeholder, cut_out
+from pwflow.errors import PwflowError
+from pwflow.frontends.workflowfile.commands.placeholders import HOLE, INERT, NODE_PLACEHOLDERS, Placeholder, cut_out
+from pwflow.frontends.workflowfile.declaring.declaration import Declaration, ScriptCommand
 
 if TYPE_CHECKING:
+    from types import CodeType
+
     from pwflow.frontends.workflowfile.commands.shell_quoting import Part, Slot
+    from pwflow.frontends.workflowfile.declaring.registry import Rule
+    from pwflow.frontends.workflowfile.planning.task import Task
 
 
 # Bash's builtins and keywords. The programs of the same name, where they exist, differ in small ways.
@@ -180,6 +187,73 @@ class Template:
         return self._parts
 
 
+class Templates:
+    """Each task's command as a `Template`, parsed once for all the tasks that share it."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules = rules
+        self._by_text: dict[tuple[object, tuple[str, ...]], Template] = {}
+        self.by_rule: dict[Declaration, Template] = {}
+
+    def of(self, task: Task, first: bool = False) -> Template:
+        """The template of a task's command. With `first`, that of a multi-node task's command for its first host."""
+        if not first and (template := self.by_rule.get(task.declaration)):
+            return template
+        key = task.declaration.run, tuple(task.wildcards or ())
+        if (properties := task.declaration.properties).nodes:
+            key = properties.first["run"] if first and properties.first else key[0], key[1] + NODE_PLACEHOLDERS
+        if properties.log:
+            key = key[0], (*key[1], "log")
+        if isinstance(key[0], ScriptCommand):
+            from pwflow.frontends.workflowfile.commands.scripts import ScriptTemplate
+
+            template = ScriptTemplate(key[0], tuple(task.wildcards or ()), properties)
+        else:
+            template = self._by_text.get(key)
+        if template is None:
+            try:
+                template = Template(str(key[0]), key[1])
+                template.refuse_unfilled(key[1], lambda: self._names_near(task))
+            except ValueError as error:
+                raise PwflowError(str(error), task.place) from None
+            if template.uses:  # a command with no placeholder is cheaper to parse again than to keep
+                self._by_text[key] = template
+        if task.wildcards and not first:
+            self.by_rule[task.declaration] = template
+        return template
+
+    def to_run(self, task: Task, first: bool = False) -> Template:
+        """The same, but with `./` before a path that starts with a wildcard whose value would make it an option."""
+        template = (not first and self.by_rule.get(task.declaration)) or self.of(task, first)
+        for value in task.wildcards.values() if task.wildcards else ():
+            if value[:1] == "-" and type(template) is Template:
+                from pwflow.frontends.workflowfile.commands.operands import with_operands
+
+                text = with_operands(template.text, task.wildcards or {}, (*task.input, *task.output))
+                return Template(text, template.names)
+        return template
+
+    def _names_near(self, task: Task) -> set[str]:
+        """The names that the author of the task's command may have taken for placeholders."""
+        declaration, params = task.declaration, task.declaration.properties.params
+        return {
+            *(name for rule in self._rules for name in rule.names),
+            *(task.spans or ()),
+            *(declaration.output_spans or ()),
+            *(() if callable(params) else params or ()),
+            *_variables_of(declaration.site.code),
+        }
+
+
+@cache
+def _variables_of(code: CodeType) -> set[str]:
+    """The variables of the user's code. A command that names one has lost the `f` of its f-string."""
+    import dis
+
+    assigned = (step.argval for step in dis.get_instructions(code) if step.opname == "STORE_NAME")
+    return {*assigned, *code.co_varnames, *code.co_cellvars, *code.co_freevars}
+
+
 def split_words(masked: str, placeholders: list[Placeholder]) -> list[Word]:
     """Split the result of `cut_out` into words. There are none if it has any syntax but words and quotes."""
     masked = masked.strip(" \t\n")
@@ -239,8 +313,10 @@ def fill(words: list[Word], values: Mapping[str, object]) -> list[str]:
             value = values.get(word.bare_name)
             if type(value) is tuple and len(value) == 1:
                 value = value[0]
-            is_one_word = type(value) is str and value.isascii() and HOLE not in value  # the usual case, spared a call
-            argv += [str(value)] if is_one_word else word.words(values)
+            if type(value) is str and value.isascii() and HOLE not in value:  # the usual case, spared a call
+                argv.append(value)
+            else:
+                argv += word.words(values)
         else:
             argv += _glue(word, values)
     return argv

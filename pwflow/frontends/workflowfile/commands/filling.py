@@ -1,95 +1,22 @@
-"""Fills a task's wildcards into its texts: the command, through a shared `Template`, and `params`, `env` and `setup`.
-
-In the last three, braces that name no wildcard are plain text.
-"""
+"""Fills a task's wildcards into its `params`, `env` and `setup`, where braces that name no wildcard are plain text."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cache
-from types import CodeType
 from typing import Any
 
 from pwflow.errors import PwflowError, suggest
 from pwflow.frontends.workflowfile.commands.command import Template
-from pwflow.frontends.workflowfile.commands.placeholders import NODE_PLACEHOLDERS, RESERVED
-from pwflow.frontends.workflowfile.declaring.declaration import Declaration, ScriptCommand
-from pwflow.frontends.workflowfile.declaring.registry import Rule
+from pwflow.frontends.workflowfile.commands.placeholders import RESERVED
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.remote.patterns import Pattern
 
 _BRACES = re.compile(r"(?<![${])(\{)?\{(?:wildcards\.)?(\w+)((?:\.\w+|\[-?\w+\])*)\}(?(1)\})")
 _RESOURCES = ("cores", "mem_mb", "scratch")
 _pattern = cache(Pattern)
-
-
-class Templates:
-    """Each task's command as a `Template`, parsed once for all the tasks that share it."""
-
-    def __init__(self, rules: Sequence[Rule]) -> None:
-        self._rules = rules
-        self._by_text: dict[tuple[object, tuple[str, ...]], Template] = {}
-        self.by_rule: dict[Declaration, Template] = {}
-
-    def of(self, task: Task, first: bool = False) -> Template:
-        """The template of a task's command. With `first`, that of a multi-node task's command for its first host."""
-        if not first and (template := self.by_rule.get(task.declaration)):
-            return template
-        key = task.declaration.run, tuple(task.wildcards or ())
-        if (properties := task.declaration.properties).nodes:
-            key = properties.first["run"] if first and properties.first else key[0], key[1] + NODE_PLACEHOLDERS
-        if properties.log:
-            key = key[0], (*key[1], "log")
-        if isinstance(key[0], ScriptCommand):
-            from pwflow.frontends.workflowfile.commands.scripts import ScriptTemplate
-
-            template = ScriptTemplate(key[0], tuple(task.wildcards or ()), properties)
-        else:
-            template = self._by_text.get(key)
-        if template is None:
-            try:
-                template = Template(str(key[0]), key[1])
-                template.refuse_unfilled(key[1], lambda: self._names_near(task))
-            except ValueError as error:
-                raise PwflowError(str(error), task.place) from None
-            if template.uses:  # a command with no placeholder is cheaper to parse again than to keep
-                self._by_text[key] = template
-        if task.wildcards and not first:
-            self.by_rule[task.declaration] = template
-        return template
-
-    def to_run(self, task: Task, first: bool = False) -> Template:
-        """The same, but with `./` before a path that starts with a wildcard whose value would make it an option."""
-        template = (not first and self.by_rule.get(task.declaration)) or self.of(task, first)
-        for value in task.wildcards.values() if task.wildcards else ():
-            if value[:1] == "-" and type(template) is Template:
-                from pwflow.frontends.workflowfile.commands.operands import with_operands
-
-                text = with_operands(template.text, task.wildcards or {}, (*task.input, *task.output))
-                return Template(text, template.names)
-        return template
-
-    def _names_near(self, task: Task) -> set[str]:
-        """The names that the author of the task's command may have taken for placeholders."""
-        declaration, params = task.declaration, task.declaration.properties.params
-        return {
-            *(name for rule in self._rules for name in rule.names),
-            *(task.spans or ()),
-            *(declaration.output_spans or ()),
-            *(() if callable(params) else params or ()),
-            *_variables_of(declaration.site.code),
-        }
-
-
-@cache
-def _variables_of(code: CodeType) -> set[str]:
-    """The variables of the user's code. A command that names one has lost the `f` of its f-string."""
-    import dis
-
-    assigned = (step.argval for step in dis.get_instructions(code) if step.opname == "STORE_NAME")
-    return {*assigned, *code.co_varnames, *code.co_cellvars, *code.co_freevars}
 
 
 def fill_text(text: str, values: Mapping[str, object] | None) -> str:

@@ -8,7 +8,7 @@ file that was only touched, the record is renewed, so that the test passes next 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Container, MutableMapping, Sequence
+from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
 from functools import cached_property
 from stat import S_ISDIR
 from time import time
@@ -89,7 +89,7 @@ class Freshness:
         self._origin = origin
         self._has_dormant = self._has_work = False
         self._ahead: dict[str, str] = {}
-        """The tokens of outputs that threads have looked at, only while `settle` runs."""
+        """The tokens of outputs that are known without a `stat`, only during a digest test."""
         self.stat_cache = stat_cache
         self.remade: set[Task] = set()
         """Tasks that have run in this run, or in a preview would."""
@@ -103,8 +103,8 @@ class Freshness:
         """The outputs that were found altered, each with the time of the edit."""
         self.stamped: dict[Task, list[Times | None]] = {}
         """The stamps of outputs that a thread has taken ahead of the check."""
-        self.trusted: Collection[Task] = ()
-        """Tasks whose outputs are taken from their records, without a look at the files."""
+        self.trusted: Mapping[Task, object] = {}
+        """True for the tasks whose outputs are taken from their records, without a look at the files."""
         self.spares_kept = True
         """Whether a stale `keep` passes for up to date, with a warning."""
         self.is_surely_missing: Callable[[str], bool] | None = None
@@ -188,6 +188,21 @@ class Freshness:
             return False
         hasher.update(self.undeclared.token(reference).encode())
         return record.startswith(hasher.hexdigest())
+
+    def passes_as_recorded(self, task: Task) -> bool:
+        """The digest test for a task that has just run, if its outputs are as its record has them."""
+        record = self._records.done.get(task.name)
+        if record is None or task.name in self._records.started or record.startswith(NEVER_FRESH):
+            return False
+        if not (task.reads or self._records.undeclared(task.name)):
+            return True  # it has nothing that could have changed
+        for key in task.makes:
+            size, mtime, _, ctime = self.stat_cache.state(key)
+            self._ahead[key] = token_of_made(key) if key in task.temps else token_of(key, size, mtime, ctime)
+        try:
+            return self.passes(task)
+        finally:
+            self._ahead.clear()
 
     def record(
         self,
@@ -299,7 +314,7 @@ class Freshness:
                 os.stat(name)
             except (FileNotFoundError, NotADirectoryError):
                 return MISSING
-        if task in self.trusted and (record := records.success(task.makes)):
+        if self.trusted.get(task) and (record := records.success(task.makes)):
             stamps = [(made.size, made.mtime, made.ctime) for made in record.outputs]
         return self._judge_differences(task, self._explainer.compare(task, stamps, forced), wanted)
 

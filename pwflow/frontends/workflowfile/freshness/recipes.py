@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.config.settings import Settings
 from pwflow.errors import PwflowError, from_user_code
-from pwflow.frontends.workflowfile.commands.filling import Templates, fill_value, filled_env, filled_setup
+from pwflow.frontends.workflowfile.commands.command import Templates
+from pwflow.frontends.workflowfile.commands.filling import fill_value, filled_env, filled_setup
 from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS, Declaration
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task

@@ -233,8 +233,13 @@ class StatCache:
 
     def store(self, state: str, success: Success) -> None:
         """Write a success to the journal, with the evidence gathered so far, and tell readers of its outputs."""
-        self.large.save()
-        self.note_made(success.outputs, self._records.put_success(state, success))
+        if self.large.unsaved:
+            self.large.save()
+        versions = self._records.put_success(state, success)
+        self.generation += 1
+        for output in success.outputs:  # what is not known yet is read from the record, if any task reads the file
+            if output.path in self._states or output.path in self.tokens:
+                return self.note_made(success.outputs, versions)
 
     def note_made(self, outputs: list[Output], versions: str) -> None:
         self.generation += 1
@@ -310,19 +315,19 @@ class LargeFiles:
     def __init__(self, records: Records, hash_limit: int) -> None:
         self._journal = records.journal
         self._hash_limit = hash_limit
-        self._unsaved: dict[str, Evidence] = {}
+        self.unsaved: dict[str, Evidence] = {}
         """Files are examined on threads, which must not write to the journal."""
         self.excuses_ctime: Callable[[str], bool] = lambda key: False
         """Whether a file's ctime may have moved because a task of this run linked to it or set its mode."""
 
     def save(self) -> None:
-        while self._unsaved:
-            key, known = self._unsaved.popitem()
+        while self.unsaved:
+            key, known = self.unsaved.popitem()
             self._journal.put(LARGE, key, " ".join(known))
 
     def _known(self, key: str) -> Evidence | None:
         fields = self._journal.tables[LARGE].get(key, "").split()
-        return self._unsaved.get(key) or (Evidence(*fields) if fields else None)
+        return self.unsaved.get(key) or (Evidence(*fields) if fields else None)
 
     def _examine(self, key: str, size: int, mtime: int) -> Evidence | None:
         return _entry(size, mtime, evidence_of(key, self._hash_limit))
@@ -335,7 +340,7 @@ class LargeFiles:
         if now and now is not before:
             if before:
                 now = now._replace(edit=now.ctime if self._was_edited(key, before, now) else before.edit)
-            self._unsaved[key] = now
+            self.unsaved[key] = now
         return f"{size}:{mtime}" + (f":{now.edit}" if now and now.edit != "0" else "")
 
     def is_unaltered(self, key: str, size: int, mtime: int, made_at: int) -> bool:
@@ -350,7 +355,7 @@ class LargeFiles:
             is_copy = before.place.split("/")[0] != now.place.split("/")[0]
             is_same = before.sample == now.sample and (is_copy or _is_whole(now))
         if is_same and now:
-            self._unsaved[key] = now
+            self.unsaved[key] = now
         return is_same
 
     def note(self, key: str, size: int, mtime: int, evidence: str | None = None) -> bool | None:
@@ -359,7 +364,7 @@ class LargeFiles:
         now = self._examine(key, size, mtime) if evidence is None else _entry(size, mtime, evidence)
         if now is None:
             return None
-        self._unsaved[key] = now
+        self.unsaved[key] = now
         return before.sample == now.sample if before and _are_comparable(before, now) else None
 
     def _was_edited(self, key: str, before: Evidence, now: Evidence) -> bool:

@@ -133,7 +133,12 @@ def check_against(task: RunTask, result: AttemptResult) -> None:
             result[key] = "..." + result[key][-_LONGEST_TEXT:]
     if "opened" in result or "wrote" in result or "variables" in result or "commands" in result:
         _check_accesses(result)
-    if "digests" in result and not (len(result["digests"]) == len(made) and all(map(_is_digest, result["digests"]))):
+    if "outside" in result and not all(path[:1] == "/" and _is_path(path) for path in result["outside"]):
+        raise ProtocolError("an impossible path")
+    if "digests" in result and not all(
+        len(found) == len(made) and all(map(_is_digest, found))
+        for found in (result["digests"], result.get("modes", ()))
+    ):
         raise ProtocolError("a result with bad digests of its outputs")
     for path in result.get("beside", ()):
         if not (

@@ -53,7 +53,13 @@ class Item(NamedTuple):
     path: str
     size: int
     content: str
+    modes: str = ""  # as `odd_modes` gives them
     parts: Sequence[Part] = ()
+
+    @property
+    def digest(self) -> str:
+        """What its readers' keys hold."""
+        return f"{self.content}+{self.modes}"
 
 
 class Uses(NamedTuple):
@@ -63,6 +69,7 @@ class Uses(NamedTuple):
     globs: list[str]
     variables: list[str]
     ignored: list[str]  # the files that it names but writes itself
+    leads: Sequence[Sequence[str]] = ()  # the paths that its lists and config files hold, as `Surroundings` gives them
 
 
 class Entry(NamedTuple):
@@ -103,6 +110,7 @@ class ResultCache:
         os.umask(umask := os.umask(0o077))
         self._hidden_bits = umask if umask & 0o044 else 0
         """A user whose files are closed to others gets them so from the cache too."""
+        self.usual_readers = 0o044 & ~umask
 
     def names(self, key: str) -> list[str]:
         """The entries that have this key, the newest first."""

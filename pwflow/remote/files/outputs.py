@@ -174,9 +174,10 @@ class Outputs:
             }
         if self._side_files and (beside := self._side_files.changed()):
             result["beside"] = {self._for_master(path): beside[path] for path in filter(self._can_travel, beside)}
-        if "wants_digests" in self._policy:
+        if "usual_readers" in self._policy:
             made = zip(self._paths, result["stamps"])
             result["digests"] = [seen[2] or (stamp(path, seen[0]) or seen)[2] for path, seen in made]
+            result["modes"] = [stamps.odd_modes(path, self._policy["usual_readers"]) for path in self._paths]
         if self._sources and has_lost_source(self._sources):
             result["took_source"] = True
         self.drop_old_copies(side_files)

@@ -102,6 +102,15 @@ def whole_digest(path: str, times: Times) -> str:
         return ""
 
 
+def odd_modes(path: str, readers: int) -> str:
+    """A digest of the modes that a copy would carry over. Empty if no file is executable or lacks these read bits."""
+    status = current_stat(path)
+    entries: Entries = walk(path) if S_ISDIR(status.st_mode) else [("", status)]
+    modes = [(name, inner.st_mode & (0o100 | readers)) for name, inner in entries if inner and S_ISREG(inner.st_mode)]
+    odd = [(name, mode ^ readers) for name, mode in modes if mode != readers]
+    return digest(str(odd)) if odd else ""
+
+
 def answer_digest(loop: Loop, request: DigestFile, send: Callable[[FileDigested], object]) -> None:
     """This may take hours, so it has a thread of its own and leaves the loop's to the tasks."""
     from threading import Thread

@@ -1,4 +1,4 @@
-"""Notes what a Python action uses: the project's files, variables of the environment, commands and libraries.
+"""Notes what a Python action uses: files, variables of the environment, commands and libraries.
 
 It sees what goes through Python, by an audit hook and a watch on `os.environ`, and not what C code opens itself.
 """
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from pwflow.remote.wire.messages import ObservedUse
 
-_KINDS = ("opened", "wrote", "variables", "commands")
+_KINDS = ("opened", "wrote", "outside", "variables", "commands")
 _MOST_BYTES = 3 << 20  # of JSON for each kind, so that all fit in one message
 _LONGEST_COMMAND = 200_000
 _LONGEST_NAME = 1000
@@ -86,6 +86,9 @@ class Accesses:
         # A file that it looked for in vain counts too, since the result would be another if that were there.
         tried = (path for path in found["opened"] if os.path.isfile(path) or not os.path.lexists(path))
         opened = self._in_project(tried, environments)
+        if found["outside"]:
+            files = filter(os.path.isfile, set(found["outside"]).difference(found["wrote"]))
+            found["outside"] = sorted(path for path in files if not os.path.realpath(path).startswith(self._root))
         found.update(wrote=list(wrote), opened=[path for path in opened if path not in wrote])
         used: ObservedUse = {kind: _bounded(items) for kind, items in found.items() if items}  # type: ignore[assignment]
         return {**used, "took_source": True} if self._took_source else used
@@ -127,7 +130,10 @@ class Accesses:
             folder = folder[len(sys.pycache_prefix) :] if sys.pycache_prefix else os.path.dirname(folder)
             path = os.path.join(folder, name.partition(".")[0] + ".py")
         self._note("wrote" if flags & _WRITING else "opened", path)
-        if path.startswith(self._root) and _is_importing_library():
+        if not path.startswith(self._root):
+            if not (flags & _WRITING or _is_importing_library()):
+                self._note("outside", path)
+        elif _is_importing_library():
             # The library reads a file such as matplotlibrc, so each action has to import it anew.
             self._is_as_started, self._imported = False, []
 

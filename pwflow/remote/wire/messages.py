@@ -91,7 +91,7 @@ class OutputPolicy(TypedDict):
     """Where an unfinished attempt may have written, each with the size and mtime of what lay there before."""
     stale_folders: NotRequired[Sequence[str]]  # the private folders that earlier attempts have left
     failed_copies: NotRequired[dict[str, str]]  # by output, the mark of the `._fail_` copy that the last failure left
-    wants_digests: NotRequired[bool]
+    usual_readers: NotRequired[int]  # the read bits that the umask leaves; the result is to have `digests` and `modes`
     wants_side_files: NotRequired[bool]  # the result is to have `beside`, as it always does in a work folder
     watched: NotRequired[Sequence[str]]  # files that a Makefile's recipe may write, which are stamped but never moved
 
@@ -166,6 +166,7 @@ class ObservedUse(TypedDict, total=False):
 
     opened: list[str]
     wrote: list[str]
+    outside: list[str]  # the absolute paths of other files that it has read
     variables: list[str]
     commands: list[str | list[str]]
     took_source: bool  # the action has moved or removed a file of the project that it had not declared
@@ -179,6 +180,7 @@ class OutputReport(TypedDict, total=False):
     side: dict[str, OutputStamp]  # the other files that an atomic attempt wrote beside its outputs
     beside: dict[str, tuple[int, int, bool]]  # what any other attempt may have: the size, mtime, and whether it is new
     digests: list[str]  # for each output, a digest of all its content
+    modes: list[str]  # for each output, what `stamps.odd_modes` gives
     took_source: bool  # one of the policy's `sources` is gone, so an output may be its only copy
     cleared: bool  # what a failed attempt wrote has been dealt with as `failed_target` says
     failed_copies: list[str]  # for each output, the mark of its new `._fail_` copy, or an empty string

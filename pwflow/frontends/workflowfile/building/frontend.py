@@ -295,7 +295,8 @@ class WorkflowFrontEnd:
             yield from self._urls.await_sent(task)
         # A program may open files from anywhere upstream, so what was left in the cache there is fetched too.
         left, named = self._freshness.left, self._freshness.mentions.of(task)
-        if left and (named.is_opaque or named.globs or callable(task.declaration.run)):
+        has_leads = self._cache and self._cache.lookup.has_leads(task)
+        if left and (named.is_opaque or named.globs or callable(task.declaration.run) or has_leads):
             needed = [dep for dep in upstream([task]) if dep in left and dep is not task and dep.status != ABANDONED]
             return stale._replace(also_needs=self._ids_of(needed))
         return stale
@@ -372,7 +373,7 @@ class WorkflowFrontEnd:
             if properties.vertex is not None and (job := self._loaded.vertex_job(task, action.token, grant.number)):
                 job.put_proxy_in(action)
             if self._cache and self._cache.lookup.serves(task) and not grant.rank:
-                action.work["outputs"].update({"wants_digests": True, "wants_side_files": True})
+                action.work["outputs"].update(self._cache.output_policy)
             elif addresses and task.name in addresses and not grant.rank:
                 action.work["outputs"]["wants_side_files"] = True
             attempt = RecordedAttempt(self._loaded, self._watch, run, action)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from threading import Lock
 from typing import TYPE_CHECKING, NamedTuple
 
-from pwflow.data.result_cache import Uncacheable
+from pwflow.data.result_cache import Item, Uncacheable
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, State, dependable_ctime
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.steps import Steps, Wait
 from pwflow.model.paths import addresses, parents_of
-from pwflow.remote.files.stamps import same_time, times_of, whole_digest
+from pwflow.remote.files.stamps import odd_modes, same_time, times_of, whole_digest
 from pwflow.state.journal import DIGESTS
 from pwflow.state.records import LEFT, Output
 
@@ -36,26 +36,27 @@ class ContentDigests:
     ask_a_host: Callable[[str, Times, Callable[[str], object]], object] | None = None
     """`HostDigests.ask`, if the run has hosts that share the folder."""
 
-    def __init__(self, loaded: LoadedWorkflow) -> None:
+    def __init__(self, loaded: LoadedWorkflow, usual_readers: int) -> None:
+        self._usual_readers = usual_readers
         self._loaded = loaded
         self._journal = loaded.records.journal
         self._found: dict[str, str] = {}
-        """As in the journal, each file's size, mtime and ctime, and then its digest."""
+        """As in the journal, each file's size, mtime and ctime, and then its digest, for an output with its modes."""
         self._unsaved: list[str] = []
         self._locks: dict[str, Lock] = {}
         self._asked: dict[tuple[str, Times], list[Callable[[], object]]] = {}
         """The files that hosts are reading, each with what to call afterwards."""
 
-    def reader(self, keys: Iterable[str], are_declared: bool, checks_outputs: bool = False) -> Reader:
+    def reader(self, declared: Sequence[str], others: Iterable[str], checks_outputs: bool = False) -> Reader:
         """This and the reader raise Uncacheable for a file that is not as this run knows it.
 
         Other tasks' outputs are known from their records, and only with `checks_outputs` compared with the disk.
         """
         stat_cache = self._loaded.stat_cache
         jobs = []
-        for key in keys:
+        for number, key in enumerate((*declared, *others)):
             path, inner = self._whole(key)
-            state = stat_cache.state(path) if are_declared else stat_cache.state_if_any(path)
+            state = stat_cache.state(path) if number < len(declared) else stat_cache.state_if_any(path)
             if state is TO_BE_MADE:
                 raise Uncacheable
             jobs.append((key, path, inner, state, not stat_cache.is_source(path), state is ABSENT and self._left(path)))
@@ -141,22 +142,29 @@ class ContentDigests:
             if times is None or not (is_fetched or (times[0] == state[0] and same_time(times[1], state[1]))):
                 raise Uncacheable
             if found := self._recall(path, *times):
-                return found
+                return self._with_modes(path, found)
             is_dependable = dependable_ctime(times[2])
             if not (found := whole_digest(path, times)):
                 raise Uncacheable
             if is_dependable:
                 self._note(path, *times, found, lasts=times[0] > self._loaded.stat_cache.hash_limit)
-            return found
+            return self._with_modes(path, found)
+
+    def _with_modes(self, path: str, found: str) -> str:
+        return f"{found.partition('+')[0]}+{odd_modes(path, self._usual_readers)}"
 
     def _of_output(self, path: str, state: State, is_checked: bool) -> str:
         if state is ABSENT:
             return ""
         size, mtime, version, ctime = state
-        if is_checked and (times := times_of(path)) and (times[0] != size or not same_time(times[1], mtime)):
+        times = times_of(path)
+        is_here = times and times[0] == size and same_time(times[1], mtime)
+        if is_checked and times and not is_here:
             raise Uncacheable
+        if found := self._recall(path, size, mtime, ctime):
+            return self._with_modes(path, found) if times and is_here and times[2] != ctime else found
         # A marker's content says nothing. It has changed whenever its task has run.
-        return self._recall(path, size, mtime, ctime) or (self._of_source(path, state) if size else version)
+        return self._of_source(path, state) if size else version
 
     def _recall(self, path: str, *times: int) -> str:
         known, _, found = (self._found.get(path) or self._journal.tables[DIGESTS].get(path, "")).rpartition(" ")
@@ -167,10 +175,11 @@ class ContentDigests:
         if lasts:
             self._unsaved.append(path)
 
-    def note_outputs(self, outputs: list[Output], digests: Iterable[str], origin: str) -> None:
+    def note_outputs(self, outputs: list[Output], items: list[Item], origin: str) -> None:
         """`origin` tells the run of the task that made them from all others, and stands for an empty output."""
-        for output, found in zip(outputs, digests, strict=True):
-            self._note(output.path, output.size, output.mtime, output.ctime, found if output.size else origin)
+        for output, item in zip(outputs, items, strict=True):
+            found = item if output.size else item._replace(content=origin)
+            self._note(output.path, output.size, output.mtime, output.ctime, found.digest)
         self.save()
 
     def save(self) -> None:

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import os
 from collections import deque
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from hashlib import sha256
-from typing import NamedTuple
+from time import time_ns
+from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.data.result_cache import PROJECT, Damaged, Entry, ResultCache, Uncacheable, Uses, name_of
 from pwflow.frontends.workflowfile.caching.digests import LEFT_SIDE_FILE, ContentDigests, Contents, Reader
-from pwflow.frontends.workflowfile.caching.outside import OutsideFiles
+from pwflow.frontends.workflowfile.caching.surroundings import Guess, Surroundings, is_of_the_system
 from pwflow.frontends.workflowfile.freshness.mentions import left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import FILE, Task, upstream
@@ -23,6 +25,9 @@ from pwflow.frontends.workflowfile.steps import Steps, run_now
 from pwflow.model.paths import key_of, show_name
 from pwflow.remote.files.stamps import digest, stamp, times_of
 from pwflow.state.records import LEFT, NEVER_FRESH, Label, Output, Success
+
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import AttemptResult
 
 _FORMAT = 1
 _MOST_KINDS_OF_USE = 16
@@ -38,14 +43,25 @@ class Keyed(NamedTuple):
 class Keying:
     """What a key or a variant is made from. Call it on a thread."""
 
-    def __init__(self, text: str, files: Reader) -> None:
+    def __init__(self, text: str, files: Reader, by_times: Sequence[str] = ()) -> None:
         self.text = text
         self.files = files
+        self._by_times = by_times
+        """Files outside the project that are only guessed at. They may be huge, and colleagues see the same times."""
 
     def __call__(self) -> Keyed:
         contents = self.files.read()
-        digests = [found for _, found in contents.values()]
+        digests = [*(found for _, found in contents.values()), *map(times_of, self._by_times)]
         return Keyed(sha256(f"{self.text}{digests!a}".encode()).hexdigest(), contents)
+
+
+class _Seen(NamedTuple):
+    """A task's surroundings as they were before it ran."""
+
+    when: int
+    guess: Guess
+    outside: dict[str, object]
+    """The times of the outside files that it names."""
 
 
 class Hit(NamedTuple):
@@ -59,11 +75,11 @@ class CacheLookup:
     def __init__(self, loaded: LoadedWorkflow) -> None:
         self._loaded = loaded
         self.cache = ResultCache(loaded.settings.cache or "")
-        self.digests = ContentDigests(loaded)
+        self.digests = ContentDigests(loaded, self.cache.usual_readers)
         self.keys: dict[Task, Keyed] = {}
         """The key of each task that has to run, from before it began."""
-        self._outside = OutsideFiles(loaded)
-        self._outside_times: dict[Task, dict[str, object]] = {}
+        self._around = Surroundings(loaded)
+        self._seen: dict[Task, _Seen] = {}
         self.is_reachable = True
         self._warnings: deque[str] = deque()
         self._has_warned: set[object] = set()
@@ -107,17 +123,20 @@ class CacheLookup:
         recipe = recipes.action(task), sorted(settings.items()), recipes.written_orders(task), properties.untracked
         paths = [recipes.portable(path) for path in (*task.output, "", *task.input)]
         text = ascii([_FORMAT, os.uname()[::4], recipe, paths, sorted((task.wildcards or {}).items()), reads])
-        text += self._outside.home_of(task) + self._outside.circumstances_of(task)
-        return Keying(text, self.digests.reader(reads, True, has_run))
+        named, guess = self._around.named(task), self._seen[task].guess
+        text += self._around.home(task, named) + self._around.circumstances(task, named)
+        text += ascii([guess, guess.is_partial and self._loaded.plan.root])
+        return Keying(text, self.digests.reader(reads, guess.inside, has_run), guess.outside)
 
     def variant(self, task: Task, uses: Uses, has_run: bool = False) -> Keying:
         """For what these names stand for now."""
         undeclared, own = self._loaded.freshness.undeclared, {*task.makes, *uses.ignored}
         matches = [[key for key in self._matches(task, pattern) if key not in own] for pattern in uses.globs]
         values = [undeclared.value(name) for name in uses.variables]
-        text = ascii([matches, values, self._loaded.settings.pass_env if values else None])
-        files = dict.fromkeys([*uses.files, *(key for keys in matches for key in keys)])
-        return Keying(text, self.digests.reader(files, False, has_run))
+        guess = self._around.behind(task, self._around.named(task), uses.leads)
+        text = ascii([matches, values, self._loaded.settings.pass_env if values else None, guess])
+        files = dict.fromkeys([*uses.files, *(key for keys in matches for key in keys), *guess.inside])
+        return Keying(text, self.digests.reader((), files, has_run), guess.outside)
 
     def _matches(self, task: Task, pattern: str) -> list[str]:
         """Of other tasks' outputs, a glob can count on those that are made before its task."""
@@ -133,11 +152,15 @@ class CacheLookup:
         """Also notes the task's key, for storing its result. A forced task is never found."""
         loaded = self._loaded
         self.keys.pop(task, None)
+        self._seen.pop(task, None)
         if not self.serves(task) or self._reads_partial_folder(task):
             return None
-        if outside := self._outside.of(task):
-            self._outside_times[task] = {path: times_of(path) for path in outside if os.path.isfile(path)}
         try:
+            named = self._around.named(task)
+            outside = filter(os.path.isfile, self._around.outside(task, named))
+            self._seen[task] = _Seen(
+                time_ns(), self._around.guess(task, named), {key: times_of(key) for key in outside}
+            )
             keying = self.key(task)
             yield from self.digests.read_ahead(keying.files.large)
             self.keys[task] = key = yield keying
@@ -196,15 +219,50 @@ class CacheLookup:
         """Whether an entry takes account of all that the task's text names here."""
         freshness = self._loaded.freshness
         named = freshness.mentions.of(task)
-        files = set(freshness.undeclared.files(task, named)).union(self._outside_times.get(task, ()))
+        files = set(freshness.undeclared.files(task, named)).union(self._seen[task].outside)
         return not any(map(freshness.stat_cache.token_if_any, files.difference(uses.files, uses.ignored)))
 
-    def with_outside_files(self, task: Task, uses: Uses) -> Uses:
-        """Adds those that a task which has run names. One that has changed meanwhile is taken for its own."""
-        before = self._outside_times.pop(task, {})
-        files = set(filter(os.path.isfile, self._outside.of(task)))
+    def has_leads(self, task: Task) -> bool:
+        """Whether the task may open files that it does not name."""
+        return task in self._seen and any(self._seen[task].guess)
+
+    def complete(self, task: Task, uses: Uses, result: AttemptResult, is_staged: bool) -> tuple[Uses, bool]:
+        """Adds the outside files and leads of a task that has run, and says whether it serves only this project.
+
+        That is so if its action came to a file that no lookup could foresee, since elsewhere it may come to another.
+        And a staged host has seen neither the files that were not sent, nor the master's outside ones.
+        """
+        around, (began, guess, before) = self._around, self._seen[task]
+        named, opened = around.named(task), result.get("outside", ())
+        outside = around.outside(task, named)
+        files = set(filter(os.path.isfile, outside))
         own = {path for path in files if times_of(path) != before.get(path)}
-        return uses._replace(files=sorted({*uses.files, *files - own}), ignored=sorted({*uses.ignored, *own}))
+        is_all_observed = callable(task.declaration.run) and "commands" not in result
+        if any(path in opened or (path in before and not is_all_observed) for path in own):  # it may have been edited
+            raise Uncacheable
+        leads, is_cut = around.listed(task, named)
+        listed = around.behind(task, named, leads, is_cut)
+        late, is_partial = {key_of(path, self._loaded.plan.root) for path in opened}, False
+        if "commands" in result:
+            run = around.named(task, result["commands"])
+            inside, beyond, is_partial = around.guess(task, run)
+            late.update(inside, beyond, filter(os.path.isfile, around.outside(task, run)))
+        known = [*task.reads, *task.makes, *files, *uses.files, *uses.ignored, *guess.inside, *guess.outside]
+        known += listed.inside + listed.outside
+        late = around.unaccounted(task, late, {*known, *(os.path.realpath(key) for key in known if late)})
+        unwatched = filter(self._loaded.stat_cache.is_source, (*late, *listed.inside, *listed.outside))
+        if any(times and times[2] > began for times in map(times_of, unwatched)):
+            raise Uncacheable
+        is_own = is_partial or listed.is_partial or bool(late)
+        if is_staged:
+            is_written = self._loaded.freshness.undeclared.is_written
+            unsent = [key for key in uses.files if key not in named.files or is_written(key)]
+            unsent += around.tested(task, named)
+            is_own |= (
+                any((*guess, *listed)) or any(map(os.path.lexists, unsent)) or not all(map(is_of_the_system, outside))
+            )
+        files = {*uses.files, *files - own, *late}
+        return uses._replace(files=sorted(files), ignored=sorted({*uses.ignored, *own}), leads=leads), is_own
 
     def foresee(self, task: Task) -> float | None:
         """For a preview: the seconds that the cache would save, if it has the task. Its readers can then be judged."""
@@ -216,16 +274,16 @@ class CacheLookup:
         versions = {made.content: made.version for made in record.outputs if made.size} if record else {}
         outputs = [
             Output(key, size, LEFT, content, "", versions.get(content, content) if size else entry.id, False)
-            for key, (_, size, content, _) in zip(task.makes, entry.outputs, strict=True)
+            for key, (_, size, content, *_) in zip(task.makes, entry.outputs, strict=True)
         ]
         loaded.stat_cache.store(NEVER_FRESH, Success("", {}, [], outputs, {}, entry.seconds, None))
         loaded.freshness.mentions.writes.note(task, left_side_files(entry))
-        self.digests.note_outputs(outputs, [item.content for item in entry.outputs], entry.id)
+        self.digests.note_outputs(outputs, entry.outputs, entry.id)
         return entry.seconds
 
 
 def left_side_files(entry: Entry) -> dict[str, str]:
-    return {item.path: LEFT_SIDE_FILE + item.content for item in entry.side + entry.written}
+    return {item.path: LEFT_SIDE_FILE + item.digest for item in entry.side + entry.written}
 
 
 def _has_room(entry: Entry, record: Success | None) -> bool:
@@ -234,5 +292,5 @@ def _has_room(entry: Entry, record: Success | None) -> bool:
         not os.path.lexists(path)
         or (record and record.written.get(path) == (left_state(path) or "?"))
         or (os.path.isfile(path) and (stamp(path, size) or "???")[2] == content)
-        for path, size, content, _ in entry.written
+        for path, size, content, *_ in entry.written
     )

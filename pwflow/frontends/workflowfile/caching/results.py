@@ -11,20 +11,21 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cached_property
 from threading import Event
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from pwflow.data.result_cache import Entry, Item, Uncacheable, Uses, name_of, new_id
+from pwflow.data.result_cache import PROJECT, Entry, Item, Uncacheable, Uses, name_of, new_id
 from pwflow.frontends.workflowfile.building.arrivals import Arrivals
 from pwflow.frontends.workflowfile.caching.lookup import CacheLookup, Hit, left_side_files
+from pwflow.frontends.workflowfile.discovery.process import INPUT
 from pwflow.frontends.workflowfile.freshness.mentions import LOG, left_state
 from pwflow.frontends.workflowfile.freshness.undeclared import concealed
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.frontends.workflowfile.steps import Steps
-from pwflow.model.paths import addresses, key_of, show_name, show_some
+from pwflow.model.paths import addresses, key_of, parents_of, show_name, show_some
 from pwflow.remote.files.aside import make_folders
 from pwflow.remote.files.outputs import OutputError, Outputs, private_path
-from pwflow.remote.files.stamps import is_visible, stamp, times_of
+from pwflow.remote.files.stamps import digest, is_visible, odd_modes, stamp, times_of
 from pwflow.state.records import DISTURBED, LEFT, Success
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ class CachedResults:
         self._cache = self.lookup.cache
         self.saved: dict[str, float] = {}
         """The tasks that the cache has stood in for, each with the seconds that it took when it ran."""
+        self.output_policy: Any = {"usual_readers": self._cache.usual_readers, "wants_side_files": True}
+        """What a task that may be stored adds to its own."""
         self._storing: dict[Task, Future[None]] = {}
         self._arrivals = Arrivals(loaded.settings.file_wait, is_staged)
 
@@ -121,7 +124,7 @@ class CachedResults:
         """Call once the result is recorded."""
         record = self._loaded.records.success(task.makes)
         assert record
-        self.lookup.digests.note_outputs(record.outputs, result["digests"], entry.id)
+        self.lookup.digests.note_outputs(record.outputs, entry.outputs, entry.id)
         self.saved[task.name] = entry.seconds
         is_fetched, kept = record.outputs[0].mtime != LEFT, result.get("kept", [])
         self._emit({"event": "cached", "task": task.name, "saved": entry.seconds, "fetched": is_fetched, "kept": kept})
@@ -131,8 +134,9 @@ class CachedResults:
         task, lookup = attempt.task, self.lookup
         record, before, origin = self._loaded.records.success(task.makes), lookup.keys.pop(task, None), new_id()
         assert record
-        digests = result["digests"]
-        lookup.digests.note_outputs(record.outputs, digests, origin)
+        made = zip(record.outputs, result["digests"], result["modes"], strict=True)
+        outputs = [Item(output.path, output.size, content, modes) for output, content, modes in made]
+        lookup.digests.note_outputs(record.outputs, outputs, origin)
         lookup.flush()
         if not (before and lookup.digests.are_current(before.contents) and self._may_store(attempt, record, result)):
             return
@@ -152,14 +156,14 @@ class CachedResults:
         }
         try:
             uses = self._uses(task, record, result, {*wrote, *side, *result.get("wrote", ())})
-            uses = lookup.with_outside_files(task, uses)
+            uses, is_own = lookup.complete(task, uses, result, self._is_staged and is_elsewhere)
             key, variant = lookup.key(task, has_run=True), lookup.variant(task, uses, has_run=True)
             is_read = Event()
             lookup.digests.ask_hosts(lookup.digests.unread(variant.files.large), is_read.set)
         except (Uncacheable, OSError):
             return
-        outputs = [Item(made.path, made.size, found) for made, found in zip(record.outputs, digests, strict=True)]
-        entry = Entry("", uses, lookup.software(task), result["seconds"], time.time(), outputs, [], [])
+        software = lookup.software(task) | ({PROJECT: digest(self._loaded.plan.root)} if is_own else {})
+        entry = Entry("", uses, software, result["seconds"], time.time(), outputs, [], [])
         stamps |= side | written
 
         def add() -> None:
@@ -170,10 +174,14 @@ class CachedResults:
             if not all(is_visible(path, *made) for path, made in stamps.items()) or key().digest != before.digest:
                 return
             name = name_of(before.digest, uses, variant().digest, origin)
-            whole = entry._replace(name=name, side=[*map(_item, side)], written=[*map(_item, written)])
+            whole = entry._replace(name=name, side=[*map(self._item, side)], written=[*map(self._item, written)])
             self._cache.add(whole, self._loaded.plan.root, lambda: times == [times_of(path) for path in stamps])
 
         self._storing[task] = self._threads.submit(self._guarded, task, add)
+
+    def _item(self, path: str) -> Item:
+        size, _, content = stamp(path, sys.maxsize) or (0, 0, "")
+        return Item(path, size, content, odd_modes(path, self._cache.usual_readers))
 
     def _may_store(self, attempt: RecordedAttempt, record: Success, result: AttemptResult) -> bool:
         task = attempt.task
@@ -181,12 +189,24 @@ class CachedResults:
             return False
         if not any(output.size for output in record.outputs):  # markers stand for work that is done elsewhere
             return False
-        if self._is_staged and attempt.grant.remote_host and task.is_temp:  # it never comes to the master
+        if self._is_staged and attempt.grant.remote_host and (task.is_temp or self._strands_files(task, result)):
             return False
         if attempt.doubtful:
             cause = f"it may also have written {show_some(attempt.doubtful)}; if so, declare that as an output"
             self.lookup.warn(task.declaration.site, f"{show_name(task.name)} is not stored in the cache: {cause}")
         return not attempt.doubtful
+
+    def _strands_files(self, task: Task, result: AttemptResult) -> bool:
+        """Whether the task writes undeclared files, other than logs, that do not come back from a staged host."""
+        mentions = self._loaded.freshness.mentions
+        named = mentions.of_commands(task, result.get("commands", []))
+        folders, outputs = set(map(os.path.dirname, task.makes)), {*task.makes, *result.get("beside", ())}
+        return any(
+            os.path.dirname(key) not in folders
+            and outputs.isdisjoint(parents_of(key))
+            and not mentions.writes.is_log(key)
+            for key in named.written.union(result.get("wrote", ())) - {INPUT, "."} - folders
+        )
 
     def _uses(self, task: Task, record: Success, result: AttemptResult, own: set[str]) -> Uses:
         """A file that the task has written or removed is no input of it. Another task's log is, unlike in a record."""
@@ -226,8 +246,3 @@ class CachedResults:
             finally:
                 self._threads.shutdown(wait=False, cancel_futures=True)
         self.lookup.flush()
-
-
-def _item(path: str) -> Item:
-    size, _, content = stamp(path, sys.maxsize) or (0, 0, "")
-    return Item(path, size, content)

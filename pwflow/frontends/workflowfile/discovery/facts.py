@@ -23,6 +23,7 @@ _WRITES = re.compile(
 )
 TARGET_KEYWORD = re.compile(r"(?i)file|file_?name|fname|path|path_or_buf|con|f|fp")
 _LOOKS = re.compile(r"(?:(?:file|dir)\.)?exists|is_?(?:file|dir)")
+_LISTS = re.compile(r"listdir|scandir|walk|iterdir|rglob|list\.(?:files|dirs)|dir")
 _CHANGES_STATUS = re.compile(r"(?:Sys\.|file\.)?(?:l?chmod|l?chown|link|hardlink_to)")
 _READS = re.compile(r"(?i).*(?:open|read|load|source).*|genfromtxt|fromfile|parse|scan|include|require")
 
@@ -74,6 +75,8 @@ class Facts:
             self.write(values if is_target else ())
         elif _READS.fullmatch(function):
             self.read += values
+        elif _LISTS.fullmatch(function):
+            self.mentioned += values
         else:
             self.mentioned += [value for value in values if "." in value or "/" in value or VARIABLE_START in value]
 
@@ -92,10 +95,13 @@ class Facts:
             for path in filled(each, self.read):
                 each.mention(path, follow=False)
             for path in filled(each, self.mentioned):
+                each.may_open(path)
                 if looks_like_path(path.replace(" ", "_")) and (key := each.key(path)) and each.disk.is_file(key):
                     each.read(path)
             for pattern in filled(each, self.globs):
                 each.read_matches(pattern)
+                if UNKNOWN in pattern:
+                    each.may_open(pattern)
             for command, folder in self.commands:
                 child = each.child()
                 child.change_folder(next(filled(each, [folder]), UNKNOWN))

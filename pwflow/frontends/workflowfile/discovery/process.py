@@ -17,6 +17,9 @@ UNKNOWN = "\x01"
 VARIABLE_START, VARIABLE_END = "\x02", "\x03"
 """Enclose the name of a variable of the environment, where its value is still to be filled in."""
 
+LEAD = "\x04"
+"""Among `circumstances`, comes before a path or glob that may stand for files that are read."""
+
 _LONGEST_SCRIPT = 2**20
 """Only this many bytes of a script are read. What follows is usually data, such as the archive in an installer."""
 INPUT, OUTPUT = "pwflow-input.x", "pwflow-output.x"
@@ -142,12 +145,23 @@ class Process:
         """Note a path that is certainly opened, and return its key."""
         if key := self.key(path) or self._guess(path):
             self.found.files.add(key)
+        if UNKNOWN in path or UNKNOWN in self.folder:
+            self.may_open(path)
         return key
+
+    def may_open(self, word: str) -> None:
+        """Note a word that may be a folder, the start of names, or a name with a computed part."""
+        if self.disk.notes_circumstances and word:
+            path = (word if word[:2] == "~/" else os.path.join(self.folder, word)).replace(UNKNOWN, "*")
+            if len(path) < 4000 and not _NO_PATH.search(path) and (key := self.disk.key(path, self.disk.root)):
+                self.found.circumstances.add(LEAD + key)
 
     def look_for(self, path: str) -> None:
         """Note a path of which only the existence is asked."""
         if self.disk.notes_circumstances and (key := self.key(path)):
             self.found.circumstances.add(key)
+        elif UNKNOWN in path:
+            self.may_open(path)
 
     def run(self, path: str, language: str | None = None, arguments: Sequence[str] = ()) -> None:
         """Note a script or a program, and follow it."""
@@ -186,6 +200,7 @@ class Process:
         return None if INPUT in pattern or OUTPUT in pattern else self.key(pattern)
 
     def _maybe_read(self, word: str, follow: bool) -> None:
+        self.may_open(word)
         key = self.key(word) or self._guess(word)
         if key and (looks_like_path(word) or self.disk.is_file(key) or self.disk.output_at(key)):
             self.found.files.add(key)

@@ -168,6 +168,8 @@ def _read(process: Process, name: str, arguments: Sequence[str]) -> None:
         _read_trees(process, arguments if is_recursive else ())
     elif name in ("tar", "unzip"):  # it unpacks, or writes to a pipe
         process.found.is_opaque = True
+    elif name in ("ls", "du") and _operands(arguments) in ([], ["."]):
+        _read_trees(process, ["."])
     if name == "zip" or (name == "tar" and arguments and re.fullmatch(r"-?[a-zA-Z]*[cru][a-zA-Z]*", arguments[0])):
         _read_trees(process, () if "-C" in arguments else _operands(arguments)[1:])
     for word in arguments:
@@ -179,6 +181,8 @@ def _read_trees(process: Process, words: Iterable[str]) -> None:
     for word in words:
         if (key := process.key(word)) and key not in (".", "..") and os.path.isdir(key):
             process.read_matches(glob.escape(word.rstrip("/")) + "/**")
+        elif key in (".", ".."):
+            process.may_open(word + "/?*")
 
 
 def _copy(process: Process, name: str, arguments: Sequence[str]) -> None:

@@ -283,7 +283,7 @@ class _Reader:
             facts.passed_to("write" if is_output else "", self._values(keywords["default"]))
         elif (
             owner
-            and re.fullmatch(r"(read|write)_(text|bytes)|touch|unlink", name)
+            and re.fullmatch(r"(read|write)_(text|bytes)|touch|unlink|iterdir|rglob", name)
             and (self._name(owner) not in ("os", "path") or self._name(owner) in self._bound)
         ):
             facts.passed_to(name, self._values(owner))
@@ -408,6 +408,8 @@ class _Reader:
             return (*map(value_of, self._variables(arguments[0])), *self._any_of(arguments[1:]))
         if name in ("getcwd", "cwd"):
             return (".",)
+        if name == "home" and not arguments:
+            return ("~",)
         if name in _PATHS and not isinstance(owner, ast.Constant):
             return joined(map(self._values, [owner, *arguments] if owner and name == "joinpath" else arguments), "/")
         if owner and name == "format":

@@ -1,13 +1,16 @@
 """What the views cost: the live display beside plain lines, and the report of a large run.
 
-python -m benchmarks.views [--repeats N] [--tasks N] [CASE ...]
+python -m benchmarks.views [--repeats N] [--tasks N] [--logged N] [CASE ...]
 
 display  5,000 `touch` tasks on a pseudo-terminal, beside the same run with no display and with -s
 report   runs that many tasks, of which 1 in 20 fails; then the report's size, and the time to write and to open it
+memory   the memory for the report of --logged tasks, whose log is that of a real run of 2,000, repeated
 """
 
+import json
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -16,6 +19,8 @@ import tempfile
 import time
 from contextlib import suppress
 from functools import partial
+from hashlib import sha256
+from itertools import chain
 from pathlib import Path
 
 from benchmarks.measure import PWFLOW, Sample, compare, precompile, project, read_options, timed
@@ -78,8 +83,47 @@ def report(root: Path, tasks: int) -> None:
                 raise SystemExit(str(problems))
 
 
+def _shifted(event: dict, copy: int, tasks: int, ids: int, seconds: float) -> dict:
+    """The event as it is in a later copy of its run, whose tasks and attempts are numbered on."""
+    steps = {"first": tasks, "node": tasks, "id": ids, "time": seconds, "clock_us": round(seconds * 1e6)}
+    event = event | {key: event[key] + copy * step for key, step in steps.items() if key in event}
+    if "task" in event:
+        event["task"] = re.sub(
+            "[0-9a-f]{16}", lambda name: sha256(f"{name[0]}{copy}".encode()).hexdigest()[:16], event["task"]
+        )
+    if event["event"] == "tasks":
+        event["needs"] = [[copy * tasks + need for need in needs] for needs in event["needs"]]
+    return event
+
+
+def memory(root: Path, logged: int, real: int = 2000) -> None:
+    folder = project(root, _LARGE)
+    timed([PWFLOW, "-k", "-j2", f"tasks={real}"], folder, status=2)
+    [log] = (folder / ".pwflow/runs").iterdir()
+    *events, last = map(json.loads, log.read_text().splitlines())
+    repeated = [
+        event for event in events if event["event"].startswith(("attempt_", "task_")) or event["event"] == "tasks"
+    ]
+    tasks, copies = sum(len(event["rules"]) for event in events if event["event"] == "tasks"), logged // real
+    ids = 1 + max(event.get("id", 0) for event in events)
+    small = timed([PWFLOW, "--report", "report.html"], folder)
+    with log.open("w") as file:
+        later = (_shifted(event, copy, tasks, ids, last["seconds"]) for copy in range(1, copies) for event in repeated)
+        ending = last | {"time": last["time"] + (copies - 1) * last["seconds"], "seconds": copies * last["seconds"]}
+        file.writelines(json.dumps(event, separators=(",", ":")) + "\n" for event in chain(events, later, [ending]))
+    counts = json.loads(subprocess.check_output([PWFLOW, "--status", "--json"], cwd=folder))["tasks"]
+    if counts["done"] + counts["failed"] != copies * real:
+        raise SystemExit(f"the log does not hold {copies * real:,} tasks that ran: {counts}")
+    large = timed([PWFLOW, "--report", "report.html"], folder)
+    each = (large.megabytes - small.megabytes) * 2**20 / ((copies - 1) * real)
+    print(
+        f"the report of {copies * real:,} tasks takes {large.megabytes:.0f} MB, {each:.0f} bytes a further task, "
+        f"and {large.cpu_seconds:.1f} s of CPU; it has {(folder / 'report.html').stat().st_size / 1e6:.1f} MB"
+    )
+
+
 if __name__ == "__main__":
-    options = read_options(__doc__, ("display", "report"), repeats=15, tasks=100_000)
+    options = read_options(__doc__, ("display", "report", "memory"), repeats=15, tasks=100_000, logged=1_000_000)
     precompile()
     sys.stdout.reconfigure(line_buffering=True)
     for ending in (signal.SIGTERM, signal.SIGHUP):  # these would leave no word, and 100,000 files
@@ -89,3 +133,5 @@ if __name__ == "__main__":
             display(Path(scratch), options.repeats)
         if "report" in options.cases:
             report(Path(scratch), options.tasks)
+        if "memory" in options.cases:
+            memory(Path(scratch), options.logged)

@@ -105,7 +105,7 @@ def _look_at(runs: list[str], request: UserRequest) -> int:
         from pwflow.views.exports import FORMATS, to_wfformat
 
         convert = FORMATS[ending_of(request.subject, FORMATS, "--export")]
-        history, _ = _history(runs)
+        history, _ = _history(runs, with_commands=convert is to_wfformat)
         if convert is to_wfformat and not history.successes():
             raise PwflowError(f"no task of run {history.run} has succeeded, and WfFormat needs at least one")
         save(request.subject, convert(history))
@@ -174,12 +174,12 @@ def _redraw_until_over(status: RunStatus, refresh: Callable[[], object]) -> None
         screen.write(console.ERASE)
 
 
-def _history(runs: list[str]) -> tuple[History, RunStatus]:
+def _history(runs: list[str], with_commands: bool = False) -> tuple[History, RunStatus]:
     """The history of the newest of these runs that started a task."""
     run = next((run for run in runs if has_event(run, "attempt_started")), runs[0])
     if run != runs[0]:
         say(f"the last run started no task, so this is of {run}")
-    history, status = read_history(run)
+    history, status = read_history(run, with_commands)
     _warn_of_damage(status.reader)
     return history, status
 

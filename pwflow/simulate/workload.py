@@ -135,7 +135,7 @@ class PastRun(History):
     @property
     def overheads(self) -> Overheads:
         """The start includes the time before the run's log began."""
-        done = sum(attempt.cause == "ok" for attempt in self.attempts.values())
+        done = sum(attempt.cause == "ok" for attempt in self.attempts())
         if not done:
             return Overheads()
         unlogged = max(0.0, self.end["seconds"] - self.seconds) if self.end else 0.0
@@ -143,7 +143,7 @@ class PastRun(History):
 
     @property
     def cluster(self) -> tuple[HostSpec, ...]:
-        used = {host for attempt in self.attempts.values() for host in attempt.hosts}
+        used = {host for attempt in self.attempts() for host in attempt.hosts}
         hosts = [host for host in self.hosts_by_name() if host.name in used or host.name != "localhost"]
         return tuple(HostSpec(host.name, host.cores, host.mem or None) for host in hosts if host.cores)
 

@@ -35,7 +35,7 @@ def to_csv(history: History) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(COLUMNS)
-    for attempt in history.attempts.values():
+    for attempt in history.attempts():
         names = map(_as_text, (attempt.task, attempt.rule.label))
         times = _timestamp(attempt.start), _timestamp(attempt.end), round(attempt.seconds, 4)
         outcome = attempt.cause, attempt.status, *(getattr(attempt, name) for name in _FIGURES)
@@ -54,7 +54,7 @@ def to_trace(history: History) -> str:
         return max(0, round((time - history.began) * 1e6))
 
     last_on: dict[tuple[int, int], dict[str, Any]] = {}
-    attempts = sorted(history.attempts.values(), key=lambda attempt: attempt.start)
+    attempts = history.attempts(history.by_start)
     slices = ((each, *place) for each in attempts for place in zip(each.hosts, each.lanes, strict=True))
     for attempt, host, lane in slices:
         pid, start = pids[host], microseconds(attempt.start)

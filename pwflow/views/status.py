@@ -229,8 +229,8 @@ class UnseenOutput:
             self._lines.append("pwflow: " + plain_text(event["text"]))
 
 
-def read_history(run: str) -> tuple[History, RunStatus]:
-    status = RunStatus(history := History(run))
+def read_history(run: str, with_commands: bool = False) -> tuple[History, RunStatus]:
+    status = RunStatus(history := History(run, with_commands))
     history.finish(status.now if status.is_going else None)
     return history, status
 

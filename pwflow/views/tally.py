@@ -190,7 +190,7 @@ class Tally:
         if not len(rules) == len(event["needs"]) == len(expected):
             raise ValueError("lists of unequal length")
         self.rule_of += rules
-        self.needs += event["needs"]
+        self.needs += [needs or () for needs in event["needs"]]  # an empty list takes 56 bytes
         self.expected += expected
         self.states += bytes(len(rules))
         for rule in filter(None, rules):

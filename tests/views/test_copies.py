@@ -74,7 +74,7 @@ def test_a_beaten_attempt_counts_for_its_host_and_not_for_its_rule(tmp_path, mon
     history.finish(None)
     run = Figures(history, Mock())
     [rule] = run.rules.values()
-    assert (rule.core_seconds, rule.median, rule.slowest.seconds, run.path_seconds) == (10, 10, 10, 10)
+    assert (rule.core_seconds, rule.median, rule.longest, run.path_seconds) == (10, 10, 10, 10)
     assert (run.hosts["slow"].seconds, run.all.core_seconds) == (100, 110)
 
 

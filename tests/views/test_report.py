@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from bisect import bisect
 
 import pytest
@@ -150,11 +151,11 @@ def test_a_run_with_no_attempts(browser, project):
 
 def test_names_and_logs_give_way_to_the_size_limit(finished, monkeypatch):
     monkeypatch.chdir(finished.path)
-    history, chance = History(finished.logs()[-1].stem), random.Random(0)
+    log, chance = finished.logs()[-1], random.Random(0)
+    log.write_text(re.sub('"task":"[^"]*"', lambda _: f'"task":"{chance.randbytes(1000).hex()}"', log.read_text()))
+    history = History(log.stem)
     status = RunStatus(history)
     history.finish(None)
-    for attempt in history.attempts.values():
-        attempt.task = chance.randbytes(1000).hex()
     figures = Figures(history, status)
     assert len(pack_run(figures, 10**6)) > 40_000
     assert len(pack_run(figures, 10_000)) < 10_000

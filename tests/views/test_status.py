@@ -152,7 +152,7 @@ def test_no_lost_line_or_field_breaks_a_view(finished, monkeypatch):
         seen = RunStatus(history)
         history.finish(None)
         assert json.dumps(seen.data()) and seen.lines(80) and to_trace(history) and to_wfformat(history)
-        assert to_csv(history).count("\r\n") == len(history.attempts) + 1
+        assert to_csv(history).count("\r\n") == len(history.by_start) + 1
         assert len(findings(Figures(history, seen))) <= 6
 
 

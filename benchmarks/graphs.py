@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,13 +31,26 @@ class Tool(NamedTuple):
     dry: str
 
 
+# HyperQueue's server listens on every address, so it gets a network that has only loopback.
+_WITHOUT_NETWORK = ["unshare", "-run", "sh", "-c", 'hostname localhost && ip link set lo up && exec "$@"', "sh"]
+
 TOOLS = {
     "pwflow": Tool("Workflowfile", [PWFLOW, "-j2"], "-n"),
     "make": Tool("Makefile", ["make", "-r", "-j2"], "-n"),
     "ninja": Tool("build.ninja", ["ninja", "-j2"], "-n"),
     "doit": Tool("dodo.py", ["doit", "-n2"], ""),
     "snakemake": Tool("Snakefile", ["snakemake", "--cores", "2", "--scheduler", "greedy"], "-n"),
+    "hyperqueue": Tool("submit.py", [*_WITHOUT_NETWORK, "python3", "submit.py"], ""),
 }
+
+
+def is_installed(tool: str) -> bool:
+    if tool == "hyperqueue":
+        return (
+            subprocess.run([*_WITHOUT_NETWORK, "python3", "-c", "import hyperqueue"], capture_output=True).returncode
+            == 0
+        )
+    return bool(shutil.which(tool))
 
 
 def write(folder: Path, tool: str, graph: Graph) -> None:
@@ -85,4 +100,22 @@ def _snakefile(graph: Graph) -> str:
     )
 
 
-_WRITERS = {"pwflow": _workflowfile, "make": _makefile, "ninja": _ninja, "doit": _dodo, "snakemake": _snakefile}
+def _hyperqueue(graph: Graph) -> str:
+    """Only for independent commands that need no shell. It keeps no journal, and no files of the tasks' output."""
+    return (
+        "from hyperqueue import Job, LocalCluster\nfrom hyperqueue.cluster import WorkerConfig\n"
+        f"job = Job()\nfor i in range({graph.size}):\n"
+        f"    job.program(f{graph.spelled('out/{i}', '', '{i}')!r}.split(), stdout=None, stderr=None)\n"
+        "with LocalCluster(worker_config=WorkerConfig(cores=2)) as cluster:\n"
+        "    client = cluster.client()\n    client.wait_for_jobs([client.submit(job)])\n"
+    )
+
+
+_WRITERS = {
+    "pwflow": _workflowfile,
+    "make": _makefile,
+    "ninja": _ninja,
+    "doit": _dodo,
+    "snakemake": _snakefile,
+    "hyperqueue": _hyperqueue,
+}

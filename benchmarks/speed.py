@@ -2,26 +2,28 @@
 
 python -m benchmarks.speed [--repeats N] [--slow-repeats N] [CASE ...]
 
-A rival that is not on PATH is left out. doit and Snakemake take minutes, so they join only --slow-repeats rounds.
+A rival that is not on PATH is left out; for HyperQueue, the `python3` there must have its package.
+doit and Snakemake take minutes, so they join only --slow-repeats rounds.
 The case `master` also runs the checkout that PWFLOW_PEER names, if any.
 """
 
-import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import count
 from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks import many_hosts
-from benchmarks.graphs import TOOLS, Graph, write
+from benchmarks.graphs import TOOLS, Graph, is_installed, write
 from benchmarks.measure import PWFLOW, Sample, compare, precompile, project, read_options, show_ratio, timed
 from tests.testbed.ssh import loopback_hosts
 
 _TOUCH = Graph(5000, "touch @")
+_CHECKOUT = Path(__file__).parents[1]
 _SLOW = ("doit", "snakemake")
 
 
@@ -30,7 +32,9 @@ class Suite:
         self._root = root
         self._repeats = repeats
         self._slow_repeats = slow_repeats
-        self._rivals = [name for name in list(TOOLS)[1:] if shutil.which(name) and (slow_repeats or name not in _SLOW)]
+        installed = [name for name in list(TOOLS)[1:] if is_installed(name) and (slow_repeats or name not in _SLOW)]
+        self._rivals = [name for name in installed if name != "hyperqueue"]  # it knows nothing of files
+        self._on_touch = installed
 
     def _contest(self, title: str, run: Callable[[str], Sample], rivals: list[str]) -> None:
         pairs: dict[str, list[tuple[Sample, Sample]]] = {rival: [] for rival in rivals}
@@ -50,7 +54,7 @@ class Suite:
         return build_in(self._folder(tool, graph), [*TOOLS[tool].command, *flags], graph.size)
 
     def touch(self) -> None:
-        self._contest("5,000 touch tasks", partial(self._build, _TOUCH), self._rivals)
+        self._contest("5,000 touch tasks", partial(self._build, _TOUCH), self._on_touch)
 
     def echo(self) -> None:
         self._contest("5,000 of echo i > out", partial(self._build, Graph(5000, "echo # > @")), self._rivals)
@@ -96,6 +100,40 @@ class Suite:
         (folder / "Makefile").write_text((folder / "Makefile").read_text().partition("out/%")[0] + rules)
         timed([PWFLOW], folder)
         self._contest("the same, declared one by one", lambda tool: timed(TOOLS[tool].command, folder), ["make"])
+
+    def one_edited(self, size: int = 100_000) -> None:
+        folder = self._finished(Graph(size, "cp < @", "in"), ["pwflow", "make"])
+        source, output, edits = folder / f"in/{size // 2}", folder / f"out/{size // 2}", count(size)
+
+        def run(tool: str) -> Sample:
+            source.write_text(f"{next(edits)}\n")
+            sample = timed(TOOLS[tool].command, folder)
+            if output.read_text() != source.read_text():
+                raise SystemExit(f"{tool} did not remake {output}")
+            timed([PWFLOW], folder)  # or its next turn would find the output that make wrote
+            return sample
+
+        self._contest(f"{size:,}, with one source edited", run, ["make"])
+
+    def pipeline(self) -> None:
+        """examples/variant-calling, which needs the programs that its README names."""
+        if not is_installed("snakemake"):
+            return print("variant calling: left out, since snakemake is not on PATH")
+        found = set()
+
+        def run(tool: str, workflow: str) -> Sample:
+            folder = project(self._root, (_CHECKOUT / workflow).read_text(), TOOLS[tool].file)
+            sample = timed(TOOLS[tool].command, folder)
+            calls = tuple(line for line in (folder / "calls.vcf").read_text().splitlines() if line[0] != "#")
+            found.add(calls)
+            if not calls or len(found) > 1:
+                raise SystemExit(f"the calls of {tool} are missing, or differ from those of an earlier run")
+            return sample
+
+        ours = partial(run, "pwflow", "examples/variant-calling/Workflowfile")
+        theirs = partial(run, "snakemake", "benchmarks/variant_calling.smk")
+        compare("variant calling", ours, theirs, "snakemake", self._repeats)
+        print(f"every run gave the same {len(found.pop())} calls")
 
     def dry_run(self) -> None:
         tools = ["pwflow", *(rival for rival in self._rivals if rival not in _SLOW)]

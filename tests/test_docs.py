@@ -30,11 +30,9 @@ BLOCK = re.compile(r"(?m)^ *```(\w*)\n((?s:.*?))^ *```|(?<=\n\n)((?:(?:    |\t).
 
 NOT_RUN = {
     "Workflowfile, Makefile": "a diagram",
-    "host   reach": "what --check-hosts prints for hosts that are amiss",
     "pwflow [-f FILE]": "a synopsis",
     "# Snakefile": "another tool's",
     "# role.yml": "tests/testbed/kubernetes.py gives it to the user of every Kubernetes test",
-    "$ printf 'a.fits": "tests/data/test_gfarm.py runs it in a real Gfarm",
     "bin/pwflow -f Workflowfile.example": "tests/test_bin.py and tests/scenarios/test_examples.py run these",
     "bin/test tests/simulation": "the tests themselves",
     "#!/bin/bash\n#SBATCH": "tests/cluster/batch/test_example.py submits such a script",

@@ -2,6 +2,25 @@
 
 After a version line, each line is `CRC KIND KEY VALUE`, separated by tabs. A capital KIND sets the key in that table,
 and a small one removes it. Setting a key in DONE also removes it from STARTED, which saves a line for every task.
+CRC is the CRC-32 of the rest of the line with its newline, in 8 hex digits. In a key, a tab, newline and backslash are
+escaped as in Python. A task's key is its first output, or `make:TARGET` on a cluster.
+
+    Kind  Key               Value
+    S     a task            an unfinished attempt: `records.Unfinished`
+    D     a task            its last success: two digests, then `records.Success`
+    A     another output    its task
+    L     a digest          what records share: chunks of input lists and lists of those, Python actions, undeclared
+                            inputs or provenance
+    K     a task            a digest of its checkpoint's origin, then `ours` or `found`
+    W     a file            the hosts that store it, if not just its writer
+    R     a run             if it may have left processes: {heartbeat, machine}, with `silent_since` once found dead,
+                            and digests of `command` and `variables` if detached
+    F     a large file      evidence for finding an edit that keeps its size
+    H     a file            SIZE MTIME CTIME DIGEST, for the result cache
+    G     a task's log      `new`, or SIZE MTIME of the file that was set aside for it
+    X     a task            a digest of each output's last `._fail_` copy
+    Y     `synced`          all D records above have their outputs on disk, but for the tasks listed
+    Y     `damaged`         when damage was last found, in ns
 """
 
 from __future__ import annotations

@@ -1,6 +1,9 @@
 """The files through which the workers of a detached run outlive its master, as masters and views see them.
 
 `remote/worker/lingering.py` is the worker's side. A file is named `RUN.CONNECTION`, with `@JOB` in a batch job.
+It holds JSON lines, named by `op`. The master writes `grant`. A worker with no master touches the file, and adds
+`beat`, `output`, `ended`, `left` (the `ids` that it still holds) and finally `swept`. Beside it, `RUN.stop` and
+`RUN.ID.stop` ask attempts to stop, and a later master touches `RUN.wanted` to extend `linger`.
 """
 
 from __future__ import annotations

@@ -4,6 +4,9 @@ A mark is a file of JSON lines, each adding fields to the earlier ones; `claims.
 which is any folder above the target's real path, so every spelling of the target finds it. While the recipe runs, and
 after a kill, the mark is in its make's own folder under `RUNNING`, which outlasts the deletion of `.pwflow/`. After a
 failure it is in `FAILED`. A *tag* is the word in PWFLOW_MARK by which one recipe's processes are found.
+
+A running recipe's mark is `RUNNING/RUN@HOST@MACHINE@BORN@HEARTBEAT/FILE@2`, where FILE is the `escaped` real path from
+the root. In format 1, a mark was the empty file `unfinished-1/TARGET@TAG`.
 """
 
 from __future__ import annotations
@@ -26,18 +29,18 @@ if TYPE_CHECKING:
     from typing import TypedDict
 
     class MarkFields(TypedDict, total=False):
-        """docs/state.md explains the stored fields. Any of them may be missing, as after a power cut."""
+        """Any of these may be missing, as after a power cut."""
 
-        mark: str
-        recipe: int | None
-        before: list[int] | None
-        left: list[int] | None
+        mark: str  # the recipe's tag
+        recipe: int | None  # a checksum of its text
+        before: list[int] | None  # the file's size and mtime at the start
+        left: list[int] | None  # its size, checksum and mtime after the failure
         ended: bool
-        through_link: bool
-        runs_make: bool
-        delegated: bool
-        within: int | None
-        record: str
+        through_link: bool  # the target is a link to this file
+        runs_make: bool  # the recipe calls a make
+        delegated: bool  # that make has begun on the same file
+        within: int | None  # the outer recipe's checksum
+        record: str  # on a cluster, the task; then its host, and its run's log
         host: str | None
         log: str
         format_1: bool  # never stored: the mark is an empty file of that format

@@ -115,7 +115,9 @@ def test_the_systems_that_are_known_only_from_samples(read, monkeypatch, system,
 
 
 def test_the_manuals_pools_are_valid(read):
-    blocks = re.findall(r"```yaml\n((?:slurm|batch):.*?)```", (CHECKOUT / "docs/clusters.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```yaml\n# hosts.yml\n((?:slurm|batch):.*?)```", (CHECKOUT / "docs/clusters.md").read_text(), re.DOTALL
+    )
     pools = {pool.shape.name: pool for block in blocks for pool in read(block).pools}
     assert pools.keys() == {"cpu", "gpu", "batch"}
     assert "-c 16 -t 120 -o /dev/null /" in submit_command(job_of(pools["batch"]))

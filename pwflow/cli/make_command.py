@@ -17,6 +17,7 @@ from pwflow.cluster.choice import cluster_for, has_other_machines
 from pwflow.config.settings import Settings, names_hosts_file
 from pwflow.errors import PwflowError
 from pwflow.frontends.makefile import DISPATCHER, MAKE_PROGRAMS, SUBMAKE
+from pwflow.frontends.makefile.commands import find_program
 from pwflow.frontends.makefile.context import Dispatch, MakeContext, directory_to_announce
 from pwflow.frontends.makefile.loading import LoadedMakefiles, version_text
 from pwflow.frontends.makefile.options import MakeOptions
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _FAILED = 2
 _DEPENDS_ON_THE_LANGUAGE = ("run", "tasks", "prerequisites", "why", "graph", "clean", "show_config")
 _FOR_WORKFLOWFILES = ("params", "speculate", "archive")
+_PLAIN_REQUEST = parse_arguments([])  # once, and not in each forked make
 
 
 class _Misread(Exception):
@@ -190,9 +192,11 @@ def _names(path: str) -> tuple[str, str]:
     name = os.path.basename(path)
     if name == "__main__.py":
         return "pwflow", from_system(f"{sys.executable} -m pwflow")
-    on_path = (os.path.join(folder, name) for folder in os.get_exec_path())
-    is_by_name = os.path.isabs(path) and next((found for found in on_path if os.access(found, os.X_OK)), None) == path
-    return from_system(name), from_system(name if is_by_name else os.path.join(os.getcwd(), path))
+    with suppress(OSError):
+        found = os.fsdecode(find_program(os.fsencode(name), os.environb))
+        if path.startswith("/") and path in (found, found.replace("//", "/")):
+            return from_system(name), from_system(name)
+    return from_system(name), from_system(os.path.join(os.getcwd(), path))
 
 
 def makefile_targets(settings: Settings) -> list[str]:
@@ -231,7 +235,7 @@ def _parse(options: MakeOptions, argv: list[str], after_jobs: _WordAfterJobs) ->
         return True
 
     options.take_arguments(list(map(from_system, argv)), take_ours)
-    request = parse_arguments(list(map(to_system, ours)))
+    request = parse_arguments(list(map(to_system, ours))) if ours else _PLAIN_REQUEST
     has_own_jobs = options.jobs is not None or "hosts" in request.flags
     options.jobs = options.jobs if has_own_jobs else inherited_jobs
     return request, has_own_jobs

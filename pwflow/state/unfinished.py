@@ -241,7 +241,7 @@ class UnfinishedTargets:
         self._owners: dict[str, MarkOwner | None] = {}
         self._folders: dict[str, tuple[str, frozenset[str]]] = {}
         self._roots: dict[str, frozenset[str]] = {}
-        self._cached_at = 0
+        self._cached_until = self._new_after = self._coarse_new_after = 0
         self._caches_lookups = CACHES_STAT[os.stat(".").st_dev]
         self._tags = 0
         self._lost = _lost_periods(self.roots_of(self.here + "/"))
@@ -257,16 +257,18 @@ class UnfinishedTargets:
         that such a recipe has written is new, and the answer for a new file is always True.
         """
         now = time_ns()
-        if now > self._cached_at + _CACHE_NS:
-            self._cached_at, self._folders, self._roots = now, {}, {}
+        if now > self._cached_until:
+            self._cached_until, self._folders, self._roots = now + _CACHE_NS, {}, {}
+            self._new_after, self._coarse_new_after = now - _TICK_NS, now - _COARSE_TICK_NS
             self._revalidate(self.here)
-        if mtime > self._cached_at - (_TICK_NS if mtime % 10**9 else _COARSE_TICK_NS):
+        if mtime > self._coarse_new_after and (mtime > self._new_after or not mtime % 10**9):
             return True
-        if self._lost and any(start <= mtime <= end for start, end in self._lost):
-            return True
-        cut = name.rfind("/") + 1
-        marked = (self._folders.get(name[:cut]) or self._read_folder(name[:cut]))[1]
-        return bool(marked) and (_ANY in marked or cut == len(name) or escaped(name[cut:]) in marked)
+        for start, end in self._lost:
+            if start <= mtime <= end:
+                return True
+        folder, slash, last = name.rpartition("/")
+        marked = (self._folders.get(folder + slash) or self._read_folder(folder + slash))[1]
+        return (_ANY in marked or not last or escaped(last) in marked) if marked else False
 
     def _read_folder(self, folder: str) -> tuple[str, frozenset[str]]:
         """Return and cache the folder's real path, with the marked names that may lie in it."""

@@ -63,9 +63,14 @@ def leave_out_state(environment: Environment, name: bytes) -> None:
     environment[name] = _EXCLUSIONS[name] if given is None else _EXCLUSIONS[name] + b" " + given
 
 
+def own_environment() -> Environment:
+    """`dict(os.environb)` takes two calls in Python for each variable, which a forked make would feel."""
+    return dict(vars(os.environb)["_data"])
+
+
 def inherited_environment() -> Environment:
     """Ours, less what an outer make's `leave_out_state` has added. A makefile may use those names for itself."""
-    environment = dict(os.environb)
+    environment = own_environment()
     for name, option in _EXCLUSIONS.items():
         if environment.get(name) == option:
             del environment[name]

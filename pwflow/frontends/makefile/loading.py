@@ -28,15 +28,15 @@ _FEATURES = (
 _OVERRIDES, _EVALUATIONS = "-*-command-variables-*-", "-*-eval-flags-*-"
 _SYSTEM_FOLDERS = ("/usr/local/include", "/usr/include")
 _SPECIAL_TARGETS = {
-    ".PRECIOUS": {"precious": True},
-    ".LOW_RESOLUTION_TIME": {"low_resolution": True},
-    ".PHONY": {"phony": True, "is_target": True},
-    ".INTERMEDIATE": {"intermediate": True},
-    ".SECONDARY": {"intermediate": True, "secondary": True},
-    ".NOTINTERMEDIATE": {"not_intermediate": True},
-    ".NOTPARALLEL": {"serial": True},
-    ".IGNORE": {"ignores_errors": True},
-    ".SILENT": {"silent": True},
+    ".PRECIOUS": ["precious"],
+    ".LOW_RESOLUTION_TIME": ["low_resolution"],
+    ".PHONY": ["phony", "is_target"],
+    ".INTERMEDIATE": ["intermediate"],
+    ".SECONDARY": ["intermediate", "secondary"],
+    ".NOTINTERMEDIATE": ["not_intermediate"],
+    ".NOTPARALLEL": ["serial"],
+    ".IGNORE": ["ignores_errors"],
+    ".SILENT": ["silent"],
 }
 
 
@@ -265,7 +265,8 @@ def _apply_special_targets(database: RuleDatabase, expander: Expander) -> None:
     for special, attributes in _SPECIAL_TARGETS.items():
         for target in database.prerequisites_of(special) or ():
             for marked in (target, *(target.entries or ())):
-                vars(marked).update(attributes)
+                for attribute in attributes:
+                    setattr(marked, attribute, True)
     database.all_secondary = database.prerequisites_of(".SECONDARY") == []
     database.all_silent = database.prerequisites_of(".SILENT") == []
     database.all_ignore_errors = database.prerequisites_of(".IGNORE") == []

@@ -12,12 +12,12 @@ from functools import cache
 from pwflow.frontends.makefile.text import decode, find_unescaped, from_system, to_system
 from pwflow.remote.files.caching import refresh_name
 
-_needs_care = re.compile(r"[\\(*?\[~]|\./").search
+_needs_care = re.compile(r"[\\(*?\[~]").search
 
 
 def split_names(text: str, wildcards: bool = True) -> list[str]:
     """Split a list of names as a rule does: a wildcard that matches no file stands for itself."""
-    if not _needs_care(text):
+    if not ("./" in text or _needs_care(text)):
         return text.split()
     names = [without_dot(name) for name in _words(text)]
     if not wildcards:
@@ -96,7 +96,7 @@ def matching_paths(pattern: str) -> list[str]:
 
 
 def _members_like(archive: str, pattern: str) -> list[str]:
-    return _in_order(filter(_compiled(pattern).fullmatch, members(archive))) if is_wild(pattern) else [pattern]
+    return _in_order(filter(wildcard_regex(pattern).fullmatch, members(archive))) if is_wild(pattern) else [pattern]
 
 
 def _names_in(folder: str, part: str) -> list[str]:
@@ -106,7 +106,7 @@ def _names_in(folder: str, part: str) -> list[str]:
         names = [".", "..", *os.listdir(folder or ".")]
     except OSError:
         return []
-    return list(map(from_system, filter(_compiled(part).fullmatch, names)))
+    return list(map(from_system, filter(wildcard_regex(part).fullmatch, names)))
 
 
 def _unescaped(text: str) -> str:
@@ -114,7 +114,7 @@ def _unescaped(text: str) -> str:
 
 
 @cache
-def _compiled(pattern: str) -> re.Pattern[str]:
+def wildcard_regex(pattern: str) -> re.Pattern[str]:
     pieces = [] if pattern.startswith((".", "\\.")) else [r"(?!\.)"]
     for found in re.finditer(_TOKEN, re.sub(r"\*+", "*", to_system(pattern)), re.DOTALL):
         escaped, negated, members, plain = found.groups()

@@ -9,18 +9,20 @@ from __future__ import annotations
 import heapq
 import os
 import selectors
-import signal
 from functools import partial
 from itertools import count
 from time import monotonic
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import signal
     from collections.abc import Callable, Generator
     from typing import Any
 
     Callback = Callable[[], object]
     Steps = Generator[None, None, Any]
+else:
+    import _signal as signal  # the wrapper raises and catches an error for each handler, which every forked make pays
 
 
 _THREADS = 4

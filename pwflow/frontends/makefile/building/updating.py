@@ -76,26 +76,27 @@ class Walk:
 
     def next_job(self) -> MakeJob | None:
         """The next job, or None if every update is over or waits."""
-        stack = self._stack
-        while (stack or self._next) and not self.is_stopped:
+        stack, update = self._stack, self._update
+        while True:  # Python 3.11 does not optimize a loop that ends in a test, unless its function is called often
+            if self.is_stopped or not (stack or self._next):
+                return None
             if not stack:
                 stack.append(self._next.popleft())
                 stack[0].target.is_open = True
             frame = stack[-1]
             self.goal = frame.goal
             request = next(frame.steps, None)
-            if isinstance(request, Target):
-                request.state, request.is_open = BUSY, True
-                stack.append(_Frame(self._update(request), request, frame.goal))
-            elif request is None:
+            if request is None:
                 stack.pop().target.is_open = False
                 self._finish(frame.target)
+            elif isinstance(request, Target):
+                request.state, request.is_open = BUSY, True
+                stack.append(_Frame(update(request), request, frame.goal))
             elif not isinstance(request, list) or self._must_wait(frame, request):
                 stack.pop().target.is_open = False
                 if isinstance(request, MakeJob):
                     request.frame = frame
                     return request
-        return None
 
     def _must_wait(self, frame: _Frame, targets: list[Target]) -> bool:
         frame.unmet = 0
@@ -146,26 +147,26 @@ class Updater:
 
     def examine(self, target: Target) -> Target:
         """Find the target's file and its rule. Returns the target that stands for it, which may be its alias."""
+        remaker = self._remaker
         if target.mtime is None:
-            mtime = self._remaker.files.mtime(target)
-            if self._remaker.recipes_begun:
-                target.examined_after = self._remaker.recipes_begun
+            mtime = remaker.files.mtime(target)
+            target.examined_after = remaker.recipes_begun
             if mtime > self._now:
                 self._note_future(target, mtime)
-            if mtime != MISSING and target.intermediate and not target.searched:
+            if target.intermediate and mtime != MISSING and not target.searched:
                 target.intermediate = False
         if target.alias:
             target.alias.parent = target.alias.parent or target.parent
             return self.examine(target.alias)
         if not (target.recipe or target.entries):
             if not (target.phony or target.searched):
-                if target.edges and self._remaker.database.second_expansion:
+                if target.edges and remaker.database.second_expansion:
                     self._search.scopes.expand_needs(target)
                 self._search.find_recipe(target)
-            if not (target.recipe or target.is_target) and (default := self._remaker.database.targets.get(".DEFAULT")):
+            if not (target.recipe or target.is_target) and (default := remaker.database.targets.get(".DEFAULT")):
                 target.recipe = default.recipe
         if not (target.edges or target.recipe or target.entries or target.maker or target.mtime == MISSING):
-            if not self._remaker.marks.is_unfinished(target):
+            if not remaker.marks.is_unfinished(target):
                 target.state = FINISHED
         return target
 
@@ -179,7 +180,7 @@ class Updater:
             self._remaker.printer.complain(text)
 
     def update(self, target: Target) -> Steps:
-        if isinstance(target, _Probe):
+        if type(target) is _Probe:
             return self._look_through(target)
         return self._update_entries(target, target.entries) if target.entries else self._update(target)
 
@@ -206,22 +207,23 @@ class Updater:
 
     def _update(self, target: Target) -> Steps:
         remaker, own = self._remaker, MISSING if target.mtime is None else target.mtime
-        if own != MISSING and (target.low_resolution or target.name[-1] == ")"):
+        if target.low_resolution or target.name[-1] == ")":
             own = self._to_end_of_second(target, own)
         if target.is_grouped and not target.maker:
-            own = min([own, *(_mtime(self.examine(sibling)) for sibling in target.siblings or ())])
+            own = min([own, *map(_mtime, map(self.examine, target.siblings or ()))])
         is_stale = own == MISSING or remaker.is_forced(target)
         needs: list[Edge] = []
-        for owner in () if target.maker else (target, *(target.siblings or ())):
-            needs += yield from self._visit(target, owner, own)
-        is_stale = is_stale or _calls_for_update(needs, own)
-        if not is_stale and target.recipe and not (target.maker or target.entry_of) and _are_made(needs):
+        if not target.maker:
+            for owner in (target, *target.siblings) if target.siblings else (target,):
+                needs += yield from self._visit(target, owner, own)
+        if not is_stale and target.recipe and not (target.maker or target.entry_of) and _are_made_before(needs, own):
             return
+        is_stale = is_stale or _calls_for_update(needs, own)
         if not is_stale and (busy := [need for need, _ in needs if need.state == BUSY]):
             yield busy
             is_stale = _calls_for_update(needs, own)
         for need, _ in needs[:] if is_stale else ():
-            subject = need.subject if isinstance(need, _Probe) else need
+            subject = need.subject if type(need) is _Probe else need
             if need is _WAIT:
                 yield [need for need, _ in needs if need.state == BUSY]
             elif subject.intermediate and (remaker.options.keep_going or not needs[-1][0].failed) and not need.failed:
@@ -262,7 +264,7 @@ class Updater:
                 waited = len(needs)
                 continue
             # Behind a missing intermediate file, even one that exists is only looked through, as make does it.
-            is_behind = own == NEWEST and need.intermediate
+            is_behind = need.intermediate and own == NEWEST
             if need.state == UNVISITED and not need.is_open:
                 need.parent = target
                 need = self.examine(need)
@@ -322,9 +324,9 @@ def _mtime(target: Target) -> int:
     return MISSING if target.mtime is None else target.mtime
 
 
-def _are_made(needs: list[Edge]) -> bool:
+def _are_made_before(needs: list[Edge], own: int) -> bool:
     for need, _ in needs:
-        if need.failed or need.state == BUSY:
+        if need.failed or need.state == BUSY or need.mtime is None or not MISSING < need.mtime <= own:
             return False
     return True
 

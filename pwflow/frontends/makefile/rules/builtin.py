@@ -112,19 +112,20 @@ def convert_suffix_rules(database: RuleDatabase, printer: Printer) -> None:
         database.add_pattern_rule(PatternRule([target], needs, recipe, terminal=False), replace=False)
 
     suffixes = [suffix for suffix, _ in database.enter(".SUFFIXES").edges]
+    names = database.suffixes()
     for source in suffixes:
         add(("", source.name), None, None)  # this keeps match-anything rules away from such files
         if source.recipe:
             add(("", ""), source.name, source.recipe)
-        for result in suffixes:
-            rule = database.targets.get(source.name + result.name)
-            if result is source or not (rule and rule.recipe) or (rule.edges and database.posix):
+        for rule in filter(None, map(database.targets.get, map(source.name.__add__, names))):
+            result = rule.name.removeprefix(source.name)
+            if result == source.name or not rule.recipe or (rule.edges and database.posix):
                 continue
             if rule.edges:
                 printer.complain("warning: ignoring prerequisites on suffix rule definition", rule.recipe.place)
-            if result.name == ".a":
+            if result == ".a":
                 add(("(", ".o)"), source.name, rule.recipe)
-            add(("", result.name), source.name, rule.recipe)
+            add(("", result), source.name, rule.recipe)
 
 
 def add_pattern_rules(database: RuleDatabase) -> None:

@@ -35,44 +35,50 @@ class MakeRecipe(NamedTuple):
 
 
 class Target:
-    """Any file that was named. The defaults are class attributes, so a plain source file stores little."""
+    """Any file that was named. Slots are read several times as quickly as attributes with a default in the class."""
 
-    # Set by the makefiles.
-    recipe: MakeRecipe | None = None
-    is_target = False  # True if some rule has the file as its target
-    is_goal = phony = precious = intermediate = secondary = silent = ignores_errors = low_resolution = False
-    not_intermediate = serial = is_grouped = False
-    stem: str | None = None
-    label: str | None = None  # the pattern of the rule that makes it
-    siblings: list[Target] | None = None  # the other targets that the same run of its recipe makes
-    variables: Table | None = None
-    comments: Comments = ()  # those of its rules that have no recipe
-    entries: list[Target] | None = None  # for a double-colon target, one for each rule, with this as its `entry_of`
-    entry_of: Target | None = None
-
-    # Set by the searches for rules and files.
-    searched = False
-    is_implied = False  # True if no makefile names it, and only a pattern rule has led to it
-    alias: Target | None = None  # the other target as which this one was found on a search path
-
-    # Set by the walk.
-    state = UNVISITED
-    is_open = False  # True while the walk is visiting its prerequisites, so that meeting it again is a cycle
-    failed = failed_quietly = False
-    mtime: int | None = None
-    examined_after = 0  # how many recipes had begun when its mtime was looked up
-    is_unfinished: bool | None = None  # a recipe has begun on its file and not succeeded; None until looked up
-    changed = was_made = False
-    parent: Target | None = None
-    scope: Scope | None = None
-    maker: Target | None = None  # the sibling whose job makes it
-    probe: Target | None = None  # stands in for an intermediate file, with the newest mtime of all its sources
-    waiters: list[Any] | None = None
+    __slots__ = (
+        "name", "edges", "recipe", "is_target", "is_goal", "phony", "precious", "intermediate", "secondary", "silent",
+        "ignores_errors", "low_resolution", "not_intermediate", "serial", "is_grouped", "stem", "label", "siblings",
+        "variables", "comments", "entries", "entry_of", "path", "searched", "is_implied", "alias", "state", "is_open",
+        "failed", "failed_quietly", "mtime", "examined_after", "is_unfinished", "changed", "was_made", "parent",
+        "scope", "maker", "probe", "waiters",
+    )  # fmt: skip
 
     def __init__(self, name: str) -> None:
+        # Set by the makefiles.
         self.name = name
-        self.path = name  # where the file was found, which may be on a search path
         self.edges: list[Edge] = []
+        self.recipe: MakeRecipe | None = None
+        self.is_target = False  # True if some rule has the file as its target
+        self.is_goal = self.phony = self.precious = self.intermediate = self.secondary = self.silent = False
+        self.ignores_errors = self.low_resolution = self.not_intermediate = self.serial = self.is_grouped = False
+        self.stem: str | None = None
+        self.label: str | None = None  # the pattern of the rule that makes it
+        self.siblings: list[Target] | None = None  # the other targets that the same run of its recipe makes
+        self.variables: Table | None = None
+        self.comments: Comments = ()  # those of its rules that have no recipe
+        self.entries: list[Target] | None = None  # one for each double-colon rule, with this as its `entry_of`
+        self.entry_of: Target | None = None
+
+        # Set by the searches for rules and files.
+        self.path = name  # where the file was found, which may be on a search path
+        self.searched = False
+        self.is_implied = False  # True if no makefile names it, and only a pattern rule has led to it
+        self.alias: Target | None = None  # the other target as which this one was found on a search path
+
+        # Set by the walk.
+        self.state = UNVISITED
+        self.is_open = False  # True while the walk is visiting its prerequisites, so that meeting it again is a cycle
+        self.failed = self.failed_quietly = self.changed = self.was_made = False
+        self.mtime: int | None = None
+        self.examined_after = 0  # how many recipes had begun when its mtime was looked up
+        self.is_unfinished: bool | None = None  # a recipe has begun on its file and not succeeded; None until looked up
+        self.parent: Target | None = None
+        self.scope: Scope | None = None
+        self.maker: Target | None = None  # the sibling whose job makes it
+        self.probe: Target | None = None  # stands in for an intermediate file, with the newest mtime of its sources
+        self.waiters: list[Any] | None = None
 
     @property
     def needs(self) -> list[Target]:
@@ -86,8 +92,7 @@ Edge = tuple[Target, int]
 
 
 class PatternRule:
-    in_use = False  # True while the rule is part of the chain being tried, since a chain may use each rule only once
-    deferred: str | None = None  # the prerequisites as text, if they await the second expansion
+    __slots__ = ("targets", "needs", "recipe", "terminal", "in_use", "deferred")
 
     def __init__(
         self, targets: list[tuple[str, str]], needs: list[tuple[str, int]], recipe: MakeRecipe | None, terminal: bool
@@ -96,6 +101,8 @@ class PatternRule:
         self.needs = needs
         self.recipe = recipe
         self.terminal = terminal
+        self.in_use = False  # True while it is part of the chain being tried, which may use each rule only once
+        self.deferred: str | None = None  # the prerequisites as text, if they await the second expansion
 
     @property
     def sources(self) -> object:
@@ -142,8 +149,8 @@ class RuleDatabase:
         return [suffix.name for suffix, _ in self.enter(".SUFFIXES").edges]
 
     def edges_to(self, needs: list[tuple[str, int]]) -> list[Edge]:
-        known = self.targets.get
-        return [(known(name) or self.enter(name), kind) for name, kind in needs]
+        known, add = self.targets.get, self.targets.setdefault
+        return [(known(name) or add(name, Target(name)), kind) for name, kind in needs]
 
     def add_extra_edges(self, target: Target) -> None:
         if (target, EXTRA) not in self.extra_edges and ".EXTRA_PREREQS" not in (target.variables or ()):

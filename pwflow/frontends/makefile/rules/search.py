@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
+from itertools import repeat
 from stat import S_ISLNK
 
 from pwflow.frontends.makefile.expansion import Expander, Scope
@@ -83,8 +85,8 @@ class FileFinder:
     def exists(self, name: str) -> bool:
         if name[-1] == ")" and (member := split_member(name)):
             return self._member_mtime(*member) != MISSING
-        cut = name.rfind("/") + 1
-        return (name[cut:] or ".") in self.listing(name[:cut])
+        folder, slash, last = name.rpartition("/")
+        return (last or ".") in (self._listings.get(folder + slash) or self.listing(folder + slash))
 
     def search(self, name: str) -> str | None:
         """Where a search path has the file, or has a rule for it."""
@@ -208,6 +210,12 @@ _ANYTHING = ("", "")
 _label = lru_cache(None)("%".join)
 
 
+@lru_cache(None)
+def _template(need: str) -> tuple[str, str, str, bool]:
+    """A pattern rule's prerequisite, split at its `%`, and whether it has wildcards."""
+    return *need.partition("%"), bool(is_wild(need))
+
+
 class _Fit:
     """A target pattern that matches a name. `ImplicitSearch._try` fills in the prerequisites."""
 
@@ -257,11 +265,8 @@ class ImplicitSearch:
         fits = _fits(promising, name)
         if not fits:
             return None
-        specific = [fit for fit in fits if fit.rule.terminal or _ANYTHING not in fit.rule.targets]
-        if len(specific) < len(fits) and (chained or any(fit.pattern != _ANYTHING for fit in _fits(fitting, name))):
-            fits = specific
-        if len(fits) > 1:
-            fits.sort(key=lambda fit: len(fit.folder) + len(fit.stem))
+        if len(fits) > 1 or _ANYTHING in fits[0].rule.targets:
+            fits = _ranked(fits, fitting, name, chained)
         passed_over = self._passed_over
         for may_chain in (False, True):
             for fit in fits:
@@ -298,13 +303,17 @@ class ImplicitSearch:
     def _needs(self, target: Target, fit: _Fit) -> Iterable[tuple[str, int]]:
         if fit.rule.deferred is not None:
             return self._expand_again(target, fit, fit.rule.deferred)
-        needs = []
+        needs: list[tuple[str, int]] = []
         for text, kind in fit.rule.needs:
-            if "%" in text:
-                name = fit.folder + text.replace("%", fit.stem, 1)
+            before, percent, after, has_wildcards = _template(text)
+            if percent:
+                name = f"{fit.folder}{before}{fit.stem}{after}"
             else:
                 fit.literal.append(name := text)
-            needs += [(path, kind) for path in matching_paths(name) or [name]] if is_wild(text) else [(name, kind)]
+            if has_wildcards:
+                needs += zip(matching_paths(name) or [name], repeat(kind))
+            else:
+                needs.append((name, kind))
         return needs
 
     def _expand_again(self, target: Target, fit: _Fit, text: str) -> Iterator[tuple[str, int]]:
@@ -338,12 +347,12 @@ class ImplicitSearch:
                 need.searched = True
             if need.is_implied and need.is_target and not need.not_intermediate and (chain or not need.recipe):
                 need.intermediate = True
-        target.edges = edges + target.edges
+        target.edges = edges + target.edges if target.edges else edges
         if database.extra_edges and not target.is_target:
             database.add_extra_edges(target)
         target.recipe, target.stem, target.label = rule.recipe, folder + stem, _label(pattern)
         target.is_target = True
-        self._mark_as_its_pattern(target, pattern)
+        self._mark_as_its_pattern(target, target.label)
         if len(rule.targets) > 1:
             target.siblings = []
             for other in rule.targets:
@@ -351,7 +360,7 @@ class ImplicitSearch:
                     sibling = self._enter(folder + other[0] + stem + other[1])
                     sibling.is_target = True
                     self._filter.note_new(sibling.name)
-                    self._mark_as_its_pattern(sibling, other)
+                    self._mark_as_its_pattern(sibling, _label(other))
                     target.siblings.append(sibling)
 
     def _enter(self, name: str) -> Target:
@@ -361,8 +370,8 @@ class ImplicitSearch:
             target.is_implied = True
         return target
 
-    def _mark_as_its_pattern(self, target: Target, pattern: tuple[str, str]) -> None:
-        if named := self._database.targets.get(_label(pattern)):
+    def _mark_as_its_pattern(self, target: Target, pattern: str) -> None:
+        if named := self._database.targets.get(pattern):
             target.precious |= named.precious
             target.not_intermediate |= named.not_intermediate
         if self._database.no_intermediates:
@@ -370,16 +379,23 @@ class ImplicitSearch:
 
 
 def _fits(candidates: list[_Candidate], name: str) -> list[_Fit]:
-    cut = 0 if name[-1] == ")" else name.rfind("/") + 1
+    folder, slash, last = ("", "", name) if name[-1] == ")" else name.rpartition("/")
     fits = []
     for rule, pattern in candidates:
         before, after = pattern
-        start = 0 if "/" in before or "/" in after else cut
-        if name.startswith(before, start) and name.endswith(after) and not rule.in_use:
-            begin, end = start + len(before), len(name) - len(after)
-            if end > begin or (start and end == begin):
-                fits.append(_Fit(rule, pattern, name[:start], name[begin:end]))
+        start, rest = ("", name) if "/" in before or "/" in after else (folder + slash, last)
+        stem = rest.removeprefix(before).removesuffix(after)
+        if len(before) + len(stem) + len(after) == len(rest) and (stem or start) and not rule.in_use:
+            fits.append(_Fit(rule, pattern, start, stem))
     return fits
+
+
+def _ranked(fits: list[_Fit], fitting: list[_Candidate], name: str, chained: bool) -> list[_Fit]:
+    """Shortest stem first. Unless it is terminal, a rule for any name is kept only where no other pattern fits."""
+    specific = [fit for fit in fits if fit.rule.terminal or _ANYTHING not in fit.rule.targets]
+    if len(specific) < len(fits) and (chained or any(fit.pattern != _ANYTHING for fit in _fits(fitting, name))):
+        fits = specific
+    return sorted(fits, key=lambda fit: len(fit.folder) + len(fit.stem))
 
 
 def _words_with_references(text: str) -> list[str]:
@@ -397,7 +413,7 @@ class _FolderGroup:
 
     def __init__(self) -> None:
         self.present: set[tuple[str, str]] = set()  # the shapes that one of the folders has been seen to have
-        self.absent: dict[str, list[str]] = {}  # the shapes, by their heads, on whose absence the answers rest
+        self.absent: dict[str, list[str]] = defaultdict(list)  # by head, the shapes on whose absence the answers rest
         self.obtainable: dict[tuple[str, str], bool] = {}
         self.shortlists: dict[str, _Shortlist] = {}
         self.links: dict[str, list[_Candidate]] = {}  # by head, the rules for any ending that may be in a chain
@@ -434,7 +450,7 @@ class RuleFilter:
             if "%" in need
         ]
         self._always_tried: set[PatternRule] = set()
-        self._by_kind: dict[tuple[str, str], _Shortlist] = {}
+        self._by_kind: dict[tuple[str, str, str | None], _Shortlist] = {}
         self._groups: dict[str, _FolderGroup] = {}
         self._by_ending: dict[str, list[_Candidate]] = {"": []}
         """The candidates that can stand inside a chain, by the last ending of their pattern."""
@@ -443,21 +459,22 @@ class RuleFilter:
                 self._by_ending.setdefault(_last_ending(pattern[1]), []).append((rule, pattern))
         self._endings: set[str] = set()
         self._names: dict[str, str] = {}
+        self._names_by_head: dict[str, str] = {}
         self._recipes_run = 0
 
     def for_name(self, name: str) -> _Shortlist:
         """The candidates that may fit the name, and those of them that may also find their prerequisites."""
-        cut = name.rfind("/") + 1
-        dot = name.rfind(".", cut)
-        kind = name[:cut], name[dot:] if dot >= 0 else ""
+        folder, slash, last = name.rpartition("/")
+        _, dot, ending = last.rpartition(".")
+        kind = folder, slash, ending if dot else None
         found = self._by_kind.get(kind)
         if found is None:
-            found = self._by_kind[kind] = self._shortlist(*kind)
+            found = self._by_kind[kind] = self._shortlist(folder + slash, dot and dot + ending)
         return found
 
     def forget_folders(self) -> None:
         self._by_kind.clear()
-        self._names.clear()
+        self._names, self._names_by_head = {}, {}
         for group in self._groups.values():
             group.recipes_run = -1
 
@@ -475,7 +492,7 @@ class RuleFilter:
         tail = tail if tail in self._endings else ""
         if self._recipes_run != self._files.recipes_run:  # a recipe may have left files that no rule names
             self._recipes_run = self._files.recipes_run
-            self._names.clear()
+            self._names, self._names_by_head = {}, {}
         head = self._select_group(folder)
         shortlists = self._group.shortlists
         if tail not in shortlists:
@@ -494,10 +511,10 @@ class RuleFilter:
         group = self._group = self._groups.get(head) or self._groups.setdefault(head, _FolderGroup())
         if (group.stand_ins, group.recipes_run) != (stand_ins, self._recipes_run):
             group.stand_ins, group.recipes_run = stand_ins, self._recipes_run
-            found = [(start, tail) for start, tails in group.absent.items() for tail in self._existing(start, tails)]
-            if found:
+            known = [(start, tails, self._names_from(start)) for start, tails in group.absent.items()]
+            if found := [(start, tail) for start, tails, names in known for tail in tails if tail + "\n" in names]:
                 group.present.update(found)
-                group.absent, group.obtainable, group.shortlists, group.links = {}, {}, {}, {}
+                group.absent, group.obtainable, group.shortlists, group.links = defaultdict(list), {}, {}, {}
         return head
 
     def _may_apply(self, candidate: _Candidate, head: str, tail: str, chain: tuple[PatternRule, ...] = ()) -> bool:
@@ -542,20 +559,22 @@ class RuleFilter:
 
     def _may_exist(self, head: str, tail: str) -> bool:
         group = self._group
-        if "/" in tail or tail.endswith(")") or (head, tail) in group.present or self._existing(head, [tail]):
+        if "/" in tail or tail[-1:] == ")" or (head, tail) in group.present or tail + "\n" in self._names_from(head):
             return True
-        group.absent.setdefault(head, []).append(tail)
+        group.absent[head].append(tail)
         return False
 
-    def _existing(self, head: str, tails: list[str]) -> list[str]:
-        """The tails with which a name may exist, in the folder that was last asked about."""
-        head, found = head.translate(self._group.stand_ins), []
-        for start in (head, *(f"{folder.rstrip('/')}/{head}" for folder in self._files.search_folders)):
-            cut = start.rfind("/") + 1
-            names = self._names_in(start[:cut])
-            if "\n" + start[cut:] in names:
-                found += [tail for tail in tails if tail + "\n" in names]
-        return found
+    def _names_from(self, head: str) -> str:
+        """Names, each ending in a newline, among which are all with this head in the folder last asked about."""
+        head = head.translate(self._group.stand_ins)
+        if head not in self._names_by_head:
+            found = []
+            for start in (head, *(f"{folder.rstrip('/')}/{head}" for folder in self._files.search_folders)):
+                cut = start.rfind("/") + 1
+                if "\n" + start[cut:] in (names := self._names_in(start[:cut])):
+                    found.append(names)
+            self._names_by_head[head] = "".join(found)
+        return self._names_by_head[head]
 
     def _names_in(self, folder: str) -> str:
         """The folder's names on disk and in the makefiles, each between two newlines."""
@@ -567,11 +586,11 @@ class RuleFilter:
     @cached_property
     def _mentioned(self) -> dict[str, list[str]]:
         suffixes = set(self._database.suffixes())
-        by_folder: dict[str, list[str]] = {}
+        by_folder: dict[str, list[str]] = defaultdict(list)
         for name, target in self._database.targets.items():
             if name not in suffixes and not (target.recipe and target.recipe.place is None and not target.label):
-                cut = name.rfind("/") + 1
-                by_folder.setdefault(name[:cut], []).append(name[cut:])
+                folder, slash, last = name.rpartition("/")
+                by_folder[folder + slash].append(last)
         return by_folder
 
 

@@ -17,13 +17,22 @@ from functools import cache
 from typing import NamedTuple, NoReturn
 
 import pwflow.state.claims  # noqa: F401 - else each child that runs a recipe would import it
-from pwflow.frontends.makefile.commands import COMMAND, STANDARD_SHELL, Environment, find_program, simple_words
+from pwflow.frontends.makefile.commands import (
+    COMMAND,
+    STANDARD_SHELL,
+    Environment,
+    find_program,
+    own_environment,
+    simple_words,
+)
+from pwflow.frontends.makefile.names import wildcard_regex
 from pwflow.frontends.makefile.text import encode, to_system
 from pwflow.remote.processes import MARK, stat_fields
 from pwflow.remote.wire.loop import Loop
 
 _HELD_BACK = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _after_cd = re.compile(r"(?s)cd +(?!-)([\w./+-]+) *(?:&&|;) *(.*)").fullmatch
+wildcard_regex("*")  # else each child with a wildcard would compile the expressions that translate one
 
 
 class NestedMake(NamedTuple):
@@ -50,7 +59,7 @@ class NestedMake(NamedTuple):
 
     def fork(self, main: Callable[[], NoReturn], loop: Loop, stdin: int, streams: tuple[int, int]) -> int:
         """Returns the child's pid. Raises OSError."""
-        ours = dict(os.environb)
+        ours = own_environment()
         gone, changed = ours.keys() - self.environment.keys(), self.environment.items() - ours.items()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD_BACK)
         try:
@@ -75,7 +84,8 @@ class NestedMake(NamedTuple):
     def _set_environment(self, gone: set[bytes], changed: set[tuple[bytes, bytes]]) -> None:
         for name in gone:
             del os.environb[name]
-        os.environb.update(changed)
+        for name, value in changed:  # `update` would first search all classes to see whether a set is a mapping
+            os.environb[name] = value
         memory = os.open("/proc/self/mem", os.O_WRONLY)
         os.pwrite(memory, _mark_entry(self.environment), _first_environment().start)
         os.close(memory)
@@ -84,7 +94,7 @@ class NestedMake(NamedTuple):
             if not (before.startswith("/") and os.path.isdir(before) and os.path.samefile(before, ".")):
                 before = os.getcwd()
             os.chdir(self.folder)
-            os.environ.update(OLDPWD=before, PWD=os.path.normpath(os.path.join(before, self.folder)))
+            os.environ["OLDPWD"], os.environ["PWD"] = before, os.path.normpath(os.path.join(before, self.folder))
 
 
 def _mark_entry(environment: Environment) -> bytes:

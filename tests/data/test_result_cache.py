@@ -247,13 +247,14 @@ def test_what_is_never_cached(project, cache, copy):
 
 def test_a_result_that_may_lack_a_file_of_its_program_is_not_stored(project, cache, copy):
     project.workflow("""
-        task("default", ["x/ref.1.idx", "y/out"])
+        task("default", ["x/ref.1.idx", "y/out", "z/out"])
         file("x/ref.1.idx", "in", "split -n 2 -d -a 1 --additional-suffix=.idx in x/ref.")
         file("y/out", "in", "split -n 1 in y/part; cp in y/out")
+        file("z/out", "in", "mkdir more; split -n 1 in more/part; cp in z/out")
     """)
     assert "y/out is not stored in the cache: it may also have written y/partaa" in project.run().err
     other = copy()
-    assert other.run().ran == ["y/out"] and other.files() == project.files()
+    assert other.run().ran == ["y/out", "z/out"] and other.files() == project.files()
 
 
 def test_hosts_digest_their_outputs_and_read_restored_ones(project, cache, copy, ssh_hosts):

@@ -226,6 +226,10 @@ class CacheLookup:
         """Whether the task may open files that it does not name."""
         return task in self._seen and any(self._seen[task].guess)
 
+    def strays(self, task: Task) -> list[str]:
+        named = self._around.named(task)
+        return self._around.strays(task, named, self._seen[task].when) if named.is_opaque else []
+
     def complete(self, task: Task, uses: Uses, result: AttemptResult, is_staged: bool) -> tuple[Uses, bool]:
         """Adds the outside files and leads of a task that has run, and says whether it serves only this project.
 

@@ -191,10 +191,10 @@ class CachedResults:
             return False
         if self._is_staged and attempt.grant.remote_host and (task.is_temp or self._strands_files(task, result)):
             return False
-        if attempt.doubtful:
-            cause = f"it may also have written {show_some(attempt.doubtful)}; if so, declare that as an output"
+        if doubtful := attempt.doubtful or self.lookup.strays(task):
+            cause = f"it may also have written {show_some(doubtful)}; if so, declare that as an output"
             self.lookup.warn(task.declaration.site, f"{show_name(task.name)} is not stored in the cache: {cause}")
-        return not attempt.doubtful
+        return not doubtful
 
     def _strands_files(self, task: Task, result: AttemptResult) -> bool:
         """Whether the task writes undeclared files, other than logs, that do not come back from a staged host."""

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.discovery.process import INPUT, LEAD, ProjectFiles, language_of_suffix
 from pwflow.frontends.workflowfile.discovery.scanner import References, Scanner, text_of
-from pwflow.frontends.workflowfile.freshness.mentions import Mentions
+from pwflow.frontends.workflowfile.freshness.mentions import NAMED_LIKE_LOG, Mentions
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import FILE, Task, upstream
 from pwflow.frontends.workflowfile.python.source import Sources
@@ -204,6 +204,26 @@ class Surroundings:
         found.update(filter(self._is_output, words))
         return {key_of(path, self._plan.root) for path in found}
 
+    def strays(self, task: Task, named: References, since: int) -> list[str]:
+        """New files behind the leads of a program that has run, which it may have written and no entry would hold.
+
+        The worker has looked in the folders of its outputs.
+        """
+        watched, found = {*map(os.path.dirname, task.makes), *task.makes, *task.reads, ".", ".."}, []
+        for lead in sorted(name[1:] for name in named.circumstances if name[0] == LEAD and name[1] != "/"):
+            folder, name = os.path.split(lead)
+            if lead in watched or _IS_PATTERN(lead):
+                continue
+            if os.path.isdir(lead):
+                paths = (f"{at}/{each}" for at, _, names in os.walk(lead) for each in names)
+                found += islice(paths, _MOST_FILES)
+            elif folder and folder not in watched and _is_newer(folder, since):
+                found += [f"{folder}/{each}" for each in _starting_with(_listing(folder), name)]
+        is_written = self._loaded.freshness.undeclared.is_written
+        new = [path for path in found if not any(map(self._is_output, [path, *parents_of(path)]))]
+        new = [path for path in new if _is_newer(path, since) and not re.search(NAMED_LIKE_LOG + r"|/\.pwflow", path)]
+        return sorted(self.unaccounted(task, (path for path in new if not is_written(path)), {*task.reads}))
+
     def _find_outputs(self, lead: str, joints: str) -> frozenset[str]:
         """The plan's outputs that a lead stands for, or lies in."""
         if _IS_PATTERN(lead):
@@ -248,6 +268,13 @@ def _listing(folder: str) -> list[str]:
     except (OSError, ValueError):
         return []
     return [name for name in names if not (name.startswith(_NO_CONTENT) or is_set_aside(name))]
+
+
+def _is_newer(path: str, since: int) -> bool:
+    try:
+        return os.stat(path).st_mtime_ns > since
+    except OSError:
+        return False
 
 
 def _starting_with(names: list[str], start: str) -> list[str]:

@@ -209,7 +209,8 @@ class Surroundings:
 
         The worker has looked in the folders of its outputs.
         """
-        watched, found = {*map(os.path.dirname, task.makes), *task.makes, *task.reads, ".", ".."}, []
+        watched = {*map(os.path.dirname, task.makes), *task.makes, *task.reads, ".", ".."}
+        found: list[str] = []
         for lead in sorted(name[1:] for name in named.circumstances if name[0] == LEAD and name[1] != "/"):
             folder, name = os.path.split(lead)
             if lead in watched or _IS_PATTERN(lead):

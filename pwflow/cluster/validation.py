@@ -1,15 +1,14 @@
 """Checks what workers send, so that no later code has to distrust it. Every check raises ProtocolError.
 
 `check` holds a message to its declaration in `remote/wire/messages.py`. `check_against` holds a result to what is
-possible, and to the RunTask that it answers. For a plain result, neither calls another Python function.
+possible, and to the RunTask that it answers.
 """
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
-from functools import cache
+from functools import cache, lru_cache
 from types import UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -25,44 +24,52 @@ _Shape = dict[type, Any]
 values, a number's bound, a tuple of the types in a list of fixed length, or the _Shape of a list's or dict's items."""
 
 _LARGEST = 1e30
+_MOST_FORMS = 64
 _MOST_CORES = 1 << 20
 _MOST_GPUS = 1024
 _LONGEST_PATH = 4096
 _LONGEST_TEXT = 20_000
 _LONGEST_EVIDENCE = 200
 _LONGEST_PUBLISHING = 60 * 10**9
+_USUAL_FIELDS = frozenset(("op", "id", "cause", "seconds", "usage", "stamps", "evidence"))
 _is_digest = re.compile("[0-9a-f]{0,64}").fullmatch
 
 
 def check(message: Any) -> None:
     """Once this returns, a decoded message is a FromWorker."""
     op = message["op"]
-    required, shapes = declared_fields().get(op, (None, {}))
-    if required is None or not message.keys() >= required:
-        raise ProtocolError(f"an unknown or incomplete message: {op[:40]!r}")
-    for key, field in message.items():
-        shape = shapes.get(key, {})
-        if shape.get(type(field), False) is None:
-            continue
-        pending: list[tuple[Collection[Any], _Shape]] = [((field,), shape)]
-        for values, shape in pending:
-            for value in values:
-                rule = shape.get(type(value), False)
-                if type(rule) is dict:
-                    pending.append((value if type(value) is list else value.values(), rule))
-                elif not (
-                    rule is None
-                    or (type(rule) is tuple and tuple(map(type, value)) == rule)
-                    or (type(rule) is frozenset and value in rule)
-                    or (type(rule) is float and -rule < value < rule)
-                ):
-                    raise ProtocolError(f"a bad {key[:40]!r} in a message {op!r}")
+    for key, rule in _rules_for(op, *message, *map(type, message.values())):
+        pending = [(message[key], rule)]
+        for value, rule in pending:
+            if (kind := type(rule)) is dict:
+                for item in value if type(value) is list else value.values():
+                    if (inner := rule.get(type(item), False)) is not None:
+                        pending.append((item, inner))
+            elif not (
+                (kind is tuple and tuple(map(type, value)) == rule)
+                or (kind is frozenset and value in rule)
+                or (kind is float and -rule < value < rule)
+            ):
+                raise ProtocolError(f"a bad {key[:40]!r} in a message {op!r}")
     if op == "returned" and len(set(message["ids"])) != len(message["ids"]):
         raise ProtocolError("the same attempt back twice")
     if op == "digested" and not _is_digest(message["digest"]):
         raise ProtocolError("a bad digest")
     if op == "hello" and not _is_possible(message):
         raise ProtocolError("a greeting with impossible resources")
+
+
+@lru_cache(_MOST_FORMS)
+def _rules_for(op: str, *form: Any) -> list[tuple[str, Any]]:
+    """Checks a message's keys and the types of its values, which `form` lists in turn. Returns what else must hold."""
+    types = dict(zip(form, form[len(form) // 2 :], strict=False))
+    required, shapes = declared_fields().get(op, (None, {}))
+    if required is None or not types.keys() >= required:
+        raise ProtocolError(f"an unknown or incomplete message: {op[:40]!r}")
+    rules = [(key, shapes.get(key, {}).get(kind, False)) for key, kind in types.items()]
+    if bad := [key for key, rule in rules if rule is False]:
+        raise ProtocolError(f"a bad {bad[0][:40]!r} in a message {op!r}")
+    return [(key, rule) for key, rule in rules if rule is not None]
 
 
 class _NotRequired:
@@ -114,7 +121,7 @@ def check_against(task: RunTask, result: AttemptResult) -> None:
     is_bad = result["seconds"] < 0
     for size, mtime, content, link in stamps:
         is_bad |= not (0 <= size < _LARGEST and abs(mtime) < _LARGEST and _is_digest(content))
-        is_bad |= bool(link) and not _is_path(link)
+        is_bad |= link != "" and not _is_path(link)
     if is_bad:
         raise ProtocolError("a bad result")
     if "usage" in result and not (min(result["usage"]) >= -1 and max(result["usage"]) < _LARGEST):
@@ -126,6 +133,8 @@ def check_against(task: RunTask, result: AttemptResult) -> None:
             raise ProtocolError("a result with bad evidence of its outputs")
     if result["cause"] == "late" and "may_defer" not in task["slot"]:
         raise ProtocolError("a task back that it had to wait for")
+    if _USUAL_FIELDS.issuperset(result):
+        return
     if "advanced" in result and "checkpoint" not in policy:
         del result["advanced"]  # it would earn free attempts without end
     for key in ("tail", "detail"):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, cast
 
 from pwflow.cluster.validation import check_against
@@ -37,6 +38,7 @@ _SHORTEST_SECRET = 3
 _LONGEST_COMMAND = 30_000
 _MOST_WORDS = 3000
 _LONGEST_FAILED_COMMAND = 4000
+_size_of = itemgetter(0)
 
 
 class OpenAttempt:
@@ -316,7 +318,8 @@ class Attempts:
             outcome = "advanced"
         else:
             outcome = cause if cause in ("ok", "memory", "cancelled", "late") else "failed"
-        ended = m.Ended(result["id"], outcome, result["seconds"], _output_bytes(result), advanced)
+        written = sum(map(_size_of, result.get("stamps", ())))
+        ended = m.Ended(result["id"], outcome, result["seconds"], written, advanced)
         if self._storage.stages_files:
             self._storage.stage_out(ended, result)
         else:
@@ -498,7 +501,7 @@ class Attempts:
             if read >= 0:
                 event["read"], event["written"] = read, written
         if result.get("stamps"):
-            event["output_bytes"] = _output_bytes(result)
+            event["output_bytes"] = sum(map(_size_of, result["stamps"]))
         return event
 
     def _log_rejection(self, action: m.Reject, attempt: OpenAttempt, culprit: OpenAttempt) -> None:
@@ -544,13 +547,6 @@ def _see_through_proxy(result: wire.AttemptResult) -> None:
     result.pop("usage", None)
     if result["cause"] == "exit" and result.get("status", 0) > 0:
         result["tail"], _, result["detail"] = result.get("tail", "").rstrip().rpartition("\n")
-
-
-def _output_bytes(result: wire.AttemptResult) -> int:
-    size = 0
-    for stamp in result.get("stamps", ()):
-        size += stamp[0]
-    return size
 
 
 def _secrets_in(env: dict[str, str], task: str) -> dict[str, str]:

@@ -219,22 +219,20 @@ class SlotGroup:
 class AttemptState:
     """One try of a task on one host. Only `Accounting` makes these."""
 
+    id: AttemptId
+    task: TaskState
+    host: HostState
+    slot_group: SlotGroup
+    request: Request
     start: Start  # what the master has been told of the attempt
     gpus: tuple[str, ...] = ()
+    began_at = 0.0
+    # Until this attempt begins: the one that makes its last input, and whose slot it takes if that succeeds.
+    follows: AttemptState | None = None
+    follower: AttemptState | None = None
+    gang: Gang | None = None
+    copies: CopySet | None = None
     is_copy = False
-
-    def __init__(self, number: AttemptId, task: TaskState, group: SlotGroup) -> None:
-        self.id = number
-        self.task = task
-        self.host = group.host
-        self.slot_group = group
-        self.request = group.request
-        self.began_at = 0.0
-        # Until this attempt begins: the one that makes its last input, and whose slot it takes if that succeeds.
-        self.follows: AttemptState | None = None
-        self.follower: AttemptState | None = None
-        self.gang: Gang | None = None
-        self.copies: CopySet | None = None
 
     def __repr__(self) -> str:
         return f"<attempt {self.id} of {self.task.spec.name} on {self.host.name}>"

@@ -27,7 +27,7 @@ _SURPLUS = 16
 _BACKLOG_SECONDS = 0.2
 _BACKLOG_PER_SLOT = 256
 _LARGEST_BACKLOG = 512
-_ALL_BACKLOGS = 32_768  # more would only take the master's memory, since it could not keep up with them
+_ALL_BACKLOGS = 16_384  # more would only take the master's memory, since it could not keep up with them
 _FEW_WAITERS = 4
 _LONGEST_CHAIN = 32
 _SHARE_OF_THE_RUN, _SHARE_WITH_A_PARTITION = 0.02, 0.08
@@ -428,7 +428,9 @@ class Accounting:
         group = host.slot_groups.get(request)
         if group is None:
             group = host.slot_groups[request] = SlotGroup(next(self._ids), host, request)
-        attempt = AttemptState(next(self._ids), task, group)
+        attempt = AttemptState()
+        attempt.id, attempt.task, attempt.host = next(self._ids), task, host
+        attempt.slot_group, attempt.request = group, request
         self.attempts[attempt.id] = host.attempts[attempt.id] = attempt
         return attempt
 

@@ -103,24 +103,23 @@ class RunLog:
 
     def _masked(self, events: list[_Fields]) -> list[_Fields]:
         """Copies of the events without the values that the common mask and their own `secrets` name."""
-        masked: list[_Fields] = []
-        frequent: list[int] = []
-        texts: list[object] = []
-        for event in events:
+        masked, frequent, texts = events[:], [], list[object]()
+        for index, event in enumerate(events):
             kind = event["event"]
             if "secrets" in event:
-                event = _without_own_secrets(event, self._mask)
+                event = masked[index] = _without_own_secrets(event, self._mask)
+            if kind == "attempt_ended" and event["cause"] == "ok":
+                continue
             if "failure" in event:
-                event = _with_masked_failure(self._mask, event)
-            if kind == "output" and "skipped" in event:
-                event = event | {"text": self._mask.apply_to_cut(event["text"])}
-            elif kind in _FREQUENT_TEXT:
-                frequent.append(len(masked))
-                texts += map(event.get, _FREQUENT_TEXT[kind])
-            elif kind != "attempt_ended" or event["cause"] != "ok":
+                event = masked[index] = _with_masked_failure(self._mask, event)
+            if kind not in _FREQUENT_TEXT:
                 free_text = filter(event.get, _FREE_TEXT.get(kind, ()))
-                event = event | {key: self._mask.apply(event[key]) for key in free_text}
-            masked.append(event)
+                masked[index] = event | {key: self._mask.apply(event[key]) for key in free_text}
+            elif "skipped" in event:
+                masked[index] = event | {"text": self._mask.apply_to_cut(event["text"])}
+            else:
+                frequent.append(index)
+                texts += map(event.get, _FREQUENT_TEXT[kind])
         values = self._mask.found_in(to_json(list(filter(None, texts)))) if any(texts) else []
         for index in frequent if values else ():
             event = masked[index]

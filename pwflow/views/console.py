@@ -108,6 +108,8 @@ class StreamWriter:
         self._writing = _thread.allocate_lock()
         self._thread: Thread | None = None
         self._is_closing = False
+        self._resting = _thread.allocate_lock()  # held until the close, which thus cuts a pause short
+        self._resting.acquire()
         self._owed: list[Callable[[], object]] = []  # what to call for the pieces that are being written
 
     def start_thread(self) -> None:
@@ -158,7 +160,7 @@ class StreamWriter:
                 self.skipped = 0
             # Waking for each short line would take the interpreter from the master as often.
             if self._write_pieces(pieces) < 65536 and not self._is_closing:
-                time.sleep(_PAUSE)
+                self._resting.acquire(timeout=_PAUSE)
 
     def _write_pieces(self, pieces: list[Piece]) -> int:
         with self._writing:
@@ -200,7 +202,9 @@ class StreamWriter:
 
     def close(self, patience: float | None) -> None:
         if self._thread:
-            self._is_closing = True
+            if not self._is_closing:
+                self._is_closing = True
+                self._resting.release()
             self.put(_NOTHING)
             self._thread.join(patience)
         if self._open_line is not None and self.fd is not None and os.isatty(self.fd):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -250,6 +250,7 @@ class TaskAction:
     _hostfile = ""
     _is_first_command = False
     """These two are for a member of a multi-node task."""
+    _shown_log = ""
     _log: str | None = None
     _scratch: str | None = None
     """These two are paths on the host. The second is set only if the action uses it."""
@@ -265,49 +266,62 @@ class TaskAction:
         """Short text for file names and versions, unlike that of any other attempt in any run."""
         self._input = as_operands(respell(task.input) if respell else task.input) if task.input else ()
         self._output = as_operands(respell(task.output) if respell else task.output)
-        self.attachments: list[Attachment] = []
-        properties, recipes = task.declaration.properties, actions.recipes
+        self.attachments: Sequence[Attachment] = ()
         policy: OutputPolicy = {"paths": task.makes}
         if task.output != task.makes:
             policy["paths"] = [key + "/" * (path[-1] == "/") for path, key in zip(task.output, task.makes, strict=True)]
+        declaration, software = task.declaration, None
+        has_properties = declaration.properties is not actions.recipes.plain
+        if has_properties:
+            software = self._take_properties(policy)
+        is_call = callable(declaration.run) and not self._is_first_command
+        action = self._call(policy.get("checkpoint")) if is_call else self._command(software is not None)
+        self.work: TaskWork = {"action": action, "outputs": policy}
+        if timeout:
+            action["timeout"] = timeout
+        if has_properties or actions.registry.uses_gpus:
+            self._add_surroundings(software)
+        if self._scratch:
+            self.work["scratch"] = self._scratch
+
+    def _take_properties(self, policy: OutputPolicy) -> SoftwareEnv | None:
+        """Settle what the command or call depends on. Returns the task's software environment."""
+        task, properties = self.task, self.task.declaration.properties
         if properties.atomic:
             from pwflow.remote.files.outputs import private_path
 
             policy["private"] = private = f".pwflow-{self.token}"
             self._output = tuple(private_path(path, private) for path in self._output)
-        if checkpoint := properties.checkpoint and actions.checkpoint(task):
+        if checkpoint := properties.checkpoint and self._actions.checkpoint(task):
             policy["checkpoint"] = checkpoint
-        software = None if properties is recipes.plain else recipes.software_of(task)
-        if software:
-            self.attachments.append(software.attachment)
         if log := properties.log and filled_path(task, "log"):
-            self._log = self._on_host(log)
-        is_call = callable(task.declaration.run) and not self._is_first_command
-        action = self._call(checkpoint or None) if is_call else self._command(bool(software))
-        if timeout:
-            action["timeout"] = timeout
+            self._log, self._shown_log = self._on_host(log), log
+        if software := self._actions.recipes.software_of(task):
+            self.attachments = [software.attachment]
+        return software or None
+
+    def _add_surroundings(self, software: SoftwareEnv | None) -> None:
+        """Add the variables, the log and the software to `work`."""
+        task, grant, work, respell = self.task, self.grant, self.work, self._respell
         # Where some tasks lease GPUs, the others must not help themselves to one.
-        environment = {"CUDA_VISIBLE_DEVICES": ",".join(grant.gpus)} if actions.registry.uses_gpus else {}
-        if environment or properties.env:
+        environment = {"CUDA_VISIBLE_DEVICES": ",".join(grant.gpus)} if self._actions.registry.uses_gpus else {}
+        if (env := task.declaration.properties.env) or environment:
             resources: dict[str, object] = {"cores": grant.cores, "mem_mb": whole_mib(grant.mem)}
-            if "{scratch}" in str(properties.env):
+            if "{scratch}" in str(env):
                 resources["scratch"] = self._take_scratch()
-            action["env"] = environment | filled_env(task, resources)
-        self.work: TaskWork = {"action": action, "outputs": policy}
-        if self._scratch:
-            self.work["scratch"] = self._scratch
-        if log and self._log:
-            self.work["log"] = {"path": self._log, "shown": log}
+            work["action"]["env"] = environment | filled_env(task, resources)
+        if self._log:
+            work["log"] = {"path": self._log, "shown": self._shown_log}
             if grant.rank or grant.rival:
-                self.work["log"]["shared"] = True
-            elif respell and log != os.devnull:
-                self.work["log"]["on_master"] = True
+                work["log"]["shared"] = True
+            elif respell and self._shown_log != os.devnull:
+                work["log"]["on_master"] = True
         if software:
-            self.work["software"] = {"id": software.attachment["id"]}
+            work["software"] = {"id": software.attachment["id"]}
             if software.container:
-                needs = task.reads[len(task.input) :]
+                needs, checkpoint = task.reads[len(task.input) :], work["outputs"].get("checkpoint")
                 mounts = [*self._input, *(respell(needs) if respell else needs)]
-                self.work["software"]["mounts"] = [*mounts, checkpoint] if checkpoint else mounts
+                work["software"]["mounts"] = [*mounts, checkpoint] if checkpoint else mounts
 
     def _on_host(self, path: str) -> str:
         return as_operands(self._respell((path,)) if self._respell else (path,))[0]
@@ -318,7 +332,9 @@ class TaskAction:
 
     def _values(self, template: Template, input: tuple[str, ...], output: tuple[str, ...]) -> dict[str, object]:
         grant = self.grant
-        input_list = f"{LISTS}/{self.token}.{grant.rank}" if grant.rank else f"{LISTS}/{self.token}"
+        input_list = ""
+        if "input_list" in template.uses:
+            input_list = f"{LISTS}/{self.token}.{grant.rank}" if grant.rank else f"{LISTS}/{self.token}"
         on_host: dict[str, object] | None = {"log": self._log} if self._log else None
         if "scratch" in template.uses and "scratch" not in (self.task.wildcards or ()):
             on_host = {"log": self._log, "scratch": self._take_scratch()}
@@ -364,7 +380,8 @@ class TaskAction:
 
             run = python_script(self._on_host(run.path))
         function, data = packer.pack(run)
-        self.attachments += [
+        self.attachments = [
+            *self.attachments,
             {"op": "library", "id": "", "data": packer.library()},
             {"op": "action", "id": function, "data": data},
         ]

@@ -160,8 +160,9 @@ class Worker:
         succeeded = result["cause"] == "ok"
         if not succeeded:
             self._return_unstarted(None)  # the run may be about to stop, or this host to be retired
-        if self._slots.end(task, succeeded) and succeeded:
+        if self._slots.end(task, succeeded) > len(self._held_results) and succeeded:
             # With plenty to do, results wait to share a write: waking the master costs as much as a short task.
+            # No more are held than attempts wait, so that the master has time to send more before those run out.
             if not self._held_results:
                 self._loop.call_later(_RESULT_DELAY, self._release_results)
             self._held_results.append(result)
@@ -276,8 +277,8 @@ class SlotGroups:
                 return group
         return None
 
-    def end(self, task: RunTask, succeeded: bool) -> bool:
-        """Free the attempt's slot. Returns whether its group still has plenty to do."""
+    def end(self, task: RunTask, succeeded: bool) -> int:
+        """Free the attempt's slot. Returns how many attempts wait in its group if that is plenty, and else 0."""
         attempt, group = task["attempt"]["id"], self._groups[task["slot"]["group"]]
         group.running -= 1
         if not succeeded:
@@ -288,7 +289,8 @@ class SlotGroups:
                 group.backlog.appendleft(self._followers.pop(attempt))
                 group.followers -= 1
         self._close_if_empty(task["slot"]["group"])
-        return bool(group.backlog) and len(group.backlog) + group.followers > _PLENTY * group.width
+        waiting = len(group.backlog) + group.followers
+        return waiting if group.backlog and waiting > _PLENTY * group.width else 0
 
     def take_back(self, wanted: Container[int] | None) -> list[int]:
         """Remove these attempts if they have not started; with None, all that were sent ahead. Returns their ids."""

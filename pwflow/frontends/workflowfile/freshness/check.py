@@ -202,7 +202,8 @@ class Freshness:
         try:
             return self.passes(task)
         finally:
-            self._ahead.clear()
+            for key in task.makes:
+                del self._ahead[key]
 
     def record(
         self,

@@ -1,6 +1,7 @@
 """Attempts that are sent ahead of their turn, and getting them back."""
 
 from pwflow.scheduler import messages as m
+from pwflow.scheduler import placement
 from tests.scheduler.driver import Driver, asks, begun
 
 SHORT = 0.001
@@ -28,6 +29,19 @@ def test_long_tasks_are_never_sent_ahead():
     run.tasks("t", 100)
     run.run()
     assert sent_ahead(run.actions) == []
+
+
+def test_the_backlogs_of_all_hosts_together_are_bounded(monkeypatch):
+    monkeypatch.setattr(placement, "_ALL_BACKLOGS", 40)
+    run = Driver(*[2] * 10)
+    run.tasks("t", 1000, seconds=SHORT, family="short")
+    run.start()
+    for name in list(run.running):
+        run.end(name)
+    waiting = len(run.of(m.Start)) - len(run.of(m.Began))
+    assert 20 <= waiting <= 40 + 20
+    run.run()
+    assert len(run.order) == 1000
 
 
 def test_an_idle_host_gets_half_a_backlog_but_only_once_it_is_returned():

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING
 
 from pwflow.data.urls import AT_ONCE
 from pwflow.errors import PwflowError
-from pwflow.frontends.workflowfile.building.arrivals import Arrivals
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task, upstream
-from pwflow.frontends.workflowfile.steps import Steps
+from pwflow.frontends.workflowfile.steps import Arrivals, Steps
 from pwflow.model.paths import addresses, folder_of
 from pwflow.model.urls import key_of_url, show_url
 

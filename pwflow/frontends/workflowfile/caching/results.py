@@ -14,14 +14,13 @@ from threading import Event
 from typing import TYPE_CHECKING, Any
 
 from pwflow.data.result_cache import PROJECT, Entry, Item, Uncacheable, Uses, name_of, new_id
-from pwflow.frontends.workflowfile.building.arrivals import Arrivals
 from pwflow.frontends.workflowfile.caching.lookup import CacheLookup, Hit, left_side_files
 from pwflow.frontends.workflowfile.discovery.process import INPUT
 from pwflow.frontends.workflowfile.freshness.mentions import LOG, left_state
 from pwflow.frontends.workflowfile.freshness.undeclared import concealed
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task
-from pwflow.frontends.workflowfile.steps import Steps
+from pwflow.frontends.workflowfile.steps import Arrivals, Steps
 from pwflow.model.paths import addresses, key_of, parents_of, show_name, show_some
 from pwflow.remote.files.aside import make_folders
 from pwflow.remote.files.outputs import OutputError, Outputs, private_path

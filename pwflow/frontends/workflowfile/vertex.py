@@ -229,7 +229,7 @@ class VertexJob:
         cores, mem = self._size()
         action.grant = action.grant._replace(cores=cores, mem=mem)  # for the command as it is shown
         action.work.pop("software", None)
-        action.attachments.clear()
+        action.attachments = ()
 
 
 def _given(**fields: object) -> Json:

@@ -93,6 +93,8 @@ class WorkflowFrontEnd:
         self._places: dict[CallSite, Place] = {}
         self._timeouts: dict[Task, float] = {}
         self._declared: set[Task] = set()
+        self._to_be_read: set[Task] = set()
+        """The stat cache is told of these tasks' outputs at once, which spares it reading their records."""
         self._temp_links: TempLinks | None = None
         """None until the plan has a temp."""
         self._visibility: Visibility | None = None
@@ -142,6 +144,8 @@ class WorkflowFrontEnd:
                 task in temps and task not in self._loaded.read_by_later,
                 task in wanted,
             )
+            if task.deps and task.has_action:
+                self._to_be_read.update(task.deps)
             self._ids[task] = spec.id
             self.tasks.append(task)
             if self._temp_nodes:
@@ -406,6 +410,8 @@ class WorkflowFrontEnd:
         outputs = attempt.record_success(result, self._provenance.of(attempt.action))
         if outputs[0].mtime == LEFT:
             return
+        if task in self._to_be_read:
+            self._stat_cache.note_made(outputs, self._records.versions(task.name))
         if addresses:
             self._urls.send(task, is_from_other_host=bool(grant.remote_host))
         self._note_made(task, outputs, grant.remote_host, grant.is_alone)

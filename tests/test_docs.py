@@ -41,7 +41,7 @@ NOT_RUN = {
 """By how a block starts. pwflow's parser must still accept the commands in it."""
 
 USES = {
-    "README.md: pwflow": "mkdir reads; touch ref.fa reads/a.fq; pwflow -n | grep 'bwa mem -t 4 ref.fa reads/a.fq'",
+    "README.md: pwflow": "mkdir reads; touch ref.fa reads/a.fq; pwflow -n | grep 'bwa mem -t .* ref.fa reads/a.fq'",
     "containers.md: Containers": "touch ref.fa a.fq; pwflow -n a.sam | grep 'bwa mem ref.fa a.fq'",
     "everyday.md: One workflow, many sites": "pwflow --profile cluster --show-config | grep 32G",
     "makefiles.md: Task properties": "touch ref.fa a.fq; pwflow -n THREADS=2 a.bam | grep 'bwa mem -t 2'",

@@ -79,6 +79,7 @@ def test_the_mosaic_grows_its_graph_across_hosts(project, ssh_hosts, crab):
     run = project.run(*arguments)
     assert sum(name.startswith("work/differences/") for name in run.ran) == 42
     assert hosts_used(run) == {"node1", "node2", "node3"}
+    assert "changed during the run" not in run.err
     assert all(300 <= side < 310 for side in picture_size(project / "mosaic.png"))
     assert (project / "mosaic.png").stat().st_size > 30_000  # a blank picture packs into far less
     assert project.run(*arguments).started == []

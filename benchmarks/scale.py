@@ -176,6 +176,18 @@ _SHAPES = {
         'task("default", expand("p/{i}", i=range(SIZE)))',
         "-n",
     ),
+    "the same, built": (
+        'rule("o/{i}", run="touch {output}")\ngroup = task("group", expand("o/{i}", i=range(SIZE)))\n'
+        'rule("p/{i}", "o/{i}", "cp {input} {output}", needs=group)\n'
+        'task("default", expand("p/{i}", i=range(SIZE)))',
+        "-j2",
+    ),
+    "readers of one list, each with an input of its own": (
+        'rule("o/{i}", run="touch {output}")\nevery = expand("o/{i}", i=range(SIZE))\n'
+        'rule("p/{i}", ["o/{i}", every], "cp {input[0]} {output}")\n'
+        'task("default", expand("p/{i}", i=range(SIZE)))',
+        "-n",
+    ),
 }
 
 

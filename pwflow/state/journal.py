@@ -31,7 +31,7 @@ import re
 import struct
 import time
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
 from typing import BinaryIO
 from zlib import crc32
@@ -256,7 +256,9 @@ class Journal:
     def _compact(self) -> None:
         shared = self.tables[SHARED]
         if shared:
-            unused, records = set(shared), iter(self.tables[DONE].values())
+            # A list of references keeps its chunks. If it goes itself, they go at the next rewrite.
+            lists = [value for value in shared.values() if value.startswith('["#')]
+            unused, records = set(shared), chain(lists, self.tables[DONE].values())
             while unused and (text := "".join(islice(records, _FEW_LINES))):
                 is_few = len(unused) <= _FEW_SHARED
                 unused -= set(filter(text.__contains__, unused) if is_few else re.findall(r'"#?([0-9a-f]+)"', text))

@@ -114,7 +114,7 @@ class Success(NamedTuple):
 
     action: str  # a digest of the command or the Python function
     settings: dict[str, str]  # a digest for each other thing that the result depends on, by its `Label`
-    inputs: list[Any]  # each an `Input`, or for a long list a reference to a chunk of them; see `Records.load_inputs`
+    inputs: list[Any]  # each an `Input`, or for a long list a reference to more of these; see `Records.load_inputs`
     outputs: list[Output]
     side_files: dict[str, Sequence[Any]]
     seconds: float | None
@@ -318,15 +318,15 @@ class Records:
     def shared(self, reference: str) -> Any:
         return json.loads(self.journal.tables[SHARED].get(reference[1:], "null"))
 
-    def store_inputs(self, keys: tuple[str, ...], describe: Callable[[str], Input]) -> list[Any]:
-        """Store a long list in shared chunks. `describe` must always say the same of a key."""
-        chunks = [keys[start : start + _CHUNK] for start in range(0, len(keys), _CHUNK)]
+    def store_inputs(self, keys: Sequence[str], describe: Callable[[str], Input]) -> str:
+        """Store a list in shared chunks, and return one reference. `describe` must always say the same of a key."""
+        chunks = [tuple(keys[start : start + _CHUNK]) for start in range(0, len(keys), _CHUNK)]
         for chunk in chunks:
             if chunk not in self._chunks:
                 self._chunks[chunk] = self.share([describe(key) for key in chunk])
-        return [self._chunks[chunk] for chunk in chunks]
+        return self._chunks[chunks[0]] if len(chunks) == 1 else self.share([self._chunks[chunk] for chunk in chunks])
 
     def load_inputs(self, stored: list[Any]) -> list[Input]:
         if stored and type(stored[0]) is str:
-            return [entry for reference in stored for entry in self.shared(reference) or ()]
+            return [entry for reference in stored for entry in self.load_inputs(self.shared(reference) or [])]
         return stored

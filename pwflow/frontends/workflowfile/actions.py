@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from pwflow.remote.wire.messages import Attachment, Command, OutputPolicy, PythonCall, TaskWork
     from pwflow.software.spec import SoftwareEnv
 
-Respell = Callable[[tuple[str, ...]], tuple[str, ...]] | None
+Respell = Callable[[Sequence[str]], tuple[str, ...]] | None
 """Under staged storage, a function that gives paths the names that they have on a host."""
 
 _LONGEST_REDIRECTED = 4000  # such a command travels twice, as words and as a script
@@ -193,7 +193,7 @@ class Actions:
         passed: dict[Declaration, int] = {}  # for a rule, the number of inputs with which any ASCII names will do
         for task in tasks:
             is_vouched_for = passed.get(task.declaration) == len(task.input) and not task.parts
-            if task.has_action and not (is_vouched_for and "".join(task.input + task.output).isascii()):
+            if task.has_action and not (is_vouched_for and "".join([*task.input, *task.output]).isascii()):
                 self.validate(task, inputs_are_known=not task.parts)
                 if task.wildcards and self._stands_for_its_rule(task):
                     passed[task.declaration] = len(task.input)
@@ -420,10 +420,10 @@ class TaskAction:
         return template.show(self._values(template, as_operands(task.input), as_operands(task.output)))
 
 
-def as_operands(paths: tuple[str, ...]) -> tuple[str, ...]:
+def as_operands(paths: Sequence[str]) -> tuple[str, ...]:
     """The paths, with `./` before each that a program would read as an option."""
     if "\0-" not in "\0" + "\0".join(paths):
-        return paths
+        return tuple(paths)
     return tuple(["./" + path if path[0] == "-" else path for path in paths])
 
 

@@ -10,6 +10,7 @@ from pwflow.frontends.workflowfile.planning.task import FILE, Task
 
 _SAMPLES = 8
 _LEAST = 1e-4
+_MOST_READ = 200  # of a line's records, since those of adopted files hold no duration
 
 
 class Durations:
@@ -18,10 +19,15 @@ class Durations:
     def __init__(self, loaded: LoadedWorkflow) -> None:
         self._records = loaded.records
         samples: dict[CallSite, list[float]] = {}
-        for task in loaded.plan.tasks if self._records.done else ():
-            if task.role is FILE and len(samples.get(task.declaration.site, ())) < _SAMPLES:
+        done, left = self._records.done, dict[CallSite, int]()
+        for task in loaded.plan.tasks if done else ():
+            site = task.declaration.site
+            if left.get(site, _MOST_READ) and task.role is FILE and task.name in done:
+                left[site] = left.get(site, _MOST_READ) - 1
                 if (seconds := self._records.seconds(task.name)) is not None:
-                    samples.setdefault(task.declaration.site, []).append(seconds)
+                    samples.setdefault(site, []).append(seconds)
+                    if len(samples[site]) == _SAMPLES:
+                        left[site] = 0
         self._by_site = {site: sum(taken) / len(taken) for site, taken in samples.items()}
         known = [seconds for taken in samples.values() for seconds in taken]
         self.usual = sum(known) / len(known) if known else 1.0

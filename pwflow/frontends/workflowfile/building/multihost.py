@@ -12,15 +12,14 @@ import shlex
 import sys
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from pwflow.frontends.workflowfile.actions import Actions, Respell, TaskAction
 from pwflow.frontends.workflowfile.commands.filling import filled_setup
-from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.freshness.side_files import side_files_of
-from pwflow.frontends.workflowfile.freshness.stat_cache import PerList
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.frontends.workflowfile.planning.lists import PerList
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.frontend import ExpectedFile, Read, ResourceGrant, StagedFile, TaskSpec
 from pwflow.model.paths import folder_of, key_of
@@ -49,11 +48,10 @@ class InputLocations:
         self._long_lists: PerList[list[Read]] = PerList()
 
     def of(self, task: Task) -> list[Read]:
-        if len(task.reads) <= LONG_LIST:
-            return self._describe(task.reads)
-        return self._long_lists.get(task.reads, self._describe)
+        each = self._long_lists.each(task.reads, self._describe)
+        return each[0] if len(each) == 1 else list(chain.from_iterable(each))
 
-    def _describe(self, keys: tuple[str, ...]) -> list[Read]:
+    def _describe(self, keys: Sequence[str]) -> list[Read]:
         state, producers = self._loaded.stat_cache.state, self._loaded.plan.producers
         return [(key, state(key)[0], self._writer(key, producers.get(key))) for key in keys]
 
@@ -133,7 +131,7 @@ class Visibility:
         inside = (key for key in task.reads if key not in stat_cache.tokens and stat_cache.is_source(key))
         return list({producer: None for key in inside if (producer := plan.producers.get(key))})
 
-    def _unseen(self, tasks: list[Task], host: str, reads: tuple[str, ...] = ()) -> list[ExpectedFile]:
+    def _unseen(self, tasks: list[Task], host: str, reads: Sequence[str] = ()) -> list[ExpectedFile]:
         """The temporary ones among a task's outputs may be gone already, unless they are in `reads`."""
         return [
             (key + ("/" if path[-1] == "/" else ""), *self._stat_cache.state(key)[:2])
@@ -168,7 +166,7 @@ class StagedInputs:
             return key
         return OUTSIDE + os.path.normpath(os.path.join(self._plan.root, key))
 
-    def respell(self, paths: tuple[str, ...]) -> tuple[str, ...]:
+    def respell(self, paths: Sequence[str]) -> tuple[str, ...]:
         """Turn paths as the user wrote them into those for a command on a host."""
         return tuple(
             self.name_on_hosts(key_of(path, self._plan.root)) + "/" * path.endswith("/")

@@ -341,7 +341,7 @@ def _hidden(text: str, masks: list[Mask], task: Task | None) -> str:
     """A value that is a part of the task's paths stays, since the record has those paths anyway."""
     for mask in masks:
         if values := mask.values_in(text):
-            paths = "\0".join(task.makes + task.reads) if task else ""
+            paths = "\0".join([*task.makes, *task.reads]) if task else ""
             text = mask.hide_exactly(text, [value for value in values if value not in paths])
     if "@" in text:
         from pwflow.config.checkout import without_password

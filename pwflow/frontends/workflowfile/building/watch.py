@@ -24,8 +24,9 @@ from pwflow.frontends.workflowfile.discovery.scanner import References
 from pwflow.frontends.workflowfile.freshness.check import Freshness
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
 from pwflow.frontends.workflowfile.freshness.mentions import LOG, NAMED_LIKE_LOG, left_state, names_nothing
-from pwflow.frontends.workflowfile.freshness.stat_cache import PerList, StatCache, ctime_shows_edit
+from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache, ctime_shows_edit
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
+from pwflow.frontends.workflowfile.planning.lists import PerList
 from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in, token_of_status
 from pwflow.frontends.workflowfile.planning.task import FILE, Task
 from pwflow.model.paths import addresses, key_of, parents_of
@@ -110,17 +111,25 @@ class Reading:
         A directory ends in "/". Long `needs`, which many tasks may share, are left out.
         """
         task, cache, producers = self._task, self._loaded.stat_cache, self._loaded.plan.producers
+        declared = task.reads if len(task.reads) <= LONG_LIST else task.reads[: len(task.input)]
         found = [
             [key + "/" if key in cache.directories else key, cache.state(key)[0]]
-            for key in (task.reads if len(task.reads) <= LONG_LIST else task.reads[: len(task.input)])
-            if (producer := producers.get(key)) is None or self._loaded.records.has_adopted(producer.makes)
-            if key not in addresses
+            for keys in self._watch.irreplaceable.each(declared, self._not_made_here)
+            for key in keys
         ]
         if named.files or named.written:
             # A file that the task only names may be a log, which it is free to empty. With size 0, only a loss counts.
             others = {*named.files, *named.written}.difference(task.reads, task.makes)
             found += [[key, 0] for key in sorted(others) if not producers.get(key) and os.path.exists(key)]
         return found
+
+    def _not_made_here(self, keys: Sequence[str]) -> list[str]:
+        producers, has_adopted = self._loaded.plan.producers, self._loaded.records.has_adopted
+        return [
+            key
+            for key in keys
+            if ((producer := producers.get(key)) is None or has_adopted(producer.makes)) and key not in addresses
+        ]
 
     def end(self, result: AttemptResult, globs: Iterable[str] = ()) -> tuple[dict[str, str], str, list[str]]:
         """Returns `written` and `undeclared` for the record, and the inputs that changed while the attempt ran."""
@@ -224,6 +233,7 @@ class InputWatch:
         self._without_old_bytecode: set[str | None] = set()
         self.edited_by_tasks: set[str] = set()
         """Inputs that a task of this pass plainly edits or moves by itself."""
+        self.irreplaceable: PerList[list[str]] = PerList()
         mentions, first_tokens = loaded.freshness.mentions, self._cache.first_tokens
         self._cache.large.excuses_ctime = lambda key: key in first_tokens and mentions.changes_status
 
@@ -332,7 +342,8 @@ def recheck(
     """
     before, mentions = loaded.stat_cache, loaded.freshness.mentions
     sources = before.source_keys() - before.directories
-    tokens, removed = look_through_links(sources) | loaded.plan.known.url_tokens, []
+    tokens, removed = look_through_links([*filter(sources.__contains__, before.tokens)]), []
+    tokens.update(loaded.plan.known.url_tokens)
     for key in sorted(sources - tokens.keys()):
         if os.path.lexists(key) or watch.is_changed_by_tasks(key):
             tokens[key] = before.tokens[key]
@@ -350,6 +361,7 @@ def recheck(
             if times_in(first)[2] and first != freshness.stat_cache.token_if_any(key):
                 changed[key] = None
     outdated = []
+    freshness.look_ahead([task for task in done if not writers.get(task)])
     for task in done:
         try:
             passes = freshness.passes_as_recorded if writers.get(task) else freshness.passes
@@ -390,6 +402,7 @@ def _distrust_readers(loaded: LoadedWorkflow, watch: InputWatch, freshness: Fres
         if len(task.reads) <= LONG_LIST:
             edited = [key for key in task.reads if key in directories and watch.was_edited(key, now)]
         else:
-            edited = by_list.get(task.reads, lambda reads: [key for key in reads if watch.was_edited(key, now)])
+            each = by_list.each(task.reads, lambda reads: [key for key in reads if watch.was_edited(key, now)])
+            edited = next(filter(None, each), [])
         if edited and (record := loaded.records.success(task.makes)):
             freshness.record_disturbed(record, edited[:1])

@@ -119,7 +119,7 @@ class CacheLookup:
                 {"$" + name: os.environ.get(name, "") for name in software.spec.filled_in} if software.spec else {}
             )
             if software.container and os.path.isfile(image := file_of(software.container.image or "") or ""):
-                reads += (key_of(image, self._loaded.plan.root),)
+                reads = (*reads, key_of(image, self._loaded.plan.root))
         recipe = recipes.action(task), sorted(settings.items()), recipes.written_orders(task), properties.untracked
         paths = [recipes.portable(path) for path in (*task.output, "", *task.input)]
         text = ascii([_FORMAT, os.uname()[::4], recipe, paths, sorted((task.wildcards or {}).items()), reads])

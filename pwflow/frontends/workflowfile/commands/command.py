@@ -125,7 +125,7 @@ class Template:
         """The command as a person could paste it into bash."""
         return self.script(values).strip("\n")
 
-    def show_plain(self, input: tuple[str, ...], output: tuple[str, ...], wildcards: dict[str, str]) -> str | None:
+    def show_plain(self, input: Sequence[str], output: tuple[str, ...], wildcards: dict[str, str]) -> str | None:
         """The result of `show`, or None unless the command uses only these values and none of them needs quotes.
 
         One format string then serves all the tasks of a rule, which saves a third of the time of a large dry run.
@@ -135,7 +135,7 @@ class Template:
             targets = {slot.placeholder.name for slot in self._slots if slot.redirected}
             self._plain = text, "input" in targets, "output" in targets
         text, needs_one_input, needs_one_output = self._plain
-        values = *input, *output, *wildcards.values()
+        values = (*input, *output, *wildcards.values()) if text else ()
         if not (text and all(values) and INERT.fullmatch("".join(values))):
             return None
         if any(value[0] == "-" for value in values):

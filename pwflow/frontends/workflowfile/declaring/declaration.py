@@ -332,8 +332,6 @@ def wildcards_in(entries: Entries) -> set[str]:
 
 def fill(entries: Entries, spans: Spans | None, wildcards: dict[str, str]) -> tuple[Entries, Spans | None]:
     """Fill in a rule's entries for one task. This calls the user's input functions."""
-    if not entries or (len(entries) > LONG_LIST and set(map(type, entries)) == {str}):
-        return entries, spans
     if spans is None and len(entries) == 1 and _is_function(entries[0]):
         return read_entries(entries[0](Values(wildcards)))
     parts = [_fill_one(entry, wildcards) for entry in entries]

@@ -89,7 +89,7 @@ class Freshness:
         self._origin = origin
         self._has_dormant = self._has_work = False
         self._ahead: dict[str, str] = {}
-        """The tokens of outputs that are known without a `stat`, only during a digest test."""
+        """The tokens of outputs that are known without a `stat`, only during a round of digest tests."""
         self.stat_cache = stat_cache
         self.remade: set[Task] = set()
         """Tasks that have run in this run, or in a preview would."""
@@ -252,6 +252,11 @@ class Freshness:
         settings = success.settings | {DISTURBED + key: "?" for key in disturbed}
         self.stat_cache.store(NEVER_FRESH, success._replace(settings=settings))
 
+    def look_ahead(self, tasks: Sequence[Task]) -> None:
+        """Where `stat` is slow, have threads look at the outputs of tasks that are about to be tested."""
+        if (done := self._records.done) and len(tasks) > LONG_LIST:
+            look_ahead((key for task in tasks if task.name in done for key in task.makes), self._ahead)
+
     def settle(self, tasks: list[Task], wanted: list[Task], have_run: Container[str]) -> list[Task]:
         """Mark the tasks that pass the digest test, and return the rest, each after its inputs.
 
@@ -260,8 +265,7 @@ class Freshness:
         """
         done, passes, left = self._records.done, self.passes, self.left
         forcing = self._forcing if self._forcing.is_active else None
-        if done and len(tasks) > LONG_LIST:
-            look_ahead((key for task in tasks if task.name in done for key in task.makes), self._ahead)
+        self.look_ahead(tasks)
         unsettled = []
         for task in tasks:
             status = FRESH

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Container, Sequence
+from functools import partial
+from itertools import chain, filterfalse, islice
 from stat import S_ISDIR
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import (
     TO_BE_MADE,
-    PerList,
     StatCache,
     dependable_ctime,
     is_as_in_format_1,
 )
 from pwflow.frontends.workflowfile.freshness.undeclared import Undeclared
+from pwflow.frontends.workflowfile.planning.lists import PerList, join, pieces_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import OPTIONAL, Task
 from pwflow.model.paths import show_name, show_some
@@ -64,6 +66,18 @@ class Differences:
         return self.record is not None and self.reasons == [_UNFINISHED]
 
 
+class _ListChanges(NamedTuple):
+    """How a list of inputs differs from its record."""
+
+    changed: Sequence[str]
+    added: Sequence[str]
+    removed: Sequence[str]
+    coming: Sequence[str]
+    gained: int
+    """How much longer it is."""
+    is_other_list: bool
+
+
 class Explainer:
     """Compares flattened file tasks with their records, as one stat cache sees the files."""
 
@@ -87,7 +101,8 @@ class Explainer:
         self._remade = remade
         self._revived = revived
         self._altered_at = altered_at
-        self._long_lists: PerList[InputChanges] = PerList()
+        self._long_lists: PerList[_ListChanges] = PerList()
+        self._telling: PerList[Sequence[str]] = PerList()
 
     def compare(self, task: Task, stamps: list[Times | None] | None, forced: str | None) -> Differences:
         """`stamps` are those of the outputs, if they are known already. `forced` is a reason that the user gave."""
@@ -195,29 +210,43 @@ class Explainer:
     def _in_inputs(self, task: Task, record: Success) -> InputChanges:
         if disturbed := [label.removeprefix(DISTURBED) for label in record.settings if label.startswith(DISTURBED)]:
             return [f"its input {show_some(disturbed)} changed while it ran"], disturbed
-        if len(task.reads) <= LONG_LIST or not record.inputs or type(record.inputs[0]) is not str:
-            return self._compare_inputs(task, record)
-        return self._long_lists.get(task.reads, lambda _: self._compare_inputs(task, record), tuple(record.inputs))
+        found = self._piece_by_piece(task.reads, record.inputs) if len(task.reads) > LONG_LIST else None
+        changed, added, removed, coming, _, is_other_list = found or self._compare_list(task.reads, record.inputs)
+        reasons = _about(changed, "changed") + _about(added, "was added") + _about(removed, "was removed")
+        if is_other_list and not (added or removed):
+            reasons.append("the order of its inputs changed")
+        return reasons + _about(coming, _WILL_BE_REMADE), list(changed)
 
-    def _compare_inputs(self, task: Task, record: Success) -> InputChanges:
-        recorded = self._records.load_inputs(record.inputs)
+    def _piece_by_piece(self, reads: Sequence[str], stored: list[Any]) -> _ListChanges | None:
+        """Compare a shared piece once for all its readers. None if the record's pieces may be cut in other places."""
+        pieces = pieces_of(reads)
+        if not stored or type(stored[0]) is not str or len(pieces) not in (1, len(stored)):
+            return None
+        if len(pieces) == 1:
+            return self._long_lists.get(reads, partial(self._compare_list, stored=stored), tuple(stored))
+        each = [
+            self._long_lists.get(piece, partial(self._compare_list, stored=[reference]), (reference,))
+            for piece, reference in zip(pieces, stored, strict=True)
+        ]
+        changed, added, removed, coming, gained, are_other = zip(*each, strict=True)
+        if any(gained) and not sum(gained):
+            return None
+        return _ListChanges(join(changed), join(added), join(removed), join(coming), sum(gained), any(are_other))
+
+    def _compare_list(self, keys: Sequence[str], stored: list[Any]) -> _ListChanges:
+        recorded = self._records.load_inputs(stored)
         before = {entry[0]: entry for entry in recorded}
         added, changed, coming = [], [], []
-        for key in task.reads:
+        for key in keys:
             if (entry := before.get(key)) is None:
                 added.append(key)
             elif (state := self._stat_cache.state(key, entry)) is TO_BE_MADE:
                 coming.append(key)
             elif self._stat_cache.has_changed(entry, state):
                 changed.append(key)
-        reasons = _about(changed, "changed") + _about(added, "was added")
-        if [entry[0] for entry in recorded] != list(task.reads):
-            reads = set(task.reads)
-            if removed := [key for key in before if key not in reads]:
-                reasons += _about(removed, "was removed")
-            elif not added:
-                reasons.append("the order of its inputs changed")
-        return reasons + _about(coming, _WILL_BE_REMADE), changed
+        is_other = [entry[0] for entry in recorded] != list(keys)
+        removed = list(filterfalse(set(keys).__contains__, before)) if is_other else []
+        return _ListChanges(changed, added, removed, coming, len(keys) - len(recorded), is_other)
 
     def _read_while_altered(self, task: Task, record: Success) -> InputChanges:
         """An altered input may have been remade as it was, but a reader that ended after the edit may have seen it."""
@@ -277,7 +306,8 @@ class Explainer:
         pending, seen = [task], {task}
         while pending:
             reader = pending.pop()
-            for key in (*reader.reads, *self._undeclared.unrecorded(reader, None)):
+            declared = self._telling.each(reader.reads, self._may_outdate)
+            for key in chain(*declared, self._undeclared.unrecorded(reader, None)):
                 producer = self._plan.producers.get(key)
                 if producer in self._remade:
                     return [f"it has no record, and its input {show_name(key)} is made anew"]
@@ -293,6 +323,21 @@ class Explainer:
                 elif os.path.exists(key) and is_newer(key):
                     return [f"it has no record, and its input {show_name(key)} is newer"]
         return []
+
+    def _may_outdate(self, keys: Sequence[str]) -> Sequence[str]:
+        """Of a long list, the few inputs that can give `_against_mtimes` a reason if any can."""
+        if len(keys) <= LONG_LIST:
+            return keys
+        special, written = [], {}
+        for key in keys:
+            producer = self._plan.producers.get(key)
+            if producer in self._remade or (producer and producer.temps) or key in self._plan.known.url_tokens:
+                special.append(key)
+            elif os.path.exists(key):
+                written[key] = last_written(key)
+        newest_first = sorted(written, key=written.__getitem__, reverse=True)
+        plausible = (key for key in newest_first if written[key] <= _changed_at(key))
+        return [*special, *newest_first[:1], *islice(plausible, 1)]
 
     def has_lost_inputs(self, task: Task, found: Differences) -> bool:
         """Whether a whole kind of inputs has vanished, or a directory is empty, as when a data folder is not mounted.

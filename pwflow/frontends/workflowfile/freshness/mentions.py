@@ -21,7 +21,7 @@ from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Decla
 from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT
 from pwflow.frontends.workflowfile.discovery.scanner import References, Scanner, text_of
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
-from pwflow.frontends.workflowfile.freshness.stat_cache import PerList
+from pwflow.frontends.workflowfile.planning.lists import PerList
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in
 from pwflow.frontends.workflowfile.planning.task import NAMED, Task
@@ -76,9 +76,9 @@ class Mentions:
     def of(self, task: Task) -> References:
         named = self._by_rule.get(task.declaration) or self._in_text(task)
         if len(task.reads) > LONG_LIST:
-            in_scripts = self._long_lists.get(task.reads, lambda reads: self._join([*map(self.scanner.script, reads)]))
+            in_scripts = self._long_lists.each(task.reads, lambda reads: self._join([*map(self.scanner.script, reads)]))
             named = named._replace(files=frozenset(key for key in named.files if INPUT not in key))
-            return self._join([named, in_scripts])
+            return self._join([named, *in_scripts])
         runs = named.runs
         if beside := [key for key in named.files if INPUT in key]:  # such as {input}.bai
             filled = {key.replace(INPUT, path) for key in beside for path in task.reads[: len(task.input)]}
@@ -397,7 +397,7 @@ class ProjectModules:
 
     def edited(self, keys: Iterable[str] | None = None) -> list[str]:
         """The edited ones among `keys`, or among all modules seen so far."""
-        now = look_through_links(self._seen if keys is None else filter(self._seen.__contains__, keys))
+        now = look_through_links([*(self._seen if keys is None else filter(self._seen.__contains__, keys))])
         touched = [key for key, token in now.items() if token != self._seen[key][0]]
         return [key for key in touched if _content(key, now[key]) != self._seen[key][1]]
 

@@ -7,13 +7,14 @@ machine's view of the file, which may lag behind the host that wrote it.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, MutableMapping
+from collections.abc import Callable, Collection, MutableMapping, Sequence
 from os.path import isdir
 from time import time_ns
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
+from pwflow.frontends.workflowfile.planning.lists import PerList, pieces_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.sources import times_in, token_of, token_of_made
 from pwflow.frontends.workflowfile.planning.task import Task
@@ -33,30 +34,11 @@ from pwflow.state.journal import LARGE
 from pwflow.state.records import Input, Output, Records, Success
 
 _SECOND = 1_000_000_000
-_T = TypeVar("_T")
 
 State = tuple[int, int, str, int]
 """The size, mtime, version and ctime. Readers run again when the version changes."""
 TO_BE_MADE: State = (0, 0, "?", 0)
 ABSENT: State = (-1, 0, "", 0)
-
-
-class PerList(Generic[_T]):
-    """Results for long lists of inputs, each computed once for all the tasks that share the list."""
-
-    def __init__(self) -> None:
-        self._results: dict[tuple[int, object], tuple[object, _T]] = {}
-        """By the id of a list, which is kept beside the result so that the id stays its own."""
-        self.clear = self._results.clear
-
-    def __contains__(self, reads: tuple[str, ...]) -> bool:
-        return (id(reads), None) in self._results
-
-    def get(self, reads: tuple[str, ...], compute: Callable[[tuple[str, ...]], _T], case: object = None) -> _T:
-        """`case` is whatever else the result depends on."""
-        if (id(reads), case) not in self._results:
-            self._results[id(reads), case] = reads, compute(reads)
-        return self._results[id(reads), case][1]
 
 
 class StatCache:
@@ -80,7 +62,7 @@ class StatCache:
         self.to_be_made: Collection[Task] = ()
         """In a preview, the tasks that would run."""
         self._long_tokens: PerList[str] = PerList()
-        self._stored: PerList[list[Any]] = PerList()
+        self._stored: PerList[str] = PerList()
 
     def is_source(self, key: str) -> bool:
         """Whether no record describes the file. That includes a file inside a directory output."""
@@ -113,15 +95,15 @@ class StatCache:
         group = self._plan.directories.get(key) if self.to_be_made else None
         return group is not None and any(task in self.to_be_made for task in group.file_deps())
 
-    def joint_token(self, reads: tuple[str, ...]) -> str:
+    def joint_token(self, reads: Sequence[str]) -> str:
         """One token for all of a task's inputs. Raises PwflowError for one that is gone."""
         if len(reads) < 2:
             return (self.tokens.get(reads[0]) or self._look(reads[0])) if reads else ""
         if len(reads) <= LONG_LIST:
             return "".join([self.tokens.get(key) or self._look(key) for key in reads])
-        return self._long_tokens.get(reads, self._long_token)
+        return "".join(self._long_tokens.each(reads, self._long_token))
 
-    def _long_token(self, reads: tuple[str, ...]) -> str:
+    def _long_token(self, reads: Sequence[str]) -> str:
         tokens = self.tokens  # lists that differ in a few paths share the rest
         return digest("".join([tokens.get(key) or tokens.setdefault(key, self._look(key)) for key in reads]))
 
@@ -200,28 +182,32 @@ class StatCache:
         self._states.pop(key, None)
         self.generation += 1
 
-    def has_unread(self, reads: tuple[str, ...]) -> bool:
+    def has_unread(self, reads: Sequence[str]) -> bool:
         """Whether finding the states of these files may take long."""
         if len(reads) > LONG_LIST:
-            return reads not in self._stored and any(key not in self._states and self.is_source(key) for key in reads)
+            pieces = (piece for piece in pieces_of(reads) if piece not in self._stored)
+            return any(key not in self._states and self.is_source(key) for piece in pieces for key in piece)
         for key in reads:
             if key not in self._states and self.is_source(key):
                 if key not in self.tokens or times_in(self.tokens[key])[0] > self.hash_limit:
                     return True
         return False
 
-    def read_sources(self, reads: tuple[str, ...]) -> None:
+    def read_sources(self, reads: Sequence[str]) -> None:
         """Find the states of the sources among these files now."""
-        if len(reads) <= LONG_LIST or reads not in self._stored:
-            for key in reads:
-                if key not in self._states and self.is_source(key):
-                    self.state(key)
+        if len(reads) > LONG_LIST:
+            reads = [key for piece in pieces_of(reads) if piece not in self._stored for key in piece]
+        for key in reads:
+            if key not in self._states and self.is_source(key):
+                self.state(key)
 
-    def stored_inputs(self, reads: tuple[str, ...]) -> list[Any]:
-        """The inputs as a record holds them."""
+    def stored_inputs(self, reads: Sequence[str]) -> list[Any]:
+        """The inputs as a record holds them: one by one, or for a long list a reference for each piece."""
         if len(reads) <= LONG_LIST:
             return [[key, *self.state(key)] for key in reads]
-        return self._stored.get(reads, lambda _: self._records.store_inputs(reads, lambda key: [key, *self.state(key)]))
+        return self._stored.each(
+            reads, lambda keys: self._records.store_inputs(keys, lambda key: [key, *self.state(key)])
+        )
 
     def total_size(self, task: Task) -> int:
         return sum([self.state(key)[0] for key in task.reads[: len(task.input)]])

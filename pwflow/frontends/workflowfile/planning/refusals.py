@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import re
 from functools import cached_property
+from itertools import chain
 
 from pwflow.errors import PwflowError, show_place, suggest
-from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration
+from pwflow.frontends.workflowfile.declaring.declaration import Declaration
 from pwflow.frontends.workflowfile.declaring.registry import Registry, Rule, claimed_twice
+from pwflow.frontends.workflowfile.planning.lists import PerList
 from pwflow.frontends.workflowfile.planning.sources import KnownPaths
 from pwflow.frontends.workflowfile.planning.task import FILE, UNLISTED, Task
 from pwflow.model.paths import Locations, folder_of, folders_above, key_of, parents_of, show_circle, show_name
@@ -141,7 +143,7 @@ class OutputChecker:
         self._source_directories = known.directories
         self._directories: dict[str, Task] = {}
         self._folders_of_outputs: dict[str, Task] = {}
-        self._last_list: tuple[object, tuple[str, ...]] = None, ()
+        self._long_lists: PerList[list[str]] = PerList()
 
     def check(self, tasks: list[Task]) -> None:
         _refuse_patterns(tasks)
@@ -156,8 +158,8 @@ class OutputChecker:
                 self._check_own_inputs(task)
 
     def _check_own_inputs(self, task: Task) -> None:
-        reads = task.reads if len(task.reads) <= LONG_LIST else self._long_list(task.reads)
-        for folder in filter(self._source_directories.__contains__, reads):
+        each = self._long_lists.each(task.reads, lambda keys: [*filter(self._source_directories.__contains__, keys)])
+        for folder in chain.from_iterable(each):
             location = self._locations.of_folder(folder + "/")
             for key in task.makes:
                 if folder in parents_of(key) or location in folders_above(self._locations.of_folder(folder_of(key))):
@@ -166,12 +168,6 @@ class OutputChecker:
                         "list the files that it reads, with `glob`",
                         task.place,
                     )
-
-    def _long_list(self, reads: tuple[str, ...]) -> tuple[str, ...]:
-        """The source directories in a long list. Many tasks may share the list, so the last answer is kept."""
-        if reads is not self._last_list[0]:
-            self._last_list = reads, tuple(filter(self._source_directories.__contains__, reads))
-        return self._last_list[1]
 
     def _parents(self, key: str) -> list[str]:
         """The folders above a key, both as it is spelled and where it really lies."""

@@ -13,6 +13,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import cached_property
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import PwflowError, from_user_code, show_place
@@ -25,9 +26,11 @@ from pwflow.frontends.workflowfile.declaring.declaration import (
     Optional,
     Spans,
     fill,
+    respan,
 )
 from pwflow.frontends.workflowfile.declaring.registry import Registry, Rule, claimed_twice
 from pwflow.frontends.workflowfile.planning.bulk import BATCH, BulkPlanner
+from pwflow.frontends.workflowfile.planning.lists import PerList, join
 from pwflow.frontends.workflowfile.planning.refusals import Missing, refuse_as_source, refuse_fallback
 from pwflow.frontends.workflowfile.planning.sources import KnownPaths, likely_sources, look_ahead
 from pwflow.frontends.workflowfile.planning.spellings import Spellings
@@ -475,21 +478,30 @@ class TaskBuilder:
         self._known = known
         self._find_items = find_items
         self._shared: dict[tuple[str, Entries], SharedList] = {}
+        self._shared_by_id: dict[tuple[str, int], SharedList] = {}
+        """The same lists by the ids of their entries, which spares hashing a list for each of its readers."""
+        self._runs: PerList[list[tuple[Entries, bool]]] = PerList()
 
     def task(self, name: str, declaration: Declaration, wildcards: Any, output: tuple[str, ...]) -> Steps:
         """Returns the task, or the first input that is Missing. A named task has no `output`."""
-        input, spans, needs, after = _entries(name, declaration, wildcards)
+        try:
+            input, spans = self._filled(declaration.input, declaration.input_spans, wildcards)
+            needs = self._filled(declaration.properties.needs, None, wildcards)[0]
+            after = self._filled(declaration.properties.after, None, wildcards)[0]
+        except Exception as error:
+            raise from_user_code(error, f"while finding the inputs of {name}", declaration.site.place) from None
         deps: list[Task] = []
-        found: list[Any] = []
-        for entries in (input, needs, after):
-            if len(entries) > LONG_LIST and declaration.run is not None:
-                items = yield from self._long_list(name, entries, declaration, deps)
-            else:
-                items = (yield from self._find_items(entries, declaration, deps)) if entries else []
-            if type(items) is Missing:
-                return items
-            found.append(items)
-        given, needed, _ = found
+        given: list[list[Any] | SharedList] = []
+        needed: list[list[Any] | SharedList] = []
+        for pieces, found in ((input, given), (needs, needed), (after, [])):
+            for entries in pieces:
+                if len(entries) > LONG_LIST and declaration.run is not None:
+                    items = yield from self._long_list(name, entries, declaration, deps)
+                else:
+                    items = yield from self._find_items(entries, declaration, deps)
+                if type(items) is Missing:
+                    return items
+                found.append(items)
         if len(deps) > 1:
             deps = list(dict.fromkeys(deps))
 
@@ -500,17 +512,33 @@ class TaskBuilder:
             return without_files(name, GROUP if declaration.run is None else NAMED, declaration, deps, parts, wildcards)
         makes = self._keys(output)
         if addresses:
-            output, input = tuple(map(_local, output, makes)), tuple(_items(given))
-        if not (_are_paths(given) and _are_paths(needed)):
+            output = tuple(map(_local, output, makes))
+        if not all(map(_are_paths, given + needed)):
             parts = Parts(_items(given), spans, _items(needed))
             return Task(makes[0], FILE, declaration, wildcards, output, makes, (), None, (), deps, parts)
-        input = given.paths if type(given) is SharedList else input
-        reads = self._keys(given) + self._keys(needed)
-        return Task(makes[0], FILE, declaration, wildcards, output, makes, input, spans, reads, deps)
+        paths = join([found.paths if isinstance(found, SharedList) else tuple(found) for found in given])
+        reads = join(map(self._keys, given + needed))
+        return Task(makes[0], FILE, declaration, wildcards, output, makes, paths, spans, reads, deps)
+
+    def _filled(self, entries: Entries, spans: Spans | None, wildcards: Any) -> tuple[list[Entries], Spans | None]:
+        """The entries with the wildcards filled in. A long run of them that has no wildcard is a piece by itself."""
+        if wildcards is None or not entries:
+            return [entries] if entries else [], spans
+        runs = self._runs.get(entries, _runs_of) if len(entries) > LONG_LIST else ()
+        if not any(is_fixed for _, is_fixed in runs):
+            entries, spans = fill(entries, spans, wildcards)
+            return [entries], spans
+        pieces, lengths = [], []
+        for run, is_fixed in runs:
+            parts = [] if is_fixed else [fill((entry,), {}, wildcards)[0] for entry in run]
+            pieces.append(run if is_fixed else tuple(chain.from_iterable(parts)))
+            if spans:
+                lengths += [1] * len(run) if is_fixed else [*map(len, parts)]
+        return pieces, respan(spans, lengths)
 
     def _long_list(self, name: str, entries: Entries, owner: Declaration, deps: list[Task]) -> Steps:
         """Returns a SharedList if the entries are all paths, else what `find_items` returns."""
-        shared = self._shared.get((owner.scope, entries))
+        shared = self._shared_by_id.get((owner.scope, id(entries))) or self._shared.get((owner.scope, entries))
         if shared is None:
             makers: list[Task] = []
             items = yield from self._find_items(entries, owner, makers)
@@ -520,6 +548,7 @@ class TaskBuilder:
             paths = tuple(items) if addresses else entries
             group = without_files(f"the inputs of {name}", GROUP, owner, list(dict.fromkeys(makers)))
             shared = self._shared[owner.scope, entries] = SharedList(paths, self._keys(paths), group)
+            self._shared_by_id[owner.scope, id(entries)] = shared  # the other table keeps that id in use
         deps.append(shared.group)
         return shared
 
@@ -531,24 +560,18 @@ def _local(path: str, key: str) -> str:
     return key if key in addresses else path
 
 
-def _items(found: list[Any] | SharedList) -> list[Any]:
-    return list(found.paths) if isinstance(found, SharedList) else found
+def _items(pieces: list[list[Any] | SharedList]) -> list[Any]:
+    return [item for found in pieces for item in (found.paths if isinstance(found, SharedList) else found)]
 
 
 def _are_paths(found: list[Any] | SharedList) -> bool:
     return isinstance(found, SharedList) or all(type(item) is str for item in found)
 
 
-def _entries(name: str, declaration: Declaration, wildcards: Any) -> tuple[Entries, Spans | None, Entries, Entries]:
-    """A declaration's input, the input's spans, `needs` and `after`, with the wildcards filled in."""
-    properties = declaration.properties
-    if wildcards is None:
-        return declaration.input, declaration.input_spans, properties.needs, properties.after
-    try:
-        input, spans = fill(declaration.input, declaration.input_spans, wildcards)
-        return input, spans, fill(properties.needs, None, wildcards)[0], fill(properties.after, None, wildcards)[0]
-    except Exception as error:
-        raise from_user_code(error, f"while finding the inputs of {name}", declaration.site.place) from None
+def _runs_of(entries: Entries) -> list[tuple[Entries, bool]]:
+    """Split a rule's entries into long runs of plain paths, marked True, and the runs between those."""
+    runs = [(tuple(run), is_text) for is_text, run in groupby(entries, lambda entry: type(entry) is str)]
+    return [(run, is_text and len(run) > LONG_LIST) for run, is_text in runs]
 
 
 class ChainLimits:

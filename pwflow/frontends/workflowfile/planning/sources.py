@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Container, Iterable, Iterator
 from functools import cached_property
-from itertools import islice, repeat
+from itertools import filterfalse, islice, repeat
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -54,10 +54,12 @@ def times_in(token: str) -> tuple[int, int, int]:
     return size, mtime, mtime + offset
 
 
-def look_through_links(keys: Iterable[str]) -> dict[str, str]:
+def look_through_links(keys: list[str]) -> dict[str, str]:
     """The present tokens of the files that exist, following links."""
-    tokens = {}
-    for key in keys:
+    tokens: dict[str, str] = {}
+    look_ahead(iter(keys), tokens)
+    look_at_files(filterfalse(tokens.__contains__, keys), tokens)
+    for key in filterfalse(tokens.__contains__, keys):
         try:
             if S_ISREG((status := current_stat(key)).st_mode):
                 tokens[key] = token_of(key, status.st_size, status.st_mtime_ns, status.st_ctime_ns)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pwflow.errors import Place
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, Spans, respan
+from pwflow.frontends.workflowfile.planning.lists import join
 from pwflow.model.paths import key_of
 
 # A task's role. Only the first two have an action; the others stand for their inputs.
@@ -65,9 +67,9 @@ class Task:
         wildcards: dict[str, str] | None,
         output: tuple[str, ...],
         makes: tuple[str, ...],
-        input: tuple[str, ...],
+        input: Sequence[str],
         spans: Spans | None,
-        reads: tuple[str, ...],
+        reads: Sequence[str],
         deps: list[Task],
         parts: Parts | None = None,
     ) -> None:
@@ -146,10 +148,19 @@ def without_files(
 
 
 class _Flat(NamedTuple):
-    input: tuple[str, ...]
+    input: Sequence[str]
     lengths: list[int]
     """How many paths each item of the input became."""
-    reads: tuple[str, ...]
+    reads: Sequence[str]
+
+
+class _Behind(NamedTuple):
+    """What one item stands for."""
+
+    paths: Sequence[str]
+    keys: Sequence[str]
+    needs: Sequence[str]
+    """The keys that the tasks on the way need."""
 
 
 class Flattener:
@@ -158,7 +169,8 @@ class Flattener:
     def __init__(self, root: str) -> None:
         self._root = root
         self._long: dict[tuple[Any, ...], _Flat] = {}
-        """Long results by their items, so that the many readers of one large group share one list."""
+        self._long_items: dict[str | Task, _Behind] = {}
+        """These two hold long results, so that the many readers of one large group share one list."""
         self._met_optional = False
 
     def flatten(self, task: Task) -> None:
@@ -179,19 +191,28 @@ class Flattener:
                 task.spans[name].append(task.spans[name][0] + 1)  # a list, even if this time it holds one path
 
     def _flat(self, parts: Parts) -> _Flat:
-        needs: list[str] = []
-        lists = [self._stood_for(item, needs) for item in parts.input]
-        for item in parts.needs:
-            needs += self._stood_for(item, needs)
-        input = tuple([path for paths in lists for path in paths])
-        reads = tuple([key_of(path, self._root) for path in (*input, *needs)])
-        return _Flat(input, [len(paths) for paths in lists], reads)
+        given, needed = [*map(self._behind, parts.input)], [*map(self._behind, parts.needs)]
+        keys = [each.keys for each in given] + [each.needs for each in given]
+        keys += [some for each in needed for some in (each.needs, each.keys)]
+        return _Flat(join(each.paths for each in given), [len(each.paths) for each in given], join(keys))
 
-    def _stood_for(self, item: str | Task, needs: list[str]) -> list[str]:
-        """The paths that take an item's place. The `needs` of the tasks on the way are added to `needs`."""
+    def _behind(self, item: str | Task) -> _Behind:
+        if isinstance(item, str):
+            return _Behind((item,), (key_of(item, self._root),), ())
+        found = self._long_items.get(item)
+        if found is None:
+            needs: list[str] = []
+            paths = tuple(self._stood_for(item, needs))
+            found = _Behind(paths, *(tuple([key_of(path, self._root) for path in some]) for some in (paths, needs)))
+            if len(paths) + len(needs) > LONG_LIST and not self._met_optional:
+                self._long_items[item] = found
+        return found
+
+    def _stood_for(self, group: Task, needs: list[str]) -> list[str]:
+        """The paths that take a task's place. The `needs` of the tasks on the way are added to `needs`."""
         paths: list[str] = []
         seen = set()
-        pending: list[tuple[str | Task, list[str]]] = [(item, paths)]
+        pending: list[tuple[str | Task, list[str]]] = [(group, paths)]
         while pending:
             item, into = pending.pop()
             if isinstance(item, str):

@@ -6,6 +6,7 @@ Every value keeps its line, and every scalar stays text: `010`, `1e3` and `no` m
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -20,7 +21,8 @@ MAX_VALUE = 32_768
 
 _TOO_DEEP = f"nesting is deeper than the limit of {MAX_DEPTH} levels"
 _VALUE_BYTES = 16  # each value counts for this much besides its text, so that aliases of empty values count too
-_INVISIBLE = {0xFEFF: None, 0x200B: None, 0xA0: " ", 0x202F: " ", 0x3000: " ", 0x0C: " "}
+_QUOTED = r"""(?<![^\s\[{,:])(?:"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 
 
 class Node(NamedTuple):
@@ -87,23 +89,39 @@ def load_yaml(path: str) -> Node:
     return parse_yaml(read_text(path), path)
 
 
+def read_bytes(path: str, limit: int) -> bytes:
+    """The content of a file that the user has written. Raises OSError, or PwflowError if it is over the limit."""
+    refresh_name(path)
+    with open(path, "rb") as file:
+        # `read` first reserves all that it is asked for, which a tight `ulimit -v` would refuse.
+        data = file.read(-1 if 0 < os.fstat(file.fileno()).st_size <= limit else limit + 1)
+    if len(data) > limit:
+        raise PwflowError(f"this file is larger than the limit of {limit >> 20} MiB", (path, 0))
+    return data
+
+
 def read_text(path: str) -> str:
     """The file's text with plain line ends and spaces. Undecodable bytes become U+FFFD, which a comment may hold."""
-    refresh_name(path)
     try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        data = read_bytes(path, MAX_BYTES)
     except OSError as error:
         raise PwflowError(f"cannot read this file: {error.strerror}", (path, 0)) from None
-    if len(data) > MAX_BYTES:
-        raise PwflowError(f"this file is larger than the limit of {MAX_BYTES >> 20} MiB", (path, 0))
     # JSON and YAML tell UTF-8, UTF-16 and UTF-32 apart by the same rule.
-    text = data.decode(json.detect_encoding(data), "replace").translate(_INVISIBLE).removesuffix("\x1a")
+    text = data.decode(json.detect_encoding(data), "replace").removesuffix("\x1a")
+    text = _as_spaces("\xa0\u202f\u3000", re.sub("[\ufeff\u200b]", "", text).replace("\f", " "))
     text = re.sub("\r{0,2}\n|[\r\x85\u2028\u2029]", "\n", text)
     if control := re.search("[\0-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]", text):
         line = text.count("\n", 0, control.start()) + 1
         raise PwflowError(f"this is not a text file: it holds the control character {control[0]!r}", (path, line))
     return text
+
+
+def _as_spaces(blanks: str, text: str) -> str:
+    """Between quotes, or between letters of other scripts as in a Japanese name, such a blank is part of a value."""
+    if not any(blank in text for blank in blanks):
+        return text
+    kept = rf"{_QUOTED}|(?<=[^\W\0-\x7f])\u3000(?=[^\W\0-\x7f])"
+    return re.sub(f"({kept})|[{blanks}]", lambda found: found[1] or " ", text)
 
 
 def parse_yaml(text: str, path: str) -> Node:
@@ -142,7 +160,7 @@ def _without_tabs(text: str, path: str) -> str:
             if is_mixed or (is_below_key and content[0] != "-"):
                 raise PwflowError("the meaning depends on how wide a tab is; indent with spaces only", (path, number))
             indent_above, line_above = indent, content
-    return re.sub(r"(?m)^[ \t-]+", lambda found: found[0].expandtabs(2), text).replace("\t", " ")
+    return _as_spaces("\t", re.sub(r"(?m)^[ \t-]+", lambda found: found[0].expandtabs(2), text))
 
 
 def _twice(key: str, first: Node, second: Node) -> PwflowError:
@@ -175,6 +193,8 @@ class _NodeBuilder:
         if kind == "Scalar":
             if "\ufffd" in event.value:
                 raise PwflowError("this line is not UTF-8; save the file as UTF-8", place)
+            if not event.style and event.value and {event.value[0], event.value[-1]} <= {*_CURLY_QUOTES}:
+                raise PwflowError("this value is in typographic quotes; type straight ones", place)
             self.size += len(event.value)
             is_null = not event.style and event.value.lower() in ("", "~", "null")
             node = Node(event.value, place, is_null, bool(event.style))

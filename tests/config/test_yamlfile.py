@@ -52,6 +52,17 @@ def test_scalars_stay_as_written(load):
     ]
 
 
+def test_a_blank_that_is_part_of_a_value_is_kept(load):
+    text = "sep:\t'\t'\nunit:\xa0\"5\xa0mg\"\nwho:\u3000山田\u3000太郎\nsaid:\tit's\t# it's so"
+    assert load(text).plain() == {"sep": "\t", "unit": "5\xa0mg", "who": "山田\u3000太郎", "said": "it's"}
+
+
+def test_typographic_quotes_are_not_taken_for_part_of_a_value(load):
+    assert load("a: '\u201cx\u201d'\nb: the \u201cx\u201d").plain() == {"a": "\u201cx\u201d", "b": "the \u201cx\u201d"}
+    with pytest.raises(PwflowError, match=r"f\.yml:2: this value is in typographic quotes"):
+        load("a: 1\nref: \u201cx.fa\u201d")
+
+
 def test_aliases_and_merges(load):
     assert load("- &a {x: 1, y: 2}\n- {y: 3, <<: *a}\n- *a").plain()[1:] == [{"x": "1", "y": "3"}, {"x": "1", "y": "2"}]
 

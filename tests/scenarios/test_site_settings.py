@@ -80,7 +80,7 @@ def test_a_program_gives_rules_for_one_run(project, monkeypatch):
 
 def test_params_come_from_files_in_the_types_of_their_defaults(project):
     project.workflow(PARAMS)
-    project.write("pwflow.yml", "params: {n: 2, id: 007, free: [1, '2', 007, no, 1e-3, true]}")
+    project.write("pwflow.yml", "params: {n: 2.0, id: 007, free: [1, '2', 007, no, 1e-3, true]}")
     project.run()
     assert json.loads(project.read("out")) == [2, "007", ["x"], [1, "2", "007", "no", 0.001, True], {"k": 1.5}]
     project.write(

@@ -28,6 +28,7 @@ def read(tmp_path):
         "id\tbatch\tnote\n007\tNA\tplain\ns2\tb1\ta, b\n".encode("utf-16"),
         "Samples of May,,\n,,\n" + CLEAN.replace("plain\n", "plain\n\n,,\n") + ",,\n",
         '# from the lab\nid , batch,note,,\n 007\xa0,NA,plain,,\n# the second run\n"s2", "b1", "a, b",,\n',
+        CLEAN + "# dropped, since it failed\n# s3,b1,plain\n",
         '"","id","batch","note"\n"1","007","NA","plain"\n"2","s2","b1","a, b"\n',
     ],
 )
@@ -42,6 +43,17 @@ def test_a_key_may_be_commented_or_have_several_columns(read):
     assert list(read("My samples\nid\na\nb\n")) == ["a", "b"]
 
 
+@pytest.mark.parametrize("saved", ["id\na\nb\n", "id,\na,\nb,\n", ",id\n0,a\n1,b\n", '"";"id"\n"1";"a"\n"2";"b"\n'])
+def test_a_sheet_of_one_column_keeps_its_first_row(read, saved):
+    assert read(saved, key=None) == list(read(saved).values()) == [{"id": "a"}, {"id": "b"}]
+
+
+def test_a_hash_is_data_where_every_row_has_one_and_a_header_only_with_a_key(read):
+    assert list(read("id,n\n#1,a\n#2,b\n")) == ["#1", "#2"]
+    with pytest.raises(PwflowError, match=r"s\.csv:1: this line may be the header or a comment"):
+        read("#id\tn\na\t1\nb\t2\n", key=None)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -49,6 +61,7 @@ def test_a_key_may_be_commented_or_have_several_columns(read):
         ("id,n\na,1\n,2\n", "s.csv:3: this row has no id"),
         ("ids,n\na,1\n", "s.csv:1: there is no column 'id' (did you mean 'ids'?)"),
         ("id,n\na,1\nTotal,1\n", "s.csv:3: this row looks like a total"),
+        ("id,n\n#a,1\nb,2\n", "s.csv:2: this row may be data or a comment"),
         ("id,n,n\na,1,2\n", "s.csv:1: two columns are named 'n'"),
         ("id,n\na,1,5\n", "s.csv:2: the header on line 1 has 2 columns, and this row has 3; put quotes"),
         ("id,n\na,1\nb\t2\n", "s.csv:3: the header on line 1 has 2 columns, and this row has 1"),

@@ -12,18 +12,16 @@ from importlib.util import decode_source
 from types import ModuleType
 from typing import Any
 
-from pwflow.config.settings import WORKFLOW_FILES
-from pwflow.config.yamlfile import Node
+from pwflow.config.settings import WORKFLOW_FILES, switch
+from pwflow.config.yamlfile import Node, read_bytes
 from pwflow.errors import Place, PwflowError, from_user_code, suggest
 from pwflow.frontends.workflowfile.python import module_state
-from pwflow.remote.files.caching import refresh_name
 from pwflow.remote.python import isolation, randomness
 
 MODULE = "__workflow__"
 REQUIRED: Any = object()
 """The default of a parameter that has none."""
 _LARGEST = 256 << 20
-_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0", ""), False)
 _LITERAL = r"(?i)true|false|-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?(e[-+]?[0-9]+)?"
 _PASTED = {
     r"U\+201[89A-F]": "that is a typographic quote: type a straight one",
@@ -74,17 +72,12 @@ def execute(path: str, module: ModuleType) -> None:
 
 
 def _read(path: str) -> str:
-    refresh_name(path)
     try:
-        with open(path, "rb") as file:
-            # `read` first reserves all that it is asked for, which a tight `ulimit -v` would refuse.
-            data = file.read(-1 if 0 < os.fstat(file.fileno()).st_size <= _LARGEST else _LARGEST + 1)
+        data = read_bytes(path, _LARGEST)
     except OSError as error:
         folder = os.path.dirname(path)
         beside = os.listdir(folder or ".") if os.path.isdir(folder or ".") and not os.path.exists(path) else []
         raise PwflowError(f"cannot read {path}: {error.strerror}{suggest(os.path.basename(path), beside)}") from None
-    if len(data) > _LARGEST:
-        raise PwflowError(f"this file is larger than the limit of {_LARGEST >> 20} MiB", (path, 0))
     return _decode(data, path)
 
 
@@ -170,7 +163,7 @@ def _from_file(name: str, node: Node, default: Any) -> Any:
 def _from_text(name: str, text: str, default: Any, place: Place | None = None) -> Any:
     try:
         return _convert(text, default)
-    except (ValueError, KeyError):
+    except ValueError:
         like = default[0] if isinstance(default, list | tuple) and default else default
         kind = {bool: "true or false", int: "a whole number", float: "a number"}.get(type(like), "of that type")
         raise PwflowError(f"{name}={text} is not {kind}, as its default {default!r} is", place) from None
@@ -178,11 +171,11 @@ def _from_text(name: str, text: str, default: Any, place: Place | None = None) -
 
 def _convert(text: str, default: Any) -> Any:
     if isinstance(default, bool):
-        return _TRUTH[text.strip().lower()]
+        return switch(text.strip() or False)
     if isinstance(default, list | tuple):
         items = [item.strip() for item in text.split(",") if item.strip()]
         return type(default)(_convert(item, default[0] if default else "") for item in items)
     if isinstance(default, int | float | os.PathLike):
         kind: Any = type(default)
-        return kind(text)
+        return kind(text.removesuffix(".0") if kind is int else text)
     return text

@@ -11,6 +11,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
+from pwflow.config.yamlfile import read_bytes
 from pwflow.errors import PwflowError, suggest
 from pwflow.remote.view import Values
 
@@ -55,12 +56,9 @@ def read_table(path: str, key: str | Sequence[str] | None) -> Any:
 
 def _read(path: str) -> str:
     try:
-        with open(path, "rb") as file:
-            data = file.read(_LARGEST + 1)
+        data = read_bytes(path, _LARGEST)
     except OSError as error:
         raise PwflowError(f"cannot read the table {path}: {error.strerror}") from None
-    if len(data) > _LARGEST:
-        raise PwflowError(f"this table is larger than the limit of {_LARGEST >> 20} MiB", (path, 0))
     if data.startswith(_WORKBOOKS):
         raise PwflowError("this is a workbook; save the sheet as CSV", (path, 0))
     try:
@@ -88,21 +86,27 @@ def _rows(text: str, path: str, separator: str) -> Iterator[tuple[int, list[str]
 
 def _find_header(text: str, path: str, keys: list[str]) -> _Header:
     """The header is the widest row that names the keys. With no keys, it is the first row of several cells."""
-    found = []
+    found, comments = [], {}
     for separator in _SEPARATORS:
         with suppress(PwflowError):  # quotes make sense only with the right separator
             for line, cells in islice(_rows(text, path, separator), _MOST_TITLE_ROWS):
                 names = cells if set(keys) <= set(cells) else [_as_key(cell, keys) for cell in cells]
                 width, keys_found = sum(map(bool, names)), len(set(keys).intersection(names))
+                width += len(names) == 2 and not names[0]  # pandas and R leave the column of row names unnamed
                 if keys_found or not (cells[0].startswith("#") or "".join(cells).startswith("sep=")):
                     found.append(_Header(keys_found, width, separator, line, names))
+                else:
+                    comments[separator, line] = width
     if not found:
         next(_rows(text, path, ","), None)  # this raises if quotes are the cause
         raise PwflowError("this table is empty; its first row must name the columns", (path, 0))
     if keys:
-        header = min(found, key=lambda row: (-row.keys_found, -row.width, row.line))
+        header = min(found, key=lambda row: (-row.keys_found, -row.width, row.line, -len(row.names)))
     else:
-        header = min(found, key=lambda row: (row.width < 2, row.line, -row.width))
+        header = min(found, key=lambda row: (row.width < 2, row.line, -row.width, -len(row.names)))
+        if comments.get((header.separator, header.line - 1)) == header.width > 1:
+            message = "this line may be the header or a comment; remove the # or the line, or name a column as key="
+            raise PwflowError(message, (path, header.line - 1))
     if missing := next((name for name in keys if name not in header.names), None):
         known = ", ".join(filter(None, header.names))[:300]
         hint = suggest(missing, header.names) or f"; the columns are {known}"
@@ -120,9 +124,15 @@ def _as_key(cell: str, keys: list[str]) -> str:
 def _records(text: str, path: str, header: _Header) -> Iterator[tuple[int, Values]]:
     columns = {name: index for index, name in enumerate(header.names) if name}
     width, folded = max(columns.values()) + 1, list(map(str.casefold, header.names))
+    first_lines: dict[bool, int] = {}  # of the rows that start with #, and of the others
     for line, cells in _rows(text, path, header.separator):
-        if line <= header.line or (cells[0].startswith("#") and not any(cells[1:])):
+        has_hash = cells[0].startswith("#")
+        if line <= header.line or (has_hash and (not any(cells[1:]) or cells[0].startswith(("# ", "##")))):
             continue
+        first_lines.setdefault(has_hash, line)
+        if len(first_lines) > 1:
+            advice = "put a space after the # to leave it out, or put another column first"
+            raise PwflowError(f"this row may be data or a comment; {advice}", (path, first_lines[True]))
         if list(map(str.casefold, cells)) == folded:
             raise PwflowError(f"this row repeats the header of line {header.line}", (path, line))
         if any(cells[width:]) or len(cells) < min(width, 2):

@@ -55,6 +55,7 @@ class Chaos:
         self._environment = os.environ | {"CHAOS_PAUSE": str(_PAUSE * (1 + is_sharing))}
         self._hosts = hosts
         self.folder = root / "chaos"
+        self._earlier_logs = self._logs()
         self.faults = Faults(hosts, seed)
         self.endings: Counter[int] = Counter()
         hosts_file = hosts.write_hosts(root, _HOSTS, cores=2)
@@ -118,9 +119,12 @@ class Chaos:
     def is_up_to_date(self) -> bool:
         return subprocess.run([PWFLOW, "-q"], cwd=self.folder, env=self._environment).returncode == 0
 
+    def _logs(self) -> set[Path]:
+        return set(self.folder.glob(".pwflow/runs/*.jsonl"))
+
     def attempts(self) -> Counter[str]:
         """By how they ended, as far as masters lived to log it."""
-        lines = (line for log in self.folder.glob(".pwflow/runs/*.jsonl") for line in log.read_text().split("\n")[:-1])
+        lines = (line for log in self._logs() - self._earlier_logs for line in log.read_text().split("\n")[:-1])
         kinds = Counter()
         for event in map(json.loads, lines):
             if event["event"] == "attempt_ended":

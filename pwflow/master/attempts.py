@@ -97,6 +97,7 @@ class Attempts:
         self._returns: Counter[int | None] = Counter()
         """For each connection, how often it has handed attempts back since it last ran one."""
         self.ran: list[str] = []
+        self.lost: list[tuple[float, int]] = []  # when each lost attempt was given up, and its id
 
     # Starting
 
@@ -358,6 +359,8 @@ class Attempts:
         start, is_lost = action.start, action.outcome == "lost"
         attempt = self._open.pop(start.id)
         result = None if is_lost else attempt.result
+        if is_lost:
+            self.lost.append((self._context.clock(), start.id))
         if "software" in attempt.message:
             # An attempt that has chosen to go on later from its checkpoint has left no half-written file.
             has_chosen = action.outcome == "advanced" and result is not None and result["cause"] == "exit"

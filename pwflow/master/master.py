@@ -191,10 +191,7 @@ class Master:
         # A run that is interrupted starts nothing, so it need not wait for a rival that may be stopped or slow.
         if not (self._rivals.begin_turn(has_work=self._time_to_work() <= 0) or self._interrupts.signal):
             return True
-        goes_on = self._decide()
-        if not goes_on and (takeover := self._rivals.takeover):
-            is_doomed = self._scheduler.target_lost and self._settings.on_failure == "kill"
-            goes_on = takeover.has_work_left(is_killing=is_doomed or self._interrupts.signal is not None)
+        goes_on = self._decide() or self._rivals.has_work_left(self._interrupts.signal is not None)
         if not self._tasks.deleting:  # a newcomer must not count on a temp that is about to go
             self._folder.give_turn()
         return goes_on

@@ -26,8 +26,10 @@ from pwflow.model.frontend import (
 )
 from pwflow.model.paths import show_name
 from pwflow.remote.processes import MARK
+from pwflow.remote.wire.protocol import LOST_BEATS
 from pwflow.scheduler import messages as m
 from pwflow.state.lock import pause_after
+from pwflow.state.records import lasting_id
 
 if TYPE_CHECKING:
     from pwflow.master.attempts import Attempts
@@ -50,6 +52,8 @@ class Rivals:
         """The outputs whose records a rival has changed since their task's last check."""
         self._spared: list[TaskSpec] = []  # the temps that stay for the sake of these others
         self._others: set[object] = set()
+        self._known_losses = 0
+        self._awaits_life = False
         self._last_turn = context.clock()
         self._trying_since: float | None = None
         if self._files:
@@ -80,9 +84,12 @@ class Rivals:
         if changed and self._files:
             self._changed |= changed
             self._files.recorded_elsewhere(changed)
-        for task, (run, _) in list(self._waiting.items()):
+        has_new_losses = len(self._needs.lost) > self._known_losses
+        self._publish_losses(now)
+        for task, (run, for_its_end) in list(self._waiting.items()):
             check = self._context.scheduler.check_of(task)
-            if run not in lock.rivals or not changed.isdisjoint(check.task.outputs):
+            is_freed = has_new_losses and self._folder.rival_for(check.task.outputs) != (run, for_its_end)
+            if is_freed or run not in lock.rivals or not changed.isdisjoint(check.task.outputs):
                 del self._waiting[task]
                 self._ask(check)
         self._publish_waits()
@@ -93,6 +100,27 @@ class Rivals:
     def pause(self) -> float | None:
         """The seconds until the next try, if the last one for a turn has failed."""
         return None if self._trying_since is None else pause_after(self._context.clock() - self._trying_since)
+
+    def _publish_losses(self, now: float) -> None:
+        """A lost attempt's record still says that it has started, and this run may never make another."""
+        lost, lease = self._attempts.lost, LOST_BEATS * self._context.settings.heartbeat
+        while lost and lost[0][0] + lease < now:
+            self._needs.note_lost(lasting_id(self._folder.run, lost.pop(0)[1]))
+        self._known_losses = len(self._needs.lost)
+
+    def has_work_left(self, is_interrupted: bool) -> bool:
+        """For a run whose own attempts are over. It leaves no temp to a rival that may be dead."""
+        is_doomed = self._context.scheduler.target_lost and self._context.settings.on_failure == "kill"
+        if self.takeover and self.takeover.has_work_left(is_killing=is_doomed or is_interrupted):
+            return True
+        unheard = [rival for rival in self._folder.lock.rivals.values() if not rival.has_shown_life]
+        if is_interrupted or not (self._spared and unheard):
+            return False
+        if not self._awaits_life:
+            self._awaits_life = True
+            text = f"waiting to see whether another pwflow is alive, since temps are kept for it: {unheard[0]}"
+            self._context.emit({"event": "note", "text": text})
+        return True
 
     def _publish_waits(self) -> None:
         self._needs.wait_for({run for run, for_its_end in self._waiting.values() if for_its_end})

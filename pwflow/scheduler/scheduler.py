@@ -240,6 +240,7 @@ class Scheduler:
         elif task.times_lost > MOST_REMAKES:
             self._fail(task, f"its files were lost {task.times_lost} times, each time with the only host that had them")
         elif fence:
+            task.request = request
             self.graph.move(task, FENCED)
             self.fences.put_up(task, *fence)
         elif absent := (task.deps and self.graph.absent_inputs(task)) or [self._tasks[each] for each in also_needs]:

@@ -212,7 +212,8 @@ class StateFolder:
     def rival_for(self, outputs: Sequence[str]) -> tuple[str, bool] | None:
         """The living run that keeps this one from writing these outputs, and whether it does so until its end."""
         attempt = self.records.unfinished(outputs) if self.lock.rivals else None
-        if attempt and attempt.state == "started" and attempt.run in self.lock.rivals:
+        is_lost = attempt and self._needs and not self._needs.lost.keys().isdisjoint(attempt.attempts)
+        if attempt and attempt.state == "started" and attempt.run in self.lock.rivals and not is_lost:
             return attempt.run, False
         run = self._needs and self._needs.user_of(outputs)
         return (run, True) if run else None

@@ -12,7 +12,7 @@ from pwflow.errors import PwflowError
 from pwflow.model.frontend import USES, WANTS, Need
 from pwflow.model.paths import show_name
 from pwflow.remote.wire.protocol import to_json
-from pwflow.state.journal import RUN, SHARED, Journal
+from pwflow.state.journal import RUN, SHARED, STARTED, Journal
 
 
 class Needs:
@@ -26,6 +26,7 @@ class Needs:
         self._rivals = rivals
         self._outputs = self.file.tables[SHARED]  # for each output and run, [a digest of the recipe, the need]
         self._waits = self.file.tables[RUN]  # for each run, those whose end it waits for
+        self.lost = self.file.tables[STARTED]  # the lasting ids of lost attempts that can no longer write
 
     def _of(self, path: str) -> dict[str, list[str]]:
         return dict(json.loads(self._outputs.get(path, "{}")))
@@ -51,6 +52,9 @@ class Needs:
             if self._run in entry and entry[self._run][1] != need:
                 entry[self._run][1] = need
                 self.file.put(SHARED, path, to_json(entry))
+
+    def note_lost(self, attempt: str) -> None:
+        self.file.put(STARTED, attempt, "")
 
     def user_of(self, paths: Iterable[str]) -> str | None:
         """A rival that counts on one of these files as it is."""

@@ -136,6 +136,18 @@ def test_the_last_run_that_needs_a_temp_deletes_it_and_clean_is_refused(project)
     assert not (project / "base").exists()
 
 
+def test_no_temp_is_left_for_a_run_that_has_died_on_another_machine(project, netns_hosts):
+    workflow(project, DIAMOND, "base", "b")
+    first = project.start("a", "temp=1", "--heartbeat", 2, prefix=netns_hosts.prefix("node1"))
+    project.await_file("a.began")
+    project.run("b", "temp=1")
+    assert (project / "base").exists()
+    netns_hosts.kill("node1")
+    first.wait(None)
+    project.run("b", "temp=1")
+    assert not (project / "base").exists()
+
+
 def test_a_temp_stays_if_an_output_of_another_run_links_to_it(project):
     workflow(
         project,
@@ -206,6 +218,24 @@ def test_a_waiting_run_does_the_task_itself_if_the_other_is_stopped(project, num
     project.write("go")
     second.wait()
     assert (project.read("out"), len(writers(project))) == (WHOLE, 2)
+
+
+def test_a_waiting_run_does_the_task_itself_if_the_other_has_lost_it_for_good(project, netns_hosts):
+    slow_workflow(project, properties="deny='node3'")
+    project.append("file('other', [], 'until [ -e end ]; do sleep 0.05; done; touch {output}', allow='node3')")
+    hosts_file = netns_hosts.write_hosts(project.scratch, ["node1 1", "node2 1", "node3 1"])
+    first = project.start("-j", hosts_file, "-k", *QUICK, "out", "other", prefix=netns_hosts.prefix())
+    netns_hosts.kill(await_writer(project))
+    host = await_writer(project, 2)
+    second = project.start(*QUICK, "out")
+    await_wait(second, "out")
+    netns_hosts.kill(host)
+    await_writer(project, 3)
+    project.write("go")
+    second.wait()
+    project.write("end")
+    assert "it may be what brings them down" in first.wait(2).err
+    assert (project.read("out"), len(writers(project))) == (WHOLE, 3)
 
 
 def test_a_suspended_run_that_shares_the_folder_can_be_killed_and_taken_over(project):

@@ -3,8 +3,8 @@
 import pytest
 
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.scheduler import OVER
-from tests.scheduler.driver import Driver, begun
+from pwflow.scheduler.scheduler import OVER, Scheduler
+from tests.scheduler.driver import Driver, asks, begun
 
 
 def test_no_host_is_reached_when_nothing_has_to_run():
@@ -100,6 +100,18 @@ def test_the_run_gives_up_when_every_host_stays_lost():
         run.wait()
     assert run.of(m.GiveUp) == [m.GiveUp()]
     assert run.now < 90
+
+
+def test_a_local_task_that_waits_for_a_dead_masters_attempt_needs_no_other_host():
+    run = Driver(1, 1)
+    run.scheduler = Scheduler([m.HostShape("h0"), m.HostShape("h1", is_local=True, only_local_tasks=True)], m.Policy())
+    task = run.task("t", request=asks(local=True))
+    run.answers[task] = lambda: m.MustRun(task, asks(local=True), fence=(None, 10.0))
+    run.start()
+    run.feed(m.HostLost(0, 0.0, 0.0, for_good=True))
+    assert not run.of(m.GiveUp)
+    run.wait()
+    assert "t" in run.running
 
 
 def test_losing_every_host_after_the_last_attempt_is_no_failure():

@@ -160,9 +160,9 @@ class Reading:
         ]
         written = self._note_written(own, named)
         counted = {*files, *self._modules, *(() if INPUT in shown else task.reads)} - shown
-        disturbed = [
-            key for key in changed + new if key in counted and (key in task.reads or not undeclared.is_written(key))
-        ]
+        # What was written just before the attempt, as by the task that it waited for, has not disturbed it.
+        during = changed + [key for key in new if self._is_new(key, 0)]
+        disturbed = [key for key in during if key in counted and (key in task.reads or not undeclared.is_written(key))]
         disturbed += self._mentions.modules.edited(self._modules)
         variables = {*named.variables, *filter(affects_result, result.get("variables", ()))}
         return (

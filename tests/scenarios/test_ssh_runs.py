@@ -108,6 +108,24 @@ def test_nothing_runs_on_a_host_whose_key_is_not_the_known_one(project, ssh_host
     assert project.files() == []
 
 
+def test_an_edit_during_the_run_redoes_only_what_another_host_made_from_it(project, ssh_hosts):
+    project.write("source", "old")
+    project.write("other", "same")
+    project.workflow(
+        """
+        copies = [file(f"{name}.copy", name, "cp {input} {output}") for name in ("source", "other")]
+        task("default", copies, "touch waiting; until [ -e edited ]; do sleep 0.02; done")
+        """
+    )
+    run = project.start("-j", ssh_hosts.write_hosts(project.scratch, ["node1 1"]))
+    project.await_file("waiting")
+    project.write("source", "newer")
+    project.write("edited")
+    run.wait()
+    assert project.read("source.copy") == "newer"
+    assert run.err.count("] other.copy") == 1
+
+
 def test_a_retry_goes_to_another_host(project, ssh_hosts):
     workflow(
         project,

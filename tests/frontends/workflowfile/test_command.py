@@ -78,6 +78,7 @@ def test_uses_leaves_out_what_is_not_filled_in():
         ("echo $(x {sample}", "never closed"),
         ("echo {sample} " + "$(" * 2000, "nested too deeply"),
         ("echo \0", "NUL"),
+        ("sort a \\ \n  > b", "has spaces after its"),
     ],
     ids=lambda text: ascii(text[:30]),
 )

@@ -68,6 +68,8 @@ class Template:
     def __init__(self, text: str, names: tuple[str, ...] = ()) -> None:
         if HOLE in text:
             raise ValueError("the command holds a NUL character")
+        if "\\" in text and "<<" not in text and re.search(r" \\[ \t]+\n", text):
+            raise ValueError("a line of the command has spaces after its \\, so it is not continued; remove them")
         self.text = self._masked = text
         self.names = names
         self.uses = _NOTHING

@@ -14,6 +14,7 @@ APPTAINERS = ("apptainer", "singularity")
 ENGINES = (*APPTAINERS, "podman", "docker")
 """The container engines, the best first. They are not in `software/` since every start reads the settings."""
 POD, POD_IMAGE = "PWFLOW_POD", "PWFLOW_POD_IMAGE"  # tell a worker the name of its pod, and the id of that image
+TOO_FEW_PROCESSES = "the limit on processes is too low: see `ulimit -u`"
 _AMPLE_PROCESSES = 16384
 _JOB_VARIABLES = {
     "Slurm": "SLURM_JOB_ID",

@@ -38,10 +38,11 @@ def limited_project():
         project.close()
 
 
-def test_a_limit_that_leaves_no_room_for_a_thread_is_named(limited_project):
+@pytest.mark.parametrize("limit", [1, 4, 5])
+def test_a_limit_that_leaves_no_room_for_a_thread_or_a_worker_is_named(limited_project, limit):
     limited_project.workflow(WORKFLOW)
-    run = limited_project.run(prefix=[*limited_project._prefix, "prlimit", "--nproc=1"], status=2)
-    assert "see `ulimit -u`" in run.err
+    run = limited_project.run(prefix=[*limited_project._prefix, "prlimit", f"--nproc={limit}"], status=2)
+    assert "see `ulimit -u`" in run.err and "BlockingIOError" not in run.err
 
 
 def test_a_dry_run_fits_in_little_memory(project):

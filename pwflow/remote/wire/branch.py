@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic
 
-from pwflow.remote.machine import raise_file_limit
+from pwflow.remote.machine import TOO_FEW_PROCESSES, raise_file_limit
 from pwflow.remote.wire import protocol
 from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.payload import MARKER, part_asked_for, received_payload
@@ -225,7 +225,8 @@ class Branch:
         try:
             launch.link.start()
         except OSError as error:
-            self._on_link_end(launch.number, f"cannot run {launch.link.argv[0]}: {error.strerror}")
+            cause = TOO_FEW_PROCESSES if isinstance(error, BlockingIOError) else error.strerror
+            self._on_link_end(launch.number, f"cannot run {launch.link.argv[0]}: {cause}")
             return
         late = f"no answer within {self._timeout:g} s"
         launch.timers = [

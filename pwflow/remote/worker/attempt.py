@@ -18,7 +18,7 @@ from pwflow.remote.files.aside import make_folders, remove
 from pwflow.remote.files.caching import MAY_LAG, is_on_fuse, refresh_folders
 from pwflow.remote.files.outputs import MissingOutput, OutputError, Outputs, sync_outputs
 from pwflow.remote.files.stamps import is_visible, same_time, stamp
-from pwflow.remote.machine import memory_kills
+from pwflow.remote.machine import TOO_FEW_PROCESSES, memory_kills
 from pwflow.remote.wire.loop import Stepper
 from pwflow.remote.worker.usage import Meter
 
@@ -137,7 +137,7 @@ class RunningAttempt:
             result["cause"], result["detail"] = "output", str(error)
         except (OSError, ValueError) as error:
             result["cause"] = "too_long" if getattr(error, "errno", 0) == errno.E2BIG else "error"
-            result["detail"] = str(error)
+            result["detail"] = str(error) + f"; {TOO_FEW_PROCESSES}" * isinstance(error, BlockingIOError)
         if result["cause"] != "ok" and owns_outputs:
             yield from self._reject_outputs(needs_verdict)
         if watched := self._task["outputs"].get("watched"):

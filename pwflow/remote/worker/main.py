@@ -323,4 +323,8 @@ class SlotGroups:
 
 
 def main() -> None:
-    Worker(sys.argv[2]).serve()
+    try:
+        worker = Worker(sys.argv[2])
+    except BlockingIOError:
+        sys.exit(f"a worker cannot start: {machine.TOO_FEW_PROCESSES}")
+    worker.serve()

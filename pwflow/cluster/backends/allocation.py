@@ -63,8 +63,7 @@ def own_status(job: str, timeout: float = 120) -> JobStatus | None:
             began, limit = float(ad["JobCurrentStartDate"]), float(ad["AllowedExecuteDuration"])
         elif system == "Grid Engine":
             began = os.stat(os.environ["SGE_JOB_SPOOL_DIR"] + "/pid").st_mtime
-            limits = [text for name, text in _grid_engine_requests(job).items() if name in ("h_rt", "s_rt")]
-            limit = min(float(text) if text.isdigit() else slurm.seconds_in(text) for text in limits)
+            limit = _grid_engine_limit(job)
     if limit == inf:
         return None
     return JobStatus("running", ends_at=time.monotonic() + began + limit - time.time(), limit=limit)
@@ -207,6 +206,16 @@ def _grid_engine_hosts(job: str) -> list[HostSpec]:
 def _grid_engine_requests(job: str) -> dict[str, str]:
     found = re.search(r"(?m)^hard.resource_list.*?: +(.*)", run_command(["qstat", "-j", job], timeout=_PATIENCE)[0])
     return dict(re.findall(r"([^,=\s]+)=([^,\s]*)", found[1])) if found else {}
+
+
+@cache
+def _grid_engine_limit(job: str) -> float:
+    """The lowest limit on time that the job has asked for, or that its queue has on this node."""
+    limits = [text for name, text in _grid_engine_requests(job).items() if name in ("h_rt", "s_rt")]
+    if queue := os.environ.get("QUEUE"):
+        settings = run_command(["qconf", "-sq", f"{queue}@{node_name()}"], timeout=_PATIENCE, harmless="")[0]
+        limits += re.findall(r"(?m)^[hs]_rt +(\S+)", settings)
+    return min((float(text) if text.isdigit() else slurm.seconds_in(text) for text in limits), default=inf)
 
 
 def qrsh_problem() -> str | None:

@@ -113,7 +113,10 @@ class CommandBackend(Backend):
             if "submit" in pool.own:
                 raise fields[key].error(f"{key}: a pool with its own 'submit' command has to say this there")
             if (system, key) == ("condor", "queue"):
-                raise fields[key].error("queue: HTCondor has no queues; give 'requirements = ...' among the options")
+                advice = (
+                    "remove it, and choose machines as in options: ['requirements = Arch == \"X86_64\"']"
+                )
+                raise fields[key].error(f"queue: HTCondor has no queues; {advice}")
         if system and "options" in pool.own:
             try:
                 pool = pool._replace(own={**pool.own, "options": _submit_options(system, pool.own["options"])})

@@ -90,6 +90,17 @@ def test_it_stops_ahead_of_h_rt_and_refuses_qrsh_where_that_is_not_allowed(proje
     assert re.search("reaches its time limit in .*status 143", said, re.DOTALL)
 
 
+def test_it_stops_ahead_of_the_queues_own_limit(project, sge):
+    project.workflow(held(1))
+    sge.administer("sh", "-c", "qconf -mattr queue h_rt 0:5:0 all.q 2>&1")
+    try:
+        submit(project, sge, "", "--grace 293")
+        said = outcome(project)
+    finally:
+        sge.administer("sh", "-c", "qconf -mattr queue h_rt INFINITY all.q 2>&1")
+    assert re.search("reaches its time limit in .*status 143", said, re.DOTALL)
+
+
 def test_a_pool_needs_only_the_systems_name_and_waits_for_a_suspended_job(project, sge):
     project.write("hosts.yml", "batch: {system: sge, queue: all.q, cores: 3, mem: 30M, time: 1h, max_jobs: 1}")
     project.workflow(held(4))

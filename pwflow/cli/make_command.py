@@ -27,6 +27,8 @@ from pwflow.frontends.makefile.text import from_system, to_system
 from pwflow.remote.machine import is_nested, own_job, usable_cores
 
 if TYPE_CHECKING:
+    from pwflow.cluster.spec import Cluster
+    from pwflow.model.resources import Request
     from pwflow.state.terminal import Terminal
 
 _FAILED = 2
@@ -156,7 +158,9 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
         after_jobs.leaving = Terminal()
         if (status := after_jobs.leaving.fork(new_run_id())) is not None:
             return status
-    dispatch = _dispatch(settings, options, has_own_jobs, after_jobs.leaving) if request.mode == "run" else None
+    cluster, is_limited = _cluster(settings, options, has_own_jobs) if request.mode == "run" else (None, False)
+    dispatch = _dispatch(cluster, is_limited, settings, options, after_jobs.leaving) if cluster else None
+    dry_run = partial(_dry_run, cluster, settings) if cluster and options.dry else None
     context = MakeContext(program, printer, options, settings, dispatch)
     if request.mode != "run":
         from pwflow.cli.make_listings import show_listing
@@ -169,7 +173,7 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
     context.settle_directory(options)
     context.join_jobserver(options, has_own_jobs)
     try:
-        return make(context, options, Hooks(after_jobs.check, _describe))
+        return make(context, options, Hooks(after_jobs.check, _describe, dry_run))
     except KeyboardInterrupt as interrupt:
         if name != "pwflow" or level:  # a make is expected to die of the signal, not to report it
             number = getattr(interrupt, "signal", signal.SIGINT)
@@ -276,25 +280,46 @@ def _dispatch_here(settings: Settings, options: MakeOptions, is_outermost: bool,
     return Dispatch(partial(serve, cluster_for(settings), settings, goals, options.assigned_values(), leaving), True)
 
 
-def _dispatch(
-    settings: Settings, options: MakeOptions, has_own_jobs: bool, leaving: Terminal | None
-) -> Dispatch | None:
-    """The dispatcher to fork for a run on a cluster, or None for a run on this machine."""
+def _cluster(settings: Settings, options: MakeOptions, has_own_jobs: bool) -> tuple[Cluster | None, bool]:
+    """The hosts, or None for a run on this machine, and whether -j limits the recipes that run on them."""
     is_asked = settings.hosts or (settings.listen and "MAKELEVEL" not in os.environ)
     may_take = has_own_jobs and DISPATCHER not in os.environ and own_job()
     is_limited = bool(may_take and not is_asked and (options.jobs or 0) > 1 and has_other_machines())
     takes_allocation = is_limited or (may_take and options.jobs == 0)
     if not (is_asked or takes_allocation):
-        return None
-    from pwflow.dispatching import check_cluster, serve
+        return None, False
+    from pwflow.dispatching import check_cluster
 
     try:
         cluster = cluster_for(settings._replace(jobs=None if takes_allocation or settings.hosts else options.jobs or 1))
     except PwflowError:
         if is_limited and not settings.launcher:  # the variables may be left over from an old job, as in tmux
-            return None
+            return None, False
         raise
     check_cluster(cluster, settings)
+    return cluster, is_limited
+
+
+def _dry_run(cluster: Cluster, settings: Settings, build: MakeBuild) -> int:
+    """Prints the recipes as -n does, and then warns of those that the cluster could not run."""
+    from pwflow.cli.unmet_requests import warn_of_unmet
+
+    jobs = build.remaker.asking = []
+    status = build.make_goals()
+    asking: dict[Request, list[str]] = {}
+    for job in jobs:
+        if job.properties and job.commands:
+            asking.setdefault(job.properties.request, []).append(to_system(job.target.name))
+    warn_of_unmet(asking, settings, cluster)
+    return status
+
+
+def _dispatch(
+    cluster: Cluster, is_limited: bool, settings: Settings, options: MakeOptions, leaving: Terminal | None
+) -> Dispatch | None:
+    """The dispatcher to fork for a run on a cluster. None if no recipe is to run."""
+    from pwflow.dispatching import serve
+
     if options.is_pretending:
         options.jobs = None
         return None

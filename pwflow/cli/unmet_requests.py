@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Mapping
 
+from pwflow.cli.output import say
 from pwflow.cluster.choice import cluster_for
 from pwflow.cluster.registry import HostRegistry, prospect_of
+from pwflow.cluster.spec import Cluster
+from pwflow.config.settings import Settings
 from pwflow.config.units import count
 from pwflow.errors import PwflowError
-from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
-from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.master.policy import policy_of
 from pwflow.model.paths import show_name
 from pwflow.model.resources import Request
@@ -19,31 +19,24 @@ from pwflow.scheduler import messages as m
 from pwflow.scheduler.scheduler import Scheduler
 
 
-def unmet_requests(loaded: LoadedWorkflow, tasks: list[Task]) -> Iterator[str]:
-    """A line for each cause, in the words with which a run would fail those tasks."""
-    asking: dict[Request, list[Task]] = {}
-    for task in tasks:
-        loaded.plan.flatten(task)
-        with suppress(PwflowError, OSError):  # a function may compute it from an input that is still to be made
-            asking.setdefault(loaded.actions.request(task, 1), []).append(task)
+def warn_of_unmet(asking: Mapping[Request, list[str]], settings: Settings, cluster: Cluster | None = None) -> None:
+    """`asking` has the tasks' names. Each cause gets a line, in the words with which a run would fail those tasks."""
     try:
-        scheduler = _scheduler(loaded, any(request.gpus for request in asking))
+        scheduler = _scheduler(cluster or cluster_for(settings), settings, any(request.gpus for request in asking))
     except PwflowError as error:
-        yield f"a run would stop, since {error}"
+        say(f"warning: a run would stop, since {error}")
         return
-    unfit: dict[str, list[Task]] = {}
+    unfit: dict[str, list[str]] = {}
     for request, alike in asking.items():
         if cause := scheduler.why_unfit(request):
             unfit.setdefault(cause, []).extend(alike)
     for cause, (first, *others) in unfit.items():
         more = f" and {count(len(others), 'other task')}" if others else ""
-        yield f"{show_name(first.name)}{more} would fail: {cause}"
+        say(f"warning: {show_name(first)}{more} would fail: {cause}")
 
 
-def _scheduler(loaded: LoadedWorkflow, counts_gpus: bool) -> Scheduler:
+def _scheduler(cluster: Cluster, settings: Settings, counts_gpus: bool) -> Scheduler:
     """One that knows this machine's size, and what is declared of the other hosts."""
-    settings = loaded.settings
-    cluster = cluster_for(settings)
     registry = HostRegistry(cluster, lambda event: None, lambda event: None)
     shapes = registry.shapes
     for index, spec in enumerate(registry.specs):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 
@@ -137,10 +137,7 @@ def _look(request: UserRequest, settings: Settings, loaded: LoadedWorkflow, plan
     else:
         _print(listings.list_steps(preview, with_commands=not settings.silent))
         if asking := [task for task in preview.order if task in preview.stale and _asks_for_more(task)]:
-            from pwflow.cli.unmet_requests import unmet_requests
-
-            for text in unmet_requests(loaded, asking):
-                say("warning: " + text)
+            _warn_of_unmet(loaded, asking)
         due = len(preview.stale) + sum(task.has_action for task in preview.unknown if task not in preview.stale)
         if named := Counter(filter(None, [task.declaration.name for task in preview.order if task in preview.stale])):
             say("by rule: " + ", ".join(f"{name} {tasks:,}" for name, tasks in named.items()))
@@ -154,6 +151,18 @@ def _look(request: UserRequest, settings: Settings, loaded: LoadedWorkflow, plan
 
 def _asks_for_more(task: Task) -> bool:
     return task.has_action and task.declaration.properties is not DEFAULTS
+
+
+def _warn_of_unmet(loaded: LoadedWorkflow, tasks: list[Task]) -> None:
+    from pwflow.cli.unmet_requests import warn_of_unmet
+
+    asking = defaultdict(list)
+    for task in tasks:
+        loaded.plan.flatten(task)
+        with suppress(PwflowError, OSError):  # a function may compute it from an input that is still to be made
+            request = loaded.actions.request(task, 1)
+            asking[request].append(task.name)
+    warn_of_unmet(asking, loaded.settings)
 
 
 def _clean(loaded: LoadedWorkflow, dry: bool, silent: bool) -> int:

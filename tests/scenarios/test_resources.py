@@ -21,6 +21,19 @@ def test_a_dry_run_names_what_no_host_or_pool_can_run(project):
     assert "4 tasks would run" in summary
 
 
+def test_a_makefiles_dry_run_names_what_no_host_or_pool_can_run(project):
+    rules = "all: a.x b.x fits big\n# pwflow: cores=16\n%.x:\n\ttouch $@\n# pwflow: cores=8\nfits big:\n\ttouch $@\n"
+    project.write("Makefile", rules)
+    project.write("pwflow.yml", "rules: {big: {gpus: 1}}")
+    project.write("hosts.yml", "hosts: [localhost 4 gpus=0]\nslurm: {cores: 8}")
+    run = project.run("-n", "-j", "hosts.yml")
+    wide, big = run.err.splitlines()
+    assert run.out == "touch a.x\ntouch b.x\ntouch fits\ntouch big\n"
+    assert "a.x and 1 other task would fail: no host can run it: it asks for 16 cores" in wide
+    assert "big would fail: no host can run it" in big and "GPU" in big
+    assert project.run("-n", "-j2").err == ""  # on one machine, such a recipe runs alone
+
+
 @pytest.mark.parametrize(
     ("properties", "at_once"),
     [

@@ -345,6 +345,7 @@ class Remaker:
     options: MakeOptions  # the options that hold for the present goal
     before_complaint: Callable[[MakeJob | None], object]  # is called before a failure is reported
     stale_reasons: dict[Target, str] | None = None  # if set, nothing runs, and this collects why each recipe would
+    asking: list[MakeJob] | None = None  # if set, this collects the jobs that have task properties
 
     def __init__(
         self, database: RuleDatabase, files: FileFinder, jobs: JobExpander, printer: Printer, marks: TargetMarks
@@ -391,6 +392,8 @@ class Remaker:
             target.siblings = None  # each is touched for itself
         job = MakeJob(target, recipe, self._explain(target, newer))
         job.properties = self._jobs.properties(target, recipe)
+        if job.properties and self.asking is not None:
+            self.asking.append(job)
         if job.files and not (self.options.is_pretending or is_blank(recipe)):
             if not self.marks.claim(job, recipe):  # before the expansion, which may itself write to the target
                 job.must_wait = True

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pwflow.cluster.choice import describe, with_bare_jobs
-from pwflow.config.overrides import Override
-from pwflow.config.settings import SETTINGS_FILES, Settings, convert_setting, make_settings
+from pwflow.config.settings import SETTINGS_FILES, Override, Settings, convert_setting, make_settings
 from pwflow.config.units import count, parse_duration, parse_size, show_duration, show_size
 from pwflow.errors import PwflowError, show_place, suggest
 from pwflow.model.resources import read_override

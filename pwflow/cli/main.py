@@ -136,19 +136,10 @@ def _dispatch(request: UserRequest) -> int:
         from pwflow.cli.simulating import simulate
 
         return simulate(request, settings, None)
-    if request.mode == "cache_trim":
-        from pwflow.cli.cache_modes import trim_cache
+    if request.mode in ("check_hosts", "clear_mounts", "join", "drain", "cache_trim", "archive_pending"):
+        from pwflow.cli import site_modes
 
-        return trim_cache(request, settings)
-    if request.mode == "archive_pending":
-        from pwflow.cli.output import say
-        from pwflow.views.archive import archive_pending
-
-        return 0 if archive_pending(settings, say) else _REFUSED
-    if request.mode in ("check_hosts", "clear_mounts", "join", "drain"):
-        from pwflow.cli import host_modes
-
-        return host_modes.perform(request, settings)
+        return site_modes.perform(request, settings)
     from pwflow.cli import workflow_modes
 
     return workflow_modes.perform(request, settings)

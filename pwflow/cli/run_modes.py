@@ -1,4 +1,7 @@
-"""The modes that look at a run. No workflow is loaded, and no lock is taken."""
+"""The modes that look at a run, wait for it or cancel it. No workflow is loaded, and no lock is taken.
+
+They reach a run through its folder alone, so they work from any machine that sees it.
+"""
 
 from __future__ import annotations
 
@@ -6,27 +9,31 @@ import gc
 import json
 import os
 import re
+import signal
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
-from pwflow.cli import control
 from pwflow.cli.arguments import UserRequest, parse_arguments
 from pwflow.cli.output import ending_of, save, say
 from pwflow.config.units import count
 from pwflow.errors import PwflowError, suggest
 from pwflow.model.paths import key_of, show_name
+from pwflow.state.lock import OtherRun, ask_to_cancel
 from pwflow.state.runs import (
     BAD_VALUE,
     LogReader,
     choose_run,
     end_of,
+    folder_of,
     going_runs,
     has_event,
     is_going,
     last_to_end,
     list_runs,
     mentions,
+    signal_of,
     workers_of,
 )
 from pwflow.views import console
@@ -39,6 +46,8 @@ from pwflow.views.task_log import TaskLog, repeat_command
 _REFRESH = 0.5
 _BETWEEN_LINES = 10.0
 _MOST_CANDIDATES = 2000  # among more names than this, no near miss is looked for
+_FAILED = 2
+_PAUSE = 0.1
 
 
 def look(request: UserRequest) -> int:
@@ -48,9 +57,9 @@ def look(request: UserRequest) -> int:
     going = going_runs() if request.run is None else []
     try:
         if request.mode == "cancel":
-            return control.cancel(None if request.run is None else runs[0])
+            return _cancel(None if request.run is None else runs[0])
         if request.mode == "wait" and runs:
-            return control.wait(going or [_with_orphans(runs) or last_to_end(runs)])
+            return _wait(going or [_with_orphans(runs) or last_to_end(runs)])
         if request.mode in ("status", "watch") and going:
             if len(going) > 1 and not request.as_json:
                 say(f"{len(going)} runs are going; this is the newest, and --runs lists them")
@@ -129,7 +138,7 @@ def _show(status: RunStatus, as_json: bool) -> None:
 
 
 def _watch(run: str, as_json: bool) -> int:
-    status, has_ended = RunStatus(Tally(run)), control.watcher_of(run)
+    status, has_ended = RunStatus(Tally(run)), _watcher_of(run)
     unseen = None if as_json else UnseenOutput(run)
 
     def show_unseen() -> None:
@@ -254,3 +263,97 @@ def _workflow_arguments(arguments: Sequence[str]) -> list[str]:
     words += ["-F", str(request.flags["hosts"])] if "hosts" in request.flags else []
     words += ["-j", str(request.flags["jobs"])] if request.flags.get("jobs") else []
     return [word.replace("\1", "\0") for word in words]
+
+
+def _wait(runs: list[str]) -> int:
+    """Returns the highest of the runs' exit statuses."""
+    return max(map(_wait_for, runs))
+
+
+def _wait_for(run: str) -> int:
+    _await_end(run)
+    while (end := end_of(run)) and "next" in end:
+        _await_end(run := end["next"])
+    if end and end["outcome"] == "done":
+        return 0
+    status = RunStatus(Tally(run), is_over=True)
+    say("\n".join([f"run {run}: {status.state}; {status.summary()}", *status.notes()]))
+    return 128 + (signal_of(run) or signal.SIGINT) if status.state == "interrupted" else _FAILED
+
+
+def _watcher_of(run: str) -> Callable[[], bool]:
+    """A function that tells whether the run's master is gone. It finds that out sooner than a single look can."""
+    try:
+        return OtherRun(folder_of(run), run).is_dead
+    except (FileNotFoundError, ValueError):
+        return lambda: True
+    except OSError as error:
+        raise PwflowError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _await_end(run: str) -> None:
+    has_ended = _watcher_of(run)
+    while not has_ended():
+        time.sleep(_PAUSE)
+
+
+def _cancel(run: str | None) -> int:
+    """Returns when the run has stopped. None stands for the only one that is going."""
+    going = going_runs()
+    if run is None and len(going) > 1:
+        raise PwflowError(f"{len(going)} runs are going in this folder; name one with --run: {', '.join(going)}")
+    run = run or next(iter(going), None)
+    while run and (end := end_of(run)) and "next" in end:
+        run = end["next"]
+    if run is None or run not in going_runs():
+        if not _stop_orphans(run):
+            say(f"run {run} is not going" if run else "no run is going in this folder")
+        return 0
+    _stop(run)
+    while (end := end_of(run)) and "next" in end:
+        _stop(run := end["next"])
+    if not end:  # its master turned out to be dead
+        _stop_orphans(run)
+    say(f"run {run} has stopped")
+    return 0
+
+
+def _stop_orphans(run: str | None) -> bool:
+    """End the tasks that have outlived this run's master, or any master. Returns whether there were some."""
+    if not (workers := [worker for worker in workers_of(None) if not worker.is_over]):
+        return False
+    from pwflow.state.lingering import ask_to_stop, run_of
+
+    dead = {run_of(worker.name) for worker in workers}.difference(going_runs())
+    if run:
+        taken = {each.get("taken_from", "") for each in RunStatus(Tally(run), is_over=True).lingering}
+        dead &= {run, *map(run_of, taken)}
+    for each in dead:
+        try:
+            ask_to_stop(each)
+        except OSError as error:
+            raise _refusal(each, error) from None
+    for worker in workers:
+        while run_of(worker.name) in dead and not worker.is_over:
+            time.sleep(_PAUSE)
+            worker.refresh()
+    if dead:
+        say(f"the tasks that had outlived run {', '.join(sorted(dead))} have stopped")
+    return bool(dead)
+
+
+def _refusal(run: str, error: OSError) -> PwflowError:
+    hint = "; only its owner can" * isinstance(error, PermissionError)
+    return PwflowError(f"cannot cancel run {run}: {error.strerror}{hint}")
+
+
+def _stop(run: str) -> None:
+    try:
+        request = ask_to_cancel(folder_of(run), run)
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise _refusal(run, error) from None
+    _await_end(run)
+    with suppress(OSError):
+        os.unlink(request)

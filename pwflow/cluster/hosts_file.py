@@ -11,6 +11,7 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pwflow.cluster import host_entries
@@ -18,7 +19,7 @@ from pwflow.cluster.backends.base import BACKENDS, backend_named, from_text, opt
 from pwflow.cluster.host_entries import HOST_KEYS, MAX_HOSTS, Entry, Keys, NotAHost, entry_for, read_keys, read_line
 from pwflow.cluster.launchers.ssh_options import read_ssh_section
 from pwflow.cluster.spec import Cluster, HostSpec, Locality, PoolSpec
-from pwflow.config.settings import Settings, convert_setting, positive_duration, whole_number
+from pwflow.config.settings import Settings, convert_setting, one_of, positive_duration, whole_number
 from pwflow.config.units import parse_duration
 from pwflow.config.yamlfile import Node, parse_yaml, read_text, usual_key
 from pwflow.errors import Place, PwflowError, suggest
@@ -245,7 +246,7 @@ def _time_limit(text: str) -> float:
 
 def _read_storage(sections: dict[str, Node], default: str) -> tuple[str, Locality]:
     given = {key: node for key, node in sections.items() if not node.is_null}
-    storage = _one_of(given["storage"], "storage", STORAGES) if "storage" in given else default
+    storage = _read_fields(given, {"storage": from_text(partial(one_of, STORAGES))}).get("storage", default)
     locality = _read_locality(given["locality"]) if "locality" in given else Locality()
     if storage == "staged" and (locality.command or locality.provider == "gfarm"):
         raise given["locality"].error("with staged storage pwflow knows where each file is; leave out 'locality'")
@@ -254,19 +255,12 @@ def _read_storage(sections: dict[str, Node], default: str) -> tuple[str, Localit
 
 def _read_locality(node: Node) -> Locality:
     if isinstance(node.value, str):
-        return Locality(_one_of(node, "locality", PROVIDERS, "; a program goes in 'locality: {command: ...}'"))
+        reader = from_text(partial(one_of, PROVIDERS, advice="; a program goes in 'locality: {command: ...}'"))
+        return Locality(_read_fields({"locality": node}, {"locality": reader})["locality"])
     fields = {key: field for key, field in node.fields(LOCALITY_KEYS, "key of 'locality'").items() if not field.is_null}
     if "provider" in fields and "command" in fields:
         raise fields["command"].error("give 'provider' or 'command', not both")
     return Locality(**_read_fields(fields, LOCALITY_KEYS))
-
-
-def _one_of(node: Node, what: str, choices: tuple[str, ...], more: str = "") -> str:
-    word = node.text(what).strip().lower()
-    if word not in choices:
-        hint = suggest(word[:80], choices) or more
-        raise node.error(f"{what}: {word[:80]!r} is not one of {', '.join(choices)}{hint}")
-    return word
 
 
 def _command(key: str, node: Node) -> tuple[str, ...]:
@@ -291,7 +285,7 @@ _POOL_KEYS = {
     "idle": from_text(parse_duration),
 }
 LOCALITY_KEYS: dict[str, KeyReader] = {
-    "provider": lambda key, node: _one_of(node, key, PROVIDERS),
+    "provider": from_text(partial(one_of, PROVIDERS)),
     "command": _command,
     "processes": from_text(lambda text: whole_number(text, 1, 32)),
     "timeout": from_text(positive_duration),

@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from pwflow.config.yamlfile import usual_key
-from pwflow.errors import suggest
+from pwflow.config.yamlfile import known_keys
 from pwflow.remote.machine import ENGINES
 
 CONDITIONS = ("task", "project", "remote", "branch", "program")
@@ -38,7 +37,7 @@ class ContainerRule(NamedTuple):
 def read_container(value: object) -> Container:
     if not isinstance(value, Mapping):
         return Container(_image(value))
-    return _container(_keys(value, _OF_A_CONTAINER))
+    return _container(known_keys(value, _OF_A_CONTAINER))
 
 
 def read_rules(value: object) -> tuple[ContainerRule, ...]:
@@ -55,7 +54,7 @@ def read_rule(value: object, number: int) -> ContainerRule:
         if not isinstance(value, Mapping):
             raise ValueError("it must be 'key: value' pairs, with an image among them")
         label += "".join(f" ({name})" for key, name in value.items() if str(key).lower() == "name" and name)
-        given = _keys(value, RULE_KEYS)
+        given = known_keys(value, RULE_KEYS)
         if not given.get("image"):
             raise ValueError("it has no image")
         patterns = tuple((name, _pattern(name, given[name])) for name in CONDITIONS if name in given)
@@ -64,19 +63,11 @@ def read_rule(value: object, number: int) -> ContainerRule:
         raise ValueError(f"{label}: {error}") from None
 
 
-def _keys(mapping: Mapping[Any, object], known: Collection[str]) -> dict[str, object]:
-    given = {usual_key(str(key)): value for key, value in mapping.items()}
-    for key in given:
-        if key not in known:
-            raise ValueError(f"there is no key '{key}'{suggest(key, known)}; the keys are {', '.join(known)}")
-    return given
-
-
 def _container(given: dict[str, object]) -> Container:
     image, args, engine = given.get("image"), given.get("args"), str(given.get("engine") or "").lower() or None
     if engine and engine not in ENGINES:
         raise ValueError(f"the engine {engine!r} is not one of {', '.join(ENGINES)}")
-    by_engine = _keys(args, _WITH_ARGS) if isinstance(args, Mapping) else dict.fromkeys(_WITH_ARGS, args)
+    by_engine = known_keys(args, _WITH_ARGS) if isinstance(args, Mapping) else dict.fromkeys(_WITH_ARGS, args)
     words = None if args is None else tuple((name, _arguments(each)) for name, each in sorted(by_engine.items()))
     return Container(None if image is None else _image(image), words, engine)
 

@@ -8,9 +8,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pwflow.config.overrides import Override, read_overrides
 from pwflow.config.units import parse_duration, parse_size
-from pwflow.errors import PwflowError, suggest
+from pwflow.errors import Place, PwflowError, suggest
 from pwflow.remote.machine import ENGINES
 
 if TYPE_CHECKING:
@@ -19,6 +18,41 @@ if TYPE_CHECKING:
 
 WORKFLOW_FILES = ("Workflowfile", "Workflowfile.py")
 SETTINGS_FILES = ("pwflow.yml", "pwflow.yaml")
+
+
+class Override(NamedTuple):
+    """One property of one rule, from `rules:` or `--set`. Its value is text, as `--set` has it."""
+
+    rule: str
+    key: str
+    text: str
+    place: Place | None = None
+    origin: str = ""  # for --show-config; empty for the command line
+
+    @staticmethod
+    def of(rule: object, key: object, value: object) -> Override:
+        if isinstance(value, Mapping):
+            value = [f"{name}:{units}" for name, units in value.items()]
+        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return Override(str(rule), str(key).strip().lower(), ",".join(map(str, items)).strip())
+
+    def error(self, message: str) -> PwflowError:
+        return PwflowError(f"{'rules' if self.place else '--set'}: {message}", self.place)
+
+
+def _overrides(value: object) -> tuple[Override, ...]:
+    """From `rule.key=value`, or a dict of dicts. Of two for one property the last holds. Raises ValueError."""
+    found: list[Override] = []
+    for item in value.items() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, Override):
+            found.append(item)
+        elif isinstance(item, tuple) and isinstance(item[-1], Mapping):
+            found += [Override.of(item[0], *pair) for pair in item[-1].items()]
+        elif isinstance(item, str) and (parts := re.fullmatch(r"(?s)(.+)\.([A-Za-z_]+)=(.*)", item)):
+            found.append(Override.of(*parts.groups()))
+        else:
+            raise ValueError(f"{item!r} is not a rule with a resource, like align.mem=64G")
+    return tuple({override[:2]: override for override in found}.values())
 
 
 class Settings(NamedTuple):
@@ -129,10 +163,10 @@ def positive_duration(value: object) -> float:
     return seconds
 
 
-def _one_of(choices: tuple[str, ...], value: object) -> str:
+def one_of(choices: tuple[str, ...], value: object, advice: str = "") -> str:
     word = str(value).strip().lower().replace("_", "-")
     if word not in choices:
-        raise ValueError(f"{value!r} is not one of {', '.join(choices)}{suggest(word, choices)}")
+        raise ValueError(f"{value!r:.80} is not one of {', '.join(choices)}{suggest(word[:80], choices) or advice}")
     return word
 
 
@@ -233,11 +267,11 @@ _CONVERTERS: dict[str, Callable[[object], object]] = {
     "connect_timeout": positive_duration,
     **dict.fromkeys(("grace", "linger", "file_wait", "ask_over"), parse_duration),
     **dict.fromkeys(("listen", "affinity", "steal", "partition", "silent", "yes"), switch),
-    **{name: partial(_one_of, choices) for name, choices in CHOICES.items()},
+    **{name: partial(one_of, choices) for name, choices in CHOICES.items()},
     "listen_on": _address,
     "speculate": _speculation,
     "limit": _limits,
-    "rules": read_overrides,
+    "rules": _overrides,
     "hash_limit": parse_size,
     "pass_env": _variable_names,
     "software_dir": _path_on_hosts,

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pwflow.config.settings import switch, whole_number
 from pwflow.config.units import parse_duration
-from pwflow.config.yamlfile import usual_key
-from pwflow.errors import suggest
+from pwflow.config.yamlfile import known_keys
 
 PROGRAM_SPECS = ("containerSpec", "pythonPackageSpec")
 
@@ -19,9 +19,7 @@ def read_options(value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError(f"{value!r} is not a dict of options, like {{'machine_type': 'n1-standard-8'}}")
     options = {}
-    for written, given in value.items():
-        if (key := usual_key(str(written))) not in OPTIONS:
-            raise ValueError(f"there is no key '{key}'{suggest(key, OPTIONS)}; the keys are {', '.join(OPTIONS)}")
+    for key, given in known_keys(value, OPTIONS).items():
         try:
             if given is not None:
                 options[key] = OPTIONS[key](given)
@@ -37,21 +35,6 @@ def matching(pattern: str, what: str) -> Callable[[object], str]:
         return str(value).strip()
 
     return read
-
-
-def _count(least: int) -> Callable[[object], int]:
-    def read(value: object) -> int:
-        if not re.fullmatch(r"[0-9]{1,6}", str(value)) or int(str(value)) < least:
-            raise ValueError(f"{value!r:.200} is not a whole number of {least} or more")
-        return int(str(value))
-
-    return read
-
-
-def _flag(value: object) -> bool:
-    if str(value).lower() not in ("true", "false", "yes", "no"):
-        raise ValueError(f"{value!r:.200} is not true or false")
-    return str(value).lower() in ("true", "yes")
 
 
 def _camel_case(value: Any) -> Any:
@@ -86,12 +69,12 @@ OPTIONS: dict[str, Callable[[Any], Any]] = {
     "display_name": matching(r".{1,128}", "a name of up to 128 characters"),
     "machine_type": _word,
     "accelerator_type": lambda value: _word(value).upper().replace("-", "_"),
-    "accelerator_count": _count(0),
-    "replica_count": _count(1),
+    "accelerator_count": lambda value: whole_number(value, 0, 999_999),
+    "replica_count": lambda value: whole_number(value, 1, 999_999),
     "boot_disk_type": _word,
-    "boot_disk_size_gb": _count(1),
+    "boot_disk_size_gb": lambda value: whole_number(value, 1, 999_999),
     "timeout": parse_duration,
-    "restart_job_on_worker_restart": _flag,
+    "restart_job_on_worker_restart": switch,
     "service_account": _word,
     "network": _word,
     "output_uri_prefix": lambda value: matching(r"gs://[a-z0-9][\w.-]+(/[^\0\n$]*)?", "a gs:// URL")(value).rstrip("/"),

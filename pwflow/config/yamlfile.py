@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pwflow.errors import Place, PwflowError, suggest
@@ -83,6 +83,15 @@ class Node(NamedTuple):
 
 def usual_key(written: str) -> str:
     return re.sub("[- ]", "_", written.strip().lower())
+
+
+def known_keys(mapping: Mapping[Any, object], known: Collection[str]) -> dict[str, object]:
+    """As `Node.fields`, for a mapping that may also come from a program. Raises ValueError."""
+    given = {usual_key(str(key)): value for key, value in mapping.items()}
+    for key in given:
+        if key not in known:
+            raise ValueError(f"there is no key '{key}'{suggest(key, known)}; the keys are {', '.join(known)}")
+    return given
 
 
 def load_yaml(path: str) -> Node:

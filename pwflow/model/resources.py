@@ -8,8 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from pwflow.config.overrides import Override
-from pwflow.config.settings import switch
+from pwflow.config.settings import Override, switch
 from pwflow.config.units import parse_duration, parse_size
 from pwflow.errors import suggest
 

@@ -113,9 +113,7 @@ class CommandBackend(Backend):
             if "submit" in pool.own:
                 raise fields[key].error(f"{key}: a pool with its own 'submit' command has to say this there")
             if (system, key) == ("condor", "queue"):
-                advice = (
-                    "remove it, and choose machines as in options: ['requirements = Arch == \"X86_64\"']"
-                )
+                advice = "remove it, and choose machines as in options: ['requirements = Arch == \"X86_64\"']"
                 raise fields[key].error(f"queue: HTCondor has no queues; {advice}")
         if system and "options" in pool.own:
             try:

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from pwflow.config.overrides import Override
+from pwflow.config.settings import Override
 from pwflow.errors import Place, suggest
 from pwflow.frontends.makefile.output import MakeError
 from pwflow.frontends.makefile.rules.database import Comments, RuleDatabase, Target

@@ -20,7 +20,7 @@ from pwflow.frontends.makefile.text import after_reference, encode, logical_line
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from pwflow.config.overrides import Override
+    from pwflow.config.settings import Override
     from pwflow.frontends.makefile.properties import RuleProperties
     from pwflow.state.claims import Claim
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 
-from pwflow.config.overrides import Override
+from pwflow.config.settings import Override
 from pwflow.errors import Warn, suggest
 from pwflow.frontends.workflowfile.declaring.declaration import Declaration, Properties
 from pwflow.frontends.workflowfile.declaring.registry import Registry

@@ -1,4 +1,4 @@
-"""The modes that act on hosts and need no workflow: `--check-hosts`, `--clear-mounts`, `--join` and `--drain`."""
+"""The modes that need no workflow, since they act on a site's hosts, result cache or archive."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pwflow.cli.arguments import UserRequest
 from pwflow.cli.output import say
 from pwflow.cluster.choice import cluster_for
 from pwflow.config.settings import Settings
-from pwflow.config.units import count, show_size
+from pwflow.config.units import count, parse_size, show_size
 from pwflow.errors import PwflowError
 
 if TYPE_CHECKING:
@@ -18,6 +18,12 @@ _HEADINGS = ("host", "reach", "python", "cores", "mem", "gpus", "clock", "workin
 
 
 def perform(request: UserRequest, settings: Settings) -> int:
+    if request.mode == "cache_trim":
+        return _trim_cache(request, settings)
+    if request.mode == "archive_pending":
+        from pwflow.views.archive import archive_pending
+
+        return 0 if archive_pending(settings, say) else 2
     if request.mode == "check_hosts":
         return _check_hosts(settings)
     if request.mode == "clear_mounts":
@@ -82,3 +88,24 @@ def _row(finding: HostFinding) -> tuple[str, ...]:
         f"{round(finding.clock_offset, 1) + 0.0:+.1f}s",
         finding.workdir + " (NOT shared with the master)" * (not finding.shared),
     )
+
+
+def _trim_cache(request: UserRequest, settings: Settings) -> int:
+    from pwflow.data.result_cache import ResultCache
+
+    try:
+        size = parse_size(request.subject)
+    except ValueError as error:
+        raise PwflowError(f"--cache-trim: {error}") from None
+    if not settings.cache:
+        raise PwflowError("--cache-trim: no cache is set; name it with --cache, or with 'cache' in pwflow.yml")
+    cache = ResultCache(settings.cache)
+    try:
+        dropped, kept, problem = cache.trim(size, request.dry)
+    except OSError as error:
+        raise PwflowError(f"cannot trim the cache {cache.name}: {error.strerror or error}") from None
+    verb, total = "would drop" if request.dry else "dropped", len(dropped) + len(kept)
+    say(f"{verb} {len(dropped):,} of {total:,} entries ({show_size(sum(dropped))}), leaving {show_size(sum(kept))}")
+    if problem and sum(kept) > size:
+        raise PwflowError(f"the rest of {cache.name} is not this user's to drop: {problem.strerror or problem}")
+    return 0

@@ -123,6 +123,25 @@ def test_an_edit_that_is_put_back_while_the_task_runs_is_not_in_the_result(proje
     assert project.run().ran == []
 
 
+def test_an_output_in_a_long_list_that_is_edited_and_put_back_is_not_in_the_result(project):
+    project.workflow(f"""
+        rule("m/{{n}}", run="echo good > {{output}}")
+        command = "touch began; {until("go")}; cat {{input[0]}} > {{output}}; touch read; {until("on")}"
+        file("end", expand("m/{{n}}", n=range(20)), command)
+    """)
+    run = project.start()
+    project.await_file("began")
+    shutil.copy2(project / "m/0", project.scratch / "saved")
+    project.write("m/0", "evil\n")
+    project.write("go")
+    project.await_file("read")
+    shutil.copy2(project.scratch / "saved", project / "m/0")
+    project.write("on")
+    run.wait()
+    assert project.read("end") == "good\n"
+    assert project.run().ran == []
+
+
 def test_an_edit_of_a_directory_that_is_put_back_is_not_in_a_temp(project):
     project.workflow(f"""
         file("t", "src/", "touch began; {until("go")}; cat src/x > {{output}}; touch read; {until("on")}", temp=True)

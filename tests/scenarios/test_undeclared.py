@@ -250,6 +250,9 @@ def test_a_link_to_an_output_that_is_pointed_elsewhere_reruns_its_reader(project
     "run, name",
     [
         ('"grep -rh . data > {output}"', "data/deep/new"),
+        ('"tar cf {output} data"', "data/deep/.hidden"),
+        ('"cat {input}.idx > {output}", needs=glob("many/*")', "in.idx"),
+        ('"PYTHONPATH=data python3 {input} > {output}", needs=["tool.py", glob("many/*")]', "data/helper.py"),
         ('"cat $(cat list) > {output}"', "data/old"),
         ('"cat {input}.idx > {output}"', "in.idx"),
         ('"cd $(dirname {output}) && bash ../tool.sh > out"', "tool.sh"),
@@ -262,10 +265,22 @@ def test_folders_listings_and_paths_made_from_placeholders_count(project, run, n
     for path in ("in", "in.idx", "tool.sh", "data/old"):
         project.write(path, "# old")
     project.write("list", "in\ndata/old\n")
+    project.write("tool.py", "import helper")
+    for number in range(20):
+        project.write(f"many/{number}")
     project.run()
     assert project.run().ran == []
     project.write(name, "# new")
     assert project.run().ran == ["sub/out"]
+
+
+def test_bytecode_and_swap_files_in_a_packed_folder_are_no_change(project):
+    project.workflow('file("code.tar", run="tar cf {output} src")')
+    project.write("src/m.py")
+    project.run()
+    project.write("src/__pycache__/m.pyc")
+    project.write("src/.m.py.swp")
+    assert project.run().ran == []
 
 
 def test_what_an_action_names_is_followed_from_the_moment_that_its_output_is_accepted(project):

@@ -33,6 +33,16 @@ PROJECT = {
     "R/util.R": 'source("R/more.R")',
     "R/more.R": "",
     "lib/My/Mod.pm": "",
+    "names.csv": "c,1\nd,2\n",
+    "n1.txt": "",
+    "n2.txt": "",
+    "src/main.c": '#include <stdio.h>\n#include "near.h"\n# include <far.h>',
+    "src/near.h": '#include "near.h"',
+    "lib/far.h": "",
+    "paper.tex": "\\graphicspath{{conf/}}\\input{sub/part}\n% \\input{plain}\n\\bibliography{other, refs}",
+    "sub/part.tex": "\\includegraphics[width=1cm]{c.yml}",
+    "refs.bib": "",
+    "site/.Renviron": "",
     ".venv/pyvenv.cfg": "",
     ".venv/bin/tool": "",
 }
@@ -70,6 +80,19 @@ def reads(root, command, env=None):
         ("fit --config=a.yml k=b.yml -fx.awk < plain", "a.yml b.yml x.awk plain"),
         ("fit a.yml,b.yml @plain", "a.yml b.yml plain"),
         ("cat conf/*.yml", "conf/c.yml conf/d.yml"),
+        ("cat n{1..2}.txt", "n1.txt n2.txt"),
+        ("for i in $(seq 2); do cat n$i.txt; done", "n1.txt n2.txt"),
+        ("f=a.txt; cat ${f/txt/yml}", "a.yml"),
+        ("while IFS=, read -r a b; do cat conf/$a.yml; done < names.csv", "names.csv conf/c.yml conf/d.yml"),
+        ("cat names.csv | while IFS=, read a b; do cat n$b.txt; done", "names.csv n1.txt n2.txt"),
+        ("fit | while read a; do cat $a plain; done", "plain"),
+        ("tar -C conf -cf - .", "conf/c.yml conf/d.yml"),
+        ("tar -czf x.tgz -C conf c.yml", "conf/c.yml"),
+        ("cd site; Rscript -e 1", "site/.Renviron"),
+        ("perl -Ilib -MMy::Mod -e 1", "lib/My/Mod.pm"),
+        ("time gcc -I lib -c src/main.c", "src/main.c src/near.h lib/far.h"),
+        ("indent src/main.c paper.tex", "src/main.c paper.tex"),
+        ("latexmk -pdf paper", "paper.tex sub/part.tex conf/c.yml refs.bib"),
         ("cat {a,b}.yml", "a.yml b.yml"),
         ("find . -name '*.yml'", ""),
         ("cd sub && bash tool.sh", "sub/tool.sh sub/a.yml"),
@@ -191,6 +214,17 @@ def test_variables_that_a_command_names(root, command, expected):
         ("s.py", "'''a.yml'''\nprint('b.yml'); d.get('plain')  # tool.py", ""),
         ("s.py", "for f in glob.glob('conf/*.yml'): pass", "conf/c.yml conf/d.yml"),
         ("s.py", "subprocess.run([sys.executable, 'tool.py', x]); os.system(f'sh tool.sh {x}')", f"{PYTHON} {SHELL}"),
+        ("s.py", "for name in os.listdir('conf'): pass", "conf/c.yml conf/d.yml"),
+        ("s.py", "os.listdir('.'); os.walk(Path(__file__).parent); os.listdir(sys.argv[1])", ""),
+        ("s.py", "Path('pkg').rglob('d*.py'); shutil.copytree('R', 'conf')", "pkg/inner/deep.py R/util.R R/more.R"),
+        ("s.py", "def load(name):\n    return open(f'conf/{name}.yml')\nload('c')", "conf/c.yml"),
+        ("sub/s.py", "def here():\n    return Path(__file__).parent\nopen(here() / 'a.yml')", "sub/a.yml"),
+        ("s.py", "class C:\n    @property\n    def f(self):\n        return 'plain'\nopen(C().f)", "plain"),
+        ("a.py", "Path(__file__).with_suffix('.yml').read_text()", "a.yml"),
+        ("s.py", "(files('conf') / 'c.yml').read_text(); pkgutil.get_data('conf', 'd.yml')", "conf/c.yml conf/d.yml"),
+        ("s.R", 'x <- file.path("conf", "c.yml") %>%\n  readr::read_csv() |> write.csv("run.log")', "conf/c.yml"),
+        ("s.R", 'lapply(list.files("lib", pattern = "[.]pm$", recursive = TRUE), f)', "lib/My/Mod.pm"),
+        ("s.R", 'list.files("conf"); list.files(); dir(".")', "conf/c.yml conf/d.yml"),
         ("s.py", "exec(open('tool.py').read())", PYTHON),
         ("s.py", "import helper\nprint 'old', open('a.yml')", "helper.py a.yml"),
         ("s.py", "# coding: latin-1\nimport helper  # caf\udce9", "helper.py"),
@@ -298,6 +332,13 @@ def test_a_declared_script_is_followed_as_the_command_starts_it(root):
     runs = scanner.command(f"PYTHONPATH=lib python {INPUT}", {}).runs
     assert "lib/far.py" in scanner.script("s.py", runs).files
     assert "lib/far.py" not in scanner.script("s.py").files
+
+
+def test_the_includes_of_a_declared_source_count_only_where_it_is_compiled(root):
+    scanner = Scanner(str(root))
+    runs = scanner.command(f"cc -Ilib -c {INPUT}", {}).runs
+    assert scanner.script("src/main.c", runs).files == {"src/near.h", "lib/far.h"}
+    assert not scanner.script("src/main.c").files
 
 
 def test_a_program_without_a_first_line_is_a_shell_script_and_a_binary_is_only_a_file(root):

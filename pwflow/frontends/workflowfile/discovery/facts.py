@@ -23,7 +23,8 @@ _WRITES = re.compile(
 )
 TARGET_KEYWORD = re.compile(r"(?i)file|file_?name|fname|path|path_or_buf|con|f|fp")
 _LOOKS = re.compile(r"(?:(?:file|dir)\.)?exists|is_?(?:file|dir)")
-_LISTS = re.compile(r"listdir|scandir|walk|iterdir|rglob|list\.(?:files|dirs)|dir")
+_LISTS = dict.fromkeys(("listdir", "scandir", "iterdir", "readdir", "opendir", "readdirSync"), "/*")
+_LISTS |= dict.fromkeys(("walk", "walkdir", "copytree", "list.dirs"), "/**")
 _CHANGES_STATUS = re.compile(r"(?:Sys\.|file\.)?(?:l?chmod|l?chown|link|hardlink_to)")
 _READS = re.compile(r"(?i).*(?:open|read|load|source).*|genfromtxt|fromfile|parse|scan|include|require")
 
@@ -47,6 +48,7 @@ class Facts:
         self.written: list[str] = []
         self.looked_for: list[str] = []
         self.globs: list[str] = []
+        self.listings: list[str] = []  # globs for all that a folder holds
         self.included: list[str] = []  # code of the same language that the same process runs
         self.variables: set[str] = set()
         self.assigned: dict[str, Strings] = {}  # the environment variables that it sets
@@ -62,6 +64,13 @@ class Facts:
         if len(values) == 1:
             self.written += values
 
+    def listed(self, folders: Strings, pattern: str) -> Strings:
+        """Note a listing, and return its globs."""
+        self.mentioned += folders
+        patterns = tuple(each.rstrip("/") + pattern for each in folders if each and UNKNOWN not in each)
+        self.listings += patterns
+        return patterns
+
     def passed_to(self, function: str, values: Strings, is_target: bool = True) -> None:
         """Note an argument of a function, guessing from the function's name whether it is read or written.
 
@@ -75,8 +84,8 @@ class Facts:
             self.write(values if is_target else ())
         elif _READS.fullmatch(function):
             self.read += values
-        elif _LISTS.fullmatch(function):
-            self.mentioned += values
+        elif function in _LISTS:
+            self.listed(values if is_target else (), _LISTS[function])
         else:
             self.mentioned += [value for value in values if "." in value or "/" in value or VARIABLE_START in value]
 
@@ -102,6 +111,11 @@ class Facts:
                 each.read_matches(pattern)
                 if UNKNOWN in pattern:
                     each.may_open(pattern)
+            for pattern in filled(each, self.listings):
+                if (each.key(pattern) or "*").lstrip("./")[
+                    0
+                ] != "*":  # the project's top holds all the other scripts too
+                    each.read_matches(pattern)
             for command, folder in self.commands:
                 child = each.child()
                 child.change_folder(next(filled(each, [folder]), UNKNOWN))

@@ -22,7 +22,8 @@ from pwflow.frontends.workflowfile.discovery.process import (
 )
 
 _TOKEN = re.compile(
-    r"""(?<![$\\])\#.*|"(?:[^"\\]|\\.){0,2000}"|'(?:[^'\\\n]|\\.){0,2000}'|[$@]?[A-Za-z_][\w.]*|<<?-|[=!<>]=|>>|\n|\S"""
+    r"""(?<![$\\])\#.*|"(?:[^"\\]|\\.){0,2000}"|'(?:[^'\\\n]|\\.){0,2000}'|[$@]?[A-Za-z_][\w.]*|<<?-|[=!<>]=|>>|\n"""
+    r"|(?:\|>|%>%)\s*|\S"
 )
 _ENVIRONMENT_VARIABLE = re.compile(
     r"""(?:\bENV(?:IRON)?|environ)[\[{]\s*["']?(\w+)|get\(ENV,\s*"(\w+)|process\.env\.(\w+)"""
@@ -37,6 +38,17 @@ _JOINERS = {"file.path": "/", "joinpath": "/", "path": "/", "catfile": "/", "pas
 _WITHOUT_PARENTHESES = _INCLUDES | _PRINTERS | {"open", "lib", "system", "load"}
 _SCRIPT_FOLDER = ("@__DIR__", "$Bin", "$RealBin", "__dir__", "__dirname", "this.dir")
 _OPENERS, _CLOSERS = ("(", "[", "{"), (")", "]", "}")
+# For each: how a source names another, the endings that may be left out, and the variable with more folders.
+_INCLUDING = {
+    "c": (r"""(?mi)^[ \t]*#?[ \t]*include[ \t]*["<']([^">'\n]+)""", ("",), "CPATH"),
+    "tex": (
+        r"\\(?:input|include\w*|subfile|bibliography\w*|addbibresource|usepackage|documentclass|lstinputlisting)"
+        r"\*?(?:\[[^\]]*\])?\{([^{}]+)\}",
+        ("", ".tex", ".bib", ".bst", ".sty", ".cls", ".pdf", ".png", ".jpg", ".eps"),
+        "TEXINPUTS",
+    ),
+}
+_GRAPHICS = re.compile(r"\\graphicspath\{\{(.*)\}\}")
 
 Argument = tuple[str, Strings]
 """An argument's keyword, if it has one, and its possible values."""
@@ -84,6 +96,22 @@ def run(process: Process, facts: Facts, facts_of: Callable[[str], Facts]) -> Non
                     pending.append((facts_of(key), disk.parent(disk.path(key))))
 
 
+def follow_includes(process: Process, language: str, key: str) -> None:
+    """Note what a compiler or TeX takes in with a source, at any depth. Both look in several places."""
+    disk, (pattern, endings, variable) = process.disk, _INCLUDING[language]
+    folders = [process.folder, disk.parent(disk.path(key)), *map(disk.path, process.folders_in(variable))]
+    keys = [key]
+    for key in keys:  # the list grows meanwhile
+        text = re.sub(r"(?m)^\s*%.*", "", os.fsdecode(disk.content(key)))
+        folders += [f"{process.folder}/{each}" for line in _GRAPHICS.findall(text) for each in line.split("}{")]
+        for name in {name.strip() for names in re.findall(pattern, text) for name in names.split(",")}:
+            places = [disk.parent(disk.path(key)), *folders]
+            for found in (process.key(os.path.join(place, name + end)) for place in places for end in endings):
+                if found and found not in keys and (disk.is_file(found) or disk.output_at(found)):
+                    process.found.files.add(found)
+                    keys += [found] * (not found.endswith((".pdf", ".png", ".jpg", ".eps")))
+
+
 class _Reader:
     """Parses the loose grammar, and notes in `facts` what each call does with its strings."""
 
@@ -127,6 +155,10 @@ class _Reader:
         values: list[str] = []
         previous = ""
         while (token := self._peek()) not in (",", ";", "\n", *_CLOSERS):
+            if token.startswith(("|>", "%>%")):
+                self._tokens.pop()
+                values = list(self._piped(tuple(values) or (UNKNOWN,)))
+                continue
             term = self._term(self._tokens.pop())
             if token[0] in "\"'" and previous in (">", ">>", "output"):
                 self.facts.write(term)
@@ -138,6 +170,13 @@ class _Reader:
                 values += term
             previous = token
         return tuple(values[:MOST_VALUES]) or (UNKNOWN,)
+
+    def _piped(self, values: Strings) -> Strings:
+        """Read the call after a pipe, which gets `values` as its first argument."""
+        name = UNKNOWN
+        while self._peek() == ":" or (name == UNKNOWN and self._peek()[0].isalpha()):  # as in readr::read_csv
+            name = self._tokens.pop().replace(":", UNKNOWN)
+        return self._call(name, [("", values), *(self._arguments(self._tokens.pop()) if self._peek() == "(" else ())])
 
     def _term(self, token: str) -> Strings:
         if token[0] in "\"'" and len(token) > 1:
@@ -181,17 +220,17 @@ class _Reader:
             names = [each for each in first if each.isidentifier()]
             facts.variables.update(names)
             return (*map(value_of, names), *everything[len(first) :])
-        if name in ("list.files", "Sys.glob", "glob"):
+        if name in ("list.files", "dir", "Sys.glob", "glob"):
             return self._listed(name, first, named)
         if name in _INCLUDES:
             facts.included += first
         elif name == "load_all":
-            facts.included += self._listed("list.files", ("R",), {})
+            facts.included += self._listed("glob", ("R/*.[Rr]",), {})
         elif name in ("source_python", "py_run_file"):
             facts.commands += [(["python", path], ".") for path in first]
         elif name in ("lapply", "sapply", "walk", "map"):
             facts.included += [path for path in first if path.endswith((".R", ".r"))]
-            facts.passed_to(name, first)
+            facts.passed_to("", first)
         elif name in _RUNNERS:
             words = [" ".join(values) for values in [*plain, named.get("args", ())]]
             facts.commands.append((" ".join(words), "."))
@@ -213,8 +252,10 @@ class _Reader:
 
     def _listed(self, name: str, first: Strings, named: dict[str, Strings]) -> Strings:
         """The files that a listing gives now, as in `for (f in list.files("R", full.names = TRUE)) source(f)`."""
-        patterns = joined([named.get("path", first), ("*.[Rr]",)], "/") if name == "list.files" else first
-        # The working folder holds the other scripts too, and most listings of it look for data.
-        patterns = tuple(each for each in patterns if name != "list.files" or not each.startswith(("./*", "/*")))
-        self.facts.globs += patterns
+        if name.endswith("glob"):
+            self.facts.globs += (patterns := first)
+        else:
+            ending = re.search(r"(\w+)\$$", named.get("pattern", ("",))[0])
+            pattern = ("/**/*" if "recursive" in named else "/*") + (ending[1] if ending else "")
+            patterns = self.facts.listed(tuple(each for each in named.get("path", first) if each.strip("./")), pattern)
         return tuple(key for each in patterns for key in self._disk.glob(each, self._disk.root)) or (UNKNOWN,)

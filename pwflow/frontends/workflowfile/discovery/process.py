@@ -52,6 +52,8 @@ _INTERPRETERS = {
     **dict.fromkeys("julia ruby node lua luajit gnuplot tclsh php octave csh tcsh".split(), "other"),
     "perl": "perl",
 }
+# These are followed only where a compiler is given them, since tasks also write them as results.
+COMPILED = {"c": re.compile(r"(?i)\.(?:[ch](?:pp|xx|c|u)?|f(?:or|\d\d)?)$").search, "tex": re.compile(r"\.tex$").search}
 # Numbered files, such as o/123 or part-00017, come by the million and are data.
 _COMMAND_NAME = re.compile(r"(?!.*[0-9]{3})[^\W0-9][\w+-]*")
 
@@ -82,6 +84,10 @@ _CREDENTIALS = """
     (.*_)?(API|ACCESS|PRIVATE|SSH|GPG|SIGNING|ENCRYPTION|LICENSE|ACCOUNT|APP|MASTER|SESSION|SERVICE|DEPLOY)_KEY
     KRB5CCNAME
 """
+is_incidental = re.compile(
+    r"(?<![^/])(?:__pycache__|\.ipynb_checkpoints|\.DS_Store|\.nfs\w+|\.[^/]+\.sw.)(?![^/])"
+).search
+"""Whether a path that a glob matches is one that Python, an editor or the system leaves about."""
 
 
 class Process:
@@ -195,6 +201,8 @@ class Process:
         if key := self.pattern_key(pattern):
             self.found.globs.add(key)
             self.found.files.update(self.disk.glob(pattern, self.folder))
+            if key.endswith("/**"):  # what takes a whole folder takes its hidden files too
+                self.read_matches(pattern + "/.*")
 
     def pattern_key(self, pattern: str) -> str | None:
         return None if INPUT in pattern or OUTPUT in pattern else self.key(pattern)
@@ -335,7 +343,8 @@ class ProjectFiles:
         if key not in self._matches:
             import glob
 
-            self._matches[key] = sorted(glob.glob(key, root_dir=self.root, recursive=True))
+            paths = glob.glob(key, root_dir=self.root, recursive=True)
+            self._matches[key] = sorted(path for path in paths if not is_incidental(path))
         return self._matches[key]
 
     def folders_in(self, search_path: str, folder: str) -> list[str]:

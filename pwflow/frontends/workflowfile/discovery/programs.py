@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise, takewhile
 
-from pwflow.frontends.workflowfile.discovery.process import UNKNOWN, Process, language_of_interpreter
+from pwflow.frontends.workflowfile.discovery.process import COMPILED, INPUT, UNKNOWN, Process, language_of_interpreter
 
 _PRINTERS = frozenset(
     """echo printf : true false exit return sleep seq expr basename dirname mkdir rmdir mktemp date hostname tr set
@@ -34,6 +34,10 @@ _WRAPPERS = frozenset(
     """command builtin env exec nice ionice nohup setsid stdbuf time timeout xargs parallel flock taskset numactl chrt
     mpirun mpiexec srun sbatch salloc qsub bsub jsrun aprun ibrun conda mamba micromamba pixi poetry uv pipenv find ssh
     apptainer singularity docker podman xvfb-run watch strace valgrind torchrun accelerate coverage""".split()
+)
+_COMPILER = re.compile(
+    r"(?P<tex>(?:pdf|xe|lua)?(?:la)?tex|latexmk|tectonic)"
+    r"|(?:g?cc|[cg]\+\+|cpp|clang(?:\+\+)?|nvcc|hipcc|ic(?:p?[cx])|gfortran|if(?:ort|x)|ftn|mpi(?:cc|cxx|c\+\+|f\w+))(?:-\d+)?"
 )
 _OUTPUT_OPTION = re.compile(r"-o|--?(?:out|output|log)(?:[-_]?(?:file|path))?|of")
 is_settings_file = re.compile(r"\.(?:ya?ml|toml|ini|cfg|conf|opts?|py|sh|R)$").search
@@ -85,6 +89,8 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
         if name == "find":
             _read_trees(process, takewhile(lambda word: word[:1] not in "-(!", arguments))
         _wrap(process.child(), name, arguments, stdin)
+    elif compiler := _COMPILER.fullmatch(name):
+        _compile(process.child(), "tex" if compiler["tex"] else "c", arguments)
     elif name == "jq":
         for variable in re.findall(r"(?:\$ENV|\benv)\.(\w+)", " ".join(arguments)):
             process.variable(variable)
@@ -156,6 +162,18 @@ def _is_output(option: str, value: str) -> bool:
     return option != "--log" or bool(re.search(r"log|\.(?:err|out)$", value))  # it may ask for a logarithm
 
 
+def _compile(process: Process, language: str, arguments: Sequence[str]) -> None:
+    process.found.is_opaque = True
+    folders = [word[2:] or after for word, after in pairwise([*arguments, ""]) if word.startswith("-I")]
+    process.export("CPATH", (*folders, *process.variable("CPATH")))
+    _pass(process, arguments)
+    for word in _operands(arguments):
+        if language == "tex" and "." not in word:
+            word += ".tex"
+        if word.endswith(INPUT) or COMPILED[language](word):
+            process.run(word, language)
+
+
 def _read(process: Process, name: str, arguments: Sequence[str]) -> None:
     if name == "sed" and any(re.match(r"-[a-zE]*i|--in-place", word) for word in arguments):
         for word in _operands(arguments)[1:]:
@@ -170,8 +188,12 @@ def _read(process: Process, name: str, arguments: Sequence[str]) -> None:
         process.found.is_opaque = True
     elif name in ("ls", "du") and _operands(arguments) in ([], ["."]):
         _read_trees(process, ["."])
-    if name == "zip" or (name == "tar" and arguments and re.fullmatch(r"-?[a-zA-Z]*[cru][a-zA-Z]*", arguments[0])):
-        _read_trees(process, () if "-C" in arguments else _operands(arguments)[1:])
+    folder = _value_of("-C", arguments) if name == "tar" else None
+    rest = [word for word in arguments if word not in ("-C", folder)] if folder else arguments
+    if name == "zip" or (name == "tar" and rest and re.fullmatch(r"-?[a-zA-Z]*[cru][a-zA-Z]*|--create", rest[0])):
+        for word in _operands(rest[name == "tar" :])[name == "zip" :]:
+            _read_trees(process, [path := os.path.join(folder or "", word)])
+            process.mention(path, follow=False)
     for word in arguments:
         process.mention(word, follow=False)
 
@@ -179,7 +201,7 @@ def _read(process: Process, name: str, arguments: Sequence[str]) -> None:
 def _read_trees(process: Process, words: Iterable[str]) -> None:
     """Note all files under those of the words that are folders of the project, other than its top."""
     for word in words:
-        if (key := process.key(word)) and key not in (".", "..") and os.path.isdir(key):
+        if (key := process.key(word)) and key not in (".", "..") and os.path.isdir(process.disk.path(key)):
             process.read_matches(glob.escape(word.rstrip("/")) + "/**")
         elif key in (".", ".."):
             process.may_open(word + "/?*")
@@ -250,7 +272,7 @@ def _from_first_operand(arguments: Sequence[str]) -> Sequence[str]:
 
 def _is_known(name: str) -> bool:
     kinds = (("echo", "printf", "printenv", "env", "flock", "ln"), _WRITERS, _COMPRESSORS, _STATUS_CHANGERS, _AWKS)
-    return any(name in kind for kind in kinds)
+    return any(name in kind for kind in kinds) or bool(_COMPILER.fullmatch(name))
 
 
 def _interpret(process: Process, language: str, arguments: Sequence[str], stdin: str | None) -> None:
@@ -260,6 +282,8 @@ def _interpret(process: Process, language: str, arguments: Sequence[str], stdin:
     has_code = False
     if language == "r" and process.disk.is_file(process.key(".Rprofile") or ".") and "--vanilla" not in arguments:
         process.run(".Rprofile", "r")
+    if language == "r" and process.disk.is_file(process.key(".Renviron") or ".") and "--vanilla" not in arguments:
+        process.read(".Renviron")
     for word in words:
         if inline.fullmatch(word):
             has_code = True
@@ -274,6 +298,8 @@ def _interpret(process: Process, language: str, arguments: Sequence[str], stdin:
             return _pass(process, list(words))
         elif language == "perl" and re.match(r"-[lnpw]*i", word):  # edits in place
             process.write(arguments[-1])
+        elif language == "perl" and word.startswith("-M"):
+            process.languages.run_text(process, language, "use " + word[2:])
         elif language == "perl" and word.startswith("-I"):
             process = process.child()
             process.export("PERL5LIB", (word[2:] or next(words, ""), *process.variable("PERL5LIB")))

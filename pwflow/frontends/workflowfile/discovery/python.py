@@ -162,6 +162,7 @@ class _Reader:
         self._aliases: dict[str, str] = {}
         self._imported: set[str] = set()
         nodes = list(ast.walk(tree))
+        self._functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
         for node in nodes:
             self._bind(node)
         for node in nodes:
@@ -190,6 +191,12 @@ class _Reader:
             pairs = [(node.optional_vars, _ANYTHING)]
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "append":
             pairs = [(node.func.value, each) for each in node.args if isinstance(node.func.value, ast.Name)]
+        elif isinstance(node, ast.Call) and (function := self._functions.get(self._name(node.func))):
+            parameters = [each for each in function.args.args if each.arg not in ("self", "cls")]
+            pairs += zip(parameters, node.args, strict=False)
+            pairs += [(ast.arg(each.arg), each.value) for each in node.keywords if each.arg]
+        elif isinstance(node, ast.FunctionDef):  # its name stands for what it returns, as a property's does
+            pairs = [(ast.arg(node.name), each.value) for each in ast.walk(node) if isinstance(each, ast.Return)]
         elif isinstance(node, ast.alias):
             self._imported.add(node.name.rpartition(".")[2])
             if node.asname:
@@ -266,6 +273,10 @@ class _Reader:
         elif name in ("glob", "iglob"):
             is_path = owner and self._name(owner) != "glob"
             facts.globs += joined([self._values(owner), first], "/") if owner and is_path else first
+        elif name == "rglob" and owner and first:
+            facts.listed(self._values(owner), "/**/" + first[0].replace(UNKNOWN, "*"))
+        elif name == "get_data" and len(arguments) == 2:
+            facts.read += joined([self._package(arguments[0]), self._values(arguments[1])], "/")
         elif name in ("open", "File", "ZipFile"):
             self._open(owner, arguments, keywords)
         elif name in ("copy", "copy2", "copyfile") and len(arguments) == 2:
@@ -283,7 +294,7 @@ class _Reader:
             facts.passed_to("write" if is_output else "", self._values(keywords["default"]))
         elif (
             owner
-            and re.fullmatch(r"(read|write)_(text|bytes)|touch|unlink|iterdir|rglob", name)
+            and re.fullmatch(r"(read|write)_(text|bytes)|touch|unlink|iterdir", name)
             and (self._name(owner) not in ("os", "path") or self._name(owner) in self._bound)
         ):
             facts.passed_to(name, self._values(owner))
@@ -310,8 +321,10 @@ class _Reader:
         file = arguments[0] if arguments else keywords.get("file")
         mode = arguments[1] if arguments[1:] else keywords.get("mode")
         writes = mode and any(re.search("[wax+]|O_WRONLY", each) for each in self._values(mode))
-        if file:
-            self.facts.passed_to("write" if writes else "open", self._values(file))
+        if file and writes:
+            self.facts.write(self._values(file))
+        if file and (not writes or (mode and self._values(mode)[0].startswith("r"))):  # "r+" does both
+            self.facts.read += self._values(file)
 
     def _commands(self, node: ast.expr) -> Iterator[str | list[str]]:
         for each in self._bound.get(self._name(node), [node]):
@@ -399,6 +412,11 @@ class _Reader:
                         return self._values(value)
         return (UNKNOWN,) if isinstance(node.slice, ast.Slice) else self._values(node.value)
 
+    def _package(self, node: ast.expr) -> Strings:
+        """The folders that a package may have. One that is not spelled out is taken for this module's own."""
+        name, own = self._any_of([node])[0].replace(".", "/"), self._disk.parent(self._known["__file__"][0])
+        return (own,) if UNKNOWN in name else (self._disk.path(name), self._disk.path("src/" + name), f"{own}/{name}")
+
     def _result(self, node: ast.Call) -> Strings:
         """The strings that a call may return."""
         name, arguments = self._name(node.func), node.args
@@ -416,6 +434,13 @@ class _Reader:
             return self._formatted(owner, r"\{[^{}]*\}", arguments)
         if owner and name == "with_name" and arguments:
             return joined([tuple(map(self._disk.parent, self._values(owner))), self._values(arguments[0])], "/")
+        if owner and name == "with_suffix" and arguments:
+            stems = tuple(os.path.splitext(path)[0] for path in self._values(owner))
+            return joined([stems, self._values(arguments[0])])
+        if name in self._functions:
+            return self._of_name(name)
+        if name == "files" and len(arguments) < 2:  # of importlib.resources
+            return self._package(arguments[0] if arguments else _ANYTHING)
         if subject and name == "dirname":
             return tuple(map(self._disk.parent, self._values(subject)))
         if subject and name in ("realpath", "resolve"):

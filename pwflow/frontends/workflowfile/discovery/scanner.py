@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from pwflow.frontends.workflowfile.commands.command import split_redirected, split_words, starts_program
 from pwflow.frontends.workflowfile.discovery import programs
 from pwflow.frontends.workflowfile.discovery.process import (
+    COMPILED,
     UNKNOWN,
     Findings,
     Invocation,
@@ -82,7 +83,11 @@ class Scanner:
 
     def script(self, key: str, runs: Iterable[Invocation] = ()) -> References:
         """Scan a declared input, if it is a script. `runs` says how the task's command starts it."""
-        if not may_be_script(key) or key.startswith("/") or not (language := self._disk.language(key)):
+        language = self._disk.language(key) if may_be_script(key) and key[0] != "/" else None
+        for run in runs:
+            if run.language in COMPILED and COMPILED[run.language](key):
+                language = run.language
+        if not language or key[0] == "/":
             return _NOTHING
 
         def start(process: Process) -> None:
@@ -207,6 +212,10 @@ class _Languages:
                 from pwflow.frontends.workflowfile.discovery.shell import Shell
 
                 Shell(child, self._tree, arguments).run_script(key)
+            elif language in COMPILED:
+                from pwflow.frontends.workflowfile.discovery.other_languages import follow_includes
+
+                follow_includes(child, language, key)
             else:  # Python looks for modules beside the file that a link leads to
                 folder = os.path.dirname(self._disk.target(key)) or "."
                 _note_code(child, self._text(key))

@@ -74,7 +74,7 @@ _SPECIAL = re.compile(r"""[\\'"$`*?\[{~(]""")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[.*?\])?(\+?)=", re.ASCII)
 _TOKEN = re.compile(r"""\\(?P<escaped>.)|\$(?P<name>[A-Za-z_]\w*|[-0-9@*#?$!])|[^\\'"$`<>]+|.""", re.DOTALL | re.ASCII)
 _SINGLE_QUOTED = re.compile(r"'([^']*)'|\$'((?:[^'\\]|\\.)*)'", re.DOTALL)
-_BRACED = re.compile(r"\$\{([#!]?)(\w+|.)(?:\[[^\]]*\])?(:?[-=+?]|##?|%%?|[^}]?)", re.ASCII)
+_BRACED = re.compile(r"\$\{([#!]?)(\w+|.)(?:\[[^\]]*\])?(:?[-=+?]|##?|%%?|//?|[^}]?)", re.ASCII)
 _IN_ARITHMETIC = re.compile(r"\b([A-Za-z_]\w*)(\s*=(?!=))?", re.ASCII)
 
 
@@ -257,7 +257,7 @@ class _Parser(ScriptScanner):
 
 _DECLARERS = frozenset("export declare local readonly typeset".split())
 _SYNTAX = frozenset("! { } then while until do done time -p coproc".split())
-_BRACES = re.compile(r"\{([^{},]*(?:,[^{},]*)+)\}")
+_BRACES = re.compile(r"\{(?:([^{},]*(?:,[^{},]*)+)|(\d{1,9})\.\.(\d{1,9}))\}")
 _GLOB = re.compile(r"[*?]|\[.+\]")
 _MOST_TURNS = 30
 """A loop over more values than this is followed once, with all of them at a time."""
@@ -301,6 +301,13 @@ class Shell:
                 end = _end_of_block(commands, index, "do", "done")
                 self._loop(command, commands[index:end])
                 index = end
+            elif command.words == ["while"] and index < len(commands) and commands[index].words[:1] == ["read"]:
+                end = _end_of_block(commands, index, "do", "done")
+                paths = source[1:] if source and source[0] == "cat" else []
+                for operator, word in commands[end].redirections if end < len(commands) else ():
+                    paths += self._expand(word, split=False) if operator == "<" and not commands[end].words else ()
+                self._read_lines(commands[index], paths, commands[index + 1 : end])
+                index, source = end, None
             elif self._process.languages.may_go_on():
                 argv = self._command(command, source)
                 source = argv if command.is_piped else None
@@ -311,6 +318,17 @@ class Shell:
         for turn in [(value,) for value in values] if len(values) <= _MOST_TURNS else [values]:
             self._variables[str(head.words[1])] = turn
             self.run(body)
+
+    def _read_lines(self, head: ShellCommand, paths: list[str], body: list[ShellCommand]) -> None:
+        """Follow `while read`, once and with all the lines at a time."""
+        names = [word for word in self._command(head, None)[1:] if word.isidentifier()]
+        separators = [text for each in head.assignments for word in each.words for text in self._expand(word)]
+        between = "[,;]" if separators in ([","], [";"]) else r"\s+"
+        lines = [line.strip() for path in paths for line in self._list_in(path).splitlines()]
+        rows = [re.split(between, line, maxsplit=len(names) - 1) if names[1:] else [line] for line in lines if line]
+        for at, name in enumerate(names):
+            self._assign(name, tuple(row[at] for row in rows if at < len(row)) or (UNKNOWN,), False)
+        self.run(body)
 
     def _branch(self, keyword: str) -> None:
         """Each branch starts from the same variables. Afterwards, they have the values of all branches."""
@@ -412,12 +430,18 @@ class Shell:
             return (os.path.basename(operands[0]).removesuffix("".join(operands[1:])),)
         if name in ("realpath", "readlink"):
             return tuple(process.disk.resolve(os.path.join(process.folder, word)) for word in operands)
-        if name == "cat" and len(operands) == 1 and (key := process.key(operands[0])):  # a list of files, perhaps
-            text = os.fsdecode(process.disk.content(key))
-            return (" ".join(text.split()),) if 0 < len(text) < _LONGEST_LIST and "\0" not in text else (UNKNOWN,)
+        if name == "cat" and len(operands) == 1:
+            return (" ".join(self._list_in(operands[0]).split()),)
+        if name == "seq" and 0 < len(operands) < 3 and all(re.fullmatch("[0-9]{1,9}", word) for word in operands):
+            return (" ".join(_numbers(*["1", *operands][-2:])),)
         if name in ("echo", "ls"):
             return tuple(operands)
         return (process.disk.root,) if [name, *operands] == ["git", "rev-parse"] else (UNKNOWN,)
+
+    def _list_in(self, path: str) -> str:
+        """The text of a file that may be a list of files."""
+        text = os.fsdecode(self._process.disk.content(self._process.key(path) or ".", _LONGEST_LIST))
+        return text if 0 < len(text) < _LONGEST_LIST and "\0" not in text else UNKNOWN
 
     def _call(self, name: str, commands: list[ShellCommand], arguments: Sequence[str]) -> None:
         call = (name, *arguments)
@@ -543,6 +567,9 @@ class Shell:
             return operand if any(values) else ()
         if operator[0] in "#%":
             return tuple(_trim(value, operator, operand[0]) for value in values)
+        if operator[0] == "/" and operand and not re.search(r"^[#%/]|[*?[\\\x01]", operand[0]):
+            old, _, new = operand[0].partition("/")
+            return tuple(value.replace(old, new, -1 if operator == "//" else 1) for value in values)
         return values if operator[-1] == "?" else (UNKNOWN,)
 
     def _value(self, name: str) -> Strings:
@@ -575,8 +602,16 @@ def _expand_braces(text: str) -> list[str]:
     texts = [text]
     while len(texts) < MOST_VALUES and (found := _BRACES.search(texts[0])):
         first = texts.pop(0)
-        texts += [first[: found.start()] + choice + first[found.end() :] for choice in found[1].split(",")]
+        choices = found[1].split(",") if found[1] else _numbers(found[2], found[3])
+        texts += [first[: found.start()] + choice + first[found.end() :] for choice in choices]
     return texts
+
+
+def _numbers(first: str, last: str) -> Strings:
+    """`{first..last}`, or what `seq` prints."""
+    numbers = range(int(first), int(last) + 1)
+    width = len(first) if first.startswith("0") else 0
+    return tuple(str(number).zfill(width) for number in numbers) if 0 < len(numbers) <= MOST_VALUES else (UNKNOWN,)
 
 
 def _trim(value: str, operator: str, pattern: str) -> str:

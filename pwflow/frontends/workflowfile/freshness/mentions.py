@@ -11,17 +11,17 @@ import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from copy import copy
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, partial
 from time import time_ns
 from typing import TYPE_CHECKING
 
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env, filled_path, filled_setup
-from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, ScriptCommand, fill
-from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT
+from pwflow.frontends.workflowfile.declaring.declaration import Declaration, ScriptCommand, fill
+from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT, Invocation
 from pwflow.frontends.workflowfile.discovery.scanner import References, Scanner, text_of
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
-from pwflow.frontends.workflowfile.planning.lists import PerList
+from pwflow.frontends.workflowfile.planning.lists import PerList, pieces_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in
 from pwflow.frontends.workflowfile.planning.task import NAMED, Task
@@ -62,7 +62,7 @@ class Mentions:
         self._by_rule: dict[Declaration, References] = {}
         self._patterns: dict[Declaration, tuple[References, list[str], list[str]] | None] = {}
         """For each rule, what `_scan_pattern` gave."""
-        self._long_lists: PerList[References] = PerList()
+        self._long_lists: PerList[References | None] = PerList()
         self._left_out: tuple[Task | None, set[str]] = None, set()
         """For the task that was asked about last, the paths that it does not track."""
         self.writes = UndeclaredWrites(plan, records, lambda task: self.of(task).written)
@@ -75,18 +75,18 @@ class Mentions:
 
     def of(self, task: Task) -> References:
         named = self._by_rule.get(task.declaration) or self._in_text(task)
-        if len(task.reads) > LONG_LIST:
-            in_scripts = self._long_lists.each(task.reads, lambda reads: self._join([*map(self.scanner.script, reads)]))
-            named = named._replace(files=frozenset(key for key in named.files if INPUT not in key))
-            return self._join([named, *in_scripts])
         runs = named.runs
         if beside := [key for key in named.files if INPUT in key]:  # such as {input}.bai
             filled = {key.replace(INPUT, path) for key in beside for path in task.reads[: len(task.input)]}
             named = named._replace(files=named.files.difference(beside).union(filter(self._is_there, filled)))
-        for key in task.reads:
-            if any(script := self.scanner.script(key, runs)):
-                named = self._join([named, script])
+        for piece in pieces_of(task.reads):
+            if scripts := self._long_lists.get(piece, partial(self._in_scripts, runs), runs):
+                named = self._join([named, scripts])
         return named
+
+    def _in_scripts(self, runs: Iterable[Invocation], keys: Iterable[str]) -> References | None:
+        found = [script for key in keys if any(script := self.scanner.script(key, runs))]
+        return self._join(found) if found else None
 
     def _is_there(self, key: str) -> bool:
         return os.path.lexists(key) or self.is_made(key)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from pwflow.frontends.workflowfile.commands.filling import filled_env
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
+from pwflow.frontends.workflowfile.discovery.process import is_incidental
 from pwflow.frontends.workflowfile.discovery.scanner import References
 from pwflow.frontends.workflowfile.freshness.mentions import Mentions, strings_in
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
@@ -114,7 +115,7 @@ class Undeclared:
     def sources_matching(self, pattern: str) -> list[str]:
         """The matches of a glob, without the outputs of tasks, which come and go during a build."""
         try:
-            paths = glob(pattern)
+            paths = [path for path in glob(pattern) if not is_incidental(path)]
         except (OSError, ValueError):
             return []
         producers, knows = self._plan.producers, self._records.knows

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.scenarios.rerunning import forget, set_time
+from tests.testbed.needs import need
 
 WORKFLOW = """
     import subprocess, sys
@@ -272,6 +273,35 @@ def test_folders_listings_and_paths_made_from_placeholders_count(project, run, n
     assert project.run().ran == []
     project.write(name, "# new")
     assert project.run().ran == ["sub/out"]
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("s.sh", 'cat "$PWFLOW_INPUT_REF.idx" data/$PWFLOW_WILDCARDS_ID.txt $PWFLOW_PARAMS_DIR/b > $PWFLOW_OUTPUT'),
+        (
+            "s.R",
+            'paths <- c(paste0(t$input$ref, ".idx"), sprintf("data/%s.txt", t$wildcards$id))\n'
+            'writeLines(unlist(lapply(c(paths, file.path(t$params$dir, "b")), readLines, warn = FALSE)), t$output)',
+        ),
+    ],
+    ids=["shell", "R"],
+)
+def test_paths_that_a_script_makes_from_its_task_count(project, name, text):
+    if name == "s.R":
+        need("Rscript", apt="r-base-core")
+    project.workflow(f"""
+        rule("{{id}}.out", {{"ref": "in"}}, script("{name}"), params={{"dir": "data"}})
+        task("default", ["x.out", "y.out"])
+    """)
+    project.write(name, text)
+    for path in ("in", "in.idx", "data/x.txt", "data/y.txt", "data/b"):
+        project.write(path, "old")
+    project.run()
+    for path, expected in {"in.idx": ["x.out", "y.out"], "data/y.txt": ["y.out"], "data/b": ["x.out", "y.out"]}.items():
+        project.write(path, "new")
+        assert sorted(project.run().ran) == expected
+    assert project.run().ran == []
 
 
 def test_bytecode_and_swap_files_in_a_packed_folder_are_no_change(project):

@@ -100,6 +100,15 @@ class ScriptTemplate(Template):
         return "".join(settings) + command
 
 
+def told(values: Mapping[str, object]) -> dict[str, str]:
+    """The variables for these parts of `t`, without those that only R can be given."""
+    found = {}
+    with suppress(ValueError):
+        for name, text in _variables("PWFLOW", values):
+            found[name] = text
+    return found
+
+
 def _parts(value: object) -> Mapping[str, object]:
     if isinstance(value, Paths):
         return {name: value[name] for name in value._spans}

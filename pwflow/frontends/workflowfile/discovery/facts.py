@@ -12,6 +12,7 @@ from pwflow.frontends.workflowfile.discovery.process import (
     VARIABLE_START,
     Process,
     Strings,
+    has_stand_in,
     joined,
     looks_like_path,
 )
@@ -105,8 +106,9 @@ class Facts:
                 each.mention(path, follow=False)
             for path in filled(each, self.mentioned):
                 each.may_open(path)
-                if looks_like_path(path.replace(" ", "_")) and (key := each.key(path)) and each.disk.is_file(key):
-                    each.read(path)
+                if looks_like_path(path.replace(" ", "_")) and (key := each.key(path)):
+                    if each.disk.is_file(key) or has_stand_in(key):
+                        each.read(path)
             for pattern in filled(each, self.globs):
                 each.read_matches(pattern)
                 if UNKNOWN in pattern:

@@ -35,7 +35,7 @@ _INCLUDES = frozenset(
 _RUNNERS = frozenset("system system2 pipe shell exec".split())
 _PRINTERS = frozenset("print println printf say cat message warning stop stopifnot die warn puts error library".split())
 _JOINERS = {"file.path": "/", "joinpath": "/", "path": "/", "catfile": "/", "paste0": "", "string": "", "paste": " "}
-_WITHOUT_PARENTHESES = _INCLUDES | _PRINTERS | {"open", "lib", "system", "load"}
+_WITHOUT_PARENTHESES = _INCLUDES | _PRINTERS | {"open", "lib", "system", "load", "plot", "splot"}
 _SCRIPT_FOLDER = ("@__DIR__", "$Bin", "$RealBin", "__dir__", "__dirname", "this.dir")
 _OPENERS, _CLOSERS = ("(", "[", "{"), (")", "]", "}")
 # For each: how a source names another, the endings that may be left out, and the variable with more folders.
@@ -56,7 +56,8 @@ Argument = tuple[str, Strings]
 
 def facts_in(text: str, file: str, disk: ProjectFiles) -> Facts:
     if is_report := file.lower().endswith((".rmd", ".qmd")):
-        text = "\n".join(re.findall(r"(?ms)^```+ *\{.*?\}$(.*?)^```", text))
+        children = [f"knit({paths})" for paths in re.findall(r"(?m)^```.*\bchild *= *(.*)\}", text)]
+        text = "\n".join([*map("".join, re.findall(r"(?ms)^```+ *\{.*?\}$(.*?)^```|`r ([^`]+)`", text)), *children])
     reader = _Reader(text.replace("\0", ""), file, disk)
     try:
         reader.block()
@@ -183,6 +184,11 @@ class _Reader:
             text = re.sub(r"""\\(["'\\])""", r"\1", token[1:-1])
             parts = re.split(r"(?:\$FindBin::|\$)\{?(\w+)\}?", text)
             return joined(self._interpolated(part) if at % 2 else (part,) for at, part in enumerate(parts))
+        if token == "t" and self._peek() in ("$input", "$wildcards", "$params"):  # what others find in variables
+            name = "PWFLOW"
+            while self._peek()[0] == "$":
+                name += "_" + re.sub(r"\W", "_", self._tokens.pop()[1:].upper())
+            return (value_of(name),)
         if token in _OPENERS:
             values = tuple(value for _, each in self._arguments(token) for value in each)
             return values if token == "(" else ()
@@ -191,6 +197,12 @@ class _Reader:
         if token in _WITHOUT_PARENTHESES and token not in self._names and self._peek()[0] not in ",)=<":
             return self._call(token, self._arguments(""))
         return self._names.get(token, ())
+
+    def _evaluated(self, code: str) -> Strings:
+        outer, self._tokens = self._tokens, _TOKEN.findall(code)[::-1]
+        values = self._expression()
+        self._tokens = outer
+        return values
 
     def _interpolated(self, name: str) -> Strings:
         """The values of `$name` in a string: Perl's or Julia's variable if there is one, else the text, for a shell."""
@@ -210,6 +222,9 @@ class _Reader:
             texts = re.split(r"%[-\d.]*[sdfi]", first[0])
             fields = [*plain[1:], *[(UNKNOWN,)] * len(texts)][: len(texts) - 1] + [("",)]
             return joined(part for text, field in zip(texts, fields, strict=True) for part in ((text,), field))
+        if name in ("glue", "str_glue"):
+            parts = re.split(r"\{([^{}]*)\}", first[0])
+            return joined(self._evaluated(part) if at % 2 else (part,) for at, part in enumerate(parts))
         if name == "dirname":
             return tuple(UNKNOWN if UNKNOWN in path else self._disk.parent(path) for path in first)
         if name in ("c", "list", "normalizePath", "abspath", "path.expand", "shQuote", "function", "if", "for"):
@@ -222,6 +237,7 @@ class _Reader:
             return (*map(value_of, names), *everything[len(first) :])
         if name in ("list.files", "dir", "Sys.glob", "glob"):
             return self._listed(name, first, named)
+        facts.commands += [(command, ".") for command in named.get("cmd", ())]
         if name in _INCLUDES:
             facts.included += first
         elif name == "load_all":

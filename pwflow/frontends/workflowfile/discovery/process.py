@@ -24,6 +24,8 @@ _LONGEST_SCRIPT = 2**20
 """Only this many bytes of a script are read. What follows is usually data, such as the archive in an installer."""
 INPUT, OUTPUT = "pwflow-input.x", "pwflow-output.x"
 """Stand for the declared paths in a command, so that all the tasks of a rule have the same text."""
+has_stand_in = re.compile(r"pwflow-input|pwflow_\d+_wild").search
+"""Whether a path holds `INPUT` or the stand-in for a wildcard, so that only a task can say if it is a file."""
 MOST_VALUES = 200
 """A variable or an expression keeps at most this many of the values that it may have."""
 _LONGEST = 2**17
@@ -115,6 +117,8 @@ class Process:
         """The values that a variable may have, or none if it is unset. An inherited one is noted as used."""
         if name in self.exported:
             return self.exported[name]
+        if name.startswith("PWFLOW_INPUT_") and name != "PWFLOW_INPUT_LIST":  # a named input of a `script`
+            return self.variable("PWFLOW_INPUT")
         if name == "PWD":
             return (self.folder,)
         if name in ("USER", "LOGNAME", "USERNAME", "HOME") and self.disk.notes_circumstances:

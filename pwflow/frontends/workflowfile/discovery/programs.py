@@ -188,6 +188,10 @@ def _read(process: Process, name: str, arguments: Sequence[str]) -> None:
         process.found.is_opaque = True
     elif name in ("ls", "du") and _operands(arguments) in ([], ["."]):
         _read_trees(process, ["."])
+    elif name == "diff" and any(map(_RECURSIVE.match, arguments)):
+        _read_trees(process, _operands(arguments))
+    elif name == "ls" and not any(re.match(r"-\w*[ld]", word) for word in arguments):  # a long one is for people
+        _read_trees(process, _operands(arguments), "/*")
     folder = _value_of("-C", arguments) if name == "tar" else None
     rest = [word for word in arguments if word not in ("-C", folder)] if folder else arguments
     if name == "zip" or (name == "tar" and rest and re.fullmatch(r"-?[a-zA-Z]*[cru][a-zA-Z]*|--create", rest[0])):
@@ -198,11 +202,11 @@ def _read(process: Process, name: str, arguments: Sequence[str]) -> None:
         process.mention(word, follow=False)
 
 
-def _read_trees(process: Process, words: Iterable[str]) -> None:
+def _read_trees(process: Process, words: Iterable[str], pattern: str = "/**") -> None:
     """Note all files under those of the words that are folders of the project, other than its top."""
     for word in words:
         if (key := process.key(word)) and key not in (".", "..") and os.path.isdir(process.disk.path(key)):
-            process.read_matches(glob.escape(word.rstrip("/")) + "/**")
+            process.read_matches(glob.escape(word.rstrip("/")) + pattern)
         elif key in (".", ".."):
             process.may_open(word + "/?*")
 

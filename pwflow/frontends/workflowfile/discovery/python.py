@@ -62,6 +62,16 @@ def _is_for_main(statement: ast.stmt) -> bool:
     return ast.unparse(statement.test) == "__name__ == '__main__'"
 
 
+def _qualify_parameters(function: ast.FunctionDef) -> None:
+    """Put the function's name before each of its parameters, so that a reader's `path` is not a writer's."""
+    names = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)} - {"environ"}
+    for node in ast.walk(function):
+        if isinstance(node, ast.arg) and node.arg in names:
+            node.arg = f"{function.name}.{node.arg}"
+        elif isinstance(node, ast.Name) and node.id in names:
+            node.id = f"{function.name}.{node.id}"
+
+
 def _import_of(module: str, package: str) -> tuple[str, tuple[str, ...], int]:
     """The import that a call of `import_module` makes. A part that is computed stands for any submodule."""
     if module.startswith(".") and package.replace(".", "_").isidentifier():
@@ -151,7 +161,7 @@ class Interpreter:
 
 
 class _Reader:
-    """Collects the facts of a syntax tree. Scopes and order are ignored: a name may have any value it is ever given."""
+    """Collects the facts of a syntax tree. Order and most scopes are ignored: a name has all its values at once."""
 
     def __init__(self, tree: ast.Module, file: str, disk: ProjectFiles) -> None:
         self.facts = Facts()
@@ -163,6 +173,8 @@ class _Reader:
         self._imported: set[str] = set()
         nodes = list(ast.walk(tree))
         self._functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+        for function in self._functions.values():
+            _qualify_parameters(function)
         for node in nodes:
             self._bind(node)
         for node in nodes:
@@ -192,9 +204,9 @@ class _Reader:
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "append":
             pairs = [(node.func.value, each) for each in node.args if isinstance(node.func.value, ast.Name)]
         elif isinstance(node, ast.Call) and (function := self._functions.get(self._name(node.func))):
-            parameters = [each for each in function.args.args if each.arg not in ("self", "cls")]
+            parameters = [each for each in function.args.args if not each.arg.endswith((".self", ".cls"))]
             pairs += zip(parameters, node.args, strict=False)
-            pairs += [(ast.arg(each.arg), each.value) for each in node.keywords if each.arg]
+            pairs += [(ast.arg(f"{function.name}.{each.arg}"), each.value) for each in node.keywords if each.arg]
         elif isinstance(node, ast.FunctionDef):  # its name stands for what it returns, as a property's does
             pairs = [(ast.arg(node.name), each.value) for each in ast.walk(node) if isinstance(each, ast.Return)]
         elif isinstance(node, ast.alias):

@@ -247,6 +247,8 @@ class _Languages:
             self._active.pop()
             # Inside a cycle of scripts, or once the steps are used up, the findings are partial.
             if not self._active or (self._skipped == skipped and self.may_go_on()):
+                if len(self._runs) > _MOST_STEPS:  # each task of a rule may give a script other arguments
+                    self._runs.clear()
                 self._runs[circumstances] = found
         process.found.add(found)
 

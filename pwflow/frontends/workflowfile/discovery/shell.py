@@ -303,7 +303,7 @@ class Shell:
                 index = end
             elif command.words == ["while"] and index < len(commands) and commands[index].words[:1] == ["read"]:
                 end = _end_of_block(commands, index, "do", "done")
-                paths = source[1:] if source and source[0] == "cat" else []
+                paths: list[str] = source[1:] if source and source[0] == "cat" else []
                 for operator, word in commands[end].redirections if end < len(commands) else ():
                     paths += self._expand(word, split=False) if operator == "<" and not commands[end].words else ()
                 self._read_lines(commands[index], paths, commands[index + 1 : end])

@@ -178,7 +178,11 @@ class Mentions:
             return None
         texts = (*env.values(), *strings_in(params))
         code = text_of(run, self._sources) if callable(run) else ""
-        key = "\n".join(commands), texts, tuple(env), code
+        if isinstance(run, ScriptCommand):
+            from pwflow.frontends.workflowfile.commands.scripts import told
+
+            env |= told({"input": INPUT, "wildcards": task.wildcards, "params": params})
+        key = "\n".join(commands), texts, tuple(env.items()), code
         named = self._by_text.get(key)
         if named is None:
             if len(self._by_text) > _MOST_CACHED:

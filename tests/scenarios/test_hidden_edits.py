@@ -102,6 +102,18 @@ def test_a_task_that_sets_the_mode_of_its_input_or_links_to_it_runs_once(project
     assert project.read("runs") == "\n\n"
 
 
+def run_with_an_edit_put_back(project, name, copy=shutil.copy2):
+    run = project.start()
+    project.await_file("began")
+    shutil.copy2(project / name, project.scratch / "saved")
+    project.write(name, "evil")
+    project.write("go")
+    project.await_file("read")
+    copy(project.scratch / "saved", project / name)
+    project.write("on")
+    run.wait()
+
+
 @pytest.mark.parametrize("declared", ["[]", '"src/x"', '"src/"', 'glob("src/*")'])
 @pytest.mark.parametrize("how", ["cp", "cp -p"])
 def test_an_edit_that_is_put_back_while_the_task_runs_is_not_in_the_result(project, declared, how):
@@ -110,15 +122,7 @@ def test_an_edit_that_is_put_back_while_the_task_runs_is_not_in_the_result(proje
     )
     for name in ["x", *map(str, range(20))]:
         project.write("src/" + name, "good")
-    shutil.copy2(project / "src/x", project.scratch / "saved")
-    run = project.start()
-    project.await_file("began")
-    project.write("src/x", "evil")
-    project.write("go")
-    project.await_file("read")
-    (shutil.copy2 if how == "cp -p" else shutil.copy)(project.scratch / "saved", project / "src/x")
-    project.write("on")
-    run.wait()
+    run_with_an_edit_put_back(project, "src/x", shutil.copy2 if how == "cp -p" else shutil.copy)
     assert project.read("end") == "good"
     assert project.run().ran == []
 
@@ -129,15 +133,7 @@ def test_an_output_in_a_long_list_that_is_edited_and_put_back_is_not_in_the_resu
         command = "touch began; {until("go")}; cat {{input[0]}} > {{output}}; touch read; {until("on")}"
         file("end", expand("m/{{n}}", n=range(20)), command)
     """)
-    run = project.start()
-    project.await_file("began")
-    shutil.copy2(project / "m/0", project.scratch / "saved")
-    project.write("m/0", "evil\n")
-    project.write("go")
-    project.await_file("read")
-    shutil.copy2(project.scratch / "saved", project / "m/0")
-    project.write("on")
-    run.wait()
+    run_with_an_edit_put_back(project, "m/0")
     assert project.read("end") == "good\n"
     assert project.run().ran == []
 
@@ -149,15 +145,7 @@ def test_an_edit_of_a_directory_that_is_put_back_is_not_in_a_temp(project):
     """)
     project.write("list")
     project.write("src/x", "good")
-    shutil.copy2(project / "src/x", project.scratch / "saved")
-    run = project.start()
-    project.await_file("began")
-    project.write("src/x", "evil")
-    project.write("go")
-    project.await_file("read")
-    shutil.copy2(project.scratch / "saved", project / "src/x")
-    project.write("on")
-    run.wait()
+    run_with_an_edit_put_back(project, "src/x")
     assert project.read("end") == "good"
 
 

@@ -80,13 +80,14 @@ def test_the_journal_holds_no_secret(project):
         key, outer = param("api_key"), os.environ["OUTER"]
         file("a", run=f"sh tool.sh {key} {outer}; cat {key} {os.environ['A_TOKEN']} || :")
         file("b", run="echo {params.db.password} own-secret https://me:in-url@x.org > b", env={"X": "own-secret"},
-             params={"db": {"password": "in-params"}, "same": outer}, setup=f"Y={outer}")
+             params={"db": {"password": "in-params"}, "same": outer}, setup=f"Y={outer}; export DB_PASS='in-setup'")
         task("default", ["a", "b"])
     """)
     project.write("tool.sh", "touch a")
     project.run("api_key=from-line/x", env={"OUTER": "from-shell", "A_TOKEN": "from-shell.y"})
     stored = project.read(".pwflow/journal")
     assert not [word for word in ("from-line", "from-shell", "own-secret", "in-url", "in-params") if word in stored]
+    assert "in-setup" not in stored + project.logs()[0].read_text()
     assert how(project, "a")["tasks"][0]["command"] == "sh tool.sh ${api_key} ${OUTER}; cat ${api_key} ${A_TOKEN} || :"
 
 

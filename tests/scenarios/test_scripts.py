@@ -100,3 +100,16 @@ def test_a_script_may_take_more_inputs_than_a_variable_holds(project):
     project.workflow('file("a", glob("in/*"), script("s.sh"))')
     project.run()
     assert int(project.read("a")) == len(names)
+
+
+def test_a_script_gets_no_variable_of_a_script_that_has_started_the_run(project):
+    project.workflow('file("out", run=script("s.sh"), params={"x": None})')
+    project.write("s.sh", "echo ${PWFLOW_PARAMS_X-none} > $PWFLOW_OUTPUT")
+    project.run(env={"PWFLOW_PARAMS_X": "outer"})
+    assert project.read("out") == "none\n"
+
+
+def test_two_params_that_would_share_a_variable_are_refused(project):
+    project.workflow('file("out", run=script("s.sh"), params={"n": 5, "N": 100})')
+    project.write("s.sh", "echo $PWFLOW_PARAMS_N > $PWFLOW_OUTPUT")
+    assert "two values would reach the script as $PWFLOW_PARAMS_N" in project.run(status=2).err

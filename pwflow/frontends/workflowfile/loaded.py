@@ -7,6 +7,7 @@ anything runs. A run with nothing to do ends there, so whatever only a stale tas
 from __future__ import annotations
 
 import os
+import re
 from functools import cached_property
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -315,13 +316,18 @@ class FormerOutputs:
         return found
 
 
+_ASSIGNMENT = r"""(\w+)=(['"]?)([^\s'"$`;{]+)\2(?![^\s;])"""  # of a value that is spelled out
+
+
 def secrets_of(plan: Plan) -> list[tuple[str, str]]:
-    """A workflow's `env` values and its params that are named like passwords. Nothing that is stored holds them."""
+    """A workflow's `env` values, and the passwords among its params and in its `setup`. Nothing stored holds them."""
     from pwflow.state.runlog import lasting_secrets
 
     all_properties = set(map(attrgetter("declaration.properties"), plan.tasks))
     secrets = lasting_secrets(properties.env for properties in all_properties if properties.env)
-    for values in filter(None, plan.registry.parameters.values()):
+    setups = {properties.setup for properties in all_properties if properties.setup}
+    assigned = [{name: value} for setup in setups for name, _, value in re.findall(_ASSIGNMENT, setup)]
+    for values in filter(None, [*plan.registry.parameters.values(), *assigned]):
         from pwflow.frontends.workflowfile.discovery.process import credentials_in
 
         secrets += [pair for pair in credentials_in(values) if len(pair[1]) > len("False")]  # `use_auth` is a switch

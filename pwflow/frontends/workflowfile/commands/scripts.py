@@ -96,8 +96,19 @@ class ScriptTemplate(Template):
         if self._command.reads_list:  # the inputs may be too many for a variable
             t["input_list"] = values["input_list"]
             t["input"] = t["input"] if sum(map(len, t["input"])) < 20_000 else None
-        settings = [f"export {name}={shlex.quote(text)}\n" for name, text in _variables("PWFLOW", t)]
-        return "".join(settings) + command
+        own: dict[str, str] = {}
+        for name, text in _variables("PWFLOW", t):
+            if own.setdefault(name, text) != text:
+                raise ValueError(f"two values would reach the script as ${name}; rename one")
+        settings = [f"export {name}={shlex.quote(text)}\n" for name, text in own.items()]
+        return "".join([*_outer_variables(), *settings]) + command
+
+
+@cache
+def _outer_variables() -> list[str]:
+    """Lines that unset the variables of a script which has started this run."""
+    is_of_script = re.compile(r"PWFLOW_(?:INPUT|OUTPUT|PARAMS|WILDCARDS|CHECKPOINT)(?:_[A-Z0-9_]*)?").fullmatch
+    return [f"unset {name}\n" for name in sorted(filter(is_of_script, os.environ))]
 
 
 def told(values: Mapping[str, object]) -> dict[str, str]:

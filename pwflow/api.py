@@ -71,7 +71,7 @@ class Workflow:
     @staticmethod
     def url(address: str, sha256: str | None = None) -> str:
         """An input that is checked against its SHA-256 when it is fetched, and then never asked for again."""
-        from pwflow.model.urls import pinned
+        from pwflow.model.paths import pinned
 
         return pinned(address, sha256)
 

@@ -11,11 +11,11 @@ from pwflow.cluster.spec import Cluster
 from pwflow.config.settings import Settings
 from pwflow.config.units import count
 from pwflow.errors import PwflowError
-from pwflow.master.policy import policy_of
 from pwflow.model.paths import show_name
 from pwflow.model.resources import Request
 from pwflow.remote.machine import usable_cores, usable_gpus, usable_memory
 from pwflow.scheduler import messages as m
+from pwflow.scheduler.messages import policy_of
 from pwflow.scheduler.scheduler import Scheduler
 
 

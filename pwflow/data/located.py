@@ -18,8 +18,7 @@ from contextlib import suppress
 from functools import partial
 from subprocess import PIPE, Popen, TimeoutExpired
 
-from pwflow.data.shared import SharedStorage
-from pwflow.data.storage import StorageContext
+from pwflow.data.storage import SharedStorage, StorageContext
 from pwflow.model.frontend import TaskSpec
 from pwflow.model.resources import Request
 from pwflow.remote.wire.loop import Timer

@@ -11,18 +11,24 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from stat import S_IMODE, S_ISDIR
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.config.checkout import without_password
 from pwflow.errors import PwflowError
 from pwflow.remote.files.aside import make_folders
+from pwflow.version import __version__
+
+if TYPE_CHECKING:
+    from http.client import HTTPResponse
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _PATIENCE = 20.0  # how many seconds a server may be silent
 _PIECE, _SMALLEST_PIECE = 16 << 20, 64 << 10
+_WEB_PIECE = 1 << 20
+_PARTIAL = 206  # the status of an answer that honours a range
 _FICLONE = 0x40049409  # Linux's request for a reflink
 
 Readers = tuple[int, int]
@@ -48,9 +54,7 @@ def open_object_store(where: str, setting: str) -> ObjectStore:
         return ObjectStore(os.path.abspath(where.removeprefix("file://")), where)
     scheme = where.partition("://")[0].rpartition("::")[2]
     if where.lower().startswith(("http://", "https://")):
-        from pwflow.data.web_store import WebStore
-
-        return WebStore(where.rstrip("/"), without_password(where))
+        return _WebStore(where.rstrip("/"), without_password(where))
     try:
         import fsspec
 
@@ -339,3 +343,97 @@ def _stored(info: dict[str, Any]) -> Stored:
     when = next(filter(None, map(info.get, ("LastModified", "mtime", "last_modified"))), 0)
     etag = str(info.get("ETag") or info.get("etag") or "").strip('"')
     return Stored(int(info["size"]), when.timestamp() if hasattr(when, "timestamp") else float(when), etag)
+
+
+class _WebStore(ObjectStore):
+    """Files on a web server, which can only be read. A name is the rest of a URL, with its query.
+
+    fsspec's own client does not serve here: it reports a server that is down as a missing file, and does not resume.
+    """
+
+    has_modes = False
+
+    def stat(self, name: str) -> Stored | None:
+        # Many servers refuse HEAD, and a signed address is good for GET alone.
+        with suppress(_Refused, FileNotFoundError, PermissionError), self._ask(name, "HEAD") as answer:
+            return _web_stored(answer)
+        with suppress(FileNotFoundError), self._ask(name) as answer:
+            return _web_stored(answer)
+        return None
+
+    def list(self, folder: str, deep: bool = False) -> dict[str, Stored]:
+        raise PermissionError("a web server's files cannot be listed")
+
+    def start_of(self, name: str, size: int | None = None) -> bytes | None:
+        with suppress(FileNotFoundError), self._ask(name) as answer:
+            return answer.read(size)
+        return None
+
+    def pieces(self, name: str, start: int, stored: Stored) -> Iterator[bytes]:
+        with self._ask(name, start=start) as answer:
+            unwanted = 0 if answer.status == _PARTIAL else start  # a server may ignore the range
+            while piece := answer.read1(_WEB_PIECE):
+                yield piece[unwanted:]
+                unwanted = max(0, unwanted - len(piece))
+            if answer.length:
+                raise ConnectionError("the connection broke")
+
+    def fetch(self, name: str, spare: str) -> str:
+        with open(spare, "wb") as file:
+            file.writelines(self.pieces(name, 0, Stored(-1, 0)))
+        return spare
+
+    def _draft(self, name: str, mode: int, readers: Readers | None) -> AbstractContextManager[str]:  # type: ignore[override]
+        raise PermissionError("a web server can only be read")
+
+    @contextmanager
+    def _ask(self, name: str, method: str = "GET", start: int = 0) -> Iterator[HTTPResponse]:
+        import base64
+        from http.client import HTTPException
+        from urllib.error import HTTPError, URLError
+        from urllib.parse import quote, unquote, urlsplit
+        from urllib.request import Request, urlopen
+
+        try:
+            parts = urlsplit(f"{self._top}/{name}")
+            address = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+            request = Request(quote(address, safe="%/:=&?~#+!$,;'@()*[]"), method=method)
+            request.add_header("User-Agent", f"pwflow/{__version__}")
+            if start:
+                request.add_header("Range", f"bytes={start}-")
+            login = unquote(f"{parts.username}:{parts.password or ''}") if parts.username else _login(parts.hostname)
+            if login:  # a redirect may lead to a server that must not see it
+                request.add_unredirected_header("Authorization", "Basic " + base64.b64encode(login.encode()).decode())
+            with urlopen(request, timeout=_PATIENCE) as answer:
+                yield answer
+        except HTTPError as error:
+            kinds = {404: FileNotFoundError, 410: FileNotFoundError, 401: PermissionError, 403: PermissionError}
+            raise kinds.get(error.code, _Refused)(f"its server answers {error.code} {error.reason}") from None
+        except URLError as error:
+            raise error.reason if isinstance(error.reason, OSError) else OSError(error.reason) from None
+        except HTTPException as error:
+            raise ConnectionError(f"the connection broke ({type(error).__name__})") from None
+        except ValueError:
+            raise PermissionError("it is not a valid address") from None
+
+
+class _Refused(OSError):
+    """The server has answered with an error that says nothing of the file."""
+
+
+def _login(host: str | None) -> str:
+    import netrc
+
+    with suppress(OSError, netrc.NetrcParseError):
+        if found := netrc.netrc().authenticators(host or ""):
+            return f"{found[0]}:{found[2]}"
+    return ""
+
+
+def _web_stored(answer: HTTPResponse) -> Stored:
+    from email.utils import mktime_tz, parsedate_tz
+
+    length, date = answer.headers.get("Content-Length", ""), parsedate_tz(answer.headers.get("Last-Modified", ""))
+    return Stored(
+        int(length) if length.isdecimal() else -1, mktime_tz(date) if date else 0, answer.headers["ETag"] or ""
+    )

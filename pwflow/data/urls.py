@@ -20,8 +20,7 @@ from typing import NamedTuple, TypeVar
 
 from pwflow.data.object_store import ObjectStore, Stored, open_object_store
 from pwflow.errors import PwflowError
-from pwflow.model.paths import COPIES, addresses, folder_of, folders_above
-from pwflow.model.urls import PIN, is_web, key_of_url, show_url
+from pwflow.model.paths import COPIES, PIN, addresses, folder_of, folders_above, is_web, key_of_url, show_url
 from pwflow.remote.files.aside import OLD, make_folders, numbered, remove, sync_paths
 from pwflow.remote.files.stamps import digest, stamp
 

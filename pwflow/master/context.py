@@ -13,7 +13,8 @@ from contextlib import AbstractContextManager
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
-from pwflow.data.choice import open_storage
+from pwflow.cluster.connections import gfarm_path
+from pwflow.data.storage import SharedStorage
 from pwflow.remote.files.stamps import is_as_made, is_visible, stamp
 from pwflow.remote.wire.loop import Loop
 from pwflow.scheduler.scheduler import Scheduler
@@ -105,6 +106,20 @@ class BackgroundLoop:
                 finally:
                     self._owner.release()
             seen = self._calls
+
+
+def open_storage(context: StorageContext) -> Storage:
+    """Only the storage that is chosen is imported. Raises PwflowError."""
+    cluster = context.cluster
+    if cluster.storage == "staged" and context.files:
+        from pwflow.data.staged import StagedStorage
+
+        return StagedStorage(context, context.files.staged_paths())
+    if (cluster.locality.provider != "writer" and gfarm_path(cluster) is not None) or cluster.locality.command:
+        from pwflow.data.located import LocatedStorage
+
+        return LocatedStorage(context)
+    return SharedStorage(context)
 
 
 class MasterIO(NamedTuple):

@@ -7,7 +7,10 @@ The master decides nothing itself. Each turn of `run` is one `_step`, and then a
 from __future__ import annotations
 
 import os
+import signal
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -20,9 +23,7 @@ from pwflow.data.storage import StorageContext
 from pwflow.errors import PwflowError
 from pwflow.master.attempts import Attempts
 from pwflow.master.context import MasterContext, MasterIO
-from pwflow.master.interrupts import Interrupts
 from pwflow.master.output import Sink
-from pwflow.master.policy import policy_of
 from pwflow.master.safeguards import Safeguards
 from pwflow.master.tasks import Tasks
 from pwflow.model.frontend import DeclaredFiles, FrontEnd, TaskId, TaskSpec
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
 _CHECK_SLICE = 0.01
 """The seconds that one step may spend on checks."""
 _LOG_DELAY = 0.25
+_LAST_WAIT = 5.0  # the seconds beyond the grace period that an interrupted run waits for its hosts
 _REAL_IO = MasterIO()
 
 
@@ -91,7 +93,7 @@ class Master:
         post = self._events.append
         self._registry = registry = HostRegistry(cluster, emit, post, io.clock)
         retries = (not cluster.is_one_host) if settings.retry is None else settings.retry
-        policy = policy_of(settings, lookahead=cluster.storage == "staged")
+        policy = m.policy_of(settings, lookahead=cluster.storage == "staged")
         policy = policy._replace(retries=retries, limits=(*policy.limits, *cluster.limits))
         self._scheduler = scheduler = io.make_scheduler(registry.shapes, policy)
         witness, dead_runs = os.path.relpath(folder.lock.path), folder.runs_to_sweep
@@ -381,3 +383,57 @@ def _why_no_copies(tasks: Sequence[TaskSpec], cluster: Cluster) -> str | None:
     if not any(task.rule.may_copy or task.awaits_expansion for task in tasks):
         return "no task of this run is atomic, so --speculate has nothing to copy"
     return "this run has only one host, so --speculate can start no copy" if cluster.is_one_host else None
+
+
+class Interrupts:
+    """Ctrl-C, TERM and HUP. The first gives tasks their grace period, and a further Ctrl-C kills them at once."""
+
+    def __init__(self, context: MasterContext) -> None:
+        self._context = context
+        self.signal: int | None = None
+        """The first one that was caught."""
+        self._job: str | None = None
+        self._catch(signal.SIGINT)
+        self._catch(signal.SIGTERM)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+            self._catch(signal.SIGHUP)
+
+    def _catch(self, number: int) -> None:
+        with suppress(ValueError):  # off the main thread, signals are left to the calling program
+            self._context.loop.on_signal(number, partial(self._caught, number))
+
+    def watch_job(self, job: str) -> None:
+        """The master runs in this batch job, so TERM likely means its end. USR1 and USR2 may warn of that."""
+        self._job = job
+        for number in (signal.SIGUSR1, signal.SIGUSR2):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                self._catch(number)
+
+    def job_ends(self, why: str) -> None:
+        self._caught(signal.SIGTERM, why)
+
+    def _caught(self, number: int, why: str | None = None) -> None:
+        context, is_first = self._context, self.signal is None
+        if not is_first and number != signal.SIGINT:
+            return  # a closing terminal, `timeout` and Slurm each send theirs twice
+        if number in (signal.SIGTERM, signal.SIGHUP) and context.folder.is_detached and _is_machine_stopping():
+            signal.raise_signal(signal.SIGKILL)  # nobody has asked for the tasks to stop, so they are left to an heir
+        self.signal = self.signal or number
+        if self._job and number not in (signal.SIGINT, signal.SIGHUP):
+            why = why or f"job {self._job} is told to stop"
+            context.emit({"event": "note", "text": f"{why}; submit it again to go on from here"})
+        grace = context.settings.grace if is_first else 0
+        context.emit({"event": "interrupted", "signal": number, "grace": grace})
+        context.post(m.Stop("kill" if is_first else "now"))
+        # A host that does not answer must not keep the user waiting. Its tasks end when it finds the connection closed.
+        context.loop.call_later(grace + _LAST_WAIT, lambda: context.connections.drop_all("it did not stop in time"))
+
+
+def _is_machine_stopping() -> bool:
+    import subprocess
+
+    with suppress(OSError, subprocess.TimeoutExpired):
+        return (
+            subprocess.run(["systemctl", "is-system-running"], capture_output=True, timeout=2).stdout == b"stopping\n"
+        )
+    return False

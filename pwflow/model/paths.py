@@ -3,6 +3,8 @@
 A path's key is its normal spelling, with links left as they are. Its location is its key with the links among its
 folders followed, so two paths name one file if their locations are equal. Both are relative inside the project, so that
 it can be moved. A folder's name ends in "/" here, and the project's own is "".
+
+An input or output that is a URL has a local copy, and the path of that copy is its key.
 """
 
 from __future__ import annotations
@@ -14,10 +16,13 @@ from itertools import islice
 from typing import Any
 
 COPIES = ".pwflow/urls/"
-"""The key of a URL is the path of its local copy, in this folder."""
+"""The folder of the local copies of URLs."""
 addresses: dict[str, str] = {}
-"""The URL behind each such key. Only this holds a password or a query, so no record and no log does."""
+"""The URL behind each copy's key; empty in a run with no URL. No record or log holds a password or a query."""
+PIN = "#sha256="
+"""Comes between a URL and the digest that its content must have."""
 
+_URL = r"(?s)([A-Za-z][A-Za-z0-9+.-]*)://(?:[^/]*@)?([^/?#]*)(.*)"
 _ASKED_BEFORE_LISTING = 64
 _BATCH = 500
 
@@ -30,11 +35,8 @@ def with_home(path: str) -> str:
 def key_of(path: str, root: str) -> str:
     if "/." not in path and "//" not in path and path[0] not in "./~" and path[-1] != "/":
         return path
-    if "://" in path:
-        from pwflow.model.urls import key_of_url
-
-        if key := key_of_url(path):
-            return key
+    if "://" in path and (key := key_of_url(path)):
+        return key
     path = with_home(path)
     if "/.." in path:
         path = _without_links_before_dots(path)
@@ -80,8 +82,6 @@ def parents_of(key: str) -> list[str]:
 def show_name(name: str) -> str:
     """A name on one line, whatever it holds."""
     if name.startswith(COPIES):
-        from pwflow.model.urls import show_url
-
         name = show_url(name)
     return name if name.isprintable() else repr(name)
 
@@ -214,3 +214,64 @@ class Locations:
             self._links[location] = set()
         except OSError:
             pass  # a folder that cannot be listed may still be entered
+
+
+def is_web(address: str) -> bool:
+    return address.lower().startswith(("http://", "https://"))
+
+
+def key_of_url(address: str) -> str | None:
+    """None if it is no URL. The copy has the URL's own name, since programs go by a file's ending."""
+    import re
+
+    from pwflow.remote.files.stamps import digest
+
+    found = re.fullmatch(_URL, address)
+    if not found:
+        return None
+    scheme, server, path = found.groups()
+    path, _, pin = path.partition(PIN)
+    path, query = path.partition("#")[0].partition("?")[::2] if is_web(address) else (path, "")
+    *folders, name = ["%" + step if step in ("", ".", "..") else step for step in path.strip("/").split("/")]
+    if query or pin or path[-1:] == "/":
+        folders.append("~" + digest(f"{query} {pin}"))
+    key = COPIES + "/".join([scheme.lower(), server.replace(":", "+") or "%", *folders, name])
+    addresses[key] = address
+    return key
+
+
+def show_url(key: str) -> str:
+    """The URL of a local copy, without what may be secret in it."""
+    import re
+
+    scheme, server, path = [*key.removeprefix(COPIES).split("/", 2), "", ""][:3]
+    path = re.sub(r"(?<![^/])(~[0-9a-f]{16}/|%(?=\.{0,2}(/|$)))", "", path)
+    return f"{scheme}://{server.replace('+', ':').strip('%')}/{path}"
+
+
+def pinned(address: str, sha256: str | None) -> str:
+    """The address with its digest as the fragment. Raises ValueError."""
+    import re
+
+    if not (isinstance(address, str) and re.fullmatch(_URL, address)):
+        raise ValueError("url: the address must start with a scheme, such as https://")
+    if sha256 is None:
+        return address
+    if not (isinstance(sha256, str) and re.fullmatch(r"[0-9a-fA-F]{64}", sha256.strip())):
+        raise ValueError(f"url: sha256 must be 64 hexadecimal digits, not {sha256!r}")
+    if address.endswith("/") and not is_web(address):
+        raise ValueError("url: sha256 is for one file, and this is a folder")
+    return address + PIN + sha256.strip().lower()
+
+
+def check_output(address: str, is_temp: bool) -> None:
+    """Raises ValueError for a URL that no task can make."""
+    if key := key_of_url(address):
+        if is_web(address) or PIN in address:
+            raise ValueError(f"{show_url(key)} can only be read; an output needs a URL such as s3://")
+        if address.endswith("/"):
+            raise ValueError(
+                f"{show_url(key)}/ is a folder, which cannot appear all at once; list its files, or pack it"
+            )
+        if is_temp:
+            raise ValueError(f"{show_url(key)} is a URL, so it cannot be 'temp'")

@@ -14,6 +14,7 @@ from pwflow.model.frontend import TaskId, TaskSpec
 from pwflow.model.resources import Request
 
 if TYPE_CHECKING:
+    from pwflow.config.settings import Settings
     from pwflow.scheduler.provisioning_messages import BuildEvent, ScalingEvent
 
 HostId = int  # hosts are numbered from 0: first those that the scheduler is created with, then one for each HostAdded
@@ -45,6 +46,17 @@ class Policy(NamedTuple):
     speculate: bool = False
     from_the_start: CopyPolicy | None = None  # without such a policy, speculation copies the attempts that are late
     retries: int = 0  # the retries of tasks whose rule does not say
+
+
+def policy_of(settings: Settings, lookahead: bool = False) -> Policy:
+    """The policy of a real run and of `--simulate` alike."""
+    policy = Policy(settings.queue, settings.on_failure, settings.host_failures, settings.limit)
+    policy = policy._replace(affinity=settings.affinity, steal=settings.steal, lookahead=lookahead)
+    if not settings.speculate:
+        return policy
+    from pwflow.config.copy_table import policy_from_the_start
+
+    return policy._replace(speculate=True, from_the_start=policy_from_the_start(settings.speculate))
 
 
 class HostShape(NamedTuple):

@@ -180,18 +180,6 @@ class Scheduler:
         """Why no host, present or expected, could run a request, or None."""
         return why_unfit(request, self.hosts, self.placement.chooser.limits, in_time=False)
 
-    def demand(self, prospect: m.Prospect, unless: Sequence[m.Prospect] = ()) -> int:
-        """How many more of a prospect's hosts the ready tasks could use, but for tasks that fit one of `unless`."""
-        from pwflow.scheduler.autoscaling import hosts_wanted
-
-        return hosts_wanted(self.hosts, self.placement, prospect, unless) if self.state == WORKING else 0
-
-    def idle_hosts(self) -> list[m.HostId]:
-        """The hosts that the run could do without for now."""
-        from pwflow.scheduler.autoscaling import idle_hosts
-
-        return idle_hosts(self.hosts, self.placement, self.state == WORKING)
-
     def story(self, number: TaskId) -> list[str]:
         return (self.graph.stories or {}).get(number, [])
 

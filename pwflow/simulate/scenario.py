@@ -13,8 +13,7 @@ from pwflow.cluster.spec import HostSpec
 from pwflow.config.copy_table import MOST_COPIES
 from pwflow.config.settings import CHOICES, Settings, convert_setting, whole_number
 from pwflow.config.units import parse_size
-from pwflow.master.policy import policy_of
-from pwflow.scheduler.messages import Policy
+from pwflow.scheduler.messages import Policy, policy_of
 from pwflow.simulate.workload import Workload, demands_of, parts_of
 
 _MOST_HOSTS = 100_000

@@ -10,7 +10,7 @@ import pytest
 
 from pwflow.cluster.hosts_file import read_hosts
 from pwflow.cluster.spec import Locality
-from pwflow.data.shared import HostNames
+from pwflow.data.storage import HostNames
 from pwflow.errors import PwflowError
 from pwflow.state.journal import LOCATION, Journal
 

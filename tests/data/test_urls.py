@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 import s3fs
 
-from pwflow.model.urls import key_of_url, show_url
+from pwflow.model.paths import key_of_url, show_url
 from tests.testbed import gcs
 from tests.testbed.s3 import s3_server
 from tests.testbed.web import Relay, web_server

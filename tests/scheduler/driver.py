@@ -1,14 +1,15 @@
 """Feeds the scheduler events and keeps its actions. Every task is stale, and time is whatever the test says."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 from math import inf
 
 from pwflow.model.frontend import RuleSpec, TaskSpec
 from pwflow.model.resources import CORE, Request
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.invariants import validate
-from pwflow.scheduler.scheduler import OVER, Scheduler
+from pwflow.scheduler.autoscaling import hosts_wanted, idle_hosts
+from pwflow.scheduler.scheduler import OVER, WORKING, Scheduler
+from tests.scheduler.invariants import validate
 
 GB = 1 << 30
 _MOST_VALIDATED = 150
@@ -46,6 +47,12 @@ class Driver:
         self.specs.append(TaskSpec(len(self.specs), name, rule, deps, **fields))
         self._requests.append(request or asks())
         return self.specs[-1].id
+
+    def demand(self, prospect: m.Prospect, unless: Sequence[m.Prospect] = ()) -> int:
+        return hosts_wanted(self.scheduler.hosts, self.scheduler.placement, prospect, unless)
+
+    def idle_hosts(self) -> list[m.HostId]:
+        return idle_hosts(self.scheduler.hosts, self.scheduler.placement, self.scheduler.state == WORKING)
 
     def tasks(self, prefix: str, number: int, *deps: int, **fields: object) -> list[int]:
         return [self.task(f"{prefix}{index}", *deps, **fields) for index in range(number)]

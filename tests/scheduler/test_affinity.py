@@ -56,7 +56,7 @@ def test_an_idle_host_steals_from_a_long_queue_and_leaves_the_last_task_for_a_mo
     run.start()
     assert run.hosts_of("t1") == ["h1"]
     run.end("t1")
-    assert "t2" not in run.running and run.scheduler.idle_hosts() == []
+    assert "t2" not in run.running and run.idle_hosts() == []
     run.wait()
     assert (run.hosts_of("t2"), run.now) == (["h1"], 3)
 

@@ -28,10 +28,10 @@ def test_work_waits_for_a_pool_and_tells_how_many_hosts_it_would_fill():
     run.tasks("heavy", 2, request=asks(mem=6 * GB))
     run.task("wide", request=asks(8))
     run.start()
-    assert run.scheduler.demand(small) == 5
-    assert run.scheduler.demand(large, unless=[small]) == 1
+    assert run.demand(small) == 5
+    assert run.demand(large, unless=[small]) == 1
     run.allocate(large, cores=32)
-    assert (len(run.running), run.scheduler.demand(small), run.failed) == (12, 0, [])
+    assert (len(run.running), run.demand(small), run.failed) == (12, 0, [])
 
 
 def test_the_run_gives_up_once_the_last_prospect_has_gone():
@@ -47,7 +47,7 @@ def test_a_pool_whose_hosts_keep_falling_short_is_not_asked_without_end():
     run.task("wide", request=asks(8))
     run.start()
     while not run.failed:
-        assert run.scheduler.idle_hosts() == [] and len(run.sizes) < 5
+        assert run.idle_hosts() == [] and len(run.sizes) < 5
         run.feed(m.Drain(run.allocate(pool, cores=2)))
     assert "it asks for 8 cores, and the most on" in run.of(m.Fail)[0].cause
 

@@ -72,7 +72,7 @@ def test_hosts_of_a_pool_are_kept_for_a_gang_until_the_last_has_come():
     run.task("gang", request=asks(nodes=3))
     run.start()
     for missing in (3, 2, 1):
-        assert (run.scheduler.demand(pool), run.scheduler.idle_hosts()) == (missing, [])
+        assert (run.demand(pool), run.idle_hosts()) == (missing, [])
         run.allocate(pool)
     assert members(run, "gang") == ["h0", "h1", "h2"]
 

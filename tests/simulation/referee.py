@@ -5,8 +5,8 @@ from math import inf
 
 from pwflow.model.frontend import TaskSpec
 from pwflow.scheduler import messages as m
-from pwflow.scheduler.invariants import validate
 from pwflow.scheduler.scheduler import WORKING, Scheduler
+from tests.scheduler.invariants import validate
 from tests.simulation.workflow import Task
 from tests.simulation.world import HALF_WRITTEN, Violation, World
 

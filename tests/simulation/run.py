@@ -10,9 +10,8 @@ from types import SimpleNamespace
 from pwflow.cluster.spec import Cluster, HostSpec
 from pwflow.config.copy_table import CopyIfSmall, CopyTable
 from pwflow.config.settings import Settings
-from pwflow.data.choice import open_storage
 from pwflow.data.storage import Storage, StorageContext
-from pwflow.master.context import MasterIO
+from pwflow.master.context import MasterIO, open_storage
 from pwflow.master.master import Master
 from pwflow.scheduler.messages import HostShape, Policy
 from pwflow.state.journal import RUN, Journal

@@ -7,7 +7,7 @@ A task with a plain command passes through this module, `recording.py`, `actions
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -18,10 +18,14 @@ from pwflow.frontends.workflowfile.building.durations import Durations
 from pwflow.frontends.workflowfile.building.recording import ProvenanceWriter, RecordedAttempt
 from pwflow.frontends.workflowfile.building.watch import InputWatch, recheck
 from pwflow.frontends.workflowfile.declaring.declaration import COMPUTABLE, DEFAULTS, LONG_LIST, CallSite
+from pwflow.frontends.workflowfile.discovery.process import affects_result
 from pwflow.frontends.workflowfile.freshness.check import ALWAYS_RUNS
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
-from pwflow.frontends.workflowfile.planning.task import ABANDONED, FILE, NAMED, OPTIONAL, Task, upstream
+from pwflow.frontends.workflowfile.planning.task import ABANDONED, DORMANT, FILE, FRESH, NAMED, OPTIONAL, Task, upstream
 from pwflow.model.frontend import (
+    NO_NEED,
+    USES,
+    WANTS,
     CheckRequest,
     CheckResult,
     Deferred,
@@ -42,12 +46,11 @@ from pwflow.model.paths import addresses, key_of
 from pwflow.model.resources import Request
 from pwflow.remote.files.stamps import digest, times_of
 from pwflow.state.folder import StateFolder
-from pwflow.state.records import LEFT, Output, Unfinished
+from pwflow.state.records import LEFT, Label, Output, Unfinished
 
 if TYPE_CHECKING:
-    from pwflow.frontends.workflowfile.building.housekeeping import StrayCopies, TempLinks
+    from pwflow.frontends.workflowfile.building.housekeeping import StrayCopies, TempLinks, TempNodes
     from pwflow.frontends.workflowfile.building.multihost import InputLocations, StagedInputs, Visibility
-    from pwflow.frontends.workflowfile.building.partial_temps import TempNodes
     from pwflow.frontends.workflowfile.building.url_transfers import UrlTransfers
     from pwflow.frontends.workflowfile.caching.results import CachedResults
     from pwflow.frontends.workflowfile.steps import Steps
@@ -102,9 +105,9 @@ class WorkflowFrontEnd:
         self._staged: StagedInputs | None = None
         self._temp_nodes: TempNodes | None = None
         if self._plan.registry.has_partial_temps:
-            from pwflow.frontends.workflowfile.building import partial_temps
+            from pwflow.frontends.workflowfile.building import housekeeping
 
-            self._temp_nodes = partial_temps.TempNodes(loaded, self.tasks)
+            self._temp_nodes = housekeeping.TempNodes(loaded, self.tasks)
         for name in self._plan.sought:
             if key_of(name, self._plan.root) not in self._records.done:
                 say(f"no task makes {name} yet, so each `later` is asked for it in turn")
@@ -433,33 +436,40 @@ class WorkflowFrontEnd:
             self._visibility.note_written(task, remote_host)
 
     def needs(self) -> Iterator[tuple[str, str, Need]]:
-        from pwflow.frontends.workflowfile.building.sharing import needs_of
 
         new = [task for task in self._plan.tasks if task.role is FILE and task not in self._declared]
         self._declared.update(new)
-        return needs_of(self._loaded, new)
+        recipes = self._loaded.recipes
+        for task in new:
+            try:
+                settings = recipes.settings(task)
+                settings.pop(Label.SHAPE, None)  # it is not known until the task's inputs are
+                recipe = digest(f"{recipes.action(task)}{sorted(settings.items())}")
+            except PwflowError:
+                continue  # its check reports that
+            is_there = task.status == FRESH or (task.status == DORMANT and not task.is_temp)
+            need: Need = USES if is_there else NO_NEED if task.status == DORMANT else WANTS
+            yield from ((path, recipe, need) for path in task.makes)
 
     def command(self) -> str:
         return digest(str((self._loaded.settings.file, sorted(target.name for target in self._plan.targets))))
 
     def basis_of(self, attempt: RecordedAttempt) -> list[Any] | None:
-        from pwflow.frontends.workflowfile.building.sharing import basis_of
 
         if any(dep.name in self._records.started for dep in attempt.task.deps if dep.status != ABANDONED):
             return None
         try:
-            return [basis_of(self._loaded, attempt.task), *attempt.saved()]
+            return [_basis(self._loaded, attempt.task), *attempt.saved()]
         except (OSError, PwflowError):
             return [""]
 
     def adopt(self, spec: TaskSpec, grant: ResourceGrant, record: Unfinished) -> RecordedAttempt | None:
-        from pwflow.frontends.workflowfile.building.sharing import basis_of, has_same_variables
 
         assert record.handover
         task, loaded, (basis, *saved) = self.tasks[spec.id], self._loaded, record.handover["basis"]
         try:
             named = self._freshness.mentions.of(task).variables
-            if basis == basis_of(loaded, task) and has_same_variables(loaded, self._folder, record.run, task, named):
+            if basis == _basis(loaded, task) and self._has_same_variables(record.run, task, named):
                 action = TaskAction(self._actions, task, grant, record.run, self._timeouts.get(task), None)
                 attempt = RecordedAttempt(loaded, self._watch, None, action)
                 return attempt if attempt.resume(record, *saved) else None
@@ -468,12 +478,16 @@ class WorkflowFrontEnd:
         return None
 
     def accepts(self, attempt: RecordedAttempt, result: AttemptResult, record: Unfinished) -> bool:
-        from pwflow.frontends.workflowfile.building.sharing import has_same_variables
 
         names = set(result.get("variables", ()))
         if "commands" in result:
             names.update(self._freshness.mentions.of_commands(attempt.task, result["commands"]).variables)
-        return has_same_variables(self._loaded, self._folder, record.run, attempt.task, names)
+        return self._has_same_variables(record.run, attempt.task, names)
+
+    def _has_same_variables(self, run: str, task: Task, names: Iterable[str]) -> bool:
+        """Whether those of the variables that count for the task are as they were in that dead run."""
+        counts, had_variable = self._freshness.undeclared.counts_variable, self._folder.had_variable
+        return all(had_variable(run, name) for name in names if affects_result(name) and counts(task, name))
 
     def recorded_elsewhere(self, keys: set[str]) -> None:
         made = keys & self._records.done.keys()
@@ -572,3 +586,13 @@ def _as_check(steps: Steps[CheckResult]) -> CheckResult:
     from pwflow.frontends.workflowfile.steps import as_check
 
     return as_check(steps)
+
+
+def _basis(loaded: LoadedWorkflow, task: Task) -> str:
+    """A digest of the task's recipe and declared inputs. Mtimes count, as a file may have changed and back."""
+    cache, recipes = loaded.stat_cache, loaded.recipes
+    if len(task.reads) > LONG_LIST:
+        inputs = cache.stored_inputs(task.reads)
+    else:
+        inputs = [(key, cache.state(key)[:3]) for key in task.reads]
+    return digest(f"{recipes.action(task)}{sorted(recipes.settings(task).items())}{task.makes}{inputs}")

@@ -13,8 +13,7 @@ from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task, upstream
 from pwflow.frontends.workflowfile.steps import Arrivals, Steps
-from pwflow.model.paths import addresses, folder_of
-from pwflow.model.urls import key_of_url, show_url
+from pwflow.model.paths import addresses, folder_of, key_of_url, show_url
 
 if TYPE_CHECKING:
     from pwflow.state.events import Emit

@@ -25,7 +25,7 @@ from pwflow.frontends.workflowfile.declaring.declaration import (
     wildcards_in,
     with_own_values,
 )
-from pwflow.model.paths import folder_of, key_of
+from pwflow.model.paths import check_output, folder_of, key_of
 from pwflow.remote.patterns import Pattern, escape
 from pwflow.remote.python.script import PythonScript
 
@@ -228,8 +228,6 @@ class Registry:
             if kind != "task":
                 for path in outputs:
                     if "://" in path:
-                        from pwflow.model.urls import check_output
-
                         check_output(path, bool(properties.temp))
             if len(outputs) > 1 and len({key_of(path, self.root) for path in outputs}) < len(outputs):
                 raise ValueError("one output is listed twice")

@@ -1,4 +1,4 @@
-"""What must hold of the scheduler's state after every event, recomputed from scratch. Only tests call this."""
+"""What must hold of the scheduler's state after every event, recomputed from scratch."""
 
 from __future__ import annotations
 

@@ -159,6 +159,15 @@ _SHAPES = {
         'task("default", [file(f"o/{i}", run="touch {output}", deny=[f"node{i}"]) for i in range(SIZE)])',
         "-j2",
     ),
+    "a chain whose commands only name their inputs": (
+        'task("default", [file(f"o/{i}", run=f"cat o/{i - 1} > {{output}}") for i in range(SIZE)])',
+        "-n",
+    ),
+    "a glob for each sample, all in one folder": (
+        'for i in range(SIZE):\n    open(f"{i}_1.fq", "a").close()\n'
+        'rule("o/{i}", run="cat {i}_*.fq > {output}")\ntask("default", expand("o/{i}", i=range(SIZE)))',
+        "-n",
+    ),
     "rules with one extension": (
         'for i in range(SIZE):\n    rule(f"o/{{x}}.v{i}.txt", run="touch {output}")\n'
         'task("default", [f"o/a.v{i}.txt" for i in range(SIZE)])',
@@ -172,6 +181,12 @@ _SHAPES = {
     ),
     "readers of one group, each with an input of its own": (
         'rule("o/{i}", run="touch {output}")\ngroup = task("group", expand("o/{i}", i=range(SIZE)))\n'
+        'rule("p/{i}", "o/{i}", "cp {input} {output}", needs=group)\n'
+        'task("default", expand("p/{i}", i=range(SIZE)))',
+        "-n",
+    ),
+    "the same, with optional members": (
+        'rule("o/{i}", run="touch {output}")\ngroup = task("group", optional(expand("o/{i}", i=range(SIZE))))\n'
         'rule("p/{i}", "o/{i}", "cp {input} {output}", needs=group)\n'
         'task("default", expand("p/{i}", i=range(SIZE)))',
         "-n",

@@ -8,8 +8,9 @@ from __future__ import annotations
 import errno
 import os
 import re
+from time import monotonic
 
-from pwflow.remote.files.caching import refresh_name
+from pwflow.remote.files.caching import current_stat, refresh_name
 from pwflow.remote.patterns import Pattern, escape
 
 TYPE_CHECKING = False
@@ -20,6 +21,8 @@ _SET_ASIDE = re.compile(r"(?<![^/])\.pwflow|\._(?:old|fail)_[0-9]*(?![^/])")
 _MAGIC = re.compile(r"[*?\[]")
 _NO_SUCH_PATH = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 """Any other error, such as a folder that may not be read or a stale mount, must not pass for an empty folder."""
+_TICK, _COARSE_TICK = 0.02, 2.1
+_LISTING_LASTS = 1.0  # seconds, since a folder in a mounted bucket may keep its stamp for ever
 _DOUBT = "in doubt"  # the key of an error message among the wildcards of a Found, which no wildcard can be named
 list_urls: Callable[[str, bool], list[str]] | None = None
 """On the master, gives the files in the folder at a URL, or with True all under it."""
@@ -59,9 +62,13 @@ def is_set_aside(name: str) -> bool:
 
 def glob(pattern: str | os.PathLike[str]) -> list[str]:
     """The existing paths that fit a shell pattern, sorted. `**` stands for any number of folders."""
+    return _glob(os.path.expanduser(os.fsdecode(pattern)), _names)
+
+
+def _glob(text: str, candidates: Callable[[str, str], list[str]]) -> list[str]:
+    """`candidates` gives at least those names in a folder that fit one segment of the pattern."""
     from fnmatch import filter as fitting
 
-    text = os.path.expanduser(os.fsdecode(pattern))
     if "://" in text:
         folder = _MAGIC.split(text)[0].rpartition("/")[0] + "/"
         rest = text[len(folder) :]
@@ -74,17 +81,59 @@ def glob(pattern: str | os.PathLike[str]) -> list[str]:
         if segment == "**":
             folders = [inner for folder in folders for inner in _folders_under(folder)]
         elif _MAGIC.search(segment):
-            folders = [f"{path}{name}/" for path in folders for name in fitting(_names(path, segment), segment)]
+            folders = [f"{path}{name}/" for path in folders for name in fitting(candidates(path, segment), segment)]
         else:
             folders = [f"{folder}{segment}/" for folder in folders]
     if last == "**":
         paths = [folder for folder in folders if os.path.isdir(folder)]
         paths += [inner + name for folder in folders for inner in _folders_under(folder) for name in _names(inner)]
     elif _MAGIC.search(last):
-        paths = [folder + name for folder in folders for name in fitting(_names(folder, last), last)]
+        paths = [folder + name for folder in folders for name in fitting(candidates(folder, last), last)]
     else:
         paths = [folder + last for folder in folders if _exists(folder + last)]
     return sorted({path for path in paths if not _SET_ASIDE.search(path, start)})
+
+
+class Listings:
+    """For many globs in one large folder, such as one for each sample: the folder is listed and sorted only once."""
+
+    def __init__(self) -> None:
+        self._first_seen: dict[tuple[str, int, int, int], float] = {}
+        """When each folder was first seen with an inode, an mtime and a ctime."""
+        self._sorted: dict[str, tuple[object, float, list[str], list[str]]] = {}
+        """For a folder, that stamp, the time of the listing, its names, and its names spelled backwards."""
+
+    def glob(self, pattern: str) -> list[str]:
+        """As `glob`, but a folder that cannot be read counts as empty."""
+        try:
+            return _glob(os.path.expanduser(pattern), self._candidates)
+        except (OSError, ValueError):
+            return []
+
+    def _candidates(self, folder: str, segment: str) -> list[str]:
+        if segment[0] == "." or not os.path.isdir(folder or "."):
+            return _names(folder, segment)
+        now, status = monotonic(), current_stat(folder or ".")
+        stamp = folder, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+        # A folder may change again within one tick of its clock, and then keeps its stamp.
+        if now - self._first_seen.setdefault(stamp, now) < (_TICK if status.st_ctime_ns % 10**9 else _COARSE_TICK):
+            return _names(folder)
+        known = self._sorted.get(folder)
+        if not (known and known[0] == stamp and now - known[1] < _LISTING_LASTS):
+            names = _names(folder)
+            known = self._sorted[folder] = stamp, monotonic(), sorted(names), sorted(name[::-1] for name in names)
+        start, end = _MAGIC.split(segment)[0], re.split(r"[*?\]]", segment)[-1]
+        by_start, by_end = _starting_with(start, known[2]), _starting_with(end[::-1], known[3])
+        if len(by_start) <= len(by_end):
+            return [known[2][at] for at in by_start]
+        return [known[3][at][::-1] for at in by_end]
+
+
+def _starting_with(start: str, names: list[str]) -> range:
+    """The positions of those of the sorted names."""
+    from bisect import bisect_left
+
+    return range(bisect_left(names, start), bisect_left(names, start + "\U0010ffff" * 2))
 
 
 def _urls(folder: str, deep: bool) -> list[str]:

@@ -2,11 +2,13 @@
 
 import os
 import pickle
+import random
 from pathlib import Path
 
 import pytest
 
-from pwflow.remote.finding import glob, match
+from pwflow.remote import finding
+from pwflow.remote.finding import Listings, glob, match
 
 KEPT = ["a/1.txt", "a/2.txt", "a/deep/3.txt", "b/b.txt", "b/odd\n\udcff.txt", "c._old_x/4.txt", "top.txt"]
 SET_ASIDE = ["a/1.txt._old_", "a/2.txt._fail_", "b._old_2/5.txt", ".pwflow/6.txt", "a/.pwflow-x1/7.txt"]
@@ -67,3 +69,32 @@ def test_what_match_returns():
         _ = found.nmae
     with pytest.raises(ValueError, match="rename the wildcard 'path'"):
         match("{path}.txt")
+
+
+def test_kept_listings_give_what_glob_gives_and_are_renewed(monkeypatch):
+    chance, listings, listed, listdir = random.Random(1), Listings(), [], os.listdir
+    for _ in range(100):
+        Path("a", "".join(chance.choices("ab_.]", k=4))).touch()
+    patterns = [
+        "a/" + "".join(chance.choices([*"ab_.*?]", "[ab]", "[!a]"], k=chance.randint(1, 4))) for _ in range(500)
+    ]
+    patterns += ["*/*.txt", "**/3*", "a/.*"]
+    expected = [*map(glob, patterns)]
+    for name, value in ("_TICK", 0), ("_COARSE_TICK", 0), ("_LISTING_LASTS", 1e9):
+        monkeypatch.setattr(finding, name, value)
+    assert [*map(listings.glob, patterns)] == expected
+    monkeypatch.setattr(os, "listdir", lambda folder: listed.append(folder) or listdir(folder))
+    assert (listings.glob("a/1*"), listed) == (["a/1.txt"], [])
+    Path("a/10.txt").touch()
+    os.utime("a", (1, 1))
+    assert listings.glob("a/1*") == ["a/1.txt", "a/10.txt"]
+
+
+def test_a_listing_is_not_kept_while_the_folder_could_change_unseen(monkeypatch):
+    status = os.stat("a")
+    monkeypatch.setattr(finding, "current_stat", lambda _: status)
+    monkeypatch.setattr(finding, "monotonic", lambda: 5.0)
+    listings = Listings()
+    assert listings.glob("a/1*") == ["a/1.txt"]
+    Path("a/10.txt").touch()
+    assert listings.glob("a/1*") == ["a/1.txt", "a/10.txt"]

@@ -100,3 +100,15 @@ def test_joined_lists_read_as_one_tuple():
         assert (tuple(joined), len(joined), tuple(joined[part])) == (whole, len(whole), whole[part])
         assert [joined[at] for at in range(-len(whole), len(whole))] == [*whole, *whole]
         assert ("1/3" in joined) == ("1/3" in whole)
+
+
+def test_an_optional_member_that_fails_leaves_the_list_of_every_reader(project):
+    project.workflow("""
+        rule("in/{i}", run="test {i} != 7; touch {output}")
+        group = task("group", optional(expand("in/{i}", i=range(20))))
+        rule("out/{i}", ["in/{i}", group], "echo {input} > {output}")
+        task("default", expand("out/{i}", i=range(3)))
+    """)
+    project.run()
+    for reader in range(3):
+        assert project.read(f"out/{reader}").split() == [f"in/{i}" for i in [reader, *range(7), *range(8, 20)]]

@@ -59,6 +59,7 @@ def write(root, files):
 @pytest.fixture
 def root(tmp_path, monkeypatch):
     write(tmp_path, PROJECT)
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DIR", "sub")
     monkeypatch.delenv("PYTHONPATH", raising=False)
     return tmp_path

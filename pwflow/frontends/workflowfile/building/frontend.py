@@ -505,7 +505,7 @@ class WorkflowFrontEnd:
                         self._note_made(task, record.outputs, _ANOTHER_RUN, False)
 
     def abandoned(self, spec: TaskSpec) -> None:
-        self.tasks[spec.id].status = ABANDONED
+        self._plan.abandon(self.tasks[spec.id])
 
     def end_pass(self, done: list[Task], ran: Collection[str], has_succeeded: bool) -> str | None:
         """Look for results that were outdated during this pass, and return the reason for another pass, if any.

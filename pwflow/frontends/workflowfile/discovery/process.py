@@ -11,6 +11,7 @@ from itertools import islice, product
 from typing import Any, NamedTuple, Protocol
 
 from pwflow.model.paths import key_of
+from pwflow.remote.finding import Listings
 
 UNKNOWN = "\x01"
 """Stands for a piece of text that only the running task knows."""
@@ -286,6 +287,7 @@ class ProjectFiles:
         self.root = root
         self.output_at = cache(output_at)
         self._inside = root.rstrip("/") + "/"
+        self._listings = Listings()
         self._is_file: dict[str, bool] = {}
         self._languages: dict[str, str | None] = {}
         self._plain_texts: set[str] = set()
@@ -345,10 +347,7 @@ class ProjectFiles:
         if key is None:
             return []
         if key not in self._matches:
-            import glob
-
-            paths = glob.glob(key, root_dir=self.root, recursive=True)
-            self._matches[key] = sorted(path for path in paths if not is_incidental(path))
+            self._matches[key] = [path for path in self._listings.glob(key) if not is_incidental(path)]
         return self._matches[key]
 
     def folders_in(self, search_path: str, folder: str) -> list[str]:

@@ -23,7 +23,7 @@ from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import parents_of
 from pwflow.remote.files.stamps import digest
-from pwflow.remote.finding import glob
+from pwflow.remote.finding import Listings
 from pwflow.state.records import Input, Records, Success
 
 
@@ -67,6 +67,7 @@ class Undeclared:
         self._mentions = mentions
         self._recipes = recipes
         self._recorded: dict[str, Recorded] = {}
+        self._listings = Listings()
         self._names_in = cache(_names_by_digest)
         self._tokens: dict[str, tuple[int, str]] = {}
         """By reference, each with the generation of the stat cache for which it holds."""
@@ -114,10 +115,7 @@ class Undeclared:
 
     def sources_matching(self, pattern: str) -> list[str]:
         """The matches of a glob, without the outputs of tasks, which come and go during a build."""
-        try:
-            paths = [path for path in glob(pattern) if not is_incidental(path)]
-        except (OSError, ValueError):
-            return []
+        paths = [path for path in self._listings.glob(pattern) if not is_incidental(path)]
         producers, knows = self._plan.producers, self._records.knows
         return [path for path in paths if not (producers.get(path) or knows(path) or self.is_written(path))]
 

@@ -67,7 +67,8 @@ class Plan:
         self.aliases = self._search.known.aliases
         self.directories = self._search.known.directories
         self.locations = self._search.spellings.locations
-        self.flatten = Flattener(self.root).flatten
+        flattener = Flattener(self.root)
+        self.flatten, self.abandon = flattener.flatten, flattener.abandon
         self.unexpanded = self._search.unexpanded
         self.read_by_later = self._search.read_by_later
         self.tasks: list[Task] = []
@@ -269,16 +270,19 @@ class Plan:
         `tasks` are those that were listed last, and are not settled yet. Returns them with the tasks that this has
         added, in dependency order; or the same list, if no task has gained a dependency.
         """
+        makers = {task: [*filter(None, map(self._search.task_of, keys))] for task, keys in wanted.items()}
+        in_doubt, has_grown = _behind_cycles(makers), False
         above: dict[Task, Container[Task]] = {}
-        has_grown = False
-        for task, keys in wanted.items():
-            for maker in map(self._search.task_of, keys):
-                if maker and maker not in task.deps:
-                    if maker not in above:
-                        above[maker] = upstream([maker])
-                    if task not in above[maker]:
-                        task.deps, has_grown = [*task.deps, maker], True
-                        above = {other: found for other, found in above.items() if task not in found}
+        for task in sorted(makers, key=in_doubt.__contains__):
+            deps = dict.fromkeys(task.deps)
+            for maker in makers[task]:
+                if task in in_doubt and maker not in above:
+                    above[maker] = upstream([maker])
+                if task not in above.get(maker, ()):
+                    deps[maker] = None
+            if len(deps) > len(set(task.deps)):
+                task.deps, has_grown = list(deps), True
+                above = {other: found for other, found in above.items() if task not in found}
         if not has_grown:
             return tasks
         roots = list(tasks)
@@ -380,6 +384,25 @@ class TargetFinder:
             elif task not in levels:
                 levels[task] = 0
                 pending += [(task, True), *[(dep, False) for dep in reversed(task.deps)]]
+
+
+def _behind_cycles(more_deps: dict[Task, list[Task]]) -> set[Task]:
+    """The tasks that would be in a cycle, or wait for one, if they were given all these dependencies."""
+    from graphlib import CycleError, TopologicalSorter
+
+    graph: dict[Task, list[Task]] = {}
+    pending = [dep for deps in more_deps.values() for dep in deps]
+    while pending:
+        if (task := pending.pop()) not in graph:
+            graph[task] = task.deps + more_deps.get(task, [])
+            pending += graph[task]
+    sorter, left = TopologicalSorter(graph), set(graph)
+    with suppress(CycleError):
+        sorter.prepare()
+    while ready := sorter.get_ready():
+        sorter.done(*ready)
+        left.difference_update(ready)
+    return left
 
 
 def _words(name: str) -> set[str]:

@@ -173,6 +173,13 @@ class Flattener:
         """These two hold long results, so that the many readers of one large group share one list."""
         self._met_optional = False
 
+    def abandon(self, task: Task) -> None:
+        """A task has failed or can no longer run, so the lists in which it is optional change."""
+        task.status = ABANDONED
+        if self._met_optional:
+            self._long.clear()
+            self._long_items.clear()
+
     def flatten(self, task: Task) -> None:
         """Set a task's `input`, `spans` and `reads`. Call this once the tasks among its inputs are done."""
         parts = task.parts
@@ -181,9 +188,8 @@ class Flattener:
         key = (*parts.input, None, *parts.needs)
         flat = self._long.get(key)
         if flat is None:
-            self._met_optional = False
             flat = self._flat(parts)
-            if len(flat.reads) > LONG_LIST and not self._met_optional:  # an optional input may still fail
+            if len(flat.reads) > LONG_LIST:
                 self._long[key] = flat
         task.input, task.reads, task.spans = flat.input, flat.reads, respan(parts.spans, flat.lengths)
         for name, span in (parts.spans or {}).items():
@@ -204,7 +210,7 @@ class Flattener:
             needs: list[str] = []
             paths = tuple(self._stood_for(item, needs))
             found = _Behind(paths, *(tuple([key_of(path, self._root) for path in some]) for some in (paths, needs)))
-            if len(paths) + len(needs) > LONG_LIST and not self._met_optional:
+            if len(paths) + len(needs) > LONG_LIST:
                 self._long_items[item] = found
         return found
 

@@ -107,7 +107,7 @@ class Referee:
         if self._events > _MOST_EVENTS:
             raise Violation("livelock: the run does not end")
         if self._world.log is not None and not is_quiet:
-            self._world.note(_brief(event), *(f"\n{'':15}{_brief(action)}" for action in actions))
+            self._world.note(self._run.name, _brief(event), *(f"\n{'':15}{_brief(action)}" for action in actions))
         for action in actions:
             if check := _CHECKS.get(type(action)):
                 check(self, action)

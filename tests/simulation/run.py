@@ -163,7 +163,7 @@ class Run:
         random = world.random
         world.lost_files.clear()
         self.loop = loop or SimulatedLoop(world)
-        self._folder = folder
+        self._folder, self.name = folder, folder.run
         self.front = FrontEnd(world, folder, targets or world.workflow.targets)
         self.network = Network(world, self)
         self.batch_system = BatchSystem(world, self)
@@ -228,6 +228,7 @@ class Run:
                 self._world.reached["taken over"] += 1
                 self.referee.started.append(self.front.tasks[event["node"]])
         elif event["event"] == "task_waits":
+            self._world.note(self.name, event["text"].partition(", pid")[0])
             self._world.reached["waits for a rival" + "'s end" * ("uses it" in event["text"])] += 1
         elif event["event"] == "note" and event["text"].startswith("stopping"):
             self._world.reached["orphan stopped"] += 1

@@ -16,7 +16,7 @@ from pwflow.cli.config import COMMAND_LINE, DEFAULT, load_settings, show_config
 from pwflow.cluster.choice import cluster_for, has_other_machines
 from pwflow.config.settings import Settings, names_hosts_file
 from pwflow.errors import PwflowError
-from pwflow.frontends.makefile import DISPATCHER, MAKE_PROGRAMS, SUBMAKE
+from pwflow.frontends.makefile import DISPATCHER, MAKE_PROGRAMS, OVERRIDES, SUBMAKE
 from pwflow.frontends.makefile.commands import find_program
 from pwflow.frontends.makefile.context import Dispatch, MakeContext, directory_to_announce
 from pwflow.frontends.makefile.loading import LoadedMakefiles, version_text
@@ -149,6 +149,10 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
     if request.mode == "show_config":
         print(_configuration(settings, origins, options, has_own_jobs), end="")
         return 0
+    if settings.rules or OVERRIDES in os.environ:
+        from pwflow.frontends.makefile.properties import share_overrides
+
+        settings = settings._replace(rules=share_overrides(settings.rules))
     if request.detach and not after_jobs.leaving:
         from pwflow.state.folder import new_run_id
         from pwflow.state.terminal import Terminal

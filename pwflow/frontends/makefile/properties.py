@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import json
+import os
 import re
 import shlex
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pwflow.config.settings import Override
 from pwflow.errors import Place, suggest
+from pwflow.frontends.makefile import OVERRIDES
+from pwflow.frontends.makefile.building.jobs import names_make
 from pwflow.frontends.makefile.output import MakeError
 from pwflow.frontends.makefile.rules.database import Comments, RuleDatabase, Target
 from pwflow.frontends.makefile.text import from_system, to_system, without_comment
@@ -74,8 +79,22 @@ def _fits(override: Override, name: str) -> bool:
     return name.startswith(start) and name[len(start) :].endswith(end) if percent else name == start
 
 
+def share_overrides(own: tuple[Override, ...]) -> tuple[Override, ...]:
+    """Add the outer make's overrides to this one's, and leave them all in the environment for nested makes."""
+    here = os.getcwd()
+    with suppress(ValueError, TypeError):
+        outer, entries = json.loads(os.environ.get(OVERRIDES, ""))
+        prefix = os.path.relpath(here, outer) + "/"
+        own += tuple(Override(rule.removeprefix(prefix), key, text) for rule, key, text in entries)
+    os.environ[OVERRIDES] = json.dumps([here, [each[:3] for each in own]])
+    return own
+
+
 def check_overrides(overrides: Sequence[Override], database: RuleDatabase) -> None:
-    """Raises PwflowError for a name that no rule could make."""
+    """Raises PwflowError for a name that no rule could make, unless a nested make may have it."""
+    recipes = [each.recipe for each in (*database.targets.values(), *database.pattern_rules.values())]
+    if any(names_make(line) for recipe in filter(None, recipes) for line in recipe.lines):
+        return
     patterns = [pair for rule in database.pattern_rules.values() for pair in rule.targets if any(pair)]
     names = [*("%".join(pair) for pair in patterns), *(name for name, it in database.targets.items() if it.is_target)]
     for override in overrides:

@@ -57,9 +57,10 @@ LARGEST_MAKEFILE = 256 << 20
 _DEEPEST_INCLUDE = 1000
 _DIRECTIVES = ("export", "unexport", "vpath", "include", "-include", "sinclude", "load", "-load")
 _SWITCHES = r"(?:(?:exclusive|reserve|local)\b[\s,]*)*"
-_VALUES = r"\w+\s*=|\w+:\s*\d|(?:cores?|mem|gpus|retry|timeout)\s+\d|\$[({]"
+_VALUES = r"\w+\s*=|\w+:\s*\d|(?:cores?|mem|gpus|retry|timeout)\s+\d|\$[({]|--(?:core|mem|gpu)|\d+ *(?:core|gpu)"
 _PROPERTIES = rf"(?is)[\s#]*pwflow(?:\s*:\s*|\s+(?=(?:cores|mem|gpus|time\w*)=))({_SWITCHES}(?:{_VALUES}|#|$).*)"
 """Matches a comment that gives task properties, and not one that merely mentions pwflow."""
+_UP_TO_SHELL_COMMENT = r"""(?s)(?:[^'"\\]|\\.|'[^']*'|"(?:\\.|[^"\\])*")*?(?<![^\s@])#"""
 _NO_BREAK_SPACE = decode("\xa0".encode())
 _bare_target = re.compile(r"[\w./][\w./+-]*:").fullmatch
 """Matches a line that is only `NAME:`. Compilers write one for each header of each source file."""
@@ -167,11 +168,11 @@ class _Parser:
             prefix = self._reader.recipe_prefix
             if self._rule and line[0] == prefix:
                 if not conditionals.is_skipping:
-                    self._rule.add_line(line[1:].replace("\n" + line[0], "\n"), self._place(number))
-                    if "#" in line and line[1:].lstrip(" \t@").startswith("#"):
-                        self._rule.comments += _properties_in(
-                            self._database, line[line.index("#") :], self._place(number)
-                        )
+                    self._rule.add_line(text := line[1:].replace("\n" + prefix, "\n"), self._place(number))
+                    if "#" in text and "pwflow" in text.lower() and (found := re.match(_UP_TO_SHELL_COMMENT, text)):
+                        self._comments += _properties_in(self._database, text[found.end() :], self._place(number))
+                    if self._comments and not self._rule.is_special:
+                        self._rule.comments, self._comments = self._rule.comments + self._comments, ()
                 continue
             expander.place = self._place(number)
             if line[-1] == ":" and line[0] != prefix and _bare_target(line) and not conditionals.is_skipping:
@@ -298,7 +299,7 @@ def _properties_in(database: RuleDatabase, comment: str, place: Place | None) ->
     """What a comment gives as task properties. Unless that has variables, a mistake in it is reported at once."""
     if "pwflow" not in comment.lower():
         return ()
-    found = re.match(_PROPERTIES, joined(comment, posix=False).replace(_NO_BREAK_SPACE, " "))
+    found = re.match(_PROPERTIES, re.sub(r"\\\n[\s#]*", " ", comment).replace(_NO_BREAK_SPACE, " "))
     if not found or found[1][:1] in ("", "#"):
         return ()
     comments = ((found[1], place),)

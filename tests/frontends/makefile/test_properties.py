@@ -24,6 +24,7 @@ def words_of(comment):
         ("## PWFLOW:\N{NO-BREAK SPACE}cores=4 # it's big", "cores=4"),
         ("# pwflow: local exclusive", "local exclusive"),
         ("# pwflow: cores=2, \\\n  local", "cores=2 local"),
+        ("# pwflow: cores=2 \\\n#  local", "cores=2 local"),
         ("# pwflow: local builds are quicker", None),
         ("# pwflow: version 2", None),
     ],
@@ -38,6 +39,20 @@ def test_a_property_without_its_value_is_refused(comment):
         words_of(comment)
 
 
+@pytest.mark.parametrize("comment", ["# pwflow: 4 cores", "# pwflow: --cores 4"])
+def test_another_spelling_is_refused(comment):
+    with pytest.raises(MakeError, match="is not a property"):
+        words_of(comment)
+
+
+@pytest.mark.parametrize("name", ["slow", "sub/deep/slow", "%ow"])
+def test_an_override_reaches_nested_makes(project, name):
+    project.write("Makefile", "all: ; $(MAKE) -C sub\n")
+    project.write("sub/Makefile", "all: ; true && $(MAKE) -C deep\n")
+    project.write("sub/deep/Makefile", "slow: ; @sleep 600\n")
+    assert "slow] Timed out after 0.1 s" in project.run("--set", f"{name}.timeout=0.1", status=2).err
+
+
 def test_a_comment_passes_over_a_special_target_to_its_rule():
     assert words_of("# pwflow: cores=2\n.PHONY: a\n.PRECIOUS: a") == "cores=2"
 
@@ -49,6 +64,8 @@ def test_a_comment_passes_over_a_special_target_to_its_rule():
         "LIMITS = timeout=0.1\n# pwflow: $(LIMITS)\nslow: ; @sleep 600",
         "slow: # pwflow: timeout=0.1\n\t@sleep 600",
         "slow:\n\t@# pwflow: timeout=0.1\n\t@sleep 600",
+        "slow:\n\t@sleep '600' # pwflow: timeout=0.1\n\t@echo ' # pwflow: timeout=x'",
+        "slow:\n\t@true\n# pwflow: timeout=0.1\n\t@sleep 600\nother: ; @:",
         "# pwflow timeout=0.1\nslow: ; @sleep 600",
         "# pwflow: timeout=0.1\nslow:\n# pwflow: cores=1\nslow: ; @sleep 600",
         "# pwflow: timeout=0.1\n$(foreach name,other slow,$(eval $(name): ; @sleep 600))",

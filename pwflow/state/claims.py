@@ -106,6 +106,7 @@ class TargetClaims:
         self._unfinished = unfinished
         self._say = say
         self._top = _outermost_folder(unfinished.outer_tags)
+        self.keeps_out = False  # True while a recipe reads the whole current folder, and so would find marks in it
         self._name = own_folder_name(unfinished.run, heartbeat)
         self._beat = min(BEAT, heartbeat)
         self._folders: dict[str, str] = {}  # this make's folders of marks, by their roots
@@ -171,7 +172,7 @@ class TargetClaims:
             try:
                 path = self._write(root, mark_name(file, root), fields, is_plain)
             except OSError as error:
-                if error.errno not in _FORBIDDEN:
+                if error.errno not in _FORBIDDEN and os.path.isdir(root + "/"):  # a recipe may have deleted it
                     raise
             else:
                 self._held[file] = mark = Mark(path, file, None, fields)
@@ -183,10 +184,9 @@ class TargetClaims:
     def _roots_to_try(self, file: str) -> Iterator[str]:
         """The outermost make's folder or ours comes first, since recipes list their targets' folders."""
         here = self._unfinished.here
-        if self._top and file.startswith(self._top + "/"):
-            yield self._top
-        if file.startswith(here + "/"):
-            yield here
+        is_below_top = self._top and here.startswith(self._top + "/")
+        first = _shared_parent(here) if self.keeps_out and not is_below_top else ""
+        yield from (root for root in (*filter(None, (first, self._top)), here) if file.startswith(root + "/"))
         nearest = file.rpartition("/")[0]
         while nearest and not os.path.isdir(nearest):
             nearest = nearest.rpartition("/")[0]
@@ -241,9 +241,9 @@ class TargetClaims:
         if not self._folders:
             self._closed.acquire()
             _thread.start_new_thread(self._send_heartbeats, ())
-        self._folders[root] = folder
-        if self._watchdog:
+        if self._watchdog and root not in self._folders:
             self._watchdog.watch(folder)
+        self._folders[root] = folder
         with open(f"{folder}/{ALIVE}", "wb"):
             _hide_from_git(folder)
 
@@ -394,10 +394,14 @@ class TargetClaims:
             return
         left = sample(mark.file) if os.path.lexists(mark.file) else []
         fields |= {"ended": True, "left": left if is_settled else None}
-        root = _root_of(mark.path)
-        failed = f"{root}/{FAILED}/{os.path.basename(mark.path)}"
+        root, here = _root_of(mark.path), self._unfinished.here
+        if root != self._top and mark.file.startswith(here + "/") and here.startswith(root + "/"):
+            root = here  # a lasting mark has to move with the project
+        failed = f"{root}/{FAILED}/{mark_name(mark.file, root)}"
         try:
-            self._write(root, os.path.basename(mark.path), fields)
+            if (path := self._write(root, os.path.basename(failed), fields)) != mark.path:
+                mark.remove()
+                mark.path = path
             if fields.get("delegated") and os.path.exists(failed):
                 mark.remove()  # the nested make's mark says more
             elif is_settled and not was_killed:
@@ -416,21 +420,39 @@ class TargetClaims:
         if self._folders:
             self._closed.release()
         for root in self._visited:
-            ours = f"{root}/{RUNNING}/{self._name}"
-            for folder in [ours, *(owner.folder for owner in self._unfinished.owners_in(root) if not owner.is_alive)]:
-                names = set(listing(folder))
-                unwanted = {name for name in names if name.startswith(_SPARE) and "@" not in name}
-                if names - unwanted <= {ALIVE, _WAITING, _IGNORE}:
-                    unwanted = names
-                elif folder == ours and not self._open:
-                    unwanted |= {ALIVE, _WAITING}
-                for name in unwanted:
-                    with suppress(OSError):
-                        os.unlink(f"{folder}/{name}")
+            self.tidy(root, has_ended=not self._open)
+
+    def tidy(self, root: str, has_ended: bool = False) -> None:
+        """Remove from the root all that is no mark, and that no mark needs."""
+        self._spares.pop(root, None)
+        self._published.pop(root, None)
+        ours = f"{root}/{RUNNING}/{self._name}"
+        for folder in [ours, *(owner.folder for owner in self._unfinished.owners_in(root) if not owner.is_alive)]:
+            names = set(listing(folder))
+            unwanted = {name for name in names if name.startswith(_SPARE) and "@" not in name}
+            if names - unwanted <= {ALIVE, _WAITING, _IGNORE}:
+                unwanted = names
+            elif folder == ours and has_ended:
+                unwanted |= {ALIVE, _WAITING}
+            for name in unwanted:
                 with suppress(OSError):
-                    os.rmdir(folder)
-            with keeping_mtime(root):
-                _remove_empty_folders(root)
+                    os.unlink(f"{folder}/{name}")
+            with suppress(OSError):
+                os.rmdir(folder)
+        with keeping_mtime(root):
+            _remove_empty_folders(root)
+
+
+def _shared_parent(folder: str) -> str:
+    """The folder above, if all who may write in this one can reach it and remove marks from it. Else ""."""
+    parent = folder.rpartition("/")[0]
+    with suppress(OSError):
+        own, above = os.stat(folder), os.stat(parent)
+        is_private = own.st_uid == os.geteuid() and not own.st_mode & 0o022
+        is_alike = (own.st_uid, own.st_gid, own.st_mode) == (above.st_uid, above.st_gid, above.st_mode)
+        if own.st_dev == above.st_dev and (is_private or is_alike):
+            return parent
+    return ""
 
 
 def _outermost_folder(tags: list[str]) -> str:

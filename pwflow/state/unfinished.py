@@ -344,6 +344,16 @@ class UnfinishedTargets:
             marks.append(Mark("", files[0], None, {"power_cut": True}))
         return marks
 
+    def failures_here(self) -> list[Mark]:
+        """The marks that failed recipes have left in the current folder, for files that exist."""
+        marks = []
+        for name in listing(folder := f"{self.here}/{FAILED}"):
+            from urllib.parse import unquote
+
+            if os.path.lexists(file := unquote(name.removesuffix("@2"), errors="surrogateescape")):
+                marks.append(Mark(f"{folder}/{name}", file, None, {}))
+        return marks
+
     def _mark_in(self, folder: str, owner: MarkOwner | None, file: str, root: str) -> list[Mark]:
         self._revalidate(folder)
         path = f"{folder}/{mark_name(file, root)}"

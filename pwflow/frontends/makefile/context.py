@@ -20,7 +20,7 @@ from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.output import MakeError, Printer
 from pwflow.frontends.makefile.text import from_system
 from pwflow.remote.machine import own_job
-from pwflow.state.unfinished import UnfinishedTargets, Witness
+from pwflow.state.unfinished import Mark, UnfinishedTargets, Witness
 
 if TYPE_CHECKING:
     from pwflow.frontends.makefile.running.client import DispatcherClient
@@ -71,6 +71,7 @@ class MakeContext:
         self.client: DispatcherClient | None = None
         self.log: JobLog | None = None
         self.witness: Witness | None = None
+        self._failures: list[Mark] = []  # from before the first job
 
     @cached_property
     def claims(self) -> TargetClaims:
@@ -136,8 +137,8 @@ class MakeContext:
                 self.leaving.release_parent()
             if self._jobs is None and not options.silent and own_job() and (hint := hint_for_serial_make()):
                 self.printer.complain(hint)
-        if self.is_outermost and not options.is_pretending:
-            self.witness = self.witness or Witness(self.unfinished.run)
+        if self.is_outermost and not (options.is_pretending or self.witness):
+            self.witness, self._failures = Witness(self.unfinished.run), self.unfinished.failures_here()
 
     def _detach(self, terminal: Terminal) -> None:
         from pwflow.remote.files.aside import make_folders
@@ -166,6 +167,9 @@ class MakeContext:
             self.log.close(outcome)
         if self.witness:
             self.witness.close()
+        for mark in self._failures:
+            if not os.path.lexists(mark.file):  # a recipe such as `clean` has deleted it
+                self.claims.discard(mark)
         if "claims" in vars(self):
             self.claims.close()
         if self.jobserver:

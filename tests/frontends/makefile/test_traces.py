@@ -86,3 +86,43 @@ def test_the_logs_of_a_project_that_is_long_gone_are_deleted(tmp_path, monkeypat
         os.mkdir(f"{logs[name]}/runs")
         os.utime(f"{logs[name]}/runs", (0, time.time() - 8 * 86400))
     assert [name for name, folder in logs.items() if os.path.exists(folder)] == ["kept", "new"]
+
+
+@pytest.mark.parametrize("phony", ["", ".PHONY: dist"])
+@pytest.mark.parametrize(
+    "copy", ["cp -r . ../copy", "cp -a $(CURDIR)/ ../copy", "find -type f | xargs cp --parents -t ../copy"]
+)
+def test_a_recipe_that_reads_the_whole_folder_finds_no_marks(project, copy, phony):
+    project.write("Makefile", f"dist: a ; {'mkdir ../copy; ' * ('find' in copy)}{copy}\na: ; touch $@\n{phony}\n")
+    project.run("-j2")
+    assert sorted(os.listdir(project / "../copy")) == ["Makefile", "a"]
+    assert not list(project.path.parent.glob(".pwflow*"))
+
+
+def test_a_failure_of_such_a_recipe_is_kept_in_the_project(project):
+    project.write("Makefile", "list: ; find . -type f >> $@; $(END)\n")
+    project.run("END=false", status=2)
+    assert not list(project.path.parent.glob(".pwflow*"))
+    project.run()
+    assert sorted(project.read("list").split()) == ["./Makefile", "./list"]
+
+
+def test_such_a_recipe_is_redone_after_a_kill(project):
+    project.write("Makefile", "list: ; find . -name Makefile >> $@; $(END)\n")
+    run = project.start("END=exec sleep 60")
+    project.await_file("list", "\n")
+    run.process.kill()
+    assert "may be half written" in project.run().err
+    assert project.read("list") == "./Makefile\n"
+
+
+def test_cleaning_up_after_a_failure_leaves_nothing(project):
+    project.write("Makefile", "a+é: ; touch $@; false\n.PHONY: clean\nclean: ; rm a+é\n")
+    project.run(status=2)
+    project.run("clean")
+    assert os.listdir(project.path) == ["Makefile"]
+
+
+def test_a_make_goes_on_after_a_recipe_has_deleted_its_folder(project):
+    project.write("build/Makefile", "clean: ; @rm -r $(CURDIR)\nafter: ; @echo $@\n")
+    assert project.run("-sC", "build", "clean", "after").out == "after\n"

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from pwflow.state.unfinished import MarkFields
 
 _RUNS_A_MAKE = r"\$[({]MAKE[)}]|(?<![\w.-])(g?make|pwflow)(?![\w./-])"
+_COPIERS = "cp|scp|rsync|rclone|sync|pax"
+_READERS = f"{_COPIERS}|find|grep|du|tree|7z|7za|jar|bsdtar|zipfile|tarfile|docker|podman|mksquashfs|mkisofs|xorriso"
 
 
 @lru_cache(256)
@@ -42,6 +44,7 @@ class TargetMarks:
         self._may_tidy = may_tidy
         self._suspended: dict[MakeJob, list[list[int] | None]] = {}
         self._announced: set[str] = set()
+        self._reading_all: set[MakeJob] = set()  # the jobs that list, copy or pack the whole current folder
 
     def is_unfinished(self, target: Target, recipe: MakeRecipe | None = None) -> bool:
         """Call this after looking up the mtime: a recipe is marked before it writes, so none is then missed."""
@@ -135,8 +138,23 @@ class TargetMarks:
             self._context.claims.end(job.claim, "withdrawn")
             self._suspended[job] = list(map(signature, job.claim.names))
 
-    def resume(self, job: MakeJob) -> bool:
-        """Take a suspended job's claim again. Returns False if another make is at work on its files, or has been."""
+    def may_start(self, job: MakeJob) -> bool:
+        """Take a suspended job's claim again. Returns False if another make is at work on its files, or has been.
+
+        For a job that reads the whole current folder, the marks are first taken out of it.
+        """
+        here = self._unfinished.here
+        if not (self._may_tidy and any(_reads_all(" ".join(each.argv), here) for each in job.commands)):
+            return self._resume(job)
+        self._context.claims.keeps_out = True
+        self.suspend(job)
+        if may_start := self._resume(job):
+            self._reading_all.add(job)
+            self._context.claims.tidy(here)
+        self._context.claims.keeps_out = bool(self._reading_all)
+        return may_start
+
+    def _resume(self, job: MakeJob) -> bool:
         before = self._suspended.pop(job, None)
         if before is None or job.claim is None:
             return True
@@ -165,6 +183,20 @@ class TargetMarks:
     def end(self, job: MakeJob, ending: ClaimEnding) -> None:
         if job.claim:
             self._context.claims.end(job.claim, ending)
+        if job in self._reading_all:
+            self._reading_all.remove(job)
+            self._context.claims.keeps_out = bool(self._reading_all)
+
+
+def _reads_all(command: str, folder: str) -> bool:
+    """Whether the command gives the current folder to a program that reads whole trees."""
+    for found in re.finditer(rf"\b({_READERS}) ((?:\\\n|[^;&|>\n])*)", command):
+        words = [word.strip("'\")").rstrip("/.") for word in found[2].split()]
+        sources = words[:-1] if found[1] in _COPIERS.split("|") else words
+        is_implied = found[1] == "find" and found[2].lstrip()[:1] in ("", "-")
+        if is_implied or not {"", "$PWD", "${PWD}", "$(pwd", from_system(folder)}.isdisjoint(sources):
+            return True
+    return False
 
 
 def _is_only_a_name(target: Target) -> bool:

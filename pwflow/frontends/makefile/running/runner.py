@@ -161,7 +161,7 @@ class JobRunner:
                 if job is None or not (job.must_wait or self._take_slot(job)):
                     break
                 self._next = None
-                if job.must_wait or not self._marks.resume(job):
+                if job.must_wait or not self._marks.may_start(job):
                     self._block(job)
                 else:
                     self._start(job)

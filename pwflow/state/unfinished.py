@@ -219,12 +219,14 @@ class Mark:
 
     @property
     def is_repaired(self) -> bool:
-        """Whether someone gave the file other content after the recipe had failed."""
+        """Whether, since the failure, someone has given the file other content, or touched one that was left whole."""
         left = self.fields.get("left")
-        if left is None:
-            return False
-        now, failed_at = sample(self.file), signature(self.path)
-        return bool(now and failed_at and now[:2] != left[:2] and now[2] >= failed_at[1])
+        with suppress(OSError):
+            if left is not None and (now := sample(self.file)):
+                compared = 3 if left[::2] == self.fields.get("before") else 2
+                is_later = os.lstat(self.file).st_ctime_ns >= os.lstat(self.path).st_mtime_ns  # a backup's mtime is old
+                return is_later and now[:compared] != left[:compared]
+        return False
 
     def remove(self) -> None:
         with suppress(OSError):

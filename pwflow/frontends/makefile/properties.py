@@ -92,7 +92,7 @@ def share_overrides(own: tuple[Override, ...]) -> tuple[Override, ...]:
 
 def check_overrides(overrides: Sequence[Override], database: RuleDatabase) -> None:
     """Raises PwflowError for a name that no rule could make, unless a nested make may have it."""
-    recipes = [each.recipe for each in (*database.targets.values(), *database.pattern_rules.values())]
+    recipes = [it.recipe for it in database.targets.values()] + [it.recipe for it in database.pattern_rules.values()]
     if any(names_make(line) for recipe in filter(None, recipes) for line in recipe.lines):
         return
     patterns = [pair for rule in database.pattern_rules.values() for pair in rule.targets if any(pair)]

@@ -118,6 +118,26 @@ def test_a_repair_by_hand_is_used(project, flags):
     assert project.read("copy") == "mended\n"
 
 
+def test_an_older_copy_that_is_put_back_is_a_repair(project):
+    project.write("Makefile", f"out: ; {APPENDS}\n")
+    project.write("backup", "mended\n")
+    subprocess.run(["touch", "-t", "200001010000", project / "backup"], check=True)
+    fail_once(project)
+    (project / "backup").replace(project / "out")
+    project.run()
+    assert project.read("out") == "mended\n"
+
+
+def test_a_file_that_the_failure_left_whole_is_accepted_by_touching_it(project):
+    project.write("Makefile", "out: ; false\n")
+    project.write("out", "whole\n")
+    project.run("-B", status=2)
+    project.run(status=2)
+    (project / "out").touch()
+    project.run()
+    assert project.read("out") == "whole\n"
+
+
 def test_a_new_mtime_is_no_repair(project):
     project.write("Makefile", f"out: ; {APPENDS}\n")
     fail_once(project)

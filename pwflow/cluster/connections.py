@@ -336,9 +336,9 @@ def _passed_variables(pass_env: tuple[str, ...] | None, is_local: bool) -> dict[
 
 def _for_image(variables: dict[str, str], named: tuple[str, ...]) -> dict[str, str]:
     """A pod finds its programs and its cluster by variables of its own."""
-    from pwflow.remote.software.containers import is_of_the_system
+    from pwflow.remote.software.containers import is_system_variable
 
-    own = [name for name in variables if is_of_the_system(name) or name.startswith(("KUBE", "NVIDIA_"))]
+    own = [name for name in variables if is_system_variable(name) or name.startswith(("KUBE", "NVIDIA_"))]
     return {name: value for name, value in variables.items() if name in named or name not in own}
 
 

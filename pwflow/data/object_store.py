@@ -73,7 +73,7 @@ class ObjectStore:
 
     has_modes = True
     """Whether `readers` means anything here. In a bucket, whoever may read one file may read all."""
-    most_at_once = float("inf")
+    largest_single_read = float("inf")
     """Up to this size, `pieces` asks for a file just once."""
 
     def __init__(self, top: str, name: str) -> None:
@@ -112,8 +112,8 @@ class ObjectStore:
             file.seek(start)
             yield from iter(lambda: file.read(_PIECE), b"")
 
-    def fetch(self, name: str, spare: str) -> str:
-        """Returns a path at which the file can be read. If it has to be downloaded, that path is `spare`."""
+    def fetch(self, name: str, download_to: str) -> str:
+        """Returns a path at which the file can be read. If it has to be downloaded, that path is `download_to`."""
         return os.path.join(self._top, name)
 
     def get(self, name: str, target: str) -> None:
@@ -154,7 +154,7 @@ class ObjectStore:
         try:
             os.close(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600 if readers else mode))
             yield draft
-            if readers:  # whoever names them checks what they read, so the file need not be synced
+            if readers:  # only the result cache gives these, and it checks what it reads, so no sync is needed
                 _open_to(draft, *readers)
             else:
                 with open(draft, "rb") as file:
@@ -185,7 +185,7 @@ class ObjectStore:
 
 
 def _copy(source: str, target: str) -> None:
-    """A reflink shares the blocks until either file is written. Most file systems have none."""
+    """Copies by a reflink, which shares the blocks until either file is written, if the file system has those."""
     import fcntl
 
     with suppress(OSError), open(source, "rb") as old, open(target, "wb") as new:
@@ -195,7 +195,7 @@ def _copy(source: str, target: str) -> None:
 
 
 def _open_to(path: str, mode: int, group: int) -> None:
-    """A file that cannot be given to its readers alone stays its owner's."""
+    """Gives a file this mode and group. If the group cannot be set, only its owner can read it."""
     with suppress(OSError):
         if not mode & 0o004:
             os.chown(path, -1, group)
@@ -208,14 +208,14 @@ class _RemoteObjectStore(ObjectStore):
     """An object store behind an fsspec URL."""
 
     has_modes = False
-    most_at_once = _PIECE
+    largest_single_read = _PIECE
     _silent_at = float("-inf")
 
     def __init__(self, top: str, name: str) -> None:
         super().__init__(top, name)
         self._piece_sizes: dict[str, int] = {}
         self._connection = threading.Lock()
-        """Held while a client that has just one is in use."""
+        """Makes threads take turns on a client that has only one connection, such as SFTP's."""
 
     @cached_property
     def _opened(self) -> tuple[Any, str]:
@@ -234,7 +234,7 @@ class _RemoteObjectStore(ObjectStore):
         return system, top.rstrip("/")
 
     def _do(self, name: str, work: Callable[[Any, str], Any]) -> Any:
-        """A client may try a silent server for many minutes, so slow work goes on only while the server answers."""
+        """Returns `work(file system, path)`, or times out if the server is silent: a client would try for minutes."""
         if time.monotonic() - self._silent_at > _PATIENCE * 4:
             task = self._begin(name, work)
             while wait([task], _PATIENCE / 4).not_done:
@@ -307,9 +307,9 @@ class _RemoteObjectStore(ObjectStore):
             self._piece_sizes[name] = max(min(size, stored.size) // 4, _SMALLEST_PIECE)
             raise
 
-    def fetch(self, name: str, spare: str) -> str:
-        self._do(name, lambda system, path: system.get_file(path, spare))
-        return spare
+    def fetch(self, name: str, download_to: str) -> str:
+        self._do(name, lambda system, path: system.get_file(path, download_to))
+        return download_to
 
     def put(self, source: str, name: str, readers: Readers | None = None) -> None:
         self._create(name, lambda system, path: system.put_file(source, path))
@@ -339,7 +339,7 @@ class _RemoteObjectStore(ObjectStore):
 
 
 def _stored(info: dict[str, Any]) -> Stored:
-    """Each of fsspec's file systems has its own names for these."""
+    """Each of fsspec's file systems has its own names for a file's time and ETag."""
     when = next(filter(None, map(info.get, ("LastModified", "mtime", "last_modified"))), 0)
     etag = str(info.get("ETag") or info.get("etag") or "").strip('"')
     return Stored(int(info["size"]), when.timestamp() if hasattr(when, "timestamp") else float(when), etag)
@@ -378,10 +378,10 @@ class _WebStore(ObjectStore):
             if answer.length:
                 raise ConnectionError("the connection broke")
 
-    def fetch(self, name: str, spare: str) -> str:
-        with open(spare, "wb") as file:
+    def fetch(self, name: str, download_to: str) -> str:
+        with open(download_to, "wb") as file:
             file.writelines(self.pieces(name, 0, Stored(-1, 0)))
-        return spare
+        return download_to
 
     def _draft(self, name: str, mode: int, readers: Readers | None) -> AbstractContextManager[str]:  # type: ignore[override]
         raise PermissionError("a web server can only be read")

@@ -28,7 +28,7 @@ _OWN_NAME = re.compile(
 _ABANDONED_AFTER = 24 * 3600
 _AT_ONCE = 8
 PROJECT = "project"
-"""In `Entry.software`, the digest of the only project path that a result is right for, since it holds that path."""
+"""In `software`, the digest of the only project path that a result is right for, since it holds that path."""
 
 
 class Uncacheable(Exception):
@@ -39,7 +39,7 @@ class Damaged(OSError):
     """An entry is not as it was written."""
 
 
-class Part(NamedTuple):
+class ItemPart(NamedTuple):
     """A file, folder or link, by its path within an `Item`. The item itself has the empty path."""
 
     path: str
@@ -54,11 +54,11 @@ class Item(NamedTuple):
     size: int
     content: str
     modes: str = ""  # as `odd_modes` gives them
-    parts: Sequence[Part] = ()
+    parts: Sequence[ItemPart] = ()
 
     @property
     def digest(self) -> str:
-        """What its readers' keys hold."""
+        """What stands for the item in the keys of the tasks that read it."""
         return f"{self.content}+{self.modes}"
 
 
@@ -72,7 +72,7 @@ class Uses(NamedTuple):
     leads: Sequence[Sequence[str]] = ()  # the paths that its lists and config files hold, as `Surroundings` gives them
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     name: str
     uses: Uses
     software: dict[str, str]  # the version of each image and environment
@@ -92,12 +92,12 @@ class Entry(NamedTuple):
 
 
 def new_id() -> str:
-    """Later ones sort higher."""
+    """An id for an entry. Later ids sort higher."""
     return f"{time.time_ns():016x}{os.urandom(4).hex()}"
 
 
 def name_of(key: str, uses: Uses, variant: str, id: str = "") -> str:
-    """With no `id`, how the names of all entries of this variant start."""
+    """An entry's name. With no `id`, how the names of all entries of this variant start."""
     return f"{key[:2]}/{key}/{digest(json.dumps(uses))}-{variant[:32]}-{id}"
 
 
@@ -118,7 +118,7 @@ class ResultCache:
         names = [folder + name[:-5] for name in self._store.list(folder) if _OWN_NAME.match(folder + name)]
         return sorted([name for name in names if "/." not in name], key=lambda name: name[-24:], reverse=True)
 
-    def read(self, name: str) -> Entry | None:
+    def read(self, name: str) -> CacheEntry | None:
         """None if the entry is gone, or is not for this user to read."""
         try:
             data = self._store.start_of(name + ".json")
@@ -131,15 +131,15 @@ class ResultCache:
             if checksum != digest(name + text):
                 raise ValueError
             uses, software, seconds, made, *lists = json.loads(text)
-            items = [[Item._make([*item, [*map(Part._make, parts)]]) for *item, parts in each] for each in lists]
-            return Entry(name, Uses(*uses), software, seconds, made, *items)
+            items = [[Item._make([*item, [*map(ItemPart._make, parts)]]) for *item, parts in each] for each in lists]
+            return CacheEntry(name, Uses(*uses), software, seconds, made, *items)
         except (ValueError, TypeError):
             raise self._drop(name) from None
 
-    def add(self, entry: Entry, root: str, is_intact: Callable[[], bool]) -> None:
+    def add(self, entry: CacheEntry, root: str, is_intact: Callable[[], bool]) -> None:
         """Store the items, which need no `parts` yet. `is_intact` says whether they are still as the task left them."""
         lists = [[item._replace(parts=list(_parts(item))) for item in items] for items in entry[-3:]]
-        entry = Entry(*entry[:-3], *lists)
+        entry = CacheEntry(*entry[:-3], *lists)
         paths = [(_join(item.path, part.path), part.mode) for item in entry.items for part in item.parts]
         if not self._store.has_modes and any(not mode & 0o044 for _, mode in paths):
             raise PermissionError("it is for its owner alone, and a bucket cannot keep it so")
@@ -159,7 +159,7 @@ class ResultCache:
                 self._store.remove([name for _, name in files] or [entry.name + ".json"])
             raise
 
-    def fetch(self, entry: Entry, targets: Sequence[str]) -> None:
+    def fetch(self, entry: CacheEntry, targets: Sequence[str]) -> None:
         """Make each item at its target, where there is nothing or an empty folder. All are on disk afterwards."""
         pairs = zip(entry.items, targets, strict=True)
         parts = [(_join(target, part.path), part) for item, target in pairs for part in item.parts]
@@ -192,8 +192,8 @@ class ResultCache:
                 inherited = os.stat(path).st_mode & 0o2000
                 os.chmod(path, part.mode & 0o777 & ~self._hidden_bits | inherited)
 
-    def note_use(self, entry: Entry) -> None:
-        """Each user has a mark of their own, since none may touch another's files."""
+    def note_use(self, entry: CacheEntry) -> None:
+        """Marks an entry as used now, for `trim`. Each user has a mark, since none may touch another's files."""
         with suppress(OSError):
             self._store.write(f"{entry.name}/used-{os.getuid()}", b"", (0o600, -1))
 
@@ -241,7 +241,7 @@ def _join(top: str, inner: str) -> str:
     return f"{top}/{inner}" if inner else top
 
 
-def _parts(item: Item) -> Iterator[Part]:
+def _parts(item: Item) -> Iterator[ItemPart]:
     """Raises Uncacheable for a link that leads out of the item, since that may lead nowhere in another project."""
     pending = [""]
     while pending:
@@ -258,7 +258,7 @@ def _parts(item: Item) -> Iterator[Part]:
             S_ISREG(status.st_mode) and (content := content_digest(path, status.st_size) if inner else item.content)
         ):
             raise Uncacheable
-        yield Part(inner, status.st_mode, content)
+        yield ItemPart(inner, status.st_mode, content)
 
 
 def _spellings_of(folder: str) -> set[bytes]:

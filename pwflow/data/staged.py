@@ -105,7 +105,7 @@ class StagedStorage(Storage):
 
     def hold_check(self, task: TaskSpec, then: Callable[[PwflowError | None], object]) -> bool:
         remote = self._remote
-        paths = self._paths.needed_at_home(task) if remote.away or remote.lost else []
+        paths = self._paths.needed_on_master(task) if remote.away or remote.lost else []
         path = next((path for path in paths if path in remote.away or path in remote.lost), None)
         if path is None:
             return False

@@ -63,7 +63,7 @@ class Holdings(NamedTuple):
         return tuple(sorted([pair for pair in self.by_host.items() if pair[0] >= 0]))
 
 
-def tally(
+def holdings_of(
     inputs: Sequence[Read], hosts_of: Callable[[str, str | None], Collection[int] | None], new_files: Container[str]
 ) -> Holdings:
     by_host: dict[int, int] = {}
@@ -168,7 +168,7 @@ class Storage:
         """A host has said by which names a file system may know it."""
 
     def stranded(self, host: int, paths: Sequence[str], count: int) -> None:
-        """A worker that exits has named the first of the files that go with its work folder."""
+        """A worker exits, and `count` files that tasks wrote are deleted with its work folder. `paths` are a few."""
 
     def evacuate(self, host: int, then: Callable[[], object]) -> None:
         """Calls back once a host that is to leave holds no file's only copy."""
@@ -196,11 +196,11 @@ class Storage:
 
     def _holdings(self, inputs: Sequence[Read]) -> Holdings:
         if len(inputs) <= _LONG_LIST:
-            return tally(inputs, self._hosts_of, self._new_files)
+            return holdings_of(inputs, self._hosts_of, self._new_files)
         if id(inputs) not in self._long_lists:
             if len(self._long_lists) > _LONG_LIST:
                 self._long_lists.clear()
-            self._long_lists[id(inputs)] = inputs, tally(inputs, self._hosts_of, self._new_files)
+            self._long_lists[id(inputs)] = inputs, holdings_of(inputs, self._hosts_of, self._new_files)
         return self._long_lists[id(inputs)][1]
 
     def _files_moved(self, paths: list[str] | None) -> None:

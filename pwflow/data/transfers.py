@@ -65,9 +65,7 @@ class Transfer:
         self.began = 0.0
         self.asked = 0
         self.is_read = False
-        self.reads: deque[tuple[int, float]] = (
-            deque()
-        )  # the size of each piece that the source owes, and its start time
+        self.reads: deque[tuple[int, float]] = deque()  # the size and start time of each piece that the source owes
         self.writes: deque[tuple[int, float]] = deque()  # likewise, each piece that the target has yet to confirm
 
     @property

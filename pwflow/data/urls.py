@@ -40,7 +40,7 @@ class Note(NamedTuple):
 
 
 class UrlFiles:
-    """By their keys. Its methods may take long, and raise PwflowError with the URL's name."""
+    """The files at a run's URLs, by their keys. Methods may take long, and raise PwflowError with the URL's name."""
 
     def __init__(self) -> None:
         self._stores: dict[str, ObjectStore] = {}
@@ -62,13 +62,13 @@ class UrlFiles:
     def list(self, folder: str, deep: bool) -> list[str]:
         """The URLs of the files in a folder, for `glob` and `match`."""
         store, name = self._locate(folder)
-        with _named(key_of_url(folder) or "", "list"):
-            return [folder + inner for inner in _patiently(lambda: store.list(name, deep))]
+        with _errors_about(key_of_url(folder) or "", "list"):
+            return [folder + inner for inner in _retrying(lambda: store.list(name, deep))]
 
     def stat(self, key: str) -> Stored | None:
         """None only if its server says that there is no such file. A URL with a digest is not asked about."""
         if key not in self._stored:
-            with _named(key, "look at"):
+            with _errors_about(key, "look at"):
                 self._stored[key] = self._look(key)
         return self._stored[key]
 
@@ -91,16 +91,16 @@ class UrlFiles:
             return Stored(-1, 0, pin)
         store, name = self._locate(addresses[key])
         if is_web(addresses[key]):
-            stored = _patiently(lambda: store.stat(name))
+            stored = _retrying(lambda: store.stat(name))
         elif name.endswith("/") or not name:
-            files = self._folders[key] = _patiently(lambda: store.list(name, deep=True))
+            files = self._folders[key] = _retrying(lambda: store.list(name, deep=True))
             size, mtime = sum(file.size for file in files.values()), max([0, *(file.mtime for file in files.values())])
             versions = sorted((inner, file.version) for inner, file in files.items())
             return Stored(size, mtime, digest(ascii(versions))) if files else None
         else:
             stored = self._from_listing(store, name)
         if stored and not stored.version:  # only its content can tell whether it has changed
-            return stored._replace(etag=_BY_CONTENT + _patiently(lambda: _sha256(store.pieces(name, 0, stored))))
+            return stored._replace(etag=_BY_CONTENT + _retrying(lambda: _sha256(store.pieces(name, 0, stored))))
         return stored
 
     def _from_listing(self, store: ObjectStore, name: str) -> Stored | None:
@@ -112,10 +112,10 @@ class UrlFiles:
                 self._list(*place)
             if place in self._listings:
                 return self._listings[place].get(name[len(place[1]) :])
-        return _patiently(lambda: store.stat(name))
+        return _retrying(lambda: store.stat(name))
 
     def _list(self, store: ObjectStore, folder: str) -> None:
-        """The folder may be closed, or hold millions of other files. Then each file is asked about after all."""
+        """Tries to list a folder. If it is closed, or holds millions of files, each file is asked about after all."""
 
         def look() -> None:
             with suppress(OSError):
@@ -126,7 +126,7 @@ class UrlFiles:
             thread.join(_LISTING_PATIENCE)
         if (store, folder) not in self._listings:
             self._unlistable.add(store)
-        for outer in folders_above(folder):  # which these requests must not get listed too
+        for outer in folders_above(folder):  # these requests must not count towards listing the folders above
             self._asked[store, outer] -= (_ASKED_BEFORE_LISTING - 1) * (outer != folder)
 
     def state(self, key: str) -> tuple[int, int, str, int]:
@@ -150,7 +150,7 @@ class UrlFiles:
         return stored is not None and _read_note(key).version in ("", stored.version)
 
     def fetch(self, key: str) -> None:
-        with _named(key, "fetch"), _locked(key):
+        with _errors_about(key, "fetch"), _locked(key):
             if self.is_here(key):
                 return
             if key not in self._folders:
@@ -174,7 +174,7 @@ class UrlFiles:
         """Returns what has been fetched, which is newer than `known` if the file has changed meanwhile."""
         (store, name), pin = self._locate(address), address.partition(PIN)[2]
         part, earlier = _note_path(path) + ".part", _read_note(path)
-        stored = _patiently(lambda: store.stat(name)) if pin else known
+        stored = _retrying(lambda: store.stat(name)) if pin else known
         for _ in _PAUSES:
             if stored is None:
                 raise FileNotFoundError("its server has no such file")
@@ -183,7 +183,7 @@ class UrlFiles:
                 _write_note(path, Note(stored.version, []))
             is_one_answer = self._download(key, store, name, stored, part)
             is_whole = stored.size in (-1, os.path.getsize(part))
-            now = stored if is_one_answer and is_whole else _patiently(lambda: store.stat(name))
+            now = stored if is_one_answer and is_whole else _retrying(lambda: store.stat(name))
             if is_whole and now and now.version in ("", stored.version):
                 break
             remove(part)
@@ -217,21 +217,21 @@ class UrlFiles:
                 for piece in store.pieces(name, file.tell(), stored) if file.tell() != stored.size else ():
                     self.fetched_bytes[key] += file.write(piece)
 
-            _patiently(go_on, file.tell)
-        return starts == [0] and stored.size <= store.most_at_once
+            _retrying(go_on, file.tell)
+        return starts == [0] and stored.size <= store.largest_single_read
 
     def send(self, key: str) -> None:
         """A file at the URL that this project has not put there is kept, as `NAME._old_`."""
-        with _named(key, "write"), _locked(key):
+        with _errors_about(key, "write"), _locked(key):
             store, name = self._locate(addresses[key])
-            present, note, made = _patiently(lambda: store.stat(name)), _read_note(key), _stamp_of(key)
+            present, note, made = _retrying(lambda: store.stat(name)), _read_note(key), _stamp_of(key)
             if present and note[:2] == (present.version, made):
                 return
             if present and not (note.is_ours and note.version in ("", present.version)):
                 store.copy(name, next(old for old in numbered(name + OLD) if not store.stat(old)))
             _write_note(key, Note("", [], is_ours=True))  # a kill may come just after the file has arrived
-            _patiently(lambda: store.put(key, name))
-            self._stored[key] = stored = _patiently(lambda: store.stat(name))
+            _retrying(lambda: store.put(key, name))
+            self._stored[key] = stored = _retrying(lambda: store.stat(name))
             _write_note(key, Note(stored.version if stored else "", made, is_ours=True))
 
     def is_ours(self, key: str) -> bool:
@@ -239,12 +239,12 @@ class UrlFiles:
         return stored is not None and note.is_ours and note.version == stored.version
 
     def remove(self, key: str) -> None:
-        with _named(key, "remove"):
+        with _errors_about(key, "remove"):
             store, name = self._locate(addresses[key])
             store.remove([name])
 
 
-def _patiently(work: Callable[[], _T], progress: Callable[[], int] = int) -> _T:
+def _retrying(work: Callable[[], _T], progress: Callable[[], int] = int) -> _T:
     """Try again after a break, for as long as tries bring `progress`."""
     failures, reached = count(), 0
     while True:
@@ -261,7 +261,7 @@ def _patiently(work: Callable[[], _T], progress: Callable[[], int] = int) -> _T:
 
 
 @contextmanager
-def _named(key: str, verb: str) -> Iterator[None]:
+def _errors_about(key: str, verb: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -270,7 +270,7 @@ def _named(key: str, verb: str) -> Iterator[None]:
 
 @contextmanager
 def _locked(key: str) -> Iterator[None]:
-    """Several runs may share the project's folder."""
+    """Locks a local copy, since several runs may share the project's folder."""
     make_folders(_NOTES)
     with open(_note_path(key) + ".lock", "a") as file:
         with suppress(OSError):  # the file system has no locks

@@ -52,7 +52,7 @@ class OpenAttempt:
     """The private folders of all its task's attempts. They share this list."""
     has_asked = may_publish = False
     is_beaten = False
-    """Another attempt has won, and may remove this one's files. So this one's last words and failure would mislead."""
+    """Another attempt has won, and may remove this one's files. So this one's output and failure would mislead."""
 
     def __init__(self, start: m.Start, host: str, prepared: PreparedAction, message: wire.RunTask) -> None:
         self.start = start
@@ -124,7 +124,7 @@ class Attempts:
             elif start.copy_of is not None:
                 if start.copy_of not in self._open:
                     continue  # the first attempt could not be prepared, so the run is stopping
-                grant = grant._replace(rival=self._open[start.copy_of].prepared)
+                grant = grant._replace(original=self._open[start.copy_of].prepared)
             granted.append((start, grant))
         prepared, errors = [], []
         with self._context.background:
@@ -311,7 +311,7 @@ class Attempts:
             raise ProtocolError("a result that it had no leave to publish")
         attempt.result = result
         if "is_proxy" in attempt.message["action"]:
-            _see_through_proxy(result)
+            _unwrap_proxy_result(result)
         advanced = result.get("advanced", False)
         if self._gangs and self._gangs.was_stopped(attempt.start):
             outcome = "ok"
@@ -415,10 +415,8 @@ class Attempts:
         work = prepared.work.copy()
         work.pop("software", None)  # no host of this run has been asked for it
         attempt = OpenAttempt(start, record.handover["host"], prepared, cast("wire.RunTask", work))
-        attempt.secrets, attempt.taken_from = (
-            _secrets_in(work["action"].get("env", {}), start.task.name),
-            record.attempts[0],
-        )
+        attempt.secrets = _secrets_in(work["action"].get("env", {}), start.task.name)
+        attempt.taken_from = record.attempts[0]
         self._log_start(attempt)
         return attempt
 
@@ -545,8 +543,8 @@ class Attempts:
         self._emit(event)
 
 
-def _see_through_proxy(result: wire.AttemptResult) -> None:
-    """A proxy's usage is not its job's, and its last line says how that has failed."""
+def _unwrap_proxy_result(result: wire.AttemptResult) -> None:
+    """Turn a Vertex AI proxy's result into its job's: the usage goes, and the last line printed is the cause."""
     result.pop("usage", None)
     if result["cause"] == "exit" and result.get("status", 0) > 0:
         result["tail"], _, result["detail"] = result.get("tail", "").rstrip().rpartition("\n")

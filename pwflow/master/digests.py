@@ -24,7 +24,7 @@ _MOST_ON_A_HOST, _MOST_HERE = 4, 2
 _LOOK_AGAIN = 0.1
 
 
-class _File(NamedTuple):
+class _Request(NamedTuple):
     request: DigestFile
     then: Callable[[str], object]
 
@@ -33,16 +33,16 @@ class HostDigests:
     def __init__(self, context: MasterContext) -> None:
         self._context = context
         self._ids = count()
-        self._waiting: deque[_File] = deque()
-        self._only_here: deque[_File] = deque()
-        self._reading: dict[int, tuple[_File, int, float]] = {}
+        self._waiting: deque[_Request] = deque()
+        self._only_here: deque[_Request] = deque()
+        self._reading: dict[int, tuple[_Request, int, float]] = {}
         """By the request's id, each with its host and the time when it was sent."""
         self._is_due = self._has_asked_for_hosts = False
         context.registry.on_gone.append(self._host_gone)
 
     def ask(self, path: str, times: Times, then: Callable[[str], object]) -> None:
         """`then` gets the digest, or nothing if the file has changed, cannot be read, or the run is over."""
-        self._waiting.append(_File({"op": "digest", "id": next(self._ids), "path": path, "times": times}, then))
+        self._waiting.append(_Request({"op": "digest", "id": next(self._ids), "path": path, "times": times}, then))
         if not self._has_asked_for_hosts:
             self._has_asked_for_hosts = True
             self._context.post(m.HostsWanted())
@@ -78,7 +78,7 @@ class HostDigests:
         if self._waiting:
             self._hand_out_after(_LOOK_AGAIN)
 
-    def _send(self, file: _File, host: int) -> None:
+    def _send(self, file: _Request, host: int) -> None:
         context = self._context
         self._reading[file.request["id"]] = file, host, context.clock()
         if host == _HERE:

@@ -39,7 +39,7 @@ class _Member:
         """True if it was stopped because rank 0 had ended. However it ends then does not count."""
 
 
-class _Meeting:
+class _OpenGang:
     def __init__(self, size: int) -> None:
         self.size = size
         self.members: dict[int, _Member] = {}
@@ -70,43 +70,43 @@ class Gangs:
         self._send = send
         self._cancel = cancel
         self._has_running_partners = has_running_partners
-        self._meetings: dict[int, _Meeting] = {}
+        self._open: dict[int, _OpenGang] = {}
         """By the id of rank 0."""
         self._closing: dict[int, m.Start] = {}
         """The ranks 0 that have ended, and wait to be alone."""
 
     def add(self, start: m.Start, message: RunTask) -> None:
-        meeting = self._meetings.setdefault(_first_of(start), _Meeting(len(start.gang) or 1))
-        meeting.members[start.id] = _Member(start, message)
+        gang = self._open.setdefault(_first_of(start), _OpenGang(len(start.gang) or 1))
+        gang.members[start.id] = _Member(start, message)
 
     def remove(self, first: m.Start) -> None:
-        self._meetings.pop(first.id, None)
+        self._open.pop(first.id, None)
         self._closing.pop(first.id, None)
 
     def was_stopped(self, start: m.Start) -> bool:
-        meeting = self._meetings.get(_first_of(start))
-        return meeting is not None and meeting.members[start.id].was_stopped
+        gang = self._open.get(_first_of(start))
+        return gang is not None and gang.members[start.id].was_stopped
 
     def heard(self, start: m.Start, progress: GangProgress) -> None:
         """Raises ProtocolError."""
-        meeting, stage = self._meetings.get(_first_of(start)), progress["stage"]
-        if meeting is None:
+        gang, stage = self._open.get(_first_of(start)), progress["stage"]
+        if gang is None:
             raise ProtocolError("a step of a multi-node task that it has no part in")
-        member, (first, *others) = meeting.members[start.id], meeting.members.values()
+        member, (first, *others) = gang.members[start.id], gang.members.values()
         if stage == "here" and member.site is None:
             member.site = self._site(member, progress)
             if member is first:
-                meeting.rendezvous = _rendezvous(progress)
-            if meeting.sites:
-                self._let_start(meeting, first)
+                gang.rendezvous = _rendezvous(progress)
+            if gang.sites:
+                self._let_start(gang, first)
             return
-        if member is not first or stage not in _NEXT_STAGES.get(meeting.stage, ()):
+        if member is not first or stage not in _NEXT_STAGES.get(gang.stage, ()):
             raise ProtocolError("a step of a multi-node task out of turn")
-        meeting.stage = stage
+        gang.stage = stage
         if stage == "prepared":
-            for other in others if meeting.sites else ():
+            for other in others if gang.sites else ():
                 if not other.message["member"]["holds"]:
-                    self._let_start(meeting, other)
+                    self._let_start(gang, other)
         else:
             self._closing[start.id] = start
             for other in others:
@@ -122,12 +122,8 @@ class Gangs:
 
     def _site(self, member: _Member, said: GangProgress) -> MemberSite:
         """What a worker says ends up in scripts for other hosts, so it is checked strictly."""
-        machine, mark, job, prefix = (
-            said.get("machine", ""),
-            said.get("mark", ""),
-            said.get("job", "\0"),
-            said.get("prefix", ""),
-        )
+        machine, mark = said.get("machine", ""), said.get("mark", "")
+        job, prefix = said.get("job", "\0"), said.get("prefix", "")
         patterns = ((_MACHINE, machine), (r"[\w. -]{1,2000}", mark), (r"\w{0,40}", job))
         if not all(re.fullmatch(pattern, text, re.ASCII) for pattern, text in patterns):
             raise ProtocolError("an impossible address for a multi-node task")
@@ -138,10 +134,10 @@ class Gangs:
         name = machine if host.machine == "localhost" else host.machine
         return MemberSite(host, name, message["slot"]["cores"], job, mark, gpus, prefix)
 
-    def _let_start(self, meeting: _Meeting, member: _Member) -> None:
-        sites, role = meeting.sites, member.message["member"]
+    def _let_start(self, gang: _OpenGang, member: _Member) -> None:
+        sites, role = gang.sites, member.message["member"]
         files = hostfiles(sites)
-        variables = meeting.rendezvous | {"PWFLOW_HOSTFILE": f"{role['folder']}/{OPEN_MPI_HOSTS}"}
+        variables = gang.rendezvous | {"PWFLOW_HOSTFILE": f"{role['folder']}/{OPEN_MPI_HOSTS}"}
         if role["replica"]:
             variables |= {"RANK": str(role["rank"]), "WORLD_SIZE": str(len(sites)), "LOCAL_RANK": "0"}
         if not role["rank"]:

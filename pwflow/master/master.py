@@ -417,7 +417,7 @@ class Interrupts:
         if not is_first and number != signal.SIGINT:
             return  # a closing terminal, `timeout` and Slurm each send theirs twice
         if number in (signal.SIGTERM, signal.SIGHUP) and context.folder.is_detached and _is_machine_stopping():
-            signal.raise_signal(signal.SIGKILL)  # nobody has asked for the tasks to stop, so they are left to an heir
+            signal.raise_signal(signal.SIGKILL)  # nobody has asked the tasks to stop, so the next master adopts them
         self.signal = self.signal or number
         if self._job and number not in (signal.SIGINT, signal.SIGHUP):
             why = why or f"job {self._job} is told to stop"

@@ -91,7 +91,7 @@ class Tasks:
         return answers
 
     def _must_wait(self, check: m.Check) -> bool:
-        """If so, the check is asked for again when its wait is over."""
+        """Whether the check has to wait for files. It is then asked for again when that wait is over."""
 
         def go_on(error: PwflowError | None) -> None:
             if error:

@@ -38,14 +38,14 @@ _LONGEST_OUTAGE = 3600.0
 _MAY_FREE_QUOTA = 'state="JOB_STATE_RUNNING" OR state="JOB_STATE_PENDING"'
 
 
-class Order(TypedDict):
+class JobOrder(TypedDict):
     """What the front end asks of a proxy. Files are given by their names in the job's work folder, with paths here."""
 
     pool: dict[str, str]
     request: dict[str, Any]
     token: str  # the part of the request that differs between attempts
     texts: dict[str, str]
-    variables: list[str]  # only their names, since the order is a file
+    variables: list[str]  # only their names, since this is written to a file
     inputs: dict[str, str]
     outputs: dict[str, str]
     checkpoint: dict[str, str]
@@ -53,7 +53,7 @@ class Order(TypedDict):
 
 
 class Proxy:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: JobOrder) -> None:
         self._order, self._backend = order, VertexBackend()
         self._request = request = order["request"]
         values = {name: os.environ.get(f"_pwflow_{name}", os.environ.get(name, "")) for name in order["variables"]}
@@ -75,7 +75,7 @@ class Proxy:
                 self._take_over()
                 if not self._id:
                     self._send_inputs()
-            return self._take_result(self._see_through())
+            return self._take_result(self._submit_and_follow())
         except KeyboardInterrupt:
             self._cancel()
             return 128 + signal.SIGTERM
@@ -104,7 +104,7 @@ class Proxy:
         return BatchJob(self._pool, "", 0, 0, None, None, name)
 
     def _jobs_of_task(self) -> list[FoundJob]:
-        """The filter alone is not trusted, since some of these may be cancelled."""
+        """The labels are checked again, not left to the service's filter, since these jobs may get cancelled."""
         task = self._request["labels"][TASK_LABEL]
         found = self._backend.find(self._pool, f"labels.{TASK_LABEL}={task}")
         return [job for job in found if job.labels.get(TASK_LABEL) == task]
@@ -154,7 +154,7 @@ class Proxy:
         if self._variables:
             store.write(VARIABLES, os.fsencode(self._variables))
 
-    def _see_through(self) -> JobStatus:
+    def _submit_and_follow(self) -> JobStatus:
         """Submits the job, and again while the service has no quota or gives no answer. Returns its last status."""
         refusals, pause = 0, 1.0
         while True:
@@ -251,7 +251,7 @@ class Proxy:
         _in_parallel(self._store.get, files, files.values())
 
     def _tidy(self) -> None:
-        """What the job has written stays in the bucket."""
+        """Removes the inputs from the bucket. What the job has written stays there."""
         self._store.remove([_UNCLAIMED])
         with suppress(OSError):
             _in_parallel(self._store.remove, [[name] for name in self._files_to_send(self._order["inputs"])])

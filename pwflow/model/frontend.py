@@ -65,7 +65,7 @@ class TaskSpec(NamedTuple):
     wanted: bool = False
     """True for a temp that some task is sure to read, so it is made if it is missing."""
     kept: Sequence[str] = ()
-    """Set for a temp that stands for only some outputs of its last dependency: these are the others."""
+    """If this temp stands for only some outputs of its last dependency, the outputs that are not temporary."""
 
     @property
     def node(self) -> TaskId:
@@ -140,7 +140,7 @@ class ResourceGrant(NamedTuple):
     """1 for a task's first attempt."""
     host: str
     remote_host: str
-    """The same, but empty on the master's machine."""
+    """As `host`, but empty on the master's machine."""
     is_alone: bool
     """The run has no host but the master's machine."""
     cores: int
@@ -152,7 +152,7 @@ class ResourceGrant(NamedTuple):
     """Its place among the members of a multi-node task. They all have the `attempt_id` of the first."""
     others: tuple[str, ...] = ()
     """For the first member, the hosts of the rest."""
-    rival: PreparedAction | None = None
+    original: PreparedAction | None = None
     """For a speculative copy, an attempt of the same task that is still running."""
 
 
@@ -225,7 +225,7 @@ class StagedPaths(Protocol):
     def replaceable(self, task: TaskSpec, /) -> dict[str, Sequence[Any]]:
         """The undeclared files that the task has written before, as `OutputPolicy.ours` has them."""
 
-    def needed_at_home(self, task: TaskSpec, /) -> list[str]:
+    def needed_on_master(self, task: TaskSpec, /) -> list[str]:
         """Outputs of other tasks that have to be in the master's folder before the task's check."""
 
 
@@ -261,7 +261,7 @@ class DeclaredFiles(Protocol):
         """The action of the dead master's attempt with this start record, if it does just what a new one would."""
 
     def accepts(self, action: Any, result: AttemptResult, record: Any, /) -> bool:
-        """Whether what the success of an adopted attempt says of its use is in keeping with this run."""
+        """Whether the variables that an adopted attempt turns out to have used are the same in this run."""
 
     def recorded_elsewhere(self, keys: set[str]) -> None:
         """Another run has changed the records under these keys."""

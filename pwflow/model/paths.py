@@ -67,7 +67,7 @@ def are_keys(paths: Iterable[str]) -> bool:
 
 @cache
 def _logical(root: str, shown: str) -> str:
-    """The project's folder as the shell names it, which may lead through a link."""
+    """The project's folder as the shell names it in $PWD, which is `shown` and may lead through a link."""
     return shown if shown.startswith("/") and os.path.realpath(shown) == root else root
 
 
@@ -88,6 +88,10 @@ def show_name(name: str) -> str:
 
 def show_some(names: Sequence[str]) -> str:
     return show_name(names[0]) + (f" (and {len(names) - 1:,} more)" if len(names) > 1 else "")
+
+
+def show_first(names: Sequence[str], most: int) -> str:
+    return ", ".join(map(show_name, names[:most])) + ", ..." * (len(names) > most)
 
 
 def show_circle(names: Sequence[str]) -> str:

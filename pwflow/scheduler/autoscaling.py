@@ -194,8 +194,8 @@ class Autoscaling:
             pool.failed_at = now
         tries = pool.failures + pool.busy_answers
         is_hopeless = now - pool.busy_since >= _LONGEST_OUTAGE if is_busy else pool.failures >= _MOST_FAILURES
-        rivals = [pool] if job.is_accepted else pool.siblings  # a refusal may be for a quota that their jobs fill
-        if is_hopeless and not any(each.jobs for each in rivals):
+        pools = [pool] if job.is_accepted else pool.siblings  # a refusal may be for a quota that their jobs fill
+        if is_hopeless and not any(each.jobs for each in pools):
             pool.is_given_up = True
             self._act(p.PoolGivenUp(pool.name, tries, cause))
         else:

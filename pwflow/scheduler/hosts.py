@@ -37,7 +37,7 @@ class HostState:
         self.id = number
         self.name, cores, self.mem, self.gpu_count, self.labels = shape[:5]
         self.is_local, self.only_local_tasks, self.images = shape[5:]
-        self.last_words = ""  # why it was last lost or, for an ExpectedHost, why no more will come
+        self.why_gone = ""  # why it was last lost or, for an ExpectedHost, why no more will come
         self.cores = None if cores is None else cores * CORE
         self.state = UNUSED
         self.origin: ExpectedHost | None = None
@@ -49,10 +49,10 @@ class HostState:
         self.total_cores = self.free_cores = self.free_mem = 0
         self.free_gpus: list[str] = []
         self.orphans: dict[str, Occupied] = {}  # the attempts of a dead master that still run here
-        self.lent: tuple[int, int, list[str]] = 0, 0, []  # the cores, memory and GPUs that they keep from this run
+        self.lent: tuple[int, int, list[str]] = 0, 0, []  # the cores, memory and GPUs that the orphans take
         self.slot_groups: dict[Request, SlotGroup] = {}
         self.attempts: dict[AttemptId, AttemptState] = {}
-        self.dry_since: float | None = None  # since when the host has found only tasks whose inputs lie on other hosts
+        self.starved_since: float | None = None  # since when it has found only tasks whose inputs lie elsewhere
         self.written = 0  # the bytes of output so far, which push older files out of the host's page cache
         self.is_suspect = False  # True if a task has failed on the host since its last success
         self.on_probation = False  # True while it takes only retries, until they show whether it is to blame
@@ -291,7 +291,7 @@ class HostSet:
         return self._stand_ins.get(prospect) or self._stand_ins.setdefault(prospect, ExpectedHost(prospect))
 
     def given_up_for(self, request: Request) -> list[ExpectedHost]:
-        return [each for each in self._stand_ins.values() if each.last_words and not each.lacks(request)]
+        return [each for each in self._stand_ins.values() if each.why_gone and not each.lacks(request)]
 
     def add(self, number: HostId, shape: HostShape, origin: Prospect | None) -> None:
         assert number == len(self.by_id)
@@ -402,7 +402,7 @@ def why_unfit(request: Request, host_set: HostSet, limits: dict[str, int], in_ti
 
 def _why_no_host(request: Request, host_set: HostSet) -> str:
     if pools := host_set.given_up_for(request):
-        return "no host can run it: " + "; ".join(f"pool {pool.name} is given up: {pool.last_words}" for pool in pools)
+        return "no host can run it: " + "; ".join(f"pool {pool.name} is given up: {pool.why_gone}" for pool in pools)
     gone = [host for host in (*host_set.present, *host_set.departed) if not (host.lacks(request) or host.is_expected)]
     if gone and not (host_set.prospects or any(host_set.able(request, in_time=False))):
         return "no host that can run it is left: " + ", ".join(f"{host.name} ({_fate(host)})" for host in gone[:5])

@@ -239,7 +239,7 @@ class Occupied(NamedTuple):
 
 
 class Vacated(NamedTuple):
-    """That attempt is over."""
+    """The dead master's attempt that was Occupied under this key is over."""
 
     key: str
 

@@ -140,8 +140,8 @@ class Placement:
         if accounting.recallable and (self._awake or self.asleep):
             self._rebalance()
 
-    def _start_gangs(self, rival: float) -> None:
-        for task, shares in self._gang_scheduler.startable(rival):
+    def _start_gangs(self, best_single: float) -> None:
+        for task, shares in self._gang_scheduler.startable(best_single):
             self.accounting.send_gang(task, shares)
             for host in shares:
                 self.wake(host)
@@ -207,8 +207,8 @@ class Placement:
     def _send(self, queue: ReadyQueue, entry: Entry, host: HostState, ahead: bool) -> None:
         if queue.passed_over or queue.reserved_since:
             self.chooser.served(queue)
-        if host.dry_since is not None and host.id in entry[3].near:
-            host.dry_since = None
+        if host.starved_since is not None and host.id in entry[3].near:
+            host.starved_since = None
         request = entry[3].request
         if request.most_cores:
             request = request._replace(cores=self._cores_in_range(request, queue, host))
@@ -304,7 +304,7 @@ class Placement:
 class WorkStealing:
     """Picks a host's task from a queue: one whose inputs it holds or that prefers no host, and only then another's.
 
-    A host that runs dry waits before it steals, for a small share of the time that the run has taken. That bounds what
+    A host with no task of its own waits before it steals, for a small share of the run's time so far. That bounds what
     waiting can cost, and spares the many short tasks whose theft would move much and gain little. A host's last few
     tasks, and those of a host that is still logging in, are also left alone for a moment: they are about to run there.
     """
@@ -338,9 +338,9 @@ class WorkStealing:
             entry = self._if_it_fits(surplus, queue, host)
         if not any(self._hosts.by_id[number].is_expected for number in entry[3].near):
             return entry
-        if host.dry_since is None:
-            host.dry_since = now
-        since = max(host.dry_since, queue.locality.waiting_since(entry[3]))
+        if host.starved_since is None:
+            host.starved_since = now
+        since = max(host.starved_since, queue.locality.waiting_since(entry[3]))
         due = since + self._delay(entry[3], since, is_among_the_last=not surplus)
         if now >= due:
             return entry

@@ -375,9 +375,9 @@ class QueueChooser:
         best: ReadyQueue | None = None
         blocked: list[ReadyQueue] = []
         cores, mem, top = host.free_cores, host.free_mem, -inf
-        if rival := self.reserved.get(host):
-            cores, mem, _ = host.room_beside(rival.wanted_of(host))
-            top = rival.head[0]
+        if reserver := self.reserved.get(host):
+            cores, mem, _ = host.room_beside(reserver.wanted_of(host))
+            top = reserver.head[0]
         queues = self._ready.unbound if len(self._ready.unbound) <= _FEW_QUEUES else self._sample(host, into)
         for queue in self._ready.open_to(host, queues) if self._ready.near else queues:
             head = queue.head
@@ -431,16 +431,16 @@ class QueueChooser:
         return self.has_room(host, queue, request)
 
     def has_room(self, host: HostState, queue: ReadyQueue, request: Request) -> bool:
-        rival = self.reserved.get(host)
-        return host.has_room(request, rival.wanted_of(host) if rival and _yields(queue, rival) else None)
+        reserver = self.reserved.get(host)
+        return host.has_room(request, reserver.wanted_of(host) if reserver and _yields(queue, reserver) else None)
 
     def startable(self, queue: ReadyQueue) -> int:
         """How many of a queue's tasks the named limits would let start."""
         places = queue.size
         for name, units in queue.largest.uses:
             if units and name in self.limits:
-                rivals = [rival for rival in self.reserving_limits if _yields(queue, rival)]
-                held = max((dict(rival.largest.uses).get(name, 0) for rival in rivals), default=0)
+                reservers = [reserver for reserver in self.reserving_limits if _yields(queue, reserver)]
+                held = max((dict(reserver.largest.uses).get(name, 0) for reserver in reservers), default=0)
                 places = min(places, max(0, self.free_units[name] - held) // units)
         return places
 
@@ -546,8 +546,8 @@ def _standing(queue: ReadyQueue) -> tuple[float, float]:
     return queue.head[0], queue.reserved_since or inf
 
 
-def _yields(queue: ReadyQueue, rival: ReadyQueue) -> bool:
-    return _standing(rival) < _standing(queue)
+def _yields(queue: ReadyQueue, reserver: ReadyQueue) -> bool:
+    return _standing(reserver) < _standing(queue)
 
 
 class GangScheduler:
@@ -562,17 +562,17 @@ class GangScheduler:
         self._ready = ready
         self._chooser = chooser
 
-    def startable(self, rival: float) -> Iterator[tuple[TaskState, Shares]]:
+    def startable(self, best_single: float) -> Iterator[tuple[TaskState, Shares]]:
         """Dequeue and yield each task that can start now. The caller must send one before it asks for the next.
 
-        `rival` is minus the highest priority of a single task. A queue of a lower priority may only reserve.
+        `best_single` is minus the highest priority of a single task. A queue of a lower priority may only reserve.
         """
         while True:
             queues = list(self._ready.gangs.values())
             queues.sort(key=lambda queue: (queue.head[0], not queue.reserved_since, -queue.passed_over, queue.head))
             holder = None
             for queue in queues:
-                may_start = queue.head[0] <= rival and self._chooser.startable(queue)
+                may_start = queue.head[0] <= best_single and self._chooser.startable(queue)
                 if may_start and (shares := self._choose(queue, now=True)):
                     for other in queues:
                         other.passed_over += 1

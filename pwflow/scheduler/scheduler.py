@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 WORKING, DRAINING, KILLING, OVER = "working", "draining", "killing", "over"
 
-_MOST_WASTED_ROUNDS = 5
+_MOST_WASTED_ROUNDS = 5  # a gang fails once this many times its hosts have come and gone unused
 
 
 class Scheduler:
@@ -59,11 +59,11 @@ class Scheduler:
         self.fences = Fences()
         # Attempts that did not see their inputs. Their tasks are fenced until their hosts do, or are gone.
         self.late: dict[m.AttemptId, AttemptState] = {}
-        self.orphans: dict[str, m.Occupied] = {}
+        self.orphans: dict[str, m.Occupied] = {}  # the attempts of a dead master that still run
         self._tasks = self.graph.tasks
         self._logins = Logins(self.hosts.by_id, self._actions)
         self._ends: Timetable[HostState] = Timetable()
-        self._newcomers: list[HostState] = []  # their lifetime counts from the next Tick, which can first use them
+        self._new_hosts: list[HostState] = []  # a lifetime counts from the first Tick that can use the host
         self._failures = HostFailures(self.hosts.by_id, policy.host_failures)
         self._budgets = RetryBudgets(self.hosts, self._failures, policy.retries)
         self._more_to_come = self._ran_to_its_end = self._has_progressed = False
@@ -110,7 +110,7 @@ class Scheduler:
             graph.cause = event
             (handlers.get(type(event)) or self._load_handler(event))(event)
             if graph.target_lost:
-                self._stop_if_doomed()
+                self._stop_if_target_lost()
         actions = self._actions[:]
         self._actions.clear()
         return actions
@@ -146,7 +146,7 @@ class Scheduler:
         return self._tasks[number].request
 
     def has_outputs(self, number: TaskId) -> bool:
-        """False for a task that is done, if its outputs were deleted or lost."""
+        """False if the task is done, but its outputs have since been deleted or lost."""
         return self._tasks[number].present
 
     def host_status(self, number: m.HostId) -> m.HostStatus:
@@ -160,7 +160,7 @@ class Scheduler:
         }
 
     def awaits_other_machines(self) -> bool:
-        """Whether such a host is on its first login, or ready tasks are bringing one."""
+        """Whether a host on another machine is on its first login, or a pool will bring one for the ready tasks."""
         pools = (pool for queue in self.placement.ready.all() for pool in self.hosts.prospects_for(queue.largest))
         return self.state == WORKING and (
             any(host.is_arriving and not host.is_local for host in self.hosts.present)
@@ -173,7 +173,7 @@ class Scheduler:
         return bool(attempt and attempt.gang and attempt.gang.unended.keys() - {attempt})
 
     def savings(self) -> m.Saving | None:
-        """None without speculation."""
+        """The time that speculative copies have saved, or None without speculation."""
         return self._speculation.savings.estimate() if self._speculation else None
 
     def why_unfit(self, request: Request) -> str | None:
@@ -250,17 +250,17 @@ class Scheduler:
             self.graph.move(task, READY)
             self._enqueue(task)
 
-    def _enqueue(self, task: TaskState, is_last_call: bool = False) -> None:
-        """Queue a ready task, or fail it if no host can run it. Hosts' ends count against it only on the last call."""
+    def _enqueue(self, task: TaskState, in_time: bool = False) -> None:
+        """Queue a ready task, or fail it if no host can run it. With `in_time`, a host must also have time for it."""
         if task.time or task.time_floor or task.request.time or task.input_hosts or task.near:
             self._adapt_request(task)
         request = task.request
         queue = self.placement.ready.find(request, task.avoid)
         is_new = queue is None or request.mem > queue.largest.mem or request.time > queue.largest.time
-        if self.state == WORKING and (is_new or is_last_call):
+        if self.state == WORKING and (is_new or in_time):
             if self.hosts.is_exhausted and not request.local:
                 self._give_up()
-            elif cause := why_unfit(request, self.hosts, self.placement.chooser.limits, is_last_call):
+            elif cause := why_unfit(request, self.hosts, self.placement.chooser.limits, in_time):
                 self._fail(task, cause)
                 return
         self.placement.enqueue(task, queue)
@@ -278,9 +278,9 @@ class Scheduler:
         task.request = request._replace(only=task.near) if must_stay else request
         task.queued_at = hosts.now
 
-    def _requeue(self, queues: Iterable[ReadyQueue], is_last_call: bool = False) -> None:
+    def _requeue(self, queues: Iterable[ReadyQueue], in_time: bool = False) -> None:
         for task in [task for queue in list(queues) for task in self.placement.dequeue_all(queue)]:
-            self._enqueue(task, is_last_call)
+            self._enqueue(task, in_time)
 
     def _make_ready_again(self, task: TaskState) -> None:
         if task.needs_check or task.is_unwanted:
@@ -372,15 +372,14 @@ class Scheduler:
                 gang.advanced = gang.advanced or event.advanced
                 self._member_ended(gang, attempt, outcome)
             return
-        if attempt.copies and self._dismiss(attempt, outcome):
-            pass
-        elif outcome == "ok":
-            self._succeeded(attempt, event.seconds)
-        else:
-            self.accounting.withdraw_followers(attempt)
-            self._unsuccessful(attempt, attempt, outcome, event.advanced)
+        if not (attempt.copies and self._dismiss(attempt, outcome)):
+            if outcome == "ok":
+                self._succeeded(attempt, event.seconds)
+            else:
+                self.accounting.withdraw_followers(attempt)
+                self._unsuccessful(attempt, attempt, outcome, event.advanced)
         if host.free_cores or host.state == LEAVING:  # else the slot has passed to a waiting attempt
-            self._vacated(host)
+            self._slot_freed(host)
 
     def _succeeded(self, attempt: AttemptState, seconds: float) -> None:
         task, host = attempt.task, attempt.host
@@ -438,7 +437,7 @@ class Scheduler:
             why = self._budgets.charge_eviction(cause, None) if task.state == RUNNING else None
         elif not self._budgets.charge_loss(cause):
             why = f"its host was lost {len(task.lost_on)} times while it ran; it may be what brings them down"
-            why += f". The last time, {cause.host.last_words}" * bool(cause.host.last_words)
+            why += f". The last time, {cause.host.why_gone}" * bool(cause.host.why_gone)
         self._reject(attempt, "lost", not (why or task.is_unwanted))
         self.graph.move(task, FENCED)
         if why or task.is_unwanted:
@@ -459,13 +458,13 @@ class Scheduler:
             if attempt in attempt.gang.unended:
                 self._member_ended(attempt.gang, attempt, "returned")
         elif self._dismiss(attempt, "returned"):
-            self._vacated(attempt.host)
+            self._slot_freed(attempt.host)
         elif attempt.follows:
             self.accounting.withdraw_followers(attempt.follows)
         else:
             self.accounting.withdraw_followers(attempt)
             self._withdraw(attempt)
-            self._vacated(attempt.host)
+            self._slot_freed(attempt.host)
             self._make_ready_again(attempt.task)
 
     def _member_ended(self, gang: Gang, member: AttemptState, outcome: str) -> None:
@@ -497,7 +496,7 @@ class Scheduler:
         else:
             self._unsuccessful(first, cause, gang.outcome, gang.advanced)
         for member in gang.members:
-            self._vacated(member.host)
+            self._slot_freed(member.host)
 
     def _on_finished(self, event: m.Finished) -> None:
         if self._speculation and (attempt := self.accounting.attempts.get(event.attempt)):
@@ -532,7 +531,7 @@ class Scheduler:
             if member.id in self.accounting.attempts:
                 self.accounting.remove(member)
 
-    def _vacated(self, host: HostState) -> None:
+    def _slot_freed(self, host: HostState) -> None:
         self.placement.wake(host)
         if host.state == LEAVING and not host.attempts:
             self._release_host(host)
@@ -550,7 +549,7 @@ class Scheduler:
     def _on_unexpect(self, event: m.Unexpect) -> None:
         if (expected := self.hosts.stand_in(event.prospect)) in self.hosts.prospects:
             self.hosts.prospects.remove(expected)
-            expected.last_words = event.cause
+            expected.why_gone = event.cause
             self._host_changed(None)
 
     def _on_occupied(self, event: m.Occupied) -> None:
@@ -577,7 +576,7 @@ class Scheduler:
         for task in self.fences.take_swept(host.id):
             self._check_again(task)
         if host.origin or event.ends_at < inf:
-            self._newcomers.append(host)
+            self._new_hosts.append(host)
         self._on_rescheduled(m.Rescheduled(host.id, event.ends_at))
 
     def _on_rescheduled(self, event: m.Rescheduled) -> None:
@@ -592,7 +591,7 @@ class Scheduler:
         self._host_changed(host)
 
     def _start_timing(self) -> None:
-        """Until some host has an end, times are left out of requests, where they would only split the queues."""
+        """Put tasks' times into their requests. Until some host has an end, those would only split the queues."""
         if not self.hosts.is_timed:
             self.hosts.is_timed = True
             self.hosts.recount()
@@ -630,7 +629,7 @@ class Scheduler:
         host = self.hosts.by_id[event.host]
         if host.is_given_up:
             return
-        evicted, host.last_words = event.evicted or host.is_evicted, event.cause
+        evicted, host.why_gone = event.evicted or host.is_evicted, event.cause
         self._logins.lost(host, event.now, event.for_good)
         self._disconnected(host)
         for attempt in list(host.attempts.values()):
@@ -658,7 +657,7 @@ class Scheduler:
                 self._count_wasted_host(host)
 
     def _count_wasted_host(self, host: HostState) -> None:
-        """If jobs wait in the batch queue for longer than they last, a gang could use them up and never start."""
+        """Fail a gang whose hosts keep missing each other, as when jobs are queued for longer than they last."""
         for queue in list(self.placement.ready.gangs.values()):
             nodes = queue.request.nodes
             queue.hosts_wasted += not host.lacks(queue.request.share(1))
@@ -691,7 +690,7 @@ class Scheduler:
         hosts.now = now
         if hosts.began_at == inf:
             hosts.began_at = now
-        if self._newcomers or self._ends.earliest <= now:
+        if self._new_hosts or self._ends.earliest <= now:
             self._follow_lifetimes(now)
         if self.state == WORKING:
             if self.fences.earliest <= now:
@@ -708,33 +707,33 @@ class Scheduler:
             if self._speculation:
                 self._speculation.start_copies()
         if hosts.is_timed and not self.accounting.attempts:
-            self._last_call()
+            self._fail_tasks_out_of_time()
         if not self.accounting.attempts:
             self._end_if_nothing_is_left()
         if self._autoscaling:
             self._autoscaling.tick(now, self.state == WORKING)
 
     def _follow_lifetimes(self, now: float) -> None:
-        for host in self._newcomers:
+        for host in self._new_hosts:
             host.lifetime = host.ends_at - now
             if host.origin:
                 host.origin.samples.append(host)
-        if self._newcomers:
-            self._newcomers.clear()
+        if self._new_hosts:
+            self._new_hosts.clear()
             self._host_changed(None)
         for host in self._ends.take_due(now):
             self._on_drain(m.Drain(host.id, evict=True))
-        self._stop_if_doomed()
+        self._stop_if_target_lost()
 
-    def _last_call(self) -> None:
+    def _fail_tasks_out_of_time(self) -> None:
         """Fail the tasks that no host has time for. They are kept until now so that the time left is still used."""
         count = self.graph.count
         while self.state == WORKING and not (self.accounting.attempts or count[CHECKING] or count[FENCED]):
             too_long = [queue for queue in self.placement.ready.all() if not self.hosts.can_run(queue.request)]
             if not too_long:
                 return
-            self._requeue(too_long, is_last_call=True)
-            self._stop_if_doomed()
+            self._requeue(too_long, in_time=True)
+            self._stop_if_target_lost()
             if self.state == WORKING:
                 self.placement.dispatch()
 
@@ -760,7 +759,7 @@ class Scheduler:
         self._ran_to_its_end = False
         self._stop(event.how)
 
-    def _stop_if_doomed(self) -> None:
+    def _stop_if_target_lost(self) -> None:
         if self.graph.target_lost and self.state == WORKING and self.policy.on_failure != "continue":
             self._stop(self.policy.on_failure)
 

@@ -9,7 +9,7 @@ from math import inf
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from pwflow.data.storage import Holdings, tally
+from pwflow.data.storage import Holdings, holdings_of
 from pwflow.errors import PwflowError
 from pwflow.model.frontend import RuleSpec, TaskId, TaskSpec
 from pwflow.model.resources import CORE, Request
@@ -135,10 +135,10 @@ class Simulator:
         gpus = list(map(str, range(host.gpus or 0)))
         self._events.append(m.HostUp(action.host, host.cores or 1, host.mem or _ENOUGH, gpus))
 
-    def _tally(self, task: SimulatedTask) -> Holdings:
+    def _holdings(self, task: SimulatedTask) -> Holdings:
         if not task.reads:
             return _NO_HOLDINGS
-        return tally(task.reads, lambda path, _: self._stored_on.get(path), self._stored_on)
+        return holdings_of(task.reads, lambda path, _: self._stored_on.get(path), self._stored_on)
 
     def check(self, number: TaskId) -> None:
         task = self.tasks[number]
@@ -146,13 +146,13 @@ class Simulator:
             self._events.append(m.UpToDate(number))
             return
         self._ready_at.setdefault(number, self.now)
-        found = self._tally(task)
+        found = self._holdings(task)
         near = tuple(found.by_host.items()) if len(self._scenario.hosts) > 1 else ()
         self._events.append(m.MustRun(number, self._requests[task.request], near=near, fresh=found.is_fresh))
 
     def begin(self, start: m.Start) -> None:
         number, host, scenario = start.task.id, start.host, self._scenario
-        found = self._tally(self.tasks[number])
+        found = self._holdings(self.tasks[number])
         remote = found.known - found.by_host.get(host, 0)
         for path, _, _ in self.tasks[number].reads if scenario.keeps_copies else ():
             if host not in self._stored_on.get(path, [host]):

@@ -110,7 +110,7 @@ class StreamWriter:
         self._is_closing = False
         self._resting = _thread.allocate_lock()  # held until the close, which thus cuts a pause short
         self._resting.acquire()
-        self._owed: list[Callable[[], object]] = []  # what to call for the pieces that are being written
+        self._callbacks: list[Callable[[], object]] = []  # what to call for the pieces that are being written
 
     def start_thread(self) -> None:
         from queue import SimpleQueue
@@ -135,15 +135,15 @@ class StreamWriter:
                         own_lines.append(piece)
                     elif piece[2]:
                         self.skipped += len(piece[0])
-                        self._owed.append(piece[2])
+                        self._callbacks.append(piece[2])
             for line in own_lines:
                 self.put(line)
-            self._pay()
+            self._call_back()
 
-    def _pay(self) -> None:
+    def _call_back(self) -> None:
         with suppress(IndexError):  # two threads may be at it
             while True:
-                self._owed.pop()()
+                self._callbacks.pop()()
 
     def _serve(self, queue: SimpleQueue[Piece]) -> None:
         from queue import Empty
@@ -173,13 +173,13 @@ class StreamWriter:
                     chunks.append(data if self._open_line in (None, source) else b"\n" + data)
                     self._open_line = None if data.endswith(b"\n") else source
                 if done:
-                    self._owed.append(done)
+                    self._callbacks.append(done)
             whole, drawn = b"".join(chunks), self.footer
             erase = ERASE if self._has_footer and drawn is not None and (whole or not drawn) else b""
             self._has_footer = bool(drawn)
             self._write(erase + whole + (drawn or b""))
             self._blocked_since, self.is_stalled = None, False
-            self._pay()
+            self._call_back()
         return len(whole)
 
     def _write(self, data: bytes) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from pwflow.config.units import count, show_duration, show_size
-from pwflow.model.paths import show_name
+from pwflow.model.paths import show_first, show_name
 
 if TYPE_CHECKING:
     from pwflow.state import events
@@ -151,9 +151,8 @@ class FailureGroups:
             yield f"{size} from {show_name(group.place)}{where}: {one_line(group.cause)}"
             if group.last_line:
                 yield f"  > {group.last_line}"
-            names = ", ".join(map(show_name, group.tasks[:_MOST_EXAMPLES]))
             log = f" (see {show_name(group.attempt['log'])})" if group.attempt and "log" in group.attempt else ""
-            yield f"  {names}" + ", ..." * (len(group.tasks) > _MOST_EXAMPLES) + log
+            yield f"  {show_first(group.tasks, _MOST_EXAMPLES)}{log}"
         if rest := groups[most:]:
             yield f"and {count(sum(len(group.tasks) for group in rest), 'task')} in {count(len(rest), 'more group')}"
 

@@ -20,8 +20,8 @@ from pwflow.views.tally import DONE, FAILED, NOT_RUN, RUNNING, WAITING, HostProg
 
 _WIDEST = 110
 _LONGEST_LISTED = 3
-_LEAST_AGE = 1.0  # of an attempt that is listed among the longest
-_HOST_BAR = 8  # its width
+_LEAST_AGE = 1.0  # a younger attempt is not listed among the longest
+_HOST_BAR_WIDTH = 8
 _MOST_HOST_LINES = 12
 _PARTS = ((DONE, "green"), (FAILED, "red"), (RUNNING, "cyan"), (NOT_RUN, "yellow"), (WAITING, "bright_black"))
 
@@ -89,7 +89,7 @@ def rule_lines(tally: Tally, width: int, room: int) -> list[Text]:
     if len(rules) > room:
         shown = set(sorted(rules, key=_urgency)[: room - 1])
         rest = RuleProgress(f"({len(rules) - len(shown)} more)", "")
-        rest.counts = [sum(rule.counts[state] for rule in rules if rule not in shown) for state in range(6)]
+        rest.counts = [*map(sum, zip(*(rule.counts for rule in rules if rule not in shown), strict=True))]
         rules = [*(rule for rule in rules if rule in shown), rest]
     digits = len(f"{max(rule.total for rule in rules):,}")
     notes = [_notes(rule.counts) for rule in rules]
@@ -120,7 +120,7 @@ def _host_lines(tally: Tally, width: int, room: int) -> Iterator[Text]:
         return
     names = min(20, max(cell_len(show_name(host.name)) for host in hosts))
     figures = max(8, *(len(_load(host, busy)) for host in hosts))
-    across = max(1, (width + 2) // (names + _HOST_BAR + figures + 4))
+    across = max(1, (width + 2) // (names + _HOST_BAR_WIDTH + figures + 4))
     rest: list[HostProgress] = []
     if len(hosts) > across * room:
         hosts.sort(key=lambda host: not host.is_down)
@@ -140,7 +140,7 @@ def _load(host: HostProgress, busy: dict[str, float]) -> str:
 
 def _host_cell(host: HostProgress, busy: dict[str, float], names: int, figures: int) -> Text:
     used = busy[host.name] if host.is_working else 0
-    bar = _bar([0, 0, used, 0, host.cores - used], _HOST_BAR)
+    bar = _bar([0, 0, used, 0, host.cores - used], _HOST_BAR_WIDTH)
     style = "red" if host.is_down else ""
     return Text.assemble(_fit(host.name, names), " ", bar, " ", (_load(host, busy).ljust(figures), style))
 

@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pwflow.config.units import count, show_duration, show_size
-from pwflow.model.paths import show_name
+from pwflow.model.paths import show_first, show_name
 from pwflow.views.console import ERASE, Console, has_terminal_alone, is_in_front, size_of
 
 if TYPE_CHECKING:
@@ -275,8 +275,7 @@ class Progress:
             done += f", {len(event['optional_failed']):,} optional failed"
         if event["outcome"] != "done":
             failed = event["failed"]
-            most = _MOST_NAMES if len(failed) <= _MOST_NAMES else 1  # the groups have named more
-            names = ", ".join(map(show_name, failed[:most])) + ", ..." * (len(failed) > most)
+            names = show_first(failed, _MOST_NAMES if len(failed) <= _MOST_NAMES else 1)  # the groups have named more
             done += f", {event['not_run']:,} not run" * bool(event["not_run"])
             self._say(f"{done}; {len(failed):,} failed: {names}" if failed else f"stopped with {done}")
         elif not self._silent:

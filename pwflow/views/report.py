@@ -107,10 +107,8 @@ def _plotly() -> bytes:
 
 def _paired(runs: list[Figures]) -> list[tuple[str, list[Sums | None]]]:
     """Each rule's sums in both runs. Rules are matched by label, since their lines move as a workflow is edited."""
-    sides = [
-        _sums_by(run.history.attempts(), lambda attempt: [] if attempt.is_dismissed else [attempt.rule.label])
-        for run in runs
-    ]
+    counted = ((attempt for attempt in run.history.attempts() if not attempt.is_dismissed) for run in runs)
+    sides = [_sums_by(attempts, attrgetter("rule.label")) for attempts in counted]
     return [(label, [side.get(label) for side in sides]) for label in sides[0] | sides[1]]
 
 
@@ -266,7 +264,7 @@ class Sums:
         self.attempts = self.failed = self.out_of_memory = self.input_bytes = self._local_bytes = 0
         self.done = array("d")  # the seconds of each success
         self.done_by_rule: dict[RuleProgress, int] = defaultdict(int)
-        self.weighed = 0  # the successes whose peak of memory is known
+        self.with_peak = 0  # the successes whose peak of memory is known
         self.retries: Counter[tuple[RuleProgress, str]] = Counter()  # by rule and cause
         self.seconds = self.core_seconds = self.retried_core_seconds = self.longest = 0.0
         self._cpu = self._measured_seconds = self._measured_core_seconds = 0.0
@@ -286,7 +284,7 @@ class Sums:
         if attempt.cause == "ok":
             self.done.append(seconds)
             self.done_by_rule[attempt.rule] += 1
-            self.weighed += is_seen_whole and bool(attempt.peak_mem)
+            self.with_peak += is_seen_whole and bool(attempt.peak_mem)
             if not self.slowest_done or seconds > self.slowest_done.seconds:
                 self.slowest_done = attempt
         elif attempt.has_failed:
@@ -331,11 +329,10 @@ class Sums:
         return _ratio(self._local_bytes, self.input_bytes)
 
 
-def _sums_by(attempts: Iterable[TimedAttempt], keys: Callable[[TimedAttempt], Iterable[K]]) -> dict[K, Sums]:
+def _sums_by(attempts: Iterable[TimedAttempt], key: Callable[[TimedAttempt], K]) -> dict[K, Sums]:
     sums: dict[K, Sums] = defaultdict(Sums)
     for attempt in attempts:
-        for key in keys(attempt):
-            sums[key].add(attempt)
+        sums[key(attempt)].add(attempt)
     return _largest_first(sums)
 
 
@@ -404,7 +401,7 @@ def _pace(run: Figures) -> Iterator[Finding]:
     if run.busy is None or not run.path or run.status.is_going or whole < 1:
         return
     if longest > 0.6 * whole:
-        rule, sums = next(iter(_sums_by(run.history.attempts(run.path), lambda attempt: [attempt.rule]).items()))
+        rule, sums = next(iter(_sums_by(run.history.attempts(run.path), attrgetter("rule")).items()))
         tasks = count(len({attempt.node for attempt in run.history.attempts(run.path)}), "task")
         what = f"A chain of {tasks} took {longest / whole:.0%} of the run, so more cores would gain little."
         yield Finding(0.5, what, f"Speed up or split {_name(rule)}: {show_duration(sums.seconds)} of it.", "path")
@@ -473,7 +470,7 @@ def _memory(rule: RuleProgress, sums: Sums, share: float) -> Iterator[Finding]:
         enough = f'mem="{math.ceil(sums.peak_mem * 1.25 / (64 << 20)) * 64}M"'
         if sums.peak_mem > 1.1 * sums.mem:
             yield Finding(0.6 + share / 2, what, f"A full host may run out. Set {enough}.", "rules")
-        elif sums.peak_mem < sums.mem / 3 and share >= _SMALL_SHARE and 2 * sums.weighed > len(sums.done):
+        elif sums.peak_mem < sums.mem / 3 and share >= _SMALL_SHARE and 2 * sums.with_peak > len(sums.done):
             yield Finding(0.2 + share / 2, what, f"With {enough}, more tasks fit on a host.", "rules")
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.config.units import count, show_duration, show_size
 from pwflow.errors import PwflowError
-from pwflow.model.paths import show_name
+from pwflow.model.paths import show_first, show_name
 from pwflow.state.records import lasting_id
 from pwflow.state.runs import LogReader, end_of, is_going, start_of, workers_of
 from pwflow.views.failures import one_line, plain_text
@@ -150,8 +150,7 @@ class RunStatus:
                 "did not finish": list(self.unfinished),
             }
             for words, tasks in groups.items():
-                names = ", ".join(map(show_name, tasks[:3])) + ", ..." * (len(tasks) > 3)
-                yield from [f"{count(len(tasks), 'task')} {words}: {names}"] * bool(tasks)
+                yield from [f"{count(len(tasks), 'task')} {words}: {show_first(tasks, 3)}"] * bool(tasks)
         yield from tally.failures.lines(most_groups, len(tally.hosts) > 1)
         down = [host for host in tally.hosts.values() if host.is_down]
         for host in down[:_MOST_HOSTS_DOWN]:

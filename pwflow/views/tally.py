@@ -167,7 +167,7 @@ class Tally:
 
     @property
     def unlisted(self) -> int:
-        """How many of that total are not in `counts` yet."""
+        """How many of a Makefile's `total` tasks are not in `counts` yet."""
         return 0 if self.end else max(0, self.total - len(self.states))
 
     def _on_planned(self, event: events.PlannedEvent) -> None:

@@ -170,8 +170,8 @@ class FrontEnd:
         task, policy = prepared.task, prepared.work["outputs"]
         prepared.earlier = latest = self._records.unfinished(policy["paths"])
         host = "several" if grant.others else grant.remote_host
-        if grant.rival:
-            prepared.earlier, prepared.rivals = grant.rival.earlier, grant.rival.rivals
+        if grant.original:
+            prepared.earlier, prepared.rivals = grant.original.earlier, grant.original.rivals
             prepared.rivals.append(prepared)
             host = f"{latest.host},{host}"
         if prepared.earlier and prepared.earlier.has_partial_outputs:
@@ -181,7 +181,7 @@ class FrontEnd:
             policy["private"] = f"{self._folder.run}-{grant.attempt_id}"
             private.append(policy["private"])
         run = self._folder.run
-        ids = [*(latest.attempts if grant.rival else ()), lasting_id(run, grant.attempt_id)]
+        ids = [*(latest.attempts if grant.original else ()), lasting_id(run, grant.attempt_id)]
         self._records.put_unfinished(Unfinished(run, host, policy["paths"], {}, private, "started", (), ids))
 
     def needs(self) -> list[tuple[str, str, str]]:

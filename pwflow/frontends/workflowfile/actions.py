@@ -312,7 +312,7 @@ class TaskAction:
             work["action"]["env"] = environment | filled_env(task, resources)
         if self._log:
             work["log"] = {"path": self._log, "shown": self._shown_log}
-            if grant.rank or grant.rival:
+            if grant.rank or grant.original:
                 work["log"]["shared"] = True
             elif respell and self._shown_log != os.devnull:
                 work["log"]["on_master"] = True

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 # The image has its own values for these variables, and the engine on the host needs the host's.
-is_of_the_system = re.compile(
+is_system_variable = re.compile(
     r"PATH|HOME|USER|SHELL|(OLD)?PWD|TMPDIR|HOSTNAME|BASH_ENV|(LD|XDG|CONDA)_.*|.*_(HOME|PREFIX)|VIRTUAL_ENV|"
     + "|".join(SEARCH_PATHS)
 ).fullmatch
@@ -65,7 +65,7 @@ class ContainerCall:
         self._exchange = ""
         given: dict[str, str] = dict(action.get("env", {}))
         gpus = given[_GPUS].split(",") if given.get(_GPUS) else []
-        inside = {name: given.pop(name) for name in list(given) if is_of_the_system(name)}
+        inside = {name: given.pop(name) for name in list(given) if is_system_variable(name)}
         numbering = given.get(_NUMBERING) or os.environ.get(_NUMBERING) or "FASTEST_FIRST"
         if gpus and self._engine.is_detached:  # the container has only the leased GPUs, and counts them from 0
             gpus = devices_for(self._engine.name, gpus, numbering)
@@ -73,7 +73,7 @@ class ContainerCall:
         elif gpus:  # the container has all GPUs, so the image must not count them in an order of its own
             inside[_NUMBERING] = numbering
         body = self._call(action) if "function" in action else str(action["command"])
-        named = [name for name in re.findall(r"\$\{?([A-Za-z_]\w*)", body) if not is_of_the_system(name)]
+        named = [name for name in re.findall(r"\$\{?([A-Za-z_]\w*)", body) if not is_system_variable(name)]
         names = sorted({*CORE_COUNTS, "PWFLOW_HOST", *self._own, *given, *named})
         inner = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in inside.items())
         before = activated.setup

@@ -165,7 +165,7 @@ _SLOW_LOGIN = 5.0
 _MIN_LAUNCHES = 8
 
 
-class _Launch:
+class _LinkState:
     def __init__(self, number: int, link: Link) -> None:
         self.number = number
         self.link = link
@@ -193,14 +193,15 @@ class Branch:
         self._timeout = timeout
         self._on_line = on_line
         self._on_end = on_end
-        self._waiting: deque[_Launch] = deque()
+        self._waiting: deque[_LinkState] = deque()
         self._logging_in: set[int] = set()
-        self.open: dict[int, _Launch] = {}
+        self.open: dict[int, _LinkState] = {}
 
     def launch(self, number: int, argv: list[str], payload: bytes | None, greeting: bytes) -> Link:
         """Send on the link only after its first line, since a login that is tried again starts afresh."""
         on_first_line, on_end = partial(self._on_first_line, number), partial(self._on_link_end, number)
-        launch = self.open[number] = _Launch(number, Link(self._loop, argv, payload, greeting, on_first_line, on_end))
+        link = Link(self._loop, argv, payload, greeting, on_first_line, on_end)
+        launch = self.open[number] = _LinkState(number, link)
         self._waiting.append(launch)
         self._loop.post(self._start_waiting)
         return launch.link
@@ -220,7 +221,7 @@ class Branch:
                 self._logging_in.add(launch.number)
                 self._start(launch)
 
-    def _start(self, launch: _Launch) -> None:
+    def _start(self, launch: _LinkState) -> None:
         launch.tries += 1
         try:
             launch.link.start()

@@ -123,7 +123,7 @@ class GangPlace(TypedDict):
     size: int
 
 
-class TaskLog(TypedDict):
+class LogTarget(TypedDict):
     """The file that takes an attempt's output."""
 
     path: str  # on the host
@@ -141,7 +141,7 @@ class TaskWork(TypedDict):
     folders: NotRequired[list[str]]  # those that it reads in, whose names its host may have cached
     software: NotRequired[SoftwareUse]
     member: NotRequired[GangRole]
-    log: NotRequired[TaskLog]
+    log: NotRequired[LogTarget]
     scratch: NotRequired[str]  # a folder to make for the attempt, in the `scratch` of the worker's Hello
 
 
@@ -178,7 +178,7 @@ class OutputReport(TypedDict, total=False):
     stamps: list[OutputStamp]  # after a success, one for each output
     evidence: list[str]  # for each output, what `stamps.evidence_of` gives
     side: dict[str, OutputStamp]  # the other files that an atomic attempt wrote beside its outputs
-    beside: dict[str, tuple[int, int, bool]]  # what any other attempt may have: the size, mtime, and whether it is new
+    beside: dict[str, tuple[int, int, bool]]  # the same for other attempts: size, mtime, and whether it is new
     digests: list[str]  # for each output, a digest of all its content
     modes: list[str]  # for each output, what `stamps.odd_modes` gives
     took_source: bool  # one of the policy's `sources` is gone, so an output may be its only copy
@@ -404,7 +404,7 @@ class HostAliases(TypedDict):
 
 
 class FilesStranded(TypedDict):
-    """A worker's last message, if tasks have written files that go with its work folder."""
+    """A worker's last message, if tasks have written files that are deleted with its work folder."""
 
     op: Literal["stranded"]
     paths: list[str]  # the first few

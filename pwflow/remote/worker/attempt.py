@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 _FUSE_WAIT = 10  # shorter than `file_wait`, since every output that is really missing costs it
 _DEFER_AFTER = 0.1  # how long an attempt keeps its cores while an input does not show
 _NOTICE_WAIT = 0.5  # the longest wait, in a batch job, for a notice that would explain an attempt's end
-_STRAGGLER_PATIENCE = 2.0
+_STRAGGLER_PATIENCE = 2.0  # how long processes that an action left behind may idle before they are killed
 
 
 class _EndedEarly(Exception):
@@ -99,6 +99,7 @@ class RunningAttempt:
             self.stop("cancelled", 0)
 
     def _run(self) -> Steps:
+        """The whole attempt: wait, set old outputs aside, run the action, accept or reject what it wrote, report."""
         result, outputs, execution, lease = self._result, self._outputs, self.execution, self._context.lease
         member, owns_outputs, needs_verdict = self._member, False, "speculative" in self._task["attempt"]
         try:
@@ -109,7 +110,7 @@ class RunningAttempt:
             yield from self._stepper.do(partial(outputs.prepare, needs_verdict), outputs.is_slow)
             owns_outputs = True
             if "log" in self._task or "scratch" in self._task:
-                yield from self._make_own_files()
+                yield from self._make_log_and_scratch()
             if member:
                 member.prepared()
             yield from lease.held()
@@ -154,7 +155,7 @@ class RunningAttempt:
         self._stepper.cancel_timers()
         self._on_end(self._task, result)
 
-    def _make_own_files(self) -> Steps:
+    def _make_log_and_scratch(self) -> Steps:
         task, context = self._task, self._context
         if "log" in task:
             from pwflow.remote.worker.log_file import LogFile
@@ -326,7 +327,7 @@ class Execution:
         context, task, result = self._context, self._task, self._result
         checkpoint = task["outputs"].get("checkpoint")
         before = checkpoint and (yield from self._stepper.do(lambda: stamp(checkpoint, -1)))
-        action = (yield from self._in_software(self.activated)) if self.activated else self._watching(task["action"])
+        action = (yield from self._in_software(self.activated)) if self.activated else self._guarded(task["action"])
         meter = Meter()  # first, or its start plus `seconds` could lie after the next start
         began = context.lease.working_time()
         if "timeout" in action:
@@ -383,10 +384,10 @@ class Execution:
         if not activated.engine:
             # A member that only holds cores needs the software just for the ranks that mpirun starts here.
             holds = "member" in task and task["member"]["holds"]
-            return self._watching(task["action"] if holds else activated.on_the_host(task["action"]))
+            return self._guarded(task["action"] if holds else activated.on_the_host(task["action"]))
         from pwflow.remote.software.containers import ContainerCall
 
-        action = self._watching(task["action"], activated.scratch_folder)
+        action = self._guarded(task["action"], activated.scratch_folder)
         paths = [*task["software"].get("mounts", ()), *([task["member"]["folder"]] if "member" in task else ())]
         paths += filter(None, [task.get("scratch"), "log" in task and task["log"]["path"]])
         call = partial(ContainerCall, activated, context.runners, context.settings["umask"], action, self.variables)
@@ -394,7 +395,7 @@ class Execution:
         yield from context.lease.held()
         return container.command
 
-    def _watching(self, action: Action, folder: str | None = None) -> Action:
+    def _guarded(self, action: Action, folder: str | None = None) -> Action:
         """The action with a script that fails if a `<(...)` or `>(...)` in it does."""
         script = action.get("setup") if "function" in action else action["command"]
         if not isinstance(script, str) or not ("<(" in script or ">(" in script):

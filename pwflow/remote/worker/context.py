@@ -101,7 +101,7 @@ class WorkerContext:
             os.environ["PWFLOW_JOB"] = self.job  # a pwflow that a task starts can tell that the job is not its own
 
     def make_scratch(self, folder: str) -> None:
-        """Make an attempt's folder in `scratch`, and that too if it is the first. Raises OSError."""
+        """Make an attempt's folder in `scratch`. The first call also makes `scratch` itself. Raises OSError."""
         if not os.path.isdir(self.scratch):
             from pwflow.remote.files.work_folder import make_own_folder
 
@@ -135,7 +135,7 @@ class WorkerContext:
 
 
 def _find_project(volume: str, workdir: str, witness: str) -> str:
-    """The volume's top may be the project's folder, or any folder above that."""
+    """The project's folder in a pod, which holds `witness`. The volume may start there or at any folder above."""
     parts = workdir.split("/")
     for folder in (workdir, *(os.path.join(volume, *parts[depth:]) for depth in range(len(parts), 0, -1))):
         if os.path.exists(os.path.join(folder, witness)):

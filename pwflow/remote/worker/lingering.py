@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from pwflow.remote.worker.context import WorkerContext
 
 STOP, WANTED = ".stop", ".wanted"
-"""The endings of a request to stop a run's attempts or one of them, and of a file that an heir keeps touching."""
+"""The endings of a request to stop one or all of a run's attempts, and of a file that the next master touches."""
 _OVERDUE_BEATS = 1.5
 _LONGEST_PAUSE = 0.5
 _KEPT_RESULTS = 4096  # more than a master can have been sent and not yet have recorded
@@ -55,7 +55,7 @@ class Lingering:
         self._results: deque[AttemptResult] = deque(maxlen=_KEPT_RESULTS)
         self._unwritten = bytearray()
         self._room = _MOST_OUTPUT
-        self._doomed: dict[int, RunningAttempt] = {}
+        self._cancelled: dict[int, RunningAttempt] = {}
         self._has_told = False
         self._look()
 
@@ -66,7 +66,7 @@ class Lingering:
     def note_result(self, result: AttemptResult) -> None:
         self._results.append(result)
         if self.is_alone:
-            self._context.loop.post(self._keep_up)
+            self._context.loop.post(self._work_alone)
 
     def note_output(self, output: TaskOutput) -> None:
         """Call in place of sending it, while the master is silent."""
@@ -83,20 +83,20 @@ class Lingering:
         self._has_left = self.is_alone = True
         self._hang_up()
         self._context.relay.credit(self._context.relay.uncredited)
-        self._doomed = {number: attempt for number, attempt in self._attempts.items() if attempt.needs_master}
-        for attempt in self._doomed.values():
+        self._cancelled = {number: attempt for number, attempt in self._attempts.items() if attempt.needs_master}
+        for attempt in self._cancelled.values():
             attempt.stop("cancelled", 0)
-        self._context.loop.post(self._keep_up)
+        self._context.loop.post(self._work_alone)
 
     def _look(self) -> None:
         if not self.is_alone and monotonic() > self._heard_at + (1 + _OVERDUE_BEATS) * self._beat:
             self.is_alone = True
             self._unwritten += encode({"op": "beat", "at": monotonic()})  # a reader sees that the master was missed
         if self.is_alone:
-            self._keep_up()
+            self._work_alone()
         self._context.loop.call_later(min(self._beat * LEASE_BEATS / 16, _LONGEST_PAUSE), self._look)
 
-    def _keep_up(self) -> None:
+    def _work_alone(self) -> None:
         # A lease that has run out is never taken up again this way, so silence proves that the tasks are paused.
         began, lease = monotonic(), self._context.lease
         try:
@@ -135,8 +135,8 @@ class Lingering:
     def _report(self) -> None:
         while self._results:
             self._unwritten += encode(self._results.popleft())
-        held = list(self._attempts.keys() - self._doomed.keys())
-        if self._has_left and not self._has_told and not any(each.execution.group for each in self._doomed.values()):
+        held = list(self._attempts.keys() - self._cancelled.keys())
+        if self._has_left and not self._has_told and not any(each.execution.group for each in self._cancelled.values()):
             self._has_told = True
             self._unwritten += encode({"op": "left", "ids": held})
         is_over = self._has_told and not held

@@ -12,7 +12,7 @@ from pwflow.remote.wire.protocol import OUTPUT_WINDOW
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pwflow.remote.wire.loop import Stepper, Steps
-    from pwflow.remote.wire.messages import TaskLog
+    from pwflow.remote.wire.messages import LogTarget
     from pwflow.remote.worker.spawning import Relay
 
 _TAIL = 4096
@@ -23,7 +23,7 @@ _PAUSE = 0.5
 class LogFile:
     """Empties the log before an attempt. Under staged storage, it also sends the master what is written to it."""
 
-    def __init__(self, log: TaskLog, attempt: int, relay: Relay, stepper: Stepper) -> None:
+    def __init__(self, log: LogTarget, attempt: int, relay: Relay, stepper: Stepper) -> None:
         self._log = log
         self._attempt = attempt
         self._relay = relay

@@ -77,8 +77,8 @@ class WorkflowFrontEnd:
         self._emit = emit
         self._cache = cache
         self._sure_inputs: set[Task] = set()
-        """With a cache, what the tasks whose outputs are missing read."""
-        self._stand_ins = 0
+        """With a cache, the inputs of the tasks whose own outputs are missing."""
+        self._cache_hits = 0  # an attempt that the cache stands in for has minus this number as its id
         self._folder = folder
         self._provenance = ProvenanceWriter(loaded, folder.run, parameters)
         self._say = say
@@ -189,7 +189,7 @@ class WorkflowFrontEnd:
     def _sure_request(self, task: Task) -> Request | None:
         """The request of a plain command whose output is missing, so that nothing depends on its inputs' content."""
         properties, producers = task.declaration.properties, self._plan.producers
-        if self._folder.is_detached:  # an heir could not tell what such an attempt was made from
+        if self._folder.is_detached:  # a master that takes over could not tell what such an attempt was made from
             return None
         if task.role is not FILE or task.parts or len(task.reads) > LONG_LIST or callable(task.declaration.run):
             return None
@@ -219,8 +219,8 @@ class WorkflowFrontEnd:
                 wanted = False  # it is a target, which says nothing of its temporary outputs
             if self._temp_nodes and (known := self._temp_nodes.check(spec, wanted, self._visibility)):
                 results.append(known)
-            elif addresses and (keys := [*filter(self._can_come_back, task.makes)]):
-                results.append(_as_check(self._bring_back(keys, task, attempt, wanted)))
+            elif addresses and (keys := [*filter(self._is_only_at_url, task.makes)]):
+                results.append(_as_check(self._fetch_outputs(keys, task, attempt, wanted)))
             elif task.deps and self._visibility and (unseen := self._visibility.before_check(task)):
                 results.append(Deferred(partial(self._read_and_check, task, attempt, wanted), unseen))
             elif task.reads or task.parts or task.output != task.makes:
@@ -231,10 +231,10 @@ class WorkflowFrontEnd:
                 break
         return results
 
-    def _can_come_back(self, key: str) -> bool:
+    def _is_only_at_url(self, key: str) -> bool:
         return key in addresses and not self._loaded.forcing.is_active and self._plan.known.urls.can_come_back(key)
 
-    def _bring_back(self, keys: list[str], task: Task, attempt: int, wanted: bool) -> Steps[CheckResult]:
+    def _fetch_outputs(self, keys: list[str], task: Task, attempt: int, wanted: bool) -> Steps[CheckResult]:
         """Outputs that are only at their URLs get local copies, and are then judged like any others."""
         yield from self._urls.fetch(keys)
         return self._read_and_check(task, attempt, wanted)
@@ -317,8 +317,8 @@ class WorkflowFrontEnd:
         was_here = task.name in self._records.done and not (task.is_temp or self._records.is_left(task.name))
         is_left = not wanted and (task in self._sure_inputs or not was_here) and cache.may_leave(task, hit.entry)
         is_left = is_left and not task.is_partly_temp
-        self._stand_ins += 1
-        grant = ResourceGrant(-self._stand_ins, 1, "localhost", "", False, 1, 0, ())
+        self._cache_hits += 1
+        grant = ResourceGrant(-self._cache_hits, 1, "localhost", "", False, 1, 0, ())
         action = TaskAction(self._actions, task, grant, self._folder.run, None, None)
         action.work["outputs"].setdefault("private", f".pwflow-{action.token}")
         attempt = RecordedAttempt(self._loaded, self._watch, self._folder.run, action)

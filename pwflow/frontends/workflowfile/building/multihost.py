@@ -98,7 +98,7 @@ class Visibility:
             self._seen_on.pop(task, None)
 
     def before_deletion(self, task: Task) -> list[ExpectedFile]:
-        """The master has to see temps that no task reads, or it could not delete them."""
+        """The temps that the master has to see first, or it could not delete them."""
         return self._unseen([task], _MASTER, task.temps)
 
     def before_check(self, task: Task) -> list[ExpectedFile]:
@@ -219,8 +219,8 @@ class StagedInputs:
     def replaceable(self, spec: TaskSpec) -> dict[str, Sequence[Any]]:
         return self._made_beside(self._tasks[spec.id])
 
-    def needed_at_home(self, spec: TaskSpec) -> list[str]:
-        """A `later` function reads its inputs. A directory's stamp covers what other tasks have put in it."""
+    def needed_on_master(self, spec: TaskSpec) -> list[str]:
+        """These are a `later` function's inputs, what tasks have put in a directory input, and side files."""
         task = self._tasks[spec.id]
         if spec.kept:
             return list(task.makes)

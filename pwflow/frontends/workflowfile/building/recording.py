@@ -46,8 +46,9 @@ class RecordedAttempt:
     _copies: Sequence[RecordedAttempt] = ()
     """For a task with speculative copies, all its attempts."""
     also_wrote: dict[str, str] | None = None
+    """Undeclared files to record as written, which neither the task's text nor its result shows."""
     also_listed: Sequence[str] = ()
-    """These two are for the record: undeclared files and globs that neither the task's text nor its result shows."""
+    """Likewise, globs to record as listed."""
     doubtful: Sequence[str] = ()
     """Files that changed beside the outputs, by this attempt or by someone else."""
 
@@ -61,14 +62,13 @@ class RecordedAttempt:
         self.work, self.attachments = action.work, action.attachments
         self.started: Unfinished | None = None
         """The start record. None for a named task, and for a member of a multi-node task other than the first."""
-        self._record: Success | None = None
-        self._earlier: Unfinished | None = None
-        """These two are the task's records from before this attempt."""
+        self._record: Success | None = None  # the task's last success before this attempt
+        self._earlier: Unfinished | None = None  # its last unfinished attempt before this one
         self._reading: Reading | None = None
         """None for a command that has no input and names nothing."""
         self._same_again = task in loaded.freshness.revived
-        if run and grant.rival:
-            self._record_copy(run, cast("RecordedAttempt", grant.rival))
+        if run and grant.original:
+            self._record_copy(run, cast("RecordedAttempt", grant.original))
         elif run and task.role is FILE and not grant.rank:
             self._record_start(run)
 
@@ -76,7 +76,7 @@ class RecordedAttempt:
         return self.action.show()
 
     def folders_read(self) -> list[str]:
-        """Of the inputs, and of the files that the task only names, but for long `needs`, which many may share."""
+        """The folders of the inputs and of the files that the task names. A long list of `needs` is left out."""
         reads = self.task.reads
         if not self._reading and not reads:
             return []
@@ -135,18 +135,18 @@ class RecordedAttempt:
         self.started = Unfinished(run, host, task.makes, before, private, "started", at_risk, ids)
         records.put_unfinished(self.started)
 
-    def _record_copy(self, run: str, rival: RecordedAttempt) -> None:
+    def _record_copy(self, run: str, original: RecordedAttempt) -> None:
         """All attempts of a task that run at once share one start record, and what was known before the first began."""
-        assert rival.started
-        self._record, self._earlier, self._reading = rival._record, rival._earlier, rival._reading
-        self._began = rival._began
-        self.work["outputs"] = {**rival.work["outputs"], "private": self.work["outputs"]["private"]}
-        started = rival.started._replace(
-            host=f"{rival.started.host},{self.grant.remote_host}",
-            private=rival.started.private + self._private_folders(),
-            attempts=[*rival.started.attempts, lasting_id(run, self.grant.attempt_id)],
+        assert original.started
+        self._record, self._earlier, self._reading = original._record, original._earlier, original._reading
+        self._began = original._began
+        self.work["outputs"] = {**original.work["outputs"], "private": self.work["outputs"]["private"]}
+        started = original.started._replace(
+            host=f"{original.started.host},{self.grant.remote_host}",
+            private=original.started.private + self._private_folders(),
+            attempts=[*original.started.attempts, lasting_id(run, self.grant.attempt_id)],
         )
-        copies = [*(rival._copies or [rival]), self]
+        copies = [*(original._copies or [original]), self]
         for attempt in copies:
             attempt.started, attempt._copies = started, copies
         self._loaded.records.put_unfinished(started)
@@ -215,7 +215,7 @@ class RecordedAttempt:
         """A lost attempt may still be running, so its start record stays as it is."""
         assert self.started
         records = self._loaded.records
-        if ending == "withdrawn" and not self._copies:  # otherwise a rival has run, and may have left private folders
+        if ending == "withdrawn" and not self._copies:  # otherwise a copy has run, and may have left private folders
             if self._earlier:
                 records.put_unfinished(self._earlier)
             else:

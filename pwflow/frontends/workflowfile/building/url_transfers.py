@@ -39,7 +39,7 @@ class UrlTransfers:
         """Raises PwflowError."""
         keys = [key for key in keys if key in self._fetches or not self._files.is_here(key)]
         for key in keys:
-            if key not in self._fetches or (self._fetches[key].done() and not self._has_stayed(key)):
+            if key not in self._fetches or (self._fetches[key].done() and not self._needs_no_refetch(key)):
                 self._fetches[key] = self._threads.submit(self._files.fetch, key)
                 self._tell("fetching", key)
         fetches = {self._fetches[key]: key for key in keys}
@@ -51,7 +51,7 @@ class UrlTransfers:
                 elif self._files.fetched_bytes[key] and time.monotonic() > self._told_at[key] + _PROGRESS_EVERY:
                     self._tell("fetching", key, self._files.fetched_bytes[key])
 
-    def _has_stayed(self, key: str) -> bool:
+    def _needs_no_refetch(self, key: str) -> bool:
         """A task may have consumed the copy. A fetch that has failed is not tried again for each reader."""
         return bool(self._fetches[key].exception()) or self._files.is_here(key)
 

@@ -27,7 +27,7 @@ LEFT_SIDE_FILE = "left "
 
 class Reader(NamedTuple):
     read: Callable[[], Contents]
-    """For a thread."""
+    """Call it on a thread."""
     large: list[str]
     """The large files that it may have to read, which a host had better do first."""
 
@@ -48,7 +48,7 @@ class ContentDigests:
         """The files that hosts are reading, each with what to call afterwards."""
 
     def reader(self, declared: Sequence[str], others: Iterable[str], checks_outputs: bool = False) -> Reader:
-        """This and the reader raise Uncacheable for a file that is not as this run knows it.
+        """Prepares to digest these files. Both steps raise Uncacheable for a file that is not as this run knows it.
 
         Other tasks' outputs are known from their records, and only with `checks_outputs` compared with the disk.
         """
@@ -82,13 +82,13 @@ class ContentDigests:
             yield Wait(partial(self.ask_hosts, unread))
 
     def unread(self, large: list[str]) -> dict[str, Times]:
-        """For any thread."""
+        """Those of the files whose digests are not known, with their times. Any thread may call this."""
         limit, looks = self._loaded.stat_cache.hash_limit, zip(large, map(times_of, large), strict=True)
         found = {path: times for path, times in looks if times and times[0] > limit and dependable_ctime(times[2])}
         return {path: times for path, times in found.items() if not self._recall(path, *times)}
 
     def ask_hosts(self, unread: dict[str, Times], then: Callable[[], object]) -> None:
-        """A digest is noted under the times from before, so it is of no use unless a reader here still sees those."""
+        """Have hosts digest these files, and call `then`. A digest counts only while its file has the given times."""
         awaited = {path for path, times in unread.items() if not self._recall(path, *times)}
 
         def answered(path: str, times: Times, found: str) -> None:

@@ -15,9 +15,9 @@ from hashlib import sha256
 from time import time_ns
 from typing import TYPE_CHECKING, NamedTuple
 
-from pwflow.data.result_cache import PROJECT, Damaged, Entry, ResultCache, Uncacheable, Uses, name_of
+from pwflow.data.result_cache import PROJECT, CacheEntry, Damaged, ResultCache, Uncacheable, Uses, name_of
 from pwflow.frontends.workflowfile.caching.digests import LEFT_SIDE_FILE, ContentDigests, Contents, Reader
-from pwflow.frontends.workflowfile.caching.surroundings import Guess, Surroundings, is_of_the_system
+from pwflow.frontends.workflowfile.caching.surroundings import Guess, Surroundings, is_system_path
 from pwflow.frontends.workflowfile.freshness.mentions import left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import FILE, Task, upstream
@@ -65,7 +65,7 @@ class _Seen(NamedTuple):
 
 
 class Hit(NamedTuple):
-    entry: Entry
+    entry: CacheEntry
     contents: Contents
 
 
@@ -107,7 +107,7 @@ class CacheLookup:
             self.warn(None, f"going on without the cache {self.cache.name}: {error.strerror or error}")
 
     def key(self, task: Task, has_run: bool = False) -> Keying:
-        """Paths are in the key, since an output may hold them, but not the project's."""
+        """Prepares a task's key. It covers the task's paths, which an output may hold, but not the project's path."""
         recipes, properties = self._loaded.recipes, task.declaration.properties
         settings, reads = recipes.settings(task), task.reads
         if software := recipes.software_of(task):
@@ -129,7 +129,7 @@ class CacheLookup:
         return Keying(text, self.digests.reader(reads, guess.inside, has_run), guess.outside)
 
     def variant(self, task: Task, uses: Uses, has_run: bool = False) -> Keying:
-        """For what these names stand for now."""
+        """Prepares the variant: a digest of what the files, globs and variables in `uses` hold now."""
         undeclared, own = self._loaded.freshness.undeclared, {*task.makes, *uses.ignored}
         matches = [[key for key in self._matches(task, pattern) if key not in own] for pattern in uses.globs]
         values = [undeclared.value(name) for name in uses.variables]
@@ -139,7 +139,7 @@ class CacheLookup:
         return Keying(text, self.digests.reader((), files, has_run), guess.outside)
 
     def _matches(self, task: Task, pattern: str) -> list[str]:
-        """Of other tasks' outputs, a glob can count on those that are made before its task."""
+        """The files that a glob matches: sources, and the outputs that are made before its task."""
         made = [key for dep in upstream([task]) for key in dep.makes if fnmatchcase(key, pattern.rstrip("/"))]
         return sorted({*self._loaded.freshness.undeclared.sources_matching(pattern), *made})
 
@@ -149,7 +149,7 @@ class CacheLookup:
         return recipes.software_envs.known_versions(task) if recipes.may_have_software(task) else {}
 
     def find(self, task: Task, may_take: bool = True) -> Steps[Hit | None]:
-        """Also notes the task's key, for storing its result. A forced task is never found."""
+        """Looks a task up, and notes its key for storing its result. A forced task is never found."""
         loaded = self._loaded
         self.keys.pop(task, None)
         self._seen.pop(task, None)
@@ -187,7 +187,7 @@ class CacheLookup:
         read, software = cache(self.cache.read), self.software(task) | {PROJECT: digest(self._loaded.plan.root)}
         record = self._loaded.records.success(task.makes)
 
-        def newest(start: str) -> Entry | None:
+        def newest(start: str) -> CacheEntry | None:
             entries = filter(None, (read(name) for name in names if name.startswith(start)))
             return next((e for e in entries if all(e.software.get(k, v) == v for k, v in software.items())), None)
 
@@ -263,7 +263,7 @@ class CacheLookup:
             unsent = [key for key in uses.files if key not in named.files or is_written(key)]
             unsent += around.tested(task, named)
             is_own |= (
-                any((*guess, *listed)) or any(map(os.path.lexists, unsent)) or not all(map(is_of_the_system, outside))
+                any((*guess, *listed)) or any(map(os.path.lexists, unsent)) or not all(map(is_system_path, outside))
             )
         files = {*uses.files, *files - own, *late}
         return uses._replace(files=sorted(files), ignored=sorted({*uses.ignored, *own}), leads=leads), is_own
@@ -286,11 +286,11 @@ class CacheLookup:
         return entry.seconds
 
 
-def left_side_files(entry: Entry) -> dict[str, str]:
+def left_side_files(entry: CacheEntry) -> dict[str, str]:
     return {item.path: LEFT_SIDE_FILE + item.digest for item in entry.side + entry.written}
 
 
-def _has_room(entry: Entry, record: Success | None) -> bool:
+def _has_room(entry: CacheEntry, record: Success | None) -> bool:
     """False if an undeclared file would replace one that the task has not written. Only the task may do that."""
     return all(
         not os.path.lexists(path)

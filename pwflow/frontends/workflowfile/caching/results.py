@@ -13,7 +13,7 @@ from functools import cached_property
 from threading import Event
 from typing import TYPE_CHECKING, Any
 
-from pwflow.data.result_cache import PROJECT, Entry, Item, Uncacheable, Uses, name_of, new_id
+from pwflow.data.result_cache import PROJECT, CacheEntry, Item, Uncacheable, Uses, name_of, new_id
 from pwflow.frontends.workflowfile.caching.lookup import CacheLookup, Hit, left_side_files
 from pwflow.frontends.workflowfile.discovery.process import INPUT
 from pwflow.frontends.workflowfile.freshness.mentions import LOG, left_state
@@ -47,7 +47,7 @@ class CachedResults:
         self.saved: dict[str, float] = {}
         """The tasks that the cache has stood in for, each with the seconds that it took when it ran."""
         self.output_policy: Any = {"usual_readers": self._cache.usual_readers, "wants_side_files": True}
-        """What a task that may be stored adds to its own."""
+        """What is added to the output policy of a task whose result may be stored."""
         self._storing: dict[Task, Future[None]] = {}
         self._arrivals = Arrivals(loaded.settings.file_wait, is_staged)
 
@@ -55,7 +55,7 @@ class CachedResults:
     def _threads(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(_THREADS)
 
-    def may_leave(self, task: Task, entry: Entry) -> bool:
+    def may_leave(self, task: Task, entry: CacheEntry) -> bool:
         """Whether a result that nothing wants may stay in the cache. No file of an earlier one may pass for it."""
         if task.declaration.properties.keep or any(
             path in addresses or os.path.lexists(path) for path, *_ in entry.items
@@ -119,7 +119,7 @@ class CachedResults:
             attempt.also_listed = entry.uses.globs
         return result
 
-    def note_taken(self, task: Task, entry: Entry, result: AttemptResult) -> None:
+    def note_taken(self, task: Task, entry: CacheEntry, result: AttemptResult) -> None:
         """Call once the result is recorded."""
         record = self._loaded.records.success(task.makes)
         assert record
@@ -162,7 +162,7 @@ class CachedResults:
         except (Uncacheable, OSError):
             return
         software = lookup.software(task) | ({PROJECT: digest(self._loaded.plan.root)} if is_own else {})
-        entry = Entry("", uses, software, result["seconds"], time.time(), outputs, [], [])
+        entry = CacheEntry("", uses, software, result["seconds"], time.time(), outputs, [], [])
         stamps |= side | written
 
         def add() -> None:
@@ -208,7 +208,7 @@ class CachedResults:
         )
 
     def _uses(self, task: Task, record: Success, result: AttemptResult, own: set[str]) -> Uses:
-        """A file that the task has written or removed is no input of it. Another task's log is, unlike in a record."""
+        """What a task used undeclared: no file that it wrote or removed, but, unlike in a record, others' logs."""
         freshness, root = self._loaded.freshness, self._loaded.plan.root
         named, recorded = freshness.mentions.of(task), freshness.undeclared.recorded(record)
         opened = [entry[0] for entry in recorded.files] + [key_of(path, root) for path in result.get("opened", ())]

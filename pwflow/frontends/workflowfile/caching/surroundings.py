@@ -28,7 +28,7 @@ from pwflow.model.paths import addresses, key_of, parents_of
 from pwflow.remote.finding import is_set_aside
 
 _OF_THE_KERNEL = re.compile(r"/(proc|sys|dev)(?!/shm/)(/|$)")
-is_of_the_system = re.compile(r"/(proc|sys|dev(?!/shm/)|etc|s?bin|lib\w*|usr(?!/local/|/share/doc/))(/|$)").match
+is_system_path = re.compile(r"/(proc|sys|dev(?!/shm/)|etc|s?bin|lib\w*|usr(?!/local/|/share/doc/))(/|$)").match
 _FINDS_HOME = re.compile(r"\.home\(\)|expanduser\(")
 _INPUTS_FOLDER = re.compile(r"dirname\W+\{input")
 _IS_PATTERN = re.compile(r"[*?[]").search
@@ -101,7 +101,7 @@ class Surroundings:
         )
 
     def circumstances(self, task: Task, named: References) -> str:
-        """Who the user is, if the task asks, and the answers to those tests."""
+        """Text with who the user is, if the task asks, and whether each file that it tests for is there."""
         asked = sorted(name for name in named.circumstances if name[0] == "$")
         user = [
             os.environ.get(name[1:]) or os.getuid() for name in asked if not self._mentions.is_untracked(task, name)
@@ -113,7 +113,7 @@ class Surroundings:
 
     def unaccounted(self, task: Task, keys: Iterable[str], known: set[str]) -> set[str]:
         """The keys that count for the task, and neither are nor lie in one of `known`."""
-        keys = (key for key in keys if known.isdisjoint([key, *parents_of(key)]) and not is_of_the_system(key))
+        keys = (key for key in keys if known.isdisjoint([key, *parents_of(key)]) and not is_system_path(key))
         return {key for key in keys if not self._mentions.is_untracked(task, key)}
 
     def home(self, task: Task, named: References) -> str:
@@ -125,7 +125,7 @@ class Surroundings:
         return home if is_named else ""
 
     def guess(self, task: Task, named: References) -> Guess:
-        """From the task's text and its inputs' names."""
+        """The files behind the leads in the task's text and in its inputs' names."""
         return self.behind(task, named, *self._leads(task, named))
 
     def behind(self, task: Task, named: References, leads: Iterable[Sequence[str]], is_partial: bool = False) -> Guess:
@@ -182,7 +182,7 @@ class Surroundings:
         words: set[str] = set()
         is_cut = False
         for key in (*task.reads[:LONG_LIST], *sorted(named.files)[:LONG_LIST]):
-            if not (language_of_suffix(key) or is_of_the_system(key)) and os.path.isfile(key):
+            if not (language_of_suffix(key) or is_system_path(key)) and os.path.isfile(key):
                 with open(key, "rb") as file:
                     data = file.read(_LONGEST_LIST)
                 if not (b"\0" in data or data.startswith(b"#!")):
@@ -242,7 +242,7 @@ class Surroundings:
         """The files behind a lead that no task of this run makes or writes. None if there are too many to look at."""
         folder, name = os.path.split(lead)
         fixed = os.path.dirname(re.split(r"[*?[]", lead)[0]) if _IS_PATTERN(lead) else lead
-        if fixed in self._scratch or is_of_the_system(lead) or not lead.strip("./"):
+        if fixed in self._scratch or is_system_path(lead) or not lead.strip("./"):
             return []
         if _IS_PATTERN(lead):
             pending = list(islice(glob.iglob(lead), _MOST_WALKED + 1))
@@ -279,7 +279,7 @@ def _is_newer(path: str, since: int) -> bool:
 
 
 def _starting_with(names: list[str], start: str) -> list[str]:
-    """`names` are sorted."""
+    """Those of the sorted `names` that have this start."""
     return names[bisect_left(names, start) : bisect_left(names, start + "\U0010ffff")]
 
 

@@ -21,7 +21,8 @@ from pwflow.errors import PwflowError, suggest
 from pwflow.remote.files.aside import make_folders
 from pwflow.remote.machine import own_job
 from pwflow.scheduler import messages as m
-from pwflow.state.folder import FOLDER, cannot_write
+from pwflow.state import FOLDER
+from pwflow.state.folder import cannot_write
 from pwflow.state.lock import is_any_alive, locked_runs
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_
 
 from pwflow.remote.files.stamps import same_time
 from pwflow.remote.wire.protocol import ProtocolError
-from pwflow.state.folder import FOLDER
+from pwflow.state import FOLDER
 
 if TYPE_CHECKING:
     from pwflow.remote.wire.messages import AttemptResult, Hello, OutputPolicy, RunTask

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, cast
 
 from pwflow.cluster.validation import check_against
 from pwflow.errors import PwflowError, show_place
-from pwflow.master.context import MasterContext
+from pwflow.master.context import MasterContext, OpenAttempt
 from pwflow.master.output import OutputRelay, Sink, Transcript, write_to_log
 from pwflow.master.safeguards import Safeguards
 from pwflow.master.tasks import USUAL_REASON, Tasks
@@ -39,30 +39,6 @@ _LONGEST_COMMAND = 30_000
 _MOST_WORDS = 3000
 _LONGEST_FAILED_COMMAND = 4000
 _size_of = itemgetter(0)
-
-
-class OpenAttempt:
-    """An attempt whose start is recorded, and whose end is not. The defaults are those of a plain one."""
-
-    has_lost_log = False
-    taken_from: str | None = None  # its lasting id, if it is a dead master's
-
-    # For a task that may have speculative copies:
-    folders: list[str] | None = None
-    """The private folders of all its task's attempts. They share this list."""
-    has_asked = may_publish = False
-    is_beaten = False
-    """Another attempt has won, and may remove this one's files. So this one's output and failure would mislead."""
-
-    def __init__(self, start: m.Start, host: str, prepared: PreparedAction, message: wire.RunTask) -> None:
-        self.start = start
-        self.host = host
-        self.prepared = prepared
-        self.message = message
-        self.node = task.node if (task := start.task).kept else task.id
-        self.result: wire.AttemptResult | None = None
-        self.secrets: dict[str, str] | None = None
-        """The values of its `env`, which the run log masks in its events."""
 
 
 class Attempts:

@@ -6,16 +6,12 @@ It is loaded when the run is found to be detached. `takeover.py` is the heir's s
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
-from pwflow.master.context import MasterContext
+from pwflow.master.context import MasterContext, OpenAttempt
 from pwflow.model.frontend import TaskSpec
 from pwflow.remote.wire.protocol import LOST_BEATS
 from pwflow.state import lingering
 from pwflow.state.records import Handover, Unfinished, lasting_id
-
-if TYPE_CHECKING:
-    from pwflow.master.attempts import OpenAttempt
 
 NAMED = "task:"  # starts the key of a named task's start record, since it has no output to go by
 

@@ -12,7 +12,7 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from pwflow.cluster import validation
-from pwflow.master.context import MasterContext
+from pwflow.master.context import MasterContext, OpenAttempt
 from pwflow.master.handover import NAMED, key_of
 from pwflow.model.frontend import CheckResult, PreparedAction, ResourceGrant, Stale, TaskSpec
 from pwflow.model.paths import show_name
@@ -24,7 +24,7 @@ from pwflow.state import lingering
 from pwflow.state.records import Unfinished
 
 if TYPE_CHECKING:
-    from pwflow.master.attempts import Attempts, OpenAttempt
+    from pwflow.master.attempts import Attempts
     from pwflow.master.tasks import Tasks
     from pwflow.remote.wire.messages import AttemptResult
 
@@ -66,7 +66,7 @@ class Takeover:
         for run in new:
             now = self._folder.lock.now
             self._workers[run] = {name: lingering.LingeringWorker(name, now) for name in lingering.granted(run)}
-            if self._folder.about(run).get("command") == self._files.command():
+            if self._folder.command_of(run) == self._files.command():
                 self._ours.add(run)
         for record in self._records.all_unfinished() if new else ():
             if record.run in new and record.state == "started":

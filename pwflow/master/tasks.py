@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from pwflow.cluster.spec import QRSH_SLOTS
 from pwflow.errors import PwflowError, show_place
@@ -19,15 +19,22 @@ from pwflow.model.resources import CORE
 from pwflow.scheduler import messages as m
 from pwflow.state.runlog import GraphLog
 
-if TYPE_CHECKING:
-    from pwflow.master.rivals import Rivals
-
 USUAL_REASON = "it is missing"
 _BATCH = 64
 
 
+class OtherRuns(Protocol):
+    """What the master asks before it acts on a task, if other runs share the folder. `rivals.py` implements it."""
+
+    def before_check(self, check: m.Check) -> list[ExpectedFile]: ...
+    def screened(self, results: Sequence[tuple[TaskSpec, CheckResult]]) -> list[tuple[TaskSpec, CheckResult]]: ...
+    def may_start(self, task: TaskSpec) -> bool: ...
+    def made(self, task: TaskSpec) -> None: ...
+    def may_delete(self, task: TaskSpec) -> bool: ...
+
+
 class Tasks:
-    rivals: Rivals | None = None
+    rivals: OtherRuns | None = None
 
     def __init__(self, context: MasterContext) -> None:
         self._context = context

@@ -20,7 +20,8 @@ from pwflow.config.units import show_size
 from pwflow.errors import Place, PwflowError
 from pwflow.remote.files.stamps import digest
 from pwflow.software.versions import Entries, revision
-from pwflow.state.folder import FOLDER, LISTS
+from pwflow.state import FOLDER
+from pwflow.state.folder import LISTS
 
 if TYPE_CHECKING:
     from pwflow.remote.wire.messages import ContainerImage, DefineSoftware, SoftwareFiles, StoreLocation

@@ -19,7 +19,8 @@ from pwflow.remote.files.stamps import content_digest, digest, times_of
 from pwflow.remote.machine import APPTAINERS, find_program
 from pwflow.remote.software.engines import CONTENT_FORMAT, engines_for, file_of, source_for
 from pwflow.remote.software.environments import versions_in
-from pwflow.state.folder import FOLDER, cannot_write
+from pwflow.state import FOLDER
+from pwflow.state.folder import cannot_write
 
 if TYPE_CHECKING:
     from pwflow.state.events import Emit

@@ -19,6 +19,7 @@ from pwflow.errors import PwflowError
 from pwflow.remote.files.aside import fewest_paths, keep_private_folder, make_folders, sync_paths
 from pwflow.remote.files.stamps import digest, is_as_made, is_visible, stamp
 from pwflow.remote.wire.protocol import LOST_BEATS, to_json
+from pwflow.state import FOLDER, LINGER
 from pwflow.state.journal import RUN, Journal, JournalBackup
 from pwflow.state.lock import Lock, lock_is_gone, machine_id, pause_after
 from pwflow.state.records import Records, Unfinished
@@ -28,10 +29,8 @@ if TYPE_CHECKING:
     from pwflow.model.frontend import Need
     from pwflow.state.needs import Needs
 
-FOLDER = ".pwflow"
 LISTS = os.path.join(FOLDER, "lists")
 INCOMING = os.path.join(FOLDER, "incoming")
-LINGER = os.path.join(FOLDER, "linger")
 _JOURNAL = os.path.join(FOLDER, "journal")
 _BACKUP = ".pwflow-unfinished"
 """The backup lies outside FOLDER, which people delete after a crash. It exists while an output may be half written."""
@@ -313,9 +312,9 @@ class StateFolder:
             if swept and self.is_from_here(run) and run not in self.lingering_runs:
                 self._swept.add(run)
 
-    def about(self, run: str) -> dict[str, Any]:
-        """The record of a dead run."""
-        return self._about[run]
+    def command_of(self, run: str) -> str | None:
+        """What tells a dead run's workflow and targets from others, if it was detached."""
+        return self._about[run].get("command")
 
     def is_from_here(self, run: str) -> bool:
         return bool(self._about[run]["machine"] == machine_id())

@@ -20,7 +20,7 @@ from pwflow.remote.files.aside import make_folders
 from pwflow.remote.files.requests import put_request
 from pwflow.remote.wire.protocol import LOST_BEATS, encode
 from pwflow.remote.worker.lingering import STOP, WANTED
-from pwflow.state.folder import LINGER
+from pwflow.state import LINGER
 from pwflow.state.lock import CLOCK_SLACK, Pulse, machine_id
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from pwflow.errors import PwflowError
 from pwflow.remote.wire.protocol import to_json
-from pwflow.state.folder import FOLDER, LINGER
+from pwflow.state import FOLDER, LINGER
 from pwflow.state.lock import is_alive, locked_runs
 from pwflow.state.runlog import VERSION
 from pwflow.state.user_folder import project_logs

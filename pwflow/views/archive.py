@@ -25,7 +25,7 @@ from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import key_of, parents_of
 from pwflow.remote.files.aside import make_folders
-from pwflow.state.folder import FOLDER
+from pwflow.state import FOLDER
 from pwflow.state.runlog import Mask, plain_data
 from pwflow.state.runs import is_going, path_of
 from pwflow.version import __version__

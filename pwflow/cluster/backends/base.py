@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from pwflow.cluster.spec import HostSpec, PoolSpec
 from pwflow.errors import PwflowError
-from pwflow.state.folder import FOLDER
+from pwflow.state import FOLDER
 
 if TYPE_CHECKING:
     from pwflow.config.yamlfile import Node

@@ -21,7 +21,7 @@ from pwflow.cluster.host_entries import MAX_HOSTS, check_name, expand_names
 from pwflow.cluster.spec import HostSpec, PoolSpec
 from pwflow.config.yamlfile import Node
 from pwflow.errors import PwflowError
-from pwflow.state.folder import LINGER
+from pwflow.state import LINGER
 
 if TYPE_CHECKING:
     from pwflow.scheduler.provisioning_messages import JobPhase

@@ -142,7 +142,7 @@ class MakeContext:
 
     def _detach(self, terminal: Terminal) -> None:
         from pwflow.remote.files.aside import make_folders
-        from pwflow.state.folder import FOLDER
+        from pwflow.state import FOLDER
         from pwflow.state.runlog import PRINTED
         from pwflow.state.user_folder import make_project_logs
 

@@ -39,8 +39,9 @@ from pwflow.remote.processes import MARK
 from pwflow.remote.wire import protocol
 from pwflow.remote.wire.protocol import Channel
 from pwflow.remote.worker.spawning import THREAD_COUNTS
+from pwflow.state import FOLDER
 from pwflow.state.claims import ClaimEnding, HeldMark
-from pwflow.state.folder import FOLDER, StateFolder
+from pwflow.state.folder import StateFolder
 from pwflow.state.records import Unfinished, lasting_id
 
 if TYPE_CHECKING:

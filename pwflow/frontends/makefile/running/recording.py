@@ -16,7 +16,6 @@ from pwflow.errors import PwflowError, show_place
 from pwflow.frontends.makefile.building.jobs import MakeJob
 from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.rules.database import Target
-from pwflow.frontends.makefile.running.local import LocalAttempt
 from pwflow.frontends.makefile.text import to_system
 from pwflow.model.frontend import RuleSpec, TaskSpec
 from pwflow.model.resources import CORE
@@ -27,6 +26,7 @@ from pwflow.state.terminal import cancelling_signal
 from pwflow.state.user_folder import make_project_logs, project_logs
 
 if TYPE_CHECKING:
+    from pwflow.frontends.makefile.running.local import LocalAttempt
     from pwflow.state.events import AttemptEndedEvent, AttemptStartedEvent, LogEvent
 
 _HOST = "localhost"

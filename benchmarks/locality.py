@@ -17,8 +17,7 @@ from pathlib import Path
 
 from pwflow.errors import PwflowError
 from pwflow.scheduler.messages import Policy
-from pwflow.simulate.scenario import Scenario, read_cluster
-from pwflow.simulate.simulator import Metrics, Simulator
+from pwflow.simulate.simulator import Metrics, Scenario, Simulator, read_cluster
 from pwflow.simulate.workload import Workload, read_trace
 
 MODES = ("--no-affinity", "affinity", "--partition", "--partition --no-steal")

@@ -16,8 +16,7 @@ from statistics import fmean
 
 from pwflow.errors import PwflowError
 from pwflow.scheduler.messages import Policy
-from pwflow.simulate.scenario import Scenario, read_cluster
-from pwflow.simulate.simulator import Simulator
+from pwflow.simulate.simulator import Scenario, Simulator, read_cluster
 from pwflow.simulate.workload import SimulatedTask, read_trace
 
 CORES = (16, 64, 256)

@@ -11,8 +11,7 @@ from statistics import quantiles
 
 from pwflow.config.copy_table import CopyIfSmall, CopyTable
 from pwflow.scheduler.messages import Policy, Saving, Start
-from pwflow.simulate.scenario import Scenario, read_cluster, read_slowdown
-from pwflow.simulate.simulator import Simulator
+from pwflow.simulate.simulator import Scenario, Simulator, read_cluster, read_slowdown
 from pwflow.simulate.workload import SimulatedTask, Workload
 
 POLICIES = {"late": None, "small": CopyIfSmall(1000), "learned": CopyTable((0, 0.8), (0,), ((2,), (1,)))}

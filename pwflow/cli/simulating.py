@@ -15,7 +15,7 @@ from pwflow.config.copy_table import show_table
 from pwflow.config.settings import Settings, words
 from pwflow.config.units import count, parse_size
 from pwflow.errors import PwflowError
-from pwflow.simulate import comparison, scenario
+from pwflow.simulate import comparison, simulator
 from pwflow.simulate.comparison import Case, compare
 from pwflow.simulate.workload import PastRun, Workload, parts_of, read_trace, read_workflow
 from pwflow.state.runs import choose_run
@@ -40,7 +40,7 @@ def simulate(request: UserRequest, settings: Settings, workflow: tuple[LoadedWor
     actions = sum(task.seconds > 0 for task in workload.tasks)
     if not actions:
         raise PwflowError(f"{workload.origin} has no task that takes any time")
-    cases, seeds = _cases(options, settings, workload), options.last("seeds", scenario.read_seeds, _SEEDS)
+    cases, seeds = _cases(options, settings, workload), options.last("seeds", simulator.read_seeds, _SEEDS)
     gc.freeze()
     gc.enable()
     if table:
@@ -68,7 +68,7 @@ def _check_copies_could_pay(workload: Workload, cases: list[Case]) -> None:
         raise PwflowError("no task is atomic, so none would be copied and there is nothing to learn")
     if all(len(case.scenario.hosts) < 2 for case in cases):
         raise PwflowError("a copy needs a second host, so there is nothing to learn; give --cluster 8x16 or the like")
-    if cases[0].scenario.slowdown == scenario.Slowdown() and not cases[0].scenario.failure_rate:
+    if cases[0].scenario.slowdown == simulator.Slowdown() and not cases[0].scenario.failure_rate:
         raise PwflowError("no attempt would be slow, so there is nothing to learn; give --slowdown or --failure-rate")
 
 
@@ -101,22 +101,22 @@ def _workload(request: UserRequest, options: _Options, workflow: tuple[LoadedWor
 
 
 def _cases(options: _Options, settings: Settings, workload: Workload) -> list[Case]:
-    clusters = options.each("cluster", scenario.read_cluster) or {_shape(workload.hosts): workload.hosts}
+    clusters = options.each("cluster", simulator.read_cluster) or {_shape(workload.hosts): workload.hosts}
     if not all(clusters.values()):
         raise PwflowError("it is not known how many cores the hosts have; give --cluster, as in --cluster 8x16")
     own = settings.queue + f"+{settings.speculate}" * bool(settings.speculate)
-    policies = options.each("policy", lambda text: scenario.read_policy(text, settings))
-    loads = options.each("arrivals", lambda text: scenario.read_number(text, 0.001, 10))
+    policies = options.each("policy", lambda text: simulator.read_policy(text, settings))
+    loads = options.each("arrivals", lambda text: simulator.read_number(text, 0.001, 10))
     if loads and len(parts_of(workload.tasks)) < 2:
         raise PwflowError(f"--arrivals needs parts that are independent, and all tasks of {workload.origin} are joined")
-    common = scenario.Scenario(
+    common = simulator.Scenario(
         (),
         bandwidth=options.last("bandwidth", _bandwidth, math.inf),
-        failure_rate=options.last("failure_rate", lambda text: scenario.read_number(text, 0, 0.9), 0.0),
-        slowdown=options.last("slowdown", scenario.read_slowdown, scenario.Slowdown()),
+        failure_rate=options.last("failure_rate", lambda text: simulator.read_number(text, 0, 0.9), 0.0),
+        slowdown=options.last("slowdown", simulator.read_slowdown, simulator.Slowdown()),
         partition=settings.partition and settings.affinity,
     )
-    policies = policies or {own: scenario.read_policy("", settings)}
+    policies = policies or {own: simulator.read_policy("", settings)}
     return [
         Case(cluster, policy, common._replace(hosts=clusters[cluster], policy=policies[policy], load=load))
         for cluster, load, policy in product(clusters, [*loads.values()] if loads else [None], policies)

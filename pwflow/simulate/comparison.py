@@ -16,8 +16,7 @@ from typing import NamedTuple
 from pwflow.config.units import show_duration
 from pwflow.errors import PwflowError
 from pwflow.remote.machine import is_nested, usable_cores
-from pwflow.simulate.scenario import Scenario
-from pwflow.simulate.simulator import Metrics, Simulator
+from pwflow.simulate.simulator import Metrics, Scenario, Simulator
 from pwflow.simulate.workload import Workload
 
 _BAR = 12

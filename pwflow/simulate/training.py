@@ -16,8 +16,7 @@ from random import Random
 from pwflow.config.copy_table import MOST_COPIES, CopyTable
 from pwflow.model.frontend import TaskId
 from pwflow.scheduler.messages import Start
-from pwflow.simulate.scenario import Scenario
-from pwflow.simulate.simulator import Simulator
+from pwflow.simulate.simulator import Scenario, Simulator
 from pwflow.simulate.workload import Workload, demands_of
 
 Cell = tuple[int, int]

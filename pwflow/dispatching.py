@@ -16,9 +16,14 @@ from typing import TYPE_CHECKING
 from pwflow.cluster.spec import Cluster
 from pwflow.config.settings import Settings
 from pwflow.errors import PwflowError
+from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.running.frontend import MakeFrontEnd
+from pwflow.frontends.makefile.running.recording import end_log
+from pwflow.frontends.makefile.text import to_system
 from pwflow.master.master import Master
-from pwflow.state.folder import StateFolder, hide_from_git
+from pwflow.state import FOLDER
+from pwflow.state.claims import hide_from_git
+from pwflow.state.folder import StateFolder
 from pwflow.state.terminal import Terminal, cancelling_signal
 from pwflow.views.console import Console
 from pwflow.views.failures import cause_of
@@ -36,18 +41,8 @@ def check_cluster(cluster: Cluster, settings: Settings) -> None:
         raise PwflowError("--partition needs a Workflowfile, since a Makefile's graph is found as the run goes")
 
 
-def serve(
-    cluster: Cluster,
-    settings: Settings,
-    goals: list[str],
-    assigned: dict[str, str],
-    leaving: Terminal | None,
-    listener: int,
-) -> int:
-    """Returns the exit status. `assigned` are the command line's variables, which the log masks.
-
-    `leaving` is the terminal of a make with `--detach`.
-    """
+def serve(cluster: Cluster, settings: Settings, options: MakeOptions, leaving: Terminal | None, listener: int) -> int:
+    """Returns the exit status. `leaving` is the terminal of a make with `--detach`."""
     gc.freeze()
     gc.enable()
     console = Console()
@@ -56,13 +51,13 @@ def serve(
             settings.heartbeat, lambda text: console.say("pwflow: " + text), True, leaving.run if leaving else None
         ) as folder:
             folder.lock.on_cancel = partial(os.kill, os.getppid(), cancelling_signal())
-            hide_from_git()
+            hide_from_git(FOLDER)
             # A recipe need not name its files, so nothing would show that it has run in another copy of the project.
             cluster = cluster._replace(must_share=True)
             # Each make decides for itself what a failure stops.
             dispatcher = _Dispatcher(cluster, settings._replace(on_failure="continue"), folder, console)
             console.detach()
-            dispatcher.run(goals, assigned, leaving, listener)
+            dispatcher.run(options, leaving, listener)
     except PwflowError as error:
         console.say(f"pwflow: {error}")
         return 2
@@ -88,9 +83,9 @@ class _Dispatcher:
         self._last_failures: dict[str, str] = {}
         self._credentials: dict[int, dict[str, str]] = {}  # the credentials of each attempt that has any, by its id
 
-    def run(self, goals: list[str], assigned: dict[str, str], leaving: Terminal | None, listener: int) -> None:
+    def run(self, options: MakeOptions, leaving: Terminal | None, listener: int) -> None:
         master, log, began = self._front.master, self._log, monotonic()
-        log.start(goals, sys.argv[1:], assigned, pid=self._make_pid)
+        log.start(list(map(to_system, options.goals)), sys.argv[1:], options.assigned_values(), pid=self._make_pid)
         log.emit({"event": "planned", "to_check": 0, "hosts": self._hosts})
         if leaving:
             log.flush()
@@ -102,19 +97,8 @@ class _Dispatcher:
         finally:
             outcome = self._front.close()
             report = master.report()
-            log.emit(
-                {
-                    "event": "run_ended",
-                    "outcome": "interrupted" if report.signal else outcome,
-                    "seconds": round(monotonic() - began, 3),
-                    "failed": report.failed,
-                    "optional_failed": [],
-                    "ran": len(report.ran),
-                    "up_to_date": 0,
-                    "not_run": max(0, report.due - len(report.ran) - len(report.failed)),
-                }
-            )
-            log.close()
+            not_run = max(0, report.due - len(report.ran) - len(report.failed))
+            end_log(log, "interrupted" if report.signal else outcome, began, len(report.ran), [*report.failed], not_run)
 
     def _emit(self, event: LogEvent) -> None:
         """Log a job's bare commands in place of its script, and have the makefile's credentials masked."""

@@ -32,7 +32,11 @@ if TYPE_CHECKING:
     from pwflow.state.terminal import Terminal
 
 _FAILED = 2
-_DEPENDS_ON_THE_LANGUAGE = ("run", "tasks", "prerequisites", "why", "graph", "clean", "show_config")
+_DEPENDS_ON_THE_LANGUAGE = ("run", "tasks", "prerequisites", "why", "graph", "show_config")
+_REFUSED_MODES = dict.fromkeys(("build_software", "clean_software", "how", "prune"), "") | {
+    "simulate": "; --run gives it an earlier run of a Makefile",
+    "clean": "; a Makefile's files are removed by its own target, such as 'clean'",
+}
 _FOR_WORKFLOWFILES = ("params", "speculate", "archive")
 _PLAIN_REQUEST = parse_arguments([])  # once, and not in each forked make
 
@@ -134,11 +138,8 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
             printer.report(MakeError(f"{folder}: {error.strerror}"))
             printer.leave()
             return _FAILED
-    if request.mode in ("build_software", "clean_software", "how", "prune") or (
-        request.mode == "simulate" and not request.replays
-    ):
-        hint = "; --run gives it an earlier run of a Makefile" * (request.mode == "simulate")
-        raise PwflowError(f"--{request.mode.replace('_', '-')} is for Workflowfiles{hint}")
+    if request.mode in _REFUSED_MODES and not (request.mode == "simulate" and request.replays):
+        raise PwflowError(f"--{request.mode.replace('_', '-')} is for Workflowfiles{_REFUSED_MODES[request.mode]}")
     if request.mode not in _DEPENDS_ON_THE_LANGUAGE:
         return fallback(request)
     settings, origins = load_settings(request.flags)
@@ -263,7 +264,7 @@ def _for_make(
         options.files.append(from_system(settings.file))
     for switch, is_set in (("keep_going", settings.on_failure == "continue"), ("silent", settings.silent)):
         if is_set:
-            options.turn_on(switch)
+            options.set_flag(switch)
     return settings._replace(retry=settings.retry or 0)
 
 
@@ -280,8 +281,7 @@ def _dispatch_here(settings: Settings, options: MakeOptions, is_outermost: bool,
     settings = settings._replace(jobs=max(options.jobs or 1, usable_cores()))
     if not is_outermost:
         settings = settings._replace(software=None, container_rules=())
-    goals = list(map(to_system, options.goals))
-    return Dispatch(partial(serve, cluster_for(settings), settings, goals, options.assigned_values(), leaving), True)
+    return Dispatch(partial(serve, cluster_for(settings), settings, options, leaving), True)
 
 
 def _cluster(settings: Settings, options: MakeOptions, has_own_jobs: bool) -> tuple[Cluster | None, bool]:
@@ -329,5 +329,4 @@ def _dispatch(
         return None
     if not is_limited:  # the slots are only for what runs on this machine
         options.jobs = max(2, usable_cores(), sum(spec.cores or 0 for spec in cluster.hosts if spec.job))
-    goals = list(map(to_system, options.goals))
-    return Dispatch(partial(serve, cluster, settings, goals, options.assigned_values(), leaving), is_limited)
+    return Dispatch(partial(serve, cluster, settings, options, leaving), is_limited)

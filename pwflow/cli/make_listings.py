@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pwflow.cli.arguments import UserRequest
-from pwflow.errors import PwflowError, show_place
+from pwflow.errors import show_place
 from pwflow.frontends.makefile.expansion import Origin, Variable
 from pwflow.frontends.makefile.loading import LoadedMakefiles
 from pwflow.frontends.makefile.rules.database import NORMAL, ORDER_ONLY, MakeRecipe, Target
@@ -15,9 +15,6 @@ from pwflow.frontends.makefile.text import fill, to_system
 
 def show_listing(request: UserRequest, build: MakeBuild) -> int:
     """Print the listing that the request asks for, and return the exit status."""
-    if request.mode == "clean":
-        hint = "a Makefile's files are removed by its own target, such as 'clean'"
-        raise PwflowError(f"--clean is for Workflowfiles; {hint}")
     if request.mode == "tasks":
         print(*target_names(build.loaded), sep="\n")
         return 0

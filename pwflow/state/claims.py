@@ -227,7 +227,7 @@ class TargetClaims:
         folder = f"{top}/{self._name}"
         self._visited.add(root)
         while not os.path.isdir(folder):  # another make may just be removing `top`
-            with keeping_mtime(root), suppress(FileExistsError):
+            with _keeping_mtime(root), suppress(FileExistsError):
                 os.mkdir(top)
                 share(top)
                 if (mode := os.stat(root + "/").st_mode) & S_ISVTX:
@@ -245,7 +245,7 @@ class TargetClaims:
             self._watchdog.watch(folder)
         self._folders[root] = folder
         with open(f"{folder}/{ALIVE}", "wb"):
-            _hide_from_git(folder)
+            hide_from_git(folder)
 
     def _send_heartbeats(self) -> None:
         while not self._closed.acquire(timeout=self._beat):
@@ -405,7 +405,7 @@ class TargetClaims:
             if fields.get("delegated") and os.path.exists(failed):
                 mark.remove()  # the nested make's mark says more
             elif is_settled and not was_killed:
-                _make_state_folder(root, FAILED)
+                make_state_folder(root, FAILED)
                 os.rename(mark.path, failed)
         except OSError as error:
             if not os.path.exists(mark.path):
@@ -439,7 +439,7 @@ class TargetClaims:
                     os.unlink(f"{folder}/{name}")
             with suppress(OSError):
                 os.rmdir(folder)
-        with keeping_mtime(root):
+        with _keeping_mtime(root):
             _remove_empty_folders(root)
 
 
@@ -474,7 +474,7 @@ def _remove_empty_folders(root: str) -> None:
 
 
 @contextmanager
-def keeping_mtime(folder: str) -> Iterator[None]:
+def _keeping_mtime(folder: str) -> Iterator[None]:
     """A folder may be a prerequisite, and pwflow's own files are to put nothing out of date."""
     try:
         status = os.stat(folder + "/")
@@ -504,15 +504,16 @@ def _add_fields(path: str, fields: MarkFields) -> None:
         _write_file(path, to_json(fields) + "\n", os.O_APPEND)
 
 
-def _hide_from_git(folder: str) -> None:
+def hide_from_git(folder: str) -> None:
+    """A recipe may ask git whether the tree is clean."""
     with suppress(OSError), open(f"{folder}/{_IGNORE}", "x") as file:
         file.write("*\n")
 
 
-def _make_state_folder(root: str, folder: str) -> None:
-    with keeping_mtime(root):
+def make_state_folder(root: str, folder: str) -> None:
+    with _keeping_mtime(root):
         make_folders(f"{root}/{folder}")
-    _hide_from_git(f"{root}/.pwflow")
+    hide_from_git(f"{root}/.pwflow")
 
 
 def _clear(file: str, before: list[int] | None, left: list[int] | None, root: str) -> str | None:
@@ -531,7 +532,7 @@ def _clear(file: str, before: list[int] | None, left: list[int] | None, root: st
         return None
     import shutil
 
-    _make_state_folder(root, _SET_ASIDE)
+    make_state_folder(root, _SET_ASIDE)
     names = numbered(f"{root}/{_SET_ASIDE}/{escaped(file.removeprefix(root + '/'))}._fail_")
     return shutil.move(file, next(name for name in names if not os.path.lexists(name)))
 

@@ -52,12 +52,6 @@ def _recover(records: Records, alive: Container[str] = ()) -> list[str]:
     return _check_unsynced(records)
 
 
-def hide_from_git() -> None:
-    """A project with a Makefile does not expect this folder, and its recipes may ask git whether the tree is clean."""
-    with suppress(OSError), open(os.path.join(FOLDER, ".gitignore"), "x") as file:
-        file.write("*\n")
-
-
 def new_run_id() -> str:
     now = time.time()
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1e3):03}{os.urandom(3).hex()}"

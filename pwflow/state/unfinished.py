@@ -22,7 +22,7 @@ from zlib import crc32
 
 from pwflow.remote.files.caching import CACHES_STAT, refresh_folders
 from pwflow.remote.files.stamps import digest
-from pwflow.remote.processes import MARK, find, read_proc
+from pwflow.remote.processes import MARK, find, stat_fields
 from pwflow.state.user_folder import make_user_folder, user_folder
 
 if TYPE_CHECKING:
@@ -144,9 +144,9 @@ class MarkOwner:
     @property
     def is_alive(self) -> bool:
         if self.is_here and self._born:
-            stat = _process(self.pid)
+            stat = stat_fields(self.pid)
             if stat or os.path.exists("/proc/1"):  # else /proc hides the processes of other users
-                return bool(stat) and stat[0] != "Z" and stat[19] == self._born
+                return bool(stat) and stat[0] != b"Z" and stat[19].decode() == self._born
         return self.was_touched_lately(f"{self.folder}/{ALIVE}")
 
     def was_touched_lately(self, path: str) -> bool:
@@ -165,19 +165,14 @@ class MarkOwner:
     def is_ancestor(self) -> bool:
         pid = os.getppid() if self.is_here else 0
         while pid not in (0, self.pid):
-            pid = int((_process(pid) or "00")[1])
+            pid = int(stat[1]) if (stat := stat_fields(pid)) else 0
         return bool(pid)
 
 
-def _process(pid: int) -> list[str]:
-    """The fields of /proc/PID/stat that follow the program's name."""
-    return read_proc(pid, "stat").rpartition(b")")[2].decode().split()
-
-
 def own_folder_name(run: str, heartbeat: float) -> str:
-    from pwflow.state.lock import machine_id
+    from pwflow.state.lock import birth, machine_id
 
-    born = "".join(_process(os.getpid())[19:20])
+    born = birth(os.getpid()) or ""
     return f"{run}@{escaped(os.uname().nodename)}@{escaped(machine_id())}@{born}@{heartbeat:f}"
 
 
@@ -200,7 +195,7 @@ class Mark:
         """Whether the recipe's make is alive and has not seen the recipe end."""
         if self.owner is None:
             found = re.fullmatch(_TAG, self.tag) if "format_1" in self.fields else None
-            return bool(found and _process(int(found[1]))[:1] not in ([], ["Z"]) and find(self.tag))
+            return bool(found and stat_fields(int(found[1]))[:1] not in ([], [b"Z"]) and find(self.tag))
         return not self.fields.get("ended") and self.owner.is_alive
 
     @property
@@ -240,7 +235,7 @@ class UnfinishedTargets:
         self.run = f"make{os.getpid()}x{os.urandom(3).hex()}"
         self.outer_tags = os.environ.get(MARK, "").split()  # the tags of the recipes within which this make runs
         self.here = os.getcwd().rstrip("/")
-        self._owners: dict[str, MarkOwner | None] = {}
+        self._owners: dict[str, MarkOwner] = {}
         self._folders: dict[str, tuple[str, frozenset[str]]] = {}
         self._roots: dict[str, frozenset[str]] = {}
         self._cached_until = self._new_after = self._coarse_new_after = 0
@@ -316,21 +311,17 @@ class UnfinishedTargets:
         """The other makes that have a folder of marks under this root."""
         owners = []
         for name in listing(f"{root}/{RUNNING}"):
-            if not name.startswith((self.run, ".")) and (owner := self._owner(f"{root}/{RUNNING}/{name}")):
-                owners.append(owner)
+            if not name.startswith(self.run) and (parts := re.fullmatch(_OWNER, name)):
+                if (folder := f"{root}/{RUNNING}/{name}") not in self._owners:
+                    self._owners[folder] = MarkOwner(folder, parts)
+                owners.append(self._owners[folder])
         return owners
 
     @property
     def has_seen_other_makes(self) -> bool:
         """Whether any make has been seen beside this one, other than those within which it runs."""
         around = tuple(tag.partition(".")[0] for tag in self.outer_tags)
-        return any(owner and not os.path.basename(folder).startswith(around) for folder, owner in self._owners.items())
-
-    def _owner(self, folder: str) -> MarkOwner | None:
-        if folder not in self._owners:
-            parts = re.fullmatch(_OWNER, os.path.basename(folder))
-            self._owners[folder] = MarkOwner(folder, parts) if parts else None
-        return self._owners[folder]
+        return any(not os.path.basename(folder).startswith(around) for folder in self._owners)
 
     def all_marks(self, name: str, files: list[str]) -> list[Mark]:
         """Every mark of these files. A mark moves from `RUNNING` to `FAILED`, so a search in that order finds it."""
@@ -383,7 +374,7 @@ class UnfinishedTargets:
         return bool(mark.owner and not any(tag.startswith(run) for tag in self.outer_tags) and mark.owner.is_ancestor)
 
     def concerns(self, mark: Mark, recipe: int | None) -> bool:
-        """Whether the mark binds a make with this recipe. One whose recipe calls a nested make binds only its like."""
+        """Whether a make with this recipe must heed the mark. If the mark's recipe calls a make, only the same must."""
         if self.is_outer(mark) or mark.tag.startswith(self.run):
             return False
         fields = mark.fields

@@ -58,13 +58,13 @@ class RecipeShell(NamedTuple):
 
 
 def leave_out_state(environment: Environment, name: bytes) -> None:
-    """Marks have to lie in the project, where other users and machines find them, so packers are told of them."""
+    """Have tar or zip, whose variable is `name`, leave out the project's `.pwflow*` folders."""
     given = environment.get(name)
     environment[name] = _EXCLUSIONS[name] if given is None else _EXCLUSIONS[name] + b" " + given
 
 
 def own_environment() -> Environment:
-    """`dict(os.environb)` takes two calls in Python for each variable, which a forked make would feel."""
+    """A copy of the environment. `dict(os.environb)` is too slow for a forked make."""
     return dict(vars(os.environb)["_data"])
 
 

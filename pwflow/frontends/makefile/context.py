@@ -54,7 +54,7 @@ class MakeContext:
         self.jobserver: Jobserver | None = None
         self.main: Callable[[], NoReturn] | None = None  # runs `sys.argv` as a new command, in a forked nested make
         self.dispatch_here: Callable[[], Dispatch] | None = None  # only a worker can run a job in its software
-        self.announces_directory = False  # listings never do
+        self.announces_directory = False  # stays False for a listing such as -T
         self.has_own_jobs = False  # True if the command line itself has a -j
         self.most_dispatched = _MOST_DISPATCHED  # the number of jobs that may be with the dispatcher at once
         self._jobs: int | None = None
@@ -130,9 +130,8 @@ class MakeContext:
             from pwflow.frontends.makefile.running.recording import JobLog
 
             cores = (os.cpu_count() or 1) if self._jobs == 0 else self._jobs or 1
-            self.log = JobLog(
-                self._options, self.settings, cores, self._began, self.leaving.run if self.leaving else None
-            )
+            run = self.leaving.run if self.leaving else None
+            self.log = JobLog(self._options, self.settings, cores, self._began, run)
             if self.leaving:
                 self.leaving.release_parent()
             if self._jobs is None and not options.silent and own_job() and (hint := hint_for_serial_make()):
@@ -153,10 +152,6 @@ class MakeContext:
             terminal.leave(output)
         except OSError as error:
             raise MakeError(from_system(f"cannot detach: {error.filename}: {error.strerror}")) from None
-
-    def inherited_fds(self) -> tuple[int, ...]:
-        """The descriptors that a recursive command inherits."""
-        return (*(self.jobserver.fds if self.jobserver else ()), *([self.client.listener] if self.client else ()))
 
     def close(self, outcome: str) -> None:
         if self.leaving and outcome == "done":
@@ -216,9 +211,8 @@ class Jobserver:
         try:
             os.mkfifo(path, 0o600)
         except OSError as error:
-            printer.complain(
-                from_system(f"cannot make a named pipe in {folder}, so using a plain one: {error.strerror}")
-            )
+            text = f"cannot make a named pipe in {folder}, so using a plain one: {error.strerror}"
+            printer.complain(from_system(text))
             return None
         fd = os.open(path, os.O_RDWR)
         server = cls("fifo:" + from_system(path), fd, fd, ())

@@ -143,14 +143,10 @@ def _foreach(expander: Expander, arguments: list[str]) -> str:
 
 
 def _let(expander: Expander, arguments: list[str]) -> str:
-    names, outer = expander.expand(arguments[0]).split(), expander.scope
+    names = expander.expand(arguments[0]).split()
     values = expander.expand(arguments[1]).split(None, len(names) - 1) + [""] * len(names)
     bindings = {name: Variable(value, Origin.AUTOMATIC) for name, value in zip(names, values, strict=False)}
-    expander.scope = _with_bindings(outer, bindings)
-    try:
-        return expander.expand(arguments[2])
-    finally:
-        expander.scope = outer
+    return expander.expand_in(_with_bindings(expander.scope, bindings), arguments[2], expander.place)
 
 
 def _call(expander: Expander, arguments: list[str]) -> str:

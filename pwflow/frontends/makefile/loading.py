@@ -80,9 +80,8 @@ class LoadedMakefiles:
             reader.evaluate(text)
         for name in self.expander.value("MAKEFILES").split():
             reader.include(with_home(name), optional=True, sets_default=False)
-        usual = (
-            [] if options.files else sorted(set(USUAL_NAMES).intersection(os.listdir(".")), key=USUAL_NAMES.index)[:1]
-        )
+        present = [] if options.files else os.listdir(".")
+        usual = [name for name in USUAL_NAMES if name in present][:1]
         for name in options.files or usual:
             if name == "-":
                 reader.read_file("/dev/stdin", standard_input)
@@ -105,10 +104,7 @@ class LoadedMakefiles:
 
     def _follow_options(self) -> None:
         options, folders = self.options, self.options.include_folders
-        if "-" in folders:
-            folders = folders[folders.index("-") + 1 :]
-        else:
-            folders = [*folders, *_SYSTEM_FOLDERS]
+        folders = folders[folders.index("-") + 1 :] if "-" in folders else [*folders, *_SYSTEM_FOLDERS]
         self.reader.folders = list(filter(os.path.isdir, [with_home(name).rstrip("/") or "/" for name in folders]))
         self.variables.define(".INCLUDE_DIRS", " ".join(self.reader.folders), Origin.DEFAULT)
         self.variables.environment_overrides = options.environment_overrides
@@ -138,10 +134,8 @@ class LoadedMakefiles:
         context.printer.announces_each_piece = options.holds_output and options.output_sync != "recurse"
 
     def default_goal(self) -> str:
-        names = split_names(self.expander.value(".DEFAULT_GOAL"), wildcards=False)
         whole = self.expander.value(".DEFAULT_GOAL")
-        if whole in self.database.targets:
-            return whole
+        names = [whole] if whole in self.database.targets else split_names(whole, wildcards=False)
         if len(names) > 1:
             raise MakeError(".DEFAULT_GOAL contains more than one target")
         if not names:
@@ -181,15 +175,13 @@ def _define_presets(variables: GlobalVariables, context: MakeContext, restarts: 
     for key, value in inherited_environment().items():
         if key:
             define(decode(key), decode(value), Origin.ENVIRONMENT, recursive=True).export = key != b"SHELL"
-    for name in (".VARIABLES", ".RECIPEPREFIX"):
+    for name in (".VARIABLES", ".RECIPEPREFIX", ".LOADED", "MAKEFILES"):
         define(name, "", Origin.DEFAULT)
     define(".SHELLFLAGS", "-c", Origin.DEFAULT)
-    define(".LOADED", "", Origin.DEFAULT)
     define(".FEATURES", _FEATURES, Origin.DEFAULT)
     define("MAKE_COMMAND", context.program, Origin.DEFAULT)
     define("MAKE_VERSION", MAKE_VERSION, Origin.DEFAULT)
     define("MAKE_HOST", _host(), Origin.DEFAULT)
-    define("MAKEFILES", "", Origin.DEFAULT)
     define("GNUMAKEFLAGS", "", Origin.ENVIRONMENT).export = b"GNUMAKEFLAGS" in os.environb
     shell = define("SHELL", STANDARD_SHELL, Origin.DEFAULT)
     if shell.origin != Origin.DEFAULT:  # recipes do not use the user's login shell

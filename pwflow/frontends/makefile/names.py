@@ -46,7 +46,7 @@ def _words(text: str) -> list[str]:
         words = [word.replace("\0s", " ").replace("\0t", "\t") for word in hidden.split()]
     else:
         words = text.split()
-    return spread_members(words) if "(" in text else words
+    return _spread_members(words) if "(" in text else words
 
 
 def _hide_blank(found: re.Match[str]) -> str:
@@ -60,6 +60,10 @@ def _matches(name: str) -> list[str]:
         return matching_paths(name)
     archives, wanted = member
     return [f"{archive}({found})" for archive in matching_paths(archives) for found in _members_like(archive, wanted)]
+
+
+def _members_like(archive: str, pattern: str) -> list[str]:
+    return _in_order(filter(wildcard_regex(pattern).fullmatch, members(archive))) if is_wild(pattern) else [pattern]
 
 
 is_wild = re.compile(r"[*?\[]").search
@@ -93,10 +97,6 @@ def matching_paths(pattern: str) -> list[str]:
         paths = [path + name + "/" for path in paths for name in _names_in(path, part)]
     paths = [path + name for path in paths for name in _names_in(path, last)]
     return _in_order(paths if is_wild(last) else filter(os.path.lexists, paths))
-
-
-def _members_like(archive: str, pattern: str) -> list[str]:
-    return _in_order(filter(wildcard_regex(pattern).fullmatch, members(archive))) if is_wild(pattern) else [pattern]
 
 
 def _names_in(folder: str, part: str) -> list[str]:
@@ -154,7 +154,7 @@ def split_member(name: str) -> tuple[str, str] | None:
     return (archive, member) if archive and member else None
 
 
-def spread_members(words: list[str]) -> list[str]:
+def _spread_members(words: list[str]) -> list[str]:
     """Turn `lib(a b)` into `lib(a) lib(b)`."""
     names, archive = [], None
     last_closing = max((index for index, word in enumerate(words) if word.endswith(")")), default=-1)

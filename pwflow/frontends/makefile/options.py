@@ -56,6 +56,7 @@ _SWITCHES = {name: words.split()[0] for name, words, takes in _FLAGS if takes ==
 _DEBUG_LEVELS = {"a": "bjpw", "b": "b", "i": "b", "j": "j", "m": "b", "n": "", "p": "p", "v": "b", "w": "w"}
 _SYNC_KINDS = ("none", "line", "target", "recurse")
 
+_Flags = Iterator[tuple[str, str | None]]  # names with their values
 TakeOwnFlag = Callable[[str, list[str]], bool]
 """Gets a word and the later ones, last first. For a flag of pwflow's own, it pops any value and returns True."""
 
@@ -110,15 +111,12 @@ class MakeOptions:
     def take_arguments(self, argv: list[str], take_own: TakeOwnFlag) -> None:
         """Read the command line. Raises PwflowError."""
         for name, value in _scan(argv[::-1], take_own):
-            self._set(name, value)
+            self.set_flag(name, value)
         self.imply_no_rules()
-
-    def turn_on(self, switch: str) -> None:
-        self._set(switch, None)
 
     def imply_no_rules(self) -> None:
         if self.no_variables:
-            self.turn_on("no_rules")
+            self.set_flag("no_rules")
 
     def take_makeflags(self, text: str, standing: Collection[str] = ()) -> None:
         """Read the value of MAKEFLAGS, which cannot reverse the `standing` switches.
@@ -134,11 +132,11 @@ class MakeOptions:
                 for name, value in _scan(rest, lambda *_: False):
                     is_refused = name in _NOT_HANDED_DOWN or _opposite(name) in standing
                     if not is_refused and (name != "word" or parse_assignment(value or "")):
-                        self._set(name, value)
+                        self.set_flag(name, value)
             except PwflowError:
                 pass
 
-    def _set(self, name: str, value: str | None) -> None:
+    def set_flag(self, name: str, value: str | None = None) -> None:
         if name == "word":
             if value:
                 (self.assignments if parse_assignment(value) else self.goals).append(value)
@@ -202,7 +200,7 @@ def escaped(text: str) -> str:
     return re.sub(r"[ \t\\]", r"\\\g<0>", text).replace("$", "$$")
 
 
-def _scan(rest: list[str], take_own: TakeOwnFlag) -> Iterator[tuple[str, str | None]]:
+def _scan(rest: list[str], take_own: TakeOwnFlag) -> _Flags:
     """Yield each flag's name and value, popping the words from the end of `rest`. A goal or assignment is a "word"."""
     while rest:
         word = rest.pop()
@@ -237,19 +235,16 @@ def _completed(spelling: str) -> str:
     return next(iter(meant.values()))
 
 
-def _option(
-    spelling: str, value: str | None, rest: list[str], take_own: TakeOwnFlag
-) -> Iterator[tuple[str, str | None]]:
+def _option(spelling: str, value: str | None, rest: list[str], take_own: TakeOwnFlag) -> _Flags:
     name, takes = SPELLINGS[spelling]
     if takes == _NONE and value is not None:
         raise PwflowError(f"option '{spelling}' doesn't allow an argument")
+    if takes == _REQUIRED and value is None:
+        if not rest:
+            raise PwflowError(f"option '{spelling}' requires an argument")
+        value = rest.pop()
     if takes == _REQUIRED and not value:
-        if value is None:
-            if not rest:
-                raise PwflowError(f"option '{spelling}' requires an argument")
-            value = rest.pop()
-        if not value:
-            raise PwflowError(f"the '{spelling}' option requires a non-empty string argument")
+        raise PwflowError(f"the '{spelling}' option requires a non-empty string argument")
     if name == "jobs" and take_own("-j" + (value or ""), rest):
         return
     if value is None and rest and name in ("jobs", "load"):

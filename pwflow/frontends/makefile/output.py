@@ -16,7 +16,6 @@ class MakeError(Exception):
 
     def __init__(self, message: str, place: Place | None = None) -> None:
         super().__init__(message)
-        self.message = message
         self.place = place
 
 
@@ -65,7 +64,7 @@ class Printer:
 
     def report(self, error: MakeError | RecursionError) -> None:
         stop = error if isinstance(error, MakeError) else MakeError("a $(call) or a chain of rules goes on without end")
-        self.complain(f"*** {stop.message}.  Stop.", stop.place)
+        self.complain(f"*** {stop}.  Stop.", stop.place)
 
     def write(self, fd: int, data: bytes) -> None:
         while data:

@@ -145,9 +145,7 @@ class MakeBuild:
                 self._printer.complain(f"{makefile.name}: {makefile.problem}", makefile.named_at)
                 is_lost = True
         self._unread = {goal: file for goal, file in makefiles.items() if file.problem and file.named_at}
-        before = {
-            goal: MISSING if file.problem else self._files.mtime_at(file.name) for goal, file in makefiles.items()
-        }
+        before = {goal: MISSING if it.problem else self._files.mtime_at(it.name) for goal, it in makefiles.items()}
         is_pretending = for_goals.is_pretending
         self._walk([goal for goal in makefiles if is_pretending and goal.target.is_goal], for_goals)
         self._walk(list(makefiles), real)

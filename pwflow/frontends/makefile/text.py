@@ -78,11 +78,6 @@ def find_unescaped(text: str, wanted: str, start: int = 0, outside_references: b
     return text, -1
 
 
-def ends_in_backslash(text: str) -> bool:
-    """Whether the text ends in a backslash that is not itself escaped."""
-    return text.endswith("\\") and (len(text) - len(text.rstrip("\\"))) % 2 == 1
-
-
 def parse_pattern(text: str) -> Pattern:
     if "%" not in text:
         return text, None
@@ -135,7 +130,7 @@ def logical_lines(text: str) -> Iterator[Line]:
     begun: list[str] = []
     lines = text.removesuffix("\n").split("\n")
     for number, line in enumerate(lines, 1):
-        if line[-1:] == "\\" and ends_in_backslash(line) and (number < len(lines) or text[-1] == "\n"):
+        if line[-1:] == "\\" and (len(line) - len(line.rstrip("\\"))) % 2 and (number < len(lines) or text[-1] == "\n"):
             begun.append(line)
         elif begun:
             yield "\n".join([*begun, line]), number - len(begun)

@@ -168,13 +168,10 @@ class TargetMarks:
     def start(self, job: MakeJob, is_here: bool) -> str:
         """Note that the job starts, on this machine or on a host. Returns the tag for its PWFLOW_MARK."""
         if (witness := self._context.witness) and (job.files or job.runs_make) and witness.lacks_folder:
-            from pwflow.remote.files.aside import make_folders
-            from pwflow.state.claims import keeping_mtime
-            from pwflow.state.folder import hide_from_git
+            from pwflow.state.claims import make_state_folder
 
-            with suppress(OSError), keeping_mtime("."):
-                make_folders(witness.folder)
-                hide_from_git()
+            with suppress(OSError):
+                make_state_folder(".", witness.folder)
         if job.claim is None:
             return self._unfinished.new_tag()
         self._context.claims.start(job.claim, is_here)

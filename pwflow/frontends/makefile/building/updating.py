@@ -483,7 +483,12 @@ class Remaker:
             if job.must_wait:
                 return
         else:
-            self._echo(job)
+            if job.held:
+                job.held.release(self.printer)
+            for command in job.commands:
+                if command.echo is not None:
+                    self.printer.print(command.echo)
+            job.succeeded = True
             self.marks.end(job, "succeeded")
         is_pretended = not job.is_all_recursive and options.is_pretending
         if not job.succeeded or (options.question and job.has_more):
@@ -500,14 +505,6 @@ class Remaker:
                 if peer.mtime == MISSING:
                     text = f"warning: pattern recipe did not update peer target '{peer.name}'."
                     self.printer.complain(text, recipe.place)
-
-    def _echo(self, job: MakeJob) -> None:
-        if job.held:
-            job.held.release(self.printer)
-        for command in job.commands:
-            if command.echo is not None:
-                self.printer.print(command.echo)
-        job.succeeded = True
 
     def _touch(self, target: Target, options: MakeOptions) -> None:
         if not (options.silent or self.database.all_silent):

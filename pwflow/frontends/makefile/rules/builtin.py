@@ -111,9 +111,8 @@ def convert_suffix_rules(database: RuleDatabase, printer: Printer) -> None:
         needs = [("%" + source, NORMAL)] if source else []
         database.add_pattern_rule(PatternRule([target], needs, recipe, terminal=False), replace=False)
 
-    suffixes = [suffix for suffix, _ in database.enter(".SUFFIXES").edges]
     names = database.suffixes()
-    for source in suffixes:
+    for source, _ in database.enter(".SUFFIXES").edges:
         add(("", source.name), None, None)  # this keeps match-anything rules away from such files
         if source.recipe:
             add(("", ""), source.name, source.recipe)

@@ -84,9 +84,6 @@ class Target:
     def needs(self) -> list[Target]:
         return [need.alias or need for need, kind in self.edges if kind not in (DEFERRED, WAIT)]
 
-    def __repr__(self) -> str:
-        return f"<{self.name}>"
-
 
 Edge = tuple[Target, int]
 

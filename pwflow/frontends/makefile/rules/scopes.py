@@ -110,10 +110,8 @@ class TargetScopes:
             automatic = AutomaticVariables(database, target)
             if stem is not None:
                 text, automatic.stem = with_stem(text, "$*"), stem
-            scope = Scope(automatic, self.of(target))
-            edges = database.edges_to(
-                parse_needs(self.expander.expand_in(scope, text, target.recipe and target.recipe.place))
-            )
+            scope, place = Scope(automatic, self.of(target)), target.recipe and target.recipe.place
+            edges = database.edges_to(parse_needs(self.expander.expand_in(scope, text, place)))
             for need, _ in edges:
                 need.is_implied = False
                 need.intermediate |= database.all_secondary and need.mtime is None and not need.not_intermediate

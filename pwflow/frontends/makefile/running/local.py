@@ -59,18 +59,15 @@ class LocalExecutor:
     """Starts, times and stops attempts, and calls `on_end` once for each."""
 
     def __init__(
-        self,
-        loop: Loop,
-        context: MakeContext,
-        options: MakeOptions,
-        on_end: Callable[[LocalAttempt], object],
+        self, loop: Loop, context: MakeContext, options: MakeOptions, on_end: Callable[[LocalAttempt], object]
     ) -> None:
         self._loop = loop
         self._printer = context.printer
         self._main = context.main
         self._options = options
         self._grace = context.settings.grace
-        self._inherited_fds = context.inherited_fds()
+        self._inherited_fds = [*(context.jobserver.fds if context.jobserver else ())]  # by recursive commands
+        self._inherited_fds += [context.client.listener] if context.client else []
         self._on_end = on_end
         self._supervisor = Supervisor(loop, self._account)
         self._by_pid: dict[int, LocalAttempt] = {}

@@ -33,12 +33,19 @@ _HOST = "localhost"
 _LONGEST_COMMAND = 30_000
 
 
+def end_log(log: RunLog, outcome: str, began: float, ran: int, failed: list[str], not_run: int) -> None:
+    log.emit({
+        "event": "run_ended", "outcome": outcome, "seconds": round(monotonic() - began, 3),
+        "ran": ran, "up_to_date": 0, "not_run": not_run, "failed": failed, "optional_failed": [],
+    })  # fmt: skip
+    log.close()
+
+
 class JobLog:
     """`began` is when the make started, on the monotonic clock."""
 
     def __init__(self, options: MakeOptions, settings: Settings, cores: int, began: float, run: str | None) -> None:
         self._options = options
-        self._cores = cores
         self._began = began
         self._log: RunLog | None = None
         self._held: list[LogEvent] = []
@@ -56,7 +63,7 @@ class JobLog:
             self._lock.look()  # which removes the locks of killed makes
             self._log = RunLog(folder, run, settings.keep_runs)
             self._graph = GraphLog(self._log.emit)
-            self._announce(self._log)
+            self._announce(self._log, cores)
 
     def started(self, job: MakeJob, number: int) -> None:
         command, name, now = job.by_hand, to_system(job.target.name), round(time(), 4)
@@ -120,19 +127,15 @@ class JobLog:
     def close(self, outcome: str) -> None:
         self.flush()
         if self._log:
-            self._log.emit({
-                "event": "run_ended", "outcome": outcome, "seconds": round(monotonic() - self._began, 3),
-                "ran": self._ran, "up_to_date": 0, "not_run": 0, "failed": self._failed, "optional_failed": [],
-            })  # fmt: skip
-            self._log.close()
+            end_log(self._log, outcome, self._began, self._ran, self._failed, not_run=0)
         self._lock.release()
 
-    def _announce(self, log: RunLog) -> None:
+    def _announce(self, log: RunLog, cores: int) -> None:
         when, goals = round(time(), 4), list(map(to_system, self._options.goals[:100]))
         log.start(goals, sys.argv[1:], self._options.assigned_values())
         log.emit({"event": "planned", "time": when, "to_check": 0, "hosts": [_HOST]})
         log.emit({
-            "event": "host_up", "time": when, "host": _HOST, "cores": self._cores, "mem": 0, "gpus": 0,
+            "event": "host_up", "time": when, "host": _HOST, "cores": cores, "mem": 0, "gpus": 0,
             "python": "", "workdir": os.getcwd(), "shared": True, "again": False,
         })  # fmt: skip
         log.flush()

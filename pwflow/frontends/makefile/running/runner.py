@@ -214,10 +214,9 @@ class JobRunner:
             self._poll_later()
 
     def _start(self, job: MakeJob) -> None:
-        is_local = self._is_local(job)
-        if is_local and job.properties and (job.properties.software or job.properties.container):
-            if not self._options.is_pretending:
-                raise MakeError("write 'software=' or 'container=' in the comment itself, not in a variable", job.place)
+        is_local, own = self._is_local(job), job.properties
+        if is_local and own and (own.software or own.container) and not self._options.is_pretending:
+            raise MakeError("write 'software=' or 'container=' in the comment itself, not in a variable", job.place)
         tag = self._marks.start(job, is_local)
         self._running[job] = _Running(job)
         if self._client and not is_local:
@@ -227,7 +226,7 @@ class JobRunner:
         job.environment[MARK.encode()] = os.fsencode(self._outer_tags + tag)
         if self._client:
             job.environment |= self._client.variables
-        elif self._remaker.database.leases_gpus and not (job.runs_make or self._slots.has_gpus(job)):
+        elif self._remaker.database.leases_gpus and not (job.runs_make or (own and own.request.gpus)):
             job.environment[b"CUDA_VISIBLE_DEVICES"] = b""
         self._local_count += 1
         self._has_run_locally = True
@@ -267,7 +266,7 @@ class JobRunner:
         self._job_ended(job, "succeeded" if not failed else "killed" if was_killed else "failed")
 
     def _doubt(self, job: MakeJob) -> None:
-        """A short recipe is unlikely to have met the signal, and nested makes are many, so both are doubted less."""
+        """Keep a success open to a late signal: for as long as the job ran, or a tenth of that in a nested make."""
         now = monotonic()
         while self._in_doubt and self._in_doubt[0][0] < now:
             self._in_doubt.popleft()
@@ -402,9 +401,6 @@ class JobSlots:
         if self._load is not None:
             self._recent_starts.append(monotonic())
         return True
-
-    def has_gpus(self, job: MakeJob) -> bool:
-        return bool(self._taken[job][1])
 
     def _lease_gpus(self, job: MakeJob, request: Request) -> list[str]:
         free = self._free_gpus

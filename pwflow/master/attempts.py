@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, cast
 
 from pwflow.cluster.validation import check_against
 from pwflow.errors import PwflowError, show_place
-from pwflow.master.context import MasterContext, OpenAttempt
+from pwflow.master.context import MasterContext
 from pwflow.master.output import OutputRelay, Sink, Transcript, write_to_log
 from pwflow.master.safeguards import Safeguards
 from pwflow.master.tasks import USUAL_REASON, Tasks
@@ -25,7 +25,6 @@ from pwflow.state.folder import cannot_write
 
 if TYPE_CHECKING:
     from pwflow.master.gangs import Gangs
-    from pwflow.master.handover import Handovers
     from pwflow.remote.wire import messages as wire
     from pwflow.software.builds import SoftwareReadiness
     from pwflow.state.events import ActionFields, AttemptEndedEvent, AttemptStartedEvent, FailureFields
@@ -41,9 +40,31 @@ _LONGEST_FAILED_COMMAND = 4000
 _size_of = itemgetter(0)
 
 
-class Attempts:
-    handovers: Handovers | None = None
+class OpenAttempt:
+    """An attempt whose start is recorded, and whose end is not. The defaults are those of a plain one."""
 
+    has_lost_log = False
+    taken_from: str | None = None  # its lasting id, if it is a dead master's
+
+    # For a task that may have speculative copies:
+    folders: list[str] | None = None
+    """The private folders of all its task's attempts. They share this list."""
+    has_asked = may_publish = False
+    is_beaten = False
+    """Another attempt has won, and may remove this one's files. So this one's output and failure would mislead."""
+
+    def __init__(self, start: m.Start, host: str, prepared: PreparedAction, message: wire.RunTask) -> None:
+        self.start = start
+        self.host = host
+        self.prepared = prepared
+        self.message = message
+        self.node = task.node if (task := start.task).kept else task.id
+        self.result: wire.AttemptResult | None = None
+        self.secrets: dict[str, str] | None = None
+        """The values of its `env`, which the run log masks in its events."""
+
+
+class Attempts:
     def __init__(
         self,
         context: MasterContext,
@@ -63,7 +84,7 @@ class Attempts:
         self._relay = OutputRelay(context.connections, sink)
         self.transcript = Transcript(context.emit, context.clock)
         self._gangs: Gangs | None = None
-        self._open: dict[int, OpenAttempt] = {}
+        self.open: dict[int, OpenAttempt] = {}
         self._outbox: list[tuple[int, wire.ToWorker, Sequence[wire.Attachment]]] = []
         """Each message with its host, and with what that must have had before."""
         self._unsent: list[m.Start] = []
@@ -98,9 +119,9 @@ class Attempts:
                 others = () if rank else tuple(hosts[member.host].name for member in start.gang[1:])
                 grant = grant._replace(attempt_id=start.gang[0].id, rank=rank, others=others)
             elif start.copy_of is not None:
-                if start.copy_of not in self._open:
+                if start.copy_of not in self.open:
                     continue  # the first attempt could not be prepared, so the run is stopping
-                grant = grant._replace(original=self._open[start.copy_of].prepared)
+                grant = grant._replace(original=self.open[start.copy_of].prepared)
             granted.append((start, grant))
         prepared, errors = [], []
         with self._context.background:
@@ -138,7 +159,7 @@ class Attempts:
         if ("awaited" in work or "software" in work) and start.may_defer:
             slot["may_defer"] = True
         message: wire.RunTask = {"op": "run", "attempt": info, "slot": slot, **work}  # type: ignore[typeddict-item]
-        attempt = self._open[start.id] = OpenAttempt(start, grant.host, prepared, message)
+        attempt = self.open[start.id] = OpenAttempt(start, grant.host, prepared, message)
         if name in self._safeguards.failed_copies and work["outputs"]["paths"]:
             message["outputs"] = {**work["outputs"], "failed_copies": self._safeguards.failed_marks(name)}
         if "awaited" in work and (replaced := self._safeguards.replaced(work["awaited"])):
@@ -147,7 +168,7 @@ class Attempts:
             attempt.secrets = _secrets_in(work["action"]["env"], name)
         if start.may_copy:
             info["speculative"] = True
-            attempt.folders = (start.copy_of is not None and self._open[start.copy_of].folders) or []
+            attempt.folders = (start.copy_of is not None and self.open[start.copy_of].folders) or []
             attempt.folders.append(message["outputs"]["private"])
         if self._storage.stages_files:
             message["staging"] = self._storage.stage_in(start, message["outputs"])
@@ -173,11 +194,8 @@ class Attempts:
     def flush_journal(self) -> None:
         """Write the journal, and sync it if attempts are about to be sent. A failure stops the run."""
         folder = self._context.folder
-        if self.handovers:
-            with self._context.background:
-                self.handovers.update(self._open)
         for start in () if folder.journal.backup else self._unsent:
-            if start.id in self._open and self._open[start.id].message["outputs"]["paths"]:
+            if start.id in self.open and self.open[start.id].message["outputs"]["paths"]:
                 folder.back_up_starts()
                 break
         try:
@@ -202,7 +220,7 @@ class Attempts:
         self._unsent.clear()
 
     def began(self, action: m.Began) -> None:
-        attempt = self._open.get(action.start.id)
+        attempt = self.open.get(action.start.id)
         if attempt is None:  # it could not be prepared
             return
         if "software" in attempt.message and not self._software().is_ready(action.start.host, attempt.message):
@@ -226,7 +244,7 @@ class Attempts:
 
     def give_verdict(self, action: m.Verdict) -> None:
         start, may_publish, folders = action.start, action.may_publish, None
-        if attempt := self._open.get(start.id):
+        if attempt := self.open.get(start.id):
             attempt.may_publish, attempt.is_beaten = may_publish, action.is_beaten
             folders = attempt.folders if may_publish else None
         if not may_publish:
@@ -234,11 +252,11 @@ class Attempts:
         self._queue(start.host, {"op": "verdict", "id": start.id, "may_publish": may_publish, "folders": folders or []})
 
     def _running_on(self, host: int, number: int) -> OpenAttempt | None:
-        attempt = self._open.get(number)
+        attempt = self.open.get(number)
         return attempt if attempt and attempt.start.host == host and attempt.result is None else None
 
     def on_output(self, host: int, message: wire.TaskOutput) -> None:
-        known = self._open.get(message["id"])
+        known = self.open.get(message["id"])
         if "offset" in message:
             return self._copy_to_log(host, message)
         shown = self._relay.show(host, message, is_muted=bool(known and known.is_beaten))
@@ -308,7 +326,7 @@ class Attempts:
 
     def accept(self, action: m.Accept) -> None:
         start = action.start
-        attempt = self._open.pop(start.id)
+        attempt = self.open.pop(start.id)
         task, result = start.task, attempt.result
         assert result
         if "software" in attempt.message:
@@ -333,7 +351,7 @@ class Attempts:
 
     def reject(self, action: m.Reject) -> None:
         start, is_lost = action.start, action.outcome == "lost"
-        attempt = self._open.pop(start.id)
+        attempt = self.open.pop(start.id)
         result = None if is_lost else attempt.result
         if is_lost:
             self.lost.append((self._context.clock(), start.id))
@@ -354,7 +372,7 @@ class Attempts:
         start = action.start
         self._storage.given_up(start)
         self._close_gang(start)
-        if attempt := self._open.pop(start.id, None):
+        if attempt := self.open.pop(start.id, None):
             self._front.finished(attempt.prepared, "withdrawn", None)
             self.transcript.close(start.id)
             if not self._unlogged.pop(start.id, None):
@@ -364,7 +382,7 @@ class Attempts:
         """The front end is not told, since all of a task's attempts share one record."""
         start = action.start
         self._storage.given_up(start)
-        if attempt := self._open.pop(start.id, None):
+        if attempt := self.open.pop(start.id, None):
             if "software" in attempt.message and action.outcome not in ("late", "returned"):
                 self._software().attempt_ended(start.host, attempt.message, False)
             self._unlogged.pop(start.id, None)
@@ -379,7 +397,7 @@ class Attempts:
         """Forget the other members of a multi-node task, and return them."""
         if self._gangs:
             self._gangs.remove(first)
-        others = {member.id: self._open.pop(member.id) for member in first.gang[1:] if member.id in self._open}
+        others = {member.id: self.open.pop(member.id) for member in first.gang[1:] if member.id in self.open}
         for number in others:
             self.transcript.close(number)
         return others

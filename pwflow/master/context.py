@@ -27,8 +27,7 @@ if TYPE_CHECKING:
     from pwflow.config.settings import Settings
     from pwflow.data.storage import Storage, StorageContext
     from pwflow.errors import PwflowError
-    from pwflow.model.frontend import DeclaredFiles, ExpectedFile, FrontEnd, PreparedAction
-    from pwflow.remote.wire import messages as wire
+    from pwflow.model.frontend import DeclaredFiles, ExpectedFile, FrontEnd
     from pwflow.scheduler import messages as m
     from pwflow.state.events import Emit
     from pwflow.state.folder import StateFolder
@@ -137,30 +136,6 @@ class MasterIO(NamedTuple):
     """Starts what talks to batch systems, in place of the process that does so."""
     make_scheduler: Callable[[list[m.HostShape], m.Policy], Scheduler] = Scheduler
     """The simulation gives one that it can watch."""
-
-
-class OpenAttempt:
-    """An attempt whose start is recorded, and whose end is not. The defaults are those of a plain one."""
-
-    has_lost_log = False
-    taken_from: str | None = None  # its lasting id, if it is a dead master's
-
-    # For a task that may have speculative copies:
-    folders: list[str] | None = None
-    """The private folders of all its task's attempts. They share this list."""
-    has_asked = may_publish = False
-    is_beaten = False
-    """Another attempt has won, and may remove this one's files. So this one's output and failure would mislead."""
-
-    def __init__(self, start: m.Start, host: str, prepared: PreparedAction, message: wire.RunTask) -> None:
-        self.start = start
-        self.host = host
-        self.prepared = prepared
-        self.message = message
-        self.node = task.node if (task := start.task).kept else task.id
-        self.result: wire.AttemptResult | None = None
-        self.secrets: dict[str, str] | None = None
-        """The values of its `env`, which the run log masks in its events."""
 
 
 class MasterContext(NamedTuple):

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from pwflow.master.context import MasterContext, OpenAttempt
+from pwflow.master.attempts import OpenAttempt
+from pwflow.master.context import MasterContext
 from pwflow.model.frontend import TaskSpec
 from pwflow.remote.wire.protocol import LOST_BEATS
 from pwflow.state import lingering

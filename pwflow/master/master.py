@@ -36,6 +36,7 @@ from pwflow.state.lock import lock_is_gone
 if TYPE_CHECKING:
     from pwflow.data.transfers import Transfers
     from pwflow.master.digests import HostDigests
+    from pwflow.master.handover import Handovers
     from pwflow.master.rivals import Rivals
     from pwflow.remote.wire.messages import FromWorker, SoftwareReport
     from pwflow.software.builds import SoftwareReadiness
@@ -85,6 +86,7 @@ class Master:
         self._lock_checked_at = io.clock()
         self._may_linger = bool(files and settings.linger and cluster.storage == "shared")
         self._rivals: Rivals | None = None
+        self._handovers: Handovers | None = None
         self._transfers: Transfers | None = None
         self._software: SoftwareReadiness | None = None
         self._digests: HostDigests | None = None
@@ -202,7 +204,7 @@ class Master:
         if self._folder.is_detached and self._may_linger:
             from pwflow.master.handover import Handovers
 
-            self._may_linger, self._attempts.handovers = False, Handovers(self._context)
+            self._may_linger, self._handovers = False, Handovers(self._context)
         while events := self._events[:]:
             self._events.clear()
             self._handle(*events)
@@ -216,8 +218,11 @@ class Master:
             self._handle(*self._tasks.check_some(deadline))
         self._handle(m.Tick(self._clock()))
         self._check_lock()  # again, since the user's code may have taken any time
+        if self._handovers:
+            with self._background:
+                self._handovers.update(self._attempts.open)
         self._attempts.flush_journal()
-        if self._attempts.handovers:  # what outlives this master must be in its log, or --status would not show it
+        if self._handovers:  # what outlives this master must be in its log, or --status would not show it
             self._tasks.log.flush()
             self._flush_log()
         if self._error:
@@ -310,8 +315,8 @@ class Master:
             raise ProtocolError(f"{message['op']!r} out of turn")
 
     def host_lost(self, host: int, cause: str, safe_at: float | None, for_good: bool) -> None:
-        if self._attempts.handovers:
-            safe_at = self._attempts.handovers.revoke(host, safe_at)
+        if self._handovers:
+            safe_at = self._handovers.revoke(host, safe_at)
         self._safeguards.host_lost(host, is_out_of_reach=safe_at is not None)
         self._registry.host_lost(host, cause, safe_at, for_good)
 
@@ -364,8 +369,8 @@ class Master:
         if self._digests:
             self._digests.close()
         self._safeguards.record_syncs()
-        if self._attempts.handovers:
-            self._attempts.handovers.close()
+        if self._handovers:
+            self._handovers.close()
         self._connections.close(sweep=self._interrupts.signal is not None)
         self._provisioning.close()
         self._storage.close()

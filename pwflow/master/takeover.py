@@ -12,7 +12,7 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from pwflow.cluster import validation
-from pwflow.master.context import MasterContext, OpenAttempt
+from pwflow.master.context import MasterContext
 from pwflow.master.handover import NAMED, key_of
 from pwflow.model.frontend import CheckResult, PreparedAction, ResourceGrant, Stale, TaskSpec
 from pwflow.model.paths import show_name
@@ -24,7 +24,7 @@ from pwflow.state import lingering
 from pwflow.state.records import Unfinished
 
 if TYPE_CHECKING:
-    from pwflow.master.attempts import Attempts
+    from pwflow.master.attempts import Attempts, OpenAttempt
     from pwflow.master.tasks import Tasks
     from pwflow.remote.wire.messages import AttemptResult
 

@@ -266,7 +266,7 @@ class Run:
 
     def forget_grants(self) -> None:
         """A master that is killed revokes nothing, though its stack is unwound here."""
-        if handovers := self._master._attempts.handovers:
+        if handovers := self._master._handovers:
             handovers._grants.clear()
 
     def interrupt(self) -> None:

@@ -111,7 +111,7 @@ def no_fence(put_up, fences, node, host, until):
 
 
 def stale_results_accepted(on_line, connections, number, line):
-    attempts = connections._observer._attempts._open
+    attempts = connections._observer._attempts.open
     if connections.index_of(number) is None and line.startswith(b'{"op":"ended"') and attempts:
         latest = attempts[max(attempts)].start
         number = connections.number_of(latest.host)
@@ -230,7 +230,7 @@ def all_may_publish(give_verdict, attempts, action):
 
 
 def rivals_folders_forgotten(give_verdict, attempts, action):
-    attempts._open[action.start.id].folders = []
+    attempts.open[action.start.id].folders = []
     give_verdict(attempts, action)
 
 

@@ -258,9 +258,10 @@ class RemoteOutputs:
     the output still on its way, the next run finds it missing, and never takes the old file for it.
     """
 
-    def __init__(self, context: StorageContext, copies: Copies) -> None:
+    def __init__(self, context: StorageContext, copies: Copies, on_arrival: Callable[[str], object]) -> None:
         self._context = context
         self._copies = copies
+        self._on_arrival = on_arrival
         self.away: dict[str, _TaskOutputs] = {}  # the outputs that the master does not have yet, by each of their paths
         self.lost: dict[str, TaskSpec] = {}  # the task that makes each file whose only copy was lost with a host
         self.unfinished = 0  # the stage-outs in progress, and the removals of the old files that they replace
@@ -341,6 +342,7 @@ class RemoteOutputs:
         for file in result.files:
             file.holders.add(MASTER)
             del self.away[file.path]
+            self._on_arrival(file.path)
             self.tell_watchers(file.path, True)
         self._copies.send_awaited(each for file in result.files for each in (file, *file.inner))
 

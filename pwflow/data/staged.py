@@ -92,7 +92,7 @@ class StagedStorage(Storage):
         super().__init__(context, files_may_move=True)
         self._paths = paths
         self._copies = Copies(context, self._files_moved)
-        self._remote = RemoteOutputs(context, self._copies)
+        self._remote = RemoteOutputs(context, self._copies, paths.arrived)
         self._attempts: dict[int, _StagedAttempt] = {}
         self._endings: dict[int, deque[tuple[m.Ended, _StagedAttempt]]] = {}
         """For each host, the endings that wait for a stage-out. The scheduler has to hear of them in order."""

@@ -22,6 +22,7 @@ from pwflow.model.resources import CORE
 from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.scheduler import messages as m
 from pwflow.state.folder import cannot_write
+from pwflow.state.runlog import hide_logins
 
 if TYPE_CHECKING:
     from pwflow.master.gangs import Gangs
@@ -519,7 +520,7 @@ class Attempts:
                 event["tail"] = result["tail"]
             if "log" in attempt.message:
                 event["log"] = attempt.message["log"]["shown"]
-            command = culprit.prepared.show()
+            command = hide_logins(culprit.prepared.show())
             event["place"] = show_place(attempt.start.task.rule.place)
             event["command"] = command[:_LONGEST_FAILED_COMMAND] + " ..." * (len(command) > _LONGEST_FAILED_COMMAND)
             event["advanced"] = action.outcome == "advanced"

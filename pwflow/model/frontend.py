@@ -222,6 +222,9 @@ class StagedPaths(Protocol):
     def side_files(self, task: TaskSpec, result: AttemptResult, /) -> list[str]:
         """Those of the result's `beside` that belong with the task's outputs."""
 
+    def arrived(self, key: str, /) -> None:
+        """Call when a host's output has been put in the master's folder."""
+
     def replaceable(self, task: TaskSpec, /) -> dict[str, Sequence[Any]]:
         """The undeclared files that the task has written before, as `OutputPolicy.ours` has them."""
 

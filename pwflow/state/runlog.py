@@ -6,6 +6,7 @@ is replaced by the variable's name. docs/state.md says what that covers.
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import re
@@ -43,6 +44,9 @@ _FREE_TEXT = {
 """The fields of rare events that may hold a secret."""
 _FREQUENT_TEXT = {"attempt_started": ("run", "env", "action"), "output": ("text",), "run_started": ("arguments",)}
 """The same for events that are too frequent to be searched one at a time."""
+_MAY_HOLD_LOGIN = r"://[^/ ]*@|://[^ ?]*\?"
+_LOGIN = r"(://[^/:@]*:|https?://(?=[^/:@]+@))([^/]+)(?=@)"  # a web address may have a token in place of a user
+_IN_QUERY = r"""(?i)([?&][\w-]*(?:token|secret|pass|password|pwd|key|credential|auth|sig|signature)=)([^&#"';)]+)"""
 
 
 class RunLog:
@@ -83,6 +87,8 @@ class RunLog:
                 return
             # One call encodes all. A quote within a string is escaped, so this text occurs only between two events.
             lines = to_json(self._masked(events))[1:-1].replace('},{"event":"', '}\n{"event":"')
+            if "://" in lines and re.search(_MAY_HOLD_LOGIN, lines):
+                lines = "\n".join(to_json(_without_logins(json.loads(line))) for line in lines.split("\n"))
             data = (lines + "\n").encode("ascii")
             try:
                 while data:
@@ -168,6 +174,28 @@ def _without_own_secrets(event: _Fields, common: Mask) -> _Fields:
         else:
             event[key] = _hide(mask, key, event[key], mask.found_in(to_json(event[key])))
     return event
+
+
+def _without_logins(item: Any, is_command: bool = False) -> Any:
+    if isinstance(item, dict):
+        return {key: _without_logins(value, is_command or key in ("run", "env")) for key, value in item.items()}
+    if isinstance(item, list):
+        return [_without_logins(value, is_command) for value in item]
+    return hide_logins(item, "\0URL_SECRET*\0" if is_command else "${URL_SECRET}") if isinstance(item, str) else item
+
+
+def hide_logins(text: str, stand_in: str = "${URL_SECRET}") -> str:
+    """Masks the passwords, tokens and signatures that URLs spell out. A variable's name in their place stays."""
+
+    def hide(found: re.Match[str]) -> str:
+        pieces = found[2].split("\0")  # every other one is a name that a mask has put there
+        is_spelt = any(re.sub(r"""\$\{?\w+\}?|["']""", "", piece) for piece in pieces[::2])
+        return found[1] + stand_in if is_spelt else found[0]
+
+    def in_url(url: re.Match[str]) -> str:
+        return re.sub(_IN_QUERY, hide, re.sub(_LOGIN, hide, url[0]))
+
+    return re.sub(r"(?<!\w)\w+://\S+", in_url, text) if "://" in text else text
 
 
 def _with_masked_failure(mask: Mask, event: _Fields) -> _Fields:

@@ -449,3 +449,16 @@ def test_files_outside_the_project_count_unless_the_task_writes_them(project, ca
     other.env["HOME"] = str(tmp_path / "bob")
     assert other.run().ran == ["genome", "home", "prefix", "python"]
     assert [other.read(name) for name in ("genome", "home", "prefix")] == ["new", "bob", "bob"]
+
+
+def test_a_reader_of_a_log_never_gets_that_of_another_result(project, cache):
+    project.workflow("""
+        file("b", "a", "cat a.log > {output}")
+        file("a", "in", "cat {input}; echo same > {output}", log="a.log")
+    """)
+    for text, first in [("one", "b"), ("two", "b"), ("one", "b"), ("two", "a")]:
+        project.write("in", text)
+        project.run(first)
+        project.run()
+        assert project.read("b") == text
+    assert project.run().ran == []

@@ -38,14 +38,54 @@ def test_a_failure_names_the_log_which_holds_the_latest_attempt(project, action)
     assert project.read("logs/a b") == "attempt 2\n"
 
 
-def test_a_log_that_another_task_names_is_no_reason_to_rerun(project):
-    project.workflow("""
-        file("a", run="date +%N; echo a > {output}", log="a.log")
-        file("b", "a", "cat a.log > {output}")
+@pytest.mark.parametrize(
+    "reader",
+    [
+        '"a", "cat a.log > {output}"',
+        'run="cat a.log > {output}"',
+        '"a.log", "cat {input} > {output}"',
+        '["a.log", *expand("{n}.log", n=range(20))], "cat {input[0]} > {output}"',
+        'run=lambda t: open(t.output, "w").write(open("a.log").read())',
+    ],
+)
+def test_a_task_that_reads_the_log_of_another_follows_it(project, reader):
+    project.workflow(f"""
+        file("b", {reader})
+        file("a", "in", "cat {{input}}; echo same > {{output}}", log="a.log")
+        rule("{{n}}.out", run="echo {{n}}; touch {{output}}", log="{{n}}.log")
     """)
-    project.run("b")
-    project.run("--force", "a")
-    assert project.run("b").started == []
+    for text in ("one", "two"):
+        project.write("in", text)
+        project.run("-n")
+        assert project.run().started.count("b") == 1
+        assert project.read("b") == text
+        assert project.run().ran == []
+    project.write("in", "three")
+    project.run("a")
+    assert project.run().ran == ["b"]
+    (project / "a.log").unlink()
+    assert project.run().ran == ["a"]
+
+
+def test_a_source_that_only_fits_the_pattern_of_a_log_stays_a_source(project):
+    project.write("server.log", "mine")
+    project.workflow("""
+        file("b", "server.log", "cat {input} > {output}")
+        rule("{n}.out", run="touch {output}", log="{n}.log")
+    """)
+    assert project.run().ran == ["b"]
+
+
+def test_a_log_that_other_tasks_append_to_reruns_nothing(project):
+    project.workflow("""
+        task("default", ["b", "c"])
+        file("a", run="echo a; touch {output}", log="a.log")
+        file("b", "a", "cat a.log > {output}")
+        file("c", "b", "date +%N >> a.log; touch {output}")
+    """)
+    assert project.run().started == ["a", "b", "c"]
+    project.run("--force", "c")
+    assert project.run().ran == []
 
 
 @pytest.mark.parametrize(

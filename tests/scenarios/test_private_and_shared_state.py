@@ -79,3 +79,18 @@ def test_what_is_made_in_a_group_folder_is_the_groups(project, folder, umask, ma
     folders = [".pwflow", ".pwflow/runs", "res", "res/deep", "res/deep/d", "res/deep/d/own"]
     assert {mode(project / name) for name in folders} | {int(project.read("res/deep/d/f"), 8)} == {made}
     assert mode(project / ".pwflow/journal") == journal
+
+
+def test_no_stored_file_or_failed_command_holds_the_password_of_a_url(project):
+    project.workflow("""
+        task("default", ["a", "b", "c"])
+        file("a", run="echo https://bob:hunter2@example.invalid/x https://hunter2@example.invalid; touch {output}")
+        file("b", run="false 'https://example.invalid/x?v=1&token=hunter2' ftp://bob:$FTP_PASSWORD@example.invalid")
+        file("c", run=lambda t: int("postgres://bob:hunter2@example.invalid"))
+    """)
+    failure = project.run("-k", status=2).err
+    assert "x?v=1&token=${URL_SECRET}' ftp://bob:$FTP_PASSWORD@example.invalid" in failure
+    project.run("--report", "report.html")
+    for path in [project / "report.html", *(project / ".pwflow").rglob("*")]:
+        assert not (path.is_file() and b"hunter2" in path.read_bytes()), path
+    assert "https://bob:${URL_SECRET}@example.invalid/x" in project.run("--log", "a").out

@@ -6,6 +6,8 @@ import shutil
 import pytest
 
 from tests.scenarios.meeting import most_at_once, workflow
+from tests.scenarios.rerunning import until
+from tests.scenarios.test_hidden_edits import run_with_an_edit_put_back
 from tests.testbed.roles import command_of
 
 BOTH_TRANSPORTS = pytest.mark.parametrize("transport", ["openssh", "paramiko"])
@@ -157,3 +159,17 @@ def test_many_hosts_in_another_folder_get_only_a_few_warnings(project, ssh_hosts
     run = project.run("-j", ssh_hosts.write_hosts(project.path, names, workdir=elsewhere))
     assert 1 < run.err.count("is not the master's working folder") < len(names)
     assert run.err.count("more like this are not shown") == 1
+
+
+@pytest.mark.parametrize("storage", ["shared", "staged"])
+def test_an_output_of_another_host_that_is_edited_and_put_back_is_not_in_the_result(project, ssh_hosts, storage):
+    project.workflow(f"""
+        command = "touch began; {until("go")}; cat {{input[0]}} > {{output}}; touch read; {until("on")}"
+        file("end", expand("m/{{n}}", n=range(20)), command, local=True)
+        rule("m/{{n}}", run="echo good > {{output}}")
+    """)
+    hosts = ssh_hosts.write_hosts(project.scratch, ["node1 2"])
+    project.write("pwflow.yml", f"hosts: {hosts}\nstorage: {storage}\n")
+    run_with_an_edit_put_back(project, "m/0")
+    assert project.read("end") == "good\n"
+    assert project.run().ran == []

@@ -255,6 +255,9 @@ def test_a_link_to_an_output_that_is_pointed_elsewhere_reruns_its_reader(project
         ('"cat {input}.idx > {output}", needs=glob("many/*")', "in.idx"),
         ('"PYTHONPATH=data python3 {input} > {output}", needs=["tool.py", glob("many/*")]', "data/helper.py"),
         ('"cat $(cat list) > {output}"', "data/old"),
+        ('"tar cf {output} -T list"', "data/old"),
+        ('"python3 walk.py data sub > {output}"', "data/deep/new"),
+        ('lambda t: open(t.output, "w").write(str(os.path.getsize("DATA/OLD".lower())))', "data/old"),
         ('"cat {input}.idx > {output}"', "in.idx"),
         ('"cd $(dirname {output}) && bash ../tool.sh > out"', "tool.sh"),
         ('lambda t: open(t.output, "w").write(str(os.listdir("data")))', "data/new"),
@@ -267,6 +270,7 @@ def test_folders_listings_and_paths_made_from_placeholders_count(project, run, n
         project.write(path, "# old")
     project.write("list", "in\ndata/old\n")
     project.write("tool.py", "import helper")
+    project.write("walk.py", "import os, sys; print(list(os.walk(sys.argv[1])))")
     for number in range(20):
         project.write(f"many/{number}")
     project.run()
@@ -328,3 +332,28 @@ def test_what_an_action_names_is_followed_from_the_moment_that_its_output_is_acc
 def test_a_misspelt_wildcard_in_params_is_refused(project):
     project.workflow('rule("{sample}.out", run="echo {params.group} > {output}", params={"group": "ID:{smaple}"})')
     assert "did you mean 'sample'" in project.run("a.out", status=2).err
+
+
+def test_a_docstring_counts_for_an_action_that_reads_it(project):
+    project.workflow("""
+        def helper():
+            "Old words."
+        task("default", ["reads", "calls"])
+        file("reads", run=lambda t: open(t.output, "w").write(helper.__doc__))
+        file("calls", run=lambda t: open(t.output, "w").write(str(helper())))
+    """)
+    project.run()
+    project.edit("Old words", "New words")
+    assert project.run().ran == ["reads"]
+    assert project.read("reads") == "New words."
+
+
+def test_a_tilde_in_params_and_env_is_the_home_folder(project):
+    project.workflow("""
+        rule("{n}.out", run='mkdir {params.made} "$MADE"; echo {params.text} > {output}',
+             params={"made": "~/p{n}", "text": "~ x"}, env={"MADE": "~/e{n}"})
+    """)
+    project.run("1.out", env={"HOME": str(project.scratch)})
+    assert (project.scratch / "p1").is_dir() and (project.scratch / "e1").is_dir()
+    assert (project.files(), project.read("1.out")) == (["1.out"], "~ x\n")
+    assert project.run("1.out").ran == []

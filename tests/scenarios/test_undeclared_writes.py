@@ -19,6 +19,9 @@ SCRIPTS = {
     [
         "seq 4 | split -l 2 - {s}_part_; cat {s}_part_*",
         "PYTHON dated.py",
+        "mkdir -p tmp; date > tmp/$RANDOM.txt; cat tmp/*.txt",
+        "rm -rf {s}; mkdir {s}; cp write.py {s}/$(date +%N).txt; cat {s}/*",
+        "mkdir -p tmp; date > $(mktemp -p tmp); cat tmp/*",
         "PYTHON append.py metrics.csv",
         "PYTHON write.py scratch_{s}.txt; cat scratch_{s}.txt",
         "echo {s} > shared.txt; cat shared.txt",
@@ -87,3 +90,20 @@ def test_an_action_that_moves_an_undeclared_source_into_a_temp_does_not_lose_it(
     project.write("source", "precious")
     project.run()
     assert project.read("moved") == "precious"
+
+
+@pytest.mark.parametrize("index", ["cp {output} {output}.bai", "sort -o {output}.bai {output}", "cp in x.bam.bai"])
+@pytest.mark.parametrize("name", ["{input}.bai", "x.bam.bai"])
+def test_a_deleted_side_file_is_made_again_for_its_reader(project, index, name):
+    project.write("in", "text\n")
+    project.workflow(f"""
+        file("out", "x.bam", "cat {name} > {{output}}")
+        file("x.bam", "in", "cp {{input}} {{output}}; {index}")
+    """)
+    project.run()
+    (project / "x.bam.bai").unlink()
+    project.run()
+    (project / "out").unlink()
+    project.run()
+    assert project.read("out") == "text\n"
+    assert project.run().ran == []

@@ -110,7 +110,8 @@ class Actions:
         path, plan = filled_path(task, "log") or os.devnull, self._plan
         key = key_of(path, plan.root)
         read = *map(os.path.normpath, self.registry.sources), *self.registry.tables
-        if key in plan.producers or key in self.registry.files or key in read:
+        is_taken = key in plan.producers and plan.known.logs.get(key) is not task
+        if is_taken or key in self.registry.files or key in read:
             raise PwflowError(f"log: {path} is also an input or output; give it a path of its own", task.place)
         if path[-1] == "/" or any(plan.producers.get(folder) for folder in parents_of(key)):
             raise PwflowError(f"log: {path} must be a file, outside any directory that a task makes", task.place)

@@ -96,6 +96,7 @@ class LoadedWorkflow:
             if self._overrides:
                 self._overrides.apply(task.declaration for task in tasks)
             self._former.check_sources()
+            self._ask_for_logs(tasks)
             unsettled = self.freshness.settle(tasks, wanted, self.passes.have_run)
             self._former.take_over(unsettled)
             self._check_each_line(tasks)
@@ -108,12 +109,23 @@ class LoadedWorkflow:
                 for task in {task.declaration: task for task in unsettled if not task.parts}.values():
                     self.vertex_job(task)
             if (grown := self.freshness.undeclared.wait_for_named(tasks, unsettled)) is tasks:
-                break
+                if not (self._ask_for_logs(tasks) or self.freshness.ask_for_side_files(tasks, unsettled)):
+                    break
             tasks = grown
         for task in tasks if unsettled or self.plan.unexpanded else ():
             if task.role is FILE and callable(task.declaration.run):
                 self.freshness.mentions.modules.of(task)  # notes the files as they were when they were fingerprinted
         return unsettled
+
+    def _ask_for_logs(self, tasks: list[Task]) -> bool:
+        """A log that is read must be there, and of the attempt that made its task's outputs. The cache holds none."""
+        is_asked, logs = False, self.plan.known.logs
+        listed = set(tasks) if logs else ()
+        for key, task in logs.items():
+            if task in listed and (record := self.records.success(task.makes)):
+                if not os.path.exists(key) or (record.how or {}).get("cached"):
+                    is_asked |= self.forcing.ask_again(task, key)
+        return is_asked
 
     def _refuse_unprefixed(self, task: Task) -> None:
         """A part's commands are not rewritten, so one that spells out its own file would read the top-level one."""

@@ -15,7 +15,7 @@ from pwflow.remote.python.isolation import is_installed, is_users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Callable, Iterable, Iterator
     from types import FrameType
     from typing import Any
 
@@ -70,6 +70,7 @@ class Accesses:
         sys.meta_path.insert(0, self)
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
         self._watch_environment()
+        _WatchedStat(self._note).install()
 
     def report(self) -> ObservedUse:
         """Stop the watch, and return the fields for the attempt's result. Empty ones are left out."""
@@ -252,6 +253,32 @@ class Accesses:
                 os.path.exists(os.path.join(self._root, folder, mark)) for mark in _ENVIRONMENT_MARKS
             )
         return known.get(folder, False)
+
+
+class _WatchedStat:
+    """Stands in for `os.stat`, which has no audit event. Asking for a file's size or times counts as reading it."""
+
+    __name__ = __qualname__ = "stat"
+
+    def __init__(self, note: Callable[[str, object], None]) -> None:
+        self.__module__, self._stat, self._note = "os", os.stat, note
+
+    def install(self) -> None:
+        for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            functions.add(self)
+        os.stat = self
+
+    def __reduce__(self) -> str:
+        return "stat"
+
+    def __call__(self, path: Any, **options: Any) -> os.stat_result:
+        status = self._stat(path, **options)
+        caller = sys._getframe(1)
+        if caller.f_code.co_name in ("stat", "getsize", "getmtime") and not is_users(caller.f_globals):
+            caller = caller.f_back or caller
+        if is_users(caller.f_globals) and not (isinstance(path, int) or options.get("dir_fd")):
+            self._note("opened", os.path.abspath(os.fsdecode(path)))
+        return status
 
 
 def _frames() -> Iterator[FrameType]:

@@ -374,3 +374,19 @@ def test_a_script_that_cannot_be_followed_to_its_end_gives_what_came_before(root
 def test_an_output_is_named_by_its_own_key_even_if_it_is_a_bare_word_and_absent(root):
     scanner = Scanner(str(root), {"index": "index", "link/made": "results/made"}.get)
     assert scanner.command("fit index fast link/made", {}).files == {"index", "results/made"}
+
+
+@pytest.mark.parametrize(
+    ("command", "files", "found"),
+    [
+        ("Rscript s.R", {"s.R": "box::use(\n dplyr[filter],\n u = ./R/util[f])"}, "s.R R/util.R R/more.R"),
+        ("octave s.m", {"s.m": "addpath('lib');\n% unused\nx = f(1)", "f.m": "g", "lib/g.m": "", "unused.m": ""},
+         "s.m f.m lib/g.m"),
+        ("octave --eval 'f(1)'", {"f.m": ""}, "f.m"),
+        ("rsync -a --files-from=list conf/ copy/", {"list": "c.yml\n"}, "list conf/c.yml"),
+    ],
+)  # fmt: skip
+def test_modules_and_lists_that_name_no_path_are_followed(root, command, files, found):
+    write(root, files)
+    named = Scanner(str(root)).command(command, {})
+    assert {key for key in named.files if (root / key).is_file()} == set(found.split())

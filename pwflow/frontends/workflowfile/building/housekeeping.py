@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.commands.filling import filled_path
 from pwflow.frontends.workflowfile.discovery.process import language_of_suffix
-from pwflow.frontends.workflowfile.freshness.mentions import left_state
+from pwflow.frontends.workflowfile.freshness.mentions import NAMED_LIKE_LOG, left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.frontend import CheckResult, Deferred, Fresh, TaskId, TaskSpec
@@ -213,8 +213,9 @@ def prepare_log(loaded: LoadedWorkflow, task: Task, say: Callable[[str], object]
     displaced = journal.tables[LOGS].get(key)
     found = left_state(path) if os.path.isfile(path) and os.path.getsize(path) else None
     if found and displaced in (None, found):  # the user may have moved it back
-        if language_of_suffix(key) or key in loaded.freshness.mentions.of(task).files:
-            cause = f"log: {path} would empty a script, or a file that the task names"
+        is_input = key in loaded.plan.known.logs and not re.search(NAMED_LIKE_LOG, key)
+        if is_input or language_of_suffix(key) or key in loaded.freshness.mentions.of(task).files:
+            cause = f"log: {path} would empty a script, or a file that a task names"
             raise PwflowError(f"{cause}; give the log a path of its own, or remove that file", task.place)
         say(f"{path} was not known as a log, so it is now {set_aside(path)}")
         journal.put(LOGS, key, found)

@@ -11,6 +11,7 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
@@ -215,6 +216,10 @@ class StagedInputs:
 
     def side_files(self, spec: TaskSpec, result: AttemptResult) -> list[str]:
         return list(side_files_of(self._loaded, self._tasks[spec.id], result, True)) if "beside" in result else []
+
+    def arrived(self, key: str) -> None:
+        with suppress(OSError):
+            self._loaded.stat_cache.fetched_at[key] = os.stat(key).st_ctime_ns
 
     def replaceable(self, spec: TaskSpec) -> dict[str, Sequence[Any]]:
         return self._made_beside(self._tasks[spec.id])

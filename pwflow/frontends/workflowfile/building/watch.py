@@ -181,10 +181,11 @@ class Reading:
 
     def _note_written(self, own: list[str], named: References) -> dict[str, str]:
         """Returns the undeclared files that this attempt wrote, and those of earlier ones that are unchanged."""
-        earlier = self._record.written if self._record else {}
+        plan, earlier = self._loaded.plan, self._record.written if self._record else {}
         written = {key: left for key, left in earlier.items() if (now := left_state(key)) and left in (now, LOG)}
         for key in sorted([*own, *named.appended]):
-            if not (self._loaded.plan.producers.get(key) or key in self._task.reads) and (state := left_state(key)):
+            is_made = plan.producers.get(key) and plan.known.logs.get(key, self._task) is self._task
+            if not (is_made or key in self._task.reads) and (state := left_state(key)):
                 is_unseen_log = key not in named.written and re.search(NAMED_LIKE_LOG, key)
                 is_log = key in named.appended or named.appends_unseen or is_unseen_log or written.get(key) == LOG
                 written[key] = LOG if is_log else state
@@ -313,13 +314,13 @@ class InputWatch:
         is_excused = has_new_status or loaded.freshness.mentions.changes_status or key in loaded.passes.changed
         return ctime_shows_edit(key, old, new, is_excused=is_excused, is_replaced=is_replaced)
 
-    def was_edited(self, key: str, now: StatCache, writers: Mapping[Task, str]) -> bool:
+    def was_edited(self, key: str, now: StatCache) -> bool:
         """Whether a file has been edited since this pass first looked at it or made it, even if it was put back."""
         if key in self.edited_by_tasks:
             return False
         try:
             if not (first := self._cache.first_token(key)):
-                return self._was_output_put_back(key, writers)
+                return self._was_output_put_back(key)
             then, present = times_in(first), times_in(now.joint_token((key,)))
             if then[:2] != present[:2] or then[2] == present[2]:
                 return then[:2] != present[:2]
@@ -328,15 +329,13 @@ class InputWatch:
             return False
         return self._was_put_back(key, then[2], present[2], is_linked)
 
-    def _was_output_put_back(self, key: str, writers: Mapping[Task, str]) -> bool:
-        """The ctime that another host has reported may be that of its own copy."""
+    def _was_output_put_back(self, key: str) -> bool:
         producer = self._loaded.plan.producers.get(key)
-        if not producer or writers.get(producer) or key not in producer.makes or not self._cache.token_if_any(key):
+        if not producer or key not in producer.makes or not self._cache.token_if_any(key):
             return False
-        status, ctime = os.stat(key), self._cache.state(key)[3]
-        if status.st_ctime_ns <= max(ctime, self._loaded.freshness.mentions.writes.began) or not S_ISREG(
-            status.st_mode
-        ):
+        status, ctime = os.stat(key), self._cache.fetched_at.get(key) or self._cache.state(key)[3]
+        is_later = status.st_ctime_ns > max(ctime, self._loaded.freshness.mentions.writes.began)
+        if not (is_later and S_ISREG(status.st_mode)) or same_time(ctime, status.st_ctime_ns):
             return False
         return self._was_put_back(key, ctime, status.st_ctime_ns, status.st_nlink > 1)
 
@@ -367,7 +366,7 @@ def recheck(
     freshness.stat_cache.take_made_from(before)
     freshness.stat_cache.large.excuses_ctime = lambda key: mentions.changes_status
     watch.edited_by_tasks.update(_indexed_directories(loaded))
-    _distrust_readers(loaded, watch, freshness, writers)
+    _distrust_readers(loaded, watch, freshness)
     changed = dict.fromkeys(mentions.modules.edited() + removed)
     for key in loaded.plan.read_by_later:  # no record lists the sources that `later` functions read
         if (first := before.first_token(key)) and key not in before.directories and not watch.is_changed_by_tasks(key):
@@ -405,9 +404,7 @@ def _indexed_directories(loaded: LoadedWorkflow) -> Iterator[str]:
                 yield key
 
 
-def _distrust_readers(
-    loaded: LoadedWorkflow, watch: InputWatch, freshness: Freshness, writers: Mapping[Task, str]
-) -> None:
+def _distrust_readers(loaded: LoadedWorkflow, watch: InputWatch, freshness: Freshness) -> None:
     """Mark the records of tasks that ran on a directory or a long list of inputs which has been edited meanwhile."""
     now, directories = freshness.stat_cache, loaded.stat_cache.directories
     by_list: PerList[list[str]] = PerList()
@@ -415,9 +412,9 @@ def _distrust_readers(
         if not (directories or len(task.reads) > LONG_LIST) or task.role is not FILE:
             continue
         if len(task.reads) <= LONG_LIST:
-            edited = [key for key in task.reads if key in directories and watch.was_edited(key, now, writers)]
+            edited = [key for key in task.reads if key in directories and watch.was_edited(key, now)]
         else:
-            each = by_list.each(task.reads, lambda reads: [key for key in reads if watch.was_edited(key, now, writers)])
+            each = by_list.each(task.reads, lambda reads: [key for key in reads if watch.was_edited(key, now)])
             edited = next(filter(None, each), [])
         if edited and (record := loaded.records.success(task.makes)):
             freshness.record_disturbed(record, edited[:1])

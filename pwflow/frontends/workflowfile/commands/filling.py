@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -32,18 +32,26 @@ def fill_text(text: str, values: Mapping[str, object] | None) -> str:
     return _BRACES.sub(replace, text)
 
 
+def at_home(text: str) -> str:
+    return os.path.expanduser(text) if text[:2] == "~/" else text
+
+
 def fill_value(value: Any, wildcards: Mapping[str, str]) -> Any:
-    """Fill the wildcards into a param, at any depth. Returns the same object if there is nothing to fill in."""
+    return map_texts(value, lambda text: fill_text(text, wildcards))
+
+
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Change the texts in a param, at any depth. Returns the same object if none has changed."""
     kind = type(value)
     if kind is str:
-        filled = fill_text(value, wildcards)
+        filled = change(value)
         return value if filled == value else filled
     if kind in (list, tuple, dict):
         items = list(value.values()) if kind is dict else value
-        new = [fill_value(item, wildcards) for item in items]
+        new = [map_texts(item, change) for item in items]
         if any(one is not other for one, other in zip(items, new, strict=True)):
             return dict(zip(value, new, strict=True)) if kind is dict else kind(new)
-    elif hasattr(value, "with_name") and (filled := fill_text(str(value), wildcards)) != str(value):  # a pathlib path
+    elif hasattr(value, "with_name") and (filled := change(str(value))) != str(value):  # a pathlib path
         return kind(filled)
     return value
 
@@ -54,7 +62,7 @@ def filled_env(task: Task, resources: Mapping[str, object] | None = None) -> dic
     if not env:
         return {}
     values = {**(resources or {}), **(task.wildcards or {})}
-    return {name: fill_text(text, values) for name, text in env.items()}
+    return {name: fill_text(at_home(text), values) for name, text in env.items()}
 
 
 def filled_setup(task: Task) -> str:

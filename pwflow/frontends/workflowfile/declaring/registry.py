@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import filterfalse
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -60,6 +61,10 @@ class Registry:
         self.parts: dict[str, list[Declaration]] = {}
         """The default targets of the included workflows, by their scopes."""
         self.part_of: dict[Declaration, Part] = {}
+        self.logs: dict[str, str] = {}
+        """For the `log` of each `file`, that file."""
+        self.rule_logs: list[tuple[Pattern, Pattern]] = []
+        """The same for rules."""
         self.hooks: list[tuple[str, Callable[..., object]]] = []
         self.uses_gpus = self.uses_vertex = self.has_partial_temps = False
         self.sources: list[str] = []
@@ -154,6 +159,8 @@ class Registry:
                 raise claimed_twice(path, declaration, self.named[key])
             if path[-1] == "/":
                 self.directories[key] = declaration
+        if (log := declaration.properties.log) and log != os.devnull:
+            self.logs[key_of(log, self.root)] = key_of(declaration.output[0], self.root)
         self._note_if_first(declaration)
         return declaration
 
@@ -183,7 +190,16 @@ class Registry:
         except ValueError as error:
             raise PwflowError(str(error), declaration.site.place) from None
         self.rules.add(rule)
+        with suppress(ValueError):  # a mistake in the log is reported for the task that has it
+            if (log := declaration.properties.log) and set((pattern := Pattern(log)).names) == set(rule.names):
+                self.rule_logs.append((_for_keys(pattern, self.root), rule.keys[0]))
         return declaration
+
+    def logged_in(self, key: str) -> list[str]:
+        """The outputs whose tasks would have this file as their `log`."""
+        if key in self.logs:
+            return [self.logs[key]]
+        return [output.fill(values) for log, output in self.rule_logs if (values := log.match(key)) is not None]
 
     def task(self, name: Any, input: Any, run: Any, given: dict[str, Any]) -> Declaration:
         site = self.site()

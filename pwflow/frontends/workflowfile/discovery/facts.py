@@ -27,7 +27,7 @@ _LOOKS = re.compile(r"(?:(?:file|dir)\.)?exists|is_?(?:file|dir)")
 _LISTS = dict.fromkeys(("listdir", "scandir", "iterdir", "readdir", "opendir", "readdirSync"), "/*")
 _LISTS |= dict.fromkeys(("walk", "walkdir", "copytree", "list.dirs"), "/**")
 _CHANGES_STATUS = re.compile(r"(?:Sys\.|file\.)?(?:l?chmod|l?chown|link|hardlink_to)")
-_READS = re.compile(r"(?i).*(?:open|read|load|source).*|genfromtxt|fromfile|parse|scan|include|require")
+_READS = re.compile(r"(?i).*(?:open|read|load|source).*|genfromtxt|fromfile|parse|scan|include|require|getsize|stat")
 
 
 def value_of(variable: str) -> str:
@@ -68,6 +68,7 @@ class Facts:
     def listed(self, folders: Strings, pattern: str) -> Strings:
         """Note a listing, and return its globs."""
         self.mentioned += folders
+        self.globs += [UNKNOWN + pattern] * any(each.rstrip("/") == UNKNOWN for each in folders)
         patterns = tuple(each.rstrip("/") + pattern for each in folders if each and UNKNOWN not in each)
         self.listings += patterns
         return patterns
@@ -113,6 +114,9 @@ class Facts:
                 each.read_matches(pattern)
                 if UNKNOWN in pattern:
                     each.may_open(pattern)
+            for path in filled(each, [*self.globs, *self.read]):
+                if path.startswith(UNKNOWN + "/") and path.replace(UNKNOWN, "").isprintable():
+                    each.found.in_any_folder.add(re.sub(f"{UNKNOWN}+", "*", path[1:]))
             for pattern in filled(each, self.listings):
                 if (each.key(pattern) or "*").lstrip("./")[
                     0

@@ -34,8 +34,18 @@ _INCLUDES = frozenset(
 )
 _RUNNERS = frozenset("system system2 pipe shell exec".split())
 _PRINTERS = frozenset("print println printf say cat message warning stop stopifnot die warn puts error library".split())
-_JOINERS = {"file.path": "/", "joinpath": "/", "path": "/", "catfile": "/", "paste0": "", "string": "", "paste": " "}
+_JOINERS = {
+    "file.path": "/",
+    "joinpath": "/",
+    "path": "/",
+    "catfile": "/",
+    "fullfile": "/",
+    "paste0": "",
+    "string": "",
+    "paste": " ",
+}
 _WITHOUT_PARENTHESES = _INCLUDES | _PRINTERS | {"open", "lib", "system", "load", "plot", "splot"}
+_PASS_ON = frozenset("c list normalizePath abspath path.expand shQuote genpath function if for".split())
 _SCRIPT_FOLDER = ("@__DIR__", "$Bin", "$RealBin", "__dir__", "__dirname", "this.dir")
 _OPENERS, _CLOSERS = ("(", "[", "{"), (")", "]", "}")
 # For each: how a source names another, the endings that may be left out, and the variable with more folders.
@@ -54,7 +64,9 @@ Argument = tuple[str, Strings]
 """An argument's keyword, if it has one, and its possible values."""
 
 
-def facts_in(text: str, file: str, disk: ProjectFiles) -> Facts:
+def facts_in(text: str, file: str, disk: ProjectFiles, language: str = "other") -> Facts:
+    if language == "octave":
+        text = re.sub(r"(?m)^\s*%.*", "", text)
     if is_report := file.lower().endswith((".rmd", ".qmd")):
         children = [f"knit({paths})" for paths in re.findall(r"(?m)^```.*\bchild *= *(.*)\}", text)]
         text = "\n".join([*map("".join, re.findall(r"(?ms)^```+ *\{.*?\}$(.*?)^```|`r ([^`]+)`", text)), *children])
@@ -69,6 +81,12 @@ def facts_in(text: str, file: str, disk: ProjectFiles) -> Facts:
     code = re.sub(r"(?m)^\s*#.*", "", text)
     facts.variables.update("".join(names) for names in _ENVIRONMENT_VARIABLE.findall(code))
     facts.imports += [(name.replace("::", "/") + ".pm", (), 0) for name in _PERL_MODULE.findall(code)]
+    for listed in re.findall(r"box::use\(([^()]*)\)", code):
+        modules = re.findall(r"[\w.]+(?:/[\w.]+)+", listed)
+        facts.imports += [(name + end, (), 0) for name in modules for end in (".R", ".r", "/__init__.R", "/__init__.r")]
+    if language == "octave":  # any name may be that of a function with a file of its own
+        names = sorted({*re.findall(r"\b[A-Za-z]\w*", code)})
+        facts.imports += [(f"{folder}{name}.m", (), 0) for name in names for folder in ("", "private/")]
     return facts
 
 
@@ -227,7 +245,7 @@ class _Reader:
             return joined(self._evaluated(part) if at % 2 else (part,) for at, part in enumerate(parts))
         if name == "dirname":
             return tuple(UNKNOWN if UNKNOWN in path else self._disk.parent(path) for path in first)
-        if name in ("c", "list", "normalizePath", "abspath", "path.expand", "shQuote", "function", "if", "for"):
+        if name in _PASS_ON:
             return everything
         if name in ("getwd", "pwd"):
             return (".",)
@@ -252,7 +270,7 @@ class _Reader:
             facts.commands.append((" ".join(words), "."))
         elif name in ("setwd", "chdir", "cd"):
             facts.folders += first
-        elif name == "lib":
+        elif name in ("lib", "addpath"):
             facts.search_path += everything
         elif name in _PRINTERS or name == "capture.output":
             facts.write(named.get("file", ()))

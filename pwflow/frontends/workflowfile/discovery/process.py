@@ -47,12 +47,14 @@ _SUFFIXES = {
     **dict.fromkeys("pl pm".split(), "perl"),
     **dict.fromkeys("jl rb js mjs lua awk gp gnuplot tcl".split(), "other"),
     **dict.fromkeys("py ipynb".split(), "python"),
+    "m": "octave",
 }
 _INTERPRETERS = {
     **dict.fromkeys("bash sh dash zsh ksh".split(), "shell"),
     **dict.fromkeys("python pypy ipython".split(), "python"),
     **dict.fromkeys("Rscript R".split(), "r"),
-    **dict.fromkeys("julia ruby node lua luajit gnuplot tclsh php octave csh tcsh".split(), "other"),
+    **dict.fromkeys("julia ruby node lua luajit gnuplot tclsh php csh tcsh".split(), "other"),
+    **dict.fromkeys("octave octave-cli matlab".split(), "octave"),
     "perl": "perl",
 }
 # These are followed only where a compiler is given them, since tasks also write them as results.
@@ -151,6 +153,8 @@ class Process:
                 self.found.appended.add(key)
         elif appends and UNKNOWN in path + self.folder:
             self.found.is_opaque = self.found.appends_unseen = True
+        elif pattern := self.key(path.replace(UNKNOWN, "*")):
+            self.found.filled.add(pattern)
 
     def read(self, path: str) -> str | None:
         """Note a path that is certainly opened, and return its key."""
@@ -253,7 +257,7 @@ class Invocation(NamedTuple):
 
 
 class Findings:
-    """What a scan has found so far. The fields are those of `References` in scanner.py."""
+    """What a scan has found so far. Most fields are those of `References` in scanner.py."""
 
     def __init__(self) -> None:
         self.files: set[str] = set()
@@ -263,6 +267,8 @@ class Findings:
         self.runs: set[Invocation] = set()
         self.appended: set[str] = set()
         self.circumstances: set[str] = set()
+        self.filled: set[str] = set()  # globs for the computed names that it writes
+        self.in_any_folder: set[str] = set()  # globs for what it reads in a folder whose name it is given
         self.changes_status = self.is_opaque = self.appends_unseen = False
 
     def add(self, other: Findings) -> None:
@@ -273,6 +279,8 @@ class Findings:
         self.runs |= other.runs
         self.appended |= other.appended
         self.circumstances |= other.circumstances
+        self.filled |= other.filled
+        self.in_any_folder |= other.in_any_folder
         self.changes_status |= other.changes_status
         self.is_opaque |= other.is_opaque
         self.appends_unseen |= other.appends_unseen

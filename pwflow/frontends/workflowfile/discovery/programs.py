@@ -8,7 +8,14 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise, takewhile
 
-from pwflow.frontends.workflowfile.discovery.process import COMPILED, INPUT, UNKNOWN, Process, language_of_interpreter
+from pwflow.frontends.workflowfile.discovery.process import (
+    COMPILED,
+    INPUT,
+    UNKNOWN,
+    Process,
+    has_stand_in,
+    language_of_interpreter,
+)
 
 _PRINTERS = frozenset(
     """echo printf : true false exit return sleep seq expr basename dirname mkdir rmdir mktemp date hostname tr set
@@ -40,6 +47,7 @@ _COMPILER = re.compile(
     r"|(?:g?cc|[cg]\+\+|cpp|clang(?:\+\+)?|nvcc|hipcc|ic(?:p?[cx])|gfortran|if(?:ort|x)|ftn|mpi(?:cc|cxx|c\+\+|f\w+))(?:-\d+)?"
 )
 _OUTPUT_OPTION = re.compile(r"-o|--?(?:out|output|log)(?:[-_]?(?:file|path))?|of")
+_FOLDER_TO_FILL = r"-o|--?(?:out|log|dest|save|tmp|temp|work|cache|scratch).*"
 is_settings_file = re.compile(r"\.(?:ya?ml|toml|ini|cfg|conf|opts?|py|sh|R)$").search
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 # For each language: the options that give it code in place of a file, and those that take another value.
@@ -48,6 +56,7 @@ _OPTIONS = {
     "python": (re.compile(r"-[A-Za-z]*c"), re.compile(r"-[WX]")),
     "r": (re.compile(r"-e"), re.compile(r"CMD")),
     "perl": (re.compile(r"-[a-z0-9]*[eE]"), re.compile(r"-I")),
+    "octave": (re.compile(r"--eval|-batch|-r"), re.compile(r"-p|--path")),
     "other": (re.compile(r"-[a-z]*[eE]|--eval"), re.compile(r"-[tpIr]|--threads")),
 }
 
@@ -59,6 +68,7 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
     if "/" in program:
         process.found.is_opaque = True
         process.run(program, None, arguments)
+        _read_given_folders(process, arguments)
     else:
         _run_from_path(process, program, arguments)
     if name in ("test", "[", "[["):
@@ -67,6 +77,10 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
                 process.look_for(word)
     elif name in ("whoami", "logname", "id"):
         process.variable("USER")
+    elif name == "mktemp":
+        folders = [word.partition("=")[2] for word in arguments if word.startswith("--tmpdir=")]
+        for path in [f"{each}/XXX" for each in [*folders, _value_of("-p", arguments)] if each] or _operands(arguments):
+            process.write(re.sub("XXX+", UNKNOWN, path))
     if name in _PRINTERS:
         return
     if name in _STATUS_CHANGERS:
@@ -155,6 +169,16 @@ def _pass(process: Process, arguments: Sequence[str], stdin: str | None = None) 
         previous = word
 
 
+def _read_given_folders(process: Process, arguments: Sequence[str]) -> None:
+    """A script that reads in a folder which it does not name may do so in each folder among its arguments."""
+    for previous, word in pairwise(["", *arguments]) if process.found.in_any_folder else ():
+        option, _, path = word.rpartition("=")
+        key = process.pattern_key(path)
+        if key and key.strip("./") and not re.fullmatch(_FOLDER_TO_FILL, option or previous):
+            if os.path.isdir(process.disk.path(key)) or has_stand_in(key):
+                process.found.globs.update(glob.escape(key) + tail for tail in process.found.in_any_folder)
+
+
 def _is_output(option: str, value: str) -> bool:
     """Whether an option names an output. In doubt it does not, since a written file counts as no task's input."""
     if not _OUTPUT_OPTION.fullmatch(option) or value.startswith("-") or is_settings_file(value):
@@ -195,7 +219,8 @@ def _read(process: Process, name: str, arguments: Sequence[str]) -> None:
     folder = _value_of("-C", arguments) if name == "tar" else None
     rest = [word for word in arguments if word not in ("-C", folder)] if folder else arguments
     if name == "zip" or (name == "tar" and rest and re.fullmatch(r"-?[a-zA-Z]*[cru][a-zA-Z]*|--create", rest[0])):
-        for word in _operands(rest[name == "tar" :])[name == "zip" :]:
+        listed = _value_of("-T", [part for word in rest for part in word.replace("--files-from", "-T").split("=", 1)])
+        for word in _operands(rest[name == "tar" :])[name == "zip" :] + _lines_in(process, listed or ""):
             _read_trees(process, [path := os.path.join(folder or "", word)])
             process.mention(path, follow=False)
     for word in arguments:
@@ -216,12 +241,22 @@ def _copy(process: Process, name: str, arguments: Sequence[str]) -> None:
     folder = None if name == "rsync" else _value_of("-t", arguments)
     target = folder or (sources.pop() if len(sources) > 1 else ".")
     process.write(target)
+    for word in arguments:
+        if re.match(r"--[\w-]+-from=", word):
+            process.read(word.partition("=")[2])
+    if listed := _value_of("--files-from", [part for word in arguments for part in word.split("=", 1)]):
+        sources = [os.path.join(sources[-1], line.lstrip("/")) for line in _lines_in(process, listed) if sources]
     _read_trees(process, sources if name != "ln" else ())
     for word in sources:
         process.mention(word, follow=False)
         copy = os.path.join(target, os.path.basename(word))
         if process.key(copy) != process.key(word):
             process.write(copy)
+
+
+def _lines_in(process: Process, path: str) -> list[str]:
+    """The names in a list of files."""
+    return [*filter(None, os.fsdecode(process.disk.content(process.read(path) or ".")).splitlines())]
 
 
 def _makes_hard_links(name: str, arguments: Sequence[str]) -> bool:
@@ -319,6 +354,7 @@ def _interpret(process: Process, language: str, arguments: Sequence[str], stdin:
                 if (main := process.key(word + "/__main__.py")) and process.disk.is_file(main):
                     word += "/__main__.py"
             process.run(word, language, rest)
+            _read_given_folders(process, rest)
             return _pass(process, rest)
     rest = list(words)
     if stdin and not has_code:

@@ -306,7 +306,7 @@ class _Reader:
             facts.passed_to("write" if is_output else "", self._values(keywords["default"]))
         elif (
             owner
-            and re.fullmatch(r"(read|write)_(text|bytes)|touch|unlink|iterdir", name)
+            and re.fullmatch(r"(read|write)_(text|bytes)|touch|unlink|iterdir|stat", name)
             and (self._name(owner) not in ("os", "path") or self._name(owner) in self._bound)
         ):
             facts.passed_to(name, self._values(owner))

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import cache
+from itertools import product, starmap
 from os import PathLike, fspath
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, NamedTuple
@@ -116,7 +118,11 @@ class Scanner:
         files = frozenset(self._disk.output_at(key) or key for key in found.files - found.globs)
         written, variables = frozenset(found.written), frozenset(found.variables)
         globs, runs, appended = frozenset(found.globs), frozenset(found.runs), frozenset(found.appended)
-        rest = found.is_opaque, found.appends_unseen, frozenset(found.circumstances)
+        rest = (
+            found.is_opaque or any(starmap(_may_overlap, product(found.filled, globs))),
+            found.appends_unseen,
+            frozenset(found.circumstances),
+        )
         return References(files, written, variables, globs, found.changes_status, runs, appended, *rest)
 
 
@@ -156,6 +162,11 @@ def _body(code: CodeType, sources: Sources) -> tuple[str, list[str]]:
     parts = body if isinstance(body, list) else [body]
     names = {node.id for part in parts for node in ast.walk(part) if isinstance(node, ast.Name)}
     return "\n".join(map(ast.unparse, parts)), sorted(names)
+
+
+def _may_overlap(one: str, other: str) -> bool:
+    """Whether two globs may match the same file."""
+    return os.path.dirname(one) == os.path.dirname(other) or fnmatchcase(one, other) or fnmatchcase(other, one)
 
 
 def _note_code(process: Process, text: str) -> None:
@@ -292,4 +303,4 @@ class _Languages:
             return python.facts_in(source, file, self._disk, is_main=language == "python")
         from pwflow.frontends.workflowfile.discovery import other_languages
 
-        return other_languages.facts_in(os.fsdecode(source), file, self._disk)
+        return other_languages.facts_in(os.fsdecode(source), file, self._disk, language)

@@ -302,6 +302,18 @@ class Freshness:
             return _with_dormant(unsettled, wanted, partly_temp)
         return _with_dormant(unsettled, wanted) if self._has_dormant else unsettled
 
+    def ask_for_side_files(self, tasks: list[Task], unsettled: list[Task]) -> bool:
+        """Have a deleted side file made again if a task that names it may run. Returns whether any now is."""
+        is_asked, listed = False, None
+        for task in unsettled if self._records.done else ():
+            if task.deps and task.has_action and (lost := self.undeclared.lost_side_files(task)):
+                is_in_doubt = task.role is not FILE or any(dep.status == UNSETTLED for dep in task.deps)
+                if is_in_doubt or self._explainer.compare(task, None, self._forcing.reason(task)).reasons:
+                    listed = listed or set(tasks)
+                    for key, maker in lost:
+                        is_asked |= maker in listed and self._forcing.ask_again(maker, key)
+        return is_asked
+
     def judge(self, task: Task, wanted: bool) -> Judgement:
         """Whether a task has to run. A temp that is gone has to only if it is `wanted`."""
         records, name, properties = self._records, task.name, task.declaration.properties

@@ -89,7 +89,7 @@ class Mentions:
         return self._join(found) if found else None
 
     def _is_there(self, key: str) -> bool:
-        return os.path.lexists(key) or self.is_made(key)
+        return os.path.lexists(key) or self.is_made(key) or bool(self.writes.writers_of(key))
 
     def of_commands(self, task: Task, commands: list[str | list[str]]) -> References:
         """What a Python action names, together with the commands that it has run."""
@@ -265,9 +265,11 @@ class Mentions:
         return output
 
     def is_made(self, key: str) -> bool:
-        """Whether a task that is declared, planned or on record makes this file, or the directory that it lies in."""
+        """Whether a task that is declared, planned or on record makes this file or log, or a directory above it."""
         registry, producers = self._plan.registry, self._plan.producers
         paths = [key, *parents_of(key)] if registry.has_directories else [key]
+        if (registry.logs or registry.rule_logs) and producers.get(key, key) is not None:
+            paths += registry.logged_in(key)
         return any(
             path in registry.files
             or producers.get(path)
@@ -348,8 +350,8 @@ class UndeclaredWrites:
         return {name: left for name, left in writers.items() if name in registry.files or registry.rules.matches(name)}
 
     def is_log(self, key: str) -> bool:
-        if self._plan.producers.get(key):
-            return False
+        if self._plan.producers.get(key):  # a task's `log` counts, unless others append to it
+            return key in self._plan.known.logs and LOG in self.writers_of(key).values()
         if any(key in written for written in self._of_named_tasks):
             return True
         return key in self.logs or key in self._declared_logs or LOG in self.writers_of(key).values()
@@ -357,7 +359,7 @@ class UndeclaredWrites:
     def explains(self, key: str) -> bool:
         """Whether the file is as tasks have left it, or is gone after tasks had written it."""
         if self._plan.producers.get(key):
-            return False
+            return self.is_log(key)
         if self.is_log(key):
             return True
         writers = self.writers_of(key)

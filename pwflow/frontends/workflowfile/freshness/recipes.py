@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pwflow.config.settings import Settings
 from pwflow.errors import PwflowError, from_user_code
 from pwflow.frontends.workflowfile.commands.command import Templates
-from pwflow.frontends.workflowfile.commands.filling import fill_value, filled_env, filled_setup
+from pwflow.frontends.workflowfile.commands.filling import at_home, fill_value, filled_setup, map_texts
 from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS, Declaration
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task
@@ -54,6 +54,7 @@ class Recipes:
         """The properties of a task whose command is its whole recipe, if there can be such a task."""
         self._root_text = root if root != "/" else "\0"
         self._params: dict[Task, dict[str, Any]] = {}
+        self._at_home: dict[int, dict[str, Any]] = {}  # by the id of a declaration's params
         self._fixed: dict[Declaration, dict[str, str]] = {}
         self._fills: dict[Declaration, bool] = {}
         self._fixed_identities: dict[Declaration, str] = {}
@@ -129,7 +130,7 @@ class Recipes:
         text = self._fixed_identities.get(declaration) or self._fixed_identity(task)
         has_software = self.may_have_software(task)
         if callable(properties.params):
-            text += str(self._digest_params(self.params(task), task)) + self.written_orders(task)
+            text += str(self._digest_params(self._written_params(task), task)) + self.written_orders(task)
         if has_software:
             text += str(self.software_envs.digests(task) or "")
         text += _shape(task)
@@ -155,7 +156,7 @@ class Recipes:
         run = task.declaration.run
         if not callable(run):
             return {}
-        params = self.params(task)
+        params = self._written_params(task)
         key = (task.declaration, *params) if all(map(_is_flat, params.values())) else None
         orders = self._orders.get(key)
         if orders is None:
@@ -191,9 +192,10 @@ class Recipes:
         declaration = task.declaration
         settings = {} if declaration.properties is DEFAULTS else dict(self._fixed_settings(task))
         if callable(declaration.properties.params):
-            settings |= self._digest_params(self.params(task), task)
+            settings |= self._digest_params(self._written_params(task), task)
         if task.wildcards and self._fills_wildcards(task):
-            settings |= self._digest_settings(task, self.params(task), filled_env(task), filled_setup(task))
+            env = fill_value(declaration.properties.env or {}, task.wildcards)
+            settings |= self._digest_settings(task, self._written_params(task), env, filled_setup(task))
         if self.may_have_software(task):
             settings |= self.software_envs.digests(task)
         if task.wildcards:
@@ -280,7 +282,14 @@ class Recipes:
         return re.sub(rf"{re.escape(root)}(?![\w.-])", "\0", text) if root in text else text
 
     def params(self, task: Task) -> dict[str, Any]:
-        """A task's params with its wildcards filled in. A function that gives them is called only once."""
+        """A task's params as its action gets them. Digests are of them as written, whoever's home `~/` is."""
+        given = self._written_params(task)
+        if given is not task.declaration.properties.params:
+            return given and map_texts(given, at_home)
+        return self._at_home.get(id(given)) or self._at_home.setdefault(id(given), map_texts(given, at_home))
+
+    def _written_params(self, task: Task) -> dict[str, Any]:
+        """With the wildcards filled in. A function that gives them is called only once."""
         given = task.declaration.properties.params
         if not callable(given):
             if given and task.wildcards and self._fills_wildcards(task):

@@ -56,6 +56,8 @@ class StatCache:
         """A number that rises whenever a token changes."""
         self.first_tokens: dict[str, str] = {}
         """For the sources that have changed during this run, the tokens that they had before."""
+        self.fetched_at: dict[str, int] = {}
+        """For outputs that came from staged hosts, the ctime here. Their records have that of the host's copy."""
         self._states: dict[str, State] = {}
         self.directories: set[str] = set()
         """The inputs that have turned out to be directories."""
@@ -85,6 +87,8 @@ class StatCache:
         key = self._plan.aliases.get(key, key)
         if key in producer.makes:
             return key
+        if key in self._plan.known.logs:
+            return producer.name if producer in self.to_be_made else None
         # The file may not be there to look at.
         if producer.temps or producer in self.to_be_made or self._records.is_left(producer.name):
             return next(parent for parent in parents_of(key) if parent in producer.makes)

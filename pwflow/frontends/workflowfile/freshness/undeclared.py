@@ -16,7 +16,7 @@ from pwflow.frontends.workflowfile.commands.filling import filled_env
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.discovery.process import is_incidental
 from pwflow.frontends.workflowfile.discovery.scanner import References
-from pwflow.frontends.workflowfile.freshness.mentions import Mentions, strings_in
+from pwflow.frontends.workflowfile.freshness.mentions import LOG, Mentions, strings_in
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
@@ -40,6 +40,7 @@ class Recorded(NamedTuple):
 
 
 _NOTHING = Recorded([], {}, {}, {}, [])
+_SLACK = 2  # seconds, for file systems with coarse times
 _SHORTEST_VALUE = 4  # a shorter one is a part of many a path by chance
 
 
@@ -243,6 +244,32 @@ class Undeclared:
             return False
         return any(dep.name in writers for dep in task.file_deps())
 
+    def lost_side_files(self, task: Task) -> list[tuple[str, Task]]:
+        """The missing files that a task names and that came with one of its inputs, each with that input's task.
+
+        Where no record says who wrote one, its name and the time at which it was written have to tell.
+        """
+        named, record = self._mentions.of(task), self._records.success(task.makes) if task.makes else None
+        seen = {entry[0]: entry[2] for entry in self.recorded(record).files if entry[1] >= 0}
+        keys = [key for key in {*named.files, *seen} if not (os.path.lexists(key) or self._mentions.is_made(key))]
+        lost: list[tuple[str, Task]] = []
+        for key in (key for key in keys if not self._mentions.is_untracked(task, key)):
+            from pwflow.remote.files.side_files import starts_of
+
+            writers = self._mentions.writes.writers_of(key)
+            stems = [key[:dot] for dot, sign in enumerate(key) if sign == "."]
+            makers = {*map(self._plan.producers.get, [*writers, *stems, *task.reads[:LONG_LIST]])}
+            for maker in filter(None, makers):
+                if maker is task or maker.temps or not (made := self._records.success(maker.makes)):
+                    continue
+                if writers or key in made.side_files:
+                    is_its = key in made.side_files or (writers.keys() == {maker.name} and LOG not in writers.values())
+                else:
+                    age = abs(seen.get(key, 0) - made.outputs[0].mtime) / 1e9
+                    is_its = key.startswith(starts_of(maker.makes)) and age <= (made.seconds or 0) + _SLACK
+                lost += [(key, maker)] * is_its
+        return lost
+
     def unrecorded(self, task: Task, record: Success | None) -> list[str]:
         """The sources that the task names, and of which its record says nothing."""
         known = {entry[0] for entry in self.recorded(record).files}
@@ -282,7 +309,7 @@ class Undeclared:
         wanted: dict[Task, list[str]] = {}
         for task, keys in named:
             for key in filter(mentions.is_made, keys):
-                is_declared = key in task.reads or key in task.makes
+                is_declared = key in task.reads or key in task.makes or task.name in self._plan.registry.logged_in(key)
                 if not (is_declared or (task, key) in self._awaited or mentions.is_untracked(task, key)):
                     self._awaited.add((task, key))
                     wanted.setdefault(task, []).append(key)

@@ -67,7 +67,10 @@ class BulkPlanner:
         files = self._registry.files
         others = list(filterfalse(files.__contains__, keys)) if files else keys
         fits = self._registry.rules.match_all(others)
-        if fits is None or not self._known.add_sources(fits[1]):
+        has_logs = self._registry.logs or self._registry.rule_logs
+        if fits is None or (has_logs and any(map(self._registry.logged_in, fits[1]))):
+            raise _NotPlain
+        if not self._known.add_sources(fits[1]):
             raise _NotPlain
         if len(others) < len(keys):
             self._add_tasks(_declared(filter(files.__contains__, keys) if others else keys, files), in_chain, waiting)

@@ -47,6 +47,7 @@ from pwflow.frontends.workflowfile.planning.task import (
 from pwflow.model.paths import COPIES, addresses, key_of, parents_of, show_name
 from pwflow.remote.patterns import Pattern
 from pwflow.state.folder import read_records
+from pwflow.state.journal import LOGS
 from pwflow.state.records import Records
 
 if TYPE_CHECKING:
@@ -252,8 +253,17 @@ class Search:
         return None
 
     def _without_maker(self, key: str, missing: Missing) -> Steps:
-        """Take a path that no task makes for a source, for a link to an output, or for a folder of future outputs."""
+        """Take a path that is no output for a log, a source, a link to an output, or a folder of future outputs."""
         known = self.known
+        for output in self._registry.logged_in(key) if self._registry.logs or self._registry.rule_logs else ():
+            from pwflow.frontends.workflowfile.commands.filling import filled_path
+
+            if os.path.exists(key) and not (os.path.exists(output) or key in self.records.journal.tables[LOGS]):
+                break  # the user's file only has such a name
+            maker = known.producers[output] if output in known.producers else (yield self._path(output))
+            if isinstance(maker, Task) and key_of(filled_path(maker, "log") or ".", self._registry.root) == key:
+                known.logs[key] = maker
+                return maker
         if key.startswith(COPIES):
             return None if key in addresses and known.add_url(key) else missing
         if (

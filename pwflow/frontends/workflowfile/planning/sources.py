@@ -96,6 +96,8 @@ class KnownPaths:
         """The sources that are directories, each with the group of its writers, which its readers wait for."""
         self.aliases: dict[str, str] = {}
         """For a link or another spelling of what a task makes, the key under which it is made."""
+        self.logs: dict[str, Task] = {}
+        """The logs that other tasks read, each with its task. Like a file in a directory output, each is a source."""
         self.ahead: dict[str, str] = {}
         """The tokens of files that the present search is likely to take for sources."""
         self.url_tokens: dict[str, str] = {}

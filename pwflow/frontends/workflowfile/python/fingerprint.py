@@ -185,7 +185,7 @@ class _Home:
             by_label.setdefault(part.label, set()).add(part.digest.data)
             if part.digest.order:
                 holders.setdefault(part.label, []).append(part.digest)
-            parts += map(self._part_for, part.digest.uses - seen)
+            parts += [self._part_for(use) for use in part.digest.uses - seen if not isinstance(use, _Docstring)]
             seen |= part.digest.uses
         short = {label: digest(*sorted(by_label[label]))[:_SHORT].hex() for label in sorted(by_label)}
         whole = digest(*[utf8(text) for item in short.items() for text in item]).hex()
@@ -194,6 +194,8 @@ class _Home:
             label: (names[label], joint_order(sorted(held, key=lambda each: each.order)))
             for label, held in holders.items()
         }
+        if docs := sorted(use.text for use in seen if isinstance(use, _Docstring)):  # older records lack these
+            ordered[Label.TEXT + "a docstring that it reads"] = "", (digest(*map(utf8, docs)), frozenset())
         incomparable = sorted({part.name for part in parts if not part.digest.comparable})
         modules = [self._project.file_of(use.name) for use in seen if isinstance(use, Use) and use.kind == "module"]
         return Fingerprint(whole, short, incomparable, sorted(map(os.path.abspath, filter(None, modules)))), ordered
@@ -269,6 +271,12 @@ class Use:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Use) and self._key == other._key
+
+
+class _Docstring(NamedTuple):
+    """Among the uses of code that reads docstrings."""
+
+    text: str
 
 
 class CodeDigester:
@@ -358,7 +366,22 @@ class CodeDigester:
                     self._plain[use] = is_plain(use.value)
                 if self._plain[use]:
                     uses.add(use)
+        if not (attributes := functions.names_in(function.__code__).attributes).isdisjoint(("__doc__", "getdoc")):
+            uses.update(self._docstrings(variables.values(), attributes))
         return frozenset(uses)
+
+    def _docstrings(self, values: Iterable[Any], attributes: frozenset[str]) -> Iterator[_Docstring]:
+        """Those of the user's own functions, classes and modules among the values and their named attributes."""
+        for value in values:
+            is_module = isinstance(value, ModuleType)
+            if self._project.file_of(value.__name__) if is_module else self._is_users(value):
+                inner = filter(self._is_users, map(getattr(value, "__dict__", {}).get, attributes))
+                yield from (_Docstring(" ".join(str(each.__doc__).split())) for each in (value, *inner))
+
+    def _is_users(self, value: Any) -> bool:
+        if not isinstance(value, FunctionType | type):
+            return False
+        return not self.counts_by_name(value) or bool(self._project.file_of(value.__module__))
 
     def _body(self, function: FunctionType) -> Digest:
         namespace = function.__globals__

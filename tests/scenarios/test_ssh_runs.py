@@ -168,8 +168,8 @@ def test_an_output_of_another_host_that_is_edited_and_put_back_is_not_in_the_res
         file("end", expand("m/{{n}}", n=range(20)), command, local=True)
         rule("m/{{n}}", run="echo good > {{output}}")
     """)
-    hosts = ssh_hosts.write_hosts(project.scratch, ["node1 2"])
-    project.write("pwflow.yml", f"hosts: {hosts}\nstorage: {storage}\n")
+    hosts = ssh_hosts.write_hosts(project.scratch, ["node1 2"], storage=storage)
+    project.write("pwflow.yml", f"hosts: {hosts}\n")
     run_with_an_edit_put_back(project, "m/0")
     assert project.read("end") == "good\n"
     assert project.run().ran == []

@@ -37,7 +37,11 @@ def _found(makefile, names):
     for target in targets:
         if not target.recipe:
             search.find_recipe(target)
-    return {target.name: (target.recipe.lines, repr(target.edges)) for target in targets if target.recipe}
+    return {
+        target.name: (target.recipe.lines, [(needed.name, kind) for needed, kind in target.edges])
+        for target in targets
+        if target.recipe
+    }
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PWFLOW_TEST_SEEDS", "40")) // 10))

@@ -114,13 +114,12 @@ class Facts:
                 each.read_matches(pattern)
                 if UNKNOWN in pattern:
                     each.may_open(pattern)
-            for path in filled(each, [*self.globs, *self.read]):
+            for path in filled(each, [*self.globs, *self.listings, *self.read]):
                 if path.startswith(UNKNOWN + "/") and path.replace(UNKNOWN, "").isprintable():
                     each.found.in_any_folder.add(re.sub(f"{UNKNOWN}+", "*", path[1:]))
             for pattern in filled(each, self.listings):
-                if (each.key(pattern) or "*").lstrip("./")[
-                    0
-                ] != "*":  # the project's top holds all the other scripts too
+                # The project's top folder is left out, since it holds all the other scripts too.
+                if not (each.key(pattern) or "*").lstrip("./").startswith("*"):
                     each.read_matches(pattern)
             for command, folder in self.commands:
                 child = each.child()

@@ -357,3 +357,27 @@ def test_a_tilde_in_params_and_env_is_the_home_folder(project):
     assert (project.scratch / "p1").is_dir() and (project.scratch / "e1").is_dir()
     assert (project.files(), project.read("1.out")) == (["1.out"], "~ x\n")
     assert project.run("1.out").ran == []
+
+
+@pytest.mark.parametrize("run", ["python3 s.py data res {n}", "python3 s.py {n} data notes > {output}"])
+def test_a_script_follows_the_folder_that_it_reads_and_not_the_one_that_it_fills(project, run):
+    project.workflow(f"""
+        rule("res/{{n}}.txt", run="{run}")
+        task("default", expand("res/{{n}}.txt", n=range(4)))
+    """)
+    names = "source, target, n" if run.endswith("{n}") else "n, source, target"
+    project.write("s.py", f"import glob, sys\n{names} = sys.argv[1:]\n" + _GATHER)
+    project.write("notes/readme")
+    for name in ("a", "b"):
+        project.write(f"data/{name}.txt", name)
+        assert len(project.run().started) == 4
+        assert project.run().ran == []
+    assert project.read("res/0.txt").strip() == "ab"
+
+
+_GATHER = """
+text = "".join(open(path).read() for path in sorted(glob.glob(source + "/*.txt")))
+open(f"{target}/{n}.txt", "w").write(text)
+open(f"{target}/{n}.side.txt", "w").write(text)
+print(text)
+"""

@@ -267,6 +267,7 @@ class Findings:
         self.runs: set[Invocation] = set()
         self.appended: set[str] = set()
         self.circumstances: set[str] = set()
+        self.guessed: set[tuple[str, str]] = set()
         self.filled: set[str] = set()  # globs for the computed names that it writes
         self.in_any_folder: set[str] = set()  # globs for what it reads in a folder whose name it is given
         self.changes_status = self.is_opaque = self.appends_unseen = False
@@ -279,6 +280,7 @@ class Findings:
         self.runs |= other.runs
         self.appended |= other.appended
         self.circumstances |= other.circumstances
+        self.guessed |= other.guessed
         self.filled |= other.filled
         self.in_any_folder |= other.in_any_folder
         self.changes_status |= other.changes_status

@@ -171,12 +171,20 @@ def _pass(process: Process, arguments: Sequence[str], stdin: str | None = None) 
 
 def _read_given_folders(process: Process, arguments: Sequence[str]) -> None:
     """A script that reads in a folder which it does not name may do so in each folder among its arguments."""
-    for previous, word in pairwise(["", *arguments]) if process.found.in_any_folder else ():
+    found = process.found
+    if not found.in_any_folder:
+        return
+    fills_folder = any(pattern.startswith("*/") for pattern in found.filled)
+    if fills_folder and arguments[1:] and not any(word.startswith("-") for word in arguments):
+        arguments = arguments[:-1]  # as with cp, the last one is where the results go
+    for previous, word in pairwise(["", *arguments]):
         option, _, path = word.rpartition("=")
         key = process.pattern_key(path)
         if key and key.strip("./") and not re.fullmatch(_FOLDER_TO_FILL, option or previous):
             if os.path.isdir(process.disk.path(key)) or has_stand_in(key):
-                process.found.globs.update(glob.escape(key) + tail for tail in process.found.in_any_folder)
+                guessed = {glob.escape(key) + tail for tail in found.in_any_folder} - found.globs
+                found.globs |= guessed
+                found.guessed.update((key, pattern) for pattern in guessed)
 
 
 def _is_output(option: str, value: str) -> bool:

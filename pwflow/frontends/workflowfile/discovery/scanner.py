@@ -48,6 +48,7 @@ class References(NamedTuple):
     is_opaque: bool = False  # it runs code that may write files besides those in `written`
     appends_unseen: bool = False  # that code appends to some file, or uses a database
     circumstances: frozenset[str] = frozenset()  # the keys that it tests for, and `$USER` and the like
+    guessed: frozenset[tuple[str, str]] = frozenset()  # folders that a script is given, each with one of `globs`
 
 
 _NOTHING = References(frozenset(), frozenset(), frozenset())
@@ -122,6 +123,7 @@ class Scanner:
             found.is_opaque or any(starmap(_may_overlap, product(found.filled, globs))),
             found.appends_unseen,
             frozenset(found.circumstances),
+            frozenset(found.guessed),
         )
         return References(files, written, variables, globs, found.changes_status, runs, appended, *rest)
 

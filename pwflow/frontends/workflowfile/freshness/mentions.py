@@ -82,6 +82,9 @@ class Mentions:
         for piece in pieces_of(task.reads):
             if scripts := self._long_lists.get(piece, partial(self._in_scripts, runs), runs):
                 named = self._join([named, scripts])
+        if named.guessed:  # a folder that holds the task's outputs is given to its script to write in
+            own = {folder for key in task.makes for folder in (key, *parents_of(key))}
+            named = named._replace(globs=named.globs - {each for folder, each in named.guessed if folder in own})
         return named
 
     def _in_scripts(self, runs: Iterable[Invocation], keys: Iterable[str]) -> References | None:
@@ -218,9 +221,8 @@ class Mentions:
         parts = [part for part in parts if any(part)]
         if not parts:
             return NOTHING
-        files, written, variables, globs, changes_status, runs, appended, is_opaque, appends_unseen, circumstances = (
-            zip(*parts, strict=True)
-        )
+        files, written, variables, globs, changes_status, runs, appended, *rest = zip(*parts, strict=True)
+        is_opaque, appends_unseen, circumstances, guessed = rest
         joint = References(
             frozenset(key for keys in files for key in keys if key != INPUT and OUTPUT not in key),
             frozenset(key for keys in written for key in keys if key == INPUT or not (INPUT in key or OUTPUT in key)),
@@ -232,6 +234,7 @@ class Mentions:
             any(is_opaque),
             any(appends_unseen),
             frozenset(name for names in circumstances for name in names if name != INPUT and OUTPUT not in name),
+            frozenset().union(*guessed),
         )
         self.writes.expected |= joint.written
         self.writes.logs |= joint.appended
